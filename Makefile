@@ -1,0 +1,47 @@
+# make            build/infer and build/hello
+# make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
+# make test       the offline tests
+# make infer.c    regenerate the single-file library from src/
+BUILD ?= build
+CFLAGS ?= -O2 -g
+WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
+COMPILE = $(CC) -std=c11 $(WARNINGS) $(CFLAGS) -MMD -MP
+LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -pthread -lm
+
+LIBRARY = $(wildcard src/*/*.c)
+CLI = $(wildcard examples/*/*.c)
+C_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
+SHELL_TESTS = $(wildcard tests/test_*.sh)
+
+all: $(BUILD)/infer $(BUILD)/hello
+
+# Examples see infer.h and each other, never src/.
+$(BUILD)/src/%.o: INCLUDES = -I. -Isrc
+$(BUILD)/examples/%.o: INCLUDES = -I. -Iexamples -D_GNU_SOURCE
+$(BUILD)/tests/%.o: INCLUDES = -I. -Isrc -Iexamples -D_GNU_SOURCE
+
+$(BUILD)/%.o: %.c
+	@mkdir -p $(@D)
+	$(COMPILE) $(INCLUDES) -c $< -o $@
+
+$(BUILD)/libinfer.a: $(LIBRARY:%.c=$(BUILD)/%.o)
+$(BUILD)/libcli.a: $(filter-out %/main.o,$(CLI:%.c=$(BUILD)/%.o))
+$(BUILD)/%.a:
+	@rm -f $@
+	$(AR) qcs $@ $^
+
+$(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
+	$(LINK)
+$(BUILD)/hello: $(BUILD)/examples/hello.o $(BUILD)/libinfer.a
+	$(LINK)
+$(C_TESTS): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
+	$(LINK)
+
+test: all $(C_TESTS)
+	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(C_TESTS) $(SHELL_TESTS)
+
+clean:
+	rm -rf $(BUILD)
+
+.PHONY: all test clean
+-include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

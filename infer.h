@@ -1,0 +1,270 @@
+// infer: runs GGUF language models. Copy infer.h and infer.c, then build with
+//
+//     cc -O2 app.c infer.c -pthread -lm
+//
+// Errors. A function that can fail takes an infer_error, which may be NULL, and returns false,
+// NULL or -1. Its handles can still be used or freed afterwards. The library never exits, prints
+// or handles signals, and has no global state.
+//
+// Options. A zeroed options struct, or NULL, means the defaults. Structs only grow at the end, so
+// initialise them by field name.
+//
+// Threads. A model may be used from many threads, and their steps take turns. A session or a
+// sampler belongs to one thread at a time. Hooks run on the thread that called the library, and
+// must not call back into the model's sessions.
+//
+// SPDX-License-Identifier: MIT
+#ifndef INFER_H
+#define INFER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define INFER_VERSION "0.1.0"
+
+typedef struct infer_model infer_model;     // weights, vocabulary and the threads that run them
+typedef struct infer_session infer_session; // one token history and the model's state for it
+typedef struct infer_sampler infer_sampler; // turns logits into tokens
+typedef int32_t infer_token;
+
+// ---- Errors and hooks ---------------------------------------------------------------------------
+
+typedef enum infer_status {
+    INFER_OK,
+    INFER_ERROR_ARGUMENT,     // the caller passed something invalid
+    INFER_ERROR_MEMORY,       // an allocation failed, or the memory budget would be exceeded
+    INFER_ERROR_SYSTEM,       // a file could not be read, or a thread could not start
+    INFER_ERROR_FORMAT,       // the file is damaged, or is not GGUF
+    INFER_ERROR_UNSUPPORTED,  // the file or the request needs something that infer lacks
+    INFER_ERROR_CONTEXT_FULL, // the tokens would not fit the session
+    INFER_ERROR_CANCELLED,    // the cancel hook asked to stop
+} infer_status;
+
+// Written only on failure. The message is one line that names the cause.
+typedef struct infer_error {
+    infer_status code;
+    char message[1024];
+} infer_error;
+
+typedef enum infer_log_level { INFER_LOG_INFO, INFER_LOG_WARNING } infer_log_level;
+
+// Called with bytes while a model loads, and with tokens before and after each batch of a session.
+typedef void infer_progress_hook(void *user, uint64_t done, uint64_t total);
+
+// Polled as often as progress is reported. Returning true fails the call as cancelled.
+typedef bool infer_cancel_hook(void *user);
+
+// ---- The machine --------------------------------------------------------------------------------
+
+typedef struct infer_machine_info {
+    const char *isa;       // the fastest kernel tier that runs here
+    int n_cpus;            // logical CPUs in the affinity mask
+    int n_cores;           // physical cores among them
+    double cpu_quota;      // CPUs' worth of time that the cgroup allows; 0: no limit
+    int n_threads;         // the default thread count
+    uint64_t memory_bytes; // what this process can still take, within its cgroup and its rlimit
+} infer_machine_info;
+
+void infer_machine_describe(infer_machine_info *info);
+
+// ---- Models -------------------------------------------------------------------------------------
+
+typedef enum infer_load_scope {
+    INFER_LOAD_ALL,
+    INFER_LOAD_PLAN,       // checks the file and works out the budget, but reads no weights
+    INFER_LOAD_VOCABULARY, // metadata and tokenizer only; the file need not hold weights
+} infer_load_scope;
+
+typedef struct infer_model_options {
+    int n_ctx;           // tokens a session holds; 0: the largest that fits, up to the model's
+    int n_sessions;      // sessions of n_ctx tokens that the budget must have room for; 0: one
+    int n_batch;         // tokens evaluated at once; 0: what suits the model
+    int n_threads;       // 0: one per physical core, within the affinity mask and the cgroup quota
+    int n_threads_batch; // for steps of many tokens; 0: n_threads
+    const char *isa;     // "scalar", "avx2" or "avx512"; NULL: the fastest that runs here
+    bool mmap;           // run from the file in place: starts at once, may exceed RAM, is slower
+    uint64_t memory_limit;  // bytes that the budget may use; 0: infer_machine_info.memory_bytes
+    infer_load_scope scope; // sessions need INFER_LOAD_ALL
+
+    void *user; // passed to each hook below
+    // Both or neither. They serve the model and all that is made from it, like malloc and free.
+    void *(*allocate)(void *user, size_t size);
+    void (*release)(void *user, void *memory);
+    void (*log)(void *user, infer_log_level level, const char *line);
+    infer_progress_hook *progress;
+    infer_cancel_hook *cancel;
+} infer_model_options;
+
+// Loads a GGUF file. For a split model, name its first part.
+infer_model *infer_model_load(const char *path, const infer_model_options *options,
+                              infer_error *error);
+
+typedef struct infer_bytes {
+    const void *data;
+    size_t size;
+} infer_bytes;
+
+// Loads a GGUF file, or the parts of a split one in order, from memory. The bytes are copied unless
+// options->mmap is set; then they must outlive the model.
+infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
+                                     const infer_model_options *options, infer_error *error);
+
+// Free the model's sessions and samplers first. Like every _free function, it accepts NULL.
+void infer_model_free(infer_model *model);
+
+// A model is a list of blocks: the embedding, a mixer and a feed-forward for each layer, the head.
+typedef struct infer_block_info {
+    const char *kind;   // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
+    int layer;          // -1 for the embedding and the head
+    const char *device; // where it runs
+    uint64_t weight_bytes;
+} infer_block_info;
+
+// With INFER_LOAD_VOCABULARY, only the first group of fields is set.
+typedef struct infer_model_info {
+    const char *architecture;
+    int n_vocab;
+    infer_token bos, eos; // -1: the model has none
+
+    int n_layers;
+    int n_hidden;    // floats in a hidden state
+    int n_ctx_train; // the context that the model was made for
+    uint64_t n_parameters;
+    uint64_t file_bytes;
+    int n_blocks;
+    const infer_block_info *blocks;
+
+    const char *isa; // this group is the options in force
+    int n_ctx, n_sessions, n_batch, n_threads, n_threads_batch;
+
+    uint64_t weight_bytes; // the memory budget: weights, not counting mapped ones,
+    uint64_t state_bytes;  // KV caches and recurrent state of n_sessions full sessions,
+    uint64_t buffer_bytes; // working buffers and the vocabulary,
+    uint64_t memory_limit; // and what their sum had to fit
+} infer_model_info;
+
+// The result lives as long as the model.
+const infer_model_info *infer_model_describe(const infer_model *model);
+
+// A metadata string such as "tokenizer.chat_template", or NULL. It lives as long as the model.
+const char *infer_model_string(const infer_model *model, const char *key);
+
+// A metadata number or boolean, or `fallback` if the key holds neither.
+double infer_model_number(const infer_model *model, const char *key, double fallback);
+
+// ---- Text ---------------------------------------------------------------------------------------
+
+enum {
+    INFER_TOKENIZE_BOS = 1, // begin with the BOS token, if the model expects one
+    INFER_TOKENIZE_SPECIAL =
+        2, // "<|im_end|>" and the like become control tokens; not for user text
+};
+
+// Tokenizes any bytes, in linear time. Like snprintf, it writes at most `capacity` tokens and
+// returns how many the whole text has, or -1.
+int infer_tokenize(const infer_model *model, const char *text, size_t size, unsigned flags,
+                   infer_token *tokens, int capacity, infer_error *error);
+
+// The bytes of a token, followed by a NUL; empty for an id outside the vocabulary. They may be part
+// of a UTF-8 character, and live as long as the model. `size` may be NULL.
+const char *infer_token_text(const infer_model *model, infer_token token, size_t *size);
+
+enum {
+    INFER_TOKEN_CONTROL = 1, // markup for the model, not text for the reader
+    INFER_TOKEN_STOP = 2,    // ends a reply
+};
+
+unsigned infer_token_flags(const infer_model *model, infer_token token);
+
+// ---- Sampling -----------------------------------------------------------------------------------
+
+typedef struct infer_logit_bias {
+    infer_token token;
+    float bias; // -INFINITY bans the token
+} infer_logit_bias;
+
+// Applied in this order: biases, penalties, mask, top_k, top_p, min_p, temperature.
+typedef struct infer_sampler_options {
+    float temperature;              // 0: always the likeliest token
+    int top_k;                      // 0: off
+    float top_p;                    // 0 or 1: off
+    float min_p;                    // 0: off
+    float repeat_penalty;           // 0 or 1: off
+    float presence_penalty;         // subtracted from each token in the window
+    float frequency_penalty;        // subtracted once for each time that a token is in the window
+    int penalty_window;             // the most recent tokens that penalties count; 0: 64; -1: all
+    uint64_t seed;                  // equal seeds give equal text; 0 is a seed like any other
+    const infer_logit_bias *biases; // copied
+    int n_biases;
+
+    void *user; // passed to the hooks, which let a grammar govern sampling
+    void (*mask)(void *user, float *logits, int n_vocab); // sets banned tokens to -INFINITY
+    void (*accept)(void *user, infer_token token);        // hears of each token picked
+} infer_sampler_options;
+
+infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
+                                 infer_error *error);
+void infer_sampler_free(infer_sampler *sampler);
+
+// Picks the token that follows `history`, given its n_vocab logits. Fails if none is allowed.
+infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
+                               const infer_token *history, int n_history, infer_error *error);
+
+// ---- Sessions -----------------------------------------------------------------------------------
+
+typedef struct infer_session_options {
+    int n_ctx;  // 0: the model's n_ctx, which is also the most
+    void *user; // passed to the hooks
+    infer_progress_hook *progress;
+    infer_cancel_hook *cancel;
+} infer_session_options;
+
+// Fails if the model's memory budget has no room for one more session.
+infer_session *infer_session_new(infer_model *model, const infer_session_options *options,
+                                 infer_error *error);
+void infer_session_free(infer_session *session);
+
+// Makes the history equal `tokens` and evaluates what is new. Returns how many tokens were reused,
+// or -1. With no tokens it empties the session. Recurrent state cannot be shortened, so a hybrid
+// model goes back to a checkpoint, which each call leaves 8 tokens before its end, or to the start.
+// After a cancellation the history is the part that was evaluated, and the same call resumes.
+int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
+                       infer_error *error);
+
+// Adds tokens to the history and evaluates them.
+bool infer_session_append(infer_session *session, const infer_token *tokens, int n_tokens,
+                          infer_error *error);
+
+// Samples the next token and adds it to the history, stop tokens included. Returns it, or -1.
+infer_token infer_session_generate(infer_session *session, infer_sampler *sampler,
+                                   infer_error *error);
+
+// The n_vocab logits of the token after the history, valid until the session next changes.
+const float *infer_session_logits(infer_session *session, infer_error *error);
+
+// The history, valid until the session next changes.
+const infer_token *infer_session_tokens(const infer_session *session, int *n_tokens);
+
+// Tokens to append to one session, and what to return for the last n_outputs of them.
+typedef struct infer_span {
+    infer_session *session;
+    const infer_token *tokens;
+    int n_tokens;
+    int n_outputs;
+    float *logits; // NULL, or room for n_outputs x n_vocab
+    float *hidden; // NULL, or room for n_outputs x n_hidden: the states after the final norm
+} infer_span;
+
+// Appends to several sessions of one model, sharing each pass over the weights. Logits have the
+// same bits however tokens are spread over calls, spans, batches and threads.
+bool infer_step(const infer_span *spans, int n_spans, infer_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

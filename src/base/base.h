@@ -1,0 +1,101 @@
+// base.h: what every source file includes first: linkage, errors, memory and byte strings.
+#ifndef INFER_BASE_H
+#define INFER_BASE_H
+
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): strict C11 would hide POSIX
+#endif
+
+#include "infer.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "infer needs a little-endian machine"
+#endif
+
+#ifndef INFER_PRIVATE
+#define INFER_PRIVATE // `static` in infer.c
+#endif
+#define INFER_INLINE static inline __attribute__((unused))
+#define INFER_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+
+#define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
+
+enum { CACHE_LINE = 64 };
+
+INFER_INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INFER_INLINE int max_int(int a, int b) { return a > b ? a : b; }
+INFER_INLINE uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+INFER_INLINE uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
+INFER_INLINE int divide_up(int n, int unit) { return n / unit + (n % unit > 0); }
+INFER_INLINE int round_up(int n, int unit) { return divide_up(n, unit) * unit; }
+
+// ---- Errors. `err` may always be NULL.
+
+// Control characters become '?', since messages quote untrusted files.
+INFER_PRIVATE void error_set(infer_error *err, infer_status code, const char *pattern, ...)
+    INFER_PRINTF(3);
+
+// For `return FAIL(...)`. A macro, so that analysers see the false.
+#define FAIL(err, code, ...) (error_set(err, code, __VA_ARGS__), false)
+
+// Puts "`context`: " before the message.
+INFER_PRIVATE void error_prefix(infer_error *err, const char *context);
+
+// Sets INFER_ERROR_SYSTEM with "cannot `action`: " and the description of an errno value.
+INFER_PRIVATE void error_set_system(infer_error *err, const char *action, int number);
+
+// Adds an item to a comma-separated list for a message, as far as it fits.
+INFER_PRIVATE void list_append(char *list, size_t capacity, const char *item);
+
+// ---- Memory
+
+typedef struct allocator {
+    void *user;
+    void *(*allocate)(void *user, size_t size); // NULL: malloc and free
+    void (*release)(void *user, void *memory);
+} allocator;
+
+// Owns allocations that end together, so that a failure halfway needs no unwinding.
+// Start one as (arena){.allocator = ...}. It may live inside one of its own allocations.
+typedef struct arena {
+    allocator allocator;
+    struct arena_link *last;
+    uint64_t bytes;
+} arena;
+
+// Zeroed memory for `count` items, aligned to a cache line. A count of 0 is fine.
+INFER_PRIVATE void *arena_alloc(arena *a, size_t count, size_t size, infer_error *err);
+
+// The same, but not written to, so that its pages cost nothing until they are used.
+INFER_PRIVATE void *arena_reserve(arena *a, size_t count, size_t size, infer_error *err);
+
+INFER_PRIVATE void arena_free(arena *a);
+
+// ---- Byte strings, not terminated
+
+typedef struct text {
+    const char *data;
+    size_t size;
+} text;
+
+// The arguments of "%.*s", cut to a length that suits a message.
+#define TEXT_ARGS(t) (int)min_u64((t).size, 80), (t).data
+
+INFER_INLINE text text_of(const char *string) { return (text){string, strlen(string)}; }
+
+INFER_INLINE bool text_equal(text a, text b) {
+    return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
+}
+
+INFER_INLINE bool text_is(text t, const char *string) { return text_equal(t, text_of(string)); }
+
+#endif

@@ -1,0 +1,58 @@
+// file.c: reads with pread unless asked to map, so a file that shrinks is an error, not a SIGBUS.
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool file_open(file *f, const char *path, infer_error *err) {
+    // Without O_NONBLOCK, opening a pipe would wait for a writer.
+    *f = (file){.name = path, .descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    f->is_open = f->descriptor >= 0;
+    struct stat status;
+    if (!f->is_open || fstat(f->descriptor, &status) != 0) {
+        error_set_system(err, "open it", errno);
+        return false;
+    }
+    if (!S_ISREG(status.st_mode))
+        return FAIL(err, INFER_ERROR_FORMAT, "it is %s, not a GGUF file",
+                    S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
+    f->size = (uint64_t)status.st_size;
+    return true;
+}
+
+bool file_map(file *f, infer_error *err) {
+    if (f->memory) return true;
+    void *mapping = mmap(NULL, (size_t)f->size, PROT_READ, MAP_SHARED, f->descriptor, 0);
+    if (mapping == MAP_FAILED) {
+        error_set_system(err, "map it", errno);
+        return false;
+    }
+    f->memory = mapping;
+    f->is_mapped = true;
+    return true;
+}
+
+bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_error *err) {
+    if (f->memory && !f->is_open) {
+        memcpy(to, f->memory + offset, size);
+        return true;
+    }
+    for (size_t done = 0; done < size;) {
+        ssize_t got = pread(f->descriptor, (char *)to + done, size - done, (off_t)(offset + done));
+        if (got == 0) return FAIL(err, INFER_ERROR_SYSTEM, "it shrank while it was being read");
+        if (got < 0 && errno != EINTR) {
+            error_set_system(err, "read it", errno);
+            return false;
+        }
+        if (got > 0) done += (size_t)got;
+    }
+    return true;
+}
+
+void file_close(file *f) {
+    if (f->is_mapped) munmap((void *)f->memory, (size_t)f->size);
+    if (f->is_open) close(f->descriptor);
+    *f = (file){.name = f->name, .size = f->size};
+}

@@ -1,0 +1,78 @@
+// number.h: scalar arithmetic that gives the same bits on every machine, and in the SIMD kernels.
+#ifndef INFER_NUMBER_H
+#define INFER_NUMBER_H
+
+#include "base/base.h"
+
+INFER_INLINE float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INFER_INLINE uint32_t float_to_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+// a * b + c, rounded once. libm's fmaf is a call, and a very slow one on CPUs without FMA. The
+// product is exact as a double, so the two roundings go wrong only from a tie between floats.
+INFER_INLINE float fused(float a, float b, float c) {
+#ifndef FP_FAST_FMAF
+    double sum = (double)a * b + c;
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    if ((bits & 0x1fffffff) != 0x10000000) return (float)sum;
+#endif
+    return fmaf(a, b, c);
+}
+
+INFER_INLINE float half_to_float(uint16_t half) {
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16, magnitude = half & 0x7fff;
+    if (magnitude < 0x400)
+        return float_from_bits(sign | float_to_bits((float)magnitude * 0x1p-24F));
+    uint32_t exponent_bias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
+    return float_from_bits(sign | ((magnitude << 13) + (exponent_bias << 23)));
+}
+
+#define HALF_MAX 65504.0F
+
+// Adding this to a float below 2^22 rounds it to an integer, which is left in the low bits.
+#define ROUNDER 0x1.8p23F
+
+// Rounds to nearest even, and saturates.
+INFER_INLINE uint16_t half_from_float(float value) {
+    uint32_t sign = float_to_bits(value) >> 16 & 0x8000;
+    float magnitude = fabsf(value) < HALF_MAX ? fabsf(value) : HALF_MAX;
+    if (magnitude < 0x1p-14F)
+        return (uint16_t)(sign | (float_to_bits(magnitude * 0x1p24F + ROUNDER) & 0x7ff));
+    uint32_t bits = float_to_bits(magnitude) - ((127 - 15) << 23);
+    return (uint16_t)(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13);
+}
+
+// e^x = 2^n e^r with |r| <= ln(2)/2, where seven terms of the Taylor series reach 2e-7.
+// ln(2) comes in two parts so that r is exact. x is clamped to where 2^n is a normal float.
+#define EXP_MIN (-87.0F)
+#define EXP_MAX 88.0F
+#define EXP_LOG2_E 1.44269504F
+#define EXP_LN2_HIGH 0x1.62e4p-1F
+#define EXP_LN2_LOW 0x1.7f7d1cp-20F
+#define EXP_SERIES 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F
+
+INFER_INLINE float exponential(float x) {
+    static const float series[] = {EXP_SERIES};
+    x = EXP_MIN > x ? EXP_MIN : x;
+    x = EXP_MAX < x ? EXP_MAX : x;
+    float rounded = fused(x, EXP_LOG2_E, ROUNDER), n = rounded - ROUNDER;
+    float r = fused(n, -EXP_LN2_LOW, fused(n, -EXP_LN2_HIGH, x)), sum = series[0];
+    for (int i = 1; i < COUNT_OF(series); i++) sum = fused(sum, r, series[i]);
+    return sum * float_from_bits((float_to_bits(rounded) + 127) << 23);
+}
+
+// x times the logistic function of `gate`; with x = gate it is SiLU.
+INFER_INLINE float times_sigmoid(float x, float gate) {
+    return x / fused(exponential(-gate), 1, 1);
+}
+
+#endif

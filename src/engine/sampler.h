@@ -1,0 +1,13 @@
+// sampler.h: what the engine needs of a sampler beyond infer.h.
+#ifndef INFER_SAMPLER_H
+#define INFER_SAMPLER_H
+
+#include "base/base.h"
+
+// infer_sampler_new, for any vocabulary size.
+INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab,
+                                         const infer_sampler_options *options, infer_error *err);
+
+INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
+
+#endif

@@ -1,0 +1,66 @@
+// gguf.h: a GGUF file, or the parts of a split one, as sorted tables of metadata and tensors.
+#ifndef INFER_GGUF_H
+#define INFER_GGUF_H
+
+#include "base/file.h"
+#include "base/reader.h"
+#include "model/format.h"
+
+enum { GGUF_MAX_DIMS = 4 };
+
+typedef enum gguf_kind { GGUF_INTEGER, GGUF_NUMBER, GGUF_STRING } gguf_kind; // a bool is an integer
+
+typedef struct gguf_value {
+    text name;
+    uint32_t type; // of the value, or of an array's items
+    bool is_array;
+    uint64_t count; // 1 unless it is an array
+    reader items;   // checked, so a copy of it yields `count` items without failing
+} gguf_value;
+
+typedef struct gguf_tensor {
+    text name;
+    const format *format;
+    uint64_t dims[GGUF_MAX_DIMS]; // the row length first; 1 past the tensor's rank
+    const file *file;
+    uint64_t offset, size; // within the file
+} gguf_tensor;
+
+typedef struct gguf {
+    file *files;
+    gguf_value *values; // of the first part
+    gguf_tensor *tensors;
+    int n_files, n_values, n_tensors;
+} gguf;
+
+// Where a model comes from: a path, or else parts in memory.
+typedef struct gguf_source {
+    const char *path;
+    const infer_bytes *parts;
+    int n_parts;
+    bool metadata_only; // skips tensors and later parts
+} gguf_source;
+
+// The tables live in the arena. Call gguf_close before freeing it, after a failure too.
+INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
+
+// Closes the files. The tables stay valid.
+INFER_PRIVATE void gguf_close(gguf *g);
+
+INFER_PRIVATE const gguf_value *gguf_find(const gguf *g, const char *key);
+INFER_PRIVATE const gguf_tensor *gguf_find_tensor(const gguf *g, const char *name);
+
+INFER_PRIVATE bool gguf_is(const gguf_value *v, gguf_kind kind);
+
+// Item `index` of a numeric value.
+INFER_PRIVATE double gguf_number_at(const gguf_value *v, uint64_t index);
+
+// These leave *out alone if the key is absent, and fail if it has the wrong type or range.
+INFER_PRIVATE bool gguf_get_int(const gguf *g, const char *key, int min, int max, int *out,
+                                infer_error *err);
+INFER_PRIVATE bool gguf_get_string(const gguf *g, const char *key, const char **out,
+                                   infer_error *err);
+INFER_PRIVATE bool gguf_get_array(const gguf *g, const char *key, gguf_kind kind,
+                                  const gguf_value **out, infer_error *err);
+
+#endif
