@@ -1,0 +1,140 @@
+// util.c: errors, strings, a growing buffer and whole files.
+#include "common/util.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+void failure_set(infer_error *error, infer_status code, const char *pattern, ...) {
+    if (!error) return;
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(error->message, sizeof error->message, pattern, arguments);
+    va_end(arguments);
+    error->code = code;
+    for (char *c = error->message; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f) *c = '?';
+}
+
+void failure_set_errno(infer_error *error, const char *pattern, ...) {
+    int number = errno;
+    char action[sizeof error->message - 100];
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(action, sizeof action, pattern, arguments);
+    va_end(arguments);
+    failure_set(error, INFER_ERROR_SYSTEM, "%s: %s", action, strerror(number));
+}
+
+void failure_prefix(infer_error *error, const char *context) {
+    if (!error) return;
+    infer_error cause = *error;
+    failure_set(error, cause.code, "%s: %s", context, cause.message);
+}
+
+bool string_starts(const char *string, const char *prefix) {
+    return strncmp(string, prefix, strlen(prefix)) == 0;
+}
+
+bool string_ends(const char *string, const char *suffix) {
+    size_t size = strlen(string), suffix_size = strlen(suffix);
+    return size >= suffix_size && strcmp(string + size - suffix_size, suffix) == 0;
+}
+
+// Makes room for `size` more bytes and a NUL.
+static bool buffer_reserve(buffer *b, size_t size) {
+    if (size > SIZE_MAX / 4 - b->size) b->failed = true;
+    if (b->failed) return false;
+    size_t needed = b->size + size + 1;
+    if (b->data && needed <= b->capacity) return true;
+    size_t capacity = needed > 2 * b->capacity ? needed : 2 * b->capacity;
+    char *data = realloc(b->data, capacity);
+    b->failed = !data;
+    if (b->failed) return false;
+    b->data = data;
+    b->capacity = capacity;
+    return true;
+}
+
+void buffer_add(buffer *b, const void *data, size_t size) {
+    if (!buffer_reserve(b, size)) return;
+    if (size) memcpy(b->data + b->size, data, size);
+    b->size += size;
+    b->data[b->size] = '\0';
+}
+
+void buffer_add_string(buffer *b, const char *string) { buffer_add(b, string, strlen(string)); }
+
+__attribute__((format(printf, 2, 0))) static void buffer_vformat(buffer *b, const char *pattern,
+                                                                 va_list arguments) {
+    va_list again;
+    va_copy(again, arguments);
+    int size = vsnprintf(NULL, 0, pattern, again);
+    va_end(again);
+    if (size < 0) b->failed = true;
+    if (!buffer_reserve(b, (size_t)size)) return;
+    b->size += (size_t)vsnprintf(b->data + b->size, (size_t)size + 1, pattern, arguments);
+}
+
+void buffer_format(buffer *b, const char *pattern, ...) {
+    va_list arguments;
+    va_start(arguments, pattern);
+    buffer_vformat(b, pattern, arguments);
+    va_end(arguments);
+}
+
+char *string_format(const char *pattern, ...) {
+    buffer b = {0};
+    va_list arguments;
+    va_start(arguments, pattern);
+    buffer_vformat(&b, pattern, arguments);
+    va_end(arguments);
+    return b.data;
+}
+
+void buffer_free(buffer *b) {
+    free(b->data);
+    *b = (buffer){0};
+}
+
+bool buffer_read(buffer *b, int fd, const char *name, size_t limit, infer_error *error) {
+    for (size_t total = 0;;) {
+        char chunk[1 << 14];
+        ssize_t size = read(fd, chunk, sizeof chunk);
+        if (size < 0 && errno == EINTR) continue;
+        if (size < 0) return FAILURE_ERRNO(error, "cannot read %s", name);
+        total += (size_t)size;
+        if (total > limit)
+            return FAILURE(error, INFER_ERROR_FORMAT, "%s is over %zu bytes long", name, limit);
+        buffer_add(b, chunk, (size_t)size);
+        if (b->failed) return FAILURE_MEMORY(error);
+        if (size == 0) return true;
+    }
+}
+
+bool buffer_read_file(buffer *b, const char *path, size_t limit, infer_error *error) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return FAILURE_ERRNO(error, "cannot open %s", path);
+    bool ok = buffer_read(b, fd, path, limit, error);
+    close(fd);
+    return ok;
+}
+
+size_t bom_size(const char *text, size_t size) {
+    return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+}
+
+bool write_fully(int fd, const void *data, size_t size) {
+    for (const char *next = data; size;) {
+        ssize_t written = write(fd, next, size);
+        if (written < 0 && errno == EINTR) continue;
+        if (written < 0) return false;
+        next += written;
+        size -= (size_t)written;
+    }
+    return true;
+}
