@@ -10,6 +10,7 @@ bool file_open(file *f, const char *path, infer_error *err) {
     // Without O_NONBLOCK, opening a pipe would wait for a writer.
     *f = (file){.name = path, .descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
     f->is_open = f->descriptor >= 0;
+    f->is_missing = !f->is_open && errno == ENOENT;
     struct stat status;
     if (!f->is_open || fstat(f->descriptor, &status) != 0) {
         error_set_system(err, "open it", errno);

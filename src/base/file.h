@@ -10,6 +10,7 @@ typedef struct file {
     const uint8_t *memory; // the caller's bytes, or the mapping; else NULL
     int descriptor;
     bool is_open, is_mapped;
+    bool is_missing; // why it failed to open
 } file;
 
 // `path` must outlive the file. Messages leave the file's name to the caller.

@@ -42,10 +42,16 @@ typedef struct gguf_source {
 } gguf_source;
 
 // The tables live in the arena. Call gguf_close before freeing it, after a failure too.
+// Messages name the file.
 INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
 
 // Closes the files. The tables stay valid.
 INFER_PRIVATE void gguf_close(gguf *g);
+
+// The steps of gguf_open: the tables of one part, into a zeroed `g`; then of all parts, joined.
+INFER_PRIVATE bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a,
+                                    infer_error *err);
+INFER_PRIVATE bool gguf_sort_tensors(gguf *g, infer_error *err);
 
 INFER_PRIVATE const gguf_value *gguf_find(const gguf *g, const char *key);
 INFER_PRIVATE const gguf_tensor *gguf_find_tensor(const gguf *g, const char *name);

@@ -1,0 +1,140 @@
+// gguf_parts.c: finds the parts of a split model, checks that they belong together and joins them.
+// A model in one file is the case of one part.
+#include "model/gguf.h"
+
+enum { PARTS_MAX = 2048, PARTS_NAME_ROOM = 32 };
+#define PARTS_SUFFIX "-%05d-of-%05d.gguf"
+
+static bool parts_open(file *f, const gguf_source *source, int index, int count, arena *a,
+                       infer_error *err) {
+    size_t size = source->path ? strlen(source->path) : 0;
+    char *name = arena_alloc(a, size + PARTS_NAME_ROOM, 1, err);
+    if (!name) return false;
+    if (!source->path) {
+        snprintf(name, PARTS_NAME_ROOM,
+                 source->n_parts > 1 ? "part %d in memory" : "model in memory", index + 1);
+        const infer_bytes *part = &source->parts[index];
+        *f = (file){.name = name, .size = part->size, .memory = part->data};
+        return true;
+    }
+    memcpy(name, source->path, size);
+    if (index > 0) {
+        size_t stem = size - strlen("-00001-of-00002.gguf");
+        snprintf(name + stem, PARTS_NAME_ROOM, PARTS_SUFFIX, index + 1, count);
+    }
+    return file_open(f, name, err);
+}
+
+static bool parts_check_source(const gguf_source *source, int count, infer_error *err) {
+    if (!source->path)
+        return source->n_parts == count ||
+               FAIL(err, INFER_ERROR_ARGUMENT, "the model has %d parts, and %d were given", count,
+                    source->n_parts);
+    char suffix[PARTS_NAME_ROOM];
+    size_t size = strlen(source->path);
+    size_t suffix_size = (size_t)snprintf(suffix, sizeof suffix, PARTS_SUFFIX, 1, count);
+    if (count == 1 || (size >= suffix_size && !strcmp(source->path + size - suffix_size, suffix)))
+        return true;
+    return FAIL(err, INFER_ERROR_FORMAT, "it is the first of %d parts, so its name must end in %s",
+                count, suffix);
+}
+
+// Opens them all before reporting, so that one message lists every file to fetch.
+static bool parts_open_rest(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
+    char names[640] = "", numbers[640] = "";
+    int n_missing = 0;
+    for (int i = 1; i < g->n_files; i++) {
+        file *f = &g->files[i];
+        infer_error cause = {0};
+        if (parts_open(f, source, i, g->n_files, a, &cause)) continue;
+        if (!f->is_missing) {
+            if (f->name) error_prefix(&cause, f->name);
+            return FAIL(err, cause.code, "%s", cause.message);
+        }
+        const char *slash = strrchr(f->name, '/');
+        char number[16];
+        snprintf(number, sizeof number, "%05d", i + 1);
+        list_append(names, sizeof names, slash ? slash + 1 : f->name);
+        list_append(numbers, sizeof numbers, number);
+        n_missing++;
+    }
+    return n_missing == 0 ||
+           FAIL(err, INFER_ERROR_SYSTEM, "missing %d of its %d parts: %s", n_missing, g->n_files,
+                strlen(names) < sizeof names - 1 ? names : numbers);
+}
+
+static bool parts_get_place(const gguf *part, int *index, int *count, infer_error *err) {
+    *index = *count = 0;
+    bool ok = gguf_get_int(part, "split.no", 0, PARTS_MAX - 1, index, err) &&
+              gguf_get_int(part, "split.count", 0, PARTS_MAX, count, err);
+    *count = max_int(*count, 1); // a merged file says 0
+    return ok;
+}
+
+static bool parts_append(gguf *g, int index, int n_total, arena *a, infer_error *err) {
+    gguf part = {0};
+    int stated_index = 0, stated_count = 0;
+    if (!gguf_read_header(&part, &g->files[index], false, a, err) ||
+        !parts_get_place(&part, &stated_index, &stated_count, err))
+        return false;
+    if (stated_index != index || stated_count != g->n_files)
+        return FAIL(err, INFER_ERROR_FORMAT, "it says that it is part %d of %d, not %d of %d",
+                    stated_index + 1, stated_count, index + 1, g->n_files);
+    if (part.n_tensors > n_total - g->n_tensors)
+        return FAIL(err, INFER_ERROR_FORMAT, "it takes the model past its %d tensors", n_total);
+    memcpy(g->tensors + g->n_tensors, part.tensors, (size_t)part.n_tensors * sizeof *g->tensors);
+    g->n_tensors += part.n_tensors;
+    return true;
+}
+
+// `culprit` is the file to name if this fails.
+static bool parts_join(gguf *g, const gguf_source *source, arena *a, const file **culprit,
+                       infer_error *err) {
+    int index = 0, count = 0, n_total = g->n_tensors;
+    if (!parts_get_place(g, &index, &count, err)) return false;
+    if (index > 0 && count > 1)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "it is part %d of %d; load the first", index + 1,
+                    count);
+    if (source->metadata_only) return true;
+    if (!parts_check_source(source, count, err) ||
+        !gguf_get_int(g, "split.tensors.count", g->n_tensors, 1 << 16, &n_total, err))
+        return false;
+    file *files = arena_alloc(a, (size_t)count, sizeof *files, err);
+    gguf_tensor *tensors = arena_alloc(a, (size_t)n_total, sizeof *tensors, err);
+    if (!files || !tensors) return false;
+    files[0] = g->files[0];
+    for (int i = 0; i < g->n_tensors; i++) {
+        tensors[i] = g->tensors[i];
+        tensors[i].file = files;
+    }
+    g->files = files;
+    g->n_files = count;
+    g->tensors = tensors;
+    if (!parts_open_rest(g, source, a, err)) return false;
+    for (int i = 1; i < count; i++) {
+        *culprit = &files[i];
+        if (!parts_append(g, i, n_total, a, err)) return false;
+    }
+    *culprit = files;
+    if (count > 1 && g->n_tensors != n_total)
+        return FAIL(err, INFER_ERROR_FORMAT, "its parts hold %d of its %d tensors", g->n_tensors,
+                    n_total);
+    return gguf_sort_tensors(g, err);
+}
+
+bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
+    *g = (gguf){.files = arena_alloc(a, 1, sizeof *g->files, err)};
+    if (!g->files) return false;
+    g->n_files = 1;
+    const file *culprit = g->files;
+    if (parts_open(g->files, source, 0, 1, a, err) &&
+        gguf_read_header(g, g->files, source->metadata_only, a, err) &&
+        parts_join(g, source, a, &culprit, err))
+        return true;
+    if (culprit->name) error_prefix(err, culprit->name);
+    return false;
+}
+
+void gguf_close(gguf *g) {
+    for (int i = 0; i < g->n_files; i++) file_close(&g->files[i]);
+}
