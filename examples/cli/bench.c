@@ -1,0 +1,199 @@
+// bench.c: the bench command. Its tests and its columns are llama-bench's, so the two compare.
+#include "cli/commands.h"
+#include "cli/console.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { WARMUP_PREFILL = 64, WARMUP_DECODE = 2 };
+
+typedef struct bench {
+    const cli_options *options;
+    const infer_model_info *info;
+    infer_session *session;
+    infer_token *tokens;  // random ones, enough for the longest test
+    uint64_t done, total; // tokens of the current test that have been and will be evaluated
+    int n_rows;
+} bench;
+
+typedef struct bench_test {
+    int n_prompt, n_gen, n_depth; // one of the first two is 0
+    char name[48];
+    double mean, deviation; // tokens per second
+} bench_test;
+
+// ---- Measuring
+
+static void report_tokens(void *user, uint64_t done, uint64_t total) {
+    const bench *b = user;
+    (void)total;
+    if (b->done + done <= b->total) progress_report(NULL, b->done + done, b->total);
+}
+
+static void fill_random(infer_token *tokens, int count, int n_vocab) {
+    uint64_t state = 1;
+    for (int i = 0; i < count; i++) {
+        state = state * 6364136223846793005U + 1442695040888963407U;
+        tokens[i] = (infer_token)((state >> 33) % (uint64_t)n_vocab);
+    }
+}
+
+// Evaluates `count` tokens after `depth`, `stride` to a call, each call with its logits.
+static bool evaluate(bench *b, int depth, int count, int stride, infer_error *error) {
+    for (int at = depth; at < depth + count; at += stride) {
+        if (!infer_session_append(b->session, b->tokens + at, stride, error) ||
+            !infer_session_logits(b->session, error))
+            return false;
+        b->done += (uint64_t)stride;
+    }
+    return true;
+}
+
+static bool warm_up(bench *b, const bench_test *t, infer_error *error) {
+    int count = t->n_prompt + t->n_gen, most = t->n_prompt ? WARMUP_PREFILL : WARMUP_DECODE;
+    if (count > most) count = most;
+    return infer_session_sync(b->session, b->tokens, t->n_depth, error) >= 0 &&
+           evaluate(b, t->n_depth, count, t->n_prompt ? count : 1, error);
+}
+
+static bool measure(bench *b, bench_test *t, infer_error *error) {
+    int count = t->n_prompt + t->n_gen, repetitions = b->options->repetitions;
+    b->done = 0;
+    b->total = (uint64_t)t->n_depth + (uint64_t)count * (uint64_t)repetitions;
+    if (!b->options->no_warmup && !warm_up(b, t, error)) return false;
+    double squares = 0; // Welford's running variance
+    for (int i = 0; i < repetitions; i++) {
+        if (infer_session_sync(b->session, b->tokens, t->n_depth, error) < 0) return false;
+        b->done = (uint64_t)t->n_depth + (uint64_t)count * (uint64_t)i;
+        double start = seconds_now();
+        if (!evaluate(b, t->n_depth, count, t->n_prompt ? count : 1, error)) return false;
+        double rate = count / (seconds_now() - start), change = rate - t->mean;
+        t->mean += change / (i + 1);
+        squares += change * (rate - t->mean);
+    }
+    t->deviation = repetitions > 1 ? sqrt(squares / (repetitions - 1)) : 0;
+    return true;
+}
+
+// ---- Printing
+
+static void print_quoted(const char *text, bool json) {
+    putchar('"');
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
+        if (json && (*c < ' ' || *c == '"' || *c == '\\'))
+            printf("\\u%04x", *c);
+        else if (*c == '"')
+            fputs("\"\"", stdout);
+        else
+            putchar(*c);
+    }
+    putchar('"');
+}
+
+static void print_markdown(const bench *b, const bench_test *t) {
+    if (!b->n_rows)
+        puts("| model        |       size |   params | kernels | threads |            test |"
+             "                  t/s |\n"
+             "| ------------ | ---------: | -------: | ------- | ------: | --------------: |"
+             " -------------------: |");
+    printf("| %-12s | %10s | %6.2f B | %-7s | %7d | %15s | %10.2f \u00b1 %7.2f |\n",
+           b->info->architecture, size_text(b->info->file_bytes).text,
+           (double)b->info->n_parameters * 1e-9, b->info->isa,
+           t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, t->name, t->mean,
+           t->deviation);
+}
+
+static void print_record(const bench *b, const bench_test *t, bool json) {
+    const struct {
+        const char *name, *text;
+        double number;
+        int decimals;
+    } fields[] = {
+        {"model_filename", b->options->model, 0, 0},
+        {"model_type", b->info->architecture, 0, 0},
+        {"model_size", NULL, (double)b->info->file_bytes, 0},
+        {"model_n_params", NULL, (double)b->info->n_parameters, 0},
+        {"isa", b->info->isa, 0, 0},
+        {"n_threads", NULL, t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, 0},
+        {"n_batch", NULL, b->info->n_batch, 0},
+        {"n_prompt", NULL, t->n_prompt, 0},
+        {"n_gen", NULL, t->n_gen, 0},
+        {"n_depth", NULL, t->n_depth, 0},
+        {"avg_ts", NULL, t->mean, 6},
+        {"stddev_ts", NULL, t->deviation, 6},
+    };
+    size_t last = LENGTH_OF(fields) - 1;
+    if (json) fputs(b->n_rows ? ",\n  {" : "[\n  {", stdout);
+    for (size_t i = 0; i <= last && !json && !b->n_rows; i++)
+        printf("%s%c", fields[i].name, i < last ? ',' : '\n');
+    for (size_t i = 0; i <= last; i++) {
+        if (json) printf("%s\"%s\": ", i ? " " : "", fields[i].name);
+        if (fields[i].text)
+            print_quoted(fields[i].text, json);
+        else
+            printf("%.*f", fields[i].decimals, fields[i].number);
+        putchar(i < last ? ',' : json ? '}' : '\n');
+    }
+}
+
+// ---- The command
+
+static bool is_format(const bench *b, const char *name) {
+    return strcmp(b->options->format, name) == 0;
+}
+
+static bool run_test(bench *b, int n_prompt, int n_gen, int n_depth, infer_error *error) {
+    if (!n_prompt && !n_gen) return true;
+    bench_test t = {.n_prompt = n_prompt, .n_gen = n_gen, .n_depth = n_depth};
+    int size = snprintf(t.name, sizeof t.name, "%s%d", n_prompt ? "pp" : "tg", n_prompt + n_gen);
+    if (n_depth) snprintf(t.name + size, sizeof t.name - (size_t)size, " @ d%d", n_depth);
+    progress_begin(t.name, "tokens");
+    bool ok = measure(b, &t, error);
+    progress_end();
+    if (!ok) return false;
+    if (is_format(b, "md"))
+        print_markdown(b, &t);
+    else
+        print_record(b, &t, is_format(b, "json"));
+    b->n_rows++;
+    // A JSON row has no line end yet, so the next progress line would erase it from a terminal.
+    return is_format(b, "json") || flush_results(error);
+}
+
+static int_list list_or(int_list list, int fallback) {
+    return list.count ? list : (int_list){{fallback}, 1};
+}
+
+static int largest(const int_list *list, int floor) {
+    for (int i = 0; i < list->count; i++)
+        if (list->values[i] > floor) floor = list->values[i];
+    return floor;
+}
+
+bool command_bench(const cli_options *options, infer_error *error) {
+    int_list prompts = list_or(options->bench_prompts, 512);
+    int_list gens = list_or(options->bench_gens, 128), depths = list_or(options->bench_depths, 0);
+    int longest = largest(&prompts, largest(&gens, 0)), n_ctx = largest(&depths, 0) + longest;
+    infer_model *model = load_model(options, INFER_LOAD_ALL, n_ctx, error);
+    if (!model) return false;
+
+    bench b = {.options = options, .info = infer_model_describe(model)};
+    infer_session_options session_options = {.user = &b, .progress = report_tokens};
+    b.session = infer_session_new(model, &session_options, error);
+    b.tokens = calloc((size_t)n_ctx, sizeof *b.tokens);
+    bool ok = b.session && (b.tokens || FAILURE_MEMORY(error));
+    if (ok) fill_random(b.tokens, n_ctx, b.info->n_vocab);
+    for (int d = 0; d < depths.count; d++) {
+        for (int i = 0; ok && i < prompts.count; i++)
+            ok = run_test(&b, prompts.values[i], 0, depths.values[d], error);
+        for (int i = 0; ok && i < gens.count; i++)
+            ok = run_test(&b, 0, gens.values[i], depths.values[d], error);
+    }
+    if (b.n_rows && is_format(&b, "json")) puts("\n]");
+    free(b.tokens);
+    infer_session_free(b.session);
+    infer_model_free(model);
+    return ok;
+}

@@ -1,0 +1,143 @@
+// console.c: messages, progress and Ctrl-C. There is one stderr, so the state is the process's.
+#include "cli/console.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <time.h>
+#include <unistd.h>
+
+static struct {
+    char label[160]; // empty: nothing is in progress
+    const char *unit;
+    bool terminal;
+    bool showing;   // the terminal's last line is ours to rewrite
+    double due;     // when to show it next
+    double started; // when `first_done` was reported; 0: not yet
+    uint64_t first_done;
+} progress;
+
+static atomic_bool interrupted;
+
+static void erase_progress(void) {
+    if (progress.showing) fputs("\r\033[K", stderr);
+    progress.showing = false;
+}
+
+void note(const char *pattern, ...) {
+    erase_progress();
+    va_list arguments;
+    va_start(arguments, pattern);
+    vfprintf(stderr, pattern, arguments);
+    va_end(arguments);
+    fputc('\n', stderr);
+}
+
+bool flush_results(infer_error *error) {
+    return (fflush(stdout) == 0 && !ferror(stdout)) ||
+           FAILURE_ERRNO(error, "cannot write to stdout");
+}
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+short_text size_text(uint64_t bytes) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+    double size = (double)bytes;
+    size_t unit = 0;
+    for (; size >= 1024 && unit + 1 < LENGTH_OF(units); unit++) size /= 1024;
+    short_text result;
+    snprintf(result.text, sizeof result.text, "%.*f %s",
+             unit < 2    ? 0
+             : unit == 2 ? 1
+                         : 2,
+             size, units[unit]);
+    return result;
+}
+
+// ---- Progress
+
+void progress_begin(const char *label, const char *unit) {
+    const char *term = getenv("TERM");
+    erase_progress();
+    snprintf(progress.label, sizeof progress.label, "%s", label);
+    progress.unit = unit;
+    progress.terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0);
+    progress.due = seconds_now() + (progress.terminal ? 0.5 : 3);
+    progress.started = 0;
+}
+
+static void describe_progress(buffer *line, uint64_t done, uint64_t total, double now) {
+    buffer_format(line, "%s: ", progress.label);
+    if (total) buffer_format(line, "%.0f%%, ", floor(100 * (double)done / (double)total));
+    if (progress.unit) {
+        buffer_format(line, "%" PRIu64 " of %" PRIu64 " %s", done, total, progress.unit);
+    } else {
+        buffer_format(line, "%s", size_text(done).text);
+        if (total) buffer_format(line, " of %s", size_text(total).text);
+    }
+    if (done <= progress.first_done || done >= total) return;
+    double left =
+        (now - progress.started) * (double)(total - done) / (double)(done - progress.first_done);
+    buffer_format(line, left < 100 ? ", %.0f s left" : ", %.0f min left",
+                  left < 100 ? left : left / 60);
+}
+
+void progress_report(void *user, uint64_t done, uint64_t total) {
+    (void)user;
+    if (!progress.label[0]) return;
+    double now = seconds_now();
+    if (progress.started == 0) { // a resumed download does not start from nothing
+        progress.started = now;
+        progress.first_done = done;
+    }
+    if (now < progress.due) return;
+    progress.due = now + (progress.terminal ? 0.1 : 10);
+    buffer line = {0};
+    describe_progress(&line, done, total, now);
+    if (!line.failed && progress.terminal) {
+        // A line that wraps cannot be rewritten, so a long one loses its start.
+        struct winsize window = {0};
+        ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
+        size_t room = window.ws_col ? window.ws_col - 1U : 79;
+        fprintf(stderr, "\r%s\033[K", line.data + (line.size > room ? line.size - room : 0));
+        progress.showing = true;
+    } else if (!line.failed) {
+        note("%s", line.data);
+    }
+    buffer_free(&line);
+}
+
+void progress_end(void) {
+    erase_progress();
+    progress.label[0] = '\0';
+}
+
+// ---- Ctrl-C
+
+static void on_interrupt(int number) {
+    (void)number;
+    interrupted = true;
+}
+
+void interrupt_catch(bool breaks_reads) {
+    struct sigaction action = {.sa_handler = on_interrupt,
+                               .sa_flags = breaks_reads ? 0 : SA_RESTART};
+    sigemptyset(&action.sa_mask);
+    interrupted = false;
+    sigaction(SIGINT, &action, NULL);
+}
+
+bool interrupt_pending(void *user) {
+    (void)user;
+    return interrupted;
+}

@@ -1,0 +1,32 @@
+// console.h: what the commands say on stderr, progress, and Ctrl-C.
+#ifndef CONSOLE_H
+#define CONSOLE_H
+
+#include "common/util.h"
+
+// One line on stderr, in place of the progress line if one is showing.
+void note(const char *pattern, ...) UTIL_PRINTF(1);
+
+// Fails if anything printed on stdout so far could not be written.
+bool flush_results(infer_error *error);
+
+double seconds_now(void);
+
+// For use within one expression: printf("%s", size_text(n).text).
+typedef struct short_text {
+    char text[32];
+} short_text;
+short_text size_text(uint64_t bytes);
+
+// One piece of work is in progress at a time. It shows once it has taken a while: as a line that
+// is rewritten on a terminal, and as a plain line now and then elsewhere. A NULL `unit` is bytes.
+void progress_begin(const char *label, const char *unit);
+infer_progress_hook progress_report; // does nothing outside begin and end
+void progress_end(void);
+
+// From here on Ctrl-C sets a flag, which this clears. It also makes a blocked read fail with EINTR
+// if `breaks_reads`; otherwise system calls carry on.
+void interrupt_catch(bool breaks_reads);
+infer_cancel_hook interrupt_pending;
+
+#endif

@@ -1,0 +1,38 @@
+// flag_table.h: the rows that flags.c works from.
+#ifndef FLAG_TABLE_H
+#define FLAG_TABLE_H
+
+#include "cli/flags.h"
+
+typedef enum flag_kind {
+    FLAG_HEADING, // not a flag: starts a section of the help
+    FLAG_ON,      // sets a bool
+    FLAG_OFF,     // clears a bool
+    FLAG_TEXT,    // any string
+    FLAG_CHOICE,  // one of the strings in `value`
+    FLAG_INT,     // an int from min to max
+    FLAG_LIST,    // an int_list of those
+    FLAG_COUNT,   // a whole number from min to max, kept as a double
+    FLAG_REAL,    // a double from min to max
+    FLAG_LAYERS,  // an int, or "auto" or "all"
+    FLAG_SEED,
+    FLAG_BIAS,
+    FLAG_FIXED,   // accepted if it asks for what infer always does: a string in `value`, if any
+    FLAG_UNBUILT, // always refused
+} flag_kind;
+
+typedef struct flag {
+    const char *names; // separated by spaces
+    const char *value; // for the help, or choices separated by '|'; NULL: it takes none
+    unsigned commands;
+    flag_kind kind;
+    const char *help; // for the last two kinds, the reason for a refusal
+    size_t offset;    // in cli_options
+    double min, max;
+} flag;
+
+extern const flag flag_table[];
+extern const size_t flag_count;
+extern const cli_options flag_defaults;
+
+#endif

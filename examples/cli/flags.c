@@ -1,0 +1,265 @@
+// flags.c: parses arguments, suggests flags and prints help, all from flag_table.
+#include "cli/flag_table.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WRONG(error, ...) FAILURE(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
+
+// ---- Names
+
+// Returns the word after the one at `words`, whose size goes to *size.
+static const char *next_word(const char *words, size_t *size) {
+    *size = strcspn(words, " |");
+    return words + *size + (words[*size] != '\0');
+}
+
+static bool has_word(const char *words, const char *word) {
+    for (size_t size; *words;) {
+        const char *start = words;
+        words = next_word(words, &size);
+        if (size == strlen(word) && memcmp(start, word, size) == 0) return true;
+    }
+    return false;
+}
+
+static const flag *find_flag(const char *name, unsigned commands) {
+    for (const flag *f = flag_table; f < flag_table + flag_count; f++)
+        if (f->commands & commands && has_word(f->names, name)) return f;
+    return NULL;
+}
+
+static int smaller(int a, int b) { return a < b ? a : b; }
+
+int spelling_distance(const char *typed, size_t typed_size, const char *name, size_t name_size) {
+    enum { LONGEST = 40 };
+    if (typed_size > LONGEST || name_size > LONGEST) return LONGEST;
+    int d[LONGEST + 1][LONGEST + 1]; // d[i][j]: between the first i and the first j characters
+    for (size_t i = 0; i <= typed_size; i++) {
+        for (size_t j = 0; j <= name_size; j++) {
+            d[i][j] = (int)(i + j);
+            if (!i || !j) continue;
+            d[i][j] = smaller(smaller(d[i - 1][j], d[i][j - 1]) + 1,
+                              d[i - 1][j - 1] + (typed[i - 1] != name[j - 1]));
+            if (i > 1 && j > 1 && typed[i - 1] == name[j - 2] && typed[i - 2] == name[j - 1])
+                d[i][j] = smaller(d[i][j], d[i - 2][j - 2] + 1);
+        }
+    }
+    return d[typed_size][name_size];
+}
+
+static bool refuse_unknown(const char *typed, unsigned command, infer_error *error) {
+    if (find_flag(typed, ~0U)) return WRONG(error, "%s is not a flag of this command", typed);
+    const char *nearest = "", *stem = typed + strspn(typed, "-");
+    size_t nearest_size = 0, stem_size = strlen(stem);
+    int least = INT_MAX;
+    for (const flag *f = flag_table; f < flag_table + flag_count; f++) {
+        for (const char *names = f->names; *names && f->commands & command;) {
+            const char *name = names;
+            size_t size, dashes = strspn(name, "-");
+            names = next_word(names, &size);
+            // Dashes are not counted, and the start of a name is as good as one slip.
+            int distance = spelling_distance(stem, stem_size, name + dashes, size - dashes);
+            if (stem_size > 2 && string_starts(name + dashes, stem))
+                distance = smaller(distance, 1);
+            if (distance >= least) continue;
+            least = distance;
+            nearest = name;
+            nearest_size = size;
+        }
+    }
+    return WRONG(error, "unknown flag %s; the nearest is %.*s", typed, (int)nearest_size, nearest);
+}
+
+// ---- Values
+
+// Reads a decimal number in the flag's range from the start of `text`. Returns its end, or NULL.
+static const char *scan_number(const flag *f, const char *text, double *number) {
+    size_t size = strspn(text, f->kind == FLAG_REAL ? "+-0123456789.eE" : "+-0123456789");
+    char *end;
+    *number = strtod(text, &end);
+    return size && end == text + size && *number >= f->min && *number <= f->max ? end : NULL;
+}
+
+static bool parse_number(const flag *f, const char *name, const char *text, double *number,
+                         infer_error *error) {
+    const char *end = scan_number(f, text, number);
+    if (end && !*end) return true;
+    return WRONG(error, "%s takes a %snumber from %.10g to %.10g, not '%s'", name,
+                 f->kind == FLAG_REAL ? "" : "whole ", f->min, f->max, text);
+}
+
+// As in llama-bench, giving the flag again adds to its list.
+static bool parse_list(const flag *f, const char *name, const char *text, int_list *list,
+                       infer_error *error) {
+    for (const char *at = text;; at++) {
+        double number;
+        at = scan_number(f, at, &number);
+        if (!at || (*at && *at != ','))
+            return WRONG(error,
+                         "%s takes whole numbers from %.10g to %.10g with commas between, "
+                         "not '%s'",
+                         name, f->min, f->max, text);
+        if (list->count == (int)LENGTH_OF(list->values))
+            return WRONG(error, "%s takes at most %d numbers", name, list->count);
+        list->values[list->count++] = (int)number;
+        if (!*at) return true;
+    }
+}
+
+static bool parse_seed(const char *name, const char *text, cli_options *o, infer_error *error) {
+    o->has_seed = strcmp(text, "-1") != 0;
+    if (!o->has_seed) return true;
+    char *end;
+    errno = 0;
+    o->seed = strtoull(text, &end, 10);
+    if (isdigit((unsigned char)*text) && !*end && !errno) return true;
+    return WRONG(error, "%s takes -1 or a whole number under 2^64, not '%s'", name, text);
+}
+
+static bool parse_bias(const char *name, const char *text, cli_options *o, infer_error *error) {
+    char *sign, *end;
+    long long token = strtoll(text, &sign, 10);
+    float amount = strtof(sign, &end);
+    if (!isdigit((unsigned char)*text) || token > INT32_MAX || (*sign != '+' && *sign != '-') ||
+        *end || !(amount < INFINITY))
+        return WRONG(error,
+                     "%s takes a token id and a signed bias, such as 42+1.5 or 42-inf, "
+                     "not '%s'",
+                     name, text);
+    infer_logit_bias bias = {(infer_token)token, amount};
+    buffer_add(&o->biases, &bias, sizeof bias);
+    return !o->biases.failed || FAILURE_MEMORY(error);
+}
+
+static bool apply_flag(const flag *f, const char *name, const char *text, cli_options *o,
+                       infer_error *error) {
+    void *field = (char *)o + f->offset;
+    double number;
+    if (f->kind == FLAG_LAYERS && has_word("auto|all", text)) text = "-1";
+    switch (f->kind) {
+    case FLAG_ON:
+    case FLAG_OFF: *(bool *)field = f->kind == FLAG_ON; return true;
+    case FLAG_CHOICE:
+    case FLAG_TEXT:
+        if (f->kind == FLAG_CHOICE && !has_word(f->value, text))
+            return WRONG(error, "%s takes %s, not '%s'", name, f->value, text);
+        *(const char **)field = text;
+        return true;
+    case FLAG_LAYERS:
+    case FLAG_INT:
+        if (!parse_number(f, name, text, &number, error)) return false;
+        *(int *)field = (int)number;
+        return true;
+    case FLAG_COUNT:
+    case FLAG_REAL: return parse_number(f, name, text, field, error);
+    case FLAG_LIST: return parse_list(f, name, text, field, error);
+    case FLAG_SEED: return parse_seed(name, text, o, error);
+    case FLAG_BIAS: return parse_bias(name, text, o, error);
+    case FLAG_FIXED:
+        return !f->value || has_word(f->value, text) ||
+               WRONG(error, "%s %s is not supported: %s (it takes %s)", name, text, f->help,
+                     f->value);
+    default: return WRONG(error, "%s is not supported: %s", name, f->help);
+    }
+}
+
+// ---- The whole line
+
+static bool only_zeros(const int_list *list) {
+    for (int i = 0; i < list->count; i++)
+        if (list->values[i]) return false;
+    return list->count > 0;
+}
+
+static bool check_combination(const cli_options *o, unsigned command, infer_error *error) {
+    const struct {
+        unsigned commands;
+        bool broken;
+        const char *message;
+    } rules[] = {
+        {~(FOR_INFO | FOR_CONVERT), !o->model && !o->hf_repo,
+         "name a model with -m FILE or -hf OWNER/REPO"},
+        {~0U, o->model && o->hf_repo, "give -m or -hf, not both"},
+        {~0U, o->prompt && o->file, "give -p or -f, not both"},
+        {~0U, o->raw && (o->system_prompt || o->chat_template),
+         "--raw uses no template, so it takes neither -sys nor --chat-template"},
+        {FOR_BENCH, only_zeros(&o->bench_prompts) && only_zeros(&o->bench_gens),
+         "-p 0 and -n 0 leave no test to run"},
+        {FOR_LOGITS, !o->tokens, "name the token ids with --tokens FILE"},
+        {FOR_CONVERT, !o->folder, "name the folder to convert"},
+        {FOR_LOGITS | FOR_CONVERT, !o->output, "name the output with -o FILE"},
+        {FOR_PERPLEXITY, !o->file, "name the text with -f FILE"},
+        {FOR_PERPLEXITY, o->n_ctx && o->n_ctx < 3, "-c must be at least 3 to score a token"},
+        {FOR_PERPLEXITY, o->n_chunks == 0, "--chunks 0 would score nothing"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(rules); i++)
+        if (rules[i].commands & command && rules[i].broken)
+            return WRONG(error, "%s", rules[i].message);
+    return true;
+}
+
+bool flags_parse(cli_options *options, unsigned command, int argc, char *const *argv,
+                 infer_error *error) {
+    *options = flag_defaults;
+    options->command = command;
+    for (int i = 0; i < argc; i++) {
+        const char *argument = argv[i];
+        if (argument[0] != '-') {
+            if (command != FOR_CONVERT || options->folder)
+                return WRONG(error, "unexpected argument '%s'", argument);
+            options->folder = argument;
+            continue;
+        }
+        const char *value = strchr(argument, '=');
+        char name[64];
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(argument, "="), argument);
+        const flag *f = find_flag(name, command);
+        if (!f) return refuse_unknown(name, command, error);
+        if (value && !f->value && f->kind != FLAG_UNBUILT)
+            return WRONG(error, "%s takes no value", name);
+        if (!value && f->value && i + 1 == argc)
+            return WRONG(error, "%s needs a value: %s", name, f->value);
+        value = value ? value + 1 : f->value ? argv[++i] : "";
+        if (!apply_flag(f, name, value, options, error)) return false;
+        if (options->help || options->version) return true;
+    }
+    return check_combination(options, command, error);
+}
+
+void flags_free(cli_options *options) { buffer_free(&options->biases); }
+
+// ---- Help
+
+static void print_flag(const flag *f) {
+    enum { COLUMN = 32 };
+    int width = printf("  ");
+    for (const char *c = f->names; *c; c++) width += *c == ' ' ? printf(", ") : printf("%c", *c);
+    if (f->value) width += printf(" %s", f->value);
+    if (width + 2 > COLUMN) putchar('\n');
+    printf("%*s%s\n", width + 2 > COLUMN ? COLUMN : COLUMN - width, "", f->help);
+}
+
+void flags_print_help(unsigned command) {
+    const char *heading = NULL;
+    int n_fixed = 0;
+    for (const flag *f = flag_table; f < flag_table + flag_count; f++) {
+        if (f->kind == FLAG_HEADING) heading = f->help;
+        if (!(f->commands & command) || f->kind == FLAG_UNBUILT) continue;
+        if (f->kind == FLAG_FIXED) {
+            if (!n_fixed) printf("\nAccepted, since they ask for what infer always does:");
+            printf("%s%.*s%s%s", n_fixed++ % 5 ? ", " : "\n  ", (int)strcspn(f->names, " "),
+                   f->names, f->value ? " " : "", f->value ? f->value : "");
+            continue;
+        }
+        if (heading) printf("\n%s:\n", heading);
+        heading = NULL;
+        print_flag(f);
+    }
+    if (n_fixed) putchar('\n');
+}

@@ -1,0 +1,68 @@
+// flags.h: the command line's flags. One table in flags.c drives parsing, help and suggestions.
+#ifndef FLAGS_H
+#define FLAGS_H
+
+#include "common/util.h"
+
+// A flag's row lists the commands that take it as a mask of these.
+enum {
+    FOR_RUN = 1 << 0,
+    FOR_CHAT = 1 << 1,
+    FOR_BENCH = 1 << 2,
+    FOR_LOGITS = 1 << 3,
+    FOR_TOKENIZE = 1 << 4,
+    FOR_PERPLEXITY = 1 << 5,
+    FOR_INFO = 1 << 6,
+    FOR_CONVERT = 1 << 7,
+};
+
+typedef struct int_list {
+    int values[32];
+    int count;
+} int_list;
+
+// Strings point into argv, and are NULL if the flag was not given.
+typedef struct cli_options {
+    unsigned command; // one of the FOR_ values
+
+    const char *model, *hf_repo;
+    int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch, n_gpu_layers;
+    const char *isa;
+    bool mmap;
+
+    const char *prompt, *file, *system_prompt, *chat_template;
+    int n_predict;
+    bool raw, ignore_eos;
+
+    // Those on the next line are NAN if not given, since the model's file may have defaults.
+    double temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n;
+    double presence_penalty, frequency_penalty;
+    uint64_t seed;
+    bool has_seed;
+    buffer biases; // of infer_logit_bias
+
+    int_list bench_prompts, bench_gens, bench_depths;
+    int repetitions;
+    const char *format;
+    bool no_warmup;
+
+    const char *tokens, *output, *folder, *type;
+    int n_chunks;
+    bool bos, special;
+
+    bool verbose, help, version;
+} cli_options;
+
+// Parses the arguments that follow the command's name. A failure is wrong usage.
+// Call flags_free afterwards either way.
+bool flags_parse(cli_options *options, unsigned command, int argc, char *const *argv,
+                 infer_error *error);
+void flags_free(cli_options *options);
+
+// Lists the command's flags on stdout.
+void flags_print_help(unsigned command);
+
+// How many characters must be added, dropped, changed or swapped to turn `typed` into `name`.
+int spelling_distance(const char *typed, size_t typed_size, const char *name, size_t name_size);
+
+#endif

@@ -1,0 +1,104 @@
+// main.c: build/infer. Picks the command, and turns its outcome into an exit status.
+#include "cli/commands.h"
+#include "cli/console.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { EXIT_USAGE = 2 };
+
+typedef struct command {
+    const char *name;
+    unsigned id;
+    command_function *function;
+    const char *synopsis, *summary;
+} command;
+
+static const command commands[] = {
+    {"run", FOR_RUN, command_run, "-m MODEL [-p TEXT | -f FILE]", "Streams one reply"},
+    {"chat", FOR_CHAT, command_chat, "-m MODEL", "Holds a conversation in the terminal"},
+    {"bench", FOR_BENCH, command_bench, "-m MODEL", "Measures prefill and decode speed"},
+    {"logits", FOR_LOGITS, command_logits, "-m MODEL --tokens FILE -o OUT",
+     "Writes each position's logits as little-endian f32"},
+    {"tokenize", FOR_TOKENIZE, command_tokenize, "-m MODEL [-p TEXT | -f FILE]",
+     "Prints a text's token ids"},
+    {"perplexity", FOR_PERPLEXITY, command_perplexity, "-m MODEL -f FILE",
+     "Measures how well a model predicts a text"},
+    {"info", FOR_INFO, command_info, "[-m MODEL]",
+     "Describes the machine, a model and its memory budget"},
+    {"convert", FOR_CONVERT, command_convert, "FOLDER -o OUT.gguf",
+     "Turns a Hugging Face safetensors folder into GGUF"},
+};
+
+static void print_commands(FILE *stream) {
+    fputs("usage: infer COMMAND [FLAGS]\n\n", stream);
+    for (size_t i = 0; i < LENGTH_OF(commands); i++)
+        fprintf(stream, "  %-12s%s\n", commands[i].name, commands[i].summary);
+    fputs("\n`infer COMMAND --help` lists a command's flags.\n", stream);
+}
+
+static const command *nearest_command(const char *typed) {
+    const command *nearest = commands;
+    for (const command *c = commands; c < commands + LENGTH_OF(commands); c++)
+        if (spelling_distance(typed, strlen(typed), c->name, strlen(c->name)) <
+            spelling_distance(typed, strlen(typed), nearest->name, strlen(nearest->name)))
+            nearest = c;
+    return nearest;
+}
+
+static int finish(bool ok, infer_error *error) {
+    if (ok && flush_results(error)) return EXIT_SUCCESS;
+    note("infer: %s", error->message);
+    return EXIT_FAILURE;
+}
+
+static int dispatch(const command *c, int argc, char **argv) {
+    cli_options options;
+    infer_error error;
+    int status = EXIT_USAGE;
+    if (!flags_parse(&options, c->id, argc, argv, &error)) {
+        note("infer %s: %s\nSee `infer %s --help`.", c->name, error.message, c->name);
+    } else if (options.version) {
+        puts("infer " INFER_VERSION);
+        status = finish(true, &error);
+    } else if (options.help) {
+        printf("usage: infer %s %s [FLAGS]\n%s.\n", c->name, c->synopsis, c->summary);
+        flags_print_help(c->id);
+        status = finish(true, &error);
+    } else if (options.hf_repo) {
+        char *path = load_fetch(options.hf_repo, &error);
+        options.model = path;
+        status = finish(path && c->function(&options, &error), &error);
+        free(path);
+    } else {
+        status = finish(c->function(&options, &error), &error);
+    }
+    flags_free(&options);
+    return status;
+}
+
+int main(int argc, char **argv) {
+    // A closed pipe or a file size limit then fails the write, which is reported like any other.
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    if (argc < 2) {
+        print_commands(stderr);
+        return EXIT_USAGE;
+    }
+    const char *name = argv[1];
+    if (strcmp(name, "--version") == 0) return dispatch(commands, 1, argv + 1);
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+        print_commands(stdout);
+        return finish(true, &(infer_error){0});
+    }
+    const command *c = nearest_command(name);
+    if (strcmp(name, c->name) == 0) return dispatch(c, argc - 2, argv + 2);
+    if (name[0] == '-')
+        note("infer: a command comes before the flags, as in `infer run %s ...`", name);
+    else
+        note("infer: unknown command '%s'; the nearest is %s", name, c->name);
+    note("See `infer --help`.");
+    return EXIT_USAGE;
+}

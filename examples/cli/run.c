@@ -1,0 +1,65 @@
+// run.c: the run command: one prompt, one reply.
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/reply.h"
+#include "cli/text.h"
+
+#include <string.h>
+
+static bool read_prompt(const cli_options *options, buffer *text, infer_error *error) {
+    if (options->prompt) {
+        buffer_add_string(text, options->prompt);
+        if (text->failed) return FAILURE_MEMORY(error);
+    } else {
+        if (!text_read(text, options->file, TEXT_PROSE, error)) return false;
+        // The last line's end comes from the editor or from echo.
+        if (string_ends(text->data, "\n")) text->data[--text->size] = '\0';
+    }
+    return text->size || options->raw ||
+           FAILURE(error, INFER_ERROR_ARGUMENT,
+                   "the prompt is empty; give one with -p TEXT, with -f FILE or on stdin");
+}
+
+static bool tokenize_raw(const infer_model *model, const buffer *text, token_list *prompt,
+                         infer_error *error) {
+    unsigned flags = INFER_TOKENIZE_BOS | INFER_TOKENIZE_SPECIAL;
+    if (!tokens_add_text(prompt, model, text->data, text->size, flags, error)) return false;
+    // A prompt that spells the BOS token itself does not need a second one.
+    infer_token bos = tokens_expected_bos(model);
+    if (prompt->count > 1 && prompt->ids[0] == bos && prompt->ids[1] == bos)
+        memmove(prompt->ids, prompt->ids + 1, (size_t)--prompt->count * sizeof bos);
+    return prompt->count || FAILURE(error, INFER_ERROR_ARGUMENT,
+                                    "the prompt is empty, and the model starts from no BOS token");
+}
+
+static bool answer(replier *r, const token_list *prompt, infer_error *error) {
+    reply outcome;
+    interrupt_catch(false);
+    if (!replier_answer(r, prompt, &outcome, error)) return false;
+    if (outcome.end == REPLY_INTERRUPTED)
+        return FAILURE(error, INFER_ERROR_CANCELLED, "interrupted");
+    if (!outcome.begun)
+        return FAILURE(error, INFER_ERROR_CONTEXT_FULL,
+                       "the prompt's %d tokens leave no room for a reply in a context of %d; "
+                       "shorten it or raise -c",
+                       prompt->count, r->n_ctx);
+    if (outcome.end == REPLY_CONTEXT_FULL)
+        note("The reply was cut short: the context of %d tokens is full. A larger -c gives more.",
+             r->n_ctx);
+    return true;
+}
+
+bool command_run(const cli_options *options, infer_error *error) {
+    buffer text = {0};
+    token_list prompt = {0};
+    replier r = {0};
+    bool ok = read_prompt(options, &text, error) && replier_open(&r, options, error) &&
+              (options->raw ? tokenize_raw(r.model, &text, &prompt, error)
+                            : chatml_add_turn(&prompt, r.model, &r.style, options->system_prompt,
+                                              text.data, error)) &&
+              answer(&r, &prompt, error);
+    replier_close(&r);
+    tokens_free(&prompt);
+    buffer_free(&text);
+    return ok;
+}

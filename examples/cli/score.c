@@ -1,0 +1,205 @@
+// score.c: the logits and perplexity commands, which need the logits of many positions.
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/text.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "logits are written as they lie in memory");
+
+// A row of logits can be 1 MB, so they are taken a slice at a time.
+enum { SLICE_BYTES = 64 << 20, DEFAULT_CHUNK = 512 };
+
+typedef struct scorer {
+    infer_model *model;
+    infer_session *session;
+    int n_vocab;
+    int n_rows; // in a slice
+    float *logits;
+    uint64_t done, total; // tokens
+} scorer;
+
+static void report_tokens(void *user, uint64_t done, uint64_t total) {
+    const scorer *s = user;
+    (void)total;
+    progress_report(NULL, s->done + done, s->total);
+}
+
+static bool scorer_open(scorer *s, const cli_options *options, int n_ctx, uint64_t total,
+                        infer_error *error) {
+    s->model = load_model(options, INFER_LOAD_ALL, n_ctx, error);
+    if (!s->model) return false;
+    infer_session_options hooks = {
+        .user = s, .progress = report_tokens, .cancel = interrupt_pending};
+    s->session = infer_session_new(s->model, &hooks, error);
+    if (!s->session) return false;
+    s->n_vocab = infer_model_describe(s->model)->n_vocab;
+    s->n_rows = SLICE_BYTES / (int)sizeof(float) / s->n_vocab + 1;
+    if (s->n_rows > n_ctx) s->n_rows = n_ctx;
+    s->logits = calloc((size_t)s->n_rows * (size_t)s->n_vocab, sizeof(float));
+    s->total = total;
+    progress_begin("evaluating", "tokens");
+    return s->logits || FAILURE_MEMORY(error);
+}
+
+static void scorer_close(scorer *s) {
+    progress_end();
+    free(s->logits);
+    infer_session_free(s->session);
+    infer_model_free(s->model);
+}
+
+// Appends `n_skipped` tokens, then as many of the next `count` as a slice has room for. Returns
+// how many rows of logits that gave, or -1.
+static int scorer_step(scorer *s, const infer_token *tokens, int n_skipped, int count,
+                       infer_error *error) {
+    int n_rows = count < s->n_rows ? count : s->n_rows;
+    infer_span span = {.session = s->session,
+                       .tokens = tokens,
+                       .n_tokens = n_skipped + n_rows,
+                       .n_outputs = n_rows,
+                       .logits = s->logits};
+    if (!infer_step(&span, 1, error)) return -1;
+    s->done += (uint64_t)span.n_tokens;
+    return n_rows;
+}
+
+// ---- logits
+
+static bool same_file(const char *a, const char *b) {
+    struct stat sa, sb;
+    return stat(a, &sa) == 0 && stat(b, &sb) == 0 && S_ISREG(sa.st_mode) &&
+           sa.st_dev == sb.st_dev && sa.st_ino == sb.st_ino;
+}
+
+static bool write_logits(const cli_options *options, const token_list *ids, int fd,
+                         infer_error *error) {
+    scorer s = {0};
+    bool ok = scorer_open(&s, options, ids->count, (uint64_t)ids->count, error);
+    for (int at = 0, n_rows; ok && at < ids->count; at += n_rows) {
+        n_rows = scorer_step(&s, ids->ids + at, 0, ids->count - at, error);
+        ok = n_rows > 0 &&
+             (write_fully(fd, s.logits, (size_t)n_rows * (size_t)s.n_vocab * sizeof(float)) ||
+              FAILURE_ERRNO(error, "cannot write %s", options->output));
+    }
+    scorer_close(&s);
+    return ok;
+}
+
+// A file is written beside its place and renamed, so that a failure leaves the old one as it was.
+// Pipes, devices and links, such as /dev/stdout, are written in place.
+static bool save_logits(const cli_options *options, const token_list *ids, infer_error *error) {
+    const char *path = options->output;
+    struct stat status;
+    bool in_place = lstat(path, &status) == 0 && !S_ISREG(status.st_mode);
+    char *draft = string_format("%s.%ld.part", path, (long)getpid());
+    if (!draft) return FAILURE_MEMORY(error);
+    if (!in_place) interrupt_catch(false); // so that the draft is removed
+    int fd =
+        open(in_place ? path : draft, O_WRONLY | O_CREAT | (in_place ? O_TRUNC : O_EXCL), 0666);
+    bool ok = fd >= 0 ? write_logits(options, ids, fd, error)
+                      : FAILURE_ERRNO(error, "cannot create %s", path);
+    if (fd >= 0 && close(fd) != 0 && ok) ok = FAILURE_ERRNO(error, "cannot write %s", path);
+    if (ok && !in_place && rename(draft, path) != 0)
+        ok = FAILURE_ERRNO(error, "cannot replace %s", path);
+    if (!ok && !in_place && fd >= 0) unlink(draft);
+    free(draft);
+    return ok;
+}
+
+bool command_logits(const cli_options *options, infer_error *error) {
+    if (same_file(options->output, options->model) || same_file(options->output, options->tokens))
+        return FAILURE(error, INFER_ERROR_ARGUMENT, "-o %s would overwrite an input",
+                       options->output);
+    infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
+    if (!vocabulary) return false;
+    int n_vocab = infer_model_describe(vocabulary)->n_vocab;
+    infer_model_free(vocabulary);
+    token_list ids = {0};
+    bool ok =
+        text_read_ids(&ids, options->tokens, n_vocab, error) && save_logits(options, &ids, error);
+    tokens_free(&ids);
+    return ok;
+}
+
+// ---- perplexity
+
+typedef struct surprise {
+    double sum, squares; // of the negative log probabilities
+    double count;
+} surprise;
+
+static void add_surprise(surprise *total, const float *logits, int n_vocab, infer_token actual) {
+    float top = logits[0];
+    for (int i = 1; i < n_vocab; i++) top = logits[i] > top ? logits[i] : top;
+    double sum = 0;
+    for (int i = 0; i < n_vocab; i++) sum += expf(logits[i] - top);
+    double nats = log(sum) - (logits[actual] - top);
+    total->sum += nats;
+    total->squares += nats * nats;
+    total->count++;
+}
+
+// Only the second half is scored, so that every prediction has some context.
+static bool score_chunk(scorer *s, const infer_token *chunk, int size, surprise *total,
+                        infer_error *error) {
+    if (infer_session_sync(s->session, NULL, 0, error) < 0) return false;
+    for (int at = 0, n_skipped = size / 2; at < size - 1; n_skipped = 0) {
+        int n_rows = scorer_step(s, chunk + at, n_skipped, size - 1 - at - n_skipped, error);
+        if (n_rows < 0) return false;
+        at += n_skipped;
+        for (int row = 0; row < n_rows; row++)
+            add_surprise(total, s->logits + (size_t)row * (size_t)s->n_vocab, s->n_vocab,
+                         chunk[++at]);
+    }
+    return true;
+}
+
+static bool score_text(const cli_options *options, token_list *ids, infer_error *error) {
+    int size = options->n_ctx ? options->n_ctx : DEFAULT_CHUNK, n_chunks = ids->count / size;
+    if (!n_chunks)
+        return FAILURE(error, INFER_ERROR_ARGUMENT,
+                       "%s has %d tokens, and a chunk needs %d; use a longer text or a smaller -c",
+                       options->file, ids->count, size);
+    if (options->n_chunks > 0 && options->n_chunks < n_chunks) n_chunks = options->n_chunks;
+    scorer s = {0};
+    surprise total = {0};
+    bool ok = scorer_open(&s, options, size, (uint64_t)n_chunks * (uint64_t)(size - 1), error);
+    infer_token bos = ok ? tokens_expected_bos(s.model) : -1;
+    double start = seconds_now();
+    for (int i = 0; ok && i < n_chunks; i++) {
+        infer_token *chunk = ids->ids + (size_t)i * (size_t)size;
+        if (bos >= 0) chunk[0] = bos;
+        ok = score_chunk(&s, chunk, size, &total, error);
+        if (ok && options->verbose) note("[%d]%.4f", i + 1, exp(total.sum / total.count));
+    }
+    double seconds = seconds_now() - start;
+    scorer_close(&s);
+    if (!ok) return false;
+    note("%d chunks of %d tokens, %.0f tokens scored, %.1f tokens/s", n_chunks, size, total.count,
+         (double)s.done / seconds);
+    double mean = total.sum / total.count, variance = total.squares / total.count - mean * mean;
+    double spread = total.count > 1 && variance > 0 ? sqrt(variance / (total.count - 1)) : 0;
+    printf("Final estimate: PPL = %.4f +/- %.5f\n", exp(mean), exp(mean) * spread);
+    return true;
+}
+
+bool command_perplexity(const cli_options *options, infer_error *error) {
+    buffer text = {0};
+    token_list ids = {0};
+    infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
+    bool ok = vocabulary && text_read(&text, options->file, TEXT_EXACT, error);
+    if (ok && text.size && text.data[text.size - 1] == '\n') text.size--; // as llama.cpp does
+    ok = ok && tokens_add_text(&ids, vocabulary, text.data, text.size, INFER_TOKENIZE_BOS, error);
+    infer_model_free(vocabulary);
+    buffer_free(&text);
+    ok = ok && score_text(options, &ids, error);
+    tokens_free(&ids);
+    return ok;
+}

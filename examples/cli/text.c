@@ -1,0 +1,139 @@
+// text.c: the one place where the commands read text.
+#include "cli/text.h"
+
+#include "cli/console.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_TEXT_BYTES = 1 << 30 };
+
+// ---- UTF-8 and UTF-16
+
+// The size of the character that starts with this byte; 0 if none does.
+static size_t utf8_size(unsigned char lead) {
+    if (lead < 0xc2) return lead < 0x80;
+    return lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : lead < 0xf5 ? 4 : 0;
+}
+
+static bool utf8_continues(char byte) { return (byte & 0xc0) == 0x80; }
+
+size_t utf8_whole_size(const char *text, size_t size) {
+    for (size_t tail = 1; tail <= 3 && tail <= size; tail++)
+        if (!utf8_continues(text[size - tail]))
+            return utf8_size((unsigned char)text[size - tail]) > tail ? size - tail : size;
+    return size;
+}
+
+// The number of the first line that has a NUL or is not UTF-8, or 0. A NUL must follow the text.
+static size_t first_bad_line(const char *text, size_t size) {
+    for (size_t at = 0, line = 1; at < size;) {
+        size_t length = utf8_size((unsigned char)text[at]);
+        if (!length || !text[at]) return line;
+        line += text[at++] == '\n';
+        while (--length)
+            if (!utf8_continues(text[at++])) return line;
+    }
+    return 0;
+}
+
+static void add_utf8(buffer *text, uint32_t code) {
+    static const unsigned char leads[] = {0, 0xc0, 0xe0, 0xf0};
+    int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    unsigned char bytes[4] = {leads[extra] | code >> 6 * extra};
+    for (int i = 1; i <= extra; i++) bytes[i] = 0x80 | (code >> 6 * (extra - i) & 0x3f);
+    buffer_add(text, bytes, (size_t)extra + 1);
+}
+
+static bool convert_utf16(buffer *text, const char *name, infer_error *error) {
+    const unsigned char *bytes = (const unsigned char *)text->data;
+    size_t high = bytes[0] == 0xff; // where each unit has its high byte
+    buffer converted = {0};
+    buffer_add(&converted, "", 0);
+    uint32_t lead = 0; // the first half of a surrogate pair
+    bool valid = text->size % 2 == 0;
+    for (size_t at = 2; valid && at < text->size; at += 2) {
+        uint32_t unit = (uint32_t)bytes[at + high] << 8 | bytes[at + 1 - high];
+        bool is_lead = unit >> 10 == 0x36, is_trail = unit >> 10 == 0x37;
+        valid = unit && is_trail == (lead != 0); // UTF-32 would show as NULs
+        if (valid && !is_lead)
+            add_utf8(&converted, lead ? 0x10000 + ((lead & 0x3ff) << 10 | (unit & 0x3ff)) : unit);
+        lead = is_lead ? unit : 0;
+    }
+    buffer_free(text);
+    *text = converted;
+    if (!valid || lead)
+        return FAILURE(error, INFER_ERROR_FORMAT,
+                       "%s starts like UTF-16 but is not; save it as UTF-8", name);
+    return !text->failed || FAILURE_MEMORY(error);
+}
+
+// ---- Text
+
+bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *error) {
+    buffer_add(text, "", 0);
+    if (text->failed) return FAILURE_MEMORY(error);
+    bool utf16 = string_starts(text->data, "\xff\xfe") || string_starts(text->data, "\xfe\xff");
+    if (utf16 && !convert_utf16(text, name, error)) return false;
+
+    size_t size = 0;
+    for (size_t at = bom_size(text->data, text->size); at < text->size; at++) {
+        bool is_return = mode == TEXT_PROSE && text->data[at] == '\r';
+        if (is_return && text->data[at + 1] == '\n') continue;
+        text->data[size++] = (char)(is_return ? '\n' : text->data[at]);
+    }
+    text->data[text->size = size] = '\0';
+
+    size_t line = first_bad_line(text->data, size);
+    if (!line) return true;
+    const char *cause =
+        strlen(text->data) < size ? "has NUL bytes, as UTF-16 does" : "is not UTF-8";
+    if (mode == TEXT_PROSE)
+        return FAILURE(error, INFER_ERROR_FORMAT, "%s %s (line %zu); save it as UTF-8", name, cause,
+                       line);
+    note("warning: %s %s (line %zu); its bytes are used as they are", name, cause, line);
+    return true;
+}
+
+static bool is_stdin(const char *path) { return !path || strcmp(path, "-") == 0; }
+static const char *name_of(const char *path) { return is_stdin(path) ? "stdin" : path; }
+
+bool text_read(buffer *text, const char *path, text_mode mode, infer_error *error) {
+    if (is_stdin(path) && isatty(STDIN_FILENO)) note("Type the text, then Ctrl-D on a new line.");
+    bool ok = is_stdin(path) ? buffer_read(text, STDIN_FILENO, "stdin", MAX_TEXT_BYTES, error)
+                             : buffer_read_file(text, path, MAX_TEXT_BYTES, error);
+    return ok && text_decode(text, name_of(path), mode, error);
+}
+
+// ---- Token ids
+
+static bool parse_ids(token_list *ids, const char *text, int n_vocab, infer_error *error) {
+    static const char separators[] = " \t\n\f\v,[]";
+    for (int line = 1; *text;) {
+        size_t size = strcspn(text, separators);
+        if (!size) {
+            line += *text++ == '\n';
+            continue;
+        }
+        long long number = strtoll(text, NULL, 10);
+        if (strspn(text, "0123456789") != size || number >= n_vocab)
+            return FAILURE(error, INFER_ERROR_FORMAT,
+                           "line %d: '%.*s' is not a token id from 0 to %d", line,
+                           size < 40 ? (int)size : 40, text, n_vocab - 1);
+        if (!tokens_add(ids, &(infer_token){(infer_token)number}, 1, error)) return false;
+        text += size;
+    }
+    return ids->count || FAILURE(error, INFER_ERROR_FORMAT, "there are no token ids");
+}
+
+bool text_read_ids(token_list *ids, const char *path, int n_vocab, infer_error *error) {
+    buffer text = {0};
+    bool ok = text_read(&text, path, TEXT_PROSE, error);
+    if (ok && !parse_ids(ids, text.data, n_vocab, error)) {
+        failure_prefix(error, name_of(path));
+        ok = false;
+    }
+    buffer_free(&text);
+    return ok;
+}
