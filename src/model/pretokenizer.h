@@ -1,0 +1,19 @@
+// pretokenizer.h: cuts text into the pieces that merges stay within.
+#ifndef INFER_PRETOKENIZER_H
+#define INFER_PRETOKENIZER_H
+
+#include "base/base.h"
+
+typedef enum pretokenizer {
+    PRETOKENIZER_NONE,
+    PRETOKENIZER_GPT2,
+    PRETOKENIZER_SMOLLM,
+    PRETOKENIZER_LLAMA3,
+    PRETOKENIZER_QWEN2,
+    PRETOKENIZER_QWEN35,
+} pretokenizer;
+
+// The size of the piece that `rest` begins with, which is 0 only if `rest` is empty.
+INFER_PRIVATE size_t pretokenizer_next(pretokenizer kind, text rest);
+
+#endif
