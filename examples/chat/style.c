@@ -119,7 +119,9 @@ bool chatml_style_read(chatml_style *style, const char *source, infer_error *err
 
     buffer tag = {0}, prompt = {0};
     for (const char *at = source; at && (at = next_statement(at, &tag, NULL));) {
-        if (string_starts(tag.data, "set content =") && strstr(tag.data, "trim"))
+        // With a split, it is only what follows an earlier reply's reasoning that is trimmed.
+        if (string_starts(tag.data, "set content =") && strstr(tag.data, "trim") &&
+            !strstr(tag.data, "split"))
             style->trims = true;
         if (string_starts(tag.data, "if add_generation_prompt"))
             at = read_branch(at, &tag, &prompt);

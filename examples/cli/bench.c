@@ -175,7 +175,7 @@ static int largest(const int_list *list, int floor) {
 bool command_bench(const cli_options *options, infer_error *error) {
     int_list prompts = list_or(options->bench_prompts, 512);
     int_list gens = list_or(options->bench_gens, 128), depths = list_or(options->bench_depths, 0);
-    int longest = largest(&prompts, largest(&gens, 0)), n_ctx = largest(&depths, 0) + longest;
+    int n_ctx = largest(&depths, 0) + largest(&prompts, largest(&gens, 1));
     infer_model *model = load_model(options, INFER_LOAD_ALL, n_ctx, error);
     if (!model) return false;
 

@@ -20,7 +20,7 @@ static const char *next_word(const char *words, size_t *size) {
 }
 
 static bool has_word(const char *words, const char *word) {
-    for (size_t size; *words;) {
+    for (size_t size; words && *words;) {
         const char *start = words;
         words = next_word(words, &size);
         if (size == strlen(word) && memcmp(start, word, size) == 0) return true;

@@ -23,11 +23,8 @@ typedef struct int_list {
 
 // Strings point into argv, and are NULL if the flag was not given.
 typedef struct cli_options {
-    unsigned command; // one of the FOR_ values
-
-    const char *model, *hf_repo;
+    const char *model, *hf_repo, *isa;
     int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch, n_gpu_layers;
-    const char *isa;
     bool mmap;
 
     const char *prompt, *file, *system_prompt, *chat_template;
@@ -51,6 +48,7 @@ typedef struct cli_options {
     bool bos, special;
 
     bool verbose, help, version;
+    unsigned command; // one of the FOR_ values
 } cli_options;
 
 // Parses the arguments that follow the command's name. A failure is wrong usage.

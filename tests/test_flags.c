@@ -1,0 +1,131 @@
+// test_flags.c: the command line's flag parser.
+#include "check.h"
+#include "cli/flag_table.h"
+
+#include <math.h>
+#include <string.h>
+
+static char words[512]; // the options point into this
+
+static bool parse(cli_options *options, unsigned command, const char *line, infer_error *error) {
+    char *argv[64];
+    int argc = 0;
+    snprintf(words, sizeof words, "%s", line);
+    for (char *word = strtok(words, " "); word; word = strtok(NULL, " ")) argv[argc++] = word;
+    return flags_parse(options, command, argc, argv, error);
+}
+
+static void test_values(void) {
+    cli_options o;
+    infer_error error;
+    REQUIRE(parse(&o, FOR_RUN,
+                  "--model=a=b.gguf -p -n -n -1 -c 0 -t -1 --threads-batch 3 -b 2048 -ub=512 "
+                  "--temp 1e-1 --top-k=7 -s 18446744073709551615 -l 5+1.5 --logit-bias 6-inf "
+                  "--mmap --no-mmap -ngl all -sys= --frequency-penalty -.5",
+                  &error),
+            "%s", error.message);
+    CHECK(strcmp(o.model, "a=b.gguf") == 0 && strcmp(o.prompt, "-n") == 0, "text");
+    CHECK(strcmp(o.system_prompt, "") == 0, "an empty value");
+    CHECK(o.n_predict == -1 && o.n_ctx == 0 && o.n_threads == -1 && o.n_threads_batch == 3, "ints");
+    CHECK(o.n_batch == 2048 && o.n_ubatch == 512 && o.n_gpu_layers == -1, "more ints");
+    CHECK(o.temperature == 0.1 && o.top_k == 7 && o.frequency_penalty == -0.5, "reals");
+    CHECK(isnan(o.top_p), "a sampling flag that was not given");
+    CHECK(o.has_seed && o.seed == UINT64_MAX, "seed");
+    CHECK(!o.mmap, "the last flag wins");
+    const infer_logit_bias *biases = (const infer_logit_bias *)o.biases.data;
+    CHECK(o.biases.size == 2 * sizeof *biases && biases[0].token == 5 && biases[0].bias == 1.5F &&
+              biases[1].token == 6 && biases[1].bias == -INFINITY,
+          "biases");
+    flags_free(&o);
+
+    REQUIRE(parse(&o, FOR_BENCH, "-m m -p 1,20 -p 0 -o csv", &error), "%s", error.message);
+    const int *sizes = o.bench_prompts.values;
+    CHECK(o.bench_prompts.count == 3 && sizes[0] == 1 && sizes[1] == 20 && sizes[2] == 0, "lists");
+    CHECK(strcmp(o.format, "csv") == 0 && !o.output && !o.prompt, "-o and -p are bench's own");
+}
+
+static void test_lines(void) {
+    static const struct {
+        unsigned command;
+        const char *line;
+        const char *complaint; // NULL: accepted
+    } cases[] = {
+        {FOR_RUN, "-m m -fa on -fa 1 --jinja --fit on --device cpu -sm layer", NULL},
+        {FOR_BENCH, "-m m --spec-type none -ctk f16 -ctv f16 -ngl 0 -np 1", NULL},
+        {FOR_CHAT, "-hf a/b --seed -1 --repeat-last-n -1", NULL},
+        {FOR_CONVERT, "--type q8_0 folder -o out", NULL},
+        {FOR_INFO, "", NULL},
+        {FOR_LOGITS, "--help", NULL},
+        {FOR_RUN, "-m m -fa off", "-fa off is not supported"},
+        {FOR_RUN, "-m m -ctk q8_0", "-ctk q8_0 is not supported"},
+        {FOR_RUN, "-m m --device vulkan", "runs on the CPU"},
+        {FOR_RUN, "-m m --rpc=host:1", "--rpc is not supported"},
+        {FOR_RUN, "-m m -md draft.gguf", "speculative decoding"},
+        {FOR_RUN, "-m m --chat-template llama3", "takes chatml"},
+        {FOR_RUN, "-m m --tmep 1", "the nearest is --temp"},
+        {FOR_RUN, "-m m --top_k 1", "the nearest is --top-k"},
+        {FOR_RUN, "-m m --ctx 1", "the nearest is --ctx-size"},
+        {FOR_RUN, "-model m", "the nearest is --model"},
+        {FOR_TOKENIZE, "-m m --temp 1", "not a flag of this command"},
+        {FOR_RUN, "-m", "-m needs a value"},
+        {FOR_RUN, "-m m --raw=1", "takes no value"},
+        {FOR_RUN, "-m m hello", "unexpected argument 'hello'"},
+        {FOR_RUN, "-m m -n 12x", "whole number"},
+        {FOR_RUN, "-m m -n 1.5", "whole number"},
+        {FOR_RUN, "-m m -n 0x10", "whole number"},
+        {FOR_RUN, "-m m -n=", "whole number"},
+        {FOR_RUN, "-m m -n 4294967297", "whole number"},
+        {FOR_RUN, "-m m -b 0", "from 1 to"},
+        {FOR_RUN, "-m m --temp nan", "takes a number"},
+        {FOR_RUN, "-m m --temp 0,7", "takes a number"},
+        {FOR_RUN, "-m m --top-p 95", "from 0 to 1,"},
+        {FOR_RUN, "-m m -s -2", "takes -1 or"},
+        {FOR_RUN, "-m m -s 18446744073709551616", "takes -1 or"},
+        {FOR_RUN, "-m m -l 5", "signed bias"},
+        {FOR_RUN, "-m m -l 5+", "signed bias"},
+        {FOR_RUN, "-m m -l 5+inf", "signed bias"},
+        {FOR_RUN, "-m m -l 5-nan", "signed bias"},
+        {FOR_BENCH, "-m m -p 1,", "commas"},
+        {FOR_BENCH, "-m m -p 1-8", "commas"},
+        {FOR_BENCH, "-m m -p 0 -n 0,0", "no test"},
+        {FOR_BENCH, "-m m -d 0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0 -d 0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0",
+         "at most 32"},
+        {FOR_RUN, "-p x", "name a model"},
+        {FOR_RUN, "-m m -hf a/b", "not both"},
+        {FOR_RUN, "-m m -p x -f y", "not both"},
+        {FOR_RUN, "-m m --raw -sys x", "no template"},
+        {FOR_LOGITS, "-m m --tokens t", "-o FILE"},
+        {FOR_CONVERT, "-o out", "folder"},
+        {FOR_PERPLEXITY, "-m m -f t -c 2", "at least 3"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        cli_options options;
+        infer_error error = {0};
+        bool ok = parse(&options, cases[i].command, cases[i].line, &error);
+        CHECK(cases[i].complaint ? !ok && strstr(error.message, cases[i].complaint) : ok, "%s: %s",
+              cases[i].line, error.message);
+        flags_free(&options);
+    }
+}
+
+// The first row would hide the second.
+static void test_no_command_has_a_name_twice(void) {
+    for (const flag *a = flag_table; a < flag_table + flag_count; a++) {
+        snprintf(words, sizeof words, "%s", a->names);
+        for (char *name = strtok(words, " "); name; name = strtok(NULL, " ")) {
+            for (const flag *b = flag_table; b < a; b++) {
+                char list[128], word[64];
+                snprintf(list, sizeof list, " %s ", b->names);
+                snprintf(word, sizeof word, " %s ", name);
+                CHECK(!(a->commands & b->commands) || !strstr(list, word), "%s", name);
+            }
+        }
+    }
+}
+
+int main(void) {
+    RUN(test_values);
+    RUN(test_lines);
+    RUN(test_no_command_has_a_name_twice);
+    return check_summary();
+}
