@@ -1,0 +1,302 @@
+// json.c: parses JSON into one array of values, in the order of the text, and one block of strings.
+#include "common/json.h"
+
+#include "common/util.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct document {
+    char *strings;
+    json values[];
+} document;
+
+typedef struct parser {
+    const char *at, *end;
+    char *out; // the free part of the strings, which are never longer than the text they came from
+    document *document;
+    uint32_t n_values, capacity;
+    const char *fault; // NULL after a failure: out of memory
+} parser;
+
+static bool refuse(parser *p, const char *fault) {
+    p->fault = fault;
+    return false;
+}
+
+static int peek(const parser *p) { return p->at < p->end ? (unsigned char)*p->at : -1; }
+
+static bool take(parser *p, char c) {
+    if (peek(p) != c) return false;
+    p->at++;
+    return true;
+}
+
+static bool take_word(parser *p, const char *word) {
+    size_t size = strlen(word);
+    if ((size_t)(p->end - p->at) < size || memcmp(p->at, word, size) != 0) return false;
+    p->at += size;
+    return true;
+}
+
+static bool take_digits(parser *p) {
+    const char *start = p->at;
+    while (peek(p) >= '0' && peek(p) <= '9') p->at++;
+    return p->at > start;
+}
+
+static void skip_space(parser *p) {
+    while (take(p, ' ') || take(p, '\n') || take(p, '\r') || take(p, '\t')) continue;
+}
+
+static void copy_since(parser *p, const char *start) {
+    memcpy(p->out, start, (size_t)(p->at - start));
+    p->out += p->at - start;
+}
+
+// ---- Strings and numbers
+
+static bool take_code_unit(parser *p, uint32_t *unit) {
+    *unit = 0;
+    for (int i = 0; i < 4; i++, p->at++) {
+        int c = peek(p), letter = c | 0x20;
+        bool is_digit = c >= '0' && c <= '9';
+        if (!is_digit && (letter < 'a' || letter > 'f')) return false;
+        *unit = *unit << 4 | (uint32_t)(is_digit ? c - '0' : letter - 'a' + 10);
+    }
+    return true;
+}
+
+static void put_utf8(parser *p, uint32_t code) {
+    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
+    int n_more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    *p->out++ = (char)(leads[n_more] | code >> 6 * n_more);
+    while (n_more--) *p->out++ = (char)(0x80 | (code >> 6 * n_more & 0x3f));
+}
+
+static bool parse_escape(parser *p) {
+    static const char names[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    for (int i = 0; names[i]; i++) {
+        if (!take(p, names[i])) continue;
+        *p->out++ = meanings[i];
+        return true;
+    }
+    uint32_t code, low;
+    if (!take(p, 'u')) return refuse(p, "unknown escape");
+    if (!take_code_unit(p, &code)) return refuse(p, "expected four hexadecimal digits");
+    const char *after = p->at;
+    if (code >> 10 == 0x36 && take_word(p, "\\u") && take_code_unit(p, &low) && low >> 10 == 0x37)
+        code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
+    else
+        p->at = after;
+    put_utf8(p, code >= 0xd800 && code <= 0xdfff ? 0xfffd : code);
+    return true;
+}
+
+// The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF.
+static bool parse_multibyte(parser *p) {
+    const char *start = p->at;
+    int lead = peek(p);
+    if (lead < 0xc2 || lead > 0xf4) return refuse(p, "invalid UTF-8");
+    int low = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    int high = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    p->at++;
+    for (int n_more = 1 + (lead >= 0xe0) + (lead >= 0xf0); n_more; n_more--, p->at++) {
+        if (peek(p) < low || peek(p) > high) return refuse(p, "invalid UTF-8");
+        low = 0x80;
+        high = 0xbf;
+    }
+    copy_since(p, start);
+    return true;
+}
+
+// From after the opening quote.
+static bool parse_string(parser *p, const char **text, uint32_t *size) {
+    *text = p->out;
+    while (!take(p, '"')) {
+        if (peek(p) < 0) return refuse(p, "expected a closing quote");
+        if (peek(p) < ' ') return refuse(p, "control character in a string");
+        if (take(p, '\\')) {
+            if (!parse_escape(p)) return false;
+        } else if (peek(p) >= 0x80) {
+            if (!parse_multibyte(p)) return false;
+        } else {
+            *p->out++ = *p->at++;
+        }
+    }
+    *size = (uint32_t)(p->out - *text);
+    *p->out++ = '\0';
+    return true;
+}
+
+static bool parse_number(parser *p, json *value) {
+    const char *start = p->at;
+    take(p, '-');
+    if (!take(p, '0') && !take_digits(p)) return refuse(p, "expected a value");
+    if (take(p, '.') && !take_digits(p)) return refuse(p, "expected a digit");
+    if (take(p, 'e') || take(p, 'E')) {
+        if (!take(p, '+')) take(p, '-');
+        if (!take_digits(p)) return refuse(p, "expected a digit");
+    }
+    value->text = p->out;
+    value->size = (uint32_t)(p->at - start);
+    copy_since(p, start);
+    *p->out++ = '\0';
+    return true;
+}
+
+// ---- Values. The array moves as it grows, so containers hold on to indexes.
+
+static bool parse_value(parser *p, bool is_member, int depth);
+
+static bool parse_items(parser *p, uint32_t parent, bool is_object, int depth) {
+    if (depth == JSON_MAX_DEPTH) return refuse(p, "nested too deeply");
+    char closer = is_object ? '}' : ']';
+    skip_space(p);
+    if (take(p, closer)) return true;
+    for (;;) {
+        uint32_t item = p->n_values;
+        if (!parse_value(p, is_object, depth + 1)) return false;
+        p->document->values[parent].size++;
+        skip_space(p);
+        if (take(p, closer)) return true;
+        if (!take(p, ',')) return refuse(p, is_object ? "expected , or }" : "expected , or ]");
+        p->document->values[item].skip = p->n_values - item;
+    }
+}
+
+static bool parse_key(parser *p, json *value) {
+    skip_space(p);
+    if (!take(p, '"')) return refuse(p, "expected a key in double quotes");
+    if (!parse_string(p, &value->key, &value->key_size)) return false;
+    skip_space(p);
+    return take(p, ':') || refuse(p, "expected :");
+}
+
+static json *add_value(parser *p) {
+    if (p->n_values == p->capacity) {
+        p->capacity = p->capacity ? 2 * p->capacity : 16;
+        if ((uint64_t)p->capacity * sizeof(json) > SIZE_MAX / 2) return NULL;
+        document *grown = realloc(p->document, sizeof *grown + p->capacity * sizeof(json));
+        if (!grown) return NULL;
+        p->document = grown;
+    }
+    json *value = &p->document->values[p->n_values++];
+    *value = (json){0};
+    return value;
+}
+
+static bool parse_value(parser *p, bool is_member, int depth) {
+    json *value = add_value(p);
+    if (!value || (is_member && !parse_key(p, value))) return false;
+    skip_space(p);
+    value->type = take(p, '"')            ? JSON_STRING
+                  : take(p, '[')          ? JSON_ARRAY
+                  : take(p, '{')          ? JSON_OBJECT
+                  : take_word(p, "true")  ? JSON_TRUE
+                  : take_word(p, "false") ? JSON_FALSE
+                  : take_word(p, "null")  ? JSON_NULL
+                                          : JSON_NUMBER;
+    switch (value->type) {
+    case JSON_STRING: return parse_string(p, &value->text, &value->size);
+    case JSON_NUMBER: return parse_number(p, value);
+    case JSON_ARRAY:
+    case JSON_OBJECT: return parse_items(p, p->n_values - 1, value->type == JSON_OBJECT, depth);
+    default: return true;
+    }
+}
+
+// Columns count characters, as editors do.
+static void report_fault(const parser *p, const char *start, infer_error *error) {
+    size_t line = 1, column = 1;
+    for (const char *c = start; c < p->at; c++) {
+        line += *c == '\n';
+        column = *c == '\n' ? 1 : column + ((*c & 0xc0) != 0x80);
+    }
+    failure_set(error, INFER_ERROR_FORMAT, "line %zu, column %zu: %s%s", line, column, p->fault,
+                p->at == p->end ? ", but the text ends" : "");
+}
+
+json *json_parse(const char *text, size_t size, infer_error *error) {
+    if (size > JSON_MAX_BYTES) {
+        failure_set(error, INFER_ERROR_FORMAT, "the JSON is over %d bytes long", JSON_MAX_BYTES);
+        return NULL;
+    }
+    const char *start = text + bom_size(text, size);
+    char *strings = malloc(size + 1);
+    parser p = {.at = start, .end = text + size, .out = strings};
+    if (strings && parse_value(&p, false, 0)) {
+        skip_space(&p);
+        p.document->strings = strings;
+        if (p.at == p.end) return p.document->values;
+        p.fault = "more text after the value";
+    }
+    if (p.fault)
+        report_fault(&p, start, error);
+    else
+        failure_set(error, INFER_ERROR_MEMORY, "out of memory");
+    free(p.document);
+    free(strings);
+    return NULL;
+}
+
+json *json_parse_file(const char *path, infer_error *error) {
+    buffer text = {0};
+    json *root = NULL;
+    if (buffer_read_file(&text, path, JSON_MAX_BYTES, error)) {
+        root = json_parse(text.data, text.size, error);
+        if (!root) failure_prefix(error, path);
+    }
+    buffer_free(&text);
+    return root;
+}
+
+void json_free(json *root) {
+    if (!root) return;
+    document *owner = (document *)((char *)root - offsetof(document, values));
+    free(owner->strings);
+    free(owner);
+}
+
+// ---- Reading
+
+bool json_is(const json *value, json_type type) { return value && value->type == type; }
+
+const json *json_first(const json *container) {
+    bool has_items = json_is(container, JSON_ARRAY) || json_is(container, JSON_OBJECT);
+    return has_items && container->size ? container + 1 : NULL;
+}
+
+const json *json_next(const json *item) { return item && item->skip ? item + item->skip : NULL; }
+
+const json *json_get(const json *object, const char *key) {
+    if (!json_is(object, JSON_OBJECT)) return NULL;
+    size_t size = strlen(key);
+    const json *found = NULL;
+    for (const json *member = json_first(object); member; member = json_next(member))
+        if (member->key_size == size && memcmp(member->key, key, size) == 0) found = member;
+    return found;
+}
+
+bool json_equals(const json *value, const char *string) {
+    return json_is(value, JSON_STRING) && value->size == strlen(string) &&
+           memcmp(value->text, string, value->size) == 0;
+}
+
+const char *json_string(const json *value, const char *fallback) {
+    return json_is(value, JSON_STRING) ? value->text : fallback;
+}
+
+double json_number(const json *value, double fallback) {
+    return json_is(value, JSON_NUMBER) ? strtod(value->text, NULL) : fallback;
+}
+
+bool json_bool(const json *value, bool fallback) {
+    return json_is(value, JSON_TRUE) || (fallback && !json_is(value, JSON_FALSE));
+}
+
+int64_t json_natural(const json *value) {
+    double number = json_number(value, -1);
+    return number >= 0 && number <= 0x1p53 && number == (double)(int64_t)number ? (int64_t)number
+                                                                                : -1;
+}

@@ -1,0 +1,55 @@
+// json.h: a strict JSON parser (RFC 8259) for untrusted text. It keeps the order of keys, the
+// length of strings and the spelling of numbers.
+#ifndef JSON_H
+#define JSON_H
+
+#include "infer.h"
+
+enum { JSON_MAX_DEPTH = 128, JSON_MAX_BYTES = 1 << 28 };
+
+typedef enum json_type {
+    JSON_NULL,
+    JSON_FALSE,
+    JSON_TRUE,
+    JSON_NUMBER,
+    JSON_STRING,
+    JSON_ARRAY,
+    JSON_OBJECT,
+} json_type;
+
+// `key` and `text` are valid UTF-8 and end in a NUL, but may hold others, written as \u0000.
+typedef struct json {
+    const char *key;  // of an object's member; otherwise NULL
+    const char *text; // a string without its escapes, or a number as written; otherwise NULL
+    uint32_t key_size;
+    uint32_t size; // bytes of text, or items of an array or object
+    uint32_t skip; // values from here to the next item of the same parent; 0 for the last
+    json_type type;
+} json;
+
+// Returns the root, which owns every value and does not refer to `text`, or NULL with the line and
+// column of the fault. A byte order mark is skipped, and half a surrogate pair becomes U+FFFD.
+json *json_parse(const char *text, size_t size, infer_error *error);
+json *json_parse_file(const char *path, infer_error *error);
+void json_free(json *root);
+
+// All that follows takes NULL as a value that is absent, so lookups can be chained.
+
+const json *json_first(const json *container);
+const json *json_next(const json *item);
+
+// Takes linear time. Of members with the same key, the last counts.
+const json *json_get(const json *object, const char *key);
+
+bool json_is(const json *value, json_type type);
+bool json_equals(const json *value, const char *string);
+
+// Each gives `fallback` for a value of another type.
+const char *json_string(const json *value, const char *fallback);
+double json_number(const json *value, double fallback);
+bool json_bool(const json *value, bool fallback);
+
+// A number from 0 to 2^53 without a fraction, or else -1.
+int64_t json_natural(const json *value);
+
+#endif
