@@ -1,0 +1,298 @@
+// config.c: reads config.json as transformers 4 and 5 write it. A setting that GGUF cannot carry is
+// refused, since dropping it would give a model that loads and is wrong.
+#include "convert/config.h"
+
+#include "common/disk.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum {
+    LLAMA = HAS_PLAIN_LAYERS | HAS_LLAMA_LAYOUT,
+    QWEN3 = HAS_PLAIN_LAYERS | HAS_QK_NORM,
+    HYBRID = HAS_HYBRID_LAYERS | HAS_QK_NORM,
+    HYBRID_MOE = HYBRID | HAS_EXPERTS | HAS_SHARED_EXPERT,
+};
+
+static const architecture architectures[] = {
+    {"llama", "llama", LLAMA | HAS_DENSE, 1e4},
+    {"mistral", "llama", LLAMA | HAS_DENSE, 1e4},
+    {"mixtral", "llama", LLAMA | HAS_EXPERTS, 1e6},
+    {"qwen3", "qwen3", QWEN3 | HAS_DENSE, 1e4},
+    {"qwen3_moe", "qwen3moe", QWEN3 | HAS_EXPERTS, 1e4},
+    {"qwen3_next", "qwen3next", HYBRID_MOE | HAS_GROUPED_HEADS, 1e4},
+    {"qwen3_5", "qwen35", HYBRID | HAS_DENSE | HAS_TILED_HEADS, 1e4},
+    {"qwen3_5_moe", "qwen35moe", HYBRID_MOE | HAS_TILED_HEADS, 1e4},
+};
+
+// Limits under which no product of sizes overflows.
+enum { MAX_COUNT = 1 << 14, MAX_WIDTH = 1 << 22, MAX_CTX = 1 << 30 };
+
+// The whole numbers of config.json. Each goes to a field and, mostly, straight on to a GGUF key.
+typedef struct size_setting {
+    unsigned needs;
+    const char *key, *gguf_key;
+    size_t field;
+    int64_t limit;
+} size_setting;
+
+#define FIELD(name) offsetof(model_config, name)
+static const size_setting size_settings[] = {
+    {0, "num_hidden_layers", NULL, FIELD(n_layers), CONFIG_MAX_LAYERS},
+    {0, "vocab_size", "vocab_size", FIELD(n_vocab), MAX_WIDTH},
+    {0, "max_position_embeddings", "context_length", FIELD(n_ctx), MAX_CTX},
+    {0, "hidden_size", "embedding_length", FIELD(width), MAX_WIDTH},
+    {0, "num_attention_heads", "attention.head_count", FIELD(n_heads), MAX_COUNT},
+    {0, "num_key_value_heads", "attention.head_count_kv", FIELD(n_kv_heads), MAX_COUNT},
+    {0, "head_dim", "attention.key_length", FIELD(head_size), MAX_COUNT},
+    {HAS_DENSE, "intermediate_size", "feed_forward_length", FIELD(dense_width), MAX_WIDTH},
+    {HAS_EXPERTS, "num_experts", "expert_count", FIELD(n_experts), MAX_COUNT},
+    {HAS_EXPERTS, "num_experts_per_tok", "expert_used_count", FIELD(n_experts_used), MAX_COUNT},
+    {HAS_EXPERTS, "moe_intermediate_size", "expert_feed_forward_length", FIELD(expert_width),
+     MAX_WIDTH},
+    {HAS_SHARED_EXPERT, "shared_expert_intermediate_size", "expert_shared_feed_forward_length",
+     FIELD(shared_width), MAX_WIDTH},
+    {HAS_HYBRID_LAYERS, "linear_num_key_heads", "ssm.group_count", FIELD(n_key_heads), MAX_COUNT},
+    {HAS_HYBRID_LAYERS, "linear_num_value_heads", "ssm.time_step_rank", FIELD(n_value_heads),
+     MAX_COUNT},
+    {HAS_HYBRID_LAYERS, "linear_key_head_dim", "ssm.state_size", FIELD(state_size), MAX_COUNT},
+    {HAS_HYBRID_LAYERS, "linear_conv_kernel_dim", "ssm.conv_kernel", FIELD(conv_size), MAX_COUNT},
+};
+
+static bool has(const model_config *c, unsigned traits) {
+    return (c->architecture->traits & traits) == traits;
+}
+
+static const json *get_either(const json *first, const json *second) {
+    if (first && first->type != JSON_NULL) return first;
+    return json_is(second, JSON_NULL) ? NULL : second;
+}
+
+const json *config_get(const model_config *c, const char *key) {
+    return get_either(json_get(c->text, key), json_get(c->root, key));
+}
+
+static bool read_architecture(model_config *c, infer_error *error) {
+    const char *type = json_string(json_get(c->root, "model_type"), NULL);
+    if (!type) return FAILURE(error, INFER_ERROR_FORMAT, "model_type is missing");
+    buffer known = {0};
+    for (size_t i = 0; i < LENGTH_OF(architectures); i++) {
+        const char *name = architectures[i].model_type;
+        const char *rest = string_starts(type, name) ? type + strlen(name) : "?";
+        if (!*rest || strcmp(rest, "_text") == 0) c->architecture = &architectures[i];
+        buffer_format(&known, "%s%s", i ? ", " : "", name);
+    }
+    if (!c->architecture)
+        failure_set(error, INFER_ERROR_UNSUPPORTED,
+                    "the architecture %.80s cannot be converted; these can: %s", type,
+                    known.failed ? "" : known.data);
+    buffer_free(&known);
+    return c->architecture != NULL;
+}
+
+// What a setting is when config.json has no such key, or 0.
+static int64_t implied_size(const model_config *c, size_t field) {
+    if (field == FIELD(n_kv_heads)) return c->n_heads;
+    if (field == FIELD(head_size) && c->n_heads) return c->width / c->n_heads;
+    if (field == FIELD(n_experts)) return json_natural(config_get(c, "num_local_experts"));
+    if (field == FIELD(expert_width)) return json_natural(config_get(c, "intermediate_size"));
+    return 0;
+}
+
+static bool read_sizes(model_config *c, infer_error *error) {
+    for (const size_setting *s = size_settings; s < size_settings + LENGTH_OF(size_settings); s++) {
+        if (!has(c, s->needs)) continue;
+        const json *value = config_get(c, s->key);
+        int64_t size = value ? json_natural(value) : implied_size(c, s->field);
+        if (size < 1 || size > s->limit)
+            return FAILURE(error, INFER_ERROR_FORMAT,
+                           "%s is %.40s; it must be a whole number from 1 to %" PRId64, s->key,
+                           !value        ? "missing"
+                           : value->text ? value->text
+                                         : "not a number",
+                           s->limit);
+        memcpy((char *)c + s->field, &size, sizeof size);
+    }
+    const char *fault =
+        c->n_heads % c->n_kv_heads ? "num_key_value_heads does not divide num_attention_heads"
+        : c->n_experts_used > c->n_experts ? "num_experts_per_tok exceeds the number of experts"
+        : c->n_key_heads && c->n_value_heads % c->n_key_heads
+            ? "linear_num_key_heads does not divide linear_num_value_heads"
+            : NULL;
+    return !fault || FAILURE(error, INFER_ERROR_FORMAT, "%s", fault);
+}
+
+static bool refuse_setting(const char *what, infer_error *error) {
+    return FAILURE(error, INFER_ERROR_UNSUPPORTED, "%s is not supported", what);
+}
+
+static bool check_features(const model_config *c, infer_error *error) {
+    const json *quantization = config_get(c, "quantization_config");
+    if (quantization)
+        return FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                       "quantization_config says that the weights are already quantized (%.40s); "
+                       "convert the original model instead",
+                       json_string(json_get(quantization, "quant_method"), "method not named"));
+    const char *activation = json_string(config_get(c, "hidden_act"), "silu");
+    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
+        return FAILURE(error, INFER_ERROR_UNSUPPORTED, "hidden_act %.40s is not supported",
+                       activation);
+    int64_t window = json_natural(config_get(c, "sliding_window"));
+    if (window > 0 && window < c->n_ctx &&
+        json_bool(config_get(c, "use_sliding_window"), has(c, HAS_LLAMA_LAYOUT)))
+        return refuse_setting("a sliding_window shorter than the context", error);
+    if (has(c, HAS_EXPERTS) && !json_bool(config_get(c, "norm_topk_prob"), !has(c, QWEN3)))
+        return refuse_setting("routing without norm_topk_prob", error);
+    if (has(c, HYBRID) && json_natural(config_get(c, "linear_value_head_dim")) != c->state_size)
+        return refuse_setting("a linear_value_head_dim unlike linear_key_head_dim", error);
+    return true;
+}
+
+static bool read_layer_types(model_config *c, infer_error *error) {
+    if (!has(c, HYBRID)) return true;
+    const json *types = config_get(c, "layer_types");
+    const json *every = config_get(c, "full_attention_interval");
+    int64_t interval = every ? json_natural(every) : 4;
+    if (interval < 1)
+        return FAILURE(error, INFER_ERROR_FORMAT, "full_attention_interval must be 1 or more");
+    if (types && (types->type != JSON_ARRAY || types->size != c->n_layers))
+        return FAILURE(error, INFER_ERROR_FORMAT, "layer_types must list %" PRId64 " layers",
+                       c->n_layers);
+    const json *type = json_first(types);
+    for (int i = 0; i < c->n_layers; i++, type = json_next(type)) {
+        c->is_recurrent[i] = type ? json_equals(type, "linear_attention") : (i + 1) % interval != 0;
+        if (type && !c->is_recurrent[i] && !json_equals(type, "full_attention"))
+            return FAILURE(error, INFER_ERROR_UNSUPPORTED, "the layer type %.40s is not supported",
+                           json_string(type, "?"));
+    }
+    return true;
+}
+
+// From RoPE's settings or, where transformers 4 kept some of them, from the model's.
+static bool read_positive(const model_config *c, const char *key, double fallback, double *number,
+                          infer_error *error) {
+    const json *value = get_either(json_get(c->rope, key), config_get(c, key));
+    *number = value ? json_number(value, 0) : fallback;
+    return (*number > 0 && *number <= FLT_MAX) ||
+           FAILURE(error, INFER_ERROR_FORMAT, "%s must be a positive number", key);
+}
+
+static bool read_rope_scaling(model_config *c, infer_error *error) {
+    if (strcmp(c->rope_type, "default") == 0) return true;
+    bool is_yarn = strcmp(c->rope_type, "yarn") == 0;
+    bool is_llama3 = strcmp(c->rope_type, "llama3") == 0 && has(c, HAS_LLAMA_LAYOUT);
+    if (!is_yarn && !is_llama3 && strcmp(c->rope_type, "linear") != 0)
+        return FAILURE(error, INFER_ERROR_UNSUPPORTED, "the rope_type %.40s is not supported",
+                       c->rope_type);
+    if (!read_positive(c, "factor", 0, &c->rope_factor, error) ||
+        !read_positive(c, "original_max_position_embeddings", (double)c->n_ctx, &c->rope_n_ctx,
+                       error) ||
+        !read_positive(c, is_yarn ? "beta_slow" : "low_freq_factor", 1, &c->rope_low, error) ||
+        !read_positive(c, is_yarn ? "beta_fast" : "high_freq_factor", is_yarn ? 32 : 4,
+                       &c->rope_high, error))
+        return false;
+    if (c->rope_n_ctx > MAX_CTX)
+        return FAILURE(error, INFER_ERROR_FORMAT, "original_max_position_embeddings is too large");
+    if (is_yarn && (json_number(json_get(c->rope, "attention_factor"), 0) != 0 ||
+                    json_number(json_get(c->rope, "mscale_all_dim"), 0) != 0 ||
+                    !json_bool(json_get(c->rope, "truncate"), true)))
+        return refuse_setting("YaRN with attention_factor, mscale_all_dim or truncate", error);
+    return true;
+}
+
+static bool read_rope(model_config *c, infer_error *error) {
+    // Model cards say to add rope_scaling for long contexts, so it outranks rope_parameters.
+    const json *parameters = config_get(c, "rope_parameters");
+    double base, share;
+    c->rope = parameters;
+    if (!read_positive(c, "rope_theta", c->architecture->rope_base, &base, error) ||
+        !read_positive(c, "partial_rotary_factor", has(c, HYBRID) ? 0.25 : 1, &share, error))
+        return false;
+    c->rope = get_either(config_get(c, "rope_scaling"), parameters);
+    c->rope_type = json_string(json_get(c->rope, "rope_type"),
+                               json_string(json_get(c->rope, "type"), "default"));
+    if (share > 1 || (share < 1 && !has(c, HYBRID)))
+        return refuse_setting("this partial_rotary_factor", error);
+    c->n_rotated = (int64_t)((double)c->head_size * share);
+    if (c->n_rotated < 2 || c->n_rotated % 2)
+        return FAILURE(error, INFER_ERROR_FORMAT,
+                       "RoPE cannot turn %" PRId64 " dimensions in pairs", c->n_rotated);
+    return read_positive(c, "rope_theta", base, &c->rope_base, error) &&
+           read_rope_scaling(c, error);
+}
+
+bool config_read(model_config *c, const char *folder, infer_error *error) {
+    disk_path path = disk_join(folder, "config.json", "");
+    *c = (model_config){.root = json_parse_file(path.text, error)};
+    if (!c->root) return false;
+    c->text = json_get(c->root, "text_config");
+    c->is_tied = json_bool(json_get(c->root, "tie_word_embeddings"), false) ||
+                 json_bool(json_get(c->text, "tie_word_embeddings"), false);
+    bool ok = read_architecture(c, error) && read_sizes(c, error) && check_features(c, error) &&
+              read_positive(c, "rms_norm_eps", 1e-6, &c->norm_epsilon, error) &&
+              read_layer_types(c, error) && read_rope(c, error);
+    if (!ok) failure_prefix(error, path.text);
+    return ok;
+}
+
+void config_free(model_config *c) { json_free(c->root); }
+
+float config_rope_divisor(const model_config *c, int64_t pair) {
+    double frequency = pow(c->rope_base, -2.0 * (double)pair / (double)c->n_rotated);
+    double turns = c->rope_n_ctx * frequency / (2 * M_PI); // within the original context
+    double kept = fmin(fmax((turns - c->rope_low) / (c->rope_high - c->rope_low), 0), 1);
+    return (float)(1 / (kept + (1 - kept) / c->rope_factor));
+}
+
+static void write_rope(const model_config *c, metadata *m) {
+    metadata_f32(m, "rope.freq_base", c->rope_base);
+    metadata_u32(m, "rope.dimension_count", c->n_rotated);
+    if (has(c, HAS_TILED_HEADS)) { // llama.cpp needs these; text is at one position on every axis
+        static const int32_t sections[] = {11, 11, 10, 0};
+        metadata_array(m, "rope.dimension_sections", METADATA_I32, LENGTH_OF(sections));
+        buffer_add(&m->bytes, sections, sizeof sections);
+    }
+    bool is_yarn = strcmp(c->rope_type, "yarn") == 0;
+    if (!is_yarn && strcmp(c->rope_type, "linear") != 0) return;
+    metadata_string(m, "rope.scaling.type", c->rope_type);
+    metadata_f32(m, "rope.scaling.factor", c->rope_factor);
+    if (!is_yarn) return;
+    metadata_u32(m, "rope.scaling.original_context_length", (int64_t)c->rope_n_ctx);
+    metadata_f32(m, "rope.scaling.yarn_beta_fast", c->rope_high);
+    metadata_f32(m, "rope.scaling.yarn_beta_slow", c->rope_low);
+}
+
+// As an interval if the layers follow one, which older readers understand, or else as a list.
+static void write_layer_types(const model_config *c, int64_t n_blocks, metadata *m) {
+    int interval = 1;
+    while (c->is_recurrent[interval - 1]) interval++;
+    bool is_regular = true;
+    for (int i = 0; i < c->n_layers; i++)
+        is_regular &= c->is_recurrent[i] == ((i + 1) % interval != 0);
+    if (is_regular) {
+        metadata_u32(m, "full_attention_interval", interval);
+        return;
+    }
+    metadata_array(m, "attention.recurrent_layers", METADATA_BOOL, (uint64_t)n_blocks);
+    for (int i = 0; i < n_blocks; i++) buffer_add(&m->bytes, &(uint8_t){c->is_recurrent[i]}, 1);
+}
+
+void config_write(const model_config *c, bool has_draft_layer, metadata *m) {
+    m->scope = c->architecture->name;
+    metadata_u32(m, "block_count", c->n_layers + has_draft_layer);
+    if (has_draft_layer) metadata_u32(m, "nextn_predict_layers", 1);
+    for (const size_setting *s = size_settings; s < size_settings + LENGTH_OF(size_settings); s++) {
+        int64_t size;
+        memcpy(&size, (const char *)c + s->field, sizeof size);
+        if (s->gguf_key && has(c, s->needs)) metadata_u32(m, s->gguf_key, size);
+    }
+    if (has(c, LLAMA | HAS_EXPERTS)) metadata_u32(m, "feed_forward_length", c->expert_width);
+    metadata_u32(m, "attention.value_length", c->head_size);
+    metadata_f32(m, "attention.layer_norm_rms_epsilon", c->norm_epsilon);
+    write_rope(c, m);
+    if (!has(c, HYBRID)) return;
+    metadata_u32(m, "ssm.inner_size", c->n_value_heads * c->state_size);
+    write_layer_types(c, c->n_layers + has_draft_layer, m);
+}

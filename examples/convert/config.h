@@ -1,0 +1,61 @@
+// config.h: a checkpoint's config.json, checked, and the GGUF keys that follow from it.
+#ifndef CONFIG_H
+#define CONFIG_H
+
+#include "common/json.h"
+#include "convert/metadata.h"
+
+// What an architecture or one of its layers has. Settings and tensors name the traits they need.
+enum {
+    HAS_LLAMA_LAYOUT = 1 << 0, // RoPE turns adjacent pairs; projections may have biases
+    HAS_QK_NORM = 1 << 1,
+    HAS_DENSE = 1 << 2,
+    HAS_EXPERTS = 1 << 3,
+    HAS_SHARED_EXPERT = 1 << 4,
+    HAS_PLAIN_LAYERS = 1 << 5,
+    HAS_HYBRID_LAYERS = 1 << 6, // delta nets, gated attention, and norm weights stored less 1
+    HAS_GROUPED_HEADS = 1 << 7, // delta-net projections are fused, and go by key head
+    HAS_TILED_HEADS = 1 << 8,   // they are separate, and GGUF reorders their value heads
+    HAS_ATTENTION = 1 << 9,     // of a layer
+    HAS_DELTA_NET = 1 << 10,    // of a layer
+};
+
+typedef struct architecture {
+    const char *model_type, *name; // in config.json, in GGUF
+    unsigned traits;
+    double rope_base; // if config.json gives none
+} architecture;
+
+enum { CONFIG_MAX_LAYERS = 512 };
+
+typedef struct model_config {
+    json *root;
+    const json *text; // the language model's part of the root
+    const json *rope; // RoPE's settings, or NULL
+    const architecture *architecture;
+    bool is_tied;
+    bool is_recurrent[CONFIG_MAX_LAYERS + 1]; // a draft layer never is
+
+    int64_t n_layers, n_vocab, n_ctx, width, dense_width;
+    int64_t n_heads, n_kv_heads, head_size, n_rotated;
+    int64_t n_experts, n_experts_used, expert_width, shared_width;
+    int64_t n_key_heads, n_value_heads, state_size, conv_size; // of the delta nets
+    double norm_epsilon;
+
+    const char *rope_type; // "default", "linear", "yarn" or "llama3"
+    double rope_base, rope_factor, rope_n_ctx, rope_low, rope_high;
+} model_config;
+
+// Free it whether or not this succeeds.
+bool config_read(model_config *c, const char *folder, infer_error *error);
+void config_free(model_config *c);
+
+// A setting of the language model, or else of the whole; NULL if it is absent or null.
+const json *config_get(const model_config *c, const char *key);
+
+void config_write(const model_config *c, bool has_draft_layer, metadata *m);
+
+// What Llama 3.1's scaling divides the frequency of a pair of dimensions by.
+float config_rope_divisor(const model_config *c, int64_t pair);
+
+#endif

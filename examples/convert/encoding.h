@@ -1,0 +1,25 @@
+// encoding.h: the number formats that weights are read from and written in.
+#ifndef ENCODING_H
+#define ENCODING_H
+
+#include "infer.h"
+
+typedef struct encoding {
+    const char *name;                // as safetensors and GGUF spell it
+    uint32_t tensor_type, file_type; // its numbers in GGUF
+    size_t block, block_bytes;
+    float limit; // the largest magnitude that it holds
+    void (*encode)(const float *values, size_t count, void *bytes);
+    void (*decode)(const void *bytes, size_t count, float *values); // NULL: only written
+} encoding;
+
+// In either case; NULL if there is none.
+const encoding *encoding_named(const char *name);
+
+// `count` is a whole number of blocks.
+uint64_t encoding_bytes(const encoding *e, uint64_t count);
+
+// Whether the values are all numbers that can be encoded.
+bool encoding_holds(const encoding *e, const float *values, size_t count);
+
+#endif

@@ -1,0 +1,222 @@
+// mapping.c: walks the rules for each layer and claims the tensors that they name. Whatever is left
+// over is refused, since a model that lacks a tensor writes wrong text and gives no other sign.
+#include "convert/mapping.h"
+
+#include "convert/rules.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct tensor_name {
+    char text[128];
+} tensor_name;
+
+// Where a table of rules is applied.
+typedef struct scope {
+    char source[32], target[32]; // prefixes
+    const char *suffix;
+} scope;
+
+typedef struct source {
+    const stored_tensor *tensor;
+    int64_t first_row;
+} source;
+
+static tensor_name spell(const char *prefix, const char *pattern, int expert, const char *suffix) {
+    tensor_name name;
+    int n_plain = (int)strcspn(pattern, "#$");
+    if (pattern[n_plain] == '#')
+        snprintf(name.text, sizeof name.text, "%s%.*s%d%s%s", prefix, n_plain, pattern, expert,
+                 pattern + n_plain + 1, suffix);
+    else
+        snprintf(name.text, sizeof name.text, "%s%.*s%s", prefix, n_plain, pattern,
+                 pattern[n_plain] ? "" : suffix);
+    return name;
+}
+
+// Sizes of 1 are left out: (C, 1, 4) and (C, 4) are the same bytes.
+static tensor_name spell_shape(const int64_t *shape, int rank) {
+    tensor_name name = {"1"};
+    for (int i = 0, size = 0; i < rank; i++)
+        if (shape[i] != 1)
+            size += snprintf(name.text + size, sizeof name.text - (size_t)size, "%s%" PRId64,
+                             size ? " x " : "", shape[i]);
+    return name;
+}
+
+static bool claim(mapping *m, const char *name, const int64_t shape[3], int64_t first_row,
+                  infer_error *error) {
+    stored_tensor *tensor = checkpoint_find(m->checkpoint, name);
+    if (!tensor) return FAILURE(error, INFER_ERROR_FORMAT, "the tensor %s is missing", name);
+    tensor_name found = spell_shape(tensor->shape, tensor->rank), needed = spell_shape(shape, 3);
+    if (strcmp(found.text, needed.text) != 0)
+        return FAILURE(error, INFER_ERROR_FORMAT, "the tensor %s is %s, but config.json implies %s",
+                       tensor->full_name, found.text, needed.text);
+    tensor->is_used = true;
+    buffer_add(&m->sources, &(source){tensor, first_row}, sizeof(source));
+    return true;
+}
+
+// Experts come one to a tensor, or stacked, and then with the gate and up rows of each together.
+static bool claim_experts(mapping *m, mapped_tensor *t, const scope *s, infer_error *error) {
+    bool is_down = t->rule->change == CHANGE_DOWN_EXPERTS;
+    const char *pattern = is_down ? "mlp.experts.down_proj" : "mlp.experts.gate_up_proj";
+    tensor_name stacked = spell(s->source, pattern, 0, "");
+    if (checkpoint_find(m->checkpoint, stacked.text)) {
+        t->matrix_stride = is_down ? t->n_rows : 2 * t->n_rows;
+        return claim(m, stacked.text, (int64_t[]){t->n_matrices, t->matrix_stride, t->columns},
+                     t->rule->change == CHANGE_UP_EXPERTS ? t->n_rows : 0, error);
+    }
+    for (int expert = 0; expert < t->n_matrices; expert++)
+        if (!claim(m, spell(s->source, t->rule->source, expert, s->suffix).text,
+                   (int64_t[]){1, t->n_rows, t->columns}, 0, error))
+            return false;
+    return true;
+}
+
+// Vectors, routers and convolutions are small and sensitive, so they keep every bit.
+static const encoding *choose_encoding(const mapping *m, const mapped_tensor *t) {
+    if (t->rank == 1 || t->rule->rows == EXPERTS || t->rule->columns == DELTA_TAPS)
+        return encoding_named("F32");
+    return (size_t)t->columns % m->encoding->block ? encoding_named("F16") : m->encoding;
+}
+
+static bool add_tensor(mapping *m, const mapping_rule *rule, const scope *s, infer_error *error) {
+    bool is_vector = rule->columns == ONE || strcmp(s->suffix, ".bias") == 0;
+    bool is_experts = strchr(rule->source, '#');
+    mapped_tensor t = {.rank = is_vector ? 1 : 2 + is_experts,
+                       .n_rows = rule_dimension(m->config, rule->rows),
+                       .columns = is_vector ? 1 : rule_dimension(m->config, rule->columns),
+                       .n_matrices = is_experts ? m->config->n_experts : 1,
+                       .rule = rule,
+                       .first_source = m->sources.size / sizeof(source)};
+    snprintf(t.name, sizeof t.name, "%.63s", spell(s->target, rule->target, 0, s->suffix).text);
+    t.shape[0] = is_vector ? t.n_rows : t.columns;
+    t.shape[1] = t.n_rows;
+    t.shape[2] = t.n_matrices;
+    t.encoding = choose_encoding(m, &t);
+
+    bool is_part = rule->change == CHANGE_TAKE_QKV || rule->change == CHANGE_TAKE_Z;
+    int64_t shape[] = {1, is_part ? rule_dimension(m->config, DELTA_QKVZ) : t.n_rows, t.columns};
+    if (is_experts) {
+        if (!claim_experts(m, &t, s, error)) return false;
+    } else if (rule->change != CHANGE_ROPE_DIVISORS) {
+        if (!claim(m, spell(s->source, rule->source, 0, s->suffix).text, shape, 0, error))
+            return false;
+    }
+    buffer_add(&m->tensors, &t, sizeof t);
+    return !(m->tensors.failed || m->sources.failed) || FAILURE_MEMORY(error);
+}
+
+static bool add_rules(mapping *m, const mapping_rule *rules, unsigned traits, scope s,
+                      infer_error *error) {
+    for (const mapping_rule *rule = rules; rule->target; rule++) {
+        if (rule->needs & ~traits) continue;
+        s.suffix = ".weight";
+        if (!add_tensor(m, rule, &s, error)) return false;
+        s.suffix = ".bias";
+        bool is_projection = rule->needs == HAS_ATTENTION || rule->needs == HAS_DENSE;
+        if (is_projection && (traits & HAS_LLAMA_LAYOUT) &&
+            checkpoint_find(m->checkpoint, spell(s.source, rule->source, 0, s.suffix).text) &&
+            !add_tensor(m, rule, &s, error))
+            return false;
+    }
+    return true;
+}
+
+static bool add_layers(mapping *m, infer_error *error) {
+    const model_config *c = m->config;
+    scope s = {0};
+    for (int i = 0; i < c->n_layers + m->has_draft_layer; i++) {
+        bool is_draft = i == c->n_layers;
+        snprintf(s.source, sizeof s.source, "%slayers.%d.", is_draft ? "mtp." : "",
+                 is_draft ? 0 : i);
+        snprintf(s.target, sizeof s.target, "blk.%d.", i);
+        unsigned mixer = c->is_recurrent[i] ? HAS_DELTA_NET : HAS_ATTENTION;
+        if (!add_rules(m, layer_rules, c->architecture->traits | mixer, s, error)) return false;
+    }
+    snprintf(s.source, sizeof s.source, "mtp.");
+    return !m->has_draft_layer || add_rules(m, draft_rules, 0, s, error);
+}
+
+// A read that fails here fails again later, and is reported then.
+static bool is_copy(const stored_tensor *a, const stored_tensor *b) {
+    if (a->encoding != b->encoding || a->bytes != b->bytes) return false;
+    enum { STEP = 1 << 12 };
+    float left[STEP], right[STEP];
+    uint64_t total = a->bytes / a->encoding->block_bytes;
+    for (uint64_t at = 0; at < total; at += STEP) {
+        size_t count = total - at < STEP ? total - at : STEP;
+        if (!stored_read(a, at, count, left, NULL) || !stored_read(b, at, count, right, NULL) ||
+            memcmp(left, right, encoding_bytes(a->encoding, count)) != 0)
+            return false;
+    }
+    return true;
+}
+
+static bool add_model(mapping *m, infer_error *error) {
+    static const mapping_rule embedding = {0,     "embed_tokens", "token_embd",
+                                           VOCAB, WIDTH,          CHANGE_NONE},
+                              embedding_in_head = {0,     "lm_head", "token_embd",
+                                                   VOCAB, WIDTH,     CHANGE_NONE},
+                              divisors = {0,          "",  "rope_freqs",
+                                          ROPE_PAIRS, ONE, CHANGE_ROPE_DIVISORS},
+                              norm = {0, "norm", "output_norm", WIDTH, ONE, CHANGE_NORM},
+                              head = {0, "lm_head", "output", VOCAB, WIDTH, CHANGE_NONE};
+    static const scope top = {.suffix = ".weight"};
+
+    // A tied matrix is saved under either name or both.
+    stored_tensor *input = checkpoint_find(m->checkpoint, "embed_tokens.weight");
+    stored_tensor *output = checkpoint_find(m->checkpoint, "lm_head.weight");
+    bool is_tied = m->config->is_tied && (!input || !output || is_copy(input, output));
+    if (is_tied && output) output->is_used = true;
+    bool has_divisors = strcmp(m->config->rope_type, "llama3") == 0;
+
+    return add_tensor(m, is_tied && !input && output ? &embedding_in_head : &embedding, &top,
+                      error) &&
+           (!has_divisors || add_tensor(m, &divisors, &top, error)) && add_layers(m, error) &&
+           add_tensor(m, &norm, &top, error) && (is_tied || add_tensor(m, &head, &top, error));
+}
+
+bool mapping_make(mapping *m, const model_config *config, const checkpoint *weights,
+                  const encoding *type, infer_error *error) {
+    *m = (mapping){.config = config, .checkpoint = weights, .encoding = type};
+    // config.json is no guide: qwen3_next's is silent, and fine-tunes keep the key but no tensors.
+    m->has_draft_layer = (config->architecture->traits & HAS_HYBRID_LAYERS) &&
+                         checkpoint_find(weights, "mtp.fc.weight");
+    if (!add_model(m, error)) return false;
+    const stored_tensor *unknown = checkpoint_first_unused(weights);
+    return !unknown || FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                               "the tensor %.200s has no place in this %s model",
+                               unknown->full_name, config->architecture->model_type);
+}
+
+void mapping_free(mapping *m) {
+    buffer_free(&m->tensors);
+    buffer_free(&m->sources);
+}
+
+bool mapping_read(const mapping *m, const mapped_tensor *t, int64_t matrix, int64_t first,
+                  int64_t count, float *values, void *scratch, infer_error *error) {
+    const model_config *c = m->config;
+    if (t->rule->change == CHANGE_ROPE_DIVISORS) {
+        for (int64_t i = 0; i < count; i++) values[i] = config_rope_divisor(c, first + i);
+        return true;
+    }
+    const source *from = (const source *)m->sources.data + t->first_source;
+    if (!t->matrix_stride) from += matrix;
+    int64_t base = from->first_row + matrix * t->matrix_stride;
+    for (int64_t done = 0, run; done < count; done += run) { // one read for each run of rows
+        int64_t row = rule_source_row(t->rule, c, first + done);
+        for (run = 1; done + run < count; run++)
+            if (rule_source_row(t->rule, c, first + done + run) != row + run) break;
+        size_t n_values = (size_t)(run * t->columns);
+        if (!stored_read(from->tensor, (uint64_t)((base + row) * t->columns), n_values, scratch,
+                         error))
+            return false;
+        from->tensor->encoding->decode(scratch, n_values, values + done * t->columns);
+    }
+    rule_change_values(t->rule, c, values, count, scratch);
+    return true;
+}

@@ -1,0 +1,156 @@
+// rules.c: the tensors of a layer, and the arithmetic of their changes.
+#include "convert/rules.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    ATTN = HAS_ATTENTION,
+    NORMED = HAS_ATTENTION | HAS_QK_NORM,
+    DELTA = HAS_DELTA_NET,
+    GROUPED = HAS_DELTA_NET | HAS_GROUPED_HEADS,
+    TILED = HAS_DELTA_NET | HAS_TILED_HEADS,
+    QWEN_MOE = HAS_EXPERTS | HAS_QK_NORM,
+    MIXTRAL = HAS_EXPERTS | HAS_LLAMA_LAYOUT,
+    SHARING = HAS_SHARED_EXPERT,
+};
+
+// Names get ".weight", unless they end in "$". An expert's number takes the place of "#".
+// clang-format off
+const mapping_rule layer_rules[] = {
+    {0,                 "input_layernorm",          "attn_norm",           WIDTH, ONE, CHANGE_NORM},
+    {HAS_PLAIN_LAYERS,  "post_attention_layernorm", "ffn_norm",            WIDTH, ONE, CHANGE_NORM},
+    {HAS_HYBRID_LAYERS, "post_attention_layernorm", "post_attention_norm", WIDTH, ONE, CHANGE_NORM},
+
+    {ATTN,   "self_attn.q_proj", "attn_q",      QUERIES, WIDTH,    CHANGE_PAIR_ROWS},
+    {ATTN,   "self_attn.k_proj", "attn_k",      KEYS,    WIDTH,    CHANGE_PAIR_ROWS},
+    {ATTN,   "self_attn.v_proj", "attn_v",      KEYS,    WIDTH,    CHANGE_NONE},
+    {ATTN,   "self_attn.o_proj", "attn_output", WIDTH,   ATTENDED, CHANGE_NONE},
+    {NORMED, "self_attn.q_norm", "attn_q_norm", HEAD,    ONE,      CHANGE_NORM},
+    {NORMED, "self_attn.k_norm", "attn_k_norm", HEAD,    ONE,      CHANGE_NORM},
+
+    {GROUPED, "linear_attn.in_proj_qkvz", "attn_qkv",  DELTA_QKV,    WIDTH, CHANGE_TAKE_QKV},
+    {GROUPED, "linear_attn.in_proj_qkvz", "attn_gate", DELTA_VALUES, WIDTH, CHANGE_TAKE_Z},
+    {GROUPED, "linear_attn.in_proj_ba",   "ssm_ba",    DELTA_GATES,  WIDTH, CHANGE_NONE},
+    {TILED,   "linear_attn.in_proj_qkv",  "attn_qkv",  DELTA_QKV,    WIDTH, CHANGE_TILE_ROWS},
+    {TILED,   "linear_attn.in_proj_z",    "attn_gate", DELTA_VALUES, WIDTH, CHANGE_TILE_ROWS},
+    {TILED,   "linear_attn.in_proj_b",    "ssm_beta",  DELTA_HEADS,  WIDTH, CHANGE_TILE_ROWS},
+    {TILED,   "linear_attn.in_proj_a",    "ssm_alpha", DELTA_HEADS,  WIDTH, CHANGE_TILE_ROWS},
+
+    {DELTA, "linear_attn.conv1d",   "ssm_conv1d",   DELTA_QKV,   DELTA_TAPS,   CHANGE_TILE_ROWS},
+    {DELTA, "linear_attn.A_log$",   "ssm_a$",       DELTA_HEADS, ONE,          CHANGE_DECAY},
+    {DELTA, "linear_attn.dt_bias$", "ssm_dt.bias$", DELTA_HEADS, ONE,          CHANGE_TILE_ROWS},
+    {DELTA, "linear_attn.norm",     "ssm_norm",     DELTA_HEAD,  ONE,          CHANGE_NONE},
+    {DELTA, "linear_attn.out_proj", "ssm_out",      WIDTH,       DELTA_VALUES, CHANGE_TILE_COLUMNS},
+
+    {HAS_DENSE, "mlp.gate_proj", "ffn_gate", DENSE, WIDTH, CHANGE_NONE},
+    {HAS_DENSE, "mlp.up_proj",   "ffn_up",   DENSE, WIDTH, CHANGE_NONE},
+    {HAS_DENSE, "mlp.down_proj", "ffn_down", WIDTH, DENSE, CHANGE_NONE},
+
+    {QWEN_MOE, "mlp.gate",                "ffn_gate_inp",  EXPERTS, WIDTH,  CHANGE_NONE},
+    {QWEN_MOE, "mlp.experts.#.gate_proj", "ffn_gate_exps", EXPERT,  WIDTH,  CHANGE_GATE_EXPERTS},
+    {QWEN_MOE, "mlp.experts.#.up_proj",   "ffn_up_exps",   EXPERT,  WIDTH,  CHANGE_UP_EXPERTS},
+    {QWEN_MOE, "mlp.experts.#.down_proj", "ffn_down_exps", WIDTH,   EXPERT, CHANGE_DOWN_EXPERTS},
+
+    {MIXTRAL, "block_sparse_moe.gate",         "ffn_gate_inp",  EXPERTS, WIDTH, CHANGE_NONE},
+    {MIXTRAL, "block_sparse_moe.experts.#.w1", "ffn_gate_exps", EXPERT, WIDTH, CHANGE_GATE_EXPERTS},
+    {MIXTRAL, "block_sparse_moe.experts.#.w3", "ffn_up_exps",   EXPERT, WIDTH, CHANGE_UP_EXPERTS},
+    {MIXTRAL, "block_sparse_moe.experts.#.w2", "ffn_down_exps", WIDTH, EXPERT, CHANGE_DOWN_EXPERTS},
+
+    {SHARING, "mlp.shared_expert_gate",      "ffn_gate_inp_shexp", WIDTH,  ONE,    CHANGE_NONE},
+    {SHARING, "mlp.shared_expert.gate_proj", "ffn_gate_shexp",     SHARED, WIDTH,  CHANGE_NONE},
+    {SHARING, "mlp.shared_expert.up_proj",   "ffn_up_shexp",       SHARED, WIDTH,  CHANGE_NONE},
+    {SHARING, "mlp.shared_expert.down_proj", "ffn_down_shexp",     WIDTH,  SHARED, CHANGE_NONE},
+    {0},
+};
+
+// What the draft (MTP) block has besides a layer.
+const mapping_rule draft_rules[] = {
+    {0, "fc",                    "nextn.eh_proj",          WIDTH, TWO_WIDTHS, CHANGE_NONE},
+    {0, "pre_fc_norm_embedding", "nextn.enorm",            WIDTH, ONE,        CHANGE_NORM},
+    {0, "pre_fc_norm_hidden",    "nextn.hnorm",            WIDTH, ONE,        CHANGE_NORM},
+    {0, "norm",                  "nextn.shared_head_norm", WIDTH, ONE,        CHANGE_NORM},
+    {0},
+};
+// clang-format on
+
+int64_t rule_dimension(const model_config *c, dimension d) {
+    bool is_gated = c->architecture->traits & HAS_HYBRID_LAYERS;
+    switch (d) {
+    case ONE: break;
+    case VOCAB: return c->n_vocab;
+    case WIDTH: return c->width;
+    case TWO_WIDTHS: return 2 * c->width;
+    case HEAD: return c->head_size;
+    case QUERIES: return (1 + is_gated) * c->n_heads * c->head_size;
+    case KEYS: return c->n_kv_heads * c->head_size;
+    case ATTENDED: return c->n_heads * c->head_size;
+    case ROPE_PAIRS: return c->n_rotated / 2;
+    case DENSE: return c->dense_width;
+    case EXPERTS: return c->n_experts;
+    case EXPERT: return c->expert_width;
+    case SHARED: return c->shared_width;
+    case DELTA_HEAD: return c->state_size;
+    case DELTA_HEADS: return c->n_value_heads;
+    case DELTA_GATES: return 2 * c->n_value_heads;
+    case DELTA_VALUES: return c->n_value_heads * c->state_size;
+    case DELTA_QKV: return (2 * c->n_key_heads + c->n_value_heads) * c->state_size;
+    case DELTA_QKVZ: return 2 * (c->n_key_heads + c->n_value_heads) * c->state_size;
+    case DELTA_TAPS: return c->conv_size;
+    }
+    return 1;
+}
+
+// Checkpoints keep the value heads of a key head together; qwen35 deals them out in rounds.
+// The q and k that may come before the values stay where they are.
+static int64_t untile(const model_config *c, dimension along, int64_t at) {
+    int64_t head_size = along == DELTA_HEADS ? 1 : c->state_size;
+    int64_t start = rule_dimension(c, along) - c->n_value_heads * head_size;
+    if (at < start || !(c->architecture->traits & HAS_TILED_HEADS)) return at;
+    int64_t head = (at - start) / head_size, per_key = c->n_value_heads / c->n_key_heads;
+    int64_t grouped = head % c->n_key_heads * per_key + head / c->n_key_heads;
+    return at + (grouped - head) * head_size;
+}
+
+// From all q, all k, all v and all z to a layout with the q, k, v and z of each key head together.
+static int64_t regroup(const model_config *c, int64_t row) {
+    int64_t key = c->state_size, values = c->n_value_heads / c->n_key_heads * key;
+    int64_t sizes[] = {key, key, values, values}, start = 0;
+    int part = 0;
+    for (; part < 3 && row >= sizes[part] * c->n_key_heads; part++) {
+        row -= sizes[part] * c->n_key_heads;
+        start += sizes[part];
+    }
+    return row / sizes[part] * 2 * (key + values) + start + row % sizes[part];
+}
+
+int64_t rule_source_row(const mapping_rule *rule, const model_config *c, int64_t row) {
+    switch (rule->change) {
+    case CHANGE_PAIR_ROWS: {
+        if (!(c->architecture->traits & HAS_LLAMA_LAYOUT)) return row;
+        int64_t within = row % c->head_size;
+        return row - within + within / 2 + within % 2 * (c->head_size / 2);
+    }
+    case CHANGE_TILE_ROWS:
+    case CHANGE_DECAY: return untile(c, rule->rows, row);
+    case CHANGE_TAKE_QKV: return regroup(c, row);
+    case CHANGE_TAKE_Z: return regroup(c, rule_dimension(c, DELTA_QKV) + row);
+    default: return row;
+    }
+}
+
+void rule_change_values(const mapping_rule *rule, const model_config *c, float *values,
+                        int64_t n_rows, float *scratch) {
+    int64_t columns = rule_dimension(c, rule->columns), count = n_rows * columns;
+    if (rule->change == CHANGE_NORM && (c->architecture->traits & HAS_HYBRID_LAYERS))
+        for (int64_t i = 0; i < count; i++) values[i] += 1;
+    if (rule->change == CHANGE_DECAY)
+        for (int64_t i = 0; i < count; i++) values[i] = -expf(values[i]);
+    if (rule->change != CHANGE_TILE_COLUMNS) return;
+    for (float *row = values; row < values + count; row += columns) {
+        memcpy(scratch, row, (size_t)columns * sizeof *row);
+        for (int64_t at = 0; at < columns; at += c->state_size)
+            memcpy(row + at, scratch + untile(c, rule->columns, at),
+                   (size_t)c->state_size * sizeof *row);
+    }
+}

@@ -1,0 +1,42 @@
+// safetensors.h: the tensors of a checkpoint, in one file or in the shards that an index names.
+#ifndef SAFETENSORS_H
+#define SAFETENSORS_H
+
+#include "common/json.h"
+#include "common/util.h"
+#include "convert/encoding.h"
+
+#define SAFETENSORS_SINGLE "model.safetensors"
+#define SAFETENSORS_INDEX "model.safetensors.index.json"
+
+enum { STORED_MAX_RANK = 3 };
+
+typedef struct stored_tensor {
+    const char *name; // without "model." and "language_model."
+    const char *full_name, *file_name;
+    const encoding *encoding;
+    int rank;
+    int64_t shape[STORED_MAX_RANK]; // slowest first
+    int fd;
+    uint64_t offset, bytes; // in the file
+    bool is_used;           // for the caller
+} stored_tensor;
+
+typedef struct checkpoint {
+    json *index;
+    buffer shards, tensors; // arrays
+} checkpoint;
+
+// Checks every extent, and leaves out the vision tower. Close it whether or not this succeeds.
+bool checkpoint_open(checkpoint *c, const char *folder, infer_error *error);
+void checkpoint_close(checkpoint *c);
+
+// Both may give NULL.
+stored_tensor *checkpoint_find(const checkpoint *c, const char *name);
+const stored_tensor *checkpoint_first_unused(const checkpoint *c);
+
+// Reads `count` values, from the `first` on, as they are stored.
+bool stored_read(const stored_tensor *t, uint64_t first, size_t count, void *bytes,
+                 infer_error *error);
+
+#endif

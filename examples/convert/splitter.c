@@ -1,0 +1,97 @@
+// splitter.c: GGUF has only a name for what happens to text before merging. So the normalizer and
+// pre-tokenizer are written out as one line, which must be one that has a name.
+#include "convert/splitter.h"
+
+#include "common/util.h"
+
+#include <string.h>
+
+#define WORDS(letter, digits, not_symbols)                                                         \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?" letter "+|" digits                       \
+    "| ?[^\\s" not_symbols "]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define SPLIT(pattern) "Split(" pattern ") ByteLevel"
+
+static const splitter splitters[] = {
+    {"ByteLevel(regex)", "gpt-2", false, false},
+    {"Digits(each) ByteLevel(regex)", "smollm", false, false},
+    {SPLIT(WORDS("\\p{L}", "\\p{N}{1,3}", "\\p{L}\\p{N}")), "llama-bpe", false, false},
+    {SPLIT(WORDS("\\p{L}", "\\p{N}", "\\p{L}\\p{N}")), "qwen2", false, false},
+    {SPLIT(WORDS("[\\p{L}\\p{M}]", "\\p{N}", "\\p{L}\\p{M}\\p{N}")), "qwen35", false, false},
+    {"Prepend(▁) Replace( ,▁)", "default", true, true},
+    {"Replace( ,▁)", "default", true, false},
+    {"Metaspace(▁,prefix)", "default", true, true},
+    {"Metaspace(▁)", "default", true, false},
+};
+
+static const char *text_at(const json *object, const char *key) {
+    return json_string(json_get(object, key), "");
+}
+
+static bool flag_at(const json *object, const char *key, bool fallback) {
+    return json_bool(json_get(object, key), fallback);
+}
+
+static void describe_options(const json *step, const char *type, buffer *line) {
+    const json *pattern = json_get(step, "pattern");
+    if (strcmp(type, "Split") == 0) {
+        buffer_format(line, "(%s)", text_at(pattern, "Regex"));
+        if (!json_equals(json_get(step, "behavior"), "Isolated") || flag_at(step, "invert", false))
+            buffer_add_string(line, "(not isolated)");
+    } else if (strcmp(type, "ByteLevel") == 0) {
+        if (flag_at(step, "use_regex", true)) buffer_add_string(line, "(regex)");
+        if (flag_at(step, "add_prefix_space", false)) buffer_add_string(line, "(prefix)");
+    } else if (strcmp(type, "Digits") == 0) {
+        if (flag_at(step, "individual_digits", false)) buffer_add_string(line, "(each)");
+    } else if (strcmp(type, "Prepend") == 0) {
+        buffer_format(line, "(%s)", text_at(step, "prepend"));
+    } else if (strcmp(type, "Replace") == 0) {
+        buffer_format(line, "(%s,%s)", text_at(pattern, "String"), text_at(step, "content"));
+    } else if (strcmp(type, "Metaspace") == 0) {
+        bool adds_space = !json_equals(json_get(step, "prepend_scheme"), "never") &&
+                          flag_at(step, "add_prefix_space", true);
+        buffer_format(line, "(%s%s%s)", text_at(step, "replacement"), adds_space ? ",prefix" : "",
+                      flag_at(step, "split", false) ? ",split" : "");
+    }
+}
+
+// The parser's depth limit bounds the recursion.
+static void describe(const json *step, const char *children, buffer *line) {
+    const char *type = text_at(step, "type");
+    if (strcmp(type, "Sequence") == 0) {
+        for (const json *child = json_first(json_get(step, children)); child;
+             child = json_next(child))
+            describe(child, children, line);
+    } else if (*type && strcmp(type, "NFC") != 0) { // Qwen's; GGUF does not record it
+        buffer_format(line, "%s%s", line->size ? " " : "", type);
+        describe_options(step, type, line);
+    }
+}
+
+static const splitter *find_splitter(const char *steps, const json *model, infer_error *error) {
+    if (strcmp(json_string(json_get(model, "type"), "BPE"), "BPE") != 0) {
+        failure_set(error, INFER_ERROR_UNSUPPORTED, "the model is %.40s; only BPE is supported",
+                    text_at(model, "type"));
+        return NULL;
+    }
+    for (const splitter *s = splitters; s < splitters + LENGTH_OF(splitters); s++)
+        if (strcmp(steps, s->steps) == 0 &&
+            (!s->is_sentencepiece || flag_at(model, "byte_fallback", false)))
+            return s;
+    failure_set(error, INFER_ERROR_UNSUPPORTED, "this way of splitting text is not supported: %s",
+                *steps ? steps : "none");
+    return NULL;
+}
+
+const splitter *splitter_recognise(const json *tokenizer, infer_error *error) {
+    buffer line = {0};
+    buffer_add_string(&line, "");
+    describe(json_get(tokenizer, "normalizer"), "normalizers", &line);
+    describe(json_get(tokenizer, "pre_tokenizer"), "pretokenizers", &line);
+    const splitter *found = NULL;
+    if (line.failed)
+        failure_set(error, INFER_ERROR_MEMORY, "out of memory");
+    else
+        found = find_splitter(line.data, json_get(tokenizer, "model"), error);
+    buffer_free(&line);
+    return found;
+}
