@@ -2,7 +2,7 @@
 // The file is untrusted. Loading takes time and memory in proportion to the size of its metadata.
 #include "model/vocabulary.h"
 
-#include "base/rank.h"
+#include "base/number.h"
 
 typedef enum vocabulary_type {
     VOCABULARY_NORMAL = 1,
@@ -40,8 +40,7 @@ text vocabulary_text(const vocabulary *v, infer_token token) {
 
 // ---- Ordinary tokens and their merges
 
-// The table's address is the seed, so that a file cannot be made to collide. No result depends on
-// it.
+// Seeded by the table's address, so that a file cannot aim for collisions. Results do not vary.
 static uint64_t vocabulary_hash(const vocabulary *v, text t) {
     uint64_t hash = (uintptr_t)v->slots + t.size;
     for (size_t at = 0; at < t.size;) {
@@ -180,12 +179,16 @@ static int vocabulary_decode(const vocabulary *v, text spelling, char *out) {
     return size;
 }
 
+static int vocabulary_hex_digit(char c) {
+    if (c >= '0' && c <= '9') return c - '0';
+    return c >= 'A' && c <= 'F' ? c - 'A' + 10 : -1;
+}
+
 // The byte that "<0xNN>" names, or -1.
 static int vocabulary_named_byte(text name) {
-    static const char digits[] = "0123456789ABCDEF";
     if (name.size != 6 || memcmp(name.data, "<0x", 3) != 0 || name.data[5] != '>') return -1;
-    const char *high = memchr(digits, name.data[3], 16), *low = memchr(digits, name.data[4], 16);
-    return high && low ? (int)((high - digits) * 16 + (low - digits)) : -1;
+    int high = vocabulary_hex_digit(name.data[3]), low = vocabulary_hex_digit(name.data[4]);
+    return high < 0 || low < 0 ? -1 : high * 16 + low;
 }
 
 // ---- Loading
@@ -279,6 +282,12 @@ static bool vocabulary_read_tokens(vocabulary *v, const gguf *g, arena *a, infer
     return true;
 }
 
+// Higher scores get lower ranks, and equal ones, the two zeros included, equal ranks. None gets 0.
+static uint32_t vocabulary_rank_of(float score) {
+    uint32_t bits = float_to_bits(score == 0 ? 0 : score);
+    return score < 0 ? bits : bits ^ INT32_MAX;
+}
+
 static bool vocabulary_read_scores(vocabulary *v, const gguf *g, infer_error *err) {
     const gguf_value *scores;
     if (!vocabulary_require(g, VOCABULARY_KEY("scores"), GGUF_NUMBER, &scores, err) ||
@@ -289,7 +298,7 @@ static bool vocabulary_read_scores(vocabulary *v, const gguf *g, infer_error *er
         if (isnan(score))
             return FAIL(err, INFER_ERROR_FORMAT, "%s of token %d is not a number",
                         VOCABULARY_KEY("scores"), i);
-        v->entries[i].rank = float_rank(score);
+        v->entries[i].rank = vocabulary_rank_of(score);
     }
     return true;
 }
