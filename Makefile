@@ -8,7 +8,8 @@ WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(CFLAGS) -MMD -MP
 LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -pthread -lm
 
-LIBRARY = $(wildcard src/*/*.c)
+LAYERS = base model plan cpu engine
+LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
 C_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
 SHELL_TESTS = $(wildcard tests/test_*.sh)
@@ -37,11 +38,14 @@ $(BUILD)/hello: $(BUILD)/examples/hello.o $(BUILD)/libinfer.a
 $(C_TESTS): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 
+infer.c:
+	sh tools/amalgamate.sh $(LIBRARY) >$@.tmp && mv $@.tmp $@
+
 test: all $(C_TESTS)
 	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(C_TESTS) $(SHELL_TESTS)
 
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all test clean
+.PHONY: infer.c all test clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

@@ -167,7 +167,7 @@ enum {
 
 // Tokenizes any bytes, in linear time. Like snprintf, it writes at most `capacity` tokens and
 // returns how many the whole text has, or -1.
-int infer_tokenize(const infer_model *model, const char *text, size_t size, unsigned flags,
+int infer_tokenize(const infer_model *model, const char *string, size_t size, unsigned flags,
                    infer_token *tokens, int capacity, infer_error *error);
 
 // The bytes of a token, followed by a NUL; empty for an id outside the vocabulary. They may be part

@@ -18,11 +18,11 @@ static struct {
 } check_state;
 
 __attribute__((format(printf, 4, 5))) CHECK_HELPER void
-check_fail(const char *file, int line, const char *condition, const char *pattern, ...) {
+check_fail(const char *path, int line, const char *condition, const char *pattern, ...) {
     if (++check_state.failures > 10) return;
     va_list arguments;
     va_start(arguments, pattern);
-    printf("%s:%d: %s: ", file, line, condition);
+    printf("%s:%d: %s: ", path, line, condition);
     vprintf(pattern, arguments);
     putchar('\n');
     va_end(arguments);

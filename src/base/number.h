@@ -71,8 +71,6 @@ INFER_INLINE float exponential(float x) {
 }
 
 // x times the logistic function of `gate`; with x = gate it is SiLU.
-INFER_INLINE float times_sigmoid(float x, float gate) {
-    return x / fused(exponential(-gate), 1, 1);
-}
+INFER_INLINE float times_sigmoid(float x, float gate) { return x / (1 + exponential(-gate)); }
 
 #endif

@@ -121,10 +121,10 @@ infer_sampler *sampler_new(allocator host, int n_vocab, const infer_sampler_opti
     s->n_vocab = n_vocab;
     s->n_blocks = divide_up(n_vocab, SAMPLER_BLOCK);
     s->random_state = o.seed;
-    float best_weight = 0x1p62F / (float)n_vocab, step = 1.0F / SAMPLER_STEPS_PER_UNIT;
-    for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * step);
+    float best_weight = 0x1p62F / (float)n_vocab, unit = 1.0F / SAMPLER_STEPS_PER_UNIT;
+    for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * unit);
     for (int i = 0; i < SAMPLER_FAR / SAMPLER_FINE; i++)
-        s->coarse[i] = best_weight * exponential((float)-i * step * SAMPLER_FINE);
+        s->coarse[i] = best_weight * exponential((float)-i * unit * SAMPLER_FINE);
     if (sampler_allocate(s, err)) return s;
     infer_sampler_free(s);
     return NULL;
@@ -319,13 +319,13 @@ static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, doub
     uint32_t steps[SAMPLER_BLOCK];
     uint64_t total = 0;
     for (int block = 0; block < s->n_blocks; block++) {
-        uint64_t weight = 0;
+        uint64_t mass = 0;
         if (sampler_keeps_any(s, cutoff, block)) {
             sampler_measure(s, cutoff, block, rate, steps);
-            for (int i = 0; i < SAMPLER_BLOCK; i++) weight += sampler_weight(s, steps[i]);
+            for (int i = 0; i < SAMPLER_BLOCK; i++) mass += sampler_weight(s, steps[i]);
         }
-        s->blocks[block].weight = weight;
-        total += weight;
+        s->blocks[block].weight = mass;
+        total += mass;
     }
     uint64_t point = min_u64((uint64_t)(uniform * (double)total), total - 1);
     int block = 0, i = 0;

@@ -1,0 +1,7386 @@
+// Generated from src/ by `make infer.c`. Do not edit. The API and its reference are in infer.h.
+// SPDX-License-Identifier: MIT
+#define INFER_PRIVATE static
+
+// ==== src/base/arena.c
+// arena.c: every allocation of the library passes through here, to the host's allocator.
+
+// ==== src/base/base.h
+// base.h: what every source file includes first: linkage, errors, memory and byte strings.
+#ifndef INFER_BASE_H
+#define INFER_BASE_H
+
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): strict C11 would hide POSIX
+#endif
+
+#include "infer.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "infer needs a little-endian machine"
+#endif
+
+#ifndef INFER_PRIVATE
+#define INFER_PRIVATE // `static` in infer.c
+#endif
+#define INFER_INLINE static inline __attribute__((unused))
+#define INFER_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+
+#define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
+
+enum { CACHE_LINE = 64 };
+
+INFER_INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INFER_INLINE int max_int(int a, int b) { return a > b ? a : b; }
+INFER_INLINE uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+INFER_INLINE uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
+INFER_INLINE int divide_up(int n, int unit) { return n / unit + (n % unit > 0); }
+INFER_INLINE int round_up(int n, int unit) { return divide_up(n, unit) * unit; }
+
+// ---- Errors. `err` may always be NULL.
+
+// Control characters become '?', since messages quote untrusted files.
+INFER_PRIVATE void error_set(infer_error *err, infer_status code, const char *pattern, ...)
+    INFER_PRINTF(3);
+
+// For `return FAIL(...)`. A macro, so that analysers see the false.
+#define FAIL(err, code, ...) (error_set(err, code, __VA_ARGS__), false)
+
+// Puts "`context`: " before the message.
+INFER_PRIVATE void error_prefix(infer_error *err, const char *context);
+
+// Sets INFER_ERROR_SYSTEM with "cannot `action`: " and the description of an errno value.
+INFER_PRIVATE void error_set_system(infer_error *err, const char *action, int number);
+
+// Adds an item to a comma-separated list for a message, as far as it fits.
+INFER_PRIVATE void list_append(char *list, size_t capacity, const char *item);
+
+// ---- Memory
+
+typedef struct allocator {
+    void *user;
+    void *(*allocate)(void *user, size_t size); // NULL: malloc and free
+    void (*release)(void *user, void *memory);
+} allocator;
+
+// Owns allocations that end together, so that a failure halfway needs no unwinding.
+// Start one as (arena){.allocator = ...}. It may live inside one of its own allocations.
+typedef struct arena {
+    allocator allocator;
+    struct arena_link *last;
+    uint64_t bytes;
+} arena;
+
+// Zeroed memory for `count` items, aligned to a cache line. A count of 0 is fine.
+INFER_PRIVATE void *arena_alloc(arena *a, size_t count, size_t size, infer_error *err);
+
+// The same, but not written to, so that its pages cost nothing until they are used.
+INFER_PRIVATE void *arena_reserve(arena *a, size_t count, size_t size, infer_error *err);
+
+INFER_PRIVATE void arena_free(arena *a);
+
+// ---- Byte strings, not terminated
+
+typedef struct text {
+    const char *data;
+    size_t size;
+} text;
+
+// The arguments of "%.*s", cut to a length that suits a message.
+#define TEXT_ARGS(t) (int)min_u64((t).size, 80), (t).data
+
+INFER_INLINE text text_of(const char *string) { return (text){string, strlen(string)}; }
+
+INFER_INLINE bool text_equal(text a, text b) {
+    return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
+}
+
+INFER_INLINE bool text_is(text t, const char *string) { return text_equal(t, text_of(string)); }
+
+#endif
+
+struct arena_link {
+    struct arena_link *previous;
+};
+
+void *arena_reserve(arena *a, size_t count, size_t size, infer_error *err) {
+    const allocator *host = &a->allocator;
+    struct arena_link *link = NULL;
+    size_t bytes = 0;
+    if (!__builtin_mul_overflow(count, size, &bytes) && bytes < SIZE_MAX / 2) {
+        bytes += sizeof *link + CACHE_LINE;
+        link = host->allocate ? host->allocate(host->user, bytes) : malloc(bytes);
+    }
+    if (!link) {
+        error_set(err, INFER_ERROR_MEMORY, "out of memory: cannot allocate %.0f bytes",
+                  (double)count * (double)size);
+        return NULL;
+    }
+    link->previous = a->last;
+    a->last = link;
+    a->bytes += bytes;
+    uint8_t *start = (uint8_t *)(link + 1);
+    return start + -(uintptr_t)start % CACHE_LINE;
+}
+
+void *arena_alloc(arena *a, size_t count, size_t size, infer_error *err) {
+    void *memory = arena_reserve(a, count, size, err);
+    return memory ? memset(memory, 0, count * size) : NULL;
+}
+
+void arena_free(arena *a) {
+    arena owner = *a; // `a` may be inside what is freed
+    *a = (arena){.allocator = owner.allocator};
+    while (owner.last) {
+        struct arena_link *link = owner.last;
+        owner.last = link->previous;
+        if (owner.allocator.release)
+            owner.allocator.release(owner.allocator.user, link);
+        else
+            free(link);
+    }
+}
+
+// ==== src/base/error.c
+// error.c: fills in infer_error.
+
+void error_set(infer_error *err, infer_status code, const char *pattern, ...) {
+    if (!err) return;
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(err->message, sizeof err->message, pattern, arguments);
+    va_end(arguments);
+    err->code = code;
+    for (char *c = err->message; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f) *c = '?';
+}
+
+void error_prefix(infer_error *err, const char *context) {
+    if (!err) return;
+    enum { MAX_CONTEXT = 300 }; // a long path keeps its end, and leaves room for the cause
+    size_t size = strlen(context), cut = size > MAX_CONTEXT ? size - MAX_CONTEXT : 0;
+    infer_error cause = *err;
+    error_set(err, cause.code, "%s%s: %s", cut ? "..." : "", context + cut, cause.message);
+}
+
+// strerror_r returns the description in glibc, and a status elsewhere.
+static const char *error_from_gnu(const char *result, const char *buffer) {
+    return result ? result : buffer;
+}
+
+static const char *error_from_posix(int result, const char *buffer) {
+    return result == 0 ? buffer : "unknown error";
+}
+
+void error_set_system(infer_error *err, const char *action, int number) {
+    char buffer[128] = "";
+    const char *description =
+        _Generic(strerror_r(number, buffer, sizeof buffer), int
+                 : error_from_posix, default
+                 : error_from_gnu)(strerror_r(number, buffer, sizeof buffer), buffer);
+    error_set(err, INFER_ERROR_SYSTEM, "cannot %s: %s", action, description);
+}
+
+void list_append(char *list, size_t capacity, const char *item) {
+    size_t used = strlen(list);
+    snprintf(list + used, capacity - used, "%s%s", used ? ", " : "", item);
+}
+
+// ==== src/base/file.c
+// file.c: reads with pread unless asked to map, so a file that shrinks is an error, not a SIGBUS.
+
+// ==== src/base/file.h
+// file.h: read-only bytes, from a path or from the caller's memory.
+#ifndef INFER_FILE_H
+#define INFER_FILE_H
+
+
+typedef struct file {
+    const char *name; // for messages
+    uint64_t size;
+    const uint8_t *memory; // the caller's bytes, or the mapping; else NULL
+    int descriptor;
+    bool is_open, is_mapped;
+    bool is_missing; // why it failed to open
+} file;
+
+// `path` must outlive the file. Messages leave the file's name to the caller.
+INFER_PRIVATE bool file_open(file *f, const char *path, infer_error *err);
+INFER_PRIVATE bool file_map(file *f, infer_error *err);
+
+// The range must lie within the file. Safe from several threads.
+INFER_PRIVATE bool file_read(const file *f, void *to, uint64_t offset, size_t size,
+                             infer_error *err);
+INFER_PRIVATE void file_close(file *f);
+
+#endif
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool file_open(file *f, const char *path, infer_error *err) {
+    // Without O_NONBLOCK, opening a pipe would wait for a writer.
+    *f = (file){.name = path, .descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    f->is_open = f->descriptor >= 0;
+    f->is_missing = !f->is_open && errno == ENOENT;
+    struct stat status;
+    if (!f->is_open || fstat(f->descriptor, &status) != 0) {
+        error_set_system(err, "open it", errno);
+        return false;
+    }
+    if (!S_ISREG(status.st_mode))
+        return FAIL(err, INFER_ERROR_FORMAT, "it is %s, not a GGUF file",
+                    S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
+    f->size = (uint64_t)status.st_size;
+    return true;
+}
+
+bool file_map(file *f, infer_error *err) {
+    if (f->memory) return true;
+    void *mapping = mmap(NULL, (size_t)f->size, PROT_READ, MAP_SHARED, f->descriptor, 0);
+    if (mapping == MAP_FAILED) {
+        error_set_system(err, "map it", errno);
+        return false;
+    }
+    f->memory = mapping;
+    f->is_mapped = true;
+    return true;
+}
+
+bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_error *err) {
+    if (f->memory && !f->is_open) {
+        memcpy(to, f->memory + offset, size);
+        return true;
+    }
+    for (size_t done = 0; done < size;) {
+        ssize_t got = pread(f->descriptor, (char *)to + done, size - done, (off_t)(offset + done));
+        if (got == 0) return FAIL(err, INFER_ERROR_SYSTEM, "it shrank while it was being read");
+        if (got < 0 && errno != EINTR) {
+            error_set_system(err, "read it", errno);
+            return false;
+        }
+        if (got > 0) done += (size_t)got;
+    }
+    return true;
+}
+
+void file_close(file *f) {
+    if (f->is_mapped) munmap((void *)f->memory, (size_t)f->size);
+    if (f->is_open) close(f->descriptor);
+    *f = (file){.name = f->name, .size = f->size};
+}
+
+// ==== src/base/machine.c
+// machine.c: everything that is particular to Linux. Where a file or a call is missing, as in an
+// empty chroot or on another system, what POSIX tells us stands.
+
+// ==== src/base/machine.h
+// machine.h: what the operating system allows this process.
+#ifndef INFER_MACHINE_H
+#define INFER_MACHINE_H
+
+
+// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
+INFER_PRIVATE void machine_probe(infer_machine_info *info, const char *root);
+
+// Asks for huge pages, which spare the TLB when weights and caches are streamed.
+INFER_PRIVATE void machine_prefer_huge_pages(void *memory, size_t size);
+
+#endif
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 4096 };
+
+static bool machine_read(const char *folder, const char *name, char *content) {
+    char path[2 * MACHINE_PATH];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return false;
+    ssize_t size = read(descriptor, content, MACHINE_TEXT - 1);
+    close(descriptor);
+    content[size > 0 ? size : 0] = 0;
+    return size > 0;
+}
+
+// The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
+static double machine_number(const char *folder, const char *name, const char *label) {
+    char content[MACHINE_TEXT], *end = NULL;
+    const char *at = machine_read(folder, name, content) ? strstr(content, label) : NULL;
+    if (!at) return -1;
+    long long value = strtoll(at + strlen(label), &end, 10);
+    return end == at + strlen(label) ? -1 : (double)value;
+}
+
+static double machine_cpu_quota(const char *group) {
+    double quota = machine_number(group, "cpu.max", "");
+    double period = machine_number(group, "cpu.max", " ");
+    if (period <= 0) {
+        quota = machine_number(group, "cpu.cfs_quota_us", "");
+        period = machine_number(group, "cpu.cfs_period_us", "");
+    }
+    return quota > 0 && period > 0 ? quota / period : INFINITY;
+}
+
+// The page cache counts as used, but the kernel gives it back.
+static double machine_memory_room(const char *group) {
+    static const char names[2][4][24] = {
+        {"memory.max", "memory.current", "\nactive_file ", "\ninactive_file "},
+        {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
+         "total_inactive_file "},
+    };
+    for (int i = 0; i < 2; i++) {
+        double limit = machine_number(group, names[i][0], "");
+        if (limit < 0) continue;
+        double cache = fmax(machine_number(group, "memory.stat", names[i][2]), 0) +
+                       fmax(machine_number(group, "memory.stat", names[i][3]), 0);
+        return limit - fmax(machine_number(group, names[i][1], "") - cache, 0);
+    }
+    return INFINITY;
+}
+
+// The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2.
+static double machine_cgroup_limit(const char *root, const char *controller,
+                                   double (*measure)(const char *group)) {
+    char content[MACHINE_TEXT], group[MACHINE_PATH], *rest = NULL;
+    double least = INFINITY;
+    if (!machine_read(root, "proc/self/cgroup", content)) return least;
+    for (char *line = strtok_r(content, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        char *names = strchr(line, ':'), *path = names ? strchr(++names, ':') : NULL;
+        if (!path) continue;
+        *path++ = 0;
+        if (*names && !strstr(names, controller)) continue;
+        size_t mount = (size_t)snprintf(group, sizeof group, "%s/sys/fs/cgroup/%s", root, names);
+        if (mount >= sizeof group) continue;
+        snprintf(group + mount, sizeof group - mount, "%s", path);
+        for (char *slash = group + strlen(group); slash; slash = strrchr(group + mount, '/')) {
+            *slash = 0;
+            least = fmin(least, measure(group));
+        }
+    }
+    return least;
+}
+
+static void machine_count_cpus(infer_machine_info *info, const char *root) {
+    info->n_cpus = info->n_cores = max_int((int)sysconf(_SC_NPROCESSORS_ONLN), 1);
+#ifdef __linux__
+    cpu_set_t allowed[MACHINE_MAX_CPUS / CPU_SETSIZE];
+    bool core_seen[MACHINE_MAX_CPUS] = {false};
+    if (sched_getaffinity(0, sizeof allowed, allowed) != 0) return;
+    info->n_cpus = info->n_cores = 0;
+    for (size_t cpu = 0; cpu < MACHINE_MAX_CPUS; cpu++) {
+        if (!CPU_ISSET_S(cpu, sizeof allowed, allowed)) continue;
+        char name[96];
+        snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list",
+                 cpu);
+        double sibling = machine_number(root, name, ""); // a core's first CPU names it
+        size_t core = sibling >= 0 && sibling < MACHINE_MAX_CPUS ? (size_t)sibling : cpu;
+        info->n_cpus++;
+        info->n_cores += !core_seen[core];
+        core_seen[core] = true;
+    }
+#else
+    (void)root;
+#endif
+}
+
+static double machine_free_memory(const char *root) {
+    double page = (double)sysconf(_SC_PAGESIZE);
+    double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
+    if (room < 0) room = page * (double)sysconf(_SC_PHYS_PAGES);
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY) {
+        double mapped = page * fmax(machine_number(root, "proc/self/statm", ""), 0);
+        room = fmin(room, (double)space.rlim_cur - mapped);
+    }
+    room = fmax(fmin(room, machine_cgroup_limit(root, "memory", machine_memory_room)), 0);
+    return room - fmin(room / 32, 512 << 20); // for page tables, stacks and the host's own needs
+}
+
+void machine_probe(infer_machine_info *info, const char *root) {
+    *info = (infer_machine_info){.memory_bytes = (uint64_t)machine_free_memory(root)};
+    machine_count_cpus(info, root);
+    // Rounded down: threads that outrun the quota are all stopped until its next period.
+    double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota);
+    info->cpu_quota = isinf(quota) ? 0 : quota;
+    info->n_threads = max_int((int)fmin(info->n_cores, quota), 1);
+}
+
+void machine_prefer_huge_pages(void *memory, size_t size) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = 2 << 20, skip = -(uintptr_t)memory % huge;
+    if (size >= skip + huge)
+        madvise((char *)memory + skip, (size - skip) / huge * huge, MADV_HUGEPAGE);
+#else
+    (void)memory, (void)size;
+#endif
+}
+
+// ==== src/base/pool.c
+// pool.c: a thread that waits spins for about as long as a caller takes between two tokens, and
+// then sleeps, so an idle pool uses no CPU.
+
+// ==== src/base/pool.h
+// pool.h: persistent threads that run one job together, in phases that barriers separate.
+#ifndef INFER_POOL_H
+#define INFER_POOL_H
+
+
+enum { POOL_MAX_THREADS = 1024 };
+
+typedef struct pool pool;
+
+// One thread's view of a job.
+typedef struct pool_thread {
+    pool *pool;
+    int index, n_threads;
+    int phase, n_drained;
+} pool_thread;
+
+typedef void pool_job(pool_thread *thread, void *context);
+
+// `crowded` says that there are more threads than CPUs, so that a thread that waits must not spin.
+INFER_PRIVATE pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err);
+
+// Ends the threads. The memory is the arena's.
+INFER_PRIVATE void pool_stop(pool *p);
+
+// Runs `job` on the first n_threads, of which the caller is number 0, and waits for them all.
+INFER_PRIVATE void pool_run(pool *p, int n_threads, pool_job *job, void *context);
+
+INFER_PRIVATE void pool_barrier(pool_thread *thread);
+
+// Shares out the tasks of this phase: returns the next one for this thread, or -1. A thread takes
+// a run of consecutive tasks, then helps its neighbours with theirs.
+INFER_PRIVATE int pool_next(pool_thread *thread, int n_tasks);
+
+// Where the share of thread `index` begins, of `n` items divided evenly.
+INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
+    return (int)((int64_t)n * index / thread->n_threads);
+}
+
+#endif
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+enum { POOL_SPINS = 512, POOL_YIELDS = 2048, POOL_NEIGHBOURS = 8, POOL_STACK = 1 << 20 };
+
+// A counter that threads can wait on.
+typedef struct pool_event {
+    _Alignas(CACHE_LINE) atomic_uint count;
+    atomic_int n_sleepers;
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+} pool_event;
+
+typedef struct pool_member {
+    pool_event start;
+    _Alignas(CACHE_LINE) atomic_int n_taken[2]; // of its tasks, in even and in odd phases
+    pool *pool;
+    pthread_t handle;
+} pool_member;
+
+struct pool {
+    pool_event barrier;
+    _Alignas(CACHE_LINE) atomic_int n_arrived;
+    _Alignas(CACHE_LINE) pool_member *members;
+    int n_members, n_active;
+    bool crowded;
+    pool_job *job; // NULL tells a thread to end
+    void *context;
+};
+
+static void pool_event_init(pool_event *e) {
+    *e = (pool_event){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+}
+
+static void pool_event_destroy(pool_event *e) {
+    pthread_mutex_destroy(&e->mutex);
+    pthread_cond_destroy(&e->changed);
+}
+
+static void pool_pause(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static void pool_await(const pool *p, pool_event *e, unsigned seen) {
+    for (int i = 0; i < (p->crowded ? 8 : POOL_SPINS + POOL_YIELDS); i++) {
+        if (atomic_load_explicit(&e->count, memory_order_acquire) != seen) return;
+        if (i < POOL_SPINS && !p->crowded)
+            pool_pause();
+        else
+            sched_yield();
+    }
+    pthread_mutex_lock(&e->mutex);
+    atomic_fetch_add(&e->n_sleepers, 1);
+    while (atomic_load(&e->count) == seen) pthread_cond_wait(&e->changed, &e->mutex);
+    atomic_fetch_sub(&e->n_sleepers, 1);
+    pthread_mutex_unlock(&e->mutex);
+}
+
+// Both sides write and then read in one total order, so either this sees the sleeper or the
+// sleeper sees the new count.
+static void pool_announce(pool_event *e) {
+    atomic_fetch_add(&e->count, 1);
+    if (atomic_load(&e->n_sleepers) == 0) return;
+    pthread_mutex_lock(&e->mutex);
+    pthread_cond_broadcast(&e->changed);
+    pthread_mutex_unlock(&e->mutex);
+}
+
+void pool_barrier(pool_thread *thread) {
+    pool *p = thread->pool;
+    thread->phase ^= 1;
+    thread->n_drained = 0;
+    // Nobody has used this counter since the last barrier, and nobody will until this one opens.
+    atomic_store_explicit(&p->members[thread->index].n_taken[thread->phase], 0,
+                          memory_order_relaxed);
+    unsigned seen = atomic_load(&p->barrier.count);
+    if (atomic_fetch_add(&p->n_arrived, 1) + 1 < thread->n_threads) {
+        pool_await(p, &p->barrier, seen);
+    } else {
+        atomic_store_explicit(&p->n_arrived, 0, memory_order_relaxed);
+        pool_announce(&p->barrier);
+    }
+}
+
+int pool_next(pool_thread *thread, int n_tasks) {
+    for (; thread->n_drained < min_int(thread->n_threads, POOL_NEIGHBOURS); thread->n_drained++) {
+        int owner = (thread->index + thread->n_drained) % thread->n_threads;
+        atomic_int *n_taken = &thread->pool->members[owner].n_taken[thread->phase];
+        int task = pool_share(thread, owner, n_tasks) +
+                   atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
+        if (task < pool_share(thread, owner + 1, n_tasks)) return task;
+    }
+    return -1;
+}
+
+static void pool_take_part(pool *p, int index) {
+    pool_thread thread = {.pool = p, .index = index, .n_threads = p->n_active};
+    p->job(&thread, p->context);
+    pool_barrier(&thread);
+}
+
+static void *pool_main(void *argument) {
+    pool_member *self = argument;
+    pool *p = self->pool;
+    for (unsigned n_jobs = 0;; n_jobs++) {
+        pool_await(p, &self->start, n_jobs);
+        if (!p->job) return NULL;
+        pool_take_part(p, (int)(self - p->members));
+    }
+}
+
+void pool_run(pool *p, int n_threads, pool_job *job, void *context) {
+    p->job = job;
+    p->context = context;
+    p->n_active = n_threads;
+    for (int i = 0; i < n_threads; i++) atomic_store(&p->members[i].n_taken[0], 0);
+    for (int i = 1; i < n_threads; i++) pool_announce(&p->members[i].start);
+    pool_take_part(p, 0);
+}
+
+// The threads start with every signal blocked, so that the host's handlers run on its own threads.
+static int pool_start(pool *p, int n_threads) {
+    pthread_attr_t attributes;
+    int status = pthread_attr_init(&attributes);
+    if (status != 0) return status;
+    pthread_attr_setstacksize(&attributes, POOL_STACK);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    while (p->n_members < n_threads && status == 0) {
+        pool_member *member = &p->members[p->n_members];
+        member->pool = p;
+        pool_event_init(&member->start);
+        status = pthread_create(&member->handle, &attributes, pool_main, member);
+        p->n_members += status == 0;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    return status;
+}
+
+pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
+    pool *p = arena_alloc(a, 1, sizeof *p, err);
+    pool_member *members = arena_alloc(a, (size_t)n_threads, sizeof *members, err);
+    if (!p || !members) return NULL;
+    *p = (pool){.members = members, .n_members = 1, .crowded = crowded};
+    pool_event_init(&p->barrier);
+    int status = pool_start(p, n_threads);
+    if (status == 0) return p;
+    error_set_system(err, "start a thread", status);
+    pool_stop(p);
+    return NULL;
+}
+
+void pool_stop(pool *p) {
+    if (!p) return;
+    p->job = NULL;
+    for (int i = 1; i < p->n_members; i++) pool_announce(&p->members[i].start);
+    for (int i = 1; i < p->n_members; i++) {
+        pthread_join(p->members[i].handle, NULL);
+        pool_event_destroy(&p->members[i].start);
+    }
+    pool_event_destroy(&p->barrier);
+}
+
+// ==== src/model/binder.c
+// binder.c: see binder.h.
+
+// ==== src/model/binder.h
+// binder.h: fetches an architecture's keys and tensors, checking each against what is expected.
+// Failure is sticky: the first error is kept, and later calls return harmless values. So a block's
+// description reads straight through, and is looked at only if `failed` is still false.
+#ifndef INFER_BINDER_H
+#define INFER_BINDER_H
+
+
+// ==== src/model/network.h
+// network.h: a model as a list of residual blocks, with every shape checked against its tensors.
+// Architectures and file layouts end here: later code sees only these blocks and their options.
+#ifndef INFER_NETWORK_H
+#define INFER_NETWORK_H
+
+
+// ==== src/model/gguf.h
+// gguf.h: a GGUF file, or the parts of a split one, as sorted tables of metadata and tensors.
+#ifndef INFER_GGUF_H
+#define INFER_GGUF_H
+
+
+// ==== src/base/reader.h
+// reader.h: the one way to read untrusted bytes.
+// Failure is sticky and later reads yield zero: read a record, check `failed`, then use it.
+#ifndef INFER_READER_H
+#define INFER_READER_H
+
+
+typedef struct reader {
+    const uint8_t *data;
+    size_t size, pos;
+    bool failed;
+    uint64_t missing; // how many more bytes the failed read needed
+} reader;
+
+// Whether `count` items of `size` bytes are left. Ask before allocating for a count.
+INFER_INLINE bool reader_has(reader *r, uint64_t count, uint64_t size) {
+    uint64_t bytes = 0, left = r->size - r->pos;
+    if (__builtin_mul_overflow(count, size, &bytes)) bytes = UINT64_MAX;
+    if (!r->failed && bytes > left) {
+        r->failed = true;
+        r->missing = bytes - left;
+    }
+    return !r->failed;
+}
+
+INFER_INLINE const uint8_t *reader_take(reader *r, uint64_t size) {
+    if (!reader_has(r, size, 1)) return NULL;
+    r->pos += (size_t)size;
+    return r->data + (r->pos - (size_t)size);
+}
+
+// A little-endian integer of up to 8 bytes, at any alignment.
+INFER_INLINE uint64_t reader_uint(reader *r, size_t size) {
+    const uint8_t *bytes = reader_take(r, size);
+    uint64_t value = 0;
+    if (bytes) memcpy(&value, bytes, size);
+    return value;
+}
+
+INFER_INLINE uint32_t reader_u32(reader *r) { return (uint32_t)reader_uint(r, 4); }
+INFER_INLINE uint64_t reader_u64(reader *r) { return reader_uint(r, 8); }
+
+// A 64-bit length and that many bytes.
+INFER_INLINE text reader_text(reader *r) {
+    uint64_t size = reader_u64(r);
+    const uint8_t *bytes = reader_take(r, size);
+    return bytes ? (text){(const char *)bytes, (size_t)size} : (text){"", 0};
+}
+
+#endif
+
+// ==== src/model/format.h
+// format.h: the ways in which a GGUF file stores weights.
+//
+// A row is a run of blocks. Every quantized format comes down to groups of 32 weights,
+//
+//     weight = scale * (code - zero) + min
+//
+// with unsigned codes of at most 8 bits. Kernels multiply the codes as integers.
+#ifndef INFER_FORMAT_H
+#define INFER_FORMAT_H
+
+
+enum { GROUP = 32 };
+
+// `fine` formats have a scale for each half of a group. `head` and `tail` count the bytes of 16-bit
+// fields at the ends of a block; what lies between is 32-bit words.
+// clang-format off
+#define FLOAT_FORMATS(X) \
+    /* name   id  weights bytes head tail bits zero  min    fine */ \
+    X(F32,     0,    1,     4,   0,   0,   0,    0, false, false) \
+    X(F16,     1,    1,     2,   2,   0,   0,    0, false, false) \
+    X(BF16,   30,    1,     2,   2,   0,   0,    0, false, false)
+#define QUANTIZED_FORMATS(X) \
+    X(Q4_0,    2,   32,    18,   2,   0,   4,    8, false, false) \
+    X(Q4_1,    3,   32,    20,   4,   0,   4,    0, true,  false) \
+    X(Q5_0,    6,   32,    22,   2,   0,   5,   16, false, false) \
+    X(Q5_1,    7,   32,    24,   4,   0,   5,    0, true,  false) \
+    X(Q8_0,    8,   32,    34,   2,   0,   8,  128, false, false) \
+    X(Q4_K,   12,  256,   144,   4,   0,   4,    0, true,  false) \
+    X(Q5_K,   13,  256,   176,   4,   0,   5,    0, true,  false) \
+    X(Q6_K,   14,  256,   210,   0,   2,   6,   32, false, true)  \
+    X(IQ4_NL, 20,   32,    18,   2,   0,   8,  128, false, false) \
+    X(IQ4_XS, 23,  256,   136,   4,   0,   8,  128, false, false)
+// clang-format on
+#define ALL_FORMATS(X) FLOAT_FORMATS(X) QUANTIZED_FORMATS(X)
+
+#define FORMAT_ID(name, id, ...) FORMAT_##name = (id),
+typedef enum format_id { ALL_FORMATS(FORMAT_ID) } format_id;
+#undef FORMAT_ID
+
+typedef struct format {
+    const char *name;
+    format_id id;
+    int block_weights, block_bytes, head_bytes, tail_bytes;
+    int code_bits; // 0 for floats
+    int zero;
+    bool has_min, fine;
+} format;
+
+typedef struct weight_group {
+    uint8_t codes[GROUP];
+    float scales[2]; // of each half
+    float min;
+} weight_group;
+
+// The 16 levels of IQ4_NL and IQ4_XS, plus 128. They are constants of ggml's format.
+#define IQ4_LEVELS 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
+
+// NULL if infer does not run this type.
+INFER_PRIVATE const format *format_find(uint32_t id);
+
+// Says which type `id` is, and which types would run.
+INFER_PRIVATE void format_refuse(uint32_t id, infer_error *err);
+
+// Group number `index` of a quantized block.
+INFER_PRIVATE weight_group format_decode(const format *f, const uint8_t *block, int index);
+
+// Expands `n` weights, a whole number of blocks.
+INFER_PRIVATE void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n);
+
+INFER_INLINE size_t format_bytes(const format *f, int n_weights) {
+    return (size_t)(n_weights / f->block_weights) * (size_t)f->block_bytes;
+}
+
+#endif
+
+enum { GGUF_MAX_DIMS = 4 };
+
+typedef enum gguf_kind { GGUF_INTEGER, GGUF_NUMBER, GGUF_STRING } gguf_kind; // a bool is an integer
+
+typedef struct gguf_value {
+    text name;
+    uint32_t type; // of the value, or of an array's items
+    bool is_array;
+    uint64_t count; // 1 unless it is an array
+    reader items;   // checked, so a copy of it yields `count` items without failing
+} gguf_value;
+
+typedef struct gguf_tensor {
+    text name;
+    const format *format;
+    uint64_t dims[GGUF_MAX_DIMS]; // the row length first; 1 past the tensor's rank
+    const file *file;
+    uint64_t offset, size; // within the file
+} gguf_tensor;
+
+typedef struct gguf {
+    file *files;
+    gguf_value *values; // of the first part
+    gguf_tensor *tensors;
+    int n_files, n_values, n_tensors;
+} gguf;
+
+// Where a model comes from: a path, or else parts in memory.
+typedef struct gguf_source {
+    const char *path;
+    const infer_bytes *parts;
+    int n_parts;
+    bool metadata_only; // skips tensors and later parts
+} gguf_source;
+
+// The tables live in the arena. Call gguf_close before freeing it, after a failure too.
+// Messages name the file.
+INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
+
+// Closes the files. The tables stay valid.
+INFER_PRIVATE void gguf_close(gguf *g);
+
+// The steps of gguf_open: the tables of one part, into a zeroed `g`; then of all parts, joined.
+INFER_PRIVATE bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a,
+                                    infer_error *err);
+INFER_PRIVATE bool gguf_sort_tensors(gguf *g, infer_error *err);
+
+INFER_PRIVATE const gguf_value *gguf_find(const gguf *g, const char *key);
+INFER_PRIVATE const gguf_tensor *gguf_find_tensor(const gguf *g, const char *name);
+
+INFER_PRIVATE bool gguf_is(const gguf_value *v, gguf_kind kind);
+
+// Item `index` of a numeric value.
+INFER_PRIVATE double gguf_number_at(const gguf_value *v, uint64_t index);
+
+// These leave *out alone if the key is absent, and fail if it has the wrong type or range.
+INFER_PRIVATE bool gguf_get_int(const gguf *g, const char *key, int min, int max, int *out,
+                                infer_error *err);
+INFER_PRIVATE bool gguf_get_string(const gguf *g, const char *key, const char **out,
+                                   infer_error *err);
+INFER_PRIVATE bool gguf_get_array(const gguf *g, const char *key, gguf_kind kind,
+                                  const gguf_value **out, infer_error *err);
+
+#endif
+
+enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, MAX_CONTEXT = 1 << 24 };
+
+typedef enum weight_role {
+    WEIGHT_VECTOR, // held as floats; each of its rows is one value
+    WEIGHT_MATRIX, // multiplied
+    WEIGHT_TABLE,  // only looked up by row
+} weight_role;
+
+// Runs of `run` rows that start `stride` apart. It cuts fused and interleaved tensors apart.
+typedef struct row_view {
+    int first, run, stride;
+} row_view;
+
+typedef struct weight {
+    int id; // its index in network.weights
+    weight_role role;
+    const gguf_tensor *tensor;
+    row_view rows;
+    int n_in, n_out, n_experts; // n_experts matrices of n_out rows of n_in values
+    int block;                  // the block that it was made for
+} weight;
+
+typedef struct linear {
+    const weight *matrix, *bias; // NULL: absent, as everywhere below
+} linear;
+
+typedef struct rope {
+    int n_pairs;
+    bool adjacent; // pairs are (2i, 2i + 1), not (i, i + n_pairs)
+    double magnitude;
+    const double *frequencies;
+} rope;
+
+typedef struct attention {
+    int n_heads, n_kv_heads, key_size, value_size;
+    linear q, k, v, gate, out;
+    const weight *q_norm, *k_norm;
+} attention;
+
+typedef struct delta_net {
+    int n_key_heads, n_value_heads, head_size;
+    bool tiled; // value head j reads key head j % n_key_heads, not j / (its group's size)
+    linear q, k, v, gate, beta, alpha, out;
+    const weight *taps[CONV_TAPS], *decay_rate, *alpha_bias, *out_norm;
+} delta_net;
+
+typedef struct glu {
+    linear gate, up, down;
+} glu;
+
+// A shared expert is the dense branch of a block that also has routed experts.
+typedef struct feed_forward {
+    glu dense, routed;
+    linear router, dense_gate;
+    int n_experts, n_used;
+    float routed_scale;
+} feed_forward;
+
+typedef enum block_kind {
+    BLOCK_EMBEDDING,
+    BLOCK_ATTENTION,
+    BLOCK_DELTA_NET,
+    BLOCK_FEED_FORWARD,
+    BLOCK_HEAD,
+} block_kind;
+
+typedef struct residual_block {
+    block_kind kind;
+    int layer;
+    const weight *norm; // of its input
+    union {
+        linear vocabulary; // the embedding and the head, which may share a weight
+        attention attention;
+        delta_net delta_net;
+        feed_forward feed_forward;
+    };
+} residual_block;
+
+typedef struct network {
+    int width, n_vocab, n_layers, n_ctx_train;
+    float norm_epsilon;
+    rope rope;
+    residual_block *blocks;
+    weight *weights;
+    int n_blocks, n_weights;
+    bool is_recurrent, is_routed;
+} network;
+
+INFER_PRIVATE bool network_load(network *net, const gguf *g, arena *a, infer_error *err);
+
+INFER_INLINE size_t weight_row_bytes(const weight *w) {
+    return format_bytes(w->tensor->format, w->n_in);
+}
+
+INFER_INLINE uint64_t weight_bytes(const weight *w) {
+    return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
+}
+
+// Where a row starts in the weight's file.
+INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
+    uint64_t index = (uint64_t)expert * (uint64_t)w->n_out + (uint64_t)row;
+    uint64_t run = (uint64_t)w->rows.run, stride = (uint64_t)w->rows.stride;
+    uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
+    return w->tensor->offset + source * weight_row_bytes(w);
+}
+
+// Whether one of the blocks flagged in `blocks` uses the weight.
+INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {
+    int head = net->n_blocks - 1;
+    return blocks[w->block] || (blocks[head] && w == net->blocks[head].vocabulary.matrix);
+}
+
+#endif
+
+enum { BINDER_MAX_VIEWS = 4 }; // weights cut from one tensor
+
+typedef struct binder {
+    const gguf *gguf;
+    network *net;
+    const char *architecture; // the prefix of keys
+    int layer;                // of tensors, and of keys that are arrays; -1: none
+    bool *tensor_used;
+    arena *arena;
+    infer_error *err;
+    bool failed;
+} binder;
+
+// Fails the binder unless `condition` holds.
+INFER_PRIVATE void bind_require(binder *b, bool condition, infer_status code, const char *pattern,
+                                ...) INFER_PRINTF(4);
+
+enum { BIND_REQUIRED = -1 }; // as a fallback
+
+INFER_PRIVATE const gguf_value *bind_key(const binder *b, const char *key);
+INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fallback);
+INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
+INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fallback);
+
+// Tensor names leave out "blk.N.", and ".weight" except in bind_vector.
+INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
+INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
+INFER_PRIVATE linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts);
+
+// With its bias, if the file has one.
+INFER_PRIVATE linear bind_linear(binder *b, const char *name, int n_in, int n_out);
+
+// `n_out` rows of each expert of a tensor that has `n_rows` for each.
+INFER_PRIVATE linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
+                               row_view rows, int n_out);
+
+// Column `column` of a float matrix, as a vector.
+INFER_PRIVATE const weight *bind_column(binder *b, const char *name, int n_in, int n_rows,
+                                        int column);
+
+// Reads a short vector now. Returns NULL on failure.
+INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);
+
+#endif
+
+enum { BINDER_NAME = 96 };
+
+void bind_require(binder *b, bool condition, infer_status code, const char *pattern, ...) {
+    if (condition || b->failed) return;
+    char message[sizeof b->err->message];
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(message, sizeof message, pattern, arguments);
+    va_end(arguments);
+    error_set(b->err, code, "%s", message);
+    b->failed = true;
+}
+
+// ---- Keys
+
+const gguf_value *bind_key(const binder *b, const char *key) {
+    char name[BINDER_NAME];
+    snprintf(name, sizeof name, "%s.%s", b->architecture, key);
+    return gguf_find(b->gguf, name);
+}
+
+static double bind_number(binder *b, const char *key, gguf_kind kind, double min, double max,
+                          double fallback) {
+    const gguf_value *v = bind_key(b, key);
+    bind_require(b, v || fallback != BIND_REQUIRED, INFER_ERROR_FORMAT, "key %s.%s is missing",
+                 b->architecture, key);
+    if (!v || b->failed) return b->failed ? min : fallback;
+    uint64_t index = v->is_array ? (uint64_t)b->layer : 0;
+    bind_require(b, gguf_is(v, kind) && index < v->count, INFER_ERROR_FORMAT, "%.*s must be %s%s",
+                 TEXT_ARGS(v->name), kind == GGUF_INTEGER ? "an integer" : "a number",
+                 b->layer < 0 ? "" : ", or one for each layer");
+    double value = b->failed ? min : gguf_number_at(v, index);
+    bind_require(b, value >= min && value <= max, INFER_ERROR_FORMAT,
+                 "%.*s is %.10g; it must be from %.10g to %.10g", TEXT_ARGS(v->name), value, min,
+                 max);
+    return b->failed ? min : value;
+}
+
+int bind_int(binder *b, const char *key, int min, int max, int fallback) {
+    return (int)bind_number(b, key, GGUF_INTEGER, min, max, fallback);
+}
+
+double bind_real(binder *b, const char *key, double fallback) {
+    return bind_number(b, key, GGUF_NUMBER, 0, 1e30, fallback);
+}
+
+const char *bind_string(binder *b, const char *key, const char *fallback) {
+    char name[BINDER_NAME];
+    snprintf(name, sizeof name, "%s.%s", b->architecture, key);
+    b->failed = b->failed || !gguf_get_string(b->gguf, name, &fallback, b->err);
+    return fallback;
+}
+
+// ---- Tensors
+
+static const gguf_tensor *bind_lookup(const binder *b, const char *name, const char *suffix,
+                                      char *full_name) {
+    if (b->layer < 0)
+        snprintf(full_name, BINDER_NAME, "%s%s", name, suffix);
+    else
+        snprintf(full_name, BINDER_NAME, "blk.%d.%s%s", b->layer, name, suffix);
+    return gguf_find_tensor(b->gguf, full_name);
+}
+
+const gguf_tensor *bind_find(const binder *b, const char *name) {
+    char full_name[BINDER_NAME];
+    return bind_lookup(b, name, ".weight", full_name);
+}
+
+static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *suffix, int n0,
+                                      int n1, int n2) {
+    char full_name[BINDER_NAME];
+    const gguf_tensor *t = bind_lookup(b, name, suffix, full_name);
+    bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
+    if (!t) return NULL;
+    const uint64_t dims[GGUF_MAX_DIMS] = {(uint64_t)n0, (uint64_t)n1, (uint64_t)n2, 1};
+    bind_require(b, memcmp(t->dims, dims, sizeof dims) == 0, INFER_ERROR_FORMAT,
+                 "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]",
+                 full_name, (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0,
+                 n1, n2);
+    b->tensor_used[t - b->gguf->tensors] = true;
+    return b->failed ? NULL : t;
+}
+
+static const weight *bind_weight(binder *b, weight w) {
+    if (!w.tensor) return NULL;
+    bind_require(b, w.role != WEIGHT_VECTOR || w.tensor->format->code_bits == 0,
+                 INFER_ERROR_UNSUPPORTED, "tensor %.*s is %s, but must hold floats",
+                 TEXT_ARGS(w.tensor->name), w.tensor->format->name);
+    if (b->failed) return NULL;
+    w.id = b->net->n_weights++;
+    w.block = b->net->n_blocks - 1;
+    return memcpy(&b->net->weights[w.id], &w, sizeof w);
+}
+
+static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size) {
+    return bind_weight(b, (weight){.role = WEIGHT_VECTOR,
+                                   .tensor = t,
+                                   .rows = rows,
+                                   .n_in = 1,
+                                   .n_out = size,
+                                   .n_experts = 1});
+}
+
+const weight *bind_vector(binder *b, const char *name, int size) {
+    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){0, size, size}, size);
+}
+
+const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int column) {
+    const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
+    return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows);
+}
+
+linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts, row_view rows,
+                 int n_out) {
+    weight matrix = {.role = WEIGHT_MATRIX,
+                     .tensor = bind_tensor(b, name, ".weight", n_in, n_rows, n_experts),
+                     .rows = rows,
+                     .n_in = n_in,
+                     .n_out = n_out,
+                     .n_experts = n_experts};
+    linear l = {.matrix = bind_weight(b, matrix)};
+    char full_name[BINDER_NAME];
+    if (n_experts == 1 && bind_lookup(b, name, ".bias", full_name))
+        l.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, 1, 1), rows, n_out);
+    return l;
+}
+
+linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {
+    return bind_rows(b, name, n_in, n_out, n_experts, (row_view){0, n_out, n_out}, n_out);
+}
+
+linear bind_linear(binder *b, const char *name, int n_in, int n_out) {
+    return bind_experts(b, name, n_in, n_out, 1);
+}
+
+const float *bind_values(binder *b, const char *name, int size) {
+    const gguf_tensor *t = bind_tensor(b, name, ".weight", size, 1, 1);
+    if (!t) return NULL;
+    uint8_t *bytes = arena_alloc(b->arena, (size_t)t->size, 1, b->err);
+    float *values = arena_alloc(b->arena, (size_t)size, sizeof *values, b->err);
+    b->failed = !bytes || !values || !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err);
+    if (b->failed) return NULL;
+    format_to_floats(t->format, bytes, values, size);
+    return values;
+}
+
+// ==== src/model/format.c
+// format.c: the scalar definition of each weight format. The layouts are ggml's.
+
+
+// ==== src/base/number.h
+// number.h: scalar arithmetic that gives the same bits on every machine, and in the SIMD kernels.
+#ifndef INFER_NUMBER_H
+#define INFER_NUMBER_H
+
+
+INFER_INLINE float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INFER_INLINE uint32_t float_to_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+// a * b + c, rounded once. libm's fmaf is a call, and a very slow one on CPUs without FMA. The
+// product is exact as a double, so the two roundings go wrong only from a tie between floats.
+INFER_INLINE float fused(float a, float b, float c) {
+#ifndef FP_FAST_FMAF
+    double sum = (double)a * b + c;
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    if ((bits & 0x1fffffff) != 0x10000000) return (float)sum;
+#endif
+    return fmaf(a, b, c);
+}
+
+INFER_INLINE float half_to_float(uint16_t half) {
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16, magnitude = half & 0x7fff;
+    if (magnitude < 0x400)
+        return float_from_bits(sign | float_to_bits((float)magnitude * 0x1p-24F));
+    uint32_t exponent_bias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
+    return float_from_bits(sign | ((magnitude << 13) + (exponent_bias << 23)));
+}
+
+#define HALF_MAX 65504.0F
+
+// Adding this to a float below 2^22 rounds it to an integer, which is left in the low bits.
+#define ROUNDER 0x1.8p23F
+
+// Rounds to nearest even, and saturates.
+INFER_INLINE uint16_t half_from_float(float value) {
+    uint32_t sign = float_to_bits(value) >> 16 & 0x8000;
+    float magnitude = fabsf(value) < HALF_MAX ? fabsf(value) : HALF_MAX;
+    if (magnitude < 0x1p-14F)
+        return (uint16_t)(sign | (float_to_bits(magnitude * 0x1p24F + ROUNDER) & 0x7ff));
+    uint32_t bits = float_to_bits(magnitude) - ((127 - 15) << 23);
+    return (uint16_t)(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13);
+}
+
+// e^x = 2^n e^r with |r| <= ln(2)/2, where seven terms of the Taylor series reach 2e-7.
+// ln(2) comes in two parts so that r is exact. x is clamped to where 2^n is a normal float.
+#define EXP_MIN (-87.0F)
+#define EXP_MAX 88.0F
+#define EXP_LOG2_E 1.44269504F
+#define EXP_LN2_HIGH 0x1.62e4p-1F
+#define EXP_LN2_LOW 0x1.7f7d1cp-20F
+#define EXP_SERIES 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F
+
+INFER_INLINE float exponential(float x) {
+    static const float series[] = {EXP_SERIES};
+    x = EXP_MIN > x ? EXP_MIN : x;
+    x = EXP_MAX < x ? EXP_MAX : x;
+    float rounded = fused(x, EXP_LOG2_E, ROUNDER), n = rounded - ROUNDER;
+    float r = fused(n, -EXP_LN2_LOW, fused(n, -EXP_LN2_HIGH, x)), sum = series[0];
+    for (int i = 1; i < COUNT_OF(series); i++) sum = fused(sum, r, series[i]);
+    return sum * float_from_bits((float_to_bits(rounded) + 127) << 23);
+}
+
+// x times the logistic function of `gate`; with x = gate it is SiLU.
+INFER_INLINE float times_sigmoid(float x, float gate) { return x / (1 + exponential(-gate)); }
+
+#endif
+
+#define FORMAT_ROW(name, id, ...) {#name, FORMAT_##name, __VA_ARGS__},
+static const format format_table[] = {ALL_FORMATS(FORMAT_ROW)};
+#undef FORMAT_ROW
+
+const format *format_find(uint32_t id) {
+    for (int i = 0; i < COUNT_OF(format_table); i++)
+        if ((uint32_t)format_table[i].id == id) return &format_table[i];
+    return NULL;
+}
+
+void format_refuse(uint32_t id, infer_error *err) {
+    static const char names[][8] = {
+        [10] = "Q2_K",  [11] = "Q3_K",  [16] = "IQ2_XXS", [17] = "IQ2_XS", [18] = "IQ3_XXS",
+        [19] = "IQ1_S", [21] = "IQ3_S", [22] = "IQ2_S",   [29] = "IQ1_M",  [34] = "TQ1_0",
+        [35] = "TQ2_0", [39] = "MXFP4", [40] = "NVFP4",   [41] = "Q1_0",   [42] = "Q2_0",
+    };
+    const char *name = id < (uint32_t)COUNT_OF(names) && *names[id] ? names[id] : "unknown";
+    char known[256] = "";
+    for (int i = 0; i < COUNT_OF(format_table); i++)
+        list_append(known, sizeof known, format_table[i].name);
+    error_set(err, INFER_ERROR_UNSUPPORTED, "weight type %" PRIu32 " (%s) is not one of %s", id,
+              name, known);
+}
+
+static float format_half(const uint8_t *bytes) {
+    return half_to_float((uint16_t)(bytes[0] | bytes[1] << 8));
+}
+
+// 16 bytes whose low nibbles are codes 0 to 15, and whose high nibbles are the rest.
+static void format_nibbles(uint8_t *codes, const uint8_t *bytes) {
+    for (int i = 0; i < 16; i++) {
+        codes[i] = bytes[i] & 15;
+        codes[i + 16] = bytes[i] >> 4;
+    }
+}
+
+// A bit from each of 32 bytes, or two, placed above the nibbles.
+static void format_high_bits(uint8_t *codes, const uint8_t *bytes, int shift, int mask) {
+    for (int i = 0; i < GROUP; i++) codes[i] |= (uint8_t)((bytes[i] >> shift & mask) << 4);
+}
+
+static void format_iq4_codes(uint8_t *codes, const uint8_t *bytes) {
+    static const uint8_t levels[] = {IQ4_LEVELS};
+    format_nibbles(codes, bytes);
+    for (int i = 0; i < GROUP; i++) codes[i] = levels[codes[i]];
+}
+
+// | d | min, if any | a word of fifth bits, if any | nibbles |
+static void format_decode_q4_q5(weight_group *g, const format *f, const uint8_t *block) {
+    const uint8_t *fifth_bits = block + f->head_bytes;
+    format_nibbles(g->codes, block + f->block_bytes - 16);
+    for (int i = 0; i < GROUP && f->code_bits == 5; i++)
+        g->codes[i] |= (uint8_t)((fifth_bits[i / 8] >> i % 8 & 1) << 4);
+    if (f->has_min) g->min = format_half(block + 2);
+}
+
+// | d | dmin | 12 bytes of 6-bit scales and mins | 32 bytes of fifth bits, if any | 128 bytes |
+// Two groups share 32 bytes, a nibble each.
+static void format_decode_q4k_q5k(weight_group *g, const format *f, const uint8_t *block, int n) {
+    const uint8_t *six = block + 4, *bytes = block + f->block_bytes - 128 + (size_t)n / 2 * 32;
+    int scale = n < 4 ? six[n] & 63 : (six[n + 4] & 15) | six[n - 4] >> 6 << 4;
+    int min = n < 4 ? six[n + 4] & 63 : six[n + 4] >> 4 | six[n] >> 6 << 4;
+    for (int i = 0; i < GROUP; i++) g->codes[i] = bytes[i] >> n % 2 * 4 & 15;
+    if (f->code_bits == 5) format_high_bits(g->codes, block + 16, n, 1);
+    g->scales[0] *= (float)scale;
+    g->min = format_half(block + 2) * (float)-min;
+}
+
+// | 128 bytes of nibbles | 64 bytes of bit pairs | 16 signed scales | d |
+static void format_decode_q6k(weight_group *g, const uint8_t *block, int n) {
+    const uint8_t *bytes = block + (size_t)n / 4 * 64 + (size_t)n % 2 * 32;
+    for (int i = 0; i < GROUP; i++) g->codes[i] = bytes[i] >> (n & 2) * 2 & 15;
+    format_high_bits(g->codes, block + 128 + (size_t)n / 4 * 32, n % 4 * 2, 3);
+    for (int half = 0; half < 2; half++)
+        g->scales[half] = format_half(block + 208) * (float)(int8_t)block[192 + 2 * n + half];
+}
+
+// | d | the high bit pairs of 8 scales | their low nibbles | 128 bytes of nibbles |
+static void format_decode_iq4xs(weight_group *g, const uint8_t *block, int n) {
+    int low = block[4 + n / 2] >> n % 2 * 4 & 15, high = block[2 + n / 4] >> n % 4 * 2 & 3;
+    format_iq4_codes(g->codes, block + 8 + (size_t)n * 16);
+    g->scales[0] *= (float)((low | high << 4) - 32);
+}
+
+weight_group format_decode(const format *f, const uint8_t *block, int index) {
+    weight_group g = {.scales = {format_half(block)}};
+    switch (f->id) {
+    case FORMAT_Q8_0:
+        for (int i = 0; i < GROUP; i++) g.codes[i] = block[2 + i] ^ 128;
+        break;
+    case FORMAT_Q4_0:
+    case FORMAT_Q4_1:
+    case FORMAT_Q5_0:
+    case FORMAT_Q5_1: format_decode_q4_q5(&g, f, block); break;
+    case FORMAT_Q4_K:
+    case FORMAT_Q5_K: format_decode_q4k_q5k(&g, f, block, index); break;
+    case FORMAT_Q6_K: format_decode_q6k(&g, block, index); break;
+    case FORMAT_IQ4_NL: format_iq4_codes(g.codes, block + 2); break;
+    case FORMAT_IQ4_XS: format_decode_iq4xs(&g, block, index); break;
+    case FORMAT_F32:
+    case FORMAT_F16:
+    case FORMAT_BF16: break;
+    }
+    if (!f->fine) g.scales[1] = g.scales[0];
+    return g;
+}
+
+void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n) {
+    if (f->id == FORMAT_F32) {
+        memcpy(out, blocks, (size_t)n * sizeof *out);
+    } else if (f->id == FORMAT_F16) {
+        for (int i = 0; i < n; i++, blocks += 2) out[i] = format_half(blocks);
+    } else if (f->id == FORMAT_BF16) {
+        for (int i = 0; i < n; i++, blocks += 2)
+            out[i] = float_from_bits((uint32_t)blocks[0] << 16 | (uint32_t)blocks[1] << 24);
+    } else {
+        for (int at = 0; at < n; at += GROUP) {
+            weight_group g =
+                format_decode(f, blocks + format_bytes(f, at), at % f->block_weights / GROUP);
+            for (int i = 0; i < GROUP; i++)
+                out[at + i] = fused(g.scales[i / 16], (float)(g.codes[i] - f->zero), g.min);
+        }
+    }
+}
+
+// ==== src/model/gguf.c
+// gguf.c: turns the header of a GGUF file into tables of metadata and tensors.
+// The file is untrusted: every count and offset is checked here, so later code need not check.
+// Names and values point into a copy of the header. No weights are read.
+
+enum { GGUF_TYPE_F32 = 6, GGUF_TYPE_STRING = 8, GGUF_TYPE_ARRAY = 9, GGUF_TYPE_F64 = 12 };
+enum { GGUF_SIGNED_TYPES = 1 << 1 | 1 << 3 | 1 << 5 | 1 << 11 };
+static const uint8_t gguf_type_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8}; // or the least
+
+// Each is over ten times what the largest published models need.
+enum { GGUF_MAX_HEADER = 256 << 20, GGUF_MAX_ENTRIES = 1 << 16 };
+
+// ---- Looking things up
+
+// Values and tensors both begin with their name.
+static int gguf_compare_names(const void *left, const void *right) {
+    const text *a = left, *b = right;
+    int order = memcmp(a->data, b->data, min_u64(a->size, b->size));
+    return order ? order : (a->size > b->size) - (a->size < b->size);
+}
+
+const gguf_value *gguf_find(const gguf *g, const char *key) {
+    text name = text_of(key);
+    return bsearch(&name, g->values, (size_t)g->n_values, sizeof *g->values, gguf_compare_names);
+}
+
+const gguf_tensor *gguf_find_tensor(const gguf *g, const char *name) {
+    text key = text_of(name);
+    return bsearch(&key, g->tensors, (size_t)g->n_tensors, sizeof *g->tensors, gguf_compare_names);
+}
+
+bool gguf_is(const gguf_value *v, gguf_kind kind) {
+    if (kind == GGUF_STRING || v->type == GGUF_TYPE_STRING)
+        return kind == GGUF_STRING && v->type == GGUF_TYPE_STRING;
+    return kind == GGUF_NUMBER || (v->type != GGUF_TYPE_F32 && v->type != GGUF_TYPE_F64);
+}
+
+double gguf_number_at(const gguf_value *v, uint64_t index) {
+    size_t size = gguf_type_bytes[v->type];
+    reader r = v->items;
+    reader_take(&r, index * size);
+    union {
+        uint64_t bits;
+        float f32;
+        double f64;
+    } item = {reader_uint(&r, size)};
+    if (v->type == GGUF_TYPE_F32) return item.f32;
+    if (v->type == GGUF_TYPE_F64) return item.f64;
+    uint64_t sign = GGUF_SIGNED_TYPES >> v->type & 1 ? UINT64_C(1) << (8 * size - 1) : 0;
+    return item.bits & sign ? -(double)((~item.bits & (sign - 1)) + 1) : (double)item.bits;
+}
+
+static bool gguf_expect(const gguf_value *v, gguf_kind kind, bool is_array, infer_error *err) {
+    static const char names[][8] = {"integer", "number", "string"};
+    if (!v || (gguf_is(v, kind) && v->is_array == is_array)) return true;
+    return FAIL(err, INFER_ERROR_FORMAT, "%.*s must be %s %s%s", TEXT_ARGS(v->name),
+                is_array ? "an array of" : "one", names[kind], is_array ? "s" : "");
+}
+
+bool gguf_get_int(const gguf *g, const char *key, int min, int max, int *out, infer_error *err) {
+    const gguf_value *v = gguf_find(g, key);
+    if (!v) return true;
+    if (!gguf_expect(v, GGUF_INTEGER, false, err)) return false;
+    double value = gguf_number_at(v, 0);
+    if (value < min || value > max)
+        return FAIL(err, INFER_ERROR_FORMAT, "%s is %.0f; it must be from %d to %d", key, value,
+                    min, max);
+    *out = (int)value;
+    return true;
+}
+
+bool gguf_get_string(const gguf *g, const char *key, const char **out, infer_error *err) {
+    const gguf_value *v = gguf_find(g, key);
+    if (!gguf_expect(v, GGUF_STRING, false, err)) return false;
+    if (v) *out = (const char *)v->items.data + sizeof(uint64_t);
+    return true;
+}
+
+bool gguf_get_array(const gguf *g, const char *key, gguf_kind kind, const gguf_value **out,
+                    infer_error *err) {
+    const gguf_value *v = gguf_find(g, key);
+    if (!gguf_expect(v, kind, true, err)) return false;
+    if (v) *out = v;
+    return true;
+}
+
+// ---- One header
+
+static bool gguf_check_magic(reader *r, infer_error *err) {
+    static const struct {
+        size_t at;
+        char signature[20], description[56];
+    } impostors[] = {
+        {0, "<", "a web page; download the file itself"},
+        {0, "version https://git", "a Git LFS pointer; run `git lfs pull`"},
+        {8, "{\"", "a safetensors file; convert its folder"},
+    };
+    if (r->size == 0) return FAIL(err, INFER_ERROR_FORMAT, "the file is empty");
+    if (memcmp(r->data, "GGUF", min_u64(r->size, 4)) == 0) return true;
+    for (int i = 0; i < COUNT_OF(impostors); i++) {
+        size_t at = impostors[i].at, size = strlen(impostors[i].signature);
+        if (r->size >= at + size && memcmp(r->data + at, impostors[i].signature, size) == 0)
+            return FAIL(err, INFER_ERROR_FORMAT, "not GGUF but %s", impostors[i].description);
+    }
+    return FAIL(err, INFER_ERROR_FORMAT, "not a GGUF file");
+}
+
+static bool gguf_parse_value(reader *r, gguf_value *v, infer_error *err) {
+    *v = (gguf_value){.name = reader_text(r), .count = 1};
+    v->type = reader_u32(r);
+    v->is_array = v->type == GGUF_TYPE_ARRAY;
+    if (v->is_array) {
+        v->type = reader_u32(r);
+        v->count = reader_u64(r);
+    }
+    if (v->type >= sizeof gguf_type_bytes || v->type == GGUF_TYPE_ARRAY)
+        return FAIL(err, INFER_ERROR_FORMAT, "key '%.*s' has the invalid type %" PRIu32,
+                    TEXT_ARGS(v->name), v->type);
+    size_t start = r->pos;
+    if (!reader_has(r, v->count, gguf_type_bytes[v->type])) return true;
+    if (v->type == GGUF_TYPE_STRING)
+        for (uint64_t i = 0; i < v->count && !r->failed; i++) reader_text(r);
+    else
+        reader_take(r, v->count * gguf_type_bytes[v->type]);
+    v->items = (reader){.data = r->data + start, .size = r->pos - start};
+    return true;
+}
+
+static bool gguf_measure_tensor(gguf_tensor *t, uint32_t type, infer_error *err) {
+    t->format = format_find(type);
+    if (!t->format) {
+        format_refuse(type, err);
+        return false;
+    }
+    if (t->dims[0] % (uint64_t)t->format->block_weights)
+        return FAIL(err, INFER_ERROR_FORMAT, "rows of %" PRIu64 " are not whole %s blocks",
+                    t->dims[0], t->format->name);
+    t->size = (uint64_t)t->format->block_bytes;
+    for (int i = 0; i < GGUF_MAX_DIMS; i++) {
+        uint64_t n = i == 0 ? t->dims[0] / (uint64_t)t->format->block_weights : t->dims[i];
+        if (n == 0 || t->dims[i] > INT_MAX || __builtin_mul_overflow(t->size, n, &t->size))
+            return FAIL(err, INFER_ERROR_FORMAT, "a dimension of %" PRIu64 " is impossible",
+                        t->dims[i]);
+    }
+    return true;
+}
+
+static bool gguf_parse_tensor(reader *r, gguf_tensor *t, infer_error *err) {
+    *t = (gguf_tensor){.name = reader_text(r), .dims = {1, 1, 1, 1}};
+    uint32_t rank = reader_u32(r);
+    for (uint32_t i = 0; i < rank && i < GGUF_MAX_DIMS; i++) t->dims[i] = reader_u64(r);
+    uint32_t type = reader_u32(r);
+    t->offset = reader_u64(r);
+    if (r->failed) return true;
+    if (rank > GGUF_MAX_DIMS)
+        error_set(err, INFER_ERROR_FORMAT, "%" PRIu32 " dimensions are more than 4", rank);
+    else if (gguf_measure_tensor(t, type, err))
+        return true;
+    char context[100];
+    snprintf(context, sizeof context, "tensor %.*s", TEXT_ARGS(t->name));
+    error_prefix(err, context);
+    return false;
+}
+
+// Sets the counts, and fills the tables if there are any. Running out of bytes is left in
+// r->failed.
+static bool gguf_parse(reader *r, gguf *g, bool metadata_only, infer_error *err) {
+    if (!gguf_check_magic(r, err)) return false;
+    reader_take(r, 4);
+    uint32_t version = reader_u32(r);
+    uint64_t n_tensors = reader_u64(r), n_values = reader_u64(r);
+    if (r->failed) return true;
+    if (version == 2 << 24 || version == 3 << 24)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED, "the file is big-endian");
+    if (version != 2 && version != 3)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED, "GGUF version %" PRIu32 " is not 2 or 3",
+                    version);
+    if (n_tensors > GGUF_MAX_ENTRIES || n_values > GGUF_MAX_ENTRIES)
+        return FAIL(err, INFER_ERROR_FORMAT,
+                    "%" PRIu64 " keys and %" PRIu64 " tensors; the limit is %d of each", n_values,
+                    n_tensors, GGUF_MAX_ENTRIES);
+    g->n_values = (int)n_values;
+    g->n_tensors = metadata_only ? 0 : (int)n_tensors;
+    gguf_value value;
+    gguf_tensor tensor;
+    for (int i = 0; i < g->n_values && !r->failed; i++)
+        if (!gguf_parse_value(r, g->values ? &g->values[i] : &value, err)) return false;
+    for (int i = 0; i < g->n_tensors && !r->failed; i++)
+        if (!gguf_parse_tensor(r, g->tensors ? &g->tensors[i] : &tensor, err)) return false;
+    return true;
+}
+
+static bool gguf_too_short(const file *f, uint64_t at, uint64_t size, infer_error *err) {
+    return FAIL(err, INFER_ERROR_FORMAT,
+                "cut short or damaged: it needs at least %.0f bytes and has %" PRIu64,
+                (double)at + (double)size, f->size);
+}
+
+// A header does not state its size, so this parses ever longer prefixes until one holds it all.
+static bool gguf_measure_header(const file *f, gguf *g, bool metadata_only, allocator host,
+                                size_t *header_size, infer_error *err) {
+    for (uint64_t size = 1 << 16;;) {
+        arena scratch = {.allocator = host};
+        size = min_u64(min_u64(size, f->size), GGUF_MAX_HEADER);
+        uint8_t *bytes = arena_reserve(&scratch, (size_t)size, 1, err);
+        reader r = {.data = bytes, .size = (size_t)size};
+        bool ok =
+            bytes && file_read(f, bytes, 0, r.size, err) && gguf_parse(&r, g, metadata_only, err);
+        arena_free(&scratch);
+        *header_size = r.pos;
+        if (!ok || !r.failed) return ok;
+        if (r.missing > f->size - size) return gguf_too_short(f, size, r.missing, err);
+        if (r.missing > GGUF_MAX_HEADER - size)
+            return FAIL(err, INFER_ERROR_FORMAT, "the header is over %d MiB",
+                        GGUF_MAX_HEADER >> 20);
+        size = max_u64(size * 4, size + r.missing);
+    }
+}
+
+static bool gguf_sort(void *table, int count, size_t size, infer_error *err) {
+    qsort(table, (size_t)count, size, gguf_compare_names);
+    for (int i = 1; i < count; i++) {
+        const char *entry = (const char *)table + (size_t)i * size;
+        if (gguf_compare_names(entry - size, entry) == 0)
+            return FAIL(err, INFER_ERROR_FORMAT, "%.*s appears twice",
+                        TEXT_ARGS(*(const text *)entry));
+    }
+    return true;
+}
+
+static bool gguf_place_tensors(gguf *g, const file *f, size_t header_size, infer_error *err) {
+    int alignment = 32;
+    if (!gguf_get_int(g, "general.alignment", 1, 1 << 24, &alignment, err)) return false;
+    if (alignment & (alignment - 1))
+        return FAIL(err, INFER_ERROR_FORMAT, "alignment %d is not a power of two", alignment);
+    uint64_t start = (uint64_t)round_up((int)header_size, alignment), end = 0;
+    for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        if (t->offset % (uint64_t)alignment || t->offset > INT64_MAX / 2 || t->size > INT64_MAX / 2)
+            return FAIL(err, INFER_ERROR_FORMAT, "tensor %.*s cannot be at offset %" PRIu64,
+                        TEXT_ARGS(t->name), t->offset);
+        t->file = f;
+        t->offset += start;
+        end = max_u64(end, t->offset + t->size);
+    }
+    return end <= f->size || gguf_too_short(f, 0, end, err);
+}
+
+bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infer_error *err) {
+    size_t size = 0;
+    if (!gguf_measure_header(f, g, metadata_only, a->allocator, &size, err)) return false;
+    gguf measured = *g;
+    uint8_t *header = arena_alloc(a, size + 1, 1, err);
+    if (!header || !file_read(f, header, 0, size, err)) return false;
+    // The counts size the tables, so they must not be read anew from a file that may be changing.
+    uint64_t counts[] = {(uint64_t)measured.n_tensors, (uint64_t)measured.n_values};
+    memcpy(header + 8, counts, sizeof counts);
+    g->values = arena_alloc(a, (size_t)g->n_values, sizeof *g->values, err);
+    g->tensors = arena_alloc(a, (size_t)g->n_tensors, sizeof *g->tensors, err);
+    reader r = {.data = header, .size = size};
+    if (!g->values || !g->tensors || !gguf_parse(&r, g, metadata_only, err)) return false;
+    if (r.failed) return FAIL(err, INFER_ERROR_SYSTEM, "it changed while it was being read");
+    // What follows a value is the length of the next name, which has been read: make it a NUL.
+    for (const gguf_value *v = g->values; v < g->values + g->n_values; v++)
+        header[(size_t)(v->items.data - header) + v->items.size] = 0;
+    return gguf_sort(g->values, g->n_values, sizeof *g->values, err) &&
+           gguf_place_tensors(g, f, size, err);
+}
+
+bool gguf_sort_tensors(gguf *g, infer_error *err) {
+    return gguf_sort(g->tensors, g->n_tensors, sizeof *g->tensors, err);
+}
+
+// ==== src/model/gguf_parts.c
+// gguf_parts.c: finds the parts of a split model, checks that they belong together and joins them.
+// A model in one file is the case of one part.
+
+enum { PARTS_MAX = 2048, PARTS_NAME_ROOM = 32 };
+#define PARTS_SUFFIX "-%05d-of-%05d.gguf"
+
+static bool parts_open(file *f, const gguf_source *source, int index, int count, arena *a,
+                       infer_error *err) {
+    size_t size = source->path ? strlen(source->path) : 0;
+    char *name = arena_alloc(a, size + PARTS_NAME_ROOM, 1, err);
+    if (!name) return false;
+    if (!source->path) {
+        snprintf(name, PARTS_NAME_ROOM,
+                 source->n_parts > 1 ? "part %d in memory" : "model in memory", index + 1);
+        const infer_bytes *part = &source->parts[index];
+        *f = (file){.name = name, .size = part->size, .memory = part->data};
+        return true;
+    }
+    memcpy(name, source->path, size);
+    if (index > 0) {
+        size_t stem = size - strlen("-00001-of-00002.gguf");
+        snprintf(name + stem, PARTS_NAME_ROOM, PARTS_SUFFIX, index + 1, count);
+    }
+    return file_open(f, name, err);
+}
+
+static bool parts_check_source(const gguf_source *source, int count, infer_error *err) {
+    if (!source->path)
+        return source->n_parts == count ||
+               FAIL(err, INFER_ERROR_ARGUMENT, "the model has %d parts, and %d were given", count,
+                    source->n_parts);
+    char suffix[PARTS_NAME_ROOM];
+    size_t size = strlen(source->path);
+    size_t suffix_size = (size_t)snprintf(suffix, sizeof suffix, PARTS_SUFFIX, 1, count);
+    if (count == 1 || (size >= suffix_size && !strcmp(source->path + size - suffix_size, suffix)))
+        return true;
+    return FAIL(err, INFER_ERROR_FORMAT, "it is the first of %d parts, so its name must end in %s",
+                count, suffix);
+}
+
+// Opens them all before reporting, so that one message lists every file to fetch.
+static bool parts_open_rest(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
+    char names[640] = "", numbers[640] = "";
+    int n_missing = 0;
+    for (int i = 1; i < g->n_files; i++) {
+        file *f = &g->files[i];
+        infer_error cause = {0};
+        if (parts_open(f, source, i, g->n_files, a, &cause)) continue;
+        if (!f->is_missing) {
+            if (f->name) error_prefix(&cause, f->name);
+            return FAIL(err, cause.code, "%s", cause.message);
+        }
+        const char *slash = strrchr(f->name, '/');
+        char number[16];
+        snprintf(number, sizeof number, "%05d", i + 1);
+        list_append(names, sizeof names, slash ? slash + 1 : f->name);
+        list_append(numbers, sizeof numbers, number);
+        n_missing++;
+    }
+    return n_missing == 0 ||
+           FAIL(err, INFER_ERROR_SYSTEM, "missing %d of its %d parts: %s", n_missing, g->n_files,
+                strlen(names) < sizeof names - 1 ? names : numbers);
+}
+
+static bool parts_get_place(const gguf *part, int *index, int *count, infer_error *err) {
+    *index = *count = 0;
+    bool ok = gguf_get_int(part, "split.no", 0, PARTS_MAX - 1, index, err) &&
+              gguf_get_int(part, "split.count", 0, PARTS_MAX, count, err);
+    *count = max_int(*count, 1); // a merged file says 0
+    return ok;
+}
+
+static bool parts_append(gguf *g, int index, int n_total, arena *a, infer_error *err) {
+    gguf part = {0};
+    int stated_index = 0, stated_count = 0;
+    if (!gguf_read_header(&part, &g->files[index], false, a, err) ||
+        !parts_get_place(&part, &stated_index, &stated_count, err))
+        return false;
+    if (stated_index != index || stated_count != g->n_files)
+        return FAIL(err, INFER_ERROR_FORMAT, "it says that it is part %d of %d, not %d of %d",
+                    stated_index + 1, stated_count, index + 1, g->n_files);
+    if (part.n_tensors > n_total - g->n_tensors)
+        return FAIL(err, INFER_ERROR_FORMAT, "it takes the model past its %d tensors", n_total);
+    memcpy(g->tensors + g->n_tensors, part.tensors, (size_t)part.n_tensors * sizeof *g->tensors);
+    g->n_tensors += part.n_tensors;
+    return true;
+}
+
+// `culprit` is the file to name if this fails.
+static bool parts_join(gguf *g, const gguf_source *source, arena *a, const file **culprit,
+                       infer_error *err) {
+    int index = 0, count = 0, n_total = g->n_tensors;
+    if (!parts_get_place(g, &index, &count, err)) return false;
+    if (index > 0 && count > 1)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "it is part %d of %d; load the first", index + 1,
+                    count);
+    if (source->metadata_only) return true;
+    if (!parts_check_source(source, count, err) ||
+        !gguf_get_int(g, "split.tensors.count", g->n_tensors, 1 << 16, &n_total, err))
+        return false;
+    file *files = arena_alloc(a, (size_t)count, sizeof *files, err);
+    gguf_tensor *tensors = arena_alloc(a, (size_t)n_total, sizeof *tensors, err);
+    if (!files || !tensors) return false;
+    files[0] = g->files[0];
+    for (int i = 0; i < g->n_tensors; i++) {
+        tensors[i] = g->tensors[i];
+        tensors[i].file = files;
+    }
+    g->files = files;
+    g->n_files = count;
+    g->tensors = tensors;
+    if (!parts_open_rest(g, source, a, err)) return false;
+    for (int i = 1; i < count; i++) {
+        *culprit = &files[i];
+        if (!parts_append(g, i, n_total, a, err)) return false;
+    }
+    *culprit = files;
+    if (count > 1 && g->n_tensors != n_total)
+        return FAIL(err, INFER_ERROR_FORMAT, "its parts hold %d of its %d tensors", g->n_tensors,
+                    n_total);
+    return gguf_sort_tensors(g, err);
+}
+
+bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
+    *g = (gguf){.files = arena_alloc(a, 1, sizeof *g->files, err)};
+    if (!g->files) return false;
+    g->n_files = 1;
+    const file *culprit = g->files;
+    if (parts_open(g->files, source, 0, 1, a, err) &&
+        gguf_read_header(g, g->files, source->metadata_only, a, err) &&
+        parts_join(g, source, a, &culprit, err))
+        return true;
+    if (culprit->name) error_prefix(err, culprit->name);
+    return false;
+}
+
+void gguf_close(gguf *g) {
+    for (int i = 0; i < g->n_files; i++) file_close(&g->files[i]);
+}
+
+// ==== src/model/merge.c
+// merge.c: joins neighbouring symbols, lowest rank first and leftmost on ties, until none can be.
+// A piece may be a whole file, so candidates wait in a heap and the work is O(n log n).
+
+// ==== src/model/merge.h
+// merge.h: byte-pair encoding of one piece of text.
+#ifndef INFER_MERGE_H
+#define INFER_MERGE_H
+
+
+// ==== src/model/vocabulary.h
+// vocabulary.h: the tokens of a GGUF file as plain bytes, with the indexes that encoding needs.
+#ifndef INFER_VOCABULARY_H
+#define INFER_VOCABULARY_H
+
+
+#define VOCABULARY_KEY(name) "tokenizer.ggml." name
+#define VOCABULARY_SPACE_MARK "\xe2\x96\x81" // U+2581, which SentencePiece writes for a space
+
+enum { VOCABULARY_MAX_TOKENS = 1 << 24, VOCABULARY_MAX_TOKEN_BYTES = 4096 };
+
+typedef struct vocabulary_style {
+    bool byte_level; // merges start from bytes; if not, from characters, with <0xNN> for the rest
+    bool scored;     // merges are ranked by their result's score; if not, by a list of pairs
+} vocabulary_style;
+
+typedef struct vocabulary {
+    vocabulary_style style;
+    int n_tokens;
+    struct vocabulary_entry *entries;
+    uint8_t *flags;               // INFER_TOKEN_ bits
+    char *bytes;                  // each token's, followed by a NUL
+    infer_token byte_tokens[256]; // -1: none
+
+    uint32_t *slots; // a hash table of the tokens that merges can make
+    uint32_t slot_mask;
+    struct vocabulary_pair *pairs;
+    struct vocabulary_node *nodes; // a trie of the special tokens
+} vocabulary;
+
+// The vocabulary lives in the arena.
+INFER_PRIVATE bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena *a,
+                                   infer_error *err);
+
+INFER_PRIVATE text vocabulary_text(const vocabulary *v, infer_token token);
+
+// The ordinary token with these bytes, or -1. Never a special one, so merges cannot forge those.
+INFER_PRIVATE infer_token vocabulary_find(const vocabulary *v, text bytes);
+
+// The token made by merging the first `left_size` bytes of `joined` with the rest, or -1.
+// Merges of lower rank come first.
+INFER_PRIVATE infer_token vocabulary_merge(const vocabulary *v, text joined, size_t left_size,
+                                           uint32_t *rank);
+
+// The longest user-defined token, or control token if those count, that begins `rest`; or -1.
+INFER_PRIVATE infer_token vocabulary_match_special(const vocabulary *v, text rest,
+                                                   bool with_control);
+
+#endif
+
+// A span of `bytes`, stored at the index where it starts.
+typedef struct merge_symbol {
+    int previous, next; // where its neighbours start; next is -1 once it has been absorbed
+    infer_token token;  // -1 for a character that the vocabulary lacks
+} merge_symbol;
+
+// Working memory for any number of pieces. Set the first two fields, and free `scratch` at the end.
+typedef struct merger {
+    const vocabulary *vocabulary;
+    arena scratch;
+    int capacity, size, n_candidates;
+    char *bytes;
+    merge_symbol *symbols;
+    struct merge_candidate *heap;
+} merger;
+
+// Leaves the result in m->symbols, as a chain from index 0 to m->size.
+INFER_PRIVATE bool merge_piece(merger *m, text piece, bool space_first, infer_error *err);
+
+#endif
+
+
+// ==== src/model/unicode.h
+// unicode.h: reads UTF-8 and sorts characters into the classes that pre-tokenizers tell apart.
+#ifndef INFER_UNICODE_H
+#define INFER_UNICODE_H
+
+
+// A character has one class, and a set of classes is a mask. unicode_table.h holds the bit numbers.
+enum {
+    UNICODE_SYMBOL = 1 << 0, // whatever is none of the others, invalid bytes included
+    UNICODE_LETTER = 1 << 1,
+    UNICODE_MARK = 1 << 2,
+    UNICODE_NUMBER = 1 << 3,
+    UNICODE_BLANK = 1 << 4,    // U+0020
+    UNICODE_LINE_END = 1 << 5, // CR and LF
+    UNICODE_OTHER_SPACE = 1 << 6,
+    UNICODE_SPACE = UNICODE_BLANK | UNICODE_LINE_END | UNICODE_OTHER_SPACE,
+};
+
+typedef struct unicode_char {
+    unsigned class_bit;
+    unsigned size; // in bytes
+} unicode_char;
+
+// The character at byte `at`: all zero at the end, and a one-byte symbol where UTF-8 is invalid.
+INFER_PRIVATE unicode_char unicode_at(text t, size_t at);
+
+#endif
+
+typedef struct merge_candidate {
+    uint64_t order; // the rank in the high half, and where the left symbol starts in the low half
+    int end;        // of the right symbol, which tells whether either has changed since
+    infer_token token;
+} merge_candidate;
+
+static bool merge_reserve(merger *m, int size, infer_error *err) {
+    if (size <= m->capacity) return true;
+    size_t capacity = (size_t)max_int(size, 2 * m->capacity + 256);
+    // Each merge takes one candidate out and adds two at most, so the heap stays below 2n.
+    size_t unit = 2 * sizeof *m->heap + sizeof *m->symbols + sizeof *m->bytes;
+    arena_free(&m->scratch);
+    m->capacity = 0;
+    m->heap = arena_reserve(&m->scratch, capacity, unit, err);
+    if (!m->heap) return false;
+    m->symbols = (merge_symbol *)(m->heap + 2 * capacity);
+    m->bytes = (char *)(m->symbols + capacity);
+    m->capacity = (int)capacity;
+    return true;
+}
+
+// Puts a candidate into the heap's vacancy at `at`, or above it.
+static void merge_sift_up(merger *m, int at, merge_candidate candidate) {
+    for (; at > 0 && candidate.order < m->heap[(at - 1) / 2].order; at = (at - 1) / 2)
+        m->heap[at] = m->heap[(at - 1) / 2];
+    m->heap[at] = candidate;
+}
+
+static merge_candidate merge_pop(merger *m) {
+    merge_candidate *heap = m->heap, first = heap[0];
+    int at = 0, count = --m->n_candidates;
+    while (at < count / 2) {
+        int child = 2 * at + 1;
+        child += heap[child + 1].order < heap[child].order;
+        if (child == count) break;
+        heap[at] = heap[child];
+        at = child;
+    }
+    merge_sift_up(m, at, heap[count]);
+    return first;
+}
+
+// Queues the merge of the symbol at `left` with the next one, if the vocabulary has it.
+static void merge_offer(merger *m, int left) {
+    if (left < 0 || m->symbols[left].next == m->size) return;
+    int right = m->symbols[left].next, end = m->symbols[right].next;
+    text joined = {m->bytes + left, (size_t)(end - left)};
+    uint32_t rank;
+    infer_token token = vocabulary_merge(m->vocabulary, joined, (size_t)(right - left), &rank);
+    if (token < 0) return;
+    uint64_t order = (uint64_t)rank << 32 | (uint32_t)left;
+    merge_sift_up(m, m->n_candidates++, (merge_candidate){order, end, token});
+}
+
+// Adds a symbol after the one at `last`, and returns where it starts.
+static int merge_append(merger *m, int last, text bytes, infer_token token) {
+    int start = m->size;
+    memcpy(m->bytes + start, bytes.data, bytes.size);
+    m->size += (int)bytes.size;
+    m->symbols[start] = (merge_symbol){last, m->size, token};
+    return start;
+}
+
+// A byte that has no token is dropped before merging, as Hugging Face does.
+static void merge_start_from_bytes(merger *m, text piece) {
+    for (size_t at = 0; at < piece.size; at++) {
+        infer_token token = m->vocabulary->byte_tokens[(uint8_t)piece.data[at]];
+        if (token >= 0) merge_append(m, m->size - 1, (text){piece.data + at, 1}, token);
+    }
+}
+
+static void merge_start_from_characters(merger *m, text piece, bool space_first) {
+    const text space = text_of(" ");
+    int last = space_first ? merge_append(m, -1, space, vocabulary_find(m->vocabulary, space)) : -1;
+    for (size_t at = 0; at < piece.size;) {
+        text character = {piece.data + at, unicode_at(piece, at).size};
+        at += character.size;
+        if (text_is(character, VOCABULARY_SPACE_MARK)) character = space;
+        last = merge_append(m, last, character, vocabulary_find(m->vocabulary, character));
+    }
+}
+
+bool merge_piece(merger *m, text piece, bool space_first, infer_error *err) {
+    if (!merge_reserve(m, (int)piece.size + 1, err)) return false;
+    m->size = 0;
+    if (m->vocabulary->style.byte_level)
+        merge_start_from_bytes(m, piece);
+    else
+        merge_start_from_characters(m, piece, space_first);
+
+    merge_symbol *symbols = m->symbols;
+    for (int at = 0; at < m->size; at = symbols[at].next) merge_offer(m, at);
+    while (m->n_candidates) {
+        merge_candidate best = merge_pop(m);
+        int left = (int)(uint32_t)best.order, right = symbols[left].next;
+        if (right < 0 || right == m->size || symbols[right].next != best.end) continue;
+        symbols[left].next = best.end;
+        symbols[left].token = best.token;
+        symbols[right].next = -1;
+        if (best.end < m->size) symbols[best.end].previous = left;
+        merge_offer(m, symbols[left].previous);
+        merge_offer(m, left);
+    }
+    return true;
+}
+
+// ==== src/model/network.c
+// network.c: the architectures. Each is one row of what its files do not say; the metadata and the
+// tensors that are present decide the rest.
+
+typedef struct architecture {
+    const char *name;
+    const char *feed_forward_norm;
+    bool adjacent_rope;
+    bool qk_norm;
+    bool hybrid; // delta nets, between attention blocks whose output is gated
+    bool tiled_value_heads;
+} architecture;
+
+static const architecture network_architectures[] = {
+    {"llama", "ffn_norm.weight", .adjacent_rope = true},
+    {"qwen3", "ffn_norm.weight", .qk_norm = true},
+    {"qwen3moe", "ffn_norm.weight", .qk_norm = true},
+    {"qwen3next", "post_attention_norm.weight", .qk_norm = true, .hybrid = true},
+    {"qwen35", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
+     .tiled_value_heads = true},
+    {"qwen35moe", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
+     .tiled_value_heads = true},
+};
+
+// Far above any published model, and low enough that products of sizes fit an int.
+enum {
+    NETWORK_MAX_LAYERS = 1024,
+    NETWORK_MAX_HEADS = 1024,
+    NETWORK_MAX_HEAD_SIZE = 1024,
+    NETWORK_MAX_EXPERTS = 4096,
+    NETWORK_MAX_WIDTH = 1 << 20,
+    NETWORK_MAX_VOCAB = 1 << 24,
+};
+
+// ---- Rotary position embedding
+
+// The pair that turns `n_turns` times within the original context.
+static double network_yarn_pair(int n_pairs, double base, double context, double n_turns) {
+    return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
+}
+
+static void network_scale_rope(binder *b, rope *r, double *frequencies, double base) {
+    const char *type = bind_string(b, "rope.scaling.type", "linear");
+    double factor = bind_real(b, "rope.scaling.factor", bind_real(b, "rope.scale_linear", 0));
+    bool is_yarn = strcmp(type, "yarn") == 0, is_none = strcmp(type, "none") == 0;
+    bind_require(b, is_yarn || is_none || strcmp(type, "linear") == 0, INFER_ERROR_UNSUPPORTED,
+                 "RoPE scaling '%.40s' is not one of none, linear, yarn", type);
+    r->magnitude = bind_real(b, "rope.scaling.attn_factor", 1);
+    if (is_none || factor == 0) return;
+    double context = bind_real(b, "rope.scaling.original_context_length", b->net->n_ctx_train);
+    double fast = bind_real(b, "rope.scaling.yarn_beta_fast", 32);
+    double slow = bind_real(b, "rope.scaling.yarn_beta_slow", 1);
+    double low = fmax(floor(network_yarn_pair(r->n_pairs, base, context, fast)), 0);
+    double high =
+        fmin(ceil(network_yarn_pair(r->n_pairs, base, context, slow)), 2 * r->n_pairs - 1);
+    for (int i = 0; i < r->n_pairs; i++) {
+        double ramp = is_yarn ? fmin(fmax((i - low) / fmax(high - low, 1e-3), 0), 1) : 1;
+        frequencies[i] *= 1 - ramp + ramp / factor;
+    }
+    if (is_yarn && factor > 1) r->magnitude *= 1 + 0.1 * log(factor);
+}
+
+static rope network_rope(binder *b, const architecture *arch, int head_size) {
+    int n_rotated = bind_int(b, "rope.dimension_count", 2, head_size, head_size);
+    double base = bind_real(b, "rope.freq_base", 1e4);
+    bind_require(b, n_rotated % 2 == 0 && base > 1, INFER_ERROR_FORMAT,
+                 "RoPE over %d dimensions with base %g is impossible", n_rotated, base);
+    const gguf_value *sections = bind_key(b, "rope.dimension_sections");
+    bind_require(b, !sections || sections->count == 4, INFER_ERROR_UNSUPPORTED,
+                 "rope.dimension_sections does not have 4 items, as in Ollama's own conversions, "
+                 "whose layout differs; use a GGUF made for llama.cpp");
+    rope r = {.n_pairs = n_rotated / 2, .adjacent = arch->adjacent_rope};
+    const float *divisors =
+        bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
+    double *frequencies =
+        b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
+    b->failed = !frequencies;
+    if (b->failed) return r;
+    for (int i = 0; i < r.n_pairs; i++)
+        frequencies[i] = pow(base, -(double)i / r.n_pairs) / (divisors ? divisors[i] : 1);
+    network_scale_rope(b, &r, frequencies, base);
+    r.frequencies = frequencies;
+    return r;
+}
+
+// ---- Blocks
+
+static attention network_attention(binder *b, const architecture *arch) {
+    int width = b->net->width;
+    attention a = {.n_heads =
+                       bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED)};
+    a.n_kv_heads = bind_int(b, "attention.head_count_kv", 1, a.n_heads, a.n_heads);
+    int usual_size = min_int(max_int(width / a.n_heads, 1), NETWORK_MAX_HEAD_SIZE);
+    a.key_size = bind_int(b, "attention.key_length", 1, NETWORK_MAX_HEAD_SIZE, usual_size);
+    a.value_size = bind_int(b, "attention.value_length", 1, NETWORK_MAX_HEAD_SIZE, usual_size);
+    bind_require(b, a.n_heads % a.n_kv_heads == 0, INFER_ERROR_FORMAT,
+                 "%d query heads cannot share %d KV heads", a.n_heads, a.n_kv_heads);
+    int d = a.key_size, n_q = a.n_heads * d, n_k = a.n_kv_heads * d;
+    int n_v = a.n_kv_heads * a.value_size, n_all = n_q + n_k + n_v;
+    if (!arch->hybrid && bind_find(b, "attn_qkv")) {
+        a.q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
+        a.k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
+        a.v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
+    } else {
+        if (arch->hybrid) { // each head has its query rows, then its gate rows
+            a.q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
+            a.gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
+            bind_require(b, a.value_size == d, INFER_ERROR_FORMAT,
+                         "gated heads need keys and values of one size, not %d and %d", d,
+                         a.value_size);
+        } else {
+            a.q = bind_linear(b, "attn_q", width, n_q);
+        }
+        a.k = bind_linear(b, "attn_k", width, n_k);
+        a.v = bind_linear(b, "attn_v", width, n_v);
+    }
+    a.out = bind_linear(b, "attn_output", a.n_heads * a.value_size, width);
+    if (arch->qk_norm) {
+        a.q_norm = bind_vector(b, "attn_q_norm.weight", d);
+        a.k_norm = bind_vector(b, "attn_k_norm.weight", d);
+    }
+    bind_require(b, 2 * b->net->rope.n_pairs <= d, INFER_ERROR_FORMAT,
+                 "heads of %d are narrower than RoPE", d);
+    int layer = b->layer;
+    b->layer = -1;
+    if (!b->net->rope.frequencies) b->net->rope = network_rope(b, arch, d);
+    b->layer = layer;
+    return a;
+}
+
+static void network_delta_inputs(binder *b, delta_net *d) {
+    int width = b->net->width, n = d->head_size, n_heads = d->n_value_heads;
+    int n_k = d->n_key_heads * n, n_v = n_heads * n, n_all = 2 * n_k + n_v;
+    int group = n_heads / d->n_key_heads, run = group * n;
+    if (bind_find(b, "ssm_in")) { // each key head has its q, k, v and gate rows
+        int stride = 2 * n + 2 * run, n_rows = n_all + n_v;
+        d->q = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){0, n, stride}, n_k);
+        d->k = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){n, n, stride}, n_k);
+        d->v = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){2 * n, run, stride}, n_v);
+        d->gate =
+            bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){2 * n + run, run, stride}, n_v);
+    } else {
+        d->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_k, 0}, n_k);
+        d->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_k, n_k, 0}, n_k);
+        d->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){2 * n_k, n_v, 0}, n_v);
+        d->gate = bind_linear(b, "attn_gate", width, n_v);
+    }
+    if (bind_find(b, "ssm_ba")) { // each key head has its beta rows, then its alpha rows
+        row_view betas = {0, group, 2 * group}, alphas = {group, group, 2 * group};
+        d->beta = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, betas, n_heads);
+        d->alpha = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, alphas, n_heads);
+    } else {
+        d->beta = bind_linear(b, "ssm_beta", width, n_heads);
+        d->alpha = bind_linear(b, "ssm_alpha", width, n_heads);
+    }
+    for (int i = 0; i < CONV_TAPS; i++)
+        d->taps[i] = bind_column(b, "ssm_conv1d", CONV_TAPS, n_all, i);
+}
+
+static delta_net network_delta_net(binder *b, const architecture *arch) {
+    delta_net d = {.tiled = arch->tiled_value_heads};
+    d.n_value_heads = bind_int(b, "ssm.time_step_rank", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
+    d.n_key_heads = bind_int(b, "ssm.group_count", 1, d.n_value_heads, BIND_REQUIRED);
+    d.head_size = bind_int(b, "ssm.state_size", 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    int n_values = d.n_value_heads * d.head_size;
+    bind_int(b, "ssm.inner_size", n_values, n_values, n_values);
+    bind_int(b, "ssm.conv_kernel", CONV_TAPS, CONV_TAPS, CONV_TAPS);
+    bind_require(b, d.n_value_heads % d.n_key_heads == 0, INFER_ERROR_FORMAT,
+                 "%d value heads cannot share %d key heads", d.n_value_heads, d.n_key_heads);
+    bind_require(b, d.head_size % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "delta-net heads of %d are not a multiple of %d", d.head_size, GROUP);
+    network_delta_inputs(b, &d);
+    d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
+    d.alpha_bias = bind_vector(b, "ssm_dt.bias", d.n_value_heads);
+    d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
+    d.out = bind_linear(b, "ssm_out", n_values, b->net->width);
+    return d;
+}
+
+static glu network_glu(binder *b, const char *suffix, int size, int n_experts) {
+    char gate[32], up[32], both[32], down[32];
+    snprintf(gate, sizeof gate, "ffn_gate%s", suffix);
+    snprintf(up, sizeof up, "ffn_up%s", suffix);
+    snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
+    snprintf(down, sizeof down, "ffn_down%s", suffix);
+    int width = b->net->width;
+    glu g;
+    if (bind_find(b, both)) {
+        g.gate =
+            bind_rows(b, both, width, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
+        g.up =
+            bind_rows(b, both, width, 2 * size, n_experts, (row_view){size, size, 2 * size}, size);
+    } else {
+        g.gate = bind_experts(b, gate, width, size, n_experts);
+        g.up = bind_experts(b, up, width, size, n_experts);
+    }
+    g.down = bind_experts(b, down, size, width, n_experts);
+    return g;
+}
+
+// A width is optional where the next key stands in for it.
+static int network_width(binder *b, const char *key) {
+    int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
+    return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+}
+
+static feed_forward network_feed_forward(binder *b) {
+    feed_forward f = {.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0)};
+    if (f.n_experts == 0) {
+        f.dense = network_glu(b, "", network_width(b, "feed_forward_length"), 1);
+        return f;
+    }
+    f.n_used =
+        bind_int(b, "expert_used_count", 1, min_int(f.n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
+    double scale = bind_real(b, "expert_weights_scale", 0);
+    f.routed_scale = scale == 0 ? 1 : (float)scale;
+    bind_int(b, "expert_gating_func", 0, 1, 1); // softmax
+    f.router = bind_linear(b, "ffn_gate_inp", b->net->width, f.n_experts);
+    f.routed = network_glu(b, "_exps", network_width(b, "expert_feed_forward_length"), f.n_experts);
+    if (bind_find(b, "ffn_down_shexp")) {
+        f.dense =
+            network_glu(b, "_shexp", network_width(b, "expert_shared_feed_forward_length"), 1);
+        if (bind_find(b, "ffn_gate_inp_shexp"))
+            f.dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
+    }
+    return f;
+}
+
+static residual_block *network_add(binder *b, block_kind kind, const char *norm) {
+    residual_block *added = &b->net->blocks[b->net->n_blocks++];
+    *added = (residual_block){.kind = kind, .layer = b->layer};
+    if (norm) added->norm = bind_vector(b, norm, b->net->width);
+    return added;
+}
+
+static void network_add_layer(binder *b, const architecture *arch) {
+    int interval = bind_int(b, "full_attention_interval", 1, NETWORK_MAX_LAYERS, 4);
+    bool by_interval = (b->layer + 1) % interval != 0;
+    if (arch->hybrid && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
+        residual_block *mixer = network_add(b, BLOCK_DELTA_NET, "attn_norm.weight");
+        mixer->delta_net = network_delta_net(b, arch);
+        b->net->is_recurrent = true;
+    } else {
+        residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
+        mixer->attention = network_attention(b, arch);
+    }
+    residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
+    last->feed_forward = network_feed_forward(b);
+    b->net->is_routed |= last->feed_forward.n_experts > 0;
+}
+
+// ---- The whole
+
+static void network_add_blocks(binder *b, const architecture *arch) {
+    network *net = b->net;
+    const gguf_tensor *table = bind_find(b, "token_embd");
+    net->n_vocab = table ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB) : 1;
+    residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
+    embedding->vocabulary = bind_linear(b, "token_embd", net->width, net->n_vocab);
+    for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
+        network_add_layer(b, arch);
+    b->layer = -1;
+    residual_block *head = network_add(b, BLOCK_HEAD, "output_norm.weight");
+    head->vocabulary = embedding->vocabulary;
+    if (!b->failed && bind_find(b, "output")) {
+        head->vocabulary = bind_linear(b, "output", net->width, net->n_vocab);
+        net->weights[embedding->vocabulary.matrix->id].role = WEIGHT_TABLE;
+    }
+}
+
+// Ignoring a tensor would give wrong text. Only the draft layers after the trunk may go unused.
+static void network_check_unused(binder *b, int n_declared) {
+    for (int i = 0; i < b->gguf->n_tensors; i++) {
+        char name[16] = "";
+        const gguf_tensor *t = &b->gguf->tensors[i];
+        memcpy(name, t->name.data, min_u64(t->name.size, sizeof name - 1));
+        long layer = strncmp(name, "blk.", 4) == 0 ? strtol(name + 4, NULL, 10) : -1;
+        bind_require(b, b->tensor_used[i] || (layer >= b->net->n_layers && layer < n_declared),
+                     INFER_ERROR_UNSUPPORTED, "tensor %.*s has no place in a %s model of %d layers",
+                     TEXT_ARGS(t->name), b->architecture, b->net->n_layers);
+    }
+}
+
+static const architecture *network_find_architecture(const gguf *g, infer_error *err) {
+    const char *name = "";
+    char known[256] = "";
+    if (!gguf_get_string(g, "general.architecture", &name, err)) return NULL;
+    for (int i = 0; i < COUNT_OF(network_architectures); i++) {
+        if (strcmp(name, network_architectures[i].name) == 0) return &network_architectures[i];
+        list_append(known, sizeof known, network_architectures[i].name);
+    }
+    error_set(err, INFER_ERROR_UNSUPPORTED, "architecture '%.80s' is not one of %s", name, known);
+    return NULL;
+}
+
+bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
+    const architecture *arch = network_find_architecture(g, err);
+    if (!arch) return false;
+    binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
+    bind_require(&b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
+    int n_declared = bind_int(&b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
+    *net = (network){0};
+    net->n_layers = n_declared - bind_int(&b, "nextn_predict_layers", 0, n_declared - 1, 0);
+    net->width = bind_int(&b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    net->n_ctx_train = bind_int(&b, "context_length", 1, INT_MAX, BIND_REQUIRED);
+    net->norm_epsilon = (float)bind_real(&b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
+    if (b.failed) return false;
+    net->blocks = arena_alloc(a, 2 * (size_t)net->n_layers + 2, sizeof *net->blocks, err);
+    net->weights = arena_alloc(a, (size_t)g->n_tensors, BINDER_MAX_VIEWS * sizeof(weight), err);
+    b.tensor_used = arena_alloc(a, (size_t)g->n_tensors, sizeof *b.tensor_used, err);
+    if (!net->blocks || !net->weights || !b.tensor_used) return false;
+    network_add_blocks(&b, arch);
+    network_check_unused(&b, n_declared);
+    return !b.failed;
+}
+
+// ==== src/model/pretokenizer.c
+// pretokenizer.c: each model's splitting regex as a list of rules, one to an alternative.
+// The first rule that matches wins. None backtracks, and a run is read a few times at most.
+
+// ==== src/model/pretokenizer.h
+// pretokenizer.h: cuts text into the pieces that merges stay within.
+#ifndef INFER_PRETOKENIZER_H
+#define INFER_PRETOKENIZER_H
+
+
+typedef enum pretokenizer {
+    PRETOKENIZER_NONE,
+    PRETOKENIZER_GPT2,
+    PRETOKENIZER_SMOLLM,
+    PRETOKENIZER_LLAMA3,
+    PRETOKENIZER_QWEN2,
+    PRETOKENIZER_QWEN35,
+} pretokenizer;
+
+// The size of the piece that `rest` begins with, which is 0 only if `rest` is empty.
+INFER_PRIVATE size_t pretokenizer_next(pretokenizer kind, text rest);
+
+#endif
+
+
+typedef struct split_rule {
+    size_t (*match)(const struct split_rule *rule, text rest); // the bytes matched, or 0
+    unsigned lead, body, tail;                                 // sets of classes
+    size_t most;                                               // characters of body; 0: any number
+    bool any_case;
+} split_rule;
+
+// Where a run of these classes that starts at `at` ends.
+static size_t split_skip(text t, size_t at, unsigned classes, size_t most) {
+    for (size_t count = 0; classes && (!most || count < most); count++) {
+        unicode_char c = unicode_at(t, at);
+        if (!(c.class_bit & classes)) break;
+        at += c.size;
+    }
+    return at;
+}
+
+// lead? body{1,most} tail*
+static size_t split_run(const split_rule *rule, text rest) {
+    unicode_char first = unicode_at(rest, 0);
+    if (!(first.class_bit & (rule->lead | rule->body))) return 0;
+    size_t start = first.class_bit & rule->body ? 0 : first.size;
+    size_t end = split_skip(rest, start, rule->body, rule->most);
+    return end > start ? split_skip(rest, end, rule->tail, 0) : 0;
+}
+
+// 's|'t|'re|'ve|'m|'ll|'d
+static size_t split_suffix(const split_rule *rule, text rest) {
+    static const char *const suffixes[] = {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"};
+    if (rest.data[0] != '\'') return 0;
+    char start[4] = "";
+    memcpy(start, rest.data, min_u64(rest.size, 3));
+    if (rule->any_case) {
+        if (strcmp(start, "'\xc5\xbf") == 0) return 3; // U+017F, the long s, folds to s
+        for (char *c = start; *c; c++)
+            if (*c >= 'A' && *c <= 'Z') *c += 'a' - 'A';
+    }
+    for (int i = 0; i < COUNT_OF(suffixes); i++)
+        if (strncmp(start, suffixes[i], strlen(suffixes[i])) == 0) return strlen(suffixes[i]);
+    return 0;
+}
+
+// \s*tail: white space up to its last character in `tail`.
+static size_t split_lines(const split_rule *rule, text rest) {
+    size_t at = 0, end = 0;
+    for (unicode_char c; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size)
+        if (c.class_bit & rule->tail) end = at + c.size;
+    return end;
+}
+
+// \s+(?!tail)|\s+: white space, which leaves its last character to lead a `tail` that follows.
+static size_t split_spaces(const split_rule *rule, text rest) {
+    size_t at = 0, last = 0;
+    unicode_char c;
+    for (; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size) last = at;
+    return last && c.class_bit & rule->tail ? last : at;
+}
+
+enum {
+    SPLIT_MAX_RULES = 6,
+    SPLIT_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK,                    // [^\s\p{L}\p{N}]
+    SPLIT_LEAD = SPLIT_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
+    SPLIT_VISIBLE = SPLIT_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER,  // \S
+};
+
+// clang-format off
+static const split_rule split_rules[][SPLIT_MAX_RULES] = {
+    [PRETOKENIZER_GPT2] = {
+        {split_suffix, .any_case = false},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_NUMBER},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    // GPT-2's after each digit has been cut out, so a digit is like the end of the text.
+    [PRETOKENIZER_SMOLLM] = {
+        {split_suffix, .any_case = false},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
+        {split_spaces, .tail = SPLIT_VISIBLE & ~UNICODE_NUMBER},
+    },
+    [PRETOKENIZER_LLAMA3] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_QWEN2] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_QWEN35] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+};
+// clang-format on
+
+size_t pretokenizer_next(pretokenizer kind, text rest) {
+    const split_rule *rules = split_rules[kind];
+    for (int i = 0; rest.size && i < SPLIT_MAX_RULES && rules[i].match; i++) {
+        size_t size = rules[i].match(&rules[i], rest);
+        if (size) return size;
+    }
+    return rest.size;
+}
+
+// ==== src/model/tokenizer.c
+// tokenizer.c: picks the tokenizer that a file names, and takes text through it: special tokens are
+// cut out, what lies between them is split into pieces, and each piece is merged.
+
+// ==== src/model/tokenizer.h
+// tokenizer.h: text to tokens and back, with the vocabulary in a GGUF file's metadata.
+#ifndef INFER_TOKENIZER_H
+#define INFER_TOKENIZER_H
+
+
+typedef struct tokenizer tokenizer;
+
+typedef struct tokenizer_info {
+    int n_tokens;
+    infer_token bos, eos; // -1: none
+} tokenizer_info;
+
+// The result lives in the arena, may point into the metadata, and never changes.
+INFER_PRIVATE const tokenizer *tokenizer_load(const gguf *g, arena *a, tokenizer_info *info,
+                                              infer_error *err);
+
+// These behave as infer_tokenize, infer_token_text and infer_token_flags.
+INFER_PRIVATE int tokenizer_encode(const tokenizer *t, text input, unsigned flags,
+                                   infer_token *tokens, int capacity, infer_error *err);
+INFER_PRIVATE text tokenizer_text(const tokenizer *t, infer_token token);
+INFER_PRIVATE unsigned tokenizer_flags(const tokenizer *t, infer_token token);
+
+#endif
+
+
+enum { TOKENIZER_MAX_INPUT = 1 << 29 }; // bytes; keeps every count within an int
+
+typedef struct tokenizer_kind {
+    const char *model, *pre; // the values of those keys; a NULL `pre` takes any
+    const char *aliases;     // other values of `pre` that mean the same, separated by spaces
+    pretokenizer split;
+    vocabulary_style style;
+    bool whole_pieces; // a piece that is itself a token is not merged
+    bool add_bos;      // unless the file says otherwise
+} tokenizer_kind;
+
+static const tokenizer_kind tokenizer_kinds[] = {
+    {"gpt2", "gpt-2",
+     "a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es jina-v2-de jina-v2-es mellum "
+     "modern-bert mpt olmo phi-2 trillion",
+     PRETOKENIZER_GPT2, .style.byte_level = true},
+    {"gpt2", "smollm", "codeshell command-r exaone mellum2 minerva-7b refact starcoder",
+     PRETOKENIZER_SMOLLM, .style.byte_level = true},
+    {"gpt2", "llama-bpe", "falcon-h1 falcon3 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0 pixtral",
+     PRETOKENIZER_LLAMA3, .style.byte_level = true, .whole_pieces = true, .add_bos = true},
+    {"gpt2", "qwen2", "deepseek-r1-qwen f2llmv2 hunyuan kormo megrez solar-open stablelm2",
+     PRETOKENIZER_QWEN2, .style.byte_level = true},
+    {"gpt2", "qwen35", "", PRETOKENIZER_QWEN35, .style.byte_level = true},
+    {"llama", NULL, "", PRETOKENIZER_NONE, .style.scored = true, .add_bos = true},
+};
+
+struct tokenizer {
+    const tokenizer_kind *kind;
+    vocabulary vocabulary;
+    allocator allocator;
+    infer_token first;   // what INFER_TOKENIZE_BOS adds, or -1
+    infer_token unknown; // for characters that even bytes cannot spell, or -1
+    bool space_first;    // text gets a leading space, and again after each special token
+};
+
+// ---- Loading
+
+static bool tokenizer_answers_to(const tokenizer_kind *kind, const char *pre) {
+    if (!kind->pre || strcmp(kind->pre, pre) == 0) return true;
+    for (const char *rest = kind->aliases; *rest;) {
+        text alias = {rest, strcspn(rest, " ")};
+        if (text_is(alias, pre)) return true;
+        rest += alias.size + (rest[alias.size] == ' ');
+    }
+    return false;
+}
+
+static bool tokenizer_choose(tokenizer *t, const gguf *g, infer_error *err) {
+    const char *model = NULL, *pre = "";
+    if (!gguf_get_string(g, VOCABULARY_KEY("model"), &model, err) ||
+        !gguf_get_string(g, VOCABULARY_KEY("pre"), &pre, err))
+        return false;
+    if (!model) return FAIL(err, INFER_ERROR_FORMAT, "%s is missing", VOCABULARY_KEY("model"));
+
+    char models[128] = "", pres[256] = "";
+    for (int i = 0; i < COUNT_OF(tokenizer_kinds); i++) {
+        t->kind = &tokenizer_kinds[i];
+        if (i == 0 || strcmp(t->kind->model, tokenizer_kinds[i - 1].model) != 0)
+            list_append(models, sizeof models, t->kind->model);
+        if (strcmp(t->kind->model, model) != 0) continue;
+        if (tokenizer_answers_to(t->kind, pre)) return true;
+        list_append(pres, sizeof pres, t->kind->pre);
+    }
+    if (!*pres)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "tokenizer '%.80s' is not supported; infer runs %s", model, models);
+    if (!*pre)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "%s is missing, as in old files: convert the model again; infer runs %s",
+                    VOCABULARY_KEY("pre"), pres);
+    return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                "pre-tokenizer '%.80s' is not supported; infer runs %s", pre, pres);
+}
+
+static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info *info,
+                                    infer_error *err) {
+    vocabulary *v = &t->vocabulary;
+    int last = v->n_tokens - 1, unknown = -1, bos = -1, eos = -1, eot = -1, eom = -1;
+    int add_bos = t->kind->add_bos, space_first = v->style.scored;
+    if (v->style.scored && last >= 2) { // SentencePiece's defaults
+        unknown = 0;
+        bos = 1;
+        eos = 2;
+    }
+    if (!gguf_get_int(g, VOCABULARY_KEY("unknown_token_id"), 0, last, &unknown, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("bos_token_id"), 0, last, &bos, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("eos_token_id"), 0, last, &eos, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("eot_token_id"), 0, last, &eot, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("eom_token_id"), 0, last, &eom, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("add_bos_token"), 0, 1, &add_bos, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("add_space_prefix"), 0, 1, &space_first, err))
+        return false;
+
+    const int stops[] = {eos, eot, eom};
+    for (int i = 0; i < COUNT_OF(stops); i++)
+        if (stops[i] >= 0) v->flags[stops[i]] |= INFER_TOKEN_STOP;
+    t->first = add_bos ? bos : -1;
+    t->unknown = unknown;
+    t->space_first = space_first;
+    *info = (tokenizer_info){.n_tokens = v->n_tokens, .bos = bos, .eos = eos};
+    return true;
+}
+
+const tokenizer *tokenizer_load(const gguf *g, arena *a, tokenizer_info *info, infer_error *err) {
+    tokenizer *t = arena_alloc(a, 1, sizeof *t, err);
+    if (!t || !tokenizer_choose(t, g, err) ||
+        !vocabulary_load(&t->vocabulary, g, t->kind->style, a, err) ||
+        !tokenizer_read_settings(t, g, info, err))
+        return NULL;
+    t->allocator = a->allocator;
+    return t;
+}
+
+// ---- Encoding
+
+typedef struct tokenizer_job {
+    const tokenizer *tokenizer;
+    merger merger;
+    infer_token *tokens;
+    int capacity, count;
+    infer_token last;
+} tokenizer_job;
+
+static void tokenizer_emit(tokenizer_job *job, infer_token token) {
+    if (job->count < job->capacity) job->tokens[job->count] = token;
+    job->count++;
+    job->last = token;
+}
+
+// As in SentencePiece, one unknown token stands for a whole run of what cannot be spelled.
+static void tokenizer_emit_bytes(tokenizer_job *job, const char *bytes, int size) {
+    const tokenizer *t = job->tokenizer;
+    for (int i = 0; i < size; i++) {
+        infer_token token = t->vocabulary.byte_tokens[(uint8_t)bytes[i]];
+        if (token >= 0)
+            tokenizer_emit(job, token);
+        else if (t->unknown >= 0 && job->last != t->unknown)
+            tokenizer_emit(job, t->unknown);
+    }
+}
+
+static bool tokenizer_encode_piece(tokenizer_job *job, text piece, infer_error *err) {
+    const tokenizer *t = job->tokenizer;
+    infer_token whole = t->kind->whole_pieces ? vocabulary_find(&t->vocabulary, piece) : -1;
+    if (whole >= 0) {
+        tokenizer_emit(job, whole);
+        return true;
+    }
+    merger *m = &job->merger;
+    if (!merge_piece(m, piece, t->space_first, err)) return false;
+    for (int at = 0; at < m->size; at = m->symbols[at].next) {
+        if (m->symbols[at].token >= 0)
+            tokenizer_emit(job, m->symbols[at].token);
+        else
+            tokenizer_emit_bytes(job, m->bytes + at, m->symbols[at].next - at);
+    }
+    return true;
+}
+
+static text tokenizer_after(text t, size_t size) { return (text){t.data + size, t.size - size}; }
+
+static bool tokenizer_encode_plain(tokenizer_job *job, text rest, infer_error *err) {
+    while (rest.size) {
+        text piece = {rest.data, pretokenizer_next(job->tokenizer->kind->split, rest)};
+        if (!tokenizer_encode_piece(job, piece, err)) return false;
+        rest = tokenizer_after(rest, piece.size);
+    }
+    return true;
+}
+
+static bool tokenizer_encode_all(tokenizer_job *job, text rest, bool with_control,
+                                 infer_error *err) {
+    const vocabulary *v = &job->tokenizer->vocabulary;
+    for (size_t at = 0; at < rest.size;) {
+        infer_token special = vocabulary_match_special(v, tokenizer_after(rest, at), with_control);
+        if (special < 0) {
+            at++;
+            continue;
+        }
+        if (!tokenizer_encode_plain(job, (text){rest.data, at}, err)) return false;
+        tokenizer_emit(job, special);
+        rest = tokenizer_after(rest, at + vocabulary_text(v, special).size);
+        at = 0;
+    }
+    return tokenizer_encode_plain(job, rest, err);
+}
+
+static bool tokenizer_check_arguments(text input, unsigned flags, const infer_token *tokens,
+                                      int capacity, infer_error *err) {
+    if (!input.data && input.size) return FAIL(err, INFER_ERROR_ARGUMENT, "the text is NULL");
+    if (input.size > TOKENIZER_MAX_INPUT)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "the text has %zu bytes; the limit is %d",
+                    input.size, TOKENIZER_MAX_INPUT);
+    if (flags & ~(unsigned)(INFER_TOKENIZE_BOS | INFER_TOKENIZE_SPECIAL))
+        return FAIL(err, INFER_ERROR_ARGUMENT, "unknown tokenizer flags in %#x", flags);
+    if (capacity < 0)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "capacity is %d; it must be at least 0", capacity);
+    if (capacity && !tokens)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "capacity is %d, but tokens is NULL", capacity);
+    return true;
+}
+
+int tokenizer_encode(const tokenizer *t, text input, unsigned flags, infer_token *tokens,
+                     int capacity, infer_error *err) {
+    if (!tokenizer_check_arguments(input, flags, tokens, capacity, err)) return -1;
+    tokenizer_job job = {
+        .tokenizer = t,
+        .merger = {.vocabulary = &t->vocabulary, .scratch = {.allocator = t->allocator}},
+        .tokens = tokens,
+        .capacity = capacity,
+        .last = -1,
+    };
+    bool with_control = flags & INFER_TOKENIZE_SPECIAL;
+    if (flags & INFER_TOKENIZE_BOS && t->first >= 0 && // a template may have written it already
+        vocabulary_match_special(&t->vocabulary, input, with_control) != t->first)
+        tokenizer_emit(&job, t->first);
+    bool ok = tokenizer_encode_all(&job, input, with_control, err);
+    arena_free(&job.merger.scratch);
+    return ok ? job.count : -1;
+}
+
+text tokenizer_text(const tokenizer *t, infer_token token) {
+    bool exists = token >= 0 && token < t->vocabulary.n_tokens;
+    return exists ? vocabulary_text(&t->vocabulary, token) : text_of("");
+}
+
+unsigned tokenizer_flags(const tokenizer *t, infer_token token) {
+    return token >= 0 && token < t->vocabulary.n_tokens ? t->vocabulary.flags[token] : 0;
+}
+
+// ==== src/model/unicode.c
+// unicode.c: reads UTF-8 and looks characters up in the generated table.
+
+
+// ==== src/model/unicode_table.h
+// unicode_table.h: generated by tools/make_unicode_table.py; do not edit.
+// Derived from the Unicode Character Database 16.0.0, copyright Unicode, Inc., under the
+// Unicode License v3 (https://www.unicode.org/license.txt).
+#ifndef INFER_UNICODE_TABLE_H
+#define INFER_UNICODE_TABLE_H
+
+
+// clang-format off
+// The bit number of each ASCII character's class.
+static const uint8_t unicode_ascii[128] = {
+    0,0,0,0,0,0,0,0,0,6,5,6,6,5,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,
+    4,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,3,3,3,3,3,3,3,3,3,3,0,0,0,0,0,0,
+    0,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,0,0,0,0,0,
+    0,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,0,0,0,0,0,
+};
+
+// The rest as runs of one class. The last hex digit is the bit number; the others, the run's start.
+static const uint32_t unicode_runs[] = {
+    0x000800,0x000856,0x000860,0x000a06,0x000a10,0x000aa1,0x000ab0,0x000b23,0x000b40,0x000b51,
+    0x000b60,0x000b93,0x000ba1,0x000bb0,0x000bc3,0x000bf0,0x000c01,0x000d70,0x000d81,0x000f70,
+    0x000f81,0x002c20,0x002c61,0x002d20,0x002e01,0x002e50,0x002ec1,0x002ed0,0x002ee1,0x002ef0,
+    0x003002,0x003701,0x003750,0x003761,0x003780,0x0037a1,0x0037e0,0x0037f1,0x003800,0x003861,
+    0x003870,0x003881,0x0038b0,0x0038c1,0x0038d0,0x0038e1,0x003a20,0x003a31,0x003f60,0x003f71,
+    0x004820,0x004832,0x0048a1,0x005300,0x005311,0x005570,0x005591,0x0055a0,0x005601,0x005890,
+    0x005912,0x005be0,0x005bf2,0x005c00,0x005c12,0x005c30,0x005c42,0x005c60,0x005c72,0x005c80,
+    0x005d01,0x005eb0,0x005ef1,0x005f30,0x006102,0x0061b0,0x006201,0x0064b2,0x006603,0x0066a0,
+    0x0066e1,0x006702,0x006711,0x006d40,0x006d51,0x006d62,0x006dd0,0x006df2,0x006e51,0x006e72,
+    0x006e90,0x006ea2,0x006ee1,0x006f03,0x006fa1,0x006fd0,0x006ff1,0x007000,0x007101,0x007112,
+    0x007121,0x007302,0x0074b0,0x0074d1,0x007a62,0x007b11,0x007b20,0x007c03,0x007ca1,0x007eb2,
+    0x007f41,0x007f60,0x007fa1,0x007fb0,0x007fd2,0x007fe0,0x008001,0x008162,0x0081a1,0x0081b2,
+    0x008241,0x008252,0x008281,0x008292,0x0082e0,0x008401,0x008592,0x0085c0,0x008601,0x0086b0,
+    0x008701,0x008880,0x008891,0x0088f0,0x008972,0x008a01,0x008ca2,0x008e20,0x008e32,0x009041,
+    0x0093a2,0x0093d1,0x0093e2,0x009501,0x009512,0x009581,0x009622,0x009640,0x009663,0x009700,
+    0x009711,0x009812,0x009840,0x009851,0x0098d0,0x0098f1,0x009910,0x009931,0x009a90,0x009aa1,
+    0x009b10,0x009b21,0x009b30,0x009b61,0x009ba0,0x009bc2,0x009bd1,0x009be2,0x009c50,0x009c72,
+    0x009c90,0x009cb2,0x009ce1,0x009cf0,0x009d72,0x009d80,0x009dc1,0x009de0,0x009df1,0x009e22,
+    0x009e40,0x009e63,0x009f01,0x009f20,0x009f43,0x009fa0,0x009fc1,0x009fd0,0x009fe2,0x009ff0,
+    0x00a012,0x00a040,0x00a051,0x00a0b0,0x00a0f1,0x00a110,0x00a131,0x00a290,0x00a2a1,0x00a310,
+    0x00a321,0x00a340,0x00a351,0x00a370,0x00a381,0x00a3a0,0x00a3c2,0x00a3d0,0x00a3e2,0x00a430,
+    0x00a472,0x00a490,0x00a4b2,0x00a4e0,0x00a512,0x00a520,0x00a591,0x00a5d0,0x00a5e1,0x00a5f0,
+    0x00a663,0x00a702,0x00a721,0x00a752,0x00a760,0x00a812,0x00a840,0x00a851,0x00a8e0,0x00a8f1,
+    0x00a920,0x00a931,0x00aa90,0x00aaa1,0x00ab10,0x00ab21,0x00ab40,0x00ab51,0x00aba0,0x00abc2,
+    0x00abd1,0x00abe2,0x00ac60,0x00ac72,0x00aca0,0x00acb2,0x00ace0,0x00ad01,0x00ad10,0x00ae01,
+    0x00ae22,0x00ae40,0x00ae63,0x00af00,0x00af91,0x00afa2,0x00b000,0x00b012,0x00b040,0x00b051,
+    0x00b0d0,0x00b0f1,0x00b110,0x00b131,0x00b290,0x00b2a1,0x00b310,0x00b321,0x00b340,0x00b351,
+    0x00b3a0,0x00b3c2,0x00b3d1,0x00b3e2,0x00b450,0x00b472,0x00b490,0x00b4b2,0x00b4e0,0x00b552,
+    0x00b580,0x00b5c1,0x00b5e0,0x00b5f1,0x00b622,0x00b640,0x00b663,0x00b700,0x00b711,0x00b723,
+    0x00b780,0x00b822,0x00b831,0x00b840,0x00b851,0x00b8b0,0x00b8e1,0x00b910,0x00b921,0x00b960,
+    0x00b991,0x00b9b0,0x00b9c1,0x00b9d0,0x00b9e1,0x00ba00,0x00ba31,0x00ba50,0x00ba81,0x00bab0,
+    0x00bae1,0x00bba0,0x00bbe2,0x00bc30,0x00bc62,0x00bc90,0x00bca2,0x00bce0,0x00bd01,0x00bd10,
+    0x00bd72,0x00bd80,0x00be63,0x00bf30,0x00c002,0x00c051,0x00c0d0,0x00c0e1,0x00c110,0x00c121,
+    0x00c290,0x00c2a1,0x00c3a0,0x00c3c2,0x00c3d1,0x00c3e2,0x00c450,0x00c462,0x00c490,0x00c4a2,
+    0x00c4e0,0x00c552,0x00c570,0x00c581,0x00c5b0,0x00c5d1,0x00c5e0,0x00c601,0x00c622,0x00c640,
+    0x00c663,0x00c700,0x00c783,0x00c7f0,0x00c801,0x00c812,0x00c840,0x00c851,0x00c8d0,0x00c8e1,
+    0x00c910,0x00c921,0x00ca90,0x00caa1,0x00cb40,0x00cb51,0x00cba0,0x00cbc2,0x00cbd1,0x00cbe2,
+    0x00cc50,0x00cc62,0x00cc90,0x00cca2,0x00cce0,0x00cd52,0x00cd70,0x00cdd1,0x00cdf0,0x00ce01,
+    0x00ce22,0x00ce40,0x00ce63,0x00cf00,0x00cf11,0x00cf32,0x00cf40,0x00d002,0x00d041,0x00d0d0,
+    0x00d0e1,0x00d110,0x00d121,0x00d3b2,0x00d3d1,0x00d3e2,0x00d450,0x00d462,0x00d490,0x00d4a2,
+    0x00d4e1,0x00d4f0,0x00d541,0x00d572,0x00d583,0x00d5f1,0x00d622,0x00d640,0x00d663,0x00d790,
+    0x00d7a1,0x00d800,0x00d812,0x00d840,0x00d851,0x00d970,0x00d9a1,0x00db20,0x00db31,0x00dbc0,
+    0x00dbd1,0x00dbe0,0x00dc01,0x00dc70,0x00dca2,0x00dcb0,0x00dcf2,0x00dd50,0x00dd62,0x00dd70,
+    0x00dd82,0x00de00,0x00de63,0x00df00,0x00df22,0x00df40,0x00e011,0x00e312,0x00e321,0x00e342,
+    0x00e3b0,0x00e401,0x00e472,0x00e4f0,0x00e503,0x00e5a0,0x00e811,0x00e830,0x00e841,0x00e850,
+    0x00e861,0x00e8b0,0x00e8c1,0x00ea40,0x00ea51,0x00ea60,0x00ea71,0x00eb12,0x00eb21,0x00eb42,
+    0x00ebd1,0x00ebe0,0x00ec01,0x00ec50,0x00ec61,0x00ec70,0x00ec82,0x00ecf0,0x00ed03,0x00eda0,
+    0x00edc1,0x00ee00,0x00f001,0x00f010,0x00f182,0x00f1a0,0x00f203,0x00f340,0x00f352,0x00f360,
+    0x00f372,0x00f380,0x00f392,0x00f3a0,0x00f3e2,0x00f401,0x00f480,0x00f491,0x00f6d0,0x00f712,
+    0x00f850,0x00f862,0x00f881,0x00f8d2,0x00f980,0x00f992,0x00fbd0,0x00fc62,0x00fc70,0x010001,
+    0x0102b2,0x0103f1,0x010403,0x0104a0,0x010501,0x010562,0x0105a1,0x0105e2,0x010611,0x010622,
+    0x010651,0x010672,0x0106e1,0x010712,0x010751,0x010822,0x0108e1,0x0108f2,0x010903,0x0109a2,
+    0x0109e0,0x010a01,0x010c60,0x010c71,0x010c80,0x010cd1,0x010ce0,0x010d01,0x010fb0,0x010fc1,
+    0x012490,0x0124a1,0x0124e0,0x012501,0x012570,0x012581,0x012590,0x0125a1,0x0125e0,0x012601,
+    0x012890,0x0128a1,0x0128e0,0x012901,0x012b10,0x012b21,0x012b60,0x012b81,0x012bf0,0x012c01,
+    0x012c10,0x012c21,0x012c60,0x012c81,0x012d70,0x012d81,0x013110,0x013121,0x013160,0x013181,
+    0x0135b0,0x0135d2,0x013600,0x013693,0x0137d0,0x013801,0x013900,0x013a01,0x013f60,0x013f81,
+    0x013fe0,0x014011,0x0166d0,0x0166f1,0x016806,0x016811,0x0169b0,0x016a01,0x016eb0,0x016ee3,
+    0x016f11,0x016f90,0x017001,0x017122,0x017160,0x0171f1,0x017322,0x017350,0x017401,0x017522,
+    0x017540,0x017601,0x0176d0,0x0176e1,0x017710,0x017722,0x017740,0x017801,0x017b42,0x017d40,
+    0x017d71,0x017d80,0x017dc1,0x017dd2,0x017de0,0x017e03,0x017ea0,0x017f03,0x017fa0,0x0180b2,
+    0x0180e0,0x0180f2,0x018103,0x0181a0,0x018201,0x018790,0x018801,0x018852,0x018871,0x018a92,
+    0x018aa1,0x018ab0,0x018b01,0x018f60,0x019001,0x0191f0,0x019202,0x0192c0,0x019302,0x0193c0,
+    0x019463,0x019501,0x0196e0,0x019701,0x019750,0x019801,0x019ac0,0x019b01,0x019ca0,0x019d03,
+    0x019db0,0x01a001,0x01a172,0x01a1c0,0x01a201,0x01a552,0x01a5f0,0x01a602,0x01a7d0,0x01a7f2,
+    0x01a803,0x01a8a0,0x01a903,0x01a9a0,0x01aa71,0x01aa80,0x01ab02,0x01acf0,0x01b002,0x01b051,
+    0x01b342,0x01b451,0x01b4d0,0x01b503,0x01b5a0,0x01b6b2,0x01b740,0x01b802,0x01b831,0x01ba12,
+    0x01bae1,0x01bb03,0x01bba1,0x01be62,0x01bf40,0x01c001,0x01c242,0x01c380,0x01c403,0x01c4a0,
+    0x01c4d1,0x01c503,0x01c5a1,0x01c7e0,0x01c801,0x01c8b0,0x01c901,0x01cbb0,0x01cbd1,0x01cc00,
+    0x01cd02,0x01cd30,0x01cd42,0x01ce91,0x01ced2,0x01cee1,0x01cf42,0x01cf51,0x01cf72,0x01cfa1,
+    0x01cfb0,0x01d001,0x01dc02,0x01e001,0x01f160,0x01f181,0x01f1e0,0x01f201,0x01f460,0x01f481,
+    0x01f4e0,0x01f501,0x01f580,0x01f591,0x01f5a0,0x01f5b1,0x01f5c0,0x01f5d1,0x01f5e0,0x01f5f1,
+    0x01f7e0,0x01f801,0x01fb50,0x01fb61,0x01fbd0,0x01fbe1,0x01fbf0,0x01fc21,0x01fc50,0x01fc61,
+    0x01fcd0,0x01fd01,0x01fd40,0x01fd61,0x01fdc0,0x01fe01,0x01fed0,0x01ff21,0x01ff50,0x01ff61,
+    0x01ffd0,0x020006,0x0200b0,0x020286,0x0202a0,0x0202f6,0x020300,0x0205f6,0x020600,0x020703,
+    0x020711,0x020720,0x020743,0x0207a0,0x0207f1,0x020803,0x0208a0,0x020901,0x0209d0,0x020d02,
+    0x020f10,0x021021,0x021030,0x021071,0x021080,0x0210a1,0x021140,0x021151,0x021160,0x021191,
+    0x0211e0,0x021241,0x021250,0x021261,0x021270,0x021281,0x021290,0x0212a1,0x0212e0,0x0212f1,
+    0x0213a0,0x0213c1,0x021400,0x021451,0x0214a0,0x0214e1,0x0214f0,0x021503,0x021831,0x021853,
+    0x0218a0,0x024603,0x0249c0,0x024ea3,0x025000,0x027763,0x027940,0x02c001,0x02ce50,0x02ceb1,
+    0x02cef2,0x02cf21,0x02cf40,0x02cfd3,0x02cfe0,0x02d001,0x02d260,0x02d271,0x02d280,0x02d2d1,
+    0x02d2e0,0x02d301,0x02d680,0x02d6f1,0x02d700,0x02d7f2,0x02d801,0x02d970,0x02da01,0x02da70,
+    0x02da81,0x02daf0,0x02db01,0x02db70,0x02db81,0x02dbf0,0x02dc01,0x02dc70,0x02dc81,0x02dcf0,
+    0x02dd01,0x02dd70,0x02dd81,0x02ddf0,0x02de02,0x02e000,0x02e2f1,0x02e300,0x030006,0x030010,
+    0x030051,0x030073,0x030080,0x030213,0x0302a2,0x030300,0x030311,0x030360,0x030383,0x0303b1,
+    0x0303d0,0x030411,0x030970,0x030992,0x0309b0,0x0309d1,0x030a00,0x030a11,0x030fb0,0x030fc1,
+    0x031000,0x031051,0x031300,0x031311,0x0318f0,0x031923,0x031960,0x031a01,0x031c00,0x031f01,
+    0x032000,0x032203,0x0322a0,0x032483,0x032500,0x032513,0x032600,0x032803,0x0328a0,0x032b13,
+    0x032c00,0x034001,0x04dc00,0x04e001,0x0a48d0,0x0a4d01,0x0a4fe0,0x0a5001,0x0a60d0,0x0a6101,
+    0x0a6203,0x0a62a1,0x0a62c0,0x0a6401,0x0a66f2,0x0a6730,0x0a6742,0x0a67e0,0x0a67f1,0x0a69e2,
+    0x0a6a01,0x0a6e63,0x0a6f02,0x0a6f20,0x0a7171,0x0a7200,0x0a7221,0x0a7890,0x0a78b1,0x0a7ce0,
+    0x0a7d01,0x0a7d20,0x0a7d31,0x0a7d40,0x0a7d51,0x0a7dd0,0x0a7f21,0x0a8022,0x0a8031,0x0a8062,
+    0x0a8071,0x0a80b2,0x0a80c1,0x0a8232,0x0a8280,0x0a82c2,0x0a82d0,0x0a8303,0x0a8360,0x0a8401,
+    0x0a8740,0x0a8802,0x0a8821,0x0a8b42,0x0a8c60,0x0a8d03,0x0a8da0,0x0a8e02,0x0a8f21,0x0a8f80,
+    0x0a8fb1,0x0a8fc0,0x0a8fd1,0x0a8ff2,0x0a9003,0x0a90a1,0x0a9262,0x0a92e0,0x0a9301,0x0a9472,
+    0x0a9540,0x0a9601,0x0a97d0,0x0a9802,0x0a9841,0x0a9b32,0x0a9c10,0x0a9cf1,0x0a9d03,0x0a9da0,
+    0x0a9e01,0x0a9e52,0x0a9e61,0x0a9f03,0x0a9fa1,0x0a9ff0,0x0aa001,0x0aa292,0x0aa370,0x0aa401,
+    0x0aa432,0x0aa441,0x0aa4c2,0x0aa4e0,0x0aa503,0x0aa5a0,0x0aa601,0x0aa770,0x0aa7a1,0x0aa7b2,
+    0x0aa7e1,0x0aab02,0x0aab11,0x0aab22,0x0aab51,0x0aab72,0x0aab91,0x0aabe2,0x0aac01,0x0aac12,
+    0x0aac21,0x0aac30,0x0aadb1,0x0aade0,0x0aae01,0x0aaeb2,0x0aaf00,0x0aaf21,0x0aaf52,0x0aaf70,
+    0x0ab011,0x0ab070,0x0ab091,0x0ab0f0,0x0ab111,0x0ab170,0x0ab201,0x0ab270,0x0ab281,0x0ab2f0,
+    0x0ab301,0x0ab5b0,0x0ab5c1,0x0ab6a0,0x0ab701,0x0abe32,0x0abeb0,0x0abec2,0x0abee0,0x0abf03,
+    0x0abfa0,0x0ac001,0x0d7a40,0x0d7b01,0x0d7c70,0x0d7cb1,0x0d7fc0,0x0f9001,0x0fa6e0,0x0fa701,
+    0x0fada0,0x0fb001,0x0fb070,0x0fb131,0x0fb180,0x0fb1d1,0x0fb1e2,0x0fb1f1,0x0fb290,0x0fb2a1,
+    0x0fb370,0x0fb381,0x0fb3d0,0x0fb3e1,0x0fb3f0,0x0fb401,0x0fb420,0x0fb431,0x0fb450,0x0fb461,
+    0x0fbb20,0x0fbd31,0x0fd3e0,0x0fd501,0x0fd900,0x0fd921,0x0fdc80,0x0fdf01,0x0fdfc0,0x0fe002,
+    0x0fe100,0x0fe202,0x0fe300,0x0fe701,0x0fe750,0x0fe761,0x0fefd0,0x0ff103,0x0ff1a0,0x0ff211,
+    0x0ff3b0,0x0ff411,0x0ff5b0,0x0ff661,0x0ffbf0,0x0ffc21,0x0ffc80,0x0ffca1,0x0ffd00,0x0ffd21,
+    0x0ffd80,0x0ffda1,0x0ffdd0,0x100001,0x1000c0,0x1000d1,0x100270,0x100281,0x1003b0,0x1003c1,
+    0x1003e0,0x1003f1,0x1004e0,0x100501,0x1005e0,0x100801,0x100fb0,0x101073,0x101340,0x101403,
+    0x101790,0x1018a3,0x1018c0,0x101fd2,0x101fe0,0x102801,0x1029d0,0x102a01,0x102d10,0x102e02,
+    0x102e13,0x102fc0,0x103001,0x103203,0x103240,0x1032d1,0x103413,0x103421,0x1034a3,0x1034b0,
+    0x103501,0x103762,0x1037b0,0x103801,0x1039e0,0x103a01,0x103c40,0x103c81,0x103d00,0x103d13,
+    0x103d60,0x104001,0x1049e0,0x104a03,0x104aa0,0x104b01,0x104d40,0x104d81,0x104fc0,0x105001,
+    0x105280,0x105301,0x105640,0x105701,0x1057b0,0x1057c1,0x1058b0,0x1058c1,0x105930,0x105941,
+    0x105960,0x105971,0x105a20,0x105a31,0x105b20,0x105b31,0x105ba0,0x105bb1,0x105bd0,0x105c01,
+    0x105f40,0x106001,0x107370,0x107401,0x107560,0x107601,0x107680,0x107801,0x107860,0x107871,
+    0x107b10,0x107b21,0x107bb0,0x108001,0x108060,0x108081,0x108090,0x1080a1,0x108360,0x108371,
+    0x108390,0x1083c1,0x1083d0,0x1083f1,0x108560,0x108583,0x108601,0x108770,0x108793,0x108801,
+    0x1089f0,0x108a73,0x108b00,0x108e01,0x108f30,0x108f41,0x108f60,0x108fb3,0x109001,0x109163,
+    0x1091c0,0x109201,0x1093a0,0x109801,0x109b80,0x109bc3,0x109be1,0x109c03,0x109d00,0x109d23,
+    0x10a001,0x10a012,0x10a040,0x10a052,0x10a070,0x10a0c2,0x10a101,0x10a140,0x10a151,0x10a180,
+    0x10a191,0x10a360,0x10a382,0x10a3b0,0x10a3f2,0x10a403,0x10a490,0x10a601,0x10a7d3,0x10a7f0,
+    0x10a801,0x10a9d3,0x10aa00,0x10ac01,0x10ac80,0x10ac91,0x10ae52,0x10ae70,0x10aeb3,0x10af00,
+    0x10b001,0x10b360,0x10b401,0x10b560,0x10b583,0x10b601,0x10b730,0x10b783,0x10b801,0x10b920,
+    0x10ba93,0x10bb00,0x10c001,0x10c490,0x10c801,0x10cb30,0x10cc01,0x10cf30,0x10cfa3,0x10d001,
+    0x10d242,0x10d280,0x10d303,0x10d3a0,0x10d403,0x10d4a1,0x10d660,0x10d692,0x10d6e0,0x10d6f1,
+    0x10d860,0x10e603,0x10e7f0,0x10e801,0x10eaa0,0x10eab2,0x10ead0,0x10eb01,0x10eb20,0x10ec21,
+    0x10ec50,0x10efc2,0x10f001,0x10f1d3,0x10f271,0x10f280,0x10f301,0x10f462,0x10f513,0x10f550,
+    0x10f701,0x10f822,0x10f860,0x10fb01,0x10fc53,0x10fcc0,0x10fe01,0x10ff70,0x110002,0x110031,
+    0x110382,0x110470,0x110523,0x110702,0x110711,0x110732,0x110751,0x110760,0x1107f2,0x110831,
+    0x110b02,0x110bb0,0x110c22,0x110c30,0x110d01,0x110e90,0x110f03,0x110fa0,0x111002,0x111031,
+    0x111272,0x111350,0x111363,0x111400,0x111441,0x111452,0x111471,0x111480,0x111501,0x111732,
+    0x111740,0x111761,0x111770,0x111802,0x111831,0x111b32,0x111c11,0x111c50,0x111c92,0x111cd0,
+    0x111ce2,0x111d03,0x111da1,0x111db0,0x111dc1,0x111dd0,0x111e13,0x111f50,0x112001,0x112120,
+    0x112131,0x1122c2,0x112380,0x1123e2,0x1123f1,0x112412,0x112420,0x112801,0x112870,0x112881,
+    0x112890,0x1128a1,0x1128e0,0x1128f1,0x1129e0,0x1129f1,0x112a90,0x112b01,0x112df2,0x112eb0,
+    0x112f03,0x112fa0,0x113002,0x113040,0x113051,0x1130d0,0x1130f1,0x113110,0x113131,0x113290,
+    0x1132a1,0x113310,0x113321,0x113340,0x113351,0x1133a0,0x1133b2,0x1133d1,0x1133e2,0x113450,
+    0x113472,0x113490,0x1134b2,0x1134e0,0x113501,0x113510,0x113572,0x113580,0x1135d1,0x113622,
+    0x113640,0x113662,0x1136d0,0x113702,0x113750,0x113801,0x1138a0,0x1138b1,0x1138c0,0x1138e1,
+    0x1138f0,0x113901,0x113b60,0x113b71,0x113b82,0x113c10,0x113c22,0x113c30,0x113c52,0x113c60,
+    0x113c72,0x113cb0,0x113cc2,0x113d11,0x113d22,0x113d31,0x113d40,0x113e12,0x113e30,0x114001,
+    0x114352,0x114471,0x1144b0,0x114503,0x1145a0,0x1145e2,0x1145f1,0x114620,0x114801,0x114b02,
+    0x114c41,0x114c60,0x114c71,0x114c80,0x114d03,0x114da0,0x115801,0x115af2,0x115b60,0x115b82,
+    0x115c10,0x115d81,0x115dc2,0x115de0,0x116001,0x116302,0x116410,0x116441,0x116450,0x116503,
+    0x1165a0,0x116801,0x116ab2,0x116b81,0x116b90,0x116c03,0x116ca0,0x116d03,0x116e40,0x117001,
+    0x1171b0,0x1171d2,0x1172c0,0x117303,0x1173c0,0x117401,0x117470,0x118001,0x1182c2,0x1183b0,
+    0x118a01,0x118e03,0x118f30,0x118ff1,0x119070,0x119091,0x1190a0,0x1190c1,0x119140,0x119151,
+    0x119170,0x119181,0x119302,0x119360,0x119372,0x119390,0x1193b2,0x1193f1,0x119402,0x119411,
+    0x119422,0x119440,0x119503,0x1195a0,0x119a01,0x119a80,0x119aa1,0x119d12,0x119d80,0x119da2,
+    0x119e11,0x119e20,0x119e31,0x119e42,0x119e50,0x11a001,0x11a012,0x11a0b1,0x11a332,0x11a3a1,
+    0x11a3b2,0x11a3f0,0x11a472,0x11a480,0x11a501,0x11a512,0x11a5c1,0x11a8a2,0x11a9a0,0x11a9d1,
+    0x11a9e0,0x11ab01,0x11af90,0x11bc01,0x11be10,0x11bf03,0x11bfa0,0x11c001,0x11c090,0x11c0a1,
+    0x11c2f2,0x11c370,0x11c382,0x11c401,0x11c410,0x11c503,0x11c6d0,0x11c721,0x11c900,0x11c922,
+    0x11ca80,0x11ca92,0x11cb70,0x11d001,0x11d070,0x11d081,0x11d0a0,0x11d0b1,0x11d312,0x11d370,
+    0x11d3a2,0x11d3b0,0x11d3c2,0x11d3e0,0x11d3f2,0x11d461,0x11d472,0x11d480,0x11d503,0x11d5a0,
+    0x11d601,0x11d660,0x11d671,0x11d690,0x11d6a1,0x11d8a2,0x11d8f0,0x11d902,0x11d920,0x11d932,
+    0x11d981,0x11d990,0x11da03,0x11daa0,0x11ee01,0x11ef32,0x11ef70,0x11f002,0x11f021,0x11f032,
+    0x11f041,0x11f110,0x11f121,0x11f342,0x11f3b0,0x11f3e2,0x11f430,0x11f503,0x11f5a2,0x11f5b0,
+    0x11fb01,0x11fb10,0x11fc03,0x11fd50,0x120001,0x1239a0,0x124003,0x1246f0,0x124801,0x125440,
+    0x12f901,0x12ff10,0x130001,0x134300,0x134402,0x134411,0x134472,0x134560,0x134601,0x143fb0,
+    0x144001,0x146470,0x161001,0x1611e2,0x161303,0x1613a0,0x168001,0x16a390,0x16a401,0x16a5f0,
+    0x16a603,0x16a6a0,0x16a701,0x16abf0,0x16ac03,0x16aca0,0x16ad01,0x16aee0,0x16af02,0x16af50,
+    0x16b001,0x16b302,0x16b370,0x16b401,0x16b440,0x16b503,0x16b5a0,0x16b5b3,0x16b620,0x16b631,
+    0x16b780,0x16b7d1,0x16b900,0x16d401,0x16d6d0,0x16d703,0x16d7a0,0x16e401,0x16e803,0x16e970,
+    0x16f001,0x16f4b0,0x16f4f2,0x16f501,0x16f512,0x16f880,0x16f8f2,0x16f931,0x16fa00,0x16fe01,
+    0x16fe20,0x16fe31,0x16fe42,0x16fe50,0x16ff02,0x16ff20,0x170001,0x187f80,0x188001,0x18cd60,
+    0x18cff1,0x18d090,0x1aff01,0x1aff40,0x1aff51,0x1affc0,0x1affd1,0x1afff0,0x1b0001,0x1b1230,
+    0x1b1321,0x1b1330,0x1b1501,0x1b1530,0x1b1551,0x1b1560,0x1b1641,0x1b1680,0x1b1701,0x1b2fc0,
+    0x1bc001,0x1bc6b0,0x1bc701,0x1bc7d0,0x1bc801,0x1bc890,0x1bc901,0x1bc9a0,0x1bc9d2,0x1bc9f0,
+    0x1ccf03,0x1ccfa0,0x1cf002,0x1cf2e0,0x1cf302,0x1cf470,0x1d1652,0x1d16a0,0x1d16d2,0x1d1730,
+    0x1d17b2,0x1d1830,0x1d1852,0x1d18c0,0x1d1aa2,0x1d1ae0,0x1d2422,0x1d2450,0x1d2c03,0x1d2d40,
+    0x1d2e03,0x1d2f40,0x1d3603,0x1d3790,0x1d4001,0x1d4550,0x1d4561,0x1d49d0,0x1d49e1,0x1d4a00,
+    0x1d4a21,0x1d4a30,0x1d4a51,0x1d4a70,0x1d4a91,0x1d4ad0,0x1d4ae1,0x1d4ba0,0x1d4bb1,0x1d4bc0,
+    0x1d4bd1,0x1d4c40,0x1d4c51,0x1d5060,0x1d5071,0x1d50b0,0x1d50d1,0x1d5150,0x1d5161,0x1d51d0,
+    0x1d51e1,0x1d53a0,0x1d53b1,0x1d53f0,0x1d5401,0x1d5450,0x1d5461,0x1d5470,0x1d54a1,0x1d5510,
+    0x1d5521,0x1d6a60,0x1d6a81,0x1d6c10,0x1d6c21,0x1d6db0,0x1d6dc1,0x1d6fb0,0x1d6fc1,0x1d7150,
+    0x1d7161,0x1d7350,0x1d7361,0x1d74f0,0x1d7501,0x1d76f0,0x1d7701,0x1d7890,0x1d78a1,0x1d7a90,
+    0x1d7aa1,0x1d7c30,0x1d7c41,0x1d7cc0,0x1d7ce3,0x1d8000,0x1da002,0x1da370,0x1da3b2,0x1da6d0,
+    0x1da752,0x1da760,0x1da842,0x1da850,0x1da9b2,0x1daa00,0x1daa12,0x1dab00,0x1df001,0x1df1f0,
+    0x1df251,0x1df2b0,0x1e0002,0x1e0070,0x1e0082,0x1e0190,0x1e01b2,0x1e0220,0x1e0232,0x1e0250,
+    0x1e0262,0x1e02b0,0x1e0301,0x1e06e0,0x1e08f2,0x1e0900,0x1e1001,0x1e12d0,0x1e1302,0x1e1371,
+    0x1e13e0,0x1e1403,0x1e14a0,0x1e14e1,0x1e14f0,0x1e2901,0x1e2ae2,0x1e2af0,0x1e2c01,0x1e2ec2,
+    0x1e2f03,0x1e2fa0,0x1e4d01,0x1e4ec2,0x1e4f03,0x1e4fa0,0x1e5d01,0x1e5ee2,0x1e5f01,0x1e5f13,
+    0x1e5fb0,0x1e7e01,0x1e7e70,0x1e7e81,0x1e7ec0,0x1e7ed1,0x1e7ef0,0x1e7f01,0x1e7ff0,0x1e8001,
+    0x1e8c50,0x1e8c73,0x1e8d02,0x1e8d70,0x1e9001,0x1e9442,0x1e94b1,0x1e94c0,0x1e9503,0x1e95a0,
+    0x1ec713,0x1ecac0,0x1ecad3,0x1ecb00,0x1ecb13,0x1ecb50,0x1ed013,0x1ed2e0,0x1ed2f3,0x1ed3e0,
+    0x1ee001,0x1ee040,0x1ee051,0x1ee200,0x1ee211,0x1ee230,0x1ee241,0x1ee250,0x1ee271,0x1ee280,
+    0x1ee291,0x1ee330,0x1ee341,0x1ee380,0x1ee391,0x1ee3a0,0x1ee3b1,0x1ee3c0,0x1ee421,0x1ee430,
+    0x1ee471,0x1ee480,0x1ee491,0x1ee4a0,0x1ee4b1,0x1ee4c0,0x1ee4d1,0x1ee500,0x1ee511,0x1ee530,
+    0x1ee541,0x1ee550,0x1ee571,0x1ee580,0x1ee591,0x1ee5a0,0x1ee5b1,0x1ee5c0,0x1ee5d1,0x1ee5e0,
+    0x1ee5f1,0x1ee600,0x1ee611,0x1ee630,0x1ee641,0x1ee650,0x1ee671,0x1ee6b0,0x1ee6c1,0x1ee730,
+    0x1ee741,0x1ee780,0x1ee791,0x1ee7d0,0x1ee7e1,0x1ee7f0,0x1ee801,0x1ee8a0,0x1ee8b1,0x1ee9c0,
+    0x1eea11,0x1eea40,0x1eea51,0x1eeaa0,0x1eeab1,0x1eebc0,0x1f1003,0x1f10d0,0x1fbf03,0x1fbfa0,
+    0x200001,0x2a6e00,0x2a7001,0x2b73a0,0x2b7401,0x2b81e0,0x2b8201,0x2cea20,0x2ceb01,0x2ebe10,
+    0x2ebf01,0x2ee5e0,0x2f8001,0x2fa1e0,0x300001,0x3134b0,0x313501,0x323b00,0xe01002,0xe01f00,
+};
+// clang-format on
+
+#endif
+
+static unsigned unicode_class_of(uint32_t code) {
+    const uint32_t *run = unicode_runs;
+    for (int count = COUNT_OF(unicode_runs); count > 1; count -= count / 2)
+        if (run[count / 2] >> 4 <= code) run += count / 2;
+    return 1U << (*run & 15);
+}
+
+unicode_char unicode_at(text t, size_t at) {
+    static const uint32_t least_code[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    const unicode_char invalid = {UNICODE_SYMBOL, 1};
+    if (at >= t.size) return (unicode_char){0, 0};
+    const uint8_t *bytes = (const uint8_t *)t.data + at;
+    if (bytes[0] < 0x80) return (unicode_char){1U << unicode_ascii[bytes[0]], 1};
+
+    unsigned size = 2U + (bytes[0] >= 0xe0) + (bytes[0] >= 0xf0);
+    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8 || size > t.size - at) return invalid;
+    uint32_t code = bytes[0] & 0x7fU >> size;
+    for (unsigned i = 1; i < size; i++) {
+        if ((bytes[i] & 0xc0) != 0x80) return invalid;
+        code = code << 6 | (bytes[i] & 0x3f);
+    }
+    bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
+    if (code < least_code[size] || code > 0x10ffff || is_surrogate) return invalid;
+    return (unicode_char){unicode_class_of(code), size};
+}
+
+// ==== src/model/vocabulary.c
+// vocabulary.c: reads and checks the token list, and undoes the way that it spells bytes.
+// The file is untrusted. Loading takes time and memory in proportion to the size of its metadata.
+
+
+typedef enum vocabulary_type {
+    VOCABULARY_NORMAL = 1,
+    VOCABULARY_UNKNOWN,
+    VOCABULARY_CONTROL,
+    VOCABULARY_USER_DEFINED,
+    VOCABULARY_UNUSED,
+    VOCABULARY_BYTE,
+} vocabulary_type;
+
+typedef struct vocabulary_entry {
+    uint32_t start; // in `bytes`
+    uint32_t rank;  // by score; or the first of the pairs that make this token, 0 for none
+    uint16_t size;
+    bool is_special;
+} vocabulary_entry;
+
+// A way to make a token from two. Its index, counted from 1, is its rank.
+typedef struct vocabulary_pair {
+    uint32_t left_size;
+    uint32_t next; // another way to make the same token, or 0
+} vocabulary_pair;
+
+// Nodes 0 to 255 stand for a first byte, so no link leads to 0, which means none.
+typedef struct vocabulary_node {
+    uint32_t child, sibling;
+    infer_token token;
+    char byte;
+    bool ends_token;
+} vocabulary_node;
+
+text vocabulary_text(const vocabulary *v, infer_token token) {
+    return (text){v->bytes + v->entries[token].start, v->entries[token].size};
+}
+
+// ---- Ordinary tokens and their merges
+
+// Seeded by the table's address, so that a file cannot aim for collisions. Results do not vary.
+static uint64_t vocabulary_hash(const vocabulary *v, text t) {
+    uint64_t hash = (uintptr_t)v->slots + t.size;
+    for (size_t at = 0; at < t.size;) {
+        uint64_t word = 0;
+        for (int i = 0; i < 8 && at < t.size; i++) word = word << 8 | (uint8_t)t.data[at++];
+        hash = (hash * 0x9e3779b97f4a7c15 ^ word) * 0xbf58476d1ce4e5b9;
+        hash = (hash ^ hash >> 29) * 0x94d049bb133111eb;
+        hash ^= hash >> 32;
+    }
+    return hash;
+}
+
+// A slot holds a token in its low 24 bits, under 8 bits of its hash that save most comparisons
+// and are never all zero. Returns the slot that has these bytes, or the empty one where they go.
+static uint32_t *vocabulary_slot(const vocabulary *v, text t, uint32_t *tag) {
+    uint64_t hash = vocabulary_hash(v, t);
+    *tag = (uint32_t)(hash >> 56 | 1) * VOCABULARY_MAX_TOKENS;
+    for (;; hash++) {
+        uint32_t *slot = &v->slots[hash & v->slot_mask], token = *slot ^ *tag;
+        if (!*slot) return slot;
+        if (token < VOCABULARY_MAX_TOKENS && text_equal(vocabulary_text(v, (infer_token)token), t))
+            return slot;
+    }
+}
+
+infer_token vocabulary_find(const vocabulary *v, text bytes) {
+    uint32_t tag, slot = *vocabulary_slot(v, bytes, &tag);
+    return slot ? (infer_token)(slot ^ tag) : -1;
+}
+
+static uint32_t vocabulary_pair_rank(const vocabulary *v, infer_token token, size_t left_size) {
+    uint32_t rank = v->entries[token].rank;
+    while (rank && v->pairs[rank].left_size != left_size) rank = v->pairs[rank].next;
+    return rank;
+}
+
+infer_token vocabulary_merge(const vocabulary *v, text joined, size_t left_size, uint32_t *rank) {
+    infer_token token = vocabulary_find(v, joined);
+    if (token < 0) return -1;
+    *rank = v->style.scored ? v->entries[token].rank : vocabulary_pair_rank(v, token, left_size);
+    return *rank ? token : -1;
+}
+
+// ---- Special tokens
+
+static uint32_t vocabulary_child(const vocabulary *v, uint32_t parent, char byte) {
+    uint32_t node = v->nodes[parent].child;
+    while (node && v->nodes[node].byte != byte) node = v->nodes[node].sibling;
+    return node;
+}
+
+infer_token vocabulary_match_special(const vocabulary *v, text rest, bool with_control) {
+    infer_token longest = -1;
+    if (!rest.size) return -1;
+    uint32_t node = (uint8_t)rest.data[0];
+    for (size_t at = 1;; at++) {
+        infer_token token = v->nodes[node].token;
+        if (v->nodes[node].ends_token && (with_control || !(v->flags[token] & INFER_TOKEN_CONTROL)))
+            longest = token;
+        node = at < rest.size ? vocabulary_child(v, node, rest.data[at]) : 0;
+        if (!node) return longest;
+    }
+}
+
+static bool vocabulary_index_specials(vocabulary *v, arena *a, infer_error *err) {
+    uint32_t n_nodes = 256;
+    size_t most_nodes = n_nodes;
+    for (int i = 0; i < v->n_tokens; i++)
+        if (v->entries[i].is_special) most_nodes += v->entries[i].size;
+    v->nodes = arena_alloc(a, most_nodes, sizeof *v->nodes, err);
+    if (!v->nodes) return false;
+
+    for (infer_token token = v->n_tokens - 1; token >= 0; token--) { // the first of twins wins
+        text name = vocabulary_text(v, token);
+        if (!v->entries[token].is_special || !name.size) continue;
+        uint32_t node = (uint8_t)name.data[0];
+        for (size_t at = 1; at < name.size; at++) {
+            vocabulary_node *parent = &v->nodes[node];
+            node = vocabulary_child(v, node, name.data[at]);
+            if (node) continue;
+            v->nodes[n_nodes] = (vocabulary_node){.sibling = parent->child, .byte = name.data[at]};
+            node = parent->child = n_nodes++;
+        }
+        v->nodes[node].token = token;
+        v->nodes[node].ends_token = true;
+    }
+    return true;
+}
+
+// Files record only some of their stop tokens, and some give them the wrong type. "</s>" is also
+// HTML, and an ordinary token of Qwen's, so it has to be marked as control.
+static bool vocabulary_is_stop(text name, vocabulary_type type) {
+    static const char *const names[] = {
+        "<|endoftext|>", "<|im_end|>",  "<|end_of_text|>", "<|eom_id|>",
+        "<|eot_id|>",    "<|fim_pad|>", "<|repo_name|>",   "<|file_sep|>",
+    };
+    if (!name.size || name.data[0] != '<') return false;
+    for (int i = 0; i < COUNT_OF(names); i++)
+        if (text_is(name, names[i])) return true;
+    return type == VOCABULARY_CONTROL && text_is(name, "</s>");
+}
+
+// ---- Spelling
+
+// Byte-level BPE writes a byte as the code point of the same number if that is visible. The other
+// 68 are U+0100 onward. Returns the byte, or -1.
+static int vocabulary_byte_of(int code) {
+    if (code < 0x100) return (code > 32 && code < 127) || (code > 160 && code != 173) ? code : -1;
+    if (code <= 0x120) return code - 0x100;
+    if (code <= 0x142) return code - 0x121 + 127;
+    return code == 0x143 ? 173 : -1;
+}
+
+// Writes the bytes that a token or half a merge stands for, which are never more than its
+// spelling. Returns their number, or -1 if no text would be spelled this way.
+static int vocabulary_decode(const vocabulary *v, text spelling, char *out) {
+    const uint8_t *in = (const uint8_t *)spelling.data, *end = in + spelling.size;
+    int size = 0;
+    while (in < end) {
+        int byte = *in++;
+        if (v->style.byte_level) {
+            if (byte >= 0x80) {
+                if (byte < 0xc2 || in == end || (*in & 0xc0) != 0x80) return -1;
+                byte = (byte - 0xc0) << 6 | (*in++ & 0x3f);
+            }
+            byte = vocabulary_byte_of(byte);
+        } else if (byte == ' ') {
+            byte = -1;
+        } else if (end - in >= 2 && memcmp(in - 1, VOCABULARY_SPACE_MARK, 3) == 0) {
+            byte = ' ';
+            in += 2;
+        }
+        if (byte < 0) return -1;
+        out[size++] = (char)byte;
+    }
+    return size;
+}
+
+static int vocabulary_hex_digit(char c) {
+    if (c >= '0' && c <= '9') return c - '0';
+    return c >= 'A' && c <= 'F' ? c - 'A' + 10 : -1;
+}
+
+// The byte that "<0xNN>" names, or -1.
+static int vocabulary_named_byte(text name) {
+    if (name.size != 6 || memcmp(name.data, "<0x", 3) != 0 || name.data[5] != '>') return -1;
+    int high = vocabulary_hex_digit(name.data[3]), low = vocabulary_hex_digit(name.data[4]);
+    return high < 0 || low < 0 ? -1 : high * 16 + low;
+}
+
+// ---- Loading
+
+// Fills in an entry whose start is set.
+static void vocabulary_add(vocabulary *v, infer_token token, text spelling, vocabulary_type type) {
+    vocabulary_entry *entry = &v->entries[token];
+    char *out = v->bytes + entry->start;
+    if (type == VOCABULARY_UNUSED) return;
+    if (vocabulary_is_stop(spelling, type))
+        v->flags[token] = INFER_TOKEN_CONTROL | INFER_TOKEN_STOP;
+    else if (type == VOCABULARY_CONTROL || type == VOCABULARY_UNKNOWN)
+        v->flags[token] = INFER_TOKEN_CONTROL;
+    entry->is_special = v->flags[token] || type == VOCABULARY_USER_DEFINED;
+
+    int byte = entry->is_special || v->style.byte_level ? -1 : vocabulary_named_byte(spelling);
+    if (byte >= 0) {
+        out[entry->size++] = (char)byte;
+        v->byte_tokens[byte] = token;
+        return;
+    }
+    int size = entry->is_special ? -1 : vocabulary_decode(v, spelling, out);
+    if (size < 0) {
+        memcpy(out, spelling.data, spelling.size);
+        entry->size = (uint16_t)spelling.size;
+        return;
+    }
+    entry->size = (uint16_t)size;
+    uint32_t tag, *slot = vocabulary_slot(v, vocabulary_text(v, token), &tag);
+    if (*slot) return; // the first of twins wins
+    *slot = tag | (uint32_t)token;
+    if (size == 1 && v->style.byte_level) v->byte_tokens[(uint8_t)out[0]] = token;
+}
+
+static bool vocabulary_require(const gguf *g, const char *key, gguf_kind kind,
+                               const gguf_value **out, infer_error *err) {
+    *out = NULL;
+    if (!gguf_get_array(g, key, kind, out, err)) return false;
+    return *out || FAIL(err, INFER_ERROR_FORMAT, "%s is missing", key);
+}
+
+static bool vocabulary_check_count(const vocabulary *v, const gguf_value *list, infer_error *err) {
+    if (!list || list->count == (uint64_t)v->n_tokens) return true;
+    return FAIL(err, INFER_ERROR_FORMAT, "%.*s has %" PRIu64 " entries for %d tokens",
+                TEXT_ARGS(list->name), list->count, v->n_tokens);
+}
+
+static bool vocabulary_allocate(vocabulary *v, const gguf_value *tokens, arena *a,
+                                infer_error *err) {
+    if (tokens->count < 1 || tokens->count > VOCABULARY_MAX_TOKENS)
+        return FAIL(err, INFER_ERROR_FORMAT, "%.*s has %" PRIu64 " entries; it must have 1 to %d",
+                    TEXT_ARGS(tokens->name), tokens->count, VOCABULARY_MAX_TOKENS);
+    v->n_tokens = (int)tokens->count;
+    size_t n_bytes = 0, n_slots = 4;
+    reader items = tokens->items;
+    for (int i = 0; i < v->n_tokens; i++) {
+        size_t size = reader_text(&items).size;
+        if (size > VOCABULARY_MAX_TOKEN_BYTES)
+            return FAIL(err, INFER_ERROR_FORMAT, "token %d has %zu bytes; the limit is %d", i, size,
+                        VOCABULARY_MAX_TOKEN_BYTES);
+        n_bytes += size + 1;
+        if (n_bytes > INT_MAX)
+            return FAIL(err, INFER_ERROR_FORMAT, "the tokens take more than %d bytes", INT_MAX);
+    }
+    while (n_slots < 2 * tokens->count) n_slots *= 2;
+    v->slot_mask = (uint32_t)n_slots - 1;
+    return (v->entries = arena_alloc(a, tokens->count, sizeof *v->entries, err)) != NULL &&
+           (v->flags = arena_alloc(a, tokens->count, sizeof *v->flags, err)) != NULL &&
+           (v->bytes = arena_alloc(a, n_bytes, 1, err)) != NULL &&
+           (v->slots = arena_alloc(a, n_slots, sizeof *v->slots, err)) != NULL;
+}
+
+static bool vocabulary_read_tokens(vocabulary *v, const gguf *g, arena *a, infer_error *err) {
+    const gguf_value *tokens, *types = NULL;
+    if (!vocabulary_require(g, VOCABULARY_KEY("tokens"), GGUF_STRING, &tokens, err) ||
+        !gguf_get_array(g, VOCABULARY_KEY("token_type"), GGUF_INTEGER, &types, err) ||
+        !vocabulary_allocate(v, tokens, a, err) || !vocabulary_check_count(v, types, err))
+        return false;
+    reader items = tokens->items;
+    uint32_t start = 0;
+    for (infer_token token = 0; token < v->n_tokens; token++) {
+        double type = types ? gguf_number_at(types, (uint64_t)token) : VOCABULARY_NORMAL;
+        if (type < VOCABULARY_NORMAL || type > VOCABULARY_BYTE)
+            return FAIL(err, INFER_ERROR_FORMAT, "%s of token %d is %.0f; it must be 1 to %d",
+                        VOCABULARY_KEY("token_type"), token, type, VOCABULARY_BYTE);
+        v->entries[token].start = start;
+        vocabulary_add(v, token, reader_text(&items), (vocabulary_type)type);
+        start += v->entries[token].size + 1U;
+        v->bytes[start - 1] = '\0';
+    }
+    return true;
+}
+
+// Higher scores get lower ranks, and equal ones, the two zeros included, equal ranks. None gets 0.
+static uint32_t vocabulary_rank_of(float score) {
+    uint32_t bits = float_to_bits(score == 0 ? 0 : score);
+    return score < 0 ? bits : bits ^ INT32_MAX;
+}
+
+static bool vocabulary_read_scores(vocabulary *v, const gguf *g, infer_error *err) {
+    const gguf_value *scores;
+    if (!vocabulary_require(g, VOCABULARY_KEY("scores"), GGUF_NUMBER, &scores, err) ||
+        !vocabulary_check_count(v, scores, err))
+        return false;
+    for (int i = 0; i < v->n_tokens; i++) {
+        float score = (float)gguf_number_at(scores, (uint64_t)i);
+        if (isnan(score))
+            return FAIL(err, INFER_ERROR_FORMAT, "%s of token %d is not a number",
+                        VOCABULARY_KEY("scores"), i);
+        v->entries[i].rank = vocabulary_rank_of(score);
+    }
+    return true;
+}
+
+// A merge that makes no ordinary token is left out: converters retype some tokens as special.
+static void vocabulary_add_pair(vocabulary *v, uint32_t rank, text left, text right) {
+    char joined[VOCABULARY_MAX_TOKEN_BYTES];
+    if (left.size + right.size > sizeof joined) return;
+    int left_size = vocabulary_decode(v, left, joined);
+    int right_size = left_size < 0 ? -1 : vocabulary_decode(v, right, joined + left_size);
+    if (right_size < 0) return;
+    infer_token token = vocabulary_find(v, (text){joined, (size_t)left_size + (size_t)right_size});
+    if (token < 0 || vocabulary_pair_rank(v, token, (size_t)left_size)) return;
+    v->pairs[rank] = (vocabulary_pair){(uint32_t)left_size, v->entries[token].rank};
+    v->entries[token].rank = rank;
+}
+
+static bool vocabulary_read_merges(vocabulary *v, const gguf *g, arena *a, infer_error *err) {
+    const gguf_value *merges;
+    if (!vocabulary_require(g, VOCABULARY_KEY("merges"), GGUF_STRING, &merges, err)) return false;
+    if (merges->count > INT_MAX)
+        return FAIL(err, INFER_ERROR_FORMAT, "there are more than %d merges", INT_MAX);
+    v->pairs = arena_alloc(a, merges->count + 1, sizeof *v->pairs, err);
+    if (!v->pairs) return false;
+    reader items = merges->items;
+    for (uint32_t i = 0; i < merges->count; i++) {
+        text merge = reader_text(&items);
+        const char *space = merge.size > 2 ? memchr(merge.data + 1, ' ', merge.size - 2) : NULL;
+        if (!space)
+            return FAIL(err, INFER_ERROR_FORMAT, "entry %" PRIu32 " of %s, '%.*s', is not a pair",
+                        i, VOCABULARY_KEY("merges"), TEXT_ARGS(merge));
+        text left = {merge.data, (size_t)(space - merge.data)};
+        vocabulary_add_pair(v, i + 1, left, (text){space + 1, merge.size - left.size - 1});
+    }
+    return true;
+}
+
+bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena *a,
+                     infer_error *err) {
+    *v = (vocabulary){.style = style};
+    for (int i = 0; i < COUNT_OF(v->byte_tokens); i++) v->byte_tokens[i] = -1;
+    if (!vocabulary_read_tokens(v, g, a, err) || !vocabulary_index_specials(v, a, err))
+        return false;
+    return style.scored ? vocabulary_read_scores(v, g, err) : vocabulary_read_merges(v, g, a, err);
+}
+
+// ==== src/plan/plan.c
+// plan.c: turns blocks into ops. Each block ends with one op that adds to the residual.
+
+// ==== src/plan/plan.h
+// plan.h: each block's maths, written once as a few fused ops that every device runs.
+// A step has a row for each of its tokens. Ops read and write slices of those rows.
+#ifndef INFER_PLAN_H
+#define INFER_PLAN_H
+
+
+typedef enum buffer_id {
+    BUFFER_RESIDUAL,
+    BUFFER_PROJECTED, // what a block makes of its input
+    BUFFER_MIXED,     // a mixer's result, or a router's scores
+    N_BUFFERS,
+    BUFFER_LOGITS = N_BUFFERS, // the caller's memory
+} buffer_id;
+
+// Starts at a multiple of GROUP, and owns the padding up to the next one. A width of 0 is absent.
+typedef struct slice {
+    buffer_id buffer;
+    int first, width;
+} slice;
+
+// Ops that multiply take in[0] through the op's `norm` and `gate` first. Below, that is x.
+typedef enum op_kind {
+    OP_EMBED,    // out[0] = the token's row of the block's table
+    OP_PROJECT,  // out[i] = matrices[i] x, or += if it is the residual
+    OP_CACHE,    // norms and rotates q and k, and stores k and v; in = q, k, v; out = q
+    OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q
+    OP_CONVOLVE, // in place: convolves and norms q, k, v, and turns beta and alpha into rates
+    OP_RECUR,    // out[0] = the gated delta rule; in = q, k, v, beta, decay
+    OP_EXPAND,   // out[0] = silu(gate x) * (up x) of the dense branch, then of each chosen expert;
+                 // in[2] and in[3] are the router's and the dense gate's scores
+    OP_COMBINE, // out[0] += the weighted down projections of what OP_EXPAND wrote, by expert number
+    OP_SELECT,  // drops the rows whose outputs nobody wants
+    OP_HIDDEN,  // gives the caller x
+} op_kind;
+
+typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
+
+enum { OP_MAX_SLICES = 6 };
+
+typedef struct op {
+    op_kind kind;
+    const residual_block *block;
+    slice in[OP_MAX_SLICES], out[OP_MAX_SLICES];
+    const weight *norm; // an RMS norm of each run of its length
+    op_gate gate;       // of in[1]
+    linear matrices[OP_MAX_SLICES];
+    int n_matrices;
+    bool outputs_only; // it comes after OP_SELECT
+} op;
+
+typedef struct plan {
+    const network *net;
+    op *ops;
+    int n_ops;
+    int *first_op; // of each block, and one past the last
+    int widths[N_BUFFERS];
+} plan;
+
+INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
+
+// Where the slot-th chosen expert's values start in OP_EXPAND's output. The dense branch's start at
+// 0.
+INFER_INLINE int plan_expert_column(const feed_forward *f, int slot) {
+    int dense = f->dense.up.matrix ? round_up(f->dense.up.matrix->n_out, GROUP) : 0;
+    return slot == 0 ? dense : dense + slot * round_up(f->routed.up.matrix->n_out, GROUP);
+}
+
+#endif
+
+enum { PLAN_MAX_BLOCK_OPS = 4 };
+
+typedef struct planner {
+    plan *plan;
+    const residual_block *block;
+    slice residual;
+    int used[N_BUFFERS]; // by this block
+    bool selected;
+} planner;
+
+static slice plan_slice(planner *p, buffer_id buffer, int width) {
+    slice s = {buffer, p->used[buffer], width};
+    p->used[buffer] += round_up(width, GROUP);
+    p->plan->widths[buffer] = max_int(p->plan->widths[buffer], p->used[buffer]);
+    return s;
+}
+
+static op *plan_add(planner *p, op o) {
+    o.block = p->block;
+    o.outputs_only = p->selected;
+    return memcpy(&p->plan->ops[p->plan->n_ops++], &o, sizeof o);
+}
+
+// Starts an op that multiplies the block's normed input by the matrices that plan_product adds.
+static op *plan_projection(planner *p) {
+    return plan_add(p, (op){OP_PROJECT, .in = {p->residual}, .norm = p->block->norm});
+}
+
+static slice plan_product(planner *p, op *projection, linear l, buffer_id buffer) {
+    if (!l.matrix) return (slice){0};
+    projection->matrices[projection->n_matrices] = l;
+    return projection->out[projection->n_matrices++] = plan_slice(p, buffer, l.matrix->n_out);
+}
+
+// residual += l (norm(in) * gate(gates))
+static void plan_output(planner *p, linear l, slice in, const weight *norm, op_gate gate,
+                        slice gates) {
+    plan_add(p, (op){OP_PROJECT, .in = {in, gates}, .out = {p->residual}, .norm = norm,
+                     .gate = gates.width ? gate : GATE_NONE, .matrices = {l}, .n_matrices = 1});
+}
+
+static void plan_attention(planner *p, const attention *a) {
+    op *inputs = plan_projection(p);
+    slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
+    slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
+    slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
+    slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
+    slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_size);
+    plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}});
+    plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}});
+    plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
+}
+
+static void plan_delta_net(planner *p, const delta_net *d) {
+    op *inputs = plan_projection(p);
+    slice q = plan_product(p, inputs, d->q, BUFFER_PROJECTED); // q, k and v must be adjacent
+    slice k = plan_product(p, inputs, d->k, BUFFER_PROJECTED);
+    slice v = plan_product(p, inputs, d->v, BUFFER_PROJECTED);
+    slice gates = plan_product(p, inputs, d->gate, BUFFER_PROJECTED);
+    slice beta = plan_product(p, inputs, d->beta, BUFFER_PROJECTED);
+    slice alpha = plan_product(p, inputs, d->alpha, BUFFER_PROJECTED);
+    slice heads = plan_slice(p, BUFFER_MIXED, v.width);
+    plan_add(p, (op){OP_CONVOLVE, .in = {q, k, v, beta, alpha}, .out = {q, k, v, beta, alpha}});
+    plan_add(p, (op){OP_RECUR, .in = {q, k, v, beta, alpha}, .out = {heads}});
+    plan_output(p, d->out, heads, d->out_norm, GATE_SILU, gates);
+}
+
+static void plan_feed_forward(planner *p, const feed_forward *f) {
+    slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
+    op expand = {OP_EXPAND, .in = {p->residual}, .out = {hidden}, .norm = p->block->norm};
+    if (f->n_experts == 0) {
+        plan_add(p, expand);
+        plan_output(p, f->dense.down, hidden, NULL, GATE_NONE, (slice){0});
+        return;
+    }
+    op *routing = plan_projection(p);
+    expand.in[2] = plan_product(p, routing, f->router, BUFFER_MIXED);
+    expand.in[3] = plan_product(p, routing, f->dense_gate, BUFFER_MIXED);
+    plan_add(p, expand);
+    plan_add(p, (op){OP_COMBINE, .in = {hidden}, .out = {p->residual}});
+}
+
+static void plan_head(planner *p, linear output) {
+    plan_add(p, (op){OP_HIDDEN, .in = {p->residual}, .norm = p->block->norm});
+    op *logits = plan_projection(p);
+    logits->matrices[logits->n_matrices++] = output;
+    logits->out[0] = (slice){BUFFER_LOGITS, 0, output.matrix->n_out};
+}
+
+bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
+    *result = (plan){.net = net};
+    result->ops = arena_alloc(a, (size_t)net->n_blocks, PLAN_MAX_BLOCK_OPS * sizeof(op), err);
+    result->first_op = arena_alloc(a, (size_t)net->n_blocks + 1, sizeof(int), err);
+    if (!result->ops || !result->first_op) return false;
+    planner p = {.plan = result};
+    p.residual = plan_slice(&p, BUFFER_RESIDUAL, net->width);
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = p.block = &net->blocks[i];
+        memset(p.used, 0, sizeof p.used);
+        // After the last mixer, no row affects another.
+        if (i == net->n_blocks - 2) {
+            plan_add(&p, (op){OP_SELECT, .in = {p.residual}, .out = {p.residual}});
+            p.selected = true;
+        }
+        switch (b->kind) {
+        case BLOCK_EMBEDDING: plan_add(&p, (op){OP_EMBED, .out = {p.residual}}); break;
+        case BLOCK_ATTENTION: plan_attention(&p, &b->attention); break;
+        case BLOCK_DELTA_NET: plan_delta_net(&p, &b->delta_net); break;
+        case BLOCK_FEED_FORWARD: plan_feed_forward(&p, &b->feed_forward); break;
+        case BLOCK_HEAD: plan_head(&p, b->vocabulary); break;
+        }
+        result->first_op[i + 1] = result->n_ops;
+    }
+    return true;
+}
+
+// ==== src/cpu/attention.c
+// attention.c: the KV cache and flash attention.
+//
+// The cache is kept as F16 panels, so both halves of attention are the ordinary product kernel.
+// A chunk of one KV head has panels of keys, with a row for each position, then panels of values,
+// with a row for each dimension. The queries that share a KV head pass over a chunk together.
+//
+// Each chunk gives a query a partial result of its own, and those are merged in order. So the bits
+// are the same whether one thread walks the chunks or many threads share them.
+
+// ==== src/cpu/context.h
+// context.h: what the files of the CPU device share. All threads run each op together, and a
+// barrier follows it. How tasks fall to threads never changes the order of a sum.
+#ifndef INFER_CONTEXT_H
+#define INFER_CONTEXT_H
+
+
+// ==== src/cpu/cpu.h
+// cpu.h: the CPU device.
+#ifndef INFER_CPU_H
+#define INFER_CPU_H
+
+
+// ==== src/cpu/kernels.h
+// kernels.h: the arithmetic that has a SIMD version. scalar.c defines what each kernel computes,
+// and every other tier gives the same bits.
+#ifndef INFER_KERNELS_H
+#define INFER_KERNELS_H
+
+
+// ==== src/cpu/panel.h
+// panel.h: the layout in which the CPU multiplies matrices.
+//
+// A panel is 32 rows with their fields interleaved: what lies at byte `o` of each row lies at byte
+// 32 o of the panel, as 32 words or 32 halves side by side. So a panel is no larger than its rows,
+// it is read from start to end, and each vector lane has a row to itself. No sum crosses lanes,
+// which is why every tier and every batch size adds in the same order.
+#ifndef INFER_PANEL_H
+#define INFER_PANEL_H
+
+
+enum { PANEL_ROWS = 32 };
+
+INFER_PRIVATE void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS],
+                              const format *f, size_t row_bytes);
+
+// Copies bytes [from, to) of one row back out; they are whole blocks.
+INFER_PRIVATE void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
+                                 size_t from, size_t to);
+
+#endif
+
+// A sum over a row keeps this many partial sums, one for each index modulo SUM_LANES.
+enum { SUM_LANES = 16 };
+
+// A delta net's state is cut into slices of this many values, which advance independently.
+enum { STATE_SLICE = 32, STATE_PARTS = 4 };
+
+// 32 inputs to a quantized matrix, as scale * values.
+typedef struct activation_group {
+    int8_t values[GROUP]; // never -128
+    float scale;
+    float sum;          // scale * sum(values), which a format's min multiplies
+    int32_t offsets[2]; // -128 sum(values), of all and of the first half, which cancel a zero
+} activation_group;
+
+// out[t][r] = bias[r] + the dot product of row r of the panel with token t.
+typedef struct product {
+    const format *format;
+    const uint8_t *panel;
+    const float *bias; // or NULL
+    int n_in, n_tokens;
+    const activation_group *groups; // [n_in / GROUP][n_tokens], for a quantized format
+    const float *const *floats;     // [n_tokens][n_in], for the others
+    float *out;
+    size_t out_stride;
+} product;
+
+// One token's turn at one slice of a head's state.
+typedef struct delta_rule {
+    float *state; // [size][STATE_SLICE]
+    const float *q, *k, *v;
+    float beta, decay;
+    int size;
+    float *out;
+} delta_rule;
+
+// Lengths are multiples of SUM_LANES unless a comment says otherwise.
+typedef struct kernels {
+    const char *name;
+    void (*multiply)(const product *p);
+    void (*quantize)(activation_group *out, const float *x, int n_groups);
+    float (*sum_squares)(const float *x, int n); // any n
+
+    // out = x * factor * weights; `weights` may be NULL, and `out` may be `x`.
+    void (*scale)(float *out, const float *x, float factor, const float *weights, int n);
+
+    // y = a y + b x
+    void (*blend)(float *y, float a, const float *x, float b, int n);
+
+    // out = x * sigmoid(gates), or x * silu(gates); `out` may be `x`.
+    void (*gate)(float *out, const float *x, const float *gates, bool silu, int n);
+
+    // x = e^(x - max), where -INFINITY gives 0. Returns the sum.
+    float (*softmax)(float *x, int n, float *max);
+
+    // x = silu(the taps applied to the history and x); the raw x joins the history, [3][n].
+    void (*convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n);
+
+    void (*recur)(const delta_rule *d);
+} kernels;
+
+// The named tier, or for NULL the fastest, if this CPU runs it.
+INFER_PRIVATE const kernels *kernels_find(const char *isa, infer_error *err);
+
+INFER_PRIVATE const kernels *scalar_kernels(void);
+#ifdef __x86_64__
+INFER_PRIVATE const kernels *avx2_kernels(void);
+INFER_PRIVATE const kernels *avx512_kernels(void);
+INFER_PRIVATE const kernels *avx512_vnni_kernels(void);
+#endif
+
+// ---- The steps that all tiers share
+
+INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
+#pragma GCC unroll 4
+    for (int half = SUM_LANES / 2; half > 0; half /= 2)
+        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    return lanes[0];
+}
+
+// Sets a group's scale from its largest magnitude, and returns what its inputs are multiplied by.
+INFER_INLINE float kernel_set_scale(activation_group *g, float largest) {
+    g->scale = largest / 127;
+    return largest > 1e-30F ? 127 / largest : 0;
+}
+
+INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half) {
+    g->sum = g->scale * (float)(first_half + second_half);
+    g->offsets[0] = -128 * (first_half + second_half);
+    g->offsets[1] = -128 * first_half;
+}
+
+#endif
+
+// ==== src/plan/device.h
+// device.h: a device owns the weights and the state of some blocks, and runs them on a step.
+#ifndef INFER_DEVICE_H
+#define INFER_DEVICE_H
+
+
+// Consecutive tokens of one session. Positions from `position` on are overwritten. Recurrent state
+// starts from nothing at position 0, from the checkpoint if `restore` is set, or else goes on.
+typedef struct step_span {
+    int session;
+    int position, n_rows;
+    int n_outputs;  // its last rows go on to the head
+    int checkpoint; // the recurrent state before this row becomes the checkpoint; -1: none
+    bool restore;
+} step_span;
+
+// The rows of all its spans, in order.
+typedef struct step {
+    const step_span *spans;
+    int n_spans, n_rows, n_outputs;
+    const infer_token *tokens;
+    float *const *logits, *const *hidden; // where each output row's go; NULL: nowhere
+    float *residual;                      // carries the rows between ranges of blocks
+} step;
+
+typedef struct block_range {
+    int first, end;
+} block_range;
+
+typedef struct device device;
+
+struct device {
+    bool (*open_session)(device *d, int session, int n_ctx, infer_error *err);
+    void (*close_session)(device *d, int session);
+    bool (*run)(device *d, const step *s, block_range blocks, infer_error *err);
+    void (*free)(device *d);
+};
+
+// What a device would take.
+typedef struct footprint {
+    uint64_t weights, buffers;
+    uint64_t session; // the state of each
+} footprint;
+
+// The hooks of a load or of a session.
+typedef struct monitor {
+    void *user;
+    infer_progress_hook *progress;
+    infer_cancel_hook *cancel;
+} monitor;
+
+// Fails if the host wants to stop before the work is done.
+INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total,
+                                 infer_error *err) {
+    if (m->progress) m->progress(m->user, done, total);
+    return done == total || !m->cancel || !m->cancel(m->user) ||
+           FAIL(err, INFER_ERROR_CANCELLED, "cancelled");
+}
+
+// How many rows the residual has where block `index` begins.
+INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
+    return p->ops[p->first_op[index]].outputs_only ? s->n_outputs : s->n_rows;
+}
+
+#endif
+
+typedef struct cpu_config {
+    const plan *plan;
+    const bool *blocks; // which of them it owns; this must outlive the device
+    const kernels *kernels;
+    allocator allocator;
+    int n_ctx, n_batch; // the most that a session holds, and that a step has
+    int n_threads, n_threads_batch;
+    bool crowded; // there are more threads than CPUs to run them
+    bool mapped;  // multiply the weights where they are, in their files' memory
+} cpu_config;
+
+INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
+
+// Starts the threads and reads the weights.
+INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
+
+#endif
+
+enum {
+    FEW_ROWS = 4,      // up to this, each thread repeats small work rather than wait at a barrier
+    TILE_TOKENS = 128, // multiplied by one pass over a panel; their sums stay in the L1 cache
+    KV_CHUNK = 256,    // positions that attention sums before it merges
+    QUERY_BLOCK = 64,  // queries that share one pass over a chunk
+};
+
+// One row's use of one expert.
+typedef struct choice {
+    int row, expert; // the dense branch is expert number n_experts
+    int column;      // of its values in OP_EXPAND's output
+    float weight;
+} choice;
+
+// Tokens that are multiplied together: `n` choices of one expert, or else rows from `first`.
+typedef struct token_tile {
+    const choice *choices;
+    int first, n;
+} token_tile;
+
+// The input of a product, a row for each token, in the forms that its matrices need.
+typedef struct operand {
+    float *floats;
+    activation_group *groups;
+    size_t float_stride, group_stride;
+} operand;
+
+// One thread's memory.
+typedef struct workspace {
+    _Alignas(CACHE_LINE) operand prepared; // FEW_ROWS
+    const float *tile_floats[TILE_TOKENS];
+    const activation_group *tile_groups;
+    activation_group *gathered; // a tile's groups, in the order that a kernel reads them
+    float *sums[2];             // [TILE_TOKENS][PANEL_ROWS]
+    uint8_t *staging;           // rows on their way to a panel, or a panel made from mapped rows
+
+    choice *choices, *sorted; // by row, for FEW_ROWS; by expert, from OP_EXPAND to OP_COMBINE
+    int *expert_ends;
+    token_tile *tiles;
+    int n_tiles, n_routed_tiles;
+
+    float *scores;      // [QUERY_BLOCK][KV_CHUNK]
+    float *partials[2]; // [QUERY_BLOCK], of one chunk and of all so far
+    float *head;        // one head's values
+} workspace;
+
+typedef struct cpu_session {
+    struct cpu_session *next;
+    int id;
+    arena arena;
+    void **states; // of each block
+} cpu_session;
+
+typedef struct cpu {
+    device device;
+    cpu_config config;
+    const network *net;
+    const kernels *kernels;
+    arena arena;
+    pool *pool;
+    const void **weights; // by id: floats or panels; NULL: read the rows in the file's memory
+    cpu_session *sessions;
+    workspace *workspaces;
+
+    float *buffers[N_BUFFERS];
+    size_t strides[N_BUFFERS];
+    operand prepared;
+    choice *choices;
+    float *rotations; // for each row, a cosine and a sine for each pair
+    float *partials;  // of every chunk, when attention is split by position
+    size_t n_partial_floats;
+
+    const step *step; // this group describes the running step
+    block_range range;
+    cpu_session **span_sessions;
+    struct row_place {
+        int span, position;
+    } * rows;
+} cpu;
+
+// One thread's run of one op.
+typedef struct cpu_job {
+    const cpu *cpu;
+    const kernels *kernels;
+    pool_thread *thread;
+    workspace *ws;
+    const op *op;
+    int n_rows;
+} cpu_job;
+
+INFER_INLINE float *job_row(const cpu_job *j, slice s, int row) {
+    if (s.buffer == BUFFER_LOGITS) return j->cpu->step->logits[row];
+    return j->cpu->buffers[s.buffer] + (size_t)row * j->cpu->strides[s.buffer] + s.first;
+}
+
+INFER_INLINE const float *job_vector(const cpu_job *j, const weight *w) {
+    return w ? j->cpu->weights[w->id] : NULL;
+}
+
+INFER_INLINE void *job_state(const cpu_job *j, int span) {
+    return j->cpu->span_sessions[span]->states[j->op->block - j->cpu->net->blocks];
+}
+
+// This thread's share of the rows is [job_first_row(j, 0), job_first_row(j, 1)).
+INFER_INLINE int job_first_row(const cpu_job *j, int ahead) {
+    return pool_share(j->thread, j->thread->index + ahead, j->n_rows);
+}
+
+// Writes n values and the padding up to a multiple of SUM_LANES.
+INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, const weight *w) {
+    float mean = j->kernels->sum_squares(x, w->n_out) / (float)w->n_out;
+    j->kernels->scale(out, x, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), job_vector(j, w),
+                      round_up(w->n_out, SUM_LANES));
+}
+
+INFER_INLINE void prefetch_floats(const float *x, int n) {
+    for (int i = 0; i < n; i += CACHE_LINE / (int)sizeof *x) __builtin_prefetch(x + i, 0, 2);
+}
+
+// ---- memory.c
+
+// Takes the device's buffers from its arena.
+INFER_PRIVATE bool cpu_allocate_buffers(cpu *c, infer_error *err);
+INFER_PRIVATE bool cpu_allocate_states(const cpu *c, cpu_session *s, int n_ctx, infer_error *err);
+
+// ---- weights.c
+
+INFER_PRIVATE uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w);
+INFER_PRIVATE size_t cpu_staging_bytes(const weight *w);
+INFER_PRIVATE bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err);
+
+// Valid until the thread's next call.
+INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel);
+INFER_PRIVATE void cpu_embed(const cpu_job *j);
+
+// ---- project.c
+
+// Norms, gates and quantizes the op's input for these matrices. Every thread must call it.
+INFER_PRIVATE operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices);
+
+// Makes a tile current, for matrices with `n_in` inputs. With `at_columns`, each choice's input
+// starts at its column.
+INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
+                                 bool at_columns);
+
+// sums = one panel times the current tile
+INFER_PRIVATE void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens,
+                                float *sums);
+
+// Tile `index` of `n` tokens, which are cut into tiles of even size.
+INFER_PRIVATE token_tile cpu_cut_tile(const choice *choices, int n, int index);
+INFER_PRIVATE void cpu_project(const cpu_job *j);
+
+// ---- experts.c
+
+INFER_PRIVATE void cpu_expand(const cpu_job *j);
+INFER_PRIVATE void cpu_combine(const cpu_job *j);
+
+// ---- attention.c
+
+INFER_PRIVATE uint64_t cpu_kv_bytes(const attention *a, int n_ctx);
+INFER_PRIVATE int cpu_partial_floats(const attention *a);
+INFER_PRIVATE void cpu_set_rotations(const cpu_job *j);
+INFER_PRIVATE void cpu_cache(const cpu_job *j);
+INFER_PRIVATE void cpu_attend(const cpu_job *j);
+
+// ---- delta_net.c
+
+INFER_PRIVATE uint64_t cpu_recurrent_bytes(const delta_net *d);
+INFER_PRIVATE void cpu_convolve(const cpu_job *j);
+INFER_PRIVATE void cpu_recur(const cpu_job *j);
+
+#endif
+
+// A partial result is the weighted values, padded to whole panels, then these.
+enum { PARTIAL_MAX, PARTIAL_SUM };
+enum { ATTENTION_SCORE_STRIDE = KV_CHUNK + 16 };
+
+// Queries are numbered row by row within one KV head, and a block is a run of them in one span.
+typedef struct query_block {
+    int kv_head, first, n;
+} query_block;
+
+static int attention_values(const attention *a) { return round_up(a->value_size, PANEL_ROWS); }
+static int attention_group(const attention *a) { return a->n_heads / a->n_kv_heads; }
+
+static size_t attention_chunk_halves(const attention *a) {
+    return (size_t)KV_CHUNK * (size_t)(a->key_size + attention_values(a));
+}
+
+int cpu_partial_floats(const attention *a) { return attention_values(a) + 16; }
+
+uint64_t cpu_kv_bytes(const attention *a, int n_ctx) {
+    uint64_t n_chunks = (uint64_t)divide_up(n_ctx, KV_CHUNK) * (uint64_t)a->n_kv_heads;
+    return n_chunks * attention_chunk_halves(a) * sizeof(uint16_t);
+}
+
+static uint16_t *attention_chunk(const cpu_job *j, int span, int chunk, int kv_head) {
+    const attention *a = &j->op->block->attention;
+    size_t index = (size_t)chunk * (size_t)a->n_kv_heads + (size_t)kv_head;
+    return (uint16_t *)job_state(j, span) + index * attention_chunk_halves(a);
+}
+
+// ---- Filling the cache
+
+void cpu_set_rotations(const cpu_job *j) {
+    const rope *r = &j->cpu->net->rope;
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        float *to = j->cpu->rotations + (size_t)row * 2 * (size_t)r->n_pairs;
+        for (int i = 0; i < r->n_pairs; i++) {
+            double angle = j->cpu->rows[row].position * r->frequencies[i];
+            *to++ = (float)(r->magnitude * cos(angle));
+            *to++ = (float)(r->magnitude * sin(angle));
+        }
+    }
+}
+
+// Norms and rotates one head into the workspace. Products of floats are exact as doubles, so it
+// makes no difference whether the compiler fuses them.
+static float *attention_rotate(const cpu_job *j, const float *x, const weight *norm, int row) {
+    const rope *r = &j->cpu->net->rope;
+    const float *turn = j->cpu->rotations + (size_t)row * 2 * (size_t)r->n_pairs;
+    float *head = memcpy(j->ws->head, x, (size_t)j->op->block->attention.key_size * sizeof *x);
+    if (norm) job_rms_norm(j, head, head, norm);
+    int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
+    for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
+        double first = head[i], second = head[i + apart];
+        head[i] = (float)(first * turn[0] - second * turn[1]);
+        head[i + apart] = (float)(first * turn[1] + second * turn[0]);
+    }
+    return head;
+}
+
+static void attention_cache_row(const cpu_job *j, int row, int kv_head) {
+    const attention *a = &j->op->block->attention;
+    size_t key_size = (size_t)a->key_size, group = (size_t)attention_group(a);
+    float *q = job_row(j, j->op->in[0], row) + (size_t)kv_head * group * key_size;
+    for (size_t i = 0; i < group; i++, q += key_size) {
+        float *head = attention_rotate(j, q, a->q_norm, row);
+        j->kernels->scale(head, head, 1 / sqrtf((float)key_size), NULL,
+                          round_up(a->key_size, SUM_LANES));
+        memcpy(q, head, key_size * sizeof *q);
+    }
+    struct row_place place = j->cpu->rows[row];
+    size_t at = (size_t)place.position % KV_CHUNK;
+    uint16_t *keys = attention_chunk(j, place.span, place.position / KV_CHUNK, kv_head);
+    uint16_t *values = keys + KV_CHUNK * key_size + at * PANEL_ROWS;
+    const float *k = job_row(j, j->op->in[1], row) + (size_t)kv_head * key_size;
+    const float *v = job_row(j, j->op->in[2], row) + (size_t)kv_head * (size_t)a->value_size;
+    k = attention_rotate(j, k, a->k_norm, row);
+    keys += at / PANEL_ROWS * PANEL_ROWS * key_size + at % PANEL_ROWS;
+    for (size_t i = 0; i < key_size; i++) keys[i * PANEL_ROWS] = half_from_float(k[i]);
+    for (size_t i = 0; i < (size_t)a->value_size; i++)
+        values[i / PANEL_ROWS * PANEL_ROWS * KV_CHUNK + i % PANEL_ROWS] = half_from_float(v[i]);
+}
+
+void cpu_cache(const cpu_job *j) {
+    int n_kv_heads = j->op->block->attention.n_kv_heads;
+    int n_runs = divide_up(j->n_rows, PANEL_ROWS); // neighbouring keys share cache lines
+    for (int task; (task = pool_next(j->thread, n_runs * n_kv_heads)) >= 0;) {
+        int first = task / n_kv_heads * PANEL_ROWS;
+        for (int row = first; row < min_int(first + PANEL_ROWS, j->n_rows); row++)
+            attention_cache_row(j, row, task % n_kv_heads);
+    }
+}
+
+// ---- Attending
+
+static struct row_place attention_place(const cpu_job *j, int query) {
+    return j->cpu->rows[query / attention_group(&j->op->block->attention)];
+}
+
+static int attention_chunks(const cpu_job *j, int query) {
+    return attention_place(j, query).position / KV_CHUNK + 1;
+}
+
+// A query's head in the op's input or output.
+static float *attention_head(const cpu_job *j, slice s, int kv_head, int query) {
+    const attention *a = &j->op->block->attention;
+    int group = attention_group(a), head = kv_head * group + query % group;
+    return job_row(j, s, query / group) + (size_t)head * (size_t)(s.width / a->n_heads);
+}
+
+// Writes a partial result for each query that sees the chunk, and returns the first of them.
+static int attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
+                                 size_t stride) {
+    const attention *a = &j->op->block->attention;
+    int skipped = 0, start = chunk * KV_CHUNK;
+    while (attention_chunks(j, b.first + skipped) <= chunk) skipped++;
+    struct row_place last = attention_place(j, b.first + b.n - 1);
+    int n_positions = min_int(last.position + 1 - start, KV_CHUNK);
+    const uint16_t *keys = attention_chunk(j, last.span, chunk, b.kv_head);
+    const uint16_t *values = keys + (size_t)KV_CHUNK * (size_t)a->key_size;
+    const float **inputs = j->ws->tile_floats;
+    product p = {format_find(FORMAT_F16), .n_in = a->key_size, .n_tokens = b.n - skipped,
+                 .floats = inputs, .out_stride = ATTENTION_SCORE_STRIDE};
+    partials += (size_t)skipped * stride;
+
+    for (int t = 0; t < p.n_tokens; t++)
+        inputs[t] = attention_head(j, j->op->in[0], b.kv_head, b.first + skipped + t);
+    for (int at = 0; at < n_positions; at += PANEL_ROWS) {
+        p.panel = (const uint8_t *)(keys + (size_t)at * (size_t)a->key_size);
+        p.out = j->ws->scores + at;
+        j->kernels->multiply(&p);
+    }
+    for (int t = 0; t < p.n_tokens; t++) {
+        float *scores = j->ws->scores + (size_t)t * ATTENTION_SCORE_STRIDE;
+        float *totals = partials + (size_t)t * stride + attention_values(a);
+        int n_seen = attention_place(j, b.first + skipped + t).position + 1 - start;
+        int n_padded = round_up(n_positions, SUM_LANES);
+        for (int at = n_seen; at < n_padded; at++) scores[at] = -INFINITY;
+        totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
+        inputs[t] = scores;
+    }
+    p.n_in = n_positions;
+    p.out_stride = stride;
+    for (int at = 0; at < a->value_size; at += PANEL_ROWS) {
+        p.panel = (const uint8_t *)(values + (size_t)at * KV_CHUNK);
+        p.out = partials + at;
+        j->kernels->multiply(&p);
+    }
+    return skipped;
+}
+
+static void attention_merge(const cpu_job *j, float *total, const float *next) {
+    int n = attention_values(&j->op->block->attention);
+    float max = fmaxf(total[n + PARTIAL_MAX], next[n + PARTIAL_MAX]);
+    float a = exponential(total[n + PARTIAL_MAX] - max),
+          b = exponential(next[n + PARTIAL_MAX] - max);
+    j->kernels->blend(total, a, next, b, n);
+    total[n + PARTIAL_SUM] = fused(b, next[n + PARTIAL_SUM], a * total[n + PARTIAL_SUM]);
+    total[n + PARTIAL_MAX] = max;
+}
+
+static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
+    const attention *a = &j->op->block->attention;
+    int n = attention_values(a);
+    j->kernels->scale(total, total, 1 / total[n + PARTIAL_SUM], NULL, n);
+    memcpy(attention_head(j, j->op->out[0], kv_head, query), total,
+           (size_t)a->value_size * sizeof *total);
+}
+
+static int attention_span_blocks(const cpu_job *j, int span) {
+    int n_queries = j->cpu->step->spans[span].n_rows * attention_group(&j->op->block->attention);
+    return divide_up(n_queries, QUERY_BLOCK);
+}
+
+// Each KV head has `n_blocks`. Later rows see more, so blocks from the two ends take turns.
+static query_block attention_block(const cpu_job *j, int index, int n_blocks) {
+    const step_span *spans = j->cpu->step->spans;
+    int group = attention_group(&j->op->block->attention), span = 0, first = 0;
+    int turn = index % n_blocks, at = turn % 2 ? turn / 2 : n_blocks - 1 - turn / 2;
+    for (; at >= attention_span_blocks(j, span); span++) {
+        at -= attention_span_blocks(j, span);
+        first += spans[span].n_rows * group;
+    }
+    return (query_block){index / n_blocks, first + at * QUERY_BLOCK,
+                         min_int(QUERY_BLOCK, spans[span].n_rows * group - at * QUERY_BLOCK)};
+}
+
+static void attention_by_block(const cpu_job *j, int n_blocks) {
+    const attention *a = &j->op->block->attention;
+    size_t size = (size_t)cpu_partial_floats(a);
+    float *totals = j->ws->partials[0], *next = j->ws->partials[1];
+    for (int task; (task = pool_next(j->thread, n_blocks * a->n_kv_heads)) >= 0;) {
+        query_block b = attention_block(j, task, n_blocks);
+        attention_weigh_chunk(j, b, 0, totals, size);
+        for (int chunk = 1; chunk < attention_chunks(j, b.first + b.n - 1); chunk++)
+            for (int t = attention_weigh_chunk(j, b, chunk, next, size); t < b.n; t++)
+                attention_merge(j, totals + (size_t)t * size, next + (size_t)t * size);
+        for (int t = 0; t < b.n; t++)
+            attention_finish(j, totals + (size_t)t * size, b.kv_head, b.first + t);
+    }
+}
+
+// The shared partials are [KV head][query][chunk].
+static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
+    const attention *a = &j->op->block->attention;
+    size_t size = (size_t)cpu_partial_floats(a), stride = (size_t)n_chunks * size;
+    int n_queries = j->n_rows * attention_group(a), n_all_blocks = n_blocks * a->n_kv_heads;
+    for (int task; (task = pool_next(j->thread, n_all_blocks * n_chunks)) >= 0;) {
+        query_block b = attention_block(j, task % n_all_blocks, n_blocks);
+        int chunk = task / n_all_blocks;
+        float *partials = j->cpu->partials + (size_t)(b.kv_head * n_queries + b.first) * stride;
+        if (chunk < attention_chunks(j, b.first + b.n - 1))
+            attention_weigh_chunk(j, b, chunk, partials + (size_t)chunk * size, stride);
+    }
+    pool_barrier(j->thread);
+    for (int task; (task = pool_next(j->thread, n_queries * a->n_kv_heads)) >= 0;) {
+        float *total = j->cpu->partials + (size_t)task * stride;
+        for (int chunk = 1; chunk < attention_chunks(j, task % n_queries); chunk++)
+            attention_merge(j, total, total + (size_t)chunk * size);
+        attention_finish(j, total, task / n_queries, task % n_queries);
+    }
+}
+
+void cpu_attend(const cpu_job *j) {
+    const attention *a = &j->op->block->attention;
+    int n_blocks = 0, n_chunks = 0;
+    for (int i = 0; i < j->cpu->step->n_spans; i++) {
+        const step_span *span = &j->cpu->step->spans[i];
+        n_blocks += attention_span_blocks(j, i);
+        n_chunks = max_int(n_chunks, divide_up(span->position + span->n_rows, KV_CHUNK));
+    }
+    size_t n_partials = (size_t)j->n_rows * (size_t)a->n_heads * (size_t)n_chunks;
+    bool few_tasks = n_blocks * a->n_kv_heads < 8 * j->thread->n_threads;
+    if (few_tasks && n_chunks > 1 &&
+        n_partials * (size_t)cpu_partial_floats(a) <= j->cpu->n_partial_floats)
+        attention_by_chunk(j, n_blocks, n_chunks);
+    else
+        attention_by_block(j, n_blocks);
+}
+
+// ==== src/cpu/avx2.c
+// avx2.c: the AVX2 tier: Haswell, Zen and later.
+
+// ==== src/cpu/simd.h
+// simd.h: what the SIMD kernels are written in. They exist once, in the simd_*.inc files, and each
+// tier includes them after defining the names below for its own instructions:
+//
+//   TIER(name), TIER_TARGET     its prefix, and the instructions that it may use
+//   TIER_DOT                    whether it has vec_dot
+//   LANES                       32-bit lanes in a vector
+//   FLOAT_TOKENS                tokens whose sums fit the registers, at two vectors each
+//   floats, words, ints         vector types, on which C's operators work
+//   the vec_ functions          what C has no operator for
+//
+// A compiler may fuse a product with a sum that follows it, so no kernel has that pattern unless
+// the product is exact.
+#ifndef INFER_SIMD_H
+#define INFER_SIMD_H
+
+
+#define SIMD static __attribute__((target(TIER_TARGET)))
+#define SIMD_INLINE SIMD inline __attribute__((always_inline))
+
+// Loops over registers. Their counts are constants once the kernel is inlined.
+#ifdef __clang__
+#define unrolled_for _Pragma("clang loop unroll(full)") for
+#else
+#define unrolled_for _Pragma("GCC unroll 32") for
+#endif
+
+#define vec_floats TIER(floats)
+#define vec_words TIER(words)
+#define vec_ints TIER(ints)
+
+#define vec_splat TIER(splat)
+#define vec_splat_word TIER(splat_word)
+#define vec_fma TIER(fma)
+#define vec_max TIER(max) // a > b ? a : b
+#define vec_min TIER(min) // a < b ? a : b
+#define vec_max_ints TIER(max_ints)
+#define vec_largest_int TIER(largest_int)       // of all lanes
+#define vec_load_halves TIER(load_halves)       // as floats
+#define vec_load_u16 TIER(load_u16)             // as words
+#define vec_store_bytes TIER(store_bytes)       // the low byte of each lane of a group
+#define vec_sum_bytes TIER(sum_bytes)           // of 16 signed bytes in memory
+#define vec_lookup TIER(lookup)                 // each byte indexes a table of 16
+#define vec_multiply_pairs TIER(multiply_pairs) // unsigned by signed bytes, summed in 16-bit pairs
+#define vec_add_pairs TIER(add_pairs)           // adds 16-bit lanes
+#define vec_widen_pairs TIER(widen_pairs)       // factor * the sum of a lane's two 16-bit halves
+#define vec_dot TIER(dot)                       // sum + unsigned by signed bytes in fours
+
+// Defined in the .inc files.
+#define vec_group TIER(group)
+#define vec_load TIER(load)
+#define vec_load_words TIER(load_words)
+#define vec_store TIER(store)
+
+// How far ahead of its reads a kernel asks for weights.
+enum { PREFETCH_BYTES = 4096 };
+
+#define SIMD_KERNELS(name, multiply)                                                               \
+    {                                                                                              \
+        name, multiply, TIER(quantize), TIER(sum_squares), TIER(scale), TIER(blend), TIER(gate),   \
+            TIER(softmax), TIER(convolve), TIER(recur)                                             \
+    }
+
+#endif
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TIER(name) avx2_##name
+#define TIER_TARGET "avx2,fma,f16c"
+#define TIER_DOT 0
+#define LANES 8
+#define FLOAT_TOKENS 6
+
+typedef float avx2_floats __attribute__((vector_size(32)));
+typedef uint32_t avx2_words __attribute__((vector_size(32)));
+typedef int32_t avx2_ints __attribute__((vector_size(32)));
+
+SIMD_INLINE vec_floats avx2_splat(float x) { return _mm256_set1_ps(x); }
+SIMD_INLINE vec_floats avx2_max(vec_floats a, vec_floats b) { return _mm256_max_ps(a, b); }
+SIMD_INLINE vec_floats avx2_min(vec_floats a, vec_floats b) { return _mm256_min_ps(a, b); }
+
+SIMD_INLINE vec_floats avx2_fma(vec_floats a, vec_floats b, vec_floats c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+SIMD_INLINE vec_words avx2_splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return (vec_words)_mm256_set1_epi32(word);
+}
+
+SIMD_INLINE vec_ints avx2_max_ints(vec_ints a, vec_ints b) {
+    return (vec_ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+SIMD_INLINE int avx2_largest_int(vec_ints v) {
+    v = avx2_max_ints(v, (vec_ints)_mm256_permute2x128_si256((__m256i)v, (__m256i)v, 1));
+    v = avx2_max_ints(v, (vec_ints)_mm256_shuffle_epi32((__m256i)v, 0x4e));
+    return avx2_max_ints(v, (vec_ints)_mm256_shuffle_epi32((__m256i)v, 0xb1))[0];
+}
+
+SIMD_INLINE vec_floats avx2_load_halves(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+SIMD_INLINE vec_words avx2_load_u16(const void *from) {
+    return (vec_words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
+
+// Packing works within 128-bit halves, so the words come out of order.
+SIMD_INLINE void avx2_store_bytes(void *to, const vec_words v[4]) {
+    __m256i first = _mm256_packus_epi32((__m256i)(v[0] & 255), (__m256i)(v[1] & 255));
+    __m256i second = _mm256_packus_epi32((__m256i)(v[2] & 255), (__m256i)(v[3] & 255));
+    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order));
+}
+
+SIMD_INLINE int avx2_sum_bytes(const void *from) {
+    __m128i raised = _mm_xor_si128(_mm_loadu_si128(from), _mm_set1_epi8(-128));
+    __m128i sums = _mm_sad_epu8(raised, _mm_setzero_si128());
+    return (int)(sums[0] + sums[1]) - 16 * 128;
+}
+
+SIMD_INLINE vec_words avx2_lookup(const void *table, vec_words indices) {
+    __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128(table));
+    return (vec_words)_mm256_shuffle_epi8(both, (__m256i)indices);
+}
+
+SIMD_INLINE vec_words avx2_multiply_pairs(vec_words codes, vec_words values) {
+    return (vec_words)_mm256_maddubs_epi16((__m256i)codes, (__m256i)values);
+}
+
+// The empty asm keeps a chain of these in order. Reassociated, its terms would spill.
+SIMD_INLINE vec_words avx2_add_pairs(vec_words a, vec_words b) {
+    __m256i sum = _mm256_add_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(sum));
+    return (vec_words)sum;
+}
+
+SIMD_INLINE vec_ints avx2_widen_pairs(vec_words pairs, short factor) {
+    return (vec_ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
+}
+
+
+// ==== src/cpu/simd_rows.inc
+// simd_rows.inc: the kernels that work along a row. Included once for each tier; see simd.h.
+
+SIMD_INLINE vec_floats TIER(load)(const void *from) {
+    vec_floats v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
+SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+SIMD_INLINE vec_floats TIER(exponential)(vec_floats x) {
+    static const float series[] = {EXP_SERIES};
+    x = vec_min(vec_splat(EXP_MAX), vec_max(vec_splat(EXP_MIN), x));
+    vec_floats rounded = vec_fma(x, vec_splat(EXP_LOG2_E), vec_splat(ROUNDER));
+    vec_floats n = rounded - ROUNDER, sum = vec_splat(series[0]);
+    vec_floats r = vec_fma(n, vec_splat(-EXP_LN2_LOW), vec_fma(n, vec_splat(-EXP_LN2_HIGH), x));
+    unrolled_for (int i = 1; i < COUNT_OF(series); i++) sum = vec_fma(sum, r, vec_splat(series[i]));
+    return sum * (vec_floats)(((vec_words)rounded + 127) << 23);
+}
+
+SIMD_INLINE vec_floats TIER(times_sigmoid)(vec_floats x, vec_floats gate) {
+    return x / (1 + TIER(exponential)(-gate));
+}
+
+SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups) {
+    for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
+        vec_ints largest = {0};
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+            largest = vec_max_ints(largest, (vec_ints)vec_load(x + i) & INT32_MAX);
+        float factor = kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)));
+        vec_words rounded[GROUP / LANES];
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+            rounded[i / LANES] =
+                (vec_words)vec_fma(vec_load(x + i), vec_splat(factor), vec_splat(ROUNDER));
+        vec_store_bytes(g->values, rounded);
+        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16));
+    }
+}
+
+SIMD float TIER(sum_squares)(const float *x, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    int i = 0;
+    for (; i + SUM_LANES <= n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            vec_floats v = vec_load(x + i + part);
+            sums[part / LANES] = vec_fma(v, v, sums[part / LANES]);
+        }
+    }
+    float lanes[SUM_LANES];
+    memcpy(lanes, sums, sizeof lanes);
+    for (; i < n; i++) lanes[i % SUM_LANES] = fused(x[i], x[i], lanes[i % SUM_LANES]);
+    return kernel_sum_lanes(lanes);
+}
+
+SIMD void TIER(scale)(float *out, const float *x, float factor, const float *weights, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i) * factor;
+        vec_store(out + i, weights ? v * vec_load(weights + i) : v);
+    }
+}
+
+SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
+}
+
+SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
+        vec_store(out + i, TIER(times_sigmoid)(silu ? v * gate : v, gate));
+    }
+}
+
+SIMD float TIER(softmax)(float *x, int n, float *max) {
+    float lanes[SUM_LANES], top = -INFINITY;
+    vec_floats tops = vec_splat(top), sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
+    vec_store(lanes, tops);
+    for (int i = 0; i < LANES; i++) top = lanes[i] > top ? lanes[i] : top;
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            vec_floats v = vec_load(x + i + part) - top;
+            v = (vec_floats)((vec_ints)TIER(exponential)(v) & ~(v < EXP_MIN));
+            vec_store(x + i + part, v);
+            sums[part / LANES] += v;
+        }
+    }
+    memcpy(lanes, sums, sizeof lanes);
+    *max = top;
+    return kernel_sum_lanes(lanes);
+}
+
+SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
+    for (int i = 0; i < n; i += LANES) {
+        float *older = history + i;
+        vec_floats sum = vec_load(taps[0] + i) * vec_load(older);
+        unrolled_for (int tap = 1; tap < CONV_TAPS; tap++) {
+            vec_floats input = vec_load(tap < CONV_TAPS - 1 ? older + n : x + i);
+            sum = vec_fma(vec_load(taps[tap] + i), input, sum);
+            vec_store(older, input);
+            older += n;
+        }
+        vec_store(x + i, TIER(times_sigmoid)(sum, sum));
+    }
+}
+
+// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in flight.
+SIMD void TIER(recur)(const delta_rule *d) {
+    const float *q = d->q, *k = d->k;
+    const size_t size = (size_t)d->size;
+    const vec_floats decay = vec_splat(d->decay);
+    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
+        float *state = d->state + j;
+        vec_floats seen[2][STATE_PARTS] = {{{0}}}, out[2][STATE_PARTS] = {{{0}}}, delta[2];
+        for (size_t first = 0; first < size; first += STATE_PARTS) {
+            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
+                size_t part = n / 2, v = n % 2, i = first + part;
+                vec_floats s = vec_load(state + i * STATE_SLICE + v * LANES);
+                seen[v][part] = vec_fma(s, vec_splat(k[i]), seen[v][part]);
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++) {
+            vec_floats total = (seen[v][0] + seen[v][1]) + (seen[v][2] + seen[v][3]);
+            delta[v] = d->beta * vec_fma(-decay, total, vec_load(d->v + j + v * LANES));
+        }
+        for (size_t first = 0; first < size; first += STATE_PARTS) {
+            unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
+                vec_floats key = vec_splat(k[first + part]), query = vec_splat(q[first + part]);
+                unrolled_for (size_t v = 0; v < 2; v++) {
+                    float *at = state + (first + part) * STATE_SLICE + v * LANES;
+                    vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                    vec_store(at, s);
+                    out[v][part] = vec_fma(s, query, out[v][part]);
+                }
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++)
+            vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
+    }
+}
+
+// ==== src/cpu/simd_unpack.inc
+// simd_unpack.inc: format_decode for a vector of a panel's rows. A lane holds a 32-bit word of its
+// row's block, so each step here is the scalar step on four codes at once. Included once for each
+// tier; see simd.h, and format.c for the layouts.
+
+typedef struct {
+    vec_words codes[GROUP / 4];
+    vec_floats scales[2], min;
+} vec_group;
+
+// `fields` is the start of a block in the panel, and `row` the first row of this vector.
+#define WORD(offset) vec_load_words(fields + (size_t)(offset)*PANEL_ROWS + row * 4)
+#define HALF_AT(offset) (fields + (size_t)(offset)*PANEL_ROWS + row * 2)
+#define HALF(offset) vec_load_halves(HALF_AT(offset))
+#define FLOATS(words) __builtin_convertvector((vec_ints)(words), vec_floats)
+#define BYTES(byte) ((byte)*0x01010101U)
+
+// Moves bit `from` of each word to bit `to`.
+SIMD_INLINE vec_words TIER(move_bit)(vec_words words, int from, int to) {
+    return from > to ? words >> (from - to) : words << (to - from);
+}
+
+SIMD_INLINE void TIER(unpack_nibbles)(vec_group *g, const uint8_t *fields, size_t row, int at) {
+    unrolled_for (int i = 0; i < 4; i++) {
+        g->codes[i] = WORD(at + 4 * i) & BYTES(15);
+        g->codes[i + 4] = WORD(at + 4 * i) >> 4 & BYTES(15);
+    }
+}
+
+SIMD_INLINE void TIER(unpack_iq4)(vec_group *g, const uint8_t *fields, size_t row, int at) {
+    static const uint8_t levels[] = {IQ4_LEVELS};
+    TIER(unpack_nibbles)(g, fields, row, at);
+    unrolled_for (int i = 0; i < 8; i++) g->codes[i] = vec_lookup(levels, g->codes[i]);
+}
+
+SIMD_INLINE void TIER(unpack_q4_q5)(vec_group *g, format f, const uint8_t *fields, size_t row) {
+    TIER(unpack_nibbles)(g, fields, row, f.block_bytes - 16);
+    // The product puts a copy of four bits every seven, which leaves one at bit 4 of each byte.
+    unrolled_for (int i = 0; i < 8; i++)
+        if (f.code_bits == 5)
+            g->codes[i] |= (WORD(f.head_bytes) >> 4 * i & 15) * 0x02040810 & BYTES(16);
+    if (f.has_min) g->min = HALF(2);
+}
+
+SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fields, size_t row,
+                                      int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        g->codes[i] = WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i) >> n % 2 * 4 & BYTES(15);
+        if (f.code_bits == 5) g->codes[i] |= TIER(move_bit)(WORD(16 + 4 * i), n, 4) & BYTES(16);
+    }
+    int shift = n % 4 * 8;
+    vec_words scale = WORD(4) >> shift, min = WORD(8) >> shift, low = WORD(12) >> shift;
+    scale = n < 4 ? scale & 63 : (low & 15) | (scale >> 2 & 48);
+    min = n < 4 ? min & 63 : (low >> 4 & 15) | (min >> 2 & 48);
+    g->scales[0] *= FLOATS(scale);
+    g->min = HALF(2) * FLOATS(-min);
+}
+
+SIMD_INLINE void TIER(unpack_q6k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words low = WORD(n / 4 * 64 + n % 2 * 32 + 4 * i) >> (n & 2) * 2;
+        vec_words high = TIER(move_bit)(WORD(128 + n / 4 * 32 + 4 * i), n % 4 * 2, 4);
+        g->codes[i] = (low & BYTES(15)) | (high & BYTES(48));
+    }
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words on_top = WORD(192 + n / 2 * 4) << (24 - n % 2 * 16 - half * 8);
+        g->scales[half] = HALF(208) * FLOATS((vec_ints)on_top >> 24);
+    }
+}
+
+SIMD_INLINE void TIER(unpack_iq4xs)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    vec_words low = WORD(4) >> 4 * n & 15, high = vec_load_u16(HALF_AT(2)) >> 2 * n & 3;
+    TIER(unpack_iq4)(g, fields, row, 8 + n * 16);
+    g->scales[0] *= FLOATS((low | high << 4) - 32);
+}
+
+SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, int index) {
+    vec_group g = {.scales = {HALF(0)}};
+    switch (f.id) {
+    case FORMAT_Q8_0:
+        unrolled_for (int i = 0; i < 8; i++) g.codes[i] = WORD(2 + 4 * i) ^ BYTES(128);
+        break;
+    case FORMAT_Q4_0:
+    case FORMAT_Q4_1:
+    case FORMAT_Q5_0:
+    case FORMAT_Q5_1: TIER(unpack_q4_q5)(&g, f, fields, row); break;
+    case FORMAT_Q4_K:
+    case FORMAT_Q5_K: TIER(unpack_q4k_q5k)(&g, f, fields, row, index); break;
+    case FORMAT_Q6_K: TIER(unpack_q6k)(&g, fields, row, index); break;
+    case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
+    case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
+    case FORMAT_F32:
+    case FORMAT_F16:
+    case FORMAT_BF16: break;
+    }
+    return g;
+}
+
+// One column of a panel of floats.
+SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size_t row) {
+    if (f.id == FORMAT_F16) return HALF(0);
+    return (vec_floats)(f.id == FORMAT_F32 ? WORD(0) : vec_load_u16(HALF_AT(0)) << 16);
+}
+
+#undef WORD
+#undef HALF_AT
+#undef HALF
+#undef FLOATS
+#undef BYTES
+
+
+// ==== src/cpu/simd_multiply.inc
+// simd_multiply.inc: a panel times any number of tokens. Included once for each tier; see simd.h.
+//
+// Quantized weights stay in registers: a group is unpacked once, then every token passes over it
+// and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
+// is unpacked twice or stored. `dot` says that the CPU has a byte dot-product instruction.
+
+// The integer products of codes [first, end) of `n_vectors` groups with `n_tokens` tokens.
+//
+// Without a dot instruction, products are summed in 16 bits first. A pair of them is at most
+// 2 * 127 * (2^bits - 1), so 8 pairs of 4-bit codes fit, 4 of 5-bit and 2 of 6-bit. Not even one
+// pair of 8-bit codes does, so their two nibbles are multiplied apart.
+SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, const vec_group *w,
+                                    int n_vectors, const activation_group *x, int n_tokens,
+                                    int first, int end) {
+    const bool split = f.code_bits == 8;
+    const int n_planes = dot ? 0 : 1 + split, run = split ? 8 : 8 >> (f.code_bits - 4);
+    vec_words pairs[4][2][2] = {{{{0}}}};
+    unrolled_for (int i = first; i < end; i++) {
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            vec_words values = vec_splat_word(x[t].values + (size_t)4 * i);
+            unrolled_for (int v = 0; v < n_vectors; v++) {
+#if TIER_DOT
+                if (dot) sums[t][v] = vec_dot(sums[t][v], w[v].codes[i], values);
+#endif
+                unrolled_for (int nibble = 0; nibble < n_planes; nibble++) {
+                    vec_words codes =
+                        split ? w[v].codes[i] >> 4 * nibble & 0x0f0f0f0f : w[v].codes[i];
+                    vec_words *sum = &pairs[t][v][nibble],
+                              added = vec_multiply_pairs(codes, values);
+                    *sum = i % run == 0 ? added : vec_add_pairs(*sum, added);
+                    if (i % run == run - 1) sums[t][v] += vec_widen_pairs(*sum, nibble ? 16 : 1);
+                }
+            }
+        }
+    }
+}
+
+SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool dot,
+                                 const vec_group *w, int n_vectors, const activation_group *x,
+                                 int n_tokens) {
+    const int n_parts = f.fine ? 2 : 1, steps = GROUP / 4 / n_parts;
+    unrolled_for (int part = 0; part < n_parts; part++) {
+        vec_ints sums[4][2];
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            // sum((code - zero) value) = sum(code value) - zero sum(value)
+            vec_ints offset = (vec_ints)vec_splat_word(&x[t].offsets[f.fine]);
+            if (part == 1) offset = (vec_ints)vec_splat_word(&x[t].offsets[0]) - offset;
+            offset = f.zero ? offset >> (7 - __builtin_ctz((unsigned)f.zero)) : (vec_ints){0};
+            unrolled_for (int v = 0; v < n_vectors; v++) sums[t][v] = offset;
+        }
+        const int first = part * steps;
+        TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps);
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            vec_floats scale = vec_splat(x[t].scale), x_sum = vec_splat(x[t].sum);
+            unrolled_for (int v = 0; v < n_vectors; v++) {
+                float *at = out + (size_t)t * out_stride + (size_t)v * LANES;
+                vec_floats sum = vec_fma(__builtin_convertvector(sums[t][v], vec_floats),
+                                         w[v].scales[part] * scale, vec_load(at));
+                vec_store(at,
+                          f.has_min && part == n_parts - 1 ? vec_fma(w[v].min, x_sum, sum) : sum);
+            }
+        }
+    }
+}
+
+// One group of the panel's columns. `single` says that there is one token.
+SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
+    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
+    const uint8_t *ahead =
+        p.panel + PREFETCH_BYTES + (size_t)(n_lines * index / n_groups) * CACHE_LINE;
+    unrolled_for (int line = 0; line < (n_lines + n_groups - 1) / n_groups; line++)
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
+    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
+        vec_group w[2];
+        unrolled_for (int v = 0; v < n_vectors; v++)
+            w[v] = TIER(unpack)(f, p.panel, row + (size_t)v * LANES, index);
+        const activation_group *x = p.groups, *end = x + (single ? 1 : p.n_tokens);
+        float *out = p.out + row;
+        for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
+            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast);
+        for (; x < end; x++, out += p.out_stride)
+            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1);
+    }
+}
+
+SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
+    const int n_groups = f.block_weights / GROUP;
+    for (int t = 0; t < p.n_tokens; t++) {
+        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
+            vec_store(p.out + (size_t)t * p.out_stride + row,
+                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
+    }
+    for (int at = 0; at < p.n_in; at += f.block_weights) {
+        if (p.n_tokens == 1) { // unpacking is most of the work, so its shifts should be constants
+            unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
+                TIER(multiply_group)(p, f, dot, true, i);
+        } else {
+            for (int i = 0; i < n_groups; i++, p.groups += p.n_tokens)
+                TIER(multiply_group)(p, f, dot, false, i);
+        }
+        p.panel += (size_t)f.block_bytes * PANEL_ROWS;
+    }
+}
+
+// Float weights need no unpacking, so here it is the sums that stay in registers.
+SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tokens) {
+    const int n_vectors = n_tokens <= 2 ? PANEL_ROWS / LANES : 2;
+    const size_t size = (size_t)f.block_bytes * PANEL_ROWS;
+    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
+        vec_floats sums[FLOAT_TOKENS][PANEL_ROWS / LANES], w[PANEL_ROWS / LANES];
+        const float *x[FLOAT_TOKENS];
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            x[t] = p.floats[first + t];
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                sums[t][v] = p.bias ? vec_load(p.bias + row + (size_t)v * LANES) : vec_splat(0);
+        }
+        const uint8_t *column = p.panel;
+        for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
+            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
+                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                unrolled_for (int v = 0; v < n_vectors; v++)
+                    sums[t][v] = vec_fma(w[v], vec_splat(x[t][i]), sums[t][v]);
+            }
+        }
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            float *out = p.out + (size_t)(first + t) * p.out_stride + row;
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                vec_store(out + (size_t)v * LANES, sums[t][v]);
+        }
+    }
+}
+
+SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
+    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
+        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
+            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+    }
+}
+
+// A function for each format, in which its fields are constants.
+#define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
+#define FLOAT_KERNEL(name, ...)                                                                    \
+    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
+        (void)dot;                                                                                 \
+        TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
+    }
+#define QUANTIZED_KERNEL(name, ...)                                                                \
+    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
+        if (TIER_DOT && dot)                                                                       \
+            TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
+        else                                                                                       \
+            TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), false);              \
+    }
+#define FORMAT_CASE(name, ...)                                                                     \
+    case FORMAT_##name: TIER(multiply_##name)(p, dot); break;
+
+FLOAT_FORMATS(FLOAT_KERNEL)
+QUANTIZED_FORMATS(QUANTIZED_KERNEL)
+
+SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
+    switch (p->format->id) { ALL_FORMATS(FORMAT_CASE) }
+}
+
+#undef FORMAT_CONSTANTS
+#undef FLOAT_KERNEL
+#undef QUANTIZED_KERNEL
+#undef FORMAT_CASE
+
+SIMD void avx2_multiply(const product *p) { avx2_multiply_any(p, false); }
+
+const kernels *avx2_kernels(void) {
+    static const kernels table = SIMD_KERNELS("avx2", avx2_multiply);
+    return &table;
+}
+
+#undef TIER
+#undef TIER_TARGET
+#undef TIER_DOT
+#undef LANES
+#undef FLOAT_TOKENS
+#endif
+
+// ==== src/cpu/avx512.c
+// avx512.c: the AVX-512 tier, with VNNI (Cascade Lake, Zen 4 and later) and without (Skylake).
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TIER(name) avx512_##name
+#define TIER_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+#define TIER_DOT 1
+#define LANES 16
+#define FLOAT_TOKENS 8
+
+typedef float avx512_floats __attribute__((vector_size(64)));
+typedef uint32_t avx512_words __attribute__((vector_size(64)));
+typedef int32_t avx512_ints __attribute__((vector_size(64)));
+
+SIMD_INLINE vec_floats avx512_splat(float x) { return _mm512_set1_ps(x); }
+SIMD_INLINE vec_floats avx512_max(vec_floats a, vec_floats b) { return _mm512_max_ps(a, b); }
+SIMD_INLINE vec_floats avx512_min(vec_floats a, vec_floats b) { return _mm512_min_ps(a, b); }
+
+SIMD_INLINE vec_floats avx512_fma(vec_floats a, vec_floats b, vec_floats c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+SIMD_INLINE vec_words avx512_splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return (vec_words)_mm512_set1_epi32(word);
+}
+
+SIMD_INLINE vec_ints avx512_max_ints(vec_ints a, vec_ints b) {
+    return (vec_ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+SIMD_INLINE int avx512_largest_int(vec_ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
+
+SIMD_INLINE vec_floats avx512_load_halves(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+SIMD_INLINE vec_words avx512_load_u16(const void *from) {
+    return (vec_words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
+SIMD_INLINE void avx512_store_bytes(void *to, const vec_words v[2]) {
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v[0]));
+    _mm_storeu_si128((__m128i *)to + 1, _mm512_cvtepi32_epi8((__m512i)v[1]));
+}
+
+SIMD_INLINE int avx512_sum_bytes(const void *from) {
+    __m128i raised = _mm_xor_si128(_mm_loadu_si128(from), _mm_set1_epi8(-128));
+    __m128i sums = _mm_sad_epu8(raised, _mm_setzero_si128());
+    return (int)(sums[0] + sums[1]) - 16 * 128;
+}
+
+SIMD_INLINE vec_words avx512_lookup(const void *table, vec_words indices) {
+    __m512i all = _mm512_broadcast_i32x4(_mm_loadu_si128(table));
+    return (vec_words)_mm512_shuffle_epi8(all, (__m512i)indices);
+}
+
+SIMD_INLINE vec_words avx512_multiply_pairs(vec_words codes, vec_words values) {
+    return (vec_words)_mm512_maddubs_epi16((__m512i)codes, (__m512i)values);
+}
+
+// The empty asm keeps a chain of these in order. Reassociated, its terms would spill.
+SIMD_INLINE vec_words avx512_add_pairs(vec_words a, vec_words b) {
+    __m512i sum = _mm512_add_epi16((__m512i)a, (__m512i)b);
+    __asm__("" : "+v"(sum));
+    return (vec_words)sum;
+}
+
+SIMD_INLINE vec_ints avx512_widen_pairs(vec_words pairs, short factor) {
+    return (vec_ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(factor));
+}
+
+// Assembly keeps VNNI out of TIER_TARGET, so that both kinds of CPU share all other code.
+SIMD_INLINE vec_ints avx512_dot(vec_ints sum, vec_words codes, vec_words values) {
+    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum) : "v"(codes), "v"(values));
+    return sum;
+}
+
+
+// ==== src/cpu/simd_rows.inc
+// simd_rows.inc: the kernels that work along a row. Included once for each tier; see simd.h.
+
+SIMD_INLINE vec_floats TIER(load)(const void *from) {
+    vec_floats v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
+SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+SIMD_INLINE vec_floats TIER(exponential)(vec_floats x) {
+    static const float series[] = {EXP_SERIES};
+    x = vec_min(vec_splat(EXP_MAX), vec_max(vec_splat(EXP_MIN), x));
+    vec_floats rounded = vec_fma(x, vec_splat(EXP_LOG2_E), vec_splat(ROUNDER));
+    vec_floats n = rounded - ROUNDER, sum = vec_splat(series[0]);
+    vec_floats r = vec_fma(n, vec_splat(-EXP_LN2_LOW), vec_fma(n, vec_splat(-EXP_LN2_HIGH), x));
+    unrolled_for (int i = 1; i < COUNT_OF(series); i++) sum = vec_fma(sum, r, vec_splat(series[i]));
+    return sum * (vec_floats)(((vec_words)rounded + 127) << 23);
+}
+
+SIMD_INLINE vec_floats TIER(times_sigmoid)(vec_floats x, vec_floats gate) {
+    return x / (1 + TIER(exponential)(-gate));
+}
+
+SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups) {
+    for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
+        vec_ints largest = {0};
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+            largest = vec_max_ints(largest, (vec_ints)vec_load(x + i) & INT32_MAX);
+        float factor = kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)));
+        vec_words rounded[GROUP / LANES];
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+            rounded[i / LANES] =
+                (vec_words)vec_fma(vec_load(x + i), vec_splat(factor), vec_splat(ROUNDER));
+        vec_store_bytes(g->values, rounded);
+        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16));
+    }
+}
+
+SIMD float TIER(sum_squares)(const float *x, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    int i = 0;
+    for (; i + SUM_LANES <= n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            vec_floats v = vec_load(x + i + part);
+            sums[part / LANES] = vec_fma(v, v, sums[part / LANES]);
+        }
+    }
+    float lanes[SUM_LANES];
+    memcpy(lanes, sums, sizeof lanes);
+    for (; i < n; i++) lanes[i % SUM_LANES] = fused(x[i], x[i], lanes[i % SUM_LANES]);
+    return kernel_sum_lanes(lanes);
+}
+
+SIMD void TIER(scale)(float *out, const float *x, float factor, const float *weights, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i) * factor;
+        vec_store(out + i, weights ? v * vec_load(weights + i) : v);
+    }
+}
+
+SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
+}
+
+SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
+        vec_store(out + i, TIER(times_sigmoid)(silu ? v * gate : v, gate));
+    }
+}
+
+SIMD float TIER(softmax)(float *x, int n, float *max) {
+    float lanes[SUM_LANES], top = -INFINITY;
+    vec_floats tops = vec_splat(top), sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
+    vec_store(lanes, tops);
+    for (int i = 0; i < LANES; i++) top = lanes[i] > top ? lanes[i] : top;
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            vec_floats v = vec_load(x + i + part) - top;
+            v = (vec_floats)((vec_ints)TIER(exponential)(v) & ~(v < EXP_MIN));
+            vec_store(x + i + part, v);
+            sums[part / LANES] += v;
+        }
+    }
+    memcpy(lanes, sums, sizeof lanes);
+    *max = top;
+    return kernel_sum_lanes(lanes);
+}
+
+SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
+    for (int i = 0; i < n; i += LANES) {
+        float *older = history + i;
+        vec_floats sum = vec_load(taps[0] + i) * vec_load(older);
+        unrolled_for (int tap = 1; tap < CONV_TAPS; tap++) {
+            vec_floats input = vec_load(tap < CONV_TAPS - 1 ? older + n : x + i);
+            sum = vec_fma(vec_load(taps[tap] + i), input, sum);
+            vec_store(older, input);
+            older += n;
+        }
+        vec_store(x + i, TIER(times_sigmoid)(sum, sum));
+    }
+}
+
+// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in flight.
+SIMD void TIER(recur)(const delta_rule *d) {
+    const float *q = d->q, *k = d->k;
+    const size_t size = (size_t)d->size;
+    const vec_floats decay = vec_splat(d->decay);
+    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
+        float *state = d->state + j;
+        vec_floats seen[2][STATE_PARTS] = {{{0}}}, out[2][STATE_PARTS] = {{{0}}}, delta[2];
+        for (size_t first = 0; first < size; first += STATE_PARTS) {
+            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
+                size_t part = n / 2, v = n % 2, i = first + part;
+                vec_floats s = vec_load(state + i * STATE_SLICE + v * LANES);
+                seen[v][part] = vec_fma(s, vec_splat(k[i]), seen[v][part]);
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++) {
+            vec_floats total = (seen[v][0] + seen[v][1]) + (seen[v][2] + seen[v][3]);
+            delta[v] = d->beta * vec_fma(-decay, total, vec_load(d->v + j + v * LANES));
+        }
+        for (size_t first = 0; first < size; first += STATE_PARTS) {
+            unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
+                vec_floats key = vec_splat(k[first + part]), query = vec_splat(q[first + part]);
+                unrolled_for (size_t v = 0; v < 2; v++) {
+                    float *at = state + (first + part) * STATE_SLICE + v * LANES;
+                    vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                    vec_store(at, s);
+                    out[v][part] = vec_fma(s, query, out[v][part]);
+                }
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++)
+            vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
+    }
+}
+
+// ==== src/cpu/simd_unpack.inc
+// simd_unpack.inc: format_decode for a vector of a panel's rows. A lane holds a 32-bit word of its
+// row's block, so each step here is the scalar step on four codes at once. Included once for each
+// tier; see simd.h, and format.c for the layouts.
+
+typedef struct {
+    vec_words codes[GROUP / 4];
+    vec_floats scales[2], min;
+} vec_group;
+
+// `fields` is the start of a block in the panel, and `row` the first row of this vector.
+#define WORD(offset) vec_load_words(fields + (size_t)(offset)*PANEL_ROWS + row * 4)
+#define HALF_AT(offset) (fields + (size_t)(offset)*PANEL_ROWS + row * 2)
+#define HALF(offset) vec_load_halves(HALF_AT(offset))
+#define FLOATS(words) __builtin_convertvector((vec_ints)(words), vec_floats)
+#define BYTES(byte) ((byte)*0x01010101U)
+
+// Moves bit `from` of each word to bit `to`.
+SIMD_INLINE vec_words TIER(move_bit)(vec_words words, int from, int to) {
+    return from > to ? words >> (from - to) : words << (to - from);
+}
+
+SIMD_INLINE void TIER(unpack_nibbles)(vec_group *g, const uint8_t *fields, size_t row, int at) {
+    unrolled_for (int i = 0; i < 4; i++) {
+        g->codes[i] = WORD(at + 4 * i) & BYTES(15);
+        g->codes[i + 4] = WORD(at + 4 * i) >> 4 & BYTES(15);
+    }
+}
+
+SIMD_INLINE void TIER(unpack_iq4)(vec_group *g, const uint8_t *fields, size_t row, int at) {
+    static const uint8_t levels[] = {IQ4_LEVELS};
+    TIER(unpack_nibbles)(g, fields, row, at);
+    unrolled_for (int i = 0; i < 8; i++) g->codes[i] = vec_lookup(levels, g->codes[i]);
+}
+
+SIMD_INLINE void TIER(unpack_q4_q5)(vec_group *g, format f, const uint8_t *fields, size_t row) {
+    TIER(unpack_nibbles)(g, fields, row, f.block_bytes - 16);
+    // The product puts a copy of four bits every seven, which leaves one at bit 4 of each byte.
+    unrolled_for (int i = 0; i < 8; i++)
+        if (f.code_bits == 5)
+            g->codes[i] |= (WORD(f.head_bytes) >> 4 * i & 15) * 0x02040810 & BYTES(16);
+    if (f.has_min) g->min = HALF(2);
+}
+
+SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fields, size_t row,
+                                      int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        g->codes[i] = WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i) >> n % 2 * 4 & BYTES(15);
+        if (f.code_bits == 5) g->codes[i] |= TIER(move_bit)(WORD(16 + 4 * i), n, 4) & BYTES(16);
+    }
+    int shift = n % 4 * 8;
+    vec_words scale = WORD(4) >> shift, min = WORD(8) >> shift, low = WORD(12) >> shift;
+    scale = n < 4 ? scale & 63 : (low & 15) | (scale >> 2 & 48);
+    min = n < 4 ? min & 63 : (low >> 4 & 15) | (min >> 2 & 48);
+    g->scales[0] *= FLOATS(scale);
+    g->min = HALF(2) * FLOATS(-min);
+}
+
+SIMD_INLINE void TIER(unpack_q6k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words low = WORD(n / 4 * 64 + n % 2 * 32 + 4 * i) >> (n & 2) * 2;
+        vec_words high = TIER(move_bit)(WORD(128 + n / 4 * 32 + 4 * i), n % 4 * 2, 4);
+        g->codes[i] = (low & BYTES(15)) | (high & BYTES(48));
+    }
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words on_top = WORD(192 + n / 2 * 4) << (24 - n % 2 * 16 - half * 8);
+        g->scales[half] = HALF(208) * FLOATS((vec_ints)on_top >> 24);
+    }
+}
+
+SIMD_INLINE void TIER(unpack_iq4xs)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    vec_words low = WORD(4) >> 4 * n & 15, high = vec_load_u16(HALF_AT(2)) >> 2 * n & 3;
+    TIER(unpack_iq4)(g, fields, row, 8 + n * 16);
+    g->scales[0] *= FLOATS((low | high << 4) - 32);
+}
+
+SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, int index) {
+    vec_group g = {.scales = {HALF(0)}};
+    switch (f.id) {
+    case FORMAT_Q8_0:
+        unrolled_for (int i = 0; i < 8; i++) g.codes[i] = WORD(2 + 4 * i) ^ BYTES(128);
+        break;
+    case FORMAT_Q4_0:
+    case FORMAT_Q4_1:
+    case FORMAT_Q5_0:
+    case FORMAT_Q5_1: TIER(unpack_q4_q5)(&g, f, fields, row); break;
+    case FORMAT_Q4_K:
+    case FORMAT_Q5_K: TIER(unpack_q4k_q5k)(&g, f, fields, row, index); break;
+    case FORMAT_Q6_K: TIER(unpack_q6k)(&g, fields, row, index); break;
+    case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
+    case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
+    case FORMAT_F32:
+    case FORMAT_F16:
+    case FORMAT_BF16: break;
+    }
+    return g;
+}
+
+// One column of a panel of floats.
+SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size_t row) {
+    if (f.id == FORMAT_F16) return HALF(0);
+    return (vec_floats)(f.id == FORMAT_F32 ? WORD(0) : vec_load_u16(HALF_AT(0)) << 16);
+}
+
+#undef WORD
+#undef HALF_AT
+#undef HALF
+#undef FLOATS
+#undef BYTES
+
+
+// ==== src/cpu/simd_multiply.inc
+// simd_multiply.inc: a panel times any number of tokens. Included once for each tier; see simd.h.
+//
+// Quantized weights stay in registers: a group is unpacked once, then every token passes over it
+// and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
+// is unpacked twice or stored. `dot` says that the CPU has a byte dot-product instruction.
+
+// The integer products of codes [first, end) of `n_vectors` groups with `n_tokens` tokens.
+//
+// Without a dot instruction, products are summed in 16 bits first. A pair of them is at most
+// 2 * 127 * (2^bits - 1), so 8 pairs of 4-bit codes fit, 4 of 5-bit and 2 of 6-bit. Not even one
+// pair of 8-bit codes does, so their two nibbles are multiplied apart.
+SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, const vec_group *w,
+                                    int n_vectors, const activation_group *x, int n_tokens,
+                                    int first, int end) {
+    const bool split = f.code_bits == 8;
+    const int n_planes = dot ? 0 : 1 + split, run = split ? 8 : 8 >> (f.code_bits - 4);
+    vec_words pairs[4][2][2] = {{{{0}}}};
+    unrolled_for (int i = first; i < end; i++) {
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            vec_words values = vec_splat_word(x[t].values + (size_t)4 * i);
+            unrolled_for (int v = 0; v < n_vectors; v++) {
+#if TIER_DOT
+                if (dot) sums[t][v] = vec_dot(sums[t][v], w[v].codes[i], values);
+#endif
+                unrolled_for (int nibble = 0; nibble < n_planes; nibble++) {
+                    vec_words codes =
+                        split ? w[v].codes[i] >> 4 * nibble & 0x0f0f0f0f : w[v].codes[i];
+                    vec_words *sum = &pairs[t][v][nibble],
+                              added = vec_multiply_pairs(codes, values);
+                    *sum = i % run == 0 ? added : vec_add_pairs(*sum, added);
+                    if (i % run == run - 1) sums[t][v] += vec_widen_pairs(*sum, nibble ? 16 : 1);
+                }
+            }
+        }
+    }
+}
+
+SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool dot,
+                                 const vec_group *w, int n_vectors, const activation_group *x,
+                                 int n_tokens) {
+    const int n_parts = f.fine ? 2 : 1, steps = GROUP / 4 / n_parts;
+    unrolled_for (int part = 0; part < n_parts; part++) {
+        vec_ints sums[4][2];
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            // sum((code - zero) value) = sum(code value) - zero sum(value)
+            vec_ints offset = (vec_ints)vec_splat_word(&x[t].offsets[f.fine]);
+            if (part == 1) offset = (vec_ints)vec_splat_word(&x[t].offsets[0]) - offset;
+            offset = f.zero ? offset >> (7 - __builtin_ctz((unsigned)f.zero)) : (vec_ints){0};
+            unrolled_for (int v = 0; v < n_vectors; v++) sums[t][v] = offset;
+        }
+        const int first = part * steps;
+        TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps);
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            vec_floats scale = vec_splat(x[t].scale), x_sum = vec_splat(x[t].sum);
+            unrolled_for (int v = 0; v < n_vectors; v++) {
+                float *at = out + (size_t)t * out_stride + (size_t)v * LANES;
+                vec_floats sum = vec_fma(__builtin_convertvector(sums[t][v], vec_floats),
+                                         w[v].scales[part] * scale, vec_load(at));
+                vec_store(at,
+                          f.has_min && part == n_parts - 1 ? vec_fma(w[v].min, x_sum, sum) : sum);
+            }
+        }
+    }
+}
+
+// One group of the panel's columns. `single` says that there is one token.
+SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
+    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
+    const uint8_t *ahead =
+        p.panel + PREFETCH_BYTES + (size_t)(n_lines * index / n_groups) * CACHE_LINE;
+    unrolled_for (int line = 0; line < (n_lines + n_groups - 1) / n_groups; line++)
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
+    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
+        vec_group w[2];
+        unrolled_for (int v = 0; v < n_vectors; v++)
+            w[v] = TIER(unpack)(f, p.panel, row + (size_t)v * LANES, index);
+        const activation_group *x = p.groups, *end = x + (single ? 1 : p.n_tokens);
+        float *out = p.out + row;
+        for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
+            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast);
+        for (; x < end; x++, out += p.out_stride)
+            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1);
+    }
+}
+
+SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
+    const int n_groups = f.block_weights / GROUP;
+    for (int t = 0; t < p.n_tokens; t++) {
+        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
+            vec_store(p.out + (size_t)t * p.out_stride + row,
+                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
+    }
+    for (int at = 0; at < p.n_in; at += f.block_weights) {
+        if (p.n_tokens == 1) { // unpacking is most of the work, so its shifts should be constants
+            unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
+                TIER(multiply_group)(p, f, dot, true, i);
+        } else {
+            for (int i = 0; i < n_groups; i++, p.groups += p.n_tokens)
+                TIER(multiply_group)(p, f, dot, false, i);
+        }
+        p.panel += (size_t)f.block_bytes * PANEL_ROWS;
+    }
+}
+
+// Float weights need no unpacking, so here it is the sums that stay in registers.
+SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tokens) {
+    const int n_vectors = n_tokens <= 2 ? PANEL_ROWS / LANES : 2;
+    const size_t size = (size_t)f.block_bytes * PANEL_ROWS;
+    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
+        vec_floats sums[FLOAT_TOKENS][PANEL_ROWS / LANES], w[PANEL_ROWS / LANES];
+        const float *x[FLOAT_TOKENS];
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            x[t] = p.floats[first + t];
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                sums[t][v] = p.bias ? vec_load(p.bias + row + (size_t)v * LANES) : vec_splat(0);
+        }
+        const uint8_t *column = p.panel;
+        for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
+            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
+                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                unrolled_for (int v = 0; v < n_vectors; v++)
+                    sums[t][v] = vec_fma(w[v], vec_splat(x[t][i]), sums[t][v]);
+            }
+        }
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            float *out = p.out + (size_t)(first + t) * p.out_stride + row;
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                vec_store(out + (size_t)v * LANES, sums[t][v]);
+        }
+    }
+}
+
+SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
+    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
+        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
+            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+    }
+}
+
+// A function for each format, in which its fields are constants.
+#define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
+#define FLOAT_KERNEL(name, ...)                                                                    \
+    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
+        (void)dot;                                                                                 \
+        TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
+    }
+#define QUANTIZED_KERNEL(name, ...)                                                                \
+    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
+        if (TIER_DOT && dot)                                                                       \
+            TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
+        else                                                                                       \
+            TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), false);              \
+    }
+#define FORMAT_CASE(name, ...)                                                                     \
+    case FORMAT_##name: TIER(multiply_##name)(p, dot); break;
+
+FLOAT_FORMATS(FLOAT_KERNEL)
+QUANTIZED_FORMATS(QUANTIZED_KERNEL)
+
+SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
+    switch (p->format->id) { ALL_FORMATS(FORMAT_CASE) }
+}
+
+#undef FORMAT_CONSTANTS
+#undef FLOAT_KERNEL
+#undef QUANTIZED_KERNEL
+#undef FORMAT_CASE
+
+SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }
+SIMD void avx512_vnni_multiply(const product *p) { avx512_multiply_any(p, true); }
+
+const kernels *avx512_kernels(void) {
+    static const kernels table = SIMD_KERNELS("avx512", avx512_multiply);
+    return &table;
+}
+
+const kernels *avx512_vnni_kernels(void) {
+    static const kernels table = SIMD_KERNELS("avx512-vnni", avx512_vnni_multiply);
+    return &table;
+}
+
+#undef TIER
+#undef TIER_TARGET
+#undef TIER_DOT
+#undef LANES
+#undef FLOAT_TOKENS
+#endif
+
+// ==== src/cpu/delta_net.c
+// delta_net.c: the gated delta net, token by token and in place, for prefill as for decode.
+// A block's state is its value heads' matrices, then the convolution's history of each q, k and v
+// head. The checkpoint is a second copy of all that.
+
+enum { DELTA_RUN = 32, DELTA_AHEAD = 4 }; // rows that a slice takes at a time; rows to prefetch
+
+static int delta_heads(const delta_net *d) { return 2 * d->n_key_heads + d->n_value_heads; }
+
+static size_t delta_matrix_floats(const delta_net *d) {
+    return (size_t)d->n_value_heads * (size_t)d->head_size * (size_t)d->head_size;
+}
+
+static size_t delta_state_floats(const delta_net *d) {
+    return delta_matrix_floats(d) + (size_t)delta_heads(d) * (CONV_TAPS - 1) * (size_t)d->head_size;
+}
+
+uint64_t cpu_recurrent_bytes(const delta_net *d) {
+    return 2 * (uint64_t)delta_state_floats(d) * sizeof(float);
+}
+
+// Starts, restores or checkpoints a part of the state, if that is due before row `at` of the span.
+static void delta_before_row(const delta_net *d, const step_span *span, int at, float *part,
+                             size_t n_floats) {
+    float *checkpoint = part + delta_state_floats(d);
+    if (at == 0 && span->position == 0)
+        memset(part, 0, n_floats * sizeof *part);
+    else if (at == 0 && span->restore)
+        memcpy(part, checkpoint, n_floats * sizeof *part);
+    if (at == span->checkpoint) memcpy(checkpoint, part, n_floats * sizeof *part);
+}
+
+static int delta_first_row(const cpu_job *j, int span) {
+    int row = 0;
+    for (int i = 0; i < span; i++) row += j->cpu->step->spans[i].n_rows;
+    return row;
+}
+
+static void delta_set_rates(const cpu_job *j, const delta_net *d, int row, int head) {
+    float *beta = job_row(j, j->op->in[3], row) + head,
+          *alpha = job_row(j, j->op->in[4], row) + head;
+    float x = *alpha + job_vector(j, d->alpha_bias)[head];
+    float softplus = x > 20 ? x : (float)log1p((double)exponential(x));
+    *beta = times_sigmoid(1, *beta);
+    *alpha = exponential(job_vector(j, d->decay_rate)[head] * softplus);
+}
+
+// `head` counts the q heads, then the k heads, then the v heads.
+static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_index, int head) {
+    const step_span *span = &j->cpu->step->spans[span_index];
+    int n = d->head_size, first = delta_first_row(j, span_index);
+    size_t column = (size_t)head * (size_t)n, history_floats = (size_t)(CONV_TAPS - 1) * (size_t)n;
+    float *history =
+        (float *)job_state(j, span_index) + delta_matrix_floats(d) + (size_t)head * history_floats;
+    const float *taps[CONV_TAPS];
+    for (int i = 0; i < CONV_TAPS; i++) taps[i] = job_vector(j, d->taps[i]) + column;
+    float length = head < d->n_key_heads ? 1 / sqrtf((float)n) : 1;
+    for (int at = 0; at < span->n_rows; at++) {
+        float *x = job_row(j, j->op->in[0], first + at) + column;
+        if (at + DELTA_AHEAD < span->n_rows)
+            prefetch_floats(job_row(j, j->op->in[0], first + at + DELTA_AHEAD) + column, n);
+        delta_before_row(d, span, at, history, history_floats);
+        j->kernels->convolve(x, history, taps, n);
+        if (head < 2 * d->n_key_heads)
+            j->kernels->scale(x, x, length / sqrtf(j->kernels->sum_squares(x, n) + 1e-6F), NULL, n);
+    }
+}
+
+void cpu_convolve(const cpu_job *j) {
+    const delta_net *d = &j->op->block->delta_net;
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
+        for (int head = 0; head < d->n_value_heads; head++) delta_set_rates(j, d, row, head);
+    for (int task; (task = pool_next(j->thread, j->cpu->step->n_spans * delta_heads(d))) >= 0;)
+        delta_convolve_head(j, d, task / delta_heads(d), task % delta_heads(d));
+}
+
+// Advances one slice, counted across the heads, over rows [from, to) of a span.
+static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, int index, int from,
+                          int to) {
+    const step_span *span = &j->cpu->step->spans[span_index];
+    const slice *in = j->op->in;
+    int n = d->head_size, head = index * STATE_SLICE / n, first = delta_first_row(j, span_index);
+    int key_head = d->tiled ? head % d->n_key_heads : head / (d->n_value_heads / d->n_key_heads);
+    size_t keys = (size_t)key_head * (size_t)n, values = (size_t)index * STATE_SLICE;
+    float *state = (float *)job_state(j, span_index) + values * (size_t)n;
+    for (int at = from; at < to; at++) {
+        int row = first + at, ahead = row + DELTA_AHEAD;
+        if (at + DELTA_AHEAD < span->n_rows) {
+            prefetch_floats(job_row(j, in[0], ahead) + keys, n);
+            prefetch_floats(job_row(j, in[1], ahead) + keys, n);
+            prefetch_floats(job_row(j, in[2], ahead) + values, STATE_SLICE);
+            prefetch_floats(job_row(j, in[3], ahead) + head, 1);
+            prefetch_floats(job_row(j, in[4], ahead) + head, 1);
+        }
+        delta_before_row(d, span, at, state, (size_t)n * STATE_SLICE);
+        j->kernels->recur(&(delta_rule){
+            .state = state,
+            .q = job_row(j, in[0], row) + keys,
+            .k = job_row(j, in[1], row) + keys,
+            .v = job_row(j, in[2], row) + values,
+            .beta = job_row(j, in[3], row)[head],
+            .decay = job_row(j, in[4], row)[head],
+            .size = n,
+            .out = job_row(j, j->op->out[0], row) + values,
+        });
+    }
+}
+
+// A task is a whole head, whose slices share their q and k, unless that would leave threads idle.
+void cpu_recur(const cpu_job *j) {
+    const delta_net *d = &j->op->block->delta_net;
+    const step *s = j->cpu->step;
+    int per_head = d->head_size / STATE_SLICE;
+    int per_task = d->n_value_heads >= 4 * j->thread->n_threads ? per_head : 1;
+    int per_span = d->n_value_heads * per_head / per_task;
+    for (int task; (task = pool_next(j->thread, s->n_spans * per_span)) >= 0;) {
+        int span = task / per_span, first = task % per_span * per_task,
+            n_rows = s->spans[span].n_rows;
+        for (int from = 0; from < n_rows; from += DELTA_RUN)
+            for (int i = first; i < first + per_task; i++)
+                delta_advance(j, d, span, i, from, min_int(from + DELTA_RUN, n_rows));
+    }
+}
+
+// ==== src/cpu/device.c
+// device.c: the CPU as a device: its sessions, and the loop that runs a plan's ops on all threads.
+
+enum { CPU_BATCH_ROWS = 16 }; // from here on a step is bound by arithmetic, not by memory
+
+// A decaying recurrent state passes through denormals, on which x86 is a hundred times slower.
+// Setting the whole mode also keeps the host's rounding and traps out of the results.
+#ifdef __x86_64__
+enum { CPU_FLUSH_TO_ZERO = 0x9fc0 };
+
+static uint64_t cpu_swap_float_mode(uint64_t mode) {
+    uint32_t before = 0, after = (uint32_t)mode;
+    __asm__ volatile("stmxcsr %0\n\tldmxcsr %1" : "=m"(before) : "m"(after) : "memory");
+    return before;
+}
+#else
+enum { CPU_FLUSH_TO_ZERO = 0 };
+
+static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
+#endif
+
+static void cpu_select(const cpu_job *j) {
+    const step *s = j->cpu->step;
+    slice x = j->op->in[0];
+    for (int i = 0, to = 0, end = 0; i < s->n_spans && j->thread->index == 0; i++) {
+        end += s->spans[i].n_rows;
+        for (int from = end - s->spans[i].n_outputs; from < end; from++, to++)
+            if (from != to)
+                memcpy(job_row(j, x, to), job_row(j, x, from), (size_t)x.width * sizeof(float));
+    }
+}
+
+static void cpu_hidden(const cpu_job *j) {
+    float *normed = j->ws->prepared.floats;
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        if (!j->cpu->step->hidden[row]) continue;
+        job_rms_norm(j, normed, job_row(j, j->op->in[0], row), j->op->norm);
+        memcpy(j->cpu->step->hidden[row], normed, (size_t)j->op->in[0].width * sizeof *normed);
+    }
+}
+
+static void cpu_run_op(const cpu_job *j) {
+    switch (j->op->kind) {
+    case OP_EMBED: cpu_embed(j); break;
+    case OP_PROJECT: cpu_project(j); break;
+    case OP_CACHE: cpu_cache(j); break;
+    case OP_ATTEND: cpu_attend(j); break;
+    case OP_CONVOLVE: cpu_convolve(j); break;
+    case OP_RECUR: cpu_recur(j); break;
+    case OP_EXPAND: cpu_expand(j); break;
+    case OP_COMBINE: cpu_combine(j); break;
+    case OP_SELECT: cpu_select(j); break;
+    case OP_HIDDEN: cpu_hidden(j); break;
+    }
+}
+
+static void cpu_run_ops(pool_thread *thread, void *context) {
+    const cpu *c = context;
+    const plan *p = c->config.plan;
+    const op *first = p->ops + p->first_op[c->range.first],
+             *end = p->ops + p->first_op[c->range.end];
+    uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
+    cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
+    if (!first->outputs_only) cpu_set_rotations(&j); // no block starts with an op that needs them
+    for (; j.op < end; j.op++) {
+        j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
+        if (j.n_rows == 0) break;
+        if (j.op > first) pool_barrier(thread);
+        cpu_run_op(&j);
+    }
+    cpu_swap_float_mode(host_mode);
+}
+
+static cpu_session **cpu_find_session(cpu *c, int id) {
+    cpu_session **link = &c->sessions;
+    while (*link && (*link)->id != id) link = &(*link)->next;
+    return link;
+}
+
+// Between ranges of blocks, the rows travel packed.
+static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
+    size_t width = (size_t)c->net->width, size = width * sizeof(float);
+    if (boundary == 0 || boundary == c->net->n_blocks) return;
+    for (int row = 0; row < step_rows_at(s, c->config.plan, boundary); row++) {
+        float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];
+        float *theirs = s->residual + (size_t)row * width;
+        memcpy(inward ? ours : theirs, inward ? theirs : ours, size);
+    }
+}
+
+static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
+    cpu *c = (cpu *)d;
+    for (int i = 0, row = 0; i < s->n_spans; i++) {
+        c->span_sessions[i] = *cpu_find_session(c, s->spans[i].session);
+        if (!c->span_sessions[i])
+            return FAIL(err, INFER_ERROR_ARGUMENT, "session %d is not open", s->spans[i].session);
+        for (int at = 0; at < s->spans[i].n_rows; at++)
+            c->rows[row++] = (struct row_place){i, s->spans[i].position + at};
+    }
+    c->step = s;
+    c->range = blocks;
+    cpu_copy_residual(c, s, blocks.first, true);
+    pool_run(c->pool, s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch,
+             cpu_run_ops, c);
+    cpu_copy_residual(c, s, blocks.end, false);
+    return true;
+}
+
+static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
+    cpu *c = (cpu *)d;
+    arena a = {.allocator = c->config.allocator};
+    cpu_session *s = arena_alloc(&a, 1, sizeof *s, err);
+    if (!s) return false;
+    *s = (cpu_session){.next = c->sessions, .id = id, .arena = a};
+    if (!cpu_allocate_states(c, s, n_ctx, err)) {
+        arena_free(&s->arena);
+        return false;
+    }
+    c->sessions = s;
+    return true;
+}
+
+static void cpu_close_session(device *d, int id) {
+    cpu_session **link = cpu_find_session((cpu *)d, id), *s = *link;
+    if (!s) return;
+    *link = s->next;
+    arena_free(&s->arena);
+}
+
+static void cpu_free(device *d) {
+    cpu *c = (cpu *)d;
+    while (c->sessions) cpu_close_session(d, c->sessions->id);
+    pool_stop(c->pool);
+    arena_free(&c->arena);
+}
+
+device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
+    arena a = {.allocator = config->allocator};
+    cpu *c = arena_alloc(&a, 1, sizeof *c, err);
+    if (!c) return NULL;
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_free},
+               .config = *config,
+               .net = config->plan->net,
+               .kernels = config->kernels,
+               .arena = a};
+    c->pool = pool_new(max_int(config->n_threads, config->n_threads_batch), config->crowded,
+                       &c->arena, err);
+    if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
+    cpu_free(&c->device);
+    return NULL;
+}
+
+// ==== src/cpu/experts.c
+// experts.c: feed-forward blocks. Tokens are sorted by expert, so each expert is read once for all
+// the tokens that chose it. The dense branch is one more expert, which every token chooses.
+
+static int experts_per_row(const feed_forward *f) {
+    return f->n_used + (f->dense.up.matrix != NULL);
+}
+
+// A softmax that is renormalised over the chosen experts is a softmax of their scores alone.
+static void experts_choose(const cpu_job *j, const feed_forward *f, int row, choice *chosen) {
+    const float *scores = job_row(j, j->op->in[2], row);
+    for (int expert = 0, n = 0; expert < f->n_experts; expert++) {
+        float score = scores[expert];
+        if (n == f->n_used && !(score > chosen[n - 1].weight)) continue;
+        int at = n < f->n_used ? n++ : n - 1;
+        for (; at > 0 && score > chosen[at - 1].weight; at--) chosen[at] = chosen[at - 1];
+        chosen[at] = (choice){.row = row, .expert = expert, .weight = score};
+    }
+    float sum = 0, top = f->n_used ? chosen[0].weight : 0;
+    for (int i = 0; i < f->n_used; i++)
+        sum += chosen[i].weight = exponential(chosen[i].weight - top);
+    for (int i = 0; i < f->n_used; i++) {
+        chosen[i].weight *= f->routed_scale / sum;
+        chosen[i].column = plan_expert_column(f, i);
+    }
+    if (!f->dense.up.matrix) return;
+    float gate = f->dense_gate.matrix ? times_sigmoid(1, *job_row(j, j->op->in[3], row)) : 1;
+    chosen[f->n_used] = (choice){.row = row, .expert = f->n_experts, .weight = gate};
+}
+
+// A counting sort into tiles. It is so quick that each thread makes its own.
+static void experts_sort(workspace *ws, const choice *choices, int n_choices, int n_experts) {
+    int *ends = ws->expert_ends;
+    memset(ends, 0, ((size_t)n_experts + 2) * sizeof *ends);
+    for (int i = 0; i < n_choices; i++) ends[choices[i].expert + 1]++;
+    for (int e = 0; e < n_experts; e++) ends[e + 1] += ends[e];
+    for (int i = 0; i < n_choices; i++) ws->sorted[ends[choices[i].expert]++] = choices[i];
+    ws->n_tiles = 0;
+    for (int e = 0, first = 0; e <= n_experts; first = ends[e++]) {
+        ws->n_routed_tiles = ws->n_tiles;
+        for (int i = 0, n = ends[e] - first; i * TILE_TOKENS < n; i++)
+            ws->tiles[ws->n_tiles++] = cpu_cut_tile(ws->sorted + first, n, i);
+    }
+}
+
+static int experts_panels(const glu *g) {
+    return g->up.matrix ? divide_up(g->up.matrix->n_out, PANEL_ROWS) : 0;
+}
+
+static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int panel,
+                                 token_tile tile) {
+    float *gates = j->ws->sums[0], *values = j->ws->sums[1];
+    cpu_multiply(j, g->gate, expert, panel, tile.n, gates);
+    cpu_multiply(j, g->up, expert, panel, tile.n, values);
+    for (int t = 0; t < tile.n; t++, gates += PANEL_ROWS, values += PANEL_ROWS) {
+        float *out = job_row(j, j->op->out[0], tile.choices[t].row) + tile.choices[t].column;
+        j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, true, PANEL_ROWS);
+    }
+}
+
+void cpu_expand(const cpu_job *j) {
+    const feed_forward *f = &j->op->block->feed_forward;
+    workspace *ws = j->ws;
+    bool few = j->n_rows <= FEW_ROWS;
+    choice *choices = few ? ws->choices : j->cpu->choices;
+    int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
+    for (int row = first; row < end; row++)
+        experts_choose(j, f, row, choices + (size_t)row * (size_t)experts_per_row(f));
+    const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices)); // its barrier covers the choices too
+    experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
+
+    int n_routed = ws->n_routed_tiles * experts_panels(&f->routed), loaded = -1;
+    int n_dense = (ws->n_tiles - ws->n_routed_tiles) * experts_panels(&f->dense);
+    for (int task; (task = pool_next(j->thread, n_routed + n_dense)) >= 0;) {
+        bool routed = task < n_routed;
+        const glu *g = routed ? &f->routed : &f->dense;
+        int within = routed ? task : task - n_routed, n_panels = max_int(experts_panels(g), 1);
+        int index = (routed ? 0 : ws->n_routed_tiles) + within / n_panels;
+        token_tile tile = ws->tiles[index];
+        if (index != loaded) cpu_load_tile(j, &in, tile, j->op->in[0].width, false);
+        loaded = index;
+        experts_expand_panel(j, g, routed ? tile.choices->expert : 0, within % n_panels, tile);
+    }
+}
+
+// A task owns some columns of the residual and adds every expert to them in turn, so the order of
+// the sum is fixed and no second pass is needed.
+void cpu_combine(const cpu_job *j) {
+    const feed_forward *f = &j->op->block->feed_forward;
+    const workspace *ws = j->ws;
+    const linear matrices[] = {f->dense.down, f->routed.down};
+    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
+    int n_panels = divide_up(j->op->out[0].width, PANEL_ROWS);
+    int n_tasks = min_int(n_panels, 2 * j->thread->n_threads);
+    for (int task; (task = pool_next(j->thread, n_tasks)) >= 0;) {
+        for (int i = 0; i < ws->n_tiles; i++) {
+            token_tile tile = ws->tiles[i];
+            bool routed = i < ws->n_routed_tiles;
+            linear down = routed ? f->routed.down : f->dense.down;
+            operand used = in;
+            if (!down.matrix->tensor->format->code_bits) used.groups = NULL;
+            cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
+            for (int p = n_panels * task / n_tasks; p < n_panels * (task + 1) / n_tasks; p++) {
+                cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
+                for (int t = 0; t < tile.n; t++) {
+                    float *out = job_row(j, j->op->out[0], tile.choices[t].row);
+                    j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
+                                      ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
+                                      PANEL_ROWS);
+                }
+            }
+        }
+    }
+}
+
+// ==== src/cpu/kernels.c
+// kernels.c: chooses the kernel tier.
+
+enum { KERNELS_MAX_TIERS = 3 };
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// A tier needs its instructions, and an operating system that saves its registers.
+static int kernels_list_simd(const kernels **tiers) {
+    unsigned a = 0, b = 0, c = 0, d = 0, saved = 0;
+    const unsigned basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
+    const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basics) != basics) return 0;
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if ((saved & 0x06) != 0x06 || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
+        return 0;
+    tiers[0] = avx2_kernels();
+    if ((saved & 0xe0) != 0xe0 || (b & avx512) != avx512) return 1;
+    tiers[1] = c & bit_AVX512VNNI ? avx512_vnni_kernels() : avx512_kernels();
+    return 2;
+}
+#else
+static int kernels_list_simd(const kernels **tiers) {
+    (void)tiers;
+    return 0;
+}
+#endif
+
+const kernels *kernels_find(const char *isa, infer_error *err) {
+    const kernels *tiers[KERNELS_MAX_TIERS] = {scalar_kernels()};
+    int n_tiers = 1 + kernels_list_simd(tiers + 1);
+    if (!isa) return tiers[n_tiers - 1];
+    char known[128] = "";
+    for (int i = 0; i < n_tiers; i++) {
+        text family = {tiers[i]->name, strcspn(tiers[i]->name, "-")}; // avx512-vnni is avx512
+        if (strcmp(isa, tiers[i]->name) == 0 || text_is(family, isa)) return tiers[i];
+        list_append(known, sizeof known, tiers[i]->name);
+    }
+    error_set(err, INFER_ERROR_UNSUPPORTED, "kernel tier '%.40s' is not one that this CPU runs: %s",
+              isa, known);
+    return NULL;
+}
+
+// ==== src/cpu/memory.c
+// memory.c: what the CPU device allocates. The budget is measured by the code that allocates.
+
+// Hands out memory from an arena, or with no arena only adds it up. Failure is sticky.
+typedef struct tally {
+    arena *arena;
+    infer_error *err;
+    uint64_t bytes;
+    bool failed;
+} tally;
+
+// The largest that each thing gets in the blocks that the device owns.
+typedef struct extents {
+    int n_in;        // of a matrix
+    int input_width; // of an op that multiplies
+    int float_width; // of one that norms or gates its input first
+    int n_experts, n_choices;
+    int head_size, partial_floats;
+    size_t row_partial_floats, staging_bytes;
+} extents;
+
+static void *memory_take(tally *t, uint64_t count, uint64_t size) {
+    t->bytes += count * size + (uint64_t)2 * CACHE_LINE;
+    if (!t->arena || t->failed) return NULL;
+    void *memory = arena_reserve(t->arena, (size_t)count, (size_t)size, t->err);
+    t->failed = !memory;
+    if (memory) machine_prefer_huge_pages(memory, (size_t)(count * size));
+    return memory;
+}
+
+// An odd number of cache lines, so that a column does not fall into one cache set.
+static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
+
+static void memory_extend_by_op(extents *e, const op *o) {
+    if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
+        e->input_width = max_int(e->input_width, o->in[0].width);
+    if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
+    if (o->kind == OP_EXPAND) {
+        e->n_experts = max_int(e->n_experts, o->block->feed_forward.n_experts + 1);
+        e->n_choices = max_int(e->n_choices, o->block->feed_forward.n_used + 1);
+    }
+    if (o->kind == OP_ATTEND) {
+        const attention *a = &o->block->attention;
+        e->head_size = max_int(e->head_size, a->key_size);
+        e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
+        e->row_partial_floats =
+            max_u64(e->row_partial_floats, (size_t)a->n_heads * (size_t)cpu_partial_floats(a));
+    }
+}
+
+static extents memory_extents(const cpu_config *config) {
+    const plan *p = config->plan;
+    extents e = {0};
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+        if (config->blocks[o->block - p->net->blocks]) memory_extend_by_op(&e, o);
+    for (const weight *w = p->net->weights; w < p->net->weights + p->net->n_weights; w++) {
+        if (!network_uses(p->net, config->blocks, w)) continue;
+        e.staging_bytes = max_u64(e.staging_bytes, cpu_staging_bytes(w));
+        if (w->tensor->format->code_bits) e.n_in = max_int(e.n_in, w->n_in);
+    }
+    return e;
+}
+
+static operand memory_operand(tally *t, const extents *e, int n_rows) {
+    operand o = {.float_stride = memory_stride(e->float_width),
+                 .group_stride = (size_t)divide_up(e->input_width, GROUP)};
+    o.floats = memory_take(t, (uint64_t)n_rows * o.float_stride, sizeof(float));
+    o.groups = memory_take(t, (uint64_t)n_rows * o.group_stride, sizeof *o.groups);
+    return o;
+}
+
+static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
+    uint64_t n_choices = (uint64_t)n_batch * (uint64_t)e->n_choices;
+    uint64_t tile_groups = (uint64_t)min_int(n_batch, TILE_TOKENS) * (uint64_t)(e->n_in / GROUP);
+    workspace ws = {.prepared = memory_operand(t, e, FEW_ROWS)};
+    ws.gathered = memory_take(t, tile_groups, sizeof *ws.gathered);
+    ws.staging = memory_take(t, e->staging_bytes, 1);
+    ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(choice));
+    ws.sorted = memory_take(t, n_choices, sizeof(choice));
+    ws.expert_ends = memory_take(t, (uint64_t)e->n_experts + 1, sizeof(int));
+    ws.tiles = memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(token_tile));
+    ws.scores = memory_take(t, QUERY_BLOCK, memory_stride(KV_CHUNK) * sizeof(float));
+    ws.head = memory_take(t, memory_stride(e->head_size), sizeof(float));
+    for (int i = 0; i < 2; i++) {
+        ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
+        ws.partials[i] = memory_take(t, QUERY_BLOCK, (size_t)e->partial_floats * sizeof(float));
+    }
+    return ws;
+}
+
+static void memory_buffers(tally *t, cpu *c) {
+    const cpu_config *config = &c->config;
+    const network *net = config->plan->net;
+    const extents e = memory_extents(config);
+    uint64_t n_rows = (uint64_t)config->n_batch;
+    for (int i = 0; i < N_BUFFERS; i++) {
+        c->strides[i] = memory_stride(config->plan->widths[i]);
+        c->buffers[i] = memory_take(t, n_rows * c->strides[i], sizeof(float));
+    }
+    c->prepared = memory_operand(t, &e, config->n_batch);
+    c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(choice));
+    c->rotations = memory_take(t, n_rows * (uint64_t)net->rope.n_pairs, 2 * sizeof(float));
+    c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats *
+                          (size_t)divide_up(config->n_ctx, KV_CHUNK);
+    c->partials = memory_take(t, c->n_partial_floats, sizeof(float));
+    c->span_sessions = memory_take(t, n_rows, sizeof(cpu_session *));
+    c->rows = memory_take(t, n_rows, sizeof *c->rows);
+    c->weights = memory_take(t, (uint64_t)net->n_weights, sizeof *c->weights);
+    int n_threads = max_int(config->n_threads, config->n_threads_batch);
+    c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
+    for (int i = 0; i < n_threads; i++) {
+        workspace ws = memory_workspace(t, &e, config->n_batch);
+        if (c->workspaces) c->workspaces[i] = ws;
+    }
+}
+
+static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
+    const network *net = config->plan->net;
+    void **states = memory_take(t, (uint64_t)net->n_blocks, sizeof *states);
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = &net->blocks[i];
+        void *state = NULL;
+        if (config->blocks[i] && b->kind == BLOCK_ATTENTION)
+            state = memory_take(t, cpu_kv_bytes(&b->attention, n_ctx), 1);
+        if (config->blocks[i] && b->kind == BLOCK_DELTA_NET)
+            state = memory_take(t, cpu_recurrent_bytes(&b->delta_net), 1);
+        if (states) states[i] = state;
+    }
+    return states;
+}
+
+bool cpu_allocate_buffers(cpu *c, infer_error *err) {
+    tally t = {.arena = &c->arena, .err = err};
+    memory_buffers(&t, c);
+    return !t.failed;
+}
+
+bool cpu_allocate_states(const cpu *c, cpu_session *s, int n_ctx, infer_error *err) {
+    tally t = {.arena = &s->arena, .err = err};
+    s->states = memory_states(&t, &c->config, n_ctx);
+    return !t.failed;
+}
+
+footprint cpu_measure(const cpu_config *config) {
+    const network *net = config->plan->net;
+    tally buffers = {0}, session = {0};
+    memory_buffers(&buffers, &(cpu){.config = *config});
+    memory_states(&session, config, config->n_ctx);
+    footprint f = {.buffers = buffers.bytes, .session = session.bytes};
+    for (int i = 0; i < net->n_weights; i++)
+        f.weights += cpu_weight_bytes(config, &net->weights[i]);
+    return f;
+}
+
+// ==== src/cpu/panel.c
+// panel.c: interleaves rows. With --mmap this runs on every token, so it uses 16-byte vectors,
+// which every 64-bit CPU has.
+
+typedef uint32_t panel_words __attribute__((vector_size(16)));
+typedef uint16_t panel_halves __attribute__((vector_size(16)));
+
+#define PANEL_INLINE static inline __attribute__((always_inline))
+
+// Alternates the fields of the first (or the second) half of two vectors.
+PANEL_INLINE panel_words panel_zip(panel_words a, panel_words b, int field, int half) {
+    int i = 2 * half, j = 4 * half;
+    if (field == 4) return (panel_words){a[i], b[i], a[i + 1], b[i + 1]};
+    panel_halves c = (panel_halves)a, d = (panel_halves)b;
+    return (panel_words)(panel_halves){c[j],     d[j],     c[j + 1], d[j + 1],
+                                       c[j + 2], d[j + 2], c[j + 3], d[j + 3]};
+}
+
+// Transposes a square of 16 bytes a side; log2(n) rounds of zips do that to n rows.
+PANEL_INLINE void panel_transpose(uint8_t *panel, const uint8_t *const *rows, size_t at,
+                                  int field) {
+    const int n = 16 / field;
+    panel_words v[8], zipped[8];
+#pragma GCC unroll 8
+    for (int i = 0; i < n; i++) memcpy(&v[i], rows[i] + at, 16);
+#pragma GCC unroll 3
+    for (int round = 1; round < n; round *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < n; i++) zipped[i] = panel_zip(v[i / 2], v[i / 2 + n / 2], field, i % 2);
+#pragma GCC unroll 8
+        for (int i = 0; i < n; i++) v[i] = zipped[i];
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < n; i++) memcpy(panel + (at + (size_t)i * field) * PANEL_ROWS, &v[i], 16);
+}
+
+// Interleaves bytes [from, to) of the rows, in fields of 2 or 4 bytes.
+PANEL_INLINE void panel_interleave(uint8_t *panel, const uint8_t *const *rows, size_t from,
+                                   size_t to, int field) {
+    if (to - from < 16) {
+        for (size_t at = from; at < to; at += (size_t)field)
+#pragma GCC unroll 8
+            for (size_t r = 0; r < PANEL_ROWS; r++)
+                memcpy(panel + at * PANEL_ROWS + r * (size_t)field, rows[r] + at, (size_t)field);
+        return;
+    }
+    // A line of each row at a time, as rows that share a cache set would evict each other.
+    for (size_t line = from; line < to; line += CACHE_LINE)
+        for (size_t r = 0; r < PANEL_ROWS; r += (size_t)(16 / field))
+            for (size_t at = line; at < min_u64(line + CACHE_LINE, to); at += 16)
+                panel_transpose(panel + r * (size_t)field, rows + r, min_u64(at, to - 16), field);
+}
+
+void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
+                size_t row_bytes) {
+    // A row of floats has one kind of field, so it counts as one block.
+    size_t size = f->code_bits ? (size_t)f->block_bytes : row_bytes;
+    size_t head = f->head_bytes == f->block_bytes ? size : (size_t)f->head_bytes;
+    for (size_t at = 0; at < row_bytes; at += size) {
+        size_t tail = at + size - (size_t)f->tail_bytes;
+        panel_interleave(panel, rows, at, at + head, 2);
+        panel_interleave(panel, rows, at + head, tail, 4);
+        panel_interleave(panel, rows, tail, at + size, 2);
+    }
+}
+
+void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f, size_t from,
+                   size_t to) {
+    for (size_t block = from; block < to; block += (size_t)f->block_bytes) {
+        for (int at = 0; at < f->block_bytes;) {
+            bool is_half = at < f->head_bytes || at >= f->block_bytes - f->tail_bytes;
+            const uint8_t *fields = panel + (block + (size_t)at) * PANEL_ROWS;
+            if (is_half)
+                memcpy(out, fields + (size_t)row * 2, 2);
+            else
+                memcpy(out, fields + (size_t)row * 4, 4);
+            at += is_half ? 2 : 4;
+            out += is_half ? 2 : 4;
+        }
+    }
+}
+
+#undef PANEL_INLINE
+
+// ==== src/cpu/project.c
+// project.c: matrix products. A task is one panel of a matrix times one tile of tokens.
+
+static void project_prepare_row(const cpu_job *j, const operand *to, int row, float *floats) {
+    const op *o = j->op;
+    const float *x = job_row(j, o->in[0], row);
+    int width = o->in[0].width;
+    if (o->norm) {
+        for (int at = 0; at < width; at += o->norm->n_out)
+            job_rms_norm(j, floats + at, x + at, o->norm);
+        x = floats;
+    }
+    if (o->gate) {
+        j->kernels->gate(floats, x, job_row(j, o->in[1], row), o->gate == GATE_SILU,
+                         round_up(width, SUM_LANES));
+        x = floats;
+    }
+    if (to->groups)
+        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
+}
+
+operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices) {
+    bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
+    for (int i = 0; i < n_matrices; i++) {
+        const weight *w = matrices[i].matrix;
+        if (w) *(w->tensor->format->code_bits ? &wants_groups : &wants_floats) = true;
+    }
+    operand result = few ? j->ws->prepared : j->cpu->prepared;
+    if (!wants_groups) result.groups = NULL;
+    int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
+    for (int row = first; row < end; row++) {
+        float *kept = result.floats + (size_t)row * result.float_stride;
+        project_prepare_row(j, &result, row, wants_floats ? kept : j->ws->prepared.floats);
+    }
+    if (!few) pool_barrier(j->thread);
+    if (!j->op->norm && !j->op->gate) {
+        result.floats = job_row(j, j->op->in[0], 0);
+        result.float_stride = j->cpu->strides[j->op->in[0].buffer];
+    }
+    return result;
+}
+
+token_tile cpu_cut_tile(const choice *choices, int n, int index) {
+    int size = round_up(divide_up(n, divide_up(n, TILE_TOKENS)), 4), first = index * size;
+    return (token_tile){choices ? choices + first : NULL, first, min_int(size, n - first)};
+}
+
+void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
+                   bool at_columns) {
+    workspace *ws = j->ws;
+    ws->tile_groups = ws->gathered;
+    for (int t = 0; t < tile.n; t++) {
+        size_t row = (size_t)(tile.choices ? tile.choices[t].row : tile.first + t);
+        size_t column = tile.choices && at_columns ? (size_t)tile.choices[t].column : 0;
+        ws->tile_floats[t] = in->floats + row * in->float_stride + column;
+        if (!in->groups) continue;
+        const activation_group *groups = in->groups + row * in->group_stride + column / GROUP;
+        if (tile.n == 1) ws->tile_groups = groups;
+        for (int g = 0; g < n_in / GROUP && tile.n > 1; g++)
+            ws->gathered[g * tile.n + t] = groups[g];
+    }
+}
+
+void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens, float *sums) {
+    const float *bias = job_vector(j, l.bias);
+    j->kernels->multiply(&(product){
+        .format = l.matrix->tensor->format,
+        .panel = cpu_panel(j, l.matrix, expert, panel),
+        .bias = bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
+        .n_in = l.matrix->n_in,
+        .n_tokens = n_tokens,
+        .groups = j->ws->tile_groups,
+        .floats = j->ws->tile_floats,
+        .out = sums,
+        .out_stride = PANEL_ROWS,
+    });
+}
+
+static void project_store(const cpu_job *j, slice out, int panel, token_tile tile) {
+    int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
+    for (int t = 0; t < tile.n; t++) {
+        float *row = job_row(j, out, tile.first + t);
+        if (!row) continue; // only its hidden state is wanted
+        float *to = row + column;
+        const float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS;
+        if (out.buffer == BUFFER_RESIDUAL)
+            j->kernels->blend(to, 1, sums, 1, PANEL_ROWS);
+        else if (n == PANEL_ROWS)
+            memcpy(to, sums, PANEL_ROWS * sizeof *to);
+        else
+            memcpy(to, sums, (size_t)n * sizeof *to);
+    }
+}
+
+// The panels of all the op's matrices form one list, so that they need one barrier between them.
+void cpu_project(const cpu_job *j) {
+    const op *o = j->op;
+    operand in = cpu_prepare(j, o->matrices, o->n_matrices);
+    int ends[OP_MAX_SLICES] = {0}, n_panels = 0, loaded = -1;
+    for (int i = 0; i < o->n_matrices; i++)
+        ends[i] = n_panels += divide_up(o->out[i].width, PANEL_ROWS);
+    int n_tasks = n_panels * divide_up(j->n_rows, TILE_TOKENS);
+    token_tile tile = {0};
+    for (int task; n_panels > 0 && (task = pool_next(j->thread, n_tasks)) >= 0;) {
+        if (task / n_panels != loaded) {
+            tile = cpu_cut_tile(NULL, j->n_rows, loaded = task / n_panels);
+            cpu_load_tile(j, &in, tile, o->in[0].width, false);
+        }
+        int panel = task % n_panels, i = 0;
+        while (panel >= ends[i]) i++;
+        if (i > 0) panel -= ends[i - 1];
+        cpu_multiply(j, o->matrices[i], 0, panel, tile.n, j->ws->sums[0]);
+        project_store(j, o->out[i], panel, tile);
+    }
+}
+
+// ==== src/cpu/scalar.c
+// scalar.c: the reference kernels, which run anywhere. Their order of operations is the contract.
+
+enum { SCALAR_RUN = 256 }; // weights decoded at a time: whole blocks of any format
+
+static float scalar_add_group(float sum, const format *f, const weight_group *w,
+                              const activation_group *x) {
+    int dots[2] = {0};
+    for (int half = 0; half < 2; half++)
+        for (int i = half * 16; i < half * 16 + 16; i++)
+            dots[half] += (int16_t)(w->codes[i] - f->zero) * x->values[i];
+    if (f->fine) {
+        sum = fused((float)dots[0], w->scales[0] * x->scale, sum);
+        sum = fused((float)dots[1], w->scales[1] * x->scale, sum);
+    } else {
+        sum = fused((float)(dots[0] + dots[1]), w->scales[0] * x->scale, sum);
+    }
+    return f->has_min ? fused(w->min, x->sum, sum) : sum;
+}
+
+// Adds the products of `n` weights of one row, from column `first`, to each token's sum.
+static void scalar_add_run(const product *p, const uint8_t *blocks, int first, int n, float *sums) {
+    const format *f = p->format;
+    if (f->code_bits == 0) {
+        float weights[SCALAR_RUN];
+        format_to_floats(f, blocks, weights, n);
+        for (int i = 0; i < n; i++)
+            for (int t = 0; t < p->n_tokens; t++) {
+                float *sum = sums + (size_t)t * p->out_stride;
+                *sum = fused(weights[i], p->floats[t][first + i], *sum);
+            }
+        return;
+    }
+    for (int at = 0; at < n; at += GROUP) {
+        weight_group w =
+            format_decode(f, blocks + format_bytes(f, at), at % f->block_weights / GROUP);
+        const activation_group *x = p->groups + (size_t)(first + at) / GROUP * (size_t)p->n_tokens;
+        for (int t = 0; t < p->n_tokens; t++) {
+            float *sum = sums + (size_t)t * p->out_stride;
+            *sum = scalar_add_group(*sum, f, &w, &x[t]);
+        }
+    }
+}
+
+static void scalar_multiply(const product *p) {
+    for (int t = 0; t < p->n_tokens; t++)
+        for (int r = 0; r < PANEL_ROWS; r++)
+            p->out[(size_t)t * p->out_stride + (size_t)r] = p->bias ? p->bias[r] : 0;
+    uint8_t blocks[SCALAR_RUN * sizeof(float)];
+    for (int first = 0; first < p->n_in; first += SCALAR_RUN) {
+        int n = min_int(SCALAR_RUN, p->n_in - first);
+        size_t from = format_bytes(p->format, first), to = format_bytes(p->format, first + n);
+        for (int r = 0; r < PANEL_ROWS; r++) {
+            panel_extract(blocks, p->panel, r, p->format, from, to);
+            scalar_add_run(p, blocks, first, n, p->out + r);
+        }
+    }
+}
+
+static void scalar_quantize(activation_group *out, const float *x, int n_groups) {
+    for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
+        int largest = 0, sums[2] = {0}; // compared as bits, so that a NaN is not lost
+        for (int i = 0; i < GROUP; i++) largest = max_int(largest, (int)float_to_bits(fabsf(x[i])));
+        float factor = kernel_set_scale(g, float_from_bits((uint32_t)largest));
+        for (int i = 0; i < GROUP; i++) {
+            g->values[i] = (int8_t)float_to_bits(fused(x[i], factor, ROUNDER));
+            sums[i / 16] += g->values[i];
+        }
+        kernel_set_sums(g, sums[0], sums[1]);
+    }
+}
+
+static float scalar_sum_squares(const float *x, int n) {
+    float lanes[SUM_LANES] = {0};
+    for (int i = 0; i < n; i++) lanes[i % SUM_LANES] = fused(x[i], x[i], lanes[i % SUM_LANES]);
+    return kernel_sum_lanes(lanes);
+}
+
+static void scalar_scale(float *out, const float *x, float factor, const float *weights, int n) {
+    for (int i = 0; i < n; i++) out[i] = weights ? x[i] * factor * weights[i] : x[i] * factor;
+}
+
+static void scalar_blend(float *y, float a, const float *x, float b, int n) {
+    for (int i = 0; i < n; i++) y[i] = fused(b, x[i], a * y[i]);
+}
+
+static void scalar_gate(float *out, const float *x, const float *gates, bool silu, int n) {
+    for (int i = 0; i < n; i++) out[i] = times_sigmoid(silu ? x[i] * gates[i] : x[i], gates[i]);
+}
+
+static float scalar_softmax(float *x, int n, float *max) {
+    float lanes[SUM_LANES] = {0}, top = -INFINITY;
+    for (int i = 0; i < n; i++) top = x[i] > top ? x[i] : top;
+    for (int i = 0; i < n; i++) {
+        x[i] = x[i] - top < EXP_MIN ? 0 : exponential(x[i] - top);
+        lanes[i % SUM_LANES] += x[i];
+    }
+    *max = top;
+    return kernel_sum_lanes(lanes);
+}
+
+static void scalar_convolve(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
+    for (int i = 0; i < n; i++) {
+        float sum = taps[0][i] * history[i];
+        for (int tap = 1; tap < CONV_TAPS; tap++) {
+            float input = tap < CONV_TAPS - 1 ? history[tap * n + i] : x[i];
+            sum = fused(taps[tap][i], input, sum);
+            history[(tap - 1) * n + i] = input;
+        }
+        x[i] = times_sigmoid(sum, sum);
+    }
+}
+
+// S = decay S;  S += beta (v - S k) k^T;  out = S q
+static void scalar_recur(const delta_rule *d) {
+    for (int j = 0; j < STATE_SLICE; j++) {
+        float *column = d->state + j, recalled[STATE_PARTS] = {0}, out[STATE_PARTS] = {0};
+        for (size_t i = 0; i < (size_t)d->size; i++)
+            recalled[i % STATE_PARTS] =
+                fused(column[i * STATE_SLICE], d->k[i], recalled[i % STATE_PARTS]);
+        float total = (recalled[0] + recalled[1]) + (recalled[2] + recalled[3]);
+        float delta = d->beta * fused(-d->decay, total, d->v[j]);
+        for (size_t i = 0; i < (size_t)d->size; i++) {
+            float s = fused(d->k[i], delta, d->decay * column[i * STATE_SLICE]);
+            column[i * STATE_SLICE] = s;
+            out[i % STATE_PARTS] = fused(s, d->q[i], out[i % STATE_PARTS]);
+        }
+        d->out[j] = (out[0] + out[1]) + (out[2] + out[3]);
+    }
+}
+
+const kernels *scalar_kernels(void) {
+    static const kernels table = {
+        "scalar",     scalar_multiply, scalar_quantize, scalar_sum_squares, scalar_scale,
+        scalar_blend, scalar_gate,     scalar_softmax,  scalar_convolve,    scalar_recur,
+    };
+    return &table;
+}
+
+// ==== src/cpu/weights.c
+// weights.c: reads weights into the layout that the kernels want, and hands them out.
+// Each thread reads a panel's rows into its staging area and packs them into their final place, so
+// there is never a second copy. Mapped matrices are packed in the same way each time they are used.
+
+#include <stdatomic.h>
+
+enum { WEIGHTS_ROUND_BYTES = 64 << 20 }; // read between two reports of progress
+
+static int weights_panels(const weight *w) { return divide_up(w->n_out, PANEL_ROWS); }
+static size_t weights_panel_bytes(const weight *w) { return PANEL_ROWS * weight_row_bytes(w); }
+
+static uint64_t weights_panel_offset(const weight *w, int expert, int panel) {
+    uint64_t index = (uint64_t)expert * (uint64_t)weights_panels(w) + (uint64_t)panel;
+    return index * weights_panel_bytes(w);
+}
+
+uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w) {
+    if (!network_uses(config->plan->net, config->blocks, w)) return 0;
+    if (w->role == WEIGHT_VECTOR) return (uint64_t)round_up(w->n_out, PANEL_ROWS) * sizeof(float);
+    return config->mapped ? 0 : weights_panel_offset(w, w->n_experts, 0);
+}
+
+size_t cpu_staging_bytes(const weight *w) {
+    return w->role == WEIGHT_VECTOR ? (size_t)w->tensor->size : weights_panel_bytes(w);
+}
+
+// ---- Using
+
+const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel) {
+    const uint8_t *panels = j->cpu->weights[w->id], *rows[PANEL_ROWS];
+    if (panels) return panels + weights_panel_offset(w, expert, panel);
+    for (int r = 0; r < PANEL_ROWS; r++) {
+        int row = min_int(panel * PANEL_ROWS + r, w->n_out - 1);
+        rows[r] = w->tensor->file->memory + weight_row_offset(w, expert, row);
+    }
+    panel_pack(j->ws->staging, rows, w->tensor->format, weight_row_bytes(w));
+    return j->ws->staging;
+}
+
+static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
+    const uint8_t *data = j->cpu->weights[w->id];
+    if (!data) return w->tensor->file->memory + weight_row_offset(w, 0, row);
+    if (w->role == WEIGHT_TABLE) return data + (size_t)row * weight_row_bytes(w);
+    panel_extract(j->ws->staging, cpu_panel(j, w, 0, row / PANEL_ROWS), row % PANEL_ROWS,
+                  w->tensor->format, 0, weight_row_bytes(w));
+    return j->ws->staging;
+}
+
+void cpu_embed(const cpu_job *j) {
+    const weight *table = j->op->block->vocabulary.matrix;
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
+        format_to_floats(table->tensor->format, weights_row(j, table, j->cpu->step->tokens[row]),
+                         job_row(j, j->op->out[0], row), table->n_in);
+}
+
+// ---- Loading
+
+// A run of one weight's panels, counted across its experts.
+typedef struct weights_round {
+    const cpu *cpu;
+    const weight *weight;
+    uint8_t *destination;
+    int first, n_panels;
+    atomic_bool failed;
+    infer_error *err; // written by the first thread to fail
+} weights_round;
+
+static bool weights_load_panel(const weights_round *round, int index, uint8_t *staging,
+                               infer_error *err) {
+    const weight *w = round->weight;
+    int expert = index / weights_panels(w), panel = index % weights_panels(w);
+    int first = panel * PANEL_ROWS, n_rows = min_int(PANEL_ROWS, w->n_out - first);
+    size_t row_bytes = weight_row_bytes(w);
+    uint8_t *place = round->destination + weights_panel_offset(w, expert, panel);
+    uint8_t *to = w->role == WEIGHT_TABLE ? place : staging;
+    for (int row = 0, run = 0; row < n_rows; row += run) {
+        run = min_int(n_rows - row, w->rows.run - (first + row) % w->rows.run);
+        if (!file_read(w->tensor->file, to + (size_t)row * row_bytes,
+                       weight_row_offset(w, expert, first + row), (size_t)run * row_bytes, err))
+            return false;
+    }
+    const uint8_t *rows[PANEL_ROWS];
+    for (int r = 0; r < PANEL_ROWS; r++) rows[r] = to + (size_t)min_int(r, n_rows - 1) * row_bytes;
+    if (to == staging) panel_pack(place, rows, w->tensor->format, row_bytes);
+    return true;
+}
+
+static void weights_load_round(pool_thread *thread, void *context) {
+    weights_round *round = context;
+    uint8_t *staging = round->cpu->workspaces[thread->index].staging;
+    infer_error err;
+    for (int task; (task = pool_next(thread, round->n_panels)) >= 0;) {
+        if (weights_load_panel(round, round->first + task, staging, &err)) continue;
+        if (!atomic_exchange(&round->failed, true) && round->err) *round->err = err;
+        return;
+    }
+}
+
+static bool weights_load_vector(const cpu *c, const weight *w, float *values, infer_error *err) {
+    const gguf_tensor *t = w->tensor;
+    uint8_t *staging = c->workspaces[0].staging;
+    if (!file_read(t->file, staging, t->offset, (size_t)t->size, err)) return false;
+    memset(values, 0, (size_t)cpu_weight_bytes(&c->config, w));
+    for (int i = 0; i < w->n_out; i++)
+        format_to_floats(t->format, staging + (weight_row_offset(w, 0, i) - t->offset), &values[i],
+                         1);
+    return true;
+}
+
+// `done` is how many of the `total` bytes come before this weight.
+static bool weights_load_matrix(const cpu *c, const weight *w, uint8_t *destination,
+                                const monitor *m, uint64_t done, uint64_t total, infer_error *err) {
+    int n_panels = w->n_experts * weights_panels(w);
+    int n_threads = max_int(c->config.n_threads, c->config.n_threads_batch);
+    int per_round = max_int((int)(WEIGHTS_ROUND_BYTES / weights_panel_bytes(w)), n_threads);
+    for (int first = 0; first < n_panels; first += per_round) {
+        weights_round round = {
+            c, w, destination, first, min_int(per_round, n_panels - first), .err = err};
+        if (!monitor_report(m, done + (uint64_t)first * weights_panel_bytes(w), total, err))
+            return false;
+        pool_run(c->pool, n_threads, weights_load_round, &round);
+        if (round.failed) return false;
+    }
+    return true;
+}
+
+bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
+    uint64_t total = cpu_measure(&c->config).weights, done = 0;
+    uint8_t *memory = arena_reserve(&c->arena, (size_t)total, 1, err);
+    if (!memory) return false;
+    machine_prefer_huge_pages(memory, (size_t)total);
+    for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
+        uint64_t size = cpu_weight_bytes(&c->config, w);
+        void *place = memory + done;
+        c->weights[w->id] = size ? place : NULL;
+        if (size == 0) continue;
+        if (w->role == WEIGHT_VECTOR ? !weights_load_vector(c, w, place, err)
+                                     : !weights_load_matrix(c, w, place, m, done, total, err)) {
+            error_prefix(err, w->tensor->file->name);
+            return false;
+        }
+        done += size;
+    }
+    return monitor_report(m, total, total, err);
+}
+
+// ==== src/engine/budget.c
+// budget.c: the one memory budget, worked out before any weight is read.
+
+// ==== src/engine/engine.h
+// engine.h: what stands behind the public handles.
+#ifndef INFER_ENGINE_H
+#define INFER_ENGINE_H
+
+
+#include <pthread.h>
+
+// The arrays of one step, for n_batch rows.
+typedef struct batch {
+    step_span *spans;
+    infer_session **sessions; // of the spans
+    infer_token *tokens;
+    float **logits, **hidden;
+} batch;
+
+struct infer_model {
+    arena arena;
+    infer_model_options options;
+    infer_model_info info;
+    gguf gguf;
+    const tokenizer *tokenizer;
+    network net;
+    plan plan;
+    cpu_config cpu;
+
+    pthread_mutex_t lock; // guards what follows
+    device *device;
+    batch batch;
+    uint64_t session_bytes; // of the open sessions
+    int n_sessions_made;
+};
+
+// What one call wants of a session's unevaluated tokens.
+typedef struct request {
+    int n_outputs;
+    float *logits, *hidden; // as in infer_span
+    int checkpoint;         // the position to leave the checkpoint at; 0: where it is
+    int n_tokens_before;    // what a failure leaves of the history, if it is not yet evaluated
+    int n_to_do;            // tokens, for reports of progress
+    infer_session *next;    // of the same call
+} request;
+
+struct infer_session {
+    arena arena;
+    infer_model *model;
+    monitor monitor;
+    int id, n_ctx;
+    uint64_t bytes;
+
+    infer_token *tokens;
+    int n_tokens, n_evaluated;
+    int checkpoint; // the position that it holds the recurrent state of; 0: none
+    bool restore;   // the next step starts from the checkpoint
+    float *logits;
+    bool has_logits; // they follow token n_evaluated - 1
+    request request;
+};
+
+// ---- budget.c
+
+// Settles n_ctx and n_batch, and fills in the budget, or refuses with the figures.
+INFER_PRIVATE bool budget_settle(infer_model *m, uint64_t limit, infer_error *err);
+
+// Counts a session against the budget and sets its `bytes`. The caller holds the lock.
+INFER_PRIVATE bool budget_admit(infer_session *s, infer_error *err);
+
+// ---- step.c
+
+// Evaluates the unevaluated tokens of a list of sessions, as their requests say.
+INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);
+
+#endif
+
+// Experts see only a few of a batch's tokens, so a routed model needs a larger one.
+enum { BUDGET_DENSE_BATCH = 512, BUDGET_ROUTED_BATCH = 2048, BUDGET_MAX_BATCH = 8192 };
+
+static double budget_mib(uint64_t bytes) { return (double)bytes / (1 << 20); }
+
+static uint64_t budget_session(const infer_model *m, int n_ctx) {
+    cpu_config config = m->cpu;
+    config.n_ctx = n_ctx;
+    uint64_t own = (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
+    return cpu_measure(&config).session + own;
+}
+
+// Sets the budget for a context, and says whether it fits.
+static bool budget_try(infer_model *m, int n_ctx) {
+    infer_model_info *info = &m->info;
+    int usual = m->net.is_routed ? BUDGET_ROUTED_BATCH : BUDGET_DENSE_BATCH;
+    int n_batch = m->options.n_batch ? min_int(m->options.n_batch, BUDGET_MAX_BATCH) : usual;
+    info->n_ctx = m->cpu.n_ctx = n_ctx;
+    info->n_batch = m->cpu.n_batch =
+        (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
+    footprint f = cpu_measure(&m->cpu);
+    info->weight_bytes = f.weights;
+    info->buffer_bytes = f.buffers + m->arena.bytes;
+    if (__builtin_mul_overflow(budget_session(m, n_ctx), info->n_sessions, &info->state_bytes))
+        info->state_bytes = UINT64_MAX;
+    return info->state_bytes <= info->memory_limit &&
+           info->weight_bytes + info->buffer_bytes <= info->memory_limit - info->state_bytes;
+}
+
+// 0 if not even one token fits.
+static int budget_largest_context(infer_model *m, int most) {
+    int fits = 0;
+    while (fits < most) {
+        int middle = most - (most - fits) / 2;
+        if (budget_try(m, middle))
+            fits = middle;
+        else
+            most = middle - 1;
+    }
+    return fits;
+}
+
+bool budget_settle(infer_model *m, uint64_t limit, infer_error *err) {
+    infer_model_info *info = &m->info;
+    info->memory_limit = limit;
+    int asked = m->options.n_ctx;
+    int largest =
+        budget_largest_context(m, asked ? asked : min_int(m->net.n_ctx_train, MAX_CONTEXT));
+    if (budget_try(m, asked ? asked : max_int(largest, 1))) return true;
+    char advice[96];
+    if (largest > 0)
+        snprintf(advice, sizeof advice, "the largest context that fits is %d", largest);
+    else
+        snprintf(advice, sizeof advice, "no context fits%s",
+                 m->options.mmap ? "" : ", but mmap can run a model larger than memory");
+    return FAIL(err, INFER_ERROR_MEMORY,
+                "%.1f MiB of weights, %.1f MiB of state for %d x %d tokens and %.1f MiB of buffers "
+                "do not fit in %.1f MiB; %s",
+                budget_mib(info->weight_bytes), budget_mib(info->state_bytes), info->n_sessions,
+                info->n_ctx, budget_mib(info->buffer_bytes), budget_mib(limit), advice);
+}
+
+bool budget_admit(infer_session *s, infer_error *err) {
+    infer_model *m = s->model;
+    uint64_t taken = m->info.weight_bytes + m->info.buffer_bytes + m->session_bytes;
+    uint64_t needed = budget_session(m, s->n_ctx), left = m->info.memory_limit - taken;
+    if (needed > left)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "a session of %d tokens needs %.1f MiB, and the budget has %.1f MiB left; "
+                    "lower n_ctx, or load the model with more n_sessions",
+                    s->n_ctx, budget_mib(needed), budget_mib(left));
+    m->session_bytes += s->bytes = needed;
+    return true;
+}
+
+// ==== src/engine/model.c
+// model.c: the public calls on a model: loading it, describing it and its vocabulary.
+
+// ==== src/engine/sampler.h
+// sampler.h: what the engine needs of a sampler beyond infer.h.
+#ifndef INFER_SAMPLER_H
+#define INFER_SAMPLER_H
+
+
+// infer_sampler_new, for any vocabulary size.
+INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab,
+                                         const infer_sampler_options *options, infer_error *err);
+
+INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
+
+#endif
+
+void infer_machine_describe(infer_machine_info *info) {
+    machine_probe(info, "");
+    info->isa = kernels_find(NULL, NULL)->name;
+}
+
+static void model_log(const infer_model *m, infer_log_level level, const char *pattern, ...)
+    INFER_PRINTF(3);
+
+static void model_log(const infer_model *m, infer_log_level level, const char *pattern, ...) {
+    if (!m->options.log) return;
+    char line[512];
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(line, sizeof line, pattern, arguments);
+    va_end(arguments);
+    m->options.log(m->options.user, level, line);
+}
+
+static bool model_check_options(const infer_model_options *o, infer_error *err) {
+    const struct {
+        const char *name;
+        int value, max;
+    } ranges[] = {
+        {"n_ctx", o->n_ctx, MAX_CONTEXT},
+        {"n_sessions", o->n_sessions, INT_MAX},
+        {"n_batch", o->n_batch, INT_MAX},
+        {"n_threads", o->n_threads, POOL_MAX_THREADS},
+        {"n_threads_batch", o->n_threads_batch, POOL_MAX_THREADS},
+        {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
+    };
+    for (int i = 0; i < COUNT_OF(ranges); i++)
+        if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
+                        ranges[i].name, ranges[i].value, ranges[i].max);
+    return !o->allocate == !o->release ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "set both allocate and release, or neither");
+}
+
+// Everything that can be known from the headers.
+static bool model_read(infer_model *m, infer_error *err) {
+    infer_model_info *info = &m->info;
+    bool has_network = m->options.scope != INFER_LOAD_VOCABULARY;
+    tokenizer_info words;
+    info->architecture = "";
+    if (!gguf_get_string(&m->gguf, "general.architecture", &info->architecture, err)) return false;
+    if (has_network && !(network_load(&m->net, &m->gguf, &m->arena, err) &&
+                         plan_build(&m->plan, &m->net, &m->arena, err)))
+        return false;
+    m->tokenizer = tokenizer_load(&m->gguf, &m->arena, &words, err);
+    if (!m->tokenizer) return false;
+    info->n_vocab = has_network ? m->net.n_vocab : words.n_tokens;
+    info->bos = words.bos;
+    info->eos = words.eos;
+    return words.n_tokens <= info->n_vocab ||
+           FAIL(err, INFER_ERROR_FORMAT, "the vocabulary has %d tokens, but the embedding has %d",
+                words.n_tokens, info->n_vocab);
+}
+
+static bool model_describe(infer_model *m, infer_error *err) {
+    static const char kinds[][16] = {"embedding", "attention", "delta net", "feed-forward", "head"};
+    const network *net = &m->net;
+    infer_model_info *info = &m->info;
+    infer_block_info *blocks = arena_alloc(&m->arena, (size_t)net->n_blocks, sizeof *blocks, err);
+    if (!blocks) return false;
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = &net->blocks[i];
+        bool routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
+        blocks[i] = (infer_block_info){routed ? "experts" : kinds[b->kind], b->layer, "cpu", 0};
+    }
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        blocks[w->block].weight_bytes += weight_bytes(w);
+        info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
+    }
+    for (int i = 0; i < m->gguf.n_files; i++) info->file_bytes += m->gguf.files[i].size;
+    info->n_layers = net->n_layers;
+    info->n_hidden = net->width;
+    info->n_ctx_train = net->n_ctx_train;
+    info->n_blocks = net->n_blocks;
+    info->blocks = blocks;
+    return true;
+}
+
+static bool model_place(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    infer_model_info *info = &m->info;
+    const kernels *tier = kernels_find(o->isa, err);
+    bool *owned = tier ? arena_alloc(&m->arena, (size_t)m->net.n_blocks, sizeof *owned, err) : NULL;
+    if (!owned) return false;
+    for (int i = 0; i < m->net.n_blocks; i++) owned[i] = true;
+    infer_machine_info machine;
+    machine_probe(&machine, "");
+    info->isa = tier->name;
+    info->n_sessions = max_int(o->n_sessions, 1);
+    info->n_threads = o->n_threads ? o->n_threads : min_int(machine.n_threads, POOL_MAX_THREADS);
+    info->n_threads_batch = o->n_threads_batch ? o->n_threads_batch : info->n_threads;
+    double cpus = machine.cpu_quota > 0 ? fmin(machine.cpu_quota, machine.n_cpus) : machine.n_cpus;
+    m->cpu = (cpu_config){
+        .plan = &m->plan,
+        .blocks = owned,
+        .kernels = tier,
+        .allocator = m->arena.allocator,
+        .n_threads = info->n_threads,
+        .n_threads_batch = info->n_threads_batch,
+        .crowded = max_int(info->n_threads, info->n_threads_batch) > fmax(cpus, 1),
+        .mapped = o->mmap,
+    };
+    if (!budget_settle(m, o->memory_limit ? o->memory_limit : machine.memory_bytes, err))
+        return false;
+    model_log(
+        m, INFER_LOG_INFO, "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
+        info->architecture, info->n_layers, info->isa, info->n_threads, info->n_ctx, info->n_batch);
+    if (m->cpu.crowded)
+        model_log(m, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
+                  max_int(info->n_threads, info->n_threads_batch), cpus);
+    if (info->n_ctx > info->n_ctx_train)
+        model_log(m, INFER_LOG_WARNING,
+                  "a context of %d is longer than the %d that the model was made for", info->n_ctx,
+                  info->n_ctx_train);
+    return true;
+}
+
+static bool model_start(infer_model *m, infer_error *err) {
+    size_t n = (size_t)m->info.n_batch;
+    batch *b = &m->batch;
+    if (!(b->spans = arena_alloc(&m->arena, n, sizeof *b->spans, err)) ||
+        !(b->sessions = arena_alloc(&m->arena, n, sizeof(infer_session *), err)) ||
+        !(b->tokens = arena_alloc(&m->arena, n, sizeof *b->tokens, err)) ||
+        !(b->logits = arena_alloc(&m->arena, n, sizeof *b->logits, err)) ||
+        !(b->hidden = arena_alloc(&m->arena, n, sizeof *b->hidden, err)))
+        return false;
+    monitor hooks = {m->options.user, m->options.progress, m->options.cancel};
+    m->device = cpu_new(&m->cpu, &hooks, err);
+    return m->device != NULL;
+}
+
+static bool model_open(infer_model *m, const gguf_source *source, infer_error *err) {
+    infer_load_scope scope = m->options.scope;
+    if (!gguf_open(&m->gguf, source, &m->arena, err)) return false;
+    if (!model_read(m, err)) {
+        error_prefix(err, m->gguf.files[0].name);
+        return false;
+    }
+    if (scope == INFER_LOAD_VOCABULARY) return true;
+    for (int i = 0; i < m->gguf.n_files && m->options.mmap; i++) {
+        if (file_map(&m->gguf.files[i], err)) continue;
+        error_prefix(err, m->gguf.files[i].name);
+        return false;
+    }
+    return model_describe(m, err) && model_place(m, err) &&
+           (scope == INFER_LOAD_PLAN || model_start(m, err));
+}
+
+static infer_model *model_load(gguf_source source, const infer_model_options *options,
+                               infer_error *err) {
+    const infer_model_options o = options ? *options : (infer_model_options){0};
+    if (!model_check_options(&o, err)) return NULL;
+    arena a = {.allocator = {o.user, o.allocate, o.release}};
+    infer_model *m = arena_alloc(&a, 1, sizeof *m, err);
+    if (!m) return NULL;
+    *m = (infer_model){.arena = a, .options = o, .lock = PTHREAD_MUTEX_INITIALIZER};
+    source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
+    if (!model_open(m, &source, err)) {
+        infer_model_free(m);
+        return NULL;
+    }
+    if (!o.mmap) gguf_close(&m->gguf);
+    return m;
+}
+
+infer_model *infer_model_load(const char *path, const infer_model_options *options,
+                              infer_error *error) {
+    if (path) return model_load((gguf_source){.path = path}, options, error);
+    error_set(error, INFER_ERROR_ARGUMENT, "the model's path is NULL");
+    return NULL;
+}
+
+infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
+                                     const infer_model_options *options, infer_error *error) {
+    bool valid = parts && n_parts > 0;
+    for (int i = 0; valid && i < n_parts; i++) valid = parts[i].data != NULL;
+    if (valid) return model_load((gguf_source){.parts = parts, .n_parts = n_parts}, options, error);
+    error_set(error, INFER_ERROR_ARGUMENT, "a model needs at least one part, and none may be NULL");
+    return NULL;
+}
+
+void infer_model_free(infer_model *model) {
+    if (!model) return;
+    if (model->device) model->device->free(model->device);
+    gguf_close(&model->gguf);
+    pthread_mutex_destroy(&model->lock);
+    arena_free(&model->arena);
+}
+
+const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
+
+const char *infer_model_string(const infer_model *model, const char *key) {
+    const char *value = NULL;
+    gguf_get_string(&model->gguf, key, &value, NULL);
+    return value;
+}
+
+double infer_model_number(const infer_model *model, const char *key, double fallback) {
+    const gguf_value *v = gguf_find(&model->gguf, key);
+    return v && !v->is_array && gguf_is(v, GGUF_NUMBER) ? gguf_number_at(v, 0) : fallback;
+}
+
+int infer_tokenize(const infer_model *model, const char *string, size_t size, unsigned flags,
+                   infer_token *tokens, int capacity, infer_error *error) {
+    if ((string || size == 0) && capacity >= 0 && (tokens || capacity == 0))
+        return tokenizer_encode(model->tokenizer, (text){string ? string : "", size}, flags, tokens,
+                                capacity, error);
+    error_set(error, INFER_ERROR_ARGUMENT,
+              "the text or the tokens are NULL, or the capacity is negative");
+    return -1;
+}
+
+const char *infer_token_text(const infer_model *model, infer_token token, size_t *size) {
+    text bytes = tokenizer_text(model->tokenizer, token);
+    if (size) *size = bytes.size;
+    return bytes.data;
+}
+
+unsigned infer_token_flags(const infer_model *model, infer_token token) {
+    return tokenizer_flags(model->tokenizer, token);
+}
+
+infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
+                                 infer_error *error) {
+    return sampler_new(model->arena.allocator, model->info.n_vocab, options, error);
+}
+
+// ==== src/engine/sampler.c
+// sampler.c: turns logits into a token without sorting them, and without allocating.
+// Each filter keeps the best tokens down to some cutoff, so the filters only move that cutoff,
+// which they find with histograms. Probabilities are integer weights, so their sums are exact.
+
+
+#include <float.h>
+
+enum {
+    SAMPLER_DEFAULT_WINDOW = 64,
+    SAMPLER_MAX_VOCABULARY = 1 << 24,
+    SAMPLER_BLOCK = 64, // logits that share a maximum, by which most are passed over
+    SAMPLER_LANES = 8,
+    // A weight is e^-d for a distance d below the best logit. d is counted in steps of 2^-16, whose
+    // high and low digits each index a table of factors. From d = 32 on, the weight is 0.
+    SAMPLER_STEPS_PER_UNIT = 1 << 16,
+    SAMPLER_FAR = 32 * SAMPLER_STEPS_PER_UNIT,
+    SAMPLER_FINE = 1 << 10,
+    SAMPLER_COARSE = SAMPLER_FAR / SAMPLER_FINE + 1,
+};
+
+// Candidates go by falling logit, then by rising id. As a cutoff, it is the last that is kept.
+typedef struct sampler_candidate {
+    float logit;
+    infer_token token;
+} sampler_candidate;
+
+typedef struct sampler_block {
+    float maximum;
+    uint64_t weight;
+} sampler_block;
+
+struct infer_sampler {
+    arena memory;
+    infer_sampler_options options;
+    int n_vocab, n_blocks;
+    uint64_t random_state;
+    float *logits; // after biases, penalties and mask; -INFINITY fills the last block
+    float best_logit;
+    int *counts; // of each token in the window, and zero between picks; NULL without penalties
+    sampler_block *blocks;
+    sampler_candidate *candidates;
+    float coarse[SAMPLER_COARSE], fine[SAMPLER_FINE];
+    uint64_t buckets[SAMPLER_COARSE];
+};
+
+// ---- Making one
+
+static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, infer_error *err) {
+    const struct {
+        const char *name;
+        double value, min, max;
+        const char *rule;
+    } ranges[] = {
+        {"the vocabulary size", n_vocab, 1, SAMPLER_MAX_VOCABULARY, "from 1 to 2^24"},
+        {"temperature", o->temperature, 0, FLT_MAX, "finite and at least 0"},
+        {"top_k", o->top_k, 0, INT_MAX, "at least 0"},
+        {"top_p", o->top_p, 0, 1, "from 0 to 1"},
+        {"min_p", o->min_p, 0, 1, "from 0 to 1"},
+        {"repeat_penalty", o->repeat_penalty, 0, FLT_MAX, "finite and at least 0"},
+        {"presence_penalty", o->presence_penalty, -FLT_MAX, FLT_MAX, "finite"},
+        {"frequency_penalty", o->frequency_penalty, -FLT_MAX, FLT_MAX, "finite"},
+        {"penalty_window", o->penalty_window, -1, INT_MAX, "at least -1"},
+        {"n_biases", o->n_biases, 0, o->biases ? INT_MAX : 0, "the length of biases"},
+    };
+    for (int i = 0; i < COUNT_OF(ranges); i++)
+        if (!(ranges[i].value >= ranges[i].min && ranges[i].value <= ranges[i].max))
+            return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %g; it must be %s", ranges[i].name,
+                        ranges[i].value, ranges[i].rule);
+    for (int i = 0; o->biases && i < o->n_biases; i++) {
+        infer_logit_bias b = o->biases[i];
+        if (b.token < 0 || b.token >= n_vocab)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "a bias is for token %d; ids go from 0 to %d",
+                        b.token, n_vocab - 1);
+        if (!(b.bias < INFINITY))
+            return FAIL(err, INFER_ERROR_ARGUMENT,
+                        "the bias of token %d is %g; it must be finite or -INFINITY", b.token,
+                        b.bias);
+    }
+    return true;
+}
+
+static bool sampler_allocate(infer_sampler *s, infer_error *err) {
+    infer_sampler_options *o = &s->options;
+    arena *a = &s->memory;
+    size_t n_vocab = (size_t)s->n_vocab;
+    bool penalises = o->repeat_penalty != 1 || o->presence_penalty || o->frequency_penalty;
+    if (o->n_biases) {
+        infer_logit_bias *copy = arena_reserve(a, (size_t)o->n_biases, sizeof *copy, err);
+        if (!copy) return false;
+        o->biases = memcpy(copy, o->biases, (size_t)o->n_biases * sizeof *copy);
+    }
+    if (penalises) {
+        s->counts = arena_alloc(a, n_vocab, sizeof *s->counts, err);
+        if (!s->counts) return false;
+    }
+    s->logits = arena_reserve(a, (size_t)s->n_blocks, SAMPLER_BLOCK * sizeof *s->logits, err);
+    if (!s->logits) return false;
+    for (int i = s->n_vocab; i % SAMPLER_BLOCK; i++) s->logits[i] = -INFINITY;
+    s->blocks = arena_reserve(a, (size_t)s->n_blocks, sizeof *s->blocks, err);
+    if (s->blocks) s->candidates = arena_reserve(a, n_vocab, sizeof *s->candidates, err);
+    return s->candidates != NULL;
+}
+
+infer_sampler *sampler_new(allocator host, int n_vocab, const infer_sampler_options *options,
+                           infer_error *err) {
+    infer_sampler_options o = options ? *options : (infer_sampler_options){0};
+    if (!sampler_check_options(&o, n_vocab, err)) return NULL;
+    if (o.top_k == 0) o.top_k = n_vocab;
+    if (o.top_p == 0) o.top_p = 1;
+    if (o.repeat_penalty == 0) o.repeat_penalty = 1;
+    if (o.penalty_window == 0) o.penalty_window = SAMPLER_DEFAULT_WINDOW;
+    if (o.penalty_window < 0) o.penalty_window = INT_MAX;
+
+    arena memory = {.allocator = host};
+    infer_sampler *s = arena_alloc(&memory, 1, sizeof *s, err);
+    if (!s) return NULL;
+    s->memory = memory;
+    s->options = o;
+    s->n_vocab = n_vocab;
+    s->n_blocks = divide_up(n_vocab, SAMPLER_BLOCK);
+    s->random_state = o.seed;
+    float best_weight = 0x1p62F / (float)n_vocab, unit = 1.0F / SAMPLER_STEPS_PER_UNIT;
+    for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * unit);
+    for (int i = 0; i < SAMPLER_FAR / SAMPLER_FINE; i++)
+        s->coarse[i] = best_weight * exponential((float)-i * unit * SAMPLER_FINE);
+    if (sampler_allocate(s, err)) return s;
+    infer_sampler_free(s);
+    return NULL;
+}
+
+void infer_sampler_free(infer_sampler *sampler) {
+    if (sampler) arena_free(&sampler->memory);
+}
+
+int sampler_vocabulary_size(const infer_sampler *sampler) { return sampler->n_vocab; }
+
+// ---- Adjusting logits
+
+// An id outside the vocabulary takes up a place in the window, and is otherwise ignored.
+static void sampler_penalise(infer_sampler *s, const infer_token *history, int n_history) {
+    const infer_sampler_options *o = &s->options;
+    int first = max_int(0, n_history - o->penalty_window);
+    for (int i = first; i < n_history; i++)
+        if (history[i] >= 0 && history[i] < s->n_vocab) s->counts[history[i]]++;
+    for (int i = first; i < n_history; i++) {
+        infer_token token = history[i];
+        if (token < 0 || token >= s->n_vocab || !s->counts[token]) continue;
+        float logit = s->logits[token];
+        logit = logit > 0 ? logit / o->repeat_penalty : fused(logit, o->repeat_penalty, 0);
+        s->logits[token] =
+            logit - fused((float)s->counts[token], o->frequency_penalty, o->presence_penalty);
+        s->counts[token] = 0;
+    }
+}
+
+static void sampler_adjust(infer_sampler *s, const float *logits, const infer_token *history,
+                           int n_history) {
+    const infer_sampler_options *o = &s->options;
+    memcpy(s->logits, logits, (size_t)s->n_vocab * sizeof *logits);
+    for (int i = 0; i < o->n_biases; i++) s->logits[o->biases[i].token] += o->biases[i].bias;
+    if (s->counts) sampler_penalise(s, history, n_history);
+    if (o->mask) o->mask(o->user, s->logits, s->n_vocab);
+}
+
+// ---- Choosing. Every comparison with a logit is false for a NaN, which so is never a candidate.
+
+static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
+
+// The first of the likeliest tokens, or -1 if none is allowed.
+static infer_token sampler_find_best(infer_sampler *s) {
+    const float *logits = s->logits;
+    infer_token token = -1;
+    s->best_logit = -INFINITY;
+    for (int block = 0; block < s->n_blocks; block++) {
+        float lanes[SAMPLER_LANES], maximum = -INFINITY; // lanes let the compiler use vectors
+        for (int j = 0; j < SAMPLER_LANES; j++) lanes[j] = maximum;
+        for (int i = 0; i < SAMPLER_BLOCK; i += SAMPLER_LANES, logits += SAMPLER_LANES)
+            for (int j = 0; j < SAMPLER_LANES; j++) lanes[j] = sampler_larger(logits[j], lanes[j]);
+        for (int j = 0; j < SAMPLER_LANES; j++) maximum = sampler_larger(lanes[j], maximum);
+        s->blocks[block].maximum = maximum;
+        if (maximum > s->best_logit) {
+            s->best_logit = maximum;
+            token = block * SAMPLER_BLOCK;
+        }
+    }
+    while (token >= 0 && s->logits[token] != s->best_logit) token++;
+    return token;
+}
+
+static inline int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
+    return (logit > cutoff.logit) | ((logit == cutoff.logit) & (token <= cutoff.token));
+}
+
+static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, int block) {
+    return sampler_keeps(cutoff, s->blocks[block].maximum, block * SAMPLER_BLOCK);
+}
+
+// The distances of a block's tokens, at `rate` steps to a logit; SAMPLER_FAR past the cutoff.
+// It has no branches, so that the compiler uses vectors.
+static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block, float rate,
+                            uint32_t steps[restrict SAMPLER_BLOCK]) {
+    const int first = block * SAMPLER_BLOCK;
+    const float *logits = s->logits + first, best = s->best_logit;
+    for (int i = 0; i < SAMPLER_BLOCK; i++) {
+        float distance = (best - logits[i]) * rate;
+        uint32_t near =
+            -(uint32_t)(sampler_keeps(cutoff, logits[i], first + i) & (distance < SAMPLER_FAR));
+        uint32_t bits = (float_to_bits(distance) & near) | (float_to_bits(SAMPLER_FAR) & ~near);
+        steps[i] = (uint32_t)(int)float_from_bits(bits);
+    }
+}
+
+static inline uint64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
+    return (uint64_t)(int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
+}
+
+// The bucket in which a running sum reaches *goal, which is left as that bucket's part.
+static uint32_t sampler_reach(const infer_sampler *s, uint64_t *goal) {
+    uint32_t bucket = 0;
+    for (; s->buckets[bucket] < *goal; bucket++) *goal -= s->buckets[bucket];
+    return bucket;
+}
+
+// The k-th best of `count` candidates, listed by id. Each round spreads them over buckets and goes
+// on with one. The highest and the lowest never share a bucket, so in the end only ties remain.
+static sampler_candidate sampler_select(infer_sampler *s, int count, uint64_t k) {
+    sampler_candidate *candidates = s->candidates;
+    for (;;) {
+        float high = -INFINITY, low = INFINITY;
+        for (int i = 0; i < count; i++) {
+            high = sampler_larger(candidates[i].logit, high);
+            low = candidates[i].logit < low ? candidates[i].logit : low;
+        }
+        if (high == low) return candidates[k - 1];
+        double scale = (SAMPLER_COARSE - 1) / ((double)high - low);
+        memset(s->buckets, 0, sizeof s->buckets);
+        for (int i = 0; i < count; i++)
+            s->buckets[(int)(((double)high - candidates[i].logit) * scale)]++;
+        int bucket = (int)sampler_reach(s, &k), left = 0;
+        for (int i = 0; i < count; i++)
+            if ((int)(((double)high - candidates[i].logit) * scale) == bucket)
+                candidates[left++] = candidates[i];
+        count = left;
+    }
+}
+
+// The top k are all in the k blocks with the highest maxima, so few others need be looked at.
+static sampler_candidate sampler_top_k(infer_sampler *s, sampler_candidate cutoff, int k) {
+    sampler_candidate *candidates = s->candidates;
+    int count = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        infer_token last = (block + 1) * SAMPLER_BLOCK - 1;
+        if (sampler_keeps_any(s, cutoff, block))
+            candidates[count++] = (sampler_candidate){s->blocks[block].maximum, last};
+    }
+    if (count > k) cutoff = sampler_select(s, count, (uint64_t)k);
+    count = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, cutoff, block)) continue;
+        for (infer_token t = block * SAMPLER_BLOCK; t < (block + 1) * SAMPLER_BLOCK; t++)
+            if (sampler_keeps(cutoff, s->logits[t], t))
+                candidates[count++] = (sampler_candidate){s->logits[t], t};
+    }
+    return count > k ? sampler_select(s, count, (uint64_t)k) : cutoff;
+}
+
+// Finds the distance at which the weights reach p of their total, high digit first. The tokens at
+// that distance weigh the same, so which of them is the last to keep is a matter of counting.
+static sampler_candidate sampler_top_p(infer_sampler *s, sampler_candidate cutoff, double p) {
+    uint32_t steps[SAMPLER_BLOCK];
+    uint64_t total = 0;
+    memset(s->buckets, 0, sizeof s->buckets);
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, cutoff, block)) continue;
+        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
+        for (int i = 0; i < SAMPLER_BLOCK; i++)
+            s->buckets[steps[i] / SAMPLER_FINE] += sampler_weight(s, steps[i]);
+    }
+    for (int i = 0; i < SAMPLER_COARSE; i++) total += s->buckets[i];
+    uint64_t goal = (uint64_t)ceil(p * (double)total);
+    uint32_t start = sampler_reach(s, &goal) * SAMPLER_FINE;
+
+    sampler_candidate *candidates = s->candidates;
+    int count = 0, n_equal = 0;
+    memset(s->buckets, 0, sizeof s->buckets);
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, cutoff, block)) continue;
+        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
+        for (int i = 0, token = block * SAMPLER_BLOCK; i < SAMPLER_BLOCK; i++, token++) {
+            if (steps[i] - start >= SAMPLER_FINE) continue;
+            s->buckets[steps[i] - start]++;
+            candidates[count++] = (sampler_candidate){s->logits[token], token};
+        }
+    }
+    for (uint32_t i = 0; i < SAMPLER_FINE; i++) s->buckets[i] *= sampler_weight(s, start + i);
+    uint32_t last = start + sampler_reach(s, &goal);
+
+    for (int i = 0; i < count; i++) {
+        float distance = (s->best_logit - candidates[i].logit) * SAMPLER_STEPS_PER_UNIT;
+        if ((uint32_t)distance == last) candidates[n_equal++] = candidates[i];
+    }
+    return sampler_select(s, n_equal, (goal - 1) / sampler_weight(s, last) + 1);
+}
+
+static sampler_candidate sampler_filter(infer_sampler *s) {
+    const infer_sampler_options *o = &s->options;
+    sampler_candidate cutoff = {-FLT_MAX, INT32_MAX};
+    if (o->top_k < s->n_vocab) cutoff = sampler_top_k(s, cutoff, o->top_k);
+    if (o->top_p < 1) cutoff = sampler_top_p(s, cutoff, o->top_p);
+    float least = o->min_p > 0 ? s->best_logit + logf(o->min_p) : -FLT_MAX;
+    return least > cutoff.logit ? (sampler_candidate){least, INT32_MAX} : cutoff;
+}
+
+// Lays the kept tokens out by id, and returns the one at `uniform`, which is in [0, 1).
+static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, double uniform) {
+    float rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX);
+    uint32_t steps[SAMPLER_BLOCK];
+    uint64_t total = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        uint64_t mass = 0;
+        if (sampler_keeps_any(s, cutoff, block)) {
+            sampler_measure(s, cutoff, block, rate, steps);
+            for (int i = 0; i < SAMPLER_BLOCK; i++) mass += sampler_weight(s, steps[i]);
+        }
+        s->blocks[block].weight = mass;
+        total += mass;
+    }
+    uint64_t point = min_u64((uint64_t)(uniform * (double)total), total - 1);
+    int block = 0, i = 0;
+    for (; point >= s->blocks[block].weight; block++) point -= s->blocks[block].weight;
+    sampler_measure(s, cutoff, block, rate, steps);
+    for (; i < SAMPLER_BLOCK - 1 && point >= sampler_weight(s, steps[i]); i++)
+        point -= sampler_weight(s, steps[i]);
+    return block * SAMPLER_BLOCK + i;
+}
+
+// SplitMix64, in [0, 1).
+static double sampler_random(infer_sampler *s) {
+    uint64_t z = s->random_state += 0x9e3779b97f4a7c15;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
+}
+
+infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
+                               const infer_token *history, int n_history, infer_error *error) {
+    if (!sampler || !logits) {
+        error_set(error, INFER_ERROR_ARGUMENT, "%s is NULL", sampler ? "logits" : "sampler");
+        return -1;
+    }
+    if (n_history < 0 || (n_history && !history)) {
+        error_set(error, INFER_ERROR_ARGUMENT, "n_history is %d; it must be the length of history",
+                  n_history);
+        return -1;
+    }
+    const infer_sampler_options *o = &sampler->options;
+    sampler_adjust(sampler, logits, history, n_history);
+    infer_token token = sampler_find_best(sampler);
+    if (token < 0) {
+        error_set(error, INFER_ERROR_ARGUMENT,
+                  "no token is allowed: every logit is banned, masked or not a number");
+        return -1;
+    }
+    // One draw for every pick, needed or not, so that a pick's number depends only on its place.
+    double uniform = sampler_random(sampler);
+    if (o->temperature > 0 && sampler->best_logit < INFINITY)
+        token = sampler_draw(sampler, sampler_filter(sampler), uniform);
+    if (o->accept) o->accept(o->user, token);
+    return token;
+}
+
+// ==== src/engine/session.c
+// session.c: the public calls on a session. Each edits the history, then has what is new evaluated.
+
+// A prompt ends with the opening of the reply, which the next prompt may spell differently.
+enum { SESSION_CHECKPOINT_DISTANCE = 8 };
+
+static bool session_open(infer_session *s, infer_error *err) {
+    infer_model *m = s->model;
+    s->tokens = arena_reserve(&s->arena, (size_t)s->n_ctx, sizeof *s->tokens, err);
+    s->logits = arena_reserve(&s->arena, (size_t)m->net.n_vocab, sizeof *s->logits, err);
+    if (!s->tokens || !s->logits) return false;
+    pthread_mutex_lock(&m->lock);
+    s->id = m->n_sessions_made = m->n_sessions_made % INT_MAX + 1;
+    bool ok = budget_admit(s, err) && m->device->open_session(m->device, s->id, s->n_ctx, err);
+    pthread_mutex_unlock(&m->lock);
+    return ok;
+}
+
+infer_session *infer_session_new(infer_model *model, const infer_session_options *options,
+                                 infer_error *error) {
+    const infer_session_options o = options ? *options : (infer_session_options){0};
+    if (!model || !model->device) {
+        error_set(error, INFER_ERROR_ARGUMENT, "a session needs a model with its weights loaded");
+        return NULL;
+    }
+    if (o.n_ctx < 0 || o.n_ctx > model->info.n_ctx) {
+        error_set(error, INFER_ERROR_ARGUMENT, "n_ctx is %d; it must be from 0 to the model's %d",
+                  o.n_ctx, model->info.n_ctx);
+        return NULL;
+    }
+    arena a = {.allocator = model->arena.allocator};
+    infer_session *s = arena_alloc(&a, 1, sizeof *s, error);
+    if (!s) return NULL;
+    *s = (infer_session){.arena = a,
+                         .model = model,
+                         .monitor = {o.user, o.progress, o.cancel},
+                         .n_ctx = o.n_ctx ? o.n_ctx : model->info.n_ctx};
+    if (session_open(s, error)) return s;
+    infer_session_free(s);
+    return NULL;
+}
+
+void infer_session_free(infer_session *session) {
+    if (!session) return;
+    infer_model *m = session->model;
+    pthread_mutex_lock(&m->lock);
+    m->device->close_session(m->device, session->id);
+    m->session_bytes -= session->bytes;
+    pthread_mutex_unlock(&m->lock);
+    arena_free(&session->arena);
+}
+
+static bool session_check_room(const infer_session *s, int n_kept, int n_new, infer_error *err) {
+    return n_new <= s->n_ctx - n_kept ||
+           FAIL(err, INFER_ERROR_CONTEXT_FULL, "%lld tokens do not fit the context of %d",
+                (long long)n_kept + n_new, s->n_ctx);
+}
+
+static bool session_check_tokens(const infer_session *s, int n_kept, const infer_token *tokens,
+                                 int n_tokens, infer_error *err) {
+    if (n_tokens < 0 || (n_tokens > 0 && !tokens))
+        return FAIL(err, INFER_ERROR_ARGUMENT, "the tokens are NULL, or their count is negative");
+    if (!session_check_room(s, n_kept, n_tokens, err)) return false;
+    for (int i = 0; i < n_tokens; i++)
+        if (tokens[i] < 0 || tokens[i] >= s->model->net.n_vocab)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "token %d is %d; the vocabulary has %d", i,
+                        tokens[i], s->model->net.n_vocab);
+    return true;
+}
+
+// Forgets the evaluation of all but at most `n` tokens.
+static void session_rewind(infer_session *s, int n) {
+    if (n >= s->n_evaluated) return;
+    if (s->checkpoint > n) s->checkpoint = 0;
+    s->restore = s->model->net.is_recurrent;
+    s->n_evaluated = s->restore ? s->checkpoint : n;
+    s->has_logits = false;
+}
+
+// Brings the logits up to the end of the history. Returns how many tokens that did not evaluate.
+static int session_catch_up(infer_session *s, request r, infer_error *err) {
+    if (!s->has_logits && s->n_tokens > 0) session_rewind(s, s->n_tokens - 1);
+    int n_reused = s->n_evaluated;
+    s->request = r;
+    return step_evaluate(s, err) ? n_reused : -1;
+}
+
+int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
+                       infer_error *error) {
+    if (!session_check_tokens(session, 0, tokens, n_tokens, error)) return -1;
+    int n_same = 0, n_both = min_int(n_tokens, session->n_evaluated);
+    while (n_same < n_both && tokens[n_same] == session->tokens[n_same]) n_same++;
+    session_rewind(session, n_same);
+    if (n_tokens > 0) memmove(session->tokens, tokens, (size_t)n_tokens * sizeof *tokens);
+    session->n_tokens = n_tokens;
+    int checkpoint = max_int(n_tokens - SESSION_CHECKPOINT_DISTANCE, 1);
+    return session_catch_up(session, (request){.checkpoint = checkpoint}, error);
+}
+
+bool infer_session_append(infer_session *session, const infer_token *tokens, int n_tokens,
+                          infer_error *error) {
+    return infer_step(&(infer_span){session, tokens, n_tokens, .n_outputs = 0}, 1, error);
+}
+
+const float *infer_session_logits(infer_session *session, infer_error *error) {
+    if (session->n_tokens == 0) {
+        error_set(error, INFER_ERROR_ARGUMENT, "the history is empty, so nothing follows from it");
+        return NULL;
+    }
+    request r = {.n_tokens_before = session->n_tokens};
+    return session_catch_up(session, r, error) >= 0 ? session->logits : NULL;
+}
+
+// The new token is evaluated by the next call that needs it, so the last one of a reply is free.
+infer_token infer_session_generate(infer_session *session, infer_sampler *sampler,
+                                   infer_error *error) {
+    if (!sampler || sampler_vocabulary_size(sampler) != session->model->net.n_vocab) {
+        error_set(error, INFER_ERROR_ARGUMENT, "the sampler is NULL, or is for another vocabulary");
+        return -1;
+    }
+    if (!session_check_room(session, session->n_tokens, 1, error)) return -1;
+    const float *logits = infer_session_logits(session, error);
+    if (!logits) return -1;
+    infer_token token =
+        infer_sampler_pick(sampler, logits, session->tokens, session->n_tokens, error);
+    if (token >= 0) session->tokens[session->n_tokens++] = token;
+    return token;
+}
+
+const infer_token *infer_session_tokens(const infer_session *session, int *n_tokens) {
+    if (n_tokens) *n_tokens = session->n_tokens;
+    return session->tokens;
+}
+
+static bool session_check_span(const infer_span *spans, int index, infer_error *err) {
+    const infer_span *span = &spans[index];
+    if (!span->session || span->session->model != spans[0].session->model)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "span %d has no session, or one of another model",
+                    index);
+    for (int i = 0; i < index; i++)
+        if (spans[i].session == span->session)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "spans %d and %d have the same session", i,
+                        index);
+    if (!session_check_tokens(span->session, span->session->n_tokens, span->tokens, span->n_tokens,
+                              err))
+        return false;
+    return (span->n_outputs >= 0 && span->n_outputs <= span->n_tokens) ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "span %d wants %d outputs of %d tokens", index,
+                span->n_outputs, span->n_tokens);
+}
+
+bool infer_step(const infer_span *spans, int n_spans, infer_error *error) {
+    if (n_spans < 0 || (n_spans > 0 && !spans))
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the spans are NULL, or their count is negative");
+    for (int i = 0; i < n_spans; i++)
+        if (!session_check_span(spans, i, error)) return false;
+    for (int i = 0; i < n_spans; i++) {
+        const infer_span *span = &spans[i];
+        infer_session *s = span->session;
+        s->request =
+            (request){span->n_outputs, span->logits, span->hidden, .n_tokens_before = s->n_tokens,
+                      .next = i + 1 < n_spans ? spans[i + 1].session : NULL};
+        for (int t = 0; t < span->n_tokens; t++) s->tokens[s->n_tokens++] = span->tokens[t];
+    }
+    return n_spans == 0 || step_evaluate(spans[0].session, error);
+}
+
+// ==== src/engine/step.c
+// step.c: cuts the unevaluated tokens of some sessions into batches, and runs them.
+// Hooks are called between batches, outside the model's lock.
+
+// Points the span's output rows at the caller's memory. A history's last row is always an output,
+// which gives the session its logits.
+static int step_set_outputs(const infer_session *s, int end, float **logits, float **hidden) {
+    const request *r = &s->request;
+    const network *net = &s->model->net;
+    int n_wanted = r->logits || r->hidden ? r->n_outputs : 0, n = 0;
+    for (int at = max_int(s->n_evaluated, s->n_tokens - max_int(n_wanted, 1)); at < end;
+         at++, n++) {
+        int index = at - (s->n_tokens - n_wanted);
+        bool wanted = n_wanted > 0;
+        logits[n] = wanted && r->logits ? r->logits + (size_t)index * (size_t)net->n_vocab : NULL;
+        hidden[n] = wanted && r->hidden ? r->hidden + (size_t)index * (size_t)net->width : NULL;
+        if (at == s->n_tokens - 1) logits[n] = s->logits;
+    }
+    return n;
+}
+
+static step step_fill(infer_model *m, infer_session *first) {
+    batch *b = &m->batch;
+    step st = {.spans = b->spans, .tokens = b->tokens, .logits = b->logits, .hidden = b->hidden};
+    for (infer_session *s = first; s; s = s->request.next) {
+        int n_rows = min_int(s->n_tokens - s->n_evaluated, m->info.n_batch - st.n_rows);
+        if (n_rows == 0) continue;
+        int checkpoint = max_int(s->request.checkpoint - s->n_evaluated, 0);
+        step_span span = {
+            .session = s->id,
+            .position = s->n_evaluated,
+            .n_rows = n_rows,
+            .n_outputs = step_set_outputs(s, s->n_evaluated + n_rows, b->logits + st.n_outputs,
+                                          b->hidden + st.n_outputs),
+            .checkpoint = s->request.checkpoint && checkpoint < n_rows ? checkpoint : -1,
+            .restore = s->restore,
+        };
+        memcpy(b->tokens + st.n_rows, s->tokens + span.position,
+               (size_t)n_rows * sizeof *b->tokens);
+        b->sessions[st.n_spans] = s;
+        b->spans[st.n_spans++] = span;
+        st.n_rows += n_rows;
+        st.n_outputs += span.n_outputs;
+    }
+    return st;
+}
+
+static void step_commit(infer_session *s, const step_span *span) {
+    request *r = &s->request;
+    size_t n_vocab = (size_t)s->model->net.n_vocab;
+    s->n_evaluated += span->n_rows;
+    s->restore = false;
+    s->has_logits = s->n_evaluated == s->n_tokens;
+    if (span->checkpoint >= 0) {
+        s->checkpoint = span->position + span->checkpoint;
+        r->checkpoint = 0;
+    }
+    if (s->has_logits && r->logits && r->n_outputs > 0)
+        memcpy(r->logits + (size_t)(r->n_outputs - 1) * n_vocab, s->logits,
+               n_vocab * sizeof(float));
+}
+
+static bool step_run_batch(infer_session *first, infer_error *err) {
+    infer_model *m = first->model;
+    pthread_mutex_lock(&m->lock);
+    step st = step_fill(m, first);
+    bool ok = m->device->run(m->device, &st, (block_range){0, m->net.n_blocks}, err);
+    for (int i = 0; ok && i < st.n_spans; i++) step_commit(m->batch.sessions[i], &st.spans[i]);
+    pthread_mutex_unlock(&m->lock);
+    return ok;
+}
+
+// Tells each session that has work how far it is, and says whether any is left.
+static bool step_report(infer_session *first, bool *finished, infer_error *err) {
+    *finished = true;
+    for (infer_session *s = first; s; s = s->request.next) {
+        request *r = &s->request;
+        int n_left = s->n_tokens - s->n_evaluated;
+        *finished &= n_left == 0;
+        if (r->n_to_do > 0 && !monitor_report(&s->monitor, (uint64_t)(r->n_to_do - n_left),
+                                              (uint64_t)r->n_to_do, err))
+            return false;
+        if (n_left == 0) r->n_to_do = 0;
+    }
+    return true;
+}
+
+bool step_evaluate(infer_session *first, infer_error *err) {
+    for (infer_session *s = first; s; s = s->request.next)
+        s->request.n_to_do = s->n_tokens - s->n_evaluated;
+    for (bool finished = false; step_report(first, &finished, err);) {
+        if (finished) return true;
+        if (!step_run_batch(first, err)) break;
+    }
+    for (infer_session *s = first; s; s = s->request.next)
+        s->n_tokens = max_int(s->n_evaluated, s->request.n_tokens_before);
+    return false;
+}

@@ -1,0 +1,135 @@
+// machine.c: everything that is particular to Linux. Where a file or a call is missing, as in an
+// empty chroot or on another system, what POSIX tells us stands.
+#include "base/machine.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 4096 };
+
+static bool machine_read(const char *folder, const char *name, char *content) {
+    char path[2 * MACHINE_PATH];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return false;
+    ssize_t size = read(descriptor, content, MACHINE_TEXT - 1);
+    close(descriptor);
+    content[size > 0 ? size : 0] = 0;
+    return size > 0;
+}
+
+// The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
+static double machine_number(const char *folder, const char *name, const char *label) {
+    char content[MACHINE_TEXT], *end = NULL;
+    const char *at = machine_read(folder, name, content) ? strstr(content, label) : NULL;
+    if (!at) return -1;
+    long long value = strtoll(at + strlen(label), &end, 10);
+    return end == at + strlen(label) ? -1 : (double)value;
+}
+
+static double machine_cpu_quota(const char *group) {
+    double quota = machine_number(group, "cpu.max", "");
+    double period = machine_number(group, "cpu.max", " ");
+    if (period <= 0) {
+        quota = machine_number(group, "cpu.cfs_quota_us", "");
+        period = machine_number(group, "cpu.cfs_period_us", "");
+    }
+    return quota > 0 && period > 0 ? quota / period : INFINITY;
+}
+
+// The page cache counts as used, but the kernel gives it back.
+static double machine_memory_room(const char *group) {
+    static const char names[2][4][24] = {
+        {"memory.max", "memory.current", "\nactive_file ", "\ninactive_file "},
+        {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
+         "total_inactive_file "},
+    };
+    for (int i = 0; i < 2; i++) {
+        double limit = machine_number(group, names[i][0], "");
+        if (limit < 0) continue;
+        double cache = fmax(machine_number(group, "memory.stat", names[i][2]), 0) +
+                       fmax(machine_number(group, "memory.stat", names[i][3]), 0);
+        return limit - fmax(machine_number(group, names[i][1], "") - cache, 0);
+    }
+    return INFINITY;
+}
+
+// The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2.
+static double machine_cgroup_limit(const char *root, const char *controller,
+                                   double (*measure)(const char *group)) {
+    char content[MACHINE_TEXT], group[MACHINE_PATH], *rest = NULL;
+    double least = INFINITY;
+    if (!machine_read(root, "proc/self/cgroup", content)) return least;
+    for (char *line = strtok_r(content, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        char *names = strchr(line, ':'), *path = names ? strchr(++names, ':') : NULL;
+        if (!path) continue;
+        *path++ = 0;
+        if (*names && !strstr(names, controller)) continue;
+        size_t mount = (size_t)snprintf(group, sizeof group, "%s/sys/fs/cgroup/%s", root, names);
+        if (mount >= sizeof group) continue;
+        snprintf(group + mount, sizeof group - mount, "%s", path);
+        for (char *slash = group + strlen(group); slash; slash = strrchr(group + mount, '/')) {
+            *slash = 0;
+            least = fmin(least, measure(group));
+        }
+    }
+    return least;
+}
+
+static void machine_count_cpus(infer_machine_info *info, const char *root) {
+    info->n_cpus = info->n_cores = max_int((int)sysconf(_SC_NPROCESSORS_ONLN), 1);
+#ifdef __linux__
+    cpu_set_t allowed[MACHINE_MAX_CPUS / CPU_SETSIZE];
+    bool core_seen[MACHINE_MAX_CPUS] = {false};
+    if (sched_getaffinity(0, sizeof allowed, allowed) != 0) return;
+    info->n_cpus = info->n_cores = 0;
+    for (size_t cpu = 0; cpu < MACHINE_MAX_CPUS; cpu++) {
+        if (!CPU_ISSET_S(cpu, sizeof allowed, allowed)) continue;
+        char name[96];
+        snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list",
+                 cpu);
+        double sibling = machine_number(root, name, ""); // a core's first CPU names it
+        size_t core = sibling >= 0 && sibling < MACHINE_MAX_CPUS ? (size_t)sibling : cpu;
+        info->n_cpus++;
+        info->n_cores += !core_seen[core];
+        core_seen[core] = true;
+    }
+#else
+    (void)root;
+#endif
+}
+
+static double machine_free_memory(const char *root) {
+    double page = (double)sysconf(_SC_PAGESIZE);
+    double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
+    if (room < 0) room = page * (double)sysconf(_SC_PHYS_PAGES);
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY) {
+        double mapped = page * fmax(machine_number(root, "proc/self/statm", ""), 0);
+        room = fmin(room, (double)space.rlim_cur - mapped);
+    }
+    room = fmax(fmin(room, machine_cgroup_limit(root, "memory", machine_memory_room)), 0);
+    return room - fmin(room / 32, 512 << 20); // for page tables, stacks and the host's own needs
+}
+
+void machine_probe(infer_machine_info *info, const char *root) {
+    *info = (infer_machine_info){.memory_bytes = (uint64_t)machine_free_memory(root)};
+    machine_count_cpus(info, root);
+    // Rounded down: threads that outrun the quota are all stopped until its next period.
+    double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota);
+    info->cpu_quota = isinf(quota) ? 0 : quota;
+    info->n_threads = max_int((int)fmin(info->n_cores, quota), 1);
+}
+
+void machine_prefer_huge_pages(void *memory, size_t size) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = 2 << 20, skip = -(uintptr_t)memory % huge;
+    if (size >= skip + huge)
+        madvise((char *)memory + skip, (size - skip) / huge * huge, MADV_HUGEPAGE);
+#else
+    (void)memory, (void)size;
+#endif
+}

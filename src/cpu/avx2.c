@@ -1,0 +1,100 @@
+// avx2.c: the AVX2 tier: Haswell, Zen and later.
+#include "cpu/simd.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TIER(name) avx2_##name
+#define TIER_TARGET "avx2,fma,f16c"
+#define TIER_DOT 0
+#define LANES 8
+#define FLOAT_TOKENS 6
+
+typedef float avx2_floats __attribute__((vector_size(32)));
+typedef uint32_t avx2_words __attribute__((vector_size(32)));
+typedef int32_t avx2_ints __attribute__((vector_size(32)));
+
+SIMD_INLINE vec_floats avx2_splat(float x) { return _mm256_set1_ps(x); }
+SIMD_INLINE vec_floats avx2_max(vec_floats a, vec_floats b) { return _mm256_max_ps(a, b); }
+SIMD_INLINE vec_floats avx2_min(vec_floats a, vec_floats b) { return _mm256_min_ps(a, b); }
+
+SIMD_INLINE vec_floats avx2_fma(vec_floats a, vec_floats b, vec_floats c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+SIMD_INLINE vec_words avx2_splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return (vec_words)_mm256_set1_epi32(word);
+}
+
+SIMD_INLINE vec_ints avx2_max_ints(vec_ints a, vec_ints b) {
+    return (vec_ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+SIMD_INLINE int avx2_largest_int(vec_ints v) {
+    v = avx2_max_ints(v, (vec_ints)_mm256_permute2x128_si256((__m256i)v, (__m256i)v, 1));
+    v = avx2_max_ints(v, (vec_ints)_mm256_shuffle_epi32((__m256i)v, 0x4e));
+    return avx2_max_ints(v, (vec_ints)_mm256_shuffle_epi32((__m256i)v, 0xb1))[0];
+}
+
+SIMD_INLINE vec_floats avx2_load_halves(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+SIMD_INLINE vec_words avx2_load_u16(const void *from) {
+    return (vec_words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
+
+// Packing works within 128-bit halves, so the words come out of order.
+SIMD_INLINE void avx2_store_bytes(void *to, const vec_words v[4]) {
+    __m256i first = _mm256_packus_epi32((__m256i)(v[0] & 255), (__m256i)(v[1] & 255));
+    __m256i second = _mm256_packus_epi32((__m256i)(v[2] & 255), (__m256i)(v[3] & 255));
+    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order));
+}
+
+SIMD_INLINE int avx2_sum_bytes(const void *from) {
+    __m128i raised = _mm_xor_si128(_mm_loadu_si128(from), _mm_set1_epi8(-128));
+    __m128i sums = _mm_sad_epu8(raised, _mm_setzero_si128());
+    return (int)(sums[0] + sums[1]) - 16 * 128;
+}
+
+SIMD_INLINE vec_words avx2_lookup(const void *table, vec_words indices) {
+    __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128(table));
+    return (vec_words)_mm256_shuffle_epi8(both, (__m256i)indices);
+}
+
+SIMD_INLINE vec_words avx2_multiply_pairs(vec_words codes, vec_words values) {
+    return (vec_words)_mm256_maddubs_epi16((__m256i)codes, (__m256i)values);
+}
+
+// The empty asm keeps a chain of these in order. Reassociated, its terms would spill.
+SIMD_INLINE vec_words avx2_add_pairs(vec_words a, vec_words b) {
+    __m256i sum = _mm256_add_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(sum));
+    return (vec_words)sum;
+}
+
+SIMD_INLINE vec_ints avx2_widen_pairs(vec_words pairs, short factor) {
+    return (vec_ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
+}
+
+#include "cpu/simd_rows.inc"
+#include "cpu/simd_unpack.inc"
+
+#include "cpu/simd_multiply.inc"
+
+SIMD void avx2_multiply(const product *p) { avx2_multiply_any(p, false); }
+
+const kernels *avx2_kernels(void) {
+    static const kernels table = SIMD_KERNELS("avx2", avx2_multiply);
+    return &table;
+}
+
+#undef TIER
+#undef TIER_TARGET
+#undef TIER_DOT
+#undef LANES
+#undef FLOAT_TOKENS
+#endif

@@ -1,0 +1,105 @@
+// avx512.c: the AVX-512 tier, with VNNI (Cascade Lake, Zen 4 and later) and without (Skylake).
+#include "cpu/simd.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TIER(name) avx512_##name
+#define TIER_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+#define TIER_DOT 1
+#define LANES 16
+#define FLOAT_TOKENS 8
+
+typedef float avx512_floats __attribute__((vector_size(64)));
+typedef uint32_t avx512_words __attribute__((vector_size(64)));
+typedef int32_t avx512_ints __attribute__((vector_size(64)));
+
+SIMD_INLINE vec_floats avx512_splat(float x) { return _mm512_set1_ps(x); }
+SIMD_INLINE vec_floats avx512_max(vec_floats a, vec_floats b) { return _mm512_max_ps(a, b); }
+SIMD_INLINE vec_floats avx512_min(vec_floats a, vec_floats b) { return _mm512_min_ps(a, b); }
+
+SIMD_INLINE vec_floats avx512_fma(vec_floats a, vec_floats b, vec_floats c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+SIMD_INLINE vec_words avx512_splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return (vec_words)_mm512_set1_epi32(word);
+}
+
+SIMD_INLINE vec_ints avx512_max_ints(vec_ints a, vec_ints b) {
+    return (vec_ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+SIMD_INLINE int avx512_largest_int(vec_ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
+
+SIMD_INLINE vec_floats avx512_load_halves(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+SIMD_INLINE vec_words avx512_load_u16(const void *from) {
+    return (vec_words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
+SIMD_INLINE void avx512_store_bytes(void *to, const vec_words v[2]) {
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v[0]));
+    _mm_storeu_si128((__m128i *)to + 1, _mm512_cvtepi32_epi8((__m512i)v[1]));
+}
+
+SIMD_INLINE int avx512_sum_bytes(const void *from) {
+    __m128i raised = _mm_xor_si128(_mm_loadu_si128(from), _mm_set1_epi8(-128));
+    __m128i sums = _mm_sad_epu8(raised, _mm_setzero_si128());
+    return (int)(sums[0] + sums[1]) - 16 * 128;
+}
+
+SIMD_INLINE vec_words avx512_lookup(const void *table, vec_words indices) {
+    __m512i all = _mm512_broadcast_i32x4(_mm_loadu_si128(table));
+    return (vec_words)_mm512_shuffle_epi8(all, (__m512i)indices);
+}
+
+SIMD_INLINE vec_words avx512_multiply_pairs(vec_words codes, vec_words values) {
+    return (vec_words)_mm512_maddubs_epi16((__m512i)codes, (__m512i)values);
+}
+
+// The empty asm keeps a chain of these in order. Reassociated, its terms would spill.
+SIMD_INLINE vec_words avx512_add_pairs(vec_words a, vec_words b) {
+    __m512i sum = _mm512_add_epi16((__m512i)a, (__m512i)b);
+    __asm__("" : "+v"(sum));
+    return (vec_words)sum;
+}
+
+SIMD_INLINE vec_ints avx512_widen_pairs(vec_words pairs, short factor) {
+    return (vec_ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(factor));
+}
+
+// Assembly keeps VNNI out of TIER_TARGET, so that both kinds of CPU share all other code.
+SIMD_INLINE vec_ints avx512_dot(vec_ints sum, vec_words codes, vec_words values) {
+    __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sum) : "v"(codes), "v"(values));
+    return sum;
+}
+
+#include "cpu/simd_rows.inc"
+#include "cpu/simd_unpack.inc"
+
+#include "cpu/simd_multiply.inc"
+
+SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }
+SIMD void avx512_vnni_multiply(const product *p) { avx512_multiply_any(p, true); }
+
+const kernels *avx512_kernels(void) {
+    static const kernels table = SIMD_KERNELS("avx512", avx512_multiply);
+    return &table;
+}
+
+const kernels *avx512_vnni_kernels(void) {
+    static const kernels table = SIMD_KERNELS("avx512-vnni", avx512_vnni_multiply);
+    return &table;
+}
+
+#undef TIER
+#undef TIER_TARGET
+#undef TIER_DOT
+#undef LANES
+#undef FLOAT_TOKENS
+#endif

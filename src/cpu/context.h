@@ -1,0 +1,181 @@
+// context.h: what the files of the CPU device share. All threads run each op together, and a
+// barrier follows it. How tasks fall to threads never changes the order of a sum.
+#ifndef INFER_CONTEXT_H
+#define INFER_CONTEXT_H
+
+#include "base/pool.h"
+#include "cpu/cpu.h"
+
+enum {
+    FEW_ROWS = 4,      // up to this, each thread repeats small work rather than wait at a barrier
+    TILE_TOKENS = 128, // multiplied by one pass over a panel; their sums stay in the L1 cache
+    KV_CHUNK = 256,    // positions that attention sums before it merges
+    QUERY_BLOCK = 64,  // queries that share one pass over a chunk
+};
+
+// One row's use of one expert.
+typedef struct choice {
+    int row, expert; // the dense branch is expert number n_experts
+    int column;      // of its values in OP_EXPAND's output
+    float weight;
+} choice;
+
+// Tokens that are multiplied together: `n` choices of one expert, or else rows from `first`.
+typedef struct token_tile {
+    const choice *choices;
+    int first, n;
+} token_tile;
+
+// The input of a product, a row for each token, in the forms that its matrices need.
+typedef struct operand {
+    float *floats;
+    activation_group *groups;
+    size_t float_stride, group_stride;
+} operand;
+
+// One thread's memory.
+typedef struct workspace {
+    _Alignas(CACHE_LINE) operand prepared; // FEW_ROWS
+    const float *tile_floats[TILE_TOKENS];
+    const activation_group *tile_groups;
+    activation_group *gathered; // a tile's groups, in the order that a kernel reads them
+    float *sums[2];             // [TILE_TOKENS][PANEL_ROWS]
+    uint8_t *staging;           // rows on their way to a panel, or a panel made from mapped rows
+
+    choice *choices, *sorted; // by row, for FEW_ROWS; by expert, from OP_EXPAND to OP_COMBINE
+    int *expert_ends;
+    token_tile *tiles;
+    int n_tiles, n_routed_tiles;
+
+    float *scores;      // [QUERY_BLOCK][KV_CHUNK]
+    float *partials[2]; // [QUERY_BLOCK], of one chunk and of all so far
+    float *head;        // one head's values
+} workspace;
+
+typedef struct cpu_session {
+    struct cpu_session *next;
+    int id;
+    arena arena;
+    void **states; // of each block
+} cpu_session;
+
+typedef struct cpu {
+    device device;
+    cpu_config config;
+    const network *net;
+    const kernels *kernels;
+    arena arena;
+    pool *pool;
+    const void **weights; // by id: floats or panels; NULL: read the rows in the file's memory
+    cpu_session *sessions;
+    workspace *workspaces;
+
+    float *buffers[N_BUFFERS];
+    size_t strides[N_BUFFERS];
+    operand prepared;
+    choice *choices;
+    float *rotations; // for each row, a cosine and a sine for each pair
+    float *partials;  // of every chunk, when attention is split by position
+    size_t n_partial_floats;
+
+    const step *step; // this group describes the running step
+    block_range range;
+    cpu_session **span_sessions;
+    struct row_place {
+        int span, position;
+    } * rows;
+} cpu;
+
+// One thread's run of one op.
+typedef struct cpu_job {
+    const cpu *cpu;
+    const kernels *kernels;
+    pool_thread *thread;
+    workspace *ws;
+    const op *op;
+    int n_rows;
+} cpu_job;
+
+INFER_INLINE float *job_row(const cpu_job *j, slice s, int row) {
+    if (s.buffer == BUFFER_LOGITS) return j->cpu->step->logits[row];
+    return j->cpu->buffers[s.buffer] + (size_t)row * j->cpu->strides[s.buffer] + s.first;
+}
+
+INFER_INLINE const float *job_vector(const cpu_job *j, const weight *w) {
+    return w ? j->cpu->weights[w->id] : NULL;
+}
+
+INFER_INLINE void *job_state(const cpu_job *j, int span) {
+    return j->cpu->span_sessions[span]->states[j->op->block - j->cpu->net->blocks];
+}
+
+// This thread's share of the rows is [job_first_row(j, 0), job_first_row(j, 1)).
+INFER_INLINE int job_first_row(const cpu_job *j, int ahead) {
+    return pool_share(j->thread, j->thread->index + ahead, j->n_rows);
+}
+
+// Writes n values and the padding up to a multiple of SUM_LANES.
+INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, const weight *w) {
+    float mean = j->kernels->sum_squares(x, w->n_out) / (float)w->n_out;
+    j->kernels->scale(out, x, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), job_vector(j, w),
+                      round_up(w->n_out, SUM_LANES));
+}
+
+INFER_INLINE void prefetch_floats(const float *x, int n) {
+    for (int i = 0; i < n; i += CACHE_LINE / (int)sizeof *x) __builtin_prefetch(x + i, 0, 2);
+}
+
+// ---- memory.c
+
+// Takes the device's buffers from its arena.
+INFER_PRIVATE bool cpu_allocate_buffers(cpu *c, infer_error *err);
+INFER_PRIVATE bool cpu_allocate_states(const cpu *c, cpu_session *s, int n_ctx, infer_error *err);
+
+// ---- weights.c
+
+INFER_PRIVATE uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w);
+INFER_PRIVATE size_t cpu_staging_bytes(const weight *w);
+INFER_PRIVATE bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err);
+
+// Valid until the thread's next call.
+INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel);
+INFER_PRIVATE void cpu_embed(const cpu_job *j);
+
+// ---- project.c
+
+// Norms, gates and quantizes the op's input for these matrices. Every thread must call it.
+INFER_PRIVATE operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices);
+
+// Makes a tile current, for matrices with `n_in` inputs. With `at_columns`, each choice's input
+// starts at its column.
+INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
+                                 bool at_columns);
+
+// sums = one panel times the current tile
+INFER_PRIVATE void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens,
+                                float *sums);
+
+// Tile `index` of `n` tokens, which are cut into tiles of even size.
+INFER_PRIVATE token_tile cpu_cut_tile(const choice *choices, int n, int index);
+INFER_PRIVATE void cpu_project(const cpu_job *j);
+
+// ---- experts.c
+
+INFER_PRIVATE void cpu_expand(const cpu_job *j);
+INFER_PRIVATE void cpu_combine(const cpu_job *j);
+
+// ---- attention.c
+
+INFER_PRIVATE uint64_t cpu_kv_bytes(const attention *a, int n_ctx);
+INFER_PRIVATE int cpu_partial_floats(const attention *a);
+INFER_PRIVATE void cpu_set_rotations(const cpu_job *j);
+INFER_PRIVATE void cpu_cache(const cpu_job *j);
+INFER_PRIVATE void cpu_attend(const cpu_job *j);
+
+// ---- delta_net.c
+
+INFER_PRIVATE uint64_t cpu_recurrent_bytes(const delta_net *d);
+INFER_PRIVATE void cpu_convolve(const cpu_job *j);
+INFER_PRIVATE void cpu_recur(const cpu_job *j);
+
+#endif

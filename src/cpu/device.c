@@ -1,0 +1,151 @@
+// device.c: the CPU as a device: its sessions, and the loop that runs a plan's ops on all threads.
+#include "cpu/context.h"
+
+enum { CPU_BATCH_ROWS = 16 }; // from here on a step is bound by arithmetic, not by memory
+
+// A decaying recurrent state passes through denormals, on which x86 is a hundred times slower.
+// Setting the whole mode also keeps the host's rounding and traps out of the results.
+#ifdef __x86_64__
+enum { CPU_FLUSH_TO_ZERO = 0x9fc0 };
+
+static uint64_t cpu_swap_float_mode(uint64_t mode) {
+    uint32_t before = 0, after = (uint32_t)mode;
+    __asm__ volatile("stmxcsr %0\n\tldmxcsr %1" : "=m"(before) : "m"(after) : "memory");
+    return before;
+}
+#else
+enum { CPU_FLUSH_TO_ZERO = 0 };
+
+static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
+#endif
+
+static void cpu_select(const cpu_job *j) {
+    const step *s = j->cpu->step;
+    slice x = j->op->in[0];
+    for (int i = 0, to = 0, end = 0; i < s->n_spans && j->thread->index == 0; i++) {
+        end += s->spans[i].n_rows;
+        for (int from = end - s->spans[i].n_outputs; from < end; from++, to++)
+            if (from != to)
+                memcpy(job_row(j, x, to), job_row(j, x, from), (size_t)x.width * sizeof(float));
+    }
+}
+
+static void cpu_hidden(const cpu_job *j) {
+    float *normed = j->ws->prepared.floats;
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        if (!j->cpu->step->hidden[row]) continue;
+        job_rms_norm(j, normed, job_row(j, j->op->in[0], row), j->op->norm);
+        memcpy(j->cpu->step->hidden[row], normed, (size_t)j->op->in[0].width * sizeof *normed);
+    }
+}
+
+static void cpu_run_op(const cpu_job *j) {
+    switch (j->op->kind) {
+    case OP_EMBED: cpu_embed(j); break;
+    case OP_PROJECT: cpu_project(j); break;
+    case OP_CACHE: cpu_cache(j); break;
+    case OP_ATTEND: cpu_attend(j); break;
+    case OP_CONVOLVE: cpu_convolve(j); break;
+    case OP_RECUR: cpu_recur(j); break;
+    case OP_EXPAND: cpu_expand(j); break;
+    case OP_COMBINE: cpu_combine(j); break;
+    case OP_SELECT: cpu_select(j); break;
+    case OP_HIDDEN: cpu_hidden(j); break;
+    }
+}
+
+static void cpu_run_ops(pool_thread *thread, void *context) {
+    const cpu *c = context;
+    const plan *p = c->config.plan;
+    const op *first = p->ops + p->first_op[c->range.first],
+             *end = p->ops + p->first_op[c->range.end];
+    uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
+    cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
+    if (!first->outputs_only) cpu_set_rotations(&j); // no block starts with an op that needs them
+    for (; j.op < end; j.op++) {
+        j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
+        if (j.n_rows == 0) break;
+        if (j.op > first) pool_barrier(thread);
+        cpu_run_op(&j);
+    }
+    cpu_swap_float_mode(host_mode);
+}
+
+static cpu_session **cpu_find_session(cpu *c, int id) {
+    cpu_session **link = &c->sessions;
+    while (*link && (*link)->id != id) link = &(*link)->next;
+    return link;
+}
+
+// Between ranges of blocks, the rows travel packed.
+static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
+    size_t width = (size_t)c->net->width, size = width * sizeof(float);
+    if (boundary == 0 || boundary == c->net->n_blocks) return;
+    for (int row = 0; row < step_rows_at(s, c->config.plan, boundary); row++) {
+        float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];
+        float *theirs = s->residual + (size_t)row * width;
+        memcpy(inward ? ours : theirs, inward ? theirs : ours, size);
+    }
+}
+
+static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
+    cpu *c = (cpu *)d;
+    for (int i = 0, row = 0; i < s->n_spans; i++) {
+        c->span_sessions[i] = *cpu_find_session(c, s->spans[i].session);
+        if (!c->span_sessions[i])
+            return FAIL(err, INFER_ERROR_ARGUMENT, "session %d is not open", s->spans[i].session);
+        for (int at = 0; at < s->spans[i].n_rows; at++)
+            c->rows[row++] = (struct row_place){i, s->spans[i].position + at};
+    }
+    c->step = s;
+    c->range = blocks;
+    cpu_copy_residual(c, s, blocks.first, true);
+    pool_run(c->pool, s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch,
+             cpu_run_ops, c);
+    cpu_copy_residual(c, s, blocks.end, false);
+    return true;
+}
+
+static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
+    cpu *c = (cpu *)d;
+    arena a = {.allocator = c->config.allocator};
+    cpu_session *s = arena_alloc(&a, 1, sizeof *s, err);
+    if (!s) return false;
+    *s = (cpu_session){.next = c->sessions, .id = id, .arena = a};
+    if (!cpu_allocate_states(c, s, n_ctx, err)) {
+        arena_free(&s->arena);
+        return false;
+    }
+    c->sessions = s;
+    return true;
+}
+
+static void cpu_close_session(device *d, int id) {
+    cpu_session **link = cpu_find_session((cpu *)d, id), *s = *link;
+    if (!s) return;
+    *link = s->next;
+    arena_free(&s->arena);
+}
+
+static void cpu_free(device *d) {
+    cpu *c = (cpu *)d;
+    while (c->sessions) cpu_close_session(d, c->sessions->id);
+    pool_stop(c->pool);
+    arena_free(&c->arena);
+}
+
+device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
+    arena a = {.allocator = config->allocator};
+    cpu *c = arena_alloc(&a, 1, sizeof *c, err);
+    if (!c) return NULL;
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_free},
+               .config = *config,
+               .net = config->plan->net,
+               .kernels = config->kernels,
+               .arena = a};
+    c->pool = pool_new(max_int(config->n_threads, config->n_threads_batch), config->crowded,
+                       &c->arena, err);
+    if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
+    cpu_free(&c->device);
+    return NULL;
+}

@@ -1,0 +1,115 @@
+// experts.c: feed-forward blocks. Tokens are sorted by expert, so each expert is read once for all
+// the tokens that chose it. The dense branch is one more expert, which every token chooses.
+#include "cpu/context.h"
+
+static int experts_per_row(const feed_forward *f) {
+    return f->n_used + (f->dense.up.matrix != NULL);
+}
+
+// A softmax that is renormalised over the chosen experts is a softmax of their scores alone.
+static void experts_choose(const cpu_job *j, const feed_forward *f, int row, choice *chosen) {
+    const float *scores = job_row(j, j->op->in[2], row);
+    for (int expert = 0, n = 0; expert < f->n_experts; expert++) {
+        float score = scores[expert];
+        if (n == f->n_used && !(score > chosen[n - 1].weight)) continue;
+        int at = n < f->n_used ? n++ : n - 1;
+        for (; at > 0 && score > chosen[at - 1].weight; at--) chosen[at] = chosen[at - 1];
+        chosen[at] = (choice){.row = row, .expert = expert, .weight = score};
+    }
+    float sum = 0, top = f->n_used ? chosen[0].weight : 0;
+    for (int i = 0; i < f->n_used; i++)
+        sum += chosen[i].weight = exponential(chosen[i].weight - top);
+    for (int i = 0; i < f->n_used; i++) {
+        chosen[i].weight *= f->routed_scale / sum;
+        chosen[i].column = plan_expert_column(f, i);
+    }
+    if (!f->dense.up.matrix) return;
+    float gate = f->dense_gate.matrix ? times_sigmoid(1, *job_row(j, j->op->in[3], row)) : 1;
+    chosen[f->n_used] = (choice){.row = row, .expert = f->n_experts, .weight = gate};
+}
+
+// A counting sort into tiles. It is so quick that each thread makes its own.
+static void experts_sort(workspace *ws, const choice *choices, int n_choices, int n_experts) {
+    int *ends = ws->expert_ends;
+    memset(ends, 0, ((size_t)n_experts + 2) * sizeof *ends);
+    for (int i = 0; i < n_choices; i++) ends[choices[i].expert + 1]++;
+    for (int e = 0; e < n_experts; e++) ends[e + 1] += ends[e];
+    for (int i = 0; i < n_choices; i++) ws->sorted[ends[choices[i].expert]++] = choices[i];
+    ws->n_tiles = 0;
+    for (int e = 0, first = 0; e <= n_experts; first = ends[e++]) {
+        ws->n_routed_tiles = ws->n_tiles;
+        for (int i = 0, n = ends[e] - first; i * TILE_TOKENS < n; i++)
+            ws->tiles[ws->n_tiles++] = cpu_cut_tile(ws->sorted + first, n, i);
+    }
+}
+
+static int experts_panels(const glu *g) {
+    return g->up.matrix ? divide_up(g->up.matrix->n_out, PANEL_ROWS) : 0;
+}
+
+static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int panel,
+                                 token_tile tile) {
+    float *gates = j->ws->sums[0], *values = j->ws->sums[1];
+    cpu_multiply(j, g->gate, expert, panel, tile.n, gates);
+    cpu_multiply(j, g->up, expert, panel, tile.n, values);
+    for (int t = 0; t < tile.n; t++, gates += PANEL_ROWS, values += PANEL_ROWS) {
+        float *out = job_row(j, j->op->out[0], tile.choices[t].row) + tile.choices[t].column;
+        j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, true, PANEL_ROWS);
+    }
+}
+
+void cpu_expand(const cpu_job *j) {
+    const feed_forward *f = &j->op->block->feed_forward;
+    workspace *ws = j->ws;
+    bool few = j->n_rows <= FEW_ROWS;
+    choice *choices = few ? ws->choices : j->cpu->choices;
+    int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
+    for (int row = first; row < end; row++)
+        experts_choose(j, f, row, choices + (size_t)row * (size_t)experts_per_row(f));
+    const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices)); // its barrier covers the choices too
+    experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
+
+    int n_routed = ws->n_routed_tiles * experts_panels(&f->routed), loaded = -1;
+    int n_dense = (ws->n_tiles - ws->n_routed_tiles) * experts_panels(&f->dense);
+    for (int task; (task = pool_next(j->thread, n_routed + n_dense)) >= 0;) {
+        bool routed = task < n_routed;
+        const glu *g = routed ? &f->routed : &f->dense;
+        int within = routed ? task : task - n_routed, n_panels = max_int(experts_panels(g), 1);
+        int index = (routed ? 0 : ws->n_routed_tiles) + within / n_panels;
+        token_tile tile = ws->tiles[index];
+        if (index != loaded) cpu_load_tile(j, &in, tile, j->op->in[0].width, false);
+        loaded = index;
+        experts_expand_panel(j, g, routed ? tile.choices->expert : 0, within % n_panels, tile);
+    }
+}
+
+// A task owns some columns of the residual and adds every expert to them in turn, so the order of
+// the sum is fixed and no second pass is needed.
+void cpu_combine(const cpu_job *j) {
+    const feed_forward *f = &j->op->block->feed_forward;
+    const workspace *ws = j->ws;
+    const linear matrices[] = {f->dense.down, f->routed.down};
+    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
+    int n_panels = divide_up(j->op->out[0].width, PANEL_ROWS);
+    int n_tasks = min_int(n_panels, 2 * j->thread->n_threads);
+    for (int task; (task = pool_next(j->thread, n_tasks)) >= 0;) {
+        for (int i = 0; i < ws->n_tiles; i++) {
+            token_tile tile = ws->tiles[i];
+            bool routed = i < ws->n_routed_tiles;
+            linear down = routed ? f->routed.down : f->dense.down;
+            operand used = in;
+            if (!down.matrix->tensor->format->code_bits) used.groups = NULL;
+            cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
+            for (int p = n_panels * task / n_tasks; p < n_panels * (task + 1) / n_tasks; p++) {
+                cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
+                for (int t = 0; t < tile.n; t++) {
+                    float *out = job_row(j, j->op->out[0], tile.choices[t].row);
+                    j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
+                                      ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
+                                      PANEL_ROWS);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,43 @@
+// kernels.c: chooses the kernel tier.
+#include "cpu/kernels.h"
+
+enum { KERNELS_MAX_TIERS = 3 };
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// A tier needs its instructions, and an operating system that saves its registers.
+static int kernels_list_simd(const kernels **tiers) {
+    unsigned a = 0, b = 0, c = 0, d = 0, saved = 0;
+    const unsigned basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
+    const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basics) != basics) return 0;
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if ((saved & 0x06) != 0x06 || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
+        return 0;
+    tiers[0] = avx2_kernels();
+    if ((saved & 0xe0) != 0xe0 || (b & avx512) != avx512) return 1;
+    tiers[1] = c & bit_AVX512VNNI ? avx512_vnni_kernels() : avx512_kernels();
+    return 2;
+}
+#else
+static int kernels_list_simd(const kernels **tiers) {
+    (void)tiers;
+    return 0;
+}
+#endif
+
+const kernels *kernels_find(const char *isa, infer_error *err) {
+    const kernels *tiers[KERNELS_MAX_TIERS] = {scalar_kernels()};
+    int n_tiers = 1 + kernels_list_simd(tiers + 1);
+    if (!isa) return tiers[n_tiers - 1];
+    char known[128] = "";
+    for (int i = 0; i < n_tiers; i++) {
+        text family = {tiers[i]->name, strcspn(tiers[i]->name, "-")}; // avx512-vnni is avx512
+        if (strcmp(isa, tiers[i]->name) == 0 || text_is(family, isa)) return tiers[i];
+        list_append(known, sizeof known, tiers[i]->name);
+    }
+    error_set(err, INFER_ERROR_UNSUPPORTED, "kernel tier '%.40s' is not one that this CPU runs: %s",
+              isa, known);
+    return NULL;
+}

@@ -1,0 +1,101 @@
+// kernels.h: the arithmetic that has a SIMD version. scalar.c defines what each kernel computes,
+// and every other tier gives the same bits.
+#ifndef INFER_KERNELS_H
+#define INFER_KERNELS_H
+
+#include "base/number.h"
+#include "cpu/panel.h"
+#include "model/network.h"
+
+// A sum over a row keeps this many partial sums, one for each index modulo SUM_LANES.
+enum { SUM_LANES = 16 };
+
+// A delta net's state is cut into slices of this many values, which advance independently.
+enum { STATE_SLICE = 32, STATE_PARTS = 4 };
+
+// 32 inputs to a quantized matrix, as scale * values.
+typedef struct activation_group {
+    int8_t values[GROUP]; // never -128
+    float scale;
+    float sum;          // scale * sum(values), which a format's min multiplies
+    int32_t offsets[2]; // -128 sum(values), of all and of the first half, which cancel a zero
+} activation_group;
+
+// out[t][r] = bias[r] + the dot product of row r of the panel with token t.
+typedef struct product {
+    const format *format;
+    const uint8_t *panel;
+    const float *bias; // or NULL
+    int n_in, n_tokens;
+    const activation_group *groups; // [n_in / GROUP][n_tokens], for a quantized format
+    const float *const *floats;     // [n_tokens][n_in], for the others
+    float *out;
+    size_t out_stride;
+} product;
+
+// One token's turn at one slice of a head's state.
+typedef struct delta_rule {
+    float *state; // [size][STATE_SLICE]
+    const float *q, *k, *v;
+    float beta, decay;
+    int size;
+    float *out;
+} delta_rule;
+
+// Lengths are multiples of SUM_LANES unless a comment says otherwise.
+typedef struct kernels {
+    const char *name;
+    void (*multiply)(const product *p);
+    void (*quantize)(activation_group *out, const float *x, int n_groups);
+    float (*sum_squares)(const float *x, int n); // any n
+
+    // out = x * factor * weights; `weights` may be NULL, and `out` may be `x`.
+    void (*scale)(float *out, const float *x, float factor, const float *weights, int n);
+
+    // y = a y + b x
+    void (*blend)(float *y, float a, const float *x, float b, int n);
+
+    // out = x * sigmoid(gates), or x * silu(gates); `out` may be `x`.
+    void (*gate)(float *out, const float *x, const float *gates, bool silu, int n);
+
+    // x = e^(x - max), where -INFINITY gives 0. Returns the sum.
+    float (*softmax)(float *x, int n, float *max);
+
+    // x = silu(the taps applied to the history and x); the raw x joins the history, [3][n].
+    void (*convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n);
+
+    void (*recur)(const delta_rule *d);
+} kernels;
+
+// The named tier, or for NULL the fastest, if this CPU runs it.
+INFER_PRIVATE const kernels *kernels_find(const char *isa, infer_error *err);
+
+INFER_PRIVATE const kernels *scalar_kernels(void);
+#ifdef __x86_64__
+INFER_PRIVATE const kernels *avx2_kernels(void);
+INFER_PRIVATE const kernels *avx512_kernels(void);
+INFER_PRIVATE const kernels *avx512_vnni_kernels(void);
+#endif
+
+// ---- The steps that all tiers share
+
+INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
+#pragma GCC unroll 4
+    for (int half = SUM_LANES / 2; half > 0; half /= 2)
+        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    return lanes[0];
+}
+
+// Sets a group's scale from its largest magnitude, and returns what its inputs are multiplied by.
+INFER_INLINE float kernel_set_scale(activation_group *g, float largest) {
+    g->scale = largest / 127;
+    return largest > 1e-30F ? 127 / largest : 0;
+}
+
+INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half) {
+    g->sum = g->scale * (float)(first_half + second_half);
+    g->offsets[0] = -128 * (first_half + second_half);
+    g->offsets[1] = -128 * first_half;
+}
+
+#endif

@@ -1,0 +1,154 @@
+// memory.c: what the CPU device allocates. The budget is measured by the code that allocates.
+#include "base/machine.h"
+#include "cpu/context.h"
+
+// Hands out memory from an arena, or with no arena only adds it up. Failure is sticky.
+typedef struct tally {
+    arena *arena;
+    infer_error *err;
+    uint64_t bytes;
+    bool failed;
+} tally;
+
+// The largest that each thing gets in the blocks that the device owns.
+typedef struct extents {
+    int n_in;        // of a matrix
+    int input_width; // of an op that multiplies
+    int float_width; // of one that norms or gates its input first
+    int n_experts, n_choices;
+    int head_size, partial_floats;
+    size_t row_partial_floats, staging_bytes;
+} extents;
+
+static void *memory_take(tally *t, uint64_t count, uint64_t size) {
+    t->bytes += count * size + (uint64_t)2 * CACHE_LINE;
+    if (!t->arena || t->failed) return NULL;
+    void *memory = arena_reserve(t->arena, (size_t)count, (size_t)size, t->err);
+    t->failed = !memory;
+    if (memory) machine_prefer_huge_pages(memory, (size_t)(count * size));
+    return memory;
+}
+
+// An odd number of cache lines, so that a column does not fall into one cache set.
+static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
+
+static void memory_extend_by_op(extents *e, const op *o) {
+    if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
+        e->input_width = max_int(e->input_width, o->in[0].width);
+    if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
+    if (o->kind == OP_EXPAND) {
+        e->n_experts = max_int(e->n_experts, o->block->feed_forward.n_experts + 1);
+        e->n_choices = max_int(e->n_choices, o->block->feed_forward.n_used + 1);
+    }
+    if (o->kind == OP_ATTEND) {
+        const attention *a = &o->block->attention;
+        e->head_size = max_int(e->head_size, a->key_size);
+        e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
+        e->row_partial_floats =
+            max_u64(e->row_partial_floats, (size_t)a->n_heads * (size_t)cpu_partial_floats(a));
+    }
+}
+
+static extents memory_extents(const cpu_config *config) {
+    const plan *p = config->plan;
+    extents e = {0};
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+        if (config->blocks[o->block - p->net->blocks]) memory_extend_by_op(&e, o);
+    for (const weight *w = p->net->weights; w < p->net->weights + p->net->n_weights; w++) {
+        if (!network_uses(p->net, config->blocks, w)) continue;
+        e.staging_bytes = max_u64(e.staging_bytes, cpu_staging_bytes(w));
+        if (w->tensor->format->code_bits) e.n_in = max_int(e.n_in, w->n_in);
+    }
+    return e;
+}
+
+static operand memory_operand(tally *t, const extents *e, int n_rows) {
+    operand o = {.float_stride = memory_stride(e->float_width),
+                 .group_stride = (size_t)divide_up(e->input_width, GROUP)};
+    o.floats = memory_take(t, (uint64_t)n_rows * o.float_stride, sizeof(float));
+    o.groups = memory_take(t, (uint64_t)n_rows * o.group_stride, sizeof *o.groups);
+    return o;
+}
+
+static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
+    uint64_t n_choices = (uint64_t)n_batch * (uint64_t)e->n_choices;
+    uint64_t tile_groups = (uint64_t)min_int(n_batch, TILE_TOKENS) * (uint64_t)(e->n_in / GROUP);
+    workspace ws = {.prepared = memory_operand(t, e, FEW_ROWS)};
+    ws.gathered = memory_take(t, tile_groups, sizeof *ws.gathered);
+    ws.staging = memory_take(t, e->staging_bytes, 1);
+    ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(choice));
+    ws.sorted = memory_take(t, n_choices, sizeof(choice));
+    ws.expert_ends = memory_take(t, (uint64_t)e->n_experts + 1, sizeof(int));
+    ws.tiles = memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(token_tile));
+    ws.scores = memory_take(t, QUERY_BLOCK, memory_stride(KV_CHUNK) * sizeof(float));
+    ws.head = memory_take(t, memory_stride(e->head_size), sizeof(float));
+    for (int i = 0; i < 2; i++) {
+        ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
+        ws.partials[i] = memory_take(t, QUERY_BLOCK, (size_t)e->partial_floats * sizeof(float));
+    }
+    return ws;
+}
+
+static void memory_buffers(tally *t, cpu *c) {
+    const cpu_config *config = &c->config;
+    const network *net = config->plan->net;
+    const extents e = memory_extents(config);
+    uint64_t n_rows = (uint64_t)config->n_batch;
+    for (int i = 0; i < N_BUFFERS; i++) {
+        c->strides[i] = memory_stride(config->plan->widths[i]);
+        c->buffers[i] = memory_take(t, n_rows * c->strides[i], sizeof(float));
+    }
+    c->prepared = memory_operand(t, &e, config->n_batch);
+    c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(choice));
+    c->rotations = memory_take(t, n_rows * (uint64_t)net->rope.n_pairs, 2 * sizeof(float));
+    c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats *
+                          (size_t)divide_up(config->n_ctx, KV_CHUNK);
+    c->partials = memory_take(t, c->n_partial_floats, sizeof(float));
+    c->span_sessions = memory_take(t, n_rows, sizeof(cpu_session *));
+    c->rows = memory_take(t, n_rows, sizeof *c->rows);
+    c->weights = memory_take(t, (uint64_t)net->n_weights, sizeof *c->weights);
+    int n_threads = max_int(config->n_threads, config->n_threads_batch);
+    c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
+    for (int i = 0; i < n_threads; i++) {
+        workspace ws = memory_workspace(t, &e, config->n_batch);
+        if (c->workspaces) c->workspaces[i] = ws;
+    }
+}
+
+static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
+    const network *net = config->plan->net;
+    void **states = memory_take(t, (uint64_t)net->n_blocks, sizeof *states);
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = &net->blocks[i];
+        void *state = NULL;
+        if (config->blocks[i] && b->kind == BLOCK_ATTENTION)
+            state = memory_take(t, cpu_kv_bytes(&b->attention, n_ctx), 1);
+        if (config->blocks[i] && b->kind == BLOCK_DELTA_NET)
+            state = memory_take(t, cpu_recurrent_bytes(&b->delta_net), 1);
+        if (states) states[i] = state;
+    }
+    return states;
+}
+
+bool cpu_allocate_buffers(cpu *c, infer_error *err) {
+    tally t = {.arena = &c->arena, .err = err};
+    memory_buffers(&t, c);
+    return !t.failed;
+}
+
+bool cpu_allocate_states(const cpu *c, cpu_session *s, int n_ctx, infer_error *err) {
+    tally t = {.arena = &s->arena, .err = err};
+    s->states = memory_states(&t, &c->config, n_ctx);
+    return !t.failed;
+}
+
+footprint cpu_measure(const cpu_config *config) {
+    const network *net = config->plan->net;
+    tally buffers = {0}, session = {0};
+    memory_buffers(&buffers, &(cpu){.config = *config});
+    memory_states(&session, config, config->n_ctx);
+    footprint f = {.buffers = buffers.bytes, .session = session.bytes};
+    for (int i = 0; i < net->n_weights; i++)
+        f.weights += cpu_weight_bytes(config, &net->weights[i]);
+    return f;
+}

@@ -1,0 +1,115 @@
+// project.c: matrix products. A task is one panel of a matrix times one tile of tokens.
+#include "cpu/context.h"
+
+static void project_prepare_row(const cpu_job *j, const operand *to, int row, float *floats) {
+    const op *o = j->op;
+    const float *x = job_row(j, o->in[0], row);
+    int width = o->in[0].width;
+    if (o->norm) {
+        for (int at = 0; at < width; at += o->norm->n_out)
+            job_rms_norm(j, floats + at, x + at, o->norm);
+        x = floats;
+    }
+    if (o->gate) {
+        j->kernels->gate(floats, x, job_row(j, o->in[1], row), o->gate == GATE_SILU,
+                         round_up(width, SUM_LANES));
+        x = floats;
+    }
+    if (to->groups)
+        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
+}
+
+operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices) {
+    bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
+    for (int i = 0; i < n_matrices; i++) {
+        const weight *w = matrices[i].matrix;
+        if (w) *(w->tensor->format->code_bits ? &wants_groups : &wants_floats) = true;
+    }
+    operand result = few ? j->ws->prepared : j->cpu->prepared;
+    if (!wants_groups) result.groups = NULL;
+    int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
+    for (int row = first; row < end; row++) {
+        float *kept = result.floats + (size_t)row * result.float_stride;
+        project_prepare_row(j, &result, row, wants_floats ? kept : j->ws->prepared.floats);
+    }
+    if (!few) pool_barrier(j->thread);
+    if (!j->op->norm && !j->op->gate) {
+        result.floats = job_row(j, j->op->in[0], 0);
+        result.float_stride = j->cpu->strides[j->op->in[0].buffer];
+    }
+    return result;
+}
+
+token_tile cpu_cut_tile(const choice *choices, int n, int index) {
+    int size = round_up(divide_up(n, divide_up(n, TILE_TOKENS)), 4), first = index * size;
+    return (token_tile){choices ? choices + first : NULL, first, min_int(size, n - first)};
+}
+
+void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
+                   bool at_columns) {
+    workspace *ws = j->ws;
+    ws->tile_groups = ws->gathered;
+    for (int t = 0; t < tile.n; t++) {
+        size_t row = (size_t)(tile.choices ? tile.choices[t].row : tile.first + t);
+        size_t column = tile.choices && at_columns ? (size_t)tile.choices[t].column : 0;
+        ws->tile_floats[t] = in->floats + row * in->float_stride + column;
+        if (!in->groups) continue;
+        const activation_group *groups = in->groups + row * in->group_stride + column / GROUP;
+        if (tile.n == 1) ws->tile_groups = groups;
+        for (int g = 0; g < n_in / GROUP && tile.n > 1; g++)
+            ws->gathered[g * tile.n + t] = groups[g];
+    }
+}
+
+void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens, float *sums) {
+    const float *bias = job_vector(j, l.bias);
+    j->kernels->multiply(&(product){
+        .format = l.matrix->tensor->format,
+        .panel = cpu_panel(j, l.matrix, expert, panel),
+        .bias = bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
+        .n_in = l.matrix->n_in,
+        .n_tokens = n_tokens,
+        .groups = j->ws->tile_groups,
+        .floats = j->ws->tile_floats,
+        .out = sums,
+        .out_stride = PANEL_ROWS,
+    });
+}
+
+static void project_store(const cpu_job *j, slice out, int panel, token_tile tile) {
+    int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
+    for (int t = 0; t < tile.n; t++) {
+        float *row = job_row(j, out, tile.first + t);
+        if (!row) continue; // only its hidden state is wanted
+        float *to = row + column;
+        const float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS;
+        if (out.buffer == BUFFER_RESIDUAL)
+            j->kernels->blend(to, 1, sums, 1, PANEL_ROWS);
+        else if (n == PANEL_ROWS)
+            memcpy(to, sums, PANEL_ROWS * sizeof *to);
+        else
+            memcpy(to, sums, (size_t)n * sizeof *to);
+    }
+}
+
+// The panels of all the op's matrices form one list, so that they need one barrier between them.
+void cpu_project(const cpu_job *j) {
+    const op *o = j->op;
+    operand in = cpu_prepare(j, o->matrices, o->n_matrices);
+    int ends[OP_MAX_SLICES] = {0}, n_panels = 0, loaded = -1;
+    for (int i = 0; i < o->n_matrices; i++)
+        ends[i] = n_panels += divide_up(o->out[i].width, PANEL_ROWS);
+    int n_tasks = n_panels * divide_up(j->n_rows, TILE_TOKENS);
+    token_tile tile = {0};
+    for (int task; n_panels > 0 && (task = pool_next(j->thread, n_tasks)) >= 0;) {
+        if (task / n_panels != loaded) {
+            tile = cpu_cut_tile(NULL, j->n_rows, loaded = task / n_panels);
+            cpu_load_tile(j, &in, tile, o->in[0].width, false);
+        }
+        int panel = task % n_panels, i = 0;
+        while (panel >= ends[i]) i++;
+        if (i > 0) panel -= ends[i - 1];
+        cpu_multiply(j, o->matrices[i], 0, panel, tile.n, j->ws->sums[0]);
+        project_store(j, o->out[i], panel, tile);
+    }
+}

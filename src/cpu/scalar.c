@@ -1,0 +1,138 @@
+// scalar.c: the reference kernels, which run anywhere. Their order of operations is the contract.
+#include "cpu/kernels.h"
+
+enum { SCALAR_RUN = 256 }; // weights decoded at a time: whole blocks of any format
+
+static float scalar_add_group(float sum, const format *f, const weight_group *w,
+                              const activation_group *x) {
+    int dots[2] = {0};
+    for (int half = 0; half < 2; half++)
+        for (int i = half * 16; i < half * 16 + 16; i++)
+            dots[half] += (int16_t)(w->codes[i] - f->zero) * x->values[i];
+    if (f->fine) {
+        sum = fused((float)dots[0], w->scales[0] * x->scale, sum);
+        sum = fused((float)dots[1], w->scales[1] * x->scale, sum);
+    } else {
+        sum = fused((float)(dots[0] + dots[1]), w->scales[0] * x->scale, sum);
+    }
+    return f->has_min ? fused(w->min, x->sum, sum) : sum;
+}
+
+// Adds the products of `n` weights of one row, from column `first`, to each token's sum.
+static void scalar_add_run(const product *p, const uint8_t *blocks, int first, int n, float *sums) {
+    const format *f = p->format;
+    if (f->code_bits == 0) {
+        float weights[SCALAR_RUN];
+        format_to_floats(f, blocks, weights, n);
+        for (int i = 0; i < n; i++)
+            for (int t = 0; t < p->n_tokens; t++) {
+                float *sum = sums + (size_t)t * p->out_stride;
+                *sum = fused(weights[i], p->floats[t][first + i], *sum);
+            }
+        return;
+    }
+    for (int at = 0; at < n; at += GROUP) {
+        weight_group w =
+            format_decode(f, blocks + format_bytes(f, at), at % f->block_weights / GROUP);
+        const activation_group *x = p->groups + (size_t)(first + at) / GROUP * (size_t)p->n_tokens;
+        for (int t = 0; t < p->n_tokens; t++) {
+            float *sum = sums + (size_t)t * p->out_stride;
+            *sum = scalar_add_group(*sum, f, &w, &x[t]);
+        }
+    }
+}
+
+static void scalar_multiply(const product *p) {
+    for (int t = 0; t < p->n_tokens; t++)
+        for (int r = 0; r < PANEL_ROWS; r++)
+            p->out[(size_t)t * p->out_stride + (size_t)r] = p->bias ? p->bias[r] : 0;
+    uint8_t blocks[SCALAR_RUN * sizeof(float)];
+    for (int first = 0; first < p->n_in; first += SCALAR_RUN) {
+        int n = min_int(SCALAR_RUN, p->n_in - first);
+        size_t from = format_bytes(p->format, first), to = format_bytes(p->format, first + n);
+        for (int r = 0; r < PANEL_ROWS; r++) {
+            panel_extract(blocks, p->panel, r, p->format, from, to);
+            scalar_add_run(p, blocks, first, n, p->out + r);
+        }
+    }
+}
+
+static void scalar_quantize(activation_group *out, const float *x, int n_groups) {
+    for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
+        int largest = 0, sums[2] = {0}; // compared as bits, so that a NaN is not lost
+        for (int i = 0; i < GROUP; i++) largest = max_int(largest, (int)float_to_bits(fabsf(x[i])));
+        float factor = kernel_set_scale(g, float_from_bits((uint32_t)largest));
+        for (int i = 0; i < GROUP; i++) {
+            g->values[i] = (int8_t)float_to_bits(fused(x[i], factor, ROUNDER));
+            sums[i / 16] += g->values[i];
+        }
+        kernel_set_sums(g, sums[0], sums[1]);
+    }
+}
+
+static float scalar_sum_squares(const float *x, int n) {
+    float lanes[SUM_LANES] = {0};
+    for (int i = 0; i < n; i++) lanes[i % SUM_LANES] = fused(x[i], x[i], lanes[i % SUM_LANES]);
+    return kernel_sum_lanes(lanes);
+}
+
+static void scalar_scale(float *out, const float *x, float factor, const float *weights, int n) {
+    for (int i = 0; i < n; i++) out[i] = weights ? x[i] * factor * weights[i] : x[i] * factor;
+}
+
+static void scalar_blend(float *y, float a, const float *x, float b, int n) {
+    for (int i = 0; i < n; i++) y[i] = fused(b, x[i], a * y[i]);
+}
+
+static void scalar_gate(float *out, const float *x, const float *gates, bool silu, int n) {
+    for (int i = 0; i < n; i++) out[i] = times_sigmoid(silu ? x[i] * gates[i] : x[i], gates[i]);
+}
+
+static float scalar_softmax(float *x, int n, float *max) {
+    float lanes[SUM_LANES] = {0}, top = -INFINITY;
+    for (int i = 0; i < n; i++) top = x[i] > top ? x[i] : top;
+    for (int i = 0; i < n; i++) {
+        x[i] = x[i] - top < EXP_MIN ? 0 : exponential(x[i] - top);
+        lanes[i % SUM_LANES] += x[i];
+    }
+    *max = top;
+    return kernel_sum_lanes(lanes);
+}
+
+static void scalar_convolve(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
+    for (int i = 0; i < n; i++) {
+        float sum = taps[0][i] * history[i];
+        for (int tap = 1; tap < CONV_TAPS; tap++) {
+            float input = tap < CONV_TAPS - 1 ? history[tap * n + i] : x[i];
+            sum = fused(taps[tap][i], input, sum);
+            history[(tap - 1) * n + i] = input;
+        }
+        x[i] = times_sigmoid(sum, sum);
+    }
+}
+
+// S = decay S;  S += beta (v - S k) k^T;  out = S q
+static void scalar_recur(const delta_rule *d) {
+    for (int j = 0; j < STATE_SLICE; j++) {
+        float *column = d->state + j, recalled[STATE_PARTS] = {0}, out[STATE_PARTS] = {0};
+        for (size_t i = 0; i < (size_t)d->size; i++)
+            recalled[i % STATE_PARTS] =
+                fused(column[i * STATE_SLICE], d->k[i], recalled[i % STATE_PARTS]);
+        float total = (recalled[0] + recalled[1]) + (recalled[2] + recalled[3]);
+        float delta = d->beta * fused(-d->decay, total, d->v[j]);
+        for (size_t i = 0; i < (size_t)d->size; i++) {
+            float s = fused(d->k[i], delta, d->decay * column[i * STATE_SLICE]);
+            column[i * STATE_SLICE] = s;
+            out[i % STATE_PARTS] = fused(s, d->q[i], out[i % STATE_PARTS]);
+        }
+        d->out[j] = (out[0] + out[1]) + (out[2] + out[3]);
+    }
+}
+
+const kernels *scalar_kernels(void) {
+    static const kernels table = {
+        "scalar",     scalar_multiply, scalar_quantize, scalar_sum_squares, scalar_scale,
+        scalar_blend, scalar_gate,     scalar_softmax,  scalar_convolve,    scalar_recur,
+    };
+    return &table;
+}

@@ -1,0 +1,141 @@
+// simd_rows.inc: the kernels that work along a row. Included once for each tier; see simd.h.
+
+SIMD_INLINE vec_floats TIER(load)(const void *from) {
+    vec_floats v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
+SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+SIMD_INLINE vec_floats TIER(exponential)(vec_floats x) {
+    static const float series[] = {EXP_SERIES};
+    x = vec_min(vec_splat(EXP_MAX), vec_max(vec_splat(EXP_MIN), x));
+    vec_floats rounded = vec_fma(x, vec_splat(EXP_LOG2_E), vec_splat(ROUNDER));
+    vec_floats n = rounded - ROUNDER, sum = vec_splat(series[0]);
+    vec_floats r = vec_fma(n, vec_splat(-EXP_LN2_LOW), vec_fma(n, vec_splat(-EXP_LN2_HIGH), x));
+    unrolled_for (int i = 1; i < COUNT_OF(series); i++) sum = vec_fma(sum, r, vec_splat(series[i]));
+    return sum * (vec_floats)(((vec_words)rounded + 127) << 23);
+}
+
+SIMD_INLINE vec_floats TIER(times_sigmoid)(vec_floats x, vec_floats gate) {
+    return x / (1 + TIER(exponential)(-gate));
+}
+
+SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups) {
+    for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
+        vec_ints largest = {0};
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+            largest = vec_max_ints(largest, (vec_ints)vec_load(x + i) & INT32_MAX);
+        float factor = kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)));
+        vec_words rounded[GROUP / LANES];
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+            rounded[i / LANES] =
+                (vec_words)vec_fma(vec_load(x + i), vec_splat(factor), vec_splat(ROUNDER));
+        vec_store_bytes(g->values, rounded);
+        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16));
+    }
+}
+
+SIMD float TIER(sum_squares)(const float *x, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    int i = 0;
+    for (; i + SUM_LANES <= n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            vec_floats v = vec_load(x + i + part);
+            sums[part / LANES] = vec_fma(v, v, sums[part / LANES]);
+        }
+    }
+    float lanes[SUM_LANES];
+    memcpy(lanes, sums, sizeof lanes);
+    for (; i < n; i++) lanes[i % SUM_LANES] = fused(x[i], x[i], lanes[i % SUM_LANES]);
+    return kernel_sum_lanes(lanes);
+}
+
+SIMD void TIER(scale)(float *out, const float *x, float factor, const float *weights, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i) * factor;
+        vec_store(out + i, weights ? v * vec_load(weights + i) : v);
+    }
+}
+
+SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
+}
+
+SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
+        vec_store(out + i, TIER(times_sigmoid)(silu ? v * gate : v, gate));
+    }
+}
+
+SIMD float TIER(softmax)(float *x, int n, float *max) {
+    float lanes[SUM_LANES], top = -INFINITY;
+    vec_floats tops = vec_splat(top), sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
+    vec_store(lanes, tops);
+    for (int i = 0; i < LANES; i++) top = lanes[i] > top ? lanes[i] : top;
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            vec_floats v = vec_load(x + i + part) - top;
+            v = (vec_floats)((vec_ints)TIER(exponential)(v) & ~(v < EXP_MIN));
+            vec_store(x + i + part, v);
+            sums[part / LANES] += v;
+        }
+    }
+    memcpy(lanes, sums, sizeof lanes);
+    *max = top;
+    return kernel_sum_lanes(lanes);
+}
+
+SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
+    for (int i = 0; i < n; i += LANES) {
+        float *older = history + i;
+        vec_floats sum = vec_load(taps[0] + i) * vec_load(older);
+        unrolled_for (int tap = 1; tap < CONV_TAPS; tap++) {
+            vec_floats input = vec_load(tap < CONV_TAPS - 1 ? older + n : x + i);
+            sum = vec_fma(vec_load(taps[tap] + i), input, sum);
+            vec_store(older, input);
+            older += n;
+        }
+        vec_store(x + i, TIER(times_sigmoid)(sum, sum));
+    }
+}
+
+// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in flight.
+SIMD void TIER(recur)(const delta_rule *d) {
+    const float *q = d->q, *k = d->k;
+    const size_t size = (size_t)d->size;
+    const vec_floats decay = vec_splat(d->decay);
+    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
+        float *state = d->state + j;
+        vec_floats seen[2][STATE_PARTS] = {{{0}}}, out[2][STATE_PARTS] = {{{0}}}, delta[2];
+        for (size_t first = 0; first < size; first += STATE_PARTS) {
+            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
+                size_t part = n / 2, v = n % 2, i = first + part;
+                vec_floats s = vec_load(state + i * STATE_SLICE + v * LANES);
+                seen[v][part] = vec_fma(s, vec_splat(k[i]), seen[v][part]);
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++) {
+            vec_floats total = (seen[v][0] + seen[v][1]) + (seen[v][2] + seen[v][3]);
+            delta[v] = d->beta * vec_fma(-decay, total, vec_load(d->v + j + v * LANES));
+        }
+        for (size_t first = 0; first < size; first += STATE_PARTS) {
+            unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
+                vec_floats key = vec_splat(k[first + part]), query = vec_splat(q[first + part]);
+                unrolled_for (size_t v = 0; v < 2; v++) {
+                    float *at = state + (first + part) * STATE_SLICE + v * LANES;
+                    vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                    vec_store(at, s);
+                    out[v][part] = vec_fma(s, query, out[v][part]);
+                }
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++)
+            vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
+    }
+}

@@ -1,0 +1,236 @@
+// model.c: the public calls on a model: loading it, describing it and its vocabulary.
+#include "base/machine.h"
+#include "base/pool.h"
+#include "engine/engine.h"
+#include "engine/sampler.h"
+
+void infer_machine_describe(infer_machine_info *info) {
+    machine_probe(info, "");
+    info->isa = kernels_find(NULL, NULL)->name;
+}
+
+static void model_log(const infer_model *m, infer_log_level level, const char *pattern, ...)
+    INFER_PRINTF(3);
+
+static void model_log(const infer_model *m, infer_log_level level, const char *pattern, ...) {
+    if (!m->options.log) return;
+    char line[512];
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(line, sizeof line, pattern, arguments);
+    va_end(arguments);
+    m->options.log(m->options.user, level, line);
+}
+
+static bool model_check_options(const infer_model_options *o, infer_error *err) {
+    const struct {
+        const char *name;
+        int value, max;
+    } ranges[] = {
+        {"n_ctx", o->n_ctx, MAX_CONTEXT},
+        {"n_sessions", o->n_sessions, INT_MAX},
+        {"n_batch", o->n_batch, INT_MAX},
+        {"n_threads", o->n_threads, POOL_MAX_THREADS},
+        {"n_threads_batch", o->n_threads_batch, POOL_MAX_THREADS},
+        {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
+    };
+    for (int i = 0; i < COUNT_OF(ranges); i++)
+        if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
+                        ranges[i].name, ranges[i].value, ranges[i].max);
+    return !o->allocate == !o->release ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "set both allocate and release, or neither");
+}
+
+// Everything that can be known from the headers.
+static bool model_read(infer_model *m, infer_error *err) {
+    infer_model_info *info = &m->info;
+    bool has_network = m->options.scope != INFER_LOAD_VOCABULARY;
+    tokenizer_info words;
+    info->architecture = "";
+    if (!gguf_get_string(&m->gguf, "general.architecture", &info->architecture, err)) return false;
+    if (has_network && !(network_load(&m->net, &m->gguf, &m->arena, err) &&
+                         plan_build(&m->plan, &m->net, &m->arena, err)))
+        return false;
+    m->tokenizer = tokenizer_load(&m->gguf, &m->arena, &words, err);
+    if (!m->tokenizer) return false;
+    info->n_vocab = has_network ? m->net.n_vocab : words.n_tokens;
+    info->bos = words.bos;
+    info->eos = words.eos;
+    return words.n_tokens <= info->n_vocab ||
+           FAIL(err, INFER_ERROR_FORMAT, "the vocabulary has %d tokens, but the embedding has %d",
+                words.n_tokens, info->n_vocab);
+}
+
+static bool model_describe(infer_model *m, infer_error *err) {
+    static const char kinds[][16] = {"embedding", "attention", "delta net", "feed-forward", "head"};
+    const network *net = &m->net;
+    infer_model_info *info = &m->info;
+    infer_block_info *blocks = arena_alloc(&m->arena, (size_t)net->n_blocks, sizeof *blocks, err);
+    if (!blocks) return false;
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = &net->blocks[i];
+        bool routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
+        blocks[i] = (infer_block_info){routed ? "experts" : kinds[b->kind], b->layer, "cpu", 0};
+    }
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        blocks[w->block].weight_bytes += weight_bytes(w);
+        info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
+    }
+    for (int i = 0; i < m->gguf.n_files; i++) info->file_bytes += m->gguf.files[i].size;
+    info->n_layers = net->n_layers;
+    info->n_hidden = net->width;
+    info->n_ctx_train = net->n_ctx_train;
+    info->n_blocks = net->n_blocks;
+    info->blocks = blocks;
+    return true;
+}
+
+static bool model_place(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    infer_model_info *info = &m->info;
+    const kernels *tier = kernels_find(o->isa, err);
+    bool *owned = tier ? arena_alloc(&m->arena, (size_t)m->net.n_blocks, sizeof *owned, err) : NULL;
+    if (!owned) return false;
+    for (int i = 0; i < m->net.n_blocks; i++) owned[i] = true;
+    infer_machine_info machine;
+    machine_probe(&machine, "");
+    info->isa = tier->name;
+    info->n_sessions = max_int(o->n_sessions, 1);
+    info->n_threads = o->n_threads ? o->n_threads : min_int(machine.n_threads, POOL_MAX_THREADS);
+    info->n_threads_batch = o->n_threads_batch ? o->n_threads_batch : info->n_threads;
+    double cpus = machine.cpu_quota > 0 ? fmin(machine.cpu_quota, machine.n_cpus) : machine.n_cpus;
+    m->cpu = (cpu_config){
+        .plan = &m->plan,
+        .blocks = owned,
+        .kernels = tier,
+        .allocator = m->arena.allocator,
+        .n_threads = info->n_threads,
+        .n_threads_batch = info->n_threads_batch,
+        .crowded = max_int(info->n_threads, info->n_threads_batch) > fmax(cpus, 1),
+        .mapped = o->mmap,
+    };
+    if (!budget_settle(m, o->memory_limit ? o->memory_limit : machine.memory_bytes, err))
+        return false;
+    model_log(
+        m, INFER_LOG_INFO, "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
+        info->architecture, info->n_layers, info->isa, info->n_threads, info->n_ctx, info->n_batch);
+    if (m->cpu.crowded)
+        model_log(m, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
+                  max_int(info->n_threads, info->n_threads_batch), cpus);
+    if (info->n_ctx > info->n_ctx_train)
+        model_log(m, INFER_LOG_WARNING,
+                  "a context of %d is longer than the %d that the model was made for", info->n_ctx,
+                  info->n_ctx_train);
+    return true;
+}
+
+static bool model_start(infer_model *m, infer_error *err) {
+    size_t n = (size_t)m->info.n_batch;
+    batch *b = &m->batch;
+    if (!(b->spans = arena_alloc(&m->arena, n, sizeof *b->spans, err)) ||
+        !(b->sessions = arena_alloc(&m->arena, n, sizeof(infer_session *), err)) ||
+        !(b->tokens = arena_alloc(&m->arena, n, sizeof *b->tokens, err)) ||
+        !(b->logits = arena_alloc(&m->arena, n, sizeof *b->logits, err)) ||
+        !(b->hidden = arena_alloc(&m->arena, n, sizeof *b->hidden, err)))
+        return false;
+    monitor hooks = {m->options.user, m->options.progress, m->options.cancel};
+    m->device = cpu_new(&m->cpu, &hooks, err);
+    return m->device != NULL;
+}
+
+static bool model_open(infer_model *m, const gguf_source *source, infer_error *err) {
+    infer_load_scope scope = m->options.scope;
+    if (!gguf_open(&m->gguf, source, &m->arena, err)) return false;
+    if (!model_read(m, err)) {
+        error_prefix(err, m->gguf.files[0].name);
+        return false;
+    }
+    if (scope == INFER_LOAD_VOCABULARY) return true;
+    for (int i = 0; i < m->gguf.n_files && m->options.mmap; i++) {
+        if (file_map(&m->gguf.files[i], err)) continue;
+        error_prefix(err, m->gguf.files[i].name);
+        return false;
+    }
+    return model_describe(m, err) && model_place(m, err) &&
+           (scope == INFER_LOAD_PLAN || model_start(m, err));
+}
+
+static infer_model *model_load(gguf_source source, const infer_model_options *options,
+                               infer_error *err) {
+    const infer_model_options o = options ? *options : (infer_model_options){0};
+    if (!model_check_options(&o, err)) return NULL;
+    arena a = {.allocator = {o.user, o.allocate, o.release}};
+    infer_model *m = arena_alloc(&a, 1, sizeof *m, err);
+    if (!m) return NULL;
+    *m = (infer_model){.arena = a, .options = o, .lock = PTHREAD_MUTEX_INITIALIZER};
+    source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
+    if (!model_open(m, &source, err)) {
+        infer_model_free(m);
+        return NULL;
+    }
+    if (!o.mmap) gguf_close(&m->gguf);
+    return m;
+}
+
+infer_model *infer_model_load(const char *path, const infer_model_options *options,
+                              infer_error *error) {
+    if (path) return model_load((gguf_source){.path = path}, options, error);
+    error_set(error, INFER_ERROR_ARGUMENT, "the model's path is NULL");
+    return NULL;
+}
+
+infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
+                                     const infer_model_options *options, infer_error *error) {
+    bool valid = parts && n_parts > 0;
+    for (int i = 0; valid && i < n_parts; i++) valid = parts[i].data != NULL;
+    if (valid) return model_load((gguf_source){.parts = parts, .n_parts = n_parts}, options, error);
+    error_set(error, INFER_ERROR_ARGUMENT, "a model needs at least one part, and none may be NULL");
+    return NULL;
+}
+
+void infer_model_free(infer_model *model) {
+    if (!model) return;
+    if (model->device) model->device->free(model->device);
+    gguf_close(&model->gguf);
+    pthread_mutex_destroy(&model->lock);
+    arena_free(&model->arena);
+}
+
+const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
+
+const char *infer_model_string(const infer_model *model, const char *key) {
+    const char *value = NULL;
+    gguf_get_string(&model->gguf, key, &value, NULL);
+    return value;
+}
+
+double infer_model_number(const infer_model *model, const char *key, double fallback) {
+    const gguf_value *v = gguf_find(&model->gguf, key);
+    return v && !v->is_array && gguf_is(v, GGUF_NUMBER) ? gguf_number_at(v, 0) : fallback;
+}
+
+int infer_tokenize(const infer_model *model, const char *string, size_t size, unsigned flags,
+                   infer_token *tokens, int capacity, infer_error *error) {
+    if ((string || size == 0) && capacity >= 0 && (tokens || capacity == 0))
+        return tokenizer_encode(model->tokenizer, (text){string ? string : "", size}, flags, tokens,
+                                capacity, error);
+    error_set(error, INFER_ERROR_ARGUMENT,
+              "the text or the tokens are NULL, or the capacity is negative");
+    return -1;
+}
+
+const char *infer_token_text(const infer_model *model, infer_token token, size_t *size) {
+    text bytes = tokenizer_text(model->tokenizer, token);
+    if (size) *size = bytes.size;
+    return bytes.data;
+}
+
+unsigned infer_token_flags(const infer_model *model, infer_token token) {
+    return tokenizer_flags(model->tokenizer, token);
+}
+
+infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
+                                 infer_error *error) {
+    return sampler_new(model->arena.allocator, model->info.n_vocab, options, error);
+}

@@ -1,0 +1,149 @@
+// binder.c: see binder.h.
+#include "model/binder.h"
+
+enum { BINDER_NAME = 96 };
+
+void bind_require(binder *b, bool condition, infer_status code, const char *pattern, ...) {
+    if (condition || b->failed) return;
+    char message[sizeof b->err->message];
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(message, sizeof message, pattern, arguments);
+    va_end(arguments);
+    error_set(b->err, code, "%s", message);
+    b->failed = true;
+}
+
+// ---- Keys
+
+const gguf_value *bind_key(const binder *b, const char *key) {
+    char name[BINDER_NAME];
+    snprintf(name, sizeof name, "%s.%s", b->architecture, key);
+    return gguf_find(b->gguf, name);
+}
+
+static double bind_number(binder *b, const char *key, gguf_kind kind, double min, double max,
+                          double fallback) {
+    const gguf_value *v = bind_key(b, key);
+    bind_require(b, v || fallback != BIND_REQUIRED, INFER_ERROR_FORMAT, "key %s.%s is missing",
+                 b->architecture, key);
+    if (!v || b->failed) return b->failed ? min : fallback;
+    uint64_t index = v->is_array ? (uint64_t)b->layer : 0;
+    bind_require(b, gguf_is(v, kind) && index < v->count, INFER_ERROR_FORMAT, "%.*s must be %s%s",
+                 TEXT_ARGS(v->name), kind == GGUF_INTEGER ? "an integer" : "a number",
+                 b->layer < 0 ? "" : ", or one for each layer");
+    double value = b->failed ? min : gguf_number_at(v, index);
+    bind_require(b, value >= min && value <= max, INFER_ERROR_FORMAT,
+                 "%.*s is %.10g; it must be from %.10g to %.10g", TEXT_ARGS(v->name), value, min,
+                 max);
+    return b->failed ? min : value;
+}
+
+int bind_int(binder *b, const char *key, int min, int max, int fallback) {
+    return (int)bind_number(b, key, GGUF_INTEGER, min, max, fallback);
+}
+
+double bind_real(binder *b, const char *key, double fallback) {
+    return bind_number(b, key, GGUF_NUMBER, 0, 1e30, fallback);
+}
+
+const char *bind_string(binder *b, const char *key, const char *fallback) {
+    char name[BINDER_NAME];
+    snprintf(name, sizeof name, "%s.%s", b->architecture, key);
+    b->failed = b->failed || !gguf_get_string(b->gguf, name, &fallback, b->err);
+    return fallback;
+}
+
+// ---- Tensors
+
+static const gguf_tensor *bind_lookup(const binder *b, const char *name, const char *suffix,
+                                      char *full_name) {
+    if (b->layer < 0)
+        snprintf(full_name, BINDER_NAME, "%s%s", name, suffix);
+    else
+        snprintf(full_name, BINDER_NAME, "blk.%d.%s%s", b->layer, name, suffix);
+    return gguf_find_tensor(b->gguf, full_name);
+}
+
+const gguf_tensor *bind_find(const binder *b, const char *name) {
+    char full_name[BINDER_NAME];
+    return bind_lookup(b, name, ".weight", full_name);
+}
+
+static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *suffix, int n0,
+                                      int n1, int n2) {
+    char full_name[BINDER_NAME];
+    const gguf_tensor *t = bind_lookup(b, name, suffix, full_name);
+    bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
+    if (!t) return NULL;
+    const uint64_t dims[GGUF_MAX_DIMS] = {(uint64_t)n0, (uint64_t)n1, (uint64_t)n2, 1};
+    bind_require(b, memcmp(t->dims, dims, sizeof dims) == 0, INFER_ERROR_FORMAT,
+                 "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]",
+                 full_name, (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0,
+                 n1, n2);
+    b->tensor_used[t - b->gguf->tensors] = true;
+    return b->failed ? NULL : t;
+}
+
+static const weight *bind_weight(binder *b, weight w) {
+    if (!w.tensor) return NULL;
+    bind_require(b, w.role != WEIGHT_VECTOR || w.tensor->format->code_bits == 0,
+                 INFER_ERROR_UNSUPPORTED, "tensor %.*s is %s, but must hold floats",
+                 TEXT_ARGS(w.tensor->name), w.tensor->format->name);
+    if (b->failed) return NULL;
+    w.id = b->net->n_weights++;
+    w.block = b->net->n_blocks - 1;
+    return memcpy(&b->net->weights[w.id], &w, sizeof w);
+}
+
+static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size) {
+    return bind_weight(b, (weight){.role = WEIGHT_VECTOR,
+                                   .tensor = t,
+                                   .rows = rows,
+                                   .n_in = 1,
+                                   .n_out = size,
+                                   .n_experts = 1});
+}
+
+const weight *bind_vector(binder *b, const char *name, int size) {
+    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){0, size, size}, size);
+}
+
+const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int column) {
+    const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
+    return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows);
+}
+
+linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts, row_view rows,
+                 int n_out) {
+    weight matrix = {.role = WEIGHT_MATRIX,
+                     .tensor = bind_tensor(b, name, ".weight", n_in, n_rows, n_experts),
+                     .rows = rows,
+                     .n_in = n_in,
+                     .n_out = n_out,
+                     .n_experts = n_experts};
+    linear l = {.matrix = bind_weight(b, matrix)};
+    char full_name[BINDER_NAME];
+    if (n_experts == 1 && bind_lookup(b, name, ".bias", full_name))
+        l.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, 1, 1), rows, n_out);
+    return l;
+}
+
+linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {
+    return bind_rows(b, name, n_in, n_out, n_experts, (row_view){0, n_out, n_out}, n_out);
+}
+
+linear bind_linear(binder *b, const char *name, int n_in, int n_out) {
+    return bind_experts(b, name, n_in, n_out, 1);
+}
+
+const float *bind_values(binder *b, const char *name, int size) {
+    const gguf_tensor *t = bind_tensor(b, name, ".weight", size, 1, 1);
+    if (!t) return NULL;
+    uint8_t *bytes = arena_alloc(b->arena, (size_t)t->size, 1, b->err);
+    float *values = arena_alloc(b->arena, (size_t)size, sizeof *values, b->err);
+    b->failed = !bytes || !values || !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err);
+    if (b->failed) return NULL;
+    format_to_floats(t->format, bytes, values, size);
+    return values;
+}

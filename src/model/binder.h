@@ -1,0 +1,52 @@
+// binder.h: fetches an architecture's keys and tensors, checking each against what is expected.
+// Failure is sticky: the first error is kept, and later calls return harmless values. So a block's
+// description reads straight through, and is looked at only if `failed` is still false.
+#ifndef INFER_BINDER_H
+#define INFER_BINDER_H
+
+#include "model/network.h"
+
+enum { BINDER_MAX_VIEWS = 4 }; // weights cut from one tensor
+
+typedef struct binder {
+    const gguf *gguf;
+    network *net;
+    const char *architecture; // the prefix of keys
+    int layer;                // of tensors, and of keys that are arrays; -1: none
+    bool *tensor_used;
+    arena *arena;
+    infer_error *err;
+    bool failed;
+} binder;
+
+// Fails the binder unless `condition` holds.
+INFER_PRIVATE void bind_require(binder *b, bool condition, infer_status code, const char *pattern,
+                                ...) INFER_PRINTF(4);
+
+enum { BIND_REQUIRED = -1 }; // as a fallback
+
+INFER_PRIVATE const gguf_value *bind_key(const binder *b, const char *key);
+INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fallback);
+INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
+INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fallback);
+
+// Tensor names leave out "blk.N.", and ".weight" except in bind_vector.
+INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
+INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
+INFER_PRIVATE linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts);
+
+// With its bias, if the file has one.
+INFER_PRIVATE linear bind_linear(binder *b, const char *name, int n_in, int n_out);
+
+// `n_out` rows of each expert of a tensor that has `n_rows` for each.
+INFER_PRIVATE linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
+                               row_view rows, int n_out);
+
+// Column `column` of a float matrix, as a vector.
+INFER_PRIVATE const weight *bind_column(binder *b, const char *name, int n_in, int n_rows,
+                                        int column);
+
+// Reads a short vector now. Returns NULL on failure.
+INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);
+
+#endif

@@ -1,0 +1,120 @@
+// network.h: a model as a list of residual blocks, with every shape checked against its tensors.
+// Architectures and file layouts end here: later code sees only these blocks and their options.
+#ifndef INFER_NETWORK_H
+#define INFER_NETWORK_H
+
+#include "model/gguf.h"
+
+enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, MAX_CONTEXT = 1 << 24 };
+
+typedef enum weight_role {
+    WEIGHT_VECTOR, // held as floats; each of its rows is one value
+    WEIGHT_MATRIX, // multiplied
+    WEIGHT_TABLE,  // only looked up by row
+} weight_role;
+
+// Runs of `run` rows that start `stride` apart. It cuts fused and interleaved tensors apart.
+typedef struct row_view {
+    int first, run, stride;
+} row_view;
+
+typedef struct weight {
+    int id; // its index in network.weights
+    weight_role role;
+    const gguf_tensor *tensor;
+    row_view rows;
+    int n_in, n_out, n_experts; // n_experts matrices of n_out rows of n_in values
+    int block;                  // the block that it was made for
+} weight;
+
+typedef struct linear {
+    const weight *matrix, *bias; // NULL: absent, as everywhere below
+} linear;
+
+typedef struct rope {
+    int n_pairs;
+    bool adjacent; // pairs are (2i, 2i + 1), not (i, i + n_pairs)
+    double magnitude;
+    const double *frequencies;
+} rope;
+
+typedef struct attention {
+    int n_heads, n_kv_heads, key_size, value_size;
+    linear q, k, v, gate, out;
+    const weight *q_norm, *k_norm;
+} attention;
+
+typedef struct delta_net {
+    int n_key_heads, n_value_heads, head_size;
+    bool tiled; // value head j reads key head j % n_key_heads, not j / (its group's size)
+    linear q, k, v, gate, beta, alpha, out;
+    const weight *taps[CONV_TAPS], *decay_rate, *alpha_bias, *out_norm;
+} delta_net;
+
+typedef struct glu {
+    linear gate, up, down;
+} glu;
+
+// A shared expert is the dense branch of a block that also has routed experts.
+typedef struct feed_forward {
+    glu dense, routed;
+    linear router, dense_gate;
+    int n_experts, n_used;
+    float routed_scale;
+} feed_forward;
+
+typedef enum block_kind {
+    BLOCK_EMBEDDING,
+    BLOCK_ATTENTION,
+    BLOCK_DELTA_NET,
+    BLOCK_FEED_FORWARD,
+    BLOCK_HEAD,
+} block_kind;
+
+typedef struct residual_block {
+    block_kind kind;
+    int layer;
+    const weight *norm; // of its input
+    union {
+        linear vocabulary; // the embedding and the head, which may share a weight
+        attention attention;
+        delta_net delta_net;
+        feed_forward feed_forward;
+    };
+} residual_block;
+
+typedef struct network {
+    int width, n_vocab, n_layers, n_ctx_train;
+    float norm_epsilon;
+    rope rope;
+    residual_block *blocks;
+    weight *weights;
+    int n_blocks, n_weights;
+    bool is_recurrent, is_routed;
+} network;
+
+INFER_PRIVATE bool network_load(network *net, const gguf *g, arena *a, infer_error *err);
+
+INFER_INLINE size_t weight_row_bytes(const weight *w) {
+    return format_bytes(w->tensor->format, w->n_in);
+}
+
+INFER_INLINE uint64_t weight_bytes(const weight *w) {
+    return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
+}
+
+// Where a row starts in the weight's file.
+INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
+    uint64_t index = (uint64_t)expert * (uint64_t)w->n_out + (uint64_t)row;
+    uint64_t run = (uint64_t)w->rows.run, stride = (uint64_t)w->rows.stride;
+    uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
+    return w->tensor->offset + source * weight_row_bytes(w);
+}
+
+// Whether one of the blocks flagged in `blocks` uses the weight.
+INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {
+    int head = net->n_blocks - 1;
+    return blocks[w->block] || (blocks[head] && w == net->blocks[head].vocabulary.matrix);
+}
+
+#endif

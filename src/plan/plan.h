@@ -1,0 +1,69 @@
+// plan.h: each block's maths, written once as a few fused ops that every device runs.
+// A step has a row for each of its tokens. Ops read and write slices of those rows.
+#ifndef INFER_PLAN_H
+#define INFER_PLAN_H
+
+#include "model/network.h"
+
+typedef enum buffer_id {
+    BUFFER_RESIDUAL,
+    BUFFER_PROJECTED, // what a block makes of its input
+    BUFFER_MIXED,     // a mixer's result, or a router's scores
+    N_BUFFERS,
+    BUFFER_LOGITS = N_BUFFERS, // the caller's memory
+} buffer_id;
+
+// Starts at a multiple of GROUP, and owns the padding up to the next one. A width of 0 is absent.
+typedef struct slice {
+    buffer_id buffer;
+    int first, width;
+} slice;
+
+// Ops that multiply take in[0] through the op's `norm` and `gate` first. Below, that is x.
+typedef enum op_kind {
+    OP_EMBED,    // out[0] = the token's row of the block's table
+    OP_PROJECT,  // out[i] = matrices[i] x, or += if it is the residual
+    OP_CACHE,    // norms and rotates q and k, and stores k and v; in = q, k, v; out = q
+    OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q
+    OP_CONVOLVE, // in place: convolves and norms q, k, v, and turns beta and alpha into rates
+    OP_RECUR,    // out[0] = the gated delta rule; in = q, k, v, beta, decay
+    OP_EXPAND,   // out[0] = silu(gate x) * (up x) of the dense branch, then of each chosen expert;
+                 // in[2] and in[3] are the router's and the dense gate's scores
+    OP_COMBINE, // out[0] += the weighted down projections of what OP_EXPAND wrote, by expert number
+    OP_SELECT,  // drops the rows whose outputs nobody wants
+    OP_HIDDEN,  // gives the caller x
+} op_kind;
+
+typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
+
+enum { OP_MAX_SLICES = 6 };
+
+typedef struct op {
+    op_kind kind;
+    const residual_block *block;
+    slice in[OP_MAX_SLICES], out[OP_MAX_SLICES];
+    const weight *norm; // an RMS norm of each run of its length
+    op_gate gate;       // of in[1]
+    linear matrices[OP_MAX_SLICES];
+    int n_matrices;
+    bool outputs_only; // it comes after OP_SELECT
+} op;
+
+typedef struct plan {
+    const network *net;
+    op *ops;
+    int n_ops;
+    int *first_op; // of each block, and one past the last
+    int widths[N_BUFFERS];
+} plan;
+
+INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
+
+// Where the slot-th chosen expert's values start in OP_EXPAND's output. The dense branch's start at
+// 0.
+INFER_INLINE int plan_expert_column(const feed_forward *f, int slot) {
+    int dense = f->dense.up.matrix ? round_up(f->dense.up.matrix->n_out, GROUP) : 0;
+    return slot == 0 ? dense : dense + slot * round_up(f->routed.up.matrix->n_out, GROUP);
+}
+
+#endif
