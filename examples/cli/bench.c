@@ -94,11 +94,11 @@ static void print_quoted(const char *text, bool json) {
 
 static void print_markdown(const bench *b, const bench_test *t) {
     if (!b->n_rows)
-        puts("| model        |       size |   params | kernels | threads |            test |"
+        puts("| model        |       size |   params | kernels     | threads |            test |"
              "                  t/s |\n"
-             "| ------------ | ---------: | -------: | ------- | ------: | --------------: |"
+             "| ------------ | ---------: | -------: | ----------- | ------: | --------------: |"
              " -------------------: |");
-    printf("| %-12s | %10s | %6.2f B | %-7s | %7d | %15s | %10.2f \u00b1 %7.2f |\n",
+    printf("| %-12s | %10s | %6.2f B | %-11s | %7d | %15s | %10.2f \u00b1 %7.2f |\n",
            b->info->architecture, size_text(b->info->file_bytes).text,
            (double)b->info->n_parameters * 1e-9, b->info->isa,
            t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, t->name, t->mean,

@@ -12,7 +12,10 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { TERMINAL_LINE_BYTES = 4096 }; // a terminal drops what is typed beyond this
+enum {
+    TERMINAL_LINE_BYTES = 4096, // a terminal drops what is typed beyond this
+    PASTE_GAP_MS = 30,
+};
 
 typedef struct chat {
     replier replier;
@@ -24,9 +27,9 @@ typedef struct chat {
 
 // ---- Reading
 
-// A paste arrives all at once, so its next line is already waiting.
+// The next line of a paste arrives sooner than anyone types one.
 static bool more_is_waiting(void) {
-    return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0;
+    return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, PASTE_GAP_MS) > 0;
 }
 
 // Appends a line without its line end. Returns false at the end of the input, or with errno set.
@@ -136,7 +139,7 @@ static bool converse(chat *c, buffer *message, infer_error *error) {
 bool command_chat(const cli_options *options, infer_error *error) {
     chat c = {.typed = isatty(STDIN_FILENO)};
     buffer message = {0};
-    bool ok = replier_open(&c.replier, options, error);
+    bool ok = replier_open(&c.replier, options, error) && replier_load(&c.replier, error);
     if (ok && c.typed)
         note("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves.\n"
              "End a line with \\ to add another.");

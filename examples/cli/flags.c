@@ -76,6 +76,14 @@ static bool refuse_unknown(const char *typed, unsigned command, infer_error *err
     return WRONG(error, "unknown flag %s; the nearest is %.*s", typed, (int)nearest_size, nearest);
 }
 
+static bool refuse_argument(const char *typed, unsigned command, infer_error *error) {
+    const char *hint = "";
+    if (find_flag("--prompt", command)) hint = "; the text goes after -p, in quotes";
+    if (string_ends(typed, ".gguf"))
+        hint = command == FOR_CONVERT ? "; the output goes after -o" : "; a model goes after -m";
+    return WRONG(error, "unexpected argument '%s'%s", typed, hint);
+}
+
 // ---- Values
 
 // Reads a decimal number in the flag's range from the start of `text`. Returns its end, or NULL.
@@ -212,7 +220,7 @@ bool flags_parse(cli_options *options, unsigned command, int argc, char *const *
         const char *argument = argv[i];
         if (argument[0] != '-') {
             if (command != FOR_CONVERT || options->folder)
-                return WRONG(error, "unexpected argument '%s'", argument);
+                return refuse_argument(argument, command, error);
             options->folder = argument;
             continue;
         }

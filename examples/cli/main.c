@@ -89,14 +89,19 @@ int main(int argc, char **argv) {
     }
     const char *name = argv[1];
     if (strcmp(name, "--version") == 0) return dispatch(commands, 1, argv + 1);
-    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+    bool wants_help = !strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help");
+    if (wants_help && argc == 2) {
         print_commands(stdout);
         return finish(true, &(infer_error){0});
     }
+    if (wants_help) name = argv[2];
     const command *c = nearest_command(name);
-    if (strcmp(name, c->name) == 0) return dispatch(c, argc - 2, argv + 2);
+    if (strcmp(name, c->name) == 0)
+        return wants_help ? dispatch(c, 1, (char *[]){"--help"}) : dispatch(c, argc - 2, argv + 2);
     if (name[0] == '-')
         note("infer: a command comes before the flags, as in `infer run %s ...`", name);
+    else if (!strcmp(name, "serve") || !strcmp(name, "worker") || !strcmp(name, "template"))
+        note("infer: the %s command is not built", name);
     else
         note("infer: unknown command '%s'; the nearest is %s", name, c->name);
     note("See `infer --help`.");

@@ -113,7 +113,11 @@ bool replier_open(replier *r, const cli_options *options, infer_error *error) {
     bool ok = vocabulary && read_style(r, vocabulary, error) &&
               check_biases(options, infer_model_describe(vocabulary)->n_vocab, error);
     infer_model_free(vocabulary);
-    if (ok) r->model = load_model(options, INFER_LOAD_ALL, 0, error);
+    return ok;
+}
+
+bool replier_load(replier *r, infer_error *error) {
+    r->model = load_model(r->options, INFER_LOAD_ALL, 0, error);
     if (!r->model) return false;
     r->n_ctx = infer_model_describe(r->model)->n_ctx;
     infer_session_options hooks = {.progress = progress_report, .cancel = interrupt_pending};

@@ -53,7 +53,9 @@ bool command_run(const cli_options *options, infer_error *error) {
     buffer text = {0};
     token_list prompt = {0};
     replier r = {0};
-    bool ok = read_prompt(options, &text, error) && replier_open(&r, options, error) &&
+    // In this order nobody types a prompt for a wrong model, or waits for weights with none.
+    bool ok = replier_open(&r, options, error) && read_prompt(options, &text, error) &&
+              replier_load(&r, error) &&
               (options->raw ? tokenize_raw(r.model, &text, &prompt, error)
                             : chatml_add_turn(&prompt, r.model, &r.style, options->system_prompt,
                                               text.data, error)) &&
