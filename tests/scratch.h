@@ -1,0 +1,41 @@
+// scratch.h: a temporary folder for tests that make files.
+#ifndef SCRATCH_H
+#define SCRATCH_H
+
+#include "check.h"
+#include "common/disk.h"
+
+#include <ftw.h>
+#include <string.h>
+
+CHECK_HELPER disk_path scratch_make(void) {
+    const char *parent = getenv("TMPDIR");
+    disk_path path = disk_join(parent && *parent ? parent : "/tmp", "infer-test-XXXXXX", "");
+    if (!mkdtemp(path.text)) abort();
+    return path;
+}
+
+CHECK_HELPER int scratch_remove_entry(const char *path, const struct stat *status, int kind,
+                                      struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+CHECK_HELPER void scratch_remove(const char *path) {
+    nftw(path, scratch_remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
+CHECK_HELPER void scratch_write(const char *path, const void *bytes, size_t size) {
+    FILE *stream = fopen(path, "wb");
+    if (!stream || fwrite(bytes, 1, size, stream) != size || fclose(stream) != 0) abort();
+}
+
+CHECK_HELPER bool scratch_holds(const char *path, const void *bytes, size_t size) {
+    size_t actual_size;
+    void *actual = path ? check_read_file(path, &actual_size) : NULL;
+    bool is_equal = actual && actual_size == size && memcmp(actual, bytes, size) == 0;
+    free(actual);
+    return is_equal;
+}
+
+#endif

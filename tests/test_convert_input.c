@@ -1,0 +1,321 @@
+// test_convert_input.c: the converter on edited copies of the fixtures: folders as people really
+// have them, which must convert, and damaged ones, which must be refused by name and cost nothing.
+#include "common/util.h"
+#include "convert/convert.h"
+#include "convert/encoding.h"
+#include "scratch.h"
+
+#include <dirent.h>
+#include <math.h>
+#include <signal.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define CONFIG "config.json"
+#define TOKENIZER "tokenizer.json"
+#define WEIGHTS "model.safetensors"
+#define INDEX "model.safetensors.index.json"
+
+static disk_path folder, outputs, output;
+
+static void copy_fixture(const char *name) {
+    disk_path source = disk_join("tests/fixtures/hf", name, "");
+    scratch_remove(folder.text);
+    DIR *entries = opendir(source.text);
+    if (!entries || !disk_make_folders(folder.text, NULL)) abort();
+    for (struct dirent *entry; (entry = readdir(entries));) {
+        if (entry->d_name[0] == '.') continue;
+        size_t size;
+        void *bytes = check_read_file(disk_join(source.text, entry->d_name, "").text, &size);
+        scratch_write(disk_join(folder.text, entry->d_name, "").text, bytes, size);
+        free(bytes);
+    }
+    closedir(entries);
+}
+
+// Replaces each `from` in a text file or a safetensors header. With no `from` it replaces the whole
+// file, and with neither it removes it.
+static void edit(const char *name, const char *from, const char *to) {
+    disk_path path = disk_join(folder.text, name, "");
+    if (!from) {
+        remove(path.text);
+        if (to) scratch_write(path.text, to, strlen(to));
+        return;
+    }
+    size_t size;
+    char *bytes = check_read_file(path.text, &size);
+    REQUIRE(bytes, "%s", name);
+    size_t start = string_ends(name, ".safetensors") ? sizeof(uint64_t) : 0;
+    uint64_t length = size;
+    if (start) memcpy(&length, bytes, sizeof length);
+    buffer edited = {0};
+    buffer_add(&edited, bytes, start);
+    const char *at = bytes + start, *end = at + length;
+    for (const char *found; (found = memmem(at, (size_t)(end - at), from, strlen(from)));) {
+        buffer_format(&edited, "%.*s%s", (int)(found - at), at, to);
+        at = found + strlen(from);
+    }
+    CHECK(at > bytes + start, "%s has no %s", name, from);
+    buffer_add(&edited, at, (size_t)(bytes + size - at));
+    length += edited.size - size;
+    if (start) memcpy(edited.data, &length, sizeof length);
+    scratch_write(path.text, edited.data, edited.size);
+    buffer_free(&edited);
+    free(bytes);
+}
+
+static bool convert(infer_error *error) {
+    return convert_folder(folder.text, output.text, NULL, NULL, NULL, error);
+}
+
+static int count_entries(const char *path) {
+    int count = 0;
+    DIR *entries = opendir(path);
+    while (entries && readdir(entries)) count++;
+    if (entries) closedir(entries);
+    return count - 2;
+}
+
+static void expect_refusal(const char *message) {
+    infer_error error = {0};
+    scratch_write(output.text, "GGUF of old", 11);
+    CHECK(!convert(&error) && strstr(error.message, message), "%s: %s", message, error.message);
+    CHECK(scratch_holds(output.text, "GGUF of old", 11) && count_entries(outputs.text) == 1,
+          "%s: the output was touched", message);
+}
+
+static void test_refusals(void) {
+    static const struct {
+        const char *fixture, *name, *from, *to, *message;
+    } cases[] = {
+        {"llama", CONFIG, NULL, NULL, "config.json: No such file"},
+        {"llama", CONFIG, "\"silu\",", "\"silu\",,", "config.json: line "},
+        {"llama", CONFIG, "\"llama\"", "\"mamba\"", "architecture mamba"},
+        {"llama", CONFIG, "\"dtype\"",
+         "\"quantization_config\": {\"quant_method\": \"awq\"}, \"x\"", "already quantized (awq)"},
+        {"llama", CONFIG, "\"silu\"", "\"gelu\"", "hidden_act gelu"},
+        {"llama", CONFIG, "\"llama3\"", "\"longrope\"", "rope_type longrope"},
+        {"llama", CONFIG, "\"dtype\"", "\"sliding_window\": 9, \"x\"", "sliding_window"},
+        {"llama", CONFIG, "\"hidden_size\": ", "\"hidden_size\": -", "hidden_size is -64"},
+        {"llama", CONFIG, "\"hidden_size\"", "\"x\"", "hidden_size is missing"},
+        {"llama", CONFIG, "\"hidden_size\": ", "\"hidden_size\": 1", "implies 301 x 164"},
+        {"llama", CONFIG, "value_heads\": 2", "value_heads\": 3", "does not divide"},
+        {"llama", CONFIG, "layers\": 2", "layers\": 3",
+         "layers.2.input_layernorm.weight is missing"},
+        {"llama", CONFIG, "layers\": 2", "layers\": 1",
+         "model.layers.1.input_layernorm.weight has"},
+        {"llama", CONFIG, "embeddings\": true", "embeddings\": false", "lm_head.weight is missing"},
+        {"qwen3moe", CONFIG, "prob\": true", "prob\": false", "norm_topk_prob"},
+        {"qwen35", CONFIG, "\"linear_attention\"", "\"mamba\"", "layer type mamba"},
+        {"llama", WEIGHTS, NULL, NULL, "model.safetensors: No such file"},
+        {"llama", WEIGHTS, NULL, "", "cut short"},
+        {"llama", WEIGHTS, NULL, "<html>Not found</html>", "not safetensors"},
+        {"llama", WEIGHTS, NULL, "version https://git-lfs", "git lfs pull"},
+        {"llama", WEIGHTS, "BF16", "F8_E4M3", "dtype is F8_E4M3"},
+        {"llama", WEIGHTS, "[301,64]", "[301,65]", "data_offsets"},
+        {"llama", WEIGHTS, "[301,64]", "[4294967296,4294967296]", "impossible size"},
+        {"llama", WEIGHTS, "[301,64]", "[1,1,301,64]", "up to 3"},
+        {"llama", WEIGHTS, "[0,38528]", "[9000000,9038528]", "cut short"},
+        {"llama", WEIGHTS, "layers.1.", "layers.0.", "twice"},
+        {"llama", WEIGHTS, "o_proj.bias", "sinks", "self_attn.sinks has no place"},
+        {"qwen3moe", WEIGHTS, "experts.1.up", "experts.99.up",
+         "experts.1.up_proj.weight is missing"},
+        {"qwen35moe", INDEX, "model-00002", "../model-00002", "not a file of this folder"},
+        {"qwen35moe", "model-00002-of-00003.safetensors", NULL, NULL, "00002-of-00003"},
+        {"llama", TOKENIZER, NULL, NULL, "tokenizer.json: No such file"},
+        {"llama", TOKENIZER, "+|\\\\p{N}|", "+|\\\\p{N}{2}|", "\\p{N}{2}"},
+        {"llama", TOKENIZER, "\"NFC\"", "\"Lowercase\"", "Lowercase"},
+        {"llama", TOKENIZER, "\"BPE\"", "\"Unigram\"", "Unigram"},
+        {"llama", TOKENIZER, "\"he\": ", "\"he\": 9", "\"he\" needs an id"},
+        {"llama", TOKENIZER, "\"<think>\"", "\"he\"", "\"he\" has two ids"},
+        {"llama", TOKENIZER, "\"merges\": [", "\"merges\": [7,", "merge 0"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        copy_fixture(cases[i].fixture);
+        edit(cases[i].name, cases[i].from, cases[i].to);
+        expect_refusal(cases[i].message);
+    }
+}
+
+static void test_equivalent_folders(void) {
+    static const struct {
+        const char *fixture, *name, *from, *to;
+    } cases[] = {
+        {"llama", CONFIG, "\n", "\r\n"},
+        {"llama", CONFIG, "{\n  \"arch", "\xef\xbb\xbf{\"arch"},
+        {"llama", "chat_template.jinja", "{% for", "\xef\xbb\xbf{% for"},
+        {"llama", CONFIG, "\"head_dim\": 16", "\"head_dim\": null"},
+        {"llama", CONFIG, "rope_parameters", "rope_scaling"},
+        {"llama", CONFIG, "\"rope_theta\": 5000.0,\n    \"rope_type\": \"llama3\"\n  }",
+         "\"type\": \"llama3\"}, \"rope_theta\": 5000"},
+        {"llama", TOKENIZER, "[\n        \"h\",\n        \"e\"\n      ]", "\"h e\""},
+        {"llama", WEIGHTS, "model.embed_tokens", "lm_head"},
+        {"llama", WEIGHTS, "\"__metadata__\"",
+         "\"lm_head.weight\":{\"dtype\":\"BF16\",\"shape\":[301,64],\"data_offsets\":[0,38528]},\"_"
+         "_metadata__\""},
+        {"qwen35", CONFIG, "layer_types", "x"},
+        {"qwen35", WEIGHTS, "\"mtp.", "\"model.mtp."},
+        {"qwen35", WEIGHTS, "language_model.", ""},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        infer_error error = {0};
+        copy_fixture(cases[i].fixture);
+        if (strstr(cases[i].to, "data_offsets")) { // make room for the second tensor
+            disk_path path = disk_join(folder.text, WEIGHTS, "");
+            REQUIRE(truncate(path.text, 2 * disk_file_size(path.text)) == 0, "%s", path.text);
+        }
+        REQUIRE(convert(&error), "%s", error.message);
+        size_t size;
+        void *expected = check_read_file(output.text, &size);
+        edit(cases[i].name, cases[i].from, cases[i].to);
+        CHECK(convert(&error) && scratch_holds(output.text, expected, size), "%s to %s: %s",
+              cases[i].from, cases[i].to, error.message);
+        free(expected);
+    }
+}
+
+static infer_model *convert_and_load(infer_error *error) {
+    infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};
+    return convert(error) ? infer_model_load(output.text, &options, error) : NULL;
+}
+
+static void test_chat_settings(void) {
+    copy_fixture("llama");
+    edit("chat_template.jinja", NULL, NULL);
+    edit("tokenizer_config.json", NULL,
+         "{\"eos_token\": {\"content\": \"<|im_end|>\"},"
+         " \"added_tokens_decoder\": {\"299\": {\"content\": \"<end>\", \"special\": true}},"
+         " \"chat_template\": [{\"name\": \"default\", \"template\": \"plain\"},"
+         "                     {\"name\": \"tool_use\", \"template\": \"tools\"}]}");
+    edit("generation_config.json", NULL, "{\"eos_token_id\": [293, 295, 299], \"top_k\": 20}");
+    infer_error error = {0};
+    infer_model *model = convert_and_load(&error);
+    REQUIRE(model, "%s", error.message);
+    const char *template = infer_model_string(model, "tokenizer.chat_template");
+    CHECK(template && strcmp(template, "plain") == 0, "the default template");
+    CHECK(infer_model_describe(model)->eos == 295, "eos");
+    CHECK(infer_token_flags(model, 293) & infer_token_flags(model, 299) & INFER_TOKEN_STOP,
+          "stops");
+    CHECK(infer_model_number(model, "general.sampling.top_k", 0) == 20, "top_k");
+    infer_model_free(model);
+}
+
+// The expected ids are those of Hugging Face's tokenizers. "bc" must win over "ab", whose id is
+// lower.
+static void test_sentencepiece(void) {
+    static const infer_token expected[] = {1, 10, 9, 4, 7, 5, 9, 4, 7, 8, 3};
+    copy_fixture("llama");
+    edit("tokenizer_config.json", NULL, "{\"eos_token\": \"</s>\"}");
+    edit(TOKENIZER, NULL,
+         "{\"added_tokens\": [{\"id\": 1, \"content\": \"<s>\", \"special\": true},"
+         "                   {\"id\": 2, \"content\": \"</s>\", \"special\": true}],"
+         " \"normalizer\": {\"type\": \"Sequence\", \"normalizers\": ["
+         "   {\"type\": \"Prepend\", \"prepend\": \"▁\"},"
+         "   {\"type\": \"Replace\", \"pattern\": {\"String\": \" \"}, \"content\": \"▁\"}]},"
+         " \"post_processor\": {\"single\": [{\"SpecialToken\": {\"id\": \"<s>\"}}]},"
+         " \"model\": {\"type\": \"BPE\", \"byte_fallback\": true, \"unk_token\": \"<unk>\","
+         "   \"vocab\": {\"<unk>\": 0, \"<s>\": 1, \"</s>\": 2, \"<0x21>\": 3, \"▁\": 4, \"a\": 5,"
+         "              \"b\": 6, \"c\": 7, \"ab\": 8, \"bc\": 9, \"▁a\": 10},"
+         "   \"merges\": [\"b c\", \"▁ a\", \"a b\"]}}");
+    infer_error error = {0};
+    infer_model *model = convert_and_load(&error);
+    REQUIRE(model, "%s", error.message);
+    infer_token tokens[16];
+    int count = infer_tokenize(model, "abc cabc cab!", 13, INFER_TOKENIZE_BOS, tokens, 16, &error);
+    CHECK(count == LENGTH_OF(expected) && memcmp(tokens, expected, sizeof expected) == 0,
+          "%d tokens", count);
+    infer_model_free(model);
+}
+
+static void test_damaged_weights(void) {
+    copy_fixture("llama-awkward");
+    disk_path path = disk_join(folder.text, WEIGHTS, "");
+    size_t size;
+    char *bytes = check_read_file(path.text, &size);
+    REQUIRE(bytes, "%s", path.text);
+    for (size_t cut = 1; cut < size; cut = 2 * cut + 1) {
+        scratch_write(path.text, bytes, size - cut);
+        expect_refusal("cut short");
+    }
+    uint64_t seed = 1;
+    for (int round = 0; round < 200; round++) {
+        char *place = bytes + check_below(&seed, 1000), before = *place;
+        *place = (char)('0' + check_below(&seed, 10));
+        scratch_write(path.text, bytes, size);
+        infer_error error = {0};
+        CHECK(convert(&error) || error.message[0], "round %d", round);
+        *place = before;
+    }
+    memset(bytes + size - 2, 0xff, 2);
+    scratch_write(path.text, bytes, size);
+    expect_refusal("not a number");
+    free(bytes);
+}
+
+static void test_output(void) {
+    copy_fixture("llama");
+    infer_error error = {0};
+    CHECK(!convert_folder(folder.text, output.text, "q4_0", NULL, NULL, &error) &&
+              error.code == INFER_ERROR_ARGUMENT,
+          "a bad type");
+    CHECK(!convert_folder(folder.text, disk_join(folder.text, WEIGHTS, "").text, NULL, NULL, NULL,
+                          &error) &&
+              strstr(error.message, "not a GGUF"),
+          "over the input: %s", error.message);
+    CHECK(!convert_folder(folder.text, disk_join(outputs.text, "absent/out.gguf", "").text, NULL,
+                          NULL, NULL, &error) &&
+              strstr(error.message, "cannot create"),
+          "into no folder: %s", error.message);
+
+    struct rlimit before;
+    getrlimit(RLIMIT_FSIZE, &before);
+    signal(SIGXFSZ, SIG_IGN);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){50000, before.rlim_max});
+    expect_refusal("cannot write");
+    setrlimit(RLIMIT_FSIZE, &before);
+}
+
+// Ties go to the even neighbour, as IEEE 754 says.
+static void test_rounding(void) {
+    static const struct {
+        const char *type;
+        float value;
+        uint16_t bits;
+    } cases[] = {
+        {"f16", 1 + 0x1p-11F, 0x3c00}, {"f16", 1 + 0x3p-11F, 0x3c02}, {"f16", -65504, 0xfbff},
+        {"f16", 0x1p-25F, 0},          {"f16", 0x3p-25F, 2},          {"f16", 0x7ffp-25F, 0x400},
+        {"bf16", 1 + 0x1p-8F, 0x3f80}, {"bf16", 1 + 0x3p-8F, 0x3f82}, {"bf16", -2, 0xc000},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        uint16_t bits;
+        encoding_named(cases[i].type)->encode(&cases[i].value, 1, &bits);
+        CHECK(bits == cases[i].bits, "%s of %a is %04x", cases[i].type, cases[i].value, bits);
+    }
+    const encoding *f16 = encoding_named("f16");
+    for (uint16_t bits = 0; bits <= 0x7c00; bits++) {
+        float value;
+        f16->decode(&bits, 1, &value);
+        int exponent = bits >> 10, fraction = bits & 0x3ff;
+        float expected =
+            ldexpf((float)(fraction + (exponent ? 0x400 : 0)), exponent + !exponent - 25);
+        CHECK(exponent == 31 ? !encoding_holds(f16, &value, 1) : value == expected, "%04x", bits);
+    }
+    CHECK(!encoding_holds(f16, &(float){70000}, 1), "too large for f16");
+}
+
+int main(void) {
+    disk_path scratch = scratch_make();
+    folder = disk_join(scratch.text, "model", "");
+    outputs = disk_join(scratch.text, "outputs", "");
+    output = disk_join(outputs.text, "out.gguf", "");
+    if (!disk_make_folders(outputs.text, NULL)) abort();
+    RUN(test_refusals);
+    RUN(test_equivalent_folders);
+    RUN(test_chat_settings);
+    RUN(test_sentencepiece);
+    RUN(test_damaged_weights);
+    RUN(test_output);
+    RUN(test_rounding);
+    scratch_remove(scratch.text);
+    return check_summary();
+}
