@@ -93,12 +93,15 @@ static void test_refusals(void) {
         {"llama", CONFIG, "\"llama\"", "\"mamba\"", "architecture mamba"},
         {"llama", CONFIG, "\"dtype\"",
          "\"quantization_config\": {\"quant_method\": \"awq\"}, \"x\"", "already quantized (awq)"},
-        {"llama", CONFIG, "\"silu\"", "\"gelu\"", "hidden_act gelu"},
+        {"llama", CONFIG, "\"silu\"", "\"gelu\"", "hidden_act \"gelu\""},
         {"llama", CONFIG, "\"llama3\"", "\"longrope\"", "rope_type longrope"},
         {"llama", CONFIG, "\"dtype\"", "\"sliding_window\": 9, \"x\"", "sliding_window"},
         {"llama", CONFIG, "\"hidden_size\": ", "\"hidden_size\": -", "hidden_size is -64"},
         {"llama", CONFIG, "\"hidden_size\"", "\"x\"", "hidden_size is missing"},
         {"llama", CONFIG, "\"hidden_size\": ", "\"hidden_size\": 1", "implies 301 x 164"},
+        {"llama", CONFIG, "\"hidden_size\": 64", "\"hidden_size\": \"64\"", "is not a number"},
+        {"llama", "chat_template.jinja", "{% for", "caf\xe9{% for", "jinja is not UTF-8 (line 1)"},
+        {"llama", TOKENIZER, "\"he\": ", "\"HE\": ", "makes \"he\", which is not a token"},
         {"llama", CONFIG, "value_heads\": 2", "value_heads\": 3", "does not divide"},
         {"llama", CONFIG, "layers\": 2", "layers\": 3",
          "layers.2.input_layernorm.weight is missing"},
@@ -174,6 +177,28 @@ static void test_equivalent_folders(void) {
     }
 }
 
+// As Windows PowerShell's > writes them. These files are ASCII.
+static void test_utf16_files(void) {
+    static const char *const names[] = {CONFIG, "chat_template.jinja"};
+    infer_error error = {0};
+    copy_fixture("llama");
+    REQUIRE(convert(&error), "%s", error.message);
+    size_t expected_size, size;
+    void *expected = check_read_file(output.text, &expected_size);
+    for (size_t i = 0; i < LENGTH_OF(names); i++) {
+        disk_path path = disk_join(folder.text, names[i], "");
+        char *text = check_read_file(path.text, &size), *wide = check_alloc(size + 1, 2);
+        wide[0] = '\xff', wide[1] = '\xfe';
+        for (size_t at = 0; at < size; at++) wide[2 * at + 2] = text[at];
+        scratch_write(path.text, wide, 2 * size + 2);
+        CHECK(convert(&error) && scratch_holds(output.text, expected, expected_size), "%s: %s",
+              names[i], error.message);
+        free(text);
+        free(wide);
+    }
+    free(expected);
+}
+
 static infer_model *convert_and_load(infer_error *error) {
     infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};
     return convert(error) ? infer_model_load(output.text, &options, error) : NULL;
@@ -181,7 +206,7 @@ static infer_model *convert_and_load(infer_error *error) {
 
 static void test_chat_settings(void) {
     copy_fixture("llama");
-    edit("chat_template.jinja", NULL, NULL);
+    edit("chat_template.jinja", NULL, ""); // an empty file does not hide the settings' template
     edit("tokenizer_config.json", NULL,
          "{\"eos_token\": {\"content\": \"<|im_end|>\"},"
          " \"added_tokens_decoder\": {\"299\": {\"content\": \"<end>\", \"special\": true}},"
@@ -311,6 +336,7 @@ int main(void) {
     if (!disk_make_folders(outputs.text, NULL)) abort();
     RUN(test_refusals);
     RUN(test_equivalent_folders);
+    RUN(test_utf16_files);
     RUN(test_chat_settings);
     RUN(test_sentencepiece);
     RUN(test_damaged_weights);

@@ -1,6 +1,6 @@
 // test_text.c: how the commands decode text files, and where they cut streamed text.
 #include "check.h"
-#include "cli/text.h"
+#include "common/text.h"
 
 #include <string.h>
 

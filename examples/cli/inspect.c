@@ -1,7 +1,7 @@
 // inspect.c: the tokenize and info commands, which read no weights.
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/text.h"
+#include "cli/input.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -14,7 +14,7 @@ bool command_tokenize(const cli_options *options, infer_error *error) {
     unsigned flags =
         (options->bos ? INFER_TOKENIZE_BOS : 0) | (options->special ? INFER_TOKENIZE_SPECIAL : 0);
     const char *given = options->prompt;
-    bool ok = (given || text_read(&text, options->file, TEXT_EXACT, error)) &&
+    bool ok = (given || input_read(&text, options->file, TEXT_EXACT, error)) &&
               tokens_add_text(&ids, model, given ? given : text.data,
                               given ? strlen(given) : text.size, flags, error);
     for (int i = 0; i < ids.count; i++) printf("%s%d", i ? " " : "", ids.ids[i]);

@@ -3,7 +3,7 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/text.h"
+#include "common/text.h"
 
 #include <inttypes.h>
 #include <limits.h>

@@ -1,8 +1,8 @@
 // run.c: the run command: one prompt, one reply.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/input.h"
 #include "cli/reply.h"
-#include "cli/text.h"
 
 #include <string.h>
 
@@ -11,7 +11,7 @@ static bool read_prompt(const cli_options *options, buffer *text, infer_error *e
         buffer_add_string(text, options->prompt);
         if (text->failed) return FAILURE_MEMORY(error);
     } else {
-        if (!text_read(text, options->file, TEXT_PROSE, error)) return false;
+        if (!input_read(text, options->file, TEXT_PROSE, error)) return false;
         // The last line's end comes from the editor or from echo.
         if (string_ends(text->data, "\n")) text->data[--text->size] = '\0';
     }

@@ -1,7 +1,7 @@
 // score.c: the logits and perplexity commands, which need the logits of many positions.
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/text.h"
+#include "cli/input.h"
 
 #include <fcntl.h>
 #include <math.h>
@@ -123,7 +123,7 @@ bool command_logits(const cli_options *options, infer_error *error) {
     infer_model_free(vocabulary);
     token_list ids = {0};
     bool ok =
-        text_read_ids(&ids, options->tokens, n_vocab, error) && save_logits(options, &ids, error);
+        input_read_ids(&ids, options->tokens, n_vocab, error) && save_logits(options, &ids, error);
     tokens_free(&ids);
     return ok;
 }
@@ -194,7 +194,7 @@ bool command_perplexity(const cli_options *options, infer_error *error) {
     buffer text = {0};
     token_list ids = {0};
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
-    bool ok = vocabulary && text_read(&text, options->file, TEXT_EXACT, error);
+    bool ok = vocabulary && input_read(&text, options->file, TEXT_PROSE, error);
     if (ok && text.size && text.data[text.size - 1] == '\n') text.size--; // as llama.cpp does
     ok = ok && tokens_add_text(&ids, vocabulary, text.data, text.size, INFER_TOKENIZE_BOS, error);
     infer_model_free(vocabulary);

@@ -1,7 +1,7 @@
 // json.c: parses JSON into one array of values, in the order of the text, and one block of strings.
 #include "common/json.h"
 
-#include "common/util.h"
+#include "common/text.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -243,7 +243,7 @@ json *json_parse(const char *text, size_t size, infer_error *error) {
 json *json_parse_file(const char *path, infer_error *error) {
     buffer text = {0};
     json *root = NULL;
-    if (buffer_read_file(&text, path, JSON_MAX_BYTES, error)) {
+    if (text_read_file(&text, path, JSON_MAX_BYTES, error)) {
         root = json_parse(text.data, text.size, error);
         if (!root) failure_prefix(error, path);
     }

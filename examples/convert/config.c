@@ -109,9 +109,9 @@ static bool read_sizes(model_config *c, infer_error *error) {
         if (size < 1 || size > s->limit)
             return FAILURE(error, INFER_ERROR_FORMAT,
                            "%s is %.40s; it must be a whole number from 1 to %" PRId64, s->key,
-                           !value        ? "missing"
-                           : value->text ? value->text
-                                         : "not a number",
+                           !value                        ? "missing"
+                           : json_is(value, JSON_NUMBER) ? value->text
+                                                         : "not a number",
                            s->limit);
         memcpy((char *)c + s->field, &size, sizeof size);
     }
@@ -137,7 +137,7 @@ static bool check_features(const model_config *c, infer_error *error) {
                        json_string(json_get(quantization, "quant_method"), "method not named"));
     const char *activation = json_string(config_get(c, "hidden_act"), "silu");
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        return FAILURE(error, INFER_ERROR_UNSUPPORTED, "hidden_act %.40s is not supported",
+        return FAILURE(error, INFER_ERROR_UNSUPPORTED, "hidden_act \"%.40s\" is not supported",
                        activation);
     int64_t window = json_natural(config_get(c, "sliding_window"));
     if (window > 0 && window < c->n_ctx &&

@@ -2,6 +2,7 @@
 #include "convert/vocabulary.h"
 
 #include "common/disk.h"
+#include "common/text.h"
 #include "convert/splitter.h"
 
 #include <ctype.h>
@@ -140,24 +141,37 @@ static bool join_merge(const json *merge, const char *gap, buffer *joined) {
 
 // Byte-level merges are copied. SentencePiece has none, but makes the token with the highest score
 // first, so there a token's score comes from the earliest merge that makes it.
+static bool convert_merge(vocabulary *v, const json *merge, int rank, buffer *joined, metadata *m,
+                          infer_error *error) {
+    if (!join_merge(merge, "", joined))
+        return FAILURE(error, INFER_ERROR_FORMAT, "merge %d is not a pair of strings", rank);
+    if (joined->failed) return FAILURE_MEMORY(error);
+    int64_t id = find_token(v, joined->data, joined->size);
+    if (id < 0)
+        return FAILURE(error, INFER_ERROR_FORMAT, "merge %d makes \"%.40s\", which is not a token",
+                       rank, joined->data);
+    if (v->splitter->is_sentencepiece) {
+        if (v->tokens[id].score == NEVER_MERGED) v->tokens[id].score = (float)-rank;
+        return true;
+    }
+    join_merge(merge, " ", joined);
+    if (joined->failed) return FAILURE_MEMORY(error);
+    metadata_put_string(&m->bytes, joined->data, joined->size);
+    return true;
+}
+
 static bool convert_merges(vocabulary *v, metadata *m, infer_error *error) {
-    const json *merges = json_get(v->model, "merges"), *merge = json_first(merges);
+    const json *merges = json_get(v->model, "merges");
     if (!json_is(merges, JSON_ARRAY))
         return FAILURE(error, INFER_ERROR_FORMAT, "model.merges is missing");
-    bool as_scores = v->splitter->is_sentencepiece;
-    if (!as_scores) metadata_array(m, "merges", METADATA_STRING, merges->size);
+    if (!v->splitter->is_sentencepiece) metadata_array(m, "merges", METADATA_STRING, merges->size);
     buffer joined = {0};
+    bool ok = true;
     int rank = 0;
-    for (; merge && join_merge(merge, as_scores ? "" : " ", &joined) && !joined.failed; rank++) {
-        int64_t id = as_scores ? find_token(v, joined.data, joined.size) : -1;
-        if (id >= 0 && v->tokens[id].score == NEVER_MERGED) v->tokens[id].score = (float)-rank;
-        if (!as_scores) metadata_put_string(&m->bytes, joined.data, joined.size);
-        merge = json_next(merge);
-    }
-    bool had_memory = !joined.failed;
+    for (const json *merge = json_first(merges); ok && merge; merge = json_next(merge))
+        ok = convert_merge(v, merge, rank++, &joined, m, error);
     buffer_free(&joined);
-    if (!had_memory) return FAILURE_MEMORY(error);
-    return !merge || FAILURE(error, INFER_ERROR_FORMAT, "merge %d is not a pair of strings", rank);
+    return ok;
 }
 
 // ---- Tokens with a role
@@ -248,15 +262,6 @@ static bool write_tokenizer(vocabulary *v, metadata *m, infer_error *error) {
 
 // ---- Chat
 
-// As Python reads a text file.
-static const char *plain_text(buffer *text) {
-    char *out = text->data;
-    for (const char *c = text->data + bom_size(text->data, text->size); *c; c++)
-        if (c[0] != '\r' || c[1] != '\n') *out++ = *c;
-    *out = '\0';
-    return text->data;
-}
-
 static bool write_template(const vocabulary *v, const char *folder, metadata *m,
                            infer_error *error) {
     const json *given = json_get(v->settings, "chat_template");
@@ -267,8 +272,8 @@ static bool write_template(const vocabulary *v, const char *folder, metadata *m,
 
     disk_path path = disk_join(folder, "chat_template.jinja", "");
     buffer file = {0};
-    bool ok = disk_file_size(path.text) < 0 || buffer_read_file(&file, path.text, 1 << 24, error);
-    if (ok && file.data) template = plain_text(&file);
+    bool ok = disk_file_size(path.text) < 0 || text_read_file(&file, path.text, 1 << 24, error);
+    if (ok && file.size) template = file.data;
     m->scope = "tokenizer";
     if (template) metadata_string(m, "chat_template", template);
     buffer_free(&file);

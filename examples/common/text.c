@@ -1,13 +1,7 @@
-// text.c: the one place where the commands read text.
-#include "cli/text.h"
+// text.c: the one place where the bytes of a text file become UTF-8.
+#include "common/text.h"
 
-#include "cli/console.h"
-
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
-
-enum { MAX_TEXT_BYTES = 1 << 30 };
 
 // ---- UTF-8 and UTF-16
 
@@ -71,6 +65,13 @@ static bool convert_utf16(buffer *text, const char *name, infer_error *error) {
 
 // ---- Text
 
+bool text_check(const buffer *text, const char *name, infer_error *error) {
+    size_t line = first_bad_line(text->data, text->size);
+    bool has_nul = strlen(text->data) < text->size;
+    return !line || FAILURE(error, INFER_ERROR_FORMAT, "%s %s (line %zu); save it as UTF-8", name,
+                            has_nul ? "has NUL bytes, as UTF-16 does" : "is not UTF-8", line);
+}
+
 bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *error) {
     buffer_add(text, "", 0);
     if (text->failed) return FAILURE_MEMORY(error);
@@ -85,55 +86,9 @@ bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *er
     }
     text->data[text->size = size] = '\0';
 
-    size_t line = first_bad_line(text->data, size);
-    if (!line) return true;
-    const char *cause =
-        strlen(text->data) < size ? "has NUL bytes, as UTF-16 does" : "is not UTF-8";
-    if (mode == TEXT_PROSE)
-        return FAILURE(error, INFER_ERROR_FORMAT, "%s %s (line %zu); save it as UTF-8", name, cause,
-                       line);
-    note("warning: %s %s (line %zu); its bytes are used as they are", name, cause, line);
-    return true;
+    return mode == TEXT_EXACT || text_check(text, name, error);
 }
 
-static bool is_stdin(const char *path) { return !path || strcmp(path, "-") == 0; }
-static const char *name_of(const char *path) { return is_stdin(path) ? "stdin" : path; }
-
-bool text_read(buffer *text, const char *path, text_mode mode, infer_error *error) {
-    if (is_stdin(path) && isatty(STDIN_FILENO)) note("Type the text, then Ctrl-D on a new line.");
-    bool ok = is_stdin(path) ? buffer_read(text, STDIN_FILENO, "stdin", MAX_TEXT_BYTES, error)
-                             : buffer_read_file(text, path, MAX_TEXT_BYTES, error);
-    return ok && text_decode(text, name_of(path), mode, error);
-}
-
-// ---- Token ids
-
-static bool parse_ids(token_list *ids, const char *text, int n_vocab, infer_error *error) {
-    static const char separators[] = " \t\n\f\v,[]";
-    for (int line = 1; *text;) {
-        size_t size = strcspn(text, separators);
-        if (!size) {
-            line += *text++ == '\n';
-            continue;
-        }
-        long long number = strtoll(text, NULL, 10);
-        if (strspn(text, "0123456789") != size || number >= n_vocab)
-            return FAILURE(error, INFER_ERROR_FORMAT,
-                           "line %d: '%.*s' is not a token id from 0 to %d", line,
-                           size < 40 ? (int)size : 40, text, n_vocab - 1);
-        if (!tokens_add(ids, &(infer_token){(infer_token)number}, 1, error)) return false;
-        text += size;
-    }
-    return ids->count || FAILURE(error, INFER_ERROR_FORMAT, "there are no token ids");
-}
-
-bool text_read_ids(token_list *ids, const char *path, int n_vocab, infer_error *error) {
-    buffer text = {0};
-    bool ok = text_read(&text, path, TEXT_PROSE, error);
-    if (ok && !parse_ids(ids, text.data, n_vocab, error)) {
-        failure_prefix(error, name_of(path));
-        ok = false;
-    }
-    buffer_free(&text);
-    return ok;
+bool text_read_file(buffer *text, const char *path, size_t limit, infer_error *error) {
+    return buffer_read_file(text, path, limit, error) && text_decode(text, path, TEXT_PROSE, error);
 }

@@ -1,8 +1,7 @@
-// text.h: reads text and token ids as people save them, and finds the edges of UTF-8 characters.
+// text.h: decodes text as people save it, and finds the edges of UTF-8 characters.
 #ifndef TEXT_H
 #define TEXT_H
 
-#include "chat/tokens.h"
 #include "common/util.h"
 
 typedef enum text_mode {
@@ -14,11 +13,11 @@ typedef enum text_mode {
 // `name` is for messages.
 bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *error);
 
-// Reads and decodes a file into an empty buffer. NULL or "-" is stdin.
-bool text_read(buffer *text, const char *path, text_mode mode, infer_error *error);
+// Fails, naming the line, if decoded text has a NUL or is not UTF-8.
+bool text_check(const buffer *text, const char *name, infer_error *error);
 
-// Reads decimal ids under `n_vocab`, with white space, commas or brackets between them.
-bool text_read_ids(token_list *ids, const char *path, int n_vocab, infer_error *error);
+// Reads a file of at most `limit` bytes into an empty buffer, as TEXT_PROSE.
+bool text_read_file(buffer *text, const char *path, size_t limit, infer_error *error);
 
 // The size of `text` without a character that is cut short at its end.
 size_t utf8_whole_size(const char *text, size_t size);
