@@ -1,6 +1,9 @@
 # make            build/infer and build/hello
 # make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
 # make test       the offline tests
+# make check-full the same, with all of each test matrix
+# make sanitize   the same, under ASan and UBSan
+# make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
 BUILD ?= build
 CFLAGS ?= -O2 -g
@@ -40,12 +43,34 @@ $(C_TESTS): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 
 infer.c:
 	sh tools/amalgamate.sh $(LIBRARY) >$@.tmp && mv $@.tmp $@
+print-infer.c:
+	@sh tools/amalgamate.sh $(LIBRARY)
+
+run: $(BUILD)/infer
+	@sh tools/run.sh $< "$(MODEL)"
 
 test: all $(C_TESTS)
 	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(C_TESTS) $(SHELL_TESTS)
 
+check-full:
+	@CHECK_FULL=1 $(MAKE) test
+
+# The vendoring test compiles with flags of its own, so here it would only repeat itself.
+sanitize:
+	@$(MAKE) test BUILD=$(BUILD)/sanitize SHELL_TESTS='$(filter-out %_vendoring.sh,$(SHELL_TESTS))' \
+	    CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+
+C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*.c)
+lint: $(C_FILES:%=tidy/%)
+	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h tests/*.h)
+	ruff check .
+	ruff format --check .
+	mypy tools
+tidy/%:
+	@clang-tidy --quiet --extra-arg=-fno-caret-diagnostics $* -- -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -D_GNU_SOURCE
+
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: infer.c all test clean
+.PHONY: all run test check-full sanitize lint infer.c print-infer.c clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

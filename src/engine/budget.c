@@ -4,13 +4,15 @@
 // Experts see only a few of a batch's tokens, so a routed model needs a larger one.
 enum { BUDGET_DENSE_BATCH = 512, BUDGET_ROUTED_BATCH = 2048, BUDGET_MAX_BATCH = 8192 };
 
+enum { BUDGET_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
+
 static double budget_mib(uint64_t bytes) { return (double)bytes / (1 << 20); }
 
 static uint64_t budget_session(const infer_model *m, int n_ctx) {
     cpu_config config = m->cpu;
     config.n_ctx = n_ctx;
     uint64_t own = (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
-    return cpu_measure(&config).session + own;
+    return cpu_measure(&config).session + own + BUDGET_HANDLE_BYTES;
 }
 
 // Sets the budget for a context, and says whether it fits.
@@ -23,7 +25,9 @@ static bool budget_try(infer_model *m, int n_ctx) {
         (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
     footprint f = cpu_measure(&m->cpu);
     info->weight_bytes = f.weights;
-    info->buffer_bytes = f.buffers + m->arena.bytes;
+    uint64_t n_handles = 2 + (uint64_t)max_int(info->n_threads, info->n_threads_batch);
+    info->buffer_bytes = f.buffers + m->arena.bytes + (uint64_t)info->n_batch * BATCH_ROW_BYTES +
+                         n_handles * BUDGET_HANDLE_BYTES;
     if (__builtin_mul_overflow(budget_session(m, n_ctx), info->n_sessions, &info->state_bytes))
         info->state_bytes = UINT64_MAX;
     return info->state_bytes <= info->memory_limit &&

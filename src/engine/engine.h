@@ -15,6 +15,8 @@ typedef struct batch {
     float **logits, **hidden;
 } batch;
 
+enum { BATCH_ROW_BYTES = sizeof(step_span) + sizeof(infer_token) + 3 * sizeof(void *) };
+
 struct infer_model {
     arena arena;
     infer_model_options options;

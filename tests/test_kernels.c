@@ -1,0 +1,261 @@
+// The formats against the gguf package, the scalar kernels against plain doubles, and each SIMD
+// tier against the scalar kernels, to the bit.
+#include "cpu/kernels.h"
+
+#include "check.h"
+
+enum { SAMPLE_WEIGHTS = 1024, MAX_TOKENS = 19, ROW = 512 };
+
+#define FORMAT_NUMBER(name, id, ...) id,
+static const uint32_t format_ids[] = {ALL_FORMATS(FORMAT_NUMBER)};
+
+static const kernels *tier; // the one under test
+static uint64_t seed = 1;
+
+static void fill(float *x, int n, float range) {
+    for (int i = 0; i < n; i++) x[i] = range * check_uniform(&seed);
+}
+
+static bool same_bits(const void *a, const void *b, size_t size) { return !memcmp(a, b, size); }
+
+// SAMPLE_WEIGHTS weights of random bits, then their values.
+static uint8_t *read_sample(const format *f) {
+    char path[64];
+    size_t size = 0;
+    if (f->id == FORMAT_F32) { // the values of another sample, twice
+        const format *half = format_find(FORMAT_F16);
+        uint8_t *other = read_sample(half),
+                *sample = check_alloc(2, format_bytes(f, SAMPLE_WEIGHTS));
+        for (int i = 0; i < 2; i++)
+            memcpy(sample + format_bytes(f, i * SAMPLE_WEIGHTS),
+                   other + format_bytes(half, SAMPLE_WEIGHTS), format_bytes(f, SAMPLE_WEIGHTS));
+        free(other);
+        return sample;
+    }
+    snprintf(path, sizeof path, "tests/fixtures/formats/%s.bin", f->name);
+    uint8_t *sample = check_read_file(path, &size);
+    if (!sample || size != format_bytes(f, SAMPLE_WEIGHTS) + SAMPLE_WEIGHTS * sizeof(float))
+        abort();
+    return sample;
+}
+
+static void test_formats_decode(void) {
+    for (int i = 0; i < COUNT_OF(format_ids); i++) {
+        const format *f = format_find(format_ids[i]);
+        uint8_t *sample = read_sample(f);
+        float actual[SAMPLE_WEIGHTS], expected[SAMPLE_WEIGHTS];
+        memcpy(expected, sample + format_bytes(f, SAMPLE_WEIGHTS), sizeof expected);
+        format_to_floats(f, sample, actual, SAMPLE_WEIGHTS);
+        for (int at = 0; at < SAMPLE_WEIGHTS; at++)
+            CHECK(actual[at] == expected[at], "%s weight %d is %a, not %a", f->name, at, actual[at],
+                  expected[at]);
+        free(sample);
+    }
+}
+
+static void test_halves(void) {
+    for (uint32_t half = 0; half < 0x7bff; half++) {
+        float low = half_to_float((uint16_t)half), high = half_to_float((uint16_t)(half + 1));
+        float middle = (low + high) / 2;
+        CHECK(half_from_float(low) == half && half_from_float(-high) == (0x8001 + half), "%x",
+              half);
+        CHECK(half_from_float(middle) == half + half % 2, "the tie after %x", half);
+        CHECK(half_from_float(nextafterf(middle, 0)) == half, "below the tie after %x", half);
+    }
+    CHECK(half_to_float(0x3c00) == 1 && half_to_float(1) == 0x1p-24F, "known values");
+    CHECK(half_from_float(1e9F) == 0x7bff && half_from_float(-INFINITY) == 0xfbff, "saturation");
+}
+
+static void test_exponential_and_fused(void) {
+    for (int i = 0; i < 100000; i++) {
+        float x = 87 * check_uniform(&seed), a = check_uniform(&seed), b = check_uniform(&seed);
+        CHECK(fabs(exponential(x) / exp((double)x) - 1) < 4e-7, "e^%a", x);
+        CHECK(fused(a, b, x) == fmaf(a, b, x), "%a * %a + %a", a, b, x);
+    }
+    // Rounded to a double first, this sum would land on a tie and go the wrong way.
+    CHECK(fused(0x1.000002p0F, 0x1.fffffcp-25F, 0x1.000002p0F) == 0x1.000002p0F, "near a tie");
+}
+
+// A panel of the sample's blocks in random order, times random tokens.
+typedef struct product_case {
+    uint8_t rows[PANEL_ROWS][ROW * sizeof(float)], panel[(size_t)PANEL_ROWS * ROW * sizeof(float)];
+    float inputs[MAX_TOKENS][ROW], bias[PANEL_ROWS];
+    const float *floats[MAX_TOKENS];
+    activation_group groups[ROW / GROUP * MAX_TOKENS];
+    product product;
+} product_case;
+
+// With `extreme`, codes and inputs are all at their limits, where narrow sums would overflow.
+static product_case *make_product(const format *f, int n_tokens, bool extreme) {
+    product_case *c = check_alloc(1, sizeof *c);
+    uint8_t *sample = read_sample(f);
+    const uint8_t *rows[PANEL_ROWS];
+    size_t size = (size_t)f->block_bytes, ends = (size_t)f->head_bytes + (size_t)f->tail_bytes;
+    int n_in = f->code_bits ? ROW : ROW - n_tokens;
+    for (int r = 0; r < PANEL_ROWS; r++) {
+        rows[r] = c->rows[r];
+        for (size_t at = 0; at < format_bytes(f, n_in); at += size) {
+            size_t block = (size_t)check_below(&seed, SAMPLE_WEIGHTS / f->block_weights);
+            memcpy(c->rows[r] + at, sample + block * size, size);
+            if (f->id == FORMAT_BF16)
+                c->rows[r][at + 1] &= 0xbf; // under 2, so that sums are finite
+            if (extreme && f->code_bits)
+                memset(c->rows[r] + at + f->head_bytes, "\xff\x7f\x80"[r % 4], size - ends);
+        }
+    }
+    panel_pack(c->panel, rows, f, format_bytes(f, n_in));
+    fill(c->bias, PANEL_ROWS, 1);
+    for (int t = 0; t < n_tokens; t++) {
+        fill(c->inputs[t], ROW, 1);
+        for (int i = 0; i < ROW && extreme; i++) c->inputs[t][i] = t % 2 ? 1 : -1;
+        c->floats[t] = c->inputs[t];
+        for (int g = 0; g < ROW / GROUP; g++)
+            scalar_kernels()->quantize(&c->groups[g * n_tokens + t],
+                                       c->inputs[t] + (size_t)g * GROUP, 1);
+    }
+    c->product = (product){.format = f,
+                           .panel = c->panel,
+                           .bias = n_tokens % 2 ? c->bias : NULL,
+                           .n_in = n_in,
+                           .n_tokens = n_tokens,
+                           .groups = c->groups,
+                           .floats = c->floats,
+                           .out_stride = PANEL_ROWS};
+    free(sample);
+    return c;
+}
+
+static void test_scalar_multiply(void) {
+    for (int i = 0; i < COUNT_OF(format_ids); i++) {
+        const format *f = format_find(format_ids[i]);
+        product_case *c = make_product(f, 1, false);
+        float out[PANEL_ROWS], weights[ROW];
+        c->product.out = out;
+        scalar_kernels()->multiply(&c->product);
+        for (int r = 0; r < PANEL_ROWS; r++) {
+            format_to_floats(f, c->rows[r], weights, c->product.n_in);
+            double sum = c->bias[r], magnitude = 1;
+            for (int at = 0; at < c->product.n_in; at++) {
+                const activation_group *g = &c->groups[at / GROUP];
+                double x =
+                    f->code_bits ? g->scale * (double)g->values[at % GROUP] : c->inputs[0][at];
+                sum += weights[at] * x;
+                magnitude += fabs(weights[at] * x);
+            }
+            CHECK(fabs(out[r] - sum) < 2e-6 * magnitude, "%s: %g, not %g", f->name, out[r], sum);
+        }
+        free(c);
+    }
+}
+
+static void test_scalar_quantize(void) {
+    float x[ROW];
+    activation_group groups[ROW / GROUP];
+    fill(x, ROW, 100);
+    memset(x, 0, GROUP * sizeof *x);
+    scalar_kernels()->quantize(groups, x, ROW / GROUP);
+    for (int i = 0; i < ROW; i++) {
+        const activation_group *g = &groups[i / GROUP];
+        CHECK(fabsf(g->scale * (float)g->values[i % GROUP] - x[i]) <= 0.5001F * g->scale &&
+                  g->scale <= 100.0F / 127,
+              "value %d", i);
+    }
+}
+
+static void compare_multiply(void) {
+    for (int i = 0; i < COUNT_OF(format_ids) * MAX_TOKENS; i++) {
+        const format *f = format_find(format_ids[i / MAX_TOKENS]);
+        int n_tokens = 1 + i % MAX_TOKENS;
+        for (int extreme = 0; extreme < 1 + (n_tokens % 4 == 1); extreme++) {
+            product_case *c = make_product(f, n_tokens, extreme);
+            float out[2][MAX_TOKENS * PANEL_ROWS] = {{0}};
+            c->product.out = out[0];
+            scalar_kernels()->multiply(&c->product);
+            c->product.out = out[1];
+            tier->multiply(&c->product);
+            CHECK(same_bits(out[0], out[1], sizeof out[0]), "%s, %d tokens%s", f->name, n_tokens,
+                  extreme ? ", extreme" : "");
+            free(c);
+        }
+    }
+}
+
+// Everything that the row kernels write.
+typedef struct row_results {
+    activation_group groups[ROW / GROUP];
+    float squares, scaled[2][ROW], blended[ROW], gated[2][ROW], softmax[ROW], sum, max;
+    float convolved[ROW], history[(CONV_TAPS - 1) * ROW];
+    float state[ROW * STATE_SLICE], recalled[STATE_SLICE];
+} row_results;
+
+static void run_rows(const kernels *k, row_results *r, float x[4][ROW], int n, int n_odd) {
+    const float *const taps[CONV_TAPS] = {x[0], x[1], x[2], x[3]};
+    k->quantize(r->groups, x[0], n / GROUP);
+    r->squares = k->sum_squares(x[0], n_odd);
+    k->scale(r->scaled[0], x[0], 0.3F, NULL, n);
+    k->scale(r->scaled[1], x[0], 0.3F, x[1], n);
+    k->blend(r->blended, 0.7F, x[0], -1.1F, n);
+    k->gate(r->gated[0], x[0], x[1], false, n);
+    k->gate(r->gated[1], x[0], x[1], true, n);
+    for (int i = 0; i < n; i++) r->softmax[i] = i < n_odd ? x[2][i] : -INFINITY;
+    r->sum = k->softmax(r->softmax, n, &r->max);
+    k->convolve(r->convolved, r->history, taps, n);
+    k->recur(&(delta_rule){r->state, x[0], x[1], x[2], 0.4F, 0.9F, n, r->recalled});
+}
+
+static void compare_rows(void) {
+    static const float ranges[] = {1, 200, 1e-20F, 0};
+    row_results *r = check_alloc(2, sizeof *r);
+    for (int n = SUM_LANES; n <= ROW; n += SUM_LANES) {
+        float x[4][ROW];
+        int n_odd = n - check_below(&seed, SUM_LANES);
+        for (int i = 0; i < 4; i++) fill(x[i], ROW, ranges[n / SUM_LANES % COUNT_OF(ranges)]);
+        fill(r->blended, ROW, 1);
+        fill(r->convolved, ROW, 1);
+        fill(r->history, COUNT_OF(r->history), 1);
+        fill(r->state, COUNT_OF(r->state), 1);
+        r[1] = r[0];
+        run_rows(scalar_kernels(), &r[0], x, n, n_odd);
+        run_rows(tier, &r[1], x, n, n_odd);
+#define SAME(field) CHECK(same_bits(&r[0].field, &r[1].field, sizeof r->field), #field " of %d", n)
+        SAME(groups);
+        SAME(squares);
+        SAME(scaled);
+        SAME(blended);
+        SAME(gated);
+        SAME(softmax);
+        SAME(sum);
+        SAME(max);
+        SAME(convolved);
+        SAME(history);
+        SAME(state);
+        SAME(recalled);
+    }
+    free(r);
+}
+
+// `needs` names a tier that only CPUs with the same instructions run.
+static void compare_tier(const char *name, const char *needs, const kernels *(*table)(void)) {
+    if (kernels_find(needs, NULL)) {
+        tier = table();
+        compare_multiply();
+        compare_rows();
+    } else {
+        check_skip("this CPU lacks its instructions");
+    }
+    check_finish(name);
+}
+
+int main(void) {
+    RUN(test_formats_decode);
+    RUN(test_halves);
+    RUN(test_exponential_and_fused);
+    RUN(test_scalar_quantize);
+    RUN(test_scalar_multiply);
+#ifdef __x86_64__
+    compare_tier("avx2 kernels", "avx2", avx2_kernels);
+    compare_tier("avx512 kernels", "avx512", avx512_kernels);
+    compare_tier("avx512-vnni kernels", "avx512-vnni", avx512_vnni_kernels);
+#endif
+    return check_summary();
+}
