@@ -1,8 +1,8 @@
 # make            build/infer and build/hello
 # make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
 # make test       the offline tests
-# make check-full the same, with all of each test matrix
 # make sanitize   the same, under ASan and UBSan
+# make check-full all of each test matrix, and the checks that need more than a compiler
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
 BUILD ?= build
@@ -16,6 +16,7 @@ LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
 C_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
 SHELL_TESTS = $(wildcard tests/test_*.sh)
+OUTSIDE_CHECKS = $(wildcard tests/check_*.sh) # these need more than a compiler
 
 all: $(BUILD)/infer $(BUILD)/hello
 
@@ -53,7 +54,9 @@ test: all $(C_TESTS)
 	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(C_TESTS) $(SHELL_TESTS)
 
 check-full:
-	@CHECK_FULL=1 $(MAKE) test
+	@CHECK_FULL=1 $(MAKE) test SHELL_TESTS='$(SHELL_TESTS) $(OUTSIDE_CHECKS)'
+check-outside: all
+	@BUILD='$(BUILD)' sh tests/run.sh $(OUTSIDE_CHECKS)
 
 # The vendoring test compiles with flags of its own, so here it would only repeat itself.
 sanitize:
@@ -72,5 +75,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all run test check-full sanitize lint infer.c print-infer.c clean
+.PHONY: all run test check-full check-outside sanitize lint infer.c print-infer.c clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

@@ -1,0 +1,55 @@
+# The goldens and damaged files of the shared tools, which live beside the repository and need
+# Python with numpy.
+. tests/check.sh
+tools=${SHARED:-../shared}/tools
+if [ ! -d "$tools" ] || ! python3 -c 'import numpy' 2>/dev/null; then
+    skip "the shared checks" "$tools or numpy is missing"
+    summary
+    exit
+fi
+
+supported='tiny-(llama|qwen3[a-z0-9]*)-(f32|f16|bf16|q8_0|q[45]_[01k]|q6_k|q4_k_xl|iq4_nl|iq4_xs)$'
+spread='tiny-(llama-q4_k_xl|qwen35moe-f32)$'
+[ -z "$CHECK_FULL" ] || spread=$supported
+
+# goldens PATTERN FLAG...
+goldens() {
+    only=$1
+    shift
+    python3 "$tools/check_goldens.py" "$INFER" --only "$only" -- "$@"
+}
+
+synthesize() { python3 "$tools/synth_model.py" "$@"; }
+
+same_bits() {
+    synthesize "$1" --type "$2" -o "$TMP/model.gguf" || return
+    for flags in "-t 1" "-t 2" "-b 1"; do
+        $INFER logits -m "$TMP/model.gguf" --tokens "$tools/../data/goldens/$1-f32.tokens" \
+            -o "$TMP/$flags.f32" $flags && cmp "$TMP/-t 1.f32" "$TMP/$flags.f32" || return
+    done
+}
+
+damaged_files() {
+    synthesize tiny-qwen35moe --type q8_0 -o "$TMP/good.gguf" &&
+        synthesize tiny-qwen35moe --type q8_0 --shards 3 -o "$TMP/parts.gguf" &&
+        python3 "$tools/check_files.py" "$TMP/good.gguf" --shards "$TMP/parts-00001-of-00003.gguf" \
+            --run "$INFER run -m {} -p hello -n 2 -c 64"
+}
+
+check "goldens" goldens "$supported"
+for isa in scalar avx2 avx512; do
+    if $INFER info -m models/bundled.gguf --isa $isa 2>&1 | grep -q 'that this CPU runs'; then
+        skip "goldens on $isa" "this CPU lacks its instructions"
+        continue
+    fi
+    for flags in "" "-b 1" "--mmap" "--mmap -b 1"; do
+        check "goldens on $isa $flags" goldens "$spread" --isa $isa $flags
+    done
+done
+for preset in llama qwen3 qwen3moe qwen3next qwen35 qwen35moe; do
+    for type in f32 q4_k_xl; do
+        check "same bits for $preset in $type" same_bits tiny-$preset $type
+    done
+done
+check "damaged files" damaged_files
+summary
