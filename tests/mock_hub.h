@@ -1,0 +1,175 @@
+// mock_hub.h: a small Hugging Face on two loopback ports, in a child process. The site lists one
+// repository, o/r, in pages of two files, and redirects each download to the store.
+#ifndef MOCK_HUB_H
+#define MOCK_HUB_H
+
+#include "check.h"
+#include "common/util.h"
+
+#include <arpa/inet.h>
+#include <poll.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define MOCK_TOKEN "hf_test"
+
+enum { MOCK_SITE, MOCK_STORE, MOCK_FILES = 10, MOCK_FILE_BYTES = 1 << 19 };
+
+// Shared with the child, which reads it only while it answers a request.
+typedef struct mock_hub {
+    struct {
+        int n_files;
+        char paths[MOCK_FILES][64];
+        size_t sizes[MOCK_FILES];
+        int version;        // in every hash
+        int served_version; // if not 0, the version that downloads claim
+        int status;         // if not 0, the answer to everything
+        size_t budget;      // if not 0, the bytes of files after which connections are dropped
+        size_t cut;         // if not 0, the bytes after which each download is dropped
+        bool ignores_ranges;
+        bool sends_too_much;
+        uint64_t listed_size; // if not 0, the size that the listing gives
+        const char *location; // if not NULL, a literal that downloads are redirected to
+
+        int n_requests, n_tokens[2];
+        size_t bytes_sent;
+    } state;
+    char contents[MOCK_FILES][MOCK_FILE_BYTES];
+    int ports[2], lifeline;
+    pid_t child;
+} mock_hub;
+
+CHECK_HELPER void mock_list(const mock_hub *m, int first, buffer *reply) {
+    buffer_add_string(reply, "HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\n");
+    if (first + 2 < m->state.n_files)
+        buffer_format(reply, "link: <http://127.0.0.1:%d/page/%d>; rel=\"next\"\r\n",
+                      m->ports[MOCK_SITE], first + 2);
+    buffer_add_string(reply, "\r\n[{\"type\": \"directory\", \"size\": 0, \"path\": \"d.gguf\"}");
+    for (int i = first; i < first + 2 && i < m->state.n_files; i++)
+        buffer_format(
+            reply,
+            ", {\"type\": \"file\", \"path\": \"%s\", \"size\": %llu, \"lfs\": {\"oid\": "
+            "\"%064x\"}}",
+            m->state.paths[i],
+            (unsigned long long)(m->state.listed_size ? m->state.listed_size : m->state.sizes[i]),
+            m->state.version);
+    buffer_add_string(reply, "]");
+}
+
+CHECK_HELPER void mock_redirect(const mock_hub *m, char *path, buffer *reply) {
+    for (char *space; (space = strstr(path, "%20"));) {
+        *space = ' ';
+        memmove(space + 1, space + 3, strlen(space + 3) + 1);
+    }
+    int i = 0;
+    while (i < m->state.n_files && strcmp(path, m->state.paths[i]) != 0) i++;
+    buffer_format(reply, "HTTP/1.1 %d X\r\nx-linked-etag: \"%064x\"\r\nlocation: ",
+                  i < m->state.n_files ? 302 : 404,
+                  m->state.served_version ? m->state.served_version : m->state.version);
+    if (m->state.location)
+        buffer_add_string(reply, m->state.location);
+    else
+        buffer_format(reply, "http://127.0.0.1:%d/%d", m->ports[MOCK_STORE], i);
+    buffer_add_string(reply, "\r\n\r\nMoved");
+}
+
+CHECK_HELPER void mock_send(mock_hub *m, long i, const char *range, buffer *reply) {
+    size_t size = m->state.sizes[i];
+    size_t start =
+        range && !m->state.ignores_ranges ? strtoul(strchr(range, '=') + 1, NULL, 10) : 0;
+    size_t count = size - start;
+    buffer_format(reply, "HTTP/1.1 %d X\r\n", start ? 206 : 200);
+    if (start) buffer_format(reply, "Content-Range: bytes %zu-%zu/%zu\r\n", start, size - 1, size);
+    if (m->state.sends_too_much)
+        count++;
+    else
+        buffer_format(reply, "Content-Length: %zu\r\n", count);
+    buffer_add_string(reply, "\r\n");
+    if (m->state.cut && count > m->state.cut) count = m->state.cut;
+    if (m->state.budget && count > m->state.budget - m->state.bytes_sent)
+        count = m->state.budget - m->state.bytes_sent;
+    m->state.bytes_sent += count;
+    buffer_add(reply, m->contents[i] + start, count);
+}
+
+CHECK_HELPER void mock_answer(mock_hub *m, int side, int connection) {
+    char request[4096] = "";
+    for (size_t size = 0; !strstr(request, "\r\n\r\n");) {
+        ssize_t n = read(connection, request + size, sizeof request - 1 - size);
+        if (n <= 0) return;
+        size += (size_t)n;
+    }
+    m->state.n_requests++;
+    m->state.n_tokens[side] += strstr(request, "\nAuthorization: Bearer " MOCK_TOKEN "\r") != NULL;
+    const char *range = strstr(request, "\nRange: bytes=");
+    char *path = request + strlen("GET ");
+    path[strcspn(path, " ")] = '\0';
+
+    buffer reply = {0};
+    if (m->state.status)
+        buffer_format(&reply, "HTTP/1.1 %d X\r\n\r\n<html>", m->state.status);
+    else if (side == MOCK_STORE)
+        mock_send(m, strtol(path + 1, NULL, 10), range, &reply);
+    else if (strcmp(path, "/api/models/o/r/tree/main?recursive=true") == 0)
+        buffer_add_string(&reply, "HTTP/1.1 307 X\r\nLocation: /page/0\r\n\r\n");
+    else if (string_starts(path, "/page/"))
+        mock_list(m, (int)strtol(path + strlen("/page/"), NULL, 10), &reply);
+    else if (string_starts(path, "/o/r/resolve/main/"))
+        mock_redirect(m, path + strlen("/o/r/resolve/main/"), &reply);
+    else
+        buffer_add_string(&reply, "HTTP/1.1 404 X\r\n\r\n");
+    write_fully(connection, reply.data, reply.size);
+    buffer_free(&reply);
+}
+
+// Binds a free loopback port. Returns the socket, or -1.
+CHECK_HELPER int mock_bind(int *port) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t size = sizeof address;
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, size) != 0 ||
+        getsockname(fd, (struct sockaddr *)&address, &size) != 0)
+        return -1;
+    *port = ntohs(address.sin_port);
+    return fd;
+}
+
+// NULL if this machine allows no loopback server.
+CHECK_HELPER mock_hub *mock_start(void) {
+    mock_hub *m = mmap(NULL, sizeof *m, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int lifeline[2];
+    if (m == MAP_FAILED || pipe(lifeline) != 0) abort();
+    struct pollfd waits[3] = {[2] = {.fd = lifeline[0], .events = POLLIN}};
+    for (int side = 0; side < 2; side++) {
+        waits[side] = (struct pollfd){.fd = mock_bind(&m->ports[side]), .events = POLLIN};
+        if (waits[side].fd < 0 || listen(waits[side].fd, 8) != 0) return NULL;
+    }
+    pid_t child = fork();
+    if (child < 0) abort();
+    if (child > 0) {
+        for (int i = 0; i < 3; i++) close(waits[i].fd);
+        m->child = child;
+        m->lifeline = lifeline[1];
+        return m;
+    }
+    close(lifeline[1]); // the server ends when the test does, however that happens
+    signal(SIGPIPE, SIG_IGN);
+    while (poll(waits, 3, -1) > 0 && !waits[2].revents) {
+        int side = waits[MOCK_SITE].revents ? MOCK_SITE : MOCK_STORE;
+        int connection = accept(waits[side].fd, NULL, NULL);
+        mock_answer(m, side, connection);
+        close(connection);
+    }
+    _exit(0);
+}
+
+CHECK_HELPER void mock_stop(mock_hub *m) {
+    close(m->lifeline);
+    waitpid(m->child, NULL, 0);
+}
+
+#endif
