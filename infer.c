@@ -4209,7 +4209,7 @@ void cpu_attend(const cpu_job *j) {
 #define vec_store TIER(store)
 
 // How far ahead of its reads a kernel asks for weights.
-enum { PREFETCH_BYTES = 4096 };
+enum { PREFETCH_BYTES = 3072 };
 
 #define SIMD_KERNELS(name, multiply)                                                               \
     {                                                                                              \
@@ -4560,6 +4560,16 @@ SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
 // is unpacked twice or stored. `dot` says that the CPU has a byte dot-product instruction.
 
+// Asks for the weights of a later group, a part for each of the 8 steps of this one. In a burst,
+// Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
+SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
+    const int n_lines = (f.block_bytes * PANEL_ROWS * GROUP / f.block_weights - 1) / CACHE_LINE + 1;
+    const int first = n_lines * turn / 8, end = n_lines * (turn + 1) / 8;
+    unrolled_for (int line = first; line < end; line++)
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+    __asm__ volatile("" ::: "memory");
+}
+
 // The integer products of codes [first, end) of `n_vectors` groups with `n_tokens` tokens.
 //
 // Without a dot instruction, products are summed in 16 bits first. A pair of them is at most
@@ -4567,11 +4577,12 @@ SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size
 // pair of 8-bit codes does, so their two nibbles are multiplied apart.
 SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, const vec_group *w,
                                     int n_vectors, const activation_group *x, int n_tokens,
-                                    int first, int end) {
+                                    int first, int end, const uint8_t *ahead) {
     const bool split = f.code_bits == 8;
     const int n_planes = dot ? 0 : 1 + split, run = split ? 8 : 8 >> (f.code_bits - 4);
     vec_words pairs[4][2][2] = {{{{0}}}};
     unrolled_for (int i = first; i < end; i++) {
+        if (ahead) TIER(prefetch)(ahead, f, i);
         unrolled_for (int t = 0; t < n_tokens; t++) {
             vec_words values = vec_splat_word(x[t].values + (size_t)4 * i);
             unrolled_for (int v = 0; v < n_vectors; v++) {
@@ -4593,7 +4604,7 @@ SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, con
 
 SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool dot,
                                  const vec_group *w, int n_vectors, const activation_group *x,
-                                 int n_tokens) {
+                                 int n_tokens, const uint8_t *ahead) {
     const int n_parts = f.fine ? 2 : 1, steps = GROUP / 4 / n_parts;
     unrolled_for (int part = 0; part < n_parts; part++) {
         vec_ints sums[4][2];
@@ -4605,7 +4616,7 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
             unrolled_for (int v = 0; v < n_vectors; v++) sums[t][v] = offset;
         }
         const int first = part * steps;
-        TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps);
+        TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps, ahead);
         unrolled_for (int t = 0; t < n_tokens; t++) {
             vec_floats scale = vec_splat(x[t].scale), x_sum = vec_splat(x[t].sum);
             unrolled_for (int v = 0; v < n_vectors; v++) {
@@ -4622,11 +4633,14 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
 // One group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
     const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    // A group's fields lie all over its block, so the distance counts from the block's end.
     const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
     const uint8_t *ahead =
-        p.panel + PREFETCH_BYTES + (size_t)(n_lines * index / n_groups) * CACHE_LINE;
-    unrolled_for (int line = 0; line < (n_lines + n_groups - 1) / n_groups; line++)
-        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
+        p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
+    if (!ahead) __builtin_unreachable(); // so that the tests of it below cost nothing
+    if (!single) {
+        unrolled_for (int turn = 0; turn < 8; turn++) TIER(prefetch)(ahead, f, turn);
+    }
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
@@ -4634,9 +4648,10 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
         const activation_group *x = p.groups, *end = x + (single ? 1 : p.n_tokens);
         float *out = p.out + row;
         for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast);
+            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
         for (; x < end; x++, out += p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1);
+            TIER(add_group)
+            (out, p.out_stride, f, dot, w, n_vectors, x, 1, single && row == 0 ? ahead : NULL);
     }
 }
 
@@ -5084,6 +5099,16 @@ SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
 // is unpacked twice or stored. `dot` says that the CPU has a byte dot-product instruction.
 
+// Asks for the weights of a later group, a part for each of the 8 steps of this one. In a burst,
+// Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
+SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
+    const int n_lines = (f.block_bytes * PANEL_ROWS * GROUP / f.block_weights - 1) / CACHE_LINE + 1;
+    const int first = n_lines * turn / 8, end = n_lines * (turn + 1) / 8;
+    unrolled_for (int line = first; line < end; line++)
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+    __asm__ volatile("" ::: "memory");
+}
+
 // The integer products of codes [first, end) of `n_vectors` groups with `n_tokens` tokens.
 //
 // Without a dot instruction, products are summed in 16 bits first. A pair of them is at most
@@ -5091,11 +5116,12 @@ SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size
 // pair of 8-bit codes does, so their two nibbles are multiplied apart.
 SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, const vec_group *w,
                                     int n_vectors, const activation_group *x, int n_tokens,
-                                    int first, int end) {
+                                    int first, int end, const uint8_t *ahead) {
     const bool split = f.code_bits == 8;
     const int n_planes = dot ? 0 : 1 + split, run = split ? 8 : 8 >> (f.code_bits - 4);
     vec_words pairs[4][2][2] = {{{{0}}}};
     unrolled_for (int i = first; i < end; i++) {
+        if (ahead) TIER(prefetch)(ahead, f, i);
         unrolled_for (int t = 0; t < n_tokens; t++) {
             vec_words values = vec_splat_word(x[t].values + (size_t)4 * i);
             unrolled_for (int v = 0; v < n_vectors; v++) {
@@ -5117,7 +5143,7 @@ SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, con
 
 SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool dot,
                                  const vec_group *w, int n_vectors, const activation_group *x,
-                                 int n_tokens) {
+                                 int n_tokens, const uint8_t *ahead) {
     const int n_parts = f.fine ? 2 : 1, steps = GROUP / 4 / n_parts;
     unrolled_for (int part = 0; part < n_parts; part++) {
         vec_ints sums[4][2];
@@ -5129,7 +5155,7 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
             unrolled_for (int v = 0; v < n_vectors; v++) sums[t][v] = offset;
         }
         const int first = part * steps;
-        TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps);
+        TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps, ahead);
         unrolled_for (int t = 0; t < n_tokens; t++) {
             vec_floats scale = vec_splat(x[t].scale), x_sum = vec_splat(x[t].sum);
             unrolled_for (int v = 0; v < n_vectors; v++) {
@@ -5146,11 +5172,14 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
 // One group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
     const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    // A group's fields lie all over its block, so the distance counts from the block's end.
     const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
     const uint8_t *ahead =
-        p.panel + PREFETCH_BYTES + (size_t)(n_lines * index / n_groups) * CACHE_LINE;
-    unrolled_for (int line = 0; line < (n_lines + n_groups - 1) / n_groups; line++)
-        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
+        p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
+    if (!ahead) __builtin_unreachable(); // so that the tests of it below cost nothing
+    if (!single) {
+        unrolled_for (int turn = 0; turn < 8; turn++) TIER(prefetch)(ahead, f, turn);
+    }
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
@@ -5158,9 +5187,10 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
         const activation_group *x = p.groups, *end = x + (single ? 1 : p.n_tokens);
         float *out = p.out + row;
         for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast);
+            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
         for (; x < end; x++, out += p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1);
+            TIER(add_group)
+            (out, p.out_stride, f, dot, w, n_vectors, x, 1, single && row == 0 ? ahead : NULL);
     }
 }
 

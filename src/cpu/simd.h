@@ -53,7 +53,7 @@
 #define vec_store TIER(store)
 
 // How far ahead of its reads a kernel asks for weights.
-enum { PREFETCH_BYTES = 4096 };
+enum { PREFETCH_BYTES = 3072 };
 
 #define SIMD_KERNELS(name, multiply)                                                               \
     {                                                                                              \
