@@ -1,8 +1,9 @@
-# make            build/infer and build/hello
+# make            build/infer and the small examples
 # make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
 # make test       the offline tests
 # make sanitize   the same, under ASan and UBSan
 # make check-full all of each test matrix, and the checks that need more than a compiler
+# make fuzz       the frame parsers under libFuzzer, for FUZZ_SECONDS
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
 BUILD ?= build
@@ -11,14 +12,16 @@ WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(CFLAGS) -MMD -MP
 LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -pthread -lm
 
-LAYERS = base model plan cpu engine
+LAYERS = base model plan cpu net engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
 C_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
 SHELL_TESTS = $(wildcard tests/test_*.sh)
 OUTSIDE_CHECKS = $(wildcard tests/check_*.sh) # these need more than a compiler
 
-all: $(BUILD)/infer $(BUILD)/hello
+SMALL_EXAMPLES = $(BUILD)/hello $(BUILD)/two_nodes
+
+all: $(BUILD)/infer $(SMALL_EXAMPLES)
 
 # Examples see infer.h and each other, never src/.
 $(BUILD)/src/%.o: INCLUDES = -I. -Isrc
@@ -37,9 +40,9 @@ $(BUILD)/%.a:
 
 $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
-$(BUILD)/hello: $(BUILD)/examples/hello.o $(BUILD)/libinfer.a
+$(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
-$(C_TESTS): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
+$(C_TESTS) $(BUILD)/tests/relay $(BUILD)/tests/fuzz_protocol: %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 
 infer.c:
@@ -63,6 +66,13 @@ sanitize:
 	@$(MAKE) test BUILD=$(BUILD)/sanitize SHELL_TESTS='$(filter-out %_vendoring.sh,$(SHELL_TESTS))' \
 	    CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 
+FUZZ_SECONDS ?= 600
+fuzz:
+	@$(MAKE) $(BUILD)/fuzz/tests/fuzz_protocol BUILD=$(BUILD)/fuzz CC=clang LDFLAGS=-fsanitize=fuzzer \
+	    CFLAGS='-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
+	$(BUILD)/fuzz/tests/fuzz_protocol -max_total_time=$(FUZZ_SECONDS) -timeout=20 \
+	    -artifact_prefix=$(BUILD)/fuzz/ $(BUILD)/fuzz/corpus
+
 C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*.c)
 lint: $(C_FILES:%=tidy/%)
 	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h tests/*.h)
@@ -75,5 +85,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all run test check-full check-outside sanitize lint infer.c print-infer.c clean
+.PHONY: all run test check-full check-outside sanitize fuzz lint infer.c print-infer.c clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

@@ -64,6 +64,17 @@ INFER_PRIVATE void error_set_system(infer_error *err, const char *action, int nu
 // Adds an item to a comma-separated list for a message, as far as it fits.
 INFER_PRIVATE void list_append(char *list, size_t capacity, const char *item);
 
+typedef struct logger {
+    void *user;
+    infer_log_hook *hook; // or NULL
+} logger;
+
+// Control characters become '?' here too.
+INFER_PRIVATE void log_line(const logger *l, infer_log_level level, const char *pattern, ...)
+    INFER_PRINTF(3);
+
+INFER_INLINE double in_mib(uint64_t bytes) { return (double)bytes / (1 << 20); }
+
 // ---- Memory
 
 typedef struct allocator {
@@ -71,6 +82,11 @@ typedef struct allocator {
     void *(*allocate)(void *user, size_t size); // NULL: malloc and free
     void (*release)(void *user, void *memory);
 } allocator;
+
+INFER_INLINE bool allocator_check(allocator a, infer_error *err) {
+    return !a.allocate == !a.release ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "set both allocate and release, or neither");
+}
 
 // Owns allocations that end together, so that a failure halfway needs no unwinding.
 // Start one as (arena){.allocator = ...}. It may live inside one of its own allocations.
@@ -85,6 +101,8 @@ INFER_PRIVATE void *arena_alloc(arena *a, size_t count, size_t size, infer_error
 
 // The same, but not written to, so that its pages cost nothing until they are used.
 INFER_PRIVATE void *arena_reserve(arena *a, size_t count, size_t size, infer_error *err);
+
+INFER_PRIVATE char *arena_copy_string(arena *a, const char *string, infer_error *err);
 
 INFER_PRIVATE void arena_free(arena *a);
 
@@ -137,6 +155,12 @@ void *arena_alloc(arena *a, size_t count, size_t size, infer_error *err) {
     return memory ? memset(memory, 0, count * size) : NULL;
 }
 
+char *arena_copy_string(arena *a, const char *string, infer_error *err) {
+    size_t size = strlen(string) + 1;
+    char *copy = arena_reserve(a, size, 1, err);
+    return copy ? memcpy(copy, string, size) : NULL;
+}
+
 void arena_free(arena *a) {
     arena owner = *a; // `a` may be inside what is freed
     *a = (arena){.allocator = owner.allocator};
@@ -151,7 +175,12 @@ void arena_free(arena *a) {
 }
 
 // ==== src/base/error.c
-// error.c: fills in infer_error.
+// error.c: fills in infer_error, and writes the log.
+
+static void error_make_printable(char *line) {
+    for (char *c = line; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f) *c = '?';
+}
 
 void error_set(infer_error *err, infer_status code, const char *pattern, ...) {
     if (!err) return;
@@ -160,8 +189,18 @@ void error_set(infer_error *err, infer_status code, const char *pattern, ...) {
     vsnprintf(err->message, sizeof err->message, pattern, arguments);
     va_end(arguments);
     err->code = code;
-    for (char *c = err->message; *c; c++)
-        if ((unsigned char)*c < ' ' || *c == 0x7f) *c = '?';
+    error_make_printable(err->message);
+}
+
+void log_line(const logger *l, infer_log_level level, const char *pattern, ...) {
+    if (!l->hook) return;
+    char line[sizeof(infer_error) + 256];
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(line, sizeof line, pattern, arguments);
+    va_end(arguments);
+    error_make_printable(line);
+    l->hook(l->user, level, line);
 }
 
 void error_prefix(infer_error *err, const char *context) {
@@ -207,6 +246,7 @@ void list_append(char *list, size_t capacity, const char *item) {
 typedef struct file {
     const char *name; // for messages
     uint64_t size;
+    uint64_t modified;     // in nanoseconds, when it was opened
     const uint8_t *memory; // the caller's bytes, or the mapping; else NULL
     int descriptor;
     bool is_open, is_mapped;
@@ -216,6 +256,8 @@ typedef struct file {
 // `path` must outlive the file. Messages leave the file's name to the caller.
 INFER_PRIVATE bool file_open(file *f, const char *path, infer_error *err);
 INFER_PRIVATE bool file_map(file *f, infer_error *err);
+
+INFER_PRIVATE bool file_has_changed(const file *f);
 
 // The range must lie within the file. Safe from several threads.
 INFER_PRIVATE bool file_read(const file *f, void *to, uint64_t offset, size_t size,
@@ -228,6 +270,10 @@ INFER_PRIVATE void file_close(file *f);
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+static uint64_t file_time(const struct stat *status) {
+    return (uint64_t)status->st_mtim.tv_sec * 1000000000 + (uint64_t)status->st_mtim.tv_nsec;
+}
 
 bool file_open(file *f, const char *path, infer_error *err) {
     // Without O_NONBLOCK, opening a pipe would wait for a writer.
@@ -243,7 +289,13 @@ bool file_open(file *f, const char *path, infer_error *err) {
         return FAIL(err, INFER_ERROR_FORMAT, "it is %s, not a GGUF file",
                     S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
     f->size = (uint64_t)status.st_size;
+    f->modified = file_time(&status);
     return true;
+}
+
+bool file_has_changed(const file *f) {
+    struct stat now;
+    return f->is_open && (fstat(f->descriptor, &now) != 0 || file_time(&now) != f->modified);
 }
 
 bool file_map(file *f, infer_error *err) {
@@ -281,6 +333,116 @@ void file_close(file *f) {
     *f = (file){.name = f->name, .size = f->size};
 }
 
+// ==== src/base/hash.c
+// hash.c: see hash.h. SHA-256 is FIPS 180-4 and HMAC is RFC 2104; both see only short messages.
+
+// ==== src/base/hash.h
+// hash.h: a quick checksum against accidents, and HMAC-SHA-256 against adversaries.
+#ifndef INFER_HASH_H
+#define INFER_HASH_H
+
+
+enum { SHA256_BYTES = 32 };
+
+// Chain calls by passing each result on as `seed`; where the pieces are cut then matters.
+// Weight caches store these values, so the function must never change.
+INFER_PRIVATE uint64_t hash_checksum(uint64_t seed, const void *data, size_t size);
+
+INFER_PRIVATE void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message);
+
+#endif
+
+// Each step can be undone given the word, so a change to any one word changes the result.
+static uint64_t hash_mix(uint64_t state, uint64_t word) {
+    state = (state ^ word) * 0x9e3779b97f4a7c15;
+    return state ^ state >> 29;
+}
+
+// Four chains hide the latency of the multiplication.
+uint64_t hash_checksum(uint64_t seed, const void *data, size_t size) {
+    uint64_t chains[4] = {1, 2, 3, 4}, words[4];
+    const uint8_t *bytes = data;
+    for (size_t at = 0; at < size; at += sizeof words) {
+        if (size - at >= sizeof words)
+            memcpy(words, bytes + at, sizeof words);
+        else
+            memcpy(memset(words, 0, sizeof words), bytes + at, size - at);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) chains[i] = hash_mix(chains[i], words[i]);
+    }
+    for (int i = 0; i < 4; i++) seed = hash_mix(seed, chains[i]);
+    return hash_mix(seed, size);
+}
+
+enum { SHA256_BLOCK = 64 };
+
+static uint32_t sha256_turn(uint32_t x, int bits) { return x >> bits | x << (32 - bits); }
+
+static void sha256_absorb(uint32_t state[8], const uint8_t block[SHA256_BLOCK]) {
+    // The fractions of the cube roots of the first 64 primes.
+    static const uint32_t roots[64] = {
+        0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4,
+        0xab1c5ed5, 0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe,
+        0x9bdc06a7, 0xc19bf174, 0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f,
+        0x4a7484aa, 0x5cb0a9dc, 0x76f988da, 0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7,
+        0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967, 0x27b70a85, 0x2e1b2138, 0x4d2c6dfc,
+        0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85, 0xa2bfe8a1, 0xa81a664b,
+        0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070, 0x19a4c116,
+        0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
+        0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7,
+        0xc67178f2};
+    uint32_t w[64], v[8];
+    memcpy(w, block, SHA256_BLOCK);
+    memcpy(v, state, sizeof v);
+    for (int i = 0; i < 16; i++) w[i] = __builtin_bswap32(w[i]);
+    for (int i = 16; i < 64; i++) {
+        uint32_t far = w[i - 15], near = w[i - 2];
+        w[i] = w[i - 16] + (sha256_turn(far, 7) ^ sha256_turn(far, 18) ^ far >> 3) + w[i - 7] +
+               (sha256_turn(near, 17) ^ sha256_turn(near, 19) ^ near >> 10);
+    }
+    for (int i = 0; i < 64; i++) {
+        uint32_t a = v[0], e = v[4];
+        uint32_t choice = (e & v[5]) | (~e & v[6]), majority = (a & v[1]) | ((a | v[1]) & v[2]);
+        uint32_t sum = v[7] + (sha256_turn(e, 6) ^ sha256_turn(e, 11) ^ sha256_turn(e, 25)) +
+                       choice + roots[i] + w[i];
+        memmove(v + 1, v, 7 * sizeof *v);
+        v[4] += sum;
+        v[0] = sum + (sha256_turn(a, 2) ^ sha256_turn(a, 13) ^ sha256_turn(a, 22)) + majority;
+    }
+    for (int i = 0; i < 8; i++) state[i] += v[i];
+}
+
+// The digest of one whole block, if there is one, followed by `rest`.
+static void sha256(uint8_t digest[SHA256_BYTES], const uint8_t *first, text rest) {
+    // The fractions of the square roots of the first 8 primes.
+    uint32_t state[8] = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
+                         0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
+    uint64_t bits = __builtin_bswap64(8 * ((uint64_t)rest.size + (first ? SHA256_BLOCK : 0)));
+    if (first) sha256_absorb(state, first);
+    for (; rest.size >= SHA256_BLOCK; rest.data += SHA256_BLOCK, rest.size -= SHA256_BLOCK)
+        sha256_absorb(state, (const uint8_t *)rest.data);
+    uint8_t tail[2 * SHA256_BLOCK] = {0};
+    size_t size = rest.size + 1 + sizeof bits <= SHA256_BLOCK ? SHA256_BLOCK : sizeof tail;
+    memcpy(tail, rest.data, rest.size);
+    tail[rest.size] = 0x80;
+    memcpy(tail + size - sizeof bits, &bits, sizeof bits);
+    for (size_t at = 0; at < size; at += SHA256_BLOCK) sha256_absorb(state, tail + at);
+    for (int i = 0; i < 8; i++) state[i] = __builtin_bswap32(state[i]);
+    memcpy(digest, state, SHA256_BYTES);
+}
+
+void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message) {
+    uint8_t padded[SHA256_BLOCK] = {0}, inner[SHA256_BYTES];
+    if (key.size > SHA256_BLOCK)
+        sha256(padded, NULL, key);
+    else
+        memcpy(padded, key.data, key.size);
+    for (int i = 0; i < SHA256_BLOCK; i++) padded[i] ^= 0x36;
+    sha256(inner, padded, message);
+    for (int i = 0; i < SHA256_BLOCK; i++) padded[i] ^= 0x36 ^ 0x5c;
+    sha256(mac, padded, (text){(const char *)inner, sizeof inner});
+}
+
 // ==== src/base/machine.c
 // machine.c: everything that is particular to Linux. Where a file or a call is missing, as in an
 // empty chroot or on another system, what POSIX tells us stands.
@@ -294,15 +456,34 @@ void file_close(file *f) {
 // Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
 INFER_PRIVATE void machine_probe(infer_machine_info *info, const char *root);
 
+// Memory that processes with the same id take from each other. An id of 0 is one process's own.
+typedef struct memory_pool {
+    uint64_t id, room;
+} memory_pool;
+
+enum { POOL_OF_PROCESS, POOL_OF_CGROUP, POOL_OF_HOST, N_POOLS };
+
+// A `limit` other than 0 replaces all that the system says.
+INFER_PRIVATE void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root);
+
+INFER_INLINE uint64_t machine_room(const memory_pool pools[N_POOLS]) {
+    return min_u64(min_u64(pools[0].room, pools[1].room), pools[2].room);
+}
+
+// Up to 256 bytes that nobody can guess.
+INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
+
 // Asks for huge pages, which spare the TLB when weights and caches are streamed.
 INFER_PRIVATE void machine_prefer_huge_pages(void *memory, size_t size);
 
 #endif
 
+
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 4096 };
@@ -354,9 +535,10 @@ static double machine_memory_room(const char *group) {
     return INFINITY;
 }
 
-// The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2.
+// The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2. `folder`
+// describes the group that gave it.
 static double machine_cgroup_limit(const char *root, const char *controller,
-                                   double (*measure)(const char *group)) {
+                                   double (*measure)(const char *group), struct stat *folder) {
     char content[MACHINE_TEXT], group[MACHINE_PATH], *rest = NULL;
     double least = INFINITY;
     if (!machine_read(root, "proc/self/cgroup", content)) return least;
@@ -370,7 +552,9 @@ static double machine_cgroup_limit(const char *root, const char *controller,
         snprintf(group + mount, sizeof group - mount, "%s", path);
         for (char *slash = group + strlen(group); slash; slash = strrchr(group + mount, '/')) {
             *slash = 0;
-            least = fmin(least, measure(group));
+            double limit = measure(group);
+            if (limit < least) stat(group, folder);
+            least = fmin(least, limit);
         }
     }
     return least;
@@ -399,24 +583,48 @@ static void machine_count_cpus(infer_machine_info *info, const char *root) {
 #endif
 }
 
-static double machine_free_memory(const char *root) {
-    double page = (double)sysconf(_SC_PAGESIZE);
+// Some is left for page tables, stacks and the host program's own needs.
+static uint64_t machine_usable(double room) {
+    room = fmin(fmax(room, 0), 0x1p62);
+    return (uint64_t)(room - fmin(room / 32, 512 << 20));
+}
+
+// The boot id is the same in all containers on one kernel, and so is a cgroup's inode.
+void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root) {
+    for (int i = 0; i < N_POOLS; i++) pools[i] = (memory_pool){0, limit};
+    if (limit) return;
+    double page = (double)sysconf(_SC_PAGESIZE), own = INFINITY;
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY)
+        own = (double)space.rlim_cur - page * fmax(machine_number(root, "proc/self/statm", ""), 0);
+    pools[POOL_OF_PROCESS].room = machine_usable(own);
+
+    char name[MACHINE_TEXT] = "";
+    if (!machine_read(root, "proc/sys/kernel/random/boot_id", name)) gethostname(name, 256);
+    uint64_t host = hash_checksum(0, name, strlen(name));
     double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
     if (room < 0) room = page * (double)sysconf(_SC_PHYS_PAGES);
-    struct rlimit space;
-    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY) {
-        double mapped = page * fmax(machine_number(root, "proc/self/statm", ""), 0);
-        room = fmin(room, (double)space.rlim_cur - mapped);
-    }
-    room = fmax(fmin(room, machine_cgroup_limit(root, "memory", machine_memory_room)), 0);
-    return room - fmin(room / 32, 512 << 20); // for page tables, stacks and the host's own needs
+    pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};
+
+    struct stat folder = {0};
+    room = machine_cgroup_limit(root, "memory", machine_memory_room, &folder);
+    pools[POOL_OF_CGROUP] = (memory_pool){hash_checksum(host, &folder.st_ino, sizeof folder.st_ino),
+                                          machine_usable(room)};
+}
+
+bool machine_random(void *to, size_t size, infer_error *err) {
+    if (getentropy(to, size) == 0) return true;
+    error_set_system(err, "get random bytes", errno);
+    return false;
 }
 
 void machine_probe(infer_machine_info *info, const char *root) {
-    *info = (infer_machine_info){.memory_bytes = (uint64_t)machine_free_memory(root)};
+    memory_pool pools[N_POOLS];
+    machine_find_pools(pools, 0, root);
+    *info = (infer_machine_info){.memory_bytes = machine_room(pools)};
     machine_count_cpus(info, root);
     // Rounded down: threads that outrun the quota are all stopped until its next period.
-    double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota);
+    double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
     info->cpu_quota = isinf(quota) ? 0 : quota;
     info->n_threads = max_int((int)fmin(info->n_cores, quota), 1);
 }
@@ -476,12 +684,61 @@ INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
 
 #endif
 
+
+// ==== src/base/thread.h
+// thread.h: threads, time and taking turns.
+#ifndef INFER_THREAD_H
+#define INFER_THREAD_H
+
+
 #include <pthread.h>
+
+// The thread starts with every signal blocked, so that the host's handlers run on its own threads.
+INFER_PRIVATE bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument,
+                                infer_error *err);
+
+// On a clock that never jumps.
+INFER_PRIVATE double thread_seconds(void);
+
+// A lock that serves threads in the order of their arrival, which a mutex does not.
+typedef struct turnstile {
+    pthread_mutex_t mutex;
+    pthread_cond_t moved;
+    unsigned n_arrived, n_left;
+} turnstile;
+
+#define TURNSTILE_INITIALIZER                                                                      \
+    { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0 }
+
+INFER_PRIVATE void turnstile_enter(turnstile *t);
+INFER_PRIVATE void turnstile_leave(turnstile *t);
+INFER_PRIVATE bool turnstile_has_queue(turnstile *t);
+INFER_PRIVATE void turnstile_destroy(turnstile *t);
+
+// Lets one thread end another's sleep. Ringing is safe in a signal handler.
+typedef struct bell {
+    int ends[2]; // of a pipe, whose first can be polled
+    bool is_open;
+} bell;
+
+INFER_PRIVATE bool bell_open(bell *b, infer_error *err);
+INFER_PRIVATE void bell_ring(const bell *b);
+
+// Whether it was rung, before or within `seconds`. That ring is then used up.
+INFER_PRIVATE bool bell_await(const bell *b, double seconds);
+INFER_PRIVATE void bell_close(bell *b);
+
+// For poll, rounded up so that a wait does not end just short of its deadline.
+INFER_INLINE int thread_milliseconds(double seconds) {
+    return (int)fmin(ceil(fmax(seconds, 0) * 1000), INT_MAX);
+}
+
+#endif
+
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 
-enum { POOL_SPINS = 512, POOL_YIELDS = 2048, POOL_NEIGHBOURS = 8, POOL_STACK = 1 << 20 };
+enum { POOL_SPINS = 512, POOL_YIELDS = 2048, POOL_NEIGHBOURS = 8 };
 
 // A counter that threads can wait on.
 typedef struct pool_event {
@@ -602,25 +859,14 @@ void pool_run(pool *p, int n_threads, pool_job *job, void *context) {
     pool_take_part(p, 0);
 }
 
-// The threads start with every signal blocked, so that the host's handlers run on its own threads.
-static int pool_start(pool *p, int n_threads) {
-    pthread_attr_t attributes;
-    int status = pthread_attr_init(&attributes);
-    if (status != 0) return status;
-    pthread_attr_setstacksize(&attributes, POOL_STACK);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (p->n_members < n_threads && status == 0) {
+static bool pool_start(pool *p, int n_threads, infer_error *err) {
+    for (; p->n_members < n_threads; p->n_members++) {
         pool_member *member = &p->members[p->n_members];
         member->pool = p;
         pool_event_init(&member->start);
-        status = pthread_create(&member->handle, &attributes, pool_main, member);
-        p->n_members += status == 0;
+        if (!thread_start(&member->handle, pool_main, member, err)) return false;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    return status;
+    return true;
 }
 
 pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
@@ -629,9 +875,7 @@ pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
     if (!p || !members) return NULL;
     *p = (pool){.members = members, .n_members = 1, .crowded = crowded};
     pool_event_init(&p->barrier);
-    int status = pool_start(p, n_threads);
-    if (status == 0) return p;
-    error_set_system(err, "start a thread", status);
+    if (pool_start(p, n_threads, err)) return p;
     pool_stop(p);
     return NULL;
 }
@@ -645,6 +889,87 @@ void pool_stop(pool *p) {
         pool_event_destroy(&p->members[i].start);
     }
     pool_event_destroy(&p->barrier);
+}
+
+// ==== src/base/thread.c
+// thread.c: see thread.h.
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { THREAD_STACK = 1 << 20 };
+
+bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument, infer_error *err) {
+    pthread_attr_t attributes;
+    int status = pthread_attr_init(&attributes);
+    if (status == 0) {
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        pthread_attr_setstacksize(&attributes, THREAD_STACK);
+        status = pthread_create(handle, &attributes, function, argument);
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        pthread_attr_destroy(&attributes);
+    }
+    if (status != 0) error_set_system(err, "start a thread", status);
+    return status == 0;
+}
+
+double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void turnstile_enter(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    for (unsigned ticket = t->n_arrived++; t->n_left != ticket;)
+        pthread_cond_wait(&t->moved, &t->mutex);
+    pthread_mutex_unlock(&t->mutex);
+}
+
+void turnstile_leave(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    t->n_left++;
+    pthread_cond_broadcast(&t->moved);
+    pthread_mutex_unlock(&t->mutex);
+}
+
+bool turnstile_has_queue(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    bool has_queue = t->n_arrived - t->n_left > 1;
+    pthread_mutex_unlock(&t->mutex);
+    return has_queue;
+}
+
+void turnstile_destroy(turnstile *t) {
+    pthread_mutex_destroy(&t->mutex);
+    pthread_cond_destroy(&t->moved);
+}
+
+bool bell_open(bell *b, infer_error *err) {
+    b->is_open = pipe2(b->ends, O_CLOEXEC | O_NONBLOCK) == 0;
+    if (!b->is_open) error_set_system(err, "make a pipe", errno);
+    return b->is_open;
+}
+
+void bell_ring(const bell *b) {
+    int before = errno;
+    if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe has been rung already
+}
+
+bool bell_await(const bell *b, double seconds) {
+    char rings[64];
+    poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
+    return read(b->ends[0], rings, sizeof rings) > 0;
+}
+
+void bell_close(bell *b) {
+    for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
+    b->is_open = false;
 }
 
 // ==== src/model/binder.c
@@ -798,7 +1123,7 @@ INFER_INLINE size_t format_bytes(const format *f, int n_weights) {
 
 #endif
 
-enum { GGUF_MAX_DIMS = 4 };
+enum { GGUF_MAX_DIMS = 4, GGUF_TYPE_ARRAY = 9 };
 
 typedef enum gguf_kind { GGUF_INTEGER, GGUF_NUMBER, GGUF_STRING } gguf_kind; // a bool is an integer
 
@@ -823,7 +1148,15 @@ typedef struct gguf {
     gguf_value *values; // of the first part
     gguf_tensor *tensors;
     int n_files, n_values, n_tensors;
+
+    // If set, a tensor's file can be read only from this call on it until the next.
+    bool (*fetch)(void *user, const gguf_tensor *t, infer_error *err);
+    void *user;
 } gguf;
+
+INFER_INLINE bool gguf_fetch(const gguf *g, const gguf_tensor *t, infer_error *err) {
+    return !g->fetch || g->fetch(g->user, t, err);
+}
 
 // Where a model comes from: a path, or else parts in memory.
 typedef struct gguf_source {
@@ -837,6 +1170,8 @@ typedef struct gguf_source {
 // Messages name the file.
 INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
 
+INFER_PRIVATE bool gguf_map(gguf *g, infer_error *err);
+
 // Closes the files. The tables stay valid.
 INFER_PRIVATE void gguf_close(gguf *g);
 
@@ -844,6 +1179,11 @@ INFER_PRIVATE void gguf_close(gguf *g);
 INFER_PRIVATE bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a,
                                     infer_error *err);
 INFER_PRIVATE bool gguf_sort_tensors(gguf *g, infer_error *err);
+
+// The tables of a header in memory that has one spare byte after it, into a zeroed `g`. They point
+// into it. The tensors get no file.
+INFER_PRIVATE bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only,
+                                     arena *a, infer_error *err);
 
 INFER_PRIVATE const gguf_value *gguf_find(const gguf *g, const char *key);
 INFER_PRIVATE const gguf_tensor *gguf_find_tensor(const gguf *g, const char *name);
@@ -864,6 +1204,8 @@ INFER_PRIVATE bool gguf_get_array(const gguf *g, const char *key, gguf_kind kind
 #endif
 
 enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, MAX_CONTEXT = 1 << 24 };
+
+enum { NETWORK_MAX_LAYERS = 1024, NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + 2 };
 
 typedef enum weight_role {
     WEIGHT_VECTOR, // held as floats; each of its rows is one value
@@ -942,6 +1284,7 @@ typedef struct residual_block {
 } residual_block;
 
 typedef struct network {
+    const gguf *gguf;
     int width, n_vocab, n_layers, n_ctx_train;
     float norm_epsilon;
     rope rope;
@@ -968,6 +1311,9 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
     uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
     return w->tensor->offset + source * weight_row_bytes(w);
 }
+
+// The first block of a layer; for n_layers, the head.
+INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
 
 // Whether one of the blocks flagged in `blocks` uses the weight.
 INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {
@@ -1163,7 +1509,8 @@ const float *bind_values(binder *b, const char *name, int size) {
     if (!t) return NULL;
     uint8_t *bytes = arena_alloc(b->arena, (size_t)t->size, 1, b->err);
     float *values = arena_alloc(b->arena, (size_t)size, sizeof *values, b->err);
-    b->failed = !bytes || !values || !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err);
+    b->failed = !bytes || !values || !gguf_fetch(b->gguf, t, b->err) ||
+                !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err);
     if (b->failed) return NULL;
     format_to_floats(t->format, bytes, values, size);
     return values;
@@ -1380,7 +1727,7 @@ void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n)
 // The file is untrusted: every count and offset is checked here, so later code need not check.
 // Names and values point into a copy of the header. No weights are read.
 
-enum { GGUF_TYPE_F32 = 6, GGUF_TYPE_STRING = 8, GGUF_TYPE_ARRAY = 9, GGUF_TYPE_F64 = 12 };
+enum { GGUF_TYPE_F32 = 6, GGUF_TYPE_STRING = 8, GGUF_TYPE_F64 = 12 };
 enum { GGUF_SIGNED_TYPES = 1 << 1 | 1 << 3 | 1 << 5 | 1 << 11 };
 static const uint8_t gguf_type_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8}; // or the least
 
@@ -1622,24 +1969,26 @@ static bool gguf_place_tensors(gguf *g, const file *f, size_t header_size, infer
     return end <= f->size || gguf_too_short(f, 0, end, err);
 }
 
-bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infer_error *err) {
-    size_t size = 0;
-    if (!gguf_measure_header(f, g, metadata_only, a->allocator, &size, err)) return false;
-    gguf measured = *g;
-    uint8_t *header = arena_alloc(a, size + 1, 1, err);
-    if (!header || !file_read(f, header, 0, size, err)) return false;
-    // The counts size the tables, so they must not be read anew from a file that may be changing.
-    uint64_t counts[] = {(uint64_t)measured.n_tensors, (uint64_t)measured.n_values};
-    memcpy(header + 8, counts, sizeof counts);
+bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only, arena *a,
+                       infer_error *err) {
+    reader r = {.data = header, .size = size}, counter = r;
+    if (!gguf_parse(&counter, g, metadata_only, err)) return false;
+    if (counter.failed) return FAIL(err, INFER_ERROR_FORMAT, "the header is cut short");
     g->values = arena_alloc(a, (size_t)g->n_values, sizeof *g->values, err);
     g->tensors = arena_alloc(a, (size_t)g->n_tensors, sizeof *g->tensors, err);
-    reader r = {.data = header, .size = size};
     if (!g->values || !g->tensors || !gguf_parse(&r, g, metadata_only, err)) return false;
-    if (r.failed) return FAIL(err, INFER_ERROR_SYSTEM, "it changed while it was being read");
     // What follows a value is the length of the next name, which has been read: make it a NUL.
     for (const gguf_value *v = g->values; v < g->values + g->n_values; v++)
         header[(size_t)(v->items.data - header) + v->items.size] = 0;
-    return gguf_sort(g->values, g->n_values, sizeof *g->values, err) &&
+    return gguf_sort(g->values, g->n_values, sizeof *g->values, err);
+}
+
+bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infer_error *err) {
+    size_t size = 0;
+    if (!gguf_measure_header(f, g, metadata_only, a->allocator, &size, err)) return false;
+    uint8_t *header = arena_alloc(a, size + 1, 1, err);
+    return header && file_read(f, header, 0, size, err) &&
+           gguf_adopt_header(g, header, size, metadata_only, a, err) &&
            gguf_place_tensors(g, f, size, err);
 }
 
@@ -1782,6 +2131,15 @@ bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
         return true;
     if (culprit->name) error_prefix(err, culprit->name);
     return false;
+}
+
+bool gguf_map(gguf *g, infer_error *err) {
+    for (file *f = g->files; f < g->files + g->n_files; f++) {
+        if (file_map(f, err)) continue;
+        error_prefix(err, f->name);
+        return false;
+    }
+    return true;
 }
 
 void gguf_close(gguf *g) {
@@ -2030,7 +2388,6 @@ static const architecture network_architectures[] = {
 
 // Far above any published model, and low enough that products of sizes fit an int.
 enum {
-    NETWORK_MAX_LAYERS = 1024,
     NETWORK_MAX_HEADS = 1024,
     NETWORK_MAX_HEAD_SIZE = 1024,
     NETWORK_MAX_EXPERTS = 4096,
@@ -2305,7 +2662,7 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
     bind_require(&b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
     int n_declared = bind_int(&b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
-    *net = (network){0};
+    *net = (network){.gguf = g};
     net->n_layers = n_declared - bind_int(&b, "nextn_predict_layers", 0, n_declared - 1, 0);
     net->width = bind_int(&b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(&b, "context_length", 1, INT_MAX, BIND_REQUIRED);
@@ -2318,6 +2675,123 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     network_add_blocks(&b, arch);
     network_check_unused(&b, n_declared);
     return !b.failed;
+}
+
+// ==== src/model/outline.c
+// outline.c: see outline.h.
+
+// ==== src/model/outline.h
+// outline.h: a model without its weights or its vocabulary, which is all that another machine needs
+// to plan its blocks, and the two numbers that say which weights belong to it.
+#ifndef INFER_OUTLINE_H
+#define INFER_OUTLINE_H
+
+
+enum { OUTLINE_MAX_BYTES = 16 << 20 };
+
+typedef struct outline {
+    // A GGUF header with the architecture's keys, and the tensors in order of name at offset 0.
+    uint8_t *bytes;
+    size_t size;
+    uint64_t fingerprint; // of that and of samples of every tensor; all copies of a model share it
+} outline;
+
+INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
+
+// Samples can miss a small edit. This changes with any, but also differs between copies.
+INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
+
+#endif
+
+
+enum { OUTLINE_SAMPLES = 16, OUTLINE_SAMPLE_BYTES = 4096 };
+
+// With no bytes yet, it only measures.
+static void outline_put(outline *o, const void *data, size_t size) {
+    if (o->bytes) memcpy(o->bytes + o->size, data, size);
+    o->size += size;
+}
+
+static void outline_put_uint(outline *o, uint64_t value, size_t size) {
+    outline_put(o, &value, size);
+}
+
+static void outline_put_name(outline *o, text name) {
+    outline_put_uint(o, name.size, 8);
+    outline_put(o, name.data, name.size);
+}
+
+static bool outline_keeps(const gguf_value *v, text prefix) {
+    text start = {v->name.data, min_u64(v->name.size, prefix.size)};
+    return text_is(v->name, "general.architecture") || text_equal(start, prefix);
+}
+
+static void outline_write(outline *o, const gguf *g, text prefix) {
+    const gguf_value *end = g->values + g->n_values;
+    uint64_t n_kept = 0;
+    for (const gguf_value *v = g->values; v < end; v++) n_kept += outline_keeps(v, prefix);
+    o->size = 0;
+    outline_put(o, "GGUF\3\0\0\0", 8);
+    outline_put_uint(o, (uint64_t)g->n_tensors, 8);
+    outline_put_uint(o, n_kept, 8);
+    for (const gguf_value *v = g->values; v < end; v++) {
+        if (!outline_keeps(v, prefix)) continue;
+        outline_put_name(o, v->name);
+        if (v->is_array) outline_put_uint(o, GGUF_TYPE_ARRAY, 4);
+        outline_put_uint(o, v->type, 4);
+        if (v->is_array) outline_put_uint(o, v->count, 8);
+        outline_put(o, v->items.data, v->items.size);
+    }
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        outline_put_name(o, t->name);
+        outline_put_uint(o, GGUF_MAX_DIMS, 4);
+        outline_put(o, t->dims, sizeof t->dims);
+        outline_put_uint(o, t->format->id, 4);
+        outline_put_uint(o, 0, 8);
+    }
+}
+
+// Small tensors are read whole, and every expert is sampled, since a fine-tune may change just one.
+static bool outline_sample(outline *o, const gguf_tensor *t, infer_error *err) {
+    uint8_t sample[OUTLINE_SAMPLE_BYTES];
+    uint64_t n_samples = max_u64(t->dims[2], OUTLINE_SAMPLES);
+    uint64_t stride = max_u64((t->size + n_samples - 1) / n_samples, sizeof sample);
+    for (uint64_t at = 0; at < t->size; at += stride) {
+        size_t size = (size_t)min_u64(t->size - at, sizeof sample);
+        if (!file_read(t->file, sample, t->offset + at, size, err)) {
+            error_prefix(err, t->file->name);
+            return false;
+        }
+        o->fingerprint = hash_checksum(o->fingerprint, sample, size);
+    }
+    return true;
+}
+
+bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
+    const char *name = "";
+    if (!gguf_get_string(g, "general.architecture", &name, err)) return false;
+    *o = (outline){0};
+    outline_write(o, g, text_of(name));
+    if (o->size > OUTLINE_MAX_BYTES)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "the model's keys and tensor names are over %d MiB", OUTLINE_MAX_BYTES >> 20);
+    o->bytes = arena_alloc(a, o->size, 1, err);
+    if (!o->bytes) return false;
+    outline_write(o, g, text_of(name));
+    o->fingerprint = hash_checksum(0, o->bytes, o->size);
+    for (int i = 0; i < g->n_tensors; i++)
+        if (!outline_sample(o, &g->tensors[i], err)) return false;
+    return true;
+}
+
+uint64_t outline_stamp(const outline *o, const gguf *g) {
+    uint64_t stamp = o->fingerprint;
+    for (const file *f = g->files; f < g->files + g->n_files; f++) {
+        const uint64_t facts[] = {f->size, f->modified};
+        stamp = f->is_open ? hash_checksum(stamp, facts, sizeof facts)
+                           : hash_checksum(stamp, f->memory, (size_t)f->size);
+    }
+    return stamp;
 }
 
 // ==== src/model/pretokenizer.c
@@ -3667,7 +4141,7 @@ typedef struct step_span {
     int position, n_rows;
     int n_outputs;  // its last rows go on to the head
     int checkpoint; // the recurrent state before this row becomes the checkpoint; -1: none
-    bool restore;
+    int restore;
 } step_span;
 
 // The rows of all its spans, in order.
@@ -3683,12 +4157,35 @@ typedef struct block_range {
     int first, end;
 } block_range;
 
+// The hooks of a load or of a session.
+typedef struct monitor {
+    void *user;
+    infer_progress_hook *progress;
+    infer_cancel_hook *cancel;
+} monitor;
+
+typedef enum arrival { ARRIVAL_FAILED = -1, ARRIVAL_PENDING, ARRIVAL_HERE } arrival;
+
+enum { DEVICE_MAX_BATCH = 8192 };
+enum { DEVICE_MAX_STEPS = 2 * INFER_MAX_WORKERS + 1 }; // submitted and not yet collected
+
 typedef struct device device;
 
 struct device {
     bool (*open_session)(device *d, int session, int n_ctx, infer_error *err);
     void (*close_session)(device *d, int session);
-    bool (*run)(device *d, const step *s, block_range blocks, infer_error *err);
+
+    // Steps run in the order of their submission. Each must stay in place until it is collected.
+    bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
+
+    // The next two are NULL for a device that finishes a step within submit, and never fails.
+    arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
+
+    // Makes it ready for steps: waits out those that were given up, or starts it afresh.
+    bool (*revive)(device *d, const monitor *m, infer_error *err);
+    unsigned n_starts;        // each loses all sessions
+    _Atomic bool has_hung_up; // its last failure came with no wait, so there is time to try again
+
     void (*free)(device *d);
 };
 
@@ -3697,13 +4194,6 @@ typedef struct footprint {
     uint64_t weights, buffers;
     uint64_t session; // the state of each
 } footprint;
-
-// The hooks of a load or of a session.
-typedef struct monitor {
-    void *user;
-    infer_progress_hook *progress;
-    infer_cancel_hook *cancel;
-} monitor;
 
 // Fails if the host wants to stop before the work is done.
 INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total,
@@ -3716,6 +4206,10 @@ INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total
 // How many rows the residual has where block `index` begins.
 INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
     return p->ops[p->first_op[index]].outputs_only ? s->n_outputs : s->n_rows;
+}
+
+INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index) {
+    return (size_t)step_rows_at(s, p, index) * (size_t)p->net->width * sizeof(float);
 }
 
 #endif
@@ -3732,6 +4226,14 @@ typedef struct cpu_config {
 } cpu_config;
 
 INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
+
+// Multiply-adds a second on all threads, from a trial of about 10 ms; 0 on failure. It needs no
+// plan.
+INFER_PRIVATE uint64_t cpu_speed(const cpu_config *config, infer_error *err);
+
+// Fills in a config's tier and threads, from options where 0 or NULL leaves it to the machine.
+INFER_PRIVATE bool cpu_configure(cpu_config *config, const char *isa, int n_threads,
+                                 int n_threads_batch, const logger *log, infer_error *err);
 
 // Starts the threads and reads the weights.
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
@@ -5565,7 +6067,7 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_free},
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
@@ -6230,6 +6732,74 @@ const kernels *scalar_kernels(void) {
     return &table;
 }
 
+// ==== src/cpu/tuning.c
+// tuning.c: what the CPU device takes from the machine: its tier, its threads and its speed.
+
+#include <stdatomic.h>
+
+bool cpu_configure(cpu_config *config, const char *isa, int n_threads, int n_threads_batch,
+                   const logger *log, infer_error *err) {
+    int most = max_int(n_threads, n_threads_batch), least = min_int(n_threads, n_threads_batch);
+    if (least < 0 || most > POOL_MAX_THREADS)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "n_threads is %d and n_threads_batch is %d; each must be from 0 to %d",
+                    n_threads, n_threads_batch, POOL_MAX_THREADS);
+    config->kernels = kernels_find(isa, err);
+    if (!config->kernels) return false;
+    infer_machine_info machine;
+    machine_probe(&machine, "");
+    config->n_threads = n_threads ? n_threads : min_int(machine.n_threads, POOL_MAX_THREADS);
+    config->n_threads_batch = n_threads_batch ? n_threads_batch : config->n_threads;
+    double cpus = machine.cpu_quota > 0 ? fmin(machine.cpu_quota, machine.n_cpus) : machine.n_cpus;
+    config->crowded = most > fmax(cpus, 1);
+    if (config->crowded)
+        log_line(log, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
+                 most, cpus);
+    return true;
+}
+
+enum { TRIAL_ROUNDS = 8, TRIAL_INPUTS = 256, TRIAL_TOKENS = 32 };
+
+typedef struct trial {
+    const kernels *kernels;
+    product product;
+    _Atomic uint64_t speed;
+} trial;
+
+// Each thread times a millisecond of its own, so one that is slow to wake spoils nothing.
+static void trial_run(pool_thread *thread, void *context) {
+    trial *t = context;
+    _Alignas(CACHE_LINE) float sums[TRIAL_TOKENS * PANEL_ROWS];
+    product p = t->product;
+    p.out = sums;
+    pool_barrier(thread);
+    double began = thread_seconds(), elapsed = 0, n_done = 0;
+    for (; elapsed < 1e-3; elapsed = thread_seconds() - began) {
+        t->kernels->multiply(&p);
+        n_done += TRIAL_INPUTS * TRIAL_TOKENS * PANEL_ROWS;
+    }
+    t->speed += (uint64_t)(n_done / elapsed);
+}
+
+uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
+    arena a = {.allocator = config->allocator};
+    const format *f = format_find(FORMAT_Q8_0);
+    product p = {f, .n_in = TRIAL_INPUTS, .n_tokens = TRIAL_TOKENS, .out_stride = PANEL_ROWS};
+    p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, TRIAL_INPUTS), err);
+    p.groups = arena_alloc(&a, TRIAL_INPUTS / GROUP * TRIAL_TOKENS, sizeof *p.groups, err);
+    pool *threads =
+        p.panel && p.groups ? pool_new(config->n_threads_batch, config->crowded, &a, err) : NULL;
+    uint64_t best = 0;
+    for (int round = 0; threads && round < TRIAL_ROUNDS; round++) {
+        trial t = {config->kernels, p, 0};
+        pool_run(threads, config->n_threads_batch, trial_run, &t);
+        best = max_u64(max_u64(best, t.speed), 1);
+    }
+    pool_stop(threads);
+    arena_free(&a);
+    return best;
+}
+
 // ==== src/cpu/weights.c
 // weights.c: reads weights into the layout that the kernels want, and hands them out.
 // Each thread reads a panel's rows into its staging area and packs them into their final place, so
@@ -6367,6 +6937,7 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
         void *place = memory + done;
         c->weights[w->id] = size ? place : NULL;
         if (size == 0) continue;
+        if (!gguf_fetch(c->net->gguf, w->tensor, err)) return false;
         if (w->role == WEIGHT_VECTOR ? !weights_load_vector(c, w, place, err)
                                      : !weights_load_matrix(c, w, place, m, done, total, err)) {
             error_prefix(err, w->tensor->file->name);
@@ -6377,8 +6948,1637 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
     return monitor_report(m, total, total, err);
 }
 
+// ==== src/net/cache.c
+// cache.c: see cache.h. Workers may share a folder: at worst, one has to fetch an entry again.
+// Nothing is synced, since what a power cut damages fails its checksum.
+
+// ==== src/net/cache.h
+// cache.h: a worker's folder of weights, with a file for each tensor. An entry is its bytes, then a
+// trailer with a version and a checksum. It appears whole or not at all, and is checked on each
+// use.
+#ifndef INFER_CACHE_H
+#define INFER_CACHE_H
+
+
+enum { CACHE_PATH_BYTES = 4096, CACHE_PIECE = 1 << 20 };
+
+// The entries of one model, numbered from 0.
+typedef struct cache {
+    const char *folder;
+    uint64_t stamp;
+} cache;
+
+typedef struct cache_writer {
+    char path[CACHE_PATH_BYTES], partial[CACHE_PATH_BYTES + 32];
+    int descriptor, failure; // an errno value
+    uint64_t checksum;
+} cache_writer;
+
+// Makes the folder and its parents, and fails if it cannot be written to.
+INFER_PRIVATE bool cache_prepare(const char *folder, infer_error *err);
+
+// Clears space for entries of these sizes, where 0 is not wanted, by removing those used longest
+// ago. `room` is how much may then be added, which falls short if they do not fit the limit.
+INFER_PRIVATE bool cache_make_room(const cache *c, const uint64_t *sizes, int n_entries,
+                                   uint64_t limit, allocator host, uint64_t *room,
+                                   infer_error *err);
+
+// What an entry takes on disk.
+INFER_PRIVATE uint64_t cache_entry_bytes(uint64_t size);
+
+// Opens an entry if it is there and sound. `scratch` holds CACHE_PIECE bytes.
+INFER_PRIVATE bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f);
+
+// Failure is sticky until cache_finish, which opens the entry. All pieces but the last must be
+// CACHE_PIECE bytes. With a NULL `f` the entry is dropped.
+INFER_PRIVATE void cache_begin(const cache *c, int index, cache_writer *w);
+INFER_PRIVATE void cache_append(cache_writer *w, const void *piece, size_t size);
+INFER_PRIVATE bool cache_finish(cache_writer *w, file *f, infer_error *err);
+
+#endif
+
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+enum { CACHE_VERSION = 1, CACHE_MAGIC = 0x57464e49 }; // "INFW"
+enum { CACHE_NAME_BYTES = 64 };
+#define CACHE_NAME "%016" PRIx64 "-%05d.weights"
+
+typedef struct cache_trailer {
+    uint64_t checksum;
+    uint32_t version, magic;
+} cache_trailer;
+
+uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
+
+static void cache_path(const cache *c, int index, char path[CACHE_PATH_BYTES]) {
+    snprintf(path, CACHE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
+}
+
+// An entry under another's name fails its checksum.
+static uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
+
+bool cache_prepare(const char *folder, infer_error *err) {
+    char path[CACHE_PATH_BYTES - CACHE_NAME_BYTES];
+    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
+    int number = !fits ? ENAMETOOLONG : *folder ? 0 : ENOENT;
+    for (char *slash = path; !number && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = 0;
+        if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
+    }
+    if (!number && access(path, W_OK | X_OK) != 0) number = errno;
+    if (!number) return true;
+    error_set_system(err, "keep weights there", number);
+    error_prefix(err, folder);
+    return false;
+}
+
+// ---- Making room
+
+typedef struct cache_entry {
+    char name[CACHE_NAME_BYTES];
+    uint64_t stamp, size;
+    int index; // -1: it is still being written
+    double used;
+} cache_entry;
+
+// A writer locks its file, so one that is not locked was left by a writer that died.
+static bool cache_remove_if_abandoned(DIR *folder, const char *name) {
+    int descriptor = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bool is_abandoned = descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0;
+    if (is_abandoned) unlinkat(dirfd(folder), name, 0);
+    if (descriptor >= 0) close(descriptor);
+    return is_abandoned;
+}
+
+// Skips every file that is not named as ours are.
+static bool cache_next_entry(DIR *folder, cache_entry *e) {
+    for (const struct dirent *found; (found = readdir(folder));) {
+        const char *name = found->d_name;
+        char *rest = NULL;
+        struct stat status;
+        e->stamp = strtoull(name, &rest, 16);
+        e->index = *rest == '-' ? (int)(strtoul(rest + 1, NULL, 10) % 100000) : 0;
+        size_t size = (size_t)snprintf(e->name, sizeof e->name, CACHE_NAME, e->stamp, e->index);
+        if (strncmp(name, e->name, size) != 0) continue;
+        if (name[size] &&
+            (strncmp(name + size, ".part-", 6) != 0 || cache_remove_if_abandoned(folder, name)))
+            continue;
+        if (fstatat(dirfd(folder), name, &status, 0) != 0) continue;
+        if (name[size]) e->index = -1;
+        e->size = (uint64_t)status.st_size;
+        e->used = (double)status.st_mtim.tv_sec + 1e-9 * (double)status.st_mtim.tv_nsec;
+        return true;
+    }
+    return false;
+}
+
+static int cache_compare_use(const void *left, const void *right) {
+    const cache_entry *a = left, *b = right;
+    return (a->used > b->used) - (a->used < b->used);
+}
+
+// The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
+static double cache_disk_room(DIR *folder) {
+    struct statvfs disk;
+    if (fstatvfs(dirfd(folder), &disk) != 0) return INFINITY;
+    double block = (double)disk.f_frsize;
+    return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
+}
+
+bool cache_make_room(const cache *c, const uint64_t *sizes, int n_entries, uint64_t limit,
+                     allocator host, uint64_t *room, infer_error *err) {
+    *room = 0;
+    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
+    if (!folder) return true;
+    size_t capacity = 0, n_spare = 0;
+    cache_entry e;
+    while (cache_next_entry(folder, &e)) capacity++;
+    arena a = {.allocator = host};
+    cache_entry *spare = arena_alloc(&a, capacity, sizeof *spare, err);
+    double missing = 0, used = 0;
+    for (int i = 0; i < n_entries; i++)
+        missing += sizes[i] ? (double)cache_entry_bytes(sizes[i]) : 0;
+    for (rewinddir(folder); spare && cache_next_entry(folder, &e);) {
+        used += (double)e.size;
+        if (e.index < 0) continue;
+        if (e.stamp == c->stamp && e.index < n_entries && sizes[e.index])
+            missing -= (double)e.size;
+        else if (n_spare < capacity)
+            spare[n_spare++] = e;
+    }
+    double available = fmin((double)limit - used, cache_disk_room(folder));
+    if (spare) qsort(spare, n_spare, sizeof *spare, cache_compare_use);
+    for (size_t i = 0; i < n_spare && available < missing; i++)
+        if (unlinkat(dirfd(folder), spare[i].name, 0) == 0) available += (double)spare[i].size;
+    *room = (uint64_t)fmin(fmax(available, 0), 0x1p62);
+    closedir(folder);
+    arena_free(&a);
+    return spare != NULL;
+}
+
+// ---- Entries
+
+static bool cache_is_sound(const file *f, uint64_t size, uint64_t checksum, uint8_t *scratch) {
+    cache_trailer trailer;
+    if (f->size != cache_entry_bytes(size) || !file_read(f, &trailer, size, sizeof trailer, NULL) ||
+        trailer.magic != CACHE_MAGIC || trailer.version != CACHE_VERSION)
+        return false;
+    for (uint64_t at = 0; at < size; at += CACHE_PIECE) {
+        size_t n = (size_t)min_u64(size - at, CACHE_PIECE);
+        if (!file_read(f, scratch, at, n, NULL)) return false;
+        checksum = hash_checksum(checksum, scratch, n);
+    }
+    return checksum == trailer.checksum;
+}
+
+bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f) {
+    char path[CACHE_PATH_BYTES];
+    cache_path(c, index, path);
+    bool is_sound =
+        file_open(f, path, NULL) && cache_is_sound(f, size, cache_seed(c, index), scratch);
+    f->name = c->folder;
+    if (is_sound)
+        futimens(f->descriptor, NULL);
+    else
+        file_close(f);
+    return is_sound;
+}
+
+void cache_begin(const cache *c, int index, cache_writer *w) {
+    cache_path(c, index, w->path);
+    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
+    w->checksum = cache_seed(c, index);
+    w->descriptor = mkostemp(w->partial, O_CLOEXEC);
+    w->failure = w->descriptor < 0 ? errno : 0;
+    if (!w->failure) flock(w->descriptor, LOCK_EX);
+}
+
+void cache_append(cache_writer *w, const void *piece, size_t size) {
+    w->checksum = hash_checksum(w->checksum, piece, size);
+    for (size_t done = 0; done < size && !w->failure;) {
+        ssize_t n = write(w->descriptor, (const char *)piece + done, size - done);
+        if (n < 0 && errno != EINTR) w->failure = errno;
+        if (n > 0) done += (size_t)n;
+    }
+}
+
+bool cache_finish(cache_writer *w, file *f, infer_error *err) {
+    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC},
+                 sizeof(cache_trailer));
+    if (f && !w->failure && rename(w->partial, w->path) != 0) w->failure = errno;
+    if (f && !w->failure) {
+        *f = (file){.name = "the weight cache", .descriptor = w->descriptor, .is_open = true};
+        return true;
+    }
+    error_set_system(err, "write to the weight cache", w->failure);
+    if (w->descriptor >= 0) {
+        unlink(w->partial);
+        close(w->descriptor);
+    }
+    return false;
+}
+
+#undef CACHE_NAME
+
+// ==== src/net/channel.c
+// channel.c: see channel.h. A side that finds the other silent has always tried to read first, so
+// its own slowness is never blamed on the other.
+
+// ==== src/net/channel.h
+// channel.h: frames over a transport, with heartbeats and a limit on silence.
+// One thread at a time sends and receives. Any thread may call channel_beat meanwhile.
+#ifndef INFER_CHANNEL_H
+#define INFER_CHANNEL_H
+
+
+// ==== src/net/protocol.h
+// protocol.h: the messages of docs/protocol.md. Machines are little-endian and these structs have
+// no padding, so they travel as they are. What arrives is untrusted.
+#ifndef INFER_PROTOCOL_H
+#define INFER_PROTOCOL_H
+
+
+enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
+enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
+enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
+
+typedef enum frame_type {
+    FRAME_HEARTBEAT,
+    FRAME_HELLO,
+    FRAME_PROOF,
+    FRAME_ERROR,
+    FRAME_DONE,
+    FRAME_PING,
+    FRAME_MODEL,
+    FRAME_OFFER,
+    FRAME_LOAD,
+    FRAME_WANT,
+    FRAME_WEIGHTS,
+    FRAME_PROGRESS,
+    FRAME_OPEN,
+    FRAME_CLOSE,
+    FRAME_STEP,
+    FRAME_ROWS,
+    N_FRAME_TYPES
+} frame_type;
+
+typedef struct frame {
+    uint32_t size, type; // `size` bytes follow
+} frame;
+
+typedef struct wire_hello {
+    uint32_t magic, version; // every version begins with these
+    uint32_t has_key, timeout_ms;
+    uint64_t caller; // stays the same when a head calls again
+    uint8_t nonce[32];
+} wire_hello;
+
+// Both hellos, which the proofs sign.
+typedef struct handshake {
+    wire_hello head, worker;
+} handshake;
+
+typedef struct wire_model { // the outline follows
+    uint64_t fingerprint, stamp;
+} wire_model;
+
+typedef struct wire_load {
+    uint64_t memory_limit;
+    uint32_t first_layer, n_layers, n_ctx, n_batch;
+    uint64_t n_machines; // in a split that the worker should remember; 0: it should not
+} wire_load;
+
+enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
+
+typedef struct wire_offer {
+    memory_pool pools[N_POOLS];
+    uint64_t speed; // multiply-adds a second
+    uint32_t n_threads, flags;
+    wire_load remembered; // for this model, or zeros
+} wire_offer;
+
+typedef struct wire_progress {
+    uint64_t done, total;
+} wire_progress;
+
+typedef struct wire_open {
+    int32_t session, n_ctx;
+} wire_open;
+
+// A step is a count, that many step_spans, and the rows.
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 96 && sizeof(wire_load) == 32 &&
+                   sizeof(step_span) == 24,
+               "the protocol's layout");
+
+// Fails unless the type exists and can have this size.
+INFER_PRIVATE bool protocol_check(frame f, infer_error *err);
+
+// Fails, naming a frame that is well formed but has no place here.
+INFER_PRIVATE bool protocol_unexpected(frame f, infer_error *err);
+
+INFER_PRIVATE bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err);
+
+// Takes the other side's hello from a payload of any version.
+INFER_PRIVATE bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size,
+                                       infer_error *err);
+
+// With no key, the proof is made with the empty one.
+INFER_PRIVATE void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
+                                  bool by_worker);
+INFER_PRIVATE bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h,
+                                   const char *key, bool by_worker, infer_error *err);
+
+#endif
+
+// ==== src/net/transport.h
+// transport.h: a reliable stream of bytes. TCP is the one that the library has; tests bring others.
+#ifndef INFER_TRANSPORT_H
+#define INFER_TRANSPORT_H
+
+
+#include <poll.h>
+#include <sys/types.h>
+#include <sys/uio.h>
+
+typedef struct transport transport;
+
+// One thread may send while another receives.
+struct transport {
+    // Neither waits. They return the bytes moved, which may be 0, or -1 once the stream is over.
+    ssize_t (*send)(transport *t, const struct iovec *pieces, int n_pieces, infer_error *err);
+    ssize_t (*receive)(transport *t, void *to, size_t size, infer_error *err);
+
+    // Returns those of POLLIN and POLLOUT that are worth trying, or 0 if none is within `seconds`.
+    int (*wait)(transport *t, int events, double seconds);
+
+    // Ends the stream, and any thread's wait on it.
+    void (*cut)(transport *t);
+};
+
+// ---- tcp.c
+
+enum { TCP_DEFAULT_PORT = 50052, TCP_NAME_BYTES = 272 };
+
+typedef struct tcp_socket {
+    transport transport;
+    int descriptor;
+    bool is_open, is_loopback;
+    char name[TCP_NAME_BYTES]; // in numbers: the peer's address, or a listener's own
+} tcp_socket;
+
+// An address is HOST, HOST:PORT, IPV6 or [IPV6]:PORT.
+INFER_PRIVATE bool tcp_connect(tcp_socket *s, const char *address, double seconds,
+                               infer_error *err);
+
+// Binds, but nobody can connect until tcp_listen.
+INFER_PRIVATE bool tcp_bind(tcp_socket *s, const char *address, infer_error *err);
+INFER_PRIVATE bool tcp_listen(const tcp_socket *s, infer_error *err);
+
+// False if nobody is waiting.
+INFER_PRIVATE bool tcp_accept(const tcp_socket *listener, tcp_socket *s);
+INFER_PRIVATE void tcp_close(tcp_socket *s);
+
+#endif
+
+enum { CHANNEL_BEATS = 4 }; // in each timeout
+enum { CHANNEL_MAX_PIECES = 3 };
+
+typedef struct channel channel;
+
+struct channel {
+    transport *transport;
+    double timeout, heard_at;
+
+    // If set, it takes the frames that arrive while a send is stuck, lest both sides wait.
+    bool (*drain)(channel *c, infer_error *err);
+
+    frame header; // as far as it has come
+    size_t n_header_bytes;
+
+    pthread_mutex_t sending; // guards the rest
+    double sent_at;
+    size_t n_owed; // bytes of a heartbeat that went out in part
+};
+
+INFER_PRIVATE void channel_open(channel *c, transport *t, double timeout);
+INFER_PRIVATE void channel_close(channel *c);
+
+// Sends a heartbeat if nothing has been sent for `quiet` seconds. It never waits, and returns false
+// if the stream is over.
+INFER_PRIVATE bool channel_beat(channel *c, double quiet);
+
+// Sends the pieces as one frame, in one write if there is room.
+INFER_PRIVATE bool channel_send_pieces(channel *c, frame_type type, const struct iovec *pieces,
+                                       int n_pieces, infer_error *err);
+INFER_PRIVATE bool channel_send(channel *c, frame_type type, const void *payload, size_t size,
+                                infer_error *err);
+
+// Passes on the failure that ends this connection, if the stream has room for it.
+INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
+
+// Waits up to `seconds`, which may be 0 or INFINITY, for the header of a well-formed frame that is
+// not a heartbeat. Its payload must be read next. An ERROR frame becomes the failure.
+INFER_PRIVATE arrival channel_await(channel *c, frame *f, double seconds, infer_error *err);
+INFER_PRIVATE bool channel_read(channel *c, void *to, size_t size, infer_error *err);
+
+// Receives a frame that must have this type and size.
+INFER_PRIVATE bool channel_expect(channel *c, frame_type type, void *payload, size_t size,
+                                  infer_error *err);
+
+#endif
+
+#include <sched.h>
+
+// Waking from sleep costs about as much as a round trip, so an answer that is due is polled for.
+#define CHANNEL_SPIN_SECONDS 2e-3
+
+static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
+
+void channel_open(channel *c, transport *t, double timeout) {
+    double now = thread_seconds();
+    *c = (channel){t, timeout, now, .sending = PTHREAD_MUTEX_INITIALIZER, .sent_at = now};
+}
+
+void channel_close(channel *c) { pthread_mutex_destroy(&c->sending); }
+
+bool channel_beat(channel *c, double quiet) {
+    if (pthread_mutex_trylock(&c->sending) != 0) return true;
+    double now = thread_seconds();
+    ssize_t n_sent = 0;
+    if (now - c->sent_at >= quiet) {
+        struct iovec zeros = {(void *)&channel_heartbeat, c->n_owed ? c->n_owed : sizeof(frame)};
+        n_sent = c->transport->send(c->transport, &zeros, 1, NULL);
+        if (n_sent > 0) c->n_owed = zeros.iov_len - (size_t)n_sent;
+        c->sent_at = now;
+    }
+    pthread_mutex_unlock(&c->sending);
+    return n_sent >= 0;
+}
+
+static bool channel_check_silence(const channel *c, double since, infer_error *err) {
+    return thread_seconds() - since < c->timeout ||
+           FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
+}
+
+static bool channel_write(channel *c, struct iovec *pieces, int n_pieces, infer_error *err) {
+    transport *t = c->transport;
+    for (double moved_at = thread_seconds();;) {
+        ssize_t n_sent = t->send(t, pieces, n_pieces, err);
+        if (n_sent < 0) {
+            if (c->drain) c->drain(c, err); // the other side may have said why it left
+            return false;
+        }
+        if (n_sent > 0) c->sent_at = moved_at = thread_seconds();
+        size_t n = (size_t)n_sent;
+        for (; n_pieces > 0 && n >= pieces->iov_len; pieces++, n_pieces--) n -= pieces->iov_len;
+        if (n_pieces == 0) return true;
+        *pieces = (struct iovec){(char *)pieces->iov_base + n, pieces->iov_len - n};
+        // A full stream is no fault while heartbeats come the other way.
+        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, moved_at, err)) return false;
+        double since = c->drain ? c->heard_at : moved_at;
+        t->wait(t, c->drain ? POLLIN | POLLOUT : POLLOUT, since + c->timeout - thread_seconds());
+    }
+}
+
+bool channel_send_pieces(channel *c, frame_type type, const struct iovec *pieces, int n_pieces,
+                         infer_error *err) {
+    frame header = {0, type};
+    pthread_mutex_lock(&c->sending);
+    struct iovec all[2 + CHANNEL_MAX_PIECES] = {{(void *)&channel_heartbeat, c->n_owed},
+                                                {&header, sizeof header}};
+    for (int i = 0; i < n_pieces; i++) {
+        all[2 + i] = pieces[i];
+        header.size += (uint32_t)pieces[i].iov_len;
+    }
+    c->n_owed = 0;
+    bool ok = channel_write(c, all, 2 + n_pieces, err);
+    if (!ok) c->transport->cut(c->transport); // nothing may follow part of a frame
+    pthread_mutex_unlock(&c->sending);
+    return ok;
+}
+
+bool channel_send(channel *c, frame_type type, const void *payload, size_t size, infer_error *err) {
+    return channel_send_pieces(c, type, &(struct iovec){(void *)payload, size}, 1, err);
+}
+
+void channel_send_error(channel *c, const infer_error *cause) {
+    uint32_t code = cause->code;
+    struct iovec pieces[] = {{&code, sizeof code},
+                             {(void *)cause->message, strlen(cause->message)}};
+    if (c->transport->wait(c->transport, POLLOUT, 0))
+        channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
+}
+
+// Returns the bytes received, 0 at the deadline, or -1. It spins if the wait began just now.
+static ssize_t channel_receive(channel *c, void *to, size_t size, double began, double deadline,
+                               infer_error *err) {
+    transport *t = c->transport;
+    for (double beat = c->timeout / CHANNEL_BEATS;;) {
+        ssize_t n_received = t->receive(t, to, size, err);
+        double now = thread_seconds();
+        if (n_received > 0) c->heard_at = now;
+        if (n_received != 0) return n_received;
+        if (!channel_check_silence(c, c->heard_at, err)) return -1;
+        if (now >= deadline) return 0;
+        if (now - began < CHANNEL_SPIN_SECONDS) {
+            sched_yield();
+        } else {
+            channel_beat(c, beat);
+            t->wait(t, POLLIN, fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
+        }
+    }
+}
+
+bool channel_read(channel *c, void *to, size_t size, infer_error *err) {
+    for (size_t done = 0; done < size;) {
+        ssize_t n = channel_receive(c, (char *)to + done, size - done, c->heard_at, INFINITY, err);
+        if (n < 0) return false;
+        done += (size_t)n;
+    }
+    return true;
+}
+
+static void channel_read_error(channel *c, frame f, infer_error *err) {
+    uint32_t code = 0;
+    char message[sizeof err->message] = "";
+    if (!channel_read(c, &code, sizeof code, err) ||
+        !channel_read(c, message, f.size - sizeof code, err))
+        return;
+    bool is_known = code > INFER_OK && code <= INFER_ERROR_KEY && code != INFER_ERROR_CANCELLED;
+    error_set(err, is_known ? (infer_status)code : INFER_ERROR_NETWORK, "%s", message);
+}
+
+arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
+    double began = thread_seconds();
+    do {
+        while (c->n_header_bytes < sizeof *f) {
+            ssize_t n = channel_receive(c, (char *)&c->header + c->n_header_bytes,
+                                        sizeof *f - c->n_header_bytes, began, began + seconds, err);
+            if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
+            c->n_header_bytes += (size_t)n;
+        }
+        *f = c->header;
+        c->n_header_bytes = 0;
+        if (!protocol_check(*f, err)) return ARRIVAL_FAILED;
+    } while (f->type == FRAME_HEARTBEAT);
+    if (f->type != FRAME_ERROR) return ARRIVAL_HERE;
+    channel_read_error(c, *f, err);
+    return ARRIVAL_FAILED;
+}
+
+bool channel_expect(channel *c, frame_type type, void *payload, size_t size, infer_error *err) {
+    frame f;
+    if (channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE) return false;
+    if (f.type != type || f.size != size) return protocol_unexpected(f, err);
+    return channel_read(c, payload, size, err);
+}
+
+#undef CHANNEL_SPIN_SECONDS
+
+// ==== src/net/door.c
+// door.c: see door.h. Before its proof, a caller costs one slot and no memory.
+
+// ==== src/net/door.h
+// door.h: a worker's listener. Its thread checks callers' keys, turns them away while the worker is
+// taken, and sends heartbeats however long a step takes. It never waits for any one caller.
+#ifndef INFER_DOOR_H
+#define INFER_DOOR_H
+
+
+#include <stdatomic.h>
+
+enum { DOOR_MAX_CALLERS = 32 };
+
+typedef enum caller_state {
+    CALLER_ABSENT,
+    CALLER_GREETING, // its hello is due
+    CALLER_PROVING,  // its proof is due
+    CALLER_WAITING,  // to see whether the one before it is still alive
+    CALLER_ADMITTED,
+    CALLER_SERVED,
+    CALLER_EVICTED, // its stream is over, but the worker has not noticed yet
+} caller_state;
+
+typedef struct caller {
+    caller_state state;
+    tcp_socket socket;
+    channel channel;
+    handshake handshake;
+    double deadline;
+    struct {
+        frame header;
+        uint8_t payload[PROTOCOL_MAX_HELLO];
+    } inbox;
+    size_t n_received;
+} caller;
+
+typedef struct door {
+    tcp_socket listener;
+    const char *key; // "": none
+    const logger *log;
+    bell bell;
+    atomic_bool is_closing;
+    pthread_t thread;
+
+    pthread_mutex_t mutex; // guards the callers
+    pthread_cond_t changed;
+    caller callers[DOOR_MAX_CALLERS];
+} door;
+
+// Call door_free after a failure too.
+INFER_PRIVATE bool door_init(door *d, const char *address, const char *key, const logger *log,
+                             infer_error *err);
+INFER_PRIVATE void door_free(door *d);
+
+// Starts the thread. After that, call door_next until it returns NULL.
+INFER_PRIVATE bool door_start(door *d, infer_error *err);
+
+// Waits for a caller who has proved the key. Its channel is the worker's until door_dismiss.
+INFER_PRIVATE caller *door_next(door *d);
+INFER_PRIVATE void door_dismiss(door *d, caller *c);
+
+// The thread's work for one caller. Returns the seconds until more is due.
+INFER_PRIVATE double door_attend(door *d, caller *c);
+
+// Safe in a signal handler.
+INFER_PRIVATE void door_close(door *d);
+
+#endif
+
+#define DOOR_HANDSHAKE_SECONDS 10.0
+
+// A head that has just died is found out by its second heartbeat, so a newcomer waits a little.
+#define DOOR_WAITING_SECONDS 0.5
+#define DOOR_PROBE_SECONDS 0.02
+
+bool door_init(door *d, const char *address, const char *key, const logger *log, infer_error *err) {
+    *d = (door){.key = key,
+                .log = log,
+                .mutex = PTHREAD_MUTEX_INITIALIZER,
+                .changed = PTHREAD_COND_INITIALIZER};
+    bool ok = tcp_bind(&d->listener, address, err) &&
+              (*key || d->listener.is_loopback ||
+               FAIL(err, INFER_ERROR_KEY, "any address but loopback needs a key")) &&
+              tcp_listen(&d->listener, err);
+    if (!ok) error_prefix(err, address);
+    return ok && bell_open(&d->bell, err);
+}
+
+void door_free(door *d) {
+    tcp_close(&d->listener);
+    bell_close(&d->bell);
+    pthread_mutex_destroy(&d->mutex);
+    pthread_cond_destroy(&d->changed);
+}
+
+static void door_drop(caller *c) {
+    channel_close(&c->channel);
+    tcp_close(&c->socket);
+    c->state = CALLER_ABSENT;
+}
+
+static void door_refuse(const door *d, caller *c, const infer_error *cause) {
+    log_line(d->log, INFER_LOG_WARNING, "refused %s: %s", c->socket.name, cause->message);
+    if (c->state >= CALLER_PROVING) channel_send_error(&c->channel, cause);
+    door_drop(c);
+}
+
+static void door_evict(caller *c) {
+    if (c->state < CALLER_SERVED) {
+        door_drop(c);
+        return;
+    }
+    c->socket.transport.cut(&c->socket.transport);
+    c->state = CALLER_EVICTED;
+}
+
+// With no slot free, the one that has been proving nothing for longest is given up.
+static bool door_accept(door *d) {
+    tcp_socket arrived;
+    if (!tcp_accept(&d->listener, &arrived)) return false;
+    caller *slot = NULL;
+    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++) {
+        if (c->state == CALLER_ABSENT) c->deadline = -INFINITY;
+        if (c->state < CALLER_WAITING && (!slot || c->deadline < slot->deadline)) slot = c;
+    }
+    if (!slot) {
+        tcp_close(&arrived);
+        return true;
+    }
+    if (slot->state != CALLER_ABSENT) door_drop(slot);
+    *slot =
+        (caller){CALLER_GREETING, arrived, .deadline = thread_seconds() + DOOR_HANDSHAKE_SECONDS};
+    channel_open(&slot->channel, &slot->socket.transport, DOOR_HANDSHAKE_SECONDS);
+    return true;
+}
+
+// Takes what has come of a frame of this type, and nothing past it.
+static arrival door_receive(caller *c, frame_type type, infer_error *err) {
+    transport *t = &c->socket.transport;
+    for (const frame *f = &c->inbox.header;;) {
+        bool has_header = c->n_received >= sizeof *f;
+        if (has_header &&
+            !(protocol_check(*f, err) && (f->type == type || protocol_unexpected(*f, err))))
+            return ARRIVAL_FAILED;
+        size_t n_missing = sizeof *f + (has_header ? f->size : 0) - c->n_received;
+        if (n_missing == 0) break;
+        ssize_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
+        if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
+        c->n_received += (size_t)n;
+    }
+    c->n_received = 0;
+    return ARRIVAL_HERE;
+}
+
+// The answer goes out whatever the caller's version, so that it can name ours.
+static bool door_greet(const door *d, caller *c, infer_error *err) {
+    handshake *h = &c->handshake;
+    if (!protocol_make_hello(&h->worker, d->key, err) ||
+        !channel_send(&c->channel, FRAME_HELLO, &h->worker, sizeof h->worker, err) ||
+        !protocol_read_hello(&h->head, c->inbox.payload, c->inbox.header.size, err))
+        return false;
+    c->state = CALLER_PROVING;
+    return true;
+}
+
+static bool door_check_proof(const door *d, caller *c, infer_error *err) {
+    uint8_t proof[SHA256_BYTES];
+    if (!protocol_verify(c->inbox.payload, &c->handshake, d->key, false, err)) return false;
+    protocol_prove(proof, &c->handshake, d->key, true);
+    if (!channel_send(&c->channel, FRAME_PROOF, proof, sizeof proof, err)) return false;
+    uint64_t timeout = max_u64(c->handshake.head.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
+    c->channel.timeout = (double)min_u64(timeout, PROTOCOL_MAX_TIMEOUT_MS) / 1000;
+    c->deadline = thread_seconds() + fmin(DOOR_WAITING_SECONDS, c->channel.timeout / 2);
+    c->state = CALLER_WAITING;
+    return true;
+}
+
+static bool door_shake_hands(const door *d, caller *c, infer_error *err) {
+    bool is_new = c->state == CALLER_GREETING;
+    arrival a = door_receive(c, is_new ? FRAME_HELLO : FRAME_PROOF, err);
+    if (a == ARRIVAL_HERE) return is_new ? door_greet(d, c, err) : door_check_proof(d, c, err);
+    return a == ARRIVAL_PENDING &&
+           (thread_seconds() < c->deadline ||
+            FAIL(err, INFER_ERROR_NETWORK, "it did not finish the handshake in %g s",
+                 DOOR_HANDSHAKE_SECONDS));
+}
+
+// A head that calls again has given up its last connection, which may never have seen an end.
+static bool door_admit(door *d, caller *c, infer_error *err) {
+    for (caller *other = d->callers; other < d->callers + DOOR_MAX_CALLERS; other++) {
+        if (other->state != CALLER_ADMITTED && other->state != CALLER_SERVED) continue;
+        if (other->handshake.head.caller != c->handshake.head.caller &&
+            channel_beat(&other->channel, DOOR_PROBE_SECONDS / 2))
+            return thread_seconds() < c->deadline ||
+                   FAIL(err, INFER_ERROR_NETWORK, "it is busy with %s", other->socket.name);
+        door_evict(other);
+    }
+    c->state = CALLER_ADMITTED;
+    pthread_cond_signal(&d->changed);
+    return true;
+}
+
+double door_attend(door *d, caller *c) {
+    infer_error cause;
+    if (c->state == CALLER_ABSENT || c->state == CALLER_EVICTED) return INFINITY;
+    if ((c->state < CALLER_WAITING && !door_shake_hands(d, c, &cause)) ||
+        (c->state == CALLER_WAITING && !door_admit(d, c, &cause))) {
+        door_refuse(d, c, &cause);
+        return INFINITY;
+    }
+    if (c->state < CALLER_WAITING) return c->deadline - thread_seconds();
+    double beat = c->channel.timeout / CHANNEL_BEATS;
+    if (!channel_beat(&c->channel, beat / 2)) door_evict(c);
+    return c->state == CALLER_WAITING ? DOOR_PROBE_SECONDS : beat;
+}
+
+static void *door_main(void *argument) {
+    door *d = argument;
+    struct pollfd watched[2 + DOOR_MAX_CALLERS] = {{d->bell.ends[0], POLLIN, 0},
+                                                   {d->listener.descriptor, POLLIN, 0}};
+    while (!d->is_closing) {
+        nfds_t n_watched = 2;
+        double sleep_seconds = INFINITY;
+        pthread_mutex_lock(&d->mutex);
+        bool is_stuck = watched[1].revents && !door_accept(d); // as when descriptors run out
+        for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++) {
+            sleep_seconds = fmin(sleep_seconds, door_attend(d, c));
+            if (c->state == CALLER_GREETING || c->state == CALLER_PROVING)
+                watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
+        }
+        pthread_mutex_unlock(&d->mutex);
+        if (is_stuck) poll(watched, 1, thread_milliseconds(DOOR_PROBE_SECONDS));
+        poll(watched, n_watched, thread_milliseconds(sleep_seconds));
+    }
+    pthread_mutex_lock(&d->mutex);
+    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
+        if (c->state != CALLER_ABSENT) door_evict(c);
+    pthread_cond_signal(&d->changed);
+    pthread_mutex_unlock(&d->mutex);
+    return NULL;
+}
+
+bool door_start(door *d, infer_error *err) { return thread_start(&d->thread, door_main, d, err); }
+
+caller *door_next(door *d) {
+    caller *next = NULL;
+    pthread_mutex_lock(&d->mutex);
+    while (!next && !d->is_closing) {
+        for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
+            if (c->state == CALLER_ADMITTED) next = c;
+        if (!next) pthread_cond_wait(&d->changed, &d->mutex);
+    }
+    if (next) next->state = CALLER_SERVED;
+    pthread_mutex_unlock(&d->mutex);
+    if (!next) pthread_join(d->thread, NULL);
+    return next;
+}
+
+void door_dismiss(door *d, caller *c) {
+    pthread_mutex_lock(&d->mutex);
+    door_drop(c);
+    pthread_mutex_unlock(&d->mutex);
+}
+
+void door_close(door *d) {
+    d->is_closing = true;
+    bell_ring(&d->bell);
+}
+
+#undef DOOR_HANDSHAKE_SECONDS
+#undef DOOR_WAITING_SECONDS
+#undef DOOR_PROBE_SECONDS
+
+// ==== src/net/protocol.c
+// protocol.c: which frames are well formed, and the proof of the key.
+
+
+#define PROTOCOL_EXACTLY(type) sizeof(type), sizeof(type)
+
+// The receiver of a step or of rows knows their size exactly, and checks it before reading them.
+static const struct {
+    char name[12];
+    uint32_t min, max;
+} protocol_frames[N_FRAME_TYPES] = {
+    {"HEARTBEAT", 0, 0},
+    {"HELLO", 2 * sizeof(uint32_t), PROTOCOL_MAX_HELLO},
+    {"PROOF", SHA256_BYTES, SHA256_BYTES},
+    {"ERROR", sizeof(uint32_t), sizeof(infer_error) - 1},
+    {"DONE", 0, 0},
+    {"PING", 0, PROTOCOL_CHUNK},
+    {"MODEL", sizeof(wire_model), sizeof(wire_model) + OUTLINE_MAX_BYTES},
+    {"OFFER", PROTOCOL_EXACTLY(wire_offer)},
+    {"LOAD", PROTOCOL_EXACTLY(wire_load)},
+    {"WANT", PROTOCOL_EXACTLY(uint32_t)},
+    {"WEIGHTS", 1, PROTOCOL_CHUNK},
+    {"PROGRESS", PROTOCOL_EXACTLY(wire_progress)},
+    {"OPEN", PROTOCOL_EXACTLY(wire_open)},
+    {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
+    {"STEP", sizeof(uint32_t) + sizeof(step_span), UINT32_MAX},
+    {"ROWS", 0, UINT32_MAX},
+};
+
+#undef PROTOCOL_EXACTLY
+
+bool protocol_check(frame f, infer_error *err) {
+    if (f.type >= N_FRAME_TYPES)
+        return FAIL(err, INFER_ERROR_NETWORK, "it does not speak infer's protocol");
+    return (f.size >= protocol_frames[f.type].min && f.size <= protocol_frames[f.type].max) ||
+           protocol_unexpected(f, err);
+}
+
+bool protocol_unexpected(frame f, infer_error *err) {
+    return FAIL(err, INFER_ERROR_NETWORK,
+                "it broke the protocol with a %s frame of %" PRIu32 " bytes",
+                protocol_frames[f.type].name, f.size);
+}
+
+bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err) {
+    *hello = (wire_hello){PROTOCOL_MAGIC, PROTOCOL_VERSION, .has_key = *key != 0};
+    return machine_random(hello->nonce, sizeof hello->nonce, err);
+}
+
+bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size, infer_error *err) {
+    *hello = (wire_hello){0};
+    memcpy(hello, payload, min_u64(size, sizeof *hello));
+    if (hello->magic != PROTOCOL_MAGIC)
+        return FAIL(err, INFER_ERROR_NETWORK, "it does not speak infer's protocol");
+    if (hello->version != PROTOCOL_VERSION)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "it speaks protocol version %" PRIu32 ", and this machine version %d; "
+                    "run the same release on both",
+                    hello->version, PROTOCOL_VERSION);
+    return size == sizeof *hello || protocol_unexpected((frame){(uint32_t)size, FRAME_HELLO}, err);
+}
+
+// The side is signed too, so that a proof cannot be sent back as the answer.
+void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
+                    bool by_worker) {
+    char message[1 + sizeof *h] = {by_worker ? 'W' : 'H'};
+    memcpy(message + 1, h, sizeof *h);
+    hash_hmac(proof, text_of(key), (text){message, sizeof message});
+}
+
+bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
+                     bool by_worker, infer_error *err) {
+    uint8_t expected[SHA256_BYTES];
+    volatile uint8_t difference = 0; // no early exit, whose time would tell how much was right
+    protocol_prove(expected, h, key, by_worker);
+    for (int i = 0; i < SHA256_BYTES; i++) difference |= proof[i] ^ expected[i];
+    return difference == 0 || FAIL(err, INFER_ERROR_KEY, "the two machines have different keys");
+}
+
+// ==== src/net/remote.c
+// remote.c: sessions and steps on a worker. Steps are sent without waiting for earlier ones, and
+// whichever thread holds the lock takes the answers as they come.
+
+// ==== src/net/remote.h
+// remote.h: a worker, as a device of the first machine.
+// Any failure ends the connection, and stands until revive makes a new one. Messages name the
+// worker.
+#ifndef INFER_REMOTE_H
+#define INFER_REMOTE_H
+
+
+// What all of a model's workers share. It must outlive them.
+typedef struct remote_config {
+    const plan *plan;
+    outline outline;
+    uint64_t stamp;
+    const char *key; // "": none
+    double timeout;
+    int n_workers;
+    uint8_t *scratch; // PROTOCOL_CHUNK bytes
+    const logger *log;
+} remote_config;
+
+typedef struct remote {
+    device device;
+    const remote_config *config;
+    const char *address;
+    uint64_t caller;
+    wire_offer offer;
+    wire_load load;
+    double round_trip, link_rate;
+
+    // This thread sends heartbeats and takes answers while the engine is elsewhere.
+    pthread_t keeper;
+    bell bell;
+
+    pthread_mutex_t lock; // guards what follows
+    tcp_socket socket;
+    channel channel; // open while `fault` is INFER_OK
+    infer_error fault;
+    bool is_loading, is_answer_due;
+    wire_progress progress;
+    int64_t wanted; // a tensor to send; -1: none
+
+    struct remote_step {
+        float *rows;
+        size_t size;
+    } steps[DEVICE_MAX_STEPS]; // a ring
+    uint64_t n_submitted, n_answered, n_collected;
+} remote;
+
+// ---- remote.c
+
+// Not yet connected. The memory is the arena's; end it with its device's `free`.
+INFER_PRIVATE remote *remote_new(const remote_config *config, const char *address, arena *a,
+                                 infer_error *err);
+
+// False if it has failed, perhaps while nobody was asking.
+INFER_PRIVATE bool remote_check(remote *r, infer_error *err);
+INFER_PRIVATE void remote_hang_up(remote *r);
+
+// Takes the lock, and says whether the connection is up.
+INFER_PRIVATE bool remote_lock(remote *r);
+
+// Unless `ok`, it first ends the connection and reports `fault`. Returns `ok`.
+INFER_PRIVATE bool remote_unlock(remote *r, bool ok, infer_error *err);
+
+// For the holder of the lock: these take one frame if it comes in time, take all that are here,
+// and send a frame and wait for DONE.
+INFER_PRIVATE bool remote_take(remote *r, double seconds);
+INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
+INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
+
+// ---- remote_start.c
+
+// Proves the key, measures the link, describes the model and gets the offer.
+INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
+
+// The same over any transport, for the holder of the lock; and its first step, a fresh channel.
+INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
+INFER_PRIVATE void remote_attach(remote *r, transport *t);
+
+// Between these two, the worker loads r->load as far as it can without being sent weights.
+INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
+INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
+
+#endif
+
+#include <stddef.h>
+
+static bool remote_take_frame(remote *r, frame f, infer_error *err) {
+    channel *c = &r->channel;
+    const struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
+    if (f.type == FRAME_ROWS && r->n_answered < r->n_submitted && f.size == oldest->size) {
+        r->n_answered++;
+        return channel_read(c, oldest->rows, f.size, err);
+    }
+    if (f.type == FRAME_DONE && r->is_answer_due) {
+        r->is_answer_due = r->is_loading = false;
+        return true;
+    }
+    if (f.type == FRAME_PROGRESS && r->is_loading)
+        return channel_read(c, &r->progress, f.size, err);
+    uint32_t index = 0;
+    if (f.type != FRAME_WANT || !r->is_loading || r->wanted >= 0)
+        return protocol_unexpected(f, err);
+    if (!channel_read(c, &index, sizeof index, err)) return false;
+    r->wanted = index;
+    return index < (uint32_t)r->config->plan->net->gguf->n_tensors || protocol_unexpected(f, err);
+}
+
+bool remote_take(remote *r, double seconds) {
+    frame f;
+    arrival a = channel_await(&r->channel, &f, seconds, &r->fault);
+    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_take_frame(r, f, &r->fault));
+}
+
+bool remote_drain(channel *c, infer_error *err) {
+    remote *r = (remote *)((char *)c - offsetof(remote, channel));
+    frame f;
+    arrival a = ARRIVAL_HERE;
+    while (a == ARRIVAL_HERE && (a = channel_await(c, &f, 0, err)) == ARRIVAL_HERE)
+        if (!remote_take_frame(r, f, err)) a = ARRIVAL_FAILED;
+    return a != ARRIVAL_FAILED;
+}
+
+bool remote_lock(remote *r) {
+    pthread_mutex_lock(&r->lock);
+    return r->fault.code == INFER_OK;
+}
+
+bool remote_unlock(remote *r, bool ok, infer_error *err) {
+    if (!ok) {
+        if (r->channel.transport) {
+            r->device.has_hung_up = thread_seconds() - r->channel.heard_at < r->channel.timeout;
+            channel_close(&r->channel);
+        }
+        r->channel.transport = NULL;
+        tcp_close(&r->socket);
+        error_set(err, r->fault.code, "worker %s: %s", r->address, r->fault.message);
+    }
+    pthread_mutex_unlock(&r->lock);
+    return ok;
+}
+
+bool remote_check(remote *r, infer_error *err) {
+    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
+    if (ok) channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS / 2);
+    return remote_unlock(r, ok, err);
+}
+
+void remote_hang_up(remote *r) {
+    remote_lock(r);
+    remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
+}
+
+static void *remote_keep(void *argument) {
+    remote *r = argument;
+    while (!bell_await(&r->bell, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
+    return NULL;
+}
+
+bool remote_ask(remote *r, frame_type type, const void *payload, size_t size) {
+    r->is_answer_due = true;
+    bool ok = channel_send(&r->channel, type, payload, size, &r->fault);
+    while (ok && r->is_answer_due) ok = remote_take(r, INFINITY);
+    return ok;
+}
+
+static bool remote_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    remote *r = (remote *)d;
+    wire_open open = {session, n_ctx};
+    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_OPEN, &open, sizeof open), err);
+}
+
+static void remote_close_session(device *d, int session) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) &&
+              channel_send(&r->channel, FRAME_CLOSE, &session, sizeof session, &r->fault);
+    remote_unlock(r, ok, NULL);
+}
+
+// The answer replaces the step's rows. It cannot come before they have all been sent.
+static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    remote *r = (remote *)d;
+    const plan *p = r->config->plan;
+    uint32_t n_spans = (uint32_t)s->n_spans;
+    const struct iovec pieces[] = {{&n_spans, sizeof n_spans},
+                                   {(void *)s->spans, n_spans * sizeof *s->spans},
+                                   {s->residual, step_residual_bytes(s, p, blocks.first)}};
+    bool ok = remote_lock(r) &&
+              channel_send_pieces(&r->channel, FRAME_STEP, pieces, COUNT_OF(pieces), &r->fault);
+    if (ok)
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
+            (struct remote_step){s->residual, step_residual_bytes(s, p, blocks.end)};
+    return remote_unlock(r, ok, err);
+}
+
+static arrival remote_collect(device *d, bool wait, infer_error *err) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) && (wait || remote_drain(&r->channel, &r->fault));
+    while (ok && wait && r->n_collected == r->n_answered) ok = remote_take(r, INFINITY);
+    bool is_here = r->n_collected < r->n_answered;
+    r->n_collected += is_here;
+    return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
+}
+
+static bool remote_revive(device *d, const monitor *m, infer_error *err) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
+    while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
+    r->n_collected = r->n_answered;
+    if (remote_unlock(r, ok, NULL)) return true;
+    if (!remote_connect(r, err) || !remote_begin_load(r, err) || !remote_finish_load(r, m, err))
+        return false;
+    log_line(r->config->log, INFER_LOG_WARNING,
+             "worker %s is back; each session's history will be evaluated again", r->address);
+    return true;
+}
+
+static void remote_free(device *d) {
+    remote *r = (remote *)d;
+    bell_ring(&r->bell);
+    pthread_join(r->keeper, NULL);
+    remote_hang_up(r);
+    bell_close(&r->bell);
+    pthread_mutex_destroy(&r->lock);
+}
+
+remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
+    remote *r = arena_alloc(a, 1, sizeof *r, err);
+    if (!r) return NULL;
+    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit,
+                             remote_collect, remote_revive, .free = remote_free},
+                  .config = config,
+                  .address = address,
+                  .lock = PTHREAD_MUTEX_INITIALIZER};
+    remote_hang_up(r);
+    if (machine_random(&r->caller, sizeof r->caller, err) && bell_open(&r->bell, err) &&
+        thread_start(&r->keeper, remote_keep, r, err))
+        return r;
+    bell_close(&r->bell);
+    return NULL;
+}
+
+// ==== src/net/remote_start.c
+// remote_start.c: takes a worker from an address to a device with its weights loaded.
+
+enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10 };
+
+// The hooks are polled this often while a worker loads.
+#define REMOTE_REPORT_SECONDS 0.1
+
+static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error *err) {
+    if (h->worker.has_key && !h->head.has_key)
+        return FAIL(err, INFER_ERROR_KEY, "it needs a key, and none is set here");
+    if (h->worker.has_key || (!h->head.has_key && is_loopback)) return true;
+    return FAIL(err, INFER_ERROR_KEY, "it has no key, %s",
+                h->head.has_key ? "but one is set here" : "which only loopback allows");
+}
+
+static bool remote_shake_hands(remote *r, bool is_loopback, infer_error *err) {
+    channel *c = &r->channel;
+    const char *key = r->config->key;
+    handshake h;
+    uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
+    frame f;
+    if (!protocol_make_hello(&h.head, key, err)) return false;
+    h.head.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
+    h.head.caller = r->caller;
+    if (!channel_send(c, FRAME_HELLO, &h.head, sizeof h.head, err) ||
+        channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE)
+        return false;
+    if (f.type != FRAME_HELLO) return protocol_unexpected(f, err);
+    if (!channel_read(c, payload, f.size, err) ||
+        !protocol_read_hello(&h.worker, payload, f.size, err) ||
+        !remote_check_keys(&h, is_loopback, err))
+        return false;
+    protocol_prove(proof, &h, key, false);
+    return channel_send(c, FRAME_PROOF, proof, sizeof proof, err) &&
+           channel_expect(c, FRAME_PROOF, proof, sizeof proof, err) &&
+           protocol_verify(proof, &h, key, true, err);
+}
+
+// The quickest of a few, or 0 on failure.
+static double remote_ping(remote *r, size_t size) {
+    double best = INFINITY;
+    memset(r->config->scratch, 0, size);
+    for (int i = 0; i < REMOTE_PINGS; i++) {
+        double began = thread_seconds();
+        if (!remote_ask(r, FRAME_PING, r->config->scratch, size)) return 0;
+        best = fmin(best, fmax(thread_seconds() - began, 1e-9));
+    }
+    return best;
+}
+
+static bool remote_measure(remote *r) {
+    size_t size = REMOTE_PING_BYTES / (size_t)r->config->n_workers;
+    r->round_trip = remote_ping(r, 0);
+    double loaded = r->round_trip > 0 ? remote_ping(r, size) : 0;
+    r->link_rate = (double)size / fmax(loaded - r->round_trip, 1e-6);
+    return loaded > 0;
+}
+
+static bool remote_get_offer(remote *r, infer_error *err) {
+    const outline *o = &r->config->outline;
+    wire_model model = {o->fingerprint, r->config->stamp};
+    const struct iovec pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
+    if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
+        !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
+        return false;
+    return (r->offer.speed > 0 && r->offer.n_threads > 0 &&
+            r->offer.n_threads <= POOL_MAX_THREADS) ||
+           protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
+}
+
+void remote_attach(remote *r, transport *t) {
+    channel_open(&r->channel, t, r->config->timeout);
+    r->channel.drain = remote_drain;
+    r->fault.code = INFER_OK;
+    r->n_submitted = r->n_answered = r->n_collected = 0;
+    r->is_loading = r->is_answer_due = false;
+    r->device.n_starts++;
+    r->device.has_hung_up = false;
+}
+
+bool remote_introduce(remote *r, transport *t, bool is_loopback) {
+    remote_attach(r, t);
+    return remote_shake_hands(r, is_loopback, &r->fault) && remote_measure(r) &&
+           remote_get_offer(r, &r->fault);
+}
+
+bool remote_connect(remote *r, infer_error *err) {
+    remote_lock(r);
+    bool ok = tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
+              remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
+    return remote_unlock(r, ok, err);
+}
+
+bool remote_begin_load(remote *r, infer_error *err) {
+    bool ok = remote_lock(r);
+    r->is_loading = r->is_answer_due = true;
+    r->progress = (wire_progress){0, 0};
+    r->wanted = -1;
+    ok = ok && channel_send(&r->channel, FRAME_LOAD, &r->load, sizeof r->load, &r->fault);
+    return remote_unlock(r, ok, err);
+}
+
+// Sends the chunk at `*at` of the wanted tensor. A file that has changed must not reach the cache.
+static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
+    const gguf_tensor *t = &r->config->plan->net->gguf->tensors[r->wanted];
+    size_t size = (size_t)min_u64(t->size - *at, PROTOCOL_CHUNK);
+    if (!file_read(t->file, r->config->scratch, t->offset + *at, size, err) ||
+        (file_has_changed(t->file) &&
+         !FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded"))) {
+        error_prefix(err, t->file->name);
+        return false;
+    }
+    *at = (*at + size) % t->size;
+    if (*at == 0) r->wanted = -1;
+    return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
+}
+
+bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
+    for (uint64_t at = 0, done = 0;;) {
+        bool ok = remote_lock(r);
+        if (ok && r->is_loading)
+            ok = r->wanted >= 0 ? remote_send_chunk(r, &at, &r->fault)
+                                : remote_take(r, REMOTE_REPORT_SECONDS);
+        bool is_loading = r->is_loading;
+        uint64_t total = max_u64(r->progress.total, 1);
+        done = is_loading ? min_u64(max_u64(done, r->progress.done + at), total - 1) : total;
+        if (!remote_unlock(r, ok, err)) return false;
+        if (!monitor_report(m, done, total, err)) break;
+        if (!is_loading) return true;
+    }
+    remote_hang_up(r);
+    return false;
+}
+
+#undef REMOTE_REPORT_SECONDS
+
+// ==== src/net/supply.c
+// supply.c: see supply.h.
+
+// ==== src/net/supply.h
+// supply.h: the weights of a worker that has no copy of the model. As the loader comes to each
+// tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
+#ifndef INFER_SUPPLY_H
+#define INFER_SUPPLY_H
+
+
+// Fill in the first group, and zero the rest.
+typedef struct supply {
+    channel *channel;
+    cache cache; // its folder may be NULL
+    uint64_t cache_limit;
+    const logger *log;
+    uint8_t *scratch; // PROTOCOL_CHUNK bytes
+    arena memory;     // of a tensor that is not in the cache
+
+    const gguf *gguf;
+    const gguf_tensor *current;
+    file file;
+    uint64_t room;                   // in the cache
+    uint64_t n_received, n_not_kept; // bytes
+} supply;
+
+// Makes it the source of all the tensors of `g`.
+INFER_PRIVATE void supply_attach(supply *s, gguf *g);
+
+// Clears space in the cache for the weights of these blocks.
+INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks,
+                                 infer_error *err);
+INFER_PRIVATE void supply_release(supply *s);
+
+// The split that this model had here before, which the next start can keep to send nothing.
+INFER_PRIVATE wire_load supply_recall(const supply *s);
+INFER_PRIVATE void supply_remember(supply *s, const wire_load *load);
+
+#endif
+
+enum { SUPPLY_SPLIT_ENTRY = 99999 }; // past any tensor's number
+
+_Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
+
+void supply_release(supply *s) {
+    file_close(&s->file);
+    arena_free(&s->memory);
+    s->current = NULL;
+}
+
+// Into `memory`, or else through `writer`.
+static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cache_writer *writer,
+                           infer_error *err) {
+    uint32_t index = (uint32_t)(t - s->gguf->tensors);
+    if (!channel_send(s->channel, FRAME_WANT, &index, sizeof index, err)) return false;
+    for (uint64_t at = 0; at < t->size; at += PROTOCOL_CHUNK) {
+        size_t size = (size_t)min_u64(t->size - at, PROTOCOL_CHUNK);
+        if (!channel_expect(s->channel, FRAME_WEIGHTS, memory ? memory + at : s->scratch, size,
+                            err))
+            return false;
+        if (!memory) cache_append(writer, s->scratch, size);
+    }
+    s->n_received += t->size;
+    return true;
+}
+
+static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
+    int index = (int)(t - s->gguf->tensors);
+    if (s->cache.folder && cache_open(&s->cache, index, t->size, s->scratch, &s->file)) return true;
+    if (cache_entry_bytes(t->size) <= s->room) {
+        cache_writer writer;
+        infer_error cause;
+        cache_begin(&s->cache, index, &writer);
+        bool received = supply_receive(s, t, NULL, &writer, err);
+        s->room -= cache_entry_bytes(t->size);
+        if (cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
+        if (!received) return false;
+        log_line(s->log, INFER_LOG_WARNING, "%s", cause.message);
+        s->room = 0;
+    }
+    uint8_t *memory = arena_reserve(&s->memory, (size_t)t->size, 1, err);
+    s->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
+    s->n_not_kept += t->size;
+    return memory && supply_receive(s, t, memory, NULL, err);
+}
+
+static bool supply_fetch(void *user, const gguf_tensor *t, infer_error *err) {
+    supply *s = user;
+    if (t == s->current) return true;
+    supply_release(s);
+    if (supply_find(s, t, err)) s->current = t;
+    return s->current != NULL;
+}
+
+void supply_attach(supply *s, gguf *g) {
+    s->gguf = g;
+    g->fetch = supply_fetch;
+    g->user = s;
+    for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        t->file = &s->file;
+        t->offset = 0;
+    }
+}
+
+bool supply_expect(supply *s, const network *net, const bool *blocks, infer_error *err) {
+    s->n_not_kept = 0;
+    if (!s->cache.folder) return true;
+    arena a = {.allocator = s->memory.allocator};
+    uint64_t *sizes = arena_alloc(&a, SUPPLY_SPLIT_ENTRY + 1, sizeof *sizes, err);
+    if (!sizes) return false;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
+        if (s->gguf && network_uses(net, blocks, w))
+            sizes[w->tensor - s->gguf->tensors] = w->tensor->size;
+    sizes[SUPPLY_SPLIT_ENTRY] = sizeof(wire_load);
+    bool ok = cache_make_room(&s->cache, sizes, SUPPLY_SPLIT_ENTRY + 1, s->cache_limit, a.allocator,
+                              &s->room, err);
+    arena_free(&a);
+    return ok;
+}
+
+wire_load supply_recall(const supply *s) {
+    wire_load load = {0};
+    file f;
+    if (s->cache.folder && cache_open(&s->cache, SUPPLY_SPLIT_ENTRY, sizeof load, s->scratch, &f)) {
+        memcpy(&load, s->scratch, sizeof load);
+        file_close(&f);
+    }
+    return load;
+}
+
+void supply_remember(supply *s, const wire_load *load) {
+    if (!s->cache.folder || !load->n_machines || s->room < cache_entry_bytes(sizeof *load)) return;
+    cache_writer writer;
+    file f;
+    s->room -= cache_entry_bytes(sizeof *load);
+    cache_begin(&s->cache, SUPPLY_SPLIT_ENTRY, &writer);
+    cache_append(&writer, load, sizeof *load);
+    if (cache_finish(&writer, &f, NULL)) file_close(&f);
+}
+
+// ==== src/net/tcp.c
+// tcp.c: the transport over sockets, none of which ever blocks or raises SIGPIPE.
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { TCP_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC, TCP_BACKLOG = 64 };
+
+static bool tcp_fail(const char *action, int number, infer_error *err) {
+    error_set_system(err, action, number);
+    if (err) err->code = INFER_ERROR_NETWORK;
+    return false;
+}
+
+static ssize_t tcp_outcome(ssize_t n_moved, const char *action, infer_error *err) {
+    if (n_moved >= 0) return n_moved;
+    if (errno == EAGAIN || errno == EINTR) return 0;
+    tcp_fail(action, errno, err);
+    return -1;
+}
+
+static ssize_t tcp_send(transport *t, const struct iovec *pieces, int n_pieces, infer_error *err) {
+    struct msghdr message = {.msg_iov = (struct iovec *)pieces, .msg_iovlen = (size_t)n_pieces};
+    return tcp_outcome(sendmsg(((tcp_socket *)t)->descriptor, &message, MSG_NOSIGNAL), "send", err);
+}
+
+static ssize_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
+    ssize_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
+    if (n_moved != 0) return tcp_outcome(n_moved, "receive", err);
+    error_set(err, INFER_ERROR_NETWORK, "it closed the connection");
+    return -1;
+}
+
+static int tcp_wait(transport *t, int events, double seconds) {
+    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)events, 0};
+    if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
+    return watched.revents & ~events ? events : watched.revents; // a try will report the error
+}
+
+static void tcp_cut(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
+
+static void tcp_set(const tcp_socket *s, int level, int option, int value) {
+    setsockopt(s->descriptor, level, option, &value, sizeof value);
+}
+
+static bool tcp_adopt(tcp_socket *s, int descriptor) {
+    *s = (tcp_socket){
+        {tcp_send, tcp_receive, tcp_wait, tcp_cut}, descriptor, .is_open = descriptor >= 0};
+    if (s->is_open) tcp_set(s, IPPROTO_TCP, TCP_NODELAY, 1);
+    return s->is_open;
+}
+
+static void tcp_set_name(tcp_socket *s, const struct sockaddr *address, socklen_t size) {
+    static const char mapped[] = "::ffff:"; // how an IPv6 listener sees IPv4
+    char numbers[128] = "?", port[8] = "?", *host = numbers;
+    getnameinfo(address, size, numbers, sizeof numbers, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    if (strncmp(host, mapped, strlen(mapped)) == 0 && strchr(host, '.')) host += strlen(mapped);
+    s->is_loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
+    snprintf(s->name, sizeof s->name, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
+}
+
+void tcp_close(tcp_socket *s) {
+    if (s->is_open) close(s->descriptor);
+    s->is_open = false;
+}
+
+static struct addrinfo *tcp_resolve(const char *address, infer_error *err) {
+    char host[TCP_NAME_BYTES], port[8];
+    bool bracketed = address[0] == '[', bare = strchr(address, ':') != strrchr(address, ':');
+    const char *start = address + bracketed;
+    size_t size = strcspn(start, bracketed ? "]" : bare ? "" : ":");
+    const char *rest = start + size + (bracketed && start[size]);
+    size_t n_digits = *rest == ':' ? strspn(rest + 1, "0123456789") : 0;
+    long number = n_digits ? strtol(rest + 1, NULL, 10) : TCP_DEFAULT_PORT;
+    if (size == 0 || size >= sizeof host || (bracketed && !start[size]) ||
+        rest[n_digits ? n_digits + 1 : 0] || number > UINT16_MAX) {
+        error_set(err, INFER_ERROR_ARGUMENT,
+                  "it is not HOST, HOST:PORT or [IPV6]:PORT with a port up to 65535");
+        return NULL;
+    }
+    snprintf(host, sizeof host, "%.*s", (int)size, start);
+    snprintf(port, sizeof port, "%u", (uint16_t)number);
+    struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found = NULL;
+    int status = getaddrinfo(host, port, &hints, &found);
+    if (status == 0) return found;
+    error_set(err, INFER_ERROR_NETWORK, "cannot find that host: %s", gai_strerror(status));
+    return NULL;
+}
+
+// Returns an errno value.
+static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
+    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
+    tcp_set_name(s, to->ai_addr, to->ai_addrlen);
+    if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
+        return errno;
+    while (!tcp_wait(&s->transport, POLLOUT, deadline - thread_seconds()))
+        if (thread_seconds() >= deadline) return ETIMEDOUT;
+    int number = 0;
+    socklen_t size = sizeof number;
+    return getsockopt(s->descriptor, SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
+}
+
+// A name may have several addresses. Each but the last gets half of the time that is left.
+bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
+    double deadline = thread_seconds() + seconds;
+    struct addrinfo *found = tcp_resolve(address, err);
+    if (!found) return false;
+    int number = ENOENT;
+    for (const struct addrinfo *to = found; to && number != 0; to = to->ai_next) {
+        number = tcp_dial(s, to, to->ai_next ? (thread_seconds() + deadline) / 2 : deadline);
+        if (number != 0) tcp_close(s);
+    }
+    freeaddrinfo(found);
+    return number == 0 || tcp_fail("connect", number, err);
+}
+
+static int tcp_bind_to(tcp_socket *s, const struct addrinfo *to) {
+    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
+    tcp_set(s, SOL_SOCKET, SO_REUSEADDR, 1); // so that a worker can restart at once
+    if (to->ai_family == AF_INET6) tcp_set(s, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    struct sockaddr_storage own;
+    socklen_t size = sizeof own;
+    if (bind(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 ||
+        getsockname(s->descriptor, (struct sockaddr *)&own, &size) != 0)
+        return errno;
+    tcp_set_name(s, (struct sockaddr *)&own, size);
+    return 0;
+}
+
+bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
+    struct addrinfo *found = tcp_resolve(address, err);
+    if (!found) return false;
+    int number = ENOENT;
+    for (const struct addrinfo *to = found; to && number != 0 && number != EADDRINUSE;
+         to = to->ai_next) {
+        number = tcp_bind_to(s, to);
+        if (number != 0) tcp_close(s);
+    }
+    freeaddrinfo(found);
+    return number == 0 || tcp_fail("listen", number, err);
+}
+
+bool tcp_listen(const tcp_socket *s, infer_error *err) {
+    return listen(s->descriptor, TCP_BACKLOG) == 0 || tcp_fail("listen", errno, err);
+}
+
+bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
+    struct sockaddr_storage peer;
+    socklen_t size = sizeof peer;
+    if (!tcp_adopt(s, accept4(listener->descriptor, (struct sockaddr *)&peer, &size, TCP_FLAGS)))
+        return false;
+    tcp_set_name(s, (struct sockaddr *)&peer, size);
+    return true;
+}
+
 // ==== src/engine/budget.c
-// budget.c: the one memory budget, worked out before any weight is read.
+// budget.c: the one memory budget, worked out before any weight is read. Machines that are really
+// processes on one host, or in one cgroup, must fit its memory together.
 
 // ==== src/engine/engine.h
 // engine.h: what stands behind the public handles.
@@ -6386,32 +8586,55 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
 #define INFER_ENGINE_H
 
 
-#include <pthread.h>
+enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
 
-// The arrays of one step, for n_batch rows.
-typedef struct batch {
+// A machine. The first is this one, which also has the embedding and the head.
+typedef struct node {
+    infer_node_info info;
+    wire_offer offer;
+    device *device;         // NULL for a worker that was given no layers
+    uint64_t session_bytes; // of the open sessions
+} node;
+
+// A step passes through the stages in order.
+typedef struct stage {
+    device *device;
+    block_range blocks;
+} stage;
+
+// A step on its way, and its arrays, which hold n_batch rows.
+typedef struct flight {
+    step step;
+    int stage;
     step_span *spans;
-    infer_session **sessions; // of the spans
     infer_token *tokens;
     float **logits, **hidden;
-} batch;
+} flight;
 
-enum { BATCH_ROW_BYTES = sizeof(step_span) + sizeof(infer_token) + 3 * sizeof(void *) };
+typedef struct pipeline {
+    stage stages[MAX_NODES + 1];
+    flight flights[DEVICE_MAX_STEPS]; // a ring
+    int n_stages, n_slots, oldest, n_flights;
+} pipeline;
 
 struct infer_model {
     arena arena;
     infer_model_options options;
     infer_model_info info;
+    infer_block_info *blocks;
+    logger log;
     gguf gguf;
     const tokenizer *tokenizer;
     network net;
     plan plan;
     cpu_config cpu;
+    bool *owned; // this machine's blocks
+    remote_config cluster;
+    const infer_node_info *node_infos[MAX_NODES];
 
-    pthread_mutex_t lock; // guards what follows
-    device *device;
-    batch batch;
-    uint64_t session_bytes; // of the open sessions
+    turnstile turn; // guards what follows
+    node nodes[MAX_NODES];
+    pipeline pipeline;
     int n_sessions_made;
 };
 
@@ -6421,6 +8644,7 @@ typedef struct request {
     float *logits, *hidden; // as in infer_span
     int checkpoint;         // the position to leave the checkpoint at; 0: where it is
     int n_tokens_before;    // what a failure leaves of the history, if it is not yet evaluated
+    int n_reused;           // tokens that it did not have to evaluate
     int n_to_do;            // tokens, for reports of progress
     infer_session *next;    // of the same call
 } request;
@@ -6430,7 +8654,8 @@ struct infer_session {
     infer_model *model;
     monitor monitor;
     int id, n_ctx;
-    uint64_t bytes;
+    bool is_counted;   // in the budget
+    unsigned n_starts; // of the devices, when they last opened it; 0: they must do so again
 
     infer_token *tokens;
     int n_tokens, n_evaluated;
@@ -6443,13 +8668,59 @@ struct infer_session {
 
 // ---- budget.c
 
-// Settles n_ctx and n_batch, and fills in the budget, or refuses with the figures.
-INFER_PRIVATE bool budget_settle(infer_model *m, uint64_t limit, infer_error *err);
+// The blocks of a run of layers, to which the first machine adds the two ends.
+INFER_PRIVATE void budget_mark_blocks(bool *owned, const network *net, int first_layer,
+                                      int n_layers, bool is_first);
 
-// Counts a session against the budget and sets its `bytes`. The caller holds the lock.
+// What a worker with this config needs, given the flags of its offer.
+INFER_PRIVATE footprint budget_worker(const cpu_config *config, uint32_t flags);
+
+// Sets n_ctx and n_batch, and the nodes' budgets for the layers that they have now. Returns the
+// bytes by which they overrun the memory, summed over the pools that they take it from.
+INFER_PRIVATE double budget_try(infer_model *m, int n_ctx);
+
+// Gives each node its limit, or refuses with the figures. `largest` is the context that would fit.
+INFER_PRIVATE bool budget_settle(infer_model *m, int largest, infer_error *err);
+
+// Counts a session against the budget, or takes it off again. The caller has the turn.
 INFER_PRIVATE bool budget_admit(infer_session *s, infer_error *err);
+INFER_PRIVATE void budget_dismiss(infer_session *s);
+
+// ---- placement.c
+
+// Divides the layers, and settles the context and the budget.
+INFER_PRIVATE bool placement_choose(infer_model *m, infer_error *err);
+
+// ---- cluster.c
+
+// Makes a node for this machine and for each worker, and gets their offers.
+INFER_PRIVATE bool cluster_gather(infer_model *m, infer_error *err);
+
+// Loads every node's weights.
+INFER_PRIVATE bool cluster_load(infer_model *m, infer_error *err);
+
+// ---- pipeline.c
+
+INFER_PRIVATE uint64_t pipeline_bytes(const infer_model *m);
+INFER_PRIVATE bool pipeline_build(infer_model *m, infer_error *err);
+
+// Readies the devices. Returns how often they have started in all, or 0 on failure.
+INFER_PRIVATE unsigned pipeline_revive(pipeline *p, const monitor *m, infer_error *err);
+
+INFER_PRIVATE bool pipeline_has_hung_up(const pipeline *p);
+
+// Waits until at most `n_flights` are on their way. After any failure, none is.
+INFER_PRIVATE bool pipeline_land(pipeline *p, int n_flights, infer_error *err);
+
+// The flight to fill next, which is free if fewer than n_slots are on their way.
+INFER_PRIVATE flight *pipeline_next(pipeline *p);
+INFER_PRIVATE bool pipeline_launch(pipeline *p, infer_error *err);
 
 // ---- step.c
+
+// Opens a list of sessions on the devices, unless they have them. The caller has the turn.
+INFER_PRIVATE bool step_attach(infer_session *first, infer_error *err);
+INFER_PRIVATE void step_detach(infer_session *s);
 
 // Evaluates the unevaluated tokens of a list of sessions, as their requests say.
 INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);
@@ -6457,82 +8728,297 @@ INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);
 #endif
 
 // Experts see only a few of a batch's tokens, so a routed model needs a larger one.
-enum { BUDGET_DENSE_BATCH = 512, BUDGET_ROUTED_BATCH = 2048, BUDGET_MAX_BATCH = 8192 };
+enum { BUDGET_DENSE_BATCH = 512, BUDGET_ROUTED_BATCH = 2048 };
 
 enum { BUDGET_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
 
-static double budget_mib(uint64_t bytes) { return (double)bytes / (1 << 20); }
-
-static uint64_t budget_session(const infer_model *m, int n_ctx) {
-    cpu_config config = m->cpu;
-    config.n_ctx = n_ctx;
-    uint64_t own = (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
-    return cpu_measure(&config).session + own + BUDGET_HANDLE_BYTES;
+void budget_mark_blocks(bool *owned, const network *net, int first_layer, int n_layers,
+                        bool is_first) {
+    for (int i = 0; i < net->n_blocks; i++) {
+        int layer = net->blocks[i].layer;
+        owned[i] = layer < 0 ? is_first : layer >= first_layer && layer < first_layer + n_layers;
+    }
 }
 
-// Sets the budget for a context, and says whether it fits.
-static bool budget_try(infer_model *m, int n_ctx) {
+static footprint budget_device(const cpu_config *config) {
+    footprint f = cpu_measure(config);
+    int n_threads = max_int(config->n_threads, config->n_threads_batch);
+    f.buffers += (uint64_t)(2 + n_threads) * BUDGET_HANDLE_BYTES;
+    f.session += BUDGET_HANDLE_BYTES;
+    return f;
+}
+
+// A tensor that is not cached passes through memory, before any session has taken its part.
+footprint budget_worker(const cpu_config *config, uint32_t flags) {
+    const network *net = config->plan->net;
+    footprint f = budget_device(config);
+    uint64_t row = sizeof(step_span) + (uint64_t)net->width * sizeof(float), largest = 0;
+    uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_HANDLE_BYTES;
+    f.buffers += (uint64_t)config->n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
+        if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->blocks, w))
+            largest = max_u64(largest, w->tensor->size);
+    f.buffers += largest - min_u64(largest, f.session);
+    return f;
+}
+
+static footprint budget_measure(const infer_model *m, const node *n, int n_ctx) {
+    bool is_first = n == m->nodes, owned[NETWORK_MAX_BLOCKS];
+    if (!is_first && n->info.n_layers == 0) return (footprint){0};
+    cpu_config config = m->cpu;
+    budget_mark_blocks(owned, &m->net, n->info.first_layer, n->info.n_layers, is_first);
+    config.blocks = owned;
+    config.n_ctx = n_ctx;
+    if (!is_first) {
+        config.n_threads = config.n_threads_batch = n->info.n_threads;
+        config.mapped = n->offer.flags & OFFER_MAPS_FILE;
+        return budget_worker(&config, n->offer.flags);
+    }
+    footprint f = budget_device(&config);
+    f.buffers += m->arena.bytes + pipeline_bytes(m);
+    f.session += (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
+    return f;
+}
+
+static double budget_total(const node *n) {
+    return (double)n->info.weight_bytes + (double)n->info.state_bytes +
+           (double)n->info.buffer_bytes;
+}
+
+// The node's even share of what would be left of one of its pools; negative if it is overrun.
+static double budget_slack(const infer_model *m, const node *n, int index) {
+    double room = INFINITY, taken = 0, n_sharing = 0;
+    uint64_t id = n->offer.pools[index].id;
+    for (const node *other = m->nodes; other < m->nodes + m->info.n_nodes; other++) {
+        if (other != n && (!id || other->offer.pools[index].id != id || budget_total(other) == 0))
+            continue;
+        room = fmin(room, (double)other->offer.pools[index].room);
+        taken += budget_total(other);
+        n_sharing++;
+    }
+    return (room - taken) / n_sharing;
+}
+
+double budget_try(infer_model *m, int n_ctx) {
     infer_model_info *info = &m->info;
     int usual = m->net.is_routed ? BUDGET_ROUTED_BATCH : BUDGET_DENSE_BATCH;
-    int n_batch = m->options.n_batch ? min_int(m->options.n_batch, BUDGET_MAX_BATCH) : usual;
+    int n_batch = m->options.n_batch ? min_int(m->options.n_batch, DEVICE_MAX_BATCH) : usual;
     info->n_ctx = m->cpu.n_ctx = n_ctx;
     info->n_batch = m->cpu.n_batch =
         (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
-    footprint f = cpu_measure(&m->cpu);
-    info->weight_bytes = f.weights;
-    uint64_t n_handles = 2 + (uint64_t)max_int(info->n_threads, info->n_threads_batch);
-    info->buffer_bytes = f.buffers + m->arena.bytes + (uint64_t)info->n_batch * BATCH_ROW_BYTES +
-                         n_handles * BUDGET_HANDLE_BYTES;
-    if (__builtin_mul_overflow(budget_session(m, n_ctx), info->n_sessions, &info->state_bytes))
-        info->state_bytes = UINT64_MAX;
-    return info->state_bytes <= info->memory_limit &&
-           info->weight_bytes + info->buffer_bytes <= info->memory_limit - info->state_bytes;
-}
-
-// 0 if not even one token fits.
-static int budget_largest_context(infer_model *m, int most) {
-    int fits = 0;
-    while (fits < most) {
-        int middle = most - (most - fits) / 2;
-        if (budget_try(m, middle))
-            fits = middle;
-        else
-            most = middle - 1;
+    for (node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
+        footprint f = budget_measure(m, n, n_ctx);
+        n->info.weight_bytes = f.weights;
+        n->info.buffer_bytes = f.buffers;
+        if (__builtin_mul_overflow(f.session, info->n_sessions, &n->info.state_bytes))
+            n->info.state_bytes = UINT64_MAX;
     }
-    return fits;
+    double overrun = 0;
+    for (const node *n = m->nodes; n < m->nodes + info->n_nodes; n++)
+        for (int i = 0; i < N_POOLS && budget_total(n) > 0; i++)
+            overrun -= fmin(budget_slack(m, n, i), 0);
+    return overrun;
 }
 
-bool budget_settle(infer_model *m, uint64_t limit, infer_error *err) {
+// Returns the first node that does not fit, or NULL.
+static const node *budget_set_limits(infer_model *m) {
+    const node *overrun = NULL;
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        double slack = INFINITY;
+        for (int i = 0; i < N_POOLS; i++) slack = fmin(slack, budget_slack(m, n, i));
+        n->info.memory_limit = (uint64_t)fmin(fmax(budget_total(n) + slack, 0), 0x1p62);
+        if (slack < 0 && budget_total(n) > 0 && !overrun) overrun = n;
+    }
+    return overrun;
+}
+
+bool budget_settle(infer_model *m, int largest, infer_error *err) {
     infer_model_info *info = &m->info;
-    info->memory_limit = limit;
-    int asked = m->options.n_ctx;
-    int largest =
-        budget_largest_context(m, asked ? asked : min_int(m->net.n_ctx_train, MAX_CONTEXT));
-    if (budget_try(m, asked ? asked : max_int(largest, 1))) return true;
-    char advice[96];
+    const node *overrun = budget_set_limits(m);
+    const infer_node_info *n = overrun ? &overrun->info : &m->nodes[0].info;
+    info->weight_bytes = n->weight_bytes;
+    info->state_bytes = n->state_bytes;
+    info->buffer_bytes = n->buffer_bytes;
+    info->memory_limit = n->memory_limit;
+    if (!overrun) return true;
+    char place[TCP_NAME_BYTES + 96] = "", advice[96];
+    if (info->n_nodes > 1)
+        snprintf(place, sizeof place, "%s%s with %d of %d layers: ", n->address ? "worker " : "",
+                 n->address ? n->address : "this machine", n->n_layers, info->n_layers);
     if (largest > 0)
         snprintf(advice, sizeof advice, "the largest context that fits is %d", largest);
     else
         snprintf(advice, sizeof advice, "no context fits%s",
                  m->options.mmap ? "" : ", but mmap can run a model larger than memory");
+    bool is_shared = n->memory_limit + 1 < machine_room(overrun->offer.pools);
     return FAIL(err, INFER_ERROR_MEMORY,
-                "%.1f MiB of weights, %.1f MiB of state for %d x %d tokens and %.1f MiB of buffers "
-                "do not fit in %.1f MiB; %s",
-                budget_mib(info->weight_bytes), budget_mib(info->state_bytes), info->n_sessions,
-                info->n_ctx, budget_mib(info->buffer_bytes), budget_mib(limit), advice);
+                "%s%.1f MiB of weights, %.1f MiB of state for %d x %d tokens and %.1f MiB of "
+                "buffers do not fit in %.1f MiB%s; %s",
+                place, in_mib(n->weight_bytes), in_mib(n->state_bytes), info->n_sessions,
+                info->n_ctx, in_mib(n->buffer_bytes), in_mib(n->memory_limit),
+                is_shared ? ", its part of a host that it shares" : "", advice);
 }
 
 bool budget_admit(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
-    uint64_t taken = m->info.weight_bytes + m->info.buffer_bytes + m->session_bytes;
-    uint64_t needed = budget_session(m, s->n_ctx), left = m->info.memory_limit - taken;
-    if (needed > left)
-        return FAIL(err, INFER_ERROR_MEMORY,
-                    "a session of %d tokens needs %.1f MiB, and the budget has %.1f MiB left; "
-                    "lower n_ctx, or load the model with more n_sessions",
-                    s->n_ctx, budget_mib(needed), budget_mib(left));
-    m->session_bytes += s->bytes = needed;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        uint64_t taken = n->info.weight_bytes + n->info.buffer_bytes + n->session_bytes;
+        uint64_t needed = budget_measure(m, n, s->n_ctx).session;
+        if (needed > n->info.memory_limit - taken)
+            return FAIL(err, INFER_ERROR_MEMORY,
+                        "a session of %d tokens needs %.1f MiB%s%s, and the budget has %.1f MiB "
+                        "left; lower n_ctx, or load the model with more n_sessions",
+                        s->n_ctx, in_mib(needed), n->info.address ? " on " : "",
+                        n->info.address ? n->info.address : "",
+                        in_mib(n->info.memory_limit - taken));
+    }
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        n->session_bytes += budget_measure(m, n, s->n_ctx).session;
+    return s->is_counted = true;
+}
+
+void budget_dismiss(infer_session *s) {
+    infer_model *m = s->model;
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes && s->is_counted; n++)
+        n->session_bytes -= budget_measure(m, n, s->n_ctx).session;
+}
+
+// ==== src/engine/cluster.c
+// cluster.c: a model's machines while it loads: who they are, what they offer, and their weights.
+
+enum { CLUSTER_DEFAULT_TIMEOUT = 10 };
+
+static bool cluster_list_workers(infer_model *m, infer_error *err) {
+    const char *given = m->options.workers;
+    if (!given || !*given) return true;
+    char *list = arena_copy_string(&m->arena, given, err), *rest = NULL;
+    if (!list) return false;
+    for (char *item; (item = strtok_r(list, ", \t\r\n", &rest)); list = NULL) {
+        if (m->info.n_nodes == MAX_NODES)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "there are more than %d workers",
+                        INFER_MAX_WORKERS);
+        m->nodes[m->info.n_nodes++].info.address = item;
+    }
+    return m->info.n_nodes > 1 || FAIL(err, INFER_ERROR_ARGUMENT, "'%.80s' names no worker", given);
+}
+
+static bool cluster_check_options(const infer_model_options *o, int n_nodes, infer_error *err) {
+    double timeout = o->worker_timeout * 1000, total = 0;
+    if (timeout != 0 && !(timeout >= PROTOCOL_MIN_TIMEOUT_MS && timeout <= PROTOCOL_MAX_TIMEOUT_MS))
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "the workers' timeout is %g s; it must be from %g to %d", o->worker_timeout,
+                    PROTOCOL_MIN_TIMEOUT_MS / 1000.0, PROTOCOL_MAX_TIMEOUT_MS / 1000);
+    if (o->n_shares == 0) return true;
+    if (o->n_shares != n_nodes || !o->shares)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "there are %d shares for %d machines; give this machine's, then each worker's",
+                    o->shares ? o->n_shares : 0, n_nodes);
+    for (int i = 0; i < n_nodes; i++) total += o->shares[i] >= 0 ? o->shares[i] : NAN;
+    return (total > 0 && isfinite(total)) ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "no share may be negative, and not all may be 0");
+}
+
+static bool cluster_describe_model(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    remote_config *c = &m->cluster;
+    *c = (remote_config){.plan = &m->plan,
+                         .timeout = o->worker_timeout ? o->worker_timeout : CLUSTER_DEFAULT_TIMEOUT,
+                         .n_workers = m->info.n_nodes - 1,
+                         .log = &m->log};
+    if (!(c->key = arena_copy_string(&m->arena, o->key ? o->key : "", err)) ||
+        !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
+        !outline_make(&c->outline, &m->gguf, &m->arena, err))
+        return false;
+    c->stamp = outline_stamp(&c->outline, &m->gguf);
     return true;
+}
+
+static bool cluster_call(infer_model *m, node *n, infer_error *err) {
+    remote *r = remote_new(&m->cluster, n->info.address, &m->arena, err);
+    if (!r) return false;
+    n->device = &r->device;
+    if (!remote_connect(r, err)) return false;
+    n->offer = r->offer;
+    n->info.round_trip = r->round_trip;
+    n->info.link_rate = r->link_rate;
+    log_line(&m->log, INFER_LOG_NOTICE, "worker %s: round trip %.0f us, %.0f MB/s; %.1f GiB free",
+             n->info.address, 1e6 * r->round_trip, 1e-6 * r->link_rate,
+             in_mib(machine_room(n->offer.pools)) / 1024);
+    return true;
+}
+
+// The machines are timed one after another, since some may share their cores.
+bool cluster_gather(infer_model *m, infer_error *err) {
+    wire_offer *own = &m->nodes[0].offer;
+    m->info.n_nodes = 1;
+    m->info.nodes = m->node_infos;
+    if (!cluster_list_workers(m, err) || !cluster_check_options(&m->options, m->info.n_nodes, err))
+        return false;
+    if (m->info.n_nodes > 1 &&
+        !(cluster_describe_model(m, err) && (own->speed = cpu_speed(&m->cpu, err))))
+        return false;
+    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        if (!cluster_call(m, n, err)) return false;
+    own->n_threads = (uint32_t)max_int(m->cpu.n_threads, m->cpu.n_threads_batch);
+    machine_find_pools(own->pools, m->options.memory_limit, "");
+    for (int i = 0; i < m->info.n_nodes; i++) {
+        node *n = &m->nodes[i];
+        n->info.speed = (double)n->offer.speed;
+        n->info.n_threads = (int)n->offer.n_threads;
+        m->node_infos[i] = &n->info;
+    }
+    return true;
+}
+
+// Passes one node's progress to the host, and stops its load if any worker has failed meanwhile.
+typedef struct cluster_watch {
+    const infer_model *model;
+    const node *node;
+    infer_error fault;
+} cluster_watch;
+
+static void cluster_progress(void *user, uint64_t done, uint64_t total) {
+    const cluster_watch *w = user;
+    const infer_model_options *o = &w->model->options;
+    if (o->progress) o->progress(o->user, w->node->info.address, done, total);
+}
+
+static bool cluster_cancel(void *user) {
+    cluster_watch *w = user;
+    const infer_model *m = w->model;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        if (n->device && !remote_check((remote *)n->device, &w->fault)) return true;
+    return m->options.cancel && m->options.cancel(m->options.user);
+}
+
+static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
+    remote *r = (remote *)n->device;
+    if (n->info.n_layers == 0) {
+        log_line(&m->log, INFER_LOG_WARNING, "worker %s gets no layers", n->info.address);
+        n->device->free(n->device);
+        n->device = NULL;
+        return true;
+    }
+    r->load = (wire_load){.memory_limit = n->info.memory_limit,
+                          .first_layer = (uint32_t)n->info.first_layer,
+                          .n_layers = (uint32_t)n->info.n_layers,
+                          .n_ctx = (uint32_t)m->info.n_ctx,
+                          .n_batch = (uint32_t)m->info.n_batch,
+                          .n_machines = m->options.n_shares ? 0 : (uint64_t)m->info.n_nodes};
+    return remote_begin_load(r, err);
+}
+
+// Workers that have their weights at hand read them while this machine reads its own.
+bool cluster_load(infer_model *m, infer_error *err) {
+    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        if (!cluster_assign(m, n, err)) return false;
+    cluster_watch watch = {m, .node = m->nodes};
+    const monitor hooks = {&watch, cluster_progress, cluster_cancel};
+    bool ok = (m->nodes[0].device = cpu_new(&m->cpu, &hooks, err)) != NULL;
+    while (ok && ++watch.node < m->nodes + m->info.n_nodes)
+        ok = !watch.node->device || remote_finish_load((remote *)watch.node->device, &hooks, err);
+    if (watch.fault.code && err) *err = watch.fault;
+    return ok;
 }
 
 // ==== src/engine/model.c
@@ -6557,19 +9043,6 @@ void infer_machine_describe(infer_machine_info *info) {
     info->isa = kernels_find(NULL, NULL)->name;
 }
 
-static void model_log(const infer_model *m, infer_log_level level, const char *pattern, ...)
-    INFER_PRINTF(3);
-
-static void model_log(const infer_model *m, infer_log_level level, const char *pattern, ...) {
-    if (!m->options.log) return;
-    char line[512];
-    va_list arguments;
-    va_start(arguments, pattern);
-    vsnprintf(line, sizeof line, pattern, arguments);
-    va_end(arguments);
-    m->options.log(m->options.user, level, line);
-}
-
 static bool model_check_options(const infer_model_options *o, infer_error *err) {
     const struct {
         const char *name;
@@ -6578,16 +9051,13 @@ static bool model_check_options(const infer_model_options *o, infer_error *err) 
         {"n_ctx", o->n_ctx, MAX_CONTEXT},
         {"n_sessions", o->n_sessions, INT_MAX},
         {"n_batch", o->n_batch, INT_MAX},
-        {"n_threads", o->n_threads, POOL_MAX_THREADS},
-        {"n_threads_batch", o->n_threads_batch, POOL_MAX_THREADS},
         {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
     };
     for (int i = 0; i < COUNT_OF(ranges); i++)
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
             return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
                         ranges[i].name, ranges[i].value, ranges[i].max);
-    return !o->allocate == !o->release ||
-           FAIL(err, INFER_ERROR_ARGUMENT, "set both allocate and release, or neither");
+    return true;
 }
 
 // Everything that can be known from the headers.
@@ -6614,12 +9084,16 @@ static bool model_describe(infer_model *m, infer_error *err) {
     static const char kinds[][16] = {"embedding", "attention", "delta net", "feed-forward", "head"};
     const network *net = &m->net;
     infer_model_info *info = &m->info;
-    infer_block_info *blocks = arena_alloc(&m->arena, (size_t)net->n_blocks, sizeof *blocks, err);
-    if (!blocks) return false;
+    size_t n = (size_t)net->n_blocks;
+    infer_block_info *blocks = m->blocks = arena_alloc(&m->arena, n, sizeof *blocks, err);
+    const infer_block_info **list = arena_alloc(&m->arena, n, sizeof(infer_block_info *), err);
+    m->owned = arena_alloc(&m->arena, n, sizeof *m->owned, err);
+    if (!blocks || !list || !m->owned) return false;
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = &net->blocks[i];
         bool routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
         blocks[i] = (infer_block_info){routed ? "experts" : kinds[b->kind], b->layer, "cpu", 0};
+        list[i] = &blocks[i];
     }
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         blocks[w->block].weight_bytes += weight_bytes(w);
@@ -6630,61 +9104,40 @@ static bool model_describe(infer_model *m, infer_error *err) {
     info->n_hidden = net->width;
     info->n_ctx_train = net->n_ctx_train;
     info->n_blocks = net->n_blocks;
-    info->blocks = blocks;
+    info->blocks = list;
     return true;
 }
 
 static bool model_place(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     infer_model_info *info = &m->info;
-    const kernels *tier = kernels_find(o->isa, err);
-    bool *owned = tier ? arena_alloc(&m->arena, (size_t)m->net.n_blocks, sizeof *owned, err) : NULL;
-    if (!owned) return false;
-    for (int i = 0; i < m->net.n_blocks; i++) owned[i] = true;
-    infer_machine_info machine;
-    machine_probe(&machine, "");
-    info->isa = tier->name;
-    info->n_sessions = max_int(o->n_sessions, 1);
-    info->n_threads = o->n_threads ? o->n_threads : min_int(machine.n_threads, POOL_MAX_THREADS);
-    info->n_threads_batch = o->n_threads_batch ? o->n_threads_batch : info->n_threads;
-    double cpus = machine.cpu_quota > 0 ? fmin(machine.cpu_quota, machine.n_cpus) : machine.n_cpus;
-    m->cpu = (cpu_config){
-        .plan = &m->plan,
-        .blocks = owned,
-        .kernels = tier,
-        .allocator = m->arena.allocator,
-        .n_threads = info->n_threads,
-        .n_threads_batch = info->n_threads_batch,
-        .crowded = max_int(info->n_threads, info->n_threads_batch) > fmax(cpus, 1),
-        .mapped = o->mmap,
-    };
-    if (!budget_settle(m, o->memory_limit ? o->memory_limit : machine.memory_bytes, err))
+    m->cpu = (cpu_config){&m->plan, m->owned, .allocator = m->arena.allocator, .mapped = o->mmap};
+    if (!cpu_configure(&m->cpu, o->isa, o->n_threads, o->n_threads_batch, &m->log, err))
         return false;
-    model_log(
-        m, INFER_LOG_INFO, "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
-        info->architecture, info->n_layers, info->isa, info->n_threads, info->n_ctx, info->n_batch);
-    if (m->cpu.crowded)
-        model_log(m, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
-                  max_int(info->n_threads, info->n_threads_batch), cpus);
+    info->isa = m->cpu.kernels->name;
+    info->n_sessions = max_int(o->n_sessions, 1);
+    info->n_threads = m->cpu.n_threads;
+    info->n_threads_batch = m->cpu.n_threads_batch;
+    if (!cluster_gather(m, err) || !placement_choose(m, err)) return false;
+    for (const node *n = m->nodes + 1; n < m->nodes + info->n_nodes; n++)
+        for (int i = 0; i < 2 * n->info.n_layers; i++)
+            m->blocks[network_layer_start(n->info.first_layer) + i].device = n->info.address;
+    log_line(&m->log, INFER_LOG_INFO,
+             "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
+             info->architecture, info->n_layers, info->isa, info->n_threads, info->n_ctx,
+             info->n_batch);
     if (info->n_ctx > info->n_ctx_train)
-        model_log(m, INFER_LOG_WARNING,
-                  "a context of %d is longer than the %d that the model was made for", info->n_ctx,
-                  info->n_ctx_train);
+        log_line(&m->log, INFER_LOG_WARNING,
+                 "a context of %d is longer than the %d that the model was made for", info->n_ctx,
+                 info->n_ctx_train);
     return true;
 }
 
-static bool model_start(infer_model *m, infer_error *err) {
-    size_t n = (size_t)m->info.n_batch;
-    batch *b = &m->batch;
-    if (!(b->spans = arena_alloc(&m->arena, n, sizeof *b->spans, err)) ||
-        !(b->sessions = arena_alloc(&m->arena, n, sizeof(infer_session *), err)) ||
-        !(b->tokens = arena_alloc(&m->arena, n, sizeof *b->tokens, err)) ||
-        !(b->logits = arena_alloc(&m->arena, n, sizeof *b->logits, err)) ||
-        !(b->hidden = arena_alloc(&m->arena, n, sizeof *b->hidden, err)))
-        return false;
-    monitor hooks = {m->options.user, m->options.progress, m->options.cancel};
-    m->device = cpu_new(&m->cpu, &hooks, err);
-    return m->device != NULL;
+static void model_free_devices(infer_model *m) {
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        if (n->device) n->device->free(n->device);
+        n->device = NULL;
+    }
 }
 
 static bool model_open(infer_model *m, const gguf_source *source, infer_error *err) {
@@ -6695,29 +9148,30 @@ static bool model_open(infer_model *m, const gguf_source *source, infer_error *e
         return false;
     }
     if (scope == INFER_LOAD_VOCABULARY) return true;
-    for (int i = 0; i < m->gguf.n_files && m->options.mmap; i++) {
-        if (file_map(&m->gguf.files[i], err)) continue;
-        error_prefix(err, m->gguf.files[i].name);
+    if ((m->options.mmap && !gguf_map(&m->gguf, err)) || !model_describe(m, err) ||
+        !model_place(m, err))
         return false;
-    }
-    return model_describe(m, err) && model_place(m, err) &&
-           (scope == INFER_LOAD_PLAN || model_start(m, err));
+    if (scope == INFER_LOAD_ALL) return cluster_load(m, err) && pipeline_build(m, err);
+    model_free_devices(m);
+    return true;
 }
 
 static infer_model *model_load(gguf_source source, const infer_model_options *options,
                                infer_error *err) {
     const infer_model_options o = options ? *options : (infer_model_options){0};
-    if (!model_check_options(&o, err)) return NULL;
     arena a = {.allocator = {o.user, o.allocate, o.release}};
+    if (!model_check_options(&o, err) || !allocator_check(a.allocator, err)) return NULL;
     infer_model *m = arena_alloc(&a, 1, sizeof *m, err);
     if (!m) return NULL;
-    *m = (infer_model){.arena = a, .options = o, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *m = (infer_model){
+        .arena = a, .options = o, .log = {o.user, o.log}, .turn = TURNSTILE_INITIALIZER};
     source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
     if (!model_open(m, &source, err)) {
         infer_model_free(m);
         return NULL;
     }
-    if (!o.mmap) gguf_close(&m->gguf);
+    // A worker that comes back may need its weights again.
+    if (!o.mmap && m->pipeline.n_stages <= 1) gguf_close(&m->gguf);
     return m;
 }
 
@@ -6739,9 +9193,9 @@ infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
 
 void infer_model_free(infer_model *model) {
     if (!model) return;
-    if (model->device) model->device->free(model->device);
+    model_free_devices(model);
     gguf_close(&model->gguf);
-    pthread_mutex_destroy(&model->lock);
+    turnstile_destroy(&model->turn);
     arena_free(&model->arena);
 }
 
@@ -6781,6 +9235,274 @@ unsigned infer_token_flags(const infer_model *model, infer_token token) {
 infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
                                  infer_error *error) {
     return sampler_new(model->arena.allocator, model->info.n_vocab, options, error);
+}
+
+// ==== src/engine/pipeline.c
+// pipeline.c: moves steps through the devices, several at a time, so that this machine starts on
+// one while workers finish those before it. Every hop passes through this machine.
+
+static int pipeline_workers(const infer_model *m) {
+    int n = 0;
+    for (int i = 1; i < m->info.n_nodes; i++) n += m->nodes[i].info.n_layers > 0;
+    return n;
+}
+
+// A worker has one step running and one on its way, and this machine has one.
+static int pipeline_slots(const infer_model *m) { return 2 * pipeline_workers(m) + 1; }
+
+static size_t pipeline_residual_floats(const infer_model *m) {
+    return pipeline_workers(m) > 0 ? (size_t)m->net.width : 0;
+}
+
+uint64_t pipeline_bytes(const infer_model *m) {
+    uint64_t row = sizeof(step_span) + sizeof(infer_token) + 2 * sizeof(float *) +
+                   pipeline_residual_floats(m) * sizeof(float);
+    return (uint64_t)pipeline_slots(m) * ((uint64_t)m->info.n_batch * row + 8 * (size_t)CACHE_LINE);
+}
+
+static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
+    size_t n = (size_t)m->info.n_batch;
+    arena *a = &m->arena;
+    float *residual = arena_reserve(a, n, pipeline_residual_floats(m) * sizeof(float), err);
+    if (!residual || !(f->spans = arena_reserve(a, n, sizeof *f->spans, err)) ||
+        !(f->tokens = arena_reserve(a, n, sizeof *f->tokens, err)) ||
+        !(f->logits = arena_reserve(a, n, sizeof *f->logits, err)) ||
+        !(f->hidden = arena_reserve(a, n, sizeof *f->hidden, err)))
+        return false;
+    f->step = (step){f->spans, .tokens = f->tokens, f->logits, f->hidden, residual};
+    return true;
+}
+
+bool pipeline_build(infer_model *m, infer_error *err) {
+    pipeline *p = &m->pipeline;
+    p->n_slots = pipeline_slots(m);
+    for (int i = 0; i < p->n_slots; i++)
+        if (!pipeline_allocate(&p->flights[i], m, err)) return false;
+    int first = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && p->n_slots > 1; n++) {
+        int end = network_layer_start(n->info.first_layer + n->info.n_layers);
+        if (n->device) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
+        first = end;
+    }
+    p->stages[p->n_stages++] = (stage){m->nodes[0].device, {first, m->net.n_blocks}};
+    return true;
+}
+
+unsigned pipeline_revive(pipeline *p, const monitor *m, infer_error *err) {
+    unsigned n_starts = 1;
+    for (const stage *s = p->stages; s < p->stages + p->n_stages; s++) {
+        if (s->device->revive && !s->device->revive(s->device, m, err)) return 0;
+        n_starts += s->device->n_starts;
+    }
+    return n_starts;
+}
+
+bool pipeline_has_hung_up(const pipeline *p) {
+    for (const stage *s = p->stages; s < p->stages + p->n_stages; s++)
+        if (s->device->has_hung_up) return true;
+    return false;
+}
+
+static flight *pipeline_flight(pipeline *p, int age) {
+    return &p->flights[(p->oldest + age) % p->n_slots];
+}
+
+flight *pipeline_next(pipeline *p) { return pipeline_flight(p, p->n_flights); }
+
+static bool pipeline_submit(const pipeline *p, const flight *f, infer_error *err) {
+    const stage *s = &p->stages[f->stage];
+    return f->stage == p->n_stages || s->device->submit(s->device, &f->step, s->blocks, err);
+}
+
+// Takes each flight as far as it can go. With `wait`, the oldest goes at least one stage.
+static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
+    int ahead = p->n_stages; // the stage of the flight before, which none may pass
+    for (int age = 0; age < p->n_flights; age++) {
+        flight *f = pipeline_flight(p, age);
+        for (; f->stage < ahead; wait = false) {
+            device *d = p->stages[f->stage].device;
+            arrival a = d->collect ? d->collect(d, wait, err) : ARRIVAL_HERE;
+            if (a == ARRIVAL_PENDING) break;
+            f->stage++;
+            if (a == ARRIVAL_FAILED || !pipeline_submit(p, f, err)) return false;
+        }
+        ahead = f->stage;
+    }
+    for (; p->n_flights > 0 && pipeline_flight(p, 0)->stage == p->n_stages; p->n_flights--)
+        p->oldest = (p->oldest + 1) % p->n_slots;
+    return true;
+}
+
+static bool pipeline_abandon(pipeline *p) {
+    p->n_flights = 0;
+    return false;
+}
+
+bool pipeline_land(pipeline *p, int n_flights, infer_error *err) {
+    while (p->n_flights > n_flights)
+        if (!pipeline_advance(p, true, err)) return pipeline_abandon(p);
+    return true;
+}
+
+bool pipeline_launch(pipeline *p, infer_error *err) {
+    flight *f = pipeline_next(p);
+    f->stage = 0;
+    p->n_flights++;
+    return (pipeline_submit(p, f, err) && pipeline_advance(p, false, err)) || pipeline_abandon(p);
+}
+
+// ==== src/engine/placement.c
+// placement.c: which machine runs which layers, and how long the context can be.
+// Decode takes the sum of the machines' times wherever the cuts are, so it is prefill that is
+// balanced: that goes at the pace of the slowest.
+
+typedef struct split {
+    int counts[MAX_NODES]; // of layers
+} split;
+
+static void placement_apply(infer_model *m, split s) {
+    for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
+        m->nodes[i].info.first_layer = first;
+        m->nodes[i].info.n_layers = s.counts[i];
+    }
+}
+
+static split placement_by_shares(const infer_model *m, const double *shares) {
+    split s = {{0}};
+    double total = 0, so_far = 0;
+    for (int i = 0; i < m->info.n_nodes; i++) total += shares[i];
+    for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
+        so_far += shares[i];
+        s.counts[i] = (int)lround(so_far / total * m->net.n_layers) - first;
+    }
+    return s;
+}
+
+// The trial is short, so two like machines can measure a little apart.
+static double placement_speed(const infer_model *m, const node *n) {
+    double own = m->nodes[0].info.speed;
+    return fabs(log(n->info.speed / own)) < 0.2 ? own : n->info.speed;
+}
+
+// For one token of a prompt. The last feed-forward sees only the rows whose logits are wanted.
+static double placement_seconds(const infer_model *m, const node *n) {
+    const network *net = &m->net;
+    int first = network_layer_start(n->info.first_layer);
+    int end =
+        min_int(network_layer_start(n->info.first_layer + n->info.n_layers), net->n_blocks - 2);
+    double work = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        if (w->block < first || w->block >= end) continue;
+        int n_used = w->n_experts > 1 ? net->blocks[w->block].feed_forward.n_used : 1;
+        work += (double)w->n_in * w->n_out * n_used;
+    }
+    return work / placement_speed(m, n);
+}
+
+typedef struct verdict {
+    double overrun; // bytes
+    double slowest; // seconds
+    double spread;  // least when all take equally long; it tells ties of `slowest` apart
+} verdict;
+
+static verdict placement_judge(infer_model *m, split s, int n_ctx) {
+    placement_apply(m, s);
+    verdict v = {.overrun = budget_try(m, n_ctx)};
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        double seconds = placement_seconds(m, n);
+        v.slowest = fmax(v.slowest, seconds);
+        v.spread += seconds * seconds * placement_speed(m, n);
+    }
+    return v;
+}
+
+static bool placement_is_better(verdict a, verdict b) {
+    if (a.overrun != b.overrun) return a.overrun < b.overrun;
+    return a.slowest != b.slowest ? a.slowest < b.slowest : a.spread < b.spread;
+}
+
+// Starts in proportion to speed, then moves single layers while that helps: first to fit, then to
+// balance.
+static split placement_search(infer_model *m, int n_ctx) {
+    int n = m->info.n_nodes;
+    double speeds[MAX_NODES] = {0};
+    for (int i = 0; i < n; i++) speeds[i] = placement_speed(m, &m->nodes[i]);
+    split best = placement_by_shares(m, speeds);
+    verdict standard = placement_judge(m, best, n_ctx);
+    for (int move = 0, n_vain = 0; n_vain < n * n;) {
+        split s = best;
+        s.counts[move % n]++;
+        bool is_valid = --s.counts[move / n] >= 0 && move % n != move / n;
+        verdict v = is_valid ? placement_judge(m, s, n_ctx) : standard;
+        if (placement_is_better(v, standard)) {
+            best = s;
+            standard = v;
+            n_vain = 0;
+        } else {
+            move = (move + 1) % (n * n);
+            n_vain++;
+        }
+    }
+    return best;
+}
+
+// Applies `fixed`, or if that is NULL the best split for the context.
+static bool placement_fits(infer_model *m, const split *fixed, int n_ctx) {
+    placement_apply(m, fixed ? *fixed : placement_search(m, n_ctx));
+    return budget_try(m, n_ctx) == 0;
+}
+
+// 0 if not even one token fits.
+static int placement_largest_context(infer_model *m, const split *fixed, int most) {
+    if (placement_fits(m, fixed, most)) return most;
+    int fits = 0;
+    while (fits < most) {
+        int middle = most - (most - fits) / 2;
+        if (placement_fits(m, fixed, middle))
+            fits = middle;
+        else
+            most = middle - 1;
+    }
+    return fits;
+}
+
+// The split that the workers have the weights for, if they agree on one and any has no file.
+static bool placement_recall(const infer_model *m, split *s) {
+    int end = m->net.n_layers;
+    bool saves_sending = false;
+    for (int i = m->info.n_nodes - 1; i > 0; i--) {
+        const wire_offer *offer = &m->nodes[i].offer;
+        const wire_load *last = &offer->remembered;
+        bool has_part = last->n_machines == (uint64_t)m->info.n_nodes &&
+                        (uint64_t)last->first_layer + last->n_layers == (uint64_t)end;
+        s->counts[i] = has_part ? (int)last->n_layers : 0;
+        end -= s->counts[i];
+        saves_sending |= has_part && !(offer->flags & OFFER_HAS_FILE);
+    }
+    s->counts[0] = end;
+    return saves_sending;
+}
+
+// Free memory and measured speed vary from one start to the next. The last split is kept unless it
+// would now halve the speed, or lose a quarter of the context.
+static bool placement_is_worth_keeping(infer_model *m, split last, int largest) {
+    int n_ctx = m->options.n_ctx ? m->options.n_ctx : max_int(largest - largest / 4, 1);
+    verdict best = placement_judge(m, placement_search(m, n_ctx), n_ctx);
+    verdict kept = placement_judge(m, last, n_ctx);
+    return kept.overrun == 0 && kept.slowest <= 2 * best.slowest;
+}
+
+bool placement_choose(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
+    split given = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
+    const split *fixed = o->n_shares || m->info.n_nodes == 1 ? &given : NULL;
+    int largest = placement_largest_context(m, fixed, most);
+    if (!fixed && placement_recall(m, &given) && placement_is_worth_keeping(m, given, largest))
+        largest = placement_largest_context(m, fixed = &given, most);
+    placement_fits(m, fixed, o->n_ctx ? o->n_ctx : max_int(largest, 1));
+    budget_mark_blocks(m->owned, &m->net, 0, m->nodes[0].info.n_layers, true);
+    return budget_settle(m, largest, err);
 }
 
 // ==== src/engine/sampler.c
@@ -7166,17 +9888,17 @@ static bool session_open(infer_session *s, infer_error *err) {
     s->tokens = arena_reserve(&s->arena, (size_t)s->n_ctx, sizeof *s->tokens, err);
     s->logits = arena_reserve(&s->arena, (size_t)m->net.n_vocab, sizeof *s->logits, err);
     if (!s->tokens || !s->logits) return false;
-    pthread_mutex_lock(&m->lock);
+    turnstile_enter(&m->turn);
     s->id = m->n_sessions_made = m->n_sessions_made % INT_MAX + 1;
-    bool ok = budget_admit(s, err) && m->device->open_session(m->device, s->id, s->n_ctx, err);
-    pthread_mutex_unlock(&m->lock);
+    bool ok = budget_admit(s, err) && step_attach(s, err);
+    turnstile_leave(&m->turn);
     return ok;
 }
 
 infer_session *infer_session_new(infer_model *model, const infer_session_options *options,
                                  infer_error *error) {
     const infer_session_options o = options ? *options : (infer_session_options){0};
-    if (!model || !model->device) {
+    if (!model || model->pipeline.n_stages == 0) {
         error_set(error, INFER_ERROR_ARGUMENT, "a session needs a model with its weights loaded");
         return NULL;
     }
@@ -7200,10 +9922,10 @@ infer_session *infer_session_new(infer_model *model, const infer_session_options
 void infer_session_free(infer_session *session) {
     if (!session) return;
     infer_model *m = session->model;
-    pthread_mutex_lock(&m->lock);
-    m->device->close_session(m->device, session->id);
-    m->session_bytes -= session->bytes;
-    pthread_mutex_unlock(&m->lock);
+    turnstile_enter(&m->turn);
+    step_detach(session);
+    budget_dismiss(session);
+    turnstile_leave(&m->turn);
     arena_free(&session->arena);
 }
 
@@ -7237,21 +9959,21 @@ static void session_rewind(infer_session *s, int n) {
 // Brings the logits up to the end of the history. Returns how many tokens that did not evaluate.
 static int session_catch_up(infer_session *s, request r, infer_error *err) {
     if (!s->has_logits && s->n_tokens > 0) session_rewind(s, s->n_tokens - 1);
-    int n_reused = s->n_evaluated;
     s->request = r;
-    return step_evaluate(s, err) ? n_reused : -1;
+    return step_evaluate(s, err) ? s->request.n_reused : -1;
 }
 
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error) {
     if (!session_check_tokens(session, 0, tokens, n_tokens, error)) return -1;
-    int n_same = 0, n_both = min_int(n_tokens, session->n_evaluated);
+    int n_same = 0, n_both = min_int(n_tokens, session->n_tokens);
     while (n_same < n_both && tokens[n_same] == session->tokens[n_same]) n_same++;
     session_rewind(session, n_same);
     if (n_tokens > 0) memmove(session->tokens, tokens, (size_t)n_tokens * sizeof *tokens);
     session->n_tokens = n_tokens;
     int checkpoint = max_int(n_tokens - SESSION_CHECKPOINT_DISTANCE, 1);
-    return session_catch_up(session, (request){.checkpoint = checkpoint}, error);
+    return session_catch_up(session, (request){.checkpoint = checkpoint, .n_tokens_before = n_same},
+                            error);
 }
 
 bool infer_session_append(infer_session *session, const infer_token *tokens, int n_tokens,
@@ -7324,7 +10046,8 @@ bool infer_step(const infer_span *spans, int n_spans, infer_error *error) {
 
 // ==== src/engine/step.c
 // step.c: cuts the unevaluated tokens of some sessions into batches, and runs them.
-// Hooks are called between batches, outside the model's lock.
+// A session counts a batch as evaluated once it is launched. If it never lands, the session's state
+// is given up, and rebuilt from its history when it is next needed.
 
 // Points the span's output rows at the caller's memory. A history's last row is always an output,
 // which gives the session its logits.
@@ -7343,64 +10066,69 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
     return n;
 }
 
-static step step_fill(infer_model *m, infer_session *first) {
-    batch *b = &m->batch;
-    step st = {.spans = b->spans, .tokens = b->tokens, .logits = b->logits, .hidden = b->hidden};
-    for (infer_session *s = first; s; s = s->request.next) {
-        int n_rows = min_int(s->n_tokens - s->n_evaluated, m->info.n_batch - st.n_rows);
-        if (n_rows == 0) continue;
-        int checkpoint = max_int(s->request.checkpoint - s->n_evaluated, 0);
-        step_span span = {
-            .session = s->id,
-            .position = s->n_evaluated,
-            .n_rows = n_rows,
-            .n_outputs = step_set_outputs(s, s->n_evaluated + n_rows, b->logits + st.n_outputs,
-                                          b->hidden + st.n_outputs),
-            .checkpoint = s->request.checkpoint && checkpoint < n_rows ? checkpoint : -1,
-            .restore = s->restore,
-        };
-        memcpy(b->tokens + st.n_rows, s->tokens + span.position,
-               (size_t)n_rows * sizeof *b->tokens);
-        b->sessions[st.n_spans] = s;
-        b->spans[st.n_spans++] = span;
-        st.n_rows += n_rows;
-        st.n_outputs += span.n_outputs;
-    }
-    return st;
-}
-
-static void step_commit(infer_session *s, const step_span *span) {
+// Takes a session's next rows into the step.
+static void step_add_span(flight *f, infer_session *s, int n_rows) {
+    step *st = &f->step;
     request *r = &s->request;
-    size_t n_vocab = (size_t)s->model->net.n_vocab;
-    s->n_evaluated += span->n_rows;
+    int checkpoint = max_int(r->checkpoint - s->n_evaluated, 0);
+    step_span span = {
+        .session = s->id,
+        .position = s->n_evaluated,
+        .n_rows = n_rows,
+        .n_outputs = step_set_outputs(s, s->n_evaluated + n_rows, f->logits + st->n_outputs,
+                                      f->hidden + st->n_outputs),
+        .checkpoint = r->checkpoint && checkpoint < n_rows ? checkpoint : -1,
+        .restore = s->restore,
+    };
+    memcpy(f->tokens + st->n_rows, s->tokens + span.position, (size_t)n_rows * sizeof *f->tokens);
+    f->spans[st->n_spans++] = span;
+    st->n_rows += n_rows;
+    st->n_outputs += span.n_outputs;
+
+    s->n_evaluated += n_rows;
     s->restore = false;
     s->has_logits = s->n_evaluated == s->n_tokens;
-    if (span->checkpoint >= 0) {
-        s->checkpoint = span->position + span->checkpoint;
+    if (span.checkpoint >= 0) {
+        s->checkpoint = span.position + span.checkpoint;
         r->checkpoint = 0;
     }
-    if (s->has_logits && r->logits && r->n_outputs > 0)
-        memcpy(r->logits + (size_t)(r->n_outputs - 1) * n_vocab, s->logits,
-               n_vocab * sizeof(float));
 }
 
-static bool step_run_batch(infer_session *first, infer_error *err) {
-    infer_model *m = first->model;
-    pthread_mutex_lock(&m->lock);
-    step st = step_fill(m, first);
-    bool ok = m->device->run(m->device, &st, (block_range){0, m->net.n_blocks}, err);
-    for (int i = 0; ok && i < st.n_spans; i++) step_commit(m->batch.sessions[i], &st.spans[i]);
-    pthread_mutex_unlock(&m->lock);
-    return ok;
+static double step_rows_left(const infer_session *first) {
+    double n = 0;
+    for (const infer_session *s = first; s; s = s->request.next) n += s->n_tokens - s->n_evaluated;
+    return n;
 }
 
-// Tells each session that has work how far it is, and says whether any is left.
-static bool step_report(infer_session *first, bool *finished, infer_error *err) {
-    *finished = true;
+// Each machine after the first idles for one batch while the pipeline fills, and each batch costs
+// a pass over the weights, worth some rows. The square root makes the sum of the two losses least.
+static int step_batch_rows(const infer_model *m, double n_rows) {
+    enum { DENSE_PASS_ROWS = 8, ROUTED_PASS_ROWS = 32, LEAST_ROWS = 32 };
+    int n_workers = m->pipeline.n_stages - 2;
+    if (n_workers < 1) return m->info.n_batch;
+    double pass = m->net.is_routed ? ROUTED_PASS_ROWS : DENSE_PASS_ROWS;
+    int best = (int)fmin(sqrt(pass * n_rows / n_workers), m->info.n_batch);
+    return min_int(round_up(max_int(best, 1), LEAST_ROWS), m->info.n_batch);
+}
+
+static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
+    pipeline *p = &first->model->pipeline;
+    if (!pipeline_land(p, p->n_slots - 1, err)) return false;
+    flight *f = pipeline_next(p);
+    f->step.n_spans = f->step.n_rows = f->step.n_outputs = 0;
+    for (infer_session *s = first; s; s = s->request.next) {
+        int n = min_int(s->n_tokens - s->n_evaluated, n_rows - f->step.n_rows);
+        if (n > 0) step_add_span(f, s, n);
+    }
+    return pipeline_launch(p, err);
+}
+
+// Tells each session that has work how far it is.
+static bool step_report(infer_session *first, infer_error *err) {
+    bool has_landed = first->model->pipeline.n_slots == 1 || step_rows_left(first) == 0;
     for (infer_session *s = first; s; s = s->request.next) {
         request *r = &s->request;
-        int n_left = s->n_tokens - s->n_evaluated;
-        *finished &= n_left == 0;
+        int n_left = max_int(s->n_tokens - s->n_evaluated, !has_landed);
         if (r->n_to_do > 0 && !monitor_report(&s->monitor, (uint64_t)(r->n_to_do - n_left),
                                               (uint64_t)r->n_to_do, err))
             return false;
@@ -7409,14 +10137,458 @@ static bool step_report(infer_session *first, bool *finished, infer_error *err) 
     return true;
 }
 
-bool step_evaluate(infer_session *first, infer_error *err) {
-    for (infer_session *s = first; s; s = s->request.next)
-        s->request.n_to_do = s->n_tokens - s->n_evaluated;
-    for (bool finished = false; step_report(first, &finished, err);) {
-        if (finished) return true;
-        if (!step_run_batch(first, err)) break;
-    }
-    for (infer_session *s = first; s; s = s->request.next)
-        s->n_tokens = max_int(s->n_evaluated, s->request.n_tokens_before);
-    return false;
+void step_detach(infer_session *s) {
+    for (node *n = s->model->nodes; n < s->model->nodes + s->model->info.n_nodes; n++)
+        if (n->device) n->device->close_session(n->device, s->id);
 }
+
+static void step_forget(infer_session *s) {
+    if (!s->request.checkpoint) s->request.checkpoint = s->checkpoint;
+    s->n_evaluated = s->checkpoint = s->request.n_reused = 0;
+    s->request.n_to_do = s->n_tokens;
+    s->n_starts = 0;
+    s->has_logits = s->restore = false;
+}
+
+bool step_attach(infer_session *first, infer_error *err) {
+    infer_model *m = first->model;
+    monitor silent = {first->monitor.user, NULL, first->monitor.cancel};
+    unsigned n_starts = pipeline_revive(&m->pipeline, &silent, err);
+    for (infer_session *s = first; s && n_starts > 0; s = s->request.next) {
+        if (s->n_starts == n_starts || (s->has_logits && s->n_evaluated == s->n_tokens)) continue;
+        step_forget(s);
+        step_detach(s);
+        for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+            if (n->device && !n->device->open_session(n->device, s->id, s->n_ctx, err))
+                return false;
+        s->n_starts = n_starts;
+    }
+    return n_starts > 0;
+}
+
+// Keeps the pipeline full until the work is done, a hook cancels, or another thread wants a turn.
+// With one machine, that is one batch. A worker that hangs up may be there again at once, as when
+// it took this machine for dead, so each call has one more try.
+static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
+    infer_model *m = first->model;
+    if (!step_attach(first, err)) return false;
+    int n_rows = step_batch_rows(m, step_rows_left(first));
+    infer_error fault;
+    bool ok = true, is_wanted = true;
+    do ok = step_launch(first, n_rows, &fault);
+    while (ok && m->pipeline.n_slots > 1 && step_rows_left(first) > 0 &&
+           !turnstile_has_queue(&m->turn) && (is_wanted = step_report(first, err)));
+    if (ok && pipeline_land(&m->pipeline, 0, &fault)) return is_wanted;
+    for (infer_session *s = first; s; s = s->request.next) step_forget(s);
+    bool retries = is_wanted && *may_retry && pipeline_has_hung_up(&m->pipeline);
+    *may_retry = false;
+    return retries || FAIL(err, fault.code, "%s", fault.message);
+}
+
+bool step_evaluate(infer_session *first, infer_error *err) {
+    infer_model *m = first->model;
+    for (infer_session *s = first; s; s = s->request.next) {
+        s->request.n_reused = s->n_evaluated;
+        s->request.n_to_do = s->n_tokens - s->n_evaluated;
+    }
+    bool ok = step_report(first, err), may_retry = true;
+    while (ok && step_rows_left(first) > 0) {
+        turnstile_enter(&m->turn);
+        ok = step_take_turn(first, &may_retry, err);
+        turnstile_leave(&m->turn);
+        ok = ok && step_report(first, err);
+    }
+    size_t n_vocab = (size_t)m->net.n_vocab;
+    for (infer_session *s = first; s; s = s->request.next) {
+        const request *r = &s->request;
+        if (s->n_evaluated == s->n_tokens && r->logits && r->n_outputs > 0)
+            memcpy(r->logits + (size_t)(r->n_outputs - 1) * n_vocab, s->logits,
+                   n_vocab * sizeof(float));
+        if (!ok) s->n_tokens = max_int(s->n_evaluated, r->n_tokens_before);
+    }
+    return ok;
+}
+
+// ==== src/engine/visit.c
+// visit.c: a worker's loop over requests, and its sessions and steps.
+
+// ==== src/engine/visit.h
+// visit.h: all that a worker does for one head, from its first request to the end of its
+// connection. The head has proved the key, but what it sends is still checked.
+#ifndef INFER_VISIT_H
+#define INFER_VISIT_H
+
+
+// Enough to refuse a step that would read state that no step wrote.
+typedef struct visit_session {
+    struct visit_session *next;
+    arena arena;
+    int id, n_ctx, n_evaluated;
+    bool has_checkpoint;
+    uint64_t bytes, last_step;
+} visit_session;
+
+// Fill in the first group, and zero the rest.
+typedef struct visit {
+    const infer_worker_options *options;
+    const logger *log;
+    const char *name; // of the head
+    channel *channel;
+    cpu_config cpu; // with its allocator, tier and threads
+    arena arena;
+    wire_offer offer; // with its speed
+
+    uint8_t *scratch;
+    gguf gguf;
+    supply supply;
+    network net;
+    plan plan;
+    block_range blocks;
+    device *device;
+    infer_error fault; // of the connection, found while loading
+
+    uint64_t room; // for sessions
+    visit_session *sessions;
+    step_span *spans;
+    float *residual;
+    uint64_t n_steps;
+} visit;
+
+// Serves requests until something ends the connection, which `cause` then describes.
+INFER_PRIVATE void visit_serve(visit *v, infer_error *cause);
+INFER_PRIVATE void visit_free(visit *v);
+
+// ---- visit_load.c
+
+// Each takes the payload of its frame and answers it.
+INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
+
+#endif
+
+static visit_session **visit_find(visit *v, int id) {
+    visit_session **link = &v->sessions;
+    while (*link && (*link)->id != id) link = &(*link)->next;
+    return link;
+}
+
+static bool visit_open(visit *v, frame f, infer_error *err) {
+    wire_open open;
+    if (!channel_read(v->channel, &open, sizeof open, err)) return false;
+    if (open.n_ctx < 1 || open.n_ctx > v->cpu.n_ctx || *visit_find(v, open.session))
+        return protocol_unexpected(f, err);
+    cpu_config config = v->cpu;
+    config.n_ctx = open.n_ctx;
+    uint64_t bytes = cpu_measure(&config).session + sizeof(visit_session);
+    if (bytes > v->room)
+        return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
+    arena a = {.allocator = v->arena.allocator};
+    visit_session *s = arena_alloc(&a, 1, sizeof *s, err);
+    if (!s) return false;
+    *s = (visit_session){v->sessions, a, open.session, open.n_ctx, .bytes = bytes};
+    v->sessions = s;
+    v->room -= bytes;
+    return v->device->open_session(v->device, s->id, s->n_ctx, err) &&
+           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+// A head that has reconnected closes sessions that were never opened here.
+static void visit_close(visit *v, int id) {
+    visit_session **link = visit_find(v, id), *s = *link;
+    if (!s) return;
+    v->device->close_session(v->device, id);
+    v->room += s->bytes;
+    *link = s->next;
+    arena_free(&s->arena);
+}
+
+static bool visit_accept_span(visit *v, const step_span *span, step *st) {
+    visit_session *s = *visit_find(v, span->session);
+    if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
+        span->n_rows < 1 ||
+        span->n_rows > min_int(s->n_ctx - span->position, v->cpu.n_batch - st->n_rows) ||
+        span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
+        span->checkpoint >= span->n_rows ||
+        (span->restore && span->position > 0 && !s->has_checkpoint))
+        return false;
+    s->last_step = v->n_steps;
+    s->n_evaluated = span->position + span->n_rows;
+    s->has_checkpoint |= span->checkpoint >= 0;
+    st->n_spans++;
+    st->n_rows += span->n_rows;
+    st->n_outputs += span->n_outputs;
+    return true;
+}
+
+static bool visit_step(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    uint32_t n_spans = 0;
+    if (!channel_read(c, &n_spans, sizeof n_spans, err)) return false;
+    uint64_t head_bytes = sizeof n_spans + (uint64_t)n_spans * sizeof(step_span);
+    if (n_spans > (uint32_t)v->cpu.n_batch || head_bytes > f.size)
+        return protocol_unexpected(f, err);
+    if (!channel_read(c, v->spans, n_spans * sizeof(step_span), err)) return false;
+    step st = {v->spans, .residual = v->residual};
+    v->n_steps++;
+    for (uint32_t i = 0; i < n_spans; i++)
+        if (!visit_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
+    size_t size = step_residual_bytes(&st, &v->plan, v->blocks.first);
+    if (head_bytes + size != f.size) return protocol_unexpected(f, err);
+    return channel_read(c, v->residual, size, err) &&
+           v->device->submit(v->device, &st, v->blocks, err) &&
+           channel_send(c, FRAME_ROWS, v->residual,
+                        step_residual_bytes(&st, &v->plan, v->blocks.end), err);
+}
+
+static bool visit_answer(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    bool has_offered = v->offer.n_threads > 0;
+    if (f.type == FRAME_PING)
+        return channel_read(c, v->scratch, f.size, err) &&
+               channel_send(c, FRAME_DONE, NULL, 0, err);
+    if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
+    if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
+    if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
+    if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
+    if (f.type != FRAME_CLOSE) return protocol_unexpected(f, err);
+    int32_t id = 0;
+    if (!channel_read(c, &id, sizeof id, err)) return false;
+    visit_close(v, id);
+    return true;
+}
+
+void visit_serve(visit *v, infer_error *cause) {
+    if (!v->scratch) v->scratch = arena_reserve(&v->arena, PROTOCOL_CHUNK, 1, cause);
+    frame f;
+    for (bool ok = v->scratch != NULL; ok;)
+        ok = channel_await(v->channel, &f, INFINITY, cause) == ARRIVAL_HERE &&
+             visit_answer(v, f, cause);
+}
+
+void visit_free(visit *v) {
+    while (v->sessions) visit_close(v, v->sessions->id);
+    if (v->device) v->device->free(v->device);
+    supply_release(&v->supply);
+    gguf_close(&v->gguf);
+    arena_free(&v->arena);
+}
+
+// ==== src/engine/visit_load.c
+// visit_load.c: a worker learns of a model, offers what it has, and loads the layers it is given.
+
+static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
+    outline own;
+    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model}, &v->arena, err) ||
+        !outline_make(&own, &v->gguf, &v->arena, err))
+        return false;
+    if (own.fingerprint != fingerprint)
+        return FAIL(err, INFER_ERROR_FORMAT,
+                    "its model file has other weights or shapes than the first machine's; copy the "
+                    "same file there, or start it with none");
+    v->offer.flags = OFFER_HAS_FILE | (v->options->mmap ? OFFER_MAPS_FILE : 0);
+    return !v->options->mmap || gguf_map(&v->gguf, err);
+}
+
+bool visit_offer(visit *v, frame f, infer_error *err) {
+    const infer_worker_options *o = v->options;
+    wire_model model;
+    size_t size = f.size - sizeof model;
+    uint8_t *header = arena_reserve(&v->arena, size + 1, 1, err);
+    if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
+        !channel_read(v->channel, header, size, err))
+        return false;
+    v->supply = (supply){v->channel,     {o->cache, model.stamp},
+                         o->cache_limit, v->log,
+                         v->scratch,     .memory = {.allocator = v->arena.allocator}};
+    if (o->model) {
+        if (!visit_open_own_copy(v, model.fingerprint, err)) return false;
+    } else {
+        if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
+            !gguf_sort_tensors(&v->gguf, err))
+            return false;
+        supply_attach(&v->supply, &v->gguf);
+    }
+    v->offer.n_threads = (uint32_t)max_int(v->cpu.n_threads, v->cpu.n_threads_batch);
+    v->offer.remembered = supply_recall(&v->supply);
+    machine_find_pools(v->offer.pools, o->memory_limit, "");
+    return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
+}
+
+static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
+    const network *net = &v->net;
+    if (!network_load(&v->net, &v->gguf, &v->arena, err) ||
+        !plan_build(&v->plan, net, &v->arena, err))
+        return false;
+    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)net->width * sizeof(float);
+    if (load->n_layers == 0 ||
+        (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
+        load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
+        load->n_batch > DEVICE_MAX_BATCH || step_bytes > INT32_MAX)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "it cannot run %" PRIu32 " layers from %" PRIu32 " with a context of %" PRIu32
+                    " and a batch of %" PRIu32,
+                    load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
+    int first = (int)load->first_layer, n_layers = (int)load->n_layers;
+    bool *owned = arena_alloc(&v->arena, (size_t)net->n_blocks, sizeof *owned, err);
+    if (!owned) return false;
+    budget_mark_blocks(owned, net, first, n_layers, false);
+    v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
+    v->cpu.plan = &v->plan;
+    v->cpu.blocks = owned;
+    v->cpu.n_ctx = (int)load->n_ctx;
+    v->cpu.n_batch = (int)load->n_batch;
+    v->cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
+
+    footprint f = budget_worker(&v->cpu, v->offer.flags);
+    uint64_t limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
+    double needed = (double)f.weights + (double)f.buffers + (double)f.session;
+    v->room = limit - f.weights - f.buffers;
+    return needed <= (double)limit ||
+           FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
+                n_layers, needed / (1 << 20), in_mib(limit));
+}
+
+// Nothing but heartbeats is due from the head, and this is where their absence is noticed.
+static void visit_report(void *user, uint64_t done, uint64_t total) {
+    visit *v = user;
+    frame f;
+    if (v->options->progress) v->options->progress(v->options->user, NULL, done, total);
+    if (channel_await(v->channel, &f, 0, &v->fault) == ARRIVAL_HERE)
+        protocol_unexpected(f, &v->fault);
+    if (!v->fault.code)
+        channel_send(v->channel, FRAME_PROGRESS, &(wire_progress){done, total},
+                     sizeof(wire_progress), &v->fault);
+}
+
+static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code != INFER_OK; }
+
+static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
+    supply *s = &v->supply;
+    if (!supply_expect(s, &v->net, v->cpu.blocks, err)) return false;
+    supply_remember(s, load);
+    v->device = cpu_new(&v->cpu, &(monitor){v, visit_report, visit_has_failed}, err);
+    supply_release(s);
+    if (v->fault.code) *err = v->fault;
+    if (!v->device || v->fault.code) return false;
+    log_line(v->log, INFER_LOG_NOTICE,
+             "running layers %" PRIu32 "-%" PRIu32
+             " for %s: %.1f MiB of weights, %.1f MiB received",
+             load->first_layer, load->first_layer + load->n_layers - 1, v->name,
+             in_mib(cpu_measure(&v->cpu).weights), in_mib(s->n_received));
+    if (s->cache.folder && s->n_not_kept > 0)
+        log_line(
+            v->log, INFER_LOG_WARNING,
+            "%.1f MiB did not fit the weight cache or its disk, and will be sent at each start",
+            in_mib(s->n_not_kept));
+    return true;
+}
+
+bool visit_load(visit *v, infer_error *err) {
+    wire_load load;
+    if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
+        return false;
+    v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
+    v->residual = arena_reserve(&v->arena, load.n_batch, (size_t)v->net.width * sizeof(float), err);
+    return v->spans && v->residual && visit_read_weights(v, &load, err) &&
+           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+// ==== src/engine/worker.c
+// worker.c: the public calls on a worker, which serves the callers that its door lets in.
+
+struct infer_worker {
+    arena arena;
+    infer_worker_options options;
+    cpu_config cpu;
+    logger log;
+    pthread_mutex_t logging;
+    door door;
+    bool has_door;
+};
+
+static void worker_log(void *user, infer_log_level level, const char *line) {
+    infer_worker *w = user;
+    pthread_mutex_lock(&w->logging);
+    w->options.log(w->options.user, level, line);
+    pthread_mutex_unlock(&w->logging);
+}
+
+// The file is opened again for each head. This is so that a wrong path shows at once.
+static bool worker_check_model(const infer_worker *w, infer_error *err) {
+    arena a = {.allocator = w->arena.allocator};
+    gguf g;
+    network net;
+    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model}, &a, err);
+    bool ok = is_open && network_load(&net, &g, &a, err);
+    if (is_open && !ok) error_prefix(err, w->options.model);
+    gguf_close(&g);
+    arena_free(&a);
+    return ok;
+}
+
+static bool worker_open(infer_worker *w, infer_error *err) {
+    infer_worker_options *o = &w->options;
+    if (!o->key) o->key = "";
+    if (!o->cache_limit) o->cache_limit = UINT64_C(256) << 30;
+    const char **kept[] = {&o->key, &o->model, &o->cache};
+    for (int i = 0; i < COUNT_OF(kept); i++)
+        if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
+    if (o->mmap && !o->model)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
+    w->has_door = true;
+    return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
+           cpu_configure(&w->cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
+           (!o->model || worker_check_model(w, err)) && (!o->cache || cache_prepare(o->cache, err));
+}
+
+infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
+    const infer_worker_options o = options ? *options : (infer_worker_options){0};
+    arena a = {.allocator = {o.user, o.allocate, o.release}};
+    infer_worker *w =
+        allocator_check(a.allocator, error) ? arena_alloc(&a, 1, sizeof *w, error) : NULL;
+    if (!w) return NULL;
+    w->arena = a;
+    w->options = o;
+    w->cpu.allocator = a.allocator;
+    w->log = (logger){w, o.log ? worker_log : NULL};
+    w->logging = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    if (worker_open(w, error)) return w;
+    infer_worker_free(w);
+    return NULL;
+}
+
+void infer_worker_free(infer_worker *worker) {
+    if (!worker) return;
+    if (worker->has_door) door_free(&worker->door);
+    pthread_mutex_destroy(&worker->logging);
+    arena_free(&worker->arena);
+}
+
+const char *infer_worker_address(const infer_worker *worker) { return worker->door.listener.name; }
+
+// The caller is dismissed first, so that the next is not turned away while memory is given back.
+static void worker_serve(infer_worker *w, caller *c) {
+    char name[TCP_NAME_BYTES];
+    memcpy(name, c->socket.name, sizeof name);
+    visit v = {&w->options, &w->log, name,
+               &c->channel, w->cpu,  .arena = {.allocator = w->cpu.allocator}};
+    infer_error cause;
+    log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
+    v.offer.speed = cpu_speed(&w->cpu, &cause);
+    if (v.offer.speed > 0) visit_serve(&v, &cause);
+    infer_error told = cause;
+    if (told.code == INFER_ERROR_NETWORK) error_prefix(&told, "it says of this machine");
+    channel_send_error(&c->channel, &told);
+    door_dismiss(&w->door, c);
+    visit_free(&v);
+    log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
+             w->door.is_closing ? "this worker is stopping" : cause.message);
+}
+
+bool infer_worker_run(infer_worker *worker, infer_error *error) {
+    if (!door_start(&worker->door, error)) return false;
+    for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
+    return true;
+}
+
+void infer_worker_stop(infer_worker *worker) { door_close(&worker->door); }

@@ -30,6 +30,7 @@ extern "C" {
 typedef struct infer_model infer_model;     // weights, vocabulary and the threads that run them
 typedef struct infer_session infer_session; // one token history and the model's state for it
 typedef struct infer_sampler infer_sampler; // turns logits into tokens
+typedef struct infer_worker infer_worker;   // runs some of a model's layers for another machine
 typedef int32_t infer_token;
 
 // ---- Errors and hooks ---------------------------------------------------------------------------
@@ -43,6 +44,8 @@ typedef enum infer_status {
     INFER_ERROR_UNSUPPORTED,  // the file or the request needs something that infer lacks
     INFER_ERROR_CONTEXT_FULL, // the tokens would not fit the session
     INFER_ERROR_CANCELLED,    // the cancel hook asked to stop
+    INFER_ERROR_NETWORK, // a worker is dead, frozen, unreachable or busy; trying again may help
+    INFER_ERROR_KEY,     // the shared key is missing or wrong
 } infer_status;
 
 // Written only on failure. The message is one line that names the cause.
@@ -51,9 +54,18 @@ typedef struct infer_error {
     char message[1024];
 } infer_error;
 
-typedef enum infer_log_level { INFER_LOG_INFO, INFER_LOG_WARNING } infer_log_level;
+typedef enum infer_log_level {
+    INFER_LOG_INFO,
+    INFER_LOG_NOTICE, // worth showing by default
+    INFER_LOG_WARNING,
+} infer_log_level;
 
-// Called with bytes while a model loads, and with tokens before and after each batch of a session.
+typedef void infer_log_hook(void *user, infer_log_level level, const char *line);
+
+// Called with bytes while a model loads. `worker` is an address, or NULL for this machine.
+typedef void infer_load_hook(void *user, const char *worker, uint64_t done, uint64_t total);
+
+// Called with tokens before and after each batch of a session.
 typedef void infer_progress_hook(void *user, uint64_t done, uint64_t total);
 
 // Polled as often as progress is reported. Returning true fails the call as cancelled.
@@ -80,6 +92,8 @@ typedef enum infer_load_scope {
     INFER_LOAD_VOCABULARY, // metadata and tokenizer only; the file need not hold weights
 } infer_load_scope;
 
+enum { INFER_MAX_WORKERS = 7 };
+
 typedef struct infer_model_options {
     int n_ctx;           // tokens a session holds; 0: the largest that fits, up to the model's
     int n_sessions;      // sessions of n_ctx tokens that the budget must have room for; 0: one
@@ -95,9 +109,17 @@ typedef struct infer_model_options {
     // Both or neither. They serve the model and all that is made from it, like malloc and free.
     void *(*allocate)(void *user, size_t size);
     void (*release)(void *user, void *memory);
-    void (*log)(void *user, infer_log_level level, const char *line);
-    infer_progress_hook *progress;
+    infer_log_hook *log;
+    infer_load_hook *progress;
     infer_cancel_hook *cancel;
+
+    // Workers take the later layers, and the logits keep their bits. If one fails, so does the call
+    // in progress; the next call reconnects, and each session evaluates its history again.
+    const char *workers;   // "HOST[:PORT],[IPV6]:PORT,..."; NULL: this machine alone
+    const char *key;       // the workers' key; NULL: none, which only loopback allows
+    double worker_timeout; // seconds of silence that count as a failure; 0: 10
+    const double *shares;  // of the layers: this machine's, then each worker's
+    int n_shares;          // 0: divide the layers to fit, and to balance the work
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part.
@@ -110,7 +132,7 @@ typedef struct infer_bytes {
 } infer_bytes;
 
 // Loads a GGUF file, or the parts of a split one in order, from memory. The bytes are copied unless
-// options->mmap is set; then they must outlive the model.
+// options->mmap or options->workers is set; then they must outlive the model.
 infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
                                      const infer_model_options *options, infer_error *error);
 
@@ -121,9 +143,20 @@ void infer_model_free(infer_model *model);
 typedef struct infer_block_info {
     const char *kind;   // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
     int layer;          // -1 for the embedding and the head
-    const char *device; // where it runs
+    const char *device; // where it runs: "cpu", or a worker's address
     uint64_t weight_bytes;
 } infer_block_info;
+
+// This machine or a worker, and its part of a model.
+typedef struct infer_node_info {
+    const char *address; // NULL for this machine
+    int first_layer, n_layers;
+    int n_threads;
+    uint64_t weight_bytes, state_bytes, buffer_bytes, memory_limit; // as in infer_model_info
+    double speed;      // multiply-adds a second, measured if there are workers
+    double round_trip; // of the link to it, in seconds
+    double link_rate;  // in bytes a second
+} infer_node_info;
 
 // With INFER_LOAD_VOCABULARY, only the first group of fields is set.
 typedef struct infer_model_info {
@@ -137,12 +170,14 @@ typedef struct infer_model_info {
     uint64_t n_parameters;
     uint64_t file_bytes;
     int n_blocks;
-    const infer_block_info *blocks;
+    const infer_block_info *const *blocks;
+    int n_nodes; // this machine, then each worker
+    const infer_node_info *const *nodes;
 
     const char *isa; // this group is the options in force
     int n_ctx, n_sessions, n_batch, n_threads, n_threads_batch;
 
-    uint64_t weight_bytes; // the memory budget: weights, not counting mapped ones,
+    uint64_t weight_bytes; // this machine's memory budget: weights, not counting mapped ones,
     uint64_t state_bytes;  // KV caches and recurrent state of n_sessions full sessions,
     uint64_t buffer_bytes; // working buffers and the vocabulary,
     uint64_t memory_limit; // and what their sum had to fit
@@ -232,7 +267,7 @@ void infer_session_free(infer_session *session);
 // Makes the history equal `tokens` and evaluates what is new. Returns how many tokens were reused,
 // or -1. With no tokens it empties the session. Recurrent state cannot be shortened, so a hybrid
 // model goes back to a checkpoint, which each call leaves 8 tokens before its end, or to the start.
-// After a cancellation the history is the part that was evaluated, and the same call resumes.
+// After a failure the history is the part that was kept or evaluated, and the same call resumes.
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error);
 
@@ -263,6 +298,41 @@ typedef struct infer_span {
 // Appends to several sessions of one model, sharing each pass over the weights. Logits have the
 // same bits however tokens are spread over calls, spans, batches and threads.
 bool infer_step(const infer_span *spans, int n_spans, infer_error *error);
+
+// ---- Workers ------------------------------------------------------------------------------------
+
+// Strings are copied.
+typedef struct infer_worker_options {
+    const char *address;  // to listen on; port 0 takes a free one; NULL: "127.0.0.1:50052"
+    const char *key;      // needed for any address but loopback; traffic is not encrypted
+    const char *model;    // this machine's copy; NULL: the first machine sends the weights
+    const char *cache;    // a folder for the weights that it sends; NULL: send them every time
+    uint64_t cache_limit; // in bytes; 0: 256 GiB
+    int n_threads, n_threads_batch; // from here on, as in infer_model_options
+    const char *isa;
+    bool mmap; // needs `model`
+    uint64_t memory_limit;
+
+    void *user;
+    void *(*allocate)(void *user, size_t size);
+    void (*release)(void *user, void *memory);
+    infer_log_hook *log; // may run on the worker's own thread, but never twice at once
+    infer_load_hook *progress;
+} infer_worker_options;
+
+// Starts listening. Connections wait until infer_worker_run.
+infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error);
+void infer_worker_free(infer_worker *worker); // once infer_worker_run has returned
+
+// "HOST:PORT" in numbers. It lives as long as the worker.
+const char *infer_worker_address(const infer_worker *worker);
+
+// Serves one model at a time until it is stopped. What goes wrong with a connection is logged, and
+// ends that connection only.
+bool infer_worker_run(infer_worker *worker, infer_error *error);
+
+// Makes infer_worker_run return, for good. Safe from any thread, and from a signal handler.
+void infer_worker_stop(infer_worker *worker);
 
 #ifdef __cplusplus
 }

@@ -1,6 +1,7 @@
 # The goldens and damaged files of the shared tools, which live beside the repository and need
 # Python with numpy.
 . tests/check.sh
+. tests/workers.sh
 tools=${SHARED:-../shared}/tools
 if [ ! -d "$tools" ] || ! python3 -c 'import numpy' 2>/dev/null; then
     skip "the shared checks" "$tools or numpy is missing"
@@ -36,7 +37,28 @@ damaged_files() {
             --run "$INFER run -m {} -p hello -n 2 -c 64"
 }
 
+# split_goldens N_WORKERS PATTERN FLAG...
+split_goldens() {
+    start_worker -p 0 --cache-size 0 && workers=$address || return
+    [ "$1" -eq 1 ] || { start_worker -p 0 && workers=$workers,$address; } || return
+    shift
+    goldens "$@" --rpc "$workers"
+}
+
+# Each process may map 65% of the file's size, all else included.
+too_large_for_one() {
+    synthesize qwen3.6-35b-a3b --layers "$1" -o "$TMP/large.gguf" || return
+    logits="$INFER logits -m $TMP/large.gguf --tokens $tools/../data/goldens/tiny-llama-f32.tokens"
+    $logits -o "$TMP/whole.f32" && ulimit -v $(($(wc -c <"$TMP/large.gguf") * 65 / 100 / 1024)) &&
+        ! $logits -o "$TMP/split.f32" && start_worker -p 0 --cache-size 0 &&
+        $logits -o "$TMP/split.f32" --rpc "$address" && cmp "$TMP/whole.f32" "$TMP/split.f32"
+}
+
 check "goldens" goldens "$supported"
+check "goldens on two machines" split_goldens 1 "$supported" -ts 1,1
+check "goldens on two machines, token by token" split_goldens 1 "$spread" -b 1
+check "goldens on three machines" split_goldens 2 "$spread" -ts 0,1,1
+check "a model that fits neither machine" too_large_for_one "$([ -n "$CHECK_FULL" ] && echo 8 || echo 4)"
 for isa in scalar avx2 avx512; do
     if $INFER info -m models/bundled.gguf --isa $isa 2>&1 | grep -q 'that this CPU runs'; then
         skip "goldens on $isa" "this CPU lacks its instructions"

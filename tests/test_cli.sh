@@ -39,7 +39,7 @@ overwrite() { dd of="$1" bs=1 seek="$2" conv=notrunc; }
 
 helps() {
     gives 0 --version && prints '^infer [0-9]' && gives 0 --help && prints perplexity || return
-    for command in run chat bench logits tokenize perplexity info convert; do
+    for command in run chat worker bench logits tokenize perplexity info convert; do
         gives 0 $command --help && prints "^usage: infer $command" && prints --verbose && keep &&
             gives 0 help $command && same || return
     done
@@ -49,7 +49,7 @@ check 'no command' refuses 2 usage
 check 'an unknown command' refuses 2 'nearest is bench' bnech
 check 'a command that is not built' refuses 2 'serve command is not built' serve -m $TINY
 check 'an unknown flag' refuses 2 'nearest is --temp' run -m $TINY --tmep 0
-check 'a flag that is not built' refuses 2 '--rpc is not supported' run -m $TINY --rpc a:1
+check 'a flag that is not built' refuses 2 '--numa is not supported' run -m $TINY --numa a
 check 'a missing model, before the prompt is read' refuses 1 missing.gguf run -m "$TMP/missing.gguf"
 check 'an empty prompt' refuses 1 'prompt is empty' run -m $TINY
 check 'a bias for no token' refuses 1 'token 301' run -m $TINY -p Hi -l 301+1
@@ -284,7 +284,7 @@ check 'bench' benches
 
 informs() {
     gives 0 info && prints kernels && ! prints blocks &&
-        gives 0 info -m $TINY -c 99 && prints 'delta net  *2  0-2  *cpu' && prints '99, of 2048'
+        gives 0 info -m $TINY -c 99 && prints 'delta net  *2  0-2 .* KiB  cpu' && prints '99, of 2048'
 }
 check 'info' informs
 

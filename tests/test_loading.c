@@ -138,8 +138,8 @@ static void test_budget_is_what_is_used(const fixture *f) {
     infer_model_free(clean);
 }
 
-static void count_calls(void *user, uint64_t done, uint64_t total) {
-    (void)done, (void)total;
+static void count_calls(void *user, const char *worker, uint64_t done, uint64_t total) {
+    (void)worker, (void)done, (void)total;
     ++*(int *)user;
 }
 

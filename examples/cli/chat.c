@@ -84,11 +84,16 @@ static bool send_message(chat *c, infer_error *error) {
     reply outcome;
     interrupt_catch(false);
     if (!chatml_add_turn(&c->history, r->model, &r->style, r->options->system_prompt,
-                         c->unsent.data, error) ||
-        !replier_answer(r, &c->history, &outcome, error))
+                         c->unsent.data, error))
         return false;
+    bool ok = replier_answer(r, &c->history, &outcome, error);
     int n_added = c->history.count - n_before;
     c->history.count = n_before;
+    if (!ok && error->code != INFER_ERROR_NETWORK) return false;
+    if (!ok) {
+        note("%s\n[once it is back, /retry sends the message again]", error->message);
+        return true;
+    }
     if (outcome.end != REPLY_FINISHED) explain_early_end(c, &outcome, n_added);
     if (!outcome.begun) return true;
     buffer_free(&c->unsent);

@@ -8,7 +8,7 @@
 typedef bool command_function(const cli_options *options, infer_error *error);
 
 command_function command_run, command_chat, command_bench, command_logits, command_tokenize,
-    command_perplexity, command_info, command_convert;
+    command_perplexity, command_info, command_convert, command_worker;
 
 // Gets the model that -hf names. Returns its path, for the caller to free.
 char *load_fetch(const char *repo, infer_error *error);
@@ -18,5 +18,12 @@ char *load_fetch(const char *repo, infer_error *error);
 // The vocabulary loads in a moment, so commands check their input with it before any long wait.
 infer_model *load_model(const cli_options *options, infer_load_scope scope, int n_needed,
                         infer_error *error);
+
+// Shows a line of the library's log. `user` is the cli_options.
+infer_log_hook show_log;
+
+// After a failure, says whether to try again, and pauses if so. That is for a worker's failures,
+// within --rpc-wait of the first. `since` starts as 0.
+bool await_worker(const cli_options *options, double *since, infer_error *error);
 
 #endif

@@ -64,6 +64,16 @@ short_text size_text(uint64_t bytes) {
     return result;
 }
 
+short_text layers_text(const infer_node_info *n) {
+    short_text result = {"no layers"};
+    if (n->n_layers > 0)
+        snprintf(result.text, sizeof result.text, n->n_layers > 1 ? "layers %d-%d" : "layer %d",
+                 n->first_layer, n->first_layer + n->n_layers - 1);
+    return result;
+}
+
+const char *node_name(const infer_node_info *n) { return n->address ? n->address : "this machine"; }
+
 // ---- Progress
 
 void progress_begin(const char *label, const char *unit) {
@@ -74,6 +84,10 @@ void progress_begin(const char *label, const char *unit) {
     progress.terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0);
     progress.due = seconds_now() + (progress.terminal ? 0.5 : 3);
     progress.started = 0;
+}
+
+void progress_continue(const char *label) {
+    if (strncmp(progress.label, label, sizeof progress.label - 1) != 0) progress_begin(label, NULL);
 }
 
 static void describe_progress(buffer *line, uint64_t done, uint64_t total, double now) {

@@ -18,10 +18,14 @@ typedef struct short_text {
 } short_text;
 short_text size_text(uint64_t bytes);
 
+short_text layers_text(const infer_node_info *n);
+const char *node_name(const infer_node_info *n);
+
 // One piece of work is in progress at a time. It shows once it has taken a while: as a line that
 // is rewritten on a terminal, and as a plain line now and then elsewhere. A NULL `unit` is bytes.
 void progress_begin(const char *label, const char *unit);
-infer_progress_hook progress_report; // does nothing outside begin and end
+void progress_continue(const char *label); // begins work in bytes, unless it is the current one
+infer_progress_hook progress_report;       // does nothing outside begin and end
 void progress_end(void);
 
 // From here on Ctrl-C sets a flag, which this clears. It also makes a blocked read fail with EINTR

@@ -15,6 +15,8 @@ typedef enum flag_kind {
     FLAG_COUNT,   // a whole number from min to max, kept as a double
     FLAG_REAL,    // a double from min to max
     FLAG_LAYERS,  // an int, or "auto" or "all"
+    FLAG_SIZE,    // bytes from min to max, with a unit, kept as a double
+    FLAG_SHARES,  // a share_list
     FLAG_SEED,
     FLAG_BIAS,
     FLAG_FIXED,   // accepted if it asks for what infer always does: a string in `value`, if any

@@ -88,7 +88,8 @@ static bool refuse_argument(const char *typed, unsigned command, infer_error *er
 
 // Reads a decimal number in the flag's range from the start of `text`. Returns its end, or NULL.
 static const char *scan_number(const flag *f, const char *text, double *number) {
-    size_t size = strspn(text, f->kind == FLAG_REAL ? "+-0123456789.eE" : "+-0123456789");
+    bool is_real = f->kind == FLAG_REAL || f->kind == FLAG_SHARES;
+    size_t size = strspn(text, is_real ? "+-0123456789.eE" : "+-0123456789");
     char *end;
     *number = strtod(text, &end);
     return size && end == text + size && *number >= f->min && *number <= f->max ? end : NULL;
@@ -118,6 +119,34 @@ static bool parse_list(const flag *f, const char *name, const char *text, int_li
         list->values[list->count++] = (int)number;
         if (!*at) return true;
     }
+}
+
+// llama-bench puts slashes between them.
+static bool parse_shares(const flag *f, const char *name, const char *text, share_list *list,
+                         infer_error *error) {
+    list->count = 0;
+    for (const char *at = text; list->count < (int)LENGTH_OF(list->values); at++) {
+        at = scan_number(f, at, &list->values[list->count++]);
+        if (at && !*at) return true;
+        if (!at || !strchr(",/", *at)) break;
+    }
+    return WRONG(error, "%s takes up to %zu shares, such as 1,1 or 0.4,0.6, not '%s'", name,
+                 LENGTH_OF(list->values), text);
+}
+
+// A bare number is refused, as nobody would agree on its unit.
+static bool parse_size(const flag *f, const char *name, const char *text, double *bytes,
+                       infer_error *error) {
+    static const char units[] = "KMGT";
+    char *end;
+    *bytes = strtod(text, &end);
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    if (unit) *bytes = ldexp(*bytes, 10 * (int)(unit - units + 1));
+    bool has_unit = unit && (!end[1] || has_word("B|iB|b", end + 1));
+    if (end == text + strspn(text, "0123456789.") && end > text && *bytes >= f->min &&
+        *bytes <= f->max && (has_unit || (!*end && *bytes == 0)))
+        return true;
+    return WRONG(error, "%s takes a size such as 500M or 96G, not '%s'", name, text);
 }
 
 static bool parse_seed(const char *name, const char *text, cli_options *o, infer_error *error) {
@@ -167,6 +196,8 @@ static bool apply_flag(const flag *f, const char *name, const char *text, cli_op
     case FLAG_COUNT:
     case FLAG_REAL: return parse_number(f, name, text, field, error);
     case FLAG_LIST: return parse_list(f, name, text, field, error);
+    case FLAG_SIZE: return parse_size(f, name, text, field, error);
+    case FLAG_SHARES: return parse_shares(f, name, text, field, error);
     case FLAG_SEED: return parse_seed(name, text, o, error);
     case FLAG_BIAS: return parse_bias(name, text, o, error);
     case FLAG_FIXED:
@@ -191,12 +222,18 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         bool broken;
         const char *message;
     } rules[] = {
-        {~(FOR_INFO | FOR_CONVERT), !o->model && !o->hf_repo,
+        {~(FOR_INFO | FOR_CONVERT | FOR_WORKER), !o->model && !o->hf_repo,
          "name a model with -m FILE or -hf OWNER/REPO"},
         {~0U, o->model && o->hf_repo, "give -m or -hf, not both"},
         {~0U, o->prompt && o->file, "give -p or -f, not both"},
         {~0U, o->raw && (o->system_prompt || o->chat_template),
          "--raw uses no template, so it takes neither -sys nor --chat-template"},
+        {~0U, o->workers && !*o->workers, "--rpc names no worker"},
+        {~0U, o->shares.count > 1 && !o->workers,
+         "-ts divides the layers with the workers of --rpc"},
+        {FOR_INFO, o->workers && !o->model && !o->hf_repo, "--rpc needs a model to divide"},
+        {FOR_WORKER, o->mmap && !o->model && !o->hf_repo,
+         "--mmap needs the worker's own copy: -m FILE"},
         {FOR_BENCH, only_zeros(&o->bench_prompts) && only_zeros(&o->bench_gens),
          "-p 0 and -n 0 leave no test to run"},
         {FOR_LOGITS, !o->tokens, "name the token ids with --tokens FILE"},

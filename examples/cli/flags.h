@@ -14,6 +14,7 @@ enum {
     FOR_PERPLEXITY = 1 << 5,
     FOR_INFO = 1 << 6,
     FOR_CONVERT = 1 << 7,
+    FOR_WORKER = 1 << 8,
 };
 
 typedef struct int_list {
@@ -21,11 +22,22 @@ typedef struct int_list {
     int count;
 } int_list;
 
+typedef struct share_list {
+    double values[1 + INFER_MAX_WORKERS];
+    int count;
+} share_list;
+
 // Strings point into argv, and are NULL if the flag was not given.
 typedef struct cli_options {
     const char *model, *hf_repo, *isa;
     int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch, n_gpu_layers;
     bool mmap;
+    double memory_limit;
+
+    const char *workers, *key_file, *host, *cache;
+    share_list shares;
+    double rpc_timeout, rpc_wait, cache_limit; // the last two are NAN if not given
+    int port;
 
     const char *prompt, *file, *system_prompt, *chat_template;
     int n_predict;

@@ -55,35 +55,42 @@ static bool alike(const infer_block_info *a, const infer_block_info *b) {
 
 // One line for all the blocks of a kind on a device.
 static void print_blocks(const infer_model_info *info) {
-    const infer_block_info *end = info->blocks + info->n_blocks;
-    printf("\nblocks          count  layers    device      weights\n");
-    for (const infer_block_info *block = info->blocks; block < end; block++) {
-        const infer_block_info *other = info->blocks;
-        while (!alike(other, block)) other++;
-        if (other != block) continue;
-        int count = 0, last_layer = 0;
+    printf("\nblocks          count  layers        weights  device\n");
+    for (int i = 0; i < info->n_blocks; i++) {
+        const infer_block_info *block = info->blocks[i];
+        int other = 0, count = 0, last_layer = 0;
+        while (!alike(info->blocks[other], block)) other++;
+        if (other != i) continue;
         uint64_t bytes = 0;
-        for (; other < end; other++) {
-            if (!alike(other, block)) continue;
+        for (; other < info->n_blocks; other++) {
+            if (!alike(info->blocks[other], block)) continue;
             count++;
-            last_layer = other->layer;
-            bytes += other->weight_bytes;
+            last_layer = info->blocks[other]->layer;
+            bytes += info->blocks[other]->weight_bytes;
         }
         char layers[32] = "";
         if (block->layer >= 0)
             snprintf(layers, sizeof layers, count > 1 ? "%d-%d" : "%d", block->layer, last_layer);
-        printf("  %-14s%5d  %-10s%-8s%11s\n", block->kind, count, layers, block->device,
-               size_text(bytes).text);
+        printf("  %-14s%5d  %-10s%11s  %s\n", block->kind, count, layers, size_text(bytes).text,
+               block->device);
     }
 }
 
-static void print_budget(const infer_model_info *info) {
-    printf("\nmemory budget\n  weights       %s\n", size_text(info->weight_bytes).text);
-    printf("  state         %s\n", size_text(info->state_bytes).text);
-    printf("  buffers       %s\n", size_text(info->buffer_bytes).text);
+static void print_budget(const infer_node_info *n, bool is_alone) {
+    if (is_alone)
+        printf("\nmemory budget\n");
+    else
+        printf("\n%s, %s\n  speed         %.0f GOPS on %d threads\n", node_name(n),
+               layers_text(n).text, 2e-9 * n->speed, n->n_threads);
+    if (n->address)
+        printf("  link          %.0f us round trip, %.0f MB/s\n", 1e6 * n->round_trip,
+               1e-6 * n->link_rate);
+    printf("  weights       %s\n", size_text(n->weight_bytes).text);
+    printf("  state         %s\n", size_text(n->state_bytes).text);
+    printf("  buffers       %s\n", size_text(n->buffer_bytes).text);
     printf("  total         %s, of %s\n",
-           size_text(info->weight_bytes + info->state_bytes + info->buffer_bytes).text,
-           size_text(info->memory_limit).text);
+           size_text(n->weight_bytes + n->state_bytes + n->buffer_bytes).text,
+           size_text(n->memory_limit).text);
 }
 
 bool command_info(const cli_options *options, infer_error *error) {
@@ -94,7 +101,7 @@ bool command_info(const cli_options *options, infer_error *error) {
     const infer_model_info *info = infer_model_describe(model);
     print_model(info);
     print_blocks(info);
-    print_budget(info);
+    for (int i = 0; i < info->n_nodes; i++) print_budget(info->nodes[i], info->n_nodes == 1);
     infer_model_free(model);
     return true;
 }

@@ -1,26 +1,29 @@
 // load.c: from flags to a model: downloading, converting and loading, with progress.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/key.h"
 #include "convert/convert.h"
 #include "hub/hub.h"
 
+#include <math.h>
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
-
-enum { LABEL_SIZE = 160 };
+#include <unistd.h>
 
 static void report_fetch(void *user, const char *label, uint64_t done, uint64_t total) {
-    char *current = user;
-    if (strncmp(current, label, LABEL_SIZE - 1) != 0) {
-        snprintf(current, LABEL_SIZE, "%s", label);
-        progress_begin(current, NULL);
-    }
-    progress_report(NULL, done, total);
+    progress_continue(label);
+    progress_report(user, done, total);
+}
+
+static void report_load(void *user, const char *worker, uint64_t done, uint64_t total) {
+    char label[160];
+    snprintf(label, sizeof label, "loading%s%s", worker ? " on " : "", worker ? worker : "");
+    report_fetch(user, label, done, total);
 }
 
 char *load_fetch(const char *repo, infer_error *error) {
-    char label[LABEL_SIZE] = "";
-    char *path = hub_fetch(repo, report_fetch, label, error);
+    char *path = hub_fetch(repo, report_fetch, NULL, error);
     progress_end();
     return path;
 }
@@ -34,14 +37,24 @@ bool command_convert(const cli_options *options, infer_error *error) {
     return ok;
 }
 
-static void log_warnings(void *user, infer_log_level level, const char *line) {
-    (void)user;
-    if (level == INFER_LOG_WARNING) note("warning: %s", line);
+void show_log(void *user, infer_log_level level, const char *line) {
+    const cli_options *options = user;
+    if (level != INFER_LOG_INFO || options->verbose)
+        note("%s%s", level == INFER_LOG_WARNING ? "warning: " : "", line);
 }
 
-static void log_all(void *user, infer_log_level level, const char *line) {
-    log_warnings(user, level, line);
-    if (level != INFER_LOG_WARNING) note("%s", line);
+// Someone who is typing can always give up with Ctrl-C.
+bool await_worker(const cli_options *options, double *since, infer_error *error) {
+    bool is_typed = options->command == FOR_CHAT && isatty(STDIN_FILENO);
+    double patience = !isnan(options->rpc_wait) ? options->rpc_wait : is_typed ? INFINITY : 0;
+    if (error->code != INFER_ERROR_NETWORK || patience == 0) return false;
+    if (*since == 0) {
+        *since = seconds_now();
+        note("\n[%s; waiting for it to come back]", error->message);
+    }
+    if (seconds_now() - *since > patience) return false;
+    poll(NULL, 0, 250);
+    return !interrupt_pending(NULL) || FAILURE(error, INFER_ERROR_CANCELLED, "interrupted");
 }
 
 static void note_budget(const infer_model_info *info) {
@@ -51,9 +64,34 @@ static void note_budget(const infer_model_info *info) {
     note("%s: %s kernels, %d thread%s%s, context %d, batch %d", info->architecture, info->isa,
          info->n_threads, info->n_threads == 1 ? "" : "s", batch_threads, info->n_ctx,
          info->n_batch);
-    note("memory: weights %s + state %s + buffers %s, of %s", size_text(info->weight_bytes).text,
-         size_text(info->state_bytes).text, size_text(info->buffer_bytes).text,
-         size_text(info->memory_limit).text);
+    for (int i = 0; i < info->n_nodes; i++) {
+        const infer_node_info *n = info->nodes[i];
+        char part[400] = "memory";
+        if (info->n_nodes > 1)
+            snprintf(part, sizeof part, "%s, %s", node_name(n), layers_text(n).text);
+        note("%s: weights %s + state %s + buffers %s, of %s", part, size_text(n->weight_bytes).text,
+             size_text(n->state_bytes).text, size_text(n->buffer_bytes).text,
+             size_text(n->memory_limit).text);
+    }
+}
+
+static infer_model *load_patiently(const cli_options *options, infer_model_options wanted,
+                                   infer_error *error) {
+    buffer key = {0};
+    infer_model *model = NULL;
+    bool ok = !options->workers || key_read(&key, options->key_file, error);
+    wanted.key = key.data;
+    for (double since = 0; ok;) {
+        model = infer_model_load(options->model, &wanted, error);
+        progress_end();
+        ok = !model && !isnan(options->rpc_wait) && await_worker(options, &since, error);
+    }
+    if (!model && error->code == INFER_ERROR_KEY) {
+        infer_error cause = *error;
+        failure_set(error, cause.code, "%s; INFER_KEY or --key-file gives the key", cause.message);
+    }
+    buffer_free(&key);
+    return model;
 }
 
 infer_model *load_model(const cli_options *options, infer_load_scope scope, int n_needed,
@@ -73,8 +111,14 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .isa = options->isa,
         .mmap = options->mmap,
         .scope = scope,
-        .log = options->verbose ? log_all : log_warnings,
-        .progress = progress_report,
+        .memory_limit = (uint64_t)options->memory_limit,
+        .workers = options->workers,
+        .worker_timeout = options->rpc_timeout,
+        .shares = options->shares.values,
+        .n_shares = options->shares.count,
+        .user = (void *)options,
+        .log = show_log,
+        .progress = report_load,
         .cancel = interrupt_pending,
     };
     // The full load that follows a look at the vocabulary would say everything again.
@@ -83,9 +127,7 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
     if (scope != INFER_LOAD_VOCABULARY && options->n_gpu_layers)
         note("note: -ngl has no effect, since this build runs on the CPU");
 
-    progress_begin("loading", NULL);
-    infer_model *model = infer_model_load(options->model, &model_options, error);
-    progress_end();
+    infer_model *model = load_patiently(options, model_options, error);
     if (model && scope == INFER_LOAD_ALL) note_budget(infer_model_describe(model));
     return model;
 }

@@ -19,6 +19,8 @@ typedef struct command {
 static const command commands[] = {
     {"run", FOR_RUN, command_run, "-m MODEL [-p TEXT | -f FILE]", "Streams one reply"},
     {"chat", FOR_CHAT, command_chat, "-m MODEL", "Holds a conversation in the terminal"},
+    {"worker", FOR_WORKER, command_worker, "[--host ADDRESS] [-m MODEL]",
+     "Runs layers for another machine"},
     {"bench", FOR_BENCH, command_bench, "-m MODEL", "Measures prefill and decode speed"},
     {"logits", FOR_LOGITS, command_logits, "-m MODEL --tokens FILE -o OUT",
      "Writes each position's logits as little-endian f32"},
@@ -100,7 +102,7 @@ int main(int argc, char **argv) {
         return wants_help ? dispatch(c, 1, (char *[]){"--help"}) : dispatch(c, argc - 2, argv + 2);
     if (name[0] == '-')
         note("infer: a command comes before the flags, as in `infer run %s ...`", name);
-    else if (!strcmp(name, "serve") || !strcmp(name, "worker") || !strcmp(name, "template"))
+    else if (!strcmp(name, "serve") || !strcmp(name, "template"))
         note("infer: the %s command is not built", name);
     else
         note("infer: unknown command '%s'; the nearest is %s", name, c->name);

@@ -121,7 +121,9 @@ bool replier_load(replier *r, infer_error *error) {
     if (!r->model) return false;
     r->n_ctx = infer_model_describe(r->model)->n_ctx;
     infer_session_options hooks = {.progress = progress_report, .cancel = interrupt_pending};
-    r->session = infer_session_new(r->model, &hooks, error);
+    double since = 0;
+    do r->session = infer_session_new(r->model, &hooks, error);
+    while (!r->session && await_worker(r->options, &since, error));
     return r->session && open_sampler(r, error);
 }
 
@@ -148,7 +150,10 @@ static bool stream_text(buffer *pending, const char *text, size_t size, infer_er
 static bool stream_tokens(replier *r, buffer *pending, reply *outcome, infer_error *error) {
     while (outcome->n_generated != r->options->n_predict) {
         if (interrupt_pending(NULL)) return FAILURE(error, INFER_ERROR_CANCELLED, "interrupted");
-        infer_token token = infer_session_generate(r->session, r->sampler, error);
+        infer_token token;
+        double since = 0;
+        do token = infer_session_generate(r->session, r->sampler, error);
+        while (token < 0 && await_worker(r->options, &since, error));
         if (token < 0) return false;
         outcome->n_generated++;
         if (is_stop(r, token)) break;
@@ -191,7 +196,10 @@ bool replier_answer(replier *r, const token_list *prompt, reply *outcome, infer_
     }
     double start = seconds_now();
     progress_begin("reading the prompt", "tokens");
-    int n_reused = infer_session_sync(r->session, prompt->ids, prompt->count, error);
+    int n_reused;
+    double since = 0;
+    do n_reused = infer_session_sync(r->session, prompt->ids, prompt->count, error);
+    while (n_reused < 0 && await_worker(r->options, &since, error));
     progress_end();
     if (n_reused < 0) return ended_early(outcome, error);
     outcome->begun = true;

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -25,6 +26,24 @@ UTIL_PRINTF(1) static disk_path format_path(const char *pattern, ...) {
 
 disk_path disk_join(const char *folder, const char *name, const char *suffix) {
     return format_path("%s%s%s%s", folder, string_ends(folder, "/") ? "" : "/", name, suffix);
+}
+
+static bool under_variable(disk_path *path, const char *variable, const char *folder,
+                           const char *name) {
+    const char *value = getenv(variable);
+    if (value && *value) *path = disk_join(value, folder, name);
+    return value && *value;
+}
+
+bool disk_cache_path(disk_path *path, const char *name) {
+    return under_variable(path, "INFER_CACHE", "", name) ||
+           under_variable(path, "XDG_CACHE_HOME", "infer/", name) ||
+           under_variable(path, "HOME", ".cache/infer/", name);
+}
+
+bool disk_config_path(disk_path *path, const char *name) {
+    return under_variable(path, "XDG_CONFIG_HOME", "infer/", name) ||
+           under_variable(path, "HOME", ".config/infer/", name);
 }
 
 int64_t disk_file_size(const char *path) {

@@ -12,6 +12,10 @@ typedef struct disk_path {
 // long, so the call that uses it reports the fault.
 disk_path disk_join(const char *folder, const char *name, const char *suffix);
 
+// `name` in infer's folders for this user. False if the environment names no such folder.
+bool disk_cache_path(disk_path *path, const char *name);
+bool disk_config_path(disk_path *path, const char *name);
+
 // The size of a regular file, or -1.
 int64_t disk_file_size(const char *path);
 

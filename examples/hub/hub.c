@@ -58,17 +58,8 @@ static bool parse_spec(fetch *f, const char *spec, infer_error *error) {
 }
 
 static bool locate_cache(fetch *f, infer_error *error) {
-    const char *own = setting("INFER_CACHE"), *shared = setting("XDG_CACHE_HOME");
-    const char *home = setting("HOME");
-    if (own)
-        f->folder = disk_join(own, "", f->repository);
-    else if (shared)
-        f->folder = disk_join(shared, "infer/", f->repository);
-    else if (home)
-        f->folder = disk_join(home, ".cache/infer/", f->repository);
-    else
-        return FAILURE(error, INFER_ERROR_ARGUMENT, "there is no cache folder; set INFER_CACHE");
-    return true;
+    return disk_cache_path(&f->folder, f->repository) ||
+           FAILURE(error, INFER_ERROR_ARGUMENT, "there is no cache folder; set INFER_CACHE");
 }
 
 static bool locate_site(fetch *f, infer_error *error) {

@@ -30,6 +30,12 @@ void *arena_alloc(arena *a, size_t count, size_t size, infer_error *err) {
     return memory ? memset(memory, 0, count * size) : NULL;
 }
 
+char *arena_copy_string(arena *a, const char *string, infer_error *err) {
+    size_t size = strlen(string) + 1;
+    char *copy = arena_reserve(a, size, 1, err);
+    return copy ? memcpy(copy, string, size) : NULL;
+}
+
 void arena_free(arena *a) {
     arena owner = *a; // `a` may be inside what is freed
     *a = (arena){.allocator = owner.allocator};

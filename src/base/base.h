@@ -56,6 +56,17 @@ INFER_PRIVATE void error_set_system(infer_error *err, const char *action, int nu
 // Adds an item to a comma-separated list for a message, as far as it fits.
 INFER_PRIVATE void list_append(char *list, size_t capacity, const char *item);
 
+typedef struct logger {
+    void *user;
+    infer_log_hook *hook; // or NULL
+} logger;
+
+// Control characters become '?' here too.
+INFER_PRIVATE void log_line(const logger *l, infer_log_level level, const char *pattern, ...)
+    INFER_PRINTF(3);
+
+INFER_INLINE double in_mib(uint64_t bytes) { return (double)bytes / (1 << 20); }
+
 // ---- Memory
 
 typedef struct allocator {
@@ -63,6 +74,11 @@ typedef struct allocator {
     void *(*allocate)(void *user, size_t size); // NULL: malloc and free
     void (*release)(void *user, void *memory);
 } allocator;
+
+INFER_INLINE bool allocator_check(allocator a, infer_error *err) {
+    return !a.allocate == !a.release ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "set both allocate and release, or neither");
+}
 
 // Owns allocations that end together, so that a failure halfway needs no unwinding.
 // Start one as (arena){.allocator = ...}. It may live inside one of its own allocations.
@@ -77,6 +93,8 @@ INFER_PRIVATE void *arena_alloc(arena *a, size_t count, size_t size, infer_error
 
 // The same, but not written to, so that its pages cost nothing until they are used.
 INFER_PRIVATE void *arena_reserve(arena *a, size_t count, size_t size, infer_error *err);
+
+INFER_PRIVATE char *arena_copy_string(arena *a, const char *string, infer_error *err);
 
 INFER_PRIVATE void arena_free(arena *a);
 

@@ -1,5 +1,10 @@
-// error.c: fills in infer_error.
+// error.c: fills in infer_error, and writes the log.
 #include "base/base.h"
+
+static void error_make_printable(char *line) {
+    for (char *c = line; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f) *c = '?';
+}
 
 void error_set(infer_error *err, infer_status code, const char *pattern, ...) {
     if (!err) return;
@@ -8,8 +13,18 @@ void error_set(infer_error *err, infer_status code, const char *pattern, ...) {
     vsnprintf(err->message, sizeof err->message, pattern, arguments);
     va_end(arguments);
     err->code = code;
-    for (char *c = err->message; *c; c++)
-        if ((unsigned char)*c < ' ' || *c == 0x7f) *c = '?';
+    error_make_printable(err->message);
+}
+
+void log_line(const logger *l, infer_log_level level, const char *pattern, ...) {
+    if (!l->hook) return;
+    char line[sizeof(infer_error) + 256];
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(line, sizeof line, pattern, arguments);
+    va_end(arguments);
+    error_make_printable(line);
+    l->hook(l->user, level, line);
 }
 
 void error_prefix(infer_error *err, const char *context) {

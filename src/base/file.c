@@ -6,6 +6,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+static uint64_t file_time(const struct stat *status) {
+    return (uint64_t)status->st_mtim.tv_sec * 1000000000 + (uint64_t)status->st_mtim.tv_nsec;
+}
+
 bool file_open(file *f, const char *path, infer_error *err) {
     // Without O_NONBLOCK, opening a pipe would wait for a writer.
     *f = (file){.name = path, .descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
@@ -20,7 +24,13 @@ bool file_open(file *f, const char *path, infer_error *err) {
         return FAIL(err, INFER_ERROR_FORMAT, "it is %s, not a GGUF file",
                     S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
     f->size = (uint64_t)status.st_size;
+    f->modified = file_time(&status);
     return true;
+}
+
+bool file_has_changed(const file *f) {
+    struct stat now;
+    return f->is_open && (fstat(f->descriptor, &now) != 0 || file_time(&now) != f->modified);
 }
 
 bool file_map(file *f, infer_error *err) {

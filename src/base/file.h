@@ -7,6 +7,7 @@
 typedef struct file {
     const char *name; // for messages
     uint64_t size;
+    uint64_t modified;     // in nanoseconds, when it was opened
     const uint8_t *memory; // the caller's bytes, or the mapping; else NULL
     int descriptor;
     bool is_open, is_mapped;
@@ -16,6 +17,8 @@ typedef struct file {
 // `path` must outlive the file. Messages leave the file's name to the caller.
 INFER_PRIVATE bool file_open(file *f, const char *path, infer_error *err);
 INFER_PRIVATE bool file_map(file *f, infer_error *err);
+
+INFER_PRIVATE bool file_has_changed(const file *f);
 
 // The range must lie within the file. Safe from several threads.
 INFER_PRIVATE bool file_read(const file *f, void *to, uint64_t offset, size_t size,

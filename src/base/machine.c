@@ -2,10 +2,13 @@
 // empty chroot or on another system, what POSIX tells us stands.
 #include "base/machine.h"
 
+#include "base/hash.h"
+
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 4096 };
@@ -57,9 +60,10 @@ static double machine_memory_room(const char *group) {
     return INFINITY;
 }
 
-// The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2.
+// The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2. `folder`
+// describes the group that gave it.
 static double machine_cgroup_limit(const char *root, const char *controller,
-                                   double (*measure)(const char *group)) {
+                                   double (*measure)(const char *group), struct stat *folder) {
     char content[MACHINE_TEXT], group[MACHINE_PATH], *rest = NULL;
     double least = INFINITY;
     if (!machine_read(root, "proc/self/cgroup", content)) return least;
@@ -73,7 +77,9 @@ static double machine_cgroup_limit(const char *root, const char *controller,
         snprintf(group + mount, sizeof group - mount, "%s", path);
         for (char *slash = group + strlen(group); slash; slash = strrchr(group + mount, '/')) {
             *slash = 0;
-            least = fmin(least, measure(group));
+            double limit = measure(group);
+            if (limit < least) stat(group, folder);
+            least = fmin(least, limit);
         }
     }
     return least;
@@ -102,24 +108,48 @@ static void machine_count_cpus(infer_machine_info *info, const char *root) {
 #endif
 }
 
-static double machine_free_memory(const char *root) {
-    double page = (double)sysconf(_SC_PAGESIZE);
+// Some is left for page tables, stacks and the host program's own needs.
+static uint64_t machine_usable(double room) {
+    room = fmin(fmax(room, 0), 0x1p62);
+    return (uint64_t)(room - fmin(room / 32, 512 << 20));
+}
+
+// The boot id is the same in all containers on one kernel, and so is a cgroup's inode.
+void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root) {
+    for (int i = 0; i < N_POOLS; i++) pools[i] = (memory_pool){0, limit};
+    if (limit) return;
+    double page = (double)sysconf(_SC_PAGESIZE), own = INFINITY;
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY)
+        own = (double)space.rlim_cur - page * fmax(machine_number(root, "proc/self/statm", ""), 0);
+    pools[POOL_OF_PROCESS].room = machine_usable(own);
+
+    char name[MACHINE_TEXT] = "";
+    if (!machine_read(root, "proc/sys/kernel/random/boot_id", name)) gethostname(name, 256);
+    uint64_t host = hash_checksum(0, name, strlen(name));
     double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
     if (room < 0) room = page * (double)sysconf(_SC_PHYS_PAGES);
-    struct rlimit space;
-    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY) {
-        double mapped = page * fmax(machine_number(root, "proc/self/statm", ""), 0);
-        room = fmin(room, (double)space.rlim_cur - mapped);
-    }
-    room = fmax(fmin(room, machine_cgroup_limit(root, "memory", machine_memory_room)), 0);
-    return room - fmin(room / 32, 512 << 20); // for page tables, stacks and the host's own needs
+    pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};
+
+    struct stat folder = {0};
+    room = machine_cgroup_limit(root, "memory", machine_memory_room, &folder);
+    pools[POOL_OF_CGROUP] = (memory_pool){hash_checksum(host, &folder.st_ino, sizeof folder.st_ino),
+                                          machine_usable(room)};
+}
+
+bool machine_random(void *to, size_t size, infer_error *err) {
+    if (getentropy(to, size) == 0) return true;
+    error_set_system(err, "get random bytes", errno);
+    return false;
 }
 
 void machine_probe(infer_machine_info *info, const char *root) {
-    *info = (infer_machine_info){.memory_bytes = (uint64_t)machine_free_memory(root)};
+    memory_pool pools[N_POOLS];
+    machine_find_pools(pools, 0, root);
+    *info = (infer_machine_info){.memory_bytes = machine_room(pools)};
     machine_count_cpus(info, root);
     // Rounded down: threads that outrun the quota are all stopped until its next period.
-    double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota);
+    double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
     info->cpu_quota = isinf(quota) ? 0 : quota;
     info->n_threads = max_int((int)fmin(info->n_cores, quota), 1);
 }

@@ -2,12 +2,12 @@
 // then sleeps, so an idle pool uses no CPU.
 #include "base/pool.h"
 
-#include <pthread.h>
+#include "base/thread.h"
+
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 
-enum { POOL_SPINS = 512, POOL_YIELDS = 2048, POOL_NEIGHBOURS = 8, POOL_STACK = 1 << 20 };
+enum { POOL_SPINS = 512, POOL_YIELDS = 2048, POOL_NEIGHBOURS = 8 };
 
 // A counter that threads can wait on.
 typedef struct pool_event {
@@ -128,25 +128,14 @@ void pool_run(pool *p, int n_threads, pool_job *job, void *context) {
     pool_take_part(p, 0);
 }
 
-// The threads start with every signal blocked, so that the host's handlers run on its own threads.
-static int pool_start(pool *p, int n_threads) {
-    pthread_attr_t attributes;
-    int status = pthread_attr_init(&attributes);
-    if (status != 0) return status;
-    pthread_attr_setstacksize(&attributes, POOL_STACK);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (p->n_members < n_threads && status == 0) {
+static bool pool_start(pool *p, int n_threads, infer_error *err) {
+    for (; p->n_members < n_threads; p->n_members++) {
         pool_member *member = &p->members[p->n_members];
         member->pool = p;
         pool_event_init(&member->start);
-        status = pthread_create(&member->handle, &attributes, pool_main, member);
-        p->n_members += status == 0;
+        if (!thread_start(&member->handle, pool_main, member, err)) return false;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    return status;
+    return true;
 }
 
 pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
@@ -155,9 +144,7 @@ pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
     if (!p || !members) return NULL;
     *p = (pool){.members = members, .n_members = 1, .crowded = crowded};
     pool_event_init(&p->barrier);
-    int status = pool_start(p, n_threads);
-    if (status == 0) return p;
-    error_set_system(err, "start a thread", status);
+    if (pool_start(p, n_threads, err)) return p;
     pool_stop(p);
     return NULL;
 }

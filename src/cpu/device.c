@@ -138,7 +138,7 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_free},
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,

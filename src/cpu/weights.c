@@ -136,6 +136,7 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
         void *place = memory + done;
         c->weights[w->id] = size ? place : NULL;
         if (size == 0) continue;
+        if (!gguf_fetch(c->net->gguf, w->tensor, err)) return false;
         if (w->role == WEIGHT_VECTOR ? !weights_load_vector(c, w, place, err)
                                      : !weights_load_matrix(c, w, place, m, done, total, err)) {
             error_prefix(err, w->tensor->file->name);

@@ -1,25 +1,11 @@
 // model.c: the public calls on a model: loading it, describing it and its vocabulary.
 #include "base/machine.h"
-#include "base/pool.h"
 #include "engine/engine.h"
 #include "engine/sampler.h"
 
 void infer_machine_describe(infer_machine_info *info) {
     machine_probe(info, "");
     info->isa = kernels_find(NULL, NULL)->name;
-}
-
-static void model_log(const infer_model *m, infer_log_level level, const char *pattern, ...)
-    INFER_PRINTF(3);
-
-static void model_log(const infer_model *m, infer_log_level level, const char *pattern, ...) {
-    if (!m->options.log) return;
-    char line[512];
-    va_list arguments;
-    va_start(arguments, pattern);
-    vsnprintf(line, sizeof line, pattern, arguments);
-    va_end(arguments);
-    m->options.log(m->options.user, level, line);
 }
 
 static bool model_check_options(const infer_model_options *o, infer_error *err) {
@@ -30,16 +16,13 @@ static bool model_check_options(const infer_model_options *o, infer_error *err) 
         {"n_ctx", o->n_ctx, MAX_CONTEXT},
         {"n_sessions", o->n_sessions, INT_MAX},
         {"n_batch", o->n_batch, INT_MAX},
-        {"n_threads", o->n_threads, POOL_MAX_THREADS},
-        {"n_threads_batch", o->n_threads_batch, POOL_MAX_THREADS},
         {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
     };
     for (int i = 0; i < COUNT_OF(ranges); i++)
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
             return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
                         ranges[i].name, ranges[i].value, ranges[i].max);
-    return !o->allocate == !o->release ||
-           FAIL(err, INFER_ERROR_ARGUMENT, "set both allocate and release, or neither");
+    return true;
 }
 
 // Everything that can be known from the headers.
@@ -66,12 +49,16 @@ static bool model_describe(infer_model *m, infer_error *err) {
     static const char kinds[][16] = {"embedding", "attention", "delta net", "feed-forward", "head"};
     const network *net = &m->net;
     infer_model_info *info = &m->info;
-    infer_block_info *blocks = arena_alloc(&m->arena, (size_t)net->n_blocks, sizeof *blocks, err);
-    if (!blocks) return false;
+    size_t n = (size_t)net->n_blocks;
+    infer_block_info *blocks = m->blocks = arena_alloc(&m->arena, n, sizeof *blocks, err);
+    const infer_block_info **list = arena_alloc(&m->arena, n, sizeof(infer_block_info *), err);
+    m->owned = arena_alloc(&m->arena, n, sizeof *m->owned, err);
+    if (!blocks || !list || !m->owned) return false;
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = &net->blocks[i];
         bool routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
         blocks[i] = (infer_block_info){routed ? "experts" : kinds[b->kind], b->layer, "cpu", 0};
+        list[i] = &blocks[i];
     }
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         blocks[w->block].weight_bytes += weight_bytes(w);
@@ -82,61 +69,40 @@ static bool model_describe(infer_model *m, infer_error *err) {
     info->n_hidden = net->width;
     info->n_ctx_train = net->n_ctx_train;
     info->n_blocks = net->n_blocks;
-    info->blocks = blocks;
+    info->blocks = list;
     return true;
 }
 
 static bool model_place(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     infer_model_info *info = &m->info;
-    const kernels *tier = kernels_find(o->isa, err);
-    bool *owned = tier ? arena_alloc(&m->arena, (size_t)m->net.n_blocks, sizeof *owned, err) : NULL;
-    if (!owned) return false;
-    for (int i = 0; i < m->net.n_blocks; i++) owned[i] = true;
-    infer_machine_info machine;
-    machine_probe(&machine, "");
-    info->isa = tier->name;
-    info->n_sessions = max_int(o->n_sessions, 1);
-    info->n_threads = o->n_threads ? o->n_threads : min_int(machine.n_threads, POOL_MAX_THREADS);
-    info->n_threads_batch = o->n_threads_batch ? o->n_threads_batch : info->n_threads;
-    double cpus = machine.cpu_quota > 0 ? fmin(machine.cpu_quota, machine.n_cpus) : machine.n_cpus;
-    m->cpu = (cpu_config){
-        .plan = &m->plan,
-        .blocks = owned,
-        .kernels = tier,
-        .allocator = m->arena.allocator,
-        .n_threads = info->n_threads,
-        .n_threads_batch = info->n_threads_batch,
-        .crowded = max_int(info->n_threads, info->n_threads_batch) > fmax(cpus, 1),
-        .mapped = o->mmap,
-    };
-    if (!budget_settle(m, o->memory_limit ? o->memory_limit : machine.memory_bytes, err))
+    m->cpu = (cpu_config){&m->plan, m->owned, .allocator = m->arena.allocator, .mapped = o->mmap};
+    if (!cpu_configure(&m->cpu, o->isa, o->n_threads, o->n_threads_batch, &m->log, err))
         return false;
-    model_log(
-        m, INFER_LOG_INFO, "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
-        info->architecture, info->n_layers, info->isa, info->n_threads, info->n_ctx, info->n_batch);
-    if (m->cpu.crowded)
-        model_log(m, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
-                  max_int(info->n_threads, info->n_threads_batch), cpus);
+    info->isa = m->cpu.kernels->name;
+    info->n_sessions = max_int(o->n_sessions, 1);
+    info->n_threads = m->cpu.n_threads;
+    info->n_threads_batch = m->cpu.n_threads_batch;
+    if (!cluster_gather(m, err) || !placement_choose(m, err)) return false;
+    for (const node *n = m->nodes + 1; n < m->nodes + info->n_nodes; n++)
+        for (int i = 0; i < 2 * n->info.n_layers; i++)
+            m->blocks[network_layer_start(n->info.first_layer) + i].device = n->info.address;
+    log_line(&m->log, INFER_LOG_INFO,
+             "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
+             info->architecture, info->n_layers, info->isa, info->n_threads, info->n_ctx,
+             info->n_batch);
     if (info->n_ctx > info->n_ctx_train)
-        model_log(m, INFER_LOG_WARNING,
-                  "a context of %d is longer than the %d that the model was made for", info->n_ctx,
-                  info->n_ctx_train);
+        log_line(&m->log, INFER_LOG_WARNING,
+                 "a context of %d is longer than the %d that the model was made for", info->n_ctx,
+                 info->n_ctx_train);
     return true;
 }
 
-static bool model_start(infer_model *m, infer_error *err) {
-    size_t n = (size_t)m->info.n_batch;
-    batch *b = &m->batch;
-    if (!(b->spans = arena_alloc(&m->arena, n, sizeof *b->spans, err)) ||
-        !(b->sessions = arena_alloc(&m->arena, n, sizeof(infer_session *), err)) ||
-        !(b->tokens = arena_alloc(&m->arena, n, sizeof *b->tokens, err)) ||
-        !(b->logits = arena_alloc(&m->arena, n, sizeof *b->logits, err)) ||
-        !(b->hidden = arena_alloc(&m->arena, n, sizeof *b->hidden, err)))
-        return false;
-    monitor hooks = {m->options.user, m->options.progress, m->options.cancel};
-    m->device = cpu_new(&m->cpu, &hooks, err);
-    return m->device != NULL;
+static void model_free_devices(infer_model *m) {
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        if (n->device) n->device->free(n->device);
+        n->device = NULL;
+    }
 }
 
 static bool model_open(infer_model *m, const gguf_source *source, infer_error *err) {
@@ -147,29 +113,30 @@ static bool model_open(infer_model *m, const gguf_source *source, infer_error *e
         return false;
     }
     if (scope == INFER_LOAD_VOCABULARY) return true;
-    for (int i = 0; i < m->gguf.n_files && m->options.mmap; i++) {
-        if (file_map(&m->gguf.files[i], err)) continue;
-        error_prefix(err, m->gguf.files[i].name);
+    if ((m->options.mmap && !gguf_map(&m->gguf, err)) || !model_describe(m, err) ||
+        !model_place(m, err))
         return false;
-    }
-    return model_describe(m, err) && model_place(m, err) &&
-           (scope == INFER_LOAD_PLAN || model_start(m, err));
+    if (scope == INFER_LOAD_ALL) return cluster_load(m, err) && pipeline_build(m, err);
+    model_free_devices(m);
+    return true;
 }
 
 static infer_model *model_load(gguf_source source, const infer_model_options *options,
                                infer_error *err) {
     const infer_model_options o = options ? *options : (infer_model_options){0};
-    if (!model_check_options(&o, err)) return NULL;
     arena a = {.allocator = {o.user, o.allocate, o.release}};
+    if (!model_check_options(&o, err) || !allocator_check(a.allocator, err)) return NULL;
     infer_model *m = arena_alloc(&a, 1, sizeof *m, err);
     if (!m) return NULL;
-    *m = (infer_model){.arena = a, .options = o, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *m = (infer_model){
+        .arena = a, .options = o, .log = {o.user, o.log}, .turn = TURNSTILE_INITIALIZER};
     source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
     if (!model_open(m, &source, err)) {
         infer_model_free(m);
         return NULL;
     }
-    if (!o.mmap) gguf_close(&m->gguf);
+    // A worker that comes back may need its weights again.
+    if (!o.mmap && m->pipeline.n_stages <= 1) gguf_close(&m->gguf);
     return m;
 }
 
@@ -191,9 +158,9 @@ infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
 
 void infer_model_free(infer_model *model) {
     if (!model) return;
-    if (model->device) model->device->free(model->device);
+    model_free_devices(model);
     gguf_close(&model->gguf);
-    pthread_mutex_destroy(&model->lock);
+    turnstile_destroy(&model->turn);
     arena_free(&model->arena);
 }
 

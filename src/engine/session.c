@@ -10,17 +10,17 @@ static bool session_open(infer_session *s, infer_error *err) {
     s->tokens = arena_reserve(&s->arena, (size_t)s->n_ctx, sizeof *s->tokens, err);
     s->logits = arena_reserve(&s->arena, (size_t)m->net.n_vocab, sizeof *s->logits, err);
     if (!s->tokens || !s->logits) return false;
-    pthread_mutex_lock(&m->lock);
+    turnstile_enter(&m->turn);
     s->id = m->n_sessions_made = m->n_sessions_made % INT_MAX + 1;
-    bool ok = budget_admit(s, err) && m->device->open_session(m->device, s->id, s->n_ctx, err);
-    pthread_mutex_unlock(&m->lock);
+    bool ok = budget_admit(s, err) && step_attach(s, err);
+    turnstile_leave(&m->turn);
     return ok;
 }
 
 infer_session *infer_session_new(infer_model *model, const infer_session_options *options,
                                  infer_error *error) {
     const infer_session_options o = options ? *options : (infer_session_options){0};
-    if (!model || !model->device) {
+    if (!model || model->pipeline.n_stages == 0) {
         error_set(error, INFER_ERROR_ARGUMENT, "a session needs a model with its weights loaded");
         return NULL;
     }
@@ -44,10 +44,10 @@ infer_session *infer_session_new(infer_model *model, const infer_session_options
 void infer_session_free(infer_session *session) {
     if (!session) return;
     infer_model *m = session->model;
-    pthread_mutex_lock(&m->lock);
-    m->device->close_session(m->device, session->id);
-    m->session_bytes -= session->bytes;
-    pthread_mutex_unlock(&m->lock);
+    turnstile_enter(&m->turn);
+    step_detach(session);
+    budget_dismiss(session);
+    turnstile_leave(&m->turn);
     arena_free(&session->arena);
 }
 
@@ -81,21 +81,21 @@ static void session_rewind(infer_session *s, int n) {
 // Brings the logits up to the end of the history. Returns how many tokens that did not evaluate.
 static int session_catch_up(infer_session *s, request r, infer_error *err) {
     if (!s->has_logits && s->n_tokens > 0) session_rewind(s, s->n_tokens - 1);
-    int n_reused = s->n_evaluated;
     s->request = r;
-    return step_evaluate(s, err) ? n_reused : -1;
+    return step_evaluate(s, err) ? s->request.n_reused : -1;
 }
 
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error) {
     if (!session_check_tokens(session, 0, tokens, n_tokens, error)) return -1;
-    int n_same = 0, n_both = min_int(n_tokens, session->n_evaluated);
+    int n_same = 0, n_both = min_int(n_tokens, session->n_tokens);
     while (n_same < n_both && tokens[n_same] == session->tokens[n_same]) n_same++;
     session_rewind(session, n_same);
     if (n_tokens > 0) memmove(session->tokens, tokens, (size_t)n_tokens * sizeof *tokens);
     session->n_tokens = n_tokens;
     int checkpoint = max_int(n_tokens - SESSION_CHECKPOINT_DISTANCE, 1);
-    return session_catch_up(session, (request){.checkpoint = checkpoint}, error);
+    return session_catch_up(session, (request){.checkpoint = checkpoint, .n_tokens_before = n_same},
+                            error);
 }
 
 bool infer_session_append(infer_session *session, const infer_token *tokens, int n_tokens,

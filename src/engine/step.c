@@ -1,5 +1,6 @@
 // step.c: cuts the unevaluated tokens of some sessions into batches, and runs them.
-// Hooks are called between batches, outside the model's lock.
+// A session counts a batch as evaluated once it is launched. If it never lands, the session's state
+// is given up, and rebuilt from its history when it is next needed.
 #include "engine/engine.h"
 
 // Points the span's output rows at the caller's memory. A history's last row is always an output,
@@ -19,64 +20,69 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
     return n;
 }
 
-static step step_fill(infer_model *m, infer_session *first) {
-    batch *b = &m->batch;
-    step st = {.spans = b->spans, .tokens = b->tokens, .logits = b->logits, .hidden = b->hidden};
-    for (infer_session *s = first; s; s = s->request.next) {
-        int n_rows = min_int(s->n_tokens - s->n_evaluated, m->info.n_batch - st.n_rows);
-        if (n_rows == 0) continue;
-        int checkpoint = max_int(s->request.checkpoint - s->n_evaluated, 0);
-        step_span span = {
-            .session = s->id,
-            .position = s->n_evaluated,
-            .n_rows = n_rows,
-            .n_outputs = step_set_outputs(s, s->n_evaluated + n_rows, b->logits + st.n_outputs,
-                                          b->hidden + st.n_outputs),
-            .checkpoint = s->request.checkpoint && checkpoint < n_rows ? checkpoint : -1,
-            .restore = s->restore,
-        };
-        memcpy(b->tokens + st.n_rows, s->tokens + span.position,
-               (size_t)n_rows * sizeof *b->tokens);
-        b->sessions[st.n_spans] = s;
-        b->spans[st.n_spans++] = span;
-        st.n_rows += n_rows;
-        st.n_outputs += span.n_outputs;
-    }
-    return st;
-}
-
-static void step_commit(infer_session *s, const step_span *span) {
+// Takes a session's next rows into the step.
+static void step_add_span(flight *f, infer_session *s, int n_rows) {
+    step *st = &f->step;
     request *r = &s->request;
-    size_t n_vocab = (size_t)s->model->net.n_vocab;
-    s->n_evaluated += span->n_rows;
+    int checkpoint = max_int(r->checkpoint - s->n_evaluated, 0);
+    step_span span = {
+        .session = s->id,
+        .position = s->n_evaluated,
+        .n_rows = n_rows,
+        .n_outputs = step_set_outputs(s, s->n_evaluated + n_rows, f->logits + st->n_outputs,
+                                      f->hidden + st->n_outputs),
+        .checkpoint = r->checkpoint && checkpoint < n_rows ? checkpoint : -1,
+        .restore = s->restore,
+    };
+    memcpy(f->tokens + st->n_rows, s->tokens + span.position, (size_t)n_rows * sizeof *f->tokens);
+    f->spans[st->n_spans++] = span;
+    st->n_rows += n_rows;
+    st->n_outputs += span.n_outputs;
+
+    s->n_evaluated += n_rows;
     s->restore = false;
     s->has_logits = s->n_evaluated == s->n_tokens;
-    if (span->checkpoint >= 0) {
-        s->checkpoint = span->position + span->checkpoint;
+    if (span.checkpoint >= 0) {
+        s->checkpoint = span.position + span.checkpoint;
         r->checkpoint = 0;
     }
-    if (s->has_logits && r->logits && r->n_outputs > 0)
-        memcpy(r->logits + (size_t)(r->n_outputs - 1) * n_vocab, s->logits,
-               n_vocab * sizeof(float));
 }
 
-static bool step_run_batch(infer_session *first, infer_error *err) {
-    infer_model *m = first->model;
-    pthread_mutex_lock(&m->lock);
-    step st = step_fill(m, first);
-    bool ok = m->device->run(m->device, &st, (block_range){0, m->net.n_blocks}, err);
-    for (int i = 0; ok && i < st.n_spans; i++) step_commit(m->batch.sessions[i], &st.spans[i]);
-    pthread_mutex_unlock(&m->lock);
-    return ok;
+static double step_rows_left(const infer_session *first) {
+    double n = 0;
+    for (const infer_session *s = first; s; s = s->request.next) n += s->n_tokens - s->n_evaluated;
+    return n;
 }
 
-// Tells each session that has work how far it is, and says whether any is left.
-static bool step_report(infer_session *first, bool *finished, infer_error *err) {
-    *finished = true;
+// Each machine after the first idles for one batch while the pipeline fills, and each batch costs
+// a pass over the weights, worth some rows. The square root makes the sum of the two losses least.
+static int step_batch_rows(const infer_model *m, double n_rows) {
+    enum { DENSE_PASS_ROWS = 8, ROUTED_PASS_ROWS = 32, LEAST_ROWS = 32 };
+    int n_workers = m->pipeline.n_stages - 2;
+    if (n_workers < 1) return m->info.n_batch;
+    double pass = m->net.is_routed ? ROUTED_PASS_ROWS : DENSE_PASS_ROWS;
+    int best = (int)fmin(sqrt(pass * n_rows / n_workers), m->info.n_batch);
+    return min_int(round_up(max_int(best, 1), LEAST_ROWS), m->info.n_batch);
+}
+
+static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
+    pipeline *p = &first->model->pipeline;
+    if (!pipeline_land(p, p->n_slots - 1, err)) return false;
+    flight *f = pipeline_next(p);
+    f->step.n_spans = f->step.n_rows = f->step.n_outputs = 0;
+    for (infer_session *s = first; s; s = s->request.next) {
+        int n = min_int(s->n_tokens - s->n_evaluated, n_rows - f->step.n_rows);
+        if (n > 0) step_add_span(f, s, n);
+    }
+    return pipeline_launch(p, err);
+}
+
+// Tells each session that has work how far it is.
+static bool step_report(infer_session *first, infer_error *err) {
+    bool has_landed = first->model->pipeline.n_slots == 1 || step_rows_left(first) == 0;
     for (infer_session *s = first; s; s = s->request.next) {
         request *r = &s->request;
-        int n_left = s->n_tokens - s->n_evaluated;
-        *finished &= n_left == 0;
+        int n_left = max_int(s->n_tokens - s->n_evaluated, !has_landed);
         if (r->n_to_do > 0 && !monitor_report(&s->monitor, (uint64_t)(r->n_to_do - n_left),
                                               (uint64_t)r->n_to_do, err))
             return false;
@@ -85,14 +91,74 @@ static bool step_report(infer_session *first, bool *finished, infer_error *err) 
     return true;
 }
 
-bool step_evaluate(infer_session *first, infer_error *err) {
-    for (infer_session *s = first; s; s = s->request.next)
-        s->request.n_to_do = s->n_tokens - s->n_evaluated;
-    for (bool finished = false; step_report(first, &finished, err);) {
-        if (finished) return true;
-        if (!step_run_batch(first, err)) break;
+void step_detach(infer_session *s) {
+    for (node *n = s->model->nodes; n < s->model->nodes + s->model->info.n_nodes; n++)
+        if (n->device) n->device->close_session(n->device, s->id);
+}
+
+static void step_forget(infer_session *s) {
+    if (!s->request.checkpoint) s->request.checkpoint = s->checkpoint;
+    s->n_evaluated = s->checkpoint = s->request.n_reused = 0;
+    s->request.n_to_do = s->n_tokens;
+    s->n_starts = 0;
+    s->has_logits = s->restore = false;
+}
+
+bool step_attach(infer_session *first, infer_error *err) {
+    infer_model *m = first->model;
+    monitor silent = {first->monitor.user, NULL, first->monitor.cancel};
+    unsigned n_starts = pipeline_revive(&m->pipeline, &silent, err);
+    for (infer_session *s = first; s && n_starts > 0; s = s->request.next) {
+        if (s->n_starts == n_starts || (s->has_logits && s->n_evaluated == s->n_tokens)) continue;
+        step_forget(s);
+        step_detach(s);
+        for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+            if (n->device && !n->device->open_session(n->device, s->id, s->n_ctx, err))
+                return false;
+        s->n_starts = n_starts;
     }
-    for (infer_session *s = first; s; s = s->request.next)
-        s->n_tokens = max_int(s->n_evaluated, s->request.n_tokens_before);
-    return false;
+    return n_starts > 0;
+}
+
+// Keeps the pipeline full until the work is done, a hook cancels, or another thread wants a turn.
+// With one machine, that is one batch. A worker that hangs up may be there again at once, as when
+// it took this machine for dead, so each call has one more try.
+static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
+    infer_model *m = first->model;
+    if (!step_attach(first, err)) return false;
+    int n_rows = step_batch_rows(m, step_rows_left(first));
+    infer_error fault;
+    bool ok = true, is_wanted = true;
+    do ok = step_launch(first, n_rows, &fault);
+    while (ok && m->pipeline.n_slots > 1 && step_rows_left(first) > 0 &&
+           !turnstile_has_queue(&m->turn) && (is_wanted = step_report(first, err)));
+    if (ok && pipeline_land(&m->pipeline, 0, &fault)) return is_wanted;
+    for (infer_session *s = first; s; s = s->request.next) step_forget(s);
+    bool retries = is_wanted && *may_retry && pipeline_has_hung_up(&m->pipeline);
+    *may_retry = false;
+    return retries || FAIL(err, fault.code, "%s", fault.message);
+}
+
+bool step_evaluate(infer_session *first, infer_error *err) {
+    infer_model *m = first->model;
+    for (infer_session *s = first; s; s = s->request.next) {
+        s->request.n_reused = s->n_evaluated;
+        s->request.n_to_do = s->n_tokens - s->n_evaluated;
+    }
+    bool ok = step_report(first, err), may_retry = true;
+    while (ok && step_rows_left(first) > 0) {
+        turnstile_enter(&m->turn);
+        ok = step_take_turn(first, &may_retry, err);
+        turnstile_leave(&m->turn);
+        ok = ok && step_report(first, err);
+    }
+    size_t n_vocab = (size_t)m->net.n_vocab;
+    for (infer_session *s = first; s; s = s->request.next) {
+        const request *r = &s->request;
+        if (s->n_evaluated == s->n_tokens && r->logits && r->n_outputs > 0)
+            memcpy(r->logits + (size_t)(r->n_outputs - 1) * n_vocab, s->logits,
+                   n_vocab * sizeof(float));
+        if (!ok) s->n_tokens = max_int(s->n_evaluated, r->n_tokens_before);
+    }
+    return ok;
 }

@@ -142,7 +142,8 @@ const float *bind_values(binder *b, const char *name, int size) {
     if (!t) return NULL;
     uint8_t *bytes = arena_alloc(b->arena, (size_t)t->size, 1, b->err);
     float *values = arena_alloc(b->arena, (size_t)size, sizeof *values, b->err);
-    b->failed = !bytes || !values || !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err);
+    b->failed = !bytes || !values || !gguf_fetch(b->gguf, t, b->err) ||
+                !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err);
     if (b->failed) return NULL;
     format_to_floats(t->format, bytes, values, size);
     return values;

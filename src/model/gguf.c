@@ -3,7 +3,7 @@
 // Names and values point into a copy of the header. No weights are read.
 #include "model/gguf.h"
 
-enum { GGUF_TYPE_F32 = 6, GGUF_TYPE_STRING = 8, GGUF_TYPE_ARRAY = 9, GGUF_TYPE_F64 = 12 };
+enum { GGUF_TYPE_F32 = 6, GGUF_TYPE_STRING = 8, GGUF_TYPE_F64 = 12 };
 enum { GGUF_SIGNED_TYPES = 1 << 1 | 1 << 3 | 1 << 5 | 1 << 11 };
 static const uint8_t gguf_type_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8}; // or the least
 
@@ -245,24 +245,26 @@ static bool gguf_place_tensors(gguf *g, const file *f, size_t header_size, infer
     return end <= f->size || gguf_too_short(f, 0, end, err);
 }
 
-bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infer_error *err) {
-    size_t size = 0;
-    if (!gguf_measure_header(f, g, metadata_only, a->allocator, &size, err)) return false;
-    gguf measured = *g;
-    uint8_t *header = arena_alloc(a, size + 1, 1, err);
-    if (!header || !file_read(f, header, 0, size, err)) return false;
-    // The counts size the tables, so they must not be read anew from a file that may be changing.
-    uint64_t counts[] = {(uint64_t)measured.n_tensors, (uint64_t)measured.n_values};
-    memcpy(header + 8, counts, sizeof counts);
+bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only, arena *a,
+                       infer_error *err) {
+    reader r = {.data = header, .size = size}, counter = r;
+    if (!gguf_parse(&counter, g, metadata_only, err)) return false;
+    if (counter.failed) return FAIL(err, INFER_ERROR_FORMAT, "the header is cut short");
     g->values = arena_alloc(a, (size_t)g->n_values, sizeof *g->values, err);
     g->tensors = arena_alloc(a, (size_t)g->n_tensors, sizeof *g->tensors, err);
-    reader r = {.data = header, .size = size};
     if (!g->values || !g->tensors || !gguf_parse(&r, g, metadata_only, err)) return false;
-    if (r.failed) return FAIL(err, INFER_ERROR_SYSTEM, "it changed while it was being read");
     // What follows a value is the length of the next name, which has been read: make it a NUL.
     for (const gguf_value *v = g->values; v < g->values + g->n_values; v++)
         header[(size_t)(v->items.data - header) + v->items.size] = 0;
-    return gguf_sort(g->values, g->n_values, sizeof *g->values, err) &&
+    return gguf_sort(g->values, g->n_values, sizeof *g->values, err);
+}
+
+bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infer_error *err) {
+    size_t size = 0;
+    if (!gguf_measure_header(f, g, metadata_only, a->allocator, &size, err)) return false;
+    uint8_t *header = arena_alloc(a, size + 1, 1, err);
+    return header && file_read(f, header, 0, size, err) &&
+           gguf_adopt_header(g, header, size, metadata_only, a, err) &&
            gguf_place_tensors(g, f, size, err);
 }
 

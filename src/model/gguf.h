@@ -6,7 +6,7 @@
 #include "base/reader.h"
 #include "model/format.h"
 
-enum { GGUF_MAX_DIMS = 4 };
+enum { GGUF_MAX_DIMS = 4, GGUF_TYPE_ARRAY = 9 };
 
 typedef enum gguf_kind { GGUF_INTEGER, GGUF_NUMBER, GGUF_STRING } gguf_kind; // a bool is an integer
 
@@ -31,7 +31,15 @@ typedef struct gguf {
     gguf_value *values; // of the first part
     gguf_tensor *tensors;
     int n_files, n_values, n_tensors;
+
+    // If set, a tensor's file can be read only from this call on it until the next.
+    bool (*fetch)(void *user, const gguf_tensor *t, infer_error *err);
+    void *user;
 } gguf;
+
+INFER_INLINE bool gguf_fetch(const gguf *g, const gguf_tensor *t, infer_error *err) {
+    return !g->fetch || g->fetch(g->user, t, err);
+}
 
 // Where a model comes from: a path, or else parts in memory.
 typedef struct gguf_source {
@@ -45,6 +53,8 @@ typedef struct gguf_source {
 // Messages name the file.
 INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
 
+INFER_PRIVATE bool gguf_map(gguf *g, infer_error *err);
+
 // Closes the files. The tables stay valid.
 INFER_PRIVATE void gguf_close(gguf *g);
 
@@ -52,6 +62,11 @@ INFER_PRIVATE void gguf_close(gguf *g);
 INFER_PRIVATE bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a,
                                     infer_error *err);
 INFER_PRIVATE bool gguf_sort_tensors(gguf *g, infer_error *err);
+
+// The tables of a header in memory that has one spare byte after it, into a zeroed `g`. They point
+// into it. The tensors get no file.
+INFER_PRIVATE bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only,
+                                     arena *a, infer_error *err);
 
 INFER_PRIVATE const gguf_value *gguf_find(const gguf *g, const char *key);
 INFER_PRIVATE const gguf_tensor *gguf_find_tensor(const gguf *g, const char *name);

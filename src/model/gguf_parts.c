@@ -135,6 +135,15 @@ bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
     return false;
 }
 
+bool gguf_map(gguf *g, infer_error *err) {
+    for (file *f = g->files; f < g->files + g->n_files; f++) {
+        if (file_map(f, err)) continue;
+        error_prefix(err, f->name);
+        return false;
+    }
+    return true;
+}
+
 void gguf_close(gguf *g) {
     for (int i = 0; i < g->n_files; i++) file_close(&g->files[i]);
 }

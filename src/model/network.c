@@ -24,7 +24,6 @@ static const architecture network_architectures[] = {
 
 // Far above any published model, and low enough that products of sizes fit an int.
 enum {
-    NETWORK_MAX_LAYERS = 1024,
     NETWORK_MAX_HEADS = 1024,
     NETWORK_MAX_HEAD_SIZE = 1024,
     NETWORK_MAX_EXPERTS = 4096,
@@ -299,7 +298,7 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
     bind_require(&b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
     int n_declared = bind_int(&b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
-    *net = (network){0};
+    *net = (network){.gguf = g};
     net->n_layers = n_declared - bind_int(&b, "nextn_predict_layers", 0, n_declared - 1, 0);
     net->width = bind_int(&b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(&b, "context_length", 1, INT_MAX, BIND_REQUIRED);

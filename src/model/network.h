@@ -7,6 +7,8 @@
 
 enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, MAX_CONTEXT = 1 << 24 };
 
+enum { NETWORK_MAX_LAYERS = 1024, NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + 2 };
+
 typedef enum weight_role {
     WEIGHT_VECTOR, // held as floats; each of its rows is one value
     WEIGHT_MATRIX, // multiplied
@@ -84,6 +86,7 @@ typedef struct residual_block {
 } residual_block;
 
 typedef struct network {
+    const gguf *gguf;
     int width, n_vocab, n_layers, n_ctx_train;
     float norm_epsilon;
     rope rope;
@@ -110,6 +113,9 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
     uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
     return w->tensor->offset + source * weight_row_bytes(w);
 }
+
+// The first block of a layer; for n_layers, the head.
+INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
 
 // Whether one of the blocks flagged in `blocks` uses the weight.
 INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {

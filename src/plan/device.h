@@ -11,7 +11,7 @@ typedef struct step_span {
     int position, n_rows;
     int n_outputs;  // its last rows go on to the head
     int checkpoint; // the recurrent state before this row becomes the checkpoint; -1: none
-    bool restore;
+    int restore;
 } step_span;
 
 // The rows of all its spans, in order.
@@ -27,12 +27,35 @@ typedef struct block_range {
     int first, end;
 } block_range;
 
+// The hooks of a load or of a session.
+typedef struct monitor {
+    void *user;
+    infer_progress_hook *progress;
+    infer_cancel_hook *cancel;
+} monitor;
+
+typedef enum arrival { ARRIVAL_FAILED = -1, ARRIVAL_PENDING, ARRIVAL_HERE } arrival;
+
+enum { DEVICE_MAX_BATCH = 8192 };
+enum { DEVICE_MAX_STEPS = 2 * INFER_MAX_WORKERS + 1 }; // submitted and not yet collected
+
 typedef struct device device;
 
 struct device {
     bool (*open_session)(device *d, int session, int n_ctx, infer_error *err);
     void (*close_session)(device *d, int session);
-    bool (*run)(device *d, const step *s, block_range blocks, infer_error *err);
+
+    // Steps run in the order of their submission. Each must stay in place until it is collected.
+    bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
+
+    // The next two are NULL for a device that finishes a step within submit, and never fails.
+    arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
+
+    // Makes it ready for steps: waits out those that were given up, or starts it afresh.
+    bool (*revive)(device *d, const monitor *m, infer_error *err);
+    unsigned n_starts;        // each loses all sessions
+    _Atomic bool has_hung_up; // its last failure came with no wait, so there is time to try again
+
     void (*free)(device *d);
 };
 
@@ -41,13 +64,6 @@ typedef struct footprint {
     uint64_t weights, buffers;
     uint64_t session; // the state of each
 } footprint;
-
-// The hooks of a load or of a session.
-typedef struct monitor {
-    void *user;
-    infer_progress_hook *progress;
-    infer_cancel_hook *cancel;
-} monitor;
 
 // Fails if the host wants to stop before the work is done.
 INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total,
@@ -60,6 +76,10 @@ INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total
 // How many rows the residual has where block `index` begins.
 INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
     return p->ops[p->first_op[index]].outputs_only ? s->n_outputs : s->n_rows;
+}
+
+INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index) {
+    return (size_t)step_rows_at(s, p, index) * (size_t)p->net->width * sizeof(float);
 }
 
 #endif

@@ -1,0 +1,103 @@
+// worker.c: the worker command, which lends this machine until it gets SIGINT or SIGTERM.
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/key.h"
+#include "common/disk.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+static infer_worker *_Atomic running;
+
+// The log comes from two threads.
+static pthread_mutex_t console = PTHREAD_MUTEX_INITIALIZER;
+
+static void log_alone(void *user, infer_log_level level, const char *line) {
+    pthread_mutex_lock(&console);
+    show_log(user, level, line);
+    pthread_mutex_unlock(&console);
+}
+
+static void report_alone(void *user, const char *worker, uint64_t done, uint64_t total) {
+    (void)worker;
+    pthread_mutex_lock(&console);
+    progress_continue("loading");
+    progress_report(user, done, total);
+    if (done == total) progress_end();
+    pthread_mutex_unlock(&console);
+}
+
+static void stop(int number) {
+    (void)number;
+    infer_worker *worker = running;
+    if (worker) infer_worker_stop(worker);
+}
+
+// A worker is still useful if the default folder cannot be had.
+static const char *choose_cache(const cli_options *options, disk_path *usual) {
+    infer_error cause = {.message = "HOME is not set"};
+    if (options->cache_limit == 0) return NULL;
+    if (options->cache) return options->cache;
+    if (disk_cache_path(usual, "worker-weights") && disk_make_folders(usual->text, &cause))
+        return usual->text;
+    if (!options->model) note("warning: weights will be sent at each start: %s", cause.message);
+    return NULL;
+}
+
+static void explain_key(const infer_worker *worker, const char *key) {
+    const char *address = infer_worker_address(worker);
+    bool is_everywhere = string_starts(address, "0.0.0.0:") || string_starts(address, "[::]:");
+    note("On the first machine, run\n\n    INFER_KEY=%s infer run -m MODEL --rpc %s%s\n", key,
+         is_everywhere ? "THIS_MACHINE" : "", is_everywhere ? strrchr(address, ':') : address);
+}
+
+static infer_worker *open_worker(const cli_options *options, buffer *key, infer_error *error) {
+    char address[512];
+    bool is_ipv6 =
+        strchr(options->host, ':') != strrchr(options->host, ':') && options->host[0] != '[';
+    snprintf(address, sizeof address, is_ipv6 ? "[%s]:%d" : "%s:%d", options->host, options->port);
+    disk_path cache;
+    infer_worker_options wanted = {
+        .address = address,
+        .key = key->data,
+        .model = options->model,
+        .cache = choose_cache(options, &cache),
+        .cache_limit = isnan(options->cache_limit) ? 0 : (uint64_t)ceil(options->cache_limit),
+        .n_threads = options->n_threads > 0 ? options->n_threads : 0,
+        .n_threads_batch = options->n_threads_batch > 0 ? options->n_threads_batch : 0,
+        .isa = options->isa,
+        .mmap = options->mmap,
+        .memory_limit = (uint64_t)options->memory_limit,
+        .user = (void *)options,
+        .log = log_alone,
+        .progress = report_alone,
+    };
+    infer_worker *worker = infer_worker_new(&wanted, error);
+    if (worker || error->code != INFER_ERROR_KEY || !key_provide(key, error)) return worker;
+    wanted.key = key->data;
+    worker = infer_worker_new(&wanted, error);
+    if (worker) explain_key(worker, key->data);
+    return worker;
+}
+
+bool command_worker(const cli_options *options, infer_error *error) {
+    buffer key = {0};
+    infer_worker *worker =
+        key_read(&key, options->key_file, error) ? open_worker(options, &key, error) : NULL;
+    buffer_free(&key);
+    if (!worker) return false;
+    running = worker;
+    // A second signal ends the process even in the middle of a long step.
+    struct sigaction action = {.sa_handler = stop, .sa_flags = (int)SA_RESETHAND};
+    sigemptyset(&action.sa_mask);
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    note("listening on %s", infer_worker_address(worker));
+    bool ok = infer_worker_run(worker, error);
+    running = NULL;
+    infer_worker_free(worker);
+    return ok;
+}

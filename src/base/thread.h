@@ -1,0 +1,49 @@
+// thread.h: threads, time and taking turns.
+#ifndef INFER_THREAD_H
+#define INFER_THREAD_H
+
+#include "base/base.h"
+
+#include <pthread.h>
+
+// The thread starts with every signal blocked, so that the host's handlers run on its own threads.
+INFER_PRIVATE bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument,
+                                infer_error *err);
+
+// On a clock that never jumps.
+INFER_PRIVATE double thread_seconds(void);
+
+// A lock that serves threads in the order of their arrival, which a mutex does not.
+typedef struct turnstile {
+    pthread_mutex_t mutex;
+    pthread_cond_t moved;
+    unsigned n_arrived, n_left;
+} turnstile;
+
+#define TURNSTILE_INITIALIZER                                                                      \
+    { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0 }
+
+INFER_PRIVATE void turnstile_enter(turnstile *t);
+INFER_PRIVATE void turnstile_leave(turnstile *t);
+INFER_PRIVATE bool turnstile_has_queue(turnstile *t);
+INFER_PRIVATE void turnstile_destroy(turnstile *t);
+
+// Lets one thread end another's sleep. Ringing is safe in a signal handler.
+typedef struct bell {
+    int ends[2]; // of a pipe, whose first can be polled
+    bool is_open;
+} bell;
+
+INFER_PRIVATE bool bell_open(bell *b, infer_error *err);
+INFER_PRIVATE void bell_ring(const bell *b);
+
+// Whether it was rung, before or within `seconds`. That ring is then used up.
+INFER_PRIVATE bool bell_await(const bell *b, double seconds);
+INFER_PRIVATE void bell_close(bell *b);
+
+// For poll, rounded up so that a wait does not end just short of its deadline.
+INFER_INLINE int thread_milliseconds(double seconds) {
+    return (int)fmin(ceil(fmax(seconds, 0) * 1000), INT_MAX);
+}
+
+#endif

@@ -1,0 +1,137 @@
+// cluster.c: a model's machines while it loads: who they are, what they offer, and their weights.
+#include "engine/engine.h"
+
+enum { CLUSTER_DEFAULT_TIMEOUT = 10 };
+
+static bool cluster_list_workers(infer_model *m, infer_error *err) {
+    const char *given = m->options.workers;
+    if (!given || !*given) return true;
+    char *list = arena_copy_string(&m->arena, given, err), *rest = NULL;
+    if (!list) return false;
+    for (char *item; (item = strtok_r(list, ", \t\r\n", &rest)); list = NULL) {
+        if (m->info.n_nodes == MAX_NODES)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "there are more than %d workers",
+                        INFER_MAX_WORKERS);
+        m->nodes[m->info.n_nodes++].info.address = item;
+    }
+    return m->info.n_nodes > 1 || FAIL(err, INFER_ERROR_ARGUMENT, "'%.80s' names no worker", given);
+}
+
+static bool cluster_check_options(const infer_model_options *o, int n_nodes, infer_error *err) {
+    double timeout = o->worker_timeout * 1000, total = 0;
+    if (timeout != 0 && !(timeout >= PROTOCOL_MIN_TIMEOUT_MS && timeout <= PROTOCOL_MAX_TIMEOUT_MS))
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "the workers' timeout is %g s; it must be from %g to %d", o->worker_timeout,
+                    PROTOCOL_MIN_TIMEOUT_MS / 1000.0, PROTOCOL_MAX_TIMEOUT_MS / 1000);
+    if (o->n_shares == 0) return true;
+    if (o->n_shares != n_nodes || !o->shares)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "there are %d shares for %d machines; give this machine's, then each worker's",
+                    o->shares ? o->n_shares : 0, n_nodes);
+    for (int i = 0; i < n_nodes; i++) total += o->shares[i] >= 0 ? o->shares[i] : NAN;
+    return (total > 0 && isfinite(total)) ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "no share may be negative, and not all may be 0");
+}
+
+static bool cluster_describe_model(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    remote_config *c = &m->cluster;
+    *c = (remote_config){.plan = &m->plan,
+                         .timeout = o->worker_timeout ? o->worker_timeout : CLUSTER_DEFAULT_TIMEOUT,
+                         .n_workers = m->info.n_nodes - 1,
+                         .log = &m->log};
+    if (!(c->key = arena_copy_string(&m->arena, o->key ? o->key : "", err)) ||
+        !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
+        !outline_make(&c->outline, &m->gguf, &m->arena, err))
+        return false;
+    c->stamp = outline_stamp(&c->outline, &m->gguf);
+    return true;
+}
+
+static bool cluster_call(infer_model *m, node *n, infer_error *err) {
+    remote *r = remote_new(&m->cluster, n->info.address, &m->arena, err);
+    if (!r) return false;
+    n->device = &r->device;
+    if (!remote_connect(r, err)) return false;
+    n->offer = r->offer;
+    n->info.round_trip = r->round_trip;
+    n->info.link_rate = r->link_rate;
+    log_line(&m->log, INFER_LOG_NOTICE, "worker %s: round trip %.0f us, %.0f MB/s; %.1f GiB free",
+             n->info.address, 1e6 * r->round_trip, 1e-6 * r->link_rate,
+             in_mib(machine_room(n->offer.pools)) / 1024);
+    return true;
+}
+
+// The machines are timed one after another, since some may share their cores.
+bool cluster_gather(infer_model *m, infer_error *err) {
+    wire_offer *own = &m->nodes[0].offer;
+    m->info.n_nodes = 1;
+    m->info.nodes = m->node_infos;
+    if (!cluster_list_workers(m, err) || !cluster_check_options(&m->options, m->info.n_nodes, err))
+        return false;
+    if (m->info.n_nodes > 1 &&
+        !(cluster_describe_model(m, err) && (own->speed = cpu_speed(&m->cpu, err))))
+        return false;
+    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        if (!cluster_call(m, n, err)) return false;
+    own->n_threads = (uint32_t)max_int(m->cpu.n_threads, m->cpu.n_threads_batch);
+    machine_find_pools(own->pools, m->options.memory_limit, "");
+    for (int i = 0; i < m->info.n_nodes; i++) {
+        node *n = &m->nodes[i];
+        n->info.speed = (double)n->offer.speed;
+        n->info.n_threads = (int)n->offer.n_threads;
+        m->node_infos[i] = &n->info;
+    }
+    return true;
+}
+
+// Passes one node's progress to the host, and stops its load if any worker has failed meanwhile.
+typedef struct cluster_watch {
+    const infer_model *model;
+    const node *node;
+    infer_error fault;
+} cluster_watch;
+
+static void cluster_progress(void *user, uint64_t done, uint64_t total) {
+    const cluster_watch *w = user;
+    const infer_model_options *o = &w->model->options;
+    if (o->progress) o->progress(o->user, w->node->info.address, done, total);
+}
+
+static bool cluster_cancel(void *user) {
+    cluster_watch *w = user;
+    const infer_model *m = w->model;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        if (n->device && !remote_check((remote *)n->device, &w->fault)) return true;
+    return m->options.cancel && m->options.cancel(m->options.user);
+}
+
+static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
+    remote *r = (remote *)n->device;
+    if (n->info.n_layers == 0) {
+        log_line(&m->log, INFER_LOG_WARNING, "worker %s gets no layers", n->info.address);
+        n->device->free(n->device);
+        n->device = NULL;
+        return true;
+    }
+    r->load = (wire_load){.memory_limit = n->info.memory_limit,
+                          .first_layer = (uint32_t)n->info.first_layer,
+                          .n_layers = (uint32_t)n->info.n_layers,
+                          .n_ctx = (uint32_t)m->info.n_ctx,
+                          .n_batch = (uint32_t)m->info.n_batch,
+                          .n_machines = m->options.n_shares ? 0 : (uint64_t)m->info.n_nodes};
+    return remote_begin_load(r, err);
+}
+
+// Workers that have their weights at hand read them while this machine reads its own.
+bool cluster_load(infer_model *m, infer_error *err) {
+    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        if (!cluster_assign(m, n, err)) return false;
+    cluster_watch watch = {m, .node = m->nodes};
+    const monitor hooks = {&watch, cluster_progress, cluster_cancel};
+    bool ok = (m->nodes[0].device = cpu_new(&m->cpu, &hooks, err)) != NULL;
+    while (ok && ++watch.node < m->nodes + m->info.n_nodes)
+        ok = !watch.node->device || remote_finish_load((remote *)watch.node->device, &hooks, err);
+    if (watch.fault.code && err) *err = watch.fault;
+    return ok;
+}

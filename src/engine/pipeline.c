@@ -1,0 +1,113 @@
+// pipeline.c: moves steps through the devices, several at a time, so that this machine starts on
+// one while workers finish those before it. Every hop passes through this machine.
+#include "engine/engine.h"
+
+static int pipeline_workers(const infer_model *m) {
+    int n = 0;
+    for (int i = 1; i < m->info.n_nodes; i++) n += m->nodes[i].info.n_layers > 0;
+    return n;
+}
+
+// A worker has one step running and one on its way, and this machine has one.
+static int pipeline_slots(const infer_model *m) { return 2 * pipeline_workers(m) + 1; }
+
+static size_t pipeline_residual_floats(const infer_model *m) {
+    return pipeline_workers(m) > 0 ? (size_t)m->net.width : 0;
+}
+
+uint64_t pipeline_bytes(const infer_model *m) {
+    uint64_t row = sizeof(step_span) + sizeof(infer_token) + 2 * sizeof(float *) +
+                   pipeline_residual_floats(m) * sizeof(float);
+    return (uint64_t)pipeline_slots(m) * ((uint64_t)m->info.n_batch * row + 8 * (size_t)CACHE_LINE);
+}
+
+static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
+    size_t n = (size_t)m->info.n_batch;
+    arena *a = &m->arena;
+    float *residual = arena_reserve(a, n, pipeline_residual_floats(m) * sizeof(float), err);
+    if (!residual || !(f->spans = arena_reserve(a, n, sizeof *f->spans, err)) ||
+        !(f->tokens = arena_reserve(a, n, sizeof *f->tokens, err)) ||
+        !(f->logits = arena_reserve(a, n, sizeof *f->logits, err)) ||
+        !(f->hidden = arena_reserve(a, n, sizeof *f->hidden, err)))
+        return false;
+    f->step = (step){f->spans, .tokens = f->tokens, f->logits, f->hidden, residual};
+    return true;
+}
+
+bool pipeline_build(infer_model *m, infer_error *err) {
+    pipeline *p = &m->pipeline;
+    p->n_slots = pipeline_slots(m);
+    for (int i = 0; i < p->n_slots; i++)
+        if (!pipeline_allocate(&p->flights[i], m, err)) return false;
+    int first = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && p->n_slots > 1; n++) {
+        int end = network_layer_start(n->info.first_layer + n->info.n_layers);
+        if (n->device) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
+        first = end;
+    }
+    p->stages[p->n_stages++] = (stage){m->nodes[0].device, {first, m->net.n_blocks}};
+    return true;
+}
+
+unsigned pipeline_revive(pipeline *p, const monitor *m, infer_error *err) {
+    unsigned n_starts = 1;
+    for (const stage *s = p->stages; s < p->stages + p->n_stages; s++) {
+        if (s->device->revive && !s->device->revive(s->device, m, err)) return 0;
+        n_starts += s->device->n_starts;
+    }
+    return n_starts;
+}
+
+bool pipeline_has_hung_up(const pipeline *p) {
+    for (const stage *s = p->stages; s < p->stages + p->n_stages; s++)
+        if (s->device->has_hung_up) return true;
+    return false;
+}
+
+static flight *pipeline_flight(pipeline *p, int age) {
+    return &p->flights[(p->oldest + age) % p->n_slots];
+}
+
+flight *pipeline_next(pipeline *p) { return pipeline_flight(p, p->n_flights); }
+
+static bool pipeline_submit(const pipeline *p, const flight *f, infer_error *err) {
+    const stage *s = &p->stages[f->stage];
+    return f->stage == p->n_stages || s->device->submit(s->device, &f->step, s->blocks, err);
+}
+
+// Takes each flight as far as it can go. With `wait`, the oldest goes at least one stage.
+static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
+    int ahead = p->n_stages; // the stage of the flight before, which none may pass
+    for (int age = 0; age < p->n_flights; age++) {
+        flight *f = pipeline_flight(p, age);
+        for (; f->stage < ahead; wait = false) {
+            device *d = p->stages[f->stage].device;
+            arrival a = d->collect ? d->collect(d, wait, err) : ARRIVAL_HERE;
+            if (a == ARRIVAL_PENDING) break;
+            f->stage++;
+            if (a == ARRIVAL_FAILED || !pipeline_submit(p, f, err)) return false;
+        }
+        ahead = f->stage;
+    }
+    for (; p->n_flights > 0 && pipeline_flight(p, 0)->stage == p->n_stages; p->n_flights--)
+        p->oldest = (p->oldest + 1) % p->n_slots;
+    return true;
+}
+
+static bool pipeline_abandon(pipeline *p) {
+    p->n_flights = 0;
+    return false;
+}
+
+bool pipeline_land(pipeline *p, int n_flights, infer_error *err) {
+    while (p->n_flights > n_flights)
+        if (!pipeline_advance(p, true, err)) return pipeline_abandon(p);
+    return true;
+}
+
+bool pipeline_launch(pipeline *p, infer_error *err) {
+    flight *f = pipeline_next(p);
+    f->stage = 0;
+    p->n_flights++;
+    return (pipeline_submit(p, f, err) && pipeline_advance(p, false, err)) || pipeline_abandon(p);
+}

@@ -1,0 +1,109 @@
+// visit.c: a worker's loop over requests, and its sessions and steps.
+#include "engine/visit.h"
+
+static visit_session **visit_find(visit *v, int id) {
+    visit_session **link = &v->sessions;
+    while (*link && (*link)->id != id) link = &(*link)->next;
+    return link;
+}
+
+static bool visit_open(visit *v, frame f, infer_error *err) {
+    wire_open open;
+    if (!channel_read(v->channel, &open, sizeof open, err)) return false;
+    if (open.n_ctx < 1 || open.n_ctx > v->cpu.n_ctx || *visit_find(v, open.session))
+        return protocol_unexpected(f, err);
+    cpu_config config = v->cpu;
+    config.n_ctx = open.n_ctx;
+    uint64_t bytes = cpu_measure(&config).session + sizeof(visit_session);
+    if (bytes > v->room)
+        return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
+    arena a = {.allocator = v->arena.allocator};
+    visit_session *s = arena_alloc(&a, 1, sizeof *s, err);
+    if (!s) return false;
+    *s = (visit_session){v->sessions, a, open.session, open.n_ctx, .bytes = bytes};
+    v->sessions = s;
+    v->room -= bytes;
+    return v->device->open_session(v->device, s->id, s->n_ctx, err) &&
+           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+// A head that has reconnected closes sessions that were never opened here.
+static void visit_close(visit *v, int id) {
+    visit_session **link = visit_find(v, id), *s = *link;
+    if (!s) return;
+    v->device->close_session(v->device, id);
+    v->room += s->bytes;
+    *link = s->next;
+    arena_free(&s->arena);
+}
+
+static bool visit_accept_span(visit *v, const step_span *span, step *st) {
+    visit_session *s = *visit_find(v, span->session);
+    if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
+        span->n_rows < 1 ||
+        span->n_rows > min_int(s->n_ctx - span->position, v->cpu.n_batch - st->n_rows) ||
+        span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
+        span->checkpoint >= span->n_rows ||
+        (span->restore && span->position > 0 && !s->has_checkpoint))
+        return false;
+    s->last_step = v->n_steps;
+    s->n_evaluated = span->position + span->n_rows;
+    s->has_checkpoint |= span->checkpoint >= 0;
+    st->n_spans++;
+    st->n_rows += span->n_rows;
+    st->n_outputs += span->n_outputs;
+    return true;
+}
+
+static bool visit_step(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    uint32_t n_spans = 0;
+    if (!channel_read(c, &n_spans, sizeof n_spans, err)) return false;
+    uint64_t head_bytes = sizeof n_spans + (uint64_t)n_spans * sizeof(step_span);
+    if (n_spans > (uint32_t)v->cpu.n_batch || head_bytes > f.size)
+        return protocol_unexpected(f, err);
+    if (!channel_read(c, v->spans, n_spans * sizeof(step_span), err)) return false;
+    step st = {v->spans, .residual = v->residual};
+    v->n_steps++;
+    for (uint32_t i = 0; i < n_spans; i++)
+        if (!visit_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
+    size_t size = step_residual_bytes(&st, &v->plan, v->blocks.first);
+    if (head_bytes + size != f.size) return protocol_unexpected(f, err);
+    return channel_read(c, v->residual, size, err) &&
+           v->device->submit(v->device, &st, v->blocks, err) &&
+           channel_send(c, FRAME_ROWS, v->residual,
+                        step_residual_bytes(&st, &v->plan, v->blocks.end), err);
+}
+
+static bool visit_answer(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    bool has_offered = v->offer.n_threads > 0;
+    if (f.type == FRAME_PING)
+        return channel_read(c, v->scratch, f.size, err) &&
+               channel_send(c, FRAME_DONE, NULL, 0, err);
+    if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
+    if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
+    if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
+    if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
+    if (f.type != FRAME_CLOSE) return protocol_unexpected(f, err);
+    int32_t id = 0;
+    if (!channel_read(c, &id, sizeof id, err)) return false;
+    visit_close(v, id);
+    return true;
+}
+
+void visit_serve(visit *v, infer_error *cause) {
+    if (!v->scratch) v->scratch = arena_reserve(&v->arena, PROTOCOL_CHUNK, 1, cause);
+    frame f;
+    for (bool ok = v->scratch != NULL; ok;)
+        ok = channel_await(v->channel, &f, INFINITY, cause) == ARRIVAL_HERE &&
+             visit_answer(v, f, cause);
+}
+
+void visit_free(visit *v) {
+    while (v->sessions) visit_close(v, v->sessions->id);
+    if (v->device) v->device->free(v->device);
+    supply_release(&v->supply);
+    gguf_close(&v->gguf);
+    arena_free(&v->arena);
+}

@@ -1,0 +1,120 @@
+// visit_load.c: a worker learns of a model, offers what it has, and loads the layers it is given.
+#include "engine/engine.h"
+#include "engine/visit.h"
+
+static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
+    outline own;
+    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model}, &v->arena, err) ||
+        !outline_make(&own, &v->gguf, &v->arena, err))
+        return false;
+    if (own.fingerprint != fingerprint)
+        return FAIL(err, INFER_ERROR_FORMAT,
+                    "its model file has other weights or shapes than the first machine's; copy the "
+                    "same file there, or start it with none");
+    v->offer.flags = OFFER_HAS_FILE | (v->options->mmap ? OFFER_MAPS_FILE : 0);
+    return !v->options->mmap || gguf_map(&v->gguf, err);
+}
+
+bool visit_offer(visit *v, frame f, infer_error *err) {
+    const infer_worker_options *o = v->options;
+    wire_model model;
+    size_t size = f.size - sizeof model;
+    uint8_t *header = arena_reserve(&v->arena, size + 1, 1, err);
+    if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
+        !channel_read(v->channel, header, size, err))
+        return false;
+    v->supply = (supply){v->channel,     {o->cache, model.stamp},
+                         o->cache_limit, v->log,
+                         v->scratch,     .memory = {.allocator = v->arena.allocator}};
+    if (o->model) {
+        if (!visit_open_own_copy(v, model.fingerprint, err)) return false;
+    } else {
+        if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
+            !gguf_sort_tensors(&v->gguf, err))
+            return false;
+        supply_attach(&v->supply, &v->gguf);
+    }
+    v->offer.n_threads = (uint32_t)max_int(v->cpu.n_threads, v->cpu.n_threads_batch);
+    v->offer.remembered = supply_recall(&v->supply);
+    machine_find_pools(v->offer.pools, o->memory_limit, "");
+    return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
+}
+
+static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
+    const network *net = &v->net;
+    if (!network_load(&v->net, &v->gguf, &v->arena, err) ||
+        !plan_build(&v->plan, net, &v->arena, err))
+        return false;
+    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)net->width * sizeof(float);
+    if (load->n_layers == 0 ||
+        (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
+        load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
+        load->n_batch > DEVICE_MAX_BATCH || step_bytes > INT32_MAX)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "it cannot run %" PRIu32 " layers from %" PRIu32 " with a context of %" PRIu32
+                    " and a batch of %" PRIu32,
+                    load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
+    int first = (int)load->first_layer, n_layers = (int)load->n_layers;
+    bool *owned = arena_alloc(&v->arena, (size_t)net->n_blocks, sizeof *owned, err);
+    if (!owned) return false;
+    budget_mark_blocks(owned, net, first, n_layers, false);
+    v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
+    v->cpu.plan = &v->plan;
+    v->cpu.blocks = owned;
+    v->cpu.n_ctx = (int)load->n_ctx;
+    v->cpu.n_batch = (int)load->n_batch;
+    v->cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
+
+    footprint f = budget_worker(&v->cpu, v->offer.flags);
+    uint64_t limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
+    double needed = (double)f.weights + (double)f.buffers + (double)f.session;
+    v->room = limit - f.weights - f.buffers;
+    return needed <= (double)limit ||
+           FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
+                n_layers, needed / (1 << 20), in_mib(limit));
+}
+
+// Nothing but heartbeats is due from the head, and this is where their absence is noticed.
+static void visit_report(void *user, uint64_t done, uint64_t total) {
+    visit *v = user;
+    frame f;
+    if (v->options->progress) v->options->progress(v->options->user, NULL, done, total);
+    if (channel_await(v->channel, &f, 0, &v->fault) == ARRIVAL_HERE)
+        protocol_unexpected(f, &v->fault);
+    if (!v->fault.code)
+        channel_send(v->channel, FRAME_PROGRESS, &(wire_progress){done, total},
+                     sizeof(wire_progress), &v->fault);
+}
+
+static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code != INFER_OK; }
+
+static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
+    supply *s = &v->supply;
+    if (!supply_expect(s, &v->net, v->cpu.blocks, err)) return false;
+    supply_remember(s, load);
+    v->device = cpu_new(&v->cpu, &(monitor){v, visit_report, visit_has_failed}, err);
+    supply_release(s);
+    if (v->fault.code) *err = v->fault;
+    if (!v->device || v->fault.code) return false;
+    log_line(v->log, INFER_LOG_NOTICE,
+             "running layers %" PRIu32 "-%" PRIu32
+             " for %s: %.1f MiB of weights, %.1f MiB received",
+             load->first_layer, load->first_layer + load->n_layers - 1, v->name,
+             in_mib(cpu_measure(&v->cpu).weights), in_mib(s->n_received));
+    if (s->cache.folder && s->n_not_kept > 0)
+        log_line(
+            v->log, INFER_LOG_WARNING,
+            "%.1f MiB did not fit the weight cache or its disk, and will be sent at each start",
+            in_mib(s->n_not_kept));
+    return true;
+}
+
+bool visit_load(visit *v, infer_error *err) {
+    wire_load load;
+    if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
+        return false;
+    v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
+    v->residual = arena_reserve(&v->arena, load.n_batch, (size_t)v->net.width * sizeof(float), err);
+    return v->spans && v->residual && visit_read_weights(v, &load, err) &&
+           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}

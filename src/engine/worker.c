@@ -1,0 +1,100 @@
+// worker.c: the public calls on a worker, which serves the callers that its door lets in.
+#include "engine/visit.h"
+#include "net/door.h"
+
+struct infer_worker {
+    arena arena;
+    infer_worker_options options;
+    cpu_config cpu;
+    logger log;
+    pthread_mutex_t logging;
+    door door;
+    bool has_door;
+};
+
+static void worker_log(void *user, infer_log_level level, const char *line) {
+    infer_worker *w = user;
+    pthread_mutex_lock(&w->logging);
+    w->options.log(w->options.user, level, line);
+    pthread_mutex_unlock(&w->logging);
+}
+
+// The file is opened again for each head. This is so that a wrong path shows at once.
+static bool worker_check_model(const infer_worker *w, infer_error *err) {
+    arena a = {.allocator = w->arena.allocator};
+    gguf g;
+    network net;
+    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model}, &a, err);
+    bool ok = is_open && network_load(&net, &g, &a, err);
+    if (is_open && !ok) error_prefix(err, w->options.model);
+    gguf_close(&g);
+    arena_free(&a);
+    return ok;
+}
+
+static bool worker_open(infer_worker *w, infer_error *err) {
+    infer_worker_options *o = &w->options;
+    if (!o->key) o->key = "";
+    if (!o->cache_limit) o->cache_limit = UINT64_C(256) << 30;
+    const char **kept[] = {&o->key, &o->model, &o->cache};
+    for (int i = 0; i < COUNT_OF(kept); i++)
+        if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
+    if (o->mmap && !o->model)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
+    w->has_door = true;
+    return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
+           cpu_configure(&w->cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
+           (!o->model || worker_check_model(w, err)) && (!o->cache || cache_prepare(o->cache, err));
+}
+
+infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
+    const infer_worker_options o = options ? *options : (infer_worker_options){0};
+    arena a = {.allocator = {o.user, o.allocate, o.release}};
+    infer_worker *w =
+        allocator_check(a.allocator, error) ? arena_alloc(&a, 1, sizeof *w, error) : NULL;
+    if (!w) return NULL;
+    w->arena = a;
+    w->options = o;
+    w->cpu.allocator = a.allocator;
+    w->log = (logger){w, o.log ? worker_log : NULL};
+    w->logging = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    if (worker_open(w, error)) return w;
+    infer_worker_free(w);
+    return NULL;
+}
+
+void infer_worker_free(infer_worker *worker) {
+    if (!worker) return;
+    if (worker->has_door) door_free(&worker->door);
+    pthread_mutex_destroy(&worker->logging);
+    arena_free(&worker->arena);
+}
+
+const char *infer_worker_address(const infer_worker *worker) { return worker->door.listener.name; }
+
+// The caller is dismissed first, so that the next is not turned away while memory is given back.
+static void worker_serve(infer_worker *w, caller *c) {
+    char name[TCP_NAME_BYTES];
+    memcpy(name, c->socket.name, sizeof name);
+    visit v = {&w->options, &w->log, name,
+               &c->channel, w->cpu,  .arena = {.allocator = w->cpu.allocator}};
+    infer_error cause;
+    log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
+    v.offer.speed = cpu_speed(&w->cpu, &cause);
+    if (v.offer.speed > 0) visit_serve(&v, &cause);
+    infer_error told = cause;
+    if (told.code == INFER_ERROR_NETWORK) error_prefix(&told, "it says of this machine");
+    channel_send_error(&c->channel, &told);
+    door_dismiss(&w->door, c);
+    visit_free(&v);
+    log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
+             w->door.is_closing ? "this worker is stopping" : cause.message);
+}
+
+bool infer_worker_run(infer_worker *worker, infer_error *error) {
+    if (!door_start(&worker->door, error)) return false;
+    for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
+    return true;
+}
+
+void infer_worker_stop(infer_worker *worker) { door_close(&worker->door); }

@@ -1,0 +1,22 @@
+// outline.h: a model without its weights or its vocabulary, which is all that another machine needs
+// to plan its blocks, and the two numbers that say which weights belong to it.
+#ifndef INFER_OUTLINE_H
+#define INFER_OUTLINE_H
+
+#include "model/gguf.h"
+
+enum { OUTLINE_MAX_BYTES = 16 << 20 };
+
+typedef struct outline {
+    // A GGUF header with the architecture's keys, and the tensors in order of name at offset 0.
+    uint8_t *bytes;
+    size_t size;
+    uint64_t fingerprint; // of that and of samples of every tensor; all copies of a model share it
+} outline;
+
+INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
+
+// Samples can miss a small edit. This changes with any, but also differs between copies.
+INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
+
+#endif

@@ -1,0 +1,193 @@
+// cache.c: see cache.h. Workers may share a folder: at worst, one has to fetch an entry again.
+// Nothing is synced, since what a power cut damages fails its checksum.
+#include "net/cache.h"
+
+#include "base/hash.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+enum { CACHE_VERSION = 1, CACHE_MAGIC = 0x57464e49 }; // "INFW"
+enum { CACHE_NAME_BYTES = 64 };
+#define CACHE_NAME "%016" PRIx64 "-%05d.weights"
+
+typedef struct cache_trailer {
+    uint64_t checksum;
+    uint32_t version, magic;
+} cache_trailer;
+
+uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
+
+static void cache_path(const cache *c, int index, char path[CACHE_PATH_BYTES]) {
+    snprintf(path, CACHE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
+}
+
+// An entry under another's name fails its checksum.
+static uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
+
+bool cache_prepare(const char *folder, infer_error *err) {
+    char path[CACHE_PATH_BYTES - CACHE_NAME_BYTES];
+    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
+    int number = !fits ? ENAMETOOLONG : *folder ? 0 : ENOENT;
+    for (char *slash = path; !number && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = 0;
+        if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
+    }
+    if (!number && access(path, W_OK | X_OK) != 0) number = errno;
+    if (!number) return true;
+    error_set_system(err, "keep weights there", number);
+    error_prefix(err, folder);
+    return false;
+}
+
+// ---- Making room
+
+typedef struct cache_entry {
+    char name[CACHE_NAME_BYTES];
+    uint64_t stamp, size;
+    int index; // -1: it is still being written
+    double used;
+} cache_entry;
+
+// A writer locks its file, so one that is not locked was left by a writer that died.
+static bool cache_remove_if_abandoned(DIR *folder, const char *name) {
+    int descriptor = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bool is_abandoned = descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0;
+    if (is_abandoned) unlinkat(dirfd(folder), name, 0);
+    if (descriptor >= 0) close(descriptor);
+    return is_abandoned;
+}
+
+// Skips every file that is not named as ours are.
+static bool cache_next_entry(DIR *folder, cache_entry *e) {
+    for (const struct dirent *found; (found = readdir(folder));) {
+        const char *name = found->d_name;
+        char *rest = NULL;
+        struct stat status;
+        e->stamp = strtoull(name, &rest, 16);
+        e->index = *rest == '-' ? (int)(strtoul(rest + 1, NULL, 10) % 100000) : 0;
+        size_t size = (size_t)snprintf(e->name, sizeof e->name, CACHE_NAME, e->stamp, e->index);
+        if (strncmp(name, e->name, size) != 0) continue;
+        if (name[size] &&
+            (strncmp(name + size, ".part-", 6) != 0 || cache_remove_if_abandoned(folder, name)))
+            continue;
+        if (fstatat(dirfd(folder), name, &status, 0) != 0) continue;
+        if (name[size]) e->index = -1;
+        e->size = (uint64_t)status.st_size;
+        e->used = (double)status.st_mtim.tv_sec + 1e-9 * (double)status.st_mtim.tv_nsec;
+        return true;
+    }
+    return false;
+}
+
+static int cache_compare_use(const void *left, const void *right) {
+    const cache_entry *a = left, *b = right;
+    return (a->used > b->used) - (a->used < b->used);
+}
+
+// The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
+static double cache_disk_room(DIR *folder) {
+    struct statvfs disk;
+    if (fstatvfs(dirfd(folder), &disk) != 0) return INFINITY;
+    double block = (double)disk.f_frsize;
+    return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
+}
+
+bool cache_make_room(const cache *c, const uint64_t *sizes, int n_entries, uint64_t limit,
+                     allocator host, uint64_t *room, infer_error *err) {
+    *room = 0;
+    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
+    if (!folder) return true;
+    size_t capacity = 0, n_spare = 0;
+    cache_entry e;
+    while (cache_next_entry(folder, &e)) capacity++;
+    arena a = {.allocator = host};
+    cache_entry *spare = arena_alloc(&a, capacity, sizeof *spare, err);
+    double missing = 0, used = 0;
+    for (int i = 0; i < n_entries; i++)
+        missing += sizes[i] ? (double)cache_entry_bytes(sizes[i]) : 0;
+    for (rewinddir(folder); spare && cache_next_entry(folder, &e);) {
+        used += (double)e.size;
+        if (e.index < 0) continue;
+        if (e.stamp == c->stamp && e.index < n_entries && sizes[e.index])
+            missing -= (double)e.size;
+        else if (n_spare < capacity)
+            spare[n_spare++] = e;
+    }
+    double available = fmin((double)limit - used, cache_disk_room(folder));
+    if (spare) qsort(spare, n_spare, sizeof *spare, cache_compare_use);
+    for (size_t i = 0; i < n_spare && available < missing; i++)
+        if (unlinkat(dirfd(folder), spare[i].name, 0) == 0) available += (double)spare[i].size;
+    *room = (uint64_t)fmin(fmax(available, 0), 0x1p62);
+    closedir(folder);
+    arena_free(&a);
+    return spare != NULL;
+}
+
+// ---- Entries
+
+static bool cache_is_sound(const file *f, uint64_t size, uint64_t checksum, uint8_t *scratch) {
+    cache_trailer trailer;
+    if (f->size != cache_entry_bytes(size) || !file_read(f, &trailer, size, sizeof trailer, NULL) ||
+        trailer.magic != CACHE_MAGIC || trailer.version != CACHE_VERSION)
+        return false;
+    for (uint64_t at = 0; at < size; at += CACHE_PIECE) {
+        size_t n = (size_t)min_u64(size - at, CACHE_PIECE);
+        if (!file_read(f, scratch, at, n, NULL)) return false;
+        checksum = hash_checksum(checksum, scratch, n);
+    }
+    return checksum == trailer.checksum;
+}
+
+bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f) {
+    char path[CACHE_PATH_BYTES];
+    cache_path(c, index, path);
+    bool is_sound =
+        file_open(f, path, NULL) && cache_is_sound(f, size, cache_seed(c, index), scratch);
+    f->name = c->folder;
+    if (is_sound)
+        futimens(f->descriptor, NULL);
+    else
+        file_close(f);
+    return is_sound;
+}
+
+void cache_begin(const cache *c, int index, cache_writer *w) {
+    cache_path(c, index, w->path);
+    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
+    w->checksum = cache_seed(c, index);
+    w->descriptor = mkostemp(w->partial, O_CLOEXEC);
+    w->failure = w->descriptor < 0 ? errno : 0;
+    if (!w->failure) flock(w->descriptor, LOCK_EX);
+}
+
+void cache_append(cache_writer *w, const void *piece, size_t size) {
+    w->checksum = hash_checksum(w->checksum, piece, size);
+    for (size_t done = 0; done < size && !w->failure;) {
+        ssize_t n = write(w->descriptor, (const char *)piece + done, size - done);
+        if (n < 0 && errno != EINTR) w->failure = errno;
+        if (n > 0) done += (size_t)n;
+    }
+}
+
+bool cache_finish(cache_writer *w, file *f, infer_error *err) {
+    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC},
+                 sizeof(cache_trailer));
+    if (f && !w->failure && rename(w->partial, w->path) != 0) w->failure = errno;
+    if (f && !w->failure) {
+        *f = (file){.name = "the weight cache", .descriptor = w->descriptor, .is_open = true};
+        return true;
+    }
+    error_set_system(err, "write to the weight cache", w->failure);
+    if (w->descriptor >= 0) {
+        unlink(w->partial);
+        close(w->descriptor);
+    }
+    return false;
+}
+
+#undef CACHE_NAME

@@ -1,0 +1,151 @@
+// channel.c: see channel.h. A side that finds the other silent has always tried to read first, so
+// its own slowness is never blamed on the other.
+#include "net/channel.h"
+
+#include <sched.h>
+
+// Waking from sleep costs about as much as a round trip, so an answer that is due is polled for.
+#define CHANNEL_SPIN_SECONDS 2e-3
+
+static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
+
+void channel_open(channel *c, transport *t, double timeout) {
+    double now = thread_seconds();
+    *c = (channel){t, timeout, now, .sending = PTHREAD_MUTEX_INITIALIZER, .sent_at = now};
+}
+
+void channel_close(channel *c) { pthread_mutex_destroy(&c->sending); }
+
+bool channel_beat(channel *c, double quiet) {
+    if (pthread_mutex_trylock(&c->sending) != 0) return true;
+    double now = thread_seconds();
+    ssize_t n_sent = 0;
+    if (now - c->sent_at >= quiet) {
+        struct iovec zeros = {(void *)&channel_heartbeat, c->n_owed ? c->n_owed : sizeof(frame)};
+        n_sent = c->transport->send(c->transport, &zeros, 1, NULL);
+        if (n_sent > 0) c->n_owed = zeros.iov_len - (size_t)n_sent;
+        c->sent_at = now;
+    }
+    pthread_mutex_unlock(&c->sending);
+    return n_sent >= 0;
+}
+
+static bool channel_check_silence(const channel *c, double since, infer_error *err) {
+    return thread_seconds() - since < c->timeout ||
+           FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
+}
+
+static bool channel_write(channel *c, struct iovec *pieces, int n_pieces, infer_error *err) {
+    transport *t = c->transport;
+    for (double moved_at = thread_seconds();;) {
+        ssize_t n_sent = t->send(t, pieces, n_pieces, err);
+        if (n_sent < 0) {
+            if (c->drain) c->drain(c, err); // the other side may have said why it left
+            return false;
+        }
+        if (n_sent > 0) c->sent_at = moved_at = thread_seconds();
+        size_t n = (size_t)n_sent;
+        for (; n_pieces > 0 && n >= pieces->iov_len; pieces++, n_pieces--) n -= pieces->iov_len;
+        if (n_pieces == 0) return true;
+        *pieces = (struct iovec){(char *)pieces->iov_base + n, pieces->iov_len - n};
+        // A full stream is no fault while heartbeats come the other way.
+        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, moved_at, err)) return false;
+        double since = c->drain ? c->heard_at : moved_at;
+        t->wait(t, c->drain ? POLLIN | POLLOUT : POLLOUT, since + c->timeout - thread_seconds());
+    }
+}
+
+bool channel_send_pieces(channel *c, frame_type type, const struct iovec *pieces, int n_pieces,
+                         infer_error *err) {
+    frame header = {0, type};
+    pthread_mutex_lock(&c->sending);
+    struct iovec all[2 + CHANNEL_MAX_PIECES] = {{(void *)&channel_heartbeat, c->n_owed},
+                                                {&header, sizeof header}};
+    for (int i = 0; i < n_pieces; i++) {
+        all[2 + i] = pieces[i];
+        header.size += (uint32_t)pieces[i].iov_len;
+    }
+    c->n_owed = 0;
+    bool ok = channel_write(c, all, 2 + n_pieces, err);
+    if (!ok) c->transport->cut(c->transport); // nothing may follow part of a frame
+    pthread_mutex_unlock(&c->sending);
+    return ok;
+}
+
+bool channel_send(channel *c, frame_type type, const void *payload, size_t size, infer_error *err) {
+    return channel_send_pieces(c, type, &(struct iovec){(void *)payload, size}, 1, err);
+}
+
+void channel_send_error(channel *c, const infer_error *cause) {
+    uint32_t code = cause->code;
+    struct iovec pieces[] = {{&code, sizeof code},
+                             {(void *)cause->message, strlen(cause->message)}};
+    if (c->transport->wait(c->transport, POLLOUT, 0))
+        channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
+}
+
+// Returns the bytes received, 0 at the deadline, or -1. It spins if the wait began just now.
+static ssize_t channel_receive(channel *c, void *to, size_t size, double began, double deadline,
+                               infer_error *err) {
+    transport *t = c->transport;
+    for (double beat = c->timeout / CHANNEL_BEATS;;) {
+        ssize_t n_received = t->receive(t, to, size, err);
+        double now = thread_seconds();
+        if (n_received > 0) c->heard_at = now;
+        if (n_received != 0) return n_received;
+        if (!channel_check_silence(c, c->heard_at, err)) return -1;
+        if (now >= deadline) return 0;
+        if (now - began < CHANNEL_SPIN_SECONDS) {
+            sched_yield();
+        } else {
+            channel_beat(c, beat);
+            t->wait(t, POLLIN, fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
+        }
+    }
+}
+
+bool channel_read(channel *c, void *to, size_t size, infer_error *err) {
+    for (size_t done = 0; done < size;) {
+        ssize_t n = channel_receive(c, (char *)to + done, size - done, c->heard_at, INFINITY, err);
+        if (n < 0) return false;
+        done += (size_t)n;
+    }
+    return true;
+}
+
+static void channel_read_error(channel *c, frame f, infer_error *err) {
+    uint32_t code = 0;
+    char message[sizeof err->message] = "";
+    if (!channel_read(c, &code, sizeof code, err) ||
+        !channel_read(c, message, f.size - sizeof code, err))
+        return;
+    bool is_known = code > INFER_OK && code <= INFER_ERROR_KEY && code != INFER_ERROR_CANCELLED;
+    error_set(err, is_known ? (infer_status)code : INFER_ERROR_NETWORK, "%s", message);
+}
+
+arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
+    double began = thread_seconds();
+    do {
+        while (c->n_header_bytes < sizeof *f) {
+            ssize_t n = channel_receive(c, (char *)&c->header + c->n_header_bytes,
+                                        sizeof *f - c->n_header_bytes, began, began + seconds, err);
+            if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
+            c->n_header_bytes += (size_t)n;
+        }
+        *f = c->header;
+        c->n_header_bytes = 0;
+        if (!protocol_check(*f, err)) return ARRIVAL_FAILED;
+    } while (f->type == FRAME_HEARTBEAT);
+    if (f->type != FRAME_ERROR) return ARRIVAL_HERE;
+    channel_read_error(c, *f, err);
+    return ARRIVAL_FAILED;
+}
+
+bool channel_expect(channel *c, frame_type type, void *payload, size_t size, infer_error *err) {
+    frame f;
+    if (channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE) return false;
+    if (f.type != type || f.size != size) return protocol_unexpected(f, err);
+    return channel_read(c, payload, size, err);
+}
+
+#undef CHANNEL_SPIN_SECONDS

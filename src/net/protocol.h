@@ -1,0 +1,100 @@
+// protocol.h: the messages of docs/protocol.md. Machines are little-endian and these structs have
+// no padding, so they travel as they are. What arrives is untrusted.
+#ifndef INFER_PROTOCOL_H
+#define INFER_PROTOCOL_H
+
+#include "base/hash.h"
+#include "base/machine.h"
+#include "plan/device.h"
+
+enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
+enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
+enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
+
+typedef enum frame_type {
+    FRAME_HEARTBEAT,
+    FRAME_HELLO,
+    FRAME_PROOF,
+    FRAME_ERROR,
+    FRAME_DONE,
+    FRAME_PING,
+    FRAME_MODEL,
+    FRAME_OFFER,
+    FRAME_LOAD,
+    FRAME_WANT,
+    FRAME_WEIGHTS,
+    FRAME_PROGRESS,
+    FRAME_OPEN,
+    FRAME_CLOSE,
+    FRAME_STEP,
+    FRAME_ROWS,
+    N_FRAME_TYPES
+} frame_type;
+
+typedef struct frame {
+    uint32_t size, type; // `size` bytes follow
+} frame;
+
+typedef struct wire_hello {
+    uint32_t magic, version; // every version begins with these
+    uint32_t has_key, timeout_ms;
+    uint64_t caller; // stays the same when a head calls again
+    uint8_t nonce[32];
+} wire_hello;
+
+// Both hellos, which the proofs sign.
+typedef struct handshake {
+    wire_hello head, worker;
+} handshake;
+
+typedef struct wire_model { // the outline follows
+    uint64_t fingerprint, stamp;
+} wire_model;
+
+typedef struct wire_load {
+    uint64_t memory_limit;
+    uint32_t first_layer, n_layers, n_ctx, n_batch;
+    uint64_t n_machines; // in a split that the worker should remember; 0: it should not
+} wire_load;
+
+enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
+
+typedef struct wire_offer {
+    memory_pool pools[N_POOLS];
+    uint64_t speed; // multiply-adds a second
+    uint32_t n_threads, flags;
+    wire_load remembered; // for this model, or zeros
+} wire_offer;
+
+typedef struct wire_progress {
+    uint64_t done, total;
+} wire_progress;
+
+typedef struct wire_open {
+    int32_t session, n_ctx;
+} wire_open;
+
+// A step is a count, that many step_spans, and the rows.
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 96 && sizeof(wire_load) == 32 &&
+                   sizeof(step_span) == 24,
+               "the protocol's layout");
+
+// Fails unless the type exists and can have this size.
+INFER_PRIVATE bool protocol_check(frame f, infer_error *err);
+
+// Fails, naming a frame that is well formed but has no place here.
+INFER_PRIVATE bool protocol_unexpected(frame f, infer_error *err);
+
+INFER_PRIVATE bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err);
+
+// Takes the other side's hello from a payload of any version.
+INFER_PRIVATE bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size,
+                                       infer_error *err);
+
+// With no key, the proof is made with the empty one.
+INFER_PRIVATE void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
+                                  bool by_worker);
+INFER_PRIVATE bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h,
+                                   const char *key, bool by_worker, infer_error *err);
+
+#endif

@@ -1,0 +1,160 @@
+// remote.c: sessions and steps on a worker. Steps are sent without waiting for earlier ones, and
+// whichever thread holds the lock takes the answers as they come.
+#include "net/remote.h"
+
+#include <stddef.h>
+
+static bool remote_take_frame(remote *r, frame f, infer_error *err) {
+    channel *c = &r->channel;
+    const struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
+    if (f.type == FRAME_ROWS && r->n_answered < r->n_submitted && f.size == oldest->size) {
+        r->n_answered++;
+        return channel_read(c, oldest->rows, f.size, err);
+    }
+    if (f.type == FRAME_DONE && r->is_answer_due) {
+        r->is_answer_due = r->is_loading = false;
+        return true;
+    }
+    if (f.type == FRAME_PROGRESS && r->is_loading)
+        return channel_read(c, &r->progress, f.size, err);
+    uint32_t index = 0;
+    if (f.type != FRAME_WANT || !r->is_loading || r->wanted >= 0)
+        return protocol_unexpected(f, err);
+    if (!channel_read(c, &index, sizeof index, err)) return false;
+    r->wanted = index;
+    return index < (uint32_t)r->config->plan->net->gguf->n_tensors || protocol_unexpected(f, err);
+}
+
+bool remote_take(remote *r, double seconds) {
+    frame f;
+    arrival a = channel_await(&r->channel, &f, seconds, &r->fault);
+    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_take_frame(r, f, &r->fault));
+}
+
+bool remote_drain(channel *c, infer_error *err) {
+    remote *r = (remote *)((char *)c - offsetof(remote, channel));
+    frame f;
+    arrival a = ARRIVAL_HERE;
+    while (a == ARRIVAL_HERE && (a = channel_await(c, &f, 0, err)) == ARRIVAL_HERE)
+        if (!remote_take_frame(r, f, err)) a = ARRIVAL_FAILED;
+    return a != ARRIVAL_FAILED;
+}
+
+bool remote_lock(remote *r) {
+    pthread_mutex_lock(&r->lock);
+    return r->fault.code == INFER_OK;
+}
+
+bool remote_unlock(remote *r, bool ok, infer_error *err) {
+    if (!ok) {
+        if (r->channel.transport) {
+            r->device.has_hung_up = thread_seconds() - r->channel.heard_at < r->channel.timeout;
+            channel_close(&r->channel);
+        }
+        r->channel.transport = NULL;
+        tcp_close(&r->socket);
+        error_set(err, r->fault.code, "worker %s: %s", r->address, r->fault.message);
+    }
+    pthread_mutex_unlock(&r->lock);
+    return ok;
+}
+
+bool remote_check(remote *r, infer_error *err) {
+    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
+    if (ok) channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS / 2);
+    return remote_unlock(r, ok, err);
+}
+
+void remote_hang_up(remote *r) {
+    remote_lock(r);
+    remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
+}
+
+static void *remote_keep(void *argument) {
+    remote *r = argument;
+    while (!bell_await(&r->bell, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
+    return NULL;
+}
+
+bool remote_ask(remote *r, frame_type type, const void *payload, size_t size) {
+    r->is_answer_due = true;
+    bool ok = channel_send(&r->channel, type, payload, size, &r->fault);
+    while (ok && r->is_answer_due) ok = remote_take(r, INFINITY);
+    return ok;
+}
+
+static bool remote_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    remote *r = (remote *)d;
+    wire_open open = {session, n_ctx};
+    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_OPEN, &open, sizeof open), err);
+}
+
+static void remote_close_session(device *d, int session) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) &&
+              channel_send(&r->channel, FRAME_CLOSE, &session, sizeof session, &r->fault);
+    remote_unlock(r, ok, NULL);
+}
+
+// The answer replaces the step's rows. It cannot come before they have all been sent.
+static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    remote *r = (remote *)d;
+    const plan *p = r->config->plan;
+    uint32_t n_spans = (uint32_t)s->n_spans;
+    const struct iovec pieces[] = {{&n_spans, sizeof n_spans},
+                                   {(void *)s->spans, n_spans * sizeof *s->spans},
+                                   {s->residual, step_residual_bytes(s, p, blocks.first)}};
+    bool ok = remote_lock(r) &&
+              channel_send_pieces(&r->channel, FRAME_STEP, pieces, COUNT_OF(pieces), &r->fault);
+    if (ok)
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
+            (struct remote_step){s->residual, step_residual_bytes(s, p, blocks.end)};
+    return remote_unlock(r, ok, err);
+}
+
+static arrival remote_collect(device *d, bool wait, infer_error *err) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) && (wait || remote_drain(&r->channel, &r->fault));
+    while (ok && wait && r->n_collected == r->n_answered) ok = remote_take(r, INFINITY);
+    bool is_here = r->n_collected < r->n_answered;
+    r->n_collected += is_here;
+    return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
+}
+
+static bool remote_revive(device *d, const monitor *m, infer_error *err) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
+    while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
+    r->n_collected = r->n_answered;
+    if (remote_unlock(r, ok, NULL)) return true;
+    if (!remote_connect(r, err) || !remote_begin_load(r, err) || !remote_finish_load(r, m, err))
+        return false;
+    log_line(r->config->log, INFER_LOG_WARNING,
+             "worker %s is back; each session's history will be evaluated again", r->address);
+    return true;
+}
+
+static void remote_free(device *d) {
+    remote *r = (remote *)d;
+    bell_ring(&r->bell);
+    pthread_join(r->keeper, NULL);
+    remote_hang_up(r);
+    bell_close(&r->bell);
+    pthread_mutex_destroy(&r->lock);
+}
+
+remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
+    remote *r = arena_alloc(a, 1, sizeof *r, err);
+    if (!r) return NULL;
+    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit,
+                             remote_collect, remote_revive, .free = remote_free},
+                  .config = config,
+                  .address = address,
+                  .lock = PTHREAD_MUTEX_INITIALIZER};
+    remote_hang_up(r);
+    if (machine_random(&r->caller, sizeof r->caller, err) && bell_open(&r->bell, err) &&
+        thread_start(&r->keeper, remote_keep, r, err))
+        return r;
+    bell_close(&r->bell);
+    return NULL;
+}

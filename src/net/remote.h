@@ -1,0 +1,85 @@
+// remote.h: a worker, as a device of the first machine.
+// Any failure ends the connection, and stands until revive makes a new one. Messages name the
+// worker.
+#ifndef INFER_REMOTE_H
+#define INFER_REMOTE_H
+
+#include "model/outline.h"
+#include "net/channel.h"
+
+// What all of a model's workers share. It must outlive them.
+typedef struct remote_config {
+    const plan *plan;
+    outline outline;
+    uint64_t stamp;
+    const char *key; // "": none
+    double timeout;
+    int n_workers;
+    uint8_t *scratch; // PROTOCOL_CHUNK bytes
+    const logger *log;
+} remote_config;
+
+typedef struct remote {
+    device device;
+    const remote_config *config;
+    const char *address;
+    uint64_t caller;
+    wire_offer offer;
+    wire_load load;
+    double round_trip, link_rate;
+
+    // This thread sends heartbeats and takes answers while the engine is elsewhere.
+    pthread_t keeper;
+    bell bell;
+
+    pthread_mutex_t lock; // guards what follows
+    tcp_socket socket;
+    channel channel; // open while `fault` is INFER_OK
+    infer_error fault;
+    bool is_loading, is_answer_due;
+    wire_progress progress;
+    int64_t wanted; // a tensor to send; -1: none
+
+    struct remote_step {
+        float *rows;
+        size_t size;
+    } steps[DEVICE_MAX_STEPS]; // a ring
+    uint64_t n_submitted, n_answered, n_collected;
+} remote;
+
+// ---- remote.c
+
+// Not yet connected. The memory is the arena's; end it with its device's `free`.
+INFER_PRIVATE remote *remote_new(const remote_config *config, const char *address, arena *a,
+                                 infer_error *err);
+
+// False if it has failed, perhaps while nobody was asking.
+INFER_PRIVATE bool remote_check(remote *r, infer_error *err);
+INFER_PRIVATE void remote_hang_up(remote *r);
+
+// Takes the lock, and says whether the connection is up.
+INFER_PRIVATE bool remote_lock(remote *r);
+
+// Unless `ok`, it first ends the connection and reports `fault`. Returns `ok`.
+INFER_PRIVATE bool remote_unlock(remote *r, bool ok, infer_error *err);
+
+// For the holder of the lock: these take one frame if it comes in time, take all that are here,
+// and send a frame and wait for DONE.
+INFER_PRIVATE bool remote_take(remote *r, double seconds);
+INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
+INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
+
+// ---- remote_start.c
+
+// Proves the key, measures the link, describes the model and gets the offer.
+INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
+
+// The same over any transport, for the holder of the lock; and its first step, a fresh channel.
+INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
+INFER_PRIVATE void remote_attach(remote *r, transport *t);
+
+// Between these two, the worker loads r->load as far as it can without being sent weights.
+INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
+INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
+
+#endif

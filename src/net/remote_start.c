@@ -1,0 +1,137 @@
+// remote_start.c: takes a worker from an address to a device with its weights loaded.
+#include "base/pool.h"
+#include "net/remote.h"
+
+enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10 };
+
+// The hooks are polled this often while a worker loads.
+#define REMOTE_REPORT_SECONDS 0.1
+
+static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error *err) {
+    if (h->worker.has_key && !h->head.has_key)
+        return FAIL(err, INFER_ERROR_KEY, "it needs a key, and none is set here");
+    if (h->worker.has_key || (!h->head.has_key && is_loopback)) return true;
+    return FAIL(err, INFER_ERROR_KEY, "it has no key, %s",
+                h->head.has_key ? "but one is set here" : "which only loopback allows");
+}
+
+static bool remote_shake_hands(remote *r, bool is_loopback, infer_error *err) {
+    channel *c = &r->channel;
+    const char *key = r->config->key;
+    handshake h;
+    uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
+    frame f;
+    if (!protocol_make_hello(&h.head, key, err)) return false;
+    h.head.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
+    h.head.caller = r->caller;
+    if (!channel_send(c, FRAME_HELLO, &h.head, sizeof h.head, err) ||
+        channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE)
+        return false;
+    if (f.type != FRAME_HELLO) return protocol_unexpected(f, err);
+    if (!channel_read(c, payload, f.size, err) ||
+        !protocol_read_hello(&h.worker, payload, f.size, err) ||
+        !remote_check_keys(&h, is_loopback, err))
+        return false;
+    protocol_prove(proof, &h, key, false);
+    return channel_send(c, FRAME_PROOF, proof, sizeof proof, err) &&
+           channel_expect(c, FRAME_PROOF, proof, sizeof proof, err) &&
+           protocol_verify(proof, &h, key, true, err);
+}
+
+// The quickest of a few, or 0 on failure.
+static double remote_ping(remote *r, size_t size) {
+    double best = INFINITY;
+    memset(r->config->scratch, 0, size);
+    for (int i = 0; i < REMOTE_PINGS; i++) {
+        double began = thread_seconds();
+        if (!remote_ask(r, FRAME_PING, r->config->scratch, size)) return 0;
+        best = fmin(best, fmax(thread_seconds() - began, 1e-9));
+    }
+    return best;
+}
+
+static bool remote_measure(remote *r) {
+    size_t size = REMOTE_PING_BYTES / (size_t)r->config->n_workers;
+    r->round_trip = remote_ping(r, 0);
+    double loaded = r->round_trip > 0 ? remote_ping(r, size) : 0;
+    r->link_rate = (double)size / fmax(loaded - r->round_trip, 1e-6);
+    return loaded > 0;
+}
+
+static bool remote_get_offer(remote *r, infer_error *err) {
+    const outline *o = &r->config->outline;
+    wire_model model = {o->fingerprint, r->config->stamp};
+    const struct iovec pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
+    if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
+        !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
+        return false;
+    return (r->offer.speed > 0 && r->offer.n_threads > 0 &&
+            r->offer.n_threads <= POOL_MAX_THREADS) ||
+           protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
+}
+
+void remote_attach(remote *r, transport *t) {
+    channel_open(&r->channel, t, r->config->timeout);
+    r->channel.drain = remote_drain;
+    r->fault.code = INFER_OK;
+    r->n_submitted = r->n_answered = r->n_collected = 0;
+    r->is_loading = r->is_answer_due = false;
+    r->device.n_starts++;
+    r->device.has_hung_up = false;
+}
+
+bool remote_introduce(remote *r, transport *t, bool is_loopback) {
+    remote_attach(r, t);
+    return remote_shake_hands(r, is_loopback, &r->fault) && remote_measure(r) &&
+           remote_get_offer(r, &r->fault);
+}
+
+bool remote_connect(remote *r, infer_error *err) {
+    remote_lock(r);
+    bool ok = tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
+              remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
+    return remote_unlock(r, ok, err);
+}
+
+bool remote_begin_load(remote *r, infer_error *err) {
+    bool ok = remote_lock(r);
+    r->is_loading = r->is_answer_due = true;
+    r->progress = (wire_progress){0, 0};
+    r->wanted = -1;
+    ok = ok && channel_send(&r->channel, FRAME_LOAD, &r->load, sizeof r->load, &r->fault);
+    return remote_unlock(r, ok, err);
+}
+
+// Sends the chunk at `*at` of the wanted tensor. A file that has changed must not reach the cache.
+static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
+    const gguf_tensor *t = &r->config->plan->net->gguf->tensors[r->wanted];
+    size_t size = (size_t)min_u64(t->size - *at, PROTOCOL_CHUNK);
+    if (!file_read(t->file, r->config->scratch, t->offset + *at, size, err) ||
+        (file_has_changed(t->file) &&
+         !FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded"))) {
+        error_prefix(err, t->file->name);
+        return false;
+    }
+    *at = (*at + size) % t->size;
+    if (*at == 0) r->wanted = -1;
+    return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
+}
+
+bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
+    for (uint64_t at = 0, done = 0;;) {
+        bool ok = remote_lock(r);
+        if (ok && r->is_loading)
+            ok = r->wanted >= 0 ? remote_send_chunk(r, &at, &r->fault)
+                                : remote_take(r, REMOTE_REPORT_SECONDS);
+        bool is_loading = r->is_loading;
+        uint64_t total = max_u64(r->progress.total, 1);
+        done = is_loading ? min_u64(max_u64(done, r->progress.done + at), total - 1) : total;
+        if (!remote_unlock(r, ok, err)) return false;
+        if (!monitor_report(m, done, total, err)) break;
+        if (!is_loading) return true;
+    }
+    remote_hang_up(r);
+    return false;
+}
+
+#undef REMOTE_REPORT_SECONDS

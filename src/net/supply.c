@@ -1,0 +1,102 @@
+// supply.c: see supply.h.
+#include "net/supply.h"
+
+enum { SUPPLY_SPLIT_ENTRY = 99999 }; // past any tensor's number
+
+_Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
+
+void supply_release(supply *s) {
+    file_close(&s->file);
+    arena_free(&s->memory);
+    s->current = NULL;
+}
+
+// Into `memory`, or else through `writer`.
+static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cache_writer *writer,
+                           infer_error *err) {
+    uint32_t index = (uint32_t)(t - s->gguf->tensors);
+    if (!channel_send(s->channel, FRAME_WANT, &index, sizeof index, err)) return false;
+    for (uint64_t at = 0; at < t->size; at += PROTOCOL_CHUNK) {
+        size_t size = (size_t)min_u64(t->size - at, PROTOCOL_CHUNK);
+        if (!channel_expect(s->channel, FRAME_WEIGHTS, memory ? memory + at : s->scratch, size,
+                            err))
+            return false;
+        if (!memory) cache_append(writer, s->scratch, size);
+    }
+    s->n_received += t->size;
+    return true;
+}
+
+static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
+    int index = (int)(t - s->gguf->tensors);
+    if (s->cache.folder && cache_open(&s->cache, index, t->size, s->scratch, &s->file)) return true;
+    if (cache_entry_bytes(t->size) <= s->room) {
+        cache_writer writer;
+        infer_error cause;
+        cache_begin(&s->cache, index, &writer);
+        bool received = supply_receive(s, t, NULL, &writer, err);
+        s->room -= cache_entry_bytes(t->size);
+        if (cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
+        if (!received) return false;
+        log_line(s->log, INFER_LOG_WARNING, "%s", cause.message);
+        s->room = 0;
+    }
+    uint8_t *memory = arena_reserve(&s->memory, (size_t)t->size, 1, err);
+    s->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
+    s->n_not_kept += t->size;
+    return memory && supply_receive(s, t, memory, NULL, err);
+}
+
+static bool supply_fetch(void *user, const gguf_tensor *t, infer_error *err) {
+    supply *s = user;
+    if (t == s->current) return true;
+    supply_release(s);
+    if (supply_find(s, t, err)) s->current = t;
+    return s->current != NULL;
+}
+
+void supply_attach(supply *s, gguf *g) {
+    s->gguf = g;
+    g->fetch = supply_fetch;
+    g->user = s;
+    for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        t->file = &s->file;
+        t->offset = 0;
+    }
+}
+
+bool supply_expect(supply *s, const network *net, const bool *blocks, infer_error *err) {
+    s->n_not_kept = 0;
+    if (!s->cache.folder) return true;
+    arena a = {.allocator = s->memory.allocator};
+    uint64_t *sizes = arena_alloc(&a, SUPPLY_SPLIT_ENTRY + 1, sizeof *sizes, err);
+    if (!sizes) return false;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
+        if (s->gguf && network_uses(net, blocks, w))
+            sizes[w->tensor - s->gguf->tensors] = w->tensor->size;
+    sizes[SUPPLY_SPLIT_ENTRY] = sizeof(wire_load);
+    bool ok = cache_make_room(&s->cache, sizes, SUPPLY_SPLIT_ENTRY + 1, s->cache_limit, a.allocator,
+                              &s->room, err);
+    arena_free(&a);
+    return ok;
+}
+
+wire_load supply_recall(const supply *s) {
+    wire_load load = {0};
+    file f;
+    if (s->cache.folder && cache_open(&s->cache, SUPPLY_SPLIT_ENTRY, sizeof load, s->scratch, &f)) {
+        memcpy(&load, s->scratch, sizeof load);
+        file_close(&f);
+    }
+    return load;
+}
+
+void supply_remember(supply *s, const wire_load *load) {
+    if (!s->cache.folder || !load->n_machines || s->room < cache_entry_bytes(sizeof *load)) return;
+    cache_writer writer;
+    file f;
+    s->room -= cache_entry_bytes(sizeof *load);
+    cache_begin(&s->cache, SUPPLY_SPLIT_ENTRY, &writer);
+    cache_append(&writer, load, sizeof *load);
+    if (cache_finish(&writer, &f, NULL)) file_close(&f);
+}

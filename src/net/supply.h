@@ -1,0 +1,37 @@
+// supply.h: the weights of a worker that has no copy of the model. As the loader comes to each
+// tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
+#ifndef INFER_SUPPLY_H
+#define INFER_SUPPLY_H
+
+#include "net/cache.h"
+#include "net/channel.h"
+
+// Fill in the first group, and zero the rest.
+typedef struct supply {
+    channel *channel;
+    cache cache; // its folder may be NULL
+    uint64_t cache_limit;
+    const logger *log;
+    uint8_t *scratch; // PROTOCOL_CHUNK bytes
+    arena memory;     // of a tensor that is not in the cache
+
+    const gguf *gguf;
+    const gguf_tensor *current;
+    file file;
+    uint64_t room;                   // in the cache
+    uint64_t n_received, n_not_kept; // bytes
+} supply;
+
+// Makes it the source of all the tensors of `g`.
+INFER_PRIVATE void supply_attach(supply *s, gguf *g);
+
+// Clears space in the cache for the weights of these blocks.
+INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks,
+                                 infer_error *err);
+INFER_PRIVATE void supply_release(supply *s);
+
+// The split that this model had here before, which the next start can keep to send nothing.
+INFER_PRIVATE wire_load supply_recall(const supply *s);
+INFER_PRIVATE void supply_remember(supply *s, const wire_load *load);
+
+#endif

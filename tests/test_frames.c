@@ -1,0 +1,70 @@
+// Frames that are well formed, frames that break one rule, and seeded damage to both.
+#include "fuzzing.h"
+
+static infer_error play(buffer b) {
+    infer_error error = fuzz_one((const uint8_t *)b.data, b.size);
+    buffer_free(&b);
+    return error;
+}
+
+static void test_seeds_are_read_to_their_end(void) {
+    static const size_t pieces[] = {0, 1, 5};
+    for (int i = 0; i < N_FUZZ_READERS * COUNT_OF(pieces); i++) {
+        fuzz_reader which = i % N_FUZZ_READERS;
+        buffer b = fuzz_seed(which);
+        b.data[1] = (char)pieces[i / N_FUZZ_READERS];
+        infer_error error = play(b);
+        bool needs_key = which == FUZZ_DOOR || which == FUZZ_GREETING_HEAD;
+        CHECK(needs_key ? error.code == INFER_ERROR_KEY : !!strstr(error.message, "script is over"),
+              "reader %d: %s", which, error.message);
+    }
+}
+
+// The session holds 8 tokens and has 3, and a batch holds 4.
+static void test_impossible_spans(void) {
+    static const struct {
+        const char *name;
+        step_span span;
+    } cases[] = {
+        {"no such session", {2, 0, 1, 0, -1, false}},
+        {"before the start", {1, -1, 1, 0, -1, false}},
+        {"after a gap", {1, 4, 1, 0, -1, false}},
+        {"no rows", {1, 0, 0, 0, -1, false}},
+        {"over the batch", {1, 0, 5, 0, -1, false}},
+        {"a count that overflows", {1, 3, INT_MAX, 0, -1, false}},
+        {"more outputs than rows", {1, 3, 1, 2, -1, false}},
+        {"negative outputs", {1, 3, 1, -1, -1, false}},
+        {"a checkpoint past its rows", {1, 3, 1, 0, 1, false}},
+        {"no checkpoint to restore", {1, 3, 1, 0, -1, true}},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        buffer b = {0};
+        buffer_add(&b, (uint8_t[]){FUZZ_LOADED_WORKER, 0}, 2);
+        fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
+        fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false});
+        fuzz_add_step(&b, cases[i].span);
+        infer_error error = play(b);
+        CHECK(strstr(error.message, "STEP frame"), "%s: %s", cases[i].name, error.message);
+    }
+}
+
+static void test_damage(void) {
+    uint64_t seed = 1;
+    for (int i = 0; i < (check_full() ? 60000 : 3000); i++) {
+        buffer b = fuzz_seed(i % N_FUZZ_READERS);
+        for (int n = 1 + check_below(&seed, 3); n > 0; n--) {
+            int reach = check_below(&seed, 2) ? (int)b.size : min_int((int)b.size, 64);
+            b.data[1 + check_below(&seed, reach - 1)] = (char)check_random(&seed);
+        }
+        infer_error error = play(b);
+        CHECK(error.code != INFER_OK, "input %d", i);
+    }
+}
+
+int main(void) {
+    fuzz_start();
+    RUN(test_seeds_are_read_to_their_end);
+    RUN(test_impossible_spans);
+    RUN(test_damage);
+    return check_summary();
+}
