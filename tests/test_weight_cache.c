@@ -112,6 +112,7 @@ static void test_damage_is_fetched_again(void) {
     for (size_t i = 0; i < found.gl_pathc; i++) {
         size_t size = 0;
         uint8_t *bytes = check_read_file(found.gl_pathv[i], &size);
+        if (size == 0) abort();
         if (i % 2) bytes[i * 7919 % size] ^= 0x40;
         scratch_write(found.gl_pathv[i], bytes, i % 2 ? size : size / 2);
         free(bytes);

@@ -238,6 +238,7 @@ void cpu_attend(const cpu_job *j) {
         n_blocks += attention_span_blocks(j, i);
         n_chunks = max_int(n_chunks, divide_up(span->position + span->n_rows, KV_CHUNK));
     }
+    if (n_blocks == 0) return;
     size_t n_partials = (size_t)j->n_rows * (size_t)a->n_heads * (size_t)n_chunks;
     bool few_tasks = n_blocks * a->n_kv_heads < 8 * j->thread->n_threads;
     if (few_tasks && n_chunks > 1 &&

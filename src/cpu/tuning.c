@@ -43,9 +43,10 @@ static void trial_run(pool_thread *thread, void *context) {
     p.out = sums;
     pool_barrier(thread);
     double began = thread_seconds(), elapsed = 0, n_done = 0;
-    for (; elapsed < 1e-3; elapsed = thread_seconds() - began) {
+    while (elapsed < 1e-3) {
         t->kernels->multiply(&p);
         n_done += TRIAL_INPUTS * TRIAL_TOKENS * PANEL_ROWS;
+        elapsed = thread_seconds() - began;
     }
     t->speed += (uint64_t)(n_done / elapsed);
 }
@@ -55,7 +56,7 @@ uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
     const format *f = format_find(FORMAT_Q8_0);
     product p = {f, .n_in = TRIAL_INPUTS, .n_tokens = TRIAL_TOKENS, .out_stride = PANEL_ROWS};
     p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, TRIAL_INPUTS), err);
-    p.groups = arena_alloc(&a, TRIAL_INPUTS / GROUP * TRIAL_TOKENS, sizeof *p.groups, err);
+    p.groups = arena_alloc(&a, TRIAL_TOKENS, TRIAL_INPUTS / GROUP * sizeof *p.groups, err);
     pool *threads =
         p.panel && p.groups ? pool_new(config->n_threads_batch, config->crowded, &a, err) : NULL;
     uint64_t best = 0;
