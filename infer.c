@@ -621,7 +621,7 @@ bool machine_random(void *to, size_t size, infer_error *err) {
 void machine_probe(infer_machine_info *info, const char *root) {
     memory_pool pools[N_POOLS];
     machine_find_pools(pools, 0, root);
-    *info = (infer_machine_info){.memory_bytes = machine_room(pools)};
+    *info = (infer_machine_info){.available_bytes = machine_room(pools)};
     machine_count_cpus(info, root);
     // Rounded down: threads that outrun the quota are all stopped until its next period.
     double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
@@ -1563,9 +1563,10 @@ INFER_INLINE float half_to_float(uint16_t half) {
 // Adding this to a float below 2^22 rounds it to an integer, which is left in the low bits.
 #define ROUNDER 0x1.8p23F
 
-// Rounds to nearest even, and saturates.
+// Rounds to nearest even, and saturates. A NaN stays one, so that damaged weights are noticed.
 INFER_INLINE uint16_t half_from_float(float value) {
     uint32_t sign = float_to_bits(value) >> 16 & 0x8000;
+    if (isnan(value)) return 0x7e00;
     float magnitude = fabsf(value) < HALF_MAX ? fabsf(value) : HALF_MAX;
     if (magnitude < 0x1p-14F)
         return (uint16_t)(sign | (float_to_bits(magnitude * 0x1p24F + ROUNDER) & 0x7ff));
@@ -2987,6 +2988,7 @@ static const tokenizer_kind tokenizer_kinds[] = {
      PRETOKENIZER_SMOLLM, .style.byte_level = true},
     {"gpt2", "llama-bpe", "falcon-h1 falcon3 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0 pixtral",
      PRETOKENIZER_LLAMA3, .style.byte_level = true, .whole_pieces = true, .add_bos = true},
+    {"gpt2", "smaug-bpe", "dbrx", PRETOKENIZER_LLAMA3, .style.byte_level = true},
     {"gpt2", "qwen2", "deepseek-r1-qwen f2llmv2 hunyuan kormo megrez solar-open stablelm2",
      PRETOKENIZER_QWEN2, .style.byte_level = true},
     {"gpt2", "qwen35", "", PRETOKENIZER_QWEN35, .style.byte_level = true},
@@ -4181,7 +4183,8 @@ struct device {
     // The next two are NULL for a device that finishes a step within submit, and never fails.
     arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
 
-    // Makes it ready for steps: waits out those that were given up, or starts it afresh.
+    // Makes it ready for steps: waits out those that were given up, or starts it afresh, unless
+    // the monitor cancels that.
     bool (*revive)(device *d, const monitor *m, infer_error *err);
     unsigned n_starts;        // each loses all sessions
     _Atomic bool has_hung_up; // its last failure came with no wait, so there is time to try again
@@ -4644,6 +4647,7 @@ void cpu_attend(const cpu_job *j) {
         n_blocks += attention_span_blocks(j, i);
         n_chunks = max_int(n_chunks, divide_up(span->position + span->n_rows, KV_CHUNK));
     }
+    if (n_blocks == 0) return;
     size_t n_partials = (size_t)j->n_rows * (size_t)a->n_heads * (size_t)n_chunks;
     bool few_tasks = n_blocks * a->n_kv_heads < 8 * j->thread->n_threads;
     if (few_tasks && n_chunks > 1 &&
@@ -6736,6 +6740,7 @@ const kernels *scalar_kernels(void) {
 // tuning.c: what the CPU device takes from the machine: its tier, its threads and its speed.
 
 #include <stdatomic.h>
+#include <time.h>
 
 bool cpu_configure(cpu_config *config, const char *isa, int n_threads, int n_threads_batch,
                    const logger *log, infer_error *err) {
@@ -6758,25 +6763,34 @@ bool cpu_configure(cpu_config *config, const char *isa, int n_threads, int n_thr
     return true;
 }
 
-enum { TRIAL_ROUNDS = 8, TRIAL_INPUTS = 256, TRIAL_TOKENS = 32 };
+enum { TRIAL_ROUNDS = 8, TRIAL_INPUTS = 4096, TRIAL_TOKENS = 32 };
 
 typedef struct trial {
     const kernels *kernels;
     product product;
+    clockid_t clock;
     _Atomic uint64_t speed;
 } trial;
 
-// Each thread times a millisecond of its own, so one that is slow to wake spoils nothing.
+static double trial_seconds(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+// Each thread counts a millisecond of its own CPU time, so that other programs matter less. Threads
+// that are crowded really do share CPUs, and go by the wall clock.
 static void trial_run(pool_thread *thread, void *context) {
     trial *t = context;
     _Alignas(CACHE_LINE) float sums[TRIAL_TOKENS * PANEL_ROWS];
     product p = t->product;
     p.out = sums;
     pool_barrier(thread);
-    double began = thread_seconds(), elapsed = 0, n_done = 0;
-    for (; elapsed < 1e-3; elapsed = thread_seconds() - began) {
+    double began = trial_seconds(t->clock), elapsed = 0, n_done = 0;
+    while (elapsed < 1e-3) {
         t->kernels->multiply(&p);
         n_done += TRIAL_INPUTS * TRIAL_TOKENS * PANEL_ROWS;
+        elapsed = trial_seconds(t->clock) - began;
     }
     t->speed += (uint64_t)(n_done / elapsed);
 }
@@ -6786,12 +6800,13 @@ uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
     const format *f = format_find(FORMAT_Q8_0);
     product p = {f, .n_in = TRIAL_INPUTS, .n_tokens = TRIAL_TOKENS, .out_stride = PANEL_ROWS};
     p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, TRIAL_INPUTS), err);
-    p.groups = arena_alloc(&a, TRIAL_INPUTS / GROUP * TRIAL_TOKENS, sizeof *p.groups, err);
+    p.groups = arena_alloc(&a, TRIAL_TOKENS, TRIAL_INPUTS / GROUP * sizeof *p.groups, err);
     pool *threads =
         p.panel && p.groups ? pool_new(config->n_threads_batch, config->crowded, &a, err) : NULL;
     uint64_t best = 0;
     for (int round = 0; threads && round < TRIAL_ROUNDS; round++) {
-        trial t = {config->kernels, p, 0};
+        trial t = {config->kernels, p, config->crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID,
+                   0};
         pool_run(threads, config->n_threads_batch, trial_run, &t);
         best = max_u64(max_u64(best, t.speed), 1);
     }
@@ -6965,7 +6980,9 @@ enum { CACHE_PATH_BYTES = 4096, CACHE_PIECE = 1 << 20 };
 // The entries of one model, numbered from 0.
 typedef struct cache {
     const char *folder;
-    uint64_t stamp;
+    uint64_t stamp, limit;
+    const bool *wanted; // of the first n_wanted entries: which are in use
+    int n_wanted;
 } cache;
 
 typedef struct cache_writer {
@@ -6977,21 +6994,16 @@ typedef struct cache_writer {
 // Makes the folder and its parents, and fails if it cannot be written to.
 INFER_PRIVATE bool cache_prepare(const char *folder, infer_error *err);
 
-// Clears space for entries of these sizes, where 0 is not wanted, by removing those used longest
-// ago. `room` is how much may then be added, which falls short if they do not fit the limit.
-INFER_PRIVATE bool cache_make_room(const cache *c, const uint64_t *sizes, int n_entries,
-                                   uint64_t limit, allocator host, uint64_t *room,
-                                   infer_error *err);
-
-// What an entry takes on disk.
-INFER_PRIVATE uint64_t cache_entry_bytes(uint64_t size);
+// Brings the folder under its limit, which may have been lowered.
+INFER_PRIVATE void cache_trim(const cache *c);
 
 // Opens an entry if it is there and sound. `scratch` holds CACHE_PIECE bytes.
 INFER_PRIVATE bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f);
 
-// Failure is sticky until cache_finish, which opens the entry. All pieces but the last must be
-// CACHE_PIECE bytes. With a NULL `f` the entry is dropped.
-INFER_PRIVATE void cache_begin(const cache *c, int index, cache_writer *w);
+// False if there is no room, even without the entries that are not wanted. Other failures are
+// sticky until cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces but the
+// last must be CACHE_PIECE bytes.
+INFER_PRIVATE bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w);
 INFER_PRIVATE void cache_append(cache_writer *w, const void *piece, size_t size);
 INFER_PRIVATE bool cache_finish(cache_writer *w, file *f, infer_error *err);
 
@@ -7014,7 +7026,7 @@ typedef struct cache_trailer {
     uint32_t version, magic;
 } cache_trailer;
 
-uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
+static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
 
 static void cache_path(const cache *c, int index, char path[CACHE_PATH_BYTES]) {
     snprintf(path, CACHE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
@@ -7078,11 +7090,6 @@ static bool cache_next_entry(DIR *folder, cache_entry *e) {
     return false;
 }
 
-static int cache_compare_use(const void *left, const void *right) {
-    const cache_entry *a = left, *b = right;
-    return (a->used > b->used) - (a->used < b->used);
-}
-
 // The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
 static double cache_disk_room(DIR *folder) {
     struct statvfs disk;
@@ -7091,35 +7098,38 @@ static double cache_disk_room(DIR *folder) {
     return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
 }
 
-bool cache_make_room(const cache *c, const uint64_t *sizes, int n_entries, uint64_t limit,
-                     allocator host, uint64_t *room, infer_error *err) {
-    *room = 0;
-    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
-    if (!folder) return true;
-    size_t capacity = 0, n_spare = 0;
-    cache_entry e;
-    while (cache_next_entry(folder, &e)) capacity++;
-    arena a = {.allocator = host};
-    cache_entry *spare = arena_alloc(&a, capacity, sizeof *spare, err);
-    double missing = 0, used = 0;
-    for (int i = 0; i < n_entries; i++)
-        missing += sizes[i] ? (double)cache_entry_bytes(sizes[i]) : 0;
-    for (rewinddir(folder); spare && cache_next_entry(folder, &e);) {
-        used += (double)e.size;
-        if (e.index < 0) continue;
-        if (e.stamp == c->stamp && e.index < n_entries && sizes[e.index])
-            missing -= (double)e.size;
-        else if (n_spare < capacity)
-            spare[n_spare++] = e;
+// Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
+// folder is over its limit as it is.
+static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
+    for (;;) {
+        cache_entry e, oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
+        uint64_t used = 0, spare = 0;
+        for (rewinddir(folder); cache_next_entry(folder, &e); used += e.size) {
+            if (e.index < 0) continue;
+            bool is_wanted = e.stamp == c->stamp && (e.index >= c->n_wanted || c->wanted[e.index]);
+            if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
+            if (!is_wanted) spare += e.size;
+        }
+        double room = fmin((double)c->limit - (double)used, cache_disk_room(folder));
+        if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
+            return size == 0;
+        if (room >= (double)size) return true;
+        if (unlinkat(dirfd(folder), oldest[spare == 0].name, 0) != 0) return false;
     }
-    double available = fmin((double)limit - used, cache_disk_room(folder));
-    if (spare) qsort(spare, n_spare, sizeof *spare, cache_compare_use);
-    for (size_t i = 0; i < n_spare && available < missing; i++)
-        if (unlinkat(dirfd(folder), spare[i].name, 0) == 0) available += (double)spare[i].size;
-    *room = (uint64_t)fmin(fmax(available, 0), 0x1p62);
+}
+
+// Closing it gives up the lock, which keeps workers from counting on the same room.
+static DIR *cache_lock(const cache *c) {
+    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
+    if (folder) flock(dirfd(folder), LOCK_EX);
+    return folder;
+}
+
+void cache_trim(const cache *c) {
+    DIR *folder = cache_lock(c);
+    if (!folder) return;
+    cache_make_room(c, folder, 0);
     closedir(folder);
-    arena_free(&a);
-    return spare != NULL;
 }
 
 // ---- Entries
@@ -7150,13 +7160,20 @@ bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file
     return is_sound;
 }
 
-void cache_begin(const cache *c, int index, cache_writer *w) {
+bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
+    DIR *folder = cache_lock(c);
+    if (!folder) return false;
     cache_path(c, index, w->path);
     snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
+    unlink(w->path);
+    bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
     w->checksum = cache_seed(c, index);
-    w->descriptor = mkostemp(w->partial, O_CLOEXEC);
-    w->failure = w->descriptor < 0 ? errno : 0;
-    if (!w->failure) flock(w->descriptor, LOCK_EX);
+    w->descriptor = has_room ? mkostemp(w->partial, O_CLOEXEC) : -1;
+    bool ok = w->descriptor >= 0 && ftruncate(w->descriptor, (off_t)cache_entry_bytes(size)) == 0;
+    w->failure = ok ? 0 : errno;
+    if (ok) flock(w->descriptor, LOCK_EX);
+    closedir(folder);
+    return has_room;
 }
 
 void cache_append(cache_writer *w, const void *piece, size_t size) {
@@ -7246,12 +7263,14 @@ typedef struct handshake {
 
 typedef struct wire_model { // the outline follows
     uint64_t fingerprint, stamp;
+    uint64_t place; // of the worker in the head's list, from 1
 } wire_model;
 
 typedef struct wire_load {
     uint64_t memory_limit;
     uint32_t first_layer, n_layers, n_ctx, n_batch;
-    uint64_t n_machines; // in a split that the worker should remember; 0: it should not
+    uint32_t n_machines; // in a split that the worker should remember; 0: it should not
+    float pace;          // the speed, over the head's, that the split was made for
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
@@ -7353,7 +7372,7 @@ typedef struct channel channel;
 
 struct channel {
     transport *transport;
-    double timeout, heard_at;
+    double timeout, heard_at, spin_until;
 
     // If set, it takes the frames that arrive while a send is stuck, lest both sides wait.
     bool (*drain)(channel *c, infer_error *err);
@@ -7395,8 +7414,10 @@ INFER_PRIVATE bool channel_expect(channel *c, frame_type type, void *payload, si
 
 #include <sched.h>
 
-// Waking from sleep costs about as much as a round trip, so an answer that is due is polled for.
-#define CHANNEL_SPIN_SECONDS 2e-3
+// Waking from sleep can take milliseconds, most of all in a virtual machine, so an answer is polled
+// for. After a step that goes on for as long as the other side's share of a token may take.
+#define CHANNEL_SPIN_SECONDS 1e-3
+#define CHANNEL_STEP_SPIN_SECONDS 0.1
 
 static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
 
@@ -7458,6 +7479,8 @@ bool channel_send_pieces(channel *c, frame_type type, const struct iovec *pieces
     }
     c->n_owed = 0;
     bool ok = channel_write(c, all, 2 + n_pieces, err);
+    bool is_step = type == FRAME_STEP || type == FRAME_ROWS;
+    c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
     if (!ok) c->transport->cut(c->transport); // nothing may follow part of a frame
     pthread_mutex_unlock(&c->sending);
     return ok;
@@ -7475,8 +7498,8 @@ void channel_send_error(channel *c, const infer_error *cause) {
         channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
 }
 
-// Returns the bytes received, 0 at the deadline, or -1. It spins if the wait began just now.
-static ssize_t channel_receive(channel *c, void *to, size_t size, double began, double deadline,
+// Returns the bytes received, 0 at the deadline, or -1.
+static ssize_t channel_receive(channel *c, void *to, size_t size, double deadline,
                                infer_error *err) {
     transport *t = c->transport;
     for (double beat = c->timeout / CHANNEL_BEATS;;) {
@@ -7486,10 +7509,12 @@ static ssize_t channel_receive(channel *c, void *to, size_t size, double began, 
         if (n_received != 0) return n_received;
         if (!channel_check_silence(c, c->heard_at, err)) return -1;
         if (now >= deadline) return 0;
-        if (now - began < CHANNEL_SPIN_SECONDS) {
+        channel_beat(c, beat);
+        if (now < c->spin_until) {
             sched_yield();
+            if (thread_seconds() - now > CHANNEL_SPIN_SECONDS / 2)
+                c->spin_until = 0; // the CPU is needed
         } else {
-            channel_beat(c, beat);
             t->wait(t, POLLIN, fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
         }
     }
@@ -7497,7 +7522,7 @@ static ssize_t channel_receive(channel *c, void *to, size_t size, double began, 
 
 bool channel_read(channel *c, void *to, size_t size, infer_error *err) {
     for (size_t done = 0; done < size;) {
-        ssize_t n = channel_receive(c, (char *)to + done, size - done, c->heard_at, INFINITY, err);
+        ssize_t n = channel_receive(c, (char *)to + done, size - done, INFINITY, err);
         if (n < 0) return false;
         done += (size_t)n;
     }
@@ -7510,16 +7535,17 @@ static void channel_read_error(channel *c, frame f, infer_error *err) {
     if (!channel_read(c, &code, sizeof code, err) ||
         !channel_read(c, message, f.size - sizeof code, err))
         return;
-    bool is_known = code > INFER_OK && code <= INFER_ERROR_KEY && code != INFER_ERROR_CANCELLED;
+    bool is_known =
+        code > INFER_OK && code <= INFER_ERROR_AUTHENTICATION && code != INFER_ERROR_CANCELLED;
     error_set(err, is_known ? (infer_status)code : INFER_ERROR_NETWORK, "%s", message);
 }
 
 arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
-    double began = thread_seconds();
+    double deadline = thread_seconds() + seconds;
     do {
         while (c->n_header_bytes < sizeof *f) {
             ssize_t n = channel_receive(c, (char *)&c->header + c->n_header_bytes,
-                                        sizeof *f - c->n_header_bytes, began, began + seconds, err);
+                                        sizeof *f - c->n_header_bytes, deadline, err);
             if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
             c->n_header_bytes += (size_t)n;
         }
@@ -7540,6 +7566,7 @@ bool channel_expect(channel *c, frame_type type, void *payload, size_t size, inf
 }
 
 #undef CHANNEL_SPIN_SECONDS
+#undef CHANNEL_STEP_SPIN_SECONDS
 
 // ==== src/net/door.c
 // door.c: see door.h. Before its proof, a caller costs one slot and no memory.
@@ -7624,7 +7651,7 @@ bool door_init(door *d, const char *address, const char *key, const logger *log,
                 .changed = PTHREAD_COND_INITIALIZER};
     bool ok = tcp_bind(&d->listener, address, err) &&
               (*key || d->listener.is_loopback ||
-               FAIL(err, INFER_ERROR_KEY, "any address but loopback needs a key")) &&
+               FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
               tcp_listen(&d->listener, err);
     if (!ok) error_prefix(err, address);
     return ok && bell_open(&d->bell, err);
@@ -7891,7 +7918,8 @@ bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, cons
     volatile uint8_t difference = 0; // no early exit, whose time would tell how much was right
     protocol_prove(expected, h, key, by_worker);
     for (int i = 0; i < SHA256_BYTES; i++) difference |= proof[i] ^ expected[i];
-    return difference == 0 || FAIL(err, INFER_ERROR_KEY, "the two machines have different keys");
+    return difference == 0 ||
+           FAIL(err, INFER_ERROR_AUTHENTICATION, "the two machines have different keys");
 }
 
 // ==== src/net/remote.c
@@ -7916,12 +7944,14 @@ typedef struct remote_config {
     int n_workers;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     const logger *log;
+    infer_load_hook *progress; // takes the log's user
 } remote_config;
 
 typedef struct remote {
     device device;
     const remote_config *config;
     const char *address;
+    uint32_t place; // in the list of workers, from 1
     uint64_t caller;
     wire_offer offer;
     wire_load load;
@@ -7970,16 +8000,23 @@ INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, s
 
 // ---- remote_start.c
 
-// Proves the key, measures the link, describes the model and gets the offer.
+// Proves the key and measures the link.
 INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
 
 // The same over any transport, for the holder of the lock; and its first step, a fresh channel.
 INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
 INFER_PRIVATE void remote_attach(remote *r, transport *t);
 
+// Describes the model, and gets the offer.
+INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
+
 // Between these two, the worker loads r->load as far as it can without being sent weights.
+// Progress goes to the config's hook, and the monitor is asked only whether to cancel.
 INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
+
+// All of the above again, after a failure.
+INFER_PRIVATE bool remote_restart(remote *r, const monitor *m, infer_error *err);
 
 #endif
 
@@ -8108,11 +8145,7 @@ static bool remote_revive(device *d, const monitor *m, infer_error *err) {
     while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
     r->n_collected = r->n_answered;
     if (remote_unlock(r, ok, NULL)) return true;
-    if (!remote_connect(r, err) || !remote_begin_load(r, err) || !remote_finish_load(r, m, err))
-        return false;
-    log_line(r->config->log, INFER_LOG_WARNING,
-             "worker %s is back; each session's history will be evaluated again", r->address);
-    return true;
+    return remote_restart(r, m, err);
 }
 
 static void remote_free(device *d) {
@@ -8150,10 +8183,11 @@ enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10 };
 
 static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error *err) {
     if (h->worker.has_key && !h->head.has_key)
-        return FAIL(err, INFER_ERROR_KEY, "it needs a key, and none is set here");
+        return FAIL(err, INFER_ERROR_AUTHENTICATION, "it needs a key, and none is set here");
     if (h->worker.has_key || (!h->head.has_key && is_loopback)) return true;
-    return FAIL(err, INFER_ERROR_KEY, "it has no key, %s",
-                h->head.has_key ? "but one is set here" : "which only loopback allows");
+    return FAIL(err, INFER_ERROR_AUTHENTICATION, "it has no key, %s",
+                h->head.has_key ? "but one is set here; start it with the same one"
+                                : "which only loopback allows");
 }
 
 static bool remote_shake_hands(remote *r, bool is_loopback, infer_error *err) {
@@ -8199,9 +8233,9 @@ static bool remote_measure(remote *r) {
     return loaded > 0;
 }
 
-static bool remote_get_offer(remote *r, infer_error *err) {
+static bool remote_describe(remote *r, infer_error *err) {
     const outline *o = &r->config->outline;
-    wire_model model = {o->fingerprint, r->config->stamp};
+    wire_model model = {o->fingerprint, r->config->stamp, r->place};
     const struct iovec pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
@@ -8223,8 +8257,7 @@ void remote_attach(remote *r, transport *t) {
 
 bool remote_introduce(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
-    return remote_shake_hands(r, is_loopback, &r->fault) && remote_measure(r) &&
-           remote_get_offer(r, &r->fault);
+    return remote_shake_hands(r, is_loopback, &r->fault) && remote_measure(r);
 }
 
 bool remote_connect(remote *r, infer_error *err) {
@@ -8232,6 +8265,10 @@ bool remote_connect(remote *r, infer_error *err) {
     bool ok = tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
               remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
     return remote_unlock(r, ok, err);
+}
+
+bool remote_get_offer(remote *r, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
 }
 
 bool remote_begin_load(remote *r, infer_error *err) {
@@ -8268,10 +8305,22 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
         uint64_t total = max_u64(r->progress.total, 1);
         done = is_loading ? min_u64(max_u64(done, r->progress.done + at), total - 1) : total;
         if (!remote_unlock(r, ok, err)) return false;
-        if (!monitor_report(m, done, total, err)) break;
+        if (r->config->progress) r->config->progress(r->config->log->user, r->address, done, total);
+        if (!monitor_report(&(monitor){m->user, NULL, m->cancel}, done, total, err)) break;
         if (!is_loading) return true;
     }
     remote_hang_up(r);
+    return false;
+}
+
+bool remote_restart(remote *r, const monitor *m, infer_error *err) {
+    if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
+    log_line(r->config->log, INFER_LOG_NOTICE,
+             "worker %s is back; it will load its layers, and each history is evaluated again",
+             r->address);
+    if (remote_begin_load(r, err) && remote_finish_load(r, m, err)) return true;
+    // Its layers fitted before, so they may again in a moment.
+    if (err && err->code == INFER_ERROR_MEMORY) err->code = INFER_ERROR_NETWORK;
     return false;
 }
 
@@ -8290,8 +8339,8 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
 // Fill in the first group, and zero the rest.
 typedef struct supply {
     channel *channel;
-    cache cache; // its folder may be NULL
-    uint64_t cache_limit;
+    cache cache;    // its folder may be NULL
+    uint64_t place; // as in wire_model
     const logger *log;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     arena memory;     // of a tensor that is not in the cache
@@ -8299,25 +8348,26 @@ typedef struct supply {
     const gguf *gguf;
     const gguf_tensor *current;
     file file;
-    uint64_t room;                   // in the cache
+    bool can_keep;                   // what is received
     uint64_t n_received, n_not_kept; // bytes
 } supply;
 
 // Makes it the source of all the tensors of `g`.
 INFER_PRIVATE void supply_attach(supply *s, gguf *g);
 
-// Clears space in the cache for the weights of these blocks.
-INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks,
+// Tells the cache which weights these blocks need. It keeps none before that.
+INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a,
                                  infer_error *err);
 INFER_PRIVATE void supply_release(supply *s);
 
 // The split that this model had here before, which the next start can keep to send nothing.
 INFER_PRIVATE wire_load supply_recall(const supply *s);
-INFER_PRIVATE void supply_remember(supply *s, const wire_load *load);
+INFER_PRIVATE void supply_remember(const supply *s, const wire_load *load);
 
 #endif
 
-enum { SUPPLY_SPLIT_ENTRY = 99999 }; // past any tensor's number
+// Past any tensor's number. Workers that share a folder have different places.
+static int supply_split_entry(const supply *s) { return 99990 + (int)(s->place % 10); }
 
 _Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
 
@@ -8346,16 +8396,14 @@ static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cac
 static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
     int index = (int)(t - s->gguf->tensors);
     if (s->cache.folder && cache_open(&s->cache, index, t->size, s->scratch, &s->file)) return true;
-    if (cache_entry_bytes(t->size) <= s->room) {
-        cache_writer writer;
+    cache_writer writer;
+    if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
         infer_error cause;
-        cache_begin(&s->cache, index, &writer);
         bool received = supply_receive(s, t, NULL, &writer, err);
-        s->room -= cache_entry_bytes(t->size);
         if (cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
         if (!received) return false;
         log_line(s->log, INFER_LOG_WARNING, "%s", cause.message);
-        s->room = 0;
+        s->can_keep = false;
     }
     uint8_t *memory = arena_reserve(&s->memory, (size_t)t->size, 1, err);
     s->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
@@ -8381,38 +8429,36 @@ void supply_attach(supply *s, gguf *g) {
     }
 }
 
-bool supply_expect(supply *s, const network *net, const bool *blocks, infer_error *err) {
+bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, infer_error *err) {
     s->n_not_kept = 0;
-    if (!s->cache.folder) return true;
-    arena a = {.allocator = s->memory.allocator};
-    uint64_t *sizes = arena_alloc(&a, SUPPLY_SPLIT_ENTRY + 1, sizeof *sizes, err);
-    if (!sizes) return false;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
-        if (s->gguf && network_uses(net, blocks, w))
-            sizes[w->tensor - s->gguf->tensors] = w->tensor->size;
-    sizes[SUPPLY_SPLIT_ENTRY] = sizeof(wire_load);
-    bool ok = cache_make_room(&s->cache, sizes, SUPPLY_SPLIT_ENTRY + 1, s->cache_limit, a.allocator,
-                              &s->room, err);
-    arena_free(&a);
-    return ok;
+    s->cache.n_wanted = net->gguf->n_tensors;
+    bool *wanted = arena_alloc(a, (size_t)s->cache.n_wanted, sizeof *wanted, err);
+    if (!wanted) return false;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->gguf; w++)
+        wanted[w->tensor - s->gguf->tensors] |= network_uses(net, blocks, w);
+    s->cache.wanted = wanted;
+    s->can_keep = s->cache.folder != NULL;
+    if (s->can_keep) cache_trim(&s->cache);
+    return true;
 }
 
 wire_load supply_recall(const supply *s) {
     wire_load load = {0};
     file f;
-    if (s->cache.folder && cache_open(&s->cache, SUPPLY_SPLIT_ENTRY, sizeof load, s->scratch, &f)) {
+    if (s->cache.folder &&
+        cache_open(&s->cache, supply_split_entry(s), sizeof load, s->scratch, &f)) {
         memcpy(&load, s->scratch, sizeof load);
         file_close(&f);
     }
     return load;
 }
 
-void supply_remember(supply *s, const wire_load *load) {
-    if (!s->cache.folder || !load->n_machines || s->room < cache_entry_bytes(sizeof *load)) return;
+void supply_remember(const supply *s, const wire_load *load) {
     cache_writer writer;
     file f;
-    s->room -= cache_entry_bytes(sizeof *load);
-    cache_begin(&s->cache, SUPPLY_SPLIT_ENTRY, &writer);
+    if (!s->can_keep || !load->n_machines ||
+        !cache_begin(&s->cache, supply_split_entry(s), sizeof *load, &writer))
+        return;
     cache_append(&writer, load, sizeof *load);
     if (cache_finish(&writer, &f, NULL)) file_close(&f);
 }
@@ -8615,6 +8661,7 @@ typedef struct pipeline {
     stage stages[MAX_NODES + 1];
     flight flights[DEVICE_MAX_STEPS]; // a ring
     int n_stages, n_slots, oldest, n_flights;
+    double lag; // how much longer this machine takes than the slowest worker, from -1 to 1
 } pipeline;
 
 struct infer_model {
@@ -8688,6 +8735,9 @@ INFER_PRIVATE void budget_dismiss(infer_session *s);
 
 // ---- placement.c
 
+// A node's speed over this machine's, as far as the split should care.
+INFER_PRIVATE double placement_pace(const infer_model *m, const node *n);
+
 // Divides the layers, and settles the context and the budget.
 INFER_PRIVATE bool placement_choose(infer_model *m, infer_error *err);
 
@@ -8708,6 +8758,9 @@ INFER_PRIVATE bool pipeline_build(infer_model *m, infer_error *err);
 INFER_PRIVATE unsigned pipeline_revive(pipeline *p, const monitor *m, infer_error *err);
 
 INFER_PRIVATE bool pipeline_has_hung_up(const pipeline *p);
+
+// The size of the next batch, in a run of n_rows of which n_done are launched.
+INFER_PRIVATE int pipeline_batch_rows(const infer_model *m, double n_rows, double n_done);
 
 // Waits until at most `n_flights` are on their way. After any failure, none is.
 INFER_PRIVATE bool pipeline_land(pipeline *p, int n_flights, infer_error *err);
@@ -8897,6 +8950,9 @@ static bool cluster_list_workers(infer_model *m, infer_error *err) {
         if (m->info.n_nodes == MAX_NODES)
             return FAIL(err, INFER_ERROR_ARGUMENT, "there are more than %d workers",
                         INFER_MAX_WORKERS);
+        for (int i = 1; i < m->info.n_nodes; i++)
+            if (strcmp(m->nodes[i].info.address, item) == 0)
+                return FAIL(err, INFER_ERROR_ARGUMENT, "worker %.80s is listed twice", item);
         m->nodes[m->info.n_nodes++].info.address = item;
     }
     return m->info.n_nodes > 1 || FAIL(err, INFER_ERROR_ARGUMENT, "'%.80s' names no worker", given);
@@ -8918,47 +8974,53 @@ static bool cluster_check_options(const infer_model_options *o, int n_nodes, inf
            FAIL(err, INFER_ERROR_ARGUMENT, "no share may be negative, and not all may be 0");
 }
 
-static bool cluster_describe_model(infer_model *m, infer_error *err) {
-    const infer_model_options *o = &m->options;
-    remote_config *c = &m->cluster;
-    *c = (remote_config){.plan = &m->plan,
-                         .timeout = o->worker_timeout ? o->worker_timeout : CLUSTER_DEFAULT_TIMEOUT,
-                         .n_workers = m->info.n_nodes - 1,
-                         .log = &m->log};
-    if (!(c->key = arena_copy_string(&m->arena, o->key ? o->key : "", err)) ||
-        !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
-        !outline_make(&c->outline, &m->gguf, &m->arena, err))
-        return false;
-    c->stamp = outline_stamp(&c->outline, &m->gguf);
-    return true;
-}
-
 static bool cluster_call(infer_model *m, node *n, infer_error *err) {
     remote *r = remote_new(&m->cluster, n->info.address, &m->arena, err);
     if (!r) return false;
+    r->place = (uint32_t)(n - m->nodes);
     n->device = &r->device;
     if (!remote_connect(r, err)) return false;
-    n->offer = r->offer;
     n->info.round_trip = r->round_trip;
     n->info.link_rate = r->link_rate;
-    log_line(&m->log, INFER_LOG_NOTICE, "worker %s: round trip %.0f us, %.0f MB/s; %.1f GiB free",
-             n->info.address, 1e6 * r->round_trip, 1e-6 * r->link_rate,
-             in_mib(machine_room(n->offer.pools)) / 1024);
+    log_line(&m->log, INFER_LOG_NOTICE, "worker %s: round trip %.0f us, %.0f MB/s", n->info.address,
+             1e6 * r->round_trip, 1e-6 * r->link_rate);
     return true;
 }
 
-// The machines are timed one after another, since some may share their cores.
+// Sampling a large model takes seconds, so a wrong address is found first. A worker times itself
+// when it is called, so machines that share their cores are timed one after another.
+static bool cluster_get_offers(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    remote_config *c = &m->cluster;
+    node *end = m->nodes + m->info.n_nodes;
+    *c = (remote_config){.plan = &m->plan,
+                         .timeout = o->worker_timeout ? o->worker_timeout : CLUSTER_DEFAULT_TIMEOUT,
+                         .n_workers = m->info.n_nodes - 1,
+                         .log = &m->log,
+                         .progress = o->progress};
+    if (!(c->key = arena_copy_string(&m->arena, o->worker_key ? o->worker_key : "", err)) ||
+        !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
+        !(m->nodes[0].offer.speed = cpu_speed(&m->cpu, err)))
+        return false;
+    for (node *n = m->nodes + 1; n < end; n++)
+        if (!cluster_call(m, n, err)) return false;
+    if (!outline_make(&c->outline, &m->gguf, &m->arena, err)) return false;
+    c->stamp = outline_stamp(&c->outline, &m->gguf);
+    for (node *n = m->nodes + 1; n < end; n++) {
+        if (!remote_get_offer((remote *)n->device, err)) return false;
+        n->offer = ((remote *)n->device)->offer;
+    }
+    return true;
+}
+
 bool cluster_gather(infer_model *m, infer_error *err) {
     wire_offer *own = &m->nodes[0].offer;
     m->info.n_nodes = 1;
     m->info.nodes = m->node_infos;
-    if (!cluster_list_workers(m, err) || !cluster_check_options(&m->options, m->info.n_nodes, err))
+    if (!cluster_list_workers(m, err) ||
+        !cluster_check_options(&m->options, m->info.n_nodes, err) ||
+        (m->info.n_nodes > 1 && !cluster_get_offers(m, err)))
         return false;
-    if (m->info.n_nodes > 1 &&
-        !(cluster_describe_model(m, err) && (own->speed = cpu_speed(&m->cpu, err))))
-        return false;
-    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        if (!cluster_call(m, n, err)) return false;
     own->n_threads = (uint32_t)max_int(m->cpu.n_threads, m->cpu.n_threads_batch);
     machine_find_pools(own->pools, m->options.memory_limit, "");
     for (int i = 0; i < m->info.n_nodes; i++) {
@@ -8970,17 +9032,15 @@ bool cluster_gather(infer_model *m, infer_error *err) {
     return true;
 }
 
-// Passes one node's progress to the host, and stops its load if any worker has failed meanwhile.
+// Stops a load if any worker has failed meanwhile.
 typedef struct cluster_watch {
     const infer_model *model;
-    const node *node;
     infer_error fault;
 } cluster_watch;
 
 static void cluster_progress(void *user, uint64_t done, uint64_t total) {
-    const cluster_watch *w = user;
-    const infer_model_options *o = &w->model->options;
-    if (o->progress) o->progress(o->user, w->node->info.address, done, total);
+    const infer_model_options *o = &((const cluster_watch *)user)->model->options;
+    if (o->progress) o->progress(o->user, NULL, done, total);
 }
 
 static bool cluster_cancel(void *user) {
@@ -9004,7 +9064,8 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                           .n_layers = (uint32_t)n->info.n_layers,
                           .n_ctx = (uint32_t)m->info.n_ctx,
                           .n_batch = (uint32_t)m->info.n_batch,
-                          .n_machines = m->options.n_shares ? 0 : (uint64_t)m->info.n_nodes};
+                          .n_machines = m->options.n_shares ? 0 : (uint32_t)m->info.n_nodes,
+                          .pace = (float)placement_pace(m, n)};
     return remote_begin_load(r, err);
 }
 
@@ -9012,11 +9073,11 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
 bool cluster_load(infer_model *m, infer_error *err) {
     for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
         if (!cluster_assign(m, n, err)) return false;
-    cluster_watch watch = {m, .node = m->nodes};
+    cluster_watch watch = {.model = m};
     const monitor hooks = {&watch, cluster_progress, cluster_cancel};
     bool ok = (m->nodes[0].device = cpu_new(&m->cpu, &hooks, err)) != NULL;
-    while (ok && ++watch.node < m->nodes + m->info.n_nodes)
-        ok = !watch.node->device || remote_finish_load((remote *)watch.node->device, &hooks, err);
+    for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
+        ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
     if (watch.fault.code && err) *err = watch.fault;
     return ok;
 }
@@ -9303,6 +9364,21 @@ bool pipeline_has_hung_up(const pipeline *p) {
     return false;
 }
 
+// Each batch costs a pass over the weights, worth some rows, and the slowest machine idles for one
+// batch at each end. So batches are smallest at the end where it idles, and grow away from there as
+// fast as the others can keep up. The root of b (b + slope n) = pass n makes the two losses least.
+int pipeline_batch_rows(const infer_model *m, double n_rows, double n_done) {
+    enum { DENSE_PASS_ROWS = 8, ROUTED_PASS_ROWS = 32, LEAST_ROWS = 32 };
+    const pipeline *p = &m->pipeline;
+    int n_workers = p->n_stages - 2;
+    if (n_workers < 1) return m->info.n_batch;
+    double pass = (double)(m->net.is_routed ? ROUTED_PASS_ROWS : DENSE_PASS_ROWS) / n_workers;
+    double slope = fmin(fabs(p->lag), 0.25), growth = slope * n_rows;
+    double least = (sqrt(growth * growth + 4 * pass * n_rows) - growth) / 2;
+    double size = least + slope * (p->lag > 0 ? n_rows - n_done : n_done);
+    return min_int(round_up((int)fmin(size + 1, m->info.n_batch), LEAST_ROWS), m->info.n_batch);
+}
+
 static flight *pipeline_flight(pipeline *p, int age) {
     return &p->flights[(p->oldest + age) % p->n_slots];
 }
@@ -9378,14 +9454,16 @@ static split placement_by_shares(const infer_model *m, const double *shares) {
     return s;
 }
 
-// The trial is short, so two like machines can measure a little apart.
-static double placement_speed(const infer_model *m, const node *n) {
-    double own = m->nodes[0].info.speed;
-    return fabs(log(n->info.speed / own)) < 0.2 ? own : n->info.speed;
+// The trial is short and other work disturbs it. So like machines count as equal, and a worker that
+// caches its weights keeps the pace that it had, which keeps its layers, until that is far off.
+double placement_pace(const infer_model *m, const node *n) {
+    double pace = n->info.speed / m->nodes[0].info.speed, last = n->offer.remembered.pace;
+    if (!(n->offer.flags & OFFER_HAS_FILE) && last > pace / 2 && last < pace * 2) return last;
+    return fabs(log(pace)) > 0.2 ? pace : 1;
 }
 
 // For one token of a prompt. The last feed-forward sees only the rows whose logits are wanted.
-static double placement_seconds(const infer_model *m, const node *n) {
+static double placement_time(const infer_model *m, const node *n) {
     const network *net = &m->net;
     int first = network_layer_start(n->info.first_layer);
     int end =
@@ -9396,28 +9474,40 @@ static double placement_seconds(const infer_model *m, const node *n) {
         int n_used = w->n_experts > 1 ? net->blocks[w->block].feed_forward.n_used : 1;
         work += (double)w->n_in * w->n_out * n_used;
     }
-    return work / placement_speed(m, n);
+    return work / placement_pace(m, n);
+}
+
+static double placement_paged_bytes(const infer_model *m, const node *n) {
+    if (n == m->nodes ? !m->options.mmap : !(n->offer.flags & OFFER_MAPS_FILE)) return 0;
+    uint64_t bytes =
+        n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
+    for (int i = 0; i < 2 * n->info.n_layers; i++)
+        bytes += m->blocks[network_layer_start(n->info.first_layer) + i].weight_bytes;
+    return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
 }
 
 typedef struct verdict {
     double overrun; // bytes
-    double slowest; // seconds
-    double spread;  // least when all take equally long; it tells ties of `slowest` apart
+    double paging;  // grows with the mapped weights that do not stay in memory
+    double slowest;
+    double spread; // least when all take equally long; it tells ties of `slowest` apart
 } verdict;
 
 static verdict placement_judge(infer_model *m, split s, int n_ctx) {
     placement_apply(m, s);
     verdict v = {.overrun = budget_try(m, n_ctx)};
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        double seconds = placement_seconds(m, n);
-        v.slowest = fmax(v.slowest, seconds);
-        v.spread += seconds * seconds * placement_speed(m, n);
+        double duration = placement_time(m, n);
+        v.paging += pow(placement_paged_bytes(m, n), 2);
+        v.slowest = fmax(v.slowest, duration);
+        v.spread += duration * duration * placement_pace(m, n);
     }
     return v;
 }
 
 static bool placement_is_better(verdict a, verdict b) {
     if (a.overrun != b.overrun) return a.overrun < b.overrun;
+    if (a.paging != b.paging) return a.paging < b.paging;
     return a.slowest != b.slowest ? a.slowest < b.slowest : a.spread < b.spread;
 }
 
@@ -9425,9 +9515,9 @@ static bool placement_is_better(verdict a, verdict b) {
 // balance.
 static split placement_search(infer_model *m, int n_ctx) {
     int n = m->info.n_nodes;
-    double speeds[MAX_NODES] = {0};
-    for (int i = 0; i < n; i++) speeds[i] = placement_speed(m, &m->nodes[i]);
-    split best = placement_by_shares(m, speeds);
+    double paces[MAX_NODES] = {0};
+    for (int i = 0; i < n; i++) paces[i] = placement_pace(m, &m->nodes[i]);
+    split best = placement_by_shares(m, paces);
     verdict standard = placement_judge(m, best, n_ctx);
     for (int move = 0, n_vain = 0; n_vain < n * n;) {
         split s = best;
@@ -9466,41 +9556,63 @@ static int placement_largest_context(infer_model *m, const split *fixed, int mos
     return fits;
 }
 
-// The split that the workers have the weights for, if they agree on one and any has no file.
+// The last split, if every worker remembers its part of it and any has no file.
 static bool placement_recall(const infer_model *m, split *s) {
     int end = m->net.n_layers;
     bool saves_sending = false;
     for (int i = m->info.n_nodes - 1; i > 0; i--) {
         const wire_offer *offer = &m->nodes[i].offer;
         const wire_load *last = &offer->remembered;
-        bool has_part = last->n_machines == (uint64_t)m->info.n_nodes &&
-                        (uint64_t)last->first_layer + last->n_layers == (uint64_t)end;
-        s->counts[i] = has_part ? (int)last->n_layers : 0;
-        end -= s->counts[i];
-        saves_sending |= has_part && !(offer->flags & OFFER_HAS_FILE);
+        if (last->n_machines != (uint32_t)m->info.n_nodes ||
+            (uint64_t)last->first_layer + last->n_layers != (uint64_t)end)
+            return false;
+        end -= s->counts[i] = (int)last->n_layers;
+        saves_sending |= !(offer->flags & OFFER_HAS_FILE);
     }
     s->counts[0] = end;
     return saves_sending;
 }
 
-// Free memory and measured speed vary from one start to the next. The last split is kept unless it
-// would now halve the speed, or lose a quarter of the context.
-static bool placement_is_worth_keeping(infer_model *m, split last, int largest) {
-    int n_ctx = m->options.n_ctx ? m->options.n_ctx : max_int(largest - largest / 4, 1);
+// Whether a split fits this context, and is within a quarter of the best for it.
+static bool placement_is_near_best(infer_model *m, split s, int n_ctx) {
     verdict best = placement_judge(m, placement_search(m, n_ctx), n_ctx);
-    verdict kept = placement_judge(m, last, n_ctx);
-    return kept.overrun == 0 && kept.slowest <= 2 * best.slowest;
+    verdict v = placement_judge(m, s, n_ctx);
+    return v.overrun == 0 && v.paging <= 1.25 * best.paging && v.slowest <= 1.25 * best.slowest;
+}
+
+// Free memory varies from one start to the next, which alone should not send layers again.
+static split placement_decide(infer_model *m, int most) {
+    int asked = m->options.n_ctx, largest = max_int(placement_largest_context(m, NULL, most), 1);
+    split s;
+    if (!placement_recall(m, &s) ||
+        !placement_is_near_best(m, s, asked ? asked : largest - largest / 4))
+        s = placement_search(m, largest);
+    if (placement_fits(m, &s, 1) && !placement_is_near_best(m, s, 1))
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "the split is uneven to make room for the context; a smaller one would read "
+                 "prompts faster");
+    return s;
+}
+
+static double placement_lag(const infer_model *m) {
+    if (m->info.n_nodes == 1) return 0;
+    double own = placement_time(m, m->nodes), theirs = 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        theirs = fmax(theirs, placement_time(m, n));
+    return (own - theirs) / fmax(own, theirs);
 }
 
 bool placement_choose(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
-    split given = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
-    const split *fixed = o->n_shares || m->info.n_nodes == 1 ? &given : NULL;
-    int largest = placement_largest_context(m, fixed, most);
-    if (!fixed && placement_recall(m, &given) && placement_is_worth_keeping(m, given, largest))
-        largest = placement_largest_context(m, fixed = &given, most);
-    placement_fits(m, fixed, o->n_ctx ? o->n_ctx : max_int(largest, 1));
+    split s = {{m->net.n_layers}};
+    if (m->info.n_nodes > 1)
+        s = o->n_shares ? placement_by_shares(m, o->shares) : placement_decide(m, most);
+    int largest = placement_largest_context(m, &s, most);
+    // A worker that comes back after a failure must fit again, perhaps in a little less memory.
+    int spared = m->info.n_nodes > 1 && largest < most ? largest / 8 : 0;
+    placement_fits(m, &s, o->n_ctx ? o->n_ctx : max_int(largest - spared, 1));
+    m->pipeline.lag = placement_lag(m);
     budget_mark_blocks(m->owned, &m->net, 0, m->nodes[0].info.n_layers, true);
     return budget_settle(m, largest, err);
 }
@@ -9865,8 +9977,11 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
     sampler_adjust(sampler, logits, history, n_history);
     infer_token token = sampler_find_best(sampler);
     if (token < 0) {
-        error_set(error, INFER_ERROR_ARGUMENT,
-                  "no token is allowed: every logit is banned, masked or not a number");
+        if (isnan(logits[0]))
+            error_set(error, INFER_ERROR_FORMAT,
+                      "no token has a logit that is a number; the weights may be damaged");
+        else
+            error_set(error, INFER_ERROR_ARGUMENT, "no token is allowed: all are banned or masked");
         return -1;
     }
     // One draw for every pick, needed or not, so that a pick's number depends only on its place.
@@ -10070,6 +10185,7 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
 static void step_add_span(flight *f, infer_session *s, int n_rows) {
     step *st = &f->step;
     request *r = &s->request;
+    if (s->checkpoint && r->checkpoint < s->n_evaluated) r->checkpoint = 0; // too late for it
     int checkpoint = max_int(r->checkpoint - s->n_evaluated, 0);
     step_span span = {
         .session = s->id,
@@ -10098,17 +10214,6 @@ static double step_rows_left(const infer_session *first) {
     double n = 0;
     for (const infer_session *s = first; s; s = s->request.next) n += s->n_tokens - s->n_evaluated;
     return n;
-}
-
-// Each machine after the first idles for one batch while the pipeline fills, and each batch costs
-// a pass over the weights, worth some rows. The square root makes the sum of the two losses least.
-static int step_batch_rows(const infer_model *m, double n_rows) {
-    enum { DENSE_PASS_ROWS = 8, ROUTED_PASS_ROWS = 32, LEAST_ROWS = 32 };
-    int n_workers = m->pipeline.n_stages - 2;
-    if (n_workers < 1) return m->info.n_batch;
-    double pass = m->net.is_routed ? ROUTED_PASS_ROWS : DENSE_PASS_ROWS;
-    int best = (int)fmin(sqrt(pass * n_rows / n_workers), m->info.n_batch);
-    return min_int(round_up(max_int(best, 1), LEAST_ROWS), m->info.n_batch);
 }
 
 static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
@@ -10152,8 +10257,7 @@ static void step_forget(infer_session *s) {
 
 bool step_attach(infer_session *first, infer_error *err) {
     infer_model *m = first->model;
-    monitor silent = {first->monitor.user, NULL, first->monitor.cancel};
-    unsigned n_starts = pipeline_revive(&m->pipeline, &silent, err);
+    unsigned n_starts = pipeline_revive(&m->pipeline, &first->monitor, err);
     for (infer_session *s = first; s && n_starts > 0; s = s->request.next) {
         if (s->n_starts == n_starts || (s->has_logits && s->n_evaluated == s->n_tokens)) continue;
         step_forget(s);
@@ -10172,10 +10276,12 @@ bool step_attach(infer_session *first, infer_error *err) {
 static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
     infer_model *m = first->model;
     if (!step_attach(first, err)) return false;
-    int n_rows = step_batch_rows(m, step_rows_left(first));
+    double n_rows = step_rows_left(first);
     infer_error fault;
     bool ok = true, is_wanted = true;
-    do ok = step_launch(first, n_rows, &fault);
+    do
+        ok = step_launch(first, pipeline_batch_rows(m, n_rows, n_rows - step_rows_left(first)),
+                         &fault);
     while (ok && m->pipeline.n_slots > 1 && step_rows_left(first) > 0 &&
            !turnstile_has_queue(&m->turn) && (is_wanted = step_report(first, err)));
     if (ok && pipeline_land(&m->pipeline, 0, &fault)) return is_wanted;
@@ -10378,7 +10484,7 @@ void visit_free(visit *v) {
 
 static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
     outline own;
-    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model}, &v->arena, err) ||
+    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model_path}, &v->arena, err) ||
         !outline_make(&own, &v->gguf, &v->arena, err))
         return false;
     if (own.fingerprint != fingerprint)
@@ -10397,10 +10503,13 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
         !channel_read(v->channel, header, size, err))
         return false;
-    v->supply = (supply){v->channel,     {o->cache, model.stamp},
-                         o->cache_limit, v->log,
-                         v->scratch,     .memory = {.allocator = v->arena.allocator}};
-    if (o->model) {
+    v->supply = (supply){.channel = v->channel,
+                         .cache = {o->weight_cache, model.stamp, .limit = o->weight_cache_limit},
+                         .place = model.place,
+                         .log = v->log,
+                         .scratch = v->scratch,
+                         .memory = {.allocator = v->arena.allocator}};
+    if (o->model_path) {
         if (!visit_open_own_copy(v, model.fingerprint, err)) return false;
     } else {
         if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
@@ -10464,7 +10573,7 @@ static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code !=
 
 static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
     supply *s = &v->supply;
-    if (!supply_expect(s, &v->net, v->cpu.blocks, err)) return false;
+    if (!supply_expect(s, &v->net, v->cpu.blocks, &v->arena, err)) return false;
     supply_remember(s, load);
     v->device = cpu_new(&v->cpu, &(monitor){v, visit_report, visit_has_failed}, err);
     supply_release(s);
@@ -10518,9 +10627,9 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
     arena a = {.allocator = w->arena.allocator};
     gguf g;
     network net;
-    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model}, &a, err);
+    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model_path}, &a, err);
     bool ok = is_open && network_load(&net, &g, &a, err);
-    if (is_open && !ok) error_prefix(err, w->options.model);
+    if (is_open && !ok) error_prefix(err, w->options.model_path);
     gguf_close(&g);
     arena_free(&a);
     return ok;
@@ -10529,16 +10638,17 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
 static bool worker_open(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
     if (!o->key) o->key = "";
-    if (!o->cache_limit) o->cache_limit = UINT64_C(256) << 30;
-    const char **kept[] = {&o->key, &o->model, &o->cache};
+    if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
+    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache};
     for (int i = 0; i < COUNT_OF(kept); i++)
         if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
-    if (o->mmap && !o->model)
+    if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
     w->has_door = true;
     return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
            cpu_configure(&w->cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
-           (!o->model || worker_check_model(w, err)) && (!o->cache || cache_prepare(o->cache, err));
+           (!o->model_path || worker_check_model(w, err)) &&
+           (!o->weight_cache || cache_prepare(o->weight_cache, err));
 }
 
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {

@@ -45,7 +45,7 @@ typedef enum infer_status {
     INFER_ERROR_CONTEXT_FULL, // the tokens would not fit the session
     INFER_ERROR_CANCELLED,    // the cancel hook asked to stop
     INFER_ERROR_NETWORK, // a worker is dead, frozen, unreachable or busy; trying again may help
-    INFER_ERROR_KEY,     // the shared key is missing or wrong
+    INFER_ERROR_AUTHENTICATION, // the shared key is missing or wrong
 } infer_status;
 
 // Written only on failure. The message is one line that names the cause.
@@ -74,12 +74,12 @@ typedef bool infer_cancel_hook(void *user);
 // ---- The machine --------------------------------------------------------------------------------
 
 typedef struct infer_machine_info {
-    const char *isa;       // the fastest kernel tier that runs here
-    int n_cpus;            // logical CPUs in the affinity mask
-    int n_cores;           // physical cores among them
-    double cpu_quota;      // CPUs' worth of time that the cgroup allows; 0: no limit
-    int n_threads;         // the default thread count
-    uint64_t memory_bytes; // what this process can still take, within its cgroup and its rlimit
+    const char *isa;          // the fastest kernel tier that runs here
+    int n_cpus;               // logical CPUs in the affinity mask
+    int n_cores;              // physical cores among them
+    double cpu_quota;         // CPUs' worth of time that the cgroup allows; 0: no limit
+    int n_threads;            // the default thread count
+    uint64_t available_bytes; // what this process can still take, within its cgroup and its rlimit
 } infer_machine_info;
 
 void infer_machine_describe(infer_machine_info *info);
@@ -94,6 +94,7 @@ typedef enum infer_load_scope {
 
 enum { INFER_MAX_WORKERS = 7 };
 
+// What it points to is needed only during the load, except for `user`.
 typedef struct infer_model_options {
     int n_ctx;           // tokens a session holds; 0: the largest that fits, up to the model's
     int n_sessions;      // sessions of n_ctx tokens that the budget must have room for; 0: one
@@ -102,7 +103,7 @@ typedef struct infer_model_options {
     int n_threads_batch; // for steps of many tokens; 0: n_threads
     const char *isa;     // "scalar", "avx2" or "avx512"; NULL: the fastest that runs here
     bool mmap;           // run from the file in place: starts at once, may exceed RAM, is slower
-    uint64_t memory_limit;  // bytes that the budget may use; 0: infer_machine_info.memory_bytes
+    uint64_t memory_limit;  // bytes that the budget may use; 0: infer_machine_info.available_bytes
     infer_load_scope scope; // sessions need INFER_LOAD_ALL
 
     void *user; // passed to each hook below
@@ -115,14 +116,15 @@ typedef struct infer_model_options {
 
     // Workers take the later layers, and the logits keep their bits. If one fails, so does the call
     // in progress; the next call reconnects, and each session evaluates its history again.
-    const char *workers;   // "HOST[:PORT],[IPV6]:PORT,..."; NULL: this machine alone
-    const char *key;       // the workers' key; NULL: none, which only loopback allows
-    double worker_timeout; // seconds of silence that count as a failure; 0: 10
-    const double *shares;  // of the layers: this machine's, then each worker's
-    int n_shares;          // 0: divide the layers to fit, and to balance the work
+    const char *workers;    // "HOST[:PORT],[IPV6]:PORT,..."; NULL: this machine alone
+    const char *worker_key; // NULL: none, which only loopback allows
+    double worker_timeout;  // seconds of silence that count as a failure; 0: 10
+    const double *shares;   // of the layers: this machine's, then each worker's
+    int n_shares;           // 0: divide the layers to fit, and to balance the work
 } infer_model_options;
 
-// Loads a GGUF file. For a split model, name its first part.
+// Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
+// raises SIGBUS.
 infer_model *infer_model_load(const char *path, const infer_model_options *options,
                               infer_error *error);
 
@@ -265,13 +267,16 @@ infer_session *infer_session_new(infer_model *model, const infer_session_options
 void infer_session_free(infer_session *session);
 
 // Makes the history equal `tokens` and evaluates what is new. Returns how many tokens were reused,
-// or -1. With no tokens it empties the session. Recurrent state cannot be shortened, so a hybrid
-// model goes back to a checkpoint, which each call leaves 8 tokens before its end, or to the start.
-// After a failure the history is the part that was kept or evaluated, and the same call resumes.
+// or -1. With no tokens it empties the session. After a failure the history is the part that was
+// kept or evaluated, and the same call resumes.
+//
+// Recurrent state cannot be shortened, so a hybrid model goes back to a checkpoint or to the start.
+// Only this call leaves one: 8 tokens before its end, unless it has one and is already past there.
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error);
 
-// Adds tokens to the history and evaluates them.
+// Adds tokens to the history and evaluates them. After a failure, here or in infer_step, it keeps
+// those that were evaluated: infer_session_tokens says where to go on from.
 bool infer_session_append(infer_session *session, const infer_token *tokens, int n_tokens,
                           infer_error *error);
 
@@ -303,14 +308,14 @@ bool infer_step(const infer_span *spans, int n_spans, infer_error *error);
 
 // Strings are copied.
 typedef struct infer_worker_options {
-    const char *address;  // to listen on; port 0 takes a free one; NULL: "127.0.0.1:50052"
-    const char *key;      // needed for any address but loopback; traffic is not encrypted
-    const char *model;    // this machine's copy; NULL: the first machine sends the weights
-    const char *cache;    // a folder for the weights that it sends; NULL: send them every time
-    uint64_t cache_limit; // in bytes; 0: 256 GiB
+    const char *address;      // to listen on; port 0 takes a free one; NULL: "127.0.0.1:50052"
+    const char *key;          // needed for any address but loopback; traffic is not encrypted
+    const char *model_path;   // this machine's copy; NULL: the first machine sends the weights
+    const char *weight_cache; // a folder for the weights that it sends; NULL: send them every time
+    uint64_t weight_cache_limit;    // in bytes; 0: 256 GiB
     int n_threads, n_threads_batch; // from here on, as in infer_model_options
     const char *isa;
-    bool mmap; // needs `model`
+    bool mmap; // needs model_path
     uint64_t memory_limit;
 
     void *user;

@@ -72,7 +72,7 @@ CHECK_HELPER void fuzz_add_load(buffer *b) {
     const outline *o = &fuzz.config.outline;
     wire_load load = {1 << 24, .first_layer = 1, .n_layers = (uint32_t)fuzz.net.n_layers - 1, 16,
                       4};
-    fuzz_add(b, FRAME_MODEL, &(wire_model){o->fingerprint, 0}, sizeof(wire_model), o->bytes,
+    fuzz_add(b, FRAME_MODEL, &(wire_model){o->fingerprint, 0, 1}, sizeof(wire_model), o->bytes,
              o->size);
     fuzz_add(b, FRAME_LOAD, &load, sizeof load, NULL, 0);
 }
@@ -132,7 +132,8 @@ CHECK_HELPER ssize_t fuzz_receive_patiently(transport *t, void *to, size_t size,
 }
 
 CHECK_HELPER void fuzz_start(void) {
-    static const infer_worker_options with_file = {.model = FUZZ_MODEL, .memory_limit = 1 << 24};
+    static const infer_worker_options with_file = {.model_path = FUZZ_MODEL,
+                                                   .memory_limit = 1 << 24};
     static uint8_t scratch[PROTOCOL_CHUNK];
     infer_error error;
     fuzz.config = (remote_config){&fuzz.plan, .key = "", 1000, 1, scratch, &fuzz_log};
@@ -160,7 +161,7 @@ CHECK_HELPER void fuzz_door(infer_error *error) {
     channel_open(&c->channel, &c->socket.transport, 1000);
     while (c->state == CALLER_GREETING || c->state == CALLER_PROVING) door_attend(&d, c);
     if (c->state != CALLER_ABSENT) abort(); // no script can know the nonce
-    error_set(error, INFER_ERROR_KEY, "refused");
+    error_set(error, INFER_ERROR_AUTHENTICATION, "refused");
 }
 
 CHECK_HELPER void fuzz_loaded_worker(infer_error *error) {

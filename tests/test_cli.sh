@@ -282,6 +282,24 @@ benches() {
 }
 check 'bench' benches
 
+spares_files() {
+    echo 1 2 3 >"$TMP/three" && echo old >"$TMP/target" && ln -s target "$TMP/link" &&
+        cp $TINY "$TMP/part.gguf" && set -- logits -m $TINY --tokens "$TMP/three" &&
+        refuses 1 'do not fit' "$@" -o "$TMP/link" -c 2 && grep -x old "$TMP/target" &&
+        gives 0 "$@" -o "$TMP/link" && [ -L "$TMP/link" ] &&
+        [ "$(size "$TMP/target")" -eq $((12 * N_VOCAB)) ] &&
+        refuses 1 'or a model' "$@" -o "$TMP/part.gguf" && cmp $TINY "$TMP/part.gguf"
+}
+check 'logits follows a link, and spares models' spares_files
+
+notices_nan() {
+    cp $REAL "$TMP/nan.gguf" &&
+        head -c 4096 /dev/zero | tr '\0' '\377' | overwrite "$TMP/nan.gguf" 600000 &&
+        refuses 1 'may be damaged' perplexity -m "$TMP/nan.gguf" -f $TEXT -c 64 &&
+        gives 1 run -m "$TMP/nan.gguf" -p Hi && says 'may be damaged'
+}
+check 'weights that are not numbers' notices_nan
+
 informs() {
     gives 0 info && prints kernels && ! prints blocks &&
         gives 0 info -m $TINY -c 99 && prints 'delta net  *2  0-2 .* KiB  cpu' && prints '99, of 2048'

@@ -58,16 +58,16 @@ static void test_keys(void) {
     for (int i = 0; i < COUNT_OF(cases); i++) {
         test_worker *w = worker_start((infer_worker_options){.key = cases[i].worker});
         infer_model_options o = halves(w->address);
-        o.key = cases[i].head;
-        CHECK(!split_agrees(MODEL, o, &error) && error.code == INFER_ERROR_KEY &&
+        o.worker_key = cases[i].head;
+        CHECK(!split_agrees(MODEL, o, &error) && error.code == INFER_ERROR_AUTHENTICATION &&
                   strstr(error.message, w->address) && strstr(error.message, cases[i].message),
               "%s", error.message);
-        o.key = cases[i].worker;
+        o.worker_key = cases[i].worker;
         CHECK(split_agrees(MODEL, o, &error), "then the right key: %s", error.message);
         worker_stop(w);
     }
     CHECK(!infer_worker_new(&(infer_worker_options){.address = "0.0.0.0:0"}, &error) &&
-              error.code == INFER_ERROR_KEY,
+              error.code == INFER_ERROR_AUTHENTICATION,
           "%s", error.message);
 }
 
@@ -116,7 +116,7 @@ static void test_the_head_checks_the_worker(void) {
                 "a listener");
         infer_model_options o = halves(fake.listener.name);
         infer_error error = {0};
-        o.key = "open sesame";
+        o.worker_key = "open sesame";
         CHECK(!split_agrees(MODEL, o, &error) && strstr(error.message, messages[i]), "%s",
               error.message);
         pthread_join(thread, NULL);

@@ -15,7 +15,8 @@ static void test_seeds_are_read_to_their_end(void) {
         b.data[1] = (char)pieces[i / N_FUZZ_READERS];
         infer_error error = play(b);
         bool needs_key = which == FUZZ_DOOR || which == FUZZ_GREETING_HEAD;
-        CHECK(needs_key ? error.code == INFER_ERROR_KEY : !!strstr(error.message, "script is over"),
+        CHECK(needs_key ? error.code == INFER_ERROR_AUTHENTICATION
+                        : !!strstr(error.message, "script is over"),
               "reader %d: %s", which, error.message);
     }
 }

@@ -95,13 +95,15 @@ static bool refuses(const char *spec, const char *message) {
 #define EXPECT(condition) CHECK(condition, "%s", error.message)
 
 static void test_cache(void) {
-    int small = publish("m-Q2_K.gguf"), large = publish("m-Q8_0.gguf");
+    int small = publish("m-Q5_0.gguf"), large = publish("m-Q8_0.gguf");
     int spaced = publish("my model-Q4_0.gguf");
-    EXPECT(fetches("o/r:q2_k", small));
+    EXPECT(fetches("o/r:q5_0", small));
     EXPECT(fetches("o/r", spaced));
-    EXPECT(refuses("o/r:Q4_K", "no Q4_K; there are: Q2_K, Q8_0, Q4_0"));
+    EXPECT(refuses("o/r:Q4_K", "no Q4_K; there are: Q5_0, Q8_0, Q4_0"));
+    publish("m-UD-Q2_K_XL.gguf");
+    EXPECT(refuses("o/r:Q2_K_XL", "does not run Q2_K_XL"));
     mock->state.n_requests = 0;
-    EXPECT(fetches("o/r:Q2_K", small) && fetches("o/r", spaced) && fetches("o/r:Q4_0", spaced));
+    EXPECT(fetches("o/r:Q5_0", small) && fetches("o/r", spaced) && fetches("o/r:Q4_0", spaced));
     EXPECT(mock->state.n_requests == 0);
 
     unsetenv("INFER_CACHE");

@@ -63,6 +63,7 @@ static void test_halves(void) {
         CHECK(half_from_float(nextafterf(middle, 0)) == half, "below the tie after %x", half);
     }
     CHECK(half_to_float(0x3c00) == 1 && half_to_float(1) == 0x1p-24F, "known values");
+    CHECK(isnan(half_to_float(half_from_float(NAN))), "not a number");
     CHECK(half_from_float(1e9F) == 0x7bff && half_from_float(-INFINITY) == 0xfbff, "saturation");
 }
 

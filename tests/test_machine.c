@@ -77,11 +77,11 @@ static void test_limits(void) {
         CHECK(info.cpu_quota == cases[i].quota &&
                   info.n_threads == (cases[i].quota ? 1 : info.n_cores),
               "%s: quota %g, %d threads", cases[i].name, info.cpu_quota, info.n_threads);
-        CHECK(info.memory_bytes == (cases[i].room_mib << 20) / 32 * 31, "%s: %" PRIu64 " bytes",
-              cases[i].name, info.memory_bytes);
+        CHECK(info.available_bytes == (cases[i].room_mib << 20) / 32 * 31, "%s: %" PRIu64 " bytes",
+              cases[i].name, info.available_bytes);
     }
     infer_machine_info bare = probe(&(fake_file){0});
-    CHECK(bare.n_threads >= 1 && bare.memory_bytes > 0, "with no /proc at all");
+    CHECK(bare.n_threads >= 1 && bare.available_bytes > 0, "with no /proc at all");
 }
 
 static void test_affinity_and_siblings(void) {

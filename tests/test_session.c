@@ -45,6 +45,19 @@ static void test_sync_reuses(void) {
     }
 }
 
+static void test_a_small_addition_keeps_the_checkpoint(void) {
+    infer_model *model = open_small(HYBRID_MODEL);
+    infer_session *s = model_session(model);
+    infer_token tokens[50];
+    model_random_tokens(model, &(uint64_t){1}, tokens, 50);
+    CHECK(infer_session_sync(s, tokens, 40, NULL) == 0, "the prompt");
+    CHECK(infer_session_sync(s, tokens, 43, NULL) == 40, "three more");
+    tokens[38] ^= 1;
+    CHECK(infer_session_sync(s, tokens, 43, NULL) == 32 && model_agrees(model, s), "an edit");
+    infer_session_free(s);
+    infer_model_free(model);
+}
+
 // Cancels the nth poll from now.
 static bool count_down(void *user) { return --*(int *)user == 0; }
 
@@ -246,6 +259,7 @@ static void test_host_rounding_is_kept_out(void) {
 
 int main(void) {
     RUN(test_sync_reuses);
+    RUN(test_a_small_addition_keeps_the_checkpoint);
     RUN(test_random_edits);
     RUN(test_cancel_keeps_the_work);
     RUN(test_sessions_share_a_step);

@@ -48,9 +48,9 @@ static void test_every_cut(const fixture *f) {
 
 static void test_four_unlike_machines(void) {
     test_worker *workers[] = {
-        worker_start((infer_worker_options){.model = BUNDLED_MODEL, .mmap = true}),
+        worker_start((infer_worker_options){.model_path = BUNDLED_MODEL, .mmap = true}),
         worker_start((infer_worker_options){.isa = "scalar", .n_threads = 2}),
-        worker_start((infer_worker_options){.model = BUNDLED_MODEL}),
+        worker_start((infer_worker_options){.model_path = BUNDLED_MODEL}),
     };
     char list[4 * TCP_NAME_BYTES];
     snprintf(list, sizeof list, "%s, %s,localhost%s", workers[0]->address, workers[1]->address,
@@ -167,7 +167,7 @@ static void test_processes_share_their_host(void) {
     infer_model *model = model_open(DENSE_MODEL, o);
     const infer_node_info *const *nodes = infer_model_describe(model)->nodes;
     // Each of the two would take 70% of the free memory.
-    o.n_sessions = (int)(0.7 * (double)machine.memory_bytes / (double)nodes[1]->state_bytes);
+    o.n_sessions = (int)(0.7 * (double)machine.available_bytes / (double)nodes[1]->state_bytes);
     infer_model_free(model);
     infer_error error = {0};
     CHECK(!infer_model_load(DENSE_MODEL, &o, &error) &&
@@ -188,7 +188,8 @@ static void test_bad_options(void) {
         {{.workers = "[::1"}, "it is not HOST"},
         {{.workers = ":1"}, "it is not HOST"},
         {{.workers = ","}, "names no worker"},
-        {{.workers = ":,:,:,:,:,:,:,:"}, "more than 7"},
+        {{.workers = ":1,:2,:3,:4,:5,:6,:7,:8"}, "more than 7"},
+        {{.workers = ":1,:1"}, "listed twice"},
         {{.workers = ":", .shares = shares, .n_shares = 3}, "3 shares for 2 machines"},
         {{.workers = ":", .shares = shares, .n_shares = 2}, "negative"},
         {{.workers = ":", .shares = shares + 2, .n_shares = 2}, "not all may be 0"},

@@ -439,7 +439,7 @@ static void test_refusals(void) {
          {KEY("model"), SET_STRING, 0, "t5"},
          "'t5' is not supported; infer runs gpt2, ll"},
         {"qwen2", {KEY("pre"), SET_STRING, 0, "tekken"}, "'tekken' is not supported; infer runs g"},
-        {"qwen2", {KEY("pre"), SET_STRING, 0, "jina"}, "gpt-2, smollm, llama-bpe, qwen2, qwen35"},
+        {"qwen2", {KEY("pre"), SET_STRING, 0, "jina"}, "gpt-2, smollm, llama-bpe, smaug-bpe, qwen2, qwen35"},
         {"qwen2", {KEY("pre"), REMOVE, 0, NULL}, "pre is missing"},
         {"qwen2", {KEY("model"), REMOVE, 0, NULL}, "model is missing"},
         {"qwen2", {KEY("model"), SET_TYPE, U32, NULL}, "model must be"},

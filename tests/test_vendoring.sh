@@ -24,7 +24,7 @@ exports_the_api() {
 # Tables of pointers are written once, by the dynamic linker, and sit in .data.rel.ro.
 is_a_good_guest() {
     nm -u "$TMP/infer.o" >"$TMP/used" && size -A "$TMP/infer.o" >"$TMP/sections" &&
-        ! grep -wE '_?exit|abort|f?printf|f?puts|perror|signal|sigaction|__assert_fail' "$TMP/used" &&
+        ! grep -wE '_?exit|abort|raise|(__)?v?f?printf(_chk)?|f?puts|putchar|stdout|stderr|perror|signal|sigaction|__assert_fail' "$TMP/used" &&
         ! grep -E '^\.t?(data|bss)(\.rel(\.local)?)? +[1-9]' "$TMP/sections"
 }
 

@@ -86,10 +86,6 @@ void progress_begin(const char *label, const char *unit) {
     progress.started = 0;
 }
 
-void progress_continue(const char *label) {
-    if (strncmp(progress.label, label, sizeof progress.label - 1) != 0) progress_begin(label, NULL);
-}
-
 static void describe_progress(buffer *line, uint64_t done, uint64_t total, double now) {
     buffer_format(line, "%s: ", progress.label);
     if (total) buffer_format(line, "%.0f%%, ", floor(100 * (double)done / (double)total));
@@ -134,6 +130,12 @@ void progress_report(void *user, uint64_t done, uint64_t total) {
 void progress_end(void) {
     erase_progress();
     progress.label[0] = '\0';
+}
+
+void progress_follow(const char *label, const char *unit, uint64_t done, uint64_t total) {
+    if (strncmp(progress.label, label, sizeof progress.label - 1) != 0) progress_begin(label, unit);
+    progress_report(NULL, done, total);
+    if (total && done == total) progress_end();
 }
 
 // ---- Ctrl-C

@@ -24,9 +24,11 @@ const char *node_name(const infer_node_info *n);
 // One piece of work is in progress at a time. It shows once it has taken a while: as a line that
 // is rewritten on a terminal, and as a plain line now and then elsewhere. A NULL `unit` is bytes.
 void progress_begin(const char *label, const char *unit);
-void progress_continue(const char *label); // begins work in bytes, unless it is the current one
-infer_progress_hook progress_report;       // does nothing outside begin and end
+infer_progress_hook progress_report; // does nothing outside begin and end
 void progress_end(void);
+
+// All three, for work that may start at any time.
+void progress_follow(const char *label, const char *unit, uint64_t done, uint64_t total);
 
 // From here on Ctrl-C sets a flag, which this clears. It also makes a blocked read fail with EINTR
 // if `breaks_reads`; otherwise system calls carry on.

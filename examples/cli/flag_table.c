@@ -10,7 +10,7 @@ enum {
     MODEL = ENGINE | FOR_TOKENIZE,
     COMPUTE = ENGINE | FOR_WORKER,
     ALL = MODEL | FOR_CONVERT | FOR_WORKER,
-    MAX_TOKENS = 1 << 28,
+    MAX_TOKENS = 1 << 24,
     MAX_THREADS = 1024,
 };
 
@@ -50,6 +50,8 @@ const flag flag_table[] = {
     {"-sys --system-prompt", "TEXT", REPLIES, FLAG_TEXT, "the system message", AT(system_prompt)},
     {"--chat-template", "chatml", REPLIES, FLAG_CHOICE, "use plain ChatML, whatever the model's is",
      AT(chat_template)},
+    {"-rea --reasoning", "auto|off", REPLIES, FLAG_CHOICE,
+     "off: answer without thinking first (auto)", AT(reasoning)},
     {"--raw -no-cnv --no-conversation", NULL, FOR_RUN, FLAG_ON,
      "no template; control tokens in the text count", AT(raw)},
     {"-n --predict --n-predict", "N", REPLIES, FLAG_INT, "most tokens in a reply (-1: no limit)",
@@ -171,8 +173,8 @@ const flag flag_table[] = {
     {"-C --cpu-mask", NULL, COMPUTE, FLAG_UNBUILT, "CPU masks are not built; use taskset",
      NO_FIELD},
     {"--prio", NULL, COMPUTE, FLAG_UNBUILT, "priorities are not built; use nice", NO_FIELD},
-    {"--chat-template-file", NULL, ENGINE, FLAG_UNBUILT, "ChatML is the only chat format built",
-     NO_FIELD},
+    {"--chat-template-file --chat-template-kwargs", NULL, ENGINE, FLAG_UNBUILT,
+     "ChatML is the only chat format built", NO_FIELD},
     {"--host --port --api-key -to --timeout", NULL, ENGINE, FLAG_UNBUILT, no_server, NO_FIELD},
 };
 

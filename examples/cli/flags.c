@@ -231,6 +231,7 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         {~0U, o->workers && !*o->workers, "--rpc names no worker"},
         {~0U, o->shares.count > 1 && !o->workers,
          "-ts divides the layers with the workers of --rpc"},
+        {FOR_INFO, o->isa && !o->model && !o->hf_repo, "--isa needs a model to plan for"},
         {FOR_INFO, o->workers && !o->model && !o->hf_repo, "--rpc needs a model to divide"},
         {FOR_WORKER, o->mmap && !o->model && !o->hf_repo,
          "--mmap needs the worker's own copy: -m FILE"},
@@ -264,6 +265,7 @@ bool flags_parse(cli_options *options, unsigned command, int argc, char *const *
         const char *value = strchr(argument, '=');
         char name[64];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(argument, "="), argument);
+        for (char *c = name; (c = strchr(c, '_'));) *c = '-'; // llama.cpp takes both
         const flag *f = find_flag(name, command);
         if (!f) return refuse_unknown(name, command, error);
         if (value && !f->value && f->kind != FLAG_UNBUILT)

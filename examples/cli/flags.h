@@ -39,7 +39,7 @@ typedef struct cli_options {
     double rpc_timeout, rpc_wait, cache_limit; // the last two are NAN if not given
     int port;
 
-    const char *prompt, *file, *system_prompt, *chat_template;
+    const char *prompt, *file, *system_prompt, *chat_template, *reasoning;
     int n_predict;
     bool raw, ignore_eos;
 

@@ -32,7 +32,7 @@ static void print_machine(void) {
     printf("  CPUs          %d logical, %d physical", machine.n_cpus, machine.n_cores);
     if (machine.cpu_quota > 0) printf(", a quota of %.3g", machine.cpu_quota);
     printf("\n  threads       %d\n", machine.n_threads);
-    printf("  memory        %s available\n", size_text(machine.memory_bytes).text);
+    printf("  memory        %s available\n", size_text(machine.available_bytes).text);
 }
 
 static void print_model(const infer_model_info *info) {

@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 static void report_fetch(void *user, const char *label, uint64_t done, uint64_t total) {
-    progress_continue(label);
-    progress_report(user, done, total);
+    (void)user;
+    progress_follow(label, NULL, done, total);
 }
 
 static void report_load(void *user, const char *worker, uint64_t done, uint64_t total) {
@@ -80,15 +80,16 @@ static infer_model *load_patiently(const cli_options *options, infer_model_optio
     buffer key = {0};
     infer_model *model = NULL;
     bool ok = !options->workers || key_read(&key, options->key_file, error);
-    wanted.key = key.data;
+    wanted.worker_key = key.data;
     for (double since = 0; ok;) {
         model = infer_model_load(options->model, &wanted, error);
         progress_end();
         ok = !model && !isnan(options->rpc_wait) && await_worker(options, &since, error);
     }
-    if (!model && error->code == INFER_ERROR_KEY) {
+    if (!model && error->code == INFER_ERROR_AUTHENTICATION) {
         infer_error cause = *error;
-        failure_set(error, cause.code, "%s; INFER_KEY or --key-file gives the key", cause.message);
+        failure_set(error, cause.code, "%s (every machine takes it from INFER_KEY or --key-file)",
+                    cause.message);
     }
     buffer_free(&key);
     return model;

@@ -24,6 +24,13 @@ static bool read_style(replier *r, const infer_model *vocabulary, infer_error *e
                        "%s. Write the prompt yourself with `run --raw`, or try "
                        "--chat-template chatml",
                        cause.message);
+    // Qwen's templates answer enable_thinking=false with a thought that is already over.
+    if (r->options->reasoning && strcmp(r->options->reasoning, "off") == 0 && source &&
+        strstr(source, "<think>")) {
+        buffer_free(&r->style.opening);
+        buffer_add_string(&r->style.opening, "<think>\n\n</think>\n\n");
+        if (r->style.opening.failed) return FAILURE_MEMORY(error);
+    }
     r->end_marker = chatml_marker(vocabulary, "<|im_end|>");
     if (r->end_marker < 0)
         note(
@@ -116,11 +123,16 @@ bool replier_open(replier *r, const cli_options *options, infer_error *error) {
     return ok;
 }
 
+static void report_tokens(void *user, uint64_t done, uint64_t total) {
+    progress_follow("reading the prompt", "tokens", done, total);
+    (void)user;
+}
+
 bool replier_load(replier *r, infer_error *error) {
     r->model = load_model(r->options, INFER_LOAD_ALL, 0, error);
     if (!r->model) return false;
     r->n_ctx = infer_model_describe(r->model)->n_ctx;
-    infer_session_options hooks = {.progress = progress_report, .cancel = interrupt_pending};
+    infer_session_options hooks = {.progress = report_tokens, .cancel = interrupt_pending};
     double since = 0;
     do r->session = infer_session_new(r->model, &hooks, error);
     while (!r->session && await_worker(r->options, &since, error));
@@ -180,6 +192,7 @@ static bool stream_reply(replier *r, reply *outcome, infer_error *error) {
     double start = seconds_now();
     bool ok = stream_text(&pending, opening, strlen(opening), error) &&
               (stream_tokens(r, &pending, outcome, error) || ended_early(outcome, error));
+    progress_end();
     outcome->reply_seconds = seconds_now() - start;
     buffer_free(&pending);
     putchar('\n');
@@ -195,7 +208,6 @@ bool replier_answer(replier *r, const token_list *prompt, reply *outcome, infer_
         return true;
     }
     double start = seconds_now();
-    progress_begin("reading the prompt", "tokens");
     int n_reused;
     double since = 0;
     do n_reused = infer_session_sync(r->session, prompt->ids, prompt->count, error);

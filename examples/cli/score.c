@@ -2,11 +2,14 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/input.h"
+#include "common/disk.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -93,9 +96,11 @@ static bool write_logits(const cli_options *options, const token_list *ids, int 
 }
 
 // A file is written beside its place and renamed, so that a failure leaves the old one as it was.
-// Pipes, devices and links, such as /dev/stdout, are written in place.
+// A link is followed to that place. Pipes, devices and /dev/stdout are written as they are.
 static bool save_logits(const cli_options *options, const token_list *ids, infer_error *error) {
+    char target[PATH_MAX];
     const char *path = options->output;
+    if (!same_file(path, "/dev/stdout") && realpath(path, target)) path = target;
     struct stat status;
     bool in_place = lstat(path, &status) == 0 && !S_ISREG(status.st_mode);
     char *draft = string_format("%s.%ld.part", path, (long)getpid());
@@ -113,9 +118,17 @@ static bool save_logits(const cli_options *options, const token_list *ids, infer
     return ok;
 }
 
+static bool is_gguf(const char *path) {
+    char magic[4];
+    int fd = disk_file_size(path) > 0 ? open(path, O_RDONLY) : -1;
+    bool has_magic = fd >= 0 && read(fd, magic, 4) == 4 && memcmp(magic, "GGUF", 4) == 0;
+    if (fd >= 0) close(fd);
+    return has_magic;
+}
+
 bool command_logits(const cli_options *options, infer_error *error) {
-    if (same_file(options->output, options->model) || same_file(options->output, options->tokens))
-        return FAILURE(error, INFER_ERROR_ARGUMENT, "-o %s would overwrite an input",
+    if (is_gguf(options->output) || same_file(options->output, options->tokens))
+        return FAILURE(error, INFER_ERROR_ARGUMENT, "-o %s would overwrite an input or a model",
                        options->output);
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
     if (!vocabulary) return false;
@@ -182,6 +195,9 @@ static bool score_text(const cli_options *options, token_list *ids, infer_error 
     double seconds = seconds_now() - start;
     scorer_close(&s);
     if (!ok) return false;
+    if (isnan(total.sum))
+        return FAILURE(error, INFER_ERROR_FORMAT,
+                       "the logits are not numbers; the weights may be damaged");
     note("%d chunks of %d tokens, %.0f tokens scored, %.1f tokens/s", n_chunks, size, total.count,
          (double)s.done / seconds);
     double mean = total.sum / total.count, variance = total.squares / total.count - mean * mean;

@@ -22,11 +22,9 @@ static void log_alone(void *user, infer_log_level level, const char *line) {
 }
 
 static void report_alone(void *user, const char *worker, uint64_t done, uint64_t total) {
-    (void)worker;
+    (void)user, (void)worker;
     pthread_mutex_lock(&console);
-    progress_continue("loading");
-    progress_report(user, done, total);
-    if (done == total) progress_end();
+    progress_follow("loading", NULL, done, total);
     pthread_mutex_unlock(&console);
 }
 
@@ -63,9 +61,10 @@ static infer_worker *open_worker(const cli_options *options, buffer *key, infer_
     infer_worker_options wanted = {
         .address = address,
         .key = key->data,
-        .model = options->model,
-        .cache = choose_cache(options, &cache),
-        .cache_limit = isnan(options->cache_limit) ? 0 : (uint64_t)ceil(options->cache_limit),
+        .model_path = options->model,
+        .weight_cache = choose_cache(options, &cache),
+        .weight_cache_limit =
+            isnan(options->cache_limit) ? 0 : (uint64_t)ceil(options->cache_limit),
         .n_threads = options->n_threads > 0 ? options->n_threads : 0,
         .n_threads_batch = options->n_threads_batch > 0 ? options->n_threads_batch : 0,
         .isa = options->isa,
@@ -76,7 +75,8 @@ static infer_worker *open_worker(const cli_options *options, buffer *key, infer_
         .progress = report_alone,
     };
     infer_worker *worker = infer_worker_new(&wanted, error);
-    if (worker || error->code != INFER_ERROR_KEY || !key_provide(key, error)) return worker;
+    if (worker || error->code != INFER_ERROR_AUTHENTICATION || !key_provide(key, error))
+        return worker;
     wanted.key = key->data;
     worker = infer_worker_new(&wanted, error);
     if (worker) explain_key(worker, key->data);

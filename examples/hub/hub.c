@@ -194,7 +194,7 @@ static bool choose(const fetch *f, const listed_file **gguf, const char **type,
                    infer_error *error) {
     static const char *const types[] = {"bf16", "f16", "q8_0"};
     *gguf = listing_choose(&f->files, f->quant);
-    if (*gguf) return listing_want_parts(&f->files, *gguf, error);
+    if (*gguf) return listing_can_run(*gguf, error) && listing_want_parts(&f->files, *gguf, error);
     bool has_weights =
         listing_find(&f->files, SAFETENSORS_SINGLE) || listing_find(&f->files, SAFETENSORS_INDEX);
     for (size_t i = 0; has_weights && i < LENGTH_OF(types); i++) {

@@ -134,6 +134,18 @@ const listed_file *listing_choose(const listing *l, const char *quant) {
     return found ? found : find_model(l, quant);
 }
 
+bool listing_can_run(const listed_file *file, infer_error *error) {
+    static const char *const beyond[] = {"Q1",  "Q2", "Q3",   "IQ1", "IQ2",
+                                         "IQ3", "TQ", "MXFP", "NVFP"};
+    const char *type = find_type(file->path);
+    for (size_t i = 0; type && i < LENGTH_OF(beyond); i++)
+        if (strncasecmp(type, beyond[i], strlen(beyond[i])) == 0)
+            return FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                           "infer does not run %.*s; choose a Q4, IQ4, Q5, Q6, Q8 or 16-bit file",
+                           (int)word_size(type), type);
+    return true;
+}
+
 bool listing_want_parts(const listing *l, const listed_file *first, infer_error *error) {
     const char *suffix = part_suffix(first->path);
     long n_parts = suffix ? strtol(suffix + strlen(FIRST_PART), NULL, 10) : 1;

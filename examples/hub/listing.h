@@ -36,4 +36,7 @@ bool listing_want_parts(const listing *l, const listed_file *first, infer_error 
 // Says that `quant` is not there, and what is.
 void listing_refuse(const listing *l, const char *quant, infer_error *error);
 
+// Fails if the name shows a format that would be refused after the download.
+bool listing_can_run(const listed_file *file, infer_error *error);
+
 #endif

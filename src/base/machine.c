@@ -146,7 +146,7 @@ bool machine_random(void *to, size_t size, infer_error *err) {
 void machine_probe(infer_machine_info *info, const char *root) {
     memory_pool pools[N_POOLS];
     machine_find_pools(pools, 0, root);
-    *info = (infer_machine_info){.memory_bytes = machine_room(pools)};
+    *info = (infer_machine_info){.available_bytes = machine_room(pools)};
     machine_count_cpus(info, root);
     // Rounded down: threads that outrun the quota are all stopped until its next period.
     double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});

@@ -41,9 +41,10 @@ INFER_INLINE float half_to_float(uint16_t half) {
 // Adding this to a float below 2^22 rounds it to an integer, which is left in the low bits.
 #define ROUNDER 0x1.8p23F
 
-// Rounds to nearest even, and saturates.
+// Rounds to nearest even, and saturates. A NaN stays one, so that damaged weights are noticed.
 INFER_INLINE uint16_t half_from_float(float value) {
     uint32_t sign = float_to_bits(value) >> 16 & 0x8000;
+    if (isnan(value)) return 0x7e00;
     float magnitude = fabsf(value) < HALF_MAX ? fabsf(value) : HALF_MAX;
     if (magnitude < 0x1p-14F)
         return (uint16_t)(sign | (float_to_bits(magnitude * 0x1p24F + ROUNDER) & 0x7ff));

@@ -1,10 +1,10 @@
 // tuning.c: what the CPU device takes from the machine: its tier, its threads and its speed.
 #include "base/machine.h"
 #include "base/pool.h"
-#include "base/thread.h"
 #include "cpu/cpu.h"
 
 #include <stdatomic.h>
+#include <time.h>
 
 bool cpu_configure(cpu_config *config, const char *isa, int n_threads, int n_threads_batch,
                    const logger *log, infer_error *err) {
@@ -27,26 +27,34 @@ bool cpu_configure(cpu_config *config, const char *isa, int n_threads, int n_thr
     return true;
 }
 
-enum { TRIAL_ROUNDS = 8, TRIAL_INPUTS = 256, TRIAL_TOKENS = 32 };
+enum { TRIAL_ROUNDS = 8, TRIAL_INPUTS = 4096, TRIAL_TOKENS = 32 };
 
 typedef struct trial {
     const kernels *kernels;
     product product;
+    clockid_t clock;
     _Atomic uint64_t speed;
 } trial;
 
-// Each thread times a millisecond of its own, so one that is slow to wake spoils nothing.
+static double trial_seconds(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+// Each thread counts a millisecond of its own CPU time, so that other programs matter less. Threads
+// that are crowded really do share CPUs, and go by the wall clock.
 static void trial_run(pool_thread *thread, void *context) {
     trial *t = context;
     _Alignas(CACHE_LINE) float sums[TRIAL_TOKENS * PANEL_ROWS];
     product p = t->product;
     p.out = sums;
     pool_barrier(thread);
-    double began = thread_seconds(), elapsed = 0, n_done = 0;
+    double began = trial_seconds(t->clock), elapsed = 0, n_done = 0;
     while (elapsed < 1e-3) {
         t->kernels->multiply(&p);
         n_done += TRIAL_INPUTS * TRIAL_TOKENS * PANEL_ROWS;
-        elapsed = thread_seconds() - began;
+        elapsed = trial_seconds(t->clock) - began;
     }
     t->speed += (uint64_t)(n_done / elapsed);
 }
@@ -61,7 +69,8 @@ uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
         p.panel && p.groups ? pool_new(config->n_threads_batch, config->crowded, &a, err) : NULL;
     uint64_t best = 0;
     for (int round = 0; threads && round < TRIAL_ROUNDS; round++) {
-        trial t = {config->kernels, p, 0};
+        trial t = {config->kernels, p, config->crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID,
+                   0};
         pool_run(threads, config->n_threads_batch, trial_run, &t);
         best = max_u64(max_u64(best, t.speed), 1);
     }

@@ -12,6 +12,9 @@ static bool cluster_list_workers(infer_model *m, infer_error *err) {
         if (m->info.n_nodes == MAX_NODES)
             return FAIL(err, INFER_ERROR_ARGUMENT, "there are more than %d workers",
                         INFER_MAX_WORKERS);
+        for (int i = 1; i < m->info.n_nodes; i++)
+            if (strcmp(m->nodes[i].info.address, item) == 0)
+                return FAIL(err, INFER_ERROR_ARGUMENT, "worker %.80s is listed twice", item);
         m->nodes[m->info.n_nodes++].info.address = item;
     }
     return m->info.n_nodes > 1 || FAIL(err, INFER_ERROR_ARGUMENT, "'%.80s' names no worker", given);
@@ -33,47 +36,53 @@ static bool cluster_check_options(const infer_model_options *o, int n_nodes, inf
            FAIL(err, INFER_ERROR_ARGUMENT, "no share may be negative, and not all may be 0");
 }
 
-static bool cluster_describe_model(infer_model *m, infer_error *err) {
-    const infer_model_options *o = &m->options;
-    remote_config *c = &m->cluster;
-    *c = (remote_config){.plan = &m->plan,
-                         .timeout = o->worker_timeout ? o->worker_timeout : CLUSTER_DEFAULT_TIMEOUT,
-                         .n_workers = m->info.n_nodes - 1,
-                         .log = &m->log};
-    if (!(c->key = arena_copy_string(&m->arena, o->key ? o->key : "", err)) ||
-        !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
-        !outline_make(&c->outline, &m->gguf, &m->arena, err))
-        return false;
-    c->stamp = outline_stamp(&c->outline, &m->gguf);
-    return true;
-}
-
 static bool cluster_call(infer_model *m, node *n, infer_error *err) {
     remote *r = remote_new(&m->cluster, n->info.address, &m->arena, err);
     if (!r) return false;
+    r->place = (uint32_t)(n - m->nodes);
     n->device = &r->device;
     if (!remote_connect(r, err)) return false;
-    n->offer = r->offer;
     n->info.round_trip = r->round_trip;
     n->info.link_rate = r->link_rate;
-    log_line(&m->log, INFER_LOG_NOTICE, "worker %s: round trip %.0f us, %.0f MB/s; %.1f GiB free",
-             n->info.address, 1e6 * r->round_trip, 1e-6 * r->link_rate,
-             in_mib(machine_room(n->offer.pools)) / 1024);
+    log_line(&m->log, INFER_LOG_NOTICE, "worker %s: round trip %.0f us, %.0f MB/s", n->info.address,
+             1e6 * r->round_trip, 1e-6 * r->link_rate);
     return true;
 }
 
-// The machines are timed one after another, since some may share their cores.
+// Sampling a large model takes seconds, so a wrong address is found first. A worker times itself
+// when it is called, so machines that share their cores are timed one after another.
+static bool cluster_get_offers(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    remote_config *c = &m->cluster;
+    node *end = m->nodes + m->info.n_nodes;
+    *c = (remote_config){.plan = &m->plan,
+                         .timeout = o->worker_timeout ? o->worker_timeout : CLUSTER_DEFAULT_TIMEOUT,
+                         .n_workers = m->info.n_nodes - 1,
+                         .log = &m->log,
+                         .progress = o->progress};
+    if (!(c->key = arena_copy_string(&m->arena, o->worker_key ? o->worker_key : "", err)) ||
+        !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
+        !(m->nodes[0].offer.speed = cpu_speed(&m->cpu, err)))
+        return false;
+    for (node *n = m->nodes + 1; n < end; n++)
+        if (!cluster_call(m, n, err)) return false;
+    if (!outline_make(&c->outline, &m->gguf, &m->arena, err)) return false;
+    c->stamp = outline_stamp(&c->outline, &m->gguf);
+    for (node *n = m->nodes + 1; n < end; n++) {
+        if (!remote_get_offer((remote *)n->device, err)) return false;
+        n->offer = ((remote *)n->device)->offer;
+    }
+    return true;
+}
+
 bool cluster_gather(infer_model *m, infer_error *err) {
     wire_offer *own = &m->nodes[0].offer;
     m->info.n_nodes = 1;
     m->info.nodes = m->node_infos;
-    if (!cluster_list_workers(m, err) || !cluster_check_options(&m->options, m->info.n_nodes, err))
+    if (!cluster_list_workers(m, err) ||
+        !cluster_check_options(&m->options, m->info.n_nodes, err) ||
+        (m->info.n_nodes > 1 && !cluster_get_offers(m, err)))
         return false;
-    if (m->info.n_nodes > 1 &&
-        !(cluster_describe_model(m, err) && (own->speed = cpu_speed(&m->cpu, err))))
-        return false;
-    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        if (!cluster_call(m, n, err)) return false;
     own->n_threads = (uint32_t)max_int(m->cpu.n_threads, m->cpu.n_threads_batch);
     machine_find_pools(own->pools, m->options.memory_limit, "");
     for (int i = 0; i < m->info.n_nodes; i++) {
@@ -85,17 +94,15 @@ bool cluster_gather(infer_model *m, infer_error *err) {
     return true;
 }
 
-// Passes one node's progress to the host, and stops its load if any worker has failed meanwhile.
+// Stops a load if any worker has failed meanwhile.
 typedef struct cluster_watch {
     const infer_model *model;
-    const node *node;
     infer_error fault;
 } cluster_watch;
 
 static void cluster_progress(void *user, uint64_t done, uint64_t total) {
-    const cluster_watch *w = user;
-    const infer_model_options *o = &w->model->options;
-    if (o->progress) o->progress(o->user, w->node->info.address, done, total);
+    const infer_model_options *o = &((const cluster_watch *)user)->model->options;
+    if (o->progress) o->progress(o->user, NULL, done, total);
 }
 
 static bool cluster_cancel(void *user) {
@@ -119,7 +126,8 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                           .n_layers = (uint32_t)n->info.n_layers,
                           .n_ctx = (uint32_t)m->info.n_ctx,
                           .n_batch = (uint32_t)m->info.n_batch,
-                          .n_machines = m->options.n_shares ? 0 : (uint64_t)m->info.n_nodes};
+                          .n_machines = m->options.n_shares ? 0 : (uint32_t)m->info.n_nodes,
+                          .pace = (float)placement_pace(m, n)};
     return remote_begin_load(r, err);
 }
 
@@ -127,11 +135,11 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
 bool cluster_load(infer_model *m, infer_error *err) {
     for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
         if (!cluster_assign(m, n, err)) return false;
-    cluster_watch watch = {m, .node = m->nodes};
+    cluster_watch watch = {.model = m};
     const monitor hooks = {&watch, cluster_progress, cluster_cancel};
     bool ok = (m->nodes[0].device = cpu_new(&m->cpu, &hooks, err)) != NULL;
-    while (ok && ++watch.node < m->nodes + m->info.n_nodes)
-        ok = !watch.node->device || remote_finish_load((remote *)watch.node->device, &hooks, err);
+    for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
+        ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
     if (watch.fault.code && err) *err = watch.fault;
     return ok;
 }

@@ -35,6 +35,7 @@ typedef struct pipeline {
     stage stages[MAX_NODES + 1];
     flight flights[DEVICE_MAX_STEPS]; // a ring
     int n_stages, n_slots, oldest, n_flights;
+    double lag; // how much longer this machine takes than the slowest worker, from -1 to 1
 } pipeline;
 
 struct infer_model {
@@ -108,6 +109,9 @@ INFER_PRIVATE void budget_dismiss(infer_session *s);
 
 // ---- placement.c
 
+// A node's speed over this machine's, as far as the split should care.
+INFER_PRIVATE double placement_pace(const infer_model *m, const node *n);
+
 // Divides the layers, and settles the context and the budget.
 INFER_PRIVATE bool placement_choose(infer_model *m, infer_error *err);
 
@@ -128,6 +132,9 @@ INFER_PRIVATE bool pipeline_build(infer_model *m, infer_error *err);
 INFER_PRIVATE unsigned pipeline_revive(pipeline *p, const monitor *m, infer_error *err);
 
 INFER_PRIVATE bool pipeline_has_hung_up(const pipeline *p);
+
+// The size of the next batch, in a run of n_rows of which n_done are launched.
+INFER_PRIVATE int pipeline_batch_rows(const infer_model *m, double n_rows, double n_done);
 
 // Waits until at most `n_flights` are on their way. After any failure, none is.
 INFER_PRIVATE bool pipeline_land(pipeline *p, int n_flights, infer_error *err);

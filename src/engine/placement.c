@@ -25,14 +25,16 @@ static split placement_by_shares(const infer_model *m, const double *shares) {
     return s;
 }
 
-// The trial is short, so two like machines can measure a little apart.
-static double placement_speed(const infer_model *m, const node *n) {
-    double own = m->nodes[0].info.speed;
-    return fabs(log(n->info.speed / own)) < 0.2 ? own : n->info.speed;
+// The trial is short and other work disturbs it. So like machines count as equal, and a worker that
+// caches its weights keeps the pace that it had, which keeps its layers, until that is far off.
+double placement_pace(const infer_model *m, const node *n) {
+    double pace = n->info.speed / m->nodes[0].info.speed, last = n->offer.remembered.pace;
+    if (!(n->offer.flags & OFFER_HAS_FILE) && last > pace / 2 && last < pace * 2) return last;
+    return fabs(log(pace)) > 0.2 ? pace : 1;
 }
 
 // For one token of a prompt. The last feed-forward sees only the rows whose logits are wanted.
-static double placement_seconds(const infer_model *m, const node *n) {
+static double placement_time(const infer_model *m, const node *n) {
     const network *net = &m->net;
     int first = network_layer_start(n->info.first_layer);
     int end =
@@ -43,28 +45,40 @@ static double placement_seconds(const infer_model *m, const node *n) {
         int n_used = w->n_experts > 1 ? net->blocks[w->block].feed_forward.n_used : 1;
         work += (double)w->n_in * w->n_out * n_used;
     }
-    return work / placement_speed(m, n);
+    return work / placement_pace(m, n);
+}
+
+static double placement_paged_bytes(const infer_model *m, const node *n) {
+    if (n == m->nodes ? !m->options.mmap : !(n->offer.flags & OFFER_MAPS_FILE)) return 0;
+    uint64_t bytes =
+        n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
+    for (int i = 0; i < 2 * n->info.n_layers; i++)
+        bytes += m->blocks[network_layer_start(n->info.first_layer) + i].weight_bytes;
+    return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
 }
 
 typedef struct verdict {
     double overrun; // bytes
-    double slowest; // seconds
-    double spread;  // least when all take equally long; it tells ties of `slowest` apart
+    double paging;  // grows with the mapped weights that do not stay in memory
+    double slowest;
+    double spread; // least when all take equally long; it tells ties of `slowest` apart
 } verdict;
 
 static verdict placement_judge(infer_model *m, split s, int n_ctx) {
     placement_apply(m, s);
     verdict v = {.overrun = budget_try(m, n_ctx)};
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        double seconds = placement_seconds(m, n);
-        v.slowest = fmax(v.slowest, seconds);
-        v.spread += seconds * seconds * placement_speed(m, n);
+        double duration = placement_time(m, n);
+        v.paging += pow(placement_paged_bytes(m, n), 2);
+        v.slowest = fmax(v.slowest, duration);
+        v.spread += duration * duration * placement_pace(m, n);
     }
     return v;
 }
 
 static bool placement_is_better(verdict a, verdict b) {
     if (a.overrun != b.overrun) return a.overrun < b.overrun;
+    if (a.paging != b.paging) return a.paging < b.paging;
     return a.slowest != b.slowest ? a.slowest < b.slowest : a.spread < b.spread;
 }
 
@@ -72,9 +86,9 @@ static bool placement_is_better(verdict a, verdict b) {
 // balance.
 static split placement_search(infer_model *m, int n_ctx) {
     int n = m->info.n_nodes;
-    double speeds[MAX_NODES] = {0};
-    for (int i = 0; i < n; i++) speeds[i] = placement_speed(m, &m->nodes[i]);
-    split best = placement_by_shares(m, speeds);
+    double paces[MAX_NODES] = {0};
+    for (int i = 0; i < n; i++) paces[i] = placement_pace(m, &m->nodes[i]);
+    split best = placement_by_shares(m, paces);
     verdict standard = placement_judge(m, best, n_ctx);
     for (int move = 0, n_vain = 0; n_vain < n * n;) {
         split s = best;
@@ -113,41 +127,63 @@ static int placement_largest_context(infer_model *m, const split *fixed, int mos
     return fits;
 }
 
-// The split that the workers have the weights for, if they agree on one and any has no file.
+// The last split, if every worker remembers its part of it and any has no file.
 static bool placement_recall(const infer_model *m, split *s) {
     int end = m->net.n_layers;
     bool saves_sending = false;
     for (int i = m->info.n_nodes - 1; i > 0; i--) {
         const wire_offer *offer = &m->nodes[i].offer;
         const wire_load *last = &offer->remembered;
-        bool has_part = last->n_machines == (uint64_t)m->info.n_nodes &&
-                        (uint64_t)last->first_layer + last->n_layers == (uint64_t)end;
-        s->counts[i] = has_part ? (int)last->n_layers : 0;
-        end -= s->counts[i];
-        saves_sending |= has_part && !(offer->flags & OFFER_HAS_FILE);
+        if (last->n_machines != (uint32_t)m->info.n_nodes ||
+            (uint64_t)last->first_layer + last->n_layers != (uint64_t)end)
+            return false;
+        end -= s->counts[i] = (int)last->n_layers;
+        saves_sending |= !(offer->flags & OFFER_HAS_FILE);
     }
     s->counts[0] = end;
     return saves_sending;
 }
 
-// Free memory and measured speed vary from one start to the next. The last split is kept unless it
-// would now halve the speed, or lose a quarter of the context.
-static bool placement_is_worth_keeping(infer_model *m, split last, int largest) {
-    int n_ctx = m->options.n_ctx ? m->options.n_ctx : max_int(largest - largest / 4, 1);
+// Whether a split fits this context, and is within a quarter of the best for it.
+static bool placement_is_near_best(infer_model *m, split s, int n_ctx) {
     verdict best = placement_judge(m, placement_search(m, n_ctx), n_ctx);
-    verdict kept = placement_judge(m, last, n_ctx);
-    return kept.overrun == 0 && kept.slowest <= 2 * best.slowest;
+    verdict v = placement_judge(m, s, n_ctx);
+    return v.overrun == 0 && v.paging <= 1.25 * best.paging && v.slowest <= 1.25 * best.slowest;
+}
+
+// Free memory varies from one start to the next, which alone should not send layers again.
+static split placement_decide(infer_model *m, int most) {
+    int asked = m->options.n_ctx, largest = max_int(placement_largest_context(m, NULL, most), 1);
+    split s;
+    if (!placement_recall(m, &s) ||
+        !placement_is_near_best(m, s, asked ? asked : largest - largest / 4))
+        s = placement_search(m, largest);
+    if (placement_fits(m, &s, 1) && !placement_is_near_best(m, s, 1))
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "the split is uneven to make room for the context; a smaller one would read "
+                 "prompts faster");
+    return s;
+}
+
+static double placement_lag(const infer_model *m) {
+    if (m->info.n_nodes == 1) return 0;
+    double own = placement_time(m, m->nodes), theirs = 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        theirs = fmax(theirs, placement_time(m, n));
+    return (own - theirs) / fmax(own, theirs);
 }
 
 bool placement_choose(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
-    split given = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
-    const split *fixed = o->n_shares || m->info.n_nodes == 1 ? &given : NULL;
-    int largest = placement_largest_context(m, fixed, most);
-    if (!fixed && placement_recall(m, &given) && placement_is_worth_keeping(m, given, largest))
-        largest = placement_largest_context(m, fixed = &given, most);
-    placement_fits(m, fixed, o->n_ctx ? o->n_ctx : max_int(largest, 1));
+    split s = {{m->net.n_layers}};
+    if (m->info.n_nodes > 1)
+        s = o->n_shares ? placement_by_shares(m, o->shares) : placement_decide(m, most);
+    int largest = placement_largest_context(m, &s, most);
+    // A worker that comes back after a failure must fit again, perhaps in a little less memory.
+    int spared = m->info.n_nodes > 1 && largest < most ? largest / 8 : 0;
+    placement_fits(m, &s, o->n_ctx ? o->n_ctx : max_int(largest - spared, 1));
+    m->pipeline.lag = placement_lag(m);
     budget_mark_blocks(m->owned, &m->net, 0, m->nodes[0].info.n_layers, true);
     return budget_settle(m, largest, err);
 }

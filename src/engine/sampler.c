@@ -359,8 +359,11 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
     sampler_adjust(sampler, logits, history, n_history);
     infer_token token = sampler_find_best(sampler);
     if (token < 0) {
-        error_set(error, INFER_ERROR_ARGUMENT,
-                  "no token is allowed: every logit is banned, masked or not a number");
+        if (isnan(logits[0]))
+            error_set(error, INFER_ERROR_FORMAT,
+                      "no token has a logit that is a number; the weights may be damaged");
+        else
+            error_set(error, INFER_ERROR_ARGUMENT, "no token is allowed: all are banned or masked");
         return -1;
     }
     // One draw for every pick, needed or not, so that a pick's number depends only on its place.

@@ -24,6 +24,7 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
 static void step_add_span(flight *f, infer_session *s, int n_rows) {
     step *st = &f->step;
     request *r = &s->request;
+    if (s->checkpoint && r->checkpoint < s->n_evaluated) r->checkpoint = 0; // too late for it
     int checkpoint = max_int(r->checkpoint - s->n_evaluated, 0);
     step_span span = {
         .session = s->id,
@@ -52,17 +53,6 @@ static double step_rows_left(const infer_session *first) {
     double n = 0;
     for (const infer_session *s = first; s; s = s->request.next) n += s->n_tokens - s->n_evaluated;
     return n;
-}
-
-// Each machine after the first idles for one batch while the pipeline fills, and each batch costs
-// a pass over the weights, worth some rows. The square root makes the sum of the two losses least.
-static int step_batch_rows(const infer_model *m, double n_rows) {
-    enum { DENSE_PASS_ROWS = 8, ROUTED_PASS_ROWS = 32, LEAST_ROWS = 32 };
-    int n_workers = m->pipeline.n_stages - 2;
-    if (n_workers < 1) return m->info.n_batch;
-    double pass = m->net.is_routed ? ROUTED_PASS_ROWS : DENSE_PASS_ROWS;
-    int best = (int)fmin(sqrt(pass * n_rows / n_workers), m->info.n_batch);
-    return min_int(round_up(max_int(best, 1), LEAST_ROWS), m->info.n_batch);
 }
 
 static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
@@ -106,8 +96,7 @@ static void step_forget(infer_session *s) {
 
 bool step_attach(infer_session *first, infer_error *err) {
     infer_model *m = first->model;
-    monitor silent = {first->monitor.user, NULL, first->monitor.cancel};
-    unsigned n_starts = pipeline_revive(&m->pipeline, &silent, err);
+    unsigned n_starts = pipeline_revive(&m->pipeline, &first->monitor, err);
     for (infer_session *s = first; s && n_starts > 0; s = s->request.next) {
         if (s->n_starts == n_starts || (s->has_logits && s->n_evaluated == s->n_tokens)) continue;
         step_forget(s);
@@ -126,10 +115,12 @@ bool step_attach(infer_session *first, infer_error *err) {
 static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
     infer_model *m = first->model;
     if (!step_attach(first, err)) return false;
-    int n_rows = step_batch_rows(m, step_rows_left(first));
+    double n_rows = step_rows_left(first);
     infer_error fault;
     bool ok = true, is_wanted = true;
-    do ok = step_launch(first, n_rows, &fault);
+    do
+        ok = step_launch(first, pipeline_batch_rows(m, n_rows, n_rows - step_rows_left(first)),
+                         &fault);
     while (ok && m->pipeline.n_slots > 1 && step_rows_left(first) > 0 &&
            !turnstile_has_queue(&m->turn) && (is_wanted = step_report(first, err)));
     if (ok && pipeline_land(&m->pipeline, 0, &fault)) return is_wanted;

@@ -4,7 +4,7 @@
 
 static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
     outline own;
-    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model}, &v->arena, err) ||
+    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model_path}, &v->arena, err) ||
         !outline_make(&own, &v->gguf, &v->arena, err))
         return false;
     if (own.fingerprint != fingerprint)
@@ -23,10 +23,13 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
         !channel_read(v->channel, header, size, err))
         return false;
-    v->supply = (supply){v->channel,     {o->cache, model.stamp},
-                         o->cache_limit, v->log,
-                         v->scratch,     .memory = {.allocator = v->arena.allocator}};
-    if (o->model) {
+    v->supply = (supply){.channel = v->channel,
+                         .cache = {o->weight_cache, model.stamp, .limit = o->weight_cache_limit},
+                         .place = model.place,
+                         .log = v->log,
+                         .scratch = v->scratch,
+                         .memory = {.allocator = v->arena.allocator}};
+    if (o->model_path) {
         if (!visit_open_own_copy(v, model.fingerprint, err)) return false;
     } else {
         if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
@@ -90,7 +93,7 @@ static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code !=
 
 static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
     supply *s = &v->supply;
-    if (!supply_expect(s, &v->net, v->cpu.blocks, err)) return false;
+    if (!supply_expect(s, &v->net, v->cpu.blocks, &v->arena, err)) return false;
     supply_remember(s, load);
     v->device = cpu_new(&v->cpu, &(monitor){v, visit_report, visit_has_failed}, err);
     supply_release(s);

@@ -24,9 +24,9 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
     arena a = {.allocator = w->arena.allocator};
     gguf g;
     network net;
-    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model}, &a, err);
+    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model_path}, &a, err);
     bool ok = is_open && network_load(&net, &g, &a, err);
-    if (is_open && !ok) error_prefix(err, w->options.model);
+    if (is_open && !ok) error_prefix(err, w->options.model_path);
     gguf_close(&g);
     arena_free(&a);
     return ok;
@@ -35,16 +35,17 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
 static bool worker_open(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
     if (!o->key) o->key = "";
-    if (!o->cache_limit) o->cache_limit = UINT64_C(256) << 30;
-    const char **kept[] = {&o->key, &o->model, &o->cache};
+    if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
+    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache};
     for (int i = 0; i < COUNT_OF(kept); i++)
         if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
-    if (o->mmap && !o->model)
+    if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
     w->has_door = true;
     return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
            cpu_configure(&w->cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
-           (!o->model || worker_check_model(w, err)) && (!o->cache || cache_prepare(o->cache, err));
+           (!o->model_path || worker_check_model(w, err)) &&
+           (!o->weight_cache || cache_prepare(o->weight_cache, err));
 }
 
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {

@@ -25,6 +25,7 @@ static const tokenizer_kind tokenizer_kinds[] = {
      PRETOKENIZER_SMOLLM, .style.byte_level = true},
     {"gpt2", "llama-bpe", "falcon-h1 falcon3 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0 pixtral",
      PRETOKENIZER_LLAMA3, .style.byte_level = true, .whole_pieces = true, .add_bos = true},
+    {"gpt2", "smaug-bpe", "dbrx", PRETOKENIZER_LLAMA3, .style.byte_level = true},
     {"gpt2", "qwen2", "deepseek-r1-qwen f2llmv2 hunyuan kormo megrez solar-open stablelm2",
      PRETOKENIZER_QWEN2, .style.byte_level = true},
     {"gpt2", "qwen35", "", PRETOKENIZER_QWEN35, .style.byte_level = true},

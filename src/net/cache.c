@@ -20,7 +20,7 @@ typedef struct cache_trailer {
     uint32_t version, magic;
 } cache_trailer;
 
-uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
+static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
 
 static void cache_path(const cache *c, int index, char path[CACHE_PATH_BYTES]) {
     snprintf(path, CACHE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
@@ -84,11 +84,6 @@ static bool cache_next_entry(DIR *folder, cache_entry *e) {
     return false;
 }
 
-static int cache_compare_use(const void *left, const void *right) {
-    const cache_entry *a = left, *b = right;
-    return (a->used > b->used) - (a->used < b->used);
-}
-
 // The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
 static double cache_disk_room(DIR *folder) {
     struct statvfs disk;
@@ -97,35 +92,38 @@ static double cache_disk_room(DIR *folder) {
     return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
 }
 
-bool cache_make_room(const cache *c, const uint64_t *sizes, int n_entries, uint64_t limit,
-                     allocator host, uint64_t *room, infer_error *err) {
-    *room = 0;
-    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
-    if (!folder) return true;
-    size_t capacity = 0, n_spare = 0;
-    cache_entry e;
-    while (cache_next_entry(folder, &e)) capacity++;
-    arena a = {.allocator = host};
-    cache_entry *spare = arena_alloc(&a, capacity, sizeof *spare, err);
-    double missing = 0, used = 0;
-    for (int i = 0; i < n_entries; i++)
-        missing += sizes[i] ? (double)cache_entry_bytes(sizes[i]) : 0;
-    for (rewinddir(folder); spare && cache_next_entry(folder, &e);) {
-        used += (double)e.size;
-        if (e.index < 0) continue;
-        if (e.stamp == c->stamp && e.index < n_entries && sizes[e.index])
-            missing -= (double)e.size;
-        else if (n_spare < capacity)
-            spare[n_spare++] = e;
+// Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
+// folder is over its limit as it is.
+static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
+    for (;;) {
+        cache_entry e, oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
+        uint64_t used = 0, spare = 0;
+        for (rewinddir(folder); cache_next_entry(folder, &e); used += e.size) {
+            if (e.index < 0) continue;
+            bool is_wanted = e.stamp == c->stamp && (e.index >= c->n_wanted || c->wanted[e.index]);
+            if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
+            if (!is_wanted) spare += e.size;
+        }
+        double room = fmin((double)c->limit - (double)used, cache_disk_room(folder));
+        if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
+            return size == 0;
+        if (room >= (double)size) return true;
+        if (unlinkat(dirfd(folder), oldest[spare == 0].name, 0) != 0) return false;
     }
-    double available = fmin((double)limit - used, cache_disk_room(folder));
-    if (spare) qsort(spare, n_spare, sizeof *spare, cache_compare_use);
-    for (size_t i = 0; i < n_spare && available < missing; i++)
-        if (unlinkat(dirfd(folder), spare[i].name, 0) == 0) available += (double)spare[i].size;
-    *room = (uint64_t)fmin(fmax(available, 0), 0x1p62);
+}
+
+// Closing it gives up the lock, which keeps workers from counting on the same room.
+static DIR *cache_lock(const cache *c) {
+    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
+    if (folder) flock(dirfd(folder), LOCK_EX);
+    return folder;
+}
+
+void cache_trim(const cache *c) {
+    DIR *folder = cache_lock(c);
+    if (!folder) return;
+    cache_make_room(c, folder, 0);
     closedir(folder);
-    arena_free(&a);
-    return spare != NULL;
 }
 
 // ---- Entries
@@ -156,13 +154,20 @@ bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file
     return is_sound;
 }
 
-void cache_begin(const cache *c, int index, cache_writer *w) {
+bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
+    DIR *folder = cache_lock(c);
+    if (!folder) return false;
     cache_path(c, index, w->path);
     snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
+    unlink(w->path);
+    bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
     w->checksum = cache_seed(c, index);
-    w->descriptor = mkostemp(w->partial, O_CLOEXEC);
-    w->failure = w->descriptor < 0 ? errno : 0;
-    if (!w->failure) flock(w->descriptor, LOCK_EX);
+    w->descriptor = has_room ? mkostemp(w->partial, O_CLOEXEC) : -1;
+    bool ok = w->descriptor >= 0 && ftruncate(w->descriptor, (off_t)cache_entry_bytes(size)) == 0;
+    w->failure = ok ? 0 : errno;
+    if (ok) flock(w->descriptor, LOCK_EX);
+    closedir(folder);
+    return has_room;
 }
 
 void cache_append(cache_writer *w, const void *piece, size_t size) {

@@ -11,7 +11,9 @@ enum { CACHE_PATH_BYTES = 4096, CACHE_PIECE = 1 << 20 };
 // The entries of one model, numbered from 0.
 typedef struct cache {
     const char *folder;
-    uint64_t stamp;
+    uint64_t stamp, limit;
+    const bool *wanted; // of the first n_wanted entries: which are in use
+    int n_wanted;
 } cache;
 
 typedef struct cache_writer {
@@ -23,21 +25,16 @@ typedef struct cache_writer {
 // Makes the folder and its parents, and fails if it cannot be written to.
 INFER_PRIVATE bool cache_prepare(const char *folder, infer_error *err);
 
-// Clears space for entries of these sizes, where 0 is not wanted, by removing those used longest
-// ago. `room` is how much may then be added, which falls short if they do not fit the limit.
-INFER_PRIVATE bool cache_make_room(const cache *c, const uint64_t *sizes, int n_entries,
-                                   uint64_t limit, allocator host, uint64_t *room,
-                                   infer_error *err);
-
-// What an entry takes on disk.
-INFER_PRIVATE uint64_t cache_entry_bytes(uint64_t size);
+// Brings the folder under its limit, which may have been lowered.
+INFER_PRIVATE void cache_trim(const cache *c);
 
 // Opens an entry if it is there and sound. `scratch` holds CACHE_PIECE bytes.
 INFER_PRIVATE bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f);
 
-// Failure is sticky until cache_finish, which opens the entry. All pieces but the last must be
-// CACHE_PIECE bytes. With a NULL `f` the entry is dropped.
-INFER_PRIVATE void cache_begin(const cache *c, int index, cache_writer *w);
+// False if there is no room, even without the entries that are not wanted. Other failures are
+// sticky until cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces but the
+// last must be CACHE_PIECE bytes.
+INFER_PRIVATE bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w);
 INFER_PRIVATE void cache_append(cache_writer *w, const void *piece, size_t size);
 INFER_PRIVATE bool cache_finish(cache_writer *w, file *f, infer_error *err);
 

@@ -4,8 +4,10 @@
 
 #include <sched.h>
 
-// Waking from sleep costs about as much as a round trip, so an answer that is due is polled for.
-#define CHANNEL_SPIN_SECONDS 2e-3
+// Waking from sleep can take milliseconds, most of all in a virtual machine, so an answer is polled
+// for. After a step that goes on for as long as the other side's share of a token may take.
+#define CHANNEL_SPIN_SECONDS 1e-3
+#define CHANNEL_STEP_SPIN_SECONDS 0.1
 
 static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
 
@@ -67,6 +69,8 @@ bool channel_send_pieces(channel *c, frame_type type, const struct iovec *pieces
     }
     c->n_owed = 0;
     bool ok = channel_write(c, all, 2 + n_pieces, err);
+    bool is_step = type == FRAME_STEP || type == FRAME_ROWS;
+    c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
     if (!ok) c->transport->cut(c->transport); // nothing may follow part of a frame
     pthread_mutex_unlock(&c->sending);
     return ok;
@@ -84,8 +88,8 @@ void channel_send_error(channel *c, const infer_error *cause) {
         channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
 }
 
-// Returns the bytes received, 0 at the deadline, or -1. It spins if the wait began just now.
-static ssize_t channel_receive(channel *c, void *to, size_t size, double began, double deadline,
+// Returns the bytes received, 0 at the deadline, or -1.
+static ssize_t channel_receive(channel *c, void *to, size_t size, double deadline,
                                infer_error *err) {
     transport *t = c->transport;
     for (double beat = c->timeout / CHANNEL_BEATS;;) {
@@ -95,10 +99,12 @@ static ssize_t channel_receive(channel *c, void *to, size_t size, double began, 
         if (n_received != 0) return n_received;
         if (!channel_check_silence(c, c->heard_at, err)) return -1;
         if (now >= deadline) return 0;
-        if (now - began < CHANNEL_SPIN_SECONDS) {
+        channel_beat(c, beat);
+        if (now < c->spin_until) {
             sched_yield();
+            if (thread_seconds() - now > CHANNEL_SPIN_SECONDS / 2)
+                c->spin_until = 0; // the CPU is needed
         } else {
-            channel_beat(c, beat);
             t->wait(t, POLLIN, fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
         }
     }
@@ -106,7 +112,7 @@ static ssize_t channel_receive(channel *c, void *to, size_t size, double began, 
 
 bool channel_read(channel *c, void *to, size_t size, infer_error *err) {
     for (size_t done = 0; done < size;) {
-        ssize_t n = channel_receive(c, (char *)to + done, size - done, c->heard_at, INFINITY, err);
+        ssize_t n = channel_receive(c, (char *)to + done, size - done, INFINITY, err);
         if (n < 0) return false;
         done += (size_t)n;
     }
@@ -119,16 +125,17 @@ static void channel_read_error(channel *c, frame f, infer_error *err) {
     if (!channel_read(c, &code, sizeof code, err) ||
         !channel_read(c, message, f.size - sizeof code, err))
         return;
-    bool is_known = code > INFER_OK && code <= INFER_ERROR_KEY && code != INFER_ERROR_CANCELLED;
+    bool is_known =
+        code > INFER_OK && code <= INFER_ERROR_AUTHENTICATION && code != INFER_ERROR_CANCELLED;
     error_set(err, is_known ? (infer_status)code : INFER_ERROR_NETWORK, "%s", message);
 }
 
 arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
-    double began = thread_seconds();
+    double deadline = thread_seconds() + seconds;
     do {
         while (c->n_header_bytes < sizeof *f) {
             ssize_t n = channel_receive(c, (char *)&c->header + c->n_header_bytes,
-                                        sizeof *f - c->n_header_bytes, began, began + seconds, err);
+                                        sizeof *f - c->n_header_bytes, deadline, err);
             if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
             c->n_header_bytes += (size_t)n;
         }
@@ -149,3 +156,4 @@ bool channel_expect(channel *c, frame_type type, void *payload, size_t size, inf
 }
 
 #undef CHANNEL_SPIN_SECONDS
+#undef CHANNEL_STEP_SPIN_SECONDS

@@ -14,7 +14,7 @@ typedef struct channel channel;
 
 struct channel {
     transport *transport;
-    double timeout, heard_at;
+    double timeout, heard_at, spin_until;
 
     // If set, it takes the frames that arrive while a send is stuck, lest both sides wait.
     bool (*drain)(channel *c, infer_error *err);

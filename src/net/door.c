@@ -14,7 +14,7 @@ bool door_init(door *d, const char *address, const char *key, const logger *log,
                 .changed = PTHREAD_COND_INITIALIZER};
     bool ok = tcp_bind(&d->listener, address, err) &&
               (*key || d->listener.is_loopback ||
-               FAIL(err, INFER_ERROR_KEY, "any address but loopback needs a key")) &&
+               FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
               tcp_listen(&d->listener, err);
     if (!ok) error_prefix(err, address);
     return ok && bell_open(&d->bell, err);

@@ -75,5 +75,6 @@ bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, cons
     volatile uint8_t difference = 0; // no early exit, whose time would tell how much was right
     protocol_prove(expected, h, key, by_worker);
     for (int i = 0; i < SHA256_BYTES; i++) difference |= proof[i] ^ expected[i];
-    return difference == 0 || FAIL(err, INFER_ERROR_KEY, "the two machines have different keys");
+    return difference == 0 ||
+           FAIL(err, INFER_ERROR_AUTHENTICATION, "the two machines have different keys");
 }

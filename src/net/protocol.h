@@ -49,12 +49,14 @@ typedef struct handshake {
 
 typedef struct wire_model { // the outline follows
     uint64_t fingerprint, stamp;
+    uint64_t place; // of the worker in the head's list, from 1
 } wire_model;
 
 typedef struct wire_load {
     uint64_t memory_limit;
     uint32_t first_layer, n_layers, n_ctx, n_batch;
-    uint64_t n_machines; // in a split that the worker should remember; 0: it should not
+    uint32_t n_machines; // in a split that the worker should remember; 0: it should not
+    float pace;          // the speed, over the head's, that the split was made for
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };

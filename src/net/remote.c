@@ -127,11 +127,7 @@ static bool remote_revive(device *d, const monitor *m, infer_error *err) {
     while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
     r->n_collected = r->n_answered;
     if (remote_unlock(r, ok, NULL)) return true;
-    if (!remote_connect(r, err) || !remote_begin_load(r, err) || !remote_finish_load(r, m, err))
-        return false;
-    log_line(r->config->log, INFER_LOG_WARNING,
-             "worker %s is back; each session's history will be evaluated again", r->address);
-    return true;
+    return remote_restart(r, m, err);
 }
 
 static void remote_free(device *d) {

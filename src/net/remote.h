@@ -17,12 +17,14 @@ typedef struct remote_config {
     int n_workers;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     const logger *log;
+    infer_load_hook *progress; // takes the log's user
 } remote_config;
 
 typedef struct remote {
     device device;
     const remote_config *config;
     const char *address;
+    uint32_t place; // in the list of workers, from 1
     uint64_t caller;
     wire_offer offer;
     wire_load load;
@@ -71,15 +73,22 @@ INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, s
 
 // ---- remote_start.c
 
-// Proves the key, measures the link, describes the model and gets the offer.
+// Proves the key and measures the link.
 INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
 
 // The same over any transport, for the holder of the lock; and its first step, a fresh channel.
 INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
 INFER_PRIVATE void remote_attach(remote *r, transport *t);
 
+// Describes the model, and gets the offer.
+INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
+
 // Between these two, the worker loads r->load as far as it can without being sent weights.
+// Progress goes to the config's hook, and the monitor is asked only whether to cancel.
 INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
+
+// All of the above again, after a failure.
+INFER_PRIVATE bool remote_restart(remote *r, const monitor *m, infer_error *err);
 
 #endif

@@ -9,10 +9,11 @@ enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10 };
 
 static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error *err) {
     if (h->worker.has_key && !h->head.has_key)
-        return FAIL(err, INFER_ERROR_KEY, "it needs a key, and none is set here");
+        return FAIL(err, INFER_ERROR_AUTHENTICATION, "it needs a key, and none is set here");
     if (h->worker.has_key || (!h->head.has_key && is_loopback)) return true;
-    return FAIL(err, INFER_ERROR_KEY, "it has no key, %s",
-                h->head.has_key ? "but one is set here" : "which only loopback allows");
+    return FAIL(err, INFER_ERROR_AUTHENTICATION, "it has no key, %s",
+                h->head.has_key ? "but one is set here; start it with the same one"
+                                : "which only loopback allows");
 }
 
 static bool remote_shake_hands(remote *r, bool is_loopback, infer_error *err) {
@@ -58,9 +59,9 @@ static bool remote_measure(remote *r) {
     return loaded > 0;
 }
 
-static bool remote_get_offer(remote *r, infer_error *err) {
+static bool remote_describe(remote *r, infer_error *err) {
     const outline *o = &r->config->outline;
-    wire_model model = {o->fingerprint, r->config->stamp};
+    wire_model model = {o->fingerprint, r->config->stamp, r->place};
     const struct iovec pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
@@ -82,8 +83,7 @@ void remote_attach(remote *r, transport *t) {
 
 bool remote_introduce(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
-    return remote_shake_hands(r, is_loopback, &r->fault) && remote_measure(r) &&
-           remote_get_offer(r, &r->fault);
+    return remote_shake_hands(r, is_loopback, &r->fault) && remote_measure(r);
 }
 
 bool remote_connect(remote *r, infer_error *err) {
@@ -91,6 +91,10 @@ bool remote_connect(remote *r, infer_error *err) {
     bool ok = tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
               remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
     return remote_unlock(r, ok, err);
+}
+
+bool remote_get_offer(remote *r, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
 }
 
 bool remote_begin_load(remote *r, infer_error *err) {
@@ -127,10 +131,22 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
         uint64_t total = max_u64(r->progress.total, 1);
         done = is_loading ? min_u64(max_u64(done, r->progress.done + at), total - 1) : total;
         if (!remote_unlock(r, ok, err)) return false;
-        if (!monitor_report(m, done, total, err)) break;
+        if (r->config->progress) r->config->progress(r->config->log->user, r->address, done, total);
+        if (!monitor_report(&(monitor){m->user, NULL, m->cancel}, done, total, err)) break;
         if (!is_loading) return true;
     }
     remote_hang_up(r);
+    return false;
+}
+
+bool remote_restart(remote *r, const monitor *m, infer_error *err) {
+    if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
+    log_line(r->config->log, INFER_LOG_NOTICE,
+             "worker %s is back; it will load its layers, and each history is evaluated again",
+             r->address);
+    if (remote_begin_load(r, err) && remote_finish_load(r, m, err)) return true;
+    // Its layers fitted before, so they may again in a moment.
+    if (err && err->code == INFER_ERROR_MEMORY) err->code = INFER_ERROR_NETWORK;
     return false;
 }
 

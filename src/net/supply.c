@@ -1,7 +1,8 @@
 // supply.c: see supply.h.
 #include "net/supply.h"
 
-enum { SUPPLY_SPLIT_ENTRY = 99999 }; // past any tensor's number
+// Past any tensor's number. Workers that share a folder have different places.
+static int supply_split_entry(const supply *s) { return 99990 + (int)(s->place % 10); }
 
 _Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
 
@@ -30,16 +31,14 @@ static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cac
 static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
     int index = (int)(t - s->gguf->tensors);
     if (s->cache.folder && cache_open(&s->cache, index, t->size, s->scratch, &s->file)) return true;
-    if (cache_entry_bytes(t->size) <= s->room) {
-        cache_writer writer;
+    cache_writer writer;
+    if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
         infer_error cause;
-        cache_begin(&s->cache, index, &writer);
         bool received = supply_receive(s, t, NULL, &writer, err);
-        s->room -= cache_entry_bytes(t->size);
         if (cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
         if (!received) return false;
         log_line(s->log, INFER_LOG_WARNING, "%s", cause.message);
-        s->room = 0;
+        s->can_keep = false;
     }
     uint8_t *memory = arena_reserve(&s->memory, (size_t)t->size, 1, err);
     s->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
@@ -65,38 +64,36 @@ void supply_attach(supply *s, gguf *g) {
     }
 }
 
-bool supply_expect(supply *s, const network *net, const bool *blocks, infer_error *err) {
+bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, infer_error *err) {
     s->n_not_kept = 0;
-    if (!s->cache.folder) return true;
-    arena a = {.allocator = s->memory.allocator};
-    uint64_t *sizes = arena_alloc(&a, SUPPLY_SPLIT_ENTRY + 1, sizeof *sizes, err);
-    if (!sizes) return false;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
-        if (s->gguf && network_uses(net, blocks, w))
-            sizes[w->tensor - s->gguf->tensors] = w->tensor->size;
-    sizes[SUPPLY_SPLIT_ENTRY] = sizeof(wire_load);
-    bool ok = cache_make_room(&s->cache, sizes, SUPPLY_SPLIT_ENTRY + 1, s->cache_limit, a.allocator,
-                              &s->room, err);
-    arena_free(&a);
-    return ok;
+    s->cache.n_wanted = net->gguf->n_tensors;
+    bool *wanted = arena_alloc(a, (size_t)s->cache.n_wanted, sizeof *wanted, err);
+    if (!wanted) return false;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->gguf; w++)
+        wanted[w->tensor - s->gguf->tensors] |= network_uses(net, blocks, w);
+    s->cache.wanted = wanted;
+    s->can_keep = s->cache.folder != NULL;
+    if (s->can_keep) cache_trim(&s->cache);
+    return true;
 }
 
 wire_load supply_recall(const supply *s) {
     wire_load load = {0};
     file f;
-    if (s->cache.folder && cache_open(&s->cache, SUPPLY_SPLIT_ENTRY, sizeof load, s->scratch, &f)) {
+    if (s->cache.folder &&
+        cache_open(&s->cache, supply_split_entry(s), sizeof load, s->scratch, &f)) {
         memcpy(&load, s->scratch, sizeof load);
         file_close(&f);
     }
     return load;
 }
 
-void supply_remember(supply *s, const wire_load *load) {
-    if (!s->cache.folder || !load->n_machines || s->room < cache_entry_bytes(sizeof *load)) return;
+void supply_remember(const supply *s, const wire_load *load) {
     cache_writer writer;
     file f;
-    s->room -= cache_entry_bytes(sizeof *load);
-    cache_begin(&s->cache, SUPPLY_SPLIT_ENTRY, &writer);
+    if (!s->can_keep || !load->n_machines ||
+        !cache_begin(&s->cache, supply_split_entry(s), sizeof *load, &writer))
+        return;
     cache_append(&writer, load, sizeof *load);
     if (cache_finish(&writer, &f, NULL)) file_close(&f);
 }

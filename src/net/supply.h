@@ -9,8 +9,8 @@
 // Fill in the first group, and zero the rest.
 typedef struct supply {
     channel *channel;
-    cache cache; // its folder may be NULL
-    uint64_t cache_limit;
+    cache cache;    // its folder may be NULL
+    uint64_t place; // as in wire_model
     const logger *log;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     arena memory;     // of a tensor that is not in the cache
@@ -18,20 +18,20 @@ typedef struct supply {
     const gguf *gguf;
     const gguf_tensor *current;
     file file;
-    uint64_t room;                   // in the cache
+    bool can_keep;                   // what is received
     uint64_t n_received, n_not_kept; // bytes
 } supply;
 
 // Makes it the source of all the tensors of `g`.
 INFER_PRIVATE void supply_attach(supply *s, gguf *g);
 
-// Clears space in the cache for the weights of these blocks.
-INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks,
+// Tells the cache which weights these blocks need. It keeps none before that.
+INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a,
                                  infer_error *err);
 INFER_PRIVATE void supply_release(supply *s);
 
 // The split that this model had here before, which the next start can keep to send nothing.
 INFER_PRIVATE wire_load supply_recall(const supply *s);
-INFER_PRIVATE void supply_remember(supply *s, const wire_load *load);
+INFER_PRIVATE void supply_remember(const supply *s, const wire_load *load);
 
 #endif

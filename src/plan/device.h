@@ -51,7 +51,8 @@ struct device {
     // The next two are NULL for a device that finishes a step within submit, and never fails.
     arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
 
-    // Makes it ready for steps: waits out those that were given up, or starts it afresh.
+    // Makes it ready for steps: waits out those that were given up, or starts it afresh, unless
+    // the monitor cancels that.
     bool (*revive)(device *d, const monitor *m, infer_error *err);
     unsigned n_starts;        // each loses all sessions
     _Atomic bool has_hung_up; // its last failure came with no wait, so there is time to try again
