@@ -20,19 +20,32 @@ if [ "$delay" ]; then
     read -r address <&4
 fi
 
+# rate CPU FLAG...
 rate() {
-    taskset -c 0 "$BUILD/infer" bench -m "$model" -r 1 -o json "$@" 2>/dev/null |
+    cpu=$1
+    shift
+    taskset -c "$cpu" "$BUILD/infer" bench -m "$model" -r 1 -o json "$@" 2>/dev/null |
         sed -n 's/.*"avg_ts": *\([0-9.]*\).*/\1/p'
 }
 
-# compare NAME N_ROUNDS FLAG...
-compare() {
-    name=$1 n=$2
-    shift 2
-    for _ in $(seq "$n"); do echo "$(rate "$@") $(rate "$@" --rpc "$address")"; done |
-        awk '{ printf "%.3f (%.1f against %.1f)\n", $2 / $1, $2, $1 }' | sort -n >"$folder/ratios"
-    echo "$name: median $(sed -n "$(((n + 1) / 2))p" "$folder/ratios") of $(cut -d' ' -f1 "$folder/ratios" | xargs)"
+# summarize NAME COLUMN: that column of the rounds, over the first.
+summarize() {
+    awk -v n="$2" '{ printf "%.3f (%.1f against %.1f)\n", $n / $1, $n, $1 }' "$folder/rounds" |
+        sort -n >"$folder/ratios"
+    middle=$((($(wc -l <"$folder/ratios") + 1) / 2))
+    echo "$1: median $(sed -n ${middle}p "$folder/ratios") of $(cut -d' ' -f1 "$folder/ratios" | xargs)"
 }
 
-compare pp8192 "$rounds" -p 8192 -n 0
-compare tg64 $((2 * rounds + 1)) -p 0 -n 64
+# Two cores may share their hardware, so two separate runs at once show the most that a split could give.
+for _ in $(seq "$rounds"); do
+    set -- -p 8192 -n 0
+    echo "$(rate 0 "$@") $(rate 0 "$@" --rpc "$address")" \
+        "$({ rate 0 "$@" & rate 1 "$@"; } | awk '{ sum += $1 } END { print sum }')"
+done >"$folder/rounds"
+summarize "pp8192, split" 2
+summarize "pp8192, two separate runs" 3
+
+for _ in $(seq $((3 * rounds))); do
+    echo "$(rate 0 -p 0 -n 64) $(rate 0 -p 0 -n 64 --rpc "$address")"
+done >"$folder/rounds"
+summarize "tg64, split" 2

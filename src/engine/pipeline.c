@@ -65,15 +65,17 @@ bool pipeline_has_hung_up(const pipeline *p) {
 }
 
 // Each batch costs a pass over the weights, worth some rows, and the slowest machine idles for one
-// batch at each end. So batches are smallest at the end where it idles, and grow away from there as
-// fast as the others can keep up. The root of b (b + slope n) = pass n makes the two losses least.
+// batch: this one at the end, or a worker at the start. So batches are smallest there, and grow
+// away from it as fast as the others can keep up. The root of b (b + slope n) = pass n makes the
+// two losses least.
 int pipeline_batch_rows(const infer_model *m, double n_rows, double n_done) {
     enum { DENSE_PASS_ROWS = 8, ROUTED_PASS_ROWS = 32, LEAST_ROWS = 32 };
     const pipeline *p = &m->pipeline;
     int n_workers = p->n_stages - 2;
     if (n_workers < 1) return m->info.n_batch;
     double pass = (double)(m->net.is_routed ? ROUTED_PASS_ROWS : DENSE_PASS_ROWS) / n_workers;
-    double slope = fmin(fabs(p->lag), 0.25), growth = slope * n_rows;
+    // The lag counts only products; attention and the delta rule weigh on all alike.
+    double slope = fmin(fabs(p->lag) / 2, 0.25), growth = slope * n_rows;
     double least = (sqrt(growth * growth + 4 * pass * n_rows) - growth) / 2;
     double size = least + slope * (p->lag > 0 ? n_rows - n_done : n_done);
     return min_int(round_up((int)fmin(size + 1, m->info.n_batch), LEAST_ROWS), m->info.n_batch);
