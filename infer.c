@@ -7442,14 +7442,15 @@ bool channel_beat(channel *c, double quiet) {
     return n_sent >= 0;
 }
 
-static bool channel_check_silence(const channel *c, double since, infer_error *err) {
-    return thread_seconds() - since < c->timeout ||
+static bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
+    return seconds < c->timeout ||
            FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
 }
 
 static bool channel_write(channel *c, struct iovec *pieces, int n_pieces, infer_error *err) {
     transport *t = c->transport;
     for (double moved_at = thread_seconds();;) {
+        double now = thread_seconds();
         ssize_t n_sent = t->send(t, pieces, n_pieces, err);
         if (n_sent < 0) {
             if (c->drain) c->drain(c, err); // the other side may have said why it left
@@ -7461,7 +7462,8 @@ static bool channel_write(channel *c, struct iovec *pieces, int n_pieces, infer_
         if (n_pieces == 0) return true;
         *pieces = (struct iovec){(char *)pieces->iov_base + n, pieces->iov_len - n};
         // A full stream is no fault while heartbeats come the other way.
-        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, moved_at, err)) return false;
+        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - moved_at, err))
+            return false;
         double since = c->drain ? c->heard_at : moved_at;
         t->wait(t, c->drain ? POLLIN | POLLOUT : POLLOUT, since + c->timeout - thread_seconds());
     }
@@ -7503,11 +7505,11 @@ static ssize_t channel_receive(channel *c, void *to, size_t size, double deadlin
                                infer_error *err) {
     transport *t = c->transport;
     for (double beat = c->timeout / CHANNEL_BEATS;;) {
+        double now = thread_seconds(); // first, as this process may be suspended at any point
         ssize_t n_received = t->receive(t, to, size, err);
-        double now = thread_seconds();
-        if (n_received > 0) c->heard_at = now;
+        if (n_received > 0) c->heard_at = thread_seconds();
         if (n_received != 0) return n_received;
-        if (!channel_check_silence(c, c->heard_at, err)) return -1;
+        if (!channel_check_silence(c, now - c->heard_at, err)) return -1;
         if (now >= deadline) return 0;
         channel_beat(c, beat);
         if (now < c->spin_until) {

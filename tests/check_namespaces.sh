@@ -7,10 +7,11 @@ MODEL=models/bundled.gguf
 ADDRESS=192.0.2.2:50052
 WORKER_PLACE="ip netns exec $WORKER"
 
-# plug NAMESPACE HOST_NUMBER
+# plug NAMESPACE HOST_NUMBER. Buffers are smaller than a step, as they are with a real model.
 plug() {
     ip -n "$1" address add "192.0.2.$2/24" dev cable && ip -n "$1" link set cable up &&
         ip -n "$1" link set lo up &&
+        ip netns exec "$1" sh -c 'cd /proc/sys/net/ipv4 && echo 4096 8192 16384 | tee tcp_rmem >tcp_wmem' &&
         ip netns exec "$1" tc qdisc add dev cable root tbf rate 8mbit burst 4k latency 50ms
 }
 
@@ -26,7 +27,7 @@ fi
 REPLY="run -m $MODEL -f tests/fixtures/heldout.txt --seed 1 -n 800 --ignore-eos -t 1"
 $INFER $REPLY >"$TMP/alone" 2>/dev/null
 
-# start_head FLAG...: a hang ends with status 137.
+# start_head FLAG...: a hang ends with status 137. `timeout` gives it a process group of its own.
 start_head() {
     : >"$TMP/out" >"$TMP/err"
     ip netns exec $HEAD timeout -s KILL 60 "$INFER" $REPLY --rpc $ADDRESS -ts 1,1 "$@" >"$TMP/out" 2>"$TMP/err" &
@@ -93,6 +94,18 @@ outlives_its_head() {
         undo_partition && start_head && tells_all
 }
 
+# The first worker's answers are as large as its steps, so both directions fill up.
+takes_three() {
+    undo_partition && lend && start_worker --host 0.0.0.0 -p 50053 &&
+        start_head --rpc $ADDRESS,192.0.2.2:50053 -ts 0,3,1 && tells_all
+}
+
+# As with Ctrl-Z: the worker gives the head up, and the head reconnects without an error.
+head_is_suspended() {
+    lend && start_head --rpc-timeout 1 && reach_decode && kill -STOP -$head &&
+        eventually grep -q '^finished.*silent' "$TMP/worker.log" && kill -CONT -$head && tells_all
+}
+
 is_unreachable() {
     do_partition && start_head --rpc-timeout 1 && ! reap $head &&
         grep "worker $ADDRESS: cannot connect: .*timed out" "$TMP/err"
@@ -102,6 +115,8 @@ check "a worker on an open address makes a key" makes_a_key
 INFER_KEY=$(cat "$TMP/config/infer/key")
 export INFER_KEY
 check "a worker frees what a vanished head held" outlives_its_head
+check "three machines and full streams" takes_three
+check "a head that is suspended" head_is_suspended
 check "an unreachable worker" is_unreachable
 for fault in kill freeze partition; do
     for phase in loading prefill decode; do
