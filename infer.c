@@ -5155,9 +5155,9 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
         float *out = p.out + row;
         for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
             TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
+        const uint8_t *next = single && row == 0 ? ahead : NULL;
         for (; x < end; x++, out += p.out_stride)
-            TIER(add_group)
-            (out, p.out_stride, f, dot, w, n_vectors, x, 1, single && row == 0 ? ahead : NULL);
+            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, next);
     }
 }
 
@@ -5694,9 +5694,9 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
         float *out = p.out + row;
         for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
             TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
+        const uint8_t *next = single && row == 0 ? ahead : NULL;
         for (; x < end; x++, out += p.out_stride)
-            TIER(add_group)
-            (out, p.out_stride, f, dot, w, n_vectors, x, 1, single && row == 0 ? ahead : NULL);
+            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, next);
     }
 }
 

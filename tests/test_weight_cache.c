@@ -84,8 +84,9 @@ static void test_own_copy(void) {
 static uint64_t fingerprint_of(gguf_tensor *t) {
     arena a = {0};
     outline o = {0};
-    CHECK(outline_make(&o, &(gguf){.values = &(gguf_value){.count = 0}, .tensors = t, .n_tensors = 1}, &a,
-                       NULL),
+    CHECK(outline_make(&o,
+                       &(gguf){.values = &(gguf_value){.count = 0}, .tensors = t, .n_tensors = 1},
+                       &a, NULL),
           "an outline");
     arena_free(&a);
     return o.fingerprint;
