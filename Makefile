@@ -6,13 +6,18 @@
 # make fuzz       the frame parsers under libFuzzer, for FUZZ_SECONDS
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
+# make spirv      regenerate the shaders' SPIR-V from vk_kernels/; GLSLC names the compiler
+# Vulkan is built in if its headers are installed, unless VULKAN=0.
 BUILD ?= build
 CFLAGS ?= -O2 -g
+VULKAN ?= $(shell $(CC) $(CFLAGS) -fsyntax-only -include vulkan/vulkan_core.h -x c /dev/null 2>/dev/null && echo 1)
+VULKAN := $(filter 1,$(VULKAN))
+FEATURES = $(if $(VULKAN),-DINFER_VULKAN)
 WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
-COMPILE = $(CC) -std=c11 $(WARNINGS) $(CFLAGS) -MMD -MP
-LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -pthread -lm
+COMPILE = $(CC) -std=c11 $(WARNINGS) $(FEATURES) $(CFLAGS) -MMD -MP
+LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -pthread -lm $(if $(VULKAN),-ldl)
 
-LAYERS = base model plan cpu net engine
+LAYERS = base model plan cpu vulkan net engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
 C_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
@@ -28,7 +33,11 @@ $(BUILD)/src/%.o: INCLUDES = -I. -Isrc
 $(BUILD)/examples/%.o: INCLUDES = -I. -Iexamples -D_GNU_SOURCE
 $(BUILD)/tests/%.o: INCLUDES = -I. -Isrc -Iexamples -D_GNU_SOURCE
 
-$(BUILD)/%.o: %.c
+# Objects are made again when Vulkan is turned on or off.
+$(BUILD)/features$(VULKAN):
+	@mkdir -p $(@D) && rm -f $(BUILD)/features* && touch $@
+
+$(BUILD)/%.o: %.c $(BUILD)/features$(VULKAN)
 	@mkdir -p $(@D)
 	$(COMPILE) $(INCLUDES) -c $< -o $@
 
@@ -49,6 +58,9 @@ infer.c:
 	sh tools/amalgamate.sh $(LIBRARY) >$@.tmp && mv $@.tmp $@
 print-infer.c:
 	@sh tools/amalgamate.sh $(LIBRARY)
+
+spirv:
+	sh tools/make_spirv.sh >$@.tmp && mv $@.tmp vk_kernels/infer_spirv.inc
 
 run: $(BUILD)/infer
 	@sh tools/run.sh $< "$(MODEL)"
@@ -80,10 +92,10 @@ lint: $(C_FILES:%=tidy/%)
 	ruff format --check .
 	mypy tools
 tidy/%:
-	@clang-tidy --quiet --extra-arg=-fno-caret-diagnostics $* -- -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -D_GNU_SOURCE
+	@clang-tidy --quiet --extra-arg=-fno-caret-diagnostics $* -- -std=c11 $(WARNINGS) $(FEATURES) -I. -Isrc -Iexamples -D_GNU_SOURCE
 
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all run test check-full check-outside sanitize fuzz lint infer.c print-infer.c clean
+.PHONY: all run test check-full check-outside sanitize fuzz lint infer.c print-infer.c spirv clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

@@ -262,6 +262,9 @@ INFER_PRIVATE bool file_has_changed(const file *f);
 // The range must lie within the file. Safe from several threads.
 INFER_PRIVATE bool file_read(const file *f, void *to, uint64_t offset, size_t size,
                              infer_error *err);
+
+// Lets the system drop its cached copy of a range.
+INFER_PRIVATE void file_forget(const file *f, uint64_t offset, uint64_t size);
 INFER_PRIVATE void file_close(file *f);
 
 #endif
@@ -325,6 +328,14 @@ bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_erro
         if (got > 0) done += (size_t)got;
     }
     return true;
+}
+
+void file_forget(const file *f, uint64_t offset, uint64_t size) {
+#ifdef POSIX_FADV_DONTNEED
+    if (f->is_open) posix_fadvise(f->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);
+#else
+    (void)f, (void)offset, (void)size;
+#endif
 }
 
 void file_close(file *f) {
@@ -470,6 +481,12 @@ INFER_INLINE uint64_t machine_room(const memory_pool pools[N_POOLS]) {
     return min_u64(min_u64(pools[0].room, pools[1].room), pools[2].room);
 }
 
+// The same in all containers on one kernel.
+INFER_PRIVATE uint64_t machine_host_id(const char *root);
+
+// What is free of the memory that the firmware set aside for the GPU of a render node, if known.
+INFER_PRIVATE uint64_t machine_gpu_memory(int render_minor, const char *root);
+
 // Up to 256 bytes that nobody can guess.
 INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
 
@@ -589,7 +606,21 @@ static uint64_t machine_usable(double room) {
     return (uint64_t)(room - fmin(room / 32, 512 << 20));
 }
 
-// The boot id is the same in all containers on one kernel, and so is a cgroup's inode.
+uint64_t machine_host_id(const char *root) {
+    char name[MACHINE_TEXT] = "";
+    if (!machine_read(root, "proc/sys/kernel/random/boot_id", name)) gethostname(name, 256);
+    return hash_checksum(0, name, strlen(name));
+}
+
+uint64_t machine_gpu_memory(int render_minor, const char *root) {
+    char folder[MACHINE_PATH];
+    snprintf(folder, sizeof folder, "%s/sys/class/drm/renderD%d/device", root, render_minor);
+    return (uint64_t)fmax(machine_number(folder, "mem_info_vram_total", "") -
+                              fmax(machine_number(folder, "mem_info_vram_used", ""), 0),
+                          0);
+}
+
+// A cgroup's inode is the same in all containers.
 void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root) {
     for (int i = 0; i < N_POOLS; i++) pools[i] = (memory_pool){0, limit};
     if (limit) return;
@@ -599,9 +630,7 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
         own = (double)space.rlim_cur - page * fmax(machine_number(root, "proc/self/statm", ""), 0);
     pools[POOL_OF_PROCESS].room = machine_usable(own);
 
-    char name[MACHINE_TEXT] = "";
-    if (!machine_read(root, "proc/sys/kernel/random/boot_id", name)) gethostname(name, 256);
-    uint64_t host = hash_checksum(0, name, strlen(name));
+    uint64_t host = machine_host_id(root);
     double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
     if (room < 0) room = page * (double)sysconf(_SC_PHYS_PAGES);
     pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};
@@ -1151,6 +1180,10 @@ typedef struct gguf {
 
     // If set, a tensor's file can be read only from this call on it until the next.
     bool (*fetch)(void *user, const gguf_tensor *t, infer_error *err);
+
+    // If set, it makes up the tensor of this name and shape. Without `dims`, it says if there is
+    // one.
+    const gguf_tensor *(*invent)(void *user, const char *name, const uint64_t *dims);
     void *user;
 } gguf;
 
@@ -1178,6 +1211,7 @@ INFER_PRIVATE void gguf_close(gguf *g);
 // The steps of gguf_open: the tables of one part, into a zeroed `g`; then of all parts, joined.
 INFER_PRIVATE bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a,
                                     infer_error *err);
+INFER_PRIVATE bool gguf_sort_values(gguf *g, infer_error *err);
 INFER_PRIVATE bool gguf_sort_tensors(gguf *g, infer_error *err);
 
 // The tables of a header in memory that has one spare byte after it, into a zeroed `g`. They point
@@ -1225,10 +1259,11 @@ typedef struct weight {
     row_view rows;
     int n_in, n_out, n_experts; // n_experts matrices of n_out rows of n_in values
     int block;                  // the block that it was made for
+    const struct weight *bias;  // of a matrix; NULL: absent, as everywhere below
 } weight;
 
 typedef struct linear {
-    const weight *matrix, *bias; // NULL: absent, as everywhere below
+    const weight *matrix;
 } linear;
 
 typedef struct rope {
@@ -1311,6 +1346,16 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
     uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
     return w->tensor->offset + source * weight_row_bytes(w);
 }
+
+// Puts `n` rows of one expert `stride` bytes apart. Safe from several threads.
+INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
+                                    size_t stride, infer_error *err);
+
+// `scratch` has room for the whole tensor.
+INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
+                                      infer_error *err);
+
+INFER_PRIVATE const char *block_name(const residual_block *b);
 
 // The first block of a layer; for n_layers, the head.
 INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
@@ -1424,26 +1469,27 @@ const char *bind_string(binder *b, const char *key, const char *fallback) {
 // ---- Tensors
 
 static const gguf_tensor *bind_lookup(const binder *b, const char *name, const char *suffix,
-                                      char *full_name) {
+                                      const uint64_t *dims, char *full_name) {
     if (b->layer < 0)
         snprintf(full_name, BINDER_NAME, "%s%s", name, suffix);
     else
         snprintf(full_name, BINDER_NAME, "blk.%d.%s%s", b->layer, name, suffix);
-    return gguf_find_tensor(b->gguf, full_name);
+    const gguf *g = b->gguf;
+    return g->invent ? g->invent(g->user, full_name, dims) : gguf_find_tensor(g, full_name);
 }
 
 const gguf_tensor *bind_find(const binder *b, const char *name) {
     char full_name[BINDER_NAME];
-    return bind_lookup(b, name, ".weight", full_name);
+    return bind_lookup(b, name, ".weight", NULL, full_name);
 }
 
 static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *suffix, int n0,
                                       int n1, int n2) {
     char full_name[BINDER_NAME];
-    const gguf_tensor *t = bind_lookup(b, name, suffix, full_name);
+    const uint64_t dims[GGUF_MAX_DIMS] = {(uint64_t)n0, (uint64_t)n1, (uint64_t)n2, 1};
+    const gguf_tensor *t = bind_lookup(b, name, suffix, dims, full_name);
     bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
     if (!t) return NULL;
-    const uint64_t dims[GGUF_MAX_DIMS] = {(uint64_t)n0, (uint64_t)n1, (uint64_t)n2, 1};
     bind_require(b, memcmp(t->dims, dims, sizeof dims) == 0, INFER_ERROR_FORMAT,
                  "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]",
                  full_name, (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0,
@@ -1489,11 +1535,10 @@ linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_expert
                      .n_in = n_in,
                      .n_out = n_out,
                      .n_experts = n_experts};
-    linear l = {.matrix = bind_weight(b, matrix)};
     char full_name[BINDER_NAME];
-    if (n_experts == 1 && bind_lookup(b, name, ".bias", full_name))
-        l.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, 1, 1), rows, n_out);
-    return l;
+    if (n_experts == 1 && bind_lookup(b, name, ".bias", NULL, full_name))
+        matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, 1, 1), rows, n_out);
+    return (linear){bind_weight(b, matrix)};
 }
 
 linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {
@@ -1981,7 +2026,7 @@ bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only
     // What follows a value is the length of the next name, which has been read: make it a NUL.
     for (const gguf_value *v = g->values; v < g->values + g->n_values; v++)
         header[(size_t)(v->items.data - header) + v->items.size] = 0;
-    return gguf_sort(g->values, g->n_values, sizeof *g->values, err);
+    return gguf_sort_values(g, err);
 }
 
 bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infer_error *err) {
@@ -1991,6 +2036,10 @@ bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infe
     return header && file_read(f, header, 0, size, err) &&
            gguf_adopt_header(g, header, size, metadata_only, a, err) &&
            gguf_place_tensors(g, f, size, err);
+}
+
+bool gguf_sort_values(gguf *g, infer_error *err) {
+    return gguf_sort(g->values, g->n_values, sizeof *g->values, err);
 }
 
 bool gguf_sort_tensors(gguf *g, infer_error *err) {
@@ -2678,6 +2727,13 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     return !b.failed;
 }
 
+const char *block_name(const residual_block *b) {
+    static const char names[][16] = {"embedding",    "attention", "delta net",
+                                     "feed-forward", "head",      "experts"};
+    bool is_routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
+    return names[is_routed ? BLOCK_HEAD + 1 : b->kind];
+}
+
 // ==== src/model/outline.c
 // outline.c: see outline.h.
 
@@ -2936,6 +2992,154 @@ size_t pretokenizer_next(pretokenizer kind, text rest) {
         if (size) return size;
     }
     return rest.size;
+}
+
+// ==== src/model/specimen.c
+// specimen.c: see specimen.h.
+
+// ==== src/model/specimen.h
+// specimen.h: a made-up model, for checking a device with no file at hand. Its tensors are invented
+// as the architecture asks for them, and filled with seeded random weights when they are fetched.
+#ifndef INFER_SPECIMEN_H
+#define INFER_SPECIMEN_H
+
+
+typedef struct specimen_shape {
+    const char *architecture;
+    const char *keys;     // "key=number ...", without the architecture's prefix
+    const char *optional; // the tensors that it has, of those that a file may lack: " name ... "
+    int n_vocab;
+    struct {
+        const char *part; // of a matrix's name; the last is "", which matches any
+        format_id id;
+    } formats[8];
+} specimen_shape;
+
+// It lives in the arena, which must stay in place.
+INFER_PRIVATE const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
+
+#endif
+
+
+enum { SPECIMEN_KEYS = 48, SPECIMEN_TENSORS = 4096, SPECIMEN_NAME = 96 };
+enum { SPECIMEN_BLOCKS = 61, SPECIMEN_BLOCK_BYTES = 256 }; // to draw a matrix from
+
+typedef struct specimen {
+    specimen_shape shape;
+    arena *arena;
+    gguf gguf;
+    network net;
+    int n_invented;
+    gguf_value values[SPECIMEN_KEYS];
+    char keys[SPECIMEN_KEYS][SPECIMEN_NAME], names[SPECIMEN_TENSORS][SPECIMEN_NAME];
+    uint8_t items[SPECIMEN_KEYS][SPECIMEN_NAME];
+    gguf_tensor tensors[SPECIMEN_TENSORS], any;
+    file files[SPECIMEN_TENSORS];
+
+    const format *drawn; // the format of `blocks`
+    uint8_t blocks[SPECIMEN_BLOCKS][SPECIMEN_BLOCK_BYTES];
+} specimen;
+
+static const gguf_tensor *specimen_invent(void *user, const char *name, const uint64_t *dims) {
+    specimen *s = user;
+    if (!dims) {
+        char word[SPECIMEN_NAME];
+        snprintf(word, sizeof word, " %s ",
+                 strncmp(name, "blk.", 4) == 0 ? strchr(name + 4, '.') + 1 : name);
+        return strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0 ? &s->any
+                                                                                         : NULL;
+    }
+    int at = s->n_invented, rule = 0;
+    for (int i = 0; i < at; i++)
+        if (strcmp(s->names[i], name) == 0) return &s->tensors[i];
+    if (at == SPECIMEN_TENSORS) return NULL;
+    while (!strstr(name, s->shape.formats[rule].part)) rule++;
+    bool is_exact =
+        dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
+    const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
+    snprintf(s->names[at], SPECIMEN_NAME, "%s", name);
+    s->tensors[at] =
+        (gguf_tensor){text_of(s->names[at]), f, {dims[0], dims[1], dims[2], 1},
+                      &s->files[at],         0, format_bytes(f, (int)dims[0]) * dims[1] * dims[2]};
+    s->gguf.n_tensors = ++s->n_invented;
+    return &s->tensors[at];
+}
+
+static uint64_t specimen_random(uint64_t *seed) {
+    return *seed = hash_checksum(1, seed, sizeof *seed);
+}
+
+// Random bytes make a good block of any format, if they are thrown back until its size is right.
+static void specimen_draw_blocks(specimen *s, const format *f) {
+    uint64_t seed = f->id;
+    for (int i = 0; i < SPECIMEN_BLOCKS;) {
+        for (int at = 0; at < f->block_bytes; at += 8)
+            memcpy(s->blocks[i] + at, &(uint64_t){specimen_random(&seed)}, 8);
+        float values[SPECIMEN_BLOCK_BYTES], mean_square = 0;
+        format_to_floats(f, s->blocks[i], values, f->block_weights);
+        for (int at = 0; at < f->block_weights; at++)
+            mean_square += values[at] * values[at] / (float)f->block_weights;
+        i += mean_square > 0.001F && mean_square < 0.01F;
+    }
+    s->drawn = f;
+}
+
+static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
+    specimen *s = user;
+    file *f = &s->files[t - s->tensors];
+    if (f->memory) return true;
+    uint8_t *bytes = arena_reserve(s->arena, (size_t)t->size, 1, err);
+    *f = (file){t->name.data, t->size, .memory = bytes};
+    if (!bytes) return false;
+    uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
+    bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
+         is_norm = strstr(t->name.data, "norm");
+    if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
+    for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
+        uint64_t random = specimen_random(&seed);
+        float value = (0.5F + (float)(random >> 40) * 0x1p-24F) * (is_decay ? -0.1F : 1);
+        memcpy(bytes + at,
+               is_decay || is_norm ? (void *)&value : s->blocks[random % SPECIMEN_BLOCKS], size);
+    }
+    return true;
+}
+
+static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t type,
+                             const void *item, size_t size) {
+    int at = s->gguf.n_values++;
+    snprintf(s->keys[at], SPECIMEN_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
+    s->values[at] = (gguf_value){
+        text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
+}
+
+const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
+    enum { TYPE_U32 = 4, TYPE_F32 = 6, TYPE_STRING = 8 };
+    specimen *s = arena_alloc(a, 1, sizeof *s, err);
+    if (!s) return NULL;
+    s->shape = *shape;
+    s->arena = a;
+    s->any.dims[1] = (uint64_t)shape->n_vocab;
+    s->gguf = (gguf){.values = s->values,
+                     .tensors = s->tensors,
+                     .n_tensors = SPECIMEN_TENSORS,
+                     .fetch = specimen_fetch,
+                     .invent = specimen_invent,
+                     .user = s};
+    struct {
+        uint64_t size;
+        char letters[32];
+    } name = {strlen(shape->architecture), ""};
+    snprintf(name.letters, sizeof name.letters, "%s", shape->architecture);
+    specimen_add_key(s, "general", text_of("architecture"), TYPE_STRING, &name, sizeof name);
+    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"), TYPE_F32,
+                     &(float){0.01F}, 4);
+    for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
+        text key = {at, strcspn(at, "=")};
+        uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
+        specimen_add_key(s, shape->architecture, key, TYPE_U32, &value, sizeof value);
+    }
+    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) ? &s->net
+                                                                                      : NULL;
 }
 
 // ==== src/model/tokenizer.c
@@ -3796,8 +4000,44 @@ bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena
     return style.scored ? vocabulary_read_scores(v, g, err) : vocabulary_read_merges(v, g, a, err);
 }
 
-// ==== src/plan/plan.c
-// plan.c: turns blocks into ops. Each block ends with one op that adds to the residual.
+// ==== src/model/weight.c
+// weight.c: reads a weight's rows from its file. Messages name the file.
+
+static bool weight_read(const weight *w, void *to, uint64_t offset, size_t size, infer_error *err) {
+    if (file_read(w->tensor->file, to, offset, size, err)) return true;
+    error_prefix(err, w->tensor->file->name);
+    return false;
+}
+
+bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to, size_t stride,
+                      infer_error *err) {
+    size_t row_bytes = weight_row_bytes(w);
+    for (int row = 0, run = 1; row < n; row += run) {
+        if (stride == row_bytes) run = min_int(n - row, w->rows.run - (first + row) % w->rows.run);
+        if (!weight_read(w, to + (size_t)row * stride, weight_row_offset(w, expert, first + row),
+                         (size_t)run * row_bytes, err))
+            return false;
+    }
+    return true;
+}
+
+bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_error *err) {
+    const gguf_tensor *t = w->tensor;
+    if (!weight_read(w, scratch, t->offset, (size_t)t->size, err)) return false;
+    for (int i = 0; i < w->n_out; i++)
+        format_to_floats(t->format, scratch + (weight_row_offset(w, 0, i) - t->offset), &values[i],
+                         1);
+    return true;
+}
+
+// ==== src/plan/device.c
+// device.c: what all devices need: a list of sessions, and the figures of a profile.
+
+// ==== src/plan/device.h
+// device.h: a device owns the weights and the state of some blocks, and runs them on a step.
+#ifndef INFER_DEVICE_H
+#define INFER_DEVICE_H
+
 
 // ==== src/plan/plan.h
 // plan.h: each block's maths, written once as a few fused ops that every device runs.
@@ -3860,6 +4100,8 @@ typedef struct plan {
 
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
 
+INFER_PRIVATE const char *op_name(const op *o);
+
 // Where the slot-th chosen expert's values start in OP_EXPAND's output. The dense branch's start at
 // 0.
 INFER_INLINE int plan_expert_column(const feed_forward *f, int slot) {
@@ -3868,6 +4110,185 @@ INFER_INLINE int plan_expert_column(const feed_forward *f, int slot) {
 }
 
 #endif
+
+// Consecutive tokens of one session. Positions from `position` on are overwritten. Recurrent state
+// starts from nothing at position 0, from the checkpoint if `restore` is set, or else goes on.
+typedef struct step_span {
+    int session;
+    int position, n_rows;
+    int n_outputs;  // its last rows go on to the head
+    int checkpoint; // the recurrent state before this row becomes the checkpoint; -1: none
+    int restore;
+} step_span;
+
+// The rows of all its spans, in order.
+typedef struct step {
+    const step_span *spans;
+    int n_spans, n_rows, n_outputs;
+    const infer_token *tokens;
+    float *const *logits, *const *hidden; // where each output row's go; NULL: nowhere
+    float *residual;                      // carries the rows between ranges of blocks
+} step;
+
+typedef struct block_range {
+    int first, end;
+} block_range;
+
+// The hooks of a load or of a session.
+typedef struct monitor {
+    void *user;
+    infer_progress_hook *progress;
+    infer_cancel_hook *cancel;
+} monitor;
+
+typedef enum arrival { ARRIVAL_FAILED = -1, ARRIVAL_PENDING, ARRIVAL_HERE } arrival;
+
+enum { DEVICE_MAX_BATCH = 8192 };
+enum { DEVICE_MAX_STEPS = 2 * INFER_MAX_WORKERS + 1 }; // submitted and not yet collected
+
+typedef struct device device;
+
+struct device {
+    bool (*open_session)(device *d, int session, int n_ctx, infer_error *err);
+    void (*close_session)(device *d, int session);
+
+    // Steps run in the order of their submission. Each must stay in place until it is collected.
+    bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
+
+    // NULL for a device that finishes a step within submit.
+    arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
+
+    // Makes it ready for steps: waits out those that were given up, or starts it afresh, unless
+    // the monitor cancels that. NULL for a device that is never lost.
+    bool (*revive)(device *d, const monitor *m, infer_error *err);
+    unsigned n_starts;        // each loses all sessions
+    _Atomic bool has_hung_up; // its last failure came with no wait, so there is time to try again
+
+    // Runs one op, after those before it in its block, and copies out the rows of the buffer that
+    // it wrote, plan.widths apart. Only the CPU and the GPU have it.
+    bool (*trace)(device *d, const step *s, int index, float *rows, infer_error *err);
+
+    void (*free)(device *d);
+};
+
+// The start of what a device keeps for a session, which lives in its own arena.
+typedef struct session_link {
+    struct session_link *next;
+    int id;
+    arena arena;
+} session_link;
+
+// `size` is that of the whole, which starts zeroed.
+INFER_PRIVATE void *session_link_add(session_link **list, int id, size_t size, allocator host,
+                                     infer_error *err);
+INFER_PRIVATE void *session_link_find(session_link *list, int id, infer_error *err);
+
+// Unlinks it, for the caller to free. NULL if it is not there.
+INFER_PRIVATE void *session_link_take(session_link **list, int id);
+
+typedef struct profiler {
+    void *user;
+    infer_profile_hook *hook; // or NULL
+} profiler;
+
+INFER_PRIVATE void profiler_report(const profiler *p, const char *device_name, const op *o,
+                                   const step *s, double seconds);
+
+// What a device would take.
+typedef struct footprint {
+    uint64_t weights, buffers;
+    uint64_t session; // the state of each
+} footprint;
+
+// Fails if the host wants to stop before the work is done.
+INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total,
+                                 infer_error *err) {
+    if (m->progress) m->progress(m->user, done, total);
+    return done == total || !m->cancel || !m->cancel(m->user) ||
+           FAIL(err, INFER_ERROR_CANCELLED, "cancelled");
+}
+
+// How many rows the residual has where block `index` begins.
+INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
+    return p->ops[p->first_op[index]].outputs_only ? s->n_outputs : s->n_rows;
+}
+
+INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index) {
+    return (size_t)step_rows_at(s, p, index) * (size_t)p->net->width * sizeof(float);
+}
+
+#endif
+
+void *session_link_add(session_link **list, int id, size_t size, allocator host, infer_error *err) {
+    arena a = {.allocator = host};
+    session_link *s = arena_alloc(&a, 1, size, err);
+    if (!s) return NULL;
+    *s = (session_link){*list, id, a};
+    return *list = s;
+}
+
+void *session_link_find(session_link *list, int id, infer_error *err) {
+    while (list && list->id != id) list = list->next;
+    if (!list) error_set(err, INFER_ERROR_ARGUMENT, "session %d is not open", id);
+    return list;
+}
+
+void *session_link_take(session_link **list, int id) {
+    while (*list && (*list)->id != id) list = &(*list)->next;
+    session_link *s = *list;
+    if (s) *list = s->next;
+    return s;
+}
+
+// Each row uses `n_used` of the experts, and even routing would touch this many of them.
+static void profiler_count(infer_op_info *info, linear l, int n_used) {
+    const weight *w = l.matrix;
+    if (!w) return;
+    double touched = 1 - pow(1 - (double)n_used / w->n_experts, info->n_rows);
+    info->bytes += (double)weight_bytes(w) * touched;
+    info->multiply_adds += (double)w->n_in * w->n_out * n_used * info->n_rows;
+}
+
+static void profiler_count_state(infer_op_info *info, const op *o, const step_span *span) {
+    if (o->kind == OP_ATTEND) {
+        const attention *a = &o->block->attention;
+        double size = a->key_size + a->value_size,
+               n_seen = span->position + (span->n_rows + 1) / 2.0;
+        info->bytes += 2 * size * a->n_kv_heads * (span->position + span->n_rows);
+        info->multiply_adds += size * a->n_heads * n_seen * span->n_rows;
+    } else if (o->kind == OP_RECUR) {
+        double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
+        info->bytes += 2 * sizeof(float) * n_floats;
+        info->multiply_adds += 3 * n_floats * span->n_rows;
+    }
+}
+
+void profiler_report(const profiler *p, const char *device_name, const op *o, const step *s,
+                     double seconds) {
+    const feed_forward *f = &o->block->feed_forward;
+    infer_op_info info = {op_name(o),
+                          block_name(o->block),
+                          device_name,
+                          o->block->layer,
+                          o->outputs_only ? s->n_outputs : s->n_rows,
+                          .seconds = seconds};
+    if (info.n_rows == 0) return;
+    for (int i = 0; i < OP_MAX_SLICES; i++) {
+        info.bytes += (double)sizeof(float) * info.n_rows * (o->in[i].width + o->out[i].width);
+        profiler_count(&info, o->matrices[i], 1);
+    }
+    for (int i = 0; i < s->n_spans; i++) profiler_count_state(&info, o, &s->spans[i]);
+    for (int routed = 0; routed < 2; routed++) {
+        const glu *g = routed ? &f->routed : &f->dense;
+        if (o->kind == OP_EXPAND) profiler_count(&info, g->gate, routed ? f->n_used : 1);
+        if (o->kind == OP_EXPAND) profiler_count(&info, g->up, routed ? f->n_used : 1);
+        if (o->kind == OP_COMBINE) profiler_count(&info, g->down, routed ? f->n_used : 1);
+    }
+    p->hook(p->user, &info);
+}
+
+// ==== src/plan/plan.c
+// plan.c: turns blocks into ops. Each block ends with one op that adds to the residual.
 
 enum { PLAN_MAX_BLOCK_OPS = 4 };
 
@@ -3983,6 +4404,16 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         result->first_op[i + 1] = result->n_ops;
     }
     return true;
+}
+
+const char *op_name(const op *o) {
+    static const char names[][12] = {"embed", "inputs", "cache",   "attend", "convolve",
+                                     "recur", "expand", "combine", "select", "norm"};
+    if (o->kind != OP_PROJECT) return names[o->kind];
+    if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_PROJECT];
+    return o->out[0].buffer == BUFFER_RESIDUAL ? "output"
+           : o->out[0].buffer == BUFFER_MIXED  ? "router"
+                                               : "logits";
 }
 
 // ==== src/cpu/attention.c
@@ -4130,93 +4561,6 @@ INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int secon
 
 #endif
 
-// ==== src/plan/device.h
-// device.h: a device owns the weights and the state of some blocks, and runs them on a step.
-#ifndef INFER_DEVICE_H
-#define INFER_DEVICE_H
-
-
-// Consecutive tokens of one session. Positions from `position` on are overwritten. Recurrent state
-// starts from nothing at position 0, from the checkpoint if `restore` is set, or else goes on.
-typedef struct step_span {
-    int session;
-    int position, n_rows;
-    int n_outputs;  // its last rows go on to the head
-    int checkpoint; // the recurrent state before this row becomes the checkpoint; -1: none
-    int restore;
-} step_span;
-
-// The rows of all its spans, in order.
-typedef struct step {
-    const step_span *spans;
-    int n_spans, n_rows, n_outputs;
-    const infer_token *tokens;
-    float *const *logits, *const *hidden; // where each output row's go; NULL: nowhere
-    float *residual;                      // carries the rows between ranges of blocks
-} step;
-
-typedef struct block_range {
-    int first, end;
-} block_range;
-
-// The hooks of a load or of a session.
-typedef struct monitor {
-    void *user;
-    infer_progress_hook *progress;
-    infer_cancel_hook *cancel;
-} monitor;
-
-typedef enum arrival { ARRIVAL_FAILED = -1, ARRIVAL_PENDING, ARRIVAL_HERE } arrival;
-
-enum { DEVICE_MAX_BATCH = 8192 };
-enum { DEVICE_MAX_STEPS = 2 * INFER_MAX_WORKERS + 1 }; // submitted and not yet collected
-
-typedef struct device device;
-
-struct device {
-    bool (*open_session)(device *d, int session, int n_ctx, infer_error *err);
-    void (*close_session)(device *d, int session);
-
-    // Steps run in the order of their submission. Each must stay in place until it is collected.
-    bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
-
-    // The next two are NULL for a device that finishes a step within submit, and never fails.
-    arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
-
-    // Makes it ready for steps: waits out those that were given up, or starts it afresh, unless
-    // the monitor cancels that.
-    bool (*revive)(device *d, const monitor *m, infer_error *err);
-    unsigned n_starts;        // each loses all sessions
-    _Atomic bool has_hung_up; // its last failure came with no wait, so there is time to try again
-
-    void (*free)(device *d);
-};
-
-// What a device would take.
-typedef struct footprint {
-    uint64_t weights, buffers;
-    uint64_t session; // the state of each
-} footprint;
-
-// Fails if the host wants to stop before the work is done.
-INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total,
-                                 infer_error *err) {
-    if (m->progress) m->progress(m->user, done, total);
-    return done == total || !m->cancel || !m->cancel(m->user) ||
-           FAIL(err, INFER_ERROR_CANCELLED, "cancelled");
-}
-
-// How many rows the residual has where block `index` begins.
-INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
-    return p->ops[p->first_op[index]].outputs_only ? s->n_outputs : s->n_rows;
-}
-
-INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index) {
-    return (size_t)step_rows_at(s, p, index) * (size_t)p->net->width * sizeof(float);
-}
-
-#endif
-
 typedef struct cpu_config {
     const plan *plan;
     const bool *blocks; // which of them it owns; this must outlive the device
@@ -4226,6 +4570,7 @@ typedef struct cpu_config {
     int n_threads, n_threads_batch;
     bool crowded; // there are more threads than CPUs to run them
     bool mapped;  // multiply the weights where they are, in their files' memory
+    profiler profiler;
 } cpu_config;
 
 INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
@@ -4290,9 +4635,7 @@ typedef struct workspace {
 } workspace;
 
 typedef struct cpu_session {
-    struct cpu_session *next;
-    int id;
-    arena arena;
+    session_link link;
     void **states; // of each block
 } cpu_session;
 
@@ -4304,7 +4647,7 @@ typedef struct cpu {
     arena arena;
     pool *pool;
     const void **weights; // by id: floats or panels; NULL: read the rows in the file's memory
-    cpu_session *sessions;
+    session_link *sessions;
     workspace *workspaces;
 
     float *buffers[N_BUFFERS];
@@ -4316,7 +4659,8 @@ typedef struct cpu {
     size_t n_partial_floats;
 
     const step *step; // this group describes the running step
-    block_range range;
+    const op *first_op, *end_op;
+    double *times; // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
         int span, position;
@@ -5989,25 +6333,18 @@ static void cpu_run_op(const cpu_job *j) {
 
 static void cpu_run_ops(pool_thread *thread, void *context) {
     const cpu *c = context;
-    const plan *p = c->config.plan;
-    const op *first = p->ops + p->first_op[c->range.first],
-             *end = p->ops + p->first_op[c->range.end];
+    const op *first = c->first_op;
     uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
     cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
-    if (!first->outputs_only) cpu_set_rotations(&j); // no block starts with an op that needs them
-    for (; j.op < end; j.op++) {
+    if (!first->outputs_only) cpu_set_rotations(&j);
+    if (first->kind == OP_CACHE) pool_barrier(thread);
+    for (; j.op < c->end_op; j.op++) {
         j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
-        if (j.n_rows == 0) break;
         if (j.op > first) pool_barrier(thread);
+        if (c->times && thread->index == 0) c->times[j.op - first] = thread_seconds();
         cpu_run_op(&j);
     }
     cpu_swap_float_mode(host_mode);
-}
-
-static cpu_session **cpu_find_session(cpu *c, int id) {
-    cpu_session **link = &c->sessions;
-    while (*link && (*link)->id != id) link = &(*link)->next;
-    return link;
 }
 
 // Between ranges of blocks, the rows travel packed.
@@ -6021,43 +6358,60 @@ static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool in
     }
 }
 
-static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
-    cpu *c = (cpu *)d;
+static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
     for (int i = 0, row = 0; i < s->n_spans; i++) {
-        c->span_sessions[i] = *cpu_find_session(c, s->spans[i].session);
-        if (!c->span_sessions[i])
-            return FAIL(err, INFER_ERROR_ARGUMENT, "session %d is not open", s->spans[i].session);
+        if (!(c->span_sessions[i] = session_link_find(c->sessions, s->spans[i].session, err)))
+            return false;
         for (int at = 0; at < s->spans[i].n_rows; at++)
             c->rows[row++] = (struct row_place){i, s->spans[i].position + at};
     }
     c->step = s;
-    c->range = blocks;
-    cpu_copy_residual(c, s, blocks.first, true);
+    c->first_op = c->config.plan->ops + first;
+    c->end_op = c->config.plan->ops + end;
+    while (c->end_op > c->first_op && c->end_op[-1].outputs_only && s->n_outputs == 0) c->end_op--;
     pool_run(c->pool, s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch,
              cpu_run_ops, c);
+    if (c->times) c->times[c->end_op - c->first_op] = thread_seconds();
+    for (int i = 0; c->times && c->first_op + i < c->end_op; i++)
+        profiler_report(&c->config.profiler, "cpu", c->first_op + i, s,
+                        c->times[i + 1] - c->times[i]);
+    return true;
+}
+
+static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
+    cpu *c = (cpu *)d;
+    const int *first_op = c->config.plan->first_op;
+    cpu_copy_residual(c, s, blocks.first, true);
+    if (!cpu_run_range(c, s, first_op[blocks.first], first_op[blocks.end], err)) return false;
     cpu_copy_residual(c, s, blocks.end, false);
     return true;
 }
 
-static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
+static bool cpu_trace(device *d, const step *s, int index, float *rows, infer_error *err) {
     cpu *c = (cpu *)d;
-    arena a = {.allocator = c->config.allocator};
-    cpu_session *s = arena_alloc(&a, 1, sizeof *s, err);
-    if (!s) return false;
-    *s = (cpu_session){.next = c->sessions, .id = id, .arena = a};
-    if (!cpu_allocate_states(c, s, n_ctx, err)) {
-        arena_free(&s->arena);
-        return false;
-    }
-    c->sessions = s;
+    const plan *p = c->config.plan;
+    const op *o = &p->ops[index];
+    int block = (int)(o->block - c->net->blocks), buffer = o->out[0].buffer;
+    if (index == p->first_op[block]) cpu_copy_residual(c, s, block, true);
+    if (!cpu_run_range(c, s, index, index + 1, err)) return false;
+    size_t width = (size_t)p->widths[buffer];
+    for (size_t row = 0; row < (size_t)(o->outputs_only ? s->n_outputs : s->n_rows); row++)
+        memcpy(rows + row * width, c->buffers[buffer] + row * c->strides[buffer],
+               width * sizeof *rows);
     return true;
 }
 
 static void cpu_close_session(device *d, int id) {
-    cpu_session **link = cpu_find_session((cpu *)d, id), *s = *link;
-    if (!s) return;
-    *link = s->next;
-    arena_free(&s->arena);
+    session_link *s = session_link_take(&((cpu *)d)->sessions, id);
+    if (s) arena_free(&s->arena);
+}
+
+static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
+    cpu *c = (cpu *)d;
+    cpu_session *s = session_link_add(&c->sessions, id, sizeof *s, c->config.allocator, err);
+    if (s && cpu_allocate_states(c, s, n_ctx, err)) return true;
+    if (s) cpu_close_session(d, id);
+    return false;
 }
 
 static void cpu_free(device *d) {
@@ -6071,7 +6425,8 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, .free = cpu_free},
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, .trace = cpu_trace,
+                          .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
@@ -6350,6 +6705,8 @@ static void memory_buffers(tally *t, cpu *c) {
     c->partials = memory_take(t, c->n_partial_floats, sizeof(float));
     c->span_sessions = memory_take(t, n_rows, sizeof(cpu_session *));
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
+    if (config->profiler.hook)
+        c->times = memory_take(t, (uint64_t)config->plan->n_ops + 1, sizeof(double));
     c->weights = memory_take(t, (uint64_t)net->n_weights, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);
     c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
@@ -6381,7 +6738,7 @@ bool cpu_allocate_buffers(cpu *c, infer_error *err) {
 }
 
 bool cpu_allocate_states(const cpu *c, cpu_session *s, int n_ctx, infer_error *err) {
-    tally t = {.arena = &s->arena, .err = err};
+    tally t = {.arena = &s->link.arena, .err = err};
     s->states = memory_states(&t, &c->config, n_ctx);
     return !t.failed;
 }
@@ -6545,7 +6902,7 @@ void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_i
 }
 
 void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens, float *sums) {
-    const float *bias = job_vector(j, l.bias);
+    const float *bias = job_vector(j, l.matrix->bias);
     j->kernels->multiply(&(product){
         .format = l.matrix->tensor->format,
         .panel = cpu_panel(j, l.matrix, expert, panel),
@@ -6891,12 +7248,7 @@ static bool weights_load_panel(const weights_round *round, int index, uint8_t *s
     size_t row_bytes = weight_row_bytes(w);
     uint8_t *place = round->destination + weights_panel_offset(w, expert, panel);
     uint8_t *to = w->role == WEIGHT_TABLE ? place : staging;
-    for (int row = 0, run = 0; row < n_rows; row += run) {
-        run = min_int(n_rows - row, w->rows.run - (first + row) % w->rows.run);
-        if (!file_read(w->tensor->file, to + (size_t)row * row_bytes,
-                       weight_row_offset(w, expert, first + row), (size_t)run * row_bytes, err))
-            return false;
-    }
+    if (!weight_read_rows(w, expert, first, n_rows, to, row_bytes, err)) return false;
     const uint8_t *rows[PANEL_ROWS];
     for (int r = 0; r < PANEL_ROWS; r++) rows[r] = to + (size_t)min_int(r, n_rows - 1) * row_bytes;
     if (to == staging) panel_pack(place, rows, w->tensor->format, row_bytes);
@@ -6912,17 +7264,6 @@ static void weights_load_round(pool_thread *thread, void *context) {
         if (!atomic_exchange(&round->failed, true) && round->err) *round->err = err;
         return;
     }
-}
-
-static bool weights_load_vector(const cpu *c, const weight *w, float *values, infer_error *err) {
-    const gguf_tensor *t = w->tensor;
-    uint8_t *staging = c->workspaces[0].staging;
-    if (!file_read(t->file, staging, t->offset, (size_t)t->size, err)) return false;
-    memset(values, 0, (size_t)cpu_weight_bytes(&c->config, w));
-    for (int i = 0; i < w->n_out; i++)
-        format_to_floats(t->format, staging + (weight_row_offset(w, 0, i) - t->offset), &values[i],
-                         1);
-    return true;
 }
 
 // `done` is how many of the `total` bytes come before this weight.
@@ -6953,15 +7294,2497 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
         c->weights[w->id] = size ? place : NULL;
         if (size == 0) continue;
         if (!gguf_fetch(c->net->gguf, w->tensor, err)) return false;
-        if (w->role == WEIGHT_VECTOR ? !weights_load_vector(c, w, place, err)
-                                     : !weights_load_matrix(c, w, place, m, done, total, err)) {
-            error_prefix(err, w->tensor->file->name);
+        if (w->role == WEIGHT_VECTOR ? !weight_read_vector(w, memset(place, 0, (size_t)size),
+                                                           c->workspaces[0].staging, err)
+                                     : !weights_load_matrix(c, w, place, m, done, total, err))
             return false;
-        }
         done += size;
     }
     return monitor_report(m, total, total, err);
 }
+
+// ==== src/vulkan/adapters.c
+// adapters.c: which GPUs there are, what each can do, and which one a device's name means.
+
+// ==== src/vulkan/driver.h
+// driver.h: Vulkan itself: its loader, which is opened at run time, one GPU, its memory and its
+// pipelines. Start a driver zeroed, and close it after a failure too.
+#ifndef INFER_DRIVER_H
+#define INFER_DRIVER_H
+
+
+// ==== src/vulkan/schedule.h
+// schedule.h: turns ops into dispatches, with the barriers between them and the cuts into submits.
+// It calls nothing of Vulkan, so a schedule can be examined with no GPU and no weights.
+#ifndef INFER_SCHEDULE_H
+#define INFER_SCHEDULE_H
+
+
+// ==== src/vulkan/layout.h
+// layout.h: the sizes and places of all that a GPU holds. They do not depend on the GPU.
+#ifndef INFER_LAYOUT_H
+#define INFER_LAYOUT_H
+
+
+// ==== src/vulkan/gpu.h
+// gpu.h: the Vulkan device. Without INFER_VULKAN it finds no GPU, but can still measure what a
+// worker's would need.
+#ifndef INFER_GPU_H
+#define INFER_GPU_H
+
+
+// A GPU as it was found. A `room` of 0 means that there is none.
+typedef struct gpu_adapter {
+    char name[16], description[128]; // "vulkan0", and what its driver calls it
+    int index;
+    bool is_software, has_matrix;
+    bool needs_staging; // the host cannot write to its memory
+    uint64_t id;        // the same in all processes of one host
+    uint64_t room;      // free for us
+    uint64_t own;       // the part of that which is not the host's memory too
+} gpu_adapter;
+
+typedef struct gpu_config {
+    const plan *plan;
+    const bool *blocks; // which of them it owns; this must outlive the device
+    const gpu_adapter *adapter;
+    allocator allocator;
+    int n_ctx, n_batch;
+    int n_threads; // that read weights
+    profiler profiler;
+} gpu_config;
+
+// Whether the shaders can run a block of this shape and these formats.
+INFER_PRIVATE bool gpu_can_run(const plan *p, int index);
+
+// In the GPU's memory. `host_bytes` gets what it takes of the host's besides.
+INFER_PRIVATE footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes);
+
+// `wanted` is infer_model_options.device. Finding none is a failure only if it asks for one.
+INFER_PRIVATE bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log,
+                            infer_error *err);
+
+// Once its device is lost, all that works is closing sessions and freeing it.
+INFER_PRIVATE device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err);
+
+#endif
+
+// ==== src/vulkan/interface.h
+// interface.h: what the host and the shaders agree on. It is both C and GLSL.
+// Shaders have no descriptors: each uint64_t here is a device address, and 0 is absent. Strides and
+// columns count floats unless a comment says otherwise.
+#ifndef INFER_INTERFACE_H
+#define INFER_INTERFACE_H
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names
+#ifdef GL_core_profile
+#define GPU_STRUCT(name) struct name
+#define GPU_CONSTANT(name, value) const uint name = value
+#else
+#define GPU_STRUCT(name)                                                                           \
+    typedef struct name name;                                                                      \
+    struct name
+#define GPU_CONSTANT(name, value) enum { name = (value) }
+#endif
+// NOLINTEND(bugprone-macro-parentheses)
+
+// ---- Specialization constants, by id. Each shader says what the general ones mean to it.
+
+GPU_CONSTANT(GPU_ID_FORMAT, 0); // and the next three
+GPU_CONSTANT(GPU_MAX_FORMATS, 4);
+GPU_CONSTANT(GPU_NO_FORMAT, 255);
+GPU_CONSTANT(GPU_ID_MODE, 4);
+GPU_CONSTANT(GPU_ID_TOKENS, 5);  // of a workgroup
+GPU_CONSTANT(GPU_ID_OUTPUTS, 6); // of a workgroup, for each token
+GPU_CONSTANT(GPU_ID_SIZE, 7);
+GPU_CONSTANT(GPU_ID_NORM, 8); // 0, the length of a normed run, or GPU_WHOLE_ROW
+GPU_CONSTANT(GPU_WHOLE_ROW, 1);
+GPU_CONSTANT(GPU_ID_GATE, 9);      // an op_gate
+GPU_CONSTANT(GPU_ID_SOFTWARE, 10); // whether the device is
+GPU_CONSTANT(GPU_N_IDS, 11);
+
+// What becomes of a product.
+GPU_CONSTANT(GPU_STORE, 0);
+GPU_CONSTANT(GPU_ADD, 1);
+GPU_CONSTANT(GPU_EXPAND, 2);
+GPU_CONSTANT(GPU_COMBINE, 3);
+
+// ---- Weights
+
+// A panel is 16 rows, block by block. A block has its 16-byte quads, each side by side for the 16
+// rows, and then its remaining 16-bit fields in the same way. Rows and columns are padded to 32
+// with zeros, and 32 floats count as a block.
+GPU_CONSTANT(GPU_PANEL_ROWS, 16);
+
+// A slab is the most rows of one expert that must share an allocation.
+GPU_CONSTANT(GPU_SLAB_ROWS, 16384);
+
+GPU_STRUCT(gpu_slab) {
+    uint64_t panels, bias;
+    uint32_t format, n_groups, panel_bytes, spare;
+};
+
+// ---- A step
+
+GPU_STRUCT(gpu_row) {
+    uint32_t token, span, position;
+    uint32_t source; // the row that becomes this one when only outputs are kept
+};
+
+GPU_STRUCT(gpu_span) {
+    uint64_t state; // the addresses of the session's KV pages, then its recurrent state
+    uint32_t first_row, n_rows, position;
+    uint32_t checkpoint, restore, spare; // as in step_span
+};
+
+// A row has one for each expert that it uses, then one for the dense branch.
+GPU_STRUCT(gpu_choice) {
+    uint32_t expert;
+    float weight;
+};
+
+// `n` of the sorted choices, from `first`, which are all of one expert.
+GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
+
+// A KV head is kept in tiles of 64 positions: squares of keys, then of values, with 64 dimensions
+// each. A square is 8 x 64 quads, and a quad holds 8 halves along the sum that it takes part in:
+// dimensions for keys, positions for values.
+GPU_CONSTANT(GPU_KV_TILE, 64);
+GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // of the keys, among workgroups
+GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // for a workgroup
+
+// ---- The push constants of each shader
+
+GPU_STRUCT(gpu_input) {
+    uint64_t x, gates, norm;
+    uint32_t stride, gate_stride, width;
+    float epsilon;
+};
+
+GPU_STRUCT(gpu_heads) {
+    uint64_t spans;
+    uint32_t n_spans, n_heads, n_kv_heads, key_size, value_size;
+    uint32_t page_tiles;  // of one KV head
+    uint32_t page_offset; // of this block in a page, in bytes
+    uint32_t n_splits;
+};
+
+GPU_STRUCT(gpu_embed) {
+    uint64_t rows, slabs, y;
+    uint32_t stride, n_groups;
+};
+
+GPU_STRUCT(gpu_select) {
+    uint64_t rows, x;
+    uint32_t stride, n_outputs;
+};
+
+GPU_STRUCT(gpu_matvec) {
+    gpu_input from;
+    uint64_t slabs, choices, y;
+    uint32_t stride, n_used, expert_slabs;
+    uint32_t parts[6], ends[6]; // each matrix's first slab, and the column after its last
+};
+
+GPU_STRUCT(gpu_prepare) {
+    gpu_input from;
+    uint64_t y, scales;
+    uint32_t stride;
+};
+
+GPU_STRUCT(gpu_gemm) {
+    uint64_t x, scales, slabs[2], tiles, sorted, y;
+    uint32_t x_stride, x_slot, y_stride, y_slot; // from row to row, and from choice to choice
+    uint32_t n_rows, n_out, n_used, expert_slabs;
+};
+
+GPU_STRUCT(gpu_route) {
+    uint64_t scores, dense_scores, choices;
+    uint32_t stride, n_used;
+    float scale;
+};
+
+GPU_STRUCT(gpu_sort) {
+    uint64_t choices, sorted, tiles;
+    uint32_t n_rows, n_used, n_tiles;
+};
+
+GPU_STRUCT(gpu_gather) {
+    uint64_t x, choices, y;
+    uint32_t stride, n_used, n_added;
+};
+
+GPU_STRUCT(gpu_cache) {
+    gpu_heads heads;
+    uint64_t rows, q, k, v, q_norm, k_norm, queries;
+    uint64_t turns; // of each pair for one position, in units of 2^-64
+    uint32_t stride, n_pairs, adjacent;
+    float magnitude, epsilon;
+};
+
+GPU_STRUCT(gpu_attend) {
+    gpu_heads heads;
+    uint64_t queries, partials, y;
+    uint32_t stride, first_tile;
+};
+
+GPU_STRUCT(gpu_delta) {
+    uint64_t spans, x, y, taps[4], decay_rate, alpha_bias;
+    uint32_t state, checkpoint; // where this block's starts, and how far on its copy is
+    uint32_t x_stride, y_stride, n_spans, n_key_heads, n_value_heads, tiled, beta, alpha;
+};
+
+#endif
+
+// The plan's buffers come first.
+typedef enum gpu_buffer {
+    GPU_LOGITS = BUFFER_LOGITS,
+    GPU_HIDDEN,
+    GPU_HALVES,  // the input of a GEMM, or the queries
+    GPU_SCALES,  // of the rows of a GEMM's input
+    GPU_SCRATCH, // convolved rows, attention's partial results, or the experts' outputs
+    GPU_CHOICES,
+    GPU_SORTED,
+    GPU_TILES,
+    GPU_ROWS,
+    GPU_SPANS,
+    GPU_TURNS,
+    GPU_N_BUFFERS,
+    GPU_STATE = GPU_N_BUFFERS, // stands for the sessions' memory
+} gpu_buffer;
+
+enum {
+    GPU_FEW_ROWS = 8,      // up to this, products are mat-vecs
+    GPU_HEAD_ROWS = 32,    // outputs that go through the head at once
+    GPU_LEAST_TILE = 32,   // tokens of a GEMM
+    GPU_MOST_QUERIES = 64, // of a workgroup
+    GPU_STAGING_BYTES = 32 << 20,
+};
+
+typedef struct gpu_layout {
+    uint64_t sizes[GPU_N_BUFFERS];
+    uint32_t strides[GPU_HIDDEN + 1];
+    uint64_t inbox_bytes, outbox_bytes; // what the host writes and reads in a step
+
+    // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
+    int page_tokens;
+    uint64_t page_bytes;
+    uint64_t table_floats;                // of the pages' addresses
+    uint64_t recurrent_floats;            // which the checkpoint repeats
+    uint32_t offsets[NETWORK_MAX_BLOCKS]; // in a page, in bytes; or in the state, in floats
+} gpu_layout;
+
+INFER_PRIVATE void gpu_lay_out(gpu_layout *l, const gpu_config *config);
+
+INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
+INFER_INLINE int gpu_head_size(int n) { return round_up(n, GPU_KV_TILE); }
+
+INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
+    return (l->table_floats + 2 * l->recurrent_floats) * sizeof(float);
+}
+
+// Of all KV heads, for one run of queries and one split of its keys.
+INFER_INLINE uint64_t gpu_partial_bytes(const attention *a, int n_queries) {
+    return (uint64_t)(a->n_kv_heads * n_queries) * (uint64_t)(4 + gpu_head_size(a->value_size)) * 4;
+}
+
+// A vector counts as one slab.
+INFER_INLINE int gpu_expert_slabs(const weight *w) {
+    return w->role == WEIGHT_VECTOR ? 1 : divide_up(w->n_out, GPU_SLAB_ROWS);
+}
+
+INFER_INLINE size_t gpu_panel_bytes(const weight *w) {
+    return GPU_PANEL_ROWS * format_bytes(w->tensor->format, gpu_padded(w->n_in));
+}
+
+// Of one expert's rows [first, end).
+INFER_INLINE uint64_t gpu_rows_bytes(const weight *w, int first, int end) {
+    uint64_t n = (uint64_t)gpu_padded(end - first);
+    return w->role == WEIGHT_VECTOR ? n * sizeof(float) : n / GPU_PANEL_ROWS * gpu_panel_bytes(w);
+}
+
+#endif
+
+#ifdef INFER_VULKAN
+
+// Those that multiply tiles also have a version for cooperative matrices.
+#define GPU_PLAIN_SHADERS(X)                                                                       \
+    X(cache)                                                                                       \
+    X(convolve) X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(select) X(sort)
+#define GPU_TILE_SHADERS(X) X(attend) X(gemm)
+
+#define GPU_SHADER_ID(name) SHADER_##name,
+typedef enum gpu_shader {
+    GPU_PLAIN_SHADERS(GPU_SHADER_ID) GPU_TILE_SHADERS(GPU_SHADER_ID) GPU_N_SHADERS
+} gpu_shader;
+#undef GPU_SHADER_ID
+
+// A pipeline: a shader and its specialization constants, in the order of their ids.
+typedef struct gpu_variant {
+    gpu_shader shader;
+    uint32_t formats[GPU_MAX_FORMATS], mode, tokens, outputs, size, norm, gate;
+    uint32_t is_software; // left to the driver
+} gpu_variant;
+
+enum { GPU_PUSH_BYTES = 128 }; // the least that a GPU takes
+
+typedef struct gpu_dispatch {
+    gpu_variant variant;
+    union {
+        gpu_embed embed;
+        gpu_select select;
+        gpu_matvec matvec;
+        gpu_prepare prepare;
+        gpu_gemm gemm;
+        gpu_route route;
+        gpu_sort sort;
+        gpu_gather gather;
+        gpu_cache cache;
+        gpu_attend attend;
+        gpu_delta delta;
+        uint8_t bytes[GPU_PUSH_BYTES];
+    } arguments;
+    uint32_t first[3], count[3]; // of workgroups
+    const op *op;
+    double load;        // the share of the longest submit that it may take
+    bool needs_barrier; // before it
+    bool starts_submit;
+} gpu_dispatch;
+
+_Static_assert(sizeof((gpu_dispatch *)0)->arguments == GPU_PUSH_BYTES,
+               "push constants must fit any GPU");
+
+// Everything about a run of ops that their dispatches depend on.
+typedef struct gpu_pass {
+    int first_op, end_op;
+    int n_rows, n_spans, n_outputs;
+    int first_output, n_head_rows;      // the outputs that go through the head
+    int depth;                          // no position is this high
+    int takes_residual, gives_residual; // how many rows of it come from the host, and go back
+} gpu_pass;
+
+// Where things are in a GPU's memory.
+typedef struct gpu_places {
+    gpu_layout layout;
+    uint64_t buffers[GPU_N_BUFFERS], slabs;
+    uint32_t *first_slab; // of each weight
+    uint64_t *vectors;    // the address of each weight that is one
+} gpu_places;
+
+typedef struct gpu_access {
+    gpu_buffer buffer;
+    int first, end; // columns
+    bool writes;
+} gpu_access;
+
+enum { GPU_MAX_ACCESSES = 16 };
+
+// Fill in the first group, and zero the rest.
+typedef struct gpu_scheduler {
+    const plan *plan;
+    const gpu_places *places;
+    bool has_matrix;
+    gpu_pass pass;
+    void (*emit)(void *user, const gpu_dispatch *d);
+    void *user;
+
+    const op *op;
+    int n_rows, first_row; // of the op; only the head starts further down the residual
+    gpu_access pending[4 * GPU_MAX_ACCESSES]; // since the last barrier, the next dispatch's last
+    int n_pending, n_earlier;
+    double load; // of the submit
+} gpu_scheduler;
+
+// ---- schedule_ops.c
+
+INFER_PRIVATE void gpu_schedule(gpu_scheduler *s);
+
+// ---- schedule_products.c
+
+INFER_PRIVATE void schedule_project(gpu_scheduler *s);
+INFER_PRIVATE void schedule_expand(gpu_scheduler *s);
+INFER_PRIVATE void schedule_combine(gpu_scheduler *s);
+INFER_PRIVATE void schedule_hidden(gpu_scheduler *s);
+
+// ---- schedule.c
+
+// The only way to a buffer's address is to declare what the next dispatch does with it.
+INFER_PRIVATE uint64_t schedule_access(gpu_scheduler *s, gpu_access access);
+
+INFER_PRIVATE double schedule_load(const gpu_scheduler *s, double multiply_adds, double bytes);
+
+// Emits a dispatch, in pieces if it is too long for one submit.
+INFER_PRIVATE void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d);
+
+INFER_INLINE uint64_t schedule_reads_all(gpu_scheduler *s, gpu_buffer buffer) {
+    return schedule_access(s, (gpu_access){buffer, 0, INT_MAX, false});
+}
+
+INFER_INLINE uint64_t schedule_writes_all(gpu_scheduler *s, gpu_buffer buffer) {
+    return schedule_access(s, (gpu_access){buffer, 0, INT_MAX, true});
+}
+
+INFER_INLINE uint64_t schedule_slice(gpu_scheduler *s, slice x, bool writes) {
+    gpu_access access = {(gpu_buffer)x.buffer, x.first, x.first + gpu_padded(x.width), writes};
+    return x.width ? schedule_access(s, access) : 0;
+}
+
+INFER_INLINE uint64_t schedule_reads(gpu_scheduler *s, slice x) {
+    return schedule_slice(s, x, false);
+}
+INFER_INLINE uint64_t schedule_writes(gpu_scheduler *s, slice x) {
+    return schedule_slice(s, x, true);
+}
+
+INFER_INLINE uint32_t schedule_stride(const gpu_scheduler *s, slice x) {
+    return s->places->layout.strides[x.buffer];
+}
+
+INFER_INLINE uint64_t schedule_vector(const gpu_scheduler *s, const weight *w) {
+    return w ? s->places->vectors[w->id] : 0;
+}
+
+INFER_INLINE uint64_t schedule_slabs(const gpu_scheduler *s, const weight *w) {
+    return s->places->slabs + s->places->first_slab[w->id] * sizeof(gpu_slab);
+}
+
+INFER_INLINE gpu_variant gpu_variant_of(gpu_shader shader) {
+    return (gpu_variant){
+        shader, {GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT}, .mode = GPU_STORE};
+}
+
+// Adds the matrix's format to those that the pipeline reads.
+INFER_INLINE void gpu_variant_add(gpu_variant *v, const weight *w) {
+    uint32_t *at = v->formats;
+    while (w && *at != GPU_NO_FORMAT && *at != (uint32_t)w->tensor->format->id) at++;
+    if (w) *at = w->tensor->format->id;
+}
+
+#endif
+#endif
+
+#ifdef INFER_VULKAN
+#define VK_NO_PROTOTYPES
+#include <vulkan/vulkan_core.h>
+
+// clang-format off
+#define DRIVER_FUNCTIONS(X) \
+    X(DestroyInstance) X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
+    X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
+    X(GetPhysicalDeviceMemoryProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
+    X(CreateDevice) X(DestroyDevice) X(GetDeviceQueue) X(DeviceWaitIdle) X(QueueSubmit) \
+    X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences) \
+    X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(GetBufferDeviceAddress) \
+    X(AllocateMemory) X(FreeMemory) X(BindBufferMemory) X(MapMemory) X(UnmapMemory) \
+    X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
+    X(CreateComputePipelines) X(DestroyPipeline) \
+    X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) \
+    X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) \
+    X(BeginCommandBuffer) X(EndCommandBuffer) X(ResetCommandBuffer) \
+    X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatchBase) X(CmdPipelineBarrier) \
+    X(CmdCopyBuffer) X(CmdResetQueryPool) X(CmdWriteTimestamp)
+// clang-format on
+
+// Debian 12's headers are older than these extensions.
+#define DRIVER_MATRIX_EXTENSION "VK_KHR_cooperative_matrix"
+#define DRIVER_FLEXIBLE_EXTENSION "VK_NV_cooperative_matrix2"
+enum {
+    DRIVER_MATRIX_FEATURES = 1000506000,
+    DRIVER_MATRIX_SHAPE = 1000506001,
+    DRIVER_FLEXIBLE_FEATURES = 1000593000,
+};
+
+typedef struct driver_features {
+    uint32_t type;
+    void *next;
+    VkBool32 flags[7];
+} driver_features;
+
+// What is known of one GPU.
+typedef struct driver_gpu {
+    VkPhysicalDevice handle;
+    gpu_adapter adapter;
+    const char *lack;                     // why it cannot run the shaders; NULL: it can
+    uint32_t queue_family, subgroup_size; // to ask for; 0: its own
+    bool needs_flexible;                  // to have matrices of 16 x 16
+    double tick;                          // of its timestamps, in seconds; 0: it has none
+    uint64_t largest_allocation;
+    VkPhysicalDeviceMemoryProperties memory;
+    uint64_t heap_room[VK_MAX_MEMORY_HEAPS];
+} driver_gpu;
+
+typedef struct driver_pipeline {
+    struct driver_pipeline *next;
+    gpu_variant variant;
+    VkPipeline handle;
+} driver_pipeline;
+
+typedef struct driver {
+    void *library;
+    PFN_vkGetInstanceProcAddr find;
+#define DRIVER_FIELD(name) PFN_vk##name name;
+    DRIVER_FUNCTIONS(DRIVER_FIELD)
+#undef DRIVER_FIELD
+    VkInstance instance;
+    driver_gpu gpu;
+    bool keeps_statistics; // of its pipelines, for a tool to read; set it before driver_start
+    VkDevice handle;
+    VkQueue queue;
+    VkFence fence;
+    VkCommandPool commands;
+    VkCommandBuffer transfer;
+    VkPipelineLayout layout;
+    driver_pipeline *pipelines;
+    uint64_t heap_used[VK_MAX_MEMORY_HEAPS];
+    bool is_lost;
+} driver;
+
+// ---- driver.c
+
+// Loads Vulkan and makes an instance.
+INFER_PRIVATE bool driver_open(driver *v, infer_error *err);
+
+// Makes the logical device of an open driver.
+INFER_PRIVATE bool driver_start(driver *v, const gpu_adapter *adapter, infer_error *err);
+INFER_PRIVATE void driver_close(driver *v);
+
+// Fails unless `result` is a success, naming what could not be done.
+INFER_PRIVATE bool driver_check(driver *v, VkResult result, const char *action, infer_error *err);
+
+INFER_PRIVATE bool driver_new_commands(driver *v, VkCommandBuffer *commands, infer_error *err);
+INFER_PRIVATE bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err);
+INFER_PRIVATE bool driver_submit(driver *v, VkCommandBuffer commands, bool wait, infer_error *err);
+
+// Between dispatches, or with `all` between copies and the host too.
+INFER_PRIVATE void driver_barrier(const driver *v, VkCommandBuffer commands, bool all);
+
+// ---- adapters.c
+
+// False if there are not so many GPUs.
+INFER_PRIVATE bool driver_inspect(const driver *v, int index, driver_gpu *found);
+
+// ---- pipelines.c
+
+// Compiled when it is first asked for. The list of them takes its memory from the arena.
+INFER_PRIVATE VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a,
+                                              infer_error *err);
+
+// ---- regions.c
+
+typedef enum region_use {
+    REGION_DEVICE, // only the GPU touches it
+    REGION_FILLED, // the host writes it once, directly unless the GPU needs staging
+    REGION_HOST,   // the host's cached memory, which the GPU copies to and from
+} region_use;
+
+// An allocation with one buffer over it. A zeroed one is empty.
+typedef struct region {
+    VkDeviceMemory memory;
+    VkBuffer buffer;
+    uint64_t size, address;
+    uint8_t *mapped; // or NULL
+    uint32_t heap;
+} region;
+
+INFER_PRIVATE bool region_new(driver *v, region *r, uint64_t size, region_use use,
+                              infer_error *err);
+INFER_PRIVATE void region_free(driver *v, region *r);
+
+// Copies, and waits for it.
+INFER_PRIVATE bool region_copy(driver *v, const region *to, uint64_t offset, const region *from,
+                               uint64_t size, infer_error *err);
+
+// Into a REGION_FILLED, through `staging` if it is not mapped.
+INFER_PRIVATE bool region_write(driver *v, const region *to, uint64_t offset, const void *data,
+                                uint64_t size, const region *staging, infer_error *err);
+
+#endif
+#endif
+
+typedef struct adapter_wish {
+    bool is_named; // "vulkan" in some form, so that finding none is a failure
+    int index;     // -1: the best
+    bool no_matrix, staging;
+} adapter_wish;
+
+static bool adapter_take_word(const char **at, const char *word) {
+    size_t size = strlen(word);
+    bool is_there = strncasecmp(*at, word, size) == 0;
+    if (is_there) *at += size;
+    return is_there;
+}
+
+static bool adapter_parse(adapter_wish *wish, const char *wanted, infer_error *err) {
+    const char *at = wanted;
+    *wish = (adapter_wish){.is_named = at && adapter_take_word(&at, "vulkan"), .index = -1};
+    if (!wanted) return true;
+    for (int n = 0; wish->is_named && n < 3 && *at >= '0' && *at <= '9'; n++)
+        wish->index = 10 * max_int(wish->index, 0) + *at++ - '0';
+    while (wish->is_named) {
+        if (adapter_take_word(&at, ":no-matrix"))
+            wish->no_matrix = true;
+        else if (adapter_take_word(&at, ":staging"))
+            wish->staging = true;
+        else
+            break;
+    }
+    return (wish->is_named && !*at) ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "device '%.40s' is not cpu, vulkan or vulkanN%s", wanted,
+                strchr(wanted, ',') ? "; run a worker for each further GPU" : "");
+}
+
+#ifdef INFER_VULKAN
+
+enum { ADAPTER_MOST = 32, ADAPTER_MOST_EXTENSIONS = 512, ADAPTER_MOST_SHAPES = 128 };
+
+enum { HAS_MATRIX = 1, HAS_FLEXIBLE = 2, HAS_BUDGET = 4, HAS_DRM = 8 };
+
+static unsigned adapter_extensions(const driver *v, VkPhysicalDevice handle) {
+    static const char names[][32] = {DRIVER_MATRIX_EXTENSION, DRIVER_FLEXIBLE_EXTENSION,
+                                     VK_EXT_MEMORY_BUDGET_EXTENSION_NAME,
+                                     VK_EXT_PHYSICAL_DEVICE_DRM_EXTENSION_NAME};
+    uint32_t n = ADAPTER_MOST_EXTENSIONS;
+    unsigned found = 0;
+    arena a = {0};
+    VkExtensionProperties *list = arena_reserve(&a, n, sizeof *list, NULL);
+    if (!list || v->EnumerateDeviceExtensionProperties(handle, NULL, &n, list) < 0) n = 0;
+    for (uint32_t i = 0; i < n; i++)
+        for (int bit = 0; bit < COUNT_OF(names); bit++)
+            found |= (unsigned)(strcmp(list[i].extensionName, names[bit]) == 0) << bit;
+    arena_free(&a);
+    return found;
+}
+
+// Whether it multiplies 16 x 16 halves into floats, within a subgroup.
+static bool adapter_has_shape(const driver *v, VkPhysicalDevice handle) {
+    enum { FLOAT16 = 0, FLOAT32 = 1, SUBGROUP = 3 };
+    static const uint32_t wanted[] = {16, 16, 16, FLOAT16, FLOAT16, FLOAT32, FLOAT32, 0, SUBGROUP};
+    struct {
+        uint32_t type;
+        void *next;
+        uint32_t fields[COUNT_OF(wanted)];
+    } shapes[ADAPTER_MOST_SHAPES] = {{0}};
+    typedef VkResult(VKAPI_PTR * lister)(VkPhysicalDevice, uint32_t *, void *);
+    lister list = (lister)v->find(v->instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
+    uint32_t n = ADAPTER_MOST_SHAPES;
+    for (uint32_t i = 0; i < n; i++) shapes[i].type = DRIVER_MATRIX_SHAPE;
+    if (!list || list(handle, &n, shapes) < 0) return false;
+    while (n > 0 && memcmp(shapes[n - 1].fields, wanted, sizeof wanted) != 0) n--;
+    return n > 0;
+}
+
+// A queue that only computes does not hold up the desktop.
+static void adapter_choose_queue(const driver *v, driver_gpu *g, double tick) {
+    VkQueueFamilyProperties families[ADAPTER_MOST];
+    uint32_t n = ADAPTER_MOST;
+    int best = 0;
+    v->GetPhysicalDeviceQueueFamilyProperties(g->handle, &n, families);
+    for (uint32_t i = 0; i < n; i++) {
+        VkQueueFlags flags = families[i].queueFlags;
+        int merit = !(flags & VK_QUEUE_COMPUTE_BIT) ? 0 : flags & VK_QUEUE_GRAPHICS_BIT ? 1 : 2;
+        if (merit <= best) continue;
+        best = merit;
+        g->queue_family = i;
+        g->tick = families[i].timestampValidBits ? tick : 0;
+    }
+    if (best == 0) g->lack = "a compute queue";
+}
+
+// An integrated GPU reads every heap as fast. What the firmware set aside for it is its own.
+static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uint64_t set_aside) {
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT, .pNext = NULL};
+    VkPhysicalDeviceMemoryProperties2 memory = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
+        .pNext = has_budget ? &budget : NULL};
+    v->GetPhysicalDeviceMemoryProperties2(g->handle, &memory);
+    g->memory = memory.memoryProperties;
+    uint64_t room = 0;
+    for (uint32_t i = 0; i < g->memory.memoryHeapCount; i++) {
+        const VkMemoryHeap *heap = &g->memory.memoryHeaps[i];
+        g->heap_room[i] =
+            !has_budget ? heap->size
+                        : budget.heapBudget[i] - min_u64(budget.heapBudget[i], budget.heapUsage[i]);
+        if (!g->adapter.needs_staging)
+            room += g->heap_room[i];
+        else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+            room = max_u64(room, g->heap_room[i]);
+    }
+    g->adapter.room = max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
+    g->adapter.own = min_u64(g->adapter.room, g->adapter.needs_staging ? UINT64_MAX : set_aside);
+}
+
+static void adapter_check_features(const driver *v, driver_gpu *g, unsigned extensions,
+                                   uint32_t subgroup_size) {
+    driver_features flexible = {DRIVER_FLEXIBLE_FEATURES, .next = NULL};
+    driver_features matrix = {DRIVER_MATRIX_FEATURES,
+                              .next = extensions & HAS_FLEXIBLE ? &flexible : NULL};
+    VkPhysicalDeviceVulkan12Features second = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
+        .pNext = extensions & HAS_MATRIX ? &matrix : NULL};
+    VkPhysicalDeviceVulkan11Features first = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
+                                              .pNext = &second};
+    VkPhysicalDeviceFeatures2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &first};
+    v->GetPhysicalDeviceFeatures2(g->handle, &all);
+    if (!all.features.shaderInt64 || !first.storageBuffer16BitAccess)
+        g->lack = "64-bit integers or 16-bit storage";
+    if (!matrix.flags[0] || !second.shaderFloat16 || subgroup_size > 32) return;
+    // Lavapipe builds our shape out of smaller ones, which works only with its subgroups of 8.
+    g->needs_flexible = g->adapter.is_software && flexible.flags[1] && subgroup_size == 8;
+    g->adapter.has_matrix = g->needs_flexible || adapter_has_shape(v, g->handle);
+}
+
+static void adapter_describe(const driver *v, driver_gpu *g) {
+    unsigned extensions = adapter_extensions(v, g->handle);
+    VkPhysicalDeviceDrmPropertiesEXT drm = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRM_PROPERTIES_EXT,
+                                            .pNext = NULL};
+    VkPhysicalDeviceVulkan13Properties third = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES,
+        .pNext = extensions & HAS_DRM ? &drm : NULL};
+    VkPhysicalDeviceVulkan11Properties first = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &third};
+    VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
+                                       .pNext = &first};
+    v->GetPhysicalDeviceProperties2(g->handle, &all);
+    const VkPhysicalDeviceLimits *limits = &all.properties.limits;
+    const VkSubgroupFeatureFlags used =
+        VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+    if ((first.subgroupSupportedOperations & used) != used || third.minSubgroupSize < 4)
+        g->lack = "arithmetic and shuffles in subgroups of 4";
+    if (limits->maxComputeWorkGroupInvocations < 256 || limits->maxComputeSharedMemorySize < 32768)
+        g->lack = "workgroups of 256 threads and 32 KiB";
+    if (third.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT &&
+        third.minSubgroupSize <= 32 && third.maxSubgroupSize >= 32)
+        g->subgroup_size = 32;
+    g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
+    g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
+    adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
+    adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
+    adapter_measure(v, g, extensions & HAS_BUDGET,
+                    drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);
+}
+
+bool driver_inspect(const driver *v, int index, driver_gpu *found) {
+    VkPhysicalDevice handles[ADAPTER_MOST];
+    uint32_t n = ADAPTER_MOST;
+    if (v->EnumeratePhysicalDevices(v->instance, &n, handles) < 0 || (uint32_t)index >= n)
+        return false;
+    VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
+                                       .pNext = NULL};
+    v->GetPhysicalDeviceProperties2(handles[index], &all);
+    const VkPhysicalDeviceProperties *p = &all.properties;
+    *found = (driver_gpu){handles[index], .adapter.index = index};
+    gpu_adapter *a = &found->adapter;
+    snprintf(a->name, sizeof a->name, "vulkan%d", index % ADAPTER_MOST);
+    snprintf(a->description, sizeof a->description, "%.*s", (int)sizeof a->description - 1,
+             p->deviceName);
+    a->is_software = p->deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+    a->needs_staging = !a->is_software && p->deviceType != VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+    if (p->apiVersion < VK_API_VERSION_1_3)
+        found->lack = "Vulkan 1.3";
+    else
+        adapter_describe(v, found);
+    return true;
+}
+
+// Hardware comes before software, matrix units before none, and then the more memory the better.
+static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
+    if (b->room == 0 || a->is_software != b->is_software) return b->room == 0 || b->is_software;
+    return a->has_matrix != b->has_matrix ? a->has_matrix : a->room > b->room;
+}
+
+// `why` is set if there is none.
+static void adapter_choose(gpu_adapter *best, adapter_wish wish, const logger *log,
+                           infer_error *why) {
+    driver v = {0};
+    char known[512] = "", item[256];
+    bool is_open = driver_open(&v, why);
+    driver_gpu g;
+    for (int i = 0; is_open && driver_inspect(&v, i, &g); i++) {
+        snprintf(item, sizeof item, "%s (%s)%s%s", g.adapter.name, g.adapter.description,
+                 g.lack ? " lacks " : "", g.lack ? g.lack : "");
+        list_append(known, sizeof known, item);
+        if (wish.index >= 0 ? wish.index != i : g.adapter.is_software && !wish.is_named) continue;
+        if (g.lack && !wish.is_named)
+            log_line(log, INFER_LOG_WARNING, "%s, so it is not used", item);
+        if (!g.lack && adapter_is_better(&g.adapter, best)) *best = g.adapter;
+    }
+    if (is_open)
+        error_set(why, INFER_ERROR_UNSUPPORTED, "Vulkan has %s", *known ? known : "no device");
+    driver_close(&v);
+}
+
+#else
+
+static void adapter_choose(gpu_adapter *best, adapter_wish wish, const logger *log,
+                           infer_error *why) {
+    (void)best, (void)wish, (void)log;
+    error_set(why, INFER_ERROR_UNSUPPORTED, "this build has no Vulkan");
+}
+
+#endif
+
+bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer_error *err) {
+    adapter_wish wish;
+    infer_error why;
+    *adapter = (gpu_adapter){0};
+    if (wanted && strcasecmp(wanted, "cpu") == 0) return true;
+    if (!adapter_parse(&wish, wanted, err)) return false;
+    adapter_choose(adapter, wish, log, &why);
+    adapter->has_matrix &= !wish.no_matrix;
+    adapter->needs_staging |= wish.staging;
+    if (adapter->room > 0) return true;
+    if (wish.is_named)
+        return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
+    log_line(log, INFER_LOG_INFO, "no GPU is used: %s", why.message);
+    return true;
+}
+
+// ==== src/vulkan/device.c
+// device.c: a GPU as a device: its sessions, and a step's way in and out.
+
+// ==== src/vulkan/context.h
+// context.h: what the files of the Vulkan device share.
+#ifndef INFER_VULKAN_CONTEXT_H
+#define INFER_VULKAN_CONTEXT_H
+
+
+#ifdef INFER_VULKAN
+
+typedef struct gpu_session {
+    session_link link;
+    region state, *pages;
+    int n_pages;
+} gpu_session;
+
+typedef struct gpu_submit {
+    struct gpu_submit *next;
+    VkCommandBuffer commands;
+} gpu_submit;
+
+// A pass as commands, which can be submitted again and again.
+typedef struct gpu_recording {
+    gpu_pass pass;
+    gpu_submit *submits; // of which later ones may be spare
+    int n_submits;       // 0: it holds nothing
+} gpu_recording;
+
+typedef struct gpu {
+    device device;
+    gpu_config config;
+    arena arena;
+    driver driver;
+    gpu_places places;
+    region buffers[GPU_N_BUFFERS], slabs, *weights;
+    int n_weight_regions;
+    region inbox;  // a step's rows, spans and residual
+    region outbox; // its residual, or its logits and hidden states
+    region staging;
+    session_link *sessions;
+
+    gpu_recording *recordings; // the first is for passes that will hardly come again
+    int n_recordings, n_recorded;
+    VkQueryPool timestamps; // for a profile: the start, and the end of each op
+} gpu;
+
+// ---- upload.c
+
+INFER_PRIVATE bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err);
+
+// ---- record.c
+
+// Runs a pass from the inbox to the outbox, and waits for it.
+INFER_PRIVATE bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err);
+
+INFER_INLINE uint64_t gpu_row_bytes(const gpu *g, int buffer) {
+    return g->places.layout.strides[buffer] * sizeof(float);
+}
+
+INFER_INLINE uint64_t gpu_inbox_spans(const gpu *g) { return g->places.layout.sizes[GPU_ROWS]; }
+
+INFER_INLINE uint64_t gpu_inbox_residual(const gpu *g) {
+    return gpu_inbox_spans(g) + g->places.layout.sizes[GPU_SPANS];
+}
+
+INFER_INLINE uint64_t gpu_outbox_hidden(const gpu *g) { return g->places.layout.sizes[GPU_LOGITS]; }
+
+#endif
+#endif
+
+#ifdef INFER_VULKAN
+
+// A recording of a few rows serves all depths up to this, or up to the next power of two.
+enum { GPU_LEAST_DEPTH = 32768, GPU_SPARE_RECORDINGS = 64 };
+
+static void gpu_close_session(device *d, int id) {
+    gpu *g = (gpu *)d;
+    gpu_session *s = session_link_take(&g->sessions, id);
+    if (!s) return;
+    while (s->n_pages > 0) region_free(&g->driver, &s->pages[--s->n_pages]);
+    region_free(&g->driver, &s->state);
+    arena_free(&s->link.arena);
+}
+
+static bool gpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
+    gpu *g = (gpu *)d;
+    const gpu_layout *l = &g->places.layout;
+    gpu_session *s = session_link_add(&g->sessions, id, sizeof *s, g->config.allocator, err);
+    if (!s) return false;
+    s->pages = arena_reserve(&s->link.arena, (size_t)divide_up(n_ctx, l->page_tokens),
+                             sizeof *s->pages, err);
+    if (s->pages && region_new(&g->driver, &s->state, gpu_state_bytes(l), REGION_FILLED, err))
+        return true;
+    gpu_close_session(d, id);
+    return false;
+}
+
+static bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
+    const gpu_layout *l = &g->places.layout;
+    for (; s->n_pages * l->page_tokens < n_tokens && l->page_bytes > 0; s->n_pages++) {
+        region *page = &s->pages[s->n_pages];
+        if (region_new(&g->driver, page, l->page_bytes, REGION_DEVICE, err) &&
+            region_write(&g->driver, &s->state, (uint64_t)s->n_pages * sizeof page->address,
+                         &page->address, sizeof page->address, &g->staging, err))
+            continue;
+        region_free(&g->driver, page);
+        return false;
+    }
+    return true;
+}
+
+// Describes the step in the inbox, and in all of the pass but its ops.
+static bool gpu_admit(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
+    gpu_row *rows = (gpu_row *)g->inbox.mapped;
+    gpu_span *spans = (gpu_span *)(g->inbox.mapped + gpu_inbox_spans(g));
+    *pass = (gpu_pass){.n_rows = s->n_rows, .n_spans = s->n_spans, .n_outputs = s->n_outputs};
+    for (int i = 0, row = 0, output = 0; i < s->n_spans; i++) {
+        const step_span *span = &s->spans[i];
+        gpu_session *session = session_link_find(g->sessions, span->session, err);
+        if (!session || !gpu_grow_cache(g, session, span->position + span->n_rows, err))
+            return false;
+        spans[i] =
+            (gpu_span){session->state.address, row, span->n_rows, span->position, span->checkpoint,
+                       span->restore,          0};
+        for (int at = 0; at < span->n_rows; at++, row++) {
+            rows[row] = (gpu_row){s->tokens ? s->tokens[row] : 0, i, span->position + at, 0};
+            if (at >= span->n_rows - span->n_outputs) rows[output++].source = row;
+        }
+        pass->depth = max_int(pass->depth, span->position + span->n_rows);
+    }
+    int depth = GPU_LEAST_DEPTH;
+    while (depth < pass->depth) depth *= 2;
+    if (s->n_rows <= GPU_FEW_ROWS) pass->depth = min_int(depth, g->config.n_ctx);
+    return true;
+}
+
+// Returns how many rows it put in the inbox.
+static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
+    size_t size = (size_t)g->config.plan->net->width * sizeof(float),
+           stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
+    int n = boundary == 0 ? 0 : step_rows_at(s, g->config.plan, boundary);
+    uint8_t *to = g->inbox.mapped + gpu_inbox_residual(g);
+    for (size_t row = 0; row < (size_t)n; row++, to += stride) {
+        memcpy(to, (const uint8_t *)s->residual + row * size, size);
+        memset(to + size, 0, stride - size);
+    }
+    return n;
+}
+
+static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
+    const network *net = g->config.plan->net;
+    size_t size = (size_t)net->width * sizeof(float), stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
+    for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
+        memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
+    for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
+        float *logits = s->logits[(size_t)pass->first_output + row];
+        float *hidden = s->hidden[(size_t)pass->first_output + row];
+        if (logits)
+            memcpy(logits, g->outbox.mapped + row * gpu_row_bytes(g, GPU_LOGITS),
+                   (size_t)net->n_vocab * sizeof(float));
+        if (hidden) memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride, size);
+    }
+}
+
+static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) {
+    const driver *v = &g->driver;
+    for (int i = pass->first_op; i < pass->end_op && g->timestamps; i++) {
+        const op *o = &g->config.plan->ops[i];
+        uint64_t times[2];
+        step part = *s;
+        if (o->block->kind == BLOCK_HEAD) part.n_outputs = pass->n_head_rows;
+        if (v->GetQueryPoolResults(
+                v->handle, g->timestamps, (uint32_t)i, 2, sizeof times, times, sizeof *times,
+                VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT) == VK_SUCCESS &&
+            times[1] >= times[0])
+            profiler_report(&g->config.profiler, v->gpu.adapter.name, o, &part,
+                            (double)(times[1] - times[0]) * v->gpu.tick);
+    }
+}
+
+// Logits are large, so further outputs go through the head in passes of their own.
+static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
+    gpu *g = (gpu *)d;
+    const plan *p = g->config.plan;
+    bool has_head = blocks.end == p->net->n_blocks;
+    gpu_pass pass;
+    bool ok = gpu_admit(g, s, &pass, err);
+    pass.first_op = p->first_op[blocks.first];
+    pass.end_op = p->first_op[blocks.end];
+    pass.takes_residual = gpu_put_residual(g, s, blocks.first);
+    pass.gives_residual = has_head ? 0 : step_rows_at(s, p, blocks.end);
+    while (ok) {
+        if (has_head) pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_HEAD_ROWS);
+        if (!(ok = gpu_run_pass(g, pass, err))) break;
+        gpu_deliver(g, s, &pass);
+        gpu_report_times(g, s, &pass);
+        pass.first_output += GPU_HEAD_ROWS;
+        if (!has_head || pass.first_output >= s->n_outputs) break;
+        pass.first_op = p->first_op[blocks.end - 1];
+        pass.takes_residual = 0;
+    }
+    return ok;
+}
+
+static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_error *err) {
+    gpu *g = (gpu *)d;
+    const plan *p = g->config.plan;
+    const op *o = &p->ops[index];
+    int block = (int)(o->block - p->net->blocks), buffer = o->out[0].buffer;
+    gpu_pass pass;
+    if (!gpu_admit(g, s, &pass, err)) return false;
+    pass.first_op = index;
+    pass.end_op = index + 1;
+    if (index == p->first_op[block]) pass.takes_residual = gpu_put_residual(g, s, block);
+    region copy = {0};
+    uint64_t size =
+        (uint64_t)(o->outputs_only ? s->n_outputs : s->n_rows) * gpu_row_bytes(g, buffer);
+    const region *from = &g->buffers[o->kind == OP_CONVOLVE ? GPU_SCRATCH : buffer];
+    bool ok = gpu_run_pass(g, pass, err) && region_new(&g->driver, &copy, size, REGION_HOST, err) &&
+              region_copy(&g->driver, &copy, 0, from, size, err);
+    if (ok) memcpy(rows, copy.mapped, (size_t)size);
+    region_free(&g->driver, &copy);
+    return ok;
+}
+
+static bool gpu_revive(device *d, const monitor *m, infer_error *err) {
+    driver *v = &((gpu *)d)->driver;
+    (void)m;
+    return !v->is_lost || driver_check(v, VK_ERROR_DEVICE_LOST, "", err);
+}
+
+static void gpu_free(device *d) {
+    gpu *g = (gpu *)d;
+    driver *v = &g->driver;
+    while (g->sessions) gpu_close_session(d, g->sessions->id);
+    for (int i = 0; i < g->n_weight_regions; i++) region_free(v, &g->weights[i]);
+    for (int i = 0; i < GPU_N_BUFFERS; i++) region_free(v, &g->buffers[i]);
+    region *others[] = {&g->slabs, &g->inbox, &g->outbox, &g->staging};
+    for (int i = 0; i < COUNT_OF(others); i++) region_free(v, others[i]);
+    if (g->timestamps) v->DestroyQueryPool(v->handle, g->timestamps, NULL);
+    driver_close(v);
+    arena_free(&g->arena);
+}
+
+static bool gpu_set_turns(gpu *g, infer_error *err) {
+    const rope *r = &g->config.plan->net->rope;
+    const region *to = &g->buffers[GPU_TURNS];
+    uint64_t *turns = arena_reserve(&g->arena, (size_t)r->n_pairs, sizeof *turns, err);
+    for (int i = 0; turns && i < r->n_pairs; i++) {
+        double fraction = fmod(r->frequencies[i] / (2 * M_PI), 1);
+        turns[i] = isfinite(fraction) ? (uint64_t)(int64_t)ldexp(fraction, 63) << 1 : 0;
+    }
+    return turns && region_write(&g->driver, to, 0, turns, to->size, &g->staging, err);
+}
+
+static bool gpu_allocate(gpu *g, infer_error *err) {
+    driver *v = &g->driver;
+    const plan *p = g->config.plan;
+    const gpu_layout *l = &g->places.layout;
+    for (int i = 0; i < GPU_N_BUFFERS; i++) {
+        if (!region_new(v, &g->buffers[i], l->sizes[i],
+                        i == GPU_TURNS ? REGION_FILLED : REGION_DEVICE, err))
+            return false;
+        g->places.buffers[i] = g->buffers[i].address;
+    }
+    const VkQueryPoolCreateInfo queries = {VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                                           .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                           .queryCount = p->n_ops + 1};
+    if (g->config.profiler.hook && v->gpu.tick > 0 &&
+        !driver_check(v, v->CreateQueryPool(v->handle, &queries, NULL, &g->timestamps), "profile",
+                      err))
+        return false;
+    g->n_recordings = GPU_SPARE_RECORDINGS;
+    for (int i = 1; i < p->net->n_blocks; i++) // each range of blocks has its own
+        g->n_recordings += GPU_FEW_ROWS * (g->config.blocks[i] && !g->config.blocks[i - 1]);
+    return (g->recordings =
+                arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err)) &&
+           region_new(v, &g->inbox, l->inbox_bytes, REGION_HOST, err) &&
+           region_new(v, &g->outbox, l->outbox_bytes, REGION_HOST, err) &&
+           region_new(v, &g->staging, v->gpu.adapter.needs_staging ? GPU_STAGING_BYTES : 0,
+                      REGION_HOST, err);
+}
+
+device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
+    arena a = {.allocator = config->allocator};
+    gpu *g = arena_alloc(&a, 1, sizeof *g, err);
+    if (!g) return NULL;
+    g->device = (device){gpu_open_session,     gpu_close_session,  gpu_run,
+                         .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
+    g->config = *config;
+    g->arena = a;
+    gpu_lay_out(&g->places.layout, config);
+    if (driver_open(&g->driver, err) && driver_start(&g->driver, config->adapter, err) &&
+        gpu_allocate(g, err) && gpu_set_turns(g, err) && gpu_load_weights(g, m, err))
+        return &g->device;
+    gpu_free(&g->device);
+    return NULL;
+}
+
+#else
+
+device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
+    (void)config, (void)m;
+    error_set(err, INFER_ERROR_UNSUPPORTED, "this build has no Vulkan");
+    return NULL;
+}
+
+#endif
+
+// ==== src/vulkan/driver.c
+// driver.c: the loader, the instance, the logical device and its queue.
+
+#ifdef INFER_VULKAN
+#include <dlfcn.h>
+
+bool driver_check(driver *v, VkResult result, const char *action, infer_error *err) {
+    const char *name = v->handle ? v->gpu.adapter.name : "Vulkan";
+    if (result >= VK_SUCCESS) return true;
+    if (result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY)
+        return FAIL(err, INFER_ERROR_MEMORY, "%s: out of memory: cannot %s", name, action);
+    if (result == VK_ERROR_INCOMPATIBLE_DRIVER)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED, "no Vulkan driver is installed");
+    if (result != VK_ERROR_DEVICE_LOST)
+        return FAIL(err, INFER_ERROR_DEVICE, "%s: cannot %s (VkResult %d)", name, action, result);
+    v->is_lost = true;
+    return FAIL(err, INFER_ERROR_DEVICE,
+                "%s was lost: the GPU was reset, or its memory is overcommitted", name);
+}
+
+bool driver_open(driver *v, infer_error *err) {
+    v->library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *entry = v->library ? dlsym(v->library, "vkGetInstanceProcAddr") : NULL;
+    if (!entry)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader, libvulkan.so.1, is missing");
+    memcpy(&v->find, &entry, sizeof entry);
+    PFN_vkCreateInstance create = (PFN_vkCreateInstance)v->find(NULL, "vkCreateInstance");
+    const VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO,
+                                           .pEngineName = "infer",
+                                           .apiVersion = VK_API_VERSION_1_3};
+    const VkInstanceCreateInfo info = {VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+                                       .pApplicationInfo = &application};
+    VkInstance instance = NULL;
+    VkResult result = create ? create(&info, NULL, &instance) : VK_ERROR_INCOMPATIBLE_DRIVER;
+    if (!driver_check(v, result, "start", err)) return false;
+    v->instance = instance;
+    bool is_whole = true;
+#define DRIVER_LOAD(name)                                                                          \
+    is_whole &= (v->name = (PFN_vk##name)v->find(instance, "vk" #name)) != NULL;
+    DRIVER_FUNCTIONS(DRIVER_LOAD)
+#undef DRIVER_LOAD
+    return is_whole || FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader is older than 1.3");
+}
+
+static bool driver_create_device(driver *v, infer_error *err) {
+    const driver_gpu *g = &v->gpu;
+    const char *extensions[3];
+    uint32_t n = 0;
+    VkPhysicalDeviceVulkan13Features third = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES, .subgroupSizeControl = VK_TRUE,
+        .computeFullSubgroups = VK_TRUE, .shaderIntegerDotProduct = VK_TRUE,
+        .maintenance4 = VK_TRUE};
+    VkPhysicalDeviceVulkan12Features second = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, &third,
+        .shaderFloat16 = g->adapter.has_matrix, .bufferDeviceAddress = VK_TRUE,
+        .vulkanMemoryModel = g->adapter.has_matrix};
+    VkPhysicalDeviceVulkan11Features first = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
+                                              &second, .storageBuffer16BitAccess = VK_TRUE};
+    driver_features flexible = {DRIVER_FLEXIBLE_FEATURES, NULL, {[1] = VK_TRUE}};
+    driver_features matrix = {
+        DRIVER_MATRIX_FEATURES, g->needs_flexible ? &flexible : NULL, {VK_TRUE}};
+    if (g->adapter.has_matrix) {
+        third.pNext = &matrix;
+        extensions[n++] = DRIVER_MATRIX_EXTENSION;
+        if (g->needs_flexible) extensions[n++] = DRIVER_FLEXIBLE_EXTENSION;
+    }
+    VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR statistics = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_EXECUTABLE_PROPERTIES_FEATURES_KHR, &first,
+        VK_TRUE};
+    if (v->keeps_statistics) extensions[n++] = VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME;
+    const VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                                           .queueFamilyIndex = g->queue_family, .queueCount = 1,
+                                           .pQueuePriorities = &(float){1}};
+    const VkDeviceCreateInfo info = {VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
+                                     v->keeps_statistics ? (void *)&statistics : &first,
+                                     .queueCreateInfoCount = 1,
+                                     .pQueueCreateInfos = &queue,
+                                     .enabledExtensionCount = n,
+                                     .ppEnabledExtensionNames = extensions,
+                                     .pEnabledFeatures =
+                                         &(VkPhysicalDeviceFeatures){.shaderInt64 = VK_TRUE}};
+    VkDevice handle = NULL;
+    if (!driver_check(v, v->CreateDevice(g->handle, &info, NULL, &handle), "open the GPU", err))
+        return false;
+    v->handle = handle;
+    v->GetDeviceQueue(handle, g->queue_family, 0, &v->queue);
+    return true;
+}
+
+bool driver_start(driver *v, const gpu_adapter *adapter, infer_error *err) {
+    if (!driver_inspect(v, adapter->index, &v->gpu) || v->gpu.lack ||
+        v->gpu.adapter.id != adapter->id)
+        return FAIL(err, INFER_ERROR_DEVICE, "%s has gone", adapter->name);
+    v->gpu.adapter = *adapter;
+    const VkFenceCreateInfo fence = {VK_STRUCTURE_TYPE_FENCE_CREATE_INFO, .flags = 0};
+    const VkCommandPoolCreateInfo commands = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, NULL,
+                                              VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+                                              v->gpu.queue_family};
+    const VkPushConstantRange constants = {VK_SHADER_STAGE_COMPUTE_BIT, 0, GPU_PUSH_BYTES};
+    const VkPipelineLayoutCreateInfo layout = {VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                               .pushConstantRangeCount = 1,
+                                               .pPushConstantRanges = &constants};
+    if (!driver_create_device(v, err)) return false;
+    VkResult result = v->CreateFence(v->handle, &fence, NULL, &v->fence);
+    if (!result) result = v->CreateCommandPool(v->handle, &commands, NULL, &v->commands);
+    if (!result) result = v->CreatePipelineLayout(v->handle, &layout, NULL, &v->layout);
+    return driver_check(v, result, "set up the GPU", err) &&
+           driver_new_commands(v, &v->transfer, err);
+}
+
+void driver_close(driver *v) {
+    if (v->handle) {
+        for (const driver_pipeline *p = v->pipelines; p; p = p->next)
+            v->DestroyPipeline(v->handle, p->handle, NULL);
+        v->DestroyPipelineLayout(v->handle, v->layout, NULL);
+        v->DestroyCommandPool(v->handle, v->commands, NULL);
+        v->DestroyFence(v->handle, v->fence, NULL);
+        v->DestroyDevice(v->handle, NULL);
+    }
+    if (v->DestroyInstance) v->DestroyInstance(v->instance, NULL);
+    if (v->library) dlclose(v->library);
+    *v = (driver){0};
+}
+
+bool driver_new_commands(driver *v, VkCommandBuffer *commands, infer_error *err) {
+    const VkCommandBufferAllocateInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, NULL,
+                                              v->commands, VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+    return driver_check(v, v->AllocateCommandBuffers(v->handle, &info, commands), "record", err);
+}
+
+// A failure may have left the buffer half recorded.
+bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err) {
+    const VkCommandBufferBeginInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO, .flags = 0};
+    return driver_check(v, v->ResetCommandBuffer(commands, 0), "record", err) &&
+           driver_check(v, v->BeginCommandBuffer(commands, &info), "record", err);
+}
+
+// The kernel ends a job that hangs, so the wait needs no limit of its own.
+bool driver_submit(driver *v, VkCommandBuffer commands, bool wait, infer_error *err) {
+    const VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
+                               .pCommandBuffers = &commands};
+    VkResult result = v->is_lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS;
+    if (!result && wait) result = v->ResetFences(v->handle, 1, &v->fence);
+    if (!result) result = v->QueueSubmit(v->queue, 1, &info, wait ? v->fence : VK_NULL_HANDLE);
+    if (!result && wait) result = v->WaitForFences(v->handle, 1, &v->fence, VK_TRUE, UINT64_MAX);
+    // Earlier submits may still be using what the caller is about to free.
+    if (result && v->DeviceWaitIdle(v->handle) != VK_SUCCESS) v->is_lost = true;
+    return driver_check(v, result, "run a step", err);
+}
+
+void driver_barrier(const driver *v, VkCommandBuffer commands, bool all) {
+    VkPipelineStageFlags stages = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
+    VkMemoryBarrier barrier = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, VK_ACCESS_SHADER_WRITE_BIT,
+                               VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT};
+    if (all) {
+        stages |= VK_PIPELINE_STAGE_TRANSFER_BIT;
+        barrier.srcAccessMask |= VK_ACCESS_TRANSFER_WRITE_BIT;
+        barrier.dstAccessMask |=
+            VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_TRANSFER_WRITE_BIT | VK_ACCESS_HOST_READ_BIT;
+    }
+    v->CmdPipelineBarrier(commands, stages, stages | (all ? VK_PIPELINE_STAGE_HOST_BIT : 0), 0, 1,
+                          &barrier, 0, NULL, 0, NULL);
+}
+
+#endif
+
+// ==== src/vulkan/layout.c
+// layout.c: see layout.h.
+
+// What the shaders' shared memory, workgroups and 32-bit indices have room for.
+enum {
+    LAYOUT_MAX_WIDTH = 1 << 17,
+    LAYOUT_MAX_VOCAB = 1 << 20,
+    LAYOUT_MAX_DELTA_HEAD = 256,
+    LAYOUT_MAX_EXPERTS = 2048,
+    LAYOUT_MAX_KV_WIDTH = 1 << 14,
+};
+
+enum { LAYOUT_PAGE_BYTES = 256 << 20, LAYOUT_PAGE_TOKENS = 4096 }; // at most
+enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // a guess at pipelines and command buffers
+
+static int layout_kv_width(const attention *a) {
+    return a->n_kv_heads * (gpu_head_size(a->key_size) + gpu_head_size(a->value_size));
+}
+
+bool gpu_can_run(const plan *p, int index) {
+    const residual_block *b = &p->net->blocks[index];
+    for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++)
+        if (max_int(o->in[0].width, p->net->width) > LAYOUT_MAX_WIDTH) return false;
+    switch (b->kind) {
+    case BLOCK_ATTENTION: return layout_kv_width(&b->attention) <= LAYOUT_MAX_KV_WIDTH;
+    case BLOCK_DELTA_NET: return b->delta_net.head_size <= LAYOUT_MAX_DELTA_HEAD;
+    case BLOCK_FEED_FORWARD: return b->feed_forward.n_experts <= LAYOUT_MAX_EXPERTS;
+    default: return p->net->n_vocab <= LAYOUT_MAX_VOCAB;
+    }
+}
+
+static void layout_need(gpu_layout *l, gpu_buffer buffer, uint64_t count, uint64_t size) {
+    l->sizes[buffer] = max_u64(l->sizes[buffer], count * size);
+}
+
+// There are enough partial results for a whole batch, and to keep the GPU busy with a few rows.
+static void layout_attention(gpu_layout *l, const gpu_config *config, const attention *a) {
+    int n_runs = divide_up(config->n_batch * (a->n_heads / a->n_kv_heads), GPU_MOST_QUERIES);
+    int n_splits = min_int(divide_up(config->n_ctx, 2 * GPU_KV_TILE), GPU_MAX_SPLITS);
+    layout_need(l, GPU_SCRATCH, (uint64_t)max_int(n_runs, n_splits),
+                gpu_partial_bytes(a, GPU_MOST_QUERIES));
+    layout_need(l, GPU_HALVES, (uint64_t)config->n_batch,
+                2 * (uint64_t)(a->n_heads * gpu_head_size(a->key_size)));
+}
+
+static void layout_experts(gpu_layout *l, uint64_t n_rows, const feed_forward *f) {
+    uint64_t n_choices = n_rows * (uint64_t)(f->n_used + 1);
+    layout_need(l, GPU_CHOICES, n_choices, sizeof(gpu_choice));
+    layout_need(l, GPU_SORTED, n_choices, sizeof(uint32_t));
+    layout_need(l, GPU_TILES, n_choices / GPU_LEAST_TILE + (uint64_t)f->n_experts,
+                sizeof(gpu_tile));
+    layout_need(l, GPU_SCRATCH, n_choices, l->strides[BUFFER_RESIDUAL] * sizeof(float));
+}
+
+static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
+    uint64_t n_rows = (uint64_t)config->n_batch;
+    for (int i = 0; i < OP_MAX_SLICES; i++) {
+        slice s = o->out[i];
+        uint64_t n = s.buffer == BUFFER_LOGITS ? min_u64(n_rows, GPU_HEAD_ROWS) : n_rows;
+        if (s.width) layout_need(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer] * sizeof(float));
+    }
+    if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
+        layout_need(l, GPU_HALVES, n_rows, 2 * (uint64_t)gpu_padded(o->in[0].width));
+    if (o->kind == OP_ATTEND) layout_attention(l, config, &o->block->attention);
+    if (o->kind == OP_COMBINE) layout_experts(l, n_rows, &o->block->feed_forward);
+    if (o->kind == OP_CONVOLVE)
+        layout_need(l, GPU_SCRATCH, n_rows, l->strides[o->in[0].buffer] * sizeof(float));
+    if (o->kind == OP_HIDDEN)
+        layout_need(l, GPU_HIDDEN, GPU_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
+}
+
+// Each channel's history is padded to four.
+static uint64_t layout_recurrent_floats(const delta_net *d) {
+    uint64_t n = (uint64_t)d->head_size, n_values = (uint64_t)d->n_value_heads * n;
+    return n_values * n + 4 * (n_values + 2 * (uint64_t)d->n_key_heads * n);
+}
+
+static void layout_state(gpu_layout *l, const gpu_config *config) {
+    const network *net = config->plan->net;
+    uint64_t token_bytes = 0;
+    for (int i = 0; i < net->n_blocks; i++)
+        if (config->blocks[i] && net->blocks[i].kind == BLOCK_ATTENTION)
+            token_bytes += 2 * (uint64_t)layout_kv_width(&net->blocks[i].attention);
+    l->page_tokens = GPU_KV_TILE;
+    while (l->page_tokens < min_int(config->n_ctx, LAYOUT_PAGE_TOKENS) &&
+           2 * (uint64_t)l->page_tokens * token_bytes <= LAYOUT_PAGE_BYTES)
+        l->page_tokens *= 2;
+    l->table_floats = (uint64_t)gpu_padded(2 * divide_up(config->n_ctx, l->page_tokens));
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = &net->blocks[i];
+        if (config->blocks[i] && b->kind == BLOCK_ATTENTION) {
+            l->offsets[i] = (uint32_t)l->page_bytes;
+            l->page_bytes +=
+                2 * (uint64_t)l->page_tokens * (uint64_t)layout_kv_width(&b->attention);
+        } else if (config->blocks[i] && b->kind == BLOCK_DELTA_NET) {
+            l->offsets[i] = (uint32_t)(l->table_floats + l->recurrent_floats);
+            l->recurrent_floats += layout_recurrent_floats(&b->delta_net);
+        }
+    }
+}
+
+void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
+    const plan *p = config->plan;
+    uint64_t n_rows = (uint64_t)config->n_batch;
+    *l = (gpu_layout){0};
+    for (int i = 0; i < N_BUFFERS; i++) l->strides[i] = (uint32_t)p->widths[i];
+    l->strides[GPU_LOGITS] = (uint32_t)gpu_padded(p->net->n_vocab);
+    l->strides[GPU_HIDDEN] = l->strides[BUFFER_RESIDUAL];
+    layout_need(l, (gpu_buffer)BUFFER_RESIDUAL, n_rows,
+                l->strides[BUFFER_RESIDUAL] * sizeof(float));
+    layout_need(l, GPU_SCALES, n_rows, sizeof(float));
+    layout_need(l, GPU_ROWS, n_rows + 1, sizeof(gpu_row));
+    layout_need(l, GPU_SPANS, n_rows + 1, sizeof(gpu_span));
+    layout_need(l, GPU_TURNS, (uint64_t)p->net->rope.n_pairs, sizeof(uint64_t));
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+        if (config->blocks[o->block - p->net->blocks]) layout_op(l, config, o);
+    l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
+    l->outbox_bytes =
+        max_u64(l->sizes[BUFFER_RESIDUAL], l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
+    layout_state(l, config);
+}
+
+footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes) {
+    const network *net = config->plan->net;
+    gpu_layout l;
+    gpu_lay_out(&l, config);
+    uint64_t n_pages = (uint64_t)divide_up(config->n_ctx, l.page_tokens);
+    footprint f = {.buffers = LAYOUT_DRIVER_BYTES,
+                   .session = gpu_state_bytes(&l) + n_pages * l.page_bytes};
+    for (int i = 0; i < GPU_N_BUFFERS; i++) f.buffers += l.sizes[i];
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
+        if (network_uses(net, config->blocks, w))
+            f.weights +=
+                (uint64_t)w->n_experts *
+                (gpu_rows_bytes(w, 0, w->n_out) + (uint64_t)gpu_expert_slabs(w) * sizeof(gpu_slab));
+    *host_bytes = l.inbox_bytes + l.outbox_bytes + GPU_STAGING_BYTES;
+    return f;
+}
+
+// ==== src/vulkan/pipelines.c
+// pipelines.c: compiles a shader with its specialization constants.
+
+#ifdef INFER_VULKAN
+
+// Vendors keep it beside infer.c.
+#if __has_include("infer_spirv.inc")
+#include "infer_spirv.inc"
+#else
+#include "vk_kernels/infer_spirv.inc"
+#endif
+
+typedef struct pipeline_code {
+    const uint32_t *words;
+    size_t size;
+} pipeline_code;
+
+#define PIPELINE_CODE(array)                                                                       \
+    { array, sizeof(array) }
+#define PIPELINE_PLAIN(name) {PIPELINE_CODE(spirv_##name), PIPELINE_CODE(spirv_##name)},
+#define PIPELINE_TILED(name) {PIPELINE_CODE(spirv_##name), PIPELINE_CODE(spirv_##name##_matrix)},
+static const pipeline_code pipeline_codes[GPU_N_SHADERS][2] = {
+    GPU_PLAIN_SHADERS(PIPELINE_PLAIN) GPU_TILE_SHADERS(PIPELINE_TILED)};
+#undef PIPELINE_CODE
+#undef PIPELINE_PLAIN
+#undef PIPELINE_TILED
+
+_Static_assert(sizeof(gpu_variant) == (1 + GPU_N_IDS) * sizeof(uint32_t), "a field for each id");
+
+static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderModule module) {
+    VkSpecializationMapEntry entries[GPU_N_IDS];
+    for (uint32_t id = 0; id < GPU_N_IDS; id++)
+        entries[id] = (VkSpecializationMapEntry){id, 4 * (1 + id), sizeof(uint32_t)};
+    gpu_variant values = p->variant;
+    values.is_software = v->gpu.adapter.is_software;
+    const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
+    const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
+        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL,
+        v->gpu.subgroup_size};
+    VkComputePipelineCreateInfo info = {
+        VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, .flags = VK_PIPELINE_CREATE_DISPATCH_BASE,
+        .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, NULL, 0,
+                  VK_SHADER_STAGE_COMPUTE_BIT, module, "main", &constants},
+        .layout = v->layout};
+    if (v->gpu.subgroup_size) {
+        info.stage.pNext = &subgroups;
+        info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+    }
+    if (v->keeps_statistics)
+        info.flags |= VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR |
+                      VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR;
+    return v->CreateComputePipelines(v->handle, VK_NULL_HANDLE, 1, &info, NULL, &p->handle);
+}
+
+VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a, infer_error *err) {
+    for (const driver_pipeline *p = v->pipelines; p; p = p->next)
+        if (memcmp(&p->variant, variant, sizeof *variant) == 0) return p->handle;
+    pipeline_code code = pipeline_codes[variant->shader][v->gpu.adapter.has_matrix];
+    const VkShaderModuleCreateInfo info = {VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, NULL, 0,
+                                           code.size, code.words};
+    driver_pipeline *p = arena_alloc(a, 1, sizeof *p, err);
+    VkShaderModule module = VK_NULL_HANDLE;
+    if (!p || !driver_check(v, v->CreateShaderModule(v->handle, &info, NULL, &module),
+                            "load a shader", err))
+        return VK_NULL_HANDLE;
+    *p = (driver_pipeline){v->pipelines, *variant, VK_NULL_HANDLE};
+    VkResult result = pipeline_compile(v, p, module);
+    v->DestroyShaderModule(v->handle, module, NULL);
+    if (!driver_check(v, result, "compile a shader", err)) return VK_NULL_HANDLE;
+    v->pipelines = p;
+    return p->handle;
+}
+
+#endif
+
+// ==== src/vulkan/record.c
+// record.c: passes as command buffers. All that changes from one token to the next is in the inbox,
+// so the passes of decoding are recorded once and submitted again.
+
+#ifdef INFER_VULKAN
+
+// Failure is sticky.
+typedef struct recorder {
+    gpu *gpu;
+    gpu_submit **next;
+    VkCommandBuffer commands;
+    VkPipeline bound;
+    int n_submits;
+    int n_stamped; // the op whose start is stamped next
+    bool ok;
+    infer_error *err;
+} recorder;
+
+static void record_end(recorder *r) {
+    driver *v = &r->gpu->driver;
+    if (r->ok && r->commands)
+        r->ok = driver_check(v, v->EndCommandBuffer(r->commands), "record", r->err);
+}
+
+static void record_begin(recorder *r) {
+    driver *v = &r->gpu->driver;
+    record_end(r);
+    if (r->ok && !*r->next)
+        r->ok = (*r->next = arena_alloc(&r->gpu->arena, 1, sizeof **r->next, r->err));
+    gpu_submit *submit = *r->next;
+    r->ok = r->ok && (submit->commands || driver_new_commands(v, &submit->commands, r->err)) &&
+            driver_begin(v, submit->commands, r->err);
+    if (!r->ok) return;
+    r->commands = submit->commands;
+    r->bound = VK_NULL_HANDLE;
+    r->next = &submit->next;
+    r->n_submits++;
+}
+
+// Stamps the start of each op up to this one.
+static void record_stamps(recorder *r, int index) {
+    for (; r->gpu->timestamps && r->n_stamped <= index; r->n_stamped++)
+        r->gpu->driver.CmdWriteTimestamp(r->commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+                                         r->gpu->timestamps, (uint32_t)r->n_stamped);
+}
+
+static void record_dispatch(void *user, const gpu_dispatch *d) {
+    recorder *r = user;
+    driver *v = &r->gpu->driver;
+    if (d->starts_submit) record_begin(r);
+    VkPipeline wanted =
+        r->ok ? driver_find_pipeline(v, &d->variant, &r->gpu->arena, r->err) : VK_NULL_HANDLE;
+    r->ok = wanted != VK_NULL_HANDLE;
+    if (!r->ok) return;
+    record_stamps(r, (int)(d->op - r->gpu->config.plan->ops));
+    if (d->needs_barrier) driver_barrier(v, r->commands, false);
+    if (wanted != r->bound)
+        v->CmdBindPipeline(r->commands, VK_PIPELINE_BIND_POINT_COMPUTE, r->bound = wanted);
+    v->CmdPushConstants(r->commands, v->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof d->arguments,
+                        &d->arguments);
+    v->CmdDispatchBase(r->commands, d->first[0], d->first[1], d->first[2], d->count[0], d->count[1],
+                       d->count[2]);
+}
+
+// From the inbox at `offset` to the start of a buffer, or from there to the outbox.
+static void record_copy(const recorder *r, bool inward, int buffer, uint64_t offset, int n,
+                        uint64_t size) {
+    const gpu *g = r->gpu;
+    VkBuffer own = g->buffers[buffer].buffer;
+    const VkBufferCopy copy = {inward ? offset : 0, inward ? 0 : offset, (uint64_t)n * size};
+    if (n > 0)
+        g->driver.CmdCopyBuffer(r->commands, inward ? g->inbox.buffer : own,
+                                inward ? own : g->outbox.buffer, 1, &copy);
+}
+
+static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error *err) {
+    const driver *v = &g->driver;
+    uint64_t row_bytes = gpu_row_bytes(g, BUFFER_RESIDUAL);
+    recorder r = {g, &into->submits, .n_stamped = pass.first_op, .ok = true, .err = err};
+    into->n_submits = 0;
+    record_begin(&r);
+    if (!r.ok) return false;
+    if (g->timestamps)
+        v->CmdResetQueryPool(r.commands, g->timestamps, (uint32_t)pass.first_op,
+                             (uint32_t)(pass.end_op - pass.first_op + 1));
+    record_copy(&r, true, GPU_ROWS, 0, pass.n_rows, sizeof(gpu_row));
+    record_copy(&r, true, GPU_SPANS, gpu_inbox_spans(g), pass.n_spans, sizeof(gpu_span));
+    record_copy(&r, true, BUFFER_RESIDUAL, gpu_inbox_residual(g), pass.takes_residual, row_bytes);
+    driver_barrier(v, r.commands, true);
+    gpu_schedule(&(gpu_scheduler){g->config.plan, &g->places, v->gpu.adapter.has_matrix, pass,
+                                  record_dispatch, .user = &r});
+    if (!r.ok) return false;
+    record_stamps(&r, pass.end_op);
+    driver_barrier(v, r.commands, true);
+    record_copy(&r, false, BUFFER_RESIDUAL, 0, pass.gives_residual, row_bytes);
+    record_copy(&r, false, GPU_LOGITS, 0, pass.n_head_rows, gpu_row_bytes(g, GPU_LOGITS));
+    record_copy(&r, false, GPU_HIDDEN, gpu_outbox_hidden(g), pass.n_head_rows, row_bytes);
+    driver_barrier(v, r.commands, true);
+    record_end(&r);
+    into->pass = pass;
+    into->n_submits = r.ok ? r.n_submits : 0;
+    return r.ok;
+}
+
+// Passes of a few rows take the other places in turn.
+static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err) {
+    gpu_recording *r = g->recordings;
+    for (; r < g->recordings + g->n_recordings; r++)
+        if (r->n_submits > 0 && memcmp(&r->pass, &pass, sizeof pass) == 0) return r;
+    r = g->recordings;
+    if (pass.n_rows <= GPU_FEW_ROWS)
+        r += 1 + (g->n_recorded = (g->n_recorded + 1) % (g->n_recordings - 1));
+    return record_pass(g, r, pass, err) ? r : NULL;
+}
+
+bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err) {
+    const gpu_recording *r = record_find(g, pass, err);
+    if (!r) return false;
+    const gpu_submit *submit = r->submits;
+    for (int i = 1; i <= r->n_submits; i++, submit = submit->next)
+        if (!driver_submit(&g->driver, submit->commands, i == r->n_submits, err)) return false;
+    return true;
+}
+
+#endif
+
+// ==== src/vulkan/regions.c
+// regions.c: a GPU's memory.
+
+#ifdef INFER_VULKAN
+
+enum {
+    REGION_LOCAL = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
+    REGION_VISIBLE = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+    REGION_CACHED = VK_MEMORY_PROPERTY_HOST_CACHED_BIT,
+};
+
+static bool region_is_mapped(const driver *v, region_use use) {
+    return use == REGION_HOST || (use == REGION_FILLED && !v->gpu.adapter.needs_staging);
+}
+
+// How well a memory type suits; 0: not at all. Unified memory spills from one heap to the next,
+// which is as fast. A discrete GPU's does not, since that would be silently slow.
+static int region_merit(const driver *v, uint32_t index, uint64_t size, region_use use) {
+    const VkMemoryType *type = &v->gpu.memory.memoryTypes[index];
+    VkMemoryPropertyFlags flags = type->propertyFlags;
+    if (flags & ~(VkMemoryPropertyFlags)(REGION_LOCAL | REGION_VISIBLE | REGION_CACHED) ||
+        (region_is_mapped(v, use) && (flags & REGION_VISIBLE) != REGION_VISIBLE) ||
+        (use != REGION_HOST && v->gpu.adapter.needs_staging && !(flags & REGION_LOCAL)))
+        return 0;
+    bool has_room = v->heap_used[type->heapIndex] + size <= v->gpu.heap_room[type->heapIndex];
+    if (use == REGION_HOST) return 1 + 2 * !!(flags & REGION_CACHED) + has_room;
+    return 1 + 2 * has_room + !!(flags & REGION_LOCAL);
+}
+
+// Tries the types from the best down.
+static VkResult region_allocate(driver *v, region *r, region_use use) {
+    VkMemoryRequirements needs;
+    v->GetBufferMemoryRequirements(v->handle, r->buffer, &needs);
+    const VkMemoryAllocateFlagsInfo flags = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO, NULL,
+                                             VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT, 0};
+    VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
+    for (int merit = 4; merit > 0; merit--) {
+        for (uint32_t i = 0; i < v->gpu.memory.memoryTypeCount; i++) {
+            if (!(needs.memoryTypeBits >> i & 1) || region_merit(v, i, r->size, use) != merit)
+                continue;
+            const VkMemoryAllocateInfo info = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags,
+                                               needs.size, i};
+            VkDeviceMemory memory = VK_NULL_HANDLE;
+            result = v->AllocateMemory(v->handle, &info, NULL, &memory);
+            if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY) continue;
+            if (result != VK_SUCCESS) return result;
+            r->memory = memory;
+            r->heap = v->gpu.memory.memoryTypes[i].heapIndex;
+            v->heap_used[r->heap] += r->size;
+            return v->BindBufferMemory(v->handle, r->buffer, memory, 0);
+        }
+    }
+    return result;
+}
+
+bool region_new(driver *v, region *r, uint64_t size, region_use use, infer_error *err) {
+    *r = (region){.size = size};
+    if (size == 0) return true;
+    if (size > v->gpu.largest_allocation)
+        return FAIL(
+            err, INFER_ERROR_MEMORY,
+            "%s allocates at most %.0f MiB at once, and %.0f MiB are needed; try a smaller batch",
+            v->gpu.adapter.name, in_mib(v->gpu.largest_allocation), in_mib(size));
+    const VkBufferCreateInfo info = {
+        VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, .size = size,
+        .usage = VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT | VK_BUFFER_USAGE_STORAGE_BUFFER_BIT |
+                 VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
+    void *mapped = NULL;
+    VkResult result = v->CreateBuffer(v->handle, &info, NULL, &r->buffer);
+    if (!result) result = region_allocate(v, r, use);
+    if (!result && region_is_mapped(v, use))
+        result = v->MapMemory(v->handle, r->memory, 0, VK_WHOLE_SIZE, 0, &mapped);
+    char action[64];
+    snprintf(action, sizeof action, "allocate %.1f MiB", in_mib(size));
+    if (!driver_check(v, result, action, err)) {
+        region_free(v, r);
+        return false;
+    }
+    const VkBufferDeviceAddressInfo address = {VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, NULL,
+                                               r->buffer};
+    r->address = v->GetBufferDeviceAddress(v->handle, &address);
+    r->mapped = mapped;
+    return true;
+}
+
+void region_free(driver *v, region *r) {
+    if (r->buffer) v->DestroyBuffer(v->handle, r->buffer, NULL);
+    if (r->memory) {
+        v->FreeMemory(v->handle, r->memory, NULL);
+        v->heap_used[r->heap] -= r->size;
+    }
+    *r = (region){0};
+}
+
+bool region_copy(driver *v, const region *to, uint64_t offset, const region *from, uint64_t size,
+                 infer_error *err) {
+    if (!driver_begin(v, v->transfer, err)) return false;
+    driver_barrier(v, v->transfer, true);
+    v->CmdCopyBuffer(v->transfer, from->buffer, to->buffer, 1, &(VkBufferCopy){0, offset, size});
+    driver_barrier(v, v->transfer, true);
+    return driver_check(v, v->EndCommandBuffer(v->transfer), "record", err) &&
+           driver_submit(v, v->transfer, true, err);
+}
+
+bool region_write(driver *v, const region *to, uint64_t offset, const void *data, uint64_t size,
+                  const region *staging, infer_error *err) {
+    if (to->mapped) memcpy(to->mapped + offset, data, (size_t)size);
+    for (uint64_t done = 0; !to->mapped && done < size; done += staging->size) {
+        uint64_t n = min_u64(size - done, staging->size);
+        memcpy(staging->mapped, (const uint8_t *)data + done, (size_t)n);
+        if (!region_copy(v, to, offset + done, staging, n, err)) return false;
+    }
+    return true;
+}
+
+#endif
+
+// ==== src/vulkan/schedule.c
+// schedule.c: derives barriers from what dispatches read and write, and bounds each submit.
+
+#ifdef INFER_VULKAN
+
+uint64_t schedule_access(gpu_scheduler *s, gpu_access access) {
+    s->pending[s->n_pending++] = access;
+    if (access.buffer == GPU_STATE) return 0;
+    uint64_t offset = (uint64_t)access.first;
+    if (access.buffer == (gpu_buffer)BUFFER_RESIDUAL)
+        offset += (uint64_t)s->first_row * s->places->layout.strides[BUFFER_RESIDUAL];
+    return s->places->buffers[access.buffer] + offset * sizeof(float);
+}
+
+static bool schedule_conflict(gpu_access a, gpu_access b) {
+    return a.buffer == b.buffer && a.first < b.end && b.first < a.end && (a.writes || b.writes);
+}
+
+// Whether the next dispatch must wait for those since the last barrier.
+static bool schedule_resolve(gpu_scheduler *s) {
+    bool waits = s->n_pending > COUNT_OF(s->pending) - GPU_MAX_ACCESSES;
+    for (int i = 0; i < s->n_earlier; i++)
+        for (int j = s->n_earlier; j < s->n_pending; j++)
+            waits |= schedule_conflict(s->pending[i], s->pending[j]);
+    if (waits) {
+        s->n_pending -= s->n_earlier;
+        memmove(s->pending, s->pending + s->n_earlier, (size_t)s->n_pending * sizeof *s->pending);
+    }
+    s->n_earlier = s->n_pending;
+    return waits;
+}
+
+// amdgpu resets a GPU whose submit takes 2 s. A load of 1 is under a second for the slowest that we
+// expect: 0.1 TFLOP/s, or 0.8 with matrix units, and 20 GB/s.
+double schedule_load(const gpu_scheduler *s, double multiply_adds, double bytes) {
+    return multiply_adds / (s->has_matrix ? 4e11 : 5e10) + bytes / 16e9;
+}
+
+void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d) {
+    int axis = d.count[2] > d.count[1] ? 2 : 1;
+    if (d.load > d.count[axis]) axis = d.count[0] > d.count[axis] ? 0 : axis;
+    const uint32_t total = d.count[axis];
+    const double load_of_one = d.load / total;
+    const uint32_t most = d.load <= 1 ? total : (uint32_t)fmax(1 / load_of_one, 1);
+    d.op = s->op;
+    d.needs_barrier = schedule_resolve(s);
+    for (; d.first[axis] < total; d.first[axis] += most, d.needs_barrier = false) {
+        d.count[axis] = (uint32_t)min_u64(most, total - d.first[axis]);
+        d.load = load_of_one * d.count[axis];
+        d.starts_submit = s->load > 0 && s->load + d.load > 1;
+        s->load = d.load + (d.starts_submit ? 0 : s->load);
+        s->emit(s->user, &d);
+    }
+}
+
+#endif
+
+// ==== src/vulkan/schedule_ops.c
+// schedule_ops.c: the loop over a pass's ops, and the dispatches of those that are not products.
+
+#ifdef INFER_VULKAN
+
+enum { SCHEDULE_BUSY_WORKGROUPS = 256 }; // several for each of Strix Halo's 40 compute units
+
+static uint32_t schedule_state_offset(const gpu_scheduler *s) {
+    return s->places->layout.offsets[s->op->block - s->plan->net->blocks];
+}
+
+// The most runs of `size` that the spans can be cut into.
+static int schedule_runs(const gpu_scheduler *s, int per_row, int size) {
+    return (s->n_rows * per_row - s->pass.n_spans) / size + s->pass.n_spans;
+}
+
+static void schedule_embed(gpu_scheduler *s) {
+    const weight *table = s->op->block->vocabulary.matrix;
+    slice out = s->op->out[0];
+    int n_groups = divide_up(out.width, GROUP);
+    gpu_dispatch d = {gpu_variant_of(SHADER_embed),
+                      .count = {divide_up(n_groups, 64), s->n_rows, 1}};
+    gpu_variant_add(&d.variant, table);
+    d.arguments.embed = (gpu_embed){schedule_reads_all(s, GPU_ROWS), schedule_slabs(s, table),
+                                    schedule_writes(s, out), schedule_stride(s, out), n_groups};
+    schedule_dispatch(s, d);
+}
+
+static void schedule_select(gpu_scheduler *s) {
+    slice x = s->op->out[0];
+    if (s->pass.n_outputs == s->n_rows) return;
+    gpu_dispatch d = {gpu_variant_of(SHADER_select), .count = {divide_up(x.width, 256), 1, 1}};
+    d.arguments.select = (gpu_select){schedule_reads_all(s, GPU_ROWS), schedule_writes(s, x),
+                                      schedule_stride(s, x), s->pass.n_outputs};
+    schedule_dispatch(s, d);
+}
+
+// ---- Attention
+
+static gpu_heads schedule_heads(gpu_scheduler *s, int n_splits) {
+    const attention *a = &s->op->block->attention;
+    return (gpu_heads){schedule_reads_all(s, GPU_SPANS),
+                       s->pass.n_spans,
+                       a->n_heads,
+                       a->n_kv_heads,
+                       a->key_size,
+                       a->value_size,
+                       s->places->layout.page_tokens / GPU_KV_TILE,
+                       schedule_state_offset(s),
+                       n_splits};
+}
+
+static void schedule_cache(gpu_scheduler *s) {
+    const attention *a = &s->op->block->attention;
+    const network *net = s->plan->net;
+    const slice *in = s->op->in;
+    gpu_dispatch d = {gpu_variant_of(SHADER_cache),
+                      .count = {a->n_heads + 2 * a->n_kv_heads, s->n_rows, 1}};
+    d.variant.size = gpu_head_size(max_int(a->key_size, a->value_size));
+    schedule_writes_all(s, GPU_STATE);
+    d.arguments.cache = (gpu_cache){.heads = schedule_heads(s, 1),
+                                    .rows = schedule_reads_all(s, GPU_ROWS),
+                                    .q = schedule_writes(s, in[0]),
+                                    .k = schedule_reads(s, in[1]),
+                                    .v = schedule_reads(s, in[2]),
+                                    .q_norm = schedule_vector(s, a->q_norm),
+                                    .k_norm = schedule_vector(s, a->k_norm),
+                                    .queries = schedule_writes_all(s, GPU_HALVES),
+                                    .turns = schedule_reads_all(s, GPU_TURNS),
+                                    .stride = schedule_stride(s, in[0]),
+                                    .n_pairs = net->rope.n_pairs,
+                                    .adjacent = net->rope.adjacent,
+                                    .magnitude = (float)net->rope.magnitude,
+                                    .epsilon = net->norm_epsilon};
+    schedule_dispatch(s, d);
+}
+
+// Of one run of queries.
+static double schedule_attention_load(const gpu_scheduler *s, int n_queries) {
+    const attention *a = &s->op->block->attention;
+    double n_halves = (double)s->pass.depth * a->n_kv_heads *
+                      (gpu_head_size(a->key_size) + gpu_head_size(a->value_size));
+    return schedule_load(s, n_halves * n_queries, 2 * n_halves);
+}
+
+// Runs [first, first + n) of n_queries each. The fewer they are, the more their keys are split.
+static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int n,
+                                 int n_partials) {
+    const attention *a = &s->op->block->attention;
+    slice out = s->op->out[0];
+    int n_values = min_int(gpu_head_size(a->value_size), 256); // as many as fit the registers
+    int n_across = a->n_kv_heads * divide_up(a->value_size, n_values);
+    double load = n * schedule_attention_load(s, n_queries);
+    int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
+    n_splits = min_int(min_int(n_splits, divide_up(s->pass.depth, 2 * GPU_KV_TILE)),
+                       min_int(n_partials / n, GPU_MAX_SPLITS));
+
+    gpu_dispatch d = {gpu_variant_of(SHADER_attend), .count = {n_across, n, n_splits},
+                      .load = load};
+    d.variant.tokens = n_queries;
+    d.variant.outputs = n_values;
+    schedule_reads_all(s, GPU_STATE);
+    d.arguments.attend =
+        (gpu_attend){schedule_heads(s, n_splits), schedule_reads_all(s, GPU_HALVES),
+                     schedule_writes_all(s, GPU_SCRATCH), .first_tile = first};
+    schedule_dispatch(s, d);
+
+    d = (gpu_dispatch){gpu_variant_of(SHADER_merge), .count = {n_queries, n, a->n_kv_heads}};
+    d.variant.tokens = n_queries;
+    d.arguments.attend = (gpu_attend){schedule_heads(s, n_splits),
+                                      0,
+                                      schedule_reads_all(s, GPU_SCRATCH),
+                                      schedule_writes(s, out),
+                                      schedule_stride(s, out),
+                                      first};
+    schedule_dispatch(s, d);
+}
+
+static void schedule_attend(gpu_scheduler *s) {
+    const attention *a = &s->op->block->attention;
+    int group = a->n_heads / a->n_kv_heads;
+    int n_queries = s->n_rows * group <= 16 * s->pass.n_spans ? 16 : GPU_MOST_QUERIES;
+    int n_runs = schedule_runs(s, group, n_queries);
+    uint64_t n_partials = s->places->layout.sizes[GPU_SCRATCH] / gpu_partial_bytes(a, n_queries);
+    n_partials = min_u64(n_partials, UINT16_MAX); // the least that an axis of a dispatch may have
+    int most = (int)fmax(fmin(1 / schedule_attention_load(s, n_queries), (double)n_partials), 1);
+    for (int first = 0; first < n_runs; first += most)
+        schedule_attend_runs(s, n_queries, first, min_int(most, n_runs - first), (int)n_partials);
+}
+
+// ---- The delta net. Its convolved rows are in the scratch buffer, laid out as the op's input.
+
+static gpu_delta schedule_delta(gpu_scheduler *s) {
+    const delta_net *d = &s->op->block->delta_net;
+    const slice *in = s->op->in;
+    gpu_delta a = {.spans = schedule_reads_all(s, GPU_SPANS),
+                   .decay_rate = schedule_vector(s, d->decay_rate),
+                   .alpha_bias = schedule_vector(s, d->alpha_bias),
+                   .state = schedule_state_offset(s),
+                   .checkpoint = (uint32_t)s->places->layout.recurrent_floats,
+                   .x_stride = schedule_stride(s, in[0]),
+                   .y_stride = schedule_stride(s, s->op->out[0]),
+                   .n_spans = s->pass.n_spans,
+                   .n_key_heads = d->n_key_heads,
+                   .n_value_heads = d->n_value_heads,
+                   .tiled = d->tiled,
+                   .beta = in[3].first - in[0].first,
+                   .alpha = in[4].first - in[0].first};
+    for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
+    schedule_writes_all(s, GPU_STATE);
+    return a;
+}
+
+static void schedule_convolve(gpu_scheduler *s) {
+    const delta_net *net = &s->op->block->delta_net;
+    gpu_dispatch d = {gpu_variant_of(SHADER_convolve), .arguments.delta = schedule_delta(s),
+                      .count = {2 * net->n_key_heads + net->n_value_heads,
+                                schedule_runs(s, 1, GPU_CONVOLVE_ROWS), 1}};
+    d.variant.size = d.variant.outputs = net->head_size;
+    for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, s->op->in[i]);
+    d.arguments.delta.x = schedule_reads(s, s->op->in[0]);
+    d.arguments.delta.y = schedule_writes_all(s, GPU_SCRATCH);
+    schedule_dispatch(s, d);
+}
+
+static void schedule_recur(gpu_scheduler *s) {
+    const delta_net *net = &s->op->block->delta_net;
+    slice out = s->op->out[0];
+    double n_floats = (double)out.width * net->head_size;
+    gpu_dispatch d = {gpu_variant_of(SHADER_recur), .arguments.delta = schedule_delta(s),
+                      .count = {out.width / GROUP, s->pass.n_spans, 1},
+                      .load = schedule_load(s, 16 * n_floats * s->n_rows, // with no matrix units
+                                            8 * n_floats * s->pass.n_spans)};
+    d.variant.size = net->head_size;
+    d.arguments.delta.x = schedule_reads_all(s, GPU_SCRATCH);
+    d.arguments.delta.y = schedule_writes(s, out);
+    schedule_dispatch(s, d);
+}
+
+void gpu_schedule(gpu_scheduler *s) {
+    const gpu_pass *pass = &s->pass;
+    for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
+        bool is_head = s->op->block->kind == BLOCK_HEAD;
+        s->n_rows = is_head               ? pass->n_head_rows
+                    : s->op->outputs_only ? pass->n_outputs
+                                          : pass->n_rows;
+        s->first_row = is_head ? pass->first_output : 0;
+        if (s->n_rows == 0) return;
+        switch (s->op->kind) {
+        case OP_EMBED: schedule_embed(s); break;
+        case OP_PROJECT: schedule_project(s); break;
+        case OP_CACHE: schedule_cache(s); break;
+        case OP_ATTEND: schedule_attend(s); break;
+        case OP_CONVOLVE: schedule_convolve(s); break;
+        case OP_RECUR: schedule_recur(s); break;
+        case OP_EXPAND: schedule_expand(s); break;
+        case OP_COMBINE: schedule_combine(s); break;
+        case OP_SELECT: schedule_select(s); break;
+        case OP_HIDDEN: schedule_hidden(s); break;
+        }
+    }
+}
+
+#endif
+
+// ==== src/vulkan/schedule_products.c
+// schedule_products.c: the dispatches of the ops that multiply. For a few rows an op is one
+// mat-vec. For more it is a dispatch that prepares the input, and a GEMM for each matrix.
+
+#ifdef INFER_VULKAN
+
+static bool products_are_few(const gpu_scheduler *s) { return s->n_rows <= GPU_FEW_ROWS; }
+
+static gpu_input products_input(gpu_scheduler *s, gpu_variant *v) {
+    const op *o = s->op;
+    slice x = o->in[0], gates = o->gate ? o->in[1] : (slice){0};
+    v->gate = o->gate;
+    if (o->norm) v->norm = o->norm->n_out == x.width ? GPU_WHOLE_ROW : o->norm->n_out;
+    return (gpu_input){schedule_reads(s, x),        schedule_reads(s, gates),
+                       schedule_vector(s, o->norm), schedule_stride(s, x),
+                       schedule_stride(s, gates),   x.width,
+                       s->plan->net->norm_epsilon};
+}
+
+// For `n_tokens` of work, which an expert gets by reading no more than its own matrix for each.
+static double products_load(const gpu_scheduler *s, const weight *w, int n_tokens) {
+    if (!w) return 0;
+    double bytes = (double)weight_bytes(w) * fmin((double)n_tokens / w->n_experts, 1);
+    return schedule_load(s, (double)w->n_in * w->n_out * n_tokens, bytes);
+}
+
+// ---- A few rows
+
+// A workgroup has all the rows, unless each has experts of its own.
+static gpu_dispatch products_begin_matvec(gpu_scheduler *s, uint32_t mode, slice out, int n_used) {
+    gpu_dispatch d = {gpu_variant_of(SHADER_matvec), .count = {0, n_used ? s->n_rows : 1, 1}};
+    // One panel each where two would leave too few workgroups.
+    bool is_tall = (mode == GPU_STORE || mode == GPU_ADD) && out.width > 4096;
+    d.variant.mode = mode;
+    d.variant.tokens = n_used ? 1 : s->n_rows;
+    d.variant.outputs = (is_tall ? 2 : 1) * GPU_PANEL_ROWS;
+    d.count[0] = gpu_padded(out.width) / d.variant.outputs;
+    d.arguments.matvec = (gpu_matvec){products_input(s, &d.variant),
+                                      s->places->slabs,
+                                      n_used ? schedule_reads_all(s, GPU_CHOICES) : 0,
+                                      schedule_writes(s, out),
+                                      schedule_stride(s, out),
+                                      .n_used = n_used};
+    return d;
+}
+
+static void products_add_part(gpu_scheduler *s, gpu_dispatch *d, int part, const weight *w,
+                              int n_used) {
+    if (!w) return;
+    gpu_variant_add(&d->variant, w);
+    d->arguments.matvec.parts[part] = s->places->first_slab[w->id];
+    d->arguments.matvec.expert_slabs = gpu_expert_slabs(w); // the routed parts come last
+    d->load += products_load(s, w, s->n_rows * n_used);
+}
+
+static void products_project_few(gpu_scheduler *s) {
+    const op *o = s->op;
+    slice out = o->out[0], last = o->out[o->n_matrices - 1];
+    out.width = last.first + last.width - out.first;
+    gpu_dispatch d =
+        products_begin_matvec(s, out.buffer == BUFFER_RESIDUAL ? GPU_ADD : GPU_STORE, out, 0);
+    for (int i = 0; i < o->n_matrices; i++) {
+        products_add_part(s, &d, i, o->matrices[i].matrix, 1);
+        d.arguments.matvec.ends[i] = o->out[i].first + gpu_padded(o->out[i].width) - out.first;
+    }
+    schedule_dispatch(s, d);
+}
+
+static int products_expert_width(const feed_forward *f) {
+    return f->n_used ? gpu_padded(f->routed.up.matrix->n_out) : 0;
+}
+
+// `matrices` are the dense ones, then as many routed ones.
+static void products_experts_few(gpu_scheduler *s, uint32_t mode, const linear *matrices, int n) {
+    const feed_forward *f = &s->op->block->feed_forward;
+    gpu_dispatch d = products_begin_matvec(s, mode, s->op->out[0], f->n_used);
+    d.variant.size = products_expert_width(f);
+    d.arguments.matvec.ends[0] = plan_expert_column(f, 0);
+    for (int i = 0; i < n; i++)
+        products_add_part(s, &d, i, matrices[i].matrix, i < n / 2 ? 1 : f->n_used);
+    schedule_dispatch(s, d);
+}
+
+// ---- Many rows
+
+static void products_prepare(gpu_scheduler *s, gpu_buffer to) {
+    gpu_dispatch d = {gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
+    d.arguments.prepare = (gpu_prepare){products_input(s, &d.variant), schedule_writes_all(s, to),
+                                        to == GPU_HALVES ? schedule_writes_all(s, GPU_SCALES) : 0,
+                                        gpu_padded(s->op->in[0].width)};
+    schedule_dispatch(s, d);
+}
+
+static int products_expert_tile(const gpu_scheduler *s, const feed_forward *f) {
+    return s->n_rows * f->n_used > 16 * f->n_experts ? 2 * GPU_LEAST_TILE : GPU_LEAST_TILE;
+}
+
+// Each expert may end with a tile that is not full.
+static int products_most_tiles(const gpu_scheduler *s, const feed_forward *f) {
+    int n_choices = s->n_rows * f->n_used;
+    return n_choices / products_expert_tile(s, f) + min_int(f->n_experts, n_choices);
+}
+
+// `up` makes it an EXPAND with `w` as the gate. The caller sets where the results go.
+static gpu_dispatch products_begin_gemm(gpu_scheduler *s, const weight *w, const weight *up) {
+    gpu_dispatch d = {gpu_variant_of(SHADER_gemm), .count = {0, 0, 1}};
+    gpu_variant *v = &d.variant;
+    gpu_variant_add(v, w);
+    gpu_variant_add(v, up);
+    // The largest tile needs matrix units, and leaves no registers for a fetch of F32 or of two
+    // formats. A narrow matrix needs small tiles to have workgroups enough.
+    bool is_narrow = w->n_out <= 256, may_be_large = s->has_matrix && v->formats[0] != FORMAT_F32 &&
+                                                     v->formats[1] == GPU_NO_FORMAT;
+    v->mode = up ? GPU_EXPAND : GPU_STORE;
+    v->outputs = is_narrow ? 64 : 128;
+    v->tokens = is_narrow || s->n_rows <= 32 ? 32 : may_be_large && s->n_rows > 192 ? 128 : 64;
+    d.count[0] = divide_up(w->n_out, (int)v->outputs / (up ? 2 : 1));
+    d.count[1] = divide_up(s->n_rows, (int)v->tokens);
+    d.load = products_load(s, w, s->n_rows) + products_load(s, up, s->n_rows);
+    d.arguments.gemm = (gpu_gemm){schedule_reads_all(s, GPU_HALVES),
+                                  schedule_reads_all(s, GPU_SCALES),
+                                  {schedule_slabs(s, w), up ? schedule_slabs(s, up) : 0},
+                                  .x_stride = gpu_padded(s->op->in[0].width),
+                                  .n_rows = s->n_rows,
+                                  .n_out = gpu_padded(w->n_out),
+                                  .expert_slabs = gpu_expert_slabs(w)};
+    return d;
+}
+
+// Gives a GEMM the sorted choices for its tokens.
+static void products_by_expert(gpu_scheduler *s, gpu_dispatch *d, const feed_forward *f) {
+    d->variant.tokens = products_expert_tile(s, f);
+    d->count[1] = products_most_tiles(s, f);
+    d->load *= (double)d->count[1] * d->variant.tokens / s->n_rows;
+    d->arguments.gemm.tiles = schedule_reads_all(s, GPU_TILES);
+    d->arguments.gemm.sorted = schedule_reads_all(s, GPU_SORTED);
+}
+
+static void products_finish_gemm(gpu_scheduler *s, gpu_dispatch d, slice out) {
+    if (out.buffer == BUFFER_RESIDUAL) d.variant.mode = GPU_ADD;
+    d.arguments.gemm.y = schedule_writes(s, out);
+    d.arguments.gemm.y_stride = schedule_stride(s, out);
+    schedule_dispatch(s, d);
+}
+
+static void products_sort(gpu_scheduler *s, const feed_forward *f) {
+    gpu_dispatch d = {gpu_variant_of(SHADER_sort), .count = {1, 1, 1}};
+    d.variant.size = f->n_experts;
+    d.variant.tokens = products_expert_tile(s, f);
+    d.arguments.sort = (gpu_sort){schedule_reads_all(s, GPU_CHOICES),
+                                  schedule_writes_all(s, GPU_SORTED),
+                                  schedule_writes_all(s, GPU_TILES),
+                                  s->n_rows,
+                                  f->n_used,
+                                  products_most_tiles(s, f)};
+    schedule_dispatch(s, d);
+}
+
+static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
+    slice out = s->op->out[0];
+    int n_dense = plan_expert_column(f, 0);
+    if (f->n_used) products_sort(s, f);
+    products_prepare(s, GPU_HALVES);
+    if (n_dense > 0)
+        products_finish_gemm(s, products_begin_gemm(s, f->dense.gate.matrix, f->dense.up.matrix),
+                             (slice){out.buffer, out.first, n_dense});
+    if (!f->n_used) return;
+    gpu_dispatch d = products_begin_gemm(s, f->routed.gate.matrix, f->routed.up.matrix);
+    products_by_expert(s, &d, f);
+    d.arguments.gemm.y_slot = products_expert_width(f);
+    products_finish_gemm(s, d, (slice){out.buffer, out.first + n_dense, out.width - n_dense});
+}
+
+// A row of the scratch buffer has each choice's outputs, side by side.
+static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
+    int width = (int)schedule_stride(s, s->op->out[0]), dense_at = f->n_used * width;
+    gpu_dispatch d = products_begin_gemm(s, (is_routed ? f->routed : f->dense).down.matrix, NULL);
+    gpu_gemm *a = &d.arguments.gemm;
+    if (is_routed) {
+        products_by_expert(s, &d, f);
+        a->x += 2 * (uint64_t)plan_expert_column(f, 0);
+        a->x_slot = products_expert_width(f);
+        a->y_slot = width;
+    }
+    a->y = schedule_access(s, is_routed ? (gpu_access){GPU_SCRATCH, 0, dense_at, true}
+                                        : (gpu_access){GPU_SCRATCH, dense_at, INT_MAX, true});
+    a->y_stride = dense_at + width;
+    schedule_dispatch(s, d);
+}
+
+static void products_combine_many(gpu_scheduler *s, const feed_forward *f) {
+    slice out = s->op->out[0];
+    bool has_dense = f->dense.down.matrix != NULL;
+    products_prepare(s, GPU_HALVES);
+    if (has_dense) products_down_many(s, f, false);
+    products_down_many(s, f, true);
+    gpu_dispatch d = {gpu_variant_of(SHADER_gather),
+                      .count = {divide_up(out.width, 256), s->n_rows, 1}};
+    d.arguments.gather = (gpu_gather){schedule_reads_all(s, GPU_SCRATCH),
+                                      schedule_reads_all(s, GPU_CHOICES),
+                                      schedule_writes(s, out),
+                                      schedule_stride(s, out),
+                                      f->n_used,
+                                      f->n_used + has_dense};
+    schedule_dispatch(s, d);
+}
+
+// ---- The ops
+
+void schedule_project(gpu_scheduler *s) {
+    const op *o = s->op;
+    if (products_are_few(s)) {
+        products_project_few(s);
+        return;
+    }
+    products_prepare(s, GPU_HALVES);
+    for (int i = 0; i < o->n_matrices; i++)
+        products_finish_gemm(s, products_begin_gemm(s, o->matrices[i].matrix, NULL), o->out[i]);
+}
+
+static void products_route(gpu_scheduler *s, const feed_forward *f) {
+    gpu_dispatch d = {gpu_variant_of(SHADER_route), .count = {1, s->n_rows, 1}};
+    d.variant.size = f->n_experts;
+    d.load = schedule_load(s, (double)s->n_rows * f->n_experts * f->n_experts, 0);
+    d.arguments.route = (gpu_route){schedule_reads(s, s->op->in[2]),
+                                    schedule_reads(s, s->op->in[3]),
+                                    schedule_writes_all(s, GPU_CHOICES),
+                                    schedule_stride(s, s->op->in[2]),
+                                    f->n_used,
+                                    f->routed_scale};
+    schedule_dispatch(s, d);
+}
+
+void schedule_expand(gpu_scheduler *s) {
+    const feed_forward *f = &s->op->block->feed_forward;
+    const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    if (f->n_used) products_route(s, f);
+    if (products_are_few(s))
+        products_experts_few(s, GPU_EXPAND, matrices, COUNT_OF(matrices));
+    else
+        products_expand_many(s, f);
+}
+
+void schedule_combine(gpu_scheduler *s) {
+    const feed_forward *f = &s->op->block->feed_forward;
+    const linear matrices[] = {f->dense.down, f->routed.down};
+    if (products_are_few(s))
+        products_experts_few(s, GPU_COMBINE, matrices, COUNT_OF(matrices));
+    else
+        products_combine_many(s, f);
+}
+
+void schedule_hidden(gpu_scheduler *s) { products_prepare(s, GPU_HIDDEN); }
+
+#endif
+
+// ==== src/vulkan/upload.c
+// upload.c: reads weights into the GPU's panels. Each thread reads a panel's rows and writes them,
+// in order, straight to their place in unified memory, or to the staging buffer for a discrete GPU.
+
+#ifdef INFER_VULKAN
+#include <stdatomic.h>
+
+enum { UPLOAD_MOST_THREADS = 8, UPLOAD_REGION_BYTES = 1 << 30 };
+
+// One slab of one weight. They are numbered as in the GPU's table.
+typedef struct upload_piece {
+    const weight *weight;
+    int expert, first_row, end_row;
+    uint64_t size, offset; // in its region
+} upload_piece;
+
+typedef struct uploader {
+    gpu *gpu;
+    const monitor *monitor;
+    arena arena;
+    pool *pool;
+    int n_threads;
+    uint8_t *rows; // a panel's worth for each thread
+    size_t rows_bytes;
+    upload_piece *pieces;
+    gpu_slab *slabs;
+    int n_pieces;
+    uint64_t done, total;
+
+    const weight *weight; // this group is a round: consecutive panels, counted across experts
+    int first, n_panels;
+    uint8_t *destination;
+    atomic_bool failed;
+    infer_error *err; // written by the first thread to fail
+} uploader;
+
+// The quads are the end of a block, or its start if it ends with 16-bit fields.
+static void upload_pack(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
+    size_t size = format_bytes(f, max_int(f->block_weights, GROUP)), body = size / 16 * 16;
+    size_t quads = f->tail_bytes ? 0 : size - body, fields = f->tail_bytes ? body : 0;
+    for (const uint8_t *block = rows; block < rows + row_bytes; block += size) {
+        for (size_t at = quads; at < quads + body; at += 16)
+            for (size_t r = 0; r < GPU_PANEL_ROWS; r++, to += 16)
+                memcpy(to, block + r * row_bytes + at, 16);
+        for (size_t at = fields; at < fields + size - body; at += 2)
+            for (size_t r = 0; r < GPU_PANEL_ROWS; r++, to += 2)
+                memcpy(to, block + r * row_bytes + at, 2);
+    }
+}
+
+static int upload_expert_panels(const weight *w) { return gpu_padded(w->n_out) / GPU_PANEL_ROWS; }
+
+static void upload_round(pool_thread *thread, void *context) {
+    uploader *u = context;
+    const weight *w = u->weight;
+    size_t size = gpu_panel_bytes(w), stride = size / GPU_PANEL_ROWS;
+    uint8_t *rows = u->rows + (size_t)thread->index * u->rows_bytes;
+    infer_error err;
+    for (int task; (task = pool_next(thread, u->n_panels)) >= 0;) {
+        int expert = (u->first + task) / upload_expert_panels(w);
+        int first = (u->first + task) % upload_expert_panels(w) * GPU_PANEL_ROWS;
+        int n = min_int(w->n_out - first, GPU_PANEL_ROWS);
+        if (n < GPU_PANEL_ROWS || stride != weight_row_bytes(w)) memset(rows, 0, size);
+        if (!weight_read_rows(w, expert, first, n, rows, stride, &err)) {
+            if (!atomic_exchange(&u->failed, true) && u->err) *u->err = err;
+            return;
+        }
+        upload_pack(u->destination + (size_t)task * size, rows, w->tensor->format, stride);
+    }
+}
+
+// Pieces [first, end) are of one matrix, and lie together in the region.
+static bool upload_matrix(uploader *u, const region *to, const upload_piece *first,
+                          const upload_piece *end) {
+    gpu *g = u->gpu;
+    const weight *w = u->weight = first->weight;
+    uint64_t size = gpu_panel_bytes(w), stop = end[-1].offset + end[-1].size;
+    u->first = first->expert * upload_expert_panels(w) + first->first_row / GPU_PANEL_ROWS;
+    for (uint64_t at = first->offset; at < stop; u->first += u->n_panels) {
+        u->n_panels = (int)(min_u64(stop - at, GPU_STAGING_BYTES) / size);
+        u->destination = to->mapped ? to->mapped + at : g->staging.mapped;
+        if (!monitor_report(u->monitor, u->done, u->total, u->err)) return false;
+        pool_run(u->pool, u->n_threads, upload_round, u);
+        uint64_t n_bytes = (uint64_t)u->n_panels * size;
+        if (u->failed ||
+            (!to->mapped && !region_copy(&g->driver, to, at, &g->staging, n_bytes, u->err)))
+            return false;
+        at += n_bytes;
+        u->done += n_bytes;
+    }
+    return true;
+}
+
+static bool upload_vector(uploader *u, const region *to, const upload_piece *p) {
+    arena a = {.allocator = u->arena.allocator};
+    float *values = arena_alloc(&a, (size_t)p->size, 1, u->err);
+    uint8_t *stored = arena_reserve(&a, (size_t)p->weight->tensor->size, 1, u->err);
+    bool ok =
+        values && stored && weight_read_vector(p->weight, values, stored, u->err) &&
+        region_write(&u->gpu->driver, to, p->offset, values, p->size, &u->gpu->staging, u->err);
+    arena_free(&a);
+    u->gpu->places.vectors[p->weight->id] = to->address + p->offset;
+    u->done += p->size;
+    return ok;
+}
+
+// Makes a region for as many pieces from `first` as fit one, and fills it. Returns the next piece.
+static upload_piece *upload_region(uploader *u, upload_piece *first) {
+    gpu *g = u->gpu;
+    driver *v = &g->driver;
+    uint64_t size = 0, most = min_u64(v->gpu.largest_allocation, UPLOAD_REGION_BYTES);
+    upload_piece *end = first;
+    for (; end < u->pieces + u->n_pieces && (size == 0 || size + end->size <= most);
+         size += end++->size)
+        end->offset = size;
+    region *r = &g->weights[g->n_weight_regions++];
+    if (!region_new(v, r, size, REGION_FILLED, u->err)) return NULL;
+    for (upload_piece *p = first, *next = p; p < end; p = next) {
+        const weight *w = p->weight;
+        for (; next < end && next->weight == w; next++)
+            u->slabs[next - u->pieces] = (gpu_slab){
+                r->address + next->offset,    0, w->tensor->format->id, divide_up(w->n_in, GROUP),
+                (uint32_t)gpu_panel_bytes(w), 0};
+        if (!gguf_fetch(g->config.plan->net->gguf, w->tensor, u->err) ||
+            !(w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next)))
+            return NULL;
+        // Beside a model this large, its cached file would only push other things out of memory.
+        if (u->total > (v->gpu.adapter.room + v->gpu.adapter.own) / 2)
+            file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
+    }
+    if (r->mapped) v->UnmapMemory(v->handle, r->memory);
+    r->mapped = NULL;
+    return end;
+}
+
+// With no list yet, it only counts.
+static void upload_list_pieces(uploader *u) {
+    const gpu_config *config = &u->gpu->config;
+    const network *net = config->plan->net;
+    u->n_pieces = 0;
+    u->total = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        if (!network_uses(net, config->blocks, w)) continue;
+        int n_slabs = gpu_expert_slabs(w);
+        u->gpu->places.first_slab[w->id] = (uint32_t)u->n_pieces;
+        u->rows_bytes = max_u64(u->rows_bytes, gpu_panel_bytes(w));
+        for (int i = 0; i < w->n_experts * n_slabs; i++, u->n_pieces++) {
+            int first = i % n_slabs * GPU_SLAB_ROWS;
+            int end = i % n_slabs == n_slabs - 1 ? w->n_out : first + GPU_SLAB_ROWS;
+            upload_piece p = {w, i / n_slabs, first, end, gpu_rows_bytes(w, first, end), 0};
+            if (u->pieces) u->pieces[u->n_pieces] = p;
+            u->total += p.size;
+        }
+    }
+}
+
+static bool upload_all(uploader *u) {
+    gpu *g = u->gpu;
+    upload_list_pieces(u);
+    size_t n = (size_t)u->n_pieces;
+    if (!(u->pieces = arena_reserve(&u->arena, n, sizeof *u->pieces, u->err)) ||
+        !(u->slabs = arena_reserve(&u->arena, n, sizeof *u->slabs, u->err)) ||
+        !(u->rows = arena_reserve(&u->arena, (size_t)u->n_threads, u->rows_bytes, u->err)) ||
+        !(g->weights = arena_reserve(&g->arena, n, sizeof *g->weights, u->err)) ||
+        !(u->pool = pool_new(u->n_threads, true, &u->arena, u->err)))
+        return false;
+    upload_list_pieces(u);
+    for (upload_piece *p = u->pieces; p < u->pieces + n;)
+        if (!(p = upload_region(u, p))) return false;
+    for (size_t i = 0; i < n; i++) {
+        const upload_piece *p = &u->pieces[i];
+        uint64_t row = (uint64_t)p->expert * (uint64_t)p->weight->n_out + (uint64_t)p->first_row;
+        if (p->weight->bias)
+            u->slabs[i].bias = g->places.vectors[p->weight->bias->id] + row * sizeof(float);
+    }
+    return region_new(&g->driver, &g->slabs, n * sizeof *u->slabs, REGION_FILLED, u->err) &&
+           region_write(&g->driver, &g->slabs, 0, u->slabs, g->slabs.size, &g->staging, u->err) &&
+           monitor_report(u->monitor, u->total, u->total, u->err);
+}
+
+bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
+    size_t n = (size_t)g->config.plan->net->n_weights;
+    uploader u = {g, m, .arena = {.allocator = g->config.allocator}, .err = err,
+                  .n_threads = min_int(g->config.n_threads, UPLOAD_MOST_THREADS)};
+    bool ok = (g->places.first_slab = arena_alloc(&g->arena, n, sizeof(uint32_t), err)) &&
+              (g->places.vectors = arena_alloc(&g->arena, n, sizeof(uint64_t), err)) &&
+              upload_all(&u);
+    g->places.slabs = g->slabs.address;
+    pool_stop(u.pool);
+    arena_free(&u.arena);
+    return ok;
+}
+
+#endif
 
 // ==== src/net/cache.c
 // cache.c: see cache.h. Workers may share a folder: at worst, one has to fetch an entry again.
@@ -7271,15 +10094,26 @@ typedef struct wire_load {
     uint32_t first_layer, n_layers, n_ctx, n_batch;
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
     float pace;          // the speed, over the head's, that the split was made for
+    uint32_t n_evicted;  // blocks that do not fit the worker's GPU
+    uint32_t spare;
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
+
+// A `room` of 0 means that there is none.
+typedef struct wire_gpu {
+    uint64_t id, room;
+    uint64_t own;                // the part of the room that is not the host's memory too
+    int32_t n_layers, n_cpu_moe; // the machine's options
+    char name[64];
+} wire_gpu;
 
 typedef struct wire_offer {
     memory_pool pools[N_POOLS];
     uint64_t speed; // multiply-adds a second
     uint32_t n_threads, flags;
     wire_load remembered; // for this model, or zeros
+    wire_gpu gpu;
 } wire_offer;
 
 typedef struct wire_progress {
@@ -7291,7 +10125,7 @@ typedef struct wire_open {
 } wire_open;
 
 // A step is a count, that many step_spans, and the rows.
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 96 && sizeof(wire_load) == 32 &&
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 200 && sizeof(wire_load) == 40 &&
                    sizeof(step_span) == 24,
                "the protocol's layout");
 
@@ -7537,8 +10371,7 @@ static void channel_read_error(channel *c, frame f, infer_error *err) {
     if (!channel_read(c, &code, sizeof code, err) ||
         !channel_read(c, message, f.size - sizeof code, err))
         return;
-    bool is_known =
-        code > INFER_OK && code <= INFER_ERROR_AUTHENTICATION && code != INFER_ERROR_CANCELLED;
+    bool is_known = code > INFER_OK && code <= INFER_ERROR_DEVICE && code != INFER_ERROR_CANCELLED;
     error_set(err, is_known ? (infer_status)code : INFER_ERROR_NETWORK, "%s", message);
 }
 
@@ -8242,7 +11075,11 @@ static bool remote_describe(remote *r, infer_error *err) {
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
         return false;
-    return (r->offer.speed > 0 && r->offer.n_threads > 0 &&
+    char *name = r->offer.gpu.name;
+    name[sizeof r->offer.gpu.name - 1] = 0;
+    for (; *name; name++)
+        if (*name < ' ' || *name > '~') *name = '?';
+    return (r->offer.gpu.own <= r->offer.gpu.room && r->offer.speed > 0 && r->offer.n_threads > 0 &&
             r->offer.n_threads <= POOL_MAX_THREADS) ||
            protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
 }
@@ -8316,7 +11153,10 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
 }
 
 bool remote_restart(remote *r, const monitor *m, infer_error *err) {
+    bool had_gpu = r->offer.gpu.room > 0;
     if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
+    if (had_gpu && r->offer.gpu.room == 0)
+        log_line(r->config->log, INFER_LOG_WARNING, "worker %s no longer has a GPU", r->address);
     log_line(r->config->log, INFER_LOG_NOTICE,
              "worker %s is back; it will load its layers, and each history is evaluated again",
              r->address);
@@ -8634,14 +11474,93 @@ bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
 #define INFER_ENGINE_H
 
 
+// ==== src/engine/local.h
+// local.h: one machine's blocks, divided between its CPU and its GPU.
+#ifndef INFER_LOCAL_H
+#define INFER_LOCAL_H
+
+
+typedef struct local_config {
+    cpu_config cpu; // with all of the machine's blocks
+    gpu_adapter adapter;
+    wire_gpu gpu;    // what is on offer of it
+    int n_evicted;   // blocks that make way for the CPU, since they do not fit
+    bool can_reload; // the weights can be read again, should the GPU be lost
+    const logger *log;
+} local_config;
+
+// What a machine would take of each kind of memory.
+typedef struct demand {
+    footprint host, gpu;
+    uint64_t evicted; // bytes of weights
+} demand;
+
+// What it has taken.
+typedef struct ledger {
+    double host, gpu;
+} ledger;
+
+INFER_INLINE ledger ledger_add(ledger l, demand d, bool with_fixed, double n_sessions) {
+    l.host += n_sessions * (double)d.host.session +
+              with_fixed * (double)(d.host.weights + d.host.buffers);
+    l.gpu +=
+        n_sessions * (double)d.gpu.session + with_fixed * (double)(d.gpu.weights + d.gpu.buffers);
+    return l;
+}
+
+// Unified memory comes out of the host's.
+INFER_INLINE double ledger_on_host(ledger l, const wire_gpu *g) {
+    return l.host + fmax(fmin(l.gpu, (double)g->room) - (double)g->own, 0);
+}
+
+// The options of a model or of a worker that concern its GPU.
+typedef struct offload_options {
+    const char *device;
+    int n_gpu_layers, n_cpu_moe;
+    uint64_t memory_limit;
+} offload_options;
+
+// ---- offload.c
+
+// Sets the config's adapter and gpu.
+INFER_PRIVATE bool offload_find(local_config *config, offload_options options, infer_error *err);
+
+// Flags the blocks that go to the GPU. Returns the bytes of the weights that were evicted.
+INFER_PRIVATE uint64_t offload_mark(const local_config *config, bool *on_gpu);
+
+INFER_PRIVATE demand offload_measure(const local_config *config);
+
+// The fewest evictions that make the rest fit the GPU, as far as the options allow any.
+INFER_PRIVATE int offload_fit(const local_config *config, int n_sessions);
+
+// Logs what is on the GPU, and what is not.
+INFER_PRIVATE void offload_explain(const local_config *config, const char *machine_name);
+
+// ---- local.c
+
+// Multiply-adds a second: the CPU's from a trial, or a GPU's from its kind. 0 on failure.
+INFER_PRIVATE uint64_t local_speed(const local_config *config, infer_error *err);
+
+INFER_PRIVATE device *local_new(const local_config *config, const monitor *m, infer_error *err);
+
+INFER_INLINE gpu_config local_gpu_config(const local_config *config, const bool *on_gpu) {
+    const cpu_config *c = &config->cpu;
+    return (gpu_config){c->plan,  on_gpu,     &config->adapter,   c->allocator,
+                        c->n_ctx, c->n_batch, c->n_threads_batch, c->profiler};
+}
+
+#endif
+
 enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
 
 // A machine. The first is this one, which also has the embedding and the head.
 typedef struct node {
     infer_node_info info;
     wire_offer offer;
-    device *device;         // NULL for a worker that was given no layers
-    uint64_t session_bytes; // of the open sessions
+    device *device; // NULL for a worker that was given no layers
+    int n_evicted;  // from its GPU
+    demand demand;
+    ledger ledger; // with the open sessions
 } node;
 
 // A step passes through the stages in order.
@@ -8676,8 +11595,9 @@ struct infer_model {
     const tokenizer *tokenizer;
     network net;
     plan plan;
-    cpu_config cpu;
-    bool *owned; // this machine's blocks
+    local_config local;
+    double most_evicted; // bytes of weights that a longer context may push off the GPUs
+    bool *owned;         // this machine's blocks
     remote_config cluster;
     const infer_node_info *node_infos[MAX_NODES];
 
@@ -8722,7 +11642,10 @@ INFER_PRIVATE void budget_mark_blocks(bool *owned, const network *net, int first
                                       int n_layers, bool is_first);
 
 // What a worker with this config needs, given the flags of its offer.
-INFER_PRIVATE footprint budget_worker(const cpu_config *config, uint32_t flags);
+INFER_PRIVATE demand budget_worker(const local_config *config, uint32_t flags);
+
+// A node's config as this machine sees it. `owned` gets its blocks.
+INFER_PRIVATE local_config budget_config(const infer_model *m, const node *n, bool *owned);
 
 // Sets n_ctx and n_batch, and the nodes' budgets for the layers that they have now. Returns the
 // bytes by which they overrun the memory, summed over the pools that they take it from.
@@ -8785,7 +11708,7 @@ INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);
 // Experts see only a few of a batch's tokens, so a routed model needs a larger one.
 enum { BUDGET_DENSE_BATCH = 512, BUDGET_ROUTED_BATCH = 2048 };
 
-enum { BUDGET_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
+enum { BUDGET_TENSOR_BYTES = 1024 }; // in a worker's tables
 
 void budget_mark_blocks(bool *owned, const network *net, int first_layer, int n_layers,
                         bool is_first) {
@@ -8795,49 +11718,60 @@ void budget_mark_blocks(bool *owned, const network *net, int first_layer, int n_
     }
 }
 
-static footprint budget_device(const cpu_config *config) {
-    footprint f = cpu_measure(config);
-    int n_threads = max_int(config->n_threads, config->n_threads_batch);
-    f.buffers += (uint64_t)(2 + n_threads) * BUDGET_HANDLE_BYTES;
-    f.session += BUDGET_HANDLE_BYTES;
-    return f;
-}
-
 // A tensor that is not cached passes through memory, before any session has taken its part.
-footprint budget_worker(const cpu_config *config, uint32_t flags) {
-    const network *net = config->plan->net;
-    footprint f = budget_device(config);
+demand budget_worker(const local_config *config, uint32_t flags) {
+    const network *net = config->cpu.plan->net;
+    demand d = offload_measure(config);
     uint64_t row = sizeof(step_span) + (uint64_t)net->width * sizeof(float), largest = 0;
-    uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_HANDLE_BYTES;
-    f.buffers += (uint64_t)config->n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
+    uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
+    d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
-        if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->blocks, w))
+        if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
             largest = max_u64(largest, w->tensor->size);
-    f.buffers += largest - min_u64(largest, f.session);
-    return f;
+    d.host.buffers += largest - min_u64(largest, d.host.session);
+    return d;
 }
 
-static footprint budget_measure(const infer_model *m, const node *n, int n_ctx) {
-    bool is_first = n == m->nodes, owned[NETWORK_MAX_BLOCKS];
-    if (!is_first && n->info.n_layers == 0) return (footprint){0};
-    cpu_config config = m->cpu;
-    budget_mark_blocks(owned, &m->net, n->info.first_layer, n->info.n_layers, is_first);
-    config.blocks = owned;
-    config.n_ctx = n_ctx;
-    if (!is_first) {
-        config.n_threads = config.n_threads_batch = n->info.n_threads;
-        config.mapped = n->offer.flags & OFFER_MAPS_FILE;
-        return budget_worker(&config, n->offer.flags);
+local_config budget_config(const infer_model *m, const node *n, bool *owned) {
+    local_config config = m->local;
+    budget_mark_blocks(owned, &m->net, n->info.first_layer, n->info.n_layers, n == m->nodes);
+    config.cpu.blocks = owned;
+    config.gpu = n->offer.gpu;
+    config.n_evicted = n->n_evicted;
+    if (n != m->nodes) {
+        config.cpu.n_threads = config.cpu.n_threads_batch = n->info.n_threads;
+        config.cpu.mapped = n->offer.flags & OFFER_MAPS_FILE;
     }
-    footprint f = budget_device(&config);
-    f.buffers += m->arena.bytes + pipeline_bytes(m);
-    f.session += (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
-    return f;
+    return config;
 }
 
-static double budget_total(const node *n) {
-    return (double)n->info.weight_bytes + (double)n->info.state_bytes +
-           (double)n->info.buffer_bytes;
+static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
+    bool owned[NETWORK_MAX_BLOCKS];
+    if (n != m->nodes && n->info.n_layers == 0) return (demand){0};
+    local_config config = budget_config(m, n, owned);
+    config.cpu.n_ctx = n_ctx;
+    if (n != m->nodes) return budget_worker(&config, n->offer.flags);
+    demand d = offload_measure(&config);
+    d.host.buffers += m->arena.bytes + pipeline_bytes(m);
+    d.host.session +=
+        (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
+    return d;
+}
+
+static ledger budget_planned(const infer_model *m, const node *n) {
+    return ledger_add((ledger){0}, n->demand, true, m->info.n_sessions);
+}
+
+static double budget_total(const infer_model *m, const node *n) {
+    return ledger_on_host(budget_planned(m, n), &n->offer.gpu);
+}
+
+static double budget_gpu_overrun(const infer_model *m, const node *n) {
+    return fmax(budget_planned(m, n).gpu - (double)n->offer.gpu.room, 0);
+}
+
+static uint64_t budget_state(const infer_model *m, footprint f) {
+    return (uint64_t)fmin((double)f.session * m->info.n_sessions, 0x1p62);
 }
 
 // The node's even share of what would be left of one of its pools; negative if it is overrun.
@@ -8845,10 +11779,11 @@ static double budget_slack(const infer_model *m, const node *n, int index) {
     double room = INFINITY, taken = 0, n_sharing = 0;
     uint64_t id = n->offer.pools[index].id;
     for (const node *other = m->nodes; other < m->nodes + m->info.n_nodes; other++) {
-        if (other != n && (!id || other->offer.pools[index].id != id || budget_total(other) == 0))
+        if (other != n &&
+            (!id || other->offer.pools[index].id != id || budget_total(m, other) == 0))
             continue;
         room = fmin(room, (double)other->offer.pools[index].room);
-        taken += budget_total(other);
+        taken += budget_total(m, other);
         n_sharing++;
     }
     return (room - taken) / n_sharing;
@@ -8858,20 +11793,28 @@ double budget_try(infer_model *m, int n_ctx) {
     infer_model_info *info = &m->info;
     int usual = m->net.is_routed ? BUDGET_ROUTED_BATCH : BUDGET_DENSE_BATCH;
     int n_batch = m->options.n_batch ? min_int(m->options.n_batch, DEVICE_MAX_BATCH) : usual;
-    info->n_ctx = m->cpu.n_ctx = n_ctx;
-    info->n_batch = m->cpu.n_batch =
+    info->n_ctx = m->local.cpu.n_ctx = n_ctx;
+    info->n_batch = m->local.cpu.n_batch =
         (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
     for (node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
-        footprint f = budget_measure(m, n, n_ctx);
-        n->info.weight_bytes = f.weights;
-        n->info.buffer_bytes = f.buffers;
-        if (__builtin_mul_overflow(f.session, info->n_sessions, &n->info.state_bytes))
-            n->info.state_bytes = UINT64_MAX;
+        bool owned[NETWORK_MAX_BLOCKS];
+        local_config config = budget_config(m, n, owned);
+        n->n_evicted = offload_fit(&config, info->n_sessions);
+        demand d = n->demand = budget_measure(m, n, n_ctx);
+        n->info.weight_bytes = d.host.weights;
+        n->info.buffer_bytes = d.host.buffers;
+        n->info.state_bytes = budget_state(m, d.host);
+        n->info.gpu_weight_bytes = d.gpu.weights;
+        n->info.gpu_buffer_bytes = d.gpu.buffers;
+        n->info.gpu_state_bytes = budget_state(m, d.gpu);
+        n->info.gpu_memory_limit = n->offer.gpu.room;
     }
     double overrun = 0;
-    for (const node *n = m->nodes; n < m->nodes + info->n_nodes; n++)
-        for (int i = 0; i < N_POOLS && budget_total(n) > 0; i++)
+    for (const node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
+        overrun += budget_gpu_overrun(m, n);
+        for (int i = 0; i < N_POOLS && budget_total(m, n) > 0; i++)
             overrun -= fmin(budget_slack(m, n, i), 0);
+    }
     return overrun;
 }
 
@@ -8881,61 +11824,83 @@ static const node *budget_set_limits(infer_model *m) {
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         double slack = INFINITY;
         for (int i = 0; i < N_POOLS; i++) slack = fmin(slack, budget_slack(m, n, i));
-        n->info.memory_limit = (uint64_t)fmin(fmax(budget_total(n) + slack, 0), 0x1p62);
-        if (slack < 0 && budget_total(n) > 0 && !overrun) overrun = n;
+        n->info.memory_limit = (uint64_t)fmin(fmax(budget_total(m, n) + slack, 0), 0x1p62);
+        n->ledger = ledger_add((ledger){0}, n->demand, true, 0);
+        if (!overrun && ((slack < 0 && budget_total(m, n) > 0) || budget_gpu_overrun(m, n) > 0))
+            overrun = n;
     }
     return overrun;
 }
 
-bool budget_settle(infer_model *m, int largest, infer_error *err) {
-    infer_model_info *info = &m->info;
-    const node *overrun = budget_set_limits(m);
-    const infer_node_info *n = overrun ? &overrun->info : &m->nodes[0].info;
-    info->weight_bytes = n->weight_bytes;
-    info->state_bytes = n->state_bytes;
-    info->buffer_bytes = n->buffer_bytes;
-    info->memory_limit = n->memory_limit;
-    if (!overrun) return true;
-    char place[TCP_NAME_BYTES + 96] = "", advice[96];
-    if (info->n_nodes > 1)
+static bool budget_refuse(const infer_model *m, const node *overrun, int largest,
+                          infer_error *err) {
+    const infer_node_info *n = &overrun->info;
+    const wire_gpu *g = &overrun->offer.gpu;
+    char place[TCP_NAME_BYTES + 96] = "", advice[96], where[96] = "";
+    if (m->info.n_nodes > 1)
         snprintf(place, sizeof place, "%s%s with %d of %d layers: ", n->address ? "worker " : "",
-                 n->address ? n->address : "this machine", n->n_layers, info->n_layers);
+                 n->address ? n->address : "this machine", n->n_layers, m->info.n_layers);
+    bool is_gpu = budget_gpu_overrun(m, overrun) > 0, on_host = !is_gpu,
+         on_gpu = is_gpu || g->own < g->room;
     if (largest > 0)
         snprintf(advice, sizeof advice, "the largest context that fits is %d", largest);
     else
         snprintf(advice, sizeof advice, "no context fits%s",
-                 m->options.mmap ? "" : ", but mmap can run a model larger than memory");
-    bool is_shared = n->memory_limit + 1 < machine_room(overrun->offer.pools);
+                 is_gpu            ? " unless the GPU is given fewer layers"
+                 : m->options.mmap ? ""
+                                   : ", but mmap can run a model larger than memory");
+    if (is_gpu)
+        snprintf(where, sizeof where, " on %s", g->name);
+    else if (n->memory_limit + 1 < machine_room(overrun->offer.pools))
+        snprintf(where, sizeof where, ", its part of a host that it shares");
     return FAIL(err, INFER_ERROR_MEMORY,
                 "%s%.1f MiB of weights, %.1f MiB of state for %d x %d tokens and %.1f MiB of "
                 "buffers do not fit in %.1f MiB%s; %s",
-                place, in_mib(n->weight_bytes), in_mib(n->state_bytes), info->n_sessions,
-                info->n_ctx, in_mib(n->buffer_bytes), in_mib(n->memory_limit),
-                is_shared ? ", its part of a host that it shares" : "", advice);
+                place, in_mib(on_host * n->weight_bytes + on_gpu * n->gpu_weight_bytes),
+                in_mib(on_host * n->state_bytes + on_gpu * n->gpu_state_bytes), m->info.n_sessions,
+                m->info.n_ctx, in_mib(on_host * n->buffer_bytes + on_gpu * n->gpu_buffer_bytes),
+                in_mib(is_gpu ? g->room : n->memory_limit + on_gpu * g->own), where, advice);
+}
+
+bool budget_settle(infer_model *m, int largest, infer_error *err) {
+    const node *overrun = budget_set_limits(m);
+    const infer_node_info *own = &m->nodes[0].info;
+    m->info.weight_bytes = own->weight_bytes;
+    m->info.state_bytes = own->state_bytes;
+    m->info.buffer_bytes = own->buffer_bytes;
+    m->info.memory_limit = own->memory_limit;
+    return !overrun || budget_refuse(m, overrun, largest, err);
+}
+
+static void budget_count(infer_session *s, int n_sessions) {
+    infer_model *m = s->model;
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        n->ledger = ledger_add(n->ledger, budget_measure(m, n, s->n_ctx), false, n_sessions);
+    s->is_counted = n_sessions > 0;
 }
 
 bool budget_admit(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        uint64_t taken = n->info.weight_bytes + n->info.buffer_bytes + n->session_bytes;
-        uint64_t needed = budget_measure(m, n, s->n_ctx).session;
-        if (needed > n->info.memory_limit - taken)
+        const wire_gpu *g = &n->offer.gpu;
+        ledger after = ledger_add(n->ledger, budget_measure(m, n, s->n_ctx), false, 1);
+        bool is_gpu = after.gpu > (double)g->room;
+        double taken = is_gpu ? n->ledger.gpu : ledger_on_host(n->ledger, g);
+        double needed = (is_gpu ? after.gpu : ledger_on_host(after, g)) - taken;
+        double left = (double)(is_gpu ? g->room : n->info.memory_limit) - taken;
+        if (needed > left)
             return FAIL(err, INFER_ERROR_MEMORY,
                         "a session of %d tokens needs %.1f MiB%s%s, and the budget has %.1f MiB "
                         "left; lower n_ctx, or load the model with more n_sessions",
-                        s->n_ctx, in_mib(needed), n->info.address ? " on " : "",
-                        n->info.address ? n->info.address : "",
-                        in_mib(n->info.memory_limit - taken));
+                        s->n_ctx, needed / (1 << 20), n->info.address ? " on " : "",
+                        n->info.address ? n->info.address : "", left / (1 << 20));
     }
-    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        n->session_bytes += budget_measure(m, n, s->n_ctx).session;
-    return s->is_counted = true;
+    budget_count(s, 1);
+    return true;
 }
 
 void budget_dismiss(infer_session *s) {
-    infer_model *m = s->model;
-    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes && s->is_counted; n++)
-        n->session_bytes -= budget_measure(m, n, s->n_ctx).session;
+    if (s->is_counted) budget_count(s, -1);
 }
 
 // ==== src/engine/cluster.c
@@ -9002,7 +11967,7 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
                          .progress = o->progress};
     if (!(c->key = arena_copy_string(&m->arena, o->worker_key ? o->worker_key : "", err)) ||
         !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
-        !(m->nodes[0].offer.speed = cpu_speed(&m->cpu, err)))
+        !(m->nodes[0].offer.speed = local_speed(&m->local, err)))
         return false;
     for (node *n = m->nodes + 1; n < end; n++)
         if (!cluster_call(m, n, err)) return false;
@@ -9015,6 +11980,23 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
     return true;
 }
 
+// Processes on one GPU get equal parts of it. Beside a mapped model, which may be larger than
+// memory, unified memory must leave some for the file's pages.
+static void cluster_share_gpus(infer_model *m) {
+    node *end = m->nodes + m->info.n_nodes;
+    for (node *n = m->nodes; n < end; n++) {
+        wire_gpu *g = &n->offer.gpu;
+        uint64_t n_sharing = 1;
+        for (const node *other = m->nodes; other < end; other++)
+            n_sharing += other != n && other->offer.gpu.id == g->id;
+        if (n == m->nodes ? m->options.mmap : n->offer.flags & OFFER_MAPS_FILE)
+            g->room = min_u64(g->room, g->own + machine_room(n->offer.pools) / 4 * 3);
+        g->room /= n_sharing;
+        g->own /= n_sharing;
+        n->info.gpu = g->room > 0 ? g->name : NULL;
+    }
+}
+
 bool cluster_gather(infer_model *m, infer_error *err) {
     wire_offer *own = &m->nodes[0].offer;
     m->info.n_nodes = 1;
@@ -9023,8 +12005,10 @@ bool cluster_gather(infer_model *m, infer_error *err) {
         !cluster_check_options(&m->options, m->info.n_nodes, err) ||
         (m->info.n_nodes > 1 && !cluster_get_offers(m, err)))
         return false;
-    own->n_threads = (uint32_t)max_int(m->cpu.n_threads, m->cpu.n_threads_batch);
+    own->n_threads = (uint32_t)max_int(m->local.cpu.n_threads, m->local.cpu.n_threads_batch);
     machine_find_pools(own->pools, m->options.memory_limit, "");
+    own->gpu = m->local.gpu;
+    cluster_share_gpus(m);
     for (int i = 0; i < m->info.n_nodes; i++) {
         node *n = &m->nodes[i];
         n->info.speed = (double)n->offer.speed;
@@ -9067,7 +12051,8 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                           .n_ctx = (uint32_t)m->info.n_ctx,
                           .n_batch = (uint32_t)m->info.n_batch,
                           .n_machines = m->options.n_shares ? 0 : (uint32_t)m->info.n_nodes,
-                          .pace = (float)placement_pace(m, n)};
+                          .pace = (float)placement_pace(m, n),
+                          .n_evicted = (uint32_t)n->n_evicted};
     return remote_begin_load(r, err);
 }
 
@@ -9077,11 +12062,406 @@ bool cluster_load(infer_model *m, infer_error *err) {
         if (!cluster_assign(m, n, err)) return false;
     cluster_watch watch = {.model = m};
     const monitor hooks = {&watch, cluster_progress, cluster_cancel};
-    bool ok = (m->nodes[0].device = cpu_new(&m->cpu, &hooks, err)) != NULL;
+    bool ok = (m->nodes[0].device = local_new(&m->local, &hooks, err)) != NULL;
     for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
         ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
     if (watch.fault.code && err) *err = watch.fault;
     return ok;
+}
+
+// ==== src/engine/comparison.c
+// comparison.c: see comparison.h. Each block starts from the same random rows on both devices, so
+// an error is carried through a few ops at most.
+
+// ==== src/engine/comparison.h
+// comparison.h: runs made-up models on a GPU and on the CPU's scalar kernels, and compares each op.
+#ifndef INFER_COMPARISON_H
+#define INFER_COMPARISON_H
+
+
+// The shapes that infer_gpu_check runs: the architectures, then one for each weight format. False
+// past the last.
+INFER_PRIVATE bool comparison_case(int index, specimen_shape *shape);
+
+// Fails only if it cannot run; differences go to the hook.
+INFER_PRIVATE bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
+                                  infer_check_hook *report, void *user, infer_error *err);
+
+#endif
+
+
+enum { COMPARISON_ROWS = 208, COMPARISON_CONTEXT = 256 };
+
+// The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
+// inputs, and a GEMM on the GPU by halves.
+#define COMPARISON_FLOAT_ERROR 2e-5
+#define COMPARISON_QUANTIZED_ERROR 1e-3
+
+typedef struct comparison {
+    plan plan;
+    device *devices[2]; // the CPU, then the GPU
+    float *inputs, *results[2];
+    bool is_tie[COMPARISON_ROWS]; // rows that the two may rightly send to different experts
+    uint64_t seed;
+    const char *name;
+    const format *format;
+    infer_check_hook *report;
+    void *user;
+} comparison;
+
+#define COMPARISON_SMALL                                                                           \
+    "context_length=256 attention.head_count_kv=2 embedding_length=256 feed_forward_length=512 "
+#define COMPARISON_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
+#define COMPARISON_FORMAT(name, ...) FORMAT_##name,
+
+bool comparison_case(int index, specimen_shape *shape) {
+    static const format_id formats[] = {ALL_FORMATS(COMPARISON_FORMAT)};
+    static const specimen_shape shapes[] = {
+        {"qwen35moe",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=2 full_attention_interval=2 attention.head_count=16 attention.key_length=256 "
+         "attention.value_length=256 rope.dimension_count=64 ssm.time_step_rank=4 "
+         "ssm.group_count=2 "
+         "ssm.state_size=128",
+         " ffn_down_shexp.weight ffn_gate_inp_shexp.weight output.weight ",
+         300,
+         {{"ssm_alpha", FORMAT_F32},
+          {"gate_exps", FORMAT_Q4_K},
+          {"down_exps", FORMAT_Q5_K},
+          {"up_shexp", FORMAT_BF16},
+          {"output", FORMAT_Q6_K},
+          {"", FORMAT_Q8_0}}},
+        {"llama",
+         "context_length=256 block_count=1 embedding_length=90 feed_forward_length=70 "
+         "attention.head_count=3 attention.head_count_kv=1",
+         " attn_q.bias attn_v.bias attn_output.bias ffn_up.bias ffn_down.bias ",
+         77,
+         {{"", FORMAT_F32}}},
+    };
+    if (index < COUNT_OF(shapes)) *shape = shapes[index];
+    index -= COUNT_OF(shapes);
+    if (index >= 0 && index < COUNT_OF(formats))
+        *shape = (specimen_shape){"qwen3moe",
+                                  COMPARISON_SMALL COMPARISON_EXPERTS
+                                  "block_count=1 attention.head_count=4",
+                                  "",
+                                  300,
+                                  {{"", formats[index]}}};
+    return index < COUNT_OF(formats);
+}
+
+static void comparison_find_ties(comparison *c, const op *router, int n_rows) {
+    const feed_forward *f = &router->block->feed_forward;
+    for (int row = 0; row < n_rows; row++) {
+        const float *scores =
+            c->results[0] + (size_t)row * (size_t)c->plan.widths[router->out[0].buffer];
+        for (int i = 0; i < f->n_experts * f->n_experts; i++)
+            c->is_tie[row] |= i / f->n_experts < i % f->n_experts &&
+                              fabsf(scores[i / f->n_experts] - scores[i % f->n_experts]) < 0.004F;
+    }
+}
+
+// What an op adds to the residual is compared, not the sum.
+static void comparison_judge(const comparison *c, const op *o, int n_rows, size_t stride) {
+    bool adds =
+        o->out[0].buffer == BUFFER_RESIDUAL && (o->kind == OP_PROJECT || o->kind == OP_COMBINE);
+
+    double worst = 0;
+    for (const slice *s = o->out; s < o->out + OP_MAX_SLICES && s->width; s++) {
+        double error = 0, energy = 1e-30;
+        bool is_padded = o->kind == OP_EXPAND && !o->block->feed_forward.n_used;
+        int n = is_padded ? o->block->feed_forward.dense.up.matrix->n_out : s->width;
+        for (size_t row = 0; row < (size_t)n_rows; row++) {
+            for (size_t i = 0; i < (size_t)n && !c->is_tie[row]; i++) {
+                size_t at = row * stride + (size_t)s->first + i;
+                error += pow(c->results[1][at] - c->results[0][at], 2);
+                energy +=
+                    pow(c->results[0][at] - (adds ? c->inputs[row * (size_t)s->width + i] : 0), 2);
+            }
+        }
+        worst = isnan(worst) || error / energy <= worst ? worst : error / energy;
+    }
+    char name[128];
+    snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
+             block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
+    c->report(c->user, name, worst,
+              c->format->code_bits ? COMPARISON_QUANTIZED_ERROR : COMPARISON_FLOAT_ERROR);
+}
+
+static bool comparison_op(comparison *c, const step *s, const op *o, infer_error *err) {
+    int n_rows = o->outputs_only || o->kind == OP_SELECT ? s->n_outputs : s->n_rows;
+    for (int i = 0; i < 2; i++)
+        if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
+            return false;
+    comparison_judge(c, o, n_rows, (size_t)c->plan.widths[o->out[0].buffer]);
+    if (o->kind == OP_PROJECT && o[1].kind == OP_EXPAND) comparison_find_ties(c, o, n_rows);
+    return true;
+}
+
+// The head's results go to the caller, so there the logits are followed by the hidden state.
+static bool comparison_head(comparison *c, step s, infer_error *err) {
+    const network *net = c->plan.net;
+    size_t stride = (size_t)net->n_vocab + (size_t)net->width;
+    float *logits[COMPARISON_ROWS], *hidden[COMPARISON_ROWS];
+    s.logits = logits;
+    s.hidden = hidden;
+    for (int i = 0; i < 2; i++) {
+        for (size_t row = 0; row < (size_t)s.n_outputs; row++)
+            hidden[row] = (logits[row] = c->results[i] + row * stride) + net->n_vocab;
+        if (!c->devices[i]->submit(c->devices[i], &s,
+                                   (block_range){net->n_blocks - 1, net->n_blocks}, err))
+            return false;
+    }
+    op both = c->plan.ops[c->plan.n_ops - 1];
+    both.out[1] = (slice){BUFFER_LOGITS, net->n_vocab, net->width};
+    comparison_judge(c, &both, s.n_outputs, stride);
+    return true;
+}
+
+static uint64_t comparison_random(comparison *c) {
+    return c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
+}
+
+static bool comparison_step(comparison *c, const step_span *spans, infer_error *err) {
+    const plan *p = &c->plan;
+    infer_token tokens[COMPARISON_ROWS];
+    step s = {spans,
+              spans[1].n_rows ? 2 : 1,
+              spans[0].n_rows + spans[1].n_rows,
+              spans[0].n_outputs + spans[1].n_outputs,
+              tokens,
+              .residual = c->inputs};
+    for (int i = 0; i < s.n_rows; i++)
+        tokens[i] = (infer_token)(comparison_random(c) % (uint64_t)p->net->n_vocab);
+    for (int block = 0; block < p->net->n_blocks; block++) {
+        for (int i = 0; i < s.n_rows * p->net->width; i++)
+            c->inputs[i] = (float)(comparison_random(c) >> 40) * 0x1p-23F - 1;
+        memset(c->is_tie, 0, sizeof c->is_tie);
+        for (int i = p->first_op[block]; block < p->net->n_blocks - 1 && i < p->first_op[block + 1];
+             i++) {
+            if (!comparison_op(c, &s, &p->ops[i], err)) return false;
+            for (size_t row = 0; p->ops[i].kind == OP_SELECT && row < (size_t)s.n_outputs; row++)
+                memcpy(c->inputs + row * (size_t)p->net->width,
+                       c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
+                       (size_t)p->net->width * sizeof(float));
+        }
+    }
+    return comparison_head(c, s, err);
+}
+
+// Prompts of two sessions, a token, a draft that starts from the checkpoint, and a short prompt.
+static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
+    static const step_span steps[][2] = {
+        {{1, 0, 150, 150, 141, 0}, {2, 0, COMPARISON_ROWS - 150, 50, -1, 0}},
+        {{1, 150, 1, 1, -1, 0}},
+        {{1, 141, 4, 2, 2, 1}, {2, COMPARISON_ROWS - 150, 1, 1, -1, 0}},
+        {{1, 143, 19, 12, -1, 1}},
+    };
+    for (int i = 0; i < 4; i++)
+        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, COMPARISON_CONTEXT, err))
+            return false;
+    for (int i = 0; i < (is_brief ? 2 : COUNT_OF(steps)); i++)
+        if (!comparison_step(c, steps[i], err)) return false;
+    return true;
+}
+
+static bool comparison_start(comparison *c, const gpu_adapter *adapter, const network *net,
+                             arena *a, infer_error *err) {
+    bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
+    if (!all || !plan_build(&c->plan, net, a, err)) return false;
+    memset(all, true, (size_t)net->n_blocks);
+    const int *widths = c->plan.widths;
+    size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
+    local_config config = {
+        {&c->plan, all, scalar_kernels(), .n_ctx = COMPARISON_CONTEXT, .n_batch = COMPARISON_ROWS},
+        .adapter = *adapter};
+    if (!cpu_configure(&config.cpu, "scalar", 0, 0, &(logger){0}, err)) return false;
+    gpu_config theirs = local_gpu_config(&config, all);
+    return (c->inputs = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
+           (c->results[0] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
+           (c->results[1] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
+           (c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err)) &&
+           (c->devices[1] = gpu_new(&theirs, &(monitor){0}, err));
+}
+
+bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
+                    infer_check_hook *report, void *user, infer_error *err) {
+    int last = 0;
+    while (*shape->formats[last].part) last++;
+    arena a = {0};
+    comparison c = {.name = shape->architecture,
+                    .format = format_find(shape->formats[last].id),
+                    .report = report,
+                    .user = user};
+    const network *net = specimen_new(shape, &a, err);
+    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
+    bool ok =
+        net && comparison_start(&c, adapter, net, &a, err) && comparison_steps(&c, is_brief, err);
+    for (int i = 0; i < 2; i++)
+        if (c.devices[i]) c.devices[i]->free(c.devices[i]);
+    arena_free(&a);
+    return ok;
+}
+
+bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *error) {
+    gpu_adapter a;
+    if (!gpu_find(&a, name, &(logger){0}, error)) return false;
+    *info = (infer_gpu_info){
+        .available_bytes = a.room, .is_unified = a.own < a.room, .has_matrix = a.has_matrix};
+    memcpy(info->name, a.name, sizeof a.name);
+    memcpy(info->description, a.description, sizeof a.description);
+    return true;
+}
+
+bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
+    gpu_adapter adapter;
+    specimen_shape shape;
+    if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
+    if (adapter.room == 0 || !report)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "a check needs a GPU and a hook");
+    for (int i = 0; comparison_case(i, &shape); i++)
+        if (!comparison_run(&adapter, &shape, report, user, error)) return false;
+    return true;
+}
+
+#undef COMPARISON_FLOAT_ERROR
+#undef COMPARISON_QUANTIZED_ERROR
+#undef COMPARISON_SMALL
+#undef COMPARISON_EXPERTS
+#undef COMPARISON_FORMAT
+
+// ==== src/engine/local.c
+// local.c: a machine's CPU and GPU as one device, which hands the rows from one to the other.
+
+typedef struct local {
+    device device;
+    local_config config;
+    arena arena;
+    device *parts[2]; // the CPU and the GPU; NULL: it has no blocks, or it was lost
+    bool blocks[2][NETWORK_MAX_BLOCKS];
+    float *residual;
+} local;
+
+uint64_t local_speed(const local_config *config, infer_error *err) {
+    if (config->gpu.room == 0 || config->adapter.is_software) return cpu_speed(&config->cpu, err);
+    return config->adapter.has_matrix ? UINT64_C(10000000000000) : UINT64_C(1000000000000);
+}
+
+static void local_close_session(device *d, int session) {
+    device **parts = ((local *)d)->parts;
+    for (int i = 0; i < 2; i++)
+        if (parts[i]) parts[i]->close_session(parts[i], session);
+}
+
+static bool local_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    device **parts = ((local *)d)->parts;
+    for (int i = 0; i < 2; i++) {
+        if (!parts[i] || parts[i]->open_session(parts[i], session, n_ctx, err)) continue;
+        local_close_session(d, session);
+        return false;
+    }
+    return true;
+}
+
+static bool local_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    local *l = (local *)d;
+    const bool *on_gpu = l->blocks[1];
+    step own = *s;
+    if (blocks.first == 0 && blocks.end == l->config.cpu.plan->net->n_blocks)
+        own.residual = l->residual;
+    for (block_range run = {blocks.first, blocks.first}; run.end < blocks.end;
+         run.first = run.end) {
+        while (run.end < blocks.end && on_gpu[run.end] == on_gpu[run.first]) run.end++;
+        device *part = l->parts[on_gpu[run.first]];
+        if (step_rows_at(s, l->config.cpu.plan, run.first) > 0 &&
+            !part->submit(part, &own, run, err))
+            return false;
+    }
+    return true;
+}
+
+static bool local_start_gpu(local *l, const monitor *m, infer_error *err) {
+    gpu_config config = local_gpu_config(&l->config, l->blocks[1]);
+    return (l->parts[1] = gpu_new(&config, m, err)) != NULL;
+}
+
+// All that a lost GPU held is gone, weights included.
+static bool local_revive(device *d, const monitor *m, infer_error *err) {
+    local *l = (local *)d;
+    const gguf *g = l->config.cpu.plan->net->gguf;
+    device *old = l->parts[1];
+    if (old && old->revive(old, m, err)) return true;
+    if (!l->config.can_reload) return false;
+    for (const file *f = g->files; f < g->files + g->n_files; f++)
+        if (file_has_changed(f))
+            return FAIL(err, INFER_ERROR_DEVICE,
+                        "%s was lost, and %s has changed since it was loaded",
+                        l->config.adapter.name, f->name);
+    if (old) old->free(old);
+    d->n_starts++;
+    log_line(l->config.log, INFER_LOG_NOTICE,
+             "%s was lost; it will load its weights, and each history is evaluated again",
+             l->config.adapter.name);
+    return local_start_gpu(l, &(monitor){m->user, NULL, m->cancel}, err);
+}
+
+static void local_free(device *d) {
+    local *l = (local *)d;
+    for (int i = 0; i < 2; i++)
+        if (l->parts[i]) l->parts[i]->free(l->parts[i]);
+    arena_free(&l->arena);
+}
+
+// The two loads, reported as one.
+typedef struct local_load {
+    const monitor *monitor;
+    uint64_t before, total;
+} local_load;
+
+static void local_progress(void *user, uint64_t done, uint64_t total) {
+    const local_load *load = user;
+    const monitor *m = load->monitor;
+    (void)total;
+    if (m->progress)
+        m->progress(m->user, min_u64(load->before + done, load->total - 1), load->total);
+}
+
+static bool local_cancel(void *user) {
+    const monitor *m = ((const local_load *)user)->monitor;
+    return m->cancel && m->cancel(m->user);
+}
+
+static bool local_start(local *l, const monitor *m, infer_error *err) {
+    cpu_config config = l->config.cpu;
+    const network *net = config.plan->net;
+    bool uses_cpu = false;
+    offload_mark(&l->config, l->blocks[1]);
+    for (int i = 0; i < net->n_blocks; i++)
+        uses_cpu |= l->blocks[0][i] = config.blocks[i] && !l->blocks[1][i];
+    config.blocks = l->blocks[0];
+    demand d = offload_measure(&l->config);
+    local_load load = {m, 0, d.gpu.weights + d.host.weights};
+    const monitor hooks = {&load, local_progress, local_cancel};
+    l->residual =
+        arena_reserve(&l->arena, (size_t)config.n_batch, (size_t)net->width * sizeof(float), err);
+    if (!l->residual || !local_start_gpu(l, &hooks, err)) return false;
+    load.before = d.gpu.weights;
+    return (!uses_cpu || (l->parts[0] = cpu_new(&config, &hooks, err))) &&
+           monitor_report(m, load.total, load.total, err);
+}
+
+device *local_new(const local_config *config, const monitor *m, infer_error *err) {
+    if (offload_measure(config).gpu.buffers == 0) return cpu_new(&config->cpu, m, err);
+    arena a = {.allocator = config->cpu.allocator};
+    local *l = arena_alloc(&a, 1, sizeof *l, err);
+    if (!l) return NULL;
+    l->device = (device){local_open_session, local_close_session, local_submit,
+                         .revive = local_revive, .free = local_free};
+    l->config = *config;
+    l->arena = a;
+    if (local_start(l, m, err)) return &l->device;
+    local_free(&l->device);
+    return NULL;
 }
 
 // ==== src/engine/model.c
@@ -9144,7 +12524,6 @@ static bool model_read(infer_model *m, infer_error *err) {
 }
 
 static bool model_describe(infer_model *m, infer_error *err) {
-    static const char kinds[][16] = {"embedding", "attention", "delta net", "feed-forward", "head"};
     const network *net = &m->net;
     infer_model_info *info = &m->info;
     size_t n = (size_t)net->n_blocks;
@@ -9154,8 +12533,7 @@ static bool model_describe(infer_model *m, infer_error *err) {
     if (!blocks || !list || !m->owned) return false;
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = &net->blocks[i];
-        bool routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-        blocks[i] = (infer_block_info){routed ? "experts" : kinds[b->kind], b->layer, "cpu", 0};
+        blocks[i] = (infer_block_info){block_name(b), b->layer, "cpu", 0};
         list[i] = &blocks[i];
     }
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
@@ -9171,20 +12549,37 @@ static bool model_describe(infer_model *m, infer_error *err) {
     return true;
 }
 
+// Says where each block is, and what a GPU leaves to the CPU.
+static void model_name_devices(infer_model *m) {
+    bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        local_config config = budget_config(m, n, owned);
+        offload_mark(&config, on_gpu);
+        offload_explain(&config, n->info.address ? n->info.address : "this machine");
+        for (int i = 0; i < m->net.n_blocks; i++)
+            if (owned[i] && (n->info.address || on_gpu[i]))
+                m->blocks[i].device = n->info.address ? n->info.address : m->local.adapter.name;
+    }
+}
+
 static bool model_place(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     infer_model_info *info = &m->info;
-    m->cpu = (cpu_config){&m->plan, m->owned, .allocator = m->arena.allocator, .mapped = o->mmap};
-    if (!cpu_configure(&m->cpu, o->isa, o->n_threads, o->n_threads_batch, &m->log, err))
+    cpu_config *c = &m->local.cpu;
+    *c = (cpu_config){&m->plan, m->owned, .allocator = m->arena.allocator, .mapped = o->mmap,
+                      .profiler = {o->user, o->profile}};
+    m->local.log = &m->log;
+    m->local.can_reload = m->gguf.files[0].is_open || o->mmap || (o->workers && *o->workers);
+    const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    if (!cpu_configure(c, o->isa, o->n_threads, o->n_threads_batch, &m->log, err) ||
+        !offload_find(&m->local, wanted, err))
         return false;
-    info->isa = m->cpu.kernels->name;
+    info->isa = c->kernels->name;
     info->n_sessions = max_int(o->n_sessions, 1);
-    info->n_threads = m->cpu.n_threads;
-    info->n_threads_batch = m->cpu.n_threads_batch;
+    info->n_threads = c->n_threads;
+    info->n_threads_batch = c->n_threads_batch;
     if (!cluster_gather(m, err) || !placement_choose(m, err)) return false;
-    for (const node *n = m->nodes + 1; n < m->nodes + info->n_nodes; n++)
-        for (int i = 0; i < 2 * n->info.n_layers; i++)
-            m->blocks[network_layer_start(n->info.first_layer) + i].device = n->info.address;
+    model_name_devices(m);
     log_line(&m->log, INFER_LOG_INFO,
              "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
              info->architecture, info->n_layers, info->isa, info->n_threads, info->n_ctx,
@@ -9233,8 +12628,9 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
         infer_model_free(m);
         return NULL;
     }
-    // A worker that comes back may need its weights again.
-    if (!o.mmap && m->pipeline.n_stages <= 1) gguf_close(&m->gguf);
+    // A worker or a GPU that comes back needs its weights again.
+    if (!o.mmap && m->pipeline.n_stages <= 1 && m->nodes[0].demand.gpu.weights == 0)
+        gguf_close(&m->gguf);
     return m;
 }
 
@@ -9298,6 +12694,125 @@ unsigned infer_token_flags(const infer_model *model, infer_token token) {
 infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
                                  infer_error *error) {
     return sampler_new(model->arena.allocator, model->info.n_vocab, options, error);
+}
+
+// ==== src/engine/offload.c
+// offload.c: which of a machine's blocks its GPU runs.
+
+enum { OFFLOAD_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
+
+bool offload_find(local_config *config, offload_options options, infer_error *err) {
+    const gpu_adapter *a = &config->adapter;
+    if (options.n_gpu_layers < -1 || options.n_cpu_moe < 0)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "n_gpu_layers is %d and n_cpu_moe is %d; they must be at least -1 and 0",
+                    options.n_gpu_layers, options.n_cpu_moe);
+    if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
+    uint64_t room = min_u64(a->room, options.memory_limit ? options.memory_limit : UINT64_MAX);
+    config->gpu =
+        (wire_gpu){a->id, room, min_u64(a->own, room), options.n_gpu_layers, options.n_cpu_moe, ""};
+    if (room > 0)
+        snprintf(config->gpu.name, sizeof config->gpu.name, "%s (%.44s)", a->name, a->description);
+    else if (!options.device && (options.n_gpu_layers || options.n_cpu_moe))
+        log_line(config->log, INFER_LOG_WARNING,
+                 "there is no GPU to use, so every layer runs on the CPU");
+    return true;
+}
+
+static bool offload_is_routed(const residual_block *b) {
+    return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
+}
+
+// As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
+// the experts of the first.
+static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
+    const network *net = config->cpu.plan->net;
+    const bool *owned = config->cpu.blocks;
+    const wire_gpu *g = &config->gpu;
+    int n_left = g->n_layers > 0 ? g->n_layers : INT_MAX, n_moe = g->n_cpu_moe;
+    for (int i = net->n_blocks - 1; i >= 0; i--) {
+        on_gpu[i] = g->room > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
+        n_left -= owned[i] && i % 2 == 1 && i > 1; // a layer's first block, or the head
+    }
+    for (int i = 2; i < net->n_blocks; i += 2)
+        if (owned[i] && n_moe-- > 0 && offload_is_routed(&net->blocks[i])) on_gpu[i] = false;
+    if (g->n_layers > 0 && n_left == 0) on_gpu[0] = on_gpu[1];
+}
+
+// The embedding goes first, as little of it is read; then experts, of which a token reads a few.
+uint64_t offload_mark(const local_config *config, bool *on_gpu) {
+    const network *net = config->cpu.plan->net;
+    bool is_evicted[NETWORK_MAX_BLOCKS] = {false};
+    offload_mark_wanted(config, on_gpu);
+    for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
+        int i = at % net->n_blocks;
+        if (!on_gpu[i] || (at == i && i > 0 && !offload_is_routed(&net->blocks[i]))) continue;
+        if (i > 0 && (config->gpu.n_layers || config->gpu.n_cpu_moe)) break;
+        on_gpu[i] = false;
+        is_evicted[i] = true;
+        n_left--;
+    }
+    uint64_t bytes = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights && config->n_evicted;
+         w++)
+        if (is_evicted[w->block] && w->block > 0) bytes += weight_bytes(w);
+    return bytes;
+}
+
+demand offload_measure(const local_config *config) {
+    const network *net = config->cpu.plan->net;
+    bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS], uses_gpu = false, uses_cpu = false;
+    demand d = {.evicted = offload_mark(config, on_gpu)};
+    for (int i = 0; i < net->n_blocks; i++) {
+        uses_gpu |= on_gpu[i];
+        uses_cpu |= on_cpu[i] = config->cpu.blocks[i] && !on_gpu[i];
+    }
+    cpu_config c = config->cpu;
+    c.blocks = on_cpu;
+    if (uses_cpu) d.host = cpu_measure(&c);
+    d.host.buffers +=
+        (uint64_t)(2 + max_int(c.n_threads, c.n_threads_batch)) * OFFLOAD_HANDLE_BYTES;
+    d.host.session += OFFLOAD_HANDLE_BYTES;
+    if (!uses_gpu) return d;
+    gpu_config g = local_gpu_config(config, on_gpu);
+    uint64_t beside = 0;
+    d.gpu = gpu_measure(&g, &beside);
+    d.host.buffers += beside + (uint64_t)c.n_batch * (uint64_t)net->width * sizeof(float);
+    return d;
+}
+
+int offload_fit(const local_config *config, int n_sessions) {
+    local_config attempt = *config;
+    int most = config->gpu.room ? config->cpu.plan->net->n_blocks : 0, least = 0;
+    while (least < most) {
+        attempt.n_evicted = least == 0 ? 0 : (least + most) / 2;
+        if (ledger_add((ledger){0}, offload_measure(&attempt), true, n_sessions).gpu <=
+            (double)config->gpu.room)
+            most = attempt.n_evicted;
+        else
+            least = attempt.n_evicted + 1;
+    }
+    return least;
+}
+
+void offload_explain(const local_config *config, const char *machine_name) {
+    const network *net = config->cpu.plan->net;
+    bool on_gpu[NETWORK_MAX_BLOCKS];
+    uint64_t evicted = offload_mark(config, on_gpu);
+    char list[256] = "", item[48];
+    for (int i = 0, n = 0; i < net->n_blocks; i++, n = 0) {
+        const char *kind = block_name(&net->blocks[i]);
+        for (int other = 0; other < net->n_blocks && (other <= i || n > 0); other++)
+            if (config->cpu.blocks[other] && !on_gpu[other] &&
+                block_name(&net->blocks[other]) == kind)
+                n += other < i ? -NETWORK_MAX_BLOCKS : 1; // a kind is listed at its first block
+        snprintf(item, sizeof item, n > 1 ? "%s x %d" : "%s", kind, n);
+        if (n > 0) list_append(list, sizeof list, item);
+    }
+    if (config->gpu.room > 0 && *list)
+        log_line(config->log, evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
+                 "%s runs these blocks on its CPU%s: %s", machine_name,
+                 evicted ? ", as they do not fit its GPU" : "", list);
 }
 
 // ==== src/engine/pipeline.c
@@ -9436,6 +12951,9 @@ bool pipeline_launch(pipeline *p, infer_error *err) {
 // Decode takes the sum of the machines' times wherever the cuts are, so it is prefill that is
 // balanced: that goes at the pace of the slowest.
 
+// A context that is left to us is at least this long before the GPUs' share of the weights counts.
+enum { PLACEMENT_USEFUL_CONTEXT = 32768 };
+
 typedef struct split {
     int counts[MAX_NODES]; // of layers
 } split;
@@ -9490,8 +13008,16 @@ static double placement_paged_bytes(const infer_model *m, const node *n) {
     return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
 }
 
+static double placement_evicted(const infer_model *m) {
+    double bytes = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        bytes += (double)n->demand.evicted;
+    return bytes;
+}
+
 typedef struct verdict {
     double overrun; // bytes
+    double evicted; // from GPUs
     double paging;  // grows with the mapped weights that do not stay in memory
     double slowest;
     double spread; // least when all take equally long; it tells ties of `slowest` apart
@@ -9500,6 +13026,7 @@ typedef struct verdict {
 static verdict placement_judge(infer_model *m, split s, int n_ctx) {
     placement_apply(m, s);
     verdict v = {.overrun = budget_try(m, n_ctx)};
+    v.evicted = placement_evicted(m);
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         double duration = placement_time(m, n);
         v.paging += pow(placement_paged_bytes(m, n), 2);
@@ -9511,6 +13038,7 @@ static verdict placement_judge(infer_model *m, split s, int n_ctx) {
 
 static bool placement_is_better(verdict a, verdict b) {
     if (a.overrun != b.overrun) return a.overrun < b.overrun;
+    if (a.evicted != b.evicted) return a.evicted < b.evicted;
     if (a.paging != b.paging) return a.paging < b.paging;
     return a.slowest != b.slowest ? a.slowest < b.slowest : a.spread < b.spread;
 }
@@ -9543,7 +13071,7 @@ static split placement_search(infer_model *m, int n_ctx) {
 // Applies `fixed`, or if that is NULL the best split for the context.
 static bool placement_fits(infer_model *m, const split *fixed, int n_ctx) {
     placement_apply(m, fixed ? *fixed : placement_search(m, n_ctx));
-    return budget_try(m, n_ctx) == 0;
+    return budget_try(m, n_ctx) == 0 && placement_evicted(m) <= m->most_evicted;
 }
 
 // 0 if not even one token fits.
@@ -9581,7 +13109,8 @@ static bool placement_recall(const infer_model *m, split *s) {
 static bool placement_is_near_best(infer_model *m, split s, int n_ctx) {
     verdict best = placement_judge(m, placement_search(m, n_ctx), n_ctx);
     verdict v = placement_judge(m, s, n_ctx);
-    return v.overrun == 0 && v.paging <= 1.25 * best.paging && v.slowest <= 1.25 * best.slowest;
+    return v.overrun == 0 && v.evicted <= 1.25 * best.evicted && v.paging <= 1.25 * best.paging &&
+           v.slowest <= 1.25 * best.slowest;
 }
 
 // Free memory varies from one start to the next, which alone should not send layers again.
@@ -9609,15 +13138,23 @@ static double placement_lag(const infer_model *m) {
 bool placement_choose(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
-    split s = {{m->net.n_layers}};
-    if (m->info.n_nodes > 1)
-        s = o->n_shares ? placement_by_shares(m, o->shares) : placement_decide(m, most);
+    split s = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
+    bool is_free = m->info.n_nodes > 1 && !o->n_shares;
+    m->most_evicted = INFINITY;
+    if (!o->n_ctx &&
+        placement_fits(m, is_free ? NULL : &s, min_int(most, PLACEMENT_USEFUL_CONTEXT)))
+        m->most_evicted = placement_evicted(m);
+    if (is_free) s = placement_decide(m, most);
+    if (!o->n_ctx && is_free && isfinite(m->most_evicted)) { // it may be a remembered one
+        placement_fits(m, &s, min_int(most, PLACEMENT_USEFUL_CONTEXT));
+        m->most_evicted = fmax(m->most_evicted, placement_evicted(m));
+    }
     int largest = placement_largest_context(m, &s, most);
     // A worker that comes back after a failure must fit again, perhaps in a little less memory.
     int spared = m->info.n_nodes > 1 && largest < most ? largest / 8 : 0;
     placement_fits(m, &s, o->n_ctx ? o->n_ctx : max_int(largest - spared, 1));
     m->pipeline.lag = placement_lag(m);
-    budget_mark_blocks(m->owned, &m->net, 0, m->nodes[0].info.n_layers, true);
+    m->local = budget_config(m, m->nodes, m->owned);
     return budget_settle(m, largest, err);
 }
 
@@ -10331,11 +13868,11 @@ bool step_evaluate(infer_session *first, infer_error *err) {
 
 // Enough to refuse a step that would read state that no step wrote.
 typedef struct visit_session {
-    struct visit_session *next;
-    arena arena;
-    int id, n_ctx, n_evaluated;
+    session_link link;
+    int n_ctx, n_evaluated;
     bool has_checkpoint;
-    uint64_t bytes, last_step;
+    demand demand;
+    uint64_t last_step;
 } visit_session;
 
 // Fill in the first group, and zero the rest.
@@ -10344,7 +13881,7 @@ typedef struct visit {
     const logger *log;
     const char *name; // of the head
     channel *channel;
-    cpu_config cpu; // with its allocator, tier and threads
+    local_config local; // with its allocator, tier, threads and GPU
     arena arena;
     wire_offer offer; // with its speed
 
@@ -10357,12 +13894,18 @@ typedef struct visit {
     device *device;
     infer_error fault; // of the connection, found while loading
 
-    uint64_t room; // for sessions
-    visit_session *sessions;
+    ledger ledger;
+    uint64_t memory_limit;
+    session_link *sessions;
     step_span *spans;
     float *residual;
     uint64_t n_steps;
 } visit;
+
+INFER_INLINE bool visit_has_room(const visit *v, ledger l) {
+    return l.gpu <= (double)v->local.gpu.room &&
+           ledger_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
+}
 
 // Serves requests until something ends the connection, which `cause` then describes.
 INFER_PRIVATE void visit_serve(visit *v, infer_error *cause);
@@ -10376,47 +13919,41 @@ INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
 
 #endif
 
-static visit_session **visit_find(visit *v, int id) {
-    visit_session **link = &v->sessions;
-    while (*link && (*link)->id != id) link = &(*link)->next;
-    return link;
-}
-
 static bool visit_open(visit *v, frame f, infer_error *err) {
     wire_open open;
     if (!channel_read(v->channel, &open, sizeof open, err)) return false;
-    if (open.n_ctx < 1 || open.n_ctx > v->cpu.n_ctx || *visit_find(v, open.session))
+    if (open.n_ctx < 1 || open.n_ctx > v->local.cpu.n_ctx ||
+        session_link_find(v->sessions, open.session, NULL))
         return protocol_unexpected(f, err);
-    cpu_config config = v->cpu;
-    config.n_ctx = open.n_ctx;
-    uint64_t bytes = cpu_measure(&config).session + sizeof(visit_session);
-    if (bytes > v->room)
+    local_config config = v->local;
+    config.cpu.n_ctx = open.n_ctx;
+    demand d = offload_measure(&config);
+    if (!visit_has_room(v, ledger_add(v->ledger, d, false, 1)))
         return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
-    arena a = {.allocator = v->arena.allocator};
-    visit_session *s = arena_alloc(&a, 1, sizeof *s, err);
+    visit_session *s =
+        session_link_add(&v->sessions, open.session, sizeof *s, v->arena.allocator, err);
     if (!s) return false;
-    *s = (visit_session){v->sessions, a, open.session, open.n_ctx, .bytes = bytes};
-    v->sessions = s;
-    v->room -= bytes;
-    return v->device->open_session(v->device, s->id, s->n_ctx, err) &&
+    s->n_ctx = open.n_ctx;
+    s->demand = d;
+    v->ledger = ledger_add(v->ledger, d, false, 1);
+    return v->device->open_session(v->device, open.session, s->n_ctx, err) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
 // A head that has reconnected closes sessions that were never opened here.
 static void visit_close(visit *v, int id) {
-    visit_session **link = visit_find(v, id), *s = *link;
+    visit_session *s = session_link_take(&v->sessions, id);
     if (!s) return;
     v->device->close_session(v->device, id);
-    v->room += s->bytes;
-    *link = s->next;
-    arena_free(&s->arena);
+    v->ledger = ledger_add(v->ledger, s->demand, false, -1);
+    arena_free(&s->link.arena);
 }
 
 static bool visit_accept_span(visit *v, const step_span *span, step *st) {
-    visit_session *s = *visit_find(v, span->session);
+    visit_session *s = session_link_find(v->sessions, span->session, NULL);
     if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
         span->n_rows < 1 ||
-        span->n_rows > min_int(s->n_ctx - span->position, v->cpu.n_batch - st->n_rows) ||
+        span->n_rows > min_int(s->n_ctx - span->position, v->local.cpu.n_batch - st->n_rows) ||
         span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
         span->checkpoint >= span->n_rows ||
         (span->restore && span->position > 0 && !s->has_checkpoint))
@@ -10435,7 +13972,7 @@ static bool visit_step(visit *v, frame f, infer_error *err) {
     uint32_t n_spans = 0;
     if (!channel_read(c, &n_spans, sizeof n_spans, err)) return false;
     uint64_t head_bytes = sizeof n_spans + (uint64_t)n_spans * sizeof(step_span);
-    if (n_spans > (uint32_t)v->cpu.n_batch || head_bytes > f.size)
+    if (n_spans > (uint32_t)v->local.cpu.n_batch || head_bytes > f.size)
         return protocol_unexpected(f, err);
     if (!channel_read(c, v->spans, n_spans * sizeof(step_span), err)) return false;
     step st = {v->spans, .residual = v->residual};
@@ -10521,7 +14058,8 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
             return false;
         supply_attach(&v->supply, &v->gguf);
     }
-    v->offer.n_threads = (uint32_t)max_int(v->cpu.n_threads, v->cpu.n_threads_batch);
+    v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
+    v->offer.gpu = v->local.gpu;
     v->offer.remembered = supply_recall(&v->supply);
     machine_find_pools(v->offer.pools, o->memory_limit, "");
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
@@ -10546,19 +14084,26 @@ static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     if (!owned) return false;
     budget_mark_blocks(owned, net, first, n_layers, false);
     v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
-    v->cpu.plan = &v->plan;
-    v->cpu.blocks = owned;
-    v->cpu.n_ctx = (int)load->n_ctx;
-    v->cpu.n_batch = (int)load->n_batch;
-    v->cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
+    v->local.cpu.plan = &v->plan;
+    v->local.cpu.blocks = owned;
+    v->local.cpu.n_ctx = (int)load->n_ctx;
+    v->local.cpu.n_batch = (int)load->n_batch;
+    v->local.cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
 
-    footprint f = budget_worker(&v->cpu, v->offer.flags);
-    uint64_t limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
-    double needed = (double)f.weights + (double)f.buffers + (double)f.session;
-    v->room = limit - f.weights - f.buffers;
-    return needed <= (double)limit ||
+    v->local.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
+
+    demand d = budget_worker(&v->local, v->offer.flags);
+    ledger needed = ledger_add((ledger){0}, d, true, 1);
+    v->ledger = ledger_add((ledger){0}, d, true, 0);
+    v->memory_limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
+    if (needed.gpu > (double)v->local.gpu.room)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "its %d layers need %.1f MiB of its GPU, which has %.1f MiB", n_layers,
+                    needed.gpu / (1 << 20), in_mib(v->local.gpu.room));
+    return visit_has_room(v, needed) ||
            FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
-                n_layers, needed / (1 << 20), in_mib(limit));
+                n_layers, ledger_on_host(needed, &v->local.gpu) / (1 << 20),
+                in_mib(v->memory_limit));
 }
 
 // Nothing but heartbeats is due from the head, and this is where their absence is noticed.
@@ -10577,17 +14122,20 @@ static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code !=
 
 static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
     supply *s = &v->supply;
-    if (!supply_expect(s, &v->net, v->cpu.blocks, &v->arena, err)) return false;
+    if (!supply_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
     supply_remember(s, load);
-    v->device = cpu_new(&v->cpu, &(monitor){v, visit_report, visit_has_failed}, err);
+    v->device = local_new(&v->local, &(monitor){v, visit_report, visit_has_failed}, err);
     supply_release(s);
     if (v->fault.code) *err = v->fault;
     if (!v->device || v->fault.code) return false;
+    demand d = offload_measure(&v->local);
+    offload_explain(&v->local, "this worker");
     log_line(v->log, INFER_LOG_NOTICE,
              "running layers %" PRIu32 "-%" PRIu32
-             " for %s: %.1f MiB of weights, %.1f MiB received",
+             " for %s on %s: %.1f MiB of weights, %.1f MiB received",
              load->first_layer, load->first_layer + load->n_layers - 1, v->name,
-             in_mib(cpu_measure(&v->cpu).weights), in_mib(s->n_received));
+             d.gpu.weights ? v->local.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
+             in_mib(s->n_received));
     if (s->cache.folder && s->n_not_kept > 0)
         log_line(
             v->log, INFER_LOG_WARNING,
@@ -10612,11 +14160,11 @@ bool visit_load(visit *v, infer_error *err) {
 struct infer_worker {
     arena arena;
     infer_worker_options options;
-    cpu_config cpu;
+    local_config local;
     logger log;
     pthread_mutex_t logging;
     door door;
-    bool has_door;
+    bool has_door, has_gpu;
 };
 
 static void worker_log(void *user, infer_log_level level, const char *line) {
@@ -10639,19 +14187,27 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
     return ok;
 }
 
+static bool worker_find_gpu(infer_worker *w, infer_error *err) {
+    const infer_worker_options *o = &w->options;
+    const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    bool ok = offload_find(&w->local, wanted, err);
+    w->has_gpu |= w->local.gpu.room > 0;
+    return ok;
+}
+
 static bool worker_open(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
     if (!o->key) o->key = "";
     if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
-    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache};
+    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
     for (int i = 0; i < COUNT_OF(kept); i++)
         if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
     if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
     w->has_door = true;
     return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
-           cpu_configure(&w->cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
-           (!o->model_path || worker_check_model(w, err)) &&
+           cpu_configure(&w->local.cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
+           worker_find_gpu(w, err) && (!o->model_path || worker_check_model(w, err)) &&
            (!o->weight_cache || cache_prepare(o->weight_cache, err));
 }
 
@@ -10663,7 +14219,8 @@ infer_worker *infer_worker_new(const infer_worker_options *options, infer_error 
     if (!w) return NULL;
     w->arena = a;
     w->options = o;
-    w->cpu.allocator = a.allocator;
+    w->local.cpu.allocator = a.allocator;
+    w->local.log = &w->log;
     w->log = (logger){w, o.log ? worker_log : NULL};
     w->logging = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     if (worker_open(w, error)) return w;
@@ -10684,12 +14241,12 @@ const char *infer_worker_address(const infer_worker *worker) { return worker->do
 static void worker_serve(infer_worker *w, caller *c) {
     char name[TCP_NAME_BYTES];
     memcpy(name, c->socket.name, sizeof name);
-    visit v = {&w->options, &w->log, name,
-               &c->channel, w->cpu,  .arena = {.allocator = w->cpu.allocator}};
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
-    v.offer.speed = cpu_speed(&w->cpu, &cause);
-    if (v.offer.speed > 0) visit_serve(&v, &cause);
+    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
+    visit v = {&w->options, &w->log,  name,
+               &c->channel, w->local, .arena = {.allocator = w->arena.allocator}};
+    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
     infer_error told = cause;
     if (told.code == INFER_ERROR_NETWORK) error_prefix(&told, "it says of this machine");
     channel_send_error(&c->channel, &told);

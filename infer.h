@@ -2,6 +2,9 @@
 //
 //     cc -O2 app.c infer.c -pthread -lm
 //
+// For a GPU, add -DINFER_VULKAN and copy infer_spirv.inc too. That needs Vulkan's headers to build,
+// and nothing more to run.
+//
 // Errors. A function that can fail takes an infer_error, which may be NULL, and returns false,
 // NULL or -1. Its handles can still be used or freed afterwards. The library never exits, prints
 // or handles signals, and has no global state.
@@ -46,6 +49,7 @@ typedef enum infer_status {
     INFER_ERROR_CANCELLED,    // the cancel hook asked to stop
     INFER_ERROR_NETWORK, // a worker is dead, frozen, unreachable or busy; trying again may help
     INFER_ERROR_AUTHENTICATION, // the shared key is missing or wrong
+    INFER_ERROR_DEVICE,         // the GPU failed or was lost; the next call starts it afresh
 } infer_status;
 
 // Written only on failure. The message is one line that names the cause.
@@ -71,6 +75,17 @@ typedef void infer_progress_hook(void *user, uint64_t done, uint64_t total);
 // Polled as often as progress is reported. Returning true fails the call as cancelled.
 typedef bool infer_cancel_hook(void *user);
 
+// One op of one step. What it reads and multiplies is worked out from its shape.
+typedef struct infer_op_info {
+    const char *name, *block; // such as "inputs" of "attention"; they live for ever
+    const char *device;
+    int layer, n_rows;
+    double seconds, bytes, multiply_adds;
+} infer_op_info;
+
+// Called after each step, for each op that this machine ran.
+typedef void infer_profile_hook(void *user, const infer_op_info *info);
+
 // ---- The machine --------------------------------------------------------------------------------
 
 typedef struct infer_machine_info {
@@ -83,6 +98,25 @@ typedef struct infer_machine_info {
 } infer_machine_info;
 
 void infer_machine_describe(infer_machine_info *info);
+
+typedef struct infer_gpu_info {
+    char name[16],
+        description[128]; // "vulkan0", and its driver's name for it; empty: there is none
+    uint64_t available_bytes;
+    bool is_unified; // its memory is the host's too
+    bool has_matrix; // prompts run on its matrix units
+} infer_gpu_info;
+
+// Describes the GPU that `name` would get as infer_model_options.device.
+bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *error);
+
+// Called with the normalised mean square error of one op. It is wrong unless that is within the
+// tolerance.
+typedef void infer_check_hook(void *user, const char *name, double error, double tolerance);
+
+// Runs each op and weight format on the GPU and on the CPU, with made-up weights. It fails only if
+// they cannot run.
+bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error);
 
 // ---- Models -------------------------------------------------------------------------------------
 
@@ -121,6 +155,15 @@ typedef struct infer_model_options {
     double worker_timeout;  // seconds of silence that count as a failure; 0: 10
     const double *shares;   // of the layers: this machine's, then each worker's
     int n_shares;           // 0: divide the layers to fit, and to balance the work
+
+    // "cpu", "vulkan" or "vulkanN"; NULL: the best GPU that is not software, or else the CPU.
+    // If the next two are both 0, the GPU gets all that fits. Logits differ from the CPU's by
+    // rounding.
+    const char *device;
+    int n_gpu_layers;          // the last ones, of which the head counts as one; -1: all
+    int n_cpu_moe;             // the first layers, whose experts stay on the CPU
+    uint64_t gpu_memory_limit; // 0: infer_gpu_info.available_bytes
+    infer_profile_hook *profile;
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
@@ -145,7 +188,7 @@ void infer_model_free(infer_model *model);
 typedef struct infer_block_info {
     const char *kind;   // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
     int layer;          // -1 for the embedding and the head
-    const char *device; // where it runs: "cpu", or a worker's address
+    const char *device; // where it runs: "cpu", "vulkanN", or a worker's address
     uint64_t weight_bytes;
 } infer_block_info;
 
@@ -155,9 +198,11 @@ typedef struct infer_node_info {
     int first_layer, n_layers;
     int n_threads;
     uint64_t weight_bytes, state_bytes, buffer_bytes, memory_limit; // as in infer_model_info
-    double speed;      // multiply-adds a second, measured if there are workers
+    double speed;      // multiply-adds a second, if there are workers; a guess for a GPU
     double round_trip; // of the link to it, in seconds
     double link_rate;  // in bytes a second
+    const char *gpu;   // its name, or NULL; the budget above is the rest
+    uint64_t gpu_weight_bytes, gpu_state_bytes, gpu_buffer_bytes, gpu_memory_limit;
 } infer_node_info;
 
 // With INFER_LOAD_VOCABULARY, only the first group of fields is set.
@@ -179,7 +224,7 @@ typedef struct infer_model_info {
     const char *isa; // this group is the options in force
     int n_ctx, n_sessions, n_batch, n_threads, n_threads_batch;
 
-    uint64_t weight_bytes; // this machine's memory budget: weights, not counting mapped ones,
+    uint64_t weight_bytes; // this machine's budget, its GPU aside: weights that are not mapped,
     uint64_t state_bytes;  // KV caches and recurrent state of n_sessions full sessions,
     uint64_t buffer_bytes; // working buffers and the vocabulary,
     uint64_t memory_limit; // and what their sum had to fit
@@ -300,8 +345,8 @@ typedef struct infer_span {
     float *hidden; // NULL, or room for n_outputs x n_hidden: the states after the final norm
 } infer_span;
 
-// Appends to several sessions of one model, sharing each pass over the weights. Logits have the
-// same bits however tokens are spread over calls, spans, batches and threads.
+// Appends to several sessions of one model, sharing each pass over the weights. On the CPU,
+// logits have the same bits however tokens are spread over calls, spans, batches and threads.
 bool infer_step(const infer_span *spans, int n_spans, infer_error *error);
 
 // ---- Workers ------------------------------------------------------------------------------------
@@ -323,6 +368,10 @@ typedef struct infer_worker_options {
     void (*release)(void *user, void *memory);
     infer_log_hook *log; // may run on the worker's own thread, but never twice at once
     infer_load_hook *progress;
+
+    const char *device;
+    int n_gpu_layers, n_cpu_moe; // of its own layers
+    uint64_t gpu_memory_limit;
 } infer_worker_options;
 
 // Starts listening. Connections wait until infer_worker_run.

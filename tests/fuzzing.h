@@ -117,7 +117,12 @@ CHECK_HELPER buffer fuzz_seed(fuzz_reader which) {
 CHECK_HELPER visit fuzz_visit(const infer_worker_options *options) {
     channel_open(&fuzz.channel, &fuzz_transport, 1000);
     cpu_config cpu = {.kernels = kernels_find(NULL, NULL), .n_threads = 1, .n_threads_batch = 1};
-    return (visit){options, &fuzz_log, "the fuzzer", &fuzz.channel, cpu, .offer = {.speed = 1}};
+    return (visit){options,
+                   &fuzz_log,
+                   "the fuzzer",
+                   &fuzz.channel,
+                   {cpu, .log = &fuzz_log},
+                   .offer = {.speed = 1}};
 }
 
 CHECK_HELPER void fuzz_play(const void *script, size_t size, size_t piece) {
@@ -168,8 +173,9 @@ CHECK_HELPER void fuzz_loaded_worker(infer_error *error) {
     channel_open(&fuzz.channel, &fuzz_transport, 1000);
     visit_serve(&fuzz.loaded, error);
     buffer b = {0};
-    for (const visit_session *s = fuzz.loaded.sessions; s; s = s->next)
-        fuzz_add(&b, FRAME_CLOSE, &s->id, sizeof s->id, NULL, 0);
+    for (const visit_session *s = (visit_session *)fuzz.loaded.sessions; s;
+         s = (visit_session *)s->link.next)
+        fuzz_add(&b, FRAME_CLOSE, &s->link.id, sizeof s->link.id, NULL, 0);
     fuzz_play(b.data, b.size, 0);
     channel_open(&fuzz.channel, &fuzz_transport, 1000);
     visit_serve(&fuzz.loaded, &(infer_error){0});

@@ -12,7 +12,7 @@ function paste(path,    line, parts, status) {
     print "\n// ==== " path
     while ((status = (getline line < path)) > 0) {
         split(line, parts, "\"")
-        if (line !~ /^#include "/ || parts[2] == "infer.h") print line
+        if (line !~ /^#include "/ || parts[2] ~ /(^infer\.h|infer_spirv\.inc)$/) print line
         else paste("src/" parts[2])
     }
     if (status < 0) {

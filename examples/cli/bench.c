@@ -1,6 +1,7 @@
 // bench.c: the bench command. Its tests and its columns are llama-bench's, so the two compare.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/profile.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -22,6 +23,7 @@ typedef struct bench_test {
     int n_prompt, n_gen, n_depth; // one of the first two is 0
     char name[48];
     double mean, deviation; // tokens per second
+    double seconds;         // of all the runs
 } bench_test;
 
 // ---- Measuring
@@ -68,7 +70,10 @@ static bool measure(bench *b, bench_test *t, infer_error *error) {
         if (infer_session_sync(b->session, b->tokens, t->n_depth, error) < 0) return false;
         b->done = (uint64_t)t->n_depth + (uint64_t)count * (uint64_t)i;
         double start = seconds_now();
+        profile_resume(true);
         if (!evaluate(b, t->n_depth, count, t->n_prompt ? count : 1, error)) return false;
+        profile_resume(false);
+        t->seconds += seconds_now() - start;
         double rate = count / (seconds_now() - start), change = rate - t->mean;
         t->mean += change / (i + 1);
         squares += change * (rate - t->mean);
@@ -92,6 +97,10 @@ static void print_quoted(const char *text, bool json) {
     putchar('"');
 }
 
+static const char *backend(const infer_model_info *info) {
+    return info->nodes[0]->gpu_weight_bytes > 0 ? "vulkan" : info->isa;
+}
+
 static void print_markdown(const bench *b, const bench_test *t) {
     if (!b->n_rows)
         puts("| model        |       size |   params | kernels     | threads |            test |"
@@ -100,7 +109,7 @@ static void print_markdown(const bench *b, const bench_test *t) {
              " -------------------: |");
     printf("| %-12s | %10s | %6.2f B | %-11s | %7d | %15s | %10.2f \u00b1 %7.2f |\n",
            b->info->architecture, size_text(b->info->file_bytes).text,
-           (double)b->info->n_parameters * 1e-9, b->info->isa,
+           (double)b->info->n_parameters * 1e-9, backend(b->info),
            t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, t->name, t->mean,
            t->deviation);
 }
@@ -116,6 +125,7 @@ static void print_record(const bench *b, const bench_test *t, bool json) {
         {"model_size", NULL, (double)b->info->file_bytes, 0},
         {"model_n_params", NULL, (double)b->info->n_parameters, 0},
         {"isa", b->info->isa, 0, 0},
+        {"gpu_info", b->info->nodes[0]->gpu ? b->info->nodes[0]->gpu : "", 0, 0},
         {"n_threads", NULL, t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, 0},
         {"n_batch", NULL, b->info->n_batch, 0},
         {"n_prompt", NULL, t->n_prompt, 0},
@@ -158,6 +168,8 @@ static bool run_test(bench *b, int n_prompt, int n_gen, int n_depth, infer_error
     else
         print_record(b, &t, is_format(b, "json"));
     b->n_rows++;
+    if (b->options->profile)
+        profile_print(t.name, t.seconds, b->options->repetitions * (n_gen ? n_gen : 1));
     // A JSON row has no line end yet, so the next progress line would erase it from a terminal.
     return is_format(b, "json") || flush_results(error);
 }

@@ -15,6 +15,7 @@ enum {
 };
 
 const cli_options flag_defaults = {
+    .n_gpu_layers = -2,
     .n_predict = -1,
     .temperature = NAN,
     .top_k = NAN,
@@ -36,7 +37,6 @@ const cli_options flag_defaults = {
 #define NO_FIELD 0, 0, 0
 #define HEADING(title) "", NULL, 0, FLAG_HEADING, title, NO_FIELD
 
-static const char cpu_only[] = "this build runs on the CPU";
 static const char no_drafts[] = "speculative decoding is not built";
 static const char no_server[] = "the HTTP server is not built";
 static const char f16_cache[] = "the KV cache is always f16";
@@ -78,6 +78,7 @@ const flag flag_table[] = {
      RANGE(repetitions, 1, 1000000)},
     {"-o --output", "md|json|csv", FOR_BENCH, FLAG_CHOICE, "the table's format (md)", AT(format)},
     {"--no-warmup", NULL, FOR_BENCH, FLAG_ON, "skip the untimed first run", AT(no_warmup)},
+    {"--profile", NULL, FOR_BENCH, FLAG_ON, "show each op's time and GB/s, on stderr", AT(profile)},
 
     {HEADING("Sampling (a model's general.sampling keys replace these defaults)")},
     {"--temp --temperature", "X", REPLIES, FLAG_REAL, "0 always takes the likeliest token (0.8)",
@@ -126,8 +127,18 @@ const flag flag_table[] = {
     {"--no-mmap", NULL, COMPUTE, FLAG_OFF, "load the weights (the default)", AT(mmap)},
     {"--memory", "SIZE", COMPUTE, FLAG_SIZE, "the memory budget, such as 96G (what is free)",
      RANGE(memory_limit, 1, 0x1p60)},
-    {"-ngl --gpu-layers --n-gpu-layers", "N", ENGINE, FLAG_LAYERS,
-     "gives a note: this build runs on the CPU", RANGE(n_gpu_layers, -2, INT_MAX)},
+
+    {HEADING("GPU")},
+    {"-dev --device", "NAME", COMPUTE, FLAG_TEXT,
+     "cpu, vulkan or vulkanN (a real GPU if there is one)", AT(device)},
+    {"-ngl --gpu-layers --n-gpu-layers", "N", COMPUTE, FLAG_LAYERS,
+     "the last N layers, or all, go to the GPU (what fits)", RANGE(n_gpu_layers, -2, INT_MAX)},
+    {"-ncmoe --n-cpu-moe", "N", COMPUTE, FLAG_INT, "the first N layers' experts stay on the CPU",
+     RANGE(n_cpu_moe, 0, INT_MAX)},
+    {"-cmoe --cpu-moe", NULL, COMPUTE, FLAG_ON, "all experts stay on the CPU", AT(cpu_moe)},
+    {"--gpu-memory", "SIZE", COMPUTE, FLAG_SIZE, "the GPU's budget (what is free)",
+     RANGE(gpu_memory_limit, 1, 0x1p60)},
+    {"--check", NULL, FOR_INFO, FLAG_ON, "compare each op on the GPU with the CPU's", AT(check)},
 
     {HEADING("Several machines")},
     {"--rpc", "HOST:PORT,...", ENGINE, FLAG_TEXT, "workers to run the later layers", AT(workers)},
@@ -159,14 +170,12 @@ const flag flag_table[] = {
     {"-cnv --conversation", NULL, FOR_CHAT, FLAG_FIXED, "", NO_FIELD},
     {"--no-escape", NULL, MODEL, FLAG_FIXED, "", NO_FIELD},
     {"-fit --fit", "on", ENGINE, FLAG_FIXED, "the memory budget is always checked", NO_FIELD},
-    {"-dev --device", "cpu|none", COMPUTE, FLAG_FIXED, cpu_only, NO_FIELD},
     {"-sm --split-mode", "layer", ENGINE, FLAG_FIXED, "tensors are never split", NO_FIELD},
     {"--spec-type", "none", ENGINE, FLAG_FIXED, no_drafts, NO_FIELD},
     {"-ctk --cache-type-k", "f16", ENGINE, FLAG_FIXED, f16_cache, NO_FIELD},
     {"-ctv --cache-type-v", "f16", ENGINE, FLAG_FIXED, f16_cache, NO_FIELD},
     {"-np --parallel", "1", ENGINE, FLAG_FIXED, "a command runs one sequence", NO_FIELD},
 
-    {"-ncmoe --n-cpu-moe", NULL, ENGINE, FLAG_UNBUILT, cpu_only, NO_FIELD},
     {"-md --model-draft --spec-draft-model --spec-draft-n-max", NULL, ENGINE, FLAG_UNBUILT,
      no_drafts, NO_FIELD},
     {"--numa", NULL, COMPUTE, FLAG_UNBUILT, "NUMA placement is not built; use numactl", NO_FIELD},

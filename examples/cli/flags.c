@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #define WRONG(error, ...) FAILURE(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
 
@@ -178,7 +179,7 @@ static bool apply_flag(const flag *f, const char *name, const char *text, cli_op
                        infer_error *error) {
     void *field = (char *)o + f->offset;
     double number;
-    if (f->kind == FLAG_LAYERS && has_word("auto|all", text)) text = "-1";
+    if (f->kind == FLAG_LAYERS && has_word("auto|all", text)) text = text[1] == 'u' ? "-2" : "-1";
     switch (f->kind) {
     case FLAG_ON:
     case FLAG_OFF: *(bool *)field = f->kind == FLAG_ON; return true;
@@ -250,6 +251,16 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
     return true;
 }
 
+// In llama.cpp, -ngl 0 and --device none both mean the CPU.
+static bool settle_device(cli_options *o, infer_error *error) {
+    if (o->n_gpu_layers == 0 || (o->device && strcmp(o->device, "none") == 0)) o->device = "cpu";
+    if (o->n_gpu_layers == -2) o->n_gpu_layers = 0;
+    if (o->cpu_moe) o->n_cpu_moe = INT_MAX;
+    return !o->device || strcasecmp(o->device, "cpu") == 0 ||
+           strncasecmp(o->device, "vulkan", 6) == 0 ||
+           WRONG(error, "--device takes cpu, vulkan or vulkanN, not '%s'", o->device);
+}
+
 bool flags_parse(cli_options *options, unsigned command, int argc, char *const *argv,
                  infer_error *error) {
     *options = flag_defaults;
@@ -276,7 +287,7 @@ bool flags_parse(cli_options *options, unsigned command, int argc, char *const *
         if (!apply_flag(f, name, value, options, error)) return false;
         if (options->help || options->version) return true;
     }
-    return check_combination(options, command, error);
+    return settle_device(options, error) && check_combination(options, command, error);
 }
 
 void flags_free(cli_options *options) { buffer_free(&options->biases); }

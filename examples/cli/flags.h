@@ -30,9 +30,14 @@ typedef struct share_list {
 // Strings point into argv, and are NULL if the flag was not given.
 typedef struct cli_options {
     const char *model, *hf_repo, *isa;
-    int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch, n_gpu_layers;
+    int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch;
     bool mmap;
     double memory_limit;
+
+    const char *device;
+    int n_gpu_layers, n_cpu_moe; // after parsing, these three are as the library takes them
+    bool cpu_moe, check;
+    double gpu_memory_limit;
 
     const char *workers, *key_file, *host, *cache;
     share_list shares;
@@ -53,7 +58,7 @@ typedef struct cli_options {
     int_list bench_prompts, bench_gens, bench_depths;
     int repetitions;
     const char *format;
-    bool no_warmup;
+    bool no_warmup, profile;
 
     const char *tokens, *output, *folder, *type;
     int n_chunks;

@@ -25,7 +25,7 @@ bool command_tokenize(const cli_options *options, infer_error *error) {
     return ok;
 }
 
-static void print_machine(void) {
+static void print_machine(const infer_gpu_info *gpu) {
     infer_machine_info machine;
     infer_machine_describe(&machine);
     printf("machine\n  kernels       %s\n", machine.isa);
@@ -33,6 +33,12 @@ static void print_machine(void) {
     if (machine.cpu_quota > 0) printf(", a quota of %.3g", machine.cpu_quota);
     printf("\n  threads       %d\n", machine.n_threads);
     printf("  memory        %s available\n", size_text(machine.available_bytes).text);
+    if (!*gpu->name)
+        puts("  GPU           none is used");
+    else
+        printf("  GPU           %s, %s\n                %s of %s memory, %s matrix units\n",
+               gpu->name, gpu->description, size_text(gpu->available_bytes).text,
+               gpu->is_unified ? "unified" : "its own", gpu->has_matrix ? "with" : "without");
 }
 
 static void print_model(const infer_model_info *info) {
@@ -91,17 +97,50 @@ static void print_budget(const infer_node_info *n, bool is_alone) {
     printf("  total         %s, of %s\n",
            size_text(n->weight_bytes + n->state_bytes + n->buffer_bytes).text,
            size_text(n->memory_limit).text);
+    if (n->gpu)
+        printf("  on %s\n    weights     %s\n    state       %s\n    buffers     %s\n    total     "
+               "  %s, of %s\n",
+               n->gpu, size_text(n->gpu_weight_bytes).text, size_text(n->gpu_state_bytes).text,
+               size_text(n->gpu_buffer_bytes).text,
+               size_text(n->gpu_weight_bytes + n->gpu_state_bytes + n->gpu_buffer_bytes).text,
+               size_text(n->gpu_memory_limit).text);
+}
+
+typedef struct check_count {
+    int n_passed, n_failed;
+} check_count;
+
+static void print_comparison(void *user, const char *name, double error, double tolerance) {
+    check_count *count = user;
+    bool is_right = error <= tolerance;
+    *(is_right ? &count->n_passed : &count->n_failed) += 1;
+    printf("  %-56s %8.1e  %s\n", name, error, is_right ? "ok" : "WRONG");
+    fflush(stdout);
+}
+
+static bool check_gpu(const char *device, infer_error *error) {
+    check_count count = {0};
+    printf("\nthe GPU against the CPU%45s\n", "error");
+    if (!infer_gpu_check(device, print_comparison, &count, error)) return false;
+    printf("%d passed, %d failed\n", count.n_passed, count.n_failed);
+    return count.n_failed == 0 ||
+           FAILURE(error, INFER_ERROR_DEVICE,
+                   "the GPU gives wrong results; try --device vulkan:no-matrix, or another driver");
 }
 
 bool command_info(const cli_options *options, infer_error *error) {
+    const char *device = options->check && !options->device ? "vulkan" : options->device;
+    infer_gpu_info gpu;
+    if (!infer_gpu_describe(device, &gpu, error)) return false;
     infer_model *model = options->model ? load_model(options, INFER_LOAD_PLAN, 0, error) : NULL;
     if (options->model && !model) return false;
-    print_machine();
-    if (!model) return true;
-    const infer_model_info *info = infer_model_describe(model);
-    print_model(info);
-    print_blocks(info);
-    for (int i = 0; i < info->n_nodes; i++) print_budget(info->nodes[i], info->n_nodes == 1);
+    print_machine(&gpu);
+    if (model) {
+        const infer_model_info *info = infer_model_describe(model);
+        print_model(info);
+        print_blocks(info);
+        for (int i = 0; i < info->n_nodes; i++) print_budget(info->nodes[i], info->n_nodes == 1);
+    }
     infer_model_free(model);
-    return true;
+    return !options->check || check_gpu(device, error);
 }

@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/key.h"
+#include "cli/profile.h"
 #include "convert/convert.h"
 #include "hub/hub.h"
 
@@ -72,6 +73,10 @@ static void note_budget(const infer_model_info *info) {
         note("%s: weights %s + state %s + buffers %s, of %s", part, size_text(n->weight_bytes).text,
              size_text(n->state_bytes).text, size_text(n->buffer_bytes).text,
              size_text(n->memory_limit).text);
+        if (n->gpu)
+            note("%s: weights %s + state %s + buffers %s, of %s", n->gpu,
+                 size_text(n->gpu_weight_bytes).text, size_text(n->gpu_state_bytes).text,
+                 size_text(n->gpu_buffer_bytes).text, size_text(n->gpu_memory_limit).text);
     }
 }
 
@@ -121,12 +126,15 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .log = show_log,
         .progress = report_load,
         .cancel = interrupt_pending,
+        .device = options->device,
+        .n_gpu_layers = options->n_gpu_layers,
+        .n_cpu_moe = options->n_cpu_moe,
+        .gpu_memory_limit = (uint64_t)options->gpu_memory_limit,
+        .profile = options->profile ? profile_record : NULL,
     };
     // The full load that follows a look at the vocabulary would say everything again.
     if (scope == INFER_LOAD_VOCABULARY && options->command != FOR_TOKENIZE)
         model_options.log = NULL;
-    if (scope != INFER_LOAD_VOCABULARY && options->n_gpu_layers)
-        note("note: -ngl has no effect, since this build runs on the CPU");
 
     infer_model *model = load_patiently(options, model_options, error);
     if (model && scope == INFER_LOAD_ALL) note_budget(infer_model_describe(model));

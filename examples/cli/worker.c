@@ -73,6 +73,10 @@ static infer_worker *open_worker(const cli_options *options, buffer *key, infer_
         .user = (void *)options,
         .log = log_alone,
         .progress = report_alone,
+        .device = options->device,
+        .n_gpu_layers = options->n_gpu_layers,
+        .n_cpu_moe = options->n_cpu_moe,
+        .gpu_memory_limit = (uint64_t)options->gpu_memory_limit,
     };
     infer_worker *worker = infer_worker_new(&wanted, error);
     if (worker || error->code != INFER_ERROR_AUTHENTICATION || !key_provide(key, error))

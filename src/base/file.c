@@ -62,6 +62,14 @@ bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_erro
     return true;
 }
 
+void file_forget(const file *f, uint64_t offset, uint64_t size) {
+#ifdef POSIX_FADV_DONTNEED
+    if (f->is_open) posix_fadvise(f->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);
+#else
+    (void)f, (void)offset, (void)size;
+#endif
+}
+
 void file_close(file *f) {
     if (f->is_mapped) munmap((void *)f->memory, (size_t)f->size);
     if (f->is_open) close(f->descriptor);

@@ -23,6 +23,9 @@ INFER_PRIVATE bool file_has_changed(const file *f);
 // The range must lie within the file. Safe from several threads.
 INFER_PRIVATE bool file_read(const file *f, void *to, uint64_t offset, size_t size,
                              infer_error *err);
+
+// Lets the system drop its cached copy of a range.
+INFER_PRIVATE void file_forget(const file *f, uint64_t offset, uint64_t size);
 INFER_PRIVATE void file_close(file *f);
 
 #endif

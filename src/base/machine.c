@@ -114,7 +114,21 @@ static uint64_t machine_usable(double room) {
     return (uint64_t)(room - fmin(room / 32, 512 << 20));
 }
 
-// The boot id is the same in all containers on one kernel, and so is a cgroup's inode.
+uint64_t machine_host_id(const char *root) {
+    char name[MACHINE_TEXT] = "";
+    if (!machine_read(root, "proc/sys/kernel/random/boot_id", name)) gethostname(name, 256);
+    return hash_checksum(0, name, strlen(name));
+}
+
+uint64_t machine_gpu_memory(int render_minor, const char *root) {
+    char folder[MACHINE_PATH];
+    snprintf(folder, sizeof folder, "%s/sys/class/drm/renderD%d/device", root, render_minor);
+    return (uint64_t)fmax(machine_number(folder, "mem_info_vram_total", "") -
+                              fmax(machine_number(folder, "mem_info_vram_used", ""), 0),
+                          0);
+}
+
+// A cgroup's inode is the same in all containers.
 void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root) {
     for (int i = 0; i < N_POOLS; i++) pools[i] = (memory_pool){0, limit};
     if (limit) return;
@@ -124,9 +138,7 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
         own = (double)space.rlim_cur - page * fmax(machine_number(root, "proc/self/statm", ""), 0);
     pools[POOL_OF_PROCESS].room = machine_usable(own);
 
-    char name[MACHINE_TEXT] = "";
-    if (!machine_read(root, "proc/sys/kernel/random/boot_id", name)) gethostname(name, 256);
-    uint64_t host = hash_checksum(0, name, strlen(name));
+    uint64_t host = machine_host_id(root);
     double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
     if (room < 0) room = page * (double)sysconf(_SC_PHYS_PAGES);
     pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};

@@ -53,9 +53,7 @@ typedef struct workspace {
 } workspace;
 
 typedef struct cpu_session {
-    struct cpu_session *next;
-    int id;
-    arena arena;
+    session_link link;
     void **states; // of each block
 } cpu_session;
 
@@ -67,7 +65,7 @@ typedef struct cpu {
     arena arena;
     pool *pool;
     const void **weights; // by id: floats or panels; NULL: read the rows in the file's memory
-    cpu_session *sessions;
+    session_link *sessions;
     workspace *workspaces;
 
     float *buffers[N_BUFFERS];
@@ -79,7 +77,8 @@ typedef struct cpu {
     size_t n_partial_floats;
 
     const step *step; // this group describes the running step
-    block_range range;
+    const op *first_op, *end_op;
+    double *times; // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
         int span, position;

@@ -14,6 +14,7 @@ typedef struct cpu_config {
     int n_threads, n_threads_batch;
     bool crowded; // there are more threads than CPUs to run them
     bool mapped;  // multiply the weights where they are, in their files' memory
+    profiler profiler;
 } cpu_config;
 
 INFER_PRIVATE footprint cpu_measure(const cpu_config *config);

@@ -1,4 +1,5 @@
 // device.c: the CPU as a device: its sessions, and the loop that runs a plan's ops on all threads.
+#include "base/thread.h"
 #include "cpu/context.h"
 
 enum { CPU_BATCH_ROWS = 16 }; // from here on a step is bound by arithmetic, not by memory
@@ -56,25 +57,18 @@ static void cpu_run_op(const cpu_job *j) {
 
 static void cpu_run_ops(pool_thread *thread, void *context) {
     const cpu *c = context;
-    const plan *p = c->config.plan;
-    const op *first = p->ops + p->first_op[c->range.first],
-             *end = p->ops + p->first_op[c->range.end];
+    const op *first = c->first_op;
     uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
     cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
-    if (!first->outputs_only) cpu_set_rotations(&j); // no block starts with an op that needs them
-    for (; j.op < end; j.op++) {
+    if (!first->outputs_only) cpu_set_rotations(&j);
+    if (first->kind == OP_CACHE) pool_barrier(thread);
+    for (; j.op < c->end_op; j.op++) {
         j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
-        if (j.n_rows == 0) break;
         if (j.op > first) pool_barrier(thread);
+        if (c->times && thread->index == 0) c->times[j.op - first] = thread_seconds();
         cpu_run_op(&j);
     }
     cpu_swap_float_mode(host_mode);
-}
-
-static cpu_session **cpu_find_session(cpu *c, int id) {
-    cpu_session **link = &c->sessions;
-    while (*link && (*link)->id != id) link = &(*link)->next;
-    return link;
 }
 
 // Between ranges of blocks, the rows travel packed.
@@ -88,43 +82,60 @@ static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool in
     }
 }
 
-static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
-    cpu *c = (cpu *)d;
+static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
     for (int i = 0, row = 0; i < s->n_spans; i++) {
-        c->span_sessions[i] = *cpu_find_session(c, s->spans[i].session);
-        if (!c->span_sessions[i])
-            return FAIL(err, INFER_ERROR_ARGUMENT, "session %d is not open", s->spans[i].session);
+        if (!(c->span_sessions[i] = session_link_find(c->sessions, s->spans[i].session, err)))
+            return false;
         for (int at = 0; at < s->spans[i].n_rows; at++)
             c->rows[row++] = (struct row_place){i, s->spans[i].position + at};
     }
     c->step = s;
-    c->range = blocks;
-    cpu_copy_residual(c, s, blocks.first, true);
+    c->first_op = c->config.plan->ops + first;
+    c->end_op = c->config.plan->ops + end;
+    while (c->end_op > c->first_op && c->end_op[-1].outputs_only && s->n_outputs == 0) c->end_op--;
     pool_run(c->pool, s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch,
              cpu_run_ops, c);
+    if (c->times) c->times[c->end_op - c->first_op] = thread_seconds();
+    for (int i = 0; c->times && c->first_op + i < c->end_op; i++)
+        profiler_report(&c->config.profiler, "cpu", c->first_op + i, s,
+                        c->times[i + 1] - c->times[i]);
+    return true;
+}
+
+static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
+    cpu *c = (cpu *)d;
+    const int *first_op = c->config.plan->first_op;
+    cpu_copy_residual(c, s, blocks.first, true);
+    if (!cpu_run_range(c, s, first_op[blocks.first], first_op[blocks.end], err)) return false;
     cpu_copy_residual(c, s, blocks.end, false);
     return true;
 }
 
-static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
+static bool cpu_trace(device *d, const step *s, int index, float *rows, infer_error *err) {
     cpu *c = (cpu *)d;
-    arena a = {.allocator = c->config.allocator};
-    cpu_session *s = arena_alloc(&a, 1, sizeof *s, err);
-    if (!s) return false;
-    *s = (cpu_session){.next = c->sessions, .id = id, .arena = a};
-    if (!cpu_allocate_states(c, s, n_ctx, err)) {
-        arena_free(&s->arena);
-        return false;
-    }
-    c->sessions = s;
+    const plan *p = c->config.plan;
+    const op *o = &p->ops[index];
+    int block = (int)(o->block - c->net->blocks), buffer = o->out[0].buffer;
+    if (index == p->first_op[block]) cpu_copy_residual(c, s, block, true);
+    if (!cpu_run_range(c, s, index, index + 1, err)) return false;
+    size_t width = (size_t)p->widths[buffer];
+    for (size_t row = 0; row < (size_t)(o->outputs_only ? s->n_outputs : s->n_rows); row++)
+        memcpy(rows + row * width, c->buffers[buffer] + row * c->strides[buffer],
+               width * sizeof *rows);
     return true;
 }
 
 static void cpu_close_session(device *d, int id) {
-    cpu_session **link = cpu_find_session((cpu *)d, id), *s = *link;
-    if (!s) return;
-    *link = s->next;
-    arena_free(&s->arena);
+    session_link *s = session_link_take(&((cpu *)d)->sessions, id);
+    if (s) arena_free(&s->arena);
+}
+
+static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
+    cpu *c = (cpu *)d;
+    cpu_session *s = session_link_add(&c->sessions, id, sizeof *s, c->config.allocator, err);
+    if (s && cpu_allocate_states(c, s, n_ctx, err)) return true;
+    if (s) cpu_close_session(d, id);
+    return false;
 }
 
 static void cpu_free(device *d) {
@@ -138,7 +149,8 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, .free = cpu_free},
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, .trace = cpu_trace,
+                          .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,

@@ -106,6 +106,8 @@ static void memory_buffers(tally *t, cpu *c) {
     c->partials = memory_take(t, c->n_partial_floats, sizeof(float));
     c->span_sessions = memory_take(t, n_rows, sizeof(cpu_session *));
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
+    if (config->profiler.hook)
+        c->times = memory_take(t, (uint64_t)config->plan->n_ops + 1, sizeof(double));
     c->weights = memory_take(t, (uint64_t)net->n_weights, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);
     c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
@@ -137,7 +139,7 @@ bool cpu_allocate_buffers(cpu *c, infer_error *err) {
 }
 
 bool cpu_allocate_states(const cpu *c, cpu_session *s, int n_ctx, infer_error *err) {
-    tally t = {.arena = &s->arena, .err = err};
+    tally t = {.arena = &s->link.arena, .err = err};
     s->states = memory_states(&t, &c->config, n_ctx);
     return !t.failed;
 }

@@ -62,7 +62,7 @@ void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_i
 }
 
 void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens, float *sums) {
-    const float *bias = job_vector(j, l.bias);
+    const float *bias = job_vector(j, l.matrix->bias);
     j->kernels->multiply(&(product){
         .format = l.matrix->tensor->format,
         .panel = cpu_panel(j, l.matrix, expert, panel),

@@ -75,12 +75,7 @@ static bool weights_load_panel(const weights_round *round, int index, uint8_t *s
     size_t row_bytes = weight_row_bytes(w);
     uint8_t *place = round->destination + weights_panel_offset(w, expert, panel);
     uint8_t *to = w->role == WEIGHT_TABLE ? place : staging;
-    for (int row = 0, run = 0; row < n_rows; row += run) {
-        run = min_int(n_rows - row, w->rows.run - (first + row) % w->rows.run);
-        if (!file_read(w->tensor->file, to + (size_t)row * row_bytes,
-                       weight_row_offset(w, expert, first + row), (size_t)run * row_bytes, err))
-            return false;
-    }
+    if (!weight_read_rows(w, expert, first, n_rows, to, row_bytes, err)) return false;
     const uint8_t *rows[PANEL_ROWS];
     for (int r = 0; r < PANEL_ROWS; r++) rows[r] = to + (size_t)min_int(r, n_rows - 1) * row_bytes;
     if (to == staging) panel_pack(place, rows, w->tensor->format, row_bytes);
@@ -96,17 +91,6 @@ static void weights_load_round(pool_thread *thread, void *context) {
         if (!atomic_exchange(&round->failed, true) && round->err) *round->err = err;
         return;
     }
-}
-
-static bool weights_load_vector(const cpu *c, const weight *w, float *values, infer_error *err) {
-    const gguf_tensor *t = w->tensor;
-    uint8_t *staging = c->workspaces[0].staging;
-    if (!file_read(t->file, staging, t->offset, (size_t)t->size, err)) return false;
-    memset(values, 0, (size_t)cpu_weight_bytes(&c->config, w));
-    for (int i = 0; i < w->n_out; i++)
-        format_to_floats(t->format, staging + (weight_row_offset(w, 0, i) - t->offset), &values[i],
-                         1);
-    return true;
 }
 
 // `done` is how many of the `total` bytes come before this weight.
@@ -137,11 +121,10 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
         c->weights[w->id] = size ? place : NULL;
         if (size == 0) continue;
         if (!gguf_fetch(c->net->gguf, w->tensor, err)) return false;
-        if (w->role == WEIGHT_VECTOR ? !weights_load_vector(c, w, place, err)
-                                     : !weights_load_matrix(c, w, place, m, done, total, err)) {
-            error_prefix(err, w->tensor->file->name);
+        if (w->role == WEIGHT_VECTOR ? !weight_read_vector(w, memset(place, 0, (size_t)size),
+                                                           c->workspaces[0].staging, err)
+                                     : !weights_load_matrix(c, w, place, m, done, total, err))
             return false;
-        }
         done += size;
     }
     return monitor_report(m, total, total, err);

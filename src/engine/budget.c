@@ -5,7 +5,7 @@
 // Experts see only a few of a batch's tokens, so a routed model needs a larger one.
 enum { BUDGET_DENSE_BATCH = 512, BUDGET_ROUTED_BATCH = 2048 };
 
-enum { BUDGET_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
+enum { BUDGET_TENSOR_BYTES = 1024 }; // in a worker's tables
 
 void budget_mark_blocks(bool *owned, const network *net, int first_layer, int n_layers,
                         bool is_first) {
@@ -15,49 +15,60 @@ void budget_mark_blocks(bool *owned, const network *net, int first_layer, int n_
     }
 }
 
-static footprint budget_device(const cpu_config *config) {
-    footprint f = cpu_measure(config);
-    int n_threads = max_int(config->n_threads, config->n_threads_batch);
-    f.buffers += (uint64_t)(2 + n_threads) * BUDGET_HANDLE_BYTES;
-    f.session += BUDGET_HANDLE_BYTES;
-    return f;
-}
-
 // A tensor that is not cached passes through memory, before any session has taken its part.
-footprint budget_worker(const cpu_config *config, uint32_t flags) {
-    const network *net = config->plan->net;
-    footprint f = budget_device(config);
+demand budget_worker(const local_config *config, uint32_t flags) {
+    const network *net = config->cpu.plan->net;
+    demand d = offload_measure(config);
     uint64_t row = sizeof(step_span) + (uint64_t)net->width * sizeof(float), largest = 0;
-    uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_HANDLE_BYTES;
-    f.buffers += (uint64_t)config->n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
+    uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
+    d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
-        if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->blocks, w))
+        if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
             largest = max_u64(largest, w->tensor->size);
-    f.buffers += largest - min_u64(largest, f.session);
-    return f;
+    d.host.buffers += largest - min_u64(largest, d.host.session);
+    return d;
 }
 
-static footprint budget_measure(const infer_model *m, const node *n, int n_ctx) {
-    bool is_first = n == m->nodes, owned[NETWORK_MAX_BLOCKS];
-    if (!is_first && n->info.n_layers == 0) return (footprint){0};
-    cpu_config config = m->cpu;
-    budget_mark_blocks(owned, &m->net, n->info.first_layer, n->info.n_layers, is_first);
-    config.blocks = owned;
-    config.n_ctx = n_ctx;
-    if (!is_first) {
-        config.n_threads = config.n_threads_batch = n->info.n_threads;
-        config.mapped = n->offer.flags & OFFER_MAPS_FILE;
-        return budget_worker(&config, n->offer.flags);
+local_config budget_config(const infer_model *m, const node *n, bool *owned) {
+    local_config config = m->local;
+    budget_mark_blocks(owned, &m->net, n->info.first_layer, n->info.n_layers, n == m->nodes);
+    config.cpu.blocks = owned;
+    config.gpu = n->offer.gpu;
+    config.n_evicted = n->n_evicted;
+    if (n != m->nodes) {
+        config.cpu.n_threads = config.cpu.n_threads_batch = n->info.n_threads;
+        config.cpu.mapped = n->offer.flags & OFFER_MAPS_FILE;
     }
-    footprint f = budget_device(&config);
-    f.buffers += m->arena.bytes + pipeline_bytes(m);
-    f.session += (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
-    return f;
+    return config;
 }
 
-static double budget_total(const node *n) {
-    return (double)n->info.weight_bytes + (double)n->info.state_bytes +
-           (double)n->info.buffer_bytes;
+static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
+    bool owned[NETWORK_MAX_BLOCKS];
+    if (n != m->nodes && n->info.n_layers == 0) return (demand){0};
+    local_config config = budget_config(m, n, owned);
+    config.cpu.n_ctx = n_ctx;
+    if (n != m->nodes) return budget_worker(&config, n->offer.flags);
+    demand d = offload_measure(&config);
+    d.host.buffers += m->arena.bytes + pipeline_bytes(m);
+    d.host.session +=
+        (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
+    return d;
+}
+
+static ledger budget_planned(const infer_model *m, const node *n) {
+    return ledger_add((ledger){0}, n->demand, true, m->info.n_sessions);
+}
+
+static double budget_total(const infer_model *m, const node *n) {
+    return ledger_on_host(budget_planned(m, n), &n->offer.gpu);
+}
+
+static double budget_gpu_overrun(const infer_model *m, const node *n) {
+    return fmax(budget_planned(m, n).gpu - (double)n->offer.gpu.room, 0);
+}
+
+static uint64_t budget_state(const infer_model *m, footprint f) {
+    return (uint64_t)fmin((double)f.session * m->info.n_sessions, 0x1p62);
 }
 
 // The node's even share of what would be left of one of its pools; negative if it is overrun.
@@ -65,10 +76,11 @@ static double budget_slack(const infer_model *m, const node *n, int index) {
     double room = INFINITY, taken = 0, n_sharing = 0;
     uint64_t id = n->offer.pools[index].id;
     for (const node *other = m->nodes; other < m->nodes + m->info.n_nodes; other++) {
-        if (other != n && (!id || other->offer.pools[index].id != id || budget_total(other) == 0))
+        if (other != n &&
+            (!id || other->offer.pools[index].id != id || budget_total(m, other) == 0))
             continue;
         room = fmin(room, (double)other->offer.pools[index].room);
-        taken += budget_total(other);
+        taken += budget_total(m, other);
         n_sharing++;
     }
     return (room - taken) / n_sharing;
@@ -78,20 +90,28 @@ double budget_try(infer_model *m, int n_ctx) {
     infer_model_info *info = &m->info;
     int usual = m->net.is_routed ? BUDGET_ROUTED_BATCH : BUDGET_DENSE_BATCH;
     int n_batch = m->options.n_batch ? min_int(m->options.n_batch, DEVICE_MAX_BATCH) : usual;
-    info->n_ctx = m->cpu.n_ctx = n_ctx;
-    info->n_batch = m->cpu.n_batch =
+    info->n_ctx = m->local.cpu.n_ctx = n_ctx;
+    info->n_batch = m->local.cpu.n_batch =
         (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
     for (node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
-        footprint f = budget_measure(m, n, n_ctx);
-        n->info.weight_bytes = f.weights;
-        n->info.buffer_bytes = f.buffers;
-        if (__builtin_mul_overflow(f.session, info->n_sessions, &n->info.state_bytes))
-            n->info.state_bytes = UINT64_MAX;
+        bool owned[NETWORK_MAX_BLOCKS];
+        local_config config = budget_config(m, n, owned);
+        n->n_evicted = offload_fit(&config, info->n_sessions);
+        demand d = n->demand = budget_measure(m, n, n_ctx);
+        n->info.weight_bytes = d.host.weights;
+        n->info.buffer_bytes = d.host.buffers;
+        n->info.state_bytes = budget_state(m, d.host);
+        n->info.gpu_weight_bytes = d.gpu.weights;
+        n->info.gpu_buffer_bytes = d.gpu.buffers;
+        n->info.gpu_state_bytes = budget_state(m, d.gpu);
+        n->info.gpu_memory_limit = n->offer.gpu.room;
     }
     double overrun = 0;
-    for (const node *n = m->nodes; n < m->nodes + info->n_nodes; n++)
-        for (int i = 0; i < N_POOLS && budget_total(n) > 0; i++)
+    for (const node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
+        overrun += budget_gpu_overrun(m, n);
+        for (int i = 0; i < N_POOLS && budget_total(m, n) > 0; i++)
             overrun -= fmin(budget_slack(m, n, i), 0);
+    }
     return overrun;
 }
 
@@ -101,59 +121,81 @@ static const node *budget_set_limits(infer_model *m) {
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         double slack = INFINITY;
         for (int i = 0; i < N_POOLS; i++) slack = fmin(slack, budget_slack(m, n, i));
-        n->info.memory_limit = (uint64_t)fmin(fmax(budget_total(n) + slack, 0), 0x1p62);
-        if (slack < 0 && budget_total(n) > 0 && !overrun) overrun = n;
+        n->info.memory_limit = (uint64_t)fmin(fmax(budget_total(m, n) + slack, 0), 0x1p62);
+        n->ledger = ledger_add((ledger){0}, n->demand, true, 0);
+        if (!overrun && ((slack < 0 && budget_total(m, n) > 0) || budget_gpu_overrun(m, n) > 0))
+            overrun = n;
     }
     return overrun;
 }
 
-bool budget_settle(infer_model *m, int largest, infer_error *err) {
-    infer_model_info *info = &m->info;
-    const node *overrun = budget_set_limits(m);
-    const infer_node_info *n = overrun ? &overrun->info : &m->nodes[0].info;
-    info->weight_bytes = n->weight_bytes;
-    info->state_bytes = n->state_bytes;
-    info->buffer_bytes = n->buffer_bytes;
-    info->memory_limit = n->memory_limit;
-    if (!overrun) return true;
-    char place[TCP_NAME_BYTES + 96] = "", advice[96];
-    if (info->n_nodes > 1)
+static bool budget_refuse(const infer_model *m, const node *overrun, int largest,
+                          infer_error *err) {
+    const infer_node_info *n = &overrun->info;
+    const wire_gpu *g = &overrun->offer.gpu;
+    char place[TCP_NAME_BYTES + 96] = "", advice[96], where[96] = "";
+    if (m->info.n_nodes > 1)
         snprintf(place, sizeof place, "%s%s with %d of %d layers: ", n->address ? "worker " : "",
-                 n->address ? n->address : "this machine", n->n_layers, info->n_layers);
+                 n->address ? n->address : "this machine", n->n_layers, m->info.n_layers);
+    bool is_gpu = budget_gpu_overrun(m, overrun) > 0, on_host = !is_gpu,
+         on_gpu = is_gpu || g->own < g->room;
     if (largest > 0)
         snprintf(advice, sizeof advice, "the largest context that fits is %d", largest);
     else
         snprintf(advice, sizeof advice, "no context fits%s",
-                 m->options.mmap ? "" : ", but mmap can run a model larger than memory");
-    bool is_shared = n->memory_limit + 1 < machine_room(overrun->offer.pools);
+                 is_gpu            ? " unless the GPU is given fewer layers"
+                 : m->options.mmap ? ""
+                                   : ", but mmap can run a model larger than memory");
+    if (is_gpu)
+        snprintf(where, sizeof where, " on %s", g->name);
+    else if (n->memory_limit + 1 < machine_room(overrun->offer.pools))
+        snprintf(where, sizeof where, ", its part of a host that it shares");
     return FAIL(err, INFER_ERROR_MEMORY,
                 "%s%.1f MiB of weights, %.1f MiB of state for %d x %d tokens and %.1f MiB of "
                 "buffers do not fit in %.1f MiB%s; %s",
-                place, in_mib(n->weight_bytes), in_mib(n->state_bytes), info->n_sessions,
-                info->n_ctx, in_mib(n->buffer_bytes), in_mib(n->memory_limit),
-                is_shared ? ", its part of a host that it shares" : "", advice);
+                place, in_mib(on_host * n->weight_bytes + on_gpu * n->gpu_weight_bytes),
+                in_mib(on_host * n->state_bytes + on_gpu * n->gpu_state_bytes), m->info.n_sessions,
+                m->info.n_ctx, in_mib(on_host * n->buffer_bytes + on_gpu * n->gpu_buffer_bytes),
+                in_mib(is_gpu ? g->room : n->memory_limit + on_gpu * g->own), where, advice);
+}
+
+bool budget_settle(infer_model *m, int largest, infer_error *err) {
+    const node *overrun = budget_set_limits(m);
+    const infer_node_info *own = &m->nodes[0].info;
+    m->info.weight_bytes = own->weight_bytes;
+    m->info.state_bytes = own->state_bytes;
+    m->info.buffer_bytes = own->buffer_bytes;
+    m->info.memory_limit = own->memory_limit;
+    return !overrun || budget_refuse(m, overrun, largest, err);
+}
+
+static void budget_count(infer_session *s, int n_sessions) {
+    infer_model *m = s->model;
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        n->ledger = ledger_add(n->ledger, budget_measure(m, n, s->n_ctx), false, n_sessions);
+    s->is_counted = n_sessions > 0;
 }
 
 bool budget_admit(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        uint64_t taken = n->info.weight_bytes + n->info.buffer_bytes + n->session_bytes;
-        uint64_t needed = budget_measure(m, n, s->n_ctx).session;
-        if (needed > n->info.memory_limit - taken)
+        const wire_gpu *g = &n->offer.gpu;
+        ledger after = ledger_add(n->ledger, budget_measure(m, n, s->n_ctx), false, 1);
+        bool is_gpu = after.gpu > (double)g->room;
+        double taken = is_gpu ? n->ledger.gpu : ledger_on_host(n->ledger, g);
+        double needed = (is_gpu ? after.gpu : ledger_on_host(after, g)) - taken;
+        double left = (double)(is_gpu ? g->room : n->info.memory_limit) - taken;
+        if (needed > left)
             return FAIL(err, INFER_ERROR_MEMORY,
                         "a session of %d tokens needs %.1f MiB%s%s, and the budget has %.1f MiB "
                         "left; lower n_ctx, or load the model with more n_sessions",
-                        s->n_ctx, in_mib(needed), n->info.address ? " on " : "",
-                        n->info.address ? n->info.address : "",
-                        in_mib(n->info.memory_limit - taken));
+                        s->n_ctx, needed / (1 << 20), n->info.address ? " on " : "",
+                        n->info.address ? n->info.address : "", left / (1 << 20));
     }
-    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        n->session_bytes += budget_measure(m, n, s->n_ctx).session;
-    return s->is_counted = true;
+    budget_count(s, 1);
+    return true;
 }
 
 void budget_dismiss(infer_session *s) {
-    infer_model *m = s->model;
-    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes && s->is_counted; n++)
-        n->session_bytes -= budget_measure(m, n, s->n_ctx).session;
+    if (s->is_counted) budget_count(s, -1);
 }

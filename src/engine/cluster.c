@@ -62,7 +62,7 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
                          .progress = o->progress};
     if (!(c->key = arena_copy_string(&m->arena, o->worker_key ? o->worker_key : "", err)) ||
         !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
-        !(m->nodes[0].offer.speed = cpu_speed(&m->cpu, err)))
+        !(m->nodes[0].offer.speed = local_speed(&m->local, err)))
         return false;
     for (node *n = m->nodes + 1; n < end; n++)
         if (!cluster_call(m, n, err)) return false;
@@ -75,6 +75,23 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
     return true;
 }
 
+// Processes on one GPU get equal parts of it. Beside a mapped model, which may be larger than
+// memory, unified memory must leave some for the file's pages.
+static void cluster_share_gpus(infer_model *m) {
+    node *end = m->nodes + m->info.n_nodes;
+    for (node *n = m->nodes; n < end; n++) {
+        wire_gpu *g = &n->offer.gpu;
+        uint64_t n_sharing = 1;
+        for (const node *other = m->nodes; other < end; other++)
+            n_sharing += other != n && other->offer.gpu.id == g->id;
+        if (n == m->nodes ? m->options.mmap : n->offer.flags & OFFER_MAPS_FILE)
+            g->room = min_u64(g->room, g->own + machine_room(n->offer.pools) / 4 * 3);
+        g->room /= n_sharing;
+        g->own /= n_sharing;
+        n->info.gpu = g->room > 0 ? g->name : NULL;
+    }
+}
+
 bool cluster_gather(infer_model *m, infer_error *err) {
     wire_offer *own = &m->nodes[0].offer;
     m->info.n_nodes = 1;
@@ -83,8 +100,10 @@ bool cluster_gather(infer_model *m, infer_error *err) {
         !cluster_check_options(&m->options, m->info.n_nodes, err) ||
         (m->info.n_nodes > 1 && !cluster_get_offers(m, err)))
         return false;
-    own->n_threads = (uint32_t)max_int(m->cpu.n_threads, m->cpu.n_threads_batch);
+    own->n_threads = (uint32_t)max_int(m->local.cpu.n_threads, m->local.cpu.n_threads_batch);
     machine_find_pools(own->pools, m->options.memory_limit, "");
+    own->gpu = m->local.gpu;
+    cluster_share_gpus(m);
     for (int i = 0; i < m->info.n_nodes; i++) {
         node *n = &m->nodes[i];
         n->info.speed = (double)n->offer.speed;
@@ -127,7 +146,8 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                           .n_ctx = (uint32_t)m->info.n_ctx,
                           .n_batch = (uint32_t)m->info.n_batch,
                           .n_machines = m->options.n_shares ? 0 : (uint32_t)m->info.n_nodes,
-                          .pace = (float)placement_pace(m, n)};
+                          .pace = (float)placement_pace(m, n),
+                          .n_evicted = (uint32_t)n->n_evicted};
     return remote_begin_load(r, err);
 }
 
@@ -137,7 +157,7 @@ bool cluster_load(infer_model *m, infer_error *err) {
         if (!cluster_assign(m, n, err)) return false;
     cluster_watch watch = {.model = m};
     const monitor hooks = {&watch, cluster_progress, cluster_cancel};
-    bool ok = (m->nodes[0].device = cpu_new(&m->cpu, &hooks, err)) != NULL;
+    bool ok = (m->nodes[0].device = local_new(&m->local, &hooks, err)) != NULL;
     for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
         ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
     if (watch.fault.code && err) *err = watch.fault;

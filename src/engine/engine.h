@@ -2,7 +2,7 @@
 #ifndef INFER_ENGINE_H
 #define INFER_ENGINE_H
 
-#include "cpu/cpu.h"
+#include "engine/local.h"
 #include "model/tokenizer.h"
 #include "net/remote.h"
 
@@ -12,8 +12,10 @@ enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
 typedef struct node {
     infer_node_info info;
     wire_offer offer;
-    device *device;         // NULL for a worker that was given no layers
-    uint64_t session_bytes; // of the open sessions
+    device *device; // NULL for a worker that was given no layers
+    int n_evicted;  // from its GPU
+    demand demand;
+    ledger ledger; // with the open sessions
 } node;
 
 // A step passes through the stages in order.
@@ -48,8 +50,9 @@ struct infer_model {
     const tokenizer *tokenizer;
     network net;
     plan plan;
-    cpu_config cpu;
-    bool *owned; // this machine's blocks
+    local_config local;
+    double most_evicted; // bytes of weights that a longer context may push off the GPUs
+    bool *owned;         // this machine's blocks
     remote_config cluster;
     const infer_node_info *node_infos[MAX_NODES];
 
@@ -94,7 +97,10 @@ INFER_PRIVATE void budget_mark_blocks(bool *owned, const network *net, int first
                                       int n_layers, bool is_first);
 
 // What a worker with this config needs, given the flags of its offer.
-INFER_PRIVATE footprint budget_worker(const cpu_config *config, uint32_t flags);
+INFER_PRIVATE demand budget_worker(const local_config *config, uint32_t flags);
+
+// A node's config as this machine sees it. `owned` gets its blocks.
+INFER_PRIVATE local_config budget_config(const infer_model *m, const node *n, bool *owned);
 
 // Sets n_ctx and n_batch, and the nodes' budgets for the layers that they have now. Returns the
 // bytes by which they overrun the memory, summed over the pools that they take it from.

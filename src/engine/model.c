@@ -46,7 +46,6 @@ static bool model_read(infer_model *m, infer_error *err) {
 }
 
 static bool model_describe(infer_model *m, infer_error *err) {
-    static const char kinds[][16] = {"embedding", "attention", "delta net", "feed-forward", "head"};
     const network *net = &m->net;
     infer_model_info *info = &m->info;
     size_t n = (size_t)net->n_blocks;
@@ -56,8 +55,7 @@ static bool model_describe(infer_model *m, infer_error *err) {
     if (!blocks || !list || !m->owned) return false;
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = &net->blocks[i];
-        bool routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-        blocks[i] = (infer_block_info){routed ? "experts" : kinds[b->kind], b->layer, "cpu", 0};
+        blocks[i] = (infer_block_info){block_name(b), b->layer, "cpu", 0};
         list[i] = &blocks[i];
     }
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
@@ -73,20 +71,37 @@ static bool model_describe(infer_model *m, infer_error *err) {
     return true;
 }
 
+// Says where each block is, and what a GPU leaves to the CPU.
+static void model_name_devices(infer_model *m) {
+    bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        local_config config = budget_config(m, n, owned);
+        offload_mark(&config, on_gpu);
+        offload_explain(&config, n->info.address ? n->info.address : "this machine");
+        for (int i = 0; i < m->net.n_blocks; i++)
+            if (owned[i] && (n->info.address || on_gpu[i]))
+                m->blocks[i].device = n->info.address ? n->info.address : m->local.adapter.name;
+    }
+}
+
 static bool model_place(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     infer_model_info *info = &m->info;
-    m->cpu = (cpu_config){&m->plan, m->owned, .allocator = m->arena.allocator, .mapped = o->mmap};
-    if (!cpu_configure(&m->cpu, o->isa, o->n_threads, o->n_threads_batch, &m->log, err))
+    cpu_config *c = &m->local.cpu;
+    *c = (cpu_config){&m->plan, m->owned, .allocator = m->arena.allocator, .mapped = o->mmap,
+                      .profiler = {o->user, o->profile}};
+    m->local.log = &m->log;
+    m->local.can_reload = m->gguf.files[0].is_open || o->mmap || (o->workers && *o->workers);
+    const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    if (!cpu_configure(c, o->isa, o->n_threads, o->n_threads_batch, &m->log, err) ||
+        !offload_find(&m->local, wanted, err))
         return false;
-    info->isa = m->cpu.kernels->name;
+    info->isa = c->kernels->name;
     info->n_sessions = max_int(o->n_sessions, 1);
-    info->n_threads = m->cpu.n_threads;
-    info->n_threads_batch = m->cpu.n_threads_batch;
+    info->n_threads = c->n_threads;
+    info->n_threads_batch = c->n_threads_batch;
     if (!cluster_gather(m, err) || !placement_choose(m, err)) return false;
-    for (const node *n = m->nodes + 1; n < m->nodes + info->n_nodes; n++)
-        for (int i = 0; i < 2 * n->info.n_layers; i++)
-            m->blocks[network_layer_start(n->info.first_layer) + i].device = n->info.address;
+    model_name_devices(m);
     log_line(&m->log, INFER_LOG_INFO,
              "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
              info->architecture, info->n_layers, info->isa, info->n_threads, info->n_ctx,
@@ -135,8 +150,9 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
         infer_model_free(m);
         return NULL;
     }
-    // A worker that comes back may need its weights again.
-    if (!o.mmap && m->pipeline.n_stages <= 1) gguf_close(&m->gguf);
+    // A worker or a GPU that comes back needs its weights again.
+    if (!o.mmap && m->pipeline.n_stages <= 1 && m->nodes[0].demand.gpu.weights == 0)
+        gguf_close(&m->gguf);
     return m;
 }
 

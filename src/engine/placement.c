@@ -3,6 +3,9 @@
 // balanced: that goes at the pace of the slowest.
 #include "engine/engine.h"
 
+// A context that is left to us is at least this long before the GPUs' share of the weights counts.
+enum { PLACEMENT_USEFUL_CONTEXT = 32768 };
+
 typedef struct split {
     int counts[MAX_NODES]; // of layers
 } split;
@@ -57,8 +60,16 @@ static double placement_paged_bytes(const infer_model *m, const node *n) {
     return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
 }
 
+static double placement_evicted(const infer_model *m) {
+    double bytes = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        bytes += (double)n->demand.evicted;
+    return bytes;
+}
+
 typedef struct verdict {
     double overrun; // bytes
+    double evicted; // from GPUs
     double paging;  // grows with the mapped weights that do not stay in memory
     double slowest;
     double spread; // least when all take equally long; it tells ties of `slowest` apart
@@ -67,6 +78,7 @@ typedef struct verdict {
 static verdict placement_judge(infer_model *m, split s, int n_ctx) {
     placement_apply(m, s);
     verdict v = {.overrun = budget_try(m, n_ctx)};
+    v.evicted = placement_evicted(m);
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         double duration = placement_time(m, n);
         v.paging += pow(placement_paged_bytes(m, n), 2);
@@ -78,6 +90,7 @@ static verdict placement_judge(infer_model *m, split s, int n_ctx) {
 
 static bool placement_is_better(verdict a, verdict b) {
     if (a.overrun != b.overrun) return a.overrun < b.overrun;
+    if (a.evicted != b.evicted) return a.evicted < b.evicted;
     if (a.paging != b.paging) return a.paging < b.paging;
     return a.slowest != b.slowest ? a.slowest < b.slowest : a.spread < b.spread;
 }
@@ -110,7 +123,7 @@ static split placement_search(infer_model *m, int n_ctx) {
 // Applies `fixed`, or if that is NULL the best split for the context.
 static bool placement_fits(infer_model *m, const split *fixed, int n_ctx) {
     placement_apply(m, fixed ? *fixed : placement_search(m, n_ctx));
-    return budget_try(m, n_ctx) == 0;
+    return budget_try(m, n_ctx) == 0 && placement_evicted(m) <= m->most_evicted;
 }
 
 // 0 if not even one token fits.
@@ -148,7 +161,8 @@ static bool placement_recall(const infer_model *m, split *s) {
 static bool placement_is_near_best(infer_model *m, split s, int n_ctx) {
     verdict best = placement_judge(m, placement_search(m, n_ctx), n_ctx);
     verdict v = placement_judge(m, s, n_ctx);
-    return v.overrun == 0 && v.paging <= 1.25 * best.paging && v.slowest <= 1.25 * best.slowest;
+    return v.overrun == 0 && v.evicted <= 1.25 * best.evicted && v.paging <= 1.25 * best.paging &&
+           v.slowest <= 1.25 * best.slowest;
 }
 
 // Free memory varies from one start to the next, which alone should not send layers again.
@@ -176,14 +190,22 @@ static double placement_lag(const infer_model *m) {
 bool placement_choose(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
-    split s = {{m->net.n_layers}};
-    if (m->info.n_nodes > 1)
-        s = o->n_shares ? placement_by_shares(m, o->shares) : placement_decide(m, most);
+    split s = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
+    bool is_free = m->info.n_nodes > 1 && !o->n_shares;
+    m->most_evicted = INFINITY;
+    if (!o->n_ctx &&
+        placement_fits(m, is_free ? NULL : &s, min_int(most, PLACEMENT_USEFUL_CONTEXT)))
+        m->most_evicted = placement_evicted(m);
+    if (is_free) s = placement_decide(m, most);
+    if (!o->n_ctx && is_free && isfinite(m->most_evicted)) { // it may be a remembered one
+        placement_fits(m, &s, min_int(most, PLACEMENT_USEFUL_CONTEXT));
+        m->most_evicted = fmax(m->most_evicted, placement_evicted(m));
+    }
     int largest = placement_largest_context(m, &s, most);
     // A worker that comes back after a failure must fit again, perhaps in a little less memory.
     int spared = m->info.n_nodes > 1 && largest < most ? largest / 8 : 0;
     placement_fits(m, &s, o->n_ctx ? o->n_ctx : max_int(largest - spared, 1));
     m->pipeline.lag = placement_lag(m);
-    budget_mark_blocks(m->owned, &m->net, 0, m->nodes[0].info.n_layers, true);
+    m->local = budget_config(m, m->nodes, m->owned);
     return budget_settle(m, largest, err);
 }

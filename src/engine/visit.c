@@ -1,47 +1,41 @@
 // visit.c: a worker's loop over requests, and its sessions and steps.
 #include "engine/visit.h"
 
-static visit_session **visit_find(visit *v, int id) {
-    visit_session **link = &v->sessions;
-    while (*link && (*link)->id != id) link = &(*link)->next;
-    return link;
-}
-
 static bool visit_open(visit *v, frame f, infer_error *err) {
     wire_open open;
     if (!channel_read(v->channel, &open, sizeof open, err)) return false;
-    if (open.n_ctx < 1 || open.n_ctx > v->cpu.n_ctx || *visit_find(v, open.session))
+    if (open.n_ctx < 1 || open.n_ctx > v->local.cpu.n_ctx ||
+        session_link_find(v->sessions, open.session, NULL))
         return protocol_unexpected(f, err);
-    cpu_config config = v->cpu;
-    config.n_ctx = open.n_ctx;
-    uint64_t bytes = cpu_measure(&config).session + sizeof(visit_session);
-    if (bytes > v->room)
+    local_config config = v->local;
+    config.cpu.n_ctx = open.n_ctx;
+    demand d = offload_measure(&config);
+    if (!visit_has_room(v, ledger_add(v->ledger, d, false, 1)))
         return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
-    arena a = {.allocator = v->arena.allocator};
-    visit_session *s = arena_alloc(&a, 1, sizeof *s, err);
+    visit_session *s =
+        session_link_add(&v->sessions, open.session, sizeof *s, v->arena.allocator, err);
     if (!s) return false;
-    *s = (visit_session){v->sessions, a, open.session, open.n_ctx, .bytes = bytes};
-    v->sessions = s;
-    v->room -= bytes;
-    return v->device->open_session(v->device, s->id, s->n_ctx, err) &&
+    s->n_ctx = open.n_ctx;
+    s->demand = d;
+    v->ledger = ledger_add(v->ledger, d, false, 1);
+    return v->device->open_session(v->device, open.session, s->n_ctx, err) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
 // A head that has reconnected closes sessions that were never opened here.
 static void visit_close(visit *v, int id) {
-    visit_session **link = visit_find(v, id), *s = *link;
+    visit_session *s = session_link_take(&v->sessions, id);
     if (!s) return;
     v->device->close_session(v->device, id);
-    v->room += s->bytes;
-    *link = s->next;
-    arena_free(&s->arena);
+    v->ledger = ledger_add(v->ledger, s->demand, false, -1);
+    arena_free(&s->link.arena);
 }
 
 static bool visit_accept_span(visit *v, const step_span *span, step *st) {
-    visit_session *s = *visit_find(v, span->session);
+    visit_session *s = session_link_find(v->sessions, span->session, NULL);
     if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
         span->n_rows < 1 ||
-        span->n_rows > min_int(s->n_ctx - span->position, v->cpu.n_batch - st->n_rows) ||
+        span->n_rows > min_int(s->n_ctx - span->position, v->local.cpu.n_batch - st->n_rows) ||
         span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
         span->checkpoint >= span->n_rows ||
         (span->restore && span->position > 0 && !s->has_checkpoint))
@@ -60,7 +54,7 @@ static bool visit_step(visit *v, frame f, infer_error *err) {
     uint32_t n_spans = 0;
     if (!channel_read(c, &n_spans, sizeof n_spans, err)) return false;
     uint64_t head_bytes = sizeof n_spans + (uint64_t)n_spans * sizeof(step_span);
-    if (n_spans > (uint32_t)v->cpu.n_batch || head_bytes > f.size)
+    if (n_spans > (uint32_t)v->local.cpu.n_batch || head_bytes > f.size)
         return protocol_unexpected(f, err);
     if (!channel_read(c, v->spans, n_spans * sizeof(step_span), err)) return false;
     step st = {v->spans, .residual = v->residual};

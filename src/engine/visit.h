@@ -3,16 +3,16 @@
 #ifndef INFER_VISIT_H
 #define INFER_VISIT_H
 
-#include "cpu/cpu.h"
+#include "engine/local.h"
 #include "net/supply.h"
 
 // Enough to refuse a step that would read state that no step wrote.
 typedef struct visit_session {
-    struct visit_session *next;
-    arena arena;
-    int id, n_ctx, n_evaluated;
+    session_link link;
+    int n_ctx, n_evaluated;
     bool has_checkpoint;
-    uint64_t bytes, last_step;
+    demand demand;
+    uint64_t last_step;
 } visit_session;
 
 // Fill in the first group, and zero the rest.
@@ -21,7 +21,7 @@ typedef struct visit {
     const logger *log;
     const char *name; // of the head
     channel *channel;
-    cpu_config cpu; // with its allocator, tier and threads
+    local_config local; // with its allocator, tier, threads and GPU
     arena arena;
     wire_offer offer; // with its speed
 
@@ -34,12 +34,18 @@ typedef struct visit {
     device *device;
     infer_error fault; // of the connection, found while loading
 
-    uint64_t room; // for sessions
-    visit_session *sessions;
+    ledger ledger;
+    uint64_t memory_limit;
+    session_link *sessions;
     step_span *spans;
     float *residual;
     uint64_t n_steps;
 } visit;
+
+INFER_INLINE bool visit_has_room(const visit *v, ledger l) {
+    return l.gpu <= (double)v->local.gpu.room &&
+           ledger_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
+}
 
 // Serves requests until something ends the connection, which `cause` then describes.
 INFER_PRIVATE void visit_serve(visit *v, infer_error *cause);

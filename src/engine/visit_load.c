@@ -37,7 +37,8 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
             return false;
         supply_attach(&v->supply, &v->gguf);
     }
-    v->offer.n_threads = (uint32_t)max_int(v->cpu.n_threads, v->cpu.n_threads_batch);
+    v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
+    v->offer.gpu = v->local.gpu;
     v->offer.remembered = supply_recall(&v->supply);
     machine_find_pools(v->offer.pools, o->memory_limit, "");
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
@@ -62,19 +63,26 @@ static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     if (!owned) return false;
     budget_mark_blocks(owned, net, first, n_layers, false);
     v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
-    v->cpu.plan = &v->plan;
-    v->cpu.blocks = owned;
-    v->cpu.n_ctx = (int)load->n_ctx;
-    v->cpu.n_batch = (int)load->n_batch;
-    v->cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
+    v->local.cpu.plan = &v->plan;
+    v->local.cpu.blocks = owned;
+    v->local.cpu.n_ctx = (int)load->n_ctx;
+    v->local.cpu.n_batch = (int)load->n_batch;
+    v->local.cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
 
-    footprint f = budget_worker(&v->cpu, v->offer.flags);
-    uint64_t limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
-    double needed = (double)f.weights + (double)f.buffers + (double)f.session;
-    v->room = limit - f.weights - f.buffers;
-    return needed <= (double)limit ||
+    v->local.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
+
+    demand d = budget_worker(&v->local, v->offer.flags);
+    ledger needed = ledger_add((ledger){0}, d, true, 1);
+    v->ledger = ledger_add((ledger){0}, d, true, 0);
+    v->memory_limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
+    if (needed.gpu > (double)v->local.gpu.room)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "its %d layers need %.1f MiB of its GPU, which has %.1f MiB", n_layers,
+                    needed.gpu / (1 << 20), in_mib(v->local.gpu.room));
+    return visit_has_room(v, needed) ||
            FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
-                n_layers, needed / (1 << 20), in_mib(limit));
+                n_layers, ledger_on_host(needed, &v->local.gpu) / (1 << 20),
+                in_mib(v->memory_limit));
 }
 
 // Nothing but heartbeats is due from the head, and this is where their absence is noticed.
@@ -93,17 +101,20 @@ static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code !=
 
 static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
     supply *s = &v->supply;
-    if (!supply_expect(s, &v->net, v->cpu.blocks, &v->arena, err)) return false;
+    if (!supply_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
     supply_remember(s, load);
-    v->device = cpu_new(&v->cpu, &(monitor){v, visit_report, visit_has_failed}, err);
+    v->device = local_new(&v->local, &(monitor){v, visit_report, visit_has_failed}, err);
     supply_release(s);
     if (v->fault.code) *err = v->fault;
     if (!v->device || v->fault.code) return false;
+    demand d = offload_measure(&v->local);
+    offload_explain(&v->local, "this worker");
     log_line(v->log, INFER_LOG_NOTICE,
              "running layers %" PRIu32 "-%" PRIu32
-             " for %s: %.1f MiB of weights, %.1f MiB received",
+             " for %s on %s: %.1f MiB of weights, %.1f MiB received",
              load->first_layer, load->first_layer + load->n_layers - 1, v->name,
-             in_mib(cpu_measure(&v->cpu).weights), in_mib(s->n_received));
+             d.gpu.weights ? v->local.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
+             in_mib(s->n_received));
     if (s->cache.folder && s->n_not_kept > 0)
         log_line(
             v->log, INFER_LOG_WARNING,

@@ -5,11 +5,11 @@
 struct infer_worker {
     arena arena;
     infer_worker_options options;
-    cpu_config cpu;
+    local_config local;
     logger log;
     pthread_mutex_t logging;
     door door;
-    bool has_door;
+    bool has_door, has_gpu;
 };
 
 static void worker_log(void *user, infer_log_level level, const char *line) {
@@ -32,19 +32,27 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
     return ok;
 }
 
+static bool worker_find_gpu(infer_worker *w, infer_error *err) {
+    const infer_worker_options *o = &w->options;
+    const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    bool ok = offload_find(&w->local, wanted, err);
+    w->has_gpu |= w->local.gpu.room > 0;
+    return ok;
+}
+
 static bool worker_open(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
     if (!o->key) o->key = "";
     if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
-    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache};
+    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
     for (int i = 0; i < COUNT_OF(kept); i++)
         if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
     if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
     w->has_door = true;
     return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
-           cpu_configure(&w->cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
-           (!o->model_path || worker_check_model(w, err)) &&
+           cpu_configure(&w->local.cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
+           worker_find_gpu(w, err) && (!o->model_path || worker_check_model(w, err)) &&
            (!o->weight_cache || cache_prepare(o->weight_cache, err));
 }
 
@@ -56,7 +64,8 @@ infer_worker *infer_worker_new(const infer_worker_options *options, infer_error 
     if (!w) return NULL;
     w->arena = a;
     w->options = o;
-    w->cpu.allocator = a.allocator;
+    w->local.cpu.allocator = a.allocator;
+    w->local.log = &w->log;
     w->log = (logger){w, o.log ? worker_log : NULL};
     w->logging = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     if (worker_open(w, error)) return w;
@@ -77,12 +86,12 @@ const char *infer_worker_address(const infer_worker *worker) { return worker->do
 static void worker_serve(infer_worker *w, caller *c) {
     char name[TCP_NAME_BYTES];
     memcpy(name, c->socket.name, sizeof name);
-    visit v = {&w->options, &w->log, name,
-               &c->channel, w->cpu,  .arena = {.allocator = w->cpu.allocator}};
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
-    v.offer.speed = cpu_speed(&w->cpu, &cause);
-    if (v.offer.speed > 0) visit_serve(&v, &cause);
+    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
+    visit v = {&w->options, &w->log,  name,
+               &c->channel, w->local, .arena = {.allocator = w->arena.allocator}};
+    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
     infer_error told = cause;
     if (told.code == INFER_ERROR_NETWORK) error_prefix(&told, "it says of this machine");
     channel_send_error(&c->channel, &told);

@@ -57,26 +57,27 @@ const char *bind_string(binder *b, const char *key, const char *fallback) {
 // ---- Tensors
 
 static const gguf_tensor *bind_lookup(const binder *b, const char *name, const char *suffix,
-                                      char *full_name) {
+                                      const uint64_t *dims, char *full_name) {
     if (b->layer < 0)
         snprintf(full_name, BINDER_NAME, "%s%s", name, suffix);
     else
         snprintf(full_name, BINDER_NAME, "blk.%d.%s%s", b->layer, name, suffix);
-    return gguf_find_tensor(b->gguf, full_name);
+    const gguf *g = b->gguf;
+    return g->invent ? g->invent(g->user, full_name, dims) : gguf_find_tensor(g, full_name);
 }
 
 const gguf_tensor *bind_find(const binder *b, const char *name) {
     char full_name[BINDER_NAME];
-    return bind_lookup(b, name, ".weight", full_name);
+    return bind_lookup(b, name, ".weight", NULL, full_name);
 }
 
 static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *suffix, int n0,
                                       int n1, int n2) {
     char full_name[BINDER_NAME];
-    const gguf_tensor *t = bind_lookup(b, name, suffix, full_name);
+    const uint64_t dims[GGUF_MAX_DIMS] = {(uint64_t)n0, (uint64_t)n1, (uint64_t)n2, 1};
+    const gguf_tensor *t = bind_lookup(b, name, suffix, dims, full_name);
     bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
     if (!t) return NULL;
-    const uint64_t dims[GGUF_MAX_DIMS] = {(uint64_t)n0, (uint64_t)n1, (uint64_t)n2, 1};
     bind_require(b, memcmp(t->dims, dims, sizeof dims) == 0, INFER_ERROR_FORMAT,
                  "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]",
                  full_name, (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0,
@@ -122,11 +123,10 @@ linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_expert
                      .n_in = n_in,
                      .n_out = n_out,
                      .n_experts = n_experts};
-    linear l = {.matrix = bind_weight(b, matrix)};
     char full_name[BINDER_NAME];
-    if (n_experts == 1 && bind_lookup(b, name, ".bias", full_name))
-        l.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, 1, 1), rows, n_out);
-    return l;
+    if (n_experts == 1 && bind_lookup(b, name, ".bias", NULL, full_name))
+        matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, 1, 1), rows, n_out);
+    return (linear){bind_weight(b, matrix)};
 }
 
 linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {

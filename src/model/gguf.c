@@ -256,7 +256,7 @@ bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only
     // What follows a value is the length of the next name, which has been read: make it a NUL.
     for (const gguf_value *v = g->values; v < g->values + g->n_values; v++)
         header[(size_t)(v->items.data - header) + v->items.size] = 0;
-    return gguf_sort(g->values, g->n_values, sizeof *g->values, err);
+    return gguf_sort_values(g, err);
 }
 
 bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infer_error *err) {
@@ -266,6 +266,10 @@ bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infe
     return header && file_read(f, header, 0, size, err) &&
            gguf_adopt_header(g, header, size, metadata_only, a, err) &&
            gguf_place_tensors(g, f, size, err);
+}
+
+bool gguf_sort_values(gguf *g, infer_error *err) {
+    return gguf_sort(g->values, g->n_values, sizeof *g->values, err);
 }
 
 bool gguf_sort_tensors(gguf *g, infer_error *err) {

@@ -34,6 +34,10 @@ typedef struct gguf {
 
     // If set, a tensor's file can be read only from this call on it until the next.
     bool (*fetch)(void *user, const gguf_tensor *t, infer_error *err);
+
+    // If set, it makes up the tensor of this name and shape. Without `dims`, it says if there is
+    // one.
+    const gguf_tensor *(*invent)(void *user, const char *name, const uint64_t *dims);
     void *user;
 } gguf;
 
@@ -61,6 +65,7 @@ INFER_PRIVATE void gguf_close(gguf *g);
 // The steps of gguf_open: the tables of one part, into a zeroed `g`; then of all parts, joined.
 INFER_PRIVATE bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a,
                                     infer_error *err);
+INFER_PRIVATE bool gguf_sort_values(gguf *g, infer_error *err);
 INFER_PRIVATE bool gguf_sort_tensors(gguf *g, infer_error *err);
 
 // The tables of a header in memory that has one spare byte after it, into a zeroed `g`. They point

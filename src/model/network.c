@@ -312,3 +312,10 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     network_check_unused(&b, n_declared);
     return !b.failed;
 }
+
+const char *block_name(const residual_block *b) {
+    static const char names[][16] = {"embedding",    "attention", "delta net",
+                                     "feed-forward", "head",      "experts"};
+    bool is_routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
+    return names[is_routed ? BLOCK_HEAD + 1 : b->kind];
+}

@@ -27,10 +27,11 @@ typedef struct weight {
     row_view rows;
     int n_in, n_out, n_experts; // n_experts matrices of n_out rows of n_in values
     int block;                  // the block that it was made for
+    const struct weight *bias;  // of a matrix; NULL: absent, as everywhere below
 } weight;
 
 typedef struct linear {
-    const weight *matrix, *bias; // NULL: absent, as everywhere below
+    const weight *matrix;
 } linear;
 
 typedef struct rope {
@@ -113,6 +114,16 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
     uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
     return w->tensor->offset + source * weight_row_bytes(w);
 }
+
+// Puts `n` rows of one expert `stride` bytes apart. Safe from several threads.
+INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
+                                    size_t stride, infer_error *err);
+
+// `scratch` has room for the whole tensor.
+INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
+                                      infer_error *err);
+
+INFER_PRIVATE const char *block_name(const residual_block *b);
 
 // The first block of a layer; for n_layers, the head.
 INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }

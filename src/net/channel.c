@@ -127,8 +127,7 @@ static void channel_read_error(channel *c, frame f, infer_error *err) {
     if (!channel_read(c, &code, sizeof code, err) ||
         !channel_read(c, message, f.size - sizeof code, err))
         return;
-    bool is_known =
-        code > INFER_OK && code <= INFER_ERROR_AUTHENTICATION && code != INFER_ERROR_CANCELLED;
+    bool is_known = code > INFER_OK && code <= INFER_ERROR_DEVICE && code != INFER_ERROR_CANCELLED;
     error_set(err, is_known ? (infer_status)code : INFER_ERROR_NETWORK, "%s", message);
 }
 

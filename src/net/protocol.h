@@ -57,15 +57,26 @@ typedef struct wire_load {
     uint32_t first_layer, n_layers, n_ctx, n_batch;
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
     float pace;          // the speed, over the head's, that the split was made for
+    uint32_t n_evicted;  // blocks that do not fit the worker's GPU
+    uint32_t spare;
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
+
+// A `room` of 0 means that there is none.
+typedef struct wire_gpu {
+    uint64_t id, room;
+    uint64_t own;                // the part of the room that is not the host's memory too
+    int32_t n_layers, n_cpu_moe; // the machine's options
+    char name[64];
+} wire_gpu;
 
 typedef struct wire_offer {
     memory_pool pools[N_POOLS];
     uint64_t speed; // multiply-adds a second
     uint32_t n_threads, flags;
     wire_load remembered; // for this model, or zeros
+    wire_gpu gpu;
 } wire_offer;
 
 typedef struct wire_progress {
@@ -77,7 +88,7 @@ typedef struct wire_open {
 } wire_open;
 
 // A step is a count, that many step_spans, and the rows.
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 96 && sizeof(wire_load) == 32 &&
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 200 && sizeof(wire_load) == 40 &&
                    sizeof(step_span) == 24,
                "the protocol's layout");
 

@@ -66,7 +66,11 @@ static bool remote_describe(remote *r, infer_error *err) {
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
         return false;
-    return (r->offer.speed > 0 && r->offer.n_threads > 0 &&
+    char *name = r->offer.gpu.name;
+    name[sizeof r->offer.gpu.name - 1] = 0;
+    for (; *name; name++)
+        if (*name < ' ' || *name > '~') *name = '?';
+    return (r->offer.gpu.own <= r->offer.gpu.room && r->offer.speed > 0 && r->offer.n_threads > 0 &&
             r->offer.n_threads <= POOL_MAX_THREADS) ||
            protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
 }
@@ -140,7 +144,10 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
 }
 
 bool remote_restart(remote *r, const monitor *m, infer_error *err) {
+    bool had_gpu = r->offer.gpu.room > 0;
     if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
+    if (had_gpu && r->offer.gpu.room == 0)
+        log_line(r->config->log, INFER_LOG_WARNING, "worker %s no longer has a GPU", r->address);
     log_line(r->config->log, INFER_LOG_NOTICE,
              "worker %s is back; it will load its layers, and each history is evaluated again",
              r->address);

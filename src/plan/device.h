@@ -48,17 +48,44 @@ struct device {
     // Steps run in the order of their submission. Each must stay in place until it is collected.
     bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
 
-    // The next two are NULL for a device that finishes a step within submit, and never fails.
+    // NULL for a device that finishes a step within submit.
     arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
 
     // Makes it ready for steps: waits out those that were given up, or starts it afresh, unless
-    // the monitor cancels that.
+    // the monitor cancels that. NULL for a device that is never lost.
     bool (*revive)(device *d, const monitor *m, infer_error *err);
     unsigned n_starts;        // each loses all sessions
     _Atomic bool has_hung_up; // its last failure came with no wait, so there is time to try again
 
+    // Runs one op, after those before it in its block, and copies out the rows of the buffer that
+    // it wrote, plan.widths apart. Only the CPU and the GPU have it.
+    bool (*trace)(device *d, const step *s, int index, float *rows, infer_error *err);
+
     void (*free)(device *d);
 };
+
+// The start of what a device keeps for a session, which lives in its own arena.
+typedef struct session_link {
+    struct session_link *next;
+    int id;
+    arena arena;
+} session_link;
+
+// `size` is that of the whole, which starts zeroed.
+INFER_PRIVATE void *session_link_add(session_link **list, int id, size_t size, allocator host,
+                                     infer_error *err);
+INFER_PRIVATE void *session_link_find(session_link *list, int id, infer_error *err);
+
+// Unlinks it, for the caller to free. NULL if it is not there.
+INFER_PRIVATE void *session_link_take(session_link **list, int id);
+
+typedef struct profiler {
+    void *user;
+    infer_profile_hook *hook; // or NULL
+} profiler;
+
+INFER_PRIVATE void profiler_report(const profiler *p, const char *device_name, const op *o,
+                                   const step *s, double seconds);
 
 // What a device would take.
 typedef struct footprint {

@@ -116,3 +116,13 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     }
     return true;
 }
+
+const char *op_name(const op *o) {
+    static const char names[][12] = {"embed", "inputs", "cache",   "attend", "convolve",
+                                     "recur", "expand", "combine", "select", "norm"};
+    if (o->kind != OP_PROJECT) return names[o->kind];
+    if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_PROJECT];
+    return o->out[0].buffer == BUFFER_RESIDUAL ? "output"
+           : o->out[0].buffer == BUFFER_MIXED  ? "router"
+                                               : "logits";
+}

@@ -59,6 +59,8 @@ typedef struct plan {
 
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
 
+INFER_PRIVATE const char *op_name(const op *o);
+
 // Where the slot-th chosen expert's values start in OP_EXPAND's output. The dense branch's start at
 // 0.
 INFER_INLINE int plan_expert_column(const feed_forward *f, int slot) {

@@ -1,0 +1,15 @@
+// profile.h: adds up the library's reports of ops, for bench --profile.
+#ifndef PROFILE_H
+#define PROFILE_H
+
+#include "infer.h"
+
+infer_profile_hook profile_record;
+
+// Reports count only while it is running.
+void profile_resume(bool is_running);
+
+// Prints a table on stderr and starts afresh. The reports cover `n_calls` that took `seconds`.
+void profile_print(const char *title, double seconds, int n_calls);
+
+#endif

@@ -1,0 +1,22 @@
+// specimen.h: a made-up model, for checking a device with no file at hand. Its tensors are invented
+// as the architecture asks for them, and filled with seeded random weights when they are fetched.
+#ifndef INFER_SPECIMEN_H
+#define INFER_SPECIMEN_H
+
+#include "model/network.h"
+
+typedef struct specimen_shape {
+    const char *architecture;
+    const char *keys;     // "key=number ...", without the architecture's prefix
+    const char *optional; // the tensors that it has, of those that a file may lack: " name ... "
+    int n_vocab;
+    struct {
+        const char *part; // of a matrix's name; the last is "", which matches any
+        format_id id;
+    } formats[8];
+} specimen_shape;
+
+// It lives in the arena, which must stay in place.
+INFER_PRIVATE const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
+
+#endif

@@ -1,0 +1,243 @@
+// adapters.c: which GPUs there are, what each can do, and which one a device's name means.
+#include "base/hash.h"
+#include "base/machine.h"
+#include "vulkan/driver.h"
+
+typedef struct adapter_wish {
+    bool is_named; // "vulkan" in some form, so that finding none is a failure
+    int index;     // -1: the best
+    bool no_matrix, staging;
+} adapter_wish;
+
+static bool adapter_take_word(const char **at, const char *word) {
+    size_t size = strlen(word);
+    bool is_there = strncasecmp(*at, word, size) == 0;
+    if (is_there) *at += size;
+    return is_there;
+}
+
+static bool adapter_parse(adapter_wish *wish, const char *wanted, infer_error *err) {
+    const char *at = wanted;
+    *wish = (adapter_wish){.is_named = at && adapter_take_word(&at, "vulkan"), .index = -1};
+    if (!wanted) return true;
+    for (int n = 0; wish->is_named && n < 3 && *at >= '0' && *at <= '9'; n++)
+        wish->index = 10 * max_int(wish->index, 0) + *at++ - '0';
+    while (wish->is_named) {
+        if (adapter_take_word(&at, ":no-matrix"))
+            wish->no_matrix = true;
+        else if (adapter_take_word(&at, ":staging"))
+            wish->staging = true;
+        else
+            break;
+    }
+    return (wish->is_named && !*at) ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "device '%.40s' is not cpu, vulkan or vulkanN%s", wanted,
+                strchr(wanted, ',') ? "; run a worker for each further GPU" : "");
+}
+
+#ifdef INFER_VULKAN
+
+enum { ADAPTER_MOST = 32, ADAPTER_MOST_EXTENSIONS = 512, ADAPTER_MOST_SHAPES = 128 };
+
+enum { HAS_MATRIX = 1, HAS_FLEXIBLE = 2, HAS_BUDGET = 4, HAS_DRM = 8 };
+
+static unsigned adapter_extensions(const driver *v, VkPhysicalDevice handle) {
+    static const char names[][32] = {DRIVER_MATRIX_EXTENSION, DRIVER_FLEXIBLE_EXTENSION,
+                                     VK_EXT_MEMORY_BUDGET_EXTENSION_NAME,
+                                     VK_EXT_PHYSICAL_DEVICE_DRM_EXTENSION_NAME};
+    uint32_t n = ADAPTER_MOST_EXTENSIONS;
+    unsigned found = 0;
+    arena a = {0};
+    VkExtensionProperties *list = arena_reserve(&a, n, sizeof *list, NULL);
+    if (!list || v->EnumerateDeviceExtensionProperties(handle, NULL, &n, list) < 0) n = 0;
+    for (uint32_t i = 0; i < n; i++)
+        for (int bit = 0; bit < COUNT_OF(names); bit++)
+            found |= (unsigned)(strcmp(list[i].extensionName, names[bit]) == 0) << bit;
+    arena_free(&a);
+    return found;
+}
+
+// Whether it multiplies 16 x 16 halves into floats, within a subgroup.
+static bool adapter_has_shape(const driver *v, VkPhysicalDevice handle) {
+    enum { FLOAT16 = 0, FLOAT32 = 1, SUBGROUP = 3 };
+    static const uint32_t wanted[] = {16, 16, 16, FLOAT16, FLOAT16, FLOAT32, FLOAT32, 0, SUBGROUP};
+    struct {
+        uint32_t type;
+        void *next;
+        uint32_t fields[COUNT_OF(wanted)];
+    } shapes[ADAPTER_MOST_SHAPES] = {{0}};
+    typedef VkResult(VKAPI_PTR * lister)(VkPhysicalDevice, uint32_t *, void *);
+    lister list = (lister)v->find(v->instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
+    uint32_t n = ADAPTER_MOST_SHAPES;
+    for (uint32_t i = 0; i < n; i++) shapes[i].type = DRIVER_MATRIX_SHAPE;
+    if (!list || list(handle, &n, shapes) < 0) return false;
+    while (n > 0 && memcmp(shapes[n - 1].fields, wanted, sizeof wanted) != 0) n--;
+    return n > 0;
+}
+
+// A queue that only computes does not hold up the desktop.
+static void adapter_choose_queue(const driver *v, driver_gpu *g, double tick) {
+    VkQueueFamilyProperties families[ADAPTER_MOST];
+    uint32_t n = ADAPTER_MOST;
+    int best = 0;
+    v->GetPhysicalDeviceQueueFamilyProperties(g->handle, &n, families);
+    for (uint32_t i = 0; i < n; i++) {
+        VkQueueFlags flags = families[i].queueFlags;
+        int merit = !(flags & VK_QUEUE_COMPUTE_BIT) ? 0 : flags & VK_QUEUE_GRAPHICS_BIT ? 1 : 2;
+        if (merit <= best) continue;
+        best = merit;
+        g->queue_family = i;
+        g->tick = families[i].timestampValidBits ? tick : 0;
+    }
+    if (best == 0) g->lack = "a compute queue";
+}
+
+// An integrated GPU reads every heap as fast. What the firmware set aside for it is its own.
+static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uint64_t set_aside) {
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT, .pNext = NULL};
+    VkPhysicalDeviceMemoryProperties2 memory = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
+        .pNext = has_budget ? &budget : NULL};
+    v->GetPhysicalDeviceMemoryProperties2(g->handle, &memory);
+    g->memory = memory.memoryProperties;
+    uint64_t room = 0;
+    for (uint32_t i = 0; i < g->memory.memoryHeapCount; i++) {
+        const VkMemoryHeap *heap = &g->memory.memoryHeaps[i];
+        g->heap_room[i] =
+            !has_budget ? heap->size
+                        : budget.heapBudget[i] - min_u64(budget.heapBudget[i], budget.heapUsage[i]);
+        if (!g->adapter.needs_staging)
+            room += g->heap_room[i];
+        else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+            room = max_u64(room, g->heap_room[i]);
+    }
+    g->adapter.room = max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
+    g->adapter.own = min_u64(g->adapter.room, g->adapter.needs_staging ? UINT64_MAX : set_aside);
+}
+
+static void adapter_check_features(const driver *v, driver_gpu *g, unsigned extensions,
+                                   uint32_t subgroup_size) {
+    driver_features flexible = {DRIVER_FLEXIBLE_FEATURES, .next = NULL};
+    driver_features matrix = {DRIVER_MATRIX_FEATURES,
+                              .next = extensions & HAS_FLEXIBLE ? &flexible : NULL};
+    VkPhysicalDeviceVulkan12Features second = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
+        .pNext = extensions & HAS_MATRIX ? &matrix : NULL};
+    VkPhysicalDeviceVulkan11Features first = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
+                                              .pNext = &second};
+    VkPhysicalDeviceFeatures2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &first};
+    v->GetPhysicalDeviceFeatures2(g->handle, &all);
+    if (!all.features.shaderInt64 || !first.storageBuffer16BitAccess)
+        g->lack = "64-bit integers or 16-bit storage";
+    if (!matrix.flags[0] || !second.shaderFloat16 || subgroup_size > 32) return;
+    // Lavapipe builds our shape out of smaller ones, which works only with its subgroups of 8.
+    g->needs_flexible = g->adapter.is_software && flexible.flags[1] && subgroup_size == 8;
+    g->adapter.has_matrix = g->needs_flexible || adapter_has_shape(v, g->handle);
+}
+
+static void adapter_describe(const driver *v, driver_gpu *g) {
+    unsigned extensions = adapter_extensions(v, g->handle);
+    VkPhysicalDeviceDrmPropertiesEXT drm = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRM_PROPERTIES_EXT,
+                                            .pNext = NULL};
+    VkPhysicalDeviceVulkan13Properties third = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES,
+        .pNext = extensions & HAS_DRM ? &drm : NULL};
+    VkPhysicalDeviceVulkan11Properties first = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &third};
+    VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
+                                       .pNext = &first};
+    v->GetPhysicalDeviceProperties2(g->handle, &all);
+    const VkPhysicalDeviceLimits *limits = &all.properties.limits;
+    const VkSubgroupFeatureFlags used =
+        VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+    if ((first.subgroupSupportedOperations & used) != used || third.minSubgroupSize < 4)
+        g->lack = "arithmetic and shuffles in subgroups of 4";
+    if (limits->maxComputeWorkGroupInvocations < 256 || limits->maxComputeSharedMemorySize < 32768)
+        g->lack = "workgroups of 256 threads and 32 KiB";
+    if (third.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT &&
+        third.minSubgroupSize <= 32 && third.maxSubgroupSize >= 32)
+        g->subgroup_size = 32;
+    g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
+    g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
+    adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
+    adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
+    adapter_measure(v, g, extensions & HAS_BUDGET,
+                    drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);
+}
+
+bool driver_inspect(const driver *v, int index, driver_gpu *found) {
+    VkPhysicalDevice handles[ADAPTER_MOST];
+    uint32_t n = ADAPTER_MOST;
+    if (v->EnumeratePhysicalDevices(v->instance, &n, handles) < 0 || (uint32_t)index >= n)
+        return false;
+    VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
+                                       .pNext = NULL};
+    v->GetPhysicalDeviceProperties2(handles[index], &all);
+    const VkPhysicalDeviceProperties *p = &all.properties;
+    *found = (driver_gpu){handles[index], .adapter.index = index};
+    gpu_adapter *a = &found->adapter;
+    snprintf(a->name, sizeof a->name, "vulkan%d", index % ADAPTER_MOST);
+    snprintf(a->description, sizeof a->description, "%.*s", (int)sizeof a->description - 1,
+             p->deviceName);
+    a->is_software = p->deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+    a->needs_staging = !a->is_software && p->deviceType != VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+    if (p->apiVersion < VK_API_VERSION_1_3)
+        found->lack = "Vulkan 1.3";
+    else
+        adapter_describe(v, found);
+    return true;
+}
+
+// Hardware comes before software, matrix units before none, and then the more memory the better.
+static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
+    if (b->room == 0 || a->is_software != b->is_software) return b->room == 0 || b->is_software;
+    return a->has_matrix != b->has_matrix ? a->has_matrix : a->room > b->room;
+}
+
+// `why` is set if there is none.
+static void adapter_choose(gpu_adapter *best, adapter_wish wish, const logger *log,
+                           infer_error *why) {
+    driver v = {0};
+    char known[512] = "", item[256];
+    bool is_open = driver_open(&v, why);
+    driver_gpu g;
+    for (int i = 0; is_open && driver_inspect(&v, i, &g); i++) {
+        snprintf(item, sizeof item, "%s (%s)%s%s", g.adapter.name, g.adapter.description,
+                 g.lack ? " lacks " : "", g.lack ? g.lack : "");
+        list_append(known, sizeof known, item);
+        if (wish.index >= 0 ? wish.index != i : g.adapter.is_software && !wish.is_named) continue;
+        if (g.lack && !wish.is_named)
+            log_line(log, INFER_LOG_WARNING, "%s, so it is not used", item);
+        if (!g.lack && adapter_is_better(&g.adapter, best)) *best = g.adapter;
+    }
+    if (is_open)
+        error_set(why, INFER_ERROR_UNSUPPORTED, "Vulkan has %s", *known ? known : "no device");
+    driver_close(&v);
+}
+
+#else
+
+static void adapter_choose(gpu_adapter *best, adapter_wish wish, const logger *log,
+                           infer_error *why) {
+    (void)best, (void)wish, (void)log;
+    error_set(why, INFER_ERROR_UNSUPPORTED, "this build has no Vulkan");
+}
+
+#endif
+
+bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer_error *err) {
+    adapter_wish wish;
+    infer_error why;
+    *adapter = (gpu_adapter){0};
+    if (wanted && strcasecmp(wanted, "cpu") == 0) return true;
+    if (!adapter_parse(&wish, wanted, err)) return false;
+    adapter_choose(adapter, wish, log, &why);
+    adapter->has_matrix &= !wish.no_matrix;
+    adapter->needs_staging |= wish.staging;
+    if (adapter->room > 0) return true;
+    if (wish.is_named)
+        return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
+    log_line(log, INFER_LOG_INFO, "no GPU is used: %s", why.message);
+    return true;
+}

@@ -1,0 +1,241 @@
+// device.c: a GPU as a device: its sessions, and a step's way in and out.
+#include "vulkan/context.h"
+
+#ifdef INFER_VULKAN
+
+// A recording of a few rows serves all depths up to this, or up to the next power of two.
+enum { GPU_LEAST_DEPTH = 32768, GPU_SPARE_RECORDINGS = 64 };
+
+static void gpu_close_session(device *d, int id) {
+    gpu *g = (gpu *)d;
+    gpu_session *s = session_link_take(&g->sessions, id);
+    if (!s) return;
+    while (s->n_pages > 0) region_free(&g->driver, &s->pages[--s->n_pages]);
+    region_free(&g->driver, &s->state);
+    arena_free(&s->link.arena);
+}
+
+static bool gpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
+    gpu *g = (gpu *)d;
+    const gpu_layout *l = &g->places.layout;
+    gpu_session *s = session_link_add(&g->sessions, id, sizeof *s, g->config.allocator, err);
+    if (!s) return false;
+    s->pages = arena_reserve(&s->link.arena, (size_t)divide_up(n_ctx, l->page_tokens),
+                             sizeof *s->pages, err);
+    if (s->pages && region_new(&g->driver, &s->state, gpu_state_bytes(l), REGION_FILLED, err))
+        return true;
+    gpu_close_session(d, id);
+    return false;
+}
+
+static bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
+    const gpu_layout *l = &g->places.layout;
+    for (; s->n_pages * l->page_tokens < n_tokens && l->page_bytes > 0; s->n_pages++) {
+        region *page = &s->pages[s->n_pages];
+        if (region_new(&g->driver, page, l->page_bytes, REGION_DEVICE, err) &&
+            region_write(&g->driver, &s->state, (uint64_t)s->n_pages * sizeof page->address,
+                         &page->address, sizeof page->address, &g->staging, err))
+            continue;
+        region_free(&g->driver, page);
+        return false;
+    }
+    return true;
+}
+
+// Describes the step in the inbox, and in all of the pass but its ops.
+static bool gpu_admit(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
+    gpu_row *rows = (gpu_row *)g->inbox.mapped;
+    gpu_span *spans = (gpu_span *)(g->inbox.mapped + gpu_inbox_spans(g));
+    *pass = (gpu_pass){.n_rows = s->n_rows, .n_spans = s->n_spans, .n_outputs = s->n_outputs};
+    for (int i = 0, row = 0, output = 0; i < s->n_spans; i++) {
+        const step_span *span = &s->spans[i];
+        gpu_session *session = session_link_find(g->sessions, span->session, err);
+        if (!session || !gpu_grow_cache(g, session, span->position + span->n_rows, err))
+            return false;
+        spans[i] =
+            (gpu_span){session->state.address, row, span->n_rows, span->position, span->checkpoint,
+                       span->restore,          0};
+        for (int at = 0; at < span->n_rows; at++, row++) {
+            rows[row] = (gpu_row){s->tokens ? s->tokens[row] : 0, i, span->position + at, 0};
+            if (at >= span->n_rows - span->n_outputs) rows[output++].source = row;
+        }
+        pass->depth = max_int(pass->depth, span->position + span->n_rows);
+    }
+    int depth = GPU_LEAST_DEPTH;
+    while (depth < pass->depth) depth *= 2;
+    if (s->n_rows <= GPU_FEW_ROWS) pass->depth = min_int(depth, g->config.n_ctx);
+    return true;
+}
+
+// Returns how many rows it put in the inbox.
+static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
+    size_t size = (size_t)g->config.plan->net->width * sizeof(float),
+           stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
+    int n = boundary == 0 ? 0 : step_rows_at(s, g->config.plan, boundary);
+    uint8_t *to = g->inbox.mapped + gpu_inbox_residual(g);
+    for (size_t row = 0; row < (size_t)n; row++, to += stride) {
+        memcpy(to, (const uint8_t *)s->residual + row * size, size);
+        memset(to + size, 0, stride - size);
+    }
+    return n;
+}
+
+static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
+    const network *net = g->config.plan->net;
+    size_t size = (size_t)net->width * sizeof(float), stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
+    for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
+        memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
+    for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
+        float *logits = s->logits[(size_t)pass->first_output + row];
+        float *hidden = s->hidden[(size_t)pass->first_output + row];
+        if (logits)
+            memcpy(logits, g->outbox.mapped + row * gpu_row_bytes(g, GPU_LOGITS),
+                   (size_t)net->n_vocab * sizeof(float));
+        if (hidden) memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride, size);
+    }
+}
+
+static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) {
+    const driver *v = &g->driver;
+    for (int i = pass->first_op; i < pass->end_op && g->timestamps; i++) {
+        const op *o = &g->config.plan->ops[i];
+        uint64_t times[2];
+        step part = *s;
+        if (o->block->kind == BLOCK_HEAD) part.n_outputs = pass->n_head_rows;
+        if (v->GetQueryPoolResults(
+                v->handle, g->timestamps, (uint32_t)i, 2, sizeof times, times, sizeof *times,
+                VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT) == VK_SUCCESS &&
+            times[1] >= times[0])
+            profiler_report(&g->config.profiler, v->gpu.adapter.name, o, &part,
+                            (double)(times[1] - times[0]) * v->gpu.tick);
+    }
+}
+
+// Logits are large, so further outputs go through the head in passes of their own.
+static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
+    gpu *g = (gpu *)d;
+    const plan *p = g->config.plan;
+    bool has_head = blocks.end == p->net->n_blocks;
+    gpu_pass pass;
+    bool ok = gpu_admit(g, s, &pass, err);
+    pass.first_op = p->first_op[blocks.first];
+    pass.end_op = p->first_op[blocks.end];
+    pass.takes_residual = gpu_put_residual(g, s, blocks.first);
+    pass.gives_residual = has_head ? 0 : step_rows_at(s, p, blocks.end);
+    while (ok) {
+        if (has_head) pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_HEAD_ROWS);
+        if (!(ok = gpu_run_pass(g, pass, err))) break;
+        gpu_deliver(g, s, &pass);
+        gpu_report_times(g, s, &pass);
+        pass.first_output += GPU_HEAD_ROWS;
+        if (!has_head || pass.first_output >= s->n_outputs) break;
+        pass.first_op = p->first_op[blocks.end - 1];
+        pass.takes_residual = 0;
+    }
+    return ok;
+}
+
+static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_error *err) {
+    gpu *g = (gpu *)d;
+    const plan *p = g->config.plan;
+    const op *o = &p->ops[index];
+    int block = (int)(o->block - p->net->blocks), buffer = o->out[0].buffer;
+    gpu_pass pass;
+    if (!gpu_admit(g, s, &pass, err)) return false;
+    pass.first_op = index;
+    pass.end_op = index + 1;
+    if (index == p->first_op[block]) pass.takes_residual = gpu_put_residual(g, s, block);
+    region copy = {0};
+    uint64_t size =
+        (uint64_t)(o->outputs_only ? s->n_outputs : s->n_rows) * gpu_row_bytes(g, buffer);
+    const region *from = &g->buffers[o->kind == OP_CONVOLVE ? GPU_SCRATCH : buffer];
+    bool ok = gpu_run_pass(g, pass, err) && region_new(&g->driver, &copy, size, REGION_HOST, err) &&
+              region_copy(&g->driver, &copy, 0, from, size, err);
+    if (ok) memcpy(rows, copy.mapped, (size_t)size);
+    region_free(&g->driver, &copy);
+    return ok;
+}
+
+static bool gpu_revive(device *d, const monitor *m, infer_error *err) {
+    driver *v = &((gpu *)d)->driver;
+    (void)m;
+    return !v->is_lost || driver_check(v, VK_ERROR_DEVICE_LOST, "", err);
+}
+
+static void gpu_free(device *d) {
+    gpu *g = (gpu *)d;
+    driver *v = &g->driver;
+    while (g->sessions) gpu_close_session(d, g->sessions->id);
+    for (int i = 0; i < g->n_weight_regions; i++) region_free(v, &g->weights[i]);
+    for (int i = 0; i < GPU_N_BUFFERS; i++) region_free(v, &g->buffers[i]);
+    region *others[] = {&g->slabs, &g->inbox, &g->outbox, &g->staging};
+    for (int i = 0; i < COUNT_OF(others); i++) region_free(v, others[i]);
+    if (g->timestamps) v->DestroyQueryPool(v->handle, g->timestamps, NULL);
+    driver_close(v);
+    arena_free(&g->arena);
+}
+
+static bool gpu_set_turns(gpu *g, infer_error *err) {
+    const rope *r = &g->config.plan->net->rope;
+    const region *to = &g->buffers[GPU_TURNS];
+    uint64_t *turns = arena_reserve(&g->arena, (size_t)r->n_pairs, sizeof *turns, err);
+    for (int i = 0; turns && i < r->n_pairs; i++) {
+        double fraction = fmod(r->frequencies[i] / (2 * M_PI), 1);
+        turns[i] = isfinite(fraction) ? (uint64_t)(int64_t)ldexp(fraction, 63) << 1 : 0;
+    }
+    return turns && region_write(&g->driver, to, 0, turns, to->size, &g->staging, err);
+}
+
+static bool gpu_allocate(gpu *g, infer_error *err) {
+    driver *v = &g->driver;
+    const plan *p = g->config.plan;
+    const gpu_layout *l = &g->places.layout;
+    for (int i = 0; i < GPU_N_BUFFERS; i++) {
+        if (!region_new(v, &g->buffers[i], l->sizes[i],
+                        i == GPU_TURNS ? REGION_FILLED : REGION_DEVICE, err))
+            return false;
+        g->places.buffers[i] = g->buffers[i].address;
+    }
+    const VkQueryPoolCreateInfo queries = {VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                                           .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                           .queryCount = p->n_ops + 1};
+    if (g->config.profiler.hook && v->gpu.tick > 0 &&
+        !driver_check(v, v->CreateQueryPool(v->handle, &queries, NULL, &g->timestamps), "profile",
+                      err))
+        return false;
+    g->n_recordings = GPU_SPARE_RECORDINGS;
+    for (int i = 1; i < p->net->n_blocks; i++) // each range of blocks has its own
+        g->n_recordings += GPU_FEW_ROWS * (g->config.blocks[i] && !g->config.blocks[i - 1]);
+    return (g->recordings =
+                arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err)) &&
+           region_new(v, &g->inbox, l->inbox_bytes, REGION_HOST, err) &&
+           region_new(v, &g->outbox, l->outbox_bytes, REGION_HOST, err) &&
+           region_new(v, &g->staging, v->gpu.adapter.needs_staging ? GPU_STAGING_BYTES : 0,
+                      REGION_HOST, err);
+}
+
+device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
+    arena a = {.allocator = config->allocator};
+    gpu *g = arena_alloc(&a, 1, sizeof *g, err);
+    if (!g) return NULL;
+    g->device = (device){gpu_open_session,     gpu_close_session,  gpu_run,
+                         .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
+    g->config = *config;
+    g->arena = a;
+    gpu_lay_out(&g->places.layout, config);
+    if (driver_open(&g->driver, err) && driver_start(&g->driver, config->adapter, err) &&
+        gpu_allocate(g, err) && gpu_set_turns(g, err) && gpu_load_weights(g, m, err))
+        return &g->device;
+    gpu_free(&g->device);
+    return NULL;
+}
+
+#else
+
+device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
+    (void)config, (void)m;
+    error_set(err, INFER_ERROR_UNSUPPORTED, "this build has no Vulkan");
+    return NULL;
+}
+
+#endif

@@ -1,0 +1,144 @@
+// driver.h: Vulkan itself: its loader, which is opened at run time, one GPU, its memory and its
+// pipelines. Start a driver zeroed, and close it after a failure too.
+#ifndef INFER_DRIVER_H
+#define INFER_DRIVER_H
+
+#include "vulkan/schedule.h"
+
+#ifdef INFER_VULKAN
+#define VK_NO_PROTOTYPES
+#include <vulkan/vulkan_core.h>
+
+// clang-format off
+#define DRIVER_FUNCTIONS(X) \
+    X(DestroyInstance) X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
+    X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
+    X(GetPhysicalDeviceMemoryProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
+    X(CreateDevice) X(DestroyDevice) X(GetDeviceQueue) X(DeviceWaitIdle) X(QueueSubmit) \
+    X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences) \
+    X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(GetBufferDeviceAddress) \
+    X(AllocateMemory) X(FreeMemory) X(BindBufferMemory) X(MapMemory) X(UnmapMemory) \
+    X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
+    X(CreateComputePipelines) X(DestroyPipeline) \
+    X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) \
+    X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) \
+    X(BeginCommandBuffer) X(EndCommandBuffer) X(ResetCommandBuffer) \
+    X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatchBase) X(CmdPipelineBarrier) \
+    X(CmdCopyBuffer) X(CmdResetQueryPool) X(CmdWriteTimestamp)
+// clang-format on
+
+// Debian 12's headers are older than these extensions.
+#define DRIVER_MATRIX_EXTENSION "VK_KHR_cooperative_matrix"
+#define DRIVER_FLEXIBLE_EXTENSION "VK_NV_cooperative_matrix2"
+enum {
+    DRIVER_MATRIX_FEATURES = 1000506000,
+    DRIVER_MATRIX_SHAPE = 1000506001,
+    DRIVER_FLEXIBLE_FEATURES = 1000593000,
+};
+
+typedef struct driver_features {
+    uint32_t type;
+    void *next;
+    VkBool32 flags[7];
+} driver_features;
+
+// What is known of one GPU.
+typedef struct driver_gpu {
+    VkPhysicalDevice handle;
+    gpu_adapter adapter;
+    const char *lack;                     // why it cannot run the shaders; NULL: it can
+    uint32_t queue_family, subgroup_size; // to ask for; 0: its own
+    bool needs_flexible;                  // to have matrices of 16 x 16
+    double tick;                          // of its timestamps, in seconds; 0: it has none
+    uint64_t largest_allocation;
+    VkPhysicalDeviceMemoryProperties memory;
+    uint64_t heap_room[VK_MAX_MEMORY_HEAPS];
+} driver_gpu;
+
+typedef struct driver_pipeline {
+    struct driver_pipeline *next;
+    gpu_variant variant;
+    VkPipeline handle;
+} driver_pipeline;
+
+typedef struct driver {
+    void *library;
+    PFN_vkGetInstanceProcAddr find;
+#define DRIVER_FIELD(name) PFN_vk##name name;
+    DRIVER_FUNCTIONS(DRIVER_FIELD)
+#undef DRIVER_FIELD
+    VkInstance instance;
+    driver_gpu gpu;
+    bool keeps_statistics; // of its pipelines, for a tool to read; set it before driver_start
+    VkDevice handle;
+    VkQueue queue;
+    VkFence fence;
+    VkCommandPool commands;
+    VkCommandBuffer transfer;
+    VkPipelineLayout layout;
+    driver_pipeline *pipelines;
+    uint64_t heap_used[VK_MAX_MEMORY_HEAPS];
+    bool is_lost;
+} driver;
+
+// ---- driver.c
+
+// Loads Vulkan and makes an instance.
+INFER_PRIVATE bool driver_open(driver *v, infer_error *err);
+
+// Makes the logical device of an open driver.
+INFER_PRIVATE bool driver_start(driver *v, const gpu_adapter *adapter, infer_error *err);
+INFER_PRIVATE void driver_close(driver *v);
+
+// Fails unless `result` is a success, naming what could not be done.
+INFER_PRIVATE bool driver_check(driver *v, VkResult result, const char *action, infer_error *err);
+
+INFER_PRIVATE bool driver_new_commands(driver *v, VkCommandBuffer *commands, infer_error *err);
+INFER_PRIVATE bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err);
+INFER_PRIVATE bool driver_submit(driver *v, VkCommandBuffer commands, bool wait, infer_error *err);
+
+// Between dispatches, or with `all` between copies and the host too.
+INFER_PRIVATE void driver_barrier(const driver *v, VkCommandBuffer commands, bool all);
+
+// ---- adapters.c
+
+// False if there are not so many GPUs.
+INFER_PRIVATE bool driver_inspect(const driver *v, int index, driver_gpu *found);
+
+// ---- pipelines.c
+
+// Compiled when it is first asked for. The list of them takes its memory from the arena.
+INFER_PRIVATE VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a,
+                                              infer_error *err);
+
+// ---- regions.c
+
+typedef enum region_use {
+    REGION_DEVICE, // only the GPU touches it
+    REGION_FILLED, // the host writes it once, directly unless the GPU needs staging
+    REGION_HOST,   // the host's cached memory, which the GPU copies to and from
+} region_use;
+
+// An allocation with one buffer over it. A zeroed one is empty.
+typedef struct region {
+    VkDeviceMemory memory;
+    VkBuffer buffer;
+    uint64_t size, address;
+    uint8_t *mapped; // or NULL
+    uint32_t heap;
+} region;
+
+INFER_PRIVATE bool region_new(driver *v, region *r, uint64_t size, region_use use,
+                              infer_error *err);
+INFER_PRIVATE void region_free(driver *v, region *r);
+
+// Copies, and waits for it.
+INFER_PRIVATE bool region_copy(driver *v, const region *to, uint64_t offset, const region *from,
+                               uint64_t size, infer_error *err);
+
+// Into a REGION_FILLED, through `staging` if it is not mapped.
+INFER_PRIVATE bool region_write(driver *v, const region *to, uint64_t offset, const void *data,
+                                uint64_t size, const region *staging, infer_error *err);
+
+#endif
+#endif

@@ -1,0 +1,116 @@
+// regions.c: a GPU's memory.
+#include "vulkan/driver.h"
+
+#ifdef INFER_VULKAN
+
+enum {
+    REGION_LOCAL = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
+    REGION_VISIBLE = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+    REGION_CACHED = VK_MEMORY_PROPERTY_HOST_CACHED_BIT,
+};
+
+static bool region_is_mapped(const driver *v, region_use use) {
+    return use == REGION_HOST || (use == REGION_FILLED && !v->gpu.adapter.needs_staging);
+}
+
+// How well a memory type suits; 0: not at all. Unified memory spills from one heap to the next,
+// which is as fast. A discrete GPU's does not, since that would be silently slow.
+static int region_merit(const driver *v, uint32_t index, uint64_t size, region_use use) {
+    const VkMemoryType *type = &v->gpu.memory.memoryTypes[index];
+    VkMemoryPropertyFlags flags = type->propertyFlags;
+    if (flags & ~(VkMemoryPropertyFlags)(REGION_LOCAL | REGION_VISIBLE | REGION_CACHED) ||
+        (region_is_mapped(v, use) && (flags & REGION_VISIBLE) != REGION_VISIBLE) ||
+        (use != REGION_HOST && v->gpu.adapter.needs_staging && !(flags & REGION_LOCAL)))
+        return 0;
+    bool has_room = v->heap_used[type->heapIndex] + size <= v->gpu.heap_room[type->heapIndex];
+    if (use == REGION_HOST) return 1 + 2 * !!(flags & REGION_CACHED) + has_room;
+    return 1 + 2 * has_room + !!(flags & REGION_LOCAL);
+}
+
+// Tries the types from the best down.
+static VkResult region_allocate(driver *v, region *r, region_use use) {
+    VkMemoryRequirements needs;
+    v->GetBufferMemoryRequirements(v->handle, r->buffer, &needs);
+    const VkMemoryAllocateFlagsInfo flags = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO, NULL,
+                                             VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT, 0};
+    VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
+    for (int merit = 4; merit > 0; merit--) {
+        for (uint32_t i = 0; i < v->gpu.memory.memoryTypeCount; i++) {
+            if (!(needs.memoryTypeBits >> i & 1) || region_merit(v, i, r->size, use) != merit)
+                continue;
+            const VkMemoryAllocateInfo info = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags,
+                                               needs.size, i};
+            VkDeviceMemory memory = VK_NULL_HANDLE;
+            result = v->AllocateMemory(v->handle, &info, NULL, &memory);
+            if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY) continue;
+            if (result != VK_SUCCESS) return result;
+            r->memory = memory;
+            r->heap = v->gpu.memory.memoryTypes[i].heapIndex;
+            v->heap_used[r->heap] += r->size;
+            return v->BindBufferMemory(v->handle, r->buffer, memory, 0);
+        }
+    }
+    return result;
+}
+
+bool region_new(driver *v, region *r, uint64_t size, region_use use, infer_error *err) {
+    *r = (region){.size = size};
+    if (size == 0) return true;
+    if (size > v->gpu.largest_allocation)
+        return FAIL(
+            err, INFER_ERROR_MEMORY,
+            "%s allocates at most %.0f MiB at once, and %.0f MiB are needed; try a smaller batch",
+            v->gpu.adapter.name, in_mib(v->gpu.largest_allocation), in_mib(size));
+    const VkBufferCreateInfo info = {
+        VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, .size = size,
+        .usage = VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT | VK_BUFFER_USAGE_STORAGE_BUFFER_BIT |
+                 VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
+    void *mapped = NULL;
+    VkResult result = v->CreateBuffer(v->handle, &info, NULL, &r->buffer);
+    if (!result) result = region_allocate(v, r, use);
+    if (!result && region_is_mapped(v, use))
+        result = v->MapMemory(v->handle, r->memory, 0, VK_WHOLE_SIZE, 0, &mapped);
+    char action[64];
+    snprintf(action, sizeof action, "allocate %.1f MiB", in_mib(size));
+    if (!driver_check(v, result, action, err)) {
+        region_free(v, r);
+        return false;
+    }
+    const VkBufferDeviceAddressInfo address = {VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, NULL,
+                                               r->buffer};
+    r->address = v->GetBufferDeviceAddress(v->handle, &address);
+    r->mapped = mapped;
+    return true;
+}
+
+void region_free(driver *v, region *r) {
+    if (r->buffer) v->DestroyBuffer(v->handle, r->buffer, NULL);
+    if (r->memory) {
+        v->FreeMemory(v->handle, r->memory, NULL);
+        v->heap_used[r->heap] -= r->size;
+    }
+    *r = (region){0};
+}
+
+bool region_copy(driver *v, const region *to, uint64_t offset, const region *from, uint64_t size,
+                 infer_error *err) {
+    if (!driver_begin(v, v->transfer, err)) return false;
+    driver_barrier(v, v->transfer, true);
+    v->CmdCopyBuffer(v->transfer, from->buffer, to->buffer, 1, &(VkBufferCopy){0, offset, size});
+    driver_barrier(v, v->transfer, true);
+    return driver_check(v, v->EndCommandBuffer(v->transfer), "record", err) &&
+           driver_submit(v, v->transfer, true, err);
+}
+
+bool region_write(driver *v, const region *to, uint64_t offset, const void *data, uint64_t size,
+                  const region *staging, infer_error *err) {
+    if (to->mapped) memcpy(to->mapped + offset, data, (size_t)size);
+    for (uint64_t done = 0; !to->mapped && done < size; done += staging->size) {
+        uint64_t n = min_u64(size - done, staging->size);
+        memcpy(staging->mapped, (const uint8_t *)data + done, (size_t)n);
+        if (!region_copy(v, to, offset + done, staging, n, err)) return false;
+    }
+    return true;
+}
+
+#endif

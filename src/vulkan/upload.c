@@ -1,0 +1,195 @@
+// upload.c: reads weights into the GPU's panels. Each thread reads a panel's rows and writes them,
+// in order, straight to their place in unified memory, or to the staging buffer for a discrete GPU.
+#include "base/pool.h"
+#include "vulkan/context.h"
+
+#ifdef INFER_VULKAN
+#include <stdatomic.h>
+
+enum { UPLOAD_MOST_THREADS = 8, UPLOAD_REGION_BYTES = 1 << 30 };
+
+// One slab of one weight. They are numbered as in the GPU's table.
+typedef struct upload_piece {
+    const weight *weight;
+    int expert, first_row, end_row;
+    uint64_t size, offset; // in its region
+} upload_piece;
+
+typedef struct uploader {
+    gpu *gpu;
+    const monitor *monitor;
+    arena arena;
+    pool *pool;
+    int n_threads;
+    uint8_t *rows; // a panel's worth for each thread
+    size_t rows_bytes;
+    upload_piece *pieces;
+    gpu_slab *slabs;
+    int n_pieces;
+    uint64_t done, total;
+
+    const weight *weight; // this group is a round: consecutive panels, counted across experts
+    int first, n_panels;
+    uint8_t *destination;
+    atomic_bool failed;
+    infer_error *err; // written by the first thread to fail
+} uploader;
+
+// The quads are the end of a block, or its start if it ends with 16-bit fields.
+static void upload_pack(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
+    size_t size = format_bytes(f, max_int(f->block_weights, GROUP)), body = size / 16 * 16;
+    size_t quads = f->tail_bytes ? 0 : size - body, fields = f->tail_bytes ? body : 0;
+    for (const uint8_t *block = rows; block < rows + row_bytes; block += size) {
+        for (size_t at = quads; at < quads + body; at += 16)
+            for (size_t r = 0; r < GPU_PANEL_ROWS; r++, to += 16)
+                memcpy(to, block + r * row_bytes + at, 16);
+        for (size_t at = fields; at < fields + size - body; at += 2)
+            for (size_t r = 0; r < GPU_PANEL_ROWS; r++, to += 2)
+                memcpy(to, block + r * row_bytes + at, 2);
+    }
+}
+
+static int upload_expert_panels(const weight *w) { return gpu_padded(w->n_out) / GPU_PANEL_ROWS; }
+
+static void upload_round(pool_thread *thread, void *context) {
+    uploader *u = context;
+    const weight *w = u->weight;
+    size_t size = gpu_panel_bytes(w), stride = size / GPU_PANEL_ROWS;
+    uint8_t *rows = u->rows + (size_t)thread->index * u->rows_bytes;
+    infer_error err;
+    for (int task; (task = pool_next(thread, u->n_panels)) >= 0;) {
+        int expert = (u->first + task) / upload_expert_panels(w);
+        int first = (u->first + task) % upload_expert_panels(w) * GPU_PANEL_ROWS;
+        int n = min_int(w->n_out - first, GPU_PANEL_ROWS);
+        if (n < GPU_PANEL_ROWS || stride != weight_row_bytes(w)) memset(rows, 0, size);
+        if (!weight_read_rows(w, expert, first, n, rows, stride, &err)) {
+            if (!atomic_exchange(&u->failed, true) && u->err) *u->err = err;
+            return;
+        }
+        upload_pack(u->destination + (size_t)task * size, rows, w->tensor->format, stride);
+    }
+}
+
+// Pieces [first, end) are of one matrix, and lie together in the region.
+static bool upload_matrix(uploader *u, const region *to, const upload_piece *first,
+                          const upload_piece *end) {
+    gpu *g = u->gpu;
+    const weight *w = u->weight = first->weight;
+    uint64_t size = gpu_panel_bytes(w), stop = end[-1].offset + end[-1].size;
+    u->first = first->expert * upload_expert_panels(w) + first->first_row / GPU_PANEL_ROWS;
+    for (uint64_t at = first->offset; at < stop; u->first += u->n_panels) {
+        u->n_panels = (int)(min_u64(stop - at, GPU_STAGING_BYTES) / size);
+        u->destination = to->mapped ? to->mapped + at : g->staging.mapped;
+        if (!monitor_report(u->monitor, u->done, u->total, u->err)) return false;
+        pool_run(u->pool, u->n_threads, upload_round, u);
+        uint64_t n_bytes = (uint64_t)u->n_panels * size;
+        if (u->failed ||
+            (!to->mapped && !region_copy(&g->driver, to, at, &g->staging, n_bytes, u->err)))
+            return false;
+        at += n_bytes;
+        u->done += n_bytes;
+    }
+    return true;
+}
+
+static bool upload_vector(uploader *u, const region *to, const upload_piece *p) {
+    arena a = {.allocator = u->arena.allocator};
+    float *values = arena_alloc(&a, (size_t)p->size, 1, u->err);
+    uint8_t *stored = arena_reserve(&a, (size_t)p->weight->tensor->size, 1, u->err);
+    bool ok =
+        values && stored && weight_read_vector(p->weight, values, stored, u->err) &&
+        region_write(&u->gpu->driver, to, p->offset, values, p->size, &u->gpu->staging, u->err);
+    arena_free(&a);
+    u->gpu->places.vectors[p->weight->id] = to->address + p->offset;
+    u->done += p->size;
+    return ok;
+}
+
+// Makes a region for as many pieces from `first` as fit one, and fills it. Returns the next piece.
+static upload_piece *upload_region(uploader *u, upload_piece *first) {
+    gpu *g = u->gpu;
+    driver *v = &g->driver;
+    uint64_t size = 0, most = min_u64(v->gpu.largest_allocation, UPLOAD_REGION_BYTES);
+    upload_piece *end = first;
+    for (; end < u->pieces + u->n_pieces && (size == 0 || size + end->size <= most);
+         size += end++->size)
+        end->offset = size;
+    region *r = &g->weights[g->n_weight_regions++];
+    if (!region_new(v, r, size, REGION_FILLED, u->err)) return NULL;
+    for (upload_piece *p = first, *next = p; p < end; p = next) {
+        const weight *w = p->weight;
+        for (; next < end && next->weight == w; next++)
+            u->slabs[next - u->pieces] = (gpu_slab){
+                r->address + next->offset,    0, w->tensor->format->id, divide_up(w->n_in, GROUP),
+                (uint32_t)gpu_panel_bytes(w), 0};
+        if (!gguf_fetch(g->config.plan->net->gguf, w->tensor, u->err) ||
+            !(w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next)))
+            return NULL;
+        // Beside a model this large, its cached file would only push other things out of memory.
+        if (u->total > (v->gpu.adapter.room + v->gpu.adapter.own) / 2)
+            file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
+    }
+    if (r->mapped) v->UnmapMemory(v->handle, r->memory);
+    r->mapped = NULL;
+    return end;
+}
+
+// With no list yet, it only counts.
+static void upload_list_pieces(uploader *u) {
+    const gpu_config *config = &u->gpu->config;
+    const network *net = config->plan->net;
+    u->n_pieces = 0;
+    u->total = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        if (!network_uses(net, config->blocks, w)) continue;
+        int n_slabs = gpu_expert_slabs(w);
+        u->gpu->places.first_slab[w->id] = (uint32_t)u->n_pieces;
+        u->rows_bytes = max_u64(u->rows_bytes, gpu_panel_bytes(w));
+        for (int i = 0; i < w->n_experts * n_slabs; i++, u->n_pieces++) {
+            int first = i % n_slabs * GPU_SLAB_ROWS;
+            int end = i % n_slabs == n_slabs - 1 ? w->n_out : first + GPU_SLAB_ROWS;
+            upload_piece p = {w, i / n_slabs, first, end, gpu_rows_bytes(w, first, end), 0};
+            if (u->pieces) u->pieces[u->n_pieces] = p;
+            u->total += p.size;
+        }
+    }
+}
+
+static bool upload_all(uploader *u) {
+    gpu *g = u->gpu;
+    upload_list_pieces(u);
+    size_t n = (size_t)u->n_pieces;
+    if (!(u->pieces = arena_reserve(&u->arena, n, sizeof *u->pieces, u->err)) ||
+        !(u->slabs = arena_reserve(&u->arena, n, sizeof *u->slabs, u->err)) ||
+        !(u->rows = arena_reserve(&u->arena, (size_t)u->n_threads, u->rows_bytes, u->err)) ||
+        !(g->weights = arena_reserve(&g->arena, n, sizeof *g->weights, u->err)) ||
+        !(u->pool = pool_new(u->n_threads, true, &u->arena, u->err)))
+        return false;
+    upload_list_pieces(u);
+    for (upload_piece *p = u->pieces; p < u->pieces + n;)
+        if (!(p = upload_region(u, p))) return false;
+    for (size_t i = 0; i < n; i++) {
+        const upload_piece *p = &u->pieces[i];
+        uint64_t row = (uint64_t)p->expert * (uint64_t)p->weight->n_out + (uint64_t)p->first_row;
+        if (p->weight->bias)
+            u->slabs[i].bias = g->places.vectors[p->weight->bias->id] + row * sizeof(float);
+    }
+    return region_new(&g->driver, &g->slabs, n * sizeof *u->slabs, REGION_FILLED, u->err) &&
+           region_write(&g->driver, &g->slabs, 0, u->slabs, g->slabs.size, &g->staging, u->err) &&
+           monitor_report(u->monitor, u->total, u->total, u->err);
+}
+
+bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
+    size_t n = (size_t)g->config.plan->net->n_weights;
+    uploader u = {g, m, .arena = {.allocator = g->config.allocator}, .err = err,
+                  .n_threads = min_int(g->config.n_threads, UPLOAD_MOST_THREADS)};
+    bool ok = (g->places.first_slab = arena_alloc(&g->arena, n, sizeof(uint32_t), err)) &&
+              (g->places.vectors = arena_alloc(&g->arena, n, sizeof(uint64_t), err)) &&
+              upload_all(&u);
+    g->places.slabs = g->slabs.address;
+    pool_stop(u.pool);
+    arena_free(&u.arena);
+    return ok;
+}
+
+#endif

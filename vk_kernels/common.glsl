@@ -1,0 +1,79 @@
+// common.glsl: what every shader includes first.
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_shader_16bit_storage : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int32 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#extension GL_KHR_shader_subgroup_arithmetic : require
+#ifdef MATRIX
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#endif
+
+#include "vulkan/interface.h"
+
+#define ARGUMENTS(type) layout(push_constant) uniform Arguments { type args; }
+
+// Name(address).at[i] is item i of an array in memory. Lavapipe runs a loop's body once more after
+// its end, so an address that all threads share must be valid then too.
+#define POINTER(name, type, alignment)                                                             \
+    layout(buffer_reference, buffer_reference_align = alignment) buffer name { type at[]; }
+
+POINTER(Floats, float, 4);
+POINTER(Vectors, vec4, 16);
+POINTER(Shorts, uint16_t, 2);
+POINTER(Words, uint, 4);
+POINTER(Quads, uvec4, 16);
+POINTER(Longs, uint64_t, 8);
+POINTER(Slabs, gpu_slab, 16);
+POINTER(Rows, gpu_row, 16);
+POINTER(Spans, gpu_span, 16);
+POINTER(Choices, gpu_choice, 8);
+POINTER(Tiles, gpu_tile, 4);
+
+layout(constant_id = GPU_ID_MODE) const uint MODE = GPU_STORE;
+layout(constant_id = GPU_ID_TOKENS) const uint TOKENS = 64;
+layout(constant_id = GPU_ID_OUTPUTS) const uint OUTPUTS = 64;
+layout(constant_id = GPU_ID_SIZE) const uint SIZE = 64;
+
+#define thread gl_LocalInvocationIndex
+#define THREADS gl_WorkGroupSize.x
+
+const uint GROUP = 32;
+const float LOWEST = -3e38; // stands for minus infinity, which shaders need not keep
+
+uint divide_up(uint n, uint unit) { return (n + unit - 1) / unit; }
+uint round_up(uint n, uint unit) { return divide_up(n, unit) * unit; }
+
+uint64_t row_address(uint64_t floats, uint row, uint stride) {
+    return floats + uint64_t(row) * (4 * stride);
+}
+
+vec4 sigmoid(vec4 x) { return 1 / (1 + exp(min(-x, 80))); }
+float sigmoid(float x) { return 1 / (1 + exp(min(-x, 80))); }
+float silu(float x) { return x * sigmoid(x); }
+
+// Magnitudes are compared as bits, so that a NaN is not lost.
+uint largest_bits(uint so_far, vec4 x) {
+    uvec4 bits = floatBitsToUint(x) & 0x7fffffff;
+    return max(max(so_far, max(bits.x, bits.y)), max(bits.z, bits.w));
+}
+
+uvec4 pack_halves(vec4 a, vec4 b) {
+    return uvec4(packHalf2x16(a.xy), packHalf2x16(a.zw), packHalf2x16(b.xy), packHalf2x16(b.zw));
+}
+
+vec4 unpack_halves(uvec2 bits) { return vec4(unpackHalf2x16(bits.x), unpackHalf2x16(bits.y)); }
+
+// Cuts each span's items, `per_row` for each row, into runs of `size`, and finds run number `index`.
+bool find_run(uint64_t spans, uint n_spans, uint per_row, uint size, uint index, out gpu_span span,
+              out uint first) {
+    for (uint i = 0; i < n_spans; i++) {
+        span = Spans(spans).at[i];
+        first = index * size;
+        if (first < span.n_rows * per_row) return true;
+        index -= divide_up(span.n_rows * per_row, size);
+    }
+    return false;
+}

@@ -1,0 +1,17 @@
+// gather.comp: adds the weighted outputs of a row's experts to the residual, in a fixed order.
+#version 460
+#include "common.glsl"
+
+layout(local_size_x = 64) in;
+ARGUMENTS(gpu_gather);
+
+void main() {
+    const uint i = gl_GlobalInvocationID.x, row = gl_WorkGroupID.y, first = row * (args.n_used + 1);
+    if (4 * i >= args.stride) return;
+    Vectors y = Vectors(row_address(args.y, row, args.stride));
+    vec4 sum = y.at[i];
+    for (uint at = first; at < first + args.n_added; at++)
+        sum += Choices(args.choices).at[at].weight *
+               Vectors(row_address(args.x, at, args.stride)).at[i];
+    y.at[i] = sum;
+}

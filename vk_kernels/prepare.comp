@@ -1,0 +1,39 @@
+// prepare.comp: norms and gates one row. With `scales` it becomes the halves that gemm.comp reads,
+// scaled to fit their range; without, floats.
+#version 460
+#include "common.glsl"
+
+layout(local_size_x = 128) in;
+ARGUMENTS(gpu_prepare);
+
+#include "input.glsl"
+#include "reduce.glsl"
+
+shared float head_factors[NORM > GPU_WHOLE_ROW ? 1024 : 1];
+
+vec4 value(uint row, uint i) {
+    return weighted_input(row, i) * (NORM > GPU_WHOLE_ROW ? head_factors[4 * i / NORM] : 1);
+}
+
+void main() {
+    const uint row = gl_WorkGroupID.y, n = round_up(args.from.width, GROUP) / 4;
+    for (uint head = thread; NORM > GPU_WHOLE_ROW && head * NORM < 4 * n; head += THREADS)
+        head_factors[head] = head_factor(row, head * NORM / GROUP);
+    barrier();
+    float factor = 1;
+    if (NORM == GPU_WHOLE_ROW)
+        factor = norm_factor(workgroup_sum(partial_squares(row)), args.from.width);
+    if (args.scales == 0) {
+        Vectors y = Vectors(row_address(args.y, row, args.stride));
+        for (uint i = thread; i < n; i += THREADS) y.at[i] = factor * value(row, i);
+        return;
+    }
+    uint largest = 0;
+    for (uint i = thread; i < n; i += THREADS) largest = largest_bits(largest, value(row, i));
+    float scale = uintBitsToFloat(workgroup_max(largest)) / 16384;
+    float inverse = scale > 1e-30 ? 1 / scale : 0;
+    if (thread == 0) Floats(args.scales).at[row] = factor * scale;
+    Quads y = Quads(row_address(args.y, row, args.stride / 2));
+    for (uint i = 2 * thread; i < n; i += 2 * THREADS)
+        y.at[i / 2] = pack_halves(inverse * value(row, i), inverse * value(row, i + 1));
+}
