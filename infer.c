@@ -7338,10 +7338,11 @@ typedef struct gpu_adapter {
     char name[16], description[128]; // "vulkan0", and what its driver calls it
     int index;
     bool is_software, has_matrix;
-    bool needs_staging; // the host cannot write to its memory
-    uint64_t id;        // the same in all processes of one host
-    uint64_t room;      // free for us
-    uint64_t own;       // the part of that which is not the host's memory too
+    bool has_small_teams; // lavapipe takes minutes to compile what a GPU's subgroup multiplies
+    bool needs_staging;   // the host cannot write to its memory
+    uint64_t id;          // the same in all processes of one host
+    uint64_t room;        // free for us
+    uint64_t own;         // the part of that which is not the host's memory too
 } gpu_adapter;
 
 typedef struct gpu_config {
@@ -7399,8 +7400,8 @@ GPU_CONSTANT(GPU_ID_OUTPUTS, 6); // of a workgroup, for each token
 GPU_CONSTANT(GPU_ID_SIZE, 7);
 GPU_CONSTANT(GPU_ID_NORM, 8); // 0, the length of a normed run, or GPU_WHOLE_ROW
 GPU_CONSTANT(GPU_WHOLE_ROW, 1);
-GPU_CONSTANT(GPU_ID_GATE, 9);      // an op_gate
-GPU_CONSTANT(GPU_ID_SOFTWARE, 10); // whether the device is
+GPU_CONSTANT(GPU_ID_GATE, 9);   // an op_gate
+GPU_CONSTANT(GPU_ID_TEAMS, 10); // that share a tile
 GPU_CONSTANT(GPU_N_IDS, 11);
 
 // What becomes of a product.
@@ -7623,7 +7624,7 @@ typedef enum gpu_shader {
 typedef struct gpu_variant {
     gpu_shader shader;
     uint32_t formats[GPU_MAX_FORMATS], mode, tokens, outputs, size, norm, gate;
-    uint32_t is_software; // left to the driver
+    uint32_t n_teams; // left to the driver
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the least that a GPU takes
@@ -7904,7 +7905,7 @@ INFER_PRIVATE bool region_write(driver *v, const region *to, uint64_t offset, co
 typedef struct adapter_wish {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
     int index;     // -1: the best
-    bool no_matrix, staging;
+    bool no_matrix, staging, gpu_tiles;
 } adapter_wish;
 
 static bool adapter_take_word(const char **at, const char *word) {
@@ -7925,6 +7926,8 @@ static bool adapter_parse(adapter_wish *wish, const char *wanted, infer_error *e
             wish->no_matrix = true;
         else if (adapter_take_word(&at, ":staging"))
             wish->staging = true;
+        else if (adapter_take_word(&at, ":gpu-tiles"))
+            wish->gpu_tiles = true;
         else
             break;
     }
@@ -8031,6 +8034,7 @@ static void adapter_check_features(const driver *v, driver_gpu *g, unsigned exte
     if (!matrix.flags[0] || !second.shaderFloat16 || subgroup_size > 32) return;
     // Lavapipe builds our shape out of smaller ones, which works only with its subgroups of 8.
     g->needs_flexible = g->adapter.is_software && flexible.flags[1] && subgroup_size == 8;
+    g->adapter.has_small_teams = g->needs_flexible;
     g->adapter.has_matrix = g->needs_flexible || adapter_has_shape(v, g->handle);
 }
 
@@ -8132,6 +8136,7 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
     if (!adapter_parse(&wish, wanted, err)) return false;
     adapter_choose(adapter, wish, log, &why);
     adapter->has_matrix &= !wish.no_matrix;
+    adapter->has_small_teams &= !wish.gpu_tiles;
     adapter->needs_staging |= wish.staging;
     if (adapter->room > 0) return true;
     if (wish.is_named)
@@ -8503,9 +8508,12 @@ static bool driver_create_device(driver *v, infer_error *err) {
         .computeFullSubgroups = VK_TRUE, .shaderIntegerDotProduct = VK_TRUE,
         .maintenance4 = VK_TRUE};
     VkPhysicalDeviceVulkan12Features second = {
-        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, &third,
-        .shaderFloat16 = g->adapter.has_matrix, .bufferDeviceAddress = VK_TRUE,
-        .vulkanMemoryModel = g->adapter.has_matrix};
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
+        &third,
+        .shaderFloat16 = g->adapter.has_matrix,
+        .bufferDeviceAddress = VK_TRUE,
+        .vulkanMemoryModel = g->adapter.has_matrix,
+        .vulkanMemoryModelDeviceScope = g->adapter.has_matrix};
     VkPhysicalDeviceVulkan11Features first = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
                                               &second, .storageBuffer16BitAccess = VK_TRUE};
     driver_features flexible = {DRIVER_FLEXIBLE_FEATURES, NULL, {[1] = VK_TRUE}};
@@ -8789,7 +8797,7 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     for (uint32_t id = 0; id < GPU_N_IDS; id++)
         entries[id] = (VkSpecializationMapEntry){id, 4 * (1 + id), sizeof(uint32_t)};
     gpu_variant values = p->variant;
-    values.is_software = v->gpu.adapter.is_software;
+    values.n_teams = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_teams ? 16 : 4;
     const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL,

@@ -7,7 +7,8 @@
 layout(local_size_x = 128) in;
 ARGUMENTS(gpu_attend);
 
-const uint TEAMS_DOWN = TOKENS > 16 ? 2 : 1, TEAMS_ACROSS = 4 / TEAMS_DOWN;
+const uint TEAMS_ACROSS = TOKENS > 16 && N_TEAMS == 4 ? 2 : 4;
+const uint TEAMS_DOWN = LEAST(N_TEAMS / TEAMS_ACROSS, TOKENS / 16);
 const uint DOWN = TOKENS / TEAMS_DOWN / 16, ACROSS = 4 / TEAMS_ACROSS;
 const uint SCORES = OUTPUTS / GPU_KV_TILE, N_BLOCKS = SCORES + 1; // the values' blocks come first
 
@@ -25,8 +26,6 @@ shared float exchange[128];
 
 #define query (thread % TOKENS)
 #define part (thread / TOKENS)
-#define team_row (team / TEAMS_ACROSS * DOWN * 16)
-#define team_column (team % TEAMS_ACROSS * ACROSS * 16)
 
 Run run;
 uint kv_head;

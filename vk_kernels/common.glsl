@@ -36,6 +36,9 @@ layout(constant_id = GPU_ID_MODE) const uint MODE = GPU_STORE;
 layout(constant_id = GPU_ID_TOKENS) const uint TOKENS = 64;
 layout(constant_id = GPU_ID_OUTPUTS) const uint OUTPUTS = 64;
 layout(constant_id = GPU_ID_SIZE) const uint SIZE = 64;
+layout(constant_id = GPU_ID_TEAMS) const uint N_TEAMS = 4;
+
+#define LEAST(a, b) ((a) < (b) ? (a) : (b)) // min() does not make a constant
 
 #define thread gl_LocalInvocationIndex
 #define THREADS gl_WorkGroupSize.x

@@ -9,7 +9,8 @@
 layout(local_size_x = 128) in;
 ARGUMENTS(gpu_gemm);
 
-const uint TEAMS_DOWN = TOKENS > 64 ? 2 : 1, TEAMS_ACROSS = 4 / TEAMS_DOWN;
+const uint TEAMS_DOWN = TOKENS > 64 || N_TEAMS > 4 ? 2 : 1;
+const uint TEAMS_ACROSS = LEAST(N_TEAMS / TEAMS_DOWN, OUTPUTS / 16);
 const uint N_BLOCKS = 1, DOWN = TOKENS / TEAMS_DOWN / 16, ACROSS = OUTPUTS / TEAMS_ACROSS / 16;
 
 // The odd strides spread a column over the banks.
@@ -67,8 +68,7 @@ void accumulate() {
         if (has_row) raw = is_other ? fetch(FORMAT1, row, next) : fetch(FORMAT0, row, next);
         [[unroll]] for (uint i = 0; i < LOADS; i++) inputs[i] = Quads(args.x).at[starts[i] + 4 * next];
         if (group > 0 && is_in_team())
-            multiply(0, team / TEAMS_ACROSS * DOWN * 16 * STRIDE,
-                     WEIGHTS + team % TEAMS_ACROSS * ACROSS * 16 * STRIDE, STRIDE, 4,
+            multiply(0, team_row * STRIDE, WEIGHTS + team_column * STRIDE, STRIDE, 4,
                      TEAMS_DOWN == 1 ? work.n : TOKENS);
     }
 }
@@ -80,7 +80,7 @@ vec4 finish(uint at, float scale, gpu_slab slab, uint column) {
 
 // Writes out strip `i` of every team, four outputs to a thread.
 void write_strips(uint i) {
-    for (uint n = thread; n < TEAMS_DOWN * 16 * WIDTH / 4; n += THREADS) {
+    [[dont_unroll]] for (uint n = thread; n < TEAMS_DOWN * 16 * WIDTH / 4; n += THREADS) {
         uint line = n / (WIDTH / 4), quad = n % (WIDTH / 4), column = first_output + 4 * quad;
         uint index = (line / 16 * DOWN + i) * 16 + line % 16;
         if (index >= work.n || column >= args.n_out) continue;
@@ -108,7 +108,7 @@ void main() {
     accumulate();
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
         barrier();
-        uint at = team / TEAMS_ACROSS * 16 * STRIP_STRIDE + team % TEAMS_ACROSS * ACROSS * 4;
+        uint at = team / TEAMS_ACROSS * 16 * STRIP_STRIDE + team_column / 4;
         if (is_in_team()) store_strip(0, i, at, STRIP_STRIDE);
         barrier();
         write_strips(i);

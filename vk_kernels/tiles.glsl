@@ -1,16 +1,11 @@
 // tiles.glsl: products of tiles in shared memory, on cooperative matrices if MATRIX is defined and
 // in plain arithmetic if not. Operands are halves, and sums are floats.
 //
-// The 128 threads form four teams. Each has N_BLOCKS blocks of DOWN x ACROSS fragments of 16 x 16
-// sums. The includer defines those three, and `tile`. Places and strides count its quads, and the
-// rows of both operands run along the sum.
+// The 128 threads form N_TEAMS teams, of which TEAMS_DOWN x TEAMS_ACROSS have work. Each of those has
+// N_BLOCKS blocks of DOWN x ACROSS fragments of 16 x 16 sums. The includer defines these, and
+// `tile`. Places and strides count its quads, and the rows of both operands run along the sum.
 
 #ifdef MATRIX
-// Lavapipe takes minutes to compile these loops unrolled, so their ends are hidden from it.
-layout(constant_id = GPU_ID_SOFTWARE) const uint IS_SOFTWARE = 0;
-#define upto(n) (IS_SOFTWARE != 0 ? n + (gl_NumWorkGroups.x >> 31) : n)
-
-// Subgroups of fewer than 32, as software has, leave some threads in no team.
 #define team gl_SubgroupID
 #define Operand(use) coopmat<float16_t, gl_ScopeSubgroup, 16, 16, use>
 #define Fragment coopmat<float, gl_ScopeSubgroup, 16, 16, gl_MatrixUseAccumulator>
@@ -34,15 +29,15 @@ void scale_fragments(uint b, uint i, uint at) {
 void multiply(uint b, uint left, uint right, uint stride, uint depth, uint n_rows) {
     [[dont_unroll]] for (uint k = 0; k < depth; k += 2) {
         Operand(gl_MatrixUseB) columns[ACROSS];
-        [[unroll]] for (uint j = 0; j < upto(ACROSS); j++)
+        [[unroll]] for (uint j = 0; j < ACROSS; j++)
             coopMatLoad(columns[j], tile, right + 16 * j * stride + k, stride,
                         gl_CooperativeMatrixLayoutColumnMajor);
-        [[unroll]] for (uint i = 0; i < upto(DOWN); i++) {
+        [[unroll]] for (uint i = 0; i < DOWN; i++) {
             if (16 * i >= n_rows) continue;
             Operand(gl_MatrixUseA) rows;
             coopMatLoad(rows, tile, left + 16 * i * stride + k, stride,
                         gl_CooperativeMatrixLayoutRowMajor);
-            [[unroll]] for (uint j = 0; j < upto(ACROSS); j++)
+            [[unroll]] for (uint j = 0; j < ACROSS; j++)
                 sums[b][i][j] = coopMatMulAdd(rows, columns[j], sums[b][i][j]);
         }
     }
@@ -86,7 +81,10 @@ void multiply(uint b, uint left, uint right, uint stride, uint depth, uint n_row
 }
 #endif
 
-bool is_in_team() { return team < 4; }
+#define team_row (team / TEAMS_ACROSS * DOWN * 16)
+#define team_column (team % TEAMS_ACROSS * ACROSS * 16)
+
+bool is_in_team() { return team < TEAMS_DOWN * TEAMS_ACROSS; }
 
 void clear(uint b) {
     [[unroll]] for (uint n = 0; n < DOWN * ACROSS; n++) clear_fragment(b, n / ACROSS, n % ACROSS);

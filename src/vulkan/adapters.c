@@ -6,7 +6,7 @@
 typedef struct adapter_wish {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
     int index;     // -1: the best
-    bool no_matrix, staging;
+    bool no_matrix, staging, gpu_tiles;
 } adapter_wish;
 
 static bool adapter_take_word(const char **at, const char *word) {
@@ -27,6 +27,8 @@ static bool adapter_parse(adapter_wish *wish, const char *wanted, infer_error *e
             wish->no_matrix = true;
         else if (adapter_take_word(&at, ":staging"))
             wish->staging = true;
+        else if (adapter_take_word(&at, ":gpu-tiles"))
+            wish->gpu_tiles = true;
         else
             break;
     }
@@ -133,6 +135,7 @@ static void adapter_check_features(const driver *v, driver_gpu *g, unsigned exte
     if (!matrix.flags[0] || !second.shaderFloat16 || subgroup_size > 32) return;
     // Lavapipe builds our shape out of smaller ones, which works only with its subgroups of 8.
     g->needs_flexible = g->adapter.is_software && flexible.flags[1] && subgroup_size == 8;
+    g->adapter.has_small_teams = g->needs_flexible;
     g->adapter.has_matrix = g->needs_flexible || adapter_has_shape(v, g->handle);
 }
 
@@ -234,6 +237,7 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
     if (!adapter_parse(&wish, wanted, err)) return false;
     adapter_choose(adapter, wish, log, &why);
     adapter->has_matrix &= !wish.no_matrix;
+    adapter->has_small_teams &= !wish.gpu_tiles;
     adapter->needs_staging |= wish.staging;
     if (adapter->room > 0) return true;
     if (wish.is_named)

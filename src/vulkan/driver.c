@@ -51,9 +51,12 @@ static bool driver_create_device(driver *v, infer_error *err) {
         .computeFullSubgroups = VK_TRUE, .shaderIntegerDotProduct = VK_TRUE,
         .maintenance4 = VK_TRUE};
     VkPhysicalDeviceVulkan12Features second = {
-        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, &third,
-        .shaderFloat16 = g->adapter.has_matrix, .bufferDeviceAddress = VK_TRUE,
-        .vulkanMemoryModel = g->adapter.has_matrix};
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
+        &third,
+        .shaderFloat16 = g->adapter.has_matrix,
+        .bufferDeviceAddress = VK_TRUE,
+        .vulkanMemoryModel = g->adapter.has_matrix,
+        .vulkanMemoryModelDeviceScope = g->adapter.has_matrix};
     VkPhysicalDeviceVulkan11Features first = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
                                               &second, .storageBuffer16BitAccess = VK_TRUE};
     driver_features flexible = {DRIVER_FLEXIBLE_FEATURES, NULL, {[1] = VK_TRUE}};

@@ -10,10 +10,11 @@ typedef struct gpu_adapter {
     char name[16], description[128]; // "vulkan0", and what its driver calls it
     int index;
     bool is_software, has_matrix;
-    bool needs_staging; // the host cannot write to its memory
-    uint64_t id;        // the same in all processes of one host
-    uint64_t room;      // free for us
-    uint64_t own;       // the part of that which is not the host's memory too
+    bool has_small_teams; // lavapipe takes minutes to compile what a GPU's subgroup multiplies
+    bool needs_staging;   // the host cannot write to its memory
+    uint64_t id;          // the same in all processes of one host
+    uint64_t room;        // free for us
+    uint64_t own;         // the part of that which is not the host's memory too
 } gpu_adapter;
 
 typedef struct gpu_config {

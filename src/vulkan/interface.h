@@ -28,8 +28,8 @@ GPU_CONSTANT(GPU_ID_OUTPUTS, 6); // of a workgroup, for each token
 GPU_CONSTANT(GPU_ID_SIZE, 7);
 GPU_CONSTANT(GPU_ID_NORM, 8); // 0, the length of a normed run, or GPU_WHOLE_ROW
 GPU_CONSTANT(GPU_WHOLE_ROW, 1);
-GPU_CONSTANT(GPU_ID_GATE, 9);      // an op_gate
-GPU_CONSTANT(GPU_ID_SOFTWARE, 10); // whether the device is
+GPU_CONSTANT(GPU_ID_GATE, 9);   // an op_gate
+GPU_CONSTANT(GPU_ID_TEAMS, 10); // that share a tile
 GPU_CONSTANT(GPU_N_IDS, 11);
 
 // What becomes of a product.

@@ -23,7 +23,7 @@ typedef enum gpu_shader {
 typedef struct gpu_variant {
     gpu_shader shader;
     uint32_t formats[GPU_MAX_FORMATS], mode, tokens, outputs, size, norm, gate;
-    uint32_t is_software; // left to the driver
+    uint32_t n_teams; // left to the driver
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the least that a GPU takes
