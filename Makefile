@@ -7,6 +7,7 @@
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
 # make spirv      regenerate the shaders' SPIR-V from vk_kernels/; GLSLC names the compiler
+# make shader-table   what AMD's driver makes of each shader; SHADERS='matvec Q4_K' gives details
 # Vulkan is built in if its headers are installed, unless VULKAN=0.
 BUILD ?= build
 CFLAGS ?= -O2 -g
@@ -51,7 +52,7 @@ $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer
 	$(LINK)
 $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
-$(C_TESTS) $(BUILD)/tests/relay $(BUILD)/tests/fuzz_protocol: %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
+$(C_TESTS) $(addprefix $(BUILD)/tests/,relay fuzz_protocol shader_table): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 
 infer.c:
@@ -61,6 +62,9 @@ print-infer.c:
 
 spirv:
 	sh tools/make_spirv.sh >$@.tmp && mv $@.tmp vk_kernels/infer_spirv.inc
+
+shader-table: $(BUILD)/tests/shader_table
+	@CHECK_FULL=1 sh tools/shader_table.sh $< '$(SHADERS)'
 
 run: $(BUILD)/infer
 	@sh tools/run.sh $< "$(MODEL)"
@@ -97,5 +101,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all run test check-full check-outside sanitize fuzz lint infer.c print-infer.c spirv clean
+.PHONY: all run test check-full check-outside sanitize fuzz lint infer.c print-infer.c spirv shader-table clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

@@ -99,9 +99,12 @@ static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uin
     VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
         VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT, .pNext = NULL};
     VkPhysicalDeviceMemoryProperties2 memory = {
-        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
-        .pNext = has_budget ? &budget : NULL};
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, .pNext = NULL};
     v->GetPhysicalDeviceMemoryProperties2(g->handle, &memory);
+    memory.pNext = &budget;
+    // RADV's stand-in for an absent GPU has no memory, and crashes if asked for its budget.
+    if (has_budget && memory.memoryProperties.memoryTypeCount > 0)
+        v->GetPhysicalDeviceMemoryProperties2(g->handle, &memory);
     g->memory = memory.memoryProperties;
     uint64_t room = 0;
     for (uint32_t i = 0; i < g->memory.memoryHeapCount; i++) {

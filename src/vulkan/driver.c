@@ -104,9 +104,10 @@ bool driver_start(driver *v, const gpu_adapter *adapter, infer_error *err) {
                                                .pushConstantRangeCount = 1,
                                                .pPushConstantRanges = &constants};
     if (!driver_create_device(v, err)) return false;
-    VkResult result = v->CreateFence(v->handle, &fence, NULL, &v->fence);
+    VkResult result = v->CreatePipelineLayout(v->handle, &layout, NULL, &v->layout);
+    if (!result && v->keeps_statistics) return true;
+    if (!result) result = v->CreateFence(v->handle, &fence, NULL, &v->fence);
     if (!result) result = v->CreateCommandPool(v->handle, &commands, NULL, &v->commands);
-    if (!result) result = v->CreatePipelineLayout(v->handle, &layout, NULL, &v->layout);
     return driver_check(v, result, "set up the GPU", err) &&
            driver_new_commands(v, &v->transfer, err);
 }

@@ -69,7 +69,7 @@ typedef struct driver {
 #undef DRIVER_FIELD
     VkInstance instance;
     driver_gpu gpu;
-    bool keeps_statistics; // of its pipelines, for a tool to read; set it before driver_start
+    bool keeps_statistics; // of its pipelines, for a tool that runs none; set before driver_start
     VkDevice handle;
     VkQueue queue;
     VkFence fence;

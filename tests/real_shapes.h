@@ -1,0 +1,113 @@
+// real_shapes.h: published models as specimens, and their schedules on a GPU, all without weights.
+#ifndef REAL_SHAPES_H
+#define REAL_SHAPES_H
+
+#include "check.h"
+#include "model/specimen.h"
+#include "vulkan/schedule.h"
+
+#ifdef INFER_VULKAN
+
+enum { QWEN_35B_A3B, QWEN_27B, QWEN_CODER_NEXT, LLAMA_8B, N_REAL_SHAPES };
+
+#define REAL_HYBRID                                                                                \
+    "context_length=262144 attention.key_length=256 attention.value_length=256 "                   \
+    "rope.dimension_count=64 ssm.group_count=16 ssm.state_size=128 "
+#define REAL_EXPERTS                                                                               \
+    "embedding_length=2048 attention.head_count=16 attention.head_count_kv=2 "                     \
+    "ssm.time_step_rank=32 expert_feed_forward_length=512 expert_shared_feed_forward_length=512 "
+#define REAL_SHARED_EXPERT " ffn_down_shexp.weight ffn_gate_inp_shexp.weight "
+
+// Their formats are mixed as in common 4-bit files.
+static const specimen_shape real_shapes[N_REAL_SHAPES] = {
+    {"qwen35moe",
+     REAL_HYBRID REAL_EXPERTS "block_count=40 expert_count=256 expert_used_count=8",
+     REAL_SHARED_EXPERT "output.weight ",
+     248320,
+     {{"ssm_alpha", FORMAT_F32},
+      {"ssm_beta", FORMAT_F32},
+      {"down_exps", FORMAT_Q5_K},
+      {"_exps", FORMAT_Q4_K},
+      {"attn_output", FORMAT_Q8_0},
+      {"output", FORMAT_Q6_K},
+      {"", FORMAT_Q8_0}}},
+    {"qwen35",
+     REAL_HYBRID "block_count=64 embedding_length=5120 feed_forward_length=17408 "
+                 "attention.head_count=24 attention.head_count_kv=4 ssm.time_step_rank=48",
+     " output.weight ",
+     248320,
+     {{"ssm_out", FORMAT_Q5_K},
+      {"attn_qkv", FORMAT_Q6_K},
+      {"attn_v", FORMAT_Q6_K},
+      {"ffn_down", FORMAT_Q6_K},
+      {"attn_output", FORMAT_Q4_K},
+      {"output", FORMAT_Q6_K},
+      {"", FORMAT_Q4_K}}},
+    {"qwen3next",
+     REAL_HYBRID REAL_EXPERTS "block_count=48 expert_count=512 expert_used_count=10",
+     REAL_SHARED_EXPERT "ssm_ba.weight output.weight ",
+     151936,
+     {{"attn_qkv", FORMAT_Q5_K},
+      {"attn_v", FORMAT_Q5_K},
+      {"_shexp", FORMAT_Q8_0},
+      {"attn_output", FORMAT_IQ4_XS},
+      {"output", FORMAT_Q6_K},
+      {"", FORMAT_IQ4_XS}}},
+    {"llama",
+     "context_length=131072 block_count=32 embedding_length=4096 feed_forward_length=14336 "
+     "attention.head_count=32 attention.head_count_kv=8",
+     " output.weight ",
+     128256,
+     {{"attn_v", FORMAT_Q6_K},
+      {"ffn_down", FORMAT_Q6_K},
+      {"attn_output", FORMAT_Q4_K},
+      {"output", FORMAT_Q6_K},
+      {"", FORMAT_Q4_K}}},
+};
+
+// A model laid out on a GPU that is not there. An address has its buffer's number, plus one, from
+// this bit up.
+enum { PAPER_BUFFER_SHIFT = 40 };
+
+typedef struct paper_gpu {
+    arena arena;
+    plan plan;
+    gpu_places places;
+} paper_gpu;
+
+CHECK_HELPER paper_gpu *paper_gpu_new(const specimen_shape *shape, int n_ctx, int n_batch) {
+    static bool all[NETWORK_MAX_BLOCKS];
+    paper_gpu *g = check_alloc(1, sizeof *g);
+    infer_error err;
+    const network *net = specimen_new(shape, &g->arena, &err);
+    if (!net || !plan_build(&g->plan, net, &g->arena, &err)) {
+        fprintf(stderr, "%s: %s\n", shape->architecture, err.message);
+        abort();
+    }
+    memset(all, true, sizeof all);
+    gpu_lay_out(&g->places.layout,
+                &(gpu_config){&g->plan, all, .n_ctx = n_ctx, .n_batch = n_batch});
+    for (int i = 0; i < GPU_N_BUFFERS; i++)
+        g->places.buffers[i] = (uint64_t)(i + 1) << PAPER_BUFFER_SHIFT;
+    g->places.first_slab = check_alloc((size_t)net->n_weights, sizeof *g->places.first_slab);
+    g->places.vectors = check_alloc((size_t)net->n_weights, sizeof *g->places.vectors);
+    return g;
+}
+
+CHECK_HELPER void paper_gpu_free(paper_gpu *g) {
+    free(g->places.first_slab);
+    free(g->places.vectors);
+    arena_free(&g->arena);
+    free(g);
+}
+
+// A step through the whole model. `pass` needs only its rows, spans, outputs and depth.
+CHECK_HELPER void paper_gpu_run(const paper_gpu *g, bool has_matrix, gpu_pass pass,
+                                void (*emit)(void *user, const gpu_dispatch *d), void *user) {
+    pass.end_op = g->plan.n_ops;
+    pass.n_head_rows = min_int(pass.n_outputs, GPU_HEAD_ROWS);
+    gpu_schedule(&(gpu_scheduler){&g->plan, &g->places, has_matrix, pass, emit, .user = user});
+}
+
+#endif
+#endif
