@@ -9,8 +9,8 @@ if [ ! -d "$tools" ] || ! python3 -c 'import numpy' 2>/dev/null; then
     exit
 fi
 
-supported='tiny-(llama|qwen3[a-z0-9]*)-(f32|f16|bf16|q8_0|q[45]_[01k]|q6_k|q4_k_xl|iq4_nl|iq4_xs)$'
-spread='tiny-(llama-q4_k_xl|qwen35moe-f32)$'
+supported='tiny-(llama|qwen3[a-z0-9]*)-(f32|f16|bf16|q8_0|q[45]_[01]|q[2-6]_k|q4_k_xl|iq[1-4]_[a-z]+|mxfp4)$'
+spread='tiny-(llama-(q4_k_xl|iq2_s)|qwen35moe-f32)$'
 [ -z "$CHECK_FULL" ] || spread=$supported
 
 # goldens PATTERN FLAG...

@@ -100,8 +100,10 @@ static void test_cache(void) {
     EXPECT(fetches("o/r:q5_0", small));
     EXPECT(fetches("o/r", spaced));
     EXPECT(refuses("o/r:Q4_K", "no Q4_K; there are: Q5_0, Q8_0, Q4_0"));
-    publish("m-UD-Q2_K_XL.gguf");
-    EXPECT(refuses("o/r:Q2_K_XL", "does not run Q2_K_XL"));
+    int tiny = publish("m-UD-Q2_K_XL.gguf");
+    EXPECT(fetches("o/r:Q2_K_XL", tiny));
+    publish("m-TQ2_0.gguf");
+    EXPECT(refuses("o/r:TQ2_0", "does not run TQ2_0"));
     mock->state.n_requests = 0;
     EXPECT(fetches("o/r:Q5_0", small) && fetches("o/r", spaced) && fetches("o/r:Q4_0", spaced));
     EXPECT(mock->state.n_requests == 0);

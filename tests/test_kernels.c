@@ -92,7 +92,8 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
     uint8_t *sample = read_sample(f);
     const uint8_t *rows[PANEL_ROWS];
     size_t size = (size_t)f->block_bytes, ends = (size_t)f->head_bytes + (size_t)f->tail_bytes;
-    int n_in = f->code_bits ? ROW : ROW - n_tokens;
+    if (f->id == FORMAT_IQ1_M) ends = 2; // the top of its scale, which must stay finite
+    int n_in = ROW - (f->block_weights > GROUP ? 0 : f->block_weights * (n_tokens % 16));
     for (int r = 0; r < PANEL_ROWS; r++) {
         rows[r] = c->rows[r];
         for (size_t at = 0; at < format_bytes(f, n_in); at += size) {
@@ -102,6 +103,9 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
                 c->rows[r][at + 1] &= 0xbf; // under 2, so that sums are finite
             if (extreme && f->code_bits)
                 memset(c->rows[r] + at + f->head_bytes, "\xff\x7f\x80"[r % 4], size - ends);
+            else if (format_codebook(f->id)) // a sample is too short to reach every entry
+                for (size_t i = 0; i < size - ends; i++)
+                    c->rows[r][at + f->head_bytes + i] = (uint8_t)check_below(&seed, 256);
         }
     }
     panel_pack(c->panel, rows, f, format_bytes(f, n_in));
@@ -257,6 +261,10 @@ int main(void) {
     compare_tier("avx2 kernels", "avx2", avx2_kernels);
     compare_tier("avx512 kernels", "avx512", avx512_kernels);
     compare_tier("avx512-vnni kernels", "avx512-vnni", avx512_vnni_kernels);
+#elif defined(__aarch64__)
+    compare_tier("neon kernels", "neon", neon_kernels);
+    compare_tier("dotprod kernels", "dotprod", dotprod_kernels);
+    compare_tier("i8mm kernels", "i8mm", i8mm_kernels);
 #endif
     return check_summary();
 }

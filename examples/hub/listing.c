@@ -135,14 +135,14 @@ const listed_file *listing_choose(const listing *l, const char *quant) {
 }
 
 bool listing_can_run(const listed_file *file, infer_error *error) {
-    static const char *const beyond[] = {"Q1",  "Q2", "Q3",   "IQ1", "IQ2",
-                                         "IQ3", "TQ", "MXFP", "NVFP"};
+    static const char *const beyond[] = {"Q1", "Q2_0", "TQ", "NVFP"};
     const char *type = find_type(file->path);
     for (size_t i = 0; type && i < LENGTH_OF(beyond); i++)
         if (strncasecmp(type, beyond[i], strlen(beyond[i])) == 0)
-            return FAILURE(error, INFER_ERROR_UNSUPPORTED,
-                           "infer does not run %.*s; choose a Q4, IQ4, Q5, Q6, Q8 or 16-bit file",
-                           (int)word_size(type), type);
+            return FAILURE(
+                error, INFER_ERROR_UNSUPPORTED,
+                "infer does not run %.*s; choose a Q2_K to Q8_0, IQ, MXFP4 or 16-bit file",
+                (int)word_size(type), type);
     return true;
 }
 

@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 #define TIER(name) avx2_##name
-#define TIER_TARGET "avx2,fma,f16c"
+#define TIER_TARGET __attribute__((target("avx2,fma,f16c")))
 #define TIER_DOT 0
 #define LANES 8
 #define FLOAT_TOKENS 6
@@ -46,6 +46,10 @@ SIMD_INLINE vec_words avx2_load_u16(const void *from) {
     return (vec_words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
 }
 
+SIMD_INLINE vec_words avx2_load_u8(const void *from) {
+    return (vec_words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
 // Packing works within 128-bit halves, so the words come out of order.
 SIMD_INLINE void avx2_store_bytes(void *to, const vec_words v[4]) {
     __m256i first = _mm256_packus_epi32((__m256i)(v[0] & 255), (__m256i)(v[1] & 255));
@@ -63,6 +67,23 @@ SIMD_INLINE int avx2_sum_bytes(const void *from) {
 SIMD_INLINE vec_words avx2_lookup(const void *table, vec_words indices) {
     __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128(table));
     return (vec_words)_mm256_shuffle_epi8(both, (__m256i)indices);
+}
+
+SIMD_INLINE vec_words avx2_shuffle(vec_words bytes, vec_words indices) {
+    return (vec_words)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)indices);
+}
+
+SIMD_INLINE vec_words avx2_nibbles(vec_words bytes, int high) {
+    return bytes >> 4 * high & 0x0f0f0f0f;
+}
+
+SIMD_INLINE vec_words avx2_negate_codes(vec_words codes, vec_words flags, uint32_t bits) {
+    __m256i clear = _mm256_cmpeq_epi8((__m256i)(flags & bits), _mm256_setzero_si256());
+    return (vec_words)_mm256_blendv_epi8((__m256i)(0x80808080 - codes), (__m256i)codes, clear);
+}
+
+SIMD_INLINE void avx2_find_entries(vec_words *indices, size_t n, codebook book) {
+    simd_find_entries(indices, n * LANES, book.entries);
 }
 
 SIMD_INLINE vec_words avx2_multiply_pairs(vec_words codes, vec_words values) {
@@ -83,6 +104,8 @@ SIMD_INLINE vec_ints avx2_widen_pairs(vec_words pairs, short factor) {
 #include "cpu/simd_rows.inc"
 #include "cpu/simd_unpack.inc"
 
+#include "cpu/simd_codebook.inc"
+#include "cpu/simd_floats.inc"
 #include "cpu/simd_multiply.inc"
 
 SIMD void avx2_multiply(const product *p) { avx2_multiply_any(p, false); }

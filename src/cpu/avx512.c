@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 #define TIER(name) avx512_##name
-#define TIER_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+#define TIER_TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")))
 #define TIER_DOT 1
 #define LANES 16
 #define FLOAT_TOKENS 8
@@ -42,6 +42,10 @@ SIMD_INLINE vec_words avx512_load_u16(const void *from) {
     return (vec_words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
 }
 
+SIMD_INLINE vec_words avx512_load_u8(const void *from) {
+    return (vec_words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
 SIMD_INLINE void avx512_store_bytes(void *to, const vec_words v[2]) {
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v[0]));
     _mm_storeu_si128((__m128i *)to + 1, _mm512_cvtepi32_epi8((__m512i)v[1]));
@@ -56,6 +60,52 @@ SIMD_INLINE int avx512_sum_bytes(const void *from) {
 SIMD_INLINE vec_words avx512_lookup(const void *table, vec_words indices) {
     __m512i all = _mm512_broadcast_i32x4(_mm_loadu_si128(table));
     return (vec_words)_mm512_shuffle_epi8(all, (__m512i)indices);
+}
+
+SIMD_INLINE vec_words avx512_shuffle(vec_words bytes, vec_words indices) {
+    return (vec_words)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)indices);
+}
+
+SIMD_INLINE vec_words avx512_nibbles(vec_words bytes, int high) {
+    return bytes >> 4 * high & 0x0f0f0f0f;
+}
+
+SIMD_INLINE vec_words avx512_negate_codes(vec_words codes, vec_words flags, uint32_t bits) {
+    __mmask64 set = _mm512_test_epi8_mask((__m512i)flags, _mm512_set1_epi32((int)bits));
+    return (vec_words)_mm512_mask_sub_epi8((__m512i)codes, set, _mm512_set1_epi8(-128),
+                                           (__m512i)codes);
+}
+
+// The low bytes of 32 indices choose from 256 entries: a permute reaches 64, and two bits the rest.
+SIMD_INLINE __m512i avx512_find_in_page(const __m512i *page, __m512i indices) {
+    __mmask32 odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+    __mmask32 upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128));
+    __m512i found[4];
+    unrolled_for (size_t i = 0; i < 4; i++)
+        found[i] = _mm512_permutex2var_epi16(page[2 * i], indices, page[2 * i + 1]);
+    return _mm512_mask_blend_epi16(upper, _mm512_mask_blend_epi16(odd, found[0], found[1]),
+                                   _mm512_mask_blend_epi16(odd, found[2], found[3]));
+}
+
+// Permuting all of a small codebook is faster than loading from it, and loads are than gathers.
+SIMD_INLINE void avx512_find_entries(vec_words *indices, size_t n, codebook book) {
+    if (book.n_entries > 1024) {
+        simd_find_entries(indices, n * LANES, book.entries);
+        return;
+    }
+    const __m512i *pages = (const __m512i *)book.entries;
+    __m512i found[4];
+    unrolled_for (size_t v = 0; v < n; v++)
+        found[v] = avx512_find_in_page(pages, (__m512i)indices[v]);
+    for (int first = 256; first < book.n_entries; first += 256) {
+        unrolled_for (size_t v = 0; v < n; v++) {
+            __mmask32 reached =
+                _mm512_cmpge_epu16_mask((__m512i)indices[v], _mm512_set1_epi16((short)first));
+            found[v] = _mm512_mask_blend_epi16(
+                reached, found[v], avx512_find_in_page(pages + first / 32, (__m512i)indices[v]));
+        }
+    }
+    unrolled_for (size_t v = 0; v < n; v++) indices[v] = (vec_words)found[v];
 }
 
 SIMD_INLINE vec_words avx512_multiply_pairs(vec_words codes, vec_words values) {
@@ -82,6 +132,8 @@ SIMD_INLINE vec_ints avx512_dot(vec_ints sum, vec_words codes, vec_words values)
 #include "cpu/simd_rows.inc"
 #include "cpu/simd_unpack.inc"
 
+#include "cpu/simd_codebook.inc"
+#include "cpu/simd_floats.inc"
 #include "cpu/simd_multiply.inc"
 
 SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }

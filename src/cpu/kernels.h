@@ -75,6 +75,10 @@ INFER_PRIVATE const kernels *scalar_kernels(void);
 INFER_PRIVATE const kernels *avx2_kernels(void);
 INFER_PRIVATE const kernels *avx512_kernels(void);
 INFER_PRIVATE const kernels *avx512_vnni_kernels(void);
+#elif defined(__aarch64__)
+INFER_PRIVATE const kernels *neon_kernels(void);
+INFER_PRIVATE const kernels *dotprod_kernels(void);
+INFER_PRIVATE const kernels *i8mm_kernels(void);
 #endif
 
 // ---- The steps that all tiers share
@@ -96,6 +100,12 @@ INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int secon
     g->sum = g->scale * (float)(first_half + second_half);
     g->offsets[0] = -128 * (first_half + second_half);
     g->offsets[1] = -128 * first_half;
+}
+
+// What a min multiplies: `sum`, or for a fine format the same of one half of the group.
+INFER_INLINE float kernel_part_sum(const activation_group *g, bool fine, int half) {
+    if (!fine) return g->sum;
+    return g->scale * (float)((half ? g->offsets[1] - g->offsets[0] : -g->offsets[1]) >> 7);
 }
 
 #endif

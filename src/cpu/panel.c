@@ -58,7 +58,10 @@ void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const for
     size_t head = f->head_bytes == f->block_bytes ? size : (size_t)f->head_bytes;
     for (size_t at = 0; at < row_bytes; at += size) {
         size_t tail = at + size - (size_t)f->tail_bytes;
-        panel_interleave(panel, rows, at, at + head, 2);
+        if (head == 1)
+            for (size_t r = 0; r < PANEL_ROWS; r++) panel[at * PANEL_ROWS + r] = rows[r][at];
+        else
+            panel_interleave(panel, rows, at, at + head, 2);
         panel_interleave(panel, rows, at + head, tail, 4);
         panel_interleave(panel, rows, tail, at + size, 2);
     }
@@ -69,13 +72,16 @@ void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
     for (size_t block = from; block < to; block += (size_t)f->block_bytes) {
         for (int at = 0; at < f->block_bytes;) {
             bool is_half = at < f->head_bytes || at >= f->block_bytes - f->tail_bytes;
-            const uint8_t *fields = panel + (block + (size_t)at) * PANEL_ROWS;
-            if (is_half)
-                memcpy(out, fields + (size_t)row * 2, 2);
+            int size = f->head_bytes == 1 && at == 0 ? 1 : is_half ? 2 : 4;
+            const uint8_t *field = panel + (block + (size_t)at) * PANEL_ROWS + (size_t)row * size;
+            if (size == 4)
+                memcpy(out, field, 4);
+            else if (size == 2)
+                memcpy(out, field, 2);
             else
-                memcpy(out, fields + (size_t)row * 4, 4);
-            at += is_half ? 2 : 4;
-            out += is_half ? 2 : 4;
+                *out = *field;
+            at += size;
+            out += size;
         }
     }
 }

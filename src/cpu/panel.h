@@ -1,9 +1,9 @@
 // panel.h: the layout in which the CPU multiplies matrices.
 //
 // A panel is 32 rows with their fields interleaved: what lies at byte `o` of each row lies at byte
-// 32 o of the panel, as 32 words or 32 halves side by side. So a panel is no larger than its rows,
-// it is read from start to end, and each vector lane has a row to itself. No sum crosses lanes,
-// which is why every tier and every batch size adds in the same order.
+// 32 o of the panel, as 32 words, halves or bytes side by side. So a panel is no larger than its
+// rows, it is read from start to end, and each vector lane has a row to itself. No sum crosses
+// lanes, which is why every tier and every batch size adds in the same order.
 #ifndef INFER_PANEL_H
 #define INFER_PANEL_H
 

@@ -9,13 +9,12 @@ static float scalar_add_group(float sum, const format *f, const weight_group *w,
     for (int half = 0; half < 2; half++)
         for (int i = half * 16; i < half * 16 + 16; i++)
             dots[half] += (int16_t)(w->codes[i] - f->zero) * x->values[i];
-    if (f->fine) {
-        sum = fused((float)dots[0], w->scales[0] * x->scale, sum);
-        sum = fused((float)dots[1], w->scales[1] * x->scale, sum);
-    } else {
-        sum = fused((float)(dots[0] + dots[1]), w->scales[0] * x->scale, sum);
+    if (!f->fine) dots[0] += dots[1];
+    for (int part = 0; part < (f->fine ? 2 : 1); part++) {
+        sum = fused((float)dots[part], w->scales[part] * x->scale, sum);
+        if (f->has_min) sum = fused(w->mins[part], kernel_part_sum(x, f->fine, part), sum);
     }
-    return f->has_min ? fused(w->min, x->sum, sum) : sum;
+    return sum;
 }
 
 // Adds the products of `n` weights of one row, from column `first`, to each token's sum.

@@ -1,12 +1,14 @@
 // simd.h: what the SIMD kernels are written in. They exist once, in the simd_*.inc files, and each
 // tier includes them after defining the names below for its own instructions:
 //
-//   TIER(name), TIER_TARGET     its prefix, and the instructions that it may use
+//   TIER(name), TIER_TARGET     its prefix, and an attribute for the instructions that it may use
 //   TIER_DOT                    whether it has vec_dot
 //   LANES                       32-bit lanes in a vector
 //   FLOAT_TOKENS                tokens whose sums fit the registers, at two vectors each
 //   floats, words, ints         vector types, on which C's operators work
 //   the vec_ functions          what C has no operator for
+//
+// Arm has its own quantized products in place of simd_multiply.inc, and so no vec_dot or pairs.
 //
 // A compiler may fuse a product with a sum that follows it, so no kernel has that pattern unless
 // the product is exact.
@@ -15,8 +17,9 @@
 
 #include "cpu/kernels.h"
 
-#define SIMD static __attribute__((target(TIER_TARGET)))
+#define SIMD static TIER_TARGET
 #define SIMD_INLINE SIMD inline __attribute__((always_inline))
+#define SIMD_APART SIMD __attribute__((noinline))
 
 // Loops over registers. Their counts are constants once the kernel is inlined.
 #ifdef __clang__
@@ -38,9 +41,14 @@
 #define vec_largest_int TIER(largest_int)       // of all lanes
 #define vec_load_halves TIER(load_halves)       // as floats
 #define vec_load_u16 TIER(load_u16)             // as words
+#define vec_load_u8 TIER(load_u8)               // as words
 #define vec_store_bytes TIER(store_bytes)       // the low byte of each lane of a group
 #define vec_sum_bytes TIER(sum_bytes)           // of 16 signed bytes in memory
 #define vec_lookup TIER(lookup)                 // each byte indexes a table of 16
+#define vec_shuffle TIER(shuffle)               // each byte indexes its own 16 bytes of a vector
+#define vec_nibbles TIER(nibbles)               // the low or the high one of each byte
+#define vec_negate_codes TIER(negate_codes)     // 128 - code, in bytes whose flags have a given bit
+#define vec_find_entries TIER(find_entries)     // simd_find_entries, of `n` vectors
 #define vec_multiply_pairs TIER(multiply_pairs) // unsigned by signed bytes, summed in 16-bit pairs
 #define vec_add_pairs TIER(add_pairs)           // adds 16-bit lanes
 #define vec_widen_pairs TIER(widen_pairs)       // factor * the sum of a lane's two 16-bit halves
@@ -54,6 +62,41 @@
 
 // How far ahead of its reads a kernel asks for weights.
 enum { PREFETCH_BYTES = 3072 };
+
+// Kernels that share an inner product unpack this many groups ahead of it: a block of any format.
+enum { RUN_GROUPS = 8 };
+
+// A row of format.h's tables as a value, so that in an inlined kernel its fields are constants.
+#define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
+
+// Replaces the 16-bit indices in `n` words, a multiple of 8, by their entries.
+INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, size_t n,
+                                                                   const uint16_t *entries) {
+    for (uint8_t *at = words, *end = at + 4 * n; at < end; at += 32) {
+        unrolled_for (size_t i = 0; i < 32; i += 4) {
+            uint16_t low, high;
+            memcpy(&low, at + i, sizeof low);
+            memcpy(&high, at + i + 2, sizeof high);
+            uint32_t pair = (uint32_t)entries[high] << 16;
+#ifdef __x86_64__ // a load into half a register, which compilers avoid
+            __asm__("mov{w %1, %w0| %w0, %1}" : "+r"(pair) : "m"(entries[low]));
+#else // the empty asm stops a compiler from building vectors lane by lane, which is slower
+            pair |= entries[low];
+            __asm__("" : "+r"(pair));
+#endif
+            memcpy(at + i, &pair, sizeof pair);
+        }
+    }
+}
+
+// Asks for part `turn` of `n_turns` of the `size` bytes that lie well ahead of these.
+INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bytes, int size,
+                                                               int turn, int n_turns) {
+    const int n_lines = (size - 1) / (CACHE_LINE * n_turns) + 1;
+    const uint8_t *ahead = bytes + PREFETCH_BYTES + size + (size_t)(size / n_turns) * turn;
+    unrolled_for (int line = 0; line < n_lines; line++)
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+}
 
 #define SIMD_KERNELS(name, multiply)                                                               \
     {                                                                                              \

@@ -1,4 +1,5 @@
-// simd_multiply.inc: a panel times any number of tokens. Included once for each tier; see simd.h.
+// simd_multiply.inc: a quantized panel times any number of tokens, on x86. Included once for each
+// tier; see simd.h.
 //
 // Quantized weights stay in registers: a group is unpacked once, then every token passes over it
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
@@ -23,7 +24,8 @@ SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, con
                                     int n_vectors, const activation_group *x, int n_tokens,
                                     int first, int end, const uint8_t *ahead) {
     const bool split = f.code_bits == 8;
-    const int n_planes = dot ? 0 : 1 + split, run = split ? 8 : 8 >> (f.code_bits - 4);
+    const int n_planes = dot ? 0 : 1 + split;
+    const int run = f.code_bits <= 4 || split ? end - first : 8 >> (f.code_bits - 4);
     vec_words pairs[4][2][2] = {{{{0}}}};
     unrolled_for (int i = first; i < end; i++) {
         if (ahead) TIER(prefetch)(ahead, f, i);
@@ -63,20 +65,37 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
         TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps, ahead);
         unrolled_for (int t = 0; t < n_tokens; t++) {
             vec_floats scale = vec_splat(x[t].scale), x_sum = vec_splat(x[t].sum);
+            if (f.fine && f.has_min) { // kernel_part_sum
+                vec_ints first_half = (vec_ints)vec_splat_word(&x[t].offsets[1]);
+                vec_ints all = part ? (vec_ints)vec_splat_word(&x[t].offsets[0]) : (vec_ints){0};
+                x_sum = scale * __builtin_convertvector(
+                                    (part ? first_half - all : -first_half) >> 7, vec_floats);
+            }
             unrolled_for (int v = 0; v < n_vectors; v++) {
                 float *at = out + (size_t)t * out_stride + (size_t)v * LANES;
                 vec_floats sum = vec_fma(__builtin_convertvector(sums[t][v], vec_floats),
                                          w[v].scales[part] * scale, vec_load(at));
-                vec_store(at,
-                          f.has_min && part == n_parts - 1 ? vec_fma(w[v].min, x_sum, sum) : sum);
+                vec_store(at, f.has_min ? vec_fma(w[v].mins[part], x_sum, sum) : sum);
             }
         }
     }
 }
 
+// Passes the tokens over the unpacked rows from `row` on.
+SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
+                                  int n_tokens, const uint8_t *ahead) {
+    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const activation_group *x = p.groups, *end = x + n_tokens;
+    float *out = p.out + row;
+    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
+    for (; x < end; x++, out += p.out_stride)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
+}
+
 // One group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
-    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const int n_vectors = dot ? 2 : 1;
     // A group's fields lie all over its block, so the distance counts from the block's end.
     const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
     const uint8_t *ahead =
@@ -89,23 +108,14 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
             w[v] = TIER(unpack)(f, p.panel, row + (size_t)v * LANES, index);
-        const activation_group *x = p.groups, *end = x + (single ? 1 : p.n_tokens);
-        float *out = p.out + row;
-        for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
-        const uint8_t *next = single && row == 0 ? ahead : NULL;
-        for (; x < end; x++, out += p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, next);
+        TIER(add_tokens)
+        (p, f, dot, w, row, single ? 1 : p.n_tokens, single && row == 0 ? ahead : NULL);
     }
 }
 
 SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
-    for (int t = 0; t < p.n_tokens; t++) {
-        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
-            vec_store(p.out + (size_t)t * p.out_stride + row,
-                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
-    }
+    TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
         if (p.n_tokens == 1) { // unpacking is most of the work, so its shifts should be constants
             unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
@@ -118,70 +128,61 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     }
 }
 
-// Float weights need no unpacking, so here it is the sums that stay in registers.
-SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tokens) {
-    const int n_vectors = n_tokens <= 2 ? PANEL_ROWS / LANES : 2;
-    const size_t size = (size_t)f.block_bytes * PANEL_ROWS;
-    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
-        vec_floats sums[FLOAT_TOKENS][PANEL_ROWS / LANES], w[PANEL_ROWS / LANES];
-        const float *x[FLOAT_TOKENS];
-        unrolled_for (int t = 0; t < n_tokens; t++) {
-            x[t] = p.floats[first + t];
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                sums[t][v] = p.bias ? vec_load(p.bias + row + (size_t)v * LANES) : vec_splat(0);
-        }
-        const uint8_t *column = p.panel;
-        for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
-            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
-                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
-            unrolled_for (int t = 0; t < n_tokens; t++) {
-                unrolled_for (int v = 0; v < n_vectors; v++)
-                    sums[t][v] = vec_fma(w[v], vec_splat(x[t][i]), sums[t][v]);
+// Once unpacked, the codebook formats differ only in whether they are fine.
+SIMD_INLINE void TIER(multiply_unpacked)(product p, bool fine, bool dot) {
+    const format f = {.code_bits = 7, .zero = 64, .fine = fine};
+    const int n_vectors = dot ? 2 : 1;
+    vec_group block[RUN_GROUPS][PANEL_ROWS / LANES];
+    TIER(start_sums)(p);
+    for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
+        TIER(unpack_block)(block, p.format->id, p.panel);
+        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.n_tokens)
+            if (p.n_tokens == 1) {
+                unrolled_for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
+                    TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, 1, NULL);
+            } else {
+                for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
+                    TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, p.n_tokens, NULL);
             }
-        }
-        unrolled_for (int t = 0; t < n_tokens; t++) {
-            float *out = p.out + (size_t)(first + t) * p.out_stride + row;
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                vec_store(out + (size_t)v * LANES, sums[t][v]);
-        }
+        p.panel += (size_t)p.format->block_bytes * PANEL_ROWS;
     }
 }
 
-SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
-    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
-        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
-        unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
-            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+SIMD_APART void TIER(multiply_codebook)(const product *p, bool dot) {
+    unrolled_for (int fine = 0; fine < 2; fine++) {
+        if (fine != p->format->fine) continue;
+        if (TIER_DOT && dot)
+            TIER(multiply_unpacked)(*p, fine, true);
+        else
+            TIER(multiply_unpacked)(*p, fine, false);
     }
 }
 
-// A function for each format, in which its fields are constants.
-#define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
-#define FLOAT_KERNEL(name, ...)                                                                    \
-    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
-        (void)dot;                                                                                 \
-        TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
-    }
-#define QUANTIZED_KERNEL(name, ...)                                                                \
-    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
+// A function for each other format, in which its fields are constants.
+#define DIRECT_KERNEL(name, ...)                                                                   \
+    SIMD_APART void TIER(multiply_##name)(const product *p, bool dot) {                            \
         if (TIER_DOT && dot)                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
         else                                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), false);              \
     }
-#define FORMAT_CASE(name, ...)                                                                     \
+#define FLOAT_CASE(name, ...)                                                                      \
+    case FORMAT_##name:                                                                            \
+        TIER(multiply_##name)(p);                                                                  \
+        break;
+#define DIRECT_CASE(name, ...)                                                                     \
     case FORMAT_##name: TIER(multiply_##name)(p, dot); break;
 
-FLOAT_FORMATS(FLOAT_KERNEL)
-QUANTIZED_FORMATS(QUANTIZED_KERNEL)
+DIRECT_FORMATS(DIRECT_KERNEL)
 
 SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
-    switch (p->format->id) { ALL_FORMATS(FORMAT_CASE) }
+    switch (p->format->id) {
+        FLOAT_FORMATS(FLOAT_CASE)
+        DIRECT_FORMATS(DIRECT_CASE)
+    default: TIER(multiply_codebook)(p, dot);
+    }
 }
 
-#undef FORMAT_CONSTANTS
-#undef FLOAT_KERNEL
-#undef QUANTIZED_KERNEL
-#undef FORMAT_CASE
+#undef DIRECT_KERNEL
+#undef FLOAT_CASE
+#undef DIRECT_CASE

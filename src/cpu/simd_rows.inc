@@ -9,6 +9,15 @@ SIMD_INLINE vec_floats TIER(load)(const void *from) {
 SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
 SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
 
+// Sums of quantized products are kept in `out` between groups.
+SIMD_INLINE void TIER(start_sums)(product p) {
+    for (int t = 0; t < p.n_tokens; t++) {
+        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
+            vec_store(p.out + (size_t)t * p.out_stride + row,
+                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
+    }
+}
+
 SIMD_INLINE vec_floats TIER(exponential)(vec_floats x) {
     static const float series[] = {EXP_SERIES};
     x = vec_min(vec_splat(EXP_MAX), vec_max(vec_splat(EXP_MIN), x));

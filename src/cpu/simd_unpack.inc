@@ -4,10 +4,11 @@
 
 typedef struct {
     vec_words codes[GROUP / 4];
-    vec_floats scales[2], min;
+    vec_floats scales[2], mins[2];
 } vec_group;
 
 // `fields` is the start of a block in the panel, and `row` the first row of this vector.
+// simd_codebook.inc uses these too, and ends them.
 #define WORD(offset) vec_load_words(fields + (size_t)(offset)*PANEL_ROWS + row * 4)
 #define HALF_AT(offset) (fields + (size_t)(offset)*PANEL_ROWS + row * 2)
 #define HALF(offset) vec_load_halves(HALF_AT(offset))
@@ -21,8 +22,8 @@ SIMD_INLINE vec_words TIER(move_bit)(vec_words words, int from, int to) {
 
 SIMD_INLINE void TIER(unpack_nibbles)(vec_group *g, const uint8_t *fields, size_t row, int at) {
     unrolled_for (int i = 0; i < 4; i++) {
-        g->codes[i] = WORD(at + 4 * i) & BYTES(15);
-        g->codes[i + 4] = WORD(at + 4 * i) >> 4 & BYTES(15);
+        g->codes[i] = vec_nibbles(WORD(at + 4 * i), 0);
+        g->codes[i + 4] = vec_nibbles(WORD(at + 4 * i), 1);
     }
 }
 
@@ -38,13 +39,13 @@ SIMD_INLINE void TIER(unpack_q4_q5)(vec_group *g, format f, const uint8_t *field
     unrolled_for (int i = 0; i < 8; i++)
         if (f.code_bits == 5)
             g->codes[i] |= (WORD(f.head_bytes) >> 4 * i & 15) * 0x02040810 & BYTES(16);
-    if (f.has_min) g->min = HALF(2);
+    if (f.has_min) g->mins[0] = HALF(2);
 }
 
 SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fields, size_t row,
                                       int n) {
     unrolled_for (int i = 0; i < 8; i++) {
-        g->codes[i] = WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i) >> n % 2 * 4 & BYTES(15);
+        g->codes[i] = vec_nibbles(WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i), n % 2);
         if (f.code_bits == 5) g->codes[i] |= TIER(move_bit)(WORD(16 + 4 * i), n, 4) & BYTES(16);
     }
     int shift = n % 4 * 8;
@@ -52,7 +53,7 @@ SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fie
     scale = n < 4 ? scale & 63 : (low & 15) | (scale >> 2 & 48);
     min = n < 4 ? min & 63 : (low >> 4 & 15) | (min >> 2 & 48);
     g->scales[0] *= FLOATS(scale);
-    g->min = HALF(2) * FLOATS(-min);
+    g->mins[0] = HALF(2) * FLOATS(-min);
 }
 
 SIMD_INLINE void TIER(unpack_q6k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
@@ -73,6 +74,37 @@ SIMD_INLINE void TIER(unpack_iq4xs)(vec_group *g, const uint8_t *fields, size_t 
     g->scales[0] *= FLOATS((low | high << 4) - 32);
 }
 
+SIMD_INLINE void TIER(unpack_mxfp4)(vec_group *g, const uint8_t *fields, size_t row) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    vec_words exponent = vec_load_u8(fields + row);
+    TIER(unpack_nibbles)(g, fields, row, 1);
+    unrolled_for (int i = 0; i < 8; i++) g->codes[i] = vec_lookup(levels, g->codes[i]);
+    g->scales[0] = (vec_floats)vec_max_ints((vec_ints)((exponent + 1) << 21),
+                                            (vec_ints)((exponent - 1) << 23));
+}
+
+SIMD_INLINE void TIER(unpack_q2k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++)
+        g->codes[i] = WORD(16 + n / 4 * 32 + 4 * i) >> n % 4 * 2 & BYTES(3);
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words both = WORD(n / 2 * 4) >> (n % 2 * 16 + half * 8);
+        g->scales[half] = HALF(80) * FLOATS(both & 15);
+        g->mins[half] = HALF(82) * FLOATS(-(both >> 4 & 15));
+    }
+}
+
+SIMD_INLINE void TIER(unpack_q3k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words low = WORD(32 + n / 4 * 32 + 4 * i) >> n % 4 * 2;
+        g->codes[i] = (low & BYTES(3)) | (TIER(move_bit)(WORD(4 * i), n, 2) & BYTES(4));
+    }
+    vec_words scales = vec_nibbles(WORD(96 + n / 2 % 2 * 4), n / 4) |
+                       (TIER(move_bit)(WORD(104), n / 2 * 2, 4) & BYTES(48));
+    unrolled_for (int half = 0; half < 2; half++)
+        g->scales[half] = HALF(108) * FLOATS((scales >> (n % 2 * 16 + half * 8) & 63) - 32);
+}
+
+// A group of one of DIRECT_FORMATS.
 SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, int index) {
     vec_group g = {.scales = {HALF(0)}};
     switch (f.id) {
@@ -83,14 +115,15 @@ SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, 
     case FORMAT_Q4_1:
     case FORMAT_Q5_0:
     case FORMAT_Q5_1: TIER(unpack_q4_q5)(&g, f, fields, row); break;
+    case FORMAT_Q2_K: TIER(unpack_q2k)(&g, fields, row, index); break;
+    case FORMAT_Q3_K: TIER(unpack_q3k)(&g, fields, row, index); break;
     case FORMAT_Q4_K:
     case FORMAT_Q5_K: TIER(unpack_q4k_q5k)(&g, f, fields, row, index); break;
     case FORMAT_Q6_K: TIER(unpack_q6k)(&g, fields, row, index); break;
     case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
     case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
-    case FORMAT_F32:
-    case FORMAT_F16:
-    case FORMAT_BF16: break;
+    case FORMAT_MXFP4: TIER(unpack_mxfp4)(&g, fields, row); break;
+    default: break;
     }
     return g;
 }
@@ -100,9 +133,3 @@ SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size
     if (f.id == FORMAT_F16) return HALF(0);
     return (vec_floats)(f.id == FORMAT_F32 ? WORD(0) : vec_load_u16(HALF_AT(0)) << 16);
 }
-
-#undef WORD
-#undef HALF_AT
-#undef HALF
-#undef FLOATS
-#undef BYTES

@@ -2,6 +2,7 @@
 #include "model/format.h"
 
 #include "base/number.h"
+#include "model/codebook_table.h"
 
 #define FORMAT_ROW(name, id, ...) {#name, FORMAT_##name, __VA_ARGS__},
 static const format format_table[] = {ALL_FORMATS(FORMAT_ROW)};
@@ -15,9 +16,7 @@ const format *format_find(uint32_t id) {
 
 void format_refuse(uint32_t id, infer_error *err) {
     static const char names[][8] = {
-        [10] = "Q2_K",  [11] = "Q3_K",  [16] = "IQ2_XXS", [17] = "IQ2_XS", [18] = "IQ3_XXS",
-        [19] = "IQ1_S", [21] = "IQ3_S", [22] = "IQ2_S",   [29] = "IQ1_M",  [34] = "TQ1_0",
-        [35] = "TQ2_0", [39] = "MXFP4", [40] = "NVFP4",   [41] = "Q1_0",   [42] = "Q2_0",
+        [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0", [42] = "Q2_0",
     };
     const char *name = id < (uint32_t)COUNT_OF(names) && *names[id] ? names[id] : "unknown";
     char known[256] = "";
@@ -25,6 +24,26 @@ void format_refuse(uint32_t id, infer_error *err) {
         list_append(known, sizeof known, format_table[i].name);
     error_set(err, INFER_ERROR_UNSUPPORTED, "weight type %" PRIu32 " (%s) is not one of %s", id,
               name, known);
+}
+
+const codebook *format_codebook(format_id id) {
+    switch (id) {
+    case FORMAT_IQ1_S:
+    case FORMAT_IQ1_M: return &codebook_iq1_s;
+    case FORMAT_IQ2_XXS: return &codebook_iq2_xxs;
+    case FORMAT_IQ2_XS: return &codebook_iq2_xs;
+    case FORMAT_IQ2_S: return &codebook_iq2_s;
+    case FORMAT_IQ3_XXS: return &codebook_iq3_xxs;
+    case FORMAT_IQ3_S: return &codebook_iq3_s;
+    default: return NULL;
+    }
+}
+
+// `count` bits, at most 16, from bit `first` of little-endian bytes.
+static int format_bits(const uint8_t *bytes, int first, int count) {
+    int bits = 0;
+    for (int i = (first + count - 1) / 8; i >= first / 8; i--) bits = bits << 8 | bytes[i];
+    return bits >> first % 8 & ((1 << count) - 1);
 }
 
 static float format_half(const uint8_t *bytes) {
@@ -56,7 +75,7 @@ static void format_decode_q4_q5(weight_group *g, const format *f, const uint8_t 
     format_nibbles(g->codes, block + f->block_bytes - 16);
     for (int i = 0; i < GROUP && f->code_bits == 5; i++)
         g->codes[i] |= (uint8_t)((fifth_bits[i / 8] >> i % 8 & 1) << 4);
-    if (f->has_min) g->min = format_half(block + 2);
+    if (f->has_min) g->mins[0] = format_half(block + 2);
 }
 
 // | d | dmin | 12 bytes of 6-bit scales and mins | 32 bytes of fifth bits, if any | 128 bytes |
@@ -68,7 +87,7 @@ static void format_decode_q4k_q5k(weight_group *g, const format *f, const uint8_
     for (int i = 0; i < GROUP; i++) g->codes[i] = bytes[i] >> n % 2 * 4 & 15;
     if (f->code_bits == 5) format_high_bits(g->codes, block + 16, n, 1);
     g->scales[0] *= (float)scale;
-    g->min = format_half(block + 2) * (float)-min;
+    g->mins[0] = format_half(block + 2) * (float)-min;
 }
 
 // | 128 bytes of nibbles | 64 bytes of bit pairs | 16 signed scales | d |
@@ -87,6 +106,117 @@ static void format_decode_iq4xs(weight_group *g, const uint8_t *block, int n) {
     g->scales[0] *= (float)((low | high << 4) - 32);
 }
 
+// | an exponent byte | nibbles |
+// The scale is 2^(exponent - 128), which for the two lowest is subnormal.
+static void format_decode_mxfp4(weight_group *g, const uint8_t *block) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    uint32_t exponent = block[0];
+    format_nibbles(g->codes, block + 1);
+    for (int i = 0; i < GROUP; i++) g->codes[i] = levels[g->codes[i]];
+    g->scales[0] = float_from_bits(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+}
+
+// 64 bytes, of which four groups share 32, two bits each.
+static void format_bit_pairs(uint8_t *codes, const uint8_t *bytes, int n) {
+    for (int i = 0; i < GROUP; i++) codes[i] = bytes[n / 4 * 32 + i] >> n % 4 * 2 & 3;
+}
+
+// | 16 bytes, each a 4-bit scale and min | 64 bytes of bit pairs | d | dmin |
+static void format_decode_q2k(weight_group *g, const uint8_t *block, int n) {
+    format_bit_pairs(g->codes, block + 16, n);
+    for (int half = 0; half < 2; half++) {
+        g->scales[half] = format_half(block + 80) * (float)(block[2 * n + half] & 15);
+        g->mins[half] = format_half(block + 82) * (float)-(block[2 * n + half] >> 4);
+    }
+}
+
+// | 32 bytes of third bits | 64 bytes of bit pairs | 16 scales' nibbles | their bit pairs | d |
+static void format_decode_q3k(weight_group *g, const uint8_t *block, int n) {
+    format_bit_pairs(g->codes, block + 32, n);
+    for (int i = 0; i < GROUP; i++) g->codes[i] |= (uint8_t)((block[i] >> n & 1) << 2);
+    for (int i = 2 * n; i < 2 * n + 2; i++) {
+        int low = block[96 + i % 8] >> i / 8 * 4 & 15, high = block[104 + i % 4] >> i / 4 * 2 & 3;
+        g->scales[i % 2] = format_half(block + 108) * (float)((low | high << 4) - 32);
+    }
+}
+
+// What a codebook format stores for 8 weights, whose scale is unit * (2 * multiple + 1).
+typedef struct format_octet {
+    int indices[2]; // the second only if entries are 4 wide
+    int signs;      // a set bit negates its weight
+    int lowered;    // IQ1: 1 if the levels are moved down by an eighth, rather than up
+    int multiple;
+    float unit;
+} format_octet;
+
+// The eighth sign makes the number of negative weights even.
+static int format_seven_signs(const uint8_t *bytes, int first) {
+    int signs = format_bits(bytes, first, 7);
+    return signs | __builtin_parity((unsigned)signs) << 7;
+}
+
+// Octet `k` of group `n`, which is octet `i` of the block. Indices are low bytes unless sized.
+static format_octet format_read_octet(format_id id, const uint8_t *block, int n, int k) {
+    const uint8_t *body = block + 2;
+    const int i = 4 * n + k;
+    float d = format_half(block);
+    switch (id) {
+    case FORMAT_IQ1_S: // | d | 32 indices | 8 x (4 x 3 high bits, 3-bit scale, lowered) |
+        return (format_octet){{body[i] | format_bits(body + 32, 16 * n + 3 * k, 3) << 8},
+                              .lowered = format_bits(body + 32, 16 * n + 15, 1),
+                              format_bits(body + 32, 16 * n + 12, 3),
+                              d / 8};
+    case FORMAT_IQ1_M: // | 32 indices | 32 x (3 high bits, lowered) | 4 x (4 scales, 4 bits of d) |
+        d = half_to_float((uint16_t)(block[49] >> 4 | (block[51] & 0xf0) | block[53] >> 4 << 8 |
+                                     block[55] >> 4 << 12));
+        return (format_octet){{block[i] | format_bits(block + 32, 4 * i, 3) << 8},
+                              .lowered = format_bits(block + 32, 4 * i + 3, 1),
+                              format_bits(block + 48, i / 8 * 16 + i / 2 % 4 * 3, 3),
+                              d / 8};
+    case FORMAT_IQ2_XXS: // | d | 8 x (4 indices, 4 x 7 signs, 4-bit scale) |
+        return (format_octet){{body[8 * n + k]},
+                              format_seven_signs(body, 64 * n + 32 + 7 * k),
+                              .multiple = body[8 * n + 7] >> 4,
+                              d / 8};
+    case FORMAT_IQ2_XS: // | d | 32 x (9-bit index, 7 signs) | 16 4-bit scales |
+        return (format_octet){{format_bits(body, 16 * i, 9)},
+                              format_seven_signs(body, 16 * i + 9),
+                              .multiple = format_bits(body + 64, i / 2 * 4, 4),
+                              d / 8};
+    case FORMAT_IQ2_S: // | d | 32 indices | 32 x 8 signs | 32 x 2 high bits | 16 4-bit scales |
+        return (format_octet){{body[i] | format_bits(body + 64, 2 * i, 2) << 8},
+                              body[32 + i],
+                              .multiple = format_bits(body + 72, i / 2 * 4, 4),
+                              d / 8};
+    case FORMAT_IQ3_XXS: // | d | 64 indices | 8 x (4 x 7 signs, 4-bit scale) |
+        return (format_octet){{format_bits(body, 16 * i, 8), body[2 * i + 1]},
+                              format_seven_signs(body + 64, 32 * n + 7 * k),
+                              .multiple = body[64 + 4 * n + 3] >> 4,
+                              d / 4};
+    default: // IQ3_S: | d | 64 indices | 64 high bits | 32 x 8 signs | 8 4-bit scales |
+        return (format_octet){{format_bits(body, 16 * i, 8) | format_bits(body + 64, 2 * i, 1) << 8,
+                               body[2 * i + 1] | format_bits(body + 64, 2 * i + 1, 1) << 8},
+                              body[72 + i],
+                              .multiple = format_bits(body + 104, 4 * n, 4),
+                              d};
+    }
+}
+
+static void format_decode_codebook(weight_group *g, const format *f, const uint8_t *block, int n) {
+    const codebook *book = format_codebook(f->id);
+    const int bits = 16 / book->width;
+    for (int k = 0; k < GROUP / 8; k++) {
+        format_octet o = format_read_octet(f->id, block, n, k);
+        for (int i = 0; i < 8; i++) {
+            int entry = book->entries[o.indices[i >= book->width]], at = i & (book->width - 1);
+            int code = book->levels[entry >> (at % 2 * 8 + at / 2 * bits) & ((1 << bits) - 1)];
+            g->codes[8 * k + i] =
+                (uint8_t)(o.signs >> i & 1 ? 2 * f->zero - code : code - 2 * o.lowered);
+        }
+        g->scales[k / 2] = o.unit * (float)(2 * o.multiple + 1);
+    }
+}
+
 weight_group format_decode(const format *f, const uint8_t *block, int index) {
     weight_group g = {.scales = {format_half(block)}};
     switch (f->id) {
@@ -97,16 +227,29 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
     case FORMAT_Q4_1:
     case FORMAT_Q5_0:
     case FORMAT_Q5_1: format_decode_q4_q5(&g, f, block); break;
+    case FORMAT_Q2_K: format_decode_q2k(&g, block, index); break;
+    case FORMAT_Q3_K: format_decode_q3k(&g, block, index); break;
     case FORMAT_Q4_K:
     case FORMAT_Q5_K: format_decode_q4k_q5k(&g, f, block, index); break;
     case FORMAT_Q6_K: format_decode_q6k(&g, block, index); break;
     case FORMAT_IQ4_NL: format_iq4_codes(g.codes, block + 2); break;
     case FORMAT_IQ4_XS: format_decode_iq4xs(&g, block, index); break;
+    case FORMAT_MXFP4: format_decode_mxfp4(&g, block); break;
+    case FORMAT_IQ1_S:
+    case FORMAT_IQ1_M:
+    case FORMAT_IQ2_XXS:
+    case FORMAT_IQ2_XS:
+    case FORMAT_IQ2_S:
+    case FORMAT_IQ3_XXS:
+    case FORMAT_IQ3_S: format_decode_codebook(&g, f, block, index); break;
     case FORMAT_F32:
     case FORMAT_F16:
     case FORMAT_BF16: break;
     }
-    if (!f->fine) g.scales[1] = g.scales[0];
+    if (!f->fine) {
+        g.scales[1] = g.scales[0];
+        g.mins[1] = g.mins[0];
+    }
     return g;
 }
 
@@ -123,7 +266,8 @@ void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n)
             weight_group g =
                 format_decode(f, blocks + format_bytes(f, at), at % f->block_weights / GROUP);
             for (int i = 0; i < GROUP; i++)
-                out[at + i] = fused(g.scales[i / 16], (float)(g.codes[i] - f->zero), g.min);
+                out[at + i] =
+                    fused(g.scales[i / 16], (float)(g.codes[i] - f->zero), g.mins[i / 16]);
         }
     }
 }

@@ -12,26 +12,39 @@
 
 enum { GROUP = 32 };
 
-// `fine` formats have a scale for each half of a group. `head` and `tail` count the bytes of 16-bit
-// fields at the ends of a block; what lies between is 32-bit words.
+// `fine` formats have a scale and a min for each half of a group. `head` and `tail` count the bytes
+// of 16-bit fields at the ends of a block, where a head of 1 is a single byte; what lies between is
+// 32-bit words.
 // clang-format off
 #define FLOAT_FORMATS(X) \
-    /* name   id  weights bytes head tail bits zero  min    fine */ \
-    X(F32,     0,    1,     4,   0,   0,   0,    0, false, false) \
-    X(F16,     1,    1,     2,   2,   0,   0,    0, false, false) \
-    X(BF16,   30,    1,     2,   2,   0,   0,    0, false, false)
-#define QUANTIZED_FORMATS(X) \
-    X(Q4_0,    2,   32,    18,   2,   0,   4,    8, false, false) \
-    X(Q4_1,    3,   32,    20,   4,   0,   4,    0, true,  false) \
-    X(Q5_0,    6,   32,    22,   2,   0,   5,   16, false, false) \
-    X(Q5_1,    7,   32,    24,   4,   0,   5,    0, true,  false) \
-    X(Q8_0,    8,   32,    34,   2,   0,   8,  128, false, false) \
-    X(Q4_K,   12,  256,   144,   4,   0,   4,    0, true,  false) \
-    X(Q5_K,   13,  256,   176,   4,   0,   5,    0, true,  false) \
-    X(Q6_K,   14,  256,   210,   0,   2,   6,   32, false, true)  \
-    X(IQ4_NL, 20,   32,    18,   2,   0,   8,  128, false, false) \
-    X(IQ4_XS, 23,  256,   136,   4,   0,   8,  128, false, false)
+    /* name    id  weights bytes head tail bits zero  min    fine */ \
+    X(F32,      0,    1,     4,   0,   0,   0,    0, false, false) \
+    X(F16,      1,    1,     2,   2,   0,   0,    0, false, false) \
+    X(BF16,    30,    1,     2,   2,   0,   0,    0, false, false)
+#define DIRECT_FORMATS(X) \
+    X(Q4_0,     2,   32,    18,   2,   0,   4,    8, false, false) \
+    X(Q4_1,     3,   32,    20,   4,   0,   4,    0, true,  false) \
+    X(Q5_0,     6,   32,    22,   2,   0,   5,   16, false, false) \
+    X(Q5_1,     7,   32,    24,   4,   0,   5,    0, true,  false) \
+    X(Q8_0,     8,   32,    34,   2,   0,   8,  128, false, false) \
+    X(Q2_K,    10,  256,    84,   0,   4,   2,    0, true,  true)  \
+    X(Q3_K,    11,  256,   110,   0,   2,   3,    4, false, true)  \
+    X(Q4_K,    12,  256,   144,   4,   0,   4,    0, true,  false) \
+    X(Q5_K,    13,  256,   176,   4,   0,   5,    0, true,  false) \
+    X(Q6_K,    14,  256,   210,   0,   2,   6,   32, false, true)  \
+    X(IQ4_NL,  20,   32,    18,   2,   0,   8,  128, false, false) \
+    X(IQ4_XS,  23,  256,   136,   4,   0,   8,  128, false, false) \
+    X(MXFP4,   39,   32,    17,   1,   0,   5,   16, false, false)
+#define CODEBOOK_FORMATS(X) \
+    X(IQ1_S,   19,  256,    50,   2,   0,   7,   64, false, false) \
+    X(IQ1_M,   29,  256,    56,   0,   0,   7,   64, false, true)  \
+    X(IQ2_XXS, 16,  256,    66,   2,   0,   7,   64, false, false) \
+    X(IQ2_XS,  17,  256,    74,   2,   0,   7,   64, false, true)  \
+    X(IQ2_S,   22,  256,    82,   2,   0,   7,   64, false, true)  \
+    X(IQ3_XXS, 18,  256,    98,   2,   0,   7,   64, false, false) \
+    X(IQ3_S,   21,  256,   110,   2,   0,   7,   64, false, false)
 // clang-format on
+#define QUANTIZED_FORMATS(X) DIRECT_FORMATS(X) CODEBOOK_FORMATS(X)
 #define ALL_FORMATS(X) FLOAT_FORMATS(X) QUANTIZED_FORMATS(X)
 
 #define FORMAT_ID(name, id, ...) FORMAT_##name = (id),
@@ -49,18 +62,31 @@ typedef struct format {
 
 typedef struct weight_group {
     uint8_t codes[GROUP];
-    float scales[2]; // of each half
-    float min;
+    float scales[2], mins[2]; // of each half
 } weight_group;
+
+// The patterns that a block's indices choose from. An entry holds `width` choices of a level, in
+// 16 / width bits each: those of even weights fill its low byte, and those of odd ones its high.
+typedef struct codebook {
+    const uint16_t *entries;
+    int n_entries, width;
+    uint8_t levels[16]; // as codes, before signs; a 2-bit choice may also be given times 4
+} codebook;
 
 // The 16 levels of IQ4_NL and IQ4_XS, plus 128. They are constants of ggml's format.
 #define IQ4_LEVELS 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
+
+// Twice the 16 values of a 4-bit float, plus 16.
+#define MXFP4_LEVELS 16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4
 
 // NULL if infer does not run this type.
 INFER_PRIVATE const format *format_find(uint32_t id);
 
 // Says which type `id` is, and which types would run.
 INFER_PRIVATE void format_refuse(uint32_t id, infer_error *err);
+
+// NULL unless this is one of CODEBOOK_FORMATS.
+INFER_PRIVATE const codebook *format_codebook(format_id id);
 
 // Group number `index` of a quantized block.
 INFER_PRIVATE weight_group format_decode(const format *f, const uint8_t *block, int index);
