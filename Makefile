@@ -1,5 +1,6 @@
 # make            build/infer and the small examples
 # make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
+# make static     build/infer-static; CC=aarch64-linux-gnu-gcc cross-compiles it
 # make test       the offline tests
 # make sanitize   the same, under ASan and UBSan
 # make check-full all of each test matrix, and the checks that need more than a compiler
@@ -55,6 +56,12 @@ $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 $(C_TESTS) $(addprefix $(BUILD)/tests/,relay fuzz_protocol shader_table): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 
+# Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
+STATIC = $(BUILD)/static-$(notdir $(firstword $(CC)))-$(shell $(CC) -dumpmachine)
+static:
+	@$(MAKE) $(STATIC)/infer $(STATIC_TESTS:%=$(STATIC)/tests/%) BUILD=$(STATIC) VULKAN=0 LDFLAGS='$(LDFLAGS) -static'
+	cp $(STATIC)/infer $(BUILD)/infer-static
+
 infer.c:
 	sh tools/amalgamate.sh $(LIBRARY) >$@.tmp && mv $@.tmp $@
 print-infer.c:
@@ -101,5 +108,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all run test check-full check-outside sanitize fuzz lint infer.c print-infer.c spirv shader-table clean
+.PHONY: all static run test check-full check-outside sanitize fuzz lint infer.c print-infer.c spirv shader-table clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

@@ -135,7 +135,7 @@ typedef struct infer_model_options {
     int n_batch;         // tokens evaluated at once; 0: what suits the model
     int n_threads;       // 0: one per physical core, within the affinity mask and the cgroup quota
     int n_threads_batch; // for steps of many tokens; 0: n_threads
-    const char *isa;     // "scalar", "avx2" or "avx512"; NULL: the fastest that runs here
+    const char *isa;     // "scalar", "avx2", "avx512", "neon", "dotprod", "i8mm"; NULL: fastest
     bool mmap;           // run from the file in place: starts at once, may exceed RAM, is slower
     uint64_t memory_limit;  // bytes that the budget may use; 0: infer_machine_info.available_bytes
     infer_load_scope scope; // sessions need INFER_LOAD_ALL

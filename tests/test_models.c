@@ -22,7 +22,11 @@ static void test_reference(const fixture *f) {
 }
 
 static void test_same_bits(const fixture *f) {
+#ifdef __aarch64__
+    static const char *const tiers[] = {"scalar", "neon", "dotprod"}; // the first run has the best
+#else
     static const char *const tiers[] = {"scalar", "avx2", "avx512"};
+#endif
     static const int batches[] = {0, 1, 3, 37};
     infer_model *model = model_open(f->path, (infer_model_options){.n_threads = 1});
     float *expected = model_logits(model, f->tokens, f->n_tokens);

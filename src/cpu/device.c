@@ -14,6 +14,14 @@ static uint64_t cpu_swap_float_mode(uint64_t mode) {
     __asm__ volatile("stmxcsr %0\n\tldmxcsr %1" : "=m"(before) : "m"(after) : "memory");
     return before;
 }
+#elif defined(__aarch64__)
+enum { CPU_FLUSH_TO_ZERO = 1 << 24 };
+
+static uint64_t cpu_swap_float_mode(uint64_t mode) {
+    uint64_t before = 0;
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"(mode) : "memory");
+    return before;
+}
 #else
 enum { CPU_FLUSH_TO_ZERO = 0 };
 

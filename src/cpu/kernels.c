@@ -1,7 +1,7 @@
 // kernels.c: chooses the kernel tier.
 #include "cpu/kernels.h"
 
-enum { KERNELS_MAX_TIERS = 3 };
+enum { KERNELS_MAX_TIERS = 4 };
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -19,6 +19,25 @@ static int kernels_list_simd(const kernels **tiers) {
     if ((saved & 0xe0) != 0xe0 || (b & avx512) != avx512) return 1;
     tiers[1] = c & bit_AVX512VNNI ? avx512_vnni_kernels() : avx512_kernels();
     return 2;
+}
+#elif defined(__aarch64__)
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+// Only Linux is asked what the CPU has. Elsewhere the compiler's flags decide.
+static int kernels_list_simd(const kernels **tiers) {
+#ifdef __linux__
+    bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    bool dotprod = true, i8mm = false;
+#else
+    bool dotprod = false, i8mm = false;
+#endif
+    tiers[0] = neon_kernels();
+    tiers[1] = dotprod_kernels();
+    tiers[2] = i8mm_kernels();
+    return 1 + dotprod + (dotprod && i8mm);
 }
 #else
 static int kernels_list_simd(const kernels **tiers) {
