@@ -4,7 +4,7 @@
 # make test       the offline tests
 # make sanitize   the same, under ASan and UBSan
 # make check-full all of each test matrix, and the checks that need more than a compiler
-# make fuzz       the frame parsers under libFuzzer, for FUZZ_SECONDS
+# make fuzz       each tests/fuzz_NAME.c under libFuzzer for FUZZ_SECONDS; FUZZ_TARGETS=NAME picks
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
 # make spirv      regenerate the shaders' SPIR-V from vk_kernels/; GLSLC names the compiler
@@ -23,6 +23,7 @@ LAYERS = base model plan cpu vulkan net engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
 C_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
+FUZZERS = $(patsubst tests/fuzz_%.c,%,$(wildcard tests/fuzz_*.c))
 SHELL_TESTS = $(wildcard tests/test_*.sh)
 OUTSIDE_CHECKS = $(wildcard tests/check_*.sh) # these need more than a compiler
 
@@ -53,7 +54,7 @@ $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer
 	$(LINK)
 $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
-$(C_TESTS) $(addprefix $(BUILD)/tests/,relay fuzz_protocol shader_table): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
+$(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table $(FUZZERS:%=fuzz_%)): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 
 # Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
@@ -90,11 +91,15 @@ sanitize:
 	    CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 
 FUZZ_SECONDS ?= 600
-fuzz:
-	@$(MAKE) $(BUILD)/fuzz/tests/fuzz_protocol BUILD=$(BUILD)/fuzz CC=clang LDFLAGS=-fsanitize=fuzzer \
+FUZZ_TARGETS ?= $(FUZZERS)
+fuzz: $(FUZZ_TARGETS:%=fuzz/%)
+$(FUZZERS:%=fuzz/%): fuzz/%: fuzzers
+	$(BUILD)/fuzz/tests/fuzz_$* -max_total_time=$(FUZZ_SECONDS) -timeout=20 \
+	    -artifact_prefix=$(BUILD)/fuzz/$*- $(BUILD)/fuzz/corpus/$*
+fuzzers:
+	@$(MAKE) $(FUZZ_TARGETS:%=$(BUILD)/fuzz/tests/fuzz_%) BUILD=$(BUILD)/fuzz CC=clang \
+	    LDFLAGS=-fsanitize=fuzzer \
 	    CFLAGS='-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
-	$(BUILD)/fuzz/tests/fuzz_protocol -max_total_time=$(FUZZ_SECONDS) -timeout=20 \
-	    -artifact_prefix=$(BUILD)/fuzz/ $(BUILD)/fuzz/corpus
 
 C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*.c)
 lint: $(C_FILES:%=tidy/%)
@@ -108,5 +113,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all static run test check-full check-outside sanitize fuzz lint infer.c print-infer.c spirv shader-table clean
+.PHONY: all static run test check-full check-outside sanitize fuzz fuzzers lint infer.c print-infer.c spirv shader-table clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

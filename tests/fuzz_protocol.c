@@ -1,19 +1,13 @@
-// The libFuzzer target that `make fuzz` runs. Its last argument is the corpus, which it seeds.
+// The frame parsers under libFuzzer.
 #include "fuzzing.h"
 
-#include "scratch.h"
-
-int LLVMFuzzerInitialize(const int *argc, char ***argv);
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+#include "fuzz_corpus.h"
 
 int LLVMFuzzerInitialize(const int *argc, char ***argv) {
-    const char *corpus = (*argv)[*argc - 1];
     fuzz_start();
-    if (*argc < 2 || disk_file_size(corpus) >= 0 || !disk_make_folders(corpus, NULL)) return 0;
     for (int i = 0; i < N_FUZZ_READERS; i++) {
         buffer seed = fuzz_seed(i);
-        scratch_write(disk_join(corpus, "seed-", (char[]){(char)('0' + i), 0}).text, seed.data,
-                      seed.size);
+        corpus_add(*argc, *argv, (size_t)i, seed.data, seed.size);
         buffer_free(&seed);
     }
     return 0;

@@ -89,7 +89,7 @@ static void test_ctrl_c_stops_a_prompt(void) {
     options.n_predict = 1; // if the interrupt were missed, the reply would not end
     interrupt_catch(false);
     raise(SIGINT);
-    CHECK(ok && chatml_add_turn(&prompt, r.model, &r.style, NULL, "Hi", &error) &&
+    CHECK(ok && format_add_turn(&r.format, &prompt, r.model, "Hi", &error) &&
               replier_answer(&r, &prompt, &outcome, &error),
           "%s", error.message);
     CHECK(outcome.end == REPLY_INTERRUPTED && !outcome.begun, "stopped before the reply");

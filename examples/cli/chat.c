@@ -83,9 +83,7 @@ static bool send_message(chat *c, infer_error *error) {
     int n_before = c->history.count;
     reply outcome;
     interrupt_catch(false);
-    if (!chatml_add_turn(&c->history, r->model, &r->style, r->options->system_prompt,
-                         c->unsent.data, error))
-        return false;
+    if (!format_add_turn(&r->format, &c->history, r->model, c->unsent.data, error)) return false;
     bool ok = replier_answer(r, &c->history, &outcome, error);
     int n_added = c->history.count - n_before;
     c->history.count = n_before;
@@ -100,6 +98,9 @@ static bool send_message(chat *c, infer_error *error) {
     c->n_unsent--;
     int count;
     const infer_token *tokens = infer_session_tokens(r->session, &count);
+    // The template closes the reply, and not always with the token that stopped it.
+    if (outcome.n_generated && infer_token_flags(r->model, tokens[count - 1]) & INFER_TOKEN_STOP)
+        count--;
     return tokens_add(&c->history, tokens + n_before, count - n_before, error);
 }
 

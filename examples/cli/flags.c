@@ -218,17 +218,24 @@ static bool only_zeros(const int_list *list) {
 }
 
 static bool check_combination(const cli_options *o, unsigned command, infer_error *error) {
+    const char *jinja = o->chat_template;
+    bool has_template = jinja || o->chat_template_file;
     const struct {
         unsigned commands;
         bool broken;
         const char *message;
     } rules[] = {
-        {~(FOR_INFO | FOR_CONVERT | FOR_WORKER), !o->model && !o->hf_repo,
+        {~(FOR_INFO | FOR_CONVERT | FOR_WORKER | FOR_TEMPLATE), !o->model && !o->hf_repo,
          "name a model with -m FILE or -hf OWNER/REPO"},
         {~0U, o->model && o->hf_repo, "give -m or -hf, not both"},
         {~0U, o->prompt && o->file, "give -p or -f, not both"},
-        {~0U, o->raw && (o->system_prompt || o->chat_template),
-         "--raw uses no template, so it takes neither -sys nor --chat-template"},
+        {~0U, o->raw && (o->system_prompt || has_template || o->chat_template_kwargs),
+         "--raw uses no template, so it takes neither -sys nor the --chat-template flags"},
+        {~0U, jinja && o->chat_template_file, "give --chat-template or its file, not both"},
+        {~0U, jinja && !strchr(jinja, '{') && strcmp(jinja, "chatml") != 0,
+         "--chat-template takes chatml or Jinja text; a path goes after --chat-template-file"},
+        {FOR_TEMPLATE, !o->model && !o->hf_repo && (o->ids || !has_template),
+         "name a model with -m FILE; without --ids, --chat-template-file FILE will do"},
         {~0U, o->workers && !*o->workers, "--rpc names no worker"},
         {~0U, o->shares.count > 1 && !o->workers,
          "-ts divides the layers with the workers of --rpc"},

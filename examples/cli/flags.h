@@ -15,6 +15,7 @@ enum {
     FOR_INFO = 1 << 6,
     FOR_CONVERT = 1 << 7,
     FOR_WORKER = 1 << 8,
+    FOR_TEMPLATE = 1 << 9,
 };
 
 typedef struct int_list {
@@ -44,7 +45,8 @@ typedef struct cli_options {
     double rpc_timeout, rpc_wait, cache_limit; // the last two are NAN if not given
     int port;
 
-    const char *prompt, *file, *system_prompt, *chat_template, *reasoning;
+    const char *prompt, *file, *system_prompt;
+    const char *chat_template, *chat_template_file, *chat_template_kwargs, *reasoning;
     int n_predict;
     bool raw, ignore_eos;
 
@@ -62,7 +64,7 @@ typedef struct cli_options {
 
     const char *tokens, *output, *folder, *type;
     int n_chunks;
-    bool bos, special;
+    bool bos, special, ids;
 
     bool verbose, help, version;
     unsigned command; // one of the FOR_ values

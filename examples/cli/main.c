@@ -26,6 +26,9 @@ static const command commands[] = {
      "Writes each position's logits as little-endian f32"},
     {"tokenize", FOR_TOKENIZE, command_tokenize, "-m MODEL [-p TEXT | -f FILE]",
      "Prints a text's token ids"},
+    {"template", FOR_TEMPLATE, command_template,
+     "(-m MODEL | --chat-template-file FILE) -f REQUEST.json",
+     "Prints the prompt that a chat request renders to"},
     {"perplexity", FOR_PERPLEXITY, command_perplexity, "-m MODEL -f FILE",
      "Measures how well a model predicts a text"},
     {"info", FOR_INFO, command_info, "[-m MODEL]",
@@ -102,7 +105,7 @@ int main(int argc, char **argv) {
         return wants_help ? dispatch(c, 1, (char *[]){"--help"}) : dispatch(c, argc - 2, argv + 2);
     if (name[0] == '-')
         note("infer: a command comes before the flags, as in `infer run %s ...`", name);
-    else if (!strcmp(name, "serve") || !strcmp(name, "template"))
+    else if (!strcmp(name, "serve"))
         note("infer: the %s command is not built", name);
     else
         note("infer: unknown command '%s'; the nearest is %s", name, c->name);

@@ -15,29 +15,6 @@
 
 // ---- Setting up
 
-static bool read_style(replier *r, const infer_model *vocabulary, infer_error *error) {
-    if (r->options->raw) return true;
-    const char *source = infer_model_string(vocabulary, "tokenizer.chat_template");
-    infer_error cause;
-    if (!r->options->chat_template && !chatml_style_read(&r->style, source, &cause))
-        return FAILURE(error, cause.code,
-                       "%s. Write the prompt yourself with `run --raw`, or try "
-                       "--chat-template chatml",
-                       cause.message);
-    // Qwen's templates answer enable_thinking=false with a thought that is already over.
-    if (r->options->reasoning && strcmp(r->options->reasoning, "off") == 0 && source &&
-        strstr(source, "<think>")) {
-        buffer_free(&r->style.opening);
-        buffer_add_string(&r->style.opening, "<think>\n\n</think>\n\n");
-        if (r->style.opening.failed) return FAILURE_MEMORY(error);
-    }
-    r->end_marker = chatml_marker(vocabulary, "<|im_end|>");
-    if (r->end_marker < 0)
-        note(
-            "warning: the vocabulary has no <|im_end|>, so replies may run on; limit them with -n");
-    return true;
-}
-
 static bool check_biases(const cli_options *options, int n_vocab, infer_error *error) {
     const infer_logit_bias *biases = (const infer_logit_bias *)options->biases.data;
     for (size_t i = 0; i < options->biases.size / sizeof *biases; i++)
@@ -49,7 +26,7 @@ static bool check_biases(const cli_options *options, int n_vocab, infer_error *e
 }
 
 static bool is_stop(const replier *r, infer_token token) {
-    return token == r->end_marker || infer_token_flags(r->model, token) & INFER_TOKEN_STOP;
+    return infer_token_flags(r->model, token) & INFER_TOKEN_STOP;
 }
 
 // The flag if it was given, or else the file's value if it is in range, or else the default.
@@ -115,9 +92,11 @@ static bool open_sampler(replier *r, infer_error *error) {
 }
 
 bool replier_open(replier *r, const cli_options *options, infer_error *error) {
-    *r = (replier){.options = options, .end_marker = -1};
+    *r = (replier){.options = options};
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
-    bool ok = vocabulary && read_style(r, vocabulary, error) &&
+    bool ok = vocabulary &&
+              (options->raw || (format_open(&r->format, options, vocabulary, error) &&
+                                format_check(&r->format, vocabulary, error))) &&
               check_biases(options, infer_model_describe(vocabulary)->n_vocab, error);
     infer_model_free(vocabulary);
     return ok;
@@ -143,7 +122,7 @@ void replier_close(replier *r) {
     infer_sampler_free(r->sampler);
     infer_session_free(r->session);
     infer_model_free(r->model);
-    chatml_style_free(&r->style);
+    format_close(&r->format);
 }
 
 // ---- Replying
@@ -159,6 +138,16 @@ static bool stream_text(buffer *pending, const char *text, size_t size, infer_er
     return flush_results(error);
 }
 
+// Control tokens are hidden, but for those that part a thought from the answer.
+static bool is_shown(const replier *r, infer_token token) {
+    static const char *const dividers[] = {"<think>",     "</think>",    "<|channel>", "<channel|>",
+                                           "<|channel|>", "<|message|>", "<|end|>",    "<|start|>"};
+    if (!(infer_token_flags(r->model, token) & INFER_TOKEN_CONTROL)) return true;
+    for (size_t i = 0; i < LENGTH_OF(dividers); i++)
+        if (strcmp(infer_token_text(r->model, token, NULL), dividers[i]) == 0) return true;
+    return false;
+}
+
 static bool stream_tokens(replier *r, buffer *pending, reply *outcome, infer_error *error) {
     while (outcome->n_generated != r->options->n_predict) {
         if (interrupt_pending(NULL)) return FAILURE(error, INFER_ERROR_CANCELLED, "interrupted");
@@ -169,7 +158,7 @@ static bool stream_tokens(replier *r, buffer *pending, reply *outcome, infer_err
         if (token < 0) return false;
         outcome->n_generated++;
         if (is_stop(r, token)) break;
-        if (infer_token_flags(r->model, token) & INFER_TOKEN_CONTROL) continue;
+        if (!is_shown(r, token)) continue;
         size_t size;
         const char *text = infer_token_text(r->model, token, &size);
         if (!stream_text(pending, text, size, error)) return false;
@@ -186,8 +175,7 @@ static bool ended_early(reply *outcome, const infer_error *error) {
 
 static bool stream_reply(replier *r, reply *outcome, infer_error *error) {
     // An open <think> is shown, so that the </think> that the model writes has its partner.
-    const char *opening = r->style.opening.data;
-    if (!opening || strstr(opening, "</think>")) opening = "";
+    const char *opening = r->format.opens_thought ? "<think>\n" : "";
     buffer pending = {0}; // a character that the reply's end cuts short is dropped
     double start = seconds_now();
     bool ok = stream_text(&pending, opening, strlen(opening), error) &&

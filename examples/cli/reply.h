@@ -1,17 +1,15 @@
-// reply.h: what run and chat share: the model's chat style, sampling, and one streamed reply.
+// reply.h: what run and chat share: the model's chat format, sampling, and one streamed reply.
 #ifndef REPLY_H
 #define REPLY_H
 
-#include "chat/chatml.h"
-#include "cli/flags.h"
+#include "cli/format.h"
 
 typedef struct replier {
     const cli_options *options;
-    chatml_style style; // zeroed with --raw
+    chat_format format; // zeroed with --raw
     infer_model *model;
     infer_session *session;
     infer_sampler *sampler;
-    infer_token end_marker; // <|im_end|>, or -1
     int n_ctx;
 } replier;
 
@@ -28,7 +26,7 @@ typedef struct reply {
     double prompt_seconds, reply_seconds;
 } reply;
 
-// Reads the chat style and checks the flags against the vocabulary, which takes a moment. Call
+// Reads the chat format and checks the flags against the vocabulary, which takes a moment. Call
 // replier_close afterwards either way.
 bool replier_open(replier *r, const cli_options *options, infer_error *error);
 bool replier_load(replier *r, infer_error *error); // the weights, which can take minutes

@@ -57,8 +57,7 @@ bool command_run(const cli_options *options, infer_error *error) {
     bool ok = replier_open(&r, options, error) && read_prompt(options, &text, error) &&
               replier_load(&r, error) &&
               (options->raw ? tokenize_raw(r.model, &text, &prompt, error)
-                            : chatml_add_turn(&prompt, r.model, &r.style, options->system_prompt,
-                                              text.data, error)) &&
+                            : format_add_turn(&r.format, &prompt, r.model, text.data, error)) &&
               answer(&r, &prompt, error);
     replier_close(&r);
     tokens_free(&prompt);

@@ -67,13 +67,6 @@ static bool take_code_unit(parser *p, uint32_t *unit) {
     return true;
 }
 
-static void put_utf8(parser *p, uint32_t code) {
-    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
-    int n_more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    *p->out++ = (char)(leads[n_more] | code >> 6 * n_more);
-    while (n_more--) *p->out++ = (char)(0x80 | (code >> 6 * n_more & 0x3f));
-}
-
 static bool parse_escape(parser *p) {
     static const char names[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     for (int i = 0; names[i]; i++) {
@@ -89,7 +82,7 @@ static bool parse_escape(parser *p) {
         code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
     else
         p->at = after;
-    put_utf8(p, code >= 0xd800 && code <= 0xdfff ? 0xfffd : code);
+    p->out += utf8_encode(code >= 0xd800 && code <= 0xdfff ? 0xfffd : code, p->out);
     return true;
 }
 
@@ -299,4 +292,19 @@ int64_t json_natural(const json *value) {
     double number = json_number(value, -1);
     return number >= 0 && number <= 0x1p53 && number == (double)(int64_t)number ? (int64_t)number
                                                                                 : -1;
+}
+
+// ---- Writing
+
+void json_write_string(buffer *out, const char *text, size_t size) {
+    buffer_add_string(out, "\"");
+    for (const char *c = text; c < text + size; c++) {
+        if (*c == '"' || *c == '\\')
+            buffer_format(out, "\\%c", *c);
+        else if ((unsigned char)*c < ' ')
+            buffer_format(out, "\\u%04x", *c);
+        else
+            buffer_add(out, c, 1);
+    }
+    buffer_add_string(out, "\"");
 }

@@ -3,7 +3,7 @@
 #ifndef JSON_H
 #define JSON_H
 
-#include "infer.h"
+#include "common/util.h"
 
 enum { JSON_MAX_DEPTH = 128, JSON_MAX_BYTES = 1 << 28 };
 
@@ -51,5 +51,8 @@ bool json_bool(const json *value, bool fallback);
 
 // A number from 0 to 2^53 without a fraction, or else -1.
 int64_t json_natural(const json *value);
+
+// Appends UTF-8 text as a JSON string, in its quotes.
+void json_write_string(buffer *out, const char *text, size_t size);
 
 #endif

@@ -32,12 +32,17 @@ static size_t first_bad_line(const char *text, size_t size) {
     return 0;
 }
 
-static void add_utf8(buffer *text, uint32_t code) {
+size_t utf8_encode(uint32_t code, char *bytes) {
     static const unsigned char leads[] = {0, 0xc0, 0xe0, 0xf0};
     int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    unsigned char bytes[4] = {leads[extra] | code >> 6 * extra};
-    for (int i = 1; i <= extra; i++) bytes[i] = 0x80 | (code >> 6 * (extra - i) & 0x3f);
-    buffer_add(text, bytes, (size_t)extra + 1);
+    bytes[0] = (char)(leads[extra] | code >> 6 * extra);
+    for (int i = 1; i <= extra; i++) bytes[i] = (char)(0x80 | (code >> 6 * (extra - i) & 0x3f));
+    return (size_t)extra + 1;
+}
+
+static void add_utf8(buffer *text, uint32_t code) {
+    char bytes[4];
+    buffer_add(text, bytes, utf8_encode(code, bytes));
 }
 
 static bool convert_utf16(buffer *text, const char *name, infer_error *error) {

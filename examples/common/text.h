@@ -19,6 +19,9 @@ bool text_check(const buffer *text, const char *name, infer_error *error);
 // Reads a file of at most `limit` bytes into an empty buffer, as TEXT_PROSE.
 bool text_read_file(buffer *text, const char *path, size_t limit, infer_error *error);
 
+// Writes a character of up to four bytes, and returns its size.
+size_t utf8_encode(uint32_t code, char *bytes);
+
 // The size of `text` without a character that is cut short at its end.
 size_t utf8_whole_size(const char *text, size_t size);
 
