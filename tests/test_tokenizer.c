@@ -22,11 +22,20 @@ static const struct {
     {"llama-bpe", PRETOKENIZER_LLAMA3, true, true},
     {"qwen2", PRETOKENIZER_QWEN2, true, false},
     {"qwen35", PRETOKENIZER_QWEN35, true, false},
+    {"glm4", PRETOKENIZER_LLAMA3, true, false},
+    {"minimax-m2", PRETOKENIZER_GPT4O, true, false},
+    {"gpt-4o", PRETOKENIZER_GPT4O, true, false},
+    {"kimi-k2", PRETOKENIZER_KIMI, true, false},
+    {"gemma4", PRETOKENIZER_NONE, true, true},
     {"sentencepiece", PRETOKENIZER_NONE, true, true}, // but for its leading space
     {"sentencepiece-bare", PRETOKENIZER_NONE, false, false},
 };
 
 // ---- Helpers
+
+static bool is_sentencepiece(int fixture) {
+    return strstr(fixtures[fixture].name, "sentencepiece");
+}
 
 typedef struct subject {
     arena memory;
@@ -129,7 +138,7 @@ static void test_ids(void) {
         subject s;
         load_fixture(&s, fixtures[i].name);
         check_ids(&s, fixtures[i].name, "test.ids", 0);
-        if (fixtures[i].split) check_ids(&s, fixtures[i].name, "test.special_ids", SPECIAL);
+        if (!is_sentencepiece(i)) check_ids(&s, fixtures[i].name, "test.special_ids", SPECIAL);
         arena_free(&s.memory);
     }
 }
@@ -202,16 +211,16 @@ static void test_utf8(void) {
         unsigned class_bit, size;
     } cases[] = {
         {"the end", "", 0, 0},
-        {"first past ASCII", "\xc2\x80", UNICODE_SYMBOL, 2},
-        {"letter new in Unicode 16", "\xf0\x90\xb5\x8a", UNICODE_LETTER, 4},
-        {"last mark", "\xf3\xa0\x87\xaf", UNICODE_MARK, 4},
-        {"last code point", "\xf4\x8f\xbf\xbf", UNICODE_SYMBOL, 4},
-        {"past the last", "\xf4\x90\x80\x80", UNICODE_SYMBOL, 1},
-        {"overlong letter", "\xc1\x81", UNICODE_SYMBOL, 1},
-        {"surrogate", "\xed\xa0\x80", UNICODE_SYMBOL, 1},
-        {"cut short", "\xe4\xb8", UNICODE_SYMBOL, 1},
-        {"interrupted", "\xe4\xb8x", UNICODE_SYMBOL, 1},
-        {"stray continuations", "\x84\x80", UNICODE_SYMBOL, 1},
+        {"first past ASCII", "\xc2\x80", UNICODE_OTHER, 2},
+        {"letter new in Unicode 16", "\xf0\x90\xb5\x8a", UNICODE_CASELESS, 4},
+        {"last mark", "\xf3\xa0\x87\xaf", UNICODE_OTHER_MARK, 4},
+        {"last code point", "\xf4\x8f\xbf\xbf", UNICODE_OTHER, 4},
+        {"past the last", "\xf4\x90\x80\x80", UNICODE_OTHER, 1},
+        {"overlong letter", "\xc1\x81", UNICODE_OTHER, 1},
+        {"surrogate", "\xed\xa0\x80", UNICODE_OTHER, 1},
+        {"cut short", "\xe4\xb8", UNICODE_OTHER, 1},
+        {"interrupted", "\xe4\xb8x", UNICODE_OTHER, 1},
+        {"stray continuations", "\x84\x80", UNICODE_OTHER, 1},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         unicode_char c = unicode_at(text_of(cases[i].bytes), 0);
@@ -232,7 +241,7 @@ static void test_random_bytes_round_trip(void) {
             for (size_t at = 0; at < size; at++)
                 bytes[at] = check_below(&seed, 2) ? common[check_below(&seed, COUNT_OF(common))]
                                                   : check_below(&seed, 256);
-            CHECK(round_trips(&s, (text){(char *)bytes, size}, !fixtures[i].split), "%s, trial %d",
+            CHECK(round_trips(&s, (text){(char *)bytes, size}, is_sentencepiece(i)), "%s, trial %d",
                   fixtures[i].name, trial);
             free(bytes);
         }
@@ -259,7 +268,8 @@ static void *encode_long_run(void *argument) {
 
 // Quadratic work on 1 MB would not finish. The runs of a vocabulary share it, each on a thread.
 static void test_long_runs_on_small_stacks(void) {
-    static const char *const units[] = {"a", "1", " ", "\n", "中", "\xff", " \n", "<|im_end"};
+    static const char *const units[] = {"a",    "1",   " ",        "\n", "中",
+                                        "\xff", " \n", "<|im_end", "A",  "A\xcc\x81"};
     pthread_attr_t small_stack;
     pthread_attr_init(&small_stack);
     REQUIRE(pthread_attr_setstacksize(&small_stack, (size_t)256 << 10) == 0, "stack size");
@@ -270,9 +280,9 @@ static void test_long_runs_on_small_stacks(void) {
         long_run runs[COUNT_OF(units)];
         pthread_t threads[COUNT_OF(units)];
         for (int j = 0; j < COUNT_OF(units); j++) {
-            bool is_long = check_full() || (j + 1) % 6 == i;
+            bool is_long = check_full() || j == (i + 1) % COUNT_OF(units);
             size_t size = is_long ? 1 << 20 : 1 << 13;
-            runs[j] = (long_run){&s, units[j], size, !fixtures[i].split, false};
+            runs[j] = (long_run){&s, units[j], size, is_sentencepiece(i), false};
             if (pthread_create(&threads[j], &small_stack, encode_long_run, &runs[j])) abort();
         }
         for (int j = 0; j < COUNT_OF(units); j++) {
@@ -337,6 +347,21 @@ static void test_texts_and_flags(void) {
         {"qwen2", "", 0}, // unused
         {"qwen2", "<|im_start|>", CONTROL},
         {"qwen2", "<|im_end|>", CONTROL | STOP}, // by its name alone
+        {"glm4", "<|user|>", CONTROL | STOP},
+        {"glm4", "<|observation|>", CONTROL | STOP},
+        {"glm4", "<|return|>", CONTROL},
+        {"minimax-m2", "[e~[", CONTROL | STOP},
+        {"minimax-m2", "<|user|>", CONTROL},
+        {"gpt-4o", "<|return|>", CONTROL | STOP},
+        {"gpt-4o", "<|call|>", CONTROL | STOP},
+        {"gpt-4o", "<|end|>", CONTROL},
+        {"kimi-k2", "[EOS]", CONTROL | STOP},
+        {"kimi-k2", "[EOT]", CONTROL | STOP},
+        {"gemma4", "<eos>", CONTROL | STOP}, // typed as normal
+        {"gemma4", "<turn|>", CONTROL | STOP},
+        {"gemma4", "<|tool_response>", CONTROL | STOP},
+        {"gemma4", "<channel|>", CONTROL}, // typed as user-defined
+        {"gemma4", "</s>", 0},
         {"sentencepiece", "\xff", 0},
         {"sentencepiece", "  ", 0},
         {"sentencepiece", "<unk>", CONTROL},
@@ -437,11 +462,11 @@ static void test_refusals(void) {
     } cases[] = {
         {"qwen2",
          {KEY("model"), SET_STRING, 0, "t5"},
-         "'t5' is not supported; infer runs gpt2, ll"},
+         "'t5' is not supported; infer runs gpt2, llama, gemma4"},
         {"qwen2", {KEY("pre"), SET_STRING, 0, "tekken"}, "'tekken' is not supported; infer runs g"},
         {"qwen2",
          {KEY("pre"), SET_STRING, 0, "jina"},
-         "gpt-2, smollm, llama-bpe, smaug-bpe, qwen2, qwen35"},
+         "gpt-2, smollm, llama-bpe, smaug-bpe, qwen2, qwen35, glm4, minimax-m2, gpt-4o, kimi-k2"},
         {"qwen2", {KEY("pre"), REMOVE, 0, NULL}, "pre is missing"},
         {"qwen2", {KEY("model"), REMOVE, 0, NULL}, "model is missing"},
         {"qwen2", {KEY("model"), SET_TYPE, U32, NULL}, "model must be"},
@@ -507,6 +532,15 @@ static void test_stops_without_types(void) {
     arena_free(&s.memory);
 }
 
+static void test_end_of_a_message_is_no_stop(void) {
+    subject s;
+    load_fixture(&s, "gpt-4o");
+    infer_token end = token_named(&s, "<|end|>");
+    apply(&s, (change){KEY("eos_token_id"), SET_FIRST, (uint32_t)end, NULL});
+    CHECK(load(&s) && tokenizer_flags(s.tokenizer, end) == INFER_TOKEN_CONTROL, "named as EOS");
+    arena_free(&s.memory);
+}
+
 static void test_failing_allocations(void) {
     char input[2000] = "a <think>";
     memset(input + strlen(input), 'a', 1500); // the scratch space has to grow
@@ -545,6 +579,7 @@ int main(void) {
     RUN(test_refusals);
     RUN(test_aliases);
     RUN(test_stops_without_types);
+    RUN(test_end_of_a_message_is_no_stop);
     RUN(test_failing_allocations);
     return check_summary();
 }

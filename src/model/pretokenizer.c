@@ -33,7 +33,7 @@ static size_t split_run(const split_rule *rule, text rest) {
 // 's|'t|'re|'ve|'m|'ll|'d
 static size_t split_suffix(const split_rule *rule, text rest) {
     static const char *const suffixes[] = {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"};
-    if (rest.data[0] != '\'') return 0;
+    if (!rest.size || rest.data[0] != '\'') return 0;
     char start[4] = "";
     memcpy(start, rest.data, min_u64(rest.size, 3));
     if (rule->any_case) {
@@ -44,6 +44,28 @@ static size_t split_suffix(const split_rule *rule, text rest) {
     for (int i = 0; i < COUNT_OF(suffixes); i++)
         if (strncmp(start, suffixes[i], strlen(suffixes[i])) == 0) return strlen(suffixes[i]);
     return 0;
+}
+
+// Where U* W+ that starts at `at` ends, or 0. U is upper case, W lower case, and `caseless` is
+// both.
+static size_t split_cased(text rest, size_t at, unsigned caseless) {
+    size_t end = 0; // after the last character that U* could give back to W+
+    unicode_char c;
+    for (; (c = unicode_at(rest, at)).class_bit & (UNICODE_UPPER | caseless); at += c.size)
+        if (c.class_bit & caseless) end = at + c.size;
+    return c.class_bit & UNICODE_LOWER ? split_skip(rest, at, UNICODE_LOWER | caseless, 0) : end;
+}
+
+// lead? U* W+ suffix? | lead? U+ W* suffix?, where the body is in both U and W. A mark is a lead
+// and also in the body. Once the first alternative has failed, the second can only be upper case.
+static size_t split_word(const split_rule *rule, text rest) {
+    unicode_char first = unicode_at(rest, 0);
+    size_t start = first.class_bit & rule->lead ? first.size : 0;
+    size_t end = split_cased(rest, start, rule->body);
+    if (!end && first.class_bit & rule->body) end = first.size;
+    if (!end && unicode_at(rest, start).class_bit & UNICODE_UPPER)
+        end = split_skip(rest, start, UNICODE_UPPER, 0);
+    return end ? end + split_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
 }
 
 // \s*tail: white space up to its last character in `tail`.
@@ -67,6 +89,7 @@ enum {
     SPLIT_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK,                    // [^\s\p{L}\p{N}]
     SPLIT_LEAD = SPLIT_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
     SPLIT_VISIBLE = SPLIT_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER,  // \S
+    SPLIT_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
 };
 
 // clang-format off
@@ -107,6 +130,22 @@ static const split_rule split_rules[][SPLIT_MAX_RULES] = {
         {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
         {split_run, .body = UNICODE_NUMBER, .most = 1},
         {split_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_GPT4O] = {
+        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS, .any_case = true},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL,
+                    .tail = UNICODE_LINE_END | UNICODE_SLASH},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_KIMI] = {
+        {split_run, .body = UNICODE_HAN},
+        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS & ~UNICODE_HAN, .any_case = true},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
         {split_lines, .tail = UNICODE_LINE_END},
         {split_spaces, .tail = SPLIT_VISIBLE},
     },

@@ -11,6 +11,8 @@ typedef enum pretokenizer {
     PRETOKENIZER_LLAMA3,
     PRETOKENIZER_QWEN2,
     PRETOKENIZER_QWEN35,
+    PRETOKENIZER_GPT4O,
+    PRETOKENIZER_KIMI,
 } pretokenizer;
 
 // The size of the piece that `rest` begins with, which is 0 only if `rest` is empty.

@@ -14,6 +14,7 @@ typedef struct tokenizer_kind {
     vocabulary_style style;
     bool whole_pieces; // a piece that is itself a token is not merged
     bool add_bos;      // unless the file says otherwise
+    bool force_bos;    // even if it does
 } tokenizer_kind;
 
 static const tokenizer_kind tokenizer_kinds[] = {
@@ -29,7 +30,19 @@ static const tokenizer_kind tokenizer_kinds[] = {
     {"gpt2", "qwen2", "deepseek-r1-qwen f2llmv2 hunyuan kormo megrez solar-open stablelm2",
      PRETOKENIZER_QWEN2, .style.byte_level = true},
     {"gpt2", "qwen35", "", PRETOKENIZER_QWEN35, .style.byte_level = true},
+    {"gpt2", "glm4", "chatglm-bpe", PRETOKENIZER_LLAMA3,
+     .style = {.byte_level = true, .stops = {"<|user|>", "<|observation|>"}}, .whole_pieces = true},
+    {"gpt2", "minimax-m2", "", PRETOKENIZER_GPT4O,
+     .style = {.byte_level = true, .stops = {"[e~["}}},
+    {"gpt2", "gpt-4o", "", PRETOKENIZER_GPT4O,
+     .style = {.byte_level = true, .stops = {"<|return|>", "<|call|>"}, .not_stop = "<|end|>"},
+     .whole_pieces = true},
+    {"gpt2", "kimi-k2", "", PRETOKENIZER_KIMI,
+     .style = {.byte_level = true, .stops = {"[EOS]", "[EOT]"}}, .whole_pieces = true},
     {"llama", NULL, "", PRETOKENIZER_NONE, .style.scored = true, .add_bos = true},
+    {"gemma4", NULL, "", PRETOKENIZER_NONE,
+     .style = {.stops = {"<eos>", "<turn|>", "<|tool_response>"}, .not_stop = "</s>"},
+     .force_bos = true},
 };
 
 struct tokenizer {
@@ -100,9 +113,11 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         return false;
 
     const int stops[] = {eos, eot, eom};
+    const char *not_stop = v->style.not_stop;
     for (int i = 0; i < COUNT_OF(stops); i++)
-        if (stops[i] >= 0) v->flags[stops[i]] |= INFER_TOKEN_STOP;
-    t->first = add_bos ? bos : -1;
+        if (stops[i] >= 0 && !(not_stop && text_is(vocabulary_text(v, stops[i]), not_stop)))
+            v->flags[stops[i]] |= INFER_TOKEN_STOP;
+    t->first = add_bos || t->kind->force_bos ? bos : -1;
     t->unknown = unknown;
     t->space_first = space_first;
     *info = (tokenizer_info){.n_tokens = v->n_tokens, .bos = bos, .eos = eos};

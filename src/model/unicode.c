@@ -12,7 +12,7 @@ static unsigned unicode_class_of(uint32_t code) {
 
 unicode_char unicode_at(text t, size_t at) {
     static const uint32_t least_code[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
-    const unicode_char invalid = {UNICODE_SYMBOL, 1};
+    const unicode_char invalid = {UNICODE_OTHER, 1};
     if (at >= t.size) return (unicode_char){0, 0};
     const uint8_t *bytes = (const uint8_t *)t.data + at;
     if (bytes[0] < 0x80) return (unicode_char){1U << unicode_ascii[bytes[0]], 1};

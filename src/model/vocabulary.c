@@ -132,15 +132,27 @@ static bool vocabulary_index_specials(vocabulary *v, arena *a, infer_error *err)
 
 // Files record only some of their stop tokens, and some give them the wrong type. "</s>" is also
 // HTML, and an ordinary token of Qwen's, so it has to be marked as control.
-static bool vocabulary_is_stop(text name, vocabulary_type type) {
+static bool vocabulary_is_stop(const vocabulary *v, text name, vocabulary_type type) {
     static const char *const names[] = {
         "<|endoftext|>", "<|im_end|>",  "<|end_of_text|>", "<|eom_id|>",
         "<|eot_id|>",    "<|fim_pad|>", "<|repo_name|>",   "<|file_sep|>",
     };
-    if (!name.size || name.data[0] != '<') return false;
+    if (!name.size || (name.data[0] != '<' && name.data[0] != '[')) return false;
+    if (v->style.not_stop && text_is(name, v->style.not_stop)) return false;
     for (int i = 0; i < COUNT_OF(names); i++)
         if (text_is(name, names[i])) return true;
+    for (int i = 0; i < COUNT_OF(v->style.stops) && v->style.stops[i]; i++)
+        if (text_is(name, v->style.stops[i])) return true;
     return type == VOCABULARY_CONTROL && text_is(name, "</s>");
+}
+
+// Converters type markers such as "<|channel>" and "<tool_call|>" as user-defined, so that they are
+// printed. That would let any text spell them.
+static bool vocabulary_is_control(text name, vocabulary_type type) {
+    if (type != VOCABULARY_USER_DEFINED || name.size < 4)
+        return type == VOCABULARY_CONTROL || type == VOCABULARY_UNKNOWN;
+    const char *last = name.data + name.size - 1;
+    return name.data[0] == '<' && *last == '>' && (name.data[1] == '|' || last[-1] == '|');
 }
 
 // ---- Spelling
@@ -198,9 +210,9 @@ static void vocabulary_add(vocabulary *v, infer_token token, text spelling, voca
     vocabulary_entry *entry = &v->entries[token];
     char *out = v->bytes + entry->start;
     if (type == VOCABULARY_UNUSED) return;
-    if (vocabulary_is_stop(spelling, type))
+    if (vocabulary_is_stop(v, spelling, type))
         v->flags[token] = INFER_TOKEN_CONTROL | INFER_TOKEN_STOP;
-    else if (type == VOCABULARY_CONTROL || type == VOCABULARY_UNKNOWN)
+    else if (vocabulary_is_control(spelling, type))
         v->flags[token] = INFER_TOKEN_CONTROL;
     entry->is_special = v->flags[token] || type == VOCABULARY_USER_DEFINED;
 
