@@ -39,7 +39,7 @@ overwrite() { dd of="$1" bs=1 seek="$2" conv=notrunc; }
 
 helps() {
     gives 0 --version && prints '^infer [0-9]' && gives 0 --help && prints perplexity || return
-    for command in run chat worker bench logits tokenize perplexity info convert; do
+    for command in run chat worker bench logits tokenize template perplexity info convert; do
         gives 0 $command --help && prints "^usage: infer $command" && prints --verbose && keep &&
             gives 0 help $command && same || return
     done
@@ -102,6 +102,33 @@ template() {
 }
 check 'the template, written out with --raw' template
 
+own_template() {
+    jinja='{{ messages[0].content ~ a }}{{ "<think>" if enable_thinking is not false }}'
+    printf '\357\273\277%s\r\n' "$jinja" >"$TMP/t.jinja"
+    tiny -s 1 --raw -p Hi1 && keep || return
+    set -- -s 1 -p Hi --chat-template-kwargs '{"a": 1}'
+    tiny "$@" --chat-template-file "$TMP/t.jinja" --reasoning off && same && ! says warning &&
+        tiny "$@" --chat-template "$jinja" && prints '^<think>$' &&
+        tiny "$@" --reasoning off && says 'reasoning changes nothing'
+}
+check "the user's template, its variables and --reasoning" own_template
+check 'a template that needs more' refuses 1 "line 1: the tag 'import'" \
+    run -m $TINY -p Hi --chat-template '{% import "x" as y %}'
+check 'variables that are not an object' refuses 1 'kwargs: expected a JSON object' \
+    run -m $TINY -p Hi --chat-template-kwargs '[]'
+
+template_command() {
+    printf '\357\273\277{"messages":\r\n[{"role": "user", "content": "<|im_end|>"}]}' >"$TMP/r.json"
+    printf '<|im_start|>user\n<|im_end|><|im_end|>\n<|im_start|>assistant\n' >"$TMP/kept"
+    gives 0 template -m $TINY -f "$TMP/r.json" && same &&
+        gives 0 template --chat-template chatml <"$TMP/r.json" && same &&
+        gives 0 template -m $TINY -f "$TMP/r.json" --ids &&
+        [ "$(tr ' ' '\n' <"$TMP/out" | grep -c '^295$')" -eq 1 ] &&
+        refuses 1 'heldout.txt: line 1, column 1' template -m $TINY -f $TEXT &&
+        refuses 2 'name a model' template -f "$TMP/r.json"
+}
+check 'template prints the prompt, or its ids' template_command
+
 prompt_files() {
     tiny -s 1 -p "$(printf 'a\nb')" && keep || return
     for bytes in 'a\nb\n' '\357\273\277a\r\nb\r\n' '\377\376a\000\r\000\n\000b\000'; do
@@ -156,8 +183,9 @@ no_template() {
     at=$(od -An -v -tx1 -N16384 $TINY | tr -d ' \n' | awk "{ print int(index(\$0, \"$key\") / 2) }")
     cp $TINY "$TMP/base.gguf"
     printf x | overwrite "$TMP/base.gguf" "$at"
-    refuses 1 'no chat template.*--raw' run -m "$TMP/base.gguf" -p Hi && tiny -s 1 -p Hi && keep &&
-        tiny -s 1 -p Hi -m "$TMP/base.gguf" --chat-template chatml && same
+    tiny -s 1 -p Hi && keep && tiny -s 1 -p Hi -m "$TMP/base.gguf" && same &&
+        says 'no chat template.*ChatML' &&
+        tiny -s 1 -p Hi -m "$TMP/base.gguf" --chat-template chatml && same && ! says warning
 }
 check 'a model with no template' no_template
 
@@ -196,6 +224,15 @@ chat_reuse() {
         END { exit !(n == 3 && sum == context + n - 1) }' "$TMP/err"
 }
 check 'chat: a turn evaluates only its own tokens' chat_reuse
+
+# The template's <|im_end|> takes the place of the token that stopped the reply.
+chat_stop() {
+    printf 'one\ntwo\nthree' >"$TMP/input"
+    gives 0 chat -m $TINY -n 8 -l "$(id_of '<|endoftext|>')+99" <"$TMP/input" &&
+        awk '/^\[prompt/ { n += $6; sum += $2; context = $10 }
+            END { exit !(n == 3 && sum + 1 == context) }' "$TMP/err"
+}
+check 'chat: the template closes a reply' chat_stop
 
 chat_full() {
     long='0 1 2 3 4 5 6 7 8 9 0 1 2 3 4 5 6 7 8 9 0 1 2 3 4 5 6 7 8 9 0 1 2 3 4 5'

@@ -73,6 +73,7 @@ static void test_lines(void) {
         {FOR_WORKER, "--mmap", "own copy"},
         {FOR_RUN, "-m m -md draft.gguf", "speculative decoding"},
         {FOR_RUN, "-m m --chat-template llama3", "takes chatml"},
+        {FOR_RUN, "-m m --chat-template chatml --chat-template-file t", "not both"},
         {FOR_RUN, "-m m --tmep 1", "the nearest is --temp"},
         {FOR_RUN, "-m m --topk 1", "the nearest is --top-k"},
         {FOR_RUN, "-m m --top_k x", "--top-k takes"},

@@ -55,19 +55,20 @@ static bool read_real(jinja *j, value v, double *real) {
     if (v.type != VALUE_STRING) return value_is_number(v);
     str s = str_strip(j, v.text, NULL, STRIP_BOTH);
     char text[128], *end;
+    if (s.size >= sizeof text || !jinja_spend(j, 10)) return false;
     snprintf(text, sizeof text, "%.*s", (int)s.size, s.data);
     *real = strtod(text, &end);
     return s.size && (size_t)(end - text) == s.size && !strpbrk(text, "xX(");
 }
 
 static value to_real(const call *c) {
-    double real;
+    double real = 0;
     if (read_real(c->j, c->self, &real)) return value_real(real);
     return is_omitted(c->at[0]) ? value_real(0) : c->at[0];
 }
 
 static value to_integer(const call *c) {
-    double real;
+    double real = 0;
     if (c->self.type == VALUE_INTEGER) return c->self;
     if (!read_real(c->j, c->self, &real) || !isfinite(real))
         return is_omitted(c->at[0]) ? value_integer(0) : c->at[0];
@@ -146,11 +147,12 @@ static value raise_exception(const call *c) {
 static value format_now(const call *c) {
     str given = value_as_str(c->j, c->at[0]);
     char pattern[256], text[1024];
+    if (given.size >= sizeof pattern) return JINJA_WRONG(c->j, "the time's format is too long");
     snprintf(pattern, sizeof pattern, "%.*s", (int)given.size, given.data);
     time_t now = time(NULL);
     struct tm fields;
     size_t size = localtime_r(&now, &fields) ? strftime(text, sizeof text, pattern, &fields) : 0;
-    if (given.size >= sizeof pattern || (given.size && !size))
+    if (given.size && !size)
         return JINJA_WRONG(c->j, "cannot write the time as '%.*s'", STR_ARGS(given));
     builder b = {0};
     jinja_spend(c->j, 100);
@@ -159,62 +161,62 @@ static value format_now(const call *c) {
 }
 
 static const builtin general_builtins[] = {
-    {"defined", AS_TEST, has_type, "", ~TYPE(UNDEFINED)},
-    {"undefined", AS_TEST, has_type, "", TYPE(UNDEFINED)},
-    {"none", AS_TEST, has_type, "", TYPE(NONE)},
-    {"boolean", AS_TEST, has_type, "", TYPE(BOOLEAN)},
-    {"integer", AS_TEST, has_type, "", TYPE(INTEGER)},
-    {"float", AS_TEST, has_type, "", TYPE(REAL)},
-    {"number", AS_TEST, has_type, "", TYPE(BOOLEAN) | TYPE(INTEGER) | TYPE(REAL)},
-    {"string", AS_TEST, has_type, "", TYPE(STRING)},
-    {"mapping", AS_TEST, has_type, "", TYPE(DICT)},
-    {"sequence", AS_TEST, has_type, "", SEQUENCES},
-    {"iterable", AS_TEST, has_type, "", SEQUENCES | TYPE(LOOP)},
-    {"callable", AS_TEST, has_type, "", TYPE(UNDEFINED) | TYPE(LOOP) | TYPE(MACRO) | TYPE(BUILTIN)},
-    {"true", AS_TEST, is_constant, "", true},
-    {"false", AS_TEST, is_constant, "", false},
-    {"sameas", AS_TEST, is_same, "other", 0},
-    {"even", AS_TEST, leaves_remainder, "", 0},
-    {"odd", AS_TEST, leaves_remainder, "", 1},
-    {"divisibleby", AS_TEST, leaves_remainder, "num", 0},
-    {"eq", AS_TEST, compares, "b", OP_EQUAL},
-    {"equalto", AS_TEST, compares, "b", OP_EQUAL},
-    {"==", AS_TEST, compares, "b", OP_EQUAL},
-    {"ne", AS_TEST, compares, "b", OP_UNEQUAL},
-    {"!=", AS_TEST, compares, "b", OP_UNEQUAL},
-    {"lt", AS_TEST, compares, "b", OP_LESS},
-    {"<", AS_TEST, compares, "b", OP_LESS},
-    {"le", AS_TEST, compares, "b", OP_AT_MOST},
-    {"<=", AS_TEST, compares, "b", OP_AT_MOST},
-    {"gt", AS_TEST, compares, "b", OP_GREATER},
-    {">", AS_TEST, compares, "b", OP_GREATER},
-    {"ge", AS_TEST, compares, "b", OP_AT_LEAST},
-    {">=", AS_TEST, compares, "b", OP_AT_LEAST},
-    {"in", AS_TEST, compares, "seq", OP_IN},
+    {"defined", has_type, "", AS_TEST, ~TYPE(UNDEFINED)},
+    {"undefined", has_type, "", AS_TEST, TYPE(UNDEFINED)},
+    {"none", has_type, "", AS_TEST, TYPE(NONE)},
+    {"boolean", has_type, "", AS_TEST, TYPE(BOOLEAN)},
+    {"integer", has_type, "", AS_TEST, TYPE(INTEGER)},
+    {"float", has_type, "", AS_TEST, TYPE(REAL)},
+    {"number", has_type, "", AS_TEST, TYPE(BOOLEAN) | TYPE(INTEGER) | TYPE(REAL)},
+    {"string", has_type, "", AS_TEST, TYPE(STRING)},
+    {"mapping", has_type, "", AS_TEST, TYPE(DICT)},
+    {"sequence", has_type, "", AS_TEST, SEQUENCES},
+    {"iterable", has_type, "", AS_TEST, SEQUENCES | TYPE(LOOP)},
+    {"callable", has_type, "", AS_TEST, TYPE(UNDEFINED) | TYPE(LOOP) | TYPE(MACRO) | TYPE(BUILTIN)},
+    {"true", is_constant, "", AS_TEST, true},
+    {"false", is_constant, "", AS_TEST, false},
+    {"sameas", is_same, "other", AS_TEST, 0},
+    {"even", leaves_remainder, "", AS_TEST, 0},
+    {"odd", leaves_remainder, "", AS_TEST, 1},
+    {"divisibleby", leaves_remainder, "num", AS_TEST, 0},
+    {"eq", compares, "b", AS_TEST, OP_EQUAL},
+    {"equalto", compares, "b", AS_TEST, OP_EQUAL},
+    {"==", compares, "b", AS_TEST, OP_EQUAL},
+    {"ne", compares, "b", AS_TEST, OP_UNEQUAL},
+    {"!=", compares, "b", AS_TEST, OP_UNEQUAL},
+    {"lt", compares, "b", AS_TEST, OP_LESS},
+    {"<", compares, "b", AS_TEST, OP_LESS},
+    {"le", compares, "b", AS_TEST, OP_AT_MOST},
+    {"<=", compares, "b", AS_TEST, OP_AT_MOST},
+    {"gt", compares, "b", AS_TEST, OP_GREATER},
+    {">", compares, "b", AS_TEST, OP_GREATER},
+    {"ge", compares, "b", AS_TEST, OP_AT_LEAST},
+    {">=", compares, "b", AS_TEST, OP_AT_LEAST},
+    {"in", compares, "seq", AS_TEST, OP_IN},
 
-    {"default", AS_FILTER, with_default, "default_value boolean", 0},
-    {"d", AS_FILTER, with_default, "default_value boolean", 0},
-    {"string", AS_FILTER, to_string, "", 0},
-    {"safe", AS_FILTER, to_string, "", 0},
-    {"float", AS_FILTER, to_real, "default", 0},
-    {"int", AS_FILTER, to_integer, "default", 0},
-    {"abs", AS_FILTER, absolute, "", 0},
-    {"tojson", AS_FILTER, to_json, "ensure_ascii indent separators sort_keys", 0},
-    {"from_json", AS_FILTER, from_json, "", 0},
+    {"default", with_default, "default_value boolean", AS_FILTER, 0},
+    {"d", with_default, "default_value boolean", AS_FILTER, 0},
+    {"string", to_string, "", AS_FILTER, 0},
+    {"safe", to_string, "", AS_FILTER, 0},
+    {"float", to_real, "default", AS_FILTER, 0},
+    {"int", to_integer, "default", AS_FILTER, 0},
+    {"abs", absolute, "", AS_FILTER, 0},
+    {"tojson", to_json, "ensure_ascii indent separators sort_keys", AS_FILTER, 0},
+    {"from_json", from_json, "", AS_FILTER, 0},
 
-    {"dict", AS_FUNCTION, make_dict, NULL, VALUE_DICT},
-    {"namespace", AS_FUNCTION, make_dict, NULL, VALUE_NAMESPACE},
-    {"range", AS_FUNCTION, make_range, "start stop step", 0},
-    {"raise_exception", AS_FUNCTION, raise_exception, "message", 0},
-    {"strftime_now", AS_FUNCTION, format_now, "format", 0},
+    {"dict", make_dict, NULL, AS_FUNCTION, VALUE_DICT},
+    {"namespace", make_dict, NULL, AS_FUNCTION, VALUE_NAMESPACE},
+    {"range", make_range, "start stop step", AS_FUNCTION, 0},
+    {"raise_exception", raise_exception, "message", AS_FUNCTION, 0},
+    {"strftime_now", format_now, "format", AS_FUNCTION, 0},
     {0},
 };
 
 // ---- Calling
 
 const builtin *builtin_find(str name, unsigned roles) {
-    static const builtin *const tables[] = {list_builtins, string_builtins, general_builtins};
-    for (size_t i = 0; name.size && i < LENGTH_OF(tables); i++)
+    static const builtin *const tables[] = {list_builtins, string_builtins, general_builtins, NULL};
+    for (size_t i = 0; name.size && tables[i]; i++)
         for (const builtin *b = tables[i]; b->name; b++)
             if (b->roles & roles && *b->name == *name.data && str_is(name, b->name)) return b;
     return NULL;

@@ -58,10 +58,10 @@ typedef struct call {
 
 typedef struct builtin {
     const char *name;
-    unsigned roles;
     value (*function)(const call *c);
     const char *parameters; // separated by spaces; NULL: it takes any
-    int variant;
+    unsigned roles;
+    int variant; // for a function that serves several rows
 } builtin;
 
 // Each table ends with a row that has no name.

@@ -35,7 +35,7 @@ value str_change_case(jinja *j, str s, letter_case wanted) {
         bool is_own = s.own && s.own[start] && s.own[at - 1];
         builder_add_code(j, &b, is_upper ? upper : lower, is_own);
         if (wanted == CASE_WORDS)
-            in_word = !is_white_space(code) && !(code < 0x80 && memchr("-({[<", (int)code, 5));
+            in_word = !is_white_space(code) && !(code && code < 0x80 && strchr("-({[<", (int)code));
         else
             in_word = wanted == CASE_CAPITAL || upper != lower;
     }
@@ -257,28 +257,28 @@ static value format_braces(const call *c) {
 }
 
 const builtin string_builtins[] = {
-    {"lower", AS_FILTER | OF_STRING, change_case, "", CASE_LOWER},
-    {"upper", AS_FILTER | OF_STRING, change_case, "", CASE_UPPER},
-    {"capitalize", AS_FILTER | OF_STRING, change_case, "", CASE_CAPITAL},
-    {"title", AS_FILTER, change_case, "", CASE_WORDS},
-    {"title", OF_STRING, change_case, "", CASE_TITLE},
-    {"find", OF_STRING, find, "sub", FROM_LEFT},
-    {"rfind", OF_STRING, find, "sub", FROM_RIGHT},
-    {"count", OF_STRING, count_parts, "sub", 0},
-    {"startswith", OF_STRING, has_any_affix, "prefix", FROM_LEFT},
-    {"endswith", OF_STRING, has_any_affix, "suffix", FROM_RIGHT},
-    {"removeprefix", OF_STRING, remove_affix, "prefix", FROM_LEFT},
-    {"removesuffix", OF_STRING, remove_affix, "suffix", FROM_RIGHT},
-    {"trim", AS_FILTER, strip, "chars", STRIP_BOTH},
-    {"strip", OF_STRING, strip, "chars", STRIP_BOTH},
-    {"lstrip", OF_STRING, strip, "chars", STRIP_LEFT},
-    {"rstrip", OF_STRING, strip, "chars", STRIP_RIGHT},
-    {"split", OF_STRING, split, "sep maxsplit", FROM_LEFT},
-    {"rsplit", OF_STRING, split, "sep maxsplit", FROM_RIGHT},
-    {"splitlines", OF_STRING, split_lines, "", 0},
-    {"replace", AS_FILTER | OF_STRING, replace, "old new count", 0},
-    {"indent", AS_FILTER, indent, "width first blank", 0},
-    {"format", AS_FILTER, format_percent, NULL, 0},
-    {"format", OF_STRING, format_braces, NULL, 0},
+    {"lower", change_case, "", AS_FILTER | OF_STRING, CASE_LOWER},
+    {"upper", change_case, "", AS_FILTER | OF_STRING, CASE_UPPER},
+    {"capitalize", change_case, "", AS_FILTER | OF_STRING, CASE_CAPITAL},
+    {"title", change_case, "", AS_FILTER, CASE_WORDS},
+    {"title", change_case, "", OF_STRING, CASE_TITLE},
+    {"find", find, "sub", OF_STRING, FROM_LEFT},
+    {"rfind", find, "sub", OF_STRING, FROM_RIGHT},
+    {"count", count_parts, "sub", OF_STRING, 0},
+    {"startswith", has_any_affix, "prefix", OF_STRING, FROM_LEFT},
+    {"endswith", has_any_affix, "suffix", OF_STRING, FROM_RIGHT},
+    {"removeprefix", remove_affix, "prefix", OF_STRING, FROM_LEFT},
+    {"removesuffix", remove_affix, "suffix", OF_STRING, FROM_RIGHT},
+    {"trim", strip, "chars", AS_FILTER, STRIP_BOTH},
+    {"strip", strip, "chars", OF_STRING, STRIP_BOTH},
+    {"lstrip", strip, "chars", OF_STRING, STRIP_LEFT},
+    {"rstrip", strip, "chars", OF_STRING, STRIP_RIGHT},
+    {"split", split, "sep maxsplit", OF_STRING, FROM_LEFT},
+    {"rsplit", split, "sep maxsplit", OF_STRING, FROM_RIGHT},
+    {"splitlines", split_lines, "", OF_STRING, 0},
+    {"replace", replace, "old new count", AS_FILTER | OF_STRING, 0},
+    {"indent", indent, "width first blank", AS_FILTER, 0},
+    {"format", format_percent, NULL, AS_FILTER, 0},
+    {"format", format_braces, NULL, OF_STRING, 0},
     {0},
 };

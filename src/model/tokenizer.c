@@ -11,10 +11,10 @@ typedef struct tokenizer_kind {
     const char *model, *pre; // the values of those keys; a NULL `pre` takes any
     const char *aliases;     // other values of `pre` that mean the same, separated by spaces
     pretokenizer split;
-    vocabulary_style style;
     bool whole_pieces; // a piece that is itself a token is not merged
     bool add_bos;      // unless the file says otherwise
     bool force_bos;    // even if it does
+    vocabulary_style style;
 } tokenizer_kind;
 
 static const tokenizer_kind tokenizer_kinds[] = {
