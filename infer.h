@@ -93,8 +93,11 @@ typedef struct infer_machine_info {
     int n_cpus;               // logical CPUs in the affinity mask
     int n_cores;              // physical cores among them
     double cpu_quota;         // CPUs' worth of time that the cgroup allows; 0: no limit
-    int n_threads;            // the default thread count
+    int n_threads;            // the default thread count for decoding
     uint64_t available_bytes; // what this process can still take, within its cgroup and its rlimit
+    int n_threads_batch;      // the default for steps of many tokens
+    int n_small_cores;        // of n_cores, those that are much slower than the fastest
+    int n_l3_caches, n_numa_nodes, n_sockets; // that the CPUs in the mask belong to
 } infer_machine_info;
 
 void infer_machine_describe(infer_machine_info *info);
@@ -130,13 +133,13 @@ enum { INFER_MAX_WORKERS = 7 };
 
 // What it points to is needed only during the load, except for `user`.
 typedef struct infer_model_options {
-    int n_ctx;           // tokens a session holds; 0: the largest that fits, up to the model's
-    int n_sessions;      // sessions of n_ctx tokens that the budget must have room for; 0: one
-    int n_batch;         // tokens evaluated at once; 0: what suits the model
-    int n_threads;       // 0: one per physical core, within the affinity mask and the cgroup quota
-    int n_threads_batch; // for steps of many tokens; 0: n_threads
-    const char *isa;     // "scalar", "avx2", "avx512", "neon", "dotprod", "i8mm"; NULL: fastest
-    bool mmap;           // run from the file in place: starts at once, may exceed RAM, is slower
+    int n_ctx;              // tokens a session holds; 0: the largest that fits, up to the model's
+    int n_sessions;         // sessions of n_ctx tokens that the budget must have room for; 0: one
+    int n_batch;            // tokens evaluated at once; 0: what suits the model
+    int n_threads;          // 0: what suits the calling thread's affinity mask and the cgroup quota
+    int n_threads_batch;    // for steps of many tokens; 0: n_threads if that is set
+    const char *isa;        // a kernel tier, such as "avx2"; NULL: the fastest that runs here
+    bool mmap;              // run from the file in place: starts at once, may exceed RAM, is slower
     uint64_t memory_limit;  // bytes that the budget may use; 0: infer_machine_info.available_bytes
     infer_load_scope scope; // sessions need INFER_LOAD_ALL
 
@@ -164,6 +167,11 @@ typedef struct infer_model_options {
     int n_cpu_moe;             // the first layers, whose experts stay on the CPU
     uint64_t gpu_memory_limit; // 0: infer_gpu_info.available_bytes
     infer_profile_hook *profile;
+
+    // "distribute" or NULL: pin threads where that helps, and give each NUMA node its part of the
+    // weights. "isolate": keep to the caller's node. "numactl": pin and place nothing. A thread
+    // that calls the library has its own affinity back when the call returns.
+    const char *numa;
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
@@ -228,10 +236,22 @@ typedef struct infer_model_info {
     uint64_t state_bytes;  // KV caches and recurrent state of n_sessions full sessions,
     uint64_t buffer_bytes; // working buffers and the vocabulary,
     uint64_t memory_limit; // and what their sum had to fit
+
+    bool is_pinned;   // this machine's threads are each kept to some of its CPUs
+    int n_numa_nodes; // that its weights are divided among
 } infer_model_info;
 
 // The result lives as long as the model.
 const infer_model_info *infer_model_describe(const infer_model *model);
+
+// The most that a model's threads can do in a second.
+typedef struct infer_limits {
+    double bytes;         // read from memory, by n_threads
+    double multiply_adds; // of int8, by n_threads_batch; 0 for the scalar tier
+} infer_limits;
+
+// Measures them, in about half a second. It fails if a GPU or a worker runs any of the model.
+bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *error);
 
 // A metadata string such as "tokenizer.chat_template", or NULL. It lives as long as the model.
 const char *infer_model_string(const infer_model *model, const char *key);
@@ -372,6 +392,7 @@ typedef struct infer_worker_options {
     const char *device;
     int n_gpu_layers, n_cpu_moe; // of its own layers
     uint64_t gpu_memory_limit;
+    const char *numa;
 } infer_worker_options;
 
 // Starts listening. Connections wait until infer_worker_run.

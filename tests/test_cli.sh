@@ -49,7 +49,7 @@ check 'no command' refuses 2 usage
 check 'an unknown command' refuses 2 'nearest is bench' bnech
 check 'a command that is not built' refuses 2 'serve command is not built' serve -m $TINY
 check 'an unknown flag' refuses 2 'nearest is --temp' run -m $TINY --tmep 0
-check 'a flag that is not built' refuses 2 '--numa is not supported' run -m $TINY --numa a
+check 'a flag that is not built' refuses 2 '--api-key is not supported' run -m $TINY --api-key a
 check 'a missing model, before the prompt is read' refuses 1 missing.gguf run -m "$TMP/missing.gguf"
 check 'an empty prompt' refuses 1 'prompt is empty' run -m $TINY
 check 'a bias for no token' refuses 1 'token 301' run -m $TINY -p Hi -l 301+1
@@ -314,10 +314,18 @@ benches() {
         [ "$(grep -c '"avg_ts": [1-9]' "$TMP/out")" -eq 6 ] &&
         prints '"n_prompt": 0, "n_gen": 4, "n_depth": 20' && prints '^]$' &&
         gives 0 bench -m $TINY -p 0 -n 4 -o csv && [ "$(wc -l <"$TMP/out")" -eq 2 ] &&
-        prints ',n_prompt,n_gen,n_depth,avg_ts,stddev_ts$' &&
+        prints ',n_prompt,n_gen,n_depth,avg_ts,stddev_ts,gb_s,gops,memory_share,int8_share$' &&
         gives 0 bench -m $TINY -p 8 -n 0 -d 4 && prints '| *pp8 @ d4 |'
 }
 check 'bench' benches
+
+benches_against_limits() {
+    gives 0 bench -m $TINY -p 0 -n 4 --device cpu && says 'limits: [0-9.]* GB/s' &&
+        prints '| *[0-9][0-9.]* | *[0-9]*% of [a-z8]* |$' &&
+        gives 0 bench -m $TINY -p 8 -n 0 --device cpu --isa scalar --mmap -o json &&
+        prints '"gb_s": [0-9].*"memory_share": [0-9].*"int8_share": null'
+}
+check 'bench: the share of the limit' benches_against_limits
 
 spares_files() {
     echo 1 2 3 >"$TMP/three" && echo old >"$TMP/target" && ln -s target "$TMP/link" &&
@@ -342,6 +350,15 @@ informs() {
         gives 0 info -m $TINY -c 99 && prints 'delta net  *2  0-2 .* KiB  cpu' && prints '99, of 2048'
 }
 check 'info' informs
+
+obeys_masks() {
+    first=$(awk -F '[-,\t]' '/^Cpus_allowed_list/ { print $2 }' /proc/self/status)
+    mask=$((1 << first % 4))$(printf "%$((first / 4))s" '' | tr ' ' 0)
+    gives 0 info -m $TINY -C "0x$mask" --numa isolate --prio -1 && prints '1 logical' &&
+        prints '1 socket, 1 NUMA node' && prints 'threads are not pinned' &&
+        refuses 1 'names no CPU' info -C "1$(printf '%01000d' 0)"
+}
+check '--cpu-mask, --numa and --prio' obeys_masks
 
 converts() {
     gives 0 convert tests/fixtures/hf/qwen35 -o "$TMP/converted.gguf" --type f16 &&

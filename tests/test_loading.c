@@ -180,6 +180,7 @@ static void test_bad_options(void) {
     } cases[] = {
         {{.n_ctx = -1}, INFER_ERROR_ARGUMENT, "n_ctx is -1"},
         {{.n_threads = 5000}, INFER_ERROR_ARGUMENT, "n_threads is 5000"},
+        {{.numa = "mirror"}, INFER_ERROR_ARGUMENT, "numa is 'mirror'"},
         {{.isa = "mmx"}, INFER_ERROR_UNSUPPORTED, "'mmx'"},
         {{.release = meter_release}, INFER_ERROR_ARGUMENT, "or neither"},
         {{.n_ctx = 1 << 24, .n_sessions = INT_MAX}, INFER_ERROR_MEMORY, "do not fit"},

@@ -1,12 +1,10 @@
 // The machine's limits, read from made-up /proc and /sys trees, and the thread pool.
-#include "base/machine.h"
 #include "base/pool.h"
 
-#include "scratch.h"
+#include "trees.h"
 
 #include <sched.h>
 #include <stdatomic.h>
-#include <sys/stat.h>
 
 typedef struct fake_file {
     const char *path, *content;
@@ -14,17 +12,9 @@ typedef struct fake_file {
 
 static infer_machine_info probe(const fake_file *files) {
     disk_path root = scratch_make();
-    for (; files->path; files++) {
-        disk_path path = disk_join(root.text, files->path, "");
-        for (char *slash = path.text + strlen(root.text); slash; slash = strchr(slash + 1, '/')) {
-            *slash = 0;
-            mkdir(path.text, 0700);
-            *slash = '/';
-        }
-        scratch_write(path.text, files->content, strlen(files->content));
-    }
+    for (; files->path; files++) tree_write(root.text, files->path, files->content);
     infer_machine_info info;
-    machine_probe(&info, root.text);
+    seating_describe(&info, root.text);
     scratch_remove(root.text);
     return info;
 }
@@ -75,8 +65,8 @@ static void test_limits(void) {
     for (int i = 0; i < COUNT_OF(cases); i++) {
         infer_machine_info info = probe(cases[i].files);
         CHECK(info.cpu_quota == cases[i].quota &&
-                  info.n_threads == (cases[i].quota ? 1 : info.n_cores),
-              "%s: quota %g, %d threads", cases[i].name, info.cpu_quota, info.n_threads);
+                  info.n_threads_batch == (cases[i].quota ? 1 : info.n_cores),
+              "%s: quota %g, %d threads", cases[i].name, info.cpu_quota, info.n_threads_batch);
         CHECK(info.available_bytes == (cases[i].room_mib << 20) / 32 * 31, "%s: %" PRIu64 " bytes",
               cases[i].name, info.available_bytes);
     }
@@ -110,40 +100,91 @@ static void test_affinity_and_siblings(void) {
 enum { N_PHASES = 40 };
 
 typedef struct tasks {
-    atomic_int runs[N_PHASES][N_PHASES * 3];
+    atomic_int runs[SEATING_MAX_NODES][N_PHASES][N_PHASES * 3];
     atomic_int n_wrong;
 } tasks;
 
-// Phase p has 3p tasks. After its barrier, every thread must see each of them done once.
+// Phase p has 3p tasks, or if it is odd, that many in each node. After its barrier, every thread
+// must see each of them done once.
 static void count_tasks(pool_thread *thread, void *context) {
     tasks *t = context;
     for (int phase = 0; phase < N_PHASES; phase++) {
-        for (int task; (task = pool_next(thread, 3 * phase)) >= 0;) t->runs[phase][task]++;
+        atomic_int *runs = t->runs[phase % 2 ? thread->node : 0][phase];
+        for (int task;
+             (task = (phase % 2 ? pool_next_in_node : pool_next)(thread, 3 * phase)) >= 0;)
+            runs[task]++;
         pool_barrier(thread);
-        for (int i = 0; i < N_PHASES * 3; i++) t->n_wrong += t->runs[phase][i] != (i < 3 * phase);
+        for (int i = 0; i < N_PHASES * 3; i++) t->n_wrong += runs[i] != (i < 3 * phase);
     }
 }
 
-static void test_pool(void) {
-    for (int crowded = 0; crowded < 2; crowded++) {
-        arena a = {0};
-        int n_threads = crowded ? 19 : 3;
-        pool *p = pool_new(n_threads, crowded, &a, NULL);
-        REQUIRE(p, "a pool");
-        for (int job = 0; job < 2 * n_threads; job++) {
-            tasks *t = check_alloc(1, sizeof *t);
-            pool_run(p, 1 + job % n_threads, count_tasks, t);
-            CHECK(t->n_wrong == 0 && t->runs[N_PHASES - 1][0] == 1, "job %d", job);
-            free(t);
-        }
-        pool_stop(p);
-        arena_free(&a);
+// Jobs of each size up to n_threads, or of every `stride`th.
+static void run_jobs(pool *p, int n_threads, int stride) {
+    REQUIRE(p, "a pool");
+    for (int job = 0; job < 2 * n_threads; job += stride) {
+        tasks *t = check_alloc(1, sizeof *t);
+        int n_barriers = pool_run(p, n_threads - job % n_threads, count_tasks, t);
+        CHECK(t->n_wrong == 0 && t->runs[0][N_PHASES - 1][0] == 1 && n_barriers == N_PHASES + 1,
+              "job %d", job);
+        free(t);
     }
+    pool_stop(p);
+}
+
+static void test_pool(void) {
+    arena a = {0};
+    run_jobs(pool_new(3, false, &a, NULL), 3, 1);
+    run_jobs(pool_new(19, true, &a, NULL), 19, 1);
+    arena_free(&a);
+}
+
+// Two nodes of three caches, each with more threads than one gate takes.
+static void test_pool_of_nodes(void) {
+    arena a = {0};
+    topology t;
+    seating s;
+    tree_read(&t, &(tree_machine){54, 0, 2, 2, .n_caches = 6});
+    seating_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
+    s.is_pinned = false; // those CPUs are not here
+    run_jobs(pool_new_seated(54, &s, &a, NULL), 54, check_full() ? 1 : 23);
+    arena_free(&a);
+}
+
+typedef struct thefts {
+    int owners[16], n;
+} thefts;
+
+// Thread 0 is alone at work, and each thread has one task.
+static void steal_tasks(pool_thread *thread, void *context) {
+    thefts *t = context;
+    for (int task; thread->index == 0 && (task = pool_next(thread, 16)) >= 0;)
+        t->owners[t->n++] = task;
+}
+
+static void test_stealing_stays_near(void) {
+    arena a = {0};
+    topology t;
+    seating s;
+    thefts taken = {.n = 0};
+    tree_read(&t, &(tree_machine){16, 0, 2, 2, .n_caches = 4});
+    seating_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
+    pool *p = pool_new_seated(16, &s, &a, NULL);
+    REQUIRE(p, "a pool");
+    pool_run(p, 16, steal_tasks, &taken);
+    REQUIRE(taken.n > 2, "%d tasks", taken.n);
+    CHECK(taken.owners[0] == 0 && taken.owners[1] / 4 == 0, "its own cache comes first");
+    CHECK(taken.owners[taken.n - 1] / 4 == 1, "then the other one in its node");
+    for (int i = 1; i < taken.n; i++)
+        CHECK(taken.owners[i] / 4 >= taken.owners[i - 1] / 4, "task %d", i);
+    pool_stop(p);
+    arena_free(&a);
 }
 
 int main(void) {
     RUN(test_limits);
     RUN(test_affinity_and_siblings);
     RUN(test_pool);
+    RUN(test_pool_of_nodes);
+    RUN(test_stealing_stays_near);
     return check_summary();
 }

@@ -1,4 +1,5 @@
-// bench.c: the bench command. Its tests and its columns are llama-bench's, so the two compare.
+// bench.c: the bench command. Its tests and its first columns are llama-bench's, so the two
+// compare.
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/profile.h"
@@ -17,13 +18,17 @@ typedef struct bench {
     infer_token *tokens;  // random ones, enough for the longest test
     uint64_t done, total; // tokens of the current test that have been and will be evaluated
     int n_rows;
+    bool counts_work;    // every op is reported
+    infer_limits limits; // 0: unknown
 } bench;
 
 typedef struct bench_test {
     int n_prompt, n_gen, n_depth; // one of the first two is 0
     char name[48];
-    double mean, deviation; // tokens per second
-    double seconds;         // of all the runs
+    double mean, deviation;      // tokens per second
+    double seconds;              // of all the runs
+    double bytes, multiply_adds; // a second; like the shares, NAN if unknown
+    double memory_share, arithmetic_share;
 } bench_test;
 
 // ---- Measuring
@@ -65,6 +70,7 @@ static bool measure(bench *b, bench_test *t, infer_error *error) {
     b->done = 0;
     b->total = (uint64_t)t->n_depth + (uint64_t)count * (uint64_t)repetitions;
     if (!b->options->no_warmup && !warm_up(b, t, error)) return false;
+    profile_clear();
     double squares = 0; // Welford's running variance
     for (int i = 0; i < repetitions; i++) {
         if (infer_session_sync(b->session, b->tokens, t->n_depth, error) < 0) return false;
@@ -79,7 +85,23 @@ static bool measure(bench *b, bench_test *t, infer_error *error) {
         squares += change * (rate - t->mean);
     }
     t->deviation = repetitions > 1 ? sqrt(squares / (repetitions - 1)) : 0;
+    t->bytes = b->counts_work ? profile_total().bytes / t->seconds : NAN;
+    t->multiply_adds = b->counts_work ? profile_total().multiply_adds / t->seconds : NAN;
+    t->memory_share = b->limits.bytes > 0 ? t->bytes / b->limits.bytes : NAN;
+    t->arithmetic_share =
+        b->limits.multiply_adds > 0 ? t->multiply_adds / b->limits.multiply_adds : NAN;
     return true;
+}
+
+static void measure_limits(bench *b, infer_model *model) {
+    infer_error cause;
+    if (!infer_model_limits(model, &b->limits, &cause))
+        note("the limits are unknown: %s", cause.message);
+    else if (b->limits.multiply_adds > 0)
+        note("limits: %.1f GB/s from memory, %.0f GOPS of int8", 1e-9 * b->limits.bytes,
+             2e-9 * b->limits.multiply_adds);
+    else
+        note("limits: %.1f GB/s from memory", 1e-9 * b->limits.bytes);
 }
 
 // ---- Printing
@@ -101,17 +123,25 @@ static const char *backend(const infer_model_info *info) {
     return info->nodes[0]->gpu_weight_bytes > 0 ? "vulkan" : info->isa;
 }
 
+// The last column is the share of the limit that is nearer.
 static void print_markdown(const bench *b, const bench_test *t) {
+    char rate[32] = "unknown", share[32] = "unknown";
+    bool is_arithmetic = t->arithmetic_share > t->memory_share;
+    if (!isnan(t->bytes)) snprintf(rate, sizeof rate, "%.1f", 1e-9 * t->bytes);
+    if (!isnan(t->memory_share))
+        snprintf(share, sizeof share, "%.0f%% of %s",
+                 100 * fmax(t->arithmetic_share, t->memory_share),
+                 is_arithmetic ? "int8" : "memory");
     if (!b->n_rows)
         puts("| model        |       size |   params | kernels     | threads |            test |"
-             "                  t/s |\n"
+             "                  t/s |    GB/s |          limit |\n"
              "| ------------ | ---------: | -------: | ----------- | ------: | --------------: |"
-             " -------------------: |");
-    printf("| %-12s | %10s | %6.2f B | %-11s | %7d | %15s | %10.2f \u00b1 %7.2f |\n",
+             " -------------------: | ------: | -------------: |");
+    printf("| %-12s | %10s | %6.2f B | %-11s | %7d | %15s | %10.2f \u00b1 %7.2f | %7s | %14s |\n",
            b->info->architecture, size_text(b->info->file_bytes).text,
            (double)b->info->n_parameters * 1e-9, backend(b->info),
            t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, t->name, t->mean,
-           t->deviation);
+           t->deviation, rate, share);
 }
 
 static void print_record(const bench *b, const bench_test *t, bool json) {
@@ -133,6 +163,10 @@ static void print_record(const bench *b, const bench_test *t, bool json) {
         {"n_depth", NULL, t->n_depth, 0},
         {"avg_ts", NULL, t->mean, 6},
         {"stddev_ts", NULL, t->deviation, 6},
+        {"gb_s", NULL, 1e-9 * t->bytes, 3},
+        {"gops", NULL, 2e-9 * t->multiply_adds, 3},
+        {"memory_share", NULL, t->memory_share, 4},
+        {"int8_share", NULL, t->arithmetic_share, 4},
     };
     size_t last = LENGTH_OF(fields) - 1;
     if (json) fputs(b->n_rows ? ",\n  {" : "[\n  {", stdout);
@@ -142,6 +176,8 @@ static void print_record(const bench *b, const bench_test *t, bool json) {
         if (json) printf("%s\"%s\": ", i ? " " : "", fields[i].name);
         if (fields[i].text)
             print_quoted(fields[i].text, json);
+        else if (isnan(fields[i].number))
+            fputs(json ? "null" : "", stdout);
         else
             printf("%.*f", fields[i].decimals, fields[i].number);
         putchar(i < last ? ',' : json ? '}' : '\n');
@@ -188,10 +224,17 @@ bool command_bench(const cli_options *options, infer_error *error) {
     int_list prompts = list_or(options->bench_prompts, 512);
     int_list gens = list_or(options->bench_gens, 128), depths = list_or(options->bench_depths, 0);
     int n_ctx = largest(&depths, 0) + largest(&prompts, largest(&gens, 1));
-    infer_model *model = load_model(options, INFER_LOAD_ALL, n_ctx, error);
+    // Reports cost the CPU next to nothing, but on a GPU they could slow what is being timed.
+    cli_options counted = *options;
+    infer_gpu_info gpu;
+    if (!infer_gpu_describe(options->device, &gpu, error)) return false;
+    counted.profile |= !*gpu.name;
+    infer_model *model = load_model(&counted, INFER_LOAD_ALL, n_ctx, error);
     if (!model) return false;
 
     bench b = {.options = options, .info = infer_model_describe(model)};
+    b.counts_work = counted.profile && b.info->nodes[0]->n_layers == b.info->n_layers;
+    measure_limits(&b, model);
     infer_session_options session_options = {.user = &b, .progress = report_tokens};
     b.session = infer_session_new(model, &session_options, error);
     b.tokens = calloc((size_t)n_ctx, sizeof *b.tokens);

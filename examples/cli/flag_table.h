@@ -17,6 +17,7 @@ typedef enum flag_kind {
     FLAG_LAYERS,  // an int, or "auto" or "all"
     FLAG_SIZE,    // bytes from min to max, with a unit, kept as a double
     FLAG_SHARES,  // a share_list
+    FLAG_MASK,    // hexadecimal digits, as a string
     FLAG_SEED,
     FLAG_BIAS,
     FLAG_FIXED,   // accepted if it asks for what infer always does: a string in `value`, if any

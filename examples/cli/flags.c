@@ -150,6 +150,15 @@ static bool parse_size(const flag *f, const char *name, const char *text, double
     return WRONG(error, "%s takes a size such as 500M or 96G, not '%s'", name, text);
 }
 
+static bool parse_mask(const char *name, const char *text, const char **digits,
+                       infer_error *error) {
+    *digits = strncasecmp(text, "0x", 2) == 0 ? text + 2 : text;
+    if (!(*digits)[strspn(*digits, "0123456789abcdefABCDEF")] && (*digits)[strspn(*digits, "0")])
+        return true;
+    return WRONG(error, "%s takes a hexadecimal mask of at least one CPU, such as 0xff, not '%s'",
+                 name, text);
+}
+
 static bool parse_seed(const char *name, const char *text, cli_options *o, infer_error *error) {
     o->has_seed = strcmp(text, "-1") != 0;
     if (!o->has_seed) return true;
@@ -199,6 +208,7 @@ static bool apply_flag(const flag *f, const char *name, const char *text, cli_op
     case FLAG_LIST: return parse_list(f, name, text, field, error);
     case FLAG_SIZE: return parse_size(f, name, text, field, error);
     case FLAG_SHARES: return parse_shares(f, name, text, field, error);
+    case FLAG_MASK: return parse_mask(name, text, field, error);
     case FLAG_SEED: return parse_seed(name, text, o, error);
     case FLAG_BIAS: return parse_bias(name, text, o, error);
     case FLAG_FIXED:
@@ -240,6 +250,7 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         {~0U, o->shares.count > 1 && !o->workers,
          "-ts divides the layers with the workers of --rpc"},
         {FOR_INFO, o->isa && !o->model && !o->hf_repo, "--isa needs a model to plan for"},
+        {FOR_INFO, o->numa && !o->model && !o->hf_repo, "--numa needs a model to plan for"},
         {FOR_INFO, o->workers && !o->model && !o->hf_repo, "--rpc needs a model to divide"},
         {FOR_WORKER, o->mmap && !o->model && !o->hf_repo,
          "--mmap needs the worker's own copy: -m FILE"},

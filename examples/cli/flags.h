@@ -32,6 +32,8 @@ typedef struct share_list {
 typedef struct cli_options {
     const char *model, *hf_repo, *isa;
     int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch;
+    const char *numa, *cpu_mask; // the mask is hexadecimal digits alone
+    int priority;
     bool mmap;
     double memory_limit;
 

@@ -25,13 +25,19 @@ bool command_tokenize(const cli_options *options, infer_error *error) {
     return ok;
 }
 
+static const char *plural(int count) { return count == 1 ? "" : "s"; }
+
 static void print_machine(const infer_gpu_info *gpu) {
     infer_machine_info machine;
     infer_machine_describe(&machine);
     printf("machine\n  kernels       %s\n", machine.isa);
     printf("  CPUs          %d logical, %d physical", machine.n_cpus, machine.n_cores);
+    if (machine.n_small_cores) printf(" (%d small)", machine.n_small_cores);
     if (machine.cpu_quota > 0) printf(", a quota of %.3g", machine.cpu_quota);
-    printf("\n  threads       %d\n", machine.n_threads);
+    printf("\n  layout        %d socket%s, %d NUMA node%s, %d L3 domain%s\n", machine.n_sockets,
+           plural(machine.n_sockets), machine.n_numa_nodes, plural(machine.n_numa_nodes),
+           machine.n_l3_caches, plural(machine.n_l3_caches));
+    printf("  threads       %d, and %d for prompts\n", machine.n_threads, machine.n_threads_batch);
     printf("  memory        %s available\n", size_text(machine.available_bytes).text);
     if (!*gpu->name)
         puts("  GPU           none is used");
@@ -53,6 +59,9 @@ static void print_model(const infer_model_info *info) {
     printf("  batch         %d\n", info->n_batch);
     printf("  kernels       %s\n", info->isa);
     printf("  threads       %d, and %d for prompts\n", info->n_threads, info->n_threads_batch);
+    printf("  placement     threads are %spinned", info->is_pinned ? "" : "not ");
+    if (info->n_numa_nodes > 1) printf(", and weights divided among %d nodes", info->n_numa_nodes);
+    putchar('\n');
 }
 
 static bool alike(const infer_block_info *a, const infer_block_info *b) {

@@ -115,6 +115,7 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .n_threads = options->n_threads > 0 ? options->n_threads : 0,
         .n_threads_batch = options->n_threads_batch > 0 ? options->n_threads_batch : 0,
         .isa = options->isa,
+        .numa = options->numa,
         .mmap = options->mmap,
         .scope = scope,
         .memory_limit = (uint64_t)options->memory_limit,

@@ -1,6 +1,7 @@
 // main.c: build/infer. Picks the command, and turns its outcome into an exit status.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/scheduling.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -72,6 +73,8 @@ static int dispatch(const command *c, int argc, char **argv) {
         printf("usage: infer %s %s [FLAGS]\n%s.\n", c->name, c->synopsis, c->summary);
         flags_print_help(c->id);
         status = finish(true, &error);
+    } else if (!scheduling_apply(&options, &error)) {
+        status = finish(false, &error);
     } else if (options.hf_repo) {
         char *path = load_fetch(options.hf_repo, &error);
         options.model = path;

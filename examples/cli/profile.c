@@ -32,6 +32,17 @@ void profile_record(void *user, const infer_op_info *info) {
     sum->multiply_adds += info->multiply_adds;
 }
 
+void profile_clear(void) { profile.n_sums = 0; }
+
+infer_op_info profile_total(void) {
+    infer_op_info total = {0};
+    for (size_t i = 0; i < profile.n_sums; i++) {
+        total.bytes += profile.sums[i].bytes;
+        total.multiply_adds += profile.sums[i].multiply_adds;
+    }
+    return total;
+}
+
 void profile_print(const char *title, double seconds, int n_calls) {
     double rest = seconds;
     note("\n%-24s %-9s %10s %7s %9s %9s", title, "device", "ms a call", "share", "GB/s", "GOPS");
@@ -44,5 +55,4 @@ void profile_print(const char *title, double seconds, int n_calls) {
     }
     note("%-34s %10.3f %6.1f%%\n", "hand-offs, workers and the rest", 1e3 * rest / n_calls,
          100 * rest / seconds);
-    profile.n_sums = 0;
 }

@@ -1,4 +1,4 @@
-// profile.h: adds up the library's reports of ops, for bench --profile.
+// profile.h: adds up the library's reports of ops, for bench.
 #ifndef PROFILE_H
 #define PROFILE_H
 
@@ -9,7 +9,12 @@ infer_profile_hook profile_record;
 // Reports count only while it is running.
 void profile_resume(bool is_running);
 
-// Prints a table on stderr and starts afresh. The reports cover `n_calls` that took `seconds`.
+void profile_clear(void);
+
+// The bytes and multiply-adds of all the reports.
+infer_op_info profile_total(void);
+
+// Prints a table on stderr. The reports cover `n_calls` that took `seconds`.
 void profile_print(const char *title, double seconds, int n_calls);
 
 #endif

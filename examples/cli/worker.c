@@ -68,6 +68,7 @@ static infer_worker *open_worker(const cli_options *options, buffer *key, infer_
         .n_threads = options->n_threads > 0 ? options->n_threads : 0,
         .n_threads_batch = options->n_threads_batch > 0 ? options->n_threads_batch : 0,
         .isa = options->isa,
+        .numa = options->numa,
         .mmap = options->mmap,
         .memory_limit = (uint64_t)options->memory_limit,
         .user = (void *)options,

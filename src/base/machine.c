@@ -11,9 +11,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 4096 };
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
-static bool machine_read(const char *folder, const char *name, char *content) {
+bool machine_read(const char *folder, const char *name, char *content) {
     char path[2 * MACHINE_PATH];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
@@ -24,8 +26,7 @@ static bool machine_read(const char *folder, const char *name, char *content) {
     return size > 0;
 }
 
-// The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
-static double machine_number(const char *folder, const char *name, const char *label) {
+double machine_number(const char *folder, const char *name, const char *label) {
     char content[MACHINE_TEXT], *end = NULL;
     const char *at = machine_read(folder, name, content) ? strstr(content, label) : NULL;
     if (!at) return -1;
@@ -85,28 +86,55 @@ static double machine_cgroup_limit(const char *root, const char *controller,
     return least;
 }
 
-static void machine_count_cpus(infer_machine_info *info, const char *root) {
-    info->n_cpus = info->n_cores = max_int((int)sysconf(_SC_NPROCESSORS_ONLN), 1);
-#ifdef __linux__
-    cpu_set_t allowed[MACHINE_MAX_CPUS / CPU_SETSIZE];
-    bool core_seen[MACHINE_MAX_CPUS] = {false};
-    if (sched_getaffinity(0, sizeof allowed, allowed) != 0) return;
-    info->n_cpus = info->n_cores = 0;
-    for (size_t cpu = 0; cpu < MACHINE_MAX_CPUS; cpu++) {
-        if (!CPU_ISSET_S(cpu, sizeof allowed, allowed)) continue;
-        char name[96];
-        snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list",
-                 cpu);
-        double sibling = machine_number(root, name, ""); // a core's first CPU names it
-        size_t core = sibling >= 0 && sibling < MACHINE_MAX_CPUS ? (size_t)sibling : cpu;
-        info->n_cpus++;
-        info->n_cores += !core_seen[core];
-        core_seen[core] = true;
-    }
-#else
-    (void)root;
-#endif
+double machine_quota(const char *root) {
+    return machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
 }
+
+affinity machine_affinity(void) {
+    affinity set = {{0}};
+#ifdef __linux__
+    if (sched_getaffinity(0, sizeof set, (cpu_set_t *)&set) == 0) return set;
+#endif
+    int n_cpus = max_int((int)sysconf(_SC_NPROCESSORS_ONLN), 1);
+    for (int i = 0; i < min_int(n_cpus, MACHINE_MAX_CPUS); i++) affinity_add(&set, i);
+    return set;
+}
+
+thread_times machine_thread_times(const char *root) {
+    char content[MACHINE_TEXT], *rest = NULL;
+    if (!machine_read(root, "proc/thread-self/schedstat", content)) return (thread_times){0, 0};
+    double ran = 1e-9 * (double)strtoull(content, &rest, 10);
+    return (thread_times){ran, 1e-9 * (double)strtoull(rest, NULL, 10)};
+}
+
+#ifdef __linux__
+bool machine_pin(const affinity *cpus) {
+    return sched_setaffinity(0, sizeof *cpus, (const cpu_set_t *)cpus) == 0;
+}
+
+int machine_current_cpu(void) { return sched_getcpu(); }
+
+// Containers often refuse these calls. A page then goes to the node of the thread that touches it.
+void machine_prefer_node(void *memory, size_t size, int node_id) {
+    enum { POLICY_DEFAULT, POLICY_PREFERRED };
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = -(uintptr_t)memory % page;
+    int policy = POLICY_DEFAULT;
+    affinity nodes = {{0}};
+    if (node_id >= 0) affinity_add(&nodes, node_id);
+    if (size >= skip + page && syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) == 0 &&
+        policy == POLICY_DEFAULT)
+        syscall(SYS_mbind, (char *)memory + skip, (size - skip) / page * page,
+                (long)(node_id < 0 ? POLICY_DEFAULT : POLICY_PREFERRED), nodes.words,
+                (long)MACHINE_MAX_CPUS, 0L);
+}
+#else
+bool machine_pin(const affinity *cpus) { return (void)cpus, false; }
+int machine_current_cpu(void) { return -1; }
+
+void machine_prefer_node(void *memory, size_t size, int node_id) {
+    (void)memory, (void)size, (void)node_id;
+}
+#endif
 
 // Some is left for page tables, stacks and the host program's own needs.
 static uint64_t machine_usable(double room) {
@@ -153,17 +181,6 @@ bool machine_random(void *to, size_t size, infer_error *err) {
     if (getentropy(to, size) == 0) return true;
     error_set_system(err, "get random bytes", errno);
     return false;
-}
-
-void machine_probe(infer_machine_info *info, const char *root) {
-    memory_pool pools[N_POOLS];
-    machine_find_pools(pools, 0, root);
-    *info = (infer_machine_info){.available_bytes = machine_room(pools)};
-    machine_count_cpus(info, root);
-    // Rounded down: threads that outrun the quota are all stopped until its next period.
-    double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
-    info->cpu_quota = isinf(quota) ? 0 : quota;
-    info->n_threads = max_int((int)fmin(info->n_cores, quota), 1);
 }
 
 void machine_prefer_huge_pages(void *memory, size_t size) {

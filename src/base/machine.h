@@ -4,8 +4,51 @@
 
 #include "base/base.h"
 
-// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
-INFER_PRIVATE void machine_probe(infer_machine_info *info, const char *root);
+enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 2048 };
+
+// ---- Files. /proc and /sys are read under `root`, which is "" but in tests.
+
+// `content` has room for MACHINE_TEXT bytes, and ends with a NUL.
+INFER_PRIVATE bool machine_read(const char *folder, const char *name, char *content);
+
+// The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
+INFER_PRIVATE double machine_number(const char *folder, const char *name, const char *label);
+
+// ---- CPUs
+
+// A set of CPUs, as the kernel takes it.
+typedef struct affinity {
+    uint64_t words[MACHINE_MAX_CPUS / 64];
+} affinity;
+
+INFER_INLINE void affinity_add(affinity *a, int i) { a->words[i / 64] |= UINT64_C(1) << i % 64; }
+
+INFER_INLINE bool affinity_has(const affinity *a, int i) {
+    return i >= 0 && i < MACHINE_MAX_CPUS && a->words[i / 64] >> i % 64 & 1;
+}
+
+// Steps `i` to the next member; start it at -1.
+INFER_INLINE bool affinity_next(const affinity *a, int *i) {
+    while (++*i < MACHINE_MAX_CPUS && !affinity_has(a, *i))
+        if (!a->words[*i / 64]) *i |= 63;
+    return *i < MACHINE_MAX_CPUS;
+}
+
+// Seconds on a CPU, and seconds ready to run but without one. Neither grows if they are unknown.
+typedef struct thread_times {
+    double ran, waited;
+} thread_times;
+
+// These four concern the calling thread.
+INFER_PRIVATE affinity machine_affinity(void);
+INFER_PRIVATE bool machine_pin(const affinity *cpus);
+INFER_PRIVATE int machine_current_cpu(void);
+INFER_PRIVATE thread_times machine_thread_times(const char *root);
+
+// CPUs' worth of time that the cgroups allow, or INFINITY.
+INFER_PRIVATE double machine_quota(const char *root);
+
+// ---- Memory
 
 // Memory that processes with the same id take from each other. An id of 0 is one process's own.
 typedef struct memory_pool {
@@ -32,5 +75,8 @@ INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
 
 // Asks for huge pages, which spare the TLB when weights and caches are streamed.
 INFER_PRIVATE void machine_prefer_huge_pages(void *memory, size_t size);
+
+// Asks for pages on a NUMA node, or for -1 takes that back. A policy from numactl is left alone.
+INFER_PRIVATE void machine_prefer_node(void *memory, size_t size, int node_id);
 
 #endif

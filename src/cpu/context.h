@@ -6,12 +6,37 @@
 #include "base/pool.h"
 #include "cpu/cpu.h"
 
+#include <stdatomic.h>
+
 enum {
     FEW_ROWS = 4,      // up to this, each thread repeats small work rather than wait at a barrier
     TILE_TOKENS = 128, // multiplied by one pass over a panel; their sums stay in the L1 cache
     KV_CHUNK = 256,    // positions that attention sums before it merges
     QUERY_BLOCK = 64,  // queries that share one pass over a chunk
+    ROUTER_PARTS = 8,  // runs of its inputs that a router sums apart
 };
+
+// The panels that one NUMA node holds, of a matrix or of each of its experts.
+typedef struct panel_run {
+    int first, n;
+} panel_run;
+
+typedef struct weight_part {
+    uint8_t *data; // floats or panels; NULL: read the rows in the file's memory
+    panel_run panels;
+} weight_part;
+
+// One NUMA node's memory for weights.
+typedef struct node_store {
+    uint8_t *data;
+    size_t size;
+} node_store;
+
+// Where threads leave the parts of one panel of a router.
+typedef struct router_sums {
+    _Alignas(CACHE_LINE) atomic_int n_done;
+    _Alignas(CACHE_LINE) float parts[ROUTER_PARTS][FEW_ROWS * PANEL_ROWS];
+} router_sums;
 
 // One row's use of one expert.
 typedef struct choice {
@@ -64,7 +89,9 @@ typedef struct cpu {
     const kernels *kernels;
     arena arena;
     pool *pool;
-    const void **weights; // by id: floats or panels; NULL: read the rows in the file's memory
+    int n_nodes;
+    node_store stores[SEATING_MAX_NODES];
+    weight_part *weights; // [id][n_nodes]; a vector is all in the first
     session_link *sessions;
     workspace *workspaces;
 
@@ -72,13 +99,15 @@ typedef struct cpu {
     size_t strides[N_BUFFERS];
     operand prepared;
     choice *choices;
+    router_sums *routers;
     float *rotations; // for each row, a cosine and a sine for each pair
     float *partials;  // of every chunk, when attention is split by position
     size_t n_partial_floats;
 
     const step *step; // this group describes the running step
     const op *first_op, *end_op;
-    double *times; // for a profile: when each op began, and when the last ended
+    int n_barriers; // that it passed
+    double *times;  // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
         int span, position;
@@ -95,13 +124,22 @@ typedef struct cpu_job {
     int n_rows;
 } cpu_job;
 
+INFER_INLINE weight_part *cpu_parts(const cpu *c, const weight *w) {
+    return c->weights + (size_t)w->id * (size_t)c->n_nodes;
+}
+
+// The panels that this thread's node multiplies; none if the matrix is absent.
+INFER_INLINE panel_run job_panels(const cpu_job *j, linear l) {
+    return l.matrix ? cpu_parts(j->cpu, l.matrix)[j->thread->node].panels : (panel_run){0, 0};
+}
+
 INFER_INLINE float *job_row(const cpu_job *j, slice s, int row) {
     if (s.buffer == BUFFER_LOGITS) return j->cpu->step->logits[row];
     return j->cpu->buffers[s.buffer] + (size_t)row * j->cpu->strides[s.buffer] + s.first;
 }
 
 INFER_INLINE const float *job_vector(const cpu_job *j, const weight *w) {
-    return w ? j->cpu->weights[w->id] : NULL;
+    return w ? (const float *)cpu_parts(j->cpu, w)->data : NULL;
 }
 
 INFER_INLINE void *job_state(const cpu_job *j, int span) {
@@ -136,6 +174,9 @@ INFER_PRIVATE uint64_t cpu_weight_bytes(const cpu_config *config, const weight *
 INFER_PRIVATE size_t cpu_staging_bytes(const weight *w);
 INFER_PRIVATE bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err);
 
+// Takes back what was asked of the kernel, before the memory returns to the host.
+INFER_PRIVATE void cpu_release_weights(const cpu *c);
+
 // Valid until the thread's next call.
 INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel);
 INFER_PRIVATE void cpu_embed(const cpu_job *j);
@@ -154,9 +195,18 @@ INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile
 INFER_PRIVATE void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens,
                                 float *sums);
 
-// Tile `index` of `n` tokens, which are cut into tiles of even size.
-INFER_PRIVATE token_tile cpu_cut_tile(const choice *choices, int n, int index);
+// The size that cuts `n` tokens evenly into `n_tiles`, or into more if they would not fit a tile.
+INFER_PRIVATE int cpu_tile_size(int n, int n_tiles);
 INFER_PRIVATE void cpu_project(const cpu_job *j);
+
+// ---- router.c
+
+// Whether the op's sums are taken by the two functions below, which leave them in sums[0].
+INFER_PRIVATE bool cpu_is_router(const op *o);
+INFER_PRIVATE void cpu_route(const cpu_job *j, int index, int panel, int n_tokens);
+
+// One part of that, for FEW_ROWS. It returns true to the thread that finishes the last.
+INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int part);
 
 // ---- experts.c
 

@@ -2,6 +2,7 @@
 #ifndef INFER_CPU_H
 #define INFER_CPU_H
 
+#include "base/seating.h"
 #include "cpu/kernels.h"
 #include "plan/device.h"
 
@@ -12,10 +13,17 @@ typedef struct cpu_config {
     allocator allocator;
     int n_ctx, n_batch; // the most that a session holds, and that a step has
     int n_threads, n_threads_batch;
-    bool crowded; // there are more threads than CPUs to run them
-    bool mapped;  // multiply the weights where they are, in their files' memory
+    bool mapped; // multiply the weights where they are, in their files' memory
     profiler profiler;
+    seating seating;
 } cpu_config;
+
+// The options of a model or of a worker that concern its CPU. 0 or NULL leaves one to the machine.
+typedef struct cpu_options {
+    const char *isa;
+    int n_threads, n_threads_batch;
+    const char *numa;
+} cpu_options;
 
 INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
 
@@ -23,11 +31,14 @@ INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
 // plan.
 INFER_PRIVATE uint64_t cpu_speed(const cpu_config *config, infer_error *err);
 
-// Fills in a config's tier and threads, from options where 0 or NULL leaves it to the machine.
-INFER_PRIVATE bool cpu_configure(cpu_config *config, const char *isa, int n_threads,
-                                 int n_threads_batch, const logger *log, infer_error *err);
+// Fills in a config's tier and threads.
+INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const logger *log,
+                                 infer_error *err);
 
 // Starts the threads and reads the weights.
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
+
+// Measures a device from cpu_new, between steps.
+INFER_PRIVATE infer_limits cpu_limits(device *d);
 
 #endif

@@ -45,6 +45,17 @@ static void delta_set_rates(const cpu_job *j, const delta_net *d, int row, int h
     *alpha = exponential(job_vector(j, d->decay_rate)[head] * softplus);
 }
 
+// Threads share the rates by cache lines.
+static void delta_share_rates(const cpu_job *j, const delta_net *d) {
+    const int line = CACHE_LINE / sizeof(float), per_row = divide_up(d->n_value_heads, line);
+    int end = pool_share(j->thread, j->thread->index + 1, j->n_rows * per_row);
+    for (int i = pool_share(j->thread, j->thread->index, j->n_rows * per_row); i < end; i++) {
+        int first = i % per_row * line;
+        for (int head = first; head < min_int(first + line, d->n_value_heads); head++)
+            delta_set_rates(j, d, i / per_row, head);
+    }
+}
+
 // `head` counts the q heads, then the k heads, then the v heads.
 static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_index, int head) {
     const step_span *span = &j->cpu->step->spans[span_index];
@@ -68,8 +79,7 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
 
 void cpu_convolve(const cpu_job *j) {
     const delta_net *d = &j->op->block->delta_net;
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
-        for (int head = 0; head < d->n_value_heads; head++) delta_set_rates(j, d, row, head);
+    delta_share_rates(j, d);
     for (int task; (task = pool_next(j->thread, j->cpu->step->n_spans * delta_heads(d))) >= 0;)
         delta_convolve_head(j, d, task / delta_heads(d), task % delta_heads(d));
 }

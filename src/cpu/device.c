@@ -28,14 +28,18 @@ enum { CPU_FLUSH_TO_ZERO = 0 };
 static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 #endif
 
+// Rows move down in order, so the threads share the columns.
 static void cpu_select(const cpu_job *j) {
     const step *s = j->cpu->step;
     slice x = j->op->in[0];
-    for (int i = 0, to = 0, end = 0; i < s->n_spans && j->thread->index == 0; i++) {
+    int first = pool_share(j->thread, j->thread->index, divide_up(x.width, GROUP)) * GROUP;
+    int last = pool_share(j->thread, j->thread->index + 1, divide_up(x.width, GROUP)) * GROUP;
+    for (int i = 0, to = 0, end = 0; i < s->n_spans && first < last; i++) {
         end += s->spans[i].n_rows;
         for (int from = end - s->spans[i].n_outputs; from < end; from++, to++)
             if (from != to)
-                memcpy(job_row(j, x, to), job_row(j, x, from), (size_t)x.width * sizeof(float));
+                memcpy(job_row(j, x, to) + first, job_row(j, x, from) + first,
+                       (size_t)(last - first) * sizeof(float));
     }
 }
 
@@ -80,14 +84,32 @@ static void cpu_run_ops(pool_thread *thread, void *context) {
 }
 
 // Between ranges of blocks, the rows travel packed.
-static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
+typedef struct cpu_handover {
+    const cpu *cpu;
+    float *packed;
+    int n_rows;
+    bool inward;
+} cpu_handover;
+
+static void cpu_copy_rows(pool_thread *thread, void *context) {
+    const cpu_handover *h = context;
+    const cpu *c = h->cpu;
     size_t width = (size_t)c->net->width, size = width * sizeof(float);
-    if (boundary == 0 || boundary == c->net->n_blocks) return;
-    for (int row = 0; row < step_rows_at(s, c->config.plan, boundary); row++) {
+    int end = pool_share(thread, thread->index + 1, h->n_rows);
+    for (int row = pool_share(thread, thread->index, h->n_rows); row < end; row++) {
         float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];
-        float *theirs = s->residual + (size_t)row * width;
-        memcpy(inward ? ours : theirs, inward ? theirs : ours, size);
+        float *theirs = h->packed + (size_t)row * width;
+        memcpy(h->inward ? ours : theirs, h->inward ? theirs : ours, size);
     }
+}
+
+static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
+    if (boundary == 0 || boundary == c->net->n_blocks) return;
+    cpu_handover h = {c, s->residual, step_rows_at(s, c->config.plan, boundary), inward};
+    if (h.n_rows < CPU_BATCH_ROWS)
+        cpu_copy_rows(&(pool_thread){.n_threads = 1}, &h);
+    else
+        pool_run(c->pool, c->config.n_threads_batch, cpu_copy_rows, &h);
 }
 
 static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
@@ -101,8 +123,8 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     c->first_op = c->config.plan->ops + first;
     c->end_op = c->config.plan->ops + end;
     while (c->end_op > c->first_op && c->end_op[-1].outputs_only && s->n_outputs == 0) c->end_op--;
-    pool_run(c->pool, s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch,
-             cpu_run_ops, c);
+    int n_threads = s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
+    c->n_barriers = pool_run(c->pool, n_threads, cpu_run_ops, c);
     if (c->times) c->times[c->end_op - c->first_op] = thread_seconds();
     for (int i = 0; c->times && c->first_op + i < c->end_op; i++)
         profiler_report(&c->config.profiler, "cpu", c->first_op + i, s,
@@ -150,6 +172,7 @@ static void cpu_free(device *d) {
     cpu *c = (cpu *)d;
     while (c->sessions) cpu_close_session(d, c->sessions->id);
     pool_stop(c->pool);
+    cpu_release_weights(c);
     arena_free(&c->arena);
 }
 
@@ -162,9 +185,10 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
-               .arena = a};
-    c->pool = pool_new(max_int(config->n_threads, config->n_threads_batch), config->crowded,
-                       &c->arena, err);
+               .arena = a,
+               .n_nodes = max_int(config->seating.n_nodes, 1)};
+    c->pool = pool_new_seated(max_int(config->n_threads, config->n_threads_batch), &config->seating,
+                              &c->arena, err);
     if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
     cpu_free(&c->device);
     return NULL;

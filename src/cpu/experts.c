@@ -38,13 +38,11 @@ static void experts_sort(workspace *ws, const choice *choices, int n_choices, in
     ws->n_tiles = 0;
     for (int e = 0, first = 0; e <= n_experts; first = ends[e++]) {
         ws->n_routed_tiles = ws->n_tiles;
-        for (int i = 0, n = ends[e] - first; i * TILE_TOKENS < n; i++)
-            ws->tiles[ws->n_tiles++] = cpu_cut_tile(ws->sorted + first, n, i);
+        int n = ends[e] - first, size = n ? cpu_tile_size(n, 1) : 0;
+        for (int at = 0; at < n; at += size)
+            ws->tiles[ws->n_tiles++] =
+                (token_tile){ws->sorted + first + at, at, min_int(size, n - at)};
     }
-}
-
-static int experts_panels(const glu *g) {
-    return g->up.matrix ? divide_up(g->up.matrix->n_out, PANEL_ROWS) : 0;
 }
 
 static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int panel,
@@ -70,46 +68,62 @@ void cpu_expand(const cpu_job *j) {
     operand in = cpu_prepare(j, matrices, COUNT_OF(matrices)); // its barrier covers the choices too
     experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
 
-    int n_routed = ws->n_routed_tiles * experts_panels(&f->routed), loaded = -1;
-    int n_dense = (ws->n_tiles - ws->n_routed_tiles) * experts_panels(&f->dense);
-    for (int task; (task = pool_next(j->thread, n_routed + n_dense)) >= 0;) {
+    const panel_run runs[] = {job_panels(j, f->dense.up), job_panels(j, f->routed.up)};
+    int n_routed = ws->n_routed_tiles * runs[1].n, loaded = -1;
+    int n_dense = (ws->n_tiles - ws->n_routed_tiles) * runs[0].n;
+    for (int task; (task = pool_next_in_node(j->thread, n_routed + n_dense)) >= 0;) {
         bool routed = task < n_routed;
-        const glu *g = routed ? &f->routed : &f->dense;
-        int within = routed ? task : task - n_routed, n_panels = max_int(experts_panels(g), 1);
+        int within = routed ? task : task - n_routed, n_panels = max_int(runs[routed].n, 1);
         int index = (routed ? 0 : ws->n_routed_tiles) + within / n_panels;
         token_tile tile = ws->tiles[index];
         if (index != loaded) cpu_load_tile(j, &in, tile, j->op->in[0].width, false);
         loaded = index;
-        experts_expand_panel(j, g, routed ? tile.choices->expert : 0, within % n_panels, tile);
+        experts_expand_panel(j, routed ? &f->routed : &f->dense, routed ? tile.choices->expert : 0,
+                             runs[routed].first + within % n_panels, tile);
     }
 }
 
-// A task owns some columns of the residual and adds every expert to them in turn, so the order of
-// the sum is fixed and no second pass is needed.
-void cpu_combine(const cpu_job *j) {
+// Adds every expert in turn to panels [first, end) of rows [from, to).
+static void experts_combine_block(const cpu_job *j, const operand *in, int first, int end, int from,
+                                  int to) {
     const feed_forward *f = &j->op->block->feed_forward;
     const workspace *ws = j->ws;
-    const linear matrices[] = {f->dense.down, f->routed.down};
-    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
-    int n_panels = divide_up(j->op->out[0].width, PANEL_ROWS);
-    int n_tasks = min_int(n_panels, 2 * j->thread->n_threads);
-    for (int task; (task = pool_next(j->thread, n_tasks)) >= 0;) {
-        for (int i = 0; i < ws->n_tiles; i++) {
-            token_tile tile = ws->tiles[i];
-            bool routed = i < ws->n_routed_tiles;
-            linear down = routed ? f->routed.down : f->dense.down;
-            operand used = in;
-            if (!down.matrix->tensor->format->code_bits) used.groups = NULL;
-            cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
-            for (int p = n_panels * task / n_tasks; p < n_panels * (task + 1) / n_tasks; p++) {
-                cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
-                for (int t = 0; t < tile.n; t++) {
-                    float *out = job_row(j, j->op->out[0], tile.choices[t].row);
-                    j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
-                                      ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
-                                      PANEL_ROWS);
-                }
+    for (int i = 0; i < ws->n_tiles; i++) {
+        token_tile tile = ws->tiles[i]; // its rows ascend
+        while (tile.n > 0 && tile.choices->row < from) tile.choices++, tile.n--;
+        while (tile.n > 0 && tile.choices[tile.n - 1].row >= to) tile.n--;
+        if (tile.n == 0) continue;
+        bool routed = i < ws->n_routed_tiles;
+        linear down = routed ? f->routed.down : f->dense.down;
+        operand used = *in;
+        if (!down.matrix->tensor->format->code_bits) used.groups = NULL;
+        cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
+        for (int p = first; p < end; p++) {
+            cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
+            for (int t = 0; t < tile.n; t++) {
+                float *out = job_row(j, j->op->out[0], tile.choices[t].row);
+                j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
+                                  ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
+                                  PANEL_ROWS);
             }
         }
+    }
+}
+
+// A task owns some columns of the residual, so the order of the sum is fixed and no second pass is
+// needed. If the columns do not give each thread two tasks, the rows are cut into bands too.
+void cpu_combine(const cpu_job *j) {
+    const feed_forward *f = &j->op->block->feed_forward;
+    const linear matrices[] = {f->dense.down, f->routed.down};
+    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
+    panel_run run = job_panels(j, f->routed.down);
+    if (run.n == 0) return;
+    int wanted = 2 * j->thread->n_node_threads, n_strips = min_int(run.n, wanted);
+    int n_bands = min_int(divide_up(wanted, n_strips), j->n_rows);
+    for (int task; (task = pool_next_in_node(j->thread, n_strips * n_bands)) >= 0;) {
+        int strip = task / n_bands, band = task % n_bands;
+        experts_combine_block(j, &in, run.first + run.n * strip / n_strips,
+                              run.first + run.n * (strip + 1) / n_strips,
+                              j->n_rows * band / n_bands, j->n_rows * (band + 1) / n_bands);
     }
 }

@@ -15,7 +15,7 @@ typedef struct extents {
     int n_in;        // of a matrix
     int input_width; // of an op that multiplies
     int float_width; // of one that norms or gates its input first
-    int n_experts, n_choices;
+    int n_experts, n_choices, n_router_panels;
     int head_size, partial_floats;
     size_t row_partial_floats, staging_bytes;
 } extents;
@@ -36,6 +36,11 @@ static void memory_extend_by_op(extents *e, const op *o) {
     if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
         e->input_width = max_int(e->input_width, o->in[0].width);
     if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
+    if (cpu_is_router(o)) {
+        slice last = o->out[o->n_matrices - 1];
+        e->n_router_panels =
+            max_int(e->n_router_panels, divide_up(last.first + last.width, PANEL_ROWS));
+    }
     if (o->kind == OP_EXPAND) {
         e->n_experts = max_int(e->n_experts, o->block->feed_forward.n_experts + 1);
         e->n_choices = max_int(e->n_choices, o->block->feed_forward.n_used + 1);
@@ -100,6 +105,8 @@ static void memory_buffers(tally *t, cpu *c) {
     }
     c->prepared = memory_operand(t, &e, config->n_batch);
     c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(choice));
+    c->routers = memory_take(t, (uint64_t)e.n_router_panels, sizeof *c->routers);
+    for (int i = 0; c->routers && i < e.n_router_panels; i++) atomic_init(&c->routers[i].n_done, 0);
     c->rotations = memory_take(t, n_rows * (uint64_t)net->rope.n_pairs, 2 * sizeof(float));
     c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats *
                           (size_t)divide_up(config->n_ctx, KV_CHUNK);
@@ -108,7 +115,8 @@ static void memory_buffers(tally *t, cpu *c) {
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
     if (config->profiler.hook)
         c->times = memory_take(t, (uint64_t)config->plan->n_ops + 1, sizeof(double));
-    c->weights = memory_take(t, (uint64_t)net->n_weights, sizeof *c->weights);
+    // For any number of nodes, since the machine that plans a budget may not be this one.
+    c->weights = memory_take(t, (uint64_t)net->n_weights * SEATING_MAX_NODES, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);
     c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
     for (int i = 0; i < n_threads; i++) {
@@ -150,6 +158,7 @@ footprint cpu_measure(const cpu_config *config) {
     memory_buffers(&buffers, &(cpu){.config = *config});
     memory_states(&session, config, config->n_ctx);
     footprint f = {.buffers = buffers.bytes, .session = session.bytes};
+    f.buffers += sizeof(cpu) + pool_bytes(max_int(config->n_threads, config->n_threads_batch));
     for (int i = 0; i < net->n_weights; i++)
         f.weights += cpu_weight_bytes(config, &net->weights[i]);
     return f;

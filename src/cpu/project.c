@@ -40,9 +40,8 @@ operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices) {
     return result;
 }
 
-token_tile cpu_cut_tile(const choice *choices, int n, int index) {
-    int size = round_up(divide_up(n, divide_up(n, TILE_TOKENS)), 4), first = index * size;
-    return (token_tile){choices ? choices + first : NULL, first, min_int(size, n - first)};
+int cpu_tile_size(int n, int n_tiles) {
+    return round_up(divide_up(n, max_int(divide_up(n, TILE_TOKENS), n_tiles)), 4);
 }
 
 void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
@@ -92,24 +91,33 @@ static void project_store(const cpu_job *j, slice out, int panel, token_tile til
     }
 }
 
-// The panels of all the op's matrices form one list, so that they need one barrier between them.
+// A node's panels of all the op's matrices form one list, so that they need one barrier between
+// them. If they are fewer than its threads, tiles get smaller, and a router's parts become tasks.
 void cpu_project(const cpu_job *j) {
     const op *o = j->op;
     operand in = cpu_prepare(j, o->matrices, o->n_matrices);
-    int ends[OP_MAX_SLICES] = {0}, n_panels = 0, loaded = -1;
-    for (int i = 0; i < o->n_matrices; i++)
-        ends[i] = n_panels += divide_up(o->out[i].width, PANEL_ROWS);
-    int n_tasks = n_panels * divide_up(j->n_rows, TILE_TOKENS);
-    token_tile tile = {0};
-    for (int task; n_panels > 0 && (task = pool_next(j->thread, n_tasks)) >= 0;) {
-        if (task / n_panels != loaded) {
-            tile = cpu_cut_tile(NULL, j->n_rows, loaded = task / n_panels);
-            cpu_load_tile(j, &in, tile, o->in[0].width, false);
-        }
-        int panel = task % n_panels, i = 0;
-        while (panel >= ends[i]) i++;
-        if (i > 0) panel -= ends[i - 1];
-        cpu_multiply(j, o->matrices[i], 0, panel, tile.n, j->ws->sums[0]);
+    panel_run runs[OP_MAX_SLICES] = {{0}};
+    int n_panels = 0, loaded = -1;
+    for (int i = 0; i < o->n_matrices; i++) n_panels += (runs[i] = job_panels(j, o->matrices[i])).n;
+    if (n_panels == 0 || j->n_rows == 0) return;
+    int n_sharers = j->cpu->config.mapped ? 1 : j->thread->n_node_threads / n_panels;
+    int size = cpu_tile_size(j->n_rows, n_sharers);
+    bool is_router = cpu_is_router(o),
+         by_part = is_router && j->n_rows <= FEW_ROWS && n_sharers > 1;
+    int n_tasks = n_panels * (by_part ? ROUTER_PARTS : divide_up(j->n_rows, size));
+    for (int task; (task = pool_next_in_node(j->thread, n_tasks)) >= 0;) {
+        int first = by_part ? 0 : task / n_panels * size, panel = task % n_panels, i = 0;
+        token_tile tile = {NULL, first, min_int(size, j->n_rows - first)};
+        if (first != loaded) cpu_load_tile(j, &in, tile, o->in[0].width, false);
+        loaded = first;
+        while (panel >= runs[i].n) panel -= runs[i++].n;
+        panel += runs[i].first;
+        if (!is_router)
+            cpu_multiply(j, o->matrices[i], 0, panel, tile.n, j->ws->sums[0]);
+        else if (!by_part)
+            cpu_route(j, i, panel, tile.n);
+        else if (!cpu_route_part(j, i, panel, task / n_panels))
+            continue;
         project_store(j, o->out[i], panel, tile);
     }
 }

@@ -1,29 +1,35 @@
 // tuning.c: what the CPU device takes from the machine: its tier, its threads and its speed.
-#include "base/machine.h"
 #include "base/pool.h"
 #include "cpu/cpu.h"
 
 #include <stdatomic.h>
 #include <time.h>
 
-bool cpu_configure(cpu_config *config, const char *isa, int n_threads, int n_threads_batch,
-                   const logger *log, infer_error *err) {
-    int most = max_int(n_threads, n_threads_batch), least = min_int(n_threads, n_threads_batch);
-    if (least < 0 || most > POOL_MAX_THREADS)
+static bool tuning_find_mode(const char *name, numa_mode *mode, infer_error *err) {
+    static const char names[][12] = {"distribute", "isolate", "numactl"};
+    for (*mode = NUMA_DISTRIBUTE; *mode <= NUMA_NUMACTL; ++*mode)
+        if (!name || strcmp(name, names[*mode]) == 0) return true;
+    return FAIL(err, INFER_ERROR_ARGUMENT,
+                "numa is '%.40s'; it must be distribute, isolate or numactl", name);
+}
+
+bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, infer_error *err) {
+    int most = max_int(options.n_threads, options.n_threads_batch);
+    if (min_int(options.n_threads, options.n_threads_batch) < 0 || most > POOL_MAX_THREADS)
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "n_threads is %d and n_threads_batch is %d; each must be from 0 to %d",
-                    n_threads, n_threads_batch, POOL_MAX_THREADS);
-    config->kernels = kernels_find(isa, err);
-    if (!config->kernels) return false;
-    infer_machine_info machine;
-    machine_probe(&machine, "");
-    config->n_threads = n_threads ? n_threads : min_int(machine.n_threads, POOL_MAX_THREADS);
-    config->n_threads_batch = n_threads_batch ? n_threads_batch : config->n_threads;
-    double cpus = machine.cpu_quota > 0 ? fmin(machine.cpu_quota, machine.n_cpus) : machine.n_cpus;
-    config->crowded = most > fmax(cpus, 1);
-    if (config->crowded)
+                    options.n_threads, options.n_threads_batch, POOL_MAX_THREADS);
+    numa_mode mode = NUMA_DISTRIBUTE;
+    config->kernels = kernels_find(options.isa, err);
+    if (!config->kernels || !tuning_find_mode(options.numa, &mode, err)) return false;
+    topology t;
+    topology_read(&t, machine_affinity(), "");
+    seating_choose(&config->seating, &t, options.n_threads, options.n_threads_batch, mode);
+    config->n_threads = config->seating.n_threads;
+    config->n_threads_batch = config->seating.n_threads_batch;
+    if (most > config->seating.n_cpus)
         log_line(log, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
-                 most, cpus);
+                 most, fmin(t.quota, t.n_cpus));
     return true;
 }
 
@@ -65,12 +71,12 @@ uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
     product p = {f, .n_in = TRIAL_INPUTS, .n_tokens = TRIAL_TOKENS, .out_stride = PANEL_ROWS};
     p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, TRIAL_INPUTS), err);
     p.groups = arena_alloc(&a, TRIAL_TOKENS, TRIAL_INPUTS / GROUP * sizeof *p.groups, err);
+    bool crowded = config->n_threads_batch > config->seating.n_cpus;
     pool *threads =
-        p.panel && p.groups ? pool_new(config->n_threads_batch, config->crowded, &a, err) : NULL;
+        p.panel && p.groups ? pool_new(config->n_threads_batch, crowded, &a, err) : NULL;
     uint64_t best = 0;
     for (int round = 0; threads && round < TRIAL_ROUNDS; round++) {
-        trial t = {config->kernels, p, config->crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID,
-                   0};
+        trial t = {config->kernels, p, crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID, 0};
         pool_run(threads, config->n_threads_batch, trial_run, &t);
         best = max_u64(max_u64(best, t.speed), 1);
     }

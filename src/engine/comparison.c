@@ -189,7 +189,8 @@ static bool comparison_start(comparison *c, const gpu_adapter *adapter, const ne
     local_config config = {
         {&c->plan, all, scalar_kernels(), .n_ctx = COMPARISON_CONTEXT, .n_batch = COMPARISON_ROWS},
         .adapter = *adapter};
-    if (!cpu_configure(&config.cpu, "scalar", 0, 0, &(logger){0}, err)) return false;
+    if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
+        return false;
     gpu_config theirs = local_gpu_config(&config, all);
     return (c->inputs = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
            (c->results[0] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&

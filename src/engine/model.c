@@ -1,10 +1,9 @@
 // model.c: the public calls on a model: loading it, describing it and its vocabulary.
-#include "base/machine.h"
 #include "engine/engine.h"
 #include "engine/sampler.h"
 
 void infer_machine_describe(infer_machine_info *info) {
-    machine_probe(info, "");
+    seating_describe(info, "");
     info->isa = kernels_find(NULL, NULL)->name;
 }
 
@@ -93,13 +92,16 @@ static bool model_place(infer_model *m, infer_error *err) {
     m->local.log = &m->log;
     m->local.can_reload = m->gguf.files[0].is_open || o->mmap || (o->workers && *o->workers);
     const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
-    if (!cpu_configure(c, o->isa, o->n_threads, o->n_threads_batch, &m->log, err) ||
+    if (!cpu_configure(c, (cpu_options){o->isa, o->n_threads, o->n_threads_batch, o->numa}, &m->log,
+                       err) ||
         !offload_find(&m->local, wanted, err))
         return false;
     info->isa = c->kernels->name;
     info->n_sessions = max_int(o->n_sessions, 1);
     info->n_threads = c->n_threads;
     info->n_threads_batch = c->n_threads_batch;
+    info->is_pinned = c->seating.is_pinned;
+    info->n_numa_nodes = c->seating.n_nodes;
     if (!cluster_gather(m, err) || !placement_choose(m, err)) return false;
     model_name_devices(m);
     log_line(&m->log, INFER_LOG_INFO,
@@ -181,6 +183,20 @@ void infer_model_free(infer_model *model) {
 }
 
 const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
+
+bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *error) {
+    const node *own = model->nodes;
+    if (!own->device)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
+    if (own->info.n_layers < model->info.n_layers || own->demand.gpu.buffers > 0)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "%s runs some of the model, and only this machine's CPU can be measured",
+                    own->demand.gpu.buffers > 0 ? "a GPU" : "a worker");
+    turnstile_enter(&model->turn);
+    *limits = cpu_limits(own->device);
+    turnstile_leave(&model->turn);
+    return true;
+}
 
 const char *infer_model_string(const infer_model *model, const char *key) {
     const char *value = NULL;

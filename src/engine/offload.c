@@ -79,7 +79,8 @@ demand offload_measure(const local_config *config) {
     gpu_config g = local_gpu_config(config, on_gpu);
     uint64_t beside = 0;
     d.gpu = gpu_measure(&g, &beside);
-    d.host.buffers += beside + (uint64_t)c.n_batch * (uint64_t)net->width * sizeof(float);
+    d.host.buffers +=
+        beside + sizeof *config + (uint64_t)c.n_batch * (uint64_t)net->width * sizeof(float);
     return d;
 }
 

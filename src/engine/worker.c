@@ -49,10 +49,11 @@ static bool worker_open(infer_worker *w, infer_error *err) {
         if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
     if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
+    const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
     w->has_door = true;
     return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
-           cpu_configure(&w->local.cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
-           worker_find_gpu(w, err) && (!o->model_path || worker_check_model(w, err)) &&
+           cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
+           (!o->model_path || worker_check_model(w, err)) &&
            (!o->weight_cache || cache_prepare(o->weight_cache, err));
 }
 

@@ -1,0 +1,33 @@
+// scheduling.c: see scheduling.h.
+#include "cli/scheduling.h"
+
+#include "cli/console.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+// The last hexadecimal digit holds CPUs 0 to 3.
+static bool apply_mask(const char *digits, infer_error *error) {
+#ifdef __linux__
+    cpu_set_t set[4];
+    CPU_ZERO_S(sizeof set, set);
+    for (size_t cpu = 0, n = strlen(digits); cpu < 4 * n; cpu++)
+        if (strtol((char[]){digits[n - 1 - cpu / 4], 0}, NULL, 16) >> cpu % 4 & 1)
+            CPU_SET_S(cpu, sizeof set, set);
+    if (sched_setaffinity(0, sizeof set, set) == 0) return true;
+#else
+    errno = ENOSYS;
+#endif
+    return FAILURE(error, INFER_ERROR_SYSTEM, "cannot use --cpu-mask 0x%s: %s", digits,
+                   errno == EINVAL ? "it names no CPU that is allowed here" : strerror(errno));
+}
+
+bool scheduling_apply(const cli_options *options, infer_error *error) {
+    static const int niceness[] = {5, 0, -5, -10, -20};
+    if (options->priority && setpriority(PRIO_PROCESS, 0, niceness[options->priority + 1]) != 0)
+        note("warning: --prio %d is ignored: %s", options->priority, strerror(errno));
+    return !options->cpu_mask || apply_mask(options->cpu_mask, error);
+}
