@@ -464,8 +464,51 @@ void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message) {
 #define INFER_MACHINE_H
 
 
-// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
-INFER_PRIVATE void machine_probe(infer_machine_info *info, const char *root);
+enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 2048 };
+
+// ---- Files. /proc and /sys are read under `root`, which is "" but in tests.
+
+// `content` has room for MACHINE_TEXT bytes, and ends with a NUL.
+INFER_PRIVATE bool machine_read(const char *folder, const char *name, char *content);
+
+// The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
+INFER_PRIVATE double machine_number(const char *folder, const char *name, const char *label);
+
+// ---- CPUs
+
+// A set of CPUs, as the kernel takes it.
+typedef struct affinity {
+    uint64_t words[MACHINE_MAX_CPUS / 64];
+} affinity;
+
+INFER_INLINE void affinity_add(affinity *a, int i) { a->words[i / 64] |= UINT64_C(1) << i % 64; }
+
+INFER_INLINE bool affinity_has(const affinity *a, int i) {
+    return i >= 0 && i < MACHINE_MAX_CPUS && a->words[i / 64] >> i % 64 & 1;
+}
+
+// Steps `i` to the next member; start it at -1.
+INFER_INLINE bool affinity_next(const affinity *a, int *i) {
+    while (++*i < MACHINE_MAX_CPUS && !affinity_has(a, *i))
+        if (!a->words[*i / 64]) *i |= 63;
+    return *i < MACHINE_MAX_CPUS;
+}
+
+// Seconds on a CPU, and seconds ready to run but without one. Neither grows if they are unknown.
+typedef struct thread_times {
+    double ran, waited;
+} thread_times;
+
+// These four concern the calling thread.
+INFER_PRIVATE affinity machine_affinity(void);
+INFER_PRIVATE bool machine_pin(const affinity *cpus);
+INFER_PRIVATE int machine_current_cpu(void);
+INFER_PRIVATE thread_times machine_thread_times(const char *root);
+
+// CPUs' worth of time that the cgroups allow, or INFINITY.
+INFER_PRIVATE double machine_quota(const char *root);
+
+// ---- Memory
 
 // Memory that processes with the same id take from each other. An id of 0 is one process's own.
 typedef struct memory_pool {
@@ -493,6 +536,9 @@ INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
 // Asks for huge pages, which spare the TLB when weights and caches are streamed.
 INFER_PRIVATE void machine_prefer_huge_pages(void *memory, size_t size);
 
+// Asks for pages on a NUMA node, or for -1 takes that back. A policy from numactl is left alone.
+INFER_PRIVATE void machine_prefer_node(void *memory, size_t size, int node_id);
+
 #endif
 
 
@@ -503,9 +549,11 @@ INFER_PRIVATE void machine_prefer_huge_pages(void *memory, size_t size);
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 4096 };
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
-static bool machine_read(const char *folder, const char *name, char *content) {
+bool machine_read(const char *folder, const char *name, char *content) {
     char path[2 * MACHINE_PATH];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
@@ -516,8 +564,7 @@ static bool machine_read(const char *folder, const char *name, char *content) {
     return size > 0;
 }
 
-// The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
-static double machine_number(const char *folder, const char *name, const char *label) {
+double machine_number(const char *folder, const char *name, const char *label) {
     char content[MACHINE_TEXT], *end = NULL;
     const char *at = machine_read(folder, name, content) ? strstr(content, label) : NULL;
     if (!at) return -1;
@@ -577,28 +624,55 @@ static double machine_cgroup_limit(const char *root, const char *controller,
     return least;
 }
 
-static void machine_count_cpus(infer_machine_info *info, const char *root) {
-    info->n_cpus = info->n_cores = max_int((int)sysconf(_SC_NPROCESSORS_ONLN), 1);
-#ifdef __linux__
-    cpu_set_t allowed[MACHINE_MAX_CPUS / CPU_SETSIZE];
-    bool core_seen[MACHINE_MAX_CPUS] = {false};
-    if (sched_getaffinity(0, sizeof allowed, allowed) != 0) return;
-    info->n_cpus = info->n_cores = 0;
-    for (size_t cpu = 0; cpu < MACHINE_MAX_CPUS; cpu++) {
-        if (!CPU_ISSET_S(cpu, sizeof allowed, allowed)) continue;
-        char name[96];
-        snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list",
-                 cpu);
-        double sibling = machine_number(root, name, ""); // a core's first CPU names it
-        size_t core = sibling >= 0 && sibling < MACHINE_MAX_CPUS ? (size_t)sibling : cpu;
-        info->n_cpus++;
-        info->n_cores += !core_seen[core];
-        core_seen[core] = true;
-    }
-#else
-    (void)root;
-#endif
+double machine_quota(const char *root) {
+    return machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
 }
+
+affinity machine_affinity(void) {
+    affinity set = {{0}};
+#ifdef __linux__
+    if (sched_getaffinity(0, sizeof set, (cpu_set_t *)&set) == 0) return set;
+#endif
+    int n_cpus = max_int((int)sysconf(_SC_NPROCESSORS_ONLN), 1);
+    for (int i = 0; i < min_int(n_cpus, MACHINE_MAX_CPUS); i++) affinity_add(&set, i);
+    return set;
+}
+
+thread_times machine_thread_times(const char *root) {
+    char content[MACHINE_TEXT], *rest = NULL;
+    if (!machine_read(root, "proc/thread-self/schedstat", content)) return (thread_times){0, 0};
+    double ran = 1e-9 * (double)strtoull(content, &rest, 10);
+    return (thread_times){ran, 1e-9 * (double)strtoull(rest, NULL, 10)};
+}
+
+#ifdef __linux__
+bool machine_pin(const affinity *cpus) {
+    return sched_setaffinity(0, sizeof *cpus, (const cpu_set_t *)cpus) == 0;
+}
+
+int machine_current_cpu(void) { return sched_getcpu(); }
+
+// Containers often refuse these calls. A page then goes to the node of the thread that touches it.
+void machine_prefer_node(void *memory, size_t size, int node_id) {
+    enum { POLICY_DEFAULT, POLICY_PREFERRED };
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = -(uintptr_t)memory % page;
+    int policy = POLICY_DEFAULT;
+    affinity nodes = {{0}};
+    if (node_id >= 0) affinity_add(&nodes, node_id);
+    if (size >= skip + page && syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) == 0 &&
+        policy == POLICY_DEFAULT)
+        syscall(SYS_mbind, (char *)memory + skip, (size - skip) / page * page,
+                (long)(node_id < 0 ? POLICY_DEFAULT : POLICY_PREFERRED), nodes.words,
+                (long)MACHINE_MAX_CPUS, 0L);
+}
+#else
+bool machine_pin(const affinity *cpus) { return (void)cpus, false; }
+int machine_current_cpu(void) { return -1; }
+
+void machine_prefer_node(void *memory, size_t size, int node_id) {
+    (void)memory, (void)size, (void)node_id;
+}
+#endif
 
 // Some is left for page tables, stacks and the host program's own needs.
 static uint64_t machine_usable(double room) {
@@ -647,17 +721,6 @@ bool machine_random(void *to, size_t size, infer_error *err) {
     return false;
 }
 
-void machine_probe(infer_machine_info *info, const char *root) {
-    memory_pool pools[N_POOLS];
-    machine_find_pools(pools, 0, root);
-    *info = (infer_machine_info){.available_bytes = machine_room(pools)};
-    machine_count_cpus(info, root);
-    // Rounded down: threads that outrun the quota are all stopped until its next period.
-    double quota = machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
-    info->cpu_quota = isinf(quota) ? 0 : quota;
-    info->n_threads = max_int((int)fmin(info->n_cores, quota), 1);
-}
-
 void machine_prefer_huge_pages(void *memory, size_t size) {
 #ifdef MADV_HUGEPAGE
     const size_t huge = 2 << 20, skip = -(uintptr_t)memory % huge;
@@ -678,7 +741,76 @@ void machine_prefer_huge_pages(void *memory, size_t size) {
 #define INFER_POOL_H
 
 
-enum { POOL_MAX_THREADS = 1024 };
+// ==== src/base/seating.h
+// seating.h: how many threads to run, and where.
+//
+// A thread is pinned to a zone, which is the cores of one size that share an L3 cache, and never to
+// one core. Within a zone the kernel knows best which core is idle, so processes need not agree.
+#ifndef INFER_SEATING_H
+#define INFER_SEATING_H
+
+
+// ==== src/base/topology.h
+// topology.h: which CPUs share a core, an L3 cache, a NUMA node and a socket.
+#ifndef INFER_TOPOLOGY_H
+#define INFER_TOPOLOGY_H
+
+
+// Each part has a number below MACHINE_MAX_CPUS. A cache that spans nodes counts once in each.
+typedef struct topology_cpu {
+    int16_t core, cache, node, socket;
+    bool is_small; // it is much slower than the fastest
+} topology_cpu;
+
+typedef struct topology {
+    affinity allowed;
+    topology_cpu cpus[MACHINE_MAX_CPUS]; // only those that are allowed are set
+    int current;                         // the CPU that this thread is on
+    double quota;                        // CPUs' worth of time, or INFINITY
+    int n_cpus, n_cores, n_small_cores, n_caches, n_nodes, n_sockets;
+} topology;
+
+// What the files under `root` leave unsaid is taken to be one socket of equal cores.
+INFER_PRIVATE void topology_read(topology *t, affinity allowed, const char *root);
+
+// Leaves only the CPUs of the current node.
+INFER_PRIVATE void topology_isolate(topology *t);
+
+#endif
+
+enum { SEATING_MAX_THREADS = 1024, SEATING_MAX_NODES = 16 };
+
+typedef enum numa_mode { NUMA_DISTRIBUTE, NUMA_ISOLATE, NUMA_NUMACTL } numa_mode;
+
+typedef struct seat {
+    int16_t zone, cache;
+    int16_t node; // of those that hold weights, from 0
+} seat;
+
+// A job of n threads takes the first n seats. All zeros leaves every thread to the kernel.
+typedef struct seating {
+    int n_threads, n_threads_batch;
+    int n_cpus; // with more threads than this, some are always waiting for a CPU
+    bool is_pinned;
+    int n_nodes;                     // that hold weights
+    int node_ids[SEATING_MAX_NODES]; // the kernel's numbers for them; -1: a socket of several
+    seat seats[SEATING_MAX_THREADS];
+    int16_t zones[MACHINE_MAX_CPUS]; // of each CPU; 0: it is not used
+} seating;
+
+// A count of 0 is chosen here. NUMA_ISOLATE narrows the topology.
+INFER_PRIVATE void seating_choose(seating *s, topology *t, int n_threads, int n_threads_batch,
+                                  numa_mode mode);
+
+// The CPUs of a zone, or for 0 those of all zones.
+INFER_PRIVATE affinity seating_cpus(const seating *s, int zone);
+
+// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
+INFER_PRIVATE void seating_describe(infer_machine_info *info, const char *root);
+
+#endif
+
+enum { POOL_MAX_THREADS = SEATING_MAX_THREADS };
 
 typedef struct pool pool;
 
@@ -686,7 +818,9 @@ typedef struct pool pool;
 typedef struct pool_thread {
     pool *pool;
     int index, n_threads;
-    int phase, n_drained;
+    int node, node_rank, n_node_threads; // its NUMA node, and its place among the threads there
+    unsigned phase;
+    int n_drained;
 } pool_thread;
 
 typedef void pool_job(pool_thread *thread, void *context);
@@ -694,17 +828,26 @@ typedef void pool_job(pool_thread *thread, void *context);
 // `crowded` says that there are more threads than CPUs, so that a thread that waits must not spin.
 INFER_PRIVATE pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err);
 
+// Threads in the first n_threads seats. Whoever calls pool_run takes the first, for that call only.
+INFER_PRIVATE pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *err);
+
+INFER_PRIVATE uint64_t pool_bytes(int n_threads);
+
 // Ends the threads. The memory is the arena's.
 INFER_PRIVATE void pool_stop(pool *p);
 
 // Runs `job` on the first n_threads, of which the caller is number 0, and waits for them all.
-INFER_PRIVATE void pool_run(pool *p, int n_threads, pool_job *job, void *context);
+// Returns how many barriers they passed, that last one included.
+INFER_PRIVATE int pool_run(pool *p, int n_threads, pool_job *job, void *context);
 
 INFER_PRIVATE void pool_barrier(pool_thread *thread);
 
 // Shares out the tasks of this phase: returns the next one for this thread, or -1. A thread takes
-// a run of consecutive tasks, then helps its neighbours with theirs.
+// a run of consecutive tasks, then helps some that share its L3 cache, then some in its node.
 INFER_PRIVATE int pool_next(pool_thread *thread, int n_tasks);
+
+// The same, where each node has tasks of its own.
+INFER_PRIVATE int pool_next_in_node(pool_thread *thread, int n_tasks);
 
 // Where the share of thread `index` begins, of `n` items divided evenly.
 INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
@@ -713,6 +856,31 @@ INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
 
 #endif
 
+
+// ==== src/base/tether.h
+// tether.h: keeps a thread in its zone, unless it finds itself waiting for a CPU there.
+#ifndef INFER_TETHER_H
+#define INFER_TETHER_H
+
+
+typedef struct tether {
+    affinity zone, everywhere;
+    bool is_loose;
+    double due;        // when to look again
+    thread_times seen; // at the last look
+} tether;
+
+// Decides from the thread's times so far. Returns whether is_loose has changed.
+INFER_PRIVATE bool tether_judge(tether *t, double now, thread_times times);
+
+// The same for the calling thread, if it is due.
+INFER_PRIVATE bool tether_review(tether *t);
+
+INFER_INLINE const affinity *tether_cpus(const tether *t) {
+    return t->is_loose ? &t->everywhere : &t->zone;
+}
+
+#endif
 
 // ==== src/base/thread.h
 // thread.h: threads, time and taking turns.
@@ -767,7 +935,9 @@ INFER_INLINE int thread_milliseconds(double seconds) {
 #include <sched.h>
 #include <stdatomic.h>
 
-enum { POOL_SPINS = 512, POOL_YIELDS = 2048, POOL_NEIGHBOURS = 8 };
+enum { POOL_SPINS = 512, POOL_YIELDS = 2048 };
+enum { POOL_FAN = 8 };      // the most threads that meet at one flag, or that one thread wakes
+enum { POOL_VICTIMS = 16 }; // itself and the others that a thread takes tasks from
 
 // A counter that threads can wait on.
 typedef struct pool_event {
@@ -777,22 +947,41 @@ typedef struct pool_event {
     pthread_cond_t changed;
 } pool_event;
 
+// The barrier is a tree of gates. The last to reach one goes on to its parent, and opens it on the
+// way back.
+typedef struct pool_gate {
+    pool_event opened;
+    _Alignas(CACHE_LINE) atomic_int n_arrived;
+    int n_expected;
+    struct pool_gate *parent;
+} pool_gate;
+
+// Ranks order the threads of a job by node and then by cache.
 typedef struct pool_member {
     pool_event start;
+    atomic_bool is_in_job;
     _Alignas(CACHE_LINE) atomic_int n_taken[2]; // of its tasks, in even and in odd phases
-    pool *pool;
-    pthread_t handle;
+    _Alignas(CACHE_LINE) pool *pool;
+    pool_gate *gate;
+    int rank, node_first, node_end;
+    int n_victims;
+    int16_t victims[POOL_VICTIMS]; // their ranks
+    seat seat;
+    tether tether;
+    pthread_t handle; // for the first member, of the last thread that called
 } pool_member;
 
 struct pool {
-    pool_event barrier;
-    _Alignas(CACHE_LINE) atomic_int n_arrived;
-    _Alignas(CACHE_LINE) pool_member *members;
-    int n_members, n_active;
-    bool crowded;
-    pool_job *job; // NULL tells a thread to end
+    pool_member *members, **ranked;
+    pool_gate *gates;
+    int n_members, n_gates, n_active, n_cpus;
+    bool is_pinned;
+    _Alignas(CACHE_LINE) pool_job *job; // NULL tells a thread to end
     void *context;
+    unsigned phase;
 };
+
+// ---- Waiting
 
 static void pool_event_init(pool_event *e) {
     *e = (pool_event){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
@@ -807,14 +996,14 @@ static void pool_pause(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); // "yield" does nothing on most cores
 #endif
 }
 
-static void pool_await(const pool *p, pool_event *e, unsigned seen) {
-    for (int i = 0; i < (p->crowded ? 8 : POOL_SPINS + POOL_YIELDS); i++) {
+static void pool_await(pool_event *e, unsigned seen, bool crowded) {
+    for (int i = 0; i < (crowded ? 8 : POOL_SPINS + POOL_YIELDS); i++) {
         if (atomic_load_explicit(&e->count, memory_order_acquire) != seen) return;
-        if (i < POOL_SPINS && !p->crowded)
+        if (i < POOL_SPINS && !crowded)
             pool_pause();
         else
             sched_yield();
@@ -836,88 +1025,372 @@ static void pool_announce(pool_event *e) {
     pthread_mutex_unlock(&e->mutex);
 }
 
-void pool_barrier(pool_thread *thread) {
-    pool *p = thread->pool;
-    thread->phase ^= 1;
-    thread->n_drained = 0;
-    // Nobody has used this counter since the last barrier, and nobody will until this one opens.
-    atomic_store_explicit(&p->members[thread->index].n_taken[thread->phase], 0,
-                          memory_order_relaxed);
-    unsigned seen = atomic_load(&p->barrier.count);
-    if (atomic_fetch_add(&p->n_arrived, 1) + 1 < thread->n_threads) {
-        pool_await(p, &p->barrier, seen);
-    } else {
-        atomic_store_explicit(&p->n_arrived, 0, memory_order_relaxed);
-        pool_announce(&p->barrier);
+static bool pool_is_crowded(const pool *p) { return p->n_active > p->n_cpus; }
+
+static void pool_pass(pool_gate *g, bool crowded) {
+    unsigned seen = atomic_load(&g->opened.count);
+    if (atomic_fetch_add(&g->n_arrived, 1) + 1 < g->n_expected) {
+        pool_await(&g->opened, seen, crowded);
+        return;
     }
+    atomic_store_explicit(&g->n_arrived, 0, memory_order_relaxed);
+    if (g->parent) pool_pass(g->parent, crowded);
+    pool_announce(&g->opened);
 }
 
-int pool_next(pool_thread *thread, int n_tasks) {
-    for (; thread->n_drained < min_int(thread->n_threads, POOL_NEIGHBOURS); thread->n_drained++) {
-        int owner = (thread->index + thread->n_drained) % thread->n_threads;
-        atomic_int *n_taken = &thread->pool->members[owner].n_taken[thread->phase];
-        int task = pool_share(thread, owner, n_tasks) +
-                   atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
-        if (task < pool_share(thread, owner + 1, n_tasks)) return task;
+void pool_barrier(pool_thread *thread) {
+    pool_member *self = &thread->pool->members[thread->index];
+    thread->phase++;
+    thread->n_drained = 0;
+    // Nobody has used this counter since the last barrier, and nobody will until this one opens.
+    atomic_store_explicit(&self->n_taken[thread->phase % 2], 0, memory_order_relaxed);
+    if (self->gate) pool_pass(self->gate, pool_is_crowded(thread->pool));
+}
+
+// ---- Tasks
+
+// The tasks are divided among the `n` ranks from `first`.
+static int pool_take(pool_thread *thread, int n_tasks, int first, int n) {
+    const pool *p = thread->pool;
+    const pool_member *self = &p->members[thread->index];
+    for (; thread->n_drained < self->n_victims; thread->n_drained++) {
+        int rank = self->victims[thread->n_drained];
+        int begin = (int)((int64_t)n_tasks * (rank - first) / n);
+        int size = (int)((int64_t)n_tasks * (rank - first + 1) / n) - begin;
+        atomic_int *n_taken = &p->ranked[rank]->n_taken[thread->phase % 2];
+        // Looking first leaves the line of a finished share in everybody's cache.
+        if (size == 0 || atomic_load_explicit(n_taken, memory_order_relaxed) >= size) continue;
+        int task = atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
+        if (task < size) return begin + task;
     }
     return -1;
 }
 
-static void pool_take_part(pool *p, int index) {
-    pool_thread thread = {.pool = p, .index = index, .n_threads = p->n_active};
+int pool_next(pool_thread *thread, int n_tasks) {
+    return pool_take(thread, n_tasks, 0, thread->n_threads);
+}
+
+int pool_next_in_node(pool_thread *thread, int n_tasks) {
+    return pool_take(thread, n_tasks, thread->pool->members[thread->index].node_first,
+                     thread->n_node_threads);
+}
+
+// ---- Arranging the threads of a job
+
+typedef enum pool_level { POOL_NODE, POOL_CACHE } pool_level;
+
+static int pool_key(const pool_member *m, pool_level level) {
+    return m->seat.node * MACHINE_MAX_CPUS + (level == POOL_CACHE ? m->seat.cache : 0);
+}
+
+// The end of the run of ranks that share a node or a cache with `first`.
+static int pool_group_end(const pool *p, int first, pool_level level) {
+    int end = first + 1, key = pool_key(p->ranked[first], level);
+    while (end < p->n_active && pool_key(p->ranked[end], level) == key) end++;
+    return end;
+}
+
+// Victims lie at doubling distances, so that a few of them reach all over the cache and the node.
+static void pool_choose_victims(pool_member *m, int first, int end) {
+    int n = end - first, n_node = m->node_end - m->node_first;
+    m->n_victims = 0;
+    for (int apart = 0; apart < n; apart = max_int(2 * apart, 1))
+        m->victims[m->n_victims++] = (int16_t)(first + (m->rank - first + apart) % n);
+    for (int apart = n; apart < n_node; apart *= 2) {
+        int rank = m->node_first + (m->rank - m->node_first + apart) % n_node;
+        if (rank < first || rank >= end) m->victims[m->n_victims++] = (int16_t)rank;
+    }
+}
+
+// Makes the `n` links, each a member's gate or a gate's parent, lead to one gate, and returns the
+// link of that. A crowd meets all at once, since each level would cost it a round of scheduling.
+static pool_gate **pool_join(pool *p, pool_gate ***links, int n) {
+    for (int n_gates; n > 1; n = n_gates) {
+        n_gates = pool_is_crowded(p) ? 1 : divide_up(n, POOL_FAN);
+        for (int i = 0; i < n_gates; i++) {
+            pool_gate *g = &p->gates[p->n_gates++];
+            int first = n * i / n_gates, end = n * (i + 1) / n_gates;
+            g->n_expected = end - first;
+            for (int at = first; at < end; at++) *links[at] = g;
+            links[i] = &g->parent;
+        }
+    }
+    return links[0];
+}
+
+// Threads meet within their cache, then within their node, and then all together.
+static void pool_connect(pool *p) {
+    pool_gate **links[POOL_MAX_THREADS];
+    int n_nodes = 0;
+    p->n_gates = 0;
+    for (int node_first = 0, node_end; node_first < p->n_active; node_first = node_end) {
+        node_end = pool_group_end(p, node_first, POOL_NODE);
+        int n_links = n_nodes;
+        for (int first = node_first, end; first < node_end; first = end, n_links++) {
+            end = pool_group_end(p, first, POOL_CACHE);
+            for (int rank = first; rank < end; rank++) {
+                pool_member *m = p->ranked[rank];
+                m->rank = rank, m->node_first = node_first, m->node_end = node_end;
+                pool_choose_victims(m, first, end);
+                links[n_links + rank - first] = &m->gate;
+            }
+            pool_join(p, links + n_links, end - first);
+        }
+        pool_join(p, links + n_nodes, n_links - n_nodes);
+        n_nodes++;
+    }
+    if (n_nodes > 0) *pool_join(p, links, n_nodes) = NULL;
+}
+
+static void pool_arrange(pool *p, int n_threads) {
+    for (int i = 1; i < p->n_active; i++) // some may still be opening the last job's gates
+        while (atomic_load(&p->members[i].is_in_job)) sched_yield();
+    p->n_active = n_threads;
+    for (int i = 0; i < n_threads; i++) {
+        pool_member *m = &p->members[i];
+        int at = i;
+        for (; at > 0 && pool_key(p->ranked[at - 1], POOL_CACHE) > pool_key(m, POOL_CACHE); at--)
+            p->ranked[at] = p->ranked[at - 1];
+        p->ranked[at] = m;
+        atomic_store(&m->n_taken[p->phase % 2], 0);
+    }
+    pool_connect(p);
+}
+
+// ---- Jobs
+
+// Returns the phase that follows the job.
+static unsigned pool_take_part(pool *p, int index) {
+    const pool_member *self = &p->members[index];
+    for (int i = POOL_FAN * index + 1; i <= POOL_FAN * (index + 1) && i < p->n_active; i++)
+        pool_announce(&p->members[i].start);
+    pool_thread thread = {.pool = p,
+                          .index = index,
+                          .n_threads = p->n_active,
+                          .node = self->seat.node,
+                          .node_rank = self->rank - self->node_first,
+                          .n_node_threads = self->node_end - self->node_first,
+                          .phase = p->phase};
     p->job(&thread, p->context);
     pool_barrier(&thread);
+    return thread.phase;
 }
 
 static void *pool_main(void *argument) {
     pool_member *self = argument;
     pool *p = self->pool;
+    bool crowded = true;
+    if (p->is_pinned) machine_pin(&self->tether.zone);
     for (unsigned n_jobs = 0;; n_jobs++) {
-        pool_await(p, &self->start, n_jobs);
+        pool_await(&self->start, n_jobs, crowded);
         if (!p->job) return NULL;
+        crowded = pool_is_crowded(p);
+        atomic_store(&self->is_in_job, true);
         pool_take_part(p, (int)(self - p->members));
+        atomic_store(&self->is_in_job, false);
+        if (p->is_pinned && tether_review(&self->tether)) machine_pin(tether_cpus(&self->tether));
     }
 }
 
-void pool_run(pool *p, int n_threads, pool_job *job, void *context) {
-    p->job = job;
-    p->context = context;
-    p->n_active = n_threads;
-    for (int i = 0; i < n_threads; i++) atomic_store(&p->members[i].n_taken[0], 0);
-    for (int i = 1; i < n_threads; i++) pool_announce(&p->members[i].start);
-    pool_take_part(p, 0);
+// The caller goes to its seat only as far as its own mask allows. Returns whether it went.
+static bool pool_seat_caller(pool_member *self, affinity *before) {
+    if (!pthread_equal(self->handle, pthread_self())) self->tether.due = 0; // other times
+    self->handle = pthread_self();
+    tether_review(&self->tether);
+    affinity wanted = *before = machine_affinity();
+    for (int i = 0; i < COUNT_OF(wanted.words); i++)
+        wanted.words[i] &= tether_cpus(&self->tether)->words[i];
+    return memcmp(&wanted, before, sizeof wanted) != 0 && machine_pin(&wanted);
 }
 
-static bool pool_start(pool *p, int n_threads, infer_error *err) {
-    for (; p->n_members < n_threads; p->n_members++) {
-        pool_member *member = &p->members[p->n_members];
-        member->pool = p;
-        pool_event_init(&member->start);
-        if (!thread_start(&member->handle, pool_main, member, err)) return false;
+int pool_run(pool *p, int n_threads, pool_job *job, void *context) {
+    affinity before;
+    bool has_moved = p->is_pinned && pool_seat_caller(p->members, &before);
+    if (n_threads != p->n_active) pool_arrange(p, n_threads);
+    p->job = job;
+    p->context = context;
+    unsigned first_phase = p->phase;
+    p->phase = pool_take_part(p, 0);
+    if (has_moved) machine_pin(&before);
+    return (int)(p->phase - first_phase);
+}
+
+static bool pool_start(pool *p, int n_threads, const seating *s, infer_error *err) {
+    for (int i = 0; i < n_threads; i++) {
+        pool_member *m = &p->members[i];
+        m->pool = p;
+        m->seat = s->seats[i];
+        if (s->is_pinned)
+            m->tether = (tether){seating_cpus(s, m->seat.zone), .everywhere = seating_cpus(s, 0)};
+        pool_event_init(&m->start);
+        pool_event_init(&p->gates[i].opened);
+        if (i > 0 && !thread_start(&m->handle, pool_main, m, err)) return false;
+        p->n_members++;
     }
     return true;
 }
 
-pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
+pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *err) {
+    size_t n = (size_t)n_threads;
     pool *p = arena_alloc(a, 1, sizeof *p, err);
-    pool_member *members = arena_alloc(a, (size_t)n_threads, sizeof *members, err);
-    if (!p || !members) return NULL;
-    *p = (pool){.members = members, .n_members = 1, .crowded = crowded};
-    pool_event_init(&p->barrier);
-    if (pool_start(p, n_threads, err)) return p;
+    if (!p) return NULL;
+    p->n_cpus = s->n_cpus;
+    p->is_pinned = s->is_pinned;
+    if ((p->members = arena_alloc(a, n, sizeof *p->members, err)) &&
+        (p->ranked = arena_alloc(a, n, sizeof(pool_member *), err)) &&
+        (p->gates = arena_alloc(a, n, sizeof *p->gates, err)) && pool_start(p, n_threads, s, err))
+        return p;
     pool_stop(p);
     return NULL;
+}
+
+pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
+    return pool_new_seated(n_threads, &(seating){.n_cpus = crowded ? 0 : n_threads}, a, err);
+}
+
+uint64_t pool_bytes(int n_threads) {
+    return (uint64_t)n_threads * (sizeof(pool_member) + sizeof(pool_member *) + sizeof(pool_gate));
 }
 
 void pool_stop(pool *p) {
     if (!p) return;
     p->job = NULL;
     for (int i = 1; i < p->n_members; i++) pool_announce(&p->members[i].start);
-    for (int i = 1; i < p->n_members; i++) {
-        pthread_join(p->members[i].handle, NULL);
+    for (int i = 1; i < p->n_members; i++) pthread_join(p->members[i].handle, NULL);
+    for (int i = 0; i < p->n_members; i++) {
         pool_event_destroy(&p->members[i].start);
+        pool_event_destroy(&p->gates[i].opened);
     }
-    pool_event_destroy(&p->barrier);
+}
+
+// ==== src/base/seating.c
+// seating.c: see seating.h.
+
+// Decode waits for memory, which this many cores of a socket saturate. More only slow the barriers.
+enum { SEATING_DECODERS = 64 };
+
+// With fewer big cores than this, decode needs the small ones too.
+enum { SEATING_FEW_CORES = 4 };
+
+// Threads that each CPU, core, cache, socket and node has so far.
+typedef struct seating_loads {
+    uint16_t cpus[MACHINE_MAX_CPUS], cores[MACHINE_MAX_CPUS], caches[MACHINE_MAX_CPUS],
+        sockets[MACHINE_MAX_CPUS], nodes[MACHINE_MAX_CPUS];
+} seating_loads;
+
+static int16_t seating_zone(const topology_cpu *c) {
+    return (int16_t)(1 + 2 * c->cache + c->is_small);
+}
+
+// Big cores, small cores and then SMT siblings; among equals, the emptiest cache, socket and node.
+// Ties go to the CPUs from the current one on, so that two processes start in different places.
+static const topology_cpu *seating_take(seating_loads *l, const topology *t) {
+    uint64_t least = UINT64_MAX;
+    int best = t->current;
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
+        const topology_cpu *c = &t->cpus[i];
+        const int loads[] = {l->cores[c->core], c->is_small, l->caches[c->cache],
+                             l->sockets[c->socket], l->nodes[c->node]};
+        uint64_t cost = l->cpus[i] > 0;
+        for (int k = 0; k < COUNT_OF(loads); k++) cost = cost * SEATING_MAX_THREADS + loads[k];
+        cost = 2 * cost + (i < t->current);
+        if (cost < least) least = cost, best = i;
+    }
+    const topology_cpu *c = &t->cpus[best];
+    l->cpus[best]++, l->cores[c->core]++, l->caches[c->cache]++;
+    l->sockets[c->socket]++, l->nodes[c->node]++;
+    return c;
+}
+
+// Both kinds of step need threads on every node that holds weights. If not, nothing is placed.
+static void seating_fill(seating *s, const topology *t) {
+    seating_loads loads = {.cpus = {0}};
+    int least = min_int(s->n_threads, s->n_threads_batch);
+    int most = max_int(s->n_threads, s->n_threads_batch), n_nodes = 0;
+    bool by_socket = t->n_nodes > SEATING_MAX_NODES, is_placed = true;
+    for (int i = 0; i < most; i++) {
+        const topology_cpu *c = seating_take(&loads, t);
+        int id = by_socket ? c->socket : c->node, at = 0;
+        while (at < n_nodes && s->node_ids[at] != id) at++;
+        if (at == n_nodes) is_placed &= i < least && at < SEATING_MAX_NODES;
+        if (at == n_nodes && is_placed) s->node_ids[n_nodes++] = id;
+        s->seats[i] = (seat){seating_zone(c), c->cache, (int16_t)at};
+    }
+    s->n_nodes = is_placed ? n_nodes : 1;
+    for (int i = 0; i < most && !is_placed; i++) s->seats[i].node = 0;
+    for (int i = 0; i < n_nodes && by_socket; i++) s->node_ids[i] = -1;
+}
+
+static void seating_count(seating *s, const topology *t, int n_threads, int n_threads_batch) {
+    // Rounded down: threads that outrun the quota are all stopped until its next period.
+    s->n_cpus = max_int((int)fmin(t->n_cpus, t->quota), 1);
+    int n_cores = min_int(min_int(t->n_cores, s->n_cpus), SEATING_MAX_THREADS);
+    int n_big = t->n_cores - t->n_small_cores;
+    int n_decoders = min_int(n_big < SEATING_FEW_CORES ? n_cores : min_int(n_big, n_cores),
+                             SEATING_DECODERS * t->n_sockets);
+    s->n_threads = n_threads ? n_threads : n_decoders;
+    s->n_threads_batch = n_threads_batch ? n_threads_batch : n_threads ? n_threads : n_cores;
+}
+
+void seating_choose(seating *s, topology *t, int n_threads, int n_threads_batch, numa_mode mode) {
+    bool is_confined = mode == NUMA_ISOLATE && t->n_nodes > 1, has_zones = false;
+    if (is_confined) topology_isolate(t);
+    *s = (seating){.n_nodes = 1};
+    seating_count(s, t, n_threads, n_threads_batch);
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
+        s->zones[i] = seating_zone(&t->cpus[i]);
+        has_zones |= s->zones[i] != seating_zone(&t->cpus[t->current]);
+    }
+    // A small quota of a large machine means neighbours, whom only the kernel can steer around.
+    int most = max_int(s->n_threads, s->n_threads_batch);
+    bool gains = has_zones && most > 1 && most <= s->n_cpus && 2 * t->quota >= t->n_cores;
+    if (gains && mode != NUMA_NUMACTL) seating_fill(s, t);
+    s->is_pinned = s->seats[0].zone || is_confined;
+}
+
+affinity seating_cpus(const seating *s, int zone) {
+    affinity set = {{0}};
+    for (int i = 0; i < MACHINE_MAX_CPUS; i++)
+        if (zone ? s->zones[i] == zone : s->zones[i] != 0) affinity_add(&set, i);
+    return set;
+}
+
+void seating_describe(infer_machine_info *info, const char *root) {
+    memory_pool pools[N_POOLS];
+    topology t;
+    seating s;
+    machine_find_pools(pools, 0, root);
+    topology_read(&t, machine_affinity(), root);
+    seating_count(&s, &t, 0, 0);
+    *info = (infer_machine_info){.n_cpus = t.n_cpus,
+                                 .n_cores = t.n_cores,
+                                 .cpu_quota = isinf(t.quota) ? 0 : t.quota,
+                                 .n_threads = s.n_threads,
+                                 .available_bytes = machine_room(pools),
+                                 .n_threads_batch = s.n_threads_batch,
+                                 .n_small_cores = t.n_small_cores,
+                                 .n_l3_caches = t.n_caches,
+                                 .n_numa_nodes = t.n_nodes,
+                                 .n_sockets = t.n_sockets};
+}
+
+// ==== src/base/tether.c
+// tether.c: see tether.h.
+
+
+bool tether_judge(tether *t, double now, thread_times times) {
+    const double tight_seconds = 0.25, loose_seconds = 10, least_wait = 0.02;
+    double ran = times.ran - t->seen.ran, waited = times.waited - t->seen.waited;
+    bool was_loose = t->is_loose, is_first = t->due == 0;
+    t->is_loose = !was_loose && !is_first && waited > fmax(ran / 8, least_wait);
+    t->due = now + (t->is_loose ? loose_seconds : tight_seconds);
+    t->seen = times;
+    return t->is_loose != was_loose;
+}
+
+bool tether_review(tether *t) {
+    double now = thread_seconds();
+    return now >= t->due && tether_judge(t, now, machine_thread_times(""));
 }
 
 // ==== src/base/thread.c
@@ -999,6 +1472,114 @@ bool bell_await(const bell *b, double seconds) {
 void bell_close(bell *b) {
     for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
     b->is_open = false;
+}
+
+// ==== src/base/topology.c
+// topology.c: reads the topology from sysfs. CPU numbers say nothing: vendors interleave them.
+
+// A list such as "0-3,8-11". It is empty if the file is missing.
+static affinity topology_list(const char *folder, const char *name) {
+    affinity set = {{0}};
+    char content[MACHINE_TEXT], *at = content;
+    if (!machine_read(folder, name, content)) return set;
+    for (; *at >= '0' && *at <= '9'; at += *at == ',') {
+        long first = strtol(at, &at, 10), last = *at == '-' ? strtol(at + 1, &at, 10) : first;
+        for (long i = first; i <= last && i < MACHINE_MAX_CPUS; i++) affinity_add(&set, (int)i);
+    }
+    return set;
+}
+
+static int16_t topology_id(const char *folder, const char *name, int fallback) {
+    double id = machine_number(folder, name, "");
+    return (int16_t)(id >= 0 && id < MACHINE_MAX_CPUS ? id : fallback);
+}
+
+static void topology_read_nodes(topology *t, const char *root) {
+    const affinity online = topology_list(root, "sys/devices/system/node/online");
+    for (int id = -1; affinity_next(&online, &id);) {
+        char name[64];
+        snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", id);
+        const affinity members = topology_list(root, name);
+        for (int i = -1; affinity_next(&members, &i);) t->cpus[i].node = (int16_t)id;
+    }
+}
+
+static void topology_folder(char folder[MACHINE_PATH], const char *root, int number) {
+    snprintf(folder, MACHINE_PATH, "%s/sys/devices/system/cpu/cpu%d", root, number);
+}
+
+// A core is named by its first CPU, and a cache by the first allowed one in the same node.
+static void topology_read_cpu(topology *t, int number, const char *root) {
+    char folder[MACHINE_PATH];
+    topology_folder(folder, root, number);
+    topology_cpu *c = &t->cpus[number];
+    c->core = topology_id(folder, "topology/thread_siblings_list", number);
+    c->socket = topology_id(folder, "topology/physical_package_id", 0);
+    affinity sharers = topology_list(folder, "cache/index3/shared_cpu_list");
+    if (!affinity_has(&sharers, number)) sharers = t->allowed;
+    int first = -1;
+    while (affinity_next(&sharers, &first))
+        if (affinity_has(&t->allowed, first) && t->cpus[first].node == c->node) break;
+    c->cache = (int16_t)first;
+}
+
+// Favoured cores of one kind differ by a few percent, and kinds by more than a fifth.
+static void topology_mark_small(topology *t, const char *root, const char *name) {
+    float ratings[MACHINE_MAX_CPUS] = {0}, best = 0;
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
+        char folder[MACHINE_PATH];
+        topology_folder(folder, root, i);
+        ratings[i] = (float)machine_number(folder, name, "");
+        if (ratings[i] <= 0) return;
+        best = fmaxf(best, ratings[i]);
+    }
+    for (int i = -1; affinity_next(&t->allowed, &i);)
+        if (ratings[i] < 0.8F * best) t->cpus[i].is_small = true;
+}
+
+static bool topology_is_new(affinity *seen, int id) {
+    bool is_new = !affinity_has(seen, id);
+    affinity_add(seen, id);
+    return is_new;
+}
+
+static void topology_count(topology *t) {
+    affinity seen[4] = {{{0}}};
+    t->n_cpus = t->n_cores = t->n_small_cores = t->n_caches = t->n_nodes = t->n_sockets = 0;
+    for (int i = -1; affinity_next(&t->allowed, &i); t->n_cpus++) {
+        const topology_cpu *c = &t->cpus[i];
+        bool is_new_core = topology_is_new(&seen[0], c->core);
+        t->n_cores += is_new_core;
+        t->n_small_cores += is_new_core && c->is_small;
+        t->n_caches += topology_is_new(&seen[1], c->cache);
+        t->n_nodes += topology_is_new(&seen[2], c->node);
+        t->n_sockets += topology_is_new(&seen[3], c->socket);
+    }
+}
+
+void topology_read(topology *t, affinity allowed, const char *root) {
+    *t = (topology){allowed, .current = machine_current_cpu(), .quota = machine_quota(root)};
+    if (!affinity_has(&allowed, t->current)) {
+        t->current = -1;
+        affinity_next(&allowed, &t->current);
+    }
+    topology_read_nodes(t, root);
+    const affinity atoms = topology_list(root, "sys/devices/cpu_atom/cpus"); // Intel's E-cores
+    for (int i = -1; affinity_next(&allowed, &i);) {
+        topology_read_cpu(t, i, root);
+        t->cpus[i].is_small = affinity_has(&atoms, i);
+    }
+    topology_mark_small(t, root, "cpu_capacity");
+    topology_mark_small(t, root, "cpufreq/cpuinfo_max_freq");
+    topology_count(t);
+}
+
+void topology_isolate(topology *t) {
+    affinity kept = {{0}};
+    for (int i = -1; affinity_next(&t->allowed, &i);)
+        if (t->cpus[i].node == t->cpus[t->current].node) affinity_add(&kept, i);
+    t->allowed = kept;
+    topology_count(t);
 }
 
 // ==== src/model/binder.c
@@ -1090,26 +1671,39 @@ INFER_INLINE text reader_text(reader *r) {
 
 enum { GROUP = 32 };
 
-// `fine` formats have a scale for each half of a group. `head` and `tail` count the bytes of 16-bit
-// fields at the ends of a block; what lies between is 32-bit words.
+// `fine` formats have a scale and a min for each half of a group. `head` and `tail` count the bytes
+// of 16-bit fields at the ends of a block, where a head of 1 is a single byte; what lies between is
+// 32-bit words.
 // clang-format off
 #define FLOAT_FORMATS(X) \
-    /* name   id  weights bytes head tail bits zero  min    fine */ \
-    X(F32,     0,    1,     4,   0,   0,   0,    0, false, false) \
-    X(F16,     1,    1,     2,   2,   0,   0,    0, false, false) \
-    X(BF16,   30,    1,     2,   2,   0,   0,    0, false, false)
-#define QUANTIZED_FORMATS(X) \
-    X(Q4_0,    2,   32,    18,   2,   0,   4,    8, false, false) \
-    X(Q4_1,    3,   32,    20,   4,   0,   4,    0, true,  false) \
-    X(Q5_0,    6,   32,    22,   2,   0,   5,   16, false, false) \
-    X(Q5_1,    7,   32,    24,   4,   0,   5,    0, true,  false) \
-    X(Q8_0,    8,   32,    34,   2,   0,   8,  128, false, false) \
-    X(Q4_K,   12,  256,   144,   4,   0,   4,    0, true,  false) \
-    X(Q5_K,   13,  256,   176,   4,   0,   5,    0, true,  false) \
-    X(Q6_K,   14,  256,   210,   0,   2,   6,   32, false, true)  \
-    X(IQ4_NL, 20,   32,    18,   2,   0,   8,  128, false, false) \
-    X(IQ4_XS, 23,  256,   136,   4,   0,   8,  128, false, false)
+    /* name    id  weights bytes head tail bits zero  min    fine */ \
+    X(F32,      0,    1,     4,   0,   0,   0,    0, false, false) \
+    X(F16,      1,    1,     2,   2,   0,   0,    0, false, false) \
+    X(BF16,    30,    1,     2,   2,   0,   0,    0, false, false)
+#define DIRECT_FORMATS(X) \
+    X(Q4_0,     2,   32,    18,   2,   0,   4,    8, false, false) \
+    X(Q4_1,     3,   32,    20,   4,   0,   4,    0, true,  false) \
+    X(Q5_0,     6,   32,    22,   2,   0,   5,   16, false, false) \
+    X(Q5_1,     7,   32,    24,   4,   0,   5,    0, true,  false) \
+    X(Q8_0,     8,   32,    34,   2,   0,   8,  128, false, false) \
+    X(Q2_K,    10,  256,    84,   0,   4,   2,    0, true,  true)  \
+    X(Q3_K,    11,  256,   110,   0,   2,   3,    4, false, true)  \
+    X(Q4_K,    12,  256,   144,   4,   0,   4,    0, true,  false) \
+    X(Q5_K,    13,  256,   176,   4,   0,   5,    0, true,  false) \
+    X(Q6_K,    14,  256,   210,   0,   2,   6,   32, false, true)  \
+    X(IQ4_NL,  20,   32,    18,   2,   0,   8,  128, false, false) \
+    X(IQ4_XS,  23,  256,   136,   4,   0,   8,  128, false, false) \
+    X(MXFP4,   39,   32,    17,   1,   0,   5,   16, false, false)
+#define CODEBOOK_FORMATS(X) \
+    X(IQ1_S,   19,  256,    50,   2,   0,   7,   64, false, false) \
+    X(IQ1_M,   29,  256,    56,   0,   0,   7,   64, false, true)  \
+    X(IQ2_XXS, 16,  256,    66,   2,   0,   7,   64, false, false) \
+    X(IQ2_XS,  17,  256,    74,   2,   0,   7,   64, false, true)  \
+    X(IQ2_S,   22,  256,    82,   2,   0,   7,   64, false, true)  \
+    X(IQ3_XXS, 18,  256,    98,   2,   0,   7,   64, false, false) \
+    X(IQ3_S,   21,  256,   110,   2,   0,   7,   64, false, false)
 // clang-format on
+#define QUANTIZED_FORMATS(X) DIRECT_FORMATS(X) CODEBOOK_FORMATS(X)
 #define ALL_FORMATS(X) FLOAT_FORMATS(X) QUANTIZED_FORMATS(X)
 
 #define FORMAT_ID(name, id, ...) FORMAT_##name = (id),
@@ -1127,18 +1721,31 @@ typedef struct format {
 
 typedef struct weight_group {
     uint8_t codes[GROUP];
-    float scales[2]; // of each half
-    float min;
+    float scales[2], mins[2]; // of each half
 } weight_group;
+
+// The patterns that a block's indices choose from. An entry holds `width` choices of a level, in
+// 16 / width bits each: those of even weights fill its low byte, and those of odd ones its high.
+typedef struct codebook {
+    const uint16_t *entries;
+    int n_entries, width;
+    uint8_t levels[16]; // as codes, before signs; a 2-bit choice may also be given times 4
+} codebook;
 
 // The 16 levels of IQ4_NL and IQ4_XS, plus 128. They are constants of ggml's format.
 #define IQ4_LEVELS 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
+
+// Twice the 16 values of a 4-bit float, plus 16.
+#define MXFP4_LEVELS 16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4
 
 // NULL if infer does not run this type.
 INFER_PRIVATE const format *format_find(uint32_t id);
 
 // Says which type `id` is, and which types would run.
 INFER_PRIVATE void format_refuse(uint32_t id, infer_error *err);
+
+// NULL unless this is one of CODEBOOK_FORMATS.
+INFER_PRIVATE const codebook *format_codebook(format_id id);
 
 // Group number `index` of a quantized block.
 INFER_PRIVATE weight_group format_decode(const format *f, const uint8_t *block, int index);
@@ -1643,6 +2250,398 @@ INFER_INLINE float times_sigmoid(float x, float gate) { return x / (1 + exponent
 
 #endif
 
+// ==== src/model/codebook_table.h
+// Generated by tools/make_codebooks.py. Do not edit. These constants of ggml's formats come from
+// the gguf package, copyright the ggml authors, under the MIT licence.
+// clang-format off
+static _Alignas(CACHE_LINE) const uint16_t codebook_iq1_s_entries[] = {
+    0x0000,0x0002,0x0101,0x0200,0x0202,0x0005,0x0105,0x0008,0x000a,0x0208,0x020a,0x0501,0x0405,
+    0x0504,0x0506,0x0509,0x0800,0x0802,0x0a00,0x0a02,0x0905,0x0808,0x080a,0x0a08,0x0a0a,0x0110,
+    0x0111,0x0015,0x0114,0x0116,0x0215,0x0216,0x0119,0x0411,0x0512,0x0611,0x0416,0x0515,0x0616,
+    0x0419,0x0518,0x051a,0x0618,0x0911,0x0815,0x0914,0x0916,0x0919,0x0020,0x0022,0x0220,0x0222,
+    0x0125,0x0028,0x002a,0x0228,0x022a,0x0521,0x0425,0x0625,0x0528,0x0629,0x0820,0x0822,0x0a20,
+    0x0a22,0x0825,0x0925,0x0a25,0x0828,0x082a,0x0a28,0x0a2a,0x1005,0x1104,0x1106,0x1109,0x1401,
+    0x1601,0x1505,0x1606,0x1508,0x1509,0x1805,0x1a05,0x1909,0x1011,0x1110,0x1111,0x1112,0x1115,
+    0x1214,0x1216,0x1219,0x1410,0x1511,0x1612,0x1414,0x1415,0x1514,0x1515,0x1516,0x1615,0x1418,
+    0x141a,0x1519,0x1618,0x161a,0x1811,0x1815,0x1915,0x1a14,0x1a16,0x1819,0x1918,0x1919,0x191a,
+    0x1a19,0x1124,0x1225,0x1421,0x1520,0x1424,0x1426,0x1525,0x1624,0x1428,0x1429,0x152a,0x1629,
+    0x1921,0x1825,0x1924,0x1a25,0x2000,0x2002,0x2200,0x2202,0x2105,0x2008,0x200a,0x2208,0x220a,
+    0x2501,0x2405,0x2506,0x2509,0x2800,0x2802,0x2a00,0x2a02,0x2905,0x2808,0x280a,0x2a08,0x2a0a,
+    0x2111,0x2015,0x2114,0x2215,0x2118,0x2119,0x2411,0x2414,0x2415,0x2515,0x2419,0x2518,0x2619,
+    0x2815,0x2914,0x2916,0x2a15,0x2919,0x2020,0x2022,0x2220,0x2222,0x2125,0x2028,0x202a,0x2228,
+    0x222a,0x2521,0x2425,0x2625,0x2429,0x2529,0x2820,0x2822,0x2921,0x2a20,0x2a22,0x2925,0x2828,
+    0x282a,0x2a28,0x2a2a,0x0044,0x0045,0x0144,0x0245,0x0148,0x0149,0x0441,0x0540,0x0444,0x0545,
+    0x0644,0x0449,0x0548,0x0549,0x0649,0x0845,0x0944,0x0946,0x0849,0x0949,0x0051,0x0150,0x0152,
+    0x0251,0x0054,0x0056,0x0155,0x0254,0x0059,0x0158,0x0259,0x0551,0x0652,0x0454,0x0455,0x0456,
+    0x0554,0x0555,0x0556,0x0655,0x0458,0x0559,0x0950,0x0856,0x0955,0x0859,0x0958,0x0065,0x0164,
+    0x0166,0x0169,0x0460,0x0562,0x0661,0x0466,0x0565,0x0664,0x0666,0x0568,0x056a,0x0961,0x0865,
+    0x0964,0x0966,0x0969,0x1041,0x1142,0x1241,0x1144,0x1145,0x1244,0x1245,0x1049,0x114a,0x1441,
+    0x1541,0x1542,0x1640,0x1642,0x1445,0x1544,0x1545,0x1546,0x1645,0x144a,0x1549,0x1648,0x1940,
+    0x1a41,0x1844,0x1944,0x1945,0x1a44,0x1a45,0x1a46,0x1849,0x1948,0x1949,0x1a49,0x1052,0x1151,
+    0x1252,0x1055,0x1154,0x1155,0x1156,0x1255,0x1058,0x105a,0x1159,0x1258,0x125a,0x1451,0x1550,
+    0x1551,0x1552,0x1455,0x1456,0x1554,0x1555,0x1556,0x1655,0x1656,0x1459,0x1558,0x1559,0x155a,
+    0x1659,0x1850,0x1852,0x1950,0x1951,0x1a50,0x1a52,0x1854,0x1855,0x1954,0x1955,0x1956,0x1a55,
+    0x1a56,0x1858,0x185a,0x1959,0x1061,0x1160,0x1161,0x1162,0x1165,0x1166,0x1264,0x1266,0x1069,
+    0x116a,0x1460,0x1462,0x1560,0x1561,0x1660,0x1662,0x1465,0x1565,0x1566,0x1664,0x1665,0x1469,
+    0x1568,0x1569,0x1668,0x1669,0x166a,0x1962,0x1a62,0x1866,0x1965,0x1968,0x1a69,0x2045,0x2146,
+    0x2149,0x2441,0x2540,0x2542,0x2641,0x2444,0x2545,0x2644,0x2646,0x2448,0x2449,0x2548,0x254a,
+    0x2649,0x2941,0x2845,0x2944,0x2949,0x2054,0x2056,0x2155,0x2256,0x2059,0x2159,0x2452,0x2550,
+    0x2551,0x2650,0x2455,0x2554,0x2555,0x2556,0x2655,0x2656,0x2458,0x2559,0x265a,0x2a51,0x2855,
+    0x2856,0x2955,0x2a54,0x2859,0x295a,0x2a59,0x2261,0x2166,0x2168,0x216a,0x2560,0x2562,0x2661,
+    0x2464,0x2466,0x2565,0x2664,0x2469,0x256a,0x2669,0x2961,0x2865,0x2966,0x2a66,0x0080,0x0082,
+    0x0280,0x0282,0x0185,0x0088,0x008a,0x0189,0x0288,0x028a,0x0581,0x0485,0x0685,0x0489,0x0589,
+    0x0880,0x0882,0x0a80,0x0a82,0x0985,0x0888,0x088a,0x0989,0x0a88,0x0a8a,0x0191,0x0095,0x0194,
+    0x0295,0x0199,0x0492,0x0590,0x0691,0x0595,0x0694,0x0696,0x0499,0x0598,0x0599,0x059a,0x0991,
+    0x0894,0x0996,0x0a95,0x0999,0x00a1,0x02a0,0x02a2,0x00a5,0x01a5,0x00a8,0x00aa,0x02a8,0x02aa,
+    0x05a1,0x04a5,0x05a6,0x06a5,0x05a9,0x08a1,0x0aa0,0x0aa2,0x08a5,0x09a5,0x08a8,0x08aa,0x0aa8,
+    0x0aaa,0x1181,0x1184,0x1186,0x1285,0x1189,0x1580,0x1581,0x1582,0x1681,0x1486,0x1585,0x1684,
+    0x1686,0x158a,0x1981,0x1885,0x1984,0x1a85,0x1889,0x1989,0x1291,0x1195,0x1099,0x1299,0x1490,
+    0x1591,0x1690,0x1495,0x1594,0x1595,0x1695,0x149a,0x1599,0x1698,0x1a91,0x1894,0x1994,0x1995,
+    0x1a94,0x1a96,0x1899,0x1998,0x199a,0x1a99,0x11a1,0x10a4,0x10a6,0x12a5,0x11a9,0x14a1,0x16a1,
+    0x15a5,0x14a8,0x14a9,0x16a9,0x19a0,0x19a2,0x18a4,0x1aa6,0x2080,0x2082,0x2280,0x2282,0x2185,
+    0x2088,0x208a,0x2288,0x228a,0x2581,0x2485,0x2584,0x2589,0x2880,0x2882,0x2a80,0x2a82,0x2888,
+    0x288a,0x2a88,0x2a8a,0x2291,0x2095,0x2194,0x2295,0x2199,0x2592,0x2691,0x2496,0x2595,0x2499,
+    0x2598,0x259a,0x2699,0x2991,0x2894,0x2996,0x2a95,0x2998,0x2999,0x20a0,0x20a2,0x22a0,0x22a2,
+    0x20a8,0x20aa,0x22a8,0x22aa,0x25a1,0x24a5,0x25a6,0x26a5,0x25a9,0x28a0,0x28a2,0x2aa0,0x2aa2,
+    0x29a5,0x28a8,0x28aa,0x2aa8,0x2aaa,0x4101,0x4005,0x4106,0x4109,0x4601,0x4406,0x4505,0x4604,
+    0x4606,0x4409,0x4508,0x450a,0x4904,0x4a05,0x4809,0x490a,0x4010,0x4011,0x4110,0x4112,0x4211,
+    0x4016,0x4115,0x4116,0x4214,0x4216,0x4019,0x411a,0x4219,0x4511,0x4610,0x4612,0x4415,0x4514,
+    0x4515,0x4516,0x4615,0x4616,0x4519,0x4618,0x461a,0x4811,0x4910,0x4912,0x4814,0x4816,0x4915,
+    0x4818,0x4819,0x481a,0x4121,0x4025,0x4124,0x4126,0x4129,0x4421,0x4426,0x4525,0x4626,0x4528,
+    0x4629,0x4a21,0x4924,0x4929,0x5001,0x5105,0x5205,0x5209,0x5501,0x5600,0x5602,0x5405,0x5504,
+    0x5505,0x5506,0x5409,0x540a,0x5509,0x5608,0x560a,0x5801,0x5902,0x5a01,0x5804,0x5806,0x5905,
+    0x5808,0x5809,0x5a09,0x5011,0x5012,0x5111,0x5212,0x5015,0x5114,0x5115,0x5116,0x5215,0x5018,
+    0x5119,0x521a,0x5411,0x5510,0x5511,0x5512,0x5611,0x5414,0x5415,0x5514,0x5515,0x5516,0x5614,
+    0x5615,0x5419,0x5518,0x5519,0x551a,0x5619,0x5812,0x5910,0x5911,0x5a10,0x5815,0x5914,0x5915,
+    0x5916,0x5a15,0x5a16,0x5919,0x5a18,0x5a1a,0x5021,0x5121,0x5221,0x5124,0x5125,0x5224,0x5226,
+    0x5029,0x5128,0x5229,0x5420,0x5422,0x5521,0x5620,0x5424,0x5425,0x5426,0x5525,0x5526,0x5625,
+    0x542a,0x5529,0x5628,0x5821,0x5921,0x5a22,0x5924,0x5925,0x5829,0x5928,0x592a,0x6101,0x6005,
+    0x6105,0x6206,0x6109,0x6402,0x6601,0x6404,0x6505,0x6604,0x6409,0x6508,0x650a,0x6609,0x6901,
+    0x6805,0x6904,0x6906,0x6a05,0x6909,0x6011,0x6111,0x6112,0x6212,0x6014,0x6114,0x6115,0x6214,
+    0x6019,0x6118,0x611a,0x6410,0x6511,0x6612,0x6415,0x6416,0x6514,0x6515,0x6516,0x6615,0x6418,
+    0x641a,0x6519,0x651a,0x661a,0x6912,0x6a11,0x6816,0x6915,0x6916,0x6a14,0x6819,0x6918,0x691a,
+    0x6a19,0x6126,0x6520,0x6522,0x6621,0x6525,0x6624,0x6626,0x6528,0x6629,0x6924,0x6929,0x4041,
+    0x4140,0x4141,0x4142,0x4241,0x4046,0x4145,0x4246,0x4049,0x4148,0x4249,0x4440,0x4541,0x4640,
+    0x4445,0x4544,0x4545,0x4546,0x4645,0x4549,0x4648,0x4942,0x4a41,0x4945,0x4a44,0x4848,0x4849,
+    0x494a,0x4a49,0x4151,0x4250,0x4251,0x4252,0x4055,0x4154,0x4155,0x4156,0x4254,0x4255,0x4058,
+    0x4159,0x415a,0x4258,0x425a,0x4451,0x4550,0x4551,0x4552,0x4651,0x4454,0x4455,0x4456,0x4554,
+    0x4555,0x4556,0x4654,0x4655,0x4656,0x4459,0x4558,0x4559,0x455a,0x4659,0x4852,0x4951,0x4855,
+    0x4954,0x4955,0x4956,0x4a55,0x4858,0x4959,0x4a5a,0x4061,0x4162,0x4066,0x4165,0x4266,0x4069,
+    0x4168,0x4462,0x4561,0x4662,0x4465,0x4564,0x4565,0x4566,0x4665,0x446a,0x4569,0x4961,0x4864,
+    0x4866,0x4965,0x4a65,0x4a66,0x4968,0x5140,0x5141,0x5045,0x5144,0x5145,0x5146,0x5244,0x5245,
+    0x5049,0x5149,0x5248,0x524a,0x5441,0x5540,0x5541,0x5542,0x5641,0x5642,0x5444,0x5445,0x5544,
+    0x5545,0x5546,0x5644,0x5645,0x5646,0x5449,0x544a,0x5548,0x5549,0x554a,0x5649,0x5840,0x5a40,
+    0x5a42,0x5845,0x5944,0x5945,0x5946,0x5a45,0x5849,0x5948,0x5949,0x5a4a,0x5051,0x5052,0x5150,
+    0x5151,0x5152,0x5251,0x5054,0x5055,0x5056,0x5154,0x5155,0x5156,0x5255,0x5256,0x5059,0x5158,
+    0x5159,0x515a,0x5259,0x5450,0x5451,0x5452,0x5550,0x5551,0x5552,0x5650,0x5651,0x5454,0x5455,
+    0x5456,0x5554,0x5555,0x5556,0x5654,0x5655,0x5656,0x5458,0x5459,0x5558,0x5559,0x555a,0x5658,
+    0x5659,0x565a,0x5851,0x5950,0x5951,0x5a51,0x5a52,0x5854,0x5855,0x5954,0x5955,0x5956,0x5a54,
+    0x5a55,0x5859,0x5958,0x5959,0x595a,0x5a59,0x5060,0x5061,0x5062,0x5160,0x5162,0x5260,0x5261,
+    0x5065,0x5164,0x5165,0x5264,0x5265,0x5068,0x5069,0x506a,0x5168,0x5169,0x516a,0x5268,0x5269,
+    0x5461,0x5561,0x5562,0x5660,0x5661,0x5662,0x5464,0x5465,0x5466,0x5564,0x5565,0x5566,0x5664,
+    0x5665,0x5666,0x5469,0x5568,0x5569,0x5669,0x5862,0x5961,0x5962,0x5a60,0x5a61,0x5a62,0x5865,
+    0x5965,0x5a66,0x586a,0x5969,0x596a,0x5a68,0x5a69,0x6140,0x6141,0x6142,0x6241,0x6044,0x6145,
+    0x6244,0x6049,0x624a,0x6541,0x6640,0x6642,0x6445,0x6544,0x6545,0x6546,0x6644,0x6645,0x6448,
+    0x644a,0x6548,0x6549,0x6842,0x6a41,0x6844,0x6846,0x6945,0x6a44,0x6849,0x6a49,0x6051,0x6052,
+    0x6151,0x6252,0x6055,0x6154,0x6155,0x6156,0x6255,0x6159,0x6451,0x6550,0x6551,0x6552,0x6651,
+    0x6454,0x6455,0x6456,0x6554,0x6555,0x6556,0x6654,0x6655,0x6656,0x6459,0x6558,0x6559,0x655a,
+    0x6659,0x6851,0x6951,0x6a51,0x6855,0x6954,0x6955,0x6956,0x6a54,0x6a55,0x6959,0x6160,0x6260,
+    0x6165,0x6266,0x6068,0x6169,0x616a,0x6269,0x6561,0x6660,0x6661,0x6465,0x6565,0x6566,0x6664,
+    0x6665,0x646a,0x6569,0x6668,0x666a,0x6861,0x6a62,0x6866,0x6965,0x6966,0x6a64,0x6a66,0x6869,
+    0x4181,0x4184,0x4186,0x4285,0x4189,0x4580,0x4484,0x4585,0x4586,0x4684,0x4686,0x4489,0x4588,
+    0x458a,0x4689,0x4881,0x4986,0x4989,0x4091,0x4190,0x4192,0x4291,0x4096,0x4195,0x4099,0x409a,
+    0x419a,0x4299,0x4591,0x4691,0x4495,0x4595,0x4596,0x4695,0x4599,0x459a,0x469a,0x4990,0x4a92,
+    0x4896,0x4995,0x4899,0x499a,0x4a99,0x40a5,0x41a6,0x42a5,0x44a0,0x44a1,0x45a2,0x45a5,0x45a6,
+    0x46a4,0x44a8,0x49a1,0x48a5,0x49a6,0x49a9,0x5085,0x5086,0x5185,0x5186,0x5286,0x5089,0x518a,
+    0x5289,0x5480,0x5482,0x5581,0x5680,0x5682,0x5485,0x5584,0x5585,0x5586,0x5685,0x5686,0x5488,
+    0x548a,0x5589,0x5980,0x5981,0x5a81,0x5884,0x5886,0x5984,0x5985,0x5986,0x5a84,0x5a86,0x5889,
+    0x5988,0x5a89,0x5191,0x5290,0x5292,0x5095,0x5195,0x5196,0x5295,0x5590,0x5591,0x5592,0x5691,
+    0x5494,0x5495,0x5594,0x5595,0x5596,0x5695,0x5499,0x5598,0x5599,0x559a,0x5699,0x5992,0x5a91,
+    0x5a92,0x5895,0x5995,0x5996,0x5a95,0x5a96,0x589a,0x5999,0x599a,0x5a98,0x50a2,0x52a1,0x51a5,
+    0x50a8,0x51aa,0x52a8,0x52a9,0x54a0,0x55a1,0x56a0,0x56a2,0x54a5,0x55a4,0x55a5,0x55a6,0x56a4,
+    0x56a6,0x54a8,0x55a9,0x56a8,0x58a0,0x58a2,0x59a1,0x5aa2,0x59a4,0x59a6,0x5aa4,0x5aa5,0x58a8,
+    0x59a8,0x59aa,0x5aaa,0x6186,0x6285,0x6189,0x6481,0x6486,0x6585,0x6686,0x6489,0x6689,0x6981,
+    0x6885,0x6a84,0x698a,0x6091,0x6190,0x6094,0x6195,0x6099,0x6198,0x619a,0x6299,0x6490,0x6491,
+    0x6591,0x6592,0x6690,0x6495,0x6594,0x6595,0x6596,0x6695,0x6498,0x6599,0x669a,0x6892,0x6990,
+    0x6a92,0x6995,0x6899,0x6998,0x6999,0x6a99,0x60a5,0x61a6,0x62a4,0x64a1,0x65a0,0x66a1,0x64a4,
+    0x65a5,0x66a4,0x66a6,0x65a8,0x65a9,0x66a9,0x69a2,0x69a4,0x6aa4,0x6aa6,0x69aa,0x8000,0x8002,
+    0x8200,0x8202,0x8008,0x800a,0x8208,0x820a,0x8501,0x8404,0x8405,0x8504,0x8506,0x8605,0x8509,
+    0x8800,0x8802,0x8a00,0x8a02,0x8905,0x8808,0x880a,0x8a08,0x8a0a,0x8111,0x8015,0x8114,0x8116,
+    0x8215,0x8119,0x8411,0x8510,0x8611,0x8414,0x8416,0x8515,0x8516,0x8614,0x8615,0x8518,0x851a,
+    0x8619,0x8911,0x8a11,0x8914,0x8916,0x8a15,0x8919,0x8020,0x8022,0x8220,0x8222,0x8125,0x8028,
+    0x802a,0x8228,0x822a,0x8425,0x8524,0x8625,0x8529,0x8820,0x8822,0x8a20,0x8a22,0x8925,0x8828,
+    0x882a,0x8a28,0x8a2a,0x9104,0x9205,0x9401,0x9500,0x9405,0x9505,0x9606,0x9409,0x9508,0x9609,
+    0x9904,0x9a05,0x9011,0x9211,0x9016,0x9115,0x9216,0x911a,0x9219,0x9410,0x9411,0x9511,0x9610,
+    0x9415,0x9514,0x9515,0x9516,0x9615,0x9616,0x9519,0x951a,0x9618,0x961a,0x9811,0x9910,0x9912,
+    0x9a11,0x9814,0x9816,0x9915,0x9a14,0x991a,0x9025,0x9126,0x9225,0x9129,0x9421,0x9520,0x9621,
+    0x9622,0x9424,0x9525,0x9625,0x9626,0x9429,0x952a,0x962a,0x9921,0x9825,0x9a26,0x9928,0xa000,
+    0xa002,0xa200,0xa202,0xa105,0xa008,0xa00a,0xa208,0xa20a,0xa401,0xa501,0xa405,0xa504,0xa605,
+    0xa509,0xa609,0xa800,0xa802,0xaa00,0xaa02,0xa905,0xa808,0xa80a,0xaa08,0xaa0a,0xa111,0xa112,
+    0xa015,0xa114,0xa116,0xa119,0xa411,0xa510,0xa512,0xa611,0xa414,0xa416,0xa515,0xa616,0xa419,
+    0xa518,0xa911,0xa916,0xaa15,0xa919,0xa020,0xa022,0xa220,0xa222,0xa125,0xa028,0xa02a,0xa228,
+    0xa22a,0xa521,0xa425,0xa524,0xa526,0xa820,0xa822,0xaa20,0xaa22,0xa925,0xa828,0xa82a,0xaa28,
+    0xaa2a,0x8141,0x8045,0x8146,0x8244,0x8245,0x8149,0x8441,0x8542,0x8641,0x8545,0x8644,0x8646,
+    0x8649,0x864a,0x8941,0x8845,0x8944,0x8946,0x8a45,0x8949,0x8051,0x8150,0x8152,0x8251,0x8054,
+    0x8155,0x8254,0x8256,0x8059,0x8158,0x815a,0x8259,0x8450,0x8551,0x8454,0x8455,0x8554,0x8555,
+    0x8556,0x8655,0x845a,0x8559,0x8950,0x8952,0x8856,0x8955,0x8a54,0x8859,0x8958,0x895a,0x8a59,
+    0x8161,0x8065,0x8164,0x8265,0x8169,0x8560,0x8562,0x8661,0x8464,0x8466,0x8565,0x8664,0x856a,
+    0x8669,0x8961,0x8964,0x8966,0x8a69,0x9041,0x9140,0x9142,0x9044,0x9145,0x9244,0x914a,0x9440,
+    0x9642,0x9445,0x9544,0x9545,0x9546,0x9644,0x9645,0x9448,0x9449,0x944a,0x9549,0x9940,0x9942,
+    0x9846,0x9944,0x9945,0x9a44,0x9849,0x9a49,0x9050,0x9151,0x9250,0x9252,0x9054,0x9055,0x9154,
+    0x9155,0x9156,0x9255,0x9059,0x9159,0x9259,0x925a,0x9451,0x9550,0x9551,0x9552,0x9651,0x9454,
+    0x9455,0x9456,0x9554,0x9555,0x9556,0x9654,0x9655,0x9656,0x9459,0x9558,0x9559,0x955a,0x9659,
+    0x9851,0x9951,0x9a50,0x9855,0x9856,0x9954,0x9955,0x9956,0x9a55,0x9a56,0x9858,0x985a,0x9959,
+    0x9a58,0x9a5a,0x9061,0x9160,0x9064,0x9165,0x9265,0x9068,0x916a,0x9269,0x9561,0x9660,0x9661,
+    0x9465,0x9466,0x9565,0x9566,0x9665,0x9569,0x9668,0x9862,0x9960,0x9a61,0x9a62,0x9866,0x9964,
+    0x9965,0x9968,0x996a,0x9a69,0xa141,0xa146,0xa245,0xa149,0xa441,0xa542,0xa444,0xa446,0xa545,
+    0xa546,0xa646,0xa548,0xa549,0xa941,0xa845,0xa946,0xaa45,0xa949,0xa150,0xa152,0xa251,0xa054,
+    0xa056,0xa155,0xa254,0xa256,0xa058,0xa059,0xa158,0xa15a,0xa450,0xa452,0xa551,0xa650,0xa652,
+    0xa455,0xa554,0xa555,0xa556,0xa655,0xa45a,0xa559,0xa55a,0xa65a,0xa851,0xa950,0xa854,0xa856,
+    0xa955,0xaa56,0xa859,0xa95a,0xa161,0xa165,0xa169,0xa560,0xa562,0xa661,0xa464,0xa565,0xa664,
+    0xa469,0xa961,0xa865,0xa964,0xa965,0xa966,0x8080,0x8082,0x8280,0x8282,0x8185,0x8088,0x808a,
+    0x8288,0x828a,0x8581,0x8485,0x8584,0x8586,0x8685,0x8880,0x8882,0x8a80,0x8a82,0x8985,0x8888,
+    0x888a,0x8a88,0x8a8a,0x8191,0x8291,0x8095,0x8194,0x8196,0x8295,0x8296,0x8592,0x8691,0x8495,
+    0x8595,0x8694,0x8696,0x8499,0x8598,0x8991,0x8894,0x8896,0x8996,0x8a95,0x80a2,0x82a0,0x82a2,
+    0x80a4,0x82a5,0x80aa,0x82a8,0x82aa,0x85a1,0x84a5,0x85a6,0x86a5,0x85a9,0x88a0,0x88a2,0x8aa0,
+    0x8aa2,0x89a5,0x88a8,0x88aa,0x8aa8,0x8aaa,0x9285,0x9189,0x9481,0x9580,0x9484,0x9584,0x9585,
+    0x9684,0x9686,0x9489,0x9589,0x958a,0x9688,0x9689,0x9981,0x9192,0x9291,0x9094,0x9096,0x9195,
+    0x9294,0x919a,0x9299,0x9492,0x9591,0x9495,0x9594,0x9595,0x9596,0x9695,0x9599,0x969a,0x9891,
+    0x9990,0x9991,0x9992,0x9a91,0x9896,0x9995,0x9a94,0x91a1,0x90a5,0x91a6,0x92a6,0x90a9,0x91a9,
+    0x95a0,0x95a2,0x96a2,0x94a6,0x95a5,0x95a6,0x96a4,0x94a8,0x94aa,0x99a2,0x98a4,0x99a5,0x99a6,
+    0x9aa5,0x98a9,0x99a8,0x99aa,0xa080,0xa082,0xa280,0xa282,0xa088,0xa08a,0xa288,0xa28a,0xa485,
+    0xa584,0xa586,0xa685,0xa880,0xa882,0xaa80,0xaa82,0xa985,0xa888,0xa88a,0xaa88,0xaa8a,0xa191,
+    0xa194,0xa295,0xa099,0xa199,0xa491,0xa494,0xa595,0xa696,0xa499,0xa59a,0xa699,0xa894,0xa996,
+    0xa0a0,0xa0a2,0xa2a0,0xa2a2,0xa0a8,0xa0aa,0xa2a8,0xa2aa,0xa4a5,0xa5a4,0xa5a6,0xa8a0,0xa8a2,
+    0xaaa0,0xaaa2,0xa9a5,0xa8a8,0xa8aa,0xaaa8,0xaaaa,
+};
+static const codebook codebook_iq1_s = {
+    codebook_iq1_s_entries, 2048, 8, {57, 65, 73, 57, 65, 65, 57, 57, 73}};
+
+static _Alignas(CACHE_LINE) const uint16_t codebook_iq2_xxs_entries[] = {
+    0x0000,0x0002,0x0101,0x0200,0x0202,0x0005,0x0104,0x0008,0x000a,0x0208,0x020a,0x0401,0x0500,
+    0x0404,0x0604,0x0409,0x0508,0x0800,0x0802,0x0a02,0x080a,0x0011,0x0110,0x0014,0x0115,0x0410,
+    0x0910,0x0a14,0x0020,0x0022,0x002a,0x0822,0x1001,0x1100,0x1004,0x1009,0x1108,0x1400,0x1402,
+    0x1600,0x1408,0x1801,0x1900,0x1804,0x1908,0x1010,0x1012,0x1210,0x1018,0x1512,0x1619,0x1810,
+    0x1815,0x1221,0x1024,0x1420,0x1920,0x1928,0x2000,0x2101,0x2200,0x2104,0x2208,0x2401,0x2500,
+    0x2404,0x2406,0x2a00,0x2110,0x2410,0x2022,0x2124,0x0041,0x0140,0x0044,0x0049,0x0440,0x0448,
+    0x0940,0x0844,0x0945,0x0050,0x0250,0x0058,0x0454,0x0656,0x0850,0x0168,0x0561,0x1040,0x1240,
+    0x1048,0x1149,0x1641,0x1840,0x1254,0x145a,0x1060,0x1166,0x2041,0x2140,0x2044,0x2440,0x2841,
+    0x2050,0x2151,0x2858,0x2465,0x0080,0x0082,0x0282,0x0580,0x0489,0x0880,0x0882,0x0299,0x0690,
+    0x00a0,0x00a2,0x1081,0x1180,0x1084,0x1480,0x1586,0x1090,0x1491,0x1598,0x18a4,0x2280,0x2088,
+    0x2984,0x25a0,0x4001,0x4100,0x4004,0x4204,0x4009,0x4108,0x4400,0x4600,0x4506,0x4408,0x4801,
+    0x4900,0x4804,0x4010,0x4018,0x4419,0x4810,0x4911,0x4021,0x4024,0x4620,0x4526,0x4628,0x5000,
+    0x5200,0x5008,0x5800,0x5a05,0x5016,0x5118,0x5020,0x6001,0x6100,0x6004,0x6400,0x6501,0x6010,
+    0x6614,0x6419,0x6812,0x6521,0x6824,0x4040,0x4240,0x4045,0x4245,0x4048,0x4840,0x4a40,0x4150,
+    0x4452,0x4958,0x4865,0x5844,0x5846,0x5252,0x5061,0x5564,0x6040,0x6045,0x6245,0x6548,0x6450,
+    0x6260,0x4180,0x4084,0x4480,0x4688,0x4090,0x4595,0x42a4,0x44a8,0x5080,0x5181,0x5094,0x5096,
+    0x5990,0x6482,0x8000,0x8002,0x8202,0x8401,0x8802,0x8110,0x8214,0x8410,0x8025,0x9001,0x9100,
+    0x9004,0x9105,0x9400,0x9408,0x9010,0x9512,0x9914,0x9221,0x9420,0x9428,0xa002,0xa110,0xa025,
+    0x8140,0x8044,0x8148,0x8440,0x8849,0x8156,0x8850,0x8561,0x9040,0x904a,0x9540,0x9455,0xa841,
+    0xa058,0x8082,0x8484,0x8981,0x8291,0x80a0,0x9284,0xa484,0xa190,
+};
+static const codebook codebook_iq2_xxs = {
+    codebook_iq2_xxs_entries, 256, 8, {72, 89, 107, 72, 89, 89, 72, 72, 107}};
+
+static _Alignas(CACHE_LINE) const uint16_t codebook_iq2_xs_entries[] = {
+    0x0000,0x0002,0x0101,0x0200,0x0202,0x0005,0x0104,0x0106,0x0205,0x0008,0x000a,0x0109,0x0208,
+    0x0401,0x0500,0x0502,0x0601,0x0404,0x0406,0x0505,0x0604,0x0409,0x0508,0x0800,0x0802,0x0901,
+    0x0a00,0x0805,0x0904,0x0a05,0x0808,0x0011,0x0110,0x0112,0x0211,0x0014,0x0016,0x0115,0x0214,
+    0x0216,0x0019,0x0118,0x0410,0x0412,0x0511,0x0610,0x0415,0x0514,0x0418,0x0618,0x0811,0x0910,
+    0x0814,0x0020,0x0022,0x0121,0x0220,0x0025,0x0124,0x0028,0x0421,0x0520,0x0424,0x0525,0x0820,
+    0x0a22,0x1001,0x1100,0x1102,0x1201,0x1004,0x1006,0x1105,0x1204,0x1009,0x1108,0x1400,0x1402,
+    0x1501,0x1600,0x1405,0x1504,0x1506,0x1408,0x1801,0x1900,0x1804,0x1010,0x1012,0x1111,0x1210,
+    0x1015,0x1114,0x1018,0x1411,0x1510,0x1414,0x1419,0x1810,0x1021,0x1120,0x1024,0x112a,0x1420,
+    0x1422,0x1920,0x2000,0x2002,0x2101,0x2200,0x2202,0x2005,0x2104,0x2008,0x2109,0x2401,0x2500,
+    0x2404,0x2604,0x2800,0x2808,0x2a0a,0x2011,0x2110,0x2014,0x2410,0x2811,0x2a11,0x2020,0x2028,
+    0x2228,0x2926,0x2828,0x0041,0x0140,0x0142,0x0241,0x0044,0x0046,0x0145,0x0244,0x0049,0x0148,
+    0x0440,0x0442,0x0541,0x0640,0x0445,0x0544,0x0448,0x064a,0x0841,0x0940,0x0844,0x0050,0x0052,
+    0x0151,0x0250,0x0055,0x0154,0x0058,0x0451,0x0550,0x0454,0x0850,0x0954,0x0956,0x0061,0x0160,
+    0x0162,0x0064,0x0460,0x0468,0x1040,0x1042,0x1141,0x1240,0x1045,0x1144,0x1048,0x1441,0x1540,
+    0x1641,0x1444,0x1548,0x1840,0x1051,0x1150,0x1054,0x1450,0x1060,0x1164,0x1661,0x2041,0x2140,
+    0x2044,0x2046,0x2440,0x2544,0x2942,0x2050,0x2151,0x255a,0x2465,0x2a69,0x0080,0x0082,0x0181,
+    0x0280,0x0282,0x0085,0x0184,0x0088,0x0481,0x0580,0x0484,0x0880,0x0888,0x0091,0x0190,0x0094,
+    0x0490,0x0690,0x0599,0x00a0,0x00aa,0x08a0,0x0aa8,0x1081,0x1180,0x1084,0x1289,0x1480,0x1090,
+    0x1491,0x1496,0x1a95,0x10a1,0x12a6,0x19aa,0x2080,0x2280,0x2282,0x2088,0x2585,0x2a80,0x288a,
+    0x2698,0x2894,0x22a0,0x20a8,0x28a2,0x2aa0,0x2aa2,0x4001,0x4100,0x4102,0x4201,0x4004,0x4006,
+    0x4105,0x4204,0x4009,0x4108,0x4400,0x4402,0x4501,0x4600,0x4602,0x4405,0x4504,0x4408,0x4509,
+    0x4801,0x4900,0x4804,0x4010,0x4012,0x4111,0x4210,0x4015,0x4114,0x4018,0x4411,0x4510,0x4414,
+    0x4810,0x4911,0x481a,0x4021,0x4120,0x4024,0x4026,0x4229,0x4420,0x5000,0x5002,0x5101,0x5200,
+    0x5005,0x5104,0x5205,0x5008,0x5401,0x5500,0x5404,0x5800,0x5904,0x5011,0x5110,0x5014,0x5118,
+    0x5410,0x5a16,0x5020,0x5222,0x5520,0x5424,0x6001,0x6100,0x6004,0x6400,0x6501,0x6504,0x640a,
+    0x6010,0x6015,0x6510,0x6414,0x6619,0x6120,0x4040,0x4042,0x4141,0x4240,0x4045,0x4144,0x4048,
+    0x4248,0x4441,0x4540,0x4444,0x4840,0x4051,0x4150,0x4054,0x4155,0x4450,0x4452,0x4060,0x4560,
+    0x4a6a,0x5041,0x5140,0x5044,0x5049,0x5440,0x5448,0x5841,0x5849,0x5050,0x5250,0x5850,0x5a50,
+    0x5069,0x5668,0x5869,0x6040,0x6144,0x6441,0x6444,0x6a45,0x6256,0x6450,0x6452,0x6961,0x4081,
+    0x4180,0x4084,0x4480,0x4584,0x448a,0x4982,0x4a89,0x4090,0x41a8,0x46a2,0x48a6,0x5080,0x5186,
+    0x5094,0x5490,0x5591,0x5998,0x6081,0x668a,0x6199,0x61a2,0x65a4,0x64aa,0x8000,0x8002,0x8101,
+    0x8200,0x8005,0x8104,0x8008,0x820a,0x8401,0x8500,0x8404,0x8800,0x8802,0x8a08,0x8a0a,0x8011,
+    0x8110,0x8112,0x8014,0x8410,0x8415,0x8615,0x8020,0x8028,0x8820,0x8822,0x8828,0x8a28,0x9001,
+    0x9100,0x9004,0x9006,0x9105,0x9400,0x9408,0x9a01,0x9010,0x9510,0x9919,0x9224,0x962a,0xa000,
+    0xa200,0xa109,0xa606,0xa800,0xa802,0xaa08,0xa112,0xa02a,0xa820,0xaa20,0xa926,0xaa28,0x8041,
+    0x8140,0x8044,0x8440,0x8546,0x8940,0x8050,0x805a,0x8558,0x8566,0x8a61,0x9040,0x9141,0x9540,
+    0x9444,0x9644,0x9259,0x9854,0x9856,0x9461,0xa445,0xa94a,0xa651,0xa165,0xa468,0x8080,0x8082,
+    0x8280,0x8282,0x8088,0x828a,0x8888,0x8495,0x8695,0x899a,0x80a0,0x80a2,0x82a0,0x82aa,0x88a0,
+    0x88a8,0x9480,0x9985,0x95a9,0x9aa4,0xa282,0xa088,0xa08a,0xa288,0xa888,0xaa88,0xa190,0xa990,
+    0xa992,0xa2a8,0xa2aa,0xa8a5,0xaaaa,
+};
+static const codebook codebook_iq2_xs = {
+    codebook_iq2_xs_entries, 512, 8, {72, 89, 107, 72, 89, 89, 72, 72, 107}};
+
+static _Alignas(CACHE_LINE) const uint16_t codebook_iq2_s_entries[] = {
+    0x0000,0x0002,0x0101,0x0200,0x0202,0x0005,0x0104,0x0106,0x0205,0x0008,0x000a,0x0109,0x0208,
+    0x0401,0x0500,0x0502,0x0601,0x0404,0x0406,0x0505,0x0604,0x0409,0x0508,0x050a,0x0609,0x0800,
+    0x0802,0x0901,0x0a00,0x0805,0x0904,0x0808,0x0909,0x0a0a,0x0011,0x0110,0x0112,0x0211,0x0014,
+    0x0016,0x0115,0x0214,0x0019,0x0118,0x0410,0x0412,0x0511,0x0610,0x0415,0x0514,0x0516,0x0615,
+    0x0418,0x0519,0x0618,0x0811,0x0910,0x0814,0x0816,0x0915,0x0819,0x0918,0x0020,0x0022,0x0121,
+    0x0220,0x0025,0x0124,0x0028,0x022a,0x0421,0x0520,0x0522,0x0621,0x0424,0x0525,0x0820,0x0921,
+    0x0a22,0x0924,0x082a,0x1001,0x1100,0x1102,0x1201,0x1004,0x1006,0x1105,0x1204,0x1009,0x1108,
+    0x110a,0x1209,0x1400,0x1402,0x1501,0x1600,0x1602,0x1405,0x1504,0x1506,0x1605,0x1408,0x140a,
+    0x1509,0x1801,0x1900,0x1902,0x1a01,0x1804,0x1905,0x1a04,0x1809,0x1908,0x1010,0x1012,0x1111,
+    0x1210,0x1212,0x1015,0x1114,0x1116,0x1215,0x1018,0x1119,0x1218,0x1411,0x1510,0x1512,0x1611,
+    0x1414,0x1416,0x1515,0x1614,0x1419,0x1518,0x1810,0x1812,0x1911,0x1a10,0x1815,0x1914,0x1818,
+    0x1021,0x1120,0x1122,0x1221,0x1024,0x1125,0x1420,0x1521,0x1620,0x1425,0x1524,0x1428,0x1821,
+    0x1920,0x1824,0x2000,0x2002,0x2101,0x2200,0x2005,0x2104,0x2106,0x2205,0x2008,0x2109,0x220a,
+    0x2401,0x2500,0x2502,0x2601,0x2404,0x2406,0x2505,0x2604,0x2409,0x2508,0x2800,0x2901,0x2904,
+    0x2a0a,0x2011,0x2110,0x2014,0x2016,0x2115,0x2214,0x2019,0x2410,0x2511,0x2610,0x2415,0x2514,
+    0x2418,0x2811,0x2814,0x2020,0x2025,0x2124,0x202a,0x2228,0x222a,0x2424,0x2a25,0x0041,0x0140,
+    0x0142,0x0241,0x0044,0x0046,0x0145,0x0244,0x0049,0x0148,0x014a,0x0440,0x0442,0x0541,0x0640,
+    0x0445,0x0544,0x0546,0x0645,0x0448,0x044a,0x0549,0x0648,0x0841,0x0940,0x0942,0x0844,0x0945,
+    0x0a44,0x0849,0x0948,0x0050,0x0052,0x0151,0x0250,0x0252,0x0055,0x0154,0x0156,0x0255,0x0058,
+    0x005a,0x0159,0x0258,0x0451,0x0550,0x0552,0x0651,0x0454,0x0456,0x0555,0x0654,0x0459,0x0558,
+    0x0850,0x0852,0x0951,0x0a50,0x0855,0x0954,0x0061,0x0160,0x0261,0x0064,0x0165,0x0069,0x0168,
+    0x0460,0x0561,0x0465,0x0564,0x0861,0x0960,0x0864,0x1040,0x1042,0x1141,0x1240,0x1045,0x1144,
+    0x1146,0x1245,0x1048,0x1149,0x1248,0x1441,0x1540,0x1542,0x1641,0x1444,0x1446,0x1545,0x1644,
+    0x1449,0x1548,0x1840,0x1842,0x1941,0x1a40,0x1845,0x1944,0x1848,0x1051,0x1150,0x1152,0x1251,
+    0x1054,0x1056,0x1155,0x1254,0x1059,0x1158,0x1450,0x1452,0x1551,0x1650,0x1455,0x1554,0x1458,
+    0x1851,0x1950,0x1854,0x1060,0x1161,0x1260,0x1065,0x1164,0x1068,0x1461,0x1560,0x1464,0x1860,
+    0x1a6a,0x2041,0x2140,0x2142,0x2241,0x2044,0x2145,0x2244,0x2049,0x2440,0x2442,0x2541,0x2640,
+    0x2445,0x2544,0x2448,0x2841,0x2940,0x2050,0x2052,0x2151,0x2250,0x2055,0x2154,0x2058,0x2451,
+    0x2550,0x2454,0x2659,0x285a,0x2160,0x2064,0x2460,0x2566,0x0080,0x0082,0x0181,0x0280,0x0085,
+    0x0184,0x0186,0x0285,0x0088,0x0189,0x028a,0x0481,0x0580,0x0484,0x0486,0x0585,0x0588,0x0880,
+    0x0a82,0x0984,0x0a8a,0x0091,0x0190,0x0094,0x0096,0x0195,0x0099,0x0490,0x0492,0x0591,0x0495,
+    0x0594,0x0498,0x0891,0x0990,0x0894,0x00a0,0x02a2,0x00aa,0x02a8,0x02aa,0x05a0,0x04a4,0x0aa0,
+    0x0aa2,0x0aa8,0x1081,0x1180,0x1182,0x1281,0x1084,0x1185,0x1284,0x1089,0x1188,0x1480,0x1482,
+    0x1581,0x1680,0x1485,0x1584,0x1488,0x1881,0x1980,0x1884,0x1090,0x1191,0x1290,0x1095,0x1194,
+    0x1098,0x1491,0x1590,0x1494,0x159a,0x1890,0x10a1,0x11a0,0x10a4,0x14a0,0x16a5,0x2080,0x2181,
+    0x2085,0x2184,0x2481,0x2580,0x2484,0x2a82,0x2a8a,0x2091,0x2190,0x2094,0x2995,0x22a2,0x20aa,
+    0x25a8,0x2aa0,0x2aa2,0x4001,0x4100,0x4102,0x4201,0x4004,0x4006,0x4105,0x4204,0x4206,0x4009,
+    0x4108,0x410a,0x4400,0x4402,0x4501,0x4600,0x4602,0x4405,0x4504,0x4506,0x4605,0x4408,0x440a,
+    0x4509,0x4801,0x4900,0x4804,0x4905,0x4a04,0x4809,0x4908,0x4010,0x4012,0x4111,0x4210,0x4015,
+    0x4114,0x4116,0x4215,0x4018,0x401a,0x4119,0x4411,0x4510,0x4512,0x4611,0x4414,0x4416,0x4515,
+    0x4614,0x4419,0x4518,0x4810,0x4812,0x4911,0x4a10,0x4815,0x4914,0x4818,0x4021,0x4120,0x4024,
+    0x4026,0x4125,0x4224,0x4128,0x4420,0x4521,0x4620,0x4425,0x4524,0x4428,0x4821,0x4920,0x5000,
+    0x5002,0x5101,0x5200,0x5202,0x5005,0x5104,0x5106,0x5205,0x5008,0x500a,0x5109,0x5208,0x5401,
+    0x5500,0x5502,0x5601,0x5404,0x5406,0x5505,0x5604,0x5409,0x5508,0x5800,0x5802,0x5901,0x5a00,
+    0x5805,0x5904,0x5808,0x5011,0x5110,0x5112,0x5211,0x5014,0x5016,0x5115,0x5214,0x5019,0x5118,
+    0x5410,0x5412,0x5511,0x5610,0x5415,0x5514,0x5418,0x561a,0x5811,0x5910,0x5814,0x5020,0x5022,
+    0x5121,0x5220,0x5025,0x5124,0x5028,0x5421,0x5520,0x5424,0x5820,0x5929,0x6001,0x6100,0x6201,
+    0x6004,0x6006,0x6105,0x6204,0x6009,0x6108,0x6400,0x6402,0x6501,0x6600,0x6405,0x6504,0x6408,
+    0x6900,0x6804,0x6010,0x6012,0x6111,0x6210,0x6015,0x6114,0x6018,0x6411,0x6510,0x6414,0x6810,
+    0x6916,0x6021,0x6120,0x6024,0x6420,0x4040,0x4042,0x4141,0x4240,0x4045,0x4144,0x4146,0x4245,
+    0x4048,0x404a,0x4149,0x4248,0x4441,0x4540,0x4542,0x4641,0x4444,0x4446,0x4545,0x4644,0x4449,
+    0x4548,0x4840,0x4842,0x4941,0x4a40,0x4845,0x4944,0x4051,0x4150,0x4152,0x4251,0x4054,0x4056,
+    0x4155,0x4254,0x4059,0x4158,0x4450,0x4452,0x4551,0x4650,0x4455,0x4554,0x4458,0x4851,0x4950,
+    0x4854,0x4060,0x4161,0x4260,0x4065,0x4164,0x4068,0x4461,0x4560,0x4464,0x4669,0x4860,0x5041,
+    0x5140,0x5142,0x5241,0x5044,0x5046,0x5145,0x5244,0x5049,0x5148,0x5440,0x5442,0x5541,0x5640,
+    0x5445,0x5544,0x5448,0x5841,0x5940,0x5844,0x5050,0x5052,0x5151,0x5250,0x5055,0x5154,0x5058,
+    0x5451,0x5550,0x5454,0x5850,0x5061,0x5160,0x5064,0x516a,0x5460,0x6040,0x6042,0x6141,0x6240,
+    0x6045,0x6144,0x6048,0x6441,0x6540,0x6444,0x6646,0x6840,0x6051,0x6150,0x6054,0x6450,0x6060,
+    0x6265,0x6961,0x6a68,0x4081,0x4180,0x4182,0x4084,0x4086,0x4185,0x4284,0x4089,0x4188,0x4480,
+    0x4581,0x4680,0x4485,0x4584,0x4488,0x4980,0x4884,0x4090,0x4092,0x4191,0x4290,0x4095,0x4194,
+    0x4098,0x4491,0x4590,0x4494,0x4890,0x4a95,0x41a0,0x40a4,0x44a0,0x45a6,0x48a9,0x5080,0x5181,
+    0x5280,0x5085,0x5184,0x5088,0x5481,0x5580,0x5484,0x5880,0x5091,0x5190,0x5094,0x5490,0x5692,
+    0x5698,0x5896,0x50a0,0x59a4,0x6081,0x6180,0x6084,0x6589,0x6a84,0x6090,0x629a,0x64a2,0x68a9,
+    0x8000,0x8002,0x8101,0x8200,0x8005,0x8104,0x8205,0x8008,0x8109,0x8401,0x8500,0x8404,0x8406,
+    0x8505,0x8604,0x8409,0x8800,0x8901,0x8805,0x8904,0x8011,0x8110,0x8211,0x8014,0x8016,0x8115,
+    0x8214,0x8019,0x8118,0x8410,0x8412,0x8511,0x8610,0x8415,0x8514,0x8811,0x8910,0x8814,0x8a19,
+    0x8020,0x8121,0x8222,0x8025,0x8124,0x8421,0x8520,0x8424,0x9001,0x9100,0x9102,0x9201,0x9004,
+    0x9006,0x9105,0x9204,0x9009,0x9400,0x9402,0x9501,0x9600,0x9405,0x9504,0x9408,0x9801,0x9900,
+    0x9804,0x9010,0x9012,0x9111,0x9210,0x9015,0x9114,0x9018,0x9411,0x9510,0x9414,0x9810,0x9a12,
+    0x9021,0x9120,0x9024,0x9229,0x9420,0xa000,0xa101,0xa005,0xa104,0xa401,0xa500,0xa404,0xa80a,
+    0xa011,0xa110,0xa410,0xa519,0xa02a,0xa624,0xa626,0xa822,0xa82a,0x8041,0x8140,0x8241,0x8044,
+    0x8046,0x8145,0x8244,0x8148,0x8440,0x8442,0x8541,0x8640,0x8445,0x8544,0x8448,0x8841,0x8940,
+    0x8844,0x8050,0x8151,0x8055,0x8154,0x8451,0x8550,0x8454,0x8656,0x8061,0x8160,0x8064,0x8460,
+    0x896a,0x9040,0x9042,0x9141,0x9240,0x9045,0x9144,0x9048,0x9441,0x9540,0x9444,0x9840,0x9946,
+    0x9051,0x9150,0x9054,0x9450,0x9a54,0x9859,0x9060,0x9562,0x9568,0xa041,0xa140,0xa044,0xa14a,
+    0xa440,0xaa49,0xa050,0xa651,0xa456,0xa864,0x8080,0x8181,0x8282,0x8184,0x808a,0x828a,0x8481,
+    0x8580,0x8484,0x888a,0x8a8a,0x8490,0x8599,0x80a2,0x82a2,0x80aa,0x82a8,0x82aa,0x88a2,0x8aa0,
+    0x8aa2,0x8aa8,0x9081,0x9180,0x9084,0x9480,0x9a81,0x9988,0x9090,0x9295,0x94a5,0xa282,0xa288,
+    0xa88a,0xa594,0xa992,0xa2a0,0xa2a2,0xa0a8,0xa0aa,0xa2a8,0xaaa0,0xaaaa,
+};
+static const codebook codebook_iq2_s = {
+    codebook_iq2_s_entries, 1024, 8, {72, 89, 107, 72, 89, 89, 72, 72, 107}};
+
+static _Alignas(CACHE_LINE) const uint16_t codebook_iq3_xxs_entries[] = {
+    0x0000,0x0002,0x0004,0x0101,0x0103,0x0107,0x0200,0x0202,0x0301,0x0402,0x0703,0x0705,0x0011,
+    0x0013,0x0110,0x0112,0x0211,0x0215,0x0310,0x0312,0x0411,0x0514,0x0710,0x0020,0x0022,0x0024,
+    0x0121,0x0220,0x0222,0x0321,0x0323,0x0327,0x0521,0x0527,0x0725,0x0031,0x0037,0x0130,0x0132,
+    0x0235,0x0730,0x0143,0x0347,0x0444,0x0547,0x0743,0x0745,0x0051,0x0057,0x0352,0x0552,0x0365,
+    0x0664,0x0170,0x0174,0x0176,0x0473,0x0671,0x1001,0x1003,0x1100,0x1102,0x1201,0x1203,0x1300,
+    0x1302,0x1304,0x1407,0x1500,0x1010,0x1012,0x1111,0x1210,0x1212,0x1021,0x1023,0x1120,0x1122,
+    0x1221,0x1320,0x1722,0x1030,0x1032,0x1230,0x1331,0x1436,0x1636,0x1041,0x1045,0x1540,0x1250,
+    0x1254,0x1456,0x1751,0x1065,0x1272,0x1470,0x2000,0x2002,0x2101,0x2103,0x2200,0x2202,0x2206,
+    0x2301,0x2402,0x2011,0x2013,0x2015,0x2110,0x2112,0x2211,0x2310,0x2613,0x2617,0x2710,0x2020,
+    0x2022,0x2121,0x2127,0x2220,0x2222,0x2327,0x2420,0x2525,0x2031,0x2130,0x2134,0x2730,0x2734,
+    0x2345,0x2543,0x2053,0x2257,0x2451,0x2754,0x2071,0x2073,0x2176,0x2475,0x3001,0x3100,0x3102,
+    0x3201,0x3203,0x3500,0x3605,0x3702,0x3010,0x3012,0x3210,0x3311,0x3414,0x3416,0x3021,0x3023,
+    0x3120,0x3225,0x3522,0x3722,0x3131,0x3333,0x3340,0x3447,0x3742,0x3050,0x3056,0x3252,0x3555,
+    0x3164,0x3366,0x3663,0x3373,0x3670,0x4004,0x4107,0x4305,0x4307,0x4503,0x4507,0x4714,0x4220,
+    0x4327,0x4420,0x4620,0x4626,0x4037,0x4435,0x4044,0x4541,0x4644,0x4255,0x4453,0x4750,0x4075,
+    0x4170,0x4172,0x4370,0x5102,0x5401,0x5700,0x5010,0x5016,0x5216,0x5515,0x5124,0x5322,0x5722,
+    0x5032,0x5533,0x5140,0x5243,0x5247,0x5742,0x5052,0x5351,0x5560,0x5274,0x5472,0x6204,0x6404,
+    0x6406,0x6604,0x6211,0x6611,0x6127,0x6624,0x6330,0x6336,0x6444,0x6055,0x6552,0x6363,0x6073,
+    0x6271,0x7003,0x7005,0x7007,0x7100,0x7302,0x7502,0x7216,0x7410,0x7122,0x7425,0x7522,0x7030,
+    0x7135,0x7333,0x7630,0x7241,0x7441,0x7050,0x7052,0x7254,0x7360,
+};
+static const codebook codebook_iq3_xxs = {
+    codebook_iq3_xxs_entries, 256, 4, {68, 76, 84, 92, 100, 108, 116, 126}};
+
+static _Alignas(CACHE_LINE) const uint16_t codebook_iq3_s_entries[] = {
+    0x0000,0x0001,0x0002,0x0005,0x0007,0x0100,0x0101,0x0102,0x0104,0x0106,0x0200,0x0201,0x0205,
+    0x0303,0x0400,0x0402,0x0405,0x0407,0x0501,0x0503,0x0600,0x0602,0x0701,0x0704,0x0707,0x0010,
+    0x0011,0x0012,0x0014,0x0110,0x0111,0x0115,0x0210,0x0213,0x0217,0x0311,0x0315,0x0414,0x0611,
+    0x0615,0x0712,0x0020,0x0021,0x0025,0x0027,0x0120,0x0123,0x0126,0x0221,0x0225,0x0320,0x0324,
+    0x0422,0x0425,0x0427,0x0521,0x0523,0x0720,0x0723,0x0033,0x0131,0x0135,0x0230,0x0232,0x0331,
+    0x0333,0x0336,0x0434,0x0530,0x0532,0x0637,0x0731,0x0735,0x0040,0x0143,0x0147,0x0241,0x0244,
+    0x0342,0x0440,0x0443,0x0541,0x0740,0x0052,0x0054,0x0250,0x0252,0x0256,0x0353,0x0451,0x0455,
+    0x0457,0x0656,0x0753,0x0066,0x0161,0x0163,0x0361,0x0562,0x0761,0x0070,0x0072,0x0074,0x0270,
+    0x0272,0x0276,0x0373,0x0570,0x0574,0x1000,0x1001,0x1002,0x1004,0x1100,0x1101,0x1103,0x1105,
+    0x1107,0x1200,0x1202,0x1301,0x1304,0x1306,0x1504,0x1506,0x1601,0x1702,0x1010,0x1011,0x1013,
+    0x1016,0x1110,0x1114,0x1211,0x1310,0x1313,0x1411,0x1510,0x1512,0x1710,0x1716,0x1020,0x1122,
+    0x1125,0x1127,0x1220,0x1224,0x1322,0x1420,0x1423,0x1525,0x1620,0x1722,0x1031,0x1034,0x1037,
+    0x1130,0x1133,0x1231,0x1237,0x1330,0x1334,0x1431,0x1632,0x1730,0x1043,0x1045,0x1142,0x1144,
+    0x1341,0x1343,0x1442,0x1446,0x1540,0x1544,0x1051,0x1150,0x1153,0x1251,0x1350,0x1352,0x1551,
+    0x1260,0x1264,0x1267,0x1464,0x1466,0x1071,0x1073,0x1170,0x1172,0x1271,0x1375,0x1471,0x1672,
+    0x1770,0x2000,0x2001,0x2003,0x2005,0x2007,0x2100,0x2102,0x2104,0x2106,0x2201,0x2203,0x2207,
+    0x2300,0x2302,0x2401,0x2403,0x2405,0x2500,0x2502,0x2607,0x2700,0x2703,0x2705,0x2010,0x2012,
+    0x2110,0x2113,0x2117,0x2212,0x2215,0x2311,0x2314,0x2412,0x2511,0x2021,0x2024,0x2027,0x2221,
+    0x2223,0x2320,0x2327,0x2421,0x2523,0x2527,0x2721,0x2724,0x2030,0x2032,0x2035,0x2131,0x2232,
+    0x2234,0x2331,0x2333,0x2432,0x2530,0x2636,0x2041,0x2047,0x2240,0x2243,0x2342,0x2345,0x2441,
+    0x2742,0x2745,0x2054,0x2151,0x2252,0x2357,0x2450,0x2553,0x2750,0x2060,0x2062,0x2067,0x2261,
+    0x2565,0x2661,0x2075,0x2171,0x2276,0x2370,0x2473,0x2570,0x3002,0x3101,0x3103,0x3105,0x3107,
+    0x3202,0x3301,0x3303,0x3305,0x3402,0x3404,0x3407,0x3501,0x3603,0x3701,0x3011,0x3013,0x3015,
+    0x3114,0x3211,0x3213,0x3410,0x3610,0x3712,0x3716,0x3020,0x3122,0x3220,0x3322,0x3324,0x3520,
+    0x3031,0x3130,0x3134,0x3231,0x3233,0x3237,0x3330,0x3431,0x3433,0x3437,0x3535,0x3733,0x3043,
+    0x3141,0x3146,0x3242,0x3341,0x3542,0x3640,0x3644,0x3051,0x3150,0x3152,0x3255,0x3352,0x3454,
+    0x3556,0x3753,0x3166,0x3461,0x3071,0x3073,0x3270,0x3272,0x3375,0x4000,0x4004,0x4102,0x4200,
+    0x4204,0x4207,0x4302,0x4401,0x4500,0x4700,0x4012,0x4017,0x4111,0x4113,0x4212,0x4310,0x4315,
+    0x4413,0x4511,0x4515,0x4021,0x4023,0x4120,0x4125,0x4221,0x4323,0x4420,0x4527,0x4622,0x4720,
+    0x4034,0x4131,0x4133,0x4230,0x4232,0x4331,0x4335,0x4040,0x4042,0x4244,0x4347,0x4440,0x4741,
+    0x4055,0x4057,0x4251,0x4652,0x4163,0x4364,0x4660,0x4170,0x4175,0x4370,0x4473,0x4571,0x5002,
+    0x5100,0x5104,0x5202,0x5400,0x5404,0x5407,0x5502,0x5606,0x5704,0x5011,0x5013,0x5015,0x5112,
+    0x5211,0x5312,0x5712,0x5020,0x5121,0x5223,0x5320,0x5326,0x5523,0x5032,0x5037,0x5130,0x5237,
+    0x5434,0x5531,0x5635,0x5733,0x5041,0x5044,0x5240,0x5342,0x5446,0x5152,0x5256,0x5551,0x5553,
+    0x5462,0x5072,0x5074,0x5272,0x6101,0x6103,0x6105,0x6301,0x6303,0x6600,0x6010,0x6210,0x6217,
+    0x6614,0x6122,0x6324,0x6422,0x6525,0x6622,0x6720,0x6030,0x6134,0x6231,0x6430,0x6245,0x6443,
+    0x6642,0x6050,0x6053,0x6354,0x6650,0x6065,0x6460,0x6171,0x6173,0x7000,0x7004,0x7007,0x7200,
+    0x7202,0x7306,0x7400,0x7504,0x7602,0x7012,0x7111,0x7214,0x7413,0x7415,0x7021,0x7024,0x7120,
+    0x7126,0x7221,0x7320,0x7521,0x7032,0x7332,0x7335,0x7533,0x7041,0x7045,0x7143,0x7240,0x7540,
+    0x7252,0x7452,0x7062,0x7361,0x7070,
+};
+static const codebook codebook_iq3_s = {
+    codebook_iq3_s_entries, 512, 4, {65, 67, 69, 71, 73, 75, 77, 79}};
+// clang-format on
+
 #define FORMAT_ROW(name, id, ...) {#name, FORMAT_##name, __VA_ARGS__},
 static const format format_table[] = {ALL_FORMATS(FORMAT_ROW)};
 #undef FORMAT_ROW
@@ -1655,9 +2654,7 @@ const format *format_find(uint32_t id) {
 
 void format_refuse(uint32_t id, infer_error *err) {
     static const char names[][8] = {
-        [10] = "Q2_K",  [11] = "Q3_K",  [16] = "IQ2_XXS", [17] = "IQ2_XS", [18] = "IQ3_XXS",
-        [19] = "IQ1_S", [21] = "IQ3_S", [22] = "IQ2_S",   [29] = "IQ1_M",  [34] = "TQ1_0",
-        [35] = "TQ2_0", [39] = "MXFP4", [40] = "NVFP4",   [41] = "Q1_0",   [42] = "Q2_0",
+        [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0", [42] = "Q2_0",
     };
     const char *name = id < (uint32_t)COUNT_OF(names) && *names[id] ? names[id] : "unknown";
     char known[256] = "";
@@ -1665,6 +2662,26 @@ void format_refuse(uint32_t id, infer_error *err) {
         list_append(known, sizeof known, format_table[i].name);
     error_set(err, INFER_ERROR_UNSUPPORTED, "weight type %" PRIu32 " (%s) is not one of %s", id,
               name, known);
+}
+
+const codebook *format_codebook(format_id id) {
+    switch (id) {
+    case FORMAT_IQ1_S:
+    case FORMAT_IQ1_M: return &codebook_iq1_s;
+    case FORMAT_IQ2_XXS: return &codebook_iq2_xxs;
+    case FORMAT_IQ2_XS: return &codebook_iq2_xs;
+    case FORMAT_IQ2_S: return &codebook_iq2_s;
+    case FORMAT_IQ3_XXS: return &codebook_iq3_xxs;
+    case FORMAT_IQ3_S: return &codebook_iq3_s;
+    default: return NULL;
+    }
+}
+
+// `count` bits, at most 16, from bit `first` of little-endian bytes.
+static int format_bits(const uint8_t *bytes, int first, int count) {
+    int bits = 0;
+    for (int i = (first + count - 1) / 8; i >= first / 8; i--) bits = bits << 8 | bytes[i];
+    return bits >> first % 8 & ((1 << count) - 1);
 }
 
 static float format_half(const uint8_t *bytes) {
@@ -1696,7 +2713,7 @@ static void format_decode_q4_q5(weight_group *g, const format *f, const uint8_t 
     format_nibbles(g->codes, block + f->block_bytes - 16);
     for (int i = 0; i < GROUP && f->code_bits == 5; i++)
         g->codes[i] |= (uint8_t)((fifth_bits[i / 8] >> i % 8 & 1) << 4);
-    if (f->has_min) g->min = format_half(block + 2);
+    if (f->has_min) g->mins[0] = format_half(block + 2);
 }
 
 // | d | dmin | 12 bytes of 6-bit scales and mins | 32 bytes of fifth bits, if any | 128 bytes |
@@ -1708,7 +2725,7 @@ static void format_decode_q4k_q5k(weight_group *g, const format *f, const uint8_
     for (int i = 0; i < GROUP; i++) g->codes[i] = bytes[i] >> n % 2 * 4 & 15;
     if (f->code_bits == 5) format_high_bits(g->codes, block + 16, n, 1);
     g->scales[0] *= (float)scale;
-    g->min = format_half(block + 2) * (float)-min;
+    g->mins[0] = format_half(block + 2) * (float)-min;
 }
 
 // | 128 bytes of nibbles | 64 bytes of bit pairs | 16 signed scales | d |
@@ -1727,6 +2744,117 @@ static void format_decode_iq4xs(weight_group *g, const uint8_t *block, int n) {
     g->scales[0] *= (float)((low | high << 4) - 32);
 }
 
+// | an exponent byte | nibbles |
+// The scale is 2^(exponent - 128), which for the two lowest is subnormal.
+static void format_decode_mxfp4(weight_group *g, const uint8_t *block) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    uint32_t exponent = block[0];
+    format_nibbles(g->codes, block + 1);
+    for (int i = 0; i < GROUP; i++) g->codes[i] = levels[g->codes[i]];
+    g->scales[0] = float_from_bits(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+}
+
+// 64 bytes, of which four groups share 32, two bits each.
+static void format_bit_pairs(uint8_t *codes, const uint8_t *bytes, int n) {
+    for (int i = 0; i < GROUP; i++) codes[i] = bytes[n / 4 * 32 + i] >> n % 4 * 2 & 3;
+}
+
+// | 16 bytes, each a 4-bit scale and min | 64 bytes of bit pairs | d | dmin |
+static void format_decode_q2k(weight_group *g, const uint8_t *block, int n) {
+    format_bit_pairs(g->codes, block + 16, n);
+    for (int half = 0; half < 2; half++) {
+        g->scales[half] = format_half(block + 80) * (float)(block[2 * n + half] & 15);
+        g->mins[half] = format_half(block + 82) * (float)-(block[2 * n + half] >> 4);
+    }
+}
+
+// | 32 bytes of third bits | 64 bytes of bit pairs | 16 scales' nibbles | their bit pairs | d |
+static void format_decode_q3k(weight_group *g, const uint8_t *block, int n) {
+    format_bit_pairs(g->codes, block + 32, n);
+    for (int i = 0; i < GROUP; i++) g->codes[i] |= (uint8_t)((block[i] >> n & 1) << 2);
+    for (int i = 2 * n; i < 2 * n + 2; i++) {
+        int low = block[96 + i % 8] >> i / 8 * 4 & 15, high = block[104 + i % 4] >> i / 4 * 2 & 3;
+        g->scales[i % 2] = format_half(block + 108) * (float)((low | high << 4) - 32);
+    }
+}
+
+// What a codebook format stores for 8 weights, whose scale is unit * (2 * multiple + 1).
+typedef struct format_octet {
+    int indices[2]; // the second only if entries are 4 wide
+    int signs;      // a set bit negates its weight
+    int lowered;    // IQ1: 1 if the levels are moved down by an eighth, rather than up
+    int multiple;
+    float unit;
+} format_octet;
+
+// The eighth sign makes the number of negative weights even.
+static int format_seven_signs(const uint8_t *bytes, int first) {
+    int signs = format_bits(bytes, first, 7);
+    return signs | __builtin_parity((unsigned)signs) << 7;
+}
+
+// Octet `k` of group `n`, which is octet `i` of the block. Indices are low bytes unless sized.
+static format_octet format_read_octet(format_id id, const uint8_t *block, int n, int k) {
+    const uint8_t *body = block + 2;
+    const int i = 4 * n + k;
+    float d = format_half(block);
+    switch (id) {
+    case FORMAT_IQ1_S: // | d | 32 indices | 8 x (4 x 3 high bits, 3-bit scale, lowered) |
+        return (format_octet){{body[i] | format_bits(body + 32, 16 * n + 3 * k, 3) << 8},
+                              .lowered = format_bits(body + 32, 16 * n + 15, 1),
+                              format_bits(body + 32, 16 * n + 12, 3),
+                              d / 8};
+    case FORMAT_IQ1_M: // | 32 indices | 32 x (3 high bits, lowered) | 4 x (4 scales, 4 bits of d) |
+        d = half_to_float((uint16_t)(block[49] >> 4 | (block[51] & 0xf0) | block[53] >> 4 << 8 |
+                                     block[55] >> 4 << 12));
+        return (format_octet){{block[i] | format_bits(block + 32, 4 * i, 3) << 8},
+                              .lowered = format_bits(block + 32, 4 * i + 3, 1),
+                              format_bits(block + 48, i / 8 * 16 + i / 2 % 4 * 3, 3),
+                              d / 8};
+    case FORMAT_IQ2_XXS: // | d | 8 x (4 indices, 4 x 7 signs, 4-bit scale) |
+        return (format_octet){{body[8 * n + k]},
+                              format_seven_signs(body, 64 * n + 32 + 7 * k),
+                              .multiple = body[8 * n + 7] >> 4,
+                              d / 8};
+    case FORMAT_IQ2_XS: // | d | 32 x (9-bit index, 7 signs) | 16 4-bit scales |
+        return (format_octet){{format_bits(body, 16 * i, 9)},
+                              format_seven_signs(body, 16 * i + 9),
+                              .multiple = format_bits(body + 64, i / 2 * 4, 4),
+                              d / 8};
+    case FORMAT_IQ2_S: // | d | 32 indices | 32 x 8 signs | 32 x 2 high bits | 16 4-bit scales |
+        return (format_octet){{body[i] | format_bits(body + 64, 2 * i, 2) << 8},
+                              body[32 + i],
+                              .multiple = format_bits(body + 72, i / 2 * 4, 4),
+                              d / 8};
+    case FORMAT_IQ3_XXS: // | d | 64 indices | 8 x (4 x 7 signs, 4-bit scale) |
+        return (format_octet){{format_bits(body, 16 * i, 8), body[2 * i + 1]},
+                              format_seven_signs(body + 64, 32 * n + 7 * k),
+                              .multiple = body[64 + 4 * n + 3] >> 4,
+                              d / 4};
+    default: // IQ3_S: | d | 64 indices | 64 high bits | 32 x 8 signs | 8 4-bit scales |
+        return (format_octet){{format_bits(body, 16 * i, 8) | format_bits(body + 64, 2 * i, 1) << 8,
+                               body[2 * i + 1] | format_bits(body + 64, 2 * i + 1, 1) << 8},
+                              body[72 + i],
+                              .multiple = format_bits(body + 104, 4 * n, 4),
+                              d};
+    }
+}
+
+static void format_decode_codebook(weight_group *g, const format *f, const uint8_t *block, int n) {
+    const codebook *book = format_codebook(f->id);
+    const int bits = 16 / book->width;
+    for (int k = 0; k < GROUP / 8; k++) {
+        format_octet o = format_read_octet(f->id, block, n, k);
+        for (int i = 0; i < 8; i++) {
+            int entry = book->entries[o.indices[i >= book->width]], at = i & (book->width - 1);
+            int code = book->levels[entry >> (at % 2 * 8 + at / 2 * bits) & ((1 << bits) - 1)];
+            g->codes[8 * k + i] =
+                (uint8_t)(o.signs >> i & 1 ? 2 * f->zero - code : code - 2 * o.lowered);
+        }
+        g->scales[k / 2] = o.unit * (float)(2 * o.multiple + 1);
+    }
+}
+
 weight_group format_decode(const format *f, const uint8_t *block, int index) {
     weight_group g = {.scales = {format_half(block)}};
     switch (f->id) {
@@ -1737,16 +2865,29 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
     case FORMAT_Q4_1:
     case FORMAT_Q5_0:
     case FORMAT_Q5_1: format_decode_q4_q5(&g, f, block); break;
+    case FORMAT_Q2_K: format_decode_q2k(&g, block, index); break;
+    case FORMAT_Q3_K: format_decode_q3k(&g, block, index); break;
     case FORMAT_Q4_K:
     case FORMAT_Q5_K: format_decode_q4k_q5k(&g, f, block, index); break;
     case FORMAT_Q6_K: format_decode_q6k(&g, block, index); break;
     case FORMAT_IQ4_NL: format_iq4_codes(g.codes, block + 2); break;
     case FORMAT_IQ4_XS: format_decode_iq4xs(&g, block, index); break;
+    case FORMAT_MXFP4: format_decode_mxfp4(&g, block); break;
+    case FORMAT_IQ1_S:
+    case FORMAT_IQ1_M:
+    case FORMAT_IQ2_XXS:
+    case FORMAT_IQ2_XS:
+    case FORMAT_IQ2_S:
+    case FORMAT_IQ3_XXS:
+    case FORMAT_IQ3_S: format_decode_codebook(&g, f, block, index); break;
     case FORMAT_F32:
     case FORMAT_F16:
     case FORMAT_BF16: break;
     }
-    if (!f->fine) g.scales[1] = g.scales[0];
+    if (!f->fine) {
+        g.scales[1] = g.scales[0];
+        g.mins[1] = g.mins[0];
+    }
     return g;
 }
 
@@ -1763,7 +2904,8 @@ void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n)
             weight_group g =
                 format_decode(f, blocks + format_bytes(f, at), at % f->block_weights / GROUP);
             for (int i = 0; i < GROUP; i++)
-                out[at + i] = fused(g.scales[i / 16], (float)(g.codes[i] - f->zero), g.min);
+                out[at + i] =
+                    fused(g.scales[i / 16], (float)(g.codes[i] - f->zero), g.mins[i / 16]);
         }
     }
 }
@@ -2220,6 +3362,8 @@ enum { VOCABULARY_MAX_TOKENS = 1 << 24, VOCABULARY_MAX_TOKEN_BYTES = 4096 };
 typedef struct vocabulary_style {
     bool byte_level; // merges start from bytes; if not, from characters, with <0xNN> for the rest
     bool scored;     // merges are ranked by their result's score; if not, by a list of pairs
+    const char *stops[3]; // the family's own stop tokens
+    const char *not_stop; // a token that is none, whatever the file says
 } vocabulary_style;
 
 typedef struct vocabulary {
@@ -2286,14 +3430,27 @@ INFER_PRIVATE bool merge_piece(merger *m, text piece, bool space_first, infer_er
 
 // A character has one class, and a set of classes is a mask. unicode_table.h holds the bit numbers.
 enum {
-    UNICODE_SYMBOL = 1 << 0, // whatever is none of the others, invalid bytes included
-    UNICODE_LETTER = 1 << 1,
-    UNICODE_MARK = 1 << 2,
-    UNICODE_NUMBER = 1 << 3,
-    UNICODE_BLANK = 1 << 4,    // U+0020
-    UNICODE_LINE_END = 1 << 5, // CR and LF
-    UNICODE_OTHER_SPACE = 1 << 6,
+    UNICODE_OTHER = 1 << 0, // whatever is none of these, invalid bytes included
+    UNICODE_UPPER = 1 << 1, // and title case
+    UNICODE_LOWER = 1 << 2,
+    UNICODE_CASELESS = 1 << 3,
+    UNICODE_OTHER_MARK = 1 << 4,
+    UNICODE_OTHER_NUMBER = 1 << 5,
+    UNICODE_BLANK = 1 << 6,    // U+0020
+    UNICODE_LINE_END = 1 << 7, // CR and LF
+    UNICODE_OTHER_SPACE = 1 << 8,
+    UNICODE_SLASH = 1 << 9,
+    UNICODE_HAN_SYMBOL = 1 << 10,
+    UNICODE_HAN_LETTER = 1 << 11,
+    UNICODE_HAN_MARK = 1 << 12,
+    UNICODE_HAN_NUMBER = 1 << 13,
+
+    UNICODE_SYMBOL = UNICODE_OTHER | UNICODE_SLASH | UNICODE_HAN_SYMBOL,
+    UNICODE_LETTER = UNICODE_UPPER | UNICODE_LOWER | UNICODE_CASELESS | UNICODE_HAN_LETTER,
+    UNICODE_MARK = UNICODE_OTHER_MARK | UNICODE_HAN_MARK,
+    UNICODE_NUMBER = UNICODE_OTHER_NUMBER | UNICODE_HAN_NUMBER,
     UNICODE_SPACE = UNICODE_BLANK | UNICODE_LINE_END | UNICODE_OTHER_SPACE,
+    UNICODE_HAN = UNICODE_HAN_SYMBOL | UNICODE_HAN_LETTER | UNICODE_HAN_MARK | UNICODE_HAN_NUMBER,
 };
 
 typedef struct unicode_char {
@@ -2868,6 +4025,8 @@ typedef enum pretokenizer {
     PRETOKENIZER_LLAMA3,
     PRETOKENIZER_QWEN2,
     PRETOKENIZER_QWEN35,
+    PRETOKENIZER_GPT4O,
+    PRETOKENIZER_KIMI,
 } pretokenizer;
 
 // The size of the piece that `rest` begins with, which is 0 only if `rest` is empty.
@@ -2905,7 +4064,7 @@ static size_t split_run(const split_rule *rule, text rest) {
 // 's|'t|'re|'ve|'m|'ll|'d
 static size_t split_suffix(const split_rule *rule, text rest) {
     static const char *const suffixes[] = {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"};
-    if (rest.data[0] != '\'') return 0;
+    if (!rest.size || rest.data[0] != '\'') return 0;
     char start[4] = "";
     memcpy(start, rest.data, min_u64(rest.size, 3));
     if (rule->any_case) {
@@ -2916,6 +4075,28 @@ static size_t split_suffix(const split_rule *rule, text rest) {
     for (int i = 0; i < COUNT_OF(suffixes); i++)
         if (strncmp(start, suffixes[i], strlen(suffixes[i])) == 0) return strlen(suffixes[i]);
     return 0;
+}
+
+// Where U* W+ that starts at `at` ends, or 0. U is upper case, W lower case, and `caseless` is
+// both.
+static size_t split_cased(text rest, size_t at, unsigned caseless) {
+    size_t end = 0; // after the last character that U* could give back to W+
+    unicode_char c;
+    for (; (c = unicode_at(rest, at)).class_bit & (UNICODE_UPPER | caseless); at += c.size)
+        if (c.class_bit & caseless) end = at + c.size;
+    return c.class_bit & UNICODE_LOWER ? split_skip(rest, at, UNICODE_LOWER | caseless, 0) : end;
+}
+
+// lead? U* W+ suffix? | lead? U+ W* suffix?, where the body is in both U and W. A mark is a lead
+// and also in the body. Once the first alternative has failed, the second can only be upper case.
+static size_t split_word(const split_rule *rule, text rest) {
+    unicode_char first = unicode_at(rest, 0);
+    size_t start = first.class_bit & rule->lead ? first.size : 0;
+    size_t end = split_cased(rest, start, rule->body);
+    if (!end && first.class_bit & rule->body) end = first.size;
+    if (!end && unicode_at(rest, start).class_bit & UNICODE_UPPER)
+        end = split_skip(rest, start, UNICODE_UPPER, 0);
+    return end ? end + split_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
 }
 
 // \s*tail: white space up to its last character in `tail`.
@@ -2939,6 +4120,7 @@ enum {
     SPLIT_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK,                    // [^\s\p{L}\p{N}]
     SPLIT_LEAD = SPLIT_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
     SPLIT_VISIBLE = SPLIT_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER,  // \S
+    SPLIT_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
 };
 
 // clang-format off
@@ -2979,6 +4161,22 @@ static const split_rule split_rules[][SPLIT_MAX_RULES] = {
         {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
         {split_run, .body = UNICODE_NUMBER, .most = 1},
         {split_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_GPT4O] = {
+        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS, .any_case = true},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL,
+                    .tail = UNICODE_LINE_END | UNICODE_SLASH},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_KIMI] = {
+        {split_run, .body = UNICODE_HAN},
+        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS & ~UNICODE_HAN, .any_case = true},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
         {split_lines, .tail = UNICODE_LINE_END},
         {split_spaces, .tail = SPLIT_VISIBLE},
     },
@@ -3178,9 +4376,10 @@ typedef struct tokenizer_kind {
     const char *model, *pre; // the values of those keys; a NULL `pre` takes any
     const char *aliases;     // other values of `pre` that mean the same, separated by spaces
     pretokenizer split;
-    vocabulary_style style;
     bool whole_pieces; // a piece that is itself a token is not merged
     bool add_bos;      // unless the file says otherwise
+    bool force_bos;    // even if it does
+    vocabulary_style style;
 } tokenizer_kind;
 
 static const tokenizer_kind tokenizer_kinds[] = {
@@ -3196,7 +4395,19 @@ static const tokenizer_kind tokenizer_kinds[] = {
     {"gpt2", "qwen2", "deepseek-r1-qwen f2llmv2 hunyuan kormo megrez solar-open stablelm2",
      PRETOKENIZER_QWEN2, .style.byte_level = true},
     {"gpt2", "qwen35", "", PRETOKENIZER_QWEN35, .style.byte_level = true},
+    {"gpt2", "glm4", "chatglm-bpe", PRETOKENIZER_LLAMA3,
+     .style = {.byte_level = true, .stops = {"<|user|>", "<|observation|>"}}, .whole_pieces = true},
+    {"gpt2", "minimax-m2", "", PRETOKENIZER_GPT4O,
+     .style = {.byte_level = true, .stops = {"[e~["}}},
+    {"gpt2", "gpt-4o", "", PRETOKENIZER_GPT4O,
+     .style = {.byte_level = true, .stops = {"<|return|>", "<|call|>"}, .not_stop = "<|end|>"},
+     .whole_pieces = true},
+    {"gpt2", "kimi-k2", "", PRETOKENIZER_KIMI,
+     .style = {.byte_level = true, .stops = {"[EOS]", "[EOT]"}}, .whole_pieces = true},
     {"llama", NULL, "", PRETOKENIZER_NONE, .style.scored = true, .add_bos = true},
+    {"gemma4", NULL, "", PRETOKENIZER_NONE,
+     .style = {.stops = {"<eos>", "<turn|>", "<|tool_response>"}, .not_stop = "</s>"},
+     .force_bos = true},
 };
 
 struct tokenizer {
@@ -3267,9 +4478,11 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         return false;
 
     const int stops[] = {eos, eot, eom};
+    const char *not_stop = v->style.not_stop;
     for (int i = 0; i < COUNT_OF(stops); i++)
-        if (stops[i] >= 0) v->flags[stops[i]] |= INFER_TOKEN_STOP;
-    t->first = add_bos ? bos : -1;
+        if (stops[i] >= 0 && !(not_stop && text_is(vocabulary_text(v, stops[i]), not_stop)))
+            v->flags[stops[i]] |= INFER_TOKEN_STOP;
+    t->first = add_bos || t->kind->force_bos ? bos : -1;
     t->unknown = unknown;
     t->space_first = space_first;
     *info = (tokenizer_info){.n_tokens = v->n_tokens, .bos = bos, .eos = eos};
@@ -3418,211 +4631,333 @@ unsigned tokenizer_flags(const tokenizer *t, infer_token token) {
 // clang-format off
 // The bit number of each ASCII character's class.
 static const uint8_t unicode_ascii[128] = {
-    0,0,0,0,0,0,0,0,0,6,5,6,6,5,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,
-    4,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,3,3,3,3,3,3,3,3,3,3,0,0,0,0,0,0,
+    0,0,0,0,0,0,0,0,0,8,7,8,8,7,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,
+    6,0,0,0,0,0,0,0,0,0,0,0,0,0,0,9,5,5,5,5,5,5,5,5,5,5,0,0,0,0,0,0,
     0,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,0,0,0,0,0,
-    0,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,0,0,0,0,0,
+    0,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,0,0,0,0,0,
 };
 
 // The rest as runs of one class. The last hex digit is the bit number; the others, the run's start.
 static const uint32_t unicode_runs[] = {
-    0x000800,0x000856,0x000860,0x000a06,0x000a10,0x000aa1,0x000ab0,0x000b23,0x000b40,0x000b51,
-    0x000b60,0x000b93,0x000ba1,0x000bb0,0x000bc3,0x000bf0,0x000c01,0x000d70,0x000d81,0x000f70,
-    0x000f81,0x002c20,0x002c61,0x002d20,0x002e01,0x002e50,0x002ec1,0x002ed0,0x002ee1,0x002ef0,
-    0x003002,0x003701,0x003750,0x003761,0x003780,0x0037a1,0x0037e0,0x0037f1,0x003800,0x003861,
-    0x003870,0x003881,0x0038b0,0x0038c1,0x0038d0,0x0038e1,0x003a20,0x003a31,0x003f60,0x003f71,
-    0x004820,0x004832,0x0048a1,0x005300,0x005311,0x005570,0x005591,0x0055a0,0x005601,0x005890,
-    0x005912,0x005be0,0x005bf2,0x005c00,0x005c12,0x005c30,0x005c42,0x005c60,0x005c72,0x005c80,
-    0x005d01,0x005eb0,0x005ef1,0x005f30,0x006102,0x0061b0,0x006201,0x0064b2,0x006603,0x0066a0,
-    0x0066e1,0x006702,0x006711,0x006d40,0x006d51,0x006d62,0x006dd0,0x006df2,0x006e51,0x006e72,
-    0x006e90,0x006ea2,0x006ee1,0x006f03,0x006fa1,0x006fd0,0x006ff1,0x007000,0x007101,0x007112,
-    0x007121,0x007302,0x0074b0,0x0074d1,0x007a62,0x007b11,0x007b20,0x007c03,0x007ca1,0x007eb2,
-    0x007f41,0x007f60,0x007fa1,0x007fb0,0x007fd2,0x007fe0,0x008001,0x008162,0x0081a1,0x0081b2,
-    0x008241,0x008252,0x008281,0x008292,0x0082e0,0x008401,0x008592,0x0085c0,0x008601,0x0086b0,
-    0x008701,0x008880,0x008891,0x0088f0,0x008972,0x008a01,0x008ca2,0x008e20,0x008e32,0x009041,
-    0x0093a2,0x0093d1,0x0093e2,0x009501,0x009512,0x009581,0x009622,0x009640,0x009663,0x009700,
-    0x009711,0x009812,0x009840,0x009851,0x0098d0,0x0098f1,0x009910,0x009931,0x009a90,0x009aa1,
-    0x009b10,0x009b21,0x009b30,0x009b61,0x009ba0,0x009bc2,0x009bd1,0x009be2,0x009c50,0x009c72,
-    0x009c90,0x009cb2,0x009ce1,0x009cf0,0x009d72,0x009d80,0x009dc1,0x009de0,0x009df1,0x009e22,
-    0x009e40,0x009e63,0x009f01,0x009f20,0x009f43,0x009fa0,0x009fc1,0x009fd0,0x009fe2,0x009ff0,
-    0x00a012,0x00a040,0x00a051,0x00a0b0,0x00a0f1,0x00a110,0x00a131,0x00a290,0x00a2a1,0x00a310,
-    0x00a321,0x00a340,0x00a351,0x00a370,0x00a381,0x00a3a0,0x00a3c2,0x00a3d0,0x00a3e2,0x00a430,
-    0x00a472,0x00a490,0x00a4b2,0x00a4e0,0x00a512,0x00a520,0x00a591,0x00a5d0,0x00a5e1,0x00a5f0,
-    0x00a663,0x00a702,0x00a721,0x00a752,0x00a760,0x00a812,0x00a840,0x00a851,0x00a8e0,0x00a8f1,
-    0x00a920,0x00a931,0x00aa90,0x00aaa1,0x00ab10,0x00ab21,0x00ab40,0x00ab51,0x00aba0,0x00abc2,
-    0x00abd1,0x00abe2,0x00ac60,0x00ac72,0x00aca0,0x00acb2,0x00ace0,0x00ad01,0x00ad10,0x00ae01,
-    0x00ae22,0x00ae40,0x00ae63,0x00af00,0x00af91,0x00afa2,0x00b000,0x00b012,0x00b040,0x00b051,
-    0x00b0d0,0x00b0f1,0x00b110,0x00b131,0x00b290,0x00b2a1,0x00b310,0x00b321,0x00b340,0x00b351,
-    0x00b3a0,0x00b3c2,0x00b3d1,0x00b3e2,0x00b450,0x00b472,0x00b490,0x00b4b2,0x00b4e0,0x00b552,
-    0x00b580,0x00b5c1,0x00b5e0,0x00b5f1,0x00b622,0x00b640,0x00b663,0x00b700,0x00b711,0x00b723,
-    0x00b780,0x00b822,0x00b831,0x00b840,0x00b851,0x00b8b0,0x00b8e1,0x00b910,0x00b921,0x00b960,
-    0x00b991,0x00b9b0,0x00b9c1,0x00b9d0,0x00b9e1,0x00ba00,0x00ba31,0x00ba50,0x00ba81,0x00bab0,
-    0x00bae1,0x00bba0,0x00bbe2,0x00bc30,0x00bc62,0x00bc90,0x00bca2,0x00bce0,0x00bd01,0x00bd10,
-    0x00bd72,0x00bd80,0x00be63,0x00bf30,0x00c002,0x00c051,0x00c0d0,0x00c0e1,0x00c110,0x00c121,
-    0x00c290,0x00c2a1,0x00c3a0,0x00c3c2,0x00c3d1,0x00c3e2,0x00c450,0x00c462,0x00c490,0x00c4a2,
-    0x00c4e0,0x00c552,0x00c570,0x00c581,0x00c5b0,0x00c5d1,0x00c5e0,0x00c601,0x00c622,0x00c640,
-    0x00c663,0x00c700,0x00c783,0x00c7f0,0x00c801,0x00c812,0x00c840,0x00c851,0x00c8d0,0x00c8e1,
-    0x00c910,0x00c921,0x00ca90,0x00caa1,0x00cb40,0x00cb51,0x00cba0,0x00cbc2,0x00cbd1,0x00cbe2,
-    0x00cc50,0x00cc62,0x00cc90,0x00cca2,0x00cce0,0x00cd52,0x00cd70,0x00cdd1,0x00cdf0,0x00ce01,
-    0x00ce22,0x00ce40,0x00ce63,0x00cf00,0x00cf11,0x00cf32,0x00cf40,0x00d002,0x00d041,0x00d0d0,
-    0x00d0e1,0x00d110,0x00d121,0x00d3b2,0x00d3d1,0x00d3e2,0x00d450,0x00d462,0x00d490,0x00d4a2,
-    0x00d4e1,0x00d4f0,0x00d541,0x00d572,0x00d583,0x00d5f1,0x00d622,0x00d640,0x00d663,0x00d790,
-    0x00d7a1,0x00d800,0x00d812,0x00d840,0x00d851,0x00d970,0x00d9a1,0x00db20,0x00db31,0x00dbc0,
-    0x00dbd1,0x00dbe0,0x00dc01,0x00dc70,0x00dca2,0x00dcb0,0x00dcf2,0x00dd50,0x00dd62,0x00dd70,
-    0x00dd82,0x00de00,0x00de63,0x00df00,0x00df22,0x00df40,0x00e011,0x00e312,0x00e321,0x00e342,
-    0x00e3b0,0x00e401,0x00e472,0x00e4f0,0x00e503,0x00e5a0,0x00e811,0x00e830,0x00e841,0x00e850,
-    0x00e861,0x00e8b0,0x00e8c1,0x00ea40,0x00ea51,0x00ea60,0x00ea71,0x00eb12,0x00eb21,0x00eb42,
-    0x00ebd1,0x00ebe0,0x00ec01,0x00ec50,0x00ec61,0x00ec70,0x00ec82,0x00ecf0,0x00ed03,0x00eda0,
-    0x00edc1,0x00ee00,0x00f001,0x00f010,0x00f182,0x00f1a0,0x00f203,0x00f340,0x00f352,0x00f360,
-    0x00f372,0x00f380,0x00f392,0x00f3a0,0x00f3e2,0x00f401,0x00f480,0x00f491,0x00f6d0,0x00f712,
-    0x00f850,0x00f862,0x00f881,0x00f8d2,0x00f980,0x00f992,0x00fbd0,0x00fc62,0x00fc70,0x010001,
-    0x0102b2,0x0103f1,0x010403,0x0104a0,0x010501,0x010562,0x0105a1,0x0105e2,0x010611,0x010622,
-    0x010651,0x010672,0x0106e1,0x010712,0x010751,0x010822,0x0108e1,0x0108f2,0x010903,0x0109a2,
-    0x0109e0,0x010a01,0x010c60,0x010c71,0x010c80,0x010cd1,0x010ce0,0x010d01,0x010fb0,0x010fc1,
-    0x012490,0x0124a1,0x0124e0,0x012501,0x012570,0x012581,0x012590,0x0125a1,0x0125e0,0x012601,
-    0x012890,0x0128a1,0x0128e0,0x012901,0x012b10,0x012b21,0x012b60,0x012b81,0x012bf0,0x012c01,
-    0x012c10,0x012c21,0x012c60,0x012c81,0x012d70,0x012d81,0x013110,0x013121,0x013160,0x013181,
-    0x0135b0,0x0135d2,0x013600,0x013693,0x0137d0,0x013801,0x013900,0x013a01,0x013f60,0x013f81,
-    0x013fe0,0x014011,0x0166d0,0x0166f1,0x016806,0x016811,0x0169b0,0x016a01,0x016eb0,0x016ee3,
-    0x016f11,0x016f90,0x017001,0x017122,0x017160,0x0171f1,0x017322,0x017350,0x017401,0x017522,
-    0x017540,0x017601,0x0176d0,0x0176e1,0x017710,0x017722,0x017740,0x017801,0x017b42,0x017d40,
-    0x017d71,0x017d80,0x017dc1,0x017dd2,0x017de0,0x017e03,0x017ea0,0x017f03,0x017fa0,0x0180b2,
-    0x0180e0,0x0180f2,0x018103,0x0181a0,0x018201,0x018790,0x018801,0x018852,0x018871,0x018a92,
-    0x018aa1,0x018ab0,0x018b01,0x018f60,0x019001,0x0191f0,0x019202,0x0192c0,0x019302,0x0193c0,
-    0x019463,0x019501,0x0196e0,0x019701,0x019750,0x019801,0x019ac0,0x019b01,0x019ca0,0x019d03,
-    0x019db0,0x01a001,0x01a172,0x01a1c0,0x01a201,0x01a552,0x01a5f0,0x01a602,0x01a7d0,0x01a7f2,
-    0x01a803,0x01a8a0,0x01a903,0x01a9a0,0x01aa71,0x01aa80,0x01ab02,0x01acf0,0x01b002,0x01b051,
-    0x01b342,0x01b451,0x01b4d0,0x01b503,0x01b5a0,0x01b6b2,0x01b740,0x01b802,0x01b831,0x01ba12,
-    0x01bae1,0x01bb03,0x01bba1,0x01be62,0x01bf40,0x01c001,0x01c242,0x01c380,0x01c403,0x01c4a0,
-    0x01c4d1,0x01c503,0x01c5a1,0x01c7e0,0x01c801,0x01c8b0,0x01c901,0x01cbb0,0x01cbd1,0x01cc00,
-    0x01cd02,0x01cd30,0x01cd42,0x01ce91,0x01ced2,0x01cee1,0x01cf42,0x01cf51,0x01cf72,0x01cfa1,
-    0x01cfb0,0x01d001,0x01dc02,0x01e001,0x01f160,0x01f181,0x01f1e0,0x01f201,0x01f460,0x01f481,
-    0x01f4e0,0x01f501,0x01f580,0x01f591,0x01f5a0,0x01f5b1,0x01f5c0,0x01f5d1,0x01f5e0,0x01f5f1,
-    0x01f7e0,0x01f801,0x01fb50,0x01fb61,0x01fbd0,0x01fbe1,0x01fbf0,0x01fc21,0x01fc50,0x01fc61,
-    0x01fcd0,0x01fd01,0x01fd40,0x01fd61,0x01fdc0,0x01fe01,0x01fed0,0x01ff21,0x01ff50,0x01ff61,
-    0x01ffd0,0x020006,0x0200b0,0x020286,0x0202a0,0x0202f6,0x020300,0x0205f6,0x020600,0x020703,
-    0x020711,0x020720,0x020743,0x0207a0,0x0207f1,0x020803,0x0208a0,0x020901,0x0209d0,0x020d02,
-    0x020f10,0x021021,0x021030,0x021071,0x021080,0x0210a1,0x021140,0x021151,0x021160,0x021191,
-    0x0211e0,0x021241,0x021250,0x021261,0x021270,0x021281,0x021290,0x0212a1,0x0212e0,0x0212f1,
-    0x0213a0,0x0213c1,0x021400,0x021451,0x0214a0,0x0214e1,0x0214f0,0x021503,0x021831,0x021853,
-    0x0218a0,0x024603,0x0249c0,0x024ea3,0x025000,0x027763,0x027940,0x02c001,0x02ce50,0x02ceb1,
-    0x02cef2,0x02cf21,0x02cf40,0x02cfd3,0x02cfe0,0x02d001,0x02d260,0x02d271,0x02d280,0x02d2d1,
-    0x02d2e0,0x02d301,0x02d680,0x02d6f1,0x02d700,0x02d7f2,0x02d801,0x02d970,0x02da01,0x02da70,
-    0x02da81,0x02daf0,0x02db01,0x02db70,0x02db81,0x02dbf0,0x02dc01,0x02dc70,0x02dc81,0x02dcf0,
-    0x02dd01,0x02dd70,0x02dd81,0x02ddf0,0x02de02,0x02e000,0x02e2f1,0x02e300,0x030006,0x030010,
-    0x030051,0x030073,0x030080,0x030213,0x0302a2,0x030300,0x030311,0x030360,0x030383,0x0303b1,
-    0x0303d0,0x030411,0x030970,0x030992,0x0309b0,0x0309d1,0x030a00,0x030a11,0x030fb0,0x030fc1,
-    0x031000,0x031051,0x031300,0x031311,0x0318f0,0x031923,0x031960,0x031a01,0x031c00,0x031f01,
-    0x032000,0x032203,0x0322a0,0x032483,0x032500,0x032513,0x032600,0x032803,0x0328a0,0x032b13,
-    0x032c00,0x034001,0x04dc00,0x04e001,0x0a48d0,0x0a4d01,0x0a4fe0,0x0a5001,0x0a60d0,0x0a6101,
-    0x0a6203,0x0a62a1,0x0a62c0,0x0a6401,0x0a66f2,0x0a6730,0x0a6742,0x0a67e0,0x0a67f1,0x0a69e2,
-    0x0a6a01,0x0a6e63,0x0a6f02,0x0a6f20,0x0a7171,0x0a7200,0x0a7221,0x0a7890,0x0a78b1,0x0a7ce0,
-    0x0a7d01,0x0a7d20,0x0a7d31,0x0a7d40,0x0a7d51,0x0a7dd0,0x0a7f21,0x0a8022,0x0a8031,0x0a8062,
-    0x0a8071,0x0a80b2,0x0a80c1,0x0a8232,0x0a8280,0x0a82c2,0x0a82d0,0x0a8303,0x0a8360,0x0a8401,
-    0x0a8740,0x0a8802,0x0a8821,0x0a8b42,0x0a8c60,0x0a8d03,0x0a8da0,0x0a8e02,0x0a8f21,0x0a8f80,
-    0x0a8fb1,0x0a8fc0,0x0a8fd1,0x0a8ff2,0x0a9003,0x0a90a1,0x0a9262,0x0a92e0,0x0a9301,0x0a9472,
-    0x0a9540,0x0a9601,0x0a97d0,0x0a9802,0x0a9841,0x0a9b32,0x0a9c10,0x0a9cf1,0x0a9d03,0x0a9da0,
-    0x0a9e01,0x0a9e52,0x0a9e61,0x0a9f03,0x0a9fa1,0x0a9ff0,0x0aa001,0x0aa292,0x0aa370,0x0aa401,
-    0x0aa432,0x0aa441,0x0aa4c2,0x0aa4e0,0x0aa503,0x0aa5a0,0x0aa601,0x0aa770,0x0aa7a1,0x0aa7b2,
-    0x0aa7e1,0x0aab02,0x0aab11,0x0aab22,0x0aab51,0x0aab72,0x0aab91,0x0aabe2,0x0aac01,0x0aac12,
-    0x0aac21,0x0aac30,0x0aadb1,0x0aade0,0x0aae01,0x0aaeb2,0x0aaf00,0x0aaf21,0x0aaf52,0x0aaf70,
-    0x0ab011,0x0ab070,0x0ab091,0x0ab0f0,0x0ab111,0x0ab170,0x0ab201,0x0ab270,0x0ab281,0x0ab2f0,
-    0x0ab301,0x0ab5b0,0x0ab5c1,0x0ab6a0,0x0ab701,0x0abe32,0x0abeb0,0x0abec2,0x0abee0,0x0abf03,
-    0x0abfa0,0x0ac001,0x0d7a40,0x0d7b01,0x0d7c70,0x0d7cb1,0x0d7fc0,0x0f9001,0x0fa6e0,0x0fa701,
-    0x0fada0,0x0fb001,0x0fb070,0x0fb131,0x0fb180,0x0fb1d1,0x0fb1e2,0x0fb1f1,0x0fb290,0x0fb2a1,
-    0x0fb370,0x0fb381,0x0fb3d0,0x0fb3e1,0x0fb3f0,0x0fb401,0x0fb420,0x0fb431,0x0fb450,0x0fb461,
-    0x0fbb20,0x0fbd31,0x0fd3e0,0x0fd501,0x0fd900,0x0fd921,0x0fdc80,0x0fdf01,0x0fdfc0,0x0fe002,
-    0x0fe100,0x0fe202,0x0fe300,0x0fe701,0x0fe750,0x0fe761,0x0fefd0,0x0ff103,0x0ff1a0,0x0ff211,
-    0x0ff3b0,0x0ff411,0x0ff5b0,0x0ff661,0x0ffbf0,0x0ffc21,0x0ffc80,0x0ffca1,0x0ffd00,0x0ffd21,
-    0x0ffd80,0x0ffda1,0x0ffdd0,0x100001,0x1000c0,0x1000d1,0x100270,0x100281,0x1003b0,0x1003c1,
-    0x1003e0,0x1003f1,0x1004e0,0x100501,0x1005e0,0x100801,0x100fb0,0x101073,0x101340,0x101403,
-    0x101790,0x1018a3,0x1018c0,0x101fd2,0x101fe0,0x102801,0x1029d0,0x102a01,0x102d10,0x102e02,
-    0x102e13,0x102fc0,0x103001,0x103203,0x103240,0x1032d1,0x103413,0x103421,0x1034a3,0x1034b0,
-    0x103501,0x103762,0x1037b0,0x103801,0x1039e0,0x103a01,0x103c40,0x103c81,0x103d00,0x103d13,
-    0x103d60,0x104001,0x1049e0,0x104a03,0x104aa0,0x104b01,0x104d40,0x104d81,0x104fc0,0x105001,
-    0x105280,0x105301,0x105640,0x105701,0x1057b0,0x1057c1,0x1058b0,0x1058c1,0x105930,0x105941,
-    0x105960,0x105971,0x105a20,0x105a31,0x105b20,0x105b31,0x105ba0,0x105bb1,0x105bd0,0x105c01,
-    0x105f40,0x106001,0x107370,0x107401,0x107560,0x107601,0x107680,0x107801,0x107860,0x107871,
-    0x107b10,0x107b21,0x107bb0,0x108001,0x108060,0x108081,0x108090,0x1080a1,0x108360,0x108371,
-    0x108390,0x1083c1,0x1083d0,0x1083f1,0x108560,0x108583,0x108601,0x108770,0x108793,0x108801,
-    0x1089f0,0x108a73,0x108b00,0x108e01,0x108f30,0x108f41,0x108f60,0x108fb3,0x109001,0x109163,
-    0x1091c0,0x109201,0x1093a0,0x109801,0x109b80,0x109bc3,0x109be1,0x109c03,0x109d00,0x109d23,
-    0x10a001,0x10a012,0x10a040,0x10a052,0x10a070,0x10a0c2,0x10a101,0x10a140,0x10a151,0x10a180,
-    0x10a191,0x10a360,0x10a382,0x10a3b0,0x10a3f2,0x10a403,0x10a490,0x10a601,0x10a7d3,0x10a7f0,
-    0x10a801,0x10a9d3,0x10aa00,0x10ac01,0x10ac80,0x10ac91,0x10ae52,0x10ae70,0x10aeb3,0x10af00,
-    0x10b001,0x10b360,0x10b401,0x10b560,0x10b583,0x10b601,0x10b730,0x10b783,0x10b801,0x10b920,
-    0x10ba93,0x10bb00,0x10c001,0x10c490,0x10c801,0x10cb30,0x10cc01,0x10cf30,0x10cfa3,0x10d001,
-    0x10d242,0x10d280,0x10d303,0x10d3a0,0x10d403,0x10d4a1,0x10d660,0x10d692,0x10d6e0,0x10d6f1,
-    0x10d860,0x10e603,0x10e7f0,0x10e801,0x10eaa0,0x10eab2,0x10ead0,0x10eb01,0x10eb20,0x10ec21,
-    0x10ec50,0x10efc2,0x10f001,0x10f1d3,0x10f271,0x10f280,0x10f301,0x10f462,0x10f513,0x10f550,
-    0x10f701,0x10f822,0x10f860,0x10fb01,0x10fc53,0x10fcc0,0x10fe01,0x10ff70,0x110002,0x110031,
-    0x110382,0x110470,0x110523,0x110702,0x110711,0x110732,0x110751,0x110760,0x1107f2,0x110831,
-    0x110b02,0x110bb0,0x110c22,0x110c30,0x110d01,0x110e90,0x110f03,0x110fa0,0x111002,0x111031,
-    0x111272,0x111350,0x111363,0x111400,0x111441,0x111452,0x111471,0x111480,0x111501,0x111732,
-    0x111740,0x111761,0x111770,0x111802,0x111831,0x111b32,0x111c11,0x111c50,0x111c92,0x111cd0,
-    0x111ce2,0x111d03,0x111da1,0x111db0,0x111dc1,0x111dd0,0x111e13,0x111f50,0x112001,0x112120,
-    0x112131,0x1122c2,0x112380,0x1123e2,0x1123f1,0x112412,0x112420,0x112801,0x112870,0x112881,
-    0x112890,0x1128a1,0x1128e0,0x1128f1,0x1129e0,0x1129f1,0x112a90,0x112b01,0x112df2,0x112eb0,
-    0x112f03,0x112fa0,0x113002,0x113040,0x113051,0x1130d0,0x1130f1,0x113110,0x113131,0x113290,
-    0x1132a1,0x113310,0x113321,0x113340,0x113351,0x1133a0,0x1133b2,0x1133d1,0x1133e2,0x113450,
-    0x113472,0x113490,0x1134b2,0x1134e0,0x113501,0x113510,0x113572,0x113580,0x1135d1,0x113622,
-    0x113640,0x113662,0x1136d0,0x113702,0x113750,0x113801,0x1138a0,0x1138b1,0x1138c0,0x1138e1,
-    0x1138f0,0x113901,0x113b60,0x113b71,0x113b82,0x113c10,0x113c22,0x113c30,0x113c52,0x113c60,
-    0x113c72,0x113cb0,0x113cc2,0x113d11,0x113d22,0x113d31,0x113d40,0x113e12,0x113e30,0x114001,
-    0x114352,0x114471,0x1144b0,0x114503,0x1145a0,0x1145e2,0x1145f1,0x114620,0x114801,0x114b02,
-    0x114c41,0x114c60,0x114c71,0x114c80,0x114d03,0x114da0,0x115801,0x115af2,0x115b60,0x115b82,
-    0x115c10,0x115d81,0x115dc2,0x115de0,0x116001,0x116302,0x116410,0x116441,0x116450,0x116503,
-    0x1165a0,0x116801,0x116ab2,0x116b81,0x116b90,0x116c03,0x116ca0,0x116d03,0x116e40,0x117001,
-    0x1171b0,0x1171d2,0x1172c0,0x117303,0x1173c0,0x117401,0x117470,0x118001,0x1182c2,0x1183b0,
-    0x118a01,0x118e03,0x118f30,0x118ff1,0x119070,0x119091,0x1190a0,0x1190c1,0x119140,0x119151,
-    0x119170,0x119181,0x119302,0x119360,0x119372,0x119390,0x1193b2,0x1193f1,0x119402,0x119411,
-    0x119422,0x119440,0x119503,0x1195a0,0x119a01,0x119a80,0x119aa1,0x119d12,0x119d80,0x119da2,
-    0x119e11,0x119e20,0x119e31,0x119e42,0x119e50,0x11a001,0x11a012,0x11a0b1,0x11a332,0x11a3a1,
-    0x11a3b2,0x11a3f0,0x11a472,0x11a480,0x11a501,0x11a512,0x11a5c1,0x11a8a2,0x11a9a0,0x11a9d1,
-    0x11a9e0,0x11ab01,0x11af90,0x11bc01,0x11be10,0x11bf03,0x11bfa0,0x11c001,0x11c090,0x11c0a1,
-    0x11c2f2,0x11c370,0x11c382,0x11c401,0x11c410,0x11c503,0x11c6d0,0x11c721,0x11c900,0x11c922,
-    0x11ca80,0x11ca92,0x11cb70,0x11d001,0x11d070,0x11d081,0x11d0a0,0x11d0b1,0x11d312,0x11d370,
-    0x11d3a2,0x11d3b0,0x11d3c2,0x11d3e0,0x11d3f2,0x11d461,0x11d472,0x11d480,0x11d503,0x11d5a0,
-    0x11d601,0x11d660,0x11d671,0x11d690,0x11d6a1,0x11d8a2,0x11d8f0,0x11d902,0x11d920,0x11d932,
-    0x11d981,0x11d990,0x11da03,0x11daa0,0x11ee01,0x11ef32,0x11ef70,0x11f002,0x11f021,0x11f032,
-    0x11f041,0x11f110,0x11f121,0x11f342,0x11f3b0,0x11f3e2,0x11f430,0x11f503,0x11f5a2,0x11f5b0,
-    0x11fb01,0x11fb10,0x11fc03,0x11fd50,0x120001,0x1239a0,0x124003,0x1246f0,0x124801,0x125440,
-    0x12f901,0x12ff10,0x130001,0x134300,0x134402,0x134411,0x134472,0x134560,0x134601,0x143fb0,
-    0x144001,0x146470,0x161001,0x1611e2,0x161303,0x1613a0,0x168001,0x16a390,0x16a401,0x16a5f0,
-    0x16a603,0x16a6a0,0x16a701,0x16abf0,0x16ac03,0x16aca0,0x16ad01,0x16aee0,0x16af02,0x16af50,
-    0x16b001,0x16b302,0x16b370,0x16b401,0x16b440,0x16b503,0x16b5a0,0x16b5b3,0x16b620,0x16b631,
-    0x16b780,0x16b7d1,0x16b900,0x16d401,0x16d6d0,0x16d703,0x16d7a0,0x16e401,0x16e803,0x16e970,
-    0x16f001,0x16f4b0,0x16f4f2,0x16f501,0x16f512,0x16f880,0x16f8f2,0x16f931,0x16fa00,0x16fe01,
-    0x16fe20,0x16fe31,0x16fe42,0x16fe50,0x16ff02,0x16ff20,0x170001,0x187f80,0x188001,0x18cd60,
-    0x18cff1,0x18d090,0x1aff01,0x1aff40,0x1aff51,0x1affc0,0x1affd1,0x1afff0,0x1b0001,0x1b1230,
-    0x1b1321,0x1b1330,0x1b1501,0x1b1530,0x1b1551,0x1b1560,0x1b1641,0x1b1680,0x1b1701,0x1b2fc0,
-    0x1bc001,0x1bc6b0,0x1bc701,0x1bc7d0,0x1bc801,0x1bc890,0x1bc901,0x1bc9a0,0x1bc9d2,0x1bc9f0,
-    0x1ccf03,0x1ccfa0,0x1cf002,0x1cf2e0,0x1cf302,0x1cf470,0x1d1652,0x1d16a0,0x1d16d2,0x1d1730,
-    0x1d17b2,0x1d1830,0x1d1852,0x1d18c0,0x1d1aa2,0x1d1ae0,0x1d2422,0x1d2450,0x1d2c03,0x1d2d40,
-    0x1d2e03,0x1d2f40,0x1d3603,0x1d3790,0x1d4001,0x1d4550,0x1d4561,0x1d49d0,0x1d49e1,0x1d4a00,
-    0x1d4a21,0x1d4a30,0x1d4a51,0x1d4a70,0x1d4a91,0x1d4ad0,0x1d4ae1,0x1d4ba0,0x1d4bb1,0x1d4bc0,
-    0x1d4bd1,0x1d4c40,0x1d4c51,0x1d5060,0x1d5071,0x1d50b0,0x1d50d1,0x1d5150,0x1d5161,0x1d51d0,
-    0x1d51e1,0x1d53a0,0x1d53b1,0x1d53f0,0x1d5401,0x1d5450,0x1d5461,0x1d5470,0x1d54a1,0x1d5510,
-    0x1d5521,0x1d6a60,0x1d6a81,0x1d6c10,0x1d6c21,0x1d6db0,0x1d6dc1,0x1d6fb0,0x1d6fc1,0x1d7150,
-    0x1d7161,0x1d7350,0x1d7361,0x1d74f0,0x1d7501,0x1d76f0,0x1d7701,0x1d7890,0x1d78a1,0x1d7a90,
-    0x1d7aa1,0x1d7c30,0x1d7c41,0x1d7cc0,0x1d7ce3,0x1d8000,0x1da002,0x1da370,0x1da3b2,0x1da6d0,
-    0x1da752,0x1da760,0x1da842,0x1da850,0x1da9b2,0x1daa00,0x1daa12,0x1dab00,0x1df001,0x1df1f0,
-    0x1df251,0x1df2b0,0x1e0002,0x1e0070,0x1e0082,0x1e0190,0x1e01b2,0x1e0220,0x1e0232,0x1e0250,
-    0x1e0262,0x1e02b0,0x1e0301,0x1e06e0,0x1e08f2,0x1e0900,0x1e1001,0x1e12d0,0x1e1302,0x1e1371,
-    0x1e13e0,0x1e1403,0x1e14a0,0x1e14e1,0x1e14f0,0x1e2901,0x1e2ae2,0x1e2af0,0x1e2c01,0x1e2ec2,
-    0x1e2f03,0x1e2fa0,0x1e4d01,0x1e4ec2,0x1e4f03,0x1e4fa0,0x1e5d01,0x1e5ee2,0x1e5f01,0x1e5f13,
-    0x1e5fb0,0x1e7e01,0x1e7e70,0x1e7e81,0x1e7ec0,0x1e7ed1,0x1e7ef0,0x1e7f01,0x1e7ff0,0x1e8001,
-    0x1e8c50,0x1e8c73,0x1e8d02,0x1e8d70,0x1e9001,0x1e9442,0x1e94b1,0x1e94c0,0x1e9503,0x1e95a0,
-    0x1ec713,0x1ecac0,0x1ecad3,0x1ecb00,0x1ecb13,0x1ecb50,0x1ed013,0x1ed2e0,0x1ed2f3,0x1ed3e0,
-    0x1ee001,0x1ee040,0x1ee051,0x1ee200,0x1ee211,0x1ee230,0x1ee241,0x1ee250,0x1ee271,0x1ee280,
-    0x1ee291,0x1ee330,0x1ee341,0x1ee380,0x1ee391,0x1ee3a0,0x1ee3b1,0x1ee3c0,0x1ee421,0x1ee430,
-    0x1ee471,0x1ee480,0x1ee491,0x1ee4a0,0x1ee4b1,0x1ee4c0,0x1ee4d1,0x1ee500,0x1ee511,0x1ee530,
-    0x1ee541,0x1ee550,0x1ee571,0x1ee580,0x1ee591,0x1ee5a0,0x1ee5b1,0x1ee5c0,0x1ee5d1,0x1ee5e0,
-    0x1ee5f1,0x1ee600,0x1ee611,0x1ee630,0x1ee641,0x1ee650,0x1ee671,0x1ee6b0,0x1ee6c1,0x1ee730,
-    0x1ee741,0x1ee780,0x1ee791,0x1ee7d0,0x1ee7e1,0x1ee7f0,0x1ee801,0x1ee8a0,0x1ee8b1,0x1ee9c0,
-    0x1eea11,0x1eea40,0x1eea51,0x1eeaa0,0x1eeab1,0x1eebc0,0x1f1003,0x1f10d0,0x1fbf03,0x1fbfa0,
-    0x200001,0x2a6e00,0x2a7001,0x2b73a0,0x2b7401,0x2b81e0,0x2b8201,0x2cea20,0x2ceb01,0x2ebe10,
-    0x2ebf01,0x2ee5e0,0x2f8001,0x2fa1e0,0x300001,0x3134b0,0x313501,0x323b00,0xe01002,0xe01f00,
+    0x000800,0x000858,0x000860,0x000a08,0x000a10,0x000aa3,0x000ab0,0x000b25,0x000b40,0x000b52,
+    0x000b60,0x000b95,0x000ba3,0x000bb0,0x000bc5,0x000bf0,0x000c01,0x000d70,0x000d81,0x000df2,
+    0x000f70,0x000f82,0x001001,0x001012,0x001021,0x001032,0x001041,0x001052,0x001061,0x001072,
+    0x001081,0x001092,0x0010a1,0x0010b2,0x0010c1,0x0010d2,0x0010e1,0x0010f2,0x001101,0x001112,
+    0x001121,0x001132,0x001141,0x001152,0x001161,0x001172,0x001181,0x001192,0x0011a1,0x0011b2,
+    0x0011c1,0x0011d2,0x0011e1,0x0011f2,0x001201,0x001212,0x001221,0x001232,0x001241,0x001252,
+    0x001261,0x001272,0x001281,0x001292,0x0012a1,0x0012b2,0x0012c1,0x0012d2,0x0012e1,0x0012f2,
+    0x001301,0x001312,0x001321,0x001332,0x001341,0x001352,0x001361,0x001372,0x001391,0x0013a2,
+    0x0013b1,0x0013c2,0x0013d1,0x0013e2,0x0013f1,0x001402,0x001411,0x001422,0x001431,0x001442,
+    0x001451,0x001462,0x001471,0x001482,0x0014a1,0x0014b2,0x0014c1,0x0014d2,0x0014e1,0x0014f2,
+    0x001501,0x001512,0x001521,0x001532,0x001541,0x001552,0x001561,0x001572,0x001581,0x001592,
+    0x0015a1,0x0015b2,0x0015c1,0x0015d2,0x0015e1,0x0015f2,0x001601,0x001612,0x001621,0x001632,
+    0x001641,0x001652,0x001661,0x001672,0x001681,0x001692,0x0016a1,0x0016b2,0x0016c1,0x0016d2,
+    0x0016e1,0x0016f2,0x001701,0x001712,0x001721,0x001732,0x001741,0x001752,0x001761,0x001772,
+    0x001781,0x0017a2,0x0017b1,0x0017c2,0x0017d1,0x0017e2,0x001811,0x001832,0x001841,0x001852,
+    0x001861,0x001882,0x001891,0x0018c2,0x0018e1,0x001922,0x001931,0x001952,0x001961,0x001992,
+    0x0019c1,0x0019e2,0x0019f1,0x001a12,0x001a21,0x001a32,0x001a41,0x001a52,0x001a61,0x001a82,
+    0x001a91,0x001aa2,0x001ac1,0x001ad2,0x001ae1,0x001b02,0x001b11,0x001b42,0x001b51,0x001b62,
+    0x001b71,0x001b92,0x001bb3,0x001bc1,0x001bd2,0x001c03,0x001c41,0x001c62,0x001c71,0x001c92,
+    0x001ca1,0x001cc2,0x001cd1,0x001ce2,0x001cf1,0x001d02,0x001d11,0x001d22,0x001d31,0x001d42,
+    0x001d51,0x001d62,0x001d71,0x001d82,0x001d91,0x001da2,0x001db1,0x001dc2,0x001de1,0x001df2,
+    0x001e01,0x001e12,0x001e21,0x001e32,0x001e41,0x001e52,0x001e61,0x001e72,0x001e81,0x001e92,
+    0x001ea1,0x001eb2,0x001ec1,0x001ed2,0x001ee1,0x001ef2,0x001f11,0x001f32,0x001f41,0x001f52,
+    0x001f61,0x001f92,0x001fa1,0x001fb2,0x001fc1,0x001fd2,0x001fe1,0x001ff2,0x002001,0x002012,
+    0x002021,0x002032,0x002041,0x002052,0x002061,0x002072,0x002081,0x002092,0x0020a1,0x0020b2,
+    0x0020c1,0x0020d2,0x0020e1,0x0020f2,0x002101,0x002112,0x002121,0x002132,0x002141,0x002152,
+    0x002161,0x002172,0x002181,0x002192,0x0021a1,0x0021b2,0x0021c1,0x0021d2,0x0021e1,0x0021f2,
+    0x002201,0x002212,0x002221,0x002232,0x002241,0x002252,0x002261,0x002272,0x002281,0x002292,
+    0x0022a1,0x0022b2,0x0022c1,0x0022d2,0x0022e1,0x0022f2,0x002301,0x002312,0x002321,0x002332,
+    0x0023a1,0x0023c2,0x0023d1,0x0023f2,0x002411,0x002422,0x002431,0x002472,0x002481,0x002492,
+    0x0024a1,0x0024b2,0x0024c1,0x0024d2,0x0024e1,0x0024f2,0x002943,0x002952,0x002b03,0x002c20,
+    0x002c63,0x002d20,0x002e03,0x002e50,0x002ec3,0x002ed0,0x002ee3,0x002ef0,0x003004,0x003701,
+    0x003712,0x003721,0x003732,0x003743,0x003750,0x003761,0x003772,0x003780,0x0037a3,0x0037b2,
+    0x0037e0,0x0037f1,0x003800,0x003861,0x003870,0x003881,0x0038b0,0x0038c1,0x0038d0,0x0038e1,
+    0x003902,0x003911,0x003a20,0x003a31,0x003ac2,0x003cf1,0x003d02,0x003d21,0x003d52,0x003d81,
+    0x003d92,0x003da1,0x003db2,0x003dc1,0x003dd2,0x003de1,0x003df2,0x003e01,0x003e12,0x003e21,
+    0x003e32,0x003e41,0x003e52,0x003e61,0x003e72,0x003e81,0x003e92,0x003ea1,0x003eb2,0x003ec1,
+    0x003ed2,0x003ee1,0x003ef2,0x003f41,0x003f52,0x003f60,0x003f71,0x003f82,0x003f91,0x003fb2,
+    0x003fd1,0x004302,0x004601,0x004612,0x004621,0x004632,0x004641,0x004652,0x004661,0x004672,
+    0x004681,0x004692,0x0046a1,0x0046b2,0x0046c1,0x0046d2,0x0046e1,0x0046f2,0x004701,0x004712,
+    0x004721,0x004732,0x004741,0x004752,0x004761,0x004772,0x004781,0x004792,0x0047a1,0x0047b2,
+    0x0047c1,0x0047d2,0x0047e1,0x0047f2,0x004801,0x004812,0x004820,0x004834,0x0048a1,0x0048b2,
+    0x0048c1,0x0048d2,0x0048e1,0x0048f2,0x004901,0x004912,0x004921,0x004932,0x004941,0x004952,
+    0x004961,0x004972,0x004981,0x004992,0x0049a1,0x0049b2,0x0049c1,0x0049d2,0x0049e1,0x0049f2,
+    0x004a01,0x004a12,0x004a21,0x004a32,0x004a41,0x004a52,0x004a61,0x004a72,0x004a81,0x004a92,
+    0x004aa1,0x004ab2,0x004ac1,0x004ad2,0x004ae1,0x004af2,0x004b01,0x004b12,0x004b21,0x004b32,
+    0x004b41,0x004b52,0x004b61,0x004b72,0x004b81,0x004b92,0x004ba1,0x004bb2,0x004bc1,0x004bd2,
+    0x004be1,0x004bf2,0x004c01,0x004c22,0x004c31,0x004c42,0x004c51,0x004c62,0x004c71,0x004c82,
+    0x004c91,0x004ca2,0x004cb1,0x004cc2,0x004cd1,0x004ce2,0x004d01,0x004d12,0x004d21,0x004d32,
+    0x004d41,0x004d52,0x004d61,0x004d72,0x004d81,0x004d92,0x004da1,0x004db2,0x004dc1,0x004dd2,
+    0x004de1,0x004df2,0x004e01,0x004e12,0x004e21,0x004e32,0x004e41,0x004e52,0x004e61,0x004e72,
+    0x004e81,0x004e92,0x004ea1,0x004eb2,0x004ec1,0x004ed2,0x004ee1,0x004ef2,0x004f01,0x004f12,
+    0x004f21,0x004f32,0x004f41,0x004f52,0x004f61,0x004f72,0x004f81,0x004f92,0x004fa1,0x004fb2,
+    0x004fc1,0x004fd2,0x004fe1,0x004ff2,0x005001,0x005012,0x005021,0x005032,0x005041,0x005052,
+    0x005061,0x005072,0x005081,0x005092,0x0050a1,0x0050b2,0x0050c1,0x0050d2,0x0050e1,0x0050f2,
+    0x005101,0x005112,0x005121,0x005132,0x005141,0x005152,0x005161,0x005172,0x005181,0x005192,
+    0x0051a1,0x0051b2,0x0051c1,0x0051d2,0x0051e1,0x0051f2,0x005201,0x005212,0x005221,0x005232,
+    0x005241,0x005252,0x005261,0x005272,0x005281,0x005292,0x0052a1,0x0052b2,0x0052c1,0x0052d2,
+    0x0052e1,0x0052f2,0x005300,0x005311,0x005570,0x005593,0x0055a0,0x005602,0x005890,0x005914,
+    0x005be0,0x005bf4,0x005c00,0x005c14,0x005c30,0x005c44,0x005c60,0x005c74,0x005c80,0x005d03,
+    0x005eb0,0x005ef3,0x005f30,0x006104,0x0061b0,0x006203,0x0064b4,0x006605,0x0066a0,0x0066e3,
+    0x006704,0x006713,0x006d40,0x006d53,0x006d64,0x006dd0,0x006df4,0x006e53,0x006e74,0x006e90,
+    0x006ea4,0x006ee3,0x006f05,0x006fa3,0x006fd0,0x006ff3,0x007000,0x007103,0x007114,0x007123,
+    0x007304,0x0074b0,0x0074d3,0x007a64,0x007b13,0x007b20,0x007c05,0x007ca3,0x007eb4,0x007f43,
+    0x007f60,0x007fa3,0x007fb0,0x007fd4,0x007fe0,0x008003,0x008164,0x0081a3,0x0081b4,0x008243,
+    0x008254,0x008283,0x008294,0x0082e0,0x008403,0x008594,0x0085c0,0x008603,0x0086b0,0x008703,
+    0x008880,0x008893,0x0088f0,0x008974,0x008a03,0x008ca4,0x008e20,0x008e34,0x009043,0x0093a4,
+    0x0093d3,0x0093e4,0x009503,0x009514,0x009583,0x009624,0x009640,0x009665,0x009700,0x009713,
+    0x009814,0x009840,0x009853,0x0098d0,0x0098f3,0x009910,0x009933,0x009a90,0x009aa3,0x009b10,
+    0x009b23,0x009b30,0x009b63,0x009ba0,0x009bc4,0x009bd3,0x009be4,0x009c50,0x009c74,0x009c90,
+    0x009cb4,0x009ce3,0x009cf0,0x009d74,0x009d80,0x009dc3,0x009de0,0x009df3,0x009e24,0x009e40,
+    0x009e65,0x009f03,0x009f20,0x009f45,0x009fa0,0x009fc3,0x009fd0,0x009fe4,0x009ff0,0x00a014,
+    0x00a040,0x00a053,0x00a0b0,0x00a0f3,0x00a110,0x00a133,0x00a290,0x00a2a3,0x00a310,0x00a323,
+    0x00a340,0x00a353,0x00a370,0x00a383,0x00a3a0,0x00a3c4,0x00a3d0,0x00a3e4,0x00a430,0x00a474,
+    0x00a490,0x00a4b4,0x00a4e0,0x00a514,0x00a520,0x00a593,0x00a5d0,0x00a5e3,0x00a5f0,0x00a665,
+    0x00a704,0x00a723,0x00a754,0x00a760,0x00a814,0x00a840,0x00a853,0x00a8e0,0x00a8f3,0x00a920,
+    0x00a933,0x00aa90,0x00aaa3,0x00ab10,0x00ab23,0x00ab40,0x00ab53,0x00aba0,0x00abc4,0x00abd3,
+    0x00abe4,0x00ac60,0x00ac74,0x00aca0,0x00acb4,0x00ace0,0x00ad03,0x00ad10,0x00ae03,0x00ae24,
+    0x00ae40,0x00ae65,0x00af00,0x00af93,0x00afa4,0x00b000,0x00b014,0x00b040,0x00b053,0x00b0d0,
+    0x00b0f3,0x00b110,0x00b133,0x00b290,0x00b2a3,0x00b310,0x00b323,0x00b340,0x00b353,0x00b3a0,
+    0x00b3c4,0x00b3d3,0x00b3e4,0x00b450,0x00b474,0x00b490,0x00b4b4,0x00b4e0,0x00b554,0x00b580,
+    0x00b5c3,0x00b5e0,0x00b5f3,0x00b624,0x00b640,0x00b665,0x00b700,0x00b713,0x00b725,0x00b780,
+    0x00b824,0x00b833,0x00b840,0x00b853,0x00b8b0,0x00b8e3,0x00b910,0x00b923,0x00b960,0x00b993,
+    0x00b9b0,0x00b9c3,0x00b9d0,0x00b9e3,0x00ba00,0x00ba33,0x00ba50,0x00ba83,0x00bab0,0x00bae3,
+    0x00bba0,0x00bbe4,0x00bc30,0x00bc64,0x00bc90,0x00bca4,0x00bce0,0x00bd03,0x00bd10,0x00bd74,
+    0x00bd80,0x00be65,0x00bf30,0x00c004,0x00c053,0x00c0d0,0x00c0e3,0x00c110,0x00c123,0x00c290,
+    0x00c2a3,0x00c3a0,0x00c3c4,0x00c3d3,0x00c3e4,0x00c450,0x00c464,0x00c490,0x00c4a4,0x00c4e0,
+    0x00c554,0x00c570,0x00c583,0x00c5b0,0x00c5d3,0x00c5e0,0x00c603,0x00c624,0x00c640,0x00c665,
+    0x00c700,0x00c785,0x00c7f0,0x00c803,0x00c814,0x00c840,0x00c853,0x00c8d0,0x00c8e3,0x00c910,
+    0x00c923,0x00ca90,0x00caa3,0x00cb40,0x00cb53,0x00cba0,0x00cbc4,0x00cbd3,0x00cbe4,0x00cc50,
+    0x00cc64,0x00cc90,0x00cca4,0x00cce0,0x00cd54,0x00cd70,0x00cdd3,0x00cdf0,0x00ce03,0x00ce24,
+    0x00ce40,0x00ce65,0x00cf00,0x00cf13,0x00cf34,0x00cf40,0x00d004,0x00d043,0x00d0d0,0x00d0e3,
+    0x00d110,0x00d123,0x00d3b4,0x00d3d3,0x00d3e4,0x00d450,0x00d464,0x00d490,0x00d4a4,0x00d4e3,
+    0x00d4f0,0x00d543,0x00d574,0x00d585,0x00d5f3,0x00d624,0x00d640,0x00d665,0x00d790,0x00d7a3,
+    0x00d800,0x00d814,0x00d840,0x00d853,0x00d970,0x00d9a3,0x00db20,0x00db33,0x00dbc0,0x00dbd3,
+    0x00dbe0,0x00dc03,0x00dc70,0x00dca4,0x00dcb0,0x00dcf4,0x00dd50,0x00dd64,0x00dd70,0x00dd84,
+    0x00de00,0x00de65,0x00df00,0x00df24,0x00df40,0x00e013,0x00e314,0x00e323,0x00e344,0x00e3b0,
+    0x00e403,0x00e474,0x00e4f0,0x00e505,0x00e5a0,0x00e813,0x00e830,0x00e843,0x00e850,0x00e863,
+    0x00e8b0,0x00e8c3,0x00ea40,0x00ea53,0x00ea60,0x00ea73,0x00eb14,0x00eb23,0x00eb44,0x00ebd3,
+    0x00ebe0,0x00ec03,0x00ec50,0x00ec63,0x00ec70,0x00ec84,0x00ecf0,0x00ed05,0x00eda0,0x00edc3,
+    0x00ee00,0x00f003,0x00f010,0x00f184,0x00f1a0,0x00f205,0x00f340,0x00f354,0x00f360,0x00f374,
+    0x00f380,0x00f394,0x00f3a0,0x00f3e4,0x00f403,0x00f480,0x00f493,0x00f6d0,0x00f714,0x00f850,
+    0x00f864,0x00f883,0x00f8d4,0x00f980,0x00f994,0x00fbd0,0x00fc64,0x00fc70,0x010003,0x0102b4,
+    0x0103f3,0x010405,0x0104a0,0x010503,0x010564,0x0105a3,0x0105e4,0x010613,0x010624,0x010653,
+    0x010674,0x0106e3,0x010714,0x010753,0x010824,0x0108e3,0x0108f4,0x010905,0x0109a4,0x0109e0,
+    0x010a01,0x010c60,0x010c71,0x010c80,0x010cd1,0x010ce0,0x010d02,0x010fb0,0x010fc3,0x010fd2,
+    0x011003,0x012490,0x0124a3,0x0124e0,0x012503,0x012570,0x012583,0x012590,0x0125a3,0x0125e0,
+    0x012603,0x012890,0x0128a3,0x0128e0,0x012903,0x012b10,0x012b23,0x012b60,0x012b83,0x012bf0,
+    0x012c03,0x012c10,0x012c23,0x012c60,0x012c83,0x012d70,0x012d83,0x013110,0x013123,0x013160,
+    0x013183,0x0135b0,0x0135d4,0x013600,0x013695,0x0137d0,0x013803,0x013900,0x013a01,0x013f60,
+    0x013f82,0x013fe0,0x014013,0x0166d0,0x0166f3,0x016808,0x016813,0x0169b0,0x016a03,0x016eb0,
+    0x016ee5,0x016f13,0x016f90,0x017003,0x017124,0x017160,0x0171f3,0x017324,0x017350,0x017403,
+    0x017524,0x017540,0x017603,0x0176d0,0x0176e3,0x017710,0x017724,0x017740,0x017803,0x017b44,
+    0x017d40,0x017d73,0x017d80,0x017dc3,0x017dd4,0x017de0,0x017e05,0x017ea0,0x017f05,0x017fa0,
+    0x0180b4,0x0180e0,0x0180f4,0x018105,0x0181a0,0x018203,0x018790,0x018803,0x018854,0x018873,
+    0x018a94,0x018aa3,0x018ab0,0x018b03,0x018f60,0x019003,0x0191f0,0x019204,0x0192c0,0x019304,
+    0x0193c0,0x019465,0x019503,0x0196e0,0x019703,0x019750,0x019803,0x019ac0,0x019b03,0x019ca0,
+    0x019d05,0x019db0,0x01a003,0x01a174,0x01a1c0,0x01a203,0x01a554,0x01a5f0,0x01a604,0x01a7d0,
+    0x01a7f4,0x01a805,0x01a8a0,0x01a905,0x01a9a0,0x01aa73,0x01aa80,0x01ab04,0x01acf0,0x01b004,
+    0x01b053,0x01b344,0x01b453,0x01b4d0,0x01b505,0x01b5a0,0x01b6b4,0x01b740,0x01b804,0x01b833,
+    0x01ba14,0x01bae3,0x01bb05,0x01bba3,0x01be64,0x01bf40,0x01c003,0x01c244,0x01c380,0x01c405,
+    0x01c4a0,0x01c4d3,0x01c505,0x01c5a3,0x01c7e0,0x01c802,0x01c891,0x01c8a2,0x01c8b0,0x01c901,
+    0x01cbb0,0x01cbd1,0x01cc00,0x01cd04,0x01cd30,0x01cd44,0x01ce93,0x01ced4,0x01cee3,0x01cf44,
+    0x01cf53,0x01cf74,0x01cfa3,0x01cfb0,0x01d002,0x01d2c3,0x01d6b2,0x01d783,0x01d792,0x01d9b3,
+    0x01dc04,0x01e001,0x01e012,0x01e021,0x01e032,0x01e041,0x01e052,0x01e061,0x01e072,0x01e081,
+    0x01e092,0x01e0a1,0x01e0b2,0x01e0c1,0x01e0d2,0x01e0e1,0x01e0f2,0x01e101,0x01e112,0x01e121,
+    0x01e132,0x01e141,0x01e152,0x01e161,0x01e172,0x01e181,0x01e192,0x01e1a1,0x01e1b2,0x01e1c1,
+    0x01e1d2,0x01e1e1,0x01e1f2,0x01e201,0x01e212,0x01e221,0x01e232,0x01e241,0x01e252,0x01e261,
+    0x01e272,0x01e281,0x01e292,0x01e2a1,0x01e2b2,0x01e2c1,0x01e2d2,0x01e2e1,0x01e2f2,0x01e301,
+    0x01e312,0x01e321,0x01e332,0x01e341,0x01e352,0x01e361,0x01e372,0x01e381,0x01e392,0x01e3a1,
+    0x01e3b2,0x01e3c1,0x01e3d2,0x01e3e1,0x01e3f2,0x01e401,0x01e412,0x01e421,0x01e432,0x01e441,
+    0x01e452,0x01e461,0x01e472,0x01e481,0x01e492,0x01e4a1,0x01e4b2,0x01e4c1,0x01e4d2,0x01e4e1,
+    0x01e4f2,0x01e501,0x01e512,0x01e521,0x01e532,0x01e541,0x01e552,0x01e561,0x01e572,0x01e581,
+    0x01e592,0x01e5a1,0x01e5b2,0x01e5c1,0x01e5d2,0x01e5e1,0x01e5f2,0x01e601,0x01e612,0x01e621,
+    0x01e632,0x01e641,0x01e652,0x01e661,0x01e672,0x01e681,0x01e692,0x01e6a1,0x01e6b2,0x01e6c1,
+    0x01e6d2,0x01e6e1,0x01e6f2,0x01e701,0x01e712,0x01e721,0x01e732,0x01e741,0x01e752,0x01e761,
+    0x01e772,0x01e781,0x01e792,0x01e7a1,0x01e7b2,0x01e7c1,0x01e7d2,0x01e7e1,0x01e7f2,0x01e801,
+    0x01e812,0x01e821,0x01e832,0x01e841,0x01e852,0x01e861,0x01e872,0x01e881,0x01e892,0x01e8a1,
+    0x01e8b2,0x01e8c1,0x01e8d2,0x01e8e1,0x01e8f2,0x01e901,0x01e912,0x01e921,0x01e932,0x01e941,
+    0x01e952,0x01e9e1,0x01e9f2,0x01ea01,0x01ea12,0x01ea21,0x01ea32,0x01ea41,0x01ea52,0x01ea61,
+    0x01ea72,0x01ea81,0x01ea92,0x01eaa1,0x01eab2,0x01eac1,0x01ead2,0x01eae1,0x01eaf2,0x01eb01,
+    0x01eb12,0x01eb21,0x01eb32,0x01eb41,0x01eb52,0x01eb61,0x01eb72,0x01eb81,0x01eb92,0x01eba1,
+    0x01ebb2,0x01ebc1,0x01ebd2,0x01ebe1,0x01ebf2,0x01ec01,0x01ec12,0x01ec21,0x01ec32,0x01ec41,
+    0x01ec52,0x01ec61,0x01ec72,0x01ec81,0x01ec92,0x01eca1,0x01ecb2,0x01ecc1,0x01ecd2,0x01ece1,
+    0x01ecf2,0x01ed01,0x01ed12,0x01ed21,0x01ed32,0x01ed41,0x01ed52,0x01ed61,0x01ed72,0x01ed81,
+    0x01ed92,0x01eda1,0x01edb2,0x01edc1,0x01edd2,0x01ede1,0x01edf2,0x01ee01,0x01ee12,0x01ee21,
+    0x01ee32,0x01ee41,0x01ee52,0x01ee61,0x01ee72,0x01ee81,0x01ee92,0x01eea1,0x01eeb2,0x01eec1,
+    0x01eed2,0x01eee1,0x01eef2,0x01ef01,0x01ef12,0x01ef21,0x01ef32,0x01ef41,0x01ef52,0x01ef61,
+    0x01ef72,0x01ef81,0x01ef92,0x01efa1,0x01efb2,0x01efc1,0x01efd2,0x01efe1,0x01eff2,0x01f081,
+    0x01f102,0x01f160,0x01f181,0x01f1e0,0x01f202,0x01f281,0x01f302,0x01f381,0x01f402,0x01f460,
+    0x01f481,0x01f4e0,0x01f502,0x01f580,0x01f591,0x01f5a0,0x01f5b1,0x01f5c0,0x01f5d1,0x01f5e0,
+    0x01f5f1,0x01f602,0x01f681,0x01f702,0x01f7e0,0x01f802,0x01f881,0x01f902,0x01f981,0x01fa02,
+    0x01fa81,0x01fb02,0x01fb50,0x01fb62,0x01fb81,0x01fbd0,0x01fbe2,0x01fbf0,0x01fc22,0x01fc50,
+    0x01fc62,0x01fc81,0x01fcd0,0x01fd02,0x01fd40,0x01fd62,0x01fd81,0x01fdc0,0x01fe02,0x01fe81,
+    0x01fed0,0x01ff22,0x01ff50,0x01ff62,0x01ff81,0x01ffd0,0x020008,0x0200b0,0x020288,0x0202a0,
+    0x0202f8,0x020300,0x0205f8,0x020600,0x020705,0x020713,0x020720,0x020745,0x0207a0,0x0207f3,
+    0x020805,0x0208a0,0x020903,0x0209d0,0x020d04,0x020f10,0x021021,0x021030,0x021071,0x021080,
+    0x0210a2,0x0210b1,0x0210e2,0x021101,0x021132,0x021140,0x021151,0x021160,0x021191,0x0211e0,
+    0x021241,0x021250,0x021261,0x021270,0x021281,0x021290,0x0212a1,0x0212e0,0x0212f2,0x021301,
+    0x021342,0x021353,0x021392,0x0213a0,0x0213c2,0x0213e1,0x021400,0x021451,0x021462,0x0214a0,
+    0x0214e2,0x0214f0,0x021505,0x021831,0x021842,0x021855,0x0218a0,0x024605,0x0249c0,0x024ea5,
+    0x025000,0x027765,0x027940,0x02c001,0x02c302,0x02c601,0x02c612,0x02c621,0x02c652,0x02c671,
+    0x02c682,0x02c691,0x02c6a2,0x02c6b1,0x02c6c2,0x02c6d1,0x02c712,0x02c721,0x02c732,0x02c751,
+    0x02c762,0x02c7c3,0x02c7e1,0x02c812,0x02c821,0x02c832,0x02c841,0x02c852,0x02c861,0x02c872,
+    0x02c881,0x02c892,0x02c8a1,0x02c8b2,0x02c8c1,0x02c8d2,0x02c8e1,0x02c8f2,0x02c901,0x02c912,
+    0x02c921,0x02c932,0x02c941,0x02c952,0x02c961,0x02c972,0x02c981,0x02c992,0x02c9a1,0x02c9b2,
+    0x02c9c1,0x02c9d2,0x02c9e1,0x02c9f2,0x02ca01,0x02ca12,0x02ca21,0x02ca32,0x02ca41,0x02ca52,
+    0x02ca61,0x02ca72,0x02ca81,0x02ca92,0x02caa1,0x02cab2,0x02cac1,0x02cad2,0x02cae1,0x02caf2,
+    0x02cb01,0x02cb12,0x02cb21,0x02cb32,0x02cb41,0x02cb52,0x02cb61,0x02cb72,0x02cb81,0x02cb92,
+    0x02cba1,0x02cbb2,0x02cbc1,0x02cbd2,0x02cbe1,0x02cbf2,0x02cc01,0x02cc12,0x02cc21,0x02cc32,
+    0x02cc41,0x02cc52,0x02cc61,0x02cc72,0x02cc81,0x02cc92,0x02cca1,0x02ccb2,0x02ccc1,0x02ccd2,
+    0x02cce1,0x02ccf2,0x02cd01,0x02cd12,0x02cd21,0x02cd32,0x02cd41,0x02cd52,0x02cd61,0x02cd72,
+    0x02cd81,0x02cd92,0x02cda1,0x02cdb2,0x02cdc1,0x02cdd2,0x02cde1,0x02cdf2,0x02ce01,0x02ce12,
+    0x02ce21,0x02ce32,0x02ce50,0x02ceb1,0x02cec2,0x02ced1,0x02cee2,0x02cef4,0x02cf21,0x02cf32,
+    0x02cf40,0x02cfd5,0x02cfe0,0x02d002,0x02d260,0x02d272,0x02d280,0x02d2d2,0x02d2e0,0x02d303,
+    0x02d680,0x02d6f3,0x02d700,0x02d7f4,0x02d803,0x02d970,0x02da03,0x02da70,0x02da83,0x02daf0,
+    0x02db03,0x02db70,0x02db83,0x02dbf0,0x02dc03,0x02dc70,0x02dc83,0x02dcf0,0x02dd03,0x02dd70,
+    0x02dd83,0x02ddf0,0x02de04,0x02e000,0x02e2f3,0x02e300,0x02e80a,0x02e9a0,0x02e9ba,0x02ef40,
+    0x02f00a,0x02fd60,0x030008,0x030010,0x03005b,0x030063,0x03007d,0x030080,0x03021d,0x0302a4,
+    0x030300,0x030313,0x030360,0x03038d,0x0303bb,0x0303c3,0x0303d0,0x030413,0x030970,0x030994,
+    0x0309b0,0x0309d3,0x030a00,0x030a13,0x030fb0,0x030fc3,0x031000,0x031053,0x031300,0x031313,
+    0x0318f0,0x031925,0x031960,0x031a03,0x031c00,0x031f03,0x032000,0x032205,0x0322a0,0x032485,
+    0x032500,0x032515,0x032600,0x032805,0x0328a0,0x032b15,0x032c00,0x03400b,0x04dc00,0x04e00b,
+    0x0a0003,0x0a48d0,0x0a4d03,0x0a4fe0,0x0a5003,0x0a60d0,0x0a6103,0x0a6205,0x0a62a3,0x0a62c0,
+    0x0a6401,0x0a6412,0x0a6421,0x0a6432,0x0a6441,0x0a6452,0x0a6461,0x0a6472,0x0a6481,0x0a6492,
+    0x0a64a1,0x0a64b2,0x0a64c1,0x0a64d2,0x0a64e1,0x0a64f2,0x0a6501,0x0a6512,0x0a6521,0x0a6532,
+    0x0a6541,0x0a6552,0x0a6561,0x0a6572,0x0a6581,0x0a6592,0x0a65a1,0x0a65b2,0x0a65c1,0x0a65d2,
+    0x0a65e1,0x0a65f2,0x0a6601,0x0a6612,0x0a6621,0x0a6632,0x0a6641,0x0a6652,0x0a6661,0x0a6672,
+    0x0a6681,0x0a6692,0x0a66a1,0x0a66b2,0x0a66c1,0x0a66d2,0x0a66e3,0x0a66f4,0x0a6730,0x0a6744,
+    0x0a67e0,0x0a67f3,0x0a6801,0x0a6812,0x0a6821,0x0a6832,0x0a6841,0x0a6852,0x0a6861,0x0a6872,
+    0x0a6881,0x0a6892,0x0a68a1,0x0a68b2,0x0a68c1,0x0a68d2,0x0a68e1,0x0a68f2,0x0a6901,0x0a6912,
+    0x0a6921,0x0a6932,0x0a6941,0x0a6952,0x0a6961,0x0a6972,0x0a6981,0x0a6992,0x0a69a1,0x0a69b2,
+    0x0a69c3,0x0a69e4,0x0a6a03,0x0a6e65,0x0a6f04,0x0a6f20,0x0a7173,0x0a7200,0x0a7221,0x0a7232,
+    0x0a7241,0x0a7252,0x0a7261,0x0a7272,0x0a7281,0x0a7292,0x0a72a1,0x0a72b2,0x0a72c1,0x0a72d2,
+    0x0a72e1,0x0a72f2,0x0a7321,0x0a7332,0x0a7341,0x0a7352,0x0a7361,0x0a7372,0x0a7381,0x0a7392,
+    0x0a73a1,0x0a73b2,0x0a73c1,0x0a73d2,0x0a73e1,0x0a73f2,0x0a7401,0x0a7412,0x0a7421,0x0a7432,
+    0x0a7441,0x0a7452,0x0a7461,0x0a7472,0x0a7481,0x0a7492,0x0a74a1,0x0a74b2,0x0a74c1,0x0a74d2,
+    0x0a74e1,0x0a74f2,0x0a7501,0x0a7512,0x0a7521,0x0a7532,0x0a7541,0x0a7552,0x0a7561,0x0a7572,
+    0x0a7581,0x0a7592,0x0a75a1,0x0a75b2,0x0a75c1,0x0a75d2,0x0a75e1,0x0a75f2,0x0a7601,0x0a7612,
+    0x0a7621,0x0a7632,0x0a7641,0x0a7652,0x0a7661,0x0a7672,0x0a7681,0x0a7692,0x0a76a1,0x0a76b2,
+    0x0a76c1,0x0a76d2,0x0a76e1,0x0a76f2,0x0a7703,0x0a7712,0x0a7791,0x0a77a2,0x0a77b1,0x0a77c2,
+    0x0a77d1,0x0a77f2,0x0a7801,0x0a7812,0x0a7821,0x0a7832,0x0a7841,0x0a7852,0x0a7861,0x0a7872,
+    0x0a7883,0x0a7890,0x0a78b1,0x0a78c2,0x0a78d1,0x0a78e2,0x0a78f3,0x0a7901,0x0a7912,0x0a7921,
+    0x0a7932,0x0a7961,0x0a7972,0x0a7981,0x0a7992,0x0a79a1,0x0a79b2,0x0a79c1,0x0a79d2,0x0a79e1,
+    0x0a79f2,0x0a7a01,0x0a7a12,0x0a7a21,0x0a7a32,0x0a7a41,0x0a7a52,0x0a7a61,0x0a7a72,0x0a7a81,
+    0x0a7a92,0x0a7aa1,0x0a7af2,0x0a7b01,0x0a7b52,0x0a7b61,0x0a7b72,0x0a7b81,0x0a7b92,0x0a7ba1,
+    0x0a7bb2,0x0a7bc1,0x0a7bd2,0x0a7be1,0x0a7bf2,0x0a7c01,0x0a7c12,0x0a7c21,0x0a7c32,0x0a7c41,
+    0x0a7c82,0x0a7c91,0x0a7ca2,0x0a7cb1,0x0a7cd2,0x0a7ce0,0x0a7d01,0x0a7d12,0x0a7d20,0x0a7d32,
+    0x0a7d40,0x0a7d52,0x0a7d61,0x0a7d72,0x0a7d81,0x0a7d92,0x0a7da1,0x0a7db2,0x0a7dc1,0x0a7dd0,
+    0x0a7f23,0x0a7f51,0x0a7f62,0x0a7f73,0x0a7fa2,0x0a7fb3,0x0a8024,0x0a8033,0x0a8064,0x0a8073,
+    0x0a80b4,0x0a80c3,0x0a8234,0x0a8280,0x0a82c4,0x0a82d0,0x0a8305,0x0a8360,0x0a8403,0x0a8740,
+    0x0a8804,0x0a8823,0x0a8b44,0x0a8c60,0x0a8d05,0x0a8da0,0x0a8e04,0x0a8f23,0x0a8f80,0x0a8fb3,
+    0x0a8fc0,0x0a8fd3,0x0a8ff4,0x0a9005,0x0a90a3,0x0a9264,0x0a92e0,0x0a9303,0x0a9474,0x0a9540,
+    0x0a9603,0x0a97d0,0x0a9804,0x0a9843,0x0a9b34,0x0a9c10,0x0a9cf3,0x0a9d05,0x0a9da0,0x0a9e03,
+    0x0a9e54,0x0a9e63,0x0a9f05,0x0a9fa3,0x0a9ff0,0x0aa003,0x0aa294,0x0aa370,0x0aa403,0x0aa434,
+    0x0aa443,0x0aa4c4,0x0aa4e0,0x0aa505,0x0aa5a0,0x0aa603,0x0aa770,0x0aa7a3,0x0aa7b4,0x0aa7e3,
+    0x0aab04,0x0aab13,0x0aab24,0x0aab53,0x0aab74,0x0aab93,0x0aabe4,0x0aac03,0x0aac14,0x0aac23,
+    0x0aac30,0x0aadb3,0x0aade0,0x0aae03,0x0aaeb4,0x0aaf00,0x0aaf23,0x0aaf54,0x0aaf70,0x0ab013,
+    0x0ab070,0x0ab093,0x0ab0f0,0x0ab113,0x0ab170,0x0ab203,0x0ab270,0x0ab283,0x0ab2f0,0x0ab302,
+    0x0ab5b0,0x0ab5c3,0x0ab602,0x0ab693,0x0ab6a0,0x0ab702,0x0abc03,0x0abe34,0x0abeb0,0x0abec4,
+    0x0abee0,0x0abf05,0x0abfa0,0x0ac003,0x0d7a40,0x0d7b03,0x0d7c70,0x0d7cb3,0x0d7fc0,0x0f900b,
+    0x0fa6e0,0x0fa70b,0x0fada0,0x0fb002,0x0fb070,0x0fb132,0x0fb180,0x0fb1d3,0x0fb1e4,0x0fb1f3,
+    0x0fb290,0x0fb2a3,0x0fb370,0x0fb383,0x0fb3d0,0x0fb3e3,0x0fb3f0,0x0fb403,0x0fb420,0x0fb433,
+    0x0fb450,0x0fb463,0x0fbb20,0x0fbd33,0x0fd3e0,0x0fd503,0x0fd900,0x0fd923,0x0fdc80,0x0fdf03,
+    0x0fdfc0,0x0fe004,0x0fe100,0x0fe204,0x0fe300,0x0fe703,0x0fe750,0x0fe763,0x0fefd0,0x0ff105,
+    0x0ff1a0,0x0ff211,0x0ff3b0,0x0ff412,0x0ff5b0,0x0ff663,0x0ffbf0,0x0ffc23,0x0ffc80,0x0ffca3,
+    0x0ffd00,0x0ffd23,0x0ffd80,0x0ffda3,0x0ffdd0,0x100003,0x1000c0,0x1000d3,0x100270,0x100283,
+    0x1003b0,0x1003c3,0x1003e0,0x1003f3,0x1004e0,0x100503,0x1005e0,0x100803,0x100fb0,0x101075,
+    0x101340,0x101405,0x101790,0x1018a5,0x1018c0,0x101fd4,0x101fe0,0x102803,0x1029d0,0x102a03,
+    0x102d10,0x102e04,0x102e15,0x102fc0,0x103003,0x103205,0x103240,0x1032d3,0x103415,0x103423,
+    0x1034a5,0x1034b0,0x103503,0x103764,0x1037b0,0x103803,0x1039e0,0x103a03,0x103c40,0x103c83,
+    0x103d00,0x103d15,0x103d60,0x104001,0x104282,0x104503,0x1049e0,0x104a05,0x104aa0,0x104b01,
+    0x104d40,0x104d82,0x104fc0,0x105003,0x105280,0x105303,0x105640,0x105701,0x1057b0,0x1057c1,
+    0x1058b0,0x1058c1,0x105930,0x105941,0x105960,0x105972,0x105a20,0x105a32,0x105b20,0x105b32,
+    0x105ba0,0x105bb2,0x105bd0,0x105c03,0x105f40,0x106003,0x107370,0x107403,0x107560,0x107603,
+    0x107680,0x107803,0x107860,0x107873,0x107b10,0x107b23,0x107bb0,0x108003,0x108060,0x108083,
+    0x108090,0x1080a3,0x108360,0x108373,0x108390,0x1083c3,0x1083d0,0x1083f3,0x108560,0x108585,
+    0x108603,0x108770,0x108795,0x108803,0x1089f0,0x108a75,0x108b00,0x108e03,0x108f30,0x108f43,
+    0x108f60,0x108fb5,0x109003,0x109165,0x1091c0,0x109203,0x1093a0,0x109803,0x109b80,0x109bc5,
+    0x109be3,0x109c05,0x109d00,0x109d25,0x10a003,0x10a014,0x10a040,0x10a054,0x10a070,0x10a0c4,
+    0x10a103,0x10a140,0x10a153,0x10a180,0x10a193,0x10a360,0x10a384,0x10a3b0,0x10a3f4,0x10a405,
+    0x10a490,0x10a603,0x10a7d5,0x10a7f0,0x10a803,0x10a9d5,0x10aa00,0x10ac03,0x10ac80,0x10ac93,
+    0x10ae54,0x10ae70,0x10aeb5,0x10af00,0x10b003,0x10b360,0x10b403,0x10b560,0x10b585,0x10b603,
+    0x10b730,0x10b785,0x10b803,0x10b920,0x10ba95,0x10bb00,0x10c003,0x10c490,0x10c801,0x10cb30,
+    0x10cc02,0x10cf30,0x10cfa5,0x10d003,0x10d244,0x10d280,0x10d305,0x10d3a0,0x10d405,0x10d4a3,
+    0x10d501,0x10d660,0x10d694,0x10d6e0,0x10d6f3,0x10d702,0x10d860,0x10e605,0x10e7f0,0x10e803,
+    0x10eaa0,0x10eab4,0x10ead0,0x10eb03,0x10eb20,0x10ec23,0x10ec50,0x10efc4,0x10f003,0x10f1d5,
+    0x10f273,0x10f280,0x10f303,0x10f464,0x10f515,0x10f550,0x10f703,0x10f824,0x10f860,0x10fb03,
+    0x10fc55,0x10fcc0,0x10fe03,0x10ff70,0x110004,0x110033,0x110384,0x110470,0x110525,0x110704,
+    0x110713,0x110734,0x110753,0x110760,0x1107f4,0x110833,0x110b04,0x110bb0,0x110c24,0x110c30,
+    0x110d03,0x110e90,0x110f05,0x110fa0,0x111004,0x111033,0x111274,0x111350,0x111365,0x111400,
+    0x111443,0x111454,0x111473,0x111480,0x111503,0x111734,0x111740,0x111763,0x111770,0x111804,
+    0x111833,0x111b34,0x111c13,0x111c50,0x111c94,0x111cd0,0x111ce4,0x111d05,0x111da3,0x111db0,
+    0x111dc3,0x111dd0,0x111e15,0x111f50,0x112003,0x112120,0x112133,0x1122c4,0x112380,0x1123e4,
+    0x1123f3,0x112414,0x112420,0x112803,0x112870,0x112883,0x112890,0x1128a3,0x1128e0,0x1128f3,
+    0x1129e0,0x1129f3,0x112a90,0x112b03,0x112df4,0x112eb0,0x112f05,0x112fa0,0x113004,0x113040,
+    0x113053,0x1130d0,0x1130f3,0x113110,0x113133,0x113290,0x1132a3,0x113310,0x113323,0x113340,
+    0x113353,0x1133a0,0x1133b4,0x1133d3,0x1133e4,0x113450,0x113474,0x113490,0x1134b4,0x1134e0,
+    0x113503,0x113510,0x113574,0x113580,0x1135d3,0x113624,0x113640,0x113664,0x1136d0,0x113704,
+    0x113750,0x113803,0x1138a0,0x1138b3,0x1138c0,0x1138e3,0x1138f0,0x113903,0x113b60,0x113b73,
+    0x113b84,0x113c10,0x113c24,0x113c30,0x113c54,0x113c60,0x113c74,0x113cb0,0x113cc4,0x113d13,
+    0x113d24,0x113d33,0x113d40,0x113e14,0x113e30,0x114003,0x114354,0x114473,0x1144b0,0x114505,
+    0x1145a0,0x1145e4,0x1145f3,0x114620,0x114803,0x114b04,0x114c43,0x114c60,0x114c73,0x114c80,
+    0x114d05,0x114da0,0x115803,0x115af4,0x115b60,0x115b84,0x115c10,0x115d83,0x115dc4,0x115de0,
+    0x116003,0x116304,0x116410,0x116443,0x116450,0x116505,0x1165a0,0x116803,0x116ab4,0x116b83,
+    0x116b90,0x116c05,0x116ca0,0x116d05,0x116e40,0x117003,0x1171b0,0x1171d4,0x1172c0,0x117305,
+    0x1173c0,0x117403,0x117470,0x118003,0x1182c4,0x1183b0,0x118a01,0x118c02,0x118e05,0x118f30,
+    0x118ff3,0x119070,0x119093,0x1190a0,0x1190c3,0x119140,0x119153,0x119170,0x119183,0x119304,
+    0x119360,0x119374,0x119390,0x1193b4,0x1193f3,0x119404,0x119413,0x119424,0x119440,0x119505,
+    0x1195a0,0x119a03,0x119a80,0x119aa3,0x119d14,0x119d80,0x119da4,0x119e13,0x119e20,0x119e33,
+    0x119e44,0x119e50,0x11a003,0x11a014,0x11a0b3,0x11a334,0x11a3a3,0x11a3b4,0x11a3f0,0x11a474,
+    0x11a480,0x11a503,0x11a514,0x11a5c3,0x11a8a4,0x11a9a0,0x11a9d3,0x11a9e0,0x11ab03,0x11af90,
+    0x11bc03,0x11be10,0x11bf05,0x11bfa0,0x11c003,0x11c090,0x11c0a3,0x11c2f4,0x11c370,0x11c384,
+    0x11c403,0x11c410,0x11c505,0x11c6d0,0x11c723,0x11c900,0x11c924,0x11ca80,0x11ca94,0x11cb70,
+    0x11d003,0x11d070,0x11d083,0x11d0a0,0x11d0b3,0x11d314,0x11d370,0x11d3a4,0x11d3b0,0x11d3c4,
+    0x11d3e0,0x11d3f4,0x11d463,0x11d474,0x11d480,0x11d505,0x11d5a0,0x11d603,0x11d660,0x11d673,
+    0x11d690,0x11d6a3,0x11d8a4,0x11d8f0,0x11d904,0x11d920,0x11d934,0x11d983,0x11d990,0x11da05,
+    0x11daa0,0x11ee03,0x11ef34,0x11ef70,0x11f004,0x11f023,0x11f034,0x11f043,0x11f110,0x11f123,
+    0x11f344,0x11f3b0,0x11f3e4,0x11f430,0x11f505,0x11f5a4,0x11f5b0,0x11fb03,0x11fb10,0x11fc05,
+    0x11fd50,0x120003,0x1239a0,0x124005,0x1246f0,0x124803,0x125440,0x12f903,0x12ff10,0x130003,
+    0x134300,0x134404,0x134413,0x134474,0x134560,0x134603,0x143fb0,0x144003,0x146470,0x161003,
+    0x1611e4,0x161305,0x1613a0,0x168003,0x16a390,0x16a403,0x16a5f0,0x16a605,0x16a6a0,0x16a703,
+    0x16abf0,0x16ac05,0x16aca0,0x16ad03,0x16aee0,0x16af04,0x16af50,0x16b003,0x16b304,0x16b370,
+    0x16b403,0x16b440,0x16b505,0x16b5a0,0x16b5b5,0x16b620,0x16b633,0x16b780,0x16b7d3,0x16b900,
+    0x16d403,0x16d6d0,0x16d705,0x16d7a0,0x16e401,0x16e602,0x16e805,0x16e970,0x16f003,0x16f4b0,
+    0x16f4f4,0x16f503,0x16f514,0x16f880,0x16f8f4,0x16f933,0x16fa00,0x16fe03,0x16fe2a,0x16fe3b,
+    0x16fe44,0x16fe50,0x16ff0c,0x16ff20,0x170003,0x187f80,0x188003,0x18cd60,0x18cff3,0x18d090,
+    0x1aff03,0x1aff40,0x1aff53,0x1affc0,0x1affd3,0x1afff0,0x1b0003,0x1b1230,0x1b1323,0x1b1330,
+    0x1b1503,0x1b1530,0x1b1553,0x1b1560,0x1b1643,0x1b1680,0x1b1703,0x1b2fc0,0x1bc003,0x1bc6b0,
+    0x1bc703,0x1bc7d0,0x1bc803,0x1bc890,0x1bc903,0x1bc9a0,0x1bc9d4,0x1bc9f0,0x1ccf05,0x1ccfa0,
+    0x1cf004,0x1cf2e0,0x1cf304,0x1cf470,0x1d1654,0x1d16a0,0x1d16d4,0x1d1730,0x1d17b4,0x1d1830,
+    0x1d1854,0x1d18c0,0x1d1aa4,0x1d1ae0,0x1d2424,0x1d2450,0x1d2c05,0x1d2d40,0x1d2e05,0x1d2f40,
+    0x1d3605,0x1d3790,0x1d4001,0x1d41a2,0x1d4341,0x1d44e2,0x1d4550,0x1d4562,0x1d4681,0x1d4822,
+    0x1d49c1,0x1d49d0,0x1d49e1,0x1d4a00,0x1d4a21,0x1d4a30,0x1d4a51,0x1d4a70,0x1d4a91,0x1d4ad0,
+    0x1d4ae1,0x1d4b62,0x1d4ba0,0x1d4bb2,0x1d4bc0,0x1d4bd2,0x1d4c40,0x1d4c52,0x1d4d01,0x1d4ea2,
+    0x1d5041,0x1d5060,0x1d5071,0x1d50b0,0x1d50d1,0x1d5150,0x1d5161,0x1d51d0,0x1d51e2,0x1d5381,
+    0x1d53a0,0x1d53b1,0x1d53f0,0x1d5401,0x1d5450,0x1d5461,0x1d5470,0x1d54a1,0x1d5510,0x1d5522,
+    0x1d56c1,0x1d5862,0x1d5a01,0x1d5ba2,0x1d5d41,0x1d5ee2,0x1d6081,0x1d6222,0x1d63c1,0x1d6562,
+    0x1d6701,0x1d68a2,0x1d6a60,0x1d6a81,0x1d6c10,0x1d6c22,0x1d6db0,0x1d6dc2,0x1d6e21,0x1d6fb0,
+    0x1d6fc2,0x1d7150,0x1d7162,0x1d71c1,0x1d7350,0x1d7362,0x1d74f0,0x1d7502,0x1d7561,0x1d76f0,
+    0x1d7702,0x1d7890,0x1d78a2,0x1d7901,0x1d7a90,0x1d7aa2,0x1d7c30,0x1d7c42,0x1d7ca1,0x1d7cb2,
+    0x1d7cc0,0x1d7ce5,0x1d8000,0x1da004,0x1da370,0x1da3b4,0x1da6d0,0x1da754,0x1da760,0x1da844,
+    0x1da850,0x1da9b4,0x1daa00,0x1daa14,0x1dab00,0x1df002,0x1df0a3,0x1df0b2,0x1df1f0,0x1df252,
+    0x1df2b0,0x1e0004,0x1e0070,0x1e0084,0x1e0190,0x1e01b4,0x1e0220,0x1e0234,0x1e0250,0x1e0264,
+    0x1e02b0,0x1e0303,0x1e06e0,0x1e08f4,0x1e0900,0x1e1003,0x1e12d0,0x1e1304,0x1e1373,0x1e13e0,
+    0x1e1405,0x1e14a0,0x1e14e3,0x1e14f0,0x1e2903,0x1e2ae4,0x1e2af0,0x1e2c03,0x1e2ec4,0x1e2f05,
+    0x1e2fa0,0x1e4d03,0x1e4ec4,0x1e4f05,0x1e4fa0,0x1e5d03,0x1e5ee4,0x1e5f03,0x1e5f15,0x1e5fb0,
+    0x1e7e03,0x1e7e70,0x1e7e83,0x1e7ec0,0x1e7ed3,0x1e7ef0,0x1e7f03,0x1e7ff0,0x1e8003,0x1e8c50,
+    0x1e8c75,0x1e8d04,0x1e8d70,0x1e9001,0x1e9222,0x1e9444,0x1e94b3,0x1e94c0,0x1e9505,0x1e95a0,
+    0x1ec715,0x1ecac0,0x1ecad5,0x1ecb00,0x1ecb15,0x1ecb50,0x1ed015,0x1ed2e0,0x1ed2f5,0x1ed3e0,
+    0x1ee003,0x1ee040,0x1ee053,0x1ee200,0x1ee213,0x1ee230,0x1ee243,0x1ee250,0x1ee273,0x1ee280,
+    0x1ee293,0x1ee330,0x1ee343,0x1ee380,0x1ee393,0x1ee3a0,0x1ee3b3,0x1ee3c0,0x1ee423,0x1ee430,
+    0x1ee473,0x1ee480,0x1ee493,0x1ee4a0,0x1ee4b3,0x1ee4c0,0x1ee4d3,0x1ee500,0x1ee513,0x1ee530,
+    0x1ee543,0x1ee550,0x1ee573,0x1ee580,0x1ee593,0x1ee5a0,0x1ee5b3,0x1ee5c0,0x1ee5d3,0x1ee5e0,
+    0x1ee5f3,0x1ee600,0x1ee613,0x1ee630,0x1ee643,0x1ee650,0x1ee673,0x1ee6b0,0x1ee6c3,0x1ee730,
+    0x1ee743,0x1ee780,0x1ee793,0x1ee7d0,0x1ee7e3,0x1ee7f0,0x1ee803,0x1ee8a0,0x1ee8b3,0x1ee9c0,
+    0x1eea13,0x1eea40,0x1eea53,0x1eeaa0,0x1eeab3,0x1eebc0,0x1f1005,0x1f10d0,0x1fbf05,0x1fbfa0,
+    0x20000b,0x2a6e00,0x2a700b,0x2b73a0,0x2b740b,0x2b81e0,0x2b820b,0x2cea20,0x2ceb0b,0x2ebe10,
+    0x2ebf0b,0x2ee5e0,0x2f800b,0x2fa1e0,0x30000b,0x3134b0,0x31350b,0x323b00,0xe01004,0xe01f00,
 };
 // clang-format on
 
@@ -3637,7 +4972,7 @@ static unsigned unicode_class_of(uint32_t code) {
 
 unicode_char unicode_at(text t, size_t at) {
     static const uint32_t least_code[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
-    const unicode_char invalid = {UNICODE_SYMBOL, 1};
+    const unicode_char invalid = {UNICODE_OTHER, 1};
     if (at >= t.size) return (unicode_char){0, 0};
     const uint8_t *bytes = (const uint8_t *)t.data + at;
     if (bytes[0] < 0x80) return (unicode_char){1U << unicode_ascii[bytes[0]], 1};
@@ -3787,15 +5122,27 @@ static bool vocabulary_index_specials(vocabulary *v, arena *a, infer_error *err)
 
 // Files record only some of their stop tokens, and some give them the wrong type. "</s>" is also
 // HTML, and an ordinary token of Qwen's, so it has to be marked as control.
-static bool vocabulary_is_stop(text name, vocabulary_type type) {
+static bool vocabulary_is_stop(const vocabulary *v, text name, vocabulary_type type) {
     static const char *const names[] = {
         "<|endoftext|>", "<|im_end|>",  "<|end_of_text|>", "<|eom_id|>",
         "<|eot_id|>",    "<|fim_pad|>", "<|repo_name|>",   "<|file_sep|>",
     };
-    if (!name.size || name.data[0] != '<') return false;
+    if (!name.size || (name.data[0] != '<' && name.data[0] != '[')) return false;
+    if (v->style.not_stop && text_is(name, v->style.not_stop)) return false;
     for (int i = 0; i < COUNT_OF(names); i++)
         if (text_is(name, names[i])) return true;
+    for (int i = 0; i < COUNT_OF(v->style.stops) && v->style.stops[i]; i++)
+        if (text_is(name, v->style.stops[i])) return true;
     return type == VOCABULARY_CONTROL && text_is(name, "</s>");
+}
+
+// Converters type markers such as "<|channel>" and "<tool_call|>" as user-defined, so that they are
+// printed. That would let any text spell them.
+static bool vocabulary_is_control(text name, vocabulary_type type) {
+    if (type != VOCABULARY_USER_DEFINED || name.size < 4)
+        return type == VOCABULARY_CONTROL || type == VOCABULARY_UNKNOWN;
+    const char *last = name.data + name.size - 1;
+    return name.data[0] == '<' && *last == '>' && (name.data[1] == '|' || last[-1] == '|');
 }
 
 // ---- Spelling
@@ -3853,9 +5200,9 @@ static void vocabulary_add(vocabulary *v, infer_token token, text spelling, voca
     vocabulary_entry *entry = &v->entries[token];
     char *out = v->bytes + entry->start;
     if (type == VOCABULARY_UNUSED) return;
-    if (vocabulary_is_stop(spelling, type))
+    if (vocabulary_is_stop(v, spelling, type))
         v->flags[token] = INFER_TOKEN_CONTROL | INFER_TOKEN_STOP;
-    else if (type == VOCABULARY_CONTROL || type == VOCABULARY_UNKNOWN)
+    else if (vocabulary_is_control(spelling, type))
         v->flags[token] = INFER_TOKEN_CONTROL;
     entry->is_special = v->flags[token] || type == VOCABULARY_USER_DEFINED;
 
@@ -4416,27 +5763,31 @@ const char *op_name(const op *o) {
                                                : "logits";
 }
 
-// ==== src/cpu/attention.c
-// attention.c: the KV cache and flash attention.
+// ==== src/cpu/arm.c
+// arm.c: the three Arm tiers. They differ only in how they multiply bytes: NEON, which every 64-bit
+// CPU has; dotprod (Cortex-A76, Neoverse N1); and i8mm (Neoverse V1, N2, AmpereOne).
 //
-// The cache is kept as F16 panels, so both halves of attention are the ordinary product kernel.
-// A chunk of one KV head has panels of keys, with a row for each position, then panels of values,
-// with a row for each dimension. The queries that share a KV head pass over a chunk together.
+// A store takes a vector pipe on most of these cores, so unlike x86 they keep sums in registers.
+// One token is multiplied as the weights are unpacked. For more, a run of groups is unpacked into
+// memory first, and all formats share the inner products.
+
+// ==== src/cpu/simd.h
+// simd.h: what the SIMD kernels are written in. They exist once, in the simd_*.inc files, and each
+// tier includes them after defining the names below for its own instructions:
 //
-// Each chunk gives a query a partial result of its own, and those are merged in order. So the bits
-// are the same whether one thread walks the chunks or many threads share them.
-
-// ==== src/cpu/context.h
-// context.h: what the files of the CPU device share. All threads run each op together, and a
-// barrier follows it. How tasks fall to threads never changes the order of a sum.
-#ifndef INFER_CONTEXT_H
-#define INFER_CONTEXT_H
-
-
-// ==== src/cpu/cpu.h
-// cpu.h: the CPU device.
-#ifndef INFER_CPU_H
-#define INFER_CPU_H
+//   TIER(name), TIER_TARGET     its prefix, and an attribute for the instructions that it may use
+//   TIER_DOT                    whether it has vec_dot
+//   LANES                       32-bit lanes in a vector
+//   FLOAT_TOKENS                tokens whose sums fit the registers, at two vectors each
+//   floats, words, ints         vector types, on which C's operators work
+//   the vec_ functions          what C has no operator for
+//
+// Arm has its own quantized products in place of simd_multiply.inc, and so no vec_dot or pairs.
+//
+// A compiler may fuse a product with a sum that follows it, so no kernel has that pattern unless
+// the product is exact.
+#ifndef INFER_SIMD_H
+#define INFER_SIMD_H
 
 
 // ==== src/cpu/kernels.h
@@ -4450,9 +5801,9 @@ const char *op_name(const op *o) {
 // panel.h: the layout in which the CPU multiplies matrices.
 //
 // A panel is 32 rows with their fields interleaved: what lies at byte `o` of each row lies at byte
-// 32 o of the panel, as 32 words or 32 halves side by side. So a panel is no larger than its rows,
-// it is read from start to end, and each vector lane has a row to itself. No sum crosses lanes,
-// which is why every tier and every batch size adds in the same order.
+// 32 o of the panel, as 32 words, halves or bytes side by side. So a panel is no larger than its
+// rows, it is read from start to end, and each vector lane has a row to itself. No sum crosses
+// lanes, which is why every tier and every batch size adds in the same order.
 #ifndef INFER_PANEL_H
 #define INFER_PANEL_H
 
@@ -4536,6 +5887,10 @@ INFER_PRIVATE const kernels *scalar_kernels(void);
 INFER_PRIVATE const kernels *avx2_kernels(void);
 INFER_PRIVATE const kernels *avx512_kernels(void);
 INFER_PRIVATE const kernels *avx512_vnni_kernels(void);
+#elif defined(__aarch64__)
+INFER_PRIVATE const kernels *neon_kernels(void);
+INFER_PRIVATE const kernels *dotprod_kernels(void);
+INFER_PRIVATE const kernels *i8mm_kernels(void);
 #endif
 
 // ---- The steps that all tiers share
@@ -4559,7 +5914,1349 @@ INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int secon
     g->offsets[1] = -128 * first_half;
 }
 
+// What a min multiplies: `sum`, or for a fine format the same of one half of the group.
+INFER_INLINE float kernel_part_sum(const activation_group *g, bool fine, int half) {
+    if (!fine) return g->sum;
+    return g->scale * (float)((half ? g->offsets[1] - g->offsets[0] : -g->offsets[1]) >> 7);
+}
+
 #endif
+
+#define SIMD static TIER_TARGET
+#define SIMD_INLINE SIMD inline __attribute__((always_inline))
+#define SIMD_APART SIMD __attribute__((noinline))
+
+// Loops over registers. Their counts are constants once the kernel is inlined.
+#ifdef __clang__
+#define unrolled_for _Pragma("clang loop unroll(full)") for
+#else
+#define unrolled_for _Pragma("GCC unroll 32") for
+#endif
+
+#define vec_floats TIER(floats)
+#define vec_words TIER(words)
+#define vec_ints TIER(ints)
+
+#define vec_splat TIER(splat)
+#define vec_splat_word TIER(splat_word)
+#define vec_fma TIER(fma)
+#define vec_max TIER(max) // a > b ? a : b
+#define vec_min TIER(min) // a < b ? a : b
+#define vec_max_ints TIER(max_ints)
+#define vec_largest_int TIER(largest_int)       // of all lanes
+#define vec_load_halves TIER(load_halves)       // as floats
+#define vec_load_u16 TIER(load_u16)             // as words
+#define vec_load_u8 TIER(load_u8)               // as words
+#define vec_store_bytes TIER(store_bytes)       // the low byte of each lane of a group
+#define vec_sum_bytes TIER(sum_bytes)           // of 16 signed bytes in memory
+#define vec_lookup TIER(lookup)                 // each byte indexes a table of 16
+#define vec_shuffle TIER(shuffle)               // each byte indexes its own 16 bytes of a vector
+#define vec_nibbles TIER(nibbles)               // the low or the high one of each byte
+#define vec_negate_codes TIER(negate_codes)     // 128 - code, in bytes whose flags have a given bit
+#define vec_find_entries TIER(find_entries)     // simd_find_entries, of `n` vectors
+#define vec_multiply_pairs TIER(multiply_pairs) // unsigned by signed bytes, summed in 16-bit pairs
+#define vec_add_pairs TIER(add_pairs)           // adds 16-bit lanes
+#define vec_widen_pairs TIER(widen_pairs)       // factor * the sum of a lane's two 16-bit halves
+#define vec_dot TIER(dot)                       // sum + unsigned by signed bytes in fours
+
+// Defined in the .inc files.
+#define vec_group TIER(group)
+#define vec_load TIER(load)
+#define vec_load_words TIER(load_words)
+#define vec_store TIER(store)
+
+// How far ahead of its reads a kernel asks for weights.
+enum { PREFETCH_BYTES = 3072 };
+
+// Kernels that share an inner product unpack this many groups ahead of it: a block of any format.
+enum { RUN_GROUPS = 8 };
+
+// A row of format.h's tables as a value, so that in an inlined kernel its fields are constants.
+#define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
+
+// Replaces the 16-bit indices in `n` words, a multiple of 8, by their entries.
+INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, size_t n,
+                                                                   const uint16_t *entries) {
+    for (uint8_t *at = words, *end = at + 4 * n; at < end; at += 32) {
+        unrolled_for (size_t i = 0; i < 32; i += 4) {
+            uint16_t low, high;
+            memcpy(&low, at + i, sizeof low);
+            memcpy(&high, at + i + 2, sizeof high);
+            uint32_t pair = (uint32_t)entries[high] << 16;
+#ifdef __x86_64__ // a load into half a register, which compilers avoid
+            __asm__("mov{w %1, %w0| %w0, %1}" : "+r"(pair) : "m"(entries[low]));
+#else // the empty asm stops a compiler from building vectors lane by lane, which is slower
+            pair |= entries[low];
+            __asm__("" : "+r"(pair));
+#endif
+            memcpy(at + i, &pair, sizeof pair);
+        }
+    }
+}
+
+// Asks for part `turn` of `n_turns` of the `size` bytes that lie well ahead of these.
+INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bytes, int size,
+                                                               int turn, int n_turns) {
+    const int n_lines = (size - 1) / (CACHE_LINE * n_turns) + 1;
+    const uint8_t *ahead = bytes + PREFETCH_BYTES + size + (size_t)(size / n_turns) * turn;
+    unrolled_for (int line = 0; line < n_lines; line++)
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+}
+
+#define SIMD_KERNELS(name, multiply)                                                               \
+    {                                                                                              \
+        name, multiply, TIER(quantize), TIER(sum_squares), TIER(scale), TIER(blend), TIER(gate),   \
+            TIER(softmax), TIER(convolve), TIER(recur)                                             \
+    }
+
+#endif
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#define TIER(name) neon_##name
+#define TIER_TARGET
+#define LANES 4
+#define FLOAT_TOKENS 8
+
+typedef float neon_floats __attribute__((vector_size(16)));
+typedef uint32_t neon_words __attribute__((vector_size(16)));
+typedef int32_t neon_ints __attribute__((vector_size(16)));
+
+SIMD_INLINE vec_floats neon_splat(float x) { return vdupq_n_f32(x); }
+
+// fmax and fmin treat a NaN otherwise.
+SIMD_INLINE vec_floats neon_max(vec_floats a, vec_floats b) {
+    return vbslq_f32(vcgtq_f32(a, b), a, b);
+}
+SIMD_INLINE vec_floats neon_min(vec_floats a, vec_floats b) {
+    return vbslq_f32(vcltq_f32(a, b), a, b);
+}
+
+SIMD_INLINE vec_floats neon_fma(vec_floats a, vec_floats b, vec_floats c) {
+    return vfmaq_f32(c, a, b);
+}
+
+SIMD_INLINE vec_words neon_splat_word(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return vdupq_n_u32(word);
+}
+
+SIMD_INLINE vec_ints neon_max_ints(vec_ints a, vec_ints b) { return vmaxq_s32(a, b); }
+SIMD_INLINE int neon_largest_int(vec_ints v) { return vmaxvq_s32(v); }
+SIMD_INLINE int neon_sum_bytes(const void *from) { return vaddlvq_s8(vld1q_s8(from)); }
+
+SIMD_INLINE vec_floats neon_load_halves(const void *from) {
+    return vcvt_f32_f16((float16x4_t)vld1_u8(from));
+}
+
+SIMD_INLINE vec_words neon_load_u16(const void *from) {
+    return vmovl_u16((uint16x4_t)vld1_u8(from));
+}
+
+SIMD_INLINE vec_words neon_lookup(const void *table, vec_words indices) {
+    return (vec_words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
+
+SIMD_INLINE vec_words neon_shuffle(vec_words bytes, vec_words indices) {
+    return (vec_words)vqtbl1q_u8((uint8x16_t)bytes, (uint8x16_t)indices);
+}
+
+SIMD_INLINE vec_words neon_load_u8(const void *from) {
+    return neon_shuffle(neon_splat_word(from), (vec_words){0, 1, 2, 3} | 0xffffff00);
+}
+
+SIMD_INLINE void neon_store_bytes(void *to, const vec_words v[8]) {
+    uint8x16_t halves[4];
+    unrolled_for (size_t i = 0; i < 4; i++)
+        halves[i] = vuzp1q_u8((uint8x16_t)v[2 * i], (uint8x16_t)v[2 * i + 1]);
+    vst1q_u8(to, vuzp1q_u8(halves[0], halves[1]));
+    vst1q_u8((uint8_t *)to + 16, vuzp1q_u8(halves[2], halves[3]));
+}
+
+SIMD_INLINE vec_words neon_nibbles(vec_words bytes, int high) {
+    return high ? (vec_words)vshrq_n_u8((uint8x16_t)bytes, 4) : bytes & 0x0f0f0f0f;
+}
+
+SIMD_INLINE vec_words neon_negate_codes(vec_words codes, vec_words flags, uint32_t bits) {
+    uint8x16_t set = vtstq_u8((uint8x16_t)flags, (uint8x16_t)vdupq_n_u32(bits));
+    return (vec_words)vabdq_u8((uint8x16_t)codes, set & 128);
+}
+
+SIMD_INLINE void neon_find_entries(vec_words *indices, size_t n, codebook book) {
+    simd_find_entries(indices, n * LANES, book.entries);
+}
+
+
+// ==== src/cpu/simd_rows.inc
+// simd_rows.inc: the kernels that work along a row. Included once for each tier; see simd.h.
+
+SIMD_INLINE vec_floats TIER(load)(const void *from) {
+    vec_floats v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
+SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+// Sums of quantized products are kept in `out` between groups.
+SIMD_INLINE void TIER(start_sums)(product p) {
+    for (int t = 0; t < p.n_tokens; t++) {
+        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
+            vec_store(p.out + (size_t)t * p.out_stride + row,
+                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
+    }
+}
+
+SIMD_INLINE vec_floats TIER(exponential)(vec_floats x) {
+    static const float series[] = {EXP_SERIES};
+    x = vec_min(vec_splat(EXP_MAX), vec_max(vec_splat(EXP_MIN), x));
+    vec_floats rounded = vec_fma(x, vec_splat(EXP_LOG2_E), vec_splat(ROUNDER));
+    vec_floats n = rounded - ROUNDER, sum = vec_splat(series[0]);
+    vec_floats r = vec_fma(n, vec_splat(-EXP_LN2_LOW), vec_fma(n, vec_splat(-EXP_LN2_HIGH), x));
+    unrolled_for (int i = 1; i < COUNT_OF(series); i++) sum = vec_fma(sum, r, vec_splat(series[i]));
+    return sum * (vec_floats)(((vec_words)rounded + 127) << 23);
+}
+
+SIMD_INLINE vec_floats TIER(times_sigmoid)(vec_floats x, vec_floats gate) {
+    return x / (1 + TIER(exponential)(-gate));
+}
+
+SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups) {
+    for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
+        vec_ints largest = {0};
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+            largest = vec_max_ints(largest, (vec_ints)vec_load(x + i) & INT32_MAX);
+        float factor = kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)));
+        vec_words rounded[GROUP / LANES];
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+            rounded[i / LANES] =
+                (vec_words)vec_fma(vec_load(x + i), vec_splat(factor), vec_splat(ROUNDER));
+        vec_store_bytes(g->values, rounded);
+        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16));
+    }
+}
+
+SIMD float TIER(sum_squares)(const float *x, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    int i = 0;
+    for (; i + SUM_LANES <= n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            vec_floats v = vec_load(x + i + part);
+            sums[part / LANES] = vec_fma(v, v, sums[part / LANES]);
+        }
+    }
+    float lanes[SUM_LANES];
+    memcpy(lanes, sums, sizeof lanes);
+    for (; i < n; i++) lanes[i % SUM_LANES] = fused(x[i], x[i], lanes[i % SUM_LANES]);
+    return kernel_sum_lanes(lanes);
+}
+
+SIMD void TIER(scale)(float *out, const float *x, float factor, const float *weights, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i) * factor;
+        vec_store(out + i, weights ? v * vec_load(weights + i) : v);
+    }
+}
+
+SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
+}
+
+SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
+        vec_store(out + i, TIER(times_sigmoid)(silu ? v * gate : v, gate));
+    }
+}
+
+SIMD float TIER(softmax)(float *x, int n, float *max) {
+    float lanes[SUM_LANES], top = -INFINITY;
+    vec_floats tops = vec_splat(top), sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
+    vec_store(lanes, tops);
+    for (int i = 0; i < LANES; i++) top = lanes[i] > top ? lanes[i] : top;
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            vec_floats v = vec_load(x + i + part) - top;
+            v = (vec_floats)((vec_ints)TIER(exponential)(v) & ~(v < EXP_MIN));
+            vec_store(x + i + part, v);
+            sums[part / LANES] += v;
+        }
+    }
+    memcpy(lanes, sums, sizeof lanes);
+    *max = top;
+    return kernel_sum_lanes(lanes);
+}
+
+SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
+    for (int i = 0; i < n; i += LANES) {
+        float *older = history + i;
+        vec_floats sum = vec_load(taps[0] + i) * vec_load(older);
+        unrolled_for (int tap = 1; tap < CONV_TAPS; tap++) {
+            vec_floats input = vec_load(tap < CONV_TAPS - 1 ? older + n : x + i);
+            sum = vec_fma(vec_load(taps[tap] + i), input, sum);
+            vec_store(older, input);
+            older += n;
+        }
+        vec_store(x + i, TIER(times_sigmoid)(sum, sum));
+    }
+}
+
+// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in flight.
+SIMD void TIER(recur)(const delta_rule *d) {
+    const float *q = d->q, *k = d->k;
+    const size_t size = (size_t)d->size;
+    const vec_floats decay = vec_splat(d->decay);
+    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
+        float *state = d->state + j;
+        vec_floats seen[2][STATE_PARTS] = {{{0}}}, out[2][STATE_PARTS] = {{{0}}}, delta[2];
+        for (size_t first = 0; first < size; first += STATE_PARTS) {
+            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
+                size_t part = n / 2, v = n % 2, i = first + part;
+                vec_floats s = vec_load(state + i * STATE_SLICE + v * LANES);
+                seen[v][part] = vec_fma(s, vec_splat(k[i]), seen[v][part]);
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++) {
+            vec_floats total = (seen[v][0] + seen[v][1]) + (seen[v][2] + seen[v][3]);
+            delta[v] = d->beta * vec_fma(-decay, total, vec_load(d->v + j + v * LANES));
+        }
+        for (size_t first = 0; first < size; first += STATE_PARTS) {
+            unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
+                vec_floats key = vec_splat(k[first + part]), query = vec_splat(q[first + part]);
+                unrolled_for (size_t v = 0; v < 2; v++) {
+                    float *at = state + (first + part) * STATE_SLICE + v * LANES;
+                    vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                    vec_store(at, s);
+                    out[v][part] = vec_fma(s, query, out[v][part]);
+                }
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++)
+            vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
+    }
+}
+
+// ==== src/cpu/simd_unpack.inc
+// simd_unpack.inc: format_decode for a vector of a panel's rows. A lane holds a 32-bit word of its
+// row's block, so each step here is the scalar step on four codes at once. Included once for each
+// tier; see simd.h, and format.c for the layouts.
+
+typedef struct {
+    vec_words codes[GROUP / 4];
+    vec_floats scales[2], mins[2];
+} vec_group;
+
+// `fields` is the start of a block in the panel, and `row` the first row of this vector.
+// simd_codebook.inc uses these too, and ends them.
+#define WORD(offset) vec_load_words(fields + (size_t)(offset)*PANEL_ROWS + row * 4)
+#define HALF_AT(offset) (fields + (size_t)(offset)*PANEL_ROWS + row * 2)
+#define HALF(offset) vec_load_halves(HALF_AT(offset))
+#define FLOATS(words) __builtin_convertvector((vec_ints)(words), vec_floats)
+#define BYTES(byte) ((byte)*0x01010101U)
+
+// Moves bit `from` of each word to bit `to`.
+SIMD_INLINE vec_words TIER(move_bit)(vec_words words, int from, int to) {
+    return from > to ? words >> (from - to) : words << (to - from);
+}
+
+SIMD_INLINE void TIER(unpack_nibbles)(vec_group *g, const uint8_t *fields, size_t row, int at) {
+    unrolled_for (int i = 0; i < 4; i++) {
+        g->codes[i] = vec_nibbles(WORD(at + 4 * i), 0);
+        g->codes[i + 4] = vec_nibbles(WORD(at + 4 * i), 1);
+    }
+}
+
+SIMD_INLINE void TIER(unpack_iq4)(vec_group *g, const uint8_t *fields, size_t row, int at) {
+    static const uint8_t levels[] = {IQ4_LEVELS};
+    TIER(unpack_nibbles)(g, fields, row, at);
+    unrolled_for (int i = 0; i < 8; i++) g->codes[i] = vec_lookup(levels, g->codes[i]);
+}
+
+SIMD_INLINE void TIER(unpack_q4_q5)(vec_group *g, format f, const uint8_t *fields, size_t row) {
+    TIER(unpack_nibbles)(g, fields, row, f.block_bytes - 16);
+    // The product puts a copy of four bits every seven, which leaves one at bit 4 of each byte.
+    unrolled_for (int i = 0; i < 8; i++)
+        if (f.code_bits == 5)
+            g->codes[i] |= (WORD(f.head_bytes) >> 4 * i & 15) * 0x02040810 & BYTES(16);
+    if (f.has_min) g->mins[0] = HALF(2);
+}
+
+SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fields, size_t row,
+                                      int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        g->codes[i] = vec_nibbles(WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i), n % 2);
+        if (f.code_bits == 5) g->codes[i] |= TIER(move_bit)(WORD(16 + 4 * i), n, 4) & BYTES(16);
+    }
+    int shift = n % 4 * 8;
+    vec_words scale = WORD(4) >> shift, min = WORD(8) >> shift, low = WORD(12) >> shift;
+    scale = n < 4 ? scale & 63 : (low & 15) | (scale >> 2 & 48);
+    min = n < 4 ? min & 63 : (low >> 4 & 15) | (min >> 2 & 48);
+    g->scales[0] *= FLOATS(scale);
+    g->mins[0] = HALF(2) * FLOATS(-min);
+}
+
+SIMD_INLINE void TIER(unpack_q6k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words low = WORD(n / 4 * 64 + n % 2 * 32 + 4 * i) >> (n & 2) * 2;
+        vec_words high = TIER(move_bit)(WORD(128 + n / 4 * 32 + 4 * i), n % 4 * 2, 4);
+        g->codes[i] = (low & BYTES(15)) | (high & BYTES(48));
+    }
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words on_top = WORD(192 + n / 2 * 4) << (24 - n % 2 * 16 - half * 8);
+        g->scales[half] = HALF(208) * FLOATS((vec_ints)on_top >> 24);
+    }
+}
+
+SIMD_INLINE void TIER(unpack_iq4xs)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    vec_words low = WORD(4) >> 4 * n & 15, high = vec_load_u16(HALF_AT(2)) >> 2 * n & 3;
+    TIER(unpack_iq4)(g, fields, row, 8 + n * 16);
+    g->scales[0] *= FLOATS((low | high << 4) - 32);
+}
+
+SIMD_INLINE void TIER(unpack_mxfp4)(vec_group *g, const uint8_t *fields, size_t row) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    vec_words exponent = vec_load_u8(fields + row);
+    TIER(unpack_nibbles)(g, fields, row, 1);
+    unrolled_for (int i = 0; i < 8; i++) g->codes[i] = vec_lookup(levels, g->codes[i]);
+    g->scales[0] = (vec_floats)vec_max_ints((vec_ints)((exponent + 1) << 21),
+                                            (vec_ints)((exponent - 1) << 23));
+}
+
+SIMD_INLINE void TIER(unpack_q2k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++)
+        g->codes[i] = WORD(16 + n / 4 * 32 + 4 * i) >> n % 4 * 2 & BYTES(3);
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words both = WORD(n / 2 * 4) >> (n % 2 * 16 + half * 8);
+        g->scales[half] = HALF(80) * FLOATS(both & 15);
+        g->mins[half] = HALF(82) * FLOATS(-(both >> 4 & 15));
+    }
+}
+
+SIMD_INLINE void TIER(unpack_q3k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words low = WORD(32 + n / 4 * 32 + 4 * i) >> n % 4 * 2;
+        g->codes[i] = (low & BYTES(3)) | (TIER(move_bit)(WORD(4 * i), n, 2) & BYTES(4));
+    }
+    vec_words scales = vec_nibbles(WORD(96 + n / 2 % 2 * 4), n / 4) |
+                       (TIER(move_bit)(WORD(104), n / 2 * 2, 4) & BYTES(48));
+    unrolled_for (int half = 0; half < 2; half++)
+        g->scales[half] = HALF(108) * FLOATS((scales >> (n % 2 * 16 + half * 8) & 63) - 32);
+}
+
+// A group of one of DIRECT_FORMATS.
+SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, int index) {
+    vec_group g = {.scales = {HALF(0)}};
+    switch (f.id) {
+    case FORMAT_Q8_0:
+        unrolled_for (int i = 0; i < 8; i++) g.codes[i] = WORD(2 + 4 * i) ^ BYTES(128);
+        break;
+    case FORMAT_Q4_0:
+    case FORMAT_Q4_1:
+    case FORMAT_Q5_0:
+    case FORMAT_Q5_1: TIER(unpack_q4_q5)(&g, f, fields, row); break;
+    case FORMAT_Q2_K: TIER(unpack_q2k)(&g, fields, row, index); break;
+    case FORMAT_Q3_K: TIER(unpack_q3k)(&g, fields, row, index); break;
+    case FORMAT_Q4_K:
+    case FORMAT_Q5_K: TIER(unpack_q4k_q5k)(&g, f, fields, row, index); break;
+    case FORMAT_Q6_K: TIER(unpack_q6k)(&g, fields, row, index); break;
+    case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
+    case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
+    case FORMAT_MXFP4: TIER(unpack_mxfp4)(&g, fields, row); break;
+    default: break;
+    }
+    return g;
+}
+
+// One column of a panel of floats.
+SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size_t row) {
+    if (f.id == FORMAT_F16) return HALF(0);
+    return (vec_floats)(f.id == FORMAT_F32 ? WORD(0) : vec_load_u16(HALF_AT(0)) << 16);
+}
+
+
+// ==== src/cpu/simd_codebook.inc
+// simd_codebook.inc: format_decode for a whole block of a panel in one of CODEBOOK_FORMATS. Looking
+// up entries is the dear part, and must run well ahead of their use, so the groups are left in
+// memory for an inner product that these formats share. Included once for each tier; see simd.h,
+// and format.c for the layouts.
+
+// Each byte of `order` names a byte of the lane's own word.
+SIMD_INLINE vec_words TIER(pick_bytes)(vec_words words, uint32_t order) {
+    vec_words indices = {0};
+    unrolled_for (uint32_t lane = 0; lane < LANES; lane++)
+        indices[lane] = order + BYTES(lane % 4 * 4);
+    return vec_shuffle(words, indices);
+}
+
+// Two 16-bit indices: bytes 2 `pair` and the next of `low`, each under `n_bits` of `high`, where
+// the second's bits lie `stride` above the first's.
+SIMD_INLINE vec_words TIER(index_pair)(vec_words low, int pair, vec_words high, int n_bits,
+                                       int stride) {
+    const uint32_t mask = (1U << n_bits) - 1;
+    high >>= 2 * pair * stride;
+    return (TIER(pick_bytes)(low, pair ? 0x03030202 : 0x01010000) & 0x00ff00ff) |
+           (high << 8 & mask << 8) | (high << (24 - stride) & mask << 24);
+}
+
+// Gives each byte of 7 signs its eighth.
+SIMD_INLINE vec_words TIER(complete_signs)(vec_words signs) {
+    static const uint8_t parity[] = {0,   128, 128, 0,   128, 0,   0,   128,
+                                     128, 0,   0,   128, 0,   128, 128, 0};
+    return signs | vec_lookup(parity, vec_nibbles(signs ^ signs >> 4, 0));
+}
+
+SIMD_INLINE vec_words TIER(spread_signs)(vec_words w) {
+    return TIER(complete_signs)((w & 0x7f) | (w << 1 & 0x7f00) | (w << 2 & 0x7f0000) |
+                                (w << 3 & 0x7f000000));
+}
+
+SIMD_INLINE vec_floats TIER(iq1m_unit)(const uint8_t *fields, size_t row) {
+    vec_words d = (WORD(48) >> 12 & 0xf) | (WORD(48) >> 24 & 0xf0) | (WORD(52) >> 4 & 0xf00) |
+                  (WORD(52) >> 16 & 0xf000);
+    typedef uint16_t narrowed __attribute__((vector_size(2 * LANES)));
+    narrowed packed = __builtin_convertvector(d, narrowed);
+    return vec_load_halves(&packed) / 8;
+}
+
+// Reads group `n`: its indices, two to a word, and its scales. Returns its signs, a byte for each 8
+// weights, or for IQ1 what lowers them: a mask of the lane, or the top bit of a nibble.
+SIMD_INLINE vec_words TIER(read_indices)(vec_words *indices, vec_floats scales[2], format f,
+                                         vec_floats unit, const uint8_t *fields, size_t row,
+                                         int n) {
+    const vec_words none = {0};
+    vec_words signs, multiples, high;
+    switch (f.id) {
+    case FORMAT_IQ1_S:
+        high = WORD(34 + n / 2 * 4) >> n % 2 * 16;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 4 * n), i, high, 3, 3);
+        signs = (vec_words)((vec_ints)(high << 16) >> 31);
+        multiples = high >> 12 & 7;
+        break;
+    case FORMAT_IQ1_M:
+        signs = high = WORD(32 + n / 2 * 4) >> n % 2 * 16;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(4 * n), i, high, 3, 4);
+        multiples = WORD(48 + n / 4 * 4) >> (n / 2 % 2 * 16 + n % 2 * 6);
+        multiples = (multiples & 7) | (multiples << 1 & 0x70);
+        break;
+    case FORMAT_IQ2_XXS:
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 8 * n), i, none, 0, 0);
+        signs = TIER(spread_signs)(WORD(6 + 8 * n));
+        multiples = WORD(6 + 8 * n) >> 28;
+        break;
+    case FORMAT_IQ2_XS:
+        unrolled_for (int i = 0; i < 2; i++) indices[i] = WORD(2 + 8 * n + 4 * i) & 0x01ff01ff;
+        signs = (TIER(pick_bytes)(WORD(2 + 8 * n), 0x03010301) >> 1 & 0x7f7f) |
+                (TIER(pick_bytes)(WORD(6 + 8 * n), 0x03010301) >> 1 & 0x7f7f0000);
+        signs = TIER(complete_signs)(signs);
+        multiples = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        break;
+    case FORMAT_IQ2_S:
+        high = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 4 * n), i, high, 2, 2);
+        signs = WORD(34 + 4 * n);
+        multiples = WORD(74 + n / 4 * 4) >> n % 4 * 8;
+        break;
+    case FORMAT_IQ3_XXS:
+        unrolled_for (int i = 0; i < 4; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 8 * n + i / 2 * 4), i % 2, none, 0, 0);
+        signs = TIER(spread_signs)(WORD(66 + 4 * n));
+        multiples = WORD(66 + 4 * n) >> 28;
+        break;
+    default: // IQ3_S
+        high = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        unrolled_for (int i = 0; i < 4; i++)
+            indices[i] =
+                TIER(index_pair)(WORD(2 + 8 * n + i / 2 * 4), i % 2, high >> i / 2 * 4, 1, 1);
+        signs = WORD(74 + 4 * n);
+        multiples = WORD(106) >> 4 * n;
+        break;
+    }
+    unrolled_for (int half = 0; half < 1 + f.fine; half++)
+        scales[half] = unit * FLOATS(2 * (multiples >> 4 * half & 15) + 1);
+    return signs;
+}
+
+// Four weights' choices, one to a byte. Those of 8-wide entries stay in bits 0-1 or in bits 2-3.
+SIMD_INLINE vec_words TIER(choices)(const vec_words *entries, int width, int i) {
+    if (width == 8) {
+        vec_words twice = TIER(pick_bytes)(entries[i / 4], i & 2 ? 0x03020302 : 0x01000100);
+        return twice >> i % 2 * 4 & 0x0c0c0303;
+    }
+    vec_words pair = entries[i / 2];
+    return (pair >> i % 2 * 16 & 0x0f0f) | ((i % 2 ? pair >> 4 : pair << 12) & 0x0f0f0000);
+}
+
+SIMD_INLINE void TIER(spell_codes)(vec_words codes[8], format f, const vec_words *entries,
+                                   int width, const uint8_t levels[16], vec_words signs) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words plain = vec_lookup(levels, TIER(choices)(entries, width, i));
+        if (f.id == FORMAT_IQ1_S)
+            codes[i] = plain - (signs & BYTES(2));
+        else if (f.id == FORMAT_IQ1_M)
+            codes[i] =
+                plain - TIER(pick_bytes)(signs >> (2 + i / 2 % 2 * 4) & BYTES(2), BYTES(i / 4));
+        else
+            codes[i] = vec_negate_codes(plain, TIER(pick_bytes)(signs, BYTES(i / 2)),
+                                        0x08040201U << i % 2 * 4);
+    }
+}
+
+// A turn is a vector of rows of one group. Entries are found some turns before they are used, so
+// that scalar and vector work overlap, and no load waits for narrower stores.
+SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LANES], format f,
+                                       const uint8_t *fields) {
+    enum { N_VECTORS = PANEL_ROWS / LANES, N_TURNS = RUN_GROUPS * N_VECTORS, LEAD = 3 };
+    const codebook book = *format_codebook(f.id);
+    const int width = f.id == FORMAT_IQ3_XXS || f.id == FORMAT_IQ3_S ? 4 : 8;
+    const size_t n_pairs = GROUP / 2 / (size_t)width;
+    vec_words entries[N_TURNS][4], signs[N_TURNS];
+    vec_floats units[N_VECTORS];
+    for (size_t v = 0, row = 0; v < N_VECTORS; v++, row += LANES)
+        units[v] = f.id == FORMAT_IQ1_M ? TIER(iq1m_unit)(fields, row)
+                                        : HALF(0) * (width == 8               ? 0.125F
+                                                     : f.id == FORMAT_IQ3_XXS ? 0.25F
+                                                                              : 1);
+    for (int n = 0, turn = 0; n < RUN_GROUPS; n++)
+        for (size_t v = 0; v < N_VECTORS; v++, turn++)
+            signs[turn] = TIER(read_indices)(entries[turn], out[n][v].scales, f, units[v], fields,
+                                             v * LANES, n);
+    for (unsigned turn = 0; turn < N_TURNS + LEAD; turn++) {
+        if (turn < N_TURNS) vec_find_entries(entries[turn], n_pairs, book);
+        if (turn < LEAD) continue;
+        unsigned ready = turn - LEAD;
+        simd_prefetch(fields, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
+        TIER(spell_codes)
+        (out[ready / N_VECTORS][ready % N_VECTORS].codes, f, entries[ready], width, book.levels,
+         signs[ready]);
+    }
+}
+
+#define FORMAT_CASE(name, ...)                                                                     \
+    case FORMAT_##name:                                                                            \
+        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields);                   \
+        break;
+
+// Sets the codes and the scales; `scales[1]` only for a fine format.
+SIMD_APART void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
+                                   format_id id, const uint8_t *fields) {
+    switch (id) {
+        CODEBOOK_FORMATS(FORMAT_CASE)
+    default: __builtin_unreachable();
+    }
+}
+
+#undef FORMAT_CASE
+#undef WORD
+#undef HALF_AT
+#undef HALF
+#undef FLOATS
+#undef BYTES
+
+// ==== src/cpu/simd_floats.inc
+// simd_floats.inc: a panel of floats times any number of tokens. Included once for each tier; see
+// simd.h.
+
+// Float weights need no unpacking, so the sums stay in registers.
+SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tokens) {
+    const int n_vectors = n_tokens <= 2 ? PANEL_ROWS / LANES : 2;
+    const size_t size = (size_t)f.block_bytes * PANEL_ROWS;
+    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
+        vec_floats sums[FLOAT_TOKENS][PANEL_ROWS / LANES], w[PANEL_ROWS / LANES];
+        const float *x[FLOAT_TOKENS];
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            x[t] = p.floats[first + t];
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                sums[t][v] = p.bias ? vec_load(p.bias + row + (size_t)v * LANES) : vec_splat(0);
+        }
+        const uint8_t *column = p.panel;
+        for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
+            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
+                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                unrolled_for (int v = 0; v < n_vectors; v++)
+                    sums[t][v] = vec_fma(w[v], vec_splat(x[t][i]), sums[t][v]);
+            }
+        }
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            float *out = p.out + (size_t)(first + t) * p.out_stride + row;
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                vec_store(out + (size_t)v * LANES, sums[t][v]);
+        }
+    }
+}
+
+SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
+    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
+        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
+            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+    }
+}
+
+#define FLOAT_KERNEL(name, ...)                                                                    \
+    SIMD_APART void TIER(multiply_##name)(const product *p) {                                      \
+        TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
+    }
+FLOAT_FORMATS(FLOAT_KERNEL)
+#undef FLOAT_KERNEL
+
+// ---- Unpacking a run of groups
+
+enum { ARM_VECTORS = PANEL_ROWS / LANES };
+
+// Two rows of a group, as smmla wants them: 8 weights of one and then 8 of the other in each vector
+// of codes. The scales are those of the first row, the second, the first and the second.
+typedef struct arm_row_pair {
+    vec_words codes[GROUP / 8];
+    vec_floats scales[2], mins[2];
+} arm_row_pair;
+
+// Codes here are signed, with the format's zero taken off.
+typedef union arm_run {
+    vec_group lanes[RUN_GROUPS][ARM_VECTORS];
+    arm_row_pair pairs[RUN_GROUPS][2 * ARM_VECTORS];
+} arm_run;
+
+SIMD_INLINE vec_words arm_take_zero(vec_words codes, format f) {
+    return f.zero == 128 ? codes ^ 0x80808080 : (vec_words)((uint8x16_t)codes - (uint8_t)f.zero);
+}
+
+// The low halves of two vectors, or the high.
+SIMD_INLINE vec_words arm_halves(vec_words a, vec_words b, int high) {
+    uint64x2_t c = (uint64x2_t)a, d = (uint64x2_t)b;
+    return (vec_words)(high ? vzip2q_u64(c, d) : vzip1q_u64(c, d));
+}
+
+SIMD_INLINE vec_floats arm_float_halves(vec_floats a, vec_floats b, int high) {
+    return (vec_floats)arm_halves((vec_words)a, (vec_words)b, high);
+}
+
+SIMD_INLINE void arm_keep_lanes(vec_group *to, const vec_group *w, format f) {
+    unrolled_for (int i = 0; i < 8; i++) to->codes[i] = arm_take_zero(w->codes[i], f);
+    unrolled_for (int part = 0; part < 1 + f.fine; part++) {
+        to->scales[part] = w->scales[part];
+        if (f.has_min) to->mins[part] = w->mins[part];
+    }
+}
+
+SIMD_INLINE void arm_keep_pairs(arm_row_pair to[2], const vec_group *w, format f) {
+    unrolled_for (size_t i = 0; i < 4; i++) {
+        vec_words a = arm_take_zero(w->codes[2 * i], f), b = arm_take_zero(w->codes[2 * i + 1], f);
+        to[0].codes[i] = vzip1q_u32(a, b);
+        to[1].codes[i] = vzip2q_u32(a, b);
+    }
+    unrolled_for (int i = 0; i < 2 * (1 + f.fine); i++) {
+        int high = i % 2, part = i / 2;
+        to[high].scales[part] = arm_float_halves(w->scales[part], w->scales[part], high);
+        if (f.has_min) to[high].mins[part] = arm_float_halves(w->mins[part], w->mins[part], high);
+    }
+}
+
+// What the codebook formats are once they are unpacked.
+#define ARM_UNPACKED(is_fine)                                                                      \
+    ((format){.block_weights = RUN_GROUPS * GROUP, .zero = 64, .fine = (is_fine)})
+
+// `unpacked` is NULL, or holds the groups already.
+SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t *panel,
+                                 vec_group (*unpacked)[ARM_VECTORS], int n_groups, bool paired) {
+    const int per_block = f.block_weights / GROUP, size = f.block_bytes * PANEL_ROWS;
+    for (int n = 0; n < n_groups; n++) {
+        const uint8_t *fields = panel + (size_t)(n / per_block) * size;
+        if (!unpacked) simd_prefetch(fields, size, n % per_block, per_block);
+        for (size_t v = 0; v < ARM_VECTORS; v++) {
+            vec_group w =
+                unpacked ? unpacked[n][v] : neon_unpack(f, fields, v * LANES, n % per_block);
+            if (paired)
+                arm_keep_pairs(&run->pairs[n][2 * v], &w, f);
+            else
+                arm_keep_lanes(&run->lanes[n][v], &w, f);
+        }
+    }
+}
+
+#define FORMAT_CASE(name, ...)                                                                     \
+    case FORMAT_##name:                                                                            \
+        arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, NULL, n_groups, paired);  \
+        break;
+
+SIMD_APART void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, int n_groups,
+                             bool paired) {
+    vec_group block[RUN_GROUPS][ARM_VECTORS];
+    switch (id) {
+        DIRECT_FORMATS(FORMAT_CASE)
+    default:
+        neon_unpack_block(block, id, panel);
+        if (format_find(id)->fine)
+            arm_fill_run_of(run, ARM_UNPACKED(true), panel, block, RUN_GROUPS, paired);
+        else
+            arm_fill_run_of(run, ARM_UNPACKED(false), panel, block, RUN_GROUPS, paired);
+    }
+}
+
+#undef FORMAT_CASE
+
+// Adds a run's products with the tokens from `first` on to their sums. Returns how many it took.
+typedef int arm_tile(const product *p, const arm_run *run, int n_groups, int first);
+
+static void arm_multiply(const product *whole, void (*one_token)(const product *p), arm_tile *tile,
+                         bool paired) {
+#define FLOAT_CASE(name, ...)                                                                      \
+    case FORMAT_##name: neon_multiply_##name(whole); return;
+    switch (whole->format->id) {
+        FLOAT_FORMATS(FLOAT_CASE)
+    default: break;
+    }
+#undef FLOAT_CASE
+    product p = *whole;
+    neon_start_sums(p);
+    if (p.n_tokens == 1) {
+        one_token(&p);
+        return;
+    }
+    arm_run run;
+    for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
+        int n_groups = min_int(RUN_GROUPS, (p.n_in - at) / GROUP);
+        arm_fill_run(&run, p.format->id, p.panel + format_bytes(p.format, at) * PANEL_ROWS,
+                     n_groups, paired);
+        for (int t = 0; t < p.n_tokens;) t += tile(&p, &run, n_groups, t);
+        p.groups += (size_t)n_groups * (size_t)p.n_tokens;
+    }
+}
+
+// Defines an arm_tile with a function for each way of scaling, in which `f` is a constant.
+#define ARM_TILE_OF(name, body, is_fine, min)                                                      \
+    SIMD_APART int name(const product *p, const arm_run *run, int n_groups, int first) {           \
+        return body(*p, (format){.fine = (is_fine), .has_min = (min)}, run, n_groups, first);      \
+    }
+#define ARM_TILES(body)                                                                            \
+    ARM_TILE_OF(ARM(tile), body, false, false)                                                     \
+    ARM_TILE_OF(ARM(tile_min), body, false, true)                                                  \
+    ARM_TILE_OF(ARM(tile_fine), body, true, false)                                                 \
+    ARM_TILE_OF(ARM(tile_fine_min), body, true, true)                                              \
+    static arm_tile *ARM(choose_tile)(const format *f) {                                           \
+        if (f->fine) return f->has_min ? ARM(tile_fine_min) : ARM(tile_fine);                      \
+        return f->has_min ? ARM(tile_min) : ARM(tile);                                             \
+    }
+
+// Ends a stretch of a kernel. Left to hoist the loads of later ones, gcc runs out of registers.
+SIMD_INLINE void arm_settle(vec_floats *sum) {
+#ifdef __clang__
+    __asm__ volatile("" : "+w"(*sum));
+#else
+    __asm__ volatile("" : "+w"(*sum) : : "memory");
+#endif
+}
+
+// ---- NEON
+
+#define ARM(name) neon_##name
+#define ARM_TOKENS 1
+
+// Each four of a group's values, in every lane.
+typedef struct neon_values {
+    int8x16_t fours[GROUP / 4];
+} neon_values;
+
+SIMD_INLINE neon_values neon_load_values(const activation_group *x) {
+    neon_values v;
+    unrolled_for (size_t i = 0; i < 8; i++)
+        v.fours[i] = (int8x16_t)neon_splat_word(x->values + 4 * i);
+    return v;
+}
+
+// Two products are at most 2 * 128 * 127, so they fit 16 bits.
+SIMD_INLINE vec_ints neon_dot(vec_ints sum, const vec_words *codes, neon_values x, int first,
+                              int end) {
+    int32x4_t low = {0}, high = {0}; // two lanes to a row
+    unrolled_for (int i = first; i < end; i += 2) {
+        int8x16_t a = (int8x16_t)codes[i], b = (int8x16_t)codes[i + 1], c = x.fours[i],
+                  d = x.fours[i + 1];
+        int16x8_t lower =
+            vmlal_s8(vmull_s8(vget_low_s8(a), vget_low_s8(c)), vget_low_s8(b), vget_low_s8(d));
+        int16x8_t upper = vmlal_high_s8(vmull_high_s8(a, c), b, d);
+        low = i == first ? vpaddlq_s16(lower) : vpadalq_s16(low, lower);
+        high = i == first ? vpaddlq_s16(upper) : vpadalq_s16(high, upper);
+    }
+    return sum + vpaddq_s32(low, high);
+}
+
+
+// ==== src/cpu/arm_multiply.inc
+// arm_multiply.inc: quantized products with a row to each lane. arm.c includes it for NEON and for
+// dotprod, after defining ARM(name), ARM(values), ARM(load_values), ARM(dot) and ARM_TOKENS, the
+// tokens that share each load of weights. Values go by value, or clang leaves them on the stack.
+
+// Codes of fewer than 8 bits are signed as they are, and their zero is cancelled as on x86.
+SIMD_INLINE vec_floats ARM(add_group)(vec_floats sum, format f, const vec_group *w,
+                                      const activation_group *x, ARM(values) values) {
+    const int n_parts = 1 + f.fine, steps = GROUP / 4 / n_parts;
+    vec_words codes[GROUP / 4];
+    unrolled_for (int i = 0; i < 8; i++)
+        codes[i] = f.zero == 128 ? arm_take_zero(w->codes[i], f) : w->codes[i];
+    unrolled_for (int part = 0; part < n_parts; part++) {
+        vec_ints dots = {0};
+        if (f.zero % 128) {
+            dots = vdupq_n_s32(x->offsets[f.fine]);
+            if (part == 1) dots = x->offsets[0] - dots;
+            dots >>= 7 - __builtin_ctz((unsigned)f.zero);
+        }
+        dots = ARM(dot)(dots, codes, values, part * steps, (part + 1) * steps);
+        sum = vec_fma(vcvtq_f32_s32(dots), w->scales[part] * x->scale, sum);
+        if (f.has_min)
+            sum = vec_fma(w->mins[part], vec_splat(kernel_part_sum(x, f.fine, part)), sum);
+    }
+    return sum;
+}
+
+// ---- One token
+
+// A block of one group: the panel's sums stay in registers, and its rows share the values.
+SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
+    const int size = f.block_bytes * PANEL_ROWS;
+    vec_floats sums[ARM_VECTORS];
+    unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) sums[v] = vec_load(p.out + v * LANES);
+    for (const activation_group *x = p.groups; x < p.groups + p.n_in / GROUP;
+         x++, p.panel += size) {
+        const activation_group scales = *x;
+        const ARM(values) values = ARM(load_values)(x);
+        unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
+            if (v % 2 == 0) simd_prefetch(p.panel, size, v / 2, ARM_VECTORS / 2);
+            vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
+            sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
+            arm_settle(&sums[v]);
+        }
+    }
+    unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) vec_store(p.out + v * LANES, sums[v]);
+}
+
+// A block of eight groups: four rows go through it at a time, so that its shifts are constants.
+// With `unpack_first`, `f` is what a codebook format is after that.
+SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_first) {
+    const int size = (unpack_first ? p.format->block_bytes : f.block_bytes) * PANEL_ROWS;
+    vec_group block[RUN_GROUPS][ARM_VECTORS];
+    for (int at = 0; at < p.n_in; at += f.block_weights, p.groups += RUN_GROUPS, p.panel += size) {
+        if (unpack_first) neon_unpack_block(block, p.format->id, p.panel);
+        for (size_t v = 0; v < ARM_VECTORS; v++) {
+            if (!unpack_first) simd_prefetch(p.panel, size, (int)v, ARM_VECTORS);
+            vec_floats sum = vec_load(p.out + v * LANES);
+            unrolled_for (int n = 0; n < RUN_GROUPS; n++) {
+                const ARM(values) values = ARM(load_values)(&p.groups[n]);
+                vec_group w = neon_unpack(f, p.panel, v * LANES, n);
+                sum =
+                    ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, &p.groups[n], values);
+                if (n % 2) arm_settle(&sum);
+            }
+            vec_store(p.out + v * LANES, sum);
+        }
+    }
+}
+
+#define DIRECT_KERNEL(name, ...)                                                                   \
+    SIMD_APART void ARM(one_##name)(const product *p) {                                            \
+        const format f = FORMAT_CONSTANTS(name, __VA_ARGS__);                                      \
+        if (f.block_weights == GROUP)                                                              \
+            ARM(multiply_small_blocks)(*p, f);                                                     \
+        else                                                                                       \
+            ARM(multiply_large_blocks)(*p, f, false);                                              \
+    }
+#define DIRECT_CASE(name, ...)                                                                     \
+    case FORMAT_##name: ARM(one_##name)(p); break;
+
+DIRECT_FORMATS(DIRECT_KERNEL)
+
+SIMD void ARM(multiply_one)(const product *p) {
+    switch (p->format->id) {
+        DIRECT_FORMATS(DIRECT_CASE)
+    default:
+        if (p->format->fine)
+            ARM(multiply_large_blocks)(*p, ARM_UNPACKED(true), true);
+        else
+            ARM(multiply_large_blocks)(*p, ARM_UNPACKED(false), true);
+    }
+}
+
+// ---- Several tokens
+
+// Eight vectors of sums at a time: all the rows of one token, or half the rows of two.
+SIMD_INLINE void ARM(add_tokens)(product p, format f, const arm_run *run, int n_groups, int first,
+                                 int n_tokens) {
+    const int n_vectors = ARM_VECTORS / n_tokens;
+    for (int start = 0; start < ARM_VECTORS; start += n_vectors) {
+        float *out = p.out + (size_t)first * p.out_stride + (size_t)start * LANES;
+        const activation_group *x = p.groups + first;
+        vec_floats sums[ARM_TOKENS][ARM_VECTORS];
+        unrolled_for (size_t t = 0; t < (size_t)n_tokens; t++) {
+            unrolled_for (size_t v = 0; v < (size_t)n_vectors; v++)
+                sums[t][v] = vec_load(out + t * p.out_stride + v * LANES);
+        }
+        for (int n = 0; n < n_groups; n++, x += p.n_tokens) {
+            ARM(values) values[ARM_TOKENS];
+            activation_group scales[ARM_TOKENS];
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                values[t] = ARM(load_values)(&x[t]);
+                scales[t] = x[t];
+            }
+            const vec_group *w = &run->lanes[n][start];
+            unrolled_for (int v = 0; v < n_vectors; v++) {
+                unrolled_for (int t = 0; t < n_tokens; t++)
+                    sums[t][v] = ARM(add_group)(sums[t][v], f, &w[v], &scales[t], values[t]);
+                unrolled_for (int t = 0; t < n_tokens; t++) arm_settle(&sums[t][v]);
+            }
+        }
+        unrolled_for (size_t t = 0; t < (size_t)n_tokens; t++) {
+            unrolled_for (size_t v = 0; v < (size_t)n_vectors; v++)
+                vec_store(out + t * p.out_stride + v * LANES, sums[t][v]);
+        }
+    }
+}
+
+SIMD_INLINE int ARM(add_run)(product p, format f, const arm_run *run, int n_groups, int first) {
+    if (ARM_TOKENS > 1 && p.n_tokens - first < ARM_TOKENS) {
+        ARM(add_tokens)(p, f, run, n_groups, first, 1);
+        return 1;
+    }
+    ARM(add_tokens)(p, f, run, n_groups, first, ARM_TOKENS);
+    return ARM_TOKENS;
+}
+
+ARM_TILES(ARM(add_run))
+
+static void ARM(multiply)(const product *p) {
+    arm_multiply(p, ARM(multiply_one), ARM(choose_tile)(p->format), false);
+}
+
+#undef DIRECT_KERNEL
+#undef DIRECT_CASE
+#undef ARM
+#undef ARM_TOKENS
+
+// ---- dotprod
+//
+// Assembly, since clang declares the intrinsics only if the whole file is built for them. gcc needs
+// Armv8.2 beneath a feature, yet will not inline into a function that drops any of the command
+// line's, so it is given the architecture only if those do not show that it has it.
+
+#ifdef __clang__
+#define ARM_WITH(feature) __attribute__((target(feature)))
+#elif defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_FP16_SCALAR_ARITHMETIC) ||           \
+    defined(__ARM_FEATURE_JCVT)
+#define ARM_WITH(feature) __attribute__((target("+" feature)))
+#else
+#define ARM_WITH(feature) __attribute__((target("arch=armv8.2-a+crypto+" feature)))
+#endif
+
+#undef TIER_TARGET
+#define TIER_TARGET ARM_WITH("dotprod")
+#define ARM(name) dotprod_##name
+#define ARM_TOKENS 2
+
+typedef struct dotprod_values {
+    int8x16_t halves[2];
+} dotprod_values;
+
+SIMD_INLINE dotprod_values dotprod_load_values(const activation_group *x) {
+    return (dotprod_values){{vld1q_s8(x->values), vld1q_s8(x->values + 16)}};
+}
+
+SIMD_INLINE vec_ints dotprod_dot(vec_ints sum, const vec_words *codes, dotprod_values x, int first,
+                                 int end) {
+#define SDOT(lane)                                                                                 \
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[" #lane "]"                                        \
+                     : "+w"(sum)                                                                   \
+                     : "w"(codes[i + (lane)]), "w"(x.halves[i / 4]))
+    unrolled_for (int i = first; i < end; i += 4) {
+        SDOT(0);
+        SDOT(1);
+        SDOT(2);
+        SDOT(3);
+    }
+#undef SDOT
+    return sum;
+}
+
+
+// ==== src/cpu/arm_multiply.inc
+// arm_multiply.inc: quantized products with a row to each lane. arm.c includes it for NEON and for
+// dotprod, after defining ARM(name), ARM(values), ARM(load_values), ARM(dot) and ARM_TOKENS, the
+// tokens that share each load of weights. Values go by value, or clang leaves them on the stack.
+
+// Codes of fewer than 8 bits are signed as they are, and their zero is cancelled as on x86.
+SIMD_INLINE vec_floats ARM(add_group)(vec_floats sum, format f, const vec_group *w,
+                                      const activation_group *x, ARM(values) values) {
+    const int n_parts = 1 + f.fine, steps = GROUP / 4 / n_parts;
+    vec_words codes[GROUP / 4];
+    unrolled_for (int i = 0; i < 8; i++)
+        codes[i] = f.zero == 128 ? arm_take_zero(w->codes[i], f) : w->codes[i];
+    unrolled_for (int part = 0; part < n_parts; part++) {
+        vec_ints dots = {0};
+        if (f.zero % 128) {
+            dots = vdupq_n_s32(x->offsets[f.fine]);
+            if (part == 1) dots = x->offsets[0] - dots;
+            dots >>= 7 - __builtin_ctz((unsigned)f.zero);
+        }
+        dots = ARM(dot)(dots, codes, values, part * steps, (part + 1) * steps);
+        sum = vec_fma(vcvtq_f32_s32(dots), w->scales[part] * x->scale, sum);
+        if (f.has_min)
+            sum = vec_fma(w->mins[part], vec_splat(kernel_part_sum(x, f.fine, part)), sum);
+    }
+    return sum;
+}
+
+// ---- One token
+
+// A block of one group: the panel's sums stay in registers, and its rows share the values.
+SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
+    const int size = f.block_bytes * PANEL_ROWS;
+    vec_floats sums[ARM_VECTORS];
+    unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) sums[v] = vec_load(p.out + v * LANES);
+    for (const activation_group *x = p.groups; x < p.groups + p.n_in / GROUP;
+         x++, p.panel += size) {
+        const activation_group scales = *x;
+        const ARM(values) values = ARM(load_values)(x);
+        unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
+            if (v % 2 == 0) simd_prefetch(p.panel, size, v / 2, ARM_VECTORS / 2);
+            vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
+            sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
+            arm_settle(&sums[v]);
+        }
+    }
+    unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) vec_store(p.out + v * LANES, sums[v]);
+}
+
+// A block of eight groups: four rows go through it at a time, so that its shifts are constants.
+// With `unpack_first`, `f` is what a codebook format is after that.
+SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_first) {
+    const int size = (unpack_first ? p.format->block_bytes : f.block_bytes) * PANEL_ROWS;
+    vec_group block[RUN_GROUPS][ARM_VECTORS];
+    for (int at = 0; at < p.n_in; at += f.block_weights, p.groups += RUN_GROUPS, p.panel += size) {
+        if (unpack_first) neon_unpack_block(block, p.format->id, p.panel);
+        for (size_t v = 0; v < ARM_VECTORS; v++) {
+            if (!unpack_first) simd_prefetch(p.panel, size, (int)v, ARM_VECTORS);
+            vec_floats sum = vec_load(p.out + v * LANES);
+            unrolled_for (int n = 0; n < RUN_GROUPS; n++) {
+                const ARM(values) values = ARM(load_values)(&p.groups[n]);
+                vec_group w = neon_unpack(f, p.panel, v * LANES, n);
+                sum =
+                    ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, &p.groups[n], values);
+                if (n % 2) arm_settle(&sum);
+            }
+            vec_store(p.out + v * LANES, sum);
+        }
+    }
+}
+
+#define DIRECT_KERNEL(name, ...)                                                                   \
+    SIMD_APART void ARM(one_##name)(const product *p) {                                            \
+        const format f = FORMAT_CONSTANTS(name, __VA_ARGS__);                                      \
+        if (f.block_weights == GROUP)                                                              \
+            ARM(multiply_small_blocks)(*p, f);                                                     \
+        else                                                                                       \
+            ARM(multiply_large_blocks)(*p, f, false);                                              \
+    }
+#define DIRECT_CASE(name, ...)                                                                     \
+    case FORMAT_##name: ARM(one_##name)(p); break;
+
+DIRECT_FORMATS(DIRECT_KERNEL)
+
+SIMD void ARM(multiply_one)(const product *p) {
+    switch (p->format->id) {
+        DIRECT_FORMATS(DIRECT_CASE)
+    default:
+        if (p->format->fine)
+            ARM(multiply_large_blocks)(*p, ARM_UNPACKED(true), true);
+        else
+            ARM(multiply_large_blocks)(*p, ARM_UNPACKED(false), true);
+    }
+}
+
+// ---- Several tokens
+
+// Eight vectors of sums at a time: all the rows of one token, or half the rows of two.
+SIMD_INLINE void ARM(add_tokens)(product p, format f, const arm_run *run, int n_groups, int first,
+                                 int n_tokens) {
+    const int n_vectors = ARM_VECTORS / n_tokens;
+    for (int start = 0; start < ARM_VECTORS; start += n_vectors) {
+        float *out = p.out + (size_t)first * p.out_stride + (size_t)start * LANES;
+        const activation_group *x = p.groups + first;
+        vec_floats sums[ARM_TOKENS][ARM_VECTORS];
+        unrolled_for (size_t t = 0; t < (size_t)n_tokens; t++) {
+            unrolled_for (size_t v = 0; v < (size_t)n_vectors; v++)
+                sums[t][v] = vec_load(out + t * p.out_stride + v * LANES);
+        }
+        for (int n = 0; n < n_groups; n++, x += p.n_tokens) {
+            ARM(values) values[ARM_TOKENS];
+            activation_group scales[ARM_TOKENS];
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                values[t] = ARM(load_values)(&x[t]);
+                scales[t] = x[t];
+            }
+            const vec_group *w = &run->lanes[n][start];
+            unrolled_for (int v = 0; v < n_vectors; v++) {
+                unrolled_for (int t = 0; t < n_tokens; t++)
+                    sums[t][v] = ARM(add_group)(sums[t][v], f, &w[v], &scales[t], values[t]);
+                unrolled_for (int t = 0; t < n_tokens; t++) arm_settle(&sums[t][v]);
+            }
+        }
+        unrolled_for (size_t t = 0; t < (size_t)n_tokens; t++) {
+            unrolled_for (size_t v = 0; v < (size_t)n_vectors; v++)
+                vec_store(out + t * p.out_stride + v * LANES, sums[t][v]);
+        }
+    }
+}
+
+SIMD_INLINE int ARM(add_run)(product p, format f, const arm_run *run, int n_groups, int first) {
+    if (ARM_TOKENS > 1 && p.n_tokens - first < ARM_TOKENS) {
+        ARM(add_tokens)(p, f, run, n_groups, first, 1);
+        return 1;
+    }
+    ARM(add_tokens)(p, f, run, n_groups, first, ARM_TOKENS);
+    return ARM_TOKENS;
+}
+
+ARM_TILES(ARM(add_run))
+
+static void ARM(multiply)(const product *p) {
+    arm_multiply(p, ARM(multiply_one), ARM(choose_tile)(p->format), false);
+}
+
+#undef DIRECT_KERNEL
+#undef DIRECT_CASE
+#undef ARM
+#undef ARM_TOKENS
+
+// ---- i8mm
+
+#undef TIER_TARGET
+#define TIER_TARGET ARM_WITH("i8mm")
+#define ARM(name) i8mm_##name
+
+// A group of two tokens, laid out as an arm_row_pair is. A vector of sums has two rows of the first
+// token and then of the second, so `scale` and `sums` have each token's twice.
+typedef struct i8mm_tokens {
+    vec_words values[GROUP / 8];
+    vec_floats scale, sums[2];
+} i8mm_tokens;
+
+SIMD_INLINE vec_floats i8mm_twice(float a, float b) {
+    return vzip1q_f32((vec_floats){a, b}, (vec_floats){a, b});
+}
+
+SIMD_INLINE i8mm_tokens i8mm_load_tokens(const activation_group *x, const activation_group *y,
+                                         bool fine) {
+    vec_words a = neon_load_words(x->values), b = neon_load_words(x->values + 16);
+    vec_words c = neon_load_words(y->values), d = neon_load_words(y->values + 16);
+    return (i8mm_tokens){
+        {arm_halves(a, c, 0), arm_halves(a, c, 1), arm_halves(b, d, 0), arm_halves(b, d, 1)},
+        i8mm_twice(x->scale, y->scale),
+        {i8mm_twice(kernel_part_sum(x, fine, 0), kernel_part_sum(y, fine, 0)),
+         i8mm_twice(kernel_part_sum(x, fine, 1), kernel_part_sum(y, fine, 1))}};
+}
+
+SIMD_INLINE vec_floats i8mm_add_group(vec_floats sum, format f, const arm_row_pair *w,
+                                      i8mm_tokens x) {
+    const int n_parts = 1 + f.fine, steps = GROUP / 8 / n_parts;
+    unrolled_for (int part = 0; part < n_parts; part++) {
+        vec_ints dots;
+        __asm__ volatile("movi %0.2d, #0" : "=w"(dots)); // gcc would copy a zero, which is slower
+        unrolled_for (int i = part * steps; i < (part + 1) * steps; i++)
+            __asm__ volatile("smmla %0.4s, %1.16b, %2.16b"
+                             : "+w"(dots)
+                             : "w"(x.values[i]), "w"(w->codes[i]));
+        sum = vec_fma(vcvtq_f32_s32(dots), w->scales[part] * x.scale, sum);
+        if (f.has_min) sum = vec_fma(w->mins[part], x.sums[part], sum);
+    }
+    return sum;
+}
+
+// The last of an odd number of tokens is paired with itself.
+SIMD_INLINE int i8mm_add_run(product p, format f, const arm_run *run, int n_groups, int first) {
+    const size_t next = first + 1 < p.n_tokens;
+    float *out = p.out + (size_t)first * p.out_stride, *other = out + next * p.out_stride;
+    const activation_group *x = p.groups + first;
+    vec_floats sums[PANEL_ROWS / 2];
+    unrolled_for (size_t i = 0; i < PANEL_ROWS / 2; i++)
+        sums[i] = arm_float_halves(vec_load(out + i / 2 * LANES), vec_load(other + i / 2 * LANES),
+                                   (int)i % 2);
+    for (int n = 0; n < n_groups; n++, x += p.n_tokens) {
+        const i8mm_tokens tokens = i8mm_load_tokens(x, x + next, f.fine);
+        unrolled_for (int i = 0; i < PANEL_ROWS / 2; i++) {
+            sums[i] = i8mm_add_group(sums[i], f, &run->pairs[n][i], tokens);
+            arm_settle(&sums[i]);
+        }
+    }
+    unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) {
+        vec_store(out + v * LANES, arm_float_halves(sums[2 * v], sums[2 * v + 1], 0));
+        vec_store(other + v * LANES, arm_float_halves(sums[2 * v], sums[2 * v + 1], 1));
+    }
+    return 2;
+}
+
+ARM_TILES(i8mm_add_run)
+
+// smmla has nothing to offer one token.
+static void i8mm_multiply(const product *p) {
+    arm_multiply(p, dotprod_multiply_one, i8mm_choose_tile(p->format), true);
+}
+
+const kernels *neon_kernels(void) {
+    static const kernels table = SIMD_KERNELS("neon", neon_multiply);
+    return &table;
+}
+
+const kernels *dotprod_kernels(void) {
+    static const kernels table = SIMD_KERNELS("dotprod", dotprod_multiply);
+    return &table;
+}
+
+const kernels *i8mm_kernels(void) {
+    static const kernels table = SIMD_KERNELS("i8mm", i8mm_multiply);
+    return &table;
+}
+
+#undef ARM
+#undef ARM_TILE_OF
+#undef ARM_TILES
+#undef ARM_UNPACKED
+#undef ARM_WITH
+#undef TIER
+#undef TIER_TARGET
+#undef LANES
+#undef FLOAT_TOKENS
+#endif
+
+// ==== src/cpu/attention.c
+// attention.c: the KV cache and flash attention.
+//
+// The cache is kept as F16 panels, so both halves of attention are the ordinary product kernel.
+// A chunk of one KV head has panels of keys, with a row for each position, then panels of values,
+// with a row for each dimension. The queries that share a KV head pass over a chunk together.
+//
+// Each chunk gives a query a partial result of its own, and those are merged in order. So the bits
+// are the same whether one thread walks the chunks or many threads share them.
+
+// ==== src/cpu/context.h
+// context.h: what the files of the CPU device share. All threads run each op together, and a
+// barrier follows it. How tasks fall to threads never changes the order of a sum.
+#ifndef INFER_CONTEXT_H
+#define INFER_CONTEXT_H
+
+
+// ==== src/cpu/cpu.h
+// cpu.h: the CPU device.
+#ifndef INFER_CPU_H
+#define INFER_CPU_H
+
 
 typedef struct cpu_config {
     const plan *plan;
@@ -4568,10 +7265,17 @@ typedef struct cpu_config {
     allocator allocator;
     int n_ctx, n_batch; // the most that a session holds, and that a step has
     int n_threads, n_threads_batch;
-    bool crowded; // there are more threads than CPUs to run them
-    bool mapped;  // multiply the weights where they are, in their files' memory
+    bool mapped; // multiply the weights where they are, in their files' memory
     profiler profiler;
+    seating seating;
 } cpu_config;
+
+// The options of a model or of a worker that concern its CPU. 0 or NULL leaves one to the machine.
+typedef struct cpu_options {
+    const char *isa;
+    int n_threads, n_threads_batch;
+    const char *numa;
+} cpu_options;
 
 INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
 
@@ -4579,21 +7283,49 @@ INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
 // plan.
 INFER_PRIVATE uint64_t cpu_speed(const cpu_config *config, infer_error *err);
 
-// Fills in a config's tier and threads, from options where 0 or NULL leaves it to the machine.
-INFER_PRIVATE bool cpu_configure(cpu_config *config, const char *isa, int n_threads,
-                                 int n_threads_batch, const logger *log, infer_error *err);
+// Fills in a config's tier and threads.
+INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const logger *log,
+                                 infer_error *err);
 
 // Starts the threads and reads the weights.
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
 
+// Measures a device from cpu_new, between steps.
+INFER_PRIVATE infer_limits cpu_limits(device *d);
+
 #endif
+
+#include <stdatomic.h>
 
 enum {
     FEW_ROWS = 4,      // up to this, each thread repeats small work rather than wait at a barrier
     TILE_TOKENS = 128, // multiplied by one pass over a panel; their sums stay in the L1 cache
     KV_CHUNK = 256,    // positions that attention sums before it merges
     QUERY_BLOCK = 64,  // queries that share one pass over a chunk
+    ROUTER_PARTS = 8,  // runs of its inputs that a router sums apart
 };
+
+// The panels that one NUMA node holds, of a matrix or of each of its experts.
+typedef struct panel_run {
+    int first, n;
+} panel_run;
+
+typedef struct weight_part {
+    uint8_t *data; // floats or panels; NULL: read the rows in the file's memory
+    panel_run panels;
+} weight_part;
+
+// One NUMA node's memory for weights.
+typedef struct node_store {
+    uint8_t *data;
+    size_t size;
+} node_store;
+
+// Where threads leave the parts of one panel of a router.
+typedef struct router_sums {
+    _Alignas(CACHE_LINE) atomic_int n_done;
+    _Alignas(CACHE_LINE) float parts[ROUTER_PARTS][FEW_ROWS * PANEL_ROWS];
+} router_sums;
 
 // One row's use of one expert.
 typedef struct choice {
@@ -4646,7 +7378,9 @@ typedef struct cpu {
     const kernels *kernels;
     arena arena;
     pool *pool;
-    const void **weights; // by id: floats or panels; NULL: read the rows in the file's memory
+    int n_nodes;
+    node_store stores[SEATING_MAX_NODES];
+    weight_part *weights; // [id][n_nodes]; a vector is all in the first
     session_link *sessions;
     workspace *workspaces;
 
@@ -4654,13 +7388,15 @@ typedef struct cpu {
     size_t strides[N_BUFFERS];
     operand prepared;
     choice *choices;
+    router_sums *routers;
     float *rotations; // for each row, a cosine and a sine for each pair
     float *partials;  // of every chunk, when attention is split by position
     size_t n_partial_floats;
 
     const step *step; // this group describes the running step
     const op *first_op, *end_op;
-    double *times; // for a profile: when each op began, and when the last ended
+    int n_barriers; // that it passed
+    double *times;  // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
         int span, position;
@@ -4677,13 +7413,22 @@ typedef struct cpu_job {
     int n_rows;
 } cpu_job;
 
+INFER_INLINE weight_part *cpu_parts(const cpu *c, const weight *w) {
+    return c->weights + (size_t)w->id * (size_t)c->n_nodes;
+}
+
+// The panels that this thread's node multiplies; none if the matrix is absent.
+INFER_INLINE panel_run job_panels(const cpu_job *j, linear l) {
+    return l.matrix ? cpu_parts(j->cpu, l.matrix)[j->thread->node].panels : (panel_run){0, 0};
+}
+
 INFER_INLINE float *job_row(const cpu_job *j, slice s, int row) {
     if (s.buffer == BUFFER_LOGITS) return j->cpu->step->logits[row];
     return j->cpu->buffers[s.buffer] + (size_t)row * j->cpu->strides[s.buffer] + s.first;
 }
 
 INFER_INLINE const float *job_vector(const cpu_job *j, const weight *w) {
-    return w ? j->cpu->weights[w->id] : NULL;
+    return w ? (const float *)cpu_parts(j->cpu, w)->data : NULL;
 }
 
 INFER_INLINE void *job_state(const cpu_job *j, int span) {
@@ -4718,6 +7463,9 @@ INFER_PRIVATE uint64_t cpu_weight_bytes(const cpu_config *config, const weight *
 INFER_PRIVATE size_t cpu_staging_bytes(const weight *w);
 INFER_PRIVATE bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err);
 
+// Takes back what was asked of the kernel, before the memory returns to the host.
+INFER_PRIVATE void cpu_release_weights(const cpu *c);
+
 // Valid until the thread's next call.
 INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel);
 INFER_PRIVATE void cpu_embed(const cpu_job *j);
@@ -4736,9 +7484,18 @@ INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile
 INFER_PRIVATE void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens,
                                 float *sums);
 
-// Tile `index` of `n` tokens, which are cut into tiles of even size.
-INFER_PRIVATE token_tile cpu_cut_tile(const choice *choices, int n, int index);
+// The size that cuts `n` tokens evenly into `n_tiles`, or into more if they would not fit a tile.
+INFER_PRIVATE int cpu_tile_size(int n, int n_tiles);
 INFER_PRIVATE void cpu_project(const cpu_job *j);
+
+// ---- router.c
+
+// Whether the op's sums are taken by the two functions below, which leave them in sums[0].
+INFER_PRIVATE bool cpu_is_router(const op *o);
+INFER_PRIVATE void cpu_route(const cpu_job *j, int index, int panel, int n_tokens);
+
+// One part of that, for FEW_ROWS. It returns true to the thread that finishes the last.
+INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int part);
 
 // ---- experts.c
 
@@ -5004,76 +7761,11 @@ void cpu_attend(const cpu_job *j) {
 // ==== src/cpu/avx2.c
 // avx2.c: the AVX2 tier: Haswell, Zen and later.
 
-// ==== src/cpu/simd.h
-// simd.h: what the SIMD kernels are written in. They exist once, in the simd_*.inc files, and each
-// tier includes them after defining the names below for its own instructions:
-//
-//   TIER(name), TIER_TARGET     its prefix, and the instructions that it may use
-//   TIER_DOT                    whether it has vec_dot
-//   LANES                       32-bit lanes in a vector
-//   FLOAT_TOKENS                tokens whose sums fit the registers, at two vectors each
-//   floats, words, ints         vector types, on which C's operators work
-//   the vec_ functions          what C has no operator for
-//
-// A compiler may fuse a product with a sum that follows it, so no kernel has that pattern unless
-// the product is exact.
-#ifndef INFER_SIMD_H
-#define INFER_SIMD_H
-
-
-#define SIMD static __attribute__((target(TIER_TARGET)))
-#define SIMD_INLINE SIMD inline __attribute__((always_inline))
-
-// Loops over registers. Their counts are constants once the kernel is inlined.
-#ifdef __clang__
-#define unrolled_for _Pragma("clang loop unroll(full)") for
-#else
-#define unrolled_for _Pragma("GCC unroll 32") for
-#endif
-
-#define vec_floats TIER(floats)
-#define vec_words TIER(words)
-#define vec_ints TIER(ints)
-
-#define vec_splat TIER(splat)
-#define vec_splat_word TIER(splat_word)
-#define vec_fma TIER(fma)
-#define vec_max TIER(max) // a > b ? a : b
-#define vec_min TIER(min) // a < b ? a : b
-#define vec_max_ints TIER(max_ints)
-#define vec_largest_int TIER(largest_int)       // of all lanes
-#define vec_load_halves TIER(load_halves)       // as floats
-#define vec_load_u16 TIER(load_u16)             // as words
-#define vec_store_bytes TIER(store_bytes)       // the low byte of each lane of a group
-#define vec_sum_bytes TIER(sum_bytes)           // of 16 signed bytes in memory
-#define vec_lookup TIER(lookup)                 // each byte indexes a table of 16
-#define vec_multiply_pairs TIER(multiply_pairs) // unsigned by signed bytes, summed in 16-bit pairs
-#define vec_add_pairs TIER(add_pairs)           // adds 16-bit lanes
-#define vec_widen_pairs TIER(widen_pairs)       // factor * the sum of a lane's two 16-bit halves
-#define vec_dot TIER(dot)                       // sum + unsigned by signed bytes in fours
-
-// Defined in the .inc files.
-#define vec_group TIER(group)
-#define vec_load TIER(load)
-#define vec_load_words TIER(load_words)
-#define vec_store TIER(store)
-
-// How far ahead of its reads a kernel asks for weights.
-enum { PREFETCH_BYTES = 3072 };
-
-#define SIMD_KERNELS(name, multiply)                                                               \
-    {                                                                                              \
-        name, multiply, TIER(quantize), TIER(sum_squares), TIER(scale), TIER(blend), TIER(gate),   \
-            TIER(softmax), TIER(convolve), TIER(recur)                                             \
-    }
-
-#endif
-
 #ifdef __x86_64__
 #include <immintrin.h>
 
 #define TIER(name) avx2_##name
-#define TIER_TARGET "avx2,fma,f16c"
+#define TIER_TARGET __attribute__((target("avx2,fma,f16c")))
 #define TIER_DOT 0
 #define LANES 8
 #define FLOAT_TOKENS 6
@@ -5114,6 +7806,10 @@ SIMD_INLINE vec_words avx2_load_u16(const void *from) {
     return (vec_words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
 }
 
+SIMD_INLINE vec_words avx2_load_u8(const void *from) {
+    return (vec_words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
 // Packing works within 128-bit halves, so the words come out of order.
 SIMD_INLINE void avx2_store_bytes(void *to, const vec_words v[4]) {
     __m256i first = _mm256_packus_epi32((__m256i)(v[0] & 255), (__m256i)(v[1] & 255));
@@ -5131,6 +7827,23 @@ SIMD_INLINE int avx2_sum_bytes(const void *from) {
 SIMD_INLINE vec_words avx2_lookup(const void *table, vec_words indices) {
     __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128(table));
     return (vec_words)_mm256_shuffle_epi8(both, (__m256i)indices);
+}
+
+SIMD_INLINE vec_words avx2_shuffle(vec_words bytes, vec_words indices) {
+    return (vec_words)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)indices);
+}
+
+SIMD_INLINE vec_words avx2_nibbles(vec_words bytes, int high) {
+    return bytes >> 4 * high & 0x0f0f0f0f;
+}
+
+SIMD_INLINE vec_words avx2_negate_codes(vec_words codes, vec_words flags, uint32_t bits) {
+    __m256i clear = _mm256_cmpeq_epi8((__m256i)(flags & bits), _mm256_setzero_si256());
+    return (vec_words)_mm256_blendv_epi8((__m256i)(0x80808080 - codes), (__m256i)codes, clear);
+}
+
+SIMD_INLINE void avx2_find_entries(vec_words *indices, size_t n, codebook book) {
+    simd_find_entries(indices, n * LANES, book.entries);
 }
 
 SIMD_INLINE vec_words avx2_multiply_pairs(vec_words codes, vec_words values) {
@@ -5160,6 +7873,15 @@ SIMD_INLINE vec_floats TIER(load)(const void *from) {
 
 SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
 SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+// Sums of quantized products are kept in `out` between groups.
+SIMD_INLINE void TIER(start_sums)(product p) {
+    for (int t = 0; t < p.n_tokens; t++) {
+        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
+            vec_store(p.out + (size_t)t * p.out_stride + row,
+                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
+    }
+}
 
 SIMD_INLINE vec_floats TIER(exponential)(vec_floats x) {
     static const float series[] = {EXP_SERIES};
@@ -5299,10 +8021,11 @@ SIMD void TIER(recur)(const delta_rule *d) {
 
 typedef struct {
     vec_words codes[GROUP / 4];
-    vec_floats scales[2], min;
+    vec_floats scales[2], mins[2];
 } vec_group;
 
 // `fields` is the start of a block in the panel, and `row` the first row of this vector.
+// simd_codebook.inc uses these too, and ends them.
 #define WORD(offset) vec_load_words(fields + (size_t)(offset)*PANEL_ROWS + row * 4)
 #define HALF_AT(offset) (fields + (size_t)(offset)*PANEL_ROWS + row * 2)
 #define HALF(offset) vec_load_halves(HALF_AT(offset))
@@ -5316,8 +8039,8 @@ SIMD_INLINE vec_words TIER(move_bit)(vec_words words, int from, int to) {
 
 SIMD_INLINE void TIER(unpack_nibbles)(vec_group *g, const uint8_t *fields, size_t row, int at) {
     unrolled_for (int i = 0; i < 4; i++) {
-        g->codes[i] = WORD(at + 4 * i) & BYTES(15);
-        g->codes[i + 4] = WORD(at + 4 * i) >> 4 & BYTES(15);
+        g->codes[i] = vec_nibbles(WORD(at + 4 * i), 0);
+        g->codes[i + 4] = vec_nibbles(WORD(at + 4 * i), 1);
     }
 }
 
@@ -5333,13 +8056,13 @@ SIMD_INLINE void TIER(unpack_q4_q5)(vec_group *g, format f, const uint8_t *field
     unrolled_for (int i = 0; i < 8; i++)
         if (f.code_bits == 5)
             g->codes[i] |= (WORD(f.head_bytes) >> 4 * i & 15) * 0x02040810 & BYTES(16);
-    if (f.has_min) g->min = HALF(2);
+    if (f.has_min) g->mins[0] = HALF(2);
 }
 
 SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fields, size_t row,
                                       int n) {
     unrolled_for (int i = 0; i < 8; i++) {
-        g->codes[i] = WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i) >> n % 2 * 4 & BYTES(15);
+        g->codes[i] = vec_nibbles(WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i), n % 2);
         if (f.code_bits == 5) g->codes[i] |= TIER(move_bit)(WORD(16 + 4 * i), n, 4) & BYTES(16);
     }
     int shift = n % 4 * 8;
@@ -5347,7 +8070,7 @@ SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fie
     scale = n < 4 ? scale & 63 : (low & 15) | (scale >> 2 & 48);
     min = n < 4 ? min & 63 : (low >> 4 & 15) | (min >> 2 & 48);
     g->scales[0] *= FLOATS(scale);
-    g->min = HALF(2) * FLOATS(-min);
+    g->mins[0] = HALF(2) * FLOATS(-min);
 }
 
 SIMD_INLINE void TIER(unpack_q6k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
@@ -5368,6 +8091,37 @@ SIMD_INLINE void TIER(unpack_iq4xs)(vec_group *g, const uint8_t *fields, size_t 
     g->scales[0] *= FLOATS((low | high << 4) - 32);
 }
 
+SIMD_INLINE void TIER(unpack_mxfp4)(vec_group *g, const uint8_t *fields, size_t row) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    vec_words exponent = vec_load_u8(fields + row);
+    TIER(unpack_nibbles)(g, fields, row, 1);
+    unrolled_for (int i = 0; i < 8; i++) g->codes[i] = vec_lookup(levels, g->codes[i]);
+    g->scales[0] = (vec_floats)vec_max_ints((vec_ints)((exponent + 1) << 21),
+                                            (vec_ints)((exponent - 1) << 23));
+}
+
+SIMD_INLINE void TIER(unpack_q2k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++)
+        g->codes[i] = WORD(16 + n / 4 * 32 + 4 * i) >> n % 4 * 2 & BYTES(3);
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words both = WORD(n / 2 * 4) >> (n % 2 * 16 + half * 8);
+        g->scales[half] = HALF(80) * FLOATS(both & 15);
+        g->mins[half] = HALF(82) * FLOATS(-(both >> 4 & 15));
+    }
+}
+
+SIMD_INLINE void TIER(unpack_q3k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words low = WORD(32 + n / 4 * 32 + 4 * i) >> n % 4 * 2;
+        g->codes[i] = (low & BYTES(3)) | (TIER(move_bit)(WORD(4 * i), n, 2) & BYTES(4));
+    }
+    vec_words scales = vec_nibbles(WORD(96 + n / 2 % 2 * 4), n / 4) |
+                       (TIER(move_bit)(WORD(104), n / 2 * 2, 4) & BYTES(48));
+    unrolled_for (int half = 0; half < 2; half++)
+        g->scales[half] = HALF(108) * FLOATS((scales >> (n % 2 * 16 + half * 8) & 63) - 32);
+}
+
+// A group of one of DIRECT_FORMATS.
 SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, int index) {
     vec_group g = {.scales = {HALF(0)}};
     switch (f.id) {
@@ -5378,14 +8132,15 @@ SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, 
     case FORMAT_Q4_1:
     case FORMAT_Q5_0:
     case FORMAT_Q5_1: TIER(unpack_q4_q5)(&g, f, fields, row); break;
+    case FORMAT_Q2_K: TIER(unpack_q2k)(&g, fields, row, index); break;
+    case FORMAT_Q3_K: TIER(unpack_q3k)(&g, fields, row, index); break;
     case FORMAT_Q4_K:
     case FORMAT_Q5_K: TIER(unpack_q4k_q5k)(&g, f, fields, row, index); break;
     case FORMAT_Q6_K: TIER(unpack_q6k)(&g, fields, row, index); break;
     case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
     case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
-    case FORMAT_F32:
-    case FORMAT_F16:
-    case FORMAT_BF16: break;
+    case FORMAT_MXFP4: TIER(unpack_mxfp4)(&g, fields, row); break;
+    default: break;
     }
     return g;
 }
@@ -5396,15 +8151,242 @@ SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size
     return (vec_floats)(f.id == FORMAT_F32 ? WORD(0) : vec_load_u16(HALF_AT(0)) << 16);
 }
 
+
+// ==== src/cpu/simd_codebook.inc
+// simd_codebook.inc: format_decode for a whole block of a panel in one of CODEBOOK_FORMATS. Looking
+// up entries is the dear part, and must run well ahead of their use, so the groups are left in
+// memory for an inner product that these formats share. Included once for each tier; see simd.h,
+// and format.c for the layouts.
+
+// Each byte of `order` names a byte of the lane's own word.
+SIMD_INLINE vec_words TIER(pick_bytes)(vec_words words, uint32_t order) {
+    vec_words indices = {0};
+    unrolled_for (uint32_t lane = 0; lane < LANES; lane++)
+        indices[lane] = order + BYTES(lane % 4 * 4);
+    return vec_shuffle(words, indices);
+}
+
+// Two 16-bit indices: bytes 2 `pair` and the next of `low`, each under `n_bits` of `high`, where
+// the second's bits lie `stride` above the first's.
+SIMD_INLINE vec_words TIER(index_pair)(vec_words low, int pair, vec_words high, int n_bits,
+                                       int stride) {
+    const uint32_t mask = (1U << n_bits) - 1;
+    high >>= 2 * pair * stride;
+    return (TIER(pick_bytes)(low, pair ? 0x03030202 : 0x01010000) & 0x00ff00ff) |
+           (high << 8 & mask << 8) | (high << (24 - stride) & mask << 24);
+}
+
+// Gives each byte of 7 signs its eighth.
+SIMD_INLINE vec_words TIER(complete_signs)(vec_words signs) {
+    static const uint8_t parity[] = {0,   128, 128, 0,   128, 0,   0,   128,
+                                     128, 0,   0,   128, 0,   128, 128, 0};
+    return signs | vec_lookup(parity, vec_nibbles(signs ^ signs >> 4, 0));
+}
+
+SIMD_INLINE vec_words TIER(spread_signs)(vec_words w) {
+    return TIER(complete_signs)((w & 0x7f) | (w << 1 & 0x7f00) | (w << 2 & 0x7f0000) |
+                                (w << 3 & 0x7f000000));
+}
+
+SIMD_INLINE vec_floats TIER(iq1m_unit)(const uint8_t *fields, size_t row) {
+    vec_words d = (WORD(48) >> 12 & 0xf) | (WORD(48) >> 24 & 0xf0) | (WORD(52) >> 4 & 0xf00) |
+                  (WORD(52) >> 16 & 0xf000);
+    typedef uint16_t narrowed __attribute__((vector_size(2 * LANES)));
+    narrowed packed = __builtin_convertvector(d, narrowed);
+    return vec_load_halves(&packed) / 8;
+}
+
+// Reads group `n`: its indices, two to a word, and its scales. Returns its signs, a byte for each 8
+// weights, or for IQ1 what lowers them: a mask of the lane, or the top bit of a nibble.
+SIMD_INLINE vec_words TIER(read_indices)(vec_words *indices, vec_floats scales[2], format f,
+                                         vec_floats unit, const uint8_t *fields, size_t row,
+                                         int n) {
+    const vec_words none = {0};
+    vec_words signs, multiples, high;
+    switch (f.id) {
+    case FORMAT_IQ1_S:
+        high = WORD(34 + n / 2 * 4) >> n % 2 * 16;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 4 * n), i, high, 3, 3);
+        signs = (vec_words)((vec_ints)(high << 16) >> 31);
+        multiples = high >> 12 & 7;
+        break;
+    case FORMAT_IQ1_M:
+        signs = high = WORD(32 + n / 2 * 4) >> n % 2 * 16;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(4 * n), i, high, 3, 4);
+        multiples = WORD(48 + n / 4 * 4) >> (n / 2 % 2 * 16 + n % 2 * 6);
+        multiples = (multiples & 7) | (multiples << 1 & 0x70);
+        break;
+    case FORMAT_IQ2_XXS:
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 8 * n), i, none, 0, 0);
+        signs = TIER(spread_signs)(WORD(6 + 8 * n));
+        multiples = WORD(6 + 8 * n) >> 28;
+        break;
+    case FORMAT_IQ2_XS:
+        unrolled_for (int i = 0; i < 2; i++) indices[i] = WORD(2 + 8 * n + 4 * i) & 0x01ff01ff;
+        signs = (TIER(pick_bytes)(WORD(2 + 8 * n), 0x03010301) >> 1 & 0x7f7f) |
+                (TIER(pick_bytes)(WORD(6 + 8 * n), 0x03010301) >> 1 & 0x7f7f0000);
+        signs = TIER(complete_signs)(signs);
+        multiples = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        break;
+    case FORMAT_IQ2_S:
+        high = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 4 * n), i, high, 2, 2);
+        signs = WORD(34 + 4 * n);
+        multiples = WORD(74 + n / 4 * 4) >> n % 4 * 8;
+        break;
+    case FORMAT_IQ3_XXS:
+        unrolled_for (int i = 0; i < 4; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 8 * n + i / 2 * 4), i % 2, none, 0, 0);
+        signs = TIER(spread_signs)(WORD(66 + 4 * n));
+        multiples = WORD(66 + 4 * n) >> 28;
+        break;
+    default: // IQ3_S
+        high = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        unrolled_for (int i = 0; i < 4; i++)
+            indices[i] =
+                TIER(index_pair)(WORD(2 + 8 * n + i / 2 * 4), i % 2, high >> i / 2 * 4, 1, 1);
+        signs = WORD(74 + 4 * n);
+        multiples = WORD(106) >> 4 * n;
+        break;
+    }
+    unrolled_for (int half = 0; half < 1 + f.fine; half++)
+        scales[half] = unit * FLOATS(2 * (multiples >> 4 * half & 15) + 1);
+    return signs;
+}
+
+// Four weights' choices, one to a byte. Those of 8-wide entries stay in bits 0-1 or in bits 2-3.
+SIMD_INLINE vec_words TIER(choices)(const vec_words *entries, int width, int i) {
+    if (width == 8) {
+        vec_words twice = TIER(pick_bytes)(entries[i / 4], i & 2 ? 0x03020302 : 0x01000100);
+        return twice >> i % 2 * 4 & 0x0c0c0303;
+    }
+    vec_words pair = entries[i / 2];
+    return (pair >> i % 2 * 16 & 0x0f0f) | ((i % 2 ? pair >> 4 : pair << 12) & 0x0f0f0000);
+}
+
+SIMD_INLINE void TIER(spell_codes)(vec_words codes[8], format f, const vec_words *entries,
+                                   int width, const uint8_t levels[16], vec_words signs) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words plain = vec_lookup(levels, TIER(choices)(entries, width, i));
+        if (f.id == FORMAT_IQ1_S)
+            codes[i] = plain - (signs & BYTES(2));
+        else if (f.id == FORMAT_IQ1_M)
+            codes[i] =
+                plain - TIER(pick_bytes)(signs >> (2 + i / 2 % 2 * 4) & BYTES(2), BYTES(i / 4));
+        else
+            codes[i] = vec_negate_codes(plain, TIER(pick_bytes)(signs, BYTES(i / 2)),
+                                        0x08040201U << i % 2 * 4);
+    }
+}
+
+// A turn is a vector of rows of one group. Entries are found some turns before they are used, so
+// that scalar and vector work overlap, and no load waits for narrower stores.
+SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LANES], format f,
+                                       const uint8_t *fields) {
+    enum { N_VECTORS = PANEL_ROWS / LANES, N_TURNS = RUN_GROUPS * N_VECTORS, LEAD = 3 };
+    const codebook book = *format_codebook(f.id);
+    const int width = f.id == FORMAT_IQ3_XXS || f.id == FORMAT_IQ3_S ? 4 : 8;
+    const size_t n_pairs = GROUP / 2 / (size_t)width;
+    vec_words entries[N_TURNS][4], signs[N_TURNS];
+    vec_floats units[N_VECTORS];
+    for (size_t v = 0, row = 0; v < N_VECTORS; v++, row += LANES)
+        units[v] = f.id == FORMAT_IQ1_M ? TIER(iq1m_unit)(fields, row)
+                                        : HALF(0) * (width == 8               ? 0.125F
+                                                     : f.id == FORMAT_IQ3_XXS ? 0.25F
+                                                                              : 1);
+    for (int n = 0, turn = 0; n < RUN_GROUPS; n++)
+        for (size_t v = 0; v < N_VECTORS; v++, turn++)
+            signs[turn] = TIER(read_indices)(entries[turn], out[n][v].scales, f, units[v], fields,
+                                             v * LANES, n);
+    for (unsigned turn = 0; turn < N_TURNS + LEAD; turn++) {
+        if (turn < N_TURNS) vec_find_entries(entries[turn], n_pairs, book);
+        if (turn < LEAD) continue;
+        unsigned ready = turn - LEAD;
+        simd_prefetch(fields, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
+        TIER(spell_codes)
+        (out[ready / N_VECTORS][ready % N_VECTORS].codes, f, entries[ready], width, book.levels,
+         signs[ready]);
+    }
+}
+
+#define FORMAT_CASE(name, ...)                                                                     \
+    case FORMAT_##name:                                                                            \
+        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields);                   \
+        break;
+
+// Sets the codes and the scales; `scales[1]` only for a fine format.
+SIMD_APART void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
+                                   format_id id, const uint8_t *fields) {
+    switch (id) {
+        CODEBOOK_FORMATS(FORMAT_CASE)
+    default: __builtin_unreachable();
+    }
+}
+
+#undef FORMAT_CASE
 #undef WORD
 #undef HALF_AT
 #undef HALF
 #undef FLOATS
 #undef BYTES
 
+// ==== src/cpu/simd_floats.inc
+// simd_floats.inc: a panel of floats times any number of tokens. Included once for each tier; see
+// simd.h.
+
+// Float weights need no unpacking, so the sums stay in registers.
+SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tokens) {
+    const int n_vectors = n_tokens <= 2 ? PANEL_ROWS / LANES : 2;
+    const size_t size = (size_t)f.block_bytes * PANEL_ROWS;
+    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
+        vec_floats sums[FLOAT_TOKENS][PANEL_ROWS / LANES], w[PANEL_ROWS / LANES];
+        const float *x[FLOAT_TOKENS];
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            x[t] = p.floats[first + t];
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                sums[t][v] = p.bias ? vec_load(p.bias + row + (size_t)v * LANES) : vec_splat(0);
+        }
+        const uint8_t *column = p.panel;
+        for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
+            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
+                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                unrolled_for (int v = 0; v < n_vectors; v++)
+                    sums[t][v] = vec_fma(w[v], vec_splat(x[t][i]), sums[t][v]);
+            }
+        }
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            float *out = p.out + (size_t)(first + t) * p.out_stride + row;
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                vec_store(out + (size_t)v * LANES, sums[t][v]);
+        }
+    }
+}
+
+SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
+    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
+        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
+            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+    }
+}
+
+#define FLOAT_KERNEL(name, ...)                                                                    \
+    SIMD_APART void TIER(multiply_##name)(const product *p) {                                      \
+        TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
+    }
+FLOAT_FORMATS(FLOAT_KERNEL)
+#undef FLOAT_KERNEL
 
 // ==== src/cpu/simd_multiply.inc
-// simd_multiply.inc: a panel times any number of tokens. Included once for each tier; see simd.h.
+// simd_multiply.inc: a quantized panel times any number of tokens, on x86. Included once for each
+// tier; see simd.h.
 //
 // Quantized weights stay in registers: a group is unpacked once, then every token passes over it
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
@@ -5429,7 +8411,8 @@ SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, con
                                     int n_vectors, const activation_group *x, int n_tokens,
                                     int first, int end, const uint8_t *ahead) {
     const bool split = f.code_bits == 8;
-    const int n_planes = dot ? 0 : 1 + split, run = split ? 8 : 8 >> (f.code_bits - 4);
+    const int n_planes = dot ? 0 : 1 + split;
+    const int run = f.code_bits <= 4 || split ? end - first : 8 >> (f.code_bits - 4);
     vec_words pairs[4][2][2] = {{{{0}}}};
     unrolled_for (int i = first; i < end; i++) {
         if (ahead) TIER(prefetch)(ahead, f, i);
@@ -5469,20 +8452,37 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
         TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps, ahead);
         unrolled_for (int t = 0; t < n_tokens; t++) {
             vec_floats scale = vec_splat(x[t].scale), x_sum = vec_splat(x[t].sum);
+            if (f.fine && f.has_min) { // kernel_part_sum
+                vec_ints first_half = (vec_ints)vec_splat_word(&x[t].offsets[1]);
+                vec_ints all = part ? (vec_ints)vec_splat_word(&x[t].offsets[0]) : (vec_ints){0};
+                x_sum = scale * __builtin_convertvector(
+                                    (part ? first_half - all : -first_half) >> 7, vec_floats);
+            }
             unrolled_for (int v = 0; v < n_vectors; v++) {
                 float *at = out + (size_t)t * out_stride + (size_t)v * LANES;
                 vec_floats sum = vec_fma(__builtin_convertvector(sums[t][v], vec_floats),
                                          w[v].scales[part] * scale, vec_load(at));
-                vec_store(at,
-                          f.has_min && part == n_parts - 1 ? vec_fma(w[v].min, x_sum, sum) : sum);
+                vec_store(at, f.has_min ? vec_fma(w[v].mins[part], x_sum, sum) : sum);
             }
         }
     }
 }
 
+// Passes the tokens over the unpacked rows from `row` on.
+SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
+                                  int n_tokens, const uint8_t *ahead) {
+    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const activation_group *x = p.groups, *end = x + n_tokens;
+    float *out = p.out + row;
+    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
+    for (; x < end; x++, out += p.out_stride)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
+}
+
 // One group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
-    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const int n_vectors = dot ? 2 : 1;
     // A group's fields lie all over its block, so the distance counts from the block's end.
     const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
     const uint8_t *ahead =
@@ -5495,23 +8495,14 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
             w[v] = TIER(unpack)(f, p.panel, row + (size_t)v * LANES, index);
-        const activation_group *x = p.groups, *end = x + (single ? 1 : p.n_tokens);
-        float *out = p.out + row;
-        for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
-        const uint8_t *next = single && row == 0 ? ahead : NULL;
-        for (; x < end; x++, out += p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, next);
+        TIER(add_tokens)
+        (p, f, dot, w, row, single ? 1 : p.n_tokens, single && row == 0 ? ahead : NULL);
     }
 }
 
 SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
-    for (int t = 0; t < p.n_tokens; t++) {
-        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
-            vec_store(p.out + (size_t)t * p.out_stride + row,
-                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
-    }
+    TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
         if (p.n_tokens == 1) { // unpacking is most of the work, so its shifts should be constants
             unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
@@ -5524,73 +8515,64 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     }
 }
 
-// Float weights need no unpacking, so here it is the sums that stay in registers.
-SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tokens) {
-    const int n_vectors = n_tokens <= 2 ? PANEL_ROWS / LANES : 2;
-    const size_t size = (size_t)f.block_bytes * PANEL_ROWS;
-    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
-        vec_floats sums[FLOAT_TOKENS][PANEL_ROWS / LANES], w[PANEL_ROWS / LANES];
-        const float *x[FLOAT_TOKENS];
-        unrolled_for (int t = 0; t < n_tokens; t++) {
-            x[t] = p.floats[first + t];
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                sums[t][v] = p.bias ? vec_load(p.bias + row + (size_t)v * LANES) : vec_splat(0);
-        }
-        const uint8_t *column = p.panel;
-        for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
-            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
-                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
-            unrolled_for (int t = 0; t < n_tokens; t++) {
-                unrolled_for (int v = 0; v < n_vectors; v++)
-                    sums[t][v] = vec_fma(w[v], vec_splat(x[t][i]), sums[t][v]);
+// Once unpacked, the codebook formats differ only in whether they are fine.
+SIMD_INLINE void TIER(multiply_unpacked)(product p, bool fine, bool dot) {
+    const format f = {.code_bits = 7, .zero = 64, .fine = fine};
+    const int n_vectors = dot ? 2 : 1;
+    vec_group block[RUN_GROUPS][PANEL_ROWS / LANES];
+    TIER(start_sums)(p);
+    for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
+        TIER(unpack_block)(block, p.format->id, p.panel);
+        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.n_tokens)
+            if (p.n_tokens == 1) {
+                unrolled_for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
+                    TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, 1, NULL);
+            } else {
+                for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
+                    TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, p.n_tokens, NULL);
             }
-        }
-        unrolled_for (int t = 0; t < n_tokens; t++) {
-            float *out = p.out + (size_t)(first + t) * p.out_stride + row;
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                vec_store(out + (size_t)v * LANES, sums[t][v]);
-        }
+        p.panel += (size_t)p.format->block_bytes * PANEL_ROWS;
     }
 }
 
-SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
-    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
-        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
-        unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
-            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+SIMD_APART void TIER(multiply_codebook)(const product *p, bool dot) {
+    unrolled_for (int fine = 0; fine < 2; fine++) {
+        if (fine != p->format->fine) continue;
+        if (TIER_DOT && dot)
+            TIER(multiply_unpacked)(*p, fine, true);
+        else
+            TIER(multiply_unpacked)(*p, fine, false);
     }
 }
 
-// A function for each format, in which its fields are constants.
-#define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
-#define FLOAT_KERNEL(name, ...)                                                                    \
-    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
-        (void)dot;                                                                                 \
-        TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
-    }
-#define QUANTIZED_KERNEL(name, ...)                                                                \
-    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
+// A function for each other format, in which its fields are constants.
+#define DIRECT_KERNEL(name, ...)                                                                   \
+    SIMD_APART void TIER(multiply_##name)(const product *p, bool dot) {                            \
         if (TIER_DOT && dot)                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
         else                                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), false);              \
     }
-#define FORMAT_CASE(name, ...)                                                                     \
+#define FLOAT_CASE(name, ...)                                                                      \
+    case FORMAT_##name:                                                                            \
+        TIER(multiply_##name)(p);                                                                  \
+        break;
+#define DIRECT_CASE(name, ...)                                                                     \
     case FORMAT_##name: TIER(multiply_##name)(p, dot); break;
 
-FLOAT_FORMATS(FLOAT_KERNEL)
-QUANTIZED_FORMATS(QUANTIZED_KERNEL)
+DIRECT_FORMATS(DIRECT_KERNEL)
 
 SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
-    switch (p->format->id) { ALL_FORMATS(FORMAT_CASE) }
+    switch (p->format->id) {
+        FLOAT_FORMATS(FLOAT_CASE)
+        DIRECT_FORMATS(DIRECT_CASE)
+    default: TIER(multiply_codebook)(p, dot);
+    }
 }
 
-#undef FORMAT_CONSTANTS
-#undef FLOAT_KERNEL
-#undef QUANTIZED_KERNEL
-#undef FORMAT_CASE
+#undef DIRECT_KERNEL
+#undef FLOAT_CASE
+#undef DIRECT_CASE
 
 SIMD void avx2_multiply(const product *p) { avx2_multiply_any(p, false); }
 
@@ -5613,7 +8595,7 @@ const kernels *avx2_kernels(void) {
 #include <immintrin.h>
 
 #define TIER(name) avx512_##name
-#define TIER_TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+#define TIER_TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")))
 #define TIER_DOT 1
 #define LANES 16
 #define FLOAT_TOKENS 8
@@ -5650,6 +8632,10 @@ SIMD_INLINE vec_words avx512_load_u16(const void *from) {
     return (vec_words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
 }
 
+SIMD_INLINE vec_words avx512_load_u8(const void *from) {
+    return (vec_words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
 SIMD_INLINE void avx512_store_bytes(void *to, const vec_words v[2]) {
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v[0]));
     _mm_storeu_si128((__m128i *)to + 1, _mm512_cvtepi32_epi8((__m512i)v[1]));
@@ -5664,6 +8650,52 @@ SIMD_INLINE int avx512_sum_bytes(const void *from) {
 SIMD_INLINE vec_words avx512_lookup(const void *table, vec_words indices) {
     __m512i all = _mm512_broadcast_i32x4(_mm_loadu_si128(table));
     return (vec_words)_mm512_shuffle_epi8(all, (__m512i)indices);
+}
+
+SIMD_INLINE vec_words avx512_shuffle(vec_words bytes, vec_words indices) {
+    return (vec_words)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)indices);
+}
+
+SIMD_INLINE vec_words avx512_nibbles(vec_words bytes, int high) {
+    return bytes >> 4 * high & 0x0f0f0f0f;
+}
+
+SIMD_INLINE vec_words avx512_negate_codes(vec_words codes, vec_words flags, uint32_t bits) {
+    __mmask64 set = _mm512_test_epi8_mask((__m512i)flags, _mm512_set1_epi32((int)bits));
+    return (vec_words)_mm512_mask_sub_epi8((__m512i)codes, set, _mm512_set1_epi8(-128),
+                                           (__m512i)codes);
+}
+
+// The low bytes of 32 indices choose from 256 entries: a permute reaches 64, and two bits the rest.
+SIMD_INLINE __m512i avx512_find_in_page(const __m512i *page, __m512i indices) {
+    __mmask32 odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+    __mmask32 upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128));
+    __m512i found[4];
+    unrolled_for (size_t i = 0; i < 4; i++)
+        found[i] = _mm512_permutex2var_epi16(page[2 * i], indices, page[2 * i + 1]);
+    return _mm512_mask_blend_epi16(upper, _mm512_mask_blend_epi16(odd, found[0], found[1]),
+                                   _mm512_mask_blend_epi16(odd, found[2], found[3]));
+}
+
+// Permuting all of a small codebook is faster than loading from it, and loads are than gathers.
+SIMD_INLINE void avx512_find_entries(vec_words *indices, size_t n, codebook book) {
+    if (book.n_entries > 1024) {
+        simd_find_entries(indices, n * LANES, book.entries);
+        return;
+    }
+    const __m512i *pages = (const __m512i *)book.entries;
+    __m512i found[4];
+    unrolled_for (size_t v = 0; v < n; v++)
+        found[v] = avx512_find_in_page(pages, (__m512i)indices[v]);
+    for (int first = 256; first < book.n_entries; first += 256) {
+        unrolled_for (size_t v = 0; v < n; v++) {
+            __mmask32 reached =
+                _mm512_cmpge_epu16_mask((__m512i)indices[v], _mm512_set1_epi16((short)first));
+            found[v] = _mm512_mask_blend_epi16(
+                reached, found[v], avx512_find_in_page(pages + first / 32, (__m512i)indices[v]));
+        }
+    }
+    unrolled_for (size_t v = 0; v < n; v++) indices[v] = (vec_words)found[v];
 }
 
 SIMD_INLINE vec_words avx512_multiply_pairs(vec_words codes, vec_words values) {
@@ -5699,6 +8731,15 @@ SIMD_INLINE vec_floats TIER(load)(const void *from) {
 
 SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
 SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+// Sums of quantized products are kept in `out` between groups.
+SIMD_INLINE void TIER(start_sums)(product p) {
+    for (int t = 0; t < p.n_tokens; t++) {
+        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
+            vec_store(p.out + (size_t)t * p.out_stride + row,
+                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
+    }
+}
 
 SIMD_INLINE vec_floats TIER(exponential)(vec_floats x) {
     static const float series[] = {EXP_SERIES};
@@ -5838,10 +8879,11 @@ SIMD void TIER(recur)(const delta_rule *d) {
 
 typedef struct {
     vec_words codes[GROUP / 4];
-    vec_floats scales[2], min;
+    vec_floats scales[2], mins[2];
 } vec_group;
 
 // `fields` is the start of a block in the panel, and `row` the first row of this vector.
+// simd_codebook.inc uses these too, and ends them.
 #define WORD(offset) vec_load_words(fields + (size_t)(offset)*PANEL_ROWS + row * 4)
 #define HALF_AT(offset) (fields + (size_t)(offset)*PANEL_ROWS + row * 2)
 #define HALF(offset) vec_load_halves(HALF_AT(offset))
@@ -5855,8 +8897,8 @@ SIMD_INLINE vec_words TIER(move_bit)(vec_words words, int from, int to) {
 
 SIMD_INLINE void TIER(unpack_nibbles)(vec_group *g, const uint8_t *fields, size_t row, int at) {
     unrolled_for (int i = 0; i < 4; i++) {
-        g->codes[i] = WORD(at + 4 * i) & BYTES(15);
-        g->codes[i + 4] = WORD(at + 4 * i) >> 4 & BYTES(15);
+        g->codes[i] = vec_nibbles(WORD(at + 4 * i), 0);
+        g->codes[i + 4] = vec_nibbles(WORD(at + 4 * i), 1);
     }
 }
 
@@ -5872,13 +8914,13 @@ SIMD_INLINE void TIER(unpack_q4_q5)(vec_group *g, format f, const uint8_t *field
     unrolled_for (int i = 0; i < 8; i++)
         if (f.code_bits == 5)
             g->codes[i] |= (WORD(f.head_bytes) >> 4 * i & 15) * 0x02040810 & BYTES(16);
-    if (f.has_min) g->min = HALF(2);
+    if (f.has_min) g->mins[0] = HALF(2);
 }
 
 SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fields, size_t row,
                                       int n) {
     unrolled_for (int i = 0; i < 8; i++) {
-        g->codes[i] = WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i) >> n % 2 * 4 & BYTES(15);
+        g->codes[i] = vec_nibbles(WORD(f.block_bytes - 128 + n / 2 * 32 + 4 * i), n % 2);
         if (f.code_bits == 5) g->codes[i] |= TIER(move_bit)(WORD(16 + 4 * i), n, 4) & BYTES(16);
     }
     int shift = n % 4 * 8;
@@ -5886,7 +8928,7 @@ SIMD_INLINE void TIER(unpack_q4k_q5k)(vec_group *g, format f, const uint8_t *fie
     scale = n < 4 ? scale & 63 : (low & 15) | (scale >> 2 & 48);
     min = n < 4 ? min & 63 : (low >> 4 & 15) | (min >> 2 & 48);
     g->scales[0] *= FLOATS(scale);
-    g->min = HALF(2) * FLOATS(-min);
+    g->mins[0] = HALF(2) * FLOATS(-min);
 }
 
 SIMD_INLINE void TIER(unpack_q6k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
@@ -5907,6 +8949,37 @@ SIMD_INLINE void TIER(unpack_iq4xs)(vec_group *g, const uint8_t *fields, size_t 
     g->scales[0] *= FLOATS((low | high << 4) - 32);
 }
 
+SIMD_INLINE void TIER(unpack_mxfp4)(vec_group *g, const uint8_t *fields, size_t row) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    vec_words exponent = vec_load_u8(fields + row);
+    TIER(unpack_nibbles)(g, fields, row, 1);
+    unrolled_for (int i = 0; i < 8; i++) g->codes[i] = vec_lookup(levels, g->codes[i]);
+    g->scales[0] = (vec_floats)vec_max_ints((vec_ints)((exponent + 1) << 21),
+                                            (vec_ints)((exponent - 1) << 23));
+}
+
+SIMD_INLINE void TIER(unpack_q2k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++)
+        g->codes[i] = WORD(16 + n / 4 * 32 + 4 * i) >> n % 4 * 2 & BYTES(3);
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words both = WORD(n / 2 * 4) >> (n % 2 * 16 + half * 8);
+        g->scales[half] = HALF(80) * FLOATS(both & 15);
+        g->mins[half] = HALF(82) * FLOATS(-(both >> 4 & 15));
+    }
+}
+
+SIMD_INLINE void TIER(unpack_q3k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words low = WORD(32 + n / 4 * 32 + 4 * i) >> n % 4 * 2;
+        g->codes[i] = (low & BYTES(3)) | (TIER(move_bit)(WORD(4 * i), n, 2) & BYTES(4));
+    }
+    vec_words scales = vec_nibbles(WORD(96 + n / 2 % 2 * 4), n / 4) |
+                       (TIER(move_bit)(WORD(104), n / 2 * 2, 4) & BYTES(48));
+    unrolled_for (int half = 0; half < 2; half++)
+        g->scales[half] = HALF(108) * FLOATS((scales >> (n % 2 * 16 + half * 8) & 63) - 32);
+}
+
+// A group of one of DIRECT_FORMATS.
 SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, int index) {
     vec_group g = {.scales = {HALF(0)}};
     switch (f.id) {
@@ -5917,14 +8990,15 @@ SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, 
     case FORMAT_Q4_1:
     case FORMAT_Q5_0:
     case FORMAT_Q5_1: TIER(unpack_q4_q5)(&g, f, fields, row); break;
+    case FORMAT_Q2_K: TIER(unpack_q2k)(&g, fields, row, index); break;
+    case FORMAT_Q3_K: TIER(unpack_q3k)(&g, fields, row, index); break;
     case FORMAT_Q4_K:
     case FORMAT_Q5_K: TIER(unpack_q4k_q5k)(&g, f, fields, row, index); break;
     case FORMAT_Q6_K: TIER(unpack_q6k)(&g, fields, row, index); break;
     case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
     case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
-    case FORMAT_F32:
-    case FORMAT_F16:
-    case FORMAT_BF16: break;
+    case FORMAT_MXFP4: TIER(unpack_mxfp4)(&g, fields, row); break;
+    default: break;
     }
     return g;
 }
@@ -5935,15 +9009,242 @@ SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size
     return (vec_floats)(f.id == FORMAT_F32 ? WORD(0) : vec_load_u16(HALF_AT(0)) << 16);
 }
 
+
+// ==== src/cpu/simd_codebook.inc
+// simd_codebook.inc: format_decode for a whole block of a panel in one of CODEBOOK_FORMATS. Looking
+// up entries is the dear part, and must run well ahead of their use, so the groups are left in
+// memory for an inner product that these formats share. Included once for each tier; see simd.h,
+// and format.c for the layouts.
+
+// Each byte of `order` names a byte of the lane's own word.
+SIMD_INLINE vec_words TIER(pick_bytes)(vec_words words, uint32_t order) {
+    vec_words indices = {0};
+    unrolled_for (uint32_t lane = 0; lane < LANES; lane++)
+        indices[lane] = order + BYTES(lane % 4 * 4);
+    return vec_shuffle(words, indices);
+}
+
+// Two 16-bit indices: bytes 2 `pair` and the next of `low`, each under `n_bits` of `high`, where
+// the second's bits lie `stride` above the first's.
+SIMD_INLINE vec_words TIER(index_pair)(vec_words low, int pair, vec_words high, int n_bits,
+                                       int stride) {
+    const uint32_t mask = (1U << n_bits) - 1;
+    high >>= 2 * pair * stride;
+    return (TIER(pick_bytes)(low, pair ? 0x03030202 : 0x01010000) & 0x00ff00ff) |
+           (high << 8 & mask << 8) | (high << (24 - stride) & mask << 24);
+}
+
+// Gives each byte of 7 signs its eighth.
+SIMD_INLINE vec_words TIER(complete_signs)(vec_words signs) {
+    static const uint8_t parity[] = {0,   128, 128, 0,   128, 0,   0,   128,
+                                     128, 0,   0,   128, 0,   128, 128, 0};
+    return signs | vec_lookup(parity, vec_nibbles(signs ^ signs >> 4, 0));
+}
+
+SIMD_INLINE vec_words TIER(spread_signs)(vec_words w) {
+    return TIER(complete_signs)((w & 0x7f) | (w << 1 & 0x7f00) | (w << 2 & 0x7f0000) |
+                                (w << 3 & 0x7f000000));
+}
+
+SIMD_INLINE vec_floats TIER(iq1m_unit)(const uint8_t *fields, size_t row) {
+    vec_words d = (WORD(48) >> 12 & 0xf) | (WORD(48) >> 24 & 0xf0) | (WORD(52) >> 4 & 0xf00) |
+                  (WORD(52) >> 16 & 0xf000);
+    typedef uint16_t narrowed __attribute__((vector_size(2 * LANES)));
+    narrowed packed = __builtin_convertvector(d, narrowed);
+    return vec_load_halves(&packed) / 8;
+}
+
+// Reads group `n`: its indices, two to a word, and its scales. Returns its signs, a byte for each 8
+// weights, or for IQ1 what lowers them: a mask of the lane, or the top bit of a nibble.
+SIMD_INLINE vec_words TIER(read_indices)(vec_words *indices, vec_floats scales[2], format f,
+                                         vec_floats unit, const uint8_t *fields, size_t row,
+                                         int n) {
+    const vec_words none = {0};
+    vec_words signs, multiples, high;
+    switch (f.id) {
+    case FORMAT_IQ1_S:
+        high = WORD(34 + n / 2 * 4) >> n % 2 * 16;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 4 * n), i, high, 3, 3);
+        signs = (vec_words)((vec_ints)(high << 16) >> 31);
+        multiples = high >> 12 & 7;
+        break;
+    case FORMAT_IQ1_M:
+        signs = high = WORD(32 + n / 2 * 4) >> n % 2 * 16;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(4 * n), i, high, 3, 4);
+        multiples = WORD(48 + n / 4 * 4) >> (n / 2 % 2 * 16 + n % 2 * 6);
+        multiples = (multiples & 7) | (multiples << 1 & 0x70);
+        break;
+    case FORMAT_IQ2_XXS:
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 8 * n), i, none, 0, 0);
+        signs = TIER(spread_signs)(WORD(6 + 8 * n));
+        multiples = WORD(6 + 8 * n) >> 28;
+        break;
+    case FORMAT_IQ2_XS:
+        unrolled_for (int i = 0; i < 2; i++) indices[i] = WORD(2 + 8 * n + 4 * i) & 0x01ff01ff;
+        signs = (TIER(pick_bytes)(WORD(2 + 8 * n), 0x03010301) >> 1 & 0x7f7f) |
+                (TIER(pick_bytes)(WORD(6 + 8 * n), 0x03010301) >> 1 & 0x7f7f0000);
+        signs = TIER(complete_signs)(signs);
+        multiples = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        break;
+    case FORMAT_IQ2_S:
+        high = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        unrolled_for (int i = 0; i < 2; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 4 * n), i, high, 2, 2);
+        signs = WORD(34 + 4 * n);
+        multiples = WORD(74 + n / 4 * 4) >> n % 4 * 8;
+        break;
+    case FORMAT_IQ3_XXS:
+        unrolled_for (int i = 0; i < 4; i++)
+            indices[i] = TIER(index_pair)(WORD(2 + 8 * n + i / 2 * 4), i % 2, none, 0, 0);
+        signs = TIER(spread_signs)(WORD(66 + 4 * n));
+        multiples = WORD(66 + 4 * n) >> 28;
+        break;
+    default: // IQ3_S
+        high = WORD(66 + n / 4 * 4) >> n % 4 * 8;
+        unrolled_for (int i = 0; i < 4; i++)
+            indices[i] =
+                TIER(index_pair)(WORD(2 + 8 * n + i / 2 * 4), i % 2, high >> i / 2 * 4, 1, 1);
+        signs = WORD(74 + 4 * n);
+        multiples = WORD(106) >> 4 * n;
+        break;
+    }
+    unrolled_for (int half = 0; half < 1 + f.fine; half++)
+        scales[half] = unit * FLOATS(2 * (multiples >> 4 * half & 15) + 1);
+    return signs;
+}
+
+// Four weights' choices, one to a byte. Those of 8-wide entries stay in bits 0-1 or in bits 2-3.
+SIMD_INLINE vec_words TIER(choices)(const vec_words *entries, int width, int i) {
+    if (width == 8) {
+        vec_words twice = TIER(pick_bytes)(entries[i / 4], i & 2 ? 0x03020302 : 0x01000100);
+        return twice >> i % 2 * 4 & 0x0c0c0303;
+    }
+    vec_words pair = entries[i / 2];
+    return (pair >> i % 2 * 16 & 0x0f0f) | ((i % 2 ? pair >> 4 : pair << 12) & 0x0f0f0000);
+}
+
+SIMD_INLINE void TIER(spell_codes)(vec_words codes[8], format f, const vec_words *entries,
+                                   int width, const uint8_t levels[16], vec_words signs) {
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words plain = vec_lookup(levels, TIER(choices)(entries, width, i));
+        if (f.id == FORMAT_IQ1_S)
+            codes[i] = plain - (signs & BYTES(2));
+        else if (f.id == FORMAT_IQ1_M)
+            codes[i] =
+                plain - TIER(pick_bytes)(signs >> (2 + i / 2 % 2 * 4) & BYTES(2), BYTES(i / 4));
+        else
+            codes[i] = vec_negate_codes(plain, TIER(pick_bytes)(signs, BYTES(i / 2)),
+                                        0x08040201U << i % 2 * 4);
+    }
+}
+
+// A turn is a vector of rows of one group. Entries are found some turns before they are used, so
+// that scalar and vector work overlap, and no load waits for narrower stores.
+SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LANES], format f,
+                                       const uint8_t *fields) {
+    enum { N_VECTORS = PANEL_ROWS / LANES, N_TURNS = RUN_GROUPS * N_VECTORS, LEAD = 3 };
+    const codebook book = *format_codebook(f.id);
+    const int width = f.id == FORMAT_IQ3_XXS || f.id == FORMAT_IQ3_S ? 4 : 8;
+    const size_t n_pairs = GROUP / 2 / (size_t)width;
+    vec_words entries[N_TURNS][4], signs[N_TURNS];
+    vec_floats units[N_VECTORS];
+    for (size_t v = 0, row = 0; v < N_VECTORS; v++, row += LANES)
+        units[v] = f.id == FORMAT_IQ1_M ? TIER(iq1m_unit)(fields, row)
+                                        : HALF(0) * (width == 8               ? 0.125F
+                                                     : f.id == FORMAT_IQ3_XXS ? 0.25F
+                                                                              : 1);
+    for (int n = 0, turn = 0; n < RUN_GROUPS; n++)
+        for (size_t v = 0; v < N_VECTORS; v++, turn++)
+            signs[turn] = TIER(read_indices)(entries[turn], out[n][v].scales, f, units[v], fields,
+                                             v * LANES, n);
+    for (unsigned turn = 0; turn < N_TURNS + LEAD; turn++) {
+        if (turn < N_TURNS) vec_find_entries(entries[turn], n_pairs, book);
+        if (turn < LEAD) continue;
+        unsigned ready = turn - LEAD;
+        simd_prefetch(fields, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
+        TIER(spell_codes)
+        (out[ready / N_VECTORS][ready % N_VECTORS].codes, f, entries[ready], width, book.levels,
+         signs[ready]);
+    }
+}
+
+#define FORMAT_CASE(name, ...)                                                                     \
+    case FORMAT_##name:                                                                            \
+        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields);                   \
+        break;
+
+// Sets the codes and the scales; `scales[1]` only for a fine format.
+SIMD_APART void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
+                                   format_id id, const uint8_t *fields) {
+    switch (id) {
+        CODEBOOK_FORMATS(FORMAT_CASE)
+    default: __builtin_unreachable();
+    }
+}
+
+#undef FORMAT_CASE
 #undef WORD
 #undef HALF_AT
 #undef HALF
 #undef FLOATS
 #undef BYTES
 
+// ==== src/cpu/simd_floats.inc
+// simd_floats.inc: a panel of floats times any number of tokens. Included once for each tier; see
+// simd.h.
+
+// Float weights need no unpacking, so the sums stay in registers.
+SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tokens) {
+    const int n_vectors = n_tokens <= 2 ? PANEL_ROWS / LANES : 2;
+    const size_t size = (size_t)f.block_bytes * PANEL_ROWS;
+    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
+        vec_floats sums[FLOAT_TOKENS][PANEL_ROWS / LANES], w[PANEL_ROWS / LANES];
+        const float *x[FLOAT_TOKENS];
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            x[t] = p.floats[first + t];
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                sums[t][v] = p.bias ? vec_load(p.bias + row + (size_t)v * LANES) : vec_splat(0);
+        }
+        const uint8_t *column = p.panel;
+        for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
+            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
+                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                unrolled_for (int v = 0; v < n_vectors; v++)
+                    sums[t][v] = vec_fma(w[v], vec_splat(x[t][i]), sums[t][v]);
+            }
+        }
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            float *out = p.out + (size_t)(first + t) * p.out_stride + row;
+            unrolled_for (int v = 0; v < n_vectors; v++)
+                vec_store(out + (size_t)v * LANES, sums[t][v]);
+        }
+    }
+}
+
+SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
+    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
+        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
+            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+    }
+}
+
+#define FLOAT_KERNEL(name, ...)                                                                    \
+    SIMD_APART void TIER(multiply_##name)(const product *p) {                                      \
+        TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
+    }
+FLOAT_FORMATS(FLOAT_KERNEL)
+#undef FLOAT_KERNEL
 
 // ==== src/cpu/simd_multiply.inc
-// simd_multiply.inc: a panel times any number of tokens. Included once for each tier; see simd.h.
+// simd_multiply.inc: a quantized panel times any number of tokens, on x86. Included once for each
+// tier; see simd.h.
 //
 // Quantized weights stay in registers: a group is unpacked once, then every token passes over it
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
@@ -5968,7 +9269,8 @@ SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, con
                                     int n_vectors, const activation_group *x, int n_tokens,
                                     int first, int end, const uint8_t *ahead) {
     const bool split = f.code_bits == 8;
-    const int n_planes = dot ? 0 : 1 + split, run = split ? 8 : 8 >> (f.code_bits - 4);
+    const int n_planes = dot ? 0 : 1 + split;
+    const int run = f.code_bits <= 4 || split ? end - first : 8 >> (f.code_bits - 4);
     vec_words pairs[4][2][2] = {{{{0}}}};
     unrolled_for (int i = first; i < end; i++) {
         if (ahead) TIER(prefetch)(ahead, f, i);
@@ -6008,20 +9310,37 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
         TIER(add_products)(sums, f, dot, w, n_vectors, x, n_tokens, first, first + steps, ahead);
         unrolled_for (int t = 0; t < n_tokens; t++) {
             vec_floats scale = vec_splat(x[t].scale), x_sum = vec_splat(x[t].sum);
+            if (f.fine && f.has_min) { // kernel_part_sum
+                vec_ints first_half = (vec_ints)vec_splat_word(&x[t].offsets[1]);
+                vec_ints all = part ? (vec_ints)vec_splat_word(&x[t].offsets[0]) : (vec_ints){0};
+                x_sum = scale * __builtin_convertvector(
+                                    (part ? first_half - all : -first_half) >> 7, vec_floats);
+            }
             unrolled_for (int v = 0; v < n_vectors; v++) {
                 float *at = out + (size_t)t * out_stride + (size_t)v * LANES;
                 vec_floats sum = vec_fma(__builtin_convertvector(sums[t][v], vec_floats),
                                          w[v].scales[part] * scale, vec_load(at));
-                vec_store(at,
-                          f.has_min && part == n_parts - 1 ? vec_fma(w[v].min, x_sum, sum) : sum);
+                vec_store(at, f.has_min ? vec_fma(w[v].mins[part], x_sum, sum) : sum);
             }
         }
     }
 }
 
+// Passes the tokens over the unpacked rows from `row` on.
+SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
+                                  int n_tokens, const uint8_t *ahead) {
+    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const activation_group *x = p.groups, *end = x + n_tokens;
+    float *out = p.out + row;
+    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
+    for (; x < end; x++, out += p.out_stride)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
+}
+
 // One group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
-    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const int n_vectors = dot ? 2 : 1;
     // A group's fields lie all over its block, so the distance counts from the block's end.
     const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
     const uint8_t *ahead =
@@ -6034,23 +9353,14 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
             w[v] = TIER(unpack)(f, p.panel, row + (size_t)v * LANES, index);
-        const activation_group *x = p.groups, *end = x + (single ? 1 : p.n_tokens);
-        float *out = p.out + row;
-        for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
-        const uint8_t *next = single && row == 0 ? ahead : NULL;
-        for (; x < end; x++, out += p.out_stride)
-            TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, next);
+        TIER(add_tokens)
+        (p, f, dot, w, row, single ? 1 : p.n_tokens, single && row == 0 ? ahead : NULL);
     }
 }
 
 SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
-    for (int t = 0; t < p.n_tokens; t++) {
-        unrolled_for (size_t row = 0; row < PANEL_ROWS; row += LANES)
-            vec_store(p.out + (size_t)t * p.out_stride + row,
-                      p.bias ? vec_load(p.bias + row) : vec_splat(0));
-    }
+    TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
         if (p.n_tokens == 1) { // unpacking is most of the work, so its shifts should be constants
             unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
@@ -6063,73 +9373,64 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     }
 }
 
-// Float weights need no unpacking, so here it is the sums that stay in registers.
-SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tokens) {
-    const int n_vectors = n_tokens <= 2 ? PANEL_ROWS / LANES : 2;
-    const size_t size = (size_t)f.block_bytes * PANEL_ROWS;
-    for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
-        vec_floats sums[FLOAT_TOKENS][PANEL_ROWS / LANES], w[PANEL_ROWS / LANES];
-        const float *x[FLOAT_TOKENS];
-        unrolled_for (int t = 0; t < n_tokens; t++) {
-            x[t] = p.floats[first + t];
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                sums[t][v] = p.bias ? vec_load(p.bias + row + (size_t)v * LANES) : vec_splat(0);
-        }
-        const uint8_t *column = p.panel;
-        for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
-            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
-                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
-            unrolled_for (int t = 0; t < n_tokens; t++) {
-                unrolled_for (int v = 0; v < n_vectors; v++)
-                    sums[t][v] = vec_fma(w[v], vec_splat(x[t][i]), sums[t][v]);
+// Once unpacked, the codebook formats differ only in whether they are fine.
+SIMD_INLINE void TIER(multiply_unpacked)(product p, bool fine, bool dot) {
+    const format f = {.code_bits = 7, .zero = 64, .fine = fine};
+    const int n_vectors = dot ? 2 : 1;
+    vec_group block[RUN_GROUPS][PANEL_ROWS / LANES];
+    TIER(start_sums)(p);
+    for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
+        TIER(unpack_block)(block, p.format->id, p.panel);
+        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.n_tokens)
+            if (p.n_tokens == 1) {
+                unrolled_for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
+                    TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, 1, NULL);
+            } else {
+                for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
+                    TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, p.n_tokens, NULL);
             }
-        }
-        unrolled_for (int t = 0; t < n_tokens; t++) {
-            float *out = p.out + (size_t)(first + t) * p.out_stride + row;
-            unrolled_for (int v = 0; v < n_vectors; v++)
-                vec_store(out + (size_t)v * LANES, sums[t][v]);
-        }
+        p.panel += (size_t)p.format->block_bytes * PANEL_ROWS;
     }
 }
 
-SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
-    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
-        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
-        unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
-            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+SIMD_APART void TIER(multiply_codebook)(const product *p, bool dot) {
+    unrolled_for (int fine = 0; fine < 2; fine++) {
+        if (fine != p->format->fine) continue;
+        if (TIER_DOT && dot)
+            TIER(multiply_unpacked)(*p, fine, true);
+        else
+            TIER(multiply_unpacked)(*p, fine, false);
     }
 }
 
-// A function for each format, in which its fields are constants.
-#define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
-#define FLOAT_KERNEL(name, ...)                                                                    \
-    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
-        (void)dot;                                                                                 \
-        TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
-    }
-#define QUANTIZED_KERNEL(name, ...)                                                                \
-    SIMD __attribute__((noinline)) void TIER(multiply_##name)(const product *p, bool dot) {        \
+// A function for each other format, in which its fields are constants.
+#define DIRECT_KERNEL(name, ...)                                                                   \
+    SIMD_APART void TIER(multiply_##name)(const product *p, bool dot) {                            \
         if (TIER_DOT && dot)                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
         else                                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), false);              \
     }
-#define FORMAT_CASE(name, ...)                                                                     \
+#define FLOAT_CASE(name, ...)                                                                      \
+    case FORMAT_##name:                                                                            \
+        TIER(multiply_##name)(p);                                                                  \
+        break;
+#define DIRECT_CASE(name, ...)                                                                     \
     case FORMAT_##name: TIER(multiply_##name)(p, dot); break;
 
-FLOAT_FORMATS(FLOAT_KERNEL)
-QUANTIZED_FORMATS(QUANTIZED_KERNEL)
+DIRECT_FORMATS(DIRECT_KERNEL)
 
 SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
-    switch (p->format->id) { ALL_FORMATS(FORMAT_CASE) }
+    switch (p->format->id) {
+        FLOAT_FORMATS(FLOAT_CASE)
+        DIRECT_FORMATS(DIRECT_CASE)
+    default: TIER(multiply_codebook)(p, dot);
+    }
 }
 
-#undef FORMAT_CONSTANTS
-#undef FLOAT_KERNEL
-#undef QUANTIZED_KERNEL
-#undef FORMAT_CASE
+#undef DIRECT_KERNEL
+#undef FLOAT_CASE
+#undef DIRECT_CASE
 
 SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }
 SIMD void avx512_vnni_multiply(const product *p) { avx512_multiply_any(p, true); }
@@ -6198,6 +9499,17 @@ static void delta_set_rates(const cpu_job *j, const delta_net *d, int row, int h
     *alpha = exponential(job_vector(j, d->decay_rate)[head] * softplus);
 }
 
+// Threads share the rates by cache lines.
+static void delta_share_rates(const cpu_job *j, const delta_net *d) {
+    const int line = CACHE_LINE / sizeof(float), per_row = divide_up(d->n_value_heads, line);
+    int end = pool_share(j->thread, j->thread->index + 1, j->n_rows * per_row);
+    for (int i = pool_share(j->thread, j->thread->index, j->n_rows * per_row); i < end; i++) {
+        int first = i % per_row * line;
+        for (int head = first; head < min_int(first + line, d->n_value_heads); head++)
+            delta_set_rates(j, d, i / per_row, head);
+    }
+}
+
 // `head` counts the q heads, then the k heads, then the v heads.
 static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_index, int head) {
     const step_span *span = &j->cpu->step->spans[span_index];
@@ -6221,8 +9533,7 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
 
 void cpu_convolve(const cpu_job *j) {
     const delta_net *d = &j->op->block->delta_net;
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
-        for (int head = 0; head < d->n_value_heads; head++) delta_set_rates(j, d, row, head);
+    delta_share_rates(j, d);
     for (int task; (task = pool_next(j->thread, j->cpu->step->n_spans * delta_heads(d))) >= 0;)
         delta_convolve_head(j, d, task / delta_heads(d), task % delta_heads(d));
 }
@@ -6290,20 +9601,32 @@ static uint64_t cpu_swap_float_mode(uint64_t mode) {
     __asm__ volatile("stmxcsr %0\n\tldmxcsr %1" : "=m"(before) : "m"(after) : "memory");
     return before;
 }
+#elif defined(__aarch64__)
+enum { CPU_FLUSH_TO_ZERO = 1 << 24 };
+
+static uint64_t cpu_swap_float_mode(uint64_t mode) {
+    uint64_t before = 0;
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"(mode) : "memory");
+    return before;
+}
 #else
 enum { CPU_FLUSH_TO_ZERO = 0 };
 
 static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 #endif
 
+// Rows move down in order, so the threads share the columns.
 static void cpu_select(const cpu_job *j) {
     const step *s = j->cpu->step;
     slice x = j->op->in[0];
-    for (int i = 0, to = 0, end = 0; i < s->n_spans && j->thread->index == 0; i++) {
+    int first = pool_share(j->thread, j->thread->index, divide_up(x.width, GROUP)) * GROUP;
+    int last = pool_share(j->thread, j->thread->index + 1, divide_up(x.width, GROUP)) * GROUP;
+    for (int i = 0, to = 0, end = 0; i < s->n_spans && first < last; i++) {
         end += s->spans[i].n_rows;
         for (int from = end - s->spans[i].n_outputs; from < end; from++, to++)
             if (from != to)
-                memcpy(job_row(j, x, to), job_row(j, x, from), (size_t)x.width * sizeof(float));
+                memcpy(job_row(j, x, to) + first, job_row(j, x, from) + first,
+                       (size_t)(last - first) * sizeof(float));
     }
 }
 
@@ -6348,14 +9671,32 @@ static void cpu_run_ops(pool_thread *thread, void *context) {
 }
 
 // Between ranges of blocks, the rows travel packed.
-static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
+typedef struct cpu_handover {
+    const cpu *cpu;
+    float *packed;
+    int n_rows;
+    bool inward;
+} cpu_handover;
+
+static void cpu_copy_rows(pool_thread *thread, void *context) {
+    const cpu_handover *h = context;
+    const cpu *c = h->cpu;
     size_t width = (size_t)c->net->width, size = width * sizeof(float);
-    if (boundary == 0 || boundary == c->net->n_blocks) return;
-    for (int row = 0; row < step_rows_at(s, c->config.plan, boundary); row++) {
+    int end = pool_share(thread, thread->index + 1, h->n_rows);
+    for (int row = pool_share(thread, thread->index, h->n_rows); row < end; row++) {
         float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];
-        float *theirs = s->residual + (size_t)row * width;
-        memcpy(inward ? ours : theirs, inward ? theirs : ours, size);
+        float *theirs = h->packed + (size_t)row * width;
+        memcpy(h->inward ? ours : theirs, h->inward ? theirs : ours, size);
     }
+}
+
+static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
+    if (boundary == 0 || boundary == c->net->n_blocks) return;
+    cpu_handover h = {c, s->residual, step_rows_at(s, c->config.plan, boundary), inward};
+    if (h.n_rows < CPU_BATCH_ROWS)
+        cpu_copy_rows(&(pool_thread){.n_threads = 1}, &h);
+    else
+        pool_run(c->pool, c->config.n_threads_batch, cpu_copy_rows, &h);
 }
 
 static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
@@ -6369,8 +9710,8 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     c->first_op = c->config.plan->ops + first;
     c->end_op = c->config.plan->ops + end;
     while (c->end_op > c->first_op && c->end_op[-1].outputs_only && s->n_outputs == 0) c->end_op--;
-    pool_run(c->pool, s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch,
-             cpu_run_ops, c);
+    int n_threads = s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
+    c->n_barriers = pool_run(c->pool, n_threads, cpu_run_ops, c);
     if (c->times) c->times[c->end_op - c->first_op] = thread_seconds();
     for (int i = 0; c->times && c->first_op + i < c->end_op; i++)
         profiler_report(&c->config.profiler, "cpu", c->first_op + i, s,
@@ -6418,6 +9759,7 @@ static void cpu_free(device *d) {
     cpu *c = (cpu *)d;
     while (c->sessions) cpu_close_session(d, c->sessions->id);
     pool_stop(c->pool);
+    cpu_release_weights(c);
     arena_free(&c->arena);
 }
 
@@ -6430,9 +9772,10 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
-               .arena = a};
-    c->pool = pool_new(max_int(config->n_threads, config->n_threads_batch), config->crowded,
-                       &c->arena, err);
+               .arena = a,
+               .n_nodes = max_int(config->seating.n_nodes, 1)};
+    c->pool = pool_new_seated(max_int(config->n_threads, config->n_threads_batch), &config->seating,
+                              &c->arena, err);
     if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
     cpu_free(&c->device);
     return NULL;
@@ -6478,13 +9821,11 @@ static void experts_sort(workspace *ws, const choice *choices, int n_choices, in
     ws->n_tiles = 0;
     for (int e = 0, first = 0; e <= n_experts; first = ends[e++]) {
         ws->n_routed_tiles = ws->n_tiles;
-        for (int i = 0, n = ends[e] - first; i * TILE_TOKENS < n; i++)
-            ws->tiles[ws->n_tiles++] = cpu_cut_tile(ws->sorted + first, n, i);
+        int n = ends[e] - first, size = n ? cpu_tile_size(n, 1) : 0;
+        for (int at = 0; at < n; at += size)
+            ws->tiles[ws->n_tiles++] =
+                (token_tile){ws->sorted + first + at, at, min_int(size, n - at)};
     }
-}
-
-static int experts_panels(const glu *g) {
-    return g->up.matrix ? divide_up(g->up.matrix->n_out, PANEL_ROWS) : 0;
 }
 
 static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int panel,
@@ -6510,54 +9851,70 @@ void cpu_expand(const cpu_job *j) {
     operand in = cpu_prepare(j, matrices, COUNT_OF(matrices)); // its barrier covers the choices too
     experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
 
-    int n_routed = ws->n_routed_tiles * experts_panels(&f->routed), loaded = -1;
-    int n_dense = (ws->n_tiles - ws->n_routed_tiles) * experts_panels(&f->dense);
-    for (int task; (task = pool_next(j->thread, n_routed + n_dense)) >= 0;) {
+    const panel_run runs[] = {job_panels(j, f->dense.up), job_panels(j, f->routed.up)};
+    int n_routed = ws->n_routed_tiles * runs[1].n, loaded = -1;
+    int n_dense = (ws->n_tiles - ws->n_routed_tiles) * runs[0].n;
+    for (int task; (task = pool_next_in_node(j->thread, n_routed + n_dense)) >= 0;) {
         bool routed = task < n_routed;
-        const glu *g = routed ? &f->routed : &f->dense;
-        int within = routed ? task : task - n_routed, n_panels = max_int(experts_panels(g), 1);
+        int within = routed ? task : task - n_routed, n_panels = max_int(runs[routed].n, 1);
         int index = (routed ? 0 : ws->n_routed_tiles) + within / n_panels;
         token_tile tile = ws->tiles[index];
         if (index != loaded) cpu_load_tile(j, &in, tile, j->op->in[0].width, false);
         loaded = index;
-        experts_expand_panel(j, g, routed ? tile.choices->expert : 0, within % n_panels, tile);
+        experts_expand_panel(j, routed ? &f->routed : &f->dense, routed ? tile.choices->expert : 0,
+                             runs[routed].first + within % n_panels, tile);
     }
 }
 
-// A task owns some columns of the residual and adds every expert to them in turn, so the order of
-// the sum is fixed and no second pass is needed.
-void cpu_combine(const cpu_job *j) {
+// Adds every expert in turn to panels [first, end) of rows [from, to).
+static void experts_combine_block(const cpu_job *j, const operand *in, int first, int end, int from,
+                                  int to) {
     const feed_forward *f = &j->op->block->feed_forward;
     const workspace *ws = j->ws;
-    const linear matrices[] = {f->dense.down, f->routed.down};
-    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
-    int n_panels = divide_up(j->op->out[0].width, PANEL_ROWS);
-    int n_tasks = min_int(n_panels, 2 * j->thread->n_threads);
-    for (int task; (task = pool_next(j->thread, n_tasks)) >= 0;) {
-        for (int i = 0; i < ws->n_tiles; i++) {
-            token_tile tile = ws->tiles[i];
-            bool routed = i < ws->n_routed_tiles;
-            linear down = routed ? f->routed.down : f->dense.down;
-            operand used = in;
-            if (!down.matrix->tensor->format->code_bits) used.groups = NULL;
-            cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
-            for (int p = n_panels * task / n_tasks; p < n_panels * (task + 1) / n_tasks; p++) {
-                cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
-                for (int t = 0; t < tile.n; t++) {
-                    float *out = job_row(j, j->op->out[0], tile.choices[t].row);
-                    j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
-                                      ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
-                                      PANEL_ROWS);
-                }
+    for (int i = 0; i < ws->n_tiles; i++) {
+        token_tile tile = ws->tiles[i]; // its rows ascend
+        while (tile.n > 0 && tile.choices->row < from) tile.choices++, tile.n--;
+        while (tile.n > 0 && tile.choices[tile.n - 1].row >= to) tile.n--;
+        if (tile.n == 0) continue;
+        bool routed = i < ws->n_routed_tiles;
+        linear down = routed ? f->routed.down : f->dense.down;
+        operand used = *in;
+        if (!down.matrix->tensor->format->code_bits) used.groups = NULL;
+        cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
+        for (int p = first; p < end; p++) {
+            cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
+            for (int t = 0; t < tile.n; t++) {
+                float *out = job_row(j, j->op->out[0], tile.choices[t].row);
+                j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
+                                  ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
+                                  PANEL_ROWS);
             }
         }
+    }
+}
+
+// A task owns some columns of the residual, so the order of the sum is fixed and no second pass is
+// needed. If the columns do not give each thread two tasks, the rows are cut into bands too.
+void cpu_combine(const cpu_job *j) {
+    const feed_forward *f = &j->op->block->feed_forward;
+    const linear matrices[] = {f->dense.down, f->routed.down};
+    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
+    panel_run run = job_panels(j, f->routed.down);
+    if (run.n == 0) return;
+    int wanted = 2 * j->thread->n_node_threads, n_strips = min_int(run.n, wanted);
+    int n_bands = min_int(divide_up(wanted, n_strips), j->n_rows);
+    for (int task; (task = pool_next_in_node(j->thread, n_strips * n_bands)) >= 0;) {
+        int strip = task / n_bands, band = task % n_bands;
+        experts_combine_block(j, &in, run.first + run.n * strip / n_strips,
+                              run.first + run.n * (strip + 1) / n_strips,
+                              j->n_rows * band / n_bands, j->n_rows * (band + 1) / n_bands);
     }
 }
 
 // ==== src/cpu/kernels.c
 // kernels.c: chooses the kernel tier.
 
-enum { KERNELS_MAX_TIERS = 3 };
+enum { KERNELS_MAX_TIERS = 4 };
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -6575,6 +9932,25 @@ static int kernels_list_simd(const kernels **tiers) {
     if ((saved & 0xe0) != 0xe0 || (b & avx512) != avx512) return 1;
     tiers[1] = c & bit_AVX512VNNI ? avx512_vnni_kernels() : avx512_kernels();
     return 2;
+}
+#elif defined(__aarch64__)
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+// Only Linux is asked what the CPU has. Elsewhere the compiler's flags decide.
+static int kernels_list_simd(const kernels **tiers) {
+#ifdef __linux__
+    bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    bool dotprod = true, i8mm = false;
+#else
+    bool dotprod = false, i8mm = false;
+#endif
+    tiers[0] = neon_kernels();
+    tiers[1] = dotprod_kernels();
+    tiers[2] = i8mm_kernels();
+    return 1 + dotprod + (dotprod && i8mm);
 }
 #else
 static int kernels_list_simd(const kernels **tiers) {
@@ -6598,6 +9974,149 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
     return NULL;
 }
 
+// ==== src/cpu/limits.c
+// limits.c: how fast the device's own threads can read memory and multiply, with nothing else to
+// do.
+
+enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 2048 };
+
+// Bytes to read: so many that no cache holds much of them, unless it also holds the model.
+enum { LIMITS_LEAST_BYTES = 1 << 30, LIMITS_THREAD_BYTES = 64 << 20 };
+
+// Runs LIMITS_TURNS turns of independent instructions, and returns their multiply-adds.
+typedef double limits_loop(void);
+
+typedef struct limits_trial {
+    const cpu *cpu;
+    int n_streams;
+    limits_loop *loop;
+    double deadline;
+    _Atomic uint64_t amount;
+} limits_trial;
+
+// ---- Memory
+
+// The weights themselves are read, each node's by its own threads.
+static void limits_read(pool_thread *thread, void *context) {
+    limits_trial *t = context;
+    const cpu *c = t->cpu;
+    const uint8_t *data = c->stores[thread->node].data;
+    uint64_t size = c->stores[thread->node].size;
+    for (int i = 0; c->config.mapped && i < c->net->gguf->n_files; i++) {
+        const file *f = &c->net->gguf->files[i];
+        uint64_t share = f->size / (uint64_t)c->n_nodes;
+        if (share > size) data = f->memory + share * (uint64_t)thread->node, size = share;
+    }
+    uint64_t most = max_u64(LIMITS_LEAST_BYTES / thread->n_threads, LIMITS_THREAD_BYTES);
+    size = min_u64(size / (uint64_t)thread->n_node_threads, most);
+    data += size * (uint64_t)thread->node_rank;
+    size /= (uint64_t)t->n_streams;
+    for (uint64_t pass = 0; size > 0 && pass <= LIMITS_THREAD_BYTES / 8 / size; pass++) {
+        for (uint64_t at = 0; at < size; at += CACHE_LINE) {
+            for (int i = 0; i < t->n_streams; i++) {
+                const uint8_t *line = data + (uint64_t)i * size + at;
+                __builtin_prefetch(line + LIMITS_AHEAD);
+                (void)*(const volatile uint8_t *)line;
+            }
+        }
+        t->amount += size * (uint64_t)t->n_streams;
+    }
+}
+
+// ---- Arithmetic
+
+#define LIMITS_EACH(instructions)                                                                  \
+    ".irp r,0,1,2,3,4,5,6,7,8,9,10,11\n\t" instructions "\n\t.endr\n\t"
+
+#if defined(__x86_64__)
+#define LIMITS_LOOP(name, n_products, instructions)                                                \
+    static double name(void) {                                                                     \
+        int n = LIMITS_TURNS;                                                                      \
+        __asm__ volatile(                                                                          \
+            "vzeroall\n1:\n\t" LIMITS_EACH(instructions) "dec %0\n\tjnz 1b\n\tvzeroupper"          \
+            : "+r"(n)                                                                              \
+            :                                                                                      \
+            : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",        \
+              "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                       \
+        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
+    }
+
+// Without a dot instruction, the most that can be done is to sum pairs of products in 16 bits.
+LIMITS_LOOP(limits_avx2, 32,
+            "vpmaddubsw %%ymm15,%%ymm14,%%ymm13\n\tvpaddw %%ymm13,%%ymm\\r,%%ymm\\r")
+LIMITS_LOOP(limits_avx512, 64,
+            "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
+LIMITS_LOOP(limits_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
+
+static limits_loop *limits_find_loop(const kernels *k) {
+    return k == avx512_vnni_kernels() ? limits_vnni
+           : k == avx512_kernels()    ? limits_avx512
+           : k == avx2_kernels()      ? limits_avx2
+                                      : NULL;
+}
+#elif defined(__aarch64__)
+#define LIMITS_LOOP(name, n_products, instructions)                                                \
+    static double name(void) {                                                                     \
+        int n = LIMITS_TURNS;                                                                      \
+        __asm__ volatile("1:\n\t" LIMITS_EACH(instructions) "subs %w0, %w0, 1\n\tb.ne 1b"          \
+                         : "+r"(n)                                                                 \
+                         :                                                                         \
+                         : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9",       \
+                           "v10", "v11");                                                          \
+        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
+    }
+
+// The last two are sdot and smmla of v30 and v31, in numbers so that any assembler takes them.
+LIMITS_LOOP(limits_neon, 8, "smlal v\\r\\().8h, v30.8b, v31.8b")
+LIMITS_LOOP(limits_dotprod, 16, ".inst 0x4e9f97c0 + \\r")
+LIMITS_LOOP(limits_i8mm, 32, ".inst 0x4e9fa7c0 + \\r")
+
+static limits_loop *limits_find_loop(const kernels *k) {
+    return strcmp(k->name, "i8mm") == 0      ? limits_i8mm
+           : strcmp(k->name, "dotprod") == 0 ? limits_dotprod
+           : strcmp(k->name, "neon") == 0    ? limits_neon
+                                             : NULL;
+}
+#else
+static limits_loop *limits_find_loop(const kernels *k) { return (void)k, NULL; }
+#endif
+
+#undef LIMITS_EACH
+#undef LIMITS_LOOP
+
+// All threads stop at one time, so that small cores count for what they are.
+static void limits_multiply(pool_thread *thread, void *context) {
+    limits_trial *t = context;
+    double n_done = 0;
+    (void)thread;
+    do n_done += t->loop();
+    while (thread_seconds() < t->deadline);
+    t->amount += (uint64_t)n_done;
+}
+
+static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
+    double began = thread_seconds();
+    t->deadline = began + 0.01;
+    t->amount = 0;
+    pool_run(t->cpu->pool, n_threads, job, t);
+    return (double)t->amount / (thread_seconds() - began);
+}
+
+// The best round counts. CPUs differ in how many streams a thread they read fastest.
+infer_limits cpu_limits(device *d) {
+    const cpu *c = (const cpu *)d;
+    limits_trial t = {c, .loop = limits_find_loop(c->kernels)};
+    infer_limits best = {0};
+    for (int round = 0; round < LIMITS_ROUNDS; round++) {
+        t.n_streams = 1 << round % 4;
+        best.bytes = fmax(best.bytes, limits_rate(&t, c->config.n_threads, limits_read));
+    }
+    for (int round = 0; t.loop && round < LIMITS_ROUNDS; round++)
+        best.multiply_adds =
+            fmax(best.multiply_adds, limits_rate(&t, c->config.n_threads_batch, limits_multiply));
+    return best;
+}
+
 // ==== src/cpu/memory.c
 // memory.c: what the CPU device allocates. The budget is measured by the code that allocates.
 
@@ -6614,7 +10133,7 @@ typedef struct extents {
     int n_in;        // of a matrix
     int input_width; // of an op that multiplies
     int float_width; // of one that norms or gates its input first
-    int n_experts, n_choices;
+    int n_experts, n_choices, n_router_panels;
     int head_size, partial_floats;
     size_t row_partial_floats, staging_bytes;
 } extents;
@@ -6635,6 +10154,11 @@ static void memory_extend_by_op(extents *e, const op *o) {
     if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
         e->input_width = max_int(e->input_width, o->in[0].width);
     if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
+    if (cpu_is_router(o)) {
+        slice last = o->out[o->n_matrices - 1];
+        e->n_router_panels =
+            max_int(e->n_router_panels, divide_up(last.first + last.width, PANEL_ROWS));
+    }
     if (o->kind == OP_EXPAND) {
         e->n_experts = max_int(e->n_experts, o->block->feed_forward.n_experts + 1);
         e->n_choices = max_int(e->n_choices, o->block->feed_forward.n_used + 1);
@@ -6699,6 +10223,8 @@ static void memory_buffers(tally *t, cpu *c) {
     }
     c->prepared = memory_operand(t, &e, config->n_batch);
     c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(choice));
+    c->routers = memory_take(t, (uint64_t)e.n_router_panels, sizeof *c->routers);
+    for (int i = 0; c->routers && i < e.n_router_panels; i++) atomic_init(&c->routers[i].n_done, 0);
     c->rotations = memory_take(t, n_rows * (uint64_t)net->rope.n_pairs, 2 * sizeof(float));
     c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats *
                           (size_t)divide_up(config->n_ctx, KV_CHUNK);
@@ -6707,7 +10233,8 @@ static void memory_buffers(tally *t, cpu *c) {
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
     if (config->profiler.hook)
         c->times = memory_take(t, (uint64_t)config->plan->n_ops + 1, sizeof(double));
-    c->weights = memory_take(t, (uint64_t)net->n_weights, sizeof *c->weights);
+    // For any number of nodes, since the machine that plans a budget may not be this one.
+    c->weights = memory_take(t, (uint64_t)net->n_weights * SEATING_MAX_NODES, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);
     c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
     for (int i = 0; i < n_threads; i++) {
@@ -6749,6 +10276,7 @@ footprint cpu_measure(const cpu_config *config) {
     memory_buffers(&buffers, &(cpu){.config = *config});
     memory_states(&session, config, config->n_ctx);
     footprint f = {.buffers = buffers.bytes, .session = session.bytes};
+    f.buffers += sizeof(cpu) + pool_bytes(max_int(config->n_threads, config->n_threads_batch));
     for (int i = 0; i < net->n_weights; i++)
         f.weights += cpu_weight_bytes(config, &net->weights[i]);
     return f;
@@ -6814,7 +10342,10 @@ void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const for
     size_t head = f->head_bytes == f->block_bytes ? size : (size_t)f->head_bytes;
     for (size_t at = 0; at < row_bytes; at += size) {
         size_t tail = at + size - (size_t)f->tail_bytes;
-        panel_interleave(panel, rows, at, at + head, 2);
+        if (head == 1)
+            for (size_t r = 0; r < PANEL_ROWS; r++) panel[at * PANEL_ROWS + r] = rows[r][at];
+        else
+            panel_interleave(panel, rows, at, at + head, 2);
         panel_interleave(panel, rows, at + head, tail, 4);
         panel_interleave(panel, rows, tail, at + size, 2);
     }
@@ -6825,13 +10356,16 @@ void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
     for (size_t block = from; block < to; block += (size_t)f->block_bytes) {
         for (int at = 0; at < f->block_bytes;) {
             bool is_half = at < f->head_bytes || at >= f->block_bytes - f->tail_bytes;
-            const uint8_t *fields = panel + (block + (size_t)at) * PANEL_ROWS;
-            if (is_half)
-                memcpy(out, fields + (size_t)row * 2, 2);
+            int size = f->head_bytes == 1 && at == 0 ? 1 : is_half ? 2 : 4;
+            const uint8_t *field = panel + (block + (size_t)at) * PANEL_ROWS + (size_t)row * size;
+            if (size == 4)
+                memcpy(out, field, 4);
+            else if (size == 2)
+                memcpy(out, field, 2);
             else
-                memcpy(out, fields + (size_t)row * 4, 4);
-            at += is_half ? 2 : 4;
-            out += is_half ? 2 : 4;
+                *out = *field;
+            at += size;
+            out += size;
         }
     }
 }
@@ -6880,9 +10414,8 @@ operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices) {
     return result;
 }
 
-token_tile cpu_cut_tile(const choice *choices, int n, int index) {
-    int size = round_up(divide_up(n, divide_up(n, TILE_TOKENS)), 4), first = index * size;
-    return (token_tile){choices ? choices + first : NULL, first, min_int(size, n - first)};
+int cpu_tile_size(int n, int n_tiles) {
+    return round_up(divide_up(n, max_int(divide_up(n, TILE_TOKENS), n_tiles)), 4);
 }
 
 void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
@@ -6932,26 +10465,92 @@ static void project_store(const cpu_job *j, slice out, int panel, token_tile til
     }
 }
 
-// The panels of all the op's matrices form one list, so that they need one barrier between them.
+// A node's panels of all the op's matrices form one list, so that they need one barrier between
+// them. If they are fewer than its threads, tiles get smaller, and a router's parts become tasks.
 void cpu_project(const cpu_job *j) {
     const op *o = j->op;
     operand in = cpu_prepare(j, o->matrices, o->n_matrices);
-    int ends[OP_MAX_SLICES] = {0}, n_panels = 0, loaded = -1;
-    for (int i = 0; i < o->n_matrices; i++)
-        ends[i] = n_panels += divide_up(o->out[i].width, PANEL_ROWS);
-    int n_tasks = n_panels * divide_up(j->n_rows, TILE_TOKENS);
-    token_tile tile = {0};
-    for (int task; n_panels > 0 && (task = pool_next(j->thread, n_tasks)) >= 0;) {
-        if (task / n_panels != loaded) {
-            tile = cpu_cut_tile(NULL, j->n_rows, loaded = task / n_panels);
-            cpu_load_tile(j, &in, tile, o->in[0].width, false);
-        }
-        int panel = task % n_panels, i = 0;
-        while (panel >= ends[i]) i++;
-        if (i > 0) panel -= ends[i - 1];
-        cpu_multiply(j, o->matrices[i], 0, panel, tile.n, j->ws->sums[0]);
+    panel_run runs[OP_MAX_SLICES] = {{0}};
+    int n_panels = 0, loaded = -1;
+    for (int i = 0; i < o->n_matrices; i++) n_panels += (runs[i] = job_panels(j, o->matrices[i])).n;
+    if (n_panels == 0 || j->n_rows == 0) return;
+    int n_sharers = j->cpu->config.mapped ? 1 : j->thread->n_node_threads / n_panels;
+    int size = cpu_tile_size(j->n_rows, n_sharers);
+    bool is_router = cpu_is_router(o),
+         by_part = is_router && j->n_rows <= FEW_ROWS && n_sharers > 1;
+    int n_tasks = n_panels * (by_part ? ROUTER_PARTS : divide_up(j->n_rows, size));
+    for (int task; (task = pool_next_in_node(j->thread, n_tasks)) >= 0;) {
+        int first = by_part ? 0 : task / n_panels * size, panel = task % n_panels, i = 0;
+        token_tile tile = {NULL, first, min_int(size, j->n_rows - first)};
+        if (first != loaded) cpu_load_tile(j, &in, tile, o->in[0].width, false);
+        loaded = first;
+        while (panel >= runs[i].n) panel -= runs[i++].n;
+        panel += runs[i].first;
+        if (!is_router)
+            cpu_multiply(j, o->matrices[i], 0, panel, tile.n, j->ws->sums[0]);
+        else if (!by_part)
+            cpu_route(j, i, panel, tile.n);
+        else if (!cpu_route_part(j, i, panel, task / n_panels))
+            continue;
         project_store(j, o->out[i], panel, tile);
     }
+}
+
+// ==== src/cpu/router.c
+// router.c: a router's product. It has only a few panels, of long rows of floats, which would leave
+// most threads of a large machine waiting. So its sums are taken in parts and added in order: by
+// one thread, or by the last to finish of several.
+
+bool cpu_is_router(const op *o) {
+    bool is_router = o->kind == OP_PROJECT && o->out[0].buffer == BUFFER_MIXED;
+    for (int i = 0; is_router && i < o->n_matrices; i++)
+        is_router = !o->matrices[i].matrix->tensor->format->code_bits;
+    return is_router;
+}
+
+// The product of all the inputs, with nowhere to go yet.
+static product router_product(const cpu_job *j, int index, int panel, int n_tokens) {
+    const weight *w = j->op->matrices[index].matrix;
+    const float *bias = job_vector(j, w->bias);
+    return (product){w->tensor->format,
+                     cpu_panel(j, w, 0, panel),
+                     bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
+                     w->n_in,
+                     n_tokens,
+                     .out_stride = PANEL_ROWS};
+}
+
+static void router_multiply(const cpu_job *j, product p, int part, float *out) {
+    const float *inputs[TILE_TOKENS];
+    int first = p.n_in * part / ROUTER_PARTS;
+    for (int t = 0; t < p.n_tokens; t++) inputs[t] = j->ws->tile_floats[t] + first;
+    p.panel += PANEL_ROWS * format_bytes(p.format, first);
+    p.n_in = p.n_in * (part + 1) / ROUTER_PARTS - first;
+    if (part > 0) p.bias = NULL;
+    p.floats = inputs;
+    p.out = out;
+    j->kernels->multiply(&p);
+}
+
+void cpu_route(const cpu_job *j, int index, int panel, int n_tokens) {
+    float *const *sums = j->ws->sums;
+    product p = router_product(j, index, panel, n_tokens);
+    router_multiply(j, p, 0, sums[0]);
+    for (int part = 1; part < ROUTER_PARTS; part++) {
+        router_multiply(j, p, part, sums[1]);
+        j->kernels->blend(sums[0], 1, sums[1], 1, n_tokens * PANEL_ROWS);
+    }
+}
+
+bool cpu_route_part(const cpu_job *j, int index, int panel, int part) {
+    router_sums *shared = &j->cpu->routers[j->op->out[index].first / PANEL_ROWS + panel];
+    router_multiply(j, router_product(j, index, panel, j->n_rows), part, shared->parts[part]);
+    if (atomic_fetch_add(&shared->n_done, 1) + 1 < ROUTER_PARTS) return false;
+    atomic_store(&shared->n_done, 0);
+    int n = j->n_rows * PANEL_ROWS;
+    float *total = memcpy(j->ws->sums[0], shared->parts[0], (size_t)n * sizeof *total);
+    for (int i = 1; i < ROUTER_PARTS; i++) j->kernels->blend(total, 1, shared->parts[i], 1, n);
+    return true;
 }
 
 // ==== src/cpu/scalar.c
@@ -6965,13 +10564,12 @@ static float scalar_add_group(float sum, const format *f, const weight_group *w,
     for (int half = 0; half < 2; half++)
         for (int i = half * 16; i < half * 16 + 16; i++)
             dots[half] += (int16_t)(w->codes[i] - f->zero) * x->values[i];
-    if (f->fine) {
-        sum = fused((float)dots[0], w->scales[0] * x->scale, sum);
-        sum = fused((float)dots[1], w->scales[1] * x->scale, sum);
-    } else {
-        sum = fused((float)(dots[0] + dots[1]), w->scales[0] * x->scale, sum);
+    if (!f->fine) dots[0] += dots[1];
+    for (int part = 0; part < (f->fine ? 2 : 1); part++) {
+        sum = fused((float)dots[part], w->scales[part] * x->scale, sum);
+        if (f->has_min) sum = fused(w->mins[part], kernel_part_sum(x, f->fine, part), sum);
     }
-    return f->has_min ? fused(w->min, x->sum, sum) : sum;
+    return sum;
 }
 
 // Adds the products of `n` weights of one row, from column `first`, to each token's sum.
@@ -7099,24 +10697,31 @@ const kernels *scalar_kernels(void) {
 #include <stdatomic.h>
 #include <time.h>
 
-bool cpu_configure(cpu_config *config, const char *isa, int n_threads, int n_threads_batch,
-                   const logger *log, infer_error *err) {
-    int most = max_int(n_threads, n_threads_batch), least = min_int(n_threads, n_threads_batch);
-    if (least < 0 || most > POOL_MAX_THREADS)
+static bool tuning_find_mode(const char *name, numa_mode *mode, infer_error *err) {
+    static const char names[][12] = {"distribute", "isolate", "numactl"};
+    for (*mode = NUMA_DISTRIBUTE; *mode <= NUMA_NUMACTL; ++*mode)
+        if (!name || strcmp(name, names[*mode]) == 0) return true;
+    return FAIL(err, INFER_ERROR_ARGUMENT,
+                "numa is '%.40s'; it must be distribute, isolate or numactl", name);
+}
+
+bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, infer_error *err) {
+    int most = max_int(options.n_threads, options.n_threads_batch);
+    if (min_int(options.n_threads, options.n_threads_batch) < 0 || most > POOL_MAX_THREADS)
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "n_threads is %d and n_threads_batch is %d; each must be from 0 to %d",
-                    n_threads, n_threads_batch, POOL_MAX_THREADS);
-    config->kernels = kernels_find(isa, err);
-    if (!config->kernels) return false;
-    infer_machine_info machine;
-    machine_probe(&machine, "");
-    config->n_threads = n_threads ? n_threads : min_int(machine.n_threads, POOL_MAX_THREADS);
-    config->n_threads_batch = n_threads_batch ? n_threads_batch : config->n_threads;
-    double cpus = machine.cpu_quota > 0 ? fmin(machine.cpu_quota, machine.n_cpus) : machine.n_cpus;
-    config->crowded = most > fmax(cpus, 1);
-    if (config->crowded)
+                    options.n_threads, options.n_threads_batch, POOL_MAX_THREADS);
+    numa_mode mode = NUMA_DISTRIBUTE;
+    config->kernels = kernels_find(options.isa, err);
+    if (!config->kernels || !tuning_find_mode(options.numa, &mode, err)) return false;
+    topology t;
+    topology_read(&t, machine_affinity(), "");
+    seating_choose(&config->seating, &t, options.n_threads, options.n_threads_batch, mode);
+    config->n_threads = config->seating.n_threads;
+    config->n_threads_batch = config->seating.n_threads_batch;
+    if (most > config->seating.n_cpus)
         log_line(log, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
-                 most, cpus);
+                 most, fmin(t.quota, t.n_cpus));
     return true;
 }
 
@@ -7158,12 +10763,12 @@ uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
     product p = {f, .n_in = TRIAL_INPUTS, .n_tokens = TRIAL_TOKENS, .out_stride = PANEL_ROWS};
     p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, TRIAL_INPUTS), err);
     p.groups = arena_alloc(&a, TRIAL_TOKENS, TRIAL_INPUTS / GROUP * sizeof *p.groups, err);
+    bool crowded = config->n_threads_batch > config->seating.n_cpus;
     pool *threads =
-        p.panel && p.groups ? pool_new(config->n_threads_batch, config->crowded, &a, err) : NULL;
+        p.panel && p.groups ? pool_new(config->n_threads_batch, crowded, &a, err) : NULL;
     uint64_t best = 0;
     for (int round = 0; threads && round < TRIAL_ROUNDS; round++) {
-        trial t = {config->kernels, p, config->crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID,
-                   0};
+        trial t = {config->kernels, p, crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID, 0};
         pool_run(threads, config->n_threads_batch, trial_run, &t);
         best = max_u64(max_u64(best, t.speed), 1);
     }
@@ -7176,23 +10781,27 @@ uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
 // weights.c: reads weights into the layout that the kernels want, and hands them out.
 // Each thread reads a panel's rows into its staging area and packs them into their final place, so
 // there is never a second copy. Mapped matrices are packed in the same way each time they are used.
-
-#include <stdatomic.h>
+//
+// Each NUMA node holds a run of the panels of every matrix and every expert, in one store that only
+// its own threads fill and multiply.
 
 enum { WEIGHTS_ROUND_BYTES = 64 << 20 }; // read between two reports of progress
 
 static int weights_panels(const weight *w) { return divide_up(w->n_out, PANEL_ROWS); }
 static size_t weights_panel_bytes(const weight *w) { return PANEL_ROWS * weight_row_bytes(w); }
 
-static uint64_t weights_panel_offset(const weight *w, int expert, int panel) {
-    uint64_t index = (uint64_t)expert * (uint64_t)weights_panels(w) + (uint64_t)panel;
-    return index * weights_panel_bytes(w);
+// What a node takes for `n_panels` of each expert.
+static uint64_t weights_part_bytes(const cpu_config *config, const weight *w, int node_index,
+                                   int n_panels) {
+    if (!network_uses(config->plan->net, config->blocks, w)) return 0;
+    if (w->role == WEIGHT_VECTOR)
+        return node_index ? 0 : (uint64_t)round_up(w->n_out, PANEL_ROWS) * sizeof(float);
+    return config->mapped ? 0
+                          : (uint64_t)w->n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
 }
 
 uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w) {
-    if (!network_uses(config->plan->net, config->blocks, w)) return 0;
-    if (w->role == WEIGHT_VECTOR) return (uint64_t)round_up(w->n_out, PANEL_ROWS) * sizeof(float);
-    return config->mapped ? 0 : weights_panel_offset(w, w->n_experts, 0);
+    return weights_part_bytes(config, w, 0, weights_panels(w));
 }
 
 size_t cpu_staging_bytes(const weight *w) {
@@ -7201,9 +10810,17 @@ size_t cpu_staging_bytes(const weight *w) {
 
 // ---- Using
 
+// NULL if the weight is mapped.
+static uint8_t *weights_find(const cpu *c, const weight *w, int expert, int panel) {
+    const weight_part *part = cpu_parts(c, w);
+    while (panel >= part->panels.first + part->panels.n) part++;
+    size_t index = (size_t)expert * (size_t)part->panels.n + (size_t)(panel - part->panels.first);
+    return part->data ? part->data + index * weights_panel_bytes(w) : NULL;
+}
+
 const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel) {
-    const uint8_t *panels = j->cpu->weights[w->id], *rows[PANEL_ROWS];
-    if (panels) return panels + weights_panel_offset(w, expert, panel);
+    const uint8_t *packed = weights_find(j->cpu, w, expert, panel), *rows[PANEL_ROWS];
+    if (packed) return packed;
     for (int r = 0; r < PANEL_ROWS; r++) {
         int row = min_int(panel * PANEL_ROWS + r, w->n_out - 1);
         rows[r] = w->tensor->file->memory + weight_row_offset(w, expert, row);
@@ -7213,11 +10830,11 @@ const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int pane
 }
 
 static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
-    const uint8_t *data = j->cpu->weights[w->id];
+    const uint8_t *data = weights_find(j->cpu, w, 0, row / PANEL_ROWS);
     if (!data) return w->tensor->file->memory + weight_row_offset(w, 0, row);
-    if (w->role == WEIGHT_TABLE) return data + (size_t)row * weight_row_bytes(w);
-    panel_extract(j->ws->staging, cpu_panel(j, w, 0, row / PANEL_ROWS), row % PANEL_ROWS,
-                  w->tensor->format, 0, weight_row_bytes(w));
+    if (w->role == WEIGHT_TABLE) return data + (size_t)(row % PANEL_ROWS) * weight_row_bytes(w);
+    panel_extract(j->ws->staging, data, row % PANEL_ROWS, w->tensor->format, 0,
+                  weight_row_bytes(w));
     return j->ws->staging;
 }
 
@@ -7230,23 +10847,21 @@ void cpu_embed(const cpu_job *j) {
 
 // ---- Loading
 
-// A run of one weight's panels, counted across its experts.
+// Round `index` of the `n` that read one weight.
 typedef struct weights_round {
     const cpu *cpu;
     const weight *weight;
-    uint8_t *destination;
-    int first, n_panels;
+    int index, n;
     atomic_bool failed;
     infer_error *err; // written by the first thread to fail
 } weights_round;
 
-static bool weights_load_panel(const weights_round *round, int index, uint8_t *staging,
+static bool weights_load_panel(const weights_round *round, int expert, int panel, uint8_t *staging,
                                infer_error *err) {
     const weight *w = round->weight;
-    int expert = index / weights_panels(w), panel = index % weights_panels(w);
     int first = panel * PANEL_ROWS, n_rows = min_int(PANEL_ROWS, w->n_out - first);
     size_t row_bytes = weight_row_bytes(w);
-    uint8_t *place = round->destination + weights_panel_offset(w, expert, panel);
+    uint8_t *place = weights_find(round->cpu, w, expert, panel);
     uint8_t *to = w->role == WEIGHT_TABLE ? place : staging;
     if (!weight_read_rows(w, expert, first, n_rows, to, row_bytes, err)) return false;
     const uint8_t *rows[PANEL_ROWS];
@@ -7258,29 +10873,65 @@ static bool weights_load_panel(const weights_round *round, int index, uint8_t *s
 static void weights_load_round(pool_thread *thread, void *context) {
     weights_round *round = context;
     uint8_t *staging = round->cpu->workspaces[thread->index].staging;
+    panel_run run = cpu_parts(round->cpu, round->weight)[thread->node].panels;
+    int64_t n_panels = (int64_t)run.n * round->weight->n_experts;
+    int first = (int)(n_panels * round->index / round->n);
+    int end = (int)(n_panels * (round->index + 1) / round->n);
     infer_error err;
-    for (int task; (task = pool_next(thread, round->n_panels)) >= 0;) {
-        if (weights_load_panel(round, round->first + task, staging, &err)) continue;
+    for (int task; (task = pool_next_in_node(thread, end - first)) >= 0;) {
+        int expert = (first + task) / run.n, panel = run.first + (first + task) % run.n;
+        if (weights_load_panel(round, expert, panel, staging, &err)) continue;
         if (!atomic_exchange(&round->failed, true) && round->err) *round->err = err;
         return;
     }
 }
 
 // `done` is how many of the `total` bytes come before this weight.
-static bool weights_load_matrix(const cpu *c, const weight *w, uint8_t *destination,
-                                const monitor *m, uint64_t done, uint64_t total, infer_error *err) {
-    int n_panels = w->n_experts * weights_panels(w);
+static bool weights_load_matrix(const cpu *c, const weight *w, const monitor *m, uint64_t done,
+                                uint64_t total, infer_error *err) {
     int n_threads = max_int(c->config.n_threads, c->config.n_threads_batch);
     int per_round = max_int((int)(WEIGHTS_ROUND_BYTES / weights_panel_bytes(w)), n_threads);
-    for (int first = 0; first < n_panels; first += per_round) {
-        weights_round round = {
-            c, w, destination, first, min_int(per_round, n_panels - first), .err = err};
-        if (!monitor_report(m, done + (uint64_t)first * weights_panel_bytes(w), total, err))
-            return false;
+    int n_rounds = divide_up(w->n_experts * weights_panels(w), per_round);
+    for (int i = 0; i < n_rounds;
+         i++, done += cpu_weight_bytes(&c->config, w) / (uint64_t)n_rounds) {
+        weights_round round = {c, w, i, n_rounds, .err = err};
+        if (!monitor_report(m, done, total, err)) return false;
         pool_run(c->pool, n_threads, weights_load_round, &round);
         if (round.failed) return false;
     }
     return true;
+}
+
+// A node's share of each matrix is its share of the threads that decode.
+static void weights_place(cpu *c, uint8_t *memory) {
+    const cpu_config *config = &c->config;
+    for (int k = 0, before = 0, after = 0; k < c->n_nodes; k++, before = after) {
+        for (int i = 0; i < config->n_threads; i++) after += config->seating.seats[i].node == k;
+        uint8_t *start = memory;
+        for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
+            int first = (int)((int64_t)weights_panels(w) * before / config->n_threads);
+            int n = (int)((int64_t)weights_panels(w) * after / config->n_threads) - first;
+            uint64_t size = weights_part_bytes(config, w, k, n);
+            cpu_parts(c, w)[k] = (weight_part){size ? memory : NULL, {first, n}};
+            memory += size;
+        }
+        c->stores[k] = (node_store){start, (size_t)(memory - start)};
+        if (c->n_nodes > 1)
+            machine_prefer_node(start, c->stores[k].size, config->seating.node_ids[k]);
+    }
+}
+
+void cpu_release_weights(const cpu *c) {
+    for (int k = 0; k < c->n_nodes && c->n_nodes > 1; k++)
+        machine_prefer_node(c->stores[k].data, c->stores[k].size, -1);
+}
+
+// A node that is full of the file's cached pages would pass weights on to another.
+static bool weights_crowd_nodes(const cpu *c, uint64_t total) {
+    if (c->n_nodes == 1) return false;
+    memory_pool pools[N_POOLS];
+    machine_find_pools(pools, 0, "");
+    return total > pools[POOL_OF_HOST].room / 2;
 }
 
 bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
@@ -7288,16 +10939,18 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
     uint8_t *memory = arena_reserve(&c->arena, (size_t)total, 1, err);
     if (!memory) return false;
     machine_prefer_huge_pages(memory, (size_t)total);
+    weights_place(c, memory);
+    bool forgets = weights_crowd_nodes(c, total);
     for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
         uint64_t size = cpu_weight_bytes(&c->config, w);
-        void *place = memory + done;
-        c->weights[w->id] = size ? place : NULL;
         if (size == 0) continue;
         if (!gguf_fetch(c->net->gguf, w->tensor, err)) return false;
-        if (w->role == WEIGHT_VECTOR ? !weight_read_vector(w, memset(place, 0, (size_t)size),
-                                                           c->workspaces[0].staging, err)
-                                     : !weights_load_matrix(c, w, place, m, done, total, err))
+        if (w->role == WEIGHT_VECTOR
+                ? !weight_read_vector(w, memset(cpu_parts(c, w)->data, 0, (size_t)size),
+                                      c->workspaces[0].staging, err)
+                : !weights_load_matrix(c, w, m, done, total, err))
             return false;
+        if (forgets) file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
         done += size;
     }
     return monitor_report(m, total, total, err);
@@ -7828,7 +11481,7 @@ typedef struct driver {
 #undef DRIVER_FIELD
     VkInstance instance;
     driver_gpu gpu;
-    bool keeps_statistics; // of its pipelines, for a tool to read; set it before driver_start
+    bool keeps_statistics; // of its pipelines, for a tool that runs none; set before driver_start
     VkDevice handle;
     VkQueue queue;
     VkFence fence;
@@ -7998,9 +11651,12 @@ static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uin
     VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
         VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT, .pNext = NULL};
     VkPhysicalDeviceMemoryProperties2 memory = {
-        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
-        .pNext = has_budget ? &budget : NULL};
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, .pNext = NULL};
     v->GetPhysicalDeviceMemoryProperties2(g->handle, &memory);
+    memory.pNext = &budget;
+    // RADV's stand-in for an absent GPU has no memory, and crashes if asked for its budget.
+    if (has_budget && memory.memoryProperties.memoryTypeCount > 0)
+        v->GetPhysicalDeviceMemoryProperties2(g->handle, &memory);
     g->memory = memory.memoryProperties;
     uint64_t room = 0;
     for (uint32_t i = 0; i < g->memory.memoryHeapCount; i++) {
@@ -8561,9 +12217,10 @@ bool driver_start(driver *v, const gpu_adapter *adapter, infer_error *err) {
                                                .pushConstantRangeCount = 1,
                                                .pPushConstantRanges = &constants};
     if (!driver_create_device(v, err)) return false;
-    VkResult result = v->CreateFence(v->handle, &fence, NULL, &v->fence);
+    VkResult result = v->CreatePipelineLayout(v->handle, &layout, NULL, &v->layout);
+    if (!result && v->keeps_statistics) return true;
+    if (!result) result = v->CreateFence(v->handle, &fence, NULL, &v->fence);
     if (!result) result = v->CreateCommandPool(v->handle, &commands, NULL, &v->commands);
-    if (!result) result = v->CreatePipelineLayout(v->handle, &layout, NULL, &v->layout);
     return driver_check(v, result, "set up the GPU", err) &&
            driver_new_commands(v, &v->transfer, err);
 }
@@ -12283,7 +15940,8 @@ static bool comparison_start(comparison *c, const gpu_adapter *adapter, const ne
     local_config config = {
         {&c->plan, all, scalar_kernels(), .n_ctx = COMPARISON_CONTEXT, .n_batch = COMPARISON_ROWS},
         .adapter = *adapter};
-    if (!cpu_configure(&config.cpu, "scalar", 0, 0, &(logger){0}, err)) return false;
+    if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
+        return false;
     gpu_config theirs = local_gpu_config(&config, all);
     return (c->inputs = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
            (c->results[0] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
@@ -12490,7 +16148,7 @@ INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
 #endif
 
 void infer_machine_describe(infer_machine_info *info) {
-    machine_probe(info, "");
+    seating_describe(info, "");
     info->isa = kernels_find(NULL, NULL)->name;
 }
 
@@ -12579,13 +16237,16 @@ static bool model_place(infer_model *m, infer_error *err) {
     m->local.log = &m->log;
     m->local.can_reload = m->gguf.files[0].is_open || o->mmap || (o->workers && *o->workers);
     const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
-    if (!cpu_configure(c, o->isa, o->n_threads, o->n_threads_batch, &m->log, err) ||
+    if (!cpu_configure(c, (cpu_options){o->isa, o->n_threads, o->n_threads_batch, o->numa}, &m->log,
+                       err) ||
         !offload_find(&m->local, wanted, err))
         return false;
     info->isa = c->kernels->name;
     info->n_sessions = max_int(o->n_sessions, 1);
     info->n_threads = c->n_threads;
     info->n_threads_batch = c->n_threads_batch;
+    info->is_pinned = c->seating.is_pinned;
+    info->n_numa_nodes = c->seating.n_nodes;
     if (!cluster_gather(m, err) || !placement_choose(m, err)) return false;
     model_name_devices(m);
     log_line(&m->log, INFER_LOG_INFO,
@@ -12667,6 +16328,20 @@ void infer_model_free(infer_model *model) {
 }
 
 const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
+
+bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *error) {
+    const node *own = model->nodes;
+    if (!own->device)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
+    if (own->info.n_layers < model->info.n_layers || own->demand.gpu.buffers > 0)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "%s runs some of the model, and only this machine's CPU can be measured",
+                    own->demand.gpu.buffers > 0 ? "a GPU" : "a worker");
+    turnstile_enter(&model->turn);
+    *limits = cpu_limits(own->device);
+    turnstile_leave(&model->turn);
+    return true;
+}
 
 const char *infer_model_string(const infer_model *model, const char *key) {
     const char *value = NULL;
@@ -12785,7 +16460,8 @@ demand offload_measure(const local_config *config) {
     gpu_config g = local_gpu_config(config, on_gpu);
     uint64_t beside = 0;
     d.gpu = gpu_measure(&g, &beside);
-    d.host.buffers += beside + (uint64_t)c.n_batch * (uint64_t)net->width * sizeof(float);
+    d.host.buffers +=
+        beside + sizeof *config + (uint64_t)c.n_batch * (uint64_t)net->width * sizeof(float);
     return d;
 }
 
@@ -14212,10 +17888,11 @@ static bool worker_open(infer_worker *w, infer_error *err) {
         if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
     if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
+    const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
     w->has_door = true;
     return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
-           cpu_configure(&w->local.cpu, o->isa, o->n_threads, o->n_threads_batch, &w->log, err) &&
-           worker_find_gpu(w, err) && (!o->model_path || worker_check_model(w, err)) &&
+           cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
+           (!o->model_path || worker_check_model(w, err)) &&
            (!o->weight_cache || cache_prepare(o->weight_cache, err));
 }
 
