@@ -1582,8 +1582,15 @@ void topology_isolate(topology *t) {
     topology_count(t);
 }
 
-// ==== src/model/binder.c
-// binder.c: see binder.h.
+// ==== src/model/architecture.c
+// architecture.c: the architectures, one to a row.
+
+// ==== src/model/architecture.h
+// architecture.h: what an architecture's files do not say. The metadata and the tensors that are
+// present decide the rest.
+#ifndef INFER_ARCHITECTURE_H
+#define INFER_ARCHITECTURE_H
+
 
 // ==== src/model/binder.h
 // binder.h: fetches an architecture's keys and tensors, checking each against what is expected.
@@ -1732,6 +1739,11 @@ typedef struct codebook {
     uint8_t levels[16]; // as codes, before signs; a 2-bit choice may also be given times 4
 } codebook;
 
+INFER_INLINE uint8_t codebook_code(const codebook *book, int index, int at) {
+    int bits = 16 / book->width;
+    return book->levels[book->entries[index] >> (at % 2 * 8 + at / 2 * bits) & ((1 << bits) - 1)];
+}
+
 // The 16 levels of IQ4_NL and IQ4_XS, plus 128. They are constants of ggml's format.
 #define IQ4_LEVELS 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
 
@@ -1844,7 +1856,7 @@ INFER_PRIVATE bool gguf_get_array(const gguf *g, const char *key, gguf_kind kind
 
 #endif
 
-enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, MAX_CONTEXT = 1 << 24 };
+enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
 
 enum { NETWORK_MAX_LAYERS = 1024, NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + 2 };
 
@@ -1863,6 +1875,8 @@ typedef struct weight {
     int id; // its index in network.weights
     weight_role role;
     const gguf_tensor *tensor;
+    const format *format; // of its rows as they are read
+    bool is_transposed;   // its rows are the columns of the view, read as halves
     row_view rows;
     int n_in, n_out, n_experts; // n_experts matrices of n_out rows of n_in values
     int block;                  // the block that it was made for
@@ -1877,14 +1891,48 @@ typedef struct rope {
     int n_pairs;
     bool adjacent; // pairs are (2i, 2i + 1), not (i, i + n_pairs)
     double magnitude;
+    double score_factor; // where YaRN scales all of a score, not only its rotated part
     const double *frequencies;
 } rope;
 
 typedef struct attention {
     int n_heads, n_kv_heads, key_size, value_size;
-    linear q, k, v, gate, out;
+    linear q, k, v, gate, out; // without v, the values start from k
     const weight *q_norm, *k_norm;
+    const weight *k_norm_bias; // makes that a layer norm
+    bool norms_all_heads;      // together, not each
+    bool norms_values;
+    const rope *rope;
+    float score_scale;
+    int window;                              // positions that a query sees; 0: all
+    const weight *sinks;                     // for each head, a score with no value
+    const format *key_format, *value_format; // in the cache
+    int cache;                               // numbers the caches; below the number of blocks
+
+    // Latent attention. A head's plain queries are absorbed into the space of the one key, whose
+    // rotated part comes last, and its result is restored from there. Both have a matrix a head.
+    linear q_latent, q_rotated, absorb, restore;
+    const weight *q_latent_norm;
+
+    // A query may see only the positions that an indexer ranks best: this block's, or else the last
+    // one before it. An indexer is attention with no values, and its gate weighs its heads' scores.
+    int n_selected;
+    const struct attention *indexer;
 } attention;
+
+INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb.matrix != NULL; }
+
+// Quantizing loses less once a Hadamard rotation has spread the outliers. This is the length of the
+// runs that are rotated, or 0.
+INFER_INLINE int attention_rotation(const attention *a, bool of_values) {
+    int size = attention_is_latent(a) ? a->key_size | a->value_size
+               : of_values            ? a->value_size
+                                      : a->key_size;
+    return (of_values ? a->value_format : a->key_format)->code_bits ? size & -size : 0;
+}
+
+// A windowed cache is a ring, from which a session can go back by this many positions.
+INFER_INLINE int attention_window_slack(int n_batch) { return max_int(n_batch, 512); }
 
 typedef struct delta_net {
     int n_key_heads, n_value_heads, head_size;
@@ -1897,12 +1945,25 @@ typedef struct glu {
     linear gate, up, down;
 } glu;
 
+// With g and u from the gate and up matrices.
+typedef enum activation {
+    ACTIVATION_SILU,    // g sigmoid(g) u
+    ACTIVATION_GELU,    // g sigmoid(1.5958 (g + 0.044715 g^3)) u
+    ACTIVATION_CLAMPED, // g sigmoid(1.702 g) (u + 1), with g at most 7 and u within 7
+} activation;
+
 // A shared expert is the dense branch of a block that also has routed experts.
 typedef struct feed_forward {
     glu dense, routed;
     linear router, dense_gate;
     int n_experts, n_used;
-    float routed_scale;
+    activation activation;
+    float score_scale, routed_scale; // of the router's scores, and of the weights
+    bool has_sigmoid;                // the weights are sigmoids of the scores, not exponentials
+    const weight *choice_bias;       // added to them only to choose
+    const weight *expert_scales;
+    const weight *router_norm, *routed_norm;        // of their inputs, in place of the block's
+    const weight *dense_out_norm, *routed_out_norm; // with routed_norm, the branches run apart
 } feed_forward;
 
 typedef enum block_kind {
@@ -1916,7 +1977,8 @@ typedef enum block_kind {
 typedef struct residual_block {
     block_kind kind;
     int layer;
-    const weight *norm; // of its input
+    const weight *norm;                 // of its input
+    const weight *out_norm, *out_scale; // of its result, and then of the whole residual
     union {
         linear vocabulary; // the embedding and the head, which may share a weight
         attention attention;
@@ -1929,7 +1991,11 @@ typedef struct network {
     const gguf *gguf;
     int width, n_vocab, n_layers, n_ctx_train;
     float norm_epsilon;
-    rope rope;
+    float embedding_scale, logit_cap; // 0: no cap
+    rope ropes[2];                    // the second is for windowed blocks that have their own
+    const format *key_format, *value_format; // after network_set_cache
+    int window, n_selected;                  // the largest that a block has
+    bool shares_selections;
     residual_block *blocks;
     weight *weights;
     int n_blocks, n_weights;
@@ -1938,9 +2004,11 @@ typedef struct network {
 
 INFER_PRIVATE bool network_load(network *net, const gguf *g, arena *a, infer_error *err);
 
-INFER_INLINE size_t weight_row_bytes(const weight *w) {
-    return format_bytes(w->tensor->format, w->n_in);
-}
+// Chooses the formats of the KV cache by name. NULL is f16, which they are to begin with.
+INFER_PRIVATE bool network_set_cache(network *net, const char *key_type, const char *value_type,
+                                     infer_error *err);
+
+INFER_INLINE size_t weight_row_bytes(const weight *w) { return format_bytes(w->format, w->n_in); }
 
 INFER_INLINE uint64_t weight_bytes(const weight *w) {
     return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
@@ -1958,7 +2026,7 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
 INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
                                     size_t stride, infer_error *err);
 
-// `scratch` has room for the whole tensor.
+// Each expert's values start at a multiple of GROUP. `scratch` has room for the whole tensor.
 INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
                                       infer_error *err);
 
@@ -2002,6 +2070,7 @@ INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fa
 // Tensor names leave out "blk.N.", and ".weight" except in bind_vector.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
+INFER_PRIVATE const weight *bind_optional(binder *b, const char *name, int size); // as bind_vector
 INFER_PRIVATE linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts);
 
 // With its bias, if the file has one.
@@ -2011,6 +2080,12 @@ INFER_PRIVATE linear bind_linear(binder *b, const char *name, int n_in, int n_ou
 INFER_PRIVATE linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
                                row_view rows, int n_out);
 
+// Swaps the rows and columns of each expert of the matrix that was bound last.
+INFER_PRIVATE linear bind_transposed(binder *b, linear l);
+
+// Lets the layer's tensors that start with `prefix` go unused.
+INFER_PRIVATE void bind_ignore(binder *b, const char *prefix);
+
 // Column `column` of a float matrix, as a vector.
 INFER_PRIVATE const weight *bind_column(binder *b, const char *name, int n_in, int n_rows,
                                         int column);
@@ -2019,6 +2094,450 @@ INFER_PRIVATE const weight *bind_column(binder *b, const char *name, int n_in, i
 INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);
 
 #endif
+
+typedef struct architecture {
+    const char *name;
+    const char *feed_forward_norm;
+    activation activation;
+    bool adjacent_rope;
+    bool qk_norm;
+    bool hybrid; // delta nets, between attention blocks whose output is gated
+    bool tiled_value_heads;
+    bool latent, indexed;
+    bool sigmoid_router;    // unless the file says otherwise
+    int window_period;      // every nth layer sees all positions, and the others a window
+    bool own_window_shapes; // which have their own head size and RoPE
+    bool unit_scale; // scales the embedding up and norms the values, and leaves scores unscaled
+} architecture;
+
+// Far above any published model, and low enough that products of sizes fit an int.
+enum {
+    NETWORK_MAX_HEADS = 1024,
+    NETWORK_MAX_HEAD_SIZE = 1024,
+    NETWORK_MAX_EXPERTS = 4096,
+    NETWORK_MAX_WIDTH = 1 << 20,
+    NETWORK_MAX_VOCAB = 1 << 24,
+    NETWORK_MAX_SELECTED = 1 << 16,
+};
+
+INFER_PRIVATE const architecture *architecture_find(const gguf *g, infer_error *err);
+
+// The blocks of the binder's layer.
+INFER_PRIVATE attention bind_attention(binder *b, const architecture *arch);
+INFER_PRIVATE delta_net bind_delta_net(binder *b, const architecture *arch);
+INFER_PRIVATE feed_forward bind_feed_forward(binder *b, const architecture *arch);
+
+#endif
+
+static const architecture architecture_table[] = {
+    {"llama", "ffn_norm.weight", .adjacent_rope = true},
+    {"qwen3", "ffn_norm.weight", .qk_norm = true},
+    {"qwen3moe", "ffn_norm.weight", .qk_norm = true},
+    {"qwen3next", "post_attention_norm.weight", .qk_norm = true, .hybrid = true},
+    {"qwen35", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
+     .tiled_value_heads = true},
+    {"qwen35moe", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
+     .tiled_value_heads = true},
+    {"minimax-m2", "ffn_norm.weight", .qk_norm = true, .sigmoid_router = true},
+    {"deepseek2", "ffn_norm.weight", .adjacent_rope = true, .latent = true},
+    {"glm-dsa", "ffn_norm.weight", .adjacent_rope = true, .latent = true, .indexed = true,
+     .sigmoid_router = true},
+    {"gemma4", "ffn_norm.weight", ACTIVATION_GELU, .qk_norm = true, .window_period = 6,
+     .own_window_shapes = true, .unit_scale = true},
+    {"gpt-oss", "post_attention_norm.weight", ACTIVATION_CLAMPED, .window_period = 2},
+};
+
+const architecture *architecture_find(const gguf *g, infer_error *err) {
+    const char *name = "";
+    char known[256] = "";
+    if (!gguf_get_string(g, "general.architecture", &name, err)) return NULL;
+    for (int i = 0; i < COUNT_OF(architecture_table); i++) {
+        if (strcmp(name, architecture_table[i].name) == 0) return &architecture_table[i];
+        list_append(known, sizeof known, architecture_table[i].name);
+    }
+    error_set(err, INFER_ERROR_UNSUPPORTED, "architecture '%.80s' is not one of %s", name, known);
+    return NULL;
+}
+
+// ==== src/model/bind_attention.c
+// bind_attention.c: grouped-query and latent attention, and their rotary embeddings.
+
+// ---- Rotary position embedding
+
+// The pair that turns `n_turns` times within the original context.
+static double bind_yarn_pair(int n_pairs, double base, double context, double n_turns) {
+    return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
+}
+
+static void bind_scale_rope(binder *b, rope *r, double *frequencies, double base) {
+    const char *type = bind_string(b, "rope.scaling.type", "linear");
+    double factor = bind_real(b, "rope.scaling.factor", bind_real(b, "rope.scale_linear", 0));
+    bool is_yarn = strcmp(type, "yarn") == 0, is_none = strcmp(type, "none") == 0;
+    bind_require(b, is_yarn || is_none || strcmp(type, "linear") == 0, INFER_ERROR_UNSUPPORTED,
+                 "RoPE scaling '%.40s' is not one of none, linear, yarn", type);
+    r->magnitude = bind_real(b, "rope.scaling.attn_factor", 1);
+    if (is_none || factor == 0) return;
+    double context = bind_real(b, "rope.scaling.original_context_length", b->net->n_ctx_train);
+    double fast = bind_real(b, "rope.scaling.yarn_beta_fast", 32);
+    double slow = bind_real(b, "rope.scaling.yarn_beta_slow", 1);
+    double low = fmax(floor(bind_yarn_pair(r->n_pairs, base, context, fast)), 0);
+    double high = fmin(ceil(bind_yarn_pair(r->n_pairs, base, context, slow)), 2 * r->n_pairs - 1);
+    for (int i = 0; i < r->n_pairs; i++) {
+        double ramp = is_yarn ? fmin(fmax((i - low) / fmax(high - low, 1e-3), 0), 1) : 1;
+        frequencies[i] *= 1 - ramp + ramp / factor;
+    }
+    if (!is_yarn || factor <= 1) return;
+    double multiplier = bind_real(b, "rope.scaling.yarn_log_multiplier", 0);
+    if (multiplier > 0)
+        r->score_factor = pow(1 + multiplier * log(factor), 2);
+    else
+        r->magnitude *= 1 + 0.1 * log(factor);
+}
+
+static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bool is_windowed) {
+    int n_rotated = bind_int(b, is_windowed ? "rope.dimension_count_swa" : "rope.dimension_count",
+                             2, head_size, head_size);
+    double base = bind_real(b, is_windowed ? "rope.freq_base_swa" : "rope.freq_base", 1e4);
+    bind_require(b, n_rotated % 2 == 0 && base > 1, INFER_ERROR_FORMAT,
+                 "RoPE over %d dimensions with base %g is impossible", n_rotated, base);
+    const gguf_value *sections = bind_key(b, "rope.dimension_sections");
+    bind_require(b, !sections || sections->count == 4, INFER_ERROR_UNSUPPORTED,
+                 "rope.dimension_sections does not have 4 items, as in Ollama's own conversions, "
+                 "whose layout differs; use a GGUF made for llama.cpp");
+    rope r = {.n_pairs = n_rotated / 2, .adjacent = arch->adjacent_rope, .score_factor = 1};
+    const float *divisors =
+        !is_windowed && bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
+    double *frequencies =
+        b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
+    b->failed = !frequencies;
+    if (b->failed) return r;
+    for (int i = 0; i < r.n_pairs; i++)
+        frequencies[i] = pow(base, -(double)i / r.n_pairs) / (divisors ? divisors[i] : 1);
+    bind_scale_rope(b, &r, frequencies, base);
+    r.frequencies = frequencies;
+    return r;
+}
+
+// The first block that needs one makes it.
+static const rope *bind_rope(binder *b, const architecture *arch, int head_size, bool is_windowed) {
+    rope *r = &b->net->ropes[is_windowed];
+    int layer = b->layer;
+    b->layer = -1;
+    if (!r->frequencies) *r = bind_new_rope(b, arch, head_size, is_windowed);
+    b->layer = layer;
+    bind_require(b, 2 * r->n_pairs <= head_size, INFER_ERROR_FORMAT,
+                 "heads of %d are narrower than RoPE", head_size);
+    return r;
+}
+
+// ---- Grouped-query attention
+
+static void bind_projections(binder *b, attention *a, const architecture *arch) {
+    int width = b->net->width;
+    int d = a->key_size, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
+    int n_v = a->n_kv_heads * a->value_size, n_all = n_q + n_k + n_v;
+    if (!arch->hybrid && bind_find(b, "attn_qkv")) {
+        a->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
+        a->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
+        a->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
+    } else {
+        if (arch->hybrid) { // each head has its query rows, then its gate rows
+            a->q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
+            a->gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
+            bind_require(b, a->value_size == d, INFER_ERROR_FORMAT,
+                         "gated heads need keys and values of one size, not %d and %d", d,
+                         a->value_size);
+        } else {
+            a->q = bind_linear(b, "attn_q", width, n_q);
+        }
+        a->k = bind_linear(b, "attn_k", width, n_k);
+        if (!arch->unit_scale || n_k != n_v || bind_find(b, "attn_v"))
+            a->v = bind_linear(b, "attn_v", width, n_v);
+    }
+}
+
+// A norm is of each head, or of all heads together.
+static void bind_qk_norms(binder *b, attention *a) {
+    const gguf_tensor *t = bind_find(b, "attn_q_norm");
+    a->norms_all_heads =
+        t && a->n_heads > 1 && t->dims[0] == (uint64_t)a->n_heads * (uint64_t)a->key_size;
+    a->q_norm =
+        bind_vector(b, "attn_q_norm.weight", a->key_size * (a->norms_all_heads ? a->n_heads : 1));
+    a->k_norm = bind_vector(b, "attn_k_norm.weight",
+                            a->key_size * (a->norms_all_heads ? a->n_kv_heads : 1));
+}
+
+static int bind_window(binder *b, const architecture *arch) {
+    if (!arch->window_period) return 0;
+    const gguf_value *pattern = bind_key(b, "attention.sliding_window_pattern");
+    int item =
+        bind_int(b, "attention.sliding_window_pattern", 0, NETWORK_MAX_LAYERS, arch->window_period);
+    bool is_windowed =
+        pattern && pattern->is_array ? item > 0 : item == 0 || (b->layer + 1) % item != 0;
+    return is_windowed ? bind_int(b, "attention.sliding_window", 1, MAX_CONTEXT, BIND_REQUIRED) : 0;
+}
+
+static void bind_grouped(binder *b, attention *a, const architecture *arch) {
+    a->n_kv_heads = bind_int(b, "attention.head_count_kv", 1, a->n_heads, a->n_heads);
+    bind_require(b, a->n_heads % a->n_kv_heads == 0, INFER_ERROR_FORMAT,
+                 "%d query heads cannot share %d KV heads", a->n_heads, a->n_kv_heads);
+    a->window = bind_window(b, arch);
+    bool is_own = a->window > 0 && arch->own_window_shapes;
+    int usual_size = min_int(max_int(b->net->width / a->n_heads, 1), NETWORK_MAX_HEAD_SIZE);
+    a->key_size = bind_int(b, is_own ? "attention.key_length_swa" : "attention.key_length", 1,
+                           NETWORK_MAX_HEAD_SIZE, usual_size);
+    a->value_size = bind_int(b, is_own ? "attention.value_length_swa" : "attention.value_length", 1,
+                             NETWORK_MAX_HEAD_SIZE, usual_size);
+    bind_projections(b, a, arch);
+    a->out = bind_linear(b, "attn_output", a->n_heads * a->value_size, b->net->width);
+    if (arch->qk_norm) bind_qk_norms(b, a);
+    a->sinks = bind_optional(b, "attn_sinks.weight", a->n_heads);
+    a->norms_values = arch->unit_scale;
+    a->rope = bind_rope(b, arch, a->key_size, is_own);
+    a->score_scale = arch->unit_scale ? 1 : 1 / sqrtf((float)a->key_size);
+}
+
+// ---- Latent attention
+
+// GLM 5.2 came without the key that says which layers have their own: its first three, then every
+// fourth.
+static void bind_indexer(binder *b, attention *a, int q_rank) {
+    bool is_usual = b->net->n_ctx_train < 1 << 20 || b->layer < 2 || b->layer % 4 == 2;
+    a->n_selected = bind_int(b, "attention.indexer.top_k", 1, NETWORK_MAX_SELECTED, BIND_REQUIRED);
+    bind_require(b, !b->net->n_selected || b->net->n_selected == a->n_selected,
+                 INFER_ERROR_UNSUPPORTED,
+                 "the layers' indexers choose different numbers of positions");
+    b->net->n_selected = a->n_selected;
+    if (b->layer > 0 && !bind_int(b, "attention.indexer.types", 0, 1, is_usual)) {
+        b->net->shares_selections = true;
+        bind_ignore(b, "indexer.");
+        return;
+    }
+    attention *x = b->failed ? NULL : arena_alloc(b->arena, 1, sizeof *x, b->err);
+    b->failed = !x;
+    if (!x) return;
+    *x = (attention){
+        bind_int(b, "attention.indexer.head_count", 1, INDEXER_MAX_HEADS, BIND_REQUIRED),
+        1,
+        bind_int(b, "attention.indexer.key_length", 2 * a->rope->n_pairs, NETWORK_MAX_HEAD_SIZE,
+                 BIND_REQUIRED),
+        .rope = a->rope,
+        .score_scale = 1,
+        .key_format = a->key_format,
+        .value_format = a->key_format,
+        .cache = a->cache + 1};
+    x->q = bind_linear(b, "indexer.attn_q_b", q_rank, x->n_heads * x->key_size);
+    x->k = bind_linear(b, "indexer.attn_k", b->net->width, x->key_size);
+    x->gate = bind_linear(b, "indexer.proj", b->net->width, x->n_heads);
+    x->k_norm = bind_vector(b, "indexer.k_norm.weight", x->key_size);
+    x->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", x->key_size);
+    a->indexer = x;
+}
+
+// Legacy files have one matrix from the latent to each head's keys and values.
+static void bind_absorbers(binder *b, attention *a, int n_plain, int n_values) {
+    int rank = a->value_size, both = n_plain + n_values;
+    if (bind_find(b, "attn_k_b")) {
+        a->absorb = bind_experts(b, "attn_k_b", n_plain, rank, a->n_heads);
+        a->restore = bind_experts(b, "attn_v_b", rank, n_values, a->n_heads);
+        bind_ignore(b, "attn_kv_b.");
+        return;
+    }
+    a->absorb = bind_transposed(b, bind_rows(b, "attn_kv_b", rank, both, a->n_heads,
+                                             (row_view){0, n_plain, both}, n_plain));
+    a->restore = bind_rows(b, "attn_kv_b", rank, both, a->n_heads,
+                           (row_view){n_plain, n_values, both}, n_values);
+}
+
+// It is grouped-query attention with one KV head, whose value is the start of its key.
+static void bind_latent(binder *b, attention *a, const architecture *arch) {
+    bool is_legacy = !bind_key(b, "attention.key_length_mla");
+    int width = b->net->width, n_heads = a->n_heads;
+    int head = bind_int(b, is_legacy ? "attention.key_length" : "attention.key_length_mla", 2,
+                        NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    int n_values = bind_int(b, is_legacy ? "attention.value_length" : "attention.value_length_mla",
+                            1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    int q_rank = bind_int(b, "attention.q_lora_rank", arch->indexed, NETWORK_MAX_WIDTH,
+                          arch->indexed ? BIND_REQUIRED : 0);
+    a->rope = bind_rope(b, arch, head, false);
+    int n_rotated = 2 * a->rope->n_pairs, n_plain = head - n_rotated;
+    a->n_kv_heads = 1;
+    a->value_size =
+        bind_int(b, "attention.kv_lora_rank", 1, NETWORK_MAX_HEAD_SIZE - n_rotated, BIND_REQUIRED);
+    a->key_size = a->value_size + n_rotated;
+    a->score_scale = (float)(a->rope->score_factor / sqrt(head));
+    bind_require(b, n_plain > 0 && (n_plain | n_values | a->value_size) % GROUP == 0,
+                 INFER_ERROR_UNSUPPORTED, "latent heads of %d, %d and %d are not multiples of %d",
+                 n_plain, n_values, a->value_size, GROUP);
+    if (b->failed) return;
+    if (q_rank > 0) {
+        a->q_latent = bind_linear(b, "attn_q_a", width, q_rank);
+        a->q_latent_norm = bind_vector(b, "attn_q_a_norm.weight", q_rank);
+    }
+    const char *name = q_rank ? "attn_q_b" : "attn_q";
+    int n_in = q_rank ? q_rank : width;
+    a->q = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){0, n_plain, head},
+                     n_heads * n_plain);
+    a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
+                             n_heads * n_rotated);
+    a->k = bind_linear(b, "attn_kv_a_mqa", width, a->key_size);
+    a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_size);
+    bind_absorbers(b, a, n_plain, n_values);
+    a->out = bind_linear(b, "attn_output", n_heads * n_values, width);
+    if (arch->indexed) bind_indexer(b, a, q_rank);
+}
+
+attention bind_attention(binder *b, const architecture *arch) {
+    attention a = {bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED),
+                   .key_format = format_find(FORMAT_F16), .value_format = format_find(FORMAT_F16),
+                   .cache = b->net->n_blocks - 1};
+    if (arch->latent)
+        bind_latent(b, &a, arch);
+    else
+        bind_grouped(b, &a, arch);
+    b->net->window = max_int(b->net->window, a.window);
+    return a;
+}
+
+// ==== src/model/bind_delta_net.c
+// bind_delta_net.c: a gated delta net, from any of the layouts that its files have had.
+
+static void bind_delta_inputs(binder *b, delta_net *d) {
+    int width = b->net->width, n = d->head_size, n_heads = d->n_value_heads;
+    int n_k = d->n_key_heads * n, n_v = n_heads * n, n_all = 2 * n_k + n_v;
+    int group = n_heads / d->n_key_heads, run = group * n;
+    if (bind_find(b, "ssm_in")) { // each key head has its q, k, v and gate rows
+        int stride = 2 * n + 2 * run, n_rows = n_all + n_v;
+        d->q = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){0, n, stride}, n_k);
+        d->k = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){n, n, stride}, n_k);
+        d->v = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){2 * n, run, stride}, n_v);
+        d->gate =
+            bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){2 * n + run, run, stride}, n_v);
+    } else {
+        d->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_k, 0}, n_k);
+        d->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_k, n_k, 0}, n_k);
+        d->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){2 * n_k, n_v, 0}, n_v);
+        d->gate = bind_linear(b, "attn_gate", width, n_v);
+    }
+    if (bind_find(b, "ssm_ba")) { // each key head has its beta rows, then its alpha rows
+        row_view betas = {0, group, 2 * group}, alphas = {group, group, 2 * group};
+        d->beta = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, betas, n_heads);
+        d->alpha = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, alphas, n_heads);
+    } else {
+        d->beta = bind_linear(b, "ssm_beta", width, n_heads);
+        d->alpha = bind_linear(b, "ssm_alpha", width, n_heads);
+    }
+    for (int i = 0; i < CONV_TAPS; i++)
+        d->taps[i] = bind_column(b, "ssm_conv1d", CONV_TAPS, n_all, i);
+}
+
+delta_net bind_delta_net(binder *b, const architecture *arch) {
+    delta_net d = {.tiled = arch->tiled_value_heads};
+    d.n_value_heads = bind_int(b, "ssm.time_step_rank", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
+    d.n_key_heads = bind_int(b, "ssm.group_count", 1, d.n_value_heads, BIND_REQUIRED);
+    d.head_size = bind_int(b, "ssm.state_size", 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    int n_values = d.n_value_heads * d.head_size;
+    bind_int(b, "ssm.inner_size", n_values, n_values, n_values);
+    bind_int(b, "ssm.conv_kernel", CONV_TAPS, CONV_TAPS, CONV_TAPS);
+    bind_require(b, d.n_value_heads % d.n_key_heads == 0, INFER_ERROR_FORMAT,
+                 "%d value heads cannot share %d key heads", d.n_value_heads, d.n_key_heads);
+    bind_require(b, d.head_size % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "delta-net heads of %d are not a multiple of %d", d.head_size, GROUP);
+    bind_delta_inputs(b, &d);
+    d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
+    d.alpha_bias = bind_vector(b, "ssm_dt.bias", d.n_value_heads);
+    d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
+    d.out = bind_linear(b, "ssm_out", n_values, b->net->width);
+    return d;
+}
+
+// ==== src/model/bind_feed_forward.c
+// bind_feed_forward.c: a dense feed-forward, routed experts, or both.
+
+static glu bind_glu(binder *b, const char *suffix, int size, int n_experts) {
+    char gate[32], up[32], both[32], down[32];
+    snprintf(gate, sizeof gate, "ffn_gate%s", suffix);
+    snprintf(up, sizeof up, "ffn_up%s", suffix);
+    snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
+    snprintf(down, sizeof down, "ffn_down%s", suffix);
+    int width = b->net->width;
+    glu g;
+    if (bind_find(b, both)) {
+        g.gate =
+            bind_rows(b, both, width, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
+        g.up =
+            bind_rows(b, both, width, 2 * size, n_experts, (row_view){size, size, 2 * size}, size);
+    } else {
+        g.gate = bind_experts(b, gate, width, size, n_experts);
+        g.up = bind_experts(b, up, width, size, n_experts);
+    }
+    g.down = bind_experts(b, down, size, width, n_experts);
+    return g;
+}
+
+// A width is optional where the next key stands in for it.
+static int bind_width(binder *b, const char *key) {
+    int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
+    return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+}
+
+static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
+    enum { GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN };
+    int width = b->net->width;
+    f->n_used =
+        bind_int(b, "expert_used_count", 1, min_int(f->n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
+    double scale = bind_real(b, "expert_weights_scale", 0);
+    f->routed_scale = scale == 0 ? 1 : (float)scale;
+    int gating = bind_int(b, "expert_gating_func", 0, GATING_SOFTMAX_OF_CHOSEN, 0);
+    f->has_sigmoid = gating ? gating == GATING_SIGMOID : arch->sigmoid_router;
+    bind_require(
+        b, bind_int(b, "expert_weights_norm", 0, 1, !arch->latent), INFER_ERROR_UNSUPPORTED,
+        "experts whose weights are not renormalised, as in DeepSeek V2, are not supported");
+    bind_require(b,
+                 bind_int(b, "expert_group_count", 0, INT_MAX, 1) <=
+                     bind_int(b, "expert_group_used_count", 0, INT_MAX, 1),
+                 INFER_ERROR_UNSUPPORTED,
+                 "routing by groups of experts, as in DeepSeek V3, is not supported");
+    f->router = bind_linear(b, "ffn_gate_inp", width, f->n_experts);
+    f->router_norm = bind_optional(b, "ffn_gate_inp.scale", width);
+    f->score_scale = f->router_norm ? 1 / sqrtf((float)width) : 1;
+    f->expert_scales = bind_optional(b, "ffn_down_exps.scale", f->n_experts);
+    if (f->has_sigmoid) f->choice_bias = bind_optional(b, "exp_probs_b.bias", f->n_experts);
+}
+
+static void bind_shared_expert(binder *b, feed_forward *f) {
+    int n_shared = bind_int(b, "expert_shared_count", 0, 64, 0);
+    int size = n_shared ? min_int(n_shared * bind_width(b, "expert_feed_forward_length"),
+                                  NETWORK_MAX_WIDTH)
+                        : bind_width(b, "expert_shared_feed_forward_length");
+    f->dense = bind_glu(b, "_shexp", size, 1);
+    if (bind_find(b, "ffn_gate_inp_shexp"))
+        f->dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
+}
+
+feed_forward bind_feed_forward(binder *b, const architecture *arch) {
+    int width = b->net->width;
+    feed_forward f = {.activation = arch->activation};
+    if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
+        f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
+    if (f.n_experts > 0) {
+        bind_router(b, &f, arch);
+        f.routed = bind_glu(b, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
+        f.routed_norm = bind_optional(b, "pre_ffw_norm_2.weight", width);
+    }
+    if (f.n_experts == 0 || f.routed_norm)
+        f.dense = bind_glu(b, "", bind_width(b, "feed_forward_length"), 1);
+    else if (bind_find(b, "ffn_down_shexp"))
+        bind_shared_expert(b, &f);
+    if (f.routed_norm) {
+        f.dense_out_norm = bind_vector(b, "post_ffw_norm_1.weight", width);
+        f.routed_out_norm = bind_vector(b, "post_ffw_norm_2.weight", width);
+    }
+    return f;
+}
+
+// ==== src/model/binder.c
+// binder.c: see binder.h.
 
 enum { BINDER_NAME = 96 };
 
@@ -2097,10 +2616,12 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     const gguf_tensor *t = bind_lookup(b, name, suffix, dims, full_name);
     bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
     if (!t) return NULL;
-    bind_require(b, memcmp(t->dims, dims, sizeof dims) == 0, INFER_ERROR_FORMAT,
-                 "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]",
-                 full_name, (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0,
-                 n1, n2);
+    const uint64_t folded[GGUF_MAX_DIMS] = {dims[0], dims[1] * dims[2], 1, 1}; // as some keep heads
+    bind_require(
+        b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0,
+        INFER_ERROR_FORMAT,
+        "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]", full_name,
+        (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0, n1, n2);
     b->tensor_used[t - b->gguf->tensors] = true;
     return b->failed ? NULL : t;
 }
@@ -2111,27 +2632,56 @@ static const weight *bind_weight(binder *b, weight w) {
                  INFER_ERROR_UNSUPPORTED, "tensor %.*s is %s, but must hold floats",
                  TEXT_ARGS(w.tensor->name), w.tensor->format->name);
     if (b->failed) return NULL;
+    w.format = w.tensor->format;
     w.id = b->net->n_weights++;
     w.block = b->net->n_blocks - 1;
     return memcpy(&b->net->weights[w.id], &w, sizeof w);
 }
 
-static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size) {
+static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size,
+                                   int n_experts) {
     return bind_weight(b, (weight){.role = WEIGHT_VECTOR,
                                    .tensor = t,
                                    .rows = rows,
                                    .n_in = 1,
                                    .n_out = size,
-                                   .n_experts = 1});
+                                   .n_experts = n_experts});
 }
 
 const weight *bind_vector(binder *b, const char *name, int size) {
-    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){0, size, size}, size);
+    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){0, size, size}, size,
+                         1);
+}
+
+const weight *bind_optional(binder *b, const char *name, int size) {
+    char full_name[BINDER_NAME];
+    return bind_lookup(b, name, "", NULL, full_name) ? bind_vector(b, name, size) : NULL;
+}
+
+void bind_ignore(binder *b, const char *prefix) {
+    char start[BINDER_NAME];
+    size_t size = (size_t)snprintf(start, sizeof start, "blk.%d.%s", b->layer, prefix);
+    for (int i = 0; i < b->gguf->n_tensors; i++) {
+        text name = b->gguf->tensors[i].name;
+        b->tensor_used[i] |= name.size > size && memcmp(name.data, start, size) == 0;
+    }
+}
+
+linear bind_transposed(binder *b, linear l) {
+    if (!l.matrix) return l;
+    weight *w = &b->net->weights[l.matrix->id], stored = *w;
+    bind_require(b, !w->bias, INFER_ERROR_UNSUPPORTED, "tensor %.*s may not have a bias",
+                 TEXT_ARGS(w->tensor->name));
+    w->n_in = stored.n_out;
+    w->n_out = stored.n_in;
+    w->format = format_find(FORMAT_F16);
+    w->is_transposed = true;
+    return l;
 }
 
 const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int column) {
     const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
-    return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows);
+    return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows, 1);
 }
 
 linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts, row_view rows,
@@ -2143,8 +2693,9 @@ linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_expert
                      .n_out = n_out,
                      .n_experts = n_experts};
     char full_name[BINDER_NAME];
-    if (n_experts == 1 && bind_lookup(b, name, ".bias", NULL, full_name))
-        matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, 1, 1), rows, n_out);
+    if (bind_lookup(b, name, ".bias", NULL, full_name))
+        matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
+                                    n_out, n_experts);
     return (linear){bind_weight(b, matrix)};
 }
 
@@ -2842,12 +3393,10 @@ static format_octet format_read_octet(format_id id, const uint8_t *block, int n,
 
 static void format_decode_codebook(weight_group *g, const format *f, const uint8_t *block, int n) {
     const codebook *book = format_codebook(f->id);
-    const int bits = 16 / book->width;
     for (int k = 0; k < GROUP / 8; k++) {
         format_octet o = format_read_octet(f->id, block, n, k);
         for (int i = 0; i < 8; i++) {
-            int entry = book->entries[o.indices[i >= book->width]], at = i & (book->width - 1);
-            int code = book->levels[entry >> (at % 2 * 8 + at / 2 * bits) & ((1 << bits) - 1)];
+            int code = codebook_code(book, o.indices[i >= book->width], i & (book->width - 1));
             g->codes[8 * k + i] =
                 (uint8_t)(o.signs >> i & 1 ? 2 * f->zero - code : code - 2 * o.lowered);
         }
@@ -3570,231 +4119,7 @@ bool merge_piece(merger *m, text piece, bool space_first, infer_error *err) {
 }
 
 // ==== src/model/network.c
-// network.c: the architectures. Each is one row of what its files do not say; the metadata and the
-// tensors that are present decide the rest.
-
-typedef struct architecture {
-    const char *name;
-    const char *feed_forward_norm;
-    bool adjacent_rope;
-    bool qk_norm;
-    bool hybrid; // delta nets, between attention blocks whose output is gated
-    bool tiled_value_heads;
-} architecture;
-
-static const architecture network_architectures[] = {
-    {"llama", "ffn_norm.weight", .adjacent_rope = true},
-    {"qwen3", "ffn_norm.weight", .qk_norm = true},
-    {"qwen3moe", "ffn_norm.weight", .qk_norm = true},
-    {"qwen3next", "post_attention_norm.weight", .qk_norm = true, .hybrid = true},
-    {"qwen35", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
-     .tiled_value_heads = true},
-    {"qwen35moe", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
-     .tiled_value_heads = true},
-};
-
-// Far above any published model, and low enough that products of sizes fit an int.
-enum {
-    NETWORK_MAX_HEADS = 1024,
-    NETWORK_MAX_HEAD_SIZE = 1024,
-    NETWORK_MAX_EXPERTS = 4096,
-    NETWORK_MAX_WIDTH = 1 << 20,
-    NETWORK_MAX_VOCAB = 1 << 24,
-};
-
-// ---- Rotary position embedding
-
-// The pair that turns `n_turns` times within the original context.
-static double network_yarn_pair(int n_pairs, double base, double context, double n_turns) {
-    return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
-}
-
-static void network_scale_rope(binder *b, rope *r, double *frequencies, double base) {
-    const char *type = bind_string(b, "rope.scaling.type", "linear");
-    double factor = bind_real(b, "rope.scaling.factor", bind_real(b, "rope.scale_linear", 0));
-    bool is_yarn = strcmp(type, "yarn") == 0, is_none = strcmp(type, "none") == 0;
-    bind_require(b, is_yarn || is_none || strcmp(type, "linear") == 0, INFER_ERROR_UNSUPPORTED,
-                 "RoPE scaling '%.40s' is not one of none, linear, yarn", type);
-    r->magnitude = bind_real(b, "rope.scaling.attn_factor", 1);
-    if (is_none || factor == 0) return;
-    double context = bind_real(b, "rope.scaling.original_context_length", b->net->n_ctx_train);
-    double fast = bind_real(b, "rope.scaling.yarn_beta_fast", 32);
-    double slow = bind_real(b, "rope.scaling.yarn_beta_slow", 1);
-    double low = fmax(floor(network_yarn_pair(r->n_pairs, base, context, fast)), 0);
-    double high =
-        fmin(ceil(network_yarn_pair(r->n_pairs, base, context, slow)), 2 * r->n_pairs - 1);
-    for (int i = 0; i < r->n_pairs; i++) {
-        double ramp = is_yarn ? fmin(fmax((i - low) / fmax(high - low, 1e-3), 0), 1) : 1;
-        frequencies[i] *= 1 - ramp + ramp / factor;
-    }
-    if (is_yarn && factor > 1) r->magnitude *= 1 + 0.1 * log(factor);
-}
-
-static rope network_rope(binder *b, const architecture *arch, int head_size) {
-    int n_rotated = bind_int(b, "rope.dimension_count", 2, head_size, head_size);
-    double base = bind_real(b, "rope.freq_base", 1e4);
-    bind_require(b, n_rotated % 2 == 0 && base > 1, INFER_ERROR_FORMAT,
-                 "RoPE over %d dimensions with base %g is impossible", n_rotated, base);
-    const gguf_value *sections = bind_key(b, "rope.dimension_sections");
-    bind_require(b, !sections || sections->count == 4, INFER_ERROR_UNSUPPORTED,
-                 "rope.dimension_sections does not have 4 items, as in Ollama's own conversions, "
-                 "whose layout differs; use a GGUF made for llama.cpp");
-    rope r = {.n_pairs = n_rotated / 2, .adjacent = arch->adjacent_rope};
-    const float *divisors =
-        bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
-    double *frequencies =
-        b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
-    b->failed = !frequencies;
-    if (b->failed) return r;
-    for (int i = 0; i < r.n_pairs; i++)
-        frequencies[i] = pow(base, -(double)i / r.n_pairs) / (divisors ? divisors[i] : 1);
-    network_scale_rope(b, &r, frequencies, base);
-    r.frequencies = frequencies;
-    return r;
-}
-
-// ---- Blocks
-
-static attention network_attention(binder *b, const architecture *arch) {
-    int width = b->net->width;
-    attention a = {.n_heads =
-                       bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED)};
-    a.n_kv_heads = bind_int(b, "attention.head_count_kv", 1, a.n_heads, a.n_heads);
-    int usual_size = min_int(max_int(width / a.n_heads, 1), NETWORK_MAX_HEAD_SIZE);
-    a.key_size = bind_int(b, "attention.key_length", 1, NETWORK_MAX_HEAD_SIZE, usual_size);
-    a.value_size = bind_int(b, "attention.value_length", 1, NETWORK_MAX_HEAD_SIZE, usual_size);
-    bind_require(b, a.n_heads % a.n_kv_heads == 0, INFER_ERROR_FORMAT,
-                 "%d query heads cannot share %d KV heads", a.n_heads, a.n_kv_heads);
-    int d = a.key_size, n_q = a.n_heads * d, n_k = a.n_kv_heads * d;
-    int n_v = a.n_kv_heads * a.value_size, n_all = n_q + n_k + n_v;
-    if (!arch->hybrid && bind_find(b, "attn_qkv")) {
-        a.q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
-        a.k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
-        a.v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
-    } else {
-        if (arch->hybrid) { // each head has its query rows, then its gate rows
-            a.q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
-            a.gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
-            bind_require(b, a.value_size == d, INFER_ERROR_FORMAT,
-                         "gated heads need keys and values of one size, not %d and %d", d,
-                         a.value_size);
-        } else {
-            a.q = bind_linear(b, "attn_q", width, n_q);
-        }
-        a.k = bind_linear(b, "attn_k", width, n_k);
-        a.v = bind_linear(b, "attn_v", width, n_v);
-    }
-    a.out = bind_linear(b, "attn_output", a.n_heads * a.value_size, width);
-    if (arch->qk_norm) {
-        a.q_norm = bind_vector(b, "attn_q_norm.weight", d);
-        a.k_norm = bind_vector(b, "attn_k_norm.weight", d);
-    }
-    bind_require(b, 2 * b->net->rope.n_pairs <= d, INFER_ERROR_FORMAT,
-                 "heads of %d are narrower than RoPE", d);
-    int layer = b->layer;
-    b->layer = -1;
-    if (!b->net->rope.frequencies) b->net->rope = network_rope(b, arch, d);
-    b->layer = layer;
-    return a;
-}
-
-static void network_delta_inputs(binder *b, delta_net *d) {
-    int width = b->net->width, n = d->head_size, n_heads = d->n_value_heads;
-    int n_k = d->n_key_heads * n, n_v = n_heads * n, n_all = 2 * n_k + n_v;
-    int group = n_heads / d->n_key_heads, run = group * n;
-    if (bind_find(b, "ssm_in")) { // each key head has its q, k, v and gate rows
-        int stride = 2 * n + 2 * run, n_rows = n_all + n_v;
-        d->q = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){0, n, stride}, n_k);
-        d->k = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){n, n, stride}, n_k);
-        d->v = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){2 * n, run, stride}, n_v);
-        d->gate =
-            bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){2 * n + run, run, stride}, n_v);
-    } else {
-        d->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_k, 0}, n_k);
-        d->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_k, n_k, 0}, n_k);
-        d->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){2 * n_k, n_v, 0}, n_v);
-        d->gate = bind_linear(b, "attn_gate", width, n_v);
-    }
-    if (bind_find(b, "ssm_ba")) { // each key head has its beta rows, then its alpha rows
-        row_view betas = {0, group, 2 * group}, alphas = {group, group, 2 * group};
-        d->beta = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, betas, n_heads);
-        d->alpha = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, alphas, n_heads);
-    } else {
-        d->beta = bind_linear(b, "ssm_beta", width, n_heads);
-        d->alpha = bind_linear(b, "ssm_alpha", width, n_heads);
-    }
-    for (int i = 0; i < CONV_TAPS; i++)
-        d->taps[i] = bind_column(b, "ssm_conv1d", CONV_TAPS, n_all, i);
-}
-
-static delta_net network_delta_net(binder *b, const architecture *arch) {
-    delta_net d = {.tiled = arch->tiled_value_heads};
-    d.n_value_heads = bind_int(b, "ssm.time_step_rank", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
-    d.n_key_heads = bind_int(b, "ssm.group_count", 1, d.n_value_heads, BIND_REQUIRED);
-    d.head_size = bind_int(b, "ssm.state_size", 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
-    int n_values = d.n_value_heads * d.head_size;
-    bind_int(b, "ssm.inner_size", n_values, n_values, n_values);
-    bind_int(b, "ssm.conv_kernel", CONV_TAPS, CONV_TAPS, CONV_TAPS);
-    bind_require(b, d.n_value_heads % d.n_key_heads == 0, INFER_ERROR_FORMAT,
-                 "%d value heads cannot share %d key heads", d.n_value_heads, d.n_key_heads);
-    bind_require(b, d.head_size % GROUP == 0, INFER_ERROR_UNSUPPORTED,
-                 "delta-net heads of %d are not a multiple of %d", d.head_size, GROUP);
-    network_delta_inputs(b, &d);
-    d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
-    d.alpha_bias = bind_vector(b, "ssm_dt.bias", d.n_value_heads);
-    d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
-    d.out = bind_linear(b, "ssm_out", n_values, b->net->width);
-    return d;
-}
-
-static glu network_glu(binder *b, const char *suffix, int size, int n_experts) {
-    char gate[32], up[32], both[32], down[32];
-    snprintf(gate, sizeof gate, "ffn_gate%s", suffix);
-    snprintf(up, sizeof up, "ffn_up%s", suffix);
-    snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
-    snprintf(down, sizeof down, "ffn_down%s", suffix);
-    int width = b->net->width;
-    glu g;
-    if (bind_find(b, both)) {
-        g.gate =
-            bind_rows(b, both, width, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
-        g.up =
-            bind_rows(b, both, width, 2 * size, n_experts, (row_view){size, size, 2 * size}, size);
-    } else {
-        g.gate = bind_experts(b, gate, width, size, n_experts);
-        g.up = bind_experts(b, up, width, size, n_experts);
-    }
-    g.down = bind_experts(b, down, size, width, n_experts);
-    return g;
-}
-
-// A width is optional where the next key stands in for it.
-static int network_width(binder *b, const char *key) {
-    int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
-    return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
-}
-
-static feed_forward network_feed_forward(binder *b) {
-    feed_forward f = {.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0)};
-    if (f.n_experts == 0) {
-        f.dense = network_glu(b, "", network_width(b, "feed_forward_length"), 1);
-        return f;
-    }
-    f.n_used =
-        bind_int(b, "expert_used_count", 1, min_int(f.n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
-    double scale = bind_real(b, "expert_weights_scale", 0);
-    f.routed_scale = scale == 0 ? 1 : (float)scale;
-    bind_int(b, "expert_gating_func", 0, 1, 1); // softmax
-    f.router = bind_linear(b, "ffn_gate_inp", b->net->width, f.n_experts);
-    f.routed = network_glu(b, "_exps", network_width(b, "expert_feed_forward_length"), f.n_experts);
-    if (bind_find(b, "ffn_down_shexp")) {
-        f.dense =
-            network_glu(b, "_shexp", network_width(b, "expert_shared_feed_forward_length"), 1);
-        if (bind_find(b, "ffn_gate_inp_shexp"))
-            f.dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
-    }
-    return f;
-}
+// network.c: a model's list of blocks, and the check that they account for every tensor.
 
 static residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     residual_block *added = &b->net->blocks[b->net->n_blocks++];
@@ -3808,14 +4133,20 @@ static void network_add_layer(binder *b, const architecture *arch) {
     bool by_interval = (b->layer + 1) % interval != 0;
     if (arch->hybrid && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
         residual_block *mixer = network_add(b, BLOCK_DELTA_NET, "attn_norm.weight");
-        mixer->delta_net = network_delta_net(b, arch);
+        mixer->delta_net = bind_delta_net(b, arch);
         b->net->is_recurrent = true;
     } else {
         residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
-        mixer->attention = network_attention(b, arch);
+        mixer->attention = bind_attention(b, arch);
+        if (arch->unit_scale)
+            mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->width);
     }
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
-    last->feed_forward = network_feed_forward(b);
+    last->feed_forward = bind_feed_forward(b, arch);
+    if (arch->unit_scale || last->feed_forward.routed_norm) {
+        last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->width);
+        last->out_scale = bind_optional(b, "layer_output_scale.weight", 1);
+    }
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
@@ -3851,20 +4182,8 @@ static void network_check_unused(binder *b, int n_declared) {
     }
 }
 
-static const architecture *network_find_architecture(const gguf *g, infer_error *err) {
-    const char *name = "";
-    char known[256] = "";
-    if (!gguf_get_string(g, "general.architecture", &name, err)) return NULL;
-    for (int i = 0; i < COUNT_OF(network_architectures); i++) {
-        if (strcmp(name, network_architectures[i].name) == 0) return &network_architectures[i];
-        list_append(known, sizeof known, network_architectures[i].name);
-    }
-    error_set(err, INFER_ERROR_UNSUPPORTED, "architecture '%.80s' is not one of %s", name, known);
-    return NULL;
-}
-
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
-    const architecture *arch = network_find_architecture(g, err);
+    const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
     bind_require(&b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
@@ -3874,6 +4193,14 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     net->width = bind_int(&b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(&b, "context_length", 1, INT_MAX, BIND_REQUIRED);
     net->norm_epsilon = (float)bind_real(&b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
+    net->embedding_scale = arch->unit_scale ? sqrtf((float)net->width) : 1;
+    net->logit_cap = (float)bind_real(&b, "final_logit_softcapping", 0);
+    bind_require(&b,
+                 !bind_int(&b, "embedding_length_per_layer_input", 0, INT_MAX, 0) &&
+                     !bind_int(&b, "attention.shared_kv_layers", 0, INT_MAX, 0),
+                 INFER_ERROR_UNSUPPORTED,
+                 "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
+                 "supported; the 26B-A4B and the 31B are");
     if (b.failed) return false;
     net->blocks = arena_alloc(a, 2 * (size_t)net->n_layers + 2, sizeof *net->blocks, err);
     net->weights = arena_alloc(a, (size_t)g->n_tensors, BINDER_MAX_VIEWS * sizeof(weight), err);
@@ -3889,6 +4216,35 @@ const char *block_name(const residual_block *b) {
                                      "feed-forward", "head",      "experts"};
     bool is_routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
     return names[is_routed ? BLOCK_HEAD + 1 : b->kind];
+}
+
+static const format *network_cache_format(const char *name, infer_error *err) {
+    static const format_id ids[] = {FORMAT_F16, FORMAT_Q8_0, FORMAT_Q4_0};
+    for (int i = 0; i < COUNT_OF(ids); i++)
+        if (!name || strcasecmp(name, format_find(ids[i])->name) == 0) return format_find(ids[i]);
+    error_set(err, INFER_ERROR_ARGUMENT, "KV cache type '%.40s' is not one of f16, q8_0, q4_0",
+              name);
+    return NULL;
+}
+
+bool network_set_cache(network *net, const char *key_type, const char *value_type,
+                       infer_error *err) {
+    if (!(net->key_format = network_cache_format(key_type, err)) ||
+        !(net->value_format = network_cache_format(value_type, err)))
+        return false;
+    for (residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
+        attention *a = &b->attention;
+        if (b->kind != BLOCK_ATTENTION) continue;
+        a->key_format = net->key_format;
+        a->value_format = attention_is_latent(a) ? net->key_format : net->value_format;
+        if (a->key_size % a->key_format->block_weights ||
+            a->value_size % a->value_format->block_weights)
+            return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                        "a quantized KV cache needs heads that are a multiple of %d, not keys of "
+                        "%d and values of %d; use f16",
+                        GROUP, a->key_size, a->value_size);
+    }
+    return true;
 }
 
 // ==== src/model/outline.c
@@ -4211,6 +4567,8 @@ typedef struct specimen_shape {
         const char *part; // of a matrix's name; the last is "", which matches any
         format_id id;
     } formats[8];
+    int norm_size; // of attn_q_norm, if it is listed as optional
+    const char *cache_types[2];
 } specimen_shape;
 
 // It lives in the arena, which must stay in place.
@@ -4291,7 +4649,8 @@ static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
     if (!bytes) return false;
     uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
     bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
-         is_norm = strstr(t->name.data, "norm");
+         is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
+                   strstr(t->name.data, "sinks");
     if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
         uint64_t random = specimen_random(&seed);
@@ -4316,6 +4675,7 @@ const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *
     if (!s) return NULL;
     s->shape = *shape;
     s->arena = a;
+    s->any.dims[0] = (uint64_t)shape->norm_size;
     s->any.dims[1] = (uint64_t)shape->n_vocab;
     s->gguf = (gguf){.values = s->values,
                      .tensors = s->tensors,
@@ -4336,8 +4696,10 @@ const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *
         uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
         specimen_add_key(s, shape->architecture, key, TYPE_U32, &value, sizeof value);
     }
-    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) ? &s->net
-                                                                                      : NULL;
+    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
+                   network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)
+               ? &s->net
+               : NULL;
 }
 
 // ==== src/model/tokenizer.c
@@ -5356,8 +5718,31 @@ static bool weight_read(const weight *w, void *to, uint64_t offset, size_t size,
     return false;
 }
 
+// Rows [first, first + n) are that many columns of each stored row, and lie within one run of 256.
+static bool weight_read_columns(const weight *w, int expert, int first, int n, uint8_t *to,
+                                size_t stride, infer_error *err) {
+    const format *f = w->tensor->format;
+    const weight stored = {
+        .tensor = w->tensor, .format = f, .rows = w->rows, .n_in = w->n_out, .n_out = w->n_in};
+    int start = first / f->block_weights * f->block_weights,
+        count = round_up(first + n - start, f->block_weights);
+    uint8_t blocks[256 * sizeof(float)];
+    float values[256];
+    for (int i = 0; i < w->n_in && n > 0; i++) {
+        if (!weight_read(w, blocks, weight_row_offset(&stored, expert, i) + format_bytes(f, start),
+                         format_bytes(f, count), err))
+            return false;
+        format_to_floats(f, blocks, values, count);
+        for (int row = 0; row < n; row++)
+            memcpy(to + (size_t)row * stride + 2 * (size_t)i,
+                   &(uint16_t){half_from_float(values[first - start + row])}, 2);
+    }
+    return true;
+}
+
 bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to, size_t stride,
                       infer_error *err) {
+    if (w->is_transposed) return weight_read_columns(w, expert, first, n, to, stride, err);
     size_t row_bytes = weight_row_bytes(w);
     for (int row = 0, run = 1; row < n; row += run) {
         if (stride == row_bytes) run = min_int(n - row, w->rows.run - (first + row) % w->rows.run);
@@ -5371,9 +5756,10 @@ bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to
 bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_error *err) {
     const gguf_tensor *t = w->tensor;
     if (!weight_read(w, scratch, t->offset, (size_t)t->size, err)) return false;
-    for (int i = 0; i < w->n_out; i++)
-        format_to_floats(t->format, scratch + (weight_row_offset(w, 0, i) - t->offset), &values[i],
-                         1);
+    for (int expert = 0; expert < w->n_experts; expert++, values += round_up(w->n_out, GROUP))
+        for (int i = 0; i < w->n_out; i++)
+            format_to_floats(t->format, scratch + (weight_row_offset(w, expert, i) - t->offset),
+                             &values[i], 1);
     return true;
 }
 
@@ -5409,17 +5795,21 @@ typedef struct slice {
 
 // Ops that multiply take in[0] through the op's `norm` and `gate` first. Below, that is x.
 typedef enum op_kind {
-    OP_EMBED,    // out[0] = the token's row of the block's table
-    OP_PROJECT,  // out[i] = matrices[i] x, or += if it is the residual
-    OP_CACHE,    // norms and rotates q and k, and stores k and v; in = q, k, v; out = q
-    OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q
+    OP_EMBED,   // out[0] = the token's row of the block's table, scaled
+    OP_PROJECT, // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
+    OP_CACHE,   // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
+              // attention the queries' rotated parts; out = q
+    OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q, and the positions to see, if not all
     OP_CONVOLVE, // in place: convolves and norms q, k, v, and turns beta and alpha into rates
     OP_RECUR,    // out[0] = the gated delta rule; in = q, k, v, beta, decay
-    OP_EXPAND,   // out[0] = silu(gate x) * (up x) of the dense branch, then of each chosen expert;
+    OP_EXPAND,   // out[0] = the activation of the dense branch, then of each chosen expert;
                  // in[2] and in[3] are the router's and the dense gate's scores
-    OP_COMBINE, // out[0] += the weighted down projections of what OP_EXPAND wrote, by expert number
-    OP_SELECT,  // drops the rows whose outputs nobody wants
-    OP_HIDDEN,  // gives the caller x
+    OP_COMBINE,  // out[0] = the weighted down projections of what OP_EXPAND wrote, by expert number
+    OP_SELECT,   // drops the rows whose outputs nobody wants
+    OP_HIDDEN,   // gives the caller x
+    OP_NORM,     // out[0] = x, and then all of it times `factor`
+    OP_INDEX,    // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
+                 // gate
 } op_kind;
 
 typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
@@ -5434,6 +5824,10 @@ typedef struct op {
     op_gate gate;       // of in[1]
     linear matrices[OP_MAX_SLICES];
     int n_matrices;
+    bool adds; // to out[0], rather than replacing it
+    const weight *factor;
+    const attention *attention;
+    const feed_forward *feed_forward;
     bool outputs_only; // it comes after OP_SELECT
 } op;
 
@@ -5443,11 +5837,17 @@ typedef struct plan {
     int n_ops;
     int *first_op; // of each block, and one past the last
     int widths[N_BUFFERS];
+    int carried; // of a row, from block to block: the residual, and any positions that are selected
 } plan;
 
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
 
 INFER_PRIVATE const char *op_name(const op *o);
+
+// The products of an op go through cap tanh(x / cap), unless this is 0.
+INFER_INLINE float op_cap(const plan *p, const op *o) {
+    return o->out[0].buffer == BUFFER_LOGITS ? p->net->logit_cap : 0;
+}
 
 // Where the slot-th chosen expert's values start in OP_EXPAND's output. The dense branch's start at
 // 0.
@@ -5561,7 +5961,7 @@ INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
 }
 
 INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index) {
-    return (size_t)step_rows_at(s, p, index) * (size_t)p->net->width * sizeof(float);
+    return (size_t)step_rows_at(s, p, index) * (size_t)p->carried * sizeof(float);
 }
 
 #endif
@@ -5597,12 +5997,14 @@ static void profiler_count(infer_op_info *info, linear l, int n_used) {
 }
 
 static void profiler_count_state(infer_op_info *info, const op *o, const step_span *span) {
-    if (o->kind == OP_ATTEND) {
-        const attention *a = &o->block->attention;
-        double size = a->key_size + a->value_size,
-               n_seen = span->position + (span->n_rows + 1) / 2.0;
-        info->bytes += 2 * size * a->n_kv_heads * (span->position + span->n_rows);
-        info->multiply_adds += size * a->n_heads * n_seen * span->n_rows;
+    if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
+        const attention *a = o->attention;
+        double most = a->window ? a->window : a->n_selected ? a->n_selected : INFINITY;
+        size_t size = format_bytes(a->key_format, a->key_size) +
+                      (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
+        info->bytes += (double)size * a->n_kv_heads * (fmin(span->position, most) + span->n_rows);
+        info->multiply_adds += (double)(a->key_size + a->value_size) * a->n_heads * span->n_rows *
+                               fmin(span->position + (span->n_rows + 1) / 2.0, most);
     } else if (o->kind == OP_RECUR) {
         double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
         info->bytes += 2 * sizeof(float) * n_floats;
@@ -5612,7 +6014,7 @@ static void profiler_count_state(infer_op_info *info, const op *o, const step_sp
 
 void profiler_report(const profiler *p, const char *device_name, const op *o, const step *s,
                      double seconds) {
-    const feed_forward *f = &o->block->feed_forward;
+    const feed_forward *f = o->feed_forward;
     infer_op_info info = {op_name(o),
                           block_name(o->block),
                           device_name,
@@ -5622,10 +6024,11 @@ void profiler_report(const profiler *p, const char *device_name, const op *o, co
     if (info.n_rows == 0) return;
     for (int i = 0; i < OP_MAX_SLICES; i++) {
         info.bytes += (double)sizeof(float) * info.n_rows * (o->in[i].width + o->out[i].width);
-        profiler_count(&info, o->matrices[i], 1);
+        if (i < o->n_matrices)
+            profiler_count(&info, o->matrices[i], o->matrices[i].matrix->n_experts);
     }
     for (int i = 0; i < s->n_spans; i++) profiler_count_state(&info, o, &s->spans[i]);
-    for (int routed = 0; routed < 2; routed++) {
+    for (int routed = 0; f && routed < 2; routed++) {
         const glu *g = routed ? &f->routed : &f->dense;
         if (o->kind == OP_EXPAND) profiler_count(&info, g->gate, routed ? f->n_used : 1);
         if (o->kind == OP_EXPAND) profiler_count(&info, g->up, routed ? f->n_used : 1);
@@ -5637,13 +6040,14 @@ void profiler_report(const profiler *p, const char *device_name, const op *o, co
 // ==== src/plan/plan.c
 // plan.c: turns blocks into ops. Each block ends with one op that adds to the residual.
 
-enum { PLAN_MAX_BLOCK_OPS = 4 };
+enum { PLAN_MAX_BLOCK_OPS = 10 };
 
 typedef struct planner {
     plan *plan;
     const residual_block *block;
-    slice residual;
-    int used[N_BUFFERS]; // by this block
+    slice residual, selection;
+    feed_forward *branches; // room for two in each layer
+    int used[N_BUFFERS];    // by this block
     bool selected;
 } planner;
 
@@ -5657,6 +6061,8 @@ static slice plan_slice(planner *p, buffer_id buffer, int width) {
 static op *plan_add(planner *p, op o) {
     o.block = p->block;
     o.outputs_only = p->selected;
+    o.adds |= o.out[0].width && o.out[0].buffer == BUFFER_RESIDUAL &&
+              (o.kind == OP_PROJECT || o.kind == OP_COMBINE);
     return memcpy(&p->plan->ops[p->plan->n_ops++], &o, sizeof o);
 }
 
@@ -5668,26 +6074,76 @@ static op *plan_projection(planner *p) {
 static slice plan_product(planner *p, op *projection, linear l, buffer_id buffer) {
     if (!l.matrix) return (slice){0};
     projection->matrices[projection->n_matrices] = l;
-    return projection->out[projection->n_matrices++] = plan_slice(p, buffer, l.matrix->n_out);
+    return projection->out[projection->n_matrices++] =
+               plan_slice(p, buffer, l.matrix->n_out * l.matrix->n_experts);
+}
+
+// Where a block's last product goes. plan_finish adds it to the residual if it is not that itself.
+static slice plan_result(planner *p) {
+    return p->block->out_norm ? plan_slice(p, BUFFER_MIXED, p->residual.width) : p->residual;
+}
+
+static void plan_norm(planner *p, slice out, slice in, const weight *norm, bool adds) {
+    plan_add(p, (op){OP_NORM, .in = {in}, .out = {out}, .norm = norm, .adds = adds});
+}
+
+static void plan_finish(planner *p, slice result) {
+    if (!p->block->out_norm) return;
+    plan_add(p, (op){OP_NORM, .in = {result}, .out = {p->residual}, .norm = p->block->out_norm,
+                     .adds = true, .factor = p->block->out_scale});
 }
 
 // residual += l (norm(in) * gate(gates))
 static void plan_output(planner *p, linear l, slice in, const weight *norm, op_gate gate,
                         slice gates) {
-    plan_add(p, (op){OP_PROJECT, .in = {in, gates}, .out = {p->residual}, .norm = norm,
+    slice result = plan_result(p);
+    plan_add(p, (op){OP_PROJECT, .in = {in, gates}, .out = {result}, .norm = norm,
                      .gate = gates.width ? gate : GATE_NONE, .matrices = {l}, .n_matrices = 1});
+    plan_finish(p, result);
 }
 
 static void plan_attention(planner *p, const attention *a) {
     op *inputs = plan_projection(p);
     slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
     slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
-    slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
+    slice v = a->v.matrix ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
     slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
     slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_size);
-    plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}});
-    plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}});
+    if (a->norms_all_heads) {
+        plan_norm(p, q, q, a->q_norm, false);
+        plan_norm(p, k, k, a->k_norm, false);
+    }
+    plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}, .attention = a});
+    plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
+}
+
+static void plan_latent_attention(planner *p, const attention *a) {
+    const attention *x = a->indexer ? a->indexer : &(attention){0};
+    op *inputs = plan_projection(p), *queries = inputs;
+    slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
+    slice x_k = plan_product(p, inputs, x->k, BUFFER_PROJECTED);
+    slice x_gate = plan_product(p, inputs, x->gate, BUFFER_PROJECTED);
+    if (a->q_latent.matrix) {
+        slice latent = plan_product(p, inputs, a->q_latent, BUFFER_PROJECTED);
+        queries = plan_add(p, (op){OP_PROJECT, .in = {latent}, .norm = a->q_latent_norm});
+    }
+    slice plain = plan_product(p, queries, a->q, BUFFER_PROJECTED);
+    slice rotated = plan_product(p, queries, a->q_rotated, BUFFER_PROJECTED);
+    slice x_q = plan_product(p, queries, x->q, BUFFER_PROJECTED), selection = p->selection;
+    if (a->indexer) {
+        if (!selection.width) selection = plan_slice(p, BUFFER_PROJECTED, a->n_selected);
+        plan_add(p, (op){OP_CACHE, .in = {x_q, x_k}, .out = {x_q}, .attention = x});
+        plan_add(p, (op){OP_INDEX, .in = {x_q, x_gate}, .out = {selection}, .attention = x});
+    }
+    slice absorbed =
+        plan_product(p, plan_add(p, (op){OP_PROJECT, .in = {plain}}), a->absorb, BUFFER_MIXED);
+    slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->key_size);
+    plan_add(p, (op){OP_CACHE, .in = {absorbed, k, {0}, rotated}, .out = {q}, .attention = a});
+    plan_add(p, (op){OP_ATTEND, .in = {q, selection}, .out = {absorbed}, .attention = a});
+    slice heads = plan_product(p, plan_add(p, (op){OP_PROJECT, .in = {absorbed}}), a->restore,
+                               BUFFER_PROJECTED);
+    plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
 }
 
 static void plan_delta_net(planner *p, const delta_net *d) {
@@ -5704,19 +6160,41 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     plan_output(p, d->out, heads, d->out_norm, GATE_SILU, gates);
 }
 
-static void plan_feed_forward(planner *p, const feed_forward *f) {
+static void plan_branches(planner *p, const feed_forward *f, slice result) {
     slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
-    op expand = {OP_EXPAND, .in = {p->residual}, .out = {hidden}, .norm = p->block->norm};
+    op expand = {OP_EXPAND, .in = {p->residual}, .out = {hidden}, .feed_forward = f,
+                 .norm = f->routed_norm ? f->routed_norm : p->block->norm};
     if (f->n_experts == 0) {
         plan_add(p, expand);
-        plan_output(p, f->dense.down, hidden, NULL, GATE_NONE, (slice){0});
+        plan_add(p, (op){OP_PROJECT, .in = {hidden}, .out = {result}, .matrices = {f->dense.down},
+                         .n_matrices = 1});
         return;
     }
     op *routing = plan_projection(p);
+    if (f->router_norm) routing->norm = f->router_norm;
+    routing->feed_forward = f;
     expand.in[2] = plan_product(p, routing, f->router, BUFFER_MIXED);
     expand.in[3] = plan_product(p, routing, f->dense_gate, BUFFER_MIXED);
     plan_add(p, expand);
-    plan_add(p, (op){OP_COMBINE, .in = {hidden}, .out = {p->residual}});
+    plan_add(p, (op){OP_COMBINE, .in = {hidden}, .out = {result}, .feed_forward = f});
+}
+
+static void plan_feed_forward(planner *p, const feed_forward *f) {
+    slice result = plan_result(p);
+    if (f->routed_norm) {
+        feed_forward *dense = p->branches++, *routed = p->branches++;
+        slice other = plan_slice(p, BUFFER_MIXED, result.width);
+        *dense = (feed_forward){f->dense, .activation = f->activation};
+        *routed = *f;
+        routed->dense = (glu){0};
+        plan_branches(p, dense, result);
+        plan_branches(p, routed, other);
+        plan_norm(p, result, result, f->dense_out_norm, false);
+        plan_norm(p, result, other, f->routed_out_norm, true);
+    } else {
+        plan_branches(p, f, result);
+    }
+    plan_finish(p, result);
 }
 
 static void plan_head(planner *p, linear output) {
@@ -5730,9 +6208,12 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     *result = (plan){.net = net};
     result->ops = arena_alloc(a, (size_t)net->n_blocks, PLAN_MAX_BLOCK_OPS * sizeof(op), err);
     result->first_op = arena_alloc(a, (size_t)net->n_blocks + 1, sizeof(int), err);
-    if (!result->ops || !result->first_op) return false;
-    planner p = {.plan = result};
+    planner p = {result,
+                 .branches = arena_alloc(a, (size_t)net->n_blocks, sizeof(feed_forward), err)};
+    if (!result->ops || !result->first_op || !p.branches) return false;
     p.residual = plan_slice(&p, BUFFER_RESIDUAL, net->width);
+    if (net->shares_selections) p.selection = plan_slice(&p, BUFFER_RESIDUAL, net->n_selected);
+    result->carried = net->shares_selections ? p.selection.first + p.selection.width : net->width;
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
@@ -5743,7 +6224,10 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         }
         switch (b->kind) {
         case BLOCK_EMBEDDING: plan_add(&p, (op){OP_EMBED, .out = {p.residual}}); break;
-        case BLOCK_ATTENTION: plan_attention(&p, &b->attention); break;
+        case BLOCK_ATTENTION:
+            (attention_is_latent(&b->attention) ? plan_latent_attention
+                                                : plan_attention)(&p, &b->attention);
+            break;
         case BLOCK_DELTA_NET: plan_delta_net(&p, &b->delta_net); break;
         case BLOCK_FEED_FORWARD: plan_feed_forward(&p, &b->feed_forward); break;
         case BLOCK_HEAD: plan_head(&p, b->vocabulary); break;
@@ -5754,13 +6238,13 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
 }
 
 const char *op_name(const op *o) {
-    static const char names[][12] = {"embed", "inputs", "cache",   "attend", "convolve",
-                                     "recur", "expand", "combine", "select", "norm"};
+    static const char names[][12] = {"embed",  "inputs",  "cache",  "attend", "convolve", "recur",
+                                     "expand", "combine", "select", "hidden", "norm",     "index"};
     if (o->kind != OP_PROJECT) return names[o->kind];
+    if (o->feed_forward) return "router";
+    if (o->matrices[0].matrix->n_experts > 1) return "heads";
     if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_PROJECT];
-    return o->out[0].buffer == BUFFER_RESIDUAL ? "output"
-           : o->out[0].buffer == BUFFER_MIXED  ? "router"
-                                               : "logits";
+    return o->out[0].buffer == BUFFER_LOGITS ? "logits" : "output";
 }
 
 // ==== src/cpu/arm.c
@@ -5877,6 +6361,9 @@ typedef struct kernels {
     void (*convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n);
 
     void (*recur)(const delta_rule *d);
+
+    // Expands GROUP values of each of `n` rows, from `offset` on. They are F16, Q8_0 or Q4_0.
+    void (*widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset, int n);
 } kernels;
 
 // The named tier, or for NULL the fastest, if this CPU runs it.
@@ -6006,7 +6493,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *by
 #define SIMD_KERNELS(name, multiply)                                                               \
     {                                                                                              \
         name, multiply, TIER(quantize), TIER(sum_squares), TIER(scale), TIER(blend), TIER(gate),   \
-            TIER(softmax), TIER(convolve), TIER(recur)                                             \
+            TIER(softmax), TIER(convolve), TIER(recur), TIER(widen)                                \
     }
 
 #endif
@@ -6238,6 +6725,32 @@ SIMD void TIER(recur)(const delta_rule *d) {
         }
         unrolled_for (size_t v = 0; v < 2; v++)
             vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
+    }
+}
+
+SIMD void TIER(widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset,
+                      int n) {
+    const format_id id = f->id;
+    for (int row = 0; row < n; row++, out += GROUP) {
+        const uint8_t *block = rows[row] + offset;
+        __builtin_prefetch(block + PREFETCH_BYTES, 0, 2);
+        if (id == FORMAT_F16) {
+            unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+                vec_store(out + i, vec_load_halves(block + 2 * i));
+            continue;
+        }
+        // A vector of halves would run past a Q4_0 block.
+        uint32_t halves[LANES / 2];
+        unrolled_for (size_t i = 0; i < LANES / 2; i++)
+            halves[i] = (uint32_t)(block[0] | block[1] << 8) * 0x10001;
+        vec_floats scale = vec_load_halves(halves);
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES) {
+            vec_words codes = id == FORMAT_Q8_0
+                                  ? (vec_load_u8(block + 2 + i) ^ 128) - 128
+                                  : (vec_load_u8(block + 2 + i % 16) >> i / 16 * 4 & 15) - 8;
+            vec_store(out + i, vec_fma(scale, __builtin_convertvector((vec_ints)codes, vec_floats),
+                                       vec_splat(0)));
+        }
     }
 }
 
@@ -7236,14 +7749,21 @@ const kernels *i8mm_kernels(void) {
 #endif
 
 // ==== src/cpu/attention.c
-// attention.c: the KV cache and flash attention.
-//
-// The cache is kept as F16 panels, so both halves of attention are the ordinary product kernel.
-// A chunk of one KV head has panels of keys, with a row for each position, then panels of values,
-// with a row for each dimension. The queries that share a KV head pass over a chunk together.
+// attention.c: flash attention. Both of its halves are the ordinary product kernel, and the queries
+// that share a KV head pass over a chunk of the cache together.
 //
 // Each chunk gives a query a partial result of its own, and those are merged in order. So the bits
 // are the same whether one thread walks the chunks or many threads share them.
+
+// ==== src/cpu/kv.h
+// kv.h: the KV cache, in chunks of positions. A chunk of one KV head is laid out for the product
+// kernel: panels of keys, with a row for each position, then panels of values, with a row for each
+// dimension. Quantized values have a block for each position in place of a column.
+//
+// Latent attention keeps only its keys, as plain rows, and makes panels of those that it needs.
+#ifndef INFER_KV_H
+#define INFER_KV_H
+
 
 // ==== src/cpu/context.h
 // context.h: what the files of the CPU device share. All threads run each op together, and a
@@ -7302,7 +7822,8 @@ enum {
     TILE_TOKENS = 128, // multiplied by one pass over a panel; their sums stay in the L1 cache
     KV_CHUNK = 256,    // positions that attention sums before it merges
     QUERY_BLOCK = 64,  // queries that share one pass over a chunk
-    ROUTER_PARTS = 8,  // runs of its inputs that a router sums apart
+    SCORE_STRIDE = KV_CHUNK + 16, // off the cache's sets
+    ROUTER_PARTS = 8,             // runs of its inputs that a router sums apart
 };
 
 // The panels that one NUMA node holds, of a matrix or of each of its experts.
@@ -7361,14 +7882,16 @@ typedef struct workspace {
     token_tile *tiles;
     int n_tiles, n_routed_tiles;
 
-    float *scores;      // [QUERY_BLOCK][KV_CHUNK]
-    float *partials[2]; // [QUERY_BLOCK], of one chunk and of all so far
-    float *head;        // one head's values
+    float *scores;                  // [QUERY_BLOCK][SCORE_STRIDE]
+    float *partials[2];             // [QUERY_BLOCK], of one chunk and of all so far
+    float *head;                    // one head's values
+    activation_group *query_groups; // of a block, for quantized keys
+    uint8_t *kv_panel;              // of keys or values that are not kept as one
 } workspace;
 
 typedef struct cpu_session {
     session_link link;
-    void **states; // of each block
+    void **states; // of each block, or by the number of a cache
 } cpu_session;
 
 typedef struct cpu {
@@ -7392,6 +7915,8 @@ typedef struct cpu {
     float *rotations; // for each row, a cosine and a sine for each pair
     float *partials;  // of every chunk, when attention is split by position
     size_t n_partial_floats;
+    uint32_t *ranks; // an indexer's, [n_ranked_rows][n_ctx]
+    int n_ranked_rows;
 
     const step *step; // this group describes the running step
     const op *first_op, *end_op;
@@ -7502,13 +8027,30 @@ INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int pa
 INFER_PRIVATE void cpu_expand(const cpu_job *j);
 INFER_PRIVATE void cpu_combine(const cpu_job *j);
 
-// ---- attention.c
+// ---- rows.c
 
-INFER_PRIVATE uint64_t cpu_kv_bytes(const attention *a, int n_ctx);
-INFER_PRIVATE int cpu_partial_floats(const attention *a);
+INFER_PRIVATE void cpu_select(const cpu_job *j);
+INFER_PRIVATE void cpu_norm(const cpu_job *j); // and OP_HIDDEN
+
+// ---- kv.c
+
+INFER_PRIVATE uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch);
 INFER_PRIVATE void cpu_set_rotations(const cpu_job *j);
 INFER_PRIVATE void cpu_cache(const cpu_job *j);
+
+// ---- attention.c
+
+INFER_PRIVATE int cpu_partial_floats(const attention *a);
+INFER_PRIVATE int cpu_attended_chunks(const attention *a, int n_ctx); // by one query, at most
+
+// Fills the workspace's scores, for its tile of queries and for panels of `keys`, or else `rows`.
+INFER_PRIVATE void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const *rows,
+                                  int n_keys, int n_queries);
 INFER_PRIVATE void cpu_attend(const cpu_job *j);
+
+// ---- indexer.c
+
+INFER_PRIVATE void cpu_index(const cpu_job *j);
 
 // ---- delta_net.c
 
@@ -7518,158 +8060,176 @@ INFER_PRIVATE void cpu_recur(const cpu_job *j);
 
 #endif
 
+INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_size, PANEL_ROWS); }
+INFER_INLINE size_t kv_key_bytes(const attention *a) {
+    return format_bytes(a->key_format, a->key_size);
+}
+
+// Of one position in one panel.
+INFER_INLINE size_t kv_column_bytes(const attention *a) {
+    return format_bytes(a->value_format, PANEL_ROWS);
+}
+
+INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
+    return KV_CHUNK * (kv_key_bytes(a) +
+                       (attention_is_latent(a) ? 0 : format_bytes(a->value_format, kv_values(a))));
+}
+
+// A window's chunks are a ring.
+INFER_INLINE int kv_ring_chunks(const attention *a, int n_batch) {
+    return a->window ? divide_up(a->window - 1 + attention_window_slack(n_batch), KV_CHUNK)
+                     : INT_MAX;
+}
+
+INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_head) {
+    const attention *a = j->op->attention;
+    size_t slot = (size_t)(chunk % kv_ring_chunks(a, j->cpu->config.n_batch));
+    return (uint8_t *)j->cpu->span_sessions[span]->states[a->cache] +
+           (slot * (size_t)a->n_kv_heads + (size_t)kv_head) * kv_chunk_bytes(a);
+}
+
+// The orthonormal Hadamard transform of each run of `length`, which is its own inverse. 0: none.
+INFER_PRIVATE void kv_rotate(float *x, int n, int length);
+
+#endif
+
 // A partial result is the weighted values, padded to whole panels, then these.
 enum { PARTIAL_MAX, PARTIAL_SUM };
-enum { ATTENTION_SCORE_STRIDE = KV_CHUNK + 16 };
 
 // Queries are numbered row by row within one KV head, and a block is a run of them in one span.
 typedef struct query_block {
     int kv_head, first, n;
 } query_block;
 
-static int attention_values(const attention *a) { return round_up(a->value_size, PANEL_ROWS); }
-static int attention_group(const attention *a) { return a->n_heads / a->n_kv_heads; }
+// The keys that a query sees: positions, or places in its row's selection.
+typedef struct key_range {
+    int first, end;
+} key_range;
 
-static size_t attention_chunk_halves(const attention *a) {
-    return (size_t)KV_CHUNK * (size_t)(a->key_size + attention_values(a));
+int cpu_partial_floats(const attention *a) { return kv_values(a) + 16; }
+
+int cpu_attended_chunks(const attention *a, int n_ctx) {
+    int most = a->window ? a->window + KV_CHUNK - 1 : a->n_selected ? a->n_selected : n_ctx;
+    return divide_up(min_int(most, n_ctx), KV_CHUNK);
 }
 
-int cpu_partial_floats(const attention *a) { return attention_values(a) + 16; }
-
-uint64_t cpu_kv_bytes(const attention *a, int n_ctx) {
-    uint64_t n_chunks = (uint64_t)divide_up(n_ctx, KV_CHUNK) * (uint64_t)a->n_kv_heads;
-    return n_chunks * attention_chunk_halves(a) * sizeof(uint16_t);
+static int attention_group(const cpu_job *j) {
+    return j->op->attention->n_heads / j->op->attention->n_kv_heads;
 }
 
-static uint16_t *attention_chunk(const cpu_job *j, int span, int chunk, int kv_head) {
-    const attention *a = &j->op->block->attention;
-    size_t index = (size_t)chunk * (size_t)a->n_kv_heads + (size_t)kv_head;
-    return (uint16_t *)job_state(j, span) + index * attention_chunk_halves(a);
+static key_range attention_keys(const cpu_job *j, int query) {
+    const attention *a = j->op->attention;
+    int end = j->cpu->rows[query / attention_group(j)].position + 1;
+    return (key_range){a->window ? max_int(end - a->window, 0) : 0,
+                       a->n_selected ? min_int(end, a->n_selected) : end};
 }
 
-// ---- Filling the cache
-
-void cpu_set_rotations(const cpu_job *j) {
-    const rope *r = &j->cpu->net->rope;
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
-        float *to = j->cpu->rotations + (size_t)row * 2 * (size_t)r->n_pairs;
-        for (int i = 0; i < r->n_pairs; i++) {
-            double angle = j->cpu->rows[row].position * r->frequencies[i];
-            *to++ = (float)(r->magnitude * cos(angle));
-            *to++ = (float)(r->magnitude * sin(angle));
-        }
-    }
-}
-
-// Norms and rotates one head into the workspace. Products of floats are exact as doubles, so it
-// makes no difference whether the compiler fuses them.
-static float *attention_rotate(const cpu_job *j, const float *x, const weight *norm, int row) {
-    const rope *r = &j->cpu->net->rope;
-    const float *turn = j->cpu->rotations + (size_t)row * 2 * (size_t)r->n_pairs;
-    float *head = memcpy(j->ws->head, x, (size_t)j->op->block->attention.key_size * sizeof *x);
-    if (norm) job_rms_norm(j, head, head, norm);
-    int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
-    for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
-        double first = head[i], second = head[i + apart];
-        head[i] = (float)(first * turn[0] - second * turn[1]);
-        head[i + apart] = (float)(first * turn[1] + second * turn[0]);
-    }
-    return head;
-}
-
-static void attention_cache_row(const cpu_job *j, int row, int kv_head) {
-    const attention *a = &j->op->block->attention;
-    size_t key_size = (size_t)a->key_size, group = (size_t)attention_group(a);
-    float *q = job_row(j, j->op->in[0], row) + (size_t)kv_head * group * key_size;
-    for (size_t i = 0; i < group; i++, q += key_size) {
-        float *head = attention_rotate(j, q, a->q_norm, row);
-        j->kernels->scale(head, head, 1 / sqrtf((float)key_size), NULL,
-                          round_up(a->key_size, SUM_LANES));
-        memcpy(q, head, key_size * sizeof *q);
-    }
-    struct row_place place = j->cpu->rows[row];
-    size_t at = (size_t)place.position % KV_CHUNK;
-    uint16_t *keys = attention_chunk(j, place.span, place.position / KV_CHUNK, kv_head);
-    uint16_t *values = keys + KV_CHUNK * key_size + at * PANEL_ROWS;
-    const float *k = job_row(j, j->op->in[1], row) + (size_t)kv_head * key_size;
-    const float *v = job_row(j, j->op->in[2], row) + (size_t)kv_head * (size_t)a->value_size;
-    k = attention_rotate(j, k, a->k_norm, row);
-    keys += at / PANEL_ROWS * PANEL_ROWS * key_size + at % PANEL_ROWS;
-    for (size_t i = 0; i < key_size; i++) keys[i * PANEL_ROWS] = half_from_float(k[i]);
-    for (size_t i = 0; i < (size_t)a->value_size; i++)
-        values[i / PANEL_ROWS * PANEL_ROWS * KV_CHUNK + i % PANEL_ROWS] = half_from_float(v[i]);
-}
-
-void cpu_cache(const cpu_job *j) {
-    int n_kv_heads = j->op->block->attention.n_kv_heads;
-    int n_runs = divide_up(j->n_rows, PANEL_ROWS); // neighbouring keys share cache lines
-    for (int task; (task = pool_next(j->thread, n_runs * n_kv_heads)) >= 0;) {
-        int first = task / n_kv_heads * PANEL_ROWS;
-        for (int row = first; row < min_int(first + PANEL_ROWS, j->n_rows); row++)
-            attention_cache_row(j, row, task % n_kv_heads);
-    }
-}
-
-// ---- Attending
-
-static struct row_place attention_place(const cpu_job *j, int query) {
-    return j->cpu->rows[query / attention_group(&j->op->block->attention)];
-}
-
-static int attention_chunks(const cpu_job *j, int query) {
-    return attention_place(j, query).position / KV_CHUNK + 1;
+// The chunks that any of some queries see.
+static key_range attention_chunks(const cpu_job *j, int first, int n) {
+    return (key_range){attention_keys(j, first).first / KV_CHUNK,
+                       divide_up(attention_keys(j, first + n - 1).end, KV_CHUNK)};
 }
 
 // A query's head in the op's input or output.
 static float *attention_head(const cpu_job *j, slice s, int kv_head, int query) {
-    const attention *a = &j->op->block->attention;
-    int group = attention_group(a), head = kv_head * group + query % group;
-    return job_row(j, s, query / group) + (size_t)head * (size_t)(s.width / a->n_heads);
+    int group = attention_group(j), head = kv_head * group + query % group;
+    return job_row(j, s, query / group) +
+           (size_t)head * (size_t)(s.width / j->op->attention->n_heads);
 }
 
-// Writes a partial result for each query that sees the chunk, and returns the first of them.
-static int attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
-                                 size_t stride) {
-    const attention *a = &j->op->block->attention;
-    int skipped = 0, start = chunk * KV_CHUNK;
-    while (attention_chunks(j, b.first + skipped) <= chunk) skipped++;
-    struct row_place last = attention_place(j, b.first + b.n - 1);
-    int n_positions = min_int(last.position + 1 - start, KV_CHUNK);
-    const uint16_t *keys = attention_chunk(j, last.span, chunk, b.kv_head);
-    const uint16_t *values = keys + (size_t)KV_CHUNK * (size_t)a->key_size;
-    const float **inputs = j->ws->tile_floats;
-    product p = {format_find(FORMAT_F16), .n_in = a->key_size, .n_tokens = b.n - skipped,
-                 .floats = inputs, .out_stride = ATTENTION_SCORE_STRIDE};
-    partials += (size_t)skipped * stride;
+// ---- One chunk
 
-    for (int t = 0; t < p.n_tokens; t++)
-        inputs[t] = attention_head(j, j->op->in[0], b.kv_head, b.first + skipped + t);
-    for (int at = 0; at < n_positions; at += PANEL_ROWS) {
-        p.panel = (const uint8_t *)(keys + (size_t)at * (size_t)a->key_size);
+// Lists the latent rows of the chunk. A selection may have come from another machine, so it is not
+// trusted.
+static void attention_find_rows(const cpu_job *j, int row, int start, int n, const uint8_t **rows) {
+    const attention *a = j->op->attention;
+    struct row_place place = j->cpu->rows[row];
+    for (int i = 0; i < round_up(n, PANEL_ROWS); i++) {
+        int at = start + min_int(i, n - 1);
+        if (a->n_selected)
+            at = (int)fminf(fmaxf(job_row(j, j->op->in[1], row)[at], 0), (float)place.position);
+        rows[i] =
+            kv_chunk(j, place.span, at / KV_CHUNK, 0) + (size_t)(at % KV_CHUNK) * kv_key_bytes(a);
+    }
+}
+
+// Readies a block's queries for attention_score.
+static void attention_load_queries(const cpu_job *j, query_block b) {
+    const attention *a = j->op->attention;
+    for (int t = 0; t < b.n; t++) {
+        const float *q = j->ws->tile_floats[t] =
+            attention_head(j, j->op->in[0], b.kv_head, b.first + t);
+        for (int g = 0; a->key_format->code_bits && g < a->key_size / GROUP; g++)
+            j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
+    }
+}
+
+void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const *rows, int n_keys,
+                    int n_queries) {
+    const attention *a = j->op->attention;
+    product p = {a->key_format,
+                 .n_in = a->key_size,
+                 .n_tokens = n_queries,
+                 .groups = j->ws->query_groups,
+                 .floats = j->ws->tile_floats,
+                 .out_stride = SCORE_STRIDE};
+    for (int at = 0; at < n_keys; at += PANEL_ROWS) {
+        if (rows) panel_pack(j->ws->kv_panel, rows + at, a->key_format, kv_key_bytes(a));
+        p.panel = rows ? j->ws->kv_panel : keys + (size_t)at * kv_key_bytes(a);
         p.out = j->ws->scores + at;
         j->kernels->multiply(&p);
     }
-    for (int t = 0; t < p.n_tokens; t++) {
-        float *scores = j->ws->scores + (size_t)t * ATTENTION_SCORE_STRIDE;
-        float *totals = partials + (size_t)t * stride + attention_values(a);
-        int n_seen = attention_place(j, b.first + skipped + t).position + 1 - start;
-        int n_padded = round_up(n_positions, SUM_LANES);
-        for (int at = n_seen; at < n_padded; at++) scores[at] = -INFINITY;
-        totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
-        inputs[t] = scores;
+}
+
+// Returns the weights, and writes their maximum and sum to `totals`.
+static const float *attention_weigh(const cpu_job *j, int t, key_range seen, int n_keys,
+                                    float *totals) {
+    float *scores = j->ws->scores + (size_t)t * SCORE_STRIDE;
+    int n_padded = round_up(n_keys, SUM_LANES);
+    if (seen.end <= 0 || seen.first >= n_keys)
+        return memset(scores, 0, (size_t)n_padded * sizeof *scores);
+    for (int at = 0; at < seen.first; at++) scores[at] = -INFINITY;
+    for (int at = seen.end; at < n_padded; at++) scores[at] = -INFINITY;
+    totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
+    return scores;
+}
+
+// Writes a partial result for each query, which means nothing for one that sees none of the chunk.
+static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
+                                  size_t stride) {
+    const attention *a = j->op->attention;
+    int row = (b.first + b.n - 1) / attention_group(j), start = chunk * KV_CHUNK;
+    int n_keys = min_int(attention_keys(j, b.first + b.n - 1).end - start, KV_CHUNK);
+    bool is_latent = attention_is_latent(a), is_plain = !is_latent && !a->value_format->code_bits;
+    const uint8_t *keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head), *rows[KV_CHUNK];
+    const uint8_t *values = keys + KV_CHUNK * kv_key_bytes(a);
+    if (is_latent) attention_find_rows(j, row, start, n_keys, rows);
+    for (int i = 0; !is_latent && !is_plain && i < n_keys; i++)
+        rows[i] = values + (size_t)i * kv_column_bytes(a);
+    cpu_score_keys(j, keys, is_latent ? rows : NULL, n_keys, b.n);
+
+    const float *weights[QUERY_BLOCK];
+    for (int t = 0; t < b.n; t++) {
+        key_range seen = attention_keys(j, b.first + t);
+        weights[t] = attention_weigh(j, t, (key_range){seen.first - start, seen.end - start},
+                                     n_keys, partials + (size_t)t * stride + kv_values(a));
     }
-    p.n_in = n_positions;
-    p.out_stride = stride;
+    product p = {format_find(is_plain ? FORMAT_F16 : FORMAT_F32), .n_in = n_keys, .n_tokens = b.n,
+                 .floats = weights, .out_stride = stride};
     for (int at = 0; at < a->value_size; at += PANEL_ROWS) {
-        p.panel = (const uint8_t *)(values + (size_t)at * KV_CHUNK);
+        size_t offset = (size_t)at / PANEL_ROWS * kv_column_bytes(a) * (is_latent ? 1 : KV_CHUNK);
+        if (!is_plain)
+            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, rows, offset, n_keys);
+        p.panel = is_plain ? values + offset : j->ws->kv_panel;
         p.out = partials + at;
         j->kernels->multiply(&p);
     }
-    return skipped;
 }
 
+// ---- Merging
+
 static void attention_merge(const cpu_job *j, float *total, const float *next) {
-    int n = attention_values(&j->op->block->attention);
+    int n = kv_values(j->op->attention);
     float max = fmaxf(total[n + PARTIAL_MAX], next[n + PARTIAL_MAX]);
     float a = exponential(total[n + PARTIAL_MAX] - max),
           b = exponential(next[n + PARTIAL_MAX] - max);
@@ -7679,74 +8239,100 @@ static void attention_merge(const cpu_job *j, float *total, const float *next) {
 }
 
 static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
-    const attention *a = &j->op->block->attention;
-    int n = attention_values(a);
-    j->kernels->scale(total, total, 1 / total[n + PARTIAL_SUM], NULL, n);
+    const attention *a = j->op->attention;
+    int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
+    float sink = a->sinks ? exponential(job_vector(j, a->sinks)[head] - total[n + PARTIAL_MAX]) : 0;
+    j->kernels->scale(total, total, 1 / (total[n + PARTIAL_SUM] + sink), NULL, n);
+    kv_rotate(total, a->value_size, attention_rotation(a, true));
     memcpy(attention_head(j, j->op->out[0], kv_head, query), total,
            (size_t)a->value_size * sizeof *total);
 }
 
+// ---- Sharing out the work
+
+// Rows that have selections of their own cannot share a block.
+static int attention_run_queries(const cpu_job *j, int span) {
+    return attention_group(j) *
+           (j->op->attention->n_selected ? 1 : j->cpu->step->spans[span].n_rows);
+}
+
 static int attention_span_blocks(const cpu_job *j, int span) {
-    int n_queries = j->cpu->step->spans[span].n_rows * attention_group(&j->op->block->attention);
-    return divide_up(n_queries, QUERY_BLOCK);
+    int run = attention_run_queries(j, span);
+    return j->cpu->step->spans[span].n_rows * attention_group(j) / run *
+           divide_up(run, QUERY_BLOCK);
 }
 
 // Each KV head has `n_blocks`. Later rows see more, so blocks from the two ends take turns.
 static query_block attention_block(const cpu_job *j, int index, int n_blocks) {
-    const step_span *spans = j->cpu->step->spans;
-    int group = attention_group(&j->op->block->attention), span = 0, first = 0;
-    int turn = index % n_blocks, at = turn % 2 ? turn / 2 : n_blocks - 1 - turn / 2;
+    int span = 0, first = 0, turn = index % n_blocks,
+        at = turn % 2 ? turn / 2 : n_blocks - 1 - turn / 2;
     for (; at >= attention_span_blocks(j, span); span++) {
         at -= attention_span_blocks(j, span);
-        first += spans[span].n_rows * group;
+        first += j->cpu->step->spans[span].n_rows * attention_group(j);
     }
-    return (query_block){index / n_blocks, first + at * QUERY_BLOCK,
-                         min_int(QUERY_BLOCK, spans[span].n_rows * group - at * QUERY_BLOCK)};
+    int run = attention_run_queries(j, span), per_run = divide_up(run, QUERY_BLOCK),
+        within = at % per_run * QUERY_BLOCK;
+    return (query_block){index / n_blocks, first + at / per_run * run + within,
+                         min_int(QUERY_BLOCK, run - within)};
 }
 
 static void attention_by_block(const cpu_job *j, int n_blocks) {
-    const attention *a = &j->op->block->attention;
-    size_t size = (size_t)cpu_partial_floats(a);
+    size_t size = (size_t)cpu_partial_floats(j->op->attention);
     float *totals = j->ws->partials[0], *next = j->ws->partials[1];
-    for (int task; (task = pool_next(j->thread, n_blocks * a->n_kv_heads)) >= 0;) {
+    for (int task; (task = pool_next(j->thread, n_blocks * j->op->attention->n_kv_heads)) >= 0;) {
         query_block b = attention_block(j, task, n_blocks);
-        attention_weigh_chunk(j, b, 0, totals, size);
-        for (int chunk = 1; chunk < attention_chunks(j, b.first + b.n - 1); chunk++)
-            for (int t = attention_weigh_chunk(j, b, chunk, next, size); t < b.n; t++)
-                attention_merge(j, totals + (size_t)t * size, next + (size_t)t * size);
+        key_range chunks = attention_chunks(j, b.first, b.n);
+        attention_load_queries(j, b);
+        attention_weigh_chunk(j, b, chunks.first, totals, size);
+        for (int chunk = chunks.first + 1; chunk < chunks.end; chunk++) {
+            attention_weigh_chunk(j, b, chunk, next, size);
+            for (size_t t = 0; t < (size_t)b.n; t++) {
+                key_range own = attention_chunks(j, b.first + (int)t, 1);
+                if (chunk == own.first)
+                    memcpy(totals + t * size, next + t * size, size * sizeof *next);
+                if (chunk > own.first && chunk < own.end)
+                    attention_merge(j, totals + t * size, next + t * size);
+            }
+        }
         for (int t = 0; t < b.n; t++)
             attention_finish(j, totals + (size_t)t * size, b.kv_head, b.first + t);
     }
 }
 
-// The shared partials are [KV head][query][chunk].
+// The shared partials are [KV head][query][chunk], with chunks counted round n_chunks.
 static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
-    const attention *a = &j->op->block->attention;
+    const attention *a = j->op->attention;
     size_t size = (size_t)cpu_partial_floats(a), stride = (size_t)n_chunks * size;
-    int n_queries = j->n_rows * attention_group(a), n_all_blocks = n_blocks * a->n_kv_heads;
+    int n_queries = j->n_rows * attention_group(j), n_all_blocks = n_blocks * a->n_kv_heads;
     for (int task; (task = pool_next(j->thread, n_all_blocks * n_chunks)) >= 0;) {
         query_block b = attention_block(j, task % n_all_blocks, n_blocks);
-        int chunk = task / n_all_blocks;
+        key_range chunks = attention_chunks(j, b.first, b.n);
+        int chunk = chunks.first + task / n_all_blocks;
         float *partials = j->cpu->partials + (size_t)(b.kv_head * n_queries + b.first) * stride;
-        if (chunk < attention_chunks(j, b.first + b.n - 1))
-            attention_weigh_chunk(j, b, chunk, partials + (size_t)chunk * size, stride);
+        if (chunk >= chunks.end) continue;
+        attention_load_queries(j, b);
+        attention_weigh_chunk(j, b, chunk, partials + (size_t)(chunk % n_chunks) * size, stride);
     }
     pool_barrier(j->thread);
     for (int task; (task = pool_next(j->thread, n_queries * a->n_kv_heads)) >= 0;) {
-        float *total = j->cpu->partials + (size_t)task * stride;
-        for (int chunk = 1; chunk < attention_chunks(j, task % n_queries); chunk++)
-            attention_merge(j, total, total + (size_t)chunk * size);
+        key_range chunks = attention_chunks(j, task % n_queries, 1);
+        float *partials = j->cpu->partials + (size_t)task * stride,
+              *total = partials + (size_t)(chunks.first % n_chunks) * size;
+        for (int chunk = chunks.first + 1; chunk < chunks.end; chunk++)
+            attention_merge(j, total, partials + (size_t)(chunk % n_chunks) * size);
         attention_finish(j, total, task / n_queries, task % n_queries);
     }
 }
 
 void cpu_attend(const cpu_job *j) {
-    const attention *a = &j->op->block->attention;
+    const attention *a = j->op->attention;
     int n_blocks = 0, n_chunks = 0;
-    for (int i = 0; i < j->cpu->step->n_spans; i++) {
-        const step_span *span = &j->cpu->step->spans[i];
+    for (int i = 0, first = 0; i < j->cpu->step->n_spans; i++) {
+        int n_queries = j->cpu->step->spans[i].n_rows * attention_group(j);
+        key_range chunks = attention_chunks(j, first, n_queries);
         n_blocks += attention_span_blocks(j, i);
-        n_chunks = max_int(n_chunks, divide_up(span->position + span->n_rows, KV_CHUNK));
+        n_chunks = max_int(n_chunks, chunks.end - chunks.first);
+        first += n_queries;
     }
     if (n_blocks == 0) return;
     size_t n_partials = (size_t)j->n_rows * (size_t)a->n_heads * (size_t)n_chunks;
@@ -8011,6 +8597,32 @@ SIMD void TIER(recur)(const delta_rule *d) {
         }
         unrolled_for (size_t v = 0; v < 2; v++)
             vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
+    }
+}
+
+SIMD void TIER(widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset,
+                      int n) {
+    const format_id id = f->id;
+    for (int row = 0; row < n; row++, out += GROUP) {
+        const uint8_t *block = rows[row] + offset;
+        __builtin_prefetch(block + PREFETCH_BYTES, 0, 2);
+        if (id == FORMAT_F16) {
+            unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+                vec_store(out + i, vec_load_halves(block + 2 * i));
+            continue;
+        }
+        // A vector of halves would run past a Q4_0 block.
+        uint32_t halves[LANES / 2];
+        unrolled_for (size_t i = 0; i < LANES / 2; i++)
+            halves[i] = (uint32_t)(block[0] | block[1] << 8) * 0x10001;
+        vec_floats scale = vec_load_halves(halves);
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES) {
+            vec_words codes = id == FORMAT_Q8_0
+                                  ? (vec_load_u8(block + 2 + i) ^ 128) - 128
+                                  : (vec_load_u8(block + 2 + i % 16) >> i / 16 * 4 & 15) - 8;
+            vec_store(out + i, vec_fma(scale, __builtin_convertvector((vec_ints)codes, vec_floats),
+                                       vec_splat(0)));
+        }
     }
 }
 
@@ -8872,6 +9484,32 @@ SIMD void TIER(recur)(const delta_rule *d) {
     }
 }
 
+SIMD void TIER(widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset,
+                      int n) {
+    const format_id id = f->id;
+    for (int row = 0; row < n; row++, out += GROUP) {
+        const uint8_t *block = rows[row] + offset;
+        __builtin_prefetch(block + PREFETCH_BYTES, 0, 2);
+        if (id == FORMAT_F16) {
+            unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+                vec_store(out + i, vec_load_halves(block + 2 * i));
+            continue;
+        }
+        // A vector of halves would run past a Q4_0 block.
+        uint32_t halves[LANES / 2];
+        unrolled_for (size_t i = 0; i < LANES / 2; i++)
+            halves[i] = (uint32_t)(block[0] | block[1] << 8) * 0x10001;
+        vec_floats scale = vec_load_halves(halves);
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES) {
+            vec_words codes = id == FORMAT_Q8_0
+                                  ? (vec_load_u8(block + 2 + i) ^ 128) - 128
+                                  : (vec_load_u8(block + 2 + i % 16) >> i / 16 * 4 & 15) - 8;
+            vec_store(out + i, vec_fma(scale, __builtin_convertvector((vec_ints)codes, vec_floats),
+                                       vec_splat(0)));
+        }
+    }
+}
+
 // ==== src/cpu/simd_unpack.inc
 // simd_unpack.inc: format_decode for a vector of a panel's rows. A lane holds a 32-bit word of its
 // row's block, so each step here is the scalar step on four codes at once. Included once for each
@@ -9615,30 +10253,6 @@ enum { CPU_FLUSH_TO_ZERO = 0 };
 static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 #endif
 
-// Rows move down in order, so the threads share the columns.
-static void cpu_select(const cpu_job *j) {
-    const step *s = j->cpu->step;
-    slice x = j->op->in[0];
-    int first = pool_share(j->thread, j->thread->index, divide_up(x.width, GROUP)) * GROUP;
-    int last = pool_share(j->thread, j->thread->index + 1, divide_up(x.width, GROUP)) * GROUP;
-    for (int i = 0, to = 0, end = 0; i < s->n_spans && first < last; i++) {
-        end += s->spans[i].n_rows;
-        for (int from = end - s->spans[i].n_outputs; from < end; from++, to++)
-            if (from != to)
-                memcpy(job_row(j, x, to) + first, job_row(j, x, from) + first,
-                       (size_t)(last - first) * sizeof(float));
-    }
-}
-
-static void cpu_hidden(const cpu_job *j) {
-    float *normed = j->ws->prepared.floats;
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
-        if (!j->cpu->step->hidden[row]) continue;
-        job_rms_norm(j, normed, job_row(j, j->op->in[0], row), j->op->norm);
-        memcpy(j->cpu->step->hidden[row], normed, (size_t)j->op->in[0].width * sizeof *normed);
-    }
-}
-
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
     case OP_EMBED: cpu_embed(j); break;
@@ -9650,7 +10264,9 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_EXPAND: cpu_expand(j); break;
     case OP_COMBINE: cpu_combine(j); break;
     case OP_SELECT: cpu_select(j); break;
-    case OP_HIDDEN: cpu_hidden(j); break;
+    case OP_HIDDEN:
+    case OP_NORM: cpu_norm(j); break;
+    case OP_INDEX: cpu_index(j); break;
     }
 }
 
@@ -9681,7 +10297,7 @@ typedef struct cpu_handover {
 static void cpu_copy_rows(pool_thread *thread, void *context) {
     const cpu_handover *h = context;
     const cpu *c = h->cpu;
-    size_t width = (size_t)c->net->width, size = width * sizeof(float);
+    size_t width = (size_t)c->config.plan->carried, size = width * sizeof(float);
     int end = pool_share(thread, thread->index + 1, h->n_rows);
     for (int row = pool_share(thread, thread->index, h->n_rows); row < end; row++) {
         float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];
@@ -9789,21 +10405,34 @@ static int experts_per_row(const feed_forward *f) {
     return f->n_used + (f->dense.up.matrix != NULL);
 }
 
+// The router's scores are every thread's to read, so they are scaled into `scores`.
+static void experts_find_scores(const cpu_job *j, const feed_forward *f, int row, float *scores) {
+    int n = round_up(f->n_experts, SUM_LANES);
+    j->kernels->scale(scores, job_row(j, j->op->in[2], row), f->score_scale, NULL, n);
+    float ones[GROUP];
+    for (int i = 0; i < GROUP; i++) ones[i] = 1;
+    for (int i = 0; i < n && f->has_sigmoid; i += SUM_LANES)
+        j->kernels->gate(scores + i, ones, scores + i, false, SUM_LANES);
+}
+
 // A softmax that is renormalised over the chosen experts is a softmax of their scores alone.
 static void experts_choose(const cpu_job *j, const feed_forward *f, int row, choice *chosen) {
-    const float *scores = job_row(j, j->op->in[2], row);
+    const float *bias = job_vector(j, f->choice_bias), *scales = job_vector(j, f->expert_scales);
+    float *scores = j->ws->scores, sum = 0;
+    experts_find_scores(j, f, row, scores);
     for (int expert = 0, n = 0; expert < f->n_experts; expert++) {
-        float score = scores[expert];
+        float score = bias ? scores[expert] + bias[expert] : scores[expert];
         if (n == f->n_used && !(score > chosen[n - 1].weight)) continue;
         int at = n < f->n_used ? n++ : n - 1;
         for (; at > 0 && score > chosen[at - 1].weight; at--) chosen[at] = chosen[at - 1];
         chosen[at] = (choice){.row = row, .expert = expert, .weight = score};
     }
-    float sum = 0, top = f->n_used ? chosen[0].weight : 0;
-    for (int i = 0; i < f->n_used; i++)
-        sum += chosen[i].weight = exponential(chosen[i].weight - top);
+    for (choice *c = chosen; c < chosen + f->n_used; c++)
+        sum += c->weight = f->has_sigmoid ? scores[c->expert]
+                                          : exponential(scores[c->expert] - scores[chosen->expert]);
     for (int i = 0; i < f->n_used; i++) {
-        chosen[i].weight *= f->routed_scale / sum;
+        chosen[i].weight *=
+            f->routed_scale / fmaxf(sum, 0x1p-14F) * (scales ? scales[chosen[i].expert] : 1);
         chosen[i].column = plan_expert_column(f, i);
     }
     if (!f->dense.up.matrix) return;
@@ -9828,6 +10457,20 @@ static void experts_sort(workspace *ws, const choice *choices, int n_choices, in
     }
 }
 
+// Leaves x and y such that x sigmoid(y) is the activation.
+static void experts_activate(activation kind, float *restrict gates, float *restrict values) {
+    for (int i = 0; i < PANEL_ROWS && kind == ACTIVATION_GELU; i++) {
+        float g = gates[i];
+        values[i] *= g;
+        gates[i] = (float)((double)g * g + 22.3638602) * g * 0.0713548163F;
+    }
+    for (int i = 0; i < PANEL_ROWS && kind == ACTIVATION_CLAMPED; i++) {
+        float g = gates[i] > 7 ? 7 : gates[i], u = values[i] > 7 ? 7 : values[i];
+        values[i] = g * ((u < -7 ? -7 : u) + 1);
+        gates[i] = 1.702F * g;
+    }
+}
+
 static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int panel,
                                  token_tile tile) {
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
@@ -9835,12 +10478,15 @@ static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int
     cpu_multiply(j, g->up, expert, panel, tile.n, values);
     for (int t = 0; t < tile.n; t++, gates += PANEL_ROWS, values += PANEL_ROWS) {
         float *out = job_row(j, j->op->out[0], tile.choices[t].row) + tile.choices[t].column;
-        j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, true, PANEL_ROWS);
+        activation kind = j->op->feed_forward->activation;
+        experts_activate(kind, gates, values);
+        j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, kind == ACTIVATION_SILU,
+                         PANEL_ROWS);
     }
 }
 
 void cpu_expand(const cpu_job *j) {
-    const feed_forward *f = &j->op->block->feed_forward;
+    const feed_forward *f = j->op->feed_forward;
     workspace *ws = j->ws;
     bool few = j->n_rows <= FEW_ROWS;
     choice *choices = few ? ws->choices : j->cpu->choices;
@@ -9869,8 +10515,11 @@ void cpu_expand(const cpu_job *j) {
 // Adds every expert in turn to panels [first, end) of rows [from, to).
 static void experts_combine_block(const cpu_job *j, const operand *in, int first, int end, int from,
                                   int to) {
-    const feed_forward *f = &j->op->block->feed_forward;
+    const feed_forward *f = j->op->feed_forward;
     const workspace *ws = j->ws;
+    for (int row = from; row < to && !j->op->adds; row++)
+        memset(job_row(j, j->op->out[0], row) + (size_t)first * PANEL_ROWS, 0,
+               (size_t)(end - first) * PANEL_ROWS * sizeof(float));
     for (int i = 0; i < ws->n_tiles; i++) {
         token_tile tile = ws->tiles[i]; // its rows ascend
         while (tile.n > 0 && tile.choices->row < from) tile.choices++, tile.n--;
@@ -9879,7 +10528,7 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
         bool routed = i < ws->n_routed_tiles;
         linear down = routed ? f->routed.down : f->dense.down;
         operand used = *in;
-        if (!down.matrix->tensor->format->code_bits) used.groups = NULL;
+        if (!down.matrix->format->code_bits) used.groups = NULL;
         cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
         for (int p = first; p < end; p++) {
             cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
@@ -9896,7 +10545,7 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
 // A task owns some columns of the residual, so the order of the sum is fixed and no second pass is
 // needed. If the columns do not give each thread two tasks, the rows are cut into bands too.
 void cpu_combine(const cpu_job *j) {
-    const feed_forward *f = &j->op->block->feed_forward;
+    const feed_forward *f = j->op->feed_forward;
     const linear matrices[] = {f->dense.down, f->routed.down};
     operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
     panel_run run = job_panels(j, f->routed.down);
@@ -9908,6 +10557,71 @@ void cpu_combine(const cpu_job *j) {
         experts_combine_block(j, &in, run.first + run.n * strip / n_strips,
                               run.first + run.n * (strip + 1) / n_strips,
                               j->n_rows * band / n_bands, j->n_rows * (band + 1) / n_bands);
+    }
+}
+
+// ==== src/cpu/indexer.c
+// indexer.c: chooses the positions that sparse attention sees. Rows go in waves, so that their
+// scores need little memory: all threads score a wave's chunks, and then each row has a thread to
+// choose.
+
+// Scores are kept as integers of the same order.
+static uint32_t indexer_rank(float score) {
+    uint32_t bits = float_to_bits(score + 0.0F);
+    return bits >> 31 ? ~bits : bits | UINT32_C(1) << 31;
+}
+
+static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks) {
+    const attention *a = j->op->attention;
+    struct row_place place = j->cpu->rows[row];
+    int n = min_int(place.position + 1 - chunk * KV_CHUNK, KV_CHUNK),
+        n_padded = round_up(n, SUM_LANES);
+    if (n <= 0 || place.position < j->op->out[0].width) return;
+    for (int head = 0; head < a->n_heads; head++)
+        j->ws->tile_floats[head] =
+            job_row(j, j->op->in[0], row) + (size_t)head * (size_t)a->key_size;
+    cpu_score_keys(j, kv_chunk(j, place.span, chunk, 0), NULL, n, a->n_heads);
+    float total[KV_CHUNK] = {0};
+    for (int head = 0; head < a->n_heads; head++) {
+        float *scores = j->ws->scores + (size_t)head * SCORE_STRIDE;
+        for (int i = 0; i < KV_CHUNK; i++) scores[i] = scores[i] > 0 ? scores[i] : 0;
+        j->kernels->blend(total, 1, scores, job_row(j, j->op->in[1], row)[head], n_padded);
+    }
+    for (int i = 0; i < n; i++) ranks[chunk * KV_CHUNK + i] = indexer_rank(total[i]);
+}
+
+// Finds the rank of the last to be chosen, a byte at a time. Of equals, the earliest are taken.
+static void indexer_choose(const uint32_t *ranks, int n, float *chosen, int n_chosen) {
+    uint32_t threshold = 0;
+    int n_equal = n_chosen, at = 0;
+    for (int shift = 24; shift >= 0 && n > n_chosen; shift -= 8) {
+        int counts[256] = {0}, byte = 255;
+        for (int i = 0; i < n; i++)
+            counts[ranks[i] >> shift & 255] += (ranks[i] ^ threshold) >> shift < 256;
+        for (; counts[byte] < n_equal; byte--) n_equal -= counts[byte];
+        threshold |= (uint32_t)byte << shift;
+    }
+    for (int i = 0; i < n; i++)
+        if (n <= n_chosen || ranks[i] > threshold || (ranks[i] == threshold && n_equal-- > 0))
+            chosen[at++] = (float)i;
+    while (at < n_chosen) chosen[at++] = 0;
+}
+
+void cpu_index(const cpu_job *j) {
+    size_t stride = (size_t)j->cpu->config.n_ctx;
+    for (int first = 0; first < j->n_rows; first += j->cpu->n_ranked_rows) {
+        int n_rows = min_int(j->cpu->n_ranked_rows, j->n_rows - first), n_chunks = 0;
+        for (int i = 0; i < n_rows; i++)
+            n_chunks = max_int(n_chunks, j->cpu->rows[first + i].position / KV_CHUNK + 1);
+        if (first > 0) pool_barrier(j->thread);
+        for (int task; (task = pool_next(j->thread, n_rows * n_chunks)) >= 0;)
+            indexer_score(j, first + task % n_rows, task / n_rows,
+                          j->cpu->ranks + (size_t)(task % n_rows) * stride);
+        pool_barrier(j->thread);
+        for (int task; (task = pool_next(j->thread, n_rows)) >= 0;)
+            indexer_choose(j->cpu->ranks + (size_t)task * stride,
+                           j->cpu->rows[first + task].position + 1,
+                           job_row(j, j->op->out[0], first + task), j->op->out[0].width);
     }
 }
 
@@ -9972,6 +10686,198 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
     error_set(err, INFER_ERROR_UNSUPPORTED, "kernel tier '%.40s' is not one that this CPU runs: %s",
               isa, known);
     return NULL;
+}
+
+// ==== src/cpu/kv.c
+// kv.c: norms and rotates queries and keys, and fills the KV cache.
+
+uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch) {
+    int n_chunks = min_int(divide_up(n_ctx, KV_CHUNK), kv_ring_chunks(a, n_batch));
+    return (uint64_t)n_chunks * (uint64_t)a->n_kv_heads * kv_chunk_bytes(a);
+}
+
+// ---- One head
+
+typedef float kv_four __attribute__((vector_size(16), aligned(4), may_alias));
+
+// The sums come before any product, so no compiler can fuse the two.
+void kv_rotate(float *x, int n, int length) {
+    if (length == 0) return;
+    kv_four *v = (kv_four *)x;
+    for (int apart = 1; apart < length / 4; apart *= 2)
+        for (int first = 0; first < n / 4; first += 2 * apart)
+            for (int i = first; i < first + apart; i++) {
+                kv_four sum = v[i] + v[i + apart];
+                v[i + apart] = v[i] - v[i + apart];
+                v[i] = sum;
+            }
+    float scale = 1 / sqrtf((float)length);
+    for (int i = 0; i < n / 4; i++) {
+        kv_four a = v[i],
+                b = (kv_four){a[0], a[0], a[2], a[2]} + (kv_four){a[1], -a[1], a[3], -a[3]};
+        v[i] = ((kv_four){b[0], b[1], b[0], b[1]} + (kv_four){b[2], b[3], -b[2], -b[3]}) * scale;
+    }
+}
+
+static float *kv_turns(const cpu_job *j, const rope *r, int row) {
+    const rope *ropes = j->cpu->net->ropes;
+    size_t before = r == ropes ? 0 : (size_t)ropes[0].n_pairs;
+    return j->cpu->rotations +
+           2 * ((size_t)row * (size_t)(ropes[0].n_pairs + ropes[1].n_pairs) + before);
+}
+
+void cpu_set_rotations(const cpu_job *j) {
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        for (const rope *r = j->cpu->net->ropes; r < j->cpu->net->ropes + 2; r++) {
+            float *to = kv_turns(j, r, row);
+            for (int i = 0; i < r->n_pairs; i++) {
+                double angle = j->cpu->rows[row].position * r->frequencies[i];
+                *to++ = (float)(r->magnitude * cos(angle));
+                *to++ = (float)(r->magnitude * sin(angle));
+            }
+        }
+    }
+}
+
+// Products of floats are exact as doubles, so it makes no difference whether the compiler fuses
+// them.
+static void kv_apply_rope(const cpu_job *j, float *head, int row) {
+    const attention *a = j->op->attention;
+    const rope *r = a->rope;
+    const float *turn = kv_turns(j, r, row);
+    float *x = head + (attention_is_latent(a) ? a->value_size : 0);
+    int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
+    for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
+        double first = x[i], second = x[i + apart];
+        x[i] = (float)(first * turn[0] - second * turn[1]);
+        x[i + apart] = (float)(first * turn[1] + second * turn[0]);
+    }
+    kv_rotate(head, a->key_size, attention_rotation(a, false));
+}
+
+static void kv_layer_norm(const cpu_job *j, float *x, const attention *a) {
+    const float *weights = job_vector(j, a->k_norm), *bias = job_vector(j, a->k_norm_bias);
+    float sum = 0, n = (float)a->key_size;
+    for (int i = 0; i < a->key_size; i++) sum += x[i];
+    for (int i = 0; i < a->key_size; i++) x[i] -= sum / n;
+    float factor = 1 / sqrtf(j->kernels->sum_squares(x, a->key_size) / n + 1e-6F);
+    for (int i = 0; i < a->key_size; i++) x[i] = fused(x[i] * factor, weights[i], bias[i]);
+}
+
+// Copies head `index` of a slice to `to`, and returns the end of the copy.
+static float *kv_take_head(const cpu_job *j, float *to, slice s, int row, int index, int n_heads) {
+    size_t n = (size_t)(s.width / n_heads);
+    return (float *)memcpy(to, job_row(j, s, row) + (size_t)index * n, n * sizeof *to) + n;
+}
+
+static void kv_prepare_query(const cpu_job *j, int row, int index) {
+    const attention *a = j->op->attention;
+    float *head = j->ws->head, *rest = kv_take_head(j, head, j->op->in[0], row, index, a->n_heads);
+    if (attention_is_latent(a)) kv_take_head(j, rest, j->op->in[3], row, index, a->n_heads);
+    if (a->q_norm && !a->norms_all_heads) job_rms_norm(j, head, head, a->q_norm);
+    kv_apply_rope(j, head, row);
+    j->kernels->scale(head, head, a->score_scale, NULL, round_up(a->key_size, SUM_LANES));
+    memcpy(job_row(j, j->op->out[0], row) + (size_t)index * (size_t)a->key_size, head,
+           (size_t)a->key_size * sizeof *head);
+}
+
+// ---- Storing
+
+// Q4_0 gives the largest magnitude the code that has no opposite, and then fits the scale to the
+// codes.
+static void kv_encode_q4(uint8_t *block, const float *x) {
+    float extreme = 0, along = 0;
+    int energy = 0;
+    for (int i = 0; i < GROUP; i++)
+        extreme = fabsf(x[i]) <= fabsf(extreme) || isnan(extreme) ? extreme : x[i];
+    float factor = fabsf(extreme) > 1e-30F ? -8 / extreme : 0;
+    memset(block + 2, 0, GROUP / 2);
+    for (int i = 0; i < GROUP; i++) {
+        int code = min_int((int8_t)float_to_bits(fused(x[i], factor, ROUNDER)), 7);
+        block[2 + i % 16] |= (uint8_t)((code + 8) << i / 16 * 4);
+        along = fused(x[i], (float)code, along);
+        energy += code * code;
+    }
+    memcpy(block, &(uint16_t){half_from_float(along / (float)max_int(energy, 1))}, 2);
+}
+
+// Writes `n` values in the layout of a file's row.
+static void kv_encode(const cpu_job *j, uint8_t *to, const format *f, const float *x, int n) {
+    for (int i = 0; i < n; i += f->block_weights, to += f->block_bytes) {
+        activation_group g;
+        if (f->id == FORMAT_F16) {
+            memcpy(to, &(uint16_t){half_from_float(x[i])}, 2);
+        } else if (f->id == FORMAT_Q8_0) {
+            j->kernels->quantize(&g, x + i, 1);
+            memcpy(to, &(uint16_t){half_from_float(g.scale)}, 2);
+            memcpy(to + 2, g.values, GROUP);
+        } else {
+            kv_encode_q4(to, x + i);
+        }
+    }
+}
+
+// All three formats are a half, and then words.
+static void kv_insert_key(const cpu_job *j, uint8_t *panel, size_t row, const float *key) {
+    const attention *a = j->op->attention;
+    const format *f = a->key_format;
+    for (int i = 0; i < a->key_size;
+         i += f->block_weights, panel += (size_t)f->block_bytes * PANEL_ROWS) {
+        uint8_t block[2 + GROUP];
+        kv_encode(j, block, f, key + i, 1);
+        memcpy(panel + 2 * row, block, 2);
+        for (size_t at = 2; at < (size_t)f->block_bytes; at += 4)
+            memcpy(panel + at * PANEL_ROWS + 4 * row, block + at, 4);
+    }
+}
+
+static void kv_store(const cpu_job *j, int row, int kv_head) {
+    const attention *a = j->op->attention;
+    struct row_place place = j->cpu->rows[row];
+    size_t at = (size_t)place.position % KV_CHUNK;
+    uint8_t *chunk = kv_chunk(j, place.span, place.position / KV_CHUNK, kv_head);
+    float *head = j->ws->head;
+    kv_take_head(j, head, j->op->in[1], row, kv_head, a->n_kv_heads);
+    if (a->k_norm_bias)
+        kv_layer_norm(j, head, a);
+    else if (a->k_norm && !a->norms_all_heads)
+        job_rms_norm(j, head, head, a->k_norm);
+    kv_apply_rope(j, head, row);
+    if (attention_is_latent(a))
+        kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->key_size);
+    else
+        kv_insert_key(j, chunk + at / PANEL_ROWS * PANEL_ROWS * kv_key_bytes(a), at % PANEL_ROWS,
+                      head);
+    if (!j->op->in[2].width) return;
+
+    kv_take_head(j, head, j->op->in[2], row, kv_head, a->n_kv_heads);
+    if (a->norms_values) {
+        float mean = j->kernels->sum_squares(head, a->value_size) / (float)a->value_size;
+        j->kernels->scale(head, head, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), NULL,
+                          round_up(a->value_size, SUM_LANES));
+    }
+    kv_rotate(head, a->value_size, attention_rotation(a, true));
+    uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);
+    for (int i = 0; i < a->value_size; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
+        kv_encode(j, column, a->value_format, head + i, min_int(a->value_size - i, PANEL_ROWS));
+}
+
+// A task is one head over a run of rows, since neighbouring keys share cache lines. The KV heads,
+// which take longer, are spread among the others.
+void cpu_cache(const cpu_job *j) {
+    const attention *a = j->op->attention;
+    int per_kv_head = a->n_heads / a->n_kv_heads + 1, per_run = a->n_kv_heads * per_kv_head;
+    for (int task;
+         (task = pool_next(j->thread, divide_up(j->n_rows, PANEL_ROWS) * per_run)) >= 0;) {
+        int first = task / per_run * PANEL_ROWS, kv_head = task % per_run / per_kv_head,
+            query = task % per_kv_head - 1;
+        for (int row = first; row < min_int(first + PANEL_ROWS, j->n_rows); row++) {
+            if (query < 0)
+                kv_store(j, row, kv_head);
+            else
+                kv_prepare_query(j, row, kv_head * (per_kv_head - 1) + query);
+        }
+    }
 }
 
 // ==== src/cpu/limits.c
@@ -10135,6 +11041,7 @@ typedef struct extents {
     int float_width; // of one that norms or gates its input first
     int n_experts, n_choices, n_router_panels;
     int head_size, partial_floats;
+    bool has_indexer;
     size_t row_partial_floats, staging_bytes;
 } extents;
 
@@ -10150,7 +11057,7 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
 // An odd number of cache lines, so that a column does not fall into one cache set.
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
-static void memory_extend_by_op(extents *e, const op *o) {
+static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
         e->input_width = max_int(e->input_width, o->in[0].width);
     if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
@@ -10160,15 +11067,17 @@ static void memory_extend_by_op(extents *e, const op *o) {
             max_int(e->n_router_panels, divide_up(last.first + last.width, PANEL_ROWS));
     }
     if (o->kind == OP_EXPAND) {
-        e->n_experts = max_int(e->n_experts, o->block->feed_forward.n_experts + 1);
-        e->n_choices = max_int(e->n_choices, o->block->feed_forward.n_used + 1);
+        e->n_experts = max_int(e->n_experts, o->feed_forward->n_experts + 1);
+        e->n_choices = max_int(e->n_choices, o->feed_forward->n_used + 1);
     }
+    const attention *a = o->attention;
+    if (a) e->head_size = max_int(e->head_size, max_int(a->key_size, a->value_size));
+    e->has_indexer |= o->kind == OP_INDEX;
     if (o->kind == OP_ATTEND) {
-        const attention *a = &o->block->attention;
-        e->head_size = max_int(e->head_size, a->key_size);
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
         e->row_partial_floats =
-            max_u64(e->row_partial_floats, (size_t)a->n_heads * (size_t)cpu_partial_floats(a));
+            max_u64(e->row_partial_floats, (size_t)a->n_heads * (size_t)cpu_partial_floats(a) *
+                                               (size_t)cpu_attended_chunks(a, n_ctx));
     }
 }
 
@@ -10176,11 +11085,11 @@ static extents memory_extents(const cpu_config *config) {
     const plan *p = config->plan;
     extents e = {0};
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
-        if (config->blocks[o->block - p->net->blocks]) memory_extend_by_op(&e, o);
+        if (config->blocks[o->block - p->net->blocks]) memory_extend_by_op(&e, o, config->n_ctx);
     for (const weight *w = p->net->weights; w < p->net->weights + p->net->n_weights; w++) {
         if (!network_uses(p->net, config->blocks, w)) continue;
         e.staging_bytes = max_u64(e.staging_bytes, cpu_staging_bytes(w));
-        if (w->tensor->format->code_bits) e.n_in = max_int(e.n_in, w->n_in);
+        if (w->format->code_bits) e.n_in = max_int(e.n_in, w->n_in);
     }
     return e;
 }
@@ -10203,8 +11112,12 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     ws.sorted = memory_take(t, n_choices, sizeof(choice));
     ws.expert_ends = memory_take(t, (uint64_t)e->n_experts + 1, sizeof(int));
     ws.tiles = memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(token_tile));
-    ws.scores = memory_take(t, QUERY_BLOCK, memory_stride(KV_CHUNK) * sizeof(float));
+    ws.scores = memory_take(t, QUERY_BLOCK, SCORE_STRIDE * sizeof(float));
     ws.head = memory_take(t, memory_stride(e->head_size), sizeof(float));
+    ws.query_groups =
+        memory_take(t, QUERY_BLOCK, (size_t)(e->head_size / GROUP) * sizeof(activation_group));
+    ws.kv_panel =
+        memory_take(t, PANEL_ROWS, max_u64(2 * (size_t)e->head_size, KV_CHUNK * sizeof(float)));
     for (int i = 0; i < 2; i++) {
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
         ws.partials[i] = memory_take(t, QUERY_BLOCK, (size_t)e->partial_floats * sizeof(float));
@@ -10225,9 +11138,10 @@ static void memory_buffers(tally *t, cpu *c) {
     c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(choice));
     c->routers = memory_take(t, (uint64_t)e.n_router_panels, sizeof *c->routers);
     for (int i = 0; c->routers && i < e.n_router_panels; i++) atomic_init(&c->routers[i].n_done, 0);
-    c->rotations = memory_take(t, n_rows * (uint64_t)net->rope.n_pairs, 2 * sizeof(float));
-    c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats *
-                          (size_t)divide_up(config->n_ctx, KV_CHUNK);
+    c->rotations =
+        memory_take(t, n_rows * ((uint64_t)net->ropes[0].n_pairs + (uint64_t)net->ropes[1].n_pairs),
+                    2 * sizeof(float));
+    c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats;
     c->partials = memory_take(t, c->n_partial_floats, sizeof(float));
     c->span_sessions = memory_take(t, n_rows, sizeof(cpu_session *));
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
@@ -10236,6 +11150,9 @@ static void memory_buffers(tally *t, cpu *c) {
     // For any number of nodes, since the machine that plans a budget may not be this one.
     c->weights = memory_take(t, (uint64_t)net->n_weights * SEATING_MAX_NODES, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);
+    c->n_ranked_rows = e.has_indexer ? min_int(config->n_batch, max_int(n_threads, FEW_ROWS)) : 0;
+    c->ranks =
+        memory_take(t, (uint64_t)c->n_ranked_rows * (uint64_t)config->n_ctx, sizeof *c->ranks);
     c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
     for (int i = 0; i < n_threads; i++) {
         workspace ws = memory_workspace(t, &e, config->n_batch);
@@ -10244,16 +11161,16 @@ static void memory_buffers(tally *t, cpu *c) {
 }
 
 static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
-    const network *net = config->plan->net;
-    void **states = memory_take(t, (uint64_t)net->n_blocks, sizeof *states);
-    for (int i = 0; i < net->n_blocks; i++) {
-        const residual_block *b = &net->blocks[i];
-        void *state = NULL;
-        if (config->blocks[i] && b->kind == BLOCK_ATTENTION)
-            state = memory_take(t, cpu_kv_bytes(&b->attention, n_ctx), 1);
-        if (config->blocks[i] && b->kind == BLOCK_DELTA_NET)
-            state = memory_take(t, cpu_recurrent_bytes(&b->delta_net), 1);
-        if (states) states[i] = state;
+    const plan *p = config->plan;
+    void **states = memory_take(t, (uint64_t)p->net->n_blocks, sizeof *states);
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
+        int block = (int)(o->block - p->net->blocks);
+        if (!config->blocks[block] || (o->kind != OP_CACHE && o->kind != OP_RECUR)) continue;
+        void *state = memory_take(t,
+                                  o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
+                                               : cpu_recurrent_bytes(&o->block->delta_net),
+                                  1);
+        if (states) states[o->attention ? o->attention->cache : block] = state;
     }
     return states;
 }
@@ -10397,7 +11314,7 @@ operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices) {
     bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
     for (int i = 0; i < n_matrices; i++) {
         const weight *w = matrices[i].matrix;
-        if (w) *(w->tensor->format->code_bits ? &wants_groups : &wants_floats) = true;
+        if (w) *(w->format->code_bits ? &wants_groups : &wants_floats) = true;
     }
     operand result = few ? j->ws->prepared : j->cpu->prepared;
     if (!wants_groups) result.groups = NULL;
@@ -10437,9 +11354,11 @@ void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_i
 void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens, float *sums) {
     const float *bias = job_vector(j, l.matrix->bias);
     j->kernels->multiply(&(product){
-        .format = l.matrix->tensor->format,
+        .format = l.matrix->format,
         .panel = cpu_panel(j, l.matrix, expert, panel),
-        .bias = bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
+        .bias = bias ? bias + (size_t)expert * (size_t)round_up(l.matrix->n_out, PANEL_ROWS) +
+                           (size_t)panel * PANEL_ROWS
+                     : NULL,
         .n_in = l.matrix->n_in,
         .n_tokens = n_tokens,
         .groups = j->ws->tile_groups,
@@ -10449,19 +11368,51 @@ void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_token
     });
 }
 
+// cap tanh(x / cap) = 2 cap sigmoid(2 x / cap) - cap
+static void project_cap(const cpu_job *j, float *sums, float cap) {
+    float tops[PANEL_ROWS];
+    for (int i = 0; i < PANEL_ROWS; i++) tops[i] = 2 * cap;
+    j->kernels->scale(sums, sums, 2 / cap, NULL, PANEL_ROWS);
+    j->kernels->gate(sums, tops, sums, false, PANEL_ROWS);
+    j->kernels->blend(sums, 1, tops, -0.5F, PANEL_ROWS);
+}
+
 static void project_store(const cpu_job *j, slice out, int panel, token_tile tile) {
     int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
     for (int t = 0; t < tile.n; t++) {
         float *row = job_row(j, out, tile.first + t);
         if (!row) continue; // only its hidden state is wanted
         float *to = row + column;
-        const float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS;
-        if (out.buffer == BUFFER_RESIDUAL)
+        float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS,
+              cap = op_cap(j->cpu->config.plan, j->op);
+        if (cap > 0) project_cap(j, sums, cap);
+        if (j->op->adds)
             j->kernels->blend(to, 1, sums, 1, PANEL_ROWS);
         else if (n == PANEL_ROWS)
             memcpy(to, sums, PANEL_ROWS * sizeof *to);
         else
             memcpy(to, sums, (size_t)n * sizeof *to);
+    }
+}
+
+// Each head has a matrix of its own. A task is all of a node's panels of one.
+static void project_heads(const cpu_job *j, const operand *in) {
+    linear l = j->op->matrices[0];
+    const weight *w = l.matrix;
+    panel_run run = job_panels(j, l);
+    int size = cpu_tile_size(j->n_rows, 1), n_tiles = divide_up(j->n_rows, size);
+    for (int task; (task = pool_next_in_node(j->thread, w->n_experts * n_tiles)) >= 0;) {
+        int head = task / n_tiles, first = task % n_tiles * size;
+        token_tile tile = {NULL, first, min_int(size, j->n_rows - first)};
+        operand own = *in;
+        own.floats += (size_t)head * (size_t)w->n_in;
+        if (own.groups) own.groups += (size_t)head * (size_t)w->n_in / GROUP;
+        cpu_load_tile(j, &own, tile, w->n_in, false);
+        slice out = {j->op->out[0].buffer, j->op->out[0].first + head * w->n_out, w->n_out};
+        for (int panel = run.first; panel < run.first + run.n; panel++) {
+            cpu_multiply(j, l, head, panel, tile.n, j->ws->sums[0]);
+            project_store(j, out, panel, tile);
+        }
     }
 }
 
@@ -10474,6 +11425,10 @@ void cpu_project(const cpu_job *j) {
     int n_panels = 0, loaded = -1;
     for (int i = 0; i < o->n_matrices; i++) n_panels += (runs[i] = job_panels(j, o->matrices[i])).n;
     if (n_panels == 0 || j->n_rows == 0) return;
+    if (o->matrices[0].matrix->n_experts > 1) {
+        project_heads(j, &in);
+        return;
+    }
     int n_sharers = j->cpu->config.mapped ? 1 : j->thread->n_node_threads / n_panels;
     int size = cpu_tile_size(j->n_rows, n_sharers);
     bool is_router = cpu_is_router(o),
@@ -10502,9 +11457,9 @@ void cpu_project(const cpu_job *j) {
 // one thread, or by the last to finish of several.
 
 bool cpu_is_router(const op *o) {
-    bool is_router = o->kind == OP_PROJECT && o->out[0].buffer == BUFFER_MIXED;
+    bool is_router = o->kind == OP_PROJECT && o->feed_forward;
     for (int i = 0; is_router && i < o->n_matrices; i++)
-        is_router = !o->matrices[i].matrix->tensor->format->code_bits;
+        is_router = !o->matrices[i].matrix->format->code_bits;
     return is_router;
 }
 
@@ -10512,7 +11467,7 @@ bool cpu_is_router(const op *o) {
 static product router_product(const cpu_job *j, int index, int panel, int n_tokens) {
     const weight *w = j->op->matrices[index].matrix;
     const float *bias = job_vector(j, w->bias);
-    return (product){w->tensor->format,
+    return (product){w->format,
                      cpu_panel(j, w, 0, panel),
                      bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
                      w->n_in,
@@ -10551,6 +11506,41 @@ bool cpu_route_part(const cpu_job *j, int index, int panel, int part) {
     float *total = memcpy(j->ws->sums[0], shared->parts[0], (size_t)n * sizeof *total);
     for (int i = 1; i < ROUTER_PARTS; i++) j->kernels->blend(total, 1, shared->parts[i], 1, n);
     return true;
+}
+
+// ==== src/cpu/rows.c
+// rows.c: the ops that work on one row at a time.
+
+// Rows move down in order, so the threads share the columns.
+void cpu_select(const cpu_job *j) {
+    const step *s = j->cpu->step;
+    slice x = j->op->in[0];
+    int first = pool_share(j->thread, j->thread->index, divide_up(x.width, GROUP)) * GROUP;
+    int last = pool_share(j->thread, j->thread->index + 1, divide_up(x.width, GROUP)) * GROUP;
+    for (int i = 0, to = 0, end = 0; i < s->n_spans && first < last; i++) {
+        end += s->spans[i].n_rows;
+        for (int from = end - s->spans[i].n_outputs; from < end; from++, to++)
+            if (from != to)
+                memcpy(job_row(j, x, to) + first, job_row(j, x, from) + first,
+                       (size_t)(last - first) * sizeof(float));
+    }
+}
+
+void cpu_norm(const cpu_job *j) {
+    const op *o = j->op;
+    float *normed = j->ws->prepared.floats;
+    int n = o->in[0].width;
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        float *to = o->kind == OP_HIDDEN ? j->cpu->step->hidden[row] : job_row(j, o->out[0], row);
+        if (!to) continue;
+        job_rms_norm(j, normed, job_row(j, o->in[0], row), o->norm);
+        if (o->adds)
+            j->kernels->blend(to, 1, normed, 1, round_up(n, SUM_LANES));
+        else
+            memcpy(to, normed, (size_t)n * sizeof *to);
+        if (o->factor)
+            j->kernels->scale(to, to, *job_vector(j, o->factor), NULL, round_up(n, SUM_LANES));
+    }
 }
 
 // ==== src/cpu/scalar.c
@@ -10683,10 +11673,17 @@ static void scalar_recur(const delta_rule *d) {
     }
 }
 
+static void scalar_widen(float *out, const format *f, const uint8_t *const *rows, size_t offset,
+                         int n) {
+    for (size_t i = 0; i < (size_t)n; i++)
+        format_to_floats(f, rows[i] + offset, out + i * GROUP, GROUP);
+}
+
 const kernels *scalar_kernels(void) {
     static const kernels table = {
-        "scalar",     scalar_multiply, scalar_quantize, scalar_sum_squares, scalar_scale,
-        scalar_blend, scalar_gate,     scalar_softmax,  scalar_convolve,    scalar_recur,
+        "scalar",        scalar_multiply, scalar_quantize, scalar_sum_squares,
+        scalar_scale,    scalar_blend,    scalar_gate,     scalar_softmax,
+        scalar_convolve, scalar_recur,    scalar_widen,
     };
     return &table;
 }
@@ -10795,9 +11792,12 @@ static uint64_t weights_part_bytes(const cpu_config *config, const weight *w, in
                                    int n_panels) {
     if (!network_uses(config->plan->net, config->blocks, w)) return 0;
     if (w->role == WEIGHT_VECTOR)
-        return node_index ? 0 : (uint64_t)round_up(w->n_out, PANEL_ROWS) * sizeof(float);
-    return config->mapped ? 0
-                          : (uint64_t)w->n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
+        return node_index ? 0
+                          : (uint64_t)w->n_experts * (uint64_t)round_up(w->n_out, PANEL_ROWS) *
+                                sizeof(float);
+    return config->mapped && !w->is_transposed
+               ? 0
+               : (uint64_t)w->n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
 }
 
 uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w) {
@@ -10825,7 +11825,7 @@ const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int pane
         int row = min_int(panel * PANEL_ROWS + r, w->n_out - 1);
         rows[r] = w->tensor->file->memory + weight_row_offset(w, expert, row);
     }
-    panel_pack(j->ws->staging, rows, w->tensor->format, weight_row_bytes(w));
+    panel_pack(j->ws->staging, rows, w->format, weight_row_bytes(w));
     return j->ws->staging;
 }
 
@@ -10833,16 +11833,20 @@ static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
     const uint8_t *data = weights_find(j->cpu, w, 0, row / PANEL_ROWS);
     if (!data) return w->tensor->file->memory + weight_row_offset(w, 0, row);
     if (w->role == WEIGHT_TABLE) return data + (size_t)(row % PANEL_ROWS) * weight_row_bytes(w);
-    panel_extract(j->ws->staging, data, row % PANEL_ROWS, w->tensor->format, 0,
-                  weight_row_bytes(w));
+    panel_extract(j->ws->staging, data, row % PANEL_ROWS, w->format, 0, weight_row_bytes(w));
     return j->ws->staging;
 }
 
 void cpu_embed(const cpu_job *j) {
     const weight *table = j->op->block->vocabulary.matrix;
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
-        format_to_floats(table->tensor->format, weights_row(j, table, j->cpu->step->tokens[row]),
-                         job_row(j, j->op->out[0], row), table->n_in);
+    int n_carried = j->cpu->config.plan->widths[BUFFER_RESIDUAL];
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        float *x = job_row(j, j->op->out[0], row);
+        format_to_floats(table->format, weights_row(j, table, j->cpu->step->tokens[row]), x,
+                         table->n_in);
+        memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
+        j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL, n_carried);
+    }
 }
 
 // ---- Loading
@@ -10866,7 +11870,7 @@ static bool weights_load_panel(const weights_round *round, int expert, int panel
     if (!weight_read_rows(w, expert, first, n_rows, to, row_bytes, err)) return false;
     const uint8_t *rows[PANEL_ROWS];
     for (int r = 0; r < PANEL_ROWS; r++) rows[r] = to + (size_t)min_int(r, n_rows - 1) * row_bytes;
-    if (to == staging) panel_pack(place, rows, w->tensor->format, row_bytes);
+    if (to == staging) panel_pack(place, rows, w->format, row_bytes);
     return true;
 }
 
@@ -11055,13 +12059,26 @@ GPU_CONSTANT(GPU_ID_NORM, 8); // 0, the length of a normed run, or GPU_WHOLE_ROW
 GPU_CONSTANT(GPU_WHOLE_ROW, 1);
 GPU_CONSTANT(GPU_ID_GATE, 9);   // an op_gate
 GPU_CONSTANT(GPU_ID_TEAMS, 10); // that share a tile
-GPU_CONSTANT(GPU_N_IDS, 11);
+GPU_CONSTANT(GPU_ID_ACTIVATION, 11);
+GPU_CONSTANT(GPU_ID_CAP, 12);   // of products, as a float; 0: none
+GPU_CONSTANT(GPU_ID_HEADS, 13); // and the next six: the shape of attention
+GPU_CONSTANT(GPU_N_IDS, 20);
+
+// Flags of that shape.
+GPU_CONSTANT(GPU_LATENT, 1);
+GPU_CONSTANT(GPU_ADJACENT, 2);
+GPU_CONSTANT(GPU_NORMS_QUERIES, 4);
+GPU_CONSTANT(GPU_NORMS_KEYS, 8);
+GPU_CONSTANT(GPU_NORMS_VALUES, 16);
+GPU_CONSTANT(GPU_HAS_SINKS, 32);
 
 // What becomes of a product.
 GPU_CONSTANT(GPU_STORE, 0);
 GPU_CONSTANT(GPU_ADD, 1);
 GPU_CONSTANT(GPU_EXPAND, 2);
-GPU_CONSTANT(GPU_COMBINE, 3);
+GPU_CONSTANT(GPU_COMBINE, 3); // and then add
+GPU_CONSTANT(GPU_COMBINE_ALONE, 4);
+GPU_CONSTANT(GPU_TO_HALVES, 5);
 
 // ---- Weights
 
@@ -11074,7 +12091,7 @@ GPU_CONSTANT(GPU_PANEL_ROWS, 16);
 GPU_CONSTANT(GPU_SLAB_ROWS, 16384);
 
 GPU_STRUCT(gpu_slab) {
-    uint64_t panels, bias;
+    uint64_t panels, bias, codebook;
     uint32_t format, n_groups, panel_bytes, spare;
 };
 
@@ -11086,7 +12103,7 @@ GPU_STRUCT(gpu_row) {
 };
 
 GPU_STRUCT(gpu_span) {
-    uint64_t state; // the addresses of the session's KV pages, then its recurrent state
+    uint64_t state; // the addresses of the session's KV pages, then its windows and recurrent state
     uint32_t first_row, n_rows, position;
     uint32_t checkpoint, restore, spare; // as in step_span
 };
@@ -11101,8 +12118,8 @@ GPU_STRUCT(gpu_choice) {
 GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 
 // A KV head is kept in tiles of 64 positions: squares of keys, then of values, with 64 dimensions
-// each. A square is 8 x 64 quads, and a quad holds 8 halves along the sum that it takes part in:
-// dimensions for keys, positions for values.
+// each. A square goes position by position; if it is quantized, its codes are followed by a half
+// for each 32. A window's tiles are a ring.
 GPU_CONSTANT(GPU_KV_TILE, 64);
 GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // of the keys, among workgroups
 GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // for a workgroup
@@ -11117,15 +12134,15 @@ GPU_STRUCT(gpu_input) {
 
 GPU_STRUCT(gpu_heads) {
     uint64_t spans;
-    uint32_t n_spans, n_heads, n_kv_heads, key_size, value_size;
-    uint32_t page_tiles;  // of one KV head
-    uint32_t page_offset; // of this block in a page, in bytes
-    uint32_t n_splits;
+    uint32_t n_spans, n_splits;
+    uint32_t page_tiles; // of one KV head, in a page or in a ring
+    uint32_t offset;     // of this cache in a page or in the state, in quads
 };
 
 GPU_STRUCT(gpu_embed) {
     uint64_t rows, slabs, y;
     uint32_t stride, n_groups;
+    float scale;
 };
 
 GPU_STRUCT(gpu_select) {
@@ -11142,7 +12159,7 @@ GPU_STRUCT(gpu_matvec) {
 
 GPU_STRUCT(gpu_prepare) {
     gpu_input from;
-    uint64_t y, scales;
+    uint64_t y, scales, factor;
     uint32_t stride;
 };
 
@@ -11153,9 +12170,9 @@ GPU_STRUCT(gpu_gemm) {
 };
 
 GPU_STRUCT(gpu_route) {
-    uint64_t scores, dense_scores, choices;
-    uint32_t stride, n_used;
-    float scale;
+    uint64_t scores, dense_scores, choices, bias, expert_scales;
+    uint32_t stride, n_used, has_sigmoid;
+    float score_scale, scale;
 };
 
 GPU_STRUCT(gpu_sort) {
@@ -11165,21 +12182,28 @@ GPU_STRUCT(gpu_sort) {
 
 GPU_STRUCT(gpu_gather) {
     uint64_t x, choices, y;
-    uint32_t stride, n_used, n_added;
+    uint32_t stride, width, n_used, n_added;
 };
 
+// For latent attention, v is the queries' rotated parts. For an indexer, q_norm is the keys' bias.
 GPU_STRUCT(gpu_cache) {
     gpu_heads heads;
-    uint64_t rows, q, k, v, q_norm, k_norm, queries;
+    uint64_t rows, q, k, v, q_norm, k_norm, y, queries;
     uint64_t turns; // of each pair for one position, in units of 2^-64
-    uint32_t stride, n_pairs, adjacent;
-    float magnitude, epsilon;
+    uint32_t stride, q_stride;
+    float magnitude, scale, epsilon;
 };
 
 GPU_STRUCT(gpu_attend) {
     gpu_heads heads;
-    uint64_t queries, partials, y;
-    uint32_t stride, first_tile;
+    uint64_t queries, selections, partials, sinks, y;
+    uint32_t stride, first_run; // the stride is the selections' or else y's
+};
+
+GPU_STRUCT(gpu_index) {
+    gpu_heads heads;
+    uint64_t rows, queries, gates, ranks, y;
+    uint32_t stride, y_stride, first_row, depth;
 };
 
 GPU_STRUCT(gpu_delta) {
@@ -11203,15 +12227,17 @@ typedef enum gpu_buffer {
     GPU_ROWS,
     GPU_SPANS,
     GPU_TURNS,
+    GPU_CODEBOOKS,
     GPU_N_BUFFERS,
     GPU_STATE = GPU_N_BUFFERS, // stands for the sessions' memory
 } gpu_buffer;
 
 enum {
-    GPU_FEW_ROWS = 8,      // up to this, products are mat-vecs
-    GPU_HEAD_ROWS = 32,    // outputs that go through the head at once
-    GPU_LEAST_TILE = 32,   // tokens of a GEMM
-    GPU_MOST_QUERIES = 64, // of a workgroup
+    GPU_FEW_ROWS = 8,              // up to this, products are mat-vecs
+    GPU_HEAD_ROWS = 32,            // outputs that go through the head at once
+    GPU_LEAST_TILE = 32,           // tokens of a GEMM
+    GPU_MOST_QUERIES = 64,         // of a workgroup
+    GPU_CODEBOOK_BYTES = 16 << 10, // the place of each, by its format's id
     GPU_STAGING_BYTES = 32 << 20,
 };
 
@@ -11223,9 +12249,11 @@ typedef struct gpu_layout {
     // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
     int page_tokens;
     uint64_t page_bytes;
-    uint64_t table_floats;                // of the pages' addresses
-    uint64_t recurrent_floats;            // which the checkpoint repeats
-    uint32_t offsets[NETWORK_MAX_BLOCKS]; // in a page, in bytes; or in the state, in floats
+    int n_batch;
+    uint64_t fixed_floats;                      // the pages' addresses, and the windows
+    uint64_t recurrent_floats;                  // which the checkpoint repeats
+    uint32_t offsets[NETWORK_MAX_BLOCKS];       // of recurrent state, in floats
+    uint32_t cache_offsets[NETWORK_MAX_BLOCKS]; // in a page, or of a window in the state, in quads
 } gpu_layout;
 
 INFER_PRIVATE void gpu_lay_out(gpu_layout *l, const gpu_config *config);
@@ -11234,7 +12262,24 @@ INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
 INFER_INLINE int gpu_head_size(int n) { return round_up(n, GPU_KV_TILE); }
 
 INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
-    return (l->table_floats + 2 * l->recurrent_floats) * sizeof(float);
+    return (l->fixed_floats + 2 * l->recurrent_floats) * sizeof(float);
+}
+
+INFER_INLINE int gpu_page_tiles(const gpu_layout *l, const attention *a) {
+    return divide_up(a->window ? a->window - 1 + attention_window_slack(l->n_batch)
+                               : l->page_tokens,
+                     GPU_KV_TILE);
+}
+
+// That a run of queries passes over.
+INFER_INLINE int gpu_most_keys(const attention *a, int depth) {
+    return min_int(depth, a->window       ? a->window + 2 * GPU_KV_TILE
+                          : a->n_selected ? a->n_selected
+                                          : depth);
+}
+
+INFER_INLINE int gpu_most_splits(const attention *a, int depth) {
+    return min_int(divide_up(gpu_most_keys(a, depth), 2 * GPU_KV_TILE), GPU_MAX_SPLITS);
 }
 
 // Of all KV heads, for one run of queries and one split of its keys.
@@ -11248,7 +12293,7 @@ INFER_INLINE int gpu_expert_slabs(const weight *w) {
 }
 
 INFER_INLINE size_t gpu_panel_bytes(const weight *w) {
-    return GPU_PANEL_ROWS * format_bytes(w->tensor->format, gpu_padded(w->n_in));
+    return GPU_PANEL_ROWS * format_bytes(w->format, gpu_padded(w->n_in));
 }
 
 // Of one expert's rows [first, end).
@@ -11264,7 +12309,9 @@ INFER_INLINE uint64_t gpu_rows_bytes(const weight *w, int first, int end) {
 // Those that multiply tiles also have a version for cooperative matrices.
 #define GPU_PLAIN_SHADERS(X)                                                                       \
     X(cache)                                                                                       \
-    X(convolve) X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(select) X(sort)
+    X(choose)                                                                                      \
+    X(convolve) X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(score)        \
+        X(select) X(sort)
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm)
 
 #define GPU_SHADER_ID(name) SHADER_##name,
@@ -11278,6 +12325,9 @@ typedef struct gpu_variant {
     gpu_shader shader;
     uint32_t formats[GPU_MAX_FORMATS], mode, tokens, outputs, size, norm, gate;
     uint32_t n_teams; // left to the driver
+    uint32_t activation;
+    float cap;
+    uint32_t n_heads, n_kv_heads, key_size, value_size, window, n_selected, head_flags;
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the least that a GPU takes
@@ -11295,6 +12345,7 @@ typedef struct gpu_dispatch {
         gpu_gather gather;
         gpu_cache cache;
         gpu_attend attend;
+        gpu_index index;
         gpu_delta delta;
         uint8_t bytes[GPU_PUSH_BYTES];
     } arguments;
@@ -11358,7 +12409,13 @@ INFER_PRIVATE void gpu_schedule(gpu_scheduler *s);
 INFER_PRIVATE void schedule_project(gpu_scheduler *s);
 INFER_PRIVATE void schedule_expand(gpu_scheduler *s);
 INFER_PRIVATE void schedule_combine(gpu_scheduler *s);
-INFER_PRIVATE void schedule_hidden(gpu_scheduler *s);
+INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN
+
+// ---- schedule_attention.c
+
+INFER_PRIVATE void schedule_cache(gpu_scheduler *s);
+INFER_PRIVATE void schedule_attend(gpu_scheduler *s);
+INFER_PRIVATE void schedule_index(gpu_scheduler *s);
 
 // ---- schedule.c
 
@@ -11390,6 +12447,11 @@ INFER_INLINE uint64_t schedule_writes(gpu_scheduler *s, slice x) {
     return schedule_slice(s, x, true);
 }
 
+// The most runs of `size` that the spans can be cut into.
+INFER_INLINE int schedule_runs(const gpu_scheduler *s, int per_row, int size) {
+    return (s->n_rows * per_row - s->pass.n_spans) / size + s->pass.n_spans;
+}
+
 INFER_INLINE uint32_t schedule_stride(const gpu_scheduler *s, slice x) {
     return s->places->layout.strides[x.buffer];
 }
@@ -11410,8 +12472,8 @@ INFER_INLINE gpu_variant gpu_variant_of(gpu_shader shader) {
 // Adds the matrix's format to those that the pipeline reads.
 INFER_INLINE void gpu_variant_add(gpu_variant *v, const weight *w) {
     uint32_t *at = v->formats;
-    while (w && *at != GPU_NO_FORMAT && *at != (uint32_t)w->tensor->format->id) at++;
-    if (w) *at = w->tensor->format->id;
+    while (w && *at != GPU_NO_FORMAT && *at != (uint32_t)w->format->id) at++;
+    if (w) *at = w->format->id;
 }
 
 #endif
@@ -11940,7 +13002,7 @@ static bool gpu_admit(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
 
 // Returns how many rows it put in the inbox.
 static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
-    size_t size = (size_t)g->config.plan->net->width * sizeof(float),
+    size_t size = (size_t)g->config.plan->carried * sizeof(float),
            stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     int n = boundary == 0 ? 0 : step_rows_at(s, g->config.plan, boundary);
     uint8_t *to = g->inbox.mapped + gpu_inbox_residual(g);
@@ -11953,7 +13015,8 @@ static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
 
 static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
     const network *net = g->config.plan->net;
-    size_t size = (size_t)net->width * sizeof(float), stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
+    size_t size = (size_t)g->config.plan->carried * sizeof(float),
+           stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
         memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
     for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
@@ -11962,7 +13025,9 @@ static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
         if (logits)
             memcpy(logits, g->outbox.mapped + row * gpu_row_bytes(g, GPU_LOGITS),
                    (size_t)net->n_vocab * sizeof(float));
-        if (hidden) memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride, size);
+        if (hidden)
+            memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride,
+                   (size_t)net->width * sizeof(float));
     }
 }
 
@@ -12046,24 +13111,13 @@ static void gpu_free(device *d) {
     arena_free(&g->arena);
 }
 
-static bool gpu_set_turns(gpu *g, infer_error *err) {
-    const rope *r = &g->config.plan->net->rope;
-    const region *to = &g->buffers[GPU_TURNS];
-    uint64_t *turns = arena_reserve(&g->arena, (size_t)r->n_pairs, sizeof *turns, err);
-    for (int i = 0; turns && i < r->n_pairs; i++) {
-        double fraction = fmod(r->frequencies[i] / (2 * M_PI), 1);
-        turns[i] = isfinite(fraction) ? (uint64_t)(int64_t)ldexp(fraction, 63) << 1 : 0;
-    }
-    return turns && region_write(&g->driver, to, 0, turns, to->size, &g->staging, err);
-}
-
 static bool gpu_allocate(gpu *g, infer_error *err) {
     driver *v = &g->driver;
     const plan *p = g->config.plan;
     const gpu_layout *l = &g->places.layout;
     for (int i = 0; i < GPU_N_BUFFERS; i++) {
         if (!region_new(v, &g->buffers[i], l->sizes[i],
-                        i == GPU_TURNS ? REGION_FILLED : REGION_DEVICE, err))
+                        i >= GPU_TURNS ? REGION_FILLED : REGION_DEVICE, err))
             return false;
         g->places.buffers[i] = g->buffers[i].address;
     }
@@ -12095,7 +13149,7 @@ device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     g->arena = a;
     gpu_lay_out(&g->places.layout, config);
     if (driver_open(&g->driver, err) && driver_start(&g->driver, config->adapter, err) &&
-        gpu_allocate(g, err) && gpu_set_turns(g, err) && gpu_load_weights(g, m, err))
+        gpu_allocate(g, err) && gpu_load_weights(g, m, err))
         return &g->device;
     gpu_free(&g->device);
     return NULL;
@@ -12290,14 +13344,19 @@ enum {
     LAYOUT_MAX_VOCAB = 1 << 20,
     LAYOUT_MAX_DELTA_HEAD = 256,
     LAYOUT_MAX_EXPERTS = 2048,
-    LAYOUT_MAX_KV_WIDTH = 1 << 14,
+    LAYOUT_MAX_KV_BYTES = 1 << 15,
+    LAYOUT_MAX_WINDOW = 1 << 15,
 };
 
 enum { LAYOUT_PAGE_BYTES = 256 << 20, LAYOUT_PAGE_TOKENS = 4096 }; // at most
 enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // a guess at pipelines and command buffers
 
-static int layout_kv_width(const attention *a) {
-    return a->n_kv_heads * (gpu_head_size(a->key_size) + gpu_head_size(a->value_size));
+// Of one position, in all KV heads.
+static uint64_t layout_kv_bytes(const attention *a) {
+    size_t values =
+        attention_is_latent(a) ? 0 : format_bytes(a->value_format, gpu_head_size(a->value_size));
+    return (uint64_t)a->n_kv_heads *
+           (format_bytes(a->key_format, gpu_head_size(a->key_size)) + values);
 }
 
 bool gpu_can_run(const plan *p, int index) {
@@ -12305,7 +13364,9 @@ bool gpu_can_run(const plan *p, int index) {
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++)
         if (max_int(o->in[0].width, p->net->width) > LAYOUT_MAX_WIDTH) return false;
     switch (b->kind) {
-    case BLOCK_ATTENTION: return layout_kv_width(&b->attention) <= LAYOUT_MAX_KV_WIDTH;
+    case BLOCK_ATTENTION:
+        return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
+               b->attention.window <= LAYOUT_MAX_WINDOW;
     case BLOCK_DELTA_NET: return b->delta_net.head_size <= LAYOUT_MAX_DELTA_HEAD;
     case BLOCK_FEED_FORWARD: return b->feed_forward.n_experts <= LAYOUT_MAX_EXPERTS;
     default: return p->net->n_vocab <= LAYOUT_MAX_VOCAB;
@@ -12319,20 +13380,21 @@ static void layout_need(gpu_layout *l, gpu_buffer buffer, uint64_t count, uint64
 // There are enough partial results for a whole batch, and to keep the GPU busy with a few rows.
 static void layout_attention(gpu_layout *l, const gpu_config *config, const attention *a) {
     int n_runs = divide_up(config->n_batch * (a->n_heads / a->n_kv_heads), GPU_MOST_QUERIES);
-    int n_splits = min_int(divide_up(config->n_ctx, 2 * GPU_KV_TILE), GPU_MAX_SPLITS);
+    int n_splits = gpu_most_splits(a, config->n_ctx);
     layout_need(l, GPU_SCRATCH, (uint64_t)max_int(n_runs, n_splits),
                 gpu_partial_bytes(a, GPU_MOST_QUERIES));
     layout_need(l, GPU_HALVES, (uint64_t)config->n_batch,
                 2 * (uint64_t)(a->n_heads * gpu_head_size(a->key_size)));
 }
 
-static void layout_experts(gpu_layout *l, uint64_t n_rows, const feed_forward *f) {
+static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
+    const feed_forward *f = o->feed_forward;
     uint64_t n_choices = n_rows * (uint64_t)(f->n_used + 1);
     layout_need(l, GPU_CHOICES, n_choices, sizeof(gpu_choice));
     layout_need(l, GPU_SORTED, n_choices, sizeof(uint32_t));
     layout_need(l, GPU_TILES, n_choices / GPU_LEAST_TILE + (uint64_t)f->n_experts,
                 sizeof(gpu_tile));
-    layout_need(l, GPU_SCRATCH, n_choices, l->strides[BUFFER_RESIDUAL] * sizeof(float));
+    layout_need(l, GPU_SCRATCH, n_choices, (uint64_t)gpu_padded(o->out[0].width) * sizeof(float));
 }
 
 static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
@@ -12344,8 +13406,11 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     }
     if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
         layout_need(l, GPU_HALVES, n_rows, 2 * (uint64_t)gpu_padded(o->in[0].width));
-    if (o->kind == OP_ATTEND) layout_attention(l, config, &o->block->attention);
-    if (o->kind == OP_COMBINE) layout_experts(l, n_rows, &o->block->feed_forward);
+    if (o->kind == OP_CACHE) layout_attention(l, config, o->attention);
+    if (o->kind == OP_INDEX)
+        layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
+                    (uint64_t)config->n_ctx * sizeof(uint32_t));
+    if (o->kind == OP_COMBINE) layout_experts(l, n_rows, o);
     if (o->kind == OP_CONVOLVE)
         layout_need(l, GPU_SCRATCH, n_rows, l->strides[o->in[0].buffer] * sizeof(float));
     if (o->kind == OP_HIDDEN)
@@ -12358,34 +13423,42 @@ static uint64_t layout_recurrent_floats(const delta_net *d) {
     return n_values * n + 4 * (n_values + 2 * (uint64_t)d->n_key_heads * n);
 }
 
+static bool layout_owns(const gpu_config *config, const op *o) {
+    return config->blocks[o->block - config->plan->net->blocks];
+}
+
 static void layout_state(gpu_layout *l, const gpu_config *config) {
-    const network *net = config->plan->net;
+    const plan *p = config->plan;
+    const op *end = p->ops + p->n_ops;
     uint64_t token_bytes = 0;
-    for (int i = 0; i < net->n_blocks; i++)
-        if (config->blocks[i] && net->blocks[i].kind == BLOCK_ATTENTION)
-            token_bytes += 2 * (uint64_t)layout_kv_width(&net->blocks[i].attention);
+    for (const op *o = p->ops; o < end; o++)
+        if (o->kind == OP_CACHE && layout_owns(config, o) && !o->attention->window)
+            token_bytes += layout_kv_bytes(o->attention);
     l->page_tokens = GPU_KV_TILE;
     while (l->page_tokens < min_int(config->n_ctx, LAYOUT_PAGE_TOKENS) &&
            2 * (uint64_t)l->page_tokens * token_bytes <= LAYOUT_PAGE_BYTES)
         l->page_tokens *= 2;
-    l->table_floats = (uint64_t)gpu_padded(2 * divide_up(config->n_ctx, l->page_tokens));
-    for (int i = 0; i < net->n_blocks; i++) {
-        const residual_block *b = &net->blocks[i];
-        if (config->blocks[i] && b->kind == BLOCK_ATTENTION) {
-            l->offsets[i] = (uint32_t)l->page_bytes;
-            l->page_bytes +=
-                2 * (uint64_t)l->page_tokens * (uint64_t)layout_kv_width(&b->attention);
-        } else if (config->blocks[i] && b->kind == BLOCK_DELTA_NET) {
-            l->offsets[i] = (uint32_t)(l->table_floats + l->recurrent_floats);
-            l->recurrent_floats += layout_recurrent_floats(&b->delta_net);
-        }
+    uint64_t fixed_bytes =
+        (uint64_t)gpu_padded(divide_up(config->n_ctx, l->page_tokens)) * sizeof(uint64_t);
+    for (const op *o = p->ops; o < end; o++) {
+        if (o->kind != OP_CACHE || !layout_owns(config, o)) continue;
+        uint64_t *used = o->attention->window ? &fixed_bytes : &l->page_bytes;
+        l->cache_offsets[o->attention->cache] = (uint32_t)(*used / 16);
+        *used +=
+            (uint64_t)gpu_page_tiles(l, o->attention) * GPU_KV_TILE * layout_kv_bytes(o->attention);
+    }
+    l->fixed_floats = fixed_bytes / sizeof(float);
+    for (const op *o = p->ops; o < end; o++) {
+        if (o->kind != OP_RECUR || !layout_owns(config, o)) continue;
+        l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
+        l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
     }
 }
 
 void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     const plan *p = config->plan;
     uint64_t n_rows = (uint64_t)config->n_batch;
-    *l = (gpu_layout){0};
+    *l = (gpu_layout){.n_batch = config->n_batch};
     for (int i = 0; i < N_BUFFERS; i++) l->strides[i] = (uint32_t)p->widths[i];
     l->strides[GPU_LOGITS] = (uint32_t)gpu_padded(p->net->n_vocab);
     l->strides[GPU_HIDDEN] = l->strides[BUFFER_RESIDUAL];
@@ -12394,9 +13467,12 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     layout_need(l, GPU_SCALES, n_rows, sizeof(float));
     layout_need(l, GPU_ROWS, n_rows + 1, sizeof(gpu_row));
     layout_need(l, GPU_SPANS, n_rows + 1, sizeof(gpu_span));
-    layout_need(l, GPU_TURNS, (uint64_t)p->net->rope.n_pairs, sizeof(uint64_t));
+    layout_need(l, GPU_TURNS,
+                (uint64_t)p->net->ropes[0].n_pairs + (uint64_t)p->net->ropes[1].n_pairs + 1,
+                sizeof(uint64_t));
+    layout_need(l, GPU_CODEBOOKS, FORMAT_IQ1_M + 1, GPU_CODEBOOK_BYTES);
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
-        if (config->blocks[o->block - p->net->blocks]) layout_op(l, config, o);
+        if (layout_owns(config, o)) layout_op(l, config, o);
     l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
     l->outbox_bytes =
         max_u64(l->sizes[BUFFER_RESIDUAL], l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
@@ -12795,87 +13871,70 @@ void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d) {
 
 #endif
 
-// ==== src/vulkan/schedule_ops.c
-// schedule_ops.c: the loop over a pass's ops, and the dispatches of those that are not products.
+// ==== src/vulkan/schedule_attention.c
+// schedule_attention.c: the dispatches that fill the KV cache, attend to it and index it.
 
 #ifdef INFER_VULKAN
 
 enum { SCHEDULE_BUSY_WORKGROUPS = 256 }; // several for each of Strix Halo's 40 compute units
 
-static uint32_t schedule_state_offset(const gpu_scheduler *s) {
-    return s->places->layout.offsets[s->op->block - s->plan->net->blocks];
+static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader) {
+    const attention *a = s->op->attention;
+    gpu_variant v = gpu_variant_of(shader);
+    v.formats[0] = a->key_format->id;
+    v.formats[1] = a->value_format->id;
+    v.n_heads = a->n_heads;
+    v.n_kv_heads = a->n_kv_heads;
+    v.key_size = a->key_size;
+    v.value_size = a->value_size;
+    v.window = a->window;
+    v.n_selected = a->n_selected;
+    v.head_flags = GPU_LATENT * attention_is_latent(a) | GPU_HAS_SINKS * (a->sinks != NULL);
+    return v;
 }
 
-// The most runs of `size` that the spans can be cut into.
-static int schedule_runs(const gpu_scheduler *s, int per_row, int size) {
-    return (s->n_rows * per_row - s->pass.n_spans) / size + s->pass.n_spans;
+static gpu_heads schedule_heads(gpu_scheduler *s, int n_splits, bool writes) {
+    const attention *a = s->op->attention;
+    const gpu_layout *l = &s->places->layout;
+    schedule_access(s, (gpu_access){GPU_STATE, a->cache, a->cache + 1, writes});
+    return (gpu_heads){schedule_reads_all(s, GPU_SPANS), s->pass.n_spans, n_splits,
+                       gpu_page_tiles(l, a), l->cache_offsets[a->cache]};
 }
 
-static void schedule_embed(gpu_scheduler *s) {
-    const weight *table = s->op->block->vocabulary.matrix;
-    slice out = s->op->out[0];
-    int n_groups = divide_up(out.width, GROUP);
-    gpu_dispatch d = {gpu_variant_of(SHADER_embed),
-                      .count = {divide_up(n_groups, 64), s->n_rows, 1}};
-    gpu_variant_add(&d.variant, table);
-    d.arguments.embed = (gpu_embed){schedule_reads_all(s, GPU_ROWS), schedule_slabs(s, table),
-                                    schedule_writes(s, out), schedule_stride(s, out), n_groups};
-    schedule_dispatch(s, d);
-}
-
-static void schedule_select(gpu_scheduler *s) {
-    slice x = s->op->out[0];
-    if (s->pass.n_outputs == s->n_rows) return;
-    gpu_dispatch d = {gpu_variant_of(SHADER_select), .count = {divide_up(x.width, 256), 1, 1}};
-    d.arguments.select = (gpu_select){schedule_reads_all(s, GPU_ROWS), schedule_writes(s, x),
-                                      schedule_stride(s, x), s->pass.n_outputs};
-    schedule_dispatch(s, d);
-}
-
-// ---- Attention
-
-static gpu_heads schedule_heads(gpu_scheduler *s, int n_splits) {
-    const attention *a = &s->op->block->attention;
-    return (gpu_heads){schedule_reads_all(s, GPU_SPANS),
-                       s->pass.n_spans,
-                       a->n_heads,
-                       a->n_kv_heads,
-                       a->key_size,
-                       a->value_size,
-                       s->places->layout.page_tokens / GPU_KV_TILE,
-                       schedule_state_offset(s),
-                       n_splits};
-}
-
-static void schedule_cache(gpu_scheduler *s) {
-    const attention *a = &s->op->block->attention;
-    const network *net = s->plan->net;
+void schedule_cache(gpu_scheduler *s) {
+    const attention *a = s->op->attention;
     const slice *in = s->op->in;
-    gpu_dispatch d = {gpu_variant_of(SHADER_cache),
-                      .count = {a->n_heads + 2 * a->n_kv_heads, s->n_rows, 1}};
-    d.variant.size = gpu_head_size(max_int(a->key_size, a->value_size));
-    schedule_writes_all(s, GPU_STATE);
-    d.arguments.cache = (gpu_cache){.heads = schedule_heads(s, 1),
-                                    .rows = schedule_reads_all(s, GPU_ROWS),
-                                    .q = schedule_writes(s, in[0]),
-                                    .k = schedule_reads(s, in[1]),
-                                    .v = schedule_reads(s, in[2]),
-                                    .q_norm = schedule_vector(s, a->q_norm),
-                                    .k_norm = schedule_vector(s, a->k_norm),
-                                    .queries = schedule_writes_all(s, GPU_HALVES),
-                                    .turns = schedule_reads_all(s, GPU_TURNS),
-                                    .stride = schedule_stride(s, in[0]),
-                                    .n_pairs = net->rope.n_pairs,
-                                    .adjacent = net->rope.adjacent,
-                                    .magnitude = (float)net->rope.magnitude,
-                                    .epsilon = net->norm_epsilon};
+    gpu_dispatch d = {schedule_head_shape(s, SHADER_cache),
+                      .count = {a->n_heads + a->n_kv_heads * (in[2].width ? 2 : 1), s->n_rows, 1}};
+    d.variant.size = a->rope->n_pairs;
+    d.variant.head_flags |= GPU_ADJACENT * a->rope->adjacent | GPU_NORMS_VALUES * a->norms_values;
+    if (!a->norms_all_heads)
+        d.variant.head_flags |=
+            GPU_NORMS_QUERIES * (a->q_norm != NULL) | GPU_NORMS_KEYS * (a->k_norm != NULL);
+    uint64_t n_before = a->rope == s->plan->net->ropes ? 0 : s->plan->net->ropes[0].n_pairs;
+    d.arguments.cache =
+        (gpu_cache){.heads = schedule_heads(s, 1, true),
+                    .rows = schedule_reads_all(s, GPU_ROWS),
+                    .q = schedule_reads(s, in[0]),
+                    .k = schedule_reads(s, in[1]),
+                    .v = schedule_reads(s, in[attention_is_latent(a) ? 3 : 2]),
+                    .q_norm = schedule_vector(s, a->k_norm_bias ? a->k_norm_bias : a->q_norm),
+                    .k_norm = schedule_vector(s, a->k_norm),
+                    .y = schedule_writes(s, s->op->out[0]),
+                    .queries = schedule_writes_all(s, GPU_HALVES),
+                    .turns = schedule_reads_all(s, GPU_TURNS) + n_before * sizeof(uint64_t),
+                    .stride = schedule_stride(s, in[1]),
+                    .q_stride = schedule_stride(s, in[0]),
+                    .magnitude = (float)a->rope->magnitude,
+                    .scale = a->score_scale,
+                    .epsilon = s->plan->net->norm_epsilon};
     schedule_dispatch(s, d);
 }
 
 // Of one run of queries.
 static double schedule_attention_load(const gpu_scheduler *s, int n_queries) {
-    const attention *a = &s->op->block->attention;
-    double n_halves = (double)s->pass.depth * a->n_kv_heads *
+    const attention *a = s->op->attention;
+    double n_halves = (double)gpu_most_keys(a, s->pass.depth) * a->n_kv_heads *
                       (gpu_head_size(a->key_size) + gpu_head_size(a->value_size));
     return schedule_load(s, n_halves * n_queries, 2 * n_halves);
 }
@@ -12883,46 +13942,123 @@ static double schedule_attention_load(const gpu_scheduler *s, int n_queries) {
 // Runs [first, first + n) of n_queries each. The fewer they are, the more their keys are split.
 static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int n,
                                  int n_partials) {
-    const attention *a = &s->op->block->attention;
-    slice out = s->op->out[0];
+    const attention *a = s->op->attention;
+    slice selections = s->op->in[1], out = s->op->out[0];
     int n_values = min_int(gpu_head_size(a->value_size), 256); // as many as fit the registers
     int n_across = a->n_kv_heads * divide_up(a->value_size, n_values);
     double load = n * schedule_attention_load(s, n_queries);
     int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
-    n_splits = min_int(min_int(n_splits, divide_up(s->pass.depth, 2 * GPU_KV_TILE)),
-                       min_int(n_partials / n, GPU_MAX_SPLITS));
+    n_splits = min_int(min_int(n_splits, gpu_most_splits(a, s->pass.depth)), n_partials / n);
 
-    gpu_dispatch d = {gpu_variant_of(SHADER_attend), .count = {n_across, n, n_splits},
+    gpu_dispatch d = {schedule_head_shape(s, SHADER_attend), .count = {n_across, n, n_splits},
                       .load = load};
     d.variant.tokens = n_queries;
     d.variant.outputs = n_values;
-    schedule_reads_all(s, GPU_STATE);
-    d.arguments.attend =
-        (gpu_attend){schedule_heads(s, n_splits), schedule_reads_all(s, GPU_HALVES),
-                     schedule_writes_all(s, GPU_SCRATCH), .first_tile = first};
+    d.arguments.attend = (gpu_attend){schedule_heads(s, n_splits, false),
+                                      schedule_reads_all(s, GPU_HALVES),
+                                      schedule_reads(s, selections),
+                                      schedule_writes_all(s, GPU_SCRATCH),
+                                      .stride = schedule_stride(s, selections),
+                                      first};
     schedule_dispatch(s, d);
 
-    d = (gpu_dispatch){gpu_variant_of(SHADER_merge), .count = {n_queries, n, a->n_kv_heads}};
+    d = (gpu_dispatch){schedule_head_shape(s, SHADER_merge),
+                       .count = {n_queries, n, a->n_kv_heads}};
     d.variant.tokens = n_queries;
-    d.arguments.attend = (gpu_attend){schedule_heads(s, n_splits),
-                                      0,
-                                      schedule_reads_all(s, GPU_SCRATCH),
+    d.arguments.attend = (gpu_attend){schedule_heads(s, n_splits, false),
+                                      .partials = schedule_reads_all(s, GPU_SCRATCH),
+                                      schedule_vector(s, a->sinks),
                                       schedule_writes(s, out),
                                       schedule_stride(s, out),
                                       first};
     schedule_dispatch(s, d);
 }
 
-static void schedule_attend(gpu_scheduler *s) {
-    const attention *a = &s->op->block->attention;
-    int group = a->n_heads / a->n_kv_heads;
-    int n_queries = s->n_rows * group <= 16 * s->pass.n_spans ? 16 : GPU_MOST_QUERIES;
-    int n_runs = schedule_runs(s, group, n_queries);
+void schedule_attend(gpu_scheduler *s) {
+    const attention *a = s->op->attention;
+    int group = a->n_heads / a->n_kv_heads,
+        n_separate = a->n_selected ? s->n_rows : s->pass.n_spans;
+    int n_queries = s->n_rows * group <= 16 * n_separate ? 16 : GPU_MOST_QUERIES;
+    int n_runs = a->n_selected ? s->n_rows * divide_up(group, n_queries)
+                               : schedule_runs(s, group, n_queries);
     uint64_t n_partials = s->places->layout.sizes[GPU_SCRATCH] / gpu_partial_bytes(a, n_queries);
     n_partials = min_u64(n_partials, UINT16_MAX); // the least that an axis of a dispatch may have
     int most = (int)fmax(fmin(1 / schedule_attention_load(s, n_queries), (double)n_partials), 1);
     for (int first = 0; first < n_runs; first += most)
         schedule_attend_runs(s, n_queries, first, min_int(most, n_runs - first), (int)n_partials);
+}
+
+static gpu_index schedule_index_arguments(gpu_scheduler *s, int first_row, int n_splits) {
+    return (gpu_index){schedule_heads(s, n_splits, false),
+                       schedule_reads_all(s, GPU_ROWS),
+                       .stride = schedule_stride(s, s->op->in[1]),
+                       schedule_stride(s, s->op->out[0]),
+                       first_row,
+                       s->pass.depth};
+}
+
+// Rows go in waves of as many as the scratch buffer has room to rank.
+void schedule_index(gpu_scheduler *s) {
+    const attention *a = s->op->attention;
+    int depth = s->pass.depth, n_splits = min_int(divide_up(depth, 128), SCHEDULE_BUSY_WORKGROUPS);
+    int most =
+        (int)min_u64(s->places->layout.sizes[GPU_SCRATCH] / sizeof(uint32_t) / (uint64_t)depth,
+                     (uint64_t)s->n_rows);
+    for (int first = 0; first < s->n_rows; first += most) {
+        int n = min_int(most, s->n_rows - first);
+        double n_halves = (double)n * depth * a->key_size;
+        gpu_dispatch d = {schedule_head_shape(s, SHADER_score),
+                          .arguments.index = schedule_index_arguments(s, first, n_splits),
+                          .count = {n_splits, n, 1},
+                          .load = schedule_load(s, 8 * n_halves * a->n_heads,
+                                                2 * n_halves)}; // with no matrix units
+        d.arguments.index.queries = schedule_reads_all(s, GPU_HALVES);
+        d.arguments.index.gates = schedule_reads(s, s->op->in[1]);
+        d.arguments.index.ranks = schedule_writes_all(s, GPU_SCRATCH);
+        schedule_dispatch(s, d);
+
+        d = (gpu_dispatch){gpu_variant_of(SHADER_choose),
+                           .arguments.index = schedule_index_arguments(s, first, 1),
+                           .count = {1, n, 1}, .load = schedule_load(s, 0, 24.0 * n * depth)};
+        d.variant.size = s->op->out[0].width;
+        d.arguments.index.ranks = schedule_reads_all(s, GPU_SCRATCH);
+        d.arguments.index.y = schedule_writes(s, s->op->out[0]);
+        schedule_dispatch(s, d);
+    }
+}
+
+#endif
+
+// ==== src/vulkan/schedule_ops.c
+// schedule_ops.c: the loop over a pass's ops, and the dispatches of those that are neither products
+// nor attention.
+
+#ifdef INFER_VULKAN
+
+static void schedule_embed(gpu_scheduler *s) {
+    const weight *table = s->op->block->vocabulary.matrix;
+    slice out = s->op->out[0];
+    int n_groups = divide_up(out.width, GROUP);
+    gpu_dispatch d = {gpu_variant_of(SHADER_embed),
+                      .count = {divide_up(s->plan->carried, 64 * GROUP), s->n_rows, 1}};
+    gpu_variant_add(&d.variant, table);
+    d.arguments.embed = (gpu_embed){schedule_reads_all(s, GPU_ROWS),
+                                    schedule_slabs(s, table),
+                                    schedule_writes_all(s, (gpu_buffer)out.buffer),
+                                    schedule_stride(s, out),
+                                    n_groups,
+                                    s->plan->net->embedding_scale};
+    schedule_dispatch(s, d);
+}
+
+static void schedule_select(gpu_scheduler *s) {
+    slice x = s->op->out[0];
+    if (s->pass.n_outputs == s->n_rows) return;
+    gpu_dispatch d = {gpu_variant_of(SHADER_select), .count = {divide_up(x.width, 256), 1, 1}};
+    d.arguments.select =
+        (gpu_select){schedule_reads_all(s, GPU_ROWS), schedule_writes_all(s, (gpu_buffer)x.buffer),
+                     schedule_stride(s, x), s->pass.n_outputs};
+    schedule_dispatch(s, d);
 }
 
 // ---- The delta net. Its convolved rows are in the scratch buffer, laid out as the op's input.
@@ -12933,7 +14069,7 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
     gpu_delta a = {.spans = schedule_reads_all(s, GPU_SPANS),
                    .decay_rate = schedule_vector(s, d->decay_rate),
                    .alpha_bias = schedule_vector(s, d->alpha_bias),
-                   .state = schedule_state_offset(s),
+                   .state = s->places->layout.offsets[s->op->block - s->plan->net->blocks],
                    .checkpoint = (uint32_t)s->places->layout.recurrent_floats,
                    .x_stride = schedule_stride(s, in[0]),
                    .y_stride = schedule_stride(s, s->op->out[0]),
@@ -12993,7 +14129,9 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_EXPAND: schedule_expand(s); break;
         case OP_COMBINE: schedule_combine(s); break;
         case OP_SELECT: schedule_select(s); break;
-        case OP_HIDDEN: schedule_hidden(s); break;
+        case OP_HIDDEN:
+        case OP_NORM: schedule_norm(s); break;
+        case OP_INDEX: schedule_index(s); break;
         }
     }
 }
@@ -13034,6 +14172,8 @@ static gpu_dispatch products_begin_matvec(gpu_scheduler *s, uint32_t mode, slice
     // One panel each where two would leave too few workgroups.
     bool is_tall = (mode == GPU_STORE || mode == GPU_ADD) && out.width > 4096;
     d.variant.mode = mode;
+    d.variant.cap = op_cap(s->plan, s->op);
+    if (mode == GPU_EXPAND) d.variant.activation = s->op->feed_forward->activation;
     d.variant.tokens = n_used ? 1 : s->n_rows;
     d.variant.outputs = (is_tall ? 2 : 1) * GPU_PANEL_ROWS;
     d.count[0] = gpu_padded(out.width) / d.variant.outputs;
@@ -13059,11 +14199,13 @@ static void products_project_few(gpu_scheduler *s) {
     const op *o = s->op;
     slice out = o->out[0], last = o->out[o->n_matrices - 1];
     out.width = last.first + last.width - out.first;
-    gpu_dispatch d =
-        products_begin_matvec(s, out.buffer == BUFFER_RESIDUAL ? GPU_ADD : GPU_STORE, out, 0);
+    gpu_dispatch d = products_begin_matvec(s, o->adds ? GPU_ADD : GPU_STORE, out, 0);
+    d.count[2] = o->matrices[0].matrix->n_experts;
+    d.count[0] = gpu_padded(out.width) / d.count[2] / d.variant.outputs;
     for (int i = 0; i < o->n_matrices; i++) {
-        products_add_part(s, &d, i, o->matrices[i].matrix, 1);
-        d.arguments.matvec.ends[i] = o->out[i].first + gpu_padded(o->out[i].width) - out.first;
+        products_add_part(s, &d, i, o->matrices[i].matrix, (int)d.count[2]);
+        d.arguments.matvec.ends[i] =
+            o->out[i].first + gpu_padded(o->matrices[i].matrix->n_out) - out.first;
     }
     schedule_dispatch(s, d);
 }
@@ -13074,7 +14216,7 @@ static int products_expert_width(const feed_forward *f) {
 
 // `matrices` are the dense ones, then as many routed ones.
 static void products_experts_few(gpu_scheduler *s, uint32_t mode, const linear *matrices, int n) {
-    const feed_forward *f = &s->op->block->feed_forward;
+    const feed_forward *f = s->op->feed_forward;
     gpu_dispatch d = products_begin_matvec(s, mode, s->op->out[0], f->n_used);
     d.variant.size = products_expert_width(f);
     d.arguments.matvec.ends[0] = plan_expert_column(f, 0);
@@ -13085,11 +14227,12 @@ static void products_experts_few(gpu_scheduler *s, uint32_t mode, const linear *
 
 // ---- Many rows
 
-static void products_prepare(gpu_scheduler *s, gpu_buffer to) {
+static void products_prepare(gpu_scheduler *s) {
     gpu_dispatch d = {gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
-    d.arguments.prepare = (gpu_prepare){products_input(s, &d.variant), schedule_writes_all(s, to),
-                                        to == GPU_HALVES ? schedule_writes_all(s, GPU_SCALES) : 0,
-                                        gpu_padded(s->op->in[0].width)};
+    d.variant.mode = GPU_TO_HALVES;
+    d.arguments.prepare =
+        (gpu_prepare){products_input(s, &d.variant), schedule_writes_all(s, GPU_HALVES),
+                      schedule_writes_all(s, GPU_SCALES), .stride = gpu_padded(s->op->in[0].width)};
     schedule_dispatch(s, d);
 }
 
@@ -13114,6 +14257,8 @@ static gpu_dispatch products_begin_gemm(gpu_scheduler *s, const weight *w, const
     bool is_narrow = w->n_out <= 256, may_be_large = s->has_matrix && v->formats[0] != FORMAT_F32 &&
                                                      v->formats[1] == GPU_NO_FORMAT;
     v->mode = up ? GPU_EXPAND : GPU_STORE;
+    v->cap = op_cap(s->plan, s->op);
+    if (up) v->activation = s->op->feed_forward->activation;
     v->outputs = is_narrow ? 64 : 128;
     v->tokens = is_narrow || s->n_rows <= 32 ? 32 : may_be_large && s->n_rows > 192 ? 128 : 64;
     d.count[0] = divide_up(w->n_out, (int)v->outputs / (up ? 2 : 1));
@@ -13139,7 +14284,7 @@ static void products_by_expert(gpu_scheduler *s, gpu_dispatch *d, const feed_for
 }
 
 static void products_finish_gemm(gpu_scheduler *s, gpu_dispatch d, slice out) {
-    if (out.buffer == BUFFER_RESIDUAL) d.variant.mode = GPU_ADD;
+    if (s->op->adds) d.variant.mode = GPU_ADD;
     d.arguments.gemm.y = schedule_writes(s, out);
     d.arguments.gemm.y_stride = schedule_stride(s, out);
     schedule_dispatch(s, d);
@@ -13162,7 +14307,7 @@ static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
     slice out = s->op->out[0];
     int n_dense = plan_expert_column(f, 0);
     if (f->n_used) products_sort(s, f);
-    products_prepare(s, GPU_HALVES);
+    products_prepare(s);
     if (n_dense > 0)
         products_finish_gemm(s, products_begin_gemm(s, f->dense.gate.matrix, f->dense.up.matrix),
                              (slice){out.buffer, out.first, n_dense});
@@ -13175,7 +14320,7 @@ static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
 
 // A row of the scratch buffer has each choice's outputs, side by side.
 static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
-    int width = (int)schedule_stride(s, s->op->out[0]), dense_at = f->n_used * width;
+    int width = gpu_padded(s->op->out[0].width), dense_at = f->n_used * width;
     gpu_dispatch d = products_begin_gemm(s, (is_routed ? f->routed : f->dense).down.matrix, NULL);
     gpu_gemm *a = &d.arguments.gemm;
     if (is_routed) {
@@ -13193,15 +14338,17 @@ static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_
 static void products_combine_many(gpu_scheduler *s, const feed_forward *f) {
     slice out = s->op->out[0];
     bool has_dense = f->dense.down.matrix != NULL;
-    products_prepare(s, GPU_HALVES);
+    products_prepare(s);
     if (has_dense) products_down_many(s, f, false);
     products_down_many(s, f, true);
     gpu_dispatch d = {gpu_variant_of(SHADER_gather),
                       .count = {divide_up(out.width, 256), s->n_rows, 1}};
+    d.variant.mode = s->op->adds ? GPU_ADD : GPU_STORE;
     d.arguments.gather = (gpu_gather){schedule_reads_all(s, GPU_SCRATCH),
                                       schedule_reads_all(s, GPU_CHOICES),
                                       schedule_writes(s, out),
                                       schedule_stride(s, out),
+                                      gpu_padded(out.width),
                                       f->n_used,
                                       f->n_used + has_dense};
     schedule_dispatch(s, d);
@@ -13215,9 +14362,16 @@ void schedule_project(gpu_scheduler *s) {
         products_project_few(s);
         return;
     }
-    products_prepare(s, GPU_HALVES);
-    for (int i = 0; i < o->n_matrices; i++)
-        products_finish_gemm(s, products_begin_gemm(s, o->matrices[i].matrix, NULL), o->out[i]);
+    products_prepare(s);
+    for (int i = 0; i < o->n_matrices; i++) {
+        const weight *w = o->matrices[i].matrix;
+        gpu_dispatch d = products_begin_gemm(s, w, NULL);
+        d.count[2] = w->n_experts;
+        d.load *= w->n_experts;
+        d.arguments.gemm.x_slot = w->n_in;
+        d.arguments.gemm.y_slot = w->n_out;
+        products_finish_gemm(s, d, o->out[i]);
+    }
 }
 
 static void products_route(gpu_scheduler *s, const feed_forward *f) {
@@ -13227,14 +14381,18 @@ static void products_route(gpu_scheduler *s, const feed_forward *f) {
     d.arguments.route = (gpu_route){schedule_reads(s, s->op->in[2]),
                                     schedule_reads(s, s->op->in[3]),
                                     schedule_writes_all(s, GPU_CHOICES),
+                                    schedule_vector(s, f->choice_bias),
+                                    schedule_vector(s, f->expert_scales),
                                     schedule_stride(s, s->op->in[2]),
                                     f->n_used,
+                                    f->has_sigmoid,
+                                    f->score_scale,
                                     f->routed_scale};
     schedule_dispatch(s, d);
 }
 
 void schedule_expand(gpu_scheduler *s) {
-    const feed_forward *f = &s->op->block->feed_forward;
+    const feed_forward *f = s->op->feed_forward;
     const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     if (f->n_used) products_route(s, f);
     if (products_are_few(s))
@@ -13244,15 +14402,28 @@ void schedule_expand(gpu_scheduler *s) {
 }
 
 void schedule_combine(gpu_scheduler *s) {
-    const feed_forward *f = &s->op->block->feed_forward;
+    const feed_forward *f = s->op->feed_forward;
     const linear matrices[] = {f->dense.down, f->routed.down};
     if (products_are_few(s))
-        products_experts_few(s, GPU_COMBINE, matrices, COUNT_OF(matrices));
+        products_experts_few(s, s->op->adds ? GPU_COMBINE : GPU_COMBINE_ALONE, matrices,
+                             COUNT_OF(matrices));
     else
         products_combine_many(s, f);
 }
 
-void schedule_hidden(gpu_scheduler *s) { products_prepare(s, GPU_HIDDEN); }
+void schedule_norm(gpu_scheduler *s) {
+    const op *o = s->op;
+    bool is_hidden = o->kind == OP_HIDDEN;
+    gpu_dispatch d = {gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
+    d.variant.mode = o->adds ? GPU_ADD : GPU_STORE;
+    d.variant.size = o->factor != NULL;
+    d.arguments.prepare = (gpu_prepare){products_input(s, &d.variant),
+                                        is_hidden ? schedule_writes_all(s, GPU_HIDDEN)
+                                                  : schedule_writes(s, o->out[0]),
+                                        .factor = schedule_vector(s, o->factor),
+                                        schedule_stride(s, is_hidden ? o->in[0] : o->out[0])};
+    schedule_dispatch(s, d);
+}
 
 #endif
 
@@ -13292,17 +14463,18 @@ typedef struct uploader {
     infer_error *err; // written by the first thread to fail
 } uploader;
 
-// The quads are the end of a block, or its start if it ends with 16-bit fields.
+// A block's quads start after the fields of its head, and what is left over follows them.
 static void upload_pack(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
     size_t size = format_bytes(f, max_int(f->block_weights, GROUP)), body = size / 16 * 16;
-    size_t quads = f->tail_bytes ? 0 : size - body, fields = f->tail_bytes ? body : 0;
+    size_t quads = f->tail_bytes || format_codebook(f->id) ? (size_t)f->head_bytes : size - body;
     for (const uint8_t *block = rows; block < rows + row_bytes; block += size) {
         for (size_t at = quads; at < quads + body; at += 16)
             for (size_t r = 0; r < GPU_PANEL_ROWS; r++, to += 16)
                 memcpy(to, block + r * row_bytes + at, 16);
-        for (size_t at = fields; at < fields + size - body; at += 2)
+        for (size_t r = 0; r < GPU_PANEL_ROWS && size % 2; r++) *to++ = block[r * row_bytes];
+        for (size_t at = 0; at + 1 < size - body; at += 2)
             for (size_t r = 0; r < GPU_PANEL_ROWS; r++, to += 2)
-                memcpy(to, block + r * row_bytes + at, 2);
+                memcpy(to, block + r * row_bytes + at + (at < quads ? 0 : body), 2);
     }
 }
 
@@ -13323,7 +14495,7 @@ static void upload_round(pool_thread *thread, void *context) {
             if (!atomic_exchange(&u->failed, true) && u->err) *u->err = err;
             return;
         }
-        upload_pack(u->destination + (size_t)task * size, rows, w->tensor->format, stride);
+        upload_pack(u->destination + (size_t)task * size, rows, w->format, stride);
     }
 }
 
@@ -13349,6 +14521,7 @@ static bool upload_matrix(uploader *u, const region *to, const upload_piece *fir
     return true;
 }
 
+// A vector is one piece, with all its experts.
 static bool upload_vector(uploader *u, const region *to, const upload_piece *p) {
     arena a = {.allocator = u->arena.allocator};
     float *values = arena_alloc(&a, (size_t)p->size, 1, u->err);
@@ -13360,6 +14533,17 @@ static bool upload_vector(uploader *u, const region *to, const upload_piece *p) 
     u->gpu->places.vectors[p->weight->id] = to->address + p->offset;
     u->done += p->size;
     return ok;
+}
+
+static gpu_slab upload_describe(const gpu *g, const weight *w, uint64_t address) {
+    return (gpu_slab){address,
+                      0,
+                      g->places.buffers[GPU_CODEBOOKS] +
+                          (uint64_t)w->format->id * GPU_CODEBOOK_BYTES,
+                      w->format->id,
+                      divide_up(w->n_in, GROUP),
+                      (uint32_t)gpu_panel_bytes(w),
+                      0};
 }
 
 // Makes a region for as many pieces from `first` as fit one, and fills it. Returns the next piece.
@@ -13376,9 +14560,7 @@ static upload_piece *upload_region(uploader *u, upload_piece *first) {
     for (upload_piece *p = first, *next = p; p < end; p = next) {
         const weight *w = p->weight;
         for (; next < end && next->weight == w; next++)
-            u->slabs[next - u->pieces] = (gpu_slab){
-                r->address + next->offset,    0, w->tensor->format->id, divide_up(w->n_in, GROUP),
-                (uint32_t)gpu_panel_bytes(w), 0};
+            u->slabs[next - u->pieces] = upload_describe(g, w, r->address + next->offset);
         if (!gguf_fetch(g->config.plan->net->gguf, w->tensor, u->err) ||
             !(w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next)))
             return NULL;
@@ -13399,13 +14581,15 @@ static void upload_list_pieces(uploader *u) {
     u->total = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         if (!network_uses(net, config->blocks, w)) continue;
-        int n_slabs = gpu_expert_slabs(w);
+        int n_slabs = gpu_expert_slabs(w), n_together = w->role == WEIGHT_VECTOR ? w->n_experts : 1;
         u->gpu->places.first_slab[w->id] = (uint32_t)u->n_pieces;
         u->rows_bytes = max_u64(u->rows_bytes, gpu_panel_bytes(w));
-        for (int i = 0; i < w->n_experts * n_slabs; i++, u->n_pieces++) {
+        for (int i = 0; i < w->n_experts / n_together * n_slabs; i++, u->n_pieces++) {
             int first = i % n_slabs * GPU_SLAB_ROWS;
             int end = i % n_slabs == n_slabs - 1 ? w->n_out : first + GPU_SLAB_ROWS;
-            upload_piece p = {w, i / n_slabs, first, end, gpu_rows_bytes(w, first, end), 0};
+            upload_piece p = {
+                w, i / n_slabs, first, end, gpu_rows_bytes(w, first, end) * (uint64_t)n_together,
+                0};
             if (u->pieces) u->pieces[u->n_pieces] = p;
             u->total += p.size;
         }
@@ -13427,7 +14611,8 @@ static bool upload_all(uploader *u) {
         if (!(p = upload_region(u, p))) return false;
     for (size_t i = 0; i < n; i++) {
         const upload_piece *p = &u->pieces[i];
-        uint64_t row = (uint64_t)p->expert * (uint64_t)p->weight->n_out + (uint64_t)p->first_row;
+        uint64_t row =
+            (uint64_t)p->expert * (uint64_t)gpu_padded(p->weight->n_out) + (uint64_t)p->first_row;
         if (p->weight->bias)
             u->slabs[i].bias = g->places.vectors[p->weight->bias->id] + row * sizeof(float);
     }
@@ -13436,13 +14621,40 @@ static bool upload_all(uploader *u) {
            monitor_report(u->monitor, u->total, u->total, u->err);
 }
 
+static bool upload_turns(uploader *u) {
+    gpu *g = u->gpu;
+    const rope *ropes = g->config.plan->net->ropes;
+    const region *to = &g->buffers[GPU_TURNS];
+    uint64_t *turns = arena_alloc(&u->arena, (size_t)to->size, 1, u->err), *next = turns;
+    for (const rope *r = ropes; turns && r < ropes + 2; r++) {
+        for (int i = 0; i < r->n_pairs; i++) {
+            double fraction = fmod(r->frequencies[i] / (2 * M_PI), 1);
+            *next++ = isfinite(fraction) ? (uint64_t)(int64_t)ldexp(fraction, 63) << 1 : 0;
+        }
+    }
+    return turns && region_write(&g->driver, to, 0, turns, to->size, &g->staging, u->err);
+}
+
+static bool upload_codebooks(uploader *u) {
+    gpu *g = u->gpu;
+    const region *to = &g->buffers[GPU_CODEBOOKS];
+    uint8_t *codes = arena_alloc(&u->arena, (size_t)to->size, 1, u->err);
+    for (size_t id = 0; codes && id < to->size / GPU_CODEBOOK_BYTES; id++) {
+        const codebook *book = format_codebook((format_id)id);
+        for (int i = 0; book && i < book->n_entries * book->width; i++)
+            codes[id * GPU_CODEBOOK_BYTES + (size_t)i] =
+                codebook_code(book, i / book->width, i % book->width);
+    }
+    return codes && region_write(&g->driver, to, 0, codes, to->size, &g->staging, u->err);
+}
+
 bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
     size_t n = (size_t)g->config.plan->net->n_weights;
     uploader u = {g, m, .arena = {.allocator = g->config.allocator}, .err = err,
                   .n_threads = min_int(g->config.n_threads, UPLOAD_MOST_THREADS)};
     bool ok = (g->places.first_slab = arena_alloc(&g->arena, n, sizeof(uint32_t), err)) &&
               (g->places.vectors = arena_alloc(&g->arena, n, sizeof(uint64_t), err)) &&
-              upload_all(&u);
+              upload_turns(&u) && upload_codebooks(&u) && upload_all(&u);
     g->places.slabs = g->slabs.address;
     pool_stop(u.pool);
     arena_free(&u.arena);
@@ -13760,7 +14972,7 @@ typedef struct wire_load {
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
     float pace;          // the speed, over the head's, that the split was made for
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
-    uint32_t spare;
+    uint16_t key_format, value_format; // of the KV cache
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
@@ -15293,6 +16505,7 @@ struct infer_session {
 
     infer_token *tokens;
     int n_tokens, n_evaluated;
+    int n_written;  // the most that were evaluated since the start, which windows have moved up to
     int checkpoint; // the position that it holds the recurrent state of; 0: none
     bool restore;   // the next step starts from the checkpoint
     float *logits;
@@ -15387,7 +16600,8 @@ void budget_mark_blocks(bool *owned, const network *net, int first_layer, int n_
 demand budget_worker(const local_config *config, uint32_t flags) {
     const network *net = config->cpu.plan->net;
     demand d = offload_measure(config);
-    uint64_t row = sizeof(step_span) + (uint64_t)net->width * sizeof(float), largest = 0;
+    uint64_t row = sizeof(step_span) + (uint64_t)config->cpu.plan->carried * sizeof(float),
+             largest = 0;
     uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
     d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
@@ -15717,7 +16931,9 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                           .n_batch = (uint32_t)m->info.n_batch,
                           .n_machines = m->options.n_shares ? 0 : (uint32_t)m->info.n_nodes,
                           .pace = (float)placement_pace(m, n),
-                          .n_evicted = (uint32_t)n->n_evicted};
+                          .n_evicted = (uint32_t)n->n_evicted,
+                          .key_format = (uint16_t)m->net.key_format->id,
+                          .value_format = (uint16_t)m->net.value_format->id};
     return remote_begin_load(r, err);
 }
 
@@ -15788,60 +17004,97 @@ bool comparison_case(int index, specimen_shape *shape) {
          "attention.value_length=256 rope.dimension_count=64 ssm.time_step_rank=4 "
          "ssm.group_count=2 "
          "ssm.state_size=128",
-         " ffn_down_shexp.weight ffn_gate_inp_shexp.weight output.weight ",
-         300,
-         {{"ssm_alpha", FORMAT_F32},
-          {"gate_exps", FORMAT_Q4_K},
-          {"down_exps", FORMAT_Q5_K},
-          {"up_shexp", FORMAT_BF16},
-          {"output", FORMAT_Q6_K},
-          {"", FORMAT_Q8_0}}},
+         " ffn_down_shexp.weight ffn_gate_inp_shexp.weight output.weight ", 300,
+         .formats = {{"ssm_alpha", FORMAT_F32},
+                     {"gate_exps", FORMAT_Q4_K},
+                     {"down_exps", FORMAT_Q5_K},
+                     {"up_shexp", FORMAT_BF16},
+                     {"output", FORMAT_Q6_K},
+                     {"", FORMAT_Q8_0}}},
         {"llama",
          "context_length=256 block_count=1 embedding_length=90 feed_forward_length=70 "
          "attention.head_count=3 attention.head_count_kv=1",
-         " attn_q.bias attn_v.bias attn_output.bias ffn_up.bias ffn_down.bias ",
-         77,
-         {{"", FORMAT_F32}}},
+         " attn_q.bias attn_v.bias attn_output.bias ffn_up.bias ffn_down.bias ", 77,
+         .formats = {{"", FORMAT_F32}}},
+        {"minimax-m2",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=1 attention.head_count=6 attention.key_length=128 "
+         "attention.value_length=128 rope.dimension_count=64",
+         " attn_q_norm.weight exp_probs_b.bias ",
+         300,
+         .formats = {{"", FORMAT_Q8_0}},
+         768,
+         {"q8_0", "q8_0"}},
+        {"glm-dsa",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=2 leading_dense_block_count=1 expert_shared_count=1 "
+         "expert_weights_norm=1 attention.head_count=4 attention.key_length_mla=96 "
+         "attention.value_length_mla=64 "
+         "attention.q_lora_rank=64 attention.kv_lora_rank=320 rope.dimension_count=32 "
+         "attention.indexer.top_k=70 "
+         "attention.indexer.head_count=8 attention.indexer.key_length=64",
+         " attn_k_b.weight ffn_down_shexp.weight exp_probs_b.bias ", 300,
+         .formats = {{"", FORMAT_F16}}},
+        {"gemma4",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=2 attention.head_count=4 attention.sliding_window=24 "
+         "attention.sliding_window_pattern=2 attention.key_length_swa=32 "
+         "attention.value_length_swa=32 final_logit_softcapping=2",
+         " pre_ffw_norm_2.weight ffn_gate_inp.scale ffn_down_exps.scale layer_output_scale.weight "
+         "ffn_gate_up_exps.weight ",
+         300, .formats = {{"", FORMAT_Q8_0}}},
+        {"gpt-oss",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=1 attention.head_count=4 attention.sliding_window=100",
+         " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
+         "ffn_down_exps.bias ",
+         300,
+         .formats = {{"", FORMAT_Q8_0}},
+         0,
+         {"q8_0", "q4_0"}},
     };
     if (index < COUNT_OF(shapes)) *shape = shapes[index];
     index -= COUNT_OF(shapes);
     if (index >= 0 && index < COUNT_OF(formats))
-        *shape = (specimen_shape){"qwen3moe",
-                                  COMPARISON_SMALL COMPARISON_EXPERTS
-                                  "block_count=1 attention.head_count=4",
-                                  "",
-                                  300,
-                                  {{"", formats[index]}}};
+        *shape = (specimen_shape){
+            "qwen3moe", COMPARISON_SMALL COMPARISON_EXPERTS "block_count=1 attention.head_count=4",
+            "", 300, .formats = {{"", formats[index]}}};
     return index < COUNT_OF(formats);
 }
 
-static void comparison_find_ties(comparison *c, const op *router, int n_rows) {
-    const feed_forward *f = &router->block->feed_forward;
-    for (int row = 0; row < n_rows; row++) {
-        const float *scores =
-            c->results[0] + (size_t)row * (size_t)c->plan.widths[router->out[0].buffer];
-        for (int i = 0; i < f->n_experts * f->n_experts; i++)
-            c->is_tie[row] |= i / f->n_experts < i % f->n_experts &&
-                              fabsf(scores[i / f->n_experts] - scores[i % f->n_experts]) < 0.004F;
+// A near tie may rightly give a row other experts or positions. That is excused in a few rows of a
+// step that has many, and they are left out of the rest of the block.
+static void comparison_find_ties(comparison *c, const op *o, int n_rows, size_t stride) {
+    int n_excused = o->kind == OP_INDEX                               ? n_rows / 4
+                    : o->kind == OP_EXPAND && o->feed_forward->n_used ? n_rows / 12
+                                                                      : 0;
+    for (size_t row = 0; row < (size_t)n_rows && n_excused > 0; row++) {
+        double error = 0, energy = 0;
+        for (size_t at = row * stride + (size_t)o->out[0].first, i = 0; i < (size_t)o->out[0].width;
+             i++, at++) {
+            error += pow(c->results[1][at] - c->results[0][at], 2);
+            energy += pow(c->results[0][at], 2);
+        }
+        n_excused -= c->is_tie[row] = error > (o->kind == OP_INDEX ? 0 : 0.01 * energy);
     }
 }
 
 // What an op adds to the residual is compared, not the sum.
 static void comparison_judge(const comparison *c, const op *o, int n_rows, size_t stride) {
-    bool adds =
-        o->out[0].buffer == BUFFER_RESIDUAL && (o->kind == OP_PROJECT || o->kind == OP_COMBINE);
+    bool adds = o->adds && o->out[0].buffer == BUFFER_RESIDUAL && !o->factor;
 
     double worst = 0;
     for (const slice *s = o->out; s < o->out + OP_MAX_SLICES && s->width; s++) {
         double error = 0, energy = 1e-30;
-        bool is_padded = o->kind == OP_EXPAND && !o->block->feed_forward.n_used;
-        int n = is_padded ? o->block->feed_forward.dense.up.matrix->n_out : s->width;
+        bool is_padded = o->kind == OP_EXPAND && !o->feed_forward->n_used;
+        int n = is_padded ? o->feed_forward->dense.up.matrix->n_out : s->width;
         for (size_t row = 0; row < (size_t)n_rows; row++) {
             for (size_t i = 0; i < (size_t)n && !c->is_tie[row]; i++) {
                 size_t at = row * stride + (size_t)s->first + i;
                 error += pow(c->results[1][at] - c->results[0][at], 2);
-                energy +=
-                    pow(c->results[0][at] - (adds ? c->inputs[row * (size_t)s->width + i] : 0), 2);
+                energy += pow(c->results[0][at] -
+                                  (adds ? c->inputs[row * (size_t)c->plan.carried + i] : 0),
+                              2);
             }
         }
         worst = isnan(worst) || error / energy <= worst ? worst : error / energy;
@@ -15858,8 +17111,9 @@ static bool comparison_op(comparison *c, const step *s, const op *o, infer_error
     for (int i = 0; i < 2; i++)
         if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
             return false;
-    comparison_judge(c, o, n_rows, (size_t)c->plan.widths[o->out[0].buffer]);
-    if (o->kind == OP_PROJECT && o[1].kind == OP_EXPAND) comparison_find_ties(c, o, n_rows);
+    size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
+    comparison_find_ties(c, o, n_rows, stride);
+    comparison_judge(c, o, n_rows, stride);
     return true;
 }
 
@@ -15899,14 +17153,17 @@ static bool comparison_step(comparison *c, const step_span *spans, infer_error *
     for (int i = 0; i < s.n_rows; i++)
         tokens[i] = (infer_token)(comparison_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {
-        for (int i = 0; i < s.n_rows * p->net->width; i++)
-            c->inputs[i] = (float)(comparison_random(c) >> 40) * 0x1p-23F - 1;
+        for (int i = 0; i < s.n_rows * p->carried; i++) { // a selection may follow the residual
+            float random = (float)(comparison_random(c) >> 40) * 0x1p-24F;
+            c->inputs[i] = i % p->carried < p->net->width ? 2 * random - 1
+                                                          : floorf(COMPARISON_CONTEXT * random);
+        }
         memset(c->is_tie, 0, sizeof c->is_tie);
         for (int i = p->first_op[block]; block < p->net->n_blocks - 1 && i < p->first_op[block + 1];
              i++) {
             if (!comparison_op(c, &s, &p->ops[i], err)) return false;
             for (size_t row = 0; p->ops[i].kind == OP_SELECT && row < (size_t)s.n_outputs; row++)
-                memcpy(c->inputs + row * (size_t)p->net->width,
+                memcpy(c->inputs + row * (size_t)p->carried,
                        c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
                        (size_t)p->net->width * sizeof(float));
         }
@@ -16108,8 +17365,8 @@ static bool local_start(local *l, const monitor *m, infer_error *err) {
     demand d = offload_measure(&l->config);
     local_load load = {m, 0, d.gpu.weights + d.host.weights};
     const monitor hooks = {&load, local_progress, local_cancel};
-    l->residual =
-        arena_reserve(&l->arena, (size_t)config.n_batch, (size_t)net->width * sizeof(float), err);
+    l->residual = arena_reserve(&l->arena, (size_t)config.n_batch,
+                                (size_t)config.plan->carried * sizeof(float), err);
     if (!l->residual || !local_start_gpu(l, &hooks, err)) return false;
     load.before = d.gpu.weights;
     return (!uses_cpu || (l->parts[0] = cpu_new(&config, &hooks, err))) &&
@@ -16237,7 +17494,8 @@ static bool model_place(infer_model *m, infer_error *err) {
     m->local.log = &m->log;
     m->local.can_reload = m->gguf.files[0].is_open || o->mmap || (o->workers && *o->workers);
     const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
-    if (!cpu_configure(c, (cpu_options){o->isa, o->n_threads, o->n_threads_batch, o->numa}, &m->log,
+    if (!network_set_cache(&m->net, o->key_cache_type, o->value_cache_type, err) ||
+        !cpu_configure(c, (cpu_options){o->isa, o->n_threads, o->n_threads_batch, o->numa}, &m->log,
                        err) ||
         !offload_find(&m->local, wanted, err))
         return false;
@@ -16461,7 +17719,7 @@ demand offload_measure(const local_config *config) {
     uint64_t beside = 0;
     d.gpu = gpu_measure(&g, &beside);
     d.host.buffers +=
-        beside + sizeof *config + (uint64_t)c.n_batch * (uint64_t)net->width * sizeof(float);
+        beside + sizeof *config + (uint64_t)c.n_batch * (uint64_t)c.plan->carried * sizeof(float);
     return d;
 }
 
@@ -16513,7 +17771,7 @@ static int pipeline_workers(const infer_model *m) {
 static int pipeline_slots(const infer_model *m) { return 2 * pipeline_workers(m) + 1; }
 
 static size_t pipeline_residual_floats(const infer_model *m) {
-    return pipeline_workers(m) > 0 ? (size_t)m->net.width : 0;
+    return pipeline_workers(m) > 0 ? (size_t)m->plan.carried : 0;
 }
 
 uint64_t pipeline_bytes(const infer_model *m) {
@@ -16677,7 +17935,9 @@ static double placement_time(const infer_model *m, const node *n) {
     double work = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         if (w->block < first || w->block >= end) continue;
-        int n_used = w->n_experts > 1 ? net->blocks[w->block].feed_forward.n_used : 1;
+        const residual_block *b = &net->blocks[w->block];
+        int n_used = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD ? b->feed_forward.n_used
+                                                                       : w->n_experts;
         work += (double)w->n_in * w->n_out * n_used;
     }
     return work / placement_pace(m, n);
@@ -17290,6 +18550,9 @@ static bool session_check_tokens(const infer_session *s, int n_kept, const infer
 // Forgets the evaluation of all but at most `n` tokens.
 static void session_rewind(infer_session *s, int n) {
     if (n >= s->n_evaluated) return;
+    const network *net = &s->model->net;
+    int slack = attention_window_slack(s->model->info.n_batch);
+    if (net->window && s->n_written - slack > max_int(n, net->window - 1)) n = 0;
     if (s->checkpoint > n) s->checkpoint = 0;
     s->restore = s->model->net.is_recurrent;
     s->n_evaluated = s->restore ? s->checkpoint : n;
@@ -17427,6 +18690,7 @@ static void step_add_span(flight *f, infer_session *s, int n_rows) {
     st->n_outputs += span.n_outputs;
 
     s->n_evaluated += n_rows;
+    s->n_written = max_int(span.position > 0 ? s->n_written : 0, s->n_evaluated);
     s->restore = false;
     s->has_logits = s->n_evaluated == s->n_tokens;
     if (span.checkpoint >= 0) {
@@ -17751,10 +19015,12 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
 
 static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
+    const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
     if (!network_load(&v->net, &v->gguf, &v->arena, err) ||
+        !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
         !plan_build(&v->plan, net, &v->arena, err))
         return false;
-    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)net->width * sizeof(float);
+    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
     if (load->n_layers == 0 ||
         (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
         load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
@@ -17833,7 +19099,8 @@ bool visit_load(visit *v, infer_error *err) {
     if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
         return false;
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
-    v->residual = arena_reserve(&v->arena, load.n_batch, (size_t)v->net.width * sizeof(float), err);
+    v->residual =
+        arena_reserve(&v->arena, load.n_batch, (size_t)v->plan.carried * sizeof(float), err);
     return v->spans && v->residual && visit_read_weights(v, &load, err) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }

@@ -172,6 +172,9 @@ typedef struct infer_model_options {
     // weights. "isolate": keep to the caller's node. "numactl": pin and place nothing. A thread
     // that calls the library has its own affinity back when the call returns.
     const char *numa;
+
+    // "f16", "q8_0" or "q4_0"; NULL: f16. Latent attention caches only keys.
+    const char *key_cache_type, *value_cache_type;
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
@@ -337,6 +340,7 @@ void infer_session_free(infer_session *session);
 //
 // Recurrent state cannot be shortened, so a hybrid model goes back to a checkpoint or to the start.
 // Only this call leaves one: 8 tokens before its end, unless it has one and is already past there.
+// Sliding windows can go back by a batch or by 512 tokens, and otherwise to the start.
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error);
 

@@ -31,16 +31,41 @@ Run run;
 uint kv_head;
 float top = LOWEST, total = 0; // of this thread's query; the total is of its own part of the keys
 
-// Positions from n_kept on hold stale values, which even a weight of 0 might turn into NaN.
-void stage_square(uint64_t kv, uint square, uint n_kept) {
-    [[unroll]] for (uint n = 0; n < SQUARE; n += THREADS) {
-        uint i = n + thread, along = i / GPU_KV_TILE;
-        uvec4 quad = Quads(kv).at[square * SQUARE + i];
-        if (n_kept < GPU_KV_TILE) {
-            uvec4 at = 8 * along + uvec4(0, 2, 4, 6), end = uvec4(n_kept);
-            quad &= uvec4(lessThan(at, end)) * 0xffff | uvec4(lessThan(at + 1, end)) * 0xffff0000;
-        }
-        tile[RIGHT + i % GPU_KV_TILE * STRIDE + along] = quad;
+// A thread fetches one octet of dimensions for four neighbouring keys.
+uint64_t kv[N_SELECTED > 0 ? 4 : 1];
+uvec4 positions;
+
+// Later positions hold stale values, which even a weight of 0 might turn into NaN, so the last key
+// stands in for them. A selection may have come from another machine, so it is not trusted.
+void find_positions(uint first_key) {
+    positions = min(first_key + thread / 8 * 4 + uvec4(0, 1, 2, 3), run.end_key - 1);
+    if (N_SELECTED == 0) kv[0] = find_kv_tile(run.span, kv_head, min(first_key, run.end_key - 1) / GPU_KV_TILE);
+    [[unroll]] for (uint i = 0; i < 4 && N_SELECTED > 0; i++) {
+        uint within = run.first / ROW_QUERIES;
+        Floats selection = Floats(row_address(args.selections, run.span.first_row + within, args.stride));
+        positions[i] = min(uint(selection.at[positions[i]]), run.span.position + within);
+        kv[i % kv.length()] = find_kv_tile(run.span, kv_head, positions[i] / GPU_KV_TILE);
+    }
+}
+
+uvec4 fetch_octet(uint format, uint square, uint i) {
+    return load_octet(format, kv[i % kv.length()] + square, positions[i], thread % 8);
+}
+
+void stage_keys(uint square) {
+    [[unroll]] for (uint i = 0; i < 4; i++)
+        tile[RIGHT + (thread / 8 * 4 + i) * STRIDE + thread % 8] = fetch_octet(KEY_FORMAT, key_square(square), i);
+}
+
+// Values are summed over positions, so they are transposed on the way. Their dimensions are shuffled
+// too, to spread these writes over the banks, and merge.comp undoes that.
+void stage_values(uint square) {
+    uvec4 octets[4];
+    [[unroll]] for (uint i = 0; i < 4; i++) octets[i] = fetch_octet(VALUE_FORMAT, value_square(square), i);
+    [[unroll]] for (uint n = 0; n < 16; n++) {
+        uint dimension = n / 2, first = octets[n % 2 * 2][n / 4], second = octets[n % 2 * 2 + 1][n / 4];
+        uint pair = dimension % 2 == 0 ? (first & 0xffff) | second << 16 : first >> 16 | (second & 0xffff0000);
+        tile[RIGHT + (dimension * 8 + thread % 8) * STRIDE + thread / 16][thread / 8 % 2 * 2 + n % 2] = pair;
     }
 }
 
@@ -58,16 +83,16 @@ void store_block(uint block) {
     barrier();
 }
 
-void score(uint64_t kv) {
+void score() {
     uvec2 place = find_query(run, kv_head, thread / PARTS);
-    uint start = (place.x * args.heads.n_heads + place.y) * key_squares() * 8;
+    uint start = (place.x * N_HEADS + place.y) * KEY_SQUARES * 8;
     clear(SCORES);
-    for (uint square = 0; square < key_squares(); square++) {
+    [[dont_unroll]] for (uint square = 0; square < KEY_SQUARES; square++) {
         [[unroll]] for (uint n = 0; n < 8; n += PARTS) {
             uint i = n + thread % PARTS;
             tile[thread / PARTS * STRIDE + i] = Quads(args.queries).at[start + 8 * square + i];
         }
-        stage_square(kv, square, GPU_KV_TILE);
+        stage_keys(square);
         multiply_square(SCORES);
     }
     store_block(SCORES);
@@ -75,11 +100,11 @@ void score(uint64_t kv) {
 
 // Turns the scores into weights, and leaves the factor by which each query's earlier sums shrink.
 void weigh(uint first_key) {
-    uint n_seen = run.span.position + (run.first + min(query, run.n - 1)) / head_group() + 1;
+    uvec2 seen = find_keys(run, query);
     vec4 scores[PART / 4], largest = vec4(top);
     [[unroll]] for (uint i = 0; i < PART / 4; i++) {
         uint quad = part * PART / 4 + i;
-        bvec4 is_seen = lessThan(first_key + 4 * quad + uvec4(0, 1, 2, 3), uvec4(n_seen));
+        bvec4 is_seen = lessThan(first_key + 4 * quad + uvec4(0, 1, 2, 3) - seen.x, uvec4(seen.y - seen.x));
         scores[i] = mix(vec4(LOWEST), uintBitsToFloat(tile[query * SUM_STRIDE + quad]), is_seen);
         largest = max(largest, scores[i]);
     }
@@ -106,7 +131,7 @@ void write_partials(uint first_square, uint split) {
     if (thread < run.n && first_square == 0) Vectors(to).at[0] = vec4(top, total, 0, 0);
     [[unroll]] for (uint b = 0; b < SCORES; b++) {
         store_block(b);
-        for (uint i = thread; i < 16 * run.n && first_square + b < value_squares(); i += THREADS) {
+        for (uint i = thread; i < 16 * run.n && first_square + b < VALUE_SQUARES; i += THREADS) {
             to = find_partial(args.partials, gl_WorkGroupID.y, kv_head, i / 16, split);
             Quads(to).at[1 + 16 * (first_square + b) + i % 16] = tile[i / 16 * SUM_STRIDE + i % 16];
         }
@@ -115,20 +140,20 @@ void write_partials(uint first_square, uint split) {
 }
 
 void main() {
-    if (!find_queries(args.first_tile + gl_WorkGroupID.y, run)) return;
-    kv_head = gl_WorkGroupID.x % args.heads.n_kv_heads;
-    uint first_square = gl_WorkGroupID.x / args.heads.n_kv_heads * SCORES, split = gl_WorkGroupID.z;
-    uint n_keys = run.tiles_per_split * GPU_KV_TILE, end = min((split + 1) * n_keys, run.n_keys);
-    if (split * n_keys >= end) return;
+    if (!find_queries(args.first_run + gl_WorkGroupID.y, run)) return;
+    kv_head = gl_WorkGroupID.x % N_KV_HEADS;
+    const uint first_square = gl_WorkGroupID.x / N_KV_HEADS * SCORES, split = gl_WorkGroupID.z;
+    const uint first = run.first_key + split * run.split_keys, end = min(first + run.split_keys, run.end_key);
+    if (first >= end) return;
     [[unroll]] for (uint b = 0; b < SCORES; b++) clear(b);
-    for (uint key = split * n_keys; key < end; key += GPU_KV_TILE) {
-        uint64_t kv = find_kv_tile(run.span, kv_head, key / GPU_KV_TILE);
-        score(kv);
+    for (uint key = first; key < end; key += GPU_KV_TILE) {
+        find_positions(key);
+        score();
         weigh(key);
         [[unroll]] for (uint b = 0; b < SCORES; b++) {
             [[unroll]] for (uint i = 0; i < DOWN; i++)
                 if (is_in_team()) scale_fragments(b, i, FACTORS + (team_row + 16 * i) * 4);
-            stage_square(kv, key_squares() + min(first_square + b, value_squares() - 1), end - key);
+            stage_values(min(first_square + b, VALUE_SQUARES - 1));
             multiply_square(b);
         }
     }

@@ -1,5 +1,5 @@
-// cache.comp: norms and rotates one head of one row. Keys and values go to the cache, and queries
-// back to their place and, as halves, to where attend.comp reads them. SIZE holds any head.
+// cache.comp: norms and rotates one head of one row. Keys and values go to the cache, and queries to
+// the op's output and, as halves, to where attend.comp reads them. SIZE is the pairs that RoPE turns.
 #version 460
 #include "common.glsl"
 
@@ -7,65 +7,114 @@ layout(local_size_x = 64) in;
 ARGUMENTS(gpu_cache);
 
 #include "kv.glsl"
+
+#include "head.glsl"
 #include "reduce.glsl"
 
-shared float head[SIZE];
+bool has(uint flag) { return (HEAD_FLAGS & flag) != 0; }
 
-void normalize_head(uint64_t norm, uint size) {
+float read_head(uint64_t from, uint stride, uint index, uint size, uint i) {
+    return Floats(row_address(from, gl_WorkGroupID.y, stride)).at[index * size + i];
+}
+
+void divide_by_rms(uint size, float epsilon) {
     float squares = 0;
     for (uint i = thread; i < size; i += THREADS) squares += head[i] * head[i];
-    float factor = inversesqrt(workgroup_sum(squares) / size + args.epsilon);
-    for (uint i = thread; i < size; i += THREADS) head[i] *= factor * Floats(norm).at[i];
-    barrier();
+    float factor = inversesqrt(workgroup_sum(squares) / size + epsilon);
+    for (uint i = thread; i < size; i += THREADS) head[i] *= factor;
+}
+
+void apply_norm(uint64_t norm, uint size) {
+    divide_by_rms(size, args.epsilon);
+    for (uint i = thread; i < size; i += THREADS) head[i] *= Floats(norm).at[i];
+}
+
+void apply_layer_norm(uint64_t norm, uint64_t bias) {
+    float sum = 0;
+    for (uint i = thread; i < KEY_SIZE; i += THREADS) sum += head[i];
+    float mean = workgroup_sum(sum) / KEY_SIZE;
+    for (uint i = thread; i < KEY_SIZE; i += THREADS) head[i] -= mean;
+    divide_by_rms(KEY_SIZE, 1e-6);
+    for (uint i = thread; i < KEY_SIZE; i += THREADS)
+        head[i] = head[i] * Floats(norm).at[i] + Floats(bias).at[i];
 }
 
 // Whole turns fall off the top of the product, so the angle is as exact at any depth.
-void rotate_head(uint position) {
-    for (uint pair = thread; pair < args.n_pairs; pair += THREADS) {
+void apply_rope(uint position) {
+    barrier();
+    for (uint pair = thread; pair < SIZE; pair += THREADS) {
         float angle = radians(360) / 4294967296.0 * int(position * Longs(args.turns).at[pair] >> 32);
         vec2 turn = args.magnitude * vec2(cos(angle), sin(angle));
-        uint i = args.adjacent != 0 ? 2 * pair : pair, j = i + (args.adjacent != 0 ? 1 : args.n_pairs);
+        uint i = (IS_LATENT ? VALUE_SIZE : 0) + (has(GPU_ADJACENT) ? 2 * pair : pair);
+        uint j = i + (has(GPU_ADJACENT) ? 1 : SIZE);
         vec2 x = vec2(head[i], head[j]);
         head[i] = x.x * turn.x - x.y * turn.y;
         head[j] = x.x * turn.y + x.y * turn.x;
     }
-    barrier();
 }
 
-void store_half(uint64_t to, uint i, float x) {
-    Shorts(to).at[i] = uint16_t(packHalf2x16(vec2(abs(x) > 65504 ? sign(x) * 65504 : x, 0)));
+vec4 head_vector(uint i) { return vec4(head[i], head[i + 1], head[i + 2], head[i + 3]); }
+
+uvec4 head_halves(uint i, float scale) {
+    vec4 front = scale * head_vector(i), back = scale * head_vector(i + 4);
+    return pack_halves(mix(front, sign(front) * 65504, greaterThan(abs(front), vec4(65504))),
+                       mix(back, sign(back) * 65504, greaterThan(abs(back), vec4(65504))));
+}
+
+// Octet `i` of the head, as kv_encode does on the CPU.
+void store_octet(uint format, uint64_t square, uint position, uint i) {
+    uint at = position % GPU_KV_TILE * 8 + i % 8, first = i / 4 * GROUP;
+    if (format == F16) {
+        Quads(square).at[at] = head_halves(8 * i, 1);
+        return;
+    }
+    float extreme = 0, along = 0, energy = 0, most = format == Q8_0 ? 127 : 7;
+    for (uint n = first; n < first + GROUP; n++) extreme = abs(head[n]) > abs(extreme) ? head[n] : extreme;
+    float factor = abs(extreme) <= 1e-30 ? 0 : format == Q8_0 ? 127 / abs(extreme) : -8 / extreme;
+    uint64_t codes = 0;
+    for (uint n = first; n < first + GROUP; n++) {
+        float code = min(roundEven(head[n] * factor), most);
+        along += head[n] * code;
+        energy += code * code;
+        if (n / 8 == i) codes |= uint64_t(uint(code + most + 1)) << n % 8 * octet_bytes(format);
+    }
+    if (format == Q8_0) Longs(square).at[at] = codes;
+    else Words(square).at[at] = uint(codes);
+    float scale = format == Q8_0 ? abs(extreme) / 127 : along / max(energy, 1);
+    if (i % 4 == 0)
+        Shorts(square).at[256 * octet_bytes(format) + at / 4] = uint16_t(packHalf2x16(vec2(scale, 0)));
 }
 
 void main() {
-    const uint row = gl_WorkGroupID.y, n_heads = args.heads.n_heads, n_kv = args.heads.n_kv_heads;
-    const bool is_query = gl_WorkGroupID.x < n_heads, is_value = gl_WorkGroupID.x >= n_heads + n_kv;
-    uint index = is_query ? gl_WorkGroupID.x : (gl_WorkGroupID.x - n_heads) % n_kv;
-    uint size = is_value ? args.heads.value_size : args.heads.key_size;
-    uint64_t from = is_query ? args.q : is_value ? args.v : args.k;
-    Floats x = Floats(row_address(from, row, args.stride) + 4 * index * size);
-    for (uint i = thread; i < SIZE; i += THREADS) head[i] = i < size ? x.at[i] : 0;
+    const uint row = gl_WorkGroupID.y, x = gl_WorkGroupID.x, n_plain = IS_LATENT ? VALUE_SIZE : KEY_SIZE;
+    const bool is_query = x < N_HEADS, is_value = x >= N_HEADS + N_KV_HEADS;
+    const uint index = is_query ? x : (x - N_HEADS) % N_KV_HEADS, size = is_value ? VALUE_SIZE : KEY_SIZE;
+    const gpu_row place = Rows(args.rows).at[row];
+    for (uint i = thread; i < head.length(); i += THREADS) {
+        if (i >= size) head[i] = 0;
+        else if (!is_query) head[i] = read_head(is_value ? args.v : args.k, args.stride, index, size, i);
+        else if (i < n_plain) head[i] = read_head(args.q, args.q_stride, index, n_plain, i);
+        else head[i] = read_head(args.v, args.stride, index, KEY_SIZE - n_plain, i - n_plain);
+    }
+    if (is_value && has(GPU_NORMS_VALUES)) divide_by_rms(VALUE_SIZE, args.epsilon);
+    if (is_query && has(GPU_NORMS_QUERIES)) apply_norm(args.q_norm, KEY_SIZE);
+    if (!is_query && !is_value && has(GPU_NORMS_KEYS)) {
+        if (VALUE_SIZE == 0) apply_layer_norm(args.k_norm, args.q_norm);
+        else apply_norm(args.k_norm, n_plain);
+    }
+    if (!is_value) apply_rope(place.position);
     barrier();
+    rotate_hadamard(is_value);
 
-    gpu_row place = Rows(args.rows).at[row];
-    uint64_t norm = is_query ? args.q_norm : args.k_norm;
-    if (!is_value && norm != 0) normalize_head(norm, size);
-    if (!is_value) rotate_head(place.position);
-
-    const uint padded = round_up(size, GPU_KV_TILE), at = place.position % GPU_KV_TILE;
     if (is_query) {
-        uint64_t to = row_address(args.queries, row * n_heads + index, padded / 2);
-        for (uint i = thread; i < padded; i += THREADS) {
-            float q = head[i] * inversesqrt(float(size));
-            store_half(to, i, q);
-            if (i < size) x.at[i] = q;
-        }
+        Floats y = Floats(row_address(args.y, row, args.stride));
+        for (uint i = thread; i < KEY_SIZE; i += THREADS) y.at[index * KEY_SIZE + i] = args.scale * head[i];
+        for (uint i = thread; i < 8 * KEY_SQUARES; i += THREADS)
+            Quads(args.queries).at[(row * N_HEADS + index) * 8 * KEY_SQUARES + i] = head_halves(8 * i, args.scale);
         return;
     }
-    gpu_span span = Spans(args.heads.spans).at[place.span];
-    uint64_t to = find_kv_tile(span, index, place.position / GPU_KV_TILE);
-    for (uint i = thread; i < padded; i += THREADS) {
-        uint square = (is_value ? key_squares() : 0) + i / GPU_KV_TILE;
-        uint along = is_value ? at : i % GPU_KV_TILE, line = is_value ? i % GPU_KV_TILE : at;
-        store_half(to, (square * SQUARE + along / 8 * GPU_KV_TILE + line) * 8 + along % 8, head[i]);
-    }
+    uint64_t kv = find_kv_tile(Spans(args.heads.spans).at[place.span], index, place.position / GPU_KV_TILE);
+    for (uint i = thread; i < 8 * (is_value ? VALUE_SQUARES : KEY_SQUARES); i += THREADS)
+        store_octet(is_value ? VALUE_FORMAT : KEY_FORMAT,
+                    kv + (is_value ? value_square(i / 8) : key_square(i / 8)), place.position, i);
 }

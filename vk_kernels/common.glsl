@@ -24,9 +24,10 @@ POINTER(Floats, float, 4);
 POINTER(Vectors, vec4, 16);
 POINTER(Shorts, uint16_t, 2);
 POINTER(Words, uint, 4);
+POINTER(Pairs, uvec2, 8);
 POINTER(Quads, uvec4, 16);
 POINTER(Longs, uint64_t, 8);
-POINTER(Slabs, gpu_slab, 16);
+POINTER(Slabs, gpu_slab, 8);
 POINTER(Rows, gpu_row, 16);
 POINTER(Spans, gpu_span, 16);
 POINTER(Choices, gpu_choice, 8);
@@ -37,6 +38,8 @@ layout(constant_id = GPU_ID_TOKENS) const uint TOKENS = 64;
 layout(constant_id = GPU_ID_OUTPUTS) const uint OUTPUTS = 64;
 layout(constant_id = GPU_ID_SIZE) const uint SIZE = 64;
 layout(constant_id = GPU_ID_TEAMS) const uint N_TEAMS = 4;
+layout(constant_id = GPU_ID_ACTIVATION) const uint ACTIVATION = 0;
+layout(constant_id = GPU_ID_CAP) const float CAP = 0;
 
 #define LEAST(a, b) ((a) < (b) ? (a) : (b)) // min() does not make a constant
 
@@ -56,6 +59,22 @@ uint64_t row_address(uint64_t floats, uint row, uint stride) {
 vec4 sigmoid(vec4 x) { return 1 / (1 + exp(min(-x, 80))); }
 float sigmoid(float x) { return 1 / (1 + exp(min(-x, 80))); }
 float silu(float x) { return x * sigmoid(x); }
+
+// The cases are those of `activation` in src/model/network.h.
+vec4 activate(vec4 gate, vec4 up) {
+    if (ACTIVATION == 0) return gate * sigmoid(gate) * up;
+    if (ACTIVATION == 1) return gate * sigmoid(gate * (1.59576912 + 0.0713548163 * gate * gate)) * up;
+    gate = min(gate, 7);
+    return gate * sigmoid(1.702 * gate) * (clamp(up, -7, 7) + 1);
+}
+
+vec4 apply_cap(vec4 x) { return CAP == 0 ? x : CAP * (2 * sigmoid(2 / CAP * x) - 1); }
+
+// An integer of the same order, which gives NaNs a place too.
+uint rank_of(float x) {
+    uint bits = x == 0 ? 0 : floatBitsToUint(x);
+    return bits >> 31 == 0 ? bits | 0x80000000 : ~bits;
+}
 
 // Magnitudes are compared as bits, so that a NaN is not lost.
 uint largest_bits(uint so_far, vec4 x) {

@@ -1,4 +1,5 @@
-// embed.comp: looks up each token's row. A thread has one group.
+// embed.comp: looks up each token's row, and clears what the residual carries after it.
+// A thread has one group.
 #version 460
 #include "common.glsl"
 
@@ -10,10 +11,13 @@ ARGUMENTS(gpu_embed);
 void main() {
     load_tables();
     uint group = gl_GlobalInvocationID.x, row = gl_WorkGroupID.y;
-    if (group >= args.n_groups) return;
+    Vectors y = Vectors(row_address(args.y, row, args.stride));
+    if (group >= args.n_groups) {
+        for (uint i = 0; i < 8 && group * GROUP < args.stride; i++) y.at[8 * group + i] = vec4(0);
+        return;
+    }
     uint token = Rows(args.rows).at[row].token;
     Row table = find_row(Slabs(args.slabs).at[token / GPU_SLAB_ROWS], token);
     vec4 values[8] = to_floats(FORMAT0, fetch(FORMAT0, table, group), group);
-    Vectors y = Vectors(row_address(args.y, row, args.stride));
-    [[unroll]] for (uint i = 0; i < 8; i++) y.at[8 * group + i] = values[i];
+    [[unroll]] for (uint i = 0; i < 8; i++) y.at[8 * group + i] = args.scale * values[i];
 }

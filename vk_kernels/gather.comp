@@ -1,4 +1,4 @@
-// gather.comp: adds the weighted outputs of a row's experts to the residual, in a fixed order.
+// gather.comp: adds the weighted outputs of a row's experts up, in a fixed order.
 #version 460
 #include "common.glsl"
 
@@ -7,11 +7,11 @@ ARGUMENTS(gpu_gather);
 
 void main() {
     const uint i = gl_GlobalInvocationID.x, row = gl_WorkGroupID.y, first = row * (args.n_used + 1);
-    if (4 * i >= args.stride) return;
+    if (4 * i >= args.width) return;
     Vectors y = Vectors(row_address(args.y, row, args.stride));
-    vec4 sum = y.at[i];
+    vec4 sum = MODE == GPU_ADD ? y.at[i] : vec4(0);
     for (uint at = first; at < first + args.n_added; at++)
         sum += Choices(args.choices).at[at].weight *
-               Vectors(row_address(args.x, at, args.stride)).at[i];
+               Vectors(row_address(args.x, at, args.width)).at[i];
     y.at[i] = sum;
 }

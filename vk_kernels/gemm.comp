@@ -1,7 +1,8 @@
 // gemm.comp: one matrix times many tokens. A workgroup has TOKENS tokens and OUTPUTS rows of
 // weights, and walks along the sum a group at a time, fetching the next while it multiplies.
 //
-// With `tiles`, its tokens are choices of one expert. For EXPAND its rows are panels of the gate
+// With `tiles`, its tokens are choices of one expert, and otherwise z may be a head that has a
+// matrix of its own. For EXPAND its rows are panels of the gate
 // and of the up matrix by turns, so it has half as many outputs.
 #version 460
 #include "common.glsl"
@@ -31,7 +32,7 @@ uint first_output;
 // The row of a token, and which of that row's choices it is.
 uvec2 find_token(uint token) {
     uint index = work.first + min(token, work.n - 1);
-    if (args.tiles == 0) return uvec2(index, 0);
+    if (args.tiles == 0) return uvec2(index, work.expert);
     index = Words(args.sorted).at[index];
     return uvec2(index >> 8, index & 255);
 }
@@ -88,16 +89,16 @@ void write_strips(uint i) {
         float scale = Floats(args.scales).at[token.x];
         uint at = line * STRIP_STRIDE + quad / 4 * 4 * N_MATRICES + quad % 4;
         vec4 value = finish(at, scale, slabs[0], column);
-        if (MODE == GPU_EXPAND) value *= sigmoid(value) * finish(at + 4, scale, slabs[1], column);
+        if (MODE == GPU_EXPAND) value = activate(value, finish(at + 4, scale, slabs[1], column));
         Vectors y = Vectors(row_address(args.y, token.x, args.y_stride));
         at = (token.y * args.y_slot + column) / 4;
-        y.at[at] = MODE == GPU_ADD ? y.at[at] + value : value;
+        y.at[at] = MODE == GPU_ADD ? y.at[at] + value : apply_cap(value);
     }
 }
 
 void main() {
     uint first = gl_WorkGroupID.y * TOKENS;
-    work = args.tiles == 0 ? gpu_tile(0, first, min(TOKENS, args.n_rows - first))
+    work = args.tiles == 0 ? gpu_tile(gl_WorkGroupID.z, first, min(TOKENS, args.n_rows - first))
                            : Tiles(args.tiles).at[gl_WorkGroupID.y];
     if (work.n == 0) return;
     first_output = gl_WorkGroupID.x * WIDTH;

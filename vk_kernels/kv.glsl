@@ -1,45 +1,95 @@
-// kv.glsl: where things are, in the KV cache and among the partial results of attention.
-// args.heads describes the block, and interface.h the cache.
+// kv.glsl: the shape of an attention block, and where things are in its cache and among its partial
+// results. interface.h describes the cache.
 
-const uint SQUARE = GPU_KV_TILE * GPU_KV_TILE / 8; // quads
+layout(constant_id = GPU_ID_FORMAT) const uint KEY_FORMAT = 1;
+layout(constant_id = GPU_ID_FORMAT + 1) const uint VALUE_FORMAT = 1;
+layout(constant_id = GPU_ID_HEADS) const uint N_HEADS = 1;
+layout(constant_id = GPU_ID_HEADS + 1) const uint N_KV_HEADS = 1;
+layout(constant_id = GPU_ID_HEADS + 2) const uint KEY_SIZE = 64;
+layout(constant_id = GPU_ID_HEADS + 3) const uint VALUE_SIZE = 64;
+layout(constant_id = GPU_ID_HEADS + 4) const uint WINDOW = 0;
+layout(constant_id = GPU_ID_HEADS + 5) const uint N_SELECTED = 0;
+layout(constant_id = GPU_ID_HEADS + 6) const uint HEAD_FLAGS = 0;
 
-uint key_squares() { return divide_up(args.heads.key_size, GPU_KV_TILE); }
-uint value_squares() { return divide_up(args.heads.value_size, GPU_KV_TILE); }
-uint head_group() { return args.heads.n_heads / args.heads.n_kv_heads; }
+const uint F16 = 1, Q4_0 = 2, Q8_0 = 8;
+const bool IS_LATENT = (HEAD_FLAGS & GPU_LATENT) != 0;
+const uint KEY_SQUARES = (KEY_SIZE + 63) / 64, VALUE_SQUARES = (VALUE_SIZE + 63) / 64;
+const uint HEAD_GROUP = N_HEADS / N_KV_HEADS, PARTIAL = 4 + 64 * VALUE_SQUARES;
+
+// ---- The cache
+
+// Of the codes of 8 dimensions.
+uint octet_bytes(uint format) { return format == F16 ? 16 : format == Q8_0 ? 8 : 4; }
+uint square_bytes(uint format) { return 512 * octet_bytes(format) + (format == F16 ? 0 : 256); }
 
 uint64_t find_kv_tile(gpu_span span, uint kv_head, uint index) {
     uint per_page = args.heads.page_tiles, within = kv_head * per_page + index % per_page;
-    return Longs(span.state).at[index / per_page] + args.heads.page_offset +
-           within * (key_squares() + value_squares()) * (16 * SQUARE);
+    uint size = KEY_SQUARES * square_bytes(KEY_FORMAT) +
+                (IS_LATENT ? 0 : VALUE_SQUARES * square_bytes(VALUE_FORMAT));
+    uint64_t page = WINDOW > 0 ? span.state : Longs(span.state).at[index / per_page];
+    return page + 16ul * args.heads.offset + uint64_t(within) * size;
 }
 
-// The queries of one KV head are numbered row by row, and cut into runs of TOKENS within each span.
-// The run's keys are shared out in whole tiles, and never fewer than two.
+uint key_square(uint i) { return i * square_bytes(KEY_FORMAT); }
+
+uint value_square(uint i) {
+    return IS_LATENT ? key_square(i) : key_square(KEY_SQUARES) + i * square_bytes(VALUE_FORMAT);
+}
+
+// Dimensions 8 octet to 8 octet + 7 of one position of a square, as halves.
+uvec4 load_octet(uint format, uint64_t square, uint position, uint octet) {
+    uint at = position % GPU_KV_TILE * 8 + octet;
+    if (format == F16) return Quads(square).at[at];
+    float scale = unpackHalf2x16(uint(Shorts(square).at[256 * octet_bytes(format) + at / 4])).x;
+    if (format == Q8_0) {
+        uvec2 codes = Pairs(square).at[at];
+        const uvec4 shifts = uvec4(0, 8, 16, 24);
+        return pack_halves(scale * (vec4(codes.xxxx >> shifts & 255) - 128),
+                           scale * (vec4(codes.yyyy >> shifts & 255) - 128));
+    }
+    uvec4 codes = uvec4(Words(square).at[at]) >> uvec4(0, 4, 8, 12);
+    return pack_halves(scale * (vec4(codes & 15) - 8), scale * (vec4(codes >> 16 & 15) - 8));
+}
+
+// ---- Queries
+
+// The queries of one KV head are numbered row by row, and cut into runs of TOKENS within each span,
+// or within each row if it has a selection of its own. A run's keys are shared out in whole tiles,
+// and never fewer than two.
+const uint ROW_QUERIES = N_SELECTED > 0 ? (HEAD_GROUP + TOKENS - 1) / TOKENS * TOKENS : HEAD_GROUP;
+
 struct Run {
     gpu_span span;
     uint first, n; // queries
-    uint n_keys, tiles_per_split;
+    uint first_key, end_key, split_keys;
 };
 
+// The keys that a query sees: positions, or places in its row's selection.
+uvec2 find_keys(Run run, uint query) {
+    uint end = run.span.position + (run.first + min(query, run.n - 1)) / ROW_QUERIES + 1;
+    return uvec2(WINDOW > 0 ? end - min(end, WINDOW) : 0, N_SELECTED > 0 ? min(end, N_SELECTED) : end);
+}
+
 bool find_queries(uint index, out Run run) {
-    if (!find_run(args.heads.spans, args.heads.n_spans, head_group(), TOKENS, index, run.span,
-                  run.first))
+    if (!find_run(args.heads.spans, args.heads.n_spans, ROW_QUERIES, TOKENS, index, run.span, run.first))
         return false;
-    run.n = min(TOKENS, run.span.n_rows * head_group() - run.first);
-    run.n_keys = run.span.position + (run.first + run.n - 1) / head_group() + 1;
-    run.tiles_per_split = max(divide_up(divide_up(run.n_keys, GPU_KV_TILE), args.heads.n_splits), 2);
+    run.n = min(TOKENS, N_SELECTED > 0 ? HEAD_GROUP - run.first % ROW_QUERIES
+                                       : run.span.n_rows * HEAD_GROUP - run.first);
+    run.first_key = find_keys(run, 0).x / GPU_KV_TILE * GPU_KV_TILE;
+    run.end_key = find_keys(run, TOKENS).y;
+    uint n_tiles = divide_up(run.end_key - run.first_key, GPU_KV_TILE);
+    run.split_keys = max(divide_up(n_tiles, args.heads.n_splits), 2) * GPU_KV_TILE;
     return true;
 }
 
 // The row of a run's query, and its head.
 uvec2 find_query(Run run, uint kv_head, uint query) {
     query = run.first + min(query, run.n - 1);
-    return uvec2(run.span.first_row + query / head_group(),
-                 kv_head * head_group() + query % head_group());
+    return uvec2(run.span.first_row + query / ROW_QUERIES, kv_head * HEAD_GROUP + query % ROW_QUERIES);
 }
 
 // A partial result is the largest score and the sum of the weights, in a quad, then the values.
 uint64_t find_partial(uint64_t partials, uint run, uint kv_head, uint query, uint split) {
-    uint index = ((run * args.heads.n_kv_heads + kv_head) * TOKENS + query) * args.heads.n_splits;
-    return row_address(partials, index + split, 4 + value_squares() * GPU_KV_TILE);
+    uint index = ((run * N_KV_HEADS + kv_head) * TOKENS + query) * args.heads.n_splits;
+    return row_address(partials, index + split, PARTIAL);
 }

@@ -4,7 +4,8 @@
 // than a dispatch that does it once. It then reads OUTPUTS / 16 panels from end to end: 16
 // neighbouring threads have a row each, and the 16 such teams take turns at the groups.
 //
-//   STORE, ADD  the parts are matrices whose outputs lie side by side
+//   STORE, ADD  the parts are matrices whose outputs lie side by side; or there is a matrix for each
+//               head, and z is the head
 //   EXPAND      the parts are the dense gate and up, then the routed ones; ends[0] is the dense
 //               width and SIZE an expert's; a workgroup has a panel of each of one pair
 //   COMBINE     the parts are the dense and the routed down; the chosen experts count as one wide
@@ -21,7 +22,7 @@ ARGUMENTS(gpu_matvec);
 
 const uint TEAMS = 16, PANELS = OUTPUTS / GPU_PANEL_ROWS;
 const uint CHUNK = 512 / TOKENS / 64 * 64; // quantized groups of each token; of floats, a quarter
-const bool IS_ROUTED = SIZE != 0;
+const bool IS_ROUTED = SIZE != 0, COMBINES = MODE == GPU_COMBINE || MODE == GPU_COMBINE_ALONE;
 
 // [quad of a group][token][group], and at the end the teams' sums.
 shared uvec4 staged[1024];
@@ -56,7 +57,7 @@ uint staged_at(bool floats, uint quad, uint token, uint group) {
 void stage_group(bool floats, uint token, uint from, uint to) {
     uint row = first_token + token, largest = 0;
     float factor = head_factor(row, from);
-    if (MODE == GPU_COMBINE) {
+    if (COMBINES) {
         uint column = from * GROUP;
         factor = choice(column < args.ends[0] ? args.n_used : (column - args.ends[0]) / SIZE).weight;
     }
@@ -92,6 +93,7 @@ void add_group(uint format, uint panel, Raw raw, uint group, uint at) {
     Group g = decode(format, raw, group);
     [[unroll]] for (uint t = 0; t < TOKENS; t++) {
         if (is_float(format)) {
+            if (t > 0 && t % 4 == 0) memoryBarrierShared(); // read all at once, they would spill
             [[unroll]] for (uint i = 0; i < 8; i++) {
                 vec4 x = uintBitsToFloat(staged[staged_at(true, i, t, at)]);
                 sums[t][panel] += dot(float_weights(format, raw, i), x);
@@ -102,7 +104,11 @@ void add_group(uint format, uint panel, Raw raw, uint group, uint at) {
         int high = dot_quads(g.codes[1], staged[staged_at(false, 1, t, at)]);
         vec2 x = staged_scales[t * CHUNK + at];
         float sum = has_two_scales(format) ? dot(g.scales, vec2(low, high)) : g.scales.x * (low + high);
-        sums[t][panel] += has_min(format) ? sum * x.x + g.min * x.y : sum * x.x;
+        if (format == Q2_K) { // each half has a min of its own
+            int first_half = dot_quads(uvec4(BYTES(1)), staged[staged_at(false, 0, t, at)]);
+            sum += (g.mins.x - g.mins.y) * first_half;
+        }
+        sums[t][panel] += has_min(format) ? sum * x.x + g.mins.y * x.y : sum * x.x;
     }
 }
 
@@ -128,7 +134,7 @@ void add_chunk(uint format, Pass p, uint first, uint n) {
         Raw raws[2];
         [[unroll]] for (uint i = 0; i < 2; i++)
             if (i < p.n_panels)
-                raws[i] = fetch(format, Row(row.panel + i * p.slab.panel_bytes, row.lane), group);
+                raws[i] = fetch(format, move_on(row, i * p.slab.panel_bytes), group);
         [[unroll]] for (uint i = 0; i < 2; i++)
             if (i < p.n_panels) add_group(format, p.first_panel + i, raws[i], group, at);
     }
@@ -188,12 +194,14 @@ void project(uint first_column) {
     uint part = 0;
     while (first_column >= args.ends[part]) part++;
     uint row = first_column - (part == 0 ? 0 : args.ends[part - 1]);
-    gpu_slab slab = find_slab(part, 0, row);
+    uint head = gl_WorkGroupID.z;
+    gpu_slab slab = find_slab(part, head, row);
     row += thread % 16;
-    run(Pass(slab, row, 0, slab.n_groups, false, 0, PANELS), false);
+    run(Pass(slab, row, head * slab.n_groups, slab.n_groups, false, 0, PANELS), false);
     vec2 totals = finish();
     for (uint i = 0; i < PANELS && team < TOKENS; i++)
-        store(first_column + 16 * i + thread % 16, totals[i] + find_bias(slab, row + 16 * i));
+        store(head * args.ends[0] + first_column + 16 * i + thread % 16,
+              apply_cap(vec4(totals[i] + find_bias(slab, row + 16 * i))).x);
 }
 
 void expand(uint first_column) {
@@ -206,7 +214,7 @@ void expand(uint first_column) {
     run(Pass(gate, row, 0, gate.n_groups, false, 0, 1), false);
     run(Pass(up, row, 0, up.n_groups, false, 1, 1), is_float(gate.format) == is_float(up.format));
     vec2 totals = finish() + vec2(find_bias(gate, row), find_bias(up, row));
-    if (team < TOKENS) store(first_column + thread % 16, silu(totals.x) * totals.y);
+    if (team < TOKENS) store(first_column + thread % 16, activate(totals.xxxx, totals.yyyy).x);
 }
 
 void combine(uint first_column) {
@@ -235,6 +243,6 @@ void main() {
         if (subgroupElect()) squares[t][gl_SubgroupID] = part;
     }
     if (MODE == GPU_EXPAND) expand(gl_WorkGroupID.x * OUTPUTS);
-    else if (MODE == GPU_COMBINE) combine(gl_WorkGroupID.x * OUTPUTS);
+    else if (COMBINES) combine(gl_WorkGroupID.x * OUTPUTS);
     else project(gl_WorkGroupID.x * OUTPUTS);
 }

@@ -7,34 +7,39 @@ ARGUMENTS(gpu_attend);
 
 #include "kv.glsl"
 
+#include "head.glsl"
+
 shared vec2 totals[GPU_MAX_SPLITS];
 
 void main() {
-    const uint query = gl_WorkGroupID.x, kv_head = gl_WorkGroupID.z, size = args.heads.value_size;
+    const uint query = gl_WorkGroupID.x, kv_head = gl_WorkGroupID.z;
     Run run;
-    if (!find_queries(args.first_tile + gl_WorkGroupID.y, run) || query >= run.n) return;
-    uint n_splits = divide_up(run.n_keys, run.tiles_per_split * GPU_KV_TILE);
-    uint stride = 4 + value_squares() * GPU_KV_TILE;
+    if (!find_queries(args.first_run + gl_WorkGroupID.y, run) || query >= run.n) return;
+    const uint n_splits = divide_up(run.end_key - run.first_key, run.split_keys);
+    const uvec2 place = find_query(run, kv_head, query);
     Floats partials = Floats(find_partial(args.partials, gl_WorkGroupID.y, kv_head, query, 0));
     if (thread < n_splits)
-        totals[thread] = vec2(partials.at[thread * stride], partials.at[thread * stride + 1]);
+        totals[thread] = vec2(partials.at[thread * PARTIAL], partials.at[thread * PARTIAL + 1]);
     barrier();
-    float top = LOWEST;
+    float sink = (HEAD_FLAGS & GPU_HAS_SINKS) != 0 ? Floats(args.sinks).at[place.y] : LOWEST, top = sink;
     for (uint split = 0; split < n_splits; split++) top = max(top, totals[split].x);
 
-    uvec2 place = find_query(run, kv_head, query);
-    Floats y = Floats(row_address(args.y, place.x, args.stride));
-    for (uint i = thread; i < size; i += THREADS) {
-        vec2 sum = vec2(0);
+    for (uint i = thread; i < VALUE_SIZE; i += THREADS) {
+        uint at = 4 + i / 64 * 64 + i % 8 * 8 + i / 8 % 8;
+        vec2 sum = vec2(0, exp(sink - top));
         for (uint first = 0; first < n_splits; first += 8) { // eight loads in flight
             [[unroll]] for (uint n = 0; n < 8; n++) {
                 uint split = min(first + n, n_splits - 1);
                 float weight = first + n < n_splits ? exp(totals[split].x - top) : 0;
-                sum += weight * vec2(partials.at[split * stride + 4 + i], totals[split].y);
+                sum += weight * vec2(partials.at[split * PARTIAL + at], totals[split].y);
             }
         }
-        y.at[place.y * size + i] = sum.x / sum.y;
+        head[i] = sum.x / sum.y;
     }
-    uint width = args.heads.n_heads * size;
+    barrier();
+    rotate_hadamard(true);
+    Floats y = Floats(row_address(args.y, place.x, args.stride));
+    for (uint i = thread; i < VALUE_SIZE; i += THREADS) y.at[place.y * VALUE_SIZE + i] = head[i];
+    const uint width = N_HEADS * VALUE_SIZE;
     if (place.y == 0 && width + thread < round_up(width, GROUP)) y.at[width + thread] = 0;
 }

@@ -1,5 +1,5 @@
-// prepare.comp: norms and gates one row. With `scales` it becomes the halves that gemm.comp reads,
-// scaled to fit their range; without, floats.
+// prepare.comp: norms and gates one row. TO_HALVES makes it the input of gemm.comp, scaled to fit
+// their range. STORE and ADD give floats, times `factor` if SIZE is 1.
 #version 460
 #include "common.glsl"
 
@@ -23,9 +23,11 @@ void main() {
     float factor = 1;
     if (NORM == GPU_WHOLE_ROW)
         factor = norm_factor(workgroup_sum(partial_squares(row)), args.from.width);
-    if (args.scales == 0) {
+    if (MODE != GPU_TO_HALVES) {
         Vectors y = Vectors(row_address(args.y, row, args.stride));
-        for (uint i = thread; i < n; i += THREADS) y.at[i] = factor * value(row, i);
+        float last = SIZE == 1 ? Floats(args.factor).at[0] : 1;
+        for (uint i = thread; i < n; i += THREADS)
+            y.at[i] = last * (factor * value(row, i) + (MODE == GPU_ADD ? y.at[i] : vec4(0)));
         return;
     }
     uint largest = 0;

@@ -40,7 +40,6 @@ const cli_options flag_defaults = {
 
 static const char no_drafts[] = "speculative decoding is not built";
 static const char no_server[] = "the HTTP server is not built";
-static const char f16_cache[] = "the KV cache is always f16";
 
 const flag flag_table[] = {
     {HEADING("Input and output")},
@@ -135,6 +134,10 @@ const flag flag_table[] = {
      RANGE(n_batch, 1, MAX_TOKENS)},
     {"-ub --ubatch-size", "N", ENGINE, FLAG_INT, "the same; the smaller of the two decides",
      RANGE(n_ubatch, 1, MAX_TOKENS)},
+    {"-ctk --cache-type-k", "f16|q8_0|q4_0", ENGINE, FLAG_CHOICE, "the format of cached keys (f16)",
+     AT(key_cache_type)},
+    {"-ctv --cache-type-v", "f16|q8_0|q4_0", ENGINE, FLAG_CHOICE,
+     "the format of cached values (f16)", AT(value_cache_type)},
     {"--isa", "scalar|avx2|avx512|avx512-vnni|neon|dotprod|i8mm", COMPUTE, FLAG_CHOICE,
      "force a kernel tier (the fastest that runs here)", AT(isa)},
     {"--mmap", NULL, COMPUTE, FLAG_ON, "run from the file: starts at once, is slower", AT(mmap)},
@@ -186,8 +189,6 @@ const flag flag_table[] = {
     {"-fit --fit", "on", ENGINE, FLAG_FIXED, "the memory budget is always checked", NO_FIELD},
     {"-sm --split-mode", "layer", ENGINE, FLAG_FIXED, "tensors are never split", NO_FIELD},
     {"--spec-type", "none", ENGINE, FLAG_FIXED, no_drafts, NO_FIELD},
-    {"-ctk --cache-type-k", "f16", ENGINE, FLAG_FIXED, f16_cache, NO_FIELD},
-    {"-ctv --cache-type-v", "f16", ENGINE, FLAG_FIXED, f16_cache, NO_FIELD},
     {"-np --parallel", "1", ENGINE, FLAG_FIXED, "a command runs one sequence", NO_FIELD},
 
     {"-md --model-draft --spec-draft-model --spec-draft-n-max", NULL, ENGINE, FLAG_UNBUILT,

@@ -30,7 +30,7 @@ typedef struct share_list {
 
 // Strings point into argv, and are NULL if the flag was not given.
 typedef struct cli_options {
-    const char *model, *hf_repo, *isa;
+    const char *model, *hf_repo, *isa, *key_cache_type, *value_cache_type;
     int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch;
     const char *numa, *cpu_mask; // the mask is hexadecimal digits alone
     int priority;

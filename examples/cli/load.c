@@ -117,6 +117,8 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .isa = options->isa,
         .numa = options->numa,
         .mmap = options->mmap,
+        .key_cache_type = options->key_cache_type,
+        .value_cache_type = options->value_cache_type,
         .scope = scope,
         .memory_limit = (uint64_t)options->memory_limit,
         .workers = options->workers,

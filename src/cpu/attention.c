@@ -1,165 +1,147 @@
-// attention.c: the KV cache and flash attention.
-//
-// The cache is kept as F16 panels, so both halves of attention are the ordinary product kernel.
-// A chunk of one KV head has panels of keys, with a row for each position, then panels of values,
-// with a row for each dimension. The queries that share a KV head pass over a chunk together.
+// attention.c: flash attention. Both of its halves are the ordinary product kernel, and the queries
+// that share a KV head pass over a chunk of the cache together.
 //
 // Each chunk gives a query a partial result of its own, and those are merged in order. So the bits
 // are the same whether one thread walks the chunks or many threads share them.
-#include "cpu/context.h"
+#include "cpu/kv.h"
 
 // A partial result is the weighted values, padded to whole panels, then these.
 enum { PARTIAL_MAX, PARTIAL_SUM };
-enum { ATTENTION_SCORE_STRIDE = KV_CHUNK + 16 };
 
 // Queries are numbered row by row within one KV head, and a block is a run of them in one span.
 typedef struct query_block {
     int kv_head, first, n;
 } query_block;
 
-static int attention_values(const attention *a) { return round_up(a->value_size, PANEL_ROWS); }
-static int attention_group(const attention *a) { return a->n_heads / a->n_kv_heads; }
+// The keys that a query sees: positions, or places in its row's selection.
+typedef struct key_range {
+    int first, end;
+} key_range;
 
-static size_t attention_chunk_halves(const attention *a) {
-    return (size_t)KV_CHUNK * (size_t)(a->key_size + attention_values(a));
+int cpu_partial_floats(const attention *a) { return kv_values(a) + 16; }
+
+int cpu_attended_chunks(const attention *a, int n_ctx) {
+    int most = a->window ? a->window + KV_CHUNK - 1 : a->n_selected ? a->n_selected : n_ctx;
+    return divide_up(min_int(most, n_ctx), KV_CHUNK);
 }
 
-int cpu_partial_floats(const attention *a) { return attention_values(a) + 16; }
-
-uint64_t cpu_kv_bytes(const attention *a, int n_ctx) {
-    uint64_t n_chunks = (uint64_t)divide_up(n_ctx, KV_CHUNK) * (uint64_t)a->n_kv_heads;
-    return n_chunks * attention_chunk_halves(a) * sizeof(uint16_t);
+static int attention_group(const cpu_job *j) {
+    return j->op->attention->n_heads / j->op->attention->n_kv_heads;
 }
 
-static uint16_t *attention_chunk(const cpu_job *j, int span, int chunk, int kv_head) {
-    const attention *a = &j->op->block->attention;
-    size_t index = (size_t)chunk * (size_t)a->n_kv_heads + (size_t)kv_head;
-    return (uint16_t *)job_state(j, span) + index * attention_chunk_halves(a);
+static key_range attention_keys(const cpu_job *j, int query) {
+    const attention *a = j->op->attention;
+    int end = j->cpu->rows[query / attention_group(j)].position + 1;
+    return (key_range){a->window ? max_int(end - a->window, 0) : 0,
+                       a->n_selected ? min_int(end, a->n_selected) : end};
 }
 
-// ---- Filling the cache
-
-void cpu_set_rotations(const cpu_job *j) {
-    const rope *r = &j->cpu->net->rope;
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
-        float *to = j->cpu->rotations + (size_t)row * 2 * (size_t)r->n_pairs;
-        for (int i = 0; i < r->n_pairs; i++) {
-            double angle = j->cpu->rows[row].position * r->frequencies[i];
-            *to++ = (float)(r->magnitude * cos(angle));
-            *to++ = (float)(r->magnitude * sin(angle));
-        }
-    }
-}
-
-// Norms and rotates one head into the workspace. Products of floats are exact as doubles, so it
-// makes no difference whether the compiler fuses them.
-static float *attention_rotate(const cpu_job *j, const float *x, const weight *norm, int row) {
-    const rope *r = &j->cpu->net->rope;
-    const float *turn = j->cpu->rotations + (size_t)row * 2 * (size_t)r->n_pairs;
-    float *head = memcpy(j->ws->head, x, (size_t)j->op->block->attention.key_size * sizeof *x);
-    if (norm) job_rms_norm(j, head, head, norm);
-    int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
-    for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
-        double first = head[i], second = head[i + apart];
-        head[i] = (float)(first * turn[0] - second * turn[1]);
-        head[i + apart] = (float)(first * turn[1] + second * turn[0]);
-    }
-    return head;
-}
-
-static void attention_cache_row(const cpu_job *j, int row, int kv_head) {
-    const attention *a = &j->op->block->attention;
-    size_t key_size = (size_t)a->key_size, group = (size_t)attention_group(a);
-    float *q = job_row(j, j->op->in[0], row) + (size_t)kv_head * group * key_size;
-    for (size_t i = 0; i < group; i++, q += key_size) {
-        float *head = attention_rotate(j, q, a->q_norm, row);
-        j->kernels->scale(head, head, 1 / sqrtf((float)key_size), NULL,
-                          round_up(a->key_size, SUM_LANES));
-        memcpy(q, head, key_size * sizeof *q);
-    }
-    struct row_place place = j->cpu->rows[row];
-    size_t at = (size_t)place.position % KV_CHUNK;
-    uint16_t *keys = attention_chunk(j, place.span, place.position / KV_CHUNK, kv_head);
-    uint16_t *values = keys + KV_CHUNK * key_size + at * PANEL_ROWS;
-    const float *k = job_row(j, j->op->in[1], row) + (size_t)kv_head * key_size;
-    const float *v = job_row(j, j->op->in[2], row) + (size_t)kv_head * (size_t)a->value_size;
-    k = attention_rotate(j, k, a->k_norm, row);
-    keys += at / PANEL_ROWS * PANEL_ROWS * key_size + at % PANEL_ROWS;
-    for (size_t i = 0; i < key_size; i++) keys[i * PANEL_ROWS] = half_from_float(k[i]);
-    for (size_t i = 0; i < (size_t)a->value_size; i++)
-        values[i / PANEL_ROWS * PANEL_ROWS * KV_CHUNK + i % PANEL_ROWS] = half_from_float(v[i]);
-}
-
-void cpu_cache(const cpu_job *j) {
-    int n_kv_heads = j->op->block->attention.n_kv_heads;
-    int n_runs = divide_up(j->n_rows, PANEL_ROWS); // neighbouring keys share cache lines
-    for (int task; (task = pool_next(j->thread, n_runs * n_kv_heads)) >= 0;) {
-        int first = task / n_kv_heads * PANEL_ROWS;
-        for (int row = first; row < min_int(first + PANEL_ROWS, j->n_rows); row++)
-            attention_cache_row(j, row, task % n_kv_heads);
-    }
-}
-
-// ---- Attending
-
-static struct row_place attention_place(const cpu_job *j, int query) {
-    return j->cpu->rows[query / attention_group(&j->op->block->attention)];
-}
-
-static int attention_chunks(const cpu_job *j, int query) {
-    return attention_place(j, query).position / KV_CHUNK + 1;
+// The chunks that any of some queries see.
+static key_range attention_chunks(const cpu_job *j, int first, int n) {
+    return (key_range){attention_keys(j, first).first / KV_CHUNK,
+                       divide_up(attention_keys(j, first + n - 1).end, KV_CHUNK)};
 }
 
 // A query's head in the op's input or output.
 static float *attention_head(const cpu_job *j, slice s, int kv_head, int query) {
-    const attention *a = &j->op->block->attention;
-    int group = attention_group(a), head = kv_head * group + query % group;
-    return job_row(j, s, query / group) + (size_t)head * (size_t)(s.width / a->n_heads);
+    int group = attention_group(j), head = kv_head * group + query % group;
+    return job_row(j, s, query / group) +
+           (size_t)head * (size_t)(s.width / j->op->attention->n_heads);
 }
 
-// Writes a partial result for each query that sees the chunk, and returns the first of them.
-static int attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
-                                 size_t stride) {
-    const attention *a = &j->op->block->attention;
-    int skipped = 0, start = chunk * KV_CHUNK;
-    while (attention_chunks(j, b.first + skipped) <= chunk) skipped++;
-    struct row_place last = attention_place(j, b.first + b.n - 1);
-    int n_positions = min_int(last.position + 1 - start, KV_CHUNK);
-    const uint16_t *keys = attention_chunk(j, last.span, chunk, b.kv_head);
-    const uint16_t *values = keys + (size_t)KV_CHUNK * (size_t)a->key_size;
-    const float **inputs = j->ws->tile_floats;
-    product p = {format_find(FORMAT_F16), .n_in = a->key_size, .n_tokens = b.n - skipped,
-                 .floats = inputs, .out_stride = ATTENTION_SCORE_STRIDE};
-    partials += (size_t)skipped * stride;
+// ---- One chunk
 
-    for (int t = 0; t < p.n_tokens; t++)
-        inputs[t] = attention_head(j, j->op->in[0], b.kv_head, b.first + skipped + t);
-    for (int at = 0; at < n_positions; at += PANEL_ROWS) {
-        p.panel = (const uint8_t *)(keys + (size_t)at * (size_t)a->key_size);
+// Lists the latent rows of the chunk. A selection may have come from another machine, so it is not
+// trusted.
+static void attention_find_rows(const cpu_job *j, int row, int start, int n, const uint8_t **rows) {
+    const attention *a = j->op->attention;
+    struct row_place place = j->cpu->rows[row];
+    for (int i = 0; i < round_up(n, PANEL_ROWS); i++) {
+        int at = start + min_int(i, n - 1);
+        if (a->n_selected)
+            at = (int)fminf(fmaxf(job_row(j, j->op->in[1], row)[at], 0), (float)place.position);
+        rows[i] =
+            kv_chunk(j, place.span, at / KV_CHUNK, 0) + (size_t)(at % KV_CHUNK) * kv_key_bytes(a);
+    }
+}
+
+// Readies a block's queries for attention_score.
+static void attention_load_queries(const cpu_job *j, query_block b) {
+    const attention *a = j->op->attention;
+    for (int t = 0; t < b.n; t++) {
+        const float *q = j->ws->tile_floats[t] =
+            attention_head(j, j->op->in[0], b.kv_head, b.first + t);
+        for (int g = 0; a->key_format->code_bits && g < a->key_size / GROUP; g++)
+            j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
+    }
+}
+
+void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const *rows, int n_keys,
+                    int n_queries) {
+    const attention *a = j->op->attention;
+    product p = {a->key_format,
+                 .n_in = a->key_size,
+                 .n_tokens = n_queries,
+                 .groups = j->ws->query_groups,
+                 .floats = j->ws->tile_floats,
+                 .out_stride = SCORE_STRIDE};
+    for (int at = 0; at < n_keys; at += PANEL_ROWS) {
+        if (rows) panel_pack(j->ws->kv_panel, rows + at, a->key_format, kv_key_bytes(a));
+        p.panel = rows ? j->ws->kv_panel : keys + (size_t)at * kv_key_bytes(a);
         p.out = j->ws->scores + at;
         j->kernels->multiply(&p);
     }
-    for (int t = 0; t < p.n_tokens; t++) {
-        float *scores = j->ws->scores + (size_t)t * ATTENTION_SCORE_STRIDE;
-        float *totals = partials + (size_t)t * stride + attention_values(a);
-        int n_seen = attention_place(j, b.first + skipped + t).position + 1 - start;
-        int n_padded = round_up(n_positions, SUM_LANES);
-        for (int at = n_seen; at < n_padded; at++) scores[at] = -INFINITY;
-        totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
-        inputs[t] = scores;
+}
+
+// Returns the weights, and writes their maximum and sum to `totals`.
+static const float *attention_weigh(const cpu_job *j, int t, key_range seen, int n_keys,
+                                    float *totals) {
+    float *scores = j->ws->scores + (size_t)t * SCORE_STRIDE;
+    int n_padded = round_up(n_keys, SUM_LANES);
+    if (seen.end <= 0 || seen.first >= n_keys)
+        return memset(scores, 0, (size_t)n_padded * sizeof *scores);
+    for (int at = 0; at < seen.first; at++) scores[at] = -INFINITY;
+    for (int at = seen.end; at < n_padded; at++) scores[at] = -INFINITY;
+    totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
+    return scores;
+}
+
+// Writes a partial result for each query, which means nothing for one that sees none of the chunk.
+static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
+                                  size_t stride) {
+    const attention *a = j->op->attention;
+    int row = (b.first + b.n - 1) / attention_group(j), start = chunk * KV_CHUNK;
+    int n_keys = min_int(attention_keys(j, b.first + b.n - 1).end - start, KV_CHUNK);
+    bool is_latent = attention_is_latent(a), is_plain = !is_latent && !a->value_format->code_bits;
+    const uint8_t *keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head), *rows[KV_CHUNK];
+    const uint8_t *values = keys + KV_CHUNK * kv_key_bytes(a);
+    if (is_latent) attention_find_rows(j, row, start, n_keys, rows);
+    for (int i = 0; !is_latent && !is_plain && i < n_keys; i++)
+        rows[i] = values + (size_t)i * kv_column_bytes(a);
+    cpu_score_keys(j, keys, is_latent ? rows : NULL, n_keys, b.n);
+
+    const float *weights[QUERY_BLOCK];
+    for (int t = 0; t < b.n; t++) {
+        key_range seen = attention_keys(j, b.first + t);
+        weights[t] = attention_weigh(j, t, (key_range){seen.first - start, seen.end - start},
+                                     n_keys, partials + (size_t)t * stride + kv_values(a));
     }
-    p.n_in = n_positions;
-    p.out_stride = stride;
+    product p = {format_find(is_plain ? FORMAT_F16 : FORMAT_F32), .n_in = n_keys, .n_tokens = b.n,
+                 .floats = weights, .out_stride = stride};
     for (int at = 0; at < a->value_size; at += PANEL_ROWS) {
-        p.panel = (const uint8_t *)(values + (size_t)at * KV_CHUNK);
+        size_t offset = (size_t)at / PANEL_ROWS * kv_column_bytes(a) * (is_latent ? 1 : KV_CHUNK);
+        if (!is_plain)
+            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, rows, offset, n_keys);
+        p.panel = is_plain ? values + offset : j->ws->kv_panel;
         p.out = partials + at;
         j->kernels->multiply(&p);
     }
-    return skipped;
 }
 
+// ---- Merging
+
 static void attention_merge(const cpu_job *j, float *total, const float *next) {
-    int n = attention_values(&j->op->block->attention);
+    int n = kv_values(j->op->attention);
     float max = fmaxf(total[n + PARTIAL_MAX], next[n + PARTIAL_MAX]);
     float a = exponential(total[n + PARTIAL_MAX] - max),
           b = exponential(next[n + PARTIAL_MAX] - max);
@@ -169,74 +151,100 @@ static void attention_merge(const cpu_job *j, float *total, const float *next) {
 }
 
 static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
-    const attention *a = &j->op->block->attention;
-    int n = attention_values(a);
-    j->kernels->scale(total, total, 1 / total[n + PARTIAL_SUM], NULL, n);
+    const attention *a = j->op->attention;
+    int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
+    float sink = a->sinks ? exponential(job_vector(j, a->sinks)[head] - total[n + PARTIAL_MAX]) : 0;
+    j->kernels->scale(total, total, 1 / (total[n + PARTIAL_SUM] + sink), NULL, n);
+    kv_rotate(total, a->value_size, attention_rotation(a, true));
     memcpy(attention_head(j, j->op->out[0], kv_head, query), total,
            (size_t)a->value_size * sizeof *total);
 }
 
+// ---- Sharing out the work
+
+// Rows that have selections of their own cannot share a block.
+static int attention_run_queries(const cpu_job *j, int span) {
+    return attention_group(j) *
+           (j->op->attention->n_selected ? 1 : j->cpu->step->spans[span].n_rows);
+}
+
 static int attention_span_blocks(const cpu_job *j, int span) {
-    int n_queries = j->cpu->step->spans[span].n_rows * attention_group(&j->op->block->attention);
-    return divide_up(n_queries, QUERY_BLOCK);
+    int run = attention_run_queries(j, span);
+    return j->cpu->step->spans[span].n_rows * attention_group(j) / run *
+           divide_up(run, QUERY_BLOCK);
 }
 
 // Each KV head has `n_blocks`. Later rows see more, so blocks from the two ends take turns.
 static query_block attention_block(const cpu_job *j, int index, int n_blocks) {
-    const step_span *spans = j->cpu->step->spans;
-    int group = attention_group(&j->op->block->attention), span = 0, first = 0;
-    int turn = index % n_blocks, at = turn % 2 ? turn / 2 : n_blocks - 1 - turn / 2;
+    int span = 0, first = 0, turn = index % n_blocks,
+        at = turn % 2 ? turn / 2 : n_blocks - 1 - turn / 2;
     for (; at >= attention_span_blocks(j, span); span++) {
         at -= attention_span_blocks(j, span);
-        first += spans[span].n_rows * group;
+        first += j->cpu->step->spans[span].n_rows * attention_group(j);
     }
-    return (query_block){index / n_blocks, first + at * QUERY_BLOCK,
-                         min_int(QUERY_BLOCK, spans[span].n_rows * group - at * QUERY_BLOCK)};
+    int run = attention_run_queries(j, span), per_run = divide_up(run, QUERY_BLOCK),
+        within = at % per_run * QUERY_BLOCK;
+    return (query_block){index / n_blocks, first + at / per_run * run + within,
+                         min_int(QUERY_BLOCK, run - within)};
 }
 
 static void attention_by_block(const cpu_job *j, int n_blocks) {
-    const attention *a = &j->op->block->attention;
-    size_t size = (size_t)cpu_partial_floats(a);
+    size_t size = (size_t)cpu_partial_floats(j->op->attention);
     float *totals = j->ws->partials[0], *next = j->ws->partials[1];
-    for (int task; (task = pool_next(j->thread, n_blocks * a->n_kv_heads)) >= 0;) {
+    for (int task; (task = pool_next(j->thread, n_blocks * j->op->attention->n_kv_heads)) >= 0;) {
         query_block b = attention_block(j, task, n_blocks);
-        attention_weigh_chunk(j, b, 0, totals, size);
-        for (int chunk = 1; chunk < attention_chunks(j, b.first + b.n - 1); chunk++)
-            for (int t = attention_weigh_chunk(j, b, chunk, next, size); t < b.n; t++)
-                attention_merge(j, totals + (size_t)t * size, next + (size_t)t * size);
+        key_range chunks = attention_chunks(j, b.first, b.n);
+        attention_load_queries(j, b);
+        attention_weigh_chunk(j, b, chunks.first, totals, size);
+        for (int chunk = chunks.first + 1; chunk < chunks.end; chunk++) {
+            attention_weigh_chunk(j, b, chunk, next, size);
+            for (size_t t = 0; t < (size_t)b.n; t++) {
+                key_range own = attention_chunks(j, b.first + (int)t, 1);
+                if (chunk == own.first)
+                    memcpy(totals + t * size, next + t * size, size * sizeof *next);
+                if (chunk > own.first && chunk < own.end)
+                    attention_merge(j, totals + t * size, next + t * size);
+            }
+        }
         for (int t = 0; t < b.n; t++)
             attention_finish(j, totals + (size_t)t * size, b.kv_head, b.first + t);
     }
 }
 
-// The shared partials are [KV head][query][chunk].
+// The shared partials are [KV head][query][chunk], with chunks counted round n_chunks.
 static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
-    const attention *a = &j->op->block->attention;
+    const attention *a = j->op->attention;
     size_t size = (size_t)cpu_partial_floats(a), stride = (size_t)n_chunks * size;
-    int n_queries = j->n_rows * attention_group(a), n_all_blocks = n_blocks * a->n_kv_heads;
+    int n_queries = j->n_rows * attention_group(j), n_all_blocks = n_blocks * a->n_kv_heads;
     for (int task; (task = pool_next(j->thread, n_all_blocks * n_chunks)) >= 0;) {
         query_block b = attention_block(j, task % n_all_blocks, n_blocks);
-        int chunk = task / n_all_blocks;
+        key_range chunks = attention_chunks(j, b.first, b.n);
+        int chunk = chunks.first + task / n_all_blocks;
         float *partials = j->cpu->partials + (size_t)(b.kv_head * n_queries + b.first) * stride;
-        if (chunk < attention_chunks(j, b.first + b.n - 1))
-            attention_weigh_chunk(j, b, chunk, partials + (size_t)chunk * size, stride);
+        if (chunk >= chunks.end) continue;
+        attention_load_queries(j, b);
+        attention_weigh_chunk(j, b, chunk, partials + (size_t)(chunk % n_chunks) * size, stride);
     }
     pool_barrier(j->thread);
     for (int task; (task = pool_next(j->thread, n_queries * a->n_kv_heads)) >= 0;) {
-        float *total = j->cpu->partials + (size_t)task * stride;
-        for (int chunk = 1; chunk < attention_chunks(j, task % n_queries); chunk++)
-            attention_merge(j, total, total + (size_t)chunk * size);
+        key_range chunks = attention_chunks(j, task % n_queries, 1);
+        float *partials = j->cpu->partials + (size_t)task * stride,
+              *total = partials + (size_t)(chunks.first % n_chunks) * size;
+        for (int chunk = chunks.first + 1; chunk < chunks.end; chunk++)
+            attention_merge(j, total, partials + (size_t)(chunk % n_chunks) * size);
         attention_finish(j, total, task / n_queries, task % n_queries);
     }
 }
 
 void cpu_attend(const cpu_job *j) {
-    const attention *a = &j->op->block->attention;
+    const attention *a = j->op->attention;
     int n_blocks = 0, n_chunks = 0;
-    for (int i = 0; i < j->cpu->step->n_spans; i++) {
-        const step_span *span = &j->cpu->step->spans[i];
+    for (int i = 0, first = 0; i < j->cpu->step->n_spans; i++) {
+        int n_queries = j->cpu->step->spans[i].n_rows * attention_group(j);
+        key_range chunks = attention_chunks(j, first, n_queries);
         n_blocks += attention_span_blocks(j, i);
-        n_chunks = max_int(n_chunks, divide_up(span->position + span->n_rows, KV_CHUNK));
+        n_chunks = max_int(n_chunks, chunks.end - chunks.first);
+        first += n_queries;
     }
     if (n_blocks == 0) return;
     size_t n_partials = (size_t)j->n_rows * (size_t)a->n_heads * (size_t)n_chunks;

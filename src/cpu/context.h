@@ -13,7 +13,8 @@ enum {
     TILE_TOKENS = 128, // multiplied by one pass over a panel; their sums stay in the L1 cache
     KV_CHUNK = 256,    // positions that attention sums before it merges
     QUERY_BLOCK = 64,  // queries that share one pass over a chunk
-    ROUTER_PARTS = 8,  // runs of its inputs that a router sums apart
+    SCORE_STRIDE = KV_CHUNK + 16, // off the cache's sets
+    ROUTER_PARTS = 8,             // runs of its inputs that a router sums apart
 };
 
 // The panels that one NUMA node holds, of a matrix or of each of its experts.
@@ -72,14 +73,16 @@ typedef struct workspace {
     token_tile *tiles;
     int n_tiles, n_routed_tiles;
 
-    float *scores;      // [QUERY_BLOCK][KV_CHUNK]
-    float *partials[2]; // [QUERY_BLOCK], of one chunk and of all so far
-    float *head;        // one head's values
+    float *scores;                  // [QUERY_BLOCK][SCORE_STRIDE]
+    float *partials[2];             // [QUERY_BLOCK], of one chunk and of all so far
+    float *head;                    // one head's values
+    activation_group *query_groups; // of a block, for quantized keys
+    uint8_t *kv_panel;              // of keys or values that are not kept as one
 } workspace;
 
 typedef struct cpu_session {
     session_link link;
-    void **states; // of each block
+    void **states; // of each block, or by the number of a cache
 } cpu_session;
 
 typedef struct cpu {
@@ -103,6 +106,8 @@ typedef struct cpu {
     float *rotations; // for each row, a cosine and a sine for each pair
     float *partials;  // of every chunk, when attention is split by position
     size_t n_partial_floats;
+    uint32_t *ranks; // an indexer's, [n_ranked_rows][n_ctx]
+    int n_ranked_rows;
 
     const step *step; // this group describes the running step
     const op *first_op, *end_op;
@@ -213,13 +218,30 @@ INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int pa
 INFER_PRIVATE void cpu_expand(const cpu_job *j);
 INFER_PRIVATE void cpu_combine(const cpu_job *j);
 
-// ---- attention.c
+// ---- rows.c
 
-INFER_PRIVATE uint64_t cpu_kv_bytes(const attention *a, int n_ctx);
-INFER_PRIVATE int cpu_partial_floats(const attention *a);
+INFER_PRIVATE void cpu_select(const cpu_job *j);
+INFER_PRIVATE void cpu_norm(const cpu_job *j); // and OP_HIDDEN
+
+// ---- kv.c
+
+INFER_PRIVATE uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch);
 INFER_PRIVATE void cpu_set_rotations(const cpu_job *j);
 INFER_PRIVATE void cpu_cache(const cpu_job *j);
+
+// ---- attention.c
+
+INFER_PRIVATE int cpu_partial_floats(const attention *a);
+INFER_PRIVATE int cpu_attended_chunks(const attention *a, int n_ctx); // by one query, at most
+
+// Fills the workspace's scores, for its tile of queries and for panels of `keys`, or else `rows`.
+INFER_PRIVATE void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const *rows,
+                                  int n_keys, int n_queries);
 INFER_PRIVATE void cpu_attend(const cpu_job *j);
+
+// ---- indexer.c
+
+INFER_PRIVATE void cpu_index(const cpu_job *j);
 
 // ---- delta_net.c
 

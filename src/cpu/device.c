@@ -28,30 +28,6 @@ enum { CPU_FLUSH_TO_ZERO = 0 };
 static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 #endif
 
-// Rows move down in order, so the threads share the columns.
-static void cpu_select(const cpu_job *j) {
-    const step *s = j->cpu->step;
-    slice x = j->op->in[0];
-    int first = pool_share(j->thread, j->thread->index, divide_up(x.width, GROUP)) * GROUP;
-    int last = pool_share(j->thread, j->thread->index + 1, divide_up(x.width, GROUP)) * GROUP;
-    for (int i = 0, to = 0, end = 0; i < s->n_spans && first < last; i++) {
-        end += s->spans[i].n_rows;
-        for (int from = end - s->spans[i].n_outputs; from < end; from++, to++)
-            if (from != to)
-                memcpy(job_row(j, x, to) + first, job_row(j, x, from) + first,
-                       (size_t)(last - first) * sizeof(float));
-    }
-}
-
-static void cpu_hidden(const cpu_job *j) {
-    float *normed = j->ws->prepared.floats;
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
-        if (!j->cpu->step->hidden[row]) continue;
-        job_rms_norm(j, normed, job_row(j, j->op->in[0], row), j->op->norm);
-        memcpy(j->cpu->step->hidden[row], normed, (size_t)j->op->in[0].width * sizeof *normed);
-    }
-}
-
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
     case OP_EMBED: cpu_embed(j); break;
@@ -63,7 +39,9 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_EXPAND: cpu_expand(j); break;
     case OP_COMBINE: cpu_combine(j); break;
     case OP_SELECT: cpu_select(j); break;
-    case OP_HIDDEN: cpu_hidden(j); break;
+    case OP_HIDDEN:
+    case OP_NORM: cpu_norm(j); break;
+    case OP_INDEX: cpu_index(j); break;
     }
 }
 
@@ -94,7 +72,7 @@ typedef struct cpu_handover {
 static void cpu_copy_rows(pool_thread *thread, void *context) {
     const cpu_handover *h = context;
     const cpu *c = h->cpu;
-    size_t width = (size_t)c->net->width, size = width * sizeof(float);
+    size_t width = (size_t)c->config.plan->carried, size = width * sizeof(float);
     int end = pool_share(thread, thread->index + 1, h->n_rows);
     for (int row = pool_share(thread, thread->index, h->n_rows); row < end; row++) {
         float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];

@@ -6,21 +6,34 @@ static int experts_per_row(const feed_forward *f) {
     return f->n_used + (f->dense.up.matrix != NULL);
 }
 
+// The router's scores are every thread's to read, so they are scaled into `scores`.
+static void experts_find_scores(const cpu_job *j, const feed_forward *f, int row, float *scores) {
+    int n = round_up(f->n_experts, SUM_LANES);
+    j->kernels->scale(scores, job_row(j, j->op->in[2], row), f->score_scale, NULL, n);
+    float ones[GROUP];
+    for (int i = 0; i < GROUP; i++) ones[i] = 1;
+    for (int i = 0; i < n && f->has_sigmoid; i += SUM_LANES)
+        j->kernels->gate(scores + i, ones, scores + i, false, SUM_LANES);
+}
+
 // A softmax that is renormalised over the chosen experts is a softmax of their scores alone.
 static void experts_choose(const cpu_job *j, const feed_forward *f, int row, choice *chosen) {
-    const float *scores = job_row(j, j->op->in[2], row);
+    const float *bias = job_vector(j, f->choice_bias), *scales = job_vector(j, f->expert_scales);
+    float *scores = j->ws->scores, sum = 0;
+    experts_find_scores(j, f, row, scores);
     for (int expert = 0, n = 0; expert < f->n_experts; expert++) {
-        float score = scores[expert];
+        float score = bias ? scores[expert] + bias[expert] : scores[expert];
         if (n == f->n_used && !(score > chosen[n - 1].weight)) continue;
         int at = n < f->n_used ? n++ : n - 1;
         for (; at > 0 && score > chosen[at - 1].weight; at--) chosen[at] = chosen[at - 1];
         chosen[at] = (choice){.row = row, .expert = expert, .weight = score};
     }
-    float sum = 0, top = f->n_used ? chosen[0].weight : 0;
-    for (int i = 0; i < f->n_used; i++)
-        sum += chosen[i].weight = exponential(chosen[i].weight - top);
+    for (choice *c = chosen; c < chosen + f->n_used; c++)
+        sum += c->weight = f->has_sigmoid ? scores[c->expert]
+                                          : exponential(scores[c->expert] - scores[chosen->expert]);
     for (int i = 0; i < f->n_used; i++) {
-        chosen[i].weight *= f->routed_scale / sum;
+        chosen[i].weight *=
+            f->routed_scale / fmaxf(sum, 0x1p-14F) * (scales ? scales[chosen[i].expert] : 1);
         chosen[i].column = plan_expert_column(f, i);
     }
     if (!f->dense.up.matrix) return;
@@ -45,6 +58,20 @@ static void experts_sort(workspace *ws, const choice *choices, int n_choices, in
     }
 }
 
+// Leaves x and y such that x sigmoid(y) is the activation.
+static void experts_activate(activation kind, float *restrict gates, float *restrict values) {
+    for (int i = 0; i < PANEL_ROWS && kind == ACTIVATION_GELU; i++) {
+        float g = gates[i];
+        values[i] *= g;
+        gates[i] = (float)((double)g * g + 22.3638602) * g * 0.0713548163F;
+    }
+    for (int i = 0; i < PANEL_ROWS && kind == ACTIVATION_CLAMPED; i++) {
+        float g = gates[i] > 7 ? 7 : gates[i], u = values[i] > 7 ? 7 : values[i];
+        values[i] = g * ((u < -7 ? -7 : u) + 1);
+        gates[i] = 1.702F * g;
+    }
+}
+
 static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int panel,
                                  token_tile tile) {
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
@@ -52,12 +79,15 @@ static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int
     cpu_multiply(j, g->up, expert, panel, tile.n, values);
     for (int t = 0; t < tile.n; t++, gates += PANEL_ROWS, values += PANEL_ROWS) {
         float *out = job_row(j, j->op->out[0], tile.choices[t].row) + tile.choices[t].column;
-        j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, true, PANEL_ROWS);
+        activation kind = j->op->feed_forward->activation;
+        experts_activate(kind, gates, values);
+        j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, kind == ACTIVATION_SILU,
+                         PANEL_ROWS);
     }
 }
 
 void cpu_expand(const cpu_job *j) {
-    const feed_forward *f = &j->op->block->feed_forward;
+    const feed_forward *f = j->op->feed_forward;
     workspace *ws = j->ws;
     bool few = j->n_rows <= FEW_ROWS;
     choice *choices = few ? ws->choices : j->cpu->choices;
@@ -86,8 +116,11 @@ void cpu_expand(const cpu_job *j) {
 // Adds every expert in turn to panels [first, end) of rows [from, to).
 static void experts_combine_block(const cpu_job *j, const operand *in, int first, int end, int from,
                                   int to) {
-    const feed_forward *f = &j->op->block->feed_forward;
+    const feed_forward *f = j->op->feed_forward;
     const workspace *ws = j->ws;
+    for (int row = from; row < to && !j->op->adds; row++)
+        memset(job_row(j, j->op->out[0], row) + (size_t)first * PANEL_ROWS, 0,
+               (size_t)(end - first) * PANEL_ROWS * sizeof(float));
     for (int i = 0; i < ws->n_tiles; i++) {
         token_tile tile = ws->tiles[i]; // its rows ascend
         while (tile.n > 0 && tile.choices->row < from) tile.choices++, tile.n--;
@@ -96,7 +129,7 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
         bool routed = i < ws->n_routed_tiles;
         linear down = routed ? f->routed.down : f->dense.down;
         operand used = *in;
-        if (!down.matrix->tensor->format->code_bits) used.groups = NULL;
+        if (!down.matrix->format->code_bits) used.groups = NULL;
         cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
         for (int p = first; p < end; p++) {
             cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
@@ -113,7 +146,7 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
 // A task owns some columns of the residual, so the order of the sum is fixed and no second pass is
 // needed. If the columns do not give each thread two tasks, the rows are cut into bands too.
 void cpu_combine(const cpu_job *j) {
-    const feed_forward *f = &j->op->block->feed_forward;
+    const feed_forward *f = j->op->feed_forward;
     const linear matrices[] = {f->dense.down, f->routed.down};
     operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
     panel_run run = job_panels(j, f->routed.down);

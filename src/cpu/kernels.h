@@ -65,6 +65,9 @@ typedef struct kernels {
     void (*convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n);
 
     void (*recur)(const delta_rule *d);
+
+    // Expands GROUP values of each of `n` rows, from `offset` on. They are F16, Q8_0 or Q4_0.
+    void (*widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset, int n);
 } kernels;
 
 // The named tier, or for NULL the fastest, if this CPU runs it.

@@ -17,6 +17,7 @@ typedef struct extents {
     int float_width; // of one that norms or gates its input first
     int n_experts, n_choices, n_router_panels;
     int head_size, partial_floats;
+    bool has_indexer;
     size_t row_partial_floats, staging_bytes;
 } extents;
 
@@ -32,7 +33,7 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
 // An odd number of cache lines, so that a column does not fall into one cache set.
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
-static void memory_extend_by_op(extents *e, const op *o) {
+static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
         e->input_width = max_int(e->input_width, o->in[0].width);
     if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
@@ -42,15 +43,17 @@ static void memory_extend_by_op(extents *e, const op *o) {
             max_int(e->n_router_panels, divide_up(last.first + last.width, PANEL_ROWS));
     }
     if (o->kind == OP_EXPAND) {
-        e->n_experts = max_int(e->n_experts, o->block->feed_forward.n_experts + 1);
-        e->n_choices = max_int(e->n_choices, o->block->feed_forward.n_used + 1);
+        e->n_experts = max_int(e->n_experts, o->feed_forward->n_experts + 1);
+        e->n_choices = max_int(e->n_choices, o->feed_forward->n_used + 1);
     }
+    const attention *a = o->attention;
+    if (a) e->head_size = max_int(e->head_size, max_int(a->key_size, a->value_size));
+    e->has_indexer |= o->kind == OP_INDEX;
     if (o->kind == OP_ATTEND) {
-        const attention *a = &o->block->attention;
-        e->head_size = max_int(e->head_size, a->key_size);
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
         e->row_partial_floats =
-            max_u64(e->row_partial_floats, (size_t)a->n_heads * (size_t)cpu_partial_floats(a));
+            max_u64(e->row_partial_floats, (size_t)a->n_heads * (size_t)cpu_partial_floats(a) *
+                                               (size_t)cpu_attended_chunks(a, n_ctx));
     }
 }
 
@@ -58,11 +61,11 @@ static extents memory_extents(const cpu_config *config) {
     const plan *p = config->plan;
     extents e = {0};
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
-        if (config->blocks[o->block - p->net->blocks]) memory_extend_by_op(&e, o);
+        if (config->blocks[o->block - p->net->blocks]) memory_extend_by_op(&e, o, config->n_ctx);
     for (const weight *w = p->net->weights; w < p->net->weights + p->net->n_weights; w++) {
         if (!network_uses(p->net, config->blocks, w)) continue;
         e.staging_bytes = max_u64(e.staging_bytes, cpu_staging_bytes(w));
-        if (w->tensor->format->code_bits) e.n_in = max_int(e.n_in, w->n_in);
+        if (w->format->code_bits) e.n_in = max_int(e.n_in, w->n_in);
     }
     return e;
 }
@@ -85,8 +88,12 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     ws.sorted = memory_take(t, n_choices, sizeof(choice));
     ws.expert_ends = memory_take(t, (uint64_t)e->n_experts + 1, sizeof(int));
     ws.tiles = memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(token_tile));
-    ws.scores = memory_take(t, QUERY_BLOCK, memory_stride(KV_CHUNK) * sizeof(float));
+    ws.scores = memory_take(t, QUERY_BLOCK, SCORE_STRIDE * sizeof(float));
     ws.head = memory_take(t, memory_stride(e->head_size), sizeof(float));
+    ws.query_groups =
+        memory_take(t, QUERY_BLOCK, (size_t)(e->head_size / GROUP) * sizeof(activation_group));
+    ws.kv_panel =
+        memory_take(t, PANEL_ROWS, max_u64(2 * (size_t)e->head_size, KV_CHUNK * sizeof(float)));
     for (int i = 0; i < 2; i++) {
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
         ws.partials[i] = memory_take(t, QUERY_BLOCK, (size_t)e->partial_floats * sizeof(float));
@@ -107,9 +114,10 @@ static void memory_buffers(tally *t, cpu *c) {
     c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(choice));
     c->routers = memory_take(t, (uint64_t)e.n_router_panels, sizeof *c->routers);
     for (int i = 0; c->routers && i < e.n_router_panels; i++) atomic_init(&c->routers[i].n_done, 0);
-    c->rotations = memory_take(t, n_rows * (uint64_t)net->rope.n_pairs, 2 * sizeof(float));
-    c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats *
-                          (size_t)divide_up(config->n_ctx, KV_CHUNK);
+    c->rotations =
+        memory_take(t, n_rows * ((uint64_t)net->ropes[0].n_pairs + (uint64_t)net->ropes[1].n_pairs),
+                    2 * sizeof(float));
+    c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats;
     c->partials = memory_take(t, c->n_partial_floats, sizeof(float));
     c->span_sessions = memory_take(t, n_rows, sizeof(cpu_session *));
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
@@ -118,6 +126,9 @@ static void memory_buffers(tally *t, cpu *c) {
     // For any number of nodes, since the machine that plans a budget may not be this one.
     c->weights = memory_take(t, (uint64_t)net->n_weights * SEATING_MAX_NODES, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);
+    c->n_ranked_rows = e.has_indexer ? min_int(config->n_batch, max_int(n_threads, FEW_ROWS)) : 0;
+    c->ranks =
+        memory_take(t, (uint64_t)c->n_ranked_rows * (uint64_t)config->n_ctx, sizeof *c->ranks);
     c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
     for (int i = 0; i < n_threads; i++) {
         workspace ws = memory_workspace(t, &e, config->n_batch);
@@ -126,16 +137,16 @@ static void memory_buffers(tally *t, cpu *c) {
 }
 
 static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
-    const network *net = config->plan->net;
-    void **states = memory_take(t, (uint64_t)net->n_blocks, sizeof *states);
-    for (int i = 0; i < net->n_blocks; i++) {
-        const residual_block *b = &net->blocks[i];
-        void *state = NULL;
-        if (config->blocks[i] && b->kind == BLOCK_ATTENTION)
-            state = memory_take(t, cpu_kv_bytes(&b->attention, n_ctx), 1);
-        if (config->blocks[i] && b->kind == BLOCK_DELTA_NET)
-            state = memory_take(t, cpu_recurrent_bytes(&b->delta_net), 1);
-        if (states) states[i] = state;
+    const plan *p = config->plan;
+    void **states = memory_take(t, (uint64_t)p->net->n_blocks, sizeof *states);
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
+        int block = (int)(o->block - p->net->blocks);
+        if (!config->blocks[block] || (o->kind != OP_CACHE && o->kind != OP_RECUR)) continue;
+        void *state = memory_take(t,
+                                  o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
+                                               : cpu_recurrent_bytes(&o->block->delta_net),
+                                  1);
+        if (states) states[o->attention ? o->attention->cache : block] = state;
     }
     return states;
 }

@@ -23,7 +23,7 @@ operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices) {
     bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
     for (int i = 0; i < n_matrices; i++) {
         const weight *w = matrices[i].matrix;
-        if (w) *(w->tensor->format->code_bits ? &wants_groups : &wants_floats) = true;
+        if (w) *(w->format->code_bits ? &wants_groups : &wants_floats) = true;
     }
     operand result = few ? j->ws->prepared : j->cpu->prepared;
     if (!wants_groups) result.groups = NULL;
@@ -63,9 +63,11 @@ void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_i
 void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens, float *sums) {
     const float *bias = job_vector(j, l.matrix->bias);
     j->kernels->multiply(&(product){
-        .format = l.matrix->tensor->format,
+        .format = l.matrix->format,
         .panel = cpu_panel(j, l.matrix, expert, panel),
-        .bias = bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
+        .bias = bias ? bias + (size_t)expert * (size_t)round_up(l.matrix->n_out, PANEL_ROWS) +
+                           (size_t)panel * PANEL_ROWS
+                     : NULL,
         .n_in = l.matrix->n_in,
         .n_tokens = n_tokens,
         .groups = j->ws->tile_groups,
@@ -75,19 +77,51 @@ void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_token
     });
 }
 
+// cap tanh(x / cap) = 2 cap sigmoid(2 x / cap) - cap
+static void project_cap(const cpu_job *j, float *sums, float cap) {
+    float tops[PANEL_ROWS];
+    for (int i = 0; i < PANEL_ROWS; i++) tops[i] = 2 * cap;
+    j->kernels->scale(sums, sums, 2 / cap, NULL, PANEL_ROWS);
+    j->kernels->gate(sums, tops, sums, false, PANEL_ROWS);
+    j->kernels->blend(sums, 1, tops, -0.5F, PANEL_ROWS);
+}
+
 static void project_store(const cpu_job *j, slice out, int panel, token_tile tile) {
     int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
     for (int t = 0; t < tile.n; t++) {
         float *row = job_row(j, out, tile.first + t);
         if (!row) continue; // only its hidden state is wanted
         float *to = row + column;
-        const float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS;
-        if (out.buffer == BUFFER_RESIDUAL)
+        float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS,
+              cap = op_cap(j->cpu->config.plan, j->op);
+        if (cap > 0) project_cap(j, sums, cap);
+        if (j->op->adds)
             j->kernels->blend(to, 1, sums, 1, PANEL_ROWS);
         else if (n == PANEL_ROWS)
             memcpy(to, sums, PANEL_ROWS * sizeof *to);
         else
             memcpy(to, sums, (size_t)n * sizeof *to);
+    }
+}
+
+// Each head has a matrix of its own. A task is all of a node's panels of one.
+static void project_heads(const cpu_job *j, const operand *in) {
+    linear l = j->op->matrices[0];
+    const weight *w = l.matrix;
+    panel_run run = job_panels(j, l);
+    int size = cpu_tile_size(j->n_rows, 1), n_tiles = divide_up(j->n_rows, size);
+    for (int task; (task = pool_next_in_node(j->thread, w->n_experts * n_tiles)) >= 0;) {
+        int head = task / n_tiles, first = task % n_tiles * size;
+        token_tile tile = {NULL, first, min_int(size, j->n_rows - first)};
+        operand own = *in;
+        own.floats += (size_t)head * (size_t)w->n_in;
+        if (own.groups) own.groups += (size_t)head * (size_t)w->n_in / GROUP;
+        cpu_load_tile(j, &own, tile, w->n_in, false);
+        slice out = {j->op->out[0].buffer, j->op->out[0].first + head * w->n_out, w->n_out};
+        for (int panel = run.first; panel < run.first + run.n; panel++) {
+            cpu_multiply(j, l, head, panel, tile.n, j->ws->sums[0]);
+            project_store(j, out, panel, tile);
+        }
     }
 }
 
@@ -100,6 +134,10 @@ void cpu_project(const cpu_job *j) {
     int n_panels = 0, loaded = -1;
     for (int i = 0; i < o->n_matrices; i++) n_panels += (runs[i] = job_panels(j, o->matrices[i])).n;
     if (n_panels == 0 || j->n_rows == 0) return;
+    if (o->matrices[0].matrix->n_experts > 1) {
+        project_heads(j, &in);
+        return;
+    }
     int n_sharers = j->cpu->config.mapped ? 1 : j->thread->n_node_threads / n_panels;
     int size = cpu_tile_size(j->n_rows, n_sharers);
     bool is_router = cpu_is_router(o),

@@ -4,9 +4,9 @@
 #include "cpu/context.h"
 
 bool cpu_is_router(const op *o) {
-    bool is_router = o->kind == OP_PROJECT && o->out[0].buffer == BUFFER_MIXED;
+    bool is_router = o->kind == OP_PROJECT && o->feed_forward;
     for (int i = 0; is_router && i < o->n_matrices; i++)
-        is_router = !o->matrices[i].matrix->tensor->format->code_bits;
+        is_router = !o->matrices[i].matrix->format->code_bits;
     return is_router;
 }
 
@@ -14,7 +14,7 @@ bool cpu_is_router(const op *o) {
 static product router_product(const cpu_job *j, int index, int panel, int n_tokens) {
     const weight *w = j->op->matrices[index].matrix;
     const float *bias = job_vector(j, w->bias);
-    return (product){w->tensor->format,
+    return (product){w->format,
                      cpu_panel(j, w, 0, panel),
                      bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
                      w->n_in,

@@ -128,10 +128,17 @@ static void scalar_recur(const delta_rule *d) {
     }
 }
 
+static void scalar_widen(float *out, const format *f, const uint8_t *const *rows, size_t offset,
+                         int n) {
+    for (size_t i = 0; i < (size_t)n; i++)
+        format_to_floats(f, rows[i] + offset, out + i * GROUP, GROUP);
+}
+
 const kernels *scalar_kernels(void) {
     static const kernels table = {
-        "scalar",     scalar_multiply, scalar_quantize, scalar_sum_squares, scalar_scale,
-        scalar_blend, scalar_gate,     scalar_softmax,  scalar_convolve,    scalar_recur,
+        "scalar",        scalar_multiply, scalar_quantize, scalar_sum_squares,
+        scalar_scale,    scalar_blend,    scalar_gate,     scalar_softmax,
+        scalar_convolve, scalar_recur,    scalar_widen,
     };
     return &table;
 }

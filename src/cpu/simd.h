@@ -101,7 +101,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *by
 #define SIMD_KERNELS(name, multiply)                                                               \
     {                                                                                              \
         name, multiply, TIER(quantize), TIER(sum_squares), TIER(scale), TIER(blend), TIER(gate),   \
-            TIER(softmax), TIER(convolve), TIER(recur)                                             \
+            TIER(softmax), TIER(convolve), TIER(recur), TIER(widen)                                \
     }
 
 #endif

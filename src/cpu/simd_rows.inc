@@ -148,3 +148,29 @@ SIMD void TIER(recur)(const delta_rule *d) {
             vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
     }
 }
+
+SIMD void TIER(widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset,
+                      int n) {
+    const format_id id = f->id;
+    for (int row = 0; row < n; row++, out += GROUP) {
+        const uint8_t *block = rows[row] + offset;
+        __builtin_prefetch(block + PREFETCH_BYTES, 0, 2);
+        if (id == FORMAT_F16) {
+            unrolled_for (size_t i = 0; i < GROUP; i += LANES)
+                vec_store(out + i, vec_load_halves(block + 2 * i));
+            continue;
+        }
+        // A vector of halves would run past a Q4_0 block.
+        uint32_t halves[LANES / 2];
+        unrolled_for (size_t i = 0; i < LANES / 2; i++)
+            halves[i] = (uint32_t)(block[0] | block[1] << 8) * 0x10001;
+        vec_floats scale = vec_load_halves(halves);
+        unrolled_for (size_t i = 0; i < GROUP; i += LANES) {
+            vec_words codes = id == FORMAT_Q8_0
+                                  ? (vec_load_u8(block + 2 + i) ^ 128) - 128
+                                  : (vec_load_u8(block + 2 + i % 16) >> i / 16 * 4 & 15) - 8;
+            vec_store(out + i, vec_fma(scale, __builtin_convertvector((vec_ints)codes, vec_floats),
+                                       vec_splat(0)));
+        }
+    }
+}

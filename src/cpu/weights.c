@@ -16,9 +16,12 @@ static uint64_t weights_part_bytes(const cpu_config *config, const weight *w, in
                                    int n_panels) {
     if (!network_uses(config->plan->net, config->blocks, w)) return 0;
     if (w->role == WEIGHT_VECTOR)
-        return node_index ? 0 : (uint64_t)round_up(w->n_out, PANEL_ROWS) * sizeof(float);
-    return config->mapped ? 0
-                          : (uint64_t)w->n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
+        return node_index ? 0
+                          : (uint64_t)w->n_experts * (uint64_t)round_up(w->n_out, PANEL_ROWS) *
+                                sizeof(float);
+    return config->mapped && !w->is_transposed
+               ? 0
+               : (uint64_t)w->n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
 }
 
 uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w) {
@@ -46,7 +49,7 @@ const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int pane
         int row = min_int(panel * PANEL_ROWS + r, w->n_out - 1);
         rows[r] = w->tensor->file->memory + weight_row_offset(w, expert, row);
     }
-    panel_pack(j->ws->staging, rows, w->tensor->format, weight_row_bytes(w));
+    panel_pack(j->ws->staging, rows, w->format, weight_row_bytes(w));
     return j->ws->staging;
 }
 
@@ -54,16 +57,20 @@ static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
     const uint8_t *data = weights_find(j->cpu, w, 0, row / PANEL_ROWS);
     if (!data) return w->tensor->file->memory + weight_row_offset(w, 0, row);
     if (w->role == WEIGHT_TABLE) return data + (size_t)(row % PANEL_ROWS) * weight_row_bytes(w);
-    panel_extract(j->ws->staging, data, row % PANEL_ROWS, w->tensor->format, 0,
-                  weight_row_bytes(w));
+    panel_extract(j->ws->staging, data, row % PANEL_ROWS, w->format, 0, weight_row_bytes(w));
     return j->ws->staging;
 }
 
 void cpu_embed(const cpu_job *j) {
     const weight *table = j->op->block->vocabulary.matrix;
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
-        format_to_floats(table->tensor->format, weights_row(j, table, j->cpu->step->tokens[row]),
-                         job_row(j, j->op->out[0], row), table->n_in);
+    int n_carried = j->cpu->config.plan->widths[BUFFER_RESIDUAL];
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        float *x = job_row(j, j->op->out[0], row);
+        format_to_floats(table->format, weights_row(j, table, j->cpu->step->tokens[row]), x,
+                         table->n_in);
+        memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
+        j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL, n_carried);
+    }
 }
 
 // ---- Loading
@@ -87,7 +94,7 @@ static bool weights_load_panel(const weights_round *round, int expert, int panel
     if (!weight_read_rows(w, expert, first, n_rows, to, row_bytes, err)) return false;
     const uint8_t *rows[PANEL_ROWS];
     for (int r = 0; r < PANEL_ROWS; r++) rows[r] = to + (size_t)min_int(r, n_rows - 1) * row_bytes;
-    if (to == staging) panel_pack(place, rows, w->tensor->format, row_bytes);
+    if (to == staging) panel_pack(place, rows, w->format, row_bytes);
     return true;
 }
 

@@ -19,7 +19,8 @@ void budget_mark_blocks(bool *owned, const network *net, int first_layer, int n_
 demand budget_worker(const local_config *config, uint32_t flags) {
     const network *net = config->cpu.plan->net;
     demand d = offload_measure(config);
-    uint64_t row = sizeof(step_span) + (uint64_t)net->width * sizeof(float), largest = 0;
+    uint64_t row = sizeof(step_span) + (uint64_t)config->cpu.plan->carried * sizeof(float),
+             largest = 0;
     uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
     d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)

@@ -147,7 +147,9 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                           .n_batch = (uint32_t)m->info.n_batch,
                           .n_machines = m->options.n_shares ? 0 : (uint32_t)m->info.n_nodes,
                           .pace = (float)placement_pace(m, n),
-                          .n_evicted = (uint32_t)n->n_evicted};
+                          .n_evicted = (uint32_t)n->n_evicted,
+                          .key_format = (uint16_t)m->net.key_format->id,
+                          .value_format = (uint16_t)m->net.value_format->id};
     return remote_begin_load(r, err);
 }
 

@@ -83,6 +83,7 @@ struct infer_session {
 
     infer_token *tokens;
     int n_tokens, n_evaluated;
+    int n_written;  // the most that were evaluated since the start, which windows have moved up to
     int checkpoint; // the position that it holds the recurrent state of; 0: none
     bool restore;   // the next step starts from the checkpoint
     float *logits;

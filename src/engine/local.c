@@ -110,8 +110,8 @@ static bool local_start(local *l, const monitor *m, infer_error *err) {
     demand d = offload_measure(&l->config);
     local_load load = {m, 0, d.gpu.weights + d.host.weights};
     const monitor hooks = {&load, local_progress, local_cancel};
-    l->residual =
-        arena_reserve(&l->arena, (size_t)config.n_batch, (size_t)net->width * sizeof(float), err);
+    l->residual = arena_reserve(&l->arena, (size_t)config.n_batch,
+                                (size_t)config.plan->carried * sizeof(float), err);
     if (!l->residual || !local_start_gpu(l, &hooks, err)) return false;
     load.before = d.gpu.weights;
     return (!uses_cpu || (l->parts[0] = cpu_new(&config, &hooks, err))) &&

@@ -92,7 +92,8 @@ static bool model_place(infer_model *m, infer_error *err) {
     m->local.log = &m->log;
     m->local.can_reload = m->gguf.files[0].is_open || o->mmap || (o->workers && *o->workers);
     const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
-    if (!cpu_configure(c, (cpu_options){o->isa, o->n_threads, o->n_threads_batch, o->numa}, &m->log,
+    if (!network_set_cache(&m->net, o->key_cache_type, o->value_cache_type, err) ||
+        !cpu_configure(c, (cpu_options){o->isa, o->n_threads, o->n_threads_batch, o->numa}, &m->log,
                        err) ||
         !offload_find(&m->local, wanted, err))
         return false;

@@ -80,7 +80,7 @@ demand offload_measure(const local_config *config) {
     uint64_t beside = 0;
     d.gpu = gpu_measure(&g, &beside);
     d.host.buffers +=
-        beside + sizeof *config + (uint64_t)c.n_batch * (uint64_t)net->width * sizeof(float);
+        beside + sizeof *config + (uint64_t)c.n_batch * (uint64_t)c.plan->carried * sizeof(float);
     return d;
 }
 

@@ -12,7 +12,7 @@ static int pipeline_workers(const infer_model *m) {
 static int pipeline_slots(const infer_model *m) { return 2 * pipeline_workers(m) + 1; }
 
 static size_t pipeline_residual_floats(const infer_model *m) {
-    return pipeline_workers(m) > 0 ? (size_t)m->net.width : 0;
+    return pipeline_workers(m) > 0 ? (size_t)m->plan.carried : 0;
 }
 
 uint64_t pipeline_bytes(const infer_model *m) {

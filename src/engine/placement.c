@@ -45,7 +45,9 @@ static double placement_time(const infer_model *m, const node *n) {
     double work = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         if (w->block < first || w->block >= end) continue;
-        int n_used = w->n_experts > 1 ? net->blocks[w->block].feed_forward.n_used : 1;
+        const residual_block *b = &net->blocks[w->block];
+        int n_used = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD ? b->feed_forward.n_used
+                                                                       : w->n_experts;
         work += (double)w->n_in * w->n_out * n_used;
     }
     return work / placement_pace(m, n);

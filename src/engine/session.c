@@ -72,6 +72,9 @@ static bool session_check_tokens(const infer_session *s, int n_kept, const infer
 // Forgets the evaluation of all but at most `n` tokens.
 static void session_rewind(infer_session *s, int n) {
     if (n >= s->n_evaluated) return;
+    const network *net = &s->model->net;
+    int slack = attention_window_slack(s->model->info.n_batch);
+    if (net->window && s->n_written - slack > max_int(n, net->window - 1)) n = 0;
     if (s->checkpoint > n) s->checkpoint = 0;
     s->restore = s->model->net.is_recurrent;
     s->n_evaluated = s->restore ? s->checkpoint : n;

@@ -41,6 +41,7 @@ static void step_add_span(flight *f, infer_session *s, int n_rows) {
     st->n_outputs += span.n_outputs;
 
     s->n_evaluated += n_rows;
+    s->n_written = max_int(span.position > 0 ? s->n_written : 0, s->n_evaluated);
     s->restore = false;
     s->has_logits = s->n_evaluated == s->n_tokens;
     if (span.checkpoint >= 0) {

@@ -46,10 +46,12 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
 
 static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
+    const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
     if (!network_load(&v->net, &v->gguf, &v->arena, err) ||
+        !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
         !plan_build(&v->plan, net, &v->arena, err))
         return false;
-    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)net->width * sizeof(float);
+    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
     if (load->n_layers == 0 ||
         (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
         load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
@@ -128,7 +130,8 @@ bool visit_load(visit *v, infer_error *err) {
     if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
         return false;
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
-    v->residual = arena_reserve(&v->arena, load.n_batch, (size_t)v->net.width * sizeof(float), err);
+    v->residual =
+        arena_reserve(&v->arena, load.n_batch, (size_t)v->plan.carried * sizeof(float), err);
     return v->spans && v->residual && visit_read_weights(v, &load, err) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }

@@ -78,10 +78,12 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     const gguf_tensor *t = bind_lookup(b, name, suffix, dims, full_name);
     bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
     if (!t) return NULL;
-    bind_require(b, memcmp(t->dims, dims, sizeof dims) == 0, INFER_ERROR_FORMAT,
-                 "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]",
-                 full_name, (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0,
-                 n1, n2);
+    const uint64_t folded[GGUF_MAX_DIMS] = {dims[0], dims[1] * dims[2], 1, 1}; // as some keep heads
+    bind_require(
+        b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0,
+        INFER_ERROR_FORMAT,
+        "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]", full_name,
+        (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0, n1, n2);
     b->tensor_used[t - b->gguf->tensors] = true;
     return b->failed ? NULL : t;
 }
@@ -92,27 +94,56 @@ static const weight *bind_weight(binder *b, weight w) {
                  INFER_ERROR_UNSUPPORTED, "tensor %.*s is %s, but must hold floats",
                  TEXT_ARGS(w.tensor->name), w.tensor->format->name);
     if (b->failed) return NULL;
+    w.format = w.tensor->format;
     w.id = b->net->n_weights++;
     w.block = b->net->n_blocks - 1;
     return memcpy(&b->net->weights[w.id], &w, sizeof w);
 }
 
-static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size) {
+static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size,
+                                   int n_experts) {
     return bind_weight(b, (weight){.role = WEIGHT_VECTOR,
                                    .tensor = t,
                                    .rows = rows,
                                    .n_in = 1,
                                    .n_out = size,
-                                   .n_experts = 1});
+                                   .n_experts = n_experts});
 }
 
 const weight *bind_vector(binder *b, const char *name, int size) {
-    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){0, size, size}, size);
+    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){0, size, size}, size,
+                         1);
+}
+
+const weight *bind_optional(binder *b, const char *name, int size) {
+    char full_name[BINDER_NAME];
+    return bind_lookup(b, name, "", NULL, full_name) ? bind_vector(b, name, size) : NULL;
+}
+
+void bind_ignore(binder *b, const char *prefix) {
+    char start[BINDER_NAME];
+    size_t size = (size_t)snprintf(start, sizeof start, "blk.%d.%s", b->layer, prefix);
+    for (int i = 0; i < b->gguf->n_tensors; i++) {
+        text name = b->gguf->tensors[i].name;
+        b->tensor_used[i] |= name.size > size && memcmp(name.data, start, size) == 0;
+    }
+}
+
+linear bind_transposed(binder *b, linear l) {
+    if (!l.matrix) return l;
+    weight *w = &b->net->weights[l.matrix->id], stored = *w;
+    bind_require(b, !w->bias, INFER_ERROR_UNSUPPORTED, "tensor %.*s may not have a bias",
+                 TEXT_ARGS(w->tensor->name));
+    w->n_in = stored.n_out;
+    w->n_out = stored.n_in;
+    w->format = format_find(FORMAT_F16);
+    w->is_transposed = true;
+    return l;
 }
 
 const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int column) {
     const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
-    return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows);
+    return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows, 1);
 }
 
 linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts, row_view rows,
@@ -124,8 +155,9 @@ linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_expert
                      .n_out = n_out,
                      .n_experts = n_experts};
     char full_name[BINDER_NAME];
-    if (n_experts == 1 && bind_lookup(b, name, ".bias", NULL, full_name))
-        matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, 1, 1), rows, n_out);
+    if (bind_lookup(b, name, ".bias", NULL, full_name))
+        matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
+                                    n_out, n_experts);
     return (linear){bind_weight(b, matrix)};
 }
 

@@ -33,6 +33,7 @@ INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fa
 // Tensor names leave out "blk.N.", and ".weight" except in bind_vector.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
+INFER_PRIVATE const weight *bind_optional(binder *b, const char *name, int size); // as bind_vector
 INFER_PRIVATE linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts);
 
 // With its bias, if the file has one.
@@ -41,6 +42,12 @@ INFER_PRIVATE linear bind_linear(binder *b, const char *name, int n_in, int n_ou
 // `n_out` rows of each expert of a tensor that has `n_rows` for each.
 INFER_PRIVATE linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
                                row_view rows, int n_out);
+
+// Swaps the rows and columns of each expert of the matrix that was bound last.
+INFER_PRIVATE linear bind_transposed(binder *b, linear l);
+
+// Lets the layer's tensors that start with `prefix` go unused.
+INFER_PRIVATE void bind_ignore(binder *b, const char *prefix);
 
 // Column `column` of a float matrix, as a vector.
 INFER_PRIVATE const weight *bind_column(binder *b, const char *name, int n_in, int n_rows,

@@ -204,12 +204,10 @@ static format_octet format_read_octet(format_id id, const uint8_t *block, int n,
 
 static void format_decode_codebook(weight_group *g, const format *f, const uint8_t *block, int n) {
     const codebook *book = format_codebook(f->id);
-    const int bits = 16 / book->width;
     for (int k = 0; k < GROUP / 8; k++) {
         format_octet o = format_read_octet(f->id, block, n, k);
         for (int i = 0; i < 8; i++) {
-            int entry = book->entries[o.indices[i >= book->width]], at = i & (book->width - 1);
-            int code = book->levels[entry >> (at % 2 * 8 + at / 2 * bits) & ((1 << bits) - 1)];
+            int code = codebook_code(book, o.indices[i >= book->width], i & (book->width - 1));
             g->codes[8 * k + i] =
                 (uint8_t)(o.signs >> i & 1 ? 2 * f->zero - code : code - 2 * o.lowered);
         }

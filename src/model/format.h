@@ -73,6 +73,11 @@ typedef struct codebook {
     uint8_t levels[16]; // as codes, before signs; a 2-bit choice may also be given times 4
 } codebook;
 
+INFER_INLINE uint8_t codebook_code(const codebook *book, int index, int at) {
+    int bits = 16 / book->width;
+    return book->levels[book->entries[index] >> (at % 2 * 8 + at / 2 * bits) & ((1 << bits) - 1)];
+}
+
 // The 16 levels of IQ4_NL and IQ4_XS, plus 128. They are constants of ggml's format.
 #define IQ4_LEVELS 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
 

@@ -1,229 +1,5 @@
-// network.c: the architectures. Each is one row of what its files do not say; the metadata and the
-// tensors that are present decide the rest.
-#include "model/binder.h"
-
-typedef struct architecture {
-    const char *name;
-    const char *feed_forward_norm;
-    bool adjacent_rope;
-    bool qk_norm;
-    bool hybrid; // delta nets, between attention blocks whose output is gated
-    bool tiled_value_heads;
-} architecture;
-
-static const architecture network_architectures[] = {
-    {"llama", "ffn_norm.weight", .adjacent_rope = true},
-    {"qwen3", "ffn_norm.weight", .qk_norm = true},
-    {"qwen3moe", "ffn_norm.weight", .qk_norm = true},
-    {"qwen3next", "post_attention_norm.weight", .qk_norm = true, .hybrid = true},
-    {"qwen35", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
-     .tiled_value_heads = true},
-    {"qwen35moe", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
-     .tiled_value_heads = true},
-};
-
-// Far above any published model, and low enough that products of sizes fit an int.
-enum {
-    NETWORK_MAX_HEADS = 1024,
-    NETWORK_MAX_HEAD_SIZE = 1024,
-    NETWORK_MAX_EXPERTS = 4096,
-    NETWORK_MAX_WIDTH = 1 << 20,
-    NETWORK_MAX_VOCAB = 1 << 24,
-};
-
-// ---- Rotary position embedding
-
-// The pair that turns `n_turns` times within the original context.
-static double network_yarn_pair(int n_pairs, double base, double context, double n_turns) {
-    return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
-}
-
-static void network_scale_rope(binder *b, rope *r, double *frequencies, double base) {
-    const char *type = bind_string(b, "rope.scaling.type", "linear");
-    double factor = bind_real(b, "rope.scaling.factor", bind_real(b, "rope.scale_linear", 0));
-    bool is_yarn = strcmp(type, "yarn") == 0, is_none = strcmp(type, "none") == 0;
-    bind_require(b, is_yarn || is_none || strcmp(type, "linear") == 0, INFER_ERROR_UNSUPPORTED,
-                 "RoPE scaling '%.40s' is not one of none, linear, yarn", type);
-    r->magnitude = bind_real(b, "rope.scaling.attn_factor", 1);
-    if (is_none || factor == 0) return;
-    double context = bind_real(b, "rope.scaling.original_context_length", b->net->n_ctx_train);
-    double fast = bind_real(b, "rope.scaling.yarn_beta_fast", 32);
-    double slow = bind_real(b, "rope.scaling.yarn_beta_slow", 1);
-    double low = fmax(floor(network_yarn_pair(r->n_pairs, base, context, fast)), 0);
-    double high =
-        fmin(ceil(network_yarn_pair(r->n_pairs, base, context, slow)), 2 * r->n_pairs - 1);
-    for (int i = 0; i < r->n_pairs; i++) {
-        double ramp = is_yarn ? fmin(fmax((i - low) / fmax(high - low, 1e-3), 0), 1) : 1;
-        frequencies[i] *= 1 - ramp + ramp / factor;
-    }
-    if (is_yarn && factor > 1) r->magnitude *= 1 + 0.1 * log(factor);
-}
-
-static rope network_rope(binder *b, const architecture *arch, int head_size) {
-    int n_rotated = bind_int(b, "rope.dimension_count", 2, head_size, head_size);
-    double base = bind_real(b, "rope.freq_base", 1e4);
-    bind_require(b, n_rotated % 2 == 0 && base > 1, INFER_ERROR_FORMAT,
-                 "RoPE over %d dimensions with base %g is impossible", n_rotated, base);
-    const gguf_value *sections = bind_key(b, "rope.dimension_sections");
-    bind_require(b, !sections || sections->count == 4, INFER_ERROR_UNSUPPORTED,
-                 "rope.dimension_sections does not have 4 items, as in Ollama's own conversions, "
-                 "whose layout differs; use a GGUF made for llama.cpp");
-    rope r = {.n_pairs = n_rotated / 2, .adjacent = arch->adjacent_rope};
-    const float *divisors =
-        bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
-    double *frequencies =
-        b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
-    b->failed = !frequencies;
-    if (b->failed) return r;
-    for (int i = 0; i < r.n_pairs; i++)
-        frequencies[i] = pow(base, -(double)i / r.n_pairs) / (divisors ? divisors[i] : 1);
-    network_scale_rope(b, &r, frequencies, base);
-    r.frequencies = frequencies;
-    return r;
-}
-
-// ---- Blocks
-
-static attention network_attention(binder *b, const architecture *arch) {
-    int width = b->net->width;
-    attention a = {.n_heads =
-                       bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED)};
-    a.n_kv_heads = bind_int(b, "attention.head_count_kv", 1, a.n_heads, a.n_heads);
-    int usual_size = min_int(max_int(width / a.n_heads, 1), NETWORK_MAX_HEAD_SIZE);
-    a.key_size = bind_int(b, "attention.key_length", 1, NETWORK_MAX_HEAD_SIZE, usual_size);
-    a.value_size = bind_int(b, "attention.value_length", 1, NETWORK_MAX_HEAD_SIZE, usual_size);
-    bind_require(b, a.n_heads % a.n_kv_heads == 0, INFER_ERROR_FORMAT,
-                 "%d query heads cannot share %d KV heads", a.n_heads, a.n_kv_heads);
-    int d = a.key_size, n_q = a.n_heads * d, n_k = a.n_kv_heads * d;
-    int n_v = a.n_kv_heads * a.value_size, n_all = n_q + n_k + n_v;
-    if (!arch->hybrid && bind_find(b, "attn_qkv")) {
-        a.q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
-        a.k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
-        a.v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
-    } else {
-        if (arch->hybrid) { // each head has its query rows, then its gate rows
-            a.q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
-            a.gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
-            bind_require(b, a.value_size == d, INFER_ERROR_FORMAT,
-                         "gated heads need keys and values of one size, not %d and %d", d,
-                         a.value_size);
-        } else {
-            a.q = bind_linear(b, "attn_q", width, n_q);
-        }
-        a.k = bind_linear(b, "attn_k", width, n_k);
-        a.v = bind_linear(b, "attn_v", width, n_v);
-    }
-    a.out = bind_linear(b, "attn_output", a.n_heads * a.value_size, width);
-    if (arch->qk_norm) {
-        a.q_norm = bind_vector(b, "attn_q_norm.weight", d);
-        a.k_norm = bind_vector(b, "attn_k_norm.weight", d);
-    }
-    bind_require(b, 2 * b->net->rope.n_pairs <= d, INFER_ERROR_FORMAT,
-                 "heads of %d are narrower than RoPE", d);
-    int layer = b->layer;
-    b->layer = -1;
-    if (!b->net->rope.frequencies) b->net->rope = network_rope(b, arch, d);
-    b->layer = layer;
-    return a;
-}
-
-static void network_delta_inputs(binder *b, delta_net *d) {
-    int width = b->net->width, n = d->head_size, n_heads = d->n_value_heads;
-    int n_k = d->n_key_heads * n, n_v = n_heads * n, n_all = 2 * n_k + n_v;
-    int group = n_heads / d->n_key_heads, run = group * n;
-    if (bind_find(b, "ssm_in")) { // each key head has its q, k, v and gate rows
-        int stride = 2 * n + 2 * run, n_rows = n_all + n_v;
-        d->q = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){0, n, stride}, n_k);
-        d->k = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){n, n, stride}, n_k);
-        d->v = bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){2 * n, run, stride}, n_v);
-        d->gate =
-            bind_rows(b, "ssm_in", width, n_rows, 1, (row_view){2 * n + run, run, stride}, n_v);
-    } else {
-        d->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_k, 0}, n_k);
-        d->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_k, n_k, 0}, n_k);
-        d->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){2 * n_k, n_v, 0}, n_v);
-        d->gate = bind_linear(b, "attn_gate", width, n_v);
-    }
-    if (bind_find(b, "ssm_ba")) { // each key head has its beta rows, then its alpha rows
-        row_view betas = {0, group, 2 * group}, alphas = {group, group, 2 * group};
-        d->beta = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, betas, n_heads);
-        d->alpha = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, alphas, n_heads);
-    } else {
-        d->beta = bind_linear(b, "ssm_beta", width, n_heads);
-        d->alpha = bind_linear(b, "ssm_alpha", width, n_heads);
-    }
-    for (int i = 0; i < CONV_TAPS; i++)
-        d->taps[i] = bind_column(b, "ssm_conv1d", CONV_TAPS, n_all, i);
-}
-
-static delta_net network_delta_net(binder *b, const architecture *arch) {
-    delta_net d = {.tiled = arch->tiled_value_heads};
-    d.n_value_heads = bind_int(b, "ssm.time_step_rank", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
-    d.n_key_heads = bind_int(b, "ssm.group_count", 1, d.n_value_heads, BIND_REQUIRED);
-    d.head_size = bind_int(b, "ssm.state_size", 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
-    int n_values = d.n_value_heads * d.head_size;
-    bind_int(b, "ssm.inner_size", n_values, n_values, n_values);
-    bind_int(b, "ssm.conv_kernel", CONV_TAPS, CONV_TAPS, CONV_TAPS);
-    bind_require(b, d.n_value_heads % d.n_key_heads == 0, INFER_ERROR_FORMAT,
-                 "%d value heads cannot share %d key heads", d.n_value_heads, d.n_key_heads);
-    bind_require(b, d.head_size % GROUP == 0, INFER_ERROR_UNSUPPORTED,
-                 "delta-net heads of %d are not a multiple of %d", d.head_size, GROUP);
-    network_delta_inputs(b, &d);
-    d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
-    d.alpha_bias = bind_vector(b, "ssm_dt.bias", d.n_value_heads);
-    d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
-    d.out = bind_linear(b, "ssm_out", n_values, b->net->width);
-    return d;
-}
-
-static glu network_glu(binder *b, const char *suffix, int size, int n_experts) {
-    char gate[32], up[32], both[32], down[32];
-    snprintf(gate, sizeof gate, "ffn_gate%s", suffix);
-    snprintf(up, sizeof up, "ffn_up%s", suffix);
-    snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
-    snprintf(down, sizeof down, "ffn_down%s", suffix);
-    int width = b->net->width;
-    glu g;
-    if (bind_find(b, both)) {
-        g.gate =
-            bind_rows(b, both, width, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
-        g.up =
-            bind_rows(b, both, width, 2 * size, n_experts, (row_view){size, size, 2 * size}, size);
-    } else {
-        g.gate = bind_experts(b, gate, width, size, n_experts);
-        g.up = bind_experts(b, up, width, size, n_experts);
-    }
-    g.down = bind_experts(b, down, size, width, n_experts);
-    return g;
-}
-
-// A width is optional where the next key stands in for it.
-static int network_width(binder *b, const char *key) {
-    int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
-    return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
-}
-
-static feed_forward network_feed_forward(binder *b) {
-    feed_forward f = {.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0)};
-    if (f.n_experts == 0) {
-        f.dense = network_glu(b, "", network_width(b, "feed_forward_length"), 1);
-        return f;
-    }
-    f.n_used =
-        bind_int(b, "expert_used_count", 1, min_int(f.n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
-    double scale = bind_real(b, "expert_weights_scale", 0);
-    f.routed_scale = scale == 0 ? 1 : (float)scale;
-    bind_int(b, "expert_gating_func", 0, 1, 1); // softmax
-    f.router = bind_linear(b, "ffn_gate_inp", b->net->width, f.n_experts);
-    f.routed = network_glu(b, "_exps", network_width(b, "expert_feed_forward_length"), f.n_experts);
-    if (bind_find(b, "ffn_down_shexp")) {
-        f.dense =
-            network_glu(b, "_shexp", network_width(b, "expert_shared_feed_forward_length"), 1);
-        if (bind_find(b, "ffn_gate_inp_shexp"))
-            f.dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
-    }
-    return f;
-}
+// network.c: a model's list of blocks, and the check that they account for every tensor.
+#include "model/architecture.h"
 
 static residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     residual_block *added = &b->net->blocks[b->net->n_blocks++];
@@ -237,14 +13,20 @@ static void network_add_layer(binder *b, const architecture *arch) {
     bool by_interval = (b->layer + 1) % interval != 0;
     if (arch->hybrid && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
         residual_block *mixer = network_add(b, BLOCK_DELTA_NET, "attn_norm.weight");
-        mixer->delta_net = network_delta_net(b, arch);
+        mixer->delta_net = bind_delta_net(b, arch);
         b->net->is_recurrent = true;
     } else {
         residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
-        mixer->attention = network_attention(b, arch);
+        mixer->attention = bind_attention(b, arch);
+        if (arch->unit_scale)
+            mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->width);
     }
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
-    last->feed_forward = network_feed_forward(b);
+    last->feed_forward = bind_feed_forward(b, arch);
+    if (arch->unit_scale || last->feed_forward.routed_norm) {
+        last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->width);
+        last->out_scale = bind_optional(b, "layer_output_scale.weight", 1);
+    }
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
@@ -280,20 +62,8 @@ static void network_check_unused(binder *b, int n_declared) {
     }
 }
 
-static const architecture *network_find_architecture(const gguf *g, infer_error *err) {
-    const char *name = "";
-    char known[256] = "";
-    if (!gguf_get_string(g, "general.architecture", &name, err)) return NULL;
-    for (int i = 0; i < COUNT_OF(network_architectures); i++) {
-        if (strcmp(name, network_architectures[i].name) == 0) return &network_architectures[i];
-        list_append(known, sizeof known, network_architectures[i].name);
-    }
-    error_set(err, INFER_ERROR_UNSUPPORTED, "architecture '%.80s' is not one of %s", name, known);
-    return NULL;
-}
-
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
-    const architecture *arch = network_find_architecture(g, err);
+    const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
     bind_require(&b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
@@ -303,6 +73,14 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     net->width = bind_int(&b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(&b, "context_length", 1, INT_MAX, BIND_REQUIRED);
     net->norm_epsilon = (float)bind_real(&b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
+    net->embedding_scale = arch->unit_scale ? sqrtf((float)net->width) : 1;
+    net->logit_cap = (float)bind_real(&b, "final_logit_softcapping", 0);
+    bind_require(&b,
+                 !bind_int(&b, "embedding_length_per_layer_input", 0, INT_MAX, 0) &&
+                     !bind_int(&b, "attention.shared_kv_layers", 0, INT_MAX, 0),
+                 INFER_ERROR_UNSUPPORTED,
+                 "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
+                 "supported; the 26B-A4B and the 31B are");
     if (b.failed) return false;
     net->blocks = arena_alloc(a, 2 * (size_t)net->n_layers + 2, sizeof *net->blocks, err);
     net->weights = arena_alloc(a, (size_t)g->n_tensors, BINDER_MAX_VIEWS * sizeof(weight), err);
@@ -318,4 +96,33 @@ const char *block_name(const residual_block *b) {
                                      "feed-forward", "head",      "experts"};
     bool is_routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
     return names[is_routed ? BLOCK_HEAD + 1 : b->kind];
+}
+
+static const format *network_cache_format(const char *name, infer_error *err) {
+    static const format_id ids[] = {FORMAT_F16, FORMAT_Q8_0, FORMAT_Q4_0};
+    for (int i = 0; i < COUNT_OF(ids); i++)
+        if (!name || strcasecmp(name, format_find(ids[i])->name) == 0) return format_find(ids[i]);
+    error_set(err, INFER_ERROR_ARGUMENT, "KV cache type '%.40s' is not one of f16, q8_0, q4_0",
+              name);
+    return NULL;
+}
+
+bool network_set_cache(network *net, const char *key_type, const char *value_type,
+                       infer_error *err) {
+    if (!(net->key_format = network_cache_format(key_type, err)) ||
+        !(net->value_format = network_cache_format(value_type, err)))
+        return false;
+    for (residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
+        attention *a = &b->attention;
+        if (b->kind != BLOCK_ATTENTION) continue;
+        a->key_format = net->key_format;
+        a->value_format = attention_is_latent(a) ? net->key_format : net->value_format;
+        if (a->key_size % a->key_format->block_weights ||
+            a->value_size % a->value_format->block_weights)
+            return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                        "a quantized KV cache needs heads that are a multiple of %d, not keys of "
+                        "%d and values of %d; use f16",
+                        GROUP, a->key_size, a->value_size);
+    }
+    return true;
 }

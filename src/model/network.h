@@ -5,7 +5,7 @@
 
 #include "model/gguf.h"
 
-enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, MAX_CONTEXT = 1 << 24 };
+enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
 
 enum { NETWORK_MAX_LAYERS = 1024, NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + 2 };
 
@@ -24,6 +24,8 @@ typedef struct weight {
     int id; // its index in network.weights
     weight_role role;
     const gguf_tensor *tensor;
+    const format *format; // of its rows as they are read
+    bool is_transposed;   // its rows are the columns of the view, read as halves
     row_view rows;
     int n_in, n_out, n_experts; // n_experts matrices of n_out rows of n_in values
     int block;                  // the block that it was made for
@@ -38,14 +40,48 @@ typedef struct rope {
     int n_pairs;
     bool adjacent; // pairs are (2i, 2i + 1), not (i, i + n_pairs)
     double magnitude;
+    double score_factor; // where YaRN scales all of a score, not only its rotated part
     const double *frequencies;
 } rope;
 
 typedef struct attention {
     int n_heads, n_kv_heads, key_size, value_size;
-    linear q, k, v, gate, out;
+    linear q, k, v, gate, out; // without v, the values start from k
     const weight *q_norm, *k_norm;
+    const weight *k_norm_bias; // makes that a layer norm
+    bool norms_all_heads;      // together, not each
+    bool norms_values;
+    const rope *rope;
+    float score_scale;
+    int window;                              // positions that a query sees; 0: all
+    const weight *sinks;                     // for each head, a score with no value
+    const format *key_format, *value_format; // in the cache
+    int cache;                               // numbers the caches; below the number of blocks
+
+    // Latent attention. A head's plain queries are absorbed into the space of the one key, whose
+    // rotated part comes last, and its result is restored from there. Both have a matrix a head.
+    linear q_latent, q_rotated, absorb, restore;
+    const weight *q_latent_norm;
+
+    // A query may see only the positions that an indexer ranks best: this block's, or else the last
+    // one before it. An indexer is attention with no values, and its gate weighs its heads' scores.
+    int n_selected;
+    const struct attention *indexer;
 } attention;
+
+INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb.matrix != NULL; }
+
+// Quantizing loses less once a Hadamard rotation has spread the outliers. This is the length of the
+// runs that are rotated, or 0.
+INFER_INLINE int attention_rotation(const attention *a, bool of_values) {
+    int size = attention_is_latent(a) ? a->key_size | a->value_size
+               : of_values            ? a->value_size
+                                      : a->key_size;
+    return (of_values ? a->value_format : a->key_format)->code_bits ? size & -size : 0;
+}
+
+// A windowed cache is a ring, from which a session can go back by this many positions.
+INFER_INLINE int attention_window_slack(int n_batch) { return max_int(n_batch, 512); }
 
 typedef struct delta_net {
     int n_key_heads, n_value_heads, head_size;
@@ -58,12 +94,25 @@ typedef struct glu {
     linear gate, up, down;
 } glu;
 
+// With g and u from the gate and up matrices.
+typedef enum activation {
+    ACTIVATION_SILU,    // g sigmoid(g) u
+    ACTIVATION_GELU,    // g sigmoid(1.5958 (g + 0.044715 g^3)) u
+    ACTIVATION_CLAMPED, // g sigmoid(1.702 g) (u + 1), with g at most 7 and u within 7
+} activation;
+
 // A shared expert is the dense branch of a block that also has routed experts.
 typedef struct feed_forward {
     glu dense, routed;
     linear router, dense_gate;
     int n_experts, n_used;
-    float routed_scale;
+    activation activation;
+    float score_scale, routed_scale; // of the router's scores, and of the weights
+    bool has_sigmoid;                // the weights are sigmoids of the scores, not exponentials
+    const weight *choice_bias;       // added to them only to choose
+    const weight *expert_scales;
+    const weight *router_norm, *routed_norm;        // of their inputs, in place of the block's
+    const weight *dense_out_norm, *routed_out_norm; // with routed_norm, the branches run apart
 } feed_forward;
 
 typedef enum block_kind {
@@ -77,7 +126,8 @@ typedef enum block_kind {
 typedef struct residual_block {
     block_kind kind;
     int layer;
-    const weight *norm; // of its input
+    const weight *norm;                 // of its input
+    const weight *out_norm, *out_scale; // of its result, and then of the whole residual
     union {
         linear vocabulary; // the embedding and the head, which may share a weight
         attention attention;
@@ -90,7 +140,11 @@ typedef struct network {
     const gguf *gguf;
     int width, n_vocab, n_layers, n_ctx_train;
     float norm_epsilon;
-    rope rope;
+    float embedding_scale, logit_cap; // 0: no cap
+    rope ropes[2];                    // the second is for windowed blocks that have their own
+    const format *key_format, *value_format; // after network_set_cache
+    int window, n_selected;                  // the largest that a block has
+    bool shares_selections;
     residual_block *blocks;
     weight *weights;
     int n_blocks, n_weights;
@@ -99,9 +153,11 @@ typedef struct network {
 
 INFER_PRIVATE bool network_load(network *net, const gguf *g, arena *a, infer_error *err);
 
-INFER_INLINE size_t weight_row_bytes(const weight *w) {
-    return format_bytes(w->tensor->format, w->n_in);
-}
+// Chooses the formats of the KV cache by name. NULL is f16, which they are to begin with.
+INFER_PRIVATE bool network_set_cache(network *net, const char *key_type, const char *value_type,
+                                     infer_error *err);
+
+INFER_INLINE size_t weight_row_bytes(const weight *w) { return format_bytes(w->format, w->n_in); }
 
 INFER_INLINE uint64_t weight_bytes(const weight *w) {
     return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
@@ -119,7 +175,7 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
 INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
                                     size_t stride, infer_error *err);
 
-// `scratch` has room for the whole tensor.
+// Each expert's values start at a multiple of GROUP. `scratch` has room for the whole tensor.
 INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
                                       infer_error *err);
 

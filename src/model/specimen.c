@@ -76,7 +76,8 @@ static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
     if (!bytes) return false;
     uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
     bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
-         is_norm = strstr(t->name.data, "norm");
+         is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
+                   strstr(t->name.data, "sinks");
     if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
         uint64_t random = specimen_random(&seed);
@@ -101,6 +102,7 @@ const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *
     if (!s) return NULL;
     s->shape = *shape;
     s->arena = a;
+    s->any.dims[0] = (uint64_t)shape->norm_size;
     s->any.dims[1] = (uint64_t)shape->n_vocab;
     s->gguf = (gguf){.values = s->values,
                      .tensors = s->tensors,
@@ -121,6 +123,8 @@ const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *
         uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
         specimen_add_key(s, shape->architecture, key, TYPE_U32, &value, sizeof value);
     }
-    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) ? &s->net
-                                                                                      : NULL;
+    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
+                   network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)
+               ? &s->net
+               : NULL;
 }

@@ -14,6 +14,8 @@ typedef struct specimen_shape {
         const char *part; // of a matrix's name; the last is "", which matches any
         format_id id;
     } formats[8];
+    int norm_size; // of attn_q_norm, if it is listed as optional
+    const char *cache_types[2];
 } specimen_shape;
 
 // It lives in the arena, which must stay in place.

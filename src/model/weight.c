@@ -1,4 +1,5 @@
 // weight.c: reads a weight's rows from its file. Messages name the file.
+#include "base/number.h"
 #include "model/network.h"
 
 static bool weight_read(const weight *w, void *to, uint64_t offset, size_t size, infer_error *err) {
@@ -7,8 +8,31 @@ static bool weight_read(const weight *w, void *to, uint64_t offset, size_t size,
     return false;
 }
 
+// Rows [first, first + n) are that many columns of each stored row, and lie within one run of 256.
+static bool weight_read_columns(const weight *w, int expert, int first, int n, uint8_t *to,
+                                size_t stride, infer_error *err) {
+    const format *f = w->tensor->format;
+    const weight stored = {
+        .tensor = w->tensor, .format = f, .rows = w->rows, .n_in = w->n_out, .n_out = w->n_in};
+    int start = first / f->block_weights * f->block_weights,
+        count = round_up(first + n - start, f->block_weights);
+    uint8_t blocks[256 * sizeof(float)];
+    float values[256];
+    for (int i = 0; i < w->n_in && n > 0; i++) {
+        if (!weight_read(w, blocks, weight_row_offset(&stored, expert, i) + format_bytes(f, start),
+                         format_bytes(f, count), err))
+            return false;
+        format_to_floats(f, blocks, values, count);
+        for (int row = 0; row < n; row++)
+            memcpy(to + (size_t)row * stride + 2 * (size_t)i,
+                   &(uint16_t){half_from_float(values[first - start + row])}, 2);
+    }
+    return true;
+}
+
 bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to, size_t stride,
                       infer_error *err) {
+    if (w->is_transposed) return weight_read_columns(w, expert, first, n, to, stride, err);
     size_t row_bytes = weight_row_bytes(w);
     for (int row = 0, run = 1; row < n; row += run) {
         if (stride == row_bytes) run = min_int(n - row, w->rows.run - (first + row) % w->rows.run);
@@ -22,8 +46,9 @@ bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to
 bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_error *err) {
     const gguf_tensor *t = w->tensor;
     if (!weight_read(w, scratch, t->offset, (size_t)t->size, err)) return false;
-    for (int i = 0; i < w->n_out; i++)
-        format_to_floats(t->format, scratch + (weight_row_offset(w, 0, i) - t->offset), &values[i],
-                         1);
+    for (int expert = 0; expert < w->n_experts; expert++, values += round_up(w->n_out, GROUP))
+        for (int i = 0; i < w->n_out; i++)
+            format_to_floats(t->format, scratch + (weight_row_offset(w, expert, i) - t->offset),
+                             &values[i], 1);
     return true;
 }

@@ -58,7 +58,7 @@ typedef struct wire_load {
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
     float pace;          // the speed, over the head's, that the split was made for
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
-    uint32_t spare;
+    uint16_t key_format, value_format; // of the KV cache
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };

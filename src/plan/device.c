@@ -32,12 +32,14 @@ static void profiler_count(infer_op_info *info, linear l, int n_used) {
 }
 
 static void profiler_count_state(infer_op_info *info, const op *o, const step_span *span) {
-    if (o->kind == OP_ATTEND) {
-        const attention *a = &o->block->attention;
-        double size = a->key_size + a->value_size,
-               n_seen = span->position + (span->n_rows + 1) / 2.0;
-        info->bytes += 2 * size * a->n_kv_heads * (span->position + span->n_rows);
-        info->multiply_adds += size * a->n_heads * n_seen * span->n_rows;
+    if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
+        const attention *a = o->attention;
+        double most = a->window ? a->window : a->n_selected ? a->n_selected : INFINITY;
+        size_t size = format_bytes(a->key_format, a->key_size) +
+                      (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
+        info->bytes += (double)size * a->n_kv_heads * (fmin(span->position, most) + span->n_rows);
+        info->multiply_adds += (double)(a->key_size + a->value_size) * a->n_heads * span->n_rows *
+                               fmin(span->position + (span->n_rows + 1) / 2.0, most);
     } else if (o->kind == OP_RECUR) {
         double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
         info->bytes += 2 * sizeof(float) * n_floats;
@@ -47,7 +49,7 @@ static void profiler_count_state(infer_op_info *info, const op *o, const step_sp
 
 void profiler_report(const profiler *p, const char *device_name, const op *o, const step *s,
                      double seconds) {
-    const feed_forward *f = &o->block->feed_forward;
+    const feed_forward *f = o->feed_forward;
     infer_op_info info = {op_name(o),
                           block_name(o->block),
                           device_name,
@@ -57,10 +59,11 @@ void profiler_report(const profiler *p, const char *device_name, const op *o, co
     if (info.n_rows == 0) return;
     for (int i = 0; i < OP_MAX_SLICES; i++) {
         info.bytes += (double)sizeof(float) * info.n_rows * (o->in[i].width + o->out[i].width);
-        profiler_count(&info, o->matrices[i], 1);
+        if (i < o->n_matrices)
+            profiler_count(&info, o->matrices[i], o->matrices[i].matrix->n_experts);
     }
     for (int i = 0; i < s->n_spans; i++) profiler_count_state(&info, o, &s->spans[i]);
-    for (int routed = 0; routed < 2; routed++) {
+    for (int routed = 0; f && routed < 2; routed++) {
         const glu *g = routed ? &f->routed : &f->dense;
         if (o->kind == OP_EXPAND) profiler_count(&info, g->gate, routed ? f->n_used : 1);
         if (o->kind == OP_EXPAND) profiler_count(&info, g->up, routed ? f->n_used : 1);

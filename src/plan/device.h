@@ -107,7 +107,7 @@ INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
 }
 
 INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index) {
-    return (size_t)step_rows_at(s, p, index) * (size_t)p->net->width * sizeof(float);
+    return (size_t)step_rows_at(s, p, index) * (size_t)p->carried * sizeof(float);
 }
 
 #endif

@@ -1,13 +1,14 @@
 // plan.c: turns blocks into ops. Each block ends with one op that adds to the residual.
 #include "plan/plan.h"
 
-enum { PLAN_MAX_BLOCK_OPS = 4 };
+enum { PLAN_MAX_BLOCK_OPS = 10 };
 
 typedef struct planner {
     plan *plan;
     const residual_block *block;
-    slice residual;
-    int used[N_BUFFERS]; // by this block
+    slice residual, selection;
+    feed_forward *branches; // room for two in each layer
+    int used[N_BUFFERS];    // by this block
     bool selected;
 } planner;
 
@@ -21,6 +22,8 @@ static slice plan_slice(planner *p, buffer_id buffer, int width) {
 static op *plan_add(planner *p, op o) {
     o.block = p->block;
     o.outputs_only = p->selected;
+    o.adds |= o.out[0].width && o.out[0].buffer == BUFFER_RESIDUAL &&
+              (o.kind == OP_PROJECT || o.kind == OP_COMBINE);
     return memcpy(&p->plan->ops[p->plan->n_ops++], &o, sizeof o);
 }
 
@@ -32,26 +35,76 @@ static op *plan_projection(planner *p) {
 static slice plan_product(planner *p, op *projection, linear l, buffer_id buffer) {
     if (!l.matrix) return (slice){0};
     projection->matrices[projection->n_matrices] = l;
-    return projection->out[projection->n_matrices++] = plan_slice(p, buffer, l.matrix->n_out);
+    return projection->out[projection->n_matrices++] =
+               plan_slice(p, buffer, l.matrix->n_out * l.matrix->n_experts);
+}
+
+// Where a block's last product goes. plan_finish adds it to the residual if it is not that itself.
+static slice plan_result(planner *p) {
+    return p->block->out_norm ? plan_slice(p, BUFFER_MIXED, p->residual.width) : p->residual;
+}
+
+static void plan_norm(planner *p, slice out, slice in, const weight *norm, bool adds) {
+    plan_add(p, (op){OP_NORM, .in = {in}, .out = {out}, .norm = norm, .adds = adds});
+}
+
+static void plan_finish(planner *p, slice result) {
+    if (!p->block->out_norm) return;
+    plan_add(p, (op){OP_NORM, .in = {result}, .out = {p->residual}, .norm = p->block->out_norm,
+                     .adds = true, .factor = p->block->out_scale});
 }
 
 // residual += l (norm(in) * gate(gates))
 static void plan_output(planner *p, linear l, slice in, const weight *norm, op_gate gate,
                         slice gates) {
-    plan_add(p, (op){OP_PROJECT, .in = {in, gates}, .out = {p->residual}, .norm = norm,
+    slice result = plan_result(p);
+    plan_add(p, (op){OP_PROJECT, .in = {in, gates}, .out = {result}, .norm = norm,
                      .gate = gates.width ? gate : GATE_NONE, .matrices = {l}, .n_matrices = 1});
+    plan_finish(p, result);
 }
 
 static void plan_attention(planner *p, const attention *a) {
     op *inputs = plan_projection(p);
     slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
     slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
-    slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
+    slice v = a->v.matrix ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
     slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
     slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_size);
-    plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}});
-    plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}});
+    if (a->norms_all_heads) {
+        plan_norm(p, q, q, a->q_norm, false);
+        plan_norm(p, k, k, a->k_norm, false);
+    }
+    plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}, .attention = a});
+    plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
+}
+
+static void plan_latent_attention(planner *p, const attention *a) {
+    const attention *x = a->indexer ? a->indexer : &(attention){0};
+    op *inputs = plan_projection(p), *queries = inputs;
+    slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
+    slice x_k = plan_product(p, inputs, x->k, BUFFER_PROJECTED);
+    slice x_gate = plan_product(p, inputs, x->gate, BUFFER_PROJECTED);
+    if (a->q_latent.matrix) {
+        slice latent = plan_product(p, inputs, a->q_latent, BUFFER_PROJECTED);
+        queries = plan_add(p, (op){OP_PROJECT, .in = {latent}, .norm = a->q_latent_norm});
+    }
+    slice plain = plan_product(p, queries, a->q, BUFFER_PROJECTED);
+    slice rotated = plan_product(p, queries, a->q_rotated, BUFFER_PROJECTED);
+    slice x_q = plan_product(p, queries, x->q, BUFFER_PROJECTED), selection = p->selection;
+    if (a->indexer) {
+        if (!selection.width) selection = plan_slice(p, BUFFER_PROJECTED, a->n_selected);
+        plan_add(p, (op){OP_CACHE, .in = {x_q, x_k}, .out = {x_q}, .attention = x});
+        plan_add(p, (op){OP_INDEX, .in = {x_q, x_gate}, .out = {selection}, .attention = x});
+    }
+    slice absorbed =
+        plan_product(p, plan_add(p, (op){OP_PROJECT, .in = {plain}}), a->absorb, BUFFER_MIXED);
+    slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->key_size);
+    plan_add(p, (op){OP_CACHE, .in = {absorbed, k, {0}, rotated}, .out = {q}, .attention = a});
+    plan_add(p, (op){OP_ATTEND, .in = {q, selection}, .out = {absorbed}, .attention = a});
+    slice heads = plan_product(p, plan_add(p, (op){OP_PROJECT, .in = {absorbed}}), a->restore,
+                               BUFFER_PROJECTED);
+    plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
 }
 
 static void plan_delta_net(planner *p, const delta_net *d) {
@@ -68,19 +121,41 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     plan_output(p, d->out, heads, d->out_norm, GATE_SILU, gates);
 }
 
-static void plan_feed_forward(planner *p, const feed_forward *f) {
+static void plan_branches(planner *p, const feed_forward *f, slice result) {
     slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
-    op expand = {OP_EXPAND, .in = {p->residual}, .out = {hidden}, .norm = p->block->norm};
+    op expand = {OP_EXPAND, .in = {p->residual}, .out = {hidden}, .feed_forward = f,
+                 .norm = f->routed_norm ? f->routed_norm : p->block->norm};
     if (f->n_experts == 0) {
         plan_add(p, expand);
-        plan_output(p, f->dense.down, hidden, NULL, GATE_NONE, (slice){0});
+        plan_add(p, (op){OP_PROJECT, .in = {hidden}, .out = {result}, .matrices = {f->dense.down},
+                         .n_matrices = 1});
         return;
     }
     op *routing = plan_projection(p);
+    if (f->router_norm) routing->norm = f->router_norm;
+    routing->feed_forward = f;
     expand.in[2] = plan_product(p, routing, f->router, BUFFER_MIXED);
     expand.in[3] = plan_product(p, routing, f->dense_gate, BUFFER_MIXED);
     plan_add(p, expand);
-    plan_add(p, (op){OP_COMBINE, .in = {hidden}, .out = {p->residual}});
+    plan_add(p, (op){OP_COMBINE, .in = {hidden}, .out = {result}, .feed_forward = f});
+}
+
+static void plan_feed_forward(planner *p, const feed_forward *f) {
+    slice result = plan_result(p);
+    if (f->routed_norm) {
+        feed_forward *dense = p->branches++, *routed = p->branches++;
+        slice other = plan_slice(p, BUFFER_MIXED, result.width);
+        *dense = (feed_forward){f->dense, .activation = f->activation};
+        *routed = *f;
+        routed->dense = (glu){0};
+        plan_branches(p, dense, result);
+        plan_branches(p, routed, other);
+        plan_norm(p, result, result, f->dense_out_norm, false);
+        plan_norm(p, result, other, f->routed_out_norm, true);
+    } else {
+        plan_branches(p, f, result);
+    }
+    plan_finish(p, result);
 }
 
 static void plan_head(planner *p, linear output) {
@@ -94,9 +169,12 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     *result = (plan){.net = net};
     result->ops = arena_alloc(a, (size_t)net->n_blocks, PLAN_MAX_BLOCK_OPS * sizeof(op), err);
     result->first_op = arena_alloc(a, (size_t)net->n_blocks + 1, sizeof(int), err);
-    if (!result->ops || !result->first_op) return false;
-    planner p = {.plan = result};
+    planner p = {result,
+                 .branches = arena_alloc(a, (size_t)net->n_blocks, sizeof(feed_forward), err)};
+    if (!result->ops || !result->first_op || !p.branches) return false;
     p.residual = plan_slice(&p, BUFFER_RESIDUAL, net->width);
+    if (net->shares_selections) p.selection = plan_slice(&p, BUFFER_RESIDUAL, net->n_selected);
+    result->carried = net->shares_selections ? p.selection.first + p.selection.width : net->width;
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
@@ -107,7 +185,10 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         }
         switch (b->kind) {
         case BLOCK_EMBEDDING: plan_add(&p, (op){OP_EMBED, .out = {p.residual}}); break;
-        case BLOCK_ATTENTION: plan_attention(&p, &b->attention); break;
+        case BLOCK_ATTENTION:
+            (attention_is_latent(&b->attention) ? plan_latent_attention
+                                                : plan_attention)(&p, &b->attention);
+            break;
         case BLOCK_DELTA_NET: plan_delta_net(&p, &b->delta_net); break;
         case BLOCK_FEED_FORWARD: plan_feed_forward(&p, &b->feed_forward); break;
         case BLOCK_HEAD: plan_head(&p, b->vocabulary); break;
@@ -118,11 +199,11 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
 }
 
 const char *op_name(const op *o) {
-    static const char names[][12] = {"embed", "inputs", "cache",   "attend", "convolve",
-                                     "recur", "expand", "combine", "select", "norm"};
+    static const char names[][12] = {"embed",  "inputs",  "cache",  "attend", "convolve", "recur",
+                                     "expand", "combine", "select", "hidden", "norm",     "index"};
     if (o->kind != OP_PROJECT) return names[o->kind];
+    if (o->feed_forward) return "router";
+    if (o->matrices[0].matrix->n_experts > 1) return "heads";
     if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_PROJECT];
-    return o->out[0].buffer == BUFFER_RESIDUAL ? "output"
-           : o->out[0].buffer == BUFFER_MIXED  ? "router"
-                                               : "logits";
+    return o->out[0].buffer == BUFFER_LOGITS ? "logits" : "output";
 }

@@ -21,17 +21,21 @@ typedef struct slice {
 
 // Ops that multiply take in[0] through the op's `norm` and `gate` first. Below, that is x.
 typedef enum op_kind {
-    OP_EMBED,    // out[0] = the token's row of the block's table
-    OP_PROJECT,  // out[i] = matrices[i] x, or += if it is the residual
-    OP_CACHE,    // norms and rotates q and k, and stores k and v; in = q, k, v; out = q
-    OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q
+    OP_EMBED,   // out[0] = the token's row of the block's table, scaled
+    OP_PROJECT, // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
+    OP_CACHE,   // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
+              // attention the queries' rotated parts; out = q
+    OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q, and the positions to see, if not all
     OP_CONVOLVE, // in place: convolves and norms q, k, v, and turns beta and alpha into rates
     OP_RECUR,    // out[0] = the gated delta rule; in = q, k, v, beta, decay
-    OP_EXPAND,   // out[0] = silu(gate x) * (up x) of the dense branch, then of each chosen expert;
+    OP_EXPAND,   // out[0] = the activation of the dense branch, then of each chosen expert;
                  // in[2] and in[3] are the router's and the dense gate's scores
-    OP_COMBINE, // out[0] += the weighted down projections of what OP_EXPAND wrote, by expert number
-    OP_SELECT,  // drops the rows whose outputs nobody wants
-    OP_HIDDEN,  // gives the caller x
+    OP_COMBINE,  // out[0] = the weighted down projections of what OP_EXPAND wrote, by expert number
+    OP_SELECT,   // drops the rows whose outputs nobody wants
+    OP_HIDDEN,   // gives the caller x
+    OP_NORM,     // out[0] = x, and then all of it times `factor`
+    OP_INDEX,    // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
+                 // gate
 } op_kind;
 
 typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
@@ -46,6 +50,10 @@ typedef struct op {
     op_gate gate;       // of in[1]
     linear matrices[OP_MAX_SLICES];
     int n_matrices;
+    bool adds; // to out[0], rather than replacing it
+    const weight *factor;
+    const attention *attention;
+    const feed_forward *feed_forward;
     bool outputs_only; // it comes after OP_SELECT
 } op;
 
@@ -55,11 +63,17 @@ typedef struct plan {
     int n_ops;
     int *first_op; // of each block, and one past the last
     int widths[N_BUFFERS];
+    int carried; // of a row, from block to block: the residual, and any positions that are selected
 } plan;
 
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
 
 INFER_PRIVATE const char *op_name(const op *o);
+
+// The products of an op go through cap tanh(x / cap), unless this is 0.
+INFER_INLINE float op_cap(const plan *p, const op *o) {
+    return o->out[0].buffer == BUFFER_LOGITS ? p->net->logit_cap : 0;
+}
 
 // Where the slot-th chosen expert's values start in OP_EXPAND's output. The dense branch's start at
 // 0.

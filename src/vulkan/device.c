@@ -69,7 +69,7 @@ static bool gpu_admit(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
 
 // Returns how many rows it put in the inbox.
 static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
-    size_t size = (size_t)g->config.plan->net->width * sizeof(float),
+    size_t size = (size_t)g->config.plan->carried * sizeof(float),
            stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     int n = boundary == 0 ? 0 : step_rows_at(s, g->config.plan, boundary);
     uint8_t *to = g->inbox.mapped + gpu_inbox_residual(g);
@@ -82,7 +82,8 @@ static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
 
 static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
     const network *net = g->config.plan->net;
-    size_t size = (size_t)net->width * sizeof(float), stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
+    size_t size = (size_t)g->config.plan->carried * sizeof(float),
+           stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
         memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
     for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
@@ -91,7 +92,9 @@ static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
         if (logits)
             memcpy(logits, g->outbox.mapped + row * gpu_row_bytes(g, GPU_LOGITS),
                    (size_t)net->n_vocab * sizeof(float));
-        if (hidden) memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride, size);
+        if (hidden)
+            memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride,
+                   (size_t)net->width * sizeof(float));
     }
 }
 
@@ -175,24 +178,13 @@ static void gpu_free(device *d) {
     arena_free(&g->arena);
 }
 
-static bool gpu_set_turns(gpu *g, infer_error *err) {
-    const rope *r = &g->config.plan->net->rope;
-    const region *to = &g->buffers[GPU_TURNS];
-    uint64_t *turns = arena_reserve(&g->arena, (size_t)r->n_pairs, sizeof *turns, err);
-    for (int i = 0; turns && i < r->n_pairs; i++) {
-        double fraction = fmod(r->frequencies[i] / (2 * M_PI), 1);
-        turns[i] = isfinite(fraction) ? (uint64_t)(int64_t)ldexp(fraction, 63) << 1 : 0;
-    }
-    return turns && region_write(&g->driver, to, 0, turns, to->size, &g->staging, err);
-}
-
 static bool gpu_allocate(gpu *g, infer_error *err) {
     driver *v = &g->driver;
     const plan *p = g->config.plan;
     const gpu_layout *l = &g->places.layout;
     for (int i = 0; i < GPU_N_BUFFERS; i++) {
         if (!region_new(v, &g->buffers[i], l->sizes[i],
-                        i == GPU_TURNS ? REGION_FILLED : REGION_DEVICE, err))
+                        i >= GPU_TURNS ? REGION_FILLED : REGION_DEVICE, err))
             return false;
         g->places.buffers[i] = g->buffers[i].address;
     }
@@ -224,7 +216,7 @@ device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     g->arena = a;
     gpu_lay_out(&g->places.layout, config);
     if (driver_open(&g->driver, err) && driver_start(&g->driver, config->adapter, err) &&
-        gpu_allocate(g, err) && gpu_set_turns(g, err) && gpu_load_weights(g, m, err))
+        gpu_allocate(g, err) && gpu_load_weights(g, m, err))
         return &g->device;
     gpu_free(&g->device);
     return NULL;

@@ -30,13 +30,26 @@ GPU_CONSTANT(GPU_ID_NORM, 8); // 0, the length of a normed run, or GPU_WHOLE_ROW
 GPU_CONSTANT(GPU_WHOLE_ROW, 1);
 GPU_CONSTANT(GPU_ID_GATE, 9);   // an op_gate
 GPU_CONSTANT(GPU_ID_TEAMS, 10); // that share a tile
-GPU_CONSTANT(GPU_N_IDS, 11);
+GPU_CONSTANT(GPU_ID_ACTIVATION, 11);
+GPU_CONSTANT(GPU_ID_CAP, 12);   // of products, as a float; 0: none
+GPU_CONSTANT(GPU_ID_HEADS, 13); // and the next six: the shape of attention
+GPU_CONSTANT(GPU_N_IDS, 20);
+
+// Flags of that shape.
+GPU_CONSTANT(GPU_LATENT, 1);
+GPU_CONSTANT(GPU_ADJACENT, 2);
+GPU_CONSTANT(GPU_NORMS_QUERIES, 4);
+GPU_CONSTANT(GPU_NORMS_KEYS, 8);
+GPU_CONSTANT(GPU_NORMS_VALUES, 16);
+GPU_CONSTANT(GPU_HAS_SINKS, 32);
 
 // What becomes of a product.
 GPU_CONSTANT(GPU_STORE, 0);
 GPU_CONSTANT(GPU_ADD, 1);
 GPU_CONSTANT(GPU_EXPAND, 2);
-GPU_CONSTANT(GPU_COMBINE, 3);
+GPU_CONSTANT(GPU_COMBINE, 3); // and then add
+GPU_CONSTANT(GPU_COMBINE_ALONE, 4);
+GPU_CONSTANT(GPU_TO_HALVES, 5);
 
 // ---- Weights
 
@@ -49,7 +62,7 @@ GPU_CONSTANT(GPU_PANEL_ROWS, 16);
 GPU_CONSTANT(GPU_SLAB_ROWS, 16384);
 
 GPU_STRUCT(gpu_slab) {
-    uint64_t panels, bias;
+    uint64_t panels, bias, codebook;
     uint32_t format, n_groups, panel_bytes, spare;
 };
 
@@ -61,7 +74,7 @@ GPU_STRUCT(gpu_row) {
 };
 
 GPU_STRUCT(gpu_span) {
-    uint64_t state; // the addresses of the session's KV pages, then its recurrent state
+    uint64_t state; // the addresses of the session's KV pages, then its windows and recurrent state
     uint32_t first_row, n_rows, position;
     uint32_t checkpoint, restore, spare; // as in step_span
 };
@@ -76,8 +89,8 @@ GPU_STRUCT(gpu_choice) {
 GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 
 // A KV head is kept in tiles of 64 positions: squares of keys, then of values, with 64 dimensions
-// each. A square is 8 x 64 quads, and a quad holds 8 halves along the sum that it takes part in:
-// dimensions for keys, positions for values.
+// each. A square goes position by position; if it is quantized, its codes are followed by a half
+// for each 32. A window's tiles are a ring.
 GPU_CONSTANT(GPU_KV_TILE, 64);
 GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // of the keys, among workgroups
 GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // for a workgroup
@@ -92,15 +105,15 @@ GPU_STRUCT(gpu_input) {
 
 GPU_STRUCT(gpu_heads) {
     uint64_t spans;
-    uint32_t n_spans, n_heads, n_kv_heads, key_size, value_size;
-    uint32_t page_tiles;  // of one KV head
-    uint32_t page_offset; // of this block in a page, in bytes
-    uint32_t n_splits;
+    uint32_t n_spans, n_splits;
+    uint32_t page_tiles; // of one KV head, in a page or in a ring
+    uint32_t offset;     // of this cache in a page or in the state, in quads
 };
 
 GPU_STRUCT(gpu_embed) {
     uint64_t rows, slabs, y;
     uint32_t stride, n_groups;
+    float scale;
 };
 
 GPU_STRUCT(gpu_select) {
@@ -117,7 +130,7 @@ GPU_STRUCT(gpu_matvec) {
 
 GPU_STRUCT(gpu_prepare) {
     gpu_input from;
-    uint64_t y, scales;
+    uint64_t y, scales, factor;
     uint32_t stride;
 };
 
@@ -128,9 +141,9 @@ GPU_STRUCT(gpu_gemm) {
 };
 
 GPU_STRUCT(gpu_route) {
-    uint64_t scores, dense_scores, choices;
-    uint32_t stride, n_used;
-    float scale;
+    uint64_t scores, dense_scores, choices, bias, expert_scales;
+    uint32_t stride, n_used, has_sigmoid;
+    float score_scale, scale;
 };
 
 GPU_STRUCT(gpu_sort) {
@@ -140,21 +153,28 @@ GPU_STRUCT(gpu_sort) {
 
 GPU_STRUCT(gpu_gather) {
     uint64_t x, choices, y;
-    uint32_t stride, n_used, n_added;
+    uint32_t stride, width, n_used, n_added;
 };
 
+// For latent attention, v is the queries' rotated parts. For an indexer, q_norm is the keys' bias.
 GPU_STRUCT(gpu_cache) {
     gpu_heads heads;
-    uint64_t rows, q, k, v, q_norm, k_norm, queries;
+    uint64_t rows, q, k, v, q_norm, k_norm, y, queries;
     uint64_t turns; // of each pair for one position, in units of 2^-64
-    uint32_t stride, n_pairs, adjacent;
-    float magnitude, epsilon;
+    uint32_t stride, q_stride;
+    float magnitude, scale, epsilon;
 };
 
 GPU_STRUCT(gpu_attend) {
     gpu_heads heads;
-    uint64_t queries, partials, y;
-    uint32_t stride, first_tile;
+    uint64_t queries, selections, partials, sinks, y;
+    uint32_t stride, first_run; // the stride is the selections' or else y's
+};
+
+GPU_STRUCT(gpu_index) {
+    gpu_heads heads;
+    uint64_t rows, queries, gates, ranks, y;
+    uint32_t stride, y_stride, first_row, depth;
 };
 
 GPU_STRUCT(gpu_delta) {

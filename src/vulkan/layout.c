@@ -7,14 +7,19 @@ enum {
     LAYOUT_MAX_VOCAB = 1 << 20,
     LAYOUT_MAX_DELTA_HEAD = 256,
     LAYOUT_MAX_EXPERTS = 2048,
-    LAYOUT_MAX_KV_WIDTH = 1 << 14,
+    LAYOUT_MAX_KV_BYTES = 1 << 15,
+    LAYOUT_MAX_WINDOW = 1 << 15,
 };
 
 enum { LAYOUT_PAGE_BYTES = 256 << 20, LAYOUT_PAGE_TOKENS = 4096 }; // at most
 enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // a guess at pipelines and command buffers
 
-static int layout_kv_width(const attention *a) {
-    return a->n_kv_heads * (gpu_head_size(a->key_size) + gpu_head_size(a->value_size));
+// Of one position, in all KV heads.
+static uint64_t layout_kv_bytes(const attention *a) {
+    size_t values =
+        attention_is_latent(a) ? 0 : format_bytes(a->value_format, gpu_head_size(a->value_size));
+    return (uint64_t)a->n_kv_heads *
+           (format_bytes(a->key_format, gpu_head_size(a->key_size)) + values);
 }
 
 bool gpu_can_run(const plan *p, int index) {
@@ -22,7 +27,9 @@ bool gpu_can_run(const plan *p, int index) {
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++)
         if (max_int(o->in[0].width, p->net->width) > LAYOUT_MAX_WIDTH) return false;
     switch (b->kind) {
-    case BLOCK_ATTENTION: return layout_kv_width(&b->attention) <= LAYOUT_MAX_KV_WIDTH;
+    case BLOCK_ATTENTION:
+        return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
+               b->attention.window <= LAYOUT_MAX_WINDOW;
     case BLOCK_DELTA_NET: return b->delta_net.head_size <= LAYOUT_MAX_DELTA_HEAD;
     case BLOCK_FEED_FORWARD: return b->feed_forward.n_experts <= LAYOUT_MAX_EXPERTS;
     default: return p->net->n_vocab <= LAYOUT_MAX_VOCAB;
@@ -36,20 +43,21 @@ static void layout_need(gpu_layout *l, gpu_buffer buffer, uint64_t count, uint64
 // There are enough partial results for a whole batch, and to keep the GPU busy with a few rows.
 static void layout_attention(gpu_layout *l, const gpu_config *config, const attention *a) {
     int n_runs = divide_up(config->n_batch * (a->n_heads / a->n_kv_heads), GPU_MOST_QUERIES);
-    int n_splits = min_int(divide_up(config->n_ctx, 2 * GPU_KV_TILE), GPU_MAX_SPLITS);
+    int n_splits = gpu_most_splits(a, config->n_ctx);
     layout_need(l, GPU_SCRATCH, (uint64_t)max_int(n_runs, n_splits),
                 gpu_partial_bytes(a, GPU_MOST_QUERIES));
     layout_need(l, GPU_HALVES, (uint64_t)config->n_batch,
                 2 * (uint64_t)(a->n_heads * gpu_head_size(a->key_size)));
 }
 
-static void layout_experts(gpu_layout *l, uint64_t n_rows, const feed_forward *f) {
+static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
+    const feed_forward *f = o->feed_forward;
     uint64_t n_choices = n_rows * (uint64_t)(f->n_used + 1);
     layout_need(l, GPU_CHOICES, n_choices, sizeof(gpu_choice));
     layout_need(l, GPU_SORTED, n_choices, sizeof(uint32_t));
     layout_need(l, GPU_TILES, n_choices / GPU_LEAST_TILE + (uint64_t)f->n_experts,
                 sizeof(gpu_tile));
-    layout_need(l, GPU_SCRATCH, n_choices, l->strides[BUFFER_RESIDUAL] * sizeof(float));
+    layout_need(l, GPU_SCRATCH, n_choices, (uint64_t)gpu_padded(o->out[0].width) * sizeof(float));
 }
 
 static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
@@ -61,8 +69,11 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     }
     if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
         layout_need(l, GPU_HALVES, n_rows, 2 * (uint64_t)gpu_padded(o->in[0].width));
-    if (o->kind == OP_ATTEND) layout_attention(l, config, &o->block->attention);
-    if (o->kind == OP_COMBINE) layout_experts(l, n_rows, &o->block->feed_forward);
+    if (o->kind == OP_CACHE) layout_attention(l, config, o->attention);
+    if (o->kind == OP_INDEX)
+        layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
+                    (uint64_t)config->n_ctx * sizeof(uint32_t));
+    if (o->kind == OP_COMBINE) layout_experts(l, n_rows, o);
     if (o->kind == OP_CONVOLVE)
         layout_need(l, GPU_SCRATCH, n_rows, l->strides[o->in[0].buffer] * sizeof(float));
     if (o->kind == OP_HIDDEN)
@@ -75,34 +86,42 @@ static uint64_t layout_recurrent_floats(const delta_net *d) {
     return n_values * n + 4 * (n_values + 2 * (uint64_t)d->n_key_heads * n);
 }
 
+static bool layout_owns(const gpu_config *config, const op *o) {
+    return config->blocks[o->block - config->plan->net->blocks];
+}
+
 static void layout_state(gpu_layout *l, const gpu_config *config) {
-    const network *net = config->plan->net;
+    const plan *p = config->plan;
+    const op *end = p->ops + p->n_ops;
     uint64_t token_bytes = 0;
-    for (int i = 0; i < net->n_blocks; i++)
-        if (config->blocks[i] && net->blocks[i].kind == BLOCK_ATTENTION)
-            token_bytes += 2 * (uint64_t)layout_kv_width(&net->blocks[i].attention);
+    for (const op *o = p->ops; o < end; o++)
+        if (o->kind == OP_CACHE && layout_owns(config, o) && !o->attention->window)
+            token_bytes += layout_kv_bytes(o->attention);
     l->page_tokens = GPU_KV_TILE;
     while (l->page_tokens < min_int(config->n_ctx, LAYOUT_PAGE_TOKENS) &&
            2 * (uint64_t)l->page_tokens * token_bytes <= LAYOUT_PAGE_BYTES)
         l->page_tokens *= 2;
-    l->table_floats = (uint64_t)gpu_padded(2 * divide_up(config->n_ctx, l->page_tokens));
-    for (int i = 0; i < net->n_blocks; i++) {
-        const residual_block *b = &net->blocks[i];
-        if (config->blocks[i] && b->kind == BLOCK_ATTENTION) {
-            l->offsets[i] = (uint32_t)l->page_bytes;
-            l->page_bytes +=
-                2 * (uint64_t)l->page_tokens * (uint64_t)layout_kv_width(&b->attention);
-        } else if (config->blocks[i] && b->kind == BLOCK_DELTA_NET) {
-            l->offsets[i] = (uint32_t)(l->table_floats + l->recurrent_floats);
-            l->recurrent_floats += layout_recurrent_floats(&b->delta_net);
-        }
+    uint64_t fixed_bytes =
+        (uint64_t)gpu_padded(divide_up(config->n_ctx, l->page_tokens)) * sizeof(uint64_t);
+    for (const op *o = p->ops; o < end; o++) {
+        if (o->kind != OP_CACHE || !layout_owns(config, o)) continue;
+        uint64_t *used = o->attention->window ? &fixed_bytes : &l->page_bytes;
+        l->cache_offsets[o->attention->cache] = (uint32_t)(*used / 16);
+        *used +=
+            (uint64_t)gpu_page_tiles(l, o->attention) * GPU_KV_TILE * layout_kv_bytes(o->attention);
+    }
+    l->fixed_floats = fixed_bytes / sizeof(float);
+    for (const op *o = p->ops; o < end; o++) {
+        if (o->kind != OP_RECUR || !layout_owns(config, o)) continue;
+        l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
+        l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
     }
 }
 
 void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     const plan *p = config->plan;
     uint64_t n_rows = (uint64_t)config->n_batch;
-    *l = (gpu_layout){0};
+    *l = (gpu_layout){.n_batch = config->n_batch};
     for (int i = 0; i < N_BUFFERS; i++) l->strides[i] = (uint32_t)p->widths[i];
     l->strides[GPU_LOGITS] = (uint32_t)gpu_padded(p->net->n_vocab);
     l->strides[GPU_HIDDEN] = l->strides[BUFFER_RESIDUAL];
@@ -111,9 +130,12 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     layout_need(l, GPU_SCALES, n_rows, sizeof(float));
     layout_need(l, GPU_ROWS, n_rows + 1, sizeof(gpu_row));
     layout_need(l, GPU_SPANS, n_rows + 1, sizeof(gpu_span));
-    layout_need(l, GPU_TURNS, (uint64_t)p->net->rope.n_pairs, sizeof(uint64_t));
+    layout_need(l, GPU_TURNS,
+                (uint64_t)p->net->ropes[0].n_pairs + (uint64_t)p->net->ropes[1].n_pairs + 1,
+                sizeof(uint64_t));
+    layout_need(l, GPU_CODEBOOKS, FORMAT_IQ1_M + 1, GPU_CODEBOOK_BYTES);
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
-        if (config->blocks[o->block - p->net->blocks]) layout_op(l, config, o);
+        if (layout_owns(config, o)) layout_op(l, config, o);
     l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
     l->outbox_bytes =
         max_u64(l->sizes[BUFFER_RESIDUAL], l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);

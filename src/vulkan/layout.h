@@ -18,15 +18,17 @@ typedef enum gpu_buffer {
     GPU_ROWS,
     GPU_SPANS,
     GPU_TURNS,
+    GPU_CODEBOOKS,
     GPU_N_BUFFERS,
     GPU_STATE = GPU_N_BUFFERS, // stands for the sessions' memory
 } gpu_buffer;
 
 enum {
-    GPU_FEW_ROWS = 8,      // up to this, products are mat-vecs
-    GPU_HEAD_ROWS = 32,    // outputs that go through the head at once
-    GPU_LEAST_TILE = 32,   // tokens of a GEMM
-    GPU_MOST_QUERIES = 64, // of a workgroup
+    GPU_FEW_ROWS = 8,              // up to this, products are mat-vecs
+    GPU_HEAD_ROWS = 32,            // outputs that go through the head at once
+    GPU_LEAST_TILE = 32,           // tokens of a GEMM
+    GPU_MOST_QUERIES = 64,         // of a workgroup
+    GPU_CODEBOOK_BYTES = 16 << 10, // the place of each, by its format's id
     GPU_STAGING_BYTES = 32 << 20,
 };
 
@@ -38,9 +40,11 @@ typedef struct gpu_layout {
     // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
     int page_tokens;
     uint64_t page_bytes;
-    uint64_t table_floats;                // of the pages' addresses
-    uint64_t recurrent_floats;            // which the checkpoint repeats
-    uint32_t offsets[NETWORK_MAX_BLOCKS]; // in a page, in bytes; or in the state, in floats
+    int n_batch;
+    uint64_t fixed_floats;                      // the pages' addresses, and the windows
+    uint64_t recurrent_floats;                  // which the checkpoint repeats
+    uint32_t offsets[NETWORK_MAX_BLOCKS];       // of recurrent state, in floats
+    uint32_t cache_offsets[NETWORK_MAX_BLOCKS]; // in a page, or of a window in the state, in quads
 } gpu_layout;
 
 INFER_PRIVATE void gpu_lay_out(gpu_layout *l, const gpu_config *config);
@@ -49,7 +53,24 @@ INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
 INFER_INLINE int gpu_head_size(int n) { return round_up(n, GPU_KV_TILE); }
 
 INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
-    return (l->table_floats + 2 * l->recurrent_floats) * sizeof(float);
+    return (l->fixed_floats + 2 * l->recurrent_floats) * sizeof(float);
+}
+
+INFER_INLINE int gpu_page_tiles(const gpu_layout *l, const attention *a) {
+    return divide_up(a->window ? a->window - 1 + attention_window_slack(l->n_batch)
+                               : l->page_tokens,
+                     GPU_KV_TILE);
+}
+
+// That a run of queries passes over.
+INFER_INLINE int gpu_most_keys(const attention *a, int depth) {
+    return min_int(depth, a->window       ? a->window + 2 * GPU_KV_TILE
+                          : a->n_selected ? a->n_selected
+                                          : depth);
+}
+
+INFER_INLINE int gpu_most_splits(const attention *a, int depth) {
+    return min_int(divide_up(gpu_most_keys(a, depth), 2 * GPU_KV_TILE), GPU_MAX_SPLITS);
 }
 
 // Of all KV heads, for one run of queries and one split of its keys.
@@ -63,7 +84,7 @@ INFER_INLINE int gpu_expert_slabs(const weight *w) {
 }
 
 INFER_INLINE size_t gpu_panel_bytes(const weight *w) {
-    return GPU_PANEL_ROWS * format_bytes(w->tensor->format, gpu_padded(w->n_in));
+    return GPU_PANEL_ROWS * format_bytes(w->format, gpu_padded(w->n_in));
 }
 
 // Of one expert's rows [first, end).

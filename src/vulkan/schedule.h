@@ -10,7 +10,9 @@
 // Those that multiply tiles also have a version for cooperative matrices.
 #define GPU_PLAIN_SHADERS(X)                                                                       \
     X(cache)                                                                                       \
-    X(convolve) X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(select) X(sort)
+    X(choose)                                                                                      \
+    X(convolve) X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(score)        \
+        X(select) X(sort)
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm)
 
 #define GPU_SHADER_ID(name) SHADER_##name,
@@ -24,6 +26,9 @@ typedef struct gpu_variant {
     gpu_shader shader;
     uint32_t formats[GPU_MAX_FORMATS], mode, tokens, outputs, size, norm, gate;
     uint32_t n_teams; // left to the driver
+    uint32_t activation;
+    float cap;
+    uint32_t n_heads, n_kv_heads, key_size, value_size, window, n_selected, head_flags;
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the least that a GPU takes
@@ -41,6 +46,7 @@ typedef struct gpu_dispatch {
         gpu_gather gather;
         gpu_cache cache;
         gpu_attend attend;
+        gpu_index index;
         gpu_delta delta;
         uint8_t bytes[GPU_PUSH_BYTES];
     } arguments;
@@ -104,7 +110,13 @@ INFER_PRIVATE void gpu_schedule(gpu_scheduler *s);
 INFER_PRIVATE void schedule_project(gpu_scheduler *s);
 INFER_PRIVATE void schedule_expand(gpu_scheduler *s);
 INFER_PRIVATE void schedule_combine(gpu_scheduler *s);
-INFER_PRIVATE void schedule_hidden(gpu_scheduler *s);
+INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN
+
+// ---- schedule_attention.c
+
+INFER_PRIVATE void schedule_cache(gpu_scheduler *s);
+INFER_PRIVATE void schedule_attend(gpu_scheduler *s);
+INFER_PRIVATE void schedule_index(gpu_scheduler *s);
 
 // ---- schedule.c
 
@@ -136,6 +148,11 @@ INFER_INLINE uint64_t schedule_writes(gpu_scheduler *s, slice x) {
     return schedule_slice(s, x, true);
 }
 
+// The most runs of `size` that the spans can be cut into.
+INFER_INLINE int schedule_runs(const gpu_scheduler *s, int per_row, int size) {
+    return (s->n_rows * per_row - s->pass.n_spans) / size + s->pass.n_spans;
+}
+
 INFER_INLINE uint32_t schedule_stride(const gpu_scheduler *s, slice x) {
     return s->places->layout.strides[x.buffer];
 }
@@ -156,8 +173,8 @@ INFER_INLINE gpu_variant gpu_variant_of(gpu_shader shader) {
 // Adds the matrix's format to those that the pipeline reads.
 INFER_INLINE void gpu_variant_add(gpu_variant *v, const weight *w) {
     uint32_t *at = v->formats;
-    while (w && *at != GPU_NO_FORMAT && *at != (uint32_t)w->tensor->format->id) at++;
-    if (w) *at = w->tensor->format->id;
+    while (w && *at != GPU_NO_FORMAT && *at != (uint32_t)w->format->id) at++;
+    if (w) *at = w->format->id;
 }
 
 #endif

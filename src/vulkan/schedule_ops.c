@@ -1,28 +1,22 @@
-// schedule_ops.c: the loop over a pass's ops, and the dispatches of those that are not products.
+// schedule_ops.c: the loop over a pass's ops, and the dispatches of those that are neither products
+// nor attention.
 #include "vulkan/schedule.h"
 
 #ifdef INFER_VULKAN
-
-enum { SCHEDULE_BUSY_WORKGROUPS = 256 }; // several for each of Strix Halo's 40 compute units
-
-static uint32_t schedule_state_offset(const gpu_scheduler *s) {
-    return s->places->layout.offsets[s->op->block - s->plan->net->blocks];
-}
-
-// The most runs of `size` that the spans can be cut into.
-static int schedule_runs(const gpu_scheduler *s, int per_row, int size) {
-    return (s->n_rows * per_row - s->pass.n_spans) / size + s->pass.n_spans;
-}
 
 static void schedule_embed(gpu_scheduler *s) {
     const weight *table = s->op->block->vocabulary.matrix;
     slice out = s->op->out[0];
     int n_groups = divide_up(out.width, GROUP);
     gpu_dispatch d = {gpu_variant_of(SHADER_embed),
-                      .count = {divide_up(n_groups, 64), s->n_rows, 1}};
+                      .count = {divide_up(s->plan->carried, 64 * GROUP), s->n_rows, 1}};
     gpu_variant_add(&d.variant, table);
-    d.arguments.embed = (gpu_embed){schedule_reads_all(s, GPU_ROWS), schedule_slabs(s, table),
-                                    schedule_writes(s, out), schedule_stride(s, out), n_groups};
+    d.arguments.embed = (gpu_embed){schedule_reads_all(s, GPU_ROWS),
+                                    schedule_slabs(s, table),
+                                    schedule_writes_all(s, (gpu_buffer)out.buffer),
+                                    schedule_stride(s, out),
+                                    n_groups,
+                                    s->plan->net->embedding_scale};
     schedule_dispatch(s, d);
 }
 
@@ -30,102 +24,10 @@ static void schedule_select(gpu_scheduler *s) {
     slice x = s->op->out[0];
     if (s->pass.n_outputs == s->n_rows) return;
     gpu_dispatch d = {gpu_variant_of(SHADER_select), .count = {divide_up(x.width, 256), 1, 1}};
-    d.arguments.select = (gpu_select){schedule_reads_all(s, GPU_ROWS), schedule_writes(s, x),
-                                      schedule_stride(s, x), s->pass.n_outputs};
+    d.arguments.select =
+        (gpu_select){schedule_reads_all(s, GPU_ROWS), schedule_writes_all(s, (gpu_buffer)x.buffer),
+                     schedule_stride(s, x), s->pass.n_outputs};
     schedule_dispatch(s, d);
-}
-
-// ---- Attention
-
-static gpu_heads schedule_heads(gpu_scheduler *s, int n_splits) {
-    const attention *a = &s->op->block->attention;
-    return (gpu_heads){schedule_reads_all(s, GPU_SPANS),
-                       s->pass.n_spans,
-                       a->n_heads,
-                       a->n_kv_heads,
-                       a->key_size,
-                       a->value_size,
-                       s->places->layout.page_tokens / GPU_KV_TILE,
-                       schedule_state_offset(s),
-                       n_splits};
-}
-
-static void schedule_cache(gpu_scheduler *s) {
-    const attention *a = &s->op->block->attention;
-    const network *net = s->plan->net;
-    const slice *in = s->op->in;
-    gpu_dispatch d = {gpu_variant_of(SHADER_cache),
-                      .count = {a->n_heads + 2 * a->n_kv_heads, s->n_rows, 1}};
-    d.variant.size = gpu_head_size(max_int(a->key_size, a->value_size));
-    schedule_writes_all(s, GPU_STATE);
-    d.arguments.cache = (gpu_cache){.heads = schedule_heads(s, 1),
-                                    .rows = schedule_reads_all(s, GPU_ROWS),
-                                    .q = schedule_writes(s, in[0]),
-                                    .k = schedule_reads(s, in[1]),
-                                    .v = schedule_reads(s, in[2]),
-                                    .q_norm = schedule_vector(s, a->q_norm),
-                                    .k_norm = schedule_vector(s, a->k_norm),
-                                    .queries = schedule_writes_all(s, GPU_HALVES),
-                                    .turns = schedule_reads_all(s, GPU_TURNS),
-                                    .stride = schedule_stride(s, in[0]),
-                                    .n_pairs = net->rope.n_pairs,
-                                    .adjacent = net->rope.adjacent,
-                                    .magnitude = (float)net->rope.magnitude,
-                                    .epsilon = net->norm_epsilon};
-    schedule_dispatch(s, d);
-}
-
-// Of one run of queries.
-static double schedule_attention_load(const gpu_scheduler *s, int n_queries) {
-    const attention *a = &s->op->block->attention;
-    double n_halves = (double)s->pass.depth * a->n_kv_heads *
-                      (gpu_head_size(a->key_size) + gpu_head_size(a->value_size));
-    return schedule_load(s, n_halves * n_queries, 2 * n_halves);
-}
-
-// Runs [first, first + n) of n_queries each. The fewer they are, the more their keys are split.
-static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int n,
-                                 int n_partials) {
-    const attention *a = &s->op->block->attention;
-    slice out = s->op->out[0];
-    int n_values = min_int(gpu_head_size(a->value_size), 256); // as many as fit the registers
-    int n_across = a->n_kv_heads * divide_up(a->value_size, n_values);
-    double load = n * schedule_attention_load(s, n_queries);
-    int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
-    n_splits = min_int(min_int(n_splits, divide_up(s->pass.depth, 2 * GPU_KV_TILE)),
-                       min_int(n_partials / n, GPU_MAX_SPLITS));
-
-    gpu_dispatch d = {gpu_variant_of(SHADER_attend), .count = {n_across, n, n_splits},
-                      .load = load};
-    d.variant.tokens = n_queries;
-    d.variant.outputs = n_values;
-    schedule_reads_all(s, GPU_STATE);
-    d.arguments.attend =
-        (gpu_attend){schedule_heads(s, n_splits), schedule_reads_all(s, GPU_HALVES),
-                     schedule_writes_all(s, GPU_SCRATCH), .first_tile = first};
-    schedule_dispatch(s, d);
-
-    d = (gpu_dispatch){gpu_variant_of(SHADER_merge), .count = {n_queries, n, a->n_kv_heads}};
-    d.variant.tokens = n_queries;
-    d.arguments.attend = (gpu_attend){schedule_heads(s, n_splits),
-                                      0,
-                                      schedule_reads_all(s, GPU_SCRATCH),
-                                      schedule_writes(s, out),
-                                      schedule_stride(s, out),
-                                      first};
-    schedule_dispatch(s, d);
-}
-
-static void schedule_attend(gpu_scheduler *s) {
-    const attention *a = &s->op->block->attention;
-    int group = a->n_heads / a->n_kv_heads;
-    int n_queries = s->n_rows * group <= 16 * s->pass.n_spans ? 16 : GPU_MOST_QUERIES;
-    int n_runs = schedule_runs(s, group, n_queries);
-    uint64_t n_partials = s->places->layout.sizes[GPU_SCRATCH] / gpu_partial_bytes(a, n_queries);
-    n_partials = min_u64(n_partials, UINT16_MAX); // the least that an axis of a dispatch may have
-    int most = (int)fmax(fmin(1 / schedule_attention_load(s, n_queries), (double)n_partials), 1);
-    for (int first = 0; first < n_runs; first += most)
-        schedule_attend_runs(s, n_queries, first, min_int(most, n_runs - first), (int)n_partials);
 }
 
 // ---- The delta net. Its convolved rows are in the scratch buffer, laid out as the op's input.
@@ -136,7 +38,7 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
     gpu_delta a = {.spans = schedule_reads_all(s, GPU_SPANS),
                    .decay_rate = schedule_vector(s, d->decay_rate),
                    .alpha_bias = schedule_vector(s, d->alpha_bias),
-                   .state = schedule_state_offset(s),
+                   .state = s->places->layout.offsets[s->op->block - s->plan->net->blocks],
                    .checkpoint = (uint32_t)s->places->layout.recurrent_floats,
                    .x_stride = schedule_stride(s, in[0]),
                    .y_stride = schedule_stride(s, s->op->out[0]),
@@ -196,7 +98,9 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_EXPAND: schedule_expand(s); break;
         case OP_COMBINE: schedule_combine(s); break;
         case OP_SELECT: schedule_select(s); break;
-        case OP_HIDDEN: schedule_hidden(s); break;
+        case OP_HIDDEN:
+        case OP_NORM: schedule_norm(s); break;
+        case OP_INDEX: schedule_index(s); break;
         }
     }
 }

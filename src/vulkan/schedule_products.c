@@ -32,6 +32,8 @@ static gpu_dispatch products_begin_matvec(gpu_scheduler *s, uint32_t mode, slice
     // One panel each where two would leave too few workgroups.
     bool is_tall = (mode == GPU_STORE || mode == GPU_ADD) && out.width > 4096;
     d.variant.mode = mode;
+    d.variant.cap = op_cap(s->plan, s->op);
+    if (mode == GPU_EXPAND) d.variant.activation = s->op->feed_forward->activation;
     d.variant.tokens = n_used ? 1 : s->n_rows;
     d.variant.outputs = (is_tall ? 2 : 1) * GPU_PANEL_ROWS;
     d.count[0] = gpu_padded(out.width) / d.variant.outputs;
@@ -57,11 +59,13 @@ static void products_project_few(gpu_scheduler *s) {
     const op *o = s->op;
     slice out = o->out[0], last = o->out[o->n_matrices - 1];
     out.width = last.first + last.width - out.first;
-    gpu_dispatch d =
-        products_begin_matvec(s, out.buffer == BUFFER_RESIDUAL ? GPU_ADD : GPU_STORE, out, 0);
+    gpu_dispatch d = products_begin_matvec(s, o->adds ? GPU_ADD : GPU_STORE, out, 0);
+    d.count[2] = o->matrices[0].matrix->n_experts;
+    d.count[0] = gpu_padded(out.width) / d.count[2] / d.variant.outputs;
     for (int i = 0; i < o->n_matrices; i++) {
-        products_add_part(s, &d, i, o->matrices[i].matrix, 1);
-        d.arguments.matvec.ends[i] = o->out[i].first + gpu_padded(o->out[i].width) - out.first;
+        products_add_part(s, &d, i, o->matrices[i].matrix, (int)d.count[2]);
+        d.arguments.matvec.ends[i] =
+            o->out[i].first + gpu_padded(o->matrices[i].matrix->n_out) - out.first;
     }
     schedule_dispatch(s, d);
 }
@@ -72,7 +76,7 @@ static int products_expert_width(const feed_forward *f) {
 
 // `matrices` are the dense ones, then as many routed ones.
 static void products_experts_few(gpu_scheduler *s, uint32_t mode, const linear *matrices, int n) {
-    const feed_forward *f = &s->op->block->feed_forward;
+    const feed_forward *f = s->op->feed_forward;
     gpu_dispatch d = products_begin_matvec(s, mode, s->op->out[0], f->n_used);
     d.variant.size = products_expert_width(f);
     d.arguments.matvec.ends[0] = plan_expert_column(f, 0);
@@ -83,11 +87,12 @@ static void products_experts_few(gpu_scheduler *s, uint32_t mode, const linear *
 
 // ---- Many rows
 
-static void products_prepare(gpu_scheduler *s, gpu_buffer to) {
+static void products_prepare(gpu_scheduler *s) {
     gpu_dispatch d = {gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
-    d.arguments.prepare = (gpu_prepare){products_input(s, &d.variant), schedule_writes_all(s, to),
-                                        to == GPU_HALVES ? schedule_writes_all(s, GPU_SCALES) : 0,
-                                        gpu_padded(s->op->in[0].width)};
+    d.variant.mode = GPU_TO_HALVES;
+    d.arguments.prepare =
+        (gpu_prepare){products_input(s, &d.variant), schedule_writes_all(s, GPU_HALVES),
+                      schedule_writes_all(s, GPU_SCALES), .stride = gpu_padded(s->op->in[0].width)};
     schedule_dispatch(s, d);
 }
 
@@ -112,6 +117,8 @@ static gpu_dispatch products_begin_gemm(gpu_scheduler *s, const weight *w, const
     bool is_narrow = w->n_out <= 256, may_be_large = s->has_matrix && v->formats[0] != FORMAT_F32 &&
                                                      v->formats[1] == GPU_NO_FORMAT;
     v->mode = up ? GPU_EXPAND : GPU_STORE;
+    v->cap = op_cap(s->plan, s->op);
+    if (up) v->activation = s->op->feed_forward->activation;
     v->outputs = is_narrow ? 64 : 128;
     v->tokens = is_narrow || s->n_rows <= 32 ? 32 : may_be_large && s->n_rows > 192 ? 128 : 64;
     d.count[0] = divide_up(w->n_out, (int)v->outputs / (up ? 2 : 1));
@@ -137,7 +144,7 @@ static void products_by_expert(gpu_scheduler *s, gpu_dispatch *d, const feed_for
 }
 
 static void products_finish_gemm(gpu_scheduler *s, gpu_dispatch d, slice out) {
-    if (out.buffer == BUFFER_RESIDUAL) d.variant.mode = GPU_ADD;
+    if (s->op->adds) d.variant.mode = GPU_ADD;
     d.arguments.gemm.y = schedule_writes(s, out);
     d.arguments.gemm.y_stride = schedule_stride(s, out);
     schedule_dispatch(s, d);
@@ -160,7 +167,7 @@ static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
     slice out = s->op->out[0];
     int n_dense = plan_expert_column(f, 0);
     if (f->n_used) products_sort(s, f);
-    products_prepare(s, GPU_HALVES);
+    products_prepare(s);
     if (n_dense > 0)
         products_finish_gemm(s, products_begin_gemm(s, f->dense.gate.matrix, f->dense.up.matrix),
                              (slice){out.buffer, out.first, n_dense});
@@ -173,7 +180,7 @@ static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
 
 // A row of the scratch buffer has each choice's outputs, side by side.
 static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
-    int width = (int)schedule_stride(s, s->op->out[0]), dense_at = f->n_used * width;
+    int width = gpu_padded(s->op->out[0].width), dense_at = f->n_used * width;
     gpu_dispatch d = products_begin_gemm(s, (is_routed ? f->routed : f->dense).down.matrix, NULL);
     gpu_gemm *a = &d.arguments.gemm;
     if (is_routed) {
@@ -191,15 +198,17 @@ static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_
 static void products_combine_many(gpu_scheduler *s, const feed_forward *f) {
     slice out = s->op->out[0];
     bool has_dense = f->dense.down.matrix != NULL;
-    products_prepare(s, GPU_HALVES);
+    products_prepare(s);
     if (has_dense) products_down_many(s, f, false);
     products_down_many(s, f, true);
     gpu_dispatch d = {gpu_variant_of(SHADER_gather),
                       .count = {divide_up(out.width, 256), s->n_rows, 1}};
+    d.variant.mode = s->op->adds ? GPU_ADD : GPU_STORE;
     d.arguments.gather = (gpu_gather){schedule_reads_all(s, GPU_SCRATCH),
                                       schedule_reads_all(s, GPU_CHOICES),
                                       schedule_writes(s, out),
                                       schedule_stride(s, out),
+                                      gpu_padded(out.width),
                                       f->n_used,
                                       f->n_used + has_dense};
     schedule_dispatch(s, d);
@@ -213,9 +222,16 @@ void schedule_project(gpu_scheduler *s) {
         products_project_few(s);
         return;
     }
-    products_prepare(s, GPU_HALVES);
-    for (int i = 0; i < o->n_matrices; i++)
-        products_finish_gemm(s, products_begin_gemm(s, o->matrices[i].matrix, NULL), o->out[i]);
+    products_prepare(s);
+    for (int i = 0; i < o->n_matrices; i++) {
+        const weight *w = o->matrices[i].matrix;
+        gpu_dispatch d = products_begin_gemm(s, w, NULL);
+        d.count[2] = w->n_experts;
+        d.load *= w->n_experts;
+        d.arguments.gemm.x_slot = w->n_in;
+        d.arguments.gemm.y_slot = w->n_out;
+        products_finish_gemm(s, d, o->out[i]);
+    }
 }
 
 static void products_route(gpu_scheduler *s, const feed_forward *f) {
@@ -225,14 +241,18 @@ static void products_route(gpu_scheduler *s, const feed_forward *f) {
     d.arguments.route = (gpu_route){schedule_reads(s, s->op->in[2]),
                                     schedule_reads(s, s->op->in[3]),
                                     schedule_writes_all(s, GPU_CHOICES),
+                                    schedule_vector(s, f->choice_bias),
+                                    schedule_vector(s, f->expert_scales),
                                     schedule_stride(s, s->op->in[2]),
                                     f->n_used,
+                                    f->has_sigmoid,
+                                    f->score_scale,
                                     f->routed_scale};
     schedule_dispatch(s, d);
 }
 
 void schedule_expand(gpu_scheduler *s) {
-    const feed_forward *f = &s->op->block->feed_forward;
+    const feed_forward *f = s->op->feed_forward;
     const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     if (f->n_used) products_route(s, f);
     if (products_are_few(s))
@@ -242,14 +262,27 @@ void schedule_expand(gpu_scheduler *s) {
 }
 
 void schedule_combine(gpu_scheduler *s) {
-    const feed_forward *f = &s->op->block->feed_forward;
+    const feed_forward *f = s->op->feed_forward;
     const linear matrices[] = {f->dense.down, f->routed.down};
     if (products_are_few(s))
-        products_experts_few(s, GPU_COMBINE, matrices, COUNT_OF(matrices));
+        products_experts_few(s, s->op->adds ? GPU_COMBINE : GPU_COMBINE_ALONE, matrices,
+                             COUNT_OF(matrices));
     else
         products_combine_many(s, f);
 }
 
-void schedule_hidden(gpu_scheduler *s) { products_prepare(s, GPU_HIDDEN); }
+void schedule_norm(gpu_scheduler *s) {
+    const op *o = s->op;
+    bool is_hidden = o->kind == OP_HIDDEN;
+    gpu_dispatch d = {gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
+    d.variant.mode = o->adds ? GPU_ADD : GPU_STORE;
+    d.variant.size = o->factor != NULL;
+    d.arguments.prepare = (gpu_prepare){products_input(s, &d.variant),
+                                        is_hidden ? schedule_writes_all(s, GPU_HIDDEN)
+                                                  : schedule_writes(s, o->out[0]),
+                                        .factor = schedule_vector(s, o->factor),
+                                        schedule_stride(s, is_hidden ? o->in[0] : o->out[0])};
+    schedule_dispatch(s, d);
+}
 
 #endif

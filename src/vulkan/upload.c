@@ -35,17 +35,18 @@ typedef struct uploader {
     infer_error *err; // written by the first thread to fail
 } uploader;
 
-// The quads are the end of a block, or its start if it ends with 16-bit fields.
+// A block's quads start after the fields of its head, and what is left over follows them.
 static void upload_pack(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
     size_t size = format_bytes(f, max_int(f->block_weights, GROUP)), body = size / 16 * 16;
-    size_t quads = f->tail_bytes ? 0 : size - body, fields = f->tail_bytes ? body : 0;
+    size_t quads = f->tail_bytes || format_codebook(f->id) ? (size_t)f->head_bytes : size - body;
     for (const uint8_t *block = rows; block < rows + row_bytes; block += size) {
         for (size_t at = quads; at < quads + body; at += 16)
             for (size_t r = 0; r < GPU_PANEL_ROWS; r++, to += 16)
                 memcpy(to, block + r * row_bytes + at, 16);
-        for (size_t at = fields; at < fields + size - body; at += 2)
+        for (size_t r = 0; r < GPU_PANEL_ROWS && size % 2; r++) *to++ = block[r * row_bytes];
+        for (size_t at = 0; at + 1 < size - body; at += 2)
             for (size_t r = 0; r < GPU_PANEL_ROWS; r++, to += 2)
-                memcpy(to, block + r * row_bytes + at, 2);
+                memcpy(to, block + r * row_bytes + at + (at < quads ? 0 : body), 2);
     }
 }
 
@@ -66,7 +67,7 @@ static void upload_round(pool_thread *thread, void *context) {
             if (!atomic_exchange(&u->failed, true) && u->err) *u->err = err;
             return;
         }
-        upload_pack(u->destination + (size_t)task * size, rows, w->tensor->format, stride);
+        upload_pack(u->destination + (size_t)task * size, rows, w->format, stride);
     }
 }
 
@@ -92,6 +93,7 @@ static bool upload_matrix(uploader *u, const region *to, const upload_piece *fir
     return true;
 }
 
+// A vector is one piece, with all its experts.
 static bool upload_vector(uploader *u, const region *to, const upload_piece *p) {
     arena a = {.allocator = u->arena.allocator};
     float *values = arena_alloc(&a, (size_t)p->size, 1, u->err);
@@ -103,6 +105,17 @@ static bool upload_vector(uploader *u, const region *to, const upload_piece *p) 
     u->gpu->places.vectors[p->weight->id] = to->address + p->offset;
     u->done += p->size;
     return ok;
+}
+
+static gpu_slab upload_describe(const gpu *g, const weight *w, uint64_t address) {
+    return (gpu_slab){address,
+                      0,
+                      g->places.buffers[GPU_CODEBOOKS] +
+                          (uint64_t)w->format->id * GPU_CODEBOOK_BYTES,
+                      w->format->id,
+                      divide_up(w->n_in, GROUP),
+                      (uint32_t)gpu_panel_bytes(w),
+                      0};
 }
 
 // Makes a region for as many pieces from `first` as fit one, and fills it. Returns the next piece.
@@ -119,9 +132,7 @@ static upload_piece *upload_region(uploader *u, upload_piece *first) {
     for (upload_piece *p = first, *next = p; p < end; p = next) {
         const weight *w = p->weight;
         for (; next < end && next->weight == w; next++)
-            u->slabs[next - u->pieces] = (gpu_slab){
-                r->address + next->offset,    0, w->tensor->format->id, divide_up(w->n_in, GROUP),
-                (uint32_t)gpu_panel_bytes(w), 0};
+            u->slabs[next - u->pieces] = upload_describe(g, w, r->address + next->offset);
         if (!gguf_fetch(g->config.plan->net->gguf, w->tensor, u->err) ||
             !(w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next)))
             return NULL;
@@ -142,13 +153,15 @@ static void upload_list_pieces(uploader *u) {
     u->total = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         if (!network_uses(net, config->blocks, w)) continue;
-        int n_slabs = gpu_expert_slabs(w);
+        int n_slabs = gpu_expert_slabs(w), n_together = w->role == WEIGHT_VECTOR ? w->n_experts : 1;
         u->gpu->places.first_slab[w->id] = (uint32_t)u->n_pieces;
         u->rows_bytes = max_u64(u->rows_bytes, gpu_panel_bytes(w));
-        for (int i = 0; i < w->n_experts * n_slabs; i++, u->n_pieces++) {
+        for (int i = 0; i < w->n_experts / n_together * n_slabs; i++, u->n_pieces++) {
             int first = i % n_slabs * GPU_SLAB_ROWS;
             int end = i % n_slabs == n_slabs - 1 ? w->n_out : first + GPU_SLAB_ROWS;
-            upload_piece p = {w, i / n_slabs, first, end, gpu_rows_bytes(w, first, end), 0};
+            upload_piece p = {
+                w, i / n_slabs, first, end, gpu_rows_bytes(w, first, end) * (uint64_t)n_together,
+                0};
             if (u->pieces) u->pieces[u->n_pieces] = p;
             u->total += p.size;
         }
@@ -170,7 +183,8 @@ static bool upload_all(uploader *u) {
         if (!(p = upload_region(u, p))) return false;
     for (size_t i = 0; i < n; i++) {
         const upload_piece *p = &u->pieces[i];
-        uint64_t row = (uint64_t)p->expert * (uint64_t)p->weight->n_out + (uint64_t)p->first_row;
+        uint64_t row =
+            (uint64_t)p->expert * (uint64_t)gpu_padded(p->weight->n_out) + (uint64_t)p->first_row;
         if (p->weight->bias)
             u->slabs[i].bias = g->places.vectors[p->weight->bias->id] + row * sizeof(float);
     }
@@ -179,13 +193,40 @@ static bool upload_all(uploader *u) {
            monitor_report(u->monitor, u->total, u->total, u->err);
 }
 
+static bool upload_turns(uploader *u) {
+    gpu *g = u->gpu;
+    const rope *ropes = g->config.plan->net->ropes;
+    const region *to = &g->buffers[GPU_TURNS];
+    uint64_t *turns = arena_alloc(&u->arena, (size_t)to->size, 1, u->err), *next = turns;
+    for (const rope *r = ropes; turns && r < ropes + 2; r++) {
+        for (int i = 0; i < r->n_pairs; i++) {
+            double fraction = fmod(r->frequencies[i] / (2 * M_PI), 1);
+            *next++ = isfinite(fraction) ? (uint64_t)(int64_t)ldexp(fraction, 63) << 1 : 0;
+        }
+    }
+    return turns && region_write(&g->driver, to, 0, turns, to->size, &g->staging, u->err);
+}
+
+static bool upload_codebooks(uploader *u) {
+    gpu *g = u->gpu;
+    const region *to = &g->buffers[GPU_CODEBOOKS];
+    uint8_t *codes = arena_alloc(&u->arena, (size_t)to->size, 1, u->err);
+    for (size_t id = 0; codes && id < to->size / GPU_CODEBOOK_BYTES; id++) {
+        const codebook *book = format_codebook((format_id)id);
+        for (int i = 0; book && i < book->n_entries * book->width; i++)
+            codes[id * GPU_CODEBOOK_BYTES + (size_t)i] =
+                codebook_code(book, i / book->width, i % book->width);
+    }
+    return codes && region_write(&g->driver, to, 0, codes, to->size, &g->staging, u->err);
+}
+
 bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
     size_t n = (size_t)g->config.plan->net->n_weights;
     uploader u = {g, m, .arena = {.allocator = g->config.allocator}, .err = err,
                   .n_threads = min_int(g->config.n_threads, UPLOAD_MOST_THREADS)};
     bool ok = (g->places.first_slab = arena_alloc(&g->arena, n, sizeof(uint32_t), err)) &&
               (g->places.vectors = arena_alloc(&g->arena, n, sizeof(uint64_t), err)) &&
-              upload_all(&u);
+              upload_turns(&u) && upload_codebooks(&u) && upload_all(&u);
     g->places.slabs = g->slabs.address;
     pool_stop(u.pool);
     arena_free(&u.arena);

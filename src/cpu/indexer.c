@@ -1,0 +1,64 @@
+// indexer.c: chooses the positions that sparse attention sees. Rows go in waves, so that their
+// scores need little memory: all threads score a wave's chunks, and then each row has a thread to
+// choose.
+#include "cpu/kv.h"
+
+// Scores are kept as integers of the same order.
+static uint32_t indexer_rank(float score) {
+    uint32_t bits = float_to_bits(score + 0.0F);
+    return bits >> 31 ? ~bits : bits | UINT32_C(1) << 31;
+}
+
+static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks) {
+    const attention *a = j->op->attention;
+    struct row_place place = j->cpu->rows[row];
+    int n = min_int(place.position + 1 - chunk * KV_CHUNK, KV_CHUNK),
+        n_padded = round_up(n, SUM_LANES);
+    if (n <= 0 || place.position < j->op->out[0].width) return;
+    for (int head = 0; head < a->n_heads; head++)
+        j->ws->tile_floats[head] =
+            job_row(j, j->op->in[0], row) + (size_t)head * (size_t)a->key_size;
+    cpu_score_keys(j, kv_chunk(j, place.span, chunk, 0), NULL, n, a->n_heads);
+    float total[KV_CHUNK] = {0};
+    for (int head = 0; head < a->n_heads; head++) {
+        float *scores = j->ws->scores + (size_t)head * SCORE_STRIDE;
+        for (int i = 0; i < KV_CHUNK; i++) scores[i] = scores[i] > 0 ? scores[i] : 0;
+        j->kernels->blend(total, 1, scores, job_row(j, j->op->in[1], row)[head], n_padded);
+    }
+    for (int i = 0; i < n; i++) ranks[chunk * KV_CHUNK + i] = indexer_rank(total[i]);
+}
+
+// Finds the rank of the last to be chosen, a byte at a time. Of equals, the earliest are taken.
+static void indexer_choose(const uint32_t *ranks, int n, float *chosen, int n_chosen) {
+    uint32_t threshold = 0;
+    int n_equal = n_chosen, at = 0;
+    for (int shift = 24; shift >= 0 && n > n_chosen; shift -= 8) {
+        int counts[256] = {0}, byte = 255;
+        for (int i = 0; i < n; i++)
+            counts[ranks[i] >> shift & 255] += (ranks[i] ^ threshold) >> shift < 256;
+        for (; counts[byte] < n_equal; byte--) n_equal -= counts[byte];
+        threshold |= (uint32_t)byte << shift;
+    }
+    for (int i = 0; i < n; i++)
+        if (n <= n_chosen || ranks[i] > threshold || (ranks[i] == threshold && n_equal-- > 0))
+            chosen[at++] = (float)i;
+    while (at < n_chosen) chosen[at++] = 0;
+}
+
+void cpu_index(const cpu_job *j) {
+    size_t stride = (size_t)j->cpu->config.n_ctx;
+    for (int first = 0; first < j->n_rows; first += j->cpu->n_ranked_rows) {
+        int n_rows = min_int(j->cpu->n_ranked_rows, j->n_rows - first), n_chunks = 0;
+        for (int i = 0; i < n_rows; i++)
+            n_chunks = max_int(n_chunks, j->cpu->rows[first + i].position / KV_CHUNK + 1);
+        if (first > 0) pool_barrier(j->thread);
+        for (int task; (task = pool_next(j->thread, n_rows * n_chunks)) >= 0;)
+            indexer_score(j, first + task % n_rows, task / n_rows,
+                          j->cpu->ranks + (size_t)(task % n_rows) * stride);
+        pool_barrier(j->thread);
+        for (int task; (task = pool_next(j->thread, n_rows)) >= 0;)
+            indexer_choose(j->cpu->ranks + (size_t)task * stride,
+                           j->cpu->rows[first + task].position + 1,
+                           job_row(j, j->op->out[0], first + task), j->op->out[0].width);
+    }
+}

@@ -1,0 +1,42 @@
+// kv.h: the KV cache, in chunks of positions. A chunk of one KV head is laid out for the product
+// kernel: panels of keys, with a row for each position, then panels of values, with a row for each
+// dimension. Quantized values have a block for each position in place of a column.
+//
+// Latent attention keeps only its keys, as plain rows, and makes panels of those that it needs.
+#ifndef INFER_KV_H
+#define INFER_KV_H
+
+#include "cpu/context.h"
+
+INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_size, PANEL_ROWS); }
+INFER_INLINE size_t kv_key_bytes(const attention *a) {
+    return format_bytes(a->key_format, a->key_size);
+}
+
+// Of one position in one panel.
+INFER_INLINE size_t kv_column_bytes(const attention *a) {
+    return format_bytes(a->value_format, PANEL_ROWS);
+}
+
+INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
+    return KV_CHUNK * (kv_key_bytes(a) +
+                       (attention_is_latent(a) ? 0 : format_bytes(a->value_format, kv_values(a))));
+}
+
+// A window's chunks are a ring.
+INFER_INLINE int kv_ring_chunks(const attention *a, int n_batch) {
+    return a->window ? divide_up(a->window - 1 + attention_window_slack(n_batch), KV_CHUNK)
+                     : INT_MAX;
+}
+
+INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_head) {
+    const attention *a = j->op->attention;
+    size_t slot = (size_t)(chunk % kv_ring_chunks(a, j->cpu->config.n_batch));
+    return (uint8_t *)j->cpu->span_sessions[span]->states[a->cache] +
+           (slot * (size_t)a->n_kv_heads + (size_t)kv_head) * kv_chunk_bytes(a);
+}
+
+// The orthonormal Hadamard transform of each run of `length`, which is its own inverse. 0: none.
+INFER_PRIVATE void kv_rotate(float *x, int n, int length);
+
+#endif

@@ -1,0 +1,34 @@
+// rows.c: the ops that work on one row at a time.
+#include "cpu/context.h"
+
+// Rows move down in order, so the threads share the columns.
+void cpu_select(const cpu_job *j) {
+    const step *s = j->cpu->step;
+    slice x = j->op->in[0];
+    int first = pool_share(j->thread, j->thread->index, divide_up(x.width, GROUP)) * GROUP;
+    int last = pool_share(j->thread, j->thread->index + 1, divide_up(x.width, GROUP)) * GROUP;
+    for (int i = 0, to = 0, end = 0; i < s->n_spans && first < last; i++) {
+        end += s->spans[i].n_rows;
+        for (int from = end - s->spans[i].n_outputs; from < end; from++, to++)
+            if (from != to)
+                memcpy(job_row(j, x, to) + first, job_row(j, x, from) + first,
+                       (size_t)(last - first) * sizeof(float));
+    }
+}
+
+void cpu_norm(const cpu_job *j) {
+    const op *o = j->op;
+    float *normed = j->ws->prepared.floats;
+    int n = o->in[0].width;
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        float *to = o->kind == OP_HIDDEN ? j->cpu->step->hidden[row] : job_row(j, o->out[0], row);
+        if (!to) continue;
+        job_rms_norm(j, normed, job_row(j, o->in[0], row), o->norm);
+        if (o->adds)
+            j->kernels->blend(to, 1, normed, 1, round_up(n, SUM_LANES));
+        else
+            memcpy(to, normed, (size_t)n * sizeof *to);
+        if (o->factor)
+            j->kernels->scale(to, to, *job_vector(j, o->factor), NULL, round_up(n, SUM_LANES));
+    }
+}

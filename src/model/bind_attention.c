@@ -1,0 +1,239 @@
+// bind_attention.c: grouped-query and latent attention, and their rotary embeddings.
+#include "model/architecture.h"
+
+// ---- Rotary position embedding
+
+// The pair that turns `n_turns` times within the original context.
+static double bind_yarn_pair(int n_pairs, double base, double context, double n_turns) {
+    return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
+}
+
+static void bind_scale_rope(binder *b, rope *r, double *frequencies, double base) {
+    const char *type = bind_string(b, "rope.scaling.type", "linear");
+    double factor = bind_real(b, "rope.scaling.factor", bind_real(b, "rope.scale_linear", 0));
+    bool is_yarn = strcmp(type, "yarn") == 0, is_none = strcmp(type, "none") == 0;
+    bind_require(b, is_yarn || is_none || strcmp(type, "linear") == 0, INFER_ERROR_UNSUPPORTED,
+                 "RoPE scaling '%.40s' is not one of none, linear, yarn", type);
+    r->magnitude = bind_real(b, "rope.scaling.attn_factor", 1);
+    if (is_none || factor == 0) return;
+    double context = bind_real(b, "rope.scaling.original_context_length", b->net->n_ctx_train);
+    double fast = bind_real(b, "rope.scaling.yarn_beta_fast", 32);
+    double slow = bind_real(b, "rope.scaling.yarn_beta_slow", 1);
+    double low = fmax(floor(bind_yarn_pair(r->n_pairs, base, context, fast)), 0);
+    double high = fmin(ceil(bind_yarn_pair(r->n_pairs, base, context, slow)), 2 * r->n_pairs - 1);
+    for (int i = 0; i < r->n_pairs; i++) {
+        double ramp = is_yarn ? fmin(fmax((i - low) / fmax(high - low, 1e-3), 0), 1) : 1;
+        frequencies[i] *= 1 - ramp + ramp / factor;
+    }
+    if (!is_yarn || factor <= 1) return;
+    double multiplier = bind_real(b, "rope.scaling.yarn_log_multiplier", 0);
+    if (multiplier > 0)
+        r->score_factor = pow(1 + multiplier * log(factor), 2);
+    else
+        r->magnitude *= 1 + 0.1 * log(factor);
+}
+
+static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bool is_windowed) {
+    int n_rotated = bind_int(b, is_windowed ? "rope.dimension_count_swa" : "rope.dimension_count",
+                             2, head_size, head_size);
+    double base = bind_real(b, is_windowed ? "rope.freq_base_swa" : "rope.freq_base", 1e4);
+    bind_require(b, n_rotated % 2 == 0 && base > 1, INFER_ERROR_FORMAT,
+                 "RoPE over %d dimensions with base %g is impossible", n_rotated, base);
+    const gguf_value *sections = bind_key(b, "rope.dimension_sections");
+    bind_require(b, !sections || sections->count == 4, INFER_ERROR_UNSUPPORTED,
+                 "rope.dimension_sections does not have 4 items, as in Ollama's own conversions, "
+                 "whose layout differs; use a GGUF made for llama.cpp");
+    rope r = {.n_pairs = n_rotated / 2, .adjacent = arch->adjacent_rope, .score_factor = 1};
+    const float *divisors =
+        !is_windowed && bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
+    double *frequencies =
+        b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
+    b->failed = !frequencies;
+    if (b->failed) return r;
+    for (int i = 0; i < r.n_pairs; i++)
+        frequencies[i] = pow(base, -(double)i / r.n_pairs) / (divisors ? divisors[i] : 1);
+    bind_scale_rope(b, &r, frequencies, base);
+    r.frequencies = frequencies;
+    return r;
+}
+
+// The first block that needs one makes it.
+static const rope *bind_rope(binder *b, const architecture *arch, int head_size, bool is_windowed) {
+    rope *r = &b->net->ropes[is_windowed];
+    int layer = b->layer;
+    b->layer = -1;
+    if (!r->frequencies) *r = bind_new_rope(b, arch, head_size, is_windowed);
+    b->layer = layer;
+    bind_require(b, 2 * r->n_pairs <= head_size, INFER_ERROR_FORMAT,
+                 "heads of %d are narrower than RoPE", head_size);
+    return r;
+}
+
+// ---- Grouped-query attention
+
+static void bind_projections(binder *b, attention *a, const architecture *arch) {
+    int width = b->net->width;
+    int d = a->key_size, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
+    int n_v = a->n_kv_heads * a->value_size, n_all = n_q + n_k + n_v;
+    if (!arch->hybrid && bind_find(b, "attn_qkv")) {
+        a->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
+        a->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
+        a->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
+    } else {
+        if (arch->hybrid) { // each head has its query rows, then its gate rows
+            a->q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
+            a->gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
+            bind_require(b, a->value_size == d, INFER_ERROR_FORMAT,
+                         "gated heads need keys and values of one size, not %d and %d", d,
+                         a->value_size);
+        } else {
+            a->q = bind_linear(b, "attn_q", width, n_q);
+        }
+        a->k = bind_linear(b, "attn_k", width, n_k);
+        if (!arch->unit_scale || n_k != n_v || bind_find(b, "attn_v"))
+            a->v = bind_linear(b, "attn_v", width, n_v);
+    }
+}
+
+// A norm is of each head, or of all heads together.
+static void bind_qk_norms(binder *b, attention *a) {
+    const gguf_tensor *t = bind_find(b, "attn_q_norm");
+    a->norms_all_heads =
+        t && a->n_heads > 1 && t->dims[0] == (uint64_t)a->n_heads * (uint64_t)a->key_size;
+    a->q_norm =
+        bind_vector(b, "attn_q_norm.weight", a->key_size * (a->norms_all_heads ? a->n_heads : 1));
+    a->k_norm = bind_vector(b, "attn_k_norm.weight",
+                            a->key_size * (a->norms_all_heads ? a->n_kv_heads : 1));
+}
+
+static int bind_window(binder *b, const architecture *arch) {
+    if (!arch->window_period) return 0;
+    const gguf_value *pattern = bind_key(b, "attention.sliding_window_pattern");
+    int item =
+        bind_int(b, "attention.sliding_window_pattern", 0, NETWORK_MAX_LAYERS, arch->window_period);
+    bool is_windowed =
+        pattern && pattern->is_array ? item > 0 : item == 0 || (b->layer + 1) % item != 0;
+    return is_windowed ? bind_int(b, "attention.sliding_window", 1, MAX_CONTEXT, BIND_REQUIRED) : 0;
+}
+
+static void bind_grouped(binder *b, attention *a, const architecture *arch) {
+    a->n_kv_heads = bind_int(b, "attention.head_count_kv", 1, a->n_heads, a->n_heads);
+    bind_require(b, a->n_heads % a->n_kv_heads == 0, INFER_ERROR_FORMAT,
+                 "%d query heads cannot share %d KV heads", a->n_heads, a->n_kv_heads);
+    a->window = bind_window(b, arch);
+    bool is_own = a->window > 0 && arch->own_window_shapes;
+    int usual_size = min_int(max_int(b->net->width / a->n_heads, 1), NETWORK_MAX_HEAD_SIZE);
+    a->key_size = bind_int(b, is_own ? "attention.key_length_swa" : "attention.key_length", 1,
+                           NETWORK_MAX_HEAD_SIZE, usual_size);
+    a->value_size = bind_int(b, is_own ? "attention.value_length_swa" : "attention.value_length", 1,
+                             NETWORK_MAX_HEAD_SIZE, usual_size);
+    bind_projections(b, a, arch);
+    a->out = bind_linear(b, "attn_output", a->n_heads * a->value_size, b->net->width);
+    if (arch->qk_norm) bind_qk_norms(b, a);
+    a->sinks = bind_optional(b, "attn_sinks.weight", a->n_heads);
+    a->norms_values = arch->unit_scale;
+    a->rope = bind_rope(b, arch, a->key_size, is_own);
+    a->score_scale = arch->unit_scale ? 1 : 1 / sqrtf((float)a->key_size);
+}
+
+// ---- Latent attention
+
+// GLM 5.2 came without the key that says which layers have their own: its first three, then every
+// fourth.
+static void bind_indexer(binder *b, attention *a, int q_rank) {
+    bool is_usual = b->net->n_ctx_train < 1 << 20 || b->layer < 2 || b->layer % 4 == 2;
+    a->n_selected = bind_int(b, "attention.indexer.top_k", 1, NETWORK_MAX_SELECTED, BIND_REQUIRED);
+    bind_require(b, !b->net->n_selected || b->net->n_selected == a->n_selected,
+                 INFER_ERROR_UNSUPPORTED,
+                 "the layers' indexers choose different numbers of positions");
+    b->net->n_selected = a->n_selected;
+    if (b->layer > 0 && !bind_int(b, "attention.indexer.types", 0, 1, is_usual)) {
+        b->net->shares_selections = true;
+        bind_ignore(b, "indexer.");
+        return;
+    }
+    attention *x = b->failed ? NULL : arena_alloc(b->arena, 1, sizeof *x, b->err);
+    b->failed = !x;
+    if (!x) return;
+    *x = (attention){
+        bind_int(b, "attention.indexer.head_count", 1, INDEXER_MAX_HEADS, BIND_REQUIRED),
+        1,
+        bind_int(b, "attention.indexer.key_length", 2 * a->rope->n_pairs, NETWORK_MAX_HEAD_SIZE,
+                 BIND_REQUIRED),
+        .rope = a->rope,
+        .score_scale = 1,
+        .key_format = a->key_format,
+        .value_format = a->key_format,
+        .cache = a->cache + 1};
+    x->q = bind_linear(b, "indexer.attn_q_b", q_rank, x->n_heads * x->key_size);
+    x->k = bind_linear(b, "indexer.attn_k", b->net->width, x->key_size);
+    x->gate = bind_linear(b, "indexer.proj", b->net->width, x->n_heads);
+    x->k_norm = bind_vector(b, "indexer.k_norm.weight", x->key_size);
+    x->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", x->key_size);
+    a->indexer = x;
+}
+
+// Legacy files have one matrix from the latent to each head's keys and values.
+static void bind_absorbers(binder *b, attention *a, int n_plain, int n_values) {
+    int rank = a->value_size, both = n_plain + n_values;
+    if (bind_find(b, "attn_k_b")) {
+        a->absorb = bind_experts(b, "attn_k_b", n_plain, rank, a->n_heads);
+        a->restore = bind_experts(b, "attn_v_b", rank, n_values, a->n_heads);
+        bind_ignore(b, "attn_kv_b.");
+        return;
+    }
+    a->absorb = bind_transposed(b, bind_rows(b, "attn_kv_b", rank, both, a->n_heads,
+                                             (row_view){0, n_plain, both}, n_plain));
+    a->restore = bind_rows(b, "attn_kv_b", rank, both, a->n_heads,
+                           (row_view){n_plain, n_values, both}, n_values);
+}
+
+// It is grouped-query attention with one KV head, whose value is the start of its key.
+static void bind_latent(binder *b, attention *a, const architecture *arch) {
+    bool is_legacy = !bind_key(b, "attention.key_length_mla");
+    int width = b->net->width, n_heads = a->n_heads;
+    int head = bind_int(b, is_legacy ? "attention.key_length" : "attention.key_length_mla", 2,
+                        NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    int n_values = bind_int(b, is_legacy ? "attention.value_length" : "attention.value_length_mla",
+                            1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    int q_rank = bind_int(b, "attention.q_lora_rank", arch->indexed, NETWORK_MAX_WIDTH,
+                          arch->indexed ? BIND_REQUIRED : 0);
+    a->rope = bind_rope(b, arch, head, false);
+    int n_rotated = 2 * a->rope->n_pairs, n_plain = head - n_rotated;
+    a->n_kv_heads = 1;
+    a->value_size =
+        bind_int(b, "attention.kv_lora_rank", 1, NETWORK_MAX_HEAD_SIZE - n_rotated, BIND_REQUIRED);
+    a->key_size = a->value_size + n_rotated;
+    a->score_scale = (float)(a->rope->score_factor / sqrt(head));
+    bind_require(b, n_plain > 0 && (n_plain | n_values | a->value_size) % GROUP == 0,
+                 INFER_ERROR_UNSUPPORTED, "latent heads of %d, %d and %d are not multiples of %d",
+                 n_plain, n_values, a->value_size, GROUP);
+    if (b->failed) return;
+    if (q_rank > 0) {
+        a->q_latent = bind_linear(b, "attn_q_a", width, q_rank);
+        a->q_latent_norm = bind_vector(b, "attn_q_a_norm.weight", q_rank);
+    }
+    const char *name = q_rank ? "attn_q_b" : "attn_q";
+    int n_in = q_rank ? q_rank : width;
+    a->q = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){0, n_plain, head},
+                     n_heads * n_plain);
+    a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
+                             n_heads * n_rotated);
+    a->k = bind_linear(b, "attn_kv_a_mqa", width, a->key_size);
+    a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_size);
+    bind_absorbers(b, a, n_plain, n_values);
+    a->out = bind_linear(b, "attn_output", n_heads * n_values, width);
+    if (arch->indexed) bind_indexer(b, a, q_rank);
+}
+
+attention bind_attention(binder *b, const architecture *arch) {
+    attention a = {bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED),
+                   .key_format = format_find(FORMAT_F16), .value_format = format_find(FORMAT_F16),
+                   .cache = b->net->n_blocks - 1};
+    if (arch->latent)
+        bind_latent(b, &a, arch);
+    else
+        bind_grouped(b, &a, arch);
+    b->net->window = max_int(b->net->window, a.window);
+    return a;
+}

@@ -1,0 +1,84 @@
+// bind_feed_forward.c: a dense feed-forward, routed experts, or both.
+#include "model/architecture.h"
+
+static glu bind_glu(binder *b, const char *suffix, int size, int n_experts) {
+    char gate[32], up[32], both[32], down[32];
+    snprintf(gate, sizeof gate, "ffn_gate%s", suffix);
+    snprintf(up, sizeof up, "ffn_up%s", suffix);
+    snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
+    snprintf(down, sizeof down, "ffn_down%s", suffix);
+    int width = b->net->width;
+    glu g;
+    if (bind_find(b, both)) {
+        g.gate =
+            bind_rows(b, both, width, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
+        g.up =
+            bind_rows(b, both, width, 2 * size, n_experts, (row_view){size, size, 2 * size}, size);
+    } else {
+        g.gate = bind_experts(b, gate, width, size, n_experts);
+        g.up = bind_experts(b, up, width, size, n_experts);
+    }
+    g.down = bind_experts(b, down, size, width, n_experts);
+    return g;
+}
+
+// A width is optional where the next key stands in for it.
+static int bind_width(binder *b, const char *key) {
+    int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
+    return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+}
+
+static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
+    enum { GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN };
+    int width = b->net->width;
+    f->n_used =
+        bind_int(b, "expert_used_count", 1, min_int(f->n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
+    double scale = bind_real(b, "expert_weights_scale", 0);
+    f->routed_scale = scale == 0 ? 1 : (float)scale;
+    int gating = bind_int(b, "expert_gating_func", 0, GATING_SOFTMAX_OF_CHOSEN, 0);
+    f->has_sigmoid = gating ? gating == GATING_SIGMOID : arch->sigmoid_router;
+    bind_require(
+        b, bind_int(b, "expert_weights_norm", 0, 1, !arch->latent), INFER_ERROR_UNSUPPORTED,
+        "experts whose weights are not renormalised, as in DeepSeek V2, are not supported");
+    bind_require(b,
+                 bind_int(b, "expert_group_count", 0, INT_MAX, 1) <=
+                     bind_int(b, "expert_group_used_count", 0, INT_MAX, 1),
+                 INFER_ERROR_UNSUPPORTED,
+                 "routing by groups of experts, as in DeepSeek V3, is not supported");
+    f->router = bind_linear(b, "ffn_gate_inp", width, f->n_experts);
+    f->router_norm = bind_optional(b, "ffn_gate_inp.scale", width);
+    f->score_scale = f->router_norm ? 1 / sqrtf((float)width) : 1;
+    f->expert_scales = bind_optional(b, "ffn_down_exps.scale", f->n_experts);
+    if (f->has_sigmoid) f->choice_bias = bind_optional(b, "exp_probs_b.bias", f->n_experts);
+}
+
+static void bind_shared_expert(binder *b, feed_forward *f) {
+    int n_shared = bind_int(b, "expert_shared_count", 0, 64, 0);
+    int size = n_shared ? min_int(n_shared * bind_width(b, "expert_feed_forward_length"),
+                                  NETWORK_MAX_WIDTH)
+                        : bind_width(b, "expert_shared_feed_forward_length");
+    f->dense = bind_glu(b, "_shexp", size, 1);
+    if (bind_find(b, "ffn_gate_inp_shexp"))
+        f->dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
+}
+
+feed_forward bind_feed_forward(binder *b, const architecture *arch) {
+    int width = b->net->width;
+    feed_forward f = {.activation = arch->activation};
+    if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
+        f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
+    if (f.n_experts > 0) {
+        bind_router(b, &f, arch);
+        f.routed = bind_glu(b, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
+        f.routed_norm = bind_optional(b, "pre_ffw_norm_2.weight", width);
+    }
+    if (f.n_experts == 0 || f.routed_norm)
+        f.dense = bind_glu(b, "", bind_width(b, "feed_forward_length"), 1);
+    else if (bind_find(b, "ffn_down_shexp"))
+        bind_shared_expert(b, &f);
+    if (f.routed_norm) {
+        f.dense_out_norm = bind_vector(b, "post_ffw_norm_1.weight", width);
+        f.routed_out_norm = bind_vector(b, "post_ffw_norm_2.weight", width);
+    }
+    return f;
+}

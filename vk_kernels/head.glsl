@@ -1,0 +1,18 @@
+// head.glsl: one head in shared memory, and the rotation that comes before quantizing it.
+shared float head[64 * (KEY_SQUARES > VALUE_SQUARES ? KEY_SQUARES : VALUE_SQUARES)];
+
+// As attention_rotation and kv_rotate do on the CPU.
+void rotate_hadamard(bool of_values) {
+    if ((of_values ? VALUE_FORMAT : KEY_FORMAT) == F16) return;
+    const uint size = of_values ? VALUE_SIZE : KEY_SIZE;
+    const uint run = 1 << findLSB(IS_LATENT ? KEY_SIZE | VALUE_SIZE : size);
+    for (uint apart = 1; apart < run; apart *= 2) {
+        for (uint pair = thread; pair < size / 2; pair += THREADS) {
+            uint i = pair + pair / apart * apart;
+            vec2 x = sqrt(0.5) * vec2(head[i], head[i + apart]);
+            head[i] = x.x + x.y;
+            head[i + apart] = x.x - x.y;
+        }
+        barrier();
+    }
+}
