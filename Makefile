@@ -13,7 +13,7 @@
 BUILD ?= build
 CFLAGS ?= -O2 -g
 VULKAN ?= $(shell $(CC) $(CFLAGS) -fsyntax-only -include vulkan/vulkan_core.h -x c /dev/null 2>/dev/null && echo 1)
-VULKAN := $(filter 1,$(VULKAN))
+override VULKAN := $(filter 1,$(VULKAN))
 FEATURES = $(if $(VULKAN),-DINFER_VULKAN)
 WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(FEATURES) $(CFLAGS) -MMD -MP
