@@ -100,15 +100,14 @@ static void check_stores(const cpu *c) {
 
 static void check_same_bits(const plan *p, const tree_machine *m, int n_threads, bool mapped) {
     static const int sizes[] = {MOST_ROWS, 1, 3, 9, 21, 1};
-    static float expected[MOST_ROWS * MOST_VOCAB];
+    static uint32_t expected[MOST_ROWS * MOST_VOCAB];
     cpu *alone = start(p, NULL, 1, false), *many = start(p, m, n_threads, mapped);
     CHECK(many->n_nodes == m->n_nodes, "%d nodes", many->n_nodes);
     if (!mapped && n_threads % m->n_nodes == 0) check_stores(many);
     for (int i = 0, position = 0; i < COUNT_OF(sizes); position += sizes[i++]) {
         memcpy(expected, run(alone, position, sizes[i], 0), sizeof expected);
-        CHECK(isnormal(expected[0]) &&
-                  memcmp((const void *)expected, run(many, position, sizes[i], 3),
-                         sizeof expected) == 0,
+        const void *actual = run(many, position, sizes[i], 3);
+        CHECK(isnormal(*(const float *)actual) && memcmp(expected, actual, sizeof expected) == 0,
               "%d rows on %d cores in %d nodes", sizes[i], m->n_cores, m->n_nodes);
     }
     alone->device.free(&alone->device);
@@ -116,11 +115,10 @@ static void check_same_bits(const plan *p, const tree_machine *m, int n_threads,
 }
 
 static void test_same_bits(void) {
-    const specimen_shape *shapes[] = {&small_hybrid, &small_dense};
-    for (int i = 0; i < COUNT_OF(shapes); i++) {
+    for (int i = 0; i < 2; i++) {
         arena a = {0};
         plan p;
-        make_plan(&p, shapes[i], &a);
+        make_plan(&p, i ? &small_dense : &small_hybrid, &a);
         check_same_bits(&p, &(tree_machine){128, 0, 1, .n_nodes = 4}, 0, false);
         check_same_bits(&p, &(tree_machine){12, 0, 2, 2, .n_caches = 4}, 3, false);
         check_same_bits(&p, &(tree_machine){6, 0, 3, 3, .n_caches = 3}, 0, true);
@@ -141,6 +139,7 @@ static void test_barriers_of_qwen36(void) {
     plan p;
     make_plan(&p, &qwen36_35b, &a);
     CHECK(p.net->n_layers == 40 && p.net->is_recurrent && p.net->is_routed, "the shape");
+    printf("%d barriers a token\n", count_barriers(&p, true));
     CHECK(count_barriers(&p, true) <= 320, "%d barriers", count_barriers(&p, true));
     arena_free(&a);
 }

@@ -43,6 +43,12 @@ refuses_to_start() {
         ! "$INFER" worker -p 0 --cache $MODEL 2>"$TMP/err" && grep "cannot keep weights" "$TMP/err"
 }
 
+benches_without_limits() {
+    start_worker -p 0 --numa isolate --prio -1 &&
+        "$INFER" bench -m $MODEL -p 0 -n 2 -t 1 --device cpu --rpc "$address" -ts 1,1 2>"$TMP/err" |
+        grep 'unknown | *unknown |$' && grep 'limits are unknown: a worker' "$TMP/err"
+}
+
 has_replies() { [ "$(grep -c '^\[prompt' "$TMP/err")" -eq "$1" ]; }
 
 chat_outlives_the_worker() {
@@ -71,6 +77,7 @@ check "a split with no flags" splits_by_default
 check "a key from a file with a BOM and CRLF" takes_a_key_file
 check "a worker's own copy" reads_its_own_copy
 check "a port in use, a missing model and a bad cache" refuses_to_start
+check "bench says that the limits are unknown" benches_without_limits
 check "a chat outlives its worker" chat_outlives_the_worker
 check "two_nodes" example_has_both_ends
 summary

@@ -30,10 +30,9 @@ typedef struct share_list {
 
 // Strings point into argv, and are NULL if the flag was not given.
 typedef struct cli_options {
-    const char *model, *hf_repo, *isa, *key_cache_type, *value_cache_type;
-    int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch;
+    const char *model, *hf_repo, *key_cache_type, *value_cache_type, *isa;
     const char *numa, *cpu_mask; // the mask is hexadecimal digits alone
-    int priority;
+    int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch;
     bool mmap;
     double memory_limit;
 
@@ -45,7 +44,7 @@ typedef struct cli_options {
     const char *workers, *key_file, *host, *cache;
     share_list shares;
     double rpc_timeout, rpc_wait, cache_limit; // the last two are NAN if not given
-    int port;
+    int port, priority;
 
     const char *prompt, *file, *system_prompt;
     const char *chat_template, *chat_template_file, *chat_template_kwargs, *reasoning;

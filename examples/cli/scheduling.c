@@ -21,7 +21,7 @@ static bool apply_mask(const char *digits, infer_error *error) {
 #else
     errno = ENOSYS;
 #endif
-    return FAILURE(error, INFER_ERROR_SYSTEM, "cannot use --cpu-mask 0x%s: %s", digits,
+    return FAILURE(error, INFER_ERROR_SYSTEM, "cannot use --cpu-mask: %s",
                    errno == EINVAL ? "it names no CPU that is allowed here" : strerror(errno));
 }
 

@@ -29,12 +29,17 @@ typedef struct pool_gate {
     struct pool_gate *parent;
 } pool_gate;
 
+// How many of a thread's tasks are taken, in even and in odd phases.
+typedef struct pool_cursor {
+    _Alignas(CACHE_LINE) atomic_int n_taken[2];
+    atomic_bool is_in_job;
+} pool_cursor;
+
 // Ranks order the threads of a job by node and then by cache.
 typedef struct pool_member {
     pool_event start;
-    atomic_bool is_in_job;
-    _Alignas(CACHE_LINE) atomic_int n_taken[2]; // of its tasks, in even and in odd phases
-    _Alignas(CACHE_LINE) pool *pool;
+    pool_cursor cursor;
+    pool *pool;
     pool_gate *gate;
     int rank, node_first, node_end;
     int n_victims;
@@ -49,7 +54,7 @@ struct pool {
     pool_gate *gates;
     int n_members, n_gates, n_active, n_cpus;
     bool is_pinned;
-    _Alignas(CACHE_LINE) pool_job *job; // NULL tells a thread to end
+    pool_job *job; // NULL tells a thread to end
     void *context;
     unsigned phase;
 };
@@ -116,7 +121,7 @@ void pool_barrier(pool_thread *thread) {
     thread->phase++;
     thread->n_drained = 0;
     // Nobody has used this counter since the last barrier, and nobody will until this one opens.
-    atomic_store_explicit(&self->n_taken[thread->phase % 2], 0, memory_order_relaxed);
+    atomic_store_explicit(&self->cursor.n_taken[thread->phase % 2], 0, memory_order_relaxed);
     if (self->gate) pool_pass(self->gate, pool_is_crowded(thread->pool));
 }
 
@@ -130,7 +135,7 @@ static int pool_take(pool_thread *thread, int n_tasks, int first, int n) {
         int rank = self->victims[thread->n_drained];
         int begin = (int)((int64_t)n_tasks * (rank - first) / n);
         int size = (int)((int64_t)n_tasks * (rank - first + 1) / n) - begin;
-        atomic_int *n_taken = &p->ranked[rank]->n_taken[thread->phase % 2];
+        atomic_int *n_taken = &p->ranked[rank]->cursor.n_taken[thread->phase % 2];
         // Looking first leaves the line of a finished share in everybody's cache.
         if (size == 0 || atomic_load_explicit(n_taken, memory_order_relaxed) >= size) continue;
         int task = atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
@@ -217,7 +222,7 @@ static void pool_connect(pool *p) {
 
 static void pool_arrange(pool *p, int n_threads) {
     for (int i = 1; i < p->n_active; i++) // some may still be opening the last job's gates
-        while (atomic_load(&p->members[i].is_in_job)) sched_yield();
+        while (atomic_load(&p->members[i].cursor.is_in_job)) sched_yield();
     p->n_active = n_threads;
     for (int i = 0; i < n_threads; i++) {
         pool_member *m = &p->members[i];
@@ -225,7 +230,7 @@ static void pool_arrange(pool *p, int n_threads) {
         for (; at > 0 && pool_key(p->ranked[at - 1], POOL_CACHE) > pool_key(m, POOL_CACHE); at--)
             p->ranked[at] = p->ranked[at - 1];
         p->ranked[at] = m;
-        atomic_store(&m->n_taken[p->phase % 2], 0);
+        atomic_store(&m->cursor.n_taken[p->phase % 2], 0);
     }
     pool_connect(p);
 }
@@ -258,9 +263,9 @@ static void *pool_main(void *argument) {
         pool_await(&self->start, n_jobs, crowded);
         if (!p->job) return NULL;
         crowded = pool_is_crowded(p);
-        atomic_store(&self->is_in_job, true);
+        atomic_store(&self->cursor.is_in_job, true);
         pool_take_part(p, (int)(self - p->members));
-        atomic_store(&self->is_in_job, false);
+        atomic_store(&self->cursor.is_in_job, false);
         if (p->is_pinned && tether_review(&self->tether)) machine_pin(tether_cpus(&self->tether));
     }
 }
@@ -306,13 +311,12 @@ static bool pool_start(pool *p, int n_threads, const seating *s, infer_error *er
 pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *err) {
     size_t n = (size_t)n_threads;
     pool *p = arena_alloc(a, 1, sizeof *p, err);
-    if (!p) return NULL;
-    p->n_cpus = s->n_cpus;
-    p->is_pinned = s->is_pinned;
-    if ((p->members = arena_alloc(a, n, sizeof *p->members, err)) &&
-        (p->ranked = arena_alloc(a, n, sizeof(pool_member *), err)) &&
-        (p->gates = arena_alloc(a, n, sizeof *p->gates, err)) && pool_start(p, n_threads, s, err))
-        return p;
+    pool_member *members = arena_alloc(a, n, sizeof *members, err);
+    pool_member **ranked = arena_alloc(a, n, sizeof(pool_member *), err);
+    pool_gate *gates = arena_alloc(a, n, sizeof *gates, err);
+    if (!p || !members || !ranked || !gates) return NULL;
+    *p = (pool){members, ranked, gates, .n_cpus = s->n_cpus, .is_pinned = s->is_pinned};
+    if (pool_start(p, n_threads, s, err)) return p;
     pool_stop(p);
     return NULL;
 }
