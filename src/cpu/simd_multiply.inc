@@ -81,15 +81,15 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
     }
 }
 
-// Passes the tokens over the unpacked rows from `row` on.
+// Passes the tokens over the unpacked rows from `row` on. The first pass prefetches from `ahead`.
 SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
                                   int n_tokens, const uint8_t *ahead) {
     const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
-        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
-    for (; x < end; x++, out += p.out_stride)
+    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride, ahead = NULL)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, ahead);
+    for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
 
@@ -101,15 +101,11 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
     const uint8_t *ahead =
         p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
     if (!ahead) __builtin_unreachable(); // so that the tests of it below cost nothing
-    if (!single) {
-        unrolled_for (int turn = 0; turn < 8; turn++) TIER(prefetch)(ahead, f, turn);
-    }
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
             w[v] = TIER(unpack)(f, p.panel, row + (size_t)v * LANES, index);
-        TIER(add_tokens)
-        (p, f, dot, w, row, single ? 1 : p.n_tokens, single && row == 0 ? ahead : NULL);
+        TIER(add_tokens)(p, f, dot, w, row, single ? 1 : p.n_tokens, row == 0 ? ahead : NULL);
     }
 }
 

@@ -82,7 +82,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
          300,
-         .formats = {{"", FORMAT_Q8_0}},
+         .formats = {{"", FORMAT_F16}},
          0,
          {"q8_0", "q4_0"}},
     };
@@ -136,7 +136,9 @@ static void comparison_judge(const comparison *c, const op *o, int n_rows, size_
     snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
     c->report(c->user, name, worst,
-              c->format->code_bits ? COMPARISON_QUANTIZED_ERROR : COMPARISON_FLOAT_ERROR);
+              c->format->code_bits || c->plan.net->value_format->code_bits
+                  ? COMPARISON_QUANTIZED_ERROR
+                  : COMPARISON_FLOAT_ERROR);
 }
 
 static bool comparison_op(comparison *c, const step *s, const op *o, infer_error *err) {
