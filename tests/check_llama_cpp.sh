@@ -9,21 +9,34 @@ if [ ! -d "$LLAMA_PREFIX" ] || [ ! -f "$source" ] || ! python3 -c 'import gguf' 
 fi
 
 # A llama.cpp with BLAS multiplies batches of 32 or more in f32, and skips its quantized kernels.
+# builds NAME SED_SCRIPT
 builds() {
-    sed 's/BATCH_TOKENS = 512/BATCH_TOKENS = 16/' "$source" |
-        ${CC:-cc} -O2 -xc - -o "$TMP/llama_logits" -I"$LLAMA_PREFIX/include" -L"$LLAMA_PREFIX/lib" \
+    sed -e 's/BATCH_TOKENS = 512/BATCH_TOKENS = 16/' -e "$2" "$source" |
+        ${CC:-cc} -O2 -xc - -o "$TMP/$1" -I"$LLAMA_PREFIX/include" -L"$LLAMA_PREFIX/lib" \
             -Wl,-rpath,"$LLAMA_PREFIX/lib" -lllama -lggml -lggml-base
 }
 
-check "llama_logits builds" builds
-check "llama.cpp runs our conversions" python3 tests/check_conversions.py "$INFER" "$TMP/llama_logits"
+# with_real_model NAME SCRIPT ARGUMENT...
+with_real_model() {
+    title=$1
+    shift
+    python3 "$@" >"$TMP/real.log" 2>&1
+    status=$?
+    grep -v '^passed *\(tokenize\|convert\)\|^[0-9]* passed' "$TMP/real.log"
+    if [ $status -eq 77 ]; then
+        skip "$title" "it cannot be downloaded"
+    else
+        check "$title" test $status -eq 0
+    fi
+}
 
-python3 tests/check_real_model.py "$INFER" "$TMP/llama_logits" >"$TMP/real.log" 2>&1
-status=$?
-grep -v '^passed *\(tokenize\|convert\)\|^[0-9]* passed' "$TMP/real.log"
-if [ $status -eq 77 ]; then
-    skip "the real model" "it cannot be downloaded"
-else
-    check "the real model" test $status -eq 0
+check "llama_logits builds" builds llama_logits ''
+check "llama.cpp runs our conversions" python3 tests/check_conversions.py "$INFER" "$TMP/llama_logits"
+with_real_model "the real model" tests/check_real_model.py "$INFER" "$TMP/llama_logits"
+if [ -n "$CHECK_FULL" ]; then
+    check "llama_logits builds with other caches" builds llama_cached \
+        's/GGML_TYPE_F32/atoi(getenv("CACHE_TYPE"))/; s/ATTN_TYPE_DISABLED/ATTN_TYPE_ENABLED/'
+    with_real_model "quantized weights and caches" tests/check_accuracy.py "$INFER" \
+        "$TMP/llama_cached" "$LLAMA_PREFIX/bin/llama-quantize"
 fi
 summary

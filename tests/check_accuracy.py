@@ -1,0 +1,58 @@
+"""Checks that quantized weights and KV caches cost us no more accuracy than they do llama.cpp.
+
+LLAMA_LOGITS must read the GGUF id of its cache's type from the variable CACHE_TYPE.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import huggingface_hub
+import torch
+from check_real_model import EXIT_SKIPPED, MAX_Q8_KL_RATIO, REPOSITORY, RealModel, Tally, output_of
+
+CACHE_TYPES = {"f16": 1, "q8_0": 8, "q4_0": 2}
+CASES = [("q8_0", "f16"), ("q4_k_m", "f16"), ("q8_0", "q8_0"), ("q8_0", "q4_0")]
+
+
+def compare(model: RealModel, llama_logits: str, kind: str, cache: str) -> tuple[bool, str]:
+    command = (model.infer, "logits", "-m", model.file(kind), "-ctk", cache, "-ctv", cache)
+    ours = model.mean_kl(lambda ids, out: output_of(*command, "--tokens", ids, "-o", out), None)
+    os.environ["CACHE_TYPE"] = str(CACHE_TYPES[cache])
+    theirs = model.llama_cpp_kl(llama_logits, kind)
+    found = f"mean KL {ours:.2e}, {ours / theirs:.2f} times llama.cpp's {theirs:.2e}"
+    return ours <= MAX_Q8_KL_RATIO * theirs, f"{found}; limit {MAX_Q8_KL_RATIO}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("infer", "llama_logits", "llama_quantize"):
+        parser.add_argument(name, metavar=name.upper())
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    try:
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+            path = huggingface_hub.hf_hub_download(REPOSITORY, name)
+    except Exception as error:  # the client's network errors share no narrower class
+        print(f"skipped every check: cannot download {REPOSITORY}: {error}")
+        return EXIT_SKIPPED
+
+    tally = Tally()
+    with tempfile.TemporaryDirectory() as scratch:
+        model = RealModel(arguments.infer, Path(path).parent, Path(scratch))
+        for kind in ("bf16", "q8_0"):
+            model.check_convert(kind)
+        output_of(arguments.llama_quantize, model.file("bf16"), model.file("q4_k_m"), "Q4_K_M")
+        for kind, cache in CASES:
+            name = f"{kind} with a cache of {cache}"
+            tally.run(
+                name, lambda *case: compare(model, *case), arguments.llama_logits, kind, cache
+            )
+    return 1 if tally.counts["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
