@@ -123,6 +123,15 @@ void weigh(uint first_key) {
     barrier();
 }
 
+void add_values(uint block, uint first_square) {
+    if (block >= SCORES) return;
+    block %= SCORES; // Mesa crashes on an index out of range, even in dead code
+    [[unroll]] for (uint i = 0; i < DOWN; i++)
+        if (is_in_team()) scale_fragments(block, i, FACTORS + (team_row + 16 * i) * 4);
+    stage_values(min(first_square + block, VALUE_SQUARES - 1));
+    multiply_square(block);
+}
+
 void write_partials(uint first_square, uint split) {
     uint64_t to = find_partial(args.partials, gl_WorkGroupID.y, kv_head, query, split);
     exchange[thread] = total;
@@ -150,12 +159,11 @@ void main() {
         find_positions(key);
         score();
         weigh(key);
-        [[unroll]] for (uint b = 0; b < SCORES; b++) {
-            [[unroll]] for (uint i = 0; i < DOWN; i++)
-                if (is_in_team()) scale_fragments(b, i, FACTORS + (team_row + 16 * i) * 4);
-            stage_values(min(first_square + b, VALUE_SQUARES - 1));
-            multiply_square(b);
-        }
+        // Written out, since Mesa leaves a loop this long rolled, and then moves the sums about.
+        add_values(0, first_square);
+        add_values(1, first_square);
+        add_values(2, first_square);
+        add_values(3, first_square);
     }
     write_partials(first_square, split);
 }

@@ -71,7 +71,10 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
                                  int n_partials) {
     const attention *a = s->op->attention;
     slice selections = s->op->in[1], out = s->op->out[0];
-    int n_values = min_int(gpu_head_size(a->value_size), 256); // as many as fit the registers
+    // As many as fit the registers, of which plain arithmetic and dequantizing each take some.
+    bool is_tight = !s->has_matrix && n_queries > 16 &&
+                    (a->key_format->code_bits || a->value_format->code_bits);
+    int n_values = min_int(gpu_head_size(a->value_size), is_tight ? 128 : 256);
     int n_across = a->n_kv_heads * divide_up(a->value_size, n_values);
     double load = n * schedule_attention_load(s, n_queries);
     int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
