@@ -187,11 +187,13 @@ bool budget_admit(infer_session *s, infer_error *err) {
         double needed = (is_gpu ? after.gpu : ledger_on_host(after, g)) - taken;
         double left = (double)(is_gpu ? g->room : n->info.memory_limit) - taken;
         if (needed > left)
-            return FAIL(err, INFER_ERROR_MEMORY,
-                        "a session of %d tokens needs %.1f MiB%s%s, and the budget has %.1f MiB "
-                        "left; lower n_ctx, or load the model with more n_sessions",
-                        s->n_ctx, needed / (1 << 20), n->info.address ? " on " : "",
-                        n->info.address ? n->info.address : "", left / (1 << 20));
+            return FAIL(
+                err, INFER_ERROR_MEMORY,
+                "a session of %d tokens needs %.1f MiB%s%s%s%s, and the budget has %.1f MiB "
+                "left; lower n_ctx, or load the model with more n_sessions",
+                s->n_ctx, needed / (1 << 20), is_gpu ? " on " : "", is_gpu ? g->name : "",
+                n->info.address ? " on " : "", n->info.address ? n->info.address : "",
+                left / (1 << 20));
     }
     budget_count(s, 1);
     return true;

@@ -59,7 +59,9 @@ static bool local_revive(device *d, const monitor *m, infer_error *err) {
     const gguf *g = l->config.cpu.plan->net->gguf;
     device *old = l->parts[1];
     if (old && old->revive(old, m, err)) return true;
-    if (!l->config.can_reload) return false;
+    if (!l->config.can_reload)
+        return FAIL(err, INFER_ERROR_DEVICE, "%s was lost with its weights; load the model again",
+                    l->config.adapter.name);
     for (const file *f = g->files; f < g->files + g->n_files; f++)
         if (file_has_changed(f))
             return FAIL(err, INFER_ERROR_DEVICE,

@@ -38,7 +38,6 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
     }
     for (int i = 2; i < net->n_blocks; i += 2)
         if (owned[i] && n_moe-- > 0 && offload_is_routed(&net->blocks[i])) on_gpu[i] = false;
-    if (g->n_layers > 0 && n_left == 0) on_gpu[0] = on_gpu[1];
 }
 
 // The embedding goes first, as little of it is read; then experts, of which a token reads a few.
