@@ -33,22 +33,25 @@ static bool multiplies_tiles(const gpu_variant *v) {
 static void name_entry(entry *e) {
 #define SHADER_NAME(name) #name,
     static const char *shaders[] = {GPU_PLAIN_SHADERS(SHADER_NAME) GPU_TILE_SHADERS(SHADER_NAME)};
-    static const char *modes[] = {"store", "add", "expand", "combine"};
+    static const char *modes[] = {"store", "add", "expand", "combine", "alone", "halves"};
     const gpu_variant *v = &e->variant;
     int n = sprintf(e->name, "%s%s", shaders[v->shader],
                     multiplies_tiles(v) && !e->has_matrix ? " (no matrix)" : "");
     for (int i = 0; i < GPU_MAX_FORMATS && v->formats[i] != GPU_NO_FORMAT; i++)
         n += sprintf(e->name + n, " %s", format_find(v->formats[i])->name);
-    sprintf(e->name + n, ", %s %ux%u size %u norm %u gate %u", modes[v->mode], v->tokens,
-            v->outputs, v->size, v->norm, v->gate);
+    n += sprintf(e->name + n, ", %s %ux%u size %u norm %u gate %u", modes[v->mode], v->tokens,
+                 v->outputs, v->size, v->norm, v->gate);
+    if (v->n_heads) sprintf(e->name + n, " heads %u/%u", v->n_heads, v->n_kv_heads);
 }
 
 static void collect(void *user, const gpu_dispatch *d) {
     table *t = user;
     entry e = {.variant = d->variant, .has_matrix = t->has_matrix && multiplies_tiles(&d->variant)};
     name_entry(&e);
-    for (int i = 0; i < t->n_entries; i++)
-        if (strcmp(t->entries[i].name, e.name) == 0) return;
+    for (const entry *old = t->entries; old < t->entries + t->n_entries; old++)
+        if (!strcmp(old->name, e.name) &&
+            !memcmp((const uint8_t *)&old->variant, (const uint8_t *)&e.variant, sizeof e.variant))
+            return;
     if (t->n_entries == MOST_PIPELINES) abort();
     if (!t->words || strstr(e.name, t->words)) t->entries[t->n_entries++] = e;
 }
@@ -71,7 +74,7 @@ static void collect_all(table *t) {
 #define FORMAT_OF(name, ...) FORMAT_##name,
     static const format_id formats[] = {ALL_FORMATS(FORMAT_OF)};
     for (int model = 0; model < N_REAL_SHAPES; model++) {
-        specimen_shape shape = real_shapes[model];
+        specimen_shape shape = *real_shapes[model];
         bool is_swept = model == QWEN_35B_A3B || model == LLAMA_8B;
         if (check_full() || is_swept) collect_shape(t, &shape, check_full() ? N_ROW_COUNTS : 3);
         for (int i = 0; i < COUNT_OF(formats) && is_swept && check_full(); i++) {
@@ -169,7 +172,7 @@ static const char *find_fault(const entry *e) {
 }
 
 static void print_table(const table *t) {
-    int width = t->words ? 72 : 28;
+    int width = t->words ? 80 : 28;
     printf("%-*s   count   VGPRs     LDS  spills scratch load128  v_dot4  v_wmma\n", width,
            "shader");
     for (const entry *e = t->entries, *end = e + t->n_entries; e < end;) {
