@@ -56,6 +56,7 @@ $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
 $(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table $(FUZZERS:%=fuzz_%)): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
+$(BUILD)/tests/test_vulkan_faults: private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 
 # Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
 STATIC = $(BUILD)/static-$(notdir $(firstword $(CC)))-$(shell $(CC) -dumpmachine)
@@ -80,6 +81,7 @@ run: $(BUILD)/infer
 test: all $(C_TESTS)
 	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(C_TESTS) $(SHELL_TESTS)
 
+check-full check-outside: $(if $(VULKAN),$(BUILD)/tests/shader_table)
 check-full:
 	@CHECK_FULL=1 $(MAKE) test SHELL_TESTS='$(SHELL_TESTS) $(OUTSIDE_CHECKS)'
 check-outside: all

@@ -23,8 +23,9 @@ typedef struct fixture {
     int n_tokens;
 } fixture;
 
-// Calls `test` with each fixture, as a test of its own.
-CHECK_HELPER void fixtures_run(const char *label, void (*test)(const fixture *f)) {
+// Calls `test` with each fixture of " name ... ", or of all if that is NULL, as a test of its own.
+CHECK_HELPER void fixtures_run_some(const char *label, const char *names,
+                                    void (*test)(const fixture *f)) {
     size_t size = 0;
     char *manifest = check_read_file(FIXTURES "manifest.tsv", &size), *rest = NULL;
     if (!manifest) abort();
@@ -33,6 +34,8 @@ CHECK_HELPER void fixtures_run(const char *label, void (*test)(const fixture *f)
         fixture f = {0};
         char model[128], stem[128], tolerance[32], path[256];
         if (sscanf(line, "%63s %127s %*s %127s %31s", f.name, model, stem, tolerance) != 4) abort();
+        snprintf(path, sizeof path, " %s ", f.name);
+        if (names && !strstr(names, path)) continue;
         f.tolerance = strtod(tolerance, NULL);
         snprintf(f.path, sizeof f.path, FIXTURES "%s", model);
         snprintf(f.logits_path, sizeof f.logits_path, FIXTURES "%s.f32", stem);
@@ -46,6 +49,10 @@ CHECK_HELPER void fixtures_run(const char *label, void (*test)(const fixture *f)
         check_finish(path);
     }
     free(manifest);
+}
+
+CHECK_HELPER void fixtures_run(const char *label, void (*test)(const fixture *f)) {
+    fixtures_run_some(label, NULL, test);
 }
 
 // For a step that the test cannot go on without.

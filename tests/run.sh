@@ -4,11 +4,20 @@ log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 passed=0 failed=0 skipped=0
 
+# Only Vulkan's own suites see a GPU. Drivers leak, so those count the library's allocations instead.
+run() (
+    case ${1##*/} in
+    *vulkan*) export ASAN_OPTIONS="detect_leaks=0:$ASAN_OPTIONS" ;;
+    *) export VK_DRIVER_FILES=/dev/null/none VK_ICD_FILENAMES=/dev/null/none ;;
+    esac
+    case $1 in
+    *.sh) exec sh "$1" ;;
+    *) exec $RUNNER "$1" ;;
+    esac
+)
+
 for suite; do
-    case $suite in
-    *.sh) sh "$suite" ;;
-    *) $RUNNER "$suite" ;;
-    esac >"$log" 2>&1 </dev/null
+    run "$suite" >"$log" 2>&1 </dev/null
     status=$?
     closing='^\([0-9]*\) passed, \([0-9]*\) failed, \([0-9]*\) skipped$'
     read -r ok bad left <<EOF

@@ -67,6 +67,16 @@ printed_tier() {
 }
 check '--isa takes the name that info prints' printed_tier
 
+# tests/run.sh hides every GPU from this suite.
+no_gpu() {
+    gives 0 info && prints 'GPU  *none is used' && refuses 1 'vulkan cannot be used' info --check &&
+        refuses 1 'vulkan cannot be used' run -m $TINY -p Hi --device vulkan &&
+        refuses 1 'vulkan cannot be used' worker -p 0 --device vulkan &&
+        gives 0 run -m $TINY -p Hi -n 1 --n-cpu-moe 2 && says 'every layer runs on the CPU' &&
+        gives 0 run -m $TINY -p Hi -n 1 -ngl 0 && ! says warning
+}
+check 'with no GPU' no_gpu
+
 # ---- run
 
 greedy() { gives 0 run -m $REAL -n 128 --temp 0 "$@"; }
@@ -326,6 +336,15 @@ benches_against_limits() {
         prints '"gb_s": [0-9].*"memory_share": [0-9].*"int8_share": null'
 }
 check 'bench: the share of the limit' benches_against_limits
+
+# The shares of the ops and of the rest are the whole.
+profiles() {
+    gives 0 bench -m $TINY -p 0 -n 4 -r 1 --profile && prints tg4 && says '^tg4 .* GB/s' &&
+        says '^delta net .* cpu ' && says '^head .* cpu ' &&
+        tr ' ' '\n' <"$TMP/err" | awk '/%$/ { sum += $0; ok += $0 + 0 > 0 }
+            END { exit !(ok > 5 && sum > 99 && sum < 101) }'
+}
+check 'bench --profile' profiles
 
 spares_files() {
     echo 1 2 3 >"$TMP/three" && echo old >"$TMP/target" && ln -s target "$TMP/link" &&

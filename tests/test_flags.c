@@ -2,6 +2,7 @@
 #include "check.h"
 #include "cli/flag_table.h"
 
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 
@@ -44,6 +45,30 @@ static void test_values(void) {
     CHECK(strcmp(o.format, "csv") == 0 && !o.output && !o.prompt, "-o and -p are bench's own");
 }
 
+static void test_gpu_flags(void) {
+    static const struct {
+        const char *line, *device;
+        int n_gpu_layers, n_cpu_moe;
+    } cases[] = {
+        {"", NULL, 0, 0},
+        {"-ngl auto", NULL, 0, 0},
+        {"-ngl -1 -ncmoe 3", NULL, -1, 3},
+        {"-dev vulkan1 -ngl 99 --cpu-moe", "vulkan1", 99, INT_MAX},
+        {"--device vulkan -ngl 0", "cpu", 0, 0},
+        {"--device none", "cpu", 0, 0},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        cli_options o;
+        infer_error error;
+        REQUIRE(parse(&o, FOR_INFO, cases[i].line, &error), "%s", error.message);
+        CHECK(o.device && cases[i].device ? !strcmp(o.device, cases[i].device)
+                                          : o.device == cases[i].device,
+              "%s", cases[i].line);
+        CHECK(o.n_gpu_layers == cases[i].n_gpu_layers && o.n_cpu_moe == cases[i].n_cpu_moe, "%s",
+              cases[i].line);
+    }
+}
+
 static void test_lines(void) {
     static const struct {
         unsigned command;
@@ -60,13 +85,17 @@ static void test_lines(void) {
         {FOR_INFO, "", NULL},
         {FOR_LOGITS, "--help", NULL},
         {FOR_RUN, "-m m -fa off", "-fa off is not supported"},
-        {FOR_RUN, "-m m -ctk q8_0", "-ctk q8_0 is not supported"},
-        {FOR_RUN, "-m m --device vulkan", "runs on the CPU"},
+        {FOR_RUN, "-m m -ctk q5_1", "takes f16|q8_0|q4_0"},
         {FOR_WORKER, "--numa=isolate -C 0xF0 --cpu-mask 1ffffffffffffffff --prio -1", NULL},
         {FOR_RUN, "-m m --numa mirror", "takes distribute|isolate|numactl"},
         {FOR_RUN, "-m m -C 0-3", "hexadecimal mask"},
         {FOR_RUN, "-m m -C 0x00", "at least one CPU"},
         {FOR_RUN, "-m m --prio 4", "from -1 to 3"},
+        {FOR_WORKER, "-dev Vulkan1 -ngl 9 -ncmoe 2 --gpu-memory 8G", NULL},
+        {FOR_RUN, "-m m --device CUDA0", "takes cpu, vulkan or vulkanN"},
+        {FOR_RUN, "-m m --n-cpu-moe -1", "from 0"},
+        {FOR_RUN, "-m m --gpu-memory 8", "such as 500M"},
+        {FOR_RUN, "-m m --check", "not a flag of this command"},
         {FOR_RUN, "-m m -ts 1,1", "workers of --rpc"},
         {FOR_RUN, "-m m --rpc h -ts 1,-1", "-ts takes"},
         {FOR_RUN, "-m m --rpc h -ts 1,", "-ts takes"},
@@ -145,6 +174,7 @@ static void test_no_command_has_a_name_twice(void) {
 
 int main(void) {
     RUN(test_values);
+    RUN(test_gpu_flags);
     RUN(test_lines);
     RUN(test_no_command_has_a_name_twice);
     return check_summary();
