@@ -6,6 +6,7 @@ tokens. Larger ones bypass the Q8_0 kernels, which are what we compare with, and
 
 import argparse
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -25,9 +26,11 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_BF16_KL = 0.001
 MAX_Q8_KL_RATIO = 1.2  # to llama.cpp's, on the same file
 LLAMA_CPP_BF16_LENGTH = 24  # tokens of each sample: its BF16 is slow in a build without AVX
+MAX_TIE = 0.1  # between the logits of two tokens that rounding may put in either order
 TIMEOUT_SECONDS = 600
 EXIT_SKIPPED = 77  # the model could not be downloaded, so nothing was checked
 
+LAVAPIPE = Path(__file__).parent / "lavapipe.sh"
 PROSE = (Path(__file__).parent / "fixtures" / "heldout.txt").read_text()
 CODE = '''\
 def merge_ranges(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -183,6 +186,25 @@ class RealModel:
         answer = output_of(self.infer, "run", "-m", self.file(kind), *flags)
         return "Paris" in answer, repr(answer.strip())
 
+    def check_vulkan_text(self) -> tuple[bool, str]:
+        prompt = "<|im_start|>user\nWhy does bread rise?<|im_end|>\n<|im_start|>assistant\n"
+        model = ("-m", self.file("q8_0"))
+        run = (self.infer, "run", *model, "--raw", "-p", prompt, "--temp", "0", "-n", "32")
+        ours = output_of("sh", LAVAPIPE, *run, "--ignore-eos", "--device", "vulkan", "-ngl", "all")
+        cpus = output_of(*run, "--ignore-eos", "--device", "cpu")
+        if ours == cpus:
+            return len(ours.split()) > 10, f"both write {ours.strip()!r}"
+        self.tokenizer.encode_special_tokens = False
+        actual, expected = (self.tokenizer.encode(prompt + text).ids for text in (ours, cpus))
+        at = len(list(itertools.takewhile(bool, map(int.__eq__, actual, expected))))
+        tokens, out = self.scratch / "tokens.txt", self.scratch / "logits.f32"
+        tokens.write_text(" ".join(map(str, expected[:at])))
+        output_of(self.infer, "logits", *model, "--device", "cpu", "--tokens", tokens, "-o", out)
+        logits = np.fromfile(out, "<f4").reshape(at, -1)[-1]
+        gap = float(logits.max() - logits[actual[at]])
+        shared = self.tokenizer.decode(expected[:at])
+        return gap < MAX_TIE, f"they part after {shared!r}, by {gap:.3f}; limit {MAX_TIE}"
+
 
 class Tally:
     def __init__(self) -> None:
@@ -211,6 +233,10 @@ def run_checks(tally: Tally, model: RealModel, llama_logits: str) -> None:
     tally.run("q8_0 logits", model.check_q8, llama_logits)
     for kind in ("bf16", "q8_0"):
         tally.run(f"{kind} answer", model.check_answer, kind)
+    if os.environ.get("LAVAPIPE_PREFIX"):
+        tally.run("greedy text on Vulkan", model.check_vulkan_text)
+    else:
+        print("skipped greedy text on Vulkan: LAVAPIPE_PREFIX is not set")
 
 
 def main() -> int:

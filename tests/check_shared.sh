@@ -1,26 +1,15 @@
-# The goldens and damaged files of the shared tools, which live beside the repository and need
-# Python with numpy.
+# The goldens and damaged files of the shared tools.
 . tests/check.sh
+. tests/goldens.sh
 . tests/workers.sh
-tools=${SHARED:-../shared}/tools
-if [ ! -d "$tools" ] || ! python3 -c 'import numpy' 2>/dev/null; then
+if ! has_tools; then
     skip "the shared checks" "$tools or numpy is missing"
     summary
     exit
 fi
 
-supported='tiny-(llama|qwen3[a-z0-9]*)-(f32|f16|bf16|q8_0|q[45]_[01]|q[2-6]_k|q4_k_xl|iq[1-4]_[a-z]+|mxfp4)$'
 spread='tiny-(llama-(q4_k_xl|iq2_s)|qwen35moe-f32)$'
 [ -z "$CHECK_FULL" ] || spread=$supported
-
-# goldens PATTERN FLAG...
-goldens() {
-    only=$1
-    shift
-    python3 "$tools/check_goldens.py" "$INFER" --only "$only" -- "$@"
-}
-
-synthesize() { python3 "$tools/synth_model.py" "$@"; }
 
 same_bits() {
     synthesize "$1" --type "$2" -o "$TMP/model.gguf" || return
