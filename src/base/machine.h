@@ -68,7 +68,8 @@ INFER_INLINE uint64_t machine_room(const memory_pool pools[N_POOLS]) {
 INFER_PRIVATE uint64_t machine_host_id(const char *root);
 
 // What is free of the memory that the firmware set aside for the GPU of a render node, if known.
-INFER_PRIVATE uint64_t machine_gpu_memory(int render_minor, const char *root);
+INFER_PRIVATE __attribute__((unused)) uint64_t machine_gpu_memory(int render_minor,
+                                                                  const char *root);
 
 // Up to 256 bytes that nobody can guess.
 INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
