@@ -1,7 +1,7 @@
 # goldens.sh: for checks that use the shared tools, which live beside the repository and need Python
 # with numpy. Source it after check.sh.
 tools=${SHARED:-../shared}/tools
-supported='tiny-(llama|qwen3[a-z0-9]*)-(f32|f16|bf16|q8_0|q[45]_[01]|q[2-6]_k|q4_k_xl|iq[1-4]_[a-z]+|mxfp4)$'
+supported=.
 
 has_tools() { [ -d "$tools" ] && python3 -c 'import numpy' 2>/dev/null; }
 
