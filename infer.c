@@ -528,7 +528,8 @@ INFER_INLINE uint64_t machine_room(const memory_pool pools[N_POOLS]) {
 INFER_PRIVATE uint64_t machine_host_id(const char *root);
 
 // What is free of the memory that the firmware set aside for the GPU of a render node, if known.
-INFER_PRIVATE uint64_t machine_gpu_memory(int render_minor, const char *root);
+INFER_PRIVATE __attribute__((unused)) uint64_t machine_gpu_memory(int render_minor,
+                                                                  const char *root);
 
 // Up to 256 bytes that nobody can guess.
 INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
@@ -956,12 +957,17 @@ typedef struct pool_gate {
     struct pool_gate *parent;
 } pool_gate;
 
+// How many of a thread's tasks are taken, in even and in odd phases.
+typedef struct pool_cursor {
+    _Alignas(CACHE_LINE) atomic_int n_taken[2];
+    atomic_bool is_in_job;
+} pool_cursor;
+
 // Ranks order the threads of a job by node and then by cache.
 typedef struct pool_member {
     pool_event start;
-    atomic_bool is_in_job;
-    _Alignas(CACHE_LINE) atomic_int n_taken[2]; // of its tasks, in even and in odd phases
-    _Alignas(CACHE_LINE) pool *pool;
+    pool_cursor cursor;
+    pool *pool;
     pool_gate *gate;
     int rank, node_first, node_end;
     int n_victims;
@@ -976,7 +982,7 @@ struct pool {
     pool_gate *gates;
     int n_members, n_gates, n_active, n_cpus;
     bool is_pinned;
-    _Alignas(CACHE_LINE) pool_job *job; // NULL tells a thread to end
+    pool_job *job; // NULL tells a thread to end
     void *context;
     unsigned phase;
 };
@@ -1043,7 +1049,7 @@ void pool_barrier(pool_thread *thread) {
     thread->phase++;
     thread->n_drained = 0;
     // Nobody has used this counter since the last barrier, and nobody will until this one opens.
-    atomic_store_explicit(&self->n_taken[thread->phase % 2], 0, memory_order_relaxed);
+    atomic_store_explicit(&self->cursor.n_taken[thread->phase % 2], 0, memory_order_relaxed);
     if (self->gate) pool_pass(self->gate, pool_is_crowded(thread->pool));
 }
 
@@ -1057,7 +1063,7 @@ static int pool_take(pool_thread *thread, int n_tasks, int first, int n) {
         int rank = self->victims[thread->n_drained];
         int begin = (int)((int64_t)n_tasks * (rank - first) / n);
         int size = (int)((int64_t)n_tasks * (rank - first + 1) / n) - begin;
-        atomic_int *n_taken = &p->ranked[rank]->n_taken[thread->phase % 2];
+        atomic_int *n_taken = &p->ranked[rank]->cursor.n_taken[thread->phase % 2];
         // Looking first leaves the line of a finished share in everybody's cache.
         if (size == 0 || atomic_load_explicit(n_taken, memory_order_relaxed) >= size) continue;
         int task = atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
@@ -1144,7 +1150,7 @@ static void pool_connect(pool *p) {
 
 static void pool_arrange(pool *p, int n_threads) {
     for (int i = 1; i < p->n_active; i++) // some may still be opening the last job's gates
-        while (atomic_load(&p->members[i].is_in_job)) sched_yield();
+        while (atomic_load(&p->members[i].cursor.is_in_job)) sched_yield();
     p->n_active = n_threads;
     for (int i = 0; i < n_threads; i++) {
         pool_member *m = &p->members[i];
@@ -1152,7 +1158,7 @@ static void pool_arrange(pool *p, int n_threads) {
         for (; at > 0 && pool_key(p->ranked[at - 1], POOL_CACHE) > pool_key(m, POOL_CACHE); at--)
             p->ranked[at] = p->ranked[at - 1];
         p->ranked[at] = m;
-        atomic_store(&m->n_taken[p->phase % 2], 0);
+        atomic_store(&m->cursor.n_taken[p->phase % 2], 0);
     }
     pool_connect(p);
 }
@@ -1185,9 +1191,9 @@ static void *pool_main(void *argument) {
         pool_await(&self->start, n_jobs, crowded);
         if (!p->job) return NULL;
         crowded = pool_is_crowded(p);
-        atomic_store(&self->is_in_job, true);
+        atomic_store(&self->cursor.is_in_job, true);
         pool_take_part(p, (int)(self - p->members));
-        atomic_store(&self->is_in_job, false);
+        atomic_store(&self->cursor.is_in_job, false);
         if (p->is_pinned && tether_review(&self->tether)) machine_pin(tether_cpus(&self->tether));
     }
 }
@@ -1233,13 +1239,12 @@ static bool pool_start(pool *p, int n_threads, const seating *s, infer_error *er
 pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *err) {
     size_t n = (size_t)n_threads;
     pool *p = arena_alloc(a, 1, sizeof *p, err);
-    if (!p) return NULL;
-    p->n_cpus = s->n_cpus;
-    p->is_pinned = s->is_pinned;
-    if ((p->members = arena_alloc(a, n, sizeof *p->members, err)) &&
-        (p->ranked = arena_alloc(a, n, sizeof(pool_member *), err)) &&
-        (p->gates = arena_alloc(a, n, sizeof *p->gates, err)) && pool_start(p, n_threads, s, err))
-        return p;
+    pool_member *members = arena_alloc(a, n, sizeof *members, err);
+    pool_member **ranked = arena_alloc(a, n, sizeof(pool_member *), err);
+    pool_gate *gates = arena_alloc(a, n, sizeof *gates, err);
+    if (!p || !members || !ranked || !gates) return NULL;
+    *p = (pool){members, ranked, gates, .n_cpus = s->n_cpus, .is_pinned = s->is_pinned};
+    if (pool_start(p, n_threads, s, err)) return p;
     pool_stop(p);
     return NULL;
 }
@@ -9080,15 +9085,15 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
     }
 }
 
-// Passes the tokens over the unpacked rows from `row` on.
+// Passes the tokens over the unpacked rows from `row` on. The first pass prefetches from `ahead`.
 SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
                                   int n_tokens, const uint8_t *ahead) {
     const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
-        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
-    for (; x < end; x++, out += p.out_stride)
+    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride, ahead = NULL)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, ahead);
+    for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
 
@@ -9100,15 +9105,11 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
     const uint8_t *ahead =
         p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
     if (!ahead) __builtin_unreachable(); // so that the tests of it below cost nothing
-    if (!single) {
-        unrolled_for (int turn = 0; turn < 8; turn++) TIER(prefetch)(ahead, f, turn);
-    }
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
             w[v] = TIER(unpack)(f, p.panel, row + (size_t)v * LANES, index);
-        TIER(add_tokens)
-        (p, f, dot, w, row, single ? 1 : p.n_tokens, single && row == 0 ? ahead : NULL);
+        TIER(add_tokens)(p, f, dot, w, row, single ? 1 : p.n_tokens, row == 0 ? ahead : NULL);
     }
 }
 
@@ -9964,15 +9965,15 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
     }
 }
 
-// Passes the tokens over the unpacked rows from `row` on.
+// Passes the tokens over the unpacked rows from `row` on. The first pass prefetches from `ahead`.
 SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
                                   int n_tokens, const uint8_t *ahead) {
     const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride)
-        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, NULL);
-    for (; x < end; x++, out += p.out_stride)
+    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride, ahead = NULL)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, ahead);
+    for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
 
@@ -9984,15 +9985,11 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
     const uint8_t *ahead =
         p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
     if (!ahead) __builtin_unreachable(); // so that the tests of it below cost nothing
-    if (!single) {
-        unrolled_for (int turn = 0; turn < 8; turn++) TIER(prefetch)(ahead, f, turn);
-    }
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
             w[v] = TIER(unpack)(f, p.panel, row + (size_t)v * LANES, index);
-        TIER(add_tokens)
-        (p, f, dot, w, row, single ? 1 : p.n_tokens, single && row == 0 ? ahead : NULL);
+        TIER(add_tokens)(p, f, dot, w, row, single ? 1 : p.n_tokens, row == 0 ? ahead : NULL);
     }
 }
 
@@ -13944,7 +13941,10 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
                                  int n_partials) {
     const attention *a = s->op->attention;
     slice selections = s->op->in[1], out = s->op->out[0];
-    int n_values = min_int(gpu_head_size(a->value_size), 256); // as many as fit the registers
+    // As many as fit the registers, of which plain arithmetic and dequantizing each take some.
+    bool is_tight = !s->has_matrix && n_queries > 16 &&
+                    (a->key_format->code_bits || a->value_format->code_bits);
+    int n_values = min_int(gpu_head_size(a->value_size), is_tight ? 128 : 256);
     int n_across = a->n_kv_heads * divide_up(a->value_size, n_values);
     double load = n * schedule_attention_load(s, n_queries);
     int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
@@ -16768,11 +16768,13 @@ bool budget_admit(infer_session *s, infer_error *err) {
         double needed = (is_gpu ? after.gpu : ledger_on_host(after, g)) - taken;
         double left = (double)(is_gpu ? g->room : n->info.memory_limit) - taken;
         if (needed > left)
-            return FAIL(err, INFER_ERROR_MEMORY,
-                        "a session of %d tokens needs %.1f MiB%s%s, and the budget has %.1f MiB "
-                        "left; lower n_ctx, or load the model with more n_sessions",
-                        s->n_ctx, needed / (1 << 20), n->info.address ? " on " : "",
-                        n->info.address ? n->info.address : "", left / (1 << 20));
+            return FAIL(
+                err, INFER_ERROR_MEMORY,
+                "a session of %d tokens needs %.1f MiB%s%s%s%s, and the budget has %.1f MiB "
+                "left; lower n_ctx, or load the model with more n_sessions",
+                s->n_ctx, needed / (1 << 20), is_gpu ? " on " : "", is_gpu ? g->name : "",
+                n->info.address ? " on " : "", n->info.address ? n->info.address : "",
+                left / (1 << 20));
     }
     budget_count(s, 1);
     return true;
@@ -17049,7 +17051,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
          300,
-         .formats = {{"", FORMAT_Q8_0}},
+         .formats = {{"", FORMAT_F16}},
          0,
          {"q8_0", "q4_0"}},
     };
@@ -17103,7 +17105,9 @@ static void comparison_judge(const comparison *c, const op *o, int n_rows, size_
     snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
     c->report(c->user, name, worst,
-              c->format->code_bits ? COMPARISON_QUANTIZED_ERROR : COMPARISON_FLOAT_ERROR);
+              c->format->code_bits || c->plan.net->value_format->code_bits
+                  ? COMPARISON_QUANTIZED_ERROR
+                  : COMPARISON_FLOAT_ERROR);
 }
 
 static bool comparison_op(comparison *c, const step *s, const op *o, infer_error *err) {
@@ -17314,7 +17318,9 @@ static bool local_revive(device *d, const monitor *m, infer_error *err) {
     const gguf *g = l->config.cpu.plan->net->gguf;
     device *old = l->parts[1];
     if (old && old->revive(old, m, err)) return true;
-    if (!l->config.can_reload) return false;
+    if (!l->config.can_reload)
+        return FAIL(err, INFER_ERROR_DEVICE, "%s was lost with its weights; load the model again",
+                    l->config.adapter.name);
     for (const file *f = g->files; f < g->files + g->n_files; f++)
         if (file_has_changed(f))
             return FAIL(err, INFER_ERROR_DEVICE,
@@ -17677,7 +17683,6 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
     }
     for (int i = 2; i < net->n_blocks; i += 2)
         if (owned[i] && n_moe-- > 0 && offload_is_routed(&net->blocks[i])) on_gpu[i] = false;
-    if (g->n_layers > 0 && n_left == 0) on_gpu[0] = on_gpu[1];
 }
 
 // The embedding goes first, as little of it is read; then experts, of which a token reads a few.
