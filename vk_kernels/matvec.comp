@@ -119,7 +119,6 @@ struct Pass {
     uint first_group; // of the input
     uint n_groups;
     bool spans_experts;
-    uint first_panel, n_panels; // where its sums go
 };
 
 void add_chunk(uint format, Pass p, uint first, uint n) {
@@ -127,16 +126,14 @@ void add_chunk(uint format, Pass p, uint first, uint n) {
     uint64_t offset = row.panel - p.slab.panels;
     for (uint at = team; at < n; at += TEAMS) {
         uint group = first + at;
-        if (p.spans_experts) {
+        if (COMBINES && p.spans_experts) {
             row.panel = expert_panels[group / (SIZE / GROUP)] + offset;
             group %= SIZE / GROUP;
         }
-        Raw raws[2];
-        [[unroll]] for (uint i = 0; i < 2; i++)
-            if (i < p.n_panels)
-                raws[i] = fetch(format, move_on(row, i * p.slab.panel_bytes), group);
-        [[unroll]] for (uint i = 0; i < 2; i++)
-            if (i < p.n_panels) add_group(format, p.first_panel + i, raws[i], group, at);
+        Raw raws[PANELS];
+        [[unroll]] for (uint i = 0; i < PANELS; i++)
+            raws[i] = fetch(format, move_on(row, i * p.slab.panel_bytes), group);
+        [[unroll]] for (uint i = 0; i < PANELS; i++) add_group(format, i, raws[i], group, at);
     }
 }
 
@@ -190,46 +187,31 @@ void store(uint column, float value) {
 
 // ---- The modes
 
-void project(uint first_column) {
-    uint part = 0;
-    while (first_column >= args.ends[part]) part++;
-    uint row = first_column - (part == 0 ? 0 : args.ends[part - 1]);
-    uint head = gl_WorkGroupID.z;
-    gpu_slab slab = find_slab(part, head, row);
+// An expansion is the gate and then the up matrix, and a combination the dense and then the routed.
+Pass find_pass(uint index) {
+    const uint column = gl_WorkGroupID.x * OUTPUTS, n_dense = args.ends[0];
+    uint part = index, expert = 0, row = column;
+    if (MODE == GPU_EXPAND && IS_ROUTED && column >= n_dense) {
+        part += 2;
+        expert = choice((column - n_dense) / SIZE).expert;
+        row = (column - n_dense) % SIZE;
+    } else if (MODE == GPU_STORE || MODE == GPU_ADD) {
+        [[unroll]] for (uint i = 0; i < 5; i++) part += uint(part == i && column >= args.ends[i]);
+        expert = gl_WorkGroupID.z;
+        row -= part == 0 ? 0 : args.ends[max(part, 1) - 1];
+    }
+    gpu_slab slab = find_slab(part, expert, row);
     row += thread % 16;
-    run(Pass(slab, row, head * slab.n_groups, slab.n_groups, false, 0, PANELS), false);
-    vec2 totals = finish();
-    for (uint i = 0; i < PANELS && team < TOKENS; i++)
-        store(head * args.ends[0] + first_column + 16 * i + thread % 16,
-              apply_cap(vec4(totals[i] + find_bias(slab, row + 16 * i))).x);
+    if (!COMBINES) return Pass(slab, row, gl_WorkGroupID.z * slab.n_groups, slab.n_groups, false);
+    return index == 0 ? Pass(slab, row, 0, n_dense / GROUP, false)
+                      : Pass(slab, row, n_dense / GROUP, args.n_used * SIZE / GROUP, true);
 }
 
-void expand(uint first_column) {
-    bool is_dense = !IS_ROUTED || first_column < args.ends[0];
-    uint routed_column = first_column - args.ends[0];
-    uint row = is_dense ? first_column : routed_column % SIZE, part = is_dense ? 0 : 2;
-    uint expert = is_dense ? 0 : choice(routed_column / SIZE).expert;
-    gpu_slab gate = find_slab(part, expert, row), up = find_slab(part + 1, expert, row);
-    row += thread % 16;
-    run(Pass(gate, row, 0, gate.n_groups, false, 0, 1), false);
-    run(Pass(up, row, 0, up.n_groups, false, 1, 1), is_float(gate.format) == is_float(up.format));
-    vec2 totals = finish() + vec2(find_bias(gate, row), find_bias(up, row));
-    if (team < TOKENS) store(first_column + thread % 16, activate(totals.xxxx, totals.yyyy).x);
-}
-
-void combine(uint first_column) {
-    uint row = first_column + thread % 16, n_dense = args.ends[0] / GROUP;
-    if (thread < args.n_used)
-        expert_panels[thread] = find_slab(1, choice(thread).expert, first_column).panels;
-    gpu_slab dense = find_slab(0, 0, first_column), routed = find_slab(1, 0, first_column);
-    run(Pass(dense, row, 0, n_dense, false, 0, 1), false);
-    run(Pass(routed, row, n_dense, args.n_used * SIZE / GROUP, true, 0, 1), false);
-    float total = finish().x;
-    if (team > 0) return;
-    if (n_dense > 0) total += choice(args.n_used).weight * find_bias(dense, row);
-    for (uint slot = 0; slot < args.n_used && routed.bias != 0; slot++)
-        total += choice(slot).weight * find_bias(find_slab(1, choice(slot).expert, row), row);
-    store(row, total);
+float combined_bias(Pass dense, Pass routed) {
+    float sum = dense.n_groups > 0 ? choice(args.n_used).weight * find_bias(dense.slab, dense.row) : 0;
+    for (uint slot = 0; slot < args.n_used && routed.slab.bias != 0; slot++)
+        sum += choice(slot).weight * find_bias(find_slab(1, choice(slot).expert, dense.row), dense.row);
+    return sum;
 }
 
 void main() {
@@ -242,7 +224,27 @@ void main() {
         float part = subgroupAdd(partial_squares(first_token + t));
         if (subgroupElect()) squares[t][gl_SubgroupID] = part;
     }
-    if (MODE == GPU_EXPAND) expand(gl_WorkGroupID.x * OUTPUTS);
-    else if (COMBINES) combine(gl_WorkGroupID.x * OUTPUTS);
-    else project(gl_WorkGroupID.x * OUTPUTS);
+    const uint first_column = gl_WorkGroupID.x * OUTPUTS, column = first_column + thread % 16;
+    if (COMBINES && thread < args.n_used)
+        expert_panels[thread] = find_slab(1, choice(thread).expert, first_column).panels;
+
+    // Drivers paste in every format at each call of run, so there is only this one.
+    const uint n_passes = MODE == GPU_EXPAND || COMBINES ? 2 : 1;
+    const Pass first = find_pass(0), last = find_pass(n_passes - 1);
+    for (uint i = 0; i < n_passes; i++) {
+        run(i == 0 ? first : last, i == 1 && !COMBINES && takes_floats(first) == takes_floats(last));
+        [[unroll]] for (uint t = 0; t < TOKENS && MODE == GPU_EXPAND; t++) sums[t] = sums[t].yx;
+    }
+    vec2 totals = finish();
+    if (team >= TOKENS) return;
+    if (COMBINES) {
+        store(column, totals.x + combined_bias(first, last));
+    } else if (MODE == GPU_EXPAND) {
+        totals += vec2(find_bias(first.slab, first.row), find_bias(last.slab, last.row));
+        store(column, activate(totals.xxxx, totals.yyyy).x);
+    } else {
+        for (uint i = 0; i < PANELS; i++)
+            store(gl_WorkGroupID.z * args.ends[0] + column + 16 * i,
+                  apply_cap(vec4(totals[i] + find_bias(first.slab, first.row + 16 * i))).x);
+    }
 }
