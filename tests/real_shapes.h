@@ -72,47 +72,51 @@ static const specimen_shape *const real_shapes[N_REAL_SHAPES] = {
                     {"attn_output", FORMAT_Q4_K},
                     {"output", FORMAT_Q6_K},
                     {"", FORMAT_Q4_K}}},
-    {"minimax-m2",
-     "context_length=196608 block_count=62 embedding_length=3072 attention.head_count=48 "
-     "attention.head_count_kv=8 attention.key_length=128 attention.value_length=128 "
-     "rope.dimension_count=64 "
-     "expert_count=256 expert_used_count=8 expert_feed_forward_length=1536",
-     " attn_q_norm.weight exp_probs_b.bias output.weight ",
-     200064,
-     .formats = {{"down_exps", FORMAT_IQ3_S}, {"_exps", FORMAT_IQ2_S}, {"", FORMAT_Q6_K}},
-     6144,
-     {"q8_0", "q4_0"}},
-    {"glm-dsa",
-     "context_length=202752 block_count=78 embedding_length=6144 feed_forward_length=12288 "
-     "leading_dense_block_count=3 attention.head_count=64 attention.key_length_mla=256 "
-     "attention.value_length_mla=256 "
-     "attention.q_lora_rank=2048 attention.kv_lora_rank=512 rope.dimension_count=64 "
-     "attention.indexer.top_k=2048 "
-     "attention.indexer.head_count=32 attention.indexer.key_length=128 expert_count=256 "
-     "expert_used_count=8 "
-     "expert_feed_forward_length=2048 expert_shared_count=1 expert_weights_norm=1",
-     " attn_k_b.weight ffn_down_shexp.weight exp_probs_b.bias output.weight ", 154880,
-     .formats = {{"_exps", FORMAT_Q5_K}, {"", FORMAT_Q8_0}}},
-    {"gemma4",
-     "context_length=262144 block_count=30 embedding_length=2816 feed_forward_length=2112 "
-     "attention.head_count=16 attention.head_count_kv=2 attention.key_length=512 "
-     "attention.value_length=512 "
-     "attention.key_length_swa=256 attention.value_length_swa=256 attention.sliding_window=1024 "
-     "final_logit_softcapping=30 expert_count=128 expert_used_count=8 "
-     "expert_feed_forward_length=704",
-     " pre_ffw_norm_2.weight ffn_gate_inp.scale ffn_down_exps.scale layer_output_scale.weight "
-     "ffn_gate_up_exps.weight ",
-     262144,
-     .formats = {{"ffn_down", FORMAT_IQ4_NL}, {"", FORMAT_Q4_K}},
-     0,
-     {"q8_0", "q8_0"}},
-    {"gpt-oss",
-     "context_length=131072 block_count=36 embedding_length=2880 attention.head_count=64 "
-     "attention.head_count_kv=8 attention.key_length=64 attention.value_length=64 "
-     "attention.sliding_window=128 "
-     "expert_count=128 expert_used_count=4 expert_feed_forward_length=2880",
-     " attn_sinks.weight ffn_gate_exps.bias ffn_up_exps.bias ffn_down_exps.bias output.weight ",
-     201088, .formats = {{"_exps", FORMAT_MXFP4}, {"", FORMAT_Q8_0}}},
+    &(specimen_shape){
+        "minimax-m2",
+        "context_length=196608 block_count=62 embedding_length=3072 attention.head_count=48 "
+        "attention.head_count_kv=8 attention.key_length=128 attention.value_length=128 "
+        "rope.dimension_count=64 "
+        "expert_count=256 expert_used_count=8 expert_feed_forward_length=1536",
+        " attn_q_norm.weight exp_probs_b.bias output.weight ",
+        200064,
+        .formats = {{"down_exps", FORMAT_IQ3_S}, {"_exps", FORMAT_IQ2_S}, {"", FORMAT_Q6_K}},
+        6144,
+        {"q8_0", "q4_0"}},
+    &(specimen_shape){
+        "glm-dsa",
+        "context_length=202752 block_count=78 embedding_length=6144 feed_forward_length=12288 "
+        "leading_dense_block_count=3 attention.head_count=64 attention.key_length_mla=256 "
+        "attention.value_length_mla=256 "
+        "attention.q_lora_rank=2048 attention.kv_lora_rank=512 rope.dimension_count=64 "
+        "attention.indexer.top_k=2048 "
+        "attention.indexer.head_count=32 attention.indexer.key_length=128 expert_count=256 "
+        "expert_used_count=8 "
+        "expert_feed_forward_length=2048 expert_shared_count=1 expert_weights_norm=1",
+        " attn_k_b.weight ffn_down_shexp.weight exp_probs_b.bias output.weight ", 154880,
+        .formats = {{"_exps", FORMAT_Q5_K}, {"", FORMAT_Q8_0}}},
+    &(specimen_shape){
+        "gemma4",
+        "context_length=262144 block_count=30 embedding_length=2816 feed_forward_length=2112 "
+        "attention.head_count=16 attention.head_count_kv=2 attention.key_length=512 "
+        "attention.value_length=512 "
+        "attention.key_length_swa=256 attention.value_length_swa=256 attention.sliding_window=1024 "
+        "final_logit_softcapping=30 expert_count=128 expert_used_count=8 "
+        "expert_feed_forward_length=704",
+        " pre_ffw_norm_2.weight ffn_gate_inp.scale ffn_down_exps.scale layer_output_scale.weight "
+        "ffn_gate_up_exps.weight ",
+        262144,
+        .formats = {{"ffn_down", FORMAT_IQ4_NL}, {"", FORMAT_Q4_K}},
+        0,
+        {"q8_0", "q8_0"}},
+    &(specimen_shape){
+        "gpt-oss",
+        "context_length=131072 block_count=36 embedding_length=2880 attention.head_count=64 "
+        "attention.head_count_kv=8 attention.key_length=64 attention.value_length=64 "
+        "attention.sliding_window=128 "
+        "expert_count=128 expert_used_count=4 expert_feed_forward_length=2880",
+        " attn_sinks.weight ffn_gate_exps.bias ffn_up_exps.bias ffn_down_exps.bias output.weight ",
+        201088, .formats = {{"_exps", FORMAT_MXFP4}, {"", FORMAT_Q8_0}}},
 };
 
 // A model laid out on a GPU that is not there. An address has its buffer's number, plus one, from
