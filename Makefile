@@ -104,13 +104,16 @@ fuzzers:
 	    CFLAGS='-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
 
 C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*.c)
+TIDY = clang-tidy --quiet --extra-arg=-fno-caret-diagnostics
+TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -D_GNU_SOURCE
 lint: $(C_FILES:%=tidy/%)
 	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h tests/*.h)
+	$(if $(shell command -v aarch64-linux-gnu-gcc),$(TIDY) src/cpu/arm.c -- $(TIDY_FLAGS) --target=aarch64-linux-gnu,@echo "skipped the Arm kernels: there is no cross compiler")
 	ruff check .
 	ruff format --check .
 	mypy tools
 tidy/%:
-	@clang-tidy --quiet --extra-arg=-fno-caret-diagnostics $* -- -std=c11 $(WARNINGS) $(FEATURES) -I. -Isrc -Iexamples -D_GNU_SOURCE
+	@$(TIDY) $* -- $(TIDY_FLAGS) $(FEATURES)
 
 clean:
 	rm -rf $(BUILD)

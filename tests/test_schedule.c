@@ -114,6 +114,7 @@ static void test_pieces(void) {
         {.count = {3, 5, 7}, .load = 0},     {.count = {3, 5, 7}, .load = 1},
         {.count = {3, 5, 7}, .load = 1.01},  {.count = {3, 37, 1}, .load = 5.5},
         {.count = {2, 1, 31}, .load = 30.5}, {.count = {37, 2, 1}, .load = 9},
+        {.count = {9, 8, 2}, .load = 50},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         static int cells[GRID_SIDE][GRID_SIDE][GRID_SIDE];
@@ -134,20 +135,23 @@ typedef struct attention_walk {
     const paper_gpu *gpu;
     const op *op;
     uint64_t n_runs, n_partials;
+    uint64_t n_parts; // workgroups that share the values of one
 } attention_walk;
 
 static void walk_attention(void *user, const gpu_dispatch *d) {
     attention_walk *w = user;
     const gpu_attend *a = &d->arguments.attend;
     if (d->op->kind != OP_ATTEND) return;
-    if (d->op != w->op) *w = (attention_walk){w->gpu, d->op, 0, 0};
+    if (d->op != w->op) *w = (attention_walk){w->gpu, d->op, .n_runs = 0};
     CHECK(a->first_run == w->n_runs, "run %u follows %d", a->first_run, (int)w->n_runs);
     if (d->variant.shader == SHADER_attend) {
+        w->n_parts = (uint64_t)divide_up((int)d->variant.value_size, (int)d->variant.outputs);
         w->n_partials += (uint64_t)d->count[0] * d->count[1] * d->count[2];
         return;
     }
     uint64_t n = (uint64_t)d->count[1] * a->heads.n_splits;
-    CHECK(w->n_partials == n * d->variant.n_kv_heads && a->heads.n_splits <= GPU_MAX_SPLITS,
+    CHECK(w->n_partials == n * d->variant.n_kv_heads * w->n_parts &&
+              a->heads.n_splits <= GPU_MAX_SPLITS,
           "%d partial results for %u runs in %u splits", (int)w->n_partials, d->count[1],
           a->heads.n_splits);
     CHECK(n * gpu_partial_bytes(d->op->attention, (int)d->variant.tokens) <=

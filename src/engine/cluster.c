@@ -83,7 +83,7 @@ static void cluster_share_gpus(infer_model *m) {
         wire_gpu *g = &n->offer.gpu;
         uint64_t n_sharing = 1;
         for (const node *other = m->nodes; other < end; other++)
-            n_sharing += other != n && other->offer.gpu.id == g->id;
+            n_sharing += other != n && g->id && other->offer.gpu.id == g->id;
         if (n == m->nodes ? m->options.mmap : n->offer.flags & OFFER_MAPS_FILE)
             g->room = min_u64(g->room, g->own + machine_room(n->offer.pools) / 4 * 3);
         g->room /= n_sharing;

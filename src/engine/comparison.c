@@ -275,8 +275,10 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
     gpu_adapter adapter;
     specimen_shape shape;
     if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
-    if (adapter.room == 0 || !report)
-        return FAIL(error, INFER_ERROR_ARGUMENT, "a check needs a GPU and a hook");
+    if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
+    if (adapter.room == 0)
+        return FAIL(error, INFER_ERROR_ARGUMENT,
+                    "a check compares a GPU with the CPU, so the device cannot be cpu");
     for (int i = 0; comparison_case(i, &shape); i++)
         if (!comparison_run(&adapter, &shape, report, user, error)) return false;
     return true;

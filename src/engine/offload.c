@@ -11,8 +11,12 @@ bool offload_find(local_config *config, offload_options options, infer_error *er
                     options.n_gpu_layers, options.n_cpu_moe);
     if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
     uint64_t room = min_u64(a->room, options.memory_limit ? options.memory_limit : UINT64_MAX);
-    config->gpu =
-        (wire_gpu){a->id, room, min_u64(a->own, room), options.n_gpu_layers, options.n_cpu_moe, ""};
+    config->gpu = (wire_gpu){options.memory_limit ? 0 : a->id,
+                             room,
+                             min_u64(a->own, room),
+                             options.n_gpu_layers,
+                             options.n_cpu_moe,
+                             ""};
     if (room > 0)
         snprintf(config->gpu.name, sizeof config->gpu.name, "%s (%.44s)", a->name, a->description);
     else if (!options.device && (options.n_gpu_layers || options.n_cpu_moe))

@@ -65,7 +65,7 @@ enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
 
 // A `room` of 0 means that there is none.
 typedef struct wire_gpu {
-    uint64_t id, room;
+    uint64_t id, room;           // those with the same id, other than 0, share the room
     uint64_t own;                // the part of the room that is not the host's memory too
     int32_t n_layers, n_cpu_moe; // the machine's options
     char name[64];

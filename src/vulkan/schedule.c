@@ -36,21 +36,30 @@ double schedule_load(const gpu_scheduler *s, double multiply_adds, double bytes)
     return multiply_adds / (s->has_matrix ? 4e11 : 5e10) + bytes / 16e9;
 }
 
-void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d) {
+// Cuts it along its longest axis, and the pieces again if they are still too long.
+static void schedule_pieces(gpu_scheduler *s, gpu_dispatch d) {
     int axis = d.count[2] > d.count[1] ? 2 : 1;
-    if (d.load > d.count[axis]) axis = d.count[0] > d.count[axis] ? 0 : axis;
+    if (d.load > d.count[axis] && d.count[0] > d.count[axis]) axis = 0;
     const uint32_t total = d.count[axis];
-    const double load_of_one = d.load / total;
-    const uint32_t most = d.load <= 1 ? total : (uint32_t)fmax(1 / load_of_one, 1);
-    d.op = s->op;
-    d.needs_barrier = schedule_resolve(s);
-    for (; d.first[axis] < total; d.first[axis] += most, d.needs_barrier = false) {
-        d.count[axis] = (uint32_t)min_u64(most, total - d.first[axis]);
-        d.load = load_of_one * d.count[axis];
+    if (d.load <= 1 || total == 1) {
         d.starts_submit = s->load > 0 && s->load + d.load > 1;
         s->load = d.load + (d.starts_submit ? 0 : s->load);
         s->emit(s->user, &d);
+        return;
     }
+    const double load_of_one = d.load / total;
+    const uint32_t most = (uint32_t)fmax(1 / load_of_one, 1);
+    for (; d.first[axis] < total; d.first[axis] += most, d.needs_barrier = false) {
+        d.count[axis] = (uint32_t)min_u64(most, total - d.first[axis]);
+        d.load = fmin(load_of_one * d.count[axis], fmax(load_of_one, 1));
+        schedule_pieces(s, d);
+    }
+}
+
+void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d) {
+    d.op = s->op;
+    d.needs_barrier = schedule_resolve(s);
+    schedule_pieces(s, d);
 }
 
 #endif
