@@ -8,7 +8,8 @@ if ! has_tools; then
     exit
 fi
 
-spread='tiny-(llama-(q4_k_xl|iq2_s)|qwen35moe-f32)$'
+presets='llama qwen3 qwen3moe qwen3next qwen35 qwen35moe minimax-m2 deepseek2 glm-dsa gemma4 gpt-oss'
+spread='tiny-(llama-(q4_k_xl|iq2_s)|(qwen35moe|minimax-m2|deepseek2|glm-dsa|gemma4|gpt-oss)-f32)$'
 [ -z "$CHECK_FULL" ] || spread=$supported
 
 same_bits() {
@@ -20,8 +21,8 @@ same_bits() {
 }
 
 damaged_files() {
-    synthesize tiny-qwen35moe --type q8_0 -o "$TMP/good.gguf" &&
-        synthesize tiny-qwen35moe --type q8_0 --shards 3 -o "$TMP/parts.gguf" &&
+    synthesize "$1" --type q8_0 -o "$TMP/good.gguf" &&
+        synthesize "$1" --type q8_0 --shards 3 -o "$TMP/parts.gguf" &&
         python3 "$tools/check_files.py" "$TMP/good.gguf" --shards "$TMP/parts-00001-of-00003.gguf" \
             --run "$INFER run -m {} -p hello -n 2 -c 64"
 }
@@ -57,10 +58,10 @@ for isa in scalar avx2 avx512; do
         check "goldens on $isa $flags" goldens "$spread" --isa $isa $flags
     done
 done
-for preset in llama qwen3 qwen3moe qwen3next qwen35 qwen35moe; do
+for preset in $presets; do
     for type in f32 q4_k_xl; do
         check "same bits for $preset in $type" same_bits tiny-$preset $type
     done
+    check "damaged files of $preset" damaged_files tiny-$preset
 done
-check "damaged files" damaged_files
 summary

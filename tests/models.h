@@ -88,6 +88,16 @@ CHECK_HELPER float *model_logits(infer_model *model, const infer_token *tokens, 
     return logits;
 }
 
+// The normalised mean squared error.
+CHECK_HELPER double model_nmse(const float *actual, const float *expected, size_t n) {
+    double error = 0, power = 0;
+    for (size_t i = 0; i < n; i++) {
+        error += pow((double)actual[i] - expected[i], 2);
+        power += pow(expected[i], 2);
+    }
+    return error / power;
+}
+
 // Whether the session's next logits are, to the bit, those of a new one with the same history.
 CHECK_HELPER bool model_agrees(infer_model *reference, infer_session *session) {
     int n_tokens = 0;

@@ -239,12 +239,34 @@ static void compare_rows(void) {
     free(r);
 }
 
+// Rows come in any order, and nothing is written past the last.
+static void compare_widen(void) {
+    static const format_id ids[] = {FORMAT_F16, FORMAT_Q8_0, FORMAT_Q4_0};
+    for (int i = 0; i < COUNT_OF(ids); i++) {
+        const format *f = format_find(ids[i]);
+        uint8_t *sample = read_sample(f);
+        for (int n = 0; n <= MAX_TOKENS; n++) {
+            const uint8_t *rows[MAX_TOKENS];
+            for (int r = 0; r < n; r++)
+                rows[r] = sample +
+                          format_bytes(f, GROUP * check_below(&seed, SAMPLE_WEIGHTS / GROUP - 2));
+            float out[2][(MAX_TOKENS + 1) * GROUP] = {{0}};
+            size_t offset = format_bytes(f, n % 3 * GROUP);
+            scalar_kernels()->widen(out[0], f, rows, offset, n);
+            tier->widen(out[1], f, rows, offset, n);
+            CHECK(same_bits(out[0], out[1], sizeof out[0]), "widening %d rows of %s", n, f->name);
+        }
+        free(sample);
+    }
+}
+
 // `needs` names a tier that only CPUs with the same instructions run.
 static void compare_tier(const char *name, const char *needs, const kernels *(*table)(void)) {
     if (kernels_find(needs, NULL)) {
         tier = table();
         compare_multiply();
         compare_rows();
+        compare_widen();
     } else {
         check_skip("this CPU lacks its instructions");
     }

@@ -73,20 +73,19 @@ static int lowest_free_descriptor(void) {
     return descriptor;
 }
 
-static void test_each_allocation_fails(void) {
-    for (int i = 0; i < 4; i++) {
-        const char *path = i % 2 ? SPLIT_MODEL : DENSE_MODEL;
+static void test_each_allocation_fails(const fixture *f) {
+    for (int mapped = 0; mapped < 2; mapped++) {
         int descriptor = lowest_free_descriptor();
         for (int nth = 0;; nth++) {
             budget b = {.left = nth};
             infer_model_options o = {.n_ctx = 32,
                                      .n_threads = 2,
-                                     .mmap = i / 2,
+                                     .mmap = mapped,
                                      .user = &b,
                                      .allocate = budget_allocate,
                                      .release = budget_release};
             infer_error error = {0};
-            bool ok = use_everything(path, &o, &error);
+            bool ok = use_everything(f->path, &o, &error);
             CHECK(b.live == 0 && lowest_free_descriptor() == descriptor, "allocation %d leaks",
                   nth);
             if (b.left >= 0) {
@@ -226,8 +225,10 @@ static void test_cut_files(void) {
 
 // A damaged header is refused with a message, or else the model runs.
 static void test_damaged_headers(void) {
-    static const char *const paths[] = {FIXTURES "models/qwen3next-ssm-in.gguf",
-                                        FIXTURES "models/llama-awkward.gguf"};
+    static const char *const paths[] = {
+        FIXTURES "models/qwen3next-ssm-in.gguf", FIXTURES "models/llama-awkward.gguf",
+        FIXTURES "models/deepseek2-legacy.gguf", FIXTURES "models/glm-dsa.gguf",
+        FIXTURES "models/gemma4-routed.gguf",    FIXTURES "models/gpt-oss-fused.gguf"};
     uint64_t seed = 1;
     int n_refused = 0, n_ran = 0;
     for (int p = 0; p < COUNT_OF(paths); p++) {
@@ -255,7 +256,7 @@ static void test_damaged_headers(void) {
 
 int main(void) {
     RUN(test_from_memory);
-    RUN(test_each_allocation_fails);
+    fixtures_run("failing allocations", test_each_allocation_fails);
     fixtures_run("budget", test_budget_is_what_is_used);
     RUN(test_budget_refuses);
     RUN(test_bad_options);

@@ -10,12 +10,8 @@ static void test_reference(const fixture *f) {
     float *logits = model_logits(model, f->tokens, f->n_tokens);
     size_t n_all = (size_t)f->n_tokens * model_row_bytes(model) / sizeof(float);
     size_t n_kept = size / sizeof(float);
-    double error = 0, power = 0;
-    for (size_t i = 0; i < n_kept; i++) {
-        error += pow((double)logits[n_all - n_kept + i] - expected[i], 2);
-        power += pow(expected[i], 2);
-    }
-    CHECK(error / power < f->tolerance, "NMSE %.3g, over %.3g", error / power, f->tolerance);
+    double error = model_nmse(logits + n_all - n_kept, expected, n_kept);
+    CHECK(error < f->tolerance, "NMSE %.3g, over %.3g", error, f->tolerance);
     infer_model_free(model);
     free(logits);
     free(expected);
@@ -33,11 +29,11 @@ static void test_same_bits(const fixture *f) {
     size_t size = (size_t)f->n_tokens * model_row_bytes(model);
     infer_model_free(model);
     for (int i = 0; i < 3 * 4 * 3 * 2; i++) {
-        infer_model_options o = {.isa = tiers[i % 3],
-                                 .n_batch = batches[i / 3 % 4],
+        infer_model_options o = {.isa = tiers[i / 4 % 3],
+                                 .n_batch = batches[i % 4],
                                  .n_threads = 1 + i / 12 % 3,
                                  .mmap = i / 36};
-        // The stride shares no factor with the matrix, so it meets every value of each option.
+        // This stride meets every value of each option.
         if (!kernels_find(o.isa, NULL) || (!check_full() && i % 11 != 0)) continue;
         model = model_open(f->path, o);
         float *actual = model_logits(model, f->tokens, f->n_tokens);
