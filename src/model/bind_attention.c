@@ -8,7 +8,8 @@ static double bind_yarn_pair(int n_pairs, double base, double context, double n_
     return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
 }
 
-static void bind_scale_rope(binder *b, rope *r, double *frequencies, double base) {
+static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double *frequencies,
+                            double base) {
     const char *type = bind_string(b, "rope.scaling.type", "linear");
     double factor = bind_real(b, "rope.scaling.factor", bind_real(b, "rope.scale_linear", 0));
     bool is_yarn = strcmp(type, "yarn") == 0, is_none = strcmp(type, "none") == 0;
@@ -26,7 +27,7 @@ static void bind_scale_rope(binder *b, rope *r, double *frequencies, double base
         frequencies[i] *= 1 - ramp + ramp / factor;
     }
     if (!is_yarn || factor <= 1) return;
-    double multiplier = bind_real(b, "rope.scaling.yarn_log_multiplier", 0);
+    double multiplier = arch->latent ? bind_real(b, "rope.scaling.yarn_log_multiplier", 0) : 0;
     if (multiplier > 0)
         r->score_factor = pow(1 + multiplier * log(factor), 2);
     else
@@ -43,16 +44,22 @@ static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bo
     bind_require(b, !sections || sections->count == 4, INFER_ERROR_UNSUPPORTED,
                  "rope.dimension_sections does not have 4 items, as in Ollama's own conversions, "
                  "whose layout differs; use a GGUF made for llama.cpp");
-    rope r = {.n_pairs = n_rotated / 2, .adjacent = arch->adjacent_rope, .score_factor = 1};
+    rope r = {.n_pairs = n_rotated / 2,
+              .adjacent = arch->adjacent_rope,
+              .magnitude = 1,
+              .score_factor = 1};
     const float *divisors =
         !is_windowed && bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
     double *frequencies =
         b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
     b->failed = !frequencies;
     if (b->failed) return r;
-    for (int i = 0; i < r.n_pairs; i++)
+    for (int i = 0; i < r.n_pairs; i++) {
         frequencies[i] = pow(base, -(double)i / r.n_pairs) / (divisors ? divisors[i] : 1);
-    bind_scale_rope(b, &r, frequencies, base);
+        bind_require(b, isfinite(frequencies[i]), INFER_ERROR_FORMAT,
+                     "item %d of rope_freqs is zero or not a number", i);
+    }
+    if (!is_windowed) bind_scale_rope(b, arch, &r, frequencies, base);
     r.frequencies = frequencies;
     return r;
 }
@@ -139,15 +146,18 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
 // ---- Latent attention
 
 // GLM 5.2 came without the key that says which layers have their own: its first three, then every
-// fourth.
+// fourth of its 78. As in llama.cpp, its context length tells it from GLM 5.1, where all do.
 static void bind_indexer(binder *b, attention *a, int q_rank) {
-    bool is_usual = b->net->n_ctx_train < 1 << 20 || b->layer < 2 || b->layer % 4 == 2;
+    bool is_usual =
+        b->net->n_ctx_train < 1 << 20 || b->layer < 2 || (b->layer % 4 == 2 && b->layer < 78);
     a->n_selected = bind_int(b, "attention.indexer.top_k", 1, NETWORK_MAX_SELECTED, BIND_REQUIRED);
     bind_require(b, !b->net->n_selected || b->net->n_selected == a->n_selected,
                  INFER_ERROR_UNSUPPORTED,
                  "the layers' indexers choose different numbers of positions");
     b->net->n_selected = a->n_selected;
-    if (b->layer > 0 && !bind_int(b, "attention.indexer.types", 0, 1, is_usual)) {
+    if (!bind_int(b, "attention.indexer.types", 0, 1, is_usual)) {
+        bind_require(b, b->layer > 0, INFER_ERROR_FORMAT,
+                     "attention.indexer.types gives the first layer no indexer");
         b->net->shares_selections = true;
         bind_ignore(b, "indexer.");
         return;
@@ -198,6 +208,12 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
                             1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
     int q_rank = bind_int(b, "attention.q_lora_rank", arch->indexed, NETWORK_MAX_WIDTH,
                           arch->indexed ? BIND_REQUIRED : 0);
+    // These describe llama.cpp's cache and not ours, so they need only be possible.
+    bind_int(b, "attention.head_count_kv", 1, n_heads, 1);
+    bind_int(b, "attention.key_length", 1, NETWORK_MAX_HEAD_SIZE, 1);
+    bind_require(b, bind_real(b, "attention.temperature_scale", 0) == 0, INFER_ERROR_UNSUPPORTED,
+                 "attention whose temperature depends on the position, as in Mistral Large 3, is "
+                 "not supported");
     a->rope = bind_rope(b, arch, head, false);
     int n_rotated = 2 * a->rope->n_pairs, n_plain = head - n_rotated;
     a->n_kv_heads = 1;

@@ -42,14 +42,17 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
         "experts whose weights are not renormalised, as in DeepSeek V2, are not supported");
     bind_require(b,
                  bind_int(b, "expert_group_count", 0, INT_MAX, 1) <=
-                     bind_int(b, "expert_group_used_count", 0, INT_MAX, 1),
+                     max_int(bind_int(b, "expert_group_used_count", 0, INT_MAX, 1), 1),
                  INFER_ERROR_UNSUPPORTED,
                  "routing by groups of experts, as in DeepSeek V3, is not supported");
     f->router = bind_linear(b, "ffn_gate_inp", width, f->n_experts);
     f->router_norm = bind_optional(b, "ffn_gate_inp.scale", width);
     f->score_scale = f->router_norm ? 1 / sqrtf((float)width) : 1;
     f->expert_scales = bind_optional(b, "ffn_down_exps.scale", f->n_experts);
-    if (f->has_sigmoid) f->choice_bias = bind_optional(b, "exp_probs_b.bias", f->n_experts);
+    // Some deepseek2 files, such as GLM 4.7 Flash's, name no function. The bias marks a sigmoid.
+    if (f->has_sigmoid || (arch->latent && !gating))
+        f->choice_bias = bind_optional(b, "exp_probs_b.bias", f->n_experts);
+    f->has_sigmoid |= f->choice_bias != NULL;
 }
 
 static void bind_shared_expert(binder *b, feed_forward *f) {

@@ -1,0 +1,178 @@
+// What a model's keys mean: the spellings that published files use, and what is refused by name.
+#include "model/specimen.h"
+#include "variants.h"
+
+enum { TOKENS = 560 }; // past the windows and the indexers' choices
+
+static float *edited_logits(const char *name, const char *edits, infer_error *error) {
+    infer_bytes bytes = variant_of(name, edits);
+    float *logits = variant_logits(bytes, (infer_model_options){0}, TOKENS, error);
+    free((void *)bytes.data);
+    return logits;
+}
+
+static void test_spellings(void) {
+    static const struct {
+        const char *model, *edits[2];
+        bool same;
+    } cases[] = {
+        // GLM 5.2 is known by its context, and the key outranks that.
+        {"glm-dsa-shared", {"", ".attention.indexer.types= .context_length=1048576"}, true},
+        {"glm-dsa", {"", ".attention.indexer.types=[11] .context_length=1048576"}, true},
+        {"glm-dsa", {"", ".attention.indexer.types=[10]"}, false}, // its tensors go unused
+        {"glm-dsa", {"", ".expert_gating_func=2"}, true},
+        {"deepseek2", {"", ".expert_gating_func="}, true},
+        {"deepseek2", {"", ".expert_group_used_count=0"}, true},
+        {"deepseek2", {"", ".expert_group_count= .expert_group_used_count="}, true},
+        {"deepseek2", {"", ".rope.scaling.yarn_log_multiplier="}, false},
+        {"minimax-m2", {"", ".expert_gating_func="}, true},
+        {"gpt-oss", {"", ".attention.sliding_window_pattern=[10]"}, true},
+        {"gpt-oss", {"", ".attention.sliding_window_pattern=[01]"}, false},
+        {"gpt-oss", {"", ".rope.scaling.yarn_log_multiplier=0.1"}, true}, // only for latent heads
+        {"gemma4-dense", {"", ".attention.sliding_window_pattern=3"}, true},
+        {"gemma4-dense", {"", ".expert_count=0 .expert_used_count=0"}, true},
+        {"gemma4-dense",
+         {".attention.sliding_window=1024", ".attention.sliding_window=16777216"},
+         true},
+        {"gemma4-dense", {"", ".attention.sliding_window=1"}, false},
+        {"glm-dsa", {".attention.indexer.top_k=560", ".attention.indexer.top_k=4000"}, true},
+        {"glm-dsa", {"", ".attention.indexer.top_k=1"}, false},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        infer_error error = {0};
+        float *a = edited_logits(cases[i].model, cases[i].edits[0], &error);
+        float *b = edited_logits(cases[i].model, cases[i].edits[1], &error);
+        size_t size = variant_logit_count(TOKENS) * sizeof(float);
+        CHECK(a && b && (memcmp(a, b, size) == 0) == cases[i].same, "%s with %s: %s",
+              cases[i].model, cases[i].edits[1], error.message);
+        free(a);
+        free(b);
+    }
+}
+
+typedef struct refusal {
+    const char *model, *edits, *message;
+} refusal;
+
+static void check_refusals(const refusal *cases, int n, infer_status code) {
+    for (const refusal *c = cases; c < cases + n; c++) {
+        infer_error error = {0};
+        float *logits = edited_logits(c->model, c->edits, &error);
+        CHECK(!logits && error.code == code && strstr(error.message, c->message), "%s with %s: %s",
+              c->model, c->edits, error.message);
+        free(logits);
+    }
+}
+
+static void test_unsupported_models(void) {
+    static const refusal cases[] = {
+        {"llama", "general.architecture=mamba", "'mamba' is not one of llama, "},
+        {"llama", "general.architecture=mamba", "minimax-m2, deepseek2, glm-dsa, gemma4, gpt-oss"},
+        {"gemma4-dense", ".embedding_length_per_layer_input=256", "E2B and E4B"},
+        {"gemma4-dense", ".attention.shared_kv_layers=1", "E2B and E4B"},
+        {"deepseek2", ".expert_group_count=5 .expert_group_used_count=2", "groups of experts"},
+        {"deepseek2", ".expert_weights_norm=", "DeepSeek V2"},
+        {"deepseek2", ".attention.temperature_scale=0.1", "Mistral Large 3"},
+        {"deepseek2", ".expert_gating_func=1", "exp_probs_b.bias has no place"},
+        {"deepseek2", ".attention.key_length_mla=48", "not multiples of 32"},
+        {"deepseek2", ".rope.dimension_count=64", "latent heads of 0"},
+        {"glm-dsa", ".attention.indexer.top_k=[89]", "different numbers of positions"},
+        {"gpt-oss", ".rope.scaling.type=longrope", "'longrope' is not one of"},
+    };
+    check_refusals(cases, COUNT_OF(cases), INFER_ERROR_UNSUPPORTED);
+}
+
+static void test_impossible_keys(void) {
+    static const refusal cases[] = {
+        {"deepseek2", ".attention.kv_lora_rank=0", "kv_lora_rank is 0"},
+        {"deepseek2", ".attention.kv_lora_rank=1024", "kv_lora_rank is 1024"},
+        {"deepseek2", ".attention.q_lora_rank=4294967295", "q_lora_rank is 4294967295"},
+        {"deepseek2", ".attention.q_lora_rank=0", "attn_q.weight is missing"},
+        {"deepseek2", ".attention.value_length_mla=", "value_length_mla is missing"},
+        {"deepseek2", ".attention.head_count_kv=3", "head_count_kv is 3"},
+        {"deepseek2", ".attention.key_length=0", "key_length is 0"},
+        {"deepseek2", ".leading_dense_block_count=0", "ffn_gate_inp.weight is missing"},
+        {"deepseek2", ".expert_shared_count=64", "ffn_gate_shexp.weight is [32, 32, 1, 1]"},
+        {"deepseek2-legacy", ".attention.value_length=32", "attn_kv_b.weight is [32, 192, 1, 1]"},
+        {"glm-dsa", ".attention.indexer.top_k=0", "top_k is 0"},
+        {"glm-dsa", ".attention.indexer.top_k=65537", "top_k is 65537"},
+        {"glm-dsa", ".attention.indexer.head_count=65", "head_count is 65"},
+        {"glm-dsa", ".attention.indexer.key_length=16", "key_length is 16"},
+        {"glm-dsa", ".attention.indexer.types=[1]", "one for each layer"},
+        {"glm-dsa", ".attention.indexer.types=[01]", "the first layer no indexer"},
+        {"glm-dsa-shared", ".attention.indexer.types=", "blk.3.indexer.attn_q_b.weight is missing"},
+        {"gemma4-dense", ".attention.sliding_window=0", "sliding_window is 0"},
+        {"gemma4-dense", ".attention.sliding_window=4294967295", "sliding_window is 4294967295"},
+        {"gemma4-dense", ".attention.sliding_window_pattern=[11]", "one for each layer"},
+        {"gemma4-dense", ".attention.sliding_window_pattern=[101]", "blk.1.attn_q.weight is ["},
+        {"gemma4-dense", ".attention.head_count_kv=[220]", "head_count_kv is 0"},
+        {"gemma4-dense", ".rope.dimension_count_swa=64", "dimension_count_swa is 64"},
+        {"gemma4-dense", ".final_logit_softcapping=-1.0", "softcapping is -1"},
+        {"gpt-oss", ".attention.sliding_window=", "sliding_window is missing"},
+        {"minimax-m2", ".expert_gating_func=4", "expert_gating_func is 4"},
+    };
+    check_refusals(cases, COUNT_OF(cases), INFER_ERROR_FORMAT);
+}
+
+static void test_impossible_rope_divisors(void) {
+    for (int i = 0; i < 2; i++) {
+        infer_error error = {0};
+        infer_bytes bytes = variant_of("gemma4-dense", "");
+        variant_set(bytes, "rope_freqs.weight", 3, i ? NAN : 0);
+        float *logits = variant_logits(bytes, (infer_model_options){0}, 1, &error);
+        CHECK(!logits && strstr(error.message, "item 3 of rope_freqs"), "%s", error.message);
+        free(logits);
+        free((void *)bytes.data);
+    }
+}
+
+static const network *invent(const char *name, const char *keys, arena *a) {
+    infer_error error;
+    specimen_shape shape = {name, keys, " attn_k_b.weight ", 32, .formats = {{"", FORMAT_F16}}};
+    return model_expect((void *)specimen_new(&shape, a, &error), &error);
+}
+
+// The layers are those of llama.cpp's table.
+static void test_indexers_of_glm_5_2(void) {
+    arena a = {0};
+    const network *net = invent(
+        "glm-dsa",
+        "block_count=79 context_length=1048576 embedding_length=32 feed_forward_length=32 "
+        "attention.head_count=2 attention.key_length_mla=64 attention.value_length_mla=32 "
+        "attention.q_lora_rank=32 attention.kv_lora_rank=32 rope.dimension_count=32 "
+        "attention.indexer.top_k=8 attention.indexer.head_count=2 attention.indexer.key_length=32",
+        &a);
+    char layers[80] = "";
+    for (int i = 0; i < net->n_layers; i++)
+        layers[i] = net->blocks[network_layer_start(i)].attention.indexer ? 'F' : '.';
+    CHECK(!strcmp(layers,
+                  "FFF...F...F...F...F...F...F...F...F...F...F...F...F...F...F...F...F...F..."
+                  "F...."),
+          "%s", layers);
+    arena_free(&a);
+}
+
+// The converter takes the scaling keys from the settings of the global layers.
+static void test_gemma_scales_only_global_rope(void) {
+    arena a = {0};
+    const network *net =
+        invent("gemma4",
+               "block_count=6 context_length=64 embedding_length=32 feed_forward_length=32 "
+               "attention.head_count=1 attention.sliding_window=8 rope.scaling.factor=8",
+               &a);
+    const rope *windowed = net->blocks[network_layer_start(0)].attention.rope;
+    const rope *global = net->blocks[network_layer_start(5)].attention.rope;
+    CHECK(windowed->frequencies[0] == 1 && global->frequencies[0] == 0.125, "%g and %g",
+          windowed->frequencies[0], global->frequencies[0]);
+    arena_free(&a);
+}
+
+int main(void) {
+    RUN(test_spellings);
+    RUN(test_unsupported_models);
+    RUN(test_impossible_keys);
+    RUN(test_impossible_rope_divisors);
+    RUN(test_indexers_of_glm_5_2);
+    RUN(test_gemma_scales_only_global_rope);
+    return check_summary();
+}
