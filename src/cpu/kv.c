@@ -104,7 +104,7 @@ static void kv_encode_q4(uint8_t *block, const float *x) {
     memset(block + 2, 0, GROUP / 2);
     for (int i = 0; i < GROUP; i++) {
         int code = min_int((int8_t)float_to_bits(fused(x[i], factor, ROUNDER)), 7);
-        block[2 + i % 16] |= (uint8_t)((code + 8) << i / 16 * 4);
+        block[2 + i % 16] |= (uint8_t)(((code + 8) & 15) << i / 16 * 4); // a NaN has any code
         along = fused(x[i], (float)code, along);
         energy += code * code;
     }
