@@ -2174,7 +2174,8 @@ static double bind_yarn_pair(int n_pairs, double base, double context, double n_
     return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
 }
 
-static void bind_scale_rope(binder *b, rope *r, double *frequencies, double base) {
+static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double *frequencies,
+                            double base) {
     const char *type = bind_string(b, "rope.scaling.type", "linear");
     double factor = bind_real(b, "rope.scaling.factor", bind_real(b, "rope.scale_linear", 0));
     bool is_yarn = strcmp(type, "yarn") == 0, is_none = strcmp(type, "none") == 0;
@@ -2192,7 +2193,7 @@ static void bind_scale_rope(binder *b, rope *r, double *frequencies, double base
         frequencies[i] *= 1 - ramp + ramp / factor;
     }
     if (!is_yarn || factor <= 1) return;
-    double multiplier = bind_real(b, "rope.scaling.yarn_log_multiplier", 0);
+    double multiplier = arch->latent ? bind_real(b, "rope.scaling.yarn_log_multiplier", 0) : 0;
     if (multiplier > 0)
         r->score_factor = pow(1 + multiplier * log(factor), 2);
     else
@@ -2209,16 +2210,22 @@ static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bo
     bind_require(b, !sections || sections->count == 4, INFER_ERROR_UNSUPPORTED,
                  "rope.dimension_sections does not have 4 items, as in Ollama's own conversions, "
                  "whose layout differs; use a GGUF made for llama.cpp");
-    rope r = {.n_pairs = n_rotated / 2, .adjacent = arch->adjacent_rope, .score_factor = 1};
+    rope r = {.n_pairs = n_rotated / 2,
+              .adjacent = arch->adjacent_rope,
+              .magnitude = 1,
+              .score_factor = 1};
     const float *divisors =
         !is_windowed && bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
     double *frequencies =
         b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
     b->failed = !frequencies;
     if (b->failed) return r;
-    for (int i = 0; i < r.n_pairs; i++)
+    for (int i = 0; i < r.n_pairs; i++) {
         frequencies[i] = pow(base, -(double)i / r.n_pairs) / (divisors ? divisors[i] : 1);
-    bind_scale_rope(b, &r, frequencies, base);
+        bind_require(b, isfinite(frequencies[i]), INFER_ERROR_FORMAT,
+                     "item %d of rope_freqs is zero or not a number", i);
+    }
+    if (!is_windowed) bind_scale_rope(b, arch, &r, frequencies, base);
     r.frequencies = frequencies;
     return r;
 }
@@ -2305,15 +2312,18 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
 // ---- Latent attention
 
 // GLM 5.2 came without the key that says which layers have their own: its first three, then every
-// fourth.
+// fourth of its 78. As in llama.cpp, its context length tells it from GLM 5.1, where all do.
 static void bind_indexer(binder *b, attention *a, int q_rank) {
-    bool is_usual = b->net->n_ctx_train < 1 << 20 || b->layer < 2 || b->layer % 4 == 2;
+    bool is_usual =
+        b->net->n_ctx_train < 1 << 20 || b->layer < 2 || (b->layer % 4 == 2 && b->layer < 78);
     a->n_selected = bind_int(b, "attention.indexer.top_k", 1, NETWORK_MAX_SELECTED, BIND_REQUIRED);
     bind_require(b, !b->net->n_selected || b->net->n_selected == a->n_selected,
                  INFER_ERROR_UNSUPPORTED,
                  "the layers' indexers choose different numbers of positions");
     b->net->n_selected = a->n_selected;
-    if (b->layer > 0 && !bind_int(b, "attention.indexer.types", 0, 1, is_usual)) {
+    if (!bind_int(b, "attention.indexer.types", 0, 1, is_usual)) {
+        bind_require(b, b->layer > 0, INFER_ERROR_FORMAT,
+                     "attention.indexer.types gives the first layer no indexer");
         b->net->shares_selections = true;
         bind_ignore(b, "indexer.");
         return;
@@ -2364,6 +2374,12 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
                             1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
     int q_rank = bind_int(b, "attention.q_lora_rank", arch->indexed, NETWORK_MAX_WIDTH,
                           arch->indexed ? BIND_REQUIRED : 0);
+    // These describe llama.cpp's cache and not ours, so they need only be possible.
+    bind_int(b, "attention.head_count_kv", 1, n_heads, 1);
+    bind_int(b, "attention.key_length", 1, NETWORK_MAX_HEAD_SIZE, 1);
+    bind_require(b, bind_real(b, "attention.temperature_scale", 0) == 0, INFER_ERROR_UNSUPPORTED,
+                 "attention whose temperature depends on the position, as in Mistral Large 3, is "
+                 "not supported");
     a->rope = bind_rope(b, arch, head, false);
     int n_rotated = 2 * a->rope->n_pairs, n_plain = head - n_rotated;
     a->n_kv_heads = 1;
@@ -2500,14 +2516,17 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
         "experts whose weights are not renormalised, as in DeepSeek V2, are not supported");
     bind_require(b,
                  bind_int(b, "expert_group_count", 0, INT_MAX, 1) <=
-                     bind_int(b, "expert_group_used_count", 0, INT_MAX, 1),
+                     max_int(bind_int(b, "expert_group_used_count", 0, INT_MAX, 1), 1),
                  INFER_ERROR_UNSUPPORTED,
                  "routing by groups of experts, as in DeepSeek V3, is not supported");
     f->router = bind_linear(b, "ffn_gate_inp", width, f->n_experts);
     f->router_norm = bind_optional(b, "ffn_gate_inp.scale", width);
     f->score_scale = f->router_norm ? 1 / sqrtf((float)width) : 1;
     f->expert_scales = bind_optional(b, "ffn_down_exps.scale", f->n_experts);
-    if (f->has_sigmoid) f->choice_bias = bind_optional(b, "exp_probs_b.bias", f->n_experts);
+    // Some deepseek2 files, such as GLM 4.7 Flash's, name no function. The bias marks a sigmoid.
+    if (f->has_sigmoid || (arch->latent && !gating))
+        f->choice_bias = bind_optional(b, "exp_probs_b.bias", f->n_experts);
+    f->has_sigmoid |= f->choice_bias != NULL;
 }
 
 static void bind_shared_expert(binder *b, feed_forward *f) {
@@ -4563,6 +4582,7 @@ size_t pretokenizer_next(pretokenizer kind, text rest) {
 #define INFER_SPECIMEN_H
 
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): this order reads best in tables
 typedef struct specimen_shape {
     const char *architecture;
     const char *keys;     // "key=number ...", without the architecture's prefix
@@ -6004,7 +6024,7 @@ static void profiler_count(infer_op_info *info, linear l, int n_used) {
 static void profiler_count_state(infer_op_info *info, const op *o, const step_span *span) {
     if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
         const attention *a = o->attention;
-        double most = a->window ? a->window : a->n_selected ? a->n_selected : INFINITY;
+        double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
         size_t size = format_bytes(a->key_format, a->key_size) +
                       (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
         info->bytes += (double)size * a->n_kv_heads * (fmin(span->position, most) + span->n_rows);
@@ -10791,7 +10811,7 @@ static void kv_encode_q4(uint8_t *block, const float *x) {
     memset(block + 2, 0, GROUP / 2);
     for (int i = 0; i < GROUP; i++) {
         int code = min_int((int8_t)float_to_bits(fused(x[i], factor, ROUNDER)), 7);
-        block[2 + i % 16] |= (uint8_t)((code + 8) << i / 16 * 4);
+        block[2 + i % 16] |= (uint8_t)(((code + 8) & 15) << i / 16 * 4); // a NaN has any code
         along = fused(x[i], (float)code, along);
         energy += code * code;
     }
@@ -11070,7 +11090,7 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     const attention *a = o->attention;
     if (a) e->head_size = max_int(e->head_size, max_int(a->key_size, a->value_size));
     e->has_indexer |= o->kind == OP_INDEX;
-    if (o->kind == OP_ATTEND) {
+    if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
         e->row_partial_floats =
             max_u64(e->row_partial_floats, (size_t)a->n_heads * (size_t)cpu_partial_floats(a) *
@@ -12307,8 +12327,8 @@ INFER_INLINE uint64_t gpu_rows_bytes(const weight *w, int first, int end) {
 #define GPU_PLAIN_SHADERS(X)                                                                       \
     X(cache)                                                                                       \
     X(choose)                                                                                      \
-    X(convolve) X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(score)        \
-        X(select) X(sort)
+    X(convolve)                                                                                    \
+    X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(score) X(select) X(sort)
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm)
 
 #define GPU_SHADER_ID(name) SHADER_##name,
@@ -12323,7 +12343,7 @@ typedef struct gpu_variant {
     uint32_t formats[GPU_MAX_FORMATS], mode, tokens, outputs, size, norm, gate;
     uint32_t n_teams; // left to the driver
     uint32_t activation;
-    float cap;
+    uint32_t cap; // the bits of a float
     uint32_t n_heads, n_kv_heads, key_size, value_size, window, n_selected, head_flags;
 } gpu_variant;
 
@@ -12674,7 +12694,7 @@ static unsigned adapter_extensions(const driver *v, VkPhysicalDevice handle) {
 static bool adapter_has_shape(const driver *v, VkPhysicalDevice handle) {
     enum { FLOAT16 = 0, FLOAT32 = 1, SUBGROUP = 3 };
     static const uint32_t wanted[] = {16, 16, 16, FLOAT16, FLOAT16, FLOAT32, FLOAT32, 0, SUBGROUP};
-    struct {
+    struct { // NOLINT(clang-analyzer-optin.performance.Padding): Vulkan's layout
         uint32_t type;
         void *next;
         uint32_t fields[COUNT_OF(wanted)];
@@ -13101,8 +13121,10 @@ static void gpu_free(device *d) {
     while (g->sessions) gpu_close_session(d, g->sessions->id);
     for (int i = 0; i < g->n_weight_regions; i++) region_free(v, &g->weights[i]);
     for (int i = 0; i < GPU_N_BUFFERS; i++) region_free(v, &g->buffers[i]);
-    region *others[] = {&g->slabs, &g->inbox, &g->outbox, &g->staging};
-    for (int i = 0; i < COUNT_OF(others); i++) region_free(v, others[i]);
+    region_free(v, &g->slabs);
+    region_free(v, &g->inbox);
+    region_free(v, &g->outbox);
+    region_free(v, &g->staging);
     if (g->timestamps) v->DestroyQueryPool(v->handle, g->timestamps, NULL);
     driver_close(v);
     arena_free(&g->arena);
@@ -13849,21 +13871,30 @@ double schedule_load(const gpu_scheduler *s, double multiply_adds, double bytes)
     return multiply_adds / (s->has_matrix ? 4e11 : 5e10) + bytes / 16e9;
 }
 
-void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d) {
+// Cuts it along its longest axis, and the pieces again if they are still too long.
+static void schedule_pieces(gpu_scheduler *s, gpu_dispatch d) {
     int axis = d.count[2] > d.count[1] ? 2 : 1;
-    if (d.load > d.count[axis]) axis = d.count[0] > d.count[axis] ? 0 : axis;
+    if (d.load > d.count[axis] && d.count[0] > d.count[axis]) axis = 0;
     const uint32_t total = d.count[axis];
-    const double load_of_one = d.load / total;
-    const uint32_t most = d.load <= 1 ? total : (uint32_t)fmax(1 / load_of_one, 1);
-    d.op = s->op;
-    d.needs_barrier = schedule_resolve(s);
-    for (; d.first[axis] < total; d.first[axis] += most, d.needs_barrier = false) {
-        d.count[axis] = (uint32_t)min_u64(most, total - d.first[axis]);
-        d.load = load_of_one * d.count[axis];
+    if (d.load <= 1 || total == 1) {
         d.starts_submit = s->load > 0 && s->load + d.load > 1;
         s->load = d.load + (d.starts_submit ? 0 : s->load);
         s->emit(s->user, &d);
+        return;
     }
+    const double load_of_one = d.load / total;
+    const uint32_t most = (uint32_t)fmax(1 / load_of_one, 1);
+    for (; d.first[axis] < total; d.first[axis] += most, d.needs_barrier = false) {
+        d.count[axis] = (uint32_t)min_u64(most, total - d.first[axis]);
+        d.load = fmin(load_of_one * d.count[axis], fmax(load_of_one, 1));
+        schedule_pieces(s, d);
+    }
+}
+
+void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d) {
+    d.op = s->op;
+    d.needs_barrier = schedule_resolve(s);
+    schedule_pieces(s, d);
 }
 
 #endif
@@ -14172,7 +14203,7 @@ static gpu_dispatch products_begin_matvec(gpu_scheduler *s, uint32_t mode, slice
     // One panel each where two would leave too few workgroups.
     bool is_tall = (mode == GPU_STORE || mode == GPU_ADD) && out.width > 4096;
     d.variant.mode = mode;
-    d.variant.cap = op_cap(s->plan, s->op);
+    d.variant.cap = float_to_bits(op_cap(s->plan, s->op));
     if (mode == GPU_EXPAND) d.variant.activation = s->op->feed_forward->activation;
     d.variant.tokens = n_used ? 1 : s->n_rows;
     d.variant.outputs = (is_tall ? 2 : 1) * GPU_PANEL_ROWS;
@@ -14257,7 +14288,7 @@ static gpu_dispatch products_begin_gemm(gpu_scheduler *s, const weight *w, const
     bool is_narrow = w->n_out <= 256, may_be_large = s->has_matrix && v->formats[0] != FORMAT_F32 &&
                                                      v->formats[1] == GPU_NO_FORMAT;
     v->mode = up ? GPU_EXPAND : GPU_STORE;
-    v->cap = op_cap(s->plan, s->op);
+    v->cap = float_to_bits(op_cap(s->plan, s->op));
     if (up) v->activation = s->op->feed_forward->activation;
     v->outputs = is_narrow ? 64 : 128;
     v->tokens = is_narrow || s->n_rows <= 32 ? 32 : may_be_large && s->n_rows > 192 ? 128 : 64;
@@ -14979,7 +15010,7 @@ enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
 
 // A `room` of 0 means that there is none.
 typedef struct wire_gpu {
-    uint64_t id, room;
+    uint64_t id, room;           // those with the same id, other than 0, share the room
     uint64_t own;                // the part of the room that is not the host's memory too
     int32_t n_layers, n_cpu_moe; // the machine's options
     char name[64];
@@ -16402,7 +16433,8 @@ typedef struct offload_options {
 // Sets the config's adapter and gpu.
 INFER_PRIVATE bool offload_find(local_config *config, offload_options options, infer_error *err);
 
-// Flags the blocks that go to the GPU. Returns the bytes of the weights that were evicted.
+// Flags the blocks that go to the GPU, of NETWORK_MAX_BLOCKS. Returns the bytes of the weights that
+// were evicted.
 INFER_PRIVATE uint64_t offload_mark(const local_config *config, bool *on_gpu);
 
 INFER_PRIVATE demand offload_measure(const local_config *config);
@@ -16869,7 +16901,7 @@ static void cluster_share_gpus(infer_model *m) {
         wire_gpu *g = &n->offer.gpu;
         uint64_t n_sharing = 1;
         for (const node *other = m->nodes; other < end; other++)
-            n_sharing += other != n && other->offer.gpu.id == g->id;
+            n_sharing += other != n && g->id && other->offer.gpu.id == g->id;
         if (n == m->nodes ? m->options.mmap : n->offer.flags & OFFER_MAPS_FILE)
             g->room = min_u64(g->room, g->own + machine_room(n->offer.pools) / 4 * 3);
         g->room /= n_sharing;
@@ -17244,8 +17276,10 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
     gpu_adapter adapter;
     specimen_shape shape;
     if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
-    if (adapter.room == 0 || !report)
-        return FAIL(error, INFER_ERROR_ARGUMENT, "a check needs a GPU and a hook");
+    if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
+    if (adapter.room == 0)
+        return FAIL(error, INFER_ERROR_ARGUMENT,
+                    "a check compares a GPU with the CPU, so the device cannot be cpu");
     for (int i = 0; comparison_case(i, &shape); i++)
         if (!comparison_run(&adapter, &shape, report, user, error)) return false;
     return true;
@@ -17656,8 +17690,12 @@ bool offload_find(local_config *config, offload_options options, infer_error *er
                     options.n_gpu_layers, options.n_cpu_moe);
     if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
     uint64_t room = min_u64(a->room, options.memory_limit ? options.memory_limit : UINT64_MAX);
-    config->gpu =
-        (wire_gpu){a->id, room, min_u64(a->own, room), options.n_gpu_layers, options.n_cpu_moe, ""};
+    config->gpu = (wire_gpu){options.memory_limit ? 0 : a->id,
+                             room,
+                             min_u64(a->own, room),
+                             options.n_gpu_layers,
+                             options.n_cpu_moe,
+                             ""};
     if (room > 0)
         snprintf(config->gpu.name, sizeof config->gpu.name, "%s (%.44s)", a->name, a->description);
     else if (!options.device && (options.n_gpu_layers || options.n_cpu_moe))
@@ -17689,6 +17727,7 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
 uint64_t offload_mark(const local_config *config, bool *on_gpu) {
     const network *net = config->cpu.plan->net;
     bool is_evicted[NETWORK_MAX_BLOCKS] = {false};
+    memset(on_gpu, 0, NETWORK_MAX_BLOCKS);
     offload_mark_wanted(config, on_gpu);
     for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
         int i = at % net->n_blocks;

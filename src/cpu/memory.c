@@ -49,7 +49,7 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     const attention *a = o->attention;
     if (a) e->head_size = max_int(e->head_size, max_int(a->key_size, a->value_size));
     e->has_indexer |= o->kind == OP_INDEX;
-    if (o->kind == OP_ATTEND) {
+    if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
         e->row_partial_floats =
             max_u64(e->row_partial_floats, (size_t)a->n_heads * (size_t)cpu_partial_floats(a) *

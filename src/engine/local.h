@@ -51,7 +51,8 @@ typedef struct offload_options {
 // Sets the config's adapter and gpu.
 INFER_PRIVATE bool offload_find(local_config *config, offload_options options, infer_error *err);
 
-// Flags the blocks that go to the GPU. Returns the bytes of the weights that were evicted.
+// Flags the blocks that go to the GPU, of NETWORK_MAX_BLOCKS. Returns the bytes of the weights that
+// were evicted.
 INFER_PRIVATE uint64_t offload_mark(const local_config *config, bool *on_gpu);
 
 INFER_PRIVATE demand offload_measure(const local_config *config);

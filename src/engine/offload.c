@@ -48,6 +48,7 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
 uint64_t offload_mark(const local_config *config, bool *on_gpu) {
     const network *net = config->cpu.plan->net;
     bool is_evicted[NETWORK_MAX_BLOCKS] = {false};
+    memset(on_gpu, 0, NETWORK_MAX_BLOCKS);
     offload_mark_wanted(config, on_gpu);
     for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
         int i = at % net->n_blocks;

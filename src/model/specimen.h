@@ -5,6 +5,7 @@
 
 #include "model/network.h"
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): this order reads best in tables
 typedef struct specimen_shape {
     const char *architecture;
     const char *keys;     // "key=number ...", without the architecture's prefix

@@ -34,7 +34,7 @@ static void profiler_count(infer_op_info *info, linear l, int n_used) {
 static void profiler_count_state(infer_op_info *info, const op *o, const step_span *span) {
     if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
         const attention *a = o->attention;
-        double most = a->window ? a->window : a->n_selected ? a->n_selected : INFINITY;
+        double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
         size_t size = format_bytes(a->key_format, a->key_size) +
                       (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
         info->bytes += (double)size * a->n_kv_heads * (fmin(span->position, most) + span->n_rows);

@@ -63,7 +63,7 @@ static unsigned adapter_extensions(const driver *v, VkPhysicalDevice handle) {
 static bool adapter_has_shape(const driver *v, VkPhysicalDevice handle) {
     enum { FLOAT16 = 0, FLOAT32 = 1, SUBGROUP = 3 };
     static const uint32_t wanted[] = {16, 16, 16, FLOAT16, FLOAT16, FLOAT32, FLOAT32, 0, SUBGROUP};
-    struct {
+    struct { // NOLINT(clang-analyzer-optin.performance.Padding): Vulkan's layout
         uint32_t type;
         void *next;
         uint32_t fields[COUNT_OF(wanted)];

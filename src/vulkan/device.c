@@ -171,8 +171,10 @@ static void gpu_free(device *d) {
     while (g->sessions) gpu_close_session(d, g->sessions->id);
     for (int i = 0; i < g->n_weight_regions; i++) region_free(v, &g->weights[i]);
     for (int i = 0; i < GPU_N_BUFFERS; i++) region_free(v, &g->buffers[i]);
-    region *others[] = {&g->slabs, &g->inbox, &g->outbox, &g->staging};
-    for (int i = 0; i < COUNT_OF(others); i++) region_free(v, others[i]);
+    region_free(v, &g->slabs);
+    region_free(v, &g->inbox);
+    region_free(v, &g->outbox);
+    region_free(v, &g->staging);
     if (g->timestamps) v->DestroyQueryPool(v->handle, g->timestamps, NULL);
     driver_close(v);
     arena_free(&g->arena);

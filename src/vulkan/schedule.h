@@ -11,8 +11,8 @@
 #define GPU_PLAIN_SHADERS(X)                                                                       \
     X(cache)                                                                                       \
     X(choose)                                                                                      \
-    X(convolve) X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(score)        \
-        X(select) X(sort)
+    X(convolve)                                                                                    \
+    X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(score) X(select) X(sort)
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm)
 
 #define GPU_SHADER_ID(name) SHADER_##name,
@@ -27,7 +27,7 @@ typedef struct gpu_variant {
     uint32_t formats[GPU_MAX_FORMATS], mode, tokens, outputs, size, norm, gate;
     uint32_t n_teams; // left to the driver
     uint32_t activation;
-    float cap;
+    uint32_t cap; // the bits of a float
     uint32_t n_heads, n_kv_heads, key_size, value_size, window, n_selected, head_flags;
 } gpu_variant;
 

@@ -1,5 +1,6 @@
 // schedule_products.c: the dispatches of the ops that multiply. For a few rows an op is one
 // mat-vec. For more it is a dispatch that prepares the input, and a GEMM for each matrix.
+#include "base/number.h"
 #include "vulkan/schedule.h"
 
 #ifdef INFER_VULKAN
@@ -32,7 +33,7 @@ static gpu_dispatch products_begin_matvec(gpu_scheduler *s, uint32_t mode, slice
     // One panel each where two would leave too few workgroups.
     bool is_tall = (mode == GPU_STORE || mode == GPU_ADD) && out.width > 4096;
     d.variant.mode = mode;
-    d.variant.cap = op_cap(s->plan, s->op);
+    d.variant.cap = float_to_bits(op_cap(s->plan, s->op));
     if (mode == GPU_EXPAND) d.variant.activation = s->op->feed_forward->activation;
     d.variant.tokens = n_used ? 1 : s->n_rows;
     d.variant.outputs = (is_tall ? 2 : 1) * GPU_PANEL_ROWS;
@@ -117,7 +118,7 @@ static gpu_dispatch products_begin_gemm(gpu_scheduler *s, const weight *w, const
     bool is_narrow = w->n_out <= 256, may_be_large = s->has_matrix && v->formats[0] != FORMAT_F32 &&
                                                      v->formats[1] == GPU_NO_FORMAT;
     v->mode = up ? GPU_EXPAND : GPU_STORE;
-    v->cap = op_cap(s->plan, s->op);
+    v->cap = float_to_bits(op_cap(s->plan, s->op));
     if (up) v->activation = s->op->feed_forward->activation;
     v->outputs = is_narrow ? 64 : 128;
     v->tokens = is_narrow || s->n_rows <= 32 ? 32 : may_be_large && s->n_rows > 192 ? 128 : 64;
