@@ -79,6 +79,7 @@ static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int
     cpu_multiply(j, g->up, expert, panel, tile.n, values);
     for (int t = 0; t < tile.n; t++, gates += PANEL_ROWS, values += PANEL_ROWS) {
         float *out = job_row(j, j->op->out[0], tile.choices[t].row) + tile.choices[t].column;
+        prefetch_floats(out + (size_t)(panel + 1) * PANEL_ROWS, PANEL_ROWS);
         activation kind = j->op->feed_forward->activation;
         experts_activate(kind, gates, values);
         j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, kind == ACTIVATION_SILU,
@@ -135,6 +136,7 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
             cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
             for (int t = 0; t < tile.n; t++) {
                 float *out = job_row(j, j->op->out[0], tile.choices[t].row);
+                prefetch_floats(out + (size_t)(p + 1) * PANEL_ROWS, PANEL_ROWS);
                 j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
                                   ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
                                   PANEL_ROWS);

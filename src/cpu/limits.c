@@ -3,7 +3,7 @@
 #include "base/thread.h"
 #include "cpu/context.h"
 
-enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 2048 };
+enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 6144 };
 
 // Bytes to read: so many that no cache holds much of them, unless it also holds the model.
 enum { LIMITS_LEAST_BYTES = 1 << 30, LIMITS_THREAD_BYTES = 64 << 20 };
@@ -40,7 +40,7 @@ static void limits_read(pool_thread *thread, void *context) {
         for (uint64_t at = 0; at < size; at += CACHE_LINE) {
             for (int i = 0; i < t->n_streams; i++) {
                 const uint8_t *line = data + (uint64_t)i * size + at;
-                __builtin_prefetch(line + LIMITS_AHEAD);
+                __builtin_prefetch(line + LIMITS_AHEAD, 0, 2);
                 (void)*(const volatile uint8_t *)line;
             }
         }

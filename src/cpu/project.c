@@ -92,6 +92,7 @@ static void project_store(const cpu_job *j, slice out, int panel, token_tile til
         float *row = job_row(j, out, tile.first + t);
         if (!row) continue; // only its hidden state is wanted
         float *to = row + column;
+        prefetch_floats(to + PANEL_ROWS, PANEL_ROWS);
         float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS,
               cap = op_cap(j->cpu->config.plan, j->op);
         if (cap > 0) project_cap(j, sums, cap);

@@ -60,8 +60,9 @@
 #define vec_load_words TIER(load_words)
 #define vec_store TIER(store)
 
-// How far ahead of its reads a kernel asks for weights.
-enum { PREFETCH_BYTES = 3072 };
+// How far ahead of its reads a kernel asks for weights. They go to the L2 cache, which has room for
+// more requests than the L1.
+enum { PREFETCH_BYTES = 6144 };
 
 // Kernels that share an inner product unpack this many groups ahead of it: a block of any format.
 enum { RUN_GROUPS = 8 };
@@ -95,7 +96,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *by
     const int n_lines = (size - 1) / (CACHE_LINE * n_turns) + 1;
     const uint8_t *ahead = bytes + PREFETCH_BYTES + size + (size_t)(size / n_turns) * turn;
     unrolled_for (int line = 0; line < n_lines; line++)
-        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
 }
 
 #define SIMD_KERNELS(name, multiply)                                                               \

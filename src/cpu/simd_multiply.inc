@@ -11,7 +11,7 @@ SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
     const int n_lines = (f.block_bytes * PANEL_ROWS * GROUP / f.block_weights - 1) / CACHE_LINE + 1;
     const int first = n_lines * turn / 8, end = n_lines * (turn + 1) / 8;
     unrolled_for (int line = first; line < end; line++)
-        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
     __asm__ volatile("" ::: "memory");
 }
 
@@ -113,7 +113,9 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
-        if (p.n_tokens == 1) { // unpacking is most of the work, so its shifts should be constants
+        // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
+        // shifts to be constants, and one that has it streams faster from the shorter loop.
+        if (!dot && p.n_tokens == 1) {
             unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
