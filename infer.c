@@ -6477,8 +6477,9 @@ INFER_INLINE float kernel_part_sum(const activation_group *g, bool fine, int hal
 #define vec_load_words TIER(load_words)
 #define vec_store TIER(store)
 
-// How far ahead of its reads a kernel asks for weights.
-enum { PREFETCH_BYTES = 3072 };
+// How far ahead of its reads a kernel asks for weights. They go to the L2 cache, which has room for
+// more requests than the L1.
+enum { PREFETCH_BYTES = 6144 };
 
 // Kernels that share an inner product unpack this many groups ahead of it: a block of any format.
 enum { RUN_GROUPS = 8 };
@@ -6512,7 +6513,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *by
     const int n_lines = (size - 1) / (CACHE_LINE * n_turns) + 1;
     const uint8_t *ahead = bytes + PREFETCH_BYTES + size + (size_t)(size / n_turns) * turn;
     unrolled_for (int line = 0; line < n_lines; line++)
-        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
 }
 
 #define SIMD_KERNELS(name, multiply)                                                               \
@@ -9035,7 +9036,7 @@ SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
     const int n_lines = (f.block_bytes * PANEL_ROWS * GROUP / f.block_weights - 1) / CACHE_LINE + 1;
     const int first = n_lines * turn / 8, end = n_lines * (turn + 1) / 8;
     unrolled_for (int line = first; line < end; line++)
-        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
     __asm__ volatile("" ::: "memory");
 }
 
@@ -9137,7 +9138,9 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
-        if (p.n_tokens == 1) { // unpacking is most of the work, so its shifts should be constants
+        // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
+        // shifts to be constants, and one that has it streams faster from the shorter loop.
+        if (!dot && p.n_tokens == 1) {
             unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
@@ -9915,7 +9918,7 @@ SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
     const int n_lines = (f.block_bytes * PANEL_ROWS * GROUP / f.block_weights - 1) / CACHE_LINE + 1;
     const int first = n_lines * turn / 8, end = n_lines * (turn + 1) / 8;
     unrolled_for (int line = first; line < end; line++)
-        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE);
+        __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
     __asm__ volatile("" ::: "memory");
 }
 
@@ -10017,7 +10020,9 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
-        if (p.n_tokens == 1) { // unpacking is most of the work, so its shifts should be constants
+        // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
+        // shifts to be constants, and one that has it streams faster from the shorter loop.
+        if (!dot && p.n_tokens == 1) {
             unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
@@ -10495,6 +10500,7 @@ static void experts_expand_panel(const cpu_job *j, const glu *g, int expert, int
     cpu_multiply(j, g->up, expert, panel, tile.n, values);
     for (int t = 0; t < tile.n; t++, gates += PANEL_ROWS, values += PANEL_ROWS) {
         float *out = job_row(j, j->op->out[0], tile.choices[t].row) + tile.choices[t].column;
+        prefetch_floats(out + (size_t)(panel + 1) * PANEL_ROWS, PANEL_ROWS);
         activation kind = j->op->feed_forward->activation;
         experts_activate(kind, gates, values);
         j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, kind == ACTIVATION_SILU,
@@ -10551,6 +10557,7 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
             cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
             for (int t = 0; t < tile.n; t++) {
                 float *out = job_row(j, j->op->out[0], tile.choices[t].row);
+                prefetch_floats(out + (size_t)(p + 1) * PANEL_ROWS, PANEL_ROWS);
                 j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
                                   ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
                                   PANEL_ROWS);
@@ -10901,7 +10908,7 @@ void cpu_cache(const cpu_job *j) {
 // limits.c: how fast the device's own threads can read memory and multiply, with nothing else to
 // do.
 
-enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 2048 };
+enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 6144 };
 
 // Bytes to read: so many that no cache holds much of them, unless it also holds the model.
 enum { LIMITS_LEAST_BYTES = 1 << 30, LIMITS_THREAD_BYTES = 64 << 20 };
@@ -10938,7 +10945,7 @@ static void limits_read(pool_thread *thread, void *context) {
         for (uint64_t at = 0; at < size; at += CACHE_LINE) {
             for (int i = 0; i < t->n_streams; i++) {
                 const uint8_t *line = data + (uint64_t)i * size + at;
-                __builtin_prefetch(line + LIMITS_AHEAD);
+                __builtin_prefetch(line + LIMITS_AHEAD, 0, 2);
                 (void)*(const volatile uint8_t *)line;
             }
         }
@@ -11400,6 +11407,7 @@ static void project_store(const cpu_job *j, slice out, int panel, token_tile til
         float *row = job_row(j, out, tile.first + t);
         if (!row) continue; // only its hidden state is wanted
         float *to = row + column;
+        prefetch_floats(to + PANEL_ROWS, PANEL_ROWS);
         float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS,
               cap = op_cap(j->cpu->config.plan, j->op);
         if (cap > 0) project_cap(j, sums, cap);
