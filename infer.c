@@ -12035,6 +12035,7 @@ typedef struct gpu_config {
     int n_ctx, n_batch;
     int n_threads; // that read weights
     profiler profiler;
+    int n_ctx_loaded; // for measuring a shorter session: the device's own, which sizes its pages
 } gpu_config;
 
 // Whether the shaders can run a block of this shape and these formats.
@@ -12269,7 +12270,8 @@ enum {
 typedef struct gpu_layout {
     uint64_t sizes[GPU_N_BUFFERS];
     uint32_t strides[GPU_HIDDEN + 1];
-    uint64_t inbox_bytes, outbox_bytes; // what the host writes and reads in a step
+    uint64_t inbox_bytes,
+        outbox_bytes; // what the host writes and reads in a step; each ends with a serial number
 
     // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
     int page_tokens;
@@ -12551,7 +12553,6 @@ typedef struct driver_gpu {
     double tick;                          // of its timestamps, in seconds; 0: it has none
     uint64_t largest_allocation;
     VkPhysicalDeviceMemoryProperties memory;
-    uint64_t heap_room[VK_MAX_MEMORY_HEAPS];
 } driver_gpu;
 
 typedef struct driver_pipeline {
@@ -12576,7 +12577,6 @@ typedef struct driver {
     VkCommandBuffer transfer;
     VkPipelineLayout layout;
     driver_pipeline *pipelines;
-    uint64_t heap_used[VK_MAX_MEMORY_HEAPS];
     bool is_lost;
 } driver;
 
@@ -12624,7 +12624,6 @@ typedef struct region {
     VkBuffer buffer;
     uint64_t size, address;
     uint8_t *mapped; // or NULL
-    uint32_t heap;
 } region;
 
 INFER_PRIVATE bool region_new(driver *v, region *r, uint64_t size, region_use use,
@@ -12641,6 +12640,8 @@ INFER_PRIVATE bool region_write(driver *v, const region *to, uint64_t offset, co
 
 #endif
 #endif
+
+#include <unistd.h>
 
 typedef struct adapter_wish {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
@@ -12748,13 +12749,13 @@ static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uin
     uint64_t room = 0;
     for (uint32_t i = 0; i < g->memory.memoryHeapCount; i++) {
         const VkMemoryHeap *heap = &g->memory.memoryHeaps[i];
-        g->heap_room[i] =
+        uint64_t left =
             !has_budget ? heap->size
                         : budget.heapBudget[i] - min_u64(budget.heapBudget[i], budget.heapUsage[i]);
         if (!g->adapter.needs_staging)
-            room += g->heap_room[i];
+            room += left;
         else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
-            room = max_u64(room, g->heap_room[i]);
+            room = max_u64(room, left);
     }
     g->adapter.room = max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
     g->adapter.own = min_u64(g->adapter.room, g->adapter.needs_staging ? UINT64_MAX : set_aside);
@@ -12834,10 +12835,11 @@ bool driver_inspect(const driver *v, int index, driver_gpu *found) {
     return true;
 }
 
-// Hardware comes before software, matrix units before none, and then the more memory the better.
+// Hardware comes before software, matrix units before none, and then the more memory of its own the
+// better, which puts a discrete card before a CPU's small GPU.
 static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
     if (b->room == 0 || a->is_software != b->is_software) return b->room == 0 || b->is_software;
-    return a->has_matrix != b->has_matrix ? a->has_matrix : a->room > b->room;
+    return a->has_matrix != b->has_matrix ? a->has_matrix : a->own > b->own;
 }
 
 // `why` is set if there is none.
@@ -12884,7 +12886,8 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
     if (adapter->room > 0) return true;
     if (wish.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
-    log_line(log, INFER_LOG_INFO, "no GPU is used: %s", why.message);
+    log_line(log, access("/dev/dri", F_OK) == 0 ? INFER_LOG_NOTICE : INFER_LOG_INFO,
+             "no GPU is used: %s", why.message);
     return true;
 }
 
@@ -12932,6 +12935,7 @@ typedef struct gpu {
 
     gpu_recording *recordings; // the first is for passes that will hardly come again
     int n_recordings, n_recorded;
+    uint64_t n_passes;
     VkQueryPool timestamps; // for a profile: the start, and the end of each op
 } gpu;
 
@@ -13461,12 +13465,13 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     for (const op *o = p->ops; o < end; o++)
         if (o->kind == OP_CACHE && layout_owns(config, o) && !o->attention->window)
             token_bytes += layout_kv_bytes(o->attention);
+    int n_ctx = max_int(config->n_ctx, config->n_ctx_loaded);
     l->page_tokens = GPU_KV_TILE;
-    while (l->page_tokens < min_int(config->n_ctx, LAYOUT_PAGE_TOKENS) &&
+    while (l->page_tokens < min_int(n_ctx, LAYOUT_PAGE_TOKENS) &&
            2 * (uint64_t)l->page_tokens * token_bytes <= LAYOUT_PAGE_BYTES)
         l->page_tokens *= 2;
     uint64_t fixed_bytes =
-        (uint64_t)gpu_padded(divide_up(config->n_ctx, l->page_tokens)) * sizeof(uint64_t);
+        (uint64_t)gpu_padded(divide_up(n_ctx, l->page_tokens)) * sizeof(uint64_t);
     for (const op *o = p->ops; o < end; o++) {
         if (o->kind != OP_CACHE || !layout_owns(config, o)) continue;
         uint64_t *used = o->attention->window ? &fixed_bytes : &l->page_bytes;
@@ -13503,6 +13508,8 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
     l->outbox_bytes =
         max_u64(l->sizes[BUFFER_RESIDUAL], l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
+    l->inbox_bytes += sizeof(uint64_t);
+    l->outbox_bytes += sizeof(uint64_t);
     layout_state(l, config);
 }
 
@@ -13695,6 +13702,9 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     record_copy(&r, false, BUFFER_RESIDUAL, 0, pass.gives_residual, row_bytes);
     record_copy(&r, false, GPU_LOGITS, 0, pass.n_head_rows, gpu_row_bytes(g, GPU_LOGITS));
     record_copy(&r, false, GPU_HIDDEN, gpu_outbox_hidden(g), pass.n_head_rows, row_bytes);
+    const VkBufferCopy serial = {g->inbox.size - sizeof g->n_passes,
+                                 g->outbox.size - sizeof g->n_passes, sizeof g->n_passes};
+    v->CmdCopyBuffer(r.commands, g->inbox.buffer, g->outbox.buffer, 1, &serial);
     driver_barrier(v, r.commands, true);
     record_end(&r);
     into->pass = pass;
@@ -13713,13 +13723,19 @@ static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err)
     return record_pass(g, r, pass, err) ? r : NULL;
 }
 
+// A reset signals the fence too, so the proof that a pass ran is that its serial number came back.
 bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err) {
     const gpu_recording *r = record_find(g, pass, err);
     if (!r) return false;
+    const size_t size = sizeof g->n_passes;
+    uint8_t *returned = memset(g->outbox.mapped + g->outbox.size - size, 0, size);
+    g->n_passes++;
+    memcpy(g->inbox.mapped + g->inbox.size - size, &g->n_passes, size);
     const gpu_submit *submit = r->submits;
     for (int i = 1; i <= r->n_submits; i++, submit = submit->next)
         if (!driver_submit(&g->driver, submit->commands, i == r->n_submits, err)) return false;
-    return true;
+    return memcmp(returned, &g->n_passes, size) == 0 ||
+           driver_check(&g->driver, VK_ERROR_DEVICE_LOST, "", err);
 }
 
 #endif
@@ -13739,18 +13755,16 @@ static bool region_is_mapped(const driver *v, region_use use) {
     return use == REGION_HOST || (use == REGION_FILLED && !v->gpu.adapter.needs_staging);
 }
 
-// How well a memory type suits; 0: not at all. Unified memory spills from one heap to the next,
-// which is as fast. A discrete GPU's does not, since that would be silently slow.
-static int region_merit(const driver *v, uint32_t index, uint64_t size, region_use use) {
-    const VkMemoryType *type = &v->gpu.memory.memoryTypes[index];
-    VkMemoryPropertyFlags flags = type->propertyFlags;
+// How well a memory type suits; 0: not at all. Unified memory goes to the local heap even past its
+// nominal size, as only that reaches all of a carve-out, and to another if that fails. A discrete
+// GPU's does not, since that would be silently slow.
+static int region_merit(const driver *v, uint32_t index, region_use use) {
+    VkMemoryPropertyFlags flags = v->gpu.memory.memoryTypes[index].propertyFlags;
     if (flags & ~(VkMemoryPropertyFlags)(REGION_LOCAL | REGION_VISIBLE | REGION_CACHED) ||
         (region_is_mapped(v, use) && (flags & REGION_VISIBLE) != REGION_VISIBLE) ||
         (use != REGION_HOST && v->gpu.adapter.needs_staging && !(flags & REGION_LOCAL)))
         return 0;
-    bool has_room = v->heap_used[type->heapIndex] + size <= v->gpu.heap_room[type->heapIndex];
-    if (use == REGION_HOST) return 1 + 2 * !!(flags & REGION_CACHED) + has_room;
-    return 1 + 2 * has_room + !!(flags & REGION_LOCAL);
+    return flags & (use == REGION_HOST ? REGION_CACHED : REGION_LOCAL) ? 2 : 1;
 }
 
 // Tries the types from the best down.
@@ -13760,10 +13774,9 @@ static VkResult region_allocate(driver *v, region *r, region_use use) {
     const VkMemoryAllocateFlagsInfo flags = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO, NULL,
                                              VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT, 0};
     VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
-    for (int merit = 4; merit > 0; merit--) {
+    for (int merit = 2; merit > 0; merit--) {
         for (uint32_t i = 0; i < v->gpu.memory.memoryTypeCount; i++) {
-            if (!(needs.memoryTypeBits >> i & 1) || region_merit(v, i, r->size, use) != merit)
-                continue;
+            if (!(needs.memoryTypeBits >> i & 1) || region_merit(v, i, use) != merit) continue;
             const VkMemoryAllocateInfo info = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags,
                                                needs.size, i};
             VkDeviceMemory memory = VK_NULL_HANDLE;
@@ -13771,8 +13784,6 @@ static VkResult region_allocate(driver *v, region *r, region_use use) {
             if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY) continue;
             if (result != VK_SUCCESS) return result;
             r->memory = memory;
-            r->heap = v->gpu.memory.memoryTypes[i].heapIndex;
-            v->heap_used[r->heap] += r->size;
             return v->BindBufferMemory(v->handle, r->buffer, memory, 0);
         }
     }
@@ -13811,10 +13822,7 @@ bool region_new(driver *v, region *r, uint64_t size, region_use use, infer_error
 
 void region_free(driver *v, region *r) {
     if (r->buffer) v->DestroyBuffer(v->handle, r->buffer, NULL);
-    if (r->memory) {
-        v->FreeMemory(v->handle, r->memory, NULL);
-        v->heap_used[r->heap] -= r->size;
-    }
+    if (r->memory) v->FreeMemory(v->handle, r->memory, NULL);
     *r = (region){0};
 }
 
@@ -16403,7 +16411,15 @@ typedef struct local_config {
     int n_evicted;   // blocks that make way for the CPU, since they do not fit
     bool can_reload; // the weights can be read again, should the GPU be lost
     const logger *log;
+    int n_ctx_loaded; // see local_for_session
 } local_config;
+
+// For measuring a session that may be shorter than the model's.
+INFER_INLINE local_config local_for_session(local_config config, int n_ctx) {
+    config.n_ctx_loaded = config.cpu.n_ctx;
+    config.cpu.n_ctx = n_ctx;
+    return config;
+}
 
 // What a machine would take of each kind of memory.
 typedef struct demand {
@@ -16462,8 +16478,15 @@ INFER_PRIVATE device *local_new(const local_config *config, const monitor *m, in
 
 INFER_INLINE gpu_config local_gpu_config(const local_config *config, const bool *on_gpu) {
     const cpu_config *c = &config->cpu;
-    return (gpu_config){c->plan,  on_gpu,     &config->adapter,   c->allocator,
-                        c->n_ctx, c->n_batch, c->n_threads_batch, c->profiler};
+    return (gpu_config){c->plan,
+                        on_gpu,
+                        &config->adapter,
+                        c->allocator,
+                        c->n_ctx,
+                        c->n_batch,
+                        c->n_threads_batch,
+                        c->profiler,
+                        config->n_ctx_loaded};
 }
 
 #endif
@@ -16667,8 +16690,7 @@ local_config budget_config(const infer_model *m, const node *n, bool *owned) {
 static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
     bool owned[NETWORK_MAX_BLOCKS];
     if (n != m->nodes && n->info.n_layers == 0) return (demand){0};
-    local_config config = budget_config(m, n, owned);
-    config.cpu.n_ctx = n_ctx;
+    local_config config = local_for_session(budget_config(m, n, owned), n_ctx);
     if (n != m->nodes) return budget_worker(&config, n->offer.flags);
     demand d = offload_measure(&config);
     d.host.buffers += m->arena.bytes + pipeline_bytes(m);
@@ -18925,8 +18947,7 @@ static bool visit_open(visit *v, frame f, infer_error *err) {
     if (open.n_ctx < 1 || open.n_ctx > v->local.cpu.n_ctx ||
         session_link_find(v->sessions, open.session, NULL))
         return protocol_unexpected(f, err);
-    local_config config = v->local;
-    config.cpu.n_ctx = open.n_ctx;
+    local_config config = local_for_session(v->local, open.n_ctx);
     demand d = offload_measure(&config);
     if (!visit_has_room(v, ledger_add(v->ledger, d, false, 1)))
         return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");

@@ -9,9 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import huggingface_hub
 import torch
-from check_real_model import EXIT_SKIPPED, MAX_Q8_KL_RATIO, REPOSITORY, RealModel, Tally, output_of
+from check_real_model import EXIT_SKIPPED, MAX_Q8_KL_RATIO, RealModel, Tally, download, output_of
 
 CACHE_TYPES = {"f16": 1, "q8_0": 8, "q4_0": 2}
 CASES = [("q8_0", "f16"), ("q4_k_m", "f16"), ("q8_0", "q8_0"), ("q8_0", "q4_0")]
@@ -33,16 +32,13 @@ def main() -> int:
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
-    try:
-        for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
-            path = huggingface_hub.hf_hub_download(REPOSITORY, name)
-    except Exception as error:  # the client's network errors share no narrower class
-        print(f"skipped every check: cannot download {REPOSITORY}: {error}")
+    source = download(None)
+    if not source:
         return EXIT_SKIPPED
 
     tally = Tally()
     with tempfile.TemporaryDirectory() as scratch:
-        model = RealModel(arguments.infer, Path(path).parent, Path(scratch))
+        model = RealModel(arguments.infer, source, Path(scratch))
         for kind in ("bf16", "q8_0"):
             model.check_convert(kind)
         output_of(arguments.llama_quantize, model.file("bf16"), model.file("q4_k_m"), "Q4_K_M")

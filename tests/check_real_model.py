@@ -239,6 +239,16 @@ def run_checks(tally: Tally, model: RealModel, llama_logits: str) -> None:
         print("skipped greedy text on Vulkan: LAVAPIPE_PREFIX is not set")
 
 
+def download(folder: str | None) -> Path | None:
+    try:
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+            path = huggingface_hub.hf_hub_download(REPOSITORY, name, local_dir=folder)
+    except Exception as error:  # the client's network errors share no narrower class
+        print(f"skipped every check: cannot download {REPOSITORY}: {error}")
+        return None
+    return Path(path).parent
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("infer", metavar="INFER_BINARY")
@@ -253,16 +263,13 @@ def main() -> int:
     torch.set_num_threads(1)  # a row of logits is too little work to share
     transformers.logging.disable_progress_bar()
 
-    try:
-        for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
-            path = huggingface_hub.hf_hub_download(REPOSITORY, name, local_dir=arguments.folder)
-    except Exception as error:  # the client's network errors share no narrower class
-        print(f"skipped every check: cannot download {REPOSITORY}: {error}")
+    source = download(arguments.folder)
+    if not source:
         return EXIT_SKIPPED
 
     tally = Tally()
     with tempfile.TemporaryDirectory() as scratch:
-        model = RealModel(arguments.infer, Path(path).parent, Path(scratch))
+        model = RealModel(arguments.infer, source, Path(scratch))
         run_checks(tally, model, arguments.llama_logits)
     print(f"{tally.counts['passed']} passed, {tally.counts['failed']} failed")
     return 1 if tally.counts["failed"] else 0

@@ -13,27 +13,22 @@ static const specimen_shape qwen36_35b = {
            "attention.key_length=256 attention.value_length=256 rope.dimension_count=64 "
            "ssm.time_step_rank=32 ssm.group_count=16 expert_count=256 expert_used_count=8 "
            "expert_feed_forward_length=512 feed_forward_length=512",
-    SHARED_EXPERT "output.weight ",
-    248320,
-    {{"", FORMAT_Q8_0}}};
+    SHARED_EXPERT "output.weight ", 248320, .formats = {{"", FORMAT_Q8_0}}};
 
 static const specimen_shape small_hybrid = {
     "qwen35moe",
     HYBRID "block_count=4 embedding_length=256 attention.head_count=4 attention.head_count_kv=2 "
            "ssm.time_step_rank=2 ssm.group_count=1 expert_count=40 expert_used_count=3 "
            "expert_feed_forward_length=96 feed_forward_length=64",
-    SHARED_EXPERT "output.weight ",
-    300,
-    {{"gate_exps", FORMAT_Q4_K}, {"", FORMAT_Q8_0}}};
+    SHARED_EXPERT "output.weight ", 300,
+    .formats = {{"gate_exps", FORMAT_Q4_K}, {"", FORMAT_Q8_0}}};
 
 // Its head is its embedding, and its matrices end in part of a panel.
 static const specimen_shape small_dense = {
     "llama",
     "context_length=4096 block_count=2 embedding_length=90 feed_forward_length=70 "
     "attention.head_count=3 attention.head_count_kv=1",
-    " attn_q.bias ffn_down.bias ",
-    77,
-    {{"", FORMAT_F32}}};
+    " attn_q.bias ffn_down.bias ", 77, .formats = {{"", FORMAT_F32}}};
 
 enum { MOST_ROWS = 150, MOST_VOCAB = 300, CONTEXT = 2048 };
 

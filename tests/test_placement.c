@@ -29,7 +29,8 @@ static infer_model *tall_model(void) {
     for (int i = 1; i < N_BLOCKS - 1; i++) {
         blocks[i] = net->blocks[2 - i % 2];
         blocks[i].layer = (i - 1) / 2;
-        weights[i - 1] = (weight){i - 1, WEIGHT_MATRIX, &tensor, .n_in = 1024, 25600, 1, i};
+        weights[i - 1] =
+            (weight){i - 1, WEIGHT_MATRIX, &tensor, tensor.format, .n_in = 1024, 25600, 1, i};
         infos[i].weight_bytes = weight_bytes(&weights[i - 1]);
     }
     net->blocks = blocks;

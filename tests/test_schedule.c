@@ -284,7 +284,20 @@ static void test_barriers(void) {
     }
 }
 
+static void test_short_session_takes_a_whole_page(void) {
+    static bool all[NETWORK_MAX_BLOCKS];
+    paper_gpu *g = paper_gpu_new(real_shapes[LLAMA_8B], 32768, 512);
+    memset(all, true, sizeof all);
+    uint64_t beside = 0;
+    footprint f = gpu_measure(
+        &(gpu_config){&g->plan, all, .n_ctx = 512, .n_batch = 512, .n_ctx_loaded = 32768}, &beside);
+    CHECK(f.session == gpu_state_bytes(&g->places.layout) + g->places.layout.page_bytes,
+          "it is charged %.1f MiB", in_mib(f.session));
+    paper_gpu_free(g);
+}
+
 int main(void) {
+    RUN(test_short_session_takes_a_whole_page);
     RUN(test_decode_step);
     RUN(test_submits);
     RUN(test_pieces);

@@ -183,6 +183,9 @@ static void test_lost_device(void) {
                       true);
     CHECK(strstr(log.notices, "was lost; it will load its weights"), "%s", log.notices);
     check_lost_device((infer_model_options){.device = "vulkan:staging", .n_cpu_moe = 1}, true);
+    shim.is_silent = true;
+    check_lost_device((infer_model_options){.device = "vulkan"}, true);
+    shim.is_silent = false;
     CHECK(shim.n_live == 0, "%d objects are left", shim.n_live);
 }
 

@@ -10,6 +10,7 @@ static struct {
     bool has_no_loader;
     bool is_dry;                 // shaders are neither compiled nor run
     bool loses_device;           // at the next wait
+    bool is_silent;              // about that: the work is dropped, and the wait succeeds
     int fail_from;               // from this call on, counted from 1, memory has run out; 0: never
     uint64_t largest_allocation; // 0: the device's own
     int n_calls;                 // that can fail
@@ -70,8 +71,8 @@ SHIM_ENDS(SHIM_END)
     X(BeginCommandBuffer, (VkCommandBuffer c, const VkCommandBufferBeginInfo *info), (c, info),    \
       shim.n_recorded++)                                                                           \
     X(EndCommandBuffer, (VkCommandBuffer c), (c), (void)0)                                         \
-    X(QueueSubmit, (VkQueue q, uint32_t n, const VkSubmitInfo *info, VkFence f), (q, n, info, f),  \
-      shim.n_submits++)
+    X(QueueSubmit, (VkQueue q, uint32_t n, const VkSubmitInfo *info, VkFence f),                   \
+      (q, shim.loses_device && shim.is_silent ? 0 : n, info, f), shim.n_submits++)
 #define SHIM_CALL(name, parameters, arguments, count)                                              \
     static VkResult shim_##name parameters {                                                       \
         count;                                                                                     \
@@ -94,7 +95,7 @@ static void shim_DestroyDevice(VkDevice d, const VkAllocationCallbacks *host) {
 static VkResult shim_WaitForFences(VkDevice d, uint32_t n, const VkFence *fences, VkBool32 all,
                                    uint64_t limit) {
     VkResult result = shim.real.WaitForFences(d, n, fences, all, limit);
-    if (shim.loses_device) result = VK_ERROR_DEVICE_LOST;
+    if (shim.loses_device && !shim.is_silent) result = VK_ERROR_DEVICE_LOST;
     shim.loses_device = false;
     shim.n_waits++;
     return result;

@@ -46,8 +46,7 @@ local_config budget_config(const infer_model *m, const node *n, bool *owned) {
 static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
     bool owned[NETWORK_MAX_BLOCKS];
     if (n != m->nodes && n->info.n_layers == 0) return (demand){0};
-    local_config config = budget_config(m, n, owned);
-    config.cpu.n_ctx = n_ctx;
+    local_config config = local_for_session(budget_config(m, n, owned), n_ctx);
     if (n != m->nodes) return budget_worker(&config, n->offer.flags);
     demand d = offload_measure(&config);
     d.host.buffers += m->arena.bytes + pipeline_bytes(m);

@@ -13,7 +13,15 @@ typedef struct local_config {
     int n_evicted;   // blocks that make way for the CPU, since they do not fit
     bool can_reload; // the weights can be read again, should the GPU be lost
     const logger *log;
+    int n_ctx_loaded; // see local_for_session
 } local_config;
+
+// For measuring a session that may be shorter than the model's.
+INFER_INLINE local_config local_for_session(local_config config, int n_ctx) {
+    config.n_ctx_loaded = config.cpu.n_ctx;
+    config.cpu.n_ctx = n_ctx;
+    return config;
+}
 
 // What a machine would take of each kind of memory.
 typedef struct demand {
@@ -72,8 +80,15 @@ INFER_PRIVATE device *local_new(const local_config *config, const monitor *m, in
 
 INFER_INLINE gpu_config local_gpu_config(const local_config *config, const bool *on_gpu) {
     const cpu_config *c = &config->cpu;
-    return (gpu_config){c->plan,  on_gpu,     &config->adapter,   c->allocator,
-                        c->n_ctx, c->n_batch, c->n_threads_batch, c->profiler};
+    return (gpu_config){c->plan,
+                        on_gpu,
+                        &config->adapter,
+                        c->allocator,
+                        c->n_ctx,
+                        c->n_batch,
+                        c->n_threads_batch,
+                        c->profiler,
+                        config->n_ctx_loaded};
 }
 
 #endif

@@ -7,8 +7,7 @@ static bool visit_open(visit *v, frame f, infer_error *err) {
     if (open.n_ctx < 1 || open.n_ctx > v->local.cpu.n_ctx ||
         session_link_find(v->sessions, open.session, NULL))
         return protocol_unexpected(f, err);
-    local_config config = v->local;
-    config.cpu.n_ctx = open.n_ctx;
+    local_config config = local_for_session(v->local, open.n_ctx);
     demand d = offload_measure(&config);
     if (!visit_has_room(v, ledger_add(v->ledger, d, false, 1)))
         return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");

@@ -3,6 +3,8 @@
 #include "base/machine.h"
 #include "vulkan/driver.h"
 
+#include <unistd.h>
+
 typedef struct adapter_wish {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
     int index;     // -1: the best
@@ -109,13 +111,13 @@ static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uin
     uint64_t room = 0;
     for (uint32_t i = 0; i < g->memory.memoryHeapCount; i++) {
         const VkMemoryHeap *heap = &g->memory.memoryHeaps[i];
-        g->heap_room[i] =
+        uint64_t left =
             !has_budget ? heap->size
                         : budget.heapBudget[i] - min_u64(budget.heapBudget[i], budget.heapUsage[i]);
         if (!g->adapter.needs_staging)
-            room += g->heap_room[i];
+            room += left;
         else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
-            room = max_u64(room, g->heap_room[i]);
+            room = max_u64(room, left);
     }
     g->adapter.room = max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
     g->adapter.own = min_u64(g->adapter.room, g->adapter.needs_staging ? UINT64_MAX : set_aside);
@@ -195,10 +197,11 @@ bool driver_inspect(const driver *v, int index, driver_gpu *found) {
     return true;
 }
 
-// Hardware comes before software, matrix units before none, and then the more memory the better.
+// Hardware comes before software, matrix units before none, and then the more memory of its own the
+// better, which puts a discrete card before a CPU's small GPU.
 static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
     if (b->room == 0 || a->is_software != b->is_software) return b->room == 0 || b->is_software;
-    return a->has_matrix != b->has_matrix ? a->has_matrix : a->room > b->room;
+    return a->has_matrix != b->has_matrix ? a->has_matrix : a->own > b->own;
 }
 
 // `why` is set if there is none.
@@ -245,6 +248,7 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
     if (adapter->room > 0) return true;
     if (wish.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
-    log_line(log, INFER_LOG_INFO, "no GPU is used: %s", why.message);
+    log_line(log, access("/dev/dri", F_OK) == 0 ? INFER_LOG_NOTICE : INFER_LOG_INFO,
+             "no GPU is used: %s", why.message);
     return true;
 }

@@ -39,6 +39,7 @@ typedef struct gpu {
 
     gpu_recording *recordings; // the first is for passes that will hardly come again
     int n_recordings, n_recorded;
+    uint64_t n_passes;
     VkQueryPool timestamps; // for a profile: the start, and the end of each op
 } gpu;
 

@@ -52,7 +52,6 @@ typedef struct driver_gpu {
     double tick;                          // of its timestamps, in seconds; 0: it has none
     uint64_t largest_allocation;
     VkPhysicalDeviceMemoryProperties memory;
-    uint64_t heap_room[VK_MAX_MEMORY_HEAPS];
 } driver_gpu;
 
 typedef struct driver_pipeline {
@@ -77,7 +76,6 @@ typedef struct driver {
     VkCommandBuffer transfer;
     VkPipelineLayout layout;
     driver_pipeline *pipelines;
-    uint64_t heap_used[VK_MAX_MEMORY_HEAPS];
     bool is_lost;
 } driver;
 
@@ -125,7 +123,6 @@ typedef struct region {
     VkBuffer buffer;
     uint64_t size, address;
     uint8_t *mapped; // or NULL
-    uint32_t heap;
 } region;
 
 INFER_PRIVATE bool region_new(driver *v, region *r, uint64_t size, region_use use,

@@ -25,6 +25,7 @@ typedef struct gpu_config {
     int n_ctx, n_batch;
     int n_threads; // that read weights
     profiler profiler;
+    int n_ctx_loaded; // for measuring a shorter session: the device's own, which sizes its pages
 } gpu_config;
 
 // Whether the shaders can run a block of this shape and these formats.

@@ -97,12 +97,13 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     for (const op *o = p->ops; o < end; o++)
         if (o->kind == OP_CACHE && layout_owns(config, o) && !o->attention->window)
             token_bytes += layout_kv_bytes(o->attention);
+    int n_ctx = max_int(config->n_ctx, config->n_ctx_loaded);
     l->page_tokens = GPU_KV_TILE;
-    while (l->page_tokens < min_int(config->n_ctx, LAYOUT_PAGE_TOKENS) &&
+    while (l->page_tokens < min_int(n_ctx, LAYOUT_PAGE_TOKENS) &&
            2 * (uint64_t)l->page_tokens * token_bytes <= LAYOUT_PAGE_BYTES)
         l->page_tokens *= 2;
     uint64_t fixed_bytes =
-        (uint64_t)gpu_padded(divide_up(config->n_ctx, l->page_tokens)) * sizeof(uint64_t);
+        (uint64_t)gpu_padded(divide_up(n_ctx, l->page_tokens)) * sizeof(uint64_t);
     for (const op *o = p->ops; o < end; o++) {
         if (o->kind != OP_CACHE || !layout_owns(config, o)) continue;
         uint64_t *used = o->attention->window ? &fixed_bytes : &l->page_bytes;
@@ -139,6 +140,8 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
     l->outbox_bytes =
         max_u64(l->sizes[BUFFER_RESIDUAL], l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
+    l->inbox_bytes += sizeof(uint64_t);
+    l->outbox_bytes += sizeof(uint64_t);
     layout_state(l, config);
 }
 

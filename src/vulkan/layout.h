@@ -35,7 +35,8 @@ enum {
 typedef struct gpu_layout {
     uint64_t sizes[GPU_N_BUFFERS];
     uint32_t strides[GPU_HIDDEN + 1];
-    uint64_t inbox_bytes, outbox_bytes; // what the host writes and reads in a step
+    uint64_t inbox_bytes,
+        outbox_bytes; // what the host writes and reads in a step; each ends with a serial number
 
     // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
     int page_tokens;

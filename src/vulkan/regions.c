@@ -13,18 +13,16 @@ static bool region_is_mapped(const driver *v, region_use use) {
     return use == REGION_HOST || (use == REGION_FILLED && !v->gpu.adapter.needs_staging);
 }
 
-// How well a memory type suits; 0: not at all. Unified memory spills from one heap to the next,
-// which is as fast. A discrete GPU's does not, since that would be silently slow.
-static int region_merit(const driver *v, uint32_t index, uint64_t size, region_use use) {
-    const VkMemoryType *type = &v->gpu.memory.memoryTypes[index];
-    VkMemoryPropertyFlags flags = type->propertyFlags;
+// How well a memory type suits; 0: not at all. Unified memory goes to the local heap even past its
+// nominal size, as only that reaches all of a carve-out, and to another if that fails. A discrete
+// GPU's does not, since that would be silently slow.
+static int region_merit(const driver *v, uint32_t index, region_use use) {
+    VkMemoryPropertyFlags flags = v->gpu.memory.memoryTypes[index].propertyFlags;
     if (flags & ~(VkMemoryPropertyFlags)(REGION_LOCAL | REGION_VISIBLE | REGION_CACHED) ||
         (region_is_mapped(v, use) && (flags & REGION_VISIBLE) != REGION_VISIBLE) ||
         (use != REGION_HOST && v->gpu.adapter.needs_staging && !(flags & REGION_LOCAL)))
         return 0;
-    bool has_room = v->heap_used[type->heapIndex] + size <= v->gpu.heap_room[type->heapIndex];
-    if (use == REGION_HOST) return 1 + 2 * !!(flags & REGION_CACHED) + has_room;
-    return 1 + 2 * has_room + !!(flags & REGION_LOCAL);
+    return flags & (use == REGION_HOST ? REGION_CACHED : REGION_LOCAL) ? 2 : 1;
 }
 
 // Tries the types from the best down.
@@ -34,10 +32,9 @@ static VkResult region_allocate(driver *v, region *r, region_use use) {
     const VkMemoryAllocateFlagsInfo flags = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO, NULL,
                                              VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT, 0};
     VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
-    for (int merit = 4; merit > 0; merit--) {
+    for (int merit = 2; merit > 0; merit--) {
         for (uint32_t i = 0; i < v->gpu.memory.memoryTypeCount; i++) {
-            if (!(needs.memoryTypeBits >> i & 1) || region_merit(v, i, r->size, use) != merit)
-                continue;
+            if (!(needs.memoryTypeBits >> i & 1) || region_merit(v, i, use) != merit) continue;
             const VkMemoryAllocateInfo info = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags,
                                                needs.size, i};
             VkDeviceMemory memory = VK_NULL_HANDLE;
@@ -45,8 +42,6 @@ static VkResult region_allocate(driver *v, region *r, region_use use) {
             if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY) continue;
             if (result != VK_SUCCESS) return result;
             r->memory = memory;
-            r->heap = v->gpu.memory.memoryTypes[i].heapIndex;
-            v->heap_used[r->heap] += r->size;
             return v->BindBufferMemory(v->handle, r->buffer, memory, 0);
         }
     }
@@ -85,10 +80,7 @@ bool region_new(driver *v, region *r, uint64_t size, region_use use, infer_error
 
 void region_free(driver *v, region *r) {
     if (r->buffer) v->DestroyBuffer(v->handle, r->buffer, NULL);
-    if (r->memory) {
-        v->FreeMemory(v->handle, r->memory, NULL);
-        v->heap_used[r->heap] -= r->size;
-    }
+    if (r->memory) v->FreeMemory(v->handle, r->memory, NULL);
     *r = (region){0};
 }
 
