@@ -5820,10 +5820,10 @@ typedef struct slice {
 
 // Ops that multiply take in[0] through the op's `norm` and `gate` first. Below, that is x.
 typedef enum op_kind {
-    OP_EMBED,   // out[0] = the token's row of the block's table, scaled
-    OP_PROJECT, // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
-    OP_CACHE,   // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
-              // attention the queries' rotated parts; out = q
+    OP_EMBED,    // out[0] = the token's row of the block's table, scaled
+    OP_PROJECT,  // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
+    OP_CACHE,    // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
+                 // attention the queries' rotated parts; out = q
     OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q, and the positions to see, if not all
     OP_CONVOLVE, // in place: convolves and norms q, k, v, and turns beta and alpha into rates
     OP_RECUR,    // out[0] = the gated delta rule; in = q, k, v, beta, decay

@@ -70,8 +70,13 @@ CHECK_HELPER void fuzz_add(buffer *b, frame_type type, const void *head, size_t 
 
 CHECK_HELPER void fuzz_add_load(buffer *b) {
     const outline *o = &fuzz.config.outline;
-    wire_load load = {1 << 24, .first_layer = 1, .n_layers = (uint32_t)fuzz.net.n_layers - 1, 16,
-                      4};
+    wire_load load = {1 << 24,
+                      .first_layer = 1,
+                      .n_layers = (uint32_t)fuzz.net.n_layers - 1,
+                      16,
+                      4,
+                      .key_format = FORMAT_F16,
+                      .value_format = FORMAT_F16};
     fuzz_add(b, FRAME_MODEL, &(wire_model){o->fingerprint, 0, 1}, sizeof(wire_model), o->bytes,
              o->size);
     fuzz_add(b, FRAME_LOAD, &load, sizeof load, NULL, 0);
