@@ -12088,7 +12088,8 @@ GPU_CONSTANT(GPU_ID_TEAMS, 10); // that share a tile
 GPU_CONSTANT(GPU_ID_ACTIVATION, 11);
 GPU_CONSTANT(GPU_ID_CAP, 12);   // of products, as a float; 0: none
 GPU_CONSTANT(GPU_ID_HEADS, 13); // and the next six: the shape of attention
-GPU_CONSTANT(GPU_N_IDS, 20);
+GPU_CONSTANT(GPU_ID_SOFTWARE, 20);
+GPU_CONSTANT(GPU_N_IDS, 21);
 
 // Flags of that shape.
 GPU_CONSTANT(GPU_LATENT, 1);
@@ -12355,6 +12356,7 @@ typedef struct gpu_variant {
     uint32_t activation;
     uint32_t cap; // the bits of a float
     uint32_t n_heads, n_kv_heads, key_size, value_size, window, n_selected, head_flags;
+    uint32_t is_software; // left to the driver too
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the least that a GPU takes
@@ -13564,6 +13566,7 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     for (uint32_t id = 0; id < GPU_N_IDS; id++)
         entries[id] = (VkSpecializationMapEntry){id, 4 * (1 + id), sizeof(uint32_t)};
     gpu_variant values = p->variant;
+    values.is_software = v->gpu.adapter.is_software;
     values.n_teams = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_teams ? 16 : 4;
     const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {

@@ -20,6 +20,8 @@ ARGUMENTS(gpu_matvec);
 #include "formats.glsl"
 #include "input.glsl"
 
+layout(constant_id = GPU_ID_SOFTWARE) const uint IS_SOFTWARE = 0;
+
 const uint TEAMS = 16, PANELS = OUTPUTS / GPU_PANEL_ROWS;
 const uint CHUNK = 512 / TOKENS / 64 * 64; // quantized groups of each token; of floats, a quarter
 const bool IS_ROUTED = SIZE != 0, COMBINES = MODE == GPU_COMBINE || MODE == GPU_COMBINE_ALONE;
@@ -93,7 +95,8 @@ void add_group(uint format, uint panel, Raw raw, uint group, uint at) {
     Group g = decode(format, raw, group);
     [[unroll]] for (uint t = 0; t < TOKENS; t++) {
         if (is_float(format)) {
-            if (t > 0 && t % 4 == 0) memoryBarrierShared(); // read all at once, they would spill
+            // Read all at once, they would spill. Lavapipe 22 takes this for a barrier().
+            if (t > 0 && t % 4 == 0 && IS_SOFTWARE == 0) memoryBarrierShared();
             [[unroll]] for (uint i = 0; i < 8; i++) {
                 vec4 x = uintBitsToFloat(staged[staged_at(true, i, t, at)]);
                 sums[t][panel] += dot(float_weights(format, raw, i), x);

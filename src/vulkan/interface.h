@@ -33,7 +33,8 @@ GPU_CONSTANT(GPU_ID_TEAMS, 10); // that share a tile
 GPU_CONSTANT(GPU_ID_ACTIVATION, 11);
 GPU_CONSTANT(GPU_ID_CAP, 12);   // of products, as a float; 0: none
 GPU_CONSTANT(GPU_ID_HEADS, 13); // and the next six: the shape of attention
-GPU_CONSTANT(GPU_N_IDS, 20);
+GPU_CONSTANT(GPU_ID_SOFTWARE, 20);
+GPU_CONSTANT(GPU_N_IDS, 21);
 
 // Flags of that shape.
 GPU_CONSTANT(GPU_LATENT, 1);

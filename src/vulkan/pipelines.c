@@ -32,6 +32,7 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     for (uint32_t id = 0; id < GPU_N_IDS; id++)
         entries[id] = (VkSpecializationMapEntry){id, 4 * (1 + id), sizeof(uint32_t)};
     gpu_variant values = p->variant;
+    values.is_software = v->gpu.adapter.is_software;
     values.n_teams = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_teams ? 16 : 4;
     const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
