@@ -22,7 +22,7 @@ LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -pthread -lm $(if $(VULKAN),-ldl)
 LAYERS = base model plan cpu vulkan net engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
-C_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/test_*.c))
+C_TESTS = $(patsubst %.c,$(BUILD)/%,$(filter-out $(LEFT_OUT),$(wildcard tests/test_*.c)))
 FUZZERS = $(patsubst tests/fuzz_%.c,%,$(wildcard tests/fuzz_*.c))
 SHELL_TESTS = $(wildcard tests/test_*.sh)
 OUTSIDE_CHECKS = $(wildcard tests/check_*.sh) # these need more than a compiler
@@ -36,13 +36,16 @@ $(BUILD)/src/%.o: INCLUDES = -I. -Isrc
 $(BUILD)/examples/%.o: INCLUDES = -I. -Iexamples -D_GNU_SOURCE
 $(BUILD)/tests/%.o: INCLUDES = -I. -Isrc -Iexamples -D_GNU_SOURCE
 
+# Instrumenting the SIMD kernels for libFuzzer takes clang minutes, so the fuzzers run the scalar ones.
+$(BUILD)/src/cpu/avx%.o: EXEMPT = $(if $(findstring fuzzer,$(CFLAGS)),-fno-sanitize=all)
+
 # Objects are made again when Vulkan is turned on or off.
 $(BUILD)/features$(VULKAN):
 	@mkdir -p $(@D) && rm -f $(BUILD)/features* && touch $@
 
 $(BUILD)/%.o: %.c $(BUILD)/features$(VULKAN)
 	@mkdir -p $(@D)
-	$(COMPILE) $(INCLUDES) -c $< -o $@
+	$(COMPILE) $(INCLUDES) $(EXEMPT) -c $< -o $@
 
 $(BUILD)/libinfer.a: $(LIBRARY:%.c=$(BUILD)/%.o)
 $(BUILD)/libcli.a: $(filter-out %/main.o,$(CLI:%.c=$(BUILD)/%.o))
@@ -87,9 +90,11 @@ check-full:
 check-outside: all
 	@BUILD='$(BUILD)' sh tests/run.sh $(OUTSIDE_CHECKS)
 
-# The vendoring test compiles with flags of its own, so here it would only repeat itself.
+# The vendoring test compiles with flags of its own, so here it would only repeat itself. test_vulkan
+# spends its time in the driver; test_vulkan_faults covers our side of it.
 sanitize:
-	@$(MAKE) test BUILD=$(BUILD)/sanitize SHELL_TESTS='$(filter-out %_vendoring.sh,$(SHELL_TESTS))' \
+	@$(MAKE) test BUILD=$(BUILD)/sanitize LEFT_OUT=tests/test_vulkan.c \
+	    SHELL_TESTS='$(filter-out %_vendoring.sh,$(SHELL_TESTS))' \
 	    CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 
 FUZZ_SECONDS ?= 600

@@ -121,7 +121,7 @@ CHECK_HELPER buffer fuzz_seed(fuzz_reader which) {
 
 CHECK_HELPER visit fuzz_visit(const infer_worker_options *options) {
     channel_open(&fuzz.channel, &fuzz_transport, 1000);
-    cpu_config cpu = {.kernels = kernels_find(NULL, NULL), .n_threads = 1, .n_threads_batch = 1};
+    cpu_config cpu = {.kernels = scalar_kernels(), .n_threads = 1, .n_threads_batch = 1};
     return (visit){options,
                    &fuzz_log,
                    "the fuzzer",
