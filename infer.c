@@ -1379,6 +1379,110 @@ void seating_describe(infer_machine_info *info, const char *root) {
                                  .n_sockets = t.n_sockets};
 }
 
+// ==== src/base/store.c
+// store.c: see store.h.
+
+// ==== src/base/store.h
+// store.h: folders of our own, and files that appear in them whole or not at all.
+#ifndef INFER_STORE_H
+#define INFER_STORE_H
+
+
+#include <dirent.h>
+
+enum { STORE_PATH_BYTES = 4096, STORE_NAME_BYTES = 64 };
+
+// Makes the folder and its parents, and fails if it cannot be written to. `action` is for that.
+INFER_PRIVATE bool store_prepare(const char *folder, const char *action, infer_error *err);
+
+// The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
+INFER_PRIVATE double store_disk_room(const char *folder);
+
+// Whether a name ends as those of files that are being written do, from `suffix` on.
+INFER_PRIVATE bool store_is_partial(const char *suffix);
+
+// A writer locks its file, so one that is not locked was left by a writer that died.
+INFER_PRIVATE bool store_remove_if_abandoned(DIR *folder, const char *name);
+
+// Failure is sticky until store_finish.
+typedef struct store_writer {
+    char path[STORE_PATH_BYTES], partial[STORE_PATH_BYTES + 32];
+    int descriptor, failure; // an errno value
+} store_writer;
+
+INFER_PRIVATE void store_begin(store_writer *w, const char *path);
+INFER_PRIVATE void store_append(store_writer *w, const void *data, size_t size);
+
+// Gives the file its name and leaves it open, or else removes it. `action` is for the message.
+INFER_PRIVATE bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err);
+
+#endif
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+bool store_prepare(const char *folder, const char *action, infer_error *err) {
+    char path[STORE_PATH_BYTES - STORE_NAME_BYTES];
+    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
+    int number = !fits ? ENAMETOOLONG : *folder ? 0 : ENOENT;
+    for (char *slash = path; !number && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = 0;
+        if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
+    }
+    if (!number && access(path, W_OK | X_OK) != 0) number = errno;
+    if (!number) return true;
+    error_set_system(err, action, number);
+    error_prefix(err, folder);
+    return false;
+}
+
+double store_disk_room(const char *folder) {
+    struct statvfs disk;
+    if (statvfs(folder, &disk) != 0) return INFINITY;
+    double block = (double)disk.f_frsize;
+    return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
+}
+
+bool store_is_partial(const char *suffix) { return strncmp(suffix, ".part-", 6) == 0; }
+
+bool store_remove_if_abandoned(DIR *folder, const char *name) {
+    int descriptor = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bool is_abandoned = descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0;
+    if (is_abandoned) unlinkat(dirfd(folder), name, 0);
+    if (descriptor >= 0) close(descriptor);
+    return is_abandoned;
+}
+
+void store_begin(store_writer *w, const char *path) {
+    bool fits = (size_t)snprintf(w->path, sizeof w->path, "%s", path) < sizeof w->path;
+    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
+    w->descriptor = fits ? mkostemp(w->partial, O_CLOEXEC) : -1;
+    w->failure = w->descriptor >= 0 ? 0 : fits ? errno : ENAMETOOLONG;
+    if (!w->failure) flock(w->descriptor, LOCK_EX);
+}
+
+void store_append(store_writer *w, const void *data, size_t size) {
+    for (size_t done = 0; done < size && !w->failure;) {
+        ssize_t n = write(w->descriptor, (const char *)data + done, size - done);
+        if (n < 0 && errno != EINTR) w->failure = errno;
+        if (n > 0) done += (size_t)n;
+    }
+}
+
+bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err) {
+    if (keeps && !w->failure && rename(w->partial, w->path) != 0) w->failure = errno;
+    if (keeps && !w->failure) return true;
+    if (w->failure) error_set_system(err, action, w->failure);
+    if (w->descriptor >= 0) {
+        unlink(w->partial);
+        close(w->descriptor);
+    }
+    return false;
+}
+
 // ==== src/base/tether.c
 // tether.c: see tether.h.
 
@@ -1913,6 +2017,8 @@ typedef struct attention {
     const weight *sinks;                     // for each head, a score with no value
     const format *key_format, *value_format; // in the cache
     int cache;                               // numbers the caches; below the number of blocks
+    bool is_ring;                            // its cache keeps little more than the window
+    bool sees_span;                          // a query also sees the later rows of its span
 
     // Latent attention. A head's plain queries are absorbed into the space of the one key, whose
     // rotated part comes last, and its result is restored from there. Both have a matrix a head.
@@ -1926,6 +2032,12 @@ typedef struct attention {
 } attention;
 
 INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb.matrix != NULL; }
+
+// Of one position of one KV head: its key, and then its value.
+INFER_INLINE size_t attention_row_bytes(const attention *a) {
+    return format_bytes(a->key_format, a->key_size) +
+           (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
+}
 
 // Quantizing loses less once a Hadamard rotation has spread the outliers. This is the length of the
 // runs that are rotated, or 0.
@@ -1945,6 +2057,21 @@ typedef struct delta_net {
     linear q, k, v, gate, beta, alpha, out;
     const weight *taps[CONV_TAPS], *decay_rate, *alpha_bias, *out_norm;
 } delta_net;
+
+// Those that are convolved: the q heads, then the k heads, then the v heads.
+INFER_INLINE int delta_net_heads(const delta_net *d) {
+    return 2 * d->n_key_heads + d->n_value_heads;
+}
+
+INFER_INLINE size_t delta_net_matrix_floats(const delta_net *d) {
+    return (size_t)d->n_value_heads * (size_t)d->head_size * (size_t)d->head_size;
+}
+
+// Of its state: the value heads' matrices, then the convolution's history of each head.
+INFER_INLINE size_t delta_net_floats(const delta_net *d) {
+    return delta_net_matrix_floats(d) +
+           (size_t)delta_net_heads(d) * (CONV_TAPS - 1) * (size_t)d->head_size;
+}
 
 typedef struct glu {
     linear gate, up, down;
@@ -1977,6 +2104,8 @@ typedef enum block_kind {
     BLOCK_DELTA_NET,
     BLOCK_FEED_FORWARD,
     BLOCK_HEAD,
+    BLOCK_CONTEXT, // fills a drafter's caches from what the target made of some tokens
+    BLOCK_JOIN,    // makes an MTP head's input
 } block_kind;
 
 typedef struct residual_block {
@@ -1992,6 +2121,30 @@ typedef struct residual_block {
     };
 } residual_block;
 
+enum { NETWORK_MAX_TAPS = 12 };
+
+// What speculation asks of the target. It travels to workers as it is.
+typedef struct network_tapping {
+    uint16_t n_tentative;            // rows of a span that may be undone
+    uint8_t keeps_rows;              // all rows pass the last layer, for a drafter to read
+    uint8_t n_taps;                  // if there are none, it reads what that layer made
+    uint16_t taps[NETWORK_MAX_TAPS]; // the layers whose inputs it reads, in rising order
+} network_tapping;
+
+typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } draft_kind;
+
+// What a drafter's network has besides its layers. Its features are the target's taps.
+typedef struct draft_parts {
+    draft_kind kind;
+    int n_features;
+    linear projection;                       // of the features, which for MTP follow the token's
+    const weight *token_norm, *feature_norm; // before that for MTP, and after it for DFlash
+    int first_block;                         // of a pass that drafts
+    int n_most;                              // tokens that it can guess at once
+    infer_token mask;
+    int n_first_tokens, n_skipped; // its head has the first tokens, and then the last
+} draft_parts;
+
 typedef struct network {
     const gguf *gguf;
     int width, n_vocab, n_layers, n_ctx_train;
@@ -2005,13 +2158,29 @@ typedef struct network {
     weight *weights;
     int n_blocks, n_weights;
     bool is_recurrent, is_routed;
+    network_tapping tapping; // set this before building a plan
+    draft_parts draft;
 } network;
 
 INFER_PRIVATE bool network_load(network *net, const gguf *g, arena *a, infer_error *err);
 
+// The drafter that a file holds, which may be the target's own.
+INFER_PRIVATE draft_kind network_find_draft(const gguf *g, const network *target,
+                                            draft_kind wanted);
+
+// Its head chooses among about `n_vocab` tokens, and may be the target's. Sets the target's
+// tapping.
+INFER_PRIVATE bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab,
+                                      network *target, arena *a, infer_error *err);
+
 // Chooses the formats of the KV cache by name. NULL is f16, which they are to begin with.
 INFER_PRIVATE bool network_set_cache(network *net, const char *key_type, const char *value_type,
                                      infer_error *err);
+
+// Whether a session needs more than pages of its caches to go back to any position.
+INFER_INLINE bool network_needs_snapshots(const network *net) {
+    return net->is_recurrent || net->window > 0;
+}
 
 INFER_INLINE size_t weight_row_bytes(const weight *w) { return format_bytes(w->format, w->n_in); }
 
@@ -2126,6 +2295,13 @@ enum {
 };
 
 INFER_PRIVATE const architecture *architecture_find(const gguf *g, infer_error *err);
+
+// The steps of loading a network. The first returns how many layers the file declares, and the last
+// checks that no tensor is left over but those of the draft layers among them.
+INFER_PRIVATE int network_begin(binder *b);
+INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
+INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
+INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
 
 // The blocks of the binder's layer.
 INFER_PRIVATE attention bind_attention(binder *b, const architecture *arch);
@@ -2416,6 +2592,7 @@ attention bind_attention(binder *b, const architecture *arch) {
         bind_latent(b, &a, arch);
     else
         bind_grouped(b, &a, arch);
+    a.is_ring = a.window > 0;
     b->net->window = max_int(b->net->window, a.window);
     return a;
 }
@@ -2741,6 +2918,188 @@ const float *bind_values(binder *b, const char *name, int size) {
     if (b->failed) return NULL;
     format_to_floats(t->format, bytes, values, size);
     return values;
+}
+
+// ==== src/model/draft.c
+// draft.c: the networks that guess tokens for another: an MTP head, a DFlash model, a small model.
+// The first two are the embedding, the context, MTP's join, their layers and the head. They borrow
+// the target's table and output matrix where their file has none.
+
+enum { DRAFT_LAST_TOKENS = 512 }; // where vocabularies keep their control tokens
+enum { DRAFT_LEAST_VOCABULARY = 32768 };
+
+static bool draft_has_head(const gguf *g, int layer) {
+    char name[48];
+    snprintf(name, sizeof name, "blk.%d.nextn.eh_proj.weight", layer);
+    return gguf_find_tensor(g, name) != NULL;
+}
+
+draft_kind network_find_draft(const gguf *g, const network *target, draft_kind wanted) {
+    const char *name = "";
+    gguf_get_string(g, "general.architecture", &name, NULL);
+    if (strcmp(name, "dflash") == 0) return DRAFT_DFLASH;
+    if (g != target->gguf && !gguf_find_tensor(g, "blk.0.attn_norm.weight")) return DRAFT_MTP;
+    if (g != target->gguf && wanted != DRAFT_MTP) return DRAFT_MODEL;
+    return draft_has_head(g, target->n_layers) ? DRAFT_MTP : DRAFT_NONE;
+}
+
+// Most of a draft's cost is its head, and tokens are numbered roughly from the commonest on.
+static linear draft_bind_head(binder *b, const char *name, int n_all, int n_wanted) {
+    draft_parts *d = &b->net->draft;
+    int n = n_wanted ? n_wanted : max_int(n_all / 4, DRAFT_LEAST_VOCABULARY);
+    int n_last = min_int(n, DRAFT_LAST_TOKENS);
+    bool is_whole = n < 0 || n >= n_all - n_last;
+    d->n_first_tokens = is_whole ? n_all : n;
+    d->n_skipped = is_whole ? 0 : n_all - n - n_last;
+    b->net->n_vocab = n_all - d->n_skipped;
+    row_view rows = {0, d->n_first_tokens, d->n_first_tokens + d->n_skipped};
+    return bind_rows(b, name, b->net->width, n_all, 1, rows, b->net->n_vocab);
+}
+
+static linear draft_borrow_head(binder *b, const network *target, int n_wanted) {
+    binder lender = *b;
+    lender.gguf = target->gguf;
+    lender.tensor_used = arena_alloc(b->arena, (size_t)lender.gguf->n_tensors, 1, b->err);
+    b->failed |= !lender.tensor_used;
+    if (b->failed) return (linear){0};
+    linear head = draft_bind_head(&lender, bind_find(&lender, "output") ? "output" : "token_embd",
+                                  target->n_vocab, n_wanted);
+    b->failed = lender.failed;
+    return head;
+}
+
+// Returns the number of its rows.
+static int draft_add_embedding(binder *b, const network *target) {
+    residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
+    draft_kind kind = b->net->draft.kind;
+    const gguf_tensor *table = bind_find(b, "token_embd");
+    if (kind == DRAFT_MTP || (kind == DRAFT_DFLASH && !table)) return target->n_vocab;
+    int n = table && kind == DRAFT_MODEL ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB)
+                                         : target->n_vocab;
+    const weight *w =
+        (embedding->vocabulary = bind_linear(b, "token_embd", b->net->width, n)).matrix;
+    if (w) b->net->weights[w->id].role = WEIGHT_TABLE;
+    return n;
+}
+
+static void draft_add_mtp(binder *b, const architecture *arch, const network *target, int n_vocab) {
+    network *net = b->net;
+    draft_parts *d = &net->draft;
+    architecture dense = *arch;
+    dense.indexed = false;
+    bind_require(b, net->n_layers == target->n_layers, INFER_ERROR_ARGUMENT,
+                 "it is the MTP head of a model of %d layers, not of %d", net->n_layers,
+                 target->n_layers);
+    b->layer = net->n_layers;
+    network_add(b, BLOCK_CONTEXT, NULL);
+    d->n_features = net->width;
+    d->projection = bind_linear(b, "nextn.eh_proj", 2 * net->width, net->width);
+    d->token_norm = bind_vector(b, "nextn.enorm.weight", net->width);
+    d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->width);
+    network_add(b, BLOCK_JOIN, NULL);
+    network_add_layer(b, &dense, false);
+    residual_block *head = network_add(b, BLOCK_HEAD, NULL);
+    head->norm = bind_optional(b, "nextn.shared_head_norm.weight", net->width);
+    if (bind_find(b, "nextn.shared_head_head"))
+        head->vocabulary = draft_bind_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
+    b->layer = -1;
+    if (!head->norm) head->norm = bind_vector(b, "output_norm.weight", net->width);
+    if (!head->vocabulary.matrix) head->vocabulary = draft_borrow_head(b, target, n_vocab);
+}
+
+static void draft_bind_taps(binder *b, network_tapping *t, int n_target_layers) {
+    const gguf_value *layers = bind_key(b, "target_layers");
+    bind_require(b, layers && layers->count >= 1 && layers->count <= NETWORK_MAX_TAPS,
+                 INFER_ERROR_FORMAT, "dflash.target_layers must name from 1 to %d layers",
+                 NETWORK_MAX_TAPS);
+    int least = 0;
+    for (b->layer = 0; layers && !b->failed && b->layer < (int)layers->count; b->layer++) {
+        int layer = bind_int(b, "target_layers", least, n_target_layers, BIND_REQUIRED);
+        t->taps[t->n_taps++] = (uint16_t)layer;
+        least = layer + 1;
+    }
+    b->layer = -1;
+}
+
+static void draft_add_context(binder *b, network_tapping *t, const network *target) {
+    network *net = b->net;
+    draft_parts *d = &net->draft;
+    network_add(b, BLOCK_CONTEXT, NULL);
+    draft_bind_taps(b, t, target->n_layers);
+    d->n_features = t->n_taps * net->width;
+    d->projection = bind_linear(b, "fc", d->n_features, net->width);
+    d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->width);
+    d->n_most = min_int(bind_int(b, "block_size", 2, INT_MAX, 16) - 1, INFER_MAX_DRAFT);
+    d->mask = -1;
+    b->failed = b->failed || !gguf_get_int(b->gguf, "tokenizer.ggml.mask_token_id", 0,
+                                           target->n_vocab - 1, &d->mask, b->err);
+    bind_require(b, d->mask >= 0, INFER_ERROR_FORMAT,
+                 "key tokenizer.ggml.mask_token_id is missing");
+}
+
+// A drafter keeps all of its positions, so that it needs no snapshots.
+static void draft_open_windows(binder *b) {
+    network *net = b->net;
+    bool is_block = net->draft.kind == DRAFT_DFLASH;
+    bool is_causal = is_block && bind_int(b, "attention.causal", 0, 1, 0);
+    for (residual_block *at = net->blocks; at < net->blocks + net->n_blocks; at++) {
+        if (at->kind != BLOCK_ATTENTION) continue;
+        at->attention.is_ring = false;
+        at->attention.sees_span = is_block && !(is_causal && at->attention.window);
+    }
+}
+
+// Sizes of one family differ in how far they pad their vocabulary.
+static void draft_check_vocabulary(binder *b, const network *target) {
+    const gguf_value *ours = gguf_find(b->gguf, "tokenizer.ggml.tokens"),
+                     *theirs = gguf_find(target->gguf, "tokenizer.ggml.tokens");
+    bind_require(b,
+                 ours && theirs &&
+                     min_u64(ours->count, theirs->count) + DRAFT_LAST_TOKENS >=
+                         max_u64(ours->count, theirs->count) &&
+                     memcmp(ours->items.data, theirs->items.data,
+                            min_u64(ours->items.size, theirs->items.size)) == 0,
+                 INFER_ERROR_ARGUMENT,
+                 "its vocabulary is not that of the model that it would draft for");
+}
+
+bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab, network *target,
+                        arena *a, infer_error *err) {
+    const architecture dflash = {
+        "dflash", "ffn_norm.weight", .qk_norm = true,
+        .window_period = gguf_find(g, "dflash.attention.sliding_window") ? NETWORK_MAX_LAYERS : 0};
+    const architecture *arch = kind == DRAFT_DFLASH ? &dflash : architecture_find(g, err);
+    if (!arch) return false;
+    binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
+    network_tapping tapping = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
+    int n_declared = network_begin(&b);
+    if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
+    bind_require(&b, kind == DRAFT_MODEL || net->width == target->width, INFER_ERROR_ARGUMENT,
+                 "it drafts for a model of width %d, not of %d", net->width, target->width);
+    bind_require(&b, kind == DRAFT_MODEL || net->width % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "its width of %d is not a multiple of %d", net->width, GROUP);
+    if (b.failed) return false;
+    net->draft = (draft_parts){kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, INFER_MAX_DRAFT};
+    net->embedding_scale = kind != DRAFT_MODEL ? target->embedding_scale
+                           : arch->unit_scale  ? sqrtf((float)net->width)
+                                               : 1;
+    int n_all = draft_add_embedding(&b, target);
+    if (kind == DRAFT_MTP) {
+        draft_add_mtp(&b, arch, target, n_vocab);
+    } else {
+        if (kind == DRAFT_DFLASH) draft_add_context(&b, &tapping, target);
+        for (b.layer = 0; b.layer < net->n_layers && !b.failed; b.layer++)
+            network_add_layer(&b, arch, arch->hybrid);
+        b.layer = -1;
+        residual_block *head = network_add(&b, BLOCK_HEAD, "output_norm.weight");
+        head->vocabulary = bind_find(&b, "output") ? draft_bind_head(&b, "output", n_all, n_vocab)
+                           : kind == DRAFT_MODEL ? draft_bind_head(&b, "token_embd", n_all, n_vocab)
+                                                 : draft_borrow_head(&b, target, n_vocab);
+        network_check_unused(&b, n_declared);
+    }
+    draft_open_windows(&b);
+    if (!b.failed) target->tapping = tapping;
+    return !b.failed;
 }
 
 // ==== src/model/format.c
@@ -4145,17 +4504,17 @@ bool merge_piece(merger *m, text piece, bool space_first, infer_error *err) {
 // ==== src/model/network.c
 // network.c: a model's list of blocks, and the check that they account for every tensor.
 
-static residual_block *network_add(binder *b, block_kind kind, const char *norm) {
+residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     residual_block *added = &b->net->blocks[b->net->n_blocks++];
     *added = (residual_block){.kind = kind, .layer = b->layer};
     if (norm) added->norm = bind_vector(b, norm, b->net->width);
     return added;
 }
 
-static void network_add_layer(binder *b, const architecture *arch) {
+void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     int interval = bind_int(b, "full_attention_interval", 1, NETWORK_MAX_LAYERS, 4);
     bool by_interval = (b->layer + 1) % interval != 0;
-    if (arch->hybrid && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
+    if (may_recur && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
         residual_block *mixer = network_add(b, BLOCK_DELTA_NET, "attn_norm.weight");
         mixer->delta_net = bind_delta_net(b, arch);
         b->net->is_recurrent = true;
@@ -4183,7 +4542,7 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
     embedding->vocabulary = bind_linear(b, "token_embd", net->width, net->n_vocab);
     for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
-        network_add_layer(b, arch);
+        network_add_layer(b, arch, arch->hybrid);
     b->layer = -1;
     residual_block *head = network_add(b, BLOCK_HEAD, "output_norm.weight");
     head->vocabulary = embedding->vocabulary;
@@ -4194,7 +4553,7 @@ static void network_add_blocks(binder *b, const architecture *arch) {
 }
 
 // Ignoring a tensor would give wrong text. Only the draft layers after the trunk may go unused.
-static void network_check_unused(binder *b, int n_declared) {
+void network_check_unused(binder *b, int n_declared) {
     for (int i = 0; i < b->gguf->n_tensors; i++) {
         char name[16] = "";
         const gguf_tensor *t = &b->gguf->tensors[i];
@@ -4206,40 +4565,50 @@ static void network_check_unused(binder *b, int n_declared) {
     }
 }
 
+int network_begin(binder *b) {
+    const gguf *g = b->gguf;
+    network *net = b->net;
+    bind_require(b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
+    int n_declared = bind_int(b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
+    *net = (network){.gguf = g};
+    net->n_layers = n_declared - bind_int(b, "nextn_predict_layers", 0, n_declared - 1, 0);
+    net->width = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    net->n_ctx_train = bind_int(b, "context_length", 1, INT_MAX, BIND_REQUIRED);
+    net->norm_epsilon = (float)bind_real(b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
+    net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
+    bind_require(b,
+                 !bind_int(b, "embedding_length_per_layer_input", 0, INT_MAX, 0) &&
+                     !bind_int(b, "attention.shared_kv_layers", 0, INT_MAX, 0),
+                 INFER_ERROR_UNSUPPORTED,
+                 "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
+                 "supported; the 26B-A4B and the 31B are");
+    size_t n_tensors = (size_t)g->n_tensors, n_blocks = 2 * (size_t)net->n_layers + 4;
+    b->failed =
+        b->failed ||
+        !(net->blocks = arena_alloc(b->arena, n_blocks, sizeof *net->blocks, b->err)) ||
+        !(net->weights =
+              arena_alloc(b->arena, n_tensors + 1, BINDER_MAX_VIEWS * sizeof(weight), b->err)) ||
+        !(b->tensor_used = arena_alloc(b->arena, n_tensors, sizeof *b->tensor_used, b->err));
+    return n_declared;
+}
+
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
-    bind_require(&b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
-    int n_declared = bind_int(&b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
-    *net = (network){.gguf = g};
-    net->n_layers = n_declared - bind_int(&b, "nextn_predict_layers", 0, n_declared - 1, 0);
-    net->width = bind_int(&b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
-    net->n_ctx_train = bind_int(&b, "context_length", 1, INT_MAX, BIND_REQUIRED);
-    net->norm_epsilon = (float)bind_real(&b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
-    net->embedding_scale = arch->unit_scale ? sqrtf((float)net->width) : 1;
-    net->logit_cap = (float)bind_real(&b, "final_logit_softcapping", 0);
-    bind_require(&b,
-                 !bind_int(&b, "embedding_length_per_layer_input", 0, INT_MAX, 0) &&
-                     !bind_int(&b, "attention.shared_kv_layers", 0, INT_MAX, 0),
-                 INFER_ERROR_UNSUPPORTED,
-                 "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
-                 "supported; the 26B-A4B and the 31B are");
+    int n_declared = network_begin(&b);
     if (b.failed) return false;
-    net->blocks = arena_alloc(a, 2 * (size_t)net->n_layers + 2, sizeof *net->blocks, err);
-    net->weights = arena_alloc(a, (size_t)g->n_tensors, BINDER_MAX_VIEWS * sizeof(weight), err);
-    b.tensor_used = arena_alloc(a, (size_t)g->n_tensors, sizeof *b.tensor_used, err);
-    if (!net->blocks || !net->weights || !b.tensor_used) return false;
+    net->embedding_scale = arch->unit_scale ? sqrtf((float)net->width) : 1;
     network_add_blocks(&b, arch);
     network_check_unused(&b, n_declared);
     return !b.failed;
 }
 
 const char *block_name(const residual_block *b) {
-    static const char names[][16] = {"embedding",    "attention", "delta net",
-                                     "feed-forward", "head",      "experts"};
+    static const char names[][16] = {"embedding", "attention", "delta net", "feed-forward",
+                                     "head",      "context",   "join",      "experts"};
     bool is_routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-    return names[is_routed ? BLOCK_HEAD + 1 : b->kind];
+    return names[is_routed ? COUNT_OF(names) - 1 : (int)b->kind];
 }
 
 static const format *network_cache_format(const char *name, infer_error *err) {
@@ -4292,13 +4661,18 @@ typedef struct outline {
 
 INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
 
+// A fingerprint from fewer samples, quick enough for every load. Stored sessions are marked with
+// it, so it must never change.
+INFER_PRIVATE bool outline_identify(uint64_t *identity, const gguf *g, allocator host,
+                                    infer_error *err);
+
 // Samples can miss a small edit. This changes with any, but also differs between copies.
 INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
 
 #endif
 
 
-enum { OUTLINE_SAMPLES = 16, OUTLINE_SAMPLE_BYTES = 4096 };
+enum { OUTLINE_SAMPLES = 16, OUTLINE_FEW_SAMPLES = 2, OUTLINE_SAMPLE_BYTES = 4096 };
 
 // With no bytes yet, it only measures.
 static void outline_put(outline *o, const void *data, size_t size) {
@@ -4345,10 +4719,9 @@ static void outline_write(outline *o, const gguf *g, text prefix) {
     }
 }
 
-// Small tensors are read whole, and every expert is sampled, since a fine-tune may change just one.
-static bool outline_sample(outline *o, const gguf_tensor *t, infer_error *err) {
+// Small tensors are read whole.
+static bool outline_sample(outline *o, const gguf_tensor *t, uint64_t n_samples, infer_error *err) {
     uint8_t sample[OUTLINE_SAMPLE_BYTES];
-    uint64_t n_samples = max_u64(t->dims[2], OUTLINE_SAMPLES);
     uint64_t stride = max_u64((t->size + n_samples - 1) / n_samples, sizeof sample);
     for (uint64_t at = 0; at < t->size; at += stride) {
         size_t size = (size_t)min_u64(t->size - at, sizeof sample);
@@ -4361,7 +4734,8 @@ static bool outline_sample(outline *o, const gguf_tensor *t, infer_error *err) {
     return true;
 }
 
-bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
+// To be thorough, every expert is sampled, since a fine-tune may change just one.
+static bool outline_build(outline *o, const gguf *g, bool is_thorough, arena *a, infer_error *err) {
     const char *name = "";
     if (!gguf_get_string(g, "general.architecture", &name, err)) return false;
     *o = (outline){0};
@@ -4373,9 +4747,25 @@ bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
     if (!o->bytes) return false;
     outline_write(o, g, text_of(name));
     o->fingerprint = hash_checksum(0, o->bytes, o->size);
-    for (int i = 0; i < g->n_tensors; i++)
-        if (!outline_sample(o, &g->tensors[i], err)) return false;
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++)
+        if (!outline_sample(
+                o, t, is_thorough ? max_u64(t->dims[2], OUTLINE_SAMPLES) : OUTLINE_FEW_SAMPLES,
+                err))
+            return false;
     return true;
+}
+
+bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
+    return outline_build(o, g, true, a, err);
+}
+
+bool outline_identify(uint64_t *identity, const gguf *g, allocator host, infer_error *err) {
+    arena scratch = {.allocator = host};
+    outline o;
+    bool ok = outline_build(&o, g, false, &scratch, err);
+    if (ok) *identity = o.fingerprint;
+    arena_free(&scratch);
+    return ok;
 }
 
 uint64_t outline_stamp(const outline *o, const gguf *g) {
@@ -4597,7 +4987,7 @@ typedef struct specimen_shape {
 } specimen_shape;
 
 // It lives in the arena, which must stay in place.
-INFER_PRIVATE const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
+INFER_PRIVATE network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
 
 #endif
 
@@ -4694,7 +5084,7 @@ static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t
         text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
 }
 
-const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
+network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
     enum { TYPE_U32 = 4, TYPE_F32 = 6, TYPE_STRING = 8 };
     specimen *s = arena_alloc(a, 1, sizeof *s, err);
     if (!s) return NULL;
@@ -5789,7 +6179,8 @@ bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_
 }
 
 // ==== src/plan/device.c
-// device.c: what all devices need: a list of sessions, and the figures of a profile.
+// device.c: what all devices need: a list of sessions, the sizes of parcels, the figures of a
+// profile.
 
 // ==== src/plan/device.h
 // device.h: a device owns the weights and the state of some blocks, and runs them on a step.
@@ -5862,12 +6253,18 @@ typedef struct plan {
     int n_ops;
     int *first_op; // of each block, and one past the last
     int widths[N_BUFFERS];
-    int carried; // of a row, from block to block: the residual, and any positions that are selected
+    int carried;    // of a row, from block to block: the residual, selected positions and features
+    slice features; // of those: what a target gives to its drafter, or what a drafter takes
 } plan;
 
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
 
 INFER_PRIVATE const char *op_name(const op *o);
+
+// A drafter's context has no queries, and writes to the caches of its layers.
+INFER_INLINE bool op_holds_state(const op *o) {
+    return o->kind == OP_RECUR || (o->kind == OP_CACHE && o->attention->n_heads > 0);
+}
 
 // The products of an op go through cap tanh(x / cap), unless this is 0.
 INFER_INLINE float op_cap(const plan *p, const op *o) {
@@ -5891,6 +6288,10 @@ typedef struct step_span {
     int n_outputs;  // its last rows go on to the head
     int checkpoint; // the recurrent state before this row becomes the checkpoint; -1: none
     int restore;
+
+    // Recurrent state only takes note of a span's last, tentative rows. The next span says how many
+    // of them proved right, and the state catches up with those first.
+    int n_tentative, n_replayed;
 } step_span;
 
 // The rows of all its spans, in order.
@@ -5905,6 +6306,24 @@ typedef struct step {
 typedef struct block_range {
     int first, end;
 } block_range;
+
+typedef enum parcel_kind {
+    PARCEL_PAGE,       // of the caches that keep every position
+    PARCEL_LIVE,       // of the rings, with the recurrent state
+    PARCEL_CHECKPOINT, // of the rings, with the checkpoint
+    N_PARCEL_KINDS
+} parcel_kind;
+
+// Some of a session's state, on its way out of a device or into one: positions [first, end). Its
+// bytes go op by op, and are the same for every device; docs/formats.md lays them out.
+typedef struct parcel {
+    int session, kind;
+    int first, end;
+    int is_inward;
+} parcel;
+
+INFER_PRIVATE size_t parcel_op_bytes(const parcel *x, const op *o);
+INFER_PRIVATE size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks);
 
 // The hooks of a load or of a session.
 typedef struct monitor {
@@ -5926,6 +6345,9 @@ struct device {
 
     // Steps run in the order of their submission. Each must stay in place until it is collected.
     bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
+
+    // Moves a parcel of these blocks. It takes its turn, and is collected, like a step.
+    bool (*carry)(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err);
 
     // NULL for a device that finishes a step within submit.
     arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
@@ -5972,6 +6394,10 @@ typedef struct footprint {
     uint64_t session; // the state of each
 } footprint;
 
+INFER_INLINE footprint footprint_add(footprint a, footprint b) {
+    return (footprint){a.weights + b.weights, a.buffers + b.buffers, a.session + b.session};
+}
+
 // Fails if the host wants to stop before the work is done.
 INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total,
                                  infer_error *err) {
@@ -6012,6 +6438,20 @@ void *session_link_take(session_link **list, int id) {
     return s;
 }
 
+size_t parcel_op_bytes(const parcel *x, const op *o) {
+    const attention *a = o->attention;
+    if (!op_holds_state(o) || (x->kind == PARCEL_PAGE) != (a && !a->is_ring)) return 0;
+    return a ? (size_t)(x->end - x->first) * (size_t)a->n_kv_heads * attention_row_bytes(a)
+             : delta_net_floats(&o->block->delta_net) * sizeof(float);
+}
+
+size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks) {
+    size_t size = 0;
+    for (int i = p->first_op[blocks.first]; i < p->first_op[blocks.end]; i++)
+        size += parcel_op_bytes(x, &p->ops[i]);
+    return size;
+}
+
 // Each row uses `n_used` of the experts, and even routing would touch this many of them.
 static void profiler_count(infer_op_info *info, linear l, int n_used) {
     const weight *w = l.matrix;
@@ -6025,9 +6465,8 @@ static void profiler_count_state(infer_op_info *info, const op *o, const step_sp
     if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
         const attention *a = o->attention;
         double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
-        size_t size = format_bytes(a->key_format, a->key_size) +
-                      (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
-        info->bytes += (double)size * a->n_kv_heads * (fmin(span->position, most) + span->n_rows);
+        info->bytes += (double)attention_row_bytes(a) * a->n_kv_heads *
+                       (fmin(span->position, most) + span->n_rows);
         info->multiply_adds += (double)(a->key_size + a->value_size) * a->n_heads * span->n_rows *
                                fmin(span->position + (span->n_rows + 1) / 2.0, most);
     } else if (o->kind == OP_RECUR) {
@@ -6074,6 +6513,7 @@ typedef struct planner {
     feed_forward *branches; // room for two in each layer
     int used[N_BUFFERS];    // by this block
     bool selected;
+    attention *contexts; // room for one in each block
 } planner;
 
 static slice plan_slice(planner *p, buffer_id buffer, int width) {
@@ -6229,21 +6669,71 @@ static void plan_head(planner *p, linear output) {
     logits->out[0] = (slice){BUFFER_LOGITS, 0, output.matrix->n_out};
 }
 
+// ---- Drafters
+
+// Replaces the residual with the projection of the features.
+static void plan_join(planner *p, const draft_parts *d) {
+    slice in = p->plan->features;
+    if (d->token_norm) {
+        slice token = plan_slice(p, BUFFER_PROJECTED, p->residual.width);
+        plan_norm(p, token, p->residual, d->token_norm, false);
+        plan_norm(p, plan_slice(p, BUFFER_PROJECTED, in.width), in, d->feature_norm, false);
+        in = (slice){token.buffer, token.first, token.width + in.width};
+    }
+    plan_add(p, (op){OP_PROJECT, .in = {in}, .out = {p->residual}, .matrices = {d->projection},
+                     .n_matrices = 1})
+        ->adds = false;
+}
+
+// Only the keys and the values of each layer are needed.
+static void plan_context(planner *p, const network *net) {
+    plan_join(p, &net->draft);
+    for (const residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
+        if (b->kind != BLOCK_ATTENTION) continue;
+        attention *a = memcpy(p->contexts++, &b->attention, sizeof *a);
+        a->n_heads = p->used[BUFFER_PROJECTED] = 0;
+        op *inputs = plan_projection(p);
+        inputs->norm = net->draft.token_norm ? b->norm : net->draft.feature_norm;
+        slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
+        slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
+        if (a->norms_all_heads) plan_norm(p, k, k, a->k_norm, false);
+        plan_add(p, (op){OP_CACHE, .in = {{0}, k, v}, .attention = a});
+    }
+}
+
+// Copies the residual to its place among the features, if a drafter reads it before block `next`.
+static void plan_tap(planner *p, const network_tapping *t, int next) {
+    slice to = {BUFFER_RESIDUAL, p->plan->features.first, p->residual.width};
+    for (int i = 0; i < t->n_taps; i++, to.first += to.width)
+        if (network_layer_start(t->taps[i]) == next) plan_norm(p, to, p->residual, NULL, false);
+}
+
+// ---- The whole
+
+static void plan_carried(planner *p, const network *net) {
+    int n_features = net->draft.n_features + net->tapping.n_taps * net->width;
+    slice last = p->plan->features = p->residual = plan_slice(p, BUFFER_RESIDUAL, net->width);
+    if (net->shares_selections)
+        last = p->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
+    if (n_features > 0) last = p->plan->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
+    p->plan->carried = last.first + last.width;
+}
+
 bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     *result = (plan){.net = net};
     result->ops = arena_alloc(a, (size_t)net->n_blocks, PLAN_MAX_BLOCK_OPS * sizeof(op), err);
     result->first_op = arena_alloc(a, (size_t)net->n_blocks + 1, sizeof(int), err);
     planner p = {result,
                  .branches = arena_alloc(a, (size_t)net->n_blocks, sizeof(feed_forward), err)};
-    if (!result->ops || !result->first_op || !p.branches) return false;
-    p.residual = plan_slice(&p, BUFFER_RESIDUAL, net->width);
-    if (net->shares_selections) p.selection = plan_slice(&p, BUFFER_RESIDUAL, net->n_selected);
-    result->carried = net->shares_selections ? p.selection.first + p.selection.width : net->width;
+    p.contexts =
+        arena_alloc(a, net->draft.kind ? (size_t)net->n_blocks : 0, sizeof *p.contexts, err);
+    if (!result->ops || !result->first_op || !p.branches || !p.contexts) return false;
+    plan_carried(&p, net);
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
         // After the last mixer, no row affects another.
-        if (i == net->n_blocks - 2) {
+        if (i == net->n_blocks - (net->tapping.keeps_rows ? 1 : 2)) {
             plan_add(&p, (op){OP_SELECT, .in = {p.residual}, .out = {p.residual}});
             p.selected = true;
         }
@@ -6256,7 +6746,10 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         case BLOCK_DELTA_NET: plan_delta_net(&p, &b->delta_net); break;
         case BLOCK_FEED_FORWARD: plan_feed_forward(&p, &b->feed_forward); break;
         case BLOCK_HEAD: plan_head(&p, b->vocabulary); break;
+        case BLOCK_CONTEXT: plan_context(&p, net); break;
+        case BLOCK_JOIN: plan_join(&p, &net->draft); break;
         }
+        plan_tap(&p, &net->tapping, i + 1);
         result->first_op[i + 1] = result->n_ops;
     }
     return true;
@@ -7814,6 +8307,7 @@ typedef struct cpu_config {
     bool mapped; // multiply the weights where they are, in their files' memory
     profiler profiler;
     seating seating;
+    struct pool **threads; // if set, the first device to start leaves its own there for the others
 } cpu_config;
 
 // The options of a model or of a worker that concern its CPU. 0 or NULL leaves one to the machine.
@@ -7913,6 +8407,7 @@ typedef struct workspace {
     float *head;                    // one head's values
     activation_group *query_groups; // of a block, for quantized keys
     uint8_t *kv_panel;              // of keys or values that are not kept as one
+    float *tentative;               // a copy of a part of the recurrent state
 } workspace;
 
 typedef struct cpu_session {
@@ -7927,6 +8422,7 @@ typedef struct cpu {
     const kernels *kernels;
     arena arena;
     pool *pool;
+    bool owns_pool;
     int n_nodes;
     node_store stores[SEATING_MAX_NODES];
     weight_part *weights; // [id][n_nodes]; a vector is all in the first
@@ -8078,9 +8574,14 @@ INFER_PRIVATE void cpu_attend(const cpu_job *j);
 
 INFER_PRIVATE void cpu_index(const cpu_job *j);
 
+// ---- parcels.c
+
+INFER_PRIVATE bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                             infer_error *err);
+
 // ---- delta_net.c
 
-INFER_PRIVATE uint64_t cpu_recurrent_bytes(const delta_net *d);
+INFER_PRIVATE uint64_t cpu_recurrent_bytes(const delta_net *d, int n_tentative);
 INFER_PRIVATE void cpu_convolve(const cpu_job *j);
 INFER_PRIVATE void cpu_recur(const cpu_job *j);
 
@@ -8103,15 +8604,19 @@ INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
 
 // A window's chunks are a ring.
 INFER_INLINE int kv_ring_chunks(const attention *a, int n_batch) {
-    return a->window ? divide_up(a->window - 1 + attention_window_slack(n_batch), KV_CHUNK)
-                     : INT_MAX;
+    return a->is_ring ? divide_up(a->window - 1 + attention_window_slack(n_batch), KV_CHUNK)
+                      : INT_MAX;
+}
+
+INFER_INLINE uint8_t *kv_find_chunk(const cpu *c, const cpu_session *s, const attention *a,
+                                    int chunk, int kv_head) {
+    size_t slot = (size_t)(chunk % kv_ring_chunks(a, c->config.n_batch));
+    return (uint8_t *)s->states[a->cache] +
+           (slot * (size_t)a->n_kv_heads + (size_t)kv_head) * kv_chunk_bytes(a);
 }
 
 INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_head) {
-    const attention *a = j->op->attention;
-    size_t slot = (size_t)(chunk % kv_ring_chunks(a, j->cpu->config.n_batch));
-    return (uint8_t *)j->cpu->span_sessions[span]->states[a->cache] +
-           (slot * (size_t)a->n_kv_heads + (size_t)kv_head) * kv_chunk_bytes(a);
+    return kv_find_chunk(j->cpu, j->cpu->span_sessions[span], j->op->attention, chunk, kv_head);
 }
 
 // The orthonormal Hadamard transform of each run of `length`, which is its own inverse. 0: none.
@@ -8145,8 +8650,10 @@ static int attention_group(const cpu_job *j) {
 
 static key_range attention_keys(const cpu_job *j, int query) {
     const attention *a = j->op->attention;
-    int end = j->cpu->rows[query / attention_group(j)].position + 1;
-    return (key_range){a->window ? max_int(end - a->window, 0) : 0,
+    struct row_place place = j->cpu->rows[query / attention_group(j)];
+    const step_span *span = &j->cpu->step->spans[place.span];
+    int end = a->sees_span ? span->position + span->n_rows : place.position + 1;
+    return (key_range){a->window ? max_int(place.position + 1 - a->window, 0) : 0,
                        a->n_selected ? min_int(end, a->n_selected) : end};
 }
 
@@ -10114,34 +10621,50 @@ const kernels *avx512_vnni_kernels(void) {
 
 // ==== src/cpu/delta_net.c
 // delta_net.c: the gated delta net, token by token and in place, for prefill as for decode.
-// A block's state is its value heads' matrices, then the convolution's history of each q, k and v
-// head. The checkpoint is a second copy of all that.
+// A block has its state, then the checkpoint, then notes of tentative rows: each head's raw inputs,
+// and what each slice needs to advance.
 
 enum { DELTA_RUN = 32, DELTA_AHEAD = 4 }; // rows that a slice takes at a time; rows to prefetch
 
-static int delta_heads(const delta_net *d) { return 2 * d->n_key_heads + d->n_value_heads; }
+// A slice's note of a row starts with these, and ends with the key.
+enum { NOTE_VALUES, NOTE_BETA = STATE_SLICE, NOTE_DECAY, NOTE_KEY = STATE_SLICE + SUM_LANES };
 
-static size_t delta_matrix_floats(const delta_net *d) {
-    return (size_t)d->n_value_heads * (size_t)d->head_size * (size_t)d->head_size;
+static size_t delta_input_floats(const delta_net *d) {
+    return (size_t)delta_net_heads(d) * (size_t)d->head_size;
+}
+static size_t delta_note_floats(const delta_net *d) { return NOTE_KEY + (size_t)d->head_size; }
+
+uint64_t cpu_recurrent_bytes(const delta_net *d, int n_tentative) {
+    uint64_t n_slices = (uint64_t)(d->n_value_heads * d->head_size / STATE_SLICE);
+    uint64_t row = delta_input_floats(d) + n_slices * delta_note_floats(d);
+    return (2 * (uint64_t)delta_net_floats(d) + (uint64_t)n_tentative * row) * sizeof(float);
 }
 
-static size_t delta_state_floats(const delta_net *d) {
-    return delta_matrix_floats(d) + (size_t)delta_heads(d) * (CONV_TAPS - 1) * (size_t)d->head_size;
+static float *delta_noted_inputs(const cpu_job *j, const delta_net *d, int span, int at) {
+    return (float *)job_state(j, span) + 2 * delta_net_floats(d) +
+           (size_t)at * delta_input_floats(d);
 }
 
-uint64_t cpu_recurrent_bytes(const delta_net *d) {
-    return 2 * (uint64_t)delta_state_floats(d) * sizeof(float);
+static float *delta_note(const cpu_job *j, const delta_net *d, int span, int index, int at) {
+    int n_notes = j->cpu->net->tapping.n_tentative;
+    return delta_noted_inputs(j, d, span, n_notes) +
+           (size_t)(index * n_notes + at) * delta_note_floats(d);
 }
 
 // Starts, restores or checkpoints a part of the state, if that is due before row `at` of the span.
-static void delta_before_row(const delta_net *d, const step_span *span, int at, float *part,
-                             size_t n_floats) {
-    float *checkpoint = part + delta_state_floats(d);
+// Returns the part that the row advances: from the first tentative one on, a copy.
+static float *delta_before_row(const cpu_job *j, const step_span *span, int at, float *part,
+                               size_t n_floats) {
+    const delta_net *d = &j->op->block->delta_net;
+    int n_kept = span->n_rows - span->n_tentative;
+    float *checkpoint = part + delta_net_floats(d);
     if (at == 0 && span->position == 0)
         memset(part, 0, n_floats * sizeof *part);
     else if (at == 0 && span->restore)
         memcpy(part, checkpoint, n_floats * sizeof *part);
     if (at == span->checkpoint) memcpy(checkpoint, part, n_floats * sizeof *part);
+    if (at == n_kept) memcpy(j->ws->tentative, part, n_floats * sizeof *part);
+    return at < n_kept ? part : j->ws->tentative;
 }
 
 static int delta_first_row(const cpu_job *j, int span) {
@@ -10170,22 +10693,24 @@ static void delta_share_rates(const cpu_job *j, const delta_net *d) {
     }
 }
 
-// `head` counts the q heads, then the k heads, then the v heads.
 static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_index, int head) {
     const step_span *span = &j->cpu->step->spans[span_index];
     int n = d->head_size, first = delta_first_row(j, span_index);
     size_t column = (size_t)head * (size_t)n, history_floats = (size_t)(CONV_TAPS - 1) * (size_t)n;
-    float *history =
-        (float *)job_state(j, span_index) + delta_matrix_floats(d) + (size_t)head * history_floats;
+    float *history = (float *)job_state(j, span_index) + delta_net_matrix_floats(d) +
+                     (size_t)head * history_floats;
     const float *taps[CONV_TAPS];
     for (int i = 0; i < CONV_TAPS; i++) taps[i] = job_vector(j, d->taps[i]) + column;
     float length = head < d->n_key_heads ? 1 / sqrtf((float)n) : 1;
-    for (int at = 0; at < span->n_rows; at++) {
+    for (int at = 0; at < span->n_replayed; at++)
+        j->kernels->convolve(delta_noted_inputs(j, d, span_index, at) + column, history, taps, n);
+    for (int at = 0, noted = span->n_tentative - span->n_rows; at < span->n_rows; at++, noted++) {
         float *x = job_row(j, j->op->in[0], first + at) + column;
         if (at + DELTA_AHEAD < span->n_rows)
             prefetch_floats(job_row(j, j->op->in[0], first + at + DELTA_AHEAD) + column, n);
-        delta_before_row(d, span, at, history, history_floats);
-        j->kernels->convolve(x, history, taps, n);
+        if (noted >= 0)
+            memcpy(delta_noted_inputs(j, d, span_index, noted) + column, x, (size_t)n * sizeof *x);
+        j->kernels->convolve(x, delta_before_row(j, span, at, history, history_floats), taps, n);
         if (head < 2 * d->n_key_heads)
             j->kernels->scale(x, x, length / sqrtf(j->kernels->sum_squares(x, n) + 1e-6F), NULL, n);
     }
@@ -10194,8 +10719,21 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
 void cpu_convolve(const cpu_job *j) {
     const delta_net *d = &j->op->block->delta_net;
     delta_share_rates(j, d);
-    for (int task; (task = pool_next(j->thread, j->cpu->step->n_spans * delta_heads(d))) >= 0;)
-        delta_convolve_head(j, d, task / delta_heads(d), task % delta_heads(d));
+    for (int task; (task = pool_next(j->thread, j->cpu->step->n_spans * delta_net_heads(d))) >= 0;)
+        delta_convolve_head(j, d, task / delta_net_heads(d), task % delta_net_heads(d));
+}
+
+static void delta_take_note(float *note, const delta_rule *r) {
+    memcpy(note + NOTE_VALUES, r->v, STATE_SLICE * sizeof *note);
+    memcpy(note + NOTE_KEY, r->k, (size_t)r->size * sizeof *note);
+    note[NOTE_BETA] = r->beta;
+    note[NOTE_DECAY] = r->decay;
+}
+
+// The same kernel as ever, so the same bits. What it would give for a query is not wanted.
+static void delta_replay(const cpu_job *j, float *state, const float *note, int size) {
+    j->kernels->recur(&(delta_rule){state, note + NOTE_KEY, note + NOTE_KEY, note + NOTE_VALUES,
+                                    note[NOTE_BETA], note[NOTE_DECAY], size, j->ws->sums[0]});
 }
 
 // Advances one slice, counted across the heads, over rows [from, to) of a span.
@@ -10207,8 +10745,11 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
     int key_head = d->tiled ? head % d->n_key_heads : head / (d->n_value_heads / d->n_key_heads);
     size_t keys = (size_t)key_head * (size_t)n, values = (size_t)index * STATE_SLICE;
     float *state = (float *)job_state(j, span_index) + values * (size_t)n;
+    for (int at = 0; from == 0 && at < span->n_replayed; at++)
+        delta_replay(j, state, delta_note(j, d, span_index, index, at), n);
     for (int at = from; at < to; at++) {
-        int row = first + at, ahead = row + DELTA_AHEAD;
+        int row = first + at, ahead = row + DELTA_AHEAD,
+            noted = at - (span->n_rows - span->n_tentative);
         if (at + DELTA_AHEAD < span->n_rows) {
             prefetch_floats(job_row(j, in[0], ahead) + keys, n);
             prefetch_floats(job_row(j, in[1], ahead) + keys, n);
@@ -10216,9 +10757,8 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             prefetch_floats(job_row(j, in[3], ahead) + head, 1);
             prefetch_floats(job_row(j, in[4], ahead) + head, 1);
         }
-        delta_before_row(d, span, at, state, (size_t)n * STATE_SLICE);
-        j->kernels->recur(&(delta_rule){
-            .state = state,
+        const delta_rule rule = {
+            .state = delta_before_row(j, span, at, state, (size_t)n * STATE_SLICE),
             .q = job_row(j, in[0], row) + keys,
             .k = job_row(j, in[1], row) + keys,
             .v = job_row(j, in[2], row) + values,
@@ -10226,7 +10766,9 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             .decay = job_row(j, in[4], row)[head],
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
-        });
+        };
+        if (noted >= 0) delta_take_note(delta_note(j, d, span_index, index, noted), &rule);
+        j->kernels->recur(&rule);
     }
 }
 
@@ -10240,9 +10782,10 @@ void cpu_recur(const cpu_job *j) {
     for (int task; (task = pool_next(j->thread, s->n_spans * per_span)) >= 0;) {
         int span = task / per_span, first = task % per_span * per_task,
             n_rows = s->spans[span].n_rows;
-        for (int from = 0; from < n_rows; from += DELTA_RUN)
+        int run = s->spans[span].n_tentative ? n_rows : DELTA_RUN; // there is one copy to advance
+        for (int from = 0; from < n_rows; from += run)
             for (int i = first; i < first + per_task; i++)
-                delta_advance(j, d, span, i, from, min_int(from + DELTA_RUN, n_rows));
+                delta_advance(j, d, span, i, from, min_int(from + run, n_rows));
     }
 }
 
@@ -10396,7 +10939,7 @@ static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
 static void cpu_free(device *d) {
     cpu *c = (cpu *)d;
     while (c->sessions) cpu_close_session(d, c->sessions->id);
-    pool_stop(c->pool);
+    if (c->owns_pool) pool_stop(c->pool);
     cpu_release_weights(c);
     arena_free(&c->arena);
 }
@@ -10405,15 +10948,18 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, .trace = cpu_trace,
-                          .free = cpu_free},
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_carry,
+                          .trace = cpu_trace, .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
                .arena = a,
                .n_nodes = max_int(config->seating.n_nodes, 1)};
-    c->pool = pool_new_seated(max_int(config->n_threads, config->n_threads_batch), &config->seating,
-                              &c->arena, err);
+    c->owns_pool = !config->threads || !*config->threads;
+    c->pool = !c->owns_pool ? *config->threads
+                            : pool_new_seated(max_int(config->n_threads, config->n_threads_batch),
+                                              &config->seating, &c->arena, err);
+    if (config->threads) *config->threads = c->pool;
     if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
     cpu_free(&c->device);
     return NULL;
@@ -11064,7 +11610,7 @@ typedef struct extents {
     int input_width; // of an op that multiplies
     int float_width; // of one that norms or gates its input first
     int n_experts, n_choices, n_router_panels;
-    int head_size, partial_floats;
+    int head_size, partial_floats, delta_size;
     bool has_indexer;
     size_t row_partial_floats, staging_bytes;
 } extents;
@@ -11096,6 +11642,7 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     }
     const attention *a = o->attention;
     if (a) e->head_size = max_int(e->head_size, max_int(a->key_size, a->value_size));
+    if (o->kind == OP_RECUR) e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
     e->has_indexer |= o->kind == OP_INDEX;
     if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
@@ -11142,6 +11689,7 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
         memory_take(t, QUERY_BLOCK, (size_t)(e->head_size / GROUP) * sizeof(activation_group));
     ws.kv_panel =
         memory_take(t, PANEL_ROWS, max_u64(2 * (size_t)e->head_size, KV_CHUNK * sizeof(float)));
+    ws.tentative = memory_take(t, STATE_SLICE, (size_t)e->delta_size * sizeof(float));
     for (int i = 0; i < 2; i++) {
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
         ws.partials[i] = memory_take(t, QUERY_BLOCK, (size_t)e->partial_floats * sizeof(float));
@@ -11189,11 +11737,12 @@ static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
     void **states = memory_take(t, (uint64_t)p->net->n_blocks, sizeof *states);
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
         int block = (int)(o->block - p->net->blocks);
-        if (!config->blocks[block] || (o->kind != OP_CACHE && o->kind != OP_RECUR)) continue;
-        void *state = memory_take(t,
-                                  o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
-                                               : cpu_recurrent_bytes(&o->block->delta_net),
-                                  1);
+        if (!config->blocks[block] || !op_holds_state(o)) continue;
+        void *state = memory_take(
+            t,
+            o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
+                         : cpu_recurrent_bytes(&o->block->delta_net, p->net->tapping.n_tentative),
+            1);
         if (states) states[o->attention ? o->attention->cache : block] = state;
     }
     return states;
@@ -11312,6 +11861,89 @@ void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
 }
 
 #undef PANEL_INLINE
+
+// ==== src/cpu/parcels.c
+// parcels.c: copies a session's state to and from the layout that all devices share.
+
+typedef struct cpu_delivery {
+    const cpu *cpu;
+    const cpu_session *session;
+    const parcel *parcel;
+    uint8_t *bytes;
+    const op *first, *end;
+} cpu_delivery;
+
+// Returns the end of the parcel's copy.
+INFER_INLINE uint8_t *parcels_copy(uint8_t *ours, uint8_t *theirs, size_t size, bool is_inward) {
+    memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
+    return theirs + size;
+}
+
+// Position `at` of a chunk. The blocks of all three formats are a half, and then words.
+static void parcels_copy_row(const attention *a, uint8_t *chunk, size_t at, uint8_t *bytes,
+                             bool is_inward) {
+    const size_t key_bytes = kv_key_bytes(a), block_bytes = (size_t)a->key_format->block_bytes,
+                 row = at % PANEL_ROWS;
+    if (attention_is_latent(a)) {
+        parcels_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
+        return;
+    }
+    uint8_t *field = chunk + (at - row) * key_bytes, *end = field + PANEL_ROWS * key_bytes;
+    for (; field < end; field += block_bytes * PANEL_ROWS) {
+        bytes = parcels_copy(field + 2 * row, bytes, 2, is_inward);
+        for (size_t word = 2; word < block_bytes; word += 4)
+            bytes = parcels_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
+    }
+    uint8_t *column = chunk + KV_CHUNK * key_bytes + at * kv_column_bytes(a);
+    for (int i = 0; i < a->value_size; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
+        bytes = parcels_copy(column, bytes,
+                             format_bytes(a->value_format, min_int(a->value_size - i, PANEL_ROWS)),
+                             is_inward);
+}
+
+static void parcels_copy_cache(const pool_thread *thread, const cpu_delivery *d, const attention *a,
+                               uint8_t *bytes) {
+    const parcel *x = d->parcel;
+    int n = x->end - x->first, end = pool_share(thread, thread->index + 1, n);
+    for (int head = 0; head < a->n_kv_heads; head++, bytes += (size_t)n * attention_row_bytes(a))
+        for (int i = pool_share(thread, thread->index, n); i < end; i++)
+            parcels_copy_row(a,
+                             kv_find_chunk(d->cpu, d->session, a, (x->first + i) / KV_CHUNK, head),
+                             (size_t)(x->first + i) % KV_CHUNK,
+                             bytes + (size_t)i * attention_row_bytes(a), x->is_inward);
+}
+
+static void parcels_deliver(pool_thread *thread, void *context) {
+    const cpu_delivery *d = context;
+    uint8_t *bytes = d->bytes;
+    for (const op *o = d->first; o < d->end; o++) {
+        size_t size = parcel_op_bytes(d->parcel, o), n_threads = (size_t)thread->n_threads;
+        if (size > 0 && o->attention) {
+            parcels_copy_cache(thread, d, o->attention, bytes);
+        } else if (size > 0) {
+            uint8_t *state = d->session->states[o->block - d->cpu->net->blocks];
+            size_t first = size * (size_t)thread->index / n_threads,
+                   end = size * (size_t)(thread->index + 1) / n_threads;
+            if (d->parcel->kind == PARCEL_CHECKPOINT) state += size;
+            parcels_copy(state + first, bytes + first, end - first, d->parcel->is_inward);
+        }
+        bytes += size;
+    }
+}
+
+bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err) {
+    const cpu *c = (const cpu *)d;
+    const plan *p = c->config.plan;
+    cpu_delivery delivery = {c,
+                             session_link_find(c->sessions, x->session, err),
+                             x,
+                             NULL,
+                             p->ops + p->first_op[blocks.first],
+                             p->ops + p->first_op[blocks.end]};
+    delivery.bytes = bytes;
+    if (delivery.session) pool_run(c->pool, c->config.n_threads, parcels_deliver, &delivery);
+    return delivery.session != NULL;
+}
 
 // ==== src/cpu/project.c
 // project.c: matrix products. A task is one panel of a matrix times one tile of tokens.
@@ -11553,12 +12185,12 @@ void cpu_select(const cpu_job *j) {
 
 void cpu_norm(const cpu_job *j) {
     const op *o = j->op;
-    float *normed = j->ws->prepared.floats;
     int n = o->in[0].width;
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
         float *to = o->kind == OP_HIDDEN ? j->cpu->step->hidden[row] : job_row(j, o->out[0], row);
         if (!to) continue;
-        job_rms_norm(j, normed, job_row(j, o->in[0], row), o->norm);
+        float *x = job_row(j, o->in[0], row), *normed = o->norm ? j->ws->prepared.floats : x;
+        if (o->norm) job_rms_norm(j, normed, x, o->norm);
         if (o->adds)
             j->kernels->blend(to, 1, normed, 1, round_up(n, SUM_LANES));
         else
@@ -12098,6 +12730,8 @@ GPU_CONSTANT(GPU_NORMS_QUERIES, 4);
 GPU_CONSTANT(GPU_NORMS_KEYS, 8);
 GPU_CONSTANT(GPU_NORMS_VALUES, 16);
 GPU_CONSTANT(GPU_HAS_SINKS, 32);
+GPU_CONSTANT(GPU_IS_RING, 64);
+GPU_CONSTANT(GPU_SEES_SPAN, 128);
 
 // What becomes of a product.
 GPU_CONSTANT(GPU_STORE, 0);
@@ -12132,7 +12766,8 @@ GPU_STRUCT(gpu_row) {
 GPU_STRUCT(gpu_span) {
     uint64_t state; // the addresses of the session's KV pages, then its windows and recurrent state
     uint32_t first_row, n_rows, position;
-    uint32_t checkpoint, restore, spare; // as in step_span
+    uint32_t checkpoint, restore, n_tentative, n_replayed; // as in step_span
+    uint32_t spare[3];
 };
 
 // A row has one for each expert that it uses, then one for the dense branch.
@@ -12150,6 +12785,7 @@ GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 GPU_CONSTANT(GPU_KV_TILE, 64);
 GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // of the keys, among workgroups
 GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // for a workgroup
+GPU_CONSTANT(GPU_NOTE_FLOATS, 36);  // after the key: 32 values, beta and the decay
 
 // ---- The push constants of each shader
 
@@ -12236,6 +12872,7 @@ GPU_STRUCT(gpu_index) {
 GPU_STRUCT(gpu_delta) {
     uint64_t spans, x, y, taps[4], decay_rate, alpha_bias;
     uint32_t state, checkpoint; // where this block's starts, and how far on its copy is
+    uint32_t notes, n_notes;    // of tentative rows: the raw inputs, then each workgroup's of recur
     uint32_t x_stride, y_stride, n_spans, n_key_heads, n_value_heads, tiled, beta, alpha;
 };
 
@@ -12280,7 +12917,9 @@ typedef struct gpu_layout {
     int n_batch;
     uint64_t fixed_floats;                      // the pages' addresses, and the windows
     uint64_t recurrent_floats;                  // which the checkpoint repeats
+    uint64_t note_floats;                       // of tentative rows, which come last
     uint32_t offsets[NETWORK_MAX_BLOCKS];       // of recurrent state, in floats
+    uint32_t note_offsets[NETWORK_MAX_BLOCKS];  // from the first of them
     uint32_t cache_offsets[NETWORK_MAX_BLOCKS]; // in a page, or of a window in the state, in quads
 } gpu_layout;
 
@@ -12289,13 +12928,20 @@ INFER_PRIVATE void gpu_lay_out(gpu_layout *l, const gpu_config *config);
 INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
 INFER_INLINE int gpu_head_size(int n) { return round_up(n, GPU_KV_TILE); }
 
+// Of one position of one KV head.
+INFER_INLINE uint64_t gpu_kv_bytes(const attention *a) {
+    return format_bytes(a->key_format, gpu_head_size(a->key_size)) +
+           (attention_is_latent(a) ? 0
+                                   : format_bytes(a->value_format, gpu_head_size(a->value_size)));
+}
+
 INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
-    return (l->fixed_floats + 2 * l->recurrent_floats) * sizeof(float);
+    return (l->fixed_floats + 2 * l->recurrent_floats + l->note_floats) * sizeof(float);
 }
 
 INFER_INLINE int gpu_page_tiles(const gpu_layout *l, const attention *a) {
-    return divide_up(a->window ? a->window - 1 + attention_window_slack(l->n_batch)
-                               : l->page_tokens,
+    return divide_up(a->is_ring ? a->window - 1 + attention_window_slack(l->n_batch)
+                                : l->page_tokens,
                      GPU_KV_TILE);
 }
 
@@ -12941,11 +13587,25 @@ typedef struct gpu {
     VkQueryPool timestamps; // for a profile: the start, and the end of each op
 } gpu;
 
+// ---- device.c
+
+INFER_PRIVATE bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err);
+
+// ---- shuttle.c
+
+INFER_PRIVATE bool gpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                             infer_error *err);
+
 // ---- upload.c
 
 INFER_PRIVATE bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err);
 
 // ---- record.c
+
+// A reset signals the fence too, so the proof that commands ran is that their serial number came
+// back. The first ends them with that, and the second runs them and waits for it.
+INFER_PRIVATE void gpu_record_serial(const gpu *g, VkCommandBuffer commands);
+INFER_PRIVATE bool gpu_run_submits(gpu *g, const gpu_submit *submit, int n, infer_error *err);
 
 // Runs a pass from the inbox to the outbox, and waits for it.
 INFER_PRIVATE bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err);
@@ -12992,7 +13652,7 @@ static bool gpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
     return false;
 }
 
-static bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
+bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
     const gpu_layout *l = &g->places.layout;
     for (; s->n_pages * l->page_tokens < n_tokens && l->page_bytes > 0; s->n_pages++) {
         region *page = &s->pages[s->n_pages];
@@ -13016,9 +13676,15 @@ static bool gpu_admit(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
         gpu_session *session = session_link_find(g->sessions, span->session, err);
         if (!session || !gpu_grow_cache(g, session, span->position + span->n_rows, err))
             return false;
-        spans[i] =
-            (gpu_span){session->state.address, row, span->n_rows, span->position, span->checkpoint,
-                       span->restore,          0};
+        spans[i] = (gpu_span){session->state.address,
+                              row,
+                              span->n_rows,
+                              span->position,
+                              span->checkpoint,
+                              span->restore,
+                              span->n_tentative,
+                              span->n_replayed,
+                              {0}};
         for (int at = 0; at < span->n_rows; at++, row++) {
             rows[row] = (gpu_row){s->tokens ? s->tokens[row] : 0, i, span->position + at, 0};
             if (at >= span->n_rows - span->n_outputs) rows[output++].source = row;
@@ -13096,7 +13762,7 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
         gpu_report_times(g, s, &pass);
         pass.first_output += GPU_HEAD_ROWS;
         if (!has_head || pass.first_output >= s->n_outputs) break;
-        pass.first_op = p->first_op[blocks.end - 1];
+        pass.first_op = p->first_op[blocks.end - 1] + p->net->tapping.keeps_rows; // past OP_SELECT
         pass.takes_residual = 0;
     }
     return ok;
@@ -13168,15 +13834,14 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
                 arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err)) &&
            region_new(v, &g->inbox, l->inbox_bytes, REGION_HOST, err) &&
            region_new(v, &g->outbox, l->outbox_bytes, REGION_HOST, err) &&
-           region_new(v, &g->staging, v->gpu.adapter.needs_staging ? GPU_STAGING_BYTES : 0,
-                      REGION_HOST, err);
+           region_new(v, &g->staging, GPU_STAGING_BYTES, REGION_HOST, err);
 }
 
 device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     gpu *g = arena_alloc(&a, 1, sizeof *g, err);
     if (!g) return NULL;
-    g->device = (device){gpu_open_session,     gpu_close_session,  gpu_run,
+    g->device = (device){gpu_open_session,     gpu_close_session,  gpu_run,         gpu_carry,
                          .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
     g->config = *config;
     g->arena = a;
@@ -13386,10 +14051,7 @@ enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // a guess at pipelines and command buf
 
 // Of one position, in all KV heads.
 static uint64_t layout_kv_bytes(const attention *a) {
-    size_t values =
-        attention_is_latent(a) ? 0 : format_bytes(a->value_format, gpu_head_size(a->value_size));
-    return (uint64_t)a->n_kv_heads *
-           (format_bytes(a->key_format, gpu_head_size(a->key_size)) + values);
+    return (uint64_t)a->n_kv_heads * gpu_kv_bytes(a);
 }
 
 bool gpu_can_run(const plan *p, int index) {
@@ -13456,6 +14118,12 @@ static uint64_t layout_recurrent_floats(const delta_net *d) {
     return n_values * n + 4 * (n_values + 2 * (uint64_t)d->n_key_heads * n);
 }
 
+static uint64_t layout_note_floats(const delta_net *d) {
+    uint64_t n = (uint64_t)d->head_size;
+    return (uint64_t)delta_net_heads(d) * n +
+           (uint64_t)d->n_value_heads * n / GROUP * (n + GPU_NOTE_FLOATS);
+}
+
 static bool layout_owns(const gpu_config *config, const op *o) {
     return config->blocks[o->block - config->plan->net->blocks];
 }
@@ -13465,7 +14133,7 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     const op *end = p->ops + p->n_ops;
     uint64_t token_bytes = 0;
     for (const op *o = p->ops; o < end; o++)
-        if (o->kind == OP_CACHE && layout_owns(config, o) && !o->attention->window)
+        if (o->attention && op_holds_state(o) && layout_owns(config, o) && !o->attention->is_ring)
             token_bytes += layout_kv_bytes(o->attention);
     int n_ctx = max_int(config->n_ctx, config->n_ctx_loaded);
     l->page_tokens = GPU_KV_TILE;
@@ -13475,8 +14143,8 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     uint64_t fixed_bytes =
         (uint64_t)gpu_padded(divide_up(n_ctx, l->page_tokens)) * sizeof(uint64_t);
     for (const op *o = p->ops; o < end; o++) {
-        if (o->kind != OP_CACHE || !layout_owns(config, o)) continue;
-        uint64_t *used = o->attention->window ? &fixed_bytes : &l->page_bytes;
+        if (!o->attention || !op_holds_state(o) || !layout_owns(config, o)) continue;
+        uint64_t *used = o->attention->is_ring ? &fixed_bytes : &l->page_bytes;
         l->cache_offsets[o->attention->cache] = (uint32_t)(*used / 16);
         *used +=
             (uint64_t)gpu_page_tiles(l, o->attention) * GPU_KV_TILE * layout_kv_bytes(o->attention);
@@ -13486,6 +14154,8 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
         if (o->kind != OP_RECUR || !layout_owns(config, o)) continue;
         l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
         l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
+        l->note_offsets[o->block - p->net->blocks] = (uint32_t)l->note_floats;
+        l->note_floats += p->net->tapping.n_tentative * layout_note_floats(&o->block->delta_net);
     }
 }
 
@@ -13683,6 +14353,24 @@ static void record_copy(const recorder *r, bool inward, int buffer, uint64_t off
                                 inward ? own : g->outbox.buffer, 1, &copy);
 }
 
+void gpu_record_serial(const gpu *g, VkCommandBuffer commands) {
+    const VkBufferCopy serial = {g->inbox.size - sizeof g->n_passes,
+                                 g->outbox.size - sizeof g->n_passes, sizeof g->n_passes};
+    g->driver.CmdCopyBuffer(commands, g->inbox.buffer, g->outbox.buffer, 1, &serial);
+    driver_barrier(&g->driver, commands, true);
+}
+
+bool gpu_run_submits(gpu *g, const gpu_submit *submit, int n, infer_error *err) {
+    const size_t size = sizeof g->n_passes;
+    uint8_t *returned = memset(g->outbox.mapped + g->outbox.size - size, 0, size);
+    g->n_passes++;
+    memcpy(g->inbox.mapped + g->inbox.size - size, &g->n_passes, size);
+    for (int i = 1; i <= n; i++, submit = submit->next)
+        if (!driver_submit(&g->driver, submit->commands, i == n, err)) return false;
+    return memcmp(returned, &g->n_passes, size) == 0 ||
+           driver_check(&g->driver, VK_ERROR_DEVICE_LOST, "", err);
+}
+
 static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error *err) {
     const driver *v = &g->driver;
     uint64_t row_bytes = gpu_row_bytes(g, BUFFER_RESIDUAL);
@@ -13705,10 +14393,7 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     record_copy(&r, false, BUFFER_RESIDUAL, 0, pass.gives_residual, row_bytes);
     record_copy(&r, false, GPU_LOGITS, 0, pass.n_head_rows, gpu_row_bytes(g, GPU_LOGITS));
     record_copy(&r, false, GPU_HIDDEN, gpu_outbox_hidden(g), pass.n_head_rows, row_bytes);
-    const VkBufferCopy serial = {g->inbox.size - sizeof g->n_passes,
-                                 g->outbox.size - sizeof g->n_passes, sizeof g->n_passes};
-    v->CmdCopyBuffer(r.commands, g->inbox.buffer, g->outbox.buffer, 1, &serial);
-    driver_barrier(v, r.commands, true);
+    gpu_record_serial(g, r.commands);
     record_end(&r);
     into->pass = pass;
     into->n_submits = r.ok ? r.n_submits : 0;
@@ -13726,19 +14411,9 @@ static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err)
     return record_pass(g, r, pass, err) ? r : NULL;
 }
 
-// A reset signals the fence too, so the proof that a pass ran is that its serial number came back.
 bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err) {
     const gpu_recording *r = record_find(g, pass, err);
-    if (!r) return false;
-    const size_t size = sizeof g->n_passes;
-    uint8_t *returned = memset(g->outbox.mapped + g->outbox.size - size, 0, size);
-    g->n_passes++;
-    memcpy(g->inbox.mapped + g->inbox.size - size, &g->n_passes, size);
-    const gpu_submit *submit = r->submits;
-    for (int i = 1; i <= r->n_submits; i++, submit = submit->next)
-        if (!driver_submit(&g->driver, submit->commands, i == r->n_submits, err)) return false;
-    return memcmp(returned, &g->n_passes, size) == 0 ||
-           driver_check(&g->driver, VK_ERROR_DEVICE_LOST, "", err);
+    return r && gpu_run_submits(g, r->submits, r->n_submits, err);
 }
 
 #endif
@@ -13936,7 +14611,8 @@ static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader
     v.value_size = a->value_size;
     v.window = a->window;
     v.n_selected = a->n_selected;
-    v.head_flags = GPU_LATENT * attention_is_latent(a) | GPU_HAS_SINKS * (a->sinks != NULL);
+    v.head_flags = GPU_LATENT * attention_is_latent(a) | GPU_HAS_SINKS * (a->sinks != NULL) |
+                   GPU_IS_RING * a->is_ring | GPU_SEES_SPAN * a->sees_span;
     return v;
 }
 
@@ -14083,6 +14759,8 @@ void schedule_index(gpu_scheduler *s) {
 // schedule_ops.c: the loop over a pass's ops, and the dispatches of those that are neither products
 // nor attention.
 
+#include <stddef.h>
+
 #ifdef INFER_VULKAN
 
 static void schedule_embed(gpu_scheduler *s) {
@@ -14116,19 +14794,24 @@ static void schedule_select(gpu_scheduler *s) {
 static gpu_delta schedule_delta(gpu_scheduler *s) {
     const delta_net *d = &s->op->block->delta_net;
     const slice *in = s->op->in;
-    gpu_delta a = {.spans = schedule_reads_all(s, GPU_SPANS),
-                   .decay_rate = schedule_vector(s, d->decay_rate),
-                   .alpha_bias = schedule_vector(s, d->alpha_bias),
-                   .state = s->places->layout.offsets[s->op->block - s->plan->net->blocks],
-                   .checkpoint = (uint32_t)s->places->layout.recurrent_floats,
-                   .x_stride = schedule_stride(s, in[0]),
-                   .y_stride = schedule_stride(s, s->op->out[0]),
-                   .n_spans = s->pass.n_spans,
-                   .n_key_heads = d->n_key_heads,
-                   .n_value_heads = d->n_value_heads,
-                   .tiled = d->tiled,
-                   .beta = in[3].first - in[0].first,
-                   .alpha = in[4].first - in[0].first};
+    const gpu_layout *l = &s->places->layout;
+    ptrdiff_t block = s->op->block - s->plan->net->blocks;
+    gpu_delta a = {
+        .spans = schedule_reads_all(s, GPU_SPANS),
+        .decay_rate = schedule_vector(s, d->decay_rate),
+        .alpha_bias = schedule_vector(s, d->alpha_bias),
+        .state = l->offsets[block],
+        .checkpoint = (uint32_t)l->recurrent_floats,
+        .notes = (uint32_t)(l->fixed_floats + 2 * l->recurrent_floats + l->note_offsets[block]),
+        .n_notes = s->plan->net->tapping.n_tentative,
+        .x_stride = schedule_stride(s, in[0]),
+        .y_stride = schedule_stride(s, s->op->out[0]),
+        .n_spans = s->pass.n_spans,
+        .n_key_heads = d->n_key_heads,
+        .n_value_heads = d->n_value_heads,
+        .tiled = d->tiled,
+        .beta = in[3].first - in[0].first,
+        .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
     schedule_writes_all(s, GPU_STATE);
     return a;
@@ -14137,8 +14820,7 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
 static void schedule_convolve(gpu_scheduler *s) {
     const delta_net *net = &s->op->block->delta_net;
     gpu_dispatch d = {gpu_variant_of(SHADER_convolve), .arguments.delta = schedule_delta(s),
-                      .count = {2 * net->n_key_heads + net->n_value_heads,
-                                schedule_runs(s, 1, GPU_CONVOLVE_ROWS), 1}};
+                      .count = {delta_net_heads(net), schedule_runs(s, 1, GPU_CONVOLVE_ROWS), 1}};
     d.variant.size = d.variant.outputs = net->head_size;
     for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, s->op->in[i]);
     d.arguments.delta.x = schedule_reads(s, s->op->in[0]);
@@ -14163,7 +14845,7 @@ static void schedule_recur(gpu_scheduler *s) {
 void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
-        bool is_head = s->op->block->kind == BLOCK_HEAD;
+        bool is_head = s->op->block->kind == BLOCK_HEAD && s->op->outputs_only;
         s->n_rows = is_head               ? pass->n_head_rows
                     : s->op->outputs_only ? pass->n_outputs
                                           : pass->n_rows;
@@ -14477,6 +15159,200 @@ void schedule_norm(gpu_scheduler *s) {
 
 #endif
 
+// ==== src/vulkan/shuttle.c
+// shuttle.c: copies a session's state to and from the layout that all devices share. Pieces of it
+// come to the staging buffer, many at a time, are converted there, and go back if they changed.
+
+#ifdef INFER_VULKAN
+
+enum { SHUTTLE_MAX_PIECES = 256 };
+
+// Some positions of a tile of one KV head, one value head's matrix, or one head's history.
+typedef struct shuttle_piece {
+    const op *op;
+    const region *region;
+    uint64_t offset, size;
+    uint8_t *bytes; // in the parcel
+    int first, end; // within the tile
+    bool is_history;
+} shuttle_piece;
+
+// Failure is sticky.
+typedef struct shuttle {
+    gpu *gpu;
+    const gpu_session *session;
+    const parcel *parcel;
+    infer_error *err;
+    bool ok;
+    int n_pieces;
+    uint64_t n_staged;
+    shuttle_piece pieces[SHUTTLE_MAX_PIECES];
+} shuttle;
+
+// ---- Converting
+
+static void shuttle_copy(void *ours, void *theirs, size_t size, bool is_inward) {
+    memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
+}
+
+// A GPU's codes are unsigned and in order. A file's Q8_0 codes are signed, and its Q4_0 codes pair
+// each of the first 16 with one of the last.
+static void shuttle_convert_codes(uint8_t *to, const uint8_t *from, const format *f,
+                                  bool is_inward) {
+    for (size_t i = 0; f->id == FORMAT_Q8_0 && i < GROUP; i++) to[i] = from[i] ^ 128;
+    for (size_t i = 0; f->id == FORMAT_Q4_0 && i < GROUP / 2; i++) {
+        const uint8_t *pair = from + (is_inward ? i % 8 * 2 : i / 2);
+        size_t shift = 4 * (is_inward ? i / 8 : i % 2);
+        to[i] = (uint8_t)((pair[0] >> shift & 15) | (pair[is_inward ? 1 : 8] >> shift & 15) << 4);
+    }
+}
+
+// One position's key or value, of `size` dimensions. Padding must be zeros.
+static void shuttle_convert_head(uint8_t *square, size_t position, uint8_t *bytes, const format *f,
+                                 int size, bool is_inward) {
+    const size_t code_bytes = f->code_bits ? (size_t)f->block_bytes - 2 : 2 * GROUP;
+    for (int at = 0; at < gpu_head_size(size); at += GROUP) {
+        size_t index = 2 * position + (size_t)at / GROUP % 2,
+               n = format_bytes(f, min_int(max_int(size - at, 0), GROUP));
+        uint8_t *codes = square + index * code_bytes,
+                *scale = square + code_bytes * 2 * GPU_KV_TILE + 2 * index;
+        if (is_inward) memset(codes, 0, code_bytes);
+        if (is_inward && f->code_bits) memset(scale, 0, 2);
+        if (!f->code_bits) {
+            shuttle_copy(codes, bytes, n, is_inward);
+        } else if (n > 0) {
+            shuttle_copy(scale, bytes, 2, is_inward);
+            shuttle_convert_codes(is_inward ? codes : bytes + 2, is_inward ? bytes + 2 : codes, f,
+                                  is_inward);
+        }
+        bytes += n;
+        square += index % 2 * GPU_KV_TILE * format_bytes(f, GPU_KV_TILE);
+    }
+}
+
+static void shuttle_convert_tile(const shuttle_piece *p, uint8_t *keys, bool is_inward) {
+    const attention *a = p->op->attention;
+    uint8_t *values = keys + GPU_KV_TILE * format_bytes(a->key_format, gpu_head_size(a->key_size)),
+            *row = p->bytes;
+    for (size_t at = (size_t)p->first; at < (size_t)p->end; at++, row += attention_row_bytes(a)) {
+        shuttle_convert_head(keys, at, row, a->key_format, a->key_size, is_inward);
+        if (!attention_is_latent(a))
+            shuttle_convert_head(values, at, row + format_bytes(a->key_format, a->key_size),
+                                 a->value_format, a->value_size, is_inward);
+    }
+}
+
+// For each 32 values, recur.comp has runs of 16 keys, and convolve.comp has a quad for each
+// channel.
+static void shuttle_convert_state(const shuttle_piece *p, float *staged, bool is_inward) {
+    const size_t n = (size_t)p->op->block->delta_net.head_size;
+    for (size_t i = 0; i < (p->is_history ? CONV_TAPS - 1 : n) * n; i++) {
+        size_t key = i / GROUP % n;
+        size_t at = p->is_history ? i % n * 4 + i / n
+                                  : i / (GROUP * n) * (GROUP * n) +
+                                        (key / 16 * GROUP + i % GROUP) * 16 + key % 16;
+        shuttle_copy(staged + at, p->bytes + i * sizeof(float), sizeof(float), is_inward);
+    }
+}
+
+// ---- Moving
+
+static bool shuttle_move(shuttle *s, bool is_inward) {
+    gpu *g = s->gpu;
+    driver *v = &g->driver;
+    if (!driver_begin(v, v->transfer, s->err)) return false;
+    driver_barrier(v, v->transfer, true);
+    uint64_t at = 0;
+    for (const shuttle_piece *p = s->pieces; p < s->pieces + s->n_pieces; at += p++->size)
+        if (is_inward)
+            v->CmdCopyBuffer(v->transfer, g->staging.buffer, p->region->buffer, 1,
+                             &(VkBufferCopy){at, p->offset, p->size});
+        else
+            v->CmdCopyBuffer(v->transfer, p->region->buffer, g->staging.buffer, 1,
+                             &(VkBufferCopy){p->offset, at, p->size});
+    driver_barrier(v, v->transfer, true);
+    gpu_record_serial(g, v->transfer);
+    return driver_check(v, v->EndCommandBuffer(v->transfer), "record", s->err) &&
+           gpu_run_submits(g, &(gpu_submit){NULL, v->transfer}, 1, s->err);
+}
+
+static void shuttle_flush(shuttle *s) {
+    bool is_inward = s->parcel->is_inward;
+    uint8_t *staged = s->gpu->staging.mapped;
+    if (s->n_pieces == 0) return;
+    s->ok = s->ok && shuttle_move(s, false);
+    for (const shuttle_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces;
+         staged += p++->size)
+        if (p->op->attention)
+            shuttle_convert_tile(p, staged, is_inward);
+        else
+            shuttle_convert_state(p, (float *)staged, is_inward);
+    s->ok = s->ok && (!is_inward || shuttle_move(s, true));
+    s->n_pieces = 0;
+    s->n_staged = 0;
+}
+
+static void shuttle_add(shuttle *s, shuttle_piece p) {
+    if (s->n_pieces == SHUTTLE_MAX_PIECES || s->n_staged + p.size > s->gpu->staging.size)
+        shuttle_flush(s);
+    s->pieces[s->n_pieces++] = p;
+    s->n_staged += p.size;
+}
+
+// A ring's first and last tile may be one, so they must not be staged together.
+static void shuttle_add_cache(shuttle *s, shuttle_piece p) {
+    const attention *a = p.op->attention;
+    const gpu_layout *l = &s->gpu->places.layout;
+    const int per_page = gpu_page_tiles(l, a), first_tile = s->parcel->first / GPU_KV_TILE;
+    p.size = GPU_KV_TILE * gpu_kv_bytes(a);
+    for (int head = 0; head < a->n_kv_heads; head++) {
+        for (int at = s->parcel->first; at < s->parcel->end; at += p.end - p.first) {
+            int tile = at / GPU_KV_TILE;
+            if (a->is_ring && tile == first_tile + per_page) shuttle_flush(s);
+            p.region = a->is_ring ? &s->session->state : &s->session->pages[tile / per_page];
+            p.offset = 16 * (uint64_t)l->cache_offsets[a->cache] +
+                       (uint64_t)(head * per_page + tile % per_page) * p.size;
+            p.first = at % GPU_KV_TILE;
+            p.end = min_int(s->parcel->end - tile * GPU_KV_TILE, GPU_KV_TILE);
+            shuttle_add(s, p);
+            p.bytes += (size_t)(p.end - p.first) * attention_row_bytes(a);
+        }
+    }
+}
+
+static void shuttle_add_state(shuttle *s, shuttle_piece p) {
+    const delta_net *d = &p.op->block->delta_net;
+    const gpu_layout *l = &s->gpu->places.layout;
+    const size_t head_bytes = (size_t)d->head_size * sizeof(float);
+    p.region = &s->session->state;
+    p.offset = sizeof(float) * (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
+                                (s->parcel->kind == PARCEL_CHECKPOINT ? l->recurrent_floats : 0));
+    for (int head = -d->n_value_heads; head < delta_net_heads(d); head++, p.offset += p.size) {
+        p.is_history = head >= 0;
+        p.size = (size_t)(p.is_history ? 4 : d->head_size) * head_bytes;
+        shuttle_add(s, p);
+        p.bytes += p.is_history ? (CONV_TAPS - 1) * head_bytes : p.size;
+    }
+}
+
+bool gpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err) {
+    gpu *g = (gpu *)d;
+    const plan *p = g->config.plan;
+    gpu_session *session = session_link_find(g->sessions, x->session, err);
+    shuttle s = {g, session, x, err, .ok = session && gpu_grow_cache(g, session, x->end, err)};
+    for (const op *o = p->ops + p->first_op[blocks.first];
+         s.ok && o < p->ops + p->first_op[blocks.end]; o++) {
+        shuttle_piece piece = {.op = o};
+        piece.bytes = bytes;
+        bytes += parcel_op_bytes(x, o);
+        if (bytes > piece.bytes) (o->attention ? shuttle_add_cache : shuttle_add_state)(&s, piece);
+    }
+    shuttle_flush(&s);
+    return s.ok;
+}
+
+#endif
+
 // ==== src/vulkan/upload.c
 // upload.c: reads weights into the GPU's panels. Each thread reads a panel's rows and writes them,
 // in order, straight to their place in unified memory, or to the staging buffer for a discrete GPU.
@@ -14725,7 +15601,7 @@ bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
 #define INFER_CACHE_H
 
 
-enum { CACHE_PATH_BYTES = 4096, CACHE_PIECE = 1 << 20 };
+enum { CACHE_PIECE = 1 << 20 };
 
 // The entries of one model, numbered from 0.
 typedef struct cache {
@@ -14736,8 +15612,7 @@ typedef struct cache {
 } cache;
 
 typedef struct cache_writer {
-    char path[CACHE_PATH_BYTES], partial[CACHE_PATH_BYTES + 32];
-    int descriptor, failure; // an errno value
+    store_writer store;
     uint64_t checksum;
 } cache_writer;
 
@@ -14760,15 +15635,12 @@ INFER_PRIVATE bool cache_finish(cache_writer *w, file *f, infer_error *err);
 #endif
 
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 enum { CACHE_VERSION = 1, CACHE_MAGIC = 0x57464e49 }; // "INFW"
-enum { CACHE_NAME_BYTES = 64 };
 #define CACHE_NAME "%016" PRIx64 "-%05d.weights"
 
 typedef struct cache_trailer {
@@ -14778,45 +15650,25 @@ typedef struct cache_trailer {
 
 static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
 
-static void cache_path(const cache *c, int index, char path[CACHE_PATH_BYTES]) {
-    snprintf(path, CACHE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
+static void cache_path(const cache *c, int index, char path[STORE_PATH_BYTES]) {
+    snprintf(path, STORE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
 }
 
 // An entry under another's name fails its checksum.
 static uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
 
 bool cache_prepare(const char *folder, infer_error *err) {
-    char path[CACHE_PATH_BYTES - CACHE_NAME_BYTES];
-    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
-    int number = !fits ? ENAMETOOLONG : *folder ? 0 : ENOENT;
-    for (char *slash = path; !number && (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = 0;
-        if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
-    }
-    if (!number && access(path, W_OK | X_OK) != 0) number = errno;
-    if (!number) return true;
-    error_set_system(err, "keep weights there", number);
-    error_prefix(err, folder);
-    return false;
+    return store_prepare(folder, "keep weights there", err);
 }
 
 // ---- Making room
 
 typedef struct cache_entry {
-    char name[CACHE_NAME_BYTES];
+    char name[STORE_NAME_BYTES];
     uint64_t stamp, size;
     int index; // -1: it is still being written
     double used;
 } cache_entry;
-
-// A writer locks its file, so one that is not locked was left by a writer that died.
-static bool cache_remove_if_abandoned(DIR *folder, const char *name) {
-    int descriptor = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    bool is_abandoned = descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0;
-    if (is_abandoned) unlinkat(dirfd(folder), name, 0);
-    if (descriptor >= 0) close(descriptor);
-    return is_abandoned;
-}
 
 // Skips every file that is not named as ours are.
 static bool cache_next_entry(DIR *folder, cache_entry *e) {
@@ -14829,7 +15681,7 @@ static bool cache_next_entry(DIR *folder, cache_entry *e) {
         size_t size = (size_t)snprintf(e->name, sizeof e->name, CACHE_NAME, e->stamp, e->index);
         if (strncmp(name, e->name, size) != 0) continue;
         if (name[size] &&
-            (strncmp(name + size, ".part-", 6) != 0 || cache_remove_if_abandoned(folder, name)))
+            (!store_is_partial(name + size) || store_remove_if_abandoned(folder, name)))
             continue;
         if (fstatat(dirfd(folder), name, &status, 0) != 0) continue;
         if (name[size]) e->index = -1;
@@ -14838,14 +15690,6 @@ static bool cache_next_entry(DIR *folder, cache_entry *e) {
         return true;
     }
     return false;
-}
-
-// The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
-static double cache_disk_room(DIR *folder) {
-    struct statvfs disk;
-    if (fstatvfs(dirfd(folder), &disk) != 0) return INFINITY;
-    double block = (double)disk.f_frsize;
-    return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
 }
 
 // Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
@@ -14860,7 +15704,7 @@ static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
             if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
             if (!is_wanted) spare += e.size;
         }
-        double room = fmin((double)c->limit - (double)used, cache_disk_room(folder));
+        double room = fmin((double)c->limit - (double)used, store_disk_room(c->folder));
         if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
             return size == 0;
         if (room >= (double)size) return true;
@@ -14898,7 +15742,7 @@ static bool cache_is_sound(const file *f, uint64_t size, uint64_t checksum, uint
 }
 
 bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f) {
-    char path[CACHE_PATH_BYTES];
+    char path[STORE_PATH_BYTES];
     cache_path(c, index, path);
     bool is_sound =
         file_open(f, path, NULL) && cache_is_sound(f, size, cache_seed(c, index), scratch);
@@ -14913,42 +15757,31 @@ bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file
 bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
     DIR *folder = cache_lock(c);
     if (!folder) return false;
-    cache_path(c, index, w->path);
-    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
-    unlink(w->path);
+    char path[STORE_PATH_BYTES];
+    cache_path(c, index, path);
+    unlink(path);
     bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
     w->checksum = cache_seed(c, index);
-    w->descriptor = has_room ? mkostemp(w->partial, O_CLOEXEC) : -1;
-    bool ok = w->descriptor >= 0 && ftruncate(w->descriptor, (off_t)cache_entry_bytes(size)) == 0;
-    w->failure = ok ? 0 : errno;
-    if (ok) flock(w->descriptor, LOCK_EX);
+    if (has_room) store_begin(&w->store, path);
+    if (has_room && !w->store.failure &&
+        ftruncate(w->store.descriptor, (off_t)cache_entry_bytes(size)) != 0)
+        w->store.failure = errno;
     closedir(folder);
     return has_room;
 }
 
 void cache_append(cache_writer *w, const void *piece, size_t size) {
     w->checksum = hash_checksum(w->checksum, piece, size);
-    for (size_t done = 0; done < size && !w->failure;) {
-        ssize_t n = write(w->descriptor, (const char *)piece + done, size - done);
-        if (n < 0 && errno != EINTR) w->failure = errno;
-        if (n > 0) done += (size_t)n;
-    }
+    store_append(&w->store, piece, size);
 }
 
 bool cache_finish(cache_writer *w, file *f, infer_error *err) {
     cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC},
                  sizeof(cache_trailer));
-    if (f && !w->failure && rename(w->partial, w->path) != 0) w->failure = errno;
-    if (f && !w->failure) {
-        *f = (file){.name = "the weight cache", .descriptor = w->descriptor, .is_open = true};
-        return true;
-    }
-    error_set_system(err, "write to the weight cache", w->failure);
-    if (w->descriptor >= 0) {
-        unlink(w->partial);
-        close(w->descriptor);
-    }
-    return false;
+    if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
+    if (f)
+        *f = (file){.name = "the weight cache", .descriptor = w->store.descriptor, .is_open = true};
+    return true;
 }
 
 #undef CACHE_NAME
@@ -14973,6 +15806,7 @@ bool cache_finish(cache_writer *w, file *f, infer_error *err) {
 
 enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
+enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
 enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
 
 typedef enum frame_type {
@@ -14992,6 +15826,8 @@ typedef enum frame_type {
     FRAME_CLOSE,
     FRAME_STEP,
     FRAME_ROWS,
+    FRAME_PARCEL,
+    FRAME_STATE,
     N_FRAME_TYPES
 } frame_type;
 
@@ -15023,6 +15859,8 @@ typedef struct wire_load {
     float pace;          // the speed, over the head's, that the split was made for
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
     uint16_t key_format, value_format; // of the KV cache
+    network_tapping tapping;
+    uint32_t spare;
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
@@ -15052,9 +15890,12 @@ typedef struct wire_open {
 } wire_open;
 
 // A step is a count, that many step_spans, and the rows.
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 200 && sizeof(wire_load) == 40 &&
-                   sizeof(step_span) == 24,
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 232 && sizeof(wire_load) == 72 &&
+                   sizeof(step_span) == 32 && sizeof(parcel) == 20,
                "the protocol's layout");
+
+// The most that one block's part of a parcel can be.
+INFER_PRIVATE size_t protocol_state_bytes(const plan *p, const bool *blocks);
 
 // Fails unless the type exists and can have this size.
 INFER_PRIVATE bool protocol_check(frame f, infer_error *err);
@@ -15610,7 +16451,8 @@ void door_close(door *d) {
 
 #define PROTOCOL_EXACTLY(type) sizeof(type), sizeof(type)
 
-// The receiver of a step or of rows knows their size exactly, and checks it before reading them.
+// The receiver of a step, of rows or of state knows their size exactly, and checks it before
+// reading them.
 static const struct {
     char name[12];
     uint32_t min, max;
@@ -15631,9 +16473,23 @@ static const struct {
     {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
     {"STEP", sizeof(uint32_t) + sizeof(step_span), UINT32_MAX},
     {"ROWS", 0, UINT32_MAX},
+    {"PARCEL", PROTOCOL_EXACTLY(parcel)},
+    {"STATE", 1, UINT32_MAX},
 };
 
 #undef PROTOCOL_EXACTLY
+
+size_t protocol_state_bytes(const plan *p, const bool *blocks) {
+    const parcel page = {.kind = PARCEL_PAGE, .end = PROTOCOL_MAX_PAGE};
+    const parcel snapshot = {.kind = PARCEL_LIVE,
+                             .end = p->net->window - 1 + attention_window_slack(0)};
+    size_t most = 0;
+    for (block_range one = {0, 1}; one.first < p->net->n_blocks; one.first = one.end++)
+        if (blocks[one.first])
+            most = max_u64(most,
+                           max_u64(parcel_bytes(&page, p, one), parcel_bytes(&snapshot, p, one)));
+    return most;
+}
 
 bool protocol_check(frame f, infer_error *err) {
     if (f.type >= N_FRAME_TYPES)
@@ -15685,8 +16541,8 @@ bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, cons
 }
 
 // ==== src/net/remote.c
-// remote.c: sessions and steps on a worker. Steps are sent without waiting for earlier ones, and
-// whichever thread holds the lock takes the answers as they come.
+// remote.c: sessions, steps and parcels on a worker. Steps are sent without waiting for earlier
+// ones, and whichever thread holds the lock takes the answers as they come.
 
 // ==== src/net/remote.h
 // remote.h: a worker, as a device of the first machine.
@@ -15732,8 +16588,10 @@ typedef struct remote {
     int64_t wanted; // a tensor to send; -1: none
 
     struct remote_step {
-        float *rows;
+        void *rows;
         size_t size;
+        uint8_t *state; // where the rest of a parcel goes, before the rows
+        size_t n_state_bytes;
     } steps[DEVICE_MAX_STEPS]; // a ring
     uint64_t n_submitted, n_answered, n_collected;
 } remote;
@@ -15786,8 +16644,14 @@ INFER_PRIVATE bool remote_restart(remote *r, const monitor *m, infer_error *err)
 
 static bool remote_take_frame(remote *r, frame f, infer_error *err) {
     channel *c = &r->channel;
-    const struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
-    if (f.type == FRAME_ROWS && r->n_answered < r->n_submitted && f.size == oldest->size) {
+    struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
+    bool is_due = r->n_answered < r->n_submitted;
+    if (f.type == FRAME_STATE && is_due && f.size <= oldest->n_state_bytes) {
+        oldest->n_state_bytes -= f.size;
+        oldest->state += f.size;
+        return channel_read(c, oldest->state - f.size, f.size, err);
+    }
+    if (f.type == FRAME_ROWS && is_due && f.size == oldest->size && oldest->n_state_bytes == 0) {
         r->n_answered++;
         return channel_read(c, oldest->rows, f.size, err);
     }
@@ -15888,7 +16752,24 @@ static bool remote_submit(device *d, const step *s, block_range blocks, infer_er
               channel_send_pieces(&r->channel, FRAME_STEP, pieces, COUNT_OF(pieces), &r->fault);
     if (ok)
         r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){s->residual, step_residual_bytes(s, p, blocks.end)};
+            (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
+    return remote_unlock(r, ok, err);
+}
+
+// State travels block by block, so that the worker needs little room for it.
+static bool remote_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                         infer_error *err) {
+    remote *r = (remote *)d;
+    const plan *p = r->config->plan;
+    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_PARCEL, x, sizeof *x, &r->fault);
+    for (int i = blocks.first; ok && x->is_inward && i < blocks.end; i++) {
+        size_t size = parcel_bytes(x, p, (block_range){i, i + 1});
+        ok = size == 0 || channel_send(&r->channel, FRAME_STATE, bytes, size, &r->fault);
+        bytes += size;
+    }
+    if (ok)
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
+            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : parcel_bytes(x, p, blocks)};
     return remote_unlock(r, ok, err);
 }
 
@@ -15922,7 +16803,7 @@ static void remote_free(device *d) {
 remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
     remote *r = arena_alloc(a, 1, sizeof *r, err);
     if (!r) return NULL;
-    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit,
+    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
                              remote_collect, remote_revive, .free = remote_free},
                   .config = config,
                   .address = address,
@@ -16401,6 +17282,131 @@ bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
 #define INFER_ENGINE_H
 
 
+// ==== src/engine/prompts.h
+// prompts.h: the prompt cache: memos under a limit on bytes in memory, and another in a folder.
+// It decides only what to keep. Whoever calls it has the model's turn.
+#ifndef INFER_PROMPTS_H
+#define INFER_PROMPTS_H
+
+
+// ==== src/engine/memo.h
+// memo.h: a piece of a session's state with the tokens that it stands for, in memory and as the
+// record of docs/formats.md. Files are untrusted.
+#ifndef INFER_MEMO_H
+#define INFER_MEMO_H
+
+
+enum { MEMO_VERSION = 1, MEMO_MAGIC = 0x53464e49 }; // "INFS"
+enum { MEMO_PAGE_TOKENS = 256 };
+
+// The first three are those of parcels.
+typedef enum memo_kind { MEMO_PAGE, MEMO_SNAPSHOT, MEMO_CHECKPOINT, MEMO_HISTORY } memo_kind;
+
+typedef struct memo_header {
+    uint32_t magic, version;
+    uint64_t model, drafter;   // their identities
+    uint8_t key[SHA256_BYTES]; // in the prompt cache: of the tokens before `start`
+    uint32_t kind;
+    int32_t start, first, end; // it has tokens [start, end), and the state of [first, end)
+    uint64_t size, draft_size; // of the model's bytes, and of the drafter's after them
+} memo_header;
+
+_Static_assert(sizeof(memo_header) == 88, "the stored layout");
+
+typedef struct memo {
+    memo_header header;
+    infer_token *tokens;
+    uint8_t *bytes;
+} memo;
+
+INFER_INLINE size_t memo_token_bytes(const memo_header *h) {
+    return (size_t)(h->end - h->start) * sizeof(infer_token);
+}
+INFER_INLINE size_t memo_state_bytes(const memo_header *h) {
+    return (size_t)(h->size + h->draft_size);
+}
+
+INFER_INLINE uint64_t memo_file_bytes(const memo_header *h) {
+    return sizeof *h + memo_token_bytes(h) + memo_state_bytes(h) + sizeof(uint64_t);
+}
+
+INFER_PRIVATE void memo_write(const memo *m, store_writer *w);
+
+// Fails unless the file holds all of a record of this model there.
+INFER_PRIVATE bool memo_read_header(memo_header *h, const file *f, uint64_t offset, uint64_t model,
+                                    infer_error *err);
+
+// Reads the rest of that record, and checks all of it.
+INFER_PRIVATE bool memo_read(const memo *m, const file *f, uint64_t offset, infer_error *err);
+
+#endif
+
+enum { PROMPTS_MAX_FILES = 16384 };
+
+// Of entries that were last used together, the lower go first.
+typedef enum prompt_rank { RANK_INTERVAL, RANK_MARK, RANK_PAGE, RANK_LATEST } prompt_rank;
+
+typedef struct prompt_entry {
+    struct prompt_entry *next;
+    arena arena,
+        memory; // of itself, and of its memo's bytes, which are NULL if they are only filed
+    memo memo;
+    prompt_rank rank;
+    uint64_t used, filed; // in microseconds; the latter is its file's time, or 0 if it has none
+    bool is_pending;      // its bytes are still on their way
+    int n_matched;        // see reuse_search
+    infer_token tokens[MEMO_PAGE_TOKENS];
+} prompt_entry;
+
+enum { PROMPTS_ENTRY_BYTES = sizeof(prompt_entry) + 4 * (size_t)CACHE_LINE };
+
+// Fill in the first group, and zero the rest.
+typedef struct prompt_cache {
+    allocator allocator;
+    const logger *log;
+    uint64_t model;
+    uint64_t memory_limit, folder_limit;
+    const char *folder; // or NULL
+
+    prompt_entry *entries;
+    uint64_t memory_bytes, folder_bytes;
+    uint64_t now; // what is used gets this time; an entry with 0 is not worth a file
+
+    // What the last search found: the best page at each place, then a snapshot. Entries that are
+    // dropped leave it.
+    prompt_entry **found;
+    int n_found;
+} prompt_cache;
+
+// Reads the headers of the folder's files.
+INFER_PRIVATE bool prompts_open(prompt_cache *c, infer_error *err);
+INFER_PRIVATE void prompts_close(prompt_cache *c);
+
+// Starts a use of the cache, whose entries do not push each other out.
+INFER_PRIVATE void prompts_tick(prompt_cache *c);
+
+// A pending entry with room for its bytes, or NULL if there is none.
+INFER_PRIVATE prompt_entry *prompts_add(prompt_cache *c, const memo_header *h,
+                                        const infer_token *tokens, prompt_rank rank);
+
+// The pending entries have their bytes, or else they never will.
+INFER_PRIVATE void prompts_settle(prompt_cache *c, bool have_arrived);
+
+// Brings an entry's bytes into memory. If it cannot, the entry is gone.
+INFER_PRIVATE bool prompts_fetch(prompt_cache *c, prompt_entry *e);
+INFER_PRIVATE void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file);
+
+// Gives each entry that is worth it a file.
+INFER_PRIVATE bool prompts_file_all(prompt_cache *c, infer_error *err);
+
+#endif
+
+// ==== src/engine/speculation.h
+// speculation.h: drafters, and what is measured to decide how much they should guess.
+#ifndef INFER_SPECULATION_H
+#define INFER_SPECULATION_H
+
+
 // ==== src/engine/local.h
 // local.h: one machine's blocks, divided between its CPU and its GPU.
 #ifndef INFER_LOCAL_H
@@ -16494,6 +17500,106 @@ INFER_INLINE gpu_config local_gpu_config(const local_config *config, const bool 
 
 #endif
 
+// The tokens that may follow a history, and how many of them have so far.
+typedef struct guess {
+    infer_token tokens[INFER_MAX_DRAFT];
+    int n, n_right;
+    int n_matched; // for lookup: how many of the history's last tokens were seen before
+} guess;
+
+typedef struct drafter {
+    // Guesses up to `n` tokens. NULL: there is no such drafter. The caller has the turn.
+    bool (*propose)(infer_session *s, guess *g, int n, infer_error *err);
+    int n_most;
+    bool is_one_pass; // however many it guesses
+    double seconds;   // of a pass; 0: not yet measured
+} drafter;
+
+enum { DRAFTER_LOOKUP, DRAFTER_NETWORK, N_DRAFTERS };
+
+enum { SPECULATION_MAX_ROWS = 64, SPECULATION_CASES = 6 };
+
+// A model's. A step takes `seconds`, times what its rows were expected to add, times their factor.
+typedef struct speculation {
+    drafter drafters[N_DRAFTERS];
+    double seconds, factors[SPECULATION_MAX_ROWS + 1];
+    unsigned n_rounds, timed_at[SPECULATION_MAX_ROWS + 1];
+} speculation;
+
+// A session's. Guesses are scored whether they are verified or not.
+typedef struct track_record {
+    guess guesses[N_DRAFTERS];
+    struct {
+        float right, all;
+    } counts[N_DRAFTERS][SPECULATION_CASES];
+    int n_idle; // rounds since the network last guessed
+    bool was_right;
+} track_record;
+
+// A drafter that has weights. It runs on the first machine, beside the head.
+typedef struct draft_network {
+    gguf gguf; // if it has a file of its own
+    network net;
+    plan plan;
+    bool owned[NETWORK_MAX_BLOCKS];
+    uint64_t identity;
+    device *device;
+    float *norm; // the target's last
+    float *embedded, *rows, *logits, *hidden;
+} draft_network;
+
+// What that keeps for a session. It may be wrong, at the cost of worse guesses.
+typedef struct draft_session {
+    int n_filled;    // positions of its caches
+    float *features; // of the target's latest rows, which wait to be used together
+    int first_feature, n_features;
+    int origin;   // a small model sees the history from here on
+    bool restore; // its recurrent state has gone on through guesses
+} draft_session;
+
+// ---- speculation.c
+
+// Reads the options, and the drafter's header if there is one.
+INFER_PRIVATE bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err);
+
+// Writes drafts after the histories of a call's sessions that are generating, for a step that has
+// `n_rows` without them.
+INFER_PRIVATE bool speculation_plan(infer_session *first, int n_rows, infer_error *err);
+INFER_PRIVATE void speculation_time(infer_model *m, int n_rows, double seconds);
+
+// Hears of each token that a session generates.
+INFER_PRIVATE void speculation_score(track_record *t, infer_token token);
+
+// ---- drafter.c
+
+INFER_PRIVATE bool drafter_open(infer_model *m, draft_kind wanted, infer_error *err);
+INFER_PRIVATE void drafter_close(infer_model *m);
+
+// What it adds to the first machine, whose config this is.
+INFER_PRIVATE demand drafter_measure(const infer_model *m, const local_config *target);
+INFER_PRIVATE bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err);
+
+// ---- drafting.c
+
+enum { DRAFTING_ROWS = 128, DRAFTING_CONTEXT = 8192 }; // of a step; of a small model
+
+INFER_INLINE int drafter_context(const draft_network *d, int n_ctx) {
+    return d->net.draft.kind == DRAFT_MODEL ? min_int(n_ctx, DRAFTING_CONTEXT) : n_ctx;
+}
+
+// Takes the features from rows that the target has made of a span.
+INFER_PRIVATE bool drafter_absorb(infer_session *s, const step_span *span, const float *rows,
+                                  infer_error *err);
+
+// Fills its caches up to `end`.
+INFER_PRIVATE bool drafter_catch_up(infer_session *s, int end, infer_error *err);
+
+// Only so many tokens of the history are as it knows them.
+INFER_PRIVATE void drafter_rewind(infer_session *s, int n);
+INFER_PRIVATE bool drafter_propose(infer_session *s, guess *g, int n, infer_error *err);
+
+#endif
+
 enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
 
 // A machine. The first is this one, which also has the embedding and the head.
@@ -16512,17 +17618,23 @@ typedef struct stage {
     block_range blocks;
 } stage;
 
-// A step on its way, and its arrays, which hold n_batch rows.
+// A step on its way, and its arrays, which hold n_batch rows; or else a parcel.
 typedef struct flight {
     step step;
+    parcel parcel;
+    uint8_t *bytes; // NULL: it is a step
     int stage;
+    infer_session **sessions;
     step_span *spans;
     infer_token *tokens;
     float **logits, **hidden;
 } flight;
 
 typedef struct pipeline {
+    const plan *plan;
     stage stages[MAX_NODES + 1];
+    device *devices[MAX_NODES + 1]; // that hold sessions: each machine's, and the drafter's
+    int n_devices;
     flight flights[DEVICE_MAX_STEPS]; // a ring
     int n_stages, n_slots, oldest, n_flights;
     double lag; // how much longer this machine takes than the slowest worker, from -1 to 1
@@ -16543,23 +17655,34 @@ struct infer_model {
     bool *owned;         // this machine's blocks
     remote_config cluster;
     const infer_node_info *node_infos[MAX_NODES];
+    uint64_t identity;      // of its weights and its KV types
+    draft_network *drafter; // or NULL
+    struct pool *threads;
 
     turnstile turn; // guards what follows
     node nodes[MAX_NODES];
     pipeline pipeline;
     int n_sessions_made;
+    speculation speculation;
+    prompt_cache prompts;          // in use if it has `found`
+    uint8_t (*keys)[SHA256_BYTES]; // of each page of the last history that was searched for
 };
 
 // What one call wants of a session's unevaluated tokens.
 typedef struct request {
     int n_outputs;
     float *logits, *hidden; // as in infer_span
-    int checkpoint;         // the position to leave the checkpoint at; 0: where it is
+    int end;                // the position to stop at
     int n_tokens_before;    // what a failure leaves of the history, if it is not yet evaluated
-    int n_reused;           // tokens that it did not have to evaluate
-    int n_to_do;            // tokens, for reports of progress
-    infer_session *next;    // of the same call
+    bool speculates;
+    int n_draft;         // tokens that wait after the history
+    int n_reused;        // tokens that it did not have to evaluate
+    int n_to_do;         // tokens, for reports of progress
+    infer_session *next; // of the same call
 } request;
+
+// A prompt ends with the opening of the reply, which the next prompt may spell differently.
+enum { SESSION_CHECKPOINT_DISTANCE = 8 };
 
 struct infer_session {
     arena arena;
@@ -16568,16 +17691,79 @@ struct infer_session {
     int id, n_ctx;
     bool is_counted;   // in the budget
     unsigned n_starts; // of the devices, when they last opened it; 0: they must do so again
+    infer_session_info info;
+    request request;
 
     infer_token *tokens;
     int n_tokens, n_evaluated;
     int n_written;  // the most that were evaluated since the start, which windows have moved up to
     int checkpoint; // the position that it holds the recurrent state of; 0: none
-    bool restore;   // the next step starts from the checkpoint
-    float *logits;
-    bool has_logits; // they follow token n_evaluated - 1
-    request request;
+    int next_checkpoint; // the position to move it to; 0: none
+    bool restore;        // the next step starts from the checkpoint
+    float *logits;       // one of `rows`
+    bool has_logits;     // they follow token n_evaluated - 1
+
+    int n_prompt, marks[INFER_MAX_MARKS], n_marks; // of the last prompt
+    int last_snapshot; // up to here, those that were due have been taken
+
+    float *rows;    // of logits: the last step's own, then those that follow each of its drafts
+    int n_verified; // drafts that still wait after the history, with their logits
+    int n_replayed; // evaluated tokens that recurrent state has only notes of
+    track_record record;
+    draft_session draft;
 };
+
+// ---- session.c
+
+INFER_PRIVATE bool session_check_room(const infer_session *s, int n_kept, int n_new,
+                                      infer_error *err);
+INFER_PRIVATE bool session_check_tokens(const infer_session *s, int n_kept,
+                                        const infer_token *tokens, int n_tokens, infer_error *err);
+
+// Whether its windows still hold what position `n` sees.
+INFER_PRIVATE bool session_can_rewind(const infer_session *s, int n);
+
+// Forgets the evaluation of all but at most `n` tokens.
+INFER_PRIVATE void session_rewind(infer_session *s, int n);
+
+INFER_INLINE bool session_is_generating(const infer_session *s) {
+    return s->request.speculates && s->request.end == s->n_tokens &&
+           s->n_evaluated == s->n_tokens - 1;
+}
+
+// ---- state.c
+
+// The header of a memo of positions [first, end), without its key.
+INFER_PRIVATE memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end);
+
+// The first position of a snapshot at `end`, from which a session could go back by `n_spare`.
+INFER_PRIVATE int state_window_start(const network *net, int end, int n_spare);
+
+// Whether this model could have made the header.
+INFER_PRIVATE bool state_is_sound(const infer_model *m, const memo_header *h);
+
+// The first sends the model's part after the steps that are on their way. The second moves all of
+// the memo and waits; a session that takes a snapshot in goes on from there.
+INFER_PRIVATE bool state_launch(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+                                infer_error *err);
+INFER_PRIVATE bool state_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+                              infer_error *err);
+
+// ---- reuse.c
+
+INFER_PRIVATE bool reuse_check_options(const infer_model_options *o, infer_error *err);
+INFER_PRIVATE uint64_t reuse_wanted_bytes(const infer_model *m);
+INFER_PRIVATE bool reuse_open(infer_model *m, infer_error *err);
+
+// How many of the next `most` rows a step may take before recurrent state is due for a snapshot.
+INFER_PRIVATE int reuse_rows_to_snapshot(const infer_session *s, int most);
+
+// Launches the snapshots that the session's latest step has made due.
+INFER_PRIVATE bool reuse_follow(infer_session *s, infer_error *err);
+INFER_PRIVATE bool reuse_remember(infer_session *s, infer_error *err);
+
+// Takes a new history as far on as the cache allows. The session's caches hold `n_valid` of it.
+INFER_PRIVATE bool reuse_resume(infer_session *s, int n_valid, infer_error *err);
 
 // ---- budget.c
 
@@ -16640,9 +17826,12 @@ INFER_PRIVATE bool pipeline_launch(pipeline *p, infer_error *err);
 
 // ---- step.c
 
-// Opens a list of sessions on the devices, unless they have them. The caller has the turn.
-INFER_PRIVATE bool step_attach(infer_session *first, infer_error *err);
+// Opens a session on the devices, unless they have it. The caller has the turn.
+INFER_PRIVATE bool step_attach(infer_session *s, infer_error *err);
 INFER_PRIVATE void step_detach(infer_session *s);
+
+// Gives up a session's state, which its history will rebuild.
+INFER_PRIVATE void step_forget(infer_session *s);
 
 // Evaluates the unevaluated tokens of a list of sessions, as their requests say.
 INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);
@@ -16669,7 +17858,8 @@ demand budget_worker(const local_config *config, uint32_t flags) {
     uint64_t row = sizeof(step_span) + (uint64_t)config->cpu.plan->carried * sizeof(float),
              largest = 0;
     uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
-    d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
+    d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK +
+                      protocol_state_bytes(config->cpu.plan, config->cpu.blocks);
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
             largest = max_u64(largest, w->tensor->size);
@@ -16695,10 +17885,13 @@ static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
     if (n != m->nodes && n->info.n_layers == 0) return (demand){0};
     local_config config = local_for_session(budget_config(m, n, owned), n_ctx);
     if (n != m->nodes) return budget_worker(&config, n->offer.flags);
-    demand d = offload_measure(&config);
+    demand d = offload_measure(&config), drafting = drafter_measure(m, &config);
+    d.host = footprint_add(d.host, drafting.host);
+    d.gpu = footprint_add(d.gpu, drafting.gpu);
     d.host.buffers += m->arena.bytes + pipeline_bytes(m);
     d.host.session +=
-        (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
+        (uint64_t)n_ctx * sizeof(infer_token) + sizeof(infer_session) +
+        (1 + (uint64_t)m->net.tapping.n_tentative) * (uint64_t)m->net.n_vocab * sizeof(float);
     return d;
 }
 
@@ -16707,7 +17900,8 @@ static ledger budget_planned(const infer_model *m, const node *n) {
 }
 
 static double budget_total(const infer_model *m, const node *n) {
-    return ledger_on_host(budget_planned(m, n), &n->offer.gpu);
+    return ledger_on_host(budget_planned(m, n), &n->offer.gpu) +
+           (n == m->nodes ? (double)m->info.prompt_cache_bytes : 0);
 }
 
 static double budget_gpu_overrun(const infer_model *m, const node *n) {
@@ -16733,6 +17927,16 @@ static double budget_slack(const infer_model *m, const node *n, int index) {
     return (room - taken) / n_sharing;
 }
 
+static int budget_fit_gpu(const infer_model *m, const node *n, local_config config) {
+    config.n_evicted = 0;
+    if (n == m->nodes && config.gpu.room > 0) {
+        double drafting =
+            ledger_add((ledger){0}, drafter_measure(m, &config), true, m->info.n_sessions).gpu;
+        config.gpu.room = (uint64_t)fmax((double)config.gpu.room - drafting, 1);
+    }
+    return offload_fit(&config, m->info.n_sessions);
+}
+
 double budget_try(infer_model *m, int n_ctx) {
     infer_model_info *info = &m->info;
     int usual = m->net.is_routed ? BUDGET_ROUTED_BATCH : BUDGET_DENSE_BATCH;
@@ -16740,11 +17944,13 @@ double budget_try(infer_model *m, int n_ctx) {
     info->n_ctx = m->local.cpu.n_ctx = n_ctx;
     info->n_batch = m->local.cpu.n_batch =
         (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
+    uint64_t session_bytes = 0;
     for (node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
         bool owned[NETWORK_MAX_BLOCKS];
         local_config config = budget_config(m, n, owned);
-        n->n_evicted = offload_fit(&config, info->n_sessions);
+        n->n_evicted = budget_fit_gpu(m, n, config);
         demand d = n->demand = budget_measure(m, n, n_ctx);
+        session_bytes += d.host.session + d.gpu.session;
         n->info.weight_bytes = d.host.weights;
         n->info.buffer_bytes = d.host.buffers;
         n->info.state_bytes = budget_state(m, d.host);
@@ -16753,6 +17959,9 @@ double budget_try(infer_model *m, int n_ctx) {
         n->info.gpu_state_bytes = budget_state(m, d.gpu);
         n->info.gpu_memory_limit = n->offer.gpu.room;
     }
+    // A context that is left to us leaves some room for the prompt cache.
+    info->prompt_cache_bytes =
+        m->options.n_ctx ? 0 : min_u64(reuse_wanted_bytes(m), session_bytes / 4);
     double overrun = 0;
     for (const node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
         overrun += budget_gpu_overrun(m, n);
@@ -16807,8 +18016,12 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
 }
 
 bool budget_settle(infer_model *m, int largest, infer_error *err) {
+    m->info.prompt_cache_bytes = 0;
     const node *overrun = budget_set_limits(m);
     const infer_node_info *own = &m->nodes[0].info;
+    double left = fmax((double)own->memory_limit - budget_total(m, m->nodes) - 1, 0);
+    m->info.prompt_cache_bytes = min_u64(reuse_wanted_bytes(m), (uint64_t)left);
+    m->nodes[0].ledger.host += (double)m->info.prompt_cache_bytes;
     m->info.weight_bytes = own->weight_bytes;
     m->info.state_bytes = own->state_bytes;
     m->info.buffer_bytes = own->buffer_bytes;
@@ -17000,7 +18213,8 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                           .pace = (float)placement_pace(m, n),
                           .n_evicted = (uint32_t)n->n_evicted,
                           .key_format = (uint16_t)m->net.key_format->id,
-                          .value_format = (uint16_t)m->net.value_format->id};
+                          .value_format = (uint16_t)m->net.value_format->id,
+                          .tapping = m->net.tapping};
     return remote_begin_load(r, err);
 }
 
@@ -17010,7 +18224,8 @@ bool cluster_load(infer_model *m, infer_error *err) {
         if (!cluster_assign(m, n, err)) return false;
     cluster_watch watch = {.model = m};
     const monitor hooks = {&watch, cluster_progress, cluster_cancel};
-    bool ok = (m->nodes[0].device = local_new(&m->local, &hooks, err)) != NULL;
+    bool ok =
+        (m->nodes[0].device = local_new(&m->local, &hooks, err)) && drafter_load(m, &hooks, err);
     for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
         ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
     if (watch.fault.code && err) *err = watch.fault;
@@ -17240,13 +18455,15 @@ static bool comparison_step(comparison *c, const step_span *spans, infer_error *
     return comparison_head(c, s, err);
 }
 
-// Prompts of two sessions, a token, a draft that starts from the checkpoint, and a short prompt.
+// Prompts of two sessions, a token, a few that start from the checkpoint, a short prompt that ends
+// in a draft, and a token after some of that.
 static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
     static const step_span steps[][2] = {
-        {{1, 0, 150, 150, 141, 0}, {2, 0, COMPARISON_ROWS - 150, 50, -1, 0}},
-        {{1, 150, 1, 1, -1, 0}},
-        {{1, 141, 4, 2, 2, 1}, {2, COMPARISON_ROWS - 150, 1, 1, -1, 0}},
-        {{1, 143, 19, 12, -1, 1}},
+        {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, COMPARISON_ROWS - 150, 50, .checkpoint = -1}},
+        {{1, 150, 1, 1, .checkpoint = -1}},
+        {{1, 141, 4, 2, 2, .restore = 1}, {2, COMPARISON_ROWS - 150, 1, 1, .checkpoint = -1}},
+        {{1, 143, 19, 12, -1, .restore = 1, .n_tentative = 11}},
+        {{1, 160, 1, 1, -1, .n_replayed = 9}},
     };
     for (int i = 0; i < 4; i++)
         if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, COMPARISON_CONTEXT, err))
@@ -17256,8 +18473,9 @@ static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
     return true;
 }
 
-static bool comparison_start(comparison *c, const gpu_adapter *adapter, const network *net,
-                             arena *a, infer_error *err) {
+static bool comparison_start(comparison *c, const gpu_adapter *adapter, network *net, arena *a,
+                             infer_error *err) {
+    net->tapping.n_tentative = INFER_MAX_DRAFT;
     bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
     if (!all || !plan_build(&c->plan, net, a, err)) return false;
     memset(all, true, (size_t)net->n_blocks);
@@ -17285,7 +18503,7 @@ bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
                     .format = format_find(shape->formats[last].id),
                     .report = report,
                     .user = user};
-    const network *net = specimen_new(shape, &a, err);
+    network *net = specimen_new(shape, &a, err);
     bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
     bool ok =
         net && comparison_start(&c, adapter, net, &a, err) && comparison_steps(&c, is_brief, err);
@@ -17324,6 +18542,305 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
 #undef COMPARISON_EXPERTS
 #undef COMPARISON_FORMAT
 
+// ==== src/engine/drafter.c
+// drafter.c: a drafter's weights: finding them, their part of the budget, and loading them.
+
+static bool drafter_refuse(const char *path, draft_kind wanted, draft_kind found,
+                           infer_error *err) {
+    static const char names[][20] = {"", "an MTP head", "a draft model", "a DFlash model"};
+    if (!path)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "%s; name a file that has %s",
+                    wanted == DRAFT_MTP ? "the model's file has no MTP head"
+                                        : "no drafter was given",
+                    names[wanted]);
+    return found ? FAIL(err, INFER_ERROR_ARGUMENT, "%s is %s, not %s", path, names[found],
+                        names[wanted])
+                 : FAIL(err, INFER_ERROR_ARGUMENT, "%s does not have %s for this model", path,
+                        names[wanted]);
+}
+
+static bool drafter_read(infer_model *m, const gguf *g, draft_kind kind, infer_error *err) {
+    draft_network *d = m->drafter;
+    if (!network_load_draft(&d->net, g, kind, m->options.n_draft_vocab, &m->net, &m->arena, err) ||
+        !plan_build(&d->plan, &d->net, &m->arena, err)) {
+        error_prefix(err, g->files[0].name);
+        return false;
+    }
+    memset(d->owned, true, sizeof d->owned);
+    d->owned[0] = d->net.blocks[0].vocabulary.matrix != NULL;
+    return true;
+}
+
+// A head that nobody asked for, and that cannot be used, is passed over.
+bool drafter_open(infer_model *m, draft_kind wanted, infer_error *err) {
+    const char *path = m->options.draft_path;
+    if (!path && !wanted && !network_find_draft(&m->gguf, &m->net, wanted)) return true;
+    draft_network *d = m->drafter = arena_alloc(&m->arena, 1, sizeof *d, err);
+    if (!d || (path && !gguf_open(&d->gguf, &(gguf_source){.path = path}, &m->arena, err)))
+        return false;
+    const gguf *g = path ? &d->gguf : &m->gguf;
+    draft_kind kind = network_find_draft(g, &m->net, wanted);
+    if (wanted && kind != wanted) return drafter_refuse(path, wanted, kind, err);
+    infer_error cause;
+    if (drafter_read(m, g, kind, &cause)) return !m->options.mmap || gguf_map(&d->gguf, err);
+    if (path || wanted || cause.code == INFER_ERROR_MEMORY)
+        return FAIL(err, cause.code, "%s", cause.message);
+    log_line(&m->log, INFER_LOG_WARNING, "the MTP head is not used: %s", cause.message);
+    drafter_close(m);
+    return true;
+}
+
+void drafter_close(infer_model *m) {
+    draft_network *d = m->drafter;
+    if (!d) return;
+    if (d->device) d->device->free(d->device);
+    gguf_close(&d->gguf);
+    m->drafter = NULL;
+}
+
+// It goes where the target's head is. Its blocks share caches, so a GPU gets all or none, but for
+// experts if the options leave any of the target's to the CPU.
+static local_config drafter_config(const infer_model *m, const local_config *target) {
+    const draft_network *d = m->drafter;
+    bool on_gpu[NETWORK_MAX_BLOCKS];
+    offload_mark(target, on_gpu);
+    local_config config = *target;
+    config.cpu.plan = &d->plan;
+    config.cpu.blocks = d->owned;
+    config.cpu.n_batch = DRAFTING_ROWS;
+    config.cpu.n_ctx = drafter_context(d, config.cpu.n_ctx);
+    config.cpu.profiler = (profiler){0};
+    config.n_ctx_loaded = drafter_context(d, config.n_ctx_loaded);
+    config.n_evicted = config.gpu.n_layers = 0;
+    if (config.gpu.n_cpu_moe > 0) config.gpu.n_cpu_moe = INT_MAX;
+    for (int i = 0; i < d->net.n_blocks; i++)
+        if (!on_gpu[m->net.n_blocks - 1] || !gpu_can_run(&d->plan, i)) config.gpu.room = 0;
+    return config;
+}
+
+static size_t drafter_row_bytes(const infer_model *m) {
+    return (size_t)max_int(m->plan.carried, m->drafter->plan.carried) * sizeof(float);
+}
+
+static int drafter_outputs(const draft_network *d) {
+    return d->net.draft.kind == DRAFT_DFLASH ? INFER_MAX_DRAFT : 1;
+}
+
+demand drafter_measure(const infer_model *m, const local_config *target) {
+    const draft_network *d = m->drafter;
+    if (!d) return (demand){0};
+    local_config config = drafter_config(m, target);
+    demand needs = offload_measure(&config);
+    needs.host.buffers += (2 * DRAFTING_ROWS + 4) * (drafter_row_bytes(m) + CACHE_LINE) +
+                          (uint64_t)drafter_outputs(d) * (uint64_t)d->net.n_vocab * sizeof(float);
+    needs.host.session +=
+        (uint64_t)DRAFTING_ROWS * (uint64_t)d->net.draft.n_features * sizeof(float);
+    return needs;
+}
+
+bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err) {
+    draft_network *d = m->drafter;
+    if (!d) return true;
+    arena *a = &m->arena;
+    const size_t row_bytes = drafter_row_bytes(m);
+    local_config config = drafter_config(m, &m->local);
+    return (d->embedded = arena_reserve(a, DRAFTING_ROWS, row_bytes, err)) &&
+           (d->rows = arena_reserve(a, DRAFTING_ROWS, row_bytes, err)) &&
+           (d->hidden = arena_reserve(a, 1, row_bytes, err)) &&
+           (d->norm = arena_reserve(a, 1, row_bytes, err)) &&
+           (d->logits = arena_reserve(a, (size_t)drafter_outputs(d),
+                                      (size_t)d->net.n_vocab * sizeof(float), err)) &&
+           weight_read_vector(m->net.blocks[m->net.n_blocks - 1].norm, d->norm, (uint8_t *)d->rows,
+                              err) &&
+           outline_identify(&d->identity, d->net.gguf, a->allocator, err) &&
+           (d->device = local_new(&config, &(monitor){hooks->user, NULL, hooks->cancel}, err));
+}
+
+// ==== src/engine/drafting.c
+// drafting.c: runs a drafter that has weights. It is told of the history as late as can be, so one
+// that is never asked costs little. An MTP head pairs each token with the features of the one
+// before.
+
+enum { DRAFTING_FRESH_TOKENS = DRAFTING_CONTEXT / 4 }; // that a small model starts again from
+
+// Some consecutive tokens, and what is wanted of them.
+typedef struct draft_run {
+    const infer_token *tokens;
+    int position, n_rows;
+    int n_outputs;         // 0: they only fill the caches
+    const float *features; // of the one row, in place of the target's
+    bool checkpoints;
+} draft_run;
+
+static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err) {
+    const infer_model *m = s->model;
+    const draft_network *d = m->drafter;
+    const weight *table = d->net.blocks[0].vocabulary.matrix;
+    device *owner = table ? d->device : m->nodes[0].device;
+    const size_t stride = (size_t)(table ? &d->plan : &m->plan)->carried;
+    infer_token tokens[DRAFTING_ROWS];
+    for (int i = 0; i < r.n_rows; i++)
+        tokens[i] = table && r.tokens[i] >= table->n_out ? 0 : r.tokens[i];
+    for (int at = 0, n; at < r.n_rows; at += n) {
+        n = table ? r.n_rows : min_int(r.n_rows - at, min_int(m->info.n_batch, s->n_ctx));
+        const step_span span = {s->id, 0, n, .checkpoint = -1};
+        const step st = {&span, 1, n, .tokens = tokens + at,
+                         .residual = d->embedded + (size_t)at * stride};
+        if (!owner->submit(owner, &st, (block_range){0, 1}, err)) return false;
+    }
+    for (size_t i = 0; i < (size_t)r.n_rows; i++)
+        memcpy(d->rows + i * (size_t)d->plan.carried, d->embedded + i * stride,
+               (size_t)d->net.width * sizeof(float));
+    return true;
+}
+
+// Features that are gone, or that never were, count as zeros.
+static void drafting_add_features(const infer_session *s, draft_run r) {
+    const draft_network *d = s->model->drafter;
+    const draft_session *ds = &s->draft;
+    const size_t n = (size_t)d->net.draft.n_features;
+    for (int i = 0; i < r.n_rows && n > 0; i++) {
+        int index = r.position + i - (d->net.draft.kind == DRAFT_MTP) - ds->first_feature;
+        float *to = d->rows + (size_t)i * (size_t)d->plan.carried + d->plan.features.first;
+        if (r.features || (index >= 0 && index < ds->n_features))
+            memcpy(to, r.features ? r.features : ds->features + (size_t)index * n, n * sizeof *to);
+    }
+}
+
+static bool drafting_run(infer_session *s, draft_run r, infer_error *err) {
+    const draft_network *d = s->model->drafter;
+    const draft_parts *parts = &d->net.draft;
+    draft_session *ds = &s->draft;
+    bool is_context = r.n_outputs == 0 && parts->kind != DRAFT_MODEL;
+    memset(d->rows, 0, (size_t)r.n_rows * (size_t)d->plan.carried * sizeof(float));
+    if (!(is_context && parts->kind == DRAFT_DFLASH) && !drafting_embed(s, r, err)) return false;
+    drafting_add_features(s, r);
+    float *logits[INFER_MAX_DRAFT], *hidden[INFER_MAX_DRAFT] = {d->hidden};
+    for (int i = 0; i < r.n_outputs; i++)
+        logits[i] = d->logits + (size_t)i * (size_t)d->net.n_vocab;
+    const step_span span = {s->id,       r.position - ds->origin, r.n_rows,
+                            r.n_outputs, r.checkpoints ? 0 : -1,  .restore = ds->restore};
+    const step st = {&span, 1, r.n_rows, r.n_outputs, NULL, logits, hidden, d->rows};
+    ds->restore = false;
+    return d->device->submit(
+        d->device, &st,
+        is_context ? (block_range){1, 2} : (block_range){parts->first_block, d->net.n_blocks}, err);
+}
+
+bool drafter_catch_up(infer_session *s, int end, infer_error *err) {
+    for (draft_session *ds = &s->draft; ds->n_filled < end;) {
+        draft_run r = {s->tokens + ds->n_filled, ds->n_filled,
+                       .n_rows = min_int(end - ds->n_filled, DRAFTING_ROWS)};
+        if (!drafting_run(s, r, err)) return false;
+        ds->n_filled += r.n_rows;
+    }
+    return true;
+}
+
+// A small model that cannot go back so far starts afresh when it is next asked.
+void drafter_rewind(infer_session *s, int n) {
+    const draft_network *d = s->model->drafter;
+    draft_session *ds = &s->draft;
+    if (!d || n >= ds->n_filled) return;
+    ds->n_filled = n;
+    if (d->net.is_recurrent || n < ds->origin) ds->n_filled = ds->origin = 0;
+}
+
+// MTP reads the target's rows as its head does, after the last norm.
+static void drafting_take_row(const infer_model *m, float *to, const float *row) {
+    const draft_network *d = m->drafter;
+    const size_t n = (size_t)d->net.draft.n_features;
+    memcpy(to, row + m->plan.features.first, n * sizeof *to);
+    if (d->net.draft.kind != DRAFT_MTP) return;
+    float sums[8] = {0}, sum = 0;
+    for (size_t i = 0; i < n; i += 8)
+        for (size_t j = 0; j < 8; j++) sums[j] += to[i + j] * to[i + j];
+    for (size_t j = 0; j < 8; j++) sum += sums[j];
+    float factor = 1 / sqrtf(sum / (float)n + m->net.norm_epsilon);
+    for (size_t i = 0; i < n; i++) to[i] *= factor * d->norm[i];
+}
+
+// Room is made before any row that may be undone, and the last row is kept for the next token.
+bool drafter_absorb(infer_session *s, const step_span *span, const float *rows, infer_error *err) {
+    const infer_model *m = s->model;
+    const size_t n = (size_t)m->drafter->net.draft.n_features;
+    draft_session *ds = &s->draft;
+    if (span->position < ds->first_feature || span->position > ds->first_feature + ds->n_features)
+        ds->first_feature = span->position;
+    ds->n_features = span->position - ds->first_feature;
+    for (int at = 0; at < span->n_rows; at++, rows += m->plan.carried) {
+        if (ds->n_features + (at == 0 ? span->n_tentative : 0) >= DRAFTING_ROWS) {
+            if (!drafter_catch_up(s, span->position + at, err)) return false;
+            memcpy(ds->features, ds->features + (size_t)(ds->n_features - 1) * n,
+                   n * sizeof(float));
+            ds->first_feature = span->position + at - 1;
+            ds->n_features = 1;
+        }
+        drafting_take_row(m, ds->features + (size_t)ds->n_features++ * n, rows);
+    }
+    return true;
+}
+
+// ---- Guessing
+
+// Adds the likeliest token of an output row, unless the target does not have it.
+static bool drafting_choose(const infer_model *m, int row, guess *g) {
+    const network *net = &m->drafter->net;
+    const float *logits = m->drafter->logits + (size_t)row * (size_t)net->n_vocab;
+    int best = 0;
+    float top = -INFINITY;
+    for (int i = 0; i < net->n_vocab; i++)
+        if (__builtin_expect(logits[i] > top, 0)) top = logits[best = i];
+    if (best >= net->draft.n_first_tokens) best += net->draft.n_skipped;
+    if (best < m->net.n_vocab) g->tokens[g->n++] = best;
+    return best < m->net.n_vocab;
+}
+
+// Each mask stands for the token at its own position.
+static bool drafting_guess_block(infer_session *s, guess *g, int n, infer_error *err) {
+    int last = s->n_tokens - 1;
+    infer_token block[1 + INFER_MAX_DRAFT] = {s->tokens[last]};
+    for (int i = 1; i <= n; i++) block[i] = s->model->drafter->net.draft.mask;
+    if (!drafter_catch_up(s, last, err) ||
+        !drafting_run(s, (draft_run){block, last, 1 + n, .n_outputs = n}, err))
+        return false;
+    for (int i = 0; i < n; i++) drafting_choose(s->model, i, g);
+    return true;
+}
+
+// The latest few tokens share the first pass over the weights.
+static bool drafting_guess_chain(infer_session *s, guess *g, int n, infer_error *err) {
+    const draft_network *d = s->model->drafter;
+    draft_session *ds = &s->draft;
+    const int end = s->n_tokens;
+    if (d->net.draft.kind == DRAFT_MODEL &&
+        (end - ds->n_filled > DRAFTING_FRESH_TOKENS || end + n - ds->origin > DRAFTING_CONTEXT))
+        ds->n_filled = ds->origin = max_int(end - DRAFTING_FRESH_TOKENS, 0);
+    if (end - ds->n_filled > 1 + INFER_MAX_DRAFT && !drafter_catch_up(s, end - 1, err))
+        return false;
+    if (!drafting_run(
+            s,
+            (draft_run){s->tokens + ds->n_filled, ds->n_filled, end - ds->n_filled, .n_outputs = 1},
+            err))
+        return false;
+    ds->n_filled = end;
+    int n_chained = 0;
+    for (; drafting_choose(s->model, 0, g) && g->n < n; n_chained++)
+        if (!drafting_run(s,
+                          (draft_run){g->tokens + n_chained, end + n_chained, 1, 1, d->hidden,
+                                      n_chained == 0},
+                          err))
+            return false;
+    ds->restore = n_chained > 0;
+    return true;
+}
+
+bool drafter_propose(infer_session *s, guess *g, int n, infer_error *err) {
+    drafter_rewind(s, s->n_tokens - 1);
+    return (s->model->drafter->net.draft.kind == DRAFT_DFLASH ? drafting_guess_block
+                                                              : drafting_guess_chain)(s, g, n, err);
+}
+
 // ==== src/engine/local.c
 // local.c: a machine's CPU and GPU as one device, which hands the rows from one to the other.
 
@@ -17357,19 +18874,37 @@ static bool local_open_session(device *d, int session, int n_ctx, infer_error *e
     return true;
 }
 
+// The blocks after `last` that one part runs. They are empty at `end`.
+static block_range local_next_run(const local *l, block_range last, int end) {
+    block_range run = {last.end, last.end};
+    while (run.end < end && l->blocks[1][run.end] == l->blocks[1][run.first]) run.end++;
+    return run;
+}
+
 static bool local_submit(device *d, const step *s, block_range blocks, infer_error *err) {
     local *l = (local *)d;
-    const bool *on_gpu = l->blocks[1];
     step own = *s;
     if (blocks.first == 0 && blocks.end == l->config.cpu.plan->net->n_blocks)
         own.residual = l->residual;
-    for (block_range run = {blocks.first, blocks.first}; run.end < blocks.end;
-         run.first = run.end) {
-        while (run.end < blocks.end && on_gpu[run.end] == on_gpu[run.first]) run.end++;
-        device *part = l->parts[on_gpu[run.first]];
+    for (block_range run = {0, blocks.first};
+         (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
+        device *part = l->parts[l->blocks[1][run.first]];
         if (step_rows_at(s, l->config.cpu.plan, run.first) > 0 &&
             !part->submit(part, &own, run, err))
             return false;
+    }
+    return true;
+}
+
+static bool local_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                        infer_error *err) {
+    local *l = (local *)d;
+    for (block_range run = {0, blocks.first};
+         (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
+        device *part = l->parts[l->blocks[1][run.first]];
+        size_t size = parcel_bytes(x, l->config.cpu.plan, run);
+        if (size > 0 && !part->carry(part, x, bytes, run, err)) return false;
+        bytes += size;
     }
     return true;
 }
@@ -17451,13 +18986,61 @@ device *local_new(const local_config *config, const monitor *m, infer_error *err
     arena a = {.allocator = config->cpu.allocator};
     local *l = arena_alloc(&a, 1, sizeof *l, err);
     if (!l) return NULL;
-    l->device = (device){local_open_session, local_close_session, local_submit,
-                         .revive = local_revive, .free = local_free};
+    l->device = (device){local_open_session, local_close_session,    local_submit,
+                         local_carry,        .revive = local_revive, .free = local_free};
     l->config = *config;
     l->arena = a;
     if (local_start(l, m, err)) return &l->device;
     local_free(&l->device);
     return NULL;
+}
+
+// ==== src/engine/memo.c
+// memo.c: see memo.h.
+
+static uint64_t memo_checksum(const memo *m) {
+    uint64_t sum = hash_checksum(0, &m->header, sizeof m->header);
+    sum = hash_checksum(sum, m->tokens, memo_token_bytes(&m->header));
+    return hash_checksum(sum, m->bytes, memo_state_bytes(&m->header));
+}
+
+void memo_write(const memo *m, store_writer *w) {
+    store_append(w, &m->header, sizeof m->header);
+    store_append(w, m->tokens, memo_token_bytes(&m->header));
+    store_append(w, m->bytes, memo_state_bytes(&m->header));
+    store_append(w, &(uint64_t){memo_checksum(m)}, sizeof(uint64_t));
+}
+
+bool memo_read_header(memo_header *h, const file *f, uint64_t offset, uint64_t model,
+                      infer_error *err) {
+    uint64_t left = f->size - offset;
+    *h = (memo_header){0};
+    if (!file_read(f, h, offset, (size_t)min_u64(left, sizeof *h), err)) return false;
+    if (offset == 0 && h->magic != MEMO_MAGIC)
+        return FAIL(err, INFER_ERROR_FORMAT, "it is not a saved session");
+    if (offset == 0 && left >= sizeof *h && h->version != MEMO_VERSION)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "it is of version %" PRIu32 ", and this release reads version %d", h->version,
+                    MEMO_VERSION);
+    if (h->start < 0 || h->start > h->end || h->first < 0 || h->first > h->end ||
+        (h->kind != MEMO_HISTORY && h->end - h->start > MEMO_PAGE_TOKENS))
+        return FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset);
+    if (h->size > left || h->draft_size > left || memo_file_bytes(h) > left)
+        return FAIL(err, INFER_ERROR_FORMAT, "it is cut short, at %" PRIu64 " bytes", f->size);
+    return h->model == model ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "it is of another model, or of other KV cache types");
+}
+
+bool memo_read(const memo *m, const file *f, uint64_t offset, infer_error *err) {
+    const size_t n_token_bytes = memo_token_bytes(&m->header),
+                 n_state_bytes = memo_state_bytes(&m->header);
+    uint64_t sum = 0, at = offset + sizeof m->header;
+    return file_read(f, m->tokens, at, n_token_bytes, err) &&
+           file_read(f, m->bytes, at + n_token_bytes, n_state_bytes, err) &&
+           file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err) &&
+           (sum == memo_checksum(m) ||
+            FAIL(err, INFER_ERROR_FORMAT,
+                 "it is damaged: the record at byte %" PRIu64 " fails its checksum", offset));
 }
 
 // ==== src/engine/model.c
@@ -17487,16 +19070,15 @@ static bool model_check_options(const infer_model_options *o, infer_error *err) 
         const char *name;
         int value, max;
     } ranges[] = {
-        {"n_ctx", o->n_ctx, MAX_CONTEXT},
-        {"n_sessions", o->n_sessions, INT_MAX},
-        {"n_batch", o->n_batch, INT_MAX},
-        {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
+        {"n_ctx", o->n_ctx, MAX_CONTEXT},         {"n_sessions", o->n_sessions, INT_MAX},
+        {"n_batch", o->n_batch, INT_MAX},         {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
+        {"n_draft", o->n_draft, INFER_MAX_DRAFT},
     };
     for (int i = 0; i < COUNT_OF(ranges); i++)
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
             return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
                         ranges[i].name, ranges[i].value, ranges[i].max);
-    return true;
+    return reuse_check_options(o, err);
 }
 
 // Everything that can be known from the headers.
@@ -17504,11 +19086,9 @@ static bool model_read(infer_model *m, infer_error *err) {
     infer_model_info *info = &m->info;
     bool has_network = m->options.scope != INFER_LOAD_VOCABULARY;
     tokenizer_info words;
-    info->architecture = "";
+    info->architecture = info->drafters = "";
     if (!gguf_get_string(&m->gguf, "general.architecture", &info->architecture, err)) return false;
-    if (has_network && !(network_load(&m->net, &m->gguf, &m->arena, err) &&
-                         plan_build(&m->plan, &m->net, &m->arena, err)))
-        return false;
+    if (has_network && !network_load(&m->net, &m->gguf, &m->arena, err)) return false;
     m->tokenizer = tokenizer_load(&m->gguf, &m->arena, &words, err);
     if (!m->tokenizer) return false;
     info->n_vocab = has_network ? m->net.n_vocab : words.n_tokens;
@@ -17558,16 +19138,37 @@ static void model_name_devices(infer_model *m) {
     }
 }
 
+static bool model_plan(infer_model *m, bool with_drafter, infer_error *err) {
+    return speculation_open(m, with_drafter, err) && plan_build(&m->plan, &m->net, &m->arena, err);
+}
+
+// An MTP head that nobody asked for makes way if the model would not fit with it.
+static bool model_fit(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    if (placement_choose(m, err)) return true;
+    if (!m->drafter || o->draft_path || (o->speculation && strcmp(o->speculation, "auto") != 0))
+        return false;
+    drafter_close(m);
+    if (!model_plan(m, false, err) || !placement_choose(m, err)) return false;
+    log_line(&m->log, INFER_LOG_WARNING, "the MTP head is not used, as it does not fit in memory");
+    return true;
+}
+
 static bool model_place(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     infer_model_info *info = &m->info;
     cpu_config *c = &m->local.cpu;
-    *c = (cpu_config){&m->plan, m->owned, .allocator = m->arena.allocator, .mapped = o->mmap,
-                      .profiler = {o->user, o->profile}};
+    *c = (cpu_config){&m->plan,
+                      m->owned,
+                      .allocator = m->arena.allocator,
+                      .mapped = o->mmap,
+                      .profiler = {o->user, o->profile},
+                      .threads = &m->threads};
     m->local.log = &m->log;
     m->local.can_reload = m->gguf.files[0].is_open || o->mmap || (o->workers && *o->workers);
     const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
     if (!network_set_cache(&m->net, o->key_cache_type, o->value_cache_type, err) ||
+        !model_plan(m, true, err) ||
         !cpu_configure(c, (cpu_options){o->isa, o->n_threads, o->n_threads_batch, o->numa}, &m->log,
                        err) ||
         !offload_find(&m->local, wanted, err))
@@ -17578,7 +19179,7 @@ static bool model_place(infer_model *m, infer_error *err) {
     info->n_threads_batch = c->n_threads_batch;
     info->is_pinned = c->seating.is_pinned;
     info->n_numa_nodes = c->seating.n_nodes;
-    if (!cluster_gather(m, err) || !placement_choose(m, err)) return false;
+    if (!cluster_gather(m, err) || !model_fit(m, err)) return false;
     model_name_devices(m);
     log_line(&m->log, INFER_LOG_INFO,
              "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
@@ -17591,7 +19192,16 @@ static bool model_place(infer_model *m, infer_error *err) {
     return true;
 }
 
+static bool model_identify(infer_model *m, infer_error *err) {
+    const uint32_t types[] = {m->net.key_format->id, m->net.value_format->id};
+    if (!outline_identify(&m->identity, &m->gguf, m->arena.allocator, err)) return false;
+    m->identity = hash_checksum(m->identity, types, sizeof types);
+    return true;
+}
+
+// The drafter may have borrowed this machine's threads.
 static void model_free_devices(infer_model *m) {
+    drafter_close(m);
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         if (n->device) n->device->free(n->device);
         n->device = NULL;
@@ -17609,7 +19219,9 @@ static bool model_open(infer_model *m, const gguf_source *source, infer_error *e
     if ((m->options.mmap && !gguf_map(&m->gguf, err)) || !model_describe(m, err) ||
         !model_place(m, err))
         return false;
-    if (scope == INFER_LOAD_ALL) return cluster_load(m, err) && pipeline_build(m, err);
+    if (scope == INFER_LOAD_ALL)
+        return model_identify(m, err) && reuse_open(m, err) && cluster_load(m, err) &&
+               pipeline_build(m, err);
     model_free_devices(m);
     return true;
 }
@@ -17629,8 +19241,10 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
         return NULL;
     }
     // A worker or a GPU that comes back needs its weights again.
-    if (!o.mmap && m->pipeline.n_stages <= 1 && m->nodes[0].demand.gpu.weights == 0)
+    if (!o.mmap && m->pipeline.n_slots <= 1 && m->nodes[0].demand.gpu.weights == 0) {
         gguf_close(&m->gguf);
+        if (m->drafter) gguf_close(&m->drafter->gguf);
+    }
     return m;
 }
 
@@ -17653,6 +19267,7 @@ infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
 void infer_model_free(infer_model *model) {
     if (!model) return;
     model_free_devices(model);
+    prompts_close(&model->prompts);
     gguf_close(&model->gguf);
     turnstile_destroy(&model->turn);
     arena_free(&model->arena);
@@ -17848,13 +19463,14 @@ static int pipeline_workers(const infer_model *m) {
 static int pipeline_slots(const infer_model *m) { return 2 * pipeline_workers(m) + 1; }
 
 static size_t pipeline_residual_floats(const infer_model *m) {
-    return pipeline_workers(m) > 0 ? (size_t)m->plan.carried : 0;
+    return pipeline_workers(m) > 0 || m->net.tapping.keeps_rows ? (size_t)m->plan.carried : 0;
 }
 
 uint64_t pipeline_bytes(const infer_model *m) {
-    uint64_t row = sizeof(step_span) + sizeof(infer_token) + 2 * sizeof(float *) +
+    uint64_t row = sizeof(step_span) + sizeof(infer_token) + 3 * sizeof(void *) +
                    pipeline_residual_floats(m) * sizeof(float);
-    return (uint64_t)pipeline_slots(m) * ((uint64_t)m->info.n_batch * row + 8 * (size_t)CACHE_LINE);
+    return (uint64_t)pipeline_slots(m) *
+           ((uint64_t)m->info.n_batch * row + 10 * (size_t)CACHE_LINE);
 }
 
 static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
@@ -17862,6 +19478,7 @@ static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
     arena *a = &m->arena;
     float *residual = arena_reserve(a, n, pipeline_residual_floats(m) * sizeof(float), err);
     if (!residual || !(f->spans = arena_reserve(a, n, sizeof *f->spans, err)) ||
+        !(f->sessions = arena_reserve(a, n, sizeof(infer_session *), err)) ||
         !(f->tokens = arena_reserve(a, n, sizeof *f->tokens, err)) ||
         !(f->logits = arena_reserve(a, n, sizeof *f->logits, err)) ||
         !(f->hidden = arena_reserve(a, n, sizeof *f->hidden, err)))
@@ -17872,31 +19489,36 @@ static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
 
 bool pipeline_build(infer_model *m, infer_error *err) {
     pipeline *p = &m->pipeline;
+    p->plan = &m->plan;
     p->n_slots = pipeline_slots(m);
     for (int i = 0; i < p->n_slots; i++)
         if (!pipeline_allocate(&p->flights[i], m, err)) return false;
+    // A drafter reads the rows where they are handed to the head.
+    bool has_own_head = p->n_slots > 1 || m->net.tapping.keeps_rows;
     int first = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && p->n_slots > 1; n++) {
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         int end = network_layer_start(n->info.first_layer + n->info.n_layers);
-        if (n->device) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
-        first = end;
+        if (n->device) p->devices[p->n_devices++] = n->device;
+        if (n->device && has_own_head) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
+        if (has_own_head) first = end;
     }
     p->stages[p->n_stages++] = (stage){m->nodes[0].device, {first, m->net.n_blocks}};
+    if (m->drafter) p->devices[p->n_devices++] = m->drafter->device;
     return true;
 }
 
 unsigned pipeline_revive(pipeline *p, const monitor *m, infer_error *err) {
     unsigned n_starts = 1;
-    for (const stage *s = p->stages; s < p->stages + p->n_stages; s++) {
-        if (s->device->revive && !s->device->revive(s->device, m, err)) return 0;
-        n_starts += s->device->n_starts;
+    for (device **d = p->devices; d < p->devices + p->n_devices; d++) {
+        if ((*d)->revive && !(*d)->revive(*d, m, err)) return 0;
+        n_starts += (*d)->n_starts;
     }
     return n_starts;
 }
 
 bool pipeline_has_hung_up(const pipeline *p) {
-    for (const stage *s = p->stages; s < p->stages + p->n_stages; s++)
-        if (s->device->has_hung_up) return true;
+    for (int i = 0; i < p->n_devices; i++)
+        if (p->devices[i]->has_hung_up) return true;
     return false;
 }
 
@@ -17924,8 +19546,24 @@ static flight *pipeline_flight(pipeline *p, int age) {
 flight *pipeline_next(pipeline *p) { return pipeline_flight(p, p->n_flights); }
 
 static bool pipeline_submit(const pipeline *p, const flight *f, infer_error *err) {
+    if (f->stage == p->n_stages) return true;
     const stage *s = &p->stages[f->stage];
-    return f->stage == p->n_stages || s->device->submit(s->device, &f->step, s->blocks, err);
+    if (f->bytes)
+        return s->device->carry(
+            s->device, &f->parcel,
+            f->bytes + parcel_bytes(&f->parcel, p->plan, (block_range){0, s->blocks.first}),
+            s->blocks, err);
+    bool is_idle = s->blocks.first == p->plan->net->n_blocks - 1 && f->step.n_outputs == 0;
+    return is_idle || s->device->submit(s->device, &f->step, s->blocks, err);
+}
+
+static bool pipeline_feed_drafter(const pipeline *p, const flight *f, infer_error *err) {
+    const float *rows = f->step.residual;
+    for (int i = 0; i < f->step.n_spans && !f->bytes && p->plan->net->tapping.keeps_rows; i++) {
+        if (!drafter_absorb(f->sessions[i], &f->spans[i], rows, err)) return false;
+        rows += (size_t)f->spans[i].n_rows * (size_t)p->plan->carried;
+    }
+    return true;
 }
 
 // Takes each flight as far as it can go. With `wait`, the oldest goes at least one stage.
@@ -17942,8 +19580,10 @@ static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
         }
         ahead = f->stage;
     }
-    for (; p->n_flights > 0 && pipeline_flight(p, 0)->stage == p->n_stages; p->n_flights--)
+    for (; p->n_flights > 0 && pipeline_flight(p, 0)->stage == p->n_stages; p->n_flights--) {
+        if (!pipeline_feed_drafter(p, pipeline_flight(p, 0), err)) return false;
         p->oldest = (p->oldest + 1) % p->n_slots;
+    }
     return true;
 }
 
@@ -18177,6 +19817,517 @@ bool placement_choose(infer_model *m, infer_error *err) {
     m->pipeline.lag = placement_lag(m);
     m->local = budget_config(m, m->nodes, m->owned);
     return budget_settle(m, largest, err);
+}
+
+// ==== src/engine/prompts.c
+// prompts.c: see prompts.h. An entry is filed when it leaves memory, or on request. Nothing is
+// synced, since what a power cut damages fails its checksum.
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#define PROMPTS_SUFFIX ".prompt"
+
+static uint64_t prompts_memory_cost(const memo_header *h) {
+    return memo_state_bytes(h) + PROMPTS_ENTRY_BYTES;
+}
+
+// A file counts as large enough to bound their number.
+static uint64_t prompts_file_cost(const prompt_cache *c, const memo_header *h) {
+    return max_u64(memo_file_bytes(h), c->folder_limit / PROMPTS_MAX_FILES);
+}
+
+static void prompts_path(const prompt_cache *c, const memo *m, char path[STORE_PATH_BYTES]) {
+    uint64_t id = hash_checksum(hash_checksum(0, &m->header, sizeof m->header), m->tokens,
+                                memo_token_bytes(&m->header));
+    snprintf(path, STORE_PATH_BYTES, "%s/%016" PRIx64 "-%016" PRIx64 PROMPTS_SUFFIX, c->folder,
+             c->model, id);
+}
+
+void prompts_tick(prompt_cache *c) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    c->now = max_u64(c->now + 1, (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000);
+}
+
+// ---- Entries
+
+static prompt_entry *prompts_link(prompt_cache *c, const memo_header *h, prompt_rank rank) {
+    arena a = {.allocator = c->allocator};
+    prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
+    if (!e) return NULL;
+    *e = (prompt_entry){c->entries,    a, {.allocator = c->allocator}, {*h, e->tokens, NULL}, rank,
+                        .used = c->now};
+    return c->entries = e;
+}
+
+static void prompts_release(prompt_cache *c, prompt_entry *e) {
+    if (e->memo.bytes) c->memory_bytes -= prompts_memory_cost(&e->memo.header);
+    e->memo.bytes = NULL;
+    arena_free(&e->memory);
+}
+
+static void prompts_unfile(prompt_cache *c, prompt_entry *e, bool with_file) {
+    char path[STORE_PATH_BYTES];
+    if (!e->filed) return;
+    prompts_path(c, &e->memo, path);
+    if (with_file) unlink(path);
+    c->folder_bytes -= prompts_file_cost(c, &e->memo.header);
+    e->filed = 0;
+}
+
+void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file) {
+    prompt_entry **link = &c->entries;
+    while (*link != e) link = &(*link)->next;
+    *link = e->next;
+    for (int i = 0; i < c->n_found; i++)
+        if (c->found[i] == e) c->found[i] = NULL;
+    prompts_unfile(c, e, with_file);
+    prompts_release(c, e);
+    arena_free(&e->arena);
+}
+
+void prompts_close(prompt_cache *c) {
+    c->n_found = 0;
+    while (c->entries) prompts_drop(c, c->entries, false);
+}
+
+void prompts_settle(prompt_cache *c, bool have_arrived) {
+    // They were added last, so they come first.
+    while (!have_arrived && c->entries && c->entries->is_pending)
+        prompts_drop(c, c->entries, false);
+    for (prompt_entry *e = c->entries; e && e->is_pending; e = e->next) e->is_pending = false;
+}
+
+// ---- Making room
+
+// A page is of no use without those before it, so later ones go first.
+static bool prompts_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
+    if (a->used != b->used) return a->used < b->used;
+    if (a->rank != b->rank) return a->rank < b->rank;
+    return (a->memo.header.end > b->memo.header.end) == (a->rank == RANK_PAGE);
+}
+
+static prompt_entry *prompts_least(const prompt_cache *c, bool of_files,
+                                   const prompt_entry *spared) {
+    prompt_entry *least = NULL;
+    for (prompt_entry *e = c->entries; e; e = e->next)
+        if (e != spared && !e->is_pending && (of_files ? e->filed != 0 : e->memo.bytes != NULL) &&
+            (!least || prompts_is_worth_less(e, least)))
+            least = e;
+    return least;
+}
+
+// Removes files that are worth less than `wanted`, or with none whichever it must.
+static bool prompts_clear_folder(prompt_cache *c, const prompt_entry *wanted,
+                                 const prompt_entry *spared) {
+    uint64_t cost = wanted ? prompts_file_cost(c, &wanted->memo.header) : 0;
+    while (c->folder_bytes + cost > c->folder_limit ||
+           (wanted && store_disk_room(c->folder) < (double)memo_file_bytes(&wanted->memo.header))) {
+        prompt_entry *e = prompts_least(c, true, spared);
+        if (!e || cost > c->folder_limit || (wanted && !prompts_is_worth_less(e, wanted)))
+            return false;
+        prompts_unfile(c, e, true);
+        if (!e->memo.bytes) prompts_drop(c, e, false);
+    }
+    return true;
+}
+
+// A file's time says when it was used, to a later run too. Having no room is no failure.
+static bool prompts_file(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
+                         infer_error *err) {
+    if (e->used == 0 || e->filed == e->used || (!e->filed && !prompts_clear_folder(c, e, spared)))
+        return true;
+    char path[STORE_PATH_BYTES];
+    prompts_path(c, &e->memo, path);
+    if (!e->filed) {
+        store_writer w;
+        store_begin(&w, path);
+        memo_write(&e->memo, &w);
+        if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
+        close(w.descriptor);
+        c->folder_bytes += prompts_file_cost(c, &e->memo.header);
+    }
+    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
+    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+    e->filed = e->used;
+    return true;
+}
+
+bool prompts_file_all(prompt_cache *c, infer_error *err) {
+    for (prompt_entry *e = c->entries; e && c->folder; e = e->next)
+        if (!prompts_file(c, e, NULL, err)) return false;
+    return true;
+}
+
+static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
+    uint64_t cost = prompts_memory_cost(&wanted->memo.header);
+    while (c->memory_bytes + cost > c->memory_limit) {
+        prompt_entry *e = prompts_least(c, false, wanted);
+        infer_error cause;
+        if (!e || cost > c->memory_limit ||
+            (e->used == c->now && e->rank >= RANK_PAGE && !c->folder))
+            return false;
+        if (c->folder && !prompts_file(c, e, wanted, &cause))
+            log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
+        prompts_release(c, e);
+        if (!e->filed) prompts_drop(c, e, false);
+    }
+    wanted->memo.bytes =
+        arena_reserve(&wanted->memory, memo_state_bytes(&wanted->memo.header), 1, NULL);
+    if (wanted->memo.bytes) c->memory_bytes += cost;
+    return wanted->memo.bytes != NULL;
+}
+
+prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens,
+                          prompt_rank rank) {
+    prompt_entry *e = prompts_link(c, h, rank);
+    if (!e) return NULL;
+    memcpy(e->tokens, tokens, memo_token_bytes(h));
+    e->is_pending = true;
+    if (prompts_allocate(c, e)) return e;
+    prompts_drop(c, e, false);
+    return NULL;
+}
+
+// ---- Reading
+
+bool prompts_fetch(prompt_cache *c, prompt_entry *e) {
+    if (e->memo.bytes) return true;
+    char path[STORE_PATH_BYTES];
+    infer_token tokens[MEMO_PAGE_TOKENS];
+    infer_error cause = {INFER_ERROR_MEMORY, "the prompt cache has no memory for it"};
+    file f = {0};
+    prompts_path(c, &e->memo, path);
+    bool ok = prompts_allocate(c, e) && file_open(&f, path, &cause) &&
+              (f.size == memo_file_bytes(&e->memo.header) ||
+               FAIL(&cause, INFER_ERROR_FORMAT, "its size has changed")) &&
+              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, &cause);
+    file_close(&f);
+    if (ok) return true;
+    log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
+    prompts_drop(c, e, cause.code == INFER_ERROR_FORMAT);
+    return false;
+}
+
+// The name is a checksum of the header and the tokens.
+static bool prompts_index(prompt_cache *c, const char *path, infer_error *err) {
+    char expected[STORE_PATH_BYTES];
+    infer_token tokens[MEMO_PAGE_TOKENS];
+    memo m = {.tokens = tokens};
+    const memo_header *h = &m.header;
+    file f = {0};
+    bool ok = file_open(&f, path, err) && memo_read_header(&m.header, &f, 0, c->model, err) &&
+              (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
+              file_read(&f, tokens, sizeof *h, memo_token_bytes(h), err);
+    uint64_t used = max_u64(f.modified / 1000, 1);
+    file_close(&f);
+    if (!ok) return false;
+    prompts_path(c, &m, expected);
+    if (strcmp(path, expected) != 0)
+        return FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed");
+    prompt_entry *e = prompts_link(c, h, h->kind == MEMO_PAGE ? RANK_PAGE : RANK_MARK);
+    if (!e) return FAIL(err, INFER_ERROR_MEMORY, "out of memory");
+    memcpy(e->tokens, tokens, memo_token_bytes(h));
+    e->used = e->filed = used;
+    c->now = max_u64(c->now, used);
+    c->folder_bytes += prompts_file_cost(c, h);
+    return prompts_clear_folder(c, NULL, NULL);
+}
+
+// Files of other models and versions are left alone, and do not count against the limit.
+bool prompts_open(prompt_cache *c, infer_error *err) {
+    if (!c->folder) return true;
+    if (!store_prepare(c->folder, "keep prompts there", err)) return false;
+    char path[STORE_PATH_BYTES], own[24];
+    snprintf(own, sizeof own, "%016" PRIx64 "-", c->model);
+    DIR *folder = opendir(c->folder);
+    int n_foreign = 0;
+    for (const struct dirent *found; folder && (found = readdir(folder));) {
+        const char *name = found->d_name, *suffix = strstr(name, PROMPTS_SUFFIX);
+        if (suffix != name + 2 * strlen(own) - 1) continue;
+        suffix += strlen(PROMPTS_SUFFIX);
+        if (store_is_partial(suffix)) store_remove_if_abandoned(folder, name);
+        if (*suffix) continue;
+        infer_error cause = {0};
+        snprintf(path, sizeof path, "%s/%.63s", c->folder, name);
+        if (strncmp(name, own, strlen(own)) != 0)
+            n_foreign++;
+        else if (!prompts_index(c, path, &cause))
+            log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
+        if (cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT) unlink(path);
+    }
+    if (folder) closedir(folder);
+    if (n_foreign > 0)
+        log_line(c->log, INFER_LOG_NOTICE,
+                 "ignoring %d files in %s, which are of another model or of other KV cache types",
+                 n_foreign, c->folder);
+    return true;
+}
+
+#undef PROMPTS_SUFFIX
+
+// ==== src/engine/reuse.c
+// reuse.c: what a session puts into the prompt cache, and what it takes from it.
+// A page is named by a hash of all the tokens before it, so histories share what they have in
+// common. The caller has the turn.
+
+// Prompts change most near their end, so there snapshots are closer than the interval.
+enum { REUSE_NEAR_INTERVAL = 1024, REUSE_NEAR_TOKENS = 5 * REUSE_NEAR_INTERVAL };
+enum { REUSE_DEFAULT_INTERVAL = 8192 };
+
+bool reuse_check_options(const infer_model_options *o, infer_error *err) {
+    return (o->snapshot_interval >= 0 && o->snapshot_interval % REUSE_NEAR_INTERVAL == 0) ||
+           FAIL(err, INFER_ERROR_ARGUMENT,
+                "the snapshot interval is %d; it must be a multiple of %d", o->snapshot_interval,
+                REUSE_NEAR_INTERVAL);
+}
+
+// Whatever is filed passes through memory.
+static uint64_t reuse_least_bytes(const infer_model *m) {
+    memo_header page = state_describe(m, MEMO_PAGE, 0, MEMO_PAGE_TOKENS),
+                snapshot = state_describe(m, MEMO_SNAPSHOT, 0, max_int(m->net.window, 1));
+    return memo_state_bytes(&page) + memo_state_bytes(&snapshot) +
+           2 * (uint64_t)PROMPTS_ENTRY_BYTES;
+}
+
+static uint64_t reuse_index_bytes(const infer_model *m) {
+    return m->options.prompt_folder ? (uint64_t)PROMPTS_MAX_FILES * PROMPTS_ENTRY_BYTES : 0;
+}
+
+uint64_t reuse_wanted_bytes(const infer_model *m) {
+    uint64_t bytes = min_u64(m->options.prompt_cache_bytes, UINT64_C(1) << 60);
+    return m->options.prompt_folder ? max_u64(bytes, reuse_least_bytes(m) + reuse_index_bytes(m))
+                                    : bytes;
+}
+
+bool reuse_open(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    prompt_cache *c = &m->prompts;
+    uint64_t bytes = m->info.prompt_cache_bytes;
+    if (reuse_wanted_bytes(m) == 0) return true;
+    *c = (prompt_cache){
+        m->arena.allocator, &m->log, m->identity, bytes - min_u64(bytes, reuse_index_bytes(m)),
+        .folder_limit = o->prompt_folder_bytes ? o->prompt_folder_bytes : UINT64_C(64) << 30};
+    if (c->memory_limit < reuse_least_bytes(m))
+        log_line(&m->log, INFER_LOG_WARNING,
+                 "the prompt cache has %.1f MiB, and needs %.1f MiB to be of use; give it more, or "
+                 "shorten the context",
+                 in_mib(bytes), in_mib(reuse_least_bytes(m) + reuse_index_bytes(m)));
+    c->n_found = m->info.n_ctx / MEMO_PAGE_TOKENS + 2;
+    return (!o->prompt_folder ||
+            (c->folder = arena_copy_string(&m->arena, o->prompt_folder, err))) &&
+           (m->keys = arena_alloc(&m->arena, (size_t)c->n_found, sizeof *m->keys, err)) &&
+           (c->found = arena_alloc(&m->arena, (size_t)c->n_found, sizeof(prompt_entry *), err)) &&
+           prompts_open(c, err);
+}
+
+// Sets each entry's n_matched to how far it agrees with the first n tokens, or to -1 if it follows
+// other tokens, and finds the best pages.
+static void reuse_search(const infer_session *s, int n) {
+    infer_model *m = s->model;
+    prompt_cache *c = &m->prompts;
+    const size_t page_bytes = MEMO_PAGE_TOKENS * sizeof *s->tokens;
+    for (size_t i = 0; i < (size_t)n / MEMO_PAGE_TOKENS; i++)
+        hash_hmac(m->keys[i + 1], (text){(const char *)m->keys[i], SHA256_BYTES},
+                  (text){(const char *)s->tokens + i * page_bytes, page_bytes});
+    memset(c->found, 0, (size_t)c->n_found * sizeof(prompt_entry *));
+    for (prompt_entry *e = c->entries; e; e = e->next) {
+        const memo_header *h = &e->memo.header;
+        int place = h->start / MEMO_PAGE_TOKENS, at = h->start;
+        e->n_matched = -1;
+        if (at > n || h->end > s->n_ctx || memcmp(h->key, m->keys[place], SHA256_BYTES) != 0 ||
+            !state_is_sound(m, h))
+            continue;
+        while (at < min_int(h->end, n) && e->tokens[at - h->start] == s->tokens[at]) at++;
+        e->n_matched = at;
+        if (h->kind == MEMO_PAGE && (!c->found[place] || at > c->found[place]->n_matched))
+            c->found[place] = e;
+    }
+}
+
+static bool reuse_is_snapshot(const prompt_entry *e) {
+    return e->memo.header.kind == MEMO_SNAPSHOT && e->n_matched == e->memo.header.end;
+}
+
+// ---- Putting in
+
+static prompt_entry *reuse_add(const infer_session *s, memo_kind kind, int first, int end,
+                               prompt_rank rank) {
+    memo_header h = state_describe(s->model, kind, first, end);
+    memcpy(h.key, s->model->keys[h.start / MEMO_PAGE_TOKENS], sizeof h.key);
+    return prompts_add(&s->model->prompts, &h, s->tokens + h.start, rank);
+}
+
+// After a search that reached `end`. The snapshot is pending until the pipeline has landed.
+static bool reuse_launch_snapshot(infer_session *s, int end, parcel_kind kind, prompt_rank rank,
+                                  infer_error *err) {
+    prompt_cache *c = &s->model->prompts;
+    for (prompt_entry *e = c->entries; e; e = e->next) {
+        if (!reuse_is_snapshot(e) || e->n_matched != end) continue;
+        e->used = c->now;
+        return true;
+    }
+    prompt_entry *e =
+        reuse_add(s, MEMO_SNAPSHOT, state_window_start(&s->model->net, end, 0), end, rank);
+    if (e) e->n_matched = end;
+    return !e || state_launch(s, &e->memo, kind, false, err);
+}
+
+// Whether the history as it is now wants a snapshot there. Recurrent state has its checkpoint at
+// the end of the prompt.
+static bool reuse_wants(const infer_session *s, int at, prompt_rank *rank) {
+    const infer_model *m = s->model;
+    int interval =
+        m->options.snapshot_interval ? m->options.snapshot_interval : REUSE_DEFAULT_INTERVAL;
+    *rank = RANK_MARK;
+    for (int i = 0; i < s->n_marks; i++)
+        if (s->marks[i] == at) return true;
+    *rank = RANK_LATEST;
+    if (!m->net.is_recurrent && at == s->n_prompt - SESSION_CHECKPOINT_DISTANCE) return true;
+    *rank = RANK_INTERVAL;
+    return at % (at + REUSE_NEAR_TOKENS > s->n_tokens ? REUSE_NEAR_INTERVAL : interval) == 0;
+}
+
+static bool reuse_takes_snapshots(const infer_model *m) {
+    return m->prompts.found && network_needs_snapshots(&m->net);
+}
+
+int reuse_rows_to_snapshot(const infer_session *s, int most) {
+    prompt_rank rank;
+    if (!reuse_takes_snapshots(s->model) || !s->model->net.is_recurrent) return most;
+    int n = 1;
+    while (n < most && !reuse_wants(s, s->n_evaluated + n, &rank)) n++;
+    return min_int(n, most);
+}
+
+bool reuse_follow(infer_session *s, infer_error *err) {
+    infer_model *m = s->model;
+    prompt_rank rank;
+    int first = m->net.is_recurrent ? s->n_evaluated : s->last_snapshot + 1;
+    s->last_snapshot = s->n_evaluated;
+    for (int at = first; at <= s->n_evaluated && reuse_takes_snapshots(m); at++) {
+        if (!reuse_wants(s, at, &rank) || !session_can_rewind(s, at)) continue;
+        prompts_tick(&m->prompts);
+        reuse_search(s, at);
+        if (!reuse_launch_snapshot(s, at, PARCEL_LIVE, rank, err)) return false;
+    }
+    return true;
+}
+
+static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
+    infer_model *m = s->model;
+    bool ok = (!m->net.is_recurrent || s->checkpoint == 0 ||
+               reuse_launch_snapshot(s, s->checkpoint, PARCEL_CHECKPOINT, RANK_LATEST, err)) &&
+              pipeline_land(&m->pipeline, 0, err);
+    prompts_settle(&m->prompts, ok);
+    ok = ok &&
+         (s->restore || reuse_launch_snapshot(s, s->n_evaluated - s->n_replayed, PARCEL_LIVE,
+                                              RANK_LATEST, err)) &&
+         pipeline_land(&m->pipeline, 0, err);
+    prompts_settle(&m->prompts, ok);
+    if (!ok) step_forget(s);
+    return ok;
+}
+
+bool reuse_remember(infer_session *s, infer_error *err) {
+    prompt_cache *c = &s->model->prompts;
+    const int n = s->n_evaluated;
+    if (n == 0) return true;
+    prompts_tick(c);
+    reuse_search(s, n);
+    for (prompt_entry *e = c->entries; e; e = e->next)
+        if (e->n_matched == min_int(e->memo.header.end, n) && e->used > 0) e->used = c->now;
+    if (network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) return false;
+    for (int first = 0; first < n; first += MEMO_PAGE_TOKENS) {
+        int end = min_int(first + MEMO_PAGE_TOKENS, n);
+        prompt_entry *e = c->found[first / MEMO_PAGE_TOKENS];
+        if (e && e->n_matched == end) continue;
+        if (e && e->n_matched == e->memo.header.end) prompts_drop(c, e, true); // this one has grown
+        if (!(e = reuse_add(s, MEMO_PAGE, first, end, RANK_PAGE))) break;
+        bool ok = state_move(s, &e->memo, PARCEL_PAGE, false, err);
+        prompts_settle(c, ok);
+        if (!ok) return false;
+    }
+    return true;
+}
+
+// ---- Taking out
+
+// Returns the furthest that the session could resume from, and leaves the snapshot for that last
+// among what was found. Its own caches are right for `n_valid` tokens.
+static int reuse_choose(infer_session *s, int n_valid) {
+    prompt_cache *c = &s->model->prompts;
+    int reach = n_valid, best = 0;
+    reuse_search(s, s->n_tokens);
+    for (int place = n_valid / MEMO_PAGE_TOKENS;
+         reach >= place * MEMO_PAGE_TOKENS && c->found[place]; place++) {
+        reach = max_int(reach, c->found[place]->n_matched);
+        if (c->found[place]->n_matched < s->info.n_matched) continue;
+        s->info.n_known = max_int(reach == s->info.n_matched ? s->info.n_known : 0,
+                                  c->found[place]->memo.header.end);
+        s->info.n_matched = reach;
+    }
+    reach = min_int(reach, s->n_tokens - 1);
+    if (!network_needs_snapshots(&s->model->net)) return reach;
+    for (prompt_entry *e = c->entries; e; e = e->next)
+        if (reuse_is_snapshot(e) && e->n_matched <= reach && e->n_matched > best)
+            best = (c->found[c->n_found - 1] = e)->n_matched;
+    return best;
+}
+
+// Snapshots that this prompt has outgrown will be the first to go.
+static void reuse_weigh(const infer_session *s, int resumed) {
+    prompt_cache *c = &s->model->prompts;
+    prompt_rank rank;
+    for (prompt_entry *e = c->entries; e; e = e->next) {
+        if (e->n_matched <= e->memo.header.start) continue;
+        if (e->memo.header.kind == MEMO_PAGE
+                ? e == c->found[e->memo.header.start / MEMO_PAGE_TOKENS]
+                : reuse_is_snapshot(e) &&
+                      (e->n_matched >= resumed || reuse_wants(s, e->n_matched, &rank)))
+            e->used = c->now;
+        else if (reuse_is_snapshot(e) && e->rank != RANK_MARK)
+            e->used = 0;
+    }
+}
+
+// An entry that proves damaged is dropped, and the search starts again.
+bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
+    const network *net = &s->model->net;
+    prompt_cache *c = &s->model->prompts;
+    prompts_tick(c);
+    for (;;) {
+        int goal = reuse_choose(s, n_valid);
+        reuse_weigh(s, max_int(goal, s->n_evaluated));
+        if (goal <= s->n_evaluated) return true;
+        for (prompt_entry *e;
+             n_valid < goal && (e = c->found[n_valid / MEMO_PAGE_TOKENS]) && prompts_fetch(c, e);
+             n_valid = e->n_matched) {
+            if (!state_move(s, &e->memo, PARCEL_PAGE, true, err)) return false;
+            drafter_rewind(s, e->n_matched);
+        }
+        prompt_entry *snapshot = c->found[c->n_found - 1];
+        if (n_valid < goal) continue;
+        s->has_logits = false;
+        if (!network_needs_snapshots(net))
+            s->n_evaluated = goal;
+        else if (snapshot && prompts_fetch(c, snapshot))
+            return state_move(s, &snapshot->memo,
+                              net->is_recurrent ? PARCEL_CHECKPOINT : PARCEL_LIVE, true, err);
+    }
+}
+
+bool infer_session_remember(infer_session *session, bool to_folder, infer_error *error) {
+    infer_model *m = session->model;
+    if (!m->prompts.found) return true;
+    turnstile_enter(&m->turn);
+    bool ok = step_attach(session, error) && reuse_remember(session, error);
+    ok = (!to_folder || prompts_file_all(&m->prompts, ok ? error : NULL)) && ok;
+    turnstile_leave(&m->turn);
+    return ok;
 }
 
 // ==== src/engine/sampler.c
@@ -18557,14 +20708,16 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
 // ==== src/engine/session.c
 // session.c: the public calls on a session. Each edits the history, then has what is new evaluated.
 
-// A prompt ends with the opening of the reply, which the next prompt may spell differently.
-enum { SESSION_CHECKPOINT_DISTANCE = 8 };
-
 static bool session_open(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     s->tokens = arena_reserve(&s->arena, (size_t)s->n_ctx, sizeof *s->tokens, err);
-    s->logits = arena_reserve(&s->arena, (size_t)m->net.n_vocab, sizeof *s->logits, err);
-    if (!s->tokens || !s->logits) return false;
+    s->logits = s->rows = arena_reserve(&s->arena, 1 + (size_t)m->net.tapping.n_tentative,
+                                        (size_t)m->net.n_vocab * sizeof(float), err);
+    if (!s->tokens || !s->rows) return false;
+    if (m->drafter && !(s->draft.features = arena_reserve(
+                            &s->arena, DRAFTING_ROWS,
+                            (size_t)m->drafter->net.draft.n_features * sizeof(float), err)))
+        return false;
     turnstile_enter(&m->turn);
     s->id = m->n_sessions_made = m->n_sessions_made % INT_MAX + 1;
     bool ok = budget_admit(s, err) && step_attach(s, err);
@@ -18606,14 +20759,14 @@ void infer_session_free(infer_session *session) {
     arena_free(&session->arena);
 }
 
-static bool session_check_room(const infer_session *s, int n_kept, int n_new, infer_error *err) {
+bool session_check_room(const infer_session *s, int n_kept, int n_new, infer_error *err) {
     return n_new <= s->n_ctx - n_kept ||
            FAIL(err, INFER_ERROR_CONTEXT_FULL, "%lld tokens do not fit the context of %d",
                 (long long)n_kept + n_new, s->n_ctx);
 }
 
-static bool session_check_tokens(const infer_session *s, int n_kept, const infer_token *tokens,
-                                 int n_tokens, infer_error *err) {
+bool session_check_tokens(const infer_session *s, int n_kept, const infer_token *tokens,
+                          int n_tokens, infer_error *err) {
     if (n_tokens < 0 || (n_tokens > 0 && !tokens))
         return FAIL(err, INFER_ERROR_ARGUMENT, "the tokens are NULL, or their count is negative");
     if (!session_check_room(s, n_kept, n_tokens, err)) return false;
@@ -18624,36 +20777,93 @@ static bool session_check_tokens(const infer_session *s, int n_kept, const infer
     return true;
 }
 
-// Forgets the evaluation of all but at most `n` tokens.
-static void session_rewind(infer_session *s, int n) {
+bool session_can_rewind(const infer_session *s, int n) {
+    int window = s->model->net.window, slack = attention_window_slack(s->model->info.n_batch);
+    return !window || s->n_written - slack <= max_int(n, window - 1);
+}
+
+void session_rewind(infer_session *s, int n) {
+    drafter_rewind(s, n);
+    memset(s->record.guesses, 0, sizeof s->record.guesses);
+    s->n_verified = 0;
     if (n >= s->n_evaluated) return;
-    const network *net = &s->model->net;
-    int slack = attention_window_slack(s->model->info.n_batch);
-    if (net->window && s->n_written - slack > max_int(n, net->window - 1)) n = 0;
+    if (!session_can_rewind(s, n)) n = 0;
     if (s->checkpoint > n) s->checkpoint = 0;
-    s->restore = s->model->net.is_recurrent;
+    int n_noted = s->n_replayed - (s->n_evaluated - n);
+    s->restore = s->model->net.is_recurrent && n_noted < 0;
+    s->n_replayed = max_int(n_noted, 0);
     s->n_evaluated = s->restore ? s->checkpoint : n;
+    s->last_snapshot = min_int(s->last_snapshot, s->n_evaluated);
     s->has_logits = false;
+}
+
+// The last token must be evaluated again if its logits are gone.
+static void session_reopen(infer_session *s) {
+    if (!s->has_logits && s->n_evaluated == s->n_tokens && s->n_tokens > 0)
+        session_rewind(s, s->n_tokens - 1);
 }
 
 // Brings the logits up to the end of the history. Returns how many tokens that did not evaluate.
 static int session_catch_up(infer_session *s, request r, infer_error *err) {
-    if (!s->has_logits && s->n_tokens > 0) session_rewind(s, s->n_tokens - 1);
+    session_reopen(s);
+    r.end = s->n_tokens;
     s->request = r;
     return step_evaluate(s, err) ? s->request.n_reused : -1;
 }
 
+// Returns how many tokens the session's caches hold of the new history.
+static int session_replace(infer_session *s, const infer_token *tokens, int n_tokens, int n_same) {
+    int n_valid = min_int(n_same, s->n_evaluated);
+    s->info.n_matched = n_same;
+    s->info.n_known = s->n_tokens;
+    session_rewind(s, n_same);
+    if (n_tokens > 0) memmove(s->tokens, tokens, (size_t)n_tokens * sizeof *tokens);
+    s->n_prompt = s->n_tokens = n_tokens;
+    s->next_checkpoint = max_int(n_tokens - SESSION_CHECKPOINT_DISTANCE, 1);
+    session_reopen(s);
+    return n_valid;
+}
+
+static int session_count_same(const infer_session *s, const infer_token *tokens, int n_tokens) {
+    int n = 0;
+    while (n < min_int(n_tokens, s->n_tokens) && tokens[n] == s->tokens[n]) n++;
+    return n;
+}
+
+// What differs only in the last reply is the same conversation, and is not worth keeping.
+int infer_session_prepare(infer_session *session, const infer_token *tokens, int n_tokens,
+                          const int *marks, int n_marks, infer_error *error) {
+    infer_session *s = session;
+    infer_model *m = s->model;
+    if (n_marks < 0 || n_marks > INFER_MAX_MARKS || (n_marks > 0 && !marks)) {
+        error_set(error, INFER_ERROR_ARGUMENT, "the marks are NULL, or are not from 0 to %d",
+                  INFER_MAX_MARKS);
+        return -1;
+    }
+    if (!session_check_tokens(s, 0, tokens, n_tokens, error)) return -1;
+    for (s->n_marks = 0; s->n_marks < n_marks; s->n_marks++)
+        s->marks[s->n_marks] = marks[s->n_marks];
+    int n_same = session_count_same(s, tokens, n_tokens);
+    if (!m->prompts.found) {
+        session_replace(s, tokens, n_tokens, n_same);
+        return s->n_evaluated;
+    }
+    turnstile_enter(&m->turn);
+    bool ok = step_attach(s, error);
+    bool leaves =
+        n_same < min_int(max_int(s->n_prompt - SESSION_CHECKPOINT_DISTANCE, 1), s->n_evaluated);
+    ok = ok && (!leaves || reuse_remember(s, error)) &&
+         reuse_resume(s, session_replace(s, tokens, n_tokens, n_same), error);
+    s->last_snapshot = s->n_evaluated;
+    turnstile_leave(&m->turn);
+    return ok ? s->n_evaluated : -1;
+}
+
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error) {
-    if (!session_check_tokens(session, 0, tokens, n_tokens, error)) return -1;
-    int n_same = 0, n_both = min_int(n_tokens, session->n_tokens);
-    while (n_same < n_both && tokens[n_same] == session->tokens[n_same]) n_same++;
-    session_rewind(session, n_same);
-    if (n_tokens > 0) memmove(session->tokens, tokens, (size_t)n_tokens * sizeof *tokens);
-    session->n_tokens = n_tokens;
-    int checkpoint = max_int(n_tokens - SESSION_CHECKPOINT_DISTANCE, 1);
-    return session_catch_up(session, (request){.checkpoint = checkpoint, .n_tokens_before = n_same},
-                            error);
+    int n_same = tokens ? session_count_same(session, tokens, n_tokens) : 0;
+    if (infer_session_prepare(session, tokens, n_tokens, NULL, 0, error) < 0) return -1;
+    return session_catch_up(session, (request){.n_tokens_before = n_same}, error);
 }
 
 bool infer_session_append(infer_session *session, const infer_token *tokens, int n_tokens,
@@ -18661,13 +20871,29 @@ bool infer_session_append(infer_session *session, const infer_token *tokens, int
     return infer_step(&(infer_span){session, tokens, n_tokens, .n_outputs = 0}, 1, error);
 }
 
+static bool session_find_logits(infer_session *s, bool speculates, infer_error *err) {
+    if (s->n_tokens == 0)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "the history is empty, so nothing follows from it");
+    return session_catch_up(s, (request){.n_tokens_before = s->n_tokens, .speculates = speculates},
+                            err) >= 0;
+}
+
 const float *infer_session_logits(infer_session *session, infer_error *error) {
-    if (session->n_tokens == 0) {
-        error_set(error, INFER_ERROR_ARGUMENT, "the history is empty, so nothing follows from it");
-        return NULL;
-    }
-    request r = {.n_tokens_before = session->n_tokens};
-    return session_catch_up(session, r, error) >= 0 ? session->logits : NULL;
+    return session_find_logits(session, false, error) ? session->logits : NULL;
+}
+
+// The sampler has seen only true logits, so a draft that it happens to pick changes nothing but
+// that the next logits are already there.
+static void session_accept(infer_session *s, infer_token token) {
+    bool was_drafted = s->n_verified > 0 && s->tokens[s->n_tokens] == token;
+    speculation_score(&s->record, token);
+    s->tokens[s->n_tokens++] = token;
+    s->n_verified = was_drafted ? s->n_verified - 1 : 0;
+    if (!was_drafted) return;
+    s->n_evaluated++;
+    s->n_replayed++;
+    s->logits += s->model->net.n_vocab;
+    s->info.n_accepted++;
 }
 
 // The new token is evaluated by the next call that needs it, so the last one of a reply is free.
@@ -18678,12 +20904,17 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
         return -1;
     }
     if (!session_check_room(session, session->n_tokens, 1, error)) return -1;
-    const float *logits = infer_session_logits(session, error);
-    if (!logits) return -1;
+    if (!session_find_logits(session, true, error)) return -1;
     infer_token token =
-        infer_sampler_pick(sampler, logits, session->tokens, session->n_tokens, error);
-    if (token >= 0) session->tokens[session->n_tokens++] = token;
+        infer_sampler_pick(sampler, session->logits, session->tokens, session->n_tokens, error);
+    if (token >= 0) session_accept(session, token);
     return token;
+}
+
+const infer_session_info *infer_session_describe(infer_session *session) {
+    session_reopen(session);
+    session->info.n_pending = session->n_tokens - session->n_evaluated;
+    return &session->info;
 }
 
 const infer_token *infer_session_tokens(const infer_session *session, int *n_tokens) {
@@ -18716,12 +20947,535 @@ bool infer_step(const infer_span *spans, int n_spans, infer_error *error) {
     for (int i = 0; i < n_spans; i++) {
         const infer_span *span = &spans[i];
         infer_session *s = span->session;
+        if (span->n_tokens > 0) session_rewind(s, s->n_tokens);
         s->request =
-            (request){span->n_outputs, span->logits, span->hidden, .n_tokens_before = s->n_tokens,
-                      .next = i + 1 < n_spans ? spans[i + 1].session : NULL};
+            (request){span->n_outputs, span->logits,
+                      span->hidden,    s->n_tokens + span->n_tokens,
+                      s->n_tokens,     .next = i + 1 < n_spans ? spans[i + 1].session : NULL};
         for (int t = 0; t < span->n_tokens; t++) s->tokens[s->n_tokens++] = span->tokens[t];
     }
     return n_spans == 0 || step_evaluate(spans[0].session, error);
+}
+
+// Those that are generating come first in the step.
+bool infer_advance(infer_session *const *sessions, int n_sessions, int max_tokens,
+                   infer_error *error) {
+    if (n_sessions < 0 || (n_sessions > 0 && !sessions) || max_tokens < 0)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the sessions are NULL, or a count is negative");
+    for (int i = 0; i < n_sessions; i++) {
+        if (!sessions[i] || sessions[i]->model != sessions[0]->model)
+            return FAIL(error, INFER_ERROR_ARGUMENT, "session %d is NULL, or is of another model",
+                        i);
+        for (int before = 0; before < i; before++)
+            if (sessions[before] == sessions[i])
+                return FAIL(error, INFER_ERROR_ARGUMENT, "sessions %d and %d are the same", before,
+                            i);
+    }
+    infer_session *first = NULL, **last = &first;
+    for (int i = 0; i < 2 * n_sessions; i++) {
+        infer_session *s = sessions[i % n_sessions];
+        int n = infer_session_describe(s)->n_pending;
+        bool is_generating = n == 1;
+        if (is_generating != (i < n_sessions)) continue;
+        if (!is_generating) max_tokens -= n = min_int(n, max_tokens);
+        if (n == 0) continue;
+        s->request = (request){.end = s->n_evaluated + n, s->n_tokens, is_generating};
+        *last = s;
+        last = &s->request.next;
+    }
+    return !first || step_evaluate(first, error);
+}
+
+// ==== src/engine/session_file.c
+// session_file.c: a session as a file of memos: its history, its pages, perhaps its checkpoint, and
+// the snapshot that it goes on from.
+
+#include <unistd.h>
+
+static bool session_file_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+                              infer_error *err) {
+    unsigned n_starts = s->n_starts;
+    turnstile_enter(&s->model->turn);
+    bool ok = step_attach(s, err) &&
+              (s->n_starts == n_starts ||
+               FAIL(err, INFER_ERROR_DEVICE, "a device started afresh meanwhile")) &&
+              state_move(s, m, kind, is_inward, err);
+    turnstile_leave(&s->model->turn);
+    return ok;
+}
+
+static bool session_file_attach(infer_session *s, infer_error *err) {
+    turnstile_enter(&s->model->turn);
+    bool ok = step_attach(s, err);
+    turnstile_leave(&s->model->turn);
+    return ok;
+}
+
+// ---- Saving
+
+static bool session_file_put(infer_session *s, store_writer *w, memo_header h, parcel_kind kind,
+                             infer_error *err) {
+    arena a = {.allocator = s->arena.allocator};
+    const memo m = {h, s->tokens + h.start, arena_reserve(&a, memo_state_bytes(&h), 1, err)};
+    bool ok = m.bytes && session_file_move(s, &m, kind, false, err);
+    if (ok) memo_write(&m, w);
+    arena_free(&a);
+    return ok && !w->failure;
+}
+
+static bool session_file_write(infer_session *s, store_writer *w, infer_error *err) {
+    const infer_model *m = s->model;
+    const network *net = &m->net;
+    const int n = s->n_evaluated - s->n_replayed;
+    memo history = {
+        {MEMO_MAGIC, MEMO_VERSION, m->identity, .kind = MEMO_HISTORY, .first = n, s->n_tokens},
+        s->tokens,
+        (uint8_t *)s->logits};
+    if (s->has_logits && n == s->n_tokens)
+        history.header.size = (uint64_t)net->n_vocab * sizeof(float);
+    memo_write(&history, w);
+    for (int at = 0; at < n; at += MEMO_PAGE_TOKENS)
+        if (!session_file_put(s, w,
+                              state_describe(m, MEMO_PAGE, at, min_int(at + MEMO_PAGE_TOKENS, n)),
+                              PARCEL_PAGE, err))
+            return false;
+    if (n == 0 || !network_needs_snapshots(net)) return true;
+    if (net->is_recurrent && s->checkpoint > 0 &&
+        !session_file_put(s, w, state_describe(m, MEMO_CHECKPOINT, s->checkpoint, s->checkpoint),
+                          PARCEL_CHECKPOINT, err))
+        return false;
+    int first =
+        max_int(state_window_start(net, n, attention_window_slack(0)),
+                state_window_start(net, s->n_written, attention_window_slack(m->info.n_batch)) *
+                    (net->window > 0));
+    return session_file_put(s, w, state_describe(m, MEMO_SNAPSHOT, first, n),
+                            s->restore ? PARCEL_CHECKPOINT : PARCEL_LIVE, err);
+}
+
+bool infer_session_save(infer_session *session, const char *path, infer_error *error) {
+    if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
+    if (!session_file_attach(session, error)) return false;
+    store_writer w;
+    store_begin(&w, path);
+    bool ok = !w.failure && session_file_write(session, &w, error);
+    if (ok && !w.failure && fsync(w.descriptor) != 0) w.failure = errno;
+    ok = store_finish(&w, ok, "save the session", error);
+    if (ok)
+        close(w.descriptor);
+    else
+        error_prefix(error, path);
+    return ok;
+}
+
+// ---- Loading
+
+static bool session_file_get(memo *m, const file *f, uint64_t *offset, arena *a, infer_error *err) {
+    bool ok = (m->tokens = arena_reserve(a, memo_token_bytes(&m->header), 1, err)) &&
+              (m->bytes = arena_reserve(a, memo_state_bytes(&m->header), 1, err)) &&
+              memo_read(m, f, *offset, err);
+    *offset += memo_file_bytes(&m->header);
+    return ok;
+}
+
+static bool session_file_get_history(infer_session *s, memo *m, const file *f, uint64_t *offset,
+                                     arena *a, infer_error *err) {
+    const memo_header *h = &m->header;
+    if (!memo_read_header(&m->header, f, 0, s->model->identity, err)) return false;
+    if (h->kind != MEMO_HISTORY || h->start != 0 ||
+        (h->size > 0 &&
+         (h->size != (uint64_t)s->model->net.n_vocab * sizeof(float) || h->first != h->end)))
+        return FAIL(err, INFER_ERROR_FORMAT, "it does not begin with a history");
+    return session_check_room(s, 0, h->end, err) && session_file_get(m, f, offset, a, err) &&
+           session_check_tokens(s, 0, m->tokens, h->end, err);
+}
+
+// Pages must come in order, and the snapshot last.
+static bool session_file_is_due(const infer_session *s, const memo_header *h, int n_paged, int n) {
+    if (!state_is_sound(s->model, h)) return false;
+    if (n_paged < n)
+        return h->kind == MEMO_PAGE && h->first == n_paged &&
+               h->end == min_int(n_paged + MEMO_PAGE_TOKENS, n);
+    return h->kind == MEMO_CHECKPOINT ? s->model->net.is_recurrent && h->end <= n
+                                      : h->kind == MEMO_SNAPSHOT && h->end == n;
+}
+
+static bool session_file_get_state(infer_session *s, int n, const file *f, uint64_t offset,
+                                   infer_error *err) {
+    bool ok = true;
+    for (int n_paged = 0, is_whole = n == 0; ok && !is_whole;) {
+        arena a = {.allocator = s->arena.allocator};
+        memo m;
+        const memo_header *h = &m.header;
+        ok = memo_read_header(&m.header, f, offset, s->model->identity, err) &&
+             (session_file_is_due(s, h, n_paged, n) ||
+              FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset)) &&
+             session_file_get(&m, f, &offset, &a, err) &&
+             session_file_move(s, &m, (parcel_kind)h->kind, true, err);
+        arena_free(&a);
+        n_paged = max_int(n_paged, h->end);
+        is_whole =
+            network_needs_snapshots(&s->model->net) ? h->kind == MEMO_SNAPSHOT : n_paged == n;
+    }
+    return ok;
+}
+
+bool infer_session_load(infer_session *session, const char *path, infer_error *error) {
+    if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
+    infer_session *s = session;
+    arena a = {.allocator = s->arena.allocator};
+    file f = {0};
+    memo history;
+    const memo_header *h = &history.header;
+    uint64_t offset = 0;
+    bool ok = file_open(&f, path, error) &&
+              session_file_get_history(s, &history, &f, &offset, &a, error) &&
+              session_file_attach(s, error);
+    if (ok) {
+        session_rewind(s, 0);
+        memcpy(s->tokens, history.tokens, memo_token_bytes(h));
+        memcpy(s->logits, history.bytes, (size_t)h->size);
+        ok = session_file_get_state(s, h->first, &f, offset, error);
+        s->n_prompt = s->n_tokens = ok ? h->end : 0;
+        s->n_evaluated = s->last_snapshot = h->first;
+        s->has_logits = h->size > 0;
+        s->next_checkpoint = s->n_marks = 0;
+        if (!ok) step_forget(s);
+    }
+    if (!ok) error_prefix(error, path);
+    file_close(&f);
+    arena_free(&a);
+    return ok;
+}
+
+// ==== src/engine/speculation.c
+// speculation.c: chooses a drafter and a length for each step, to get the most tokens a second.
+
+// ---- Lookup: what followed the longest earlier occurrence of the history's end
+
+enum { LOOKUP_MAX_MATCH = 1 << (SPECULATION_CASES - 1), LOOKUP_GOOD_MATCH = 4 };
+
+static bool lookup_propose(infer_session *s, guess *g, int n, infer_error *err) {
+    const infer_token *t = s->tokens;
+    int end = s->n_tokens, found = 0;
+    (void)err;
+    for (int at = end - 1; at > 0 && g->n_matched < LOOKUP_MAX_MATCH; at--) {
+        int length = 0;
+        while (length < min_int(at, LOOKUP_MAX_MATCH) && t[at - 1 - length] == t[end - 1 - length])
+            length++;
+        if (length <= g->n_matched) continue;
+        g->n_matched = length;
+        found = at;
+    }
+    for (; found > 0 && g->n < n; g->n++) g->tokens[g->n] = t[found + g->n % (end - found)];
+    return true;
+}
+
+bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err) {
+    static const char names[][8] = {"auto",   "mtp",   "draft",
+                                    "dflash", "ngram", "none"}; // by draft_kind
+    static const char lists[][16] = {"ngram", "ngram, mtp", "ngram, draft", "ngram, dflash"};
+    enum { AUTO, NGRAM = DRAFT_DFLASH + 1, NONE };
+    const infer_model_options *o = &m->options;
+    int type = AUTO;
+    while (o->speculation && type <= NONE && strcmp(o->speculation, names[type]) != 0) type++;
+    if (type > NONE)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "speculation '%.40s' is not one of auto, none, ngram, mtp, draft, dflash",
+                    o->speculation);
+    m->speculation = (speculation){0};
+    m->net.tapping = (network_tapping){.n_tentative = type == NONE ? 0 : INFER_MAX_DRAFT};
+    if (type < NGRAM && may_use_weights && !drafter_open(m, (draft_kind)type, err)) return false;
+    drafter *d = m->speculation.drafters;
+    draft_kind kind = m->drafter ? m->drafter->net.draft.kind : DRAFT_NONE;
+    if (type == AUTO || type == NGRAM)
+        d[DRAFTER_LOOKUP] = (drafter){lookup_propose, .n_most = INFER_MAX_DRAFT};
+    if (m->drafter)
+        d[DRAFTER_NETWORK] = (drafter){drafter_propose, m->drafter->net.draft.n_most,
+                                       .is_one_pass = kind == DRAFT_DFLASH};
+    m->info.drafters = type == AUTO ? lists[kind] : type == NONE ? "" : names[type];
+    return true;
+}
+
+// ---- How often guesses are right
+
+// Lookup's cases are by the length of its match, and a network's by how far ahead it guesses.
+static int speculation_case(const track_record *t, int source, int index) {
+    int n_matched = t->guesses[source].n_matched + index;
+    int wanted = source == DRAFTER_LOOKUP ? ilogb(max_int(n_matched, 1)) : index;
+    return min_int(wanted, SPECULATION_CASES - 1);
+}
+
+// That guess `index` is right if those before it were. A few counts are taken as given.
+static double speculation_chance(const track_record *t, int source, int index) {
+    static const double of_lookup[SPECULATION_CASES] = {0.1, 0.25, 0.5, 0.7, 0.85, 0.9};
+    int i = speculation_case(t, source, index);
+    double given = source == DRAFTER_LOOKUP ? of_lookup[i]
+                   : i > 0                  ? speculation_chance(t, source, i - 1)
+                                            : 0.7;
+    return (t->counts[source][i].right + 2 * given) / (t->counts[source][i].all + 2);
+}
+
+void speculation_score(track_record *t, infer_token token) {
+    const float kept = 0.96F; // so the last 25 or so count
+    for (int source = 0; source < N_DRAFTERS; source++) {
+        guess *g = &t->guesses[source];
+        if (g->n_right >= g->n) continue;
+        int i = speculation_case(t, source, g->n_right);
+        bool is_right = g->tokens[g->n_right++] == token;
+        t->counts[source][i].right = kept * t->counts[source][i].right + (float)is_right;
+        t->counts[source][i].all = kept * t->counts[source][i].all + 1;
+        if (!is_right) g->n = 0;
+        if (is_right && source == DRAFTER_NETWORK) t->was_right = true;
+    }
+}
+
+// ---- What steps cost
+
+// In steps of one row. More rows touch more experts.
+static double speculation_expected_cost(const infer_model *m, int n_rows) {
+    return 1 + (m->net.is_routed ? 0.22 : 0.08) * (n_rows - 1);
+}
+
+// A size that has not been timed goes by the largest below it that has.
+static double speculation_cost(const infer_model *m, int n_rows) {
+    const speculation *sp = &m->speculation;
+    int timed = min_int(n_rows, SPECULATION_MAX_ROWS);
+    while (timed > 0 && sp->factors[timed] == 0) timed--;
+    return speculation_expected_cost(m, n_rows) * (timed > 0 ? sp->factors[timed] : 1);
+}
+
+static double speculation_ratio(double measured, double expected) {
+    return fmin(fmax(measured / expected, 0.4), 2.5);
+}
+
+// The first step of a size may compile shaders, so it does not count. A size in constant use tells
+// how all of them drift, as with a longer context. One that is rare tells of itself.
+void speculation_time(infer_model *m, int n_rows, double seconds) {
+    speculation *sp = &m->speculation;
+    if (n_rows > SPECULATION_MAX_ROWS || seconds <= 0) return;
+    double cost = speculation_cost(m, n_rows), *factor = &sp->factors[n_rows];
+    unsigned last = sp->timed_at[n_rows];
+    double rarity = *factor == 0 ? 1 : fmin((sp->n_rounds - last) / 16.0, 0.5);
+    sp->timed_at[n_rows] = sp->n_rounds;
+    if (last == 0) return;
+    if (sp->seconds == 0) sp->seconds = seconds / cost;
+    double ratio = speculation_ratio(seconds, sp->seconds * cost);
+    *factor = cost / speculation_expected_cost(m, n_rows) * pow(ratio, rarity);
+    sp->seconds *= pow(ratio, fmax(0.25 - rarity / 2, 0));
+}
+
+static double speculation_draft_cost(const speculation *sp, int source, int n) {
+    const drafter *d = &sp->drafters[source];
+    if (source == DRAFTER_LOOKUP || n == 0) return 0;
+    return (d->seconds > 0 && sp->seconds > 0 ? d->seconds / sp->seconds : 0.15) *
+           (d->is_one_pass ? 1 + 0.1 * n : n);
+}
+
+static bool speculation_propose(infer_session *s, int source, int n, infer_error *err) {
+    speculation *sp = &s->model->speculation;
+    drafter *d = &sp->drafters[source];
+    double start = thread_seconds(), expected = speculation_draft_cost(sp, source, n) * sp->seconds;
+    if (!d->propose(s, &s->record.guesses[source], n, err)) return false;
+    if (expected == 0) return true;
+    double trust = d->seconds > 0 ? 0.2 : 1;
+    if (d->seconds == 0) d->seconds = 0.15 * sp->seconds;
+    d->seconds *= pow(speculation_ratio(thread_seconds() - start, expected), trust);
+    return true;
+}
+
+// ---- Choosing
+
+// A step as far as it is planned.
+typedef struct speculation_round {
+    int n_rows;
+    double n_tokens, draft_cost; // that are expected of it; in steps of one row
+    int source, n_draft;         // of the last session
+} speculation_round;
+
+static int speculation_most(const infer_session *s, int source, int room) {
+    const drafter *d = &s->model->speculation.drafters[source];
+    return min_int(source == DRAFTER_LOOKUP ? s->record.guesses[source].n : d->n_most, room);
+}
+
+static speculation_round speculation_best(const infer_session *s, speculation_round before,
+                                          int room) {
+    const infer_model *m = s->model;
+    speculation_round best = before;
+    double best_rate = before.n_tokens / (speculation_cost(m, before.n_rows) + before.draft_cost);
+    best.n_draft = 0;
+    best.source =
+        m->speculation.drafters[DRAFTER_NETWORK].propose ? DRAFTER_NETWORK : DRAFTER_LOOKUP;
+    for (int source = 0; source < N_DRAFTERS; source++) {
+        double chance = 1, n_tokens = before.n_tokens;
+        for (int n = 1; n <= speculation_most(s, source, room); n++) {
+            n_tokens += chance *= speculation_chance(&s->record, source, n - 1);
+            speculation_round r = {
+                before.n_rows + n, n_tokens,
+                before.draft_cost + speculation_draft_cost(&m->speculation, source, n), source, n};
+            double rate = n_tokens / (speculation_cost(m, r.n_rows) + r.draft_cost);
+            if (rate <= best_rate) continue;
+            best = r;
+            best_rate = rate;
+        }
+    }
+    return best;
+}
+
+// A few steps are plain, or have a draft that is one longer or shorter, lest a wrong figure stand.
+static int speculation_vary(const infer_session *s, speculation_round r) {
+    unsigned turn = s->model->speculation.n_rounds;
+    if (turn <= 3 || turn % 64 == 8) return 0;
+    if (turn % 32 == 15 && r.n_draft > 1) return r.n_draft - 1;
+    return r.n_draft +
+           (turn % 32 == 31 && speculation_chance(&s->record, r.source, r.n_draft) > 0.5);
+}
+
+static bool speculation_draft(infer_session *s, speculation_round *r, int room, infer_error *err) {
+    const speculation *sp = &s->model->speculation;
+    track_record *t = &s->record;
+    const int fixed = s->model->options.n_draft;
+    bool has_network = sp->drafters[DRAFTER_NETWORK].propose != NULL;
+    memset(t->guesses, 0, sizeof t->guesses);
+    if (sp->drafters[DRAFTER_LOOKUP].propose &&
+        !speculation_propose(s, DRAFTER_LOOKUP, INFER_MAX_DRAFT, err))
+        return false;
+    if (fixed)
+        r->source = has_network && t->guesses[DRAFTER_LOOKUP].n_matched < LOOKUP_GOOD_MATCH
+                        ? DRAFTER_NETWORK
+                        : DRAFTER_LOOKUP;
+    else
+        *r = speculation_best(s, *r, room);
+    int n = min_int(fixed ? fixed : speculation_vary(s, *r), speculation_most(s, r->source, room));
+
+    // A network that does not pay still guesses one token, for a hundredth of the time. While it is
+    // right it guesses again at once, unless even that would not pay.
+    double cost = speculation_draft_cost(sp, DRAFTER_NETWORK, 1);
+    bool is_due =
+        n == 0 && room > 0 && has_network &&
+        (++t->n_idle > 100 * cost || (t->was_right && cost + speculation_cost(s->model, 2) <
+                                                          1.6 * speculation_cost(s->model, 1)));
+    if (is_due || (n > 0 && r->source == DRAFTER_NETWORK)) {
+        t->n_idle = t->was_right = 0;
+        if (!speculation_propose(s, DRAFTER_NETWORK, max_int(n, 1), err)) return false;
+    }
+    s->request.n_draft = min_int(n, t->guesses[r->source].n);
+    memcpy(s->tokens + s->n_tokens, t->guesses[r->source].tokens,
+           (size_t)s->request.n_draft * sizeof *s->tokens);
+    return true;
+}
+
+// A step must start just before a snapshot's place, since that leaves recurrent state there.
+static int speculation_room(const infer_session *s) {
+    int n = reuse_rows_to_snapshot(s, INFER_MAX_DRAFT + 2);
+    return min_int(n == 1 ? INFER_MAX_DRAFT : n - 2, s->n_ctx - s->n_tokens);
+}
+
+bool speculation_plan(infer_session *first, int n_rows, infer_error *err) {
+    infer_model *m = first->model;
+    speculation_round r = {.n_rows = n_rows};
+    for (const infer_session *s = first; s; s = s->request.next)
+        r.n_tokens += session_is_generating(s);
+    int room = m->info.n_batch - (int)r.n_tokens;
+    m->speculation.n_rounds++;
+    for (infer_session *s = first; s && room > 0; room -= s->request.n_draft, s = s->request.next)
+        if (session_is_generating(s) &&
+            !speculation_draft(s, &r, min_int(room, speculation_room(s)), err))
+            return false;
+    return true;
+}
+
+// ==== src/engine/state.c
+// state.c: turns a session's state into memos, and back. The caller has the turn, and has attached
+// the session. After a failure the session's state is given up.
+
+_Static_assert((int)MEMO_PAGE_TOKENS <= (int)PROTOCOL_MAX_PAGE, "a page is one parcel");
+
+static parcel state_parcel(int session, const memo_header *h, parcel_kind kind, bool is_inward) {
+    return (parcel){session, kind, h->first, h->end, is_inward};
+}
+
+static size_t state_bytes(const plan *p, const memo_header *h) {
+    const parcel x = state_parcel(0, h, h->kind == MEMO_PAGE ? PARCEL_PAGE : PARCEL_LIVE, false);
+    return parcel_bytes(&x, p, (block_range){0, p->net->n_blocks});
+}
+
+memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end) {
+    memo_header h = {MEMO_MAGIC,
+                     MEMO_VERSION,
+                     m->identity,
+                     .kind = kind,
+                     .start = (end - 1) / MEMO_PAGE_TOKENS * MEMO_PAGE_TOKENS,
+                     first,
+                     end};
+    h.size = state_bytes(&m->plan, &h);
+    if (kind == MEMO_PAGE && m->net.tapping.keeps_rows) {
+        h.drafter = m->drafter->identity;
+        h.draft_size = state_bytes(&m->drafter->plan, &h);
+    }
+    return h;
+}
+
+int state_window_start(const network *net, int end, int n_spare) {
+    return net->window ? max_int(end - (net->window - 1) - n_spare, 0) : end;
+}
+
+bool state_is_sound(const infer_model *m, const memo_header *h) {
+    if (h->kind >= MEMO_HISTORY || h->end < 1) return false;
+    memo_header ours = state_describe(m, (memo_kind)h->kind, h->first, h->end);
+    bool is_placed =
+        h->kind == MEMO_PAGE
+            ? h->first == h->start
+            : h->first <= state_window_start(&m->net, h->end, 0) &&
+                  h->first >= state_window_start(&m->net, h->end, attention_window_slack(0));
+    return is_placed && h->start == ours.start && h->size == ours.size &&
+           (h->drafter != ours.drafter || h->draft_size == ours.draft_size);
+}
+
+bool state_launch(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+                  infer_error *err) {
+    pipeline *p = &s->model->pipeline;
+    if (!pipeline_land(p, p->n_slots - 1, err)) return false;
+    flight *f = pipeline_next(p);
+    f->parcel = state_parcel(s->id, &m->header, kind, is_inward);
+    f->bytes = m->bytes;
+    return pipeline_launch(p, err);
+}
+
+// A page that was made with another drafter, or with none, leaves this one zeros.
+static bool state_move_draft(infer_session *s, const memo *m, bool is_inward, infer_error *err) {
+    const draft_network *d = s->model->drafter;
+    const memo_header *h = &m->header;
+    const parcel x = state_parcel(s->id, h, PARCEL_PAGE, is_inward);
+    arena zeros = {.allocator = s->arena.allocator};
+    uint8_t *bytes = h->drafter == d->identity
+                         ? m->bytes + h->size
+                         : arena_alloc(&zeros, state_bytes(&d->plan, h), 1, err);
+    bool ok = bytes && drafter_catch_up(s, is_inward ? h->first : h->end, err) &&
+              d->device->carry(d->device, &x, bytes, (block_range){0, d->net.n_blocks}, err);
+    if (is_inward) s->draft.n_filled = h->end;
+    arena_free(&zeros);
+    return ok;
+}
+
+bool state_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+                infer_error *err) {
+    const network *net = &s->model->net;
+    const memo_header *h = &m->header;
+    if (!state_launch(s, m, kind, is_inward, err) || !pipeline_land(&s->model->pipeline, 0, err) ||
+        (kind == PARCEL_PAGE && net->tapping.keeps_rows &&
+         !state_move_draft(s, m, is_inward, err))) {
+        step_forget(s);
+        return false;
+    }
+    if (!is_inward || kind == PARCEL_PAGE) return true;
+    s->n_evaluated = h->end;
+    s->n_replayed = 0;
+    s->restore = kind == PARCEL_CHECKPOINT;
+    if (s->restore) s->checkpoint = h->end;
+    s->n_written = h->first > 0
+                       ? h->first + net->window - 1 + attention_window_slack(s->model->info.n_batch)
+                       : h->end;
+    return true;
 }
 
 // ==== src/engine/step.c
@@ -18730,7 +21484,7 @@ bool infer_step(const infer_span *spans, int n_spans, infer_error *error) {
 // is given up, and rebuilt from its history when it is next needed.
 
 // Points the span's output rows at the caller's memory. A history's last row is always an output,
-// which gives the session its logits.
+// which gives the session its logits, and so is each draft.
 static int step_set_outputs(const infer_session *s, int end, float **logits, float **hidden) {
     const request *r = &s->request;
     const network *net = &s->model->net;
@@ -18741,44 +21495,57 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
         bool wanted = n_wanted > 0;
         logits[n] = wanted && r->logits ? r->logits + (size_t)index * (size_t)net->n_vocab : NULL;
         hidden[n] = wanted && r->hidden ? r->hidden + (size_t)index * (size_t)net->width : NULL;
-        if (at == s->n_tokens - 1) logits[n] = s->logits;
+        if (at >= s->n_tokens - 1)
+            logits[n] = s->rows + (size_t)(at - s->n_tokens + 1) * (size_t)net->n_vocab;
     }
     return n;
 }
 
-// Takes a session's next rows into the step.
-static void step_add_span(flight *f, infer_session *s, int n_rows) {
+// Takes a session's next rows into the step, and after them some of its drafts.
+static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) {
     step *st = &f->step;
-    request *r = &s->request;
-    if (s->checkpoint && r->checkpoint < s->n_evaluated) r->checkpoint = 0; // too late for it
-    int checkpoint = max_int(r->checkpoint - s->n_evaluated, 0);
+    if (s->checkpoint && s->next_checkpoint < s->n_evaluated) s->next_checkpoint = 0; // too late
+    int checkpoint = max_int(s->next_checkpoint - s->n_evaluated, 0);
     step_span span = {
         .session = s->id,
         .position = s->n_evaluated,
-        .n_rows = n_rows,
-        .n_outputs = step_set_outputs(s, s->n_evaluated + n_rows, f->logits + st->n_outputs,
-                                      f->hidden + st->n_outputs),
-        .checkpoint = r->checkpoint && checkpoint < n_rows ? checkpoint : -1,
+        .n_rows = n_rows + n_draft,
+        .n_outputs = step_set_outputs(s, s->n_evaluated + n_rows + n_draft,
+                                      f->logits + st->n_outputs, f->hidden + st->n_outputs),
+        .checkpoint = s->next_checkpoint && checkpoint < n_rows ? checkpoint : -1,
         .restore = s->restore,
+        .n_tentative = n_draft,
+        .n_replayed = s->n_replayed,
     };
-    memcpy(f->tokens + st->n_rows, s->tokens + span.position, (size_t)n_rows * sizeof *f->tokens);
+    memcpy(f->tokens + st->n_rows, s->tokens + span.position,
+           (size_t)span.n_rows * sizeof *f->tokens);
+    f->sessions[st->n_spans] = s;
     f->spans[st->n_spans++] = span;
-    st->n_rows += n_rows;
+    st->n_rows += span.n_rows;
     st->n_outputs += span.n_outputs;
 
     s->n_evaluated += n_rows;
-    s->n_written = max_int(span.position > 0 ? s->n_written : 0, s->n_evaluated);
+    s->n_written = max_int(span.position > 0 ? s->n_written : 0, span.position + span.n_rows);
     s->restore = false;
     s->has_logits = s->n_evaluated == s->n_tokens;
+    s->logits = s->rows;
+    s->n_replayed = s->request.n_draft = 0;
+    s->n_verified = n_draft;
+    s->info.n_drafted += (uint64_t)n_draft;
     if (span.checkpoint >= 0) {
         s->checkpoint = span.position + span.checkpoint;
-        r->checkpoint = 0;
+        s->next_checkpoint = 0;
     }
+}
+
+static int step_pending(const infer_session *s) {
+    return max_int(s->request.end - s->n_evaluated, 0);
 }
 
 static double step_rows_left(const infer_session *first) {
     double n = 0;
-    for (const infer_session *s = first; s; s = s->request.next) n += s->n_tokens - s->n_evaluated;
+    for (const infer_session *s = first; s; s = s->request.next)
+        n += step_pending(s) + s->request.n_draft;
     return n;
 }
 
@@ -18786,12 +21553,16 @@ static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
     pipeline *p = &first->model->pipeline;
     if (!pipeline_land(p, p->n_slots - 1, err)) return false;
     flight *f = pipeline_next(p);
+    f->bytes = NULL;
     f->step.n_spans = f->step.n_rows = f->step.n_outputs = 0;
     for (infer_session *s = first; s; s = s->request.next) {
-        int n = min_int(s->n_tokens - s->n_evaluated, n_rows - f->step.n_rows);
-        if (n > 0) step_add_span(f, s, n);
+        int room = n_rows - f->step.n_rows,
+            n = reuse_rows_to_snapshot(s, min_int(step_pending(s), room));
+        if (n > 0) step_add_span(f, s, n, min_int(s->request.n_draft, room - n));
     }
-    return pipeline_launch(p, err);
+    bool ok = pipeline_launch(p, err);
+    for (int i = 0, n = f->step.n_spans; ok && i < n; i++) ok = reuse_follow(f->sessions[i], err);
+    return ok;
 }
 
 // Tells each session that has work how far it is.
@@ -18799,7 +21570,7 @@ static bool step_report(infer_session *first, infer_error *err) {
     bool has_landed = first->model->pipeline.n_slots == 1 || step_rows_left(first) == 0;
     for (infer_session *s = first; s; s = s->request.next) {
         request *r = &s->request;
-        int n_left = max_int(s->n_tokens - s->n_evaluated, !has_landed);
+        int n_left = max_int(step_pending(s), !has_landed);
         if (r->n_to_do > 0 && !monitor_report(&s->monitor, (uint64_t)(r->n_to_do - n_left),
                                               (uint64_t)r->n_to_do, err))
             return false;
@@ -18809,30 +21580,46 @@ static bool step_report(infer_session *first, infer_error *err) {
 }
 
 void step_detach(infer_session *s) {
-    for (node *n = s->model->nodes; n < s->model->nodes + s->model->info.n_nodes; n++)
-        if (n->device) n->device->close_session(n->device, s->id);
+    const pipeline *p = &s->model->pipeline;
+    for (int i = 0; i < p->n_devices; i++) p->devices[i]->close_session(p->devices[i], s->id);
 }
 
-static void step_forget(infer_session *s) {
-    if (!s->request.checkpoint) s->request.checkpoint = s->checkpoint;
-    s->n_evaluated = s->checkpoint = s->request.n_reused = 0;
-    s->request.n_to_do = s->n_tokens;
+void step_forget(infer_session *s) {
+    if (!s->next_checkpoint) s->next_checkpoint = s->checkpoint;
+    s->n_evaluated = s->checkpoint = s->last_snapshot = s->n_verified = s->n_replayed = 0;
+    s->request.n_reused = s->request.n_draft = 0;
+    s->request.n_to_do = s->request.end;
     s->n_starts = 0;
     s->has_logits = s->restore = false;
+    s->draft = (draft_session){.features = s->draft.features};
 }
 
-bool step_attach(infer_session *first, infer_error *err) {
-    infer_model *m = first->model;
-    unsigned n_starts = pipeline_revive(&m->pipeline, &first->monitor, err);
-    for (infer_session *s = first; s && n_starts > 0; s = s->request.next) {
-        if (s->n_starts == n_starts || (s->has_logits && s->n_evaluated == s->n_tokens)) continue;
-        step_forget(s);
-        step_detach(s);
-        for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-            if (n->device && !n->device->open_session(n->device, s->id, s->n_ctx, err))
-                return false;
-        s->n_starts = n_starts;
+static bool step_open(infer_session *s, unsigned n_starts, infer_error *err) {
+    const infer_model *m = s->model;
+    if (s->n_starts == n_starts) return true;
+    step_forget(s);
+    step_detach(s);
+    for (int i = 0; i < m->pipeline.n_devices; i++) {
+        device *d = m->pipeline.devices[i];
+        bool drafts = m->drafter && d == m->drafter->device;
+        if (!d->open_session(d, s->id, drafts ? drafter_context(m->drafter, s->n_ctx) : s->n_ctx,
+                             err))
+            return false;
     }
+    s->n_starts = n_starts;
+    return true;
+}
+
+bool step_attach(infer_session *s, infer_error *err) {
+    unsigned n_starts = pipeline_revive(&s->model->pipeline, &s->monitor, err);
+    return n_starts > 0 && step_open(s, n_starts, err);
+}
+
+// A session that has nothing to do keeps its logits, whatever the devices have lost.
+static bool step_attach_all(infer_session *first, infer_error *err) {
+    unsigned n_starts = pipeline_revive(&first->model->pipeline, &first->monitor, err);
+    for (infer_session *s = first; s && n_starts > 0; s = s->request.next)
+        if (step_pending(s) > 0 && !step_open(s, n_starts, err)) return false;
     return n_starts > 0;
 }
 
@@ -18841,16 +21628,24 @@ bool step_attach(infer_session *first, infer_error *err) {
 // it took this machine for dead, so each call has one more try.
 static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
     infer_model *m = first->model;
-    if (!step_attach(first, err)) return false;
-    double n_rows = step_rows_left(first);
+    if (!step_attach_all(first, err)) return false;
     infer_error fault;
-    bool ok = true, is_wanted = true;
+    bool speculates = m->net.tapping.n_tentative > 0 && session_is_generating(first),
+         is_wanted = true;
+    bool ok = !speculates ||
+              speculation_plan(first, (int)fmin(step_rows_left(first), m->info.n_batch), &fault);
+    double n_rows = step_rows_left(first), start = thread_seconds();
     do
-        ok = step_launch(first, pipeline_batch_rows(m, n_rows, n_rows - step_rows_left(first)),
-                         &fault);
+        ok =
+            ok && step_launch(first, pipeline_batch_rows(m, n_rows, n_rows - step_rows_left(first)),
+                              &fault);
     while (ok && m->pipeline.n_slots > 1 && step_rows_left(first) > 0 &&
            !turnstile_has_queue(&m->turn) && (is_wanted = step_report(first, err)));
-    if (ok && pipeline_land(&m->pipeline, 0, &fault)) return is_wanted;
+    ok = ok && pipeline_land(&m->pipeline, 0, &fault);
+    prompts_settle(&m->prompts, ok);
+    if (ok && speculates && step_rows_left(first) == 0)
+        speculation_time(m, (int)n_rows, thread_seconds() - start);
+    if (ok) return is_wanted;
     for (infer_session *s = first; s; s = s->request.next) step_forget(s);
     bool retries = is_wanted && *may_retry && pipeline_has_hung_up(&m->pipeline);
     *may_retry = false;
@@ -18861,7 +21656,7 @@ bool step_evaluate(infer_session *first, infer_error *err) {
     infer_model *m = first->model;
     for (infer_session *s = first; s; s = s->request.next) {
         s->request.n_reused = s->n_evaluated;
-        s->request.n_to_do = s->n_tokens - s->n_evaluated;
+        s->request.n_to_do = step_pending(s);
     }
     bool ok = step_report(first, err), may_retry = true;
     while (ok && step_rows_left(first) > 0) {
@@ -18882,7 +21677,7 @@ bool step_evaluate(infer_session *first, infer_error *err) {
 }
 
 // ==== src/engine/visit.c
-// visit.c: a worker's loop over requests, and its sessions and steps.
+// visit.c: a worker's loop over requests, and its sessions, steps and parcels.
 
 // ==== src/engine/visit.h
 // visit.h: all that a worker does for one head, from its first request to the end of its
@@ -18894,8 +21689,8 @@ bool step_evaluate(infer_session *first, infer_error *err) {
 // Enough to refuse a step that would read state that no step wrote.
 typedef struct visit_session {
     session_link link;
-    int n_ctx, n_evaluated;
-    bool has_checkpoint;
+    int n_ctx, n_evaluated, n_tentative;
+    bool has_state, has_checkpoint;
     demand demand;
     uint64_t last_step;
 } visit_session;
@@ -18924,6 +21719,7 @@ typedef struct visit {
     session_link *sessions;
     step_span *spans;
     float *residual;
+    uint8_t *state; // one block's part of a parcel
     uint64_t n_steps;
 } visit;
 
@@ -18973,15 +21769,24 @@ static void visit_close(visit *v, int id) {
     arena_free(&s->link.arena);
 }
 
+static bool visit_has_state(const visit *v, const visit_session *s, bool of_checkpoint) {
+    return of_checkpoint ? s->has_checkpoint
+                         : s->has_state || !(v->net.is_recurrent || v->net.window);
+}
+
 static bool visit_accept_span(visit *v, const step_span *span, step *st) {
     visit_session *s = session_link_find(v->sessions, span->session, NULL);
     if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
         span->n_rows < 1 ||
         span->n_rows > min_int(s->n_ctx - span->position, v->local.cpu.n_batch - st->n_rows) ||
         span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
-        span->checkpoint >= span->n_rows ||
-        (span->restore && span->position > 0 && !s->has_checkpoint))
+        (span->position > 0 && !visit_has_state(v, s, span->restore)) || span->n_tentative < 0 ||
+        span->n_tentative > min_int(span->n_rows - 1, v->net.tapping.n_tentative) ||
+        span->checkpoint >= span->n_rows - span->n_tentative || span->n_replayed < 0 ||
+        span->n_replayed > (span->restore || span->position == 0 ? 0 : s->n_tentative))
         return false;
+    s->n_tentative = span->n_tentative;
+    s->has_state = true;
     s->last_step = v->n_steps;
     s->n_evaluated = span->position + span->n_rows;
     s->has_checkpoint |= span->checkpoint >= 0;
@@ -19011,6 +21816,36 @@ static bool visit_step(visit *v, frame f, infer_error *err) {
                         step_residual_bytes(&st, &v->plan, v->blocks.end), err);
 }
 
+static bool visit_accept_parcel(visit *v, const parcel *x) {
+    visit_session *s = session_link_find(v->sessions, x->session, NULL);
+    bool is_page = x->kind == PARCEL_PAGE, extends = is_page && x->is_inward;
+    if (!s || x->kind < 0 || x->kind >= N_PARCEL_KINDS || x->first < 0 || x->first > x->end ||
+        x->first > s->n_evaluated || x->end > (extends ? s->n_ctx : s->n_evaluated) ||
+        x->end - x->first >
+            (is_page ? PROTOCOL_MAX_PAGE : v->net.window - 1 + attention_window_slack(0)) ||
+        !(is_page || x->is_inward || visit_has_state(v, s, x->kind == PARCEL_CHECKPOINT)))
+        return false;
+    if (extends) s->n_evaluated = max_int(s->n_evaluated, x->end);
+    s->has_state |= x->is_inward && x->kind == PARCEL_LIVE;
+    s->has_checkpoint |= x->is_inward && x->kind == PARCEL_CHECKPOINT;
+    return true;
+}
+
+static bool visit_carry(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    parcel x;
+    if (!channel_read(c, &x, sizeof x, err)) return false;
+    bool ok = visit_accept_parcel(v, &x) || protocol_unexpected(f, err);
+    for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
+         one.first = one.end++) {
+        size_t size = parcel_bytes(&x, &v->plan, one);
+        ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
+                           v->device->carry(v->device, &x, v->state, one, err) &&
+                           (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
+    }
+    return ok && channel_send(c, FRAME_ROWS, NULL, 0, err);
+}
+
 static bool visit_answer(visit *v, frame f, infer_error *err) {
     channel *c = v->channel;
     bool has_offered = v->offer.n_threads > 0;
@@ -19021,6 +21856,7 @@ static bool visit_answer(visit *v, frame f, infer_error *err) {
     if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
     if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
     if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
+    if (f.type == FRAME_PARCEL && v->device) return visit_carry(v, f, err);
     if (f.type != FRAME_CLOSE) return protocol_unexpected(f, err);
     int32_t id = 0;
     if (!channel_read(c, &id, sizeof id, err)) return false;
@@ -19089,11 +21925,21 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
 }
 
+static bool visit_set_tapping(network *net, const network_tapping *t, infer_error *err) {
+    bool ok = t->n_tentative <= INFER_MAX_DRAFT && t->keeps_rows <= 1 &&
+              t->n_taps <= NETWORK_MAX_TAPS * t->keeps_rows &&
+              (t->n_taps == 0 || net->width % GROUP == 0);
+    for (int i = 1; ok && i < t->n_taps; i++) ok = t->taps[i] > t->taps[i - 1];
+    net->tapping = *t;
+    return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
+}
+
 static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
     if (!network_load(&v->net, &v->gguf, &v->arena, err) ||
         !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
+        !visit_set_tapping(&v->net, &load->tapping, err) ||
         !plan_build(&v->plan, net, &v->arena, err))
         return false;
     uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
@@ -19177,7 +22023,9 @@ bool visit_load(visit *v, infer_error *err) {
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
     v->residual =
         arena_reserve(&v->arena, load.n_batch, (size_t)v->plan.carried * sizeof(float), err);
-    return v->spans && v->residual && visit_read_weights(v, &load, err) &&
+    v->state =
+        arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
+    return v->spans && v->residual && v->state && visit_read_weights(v, &load, err) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 

@@ -129,7 +129,7 @@ typedef enum infer_load_scope {
     INFER_LOAD_VOCABULARY, // metadata and tokenizer only; the file need not hold weights
 } infer_load_scope;
 
-enum { INFER_MAX_WORKERS = 7 };
+enum { INFER_MAX_WORKERS = 7, INFER_MAX_DRAFT = 15 };
 
 // What it points to is needed only during the load, except for `user`.
 typedef struct infer_model_options {
@@ -175,6 +175,22 @@ typedef struct infer_model_options {
 
     // "f16", "q8_0" or "q4_0"; NULL: f16. Latent attention caches only keys.
     const char *key_cache_type, *value_cache_type;
+
+    // The prompt cache holds what sessions let go of, and snapshots of recurrent and windowed
+    // state, for any session to resume from. It takes no more memory than the budget has left.
+    uint64_t prompt_cache_bytes;  // 0: none
+    const char *prompt_folder;    // for what does not fit, and for later runs; NULL: none
+    uint64_t prompt_folder_bytes; // 0: 64 GiB
+    int snapshot_interval;        // in tokens, a multiple of 1,024; 0: 8,192
+
+    // Generating guesses some tokens and checks them in one step. On the CPU, that never changes
+    // the text. "auto" or NULL uses "ngram" and whichever of "mtp", "draft" and "dflash" there are
+    // weights for; "none" uses none.
+    const char *speculation;
+    const char
+        *draft_path;   // an MTP head, a DFlash model or a small model; NULL: the file's own head
+    int n_draft;       // tokens to guess, up to INFER_MAX_DRAFT; 0: as many as are seen to pay
+    int n_draft_vocab; // the first tokens, which a head chooses from; 0: a quarter; -1: all
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
@@ -242,6 +258,9 @@ typedef struct infer_model_info {
 
     bool is_pinned;   // this machine's threads are each kept to some of its CPUs
     int n_numa_nodes; // that its weights are divided among
+
+    uint64_t prompt_cache_bytes; // the rest of this machine's budget
+    const char *drafters;        // such as "ngram, mtp"; empty: none
 } infer_model_info;
 
 // The result lives as long as the model.
@@ -338,11 +357,48 @@ void infer_session_free(infer_session *session);
 // or -1. With no tokens it empties the session. After a failure the history is the part that was
 // kept or evaluated, and the same call resumes.
 //
-// Recurrent state cannot be shortened, so a hybrid model goes back to a checkpoint or to the start.
-// Only this call leaves one: 8 tokens before its end, unless it has one and is already past there.
-// Sliding windows can go back by a batch or by 512 tokens, and otherwise to the start.
+// Recurrent state cannot be shortened, and sliding windows only by a batch or by 512 tokens.
+// Further back, a session resumes from a snapshot or from the start. It keeps one of its own, 8
+// tokens before the end of its last prompt; the others are in the prompt cache.
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error);
+
+enum { INFER_MAX_MARKS = 8 };
+
+// The same, but it leaves the evaluating to the next call that needs logits, or to infer_advance.
+// `marks` are positions at which a later prompt may well differ, such as the start of the last
+// message. Each gets a snapshot, which is kept for as long as later prompts mark it too.
+int infer_session_prepare(infer_session *session, const infer_token *tokens, int n_tokens,
+                          const int *marks, int n_marks, infer_error *error);
+
+// Evaluates what several sessions of one model have pending, sharing each pass over the weights.
+// Those that are generating get one step, with drafts. The others get at most `max_tokens` between
+// them, in order. A failure leaves every history as it is, and the same call resumes.
+bool infer_advance(infer_session *const *sessions, int n_sessions, int max_tokens,
+                   infer_error *error);
+
+typedef struct infer_session_info {
+    int n_pending; // tokens to evaluate; at 0, infer_session_generate needs no step
+    int n_matched; // of the last prompt: the longest start that the session or the cache had seen,
+    int n_known;   // and how far that history went on. Less is reused if no snapshot is there.
+    uint64_t n_drafted, n_accepted; // tokens that were guessed, and rightly
+} infer_session_info;
+
+// Valid until the session next changes.
+const infer_session_info *infer_session_describe(infer_session *session);
+
+// Copies what the session has evaluated to the prompt cache, where other sessions find it. With
+// `to_folder`, all that the cache holds is then written to its folder, if it has one. A session
+// does the former itself before it drops much of its history.
+bool infer_session_remember(infer_session *session, bool to_folder, infer_error *error);
+
+// Writes the history and its state to a file, which is replaced only once the new one is whole.
+bool infer_session_save(infer_session *session, const char *path, infer_error *error);
+
+// Takes both from such a file. It must be of the same weights and KV types, but may come from other
+// devices or machines. If its header is refused the session is unchanged; if it proves damaged
+// further on, the session is left empty.
+bool infer_session_load(infer_session *session, const char *path, infer_error *error);
 
 // Adds tokens to the history and evaluates them. After a failure, here or in infer_step, it keeps
 // those that were evaluated: infer_session_tokens says where to go on from.
@@ -350,6 +406,7 @@ bool infer_session_append(infer_session *session, const infer_token *tokens, int
                           infer_error *error);
 
 // Samples the next token and adds it to the history, stop tokens included. Returns it, or -1.
+// After a step with a good draft, the next few calls need none.
 infer_token infer_session_generate(infer_session *session, infer_sampler *sampler,
                                    infer_error *error);
 

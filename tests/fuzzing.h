@@ -105,9 +105,12 @@ CHECK_HELPER buffer fuzz_seed(fuzz_reader which) {
         fuzz_add(&b, FRAME_WEIGHTS, zeros, (size_t)fuzz.net.width * sizeof(float), NULL, 0);
     } else if (which == FUZZ_LOADED_WORKER) {
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 0, 3, 1, 2, false});
+        fuzz_add_step(&b, (step_span){1, 0, 3, 1, 2, false, 0, 0});
         fuzz_add(&b, FRAME_HEARTBEAT, NULL, 0, NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 2, 1, 1, -1, true});
+        fuzz_add_step(&b, (step_span){1, 2, 1, 1, -1, true, 0, 0});
+        fuzz_add(&b, FRAME_PARCEL, &(parcel){1, PARCEL_PAGE, 0, 3, false}, sizeof(parcel), NULL, 0);
+        fuzz_add(&b, FRAME_PARCEL, &(parcel){1, PARCEL_CHECKPOINT, 2, 2, false}, sizeof(parcel),
+                 NULL, 0);
         fuzz_add(&b, FRAME_CLOSE, &(int32_t){1}, sizeof(int32_t), NULL, 0);
     } else if (which == FUZZ_LOADING_HEAD) {
         fuzz_add(&b, FRAME_WANT, &(uint32_t){3}, sizeof(uint32_t), NULL, 0);
@@ -198,7 +201,7 @@ CHECK_HELPER void fuzz_head(fuzz_reader which, infer_error *error) {
     remote_attach(r, &fuzz_transport);
     remote_unlock(r, true, NULL);
     float *rows = check_alloc((size_t)fuzz.net.width, sizeof *rows);
-    step s = {&(step_span){1, 0, 1, 1, -1, false}, 1, 1, 1, .residual = rows};
+    step s = {&(step_span){1, 0, 1, 1, -1, false, 0, 0}, 1, 1, 1, .residual = rows};
     if (which == FUZZ_LOADING_HEAD
             ? remote_begin_load(r, error) && remote_finish_load(r, &(monitor){0}, error)
             : d->submit(d, &s, (block_range){1, 3}, error) &&

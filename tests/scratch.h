@@ -16,8 +16,8 @@ CHECK_HELPER disk_path scratch_make(void) {
 }
 
 CHECK_HELPER int scratch_remove_entry(const char *path, const struct stat *status, int kind,
-                                      struct FTW *place) {
-    (void)status, (void)kind, (void)place;
+                                      struct FTW *walk) {
+    (void)status, (void)kind, (void)walk;
     return remove(path);
 }
 

@@ -27,25 +27,51 @@ static void test_impossible_spans(void) {
         const char *name;
         step_span span;
     } cases[] = {
-        {"no such session", {2, 0, 1, 0, -1, false}},
-        {"before the start", {1, -1, 1, 0, -1, false}},
-        {"after a gap", {1, 4, 1, 0, -1, false}},
-        {"no rows", {1, 0, 0, 0, -1, false}},
-        {"over the batch", {1, 0, 5, 0, -1, false}},
-        {"a count that overflows", {1, 3, INT_MAX, 0, -1, false}},
-        {"more outputs than rows", {1, 3, 1, 2, -1, false}},
-        {"negative outputs", {1, 3, 1, -1, -1, false}},
-        {"a checkpoint past its rows", {1, 3, 1, 0, 1, false}},
-        {"no checkpoint to restore", {1, 3, 1, 0, -1, true}},
+        {"no such session", {2, 0, 1, 0, -1, false, 0, 0}},
+        {"before the start", {1, -1, 1, 0, -1, false, 0, 0}},
+        {"after a gap", {1, 4, 1, 0, -1, false, 0, 0}},
+        {"no rows", {1, 0, 0, 0, -1, false, 0, 0}},
+        {"over the batch", {1, 0, 5, 0, -1, false, 0, 0}},
+        {"a count that overflows", {1, 3, INT_MAX, 0, -1, false, 0, 0}},
+        {"more outputs than rows", {1, 3, 1, 2, -1, false, 0, 0}},
+        {"negative outputs", {1, 3, 1, -1, -1, false, 0, 0}},
+        {"a checkpoint past its rows", {1, 3, 1, 0, 1, false, 0, 0}},
+        {"no checkpoint to restore", {1, 3, 1, 0, -1, true, 0, 0}},
+        {"no row that is kept", {1, 3, 1, 0, -1, false, 1, 0}},
+        {"rows that were not noted", {1, 3, 1, 0, -1, false, 0, 1}},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         buffer b = {0};
         buffer_add(&b, (uint8_t[]){FUZZ_LOADED_WORKER, 0}, 2);
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false});
+        fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false, 0, 0});
         fuzz_add_step(&b, cases[i].span);
         infer_error error = play(b);
         CHECK(strstr(error.message, "STEP frame"), "%s: %s", cases[i].name, error.message);
+    }
+}
+
+static void test_impossible_parcels(void) {
+    static const struct {
+        const char *name;
+        parcel parcel;
+    } cases[] = {
+        {"no such session", {2, PARCEL_PAGE, 0, 1, false}},
+        {"no such kind", {1, N_PARCEL_KINDS, 0, 1, false}},
+        {"backwards", {1, PARCEL_PAGE, 2, 1, false}},
+        {"never written", {1, PARCEL_PAGE, 0, 4, false}},
+        {"after a gap", {1, PARCEL_PAGE, 4, 5, true}},
+        {"past the context", {1, PARCEL_PAGE, 0, 9, true}},
+        {"no checkpoint", {1, PARCEL_CHECKPOINT, 3, 3, false}},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        buffer b = {0};
+        buffer_add(&b, (uint8_t[]){FUZZ_LOADED_WORKER, 0}, 2);
+        fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
+        fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false, 0, 0});
+        fuzz_add(&b, FRAME_PARCEL, &cases[i].parcel, sizeof(parcel), NULL, 0);
+        infer_error error = play(b);
+        CHECK(strstr(error.message, "PARCEL frame"), "%s: %s", cases[i].name, error.message);
     }
 }
 
@@ -66,6 +92,7 @@ int main(void) {
     fuzz_start();
     RUN(test_seeds_are_read_to_their_end);
     RUN(test_impossible_spans);
+    RUN(test_impossible_parcels);
     RUN(test_damage);
     return check_summary();
 }

@@ -23,6 +23,15 @@ void keep_history(Vectors to, uint channel, int before) {
                           raw_input(before - 1, channel), 0);
 }
 
+// Catches up with the notes of the last span's tentative rows, and takes those of this one's.
+void renew_notes(uint channel) {
+    const uint n_channels = (2 * args.n_key_heads + args.n_value_heads) * SIZE, n_kept = span.n_rows - span.n_tentative;
+    Floats notes = Floats(span.state + 4ul * args.notes);
+    for (uint i = 0; i < span.n_replayed; i++) history = vec3(history.yz, notes.at[i * n_channels + channel]);
+    for (uint i = 0; i < span.n_tentative; i++)
+        notes.at[i * n_channels + channel] = raw_input(int(n_kept + i), channel);
+}
+
 void set_rates(uint row, uint head) {
     Floats x = Floats(row_address(args.x, row, args.x_stride));
     Floats y = Floats(row_address(args.y, row, args.y_stride));
@@ -44,8 +53,9 @@ void main() {
         Vectors checkpoint = Vectors(uint64_t(state) + 4ul * args.checkpoint);
         history = vec3(0);
         if (span.position > 0) history = (span.restore != 0 ? checkpoint : state).at[channel].xyz;
+        renew_notes(channel);
         if (span.checkpoint < span.n_rows) keep_history(checkpoint, channel, int(span.checkpoint));
-        keep_history(state, channel, int(span.n_rows));
+        keep_history(state, channel, int(span.n_rows - span.n_tentative));
     }
     if (is_value && thread < n_rows)
         set_rates(span.first_row + first + thread, head - 2 * args.n_key_heads);

@@ -26,7 +26,7 @@ uint64_t find_kv_tile(gpu_span span, uint kv_head, uint index) {
     uint per_page = args.heads.page_tiles, within = kv_head * per_page + index % per_page;
     uint size = KEY_SQUARES * square_bytes(KEY_FORMAT) +
                 (IS_LATENT ? 0 : VALUE_SQUARES * square_bytes(VALUE_FORMAT));
-    uint64_t page = WINDOW > 0 ? span.state : Longs(span.state).at[index / per_page];
+    uint64_t page = (HEAD_FLAGS & GPU_IS_RING) != 0 ? span.state : Longs(span.state).at[index / per_page];
     return page + 16ul * args.heads.offset + uint64_t(within) * size;
 }
 
@@ -66,8 +66,9 @@ struct Run {
 
 // The keys that a query sees: positions, or places in its row's selection.
 uvec2 find_keys(Run run, uint query) {
-    uint end = run.span.position + (run.first + min(query, run.n - 1)) / ROW_QUERIES + 1;
-    return uvec2(WINDOW > 0 ? end - min(end, WINDOW) : 0, N_SELECTED > 0 ? min(end, N_SELECTED) : end);
+    uint own = run.span.position + (run.first + min(query, run.n - 1)) / ROW_QUERIES + 1;
+    uint end = (HEAD_FLAGS & GPU_SEES_SPAN) != 0 ? run.span.position + run.span.n_rows : own;
+    return uvec2(WINDOW > 0 ? own - min(own, WINDOW) : 0, N_SELECTED > 0 ? min(end, N_SELECTED) : end);
 }
 
 bool find_queries(uint index, out Run run) {

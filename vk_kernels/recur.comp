@@ -1,5 +1,6 @@
 // recur.comp: the gated delta rule for 32 values of one head of SIZE, token by token, with the
 // state in registers. Four neighbouring threads share a value, and have a quarter of the keys each.
+// A span's tokens start with those that are replayed from this workgroup's notes.
 #version 460
 #include "common.glsl"
 #extension GL_KHR_shader_subgroup_shuffle : require
@@ -25,19 +26,40 @@ void store_state(uint64_t to) {
     [[unroll]] for (uint i = 0; i < OWN; i++) Vectors(to).at[i * THREADS + thread] = state[i];
 }
 
-void fetch_tokens(uint first_row, uint n) {
+gpu_span span;
+
+uint64_t find_note(uint index) {
+    const uint n_inputs = (2 * args.n_key_heads + args.n_value_heads) * SIZE;
+    return span.state + 4ul * (args.notes + args.n_notes * n_inputs +
+                               (gl_WorkGroupID.x * args.n_notes + index) * (SIZE + GPU_NOTE_FLOATS));
+}
+
+uint64_t find_token(uint at) {
+    return at < span.n_replayed ? find_note(at) : row_address(args.x, span.first_row + at - span.n_replayed, args.x_stride);
+}
+
+void fetch_tokens(uint first, uint n) {
     const uint head = gl_WorkGroupID.x * 32 / SIZE, n_key_heads = args.n_key_heads;
     uint key_head = args.tiled != 0 ? head % n_key_heads : head / (args.n_value_heads / n_key_heads);
     for (uint i = thread; i < n * HEAD; i += THREADS) {
-        Vectors x = Vectors(row_address(args.x, first_row + i / HEAD, args.x_stride));
-        queries[i / HEAD][i % HEAD] = x.at[key_head * HEAD + i % HEAD];
-        keys[i / HEAD][i % HEAD] = x.at[(n_key_heads + key_head) * HEAD + i % HEAD];
+        Vectors x = Vectors(find_token(first + i / HEAD));
+        uvec2 at = first + i / HEAD < span.n_replayed ? uvec2(0) : uvec2(key_head, n_key_heads + key_head) * HEAD;
+        queries[i / HEAD][i % HEAD] = x.at[at.x + i % HEAD];
+        keys[i / HEAD][i % HEAD] = x.at[at.y + i % HEAD];
     }
     for (uint i = thread; i < n * 32; i += THREADS) {
-        Floats x = Floats(row_address(args.x, first_row + i / 32, args.x_stride));
-        values[i / 32][i % 32] = x.at[2 * n_key_heads * SIZE + gl_WorkGroupID.x * 32 + i % 32];
-        if (i % 32 == 0) rates[i / 32] = vec2(x.at[args.beta + head], x.at[args.alpha + head]);
+        Floats x = Floats(find_token(first + i / 32));
+        uvec3 at = first + i / 32 < span.n_replayed
+                       ? SIZE + uvec3(0, 32, 33)
+                       : uvec3(2 * n_key_heads * SIZE + gl_WorkGroupID.x * 32, args.beta + head, args.alpha + head);
+        values[i / 32][i % 32] = x.at[at.x + i % 32];
+        if (i % 32 == 0) rates[i / 32] = vec2(x.at[at.y], x.at[at.z]);
     }
+}
+
+void take_note(uint64_t note, uint t) {
+    if (thread < HEAD) Vectors(note).at[thread] = keys[t][thread];
+    if (thread < 34) Floats(note).at[SIZE + thread] = thread < 32 ? values[t][thread % 32] : rates[t][thread % 2];
 }
 
 // S = decay S;  S += beta (v - S k) k^T;  returns S q
@@ -55,22 +77,25 @@ float advance(uint t) {
 }
 
 void main() {
-    const gpu_span span = Spans(args.spans).at[gl_WorkGroupID.y];
+    span = Spans(args.spans).at[gl_WorkGroupID.y];
     const uint64_t kept = span.state + 4ul * (args.state + gl_WorkGroupID.x * 32 * SIZE);
     const uint64_t checkpoint = kept + 4ul * args.checkpoint;
     Vectors from = Vectors(span.restore != 0 ? checkpoint : kept);
     [[unroll]] for (uint i = 0; i < OWN; i++)
         state[i] = span.position == 0 ? vec4(0) : from.at[i * THREADS + thread];
-    for (uint at = 0; at < span.n_rows; at++) {
+    const uint n_tokens = span.n_replayed + span.n_rows, n_kept = n_tokens - span.n_tentative;
+    for (uint at = 0; at < n_tokens; at++) {
         if (at % BATCH == 0) {
             barrier();
-            fetch_tokens(span.first_row + at, min(BATCH, span.n_rows - at));
+            fetch_tokens(at, min(BATCH, n_tokens - at));
             barrier();
         }
-        if (at == span.checkpoint) store_state(checkpoint);
+        const bool is_new = at >= span.n_replayed;
+        if (is_new && at - span.n_replayed == span.checkpoint) store_state(checkpoint);
+        if (at >= n_kept) take_note(find_note(at - n_kept), at % BATCH);
         float result = advance(at % BATCH);
-        Floats y = Floats(row_address(args.y, span.first_row + at, args.y_stride));
-        if (thread % 4 == 0) y.at[gl_WorkGroupID.x * 32 + thread / 4] = result;
+        Floats y = Floats(row_address(args.y, span.first_row + at - span.n_replayed, args.y_stride));
+        if (is_new && thread % 4 == 0) y.at[gl_WorkGroupID.x * 32 + thread / 4] = result;
+        if (at + 1 == n_kept) store_state(kept);
     }
-    store_state(kept);
 }

@@ -31,8 +31,10 @@ static int attention_group(const cpu_job *j) {
 
 static key_range attention_keys(const cpu_job *j, int query) {
     const attention *a = j->op->attention;
-    int end = j->cpu->rows[query / attention_group(j)].position + 1;
-    return (key_range){a->window ? max_int(end - a->window, 0) : 0,
+    struct row_place place = j->cpu->rows[query / attention_group(j)];
+    const step_span *span = &j->cpu->step->spans[place.span];
+    int end = a->sees_span ? span->position + span->n_rows : place.position + 1;
+    return (key_range){a->window ? max_int(place.position + 1 - a->window, 0) : 0,
                        a->n_selected ? min_int(end, a->n_selected) : end};
 }
 

@@ -78,6 +78,7 @@ typedef struct workspace {
     float *head;                    // one head's values
     activation_group *query_groups; // of a block, for quantized keys
     uint8_t *kv_panel;              // of keys or values that are not kept as one
+    float *tentative;               // a copy of a part of the recurrent state
 } workspace;
 
 typedef struct cpu_session {
@@ -92,6 +93,7 @@ typedef struct cpu {
     const kernels *kernels;
     arena arena;
     pool *pool;
+    bool owns_pool;
     int n_nodes;
     node_store stores[SEATING_MAX_NODES];
     weight_part *weights; // [id][n_nodes]; a vector is all in the first
@@ -243,9 +245,14 @@ INFER_PRIVATE void cpu_attend(const cpu_job *j);
 
 INFER_PRIVATE void cpu_index(const cpu_job *j);
 
+// ---- parcels.c
+
+INFER_PRIVATE bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                             infer_error *err);
+
 // ---- delta_net.c
 
-INFER_PRIVATE uint64_t cpu_recurrent_bytes(const delta_net *d);
+INFER_PRIVATE uint64_t cpu_recurrent_bytes(const delta_net *d, int n_tentative);
 INFER_PRIVATE void cpu_convolve(const cpu_job *j);
 INFER_PRIVATE void cpu_recur(const cpu_job *j);
 

@@ -16,6 +16,7 @@ typedef struct cpu_config {
     bool mapped; // multiply the weights where they are, in their files' memory
     profiler profiler;
     seating seating;
+    struct pool **threads; // if set, the first device to start leaves its own there for the others
 } cpu_config;
 
 // The options of a model or of a worker that concern its CPU. 0 or NULL leaves one to the machine.

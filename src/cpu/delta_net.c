@@ -1,33 +1,49 @@
 // delta_net.c: the gated delta net, token by token and in place, for prefill as for decode.
-// A block's state is its value heads' matrices, then the convolution's history of each q, k and v
-// head. The checkpoint is a second copy of all that.
+// A block has its state, then the checkpoint, then notes of tentative rows: each head's raw inputs,
+// and what each slice needs to advance.
 #include "cpu/context.h"
 
 enum { DELTA_RUN = 32, DELTA_AHEAD = 4 }; // rows that a slice takes at a time; rows to prefetch
 
-static int delta_heads(const delta_net *d) { return 2 * d->n_key_heads + d->n_value_heads; }
+// A slice's note of a row starts with these, and ends with the key.
+enum { NOTE_VALUES, NOTE_BETA = STATE_SLICE, NOTE_DECAY, NOTE_KEY = STATE_SLICE + SUM_LANES };
 
-static size_t delta_matrix_floats(const delta_net *d) {
-    return (size_t)d->n_value_heads * (size_t)d->head_size * (size_t)d->head_size;
+static size_t delta_input_floats(const delta_net *d) {
+    return (size_t)delta_net_heads(d) * (size_t)d->head_size;
+}
+static size_t delta_note_floats(const delta_net *d) { return NOTE_KEY + (size_t)d->head_size; }
+
+uint64_t cpu_recurrent_bytes(const delta_net *d, int n_tentative) {
+    uint64_t n_slices = (uint64_t)(d->n_value_heads * d->head_size / STATE_SLICE);
+    uint64_t row = delta_input_floats(d) + n_slices * delta_note_floats(d);
+    return (2 * (uint64_t)delta_net_floats(d) + (uint64_t)n_tentative * row) * sizeof(float);
 }
 
-static size_t delta_state_floats(const delta_net *d) {
-    return delta_matrix_floats(d) + (size_t)delta_heads(d) * (CONV_TAPS - 1) * (size_t)d->head_size;
+static float *delta_noted_inputs(const cpu_job *j, const delta_net *d, int span, int at) {
+    return (float *)job_state(j, span) + 2 * delta_net_floats(d) +
+           (size_t)at * delta_input_floats(d);
 }
 
-uint64_t cpu_recurrent_bytes(const delta_net *d) {
-    return 2 * (uint64_t)delta_state_floats(d) * sizeof(float);
+static float *delta_note(const cpu_job *j, const delta_net *d, int span, int index, int at) {
+    int n_notes = j->cpu->net->tapping.n_tentative;
+    return delta_noted_inputs(j, d, span, n_notes) +
+           (size_t)(index * n_notes + at) * delta_note_floats(d);
 }
 
 // Starts, restores or checkpoints a part of the state, if that is due before row `at` of the span.
-static void delta_before_row(const delta_net *d, const step_span *span, int at, float *part,
-                             size_t n_floats) {
-    float *checkpoint = part + delta_state_floats(d);
+// Returns the part that the row advances: from the first tentative one on, a copy.
+static float *delta_before_row(const cpu_job *j, const step_span *span, int at, float *part,
+                               size_t n_floats) {
+    const delta_net *d = &j->op->block->delta_net;
+    int n_kept = span->n_rows - span->n_tentative;
+    float *checkpoint = part + delta_net_floats(d);
     if (at == 0 && span->position == 0)
         memset(part, 0, n_floats * sizeof *part);
     else if (at == 0 && span->restore)
         memcpy(part, checkpoint, n_floats * sizeof *part);
     if (at == span->checkpoint) memcpy(checkpoint, part, n_floats * sizeof *part);
+    if (at == n_kept) memcpy(j->ws->tentative, part, n_floats * sizeof *part);
+    return at < n_kept ? part : j->ws->tentative;
 }
 
 static int delta_first_row(const cpu_job *j, int span) {
@@ -56,22 +72,24 @@ static void delta_share_rates(const cpu_job *j, const delta_net *d) {
     }
 }
 
-// `head` counts the q heads, then the k heads, then the v heads.
 static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_index, int head) {
     const step_span *span = &j->cpu->step->spans[span_index];
     int n = d->head_size, first = delta_first_row(j, span_index);
     size_t column = (size_t)head * (size_t)n, history_floats = (size_t)(CONV_TAPS - 1) * (size_t)n;
-    float *history =
-        (float *)job_state(j, span_index) + delta_matrix_floats(d) + (size_t)head * history_floats;
+    float *history = (float *)job_state(j, span_index) + delta_net_matrix_floats(d) +
+                     (size_t)head * history_floats;
     const float *taps[CONV_TAPS];
     for (int i = 0; i < CONV_TAPS; i++) taps[i] = job_vector(j, d->taps[i]) + column;
     float length = head < d->n_key_heads ? 1 / sqrtf((float)n) : 1;
-    for (int at = 0; at < span->n_rows; at++) {
+    for (int at = 0; at < span->n_replayed; at++)
+        j->kernels->convolve(delta_noted_inputs(j, d, span_index, at) + column, history, taps, n);
+    for (int at = 0, noted = span->n_tentative - span->n_rows; at < span->n_rows; at++, noted++) {
         float *x = job_row(j, j->op->in[0], first + at) + column;
         if (at + DELTA_AHEAD < span->n_rows)
             prefetch_floats(job_row(j, j->op->in[0], first + at + DELTA_AHEAD) + column, n);
-        delta_before_row(d, span, at, history, history_floats);
-        j->kernels->convolve(x, history, taps, n);
+        if (noted >= 0)
+            memcpy(delta_noted_inputs(j, d, span_index, noted) + column, x, (size_t)n * sizeof *x);
+        j->kernels->convolve(x, delta_before_row(j, span, at, history, history_floats), taps, n);
         if (head < 2 * d->n_key_heads)
             j->kernels->scale(x, x, length / sqrtf(j->kernels->sum_squares(x, n) + 1e-6F), NULL, n);
     }
@@ -80,8 +98,21 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
 void cpu_convolve(const cpu_job *j) {
     const delta_net *d = &j->op->block->delta_net;
     delta_share_rates(j, d);
-    for (int task; (task = pool_next(j->thread, j->cpu->step->n_spans * delta_heads(d))) >= 0;)
-        delta_convolve_head(j, d, task / delta_heads(d), task % delta_heads(d));
+    for (int task; (task = pool_next(j->thread, j->cpu->step->n_spans * delta_net_heads(d))) >= 0;)
+        delta_convolve_head(j, d, task / delta_net_heads(d), task % delta_net_heads(d));
+}
+
+static void delta_take_note(float *note, const delta_rule *r) {
+    memcpy(note + NOTE_VALUES, r->v, STATE_SLICE * sizeof *note);
+    memcpy(note + NOTE_KEY, r->k, (size_t)r->size * sizeof *note);
+    note[NOTE_BETA] = r->beta;
+    note[NOTE_DECAY] = r->decay;
+}
+
+// The same kernel as ever, so the same bits. What it would give for a query is not wanted.
+static void delta_replay(const cpu_job *j, float *state, const float *note, int size) {
+    j->kernels->recur(&(delta_rule){state, note + NOTE_KEY, note + NOTE_KEY, note + NOTE_VALUES,
+                                    note[NOTE_BETA], note[NOTE_DECAY], size, j->ws->sums[0]});
 }
 
 // Advances one slice, counted across the heads, over rows [from, to) of a span.
@@ -93,8 +124,11 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
     int key_head = d->tiled ? head % d->n_key_heads : head / (d->n_value_heads / d->n_key_heads);
     size_t keys = (size_t)key_head * (size_t)n, values = (size_t)index * STATE_SLICE;
     float *state = (float *)job_state(j, span_index) + values * (size_t)n;
+    for (int at = 0; from == 0 && at < span->n_replayed; at++)
+        delta_replay(j, state, delta_note(j, d, span_index, index, at), n);
     for (int at = from; at < to; at++) {
-        int row = first + at, ahead = row + DELTA_AHEAD;
+        int row = first + at, ahead = row + DELTA_AHEAD,
+            noted = at - (span->n_rows - span->n_tentative);
         if (at + DELTA_AHEAD < span->n_rows) {
             prefetch_floats(job_row(j, in[0], ahead) + keys, n);
             prefetch_floats(job_row(j, in[1], ahead) + keys, n);
@@ -102,9 +136,8 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             prefetch_floats(job_row(j, in[3], ahead) + head, 1);
             prefetch_floats(job_row(j, in[4], ahead) + head, 1);
         }
-        delta_before_row(d, span, at, state, (size_t)n * STATE_SLICE);
-        j->kernels->recur(&(delta_rule){
-            .state = state,
+        const delta_rule rule = {
+            .state = delta_before_row(j, span, at, state, (size_t)n * STATE_SLICE),
             .q = job_row(j, in[0], row) + keys,
             .k = job_row(j, in[1], row) + keys,
             .v = job_row(j, in[2], row) + values,
@@ -112,7 +145,9 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             .decay = job_row(j, in[4], row)[head],
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
-        });
+        };
+        if (noted >= 0) delta_take_note(delta_note(j, d, span_index, index, noted), &rule);
+        j->kernels->recur(&rule);
     }
 }
 
@@ -126,8 +161,9 @@ void cpu_recur(const cpu_job *j) {
     for (int task; (task = pool_next(j->thread, s->n_spans * per_span)) >= 0;) {
         int span = task / per_span, first = task % per_span * per_task,
             n_rows = s->spans[span].n_rows;
-        for (int from = 0; from < n_rows; from += DELTA_RUN)
+        int run = s->spans[span].n_tentative ? n_rows : DELTA_RUN; // there is one copy to advance
+        for (int from = 0; from < n_rows; from += run)
             for (int i = first; i < first + per_task; i++)
-                delta_advance(j, d, span, i, from, min_int(from + DELTA_RUN, n_rows));
+                delta_advance(j, d, span, i, from, min_int(from + run, n_rows));
     }
 }

@@ -149,7 +149,7 @@ static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
 static void cpu_free(device *d) {
     cpu *c = (cpu *)d;
     while (c->sessions) cpu_close_session(d, c->sessions->id);
-    pool_stop(c->pool);
+    if (c->owns_pool) pool_stop(c->pool);
     cpu_release_weights(c);
     arena_free(&c->arena);
 }
@@ -158,15 +158,18 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, .trace = cpu_trace,
-                          .free = cpu_free},
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_carry,
+                          .trace = cpu_trace, .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
                .arena = a,
                .n_nodes = max_int(config->seating.n_nodes, 1)};
-    c->pool = pool_new_seated(max_int(config->n_threads, config->n_threads_batch), &config->seating,
-                              &c->arena, err);
+    c->owns_pool = !config->threads || !*config->threads;
+    c->pool = !c->owns_pool ? *config->threads
+                            : pool_new_seated(max_int(config->n_threads, config->n_threads_batch),
+                                              &config->seating, &c->arena, err);
+    if (config->threads) *config->threads = c->pool;
     if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
     cpu_free(&c->device);
     return NULL;

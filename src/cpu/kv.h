@@ -25,15 +25,19 @@ INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
 
 // A window's chunks are a ring.
 INFER_INLINE int kv_ring_chunks(const attention *a, int n_batch) {
-    return a->window ? divide_up(a->window - 1 + attention_window_slack(n_batch), KV_CHUNK)
-                     : INT_MAX;
+    return a->is_ring ? divide_up(a->window - 1 + attention_window_slack(n_batch), KV_CHUNK)
+                      : INT_MAX;
+}
+
+INFER_INLINE uint8_t *kv_find_chunk(const cpu *c, const cpu_session *s, const attention *a,
+                                    int chunk, int kv_head) {
+    size_t slot = (size_t)(chunk % kv_ring_chunks(a, c->config.n_batch));
+    return (uint8_t *)s->states[a->cache] +
+           (slot * (size_t)a->n_kv_heads + (size_t)kv_head) * kv_chunk_bytes(a);
 }
 
 INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_head) {
-    const attention *a = j->op->attention;
-    size_t slot = (size_t)(chunk % kv_ring_chunks(a, j->cpu->config.n_batch));
-    return (uint8_t *)j->cpu->span_sessions[span]->states[a->cache] +
-           (slot * (size_t)a->n_kv_heads + (size_t)kv_head) * kv_chunk_bytes(a);
+    return kv_find_chunk(j->cpu, j->cpu->span_sessions[span], j->op->attention, chunk, kv_head);
 }
 
 // The orthonormal Hadamard transform of each run of `length`, which is its own inverse. 0: none.

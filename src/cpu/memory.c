@@ -16,7 +16,7 @@ typedef struct extents {
     int input_width; // of an op that multiplies
     int float_width; // of one that norms or gates its input first
     int n_experts, n_choices, n_router_panels;
-    int head_size, partial_floats;
+    int head_size, partial_floats, delta_size;
     bool has_indexer;
     size_t row_partial_floats, staging_bytes;
 } extents;
@@ -48,6 +48,7 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     }
     const attention *a = o->attention;
     if (a) e->head_size = max_int(e->head_size, max_int(a->key_size, a->value_size));
+    if (o->kind == OP_RECUR) e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
     e->has_indexer |= o->kind == OP_INDEX;
     if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
@@ -94,6 +95,7 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
         memory_take(t, QUERY_BLOCK, (size_t)(e->head_size / GROUP) * sizeof(activation_group));
     ws.kv_panel =
         memory_take(t, PANEL_ROWS, max_u64(2 * (size_t)e->head_size, KV_CHUNK * sizeof(float)));
+    ws.tentative = memory_take(t, STATE_SLICE, (size_t)e->delta_size * sizeof(float));
     for (int i = 0; i < 2; i++) {
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
         ws.partials[i] = memory_take(t, QUERY_BLOCK, (size_t)e->partial_floats * sizeof(float));
@@ -141,11 +143,12 @@ static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
     void **states = memory_take(t, (uint64_t)p->net->n_blocks, sizeof *states);
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
         int block = (int)(o->block - p->net->blocks);
-        if (!config->blocks[block] || (o->kind != OP_CACHE && o->kind != OP_RECUR)) continue;
-        void *state = memory_take(t,
-                                  o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
-                                               : cpu_recurrent_bytes(&o->block->delta_net),
-                                  1);
+        if (!config->blocks[block] || !op_holds_state(o)) continue;
+        void *state = memory_take(
+            t,
+            o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
+                         : cpu_recurrent_bytes(&o->block->delta_net, p->net->tapping.n_tentative),
+            1);
         if (states) states[o->attention ? o->attention->cache : block] = state;
     }
     return states;

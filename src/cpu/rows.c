@@ -18,12 +18,12 @@ void cpu_select(const cpu_job *j) {
 
 void cpu_norm(const cpu_job *j) {
     const op *o = j->op;
-    float *normed = j->ws->prepared.floats;
     int n = o->in[0].width;
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
         float *to = o->kind == OP_HIDDEN ? j->cpu->step->hidden[row] : job_row(j, o->out[0], row);
         if (!to) continue;
-        job_rms_norm(j, normed, job_row(j, o->in[0], row), o->norm);
+        float *x = job_row(j, o->in[0], row), *normed = o->norm ? j->ws->prepared.floats : x;
+        if (o->norm) job_rms_norm(j, normed, x, o->norm);
         if (o->adds)
             j->kernels->blend(to, 1, normed, 1, round_up(n, SUM_LANES));
         else

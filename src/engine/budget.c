@@ -22,7 +22,8 @@ demand budget_worker(const local_config *config, uint32_t flags) {
     uint64_t row = sizeof(step_span) + (uint64_t)config->cpu.plan->carried * sizeof(float),
              largest = 0;
     uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
-    d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK;
+    d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK +
+                      protocol_state_bytes(config->cpu.plan, config->cpu.blocks);
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
             largest = max_u64(largest, w->tensor->size);
@@ -48,10 +49,13 @@ static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
     if (n != m->nodes && n->info.n_layers == 0) return (demand){0};
     local_config config = local_for_session(budget_config(m, n, owned), n_ctx);
     if (n != m->nodes) return budget_worker(&config, n->offer.flags);
-    demand d = offload_measure(&config);
+    demand d = offload_measure(&config), drafting = drafter_measure(m, &config);
+    d.host = footprint_add(d.host, drafting.host);
+    d.gpu = footprint_add(d.gpu, drafting.gpu);
     d.host.buffers += m->arena.bytes + pipeline_bytes(m);
     d.host.session +=
-        (uint64_t)n_ctx * sizeof(infer_token) + (uint64_t)m->net.n_vocab * sizeof(float);
+        (uint64_t)n_ctx * sizeof(infer_token) + sizeof(infer_session) +
+        (1 + (uint64_t)m->net.tapping.n_tentative) * (uint64_t)m->net.n_vocab * sizeof(float);
     return d;
 }
 
@@ -60,7 +64,8 @@ static ledger budget_planned(const infer_model *m, const node *n) {
 }
 
 static double budget_total(const infer_model *m, const node *n) {
-    return ledger_on_host(budget_planned(m, n), &n->offer.gpu);
+    return ledger_on_host(budget_planned(m, n), &n->offer.gpu) +
+           (n == m->nodes ? (double)m->info.prompt_cache_bytes : 0);
 }
 
 static double budget_gpu_overrun(const infer_model *m, const node *n) {
@@ -86,6 +91,16 @@ static double budget_slack(const infer_model *m, const node *n, int index) {
     return (room - taken) / n_sharing;
 }
 
+static int budget_fit_gpu(const infer_model *m, const node *n, local_config config) {
+    config.n_evicted = 0;
+    if (n == m->nodes && config.gpu.room > 0) {
+        double drafting =
+            ledger_add((ledger){0}, drafter_measure(m, &config), true, m->info.n_sessions).gpu;
+        config.gpu.room = (uint64_t)fmax((double)config.gpu.room - drafting, 1);
+    }
+    return offload_fit(&config, m->info.n_sessions);
+}
+
 double budget_try(infer_model *m, int n_ctx) {
     infer_model_info *info = &m->info;
     int usual = m->net.is_routed ? BUDGET_ROUTED_BATCH : BUDGET_DENSE_BATCH;
@@ -93,11 +108,13 @@ double budget_try(infer_model *m, int n_ctx) {
     info->n_ctx = m->local.cpu.n_ctx = n_ctx;
     info->n_batch = m->local.cpu.n_batch =
         (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
+    uint64_t session_bytes = 0;
     for (node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
         bool owned[NETWORK_MAX_BLOCKS];
         local_config config = budget_config(m, n, owned);
-        n->n_evicted = offload_fit(&config, info->n_sessions);
+        n->n_evicted = budget_fit_gpu(m, n, config);
         demand d = n->demand = budget_measure(m, n, n_ctx);
+        session_bytes += d.host.session + d.gpu.session;
         n->info.weight_bytes = d.host.weights;
         n->info.buffer_bytes = d.host.buffers;
         n->info.state_bytes = budget_state(m, d.host);
@@ -106,6 +123,9 @@ double budget_try(infer_model *m, int n_ctx) {
         n->info.gpu_state_bytes = budget_state(m, d.gpu);
         n->info.gpu_memory_limit = n->offer.gpu.room;
     }
+    // A context that is left to us leaves some room for the prompt cache.
+    info->prompt_cache_bytes =
+        m->options.n_ctx ? 0 : min_u64(reuse_wanted_bytes(m), session_bytes / 4);
     double overrun = 0;
     for (const node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
         overrun += budget_gpu_overrun(m, n);
@@ -160,8 +180,12 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
 }
 
 bool budget_settle(infer_model *m, int largest, infer_error *err) {
+    m->info.prompt_cache_bytes = 0;
     const node *overrun = budget_set_limits(m);
     const infer_node_info *own = &m->nodes[0].info;
+    double left = fmax((double)own->memory_limit - budget_total(m, m->nodes) - 1, 0);
+    m->info.prompt_cache_bytes = min_u64(reuse_wanted_bytes(m), (uint64_t)left);
+    m->nodes[0].ledger.host += (double)m->info.prompt_cache_bytes;
     m->info.weight_bytes = own->weight_bytes;
     m->info.state_bytes = own->state_bytes;
     m->info.buffer_bytes = own->buffer_bytes;

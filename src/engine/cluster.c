@@ -149,7 +149,8 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                           .pace = (float)placement_pace(m, n),
                           .n_evicted = (uint32_t)n->n_evicted,
                           .key_format = (uint16_t)m->net.key_format->id,
-                          .value_format = (uint16_t)m->net.value_format->id};
+                          .value_format = (uint16_t)m->net.value_format->id,
+                          .tapping = m->net.tapping};
     return remote_begin_load(r, err);
 }
 
@@ -159,7 +160,8 @@ bool cluster_load(infer_model *m, infer_error *err) {
         if (!cluster_assign(m, n, err)) return false;
     cluster_watch watch = {.model = m};
     const monitor hooks = {&watch, cluster_progress, cluster_cancel};
-    bool ok = (m->nodes[0].device = local_new(&m->local, &hooks, err)) != NULL;
+    bool ok =
+        (m->nodes[0].device = local_new(&m->local, &hooks, err)) && drafter_load(m, &hooks, err);
     for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
         ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
     if (watch.fault.code && err) *err = watch.fault;

@@ -206,13 +206,15 @@ static bool comparison_step(comparison *c, const step_span *spans, infer_error *
     return comparison_head(c, s, err);
 }
 
-// Prompts of two sessions, a token, a draft that starts from the checkpoint, and a short prompt.
+// Prompts of two sessions, a token, a few that start from the checkpoint, a short prompt that ends
+// in a draft, and a token after some of that.
 static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
     static const step_span steps[][2] = {
-        {{1, 0, 150, 150, 141, 0}, {2, 0, COMPARISON_ROWS - 150, 50, -1, 0}},
-        {{1, 150, 1, 1, -1, 0}},
-        {{1, 141, 4, 2, 2, 1}, {2, COMPARISON_ROWS - 150, 1, 1, -1, 0}},
-        {{1, 143, 19, 12, -1, 1}},
+        {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, COMPARISON_ROWS - 150, 50, .checkpoint = -1}},
+        {{1, 150, 1, 1, .checkpoint = -1}},
+        {{1, 141, 4, 2, 2, .restore = 1}, {2, COMPARISON_ROWS - 150, 1, 1, .checkpoint = -1}},
+        {{1, 143, 19, 12, -1, .restore = 1, .n_tentative = 11}},
+        {{1, 160, 1, 1, -1, .n_replayed = 9}},
     };
     for (int i = 0; i < 4; i++)
         if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, COMPARISON_CONTEXT, err))
@@ -222,8 +224,9 @@ static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
     return true;
 }
 
-static bool comparison_start(comparison *c, const gpu_adapter *adapter, const network *net,
-                             arena *a, infer_error *err) {
+static bool comparison_start(comparison *c, const gpu_adapter *adapter, network *net, arena *a,
+                             infer_error *err) {
+    net->tapping.n_tentative = INFER_MAX_DRAFT;
     bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
     if (!all || !plan_build(&c->plan, net, a, err)) return false;
     memset(all, true, (size_t)net->n_blocks);
@@ -251,7 +254,7 @@ bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
                     .format = format_find(shape->formats[last].id),
                     .report = report,
                     .user = user};
-    const network *net = specimen_new(shape, &a, err);
+    network *net = specimen_new(shape, &a, err);
     bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
     bool ok =
         net && comparison_start(&c, adapter, net, &a, err) && comparison_steps(&c, is_brief, err);

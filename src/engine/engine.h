@@ -2,7 +2,8 @@
 #ifndef INFER_ENGINE_H
 #define INFER_ENGINE_H
 
-#include "engine/local.h"
+#include "engine/prompts.h"
+#include "engine/speculation.h"
 #include "model/tokenizer.h"
 #include "net/remote.h"
 
@@ -24,17 +25,23 @@ typedef struct stage {
     block_range blocks;
 } stage;
 
-// A step on its way, and its arrays, which hold n_batch rows.
+// A step on its way, and its arrays, which hold n_batch rows; or else a parcel.
 typedef struct flight {
     step step;
+    parcel parcel;
+    uint8_t *bytes; // NULL: it is a step
     int stage;
+    infer_session **sessions;
     step_span *spans;
     infer_token *tokens;
     float **logits, **hidden;
 } flight;
 
 typedef struct pipeline {
+    const plan *plan;
     stage stages[MAX_NODES + 1];
+    device *devices[MAX_NODES + 1]; // that hold sessions: each machine's, and the drafter's
+    int n_devices;
     flight flights[DEVICE_MAX_STEPS]; // a ring
     int n_stages, n_slots, oldest, n_flights;
     double lag; // how much longer this machine takes than the slowest worker, from -1 to 1
@@ -55,23 +62,34 @@ struct infer_model {
     bool *owned;         // this machine's blocks
     remote_config cluster;
     const infer_node_info *node_infos[MAX_NODES];
+    uint64_t identity;      // of its weights and its KV types
+    draft_network *drafter; // or NULL
+    struct pool *threads;
 
     turnstile turn; // guards what follows
     node nodes[MAX_NODES];
     pipeline pipeline;
     int n_sessions_made;
+    speculation speculation;
+    prompt_cache prompts;          // in use if it has `found`
+    uint8_t (*keys)[SHA256_BYTES]; // of each page of the last history that was searched for
 };
 
 // What one call wants of a session's unevaluated tokens.
 typedef struct request {
     int n_outputs;
     float *logits, *hidden; // as in infer_span
-    int checkpoint;         // the position to leave the checkpoint at; 0: where it is
+    int end;                // the position to stop at
     int n_tokens_before;    // what a failure leaves of the history, if it is not yet evaluated
-    int n_reused;           // tokens that it did not have to evaluate
-    int n_to_do;            // tokens, for reports of progress
-    infer_session *next;    // of the same call
+    bool speculates;
+    int n_draft;         // tokens that wait after the history
+    int n_reused;        // tokens that it did not have to evaluate
+    int n_to_do;         // tokens, for reports of progress
+    infer_session *next; // of the same call
 } request;
+
+// A prompt ends with the opening of the reply, which the next prompt may spell differently.
+enum { SESSION_CHECKPOINT_DISTANCE = 8 };
 
 struct infer_session {
     arena arena;
@@ -80,16 +98,79 @@ struct infer_session {
     int id, n_ctx;
     bool is_counted;   // in the budget
     unsigned n_starts; // of the devices, when they last opened it; 0: they must do so again
+    infer_session_info info;
+    request request;
 
     infer_token *tokens;
     int n_tokens, n_evaluated;
     int n_written;  // the most that were evaluated since the start, which windows have moved up to
     int checkpoint; // the position that it holds the recurrent state of; 0: none
-    bool restore;   // the next step starts from the checkpoint
-    float *logits;
-    bool has_logits; // they follow token n_evaluated - 1
-    request request;
+    int next_checkpoint; // the position to move it to; 0: none
+    bool restore;        // the next step starts from the checkpoint
+    float *logits;       // one of `rows`
+    bool has_logits;     // they follow token n_evaluated - 1
+
+    int n_prompt, marks[INFER_MAX_MARKS], n_marks; // of the last prompt
+    int last_snapshot; // up to here, those that were due have been taken
+
+    float *rows;    // of logits: the last step's own, then those that follow each of its drafts
+    int n_verified; // drafts that still wait after the history, with their logits
+    int n_replayed; // evaluated tokens that recurrent state has only notes of
+    track_record record;
+    draft_session draft;
 };
+
+// ---- session.c
+
+INFER_PRIVATE bool session_check_room(const infer_session *s, int n_kept, int n_new,
+                                      infer_error *err);
+INFER_PRIVATE bool session_check_tokens(const infer_session *s, int n_kept,
+                                        const infer_token *tokens, int n_tokens, infer_error *err);
+
+// Whether its windows still hold what position `n` sees.
+INFER_PRIVATE bool session_can_rewind(const infer_session *s, int n);
+
+// Forgets the evaluation of all but at most `n` tokens.
+INFER_PRIVATE void session_rewind(infer_session *s, int n);
+
+INFER_INLINE bool session_is_generating(const infer_session *s) {
+    return s->request.speculates && s->request.end == s->n_tokens &&
+           s->n_evaluated == s->n_tokens - 1;
+}
+
+// ---- state.c
+
+// The header of a memo of positions [first, end), without its key.
+INFER_PRIVATE memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end);
+
+// The first position of a snapshot at `end`, from which a session could go back by `n_spare`.
+INFER_PRIVATE int state_window_start(const network *net, int end, int n_spare);
+
+// Whether this model could have made the header.
+INFER_PRIVATE bool state_is_sound(const infer_model *m, const memo_header *h);
+
+// The first sends the model's part after the steps that are on their way. The second moves all of
+// the memo and waits; a session that takes a snapshot in goes on from there.
+INFER_PRIVATE bool state_launch(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+                                infer_error *err);
+INFER_PRIVATE bool state_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+                              infer_error *err);
+
+// ---- reuse.c
+
+INFER_PRIVATE bool reuse_check_options(const infer_model_options *o, infer_error *err);
+INFER_PRIVATE uint64_t reuse_wanted_bytes(const infer_model *m);
+INFER_PRIVATE bool reuse_open(infer_model *m, infer_error *err);
+
+// How many of the next `most` rows a step may take before recurrent state is due for a snapshot.
+INFER_PRIVATE int reuse_rows_to_snapshot(const infer_session *s, int most);
+
+// Launches the snapshots that the session's latest step has made due.
+INFER_PRIVATE bool reuse_follow(infer_session *s, infer_error *err);
+INFER_PRIVATE bool reuse_remember(infer_session *s, infer_error *err);
+
+// Takes a new history as far on as the cache allows. The session's caches hold `n_valid` of it.
+INFER_PRIVATE bool reuse_resume(infer_session *s, int n_valid, infer_error *err);
 
 // ---- budget.c
 
@@ -152,9 +233,12 @@ INFER_PRIVATE bool pipeline_launch(pipeline *p, infer_error *err);
 
 // ---- step.c
 
-// Opens a list of sessions on the devices, unless they have them. The caller has the turn.
-INFER_PRIVATE bool step_attach(infer_session *first, infer_error *err);
+// Opens a session on the devices, unless they have it. The caller has the turn.
+INFER_PRIVATE bool step_attach(infer_session *s, infer_error *err);
 INFER_PRIVATE void step_detach(infer_session *s);
+
+// Gives up a session's state, which its history will rebuild.
+INFER_PRIVATE void step_forget(infer_session *s);
 
 // Evaluates the unevaluated tokens of a list of sessions, as their requests say.
 INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);

@@ -31,19 +31,37 @@ static bool local_open_session(device *d, int session, int n_ctx, infer_error *e
     return true;
 }
 
+// The blocks after `last` that one part runs. They are empty at `end`.
+static block_range local_next_run(const local *l, block_range last, int end) {
+    block_range run = {last.end, last.end};
+    while (run.end < end && l->blocks[1][run.end] == l->blocks[1][run.first]) run.end++;
+    return run;
+}
+
 static bool local_submit(device *d, const step *s, block_range blocks, infer_error *err) {
     local *l = (local *)d;
-    const bool *on_gpu = l->blocks[1];
     step own = *s;
     if (blocks.first == 0 && blocks.end == l->config.cpu.plan->net->n_blocks)
         own.residual = l->residual;
-    for (block_range run = {blocks.first, blocks.first}; run.end < blocks.end;
-         run.first = run.end) {
-        while (run.end < blocks.end && on_gpu[run.end] == on_gpu[run.first]) run.end++;
-        device *part = l->parts[on_gpu[run.first]];
+    for (block_range run = {0, blocks.first};
+         (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
+        device *part = l->parts[l->blocks[1][run.first]];
         if (step_rows_at(s, l->config.cpu.plan, run.first) > 0 &&
             !part->submit(part, &own, run, err))
             return false;
+    }
+    return true;
+}
+
+static bool local_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                        infer_error *err) {
+    local *l = (local *)d;
+    for (block_range run = {0, blocks.first};
+         (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
+        device *part = l->parts[l->blocks[1][run.first]];
+        size_t size = parcel_bytes(x, l->config.cpu.plan, run);
+        if (size > 0 && !part->carry(part, x, bytes, run, err)) return false;
+        bytes += size;
     }
     return true;
 }
@@ -125,8 +143,8 @@ device *local_new(const local_config *config, const monitor *m, infer_error *err
     arena a = {.allocator = config->cpu.allocator};
     local *l = arena_alloc(&a, 1, sizeof *l, err);
     if (!l) return NULL;
-    l->device = (device){local_open_session, local_close_session, local_submit,
-                         .revive = local_revive, .free = local_free};
+    l->device = (device){local_open_session, local_close_session,    local_submit,
+                         local_carry,        .revive = local_revive, .free = local_free};
     l->config = *config;
     l->arena = a;
     if (local_start(l, m, err)) return &l->device;

@@ -12,16 +12,15 @@ static bool model_check_options(const infer_model_options *o, infer_error *err) 
         const char *name;
         int value, max;
     } ranges[] = {
-        {"n_ctx", o->n_ctx, MAX_CONTEXT},
-        {"n_sessions", o->n_sessions, INT_MAX},
-        {"n_batch", o->n_batch, INT_MAX},
-        {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
+        {"n_ctx", o->n_ctx, MAX_CONTEXT},         {"n_sessions", o->n_sessions, INT_MAX},
+        {"n_batch", o->n_batch, INT_MAX},         {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
+        {"n_draft", o->n_draft, INFER_MAX_DRAFT},
     };
     for (int i = 0; i < COUNT_OF(ranges); i++)
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
             return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
                         ranges[i].name, ranges[i].value, ranges[i].max);
-    return true;
+    return reuse_check_options(o, err);
 }
 
 // Everything that can be known from the headers.
@@ -29,11 +28,9 @@ static bool model_read(infer_model *m, infer_error *err) {
     infer_model_info *info = &m->info;
     bool has_network = m->options.scope != INFER_LOAD_VOCABULARY;
     tokenizer_info words;
-    info->architecture = "";
+    info->architecture = info->drafters = "";
     if (!gguf_get_string(&m->gguf, "general.architecture", &info->architecture, err)) return false;
-    if (has_network && !(network_load(&m->net, &m->gguf, &m->arena, err) &&
-                         plan_build(&m->plan, &m->net, &m->arena, err)))
-        return false;
+    if (has_network && !network_load(&m->net, &m->gguf, &m->arena, err)) return false;
     m->tokenizer = tokenizer_load(&m->gguf, &m->arena, &words, err);
     if (!m->tokenizer) return false;
     info->n_vocab = has_network ? m->net.n_vocab : words.n_tokens;
@@ -83,16 +80,37 @@ static void model_name_devices(infer_model *m) {
     }
 }
 
+static bool model_plan(infer_model *m, bool with_drafter, infer_error *err) {
+    return speculation_open(m, with_drafter, err) && plan_build(&m->plan, &m->net, &m->arena, err);
+}
+
+// An MTP head that nobody asked for makes way if the model would not fit with it.
+static bool model_fit(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    if (placement_choose(m, err)) return true;
+    if (!m->drafter || o->draft_path || (o->speculation && strcmp(o->speculation, "auto") != 0))
+        return false;
+    drafter_close(m);
+    if (!model_plan(m, false, err) || !placement_choose(m, err)) return false;
+    log_line(&m->log, INFER_LOG_WARNING, "the MTP head is not used, as it does not fit in memory");
+    return true;
+}
+
 static bool model_place(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     infer_model_info *info = &m->info;
     cpu_config *c = &m->local.cpu;
-    *c = (cpu_config){&m->plan, m->owned, .allocator = m->arena.allocator, .mapped = o->mmap,
-                      .profiler = {o->user, o->profile}};
+    *c = (cpu_config){&m->plan,
+                      m->owned,
+                      .allocator = m->arena.allocator,
+                      .mapped = o->mmap,
+                      .profiler = {o->user, o->profile},
+                      .threads = &m->threads};
     m->local.log = &m->log;
     m->local.can_reload = m->gguf.files[0].is_open || o->mmap || (o->workers && *o->workers);
     const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
     if (!network_set_cache(&m->net, o->key_cache_type, o->value_cache_type, err) ||
+        !model_plan(m, true, err) ||
         !cpu_configure(c, (cpu_options){o->isa, o->n_threads, o->n_threads_batch, o->numa}, &m->log,
                        err) ||
         !offload_find(&m->local, wanted, err))
@@ -103,7 +121,7 @@ static bool model_place(infer_model *m, infer_error *err) {
     info->n_threads_batch = c->n_threads_batch;
     info->is_pinned = c->seating.is_pinned;
     info->n_numa_nodes = c->seating.n_nodes;
-    if (!cluster_gather(m, err) || !placement_choose(m, err)) return false;
+    if (!cluster_gather(m, err) || !model_fit(m, err)) return false;
     model_name_devices(m);
     log_line(&m->log, INFER_LOG_INFO,
              "%s with %d layers; %s kernels on %d threads; context %d, batch %d",
@@ -116,7 +134,16 @@ static bool model_place(infer_model *m, infer_error *err) {
     return true;
 }
 
+static bool model_identify(infer_model *m, infer_error *err) {
+    const uint32_t types[] = {m->net.key_format->id, m->net.value_format->id};
+    if (!outline_identify(&m->identity, &m->gguf, m->arena.allocator, err)) return false;
+    m->identity = hash_checksum(m->identity, types, sizeof types);
+    return true;
+}
+
+// The drafter may have borrowed this machine's threads.
 static void model_free_devices(infer_model *m) {
+    drafter_close(m);
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         if (n->device) n->device->free(n->device);
         n->device = NULL;
@@ -134,7 +161,9 @@ static bool model_open(infer_model *m, const gguf_source *source, infer_error *e
     if ((m->options.mmap && !gguf_map(&m->gguf, err)) || !model_describe(m, err) ||
         !model_place(m, err))
         return false;
-    if (scope == INFER_LOAD_ALL) return cluster_load(m, err) && pipeline_build(m, err);
+    if (scope == INFER_LOAD_ALL)
+        return model_identify(m, err) && reuse_open(m, err) && cluster_load(m, err) &&
+               pipeline_build(m, err);
     model_free_devices(m);
     return true;
 }
@@ -154,8 +183,10 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
         return NULL;
     }
     // A worker or a GPU that comes back needs its weights again.
-    if (!o.mmap && m->pipeline.n_stages <= 1 && m->nodes[0].demand.gpu.weights == 0)
+    if (!o.mmap && m->pipeline.n_slots <= 1 && m->nodes[0].demand.gpu.weights == 0) {
         gguf_close(&m->gguf);
+        if (m->drafter) gguf_close(&m->drafter->gguf);
+    }
     return m;
 }
 
@@ -178,6 +209,7 @@ infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
 void infer_model_free(infer_model *model) {
     if (!model) return;
     model_free_devices(model);
+    prompts_close(&model->prompts);
     gguf_close(&model->gguf);
     turnstile_destroy(&model->turn);
     arena_free(&model->arena);

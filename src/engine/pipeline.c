@@ -12,13 +12,14 @@ static int pipeline_workers(const infer_model *m) {
 static int pipeline_slots(const infer_model *m) { return 2 * pipeline_workers(m) + 1; }
 
 static size_t pipeline_residual_floats(const infer_model *m) {
-    return pipeline_workers(m) > 0 ? (size_t)m->plan.carried : 0;
+    return pipeline_workers(m) > 0 || m->net.tapping.keeps_rows ? (size_t)m->plan.carried : 0;
 }
 
 uint64_t pipeline_bytes(const infer_model *m) {
-    uint64_t row = sizeof(step_span) + sizeof(infer_token) + 2 * sizeof(float *) +
+    uint64_t row = sizeof(step_span) + sizeof(infer_token) + 3 * sizeof(void *) +
                    pipeline_residual_floats(m) * sizeof(float);
-    return (uint64_t)pipeline_slots(m) * ((uint64_t)m->info.n_batch * row + 8 * (size_t)CACHE_LINE);
+    return (uint64_t)pipeline_slots(m) *
+           ((uint64_t)m->info.n_batch * row + 10 * (size_t)CACHE_LINE);
 }
 
 static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
@@ -26,6 +27,7 @@ static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
     arena *a = &m->arena;
     float *residual = arena_reserve(a, n, pipeline_residual_floats(m) * sizeof(float), err);
     if (!residual || !(f->spans = arena_reserve(a, n, sizeof *f->spans, err)) ||
+        !(f->sessions = arena_reserve(a, n, sizeof(infer_session *), err)) ||
         !(f->tokens = arena_reserve(a, n, sizeof *f->tokens, err)) ||
         !(f->logits = arena_reserve(a, n, sizeof *f->logits, err)) ||
         !(f->hidden = arena_reserve(a, n, sizeof *f->hidden, err)))
@@ -36,31 +38,36 @@ static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
 
 bool pipeline_build(infer_model *m, infer_error *err) {
     pipeline *p = &m->pipeline;
+    p->plan = &m->plan;
     p->n_slots = pipeline_slots(m);
     for (int i = 0; i < p->n_slots; i++)
         if (!pipeline_allocate(&p->flights[i], m, err)) return false;
+    // A drafter reads the rows where they are handed to the head.
+    bool has_own_head = p->n_slots > 1 || m->net.tapping.keeps_rows;
     int first = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && p->n_slots > 1; n++) {
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         int end = network_layer_start(n->info.first_layer + n->info.n_layers);
-        if (n->device) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
-        first = end;
+        if (n->device) p->devices[p->n_devices++] = n->device;
+        if (n->device && has_own_head) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
+        if (has_own_head) first = end;
     }
     p->stages[p->n_stages++] = (stage){m->nodes[0].device, {first, m->net.n_blocks}};
+    if (m->drafter) p->devices[p->n_devices++] = m->drafter->device;
     return true;
 }
 
 unsigned pipeline_revive(pipeline *p, const monitor *m, infer_error *err) {
     unsigned n_starts = 1;
-    for (const stage *s = p->stages; s < p->stages + p->n_stages; s++) {
-        if (s->device->revive && !s->device->revive(s->device, m, err)) return 0;
-        n_starts += s->device->n_starts;
+    for (device **d = p->devices; d < p->devices + p->n_devices; d++) {
+        if ((*d)->revive && !(*d)->revive(*d, m, err)) return 0;
+        n_starts += (*d)->n_starts;
     }
     return n_starts;
 }
 
 bool pipeline_has_hung_up(const pipeline *p) {
-    for (const stage *s = p->stages; s < p->stages + p->n_stages; s++)
-        if (s->device->has_hung_up) return true;
+    for (int i = 0; i < p->n_devices; i++)
+        if (p->devices[i]->has_hung_up) return true;
     return false;
 }
 
@@ -88,8 +95,24 @@ static flight *pipeline_flight(pipeline *p, int age) {
 flight *pipeline_next(pipeline *p) { return pipeline_flight(p, p->n_flights); }
 
 static bool pipeline_submit(const pipeline *p, const flight *f, infer_error *err) {
+    if (f->stage == p->n_stages) return true;
     const stage *s = &p->stages[f->stage];
-    return f->stage == p->n_stages || s->device->submit(s->device, &f->step, s->blocks, err);
+    if (f->bytes)
+        return s->device->carry(
+            s->device, &f->parcel,
+            f->bytes + parcel_bytes(&f->parcel, p->plan, (block_range){0, s->blocks.first}),
+            s->blocks, err);
+    bool is_idle = s->blocks.first == p->plan->net->n_blocks - 1 && f->step.n_outputs == 0;
+    return is_idle || s->device->submit(s->device, &f->step, s->blocks, err);
+}
+
+static bool pipeline_feed_drafter(const pipeline *p, const flight *f, infer_error *err) {
+    const float *rows = f->step.residual;
+    for (int i = 0; i < f->step.n_spans && !f->bytes && p->plan->net->tapping.keeps_rows; i++) {
+        if (!drafter_absorb(f->sessions[i], &f->spans[i], rows, err)) return false;
+        rows += (size_t)f->spans[i].n_rows * (size_t)p->plan->carried;
+    }
+    return true;
 }
 
 // Takes each flight as far as it can go. With `wait`, the oldest goes at least one stage.
@@ -106,8 +129,10 @@ static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
         }
         ahead = f->stage;
     }
-    for (; p->n_flights > 0 && pipeline_flight(p, 0)->stage == p->n_stages; p->n_flights--)
+    for (; p->n_flights > 0 && pipeline_flight(p, 0)->stage == p->n_stages; p->n_flights--) {
+        if (!pipeline_feed_drafter(p, pipeline_flight(p, 0), err)) return false;
         p->oldest = (p->oldest + 1) % p->n_slots;
+    }
     return true;
 }
 

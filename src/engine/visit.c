@@ -1,4 +1,4 @@
-// visit.c: a worker's loop over requests, and its sessions and steps.
+// visit.c: a worker's loop over requests, and its sessions, steps and parcels.
 #include "engine/visit.h"
 
 static bool visit_open(visit *v, frame f, infer_error *err) {
@@ -30,15 +30,24 @@ static void visit_close(visit *v, int id) {
     arena_free(&s->link.arena);
 }
 
+static bool visit_has_state(const visit *v, const visit_session *s, bool of_checkpoint) {
+    return of_checkpoint ? s->has_checkpoint
+                         : s->has_state || !(v->net.is_recurrent || v->net.window);
+}
+
 static bool visit_accept_span(visit *v, const step_span *span, step *st) {
     visit_session *s = session_link_find(v->sessions, span->session, NULL);
     if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
         span->n_rows < 1 ||
         span->n_rows > min_int(s->n_ctx - span->position, v->local.cpu.n_batch - st->n_rows) ||
         span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
-        span->checkpoint >= span->n_rows ||
-        (span->restore && span->position > 0 && !s->has_checkpoint))
+        (span->position > 0 && !visit_has_state(v, s, span->restore)) || span->n_tentative < 0 ||
+        span->n_tentative > min_int(span->n_rows - 1, v->net.tapping.n_tentative) ||
+        span->checkpoint >= span->n_rows - span->n_tentative || span->n_replayed < 0 ||
+        span->n_replayed > (span->restore || span->position == 0 ? 0 : s->n_tentative))
         return false;
+    s->n_tentative = span->n_tentative;
+    s->has_state = true;
     s->last_step = v->n_steps;
     s->n_evaluated = span->position + span->n_rows;
     s->has_checkpoint |= span->checkpoint >= 0;
@@ -68,6 +77,36 @@ static bool visit_step(visit *v, frame f, infer_error *err) {
                         step_residual_bytes(&st, &v->plan, v->blocks.end), err);
 }
 
+static bool visit_accept_parcel(visit *v, const parcel *x) {
+    visit_session *s = session_link_find(v->sessions, x->session, NULL);
+    bool is_page = x->kind == PARCEL_PAGE, extends = is_page && x->is_inward;
+    if (!s || x->kind < 0 || x->kind >= N_PARCEL_KINDS || x->first < 0 || x->first > x->end ||
+        x->first > s->n_evaluated || x->end > (extends ? s->n_ctx : s->n_evaluated) ||
+        x->end - x->first >
+            (is_page ? PROTOCOL_MAX_PAGE : v->net.window - 1 + attention_window_slack(0)) ||
+        !(is_page || x->is_inward || visit_has_state(v, s, x->kind == PARCEL_CHECKPOINT)))
+        return false;
+    if (extends) s->n_evaluated = max_int(s->n_evaluated, x->end);
+    s->has_state |= x->is_inward && x->kind == PARCEL_LIVE;
+    s->has_checkpoint |= x->is_inward && x->kind == PARCEL_CHECKPOINT;
+    return true;
+}
+
+static bool visit_carry(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    parcel x;
+    if (!channel_read(c, &x, sizeof x, err)) return false;
+    bool ok = visit_accept_parcel(v, &x) || protocol_unexpected(f, err);
+    for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
+         one.first = one.end++) {
+        size_t size = parcel_bytes(&x, &v->plan, one);
+        ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
+                           v->device->carry(v->device, &x, v->state, one, err) &&
+                           (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
+    }
+    return ok && channel_send(c, FRAME_ROWS, NULL, 0, err);
+}
+
 static bool visit_answer(visit *v, frame f, infer_error *err) {
     channel *c = v->channel;
     bool has_offered = v->offer.n_threads > 0;
@@ -78,6 +117,7 @@ static bool visit_answer(visit *v, frame f, infer_error *err) {
     if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
     if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
     if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
+    if (f.type == FRAME_PARCEL && v->device) return visit_carry(v, f, err);
     if (f.type != FRAME_CLOSE) return protocol_unexpected(f, err);
     int32_t id = 0;
     if (!channel_read(c, &id, sizeof id, err)) return false;

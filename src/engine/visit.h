@@ -9,8 +9,8 @@
 // Enough to refuse a step that would read state that no step wrote.
 typedef struct visit_session {
     session_link link;
-    int n_ctx, n_evaluated;
-    bool has_checkpoint;
+    int n_ctx, n_evaluated, n_tentative;
+    bool has_state, has_checkpoint;
     demand demand;
     uint64_t last_step;
 } visit_session;
@@ -39,6 +39,7 @@ typedef struct visit {
     session_link *sessions;
     step_span *spans;
     float *residual;
+    uint8_t *state; // one block's part of a parcel
     uint64_t n_steps;
 } visit;
 

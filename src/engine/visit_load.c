@@ -44,11 +44,21 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
 }
 
+static bool visit_set_tapping(network *net, const network_tapping *t, infer_error *err) {
+    bool ok = t->n_tentative <= INFER_MAX_DRAFT && t->keeps_rows <= 1 &&
+              t->n_taps <= NETWORK_MAX_TAPS * t->keeps_rows &&
+              (t->n_taps == 0 || net->width % GROUP == 0);
+    for (int i = 1; ok && i < t->n_taps; i++) ok = t->taps[i] > t->taps[i - 1];
+    net->tapping = *t;
+    return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
+}
+
 static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
     if (!network_load(&v->net, &v->gguf, &v->arena, err) ||
         !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
+        !visit_set_tapping(&v->net, &load->tapping, err) ||
         !plan_build(&v->plan, net, &v->arena, err))
         return false;
     uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
@@ -132,6 +142,8 @@ bool visit_load(visit *v, infer_error *err) {
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
     v->residual =
         arena_reserve(&v->arena, load.n_batch, (size_t)v->plan.carried * sizeof(float), err);
-    return v->spans && v->residual && visit_read_weights(v, &load, err) &&
+    v->state =
+        arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
+    return v->spans && v->residual && v->state && visit_read_weights(v, &load, err) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }

@@ -32,6 +32,13 @@ enum {
 
 INFER_PRIVATE const architecture *architecture_find(const gguf *g, infer_error *err);
 
+// The steps of loading a network. The first returns how many layers the file declares, and the last
+// checks that no tensor is left over but those of the draft layers among them.
+INFER_PRIVATE int network_begin(binder *b);
+INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
+INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
+INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
+
 // The blocks of the binder's layer.
 INFER_PRIVATE attention bind_attention(binder *b, const architecture *arch);
 INFER_PRIVATE delta_net bind_delta_net(binder *b, const architecture *arch);

@@ -250,6 +250,7 @@ attention bind_attention(binder *b, const architecture *arch) {
         bind_latent(b, &a, arch);
     else
         bind_grouped(b, &a, arch);
+    a.is_ring = a.window > 0;
     b->net->window = max_int(b->net->window, a.window);
     return a;
 }

@@ -1,17 +1,17 @@
 // network.c: a model's list of blocks, and the check that they account for every tensor.
 #include "model/architecture.h"
 
-static residual_block *network_add(binder *b, block_kind kind, const char *norm) {
+residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     residual_block *added = &b->net->blocks[b->net->n_blocks++];
     *added = (residual_block){.kind = kind, .layer = b->layer};
     if (norm) added->norm = bind_vector(b, norm, b->net->width);
     return added;
 }
 
-static void network_add_layer(binder *b, const architecture *arch) {
+void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     int interval = bind_int(b, "full_attention_interval", 1, NETWORK_MAX_LAYERS, 4);
     bool by_interval = (b->layer + 1) % interval != 0;
-    if (arch->hybrid && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
+    if (may_recur && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
         residual_block *mixer = network_add(b, BLOCK_DELTA_NET, "attn_norm.weight");
         mixer->delta_net = bind_delta_net(b, arch);
         b->net->is_recurrent = true;
@@ -39,7 +39,7 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
     embedding->vocabulary = bind_linear(b, "token_embd", net->width, net->n_vocab);
     for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
-        network_add_layer(b, arch);
+        network_add_layer(b, arch, arch->hybrid);
     b->layer = -1;
     residual_block *head = network_add(b, BLOCK_HEAD, "output_norm.weight");
     head->vocabulary = embedding->vocabulary;
@@ -50,7 +50,7 @@ static void network_add_blocks(binder *b, const architecture *arch) {
 }
 
 // Ignoring a tensor would give wrong text. Only the draft layers after the trunk may go unused.
-static void network_check_unused(binder *b, int n_declared) {
+void network_check_unused(binder *b, int n_declared) {
     for (int i = 0; i < b->gguf->n_tensors; i++) {
         char name[16] = "";
         const gguf_tensor *t = &b->gguf->tensors[i];
@@ -62,40 +62,50 @@ static void network_check_unused(binder *b, int n_declared) {
     }
 }
 
+int network_begin(binder *b) {
+    const gguf *g = b->gguf;
+    network *net = b->net;
+    bind_require(b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
+    int n_declared = bind_int(b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
+    *net = (network){.gguf = g};
+    net->n_layers = n_declared - bind_int(b, "nextn_predict_layers", 0, n_declared - 1, 0);
+    net->width = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    net->n_ctx_train = bind_int(b, "context_length", 1, INT_MAX, BIND_REQUIRED);
+    net->norm_epsilon = (float)bind_real(b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
+    net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
+    bind_require(b,
+                 !bind_int(b, "embedding_length_per_layer_input", 0, INT_MAX, 0) &&
+                     !bind_int(b, "attention.shared_kv_layers", 0, INT_MAX, 0),
+                 INFER_ERROR_UNSUPPORTED,
+                 "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
+                 "supported; the 26B-A4B and the 31B are");
+    size_t n_tensors = (size_t)g->n_tensors, n_blocks = 2 * (size_t)net->n_layers + 4;
+    b->failed =
+        b->failed ||
+        !(net->blocks = arena_alloc(b->arena, n_blocks, sizeof *net->blocks, b->err)) ||
+        !(net->weights =
+              arena_alloc(b->arena, n_tensors + 1, BINDER_MAX_VIEWS * sizeof(weight), b->err)) ||
+        !(b->tensor_used = arena_alloc(b->arena, n_tensors, sizeof *b->tensor_used, b->err));
+    return n_declared;
+}
+
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
-    bind_require(&b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
-    int n_declared = bind_int(&b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
-    *net = (network){.gguf = g};
-    net->n_layers = n_declared - bind_int(&b, "nextn_predict_layers", 0, n_declared - 1, 0);
-    net->width = bind_int(&b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
-    net->n_ctx_train = bind_int(&b, "context_length", 1, INT_MAX, BIND_REQUIRED);
-    net->norm_epsilon = (float)bind_real(&b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
-    net->embedding_scale = arch->unit_scale ? sqrtf((float)net->width) : 1;
-    net->logit_cap = (float)bind_real(&b, "final_logit_softcapping", 0);
-    bind_require(&b,
-                 !bind_int(&b, "embedding_length_per_layer_input", 0, INT_MAX, 0) &&
-                     !bind_int(&b, "attention.shared_kv_layers", 0, INT_MAX, 0),
-                 INFER_ERROR_UNSUPPORTED,
-                 "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
-                 "supported; the 26B-A4B and the 31B are");
+    int n_declared = network_begin(&b);
     if (b.failed) return false;
-    net->blocks = arena_alloc(a, 2 * (size_t)net->n_layers + 2, sizeof *net->blocks, err);
-    net->weights = arena_alloc(a, (size_t)g->n_tensors, BINDER_MAX_VIEWS * sizeof(weight), err);
-    b.tensor_used = arena_alloc(a, (size_t)g->n_tensors, sizeof *b.tensor_used, err);
-    if (!net->blocks || !net->weights || !b.tensor_used) return false;
+    net->embedding_scale = arch->unit_scale ? sqrtf((float)net->width) : 1;
     network_add_blocks(&b, arch);
     network_check_unused(&b, n_declared);
     return !b.failed;
 }
 
 const char *block_name(const residual_block *b) {
-    static const char names[][16] = {"embedding",    "attention", "delta net",
-                                     "feed-forward", "head",      "experts"};
+    static const char names[][16] = {"embedding", "attention", "delta net", "feed-forward",
+                                     "head",      "context",   "join",      "experts"};
     bool is_routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-    return names[is_routed ? BLOCK_HEAD + 1 : b->kind];
+    return names[is_routed ? COUNT_OF(names) - 1 : (int)b->kind];
 }
 
 static const format *network_cache_format(const char *name, infer_error *err) {

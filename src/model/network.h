@@ -57,6 +57,8 @@ typedef struct attention {
     const weight *sinks;                     // for each head, a score with no value
     const format *key_format, *value_format; // in the cache
     int cache;                               // numbers the caches; below the number of blocks
+    bool is_ring;                            // its cache keeps little more than the window
+    bool sees_span;                          // a query also sees the later rows of its span
 
     // Latent attention. A head's plain queries are absorbed into the space of the one key, whose
     // rotated part comes last, and its result is restored from there. Both have a matrix a head.
@@ -70,6 +72,12 @@ typedef struct attention {
 } attention;
 
 INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb.matrix != NULL; }
+
+// Of one position of one KV head: its key, and then its value.
+INFER_INLINE size_t attention_row_bytes(const attention *a) {
+    return format_bytes(a->key_format, a->key_size) +
+           (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
+}
 
 // Quantizing loses less once a Hadamard rotation has spread the outliers. This is the length of the
 // runs that are rotated, or 0.
@@ -89,6 +97,21 @@ typedef struct delta_net {
     linear q, k, v, gate, beta, alpha, out;
     const weight *taps[CONV_TAPS], *decay_rate, *alpha_bias, *out_norm;
 } delta_net;
+
+// Those that are convolved: the q heads, then the k heads, then the v heads.
+INFER_INLINE int delta_net_heads(const delta_net *d) {
+    return 2 * d->n_key_heads + d->n_value_heads;
+}
+
+INFER_INLINE size_t delta_net_matrix_floats(const delta_net *d) {
+    return (size_t)d->n_value_heads * (size_t)d->head_size * (size_t)d->head_size;
+}
+
+// Of its state: the value heads' matrices, then the convolution's history of each head.
+INFER_INLINE size_t delta_net_floats(const delta_net *d) {
+    return delta_net_matrix_floats(d) +
+           (size_t)delta_net_heads(d) * (CONV_TAPS - 1) * (size_t)d->head_size;
+}
 
 typedef struct glu {
     linear gate, up, down;
@@ -121,6 +144,8 @@ typedef enum block_kind {
     BLOCK_DELTA_NET,
     BLOCK_FEED_FORWARD,
     BLOCK_HEAD,
+    BLOCK_CONTEXT, // fills a drafter's caches from what the target made of some tokens
+    BLOCK_JOIN,    // makes an MTP head's input
 } block_kind;
 
 typedef struct residual_block {
@@ -136,6 +161,30 @@ typedef struct residual_block {
     };
 } residual_block;
 
+enum { NETWORK_MAX_TAPS = 12 };
+
+// What speculation asks of the target. It travels to workers as it is.
+typedef struct network_tapping {
+    uint16_t n_tentative;            // rows of a span that may be undone
+    uint8_t keeps_rows;              // all rows pass the last layer, for a drafter to read
+    uint8_t n_taps;                  // if there are none, it reads what that layer made
+    uint16_t taps[NETWORK_MAX_TAPS]; // the layers whose inputs it reads, in rising order
+} network_tapping;
+
+typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } draft_kind;
+
+// What a drafter's network has besides its layers. Its features are the target's taps.
+typedef struct draft_parts {
+    draft_kind kind;
+    int n_features;
+    linear projection;                       // of the features, which for MTP follow the token's
+    const weight *token_norm, *feature_norm; // before that for MTP, and after it for DFlash
+    int first_block;                         // of a pass that drafts
+    int n_most;                              // tokens that it can guess at once
+    infer_token mask;
+    int n_first_tokens, n_skipped; // its head has the first tokens, and then the last
+} draft_parts;
+
 typedef struct network {
     const gguf *gguf;
     int width, n_vocab, n_layers, n_ctx_train;
@@ -149,13 +198,29 @@ typedef struct network {
     weight *weights;
     int n_blocks, n_weights;
     bool is_recurrent, is_routed;
+    network_tapping tapping; // set this before building a plan
+    draft_parts draft;
 } network;
 
 INFER_PRIVATE bool network_load(network *net, const gguf *g, arena *a, infer_error *err);
 
+// The drafter that a file holds, which may be the target's own.
+INFER_PRIVATE draft_kind network_find_draft(const gguf *g, const network *target,
+                                            draft_kind wanted);
+
+// Its head chooses among about `n_vocab` tokens, and may be the target's. Sets the target's
+// tapping.
+INFER_PRIVATE bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab,
+                                      network *target, arena *a, infer_error *err);
+
 // Chooses the formats of the KV cache by name. NULL is f16, which they are to begin with.
 INFER_PRIVATE bool network_set_cache(network *net, const char *key_type, const char *value_type,
                                      infer_error *err);
+
+// Whether a session needs more than pages of its caches to go back to any position.
+INFER_INLINE bool network_needs_snapshots(const network *net) {
+    return net->is_recurrent || net->window > 0;
+}
 
 INFER_INLINE size_t weight_row_bytes(const weight *w) { return format_bytes(w->format, w->n_in); }
 

@@ -3,7 +3,7 @@
 
 #include "base/hash.h"
 
-enum { OUTLINE_SAMPLES = 16, OUTLINE_SAMPLE_BYTES = 4096 };
+enum { OUTLINE_SAMPLES = 16, OUTLINE_FEW_SAMPLES = 2, OUTLINE_SAMPLE_BYTES = 4096 };
 
 // With no bytes yet, it only measures.
 static void outline_put(outline *o, const void *data, size_t size) {
@@ -50,10 +50,9 @@ static void outline_write(outline *o, const gguf *g, text prefix) {
     }
 }
 
-// Small tensors are read whole, and every expert is sampled, since a fine-tune may change just one.
-static bool outline_sample(outline *o, const gguf_tensor *t, infer_error *err) {
+// Small tensors are read whole.
+static bool outline_sample(outline *o, const gguf_tensor *t, uint64_t n_samples, infer_error *err) {
     uint8_t sample[OUTLINE_SAMPLE_BYTES];
-    uint64_t n_samples = max_u64(t->dims[2], OUTLINE_SAMPLES);
     uint64_t stride = max_u64((t->size + n_samples - 1) / n_samples, sizeof sample);
     for (uint64_t at = 0; at < t->size; at += stride) {
         size_t size = (size_t)min_u64(t->size - at, sizeof sample);
@@ -66,7 +65,8 @@ static bool outline_sample(outline *o, const gguf_tensor *t, infer_error *err) {
     return true;
 }
 
-bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
+// To be thorough, every expert is sampled, since a fine-tune may change just one.
+static bool outline_build(outline *o, const gguf *g, bool is_thorough, arena *a, infer_error *err) {
     const char *name = "";
     if (!gguf_get_string(g, "general.architecture", &name, err)) return false;
     *o = (outline){0};
@@ -78,9 +78,25 @@ bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
     if (!o->bytes) return false;
     outline_write(o, g, text_of(name));
     o->fingerprint = hash_checksum(0, o->bytes, o->size);
-    for (int i = 0; i < g->n_tensors; i++)
-        if (!outline_sample(o, &g->tensors[i], err)) return false;
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++)
+        if (!outline_sample(
+                o, t, is_thorough ? max_u64(t->dims[2], OUTLINE_SAMPLES) : OUTLINE_FEW_SAMPLES,
+                err))
+            return false;
     return true;
+}
+
+bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
+    return outline_build(o, g, true, a, err);
+}
+
+bool outline_identify(uint64_t *identity, const gguf *g, allocator host, infer_error *err) {
+    arena scratch = {.allocator = host};
+    outline o;
+    bool ok = outline_build(&o, g, false, &scratch, err);
+    if (ok) *identity = o.fingerprint;
+    arena_free(&scratch);
+    return ok;
 }
 
 uint64_t outline_stamp(const outline *o, const gguf *g) {

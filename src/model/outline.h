@@ -16,6 +16,11 @@ typedef struct outline {
 
 INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
 
+// A fingerprint from fewer samples, quick enough for every load. Stored sessions are marked with
+// it, so it must never change.
+INFER_PRIVATE bool outline_identify(uint64_t *identity, const gguf *g, allocator host,
+                                    infer_error *err);
+
 // Samples can miss a small edit. This changes with any, but also differs between copies.
 INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
 

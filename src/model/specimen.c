@@ -96,7 +96,7 @@ static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t
         text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
 }
 
-const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
+network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
     enum { TYPE_U32 = 4, TYPE_F32 = 6, TYPE_STRING = 8 };
     specimen *s = arena_alloc(a, 1, sizeof *s, err);
     if (!s) return NULL;

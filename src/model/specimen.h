@@ -20,6 +20,6 @@ typedef struct specimen_shape {
 } specimen_shape;
 
 // It lives in the arena, which must stay in place.
-INFER_PRIVATE const network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
+INFER_PRIVATE network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
 
 #endif

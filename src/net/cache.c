@@ -4,15 +4,12 @@
 
 #include "base/hash.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 enum { CACHE_VERSION = 1, CACHE_MAGIC = 0x57464e49 }; // "INFW"
-enum { CACHE_NAME_BYTES = 64 };
 #define CACHE_NAME "%016" PRIx64 "-%05d.weights"
 
 typedef struct cache_trailer {
@@ -22,45 +19,25 @@ typedef struct cache_trailer {
 
 static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
 
-static void cache_path(const cache *c, int index, char path[CACHE_PATH_BYTES]) {
-    snprintf(path, CACHE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
+static void cache_path(const cache *c, int index, char path[STORE_PATH_BYTES]) {
+    snprintf(path, STORE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
 }
 
 // An entry under another's name fails its checksum.
 static uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
 
 bool cache_prepare(const char *folder, infer_error *err) {
-    char path[CACHE_PATH_BYTES - CACHE_NAME_BYTES];
-    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
-    int number = !fits ? ENAMETOOLONG : *folder ? 0 : ENOENT;
-    for (char *slash = path; !number && (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = 0;
-        if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
-    }
-    if (!number && access(path, W_OK | X_OK) != 0) number = errno;
-    if (!number) return true;
-    error_set_system(err, "keep weights there", number);
-    error_prefix(err, folder);
-    return false;
+    return store_prepare(folder, "keep weights there", err);
 }
 
 // ---- Making room
 
 typedef struct cache_entry {
-    char name[CACHE_NAME_BYTES];
+    char name[STORE_NAME_BYTES];
     uint64_t stamp, size;
     int index; // -1: it is still being written
     double used;
 } cache_entry;
-
-// A writer locks its file, so one that is not locked was left by a writer that died.
-static bool cache_remove_if_abandoned(DIR *folder, const char *name) {
-    int descriptor = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    bool is_abandoned = descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0;
-    if (is_abandoned) unlinkat(dirfd(folder), name, 0);
-    if (descriptor >= 0) close(descriptor);
-    return is_abandoned;
-}
 
 // Skips every file that is not named as ours are.
 static bool cache_next_entry(DIR *folder, cache_entry *e) {
@@ -73,7 +50,7 @@ static bool cache_next_entry(DIR *folder, cache_entry *e) {
         size_t size = (size_t)snprintf(e->name, sizeof e->name, CACHE_NAME, e->stamp, e->index);
         if (strncmp(name, e->name, size) != 0) continue;
         if (name[size] &&
-            (strncmp(name + size, ".part-", 6) != 0 || cache_remove_if_abandoned(folder, name)))
+            (!store_is_partial(name + size) || store_remove_if_abandoned(folder, name)))
             continue;
         if (fstatat(dirfd(folder), name, &status, 0) != 0) continue;
         if (name[size]) e->index = -1;
@@ -82,14 +59,6 @@ static bool cache_next_entry(DIR *folder, cache_entry *e) {
         return true;
     }
     return false;
-}
-
-// The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
-static double cache_disk_room(DIR *folder) {
-    struct statvfs disk;
-    if (fstatvfs(dirfd(folder), &disk) != 0) return INFINITY;
-    double block = (double)disk.f_frsize;
-    return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
 }
 
 // Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
@@ -104,7 +73,7 @@ static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
             if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
             if (!is_wanted) spare += e.size;
         }
-        double room = fmin((double)c->limit - (double)used, cache_disk_room(folder));
+        double room = fmin((double)c->limit - (double)used, store_disk_room(c->folder));
         if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
             return size == 0;
         if (room >= (double)size) return true;
@@ -142,7 +111,7 @@ static bool cache_is_sound(const file *f, uint64_t size, uint64_t checksum, uint
 }
 
 bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f) {
-    char path[CACHE_PATH_BYTES];
+    char path[STORE_PATH_BYTES];
     cache_path(c, index, path);
     bool is_sound =
         file_open(f, path, NULL) && cache_is_sound(f, size, cache_seed(c, index), scratch);
@@ -157,42 +126,31 @@ bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file
 bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
     DIR *folder = cache_lock(c);
     if (!folder) return false;
-    cache_path(c, index, w->path);
-    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
-    unlink(w->path);
+    char path[STORE_PATH_BYTES];
+    cache_path(c, index, path);
+    unlink(path);
     bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
     w->checksum = cache_seed(c, index);
-    w->descriptor = has_room ? mkostemp(w->partial, O_CLOEXEC) : -1;
-    bool ok = w->descriptor >= 0 && ftruncate(w->descriptor, (off_t)cache_entry_bytes(size)) == 0;
-    w->failure = ok ? 0 : errno;
-    if (ok) flock(w->descriptor, LOCK_EX);
+    if (has_room) store_begin(&w->store, path);
+    if (has_room && !w->store.failure &&
+        ftruncate(w->store.descriptor, (off_t)cache_entry_bytes(size)) != 0)
+        w->store.failure = errno;
     closedir(folder);
     return has_room;
 }
 
 void cache_append(cache_writer *w, const void *piece, size_t size) {
     w->checksum = hash_checksum(w->checksum, piece, size);
-    for (size_t done = 0; done < size && !w->failure;) {
-        ssize_t n = write(w->descriptor, (const char *)piece + done, size - done);
-        if (n < 0 && errno != EINTR) w->failure = errno;
-        if (n > 0) done += (size_t)n;
-    }
+    store_append(&w->store, piece, size);
 }
 
 bool cache_finish(cache_writer *w, file *f, infer_error *err) {
     cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC},
                  sizeof(cache_trailer));
-    if (f && !w->failure && rename(w->partial, w->path) != 0) w->failure = errno;
-    if (f && !w->failure) {
-        *f = (file){.name = "the weight cache", .descriptor = w->descriptor, .is_open = true};
-        return true;
-    }
-    error_set_system(err, "write to the weight cache", w->failure);
-    if (w->descriptor >= 0) {
-        unlink(w->partial);
-        close(w->descriptor);
-    }
-    return false;
+    if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
+    if (f)
+        *f = (file){.name = "the weight cache", .descriptor = w->store.descriptor, .is_open = true};
+    return true;
 }
 
 #undef CACHE_NAME

@@ -5,8 +5,9 @@
 #define INFER_CACHE_H
 
 #include "base/file.h"
+#include "base/store.h"
 
-enum { CACHE_PATH_BYTES = 4096, CACHE_PIECE = 1 << 20 };
+enum { CACHE_PIECE = 1 << 20 };
 
 // The entries of one model, numbered from 0.
 typedef struct cache {
@@ -17,8 +18,7 @@ typedef struct cache {
 } cache;
 
 typedef struct cache_writer {
-    char path[CACHE_PATH_BYTES], partial[CACHE_PATH_BYTES + 32];
-    int descriptor, failure; // an errno value
+    store_writer store;
     uint64_t checksum;
 } cache_writer;
 

@@ -5,7 +5,8 @@
 
 #define PROTOCOL_EXACTLY(type) sizeof(type), sizeof(type)
 
-// The receiver of a step or of rows knows their size exactly, and checks it before reading them.
+// The receiver of a step, of rows or of state knows their size exactly, and checks it before
+// reading them.
 static const struct {
     char name[12];
     uint32_t min, max;
@@ -26,9 +27,23 @@ static const struct {
     {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
     {"STEP", sizeof(uint32_t) + sizeof(step_span), UINT32_MAX},
     {"ROWS", 0, UINT32_MAX},
+    {"PARCEL", PROTOCOL_EXACTLY(parcel)},
+    {"STATE", 1, UINT32_MAX},
 };
 
 #undef PROTOCOL_EXACTLY
+
+size_t protocol_state_bytes(const plan *p, const bool *blocks) {
+    const parcel page = {.kind = PARCEL_PAGE, .end = PROTOCOL_MAX_PAGE};
+    const parcel snapshot = {.kind = PARCEL_LIVE,
+                             .end = p->net->window - 1 + attention_window_slack(0)};
+    size_t most = 0;
+    for (block_range one = {0, 1}; one.first < p->net->n_blocks; one.first = one.end++)
+        if (blocks[one.first])
+            most = max_u64(most,
+                           max_u64(parcel_bytes(&page, p, one), parcel_bytes(&snapshot, p, one)));
+    return most;
+}
 
 bool protocol_check(frame f, infer_error *err) {
     if (f.type >= N_FRAME_TYPES)

@@ -9,6 +9,7 @@
 
 enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
+enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
 enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
 
 typedef enum frame_type {
@@ -28,6 +29,8 @@ typedef enum frame_type {
     FRAME_CLOSE,
     FRAME_STEP,
     FRAME_ROWS,
+    FRAME_PARCEL,
+    FRAME_STATE,
     N_FRAME_TYPES
 } frame_type;
 
@@ -59,6 +62,8 @@ typedef struct wire_load {
     float pace;          // the speed, over the head's, that the split was made for
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
     uint16_t key_format, value_format; // of the KV cache
+    network_tapping tapping;
+    uint32_t spare;
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
@@ -88,9 +93,12 @@ typedef struct wire_open {
 } wire_open;
 
 // A step is a count, that many step_spans, and the rows.
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 200 && sizeof(wire_load) == 40 &&
-                   sizeof(step_span) == 24,
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 232 && sizeof(wire_load) == 72 &&
+                   sizeof(step_span) == 32 && sizeof(parcel) == 20,
                "the protocol's layout");
+
+// The most that one block's part of a parcel can be.
+INFER_PRIVATE size_t protocol_state_bytes(const plan *p, const bool *blocks);
 
 // Fails unless the type exists and can have this size.
 INFER_PRIVATE bool protocol_check(frame f, infer_error *err);

@@ -1,13 +1,19 @@
-// remote.c: sessions and steps on a worker. Steps are sent without waiting for earlier ones, and
-// whichever thread holds the lock takes the answers as they come.
+// remote.c: sessions, steps and parcels on a worker. Steps are sent without waiting for earlier
+// ones, and whichever thread holds the lock takes the answers as they come.
 #include "net/remote.h"
 
 #include <stddef.h>
 
 static bool remote_take_frame(remote *r, frame f, infer_error *err) {
     channel *c = &r->channel;
-    const struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
-    if (f.type == FRAME_ROWS && r->n_answered < r->n_submitted && f.size == oldest->size) {
+    struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
+    bool is_due = r->n_answered < r->n_submitted;
+    if (f.type == FRAME_STATE && is_due && f.size <= oldest->n_state_bytes) {
+        oldest->n_state_bytes -= f.size;
+        oldest->state += f.size;
+        return channel_read(c, oldest->state - f.size, f.size, err);
+    }
+    if (f.type == FRAME_ROWS && is_due && f.size == oldest->size && oldest->n_state_bytes == 0) {
         r->n_answered++;
         return channel_read(c, oldest->rows, f.size, err);
     }
@@ -108,7 +114,24 @@ static bool remote_submit(device *d, const step *s, block_range blocks, infer_er
               channel_send_pieces(&r->channel, FRAME_STEP, pieces, COUNT_OF(pieces), &r->fault);
     if (ok)
         r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){s->residual, step_residual_bytes(s, p, blocks.end)};
+            (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
+    return remote_unlock(r, ok, err);
+}
+
+// State travels block by block, so that the worker needs little room for it.
+static bool remote_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                         infer_error *err) {
+    remote *r = (remote *)d;
+    const plan *p = r->config->plan;
+    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_PARCEL, x, sizeof *x, &r->fault);
+    for (int i = blocks.first; ok && x->is_inward && i < blocks.end; i++) {
+        size_t size = parcel_bytes(x, p, (block_range){i, i + 1});
+        ok = size == 0 || channel_send(&r->channel, FRAME_STATE, bytes, size, &r->fault);
+        bytes += size;
+    }
+    if (ok)
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
+            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : parcel_bytes(x, p, blocks)};
     return remote_unlock(r, ok, err);
 }
 
@@ -142,7 +165,7 @@ static void remote_free(device *d) {
 remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
     remote *r = arena_alloc(a, 1, sizeof *r, err);
     if (!r) return NULL;
-    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit,
+    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
                              remote_collect, remote_revive, .free = remote_free},
                   .config = config,
                   .address = address,

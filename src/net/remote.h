@@ -43,8 +43,10 @@ typedef struct remote {
     int64_t wanted; // a tensor to send; -1: none
 
     struct remote_step {
-        float *rows;
+        void *rows;
         size_t size;
+        uint8_t *state; // where the rest of a parcel goes, before the rows
+        size_t n_state_bytes;
     } steps[DEVICE_MAX_STEPS]; // a ring
     uint64_t n_submitted, n_answered, n_collected;
 } remote;

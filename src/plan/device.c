@@ -1,4 +1,5 @@
-// device.c: what all devices need: a list of sessions, and the figures of a profile.
+// device.c: what all devices need: a list of sessions, the sizes of parcels, the figures of a
+// profile.
 #include "plan/device.h"
 
 void *session_link_add(session_link **list, int id, size_t size, allocator host, infer_error *err) {
@@ -22,6 +23,20 @@ void *session_link_take(session_link **list, int id) {
     return s;
 }
 
+size_t parcel_op_bytes(const parcel *x, const op *o) {
+    const attention *a = o->attention;
+    if (!op_holds_state(o) || (x->kind == PARCEL_PAGE) != (a && !a->is_ring)) return 0;
+    return a ? (size_t)(x->end - x->first) * (size_t)a->n_kv_heads * attention_row_bytes(a)
+             : delta_net_floats(&o->block->delta_net) * sizeof(float);
+}
+
+size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks) {
+    size_t size = 0;
+    for (int i = p->first_op[blocks.first]; i < p->first_op[blocks.end]; i++)
+        size += parcel_op_bytes(x, &p->ops[i]);
+    return size;
+}
+
 // Each row uses `n_used` of the experts, and even routing would touch this many of them.
 static void profiler_count(infer_op_info *info, linear l, int n_used) {
     const weight *w = l.matrix;
@@ -35,9 +50,8 @@ static void profiler_count_state(infer_op_info *info, const op *o, const step_sp
     if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
         const attention *a = o->attention;
         double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
-        size_t size = format_bytes(a->key_format, a->key_size) +
-                      (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
-        info->bytes += (double)size * a->n_kv_heads * (fmin(span->position, most) + span->n_rows);
+        info->bytes += (double)attention_row_bytes(a) * a->n_kv_heads *
+                       (fmin(span->position, most) + span->n_rows);
         info->multiply_adds += (double)(a->key_size + a->value_size) * a->n_heads * span->n_rows *
                                fmin(span->position + (span->n_rows + 1) / 2.0, most);
     } else if (o->kind == OP_RECUR) {

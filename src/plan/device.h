@@ -12,6 +12,10 @@ typedef struct step_span {
     int n_outputs;  // its last rows go on to the head
     int checkpoint; // the recurrent state before this row becomes the checkpoint; -1: none
     int restore;
+
+    // Recurrent state only takes note of a span's last, tentative rows. The next span says how many
+    // of them proved right, and the state catches up with those first.
+    int n_tentative, n_replayed;
 } step_span;
 
 // The rows of all its spans, in order.
@@ -26,6 +30,24 @@ typedef struct step {
 typedef struct block_range {
     int first, end;
 } block_range;
+
+typedef enum parcel_kind {
+    PARCEL_PAGE,       // of the caches that keep every position
+    PARCEL_LIVE,       // of the rings, with the recurrent state
+    PARCEL_CHECKPOINT, // of the rings, with the checkpoint
+    N_PARCEL_KINDS
+} parcel_kind;
+
+// Some of a session's state, on its way out of a device or into one: positions [first, end). Its
+// bytes go op by op, and are the same for every device; docs/formats.md lays them out.
+typedef struct parcel {
+    int session, kind;
+    int first, end;
+    int is_inward;
+} parcel;
+
+INFER_PRIVATE size_t parcel_op_bytes(const parcel *x, const op *o);
+INFER_PRIVATE size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks);
 
 // The hooks of a load or of a session.
 typedef struct monitor {
@@ -47,6 +69,9 @@ struct device {
 
     // Steps run in the order of their submission. Each must stay in place until it is collected.
     bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
+
+    // Moves a parcel of these blocks. It takes its turn, and is collected, like a step.
+    bool (*carry)(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err);
 
     // NULL for a device that finishes a step within submit.
     arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
@@ -92,6 +117,10 @@ typedef struct footprint {
     uint64_t weights, buffers;
     uint64_t session; // the state of each
 } footprint;
+
+INFER_INLINE footprint footprint_add(footprint a, footprint b) {
+    return (footprint){a.weights + b.weights, a.buffers + b.buffers, a.session + b.session};
+}
 
 // Fails if the host wants to stop before the work is done.
 INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total,

@@ -10,6 +10,7 @@ typedef struct planner {
     feed_forward *branches; // room for two in each layer
     int used[N_BUFFERS];    // by this block
     bool selected;
+    attention *contexts; // room for one in each block
 } planner;
 
 static slice plan_slice(planner *p, buffer_id buffer, int width) {
@@ -165,21 +166,71 @@ static void plan_head(planner *p, linear output) {
     logits->out[0] = (slice){BUFFER_LOGITS, 0, output.matrix->n_out};
 }
 
+// ---- Drafters
+
+// Replaces the residual with the projection of the features.
+static void plan_join(planner *p, const draft_parts *d) {
+    slice in = p->plan->features;
+    if (d->token_norm) {
+        slice token = plan_slice(p, BUFFER_PROJECTED, p->residual.width);
+        plan_norm(p, token, p->residual, d->token_norm, false);
+        plan_norm(p, plan_slice(p, BUFFER_PROJECTED, in.width), in, d->feature_norm, false);
+        in = (slice){token.buffer, token.first, token.width + in.width};
+    }
+    plan_add(p, (op){OP_PROJECT, .in = {in}, .out = {p->residual}, .matrices = {d->projection},
+                     .n_matrices = 1})
+        ->adds = false;
+}
+
+// Only the keys and the values of each layer are needed.
+static void plan_context(planner *p, const network *net) {
+    plan_join(p, &net->draft);
+    for (const residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
+        if (b->kind != BLOCK_ATTENTION) continue;
+        attention *a = memcpy(p->contexts++, &b->attention, sizeof *a);
+        a->n_heads = p->used[BUFFER_PROJECTED] = 0;
+        op *inputs = plan_projection(p);
+        inputs->norm = net->draft.token_norm ? b->norm : net->draft.feature_norm;
+        slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
+        slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
+        if (a->norms_all_heads) plan_norm(p, k, k, a->k_norm, false);
+        plan_add(p, (op){OP_CACHE, .in = {{0}, k, v}, .attention = a});
+    }
+}
+
+// Copies the residual to its place among the features, if a drafter reads it before block `next`.
+static void plan_tap(planner *p, const network_tapping *t, int next) {
+    slice to = {BUFFER_RESIDUAL, p->plan->features.first, p->residual.width};
+    for (int i = 0; i < t->n_taps; i++, to.first += to.width)
+        if (network_layer_start(t->taps[i]) == next) plan_norm(p, to, p->residual, NULL, false);
+}
+
+// ---- The whole
+
+static void plan_carried(planner *p, const network *net) {
+    int n_features = net->draft.n_features + net->tapping.n_taps * net->width;
+    slice last = p->plan->features = p->residual = plan_slice(p, BUFFER_RESIDUAL, net->width);
+    if (net->shares_selections)
+        last = p->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
+    if (n_features > 0) last = p->plan->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
+    p->plan->carried = last.first + last.width;
+}
+
 bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     *result = (plan){.net = net};
     result->ops = arena_alloc(a, (size_t)net->n_blocks, PLAN_MAX_BLOCK_OPS * sizeof(op), err);
     result->first_op = arena_alloc(a, (size_t)net->n_blocks + 1, sizeof(int), err);
     planner p = {result,
                  .branches = arena_alloc(a, (size_t)net->n_blocks, sizeof(feed_forward), err)};
-    if (!result->ops || !result->first_op || !p.branches) return false;
-    p.residual = plan_slice(&p, BUFFER_RESIDUAL, net->width);
-    if (net->shares_selections) p.selection = plan_slice(&p, BUFFER_RESIDUAL, net->n_selected);
-    result->carried = net->shares_selections ? p.selection.first + p.selection.width : net->width;
+    p.contexts =
+        arena_alloc(a, net->draft.kind ? (size_t)net->n_blocks : 0, sizeof *p.contexts, err);
+    if (!result->ops || !result->first_op || !p.branches || !p.contexts) return false;
+    plan_carried(&p, net);
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
         // After the last mixer, no row affects another.
-        if (i == net->n_blocks - 2) {
+        if (i == net->n_blocks - (net->tapping.keeps_rows ? 1 : 2)) {
             plan_add(&p, (op){OP_SELECT, .in = {p.residual}, .out = {p.residual}});
             p.selected = true;
         }
@@ -192,7 +243,10 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         case BLOCK_DELTA_NET: plan_delta_net(&p, &b->delta_net); break;
         case BLOCK_FEED_FORWARD: plan_feed_forward(&p, &b->feed_forward); break;
         case BLOCK_HEAD: plan_head(&p, b->vocabulary); break;
+        case BLOCK_CONTEXT: plan_context(&p, net); break;
+        case BLOCK_JOIN: plan_join(&p, &net->draft); break;
         }
+        plan_tap(&p, &net->tapping, i + 1);
         result->first_op[i + 1] = result->n_ops;
     }
     return true;

@@ -63,12 +63,18 @@ typedef struct plan {
     int n_ops;
     int *first_op; // of each block, and one past the last
     int widths[N_BUFFERS];
-    int carried; // of a row, from block to block: the residual, and any positions that are selected
+    int carried;    // of a row, from block to block: the residual, selected positions and features
+    slice features; // of those: what a target gives to its drafter, or what a drafter takes
 } plan;
 
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
 
 INFER_PRIVATE const char *op_name(const op *o);
+
+// A drafter's context has no queries, and writes to the caches of its layers.
+INFER_INLINE bool op_holds_state(const op *o) {
+    return o->kind == OP_RECUR || (o->kind == OP_CACHE && o->attention->n_heads > 0);
+}
 
 // The products of an op go through cap tanh(x / cap), unless this is 0.
 INFER_INLINE float op_cap(const plan *p, const op *o) {

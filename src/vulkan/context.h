@@ -43,11 +43,25 @@ typedef struct gpu {
     VkQueryPool timestamps; // for a profile: the start, and the end of each op
 } gpu;
 
+// ---- device.c
+
+INFER_PRIVATE bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err);
+
+// ---- shuttle.c
+
+INFER_PRIVATE bool gpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                             infer_error *err);
+
 // ---- upload.c
 
 INFER_PRIVATE bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err);
 
 // ---- record.c
+
+// A reset signals the fence too, so the proof that commands ran is that their serial number came
+// back. The first ends them with that, and the second runs them and waits for it.
+INFER_PRIVATE void gpu_record_serial(const gpu *g, VkCommandBuffer commands);
+INFER_PRIVATE bool gpu_run_submits(gpu *g, const gpu_submit *submit, int n, infer_error *err);
 
 // Runs a pass from the inbox to the outbox, and waits for it.
 INFER_PRIVATE bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err);

@@ -28,7 +28,7 @@ static bool gpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
     return false;
 }
 
-static bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
+bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
     const gpu_layout *l = &g->places.layout;
     for (; s->n_pages * l->page_tokens < n_tokens && l->page_bytes > 0; s->n_pages++) {
         region *page = &s->pages[s->n_pages];
@@ -52,9 +52,15 @@ static bool gpu_admit(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
         gpu_session *session = session_link_find(g->sessions, span->session, err);
         if (!session || !gpu_grow_cache(g, session, span->position + span->n_rows, err))
             return false;
-        spans[i] =
-            (gpu_span){session->state.address, row, span->n_rows, span->position, span->checkpoint,
-                       span->restore,          0};
+        spans[i] = (gpu_span){session->state.address,
+                              row,
+                              span->n_rows,
+                              span->position,
+                              span->checkpoint,
+                              span->restore,
+                              span->n_tentative,
+                              span->n_replayed,
+                              {0}};
         for (int at = 0; at < span->n_rows; at++, row++) {
             rows[row] = (gpu_row){s->tokens ? s->tokens[row] : 0, i, span->position + at, 0};
             if (at >= span->n_rows - span->n_outputs) rows[output++].source = row;
@@ -132,7 +138,7 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
         gpu_report_times(g, s, &pass);
         pass.first_output += GPU_HEAD_ROWS;
         if (!has_head || pass.first_output >= s->n_outputs) break;
-        pass.first_op = p->first_op[blocks.end - 1];
+        pass.first_op = p->first_op[blocks.end - 1] + p->net->tapping.keeps_rows; // past OP_SELECT
         pass.takes_residual = 0;
     }
     return ok;
@@ -204,15 +210,14 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
                 arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err)) &&
            region_new(v, &g->inbox, l->inbox_bytes, REGION_HOST, err) &&
            region_new(v, &g->outbox, l->outbox_bytes, REGION_HOST, err) &&
-           region_new(v, &g->staging, v->gpu.adapter.needs_staging ? GPU_STAGING_BYTES : 0,
-                      REGION_HOST, err);
+           region_new(v, &g->staging, GPU_STAGING_BYTES, REGION_HOST, err);
 }
 
 device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     gpu *g = arena_alloc(&a, 1, sizeof *g, err);
     if (!g) return NULL;
-    g->device = (device){gpu_open_session,     gpu_close_session,  gpu_run,
+    g->device = (device){gpu_open_session,     gpu_close_session,  gpu_run,         gpu_carry,
                          .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
     g->config = *config;
     g->arena = a;

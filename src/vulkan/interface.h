@@ -43,6 +43,8 @@ GPU_CONSTANT(GPU_NORMS_QUERIES, 4);
 GPU_CONSTANT(GPU_NORMS_KEYS, 8);
 GPU_CONSTANT(GPU_NORMS_VALUES, 16);
 GPU_CONSTANT(GPU_HAS_SINKS, 32);
+GPU_CONSTANT(GPU_IS_RING, 64);
+GPU_CONSTANT(GPU_SEES_SPAN, 128);
 
 // What becomes of a product.
 GPU_CONSTANT(GPU_STORE, 0);
@@ -77,7 +79,8 @@ GPU_STRUCT(gpu_row) {
 GPU_STRUCT(gpu_span) {
     uint64_t state; // the addresses of the session's KV pages, then its windows and recurrent state
     uint32_t first_row, n_rows, position;
-    uint32_t checkpoint, restore, spare; // as in step_span
+    uint32_t checkpoint, restore, n_tentative, n_replayed; // as in step_span
+    uint32_t spare[3];
 };
 
 // A row has one for each expert that it uses, then one for the dense branch.
@@ -95,6 +98,7 @@ GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 GPU_CONSTANT(GPU_KV_TILE, 64);
 GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // of the keys, among workgroups
 GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // for a workgroup
+GPU_CONSTANT(GPU_NOTE_FLOATS, 36);  // after the key: 32 values, beta and the decay
 
 // ---- The push constants of each shader
 
@@ -181,6 +185,7 @@ GPU_STRUCT(gpu_index) {
 GPU_STRUCT(gpu_delta) {
     uint64_t spans, x, y, taps[4], decay_rate, alpha_bias;
     uint32_t state, checkpoint; // where this block's starts, and how far on its copy is
+    uint32_t notes, n_notes;    // of tentative rows: the raw inputs, then each workgroup's of recur
     uint32_t x_stride, y_stride, n_spans, n_key_heads, n_value_heads, tiled, beta, alpha;
 };
 

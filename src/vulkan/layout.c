@@ -16,10 +16,7 @@ enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // a guess at pipelines and command buf
 
 // Of one position, in all KV heads.
 static uint64_t layout_kv_bytes(const attention *a) {
-    size_t values =
-        attention_is_latent(a) ? 0 : format_bytes(a->value_format, gpu_head_size(a->value_size));
-    return (uint64_t)a->n_kv_heads *
-           (format_bytes(a->key_format, gpu_head_size(a->key_size)) + values);
+    return (uint64_t)a->n_kv_heads * gpu_kv_bytes(a);
 }
 
 bool gpu_can_run(const plan *p, int index) {
@@ -86,6 +83,12 @@ static uint64_t layout_recurrent_floats(const delta_net *d) {
     return n_values * n + 4 * (n_values + 2 * (uint64_t)d->n_key_heads * n);
 }
 
+static uint64_t layout_note_floats(const delta_net *d) {
+    uint64_t n = (uint64_t)d->head_size;
+    return (uint64_t)delta_net_heads(d) * n +
+           (uint64_t)d->n_value_heads * n / GROUP * (n + GPU_NOTE_FLOATS);
+}
+
 static bool layout_owns(const gpu_config *config, const op *o) {
     return config->blocks[o->block - config->plan->net->blocks];
 }
@@ -95,7 +98,7 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     const op *end = p->ops + p->n_ops;
     uint64_t token_bytes = 0;
     for (const op *o = p->ops; o < end; o++)
-        if (o->kind == OP_CACHE && layout_owns(config, o) && !o->attention->window)
+        if (o->attention && op_holds_state(o) && layout_owns(config, o) && !o->attention->is_ring)
             token_bytes += layout_kv_bytes(o->attention);
     int n_ctx = max_int(config->n_ctx, config->n_ctx_loaded);
     l->page_tokens = GPU_KV_TILE;
@@ -105,8 +108,8 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     uint64_t fixed_bytes =
         (uint64_t)gpu_padded(divide_up(n_ctx, l->page_tokens)) * sizeof(uint64_t);
     for (const op *o = p->ops; o < end; o++) {
-        if (o->kind != OP_CACHE || !layout_owns(config, o)) continue;
-        uint64_t *used = o->attention->window ? &fixed_bytes : &l->page_bytes;
+        if (!o->attention || !op_holds_state(o) || !layout_owns(config, o)) continue;
+        uint64_t *used = o->attention->is_ring ? &fixed_bytes : &l->page_bytes;
         l->cache_offsets[o->attention->cache] = (uint32_t)(*used / 16);
         *used +=
             (uint64_t)gpu_page_tiles(l, o->attention) * GPU_KV_TILE * layout_kv_bytes(o->attention);
@@ -116,6 +119,8 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
         if (o->kind != OP_RECUR || !layout_owns(config, o)) continue;
         l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
         l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
+        l->note_offsets[o->block - p->net->blocks] = (uint32_t)l->note_floats;
+        l->note_floats += p->net->tapping.n_tentative * layout_note_floats(&o->block->delta_net);
     }
 }
 

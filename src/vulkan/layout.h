@@ -44,7 +44,9 @@ typedef struct gpu_layout {
     int n_batch;
     uint64_t fixed_floats;                      // the pages' addresses, and the windows
     uint64_t recurrent_floats;                  // which the checkpoint repeats
+    uint64_t note_floats;                       // of tentative rows, which come last
     uint32_t offsets[NETWORK_MAX_BLOCKS];       // of recurrent state, in floats
+    uint32_t note_offsets[NETWORK_MAX_BLOCKS];  // from the first of them
     uint32_t cache_offsets[NETWORK_MAX_BLOCKS]; // in a page, or of a window in the state, in quads
 } gpu_layout;
 
@@ -53,13 +55,20 @@ INFER_PRIVATE void gpu_lay_out(gpu_layout *l, const gpu_config *config);
 INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
 INFER_INLINE int gpu_head_size(int n) { return round_up(n, GPU_KV_TILE); }
 
+// Of one position of one KV head.
+INFER_INLINE uint64_t gpu_kv_bytes(const attention *a) {
+    return format_bytes(a->key_format, gpu_head_size(a->key_size)) +
+           (attention_is_latent(a) ? 0
+                                   : format_bytes(a->value_format, gpu_head_size(a->value_size)));
+}
+
 INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
-    return (l->fixed_floats + 2 * l->recurrent_floats) * sizeof(float);
+    return (l->fixed_floats + 2 * l->recurrent_floats + l->note_floats) * sizeof(float);
 }
 
 INFER_INLINE int gpu_page_tiles(const gpu_layout *l, const attention *a) {
-    return divide_up(a->window ? a->window - 1 + attention_window_slack(l->n_batch)
-                               : l->page_tokens,
+    return divide_up(a->is_ring ? a->window - 1 + attention_window_slack(l->n_batch)
+                                : l->page_tokens,
                      GPU_KV_TILE);
 }
 

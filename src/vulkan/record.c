@@ -73,6 +73,24 @@ static void record_copy(const recorder *r, bool inward, int buffer, uint64_t off
                                 inward ? own : g->outbox.buffer, 1, &copy);
 }
 
+void gpu_record_serial(const gpu *g, VkCommandBuffer commands) {
+    const VkBufferCopy serial = {g->inbox.size - sizeof g->n_passes,
+                                 g->outbox.size - sizeof g->n_passes, sizeof g->n_passes};
+    g->driver.CmdCopyBuffer(commands, g->inbox.buffer, g->outbox.buffer, 1, &serial);
+    driver_barrier(&g->driver, commands, true);
+}
+
+bool gpu_run_submits(gpu *g, const gpu_submit *submit, int n, infer_error *err) {
+    const size_t size = sizeof g->n_passes;
+    uint8_t *returned = memset(g->outbox.mapped + g->outbox.size - size, 0, size);
+    g->n_passes++;
+    memcpy(g->inbox.mapped + g->inbox.size - size, &g->n_passes, size);
+    for (int i = 1; i <= n; i++, submit = submit->next)
+        if (!driver_submit(&g->driver, submit->commands, i == n, err)) return false;
+    return memcmp(returned, &g->n_passes, size) == 0 ||
+           driver_check(&g->driver, VK_ERROR_DEVICE_LOST, "", err);
+}
+
 static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error *err) {
     const driver *v = &g->driver;
     uint64_t row_bytes = gpu_row_bytes(g, BUFFER_RESIDUAL);
@@ -95,10 +113,7 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     record_copy(&r, false, BUFFER_RESIDUAL, 0, pass.gives_residual, row_bytes);
     record_copy(&r, false, GPU_LOGITS, 0, pass.n_head_rows, gpu_row_bytes(g, GPU_LOGITS));
     record_copy(&r, false, GPU_HIDDEN, gpu_outbox_hidden(g), pass.n_head_rows, row_bytes);
-    const VkBufferCopy serial = {g->inbox.size - sizeof g->n_passes,
-                                 g->outbox.size - sizeof g->n_passes, sizeof g->n_passes};
-    v->CmdCopyBuffer(r.commands, g->inbox.buffer, g->outbox.buffer, 1, &serial);
-    driver_barrier(v, r.commands, true);
+    gpu_record_serial(g, r.commands);
     record_end(&r);
     into->pass = pass;
     into->n_submits = r.ok ? r.n_submits : 0;
@@ -116,19 +131,9 @@ static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err)
     return record_pass(g, r, pass, err) ? r : NULL;
 }
 
-// A reset signals the fence too, so the proof that a pass ran is that its serial number came back.
 bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err) {
     const gpu_recording *r = record_find(g, pass, err);
-    if (!r) return false;
-    const size_t size = sizeof g->n_passes;
-    uint8_t *returned = memset(g->outbox.mapped + g->outbox.size - size, 0, size);
-    g->n_passes++;
-    memcpy(g->inbox.mapped + g->inbox.size - size, &g->n_passes, size);
-    const gpu_submit *submit = r->submits;
-    for (int i = 1; i <= r->n_submits; i++, submit = submit->next)
-        if (!driver_submit(&g->driver, submit->commands, i == r->n_submits, err)) return false;
-    return memcmp(returned, &g->n_passes, size) == 0 ||
-           driver_check(&g->driver, VK_ERROR_DEVICE_LOST, "", err);
+    return r && gpu_run_submits(g, r->submits, r->n_submits, err);
 }
 
 #endif

@@ -16,7 +16,8 @@ static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader
     v.value_size = a->value_size;
     v.window = a->window;
     v.n_selected = a->n_selected;
-    v.head_flags = GPU_LATENT * attention_is_latent(a) | GPU_HAS_SINKS * (a->sinks != NULL);
+    v.head_flags = GPU_LATENT * attention_is_latent(a) | GPU_HAS_SINKS * (a->sinks != NULL) |
+                   GPU_IS_RING * a->is_ring | GPU_SEES_SPAN * a->sees_span;
     return v;
 }
 

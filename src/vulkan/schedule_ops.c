@@ -2,6 +2,8 @@
 // nor attention.
 #include "vulkan/schedule.h"
 
+#include <stddef.h>
+
 #ifdef INFER_VULKAN
 
 static void schedule_embed(gpu_scheduler *s) {
@@ -35,19 +37,24 @@ static void schedule_select(gpu_scheduler *s) {
 static gpu_delta schedule_delta(gpu_scheduler *s) {
     const delta_net *d = &s->op->block->delta_net;
     const slice *in = s->op->in;
-    gpu_delta a = {.spans = schedule_reads_all(s, GPU_SPANS),
-                   .decay_rate = schedule_vector(s, d->decay_rate),
-                   .alpha_bias = schedule_vector(s, d->alpha_bias),
-                   .state = s->places->layout.offsets[s->op->block - s->plan->net->blocks],
-                   .checkpoint = (uint32_t)s->places->layout.recurrent_floats,
-                   .x_stride = schedule_stride(s, in[0]),
-                   .y_stride = schedule_stride(s, s->op->out[0]),
-                   .n_spans = s->pass.n_spans,
-                   .n_key_heads = d->n_key_heads,
-                   .n_value_heads = d->n_value_heads,
-                   .tiled = d->tiled,
-                   .beta = in[3].first - in[0].first,
-                   .alpha = in[4].first - in[0].first};
+    const gpu_layout *l = &s->places->layout;
+    ptrdiff_t block = s->op->block - s->plan->net->blocks;
+    gpu_delta a = {
+        .spans = schedule_reads_all(s, GPU_SPANS),
+        .decay_rate = schedule_vector(s, d->decay_rate),
+        .alpha_bias = schedule_vector(s, d->alpha_bias),
+        .state = l->offsets[block],
+        .checkpoint = (uint32_t)l->recurrent_floats,
+        .notes = (uint32_t)(l->fixed_floats + 2 * l->recurrent_floats + l->note_offsets[block]),
+        .n_notes = s->plan->net->tapping.n_tentative,
+        .x_stride = schedule_stride(s, in[0]),
+        .y_stride = schedule_stride(s, s->op->out[0]),
+        .n_spans = s->pass.n_spans,
+        .n_key_heads = d->n_key_heads,
+        .n_value_heads = d->n_value_heads,
+        .tiled = d->tiled,
+        .beta = in[3].first - in[0].first,
+        .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
     schedule_writes_all(s, GPU_STATE);
     return a;
@@ -56,8 +63,7 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
 static void schedule_convolve(gpu_scheduler *s) {
     const delta_net *net = &s->op->block->delta_net;
     gpu_dispatch d = {gpu_variant_of(SHADER_convolve), .arguments.delta = schedule_delta(s),
-                      .count = {2 * net->n_key_heads + net->n_value_heads,
-                                schedule_runs(s, 1, GPU_CONVOLVE_ROWS), 1}};
+                      .count = {delta_net_heads(net), schedule_runs(s, 1, GPU_CONVOLVE_ROWS), 1}};
     d.variant.size = d.variant.outputs = net->head_size;
     for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, s->op->in[i]);
     d.arguments.delta.x = schedule_reads(s, s->op->in[0]);
@@ -82,7 +88,7 @@ static void schedule_recur(gpu_scheduler *s) {
 void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
-        bool is_head = s->op->block->kind == BLOCK_HEAD;
+        bool is_head = s->op->block->kind == BLOCK_HEAD && s->op->outputs_only;
         s->n_rows = is_head               ? pass->n_head_rows
                     : s->op->outputs_only ? pass->n_outputs
                                           : pass->n_rows;

@@ -1,0 +1,160 @@
+// session_file.c: a session as a file of memos: its history, its pages, perhaps its checkpoint, and
+// the snapshot that it goes on from.
+#include "engine/engine.h"
+
+#include <unistd.h>
+
+static bool session_file_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+                              infer_error *err) {
+    unsigned n_starts = s->n_starts;
+    turnstile_enter(&s->model->turn);
+    bool ok = step_attach(s, err) &&
+              (s->n_starts == n_starts ||
+               FAIL(err, INFER_ERROR_DEVICE, "a device started afresh meanwhile")) &&
+              state_move(s, m, kind, is_inward, err);
+    turnstile_leave(&s->model->turn);
+    return ok;
+}
+
+static bool session_file_attach(infer_session *s, infer_error *err) {
+    turnstile_enter(&s->model->turn);
+    bool ok = step_attach(s, err);
+    turnstile_leave(&s->model->turn);
+    return ok;
+}
+
+// ---- Saving
+
+static bool session_file_put(infer_session *s, store_writer *w, memo_header h, parcel_kind kind,
+                             infer_error *err) {
+    arena a = {.allocator = s->arena.allocator};
+    const memo m = {h, s->tokens + h.start, arena_reserve(&a, memo_state_bytes(&h), 1, err)};
+    bool ok = m.bytes && session_file_move(s, &m, kind, false, err);
+    if (ok) memo_write(&m, w);
+    arena_free(&a);
+    return ok && !w->failure;
+}
+
+static bool session_file_write(infer_session *s, store_writer *w, infer_error *err) {
+    const infer_model *m = s->model;
+    const network *net = &m->net;
+    const int n = s->n_evaluated - s->n_replayed;
+    memo history = {
+        {MEMO_MAGIC, MEMO_VERSION, m->identity, .kind = MEMO_HISTORY, .first = n, s->n_tokens},
+        s->tokens,
+        (uint8_t *)s->logits};
+    if (s->has_logits && n == s->n_tokens)
+        history.header.size = (uint64_t)net->n_vocab * sizeof(float);
+    memo_write(&history, w);
+    for (int at = 0; at < n; at += MEMO_PAGE_TOKENS)
+        if (!session_file_put(s, w,
+                              state_describe(m, MEMO_PAGE, at, min_int(at + MEMO_PAGE_TOKENS, n)),
+                              PARCEL_PAGE, err))
+            return false;
+    if (n == 0 || !network_needs_snapshots(net)) return true;
+    if (net->is_recurrent && s->checkpoint > 0 &&
+        !session_file_put(s, w, state_describe(m, MEMO_CHECKPOINT, s->checkpoint, s->checkpoint),
+                          PARCEL_CHECKPOINT, err))
+        return false;
+    int first =
+        max_int(state_window_start(net, n, attention_window_slack(0)),
+                state_window_start(net, s->n_written, attention_window_slack(m->info.n_batch)) *
+                    (net->window > 0));
+    return session_file_put(s, w, state_describe(m, MEMO_SNAPSHOT, first, n),
+                            s->restore ? PARCEL_CHECKPOINT : PARCEL_LIVE, err);
+}
+
+bool infer_session_save(infer_session *session, const char *path, infer_error *error) {
+    if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
+    if (!session_file_attach(session, error)) return false;
+    store_writer w;
+    store_begin(&w, path);
+    bool ok = !w.failure && session_file_write(session, &w, error);
+    if (ok && !w.failure && fsync(w.descriptor) != 0) w.failure = errno;
+    ok = store_finish(&w, ok, "save the session", error);
+    if (ok)
+        close(w.descriptor);
+    else
+        error_prefix(error, path);
+    return ok;
+}
+
+// ---- Loading
+
+static bool session_file_get(memo *m, const file *f, uint64_t *offset, arena *a, infer_error *err) {
+    bool ok = (m->tokens = arena_reserve(a, memo_token_bytes(&m->header), 1, err)) &&
+              (m->bytes = arena_reserve(a, memo_state_bytes(&m->header), 1, err)) &&
+              memo_read(m, f, *offset, err);
+    *offset += memo_file_bytes(&m->header);
+    return ok;
+}
+
+static bool session_file_get_history(infer_session *s, memo *m, const file *f, uint64_t *offset,
+                                     arena *a, infer_error *err) {
+    const memo_header *h = &m->header;
+    if (!memo_read_header(&m->header, f, 0, s->model->identity, err)) return false;
+    if (h->kind != MEMO_HISTORY || h->start != 0 ||
+        (h->size > 0 &&
+         (h->size != (uint64_t)s->model->net.n_vocab * sizeof(float) || h->first != h->end)))
+        return FAIL(err, INFER_ERROR_FORMAT, "it does not begin with a history");
+    return session_check_room(s, 0, h->end, err) && session_file_get(m, f, offset, a, err) &&
+           session_check_tokens(s, 0, m->tokens, h->end, err);
+}
+
+// Pages must come in order, and the snapshot last.
+static bool session_file_is_due(const infer_session *s, const memo_header *h, int n_paged, int n) {
+    if (!state_is_sound(s->model, h)) return false;
+    if (n_paged < n)
+        return h->kind == MEMO_PAGE && h->first == n_paged &&
+               h->end == min_int(n_paged + MEMO_PAGE_TOKENS, n);
+    return h->kind == MEMO_CHECKPOINT ? s->model->net.is_recurrent && h->end <= n
+                                      : h->kind == MEMO_SNAPSHOT && h->end == n;
+}
+
+static bool session_file_get_state(infer_session *s, int n, const file *f, uint64_t offset,
+                                   infer_error *err) {
+    bool ok = true;
+    for (int n_paged = 0, is_whole = n == 0; ok && !is_whole;) {
+        arena a = {.allocator = s->arena.allocator};
+        memo m;
+        const memo_header *h = &m.header;
+        ok = memo_read_header(&m.header, f, offset, s->model->identity, err) &&
+             (session_file_is_due(s, h, n_paged, n) ||
+              FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset)) &&
+             session_file_get(&m, f, &offset, &a, err) &&
+             session_file_move(s, &m, (parcel_kind)h->kind, true, err);
+        arena_free(&a);
+        n_paged = max_int(n_paged, h->end);
+        is_whole =
+            network_needs_snapshots(&s->model->net) ? h->kind == MEMO_SNAPSHOT : n_paged == n;
+    }
+    return ok;
+}
+
+bool infer_session_load(infer_session *session, const char *path, infer_error *error) {
+    if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
+    infer_session *s = session;
+    arena a = {.allocator = s->arena.allocator};
+    file f = {0};
+    memo history;
+    const memo_header *h = &history.header;
+    uint64_t offset = 0;
+    bool ok = file_open(&f, path, error) &&
+              session_file_get_history(s, &history, &f, &offset, &a, error) &&
+              session_file_attach(s, error);
+    if (ok) {
+        session_rewind(s, 0);
+        memcpy(s->tokens, history.tokens, memo_token_bytes(h));
+        memcpy(s->logits, history.bytes, (size_t)h->size);
+        ok = session_file_get_state(s, h->first, &f, offset, error);
+        s->n_prompt = s->n_tokens = ok ? h->end : 0;
+        s->n_evaluated = s->last_snapshot = h->first;
+        s->has_logits = h->size > 0;
+        s->next_checkpoint = s->n_marks = 0;
+        if (!ok) step_forget(s);
+    }
+    if (!ok) error_prefix(error, path);
+    file_close(&f);
+    arena_free(&a);
+    return ok;
+}

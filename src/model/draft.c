@@ -1,0 +1,181 @@
+// draft.c: the networks that guess tokens for another: an MTP head, a DFlash model, a small model.
+// The first two are the embedding, the context, MTP's join, their layers and the head. They borrow
+// the target's table and output matrix where their file has none.
+#include "model/architecture.h"
+
+enum { DRAFT_LAST_TOKENS = 512 }; // where vocabularies keep their control tokens
+enum { DRAFT_LEAST_VOCABULARY = 32768 };
+
+static bool draft_has_head(const gguf *g, int layer) {
+    char name[48];
+    snprintf(name, sizeof name, "blk.%d.nextn.eh_proj.weight", layer);
+    return gguf_find_tensor(g, name) != NULL;
+}
+
+draft_kind network_find_draft(const gguf *g, const network *target, draft_kind wanted) {
+    const char *name = "";
+    gguf_get_string(g, "general.architecture", &name, NULL);
+    if (strcmp(name, "dflash") == 0) return DRAFT_DFLASH;
+    if (g != target->gguf && !gguf_find_tensor(g, "blk.0.attn_norm.weight")) return DRAFT_MTP;
+    if (g != target->gguf && wanted != DRAFT_MTP) return DRAFT_MODEL;
+    return draft_has_head(g, target->n_layers) ? DRAFT_MTP : DRAFT_NONE;
+}
+
+// Most of a draft's cost is its head, and tokens are numbered roughly from the commonest on.
+static linear draft_bind_head(binder *b, const char *name, int n_all, int n_wanted) {
+    draft_parts *d = &b->net->draft;
+    int n = n_wanted ? n_wanted : max_int(n_all / 4, DRAFT_LEAST_VOCABULARY);
+    int n_last = min_int(n, DRAFT_LAST_TOKENS);
+    bool is_whole = n < 0 || n >= n_all - n_last;
+    d->n_first_tokens = is_whole ? n_all : n;
+    d->n_skipped = is_whole ? 0 : n_all - n - n_last;
+    b->net->n_vocab = n_all - d->n_skipped;
+    row_view rows = {0, d->n_first_tokens, d->n_first_tokens + d->n_skipped};
+    return bind_rows(b, name, b->net->width, n_all, 1, rows, b->net->n_vocab);
+}
+
+static linear draft_borrow_head(binder *b, const network *target, int n_wanted) {
+    binder lender = *b;
+    lender.gguf = target->gguf;
+    lender.tensor_used = arena_alloc(b->arena, (size_t)lender.gguf->n_tensors, 1, b->err);
+    b->failed |= !lender.tensor_used;
+    if (b->failed) return (linear){0};
+    linear head = draft_bind_head(&lender, bind_find(&lender, "output") ? "output" : "token_embd",
+                                  target->n_vocab, n_wanted);
+    b->failed = lender.failed;
+    return head;
+}
+
+// Returns the number of its rows.
+static int draft_add_embedding(binder *b, const network *target) {
+    residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
+    draft_kind kind = b->net->draft.kind;
+    const gguf_tensor *table = bind_find(b, "token_embd");
+    if (kind == DRAFT_MTP || (kind == DRAFT_DFLASH && !table)) return target->n_vocab;
+    int n = table && kind == DRAFT_MODEL ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB)
+                                         : target->n_vocab;
+    const weight *w =
+        (embedding->vocabulary = bind_linear(b, "token_embd", b->net->width, n)).matrix;
+    if (w) b->net->weights[w->id].role = WEIGHT_TABLE;
+    return n;
+}
+
+static void draft_add_mtp(binder *b, const architecture *arch, const network *target, int n_vocab) {
+    network *net = b->net;
+    draft_parts *d = &net->draft;
+    architecture dense = *arch;
+    dense.indexed = false;
+    bind_require(b, net->n_layers == target->n_layers, INFER_ERROR_ARGUMENT,
+                 "it is the MTP head of a model of %d layers, not of %d", net->n_layers,
+                 target->n_layers);
+    b->layer = net->n_layers;
+    network_add(b, BLOCK_CONTEXT, NULL);
+    d->n_features = net->width;
+    d->projection = bind_linear(b, "nextn.eh_proj", 2 * net->width, net->width);
+    d->token_norm = bind_vector(b, "nextn.enorm.weight", net->width);
+    d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->width);
+    network_add(b, BLOCK_JOIN, NULL);
+    network_add_layer(b, &dense, false);
+    residual_block *head = network_add(b, BLOCK_HEAD, NULL);
+    head->norm = bind_optional(b, "nextn.shared_head_norm.weight", net->width);
+    if (bind_find(b, "nextn.shared_head_head"))
+        head->vocabulary = draft_bind_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
+    b->layer = -1;
+    if (!head->norm) head->norm = bind_vector(b, "output_norm.weight", net->width);
+    if (!head->vocabulary.matrix) head->vocabulary = draft_borrow_head(b, target, n_vocab);
+}
+
+static void draft_bind_taps(binder *b, network_tapping *t, int n_target_layers) {
+    const gguf_value *layers = bind_key(b, "target_layers");
+    bind_require(b, layers && layers->count >= 1 && layers->count <= NETWORK_MAX_TAPS,
+                 INFER_ERROR_FORMAT, "dflash.target_layers must name from 1 to %d layers",
+                 NETWORK_MAX_TAPS);
+    int least = 0;
+    for (b->layer = 0; layers && !b->failed && b->layer < (int)layers->count; b->layer++) {
+        int layer = bind_int(b, "target_layers", least, n_target_layers, BIND_REQUIRED);
+        t->taps[t->n_taps++] = (uint16_t)layer;
+        least = layer + 1;
+    }
+    b->layer = -1;
+}
+
+static void draft_add_context(binder *b, network_tapping *t, const network *target) {
+    network *net = b->net;
+    draft_parts *d = &net->draft;
+    network_add(b, BLOCK_CONTEXT, NULL);
+    draft_bind_taps(b, t, target->n_layers);
+    d->n_features = t->n_taps * net->width;
+    d->projection = bind_linear(b, "fc", d->n_features, net->width);
+    d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->width);
+    d->n_most = min_int(bind_int(b, "block_size", 2, INT_MAX, 16) - 1, INFER_MAX_DRAFT);
+    d->mask = -1;
+    b->failed = b->failed || !gguf_get_int(b->gguf, "tokenizer.ggml.mask_token_id", 0,
+                                           target->n_vocab - 1, &d->mask, b->err);
+    bind_require(b, d->mask >= 0, INFER_ERROR_FORMAT,
+                 "key tokenizer.ggml.mask_token_id is missing");
+}
+
+// A drafter keeps all of its positions, so that it needs no snapshots.
+static void draft_open_windows(binder *b) {
+    network *net = b->net;
+    bool is_block = net->draft.kind == DRAFT_DFLASH;
+    bool is_causal = is_block && bind_int(b, "attention.causal", 0, 1, 0);
+    for (residual_block *at = net->blocks; at < net->blocks + net->n_blocks; at++) {
+        if (at->kind != BLOCK_ATTENTION) continue;
+        at->attention.is_ring = false;
+        at->attention.sees_span = is_block && !(is_causal && at->attention.window);
+    }
+}
+
+// Sizes of one family differ in how far they pad their vocabulary.
+static void draft_check_vocabulary(binder *b, const network *target) {
+    const gguf_value *ours = gguf_find(b->gguf, "tokenizer.ggml.tokens"),
+                     *theirs = gguf_find(target->gguf, "tokenizer.ggml.tokens");
+    bind_require(b,
+                 ours && theirs &&
+                     min_u64(ours->count, theirs->count) + DRAFT_LAST_TOKENS >=
+                         max_u64(ours->count, theirs->count) &&
+                     memcmp(ours->items.data, theirs->items.data,
+                            min_u64(ours->items.size, theirs->items.size)) == 0,
+                 INFER_ERROR_ARGUMENT,
+                 "its vocabulary is not that of the model that it would draft for");
+}
+
+bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab, network *target,
+                        arena *a, infer_error *err) {
+    const architecture dflash = {
+        "dflash", "ffn_norm.weight", .qk_norm = true,
+        .window_period = gguf_find(g, "dflash.attention.sliding_window") ? NETWORK_MAX_LAYERS : 0};
+    const architecture *arch = kind == DRAFT_DFLASH ? &dflash : architecture_find(g, err);
+    if (!arch) return false;
+    binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
+    network_tapping tapping = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
+    int n_declared = network_begin(&b);
+    if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
+    bind_require(&b, kind == DRAFT_MODEL || net->width == target->width, INFER_ERROR_ARGUMENT,
+                 "it drafts for a model of width %d, not of %d", net->width, target->width);
+    bind_require(&b, kind == DRAFT_MODEL || net->width % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "its width of %d is not a multiple of %d", net->width, GROUP);
+    if (b.failed) return false;
+    net->draft = (draft_parts){kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, INFER_MAX_DRAFT};
+    net->embedding_scale = kind != DRAFT_MODEL ? target->embedding_scale
+                           : arch->unit_scale  ? sqrtf((float)net->width)
+                                               : 1;
+    int n_all = draft_add_embedding(&b, target);
+    if (kind == DRAFT_MTP) {
+        draft_add_mtp(&b, arch, target, n_vocab);
+    } else {
+        if (kind == DRAFT_DFLASH) draft_add_context(&b, &tapping, target);
+        for (b.layer = 0; b.layer < net->n_layers && !b.failed; b.layer++)
+            network_add_layer(&b, arch, arch->hybrid);
+        b.layer = -1;
+        residual_block *head = network_add(&b, BLOCK_HEAD, "output_norm.weight");
+        head->vocabulary = bind_find(&b, "output") ? draft_bind_head(&b, "output", n_all, n_vocab)
+                           : kind == DRAFT_MODEL ? draft_bind_head(&b, "token_embd", n_all, n_vocab)
+                                                 : draft_borrow_head(&b, target, n_vocab);
+        network_check_unused(&b, n_declared);
+    }
+    draft_open_windows(&b);
+    if (!b.failed) target->tapping = tapping;
+    return !b.failed;
+}
