@@ -13834,7 +13834,8 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
                 arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err)) &&
            region_new(v, &g->inbox, l->inbox_bytes, REGION_HOST, err) &&
            region_new(v, &g->outbox, l->outbox_bytes, REGION_HOST, err) &&
-           region_new(v, &g->staging, GPU_STAGING_BYTES, REGION_HOST, err);
+           region_new(v, &g->staging, min_u64(GPU_STAGING_BYTES, v->gpu.largest_allocation),
+                      REGION_HOST, err);
 }
 
 device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
