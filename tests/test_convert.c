@@ -77,22 +77,18 @@ static bool same_items(const gguf_value *a, const gguf_value *b) {
     return true;
 }
 
-static void compare_files(const struct fixture *f, format_id type) {
-    static const char *const keys[] = {"general.architecture",        "tokenizer.ggml.model",
-                                       "tokenizer.ggml.pre",          "tokenizer.ggml.tokens",
-                                       "tokenizer.ggml.token_type",   "tokenizer.ggml.merges",
-                                       "tokenizer.ggml.eos_token_id", "tokenizer.chat_template"};
-    disk_path model = disk_join("tests/fixtures/models", f->model, ".gguf");
+// `keys` ends with NULL.
+static void compare_files(const char *model, const char *const *keys, format_id type) {
     arena memory = {0};
     gguf ours = {0}, theirs = {0};
     infer_error error = {0};
     bool opened = gguf_open(&ours, &(gguf_source){.path = output.text}, &memory, &error) &&
-                  gguf_open(&theirs, &(gguf_source){.path = model.text}, &memory, &error);
-    CHECK(opened && ours.n_tensors == theirs.n_tensors, "%s: %s", f->name, error.message);
+                  gguf_open(&theirs, &(gguf_source){.path = model}, &memory, &error);
+    CHECK(opened && ours.n_tensors == theirs.n_tensors, "%s: %s", model, error.message);
     for (int i = 0; opened && i < min_int(ours.n_tensors, theirs.n_tensors); i++)
         compare_tensor(&ours.tensors[i], &theirs.tensors[i], type);
-    for (int i = 0; opened && i < COUNT_OF(keys); i++)
-        CHECK(same_items(gguf_find(&ours, keys[i]), gguf_find(&theirs, keys[i])), "%s: %s", f->name,
+    for (int i = 0; opened && keys[i]; i++)
+        CHECK(same_items(gguf_find(&ours, keys[i]), gguf_find(&theirs, keys[i])), "%s: %s", model,
               keys[i]);
     gguf_close(&ours);
     gguf_close(&theirs);
@@ -131,6 +127,10 @@ static void compare_logits(const struct fixture *f) {
 }
 
 static void test_fixture(const struct fixture *f) {
+    static const char *const keys[] = {
+        "general.architecture",        "tokenizer.ggml.model",      "tokenizer.ggml.pre",
+        "tokenizer.ggml.tokens",       "tokenizer.ggml.token_type", "tokenizer.ggml.merges",
+        "tokenizer.ggml.eos_token_id", "tokenizer.chat_template",   NULL};
     static const struct {
         const char *name;
         format_id id;
@@ -144,9 +144,39 @@ static void test_fixture(const struct fixture *f) {
         CHECK(!seen.went_back && seen.done == seen.total &&
                   (int64_t)seen.total == disk_file_size(output.text),
               "%s: progress", f->name);
-        compare_files(f, types[i].id);
+        compare_files(disk_join("tests/fixtures/models", f->model, ".gguf").text, keys,
+                      types[i].id);
     }
     compare_logits(f);
+}
+
+static void test_dflash(void) {
+    static const char *const keys[] = {"general.architecture",
+                                       "dflash.block_count",
+                                       "dflash.context_length",
+                                       "dflash.embedding_length",
+                                       "dflash.feed_forward_length",
+                                       "dflash.vocab_size",
+                                       "dflash.attention.head_count",
+                                       "dflash.attention.head_count_kv",
+                                       "dflash.attention.key_length",
+                                       "dflash.attention.value_length",
+                                       "dflash.attention.layer_norm_rms_epsilon",
+                                       "dflash.rope.freq_base",
+                                       "dflash.rope.dimension_count",
+                                       "dflash.block_size",
+                                       "dflash.target_layers",
+                                       "dflash.attention.sliding_window",
+                                       "dflash.attention.sliding_window_pattern",
+                                       "dflash.attention.causal",
+                                       "tokenizer.ggml.mask_token_id",
+                                       NULL};
+    const char *folder = "tests/fixtures/drafts/dflash-causal";
+    infer_error error = {0};
+    REQUIRE(convert_check_folder(folder, &error) &&
+                convert_folder(folder, output.text, NULL, NULL, NULL, &error),
+            "%s", error.message);
+    compare_files("tests/fixtures/drafts/dflash-causal.gguf", keys, FORMAT_BF16);
 }
 
 int main(void) {
@@ -156,6 +186,7 @@ int main(void) {
         test_fixture(&fixtures[i]);
         check_finish(fixtures[i].name);
     }
+    RUN(test_dflash);
     scratch_remove(scratch.text);
     return check_summary();
 }

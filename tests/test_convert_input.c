@@ -3,6 +3,7 @@
 #include "common/util.h"
 #include "convert/convert.h"
 #include "convert/encoding.h"
+#include "model/gguf.h"
 #include "scratch.h"
 
 #include <dirent.h>
@@ -15,6 +16,7 @@
 #define TOKENIZER "tokenizer.json"
 #define WEIGHTS "model.safetensors"
 #define INDEX "model.safetensors.index.json"
+#define DFLASH "../drafts/dflash-causal"
 
 static disk_path folder, outputs, output;
 
@@ -132,6 +134,23 @@ static void test_refusals(void) {
         {"llama", TOKENIZER, "\"he\": ", "\"he\": 9", "\"he\" needs an id"},
         {"llama", TOKENIZER, "\"<think>\"", "\"he\"", "\"he\" has two ids"},
         {"llama", TOKENIZER, "\"merges\": [", "\"merges\": [7,", "merge 0"},
+        {DFLASH, CONFIG, "DFlashDraftModel", "Qwen3DSparkModel", "a DSpark drafter"},
+        {DFLASH, CONFIG, "\"mask_", "\"markov_rank\": 256, \"mask_", "a DSpark drafter"},
+        {DFLASH, CONFIG, "DFlashDraftModel", "DFlash2DraftModel", "a DFlash2 drafter"},
+        {DFLASH, CONFIG, "\"mask_", "\"selector_rank\": 256, \"mask_", "a DFlash2 drafter"},
+        {DFLASH, CONFIG, "\"mask_", "\"input_embedding_scale\": 8, \"mask_", "embedding_scale"},
+        {DFLASH, CONFIG, "\"mask_", "\"use_swa\": true, \"mask_", "use_swa"},
+        {DFLASH, CONFIG, "\"qwen3\"", "\"llama\"", "other than qwen3"},
+        {DFLASH, CONFIG, "mask_token_id", "x", "mask_token_id must be"},
+        {DFLASH, CONFIG, "mask_token_id\": ", "mask_token_id\": 9", "from 0 to 300"},
+        {DFLASH, CONFIG, "block_size\": 8", "block_size\": 1", "block_size must be"},
+        {DFLASH, CONFIG, "target_layer_ids", "x", "target_layer_ids must list"},
+        {DFLASH, CONFIG, "layer_ids\": [", "layer_ids\": [3,", "from 0 to 2"},
+        {DFLASH, CONFIG, "layer_ids\": [", "layer_ids\": [2,", "fc.weight is 32 x 64"},
+        {DFLASH, CONFIG, "\"dtype\"", "\"is_causal\": true, \"x\"", "is_causal"},
+        {DFLASH, CONFIG, "window\": true", "window\": false", "need use_sliding_window"},
+        {DFLASH, CONFIG, "sliding_attention", "linear_attention", "layer type linear_attention"},
+        {DFLASH, WEIGHTS, "hidden_norm", "x", "hidden_norm.weight is missing"},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
         copy_fixture(cases[i].fixture);
@@ -159,6 +178,8 @@ static void test_equivalent_folders(void) {
         {"qwen35", CONFIG, "layer_types", "x"},
         {"qwen35", WEIGHTS, "\"mtp.", "\"model.mtp."},
         {"qwen35", WEIGHTS, "language_model.", ""},
+        {DFLASH, CONFIG, "\"dflash_config\": {",
+         "\"block_size\": 4, \"dflash_config\": {\"block_size\": 8,"},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
         infer_error error = {0};
@@ -177,6 +198,38 @@ static void test_equivalent_folders(void) {
     }
 }
 
+// -1 stands for a key that is absent.
+static void test_dflash_windows(void) {
+    static const struct {
+        const char *from, *to;
+        double window, is_causal;
+    } cases[] = {
+        {"\"dtype\"", "\"is_causal\": null, \"x\"", 12, true},
+        {"\"dtype\"", "\"is_causal\": false, \"x\"", 12, false},
+        {"\"full_attention\"\n  ]", "\"sliding_attention\"], \"is_causal\": true", 12, true},
+        {"sliding_attention", "full_attention", -1, -1},
+        {"layer_types", "x", -1, -1},
+        {"\"layer_types\"", "\"max_window_layers\": 1, \"x\"", 12, true},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        copy_fixture(DFLASH);
+        edit(CONFIG, cases[i].from, cases[i].to);
+        infer_error error = {0};
+        arena memory = {0};
+        gguf g = {0};
+        REQUIRE(convert(&error) &&
+                    gguf_open(&g, &(gguf_source){.path = output.text}, &memory, &error),
+                "%s: %s", cases[i].to, error.message);
+        const gguf_value *window = gguf_find(&g, "dflash.attention.sliding_window");
+        const gguf_value *causal = gguf_find(&g, "dflash.attention.causal");
+        CHECK((window ? gguf_number_at(window, 0) : -1) == cases[i].window &&
+                  (causal ? gguf_number_at(causal, 0) : -1) == cases[i].is_causal,
+              "%s", cases[i].to);
+        gguf_close(&g);
+        arena_free(&memory);
+    }
+}
+
 // As Windows PowerShell's > writes them. These files are ASCII.
 static void test_utf16_files(void) {
     static const char *const names[] = {CONFIG, "chat_template.jinja"};
@@ -187,13 +240,13 @@ static void test_utf16_files(void) {
     void *expected = check_read_file(output.text, &expected_size);
     for (size_t i = 0; i < LENGTH_OF(names); i++) {
         disk_path path = disk_join(folder.text, names[i], "");
-        char *text = check_read_file(path.text, &size), *wide = check_alloc(size + 1, 2);
+        char *ascii = check_read_file(path.text, &size), *wide = check_alloc(size + 1, 2);
         wide[0] = '\xff', wide[1] = '\xfe';
-        for (size_t at = 0; at < size; at++) wide[2 * at + 2] = text[at];
+        for (size_t at = 0; at < size; at++) wide[2 * at + 2] = ascii[at];
         scratch_write(path.text, wide, 2 * size + 2);
         CHECK(convert(&error) && scratch_holds(output.text, expected, expected_size), "%s: %s",
               names[i], error.message);
-        free(text);
+        free(ascii);
         free(wide);
     }
     free(expected);
@@ -336,6 +389,7 @@ int main(void) {
     if (!disk_make_folders(outputs.text, NULL)) abort();
     RUN(test_refusals);
     RUN(test_equivalent_folders);
+    RUN(test_dflash_windows);
     RUN(test_utf16_files);
     RUN(test_chat_settings);
     RUN(test_sentencepiece);

@@ -3,6 +3,7 @@
 #include "convert/config.h"
 
 #include "common/disk.h"
+#include "convert/dflash.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -26,6 +27,9 @@ static const architecture architectures[] = {
     {"qwen3_5", "qwen35", HYBRID | HAS_DENSE | HAS_TILED_HEADS, 1e4},
     {"qwen3_5_moe", "qwen35moe", HYBRID_MOE | HAS_TILED_HEADS, 1e4},
 };
+
+// Its config.json gives the model_type of Qwen3.
+static const architecture dflash = {"DFlash", "dflash", QWEN3 | HAS_DENSE | HAS_TAPS, 1e4};
 
 // Limits under which no product of sizes overflows.
 enum { MAX_COUNT = 1 << 14, MAX_WIDTH = 1 << 22, MAX_CTX = 1 << 30 };
@@ -75,6 +79,10 @@ const json *config_get(const model_config *c, const char *key) {
 }
 
 static bool read_architecture(model_config *c, infer_error *error) {
+    if (dflash_is_declared(c)) {
+        c->architecture = &dflash;
+        return dflash_check_kind(c, error);
+    }
     const char *type = json_string(json_get(c->root, "model_type"), NULL);
     if (!type) return FAILURE(error, INFER_ERROR_FORMAT, "model_type is missing");
     buffer known = {0};
@@ -140,7 +148,7 @@ static bool check_features(const model_config *c, infer_error *error) {
         return FAILURE(error, INFER_ERROR_UNSUPPORTED, "hidden_act \"%.40s\" is not supported",
                        activation);
     int64_t window = json_natural(config_get(c, "sliding_window"));
-    if (window > 0 && window < c->n_ctx &&
+    if (window > 0 && window < c->n_ctx && !has(c, HAS_TAPS) &&
         json_bool(config_get(c, "use_sliding_window"), has(c, HAS_LLAMA_LAYOUT)))
         return refuse_setting("a sliding_window shorter than the context", error);
     if (has(c, HAS_EXPERTS) && !json_bool(config_get(c, "norm_topk_prob"), !has(c, QWEN3)))
@@ -151,7 +159,7 @@ static bool check_features(const model_config *c, infer_error *error) {
 }
 
 static bool read_layer_types(model_config *c, infer_error *error) {
-    if (!has(c, HYBRID)) return true;
+    if (!has(c, HYBRID) && !has(c, HAS_TAPS)) return true;
     const json *types = config_get(c, "layer_types");
     const json *every = config_get(c, "full_attention_interval");
     int64_t interval = every ? json_natural(every) : 4;
@@ -162,8 +170,11 @@ static bool read_layer_types(model_config *c, infer_error *error) {
                        c->n_layers);
     const json *type = json_first(types);
     for (int i = 0; i < c->n_layers; i++, type = json_next(type)) {
-        c->is_recurrent[i] = type ? json_equals(type, "linear_attention") : (i + 1) % interval != 0;
-        if (type && !c->is_recurrent[i] && !json_equals(type, "full_attention"))
+        bool is_linear = type ? json_equals(type, "linear_attention") : (i + 1) % interval != 0;
+        c->is_recurrent[i] = has(c, HYBRID) && is_linear;
+        c->is_windowed[i] = has(c, HAS_TAPS) && json_equals(type, "sliding_attention");
+        if (type && !c->is_recurrent[i] && !c->is_windowed[i] &&
+            !json_equals(type, "full_attention"))
             return FAILURE(error, INFER_ERROR_UNSUPPORTED, "the layer type %.40s is not supported",
                            json_string(type, "?"));
     }
@@ -232,7 +243,8 @@ bool config_read(model_config *c, const char *folder, infer_error *error) {
                  json_bool(json_get(c->text, "tie_word_embeddings"), false);
     bool ok = read_architecture(c, error) && read_sizes(c, error) && check_features(c, error) &&
               read_positive(c, "rms_norm_eps", 1e-6, &c->norm_epsilon, error) &&
-              read_layer_types(c, error) && read_rope(c, error);
+              read_layer_types(c, error) && read_rope(c, error) &&
+              (!has(c, HAS_TAPS) || dflash_read(c, error));
     if (!ok) failure_prefix(error, path.text);
     return ok;
 }
@@ -292,6 +304,7 @@ void config_write(const model_config *c, bool has_draft_layer, metadata *m) {
     metadata_u32(m, "attention.value_length", c->head_size);
     metadata_f32(m, "attention.layer_norm_rms_epsilon", c->norm_epsilon);
     write_rope(c, m);
+    if (has(c, HAS_TAPS)) dflash_write(c, m);
     if (!has(c, HYBRID)) return;
     metadata_u32(m, "ssm.inner_size", c->n_value_heads * c->state_size);
     write_layer_types(c, c->n_layers + has_draft_layer, m);

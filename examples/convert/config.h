@@ -18,6 +18,7 @@ enum {
     HAS_TILED_HEADS = 1 << 8,   // they are separate, and GGUF reorders their value heads
     HAS_ATTENTION = 1 << 9,     // of a layer
     HAS_DELTA_NET = 1 << 10,    // of a layer
+    HAS_TAPS = 1 << 11,         // DFlash: it reads another model's layers and uses its vocabulary
 };
 
 typedef struct architecture {
@@ -28,6 +29,13 @@ typedef struct architecture {
 
 enum { CONFIG_MAX_LAYERS = 512 };
 
+typedef struct dflash_settings {
+    int64_t block_size, mask_token, n_taps;
+    int32_t taps[CONFIG_MAX_LAYERS]; // the target's layers whose input is read
+    int64_t window;                  // 0 if no layer has one
+    bool is_causal;                  // in windowed layers, a row sees no later row of its block
+} dflash_settings;
+
 typedef struct model_config {
     json *root;
     const json *text; // the language model's part of the root
@@ -35,6 +43,7 @@ typedef struct model_config {
     const architecture *architecture;
     bool is_tied;
     bool is_recurrent[CONFIG_MAX_LAYERS + 1]; // a draft layer never is
+    bool is_windowed[CONFIG_MAX_LAYERS];
 
     int64_t n_layers, n_vocab, n_ctx, width, dense_width;
     int64_t n_heads, n_kv_heads, head_size, n_rotated;
@@ -44,6 +53,8 @@ typedef struct model_config {
 
     const char *rope_type; // "default", "linear", "yarn" or "llama3"
     double rope_base, rope_factor, rope_n_ctx, rope_low, rope_high;
+
+    dflash_settings dflash;
 } model_config;
 
 // Free it whether or not this succeeds.

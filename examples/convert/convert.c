@@ -137,6 +137,12 @@ static bool check_replaceable(const char *path, infer_error *error) {
                    "%s exists and is not a GGUF file; choose another name", path);
 }
 
+// A DFlash drafter comes with no tokenizer, and needs none.
+static bool describe_vocabulary(conversion *c, const char *folder, infer_error *error) {
+    return (c->config.architecture->traits & HAS_TAPS) ||
+           vocabulary_write(folder, &c->config, &c->metadata, error);
+}
+
 static bool read_folder(conversion *c, const char *folder, const encoding *type,
                         infer_error *error) {
     if (!config_read(&c->config, folder, error) || !checkpoint_open(&c->checkpoint, folder, error))
@@ -146,7 +152,7 @@ static bool read_folder(conversion *c, const char *folder, const encoding *type,
         return false;
     }
     describe_model(c, folder);
-    return vocabulary_write(folder, &c->config, &c->metadata, error);
+    return describe_vocabulary(c, folder, error);
 }
 
 static void conversion_free(conversion *c) {
@@ -171,8 +177,7 @@ bool convert_folder(const char *folder, const char *out_path, const char *type,
 
 bool convert_check_folder(const char *folder, infer_error *error) {
     conversion c = {0};
-    bool ok = config_read(&c.config, folder, error) &&
-              vocabulary_write(folder, &c.config, &c.metadata, error);
+    bool ok = config_read(&c.config, folder, error) && describe_vocabulary(&c, folder, error);
     conversion_free(&c);
     return ok;
 }

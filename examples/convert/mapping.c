@@ -165,6 +165,8 @@ static bool add_model(mapping *m, infer_error *error) {
                               norm = {0, "norm", "output_norm", WIDTH, ONE, CHANGE_NORM},
                               head = {0, "lm_head", "output", VOCAB, WIDTH, CHANGE_NONE};
     static const scope top = {.suffix = ".weight"};
+    if (m->config->architecture->traits & HAS_TAPS)
+        return add_rules(m, dflash_rules, 0, top, error) && add_layers(m, error);
 
     // A tied matrix is saved under either name or both.
     stored_tensor *input = checkpoint_find(m->checkpoint, "embed_tokens.weight");

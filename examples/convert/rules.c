@@ -72,6 +72,14 @@ const mapping_rule draft_rules[] = {
     {0, "norm",                  "nextn.shared_head_norm", WIDTH, ONE,        CHANGE_NORM},
     {0},
 };
+
+// What a DFlash drafter has besides its layers.
+const mapping_rule dflash_rules[] = {
+    {0, "fc",          "fc",              WIDTH, TAPPED, CHANGE_NONE},
+    {0, "hidden_norm", "enc.output_norm", WIDTH, ONE,    CHANGE_NONE},
+    {0, "norm",        "output_norm",     WIDTH, ONE,    CHANGE_NONE},
+    {0},
+};
 // clang-format on
 
 int64_t rule_dimension(const model_config *c, dimension d) {
@@ -81,6 +89,7 @@ int64_t rule_dimension(const model_config *c, dimension d) {
     case VOCAB: return c->n_vocab;
     case WIDTH: return c->width;
     case TWO_WIDTHS: return 2 * c->width;
+    case TAPPED: return c->dflash.n_taps * c->width;
     case HEAD: return c->head_size;
     case QUERIES: return (1 + is_gated) * c->n_heads * c->head_size;
     case KEYS: return c->n_kv_heads * c->head_size;

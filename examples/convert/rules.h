@@ -10,6 +10,7 @@ typedef enum dimension {
     VOCAB,
     WIDTH,
     TWO_WIDTHS,
+    TAPPED, // a width for each layer that DFlash reads
     HEAD,
     QUERIES, // with their gates, in a hybrid
     KEYS,
@@ -51,7 +52,7 @@ typedef struct mapping_rule {
 } mapping_rule;
 
 // Each table ends with a rule that has no target.
-extern const mapping_rule layer_rules[], draft_rules[];
+extern const mapping_rule layer_rules[], draft_rules[], dflash_rules[];
 
 int64_t rule_dimension(const model_config *c, dimension d);
 
