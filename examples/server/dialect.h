@@ -1,0 +1,19 @@
+// dialect.h: how each family of models marks its reasoning and its tool calls.
+#ifndef DIALECT_H
+#define DIALECT_H
+
+#include "common/util.h"
+
+typedef struct chat_dialect chat_dialect; // a row of a constant table
+
+// Recognises a family by the source of its chat template. An unknown template, or NULL, gets the
+// plain dialect, which has <think> and no calls. The result is never NULL and lives for ever.
+const chat_dialect *dialect_detect(const char *template_source);
+
+// "qwen3", "qwen-xml", "minimax", "glm", "kimi", "gemma4", "gpt-oss" or "plain".
+const char *dialect_name(const chat_dialect *dialect);
+
+// Whether a rendered prompt leaves the reply inside reasoning.
+bool dialect_starts_in_reasoning(const chat_dialect *dialect, const char *prompt, size_t size);
+
+#endif
