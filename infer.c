@@ -3041,7 +3041,7 @@ static void draft_add_context(binder *b, network_tapping *t, const network *targ
 static void draft_open_windows(binder *b) {
     network *net = b->net;
     bool is_block = net->draft.kind == DRAFT_DFLASH;
-    bool is_causal = is_block && bind_int(b, "attention.causal", 0, 1, 0);
+    bool is_causal = is_block && bind_int(b, "attention.causal", 0, 1, 1);
     for (residual_block *at = net->blocks; at < net->blocks + net->n_blocks; at++) {
         if (at->kind != BLOCK_ATTENTION) continue;
         at->attention.is_ring = false;

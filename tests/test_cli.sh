@@ -364,6 +364,19 @@ notices_nan() {
 }
 check 'weights that are not numbers' notices_nan
 
+speculates() {
+    set -- -m $REAL --temp 0 -n 60
+    gives 0 run "$@" -p 'Tell me a story.' --spec-type none && keep && ! says accepted &&
+        gives 0 run "$@" -p 'Tell me a story.' -md models/bundled-mtp.gguf --spec-draft-n-max 3 &&
+        same && says 'accepted [1-9][0-9]* of [1-9]' &&
+        echo 'Tell me a story.' | gives 0 chat "$@" -md $REAL --spec-draft-n-max 2 && same &&
+        says 'accepted [1-9]' &&
+        gives 0 run "$@" -p 'Tell me a story.' --spec-draft-n-max 0 && same && ! says accepted &&
+        gives 0 info -m $TINY && prints 'drafters  *ngram, mtp' &&
+        refuses 1 'no MTP head' run "$@" -p Hi --spec-type mtp
+}
+check 'speculation keeps the text' speculates
+
 informs() {
     gives 0 info && prints kernels && ! prints blocks &&
         gives 0 info -m $TINY -c 99 && prints 'delta net  *2  0-2 .* KiB  cpu' && prints '99, of 2048'

@@ -6,7 +6,8 @@
 
 enum {
     REPLIES = FOR_RUN | FOR_CHAT,
-    ENGINE = REPLIES | FOR_BENCH | FOR_LOGITS | FOR_PERPLEXITY | FOR_INFO,
+    SCORES = FOR_BENCH | FOR_LOGITS | FOR_PERPLEXITY,
+    ENGINE = REPLIES | SCORES | FOR_INFO,
     TEMPLATES = REPLIES | FOR_TEMPLATE,
     MODEL = ENGINE | FOR_TOKENIZE | FOR_TEMPLATE,
     COMPUTE = ENGINE | FOR_WORKER,
@@ -18,6 +19,7 @@ enum {
 const cli_options flag_defaults = {
     .n_gpu_layers = -2,
     .n_predict = -1,
+    .n_draft = -1,
     .temperature = NAN,
     .top_k = NAN,
     .top_p = NAN,
@@ -38,7 +40,6 @@ const cli_options flag_defaults = {
 #define NO_FIELD 0, 0, 0
 #define HEADING(title) "", NULL, 0, FLAG_HEADING, title, NO_FIELD
 
-static const char no_drafts[] = "speculative decoding is not built";
 static const char no_server[] = "the HTTP server is not built";
 
 const flag flag_table[] = {
@@ -145,6 +146,17 @@ const flag flag_table[] = {
     {"--memory", "SIZE", COMPUTE, FLAG_SIZE, "the memory budget, such as 96G (what is free)",
      RANGE(memory_limit, 1, 0x1p60)},
 
+    {HEADING("Speculation")},
+    {"--spec-type", "auto|none|mtp|ngram|draft|dflash", REPLIES | FOR_INFO, FLAG_CHOICE,
+     "what guesses the next tokens (auto)", AT(speculation)},
+    {"-md --model-draft --spec-draft-model", "FILE", REPLIES | FOR_INFO, FLAG_TEXT,
+     "an MTP head, a DFlash model or a small model", AT(draft_model)},
+    {"--spec-draft-n-max", "N", REPLIES | FOR_INFO, FLAG_INT,
+     "tokens in a draft (as many as are seen to pay)", RANGE(n_draft, 0, INFER_MAX_DRAFT)},
+    {"--spec-draft-vocab", "N", REPLIES | FOR_INFO, FLAG_INT,
+     "a drafter picks from the first N tokens; -1: all (a quarter)",
+     RANGE(n_draft_vocab, -1, INT_MAX)},
+
     {HEADING("GPU")},
     {"-dev --device", "NAME", COMPUTE, FLAG_TEXT,
      "cpu, vulkan or vulkanN (a real GPU if there is one)", AT(device)},
@@ -188,11 +200,9 @@ const flag flag_table[] = {
     {"--no-escape", NULL, MODEL, FLAG_FIXED, "", NO_FIELD},
     {"-fit --fit", "on", ENGINE, FLAG_FIXED, "the memory budget is always checked", NO_FIELD},
     {"-sm --split-mode", "layer", ENGINE, FLAG_FIXED, "tensors are never split", NO_FIELD},
-    {"--spec-type", "none", ENGINE, FLAG_FIXED, no_drafts, NO_FIELD},
+    {"--spec-type", "none", SCORES, FLAG_FIXED, "this command generates no text", NO_FIELD},
     {"-np --parallel", "1", ENGINE, FLAG_FIXED, "a command runs one sequence", NO_FIELD},
 
-    {"-md --model-draft --spec-draft-model --spec-draft-n-max", NULL, ENGINE, FLAG_UNBUILT,
-     no_drafts, NO_FIELD},
     {"--host --port --api-key -to --timeout", NULL, ENGINE, FLAG_UNBUILT, no_server, NO_FIELD},
 };
 

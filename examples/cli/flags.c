@@ -279,6 +279,12 @@ static bool settle_device(cli_options *o, infer_error *error) {
            WRONG(error, "--device takes cpu, vulkan or vulkanN, not '%s'", o->device);
 }
 
+// Drafts of no tokens are none, and commands that generate no text load no drafter.
+static void settle_speculation(cli_options *o) {
+    if (o->n_draft == 0 || !find_flag("-md", o->command)) o->speculation = "none";
+    if (o->n_draft < 0) o->n_draft = 0;
+}
+
 bool flags_parse(cli_options *options, unsigned command, int argc, char *const *argv,
                  infer_error *error) {
     *options = flag_defaults;
@@ -305,6 +311,7 @@ bool flags_parse(cli_options *options, unsigned command, int argc, char *const *
         if (!apply_flag(f, name, value, options, error)) return false;
         if (options->help || options->version) return true;
     }
+    settle_speculation(options);
     return settle_device(options, error) && check_combination(options, command, error);
 }
 

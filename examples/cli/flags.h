@@ -36,6 +36,9 @@ typedef struct cli_options {
     bool mmap;
     double memory_limit;
 
+    const char *speculation, *draft_model;
+    int n_draft, n_draft_vocab; // after parsing, as the library takes them
+
     const char *device;
     int n_gpu_layers, n_cpu_moe; // after parsing, these three are as the library takes them
     bool cpu_moe, check;

@@ -57,6 +57,7 @@ static void print_model(const infer_model_info *info) {
     printf("  vocabulary    %d\n", info->n_vocab);
     printf("  context       %d, of %d trained\n", info->n_ctx, info->n_ctx_train);
     printf("  batch         %d\n", info->n_batch);
+    printf("  drafters      %s\n", *info->drafters ? info->drafters : "none");
     printf("  kernels       %s\n", info->isa);
     printf("  threads       %d, and %d for prompts\n", info->n_threads, info->n_threads_batch);
     printf("  placement     threads are %spinned", info->is_pinned ? "" : "not ");

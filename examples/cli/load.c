@@ -133,6 +133,10 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .n_gpu_layers = options->n_gpu_layers,
         .n_cpu_moe = options->n_cpu_moe,
         .gpu_memory_limit = (uint64_t)options->gpu_memory_limit,
+        .speculation = options->speculation,
+        .draft_path = options->draft_model,
+        .n_draft = options->n_draft,
+        .n_draft_vocab = options->n_draft_vocab,
         .profile = options->profile ? profile_record : NULL,
     };
     // The full load that follows a look at the vocabulary would say everything again.

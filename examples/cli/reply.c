@@ -205,10 +205,17 @@ bool replier_answer(replier *r, const token_list *prompt, reply *outcome, infer_
     outcome->begun = true;
     outcome->n_evaluated = prompt->count - n_reused;
     outcome->prompt_seconds = seconds_now() - start;
+    const infer_session_info before = *infer_session_describe(r->session);
     if (!stream_reply(r, outcome, error)) return false;
-    note("[prompt: %d tokens, %.1f/s; reply: %d tokens, %.1f/s; context: %d of %d]",
+    const infer_session_info *after = infer_session_describe(r->session);
+    char drafts[64] = "";
+    if (*infer_model_describe(r->model)->drafters)
+        snprintf(drafts, sizeof drafts, ", accepted %d of %d drafted",
+                 (int)(after->n_accepted - before.n_accepted),
+                 (int)(after->n_drafted - before.n_drafted));
+    note("[prompt: %d tokens, %.1f/s; reply: %d tokens, %.1f/s%s; context: %d of %d]",
          outcome->n_evaluated, rate(outcome->n_evaluated, outcome->prompt_seconds),
-         outcome->n_generated, rate(outcome->n_generated, outcome->reply_seconds),
+         outcome->n_generated, rate(outcome->n_generated, outcome->reply_seconds), drafts,
          prompt->count + outcome->n_generated, r->n_ctx);
     return true;
 }
