@@ -230,7 +230,7 @@ check 'chat: piped lines, /clear and /exit' chat_clear
 # Every token of the conversation was either evaluated once as a prompt, or generated. A reply's last
 # token is both, since the next turn evaluates it.
 chat_reuse() {
-    chats 0 'one\ntwo\nthree' && awk '/^\[prompt/ { n++; sum += $2 + $6; context = $10 }
+    chats 0 'one\ntwo\nthree' && awk '/^\[prompt/ { n++; sum += $2 + $6; context = $(NF - 2) }
         END { exit !(n == 3 && sum == context + n - 1) }' "$TMP/err"
 }
 check 'chat: a turn evaluates only its own tokens' chat_reuse
@@ -239,7 +239,7 @@ check 'chat: a turn evaluates only its own tokens' chat_reuse
 chat_stop() {
     printf 'one\ntwo\nthree' >"$TMP/input"
     gives 0 chat -m $TINY -n 8 -l "$(id_of '<|endoftext|>')+99" <"$TMP/input" &&
-        awk '/^\[prompt/ { n += $6; sum += $2; context = $10 }
+        awk '/^\[prompt/ { n += $6; sum += $2; context = $(NF - 2) }
             END { exit !(n == 3 && sum + 1 == context) }' "$TMP/err"
 }
 check 'chat: the template closes a reply' chat_stop

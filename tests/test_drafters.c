@@ -1,0 +1,159 @@
+// Drafters with weights: their logits against other implementations', and how often they are right.
+#include "places.h"
+
+#include "draft_cases.h"
+#include "engine/engine.h"
+
+static test_worker *worker;
+
+// Of `n_rows` drafts after the prompt, for the caller to free.
+static float *draft_logits(infer_session *s, const infer_token *tokens, int n_tokens, int n_rows,
+                           int *n_reused) {
+    const draft_network *d = s->model->drafter;
+    const size_t n_vocab = (size_t)d->net.n_vocab;
+    float *logits = check_alloc((size_t)n_rows * n_vocab, sizeof(float));
+    infer_error error;
+    *n_reused = infer_session_prepare(s, tokens, n_tokens, NULL, 0, &error);
+    int n_pending = infer_session_describe(s)->n_pending;
+    CHECK(n_pending == 1 || infer_advance(&s, 1, n_pending - 1, &error), "%s", error.message);
+    bool is_block = d->net.draft.kind == DRAFT_DFLASH;
+    for (int n = is_block ? n_rows : 1; n <= n_rows; n++) { // a chain keeps only its last
+        CHECK(drafter_propose(s, &(guess){0}, n, &error), "%s", error.message);
+        memcpy(logits + (is_block ? 0 : (size_t)(n - 1) * n_vocab), d->logits,
+               (is_block ? (size_t)n : 1) * n_vocab * sizeof(float));
+    }
+    return logits;
+}
+
+static void check_reference(const draft_case *c, place p, int n_batch) {
+    size_t size = 0;
+    int n_reused = 0;
+    float *expected = check_read_file(c->logits, &size);
+    infer_model *model = model_open(
+        c->target,
+        place_options(p, worker,
+                      (infer_model_options){.n_batch = n_batch, .draft_path = c->draft}));
+    infer_session *s = model_session(model);
+    REQUIRE(model->drafter && size == (size_t)c->n_rows * model_row_bytes(model), "%s", c->name);
+    float *actual = draft_logits(s, c->tokens, c->n_tokens, c->n_rows, &n_reused);
+    double error = model_nmse(actual, expected, size / sizeof(float));
+    CHECK(error < (p < PLACE_GPU ? 1e-5 : 1e-3), "%s on %s: NMSE %.3g", c->name, place_names[p],
+          error);
+    if (check_full()) printf("%s on %s: NMSE %.2g\n", c->name, place_names[p], error);
+    infer_session_free(s);
+    place_free(model, p, worker);
+    free(actual);
+    free(expected);
+}
+
+static void test_logits(void) {
+    for (int i = 0; i < COUNT_OF(draft_cases); i++) {
+        check_reference(&draft_cases[i], PLACE_CPU, 0);
+        check_reference(&draft_cases[i], PLACE_WORKER, 7);
+    }
+}
+
+static void test_logits_on_a_gpu(void) {
+    if (!place_exists(PLACE_GPU)) {
+        check_skip("there is no Vulkan device");
+        return;
+    }
+    for (int i = 0; i < COUNT_OF(draft_cases); i += check_full() ? 1 : 4)
+        check_reference(&draft_cases[i], PLACE_GPU, 0);
+    if (check_full()) check_reference(&draft_cases[3], PLACE_BOTH, 0);
+}
+
+// A history that was generated, with drafts, or taken from the prompt cache, gives the drafter the
+// same as one that is read at once.
+static void check_histories(const draft_case *c) {
+    enum { N_PROMPT = 300, N_ALL = 450 };
+    infer_model *model = model_open(c->target, (infer_model_options){.n_sessions = 2,
+                                                                     .n_threads = 1,
+                                                                     .device = "cpu",
+                                                                     .prompt_cache_bytes = 1 << 26,
+                                                                     .draft_path = c->draft,
+                                                                     .n_draft = 3});
+    infer_model *cold = model_open(
+        c->target, (infer_model_options){.n_threads = 1, .device = "cpu", .draft_path = c->draft});
+    infer_session *sessions[] = {model_session(cold), model_session(model), model_session(model)};
+    infer_sampler *sampler = infer_sampler_new(model, NULL, NULL);
+    infer_token tokens[N_ALL];
+    model_random_tokens(model, &(uint64_t){1}, tokens, N_PROMPT);
+    infer_session_sync(sessions[1], tokens, N_PROMPT, NULL);
+    int n = N_PROMPT, n_reused = 0;
+    for (; n < N_ALL - 20 || infer_session_describe(sessions[1])->n_pending == 0; n++)
+        tokens[n] = infer_session_generate(sessions[1], sampler, NULL);
+    float *expected = draft_logits(sessions[0], tokens, n, 3, &n_reused);
+    for (int i = 1; i < 3; i++) {
+        if (i == 2) { // it resumes from the checkpoint
+            tokens[N_PROMPT - 2] ^= 1;
+            free(expected);
+            infer_session_sync(sessions[0], NULL, 0, NULL);
+            expected = draft_logits(sessions[0], tokens, n, 3, &n_reused);
+        }
+        float *actual = draft_logits(sessions[i], tokens, n, 3, &n_reused);
+        bool lacks_a_row = i == 2 && !model->net.is_recurrent;
+        CHECK(n_reused >= N_PROMPT - 8 &&
+                  (lacks_a_row ? model_nmse(actual, expected,
+                                            3 * model_row_bytes(model) / sizeof(float)) < 1e-2
+                               : memcmp(actual, expected, 3 * model_row_bytes(model)) == 0),
+              "%s, way %d, from %d", c->name, i, n_reused);
+        CHECK(infer_session_remember(sessions[i], false, NULL), "%s", c->name);
+        free(actual);
+    }
+    free(expected);
+    infer_sampler_free(sampler);
+    for (int i = 0; i < 3; i++) infer_session_free(sessions[i]);
+    infer_model_free(model);
+    infer_model_free(cold);
+}
+
+static void test_histories(void) {
+    for (int i = 0; i < COUNT_OF(draft_cases); i++) check_histories(&draft_cases[i]);
+}
+
+// The share of its drafts that are accepted, in greedy text that the head was not trained on.
+static double bundled_acceptance(int n_draft, int n_vocab) {
+    static const char *const prompts[] = {"Tell me a story.", "What happened next?",
+                                          "The king had a daughter"};
+    infer_model *model = model_open(BUNDLED_MODEL, (infer_model_options){.device = "cpu",
+                                                                         .speculation = "mtp",
+                                                                         .draft_path = BUNDLED_HEAD,
+                                                                         .n_draft = n_draft,
+                                                                         .n_draft_vocab = n_vocab});
+    infer_session *s = model_session(model);
+    infer_sampler *sampler = infer_sampler_new(model, NULL, NULL);
+    for (int i = 0; i < COUNT_OF(prompts); i++) {
+        infer_token tokens[64];
+        infer_session_sync(s, tokens,
+                           infer_tokenize(model, prompts[i], strlen(prompts[i]), INFER_TOKENIZE_BOS,
+                                          tokens, 64, NULL),
+                           NULL);
+        for (int n = 0; n < 128; n++) infer_session_generate(s, sampler, NULL);
+    }
+    double share = (double)s->info.n_accepted / (double)s->info.n_drafted;
+    if (check_full())
+        printf("%d of %d drafts of %d, from %d tokens\n", (int)s->info.n_accepted,
+               (int)s->info.n_drafted, n_draft, model->drafter->net.n_vocab);
+    infer_sampler_free(sampler);
+    infer_session_free(s);
+    infer_model_free(model);
+    return share;
+}
+
+static void test_the_bundled_head_is_accepted(void) {
+    double first = bundled_acceptance(1, 0), three = bundled_acceptance(3, 0),
+           partial = bundled_acceptance(1, 400);
+    CHECK(first > 0.75 && three > 0.6, "%.2f of first drafts, and %.2f of three", first, three);
+    CHECK(partial > 0.3 && partial < first, "%.2f from part of the vocabulary", partial);
+}
+
+int main(void) {
+    worker = worker_start((infer_worker_options){.device = "cpu"});
+    RUN(test_logits);
+    RUN(test_logits_on_a_gpu);
+    RUN(test_histories);
+    RUN(test_the_bundled_head_is_accepted);
+    worker_stop(worker);
+    return check_summary();
+}
