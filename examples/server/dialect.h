@@ -16,4 +16,8 @@ const char *dialect_name(const chat_dialect *dialect);
 // Whether a rendered prompt leaves the reply inside reasoning.
 bool dialect_starts_in_reasoning(const chat_dialect *dialect, const char *prompt, size_t size);
 
+// Whether the reply is to have none: the template knows no reasoning, or the prompt has ended it.
+bool dialect_skips_reasoning(const chat_dialect *dialect, const char *template_source,
+                             const char *prompt, size_t size);
+
 #endif

@@ -25,6 +25,7 @@ typedef struct grammar_options {
     bool single_call;      // parallel_tool_calls is false
     bool json_content;     // response_format is json_object or json_schema
     const json *schema;    // of the content; NULL: any object
+    bool skips_reasoning;  // from dialect_skips_reasoning
 } grammar_options;
 
 // Sets *grammar, to NULL if the options constrain nothing. What cannot be enforced, such as a

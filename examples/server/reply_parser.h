@@ -9,7 +9,8 @@
 typedef struct reply_parser reply_parser;
 
 // A call is a START, one or more ARGUMENTS and an END, with nothing else among them. Reasoning,
-// content and calls may otherwise come in any order.
+// content and calls may otherwise come in any order. A call that is cut off or breaks its syntax
+// gets no END, and is the last; what follows the break is content.
 typedef enum reply_event {
     REPLY_REASONING,
     REPLY_CONTENT,
