@@ -6362,6 +6362,9 @@ struct device {
     // it wrote, plan.widths apart. Only the CPU and the GPU have it.
     bool (*trace)(device *d, const step *s, int index, float *rows, infer_error *err);
 
+    // Gives up what is not collected. Parcels' bytes are not touched once it returns. May be NULL.
+    void (*abandon)(device *d);
+
     void (*free)(device *d);
 };
 
@@ -16783,6 +16786,15 @@ static arrival remote_collect(device *d, bool wait, infer_error *err) {
     return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
 }
 
+static void remote_abandon(device *d) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r);
+    for (uint64_t i = r->n_answered; i < r->n_submitted; i++)
+        while (ok && r->steps[i % DEVICE_MAX_STEPS].n_state_bytes > 0)
+            ok = remote_take(r, INFINITY);
+    remote_unlock(r, ok, NULL);
+}
+
 static bool remote_revive(device *d, const monitor *m, infer_error *err) {
     remote *r = (remote *)d;
     bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
@@ -16805,7 +16817,8 @@ remote *remote_new(const remote_config *config, const char *address, arena *a, i
     remote *r = arena_alloc(a, 1, sizeof *r, err);
     if (!r) return NULL;
     *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
-                             remote_collect, remote_revive, .free = remote_free},
+                             remote_collect, remote_revive, .abandon = remote_abandon,
+                             .free = remote_free},
                   .config = config,
                   .address = address,
                   .lock = PTHREAD_MUTEX_INITIALIZER};
@@ -17344,15 +17357,11 @@ INFER_PRIVATE bool memo_read(const memo *m, const file *f, uint64_t offset, infe
 
 enum { PROMPTS_MAX_FILES = 16384 };
 
-// Of entries that were last used together, the lower go first.
-typedef enum prompt_rank { RANK_INTERVAL, RANK_MARK, RANK_PAGE, RANK_LATEST } prompt_rank;
-
 typedef struct prompt_entry {
     struct prompt_entry *next;
-    arena arena,
-        memory; // of itself, and of its memo's bytes, which are NULL if they are only filed
+    arena arena, memory; // of itself, and of its memo's bytes, which are NULL if only filed
     memo memo;
-    prompt_rank rank;
+    bool is_marked;       // a snapshot that is never outgrown
     uint64_t used, filed; // in microseconds; the latter is its file's time, or 0 if it has none
     bool is_pending;      // its bytes are still on their way
     int n_matched;        // see reuse_search
@@ -17388,7 +17397,7 @@ INFER_PRIVATE void prompts_tick(prompt_cache *c);
 
 // A pending entry with room for its bytes, or NULL if there is none.
 INFER_PRIVATE prompt_entry *prompts_add(prompt_cache *c, const memo_header *h,
-                                        const infer_token *tokens, prompt_rank rank);
+                                        const infer_token *tokens);
 
 // The pending entries have their bytes, or else they never will.
 INFER_PRIVATE void prompts_settle(prompt_cache *c, bool have_arrived);
@@ -17676,6 +17685,7 @@ typedef struct request {
     int end;                // the position to stop at
     int n_tokens_before;    // what a failure leaves of the history, if it is not yet evaluated
     bool speculates;
+    int n_most;          // tokens to evaluate, should the state turn out to be lost; 0: all
     int n_draft;         // tokens that wait after the history
     int n_reused;        // tokens that it did not have to evaluate
     int n_to_do;         // tokens, for reports of progress
@@ -17690,8 +17700,9 @@ struct infer_session {
     infer_model *model;
     monitor monitor;
     int id, n_ctx;
-    bool is_counted;   // in the budget
-    unsigned n_starts; // of the devices, when they last opened it; 0: they must do so again
+    bool is_counted;     // in the budget
+    unsigned n_starts;   // of the devices, when they last opened it; 0: they must do so again
+    bool has_lost_state; // since it last looked in the prompt cache
     infer_session_info info;
     request request;
 
@@ -17761,7 +17772,10 @@ INFER_PRIVATE int reuse_rows_to_snapshot(const infer_session *s, int most);
 
 // Launches the snapshots that the session's latest step has made due.
 INFER_PRIVATE bool reuse_follow(infer_session *s, infer_error *err);
-INFER_PRIVATE bool reuse_remember(infer_session *s, infer_error *err);
+
+// Puts the session's state into the cache, but not in the place of what its next prompt can use.
+INFER_PRIVATE bool reuse_remember(infer_session *s, const infer_token *next, int n_next,
+                                  infer_error *err);
 
 // Takes a new history as far on as the cache allows. The session's caches hold `n_valid` of it.
 INFER_PRIVATE bool reuse_resume(infer_session *s, int n_valid, infer_error *err);
@@ -19589,6 +19603,8 @@ static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
 }
 
 static bool pipeline_abandon(pipeline *p) {
+    for (device **d = p->devices; d < p->devices + p->n_devices; d++)
+        if ((*d)->abandon) (*d)->abandon(*d);
     p->n_flights = 0;
     return false;
 }
@@ -19855,12 +19871,12 @@ void prompts_tick(prompt_cache *c) {
 
 // ---- Entries
 
-static prompt_entry *prompts_link(prompt_cache *c, const memo_header *h, prompt_rank rank) {
+static prompt_entry *prompts_link(prompt_cache *c, const memo_header *h) {
     arena a = {.allocator = c->allocator};
     prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
     if (!e) return NULL;
-    *e = (prompt_entry){c->entries,    a, {.allocator = c->allocator}, {*h, e->tokens, NULL}, rank,
-                        .used = c->now};
+    *e = (prompt_entry){
+        c->entries, a, {.allocator = c->allocator}, {*h, e->tokens, NULL}, .used = c->now};
     return c->entries = e;
 }
 
@@ -19904,11 +19920,11 @@ void prompts_settle(prompt_cache *c, bool have_arrived) {
 
 // ---- Making room
 
-// A page is of no use without those before it, so later ones go first.
+// Nothing is of use without the pages before it, so a conversation is shortened from its end.
 static bool prompts_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
+    const memo_header *x = &a->memo.header, *y = &b->memo.header;
     if (a->used != b->used) return a->used < b->used;
-    if (a->rank != b->rank) return a->rank < b->rank;
-    return (a->memo.header.end > b->memo.header.end) == (a->rank == RANK_PAGE);
+    return x->end != y->end ? x->end > y->end : x->kind > y->kind;
 }
 
 static prompt_entry *prompts_least(const prompt_cache *c, bool of_files,
@@ -19968,8 +19984,7 @@ static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
     while (c->memory_bytes + cost > c->memory_limit) {
         prompt_entry *e = prompts_least(c, false, wanted);
         infer_error cause;
-        if (!e || cost > c->memory_limit ||
-            (e->used == c->now && e->rank >= RANK_PAGE && !c->folder))
+        if (!e || cost > c->memory_limit || (!c->folder && !prompts_is_worth_less(e, wanted)))
             return false;
         if (c->folder && !prompts_file(c, e, wanted, &cause))
             log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
@@ -19982,9 +19997,8 @@ static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
     return wanted->memo.bytes != NULL;
 }
 
-prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens,
-                          prompt_rank rank) {
-    prompt_entry *e = prompts_link(c, h, rank);
+prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens) {
+    prompt_entry *e = prompts_link(c, h);
     if (!e) return NULL;
     memcpy(e->tokens, tokens, memo_token_bytes(h));
     e->is_pending = true;
@@ -20029,10 +20043,11 @@ static bool prompts_index(prompt_cache *c, const char *path, infer_error *err) {
     prompts_path(c, &m, expected);
     if (strcmp(path, expected) != 0)
         return FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed");
-    prompt_entry *e = prompts_link(c, h, h->kind == MEMO_PAGE ? RANK_PAGE : RANK_MARK);
+    prompt_entry *e = prompts_link(c, h);
     if (!e) return FAIL(err, INFER_ERROR_MEMORY, "out of memory");
     memcpy(e->tokens, tokens, memo_token_bytes(h));
     e->used = e->filed = used;
+    e->is_marked = true; // it may have been
     c->now = max_u64(c->now, used);
     c->folder_bytes += prompts_file_cost(c, h);
     return prompts_clear_folder(c, NULL, NULL);
@@ -20099,7 +20114,7 @@ static uint64_t reuse_index_bytes(const infer_model *m) {
 }
 
 uint64_t reuse_wanted_bytes(const infer_model *m) {
-    uint64_t bytes = min_u64(m->options.prompt_cache_bytes, UINT64_C(1) << 60);
+    uint64_t bytes = min_u64(m->options.prompt_cache_limit, UINT64_C(1) << 60);
     return m->options.prompt_folder ? max_u64(bytes, reuse_least_bytes(m) + reuse_index_bytes(m))
                                     : bytes;
 }
@@ -20111,7 +20126,7 @@ bool reuse_open(infer_model *m, infer_error *err) {
     if (reuse_wanted_bytes(m) == 0) return true;
     *c = (prompt_cache){
         m->arena.allocator, &m->log, m->identity, bytes - min_u64(bytes, reuse_index_bytes(m)),
-        .folder_limit = o->prompt_folder_bytes ? o->prompt_folder_bytes : UINT64_C(64) << 30};
+        .folder_limit = o->prompt_folder_limit ? o->prompt_folder_limit : UINT64_C(64) << 30};
     if (c->memory_limit < reuse_least_bytes(m))
         log_line(&m->log, INFER_LOG_WARNING,
                  "the prompt cache has %.1f MiB, and needs %.1f MiB to be of use; give it more, or "
@@ -20127,13 +20142,13 @@ bool reuse_open(infer_model *m, infer_error *err) {
 
 // Sets each entry's n_matched to how far it agrees with the first n tokens, or to -1 if it follows
 // other tokens, and finds the best pages.
-static void reuse_search(const infer_session *s, int n) {
+static void reuse_search(const infer_session *s, const infer_token *tokens, int n) {
     infer_model *m = s->model;
     prompt_cache *c = &m->prompts;
     const size_t page_bytes = MEMO_PAGE_TOKENS * sizeof *s->tokens;
     for (size_t i = 0; i < (size_t)n / MEMO_PAGE_TOKENS; i++)
         hash_hmac(m->keys[i + 1], (text){(const char *)m->keys[i], SHA256_BYTES},
-                  (text){(const char *)s->tokens + i * page_bytes, page_bytes});
+                  (text){(const char *)tokens + i * page_bytes, page_bytes});
     memset(c->found, 0, (size_t)c->n_found * sizeof(prompt_entry *));
     for (prompt_entry *e = c->entries; e; e = e->next) {
         const memo_header *h = &e->memo.header;
@@ -20142,7 +20157,7 @@ static void reuse_search(const infer_session *s, int n) {
         if (at > n || h->end > s->n_ctx || memcmp(h->key, m->keys[place], SHA256_BYTES) != 0 ||
             !state_is_sound(m, h))
             continue;
-        while (at < min_int(h->end, n) && e->tokens[at - h->start] == s->tokens[at]) at++;
+        while (at < min_int(h->end, n) && e->tokens[at - h->start] == tokens[at]) at++;
         e->n_matched = at;
         if (h->kind == MEMO_PAGE && (!c->found[place] || at > c->found[place]->n_matched))
             c->found[place] = e;
@@ -20155,40 +20170,52 @@ static bool reuse_is_snapshot(const prompt_entry *e) {
 
 // ---- Putting in
 
-static prompt_entry *reuse_add(const infer_session *s, memo_kind kind, int first, int end,
-                               prompt_rank rank) {
+static prompt_entry *reuse_add(const infer_session *s, memo_kind kind, int first, int end) {
     memo_header h = state_describe(s->model, kind, first, end);
     memcpy(h.key, s->model->keys[h.start / MEMO_PAGE_TOKENS], sizeof h.key);
-    return prompts_add(&s->model->prompts, &h, s->tokens + h.start, rank);
+    return prompts_add(&s->model->prompts, &h, s->tokens + h.start);
+}
+
+static bool reuse_land(infer_model *m, infer_error *err) {
+    bool ok = pipeline_land(&m->pipeline, 0, err);
+    prompts_settle(&m->prompts, ok);
+    return ok;
+}
+
+static bool reuse_is_marked(const infer_session *s, int at) {
+    for (int i = 0; i < s->n_marks; i++)
+        if (s->marks[i] == at) return true;
+    return false;
 }
 
 // After a search that reached `end`. The snapshot is pending until the pipeline has landed.
-static bool reuse_launch_snapshot(infer_session *s, int end, parcel_kind kind, prompt_rank rank,
-                                  infer_error *err) {
+static bool reuse_launch_snapshot(infer_session *s, int end, parcel_kind kind, infer_error *err) {
     prompt_cache *c = &s->model->prompts;
     for (prompt_entry *e = c->entries; e; e = e->next) {
         if (!reuse_is_snapshot(e) || e->n_matched != end) continue;
-        e->used = c->now;
+        e->used = max_u64(e->used, c->now);
         return true;
     }
-    prompt_entry *e =
-        reuse_add(s, MEMO_SNAPSHOT, state_window_start(&s->model->net, end, 0), end, rank);
-    if (e) e->n_matched = end;
-    return !e || state_launch(s, &e->memo, kind, false, err);
+    int first = state_window_start(&s->model->net, end, 0);
+    prompt_entry *e = reuse_add(s, MEMO_SNAPSHOT, first, end);
+    if (!e && c->entries && c->entries->is_pending) { // those can make room once they are here
+        if (!reuse_land(s->model, err)) return false;
+        e = reuse_add(s, MEMO_SNAPSHOT, first, end);
+    }
+    if (!e) return true;
+    e->n_matched = end;
+    e->is_marked = reuse_is_marked(s, end);
+    return state_launch(s, &e->memo, kind, false, err);
 }
 
 // Whether the history as it is now wants a snapshot there. Recurrent state has its checkpoint at
 // the end of the prompt.
-static bool reuse_wants(const infer_session *s, int at, prompt_rank *rank) {
+static bool reuse_wants(const infer_session *s, int at) {
     const infer_model *m = s->model;
     int interval =
         m->options.snapshot_interval ? m->options.snapshot_interval : REUSE_DEFAULT_INTERVAL;
-    *rank = RANK_MARK;
-    for (int i = 0; i < s->n_marks; i++)
-        if (s->marks[i] == at) return true;
-    *rank = RANK_LATEST;
+    if (reuse_is_marked(s, at)) return true;
     if (!m->net.is_recurrent && at == s->n_prompt - SESSION_CHECKPOINT_DISTANCE) return true;
-    *rank = RANK_INTERVAL;
     return at % (at + REUSE_NEAR_TOKENS > s->n_tokens ? REUSE_NEAR_INTERVAL : interval) == 0;
 }
 
@@ -20197,23 +20224,21 @@ static bool reuse_takes_snapshots(const infer_model *m) {
 }
 
 int reuse_rows_to_snapshot(const infer_session *s, int most) {
-    prompt_rank rank;
     if (!reuse_takes_snapshots(s->model) || !s->model->net.is_recurrent) return most;
     int n = 1;
-    while (n < most && !reuse_wants(s, s->n_evaluated + n, &rank)) n++;
+    while (n < most && !reuse_wants(s, s->n_evaluated + n)) n++;
     return min_int(n, most);
 }
 
 bool reuse_follow(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
-    prompt_rank rank;
     int first = m->net.is_recurrent ? s->n_evaluated : s->last_snapshot + 1;
     s->last_snapshot = s->n_evaluated;
     for (int at = first; at <= s->n_evaluated && reuse_takes_snapshots(m); at++) {
-        if (!reuse_wants(s, at, &rank) || !session_can_rewind(s, at)) continue;
+        if (!reuse_wants(s, at) || !session_can_rewind(s, at)) continue;
         prompts_tick(&m->prompts);
-        reuse_search(s, at);
-        if (!reuse_launch_snapshot(s, at, PARCEL_LIVE, rank, err)) return false;
+        reuse_search(s, s->tokens, at);
+        if (!reuse_launch_snapshot(s, at, PARCEL_LIVE, err)) return false;
     }
     return true;
 }
@@ -20221,36 +20246,48 @@ bool reuse_follow(infer_session *s, infer_error *err) {
 static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     bool ok = (!m->net.is_recurrent || s->checkpoint == 0 ||
-               reuse_launch_snapshot(s, s->checkpoint, PARCEL_CHECKPOINT, RANK_LATEST, err)) &&
-              pipeline_land(&m->pipeline, 0, err);
-    prompts_settle(&m->prompts, ok);
-    ok = ok &&
-         (s->restore || reuse_launch_snapshot(s, s->n_evaluated - s->n_replayed, PARCEL_LIVE,
-                                              RANK_LATEST, err)) &&
-         pipeline_land(&m->pipeline, 0, err);
-    prompts_settle(&m->prompts, ok);
-    if (!ok) step_forget(s);
-    return ok;
+               reuse_launch_snapshot(s, s->checkpoint, PARCEL_CHECKPOINT, err)) &&
+              (s->restore ||
+               reuse_launch_snapshot(s, s->n_evaluated - s->n_replayed, PARCEL_LIVE, err)) &&
+              reuse_land(m, err);
+    if (ok) return true;
+    prompts_settle(&m->prompts, false);
+    step_forget(s);
+    return false;
 }
 
-bool reuse_remember(infer_session *s, infer_error *err) {
+// Counts what the cache has of these tokens as used at `time`.
+static void reuse_touch(const infer_session *s, const infer_token *tokens, int n, uint64_t time) {
+    prompt_cache *c = &s->model->prompts;
+    reuse_search(s, tokens, n);
+    for (prompt_entry *e = c->entries; e; e = e->next) {
+        const memo_header *h = &e->memo.header;
+        bool serves = h->kind == MEMO_PAGE
+                          ? e->n_matched > h->start && e == c->found[h->start / MEMO_PAGE_TOKENS]
+                          : reuse_is_snapshot(e) && e->used > 0;
+        if (serves) e->used = max_u64(e->used, time);
+    }
+}
+
+bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer_error *err) {
     prompt_cache *c = &s->model->prompts;
     const int n = s->n_evaluated;
     if (n == 0) return true;
     prompts_tick(c);
-    reuse_search(s, n);
-    for (prompt_entry *e = c->entries; e; e = e->next)
-        if (e->n_matched == min_int(e->memo.header.end, n) && e->used > 0) e->used = c->now;
+    reuse_touch(s, next, n_next, c->now + 1);
+    reuse_touch(s, s->tokens, n, c->now);
     if (network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) return false;
     for (int first = 0; first < n; first += MEMO_PAGE_TOKENS) {
         int end = min_int(first + MEMO_PAGE_TOKENS, n);
-        prompt_entry *e = c->found[first / MEMO_PAGE_TOKENS];
-        if (e && e->n_matched == end) continue;
-        if (e && e->n_matched == e->memo.header.end) prompts_drop(c, e, true); // this one has grown
-        if (!(e = reuse_add(s, MEMO_PAGE, first, end, RANK_PAGE))) break;
+        prompt_entry *const *old = &c->found[first / MEMO_PAGE_TOKENS];
+        if (*old && (*old)->n_matched == end) continue;
+        prompt_entry *e = reuse_add(s, MEMO_PAGE, first, end);
+        if (!e) break;
         bool ok = state_move(s, &e->memo, PARCEL_PAGE, false, err);
         prompts_settle(c, ok);
         if (!ok) return false;
+        if (*old && (*old)->n_matched == (*old)->memo.header.end)
+            prompts_drop(c, *old, true); // it has grown
     }
     return true;
 }
@@ -20262,7 +20299,7 @@ bool reuse_remember(infer_session *s, infer_error *err) {
 static int reuse_choose(infer_session *s, int n_valid) {
     prompt_cache *c = &s->model->prompts;
     int reach = n_valid, best = 0;
-    reuse_search(s, s->n_tokens);
+    reuse_search(s, s->tokens, s->n_tokens);
     for (int place = n_valid / MEMO_PAGE_TOKENS;
          reach >= place * MEMO_PAGE_TOKENS && c->found[place]; place++) {
         reach = max_int(reach, c->found[place]->n_matched);
@@ -20282,15 +20319,13 @@ static int reuse_choose(infer_session *s, int n_valid) {
 // Snapshots that this prompt has outgrown will be the first to go.
 static void reuse_weigh(const infer_session *s, int resumed) {
     prompt_cache *c = &s->model->prompts;
-    prompt_rank rank;
     for (prompt_entry *e = c->entries; e; e = e->next) {
         if (e->n_matched <= e->memo.header.start) continue;
         if (e->memo.header.kind == MEMO_PAGE
                 ? e == c->found[e->memo.header.start / MEMO_PAGE_TOKENS]
-                : reuse_is_snapshot(e) &&
-                      (e->n_matched >= resumed || reuse_wants(s, e->n_matched, &rank)))
+                : reuse_is_snapshot(e) && (e->n_matched >= resumed || reuse_wants(s, e->n_matched)))
             e->used = c->now;
-        else if (reuse_is_snapshot(e) && e->rank != RANK_MARK)
+        else if (reuse_is_snapshot(e) && !e->is_marked)
             e->used = 0;
     }
 }
@@ -20299,6 +20334,7 @@ static void reuse_weigh(const infer_session *s, int resumed) {
 bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     const network *net = &s->model->net;
     prompt_cache *c = &s->model->prompts;
+    s->has_lost_state = false;
     prompts_tick(c);
     for (;;) {
         int goal = reuse_choose(s, n_valid);
@@ -20321,13 +20357,19 @@ bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     }
 }
 
-bool infer_session_remember(infer_session *session, bool to_folder, infer_error *error) {
+bool infer_session_remember(infer_session *session, infer_error *error) {
     infer_model *m = session->model;
     if (!m->prompts.found) return true;
     turnstile_enter(&m->turn);
-    bool ok = step_attach(session, error) && reuse_remember(session, error);
-    ok = (!to_folder || prompts_file_all(&m->prompts, ok ? error : NULL)) && ok;
+    bool ok = step_attach(session, error) && reuse_remember(session, NULL, 0, error);
     turnstile_leave(&m->turn);
+    return ok;
+}
+
+bool infer_model_save_prompts(infer_model *model, infer_error *error) {
+    turnstile_enter(&model->turn);
+    bool ok = prompts_file_all(&model->prompts, error);
+    turnstile_leave(&model->turn);
     return ok;
 }
 
@@ -20798,10 +20840,13 @@ void session_rewind(infer_session *s, int n) {
     s->has_logits = false;
 }
 
+static bool session_lacks_logits(const infer_session *s) {
+    return !s->has_logits && s->n_evaluated == s->n_tokens && s->n_tokens > 0;
+}
+
 // The last token must be evaluated again if its logits are gone.
 static void session_reopen(infer_session *s) {
-    if (!s->has_logits && s->n_evaluated == s->n_tokens && s->n_tokens > 0)
-        session_rewind(s, s->n_tokens - 1);
+    if (session_lacks_logits(s)) session_rewind(s, s->n_tokens - 1);
 }
 
 // Brings the logits up to the end of the history. Returns how many tokens that did not evaluate.
@@ -20853,7 +20898,7 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
     bool ok = step_attach(s, error);
     bool leaves =
         n_same < min_int(max_int(s->n_prompt - SESSION_CHECKPOINT_DISTANCE, 1), s->n_evaluated);
-    ok = ok && (!leaves || reuse_remember(s, error)) &&
+    ok = ok && (!leaves || reuse_remember(s, tokens, n_tokens, error)) &&
          reuse_resume(s, session_replace(s, tokens, n_tokens, n_same), error);
     s->last_snapshot = s->n_evaluated;
     turnstile_leave(&m->turn);
@@ -20913,8 +20958,8 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
 }
 
 const infer_session_info *infer_session_describe(infer_session *session) {
-    session_reopen(session);
-    session->info.n_pending = session->n_tokens - session->n_evaluated;
+    session->info.n_pending =
+        session->n_tokens - session->n_evaluated + session_lacks_logits(session);
     return &session->info;
 }
 
@@ -20975,12 +21020,16 @@ bool infer_advance(infer_session *const *sessions, int n_sessions, int max_token
     infer_session *first = NULL, **last = &first;
     for (int i = 0; i < 2 * n_sessions; i++) {
         infer_session *s = sessions[i % n_sessions];
-        int n = infer_session_describe(s)->n_pending;
+        session_reopen(s);
+        int n = s->n_tokens - s->n_evaluated;
         bool is_generating = n == 1;
         if (is_generating != (i < n_sessions)) continue;
         if (!is_generating) max_tokens -= n = min_int(n, max_tokens);
         if (n == 0) continue;
-        s->request = (request){.end = s->n_evaluated + n, s->n_tokens, is_generating};
+        s->request = (request){.end = s->n_evaluated + n,
+                               s->n_tokens,
+                               is_generating,
+                               .n_most = is_generating ? max_int(max_tokens, 1) : n};
         *last = s;
         last = &s->request.next;
     }
@@ -21120,7 +21169,7 @@ static bool session_file_get_state(infer_session *s, int n, const file *f, uint6
     return ok;
 }
 
-bool infer_session_load(infer_session *session, const char *path, infer_error *error) {
+bool infer_session_restore(infer_session *session, const char *path, infer_error *error) {
     if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
     infer_session *s = session;
     arena a = {.allocator = s->arena.allocator};
@@ -21591,6 +21640,7 @@ void step_forget(infer_session *s) {
     s->request.n_reused = s->request.n_draft = 0;
     s->request.n_to_do = s->request.end;
     s->n_starts = 0;
+    s->has_lost_state = true;
     s->has_logits = s->restore = false;
     s->draft = (draft_session){.features = s->draft.features};
 }
@@ -21616,11 +21666,24 @@ bool step_attach(infer_session *s, infer_error *err) {
     return n_starts > 0 && step_open(s, n_starts, err);
 }
 
+// The prompt cache may have some of what a session has lost, but it has no outputs.
+static bool step_recover(infer_session *s, infer_error *err) {
+    request *r = &s->request;
+    if (!s->has_lost_state || s->n_evaluated > 0) return true;
+    if (s->model->prompts.found && !r->logits && !r->hidden && !reuse_resume(s, 0, err))
+        return false;
+    r->n_reused = s->last_snapshot = s->n_evaluated;
+    if (r->n_most) r->end = min_int(r->end, s->n_evaluated + r->n_most);
+    r->n_to_do = step_pending(s);
+    return true;
+}
+
 // A session that has nothing to do keeps its logits, whatever the devices have lost.
 static bool step_attach_all(infer_session *first, infer_error *err) {
     unsigned n_starts = pipeline_revive(&first->model->pipeline, &first->monitor, err);
     for (infer_session *s = first; s && n_starts > 0; s = s->request.next)
-        if (step_pending(s) > 0 && !step_open(s, n_starts, err)) return false;
+        if (step_pending(s) > 0 && !(step_open(s, n_starts, err) && step_recover(s, err)))
+            return false;
     return n_starts > 0;
 }
 
@@ -21630,6 +21693,7 @@ static bool step_attach_all(infer_session *first, infer_error *err) {
 static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
     infer_model *m = first->model;
     if (!step_attach_all(first, err)) return false;
+    if (step_rows_left(first) == 0) return true;
     infer_error fault;
     bool speculates = m->net.tapping.n_tentative > 0 && session_is_generating(first),
          is_wanted = true;

@@ -176,21 +176,21 @@ typedef struct infer_model_options {
     // "f16", "q8_0" or "q4_0"; NULL: f16. Latent attention caches only keys.
     const char *key_cache_type, *value_cache_type;
 
-    // The prompt cache holds what sessions let go of, and snapshots of recurrent and windowed
-    // state, for any session to resume from. It takes no more memory than the budget has left.
-    uint64_t prompt_cache_bytes;  // 0: none
+    // The prompt cache holds the histories that sessions leave for others, and snapshots of
+    // recurrent and windowed state, for any session to resume from. It takes no more memory than
+    // the budget has left.
+    uint64_t prompt_cache_limit;  // in bytes; 0: none
     const char *prompt_folder;    // for what does not fit, and for later runs; NULL: none
-    uint64_t prompt_folder_bytes; // 0: 64 GiB
+    uint64_t prompt_folder_limit; // in bytes; 0: 64 GiB
     int snapshot_interval;        // in tokens, a multiple of 1,024; 0: 8,192
 
     // Generating guesses some tokens and checks them in one step. On the CPU, that never changes
     // the text. "auto" or NULL uses "ngram" and whichever of "mtp", "draft" and "dflash" there are
     // weights for; "none" uses none.
     const char *speculation;
-    const char
-        *draft_path;   // an MTP head, a DFlash model or a small model; NULL: the file's own head
-    int n_draft;       // tokens to guess, up to INFER_MAX_DRAFT; 0: as many as are seen to pay
-    int n_draft_vocab; // the first tokens, which a head chooses from; 0: a quarter; -1: all
+    const char *draft_path; // an MTP head, a DFlash model or a small model; NULL: the file's head
+    int n_draft;            // tokens to guess, up to INFER_MAX_DRAFT; 0: as many as are seen to pay
+    int n_draft_vocab;      // the first tokens, which a head chooses from; 0: a quarter; -1: all
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
@@ -367,13 +367,14 @@ enum { INFER_MAX_MARKS = 8 };
 
 // The same, but it leaves the evaluating to the next call that needs logits, or to infer_advance.
 // `marks` are positions at which a later prompt may well differ, such as the start of the last
-// message. Each gets a snapshot, which is kept for as long as later prompts mark it too.
+// message. With a prompt cache, each that is yet to be evaluated gets a snapshot.
 int infer_session_prepare(infer_session *session, const infer_token *tokens, int n_tokens,
                           const int *marks, int n_marks, infer_error *error);
 
 // Evaluates what several sessions of one model have pending, sharing each pass over the weights.
 // Those that are generating get one step, with drafts. The others get at most `max_tokens` between
-// them, in order. A failure leaves every history as it is, and the same call resumes.
+// them, in order, so rotate them to be fair. A failure leaves every history as it is, and the same
+// call resumes. Any session's cancel hook fails the whole call; to stop just one, leave it out.
 bool infer_advance(infer_session *const *sessions, int n_sessions, int max_tokens,
                    infer_error *error);
 
@@ -387,10 +388,13 @@ typedef struct infer_session_info {
 // Valid until the session next changes.
 const infer_session_info *infer_session_describe(infer_session *session);
 
-// Copies what the session has evaluated to the prompt cache, where other sessions find it. With
-// `to_folder`, all that the cache holds is then written to its folder, if it has one. A session
-// does the former itself before it drops much of its history.
-bool infer_session_remember(infer_session *session, bool to_folder, infer_error *error);
+// Copies what the session has evaluated to the prompt cache, where other sessions find it. A
+// session does so itself before a prompt replaces much of its history, but not when it is freed or
+// restored.
+bool infer_session_remember(infer_session *session, infer_error *error);
+
+// Writes what the model's prompt cache holds to its folder, if it has one, for a later run.
+bool infer_model_save_prompts(infer_model *model, infer_error *error);
 
 // Writes the history and its state to a file, which is replaced only once the new one is whole.
 bool infer_session_save(infer_session *session, const char *path, infer_error *error);
@@ -398,7 +402,7 @@ bool infer_session_save(infer_session *session, const char *path, infer_error *e
 // Takes both from such a file. It must be of the same weights and KV types, but may come from other
 // devices or machines. If its header is refused the session is unchanged; if it proves damaged
 // further on, the session is left empty.
-bool infer_session_load(infer_session *session, const char *path, infer_error *error);
+bool infer_session_restore(infer_session *session, const char *path, infer_error *error);
 
 // Adds tokens to the history and evaluates them. After a failure, here or in infer_step, it keeps
 // those that were evaluated: infer_session_tokens says where to go on from.

@@ -57,7 +57,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         if (sessions[i]->model->identity == first.model) s = sessions[i];
     write_mended(data, size, s->model->identity);
     infer_error error = {0};
-    bool loaded = infer_session_load(s, path, &error);
+    bool loaded = infer_session_restore(s, path, &error);
     if (loaded == (error.code != INFER_OK)) abort();
     if (loaded && s->n_tokens > 0 && s->n_tokens < 20 && !infer_session_logits(s, NULL)) abort();
     return 0;

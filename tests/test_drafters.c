@@ -70,7 +70,7 @@ static void check_histories(const draft_case *c) {
     infer_model *model = model_open(c->target, (infer_model_options){.n_sessions = 2,
                                                                      .n_threads = 1,
                                                                      .device = "cpu",
-                                                                     .prompt_cache_bytes = 1 << 26,
+                                                                     .prompt_cache_limit = 1 << 26,
                                                                      .draft_path = c->draft,
                                                                      .n_draft = 3});
     infer_model *cold = model_open(
@@ -98,7 +98,7 @@ static void check_histories(const draft_case *c) {
                                             3 * model_row_bytes(model) / sizeof(float)) < 1e-2
                                : memcmp(actual, expected, 3 * model_row_bytes(model)) == 0),
               "%s, way %d, from %d", c->name, i, n_reused);
-        CHECK(infer_session_remember(sessions[i], false, NULL), "%s", c->name);
+        CHECK(infer_session_remember(sessions[i], NULL), "%s", c->name);
         free(actual);
     }
     free(expected);

@@ -30,7 +30,7 @@ static infer_model *open_cached(const char *path, place p, uint64_t bytes, const
                                           (infer_model_options){.n_ctx = CONTEXT,
                                                                 .n_sessions = 2,
                                                                 .log = note_warning,
-                                                                .prompt_cache_bytes = bytes,
+                                                                .prompt_cache_limit = bytes,
                                                                 .prompt_folder = where,
                                                                 .snapshot_interval = 2048}));
 }
@@ -92,7 +92,7 @@ static void check_tool_loop(const char *path, place p, interlude between, int n_
             take_turn(&other, model, s, NULL);
         }
         if (between != RESTART) continue;
-        CHECK(infer_session_remember(s, true, NULL), "filing");
+        CHECK((infer_session_remember(s, NULL) && infer_model_save_prompts(model, NULL)), "filing");
         infer_session_free(s);
         place_free(model, p, worker);
         s = model_session(model = open_cached(path, p, 0, folder.text));
@@ -165,7 +165,7 @@ static void test_a_long_reply_leaves_snapshots(void) {
     infer_model *cold = open_cold(HYBRID_MODEL),
                 *model = model_open(HYBRID_MODEL,
                                     (infer_model_options){.n_ctx = 2048,
-                                                          .prompt_cache_bytes = 64 * (uint64_t)MIB,
+                                                          .prompt_cache_limit = 64 * (uint64_t)MIB,
                                                           .n_draft = 9});
     infer_session *s = model_session(model);
     infer_sampler *sampler = infer_sampler_new(
@@ -208,9 +208,9 @@ static void test_limits_hold(void) {
         infer_model *model = model_open(
             HYBRID_MODEL, (infer_model_options){.n_sessions = 2,
                                                 .n_threads = 1,
-                                                .prompt_cache_bytes = limit,
+                                                .prompt_cache_limit = limit,
                                                 .prompt_folder = has_folder ? folder.text : NULL,
-                                                .prompt_folder_bytes = 2 * limit});
+                                                .prompt_folder_limit = 2 * limit});
         infer_session *sessions[] = {model_session(model), model_session(model)};
         uint64_t seed = 3;
         int n_saved = 0;
@@ -226,7 +226,9 @@ static void test_limits_hold(void) {
             }
             int n_prompt = c->n, mark = check_below(&seed, c->n);
             n_saved += n_prompt - take_turn(c, model, s, &mark);
-            if (turn % 7 == 0) CHECK(infer_session_remember(s, true, NULL), "turn %d", turn);
+            if (turn % 7 == 0)
+                CHECK((infer_session_remember(s, NULL) && infer_model_save_prompts(model, NULL)),
+                      "turn %d", turn);
             CHECK(place_agrees(cold, s, true), "turn %d", turn);
             CHECK(model->prompts.memory_bytes <= limit && folder_bytes() <= 2 * limit, "turn %d",
                   turn);
@@ -239,6 +241,119 @@ static void test_limits_hold(void) {
     }
     empty_folder();
 }
+
+// There is room for one conversation and a half. The one that returns is not pushed out by the one
+// that leaves, and that one keeps a start which it can resume from.
+static void test_a_full_cache_keeps_what_is_of_use(void) {
+    enum { LENGTH = 3500 };
+    static conversation a = {.seed = 7}, b = {.seed = 8};
+    infer_model *model = open_cached(HYBRID_MODEL, PLACE_CPU, 0, NULL);
+    const memo_header page = state_describe(model, MEMO_PAGE, 0, MEMO_PAGE_TOKENS),
+                      snapshot = state_describe(model, MEMO_SNAPSHOT, 1, 1);
+    infer_model_free(model);
+    model = open_cached(HYBRID_MODEL, PLACE_CPU, 21 * memo_state_bytes(&page) + 8 * snapshot.size,
+                        NULL);
+    infer_session *s = model_session(model);
+    converse(&a, model, LENGTH + 20);
+    converse(&b, model, LENGTH + 20);
+    infer_session_sync(s, a.tokens, LENGTH, NULL);
+    infer_session_sync(s, b.tokens, LENGTH, NULL);
+    int n_reused = infer_session_sync(s, a.tokens, a.n, NULL);
+    CHECK(n_reused == LENGTH, "the first: %d", n_reused);
+    n_reused = infer_session_prepare(s, b.tokens, b.n, NULL, 0, NULL);
+    CHECK(n_reused == 1024, "the second: %d", n_reused);
+    infer_session_free(s);
+    infer_model_free(model);
+}
+
+static void test_snapshots_wait_for_room(void) {
+    static conversation c = {.seed = 9};
+    infer_model *model = open_cached(HYBRID_MODEL, PLACE_WORKER, 0, folder.text);
+    infer_session *s = model_session(model);
+    const int marks[] = {100, 200, 300, 400, 500, 600, 700, 800};
+    converse(&c, model, 900);
+    infer_session_prepare(s, c.tokens, c.n, marks, COUNT_OF(marks), NULL);
+    infer_session_logits(s, NULL);
+    c.tokens[850] ^= 1;
+    int n_reused = infer_session_prepare(s, c.tokens, c.n, NULL, 0, NULL);
+    CHECK(n_reused == 800, "%d", n_reused);
+    infer_session_free(s);
+    place_free(model, PLACE_WORKER, worker);
+    empty_folder();
+}
+
+// ---- Interruptions
+
+static bool cancel_third(void *n_calls) { return ++*(int *)n_calls == 3; }
+
+static void test_asking_loses_nothing(void) {
+    static conversation c = {.seed = 10};
+    int n_calls = 0, n_kept = 0;
+    infer_model *model = model_open(HYBRID_MODEL, (infer_model_options){.n_batch = 32});
+    infer_session *s = infer_session_new(
+        model, &(infer_session_options){.user = &n_calls, .cancel = cancel_third}, NULL);
+    converse(&c, model, 200);
+    CHECK(infer_session_sync(s, c.tokens, c.n, NULL) < 0, "it is cancelled");
+    infer_session_tokens(s, &n_kept);
+    CHECK(n_kept == 64 && infer_session_describe(s)->n_pending == 1 &&
+              infer_session_sync(s, c.tokens, c.n, NULL) == n_kept,
+          "%d were kept", n_kept);
+    infer_session_free(s);
+    infer_model_free(model);
+}
+
+static void test_lost_state_comes_from_the_cache(void) {
+    static conversation c = {.seed = 11};
+    infer_model *cold = open_cold(HYBRID_MODEL),
+                *model = open_cached(HYBRID_MODEL, PLACE_WORKER, 64 * (uint64_t)MIB, NULL);
+    infer_session *s = model_session(model);
+    converse(&c, model, 500);
+    infer_session_sync(s, c.tokens, 300, NULL);
+    infer_session_remember(s, NULL);
+    infer_session_sync(s, c.tokens, 400, NULL);
+    infer_session_prepare(s, c.tokens, 500, NULL, 0, NULL);
+    int n_finished = worker->n_finished;
+    remote_hang_up((remote *)model->nodes[1].device);
+    CHECK(count_reaches(&worker->n_finished, n_finished + 1), "the worker");
+    CHECK(infer_advance(&s, 1, 16, NULL) && s->n_evaluated == 316, "%d", s->n_evaluated);
+    CHECK(place_agrees(cold, s, true), "its logits");
+    infer_session_free(s);
+    place_free(model, PLACE_WORKER, worker);
+    infer_model_free(cold);
+}
+
+static bool refuse_step(device *d, const step *s, block_range blocks, infer_error *err) {
+    (void)d, (void)s, (void)blocks;
+    return FAIL(err, INFER_ERROR_DEVICE, "refused");
+}
+
+// Whoever owns its bytes frees them next.
+static void test_a_failure_leaves_no_parcel_on_its_way(void) {
+    infer_model *model = open_cached(HYBRID_MODEL, PLACE_WORKER, 0, NULL);
+    infer_session *s = model_session(model);
+    pipeline *p = &model->pipeline;
+    remote *r = (remote *)model->nodes[1].device;
+    device broken = {.submit = refuse_step};
+    memo m = {.header = state_describe(model, MEMO_SNAPSHOT, 1, 1)};
+    infer_session_sync(s, (infer_token[]){1}, 1, NULL);
+    for (int i = 0; i < 20 && step_attach(s, NULL); i++) {
+        m.bytes = check_alloc(memo_state_bytes(&m.header), 1);
+        CHECK(state_launch(s, &m, PARCEL_LIVE, false, NULL), "the parcel");
+        p->stages[0].device = &broken;
+        pipeline_next(p)->bytes = NULL;
+        CHECK(!pipeline_launch(p, NULL), "the step");
+        p->stages[0].device = model->nodes[0].device;
+        CHECK(remote_lock(r) &&
+                  r->steps[(r->n_submitted - 1) % DEVICE_MAX_STEPS].n_state_bytes == 0,
+              "round %d", i);
+        remote_unlock(r, true, NULL);
+        free(m.bytes);
+    }
+    infer_session_free(s);
+    place_free(model, PLACE_WORKER, worker);
+}
+
+// ---- Damage
 
 static void damage(const char *path, size_t at, bool cuts) {
     size_t size = 0;
@@ -254,7 +369,8 @@ static int resume_from_folder(const char *path, const conversation *c, infer_mod
     infer_session *s = model_session(model);
     int n_reused = infer_session_sync(s, c->tokens, c->n, NULL);
     CHECK(!cold || place_agrees(cold, s, true), "after reusing %d", n_reused);
-    CHECK(!cold || infer_session_remember(s, true, NULL), "filing");
+    CHECK(!cold || (infer_session_remember(s, NULL) && infer_model_save_prompts(model, NULL)),
+          "filing");
     infer_session_free(s);
     infer_model_free(model);
     return n_reused;
@@ -311,7 +427,7 @@ static void check_saving(const char *path, const char *type, place from, place t
     o.n_batch = 700;
     s = model_session(model = model_open(path, place_options(to, worker, o)));
     bool is_exact = from < PLACE_GPU && to < PLACE_GPU;
-    CHECK(infer_session_load(s, saved.text, &error), "%s", error.message);
+    CHECK(infer_session_restore(s, saved.text, &error), "%s", error.message);
     infer_session_tokens(s, &n_loaded);
     CHECK(n_loaded == n_saved && infer_session_describe(s)->n_pending <= 4, "%s has %d tokens",
           path, n_loaded);
@@ -364,22 +480,23 @@ static void test_bad_session_files(void) {
           "no folder");
     disk_make_folders(folder.text, NULL);
     CHECK(infer_session_save(s, saved.text, NULL), "saving");
-    CHECK(!infer_session_load(foreign, saved.text, &error) &&
+    CHECK(!infer_session_restore(foreign, saved.text, &error) &&
               strstr(error.message, "another model"),
           "%s", error.message);
-    CHECK(!infer_session_load(small, saved.text, &error) && error.code == INFER_ERROR_CONTEXT_FULL,
+    CHECK(!infer_session_restore(small, saved.text, &error) &&
+              error.code == INFER_ERROR_CONTEXT_FULL,
           "%s", error.message);
-    CHECK(!infer_session_load(s, HYBRID_MODEL, &error) &&
+    CHECK(!infer_session_restore(s, HYBRID_MODEL, &error) &&
               strstr(error.message, "not a saved session"),
           "%s", error.message);
-    CHECK(infer_session_load(s, saved.text, NULL) && infer_session_describe(s)->n_pending == 0 &&
+    CHECK(infer_session_restore(s, saved.text, NULL) && infer_session_describe(s)->n_pending == 0 &&
               place_agrees(model, s, true),
           "its logits");
     for (int i = 0; i < 60; i++) {
         infer_session_sync(s, c.tokens, c.n, NULL);
         infer_session_save(s, saved.text, NULL);
         damage(saved.text, i < 22 ? 4 * (size_t)i : (size_t)check_random(&c.seed), i % 3 == 2);
-        CHECK(!infer_session_load(s, saved.text, &error), "case %d", i);
+        CHECK(!infer_session_restore(s, saved.text, &error), "case %d", i);
         CHECK(infer_session_sync(s, c.tokens, 20, NULL) >= 0 && place_agrees(model, s, true),
               "after case %d", i);
     }
@@ -397,7 +514,7 @@ static void test_version_1_opens(void) {
     infer_session *s = model_session(model);
     infer_error error;
     int n = 0;
-    CHECK(infer_session_load(s, FIXTURES "qwen35-v1.session", &error), "%s", error.message);
+    CHECK(infer_session_restore(s, FIXTURES "qwen35-v1.session", &error), "%s", error.message);
     infer_session_tokens(s, &n);
     CHECK(n == 13 && infer_session_describe(s)->n_pending == 1 && place_agrees(model, s, false),
           "%d tokens", n);
@@ -413,6 +530,11 @@ int main(void) {
     RUN(test_edits_cost_little);
     RUN(test_a_long_reply_leaves_snapshots);
     RUN(test_limits_hold);
+    RUN(test_a_full_cache_keeps_what_is_of_use);
+    RUN(test_snapshots_wait_for_room);
+    RUN(test_asking_loses_nothing);
+    RUN(test_lost_state_comes_from_the_cache);
+    RUN(test_a_failure_leaves_no_parcel_on_its_way);
     RUN(test_damaged_files_are_ignored);
     RUN(test_sessions_are_saved);
     RUN(test_sessions_move_between_cpu_and_gpu);

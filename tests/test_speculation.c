@@ -274,7 +274,7 @@ static void test_several_users(void) {
                                                                .n_batch = 24,
                                                                .draft_path = BUNDLED_HEAD,
                                                                .n_draft = 7,
-                                                               .prompt_cache_bytes = 1 << 24}));
+                                                               .prompt_cache_limit = 1 << 24}));
         transcript alone[N_USERS];
         infer_session *sessions[N_USERS];
         infer_sampler *samplers[N_USERS];
@@ -390,8 +390,8 @@ static void test_each_allocation_fails(void) {
                   infer_session_generate(s, sampler, &error) >= 0 &&
                   infer_session_save(s, saved.text, &error) &&
                   infer_session_sync(s, tokens + 1, 11, &error) >= 0 &&
-                  infer_session_load(s, saved.text, &error) &&
-                  infer_session_remember(s, true, &error);
+                  infer_session_restore(s, saved.text, &error) &&
+                  (infer_session_remember(s, &error) && infer_model_save_prompts(model, &error));
         infer_sampler_free(sampler);
         infer_session_free(s);
         infer_model_free(model);

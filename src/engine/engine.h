@@ -82,6 +82,7 @@ typedef struct request {
     int end;                // the position to stop at
     int n_tokens_before;    // what a failure leaves of the history, if it is not yet evaluated
     bool speculates;
+    int n_most;          // tokens to evaluate, should the state turn out to be lost; 0: all
     int n_draft;         // tokens that wait after the history
     int n_reused;        // tokens that it did not have to evaluate
     int n_to_do;         // tokens, for reports of progress
@@ -96,8 +97,9 @@ struct infer_session {
     infer_model *model;
     monitor monitor;
     int id, n_ctx;
-    bool is_counted;   // in the budget
-    unsigned n_starts; // of the devices, when they last opened it; 0: they must do so again
+    bool is_counted;     // in the budget
+    unsigned n_starts;   // of the devices, when they last opened it; 0: they must do so again
+    bool has_lost_state; // since it last looked in the prompt cache
     infer_session_info info;
     request request;
 
@@ -167,7 +169,10 @@ INFER_PRIVATE int reuse_rows_to_snapshot(const infer_session *s, int most);
 
 // Launches the snapshots that the session's latest step has made due.
 INFER_PRIVATE bool reuse_follow(infer_session *s, infer_error *err);
-INFER_PRIVATE bool reuse_remember(infer_session *s, infer_error *err);
+
+// Puts the session's state into the cache, but not in the place of what its next prompt can use.
+INFER_PRIVATE bool reuse_remember(infer_session *s, const infer_token *next, int n_next,
+                                  infer_error *err);
 
 // Takes a new history as far on as the cache allows. The session's caches hold `n_valid` of it.
 INFER_PRIVATE bool reuse_resume(infer_session *s, int n_valid, infer_error *err);

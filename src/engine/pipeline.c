@@ -137,6 +137,8 @@ static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
 }
 
 static bool pipeline_abandon(pipeline *p) {
+    for (device **d = p->devices; d < p->devices + p->n_devices; d++)
+        if ((*d)->abandon) (*d)->abandon(*d);
     p->n_flights = 0;
     return false;
 }

@@ -33,12 +33,12 @@ void prompts_tick(prompt_cache *c) {
 
 // ---- Entries
 
-static prompt_entry *prompts_link(prompt_cache *c, const memo_header *h, prompt_rank rank) {
+static prompt_entry *prompts_link(prompt_cache *c, const memo_header *h) {
     arena a = {.allocator = c->allocator};
     prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
     if (!e) return NULL;
-    *e = (prompt_entry){c->entries,    a, {.allocator = c->allocator}, {*h, e->tokens, NULL}, rank,
-                        .used = c->now};
+    *e = (prompt_entry){
+        c->entries, a, {.allocator = c->allocator}, {*h, e->tokens, NULL}, .used = c->now};
     return c->entries = e;
 }
 
@@ -82,11 +82,11 @@ void prompts_settle(prompt_cache *c, bool have_arrived) {
 
 // ---- Making room
 
-// A page is of no use without those before it, so later ones go first.
+// Nothing is of use without the pages before it, so a conversation is shortened from its end.
 static bool prompts_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
+    const memo_header *x = &a->memo.header, *y = &b->memo.header;
     if (a->used != b->used) return a->used < b->used;
-    if (a->rank != b->rank) return a->rank < b->rank;
-    return (a->memo.header.end > b->memo.header.end) == (a->rank == RANK_PAGE);
+    return x->end != y->end ? x->end > y->end : x->kind > y->kind;
 }
 
 static prompt_entry *prompts_least(const prompt_cache *c, bool of_files,
@@ -146,8 +146,7 @@ static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
     while (c->memory_bytes + cost > c->memory_limit) {
         prompt_entry *e = prompts_least(c, false, wanted);
         infer_error cause;
-        if (!e || cost > c->memory_limit ||
-            (e->used == c->now && e->rank >= RANK_PAGE && !c->folder))
+        if (!e || cost > c->memory_limit || (!c->folder && !prompts_is_worth_less(e, wanted)))
             return false;
         if (c->folder && !prompts_file(c, e, wanted, &cause))
             log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
@@ -160,9 +159,8 @@ static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
     return wanted->memo.bytes != NULL;
 }
 
-prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens,
-                          prompt_rank rank) {
-    prompt_entry *e = prompts_link(c, h, rank);
+prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens) {
+    prompt_entry *e = prompts_link(c, h);
     if (!e) return NULL;
     memcpy(e->tokens, tokens, memo_token_bytes(h));
     e->is_pending = true;
@@ -207,10 +205,11 @@ static bool prompts_index(prompt_cache *c, const char *path, infer_error *err) {
     prompts_path(c, &m, expected);
     if (strcmp(path, expected) != 0)
         return FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed");
-    prompt_entry *e = prompts_link(c, h, h->kind == MEMO_PAGE ? RANK_PAGE : RANK_MARK);
+    prompt_entry *e = prompts_link(c, h);
     if (!e) return FAIL(err, INFER_ERROR_MEMORY, "out of memory");
     memcpy(e->tokens, tokens, memo_token_bytes(h));
     e->used = e->filed = used;
+    e->is_marked = true; // it may have been
     c->now = max_u64(c->now, used);
     c->folder_bytes += prompts_file_cost(c, h);
     return prompts_clear_folder(c, NULL, NULL);

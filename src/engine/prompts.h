@@ -7,15 +7,11 @@
 
 enum { PROMPTS_MAX_FILES = 16384 };
 
-// Of entries that were last used together, the lower go first.
-typedef enum prompt_rank { RANK_INTERVAL, RANK_MARK, RANK_PAGE, RANK_LATEST } prompt_rank;
-
 typedef struct prompt_entry {
     struct prompt_entry *next;
-    arena arena,
-        memory; // of itself, and of its memo's bytes, which are NULL if they are only filed
+    arena arena, memory; // of itself, and of its memo's bytes, which are NULL if only filed
     memo memo;
-    prompt_rank rank;
+    bool is_marked;       // a snapshot that is never outgrown
     uint64_t used, filed; // in microseconds; the latter is its file's time, or 0 if it has none
     bool is_pending;      // its bytes are still on their way
     int n_matched;        // see reuse_search
@@ -51,7 +47,7 @@ INFER_PRIVATE void prompts_tick(prompt_cache *c);
 
 // A pending entry with room for its bytes, or NULL if there is none.
 INFER_PRIVATE prompt_entry *prompts_add(prompt_cache *c, const memo_header *h,
-                                        const infer_token *tokens, prompt_rank rank);
+                                        const infer_token *tokens);
 
 // The pending entries have their bytes, or else they never will.
 INFER_PRIVATE void prompts_settle(prompt_cache *c, bool have_arrived);

@@ -27,7 +27,7 @@ static uint64_t reuse_index_bytes(const infer_model *m) {
 }
 
 uint64_t reuse_wanted_bytes(const infer_model *m) {
-    uint64_t bytes = min_u64(m->options.prompt_cache_bytes, UINT64_C(1) << 60);
+    uint64_t bytes = min_u64(m->options.prompt_cache_limit, UINT64_C(1) << 60);
     return m->options.prompt_folder ? max_u64(bytes, reuse_least_bytes(m) + reuse_index_bytes(m))
                                     : bytes;
 }
@@ -39,7 +39,7 @@ bool reuse_open(infer_model *m, infer_error *err) {
     if (reuse_wanted_bytes(m) == 0) return true;
     *c = (prompt_cache){
         m->arena.allocator, &m->log, m->identity, bytes - min_u64(bytes, reuse_index_bytes(m)),
-        .folder_limit = o->prompt_folder_bytes ? o->prompt_folder_bytes : UINT64_C(64) << 30};
+        .folder_limit = o->prompt_folder_limit ? o->prompt_folder_limit : UINT64_C(64) << 30};
     if (c->memory_limit < reuse_least_bytes(m))
         log_line(&m->log, INFER_LOG_WARNING,
                  "the prompt cache has %.1f MiB, and needs %.1f MiB to be of use; give it more, or "
@@ -55,13 +55,13 @@ bool reuse_open(infer_model *m, infer_error *err) {
 
 // Sets each entry's n_matched to how far it agrees with the first n tokens, or to -1 if it follows
 // other tokens, and finds the best pages.
-static void reuse_search(const infer_session *s, int n) {
+static void reuse_search(const infer_session *s, const infer_token *tokens, int n) {
     infer_model *m = s->model;
     prompt_cache *c = &m->prompts;
     const size_t page_bytes = MEMO_PAGE_TOKENS * sizeof *s->tokens;
     for (size_t i = 0; i < (size_t)n / MEMO_PAGE_TOKENS; i++)
         hash_hmac(m->keys[i + 1], (text){(const char *)m->keys[i], SHA256_BYTES},
-                  (text){(const char *)s->tokens + i * page_bytes, page_bytes});
+                  (text){(const char *)tokens + i * page_bytes, page_bytes});
     memset(c->found, 0, (size_t)c->n_found * sizeof(prompt_entry *));
     for (prompt_entry *e = c->entries; e; e = e->next) {
         const memo_header *h = &e->memo.header;
@@ -70,7 +70,7 @@ static void reuse_search(const infer_session *s, int n) {
         if (at > n || h->end > s->n_ctx || memcmp(h->key, m->keys[place], SHA256_BYTES) != 0 ||
             !state_is_sound(m, h))
             continue;
-        while (at < min_int(h->end, n) && e->tokens[at - h->start] == s->tokens[at]) at++;
+        while (at < min_int(h->end, n) && e->tokens[at - h->start] == tokens[at]) at++;
         e->n_matched = at;
         if (h->kind == MEMO_PAGE && (!c->found[place] || at > c->found[place]->n_matched))
             c->found[place] = e;
@@ -83,40 +83,52 @@ static bool reuse_is_snapshot(const prompt_entry *e) {
 
 // ---- Putting in
 
-static prompt_entry *reuse_add(const infer_session *s, memo_kind kind, int first, int end,
-                               prompt_rank rank) {
+static prompt_entry *reuse_add(const infer_session *s, memo_kind kind, int first, int end) {
     memo_header h = state_describe(s->model, kind, first, end);
     memcpy(h.key, s->model->keys[h.start / MEMO_PAGE_TOKENS], sizeof h.key);
-    return prompts_add(&s->model->prompts, &h, s->tokens + h.start, rank);
+    return prompts_add(&s->model->prompts, &h, s->tokens + h.start);
+}
+
+static bool reuse_land(infer_model *m, infer_error *err) {
+    bool ok = pipeline_land(&m->pipeline, 0, err);
+    prompts_settle(&m->prompts, ok);
+    return ok;
+}
+
+static bool reuse_is_marked(const infer_session *s, int at) {
+    for (int i = 0; i < s->n_marks; i++)
+        if (s->marks[i] == at) return true;
+    return false;
 }
 
 // After a search that reached `end`. The snapshot is pending until the pipeline has landed.
-static bool reuse_launch_snapshot(infer_session *s, int end, parcel_kind kind, prompt_rank rank,
-                                  infer_error *err) {
+static bool reuse_launch_snapshot(infer_session *s, int end, parcel_kind kind, infer_error *err) {
     prompt_cache *c = &s->model->prompts;
     for (prompt_entry *e = c->entries; e; e = e->next) {
         if (!reuse_is_snapshot(e) || e->n_matched != end) continue;
-        e->used = c->now;
+        e->used = max_u64(e->used, c->now);
         return true;
     }
-    prompt_entry *e =
-        reuse_add(s, MEMO_SNAPSHOT, state_window_start(&s->model->net, end, 0), end, rank);
-    if (e) e->n_matched = end;
-    return !e || state_launch(s, &e->memo, kind, false, err);
+    int first = state_window_start(&s->model->net, end, 0);
+    prompt_entry *e = reuse_add(s, MEMO_SNAPSHOT, first, end);
+    if (!e && c->entries && c->entries->is_pending) { // those can make room once they are here
+        if (!reuse_land(s->model, err)) return false;
+        e = reuse_add(s, MEMO_SNAPSHOT, first, end);
+    }
+    if (!e) return true;
+    e->n_matched = end;
+    e->is_marked = reuse_is_marked(s, end);
+    return state_launch(s, &e->memo, kind, false, err);
 }
 
 // Whether the history as it is now wants a snapshot there. Recurrent state has its checkpoint at
 // the end of the prompt.
-static bool reuse_wants(const infer_session *s, int at, prompt_rank *rank) {
+static bool reuse_wants(const infer_session *s, int at) {
     const infer_model *m = s->model;
     int interval =
         m->options.snapshot_interval ? m->options.snapshot_interval : REUSE_DEFAULT_INTERVAL;
-    *rank = RANK_MARK;
-    for (int i = 0; i < s->n_marks; i++)
-        if (s->marks[i] == at) return true;
-    *rank = RANK_LATEST;
+    if (reuse_is_marked(s, at)) return true;
     if (!m->net.is_recurrent && at == s->n_prompt - SESSION_CHECKPOINT_DISTANCE) return true;
-    *rank = RANK_INTERVAL;
     return at % (at + REUSE_NEAR_TOKENS > s->n_tokens ? REUSE_NEAR_INTERVAL : interval) == 0;
 }
 
@@ -125,23 +137,21 @@ static bool reuse_takes_snapshots(const infer_model *m) {
 }
 
 int reuse_rows_to_snapshot(const infer_session *s, int most) {
-    prompt_rank rank;
     if (!reuse_takes_snapshots(s->model) || !s->model->net.is_recurrent) return most;
     int n = 1;
-    while (n < most && !reuse_wants(s, s->n_evaluated + n, &rank)) n++;
+    while (n < most && !reuse_wants(s, s->n_evaluated + n)) n++;
     return min_int(n, most);
 }
 
 bool reuse_follow(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
-    prompt_rank rank;
     int first = m->net.is_recurrent ? s->n_evaluated : s->last_snapshot + 1;
     s->last_snapshot = s->n_evaluated;
     for (int at = first; at <= s->n_evaluated && reuse_takes_snapshots(m); at++) {
-        if (!reuse_wants(s, at, &rank) || !session_can_rewind(s, at)) continue;
+        if (!reuse_wants(s, at) || !session_can_rewind(s, at)) continue;
         prompts_tick(&m->prompts);
-        reuse_search(s, at);
-        if (!reuse_launch_snapshot(s, at, PARCEL_LIVE, rank, err)) return false;
+        reuse_search(s, s->tokens, at);
+        if (!reuse_launch_snapshot(s, at, PARCEL_LIVE, err)) return false;
     }
     return true;
 }
@@ -149,36 +159,48 @@ bool reuse_follow(infer_session *s, infer_error *err) {
 static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     bool ok = (!m->net.is_recurrent || s->checkpoint == 0 ||
-               reuse_launch_snapshot(s, s->checkpoint, PARCEL_CHECKPOINT, RANK_LATEST, err)) &&
-              pipeline_land(&m->pipeline, 0, err);
-    prompts_settle(&m->prompts, ok);
-    ok = ok &&
-         (s->restore || reuse_launch_snapshot(s, s->n_evaluated - s->n_replayed, PARCEL_LIVE,
-                                              RANK_LATEST, err)) &&
-         pipeline_land(&m->pipeline, 0, err);
-    prompts_settle(&m->prompts, ok);
-    if (!ok) step_forget(s);
-    return ok;
+               reuse_launch_snapshot(s, s->checkpoint, PARCEL_CHECKPOINT, err)) &&
+              (s->restore ||
+               reuse_launch_snapshot(s, s->n_evaluated - s->n_replayed, PARCEL_LIVE, err)) &&
+              reuse_land(m, err);
+    if (ok) return true;
+    prompts_settle(&m->prompts, false);
+    step_forget(s);
+    return false;
 }
 
-bool reuse_remember(infer_session *s, infer_error *err) {
+// Counts what the cache has of these tokens as used at `time`.
+static void reuse_touch(const infer_session *s, const infer_token *tokens, int n, uint64_t time) {
+    prompt_cache *c = &s->model->prompts;
+    reuse_search(s, tokens, n);
+    for (prompt_entry *e = c->entries; e; e = e->next) {
+        const memo_header *h = &e->memo.header;
+        bool serves = h->kind == MEMO_PAGE
+                          ? e->n_matched > h->start && e == c->found[h->start / MEMO_PAGE_TOKENS]
+                          : reuse_is_snapshot(e) && e->used > 0;
+        if (serves) e->used = max_u64(e->used, time);
+    }
+}
+
+bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer_error *err) {
     prompt_cache *c = &s->model->prompts;
     const int n = s->n_evaluated;
     if (n == 0) return true;
     prompts_tick(c);
-    reuse_search(s, n);
-    for (prompt_entry *e = c->entries; e; e = e->next)
-        if (e->n_matched == min_int(e->memo.header.end, n) && e->used > 0) e->used = c->now;
+    reuse_touch(s, next, n_next, c->now + 1);
+    reuse_touch(s, s->tokens, n, c->now);
     if (network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) return false;
     for (int first = 0; first < n; first += MEMO_PAGE_TOKENS) {
         int end = min_int(first + MEMO_PAGE_TOKENS, n);
-        prompt_entry *e = c->found[first / MEMO_PAGE_TOKENS];
-        if (e && e->n_matched == end) continue;
-        if (e && e->n_matched == e->memo.header.end) prompts_drop(c, e, true); // this one has grown
-        if (!(e = reuse_add(s, MEMO_PAGE, first, end, RANK_PAGE))) break;
+        prompt_entry *const *old = &c->found[first / MEMO_PAGE_TOKENS];
+        if (*old && (*old)->n_matched == end) continue;
+        prompt_entry *e = reuse_add(s, MEMO_PAGE, first, end);
+        if (!e) break;
         bool ok = state_move(s, &e->memo, PARCEL_PAGE, false, err);
         prompts_settle(c, ok);
         if (!ok) return false;
+        if (*old && (*old)->n_matched == (*old)->memo.header.end)
+            prompts_drop(c, *old, true); // it has grown
     }
     return true;
 }
@@ -190,7 +212,7 @@ bool reuse_remember(infer_session *s, infer_error *err) {
 static int reuse_choose(infer_session *s, int n_valid) {
     prompt_cache *c = &s->model->prompts;
     int reach = n_valid, best = 0;
-    reuse_search(s, s->n_tokens);
+    reuse_search(s, s->tokens, s->n_tokens);
     for (int place = n_valid / MEMO_PAGE_TOKENS;
          reach >= place * MEMO_PAGE_TOKENS && c->found[place]; place++) {
         reach = max_int(reach, c->found[place]->n_matched);
@@ -210,15 +232,13 @@ static int reuse_choose(infer_session *s, int n_valid) {
 // Snapshots that this prompt has outgrown will be the first to go.
 static void reuse_weigh(const infer_session *s, int resumed) {
     prompt_cache *c = &s->model->prompts;
-    prompt_rank rank;
     for (prompt_entry *e = c->entries; e; e = e->next) {
         if (e->n_matched <= e->memo.header.start) continue;
         if (e->memo.header.kind == MEMO_PAGE
                 ? e == c->found[e->memo.header.start / MEMO_PAGE_TOKENS]
-                : reuse_is_snapshot(e) &&
-                      (e->n_matched >= resumed || reuse_wants(s, e->n_matched, &rank)))
+                : reuse_is_snapshot(e) && (e->n_matched >= resumed || reuse_wants(s, e->n_matched)))
             e->used = c->now;
-        else if (reuse_is_snapshot(e) && e->rank != RANK_MARK)
+        else if (reuse_is_snapshot(e) && !e->is_marked)
             e->used = 0;
     }
 }
@@ -227,6 +247,7 @@ static void reuse_weigh(const infer_session *s, int resumed) {
 bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     const network *net = &s->model->net;
     prompt_cache *c = &s->model->prompts;
+    s->has_lost_state = false;
     prompts_tick(c);
     for (;;) {
         int goal = reuse_choose(s, n_valid);
@@ -249,12 +270,18 @@ bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     }
 }
 
-bool infer_session_remember(infer_session *session, bool to_folder, infer_error *error) {
+bool infer_session_remember(infer_session *session, infer_error *error) {
     infer_model *m = session->model;
     if (!m->prompts.found) return true;
     turnstile_enter(&m->turn);
-    bool ok = step_attach(session, error) && reuse_remember(session, error);
-    ok = (!to_folder || prompts_file_all(&m->prompts, ok ? error : NULL)) && ok;
+    bool ok = step_attach(session, error) && reuse_remember(session, NULL, 0, error);
     turnstile_leave(&m->turn);
+    return ok;
+}
+
+bool infer_model_save_prompts(infer_model *model, infer_error *error) {
+    turnstile_enter(&model->turn);
+    bool ok = prompts_file_all(&model->prompts, error);
+    turnstile_leave(&model->turn);
     return ok;
 }

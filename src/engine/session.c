@@ -91,10 +91,13 @@ void session_rewind(infer_session *s, int n) {
     s->has_logits = false;
 }
 
+static bool session_lacks_logits(const infer_session *s) {
+    return !s->has_logits && s->n_evaluated == s->n_tokens && s->n_tokens > 0;
+}
+
 // The last token must be evaluated again if its logits are gone.
 static void session_reopen(infer_session *s) {
-    if (!s->has_logits && s->n_evaluated == s->n_tokens && s->n_tokens > 0)
-        session_rewind(s, s->n_tokens - 1);
+    if (session_lacks_logits(s)) session_rewind(s, s->n_tokens - 1);
 }
 
 // Brings the logits up to the end of the history. Returns how many tokens that did not evaluate.
@@ -146,7 +149,7 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
     bool ok = step_attach(s, error);
     bool leaves =
         n_same < min_int(max_int(s->n_prompt - SESSION_CHECKPOINT_DISTANCE, 1), s->n_evaluated);
-    ok = ok && (!leaves || reuse_remember(s, error)) &&
+    ok = ok && (!leaves || reuse_remember(s, tokens, n_tokens, error)) &&
          reuse_resume(s, session_replace(s, tokens, n_tokens, n_same), error);
     s->last_snapshot = s->n_evaluated;
     turnstile_leave(&m->turn);
@@ -206,8 +209,8 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
 }
 
 const infer_session_info *infer_session_describe(infer_session *session) {
-    session_reopen(session);
-    session->info.n_pending = session->n_tokens - session->n_evaluated;
+    session->info.n_pending =
+        session->n_tokens - session->n_evaluated + session_lacks_logits(session);
     return &session->info;
 }
 
@@ -268,12 +271,16 @@ bool infer_advance(infer_session *const *sessions, int n_sessions, int max_token
     infer_session *first = NULL, **last = &first;
     for (int i = 0; i < 2 * n_sessions; i++) {
         infer_session *s = sessions[i % n_sessions];
-        int n = infer_session_describe(s)->n_pending;
+        session_reopen(s);
+        int n = s->n_tokens - s->n_evaluated;
         bool is_generating = n == 1;
         if (is_generating != (i < n_sessions)) continue;
         if (!is_generating) max_tokens -= n = min_int(n, max_tokens);
         if (n == 0) continue;
-        s->request = (request){.end = s->n_evaluated + n, s->n_tokens, is_generating};
+        s->request = (request){.end = s->n_evaluated + n,
+                               s->n_tokens,
+                               is_generating,
+                               .n_most = is_generating ? max_int(max_tokens, 1) : n};
         *last = s;
         last = &s->request.next;
     }

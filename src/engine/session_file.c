@@ -131,7 +131,7 @@ static bool session_file_get_state(infer_session *s, int n, const file *f, uint6
     return ok;
 }
 
-bool infer_session_load(infer_session *session, const char *path, infer_error *error) {
+bool infer_session_restore(infer_session *session, const char *path, infer_error *error) {
     if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
     infer_session *s = session;
     arena a = {.allocator = s->arena.allocator};

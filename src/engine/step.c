@@ -110,6 +110,7 @@ void step_forget(infer_session *s) {
     s->request.n_reused = s->request.n_draft = 0;
     s->request.n_to_do = s->request.end;
     s->n_starts = 0;
+    s->has_lost_state = true;
     s->has_logits = s->restore = false;
     s->draft = (draft_session){.features = s->draft.features};
 }
@@ -135,11 +136,24 @@ bool step_attach(infer_session *s, infer_error *err) {
     return n_starts > 0 && step_open(s, n_starts, err);
 }
 
+// The prompt cache may have some of what a session has lost, but it has no outputs.
+static bool step_recover(infer_session *s, infer_error *err) {
+    request *r = &s->request;
+    if (!s->has_lost_state || s->n_evaluated > 0) return true;
+    if (s->model->prompts.found && !r->logits && !r->hidden && !reuse_resume(s, 0, err))
+        return false;
+    r->n_reused = s->last_snapshot = s->n_evaluated;
+    if (r->n_most) r->end = min_int(r->end, s->n_evaluated + r->n_most);
+    r->n_to_do = step_pending(s);
+    return true;
+}
+
 // A session that has nothing to do keeps its logits, whatever the devices have lost.
 static bool step_attach_all(infer_session *first, infer_error *err) {
     unsigned n_starts = pipeline_revive(&first->model->pipeline, &first->monitor, err);
     for (infer_session *s = first; s && n_starts > 0; s = s->request.next)
-        if (step_pending(s) > 0 && !step_open(s, n_starts, err)) return false;
+        if (step_pending(s) > 0 && !(step_open(s, n_starts, err) && step_recover(s, err)))
+            return false;
     return n_starts > 0;
 }
 
@@ -149,6 +163,7 @@ static bool step_attach_all(infer_session *first, infer_error *err) {
 static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
     infer_model *m = first->model;
     if (!step_attach_all(first, err)) return false;
+    if (step_rows_left(first) == 0) return true;
     infer_error fault;
     bool speculates = m->net.tapping.n_tentative > 0 && session_is_generating(first),
          is_wanted = true;

@@ -144,6 +144,15 @@ static arrival remote_collect(device *d, bool wait, infer_error *err) {
     return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
 }
 
+static void remote_abandon(device *d) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r);
+    for (uint64_t i = r->n_answered; i < r->n_submitted; i++)
+        while (ok && r->steps[i % DEVICE_MAX_STEPS].n_state_bytes > 0)
+            ok = remote_take(r, INFINITY);
+    remote_unlock(r, ok, NULL);
+}
+
 static bool remote_revive(device *d, const monitor *m, infer_error *err) {
     remote *r = (remote *)d;
     bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
@@ -166,7 +175,8 @@ remote *remote_new(const remote_config *config, const char *address, arena *a, i
     remote *r = arena_alloc(a, 1, sizeof *r, err);
     if (!r) return NULL;
     *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
-                             remote_collect, remote_revive, .free = remote_free},
+                             remote_collect, remote_revive, .abandon = remote_abandon,
+                             .free = remote_free},
                   .config = config,
                   .address = address,
                   .lock = PTHREAD_MUTEX_INITIALIZER};

@@ -86,6 +86,9 @@ struct device {
     // it wrote, plan.widths apart. Only the CPU and the GPU have it.
     bool (*trace)(device *d, const step *s, int index, float *rows, infer_error *err);
 
+    // Gives up what is not collected. Parcels' bytes are not touched once it returns. May be NULL.
+    void (*abandon)(device *d);
+
     void (*free)(device *d);
 };
 
