@@ -21,6 +21,7 @@ static const chat_dialect dialects[] = {
                      "(( ;)<|constrain|>[json;];[ json; code];)<|message|>~^{",
         .call_close = "",
         .call_signs = {"|>assistant to", "|>commentary to", "|>analysis to", "to=functions."},
+        .markup_signs = {"<|start|>", "<|channel|>"},
     },
     {
         .name = "gemma4",

@@ -9,6 +9,14 @@ const char *marker_choice_end(const char *pattern) {
     }
 }
 
+static bool is_name_byte(char c) { return c && !is_one_of(c, "<>\"\n"); }
+
+bool marker_is_name(const char *text, size_t size) {
+    for (size_t i = 0; i < size; i++)
+        if (!is_name_byte(text[i])) return false;
+    return size > 0 && size <= MARKER_MAX_RUN;
+}
+
 bool marker_is_word(const char *text, size_t size) {
     for (size_t i = 0; i < size; i++) {
         bool is_letter = (text[i] | 0x20) >= 'a' && (text[i] | 0x20) <= 'z';
@@ -34,7 +42,7 @@ static marker_verdict match_choices(marker_scan *scan, const char *pattern, cons
 static marker_verdict match_name(marker_scan *scan, const char *rest, const char *name) {
     for (const char *at = name; at < name + MARKER_MAX_RUN;) {
         if (at == scan->end) return ran_out(scan);
-        if (is_one_of(*at, "<>\"\n") || !*at) break;
+        if (!is_name_byte(*at)) break;
         marker_verdict verdict = marker_match(scan, rest, ++at);
         if (verdict == MARKER_ABSENT) continue;
         scan->name = name;

@@ -33,7 +33,7 @@ struct chat_dialect {
     value_style arguments;
     const char *key_open, *value_close;
     // Plain text, by which the grammar knows that free text is over.
-    const char *think_end, *value_end, *call_signs[4];
+    const char *think_end, *value_end, *call_signs[4], *markup_signs[2];
 };
 
 typedef enum marker_verdict { MARKER_ABSENT, MARKER_PRESENT, MARKER_UNDECIDED } marker_verdict;
@@ -58,6 +58,9 @@ static inline bool is_one_of(int c, const char *set) {
 
 #define WHITESPACE " \n\r\t"
 #define DIGITS "0123456789"
+
+// Whether a * can stand for the text.
+bool marker_is_name(const char *text, size_t size);
 
 // Letters, digits and _ - . make a word, which can be a name or a bare key in any dialect.
 bool marker_is_word(const char *text, size_t size);

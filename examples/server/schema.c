@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_HOPS = 32, MAX_VISITS = 4096, MAX_KEYS = 1024, MAX_CHOICES = 4096, MAX_PARTS = 16384 };
+enum { MAX_HOPS = 32, MAX_VISITS = 4096, MAX_CHOICES = 4096, MAX_PARTS = 16384 };
 
 // ---- Tools
 
@@ -181,6 +181,9 @@ static bool check_keyword(const json *root, const json *schema, const json *keyw
     if (!is_well_formed(keyword)) return REFUSE(error, "the value of \"%s\" is not valid", key);
     if (branches && keyword != branches && is_listed(key, LIMITING " " BRANCHING))
         return REFUSE(error, "\"%s\" beside \"%s\" cannot be enforced", key, branches->key);
+    const json *constants = find_keyword(schema, "enum const");
+    if (constants && is_listed(key, LIMITING) && !is_listed(key, "enum const"))
+        return REFUSE(error, "\"%s\" beside \"%s\" cannot be enforced", key, constants->key);
     if (is_listed(key, "allOf") && keyword->size > 1)
         return REFUSE(error, "\"allOf\" with several schemas cannot be enforced");
     if (is_listed(key, "$ref") && !follow_reference(root, keyword))
@@ -215,9 +218,10 @@ static bool check_strictly(const json *root, const json *schema, infer_error *er
 
 static bool check_sizes(const json *schema, infer_error *error) {
     if (!json_is(schema, JSON_OBJECT)) return true;
-    if (schema->size > MAX_KEYS) return REFUSE(error, "a schema has over %d keywords", MAX_KEYS);
+    if (schema->size > SCHEMA_MAX_KEYS)
+        return REFUSE(error, "a schema has over %d keywords", SCHEMA_MAX_KEYS);
     for (const json *keyword = json_first(schema); keyword; keyword = json_next(keyword)) {
-        unsigned limit = is_listed(keyword->key, "enum") ? MAX_CHOICES : MAX_KEYS;
+        unsigned limit = is_listed(keyword->key, "enum") ? MAX_CHOICES : SCHEMA_MAX_KEYS;
         if (json_first(keyword) && keyword->size > limit)
             return REFUSE(error, "\"%.200s\" has over %u entries", keyword->key, limit);
     }

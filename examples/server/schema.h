@@ -16,6 +16,8 @@ enum {
     TYPE_ANY = 127,
 };
 
+enum { N_TYPES = 7, SCHEMA_MAX_KEYS = 1024 };
+
 unsigned schema_type_of(const json *value);
 
 // The types that a schema allows: by its own keywords, and with enum, const and branches heeded.

@@ -1,0 +1,53 @@
+// automaton.h: follows every way in which a reply may go on, a byte at a time.
+//
+// A goal is some text that must come, and then another goal. A state is the set of goals of which
+// any may come next. Equal goals and equal states have equal ids, so a move is worked out only
+// once.
+#ifndef AUTOMATON_H
+#define AUTOMATON_H
+
+#include "common/util.h"
+
+typedef uint32_t goal_id, state_id; // the state 0 allows nothing
+
+// Symbols are bytes, and these: one comes before the bytes of a control token, and one is a stop.
+enum { SYMBOL_CONTROL = 256, SYMBOL_STOP };
+
+enum {
+    GOAL_BYTE,   // `index`
+    GOAL_RUN,    // from `index` to `count` bytes of a class such as "a-z_", and no control token
+    GOAL_FREE,   // any text without one of a list of signs; `count` bytes of sign `index` are seen
+    GOAL_END,    // a stop token
+    GOAL_EITHER, // `other` or `next`
+    GOAL_LINK,   // of a list
+    GOAL_RULE,   // this and later kinds are for the expander
+};
+
+typedef struct goal {
+    const void *subject;
+    goal_id next, other;
+    int32_t index, count;
+    uint16_t kind, style, types, room;
+} goal;
+
+typedef struct automaton automaton;
+
+// Calls automaton_offer with each goal that a rule can begin with. Every one must be able to end.
+typedef void goal_expander(void *user, const goal *rule);
+
+automaton *automaton_new(goal_expander *expand, void *user); // NULL if memory ran out
+void automaton_free(automaton *a);
+
+goal_id automaton_goal(automaton *a, goal g);
+const goal *automaton_get(const automaton *a, goal_id id);
+void automaton_offer(automaton *a, goal_id id);
+
+state_id automaton_start(automaton *a, goal_id first);
+
+// If there is no room for more goals, a move that needs them gives 0 until the next tidying.
+state_id automaton_move(automaton *a, state_id from, int symbol);
+
+// If room is short, forgets all but one state and returns true. Every id has then changed.
+bool automaton_tidy(automaton *a, state_id *kept);
+
+#endif

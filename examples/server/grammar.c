@@ -1,0 +1,224 @@
+// grammar.c: turns the states of a reply's automaton into masks over the vocabulary. Tokens are
+// walked in sorted order, so a prefix is tried once, and one that fails rules out all that have it.
+#include "server/rules.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { N_KEPT_MASKS = 32 };
+
+typedef struct sorted_token {
+    const char *text;
+    infer_token token;
+    uint32_t size;
+    uint32_t n_shared; // bytes that it has in common with the one before
+    uint32_t skip;     // the next one that shares fewer
+} sorted_token;
+
+// Plain tokens come first, then control tokens. Stops, and tokens without text, are left out.
+struct grammar_vocabulary {
+    const infer_model *model;
+    int n_vocab, n_stops;
+    infer_token *stops;
+    sorted_token *tokens;
+    uint32_t n_plain, n_tokens, longest;
+    char *tails; // the bytes that each does not share, together for the sake of the cache
+    size_t n_tail_bytes;
+};
+
+struct reply_grammar {
+    const grammar_vocabulary *vocabulary;
+    reply_rules rules;
+    state_id state;
+    state_id *path; // the state after each byte of the token being tried
+    size_t n_words; // of a mask, which has a bit for each token that is allowed
+    uint64_t *masks, clock;
+    struct {
+        state_id state;
+        uint64_t last_use;
+    } kept[N_KEPT_MASKS];
+};
+
+// ---- The vocabulary
+
+static int compare_tokens(const void *x, const void *y) {
+    const sorted_token *a = x, *b = y;
+    int order = memcmp(a->text, b->text, a->size < b->size ? a->size : b->size);
+    return order ? order : (a->size > b->size) - (a->size < b->size);
+}
+
+static void add_tokens(grammar_vocabulary *v, unsigned flags) {
+    uint32_t first = v->n_tokens;
+    for (infer_token token = 0; token < v->n_vocab; token++) {
+        size_t size;
+        const char *text = infer_token_text(v->model, token, &size);
+        if (!size || infer_token_flags(v->model, token) != flags) continue;
+        v->tokens[v->n_tokens++] = (sorted_token){text, token, (uint32_t)size, 0, 0};
+        if (size > v->longest) v->longest = (uint32_t)size;
+    }
+    sorted_token *t = v->tokens;
+    qsort(t + first, v->n_tokens - first, sizeof *t, compare_tokens);
+    for (uint32_t i = first; i < v->n_tokens; i++) {
+        uint32_t n = 0;
+        while (i > first && n < t[i - 1].size && n < t[i].size && t[i - 1].text[n] == t[i].text[n])
+            n++;
+        t[i].n_shared = n;
+        v->n_tail_bytes += t[i].size - n;
+    }
+    for (uint32_t i = v->n_tokens; i-- > first;) {
+        uint32_t next = i + 1;
+        while (next < v->n_tokens && t[next].n_shared >= t[i].n_shared) next = t[next].skip;
+        t[i].skip = next;
+    }
+}
+
+// Afterwards, a token's text is its tail.
+static bool fill_vocabulary(grammar_vocabulary *v) {
+    v->tokens = calloc((size_t)v->n_vocab, sizeof *v->tokens);
+    v->stops = calloc((size_t)v->n_vocab, sizeof *v->stops);
+    if (!v->tokens || !v->stops) return false;
+    for (infer_token token = 0; token < v->n_vocab; token++)
+        if (infer_token_flags(v->model, token) & INFER_TOKEN_STOP) v->stops[v->n_stops++] = token;
+    add_tokens(v, 0);
+    v->n_plain = v->n_tokens;
+    add_tokens(v, INFER_TOKEN_CONTROL);
+    char *tail = v->tails = malloc(v->n_tail_bytes + 1);
+    for (sorted_token *t = v->tokens; tail && t < v->tokens + v->n_tokens; t++) {
+        t->text = memcpy(tail, t->text + t->n_shared, t->size - t->n_shared);
+        tail += t->size - t->n_shared;
+    }
+    return tail;
+}
+
+grammar_vocabulary *grammar_vocabulary_new(const infer_model *model, infer_error *error) {
+    grammar_vocabulary *v = malloc(sizeof *v);
+    if (v) *v = (grammar_vocabulary){model, .n_vocab = infer_model_describe(model)->n_vocab};
+    if (v && fill_vocabulary(v)) return v;
+    grammar_vocabulary_free(v);
+    (void)FAILURE_MEMORY(error);
+    return NULL;
+}
+
+void grammar_vocabulary_free(grammar_vocabulary *vocabulary) {
+    if (!vocabulary) return;
+    free(vocabulary->stops);
+    free(vocabulary->tokens);
+    free(vocabulary->tails);
+    free(vocabulary);
+}
+
+size_t grammar_vocabulary_bytes(const grammar_vocabulary *vocabulary) {
+    size_t each = sizeof(sorted_token) + sizeof(infer_token);
+    return sizeof *vocabulary + (size_t)vocabulary->n_vocab * each + vocabulary->n_tail_bytes;
+}
+
+// ---- Masks
+
+static void allow(uint64_t *mask, infer_token token) { mask[token / 64] |= 1ULL << token % 64; }
+
+static void allow_tokens(reply_grammar *g, uint64_t *mask, state_id from, uint32_t i,
+                         uint32_t end) {
+    const sorted_token *tokens = g->vocabulary->tokens;
+    g->path[0] = from;
+    while (from && i < end) {
+        const sorted_token *t = &tokens[i++];
+        uint32_t n = t->n_shared;
+        state_id state = g->path[n];
+        for (const char *byte = t->text; state && n < t->size; byte++)
+            state = g->path[++n] = automaton_move(g->rules.automaton, state, (unsigned char)*byte);
+        if (state) allow(mask, t->token);
+        while (!state && i < end && tokens[i].n_shared >= n) i = tokens[i].skip;
+    }
+}
+
+static void fill_mask(reply_grammar *g, uint64_t *mask) {
+    const grammar_vocabulary *v = g->vocabulary;
+    automaton *a = g->rules.automaton;
+    memset(mask, 0, g->n_words * sizeof *mask);
+    if (automaton_move(a, g->state, SYMBOL_STOP))
+        for (int i = 0; i < v->n_stops; i++) allow(mask, v->stops[i]);
+    allow_tokens(g, mask, automaton_move(a, g->state, SYMBOL_CONTROL), v->n_plain, v->n_tokens);
+    allow_tokens(g, mask, g->state, 0, v->n_plain);
+}
+
+// Reasoning and strings stay in a few states, whose masks are the costly ones.
+static const uint64_t *current_mask(reply_grammar *g) {
+    size_t slot = 0;
+    for (size_t i = 1; i < N_KEPT_MASKS && g->kept[slot].state != g->state; i++)
+        if (g->kept[i].state == g->state || g->kept[i].last_use < g->kept[slot].last_use) slot = i;
+    uint64_t *mask = g->masks + slot * g->n_words;
+    if (g->kept[slot].state != g->state || !g->state) fill_mask(g, mask);
+    g->kept[slot].state = g->state;
+    g->kept[slot].last_use = ++g->clock;
+    return mask;
+}
+
+static void mask_logits(void *user, float *logits, int n_vocab) {
+    const uint64_t *word = current_mask(user);
+    for (int first = 0; first < n_vocab; first += 64, word++) {
+        float *group = logits + first;
+        if (!*word && n_vocab - first >= 64) {
+            for (int i = 0; i < 64; i++) group[i] = -INFINITY;
+            continue;
+        }
+        for (uint64_t banned = ~*word; banned; banned &= banned - 1)
+            if (__builtin_ctzll(banned) < n_vocab - first)
+                group[__builtin_ctzll(banned)] = -INFINITY;
+    }
+}
+
+static void accept_token(void *user, infer_token token) {
+    reply_grammar *g = user;
+    automaton *a = g->rules.automaton;
+    unsigned flags = infer_token_flags(g->vocabulary->model, token);
+    size_t size;
+    const char *text = infer_token_text(g->vocabulary->model, token, &size);
+    if (flags & INFER_TOKEN_STOP) return;
+    if (automaton_tidy(a, &g->state)) memset(g->kept, 0, sizeof g->kept);
+    if (flags & INFER_TOKEN_CONTROL) g->state = automaton_move(a, g->state, SYMBOL_CONTROL);
+    for (size_t i = 0; i < size; i++)
+        g->state = automaton_move(a, g->state, (unsigned char)text[i]);
+}
+
+// ---- Grammars
+
+bool grammar_new(reply_grammar **grammar, const grammar_vocabulary *vocabulary,
+                 const grammar_options *options, infer_error *error) {
+    bool is_forced = options->json_content || options->choice == TOOL_CHOICE_REQUIRED;
+    bool limits_calls = options->choice == TOOL_CHOICE_NONE || options->single_call;
+    *grammar = NULL;
+    if (!is_forced && !(limits_calls && json_first(options->tools) && options->dialect->call_open))
+        return true;
+    if (is_forced && !vocabulary->n_stops)
+        return FAILURE(error, INFER_ERROR_ARGUMENT, "%s: the model has no token to stop with",
+                       options->json_content ? "response_format" : "tool_choice");
+
+    reply_grammar *g = calloc(1, sizeof *g);
+    if (!g) return FAILURE_MEMORY(error);
+    g->vocabulary = vocabulary;
+    g->n_words = ((size_t)vocabulary->n_vocab + 63) / 64;
+    g->masks = calloc(N_KEPT_MASKS * g->n_words, sizeof *g->masks);
+    g->path = calloc((size_t)vocabulary->longest + 1, sizeof *g->path);
+    if (g->masks && g->path ? rules_begin(&g->rules, options, &g->state, error)
+                            : FAILURE_MEMORY(error))
+        *grammar = g;
+    else
+        grammar_free(g);
+    return *grammar;
+}
+
+void grammar_free(reply_grammar *grammar) {
+    if (!grammar) return;
+    rules_free(&grammar->rules);
+    free(grammar->masks);
+    free(grammar->path);
+    free(grammar);
+}
+
+void grammar_attach(reply_grammar *grammar, infer_sampler_options *options) {
+    if (!grammar) return;
+    options->user = grammar;
+    options->mask = mask_logits;
+    options->accept = accept_token;
+}

@@ -1,0 +1,56 @@
+// rules.h: what a reply may be, as goals for the automaton. reply_rules.c has reasoning and calls,
+// and value_rules.c the values within them.
+#ifndef RULES_H
+#define RULES_H
+
+#include "server/automaton.h"
+#include "server/grammar.h"
+#include "server/shape.h"
+
+enum {
+    RULE_TEXT = GOAL_RULE,
+    RULE_PATTERN, // of markers.h, with the goal `other` in place of its *
+    RULE_CALL,
+    RULE_VALUE, // from here on, for expand_value_rule
+    RULE_CLASSES,
+    RULE_STRING,    // after `count` characters
+    RULE_ARRAY,     // after `count` items
+    RULE_OBJECT,    // after the members in the list `other`; `count` is 0 before the first
+    RULE_MEMBER,    // likewise, but one must come
+    RULE_OTHER_KEY, // after `count` bytes, which are those of member `index`
+};
+
+typedef struct callable_tool {
+    const char *name;
+    const shape *arguments;
+} callable_tool;
+
+typedef struct reply_rules {
+    automaton *automaton;
+    const chat_dialect *dialect;
+    shape_store shapes;
+    const shape *anything;
+    callable_tool *tools;
+    int n_tools;
+    bool single_call;
+    const char *text_signs[5], *thought_signs[8], *string_signs[2]; // each ends in NULL
+} reply_rules;
+
+// Starts from zeroed rules, which must not move. Free them even if it fails.
+bool rules_begin(reply_rules *r, const grammar_options *options, state_id *start,
+                 infer_error *error);
+void rules_free(reply_rules *r);
+
+// Each of these makes a goal that `next` follows.
+goal_id rule_text(reply_rules *r, const char *text, goal_id next);
+goal_id rule_pattern(reply_rules *r, const char *pattern, goal_id name, goal_id next);
+goal_id rule_run(reply_rules *r, const char *byte_class, int least, int most, goal_id next);
+goal_id rule_free(reply_rules *r, const char *const *signs, goal_id next);
+goal_id rule_value(reply_rules *r, const shape *s, value_style style, unsigned types, int room,
+                   goal_id next);
+
+goal_id rule_either(reply_rules *r, goal_id one, goal_id other);
+
+void expand_value_rule(reply_rules *r, const goal *rule);
+
+#endif
