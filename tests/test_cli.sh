@@ -47,9 +47,8 @@ helps() {
 check 'help and version' helps
 check 'no command' refuses 2 usage
 check 'an unknown command' refuses 2 'nearest is bench' bnech
-check 'a command that is not built' refuses 2 'serve command is not built' serve -m $TINY
 check 'an unknown flag' refuses 2 'nearest is --temp' run -m $TINY --tmep 0
-check 'a flag that is not built' refuses 2 '--api-key is not supported' run -m $TINY --api-key a
+check 'a flag that is refused' refuses 2 'name it with -m' serve --models-dir models
 check 'a missing model, before the prompt is read' refuses 1 missing.gguf run -m "$TMP/missing.gguf"
 check 'an empty prompt' refuses 1 'prompt is empty' run -m $TINY
 check 'a bias for no token' refuses 1 'token 301' run -m $TINY -p Hi -l 301+1

@@ -105,6 +105,7 @@ static list read_request(jinja *j, const infer_model *model, const chat_request 
 bool chat_render(chat_prompt *prompt, const jinja_template *parsed, const infer_model *model,
                  const chat_request *request, infer_error *error) {
     jinja j = jinja_begin(NULL, error);
+    if (request->memory_limit) j.limits.memory = request->memory_limit;
     list variables = read_request(&j, model, request);
     if (!j.failed) {
         str output = jinja_render(&j, parsed, variables);

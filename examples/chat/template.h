@@ -19,6 +19,7 @@ typedef struct chat_request {
     chat_thinking thinking;
     const json *kwargs; // another
     bool no_generation_prompt;
+    size_t memory_limit; // of the rendering, in bytes; 0: the default
 } chat_request;
 
 // Start one as (chat_prompt){0}.

@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -10,7 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
 
 static struct {
@@ -25,29 +25,30 @@ static struct {
 
 static atomic_bool interrupted;
 
-static void erase_progress(void) {
-    if (progress.showing) fputs("\r\033[K", stderr);
-    progress.showing = false;
+static pthread_mutex_t console = PTHREAD_MUTEX_INITIALIZER; // guards `showing` and whole lines
+
+// Replaces the progress line, if one is showing, with this one or with nothing.
+static void show_progress(const char *line) {
+    pthread_mutex_lock(&console);
+    if (line || progress.showing) fprintf(stderr, "\r%s\033[K", line ? line : "");
+    progress.showing = line != NULL;
+    pthread_mutex_unlock(&console);
 }
 
 void note(const char *pattern, ...) {
-    erase_progress();
     va_list arguments;
     va_start(arguments, pattern);
+    show_progress(NULL);
+    pthread_mutex_lock(&console);
     vfprintf(stderr, pattern, arguments);
-    va_end(arguments);
     fputc('\n', stderr);
+    pthread_mutex_unlock(&console);
+    va_end(arguments);
 }
 
 bool flush_results(infer_error *error) {
     return (fflush(stdout) == 0 && !ferror(stdout)) ||
            FAILURE_ERRNO(error, "cannot write to stdout");
-}
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
 short_text size_text(uint64_t bytes) {
@@ -78,7 +79,7 @@ const char *node_name(const infer_node_info *n) { return n->address ? n->address
 
 void progress_begin(const char *label, const char *unit) {
     const char *term = getenv("TERM");
-    erase_progress();
+    show_progress(NULL);
     snprintf(progress.label, sizeof progress.label, "%s", label);
     progress.unit = unit;
     progress.terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0);
@@ -119,8 +120,7 @@ void progress_report(void *user, uint64_t done, uint64_t total) {
         struct winsize window = {0};
         ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
         size_t room = window.ws_col ? window.ws_col - 1U : 79;
-        fprintf(stderr, "\r%s\033[K", line.data + (line.size > room ? line.size - room : 0));
-        progress.showing = true;
+        show_progress(line.data + (line.size > room ? line.size - room : 0));
     } else if (!line.failed) {
         note("%s", line.data);
     }
@@ -128,7 +128,7 @@ void progress_report(void *user, uint64_t done, uint64_t total) {
 }
 
 void progress_end(void) {
-    erase_progress();
+    show_progress(NULL);
     progress.label[0] = '\0';
 }
 
@@ -156,4 +156,19 @@ void interrupt_catch(bool breaks_reads) {
 bool interrupt_pending(void *user) {
     (void)user;
     return interrupted;
+}
+
+static void (*_Atomic terminate)(void);
+
+static void on_termination(int number) {
+    on_interrupt(number);
+    terminate();
+}
+
+void termination_catch(void (*stop)(void)) {
+    struct sigaction action = {.sa_handler = on_termination, .sa_flags = (int)SA_RESETHAND};
+    sigemptyset(&action.sa_mask);
+    terminate = stop;
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
 }

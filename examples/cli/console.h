@@ -4,13 +4,11 @@
 
 #include "common/util.h"
 
-// One line on stderr, in place of the progress line if one is showing.
+// One line on stderr, in place of the progress line if one is showing. Any thread may call it.
 void note(const char *pattern, ...) UTIL_PRINTF(1);
 
 // Fails if anything printed on stdout so far could not be written.
 bool flush_results(infer_error *error);
-
-double seconds_now(void);
 
 // For use within one expression: printf("%s", size_text(n).text).
 typedef struct short_text {
@@ -34,5 +32,9 @@ void progress_follow(const char *label, const char *unit, uint64_t done, uint64_
 // if `breaks_reads`; otherwise system calls carry on.
 void interrupt_catch(bool breaks_reads);
 infer_cancel_hook interrupt_pending;
+
+// SIGINT and SIGTERM set that flag and call `stop`. The same signal again ends the process, even in
+// the middle of a long step.
+void termination_catch(void (*stop)(void));
 
 #endif

@@ -1,11 +1,14 @@
 // flag_table.c: every flag, and the defaults. Flags that llama.cpp also has keep its spellings.
 #include "cli/flag_table.h"
 
+#include "server/server.h"
+
 #include <limits.h>
 #include <math.h>
 
 enum {
-    REPLIES = FOR_RUN | FOR_CHAT,
+    TERMINAL = FOR_RUN | FOR_CHAT,
+    REPLIES = TERMINAL | FOR_SERVE,
     SCORES = FOR_BENCH | FOR_LOGITS | FOR_PERPLEXITY,
     ENGINE = REPLIES | SCORES | FOR_INFO,
     TEMPLATES = REPLIES | FOR_TEMPLATE,
@@ -32,7 +35,11 @@ const cli_options flag_defaults = {
     .rpc_wait = NAN,
     .cache_limit = NAN,
     .host = "127.0.0.1",
-    .port = 50052,
+    .port = -1,
+    .max_queue = 32,
+    .cache_mebibytes = 8192,
+    .timeout = 120,
+    .keep_alive = 5,
 };
 
 #define AT(field) RANGE(field, 0, 0)
@@ -40,15 +47,13 @@ const cli_options flag_defaults = {
 #define NO_FIELD 0, 0, 0
 #define HEADING(title) "", NULL, 0, FLAG_HEADING, title, NO_FIELD
 
-static const char no_server[] = "the HTTP server is not built";
-
 const flag flag_table[] = {
     {HEADING("Input and output")},
     {"-p --prompt", "TEXT", FOR_RUN | FOR_TOKENIZE, FLAG_TEXT,
      "the text; with no -p or -f, stdin is read", AT(prompt)},
     {"-f --file", "FILE", FOR_RUN | FOR_TOKENIZE | FOR_PERPLEXITY, FLAG_TEXT,
      "a file that holds the text; - is stdin", AT(file)},
-    {"-sys --system-prompt", "TEXT", REPLIES, FLAG_TEXT, "the system message", AT(system_prompt)},
+    {"-sys --system-prompt", "TEXT", TERMINAL, FLAG_TEXT, "the system message", AT(system_prompt)},
     {"-f --file", "FILE", FOR_TEMPLATE, FLAG_TEXT, "a chat request in JSON (stdin)", AT(file)},
     {"--chat-template", "JINJA", TEMPLATES, FLAG_TEXT, "a template's text, or chatml (the model's)",
      AT(chat_template)},
@@ -73,6 +78,37 @@ const flag flag_table[] = {
      AT(type)},
     {"--chunks", "N", FOR_PERPLEXITY, FLAG_INT, "most chunks to score (-1: all)",
      RANGE(n_chunks, -1, INT_MAX)},
+
+    {HEADING("Server")},
+    {"--host", "ADDRESS", FOR_SERVE, FLAG_TEXT,
+     "listen here; 0.0.0.0 or :: is everywhere (127.0.0.1)", AT(host)},
+    {"--port", "N", FOR_SERVE, FLAG_INT, "0 takes a free one (8080)", RANGE(port, 0, 65535)},
+    {"--api-key", "KEY,...", FOR_SERVE, FLAG_TEXT, "clients must send one of these", AT(api_key)},
+    {"--api-key-file", "FILE", FOR_SERVE, FLAG_TEXT, "holds such keys, one to a line",
+     AT(api_key_file)},
+    {"--cors-origins", "URL,...", FOR_SERVE, FLAG_TEXT, "web pages that may call; *: all (none)",
+     AT(origins)},
+    {"-a --alias", "NAME", FOR_SERVE, FLAG_TEXT, "the model's name (its file's)", AT(alias)},
+    {"-np --parallel", "N", FOR_SERVE, FLAG_INT, "requests at once, each with a whole context (1)",
+     RANGE(n_parallel, -1, SERVER_MAX_SLOTS)},
+    {"--max-queue", "N", FOR_SERVE, FLAG_INT, "requests that may wait; more get a 503 (32)",
+     RANGE(max_queue, 0, SERVER_MAX_QUEUE)},
+    {"-to --timeout", "SECONDS", FOR_SERVE, FLAG_REAL,
+     "for a client to send or to read; replies take their time (120)", RANGE(timeout, 0.01, 1e9)},
+    {"--keep-alive", "SECONDS", FOR_SERVE, FLAG_REAL, "the longest silence in a stream (5)",
+     RANGE(keep_alive, 0.001, 1e9)},
+
+    {HEADING("Prompt cache")},
+    {"-cram --cache-ram", "MIB", FOR_SERVE, FLAG_INT,
+     "memory for other conversations; -1: all that is left (8192)",
+     RANGE(cache_mebibytes, -1, INT_MAX)},
+    {"--cache-dir", "FOLDER", FOR_SERVE, FLAG_TEXT, "keep them here too, across restarts",
+     AT(cache_dir)},
+    {"--cache-size", "SIZE", FOR_SERVE, FLAG_SIZE, "the most that it holds (64G)",
+     RANGE(cache_limit, 1, 0x1p60)},
+    {"--snapshot-interval", "N", FOR_SERVE, FLAG_INT,
+     "tokens between snapshots, a multiple of 1024 (8192)",
+     RANGE(snapshot_interval, 1024, MAX_TOKENS)},
 
     {HEADING("Tests")},
     {"-p --n-prompt", "N,...", FOR_BENCH, FLAG_LIST, "tokens to prefill; 0 skips the test (512)",
@@ -194,16 +230,20 @@ const flag flag_table[] = {
 
     {"-fa --flash-attn", "on|1|auto", ENGINE, FLAG_FIXED, "flash attention is always on", NO_FIELD},
     {"--jinja", NULL, ENGINE | FOR_TEMPLATE, FLAG_FIXED, "", NO_FIELD},
-    {"--no-display-prompt", NULL, REPLIES, FLAG_FIXED, "", NO_FIELD},
+    {"--no-display-prompt", NULL, TERMINAL, FLAG_FIXED, "", NO_FIELD},
     {"-st --single-turn", NULL, FOR_RUN, FLAG_FIXED, "", NO_FIELD},
     {"-cnv --conversation", NULL, FOR_CHAT, FLAG_FIXED, "", NO_FIELD},
     {"--no-escape", NULL, MODEL, FLAG_FIXED, "", NO_FIELD},
     {"-fit --fit", "on", ENGINE, FLAG_FIXED, "the memory budget is always checked", NO_FIELD},
     {"-sm --split-mode", "layer", ENGINE, FLAG_FIXED, "tensors are never split", NO_FIELD},
     {"--spec-type", "none", SCORES, FLAG_FIXED, "this command generates no text", NO_FIELD},
-    {"-np --parallel", "1", ENGINE, FLAG_FIXED, "a command runs one sequence", NO_FIELD},
+    {"-np --parallel", "1", ENGINE & ~FOR_SERVE, FLAG_FIXED, "only serve runs several sequences",
+     NO_FIELD},
+    {"-cb --cont-batching --no-webui --no-context-shift", NULL, FOR_SERVE, FLAG_FIXED, "",
+     NO_FIELD},
 
-    {"--host --port --api-key -to --timeout", NULL, ENGINE, FLAG_UNBUILT, no_server, NO_FIELD},
+    {"--models-dir --models-preset", NULL, FOR_SERVE, FLAG_REFUSED,
+     "a server has one model; name it with -m FILE", NO_FIELD},
 };
 
 const size_t flag_count = LENGTH_OF(flag_table);

@@ -20,8 +20,8 @@ typedef enum flag_kind {
     FLAG_MASK,    // hexadecimal digits, as a string
     FLAG_SEED,
     FLAG_BIAS,
-    FLAG_FIXED,   // accepted if it asks for what infer always does: a string in `value`, if any
-    FLAG_UNBUILT, // always refused
+    FLAG_FIXED, // accepted if it asks for what infer always does: a string in `value`, if any
+    FLAG_REFUSED,
 } flag_kind;
 
 typedef struct flag {

@@ -254,6 +254,8 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         {FOR_INFO, o->workers && !o->model && !o->hf_repo, "--rpc needs a model to divide"},
         {FOR_WORKER, o->mmap && !o->model && !o->hf_repo,
          "--mmap needs the worker's own copy: -m FILE"},
+        {FOR_SERVE, o->n_predict == 0, "-n 0 leaves no room for a reply"},
+        {FOR_SERVE, o->cache_dir && !o->cache_mebibytes, "--cache-dir needs some --cache-ram"},
         {FOR_BENCH, only_zeros(&o->bench_prompts) && only_zeros(&o->bench_gens),
          "-p 0 and -n 0 leave no test to run"},
         {FOR_LOGITS, !o->tokens, "name the token ids with --tokens FILE"},
@@ -303,7 +305,7 @@ bool flags_parse(cli_options *options, unsigned command, int argc, char *const *
         for (char *c = name; (c = strchr(c, '_'));) *c = '-'; // llama.cpp takes both
         const flag *f = find_flag(name, command);
         if (!f) return refuse_unknown(name, command, error);
-        if (value && !f->value && f->kind != FLAG_UNBUILT)
+        if (value && !f->value && f->kind != FLAG_REFUSED)
             return WRONG(error, "%s takes no value", name);
         if (!value && f->value && i + 1 == argc)
             return WRONG(error, "%s needs a value: %s", name, f->value);
@@ -311,6 +313,7 @@ bool flags_parse(cli_options *options, unsigned command, int argc, char *const *
         if (!apply_flag(f, name, value, options, error)) return false;
         if (options->help || options->version) return true;
     }
+    if (options->port < 0) options->port = command == FOR_SERVE ? 8080 : 50052;
     settle_speculation(options);
     return settle_device(options, error) && check_combination(options, command, error);
 }
@@ -333,7 +336,7 @@ void flags_print_help(unsigned command) {
     int n_fixed = 0;
     for (const flag *f = flag_table; f < flag_table + flag_count; f++) {
         if (f->kind == FLAG_HEADING) heading = f->help;
-        if (!(f->commands & command) || f->kind == FLAG_UNBUILT) continue;
+        if (!(f->commands & command) || f->kind == FLAG_REFUSED) continue;
         if (f->kind == FLAG_FIXED) {
             if (!n_fixed) printf("\nAccepted, since they ask for what infer always does:");
             printf("%s%.*s%s%s", n_fixed++ % 5 ? ", " : "\n  ", (int)strcspn(f->names, " "),

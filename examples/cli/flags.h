@@ -16,6 +16,7 @@ enum {
     FOR_CONVERT = 1 << 7,
     FOR_WORKER = 1 << 8,
     FOR_TEMPLATE = 1 << 9,
+    FOR_SERVE = 1 << 10,
 };
 
 typedef struct int_list {
@@ -48,6 +49,10 @@ typedef struct cli_options {
     share_list shares;
     double rpc_timeout, rpc_wait, cache_limit; // the last two are NAN if not given
     int port, priority;
+
+    const char *alias, *api_key, *api_key_file, *origins, *cache_dir;
+    int n_parallel, max_queue, cache_mebibytes, snapshot_interval;
+    double timeout, keep_alive;
 
     const char *prompt, *file, *system_prompt;
     const char *chat_template, *chat_template_file, *chat_template_kwargs, *reasoning;

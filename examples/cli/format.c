@@ -25,17 +25,15 @@ static const char *choose_source(const cli_options *options, const infer_model *
 static bool read_template(chat_format *f, const cli_options *options, const infer_model *model,
                           infer_error *error) {
     const char *path = options->chat_template_file;
-    buffer file = {0};
-    if (!path || text_read_file(&file, path, JINJA_MAX_SOURCE, error)) {
-        const char *source = path ? file.data : choose_source(options, model);
-        f->parsed = jinja_parse(source, strlen(source), error);
-        if (!f->parsed)
-            failure_prefix(error, path                     ? path
-                                  : options->chat_template ? "--chat-template"
-                                                           : "the model's chat template, which "
-                                                             "--chat-template-file can replace");
-    }
-    buffer_free(&file);
+    if (path && !text_read_file(&f->source, path, JINJA_MAX_SOURCE, error)) return false;
+    if (!path) buffer_add_string(&f->source, choose_source(options, model));
+    if (f->source.failed) return FAILURE_MEMORY(error);
+    f->parsed = jinja_parse(f->source.data, f->source.size, error);
+    if (!f->parsed)
+        failure_prefix(error, path                     ? path
+                              : options->chat_template ? "--chat-template"
+                                                       : "the model's chat template, which "
+                                                         "--chat-template-file can replace");
     return f->parsed != NULL;
 }
 
@@ -58,6 +56,7 @@ bool format_open(chat_format *f, const cli_options *options, const infer_model *
 }
 
 void format_close(chat_format *f) {
+    buffer_free(&f->source);
     jinja_free(f->parsed);
     json_free(f->kwargs);
 }

@@ -6,6 +6,7 @@
 #include "cli/flags.h"
 
 typedef struct chat_format {
+    buffer source;
     jinja_template *parsed;
     json *kwargs;
     chat_thinking thinking;

@@ -100,6 +100,15 @@ static infer_model *load_patiently(const cli_options *options, infer_model_optio
     return model;
 }
 
+static void add_serving(infer_model_options *wanted, const cli_options *options) {
+    wanted->n_sessions = options->n_parallel > 0 ? options->n_parallel : 0;
+    wanted->prompt_cache_limit =
+        options->cache_mebibytes < 0 ? (uint64_t)1 << 60 : (uint64_t)options->cache_mebibytes << 20;
+    wanted->prompt_folder = options->cache_dir;
+    wanted->prompt_folder_limit = isnan(options->cache_limit) ? 0 : (uint64_t)options->cache_limit;
+    wanted->snapshot_interval = options->snapshot_interval;
+}
+
 infer_model *load_model(const cli_options *options, infer_load_scope scope, int n_needed,
                         infer_error *error) {
     if (options->n_ctx && options->n_ctx < n_needed) {
@@ -139,6 +148,7 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .n_draft_vocab = options->n_draft_vocab,
         .profile = options->profile ? profile_record : NULL,
     };
+    if (options->command == FOR_SERVE) add_serving(&model_options, options);
     // The full load that follows a look at the vocabulary would say everything again.
     if (scope == INFER_LOAD_VOCABULARY && options->command != FOR_TOKENIZE)
         model_options.log = NULL;

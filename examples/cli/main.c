@@ -20,6 +20,7 @@ typedef struct command {
 static const command commands[] = {
     {"run", FOR_RUN, command_run, "-m MODEL [-p TEXT | -f FILE]", "Streams one reply"},
     {"chat", FOR_CHAT, command_chat, "-m MODEL", "Holds a conversation in the terminal"},
+    {"serve", FOR_SERVE, command_serve, "-m MODEL", "Answers OpenAI's and Anthropic's clients"},
     {"worker", FOR_WORKER, command_worker, "[--host ADDRESS] [-m MODEL]",
      "Runs layers for another machine"},
     {"bench", FOR_BENCH, command_bench, "-m MODEL", "Measures prefill and decode speed"},
@@ -108,8 +109,6 @@ int main(int argc, char **argv) {
         return wants_help ? dispatch(c, 1, (char *[]){"--help"}) : dispatch(c, argc - 2, argv + 2);
     if (name[0] == '-')
         note("infer: a command comes before the flags, as in `infer run %s ...`", name);
-    else if (!strcmp(name, "serve"))
-        note("infer: the %s command is not built", name);
     else
         note("infer: unknown command '%s'; the nearest is %s", name, c->name);
     note("See `infer --help`.");

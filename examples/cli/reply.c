@@ -1,76 +1,25 @@
-// reply.c: sets up sampling from the flags and the model's file, and streams a reply.
+// reply.c: loads the model for run and chat, and streams a reply.
 #include "cli/reply.h"
 
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/sampling.h"
 #include "common/text.h"
 
 #include <inttypes.h>
-#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 // ---- Setting up
-
-static bool check_biases(const cli_options *options, int n_vocab, infer_error *error) {
-    const infer_logit_bias *biases = (const infer_logit_bias *)options->biases.data;
-    for (size_t i = 0; i < options->biases.size / sizeof *biases; i++)
-        if (biases[i].token >= n_vocab)
-            return FAILURE(error, INFER_ERROR_ARGUMENT,
-                           "--logit-bias names token %d, and the model's last is %d",
-                           biases[i].token, n_vocab - 1);
-    return true;
-}
 
 static bool is_stop(const replier *r, infer_token token) {
     return infer_token_flags(r->model, token) & INFER_TOKEN_STOP;
 }
 
-// The flag if it was given, or else the file's value if it is in range, or else the default.
-static double setting(const replier *r, double given, const char *name, double fallback, double min,
-                      double max) {
-    if (!isnan(given)) return given;
-    char key[64];
-    snprintf(key, sizeof key, "general.sampling.%s", name);
-    double value = infer_model_number(r->model, key, fallback);
-    if (value >= min && value <= max) return value;
-    note("warning: the model's %s is %g, which is out of range; using %g", key, value, fallback);
-    return fallback;
-}
-
-static uint64_t random_seed(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    uint64_t mixed = ((uint64_t)now.tv_sec << 30 | (uint64_t)now.tv_nsec) ^ (uint64_t)getpid()
-                                                                                << 40;
-    return mixed * 0x9e3779b97f4a7c15 >> 33; // short enough to type again
-}
-
-static infer_sampler_options sampling_options(const replier *r) {
-    const cli_options *o = r->options;
-    infer_sampler_options s = {
-        .temperature = (float)setting(r, o->temperature, "temp", 0.8, 0, 1000),
-        .top_k = (int)fmax(0, setting(r, o->top_k, "top_k", 40, -1, INT_MAX)),
-        .top_p = (float)setting(r, o->top_p, "top_p", 0.95, 0, 1),
-        .min_p = (float)setting(r, o->min_p, "min_p", 0.05, 0, 1),
-        .penalty_window = (int)setting(r, o->repeat_last_n, "penalty_last_n", 64, -1, INT_MAX),
-        .seed = o->has_seed ? o->seed : random_seed(),
-    };
-    // In infer.h, zero means off or the default. On a command line it means none.
-    if (s.top_p == 0) s.top_k = 1;
-    if (s.penalty_window) {
-        s.repeat_penalty = (float)setting(r, o->repeat_penalty, "penalty_repeat", 1, 0.001, 1000);
-        s.presence_penalty = (float)o->presence_penalty;
-        s.frequency_penalty = (float)o->frequency_penalty;
-    }
-    return s;
-}
-
 static bool open_sampler(replier *r, infer_error *error) {
-    infer_sampler_options s = sampling_options(r);
+    infer_sampler_options s = sampling_options(r->options, r->model);
     if (s.temperature > 0)
         note("sampling: temp %g, top-k %d, top-p %g, min-p %g, seed %" PRIu64, s.temperature,
              s.top_k, s.top_p, s.min_p, s.seed);
@@ -97,7 +46,7 @@ bool replier_open(replier *r, const cli_options *options, infer_error *error) {
     bool ok = vocabulary &&
               (options->raw || (format_open(&r->format, options, vocabulary, error) &&
                                 format_check(&r->format, vocabulary, error))) &&
-              check_biases(options, infer_model_describe(vocabulary)->n_vocab, error);
+              sampling_check(options, vocabulary, error);
     infer_model_free(vocabulary);
     return ok;
 }

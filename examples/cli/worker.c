@@ -5,31 +5,17 @@
 #include "common/disk.h"
 
 #include <math.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
 static infer_worker *_Atomic running;
 
-// The log comes from two threads.
-static pthread_mutex_t console = PTHREAD_MUTEX_INITIALIZER;
-
-static void log_alone(void *user, infer_log_level level, const char *line) {
-    pthread_mutex_lock(&console);
-    show_log(user, level, line);
-    pthread_mutex_unlock(&console);
-}
-
-static void report_alone(void *user, const char *worker, uint64_t done, uint64_t total) {
+static void report_load(void *user, const char *worker, uint64_t done, uint64_t total) {
     (void)user, (void)worker;
-    pthread_mutex_lock(&console);
     progress_follow("loading", NULL, done, total);
-    pthread_mutex_unlock(&console);
 }
 
-static void stop(int number) {
-    (void)number;
+static void stop(void) {
     infer_worker *worker = running;
     if (worker) infer_worker_stop(worker);
 }
@@ -72,8 +58,8 @@ static infer_worker *open_worker(const cli_options *options, buffer *key, infer_
         .mmap = options->mmap,
         .memory_limit = (uint64_t)options->memory_limit,
         .user = (void *)options,
-        .log = log_alone,
-        .progress = report_alone,
+        .log = show_log,
+        .progress = report_load,
         .device = options->device,
         .n_gpu_layers = options->n_gpu_layers,
         .n_cpu_moe = options->n_cpu_moe,
@@ -95,11 +81,7 @@ bool command_worker(const cli_options *options, infer_error *error) {
     buffer_free(&key);
     if (!worker) return false;
     running = worker;
-    // A second signal ends the process even in the middle of a long step.
-    struct sigaction action = {.sa_handler = stop, .sa_flags = (int)SA_RESETHAND};
-    sigemptyset(&action.sa_mask);
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
+    termination_catch(stop);
     note("listening on %s", infer_worker_address(worker));
     bool ok = infer_worker_run(worker, error);
     running = NULL;

@@ -298,13 +298,36 @@ int64_t json_natural(const json *value) {
 
 void json_write_string(buffer *out, const char *text, size_t size) {
     buffer_add_string(out, "\"");
-    for (const char *c = text; c < text + size; c++) {
-        if (*c == '"' || *c == '\\')
-            buffer_format(out, "\\%c", *c);
-        else if ((unsigned char)*c < ' ')
-            buffer_format(out, "\\u%04x", *c);
-        else
-            buffer_add(out, c, 1);
+    for (size_t at = 0; at < size; at++) {
+        size_t start = at;
+        while (at < size && text[at] != '"' && text[at] != '\\' && (unsigned char)text[at] >= ' ')
+            at++;
+        buffer_add(out, text + start, at - start);
+        if (at < size) buffer_format(out, text[at] < ' ' ? "\\u%04x" : "\\%c", text[at]);
     }
     buffer_add_string(out, "\"");
+}
+
+void json_write_items(buffer *out, const json *container) {
+    for (const json *item = json_first(container); item; item = json_next(item)) {
+        if (item->key) json_write_string(out, item->key, item->key_size);
+        if (item->key) buffer_add_string(out, ":");
+        json_write(out, item);
+        if (json_next(item)) buffer_add_string(out, ",");
+    }
+}
+
+void json_write(buffer *out, const json *value) {
+    static const char *const words[] = {"null", "false", "true"};
+    if (!value || value->type <= JSON_TRUE) {
+        buffer_add_string(out, words[value ? value->type : JSON_NULL]);
+    } else if (value->type == JSON_NUMBER) {
+        buffer_add_string(out, value->text);
+    } else if (value->type == JSON_STRING) {
+        json_write_string(out, value->text, value->size);
+    } else {
+        buffer_add_string(out, value->type == JSON_ARRAY ? "[" : "{");
+        json_write_items(out, value);
+        buffer_add_string(out, value->type == JSON_ARRAY ? "]" : "}");
+    }
 }

@@ -55,4 +55,9 @@ int64_t json_natural(const json *value);
 // Appends UTF-8 text as a JSON string, in its quotes.
 void json_write_string(buffer *out, const char *text, size_t size);
 
+// Appends a value as it was read, without white space; an absent one is null. The second leaves out
+// the brackets.
+void json_write(buffer *out, const json *value);
+void json_write_items(buffer *out, const json *container);
+
 #endif

@@ -20,6 +20,23 @@ size_t utf8_whole_size(const char *text, size_t size) {
     return size;
 }
 
+// The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF.
+static bool utf8_may_follow(unsigned char lead, unsigned char byte) {
+    int low = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    int high = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    return byte >= low && byte <= high;
+}
+
+void utf8_add_valid(buffer *out, const char *text, size_t size) {
+    const unsigned char *bytes = (const unsigned char *)text;
+    for (size_t at = 0, n; at < size; at += n) {
+        size_t length = utf8_size(bytes[at]);
+        for (n = 1; n < length && at + n < size; n++)
+            if (!utf8_may_follow(n == 1 ? bytes[at] : 0, bytes[at + n])) break;
+        buffer_add(out, n == length ? text + at : "\xef\xbf\xbd", n == length ? n : 3);
+    }
+}
+
 // The number of the first line that has a NUL or is not UTF-8, or 0. A NUL must follow the text.
 static size_t first_bad_line(const char *text, size_t size) {
     for (size_t at = 0, line = 1; at < size;) {

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
+#include <time.h>
 #include <unistd.h>
 
 void failure_set(infer_error *error, infer_status code, const char *pattern, ...) {
@@ -137,4 +139,16 @@ bool write_fully(int fd, const void *data, size_t size) {
         size -= (size_t)written;
     }
     return true;
+}
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+uint64_t random_bits(void) {
+    uint64_t bits;
+    if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) == sizeof bits) return bits;
+    return (uint64_t)(seconds_now() * 1e9) * 0x9e3779b97f4a7c15; // early in a boot
 }

@@ -45,6 +45,11 @@ void buffer_add_string(buffer *b, const char *string);
 void buffer_format(buffer *b, const char *pattern, ...) UTIL_PRINTF(2);
 void buffer_free(buffer *b); // leaves it empty and usable
 
+// ---- Time and chance
+
+double seconds_now(void);   // on a clock that never goes back
+uint64_t random_bits(void); // for seeds and ids, not for keys
+
 // ---- Files
 
 // Appends all that is left of a file or pipe, and fails if that is more than `limit` bytes.

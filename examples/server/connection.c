@@ -1,0 +1,158 @@
+// connection.c: reads and writes a socket within the timeout, and frames responses.
+#include "server/connection.h"
+
+#include <errno.h>
+#include <math.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+
+static int milliseconds(double seconds) { return (int)ceil(fmin(fmax(seconds, 0), 3600) * 1000); }
+
+static bool wait_until(const connection *c, short event, double deadline) {
+    while (seconds_now() < deadline)
+        if (poll(&(struct pollfd){c->socket, event, 0}, 1, milliseconds(deadline - seconds_now())) >
+            0)
+            return true;
+    return false;
+}
+
+// ---- Reading
+
+static ssize_t receive(void *user, char *bytes, size_t room) {
+    connection *c = user;
+    while (wait_until(c, POLLIN, c->deadline)) {
+        ssize_t size = recv(c->socket, bytes, room, 0);
+        if (size >= 0) return size;
+        if (errno != EAGAIN && errno != EINTR) return 0;
+    }
+    return -1;
+}
+
+void connection_open(connection *c, int socket, double timeout) {
+    *c = (connection){socket, timeout, .reader = {.receive = receive, .user = c}};
+}
+
+// Closing a socket with unread bytes resets it, and the client might never see why it was refused.
+static void drain(connection *c) {
+    shutdown(c->socket, SHUT_WR);
+    c->deadline = seconds_now() + fmin(c->timeout, 5);
+    while (receive(c, c->reader.bytes, sizeof c->reader.bytes) > 0) {
+    }
+}
+
+bool connection_await(connection *c) {
+    if (c->has_body_left && !c->is_lost) drain(c);
+    if (c->has_body_left || c->is_lost || c->head.is_last) return false;
+    c->deadline = seconds_now() + c->timeout;
+    return http_await(&c->reader);
+}
+
+bool connection_read_head(connection *c, refusal *refused) {
+    c->deadline = seconds_now() + c->timeout;
+    c->allowed_origin = NULL;
+    c->is_streaming = false;
+    bool ok = http_read_head(&c->reader, &c->head, refused);
+    c->has_body_left = !ok || c->head.body_size;
+    return ok;
+}
+
+static void send_all(connection *c, const char *bytes, size_t size) {
+    double deadline = seconds_now() + c->timeout;
+    while (size && !c->is_lost) {
+        ssize_t sent = send(c->socket, bytes, size, MSG_NOSIGNAL);
+        if (sent < 0) {
+            c->is_lost = (errno != EAGAIN && errno != EINTR) || !wait_until(c, POLLOUT, deadline);
+        } else {
+            bytes += sent;
+            size -= (size_t)sent;
+        }
+    }
+}
+
+bool connection_read_body(connection *c, buffer *body, refusal *refused) {
+    static const char go_on[] = "HTTP/1.1 100 Continue\r\n\r\n";
+    if (c->head.expects_continue && !c->head.is_old) send_all(c, go_on, strlen(go_on));
+    c->has_body_left = !http_read_body(&c->reader, &c->head, body, refused);
+    return !c->has_body_left;
+}
+
+void connection_watch(connection *c, int fd, double seconds) {
+    struct pollfd watched[] = {{c->socket, POLLRDHUP, 0}, {fd, POLLIN, 0}};
+    if (poll(watched, 2, milliseconds(seconds)) > 0 && watched[0].revents) c->is_lost = true;
+}
+
+// ---- Writing
+
+static const char *status_text(int status) {
+    switch (status) {
+    case 200: return "OK";
+    case 204: return "No Content";
+    case 400: return "Bad Request";
+    case 401: return "Unauthorized";
+    case 403: return "Forbidden";
+    case 404: return "Not Found";
+    case 405: return "Method Not Allowed";
+    case 408: return "Request Timeout";
+    case 413: return "Content Too Large";
+    case 415: return "Unsupported Media Type";
+    case 431: return "Request Header Fields Too Large";
+    case 503: return "Service Unavailable";
+    case 505: return "HTTP Version Not Supported";
+    default: return "Internal Server Error";
+    }
+}
+
+static void add_head(buffer *out, const connection *c, int status) {
+    buffer_format(out, "HTTP/1.1 %d %s\r\n", status, status_text(status));
+    buffer_add_string(out, "Cache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n");
+    if (c->has_body_left || c->head.is_last) buffer_add_string(out, "Connection: close\r\n");
+    if (status == 401) buffer_add_string(out, "WWW-Authenticate: Bearer\r\n");
+    if (status == 503) buffer_add_string(out, "Retry-After: 2\r\n");
+    if (!c->allowed_origin) return;
+    buffer_format(out, "Access-Control-Allow-Origin: %s\r\n", c->allowed_origin);
+    if (c->head.wanted_headers)
+        buffer_format(out, "Access-Control-Allow-Headers: %s\r\n", c->head.wanted_headers);
+}
+
+static void send_and_free(connection *c, buffer *out) {
+    c->is_lost |= out->failed;
+    send_all(c, out->data, out->size);
+    buffer_free(out);
+}
+
+void connection_respond(connection *c, int status, const buffer *body) {
+    buffer out = {.failed = body && body->failed};
+    add_head(&out, c, status);
+    if (body)
+        buffer_format(&out, "Content-Type: application/json\r\nContent-Length: %zu\r\n",
+                      body->size);
+    buffer_add_string(&out, "\r\n");
+    if (body && !(c->head.method && strcmp(c->head.method, "HEAD") == 0))
+        buffer_add(&out, body->data, body->size);
+    send_and_free(c, &out);
+}
+
+void connection_begin_events(connection *c) {
+    buffer out = {0};
+    add_head(&out, c, 200);
+    buffer_format(&out, "Content-Type: text/event-stream\r\nX-Accel-Buffering: no\r\n%s\r\n",
+                  c->head.is_old ? "" : "Transfer-Encoding: chunked\r\n");
+    send_and_free(c, &out);
+    c->is_streaming = true;
+}
+
+static void send_chunk(connection *c, const buffer *events) {
+    buffer out = {.failed = events->failed};
+    if (!c->head.is_old) buffer_format(&out, "%zx\r\n", events->size);
+    buffer_add(&out, events->data, events->size);
+    if (!c->head.is_old) buffer_add_string(&out, "\r\n");
+    send_and_free(c, &out);
+}
+
+void connection_send_events(connection *c, buffer *events) {
+    if (events->size || events->failed) send_chunk(c, events);
+    buffer_free(events);
+}
+
+void connection_end_events(connection *c) { send_chunk(c, &(buffer){0}); }

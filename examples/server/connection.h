@@ -1,0 +1,38 @@
+// connection.h: one client's socket, and the responses that are written to it. A write that fails
+// or outlasts the timeout sets `is_lost`, after which writes do nothing.
+#ifndef CONNECTION_H
+#define CONNECTION_H
+
+#include "server/http_reader.h"
+
+typedef struct connection {
+    int socket;
+    double timeout;             // in seconds, for a whole request to arrive and for each write
+    double deadline;            // of what is being read
+    const char *allowed_origin; // of the request in hand, or NULL
+    bool has_body_left;         // so the next request cannot be found
+    bool is_streaming, is_lost;
+    http_reader reader;
+    http_head head;
+} connection;
+
+// Takes a socket that does not block, and that the caller closes.
+void connection_open(connection *c, int socket, double timeout);
+
+// Waits for another request. False means that the connection is finished.
+bool connection_await(connection *c);
+bool connection_read_head(connection *c, refusal *refused);
+bool connection_read_body(connection *c, buffer *body, refusal *refused);
+
+// A whole response. The body is JSON, or NULL.
+void connection_respond(connection *c, int status, const buffer *body);
+
+// A response of server-sent events. Sending empties the buffer.
+void connection_begin_events(connection *c);
+void connection_send_events(connection *c, buffer *events);
+void connection_end_events(connection *c);
+
+// Waits until `fd` can be read, the client has left, which sets is_lost, or the time has passed.
+void connection_watch(connection *c, int fd, double seconds);
+
+#endif

@@ -1,0 +1,241 @@
+// history.c: merges system messages, and puts reasoning, calls and results as templates expect.
+#include "server/history.h"
+
+#include "server/refusal.h"
+#include "server/schema.h"
+
+#include <string.h>
+
+enum { MAX_CALLS = 1024 }; // in one message, among which each result looks for its own
+
+typedef struct rewriter {
+    buffer out, text; // the second is the content of the message in hand
+    bool numbers_calls, is_harmony;
+    int index;         // of the message in hand
+    const json *calls; // of the last message that had any,
+    int first_call;    // their first's number in the conversation,
+    int n_results;     // and how many results have followed them
+    infer_error *error;
+} rewriter;
+
+static bool has_role(const json *message, const char *role) {
+    return json_equals(json_get(message, "role"), role);
+}
+
+static bool is_system(const json *message) {
+    return has_role(message, "system") || has_role(message, "developer");
+}
+
+static void put_text(rewriter *w, const char *key, const char *text, size_t size) {
+    buffer_format(&w->out, ",\"%s\":", key);
+    json_write_string(&w->out, text, size);
+}
+
+// ---- Content
+
+static bool add_content(rewriter *w, const json *message) {
+    const json *content = request_field(message, "content");
+    if (json_is(content, JSON_STRING))
+        buffer_add(&w->text, content->text, content->size);
+    else if (content && content->type != JSON_ARRAY)
+        return BAD_REQUEST(w->error, "messages[%d].content must be a string or a list", w->index);
+    for (const json *part = json_first(content); part; part = json_next(part)) {
+        const char *type = json_string(json_get(part, "type"), "text");
+        const json *text = json_get(part, type);
+        if (strcmp(type, "text") != 0 && strcmp(type, "refusal") != 0)
+            return BAD_REQUEST(
+                w->error, "messages[%d].content has a part of type %.60s, which is not supported",
+                w->index, type);
+        if (!json_is(text, JSON_STRING))
+            return BAD_REQUEST(w->error, "messages[%d].content has a part without text", w->index);
+        buffer_add(&w->text, text->text, text->size);
+    }
+    return true;
+}
+
+// Claude Code's system text starts with a checksum of the request, which would defeat the cache.
+static void drop_checksum(buffer *text) {
+    if (!text->size || !string_starts(text->data, "x-anthropic-billing-header:")) return;
+    char *start = memmem(text->data, strcspn(text->data, "\n"), " cch=", strlen(" cch="));
+    if (!start) return;
+    char *end = start + 1 + strcspn(start + 1, "; \n");
+    end += *end == ';';
+    memmove(start, end, text->size + 1 - (size_t)(end - text->data));
+    text->size -= (size_t)(end - start);
+}
+
+// ---- Calls and results
+
+// Kimi is trained on ids that count its calls, and soon goes astray on any others.
+static void put_call_id(rewriter *w, const char *key, const json *call, int position) {
+    const json *id = json_get(call, "id");
+    buffer text = {0};
+    if (w->numbers_calls)
+        buffer_format(&text, "functions.%s:%d", tool_name(call)->text, w->first_call + position);
+    else if (json_is(id, JSON_STRING))
+        buffer_add(&text, id->text, id->size);
+    else
+        buffer_format(&text, "call%05d", w->first_call + position);
+    put_text(w, key, text.data, text.size);
+    w->out.failed |= text.failed;
+    buffer_free(&text);
+}
+
+// What is not an object, such as the broken JSON of a call that was cut off, is wrapped in one.
+static void put_arguments(rewriter *w, const json *given) {
+    json *parsed = json_is(given, JSON_STRING) ? json_parse(given->text, given->size, NULL) : NULL;
+    const json *object = json_is(parsed, JSON_OBJECT) ? parsed : given;
+    bool is_empty = !given || (given->type == JSON_STRING && !given->size);
+    bool is_wrapped = !is_empty && object->type != JSON_OBJECT;
+    buffer_add_string(&w->out, is_empty ? "{}" : is_wrapped ? "{\"arguments\":" : "");
+    if (!is_empty) json_write(&w->out, object);
+    if (is_wrapped) buffer_add_string(&w->out, "}");
+    json_free(parsed);
+}
+
+static bool put_calls(rewriter *w, const json *calls) {
+    if (calls->type != JSON_ARRAY || calls->size > MAX_CALLS)
+        return BAD_REQUEST(w->error, "messages[%d].tool_calls must be a list of up to %d calls",
+                           w->index, MAX_CALLS);
+    if (!calls->size) return true;
+    w->first_call += w->calls ? (int)w->calls->size : 0;
+    w->calls = calls;
+    w->n_results = 0;
+    int position = 0;
+    for (const json *call = json_first(calls); call; call = json_next(call), position++) {
+        if (!tool_name(call))
+            return BAD_REQUEST(w->error, "messages[%d] has a call without function.name", w->index);
+        buffer_format(&w->out, "%s{\"type\":\"function\"", position ? "," : ",\"tool_calls\":[");
+        put_call_id(w, "id", call, position);
+        buffer_add_string(&w->out, ",\"function\":{\"name\":");
+        json_write(&w->out, tool_name(call));
+        buffer_add_string(&w->out, ",\"arguments\":");
+        put_arguments(w, request_field(json_get(call, "function"), "arguments"));
+        buffer_add_string(&w->out, "}}");
+    }
+    buffer_add_string(&w->out, "]");
+    return true;
+}
+
+// Results usually come in the order of their calls, which settles ids that are equal or unknown.
+static void put_result(rewriter *w, const json *message) {
+    const char *id = json_string(json_get(message, "tool_call_id"), "");
+    const json *found = NULL;
+    int found_at = 0, best_score = 0, position = 0;
+    for (const json *call = json_first(w->calls); call; call = json_next(call), position++) {
+        int score = 2 * json_equals(json_get(call, "id"), id) + (position == w->n_results);
+        if (score <= best_score) continue;
+        found = call;
+        found_at = position;
+        best_score = score;
+    }
+    w->n_results++;
+    if (!found) {
+        put_text(w, "tool_call_id", id, strlen(id));
+        return;
+    }
+    put_call_id(w, "tool_call_id", found, found_at);
+    put_text(w, "name", tool_name(found)->text, tool_name(found)->size);
+}
+
+static bool put_assistant(rewriter *w, const json *message) {
+    static const char *const keys[] = {"reasoning_content", "reasoning", "reasoning_text",
+                                       "thinking"};
+    const json *calls = request_field(message, "tool_calls"), *thought = NULL;
+    for (size_t i = 0; i < LENGTH_OF(keys) && !thought; i++)
+        if (*json_string(json_get(message, keys[i]), "")) thought = json_get(message, keys[i]);
+    if (thought && w->is_harmony && calls && calls->size && w->text.size) {
+        buffer both = {0}; // that template refuses a call that comes with both
+        buffer_format(&both, "%s\n\n%s", thought->text, w->text.data);
+        put_text(w, "thinking", both.data, both.size);
+        w->out.failed |= both.failed;
+        w->text.size = 0;
+        buffer_free(&both);
+    } else if (thought) {
+        put_text(w, w->is_harmony ? "thinking" : keys[0], thought->text, thought->size);
+    }
+    return !calls || put_calls(w, calls);
+}
+
+// ---- Messages
+
+// Templates raise on a late system message or drop it, and moving it up would change the whole
+// prompt. So it joins the user's or the tool's text before it, or else the user's text after it.
+// A user message of its own would make many templates drop the reasoning of the turn so far.
+static bool joins(const json *head, const json *last, const json *next, bool is_first) {
+    if (is_system(next)) return !has_role(head, "assistant");
+    return has_role(next, "user") && is_system(last) && !has_role(head, "tool") &&
+           !(is_first && is_system(head));
+}
+
+// Writes one message, of `*at` and those that join it, and moves `*at` past them.
+static bool put_message(rewriter *w, const json **at) {
+    const json *head = *at, *role = json_get(head, "role"), *last;
+    bool is_first = w->index == 0;
+    if (!is_system(head) && !has_role(head, "user") && !has_role(head, "assistant") &&
+        !has_role(head, "tool"))
+        return BAD_REQUEST(w->error,
+                           "messages[%d].role must be system, developer, user, assistant or tool",
+                           w->index);
+    w->text.size = 0;
+    for (;; w->index++) {
+        if (!add_content(w, *at)) return false;
+        last = *at;
+        *at = json_next(last);
+        if (!joins(head, last, *at, is_first)) break;
+        if (w->text.size) buffer_add_string(&w->text, "\n\n");
+    }
+    if (is_first) drop_checksum(&w->text);
+    buffer_format(&w->out, "%s{\"role\":\"%s\"", is_first ? "" : ",",
+                  !is_system(head) ? role->text
+                  : is_first       ? "system"
+                                   : "user");
+    if (has_role(head, "assistant") && !put_assistant(w, head)) return false;
+    if (has_role(head, "tool")) put_result(w, head);
+    const json *name = json_get(head, "name");
+    if (json_is(name, JSON_STRING) && !has_role(head, "tool"))
+        put_text(w, "name", name->text, name->size);
+    put_text(w, "content", w->text.data, w->text.size);
+    buffer_add_string(&w->out, "}");
+    w->index++;
+    return true;
+}
+
+static void put_tools_and_kwargs(buffer *out, const request *r) {
+    const char *comma = "";
+    buffer_add_string(out, "],\"tools\":[");
+    for (const json *tool = json_first(r->tools); tool; tool = json_next(tool)) {
+        if (!tool_name(tool)) continue;
+        buffer_add_string(out, comma);
+        json_write(out, tool);
+        comma = ",";
+    }
+    buffer_add_string(out, "],\"kwargs\":{");
+    if (r->effort) {
+        buffer_add_string(out, "\"reasoning_effort\":");
+        json_write_string(out, r->effort, strlen(r->effort));
+        if (json_first(r->kwargs)) buffer_add_string(out, ",");
+    }
+    json_write_items(out, r->kwargs);
+    buffer_add_string(out, "}}");
+}
+
+json *history_rewrite(const request *r, const chat_dialect *dialect, buffer *origins,
+                      infer_error *error) {
+    rewriter w = {.numbers_calls = !strcmp(dialect_name(dialect), "kimi"),
+                  .is_harmony = !strcmp(dialect_name(dialect), "gpt-oss"),
+                  .error = error};
+    bool ok = true;
+    buffer_add_string(&w.out, "{\"messages\":[");
+    for (const json *at = json_first(r->messages); ok && at;) {
+        int origin = r->origins.size ? ((const int *)r->origins.data)[w.index] : w.index;
+        buffer_add(origins, &origin, sizeof origin);
+        ok = put_message(&w, &at);
+    }
+    put_tools_and_kwargs(&w.out, r);
+    ok = ok && (!(w.out.failed || w.text.failed || origins->failed) || FAILURE_MEMORY(error));
+    json *rewritten = ok ? json_parse(w.out.data, w.out.size, error) : NULL;
+    buffer_free(&w.out);
+    buffer_free(&w.text);
+    return rewritten;
+}

@@ -1,0 +1,13 @@
+// history.h: rewrites the messages of a request so that every template takes them, loses none of
+// them, and renders the same past in the same way from turn to turn.
+#ifndef HISTORY_H
+#define HISTORY_H
+
+#include "server/request.h"
+
+// Returns an object of "messages", "tools" and "kwargs" for the template, or NULL. `origins` gets
+// an int for each of those messages: the index of the client's message that it starts with.
+json *history_rewrite(const request *r, const chat_dialect *dialect, buffer *origins,
+                      infer_error *error);
+
+#endif

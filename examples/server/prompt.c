@@ -1,0 +1,161 @@
+// prompt.c: renders and tokenizes a request, then finds its messages in the result.
+#include "server/prompt.h"
+
+#include "server/history.h"
+#include "server/refusal.h"
+
+#include <ctype.h>
+#include <string.h>
+
+enum {
+    MAX_SKIPPED = 64, // messages in a row that the template may hide or change
+    MAX_OPENING = 12, // tokens from a message's control token to its text
+};
+
+// ---- Finding the messages
+
+typedef struct piece {
+    const char *text;
+    size_t size;
+} piece;
+
+static piece trimmed(const char *text, size_t size) {
+    for (; size && isspace((unsigned char)*text); size--) text++;
+    while (size && isspace((unsigned char)text[size - 1])) size--;
+    return (piece){text, size};
+}
+
+// How many messages after `message` comes the one whose content this is, or -1.
+static int find_message(const json *message, piece run) {
+    for (int i = 0; run.size && message && i < MAX_SKIPPED; i++, message = json_next(message)) {
+        const json *content = json_get(message, "content");
+        piece own = trimmed(content->text, content->size);
+        if (own.size == run.size && memcmp(own.text, run.text, run.size) == 0) return i;
+    }
+    return -1;
+}
+
+typedef struct token_cursor {
+    int token;
+    size_t byte; // where it starts in the text
+} token_cursor;
+
+// Moves on to the token that holds a byte. Tokenizers may add a space or normalise text, so each
+// control token, which stands in the text as it is, puts the count right.
+static void seek_byte(token_cursor *at, size_t byte, const token_list *tokens, const buffer *text,
+                      const infer_model *model) {
+    for (; at->token < tokens->count; at->token++) {
+        size_t size, start = at->byte;
+        const char *spelling = infer_token_text(model, tokens->ids[at->token], &size);
+        if (infer_token_flags(model, tokens->ids[at->token]) & INFER_TOKEN_CONTROL) {
+            size_t from = start - (start > 0), room = from < text->size ? text->size - from : 0;
+            const char *found = room ? memmem(text->data + from, room, spelling, size) : NULL;
+            if (!found || (at->token == 0 && found != text->data)) continue; // an added BOS
+            start = (size_t)(found - text->data);
+        }
+        if (start + size > byte) return;
+        at->byte = start + size;
+    }
+}
+
+// A text's first token may merge with what comes before it, but a control token never changes.
+static int opening_of(const token_list *tokens, int first, const infer_model *model) {
+    for (int i = first - 1; i >= 0 && i >= first - MAX_OPENING; i--)
+        if (infer_token_flags(model, tokens->ids[i]) & INFER_TOKEN_CONTROL) return i + 1;
+    return first > 0 ? first - 1 : 0;
+}
+
+// Each run of bytes that is not the template's own may be the content of a message.
+static void find_places(prompt *p, const chat_prompt *rendered, const json *messages,
+                        const int *origins, const infer_model *model) {
+    const json *message = json_first(messages);
+    const char *text = rendered->text.data, *own = rendered->own.data;
+    token_cursor cursor = {0};
+    for (size_t start = 0, end = 0; message && end < rendered->text.size; start = ++end) {
+        while (end < rendered->text.size && !own[end]) end++;
+        int n_skipped = find_message(message, trimmed(text + start, end - start));
+        if (n_skipped < 0) continue;
+        for (; n_skipped; n_skipped--, origins++) message = json_next(message);
+        seek_byte(&cursor, start, &p->tokens, &rendered->text, model);
+        buffer_add(&p->places, &(message_place){cursor.token, *origins++}, sizeof(message_place));
+        if (json_equals(json_get(message, "role"), "user")) {
+            p->n_marks += p->n_marks < 2;
+            p->marks[p->n_marks - 1] = opening_of(&p->tokens, cursor.token, model);
+        }
+        message = json_next(message);
+    }
+}
+
+const message_place *prompt_locate(const prompt *p, int token) {
+    const message_place *places = (const message_place *)p->places.data;
+    size_t n = p->places.size / sizeof *places;
+    while (n && places[n - 1].token > token) n--;
+    return n ? &places[n - 1] : NULL;
+}
+
+// ---- Making the tokens
+
+static bool add_prefill(chat_prompt *rendered, const prompt *p, const request *r,
+                        infer_error *error) {
+    if (p->in_reasoning || r->rules.json_content || r->rules.choice == TOOL_CHOICE_REQUIRED)
+        return BAD_REQUEST(error, "messages cannot end in the assistant's if the model always "
+                                  "reasons, or with a forced tool or format");
+    buffer_add(&rendered->text, r->prefill->text, r->prefill->size);
+    for (uint32_t i = 0; i < r->prefill->size; i++) buffer_add(&rendered->own, "", 1);
+    return !(rendered->text.failed || rendered->own.failed) || FAILURE_MEMORY(error);
+}
+
+bool prompt_from_messages(prompt *p, const request *r, const service *s, infer_error *error) {
+    buffer origins = {0};
+    chat_prompt rendered = {0};
+    json *history = history_rewrite(r, s->dialect, &origins, error);
+    chat_request asked = {.messages = json_get(history, "messages"),
+                          .tools = json_get(history, "tools"),
+                          .default_kwargs = s->kwargs,
+                          .thinking = r->prefill ? THINKING_OFF : r->thinking,
+                          .kwargs = json_get(history, "kwargs"),
+                          .memory_limit = PROMPT_MAX_MEMORY};
+    bool ok = history && chat_render(&rendered, s->parsed, s->model, &asked, error);
+    if (ok) {
+        const buffer *text = &rendered.text;
+        p->in_reasoning = dialect_starts_in_reasoning(s->dialect, text->data, text->size);
+        p->skips_reasoning = dialect_skips_reasoning(s->dialect, s->source, text->data, text->size);
+    }
+    ok = ok && (!r->prefill || add_prefill(&rendered, p, r, error)) &&
+         chat_tokenize(&p->tokens, &rendered, 0, s->model, error) &&
+         (p->tokens.count || BAD_REQUEST(error, "the chat template wrote nothing"));
+    if (ok) find_places(p, &rendered, asked.messages, (const int *)origins.data, s->model);
+    chat_prompt_free(&rendered);
+    json_free(history);
+    buffer_free(&origins);
+    return ok;
+}
+
+// The client has applied the template itself, so control tokens in the text count.
+bool prompt_from_text(prompt *p, const request *r, const service *s, infer_error *error) {
+    const json *given = json_get(r->body, "prompt");
+    int n_vocab = infer_model_describe(s->model)->n_vocab;
+    p->skips_reasoning = true;
+    if (json_is(given, JSON_ARRAY) && given->size == 1 && json_first(given)->type >= JSON_STRING)
+        given = json_first(given);
+    if (json_is(given, JSON_STRING)) {
+        const char *bos = infer_token_text(s->model, tokens_expected_bos(s->model), NULL);
+        unsigned flags = INFER_TOKENIZE_SPECIAL;
+        if (!string_starts(given->text, bos)) flags |= INFER_TOKENIZE_BOS;
+        if (!tokens_add_text(&p->tokens, s->model, given->text, given->size, flags, error))
+            return false;
+    }
+    for (const json *id = json_first(given); id; id = json_next(id)) {
+        int64_t number = given->type == JSON_ARRAY ? json_natural(id) : -1;
+        if (number < 0 || number >= n_vocab)
+            return BAD_REQUEST(
+                error, "prompt must be one string, or one list of token ids below %d", n_vocab);
+        if (!tokens_add(&p->tokens, &(infer_token){(infer_token)number}, 1, error)) return false;
+    }
+    return p->tokens.count || BAD_REQUEST(error, "prompt is missing or empty");
+}
+
+void prompt_free(prompt *p) {
+    tokens_free(&p->tokens);
+    buffer_free(&p->places);
+}

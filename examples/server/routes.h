@@ -1,0 +1,25 @@
+// routes.h: answers one request: checks who is asking, finds the route and logs the outcome.
+#ifndef ROUTES_H
+#define ROUTES_H
+
+#include "server/connection.h"
+#include "server/server.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+// Requests in hand share an allowance of memory, and each takes a least amount of it.
+enum { ROUTES_ALLOWANCE = 256 << 20, ROUTES_LEAST_SHARE = 1600 << 10 };
+
+// What all connections share.
+typedef struct router {
+    server_options options;
+    const service *_Atomic service; // NULL while the model loads
+    atomic_size_t allowance_used;
+    pthread_mutex_t rendering; // one template runs at a time, which bounds their memory
+} router;
+
+// `is_working` is set from when a request is whole until it is answered.
+void routes_serve(router *r, connection *c, atomic_bool *is_working);
+
+#endif

@@ -1,0 +1,343 @@
+// scheduler.c: gives jobs to sessions, steps the sessions together and samples their tokens.
+// The lock guards the queue and what jobs share with their owners. It is never held during a step.
+#include "server/scheduler.h"
+
+#include "common/util.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <time.h>
+
+enum {
+    SHARED_PROMPT_TOKENS = 128, // in a step that others' replies wait for
+    WORTH_COPYING = 256,        // tokens that one session has and another needs
+    SAVE_AFTER_SECONDS = 60,    // without work
+};
+
+typedef struct slot {
+    infer_session *session;
+    job *job;               // NULL: it is free. Changed only under the lock.
+    infer_sampler *sampler; // NULL until the session has the job's prompt
+    job_report report;
+    uint64_t n_drafted, n_accepted; // before this job
+    double last_used;
+} slot;
+
+struct scheduler {
+    infer_model *model;
+    int n_slots, n_places; // the second counts those in the queue too
+    slot *slots;
+    infer_session **stepping;
+    bool saves_prompts, has_unsaved;
+    int first_slot; // in the next step
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    job *queue;
+    int n_jobs, n_running;
+    bool is_stopping;
+};
+
+// ---- What other threads call
+
+bool scheduler_submit(scheduler *s, job *j, infer_error *error) {
+    pthread_mutex_lock(&s->lock);
+    bool ok =
+        (!s->is_stopping || FAILURE(error, INFER_ERROR_CANCELLED, "the server is stopping")) &&
+        (s->n_jobs < s->n_places ||
+         FAILURE(error, INFER_ERROR_MEMORY, "the server is busy with %d requests; see --max-queue",
+                 s->n_jobs));
+    if (ok) {
+        job **last = &s->queue;
+        while (*last) last = &(*last)->next;
+        *last = j;
+        s->n_jobs++;
+        pthread_cond_broadcast(&s->changed);
+    }
+    pthread_mutex_unlock(&s->lock);
+    return ok;
+}
+
+void scheduler_report(scheduler *s, const job *j, job_report *report) {
+    pthread_mutex_lock(&s->lock);
+    *report = j->report;
+    pthread_mutex_unlock(&s->lock);
+}
+
+void scheduler_withdraw(scheduler *s, job *j) {
+    pthread_mutex_lock(&s->lock);
+    j->is_withdrawn = true;
+    for (job **link = &s->queue; *link; link = &(*link)->next) {
+        if (*link != j) continue;
+        *link = j->next;
+        j->report.state = JOB_FAILED;
+        s->n_jobs--;
+        break;
+    }
+    while (j->report.state <= JOB_STARTED) pthread_cond_wait(&s->changed, &s->lock);
+    pthread_mutex_unlock(&s->lock);
+}
+
+void scheduler_stop(scheduler *s) {
+    pthread_mutex_lock(&s->lock);
+    s->is_stopping = true;
+    pthread_cond_broadcast(&s->changed);
+    pthread_mutex_unlock(&s->lock);
+}
+
+// ---- One job
+
+// Shows the slot's report to the job's owner, who may free a job that has ended.
+static void publish(scheduler *s, slot *at) {
+    bool has_ended = at->report.state > JOB_STARTED;
+    if (has_ended) {
+        infer_sampler_free(at->sampler);
+        at->sampler = NULL;
+        at->last_used = seconds_now();
+    }
+    pthread_mutex_lock(&s->lock);
+    at->job->report = at->report;
+    eventfd_write(at->job->news, 1);
+    if (has_ended) {
+        at->job = NULL;
+        s->n_jobs--;
+        s->n_running--;
+        pthread_cond_broadcast(&s->changed);
+    }
+    pthread_mutex_unlock(&s->lock);
+}
+
+static void fail(scheduler *s, slot *at, const infer_error *cause) {
+    at->report.state = JOB_FAILED;
+    at->report.error = *cause;
+    publish(s, at);
+}
+
+static bool begin(scheduler *s, slot *at, infer_error *error) {
+    const job *j = at->job;
+    job_report *r = &at->report;
+    *r = (job_report){JOB_STARTED, .started = seconds_now()};
+    r->n_reused = infer_session_prepare(at->session, j->prompt.ids, j->prompt.count, j->marks,
+                                        j->n_marks, error);
+    if (r->n_reused < 0) return false;
+    const infer_session_info *info = infer_session_describe(at->session);
+    r->n_matched = info->n_matched;
+    r->n_known = info->n_known;
+    at->n_drafted = info->n_drafted;
+    at->n_accepted = info->n_accepted;
+    at->sampler = infer_sampler_new(s->model, &j->sampling, error);
+    return at->sampler != NULL;
+}
+
+// Takes the tokens that need no further step.
+static void sample(scheduler *s, slot *at) {
+    job_report *r = &at->report;
+    while (at->job && infer_session_describe(at->session)->n_pending == 0) {
+        infer_token token = infer_session_generate(at->session, at->sampler, &r->error);
+        const infer_session_info *info = infer_session_describe(at->session);
+        r->n_drafted = (int)(info->n_drafted - at->n_drafted);
+        r->n_accepted = (int)(info->n_accepted - at->n_accepted);
+        r->last_token = seconds_now();
+        if (!r->n_generated) r->first_token = r->last_token;
+        if (token >= 0) at->job->tokens[r->n_generated++] = token;
+        r->state = token < 0                                               ? JOB_FAILED
+                   : infer_token_flags(s->model, token) & INFER_TOKEN_STOP ? JOB_STOPPED
+                   : r->n_generated == at->job->n_max                      ? JOB_AT_LIMIT
+                                                                           : JOB_STARTED;
+        publish(s, at);
+    }
+}
+
+// ---- Choosing a session
+
+// How much of the prompt the slot's session has, and how long its history is.
+static int count_shared(const slot *at, const token_list *prompt, int *n_history) {
+    const infer_token *history = infer_session_tokens(at->session, n_history);
+    int n = 0;
+    while (n < *n_history && n < prompt->count && history[n] == prompt->ids[n]) n++;
+    return n;
+}
+
+// A conversation goes on in its own session, and a new one takes the session used longest ago.
+static slot *choose_slot(scheduler *s, const token_list *prompt) {
+    slot *chosen = s->slots, *nearest = s->slots;
+    int best_score = -1, n_chosen = 0, n_nearest = 0;
+    for (slot *at = s->slots; at < s->slots + s->n_slots; at++) {
+        int n_history, n_shared = count_shared(at, prompt, &n_history);
+        int score = 2 * n_shared >= n_history ? n_shared : 0;
+        if (n_shared > n_nearest) {
+            nearest = at;
+            n_nearest = n_shared;
+        }
+        if (at->job || score < best_score) continue;
+        if (score == best_score && at->last_used >= chosen->last_used) continue;
+        chosen = at;
+        best_score = score;
+        n_chosen = n_shared;
+    }
+    // Sub-agents start with the same system text, which then need not be read again.
+    if (n_nearest >= n_chosen + WORTH_COPYING) infer_session_remember(nearest->session, NULL);
+    return chosen;
+}
+
+static bool can_admit(const scheduler *s) { return s->queue && s->n_running < s->n_slots; }
+
+static void admit(scheduler *s) {
+    pthread_mutex_lock(&s->lock);
+    while (can_admit(s)) {
+        job *j = s->queue;
+        s->queue = j->next;
+        s->n_running++;
+        pthread_mutex_unlock(&s->lock);
+        slot *at = choose_slot(s, &j->prompt);
+        pthread_mutex_lock(&s->lock);
+        at->job = j;
+        s->has_unsaved = s->saves_prompts;
+    }
+    pthread_mutex_unlock(&s->lock);
+}
+
+// ---- Steps
+
+// The cancel hook: between batches, a long prompt gives way to whatever has changed.
+static bool has_news(void *user) {
+    scheduler *s = user;
+    pthread_mutex_lock(&s->lock);
+    bool found = s->is_stopping || can_admit(s);
+    for (const slot *at = s->slots; at < s->slots + s->n_slots; at++)
+        found |= at->job && at->job->is_withdrawn;
+    pthread_mutex_unlock(&s->lock);
+    return found;
+}
+
+static void drop_withdrawn(scheduler *s) {
+    for (slot *at = s->slots; at < s->slots + s->n_slots; at++) {
+        pthread_mutex_lock(&s->lock);
+        bool is_withdrawn = at->job && at->job->is_withdrawn;
+        pthread_mutex_unlock(&s->lock);
+        if (is_withdrawn) fail(s, at, &(infer_error){INFER_ERROR_CANCELLED, "withdrawn"});
+    }
+}
+
+static bool step(scheduler *s, infer_error *error) {
+    int n_stepping = 0;
+    bool is_replying = false;
+    for (int i = 0; i < s->n_slots; i++) {
+        slot *at = &s->slots[(s->first_slot + i) % s->n_slots];
+        if (at->job && !at->sampler) {
+            if (!begin(s, at, error)) return false;
+            publish(s, at);
+        }
+        sample(s, at);
+        if (!at->job) continue;
+        s->stepping[n_stepping++] = at->session;
+        is_replying |= at->report.n_generated > 0;
+    }
+    s->first_slot = (s->first_slot + 1) % s->n_slots;
+    // A prompt that is alone goes in one call, which keeps every machine of a split busy.
+    int max_tokens = is_replying       ? SHARED_PROMPT_TOKENS
+                     : n_stepping == 1 ? INT_MAX
+                                       : infer_model_describe(s->model)->n_batch;
+    return !n_stepping || infer_advance(s->stepping, n_stepping, max_tokens, error) ||
+           error->code == INFER_ERROR_CANCELLED;
+}
+
+static void fail_running(scheduler *s, const infer_error *cause) {
+    for (slot *at = s->slots; at < s->slots + s->n_slots; at++)
+        if (at->job) fail(s, at, cause);
+}
+
+// A worker that was restarted during a pause fails the next step, and no job need suffer for that.
+static bool step_after_pause(scheduler *s, infer_error *error) {
+    if (step(s, error)) return true;
+    if (error->code != INFER_ERROR_NETWORK) return false;
+    for (slot *at = s->slots; at < s->slots + s->n_slots; at++) {
+        if (!at->job || at->report.n_generated) continue;
+        infer_sampler_free(at->sampler);
+        at->sampler = NULL;
+    }
+    return step(s, error);
+}
+
+static bool save_prompts(scheduler *s, infer_error *error) {
+    if (!s->has_unsaved) return true;
+    s->has_unsaved = false;
+    bool ok = true;
+    for (int i = 0; i < s->n_slots; i++) ok &= infer_session_remember(s->slots[i].session, error);
+    return infer_model_save_prompts(s->model, error) && ok;
+}
+
+// Returns false once the scheduler is stopped.
+static bool await_work(scheduler *s) {
+    struct timespec due;
+    clock_gettime(CLOCK_REALTIME, &due);
+    due.tv_sec += SAVE_AFTER_SECONDS;
+    pthread_mutex_lock(&s->lock);
+    while (!s->is_stopping && !s->n_jobs) {
+        if (!s->has_unsaved) {
+            pthread_cond_wait(&s->changed, &s->lock);
+        } else if (pthread_cond_timedwait(&s->changed, &s->lock, &due) == ETIMEDOUT) {
+            pthread_mutex_unlock(&s->lock);
+            save_prompts(s, NULL); // the library logs what it cannot write
+            pthread_mutex_lock(&s->lock);
+        }
+    }
+    bool goes_on = !s->is_stopping;
+    pthread_mutex_unlock(&s->lock);
+    return goes_on;
+}
+
+bool scheduler_run(scheduler *s, infer_error *error) {
+    while (await_work(s)) {
+        bool has_paused = !s->n_running;
+        infer_error cause;
+        drop_withdrawn(s);
+        admit(s);
+        if (!(has_paused ? step_after_pause(s, &cause) : step(s, &cause))) fail_running(s, &cause);
+    }
+    const infer_error stopping = {INFER_ERROR_CANCELLED, "the server is stopping"};
+    fail_running(s, &stopping);
+    pthread_mutex_lock(&s->lock);
+    for (job *j = s->queue; j; j = j->next) {
+        j->report = (job_report){JOB_FAILED, .error = stopping};
+        eventfd_write(j->news, 1);
+    }
+    s->queue = NULL;
+    pthread_mutex_unlock(&s->lock);
+    return save_prompts(s, error);
+}
+
+// ---- Making one
+
+scheduler *scheduler_new(infer_model *model, int max_queue, bool saves_prompts,
+                         infer_error *error) {
+    int n_slots = infer_model_describe(model)->n_sessions;
+    scheduler *s = malloc(sizeof *s);
+    if (s)
+        *s = (scheduler){.model = model,
+                         .n_places = n_slots + max_queue,
+                         .slots = calloc((size_t)n_slots, sizeof(slot)),
+                         .stepping = (infer_session **)calloc((size_t)n_slots, sizeof(void *)),
+                         .saves_prompts = saves_prompts,
+                         .lock = PTHREAD_MUTEX_INITIALIZER,
+                         .changed = PTHREAD_COND_INITIALIZER};
+    bool ok = (s && s->slots && s->stepping) || FAILURE_MEMORY(error);
+    for (; ok && s->n_slots < n_slots; s->n_slots++) {
+        infer_session_options hooks = {.user = s, .cancel = has_news};
+        s->slots[s->n_slots].session = infer_session_new(model, &hooks, error);
+        ok = s->slots[s->n_slots].session != NULL;
+    }
+    if (!ok) scheduler_free(s);
+    return ok ? s : NULL;
+}
+
+void scheduler_free(scheduler *s) {
+    if (!s) return;
+    for (int i = 0; i < s->n_slots; i++) infer_session_free(s->slots[i].session);
+    free(s->slots);
+    free((void *)s->stepping);
+    free(s);
+}

@@ -1,0 +1,59 @@
+// scheduler.h: runs the jobs of many threads on one, so that they share each pass over the weights.
+#ifndef SCHEDULER_H
+#define SCHEDULER_H
+
+#include "chat/tokens.h"
+
+typedef struct scheduler scheduler;
+
+typedef enum job_state {
+    JOB_QUEUED,
+    JOB_STARTED,
+    JOB_STOPPED, // by the model: the last token is a stop token
+    JOB_AT_LIMIT,
+    JOB_FAILED,
+} job_state;
+
+typedef struct job_report {
+    job_state state;
+    int n_generated;
+    int n_reused, n_matched, n_known; // of the prompt; the last two as in infer_session_info
+    int n_drafted, n_accepted;
+    double started, first_token, last_token; // on the clock of seconds_now
+    infer_error error;
+} job_report;
+
+// The caller owns it, and sets the first group of fields.
+typedef struct job {
+    token_list prompt;
+    int marks[INFER_MAX_MARKS], n_marks;
+    infer_sampler_options sampling;
+    int n_max;           // tokens to generate, at least 1
+    infer_token *tokens; // room for them; those that a report counts may be read
+    int news;            // an eventfd, which is written to when the report changes
+
+    job_report report; // these are the scheduler's
+    bool is_withdrawn;
+    struct job *next;
+} job;
+
+// Runs as many jobs at once as the model has sessions, while `max_queue` more wait. If
+// `saves_prompts`, conversations go to the model's prompt folder in a pause and at the end.
+scheduler *scheduler_new(infer_model *model, int max_queue, bool saves_prompts, infer_error *error);
+void scheduler_free(scheduler *s); // accepts NULL
+
+// Works until it is stopped, and then fails every job. False means that prompts were not saved.
+bool scheduler_run(scheduler *s, infer_error *error);
+
+// The rest may be called from any thread.
+
+void scheduler_stop(scheduler *s);
+
+// Fails if the queue is full. Otherwise the job must be withdrawn before it is freed.
+bool scheduler_submit(scheduler *s, job *j, infer_error *error);
+void scheduler_report(scheduler *s, const job *j, job_report *report);
+
+// Waits for the work to stop, which takes one batch at most. What was computed is kept.
+void scheduler_withdraw(scheduler *s, job *j);
+
+#endif

@@ -1,0 +1,232 @@
+// server.c: listens, gives each connection a thread, and shuts all of it down in order.
+#include "server/server.h"
+
+#include "server/prompt.h"
+#include "server/routes.h"
+#include "server/scheduler.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+enum {
+    MAX_CLIENTS = 256,
+    STACK_SIZE = 4 << 20, // a template may nest deeply
+    CLIENT_BYTES = 256 << 10,
+};
+_Static_assert(ROUTES_ALLOWANCE / ROUTES_LEAST_SHARE < MAX_CLIENTS, "some client is always idle");
+_Static_assert(ROUTES_ALLOWANCE / ROUTES_LEAST_SHARE > SERVER_MAX_SLOTS + SERVER_MAX_QUEUE,
+               "the queue can fill");
+
+// The accepting thread owns the socket, and closes it once it has joined the client's thread.
+typedef struct client {
+    server *server; // NULL: this entry is free
+    pthread_t thread;
+    int socket;
+    atomic_bool is_working, has_ended;
+    _Atomic double last_active;
+} client;
+
+struct server {
+    router router;
+    service service;
+    grammar_vocabulary *vocabulary;
+    int listener;
+    int wake; // an eventfd for the accepting thread
+    atomic_bool is_stopping;
+    pthread_t acceptor;
+    bool is_accepting, is_exposed;
+    char address[NI_MAXHOST + 16];
+    client clients[MAX_CLIENTS];
+};
+
+// ---- Clients
+
+static void *serve_client(void *user) {
+    client *c = user;
+    connection talk;
+    connection_open(&talk, c->socket, c->server->router.options.timeout);
+    while (connection_await(&talk)) {
+        routes_serve(&c->server->router, &talk, &c->is_working);
+        c->last_active = seconds_now();
+    }
+    c->has_ended = true;
+    eventfd_write(c->server->wake, 1);
+    return NULL;
+}
+
+static void close_client(client *c) {
+    if (!c->has_ended) shutdown(c->socket, SHUT_RDWR);
+    pthread_join(c->thread, NULL);
+    close(c->socket);
+    c->server = NULL;
+}
+
+// When all are taken, the connection that has been idle longest gives way, so /health gets through.
+static client *find_room(server *s) {
+    client *oldest = s->clients;
+    for (client *c = s->clients; c < s->clients + MAX_CLIENTS; c++) {
+        if (!c->server) return c;
+        if (oldest->is_working || (!c->is_working && c->last_active < oldest->last_active))
+            oldest = c;
+    }
+    close_client(oldest);
+    return oldest;
+}
+
+static void accept_client(server *s) {
+    int socket = accept4(s->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (socket < 0) {
+        if (errno == EMFILE || errno == ENFILE) poll(NULL, 0, 100); // it would fail again at once
+        return;
+    }
+    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    client *c = find_room(s);
+    *c = (client){.server = s, .socket = socket, .last_active = seconds_now()};
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_SIZE);
+    if (pthread_create(&c->thread, &attributes, serve_client, c) != 0) {
+        close(socket);
+        c->server = NULL;
+    }
+    pthread_attr_destroy(&attributes);
+}
+
+static void *accept_clients(void *user) {
+    server *s = user;
+    while (!s->is_stopping) {
+        struct pollfd watched[] = {{s->listener, POLLIN, 0}, {s->wake, POLLIN, 0}};
+        poll(watched, 2, -1);
+        eventfd_read(s->wake, &(eventfd_t){0});
+        for (client *c = s->clients; c < s->clients + MAX_CLIENTS; c++)
+            if (c->server && c->has_ended) close_client(c);
+        if (watched[0].revents) accept_client(s);
+    }
+    const service *offered = s->router.service;
+    if (offered) scheduler_stop(offered->scheduler);
+    return NULL;
+}
+
+// Requests in hand get a moment to send their error.
+static void close_clients(server *s) {
+    double deadline = seconds_now() + 2;
+    for (client *c = s->clients; c < s->clients + MAX_CLIENTS; c++) {
+        while (c->server && c->is_working && seconds_now() < deadline) poll(NULL, 0, 5);
+        if (c->server) close_client(c);
+    }
+}
+
+// ---- Listening
+
+static void describe_listener(server *s) {
+    struct sockaddr_storage bound = {0};
+    socklen_t size = sizeof bound;
+    char host[NI_MAXHOST] = "", port[8] = "";
+    getsockname(s->listener, (struct sockaddr *)&bound, &size);
+    getnameinfo((struct sockaddr *)&bound, size, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(s->address, sizeof s->address, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
+    s->is_exposed = !string_starts(host, "127.") && strcmp(host, "::1") != 0;
+}
+
+// It takes numbers only, since a static binary may have no resolver.
+static bool listen_on(server *s, const char *host, int port, infer_error *error) {
+    struct sockaddr_in four = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
+    struct sockaddr_in6 six = {.sin6_family = AF_INET6, .sin6_port = htons((uint16_t)port)};
+    char bare[INET6_ADDRSTRLEN];
+    const char *start = strcmp(host, "localhost") == 0 ? "127.0.0.1" : host + (*host == '[');
+    snprintf(bare, sizeof bare, "%.*s", (int)strcspn(start, "]"), start);
+    bool is_four = inet_pton(AF_INET, bare, &four.sin_addr) == 1;
+    if (!is_four && inet_pton(AF_INET6, bare, &six.sin6_addr) != 1)
+        return FAILURE(error, INFER_ERROR_ARGUMENT,
+                       "--host takes an address such as 127.0.0.1, 0.0.0.0 or ::, not '%s'", host);
+    s->listener =
+        socket(is_four ? AF_INET : AF_INET6, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (s->listener < 0 ||
+        setsockopt(s->listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        (is_four ? bind(s->listener, (struct sockaddr *)&four, sizeof four)
+                 : bind(s->listener, (struct sockaddr *)&six, sizeof six)) != 0 ||
+        listen(s->listener, MAX_CLIENTS) != 0)
+        return FAILURE_ERRNO(error, "cannot listen on %s, port %d", host, port);
+    describe_listener(s);
+    return true;
+}
+
+server *server_new(const server_options *options, infer_error *error) {
+    server *s = calloc(1, sizeof *s);
+    if (!s) {
+        failure_set(error, INFER_ERROR_MEMORY, "out of memory");
+        return NULL;
+    }
+    s->router.options = *options;
+    pthread_mutex_init(&s->router.rendering, NULL);
+    s->listener = -1;
+    s->wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    s->is_accepting = (s->wake >= 0 || FAILURE_ERRNO(error, "cannot start the server")) &&
+                      listen_on(s, options->host, options->port, error) &&
+                      (pthread_create(&s->acceptor, NULL, accept_clients, s) == 0 ||
+                       FAILURE(error, INFER_ERROR_SYSTEM, "cannot start the server's thread"));
+    if (s->is_accepting) return s;
+    server_free(s);
+    return NULL;
+}
+
+const char *server_address(const server *s) { return s->address; }
+
+bool server_is_exposed(const server *s) { return s->is_exposed; }
+
+// ---- Serving
+
+bool server_load(server *s, const service *offered, infer_error *error) {
+    s->service = *offered;
+    s->service.dialect = dialect_detect(offered->source);
+    s->service.vocabulary = s->vocabulary = grammar_vocabulary_new(offered->model, error);
+    if (!s->vocabulary) return false;
+    s->service.scheduler =
+        scheduler_new(offered->model, offered->max_queue, offered->saves_prompts, error);
+    if (s->service.scheduler) s->router.service = &s->service;
+    return s->service.scheduler != NULL;
+}
+
+// A job has its prompt and its reply as tokens. One that runs has a sampler, and its reply as text.
+uint64_t server_bytes(const server *s) {
+    const infer_model_info *info = infer_model_describe(s->service.model);
+    uint64_t waiting = 8 * (uint64_t)info->n_ctx;
+    uint64_t running = waiting + 64 * (uint64_t)info->n_ctx + 16 * (uint64_t)info->n_vocab;
+    return (uint64_t)ROUTES_ALLOWANCE + PROMPT_MAX_MEMORY + (uint64_t)MAX_CLIENTS * CLIENT_BYTES +
+           grammar_vocabulary_bytes(s->vocabulary) + (uint64_t)s->service.max_queue * waiting +
+           (uint64_t)info->n_sessions * running;
+}
+
+bool server_run(server *s, infer_error *error) {
+    if (s->is_stopping) scheduler_stop(s->service.scheduler); // the accepting thread may be gone
+    return scheduler_run(s->service.scheduler, error);
+}
+
+void server_stop(server *s) {
+    s->is_stopping = true;
+    eventfd_write(s->wake, 1);
+}
+
+void server_free(server *s) {
+    if (!s) return;
+    if (s->is_accepting) {
+        server_stop(s);
+        pthread_join(s->acceptor, NULL);
+    }
+    if (s->listener >= 0) close(s->listener);
+    close_clients(s);
+    if (s->wake >= 0) close(s->wake);
+    scheduler_free(s->service.scheduler);
+    grammar_vocabulary_free(s->vocabulary);
+    pthread_mutex_destroy(&s->router.rendering);
+    free(s);
+}

@@ -1,0 +1,40 @@
+// server.h: an HTTP server for one model. It listens while the model loads, so that a taken port is
+// found at once and /health can answer. Each connection has a thread.
+#ifndef SERVER_H
+#define SERVER_H
+
+#include "server/service.h"
+
+enum { SERVER_MAX_SLOTS = 64, SERVER_MAX_QUEUE = 64 };
+
+typedef struct server server;
+
+// Strings must outlive the server.
+typedef struct server_options {
+    const char *host;
+    int port;            // 0 takes a free one
+    const char *keys;    // separated by commas; NULL: no key is needed
+    const char *origins; // of the web pages that may call, separated by commas, or "*"; NULL: none
+    double timeout;      // seconds for a request to arrive, for a write, and between requests
+    double keep_alive;   // the longest silence in a stream
+    infer_log_hook *log; // called from many threads
+    void *user;
+} server_options;
+
+server *server_new(const server_options *options, infer_error *error);
+void server_free(server *s); // closes every connection; accepts NULL
+
+const char *server_address(const server *s); // "HOST:PORT" in numbers
+bool server_is_exposed(const server *s);     // other machines can reach it
+
+// Gets ready to answer for a model, which must outlive the server.
+bool server_load(server *s, const service *offered, infer_error *error);
+
+// The most memory that requests then take, besides the model's budget.
+uint64_t server_bytes(const server *s);
+
+// Runs the model on this thread until server_stop, which any thread or signal handler may call.
+bool server_run(server *s, infer_error *error);
+void server_stop(server *s);
+
+#endif
