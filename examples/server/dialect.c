@@ -79,7 +79,7 @@ static const chat_dialect dialects[] = {
         .call_close = "[</function>(~</tool_call>;);</tool_call>]",
         .arguments = STYLE_TAGS,
         .key_open = "<parameter=*>[\n;]",
-        .value_close = "[\n;][</parameter>;^</function>~</tool_call>~!]",
+        .value_close = "(\n;)[</parameter>;^</function>~</tool_call>~!]",
         .value_end = "</parameter>",
         .call_signs = {"<tool_call>", "<function="},
     },

@@ -171,6 +171,20 @@ static bool is_well_formed(const json *keyword) {
     return true;
 }
 
+// Whether a list has a string or a number that is spelled as this one is.
+static bool has_text_of(const json *list, const json *value) {
+    for (const json *item = json_first(list); item && value->text; item = json_next(item))
+        if (item->type == value->type && strcmp(item->text, value->text) == 0) return true;
+    return false;
+}
+
+static bool names_nul(const json *names) {
+    for (const json *name = json_first(names); name; name = json_next(name))
+        if (name->key ? strlen(name->key) < name->key_size : strlen(name->text) < name->size)
+            return true;
+    return false;
+}
+
 static bool check_keyword(const json *root, const json *schema, const json *keyword,
                           infer_error *error) {
     const char *key = keyword->key;
@@ -179,10 +193,14 @@ static bool check_keyword(const json *root, const json *schema, const json *keyw
     if (is_listed(key, UNENFORCED) && !is_off)
         return REFUSE(error, "the keyword \"%s\" cannot be enforced", key);
     if (!is_well_formed(keyword)) return REFUSE(error, "the value of \"%s\" is not valid", key);
+    if (is_listed(key, "properties required") && names_nul(keyword))
+        return REFUSE(error, "a key in \"%s\" has a NUL, which cannot be enforced", key);
     if (branches && keyword != branches && is_listed(key, LIMITING " " BRANCHING))
         return REFUSE(error, "\"%s\" beside \"%s\" cannot be enforced", key, branches->key);
-    const json *constants = find_keyword(schema, "enum const");
-    if (constants && is_listed(key, LIMITING) && !is_listed(key, "enum const"))
+    const json *values = json_get(schema, "enum");
+    const json *constants = values ? values : json_get(schema, "const");
+    bool is_repeated = is_listed(key, "const") && has_text_of(values, keyword);
+    if (constants && keyword != constants && is_listed(key, LIMITING) && !is_repeated)
         return REFUSE(error, "\"%s\" beside \"%s\" cannot be enforced", key, constants->key);
     if (is_listed(key, "allOf") && keyword->size > 1)
         return REFUSE(error, "\"allOf\" with several schemas cannot be enforced");
