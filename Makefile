@@ -57,7 +57,7 @@ $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer
 	$(LINK)
 $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
-$(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table bench_speculation $(FUZZERS:%=fuzz_%)): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
+$(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table bench_grammar bench_speculation $(FUZZERS:%=fuzz_%)): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 $(BUILD)/tests/test_vulkan_faults: private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 

@@ -6,7 +6,6 @@
 #include "chat/jinja.h"
 #include "chat/template.h"
 #include "check.h"
-#include "common/text.h"
 #include "server/markers.h"
 #include "server/reply_parser.h"
 
@@ -61,12 +60,20 @@ CHECK_HELPER void transcript_expect(transcript *t, bool is_kept, const char *pro
 }
 
 CHECK_HELPER bool is_utf8(const char *text, size_t size) {
-    buffer copy = {0};
-    buffer_add(&copy, text, size);
-    for (size_t i = 0; i < size; i++) copy.data[i] = (char)(text[i] ? text[i] : ' ');
-    bool is_valid = text_check(&copy, "", NULL);
-    buffer_free(&copy);
-    return is_valid;
+    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
+    for (const uint8_t *at = (const uint8_t *)text, *end = at + size; at < end;) {
+        uint32_t code = *at++;
+        if (code < 0x80) continue;
+        int n = code >= 0xf0 ? 3 : code >= 0xe0 ? 2 : 1;
+        if (code < 0xc0 || code >= 0xf8 || end - at < n) return false;
+        code &= 0x3fU >> n;
+        for (int i = 0; i < n; i++) {
+            if (*at >> 6 != 2) return false;
+            code = code << 6 | (*at++ & 0x3fU);
+        }
+        if (code < least[n] || code > 0x10ffff || code >> 11 == 0x1b) return false;
+    }
+    return true;
 }
 
 CHECK_HELPER void transcript_add(void *user, reply_event event, const char *text, size_t size) {

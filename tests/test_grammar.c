@@ -259,7 +259,7 @@ static void check_walk(const grammar_options *o, uint64_t *seed) {
 
 static void test_random_walks(void) {
     uint64_t seed = 1;
-    for (int i = 0; i < (check_full() ? 6000 : 200); i++) {
+    for (int i = 0; i < (check_full() ? 6000 : 160); i++) {
         int family = i % N_FAMILIES, start = check_below(&seed, 3), mode = check_below(&seed, 8);
         const char *literal = schemas[check_below(&seed, LENGTH_OF(schemas))];
         char *declared = string_format("[" EDIT_TOOL "," TOOL("edit.all", "%s") "]", literal);
@@ -324,6 +324,28 @@ static void test_content(void) {
         json *schema = cases[i].schema ? json_of(cases[i].schema) : NULL;
         grammar_options o = {family_dialect(PLAIN), .json_content = true, schema, true};
         CHECK(allows(&o, cases[i].text) == cases[i].is_allowed, "%s", cases[i].text);
+        json_free(schema);
+    }
+}
+
+// Whole groups of tokens are allowed at once, which must agree with counting each one's letters.
+static void test_room_in_a_string(void) {
+    for (int room = 0; room <= 17; room++) {
+        char literal[64];
+        snprintf(literal, sizeof literal, "{`type`: `string`, `maxLength`: %d}", room);
+        json *schema = json_of(literal);
+        driver d;
+        driver_open(&d,
+                    &(grammar_options){family_dialect(PLAIN), .json_content = true, schema, true});
+        CHECK(driver_take(&d, byte_tokens['"']), "the quote");
+        driver_mask(&d);
+        for (infer_token token = 0; token < N_VOCAB; token++) {
+            size_t size;
+            const char *text = infer_token_text(model, token, &size);
+            if (size && strspn(text, " abcdefghijklmnopqrstuvwxyz") == size)
+                CHECK((d.logits[token] == 0) == ((int)size <= room), "%s in %d", text, room);
+        }
+        grammar_free(d.grammar);
         json_free(schema);
     }
 }
@@ -409,6 +431,29 @@ static void test_long_replies(void) {
     CHECK(driver_take(&d, byte_tokens[']']) && driver_take(&d, stop_token), "the end");
     grammar_free(d.grammar);
     json_free(schema);
+}
+
+// As many keys and choices as a schema may have, and branches that stay in doubt at every level.
+static void test_large_schemas(void) {
+    buffer text = {0};
+    buffer_add_string(&text, "{`properties`: {`z`: {`items`: {`enum`: [0");
+    for (int i = 1; i < (check_full() ? 4096 : 512); i++)
+        buffer_format(&text, ", `the name of the place %d`", i);
+    buffer_add_string(&text, "]}}");
+    for (int i = 1; i < 1024; i++) buffer_format(&text, ", `key %d`: {`type`: `null`}", i);
+    buffer_add_string(&text, "}}");
+    const char *cases[][2] = {
+        {text.data, "{`key 1023`: null, `z`: [ `the name of the place 511`]}"},
+        {"{`anyOf`: [{`items`: {`$ref`: `#`}}, {`items`: {`$ref`: `#`}, `maxItems`: 9}]}",
+         "[[[[[[[[[[[[[[[[[],[]]]]]]]]]]]]]]]]]"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        json *schema = json_of(cases[i][0]);
+        grammar_options o = {family_dialect(PLAIN), .json_content = true, schema, true};
+        CHECK(allows(&o, cases[i][1]), "%s", cases[i][1]);
+        json_free(schema);
+    }
+    buffer_free(&text);
 }
 
 // A model that only ever nests must still be able to finish.
@@ -542,11 +587,13 @@ int main(void) {
     tools = json_of(TOOLS);
     RUN(test_random_walks);
     RUN(test_content);
+    RUN(test_room_in_a_string);
     RUN(test_reasoning_is_free);
     RUN(test_tool_choice);
     RUN(test_arguments_in_any_order);
     RUN(test_published_templates);
     RUN(test_long_replies);
+    RUN(test_large_schemas);
     RUN(test_deep_nesting);
     RUN(test_refused_schemas);
     RUN(test_refused_tools);

@@ -25,14 +25,17 @@ struct automaton {
     goal_id buckets[N_BUCKETS];
     known_move moves[N_MOVES];
     goal_id ways[MAX_WAYS], offers[MAX_GOALS];
+    uint64_t nested[MAX_WAYS]; // the id of a goal without its `next`, and below it that
     goal_slot slots[MAX_GOALS];
 };
 
 _Static_assert(sizeof(goal) == sizeof(void *) + 24, "goals are compared as bytes");
 
 automaton *automaton_new(goal_expander *expand, void *user) {
-    automaton *a = calloc(1, sizeof *a);
+    automaton *a = malloc(sizeof *a);
     if (!a) return NULL;
+    memset(a, 0, offsetof(automaton, ways)); // most replies never touch most of the rest
+    a->slots[0] = (goal_slot){0};
     a->expand = expand;
     a->user = user;
     a->n_goals = 1;
@@ -98,16 +101,45 @@ static int compare_ids(const void *x, const void *y) {
     return (int)*(const goal_id *)x - (int)*(const goal_id *)y;
 }
 
+static int compare_nested(const void *x, const void *y) {
+    uint64_t a = *(const uint64_t *)x, b = *(const uint64_t *)y;
+    return (a > b) - (a < b);
+}
+
+static uint64_t split_nested(automaton *a, goal g) {
+    goal_id next = g.next;
+    g.next = 0;
+    return (uint64_t)automaton_goal(a, g) << 32 | next;
+}
+
+// Rules that differ only in what follows are expanded as one. Otherwise, branches that are still in
+// doubt would multiply with each level of nesting.
+static void expand_nested(automaton *a, size_t n) {
+    qsort(a->nested, n, sizeof *a->nested, compare_nested);
+    for (size_t i = 0; i < n && a->n_goals < MAX_GOALS;) {
+        goal_id id = (goal_id)(a->nested[i] >> 32);
+        goal g = *automaton_get(a, id);
+        for (g.next = (goal_id)a->nested[i++]; i < n && a->nested[i] >> 32 == id; i++)
+            g.next =
+                automaton_goal(a, (goal){NULL, g.next, (goal_id)a->nested[i], .kind = GOAL_EITHER});
+        a->expand(a->user, &g);
+    }
+}
+
 // Expands what was offered until only goals that take a symbol are left, and lists those.
 static state_id gather(automaton *a) {
-    size_t n_ways = 0;
+    size_t n_ways = 0, n_nested = 0;
     for (uint32_t i = 0; i < a->n_offers && n_ways < MAX_WAYS; i++) {
         const goal *g = automaton_get(a, a->offers[i]);
         if (g->kind <= GOAL_END) a->ways[n_ways++] = a->offers[i];
+        if (g->kind == GOAL_NESTED) a->nested[n_nested++] = split_nested(a, *g);
         if (g->kind >= GOAL_RULE) a->expand(a->user, g);
         if (g->kind == GOAL_EITHER) automaton_offer(a, g->other);
         if (g->kind == GOAL_EITHER || g->kind == GOAL_FREE || (g->kind == GOAL_RUN && !g->index))
             automaton_offer(a, g->next);
+        if (i + 1 < a->n_offers && n_nested < MAX_WAYS) continue;
+        expand_nested(a, n_nested);
+        n_nested = 0;
     }
     qsort(a->ways, n_ways, sizeof *a->ways, compare_ids);
     state_id state = 0;
@@ -169,13 +201,13 @@ static goal_id after_symbol(automaton *a, goal_id id, int symbol) {
     switch (g->kind) {
     case GOAL_BYTE: return symbol == g->index ? g->next : 0;
     case GOAL_RUN: return after_run(a, *g, symbol);
-    case GOAL_FREE: return after_free(a, *g, symbol);
+    case GOAL_FREE: return symbol == SYMBOL_CHARACTER ? 0 : after_free(a, *g, symbol);
     default: return 0;
     }
 }
 
 state_id automaton_move(automaton *a, state_id from, int symbol) {
-    uint32_t key = from * (SYMBOL_STOP + 2) + (uint32_t)symbol;
+    uint32_t key = from * N_SYMBOLS + (uint32_t)symbol;
     known_move *move = &a->moves[key % N_MOVES];
     if (move->key == key) return move->to;
     begin_round(a);

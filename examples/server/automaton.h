@@ -10,17 +10,23 @@
 
 typedef uint32_t goal_id, state_id; // the state 0 allows nothing
 
-// Symbols are bytes, and these: one comes before the bytes of a control token, and one is a stop.
-enum { SYMBOL_CONTROL = 256, SYMBOL_STOP };
+// Symbols are bytes, and these.
+enum {
+    SYMBOL_CONTROL = 256, // comes before the bytes of a control token
+    SYMBOL_STOP,
+    SYMBOL_CHARACTER, // is allowed only where any that needs no escape in JSON would do
+    N_SYMBOLS
+};
 
 enum {
-    GOAL_BYTE,   // `index`
+    GOAL_BYTE,   // `index`, which may also be SYMBOL_CHARACTER
     GOAL_RUN,    // from `index` to `count` bytes of a class such as "a-z_", and no control token
     GOAL_FREE,   // any text without one of a list of signs; `count` bytes of sign `index` are seen
     GOAL_END,    // a stop token
     GOAL_EITHER, // `other` or `next`
     GOAL_LINK,   // of a list
-    GOAL_RULE,   // this and later kinds are for the expander
+    GOAL_NESTED, // a rule that can occur within itself
+    GOAL_RULE,   // this and later kinds are the other rules, which the expander defines
 };
 
 typedef struct goal {

@@ -1,5 +1,6 @@
 // grammar.c: turns the states of a reply's automaton into masks over the vocabulary. Tokens are
 // walked in sorted order, so a prefix is tried once, and one that fails rules out all that have it.
+#include "common/text.h"
 #include "server/rules.h"
 
 #include <math.h>
@@ -7,6 +8,11 @@
 #include <string.h>
 
 enum { N_KEPT_MASKS = 32 };
+
+// Most tokens are a few characters that need no escape. A JSON string with room for that many
+// allows their whole group, without a walk.
+enum { N_SIMPLE_GROUPS = 4, GROUP_OTHER = N_SIMPLE_GROUPS, GROUP_CONTROL, N_GROUPS };
+static const int group_lengths[N_SIMPLE_GROUPS] = {4, 8, 16, 32};
 
 typedef struct sorted_token {
     const char *text;
@@ -16,13 +22,14 @@ typedef struct sorted_token {
     uint32_t skip;     // the next one that shares fewer
 } sorted_token;
 
-// Plain tokens come first, then control tokens. Stops, and tokens without text, are left out.
 struct grammar_vocabulary {
     const infer_model *model;
     int n_vocab, n_stops;
     infer_token *stops;
-    sorted_token *tokens;
-    uint32_t n_plain, n_tokens, longest;
+    sorted_token *tokens; // by group; stops, and tokens without text, are left out
+    uint32_t n_tokens, longest, group_starts[N_GROUPS + 1];
+    size_t n_words; // of a mask, which has a bit for each token that is allowed
+    uint64_t *group_masks;
     char *tails; // the bytes that each does not share, together for the sake of the cache
     size_t n_tail_bytes;
 };
@@ -32,7 +39,6 @@ struct reply_grammar {
     reply_rules rules;
     state_id state;
     state_id *path; // the state after each byte of the token being tried
-    size_t n_words; // of a mask, which has a bit for each token that is allowed
     uint64_t *masks, clock;
     struct {
         state_id state;
@@ -48,15 +54,43 @@ static int compare_tokens(const void *x, const void *y) {
     return order ? order : (a->size > b->size) - (a->size < b->size);
 }
 
-static void add_tokens(grammar_vocabulary *v, unsigned flags) {
+static void allow(uint64_t *mask, infer_token token) { mask[token / 64] |= 1ULL << token % 64; }
+
+static bool is_valid_utf8(const char *text, size_t size) {
+    buffer mended = {0};
+    utf8_add_valid(&mended, text, size);
+    bool is_same = !mended.failed && mended.size == size && memcmp(mended.data, text, size) == 0;
+    buffer_free(&mended);
+    return is_same;
+}
+
+// N_GROUPS for a token that is left out.
+static int group_of(const infer_model *model, infer_token token) {
+    size_t size;
+    const char *text = infer_token_text(model, token, &size);
+    unsigned flags = infer_token_flags(model, token);
+    if (!size || flags & INFER_TOKEN_STOP) return N_GROUPS;
+    if (flags & INFER_TOKEN_CONTROL) return GROUP_CONTROL;
+    int length = 0, group = 0;
+    for (const char *c = text; c < text + size; c++) {
+        if ((unsigned char)*c < ' ' || *c == '"' || *c == '\\') return GROUP_OTHER;
+        length += (*c & 0xc0) != 0x80;
+    }
+    while (group < N_SIMPLE_GROUPS && length > group_lengths[group]) group++;
+    return is_valid_utf8(text, size) ? group : GROUP_OTHER;
+}
+
+static void sort_group(grammar_vocabulary *v, int group) {
+    const uint64_t *mask = v->group_masks + (size_t)group * v->n_words;
     uint32_t first = v->n_tokens;
     for (infer_token token = 0; token < v->n_vocab; token++) {
+        if (!(mask[token / 64] >> token % 64 & 1)) continue;
         size_t size;
         const char *text = infer_token_text(v->model, token, &size);
-        if (!size || infer_token_flags(v->model, token) != flags) continue;
         v->tokens[v->n_tokens++] = (sorted_token){text, token, (uint32_t)size, 0, 0};
         if (size > v->longest) v->longest = (uint32_t)size;
     }
+    v->group_starts[group + 1] = v->n_tokens;
     sorted_token *t = v->tokens;
     qsort(t + first, v->n_tokens - first, sizeof *t, compare_tokens);
     for (uint32_t i = first; i < v->n_tokens; i++) {
@@ -77,12 +111,15 @@ static void add_tokens(grammar_vocabulary *v, unsigned flags) {
 static bool fill_vocabulary(grammar_vocabulary *v) {
     v->tokens = calloc((size_t)v->n_vocab, sizeof *v->tokens);
     v->stops = calloc((size_t)v->n_vocab, sizeof *v->stops);
-    if (!v->tokens || !v->stops) return false;
-    for (infer_token token = 0; token < v->n_vocab; token++)
+    v->n_words = ((size_t)v->n_vocab + 63) / 64;
+    v->group_masks = calloc(N_GROUPS * v->n_words, sizeof *v->group_masks);
+    if (!v->tokens || !v->stops || !v->group_masks) return false;
+    for (infer_token token = 0; token < v->n_vocab; token++) {
+        int group = group_of(v->model, token);
+        if (group < N_GROUPS) allow(v->group_masks + (size_t)group * v->n_words, token);
         if (infer_token_flags(v->model, token) & INFER_TOKEN_STOP) v->stops[v->n_stops++] = token;
-    add_tokens(v, 0);
-    v->n_plain = v->n_tokens;
-    add_tokens(v, INFER_TOKEN_CONTROL);
+    }
+    for (int group = 0; group < N_GROUPS; group++) sort_group(v, group);
     char *tail = v->tails = malloc(v->n_tail_bytes + 1);
     for (sorted_token *t = v->tokens; tail && t < v->tokens + v->n_tokens; t++) {
         t->text = memcpy(tail, t->text + t->n_shared, t->size - t->n_shared);
@@ -103,6 +140,7 @@ grammar_vocabulary *grammar_vocabulary_new(const infer_model *model, infer_error
 void grammar_vocabulary_free(grammar_vocabulary *vocabulary) {
     if (!vocabulary) return;
     free(vocabulary->stops);
+    free(vocabulary->group_masks);
     free(vocabulary->tokens);
     free(vocabulary->tails);
     free(vocabulary);
@@ -110,15 +148,14 @@ void grammar_vocabulary_free(grammar_vocabulary *vocabulary) {
 
 size_t grammar_vocabulary_bytes(const grammar_vocabulary *vocabulary) {
     size_t each = sizeof(sorted_token) + sizeof(infer_token);
-    return sizeof *vocabulary + (size_t)vocabulary->n_vocab * each + vocabulary->n_tail_bytes;
+    return sizeof *vocabulary + (size_t)vocabulary->n_vocab * each + vocabulary->n_tail_bytes +
+           N_GROUPS * vocabulary->n_words * sizeof(uint64_t);
 }
 
 // ---- Masks
 
-static void allow(uint64_t *mask, infer_token token) { mask[token / 64] |= 1ULL << token % 64; }
-
-static void allow_tokens(reply_grammar *g, uint64_t *mask, state_id from, uint32_t i,
-                         uint32_t end) {
+static void walk_group(reply_grammar *g, uint64_t *mask, state_id from, int group) {
+    uint32_t i = g->vocabulary->group_starts[group], end = g->vocabulary->group_starts[group + 1];
     const sorted_token *tokens = g->vocabulary->tokens;
     g->path[0] = from;
     while (from && i < end) {
@@ -135,11 +172,19 @@ static void allow_tokens(reply_grammar *g, uint64_t *mask, state_id from, uint32
 static void fill_mask(reply_grammar *g, uint64_t *mask) {
     const grammar_vocabulary *v = g->vocabulary;
     automaton *a = g->rules.automaton;
-    memset(mask, 0, g->n_words * sizeof *mask);
+    memset(mask, 0, v->n_words * sizeof *mask);
     if (automaton_move(a, g->state, SYMBOL_STOP))
         for (int i = 0; i < v->n_stops; i++) allow(mask, v->stops[i]);
-    allow_tokens(g, mask, automaton_move(a, g->state, SYMBOL_CONTROL), v->n_plain, v->n_tokens);
-    allow_tokens(g, mask, g->state, 0, v->n_plain);
+    walk_group(g, mask, automaton_move(a, g->state, SYMBOL_CONTROL), GROUP_CONTROL);
+    int group = 0, length = 0;
+    for (state_id state = g->state; group < N_SIMPLE_GROUPS; group++) {
+        for (; length < group_lengths[group]; length++)
+            state = automaton_move(a, state, SYMBOL_CHARACTER);
+        if (!state) break;
+        const uint64_t *whole = v->group_masks + (size_t)group * v->n_words;
+        for (size_t i = 0; i < v->n_words; i++) mask[i] |= whole[i];
+    }
+    for (; group <= GROUP_OTHER; group++) walk_group(g, mask, g->state, group);
 }
 
 // Reasoning and strings stay in a few states, whose masks are the costly ones.
@@ -147,7 +192,7 @@ static const uint64_t *current_mask(reply_grammar *g) {
     size_t slot = 0;
     for (size_t i = 1; i < N_KEPT_MASKS && g->kept[slot].state != g->state; i++)
         if (g->kept[i].state == g->state || g->kept[i].last_use < g->kept[slot].last_use) slot = i;
-    uint64_t *mask = g->masks + slot * g->n_words;
+    uint64_t *mask = g->masks + slot * g->vocabulary->n_words;
     if (g->kept[slot].state != g->state || !g->state) fill_mask(g, mask);
     g->kept[slot].state = g->state;
     g->kept[slot].last_use = ++g->clock;
@@ -197,8 +242,7 @@ bool grammar_new(reply_grammar **grammar, const grammar_vocabulary *vocabulary,
     reply_grammar *g = calloc(1, sizeof *g);
     if (!g) return FAILURE_MEMORY(error);
     g->vocabulary = vocabulary;
-    g->n_words = ((size_t)vocabulary->n_vocab + 63) / 64;
-    g->masks = calloc(N_KEPT_MASKS * g->n_words, sizeof *g->masks);
+    g->masks = calloc(N_KEPT_MASKS * vocabulary->n_words, sizeof *g->masks);
     g->path = calloc((size_t)vocabulary->longest + 1, sizeof *g->path);
     if (g->masks && g->path ? rules_begin(&g->rules, options, &g->state, error)
                             : FAILURE_MEMORY(error))

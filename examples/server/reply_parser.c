@@ -131,36 +131,16 @@ static void read_input(reply_parser *p, bool is_final) {
     memmove(p->input.data, p->at, p->input.size);
 }
 
-// ---- Characters
-
-// The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF.
-static bool may_continue(const buffer *partial, unsigned char byte) {
-    unsigned char lead = partial->size == 1 ? (unsigned char)partial->data[0] : 0;
-    int low = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    int high = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-    return byte >= low && byte <= high;
-}
-
-static void add_replacement(reply_parser *p) {
-    buffer_add_string(&p->input, "\xef\xbf\xbd");
-    p->partial.size = 0;
-}
-
 // Only valid characters reach the input, and only whole.
-static void add_byte(reply_parser *p, unsigned char byte) {
-    if (p->partial.size && !may_continue(&p->partial, byte)) add_replacement(p);
-    if (!p->partial.size && byte >= 0x80 && (byte < 0xc2 || byte > 0xf4)) {
-        add_replacement(p);
-        return;
-    }
-    buffer_add(&p->partial, &byte, 1);
-    if (!utf8_whole_size(p->partial.data, p->partial.size)) return;
-    buffer_add(&p->input, p->partial.data, p->partial.size);
-    p->partial.size = 0;
+static void take_characters(reply_parser *p, size_t size) {
+    utf8_add_valid(&p->input, p->partial.data, size);
+    p->partial.size -= size;
+    if (size) memmove(p->partial.data, p->partial.data + size, p->partial.size);
 }
 
 bool reply_parser_feed(reply_parser *parser, const char *bytes, size_t size) {
-    for (size_t i = 0; i < size; i++) add_byte(parser, (unsigned char)bytes[i]);
+    buffer_add(&parser->partial, bytes, size);
+    take_characters(parser, utf8_whole_size(parser->partial.data, parser->partial.size));
     read_input(parser, false);
     flush(parser);
     return !has_failed(parser);
@@ -169,7 +149,7 @@ bool reply_parser_feed(reply_parser *parser, const char *bytes, size_t size) {
 // If the reply was cut, half a character or half of a call's marker is not the model's text.
 bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summary) {
     reply_parser *p = parser;
-    if (p->partial.size && !is_cut) add_replacement(p);
+    if (!is_cut) take_characters(p, p->partial.size);
     read_input(p, !is_cut || p->place < AFTER_CALL);
     if (p->place == BEFORE_KEY && !is_cut) {
         reply_emit(p, REPLY_ARGUMENTS, "}", 1);

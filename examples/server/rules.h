@@ -8,10 +8,10 @@
 #include "server/shape.h"
 
 enum {
+    RULE_VALUE = GOAL_NESTED,
     RULE_TEXT = GOAL_RULE,
     RULE_PATTERN, // of markers.h, with the goal `other` in place of its *
     RULE_CALL,
-    RULE_VALUE, // from here on, for expand_value_rule
     RULE_CLASSES,
     RULE_STRING,    // after `count` characters
     RULE_ARRAY,     // after `count` items

@@ -70,7 +70,9 @@ static void expand_string(reply_rules *r, goal g) {
     if (g.count >= s->min_length) offer(r, g.next);
     if (g.count == s->max_length) return;
     if (g.count < s->min_length || s->max_length != SHAPE_NO_LIMIT) g.count++;
-    offer_characters(r, 0, make(r, g));
+    goal_id next = make(r, g);
+    offer_characters(r, 0, next);
+    offer(r, make(r, (goal){.next = next, .index = SYMBOL_CHARACTER, .kind = GOAL_BYTE}));
 }
 
 static goal_id string(reply_rules *r, const goal *g) {

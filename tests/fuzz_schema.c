@@ -1,0 +1,63 @@
+// Schemas under libFuzzer, as a response_format and as a tool's parameters. One that is not refused
+// must never leave the sampler without a token.
+#include "fuzz_corpus.h"
+#include "models.h"
+#include "replies.h"
+#include "server/grammar.h"
+
+enum { N_STEPS = 40, N_VOCAB = 2048 };
+
+static grammar_vocabulary *vocabulary;
+
+int LLVMFuzzerInitialize(const int *argc, char ***argv) {
+    static const char *const seeds[] = {
+        "{`properties`: {`a`: {`$ref`: `#/$defs/a`}, `b`: {`enum`: [1, `x`, {`k`: []}]}},"
+        "`required`: [`a`, `c`], `$defs`: {`a`: {`anyOf`: [{`const`: null}, {`$ref`: `#`}]}}}",
+        "{`type`: [`array`, `object`], `prefixItems`: [true], `items`: {`maxLength`: 2},"
+        "`minItems`: 2, `additionalProperties`: {`allOf`: [{`type`: `number`, `nullable`: true}]}}",
+    };
+    for (size_t i = 0; i < LENGTH_OF(seeds); i++) {
+        char *seed = with_quotes(seeds[i]);
+        corpus_add(*argc, *argv, i, seed, strlen(seed));
+        free(seed);
+    }
+    infer_error error;
+    infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};
+    infer_model *model = model_open("models/bundled.gguf", options);
+    vocabulary = model_expect(grammar_vocabulary_new(model, &error), &error);
+    return 0;
+}
+
+static void walk(const grammar_options *options, uint64_t seed) {
+    reply_grammar *grammar;
+    infer_error error = {0};
+    if (grammar_new(&grammar, vocabulary, options, &error) == !!error.code) abort();
+    infer_sampler_options hooks = {0};
+    grammar_attach(grammar, &hooks);
+    for (int step = 0; grammar && step < N_STEPS; step++) {
+        float logits[N_VOCAB] = {0};
+        hooks.mask(hooks.user, logits, N_VOCAB);
+        int first = check_below(&seed, N_VOCAB), n = 0;
+        while (logits[(first + n) % N_VOCAB] != 0)
+            if (++n == N_VOCAB) abort();
+        hooks.accept(hooks.user, (first + n) % N_VOCAB);
+    }
+    grammar_free(grammar);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    char *text = string_format("[{\"function\": {\"name\": \"f\", \"parameters\": %.*s}}]",
+                               (int)size, size ? (const char *)data : "");
+    json *tools = json_parse(text, strlen(text), NULL);
+    const json *schema = json_get(json_get(json_first(tools), "function"), "parameters");
+    if (schema) {
+        const chat_dialect *dialect = family_dialect((int)(size % PLAIN));
+        walk(&(grammar_options){family_dialect(PLAIN), .json_content = true, schema, true}, size);
+        walk(&(grammar_options){dialect, false, tools, TOOL_CHOICE_REQUIRED,
+                                .skips_reasoning = true},
+             size);
+    }
+    json_free(tools);
+    free(text);
+    return 0;
+}
