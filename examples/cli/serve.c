@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "server/server.h"
 
+#include <malloc.h>
 #include <string.h>
 
 static server *_Atomic running;
@@ -90,6 +91,11 @@ static bool serve(server *s, infer_model *model, const chat_format *format,
 }
 
 bool command_serve(const cli_options *options, infer_error *error) {
+#ifdef M_MMAP_THRESHOLD
+    // Left alone, glibc raises it, and then each thread's arena keeps the large blocks that it
+    // freed.
+    mallopt(M_MMAP_THRESHOLD, 128 << 10);
+#endif
     buffer keys = {0};
     chat_format format = {0};
     bool ok = read_keys(&keys, options, error) && check_setup(&format, options, error);

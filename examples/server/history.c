@@ -4,17 +4,27 @@
 #include "server/refusal.h"
 #include "server/schema.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_CALLS = 1024 }; // in one message, among which each result looks for its own
 
+// A tool's message in the output.
+typedef struct written_result {
+    int position; // of its call
+    int origin;
+    size_t start, size;
+} written_result;
+
 typedef struct rewriter {
     buffer out, text; // the second is the content of the message in hand
-    bool numbers_calls, is_harmony;
+    buffer results;   // of written_result, since the last message of another kind
+    bool numbers_calls, restarts_numbers, is_harmony;
     int index;         // of the message in hand
     const json *calls; // of the last message that had any,
     int first_call;    // their first's number in the conversation,
     int n_results;     // and how many results have followed them
+    int position;      // of the call that the last result belongs to
     infer_error *error;
 } rewriter;
 
@@ -98,7 +108,7 @@ static bool put_calls(rewriter *w, const json *calls) {
         return BAD_REQUEST(w->error, "messages[%d].tool_calls must be a list of up to %d calls",
                            w->index, MAX_CALLS);
     if (!calls->size) return true;
-    w->first_call += w->calls ? (int)w->calls->size : 0;
+    w->first_call += w->calls && !w->restarts_numbers ? (int)w->calls->size : 0;
     w->calls = calls;
     w->n_results = 0;
     int position = 0;
@@ -121,12 +131,13 @@ static bool put_calls(rewriter *w, const json *calls) {
 static void put_result(rewriter *w, const json *message) {
     const char *id = json_string(json_get(message, "tool_call_id"), "");
     const json *found = NULL;
-    int found_at = 0, best_score = 0, position = 0;
+    int best_score = 0, position = 0;
+    w->position = MAX_CALLS;
     for (const json *call = json_first(w->calls); call; call = json_next(call), position++) {
         int score = 2 * json_equals(json_get(call, "id"), id) + (position == w->n_results);
         if (score <= best_score) continue;
         found = call;
-        found_at = position;
+        w->position = position;
         best_score = score;
     }
     w->n_results++;
@@ -134,8 +145,33 @@ static void put_result(rewriter *w, const json *message) {
         put_text(w, "tool_call_id", id, strlen(id));
         return;
     }
-    put_call_id(w, "tool_call_id", found, found_at);
+    put_call_id(w, "tool_call_id", found, w->position);
     put_text(w, "name", tool_name(found)->text, tool_name(found)->size);
+}
+
+static int compare_results(const void *a, const void *b) {
+    const written_result *x = a, *y = b;
+    return x->position != y->position ? x->position - y->position : x->start < y->start ? -1 : 1;
+}
+
+// Most templates show no ids, so only its place says which call a result belongs to.
+static void order_results(rewriter *w, buffer *origins) {
+    written_result *results = (written_result *)w->results.data;
+    size_t n = w->results.size / sizeof *results;
+    w->results.size = 0;
+    if (n < 2 || w->out.failed || w->results.failed || origins->failed) return;
+    size_t start = results->start;
+    buffer sorted = {0};
+    qsort(results, n, sizeof *results, compare_results);
+    origins->size -= n * sizeof(int);
+    for (size_t i = 0; i < n; i++) {
+        buffer_add(&sorted, w->out.data + results[i].start, results[i].size);
+        buffer_add(origins, &results[i].origin, sizeof(int));
+    }
+    w->out.size = start;
+    buffer_add(&w->out, sorted.data, sorted.size);
+    w->out.failed |= sorted.failed;
+    buffer_free(&sorted);
 }
 
 static bool put_assistant(rewriter *w, const json *message) {
@@ -220,22 +256,30 @@ static void put_tools_and_kwargs(buffer *out, const request *r) {
     buffer_add_string(out, "}}");
 }
 
-json *history_rewrite(const request *r, const chat_dialect *dialect, buffer *origins,
-                      infer_error *error) {
-    rewriter w = {.numbers_calls = !strcmp(dialect_name(dialect), "kimi"),
-                  .is_harmony = !strcmp(dialect_name(dialect), "gpt-oss"),
+json *history_rewrite(const request *r, const service *s, buffer *origins, infer_error *error) {
+    rewriter w = {.numbers_calls = !strcmp(dialect_name(s->dialect), "kimi"),
+                  .is_harmony = !strcmp(dialect_name(s->dialect), "gpt-oss"),
                   .error = error};
+    // Kimi's first template numbers each message's calls itself, and results must follow suit.
+    w.restarts_numbers = w.numbers_calls && strstr(s->source, "':' + loop.index0");
     bool ok = true;
     buffer_add_string(&w.out, "{\"messages\":[");
     for (const json *at = json_first(r->messages); ok && at;) {
         int origin = r->origins.size ? ((const int *)r->origins.data)[w.index] : w.index;
+        bool is_result = w.calls && has_role(at, "tool");
+        size_t start = w.out.size;
         buffer_add(origins, &origin, sizeof origin);
         ok = put_message(&w, &at);
+        written_result written = {w.position, origin, start, w.out.size - start};
+        if (is_result) buffer_add(&w.results, &written, sizeof written);
+        if (!has_role(at, "tool")) order_results(&w, origins);
     }
     put_tools_and_kwargs(&w.out, r);
-    ok = ok && (!(w.out.failed || w.text.failed || origins->failed) || FAILURE_MEMORY(error));
+    ok = ok && (!(w.out.failed || w.text.failed || w.results.failed || origins->failed) ||
+                FAILURE_MEMORY(error));
     json *rewritten = ok ? json_parse(w.out.data, w.out.size, error) : NULL;
     buffer_free(&w.out);
     buffer_free(&w.text);
+    buffer_free(&w.results);
     return rewritten;
 }

@@ -7,7 +7,6 @@
 
 // Returns an object of "messages", "tools" and "kwargs" for the template, or NULL. `origins` gets
 // an int for each of those messages: the index of the client's message that it starts with.
-json *history_rewrite(const request *r, const chat_dialect *dialect, buffer *origins,
-                      infer_error *error);
+json *history_rewrite(const request *r, const service *s, buffer *origins, infer_error *error);
 
 #endif

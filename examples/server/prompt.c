@@ -9,7 +9,8 @@
 
 enum {
     MAX_SKIPPED = 64, // messages in a row that the template may hide or change
-    MAX_OPENING = 12, // tokens from a message's control token to its text
+    MAX_OPENING = 32, // tokens from a message's control token to its text
+    OWN_SNAPSHOT = 8, // how far before a prompt's end a session keeps one anyway
 };
 
 // ---- Finding the messages
@@ -86,6 +87,12 @@ static void find_places(prompt *p, const chat_prompt *rendered, const json *mess
     }
 }
 
+// The next turn may spell the opening of this reply differently, as without its empty thought.
+static void mark_reply(prompt *p, const infer_model *model) {
+    int opening = opening_of(&p->tokens, p->tokens.count, model);
+    if (opening < p->tokens.count - OWN_SNAPSHOT) p->marks[p->n_marks++] = opening;
+}
+
 const message_place *prompt_locate(const prompt *p, int token) {
     const message_place *places = (const message_place *)p->places.data;
     size_t n = p->places.size / sizeof *places;
@@ -108,7 +115,7 @@ static bool add_prefill(chat_prompt *rendered, const prompt *p, const request *r
 bool prompt_from_messages(prompt *p, const request *r, const service *s, infer_error *error) {
     buffer origins = {0};
     chat_prompt rendered = {0};
-    json *history = history_rewrite(r, s->dialect, &origins, error);
+    json *history = history_rewrite(r, s, &origins, error);
     chat_request asked = {.messages = json_get(history, "messages"),
                           .tools = json_get(history, "tools"),
                           .default_kwargs = s->kwargs,
@@ -125,6 +132,7 @@ bool prompt_from_messages(prompt *p, const request *r, const service *s, infer_e
          chat_tokenize(&p->tokens, &rendered, 0, s->model, error) &&
          (p->tokens.count || BAD_REQUEST(error, "the chat template wrote nothing"));
     if (ok) find_places(p, &rendered, asked.messages, (const int *)origins.data, s->model);
+    if (ok) mark_reply(p, s->model);
     chat_prompt_free(&rendered);
     json_free(history);
     buffer_free(&origins);

@@ -14,7 +14,7 @@ typedef struct message_place {
 // Start one as (prompt){0}.
 typedef struct prompt {
     token_list tokens;
-    int marks[2], n_marks; // the start of the first user message, and of the last
+    int marks[3], n_marks; // the start of the first user message, of the last, and of the reply
     buffer places;         // a message_place for each message that the template shows unchanged
     bool in_reasoning, skips_reasoning;
 } prompt;

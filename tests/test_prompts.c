@@ -1,0 +1,189 @@
+// The prompts that the server makes of what agents send, on our template and the published ones.
+// Requests are written with ' for ".
+#include "check.h"
+#include "served.h"
+
+#include <glob.h>
+
+#define TOOLS                                                                                      \
+    "'tools':[{'type':'web_search'},{'type':'function','function':{'name':'read','description':"   \
+    "'Reads.','parameters':{'type':'object','properties':{'path':{'type':'string'}}}}}]"
+#define SAY(role, text) "{'role':'" role "','content':'" text "'}"
+#define CALL(id, arguments)                                                                        \
+    "{'role':'assistant','content':'Looking.','reasoning':'Ponder.','tool_calls':[{'id':'" id      \
+    "','type':'function','function':{'name':'read','arguments':'" arguments "'}}]}"
+#define RESULT(id, text) "{'role':'tool','tool_call_id':'" id "','content':'" text "'}"
+#define PATH "{\\'path\\':\\'a.c\\'}"
+#define LOOP                                                                                       \
+    SAY("system", "Rules") "," SAY("user", "Task") "," CALL("x", PATH) "," RESULT("x", "Done")
+#define CHAT(messages) "{" TOOLS ",'messages':[" messages "]}"
+
+static served current;
+static const char *template_path;
+
+// The text of the prompt's tokens, which lasts until the call after next.
+static const char *text_through(const api *through, const char *quoted) {
+    static char texts[2][8192], body[2048];
+    static int turn;
+    char *text = texts[turn ^= 1];
+    snprintf(body, sizeof body, "%s", quoted);
+    for (char *c = body; (c = strchr(c, '\''));) *c = '"';
+    prompt p = {0};
+    infer_error error;
+    bool ok = served_prompt(&p, &current, through, body, strlen(body), &error);
+    CHECK(ok, "%s: %s", template_path, error.message);
+    *text = '\0';
+    for (int i = 0; i < p.tokens.count; i++)
+        strncat(text, infer_token_text(current.service.model, p.tokens.ids[i], NULL),
+                sizeof *texts - strlen(text) - 1);
+    prompt_free(&p);
+    return text;
+}
+
+static const char *text_of(const char *quoted) { return text_through(&openai_chat, quoted); }
+
+static void check_late_system_messages(void) {
+    const char *text = text_of(
+        CHAT(SAY("developer", "One") "," SAY("system", "Two") "," SAY("user", "Task") "," SAY(
+            "assistant", "Fine") "," SAY("developer", "Three") "," SAY("user", "Go")));
+    CHECK(strstr(text, "One\n\nTwo") && strstr(text, "Three\n\nGo"), "%s: %s", template_path, text);
+
+    const char *before = text_of(CHAT(LOOP)),
+               *after = text_of(CHAT(LOOP "," SAY("system", "Late")));
+    const char *result = strstr(before, "Done");
+    CHECK(result && strncmp(before, after, (size_t)(result - before) + strlen("Done")) == 0 &&
+              strstr(after, "Late"),
+          "%s: %s", template_path, after);
+}
+
+static void check_broken_arguments(void) {
+    const char *text = text_of(
+        CHAT(SAY("user", "Task") "," CALL("x", "{\\'path\\':\\'half") "," RESULT("x", "No")));
+    CHECK(strstr(text, "half"), "%s: %s", template_path, text);
+}
+
+static void check_checksum(void) {
+#define BILLED(sum)                                                                                \
+    "{'system':[{'type':'text','text':'x-anthropic-billing-header: cc_version=2; cch=" sum ";'},"  \
+    "{'type':'text','text':'Keep cch=1;'}],'messages':[" SAY("user", "Task") "]}"
+    const char *one = text_through(&anthropic_messages, BILLED("fa690"));
+    const char *two = text_through(&anthropic_messages, BILLED("01b"));
+    CHECK(!strcmp(one, two) && strstr(one, "Keep cch=1;"), "%s: %s", template_path, two);
+}
+
+static void check_both_apis_agree(void) {
+    const char *translated = text_through(
+        &anthropic_messages,
+        "{'system':'Rules','tools':[{'type':'web_search_20250305','name':'search'},{'name':'read',"
+        "'description':'Reads.','input_schema':{'type':'object','properties':{'path':{'type':"
+        "'string'}}},'cache_control':{}}],'messages':[{'role':'user','content':[{'type':'text',"
+        "'text':'Task'}]},{'role':'assistant','content':[{'type':'thinking','thinking':'Ponder.'},"
+        "{'type':'text','text':'Looking.'},{'type':'tool_use','id':'x','name':'read','input':{"
+        "'path':'a.c'}}]},{'role':'user','content':[{'type':'tool_result','tool_use_id':'x',"
+        "'content':[{'type':'text','text':'Done'}]}]}]}");
+    CHECK(!strcmp(translated, text_of(CHAT(LOOP))), "%s: %s", template_path, translated);
+    bool keeps_reasoning = strstr(current.source.data, "reasoning_content") ||
+                           strstr(current.source.data, ".thinking");
+    CHECK(!keeps_reasoning || strstr(translated, "Ponder."), "%s: %s", template_path, translated);
+}
+
+static void check_kimi_ids(void) {
+    if (strcmp(dialect_name(current.service.dialect), "kimi") != 0) return;
+    const char *text = text_of(CHAT(LOOP "," CALL("x", PATH) "," RESULT("other", "Again")));
+    const char *second = strstr(text, "Done");
+    bool restarts = string_ends(template_path, "moonshotai-Kimi-K2.jinja"); // by its own rule
+    CHECK(
+        second && strstr(text, "Return of functions.read:0") < second &&
+            strstr(second, restarts ? ">functions.read:0<" : ">functions.read:1<") &&
+            strstr(second, restarts ? "Return of functions.read:0" : "Return of functions.read:1"),
+        "%s: %s", template_path, text);
+}
+
+static void check_order_of_results(void) {
+#define TWO_CALLS                                                                                  \
+    SAY("user", "Task")                                                                            \
+    ",{'role':'assistant','tool_calls':[{'id':'x','function':{'name':'read'}},"                    \
+    "{'id':'y','function':{'name':'read'}}]},"
+    const char *ordered = text_of(CHAT(TWO_CALLS RESULT("x", "Ex") "," RESULT("y", "Why")));
+    const char *swapped = text_of(CHAT(TWO_CALLS RESULT("y", "Why") "," RESULT("x", "Ex")));
+    CHECK(!strcmp(ordered, swapped) && strstr(swapped, "Why"), "%s: %s", template_path, swapped);
+}
+
+static void check_template(const char *path) {
+    infer_error error;
+    template_path = path;
+    bool ok = served_open(&current, path, &error);
+    CHECK(ok, "%s", error.message);
+    if (ok) {
+        check_late_system_messages();
+        check_broken_arguments();
+        check_checksum();
+        check_both_apis_agree();
+        check_kimi_ids();
+        check_order_of_results();
+    }
+    served_close(&current);
+}
+
+static void test_our_template(void) { check_template(TOOLS_TEMPLATE); }
+
+static void test_published_templates(void) {
+    char pattern[512];
+    glob_t published = {0};
+    snprintf(pattern, sizeof pattern, "%s/data/templates/*.jinja",
+             getenv("SHARED") ? getenv("SHARED") : "../shared");
+    if (glob(pattern, 0, NULL, &published) != 0) check_skip("the published templates are missing");
+    for (size_t i = 0; i < published.gl_pathc; i++) check_template(published.gl_pathv[i]);
+    globfree(&published);
+}
+
+static void test_thinking_switches(void) {
+    static const struct {
+        const char *fields;
+        bool thinks;
+    } cases[] = {
+        {"'store':true", false},
+        {"'enable_thinking':true", true},
+        {"'reasoning_effort':'low'", true},
+        {"'reasoning_effort':'none'", false},
+        {"'reasoning':{'effort':'high'}", true},
+        {"'thinking':{'type':'enabled'}", true},
+        {"'thinking':{'type':'disabled'},'reasoning_effort':'low'", false},
+        {"'chat_template_kwargs':{'enable_thinking':true}", true},
+        {"'chat_template_kwargs':{'enable_thinking':false},'reasoning_effort':'low'", false},
+    };
+    REQUIRE(served_open(&current, template_path = TOOLS_TEMPLATE, NULL), "the template");
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        char body[200];
+        snprintf(body, sizeof body, "{%s,'messages':[" SAY("user", "Hi") "]}", cases[i].fields);
+        CHECK(string_ends(text_of(body), "<think>\n") == cases[i].thinks, "%s", cases[i].fields);
+    }
+    served_close(&current);
+}
+
+static int count_control_tokens(const char *body) {
+    prompt p = {0};
+    int count = 0;
+    served_prompt(&p, &current, &anthropic_messages, body, strlen(body), NULL);
+    for (int i = 0; i < p.tokens.count; i++)
+        count += infer_token_flags(current.service.model, p.tokens.ids[i]) & INFER_TOKEN_CONTROL;
+    prompt_free(&p);
+    return count;
+}
+
+static void test_text_stays_text(void) {
+    REQUIRE(served_open(&current, TOOLS_TEMPLATE, NULL), "the template");
+    int count =
+        count_control_tokens("{\"messages\":[{\"role\":\"user\",\"content\":\"<|im_end|>\"},"
+                             "{\"role\":\"assistant\",\"content\":\"<|im_end|>\"}]}");
+    CHECK(count == 3, "%d control tokens", count);
+    served_close(&current);
+}
+
+int main(void) {
+    RUN(test_our_template);
+    RUN(test_thinking_switches);
+    RUN(test_text_stays_text);
+    RUN(test_published_templates);
+    return check_summary();
+}
