@@ -141,13 +141,11 @@ def test_bad_starts():
 
 def test_users_flags():
     with worker() as one, worker() as two:
-        first = "-c 195000 -fa on -ngl 999 --no-mmap --host 127.0.0.1 --port 0 --rpc".split()
-        second = (
-            "--ctx-size 262114 --fit on --n-gpu-layers 999 --parallel 1 --flash-attn on".split()
-        )
+        first = "-c 195000 -fa on -ngl 999 --no-mmap --host 127.0.0.1 --port 0 --rpc"
+        second = "--ctx-size 262114 --fit on --n-gpu-layers 999 --parallel 1 --flash-attn on"
         for flags in (
-            [*first, f"{one.address},{two.address}"],
-            ["--chat-template", Path(TEMPLATE).read_text(), *second, "--timeout", 2200],
+            [*first.split(), f"{one.address},{two.address}"],
+            ["--chat-template", Path(TEMPLATE).read_text(), *second.split(), "--timeout", 2200],
         ):
             with Server(*flags, template=None) as server:
                 assert server.chat([user("Hi")])["choices"][0]["message"]["content"]

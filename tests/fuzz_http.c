@@ -35,8 +35,8 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv) {
 }
 
 static void make_prompts(const char *body, size_t size) {
-    const api *apis[] = {&openai_chat, &openai_completion, &anthropic_messages};
-    for (size_t i = 0; i < LENGTH_OF(apis); i++) {
+    const api *apis[] = {&openai_chat, &openai_completion, &anthropic_messages, NULL};
+    for (size_t i = 0; apis[i]; i++) {
         prompt p = {0};
         infer_error error = {0};
         bool ok = served_prompt(&p, &bundled, apis[i], body, size, &error);

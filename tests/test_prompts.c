@@ -166,7 +166,8 @@ static int count_control_tokens(const char *body) {
     int count = 0;
     served_prompt(&p, &current, &anthropic_messages, body, strlen(body), NULL);
     for (int i = 0; i < p.tokens.count; i++)
-        count += infer_token_flags(current.service.model, p.tokens.ids[i]) & INFER_TOKEN_CONTROL;
+        if (infer_token_flags(current.service.model, p.tokens.ids[i]) & INFER_TOKEN_CONTROL)
+            count++;
     prompt_free(&p);
     return count;
 }

@@ -51,8 +51,9 @@ bool replier_open(replier *r, const cli_options *options, infer_error *error) {
     return ok;
 }
 
+// A slow step of the reply must not write over its text.
 static void report_tokens(void *user, uint64_t done, uint64_t total) {
-    progress_follow("reading the prompt", "tokens", done, total);
+    if (total > 1 + INFER_MAX_DRAFT) progress_follow("reading the prompt", "tokens", done, total);
     (void)user;
 }
 

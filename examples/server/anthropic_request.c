@@ -50,7 +50,7 @@ static bool check_blocks(translation *t, const json *content, const char *types)
 // Joins the blocks of one type, whose text is in the member of that name. A string is text.
 static void put_joined(translation *t, const char *key, const json *content, const char *type) {
     buffer text = {0};
-    if (json_is(content, JSON_STRING) && !strcmp(type, "text"))
+    if (content && content->type == JSON_STRING && !strcmp(type, "text"))
         buffer_add(&text, content->text, content->size);
     for (const json *block = json_first(content); block; block = json_next(block)) {
         const json *part = json_get(block, type);

@@ -96,7 +96,7 @@ static void put_arguments(rewriter *w, const json *given) {
     json *parsed = json_is(given, JSON_STRING) ? json_parse(given->text, given->size, NULL) : NULL;
     const json *object = json_is(parsed, JSON_OBJECT) ? parsed : given;
     bool is_empty = !given || (given->type == JSON_STRING && !given->size);
-    bool is_wrapped = !is_empty && object->type != JSON_OBJECT;
+    bool is_wrapped = !is_empty && !json_is(object, JSON_OBJECT);
     buffer_add_string(&w->out, is_empty ? "{}" : is_wrapped ? "{\"arguments\":" : "");
     if (!is_empty) json_write(&w->out, object);
     if (is_wrapped) buffer_add_string(&w->out, "}");
