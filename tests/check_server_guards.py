@@ -203,6 +203,22 @@ def test_dead_worker():
                 assert said(server.chat([user("Hi")])) == expected
 
 
+def test_failure_before_the_start():
+    """Requests that fail as they leave the queue get nothing of the replies before them."""
+    with worker() as lent, contextlib.ExitStack() as stack:
+        server = stack.enter_context(Server("--rpc", lent.address, "-ts", "1,1", "-np", 2))
+        running = [events(stack.enter_context(server.open(CHAT, ENDLESS))) for _ in range(2)]
+        for stream in running * 20:
+            next(stream)
+        asked = {**HI, "stream": True, "max_tokens": 1}
+        waiting = [stack.enter_context(server.open(CHAT, asked)) for _ in range(2)]
+        lent.kill()
+        for response in waiting:
+            _, *quiet, last = events(response)
+            assert lent.address in last["error"]["message"]
+            assert not any(event["choices"][0]["delta"] for event in quiet), quiet
+
+
 def resident(process: Process, field):
     status = Path(f"/proc/{process.process.pid}/status").read_text()
     return int(re.search(field + r":\s*(\d+) kB", status)[1]) << 10

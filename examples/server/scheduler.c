@@ -119,7 +119,6 @@ static void fail(scheduler *s, slot *at, const infer_error *cause) {
 static bool begin(scheduler *s, slot *at, infer_error *error) {
     const job *j = at->job;
     job_report *r = &at->report;
-    *r = (job_report){JOB_STARTED, .started = seconds_now()};
     r->n_reused = infer_session_prepare(at->session, j->prompt.ids, j->prompt.count, j->marks,
                                         j->n_marks, error);
     if (r->n_reused < 0) return false;
@@ -193,6 +192,7 @@ static void admit(scheduler *s) {
         s->n_running++;
         pthread_mutex_unlock(&s->lock);
         slot *at = choose_slot(s, &j->prompt);
+        at->report = (job_report){JOB_STARTED, .started = seconds_now()}; // it may never begin
         pthread_mutex_lock(&s->lock);
         at->job = j;
         s->has_unsaved = s->saves_prompts;
