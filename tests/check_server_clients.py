@@ -100,6 +100,7 @@ def test_anthropic():
                 return [b for b in blocks if any(b)], size, ending
 
             assert gist(whole) == gist(joined), (whole, joined)
+            assert all(b.signature for b in whole.content + joined.content if b.type == "thinking")
             return whole
 
         asked = {"messages": [user(story(0, 3000))], "system": [{"type": "text", "text": "Hush."}]}

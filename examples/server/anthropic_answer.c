@@ -1,6 +1,8 @@
 // anthropic_answer.c: answers in the words of Anthropic's Messages API.
 #include "server/answer.h"
 
+#include <string.h>
+
 static void open_event(buffer *out, const char *type) {
     buffer_format(out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
 }
@@ -49,7 +51,8 @@ static void write_usage(answer *a) {
                   a->report.n_generated);
 }
 
-// The input of a call that is not whole is not JSON, so it is left empty.
+// The input of a call that is not whole is not JSON, so it is left empty. Thinking is signed with
+// the answer's id, since clients take a block without a signature for one that was cut off.
 static void write_block(answer *a, const answer_part *part, int call_index) {
     if (part->kind == REPLY_CALL_START) {
         buffer_format(&a->out, "{\"type\":\"tool_use\",\"id\":\"toolu_%s_%d\",\"name\":", a->id,
@@ -58,9 +61,11 @@ static void write_block(answer *a, const answer_part *part, int call_index) {
         buffer_format(&a->out, ",\"input\":%s}", part->is_whole ? part->text.data : "{}");
         return;
     }
-    buffer_add_string(&a->out, part->kind == REPLY_CONTENT
-                                   ? "{\"type\":\"text\",\"text\":"
-                                   : "{\"type\":\"thinking\",\"signature\":\"\",\"thinking\":");
+    if (part->kind == REPLY_CONTENT)
+        buffer_add_string(&a->out, "{\"type\":\"text\",\"text\":");
+    else
+        buffer_format(&a->out, "{\"type\":\"thinking\",\"signature\":\"%s\",\"thinking\":",
+                      a->request->is_streamed ? "" : a->id);
     json_write_string(&a->out, part->text.data, part->text.size);
     buffer_add_string(&a->out, "}");
 }
@@ -107,7 +112,8 @@ static void stream_delta(answer *a, const char *type, const char *key, const cha
 
 static void close_block(answer *a) {
     if (a->open_block == REPLY_CALL_END) return;
-    if (a->open_block == REPLY_REASONING) stream_delta(a, "signature", "signature", "", 0);
+    if (a->open_block == REPLY_REASONING)
+        stream_delta(a, "signature", "signature", a->id, strlen(a->id));
     open_event(&a->out, "content_block_stop");
     buffer_format(&a->out, ",\"index\":%d", a->n_blocks - 1);
     close_event(&a->out);
