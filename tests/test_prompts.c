@@ -42,6 +42,11 @@ static const char *text_through(const api *through, const char *quoted) {
 
 static const char *text_of(const char *quoted) { return text_through(&openai_chat, quoted); }
 
+static bool keeps_reasoning(void) {
+    return strstr(current.source.data, "reasoning_content") ||
+           strstr(current.source.data, ".thinking");
+}
+
 static void check_late_system_messages(void) {
     const char *text = text_of(
         CHAT(SAY("developer", "One") "," SAY("system", "Two") "," SAY("user", "Task") "," SAY(
@@ -62,13 +67,90 @@ static void check_broken_arguments(void) {
     CHECK(strstr(text, "half"), "%s: %s", template_path, text);
 }
 
-static void check_checksum(void) {
-#define BILLED(sum)                                                                                \
-    "{'system':[{'type':'text','text':'x-anthropic-billing-header: cc_version=2; cch=" sum ";'},"  \
-    "{'type':'text','text':'Keep cch=1;'}],'messages':[" SAY("user", "Task") "]}"
-    const char *one = text_through(&anthropic_messages, BILLED("fa690"));
-    const char *two = text_through(&anthropic_messages, BILLED("01b"));
+static void check_billing_header(void) {
+#define BILLED(fields)                                                                             \
+    "[{'type':'text','text':'x-anthropic-billing-header: " fields "'},"                            \
+    "{'type':'text','text':'Keep cch=1;'}]"
+#define TASK SAY("user", "Task") "]}"
+    const char *one =
+        text_through(&anthropic_messages,
+                     "{'system':" BILLED("cc_version=2.1.a0f; cch=fa690;") ",'messages':[" TASK);
+    const char *two = text_of("{'messages':[{'role':'system','content':" BILLED(
+        "cc_version=2.1.77c; cch=01b;") "}," TASK);
     CHECK(!strcmp(one, two) && strstr(one, "Keep cch=1;"), "%s: %s", template_path, two);
+}
+
+static void check_reminders(void) {
+#define AFTER_RESULT(text)                                                                         \
+    "{'messages':[{'role':'user','content':'Task'},{'role':'assistant','content':[{'type':"        \
+    "'thinking','thinking':'Ponder.'},{'type':'tool_use','id':'x','name':'read','input':{}}]},"    \
+    "{'role':'user','content':[{'type':'tool_result','tool_use_id':'x','content':'Done'},"         \
+    "{'type':'text','text':'" text "'}]}]}"
+    const char *before = text_through(&anthropic_messages, AFTER_RESULT(""));
+    const char *after = text_through(&anthropic_messages, AFTER_RESULT("<system-reminder>Late"));
+    const char *result = strstr(before, "Done");
+    CHECK(result && strncmp(before, after, (size_t)(result - before)) == 0 &&
+              strstr(after, "Late") && (strstr(after, "Ponder.") || !keeps_reasoning()),
+          "%s: %s", template_path, after);
+    after = text_through(&anthropic_messages, AFTER_RESULT("Stop that"));
+    CHECK(strstr(after, "Stop that") && !strstr(after, "Done\n\nStop"), "%s: %s", template_path,
+          after);
+}
+
+static void check_unusual_tools(void) {
+    const char *text = text_of("{'tools':[{'function':{'name':'ping'}}],'messages':[" TASK);
+    CHECK(strstr(text, "ping"), "%s: %s", template_path, text);
+    text = text_through(&anthropic_messages, "{'tools':[{'name':'ping'}],'messages':[" TASK);
+    CHECK(strstr(text, "ping"), "%s: %s", template_path, text);
+    text = text_of(
+        "{'tools':[{'function':{'name':'ping','description':null,'parameters':{'type':'object',"
+        "'properties':{'a':{'anyOf':[{'type':'string'},{'type':'null'}],'default':null},'b':{"
+        "'type':['integer','null']},'c':{'type':'array'},'d':{'type':'array','items':{}},'e':{},"
+        "'f':{'type':'integer','enum':[1,2]},'g':{'$ref':'#/$defs/G'},'h':{'type':"
+        "'object','additionalProperties':{}},'i':{'oneOf':[{'const':1}]},'j':{'type':"
+        "'string','enum':['x'],'default':'x'},'k':{'type':'array','items':{'type':'object',"
+        "'properties':{'items':{'type':'string'}}}}}}}}],'messages':[" TASK);
+    CHECK(strstr(text, "ping"), "%s: %s", template_path, text);
+}
+
+// A request that is too long for text_of: `middle` stands `count` times between the others.
+static bool repeat(prompt *p, const char *start, const char *middle, int count, const char *end,
+                   infer_error *error) {
+    buffer body = {0};
+    buffer_add_string(&body, start);
+    while (count--) buffer_add_string(&body, middle);
+    buffer_add_string(&body, end);
+    for (char *c = body.data; (c = strchr(c, '\''));) *c = '"';
+    bool ok = served_prompt(p, &current, &openai_chat, body.data, body.size, error);
+    buffer_free(&body);
+    return ok;
+}
+
+static bool is_found(const prompt *p, int origin) {
+    const message_place *places = (const message_place *)p->places.data;
+    for (size_t i = 0; i < p->places.size / sizeof *places; i++)
+        if (places[i].origin == origin) return true;
+    return false;
+}
+
+// Some templates quote results, so that nothing of a long run of calls is found in the prompt.
+static void check_last_user_is_found(void) {
+#define SILENT_TURN                                                                                \
+    "{'role':'assistant','tool_calls':[{'id':'x','function':{'name':'read'}}]}," RESULT("x",       \
+                                                                                        "a\\nb")
+    prompt p = {0};
+    infer_error error = {0};
+    repeat(&p, "{'messages':[" SAY("user", "Start") ",", SILENT_TURN ",", 100, TASK, &error);
+    CHECK(is_found(&p, 201), "%s: %s", template_path, error.message);
+    prompt_free(&p);
+}
+
+static void check_arguments_are_not_messages(void) {
+    prompt p = {0};
+    repeat(&p, "{'messages':[" LOOP ",", SAY("user", "More") ",", 1,
+           CALL("y", "") "," RESULT("y", "a.c") "]}", NULL);
+    CHECK(is_found(&p, 4), "%s", template_path);
+    prompt_free(&p);
 }
 
 static void check_both_apis_agree(void) {
@@ -82,9 +164,7 @@ static void check_both_apis_agree(void) {
         "'path':'a.c'}}]},{'role':'user','content':[{'type':'tool_result','tool_use_id':'x',"
         "'content':[{'type':'text','text':'Done'}]}]}]}");
     CHECK(!strcmp(translated, text_of(CHAT(LOOP))), "%s: %s", template_path, translated);
-    bool keeps_reasoning = strstr(current.source.data, "reasoning_content") ||
-                           strstr(current.source.data, ".thinking");
-    CHECK(!keeps_reasoning || strstr(translated, "Ponder."), "%s: %s", template_path, translated);
+    CHECK(!keeps_reasoning() || strstr(translated, "Ponder."), "%s: %s", template_path, translated);
 }
 
 static void check_kimi_ids(void) {
@@ -117,7 +197,11 @@ static void check_template(const char *path) {
     if (ok) {
         check_late_system_messages();
         check_broken_arguments();
-        check_checksum();
+        check_billing_header();
+        check_reminders();
+        check_unusual_tools();
+        check_last_user_is_found();
+        check_arguments_are_not_messages();
         check_both_apis_agree();
         check_kimi_ids();
         check_order_of_results();
@@ -181,10 +265,29 @@ static void test_text_stays_text(void) {
     served_close(&current);
 }
 
+// Each result is given its call's name, so a small request could ask for any amount of memory.
+static void test_results_are_bounded(void) {
+    REQUIRE(served_open(&current, TOOLS_TEMPLATE, NULL), "the template");
+    buffer start = {0};
+    buffer_format(&start,
+                  "{'messages':[{'role':'assistant','tool_calls':[{'id':'x','function':{'name':"
+                  "'%0*d'}}]},",
+                  1 << 17, 0);
+    prompt p = {0};
+    infer_error error = {0};
+    CHECK(!repeat(&p, start.data, RESULT("x", "") ",", 1000, TASK, &error) &&
+              strstr(error.message, "32 MiB"),
+          "a long name: %s", error.message);
+    prompt_free(&p);
+    buffer_free(&start);
+    served_close(&current);
+}
+
 int main(void) {
     RUN(test_our_template);
     RUN(test_thinking_switches);
     RUN(test_text_stays_text);
+    RUN(test_results_are_bounded);
     RUN(test_published_templates);
     return check_summary();
 }

@@ -71,6 +71,15 @@ static bool put_text_message(translation *t, const char *role, const json *conte
     return true;
 }
 
+// Claude Code adds notices to tool results, which are not a new turn of the user's.
+static bool has_only_notices(const json *content) {
+    for (const json *block = json_first(content); block; block = json_next(block)) {
+        const char *text = json_string(json_get(block, "text"), "");
+        if (*text && !string_starts(text, "<system-reminder>")) return false;
+    }
+    return true;
+}
+
 // Tool results are messages of their own, and come before the user's text.
 static bool put_user(translation *t, const json *content) {
     if (!check_blocks(t, content, " text tool_result ")) return false;
@@ -83,7 +92,7 @@ static bool put_user(translation *t, const json *content) {
         n_results++;
     }
     if (n_results && n_results == content->size) return true;
-    open_message(t, "user");
+    open_message(t, n_results && has_only_notices(content) ? "system" : "user");
     put_joined(t, "content", content, "text");
     buffer_add_string(&t->out, "}");
     return true;

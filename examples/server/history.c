@@ -63,15 +63,19 @@ static bool add_content(rewriter *w, const json *message) {
     return true;
 }
 
-// Claude Code's system text starts with a checksum of the request, which would defeat the cache.
-static void drop_checksum(buffer *text) {
-    if (!text->size || !string_starts(text->data, "x-anthropic-billing-header:")) return;
-    char *start = memmem(text->data, strcspn(text->data, "\n"), " cch=", strlen(" cch="));
-    if (!start) return;
-    char *end = start + 1 + strcspn(start + 1, "; \n");
-    end += *end == ';';
-    memmove(start, end, text->size + 1 - (size_t)(end - text->data));
-    text->size -= (size_t)(end - start);
+// Claude Code's system text starts with fields such as " cch=fa690;". Some change with each request
+// and some with each conversation, which would defeat the cache.
+static void drop_billing_header(buffer *text) {
+    static const char header[] = "x-anthropic-billing-header:";
+    if (!text->size || !string_starts(text->data, header)) return;
+    const char *end = text->data + strlen(header);
+    while (*end == ' ') {
+        end += 1 + strcspn(end + 1, "; \n");
+        end += *end == ';';
+    }
+    end += strspn(end, "\n");
+    text->size -= (size_t)(end - text->data);
+    memmove(text->data, end, text->size + 1);
 }
 
 // ---- Calls and results
@@ -130,10 +134,10 @@ static bool put_calls(rewriter *w, const json *calls) {
 // Results usually come in the order of their calls, which settles ids that are equal or unknown.
 static void put_result(rewriter *w, const json *message) {
     const char *id = json_string(json_get(message, "tool_call_id"), "");
-    const json *found = NULL;
+    const json *calls = w->n_results < MAX_CALLS ? w->calls : NULL, *found = NULL;
     int best_score = 0, position = 0;
     w->position = MAX_CALLS;
-    for (const json *call = json_first(w->calls); call; call = json_next(call), position++) {
+    for (const json *call = json_first(calls); call; call = json_next(call), position++) {
         int score = 2 * json_equals(json_get(call, "id"), id) + (position == w->n_results);
         if (score <= best_score) continue;
         found = call;
@@ -221,7 +225,7 @@ static bool put_message(rewriter *w, const json **at) {
         if (!joins(head, last, *at, is_first)) break;
         if (w->text.size) buffer_add_string(&w->text, "\n\n");
     }
-    if (is_first) drop_checksum(&w->text);
+    if (is_first) drop_billing_header(&w->text);
     buffer_format(&w->out, "%s{\"role\":\"%s\"", is_first ? "" : ",",
                   !is_system(head) ? role->text
                   : is_first       ? "system"
@@ -234,16 +238,30 @@ static bool put_message(rewriter *w, const json **at) {
     put_text(w, "content", w->text.data, w->text.size);
     buffer_add_string(&w->out, "}");
     w->index++;
-    return true;
+    return w->out.size <= HISTORY_MAX_BYTES || // each result repeats the name of its call
+           BAD_REQUEST(w->error, "the messages come to more than %d MiB", HISTORY_MAX_BYTES >> 20);
 }
 
-static void put_tools_and_kwargs(buffer *out, const request *r) {
+// A description is optional, except to gpt-oss's template.
+static void put_tool(rewriter *w, const json *tool) {
+    const json *function = json_get(tool, "function");
+    if (!w->is_harmony || request_field(function, "description")) {
+        json_write(&w->out, tool);
+        return;
+    }
+    buffer_add_string(&w->out, "{\"type\":\"function\",\"function\":{");
+    json_write_items(&w->out, function);
+    buffer_add_string(&w->out, ",\"description\":\"\"}}");
+}
+
+static void put_tools_and_kwargs(rewriter *w, const request *r) {
+    buffer *out = &w->out;
     const char *comma = "";
     buffer_add_string(out, "],\"tools\":[");
     for (const json *tool = json_first(r->tools); tool; tool = json_next(tool)) {
         if (!tool_name(tool)) continue;
         buffer_add_string(out, comma);
-        json_write(out, tool);
+        put_tool(w, tool);
         comma = ",";
     }
     buffer_add_string(out, "],\"kwargs\":{");
@@ -274,7 +292,7 @@ json *history_rewrite(const request *r, const service *s, buffer *origins, infer
         if (is_result) buffer_add(&w.results, &written, sizeof written);
         if (!has_role(at, "tool")) order_results(&w, origins);
     }
-    put_tools_and_kwargs(&w.out, r);
+    put_tools_and_kwargs(&w, r);
     ok = ok && (!(w.out.failed || w.text.failed || w.results.failed || origins->failed) ||
                 FAILURE_MEMORY(error));
     json *rewritten = ok ? json_parse(w.out.data, w.out.size, error) : NULL;

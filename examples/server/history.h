@@ -5,6 +5,8 @@
 
 #include "server/request.h"
 
+enum { HISTORY_MAX_BYTES = 32 << 20 }; // of the messages, as JSON
+
 // Returns an object of "messages", "tools" and "kwargs" for the template, or NULL. `origins` gets
 // an int for each of those messages: the index of the client's message that it starts with.
 json *history_rewrite(const request *r, const service *s, buffer *origins, infer_error *error);

@@ -8,9 +8,9 @@
 #include <string.h>
 
 enum {
-    MAX_SKIPPED = 64, // messages in a row that the template may hide or change
-    MAX_OPENING = 32, // tokens from a message's control token to its text
-    OWN_SNAPSHOT = 8, // how far before a prompt's end a session keeps one anyway
+    MAX_SKIPPED = 1024, // messages in a row that the template may hide or change
+    MAX_OPENING = 32,   // tokens from a message's control token to its text
+    OWN_SNAPSHOT = 8,   // how far before a prompt's end a session keeps one anyway
 };
 
 // ---- Finding the messages
@@ -26,12 +26,30 @@ static piece trimmed(const char *text, size_t size) {
     return (piece){text, size};
 }
 
-// How many messages after `message` comes the one whose content this is, or -1.
-static int find_message(const json *message, piece run) {
-    for (int i = 0; run.size && message && i < MAX_SKIPPED; i++, message = json_next(message)) {
+typedef struct sought_message {
+    piece content; // trimmed
+    bool is_users;
+} sought_message;
+
+static void list_messages(buffer *list, const json *messages) {
+    for (const json *message = json_first(messages); message; message = json_next(message)) {
         const json *content = json_get(message, "content");
-        piece own = trimmed(content->text, content->size);
-        if (own.size == run.size && memcmp(own.text, run.text, run.size) == 0) return i;
+        sought_message sought = {trimmed(content->text, content->size),
+                                 json_equals(json_get(message, "role"), "user")};
+        buffer_add(list, &sought, sizeof sought);
+    }
+}
+
+// The first message from `next` on whose content this is, or -1. A call's argument may happen to
+// equal some later message, so the search passes one of the user's at most, and only for another.
+static int find_message(const sought_message *messages, int count, int next, piece run) {
+    int n_passed = 0;
+    for (int i = next; run.size && i < count && i < next + MAX_SKIPPED && n_passed < 2; i++) {
+        piece content = messages[i].content;
+        if ((!n_passed || messages[i].is_users) && content.size == run.size &&
+            memcmp(content.text, run.text, run.size) == 0)
+            return i;
+        n_passed += messages[i].is_users && content.size;
     }
     return -1;
 }
@@ -69,22 +87,26 @@ static int opening_of(const token_list *tokens, int first, const infer_model *mo
 // Each run of bytes that is not the template's own may be the content of a message.
 static void find_places(prompt *p, const chat_prompt *rendered, const json *messages,
                         const int *origins, const infer_model *model) {
-    const json *message = json_first(messages);
+    buffer list = {0};
+    list_messages(&list, messages);
+    const sought_message *sought = (const sought_message *)list.data;
+    int count = (int)(list.size / sizeof *sought), next = 0;
     const char *text = rendered->text.data, *own = rendered->own.data;
     token_cursor cursor = {0};
-    for (size_t start = 0, end = 0; message && end < rendered->text.size; start = ++end) {
+    for (size_t start = 0, end = 0; next < count && end < rendered->text.size; start = ++end) {
         while (end < rendered->text.size && !own[end]) end++;
-        int n_skipped = find_message(message, trimmed(text + start, end - start));
-        if (n_skipped < 0) continue;
-        for (; n_skipped; n_skipped--, origins++) message = json_next(message);
+        int found = find_message(sought, count, next, trimmed(text + start, end - start));
+        if (found < 0) continue;
         seek_byte(&cursor, start, &p->tokens, &rendered->text, model);
-        buffer_add(&p->places, &(message_place){cursor.token, *origins++}, sizeof(message_place));
-        if (json_equals(json_get(message, "role"), "user")) {
+        buffer_add(&p->places, &(message_place){cursor.token, origins[found]},
+                   sizeof(message_place));
+        if (sought[found].is_users) {
             p->n_marks += p->n_marks < 2;
             p->marks[p->n_marks - 1] = opening_of(&p->tokens, cursor.token, model);
         }
-        message = json_next(message);
+        next = found + 1;
     }
+    buffer_free(&list);
 }
 
 // The next turn may spell the opening of this reply differently, as without its empty thought.

@@ -1,6 +1,7 @@
 // server.c: listens, gives each connection a thread, and shuts all of it down in order.
 #include "server/server.h"
 
+#include "server/history.h"
 #include "server/prompt.h"
 #include "server/routes.h"
 #include "server/scheduler.h"
@@ -201,7 +202,8 @@ uint64_t server_bytes(const server *s) {
     const infer_model_info *info = infer_model_describe(s->service.model);
     uint64_t waiting = 8 * (uint64_t)info->n_ctx;
     uint64_t running = waiting + 64 * (uint64_t)info->n_ctx + 16 * (uint64_t)info->n_vocab;
-    return (uint64_t)ROUTES_ALLOWANCE + PROMPT_MAX_MEMORY + (uint64_t)MAX_CLIENTS * CLIENT_BYTES +
+    uint64_t rendering = PROMPT_MAX_MEMORY + 3 * (uint64_t)HISTORY_MAX_BYTES;
+    return ROUTES_ALLOWANCE + rendering + (uint64_t)MAX_CLIENTS * CLIENT_BYTES +
            grammar_vocabulary_bytes(s->vocabulary) + (uint64_t)s->service.max_queue * waiting +
            (uint64_t)info->n_sessions * running;
 }

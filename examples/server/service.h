@@ -19,7 +19,7 @@ typedef struct service {
     int max_queue;
     bool saves_prompts;
 
-    // These are filled in by server_run.
+    // These are filled in by server_load.
     const chat_dialect *dialect;
     const struct grammar_vocabulary *vocabulary;
     struct scheduler *scheduler;
