@@ -26,11 +26,11 @@ struct chat_dialect {
     const char *name;
     const char *sign; // text that its templates have, and those of later rows lack
     const char *think_open, *think_close;
-    bool thinks_anywhere;                 // and not only before the content
     const char *content_open, *markup;    // before the content; dropped from it
     const char *calls_open, *calls_close; // around all the calls
     const char *call_open, *call_close;
     value_style arguments;
+    bool thinks_anywhere; // and not only before the content
     const char *key_open, *value_close;
     // Plain text, by which the grammar knows that free text is over.
     const char *think_end, *value_end, *call_signs[4], *markup_signs[2];
