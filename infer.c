@@ -1980,6 +1980,24 @@ typedef struct row_view {
     int first, run, stride;
 } row_view;
 
+typedef struct cut_run {
+    int first, n;
+} cut_run;
+
+// What a shard keeps of the `n_whole` rows of each expert, or of the columns. With no runs, all.
+typedef struct weight_cut {
+    const cut_run *runs;
+    int n_runs, n_whole;
+} weight_cut;
+
+// The rest of the run in which kept item `index` lies.
+INFER_INLINE cut_run cut_find(const weight_cut *x, int index) {
+    if (x->n_runs == 0) return (cut_run){index, INT_MAX};
+    const cut_run *run = x->runs;
+    for (; index >= run->n; run++) index -= run->n;
+    return (cut_run){run->first + index, run->n - index};
+}
+
 typedef struct weight {
     int id; // its index in network.weights
     weight_role role;
@@ -1987,9 +2005,10 @@ typedef struct weight {
     const format *format; // of its rows as they are read
     bool is_transposed;   // its rows are the columns of the view, read as halves
     row_view rows;
-    int n_in, n_out, n_experts; // n_experts matrices of n_out rows of n_in values
-    int block;                  // the block that it was made for
-    const struct weight *bias;  // of a matrix; NULL: absent, as everywhere below
+    int n_in, n_out, n_experts;     // n_experts matrices of n_out rows of n_in values
+    int block;                      // the block that it was made for
+    const struct weight *bias;      // of a matrix; NULL: absent, as everywhere below
+    weight_cut row_cut, column_cut; // of the view; n_out and n_in count what they keep
 } weight;
 
 typedef struct linear {
@@ -2010,6 +2029,7 @@ typedef struct attention {
     const weight *q_norm, *k_norm;
     const weight *k_norm_bias; // makes that a layer norm
     bool norms_all_heads;      // together, not each
+    bool repeats_keys;         // of a shard: another has the same KV head, and counts it there
     bool norms_values;
     const rope *rope;
     float score_scale;
@@ -2121,6 +2141,10 @@ typedef struct residual_block {
     };
 } residual_block;
 
+INFER_INLINE bool block_norms_all_heads(const residual_block *b) {
+    return b->kind == BLOCK_ATTENTION && b->attention.norms_all_heads;
+}
+
 enum { NETWORK_MAX_TAPS = 12 };
 
 // What speculation asks of the target. It travels to workers as it is.
@@ -2158,6 +2182,7 @@ typedef struct network {
     weight *weights;
     int n_blocks, n_weights;
     bool is_recurrent, is_routed;
+    bool is_shard;           // see shard.h
     network_tapping tapping; // set this before building a plan
     draft_parts draft;
 } network;
@@ -2188,12 +2213,23 @@ INFER_INLINE uint64_t weight_bytes(const weight *w) {
     return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
 }
 
+// Whether each of its rows lies in the file as one piece.
+INFER_INLINE bool weight_can_map(const weight *w) {
+    return !w->is_transposed && w->column_cut.n_runs <= 1;
+}
+
+INFER_INLINE size_t weight_stored_row_bytes(const weight *w) {
+    return format_bytes(w->format, w->column_cut.n_runs ? w->column_cut.n_whole : w->n_in);
+}
+
 // Where a row starts in the weight's file.
 INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
-    uint64_t index = (uint64_t)expert * (uint64_t)w->n_out + (uint64_t)row;
+    uint64_t n_rows = (uint64_t)(w->row_cut.n_runs ? w->row_cut.n_whole : w->n_out);
+    uint64_t index = (uint64_t)expert * n_rows + (uint64_t)cut_find(&w->row_cut, row).first;
     uint64_t run = (uint64_t)w->rows.run, stride = (uint64_t)w->rows.stride;
     uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
-    return w->tensor->offset + source * weight_row_bytes(w);
+    return w->tensor->offset + source * weight_stored_row_bytes(w) +
+           format_bytes(w->format, cut_find(&w->column_cut, 0).first);
 }
 
 // Puts `n` rows of one expert `stride` bytes apart. Safe from several threads.
@@ -4962,6 +4998,249 @@ size_t pretokenizer_next(pretokenizer kind, text rest) {
     return rest.size;
 }
 
+// ==== src/model/shard.c
+// shard.c: see shard.h. Inputs of a block are cut by rows, and its output matrix by the matching
+// columns, which can only be between two blocks of its format. That decides the units to deal out.
+
+// ==== src/model/shard.h
+// shard.h: cuts a network down to one rank's part of a tensor split. What is left is an ordinary
+// network with fewer heads and narrower feed-forwards, whose blocks' results add up over the ranks.
+#ifndef INFER_SHARD_H
+#define INFER_SHARD_H
+
+
+enum { SHARD_MAX_RANKS = 4 };
+
+// Fails, with the reason, unless the network can be cut for this many.
+INFER_PRIVATE bool shard_check(const network *net, int n_ranks, infer_error *err);
+
+// Flags in `owned` the blocks that the rank has a part of. A block with too few heads, or too few
+// blocks of a weight format, leaves some ranks out. Only rank 0 has the embedding.
+INFER_PRIVATE bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a,
+                             infer_error *err);
+
+// The first token whose logit a rank computes.
+INFER_INLINE int shard_first_token(int n_vocab, int rank_index, int n_ranks) {
+    return (int)((int64_t)n_vocab * rank_index / n_ranks);
+}
+
+// Copies the state of a cut block between its own parcel of `size` bytes and the whole block's.
+INFER_PRIVATE void shard_move_state(const residual_block *b, uint8_t *own, size_t size,
+                                    uint8_t *whole, bool is_inward);
+
+#endif
+
+// Failure is sticky.
+typedef struct cutter {
+    network *net;
+    int turn, n_ranks; // ranks take turns at being first, so that uneven parts even out in memory
+    arena *arena;
+    infer_error *err;
+    bool failed;
+} cutter;
+
+bool shard_check(const network *net, int n_ranks, infer_error *err) {
+    if (n_ranks != 2 && n_ranks != SHARD_MAX_RANKS)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "a tensor split takes 2 or 4 machines, not %d",
+                    n_ranks);
+    const char *reason = net->n_vocab < n_ranks ? "it has fewer tokens than machines" : NULL;
+    for (const residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
+        if (b->out_norm) reason = "it norms each block's result, of which no machine has all";
+        if (b->kind == BLOCK_ATTENTION && attention_is_latent(&b->attention))
+            reason = "its latent attention has one cache for all heads";
+    }
+    return !reason ||
+           FAIL(err, INFER_ERROR_UNSUPPORTED, "this model's tensors cannot be split: %s", reason);
+}
+
+// The fewest items of `size` columns that end where a block of the matrix does.
+static int shard_unit(linear out, int size) {
+    int n = 1;
+    while (n * size % out.matrix->format->block_weights) n++;
+    return n;
+}
+
+// A part of `n` items, in whole units. It is empty if the units run out first.
+static cut_run shard_deal(int n, int unit, int turn, int n_ranks) {
+    int n_units = divide_up(n, unit), n_parts = min_int(n_units, n_ranks);
+    if (turn >= n_parts) return (cut_run){0, 0};
+    int first = n_units * turn / n_parts * unit;
+    return (cut_run){first, min_int(n_units * (turn + 1) / n_parts * unit, n) - first};
+}
+
+// Keeps runs of items that are `size` rows or columns each, and returns how many that leaves.
+static int shard_keep(cutter *c, weight_cut *x, int n_whole, const cut_run *items, int n_runs,
+                      int size) {
+    cut_run *runs = c->failed ? NULL : arena_alloc(c->arena, (size_t)n_runs, sizeof *runs, c->err);
+    c->failed = !runs;
+    if (!runs) return n_whole;
+    int n = 0;
+    for (int i = 0; i < n_runs; n += runs[i++].n)
+        runs[i] = (cut_run){items[i].first * size, items[i].n * size};
+    *x = (weight_cut){runs, n_runs, n_whole};
+    return n;
+}
+
+static void shard_rows(cutter *c, const weight *of, const cut_run *items, int n_runs, int size) {
+    if (!of) return;
+    weight *w = &c->net->weights[of->id];
+    w->n_out = shard_keep(c, &w->row_cut, w->n_out, items, n_runs, size);
+    shard_rows(c, w->bias, items, n_runs, size);
+}
+
+// The bias is added once, by the first rank.
+static void shard_columns(cutter *c, linear l, const cut_run *items, int n_runs, int size) {
+    weight *w = &c->net->weights[l.matrix->id];
+    if (items->n * size * n_runs < w->n_in)
+        w->n_in = shard_keep(c, &w->column_cut, w->n_in, items, n_runs, size);
+    if (c->turn > 0) w->bias = NULL;
+}
+
+// With too few KV heads, the ranks that have copies of one share out its queries.
+static bool shard_attention(cutter *c, attention *a) {
+    int group = a->n_heads / a->n_kv_heads, unit = shard_unit(a->out, group * a->value_size);
+    cut_run kv = shard_deal(a->n_kv_heads, unit, c->turn, c->n_ranks);
+    cut_run q = {kv.first * group, kv.n * group};
+    if (unit == 1 && a->n_kv_heads < c->n_ranks) {
+        kv = (cut_run){c->turn % a->n_kv_heads, 1};
+        q = shard_deal(group, shard_unit(a->out, a->value_size), c->turn / a->n_kv_heads,
+                       divide_up(c->n_ranks - kv.first, a->n_kv_heads));
+        a->repeats_keys = q.first > 0;
+        q.first += kv.first * group;
+    }
+    if (q.n == 0) return false;
+    shard_rows(c, a->q.matrix, &q, 1, a->key_size);
+    shard_rows(c, a->gate.matrix, &q, 1, a->value_size);
+    shard_rows(c, a->sinks, &q, 1, 1);
+    shard_rows(c, a->k.matrix, &kv, 1, a->key_size);
+    shard_rows(c, a->v.matrix, &kv, 1, a->value_size);
+    shard_columns(c, a->out, &q, 1, a->value_size);
+    if (a->norms_all_heads) {
+        shard_rows(c, a->q_norm, &q, 1, a->key_size);
+        shard_rows(c, a->k_norm, &kv, 1, a->key_size);
+    }
+    a->n_heads = q.n;
+    a->n_kv_heads = kv.n;
+    return true;
+}
+
+// A key head goes with its value heads, which are apart from each other if they are tiled.
+static bool shard_delta_net(cutter *c, delta_net *d) {
+    int n_keys = d->n_key_heads, group = d->n_value_heads / n_keys, size = d->head_size;
+    int n_runs = d->tiled ? group : 1, per_run = group / n_runs;
+    int unit = shard_unit(d->out, per_run * size);
+    cut_run keys = shard_deal(n_keys, n_keys % unit ? n_keys : unit, c->turn, c->n_ranks);
+    if (keys.n == 0) return false;
+    cut_run *heads = arena_alloc(c->arena, 2 + (size_t)n_runs, sizeof *heads, c->err);
+    c->failed |= !heads;
+    if (!heads) return false;
+    cut_run *values = heads + 2;
+    for (int i = 0; i < n_runs; i++)
+        values[i] = (cut_run){i * n_keys + keys.first * per_run, keys.n * per_run};
+    shard_rows(c, d->q.matrix, &keys, 1, size);
+    shard_rows(c, d->k.matrix, &keys, 1, size);
+    shard_rows(c, d->v.matrix, values, n_runs, size);
+    shard_rows(c, d->gate.matrix, values, n_runs, size);
+    const weight *rates[] = {d->beta.matrix, d->alpha.matrix, d->decay_rate, d->alpha_bias};
+    for (int i = 0; i < COUNT_OF(rates); i++) shard_rows(c, rates[i], values, n_runs, 1);
+    shard_columns(c, d->out, values, n_runs, size);
+
+    heads[0] = keys;
+    heads[1] = (cut_run){n_keys + keys.first, keys.n};
+    for (int i = 0; i < n_runs; i++) values[i].first += 2 * n_keys;
+    for (int i = 0; i < CONV_TAPS; i++) shard_rows(c, d->taps[i], heads, 2 + n_runs, size);
+    d->n_key_heads = keys.n;
+    d->n_value_heads = keys.n * group;
+    return true;
+}
+
+// Floats could be cut anywhere, but whole groups need no padding.
+static int shard_glu_unit(const cutter *c, const glu *g) {
+    return max_int(shard_unit(g->down, 1), g->down.matrix->n_in >= GROUP * c->n_ranks ? GROUP : 1);
+}
+
+// Every expert is cut by its width, so the work is even whatever the router picks.
+static bool shard_feed_forward(cutter *c, const feed_forward *f) {
+    const glu *branches[] = {&f->dense, &f->routed};
+    int n_parts = c->n_ranks;
+    for (const glu **g = branches; g < branches + 2; g++)
+        if ((*g)->down.matrix)
+            n_parts = min_int(n_parts, divide_up((*g)->down.matrix->n_in, shard_glu_unit(c, *g)));
+    if (c->turn >= n_parts) return false;
+    for (const glu **g = branches; g < branches + 2; g++) {
+        if (!(*g)->down.matrix) continue;
+        cut_run part = shard_deal((*g)->down.matrix->n_in, shard_glu_unit(c, *g), c->turn, n_parts);
+        shard_rows(c, (*g)->gate.matrix, &part, 1, 1);
+        shard_rows(c, (*g)->up.matrix, &part, 1, 1);
+        shard_columns(c, (*g)->down, &part, 1, 1);
+    }
+    return true;
+}
+
+// A head that is the embedding too becomes a weight of its own.
+static void shard_head(cutter *c, int rank_index) {
+    network *net = c->net;
+    linear *head = &net->blocks[net->n_blocks - 1].vocabulary;
+    if (head->matrix->block == 0) {
+        weight *table = &net->weights[head->matrix->id], *copy = &net->weights[net->n_weights];
+        head->matrix = memcpy(copy, table, sizeof *copy);
+        copy->id = net->n_weights++;
+        copy->block = net->n_blocks - 1;
+        if (table->bias) net->weights[table->bias->id].block = copy->block;
+        table->role = WEIGHT_TABLE;
+        table->bias = NULL;
+    }
+    int first = shard_first_token(net->n_vocab, rank_index, c->n_ranks);
+    net->n_vocab = shard_first_token(net->n_vocab, rank_index + 1, c->n_ranks) - first;
+    shard_rows(c, head->matrix, &(cut_run){first, net->n_vocab}, 1, 1);
+}
+
+bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a, infer_error *err) {
+    if (!shard_check(net, n_ranks, err)) return false;
+    cutter c = {net, .n_ranks = n_ranks, a, err};
+    for (int i = 1; i < net->n_blocks - 1; i++) {
+        residual_block *b = &net->blocks[i];
+        c.turn = (rank_index + b->layer) % n_ranks;
+        owned[i] = b->kind == BLOCK_ATTENTION   ? shard_attention(&c, &b->attention)
+                   : b->kind == BLOCK_DELTA_NET ? shard_delta_net(&c, &b->delta_net)
+                                                : shard_feed_forward(&c, &b->feed_forward);
+    }
+    shard_head(&c, rank_index);
+    owned[0] = rank_index == 0;
+    owned[net->n_blocks - 1] = true;
+    net->is_shard = true;
+    net->tapping.n_taps = 0; // they are of sums, which no device sees
+    return !c.failed;
+}
+
+// Each head is `n_rows` of the cut, and `size` bytes of state. Returns the end of `own`.
+static uint8_t *shard_move_heads(const weight_cut *x, int n_rows, size_t size, uint8_t *own,
+                                 uint8_t *whole, bool is_inward) {
+    for (const cut_run *run = x->runs; run < x->runs + x->n_runs; run++) {
+        uint8_t *place = whole + (size_t)(run->first / n_rows) * size;
+        size_t n_bytes = (size_t)(run->n / n_rows) * size;
+        memcpy(is_inward ? own : place, is_inward ? place : own, n_bytes);
+        own += n_bytes;
+    }
+    return own;
+}
+
+void shard_move_state(const residual_block *b, uint8_t *own, size_t size, uint8_t *whole,
+                      bool is_inward) {
+    if (b->kind == BLOCK_ATTENTION) {
+        const attention *a = &b->attention;
+        shard_move_heads(&a->k.matrix->row_cut, a->key_size, size / (size_t)a->n_kv_heads, own,
+                         whole, is_inward);
+        return;
+    }
+    const delta_net *d = &b->delta_net;
+    const weight_cut *values = &d->v.matrix->row_cut;
+    size_t row_bytes = (size_t)d->head_size * sizeof(float);
+    own = shard_move_heads(values, 1, row_bytes, own, whole, is_inward);
+    shard_move_heads(&d->taps[0]->row_cut, d->head_size, (CONV_TAPS - 1) * row_bytes, own,
+                     whole + (size_t)values->n_whole * row_bytes, is_inward);
+}
+
 // ==== src/model/specimen.c
 // specimen.c: see specimen.h.
 
@@ -6155,12 +6434,40 @@ static bool weight_read_columns(const weight *w, int expert, int first, int n, u
     return true;
 }
 
+// Rows that are cut by columns follow each other in the file. Short ones are read many at a time.
+static bool weight_read_parts(const weight *w, int expert, int first, int n, uint8_t *to,
+                              size_t stride, infer_error *err) {
+    uint8_t stored[32 << 10];
+    const cut_run *runs = w->column_cut.runs, *end = runs + w->column_cut.n_runs;
+    const size_t row_bytes = weight_stored_row_bytes(w), per_read = sizeof stored / row_bytes;
+    uint64_t offset = weight_row_offset(w, expert, first) - format_bytes(w->format, runs->first);
+    for (int row = 0; row < n; row++, offset += row_bytes) {
+        size_t index = per_read ? (size_t)row % per_read : 0;
+        if (per_read && index == 0 &&
+            !weight_read(w, stored, offset, min_u64(per_read, (size_t)(n - row)) * row_bytes, err))
+            return false;
+        uint8_t *part = to + (size_t)row * stride;
+        for (const cut_run *run = runs; run < end; run++) {
+            size_t at = format_bytes(w->format, run->first), size = format_bytes(w->format, run->n);
+            if (per_read)
+                memcpy(part, stored + index * row_bytes + at, size);
+            else if (!weight_read(w, part, offset + at, size, err))
+                return false;
+            part += size;
+        }
+    }
+    return true;
+}
+
 bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to, size_t stride,
                       infer_error *err) {
     if (w->is_transposed) return weight_read_columns(w, expert, first, n, to, stride, err);
+    if (w->column_cut.n_runs) return weight_read_parts(w, expert, first, n, to, stride, err);
     size_t row_bytes = weight_row_bytes(w);
     for (int row = 0, run = 1; row < n; row += run) {
-        if (stride == row_bytes) run = min_int(n - row, w->rows.run - (first + row) % w->rows.run);
+        cut_run kept = cut_find(&w->row_cut, first + row);
+        if (stride == row_bytes)
+            run = min_int(min_int(n - row, kept.n), w->rows.run - kept.first % w->rows.run);
         if (!weight_read(w, to + (size_t)row * stride, weight_row_offset(w, expert, first + row),
                          (size_t)run * row_bytes, err))
             return false;
@@ -6223,7 +6530,9 @@ typedef enum op_kind {
     OP_COMBINE,  // out[0] = the weighted down projections of what OP_EXPAND wrote, by expert number
     OP_SELECT,   // drops the rows whose outputs nobody wants
     OP_HIDDEN,   // gives the caller x
-    OP_NORM,     // out[0] = x, and then all of it times `factor`
+    OP_NORM,     // out[0] = x, and then all of it times `factor`; in[1], if present, is the
+                 // mean square to norm by
+    OP_SQUARES,  // out[0] = the sum of the squares of in[0]
     OP_INDEX,    // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
                  // gate
 } op_kind;
@@ -6253,8 +6562,9 @@ typedef struct plan {
     int n_ops;
     int *first_op; // of each block, and one past the last
     int widths[N_BUFFERS];
-    int carried;    // of a row, from block to block: the residual, selected positions and features
-    slice features; // of those: what a target gives to its drafter, or what a drafter takes
+    int carried; // of a row, from block to block: the residual, selected positions and features
+    slice squares[2]; // of those, in a shard that norms all heads: of the queries and of the keys
+    slice features;   // of those: what a target gives to its drafter, or what a drafter takes
 } plan;
 
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
@@ -6294,6 +6604,9 @@ typedef struct step_span {
     int n_tentative, n_replayed;
 } step_span;
 
+// Of a shard's block that norms all heads: its ops up to the last OP_SQUARES, and then the others.
+typedef enum step_part { STEP_WHOLE, STEP_TO_SQUARES, STEP_FROM_MEANS } step_part;
+
 // The rows of all its spans, in order.
 typedef struct step {
     const step_span *spans;
@@ -6301,11 +6614,26 @@ typedef struct step {
     const infer_token *tokens;
     float *const *logits, *const *hidden; // where each output row's go; NULL: nowhere
     float *residual;                      // carries the rows between ranges of blocks
+
+    // The rest is for a tensor split.
+    int n_candidates; // of each rank's best logits that will do, with -INFINITY for others; 0: all
+    step_part part;
+    uint64_t *routing; // or NULL; a last block with experts adds step_route of each choice to it
 } step;
+
+INFER_INLINE uint64_t step_route(int row, int expert) {
+    return hash_checksum((uint64_t)row, &expert, sizeof expert);
+}
 
 typedef struct block_range {
     int first, end;
 } block_range;
+
+typedef struct op_range {
+    int first, end;
+} op_range;
+
+INFER_PRIVATE op_range step_ops(const step *s, const plan *p, block_range blocks);
 
 typedef enum parcel_kind {
     PARCEL_PAGE,       // of the caches that keep every position
@@ -6441,6 +6769,14 @@ void *session_link_take(session_link **list, int id) {
     return s;
 }
 
+op_range step_ops(const step *s, const plan *p, block_range blocks) {
+    op_range all = {p->first_op[blocks.first], p->first_op[blocks.end]};
+    if (s->part == STEP_WHOLE) return all;
+    int middle = all.end;
+    while (p->ops[middle - 1].kind != OP_SQUARES) middle--;
+    return s->part == STEP_TO_SQUARES ? (op_range){all.first, middle} : (op_range){middle, all.end};
+}
+
 size_t parcel_op_bytes(const parcel *x, const op *o) {
     const attention *a = o->attention;
     if (!op_holds_state(o) || (x->kind == PARCEL_PAGE) != (a && !a->is_ring)) return 0;
@@ -6570,6 +6906,17 @@ static void plan_output(planner *p, linear l, slice in, const weight *norm, op_g
     plan_finish(p, result);
 }
 
+// A shard has only some of the heads. It stops between the two halves of this, for the ranks to
+// turn their sums into means.
+static void plan_norm_all_heads(planner *p, const attention *a, slice q, slice k) {
+    const slice *squares = p->plan->squares, parts[] = {q, k};
+    for (int i = 0; i < 2 && squares[i].width; i++)
+        plan_add(p, (op){OP_SQUARES, .in = {parts[i]}, .out = {squares[i]}});
+    for (int i = 0; i < 2; i++)
+        plan_add(p, (op){OP_NORM, .in = {parts[i], squares[i]}, .out = {parts[i]},
+                         .norm = i ? a->k_norm : a->q_norm});
+}
+
 static void plan_attention(planner *p, const attention *a) {
     op *inputs = plan_projection(p);
     slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
@@ -6577,10 +6924,7 @@ static void plan_attention(planner *p, const attention *a) {
     slice v = a->v.matrix ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
     slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
     slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_size);
-    if (a->norms_all_heads) {
-        plan_norm(p, q, q, a->q_norm, false);
-        plan_norm(p, k, k, a->k_norm, false);
-    }
+    if (a->norms_all_heads) plan_norm_all_heads(p, a, q, k);
     plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}, .attention = a});
     plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
@@ -6719,7 +7063,10 @@ static void plan_carried(planner *p, const network *net) {
     if (net->shares_selections)
         last = p->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
     if (n_features > 0) last = p->plan->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
-    p->plan->carried = last.first + last.width;
+    for (int i = 0; i < net->n_blocks && net->is_shard && !p->plan->squares->width; i++)
+        for (int k = 0; k < 2 && block_norms_all_heads(&net->blocks[i]); k++)
+            p->plan->squares[k] = plan_slice(p, BUFFER_RESIDUAL, 1);
+    p->plan->carried = net->is_shard ? p->plan->widths[BUFFER_RESIDUAL] : last.first + last.width;
 }
 
 bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
@@ -6759,8 +7106,9 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
 }
 
 const char *op_name(const op *o) {
-    static const char names[][12] = {"embed",  "inputs",  "cache",  "attend", "convolve", "recur",
-                                     "expand", "combine", "select", "hidden", "norm",     "index"};
+    static const char names[][12] = {"embed", "inputs",  "cache",   "attend", "convolve",
+                                     "recur", "expand",  "combine", "select", "hidden",
+                                     "norm",  "squares", "index"};
     if (o->kind != OP_PROJECT) return names[o->kind];
     if (o->feed_forward) return "router";
     if (o->matrices[0].matrix->n_experts > 1) return "heads";
@@ -8491,10 +8839,14 @@ INFER_INLINE int job_first_row(const cpu_job *j, int ahead) {
 }
 
 // Writes n values and the padding up to a multiple of SUM_LANES.
-INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, const weight *w) {
-    float mean = j->kernels->sum_squares(x, w->n_out) / (float)w->n_out;
+INFER_INLINE void job_norm_by(const cpu_job *j, float *out, const float *x, const weight *w,
+                              float mean) {
     j->kernels->scale(out, x, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), job_vector(j, w),
                       round_up(w->n_out, SUM_LANES));
+}
+
+INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, const weight *w) {
+    job_norm_by(j, out, x, w, j->kernels->sum_squares(x, w->n_out) / (float)w->n_out);
 }
 
 INFER_INLINE void prefetch_floats(const float *x, int n) {
@@ -8552,10 +8904,14 @@ INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int pa
 INFER_PRIVATE void cpu_expand(const cpu_job *j);
 INFER_PRIVATE void cpu_combine(const cpu_job *j);
 
+// The sum of step_route over the choices of the last OP_EXPAND.
+INFER_PRIVATE uint64_t cpu_routing(const cpu *c);
+
 // ---- rows.c
 
 INFER_PRIVATE void cpu_select(const cpu_job *j);
 INFER_PRIVATE void cpu_norm(const cpu_job *j); // and OP_HIDDEN
+INFER_PRIVATE void cpu_squares(const cpu_job *j);
 
 // ---- kv.c
 
@@ -10834,6 +11190,7 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_SELECT: cpu_select(j); break;
     case OP_HIDDEN:
     case OP_NORM: cpu_norm(j); break;
+    case OP_SQUARES: cpu_squares(j); break;
     case OP_INDEX: cpu_index(j); break;
     }
 }
@@ -10843,7 +11200,9 @@ static void cpu_run_ops(pool_thread *thread, void *context) {
     const op *first = c->first_op;
     uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
     cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
-    if (!first->outputs_only) cpu_set_rotations(&j);
+    const op *rotating = first;
+    while (rotating < c->end_op && rotating->kind != OP_CACHE) rotating++;
+    if (rotating < c->end_op) cpu_set_rotations(&j);
     if (first->kind == OP_CACHE) pool_barrier(thread);
     for (; j.op < c->end_op; j.op++) {
         j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
@@ -10905,9 +11264,10 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
 
 static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
     cpu *c = (cpu *)d;
-    const int *first_op = c->config.plan->first_op;
+    op_range ops = step_ops(s, c->config.plan, blocks);
     cpu_copy_residual(c, s, blocks.first, true);
-    if (!cpu_run_range(c, s, first_op[blocks.first], first_op[blocks.end], err)) return false;
+    if (!cpu_run_range(c, s, ops.first, ops.end, err)) return false;
+    if (s->routing && c->end_op[-1].kind == OP_COMBINE) *s->routing += cpu_routing(c);
     cpu_copy_residual(c, s, blocks.end, false);
     return true;
 }
@@ -11131,6 +11491,14 @@ void cpu_combine(const cpu_job *j) {
                               run.first + run.n * (strip + 1) / n_strips,
                               j->n_rows * band / n_bands, j->n_rows * (band + 1) / n_bands);
     }
+}
+
+uint64_t cpu_routing(const cpu *c) {
+    const workspace *ws = c->workspaces;
+    uint64_t sum = 0;
+    for (const token_tile *t = ws->tiles; t < ws->tiles + ws->n_routed_tiles; t++)
+        for (int i = 0; i < t->n; i++) sum += step_route(t->choices[i].row, t->choices[i].expert);
+    return sum;
 }
 
 // ==== src/cpu/indexer.c
@@ -12193,7 +12561,10 @@ void cpu_norm(const cpu_job *j) {
         float *to = o->kind == OP_HIDDEN ? j->cpu->step->hidden[row] : job_row(j, o->out[0], row);
         if (!to) continue;
         float *x = job_row(j, o->in[0], row), *normed = o->norm ? j->ws->prepared.floats : x;
-        if (o->norm) job_rms_norm(j, normed, x, o->norm);
+        if (o->in[1].width)
+            job_norm_by(j, normed, x, o->norm, *job_row(j, o->in[1], row));
+        else if (o->norm)
+            job_rms_norm(j, normed, x, o->norm);
         if (o->adds)
             j->kernels->blend(to, 1, normed, 1, round_up(n, SUM_LANES));
         else
@@ -12201,6 +12572,12 @@ void cpu_norm(const cpu_job *j) {
         if (o->factor)
             j->kernels->scale(to, to, *job_vector(j, o->factor), NULL, round_up(n, SUM_LANES));
     }
+}
+
+void cpu_squares(const cpu_job *j) {
+    slice x = j->op->in[0];
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
+        *job_row(j, j->op->out[0], row) = j->kernels->sum_squares(job_row(j, x, row), x.width);
 }
 
 // ==== src/cpu/scalar.c
@@ -12455,7 +12832,7 @@ static uint64_t weights_part_bytes(const cpu_config *config, const weight *w, in
         return node_index ? 0
                           : (uint64_t)w->n_experts * (uint64_t)round_up(w->n_out, PANEL_ROWS) *
                                 sizeof(float);
-    return config->mapped && !w->is_transposed
+    return config->mapped && weight_can_map(w)
                ? 0
                : (uint64_t)w->n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
 }
@@ -12743,6 +13120,8 @@ GPU_CONSTANT(GPU_EXPAND, 2);
 GPU_CONSTANT(GPU_COMBINE, 3); // and then add
 GPU_CONSTANT(GPU_COMBINE_ALONE, 4);
 GPU_CONSTANT(GPU_TO_HALVES, 5);
+GPU_CONSTANT(GPU_SQUARES, 6);
+GPU_CONSTANT(GPU_BY_MEAN, 7);
 
 // ---- Weights
 
@@ -13044,6 +13423,7 @@ typedef struct gpu_pass {
     int first_output, n_head_rows;      // the outputs that go through the head
     int depth;                          // no position is this high
     int takes_residual, gives_residual; // how many rows of it come from the host, and go back
+    int gives_choices;                  // how many of its last block's go back
 } gpu_pass;
 
 // Where things are in a GPU's memory.
@@ -13087,7 +13467,7 @@ INFER_PRIVATE void gpu_schedule(gpu_scheduler *s);
 INFER_PRIVATE void schedule_project(gpu_scheduler *s);
 INFER_PRIVATE void schedule_expand(gpu_scheduler *s);
 INFER_PRIVATE void schedule_combine(gpu_scheduler *s);
-INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN
+INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN, and OP_SQUARES
 
 // ---- schedule_attention.c
 
@@ -13580,7 +13960,7 @@ typedef struct gpu {
     region buffers[GPU_N_BUFFERS], slabs, *weights;
     int n_weight_regions;
     region inbox;  // a step's rows, spans and residual
-    region outbox; // its residual, or its logits and hidden states
+    region outbox; // its residual and choices, or its logits and hidden states
     region staging;
     session_link *sessions;
 
@@ -13621,6 +14001,10 @@ INFER_INLINE uint64_t gpu_inbox_spans(const gpu *g) { return g->places.layout.si
 
 INFER_INLINE uint64_t gpu_inbox_residual(const gpu *g) {
     return gpu_inbox_spans(g) + g->places.layout.sizes[GPU_SPANS];
+}
+
+INFER_INLINE uint64_t gpu_outbox_choices(const gpu *g) {
+    return g->places.layout.sizes[BUFFER_RESIDUAL];
 }
 
 INFER_INLINE uint64_t gpu_outbox_hidden(const gpu *g) { return g->places.layout.sizes[GPU_LOGITS]; }
@@ -13719,6 +14103,11 @@ static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
            stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
         memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
+    const gpu_choice *choices = (const gpu_choice *)(g->outbox.mapped + gpu_outbox_choices(g));
+    for (int i = 0; i < pass->gives_choices; i++) {
+        int per_row = pass->gives_choices / pass->gives_residual; // the last is the dense branch
+        if ((i + 1) % per_row) *s->routing += step_route(i / per_row, (int)choices[i].expert);
+    }
     for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
         float *logits = s->logits[(size_t)pass->first_output + row];
         float *hidden = s->hidden[(size_t)pass->first_output + row];
@@ -13754,10 +14143,14 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
     bool has_head = blocks.end == p->net->n_blocks;
     gpu_pass pass;
     bool ok = gpu_admit(g, s, &pass, err);
-    pass.first_op = p->first_op[blocks.first];
-    pass.end_op = p->first_op[blocks.end];
+    op_range ops = step_ops(s, p, blocks);
+    pass.first_op = ops.first;
+    pass.end_op = ops.end;
     pass.takes_residual = gpu_put_residual(g, s, blocks.first);
     pass.gives_residual = has_head ? 0 : step_rows_at(s, p, blocks.end);
+    const op *last = &p->ops[ops.end - 1];
+    if (s->routing && last->kind == OP_COMBINE)
+        pass.gives_choices = pass.gives_residual * (last->feed_forward->n_used + 1);
     while (ok) {
         if (has_head) pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_HEAD_ROWS);
         if (!(ok = gpu_run_pass(g, pass, err))) break;
@@ -13831,8 +14224,9 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
                       err))
         return false;
     g->n_recordings = GPU_SPARE_RECORDINGS;
-    for (int i = 1; i < p->net->n_blocks; i++) // each range of blocks has its own
-        g->n_recordings += GPU_FEW_ROWS * (g->config.blocks[i] && !g->config.blocks[i - 1]);
+    for (int i = 1; i < p->net->n_blocks; i++) // each range of blocks has its own, or part of one
+        g->n_recordings +=
+            GPU_FEW_ROWS * g->config.blocks[i] * (p->net->is_shard ? 2 : !g->config.blocks[i - 1]);
     return (g->recordings =
                 arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err)) &&
            region_new(v, &g->inbox, l->inbox_bytes, REGION_HOST, err) &&
@@ -14182,8 +14576,8 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
         if (layout_owns(config, o)) layout_op(l, config, o);
     l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
-    l->outbox_bytes =
-        max_u64(l->sizes[BUFFER_RESIDUAL], l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
+    l->outbox_bytes = max_u64(l->sizes[BUFFER_RESIDUAL] + p->net->is_shard * l->sizes[GPU_CHOICES],
+                              l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
     l->inbox_bytes += sizeof(uint64_t);
     l->outbox_bytes += sizeof(uint64_t);
     layout_state(l, config);
@@ -14395,6 +14789,8 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     record_stamps(&r, pass.end_op);
     driver_barrier(v, r.commands, true);
     record_copy(&r, false, BUFFER_RESIDUAL, 0, pass.gives_residual, row_bytes);
+    record_copy(&r, false, GPU_CHOICES, gpu_outbox_choices(g), pass.gives_choices,
+                sizeof(gpu_choice));
     record_copy(&r, false, GPU_LOGITS, 0, pass.n_head_rows, gpu_row_bytes(g, GPU_LOGITS));
     record_copy(&r, false, GPU_HIDDEN, gpu_outbox_hidden(g), pass.n_head_rows, row_bytes);
     gpu_record_serial(g, r.commands);
@@ -14866,6 +15262,7 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_COMBINE: schedule_combine(s); break;
         case OP_SELECT: schedule_select(s); break;
         case OP_HIDDEN:
+        case OP_SQUARES:
         case OP_NORM: schedule_norm(s); break;
         case OP_INDEX: schedule_index(s); break;
         }
@@ -14884,7 +15281,7 @@ static bool products_are_few(const gpu_scheduler *s) { return s->n_rows <= GPU_F
 
 static gpu_input products_input(gpu_scheduler *s, gpu_variant *v) {
     const op *o = s->op;
-    slice x = o->in[0], gates = o->gate ? o->in[1] : (slice){0};
+    slice x = o->in[0], gates = o->gate || o->kind == OP_NORM ? o->in[1] : (slice){0};
     v->gate = o->gate;
     if (o->norm) v->norm = o->norm->n_out == x.width ? GPU_WHOLE_ROW : o->norm->n_out;
     return (gpu_input){schedule_reads(s, x),        schedule_reads(s, gates),
@@ -15151,7 +15548,10 @@ void schedule_norm(gpu_scheduler *s) {
     const op *o = s->op;
     bool is_hidden = o->kind == OP_HIDDEN;
     gpu_dispatch d = {gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
-    d.variant.mode = o->adds ? GPU_ADD : GPU_STORE;
+    d.variant.mode = o->kind == OP_SQUARES ? GPU_SQUARES
+                     : o->in[1].width      ? GPU_BY_MEAN
+                     : o->adds             ? GPU_ADD
+                                           : GPU_STORE;
     d.variant.size = o->factor != NULL;
     d.arguments.prepare = (gpu_prepare){products_input(s, &d.variant),
                                         is_hidden ? schedule_writes_all(s, GPU_HIDDEN)
@@ -15808,143 +16208,17 @@ bool cache_finish(cache_writer *w, file *f, infer_error *err) {
 #define INFER_PROTOCOL_H
 
 
-enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
-enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
-enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
-enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
-
-typedef enum frame_type {
-    FRAME_HEARTBEAT,
-    FRAME_HELLO,
-    FRAME_PROOF,
-    FRAME_ERROR,
-    FRAME_DONE,
-    FRAME_PING,
-    FRAME_MODEL,
-    FRAME_OFFER,
-    FRAME_LOAD,
-    FRAME_WANT,
-    FRAME_WEIGHTS,
-    FRAME_PROGRESS,
-    FRAME_OPEN,
-    FRAME_CLOSE,
-    FRAME_STEP,
-    FRAME_ROWS,
-    FRAME_PARCEL,
-    FRAME_STATE,
-    N_FRAME_TYPES
-} frame_type;
-
-typedef struct frame {
-    uint32_t size, type; // `size` bytes follow
-} frame;
-
-typedef struct wire_hello {
-    uint32_t magic, version; // every version begins with these
-    uint32_t has_key, timeout_ms;
-    uint64_t caller; // stays the same when a head calls again
-    uint8_t nonce[32];
-} wire_hello;
-
-// Both hellos, which the proofs sign.
-typedef struct handshake {
-    wire_hello head, worker;
-} handshake;
-
-typedef struct wire_model { // the outline follows
-    uint64_t fingerprint, stamp;
-    uint64_t place; // of the worker in the head's list, from 1
-} wire_model;
-
-typedef struct wire_load {
-    uint64_t memory_limit;
-    uint32_t first_layer, n_layers, n_ctx, n_batch;
-    uint32_t n_machines; // in a split that the worker should remember; 0: it should not
-    float pace;          // the speed, over the head's, that the split was made for
-    uint32_t n_evicted;  // blocks that do not fit the worker's GPU
-    uint16_t key_format, value_format; // of the KV cache
-    network_tapping tapping;
-    uint32_t spare;
-} wire_load;
-
-enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
-
-// A `room` of 0 means that there is none.
-typedef struct wire_gpu {
-    uint64_t id, room;           // those with the same id, other than 0, share the room
-    uint64_t own;                // the part of the room that is not the host's memory too
-    int32_t n_layers, n_cpu_moe; // the machine's options
-    char name[64];
-} wire_gpu;
-
-typedef struct wire_offer {
-    memory_pool pools[N_POOLS];
-    uint64_t speed; // multiply-adds a second
-    uint32_t n_threads, flags;
-    wire_load remembered; // for this model, or zeros
-    wire_gpu gpu;
-} wire_offer;
-
-typedef struct wire_progress {
-    uint64_t done, total;
-} wire_progress;
-
-typedef struct wire_open {
-    int32_t session, n_ctx;
-} wire_open;
-
-// A step is a count, that many step_spans, and the rows.
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 232 && sizeof(wire_load) == 72 &&
-                   sizeof(step_span) == 32 && sizeof(parcel) == 20,
-               "the protocol's layout");
-
-// The most that one block's part of a parcel can be.
-INFER_PRIVATE size_t protocol_state_bytes(const plan *p, const bool *blocks);
-
-// Fails unless the type exists and can have this size.
-INFER_PRIVATE bool protocol_check(frame f, infer_error *err);
-
-// Fails, naming a frame that is well formed but has no place here.
-INFER_PRIVATE bool protocol_unexpected(frame f, infer_error *err);
-
-INFER_PRIVATE bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err);
-
-// Takes the other side's hello from a payload of any version.
-INFER_PRIVATE bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size,
-                                       infer_error *err);
-
-// With no key, the proof is made with the empty one.
-INFER_PRIVATE void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
-                                  bool by_worker);
-INFER_PRIVATE bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h,
-                                   const char *key, bool by_worker, infer_error *err);
-
-#endif
-
 // ==== src/net/transport.h
-// transport.h: a reliable stream of bytes. TCP is the one that the library has; tests bring others.
+// transport.h: TCP, which is the one infer_transport that the library has.
 #ifndef INFER_TRANSPORT_H
 #define INFER_TRANSPORT_H
 
 
 #include <poll.h>
-#include <sys/types.h>
-#include <sys/uio.h>
 
-typedef struct transport transport;
+typedef infer_transport transport;
 
-// One thread may send while another receives.
-struct transport {
-    // Neither waits. They return the bytes moved, which may be 0, or -1 once the stream is over.
-    ssize_t (*send)(transport *t, const struct iovec *pieces, int n_pieces, infer_error *err);
-    ssize_t (*receive)(transport *t, void *to, size_t size, infer_error *err);
-
-    // Returns those of POLLIN and POLLOUT that are worth trying, or 0 if none is within `seconds`.
-    int (*wait)(transport *t, int events, double seconds);
-
-    // Ends the stream, and any thread's wait on it.
-    void (*cut)(transport *t);
-};
+enum { TRANSPORT_MAX_PIECES = 5 }; // that the library sends at once
 
 // ---- tcp.c
 
@@ -15971,8 +16245,161 @@ INFER_PRIVATE void tcp_close(tcp_socket *s);
 
 #endif
 
+enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
+enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
+enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
+enum { PROTOCOL_MAX_CANDIDATES = 1024, PROTOCOL_MAX_TRIAL = 256 << 20 };
+enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
+
+typedef enum frame_type {
+    FRAME_HEARTBEAT,
+    FRAME_HELLO,
+    FRAME_PROOF,
+    FRAME_ERROR,
+    FRAME_DONE,
+    FRAME_PING,
+    FRAME_MODEL,
+    FRAME_OFFER,
+    FRAME_LOAD,
+    FRAME_WANT,
+    FRAME_WEIGHTS,
+    FRAME_PROGRESS,
+    FRAME_OPEN,
+    FRAME_CLOSE,
+    FRAME_STEP,
+    FRAME_ROWS,
+    FRAME_PARCEL,
+    FRAME_STATE,
+    FRAME_TRIAL,
+    FRAME_TIMES,
+    FRAME_MEET,
+    FRAME_SUM,
+    FRAME_LOGITS,
+    N_FRAME_TYPES
+} frame_type;
+
+typedef struct frame {
+    uint32_t size, type; // `size` bytes follow
+} frame;
+
+typedef struct wire_hello {
+    uint32_t magic, version; // every version begins with these
+    uint16_t has_key, rank;  // a head's is 0
+    uint32_t timeout_ms;
+    uint64_t caller; // stays the same when a head calls again; between workers, their meeting
+    uint8_t nonce[32];
+} wire_hello;
+
+// Both hellos, which the proofs sign.
+typedef struct handshake {
+    wire_hello head, worker;
+} handshake;
+
+typedef struct wire_model { // the outline follows
+    uint64_t fingerprint, stamp;
+    uint64_t place; // of the worker in the head's list, from 1
+} wire_model;
+
+typedef struct wire_load {
+    uint64_t memory_limit;
+    uint32_t first_layer, n_layers, n_ctx, n_batch;
+    uint32_t n_machines; // in a split that the worker should remember; 0: it should not
+    float pace;          // the speed, over the head's, that the split was made for
+    uint32_t n_evicted;  // blocks that do not fit the worker's GPU
+    uint16_t key_format, value_format; // of the KV cache
+    network_tapping tapping;
+    uint32_t is_shard; // of the rank that MEET gave it
+} wire_load;
+
+enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
+
+// A `room` of 0 means that there is none.
+typedef struct wire_gpu {
+    uint64_t id, room;           // those with the same id, other than 0, share the room
+    uint64_t own;                // the part of the room that is not the host's memory too
+    int32_t n_layers, n_cpu_moe; // the machine's options
+    char name[64];
+} wire_gpu;
+
+typedef struct wire_offer {
+    memory_pool pools[N_POOLS];
+    uint64_t speed; // multiply-adds a second
+    uint32_t n_threads, flags;
+    wire_load remembered; // for this model, or zeros
+    wire_gpu gpu;
+    char isa[16];
+} wire_offer;
+
+// Made-up weights to time a machine with: a third each of three formats.
+typedef struct wire_trial {
+    uint32_t n_bytes;
+    uint16_t formats[3];
+    uint16_t is_quick; // only read_rate is wanted
+} wire_trial;
+
+typedef struct wire_times {
+    float read_rate, speed; // bytes of weights for one row, and multiply-adds for many, a second
+    float hand_off, block;  // seconds: of a run of blocks, and of each that has little to read
+} wire_times;
+
+// Makes a worker a rank of a tensor split. It calls those before it, and the later ones have
+// called.
+typedef struct wire_meet {
+    uint64_t meeting;
+    uint32_t rank, n_ranks;
+    char addresses[SHARD_MAX_RANKS - 1][TCP_NAME_BYTES]; // from rank 1 on
+} wire_meet;
+
+typedef struct wire_sum { // the values follow
+    uint32_t block, n_rows;
+    uint64_t routing; // as in a step
+} wire_sum;
+
+typedef struct wire_progress {
+    uint64_t done, total;
+} wire_progress;
+
+typedef struct wire_open {
+    int32_t session, n_ctx;
+} wire_open;
+
+typedef struct wire_step { // the spans follow, and then the rows
+    uint16_t n_spans, n_candidates;
+} wire_step;
+
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 248 && sizeof(wire_meet) == 832 &&
+                   sizeof(wire_load) == 72 && sizeof(step_span) == 32 && sizeof(parcel) == 20,
+               "the protocol's layout");
+
+// The most that one block's part of a parcel can be.
+INFER_PRIVATE size_t protocol_state_bytes(const plan *p, const bool *blocks);
+
+// Fails unless the type exists and can have this size.
+INFER_PRIVATE bool protocol_check(frame f, infer_error *err);
+
+// Fails, naming a frame that is well formed but has no place here.
+INFER_PRIVATE bool protocol_unexpected(frame f, infer_error *err);
+
+INFER_PRIVATE bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err);
+
+// Takes the other side's hello from a payload of any version.
+INFER_PRIVATE bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size,
+                                       infer_error *err);
+
+// With no key, the proof is made with the empty one.
+INFER_PRIVATE void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
+                                  bool by_worker);
+INFER_PRIVATE bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h,
+                                   const char *key, bool by_worker, infer_error *err);
+
+#endif
+
 enum { CHANNEL_BEATS = 4 }; // in each timeout
-enum { CHANNEL_MAX_PIECES = 3 };
+
+// Waking from sleep can take milliseconds, most of all in a virtual machine, so an answer is polled
+// for. After a step that goes on for as long as the other side's share of a token may take.
+#define CHANNEL_SPIN_SECONDS 1e-3
+#define CHANNEL_STEP_SPIN_SECONDS 0.1
 
 typedef struct channel channel;
 
@@ -15999,10 +16426,28 @@ INFER_PRIVATE void channel_close(channel *c);
 INFER_PRIVATE bool channel_beat(channel *c, double quiet);
 
 // Sends the pieces as one frame, in one write if there is room.
-INFER_PRIVATE bool channel_send_pieces(channel *c, frame_type type, const struct iovec *pieces,
+INFER_PRIVATE bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces,
                                        int n_pieces, infer_error *err);
 INFER_PRIVATE bool channel_send(channel *c, frame_type type, const void *payload, size_t size,
                                 infer_error *err);
+
+// A frame that is sent without waiting. It stays in place from its beginning to its end, and
+// meanwhile nothing else is sent. Ending it early ends the stream.
+typedef struct channel_letter {
+    frame header;
+    infer_bytes pieces[TRANSPORT_MAX_PIECES], *next;
+    int n_left;
+} channel_letter;
+
+INFER_PRIVATE void channel_begin_letter(channel *c, channel_letter *l, frame_type type,
+                                        const infer_bytes *pieces, int n_pieces);
+INFER_PRIVATE bool channel_push(channel *c, channel_letter *l, infer_error *err);
+INFER_PRIVATE void channel_end_letter(channel *c, const channel_letter *l);
+
+INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
+
+// Yields the CPU, unless the time for polling is over. It ends that time if others need the CPU.
+INFER_PRIVATE bool channel_spin(double *until, double now);
 
 // Passes on the failure that ends this connection, if the stream has room for it.
 INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
@@ -16012,6 +16457,13 @@ INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
 INFER_PRIVATE arrival channel_await(channel *c, frame *f, double seconds, infer_error *err);
 INFER_PRIVATE bool channel_read(channel *c, void *to, size_t size, infer_error *err);
 
+// A `drain` for a side to which nothing else is due.
+INFER_PRIVATE bool channel_skip_beats(channel *c, infer_error *err);
+
+// Some of a payload. Returns the bytes received, 0 at the deadline, or -1.
+INFER_PRIVATE ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline,
+                                        infer_error *err);
+
 // Receives a frame that must have this type and size.
 INFER_PRIVATE bool channel_expect(channel *c, frame_type type, void *payload, size_t size,
                                   infer_error *err);
@@ -16019,11 +16471,6 @@ INFER_PRIVATE bool channel_expect(channel *c, frame_type type, void *payload, si
 #endif
 
 #include <sched.h>
-
-// Waking from sleep can take milliseconds, most of all in a virtual machine, so an answer is polled
-// for. After a step that goes on for as long as the other side's share of a token may take.
-#define CHANNEL_SPIN_SECONDS 1e-3
-#define CHANNEL_STEP_SPIN_SECONDS 0.1
 
 static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
 
@@ -16037,100 +16484,115 @@ void channel_close(channel *c) { pthread_mutex_destroy(&c->sending); }
 bool channel_beat(channel *c, double quiet) {
     if (pthread_mutex_trylock(&c->sending) != 0) return true;
     double now = thread_seconds();
-    ssize_t n_sent = 0;
+    ptrdiff_t n_sent = 0;
     if (now - c->sent_at >= quiet) {
-        struct iovec zeros = {(void *)&channel_heartbeat, c->n_owed ? c->n_owed : sizeof(frame)};
+        infer_bytes zeros = {&channel_heartbeat, c->n_owed ? c->n_owed : sizeof(frame)};
         n_sent = c->transport->send(c->transport, &zeros, 1, NULL);
-        if (n_sent > 0) c->n_owed = zeros.iov_len - (size_t)n_sent;
+        if (n_sent > 0) c->n_owed = zeros.size - (size_t)n_sent;
         c->sent_at = now;
     }
     pthread_mutex_unlock(&c->sending);
     return n_sent >= 0;
 }
 
-static bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
+bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
     return seconds < c->timeout ||
            FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
 }
 
-static bool channel_write(channel *c, struct iovec *pieces, int n_pieces, infer_error *err) {
+void channel_begin_letter(channel *c, channel_letter *l, frame_type type, const infer_bytes *pieces,
+                          int n_pieces) {
+    pthread_mutex_lock(&c->sending);
+    *l = (channel_letter){
+        {0, type}, {{&channel_heartbeat, c->n_owed}, {&l->header, sizeof l->header}}, l->pieces, 2};
+    for (int i = 0; i < n_pieces; i++) {
+        l->pieces[l->n_left++] = pieces[i];
+        l->header.size += (uint32_t)pieces[i].size;
+    }
+    c->n_owed = 0;
+    c->sent_at = thread_seconds();
+}
+
+bool channel_push(channel *c, channel_letter *l, infer_error *err) {
+    ptrdiff_t n_sent = c->transport->send(c->transport, l->next, l->n_left, err);
+    if (n_sent <= 0) return n_sent == 0;
+    c->sent_at = thread_seconds();
+    size_t n = (size_t)n_sent;
+    for (; l->n_left > 0 && n >= l->next->size; l->next++, l->n_left--) n -= l->next->size;
+    if (l->n_left > 0) *l->next = (infer_bytes){(const char *)l->next->data + n, l->next->size - n};
+    return true;
+}
+
+void channel_end_letter(channel *c, const channel_letter *l) {
+    if (l->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
+    pthread_mutex_unlock(&c->sending);
+}
+
+static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
     transport *t = c->transport;
-    for (double moved_at = thread_seconds();;) {
+    for (;;) {
         double now = thread_seconds();
-        ssize_t n_sent = t->send(t, pieces, n_pieces, err);
-        if (n_sent < 0) {
+        if (!channel_push(c, l, err)) {
             if (c->drain) c->drain(c, err); // the other side may have said why it left
             return false;
         }
-        if (n_sent > 0) c->sent_at = moved_at = thread_seconds();
-        size_t n = (size_t)n_sent;
-        for (; n_pieces > 0 && n >= pieces->iov_len; pieces++, n_pieces--) n -= pieces->iov_len;
-        if (n_pieces == 0) return true;
-        *pieces = (struct iovec){(char *)pieces->iov_base + n, pieces->iov_len - n};
+        if (l->n_left == 0) return true;
         // A full stream is no fault while heartbeats come the other way.
-        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - moved_at, err))
+        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - c->sent_at, err))
             return false;
-        double since = c->drain ? c->heard_at : moved_at;
-        t->wait(t, c->drain ? POLLIN | POLLOUT : POLLOUT, since + c->timeout - thread_seconds());
+        double since = c->drain ? c->heard_at : c->sent_at;
+        t->wait(t, c->drain ? INFER_READABLE | INFER_WRITABLE : INFER_WRITABLE,
+                since + c->timeout - thread_seconds());
     }
 }
 
-bool channel_send_pieces(channel *c, frame_type type, const struct iovec *pieces, int n_pieces,
+bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces, int n_pieces,
                          infer_error *err) {
-    frame header = {0, type};
-    pthread_mutex_lock(&c->sending);
-    struct iovec all[2 + CHANNEL_MAX_PIECES] = {{(void *)&channel_heartbeat, c->n_owed},
-                                                {&header, sizeof header}};
-    for (int i = 0; i < n_pieces; i++) {
-        all[2 + i] = pieces[i];
-        header.size += (uint32_t)pieces[i].iov_len;
-    }
-    c->n_owed = 0;
-    bool ok = channel_write(c, all, 2 + n_pieces, err);
-    bool is_step = type == FRAME_STEP || type == FRAME_ROWS;
+    channel_letter letter;
+    channel_begin_letter(c, &letter, type, pieces, n_pieces);
+    bool ok = channel_write(c, &letter, err);
+    bool is_step = type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS;
     c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
-    if (!ok) c->transport->cut(c->transport); // nothing may follow part of a frame
-    pthread_mutex_unlock(&c->sending);
+    channel_end_letter(c, &letter);
     return ok;
 }
 
 bool channel_send(channel *c, frame_type type, const void *payload, size_t size, infer_error *err) {
-    return channel_send_pieces(c, type, &(struct iovec){(void *)payload, size}, 1, err);
+    return channel_send_pieces(c, type, &(infer_bytes){payload, size}, 1, err);
 }
 
 void channel_send_error(channel *c, const infer_error *cause) {
     uint32_t code = cause->code;
-    struct iovec pieces[] = {{&code, sizeof code},
-                             {(void *)cause->message, strlen(cause->message)}};
-    if (c->transport->wait(c->transport, POLLOUT, 0))
+    infer_bytes pieces[] = {{&code, sizeof code}, {cause->message, strlen(cause->message)}};
+    if (c->transport->wait(c->transport, INFER_WRITABLE, 0))
         channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
 }
 
-// Returns the bytes received, 0 at the deadline, or -1.
-static ssize_t channel_receive(channel *c, void *to, size_t size, double deadline,
-                               infer_error *err) {
+bool channel_spin(double *until, double now) {
+    if (now >= *until) return false;
+    sched_yield();
+    if (thread_seconds() - now > CHANNEL_SPIN_SECONDS / 2) *until = 0;
+    return true;
+}
+
+ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, infer_error *err) {
     transport *t = c->transport;
     for (double beat = c->timeout / CHANNEL_BEATS;;) {
         double now = thread_seconds(); // first, as this process may be suspended at any point
-        ssize_t n_received = t->receive(t, to, size, err);
+        ptrdiff_t n_received = t->receive(t, to, size, err);
         if (n_received > 0) c->heard_at = thread_seconds();
         if (n_received != 0) return n_received;
         if (!channel_check_silence(c, now - c->heard_at, err)) return -1;
         if (now >= deadline) return 0;
         channel_beat(c, beat);
-        if (now < c->spin_until) {
-            sched_yield();
-            if (thread_seconds() - now > CHANNEL_SPIN_SECONDS / 2)
-                c->spin_until = 0; // the CPU is needed
-        } else {
-            t->wait(t, POLLIN, fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
-        }
+        if (!channel_spin(&c->spin_until, now))
+            t->wait(t, INFER_READABLE, fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
     }
 }
 
 bool channel_read(channel *c, void *to, size_t size, infer_error *err) {
     for (size_t done = 0; done < size;) {
-        ssize_t n = channel_receive(c, (char *)to + done, size - done, INFINITY, err);
+        ptrdiff_t n = channel_receive(c, (char *)to + done, size - done, INFINITY, err);
         if (n < 0) return false;
         done += (size_t)n;
     }
@@ -16151,8 +16613,8 @@ arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
     double deadline = thread_seconds() + seconds;
     do {
         while (c->n_header_bytes < sizeof *f) {
-            ssize_t n = channel_receive(c, (char *)&c->header + c->n_header_bytes,
-                                        sizeof *f - c->n_header_bytes, deadline, err);
+            ptrdiff_t n = channel_receive(c, (char *)&c->header + c->n_header_bytes,
+                                          sizeof *f - c->n_header_bytes, deadline, err);
             if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
             c->n_header_bytes += (size_t)n;
         }
@@ -16165,15 +16627,18 @@ arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
     return ARRIVAL_FAILED;
 }
 
+bool channel_skip_beats(channel *c, infer_error *err) {
+    frame f;
+    arrival a = channel_await(c, &f, 0, err);
+    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && protocol_unexpected(f, err));
+}
+
 bool channel_expect(channel *c, frame_type type, void *payload, size_t size, infer_error *err) {
     frame f;
     if (channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE) return false;
     if (f.type != type || f.size != size) return protocol_unexpected(f, err);
     return channel_read(c, payload, size, err);
 }
-
-#undef CHANNEL_SPIN_SECONDS
-#undef CHANNEL_STEP_SPIN_SECONDS
 
 // ==== src/net/door.c
 // door.c: see door.h. Before its proof, a caller costs one slot and no memory.
@@ -16193,7 +16658,7 @@ typedef enum caller_state {
     CALLER_ABSENT,
     CALLER_GREETING, // its hello is due
     CALLER_PROVING,  // its proof is due
-    CALLER_WAITING,  // to see whether the one before it is still alive
+    CALLER_WAITING,  // to see whether the one before it is still alive; a peer, to be claimed
     CALLER_ADMITTED,
     CALLER_SERVED,
     CALLER_EVICTED, // its stream is over, but the worker has not noticed yet
@@ -16225,9 +16690,10 @@ typedef struct door {
     caller callers[DOOR_MAX_CALLERS];
 } door;
 
-// Call door_free after a failure too.
-INFER_PRIVATE bool door_init(door *d, const char *address, const char *key, const logger *log,
-                             infer_error *err);
+// With no address, its one caller is at the other end of `given`. Call door_free after a failure
+// too.
+INFER_PRIVATE bool door_init(door *d, const char *address, transport *given, const char *key,
+                             const logger *log, infer_error *err);
 INFER_PRIVATE void door_free(door *d);
 
 // Starts the thread. After that, call door_next until it returns NULL.
@@ -16236,6 +16702,9 @@ INFER_PRIVATE bool door_start(door *d, infer_error *err);
 // Waits for a caller who has proved the key. Its channel is the worker's until door_dismiss.
 INFER_PRIVATE caller *door_next(door *d);
 INFER_PRIVATE void door_dismiss(door *d, caller *c);
+
+// Takes the worker that has called as this rank of a meeting, as door_next does; or NULL.
+INFER_PRIVATE caller *door_claim(door *d, uint64_t meeting, int rank_index);
 
 // The thread's work for one caller. Returns the seconds until more is due.
 INFER_PRIVATE double door_attend(door *d, caller *c);
@@ -16251,11 +16720,19 @@ INFER_PRIVATE void door_close(door *d);
 #define DOOR_WAITING_SECONDS 0.5
 #define DOOR_PROBE_SECONDS 0.02
 
-bool door_init(door *d, const char *address, const char *key, const logger *log, infer_error *err) {
+bool door_init(door *d, const char *address, transport *given, const char *key, const logger *log,
+               infer_error *err) {
     *d = (door){.key = key,
                 .log = log,
                 .mutex = PTHREAD_MUTEX_INITIALIZER,
                 .changed = PTHREAD_COND_INITIALIZER};
+    if (!address) {
+        d->listener.descriptor = -1;
+        d->callers[0] = (caller){
+            CALLER_GREETING, {.descriptor = -1, .name = "the first machine"}, .deadline = INFINITY};
+        channel_open(&d->callers[0].channel, given, DOOR_HANDSHAKE_SECONDS);
+        return bell_open(&d->bell, err);
+    }
     bool ok = tcp_bind(&d->listener, address, err) &&
               (*key || d->listener.is_loopback ||
                FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
@@ -16272,6 +16749,7 @@ void door_free(door *d) {
 }
 
 static void door_drop(caller *c) {
+    if (!c->socket.is_open) c->channel.transport->cut(c->channel.transport);
     channel_close(&c->channel);
     tcp_close(&c->socket);
     c->state = CALLER_ABSENT;
@@ -16288,7 +16766,7 @@ static void door_evict(caller *c) {
         door_drop(c);
         return;
     }
-    c->socket.transport.cut(&c->socket.transport);
+    c->channel.transport->cut(c->channel.transport);
     c->state = CALLER_EVICTED;
 }
 
@@ -16314,7 +16792,7 @@ static bool door_accept(door *d) {
 
 // Takes what has come of a frame of this type, and nothing past it.
 static arrival door_receive(caller *c, frame_type type, infer_error *err) {
-    transport *t = &c->socket.transport;
+    transport *t = c->channel.transport;
     for (const frame *f = &c->inbox.header;;) {
         bool has_header = c->n_received >= sizeof *f;
         if (has_header &&
@@ -16322,7 +16800,7 @@ static arrival door_receive(caller *c, frame_type type, infer_error *err) {
             return ARRIVAL_FAILED;
         size_t n_missing = sizeof *f + (has_header ? f->size : 0) - c->n_received;
         if (n_missing == 0) break;
-        ssize_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
+        ptrdiff_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
         if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
         c->n_received += (size_t)n;
     }
@@ -16348,7 +16826,9 @@ static bool door_check_proof(const door *d, caller *c, infer_error *err) {
     if (!channel_send(&c->channel, FRAME_PROOF, proof, sizeof proof, err)) return false;
     uint64_t timeout = max_u64(c->handshake.head.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
     c->channel.timeout = (double)min_u64(timeout, PROTOCOL_MAX_TIMEOUT_MS) / 1000;
-    c->deadline = thread_seconds() + fmin(DOOR_WAITING_SECONDS, c->channel.timeout / 2);
+    c->deadline = thread_seconds() + (c->handshake.head.rank
+                                          ? SHARD_MAX_RANKS * c->channel.timeout
+                                          : fmin(DOOR_WAITING_SECONDS, c->channel.timeout / 2));
     c->state = CALLER_WAITING;
     return true;
 }
@@ -16365,8 +16845,13 @@ static bool door_shake_hands(const door *d, caller *c, infer_error *err) {
 
 // A head that calls again has given up its last connection, which may never have seen an end.
 static bool door_admit(door *d, caller *c, infer_error *err) {
+    if (c->handshake.head.rank)
+        return thread_seconds() < c->deadline ||
+               FAIL(err, INFER_ERROR_NETWORK, "it is part of no split that this worker is in");
     for (caller *other = d->callers; other < d->callers + DOOR_MAX_CALLERS; other++) {
-        if (other->state != CALLER_ADMITTED && other->state != CALLER_SERVED) continue;
+        if ((other->state != CALLER_ADMITTED && other->state != CALLER_SERVED) ||
+            other->handshake.head.rank)
+            continue;
         if (other->handshake.head.caller != c->handshake.head.caller &&
             channel_beat(&other->channel, DOOR_PROBE_SECONDS / 2))
             return thread_seconds() < c->deadline ||
@@ -16386,7 +16871,8 @@ double door_attend(door *d, caller *c) {
         door_refuse(d, c, &cause);
         return INFINITY;
     }
-    if (c->state < CALLER_WAITING) return c->deadline - thread_seconds();
+    if (c->state < CALLER_WAITING)
+        return c->socket.is_open ? c->deadline - thread_seconds() : DOOR_PROBE_SECONDS / 10;
     double beat = c->channel.timeout / CHANNEL_BEATS;
     if (!channel_beat(&c->channel, beat / 2)) door_evict(c);
     return c->state == CALLER_WAITING ? DOOR_PROBE_SECONDS : beat;
@@ -16406,6 +16892,7 @@ static void *door_main(void *argument) {
             if (c->state == CALLER_GREETING || c->state == CALLER_PROVING)
                 watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
         }
+        if (!d->listener.is_open && d->callers->state == CALLER_ABSENT) door_close(d);
         pthread_mutex_unlock(&d->mutex);
         if (is_stuck) poll(watched, 1, thread_milliseconds(DOOR_PROBE_SECONDS));
         poll(watched, n_watched, thread_milliseconds(sleep_seconds));
@@ -16434,6 +16921,18 @@ caller *door_next(door *d) {
     return next;
 }
 
+caller *door_claim(door *d, uint64_t meeting, int rank_index) {
+    caller *found = NULL;
+    pthread_mutex_lock(&d->mutex);
+    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
+        if (c->state == CALLER_WAITING && c->handshake.head.caller == meeting &&
+            c->handshake.head.rank == rank_index)
+            found = c;
+    if (found) found->state = CALLER_SERVED;
+    pthread_mutex_unlock(&d->mutex);
+    return found;
+}
+
 void door_dismiss(door *d, caller *c) {
     pthread_mutex_lock(&d->mutex);
     door_drop(c);
@@ -16449,14 +16948,143 @@ void door_close(door *d) {
 #undef DOOR_WAITING_SECONDS
 #undef DOOR_PROBE_SECONDS
 
+// ==== src/net/mesh.c
+// mesh.c: see mesh.h.
+
+// ==== src/net/mesh.h
+// mesh.h: the ranks of a tensor split, each with a channel to every other. In a swap all send to
+// all at once, with no request before it, and keep receiving while they send, so none can block
+// another.
+#ifndef INFER_MESH_H
+#define INFER_MESH_H
+
+
+typedef struct mesh {
+    int own, n_ranks;
+    channel *links[SHARD_MAX_RANKS]; // to the others
+    int culprit;                     // of the last failure; -1: none of them
+} mesh;
+
+// What a rank says in a swap. A rank that has no part in the block sends only the wire_sum.
+typedef struct mesh_message {
+    wire_sum *sum; // the values follow it
+    size_t size;   // of both
+} mesh_message;
+
+// Sends the rank's own message, and fills in the others, which may have `most` bytes. With `spins`
+// it polls for them, which is quicker but takes a CPU.
+INFER_PRIVATE bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
+                             bool spins, infer_error *err);
+
+// For `return mesh_blame(...)`.
+INFER_INLINE bool mesh_blame(mesh *m, int culprit) {
+    m->culprit = culprit;
+    return false;
+}
+
+#endif
+
+enum { MESH_NAP_MICROSECONDS = 500 }; // on one link, while another may be ready
+
+// One link's part in a swap.
+typedef struct mesh_leg {
+    channel *channel;
+    channel_letter letter;
+    mesh_message *in;
+    size_t n_received;
+    int events; // that it still waits for
+} mesh_leg;
+
+static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
+    mesh_message *in = leg->in;
+    if (in->size == 0) {
+        frame f;
+        arrival a = channel_await(leg->channel, &f, 0, err);
+        if (a != ARRIVAL_HERE) return a == ARRIVAL_PENDING;
+        if (f.type != FRAME_SUM || (f.size != most && f.size != sizeof *in->sum))
+            return protocol_unexpected(f, err);
+        in->size = f.size;
+    }
+    ptrdiff_t n = channel_receive(leg->channel, (char *)in->sum + leg->n_received,
+                                  in->size - leg->n_received, 0, err);
+    if (n < 0) return false;
+    leg->n_received += (size_t)n;
+    if (leg->n_received == in->size) leg->events &= ~INFER_READABLE;
+    return true;
+}
+
+// A side that has left may have said why, behind its own part of this swap.
+static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
+    infer_error cause = {0};
+    frame f;
+    if (!(leg->events & INFER_READABLE) || mesh_receive(leg, most, &cause))
+        if (!(leg->events & INFER_READABLE)) channel_await(leg->channel, &f, 0, &cause);
+    if (cause.code && err) *err = cause;
+}
+
+static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
+    channel *c = leg->channel;
+    if (!channel_push(c, &leg->letter, err)) {
+        mesh_find_cause(leg, most, err);
+        return false;
+    }
+    if (leg->letter.n_left > 0) // a full stream is no fault while the other side is heard from
+        return leg->events & INFER_READABLE ||
+               channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
+    channel_end_letter(c, &leg->letter);
+    leg->events &= ~INFER_WRITABLE;
+    return true;
+}
+
+// Returns the rank whose link failed, or -1 once all are done.
+static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer_error *err) {
+    double spin_until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0;
+    for (int turn = 0;; turn++) {
+        mesh_leg *waiting[SHARD_MAX_RANKS];
+        int n_waiting = 0;
+        for (int i = 0; i < n_ranks; i++)
+            if (legs[i].events & INFER_WRITABLE && !mesh_send(&legs[i], most, err)) return i;
+        for (int i = 0; i < n_ranks; i++) {
+            if (legs[i].events & INFER_READABLE && !mesh_receive(&legs[i], most, err)) return i;
+            if (legs[i].events) waiting[n_waiting++] = &legs[i];
+        }
+        if (n_waiting == 0) return -1;
+        if (channel_spin(&spin_until, thread_seconds())) continue;
+        const mesh_leg *leg = waiting[turn % n_waiting];
+        transport *t = leg->channel->transport;
+        t->wait(t, leg->events,
+                n_waiting > 1 ? 1e-6 * MESH_NAP_MICROSECONDS
+                              : leg->channel->timeout / CHANNEL_BEATS);
+    }
+}
+
+bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
+               infer_error *err) {
+    const infer_bytes own = {messages[m->own].sum, messages[m->own].size};
+    mesh_leg legs[SHARD_MAX_RANKS] = {{0}};
+    double now = thread_seconds();
+    for (int i = 0; i < m->n_ranks; i++) {
+        if (i == m->own) continue;
+        legs[i] =
+            (mesh_leg){m->links[i], .in = &messages[i], .events = INFER_READABLE | INFER_WRITABLE};
+        messages[i].size = 0;
+        m->links[i]->heard_at = now; // nobody listens between swaps
+        channel_begin_letter(m->links[i], &legs[i].letter, FRAME_SUM, &own, 1);
+    }
+    int failed = mesh_move(legs, m->n_ranks, most, spins, err);
+    for (int i = 0; i < m->n_ranks; i++)
+        if (legs[i].events & INFER_WRITABLE) channel_end_letter(m->links[i], &legs[i].letter);
+    return failed < 0 || mesh_blame(m, failed);
+}
+
 // ==== src/net/protocol.c
 // protocol.c: which frames are well formed, and the proof of the key.
 
 
 #define PROTOCOL_EXACTLY(type) sizeof(type), sizeof(type)
 
-// The receiver of a step, of rows or of state knows their size exactly, and checks it before
-// reading them.
+// The receiver of a step, of rows, state, sums or logits knows their size exactly, and checks it
+// before reading them.
 static const struct {
     char name[12];
     uint32_t min, max;
@@ -16475,10 +17103,15 @@ static const struct {
     {"PROGRESS", PROTOCOL_EXACTLY(wire_progress)},
     {"OPEN", PROTOCOL_EXACTLY(wire_open)},
     {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
-    {"STEP", sizeof(uint32_t) + sizeof(step_span), UINT32_MAX},
+    {"STEP", sizeof(wire_step) + sizeof(step_span), UINT32_MAX},
     {"ROWS", 0, UINT32_MAX},
     {"PARCEL", PROTOCOL_EXACTLY(parcel)},
     {"STATE", 1, UINT32_MAX},
+    {"TRIAL", PROTOCOL_EXACTLY(wire_trial)},
+    {"TIMES", PROTOCOL_EXACTLY(wire_times)},
+    {"MEET", PROTOCOL_EXACTLY(wire_meet)},
+    {"SUM", sizeof(wire_sum), UINT32_MAX},
+    {"LOGITS", sizeof(float), UINT32_MAX},
 };
 
 #undef PROTOCOL_EXACTLY
@@ -16573,7 +17206,8 @@ typedef struct remote {
     device device;
     const remote_config *config;
     const char *address;
-    uint32_t place; // in the list of workers, from 1
+    uint32_t place;   // in the list of workers, from 1
+    transport *given; // in place of TCP, or NULL
     uint64_t caller;
     wire_offer offer;
     wire_load load;
@@ -16588,7 +17222,10 @@ typedef struct remote {
     channel channel; // open while `fault` is INFER_OK
     infer_error fault;
     bool is_loading, is_answer_due;
+    bool is_lent;
     wire_progress progress;
+    wire_times times;
+    bool is_timing;
     int64_t wanted; // a tensor to send; -1: none
 
     struct remote_step {
@@ -16622,7 +17259,19 @@ INFER_PRIVATE bool remote_take(remote *r, double seconds);
 INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
 INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
 
+// Gives the channel to one thread, which reads all its frames, until it is returned. Heartbeats go
+// on. NULL if the connection is down. A `fault` ends it, and is reported with the worker's name.
+INFER_PRIVATE channel *remote_lend(remote *r, infer_error *err);
+INFER_PRIVATE void remote_return(remote *r, const infer_error *fault, infer_error *err);
+
+INFER_PRIVATE bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes,
+                                    infer_error *err);
+
 // ---- remote_start.c
+
+// The caller's side of the handshake, on a new channel.
+INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id,
+                                      int rank_index, bool is_loopback, infer_error *err);
 
 // Proves the key and measures the link.
 INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
@@ -16634,13 +17283,18 @@ INFER_PRIVATE void remote_attach(remote *r, transport *t);
 // Describes the model, and gets the offer.
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
 
+// For the holder of the lock. Between these two, the worker times itself.
+INFER_PRIVATE bool remote_begin_trial(remote *r, wire_trial wanted);
+INFER_PRIVATE bool remote_finish_trial(remote *r, wire_times *times);
+
 // Between these two, the worker loads r->load as far as it can without being sent weights.
 // Progress goes to the config's hook, and the monitor is asked only whether to cancel.
 INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
 
-// All of the above again, after a failure.
-INFER_PRIVATE bool remote_restart(remote *r, const monitor *m, infer_error *err);
+// After a failure: connects and gets the offer again, and then loads again.
+INFER_PRIVATE bool remote_reconnect(remote *r, infer_error *err);
+INFER_PRIVATE bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err);
 
 #endif
 
@@ -16662,6 +17316,10 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
     if (f.type == FRAME_DONE && r->is_answer_due) {
         r->is_answer_due = r->is_loading = false;
         return true;
+    }
+    if (f.type == FRAME_TIMES && r->is_timing) {
+        r->is_timing = false;
+        return channel_read(c, &r->times, f.size, err);
     }
     if (f.type == FRAME_PROGRESS && r->is_loading)
         return channel_read(c, &r->progress, f.size, err);
@@ -16697,6 +17355,7 @@ bool remote_unlock(remote *r, bool ok, infer_error *err) {
     if (!ok) {
         if (r->channel.transport) {
             r->device.has_hung_up = thread_seconds() - r->channel.heard_at < r->channel.timeout;
+            if (r->given) r->given->cut(r->given);
             channel_close(&r->channel);
         }
         r->channel.transport = NULL;
@@ -16708,7 +17367,7 @@ bool remote_unlock(remote *r, bool ok, infer_error *err) {
 }
 
 bool remote_check(remote *r, infer_error *err) {
-    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
+    bool ok = remote_lock(r) && (r->is_lent || remote_drain(&r->channel, &r->fault));
     if (ok) channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS / 2);
     return remote_unlock(r, ok, err);
 }
@@ -16716,6 +17375,20 @@ bool remote_check(remote *r, infer_error *err) {
 void remote_hang_up(remote *r) {
     remote_lock(r);
     remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
+}
+
+channel *remote_lend(remote *r, infer_error *err) {
+    bool ok = r->is_lent = remote_lock(r);
+    if (ok) r->channel.drain = channel_skip_beats;
+    return remote_unlock(r, ok, err) ? &r->channel : NULL;
+}
+
+void remote_return(remote *r, const infer_error *fault, infer_error *err) {
+    remote_lock(r);
+    r->is_lent = false;
+    r->channel.drain = remote_drain;
+    if (fault) r->fault = *fault;
+    remote_unlock(r, !fault, err);
 }
 
 static void *remote_keep(void *argument) {
@@ -16744,16 +17417,20 @@ static void remote_close_session(device *d, int session) {
     remote_unlock(r, ok, NULL);
 }
 
+bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes, infer_error *err) {
+    const wire_step head = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
+    const infer_bytes pieces[] = {{&head, sizeof head},
+                                  {s->spans, head.n_spans * sizeof *s->spans},
+                                  {s->residual, n_residual_bytes}};
+    return channel_send_pieces(c, FRAME_STEP, pieces, COUNT_OF(pieces), err);
+}
+
 // The answer replaces the step's rows. It cannot come before they have all been sent.
 static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
     remote *r = (remote *)d;
     const plan *p = r->config->plan;
-    uint32_t n_spans = (uint32_t)s->n_spans;
-    const struct iovec pieces[] = {{&n_spans, sizeof n_spans},
-                                   {(void *)s->spans, n_spans * sizeof *s->spans},
-                                   {s->residual, step_residual_bytes(s, p, blocks.first)}};
     bool ok = remote_lock(r) &&
-              channel_send_pieces(&r->channel, FRAME_STEP, pieces, COUNT_OF(pieces), &r->fault);
+              remote_send_step(&r->channel, s, step_residual_bytes(s, p, blocks.first), &r->fault);
     if (ok)
         r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
             (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
@@ -16801,7 +17478,7 @@ static bool remote_revive(device *d, const monitor *m, infer_error *err) {
     while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
     r->n_collected = r->n_answered;
     if (remote_unlock(r, ok, NULL)) return true;
-    return remote_restart(r, m, err);
+    return remote_reconnect(r, err) && remote_reload(&r, 1, m, err);
 }
 
 static void remote_free(device *d) {
@@ -16847,15 +17524,15 @@ static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error 
                                 : "which only loopback allows");
 }
 
-static bool remote_shake_hands(remote *r, bool is_loopback, infer_error *err) {
-    channel *c = &r->channel;
-    const char *key = r->config->key;
+bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id, int rank_index,
+                        bool is_loopback, infer_error *err) {
     handshake h;
     uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
     frame f;
     if (!protocol_make_hello(&h.head, key, err)) return false;
     h.head.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
-    h.head.caller = r->caller;
+    h.head.caller = caller_id;
+    h.head.rank = (uint16_t)rank_index;
     if (!channel_send(c, FRAME_HELLO, &h.head, sizeof h.head, err) ||
         channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE)
         return false;
@@ -16890,17 +17567,20 @@ static bool remote_measure(remote *r) {
     return loaded > 0;
 }
 
+static void remote_clean_name(char *name, size_t capacity) {
+    for (name[capacity - 1] = 0; *name; name++)
+        if (*name < ' ' || *name > '~') *name = '?';
+}
+
 static bool remote_describe(remote *r, infer_error *err) {
     const outline *o = &r->config->outline;
     wire_model model = {o->fingerprint, r->config->stamp, r->place};
-    const struct iovec pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
+    const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
         return false;
-    char *name = r->offer.gpu.name;
-    name[sizeof r->offer.gpu.name - 1] = 0;
-    for (; *name; name++)
-        if (*name < ' ' || *name > '~') *name = '?';
+    remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
+    remote_clean_name(r->offer.isa, sizeof r->offer.isa);
     return (r->offer.gpu.own <= r->offer.gpu.room && r->offer.speed > 0 && r->offer.n_threads > 0 &&
             r->offer.n_threads <= POOL_MAX_THREADS) ||
            protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
@@ -16911,25 +17591,41 @@ void remote_attach(remote *r, transport *t) {
     r->channel.drain = remote_drain;
     r->fault.code = INFER_OK;
     r->n_submitted = r->n_answered = r->n_collected = 0;
-    r->is_loading = r->is_answer_due = false;
+    r->is_loading = r->is_answer_due = r->is_timing = false;
     r->device.n_starts++;
     r->device.has_hung_up = false;
 }
 
 bool remote_introduce(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
-    return remote_shake_hands(r, is_loopback, &r->fault) && remote_measure(r);
+    return remote_shake_hands(&r->channel, r->config->key, r->caller, 0, is_loopback, &r->fault) &&
+           remote_measure(r);
 }
 
 bool remote_connect(remote *r, infer_error *err) {
     remote_lock(r);
-    bool ok = tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
-              remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
+    bool ok = r->given ? r->device.n_starts == 0 && remote_introduce(r, r->given, true)
+                       : tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
+                             remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
     return remote_unlock(r, ok, err);
 }
 
 bool remote_get_offer(remote *r, infer_error *err) {
     return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
+}
+
+bool remote_begin_trial(remote *r, wire_trial wanted) {
+    r->is_timing = true;
+    return channel_send(&r->channel, FRAME_TRIAL, &wanted, sizeof wanted, &r->fault);
+}
+
+bool remote_finish_trial(remote *r, wire_times *times) {
+    bool ok = true;
+    while (ok && r->is_timing) ok = remote_take(r, INFINITY);
+    const wire_times t = *times = r->times;
+    return ok && ((t.read_rate > 0 && t.speed > 0 && t.hand_off >= 0 && t.block >= 0 &&
+                   isfinite(t.read_rate + t.speed + t.hand_off + t.block)) ||
+                  protocol_unexpected((frame){sizeof t, FRAME_TIMES}, &r->fault));
 }
 
 bool remote_begin_load(remote *r, infer_error *err) {
@@ -16974,21 +17670,127 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
     return false;
 }
 
-bool remote_restart(remote *r, const monitor *m, infer_error *err) {
+bool remote_reconnect(remote *r, infer_error *err) {
     bool had_gpu = r->offer.gpu.room > 0;
     if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
     if (had_gpu && r->offer.gpu.room == 0)
         log_line(r->config->log, INFER_LOG_WARNING, "worker %s no longer has a GPU", r->address);
-    log_line(r->config->log, INFER_LOG_NOTICE,
-             "worker %s is back; it will load its layers, and each history is evaluated again",
-             r->address);
-    if (remote_begin_load(r, err) && remote_finish_load(r, m, err)) return true;
-    // Its layers fitted before, so they may again in a moment.
+    return true;
+}
+
+bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err) {
+    bool ok = true;
+    for (int i = 0; ok && i < n; i++) {
+        log_line(remotes[i]->config->log, INFER_LOG_NOTICE,
+                 "worker %s is back; it will load its part, and each history is evaluated again",
+                 remotes[i]->address);
+        ok = remote_begin_load(remotes[i], err);
+    }
+    for (int i = 0; ok && i < n; i++) ok = remote_finish_load(remotes[i], m, err);
+    if (ok) return true;
+    // Its part fitted before, so they may again in a moment.
     if (err && err->code == INFER_ERROR_MEMORY) err->code = INFER_ERROR_NETWORK;
     return false;
 }
 
 #undef REMOTE_REPORT_SECONDS
+
+// ==== src/net/sums.c
+// sums.c: see sums.h. The loops over a group are written for the compiler to use vectors.
+
+// ==== src/net/sums.h
+// sums.h: what the ranks of a tensor split send each other, and how each makes the same of it.
+#ifndef INFER_SUMS_H
+#define INFER_SUMS_H
+
+
+// Some of what a block adds to the residual. The scale is a power of two, so its products are exact
+// and a sum has the same bits whether or not a compiler fuses them. Halves would overflow.
+typedef struct sum_group {
+    float scale;
+    int16_t values[GROUP];
+} sum_group;
+
+// groups = after - before
+INFER_PRIVATE void sums_pack(sum_group *groups, const float *after, const float *before,
+                             size_t n_groups);
+
+// x += each of the parts, in order
+INFER_PRIVATE void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups);
+
+typedef struct sum_candidate {
+    float logit;
+    uint32_t token;
+} sum_candidate;
+
+// The `k` best of at least as many logits, in no order. Of equals, the first are the better.
+INFER_PRIVATE void sums_find_best(sum_candidate *best, int k, const float *logits, int n);
+
+#endif
+
+
+// Exponents as a float holds them. From the least on, no product is a denormal.
+enum { SUMS_LEAST_EXPONENT = 40, SUMS_NOT_FINITE = 255, SUMS_BITS = 14 };
+
+static void sums_pack_group(sum_group *g, const float *after, const float *before) {
+    float x[GROUP];
+    int16_t exponents[GROUP], exponent = SUMS_LEAST_EXPONENT;
+    int32_t bits[GROUP];
+    for (int i = 0; i < GROUP; i++) x[i] = after[i] - before[i];
+    memcpy(bits, x, sizeof bits);
+    for (int i = 0; i < GROUP; i++) exponents[i] = (int16_t)(bits[i] >> 23 & 255);
+    for (int i = 0; i < GROUP; i++) exponent = (int16_t)max_int(exponent, exponents[i]);
+    if (exponent == SUMS_NOT_FINITE) { // so that damaged weights are noticed
+        *g = (sum_group){.scale = NAN};
+        return;
+    }
+    float inverse = float_from_bits((uint32_t)(2 * 127 + SUMS_BITS - exponent) << 23);
+    g->scale = float_from_bits((uint32_t)(exponent - SUMS_BITS) << 23);
+    for (int i = 0; i < GROUP; i++) x[i] = x[i] * inverse + ROUNDER;
+    memcpy(bits, x, sizeof bits);
+    int32_t zero = (int32_t)float_to_bits(ROUNDER);
+    for (int i = 0; i < GROUP; i++)
+        g->values[i] = (int16_t)max_int(min_int(bits[i] - zero, INT16_MAX), -INT16_MAX);
+}
+
+void sums_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
+    for (size_t i = 0; i < n_groups; i++)
+        sums_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
+}
+
+void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {
+    for (size_t at = 0; at < n_groups; at++, x += GROUP) {
+        float sum[GROUP];
+        memcpy(sum, x, sizeof sum);
+        for (int part = 0; part < n_parts; part++) {
+            const sum_group *g = &parts[part][at];
+            for (int i = 0; i < GROUP; i++) sum[i] += g->scale * (float)g->values[i];
+        }
+        memcpy(x, sum, sizeof sum);
+    }
+}
+
+static bool sums_is_worse(sum_candidate a, sum_candidate b) {
+    return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
+}
+
+// Puts `c` at or below place `at` of a heap that has the worst on top.
+static void sums_sink(sum_candidate *heap, int n, int at, sum_candidate c) {
+    for (int child; (child = 2 * at + 1) < n; at = child) {
+        child += child + 1 < n && sums_is_worse(heap[child + 1], heap[child]);
+        if (!sums_is_worse(heap[child], c)) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = c;
+}
+
+// A NaN is never a candidate, as in the sampler.
+void sums_find_best(sum_candidate *best, int k, const float *logits, int n) {
+    for (int i = k - 1; i >= 0; i--)
+        sums_sink(best, k, i, (sum_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
+    for (int i = k; i < n; i++)
+        if (logits[i] > best->logit) sums_sink(best, k, 0, (sum_candidate){logits[i], (uint32_t)i});
+}
 
 // ==== src/net/supply.c
 // supply.c: see supply.h.
@@ -17144,29 +17946,35 @@ static bool tcp_fail(const char *action, int number, infer_error *err) {
     return false;
 }
 
-static ssize_t tcp_outcome(ssize_t n_moved, const char *action, infer_error *err) {
+static ptrdiff_t tcp_outcome(ptrdiff_t n_moved, const char *action, infer_error *err) {
     if (n_moved >= 0) return n_moved;
     if (errno == EAGAIN || errno == EINTR) return 0;
     tcp_fail(action, errno, err);
     return -1;
 }
 
-static ssize_t tcp_send(transport *t, const struct iovec *pieces, int n_pieces, infer_error *err) {
-    struct msghdr message = {.msg_iov = (struct iovec *)pieces, .msg_iovlen = (size_t)n_pieces};
+static ptrdiff_t tcp_send(transport *t, const infer_bytes *pieces, int n_pieces, infer_error *err) {
+    struct iovec vectors[TRANSPORT_MAX_PIECES];
+    for (int i = 0; i < n_pieces; i++)
+        vectors[i] = (struct iovec){(void *)pieces[i].data, pieces[i].size};
+    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = (size_t)n_pieces};
     return tcp_outcome(sendmsg(((tcp_socket *)t)->descriptor, &message, MSG_NOSIGNAL), "send", err);
 }
 
-static ssize_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
-    ssize_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
+static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
+    ptrdiff_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
     if (n_moved != 0) return tcp_outcome(n_moved, "receive", err);
     error_set(err, INFER_ERROR_NETWORK, "it closed the connection");
     return -1;
 }
 
 static int tcp_wait(transport *t, int events, double seconds) {
-    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)events, 0};
+    int wanted = (events & INFER_READABLE ? POLLIN : 0) | (events & INFER_WRITABLE ? POLLOUT : 0);
+    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
     if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
-    return watched.revents & ~events ? events : watched.revents; // a try will report the error
+    if (watched.revents & ~wanted) return events; // a try will report the error
+    return (watched.revents & POLLIN ? INFER_READABLE : 0) |
+           (watched.revents & POLLOUT ? INFER_WRITABLE : 0);
 }
 
 static void tcp_cut(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
@@ -17226,7 +18034,7 @@ static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
     tcp_set_name(s, to->ai_addr, to->ai_addrlen);
     if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
         return errno;
-    while (!tcp_wait(&s->transport, POLLOUT, deadline - thread_seconds()))
+    while (!tcp_wait(&s->transport, INFER_WRITABLE, deadline - thread_seconds()))
         if (thread_seconds() >= deadline) return ETIMEDOUT;
     int number = 0;
     socklen_t size = sizeof number;
@@ -17612,14 +18420,22 @@ INFER_PRIVATE bool drafter_propose(infer_session *s, guess *g, int n, infer_erro
 
 enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
 
-// A machine. The first is this one, which also has the embedding and the head.
+typedef struct node_shard {
+    network net;
+    plan plan;
+    bool owned[NETWORK_MAX_BLOCKS];
+} node_shard;
+
+// A machine. The first is this one, which also has the embedding, and in a layer split the head.
 typedef struct node {
     infer_node_info info;
     wire_offer offer;
     device *device; // NULL for a worker that was given no layers
     int n_evicted;  // from its GPU
     demand demand;
-    ledger ledger; // with the open sessions
+    ledger ledger;     // with the open sessions
+    node_shard *shard; // NULL unless the tensors are split
+    wire_times times;  // on its own, if it was timed
 } node;
 
 // A step passes through the stages in order.
@@ -17668,6 +18484,9 @@ struct infer_model {
     uint64_t identity;      // of its weights and its KV types
     draft_network *drafter; // or NULL
     struct pool *threads;
+    arena shards;
+    device *team;             // of a tensor split: all the nodes' devices
+    infer_error obstacles[2]; // to a split by layers, and to one by tensors
 
     turnstile turn; // guards what follows
     node nodes[MAX_NODES];
@@ -17677,6 +18496,8 @@ struct infer_model {
     prompt_cache prompts;          // in use if it has `found`
     uint8_t (*keys)[SHA256_BYTES]; // of each page of the last history that was searched for
 };
+
+INFER_INLINE bool model_splits_tensors(const infer_model *m) { return m->nodes[0].shard != NULL; }
 
 // What one call wants of a session's unevaluated tokens.
 typedef struct request {
@@ -17689,6 +18510,7 @@ typedef struct request {
     int n_draft;         // tokens that wait after the history
     int n_reused;        // tokens that it did not have to evaluate
     int n_to_do;         // tokens, for reports of progress
+    int n_candidates;    // as in a step
     infer_session *next; // of the same call
 } request;
 
@@ -17714,6 +18536,11 @@ struct infer_session {
     bool restore;        // the next step starts from the checkpoint
     float *logits;       // one of `rows`
     bool has_logits;     // they follow token n_evaluated - 1
+
+    // A tensor split sends only as many of the best logits as the sampler can choose from.
+    int n_candidates;      // that `rows` can be trusted for; 0: all
+    int n_next_candidates; // that its last sampler needed, for a step that comes before the next
+    bool needs_all_logits; // as has turned out since its last prompt
 
     int n_prompt, marks[INFER_MAX_MARKS], n_marks; // of the last prompt
     int last_snapshot; // up to here, those that were due have been taken
@@ -17811,6 +18638,40 @@ INFER_PRIVATE double placement_pace(const infer_model *m, const node *n);
 // Divides the layers, and settles the context and the budget.
 INFER_PRIVATE bool placement_choose(infer_model *m, infer_error *err);
 
+// ---- prediction.c
+
+// Times the nodes, unless that has been done.
+INFER_PRIVATE bool prediction_measure(infer_model *m, infer_error *err);
+
+// The last two are of the placement as it stands.
+INFER_PRIVATE infer_prediction prediction_alone(const infer_model *m);
+INFER_PRIVATE infer_prediction prediction_by_layers(const infer_model *m);
+INFER_PRIVATE infer_prediction prediction_by_tensors(const infer_model *m);
+
+// ---- split.c
+
+INFER_PRIVATE bool split_check_options(const infer_model_options *o, infer_error *err);
+
+// Fails unless the worker with this offer would compute as this machine does.
+INFER_PRIVATE bool split_check_alike(const infer_model *m, const wire_offer *offer,
+                                     const char *address, infer_error *err);
+
+// Decides how the model is divided, and places it.
+INFER_PRIVATE bool split_choose(infer_model *m, infer_error *err);
+
+// ---- team.c
+
+// Makes the workers ranks, with links to each other.
+INFER_PRIVATE bool team_meet(const infer_model *m, infer_error *err);
+
+// Takes every worker back to its offer.
+INFER_PRIVATE bool team_reconnect(const infer_model *m, infer_error *err);
+
+INFER_PRIVATE uint64_t team_bytes(const infer_model *m);
+
+// Over the nodes' devices, which stay the model's.
+INFER_PRIVATE device *team_new(infer_model *m, infer_error *err);
+
 // ---- cluster.c
 
 // Makes a node for this machine and for each worker, and gets their offers.
@@ -17853,6 +18714,72 @@ INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);
 
 #endif
 
+// ==== src/engine/runner.h
+// runner.h: one rank of a tensor split at work. Its device runs a block of the shard, all ranks
+// swap what they added to the residual, and each adds all of it up in rank order. So all go on from
+// the same bits, whatever the device, and a device needs to know nothing of the others.
+#ifndef INFER_RUNNER_H
+#define INFER_RUNNER_H
+
+
+#include <stdatomic.h>
+
+enum { RUNNER_HEAD_ROWS = 32 }; // that go through the head at once
+
+// A large step is cut in two, so that one lane's sums travel while the other is computed.
+typedef struct runner_lane {
+    step step;       // its residual is the device's copy of `rows`
+    float *rows;     // the true residual
+    float *features; // or NULL; its rows as the whole plan lays them out, for a drafter
+    int block;       // that it ran last
+    uint64_t routing;
+} runner_lane;
+
+// Fill in the first group, and zero the rest.
+typedef struct runner {
+    const plan *plan; // of the shard
+    const bool *owned;
+    device *device;
+    mesh mesh;
+    const plan *whole; // rank 0's only
+
+    float *rows; // a step's input, and then the rows of its outputs
+    float *copy, *logits;
+    step_span *spans;
+    sum_candidate *candidates;
+    mesh_message messages[SHARD_MAX_RANKS];
+
+    // This thread settles a large step's lanes. While it has none, it keeps the other workers aware
+    // that this one is alive.
+    pthread_t courier;
+    bell has_job, has_finished;
+    bool is_running, is_busy;
+    atomic_bool is_stopping;
+    runner_lane *_Atomic job;
+    infer_error fault; // of its job
+} runner;
+
+INFER_PRIVATE uint64_t runner_bytes(const plan *shard_plan, int n_batch);
+
+// The memory is the arena's. Call runner_stop after a failure too.
+INFER_PRIVATE bool runner_start(runner *r, int n_batch, arena *a, infer_error *err);
+INFER_PRIVATE void runner_stop(runner *r);
+
+// Takes `rows` through the layers, together with the other ranks. If rank 0 keeps rows for a
+// drafter, they go to the step's residual.
+INFER_PRIVATE bool runner_run_layers(runner *r, const step *s, infer_error *err);
+
+// Then makes this rank's logits of outputs [first, first + n), which are at most RUNNER_HEAD_ROWS.
+INFER_PRIVATE bool runner_run_head(const runner *r, const step *s, int first, int n,
+                                   float *const *logits, float *const *hidden, infer_error *err);
+
+// How many candidates stand for a rank's `n_logits`; 0 if the logits themselves travel.
+INFER_INLINE int runner_candidates(const step *s, int n_logits) {
+    return 2 * s->n_candidates < n_logits ? s->n_candidates : 0;
+}
+
+#endif
+
 // Experts see only a few of a batch's tokens, so a routed model needs a larger one.
 enum { BUDGET_DENSE_BATCH = 512, BUDGET_ROUTED_BATCH = 2048 };
 
@@ -17875,6 +18802,7 @@ demand budget_worker(const local_config *config, uint32_t flags) {
     uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
     d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK +
                       protocol_state_bytes(config->cpu.plan, config->cpu.blocks);
+    if (net->is_shard) d.host.buffers += runner_bytes(config->cpu.plan, config->cpu.n_batch);
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
             largest = max_u64(largest, w->tensor->size);
@@ -17885,6 +18813,8 @@ demand budget_worker(const local_config *config, uint32_t flags) {
 local_config budget_config(const infer_model *m, const node *n, bool *owned) {
     local_config config = m->local;
     budget_mark_blocks(owned, &m->net, n->info.first_layer, n->info.n_layers, n == m->nodes);
+    if (n->shard) memcpy(owned, n->shard->owned, (size_t)m->net.n_blocks);
+    config.cpu.plan = n->shard ? &n->shard->plan : &m->plan;
     config.cpu.blocks = owned;
     config.gpu = n->offer.gpu;
     config.n_evicted = n->n_evicted;
@@ -17903,7 +18833,7 @@ static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
     demand d = offload_measure(&config), drafting = drafter_measure(m, &config);
     d.host = footprint_add(d.host, drafting.host);
     d.gpu = footprint_add(d.gpu, drafting.gpu);
-    d.host.buffers += m->arena.bytes + pipeline_bytes(m);
+    d.host.buffers += m->arena.bytes + pipeline_bytes(m) + (n->shard ? team_bytes(m) : 0);
     d.host.session +=
         (uint64_t)n_ctx * sizeof(infer_token) + sizeof(infer_session) +
         (1 + (uint64_t)m->net.tapping.n_tentative) * (uint64_t)m->net.n_vocab * sizeof(float);
@@ -18005,7 +18935,11 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
     const infer_node_info *n = &overrun->info;
     const wire_gpu *g = &overrun->offer.gpu;
     char place[TCP_NAME_BYTES + 96] = "", advice[96], where[96] = "";
-    if (m->info.n_nodes > 1)
+    if (overrun->shard)
+        snprintf(place, sizeof place,
+                 "%s%s with its part of the tensors: ", n->address ? "worker " : "",
+                 n->address ? n->address : "this machine");
+    else if (m->info.n_nodes > 1)
         snprintf(place, sizeof place, "%s%s with %d of %d layers: ", n->address ? "worker " : "",
                  n->address ? n->address : "this machine", n->n_layers, m->info.n_layers);
     bool is_gpu = budget_gpu_overrun(m, overrun) > 0, on_host = !is_gpu,
@@ -18120,6 +19054,8 @@ static bool cluster_call(infer_model *m, node *n, infer_error *err) {
     if (!r) return false;
     r->place = (uint32_t)(n - m->nodes);
     n->device = &r->device;
+    if (m->options.transports && !(r->given = m->options.transports[r->place - 1]))
+        return FAIL(err, INFER_ERROR_ARGUMENT, "the transport to worker %s is NULL", r->address);
     if (!remote_connect(r, err)) return false;
     n->info.round_trip = r->round_trip;
     n->info.link_rate = r->link_rate;
@@ -18171,17 +19107,33 @@ static void cluster_share_gpus(infer_model *m) {
     }
 }
 
+// A machine like this one, which shares no memory with it and has the file.
+static bool cluster_imagine(infer_model *m, infer_error *err) {
+    node *twin = &m->nodes[m->info.n_nodes++];
+    if (!(m->nodes[0].offer.speed = local_speed(&m->local, err))) return false;
+    twin->offer = m->nodes[0].offer;
+    twin->offer.flags = OFFER_HAS_FILE | (m->options.mmap ? OFFER_MAPS_FILE : 0);
+    twin->offer.gpu.id = 0;
+    for (int i = 0; i < N_POOLS; i++) twin->offer.pools[i].id = 0;
+    twin->info = (infer_node_info){"a second machine", .round_trip = m->options.link_round_trip,
+                                   m->options.link_rate};
+    return true;
+}
+
 bool cluster_gather(infer_model *m, infer_error *err) {
     wire_offer *own = &m->nodes[0].offer;
     m->info.n_nodes = 1;
     m->info.nodes = m->node_infos;
+    bool imagines = m->options.link_rate > 0;
     if (!cluster_list_workers(m, err) ||
-        !cluster_check_options(&m->options, m->info.n_nodes, err) ||
+        !cluster_check_options(&m->options, m->info.n_nodes + imagines, err) ||
         (m->info.n_nodes > 1 && !cluster_get_offers(m, err)))
         return false;
     own->n_threads = (uint32_t)max_int(m->local.cpu.n_threads, m->local.cpu.n_threads_batch);
     machine_find_pools(own->pools, m->options.memory_limit, "");
     own->gpu = m->local.gpu;
+    snprintf(own->isa, sizeof own->isa, "%s", m->info.isa);
+    if (imagines && !cluster_imagine(m, err)) return false;
     cluster_share_gpus(m);
     for (int i = 0; i < m->info.n_nodes; i++) {
         node *n = &m->nodes[i];
@@ -18219,17 +19171,19 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
         n->device = NULL;
         return true;
     }
-    r->load = (wire_load){.memory_limit = n->info.memory_limit,
-                          .first_layer = (uint32_t)n->info.first_layer,
-                          .n_layers = (uint32_t)n->info.n_layers,
-                          .n_ctx = (uint32_t)m->info.n_ctx,
-                          .n_batch = (uint32_t)m->info.n_batch,
-                          .n_machines = m->options.n_shares ? 0 : (uint32_t)m->info.n_nodes,
-                          .pace = (float)placement_pace(m, n),
-                          .n_evicted = (uint32_t)n->n_evicted,
-                          .key_format = (uint16_t)m->net.key_format->id,
-                          .value_format = (uint16_t)m->net.value_format->id,
-                          .tapping = m->net.tapping};
+    r->load =
+        (wire_load){.memory_limit = n->info.memory_limit,
+                    .first_layer = (uint32_t)n->info.first_layer,
+                    .n_layers = (uint32_t)n->info.n_layers,
+                    .n_ctx = (uint32_t)m->info.n_ctx,
+                    .n_batch = (uint32_t)m->info.n_batch,
+                    .n_machines = m->options.n_shares || n->shard ? 0 : (uint32_t)m->info.n_nodes,
+                    .pace = (float)placement_pace(m, n),
+                    .n_evicted = (uint32_t)n->n_evicted,
+                    .key_format = (uint16_t)m->net.key_format->id,
+                    .value_format = (uint16_t)m->net.value_format->id,
+                    .tapping = m->net.tapping,
+                    .is_shard = n->shard != NULL};
     return remote_begin_load(r, err);
 }
 
@@ -18691,7 +19645,7 @@ static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err
     const infer_model *m = s->model;
     const draft_network *d = m->drafter;
     const weight *table = d->net.blocks[0].vocabulary.matrix;
-    device *owner = table ? d->device : m->nodes[0].device;
+    device *owner = table ? d->device : m->pipeline.devices[0];
     const size_t stride = (size_t)(table ? &d->plan : &m->plan)->carried;
     infer_token tokens[DRAFTING_ROWS];
     for (int i = 0; i < r.n_rows; i++)
@@ -18735,7 +19689,7 @@ static bool drafting_run(infer_session *s, draft_run r, infer_error *err) {
         logits[i] = d->logits + (size_t)i * (size_t)d->net.n_vocab;
     const step_span span = {s->id,       r.position - ds->origin, r.n_rows,
                             r.n_outputs, r.checkpoints ? 0 : -1,  .restore = ds->restore};
-    const step st = {&span, 1, r.n_rows, r.n_outputs, NULL, logits, hidden, d->rows};
+    const step st = {&span, 1, r.n_rows, r.n_outputs, .logits = logits, hidden, d->rows};
     ds->restore = false;
     return d->device->submit(
         d->device, &st,
@@ -19073,6 +20027,9 @@ INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab,
 
 INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
 
+// How many of the best logits decide its picks, whatever the others are; 0 if that is over `most`.
+INFER_PRIVATE int sampler_candidates(const infer_sampler *sampler, int most);
+
 #endif
 
 void infer_machine_describe(infer_machine_info *info) {
@@ -19093,7 +20050,7 @@ static bool model_check_options(const infer_model_options *o, infer_error *err) 
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
             return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
                         ranges[i].name, ranges[i].value, ranges[i].max);
-    return reuse_check_options(o, err);
+    return reuse_check_options(o, err) && split_check_options(o, err);
 }
 
 // Everything that can be known from the headers.
@@ -19102,6 +20059,7 @@ static bool model_read(infer_model *m, infer_error *err) {
     bool has_network = m->options.scope != INFER_LOAD_VOCABULARY;
     tokenizer_info words;
     info->architecture = info->drafters = "";
+    info->split = "none";
     if (!gguf_get_string(&m->gguf, "general.architecture", &info->architecture, err)) return false;
     if (has_network && !network_load(&m->net, &m->gguf, &m->arena, err)) return false;
     m->tokenizer = tokenizer_load(&m->gguf, &m->arena, &words, err);
@@ -19151,6 +20109,8 @@ static void model_name_devices(infer_model *m) {
             if (owned[i] && (n->info.address || on_gpu[i]))
                 m->blocks[i].device = n->info.address ? n->info.address : m->local.adapter.name;
     }
+    for (int i = 1; i < m->net.n_blocks && model_splits_tensors(m); i++)
+        m->blocks[i].device = "split";
 }
 
 static bool model_plan(infer_model *m, bool with_drafter, infer_error *err) {
@@ -19160,11 +20120,13 @@ static bool model_plan(infer_model *m, bool with_drafter, infer_error *err) {
 // An MTP head that nobody asked for makes way if the model would not fit with it.
 static bool model_fit(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
-    if (placement_choose(m, err)) return true;
-    if (!m->drafter || o->draft_path || (o->speculation && strcmp(o->speculation, "auto") != 0))
-        return false;
+    infer_error cause;
+    if (split_choose(m, &cause)) return true;
+    if (!m->drafter || cause.code != INFER_ERROR_MEMORY || o->draft_path ||
+        (o->speculation && strcmp(o->speculation, "auto") != 0))
+        return FAIL(err, cause.code, "%s", cause.message);
     drafter_close(m);
-    if (!model_plan(m, false, err) || !placement_choose(m, err)) return false;
+    if (!model_plan(m, false, err) || !split_choose(m, err)) return false;
     log_line(&m->log, INFER_LOG_WARNING, "the MTP head is not used, as it does not fit in memory");
     return true;
 }
@@ -19216,6 +20178,7 @@ static bool model_identify(infer_model *m, infer_error *err) {
 
 // The drafter may have borrowed this machine's threads.
 static void model_free_devices(infer_model *m) {
+    if (m->team) m->team->free(m->team);
     drafter_close(m);
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         if (n->device) n->device->free(n->device);
@@ -19248,15 +20211,18 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
     if (!model_check_options(&o, err) || !allocator_check(a.allocator, err)) return NULL;
     infer_model *m = arena_alloc(&a, 1, sizeof *m, err);
     if (!m) return NULL;
-    *m = (infer_model){
-        .arena = a, .options = o, .log = {o.user, o.log}, .turn = TURNSTILE_INITIALIZER};
+    *m = (infer_model){.arena = a,
+                       .shards = {.allocator = a.allocator},
+                       .options = o,
+                       .log = {o.user, o.log},
+                       .turn = TURNSTILE_INITIALIZER};
     source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
     if (!model_open(m, &source, err)) {
         infer_model_free(m);
         return NULL;
     }
     // A worker or a GPU that comes back needs its weights again.
-    if (!o.mmap && m->pipeline.n_slots <= 1 && m->nodes[0].demand.gpu.weights == 0) {
+    if (!o.mmap && m->pipeline.n_slots <= 1 && !m->team && m->nodes[0].demand.gpu.weights == 0) {
         gguf_close(&m->gguf);
         if (m->drafter) gguf_close(&m->drafter->gguf);
     }
@@ -19285,6 +20251,7 @@ void infer_model_free(infer_model *model) {
     prompts_close(&model->prompts);
     gguf_close(&model->gguf);
     turnstile_destroy(&model->turn);
+    arena_free(&model->shards);
     arena_free(&model->arena);
 }
 
@@ -19294,7 +20261,7 @@ bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *e
     const node *own = model->nodes;
     if (!own->device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
-    if (own->info.n_layers < model->info.n_layers || own->demand.gpu.buffers > 0)
+    if (own->info.n_layers < model->info.n_layers || model->team || own->demand.gpu.buffers > 0)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s runs some of the model, and only this machine's CPU can be measured",
                     own->demand.gpu.buffers > 0 ? "a GPU" : "a worker");
@@ -19468,9 +20435,11 @@ void offload_explain(const local_config *config, const char *machine_name) {
 // pipeline.c: moves steps through the devices, several at a time, so that this machine starts on
 // one while workers finish those before it. Every hop passes through this machine.
 
+// In a tensor split, the machines are one device.
 static int pipeline_workers(const infer_model *m) {
     int n = 0;
-    for (int i = 1; i < m->info.n_nodes; i++) n += m->nodes[i].info.n_layers > 0;
+    for (int i = 1; i < m->info.n_nodes && !model_splits_tensors(m); i++)
+        n += m->nodes[i].info.n_layers > 0;
     return n;
 }
 
@@ -19511,13 +20480,15 @@ bool pipeline_build(infer_model *m, infer_error *err) {
     // A drafter reads the rows where they are handed to the head.
     bool has_own_head = p->n_slots > 1 || m->net.tapping.keeps_rows;
     int first = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+    if (model_splits_tensors(m) && !(m->team = p->devices[p->n_devices++] = team_new(m, err)))
+        return false;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && !m->team; n++) {
         int end = network_layer_start(n->info.first_layer + n->info.n_layers);
         if (n->device) p->devices[p->n_devices++] = n->device;
         if (n->device && has_own_head) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
         if (has_own_head) first = end;
     }
-    p->stages[p->n_stages++] = (stage){m->nodes[0].device, {first, m->net.n_blocks}};
+    p->stages[p->n_stages++] = (stage){p->devices[0], {first, m->net.n_blocks}};
     if (m->drafter) p->devices[p->n_devices++] = m->drafter->device;
     return true;
 }
@@ -19636,8 +20607,9 @@ typedef struct split {
 
 static void placement_apply(infer_model *m, split s) {
     for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
-        m->nodes[i].info.first_layer = first;
-        m->nodes[i].info.n_layers = s.counts[i];
+        infer_node_info *info = &m->nodes[i].info;
+        info->first_layer = model_splits_tensors(m) ? 0 : first;
+        info->n_layers = model_splits_tensors(m) ? m->net.n_layers : s.counts[i];
     }
 }
 
@@ -19817,7 +20789,7 @@ bool placement_choose(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
     split s = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
-    bool is_free = m->info.n_nodes > 1 && !o->n_shares;
+    bool is_free = m->info.n_nodes > 1 && !o->n_shares && !model_splits_tensors(m);
     m->most_evicted = INFINITY;
     if (!o->n_ctx &&
         placement_fits(m, is_free ? NULL : &s, min_int(most, PLACEMENT_USEFUL_CONTEXT)))
@@ -19834,6 +20806,324 @@ bool placement_choose(infer_model *m, infer_error *err) {
     m->pipeline.lag = placement_lag(m);
     m->local = budget_config(m, m->nodes, m->owned);
     return budget_settle(m, largest, err);
+}
+
+// ==== src/engine/prediction.c
+// prediction.c: how fast each way of running a model would be, from short trials of the machines
+// and the links. Decoding is bound by the bytes that it reads, and a prompt by its multiply-adds
+// too.
+
+// ==== src/engine/probe.h
+// probe.h: times a machine on a made-up model, on the device that would run the real one.
+#ifndef INFER_PROBE_H
+#define INFER_PROBE_H
+
+
+enum { PROBE_MAX_LAYERS = 16 };
+
+// It starts zeroed, and stays in place.
+typedef struct probe {
+    arena arena;
+    plan plan;
+    bool owned[2 * PROBE_MAX_LAYERS + 2];
+    device *device;
+    float *rows;
+} probe;
+
+// The first call makes the model. Call probe_close after a failure too.
+INFER_PRIVATE bool probe_time(probe *p, const local_config *config, wire_trial wanted,
+                              wire_times *times, infer_error *err);
+INFER_PRIVATE void probe_close(probe *p);
+
+#endif
+
+enum { PREDICTION_PROMPT = 2048, PREDICTION_DEPTH = 128 };
+
+// Attention and the delta rule work in floats, which take this many times as long.
+enum { PREDICTION_FLOAT_COST = 4 };
+
+#define PREDICTION_SWAP_SECONDS 10e-6 // to pack, to add, and to notice that a message has come
+
+// ---- What a block asks of a machine
+
+typedef struct workload {
+    double bytes, multiply_adds;
+} workload;
+
+static void prediction_count(void *user, const infer_op_info *info) {
+    workload *w = user;
+    w->bytes += info->bytes;
+    w->multiply_adds += info->multiply_adds;
+}
+
+// For the next token, or for a batch in the middle of a prompt.
+static workload prediction_work(const plan *p, int index, int n_rows) {
+    const step_span span = {0, n_rows == 1 ? PREDICTION_DEPTH : (PREDICTION_PROMPT - n_rows) / 2,
+                            n_rows, .n_outputs = 1};
+    const step s = {&span, 1, n_rows, .n_outputs = 1};
+    workload all = {0};
+    for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++) {
+        workload w = {0};
+        profiler_report(&(profiler){&w, prediction_count}, "", o, &s, 0);
+        bool is_float = o->kind == OP_ATTEND || o->kind == OP_RECUR;
+        all.bytes += w.bytes;
+        all.multiply_adds += w.multiply_adds * (is_float ? PREDICTION_FLOAT_COST : 1);
+    }
+    return all;
+}
+
+// `read_rate` is the machine's, alone or beside the others.
+static double prediction_block(const node *n, double read_rate, const plan *p, int index,
+                               int n_rows) {
+    workload w = prediction_work(p, index, n_rows);
+    return n->times.block + w.bytes / read_rate +
+           (n_rows > 1 ? w.multiply_adds / n->times.speed : 0);
+}
+
+static double prediction_blocks(const infer_model *m, const node *n, block_range blocks,
+                                int n_rows) {
+    double seconds = n->times.hand_off;
+    for (int i = blocks.first; i < blocks.end; i++)
+        seconds += prediction_block(n, n->times.read_rate, &m->plan, i, n_rows);
+    return seconds;
+}
+
+// ---- Trials
+
+static double prediction_token_bytes(const network *net, const weight *w) {
+    const residual_block *b = &net->blocks[w->block];
+    bool is_routed = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD;
+    return w->role != WEIGHT_MATRIX
+               ? 0
+               : (double)weight_bytes(w) *
+                     (is_routed ? (double)b->feed_forward.n_used / w->n_experts : 1);
+}
+
+// As many bytes as a token reads, within reason, in the formats at the middle of each third of
+// them.
+static wire_trial prediction_trial(const infer_model *m) {
+    const network *net = &m->net;
+    double by_format[FORMAT_MXFP4 + 1] = {0}, total = 0, so_far = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        by_format[w->format->id] += prediction_token_bytes(net, w);
+        total += prediction_token_bytes(net, w);
+    }
+    wire_trial t = {.n_bytes = (uint32_t)fmin(total, PROTOCOL_MAX_TRIAL)};
+    for (int id = 0, i = 0; id < COUNT_OF(by_format); so_far += by_format[id++])
+        for (; i < COUNT_OF(t.formats) && so_far + by_format[id] > total * (i + 0.5) / 3; i++)
+            t.formats[i] = (uint16_t)id;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        uint64_t room = min_u64(machine_room(n->offer.pools),
+                                n->offer.gpu.room ? n->offer.gpu.room : UINT64_MAX);
+        t.n_bytes = (uint32_t)min_u64(t.n_bytes, room / 4 / (uint64_t)m->info.n_nodes);
+    }
+    return t;
+}
+
+static bool prediction_ask(const node *n, wire_trial t, infer_error *err) {
+    remote *r = (remote *)n->device;
+    return remote_unlock(r, remote_lock(r) && remote_begin_trial(r, t), err);
+}
+
+static bool prediction_hear(const node *n, wire_times *times, infer_error *err) {
+    remote *r = (remote *)n->device;
+    return remote_unlock(r, remote_lock(r) && remote_finish_trial(r, times), err);
+}
+
+// Each alone, and then all at once, since processes on one host share its memory bus.
+static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
+    node *first = m->nodes, *end = m->nodes + m->info.n_nodes;
+    wire_trial t = prediction_trial(m);
+    bool ok = probe_time(own, &m->local, t, &first->times, err);
+    wire_times together = first->times;
+    if (!first[1].device) { // it is yet to be bought
+        first[1].times = together;
+        first->info.read_rate = first[1].info.read_rate = together.read_rate;
+        return ok;
+    }
+    for (node *n = first + 1; ok && n < end; n++)
+        ok = prediction_ask(n, t, err) && prediction_hear(n, &n->times, err);
+    t.is_quick = true;
+    for (node *n = first + 1; ok && n < end; n++) ok = prediction_ask(n, t, err);
+    for (node *n = first; ok && n < end; n++) {
+        ok = n == first ? probe_time(own, &m->local, t, &together, err)
+                        : prediction_hear(n, &together, err);
+        n->info.read_rate = fminf(together.read_rate, n->times.read_rate);
+    }
+    return ok;
+}
+
+bool prediction_measure(infer_model *m, infer_error *err) {
+    if (m->nodes[0].info.read_rate > 0) return true;
+    probe own = {0};
+    bool ok = prediction_time_all(m, &own, err);
+    probe_close(&own);
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        n->info.hand_off = n->times.hand_off;
+    return ok;
+}
+
+// ---- The three ways
+
+static int prediction_batch(const infer_model *m) {
+    return max_int(min_int(m->info.n_batch, PREDICTION_PROMPT), 2);
+}
+
+infer_prediction prediction_alone(const infer_model *m) {
+    const block_range all = {0, m->net.n_blocks};
+    const int n_rows = prediction_batch(m);
+    return (infer_prediction){n_rows / prediction_blocks(m, m->nodes, all, n_rows),
+                              1 / prediction_blocks(m, m->nodes, all, 1), NULL};
+}
+
+// A token passes each machine and link in turn. Batches follow each other at the slowest's pace.
+infer_prediction prediction_by_layers(const infer_model *m) {
+    enum { BATCHES = 8, BATCH = PREDICTION_PROMPT / BATCHES };
+    const double row_bytes = (double)m->plan.carried * sizeof(float);
+    const block_range head = {m->net.n_blocks - 1, m->net.n_blocks};
+    double token = prediction_blocks(m, m->nodes, head, 1), first_batch = token, slowest = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        const infer_node_info *i = &n->info;
+        const block_range own = {network_layer_start(i->first_layer),
+                                 network_layer_start(i->first_layer + i->n_layers)};
+        if (i->n_layers == 0) continue;
+        double batch = prediction_blocks(m, n, own, BATCH);
+        double hop = n == m->nodes ? 0 : row_bytes / i->link_rate;
+        token += prediction_blocks(m, n, own, 1) + i->round_trip + 2 * hop;
+        first_batch += batch + i->round_trip + BATCH * hop;
+        slowest = fmax(slowest, fmax(batch, BATCH * hop));
+    }
+    return (infer_prediction){PREDICTION_PROMPT / (first_batch + (BATCHES - 1) * slowest),
+                              1 / token, NULL};
+}
+
+// One way, with a machine's one link carrying what it sends to all the others.
+static double prediction_send(const infer_model *m, double n_bytes) {
+    double seconds = 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        seconds = fmax(seconds, n->info.round_trip / 2 +
+                                    (m->info.n_nodes - 1) * n_bytes / n->info.link_rate);
+    return seconds + PREDICTION_SWAP_SECONDS;
+}
+
+// Each block waits for its slowest rank. The sums of a prompt travel while its other lane runs.
+static double prediction_tensor_step(const infer_model *m, int n_rows) {
+    const double n_floats = (double)n_rows * m->net.width;
+    double seconds = prediction_send(m, n_floats * sizeof(float)) + prediction_send(m, 0);
+    for (int i = 0; i < m->net.n_blocks; i++) {
+        int n_swaps =
+            i == 0 || i == m->net.n_blocks - 1 ? 0 : 1 + block_norms_all_heads(&m->net.blocks[i]);
+        double slowest = 0,
+               swap = n_swaps ? prediction_send(m, n_floats / GROUP * sizeof(sum_group)) : 0;
+        for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+            if (n->shard->owned[i])
+                slowest = fmax(slowest, (double)n->times.hand_off * max_int(n_swaps, 1) +
+                                            prediction_block(n, n->info.read_rate, &n->shard->plan,
+                                                             i, n_rows));
+        seconds += (n_rows > 1 ? fmax(slowest, swap) : slowest + swap) +
+                   (n_swaps > 1 ? prediction_send(m, 0) : 0);
+    }
+    return seconds;
+}
+
+infer_prediction prediction_by_tensors(const infer_model *m) {
+    const int n_rows = max_int(prediction_batch(m) / 2, 2);
+    return (infer_prediction){n_rows / prediction_tensor_step(m, n_rows),
+                              1 / prediction_tensor_step(m, 1), NULL};
+}
+
+#undef PREDICTION_SWAP_SECONDS
+
+// ==== src/engine/probe.c
+// probe.c: see probe.h. The feed-forwards hold the weights, and the attention is too small to
+// count, so that its time is what any block costs.
+
+
+enum { PROBE_LAYER_BYTES = PROTOCOL_MAX_TRIAL / PROBE_MAX_LAYERS, PROBE_ROWS = 128 };
+enum { PROBE_UNIT = 256, PROBE_WIDTH = 2048, PROBE_ROUNDS = 9 };
+
+static network *probe_invent(probe *p, wire_trial wanted, infer_error *err) {
+    int n_layers = max_int((int)(wanted.n_bytes / PROBE_LAYER_BYTES), 1);
+    int width = wanted.n_bytes >= PROBE_LAYER_BYTES ? PROBE_WIDTH : PROBE_UNIT;
+    size_t unit_bytes = 0;
+    for (int i = 0; i < COUNT_OF(wanted.formats); i++)
+        unit_bytes += PROBE_UNIT * format_bytes(format_find(wanted.formats[i]), width);
+    char keys[256];
+    snprintf(keys, sizeof keys,
+             "context_length=%d block_count=%d embedding_length=%d feed_forward_length=%d "
+             "attention.head_count=1 attention.key_length=32 attention.value_length=32",
+             PROBE_ROWS, n_layers, width,
+             PROBE_UNIT * max_int((int)(wanted.n_bytes / (size_t)n_layers / unit_bytes), 1));
+    const specimen_shape shape = {"llama", keys, "", GROUP,
+                                  .formats = {{"ffn_gate", wanted.formats[0]},
+                                              {"ffn_up", wanted.formats[1]},
+                                              {"ffn_down", wanted.formats[2]},
+                                              {"", FORMAT_Q8_0}}};
+    return specimen_new(&shape, &p->arena, err);
+}
+
+static bool probe_open(probe *p, local_config config, wire_trial wanted, infer_error *err) {
+    p->arena.allocator = config.cpu.allocator;
+    const network *net = probe_invent(p, wanted, err);
+    if (!net || !plan_build(&p->plan, net, &p->arena, err) ||
+        !(p->rows = arena_alloc(&p->arena, PROBE_ROWS, (size_t)net->width * sizeof(float), err)))
+        return false;
+    memset(p->owned, true, (size_t)net->n_blocks - 1);
+    config.cpu.plan = &p->plan;
+    config.cpu.blocks = p->owned;
+    config.cpu.n_ctx = config.cpu.n_batch = PROBE_ROWS;
+    config.cpu.mapped = false;
+    config.cpu.profiler = (profiler){0};
+    config.cpu.threads = NULL;
+    config.n_evicted = config.gpu.n_layers = config.gpu.n_cpu_moe = 0;
+    return (p->device = local_new(&config, &(monitor){0}, err)) &&
+           p->device->open_session(p->device, 1, PROBE_ROWS, err);
+}
+
+// The median time to run `n` blocks, one in each layer from `first` on. 0 on failure. The first
+// round may compile shaders, and does not count.
+static double probe_median(const probe *p, int first, int n, int n_rows, int n_rounds,
+                           infer_error *err) {
+    static const infer_token tokens[PROBE_ROWS];
+    const step_span span = {1, 0, n_rows, n_rows, .checkpoint = -1};
+    const step s = {&span, 1, n_rows, n_rows, tokens, .residual = p->rows};
+    double sorted[PROBE_ROUNDS];
+    for (int round = -1; round < n_rounds; round++) {
+        double began = thread_seconds();
+        for (int i = first; i < first + 2 * n; i += 2)
+            if (!p->device->submit(p->device, &s, (block_range){i, i + 1}, err)) return 0;
+        double seconds = fmax(thread_seconds() - began, 1e-9);
+        int at = max_int(round, 0);
+        for (; at > 0 && sorted[at - 1] > seconds; at--) sorted[at] = sorted[at - 1];
+        sorted[at] = seconds;
+    }
+    return sorted[n_rounds / 2];
+}
+
+bool probe_time(probe *p, const local_config *config, wire_trial wanted, wire_times *times,
+                infer_error *err) {
+    if (!p->device && !probe_open(p, *config, wanted, err)) return false;
+    const network *net = p->plan.net;
+    const glu *g = &net->blocks[2].feed_forward.dense;
+    double n_bytes = (double)(weight_bytes(g->gate.matrix) + weight_bytes(g->up.matrix) +
+                              weight_bytes(g->down.matrix));
+    double hand_off = probe_median(p, 0, 1, 1, PROBE_ROUNDS, err);
+    double one = hand_off ? probe_median(p, 2, net->n_layers, 1, PROBE_ROUNDS, err) : 0;
+    if (one == 0) return false;
+    one /= net->n_layers;
+    *times = (wire_times){(float)(n_bytes / fmax(one - hand_off, one / 8)), 1, (float)hand_off, 0};
+    if (wanted.is_quick) return true;
+    double block = probe_median(p, 1, 1, 1, PROBE_ROUNDS, err);
+    double many = block ? probe_median(p, 2, 1, PROBE_ROWS, 3, err) : 0;
+    times->block = (float)fmax(block - hand_off, 0);
+    times->speed = (float)(3.0 * PROBE_ROWS * net->width * g->up.matrix->n_out / fmax(many, 1e-9));
+    return many > 0;
+}
+
+void probe_close(probe *p) {
+    if (p->device) p->device->free(p->device);
+    arena_free(&p->arena);
+    *p = (probe){0};
 }
 
 // ==== src/engine/prompts.c
@@ -20373,6 +21663,300 @@ bool infer_model_save_prompts(infer_model *model, infer_error *error) {
     return ok;
 }
 
+// ==== src/engine/runner.c
+// runner.c: see runner.h.
+
+enum { RUNNER_LANE_ROWS = 32 }; // the fewest that are worth a lane
+
+static size_t runner_floats(const plan *p, int n_rows) {
+    return (size_t)n_rows * (size_t)p->carried;
+}
+
+static size_t runner_message_bytes(const plan *p, int n_rows) {
+    return sizeof(wire_sum) + runner_floats(p, n_rows) / GROUP * sizeof(sum_group);
+}
+
+// ---- Sums
+
+// The values are in the rank's own message, if it has a part in the block.
+static bool runner_swap(runner *r, const runner_lane *lane, int n_rows, size_t size, bool spins,
+                        infer_error *err) {
+    mesh_message *own = &r->messages[r->mesh.own];
+    *own->sum = (wire_sum){(uint32_t)lane->block, (uint32_t)n_rows, lane->routing};
+    own->size = r->owned[lane->block] ? size : sizeof *own->sum;
+    if (!mesh_swap(&r->mesh, r->messages, size, spins, err)) return false;
+    for (int i = 0, first = -1; i < r->mesh.n_ranks; i++) {
+        const mesh_message *m = &r->messages[i];
+        if (m->sum->block != own->sum->block || m->sum->n_rows != own->sum->n_rows)
+            return protocol_unexpected((frame){(uint32_t)m->size, FRAME_SUM}, err) ||
+                   mesh_blame(&r->mesh, i);
+        if (m->size != size) continue;
+        if (first < 0) first = i;
+        if (m->sum->routing != r->messages[first].sum->routing)
+            return FAIL(
+                err, INFER_ERROR_DEVICE,
+                "machines %d and %d chose different experts in layer %d; give them the same "
+                "build and GPU driver, or split by layers",
+                first + 1, i + 1, r->plan->net->blocks[lane->block].layer);
+    }
+    return true;
+}
+
+// Returns the end of the rows of the step's outputs.
+static float *runner_select(const runner *r, const step *s, float *to, const float *from) {
+    for (const step_span *span = s->spans; span < s->spans + s->n_spans; span++) {
+        size_t n = runner_floats(r->plan, span->n_outputs);
+        from += runner_floats(r->plan, span->n_rows);
+        memmove(to, from - n, n * sizeof *to);
+        to += n;
+    }
+    return to;
+}
+
+static void runner_copy_feature(const runner *r, const runner_lane *lane, int column) {
+    for (int row = 0; row < lane->step.n_rows; row++)
+        memcpy(lane->features + runner_floats(r->whole, row) + column,
+               lane->rows + runner_floats(r->plan, row),
+               (size_t)r->plan->net->width * sizeof(float));
+}
+
+// Readies the lane for the block after its last.
+static void runner_hand_on(const runner *r, const runner_lane *lane, int n_rows) {
+    memcpy(lane->step.residual, lane->rows, runner_floats(r->plan, n_rows) * sizeof(float));
+    if (!lane->features) return;
+    const network *net = r->whole->net;
+    for (int i = 0; i < net->tapping.n_taps; i++)
+        if (network_layer_start(net->tapping.taps[i]) == lane->block + 1)
+            runner_copy_feature(r, lane, r->whole->features.first + i * net->width);
+    if (lane->block + 2 == net->n_blocks) runner_copy_feature(r, lane, 0);
+}
+
+static bool runner_selects(const plan *p, int index) {
+    return p->ops[p->first_op[index]].kind == OP_SELECT;
+}
+
+static int runner_rows_after(const runner *r, const runner_lane *lane) {
+    return runner_selects(r->plan, lane->block) ? lane->step.n_outputs : lane->step.n_rows;
+}
+
+// A rank adds its own part as it was sent, like the others'.
+static bool runner_settle(runner *r, const runner_lane *lane, bool spins, infer_error *err) {
+    const int n_rows = runner_rows_after(r, lane);
+    const size_t n_groups = runner_floats(r->plan, n_rows) / GROUP,
+                 size = runner_message_bytes(r->plan, n_rows);
+    if (runner_selects(r->plan, lane->block)) runner_select(r, &lane->step, lane->rows, lane->rows);
+    if (r->owned[lane->block])
+        sums_pack((sum_group *)(r->messages[r->mesh.own].sum + 1), lane->step.residual, lane->rows,
+                  n_groups);
+    if (!runner_swap(r, lane, n_rows, size, spins, err)) return false;
+    const sum_group *parts[SHARD_MAX_RANKS];
+    int n_parts = 0;
+    for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
+        if (m->size == size) parts[n_parts++] = (const sum_group *)(m->sum + 1);
+    sums_add(lane->rows, parts, n_parts, n_groups);
+    runner_hand_on(r, lane, n_rows);
+    return true;
+}
+
+// Turns each row's two sums of squares into the means over all ranks' heads.
+static bool runner_settle_squares(runner *r, const runner_lane *lane, infer_error *err) {
+    const attention *a = &r->plan->net->blocks[lane->block].attention;
+    const int n = 2 * lane->step.n_rows;
+    const size_t size = sizeof(wire_sum) + (size_t)n * sizeof(float);
+    float *own = (float *)(r->messages[r->mesh.own].sum + 1), *rows = lane->step.residual;
+    for (int i = 0; i < n; i++)
+        own[i] = i % 2 && a->repeats_keys
+                     ? 0
+                     : rows[runner_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first];
+    if (!runner_swap(r, lane, lane->step.n_rows, size, true, err)) return false;
+    for (int i = 0; i < n && r->owned[lane->block]; i++) {
+        float sum = 0;
+        for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
+            if (m->size == size) sum += ((const float *)(m->sum + 1))[i];
+        rows[runner_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first] =
+            sum / (float)(i % 2 ? a->k_norm : a->q_norm)->row_cut.n_whole;
+    }
+    return true;
+}
+
+// ---- The courier
+
+static void *runner_courier(void *argument) {
+    runner *r = argument;
+    const mesh *m = &r->mesh;
+    const bool has_peers = m->own > 0 && m->n_ranks > 2;
+    const double beat = has_peers ? m->links[0]->timeout / CHANNEL_BEATS : INFINITY;
+    while (!r->is_stopping) {
+        bell_await(&r->has_job, beat);
+        for (int i = 1; i < m->n_ranks && has_peers; i++)
+            if (i != m->own) channel_beat(m->links[i], beat / 2);
+        if (!r->job) continue;
+        infer_error fault;
+        if (!runner_settle(r, r->job, false, &fault)) r->fault = fault;
+        r->job = NULL;
+        bell_ring(&r->has_finished);
+    }
+    return NULL;
+}
+
+static bool runner_await_courier(runner *r, infer_error *err) {
+    if (!r->is_busy) return true;
+    while (r->job) bell_await(&r->has_finished, INFINITY);
+    r->is_busy = false;
+    return !r->fault.code || FAIL(err, r->fault.code, "%s", r->fault.message);
+}
+
+static void runner_post(runner *r, runner_lane *lane) {
+    r->is_busy = true;
+    r->fault.code = INFER_OK;
+    r->job = lane;
+    bell_ring(&r->has_job);
+}
+
+// ---- Steps
+
+// The first `n` rows of a span, or else the rest.
+static step_span runner_cut_span(step_span span, int n, bool is_rest) {
+    int n_rest = span.n_rows - n;
+    if (is_rest)
+        return (step_span){span.session,
+                           span.position + n,
+                           n_rest,
+                           min_int(span.n_outputs, n_rest),
+                           max_int(span.checkpoint - n, -1),
+                           .n_tentative = span.n_tentative};
+    span.n_rows = n;
+    span.n_outputs = max_int(span.n_outputs - n_rest, 0);
+    if (span.checkpoint >= n) span.checkpoint = -1;
+    span.n_tentative = 0;
+    return span;
+}
+
+static void runner_add_span(runner *r, runner_lane *lanes, int index, step_span span) {
+    step *s = &lanes[index].step;
+    step_span *spans = r->spans + (index ? lanes[0].step.n_spans : 0);
+    s->spans = spans;
+    spans[s->n_spans++] = span;
+    s->n_rows += span.n_rows;
+    s->n_outputs += span.n_outputs;
+}
+
+// Returns how many lanes the step has. A span with tentative rows is never cut.
+static int runner_make_lanes(runner *r, const step *s, runner_lane lanes[2]) {
+    int n_left = s->n_rows < 2 * RUNNER_LANE_ROWS ? s->n_rows
+                                                  : round_up(s->n_rows / 2, RUNNER_LANE_ROWS / 2);
+    for (const step_span *span = s->spans; span < s->spans + s->n_spans; n_left -= span++->n_rows) {
+        bool is_cut = n_left > 0 && n_left < span->n_rows && span->n_tentative == 0;
+        runner_add_span(r, lanes, n_left <= 0,
+                        is_cut ? runner_cut_span(*span, n_left, false) : *span);
+        if (is_cut) runner_add_span(r, lanes, 1, runner_cut_span(*span, n_left, true));
+    }
+    for (int i = 0, first = 0; i < 2; first += lanes[i++].step.n_rows) {
+        lanes[i].rows = r->rows + runner_floats(r->plan, first);
+        lanes[i].step.residual = r->copy + runner_floats(r->plan, first);
+        lanes[i].step.routing = &lanes[i].routing;
+        if (r->whole && r->whole->net->tapping.keeps_rows)
+            lanes[i].features = s->residual + runner_floats(r->whole, first);
+        runner_hand_on(r, &lanes[i], lanes[i].step.n_rows);
+    }
+    return lanes[1].step.n_rows > 0 ? 2 : 1;
+}
+
+static bool runner_submit(const runner *r, runner_lane *lane, step_part part, infer_error *err) {
+    lane->step.part = part;
+    return !r->owned[lane->block] ||
+           r->device->submit(r->device, &lane->step, (block_range){lane->block, lane->block + 1},
+                             err);
+}
+
+// The courier may have the other lane meanwhile, but is done with it when this returns true.
+static bool runner_compute(runner *r, runner_lane *lane, infer_error *err) {
+    bool has_halves = block_norms_all_heads(&r->plan->net->blocks[lane->block]);
+    lane->routing = 0;
+    return runner_submit(r, lane, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err) &&
+           runner_await_courier(r, err) &&
+           (!has_halves ||
+            (runner_settle_squares(r, lane, err) && runner_submit(r, lane, STEP_FROM_MEANS, err)));
+}
+
+bool runner_run_layers(runner *r, const step *s, infer_error *err) {
+    const int head = r->plan->net->n_blocks - 1;
+    runner_lane lanes[2] = {{.block = 0}, {.block = 0}};
+    int n_lanes = runner_make_lanes(r, s, lanes);
+    bool ok = true;
+    r->mesh.culprit = -1;
+    for (int i = n_lanes; ok && i < head * n_lanes; i++) {
+        runner_lane *lane = &lanes[i % n_lanes];
+        lane->block = i / n_lanes;
+        if (runner_rows_after(r, lane) == 0) {
+            ok = runner_await_courier(r, err);
+            continue;
+        }
+        ok = runner_compute(r, lane, err) && (n_lanes > 1 || runner_settle(r, lane, true, err));
+        if (ok && n_lanes > 1) runner_post(r, lane);
+    }
+    if (!runner_await_courier(r, ok ? err : NULL) || !ok) return false;
+    if (runner_selects(r->plan, head))
+        runner_select(r, s, r->rows, r->rows);
+    else
+        memmove(r->rows + runner_floats(r->plan, lanes[0].step.n_outputs), lanes[1].rows,
+                runner_floats(r->plan, lanes[1].step.n_outputs) * sizeof(float));
+    return true;
+}
+
+// The head has no state, so any session and position will do.
+bool runner_run_head(const runner *r, const step *s, int first, int n, float *const *logits,
+                     float *const *hidden, infer_error *err) {
+    const int end = r->plan->net->n_blocks;
+    const step_span span = {s->spans->session, 0, n, n, .checkpoint = -1};
+    const step part = {
+        &span, 1, n, n, .logits = logits, hidden, r->rows + runner_floats(r->plan, first)};
+    return r->device->submit(r->device, &part, (block_range){end - 1, end}, err);
+}
+
+// ---- Starting and stopping
+
+static size_t runner_logit_floats(const plan *p, int n_batch) {
+    return (size_t)min_int(n_batch, RUNNER_HEAD_ROWS) * ((size_t)p->net->n_vocab + 1);
+}
+
+uint64_t runner_bytes(const plan *shard_plan, int n_batch) {
+    return (2 * runner_floats(shard_plan, n_batch) + runner_logit_floats(shard_plan, n_batch)) *
+               sizeof(float) +
+           SHARD_MAX_RANKS * runner_message_bytes(shard_plan, n_batch) +
+           ((size_t)n_batch + 1) * sizeof(step_span) +
+           PROTOCOL_MAX_CANDIDATES * sizeof(sum_candidate) + (size_t)32 * CACHE_LINE;
+}
+
+bool runner_start(runner *r, int n_batch, arena *a, infer_error *err) {
+    size_t n_floats = runner_floats(r->plan, n_batch);
+    for (int i = 0; i < r->mesh.n_ranks; i++)
+        if (!(r->messages[i].sum =
+                  arena_reserve(a, runner_message_bytes(r->plan, n_batch), 1, err)))
+            return false;
+    return r->is_running =
+               (r->rows = arena_reserve(a, n_floats, sizeof(float), err)) &&
+               (r->copy = arena_reserve(a, n_floats, sizeof(float), err)) &&
+               (r->logits =
+                    arena_reserve(a, runner_logit_floats(r->plan, n_batch), sizeof(float), err)) &&
+               (r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err)) &&
+               (r->candidates =
+                    arena_reserve(a, PROTOCOL_MAX_CANDIDATES, sizeof *r->candidates, err)) &&
+               bell_open(&r->has_job, err) && bell_open(&r->has_finished, err) &&
+               thread_start(&r->courier, runner_courier, r, err);
+}
+
+void runner_stop(runner *r) {
+    r->is_stopping = true;
+    if (r->is_running) {
+        bell_ring(&r->has_job);
+        pthread_join(r->courier, NULL);
+    }
+    r->is_running = false;
+    bell_close(&r->has_job);
+    bell_close(&r->has_finished);
+}
+
 // ==== src/engine/sampler.c
 // sampler.c: turns logits into a token without sorting them, and without allocating.
 // Each filter keeps the best tokens down to some cutoff, so the filters only move that cutoff,
@@ -20509,6 +22093,16 @@ void infer_sampler_free(infer_sampler *sampler) {
 }
 
 int sampler_vocabulary_size(const infer_sampler *sampler) { return sampler->n_vocab; }
+
+// Each token that is put down can let in one more. One that is lifted could be any.
+int sampler_candidates(const infer_sampler *sampler, int most) {
+    const infer_sampler_options *o = &sampler->options;
+    bool lifts = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
+    for (int i = 0; i < o->n_biases; i++) lifts |= o->biases[i].bias > 0;
+    int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases +
+                (sampler->counts ? o->penalty_window : 0);
+    return lifts || o->mask || n > most ? 0 : (int)n;
+}
 
 // ---- Adjusting logits
 
@@ -20865,6 +22459,7 @@ static int session_replace(infer_session *s, const infer_token *tokens, int n_to
     session_rewind(s, n_same);
     if (n_tokens > 0) memmove(s->tokens, tokens, (size_t)n_tokens * sizeof *tokens);
     s->n_prompt = s->n_tokens = n_tokens;
+    s->n_next_candidates = s->needs_all_logits = 0;
     s->next_checkpoint = max_int(n_tokens - SESSION_CHECKPOINT_DISTANCE, 1);
     session_reopen(s);
     return n_valid;
@@ -20917,15 +22512,28 @@ bool infer_session_append(infer_session *session, const infer_token *tokens, int
     return infer_step(&(infer_span){session, tokens, n_tokens, .n_outputs = 0}, 1, error);
 }
 
-static bool session_find_logits(infer_session *s, bool speculates, infer_error *err) {
+// If the logits at hand have too few candidates, their token is evaluated again. That can be dear,
+// so it happens once to a prompt at most.
+static bool session_find_logits(infer_session *s, bool speculates, int n_candidates,
+                                infer_error *err) {
     if (s->n_tokens == 0)
         return FAIL(err, INFER_ERROR_ARGUMENT, "the history is empty, so nothing follows from it");
-    return session_catch_up(s, (request){.n_tokens_before = s->n_tokens, .speculates = speculates},
+    if (s->n_evaluated == s->n_tokens && s->n_candidates &&
+        (n_candidates == 0 || n_candidates > s->n_candidates)) {
+        s->has_logits = false;
+        s->needs_all_logits = true;
+    }
+    s->needs_all_logits |= n_candidates == 0;
+    s->n_next_candidates = s->needs_all_logits ? 0 : n_candidates;
+    return session_catch_up(s,
+                            (request){.n_tokens_before = s->n_tokens,
+                                      .speculates = speculates,
+                                      .n_candidates = s->n_next_candidates},
                             err) >= 0;
 }
 
 const float *infer_session_logits(infer_session *session, infer_error *error) {
-    return session_find_logits(session, false, error) ? session->logits : NULL;
+    return session_find_logits(session, false, 0, error) ? session->logits : NULL;
 }
 
 // The sampler has seen only true logits, so a draft that it happens to pick changes nothing but
@@ -20950,7 +22558,9 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
         return -1;
     }
     if (!session_check_room(session, session->n_tokens, 1, error)) return -1;
-    if (!session_find_logits(session, true, error)) return -1;
+    if (!session_find_logits(session, true, sampler_candidates(sampler, PROTOCOL_MAX_CANDIDATES),
+                             error))
+        return -1;
     infer_token token =
         infer_sampler_pick(sampler, session->logits, session->tokens, session->n_tokens, error);
     if (token >= 0) session_accept(session, token);
@@ -21029,7 +22639,8 @@ bool infer_advance(infer_session *const *sessions, int n_sessions, int max_token
         s->request = (request){.end = s->n_evaluated + n,
                                s->n_tokens,
                                is_generating,
-                               .n_most = is_generating ? max_int(max_tokens, 1) : n};
+                               .n_most = is_generating ? max_int(max_tokens, 1) : n,
+                               .n_candidates = is_generating ? s->n_next_candidates : 0};
         *last = s;
         last = &s->request.next;
     }
@@ -21081,7 +22692,7 @@ static bool session_file_write(infer_session *s, store_writer *w, infer_error *e
         {MEMO_MAGIC, MEMO_VERSION, m->identity, .kind = MEMO_HISTORY, .first = n, s->n_tokens},
         s->tokens,
         (uint8_t *)s->logits};
-    if (s->has_logits && n == s->n_tokens)
+    if (s->has_logits && !s->n_candidates && n == s->n_tokens)
         history.header.size = (uint64_t)net->n_vocab * sizeof(float);
     memo_write(&history, w);
     for (int at = 0; at < n; at += MEMO_PAGE_TOKENS)
@@ -21188,7 +22799,7 @@ bool infer_session_restore(infer_session *session, const char *path, infer_error
         s->n_prompt = s->n_tokens = ok ? h->end : 0;
         s->n_evaluated = s->last_snapshot = h->first;
         s->has_logits = h->size > 0;
-        s->next_checkpoint = s->n_marks = 0;
+        s->next_checkpoint = s->n_marks = s->n_candidates = 0;
         if (!ok) step_forget(s);
     }
     if (!ok) error_prefix(error, path);
@@ -21434,6 +23045,171 @@ bool speculation_plan(infer_session *first, int n_rows, infer_error *err) {
     return true;
 }
 
+// ==== src/engine/split.c
+// split.c: whether several machines divide a model by layers or by tensors.
+
+// A layer split keeps the bits, and asks less of the link, so it is given up only for this gain.
+#define SPLIT_LEAST_GAIN 1.03
+
+bool split_check_options(const infer_model_options *o, infer_error *err) {
+    const char *name = o->split ? o->split : "auto";
+    if (strcmp(name, "auto") != 0 && strcmp(name, "layer") != 0 && strcmp(name, "tensor") != 0)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "split is '%.40s'; it must be auto, layer or tensor",
+                    name);
+    if (strcmp(name, "tensor") == 0 && o->n_shares)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "shares are of layers; a tensor split gives all machines equal parts");
+    if (o->link_rate == 0 && o->link_round_trip == 0) return true;
+    if (o->scope == INFER_LOAD_ALL || (o->workers && *o->workers))
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "a made-up link is for a plan without workers, whose own links are measured");
+    return (o->link_rate > 0 && o->link_round_trip >= 0 && isfinite(o->link_round_trip)) ||
+           FAIL(err, INFER_ERROR_ARGUMENT,
+                "a link needs a rate above 0 and a round trip of at least 0");
+}
+
+// ---- What stands in the way of a tensor split
+
+// A GPU's name starts with its number on its own machine.
+static const char *split_device_kind(const wire_offer *offer) {
+    const char *description = strchr(offer->gpu.name, '(');
+    return offer->gpu.room == 0 ? "(the CPU)" : description ? description : offer->gpu.name;
+}
+
+bool split_check_alike(const infer_model *m, const wire_offer *offer, const char *address,
+                       infer_error *err) {
+    const wire_offer *own = &m->nodes[0].offer;
+    if (strcmp(split_device_kind(offer), split_device_kind(own)) != 0)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "a tensor split needs one kind of device, but worker %s has one %s and this "
+                    "machine another %s",
+                    address, split_device_kind(offer), split_device_kind(own));
+    return strcmp(offer->isa, own->isa) == 0 ||
+           FAIL(err, INFER_ERROR_UNSUPPORTED,
+                "a tensor split needs one kernel tier, but worker %s has %s and this machine %s",
+                address, offer->isa, own->isa);
+}
+
+// A CPU and a GPU round differently, so they would not always choose the same experts.
+static bool split_check_routers(const infer_model *m, infer_error *err) {
+    bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+    uint8_t places[NETWORK_MAX_BLOCKS] = {0};
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        local_config config = budget_config(m, n, owned);
+        offload_mark(&config, on_gpu);
+        for (int i = 0; i < m->net.n_blocks; i++) {
+            const residual_block *b = &m->net.blocks[i];
+            if (owned[i]) places[i] |= (uint8_t)(1 << on_gpu[i]);
+            if (places[i] == 3 && b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts)
+                return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                            "a tensor split needs one kind of device, but the experts of layer %d "
+                            "would be on one machine's GPU and another's CPU",
+                            b->layer);
+        }
+    }
+    return true;
+}
+
+static bool split_cut_shard(infer_model *m, node *n, infer_error *err) {
+    arena *a = &m->shards;
+    node_shard *s = n->shard = arena_alloc(a, 1, sizeof *s, err);
+    if (!s || !network_load(&s->net, &m->gguf, a, err)) return false;
+    s->net.tapping = m->net.tapping;
+    return network_set_cache(&s->net, m->net.key_format->name, m->net.value_format->name, err) &&
+           shard_cut(&s->net, (int)(n - m->nodes), m->info.n_nodes, s->owned, a, err) &&
+           plan_build(&s->plan, &s->net, a, err);
+}
+
+static void split_drop_shards(infer_model *m) {
+    for (int i = 0; i < m->info.n_nodes; i++) m->nodes[i].shard = NULL;
+    arena_free(&m->shards);
+}
+
+static bool split_can_cut(const infer_model *m, infer_error *err) {
+    bool ok = shard_check(&m->net, m->info.n_nodes, err);
+    for (const node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
+        ok = split_check_alike(m, &n->offer, n->info.address, err);
+    return ok;
+}
+
+// ---- Choosing
+
+static bool split_by_layers(infer_model *m, infer_error *err) {
+    split_drop_shards(m);
+    m->info.split = m->info.n_nodes > 1 ? "layer" : "none";
+    return placement_choose(m, err);
+}
+
+static bool split_by_tensors(infer_model *m, infer_error *err) {
+    split_drop_shards(m);
+    m->info.split = "tensor";
+    bool ok = split_can_cut(m, err);
+    for (node *n = m->nodes; ok && n < m->nodes + m->info.n_nodes; n++)
+        ok = split_cut_shard(m, n, err);
+    return ok && placement_choose(m, err) && split_check_routers(m, err);
+}
+
+// Each way is tried in silence. Only a failed allocation leaves a shard without its plan.
+static bool split_predict(infer_model *m, infer_error *err) {
+    infer_model_info *info = &m->info;
+    infer_error *by_layers = &m->obstacles[0], *by_tensors = &m->obstacles[1];
+    if (!prediction_measure(m, err)) return false;
+    const logger log = m->log;
+    m->log.hook = NULL;
+    info->by_layers = split_by_layers(m, by_layers)
+                          ? prediction_by_layers(m)
+                          : (infer_prediction){.obstacle = by_layers->message};
+    info->alone = prediction_alone(m);
+    info->by_tensors = split_by_tensors(m, by_tensors)
+                           ? prediction_by_tensors(m)
+                           : (infer_prediction){.obstacle = by_tensors->message};
+    m->log = log;
+    const node_shard *last = m->nodes[info->n_nodes - 1].shard;
+    bool is_starved = info->by_tensors.obstacle && by_tensors->code == INFER_ERROR_MEMORY &&
+                      !(last && last->plan.n_ops);
+    return !is_starved || FAIL(err, by_tensors->code, "%s", by_tensors->message);
+}
+
+static bool split_give_up(infer_model *m, const char *obstacle, infer_error *err) {
+    log_line(&m->log, INFER_LOG_NOTICE, "splitting by layers, as %s", obstacle);
+    return split_by_layers(m, err);
+}
+
+// Workers that this machine can reach may be unable to reach each other.
+static bool split_take_faster(infer_model *m, infer_error *err) {
+    const infer_prediction *layers = &m->info.by_layers, *tensors = &m->info.by_tensors;
+    if (tensors->obstacle) return split_give_up(m, tensors->obstacle, err);
+    bool takes_tensors = tensors->decode > SPLIT_LEAST_GAIN * layers->decode;
+    if (layers->obstacle)
+        log_line(&m->log, INFER_LOG_NOTICE, "splitting by tensors, as the layers do not fit");
+    else
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "splitting by %s, as decoding is predicted at %.1f tokens a second by layers and "
+                 "%.1f by tensors",
+                 takes_tensors ? "tensors" : "layers", layers->decode, tensors->decode);
+    if (!takes_tensors) return split_by_layers(m, err);
+    if (!split_by_tensors(m, err)) return false;
+    infer_error *cause = &m->obstacles[1];
+    if (m->options.scope != INFER_LOAD_ALL || team_meet(m, cause)) return true;
+    m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
+    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+}
+
+bool split_choose(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    const char *name = o->split ? o->split : "auto";
+    const bool is_plan = o->scope == INFER_LOAD_PLAN, is_several = m->info.n_nodes > 1;
+    const bool is_open = is_several && strcmp(name, "auto") == 0 && !o->n_shares;
+    if (is_open && !is_plan && !split_can_cut(m, &m->obstacles[1]))
+        return split_give_up(m, m->obstacles[1].message, err);
+    if (is_several && (is_plan || is_open) && !split_predict(m, err)) return false;
+    if (is_open) return split_take_faster(m, err);
+    if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
+    return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
+}
+
+#undef SPLIT_LEAST_GAIN
+
 // ==== src/engine/state.c
 // state.c: turns a session's state into memos, and back. The caller has the turn, and has attached
 // the session. After a failure the session's state is given up.
@@ -21569,6 +23345,9 @@ static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) 
     };
     memcpy(f->tokens + st->n_rows, s->tokens + span.position,
            (size_t)span.n_rows * sizeof *f->tokens);
+    s->n_candidates = s->model->team ? s->request.n_candidates : 0;
+    if (span.n_outputs > 0 && (st->n_outputs == 0 || st->n_candidates > 0))
+        st->n_candidates = s->n_candidates ? max_int(st->n_candidates, s->n_candidates) : 0;
     f->sessions[st->n_spans] = s;
     f->spans[st->n_spans++] = span;
     st->n_rows += span.n_rows;
@@ -21604,7 +23383,7 @@ static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
     if (!pipeline_land(p, p->n_slots - 1, err)) return false;
     flight *f = pipeline_next(p);
     f->bytes = NULL;
-    f->step.n_spans = f->step.n_rows = f->step.n_outputs = 0;
+    f->step.n_spans = f->step.n_rows = f->step.n_outputs = f->step.n_candidates = 0;
     for (infer_session *s = first; s; s = s->request.next) {
         int room = n_rows - f->step.n_rows,
             n = reuse_rows_to_snapshot(s, min_int(step_pending(s), room));
@@ -21741,6 +23520,245 @@ bool step_evaluate(infer_session *first, infer_error *err) {
     return ok;
 }
 
+// ==== src/engine/team.c
+// team.c: all the ranks of a tensor split, as one device of the first machine. No rank can go on
+// without the others, so any failure ends every connection, and revive makes them all again.
+
+typedef struct team {
+    device device;
+    infer_model *model;
+    runner runner;
+    uint8_t *state; // one rank's part of one block of a parcel
+} team;
+
+static remote *team_worker(const infer_model *m, int index) {
+    return (remote *)m->nodes[index].device;
+}
+
+// The later ranks call the earlier, which then find them waiting.
+bool team_meet(const infer_model *m, infer_error *err) {
+    wire_meet meet = {.n_ranks = (uint32_t)m->info.n_nodes};
+    if (!machine_random(&meet.meeting, sizeof meet.meeting, err)) return false;
+    for (int i = 1; i < m->info.n_nodes; i++)
+        snprintf(meet.addresses[i - 1], TCP_NAME_BYTES, "%s", m->nodes[i].info.address);
+    for (int i = m->info.n_nodes - 1; i > 0; i--) {
+        remote *r = team_worker(m, i);
+        meet.rank = (uint32_t)i;
+        if (!remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_MEET, &meet, sizeof meet), err))
+            return false;
+    }
+    return true;
+}
+
+// ---- Borrowing the workers' channels
+
+// Returns them. After a `fault` all are hung up, and it is reported with the culprit's name.
+static bool team_release(team *t, const infer_error *fault, infer_error *err) {
+    mesh *links = &t->runner.mesh;
+    if (fault && err) *err = *fault;
+    t->device.has_hung_up = false;
+    for (int i = 1; i < links->n_ranks; i++) {
+        remote *r = team_worker(t->model, i);
+        bool is_culprit = fault && i == links->culprit;
+        if (links->links[i]) remote_return(r, is_culprit ? fault : NULL, err);
+        links->links[i] = NULL;
+        if (is_culprit) t->device.has_hung_up = r->device.has_hung_up;
+        if (fault) remote_hang_up(r);
+    }
+    return !fault;
+}
+
+static bool team_borrow(team *t, infer_error *err) {
+    mesh *links = &t->runner.mesh;
+    links->culprit = -1;
+    for (int i = 1; i < links->n_ranks; i++)
+        if (!(links->links[i] = remote_lend(team_worker(t->model, i), err)))
+            return mesh_blame(links, i);
+    return true;
+}
+
+// ---- Steps
+
+static bool team_take_logits(runner *r, const step *s, int from, float *all, infer_error *err) {
+    const int n_vocab = r->whole->net->n_vocab, n_ranks = r->mesh.n_ranks;
+    const int first = shard_first_token(n_vocab, from, n_ranks);
+    const int n = shard_first_token(n_vocab, from + 1, n_ranks) - first,
+              k = runner_candidates(s, n);
+    channel *c = r->mesh.links[from];
+    float *logits = all ? all + first : r->logits;
+    c->spin_until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS;
+    if (k == 0) return channel_expect(c, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
+    const frame f = {(uint32_t)((size_t)k * sizeof *r->candidates), FRAME_LOGITS};
+    for (int i = 0; i < n; i++) logits[i] = -INFINITY;
+    if (!channel_expect(c, FRAME_LOGITS, r->candidates, f.size, err)) return false;
+    for (const sum_candidate *x = r->candidates; x < r->candidates + k; x++) {
+        if (x->token >= (uint32_t)n) return protocol_unexpected(f, err);
+        logits[x->token] = x->logit;
+    }
+    return true;
+}
+
+static bool team_embed(const runner *r, const step *s, infer_error *err) {
+    step own = *s;
+    own.residual = r->rows;
+    return r->device->submit(r->device, &own, (block_range){0, 1}, err);
+}
+
+static bool team_step(runner *r, const step *s, infer_error *err) {
+    mesh *links = &r->mesh;
+    step sent = *s;
+    sent.residual = r->rows;
+    if (!team_embed(r, s, err)) return false;
+    for (int i = 1; i < links->n_ranks; i++)
+        if (!remote_send_step(links->links[i], &sent, step_residual_bytes(s, r->plan, 1), err))
+            return mesh_blame(links, i);
+    if (!runner_run_layers(r, s, err)) return false;
+    for (int first = 0, n; first < s->n_outputs; first += n) {
+        n = min_int(s->n_outputs - first, RUNNER_HEAD_ROWS);
+        if (!runner_run_head(r, s, first, n, s->logits + first, s->hidden + first, err))
+            return false;
+        for (int row = first; row < first + n; row++)
+            for (int i = 1; i < links->n_ranks; i++)
+                if (!team_take_logits(r, s, i, s->logits[row], err)) return mesh_blame(links, i);
+    }
+    return true;
+}
+
+// It runs all the blocks, or for a drafter only the embedding.
+static bool team_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    team *t = (team *)d;
+    runner *r = &t->runner;
+    infer_error fault;
+    if (blocks.end > 1)
+        return team_release(t, team_borrow(t, &fault) && team_step(r, s, &fault) ? NULL : &fault,
+                            err);
+    if (!team_embed(r, s, err)) return false;
+    for (size_t row = 0; row < (size_t)s->n_rows; row++)
+        memcpy(s->residual + row * (size_t)r->whole->carried,
+               r->rows + row * (size_t)r->plan->carried,
+               (size_t)r->plan->net->width * sizeof(float));
+    return true;
+}
+
+// ---- Parcels, which are put together head by head, so that they are the same as one machine's
+
+static bool team_carry_part(team *t, const parcel *x, int index, block_range one, uint8_t *whole,
+                            infer_error *err) {
+    const node_shard *part = t->model->nodes[index].shard;
+    const size_t size = part->owned[one.first] ? parcel_bytes(x, &part->plan, one) : 0;
+    if (size == 0) return true;
+    const residual_block *b = &part->net.blocks[one.first];
+    device *own = t->runner.device;
+    channel *c = t->runner.mesh.links[index];
+    if (x->is_inward) shard_move_state(b, t->state, size, whole, true);
+    if (!(index == 0     ? own->carry(own, x, t->state, one, err)
+          : x->is_inward ? channel_send(c, FRAME_STATE, t->state, size, err)
+                         : channel_expect(c, FRAME_STATE, t->state, size, err)))
+        return mesh_blame(&t->runner.mesh, index);
+    if (!x->is_inward) shard_move_state(b, t->state, size, whole, false);
+    return true;
+}
+
+static bool team_carry_all(team *t, const parcel *x, uint8_t *bytes, block_range blocks,
+                           infer_error *err) {
+    mesh *links = &t->runner.mesh;
+    for (int i = 1; i < links->n_ranks; i++)
+        if (!channel_send(links->links[i], FRAME_PARCEL, x, sizeof *x, err))
+            return mesh_blame(links, i);
+    for (block_range one = {blocks.first, blocks.first + 1}; one.first < blocks.end;
+         one.first = one.end++) {
+        for (int i = 0; i < links->n_ranks; i++)
+            if (!team_carry_part(t, x, i, one, bytes, err)) return false;
+        bytes += parcel_bytes(x, t->runner.whole, one);
+    }
+    for (int i = 1; i < links->n_ranks; i++)
+        if (!channel_expect(links->links[i], FRAME_ROWS, NULL, 0, err)) return mesh_blame(links, i);
+    return true;
+}
+
+static bool team_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                       infer_error *err) {
+    team *t = (team *)d;
+    infer_error fault;
+    bool ok = team_borrow(t, &fault) && team_carry_all(t, x, bytes, blocks, &fault);
+    return team_release(t, ok ? NULL : &fault, err);
+}
+
+// ---- Sessions, and starting again
+
+static void team_close_session(device *d, int session) {
+    const infer_model *m = ((team *)d)->model;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        n->device->close_session(n->device, session);
+}
+
+static bool team_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    const infer_model *m = ((team *)d)->model;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        if (!n->device->open_session(n->device, session, n_ctx, err)) return false;
+    return true;
+}
+
+bool team_reconnect(const infer_model *m, infer_error *err) {
+    for (int i = 1; i < m->info.n_nodes; i++) remote_hang_up(team_worker(m, i));
+    for (int i = 1; i < m->info.n_nodes; i++)
+        if (!remote_reconnect(team_worker(m, i), err)) return false;
+    return true;
+}
+
+// A worker may have come back with other flags.
+static bool team_restart(const infer_model *m, const monitor *hooks, infer_error *err) {
+    remote *workers[SHARD_MAX_RANKS - 1];
+    bool ok = team_reconnect(m, err);
+    for (int i = 1; i < m->info.n_nodes; i++) {
+        workers[i - 1] = team_worker(m, i);
+        ok = ok && split_check_alike(m, &workers[i - 1]->offer, workers[i - 1]->address, err);
+    }
+    ok = ok && team_meet(m, err) && remote_reload(workers, m->info.n_nodes - 1, hooks, err);
+    for (int i = 1; !ok && i < m->info.n_nodes; i++) remote_hang_up(workers[i - 1]);
+    return ok;
+}
+
+static bool team_revive(device *d, const monitor *hooks, infer_error *err) {
+    const infer_model *m = ((team *)d)->model;
+    device *own = m->nodes[0].device;
+    bool is_whole = true;
+    for (int i = 1; i < m->info.n_nodes; i++) is_whole &= remote_check(team_worker(m, i), NULL);
+    bool ok =
+        (!own->revive || own->revive(own, hooks, err)) && (is_whole || team_restart(m, hooks, err));
+    d->n_starts = 0;
+    for (int i = 0; i < m->info.n_nodes; i++) d->n_starts += m->nodes[i].device->n_starts;
+    return ok;
+}
+
+static void team_free(device *d) { runner_stop(&((team *)d)->runner); }
+
+static size_t team_state_bytes(const infer_model *m) {
+    size_t most = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        most = max_u64(most, protocol_state_bytes(&n->shard->plan, n->shard->owned));
+    return most;
+}
+
+uint64_t team_bytes(const infer_model *m) {
+    return sizeof(team) + m->shards.bytes + team_state_bytes(m) +
+           runner_bytes(&m->nodes[0].shard->plan, m->info.n_batch);
+}
+
+device *team_new(infer_model *m, infer_error *err) {
+    const node *own = m->nodes;
+    team *t = arena_alloc(&m->arena, 1, sizeof *t, err);
+    if (!t || !(t->state = arena_reserve(&m->arena, team_state_bytes(m), 1, err))) return NULL;
+    t->device = (device){team_open_session, team_close_session,    team_submit,
+                         team_carry,        .revive = team_revive, .free = team_free};
+    t->model = m;
+    t->runner = (runner){&own->shard->plan, own->shard->owned, own->device,
+                         .mesh = {.n_ranks = m->info.n_nodes}, &m->plan};
+    if (runner_start(&t->runner, m->info.n_batch, &m->arena, err)) return &t->device;
+    runner_stop(&t->runner);
+    return NULL;
+}
+
 // ==== src/engine/visit.c
 // visit.c: a worker's loop over requests, and its sessions, steps and parcels.
 
@@ -21760,6 +23778,13 @@ typedef struct visit_session {
     uint64_t last_step;
 } visit_session;
 
+// Another worker of a tensor split.
+typedef struct visit_peer {
+    caller *caller; // if it called this one; otherwise the rest is used
+    tcp_socket socket;
+    channel channel;
+} visit_peer;
+
 // Fill in the first group, and zero the rest.
 typedef struct visit {
     const infer_worker_options *options;
@@ -21769,6 +23794,7 @@ typedef struct visit {
     local_config local; // with its allocator, tier, threads and GPU
     arena arena;
     wire_offer offer; // with its speed
+    door *door;
 
     uint8_t *scratch;
     gguf gguf;
@@ -21786,6 +23812,11 @@ typedef struct visit {
     float *residual;
     uint8_t *state; // one block's part of a parcel
     uint64_t n_steps;
+
+    probe probe;    // until the load
+    wire_meet meet; // this group is for a tensor split
+    visit_peer peers[SHARD_MAX_RANKS];
+    runner runner;
 } visit;
 
 INFER_INLINE bool visit_has_room(const visit *v, ledger l) {
@@ -21801,7 +23832,18 @@ INFER_PRIVATE void visit_free(visit *v);
 
 // Each takes the payload of its frame and answers it.
 INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool visit_time(visit *v, frame f, infer_error *err);
 INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
+
+// ---- visit_rank.c
+
+INFER_PRIVATE bool visit_meet(visit *v, frame f, infer_error *err);
+
+// Runs a step whose rows are the runner's, and sends its logits.
+INFER_PRIVATE bool visit_run_rank(visit *v, const step *s, infer_error *err);
+
+// Ends the links to the other workers, and all use of the one to the head.
+INFER_PRIVATE void visit_leave(visit *v);
 
 #endif
 
@@ -21863,20 +23905,23 @@ static bool visit_accept_span(visit *v, const step_span *span, step *st) {
 
 static bool visit_step(visit *v, frame f, infer_error *err) {
     channel *c = v->channel;
-    uint32_t n_spans = 0;
-    if (!channel_read(c, &n_spans, sizeof n_spans, err)) return false;
-    uint64_t head_bytes = sizeof n_spans + (uint64_t)n_spans * sizeof(step_span);
-    if (n_spans > (uint32_t)v->local.cpu.n_batch || head_bytes > f.size)
+    wire_step head;
+    if (!channel_read(c, &head, sizeof head, err)) return false;
+    const int n_spans = head.n_spans;
+    uint64_t head_bytes = sizeof head + head.n_spans * sizeof(step_span);
+    if (n_spans > v->local.cpu.n_batch || head_bytes > f.size ||
+        head.n_candidates > PROTOCOL_MAX_CANDIDATES)
         return protocol_unexpected(f, err);
-    if (!channel_read(c, v->spans, n_spans * sizeof(step_span), err)) return false;
-    step st = {v->spans, .residual = v->residual};
+    if (!channel_read(c, v->spans, head.n_spans * sizeof(step_span), err)) return false;
+    step st = {v->spans, .residual = v->residual, head.n_candidates};
     v->n_steps++;
-    for (uint32_t i = 0; i < n_spans; i++)
+    for (int i = 0; i < n_spans; i++)
         if (!visit_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
     size_t size = step_residual_bytes(&st, &v->plan, v->blocks.first);
     if (head_bytes + size != f.size) return protocol_unexpected(f, err);
-    return channel_read(c, v->residual, size, err) &&
-           v->device->submit(v->device, &st, v->blocks, err) &&
+    if (!channel_read(c, v->residual, size, err)) return false;
+    if (v->net.is_shard) return visit_run_rank(v, &st, err);
+    return v->device->submit(v->device, &st, v->blocks, err) &&
            channel_send(c, FRAME_ROWS, v->residual,
                         step_residual_bytes(&st, &v->plan, v->blocks.end), err);
 }
@@ -21903,7 +23948,7 @@ static bool visit_carry(visit *v, frame f, infer_error *err) {
     bool ok = visit_accept_parcel(v, &x) || protocol_unexpected(f, err);
     for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
          one.first = one.end++) {
-        size_t size = parcel_bytes(&x, &v->plan, one);
+        size_t size = v->local.cpu.blocks[one.first] ? parcel_bytes(&x, &v->plan, one) : 0;
         ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
                            v->device->carry(v->device, &x, v->state, one, err) &&
                            (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
@@ -21918,6 +23963,9 @@ static bool visit_answer(visit *v, frame f, infer_error *err) {
         return channel_read(c, v->scratch, f.size, err) &&
                channel_send(c, FRAME_DONE, NULL, 0, err);
     if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
+    if (f.type == FRAME_TRIAL && has_offered && !v->device) return visit_time(v, f, err);
+    if (f.type == FRAME_MEET && has_offered && !v->device && !v->meet.rank)
+        return visit_meet(v, f, err);
     if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
     if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
     if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
@@ -21938,6 +23986,8 @@ void visit_serve(visit *v, infer_error *cause) {
 }
 
 void visit_free(visit *v) {
+    visit_leave(v);
+    probe_close(&v->probe);
     while (v->sessions) visit_close(v, v->sessions->id);
     if (v->device) v->device->free(v->device);
     supply_release(&v->supply);
@@ -21946,7 +23996,7 @@ void visit_free(visit *v) {
 }
 
 // ==== src/engine/visit_load.c
-// visit_load.c: a worker learns of a model, offers what it has, and loads the layers it is given.
+// visit_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
 
 static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
     outline own;
@@ -21985,9 +24035,21 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     }
     v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
     v->offer.gpu = v->local.gpu;
+    snprintf(v->offer.isa, sizeof v->offer.isa, "%s", v->local.cpu.kernels->name);
     v->offer.remembered = supply_recall(&v->supply);
     machine_find_pools(v->offer.pools, o->memory_limit, "");
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
+}
+
+bool visit_time(visit *v, frame f, infer_error *err) {
+    wire_trial wanted;
+    wire_times times;
+    if (!channel_read(v->channel, &wanted, sizeof wanted, err)) return false;
+    bool ok = wanted.n_bytes <= min_u64(PROTOCOL_MAX_TRIAL, machine_room(v->offer.pools) / 4);
+    for (int i = 0; i < COUNT_OF(wanted.formats); i++) ok = ok && format_find(wanted.formats[i]);
+    if (!ok) return protocol_unexpected(f, err);
+    return probe_time(&v->probe, &v->local, wanted, &times, err) &&
+           channel_send(v->channel, FRAME_TIMES, &times, sizeof times, err);
 }
 
 static bool visit_set_tapping(network *net, const network_tapping *t, infer_error *err) {
@@ -22002,13 +24064,17 @@ static bool visit_set_tapping(network *net, const network_tapping *t, infer_erro
 static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
-    if (!network_load(&v->net, &v->gguf, &v->arena, err) ||
+    const mesh *links = &v->runner.mesh;
+    bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
+    if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
         !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
         !visit_set_tapping(&v->net, &load->tapping, err) ||
+        (load->is_shard &&
+         !shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err)) ||
         !plan_build(&v->plan, net, &v->arena, err))
         return false;
     uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
-    if (load->n_layers == 0 ||
+    if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||
         (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
         load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
         load->n_batch > DEVICE_MAX_BATCH || step_bytes > INT32_MAX)
@@ -22017,9 +24083,7 @@ static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
                     " and a batch of %" PRIu32,
                     load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
     int first = (int)load->first_layer, n_layers = (int)load->n_layers;
-    bool *owned = arena_alloc(&v->arena, (size_t)net->n_blocks, sizeof *owned, err);
-    if (!owned) return false;
-    budget_mark_blocks(owned, net, first, n_layers, false);
+    if (!load->is_shard) budget_mark_blocks(owned, net, first, n_layers, false);
     v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
     v->local.cpu.plan = &v->plan;
     v->local.cpu.blocks = owned;
@@ -22067,10 +24131,14 @@ static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err
     if (!v->device || v->fault.code) return false;
     demand d = offload_measure(&v->local);
     offload_explain(&v->local, "this worker");
+    char part[48] = "";
+    if (load->is_shard)
+        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->meet.rank + 1,
+                 v->meet.n_ranks);
     log_line(v->log, INFER_LOG_NOTICE,
-             "running layers %" PRIu32 "-%" PRIu32
+             "running %slayers %" PRIu32 "-%" PRIu32
              " for %s on %s: %.1f MiB of weights, %.1f MiB received",
-             load->first_layer, load->first_layer + load->n_layers - 1, v->name,
+             part, load->first_layer, load->first_layer + load->n_layers - 1, v->name,
              d.gpu.weights ? v->local.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
              in_mib(s->n_received));
     if (s->cache.folder && s->n_not_kept > 0)
@@ -22081,17 +24149,110 @@ static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err
     return true;
 }
 
+static bool visit_start_rank(visit *v, infer_error *err) {
+    runner *r = &v->runner;
+    r->plan = &v->plan;
+    r->owned = v->local.cpu.blocks;
+    r->device = v->device;
+    v->channel->drain = channel_skip_beats; // the head may be long in coming to read its logits
+    if (!runner_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
+    v->residual = r->rows;
+    return true;
+}
+
 bool visit_load(visit *v, infer_error *err) {
     wire_load load;
+    probe_close(&v->probe);
     if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
         return false;
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
-    v->residual =
-        arena_reserve(&v->arena, load.n_batch, (size_t)v->plan.carried * sizeof(float), err);
+    v->residual = arena_reserve(&v->arena, load.is_shard ? 0 : load.n_batch,
+                                (size_t)v->plan.carried * sizeof(float), err);
     v->state =
         arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
     return v->spans && v->residual && v->state && visit_read_weights(v, &load, err) &&
+           (!load.is_shard || visit_start_rank(v, err)) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+// ==== src/engine/visit_rank.c
+// visit_rank.c: a worker as one rank of a tensor split: its links to the others, and its steps.
+
+static bool visit_link(visit *v, int index, infer_error *err) {
+    const infer_worker_options *o = v->options;
+    visit_peer *p = &v->peers[index];
+    channel **link = &v->runner.mesh.links[index];
+    if (o->transports) {
+        if (index >= o->n_transports || !o->transports[index])
+            return FAIL(err, INFER_ERROR_ARGUMENT, "there is no transport to it");
+        channel_open(*link = &p->channel, o->transports[index], v->channel->timeout);
+        return true;
+    }
+    if (index > (int)v->meet.rank) {
+        p->caller = v->door ? door_claim(v->door, v->meet.meeting, index) : NULL;
+        if (p->caller) *link = &p->caller->channel;
+        return p->caller || FAIL(err, INFER_ERROR_NETWORK, "it has not called");
+    }
+    if (!v->door) return FAIL(err, INFER_ERROR_NETWORK, "it cannot be called from here");
+    if (!tcp_connect(&p->socket, v->meet.addresses[index - 1], v->channel->timeout, err))
+        return false;
+    channel_open(*link = &p->channel, &p->socket.transport, v->channel->timeout);
+    return remote_shake_hands(*link, o->key, v->meet.meeting, (int)v->meet.rank,
+                              p->socket.is_loopback, err);
+}
+
+bool visit_meet(visit *v, frame f, infer_error *err) {
+    wire_meet *meet = &v->meet;
+    mesh *links = &v->runner.mesh;
+    if (!channel_read(v->channel, meet, sizeof *meet, err)) return false;
+    if (meet->rank == 0 || meet->rank >= meet->n_ranks || meet->n_ranks > SHARD_MAX_RANKS)
+        return protocol_unexpected(f, err);
+    *links = (mesh){(int)meet->rank, (int)meet->n_ranks, {v->channel}, .culprit = -1};
+    for (int i = 1; i < links->n_ranks; i++) {
+        meet->addresses[i - 1][TCP_NAME_BYTES - 1] = 0;
+        if (i != links->own && !visit_link(v, i, err)) return mesh_blame(links, i);
+    }
+    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+void visit_leave(visit *v) {
+    mesh *links = &v->runner.mesh;
+    runner_stop(&v->runner);
+    for (int i = 1; i < links->n_ranks; i++) {
+        visit_peer *p = &v->peers[i];
+        if (p->caller) {
+            door_dismiss(v->door, p->caller);
+        } else if (links->links[i]) {
+            p->channel.transport->cut(p->channel.transport);
+            channel_close(&p->channel);
+            tcp_close(&p->socket);
+        }
+    }
+    links->n_ranks = 0;
+}
+
+static bool visit_send_logits(const visit *v, const step *s, const float *logits,
+                              infer_error *err) {
+    sum_candidate *best = v->runner.candidates;
+    int n = v->net.n_vocab, k = runner_candidates(s, n);
+    if (k == 0)
+        return channel_send(v->channel, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
+    sums_find_best(best, k, logits, n);
+    return channel_send(v->channel, FRAME_LOGITS, best, (size_t)k * sizeof *best, err);
+}
+
+bool visit_run_rank(visit *v, const step *s, infer_error *err) {
+    runner *r = &v->runner;
+    float *logits[RUNNER_HEAD_ROWS], *hidden[RUNNER_HEAD_ROWS] = {NULL};
+    for (int i = 0; i < min_int(s->n_outputs, RUNNER_HEAD_ROWS); i++)
+        logits[i] = r->logits + (size_t)i * (size_t)v->net.n_vocab;
+    bool ok = runner_run_layers(r, s, err);
+    for (int row = 0; ok && row < s->n_outputs; row++)
+        ok = (row % RUNNER_HEAD_ROWS ||
+              runner_run_head(r, s, row, min_int(s->n_outputs - row, RUNNER_HEAD_ROWS), logits,
+                              hidden, err)) &&
+             visit_send_logits(v, s, logits[row % RUNNER_HEAD_ROWS], err);
+    return ok;
 }
 
 // ==== src/engine/worker.c
@@ -22104,6 +24265,7 @@ struct infer_worker {
     logger log;
     pthread_mutex_t logging;
     door door;
+    transport *transports[1 + INFER_MAX_WORKERS];
     bool has_door, has_gpu;
 };
 
@@ -22135,6 +24297,19 @@ static bool worker_find_gpu(infer_worker *w, infer_error *err) {
     return ok;
 }
 
+static bool worker_keep_transports(infer_worker *w, infer_error *err) {
+    infer_worker_options *o = &w->options;
+    if (o->address || o->n_transports < 1 || o->n_transports > COUNT_OF(w->transports) ||
+        !o->transports[0])
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "transports take the place of an address, and there must be from 1 to %d, of "
+                    "which the first is not NULL",
+                    COUNT_OF(w->transports));
+    o->transports =
+        memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
+    return true;
+}
+
 static bool worker_open(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
     if (!o->key) o->key = "";
@@ -22145,8 +24320,10 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
     const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
+    if (o->transports && !worker_keep_transports(w, err)) return false;
+    const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
     w->has_door = true;
-    return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
+    return door_init(&w->door, address, w->transports[0], o->key, &w->log, err) &&
            cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
            (!o->model_path || worker_check_model(w, err)) &&
            (!o->weight_cache || cache_prepare(o->weight_cache, err));
@@ -22185,12 +24362,21 @@ static void worker_serve(infer_worker *w, caller *c) {
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
     bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    visit v = {&w->options, &w->log,  name,
-               &c->channel, w->local, .arena = {.allocator = w->arena.allocator}};
+    visit v = {&w->options,     &w->log,  name,
+               &c->channel,     w->local, .arena = {.allocator = w->arena.allocator},
+               .door = &w->door};
     if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
     infer_error told = cause;
-    if (told.code == INFER_ERROR_NETWORK) error_prefix(&told, "it says of this machine");
+    char context[32 + TCP_NAME_BYTES] = "it says of this machine";
+    int culprit = v.runner.mesh.culprit;
+    if (culprit > 0) {
+        snprintf(context, sizeof context, "worker %s", v.meet.addresses[culprit - 1]);
+        error_prefix(&cause, context);
+        snprintf(context, sizeof context, "it says of worker %s", v.meet.addresses[culprit - 1]);
+    }
+    if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
     channel_send_error(&c->channel, &told);
+    visit_leave(&v);
     door_dismiss(&w->door, c);
     visit_free(&v);
     log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,

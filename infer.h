@@ -33,7 +33,7 @@ extern "C" {
 typedef struct infer_model infer_model;     // weights, vocabulary and the threads that run them
 typedef struct infer_session infer_session; // one token history and the model's state for it
 typedef struct infer_sampler infer_sampler; // turns logits into tokens
-typedef struct infer_worker infer_worker;   // runs some of a model's layers for another machine
+typedef struct infer_worker infer_worker;   // runs a part of a model for another machine
 typedef int32_t infer_token;
 
 // ---- Errors and hooks ---------------------------------------------------------------------------
@@ -121,6 +121,34 @@ typedef void infer_check_hook(void *user, const char *name, double error, double
 // they cannot run.
 bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error);
 
+// ---- Transports ---------------------------------------------------------------------------------
+
+typedef struct infer_bytes {
+    const void *data;
+    size_t size;
+} infer_bytes;
+
+enum { INFER_READABLE = 1, INFER_WRITABLE = 2 };
+
+// A reliable stream of bytes between two machines, for those who have something better than TCP.
+// Begin a struct of your own with it. Its functions are called from several threads: one may send
+// while another receives or waits, and any may cut. examples/mpi.c has one.
+typedef struct infer_transport infer_transport;
+
+struct infer_transport {
+    // Neither waits, or keeps its arguments. They return the bytes moved, which may be 0, or -1
+    // once the stream is over; then they fill in the error, unless that is NULL.
+    ptrdiff_t (*send)(infer_transport *t, const infer_bytes *pieces, int n_pieces,
+                      infer_error *error);
+    ptrdiff_t (*receive)(infer_transport *t, void *to, size_t size, infer_error *error);
+
+    // Returns those of the `events` that are worth trying, or 0 if none is within `seconds`.
+    int (*wait)(infer_transport *t, int events, double seconds);
+
+    // Ends the stream for both sides, and any thread's wait on it. It may be called again.
+    void (*cut)(infer_transport *t);
+};
+
 // ---- Models -------------------------------------------------------------------------------------
 
 typedef enum infer_load_scope {
@@ -151,8 +179,8 @@ typedef struct infer_model_options {
     infer_load_hook *progress;
     infer_cancel_hook *cancel;
 
-    // Workers take the later layers, and the logits keep their bits. If one fails, so does the call
-    // in progress; the next call reconnects, and each session evaluates its history again.
+    // Workers take a part of the model, as `split` says. If one fails, so does the call in
+    // progress; the next call reconnects, and each session evaluates its history again.
     const char *workers;    // "HOST[:PORT],[IPV6]:PORT,..."; NULL: this machine alone
     const char *worker_key; // NULL: none, which only loopback allows
     double worker_timeout;  // seconds of silence that count as a failure; 0: 10
@@ -191,17 +219,26 @@ typedef struct infer_model_options {
     const char *draft_path; // an MTP head, a DFlash model or a small model; NULL: the file's head
     int n_draft;            // tokens to guess, up to INFER_MAX_DRAFT; 0: as many as are seen to pay
     int n_draft_vocab;      // the first tokens, which a head chooses from; 0: a quarter; -1: all
+
+    // "layer" gives workers the later layers, and the logits keep their bits. "tensor" gives each
+    // of 2 or 4 like machines a part of every matrix, which can decode faster; logits then differ
+    // by rounding. "auto" or NULL takes the one that is predicted to decode faster, or with
+    // `shares` the first.
+    const char *split;
+
+    // One to each worker, in place of TCP; `workers` then only names them. They must outlive the
+    // model, and one that has failed is not tried again.
+    infer_transport *const *transports;
+
+    // With INFER_LOAD_PLAN and no workers: plans for a second machine like this one, over this
+    // link.
+    double link_round_trip, link_rate; // in seconds, and bytes a second; 0: none
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
 // raises SIGBUS.
 infer_model *infer_model_load(const char *path, const infer_model_options *options,
                               infer_error *error);
-
-typedef struct infer_bytes {
-    const void *data;
-    size_t size;
-} infer_bytes;
 
 // Loads a GGUF file, or the parts of a split one in order, from memory. The bytes are copied unless
 // options->mmap or options->workers is set; then they must outlive the model.
@@ -213,9 +250,10 @@ void infer_model_free(infer_model *model);
 
 // A model is a list of blocks: the embedding, a mixer and a feed-forward for each layer, the head.
 typedef struct infer_block_info {
-    const char *kind;   // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
-    int layer;          // -1 for the embedding and the head
-    const char *device; // where it runs: "cpu", "vulkanN", or a worker's address
+    const char *kind; // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
+    int layer;        // -1 for the embedding and the head
+    const char
+        *device; // where it runs: "cpu", "vulkanN", a worker's address, or "split" by tensors
     uint64_t weight_bytes;
 } infer_block_info;
 
@@ -230,7 +268,15 @@ typedef struct infer_node_info {
     double link_rate;  // in bytes a second
     const char *gpu;   // its name, or NULL; the budget above is the rest
     uint64_t gpu_weight_bytes, gpu_state_bytes, gpu_buffer_bytes, gpu_memory_limit;
+    double read_rate; // bytes of weights a second while all the machines decode; 0: not measured
+    double hand_off;  // seconds to give its CPU's threads or its GPU some work, and get it back
 } infer_node_info;
+
+// Tokens a second, worked out from short trials. Both are 0 if it was not predicted.
+typedef struct infer_prediction {
+    double prefill, decode; // of a prompt of 2,048 tokens, and after a short one
+    const char *obstacle;   // why the model cannot run this way, or NULL
+} infer_prediction;
 
 // With INFER_LOAD_VOCABULARY, only the first group of fields is set.
 typedef struct infer_model_info {
@@ -261,6 +307,10 @@ typedef struct infer_model_info {
 
     uint64_t prompt_cache_bytes; // the rest of this machine's budget
     const char *drafters;        // such as "ngram, mtp"; empty: none
+
+    const char *split; // "none", "layer" or "tensor", in which every node has all the layers
+    // Made for several machines, with INFER_LOAD_PLAN or where "auto" has a choice.
+    infer_prediction alone, by_layers, by_tensors;
 } infer_model_info;
 
 // The result lives as long as the model.
@@ -458,13 +508,18 @@ typedef struct infer_worker_options {
     int n_gpu_layers, n_cpu_moe; // of its own layers
     uint64_t gpu_memory_limit;
     const char *numa;
+
+    // In place of TCP and `address`: one to each machine, the first machine's first, and NULL for
+    // this one. They must outlive the worker, and infer_worker_run then returns after one model.
+    infer_transport *const *transports;
+    int n_transports;
 } infer_worker_options;
 
 // Starts listening. Connections wait until infer_worker_run.
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error);
 void infer_worker_free(infer_worker *worker); // once infer_worker_run has returned
 
-// "HOST:PORT" in numbers. It lives as long as the worker.
+// "HOST:PORT" in numbers, or "" with transports. It lives as long as the worker.
 const char *infer_worker_address(const infer_worker *worker);
 
 // Serves one model at a time until it is stopped. What goes wrong with a connection is logged, and

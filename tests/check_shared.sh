@@ -29,10 +29,7 @@ damaged_files() {
 
 # split_goldens N_WORKERS PATTERN FLAG...
 split_goldens() {
-    start_worker -p 0 --cache-size 0 && workers=$address || return
-    [ "$1" -eq 1 ] || { start_worker -p 0 && workers=$workers,$address; } || return
-    shift
-    goldens "$@" --rpc "$workers"
+    start_workers "$1" && shift && goldens "$@" --rpc "$workers"
 }
 
 # Each process may map 65% of the file's size, all else included.
@@ -41,12 +38,12 @@ too_large_for_one() {
     logits="$INFER logits -m $TMP/large.gguf --tokens $tools/../data/goldens/tiny-llama-f32.tokens"
     $logits -o "$TMP/whole.f32" && ulimit -v $(($(wc -c <"$TMP/large.gguf") * 65 / 100 / 1024)) &&
         ! $logits -o "$TMP/split.f32" && start_worker -p 0 --cache-size 0 &&
-        $logits -o "$TMP/split.f32" --rpc "$address" && cmp "$TMP/whole.f32" "$TMP/split.f32"
+        $logits -o "$TMP/split.f32" --rpc "$address" -sm layer && cmp "$TMP/whole.f32" "$TMP/split.f32"
 }
 
 check "goldens" goldens "$supported"
 check "goldens on two machines" split_goldens 1 "$supported" -ts 1,1
-check "goldens on two machines, token by token" split_goldens 1 "$spread" -b 1
+check "goldens on two machines, token by token" split_goldens 1 "$spread" -sm layer -b 1
 check "goldens on three machines" split_goldens 2 "$spread" -ts 0,1,1
 check "a model that fits neither machine" too_large_for_one "$([ -n "$CHECK_FULL" ] && echo 8 || echo 4)"
 for isa in scalar avx2 avx512; do

@@ -36,19 +36,19 @@ static struct {
     channel channel;
 } fuzz;
 
-CHECK_HELPER ssize_t fuzz_send(transport *t, const struct iovec *pieces, int n, infer_error *err) {
+CHECK_HELPER ptrdiff_t fuzz_send(transport *t, const infer_bytes *pieces, int n, infer_error *err) {
     (void)t, (void)err;
     size_t size = 0;
-    for (int i = 0; i < n; i++) size += pieces[i].iov_len;
-    return (ssize_t)size;
+    for (int i = 0; i < n; i++) size += pieces[i].size;
+    return (ptrdiff_t)size;
 }
 
-CHECK_HELPER ssize_t fuzz_receive(transport *t, void *to, size_t size, infer_error *err) {
+CHECK_HELPER ptrdiff_t fuzz_receive(transport *t, void *to, size_t size, infer_error *err) {
     (void)t;
     size = min_u64(min_u64(size, fuzz.piece), fuzz.script.size - fuzz.script.pos);
     if (size == 0) return error_set(err, INFER_ERROR_NETWORK, "the script is over"), -1;
     memcpy(to, reader_take(&fuzz.script, size), size);
-    return (ssize_t)size;
+    return (ptrdiff_t)size;
 }
 
 CHECK_HELPER int fuzz_wait(transport *t, int events, double seconds) {
@@ -139,7 +139,8 @@ CHECK_HELPER void fuzz_play(const void *script, size_t size, size_t piece) {
 }
 
 // With the worker's own file, loading needs no weights from the script, only heartbeats.
-CHECK_HELPER ssize_t fuzz_receive_patiently(transport *t, void *to, size_t size, infer_error *err) {
+CHECK_HELPER ptrdiff_t fuzz_receive_patiently(transport *t, void *to, size_t size,
+                                              infer_error *err) {
     bool is_loading = fuzz.script.pos == fuzz.script.size && !fuzz.loaded.device;
     return is_loading ? 0 : fuzz_receive(t, to, size, err);
 }
@@ -170,8 +171,8 @@ CHECK_HELPER void fuzz_start(void) {
 CHECK_HELPER void fuzz_door(infer_error *error) {
     static door d = {.key = "", .log = &fuzz_log};
     caller *c = d.callers;
-    *c = (caller){CALLER_GREETING, {.transport = fuzz_transport}, .deadline = INFINITY};
-    channel_open(&c->channel, &c->socket.transport, 1000);
+    *c = (caller){CALLER_GREETING, .deadline = INFINITY};
+    channel_open(&c->channel, &fuzz_transport, 1000);
     while (c->state == CALLER_GREETING || c->state == CALLER_PROVING) door_attend(&d, c);
     if (c->state != CALLER_ABSENT) abort(); // no script can know the nonce
     error_set(error, INFER_ERROR_AUTHENTICATION, "refused");

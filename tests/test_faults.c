@@ -7,6 +7,19 @@
 #define MODEL "models/bundled.gguf"
 #define TIMEOUT 0.5
 
+static bool by_tensors; // the tests of faults run for both splits
+
+static infer_model_options split_with(const char *workers) {
+    return by_tensors ? tensor_halves(workers) : halves(workers);
+}
+
+// The one whose bits a split must have. For tensors that takes a crew, which `*spare` gets.
+static infer_model *open_reference(int n_machines, test_crew **spare) {
+    *spare = crew_start((infer_worker_options){0});
+    return model_open(MODEL, by_tensors ? crew_options(*spare, n_machines)
+                                        : (infer_model_options){.n_threads = 1});
+}
+
 // RFC 4231's cases, but for the fifth, which is about truncation.
 static void test_hmac(void) {
     static const struct {
@@ -57,7 +70,7 @@ static void test_keys(void) {
     infer_error error = {0};
     for (int i = 0; i < COUNT_OF(cases); i++) {
         test_worker *w = worker_start((infer_worker_options){.key = cases[i].worker});
-        infer_model_options o = halves(w->address);
+        infer_model_options o = split_with(w->address);
         o.worker_key = cases[i].head;
         CHECK(!split_agrees(MODEL, o, &error) && error.code == INFER_ERROR_AUTHENTICATION &&
                   strstr(error.message, w->address) && strstr(error.message, cases[i].message),
@@ -114,7 +127,7 @@ static void test_the_head_checks_the_worker(void) {
         REQUIRE(tcp_bind(&fake.listener, "127.0.0.1:0", NULL) && tcp_listen(&fake.listener, NULL) &&
                     pthread_create(&thread, NULL, impersonate, &fake) == 0,
                 "a listener");
-        infer_model_options o = halves(fake.listener.name);
+        infer_model_options o = split_with(fake.listener.name);
         infer_error error = {0};
         o.worker_key = "open sesame";
         CHECK(!split_agrees(MODEL, o, &error) && strstr(error.message, messages[i]), "%s",
@@ -128,8 +141,9 @@ static void test_strangers_cost_only_their_connection(void) {
     test_worker *w = worker_start((infer_worker_options){0});
     actor *silent = check_alloc((size_t)2 * DOOR_MAX_CALLERS, sizeof *silent), a;
     for (int i = 0; i < 2 * DOOR_MAX_CALLERS; i++) actor_call(&silent[i], w->address);
-    infer_model *model = model_open(MODEL, halves(w->address));
-    infer_model *alone = model_open(MODEL, (infer_model_options){.n_threads = 1});
+    infer_model *model = model_open(MODEL, split_with(w->address));
+    test_crew *spare = NULL;
+    infer_model *alone = open_reference(2, &spare);
     infer_session *s = model_session(model);
 
     static const text garbage[] = {{"GET / HTTP/1.1\r\n\r\n", 18},
@@ -139,7 +153,7 @@ static void test_strangers_cost_only_their_connection(void) {
     for (int i = 0; i < COUNT_OF(garbage); i++) {
         actor_call(&a, w->address);
         transport *t = &a.socket.transport;
-        t->send(t, &(struct iovec){(void *)garbage[i].data, garbage[i].size}, 1, NULL);
+        t->send(t, &(infer_bytes){garbage[i].data, garbage[i].size}, 1, NULL);
         CHECK(count_reaches(&w->n_refused, i + 1), "garbage %d", i);
         tcp_close(&a.socket);
     }
@@ -152,8 +166,9 @@ static void test_strangers_cost_only_their_connection(void) {
     tcp_close(&a.socket);
 
     infer_error error = {0};
-    CHECK(!split_agrees(MODEL, halves(w->address), &error) && error.code == INFER_ERROR_NETWORK &&
-              strstr(error.message, w->address) && strstr(error.message, "busy"),
+    CHECK(!split_agrees(MODEL, split_with(w->address), &error) &&
+              error.code == INFER_ERROR_NETWORK && strstr(error.message, w->address) &&
+              strstr(error.message, "busy"),
           "%s", error.message);
     CHECK(infer_session_append(s, (infer_token[]){1, 2}, 2, NULL) && model_agrees(alone, s) &&
               w->n_finished == 0,
@@ -163,6 +178,7 @@ static void test_strangers_cost_only_their_connection(void) {
     infer_session_free(s);
     infer_model_free(model);
     infer_model_free(alone);
+    crew_stop(spare);
     worker_stop(w);
 }
 
@@ -195,35 +211,58 @@ static int reply(infer_model *model, relay *r, infer_token tokens[N_PROMPT + N_R
     return n_failures;
 }
 
-// The relay stands before the first of two workers, so the second is left with steps under way.
+// The relay stands before the first of several workers, so the others are left with steps under
+// way. In a tensor split of four, they reach that one through the relay too.
+static infer_model_options through_relay(const relay *r, const test_crew *crew, int n_machines) {
+    static char list[3 * TCP_NAME_BYTES];
+    *list = 0;
+    for (int i = 0; i < n_machines - 1; i++)
+        list_append(list, sizeof list, i ? crew->workers[i]->address : r->listener.name);
+    return split_with(list);
+}
+
+// What passes the relay for each token of a prompt.
+static uint64_t bytes_of_a_row(const test_crew *crew, int n_machines) {
+    static const infer_token tokens[N_PROMPT];
+    relay *r = relay_start(crew->workers[0]->address, 0);
+    infer_model *model = model_open(MODEL, through_relay(r, crew, n_machines));
+    infer_session *s = model_session(model);
+    uint64_t before = relay_total(r);
+    CHECK(infer_session_append(s, tokens, N_PROMPT, NULL), "a prompt");
+    uint64_t n_bytes = (relay_total(r) - before) / N_PROMPT;
+    infer_session_free(s);
+    infer_model_free(model);
+    relay_stop(r);
+    return n_bytes;
+}
+
 static void test_the_same_text_after_a_fault(void) {
-    infer_token expected[N_PROMPT + N_REPLY], actual[N_PROMPT + N_REPLY];
-    infer_model *alone = model_open(MODEL, (infer_model_options){.n_threads = 1});
-    reply(alone, NULL, expected);
-    infer_model_free(alone);
-    test_worker *first = worker_start((infer_worker_options){0});
-    test_worker *second = worker_start((infer_worker_options){0});
-    const uint64_t prompt_bytes = (uint64_t)2 * N_PROMPT * 512, token_bytes = 2 * 512 + 44;
-    uint64_t seed = 1;
-    for (int i = 0; i < (check_full() ? 48 : 8); i++) {
-        relay *r = relay_start(first->address, 0);
-        char list[2 * TCP_NAME_BYTES];
-        snprintf(list, sizeof list, "%s,%s", r->listener.name, second->address);
-        infer_model_options o = halves(list);
-        o.shares = (const double[]){1, 2, 1};
-        o.n_shares = 3;
-        o.worker_timeout = TIMEOUT;
-        infer_model *model = model_open(MODEL, o);
-        uint64_t at = i % 2 ? prompt_bytes + check_random(&seed) % (9 * token_bytes)
-                            : 1000 + check_random(&seed) % prompt_bytes;
-        relay_fail_after(r, i % 8 < 6 ? RELAY_CUT : RELAY_PARTITION, at);
-        CHECK(reply(model, r, actual) > 0 && !memcmp(actual, expected, sizeof actual),
-              "fault %d, at byte %" PRIu64, i, at);
-        infer_model_free(model);
-        relay_stop(r);
+    for (int n = by_tensors ? 2 : 3; n <= 4; n += 2) {
+        infer_token expected[N_PROMPT + N_REPLY], actual[N_PROMPT + N_REPLY];
+        test_crew *crew = NULL;
+        infer_model *alone = open_reference(n, &crew);
+        reply(alone, NULL, expected);
+        infer_model_free(alone);
+        const uint64_t row_bytes = by_tensors ? bytes_of_a_row(crew, n) : 2 * 512;
+        const uint64_t prompt_bytes = N_PROMPT * row_bytes, token_bytes = row_bytes + 44;
+        uint64_t seed = 1;
+        for (int i = 0; i < (check_full() ? 48 : 8); i += by_tensors && !check_full() ? 3 : 1) {
+            relay *r = relay_start(crew->workers[0]->address, 0);
+            infer_model_options o = through_relay(r, crew, n);
+            o.shares = (const double[]){1, 2, 1};
+            o.n_shares = by_tensors ? 0 : 3;
+            o.worker_timeout = TIMEOUT;
+            infer_model *model = model_open(MODEL, o);
+            uint64_t at = i % 2 ? prompt_bytes + check_random(&seed) % (9 * token_bytes)
+                                : 1000 + check_random(&seed) % prompt_bytes;
+            relay_fail_after(r, i % 8 < 6 ? RELAY_CUT : RELAY_PARTITION, at);
+            CHECK(reply(model, r, actual) > 0 && !memcmp(actual, expected, sizeof actual),
+                  "%d machines, fault %d, at byte %" PRIu64, n, i, at);
+            infer_model_free(model);
+            relay_stop(r);
+        }
+        crew_stop(crew);
     }
-    worker_stop(first);
-    worker_stop(second);
 }
 
 static void test_faults_while_loading(void) {
@@ -233,13 +272,14 @@ static void test_faults_while_loading(void) {
         relay *r = relay_start(w->address, 0);
         bool is_last = i == COUNT_OF(places);
         relay_fail_after(r, is_last ? RELAY_PARTITION : RELAY_CUT, places[i - is_last]);
-        infer_model_options o = halves(r->listener.name);
+        infer_model_options o = split_with(r->listener.name);
         infer_error error = {0};
         o.worker_timeout = TIMEOUT;
         CHECK(!split_agrees(MODEL, o, &error) && names(&error, r->listener.name), "%s",
               error.message);
         relay_stop(r);
-        CHECK(split_agrees(MODEL, halves(w->address), &error), "the next head: %s", error.message);
+        CHECK(split_agrees(MODEL, split_with(w->address), &error), "the next head: %s",
+              error.message);
     }
     worker_stop(w);
 }
@@ -248,8 +288,9 @@ static void test_a_restart_between_calls(void) {
     test_worker *w = worker_start((infer_worker_options){0});
     char address[TCP_NAME_BYTES];
     memcpy(address, w->address, sizeof address);
-    infer_model *model = model_open(MODEL, halves(address));
-    infer_model *alone = model_open(MODEL, (infer_model_options){.n_threads = 1});
+    infer_model *model = model_open(MODEL, split_with(address));
+    test_crew *spare = NULL;
+    infer_model *alone = open_reference(2, &spare);
     infer_session *a = model_session(model), *b = model_session(model);
     infer_token tokens[40];
     infer_error error = {0};
@@ -272,6 +313,7 @@ static void test_a_restart_between_calls(void) {
     infer_session_free(b);
     infer_model_free(model);
     infer_model_free(alone);
+    crew_stop(spare);
     worker_stop(w);
 }
 
@@ -284,7 +326,7 @@ static void test_slow_is_not_dead_and_gone_is(void) {
     test_worker *w = worker_start((infer_worker_options){.progress = dawdle});
     int n_idle = w->n_live;
     relay *r = relay_start(w->address, 0);
-    infer_model_options o = halves(r->listener.name);
+    infer_model_options o = split_with(r->listener.name);
     o.worker_timeout = TIMEOUT;
     infer_model *model = model_open(MODEL, o);
     infer_session *s = model_session(model);
@@ -301,12 +343,12 @@ static void test_slow_is_not_dead_and_gone_is(void) {
 static void test_each_allocation_fails(void) {
     test_worker *w = worker_start((infer_worker_options){0});
     const char *path = FIXTURES "models/llama-fused-qkv.gguf";
-    int stride = check_full() ? 1 : 3;
+    int stride = check_full() ? 1 : by_tensors ? 7 : 3;
     for (int on_worker = 0; on_worker < 2; on_worker++) {
         for (int nth = 0;; nth += stride) {
             budget b = {.left = on_worker ? INT_MAX : nth};
             w->fail_at = on_worker ? nth + 1 : 0;
-            infer_model_options o = halves(w->address);
+            infer_model_options o = split_with(w->address);
             o.user = &b;
             o.allocate = budget_allocate;
             o.release = budget_release;
@@ -321,15 +363,43 @@ static void test_each_allocation_fails(void) {
     worker_stop(w);
 }
 
+// A caller that claims a rank is checked like any other, and does not displace the head.
+static void test_workers_prove_the_key_to_each_other(void) {
+    test_crew *crew = crew_start((infer_worker_options){.key = "open sesame"});
+    infer_model_options o = crew_options(crew, 4);
+    o.worker_key = "open sesame";
+    infer_model *model = model_open(MODEL, o);
+    infer_session *s = model_session(model);
+    for (int knows = 0; knows < 2; knows++) {
+        actor a;
+        actor_call(&a, crew->workers[0]->address);
+        CHECK(remote_shake_hands(&a.channel, knows ? o.worker_key : "a guess", 1, 2, true, NULL) ==
+                  knows,
+              "key %d", knows);
+        CHECK(infer_session_append(s, (infer_token[]){1}, 1, NULL) &&
+                  crew->workers[0]->n_finished == 0,
+              "the split goes on");
+        tcp_close(&a.socket);
+    }
+    infer_session_free(s);
+    infer_model_free(model);
+    crew_stop(crew);
+}
+
+#define RUN_ON_SPLIT(test) (test(), check_finish(by_tensors ? #test " by tensors" : #test))
+
 int main(void) {
     RUN(test_hmac);
-    RUN(test_keys);
     RUN(test_the_head_checks_the_worker);
-    RUN(test_strangers_cost_only_their_connection);
-    RUN(test_the_same_text_after_a_fault);
-    RUN(test_faults_while_loading);
-    RUN(test_a_restart_between_calls);
-    RUN(test_slow_is_not_dead_and_gone_is);
-    RUN(test_each_allocation_fails);
+    for (int i = 0; i < 2; i++, by_tensors = true) {
+        RUN_ON_SPLIT(test_keys);
+        RUN_ON_SPLIT(test_strangers_cost_only_their_connection);
+        RUN_ON_SPLIT(test_the_same_text_after_a_fault);
+        RUN_ON_SPLIT(test_faults_while_loading);
+        RUN_ON_SPLIT(test_a_restart_between_calls);
+        RUN_ON_SPLIT(test_slow_is_not_dead_and_gone_is);
+        RUN_ON_SPLIT(test_each_allocation_fails);
+    }
+    RUN(test_workers_prove_the_key_to_each_other);
     return check_summary();
 }

@@ -67,7 +67,7 @@ static const float *run(cpu *c, int position, int n_rows, int cut) {
         rows[i] = logits[i];
     }
     const step_span span = {1, position, n_rows, min_int(n_rows, 20), -1, 0, 0, 0};
-    const step s = {&span, 1, n_rows, span.n_outputs, tokens, rows, none, residual};
+    const step s = {&span, 1, n_rows, span.n_outputs, tokens, rows, none, .residual = residual};
     memset(logits, 0, sizeof logits);
     if (cut && !c->device.submit(&c->device, &s, (block_range){0, cut}, NULL)) abort();
     if (!c->device.submit(&c->device, &s, (block_range){cut, c->net->n_blocks}, NULL)) abort();

@@ -122,12 +122,12 @@ static uint64_t need(const infer_node_info *n) {
 }
 
 // What a node needs when the worker has this many of the 4 layers.
-static uint64_t need_with(int n_worker_layers, int node) {
+static uint64_t need_with(int n_worker_layers, int index) {
     infer_model_options o = halves(pair[0]->address);
     o.shares = (const double[]){4 - n_worker_layers, n_worker_layers};
     o.scope = INFER_LOAD_PLAN;
     infer_model *model = model_open(BUNDLED_MODEL, o);
-    uint64_t bytes = need(infer_model_describe(model)->nodes[node]);
+    uint64_t bytes = need(infer_model_describe(model)->nodes[index]);
     infer_model_free(model);
     return bytes + 1000; // the address may be longer
 }

@@ -6,7 +6,7 @@ MODEL=models/bundled.gguf
 story() { "$INFER" run -m $MODEL -p "Tell me a story." --seed 1 -n 40 -t 1 "$@"; }
 story >"$TMP/alone" 2>/dev/null
 
-tells_the_same() { story --rpc "$address" "$@" 2>"$TMP/err" | cmp - "$TMP/alone" || ! cat "$TMP/err"; }
+tells_the_same() { story --rpc "$address" -sm layer "$@" 2>"$TMP/err" | cmp - "$TMP/alone" || ! cat "$TMP/err"; }
 
 # fails_with PATTERN FLAG...
 fails_with() {
@@ -22,6 +22,21 @@ splits_by_default() {
         "$INFER" info -m $MODEL --rpc "$address" -ts 3/1 | grep "^$address, layer 3" &&
         kill -TERM $worker && reap $worker && fails_with "cannot connect"
 }
+
+splits_tensors() {
+    start_worker -p 0 && story --rpc "$address" -sm tensor >"$TMP/first" 2>"$TMP/err" &&
+        grep "^$address, a part of each layer" "$TMP/err" && grep "part 2 of 2" "$TMP/worker.log" &&
+        story --rpc "$address" -sm tensor | cmp - "$TMP/first" && [ -s "$TMP/first" ] &&
+        story --rpc "$address" 2>&1 | grep "^splitting by .*, as decoding is predicted"
+}
+
+# predicts FLAG...
+predicts() {
+    "$INFER" info -m $MODEL "$@" | grep -A 3 '^predicted' >"$TMP/out" && cat "$TMP/out" &&
+        [ "$(grep -Ec '^  (one machine|layer split|tensor split)( +[0-9]+\.[0-9]){2}' "$TMP/out")" = 3 ]
+}
+
+predicts_for_a_worker() { start_worker -p 0 && predicts --rpc "$address"; }
 
 takes_a_key_file() {
     printf '\357\273\277open sesame\r\n' >"$TMP/key"
@@ -74,6 +89,9 @@ example_has_both_ends() {
 }
 
 check "a split with no flags" splits_by_default
+check "a tensor split" splits_tensors
+check "predictions for a worker" predicts_for_a_worker
+check "predictions for a machine not yet bought" predicts --link usb4
 check "a key from a file with a BOM and CRLF" takes_a_key_file
 check "a worker's own copy" reads_its_own_copy
 check "a port in use, a missing model and a bad cache" refuses_to_start

@@ -4,6 +4,7 @@
 
 #include "relay.h"
 
+#include "engine/engine.h"
 #include "models.h"
 
 typedef struct test_worker {
@@ -41,7 +42,7 @@ CHECK_HELPER void *worker_main(void *worker) {
 CHECK_HELPER test_worker *worker_start(infer_worker_options o) {
     test_worker *w = o.user = check_alloc(1, sizeof *w);
     infer_error error;
-    if (!o.address) o.address = "127.0.0.1:0";
+    if (!o.address && !o.transports) o.address = "127.0.0.1:0";
     if (!o.n_threads) o.n_threads = 1;
     o.log = worker_note;
     o.allocate = worker_allocate;
@@ -75,17 +76,74 @@ CHECK_HELPER infer_model_options halves(const char *worker) {
                                  .n_threads = 1,
                                  .workers = worker,
                                  .shares = shares,
-                                 .n_shares = 2};
+                                 .n_shares = 2,
+                                 .split = "layer"};
 }
 
-// Whether the model loads with these options, and gives the logits that it gives alone.
+CHECK_HELPER infer_model_options tensor_halves(const char *workers) {
+    return (infer_model_options){
+        .n_ctx = FIXTURE_MAX_TOKENS, .n_threads = 1, .workers = workers, .split = "tensor"};
+}
+
+// Three workers, and lists of the first few.
+typedef struct test_crew {
+    test_worker *workers[3];
+    char lists[4][3 * TCP_NAME_BYTES];
+} test_crew;
+
+CHECK_HELPER test_crew *crew_start(infer_worker_options o) {
+    test_crew *c = check_alloc(1, sizeof *c);
+    for (int i = 0; i < 3; i++) {
+        c->workers[i] = worker_start(o);
+        for (int n = i + 1; n <= 3; n++)
+            list_append(c->lists[n], sizeof c->lists[n], c->workers[i]->address);
+    }
+    return c;
+}
+
+CHECK_HELPER infer_model_options crew_options(const test_crew *c, int n_machines) {
+    return tensor_halves(c->lists[n_machines - 1]);
+}
+
+CHECK_HELPER void crew_stop(test_crew *c) {
+    for (int i = 0; i < 3; i++) worker_stop(c->workers[i]);
+    free(c);
+}
+
+// The checksum of the experts that this machine chooses in the first layer, for 12 tokens from one.
+CHECK_HELPER uint64_t routing_of(infer_model *model, const infer_session *s, infer_token token) {
+    enum { N_ROWS = 12 };
+    infer_token tokens[N_ROWS];
+    for (int i = 0; i < N_ROWS; i++) tokens[i] = token + i;
+    uint64_t sum = 0;
+    float *rows = check_alloc(N_ROWS, (size_t)model->plan.carried * sizeof *rows);
+    const step st = {&(step_span){s->id, 0, N_ROWS, N_ROWS, .checkpoint = -1},
+                     1,
+                     N_ROWS,
+                     N_ROWS,
+                     .tokens = tokens,
+                     .residual = rows,
+                     .routing = &sum};
+    device *d = model->nodes[0].device;
+    CHECK(d->submit(d, &st, (block_range){0, 3}, NULL), "the first layer");
+    free(rows);
+    return sum;
+}
+
+// Whether the model loads with these options, and gives the logits that it gives alone: to the bit,
+// unless its tensors are split.
 CHECK_HELPER bool split_agrees(const char *path, infer_model_options o, infer_error *error) {
     infer_model *model = infer_model_load(path, &o, error);
     infer_session *s = model ? infer_session_new(model, NULL, error) : NULL;
     bool ok = s && infer_session_append(s, (infer_token[]){3, 1, 4, 1, 5}, 5, error);
     if (ok) {
         infer_model *alone = model_open(path, (infer_model_options){.n_threads = 1});
-        ok = model_agrees(alone, s) || FAIL(error, INFER_OK, "the logits differ");
+        float *expected = model_logits(alone, s->tokens, 5);
+        size_t n = (size_t)model->net.n_vocab;
+        ok = (model->team ? model_nmse(s->logits, expected + 4 * n, n) < 1e-3
+                          : model_agrees(alone, s)) ||
+             FAIL(error, INFER_OK, "the logits differ");
+        free(expected);
         infer_model_free(alone);
     }
     infer_session_free(s);

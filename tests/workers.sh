@@ -32,3 +32,13 @@ start_worker() {
     eventually grep -q '^listening on' "$TMP/worker.log" || ! cat "$TMP/worker.log" || return
     address=$(sed -n 's/^listening on //p' "$TMP/worker.log")
 }
+
+# start_workers N FLAG...: sets $workers to their list. The first keeps no weights.
+start_workers() {
+    n_more=$(($1 - 1))
+    shift
+    start_worker -p 0 --cache-size 0 "$@" && workers=$address || return
+    for _ in $(seq $n_more); do
+        start_worker -p 0 "$@" && workers=$workers,$address || return
+    done
+}

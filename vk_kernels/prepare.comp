@@ -1,5 +1,6 @@
 // prepare.comp: norms and gates one row. TO_HALVES makes it the input of gemm.comp, scaled to fit
-// their range. STORE and ADD give floats, times `factor` if SIZE is 1.
+// their range. STORE and ADD give floats, times `factor` if SIZE is 1. SQUARES gives the
+// sum of its squares, and BY_MEAN stores it normed by the mean square that stands for its gates.
 #version 460
 #include "common.glsl"
 
@@ -17,11 +18,18 @@ vec4 value(uint row, uint i) {
 
 void main() {
     const uint row = gl_WorkGroupID.y, n = round_up(args.from.width, GROUP) / 4;
+    if (MODE == GPU_SQUARES) {
+        float squares = workgroup_sum(partial_squares(row));
+        if (thread == 0) Floats(row_address(args.y, row, args.stride)).at[0] = squares;
+        return;
+    }
     for (uint head = thread; NORM > GPU_WHOLE_ROW && head * NORM < 4 * n; head += THREADS)
         head_factors[head] = head_factor(row, head * NORM / GROUP);
     barrier();
     float factor = 1;
-    if (NORM == GPU_WHOLE_ROW)
+    if (MODE == GPU_BY_MEAN)
+        factor = norm_factor(Floats(row_address(args.from.gates, row, args.from.gate_stride)).at[0], 1);
+    else if (NORM == GPU_WHOLE_ROW)
         factor = norm_factor(workgroup_sum(partial_squares(row)), args.from.width);
     if (MODE != GPU_TO_HALVES) {
         Vectors y = Vectors(row_address(args.y, row, args.stride));

@@ -233,7 +233,8 @@ bool command_bench(const cli_options *options, infer_error *error) {
     if (!model) return false;
 
     bench b = {.options = options, .info = infer_model_describe(model)};
-    b.counts_work = counted.profile && b.info->nodes[0]->n_layers == b.info->n_layers;
+    b.counts_work = counted.profile && b.info->nodes[0]->n_layers == b.info->n_layers &&
+                    strcmp(b.info->split, "tensor") != 0;
     measure_limits(&b, model);
     infer_session_options session_options = {.user = &b, .progress = report_tokens};
     b.session = infer_session_new(model, &session_options, error);

@@ -65,7 +65,8 @@ short_text size_text(uint64_t bytes) {
     return result;
 }
 
-short_text layers_text(const infer_node_info *n) {
+short_text part_text(const infer_model_info *info, const infer_node_info *n) {
+    if (strcmp(info->split, "tensor") == 0) return (short_text){"a part of each layer"};
     short_text result = {"no layers"};
     if (n->n_layers > 0)
         snprintf(result.text, sizeof result.text, n->n_layers > 1 ? "layers %d-%d" : "layer %d",

@@ -16,7 +16,7 @@ typedef struct short_text {
 } short_text;
 short_text size_text(uint64_t bytes);
 
-short_text layers_text(const infer_node_info *n);
+short_text part_text(const infer_model_info *info, const infer_node_info *n);
 const char *node_name(const infer_node_info *n);
 
 // One piece of work is in progress at a time. It shows once it has taken a while: as a line that

@@ -45,7 +45,7 @@ typedef struct cli_options {
     bool cpu_moe, check;
     double gpu_memory_limit;
 
-    const char *workers, *key_file, *host, *cache;
+    const char *workers, *split, *link, *key_file, *host, *cache;
     share_list shares;
     double rpc_timeout, rpc_wait, cache_limit; // the last two are NAN if not given
     int port, priority;

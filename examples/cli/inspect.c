@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/input.h"
+#include "cli/prediction.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -92,12 +93,15 @@ static void print_blocks(const infer_model_info *info) {
     }
 }
 
-static void print_budget(const infer_node_info *n, bool is_alone) {
-    if (is_alone)
+static void print_budget(const infer_model_info *info, const infer_node_info *n) {
+    if (info->n_nodes == 1)
         printf("\nmemory budget\n");
     else
         printf("\n%s, %s\n  speed         %.0f GOPS on %d threads\n", node_name(n),
-               layers_text(n).text, 2e-9 * n->speed, n->n_threads);
+               part_text(info, n).text, 2e-9 * n->speed, n->n_threads);
+    if (n->read_rate > 0)
+        printf("  decoding      %.1f GB/s of weights, %.0f us a hand-off\n", 1e-9 * n->read_rate,
+               1e6 * n->hand_off);
     if (n->address)
         printf("  link          %.0f us round trip, %.0f MB/s\n", 1e6 * n->round_trip,
                1e-6 * n->link_rate);
@@ -149,7 +153,8 @@ bool command_info(const cli_options *options, infer_error *error) {
         const infer_model_info *info = infer_model_describe(model);
         print_model(info);
         print_blocks(info);
-        for (int i = 0; i < info->n_nodes; i++) print_budget(info->nodes[i], info->n_nodes == 1);
+        for (int i = 0; i < info->n_nodes; i++) print_budget(info, info->nodes[i]);
+        if (info->n_nodes > 1) prediction_print(info);
     }
     infer_model_free(model);
     return !options->check || check_gpu(device, error);

@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/key.h"
+#include "cli/prediction.h"
 #include "cli/profile.h"
 #include "convert/convert.h"
 #include "hub/hub.h"
@@ -69,7 +70,7 @@ static void note_budget(const infer_model_info *info) {
         const infer_node_info *n = info->nodes[i];
         char part[400] = "memory";
         if (info->n_nodes > 1)
-            snprintf(part, sizeof part, "%s, %s", node_name(n), layers_text(n).text);
+            snprintf(part, sizeof part, "%s, %s", node_name(n), part_text(info, n).text);
         note("%s: weights %s + state %s + buffers %s, of %s", part, size_text(n->weight_bytes).text,
              size_text(n->state_bytes).text, size_text(n->buffer_bytes).text,
              size_text(n->memory_limit).text);
@@ -131,6 +132,7 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .scope = scope,
         .memory_limit = (uint64_t)options->memory_limit,
         .workers = options->workers,
+        .split = options->split,
         .worker_timeout = options->rpc_timeout,
         .shares = options->shares.values,
         .n_shares = options->shares.count,
@@ -149,6 +151,7 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .profile = options->profile ? profile_record : NULL,
     };
     if (options->command == FOR_SERVE) add_serving(&model_options, options);
+    link_assume(options->link, &model_options);
     // The full load that follows a look at the vocabulary would say everything again.
     if (scope == INFER_LOAD_VOCABULARY && options->command != FOR_TOKENIZE)
         model_options.log = NULL;

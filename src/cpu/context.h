@@ -159,10 +159,14 @@ INFER_INLINE int job_first_row(const cpu_job *j, int ahead) {
 }
 
 // Writes n values and the padding up to a multiple of SUM_LANES.
-INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, const weight *w) {
-    float mean = j->kernels->sum_squares(x, w->n_out) / (float)w->n_out;
+INFER_INLINE void job_norm_by(const cpu_job *j, float *out, const float *x, const weight *w,
+                              float mean) {
     j->kernels->scale(out, x, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), job_vector(j, w),
                       round_up(w->n_out, SUM_LANES));
+}
+
+INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, const weight *w) {
+    job_norm_by(j, out, x, w, j->kernels->sum_squares(x, w->n_out) / (float)w->n_out);
 }
 
 INFER_INLINE void prefetch_floats(const float *x, int n) {
@@ -220,10 +224,14 @@ INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int pa
 INFER_PRIVATE void cpu_expand(const cpu_job *j);
 INFER_PRIVATE void cpu_combine(const cpu_job *j);
 
+// The sum of step_route over the choices of the last OP_EXPAND.
+INFER_PRIVATE uint64_t cpu_routing(const cpu *c);
+
 // ---- rows.c
 
 INFER_PRIVATE void cpu_select(const cpu_job *j);
 INFER_PRIVATE void cpu_norm(const cpu_job *j); // and OP_HIDDEN
+INFER_PRIVATE void cpu_squares(const cpu_job *j);
 
 // ---- kv.c
 

@@ -41,6 +41,7 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_SELECT: cpu_select(j); break;
     case OP_HIDDEN:
     case OP_NORM: cpu_norm(j); break;
+    case OP_SQUARES: cpu_squares(j); break;
     case OP_INDEX: cpu_index(j); break;
     }
 }
@@ -50,7 +51,9 @@ static void cpu_run_ops(pool_thread *thread, void *context) {
     const op *first = c->first_op;
     uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
     cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
-    if (!first->outputs_only) cpu_set_rotations(&j);
+    const op *rotating = first;
+    while (rotating < c->end_op && rotating->kind != OP_CACHE) rotating++;
+    if (rotating < c->end_op) cpu_set_rotations(&j);
     if (first->kind == OP_CACHE) pool_barrier(thread);
     for (; j.op < c->end_op; j.op++) {
         j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
@@ -112,9 +115,10 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
 
 static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
     cpu *c = (cpu *)d;
-    const int *first_op = c->config.plan->first_op;
+    op_range ops = step_ops(s, c->config.plan, blocks);
     cpu_copy_residual(c, s, blocks.first, true);
-    if (!cpu_run_range(c, s, first_op[blocks.first], first_op[blocks.end], err)) return false;
+    if (!cpu_run_range(c, s, ops.first, ops.end, err)) return false;
+    if (s->routing && c->end_op[-1].kind == OP_COMBINE) *s->routing += cpu_routing(c);
     cpu_copy_residual(c, s, blocks.end, false);
     return true;
 }

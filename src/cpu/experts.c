@@ -162,3 +162,11 @@ void cpu_combine(const cpu_job *j) {
                               j->n_rows * band / n_bands, j->n_rows * (band + 1) / n_bands);
     }
 }
+
+uint64_t cpu_routing(const cpu *c) {
+    const workspace *ws = c->workspaces;
+    uint64_t sum = 0;
+    for (const token_tile *t = ws->tiles; t < ws->tiles + ws->n_routed_tiles; t++)
+        for (int i = 0; i < t->n; i++) sum += step_route(t->choices[i].row, t->choices[i].expert);
+    return sum;
+}

@@ -23,7 +23,10 @@ void cpu_norm(const cpu_job *j) {
         float *to = o->kind == OP_HIDDEN ? j->cpu->step->hidden[row] : job_row(j, o->out[0], row);
         if (!to) continue;
         float *x = job_row(j, o->in[0], row), *normed = o->norm ? j->ws->prepared.floats : x;
-        if (o->norm) job_rms_norm(j, normed, x, o->norm);
+        if (o->in[1].width)
+            job_norm_by(j, normed, x, o->norm, *job_row(j, o->in[1], row));
+        else if (o->norm)
+            job_rms_norm(j, normed, x, o->norm);
         if (o->adds)
             j->kernels->blend(to, 1, normed, 1, round_up(n, SUM_LANES));
         else
@@ -31,4 +34,10 @@ void cpu_norm(const cpu_job *j) {
         if (o->factor)
             j->kernels->scale(to, to, *job_vector(j, o->factor), NULL, round_up(n, SUM_LANES));
     }
+}
+
+void cpu_squares(const cpu_job *j) {
+    slice x = j->op->in[0];
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
+        *job_row(j, j->op->out[0], row) = j->kernels->sum_squares(job_row(j, x, row), x.width);
 }

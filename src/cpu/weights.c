@@ -19,7 +19,7 @@ static uint64_t weights_part_bytes(const cpu_config *config, const weight *w, in
         return node_index ? 0
                           : (uint64_t)w->n_experts * (uint64_t)round_up(w->n_out, PANEL_ROWS) *
                                 sizeof(float);
-    return config->mapped && !w->is_transposed
+    return config->mapped && weight_can_map(w)
                ? 0
                : (uint64_t)w->n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
 }

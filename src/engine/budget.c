@@ -1,6 +1,7 @@
 // budget.c: the one memory budget, worked out before any weight is read. Machines that are really
 // processes on one host, or in one cgroup, must fit its memory together.
 #include "engine/engine.h"
+#include "engine/runner.h"
 
 // Experts see only a few of a batch's tokens, so a routed model needs a larger one.
 enum { BUDGET_DENSE_BATCH = 512, BUDGET_ROUTED_BATCH = 2048 };
@@ -24,6 +25,7 @@ demand budget_worker(const local_config *config, uint32_t flags) {
     uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
     d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK +
                       protocol_state_bytes(config->cpu.plan, config->cpu.blocks);
+    if (net->is_shard) d.host.buffers += runner_bytes(config->cpu.plan, config->cpu.n_batch);
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
             largest = max_u64(largest, w->tensor->size);
@@ -34,6 +36,8 @@ demand budget_worker(const local_config *config, uint32_t flags) {
 local_config budget_config(const infer_model *m, const node *n, bool *owned) {
     local_config config = m->local;
     budget_mark_blocks(owned, &m->net, n->info.first_layer, n->info.n_layers, n == m->nodes);
+    if (n->shard) memcpy(owned, n->shard->owned, (size_t)m->net.n_blocks);
+    config.cpu.plan = n->shard ? &n->shard->plan : &m->plan;
     config.cpu.blocks = owned;
     config.gpu = n->offer.gpu;
     config.n_evicted = n->n_evicted;
@@ -52,7 +56,7 @@ static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
     demand d = offload_measure(&config), drafting = drafter_measure(m, &config);
     d.host = footprint_add(d.host, drafting.host);
     d.gpu = footprint_add(d.gpu, drafting.gpu);
-    d.host.buffers += m->arena.bytes + pipeline_bytes(m);
+    d.host.buffers += m->arena.bytes + pipeline_bytes(m) + (n->shard ? team_bytes(m) : 0);
     d.host.session +=
         (uint64_t)n_ctx * sizeof(infer_token) + sizeof(infer_session) +
         (1 + (uint64_t)m->net.tapping.n_tentative) * (uint64_t)m->net.n_vocab * sizeof(float);
@@ -154,7 +158,11 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
     const infer_node_info *n = &overrun->info;
     const wire_gpu *g = &overrun->offer.gpu;
     char place[TCP_NAME_BYTES + 96] = "", advice[96], where[96] = "";
-    if (m->info.n_nodes > 1)
+    if (overrun->shard)
+        snprintf(place, sizeof place,
+                 "%s%s with its part of the tensors: ", n->address ? "worker " : "",
+                 n->address ? n->address : "this machine");
+    else if (m->info.n_nodes > 1)
         snprintf(place, sizeof place, "%s%s with %d of %d layers: ", n->address ? "worker " : "",
                  n->address ? n->address : "this machine", n->n_layers, m->info.n_layers);
     bool is_gpu = budget_gpu_overrun(m, overrun) > 0, on_host = !is_gpu,

@@ -41,6 +41,8 @@ static bool cluster_call(infer_model *m, node *n, infer_error *err) {
     if (!r) return false;
     r->place = (uint32_t)(n - m->nodes);
     n->device = &r->device;
+    if (m->options.transports && !(r->given = m->options.transports[r->place - 1]))
+        return FAIL(err, INFER_ERROR_ARGUMENT, "the transport to worker %s is NULL", r->address);
     if (!remote_connect(r, err)) return false;
     n->info.round_trip = r->round_trip;
     n->info.link_rate = r->link_rate;
@@ -92,17 +94,33 @@ static void cluster_share_gpus(infer_model *m) {
     }
 }
 
+// A machine like this one, which shares no memory with it and has the file.
+static bool cluster_imagine(infer_model *m, infer_error *err) {
+    node *twin = &m->nodes[m->info.n_nodes++];
+    if (!(m->nodes[0].offer.speed = local_speed(&m->local, err))) return false;
+    twin->offer = m->nodes[0].offer;
+    twin->offer.flags = OFFER_HAS_FILE | (m->options.mmap ? OFFER_MAPS_FILE : 0);
+    twin->offer.gpu.id = 0;
+    for (int i = 0; i < N_POOLS; i++) twin->offer.pools[i].id = 0;
+    twin->info = (infer_node_info){"a second machine", .round_trip = m->options.link_round_trip,
+                                   m->options.link_rate};
+    return true;
+}
+
 bool cluster_gather(infer_model *m, infer_error *err) {
     wire_offer *own = &m->nodes[0].offer;
     m->info.n_nodes = 1;
     m->info.nodes = m->node_infos;
+    bool imagines = m->options.link_rate > 0;
     if (!cluster_list_workers(m, err) ||
-        !cluster_check_options(&m->options, m->info.n_nodes, err) ||
+        !cluster_check_options(&m->options, m->info.n_nodes + imagines, err) ||
         (m->info.n_nodes > 1 && !cluster_get_offers(m, err)))
         return false;
     own->n_threads = (uint32_t)max_int(m->local.cpu.n_threads, m->local.cpu.n_threads_batch);
     machine_find_pools(own->pools, m->options.memory_limit, "");
     own->gpu = m->local.gpu;
+    snprintf(own->isa, sizeof own->isa, "%s", m->info.isa);
+    if (imagines && !cluster_imagine(m, err)) return false;
     cluster_share_gpus(m);
     for (int i = 0; i < m->info.n_nodes; i++) {
         node *n = &m->nodes[i];
@@ -140,17 +158,19 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
         n->device = NULL;
         return true;
     }
-    r->load = (wire_load){.memory_limit = n->info.memory_limit,
-                          .first_layer = (uint32_t)n->info.first_layer,
-                          .n_layers = (uint32_t)n->info.n_layers,
-                          .n_ctx = (uint32_t)m->info.n_ctx,
-                          .n_batch = (uint32_t)m->info.n_batch,
-                          .n_machines = m->options.n_shares ? 0 : (uint32_t)m->info.n_nodes,
-                          .pace = (float)placement_pace(m, n),
-                          .n_evicted = (uint32_t)n->n_evicted,
-                          .key_format = (uint16_t)m->net.key_format->id,
-                          .value_format = (uint16_t)m->net.value_format->id,
-                          .tapping = m->net.tapping};
+    r->load =
+        (wire_load){.memory_limit = n->info.memory_limit,
+                    .first_layer = (uint32_t)n->info.first_layer,
+                    .n_layers = (uint32_t)n->info.n_layers,
+                    .n_ctx = (uint32_t)m->info.n_ctx,
+                    .n_batch = (uint32_t)m->info.n_batch,
+                    .n_machines = m->options.n_shares || n->shard ? 0 : (uint32_t)m->info.n_nodes,
+                    .pace = (float)placement_pace(m, n),
+                    .n_evicted = (uint32_t)n->n_evicted,
+                    .key_format = (uint16_t)m->net.key_format->id,
+                    .value_format = (uint16_t)m->net.value_format->id,
+                    .tapping = m->net.tapping,
+                    .is_shard = n->shard != NULL};
     return remote_begin_load(r, err);
 }
 

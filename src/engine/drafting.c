@@ -18,7 +18,7 @@ static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err
     const infer_model *m = s->model;
     const draft_network *d = m->drafter;
     const weight *table = d->net.blocks[0].vocabulary.matrix;
-    device *owner = table ? d->device : m->nodes[0].device;
+    device *owner = table ? d->device : m->pipeline.devices[0];
     const size_t stride = (size_t)(table ? &d->plan : &m->plan)->carried;
     infer_token tokens[DRAFTING_ROWS];
     for (int i = 0; i < r.n_rows; i++)
@@ -62,7 +62,7 @@ static bool drafting_run(infer_session *s, draft_run r, infer_error *err) {
         logits[i] = d->logits + (size_t)i * (size_t)d->net.n_vocab;
     const step_span span = {s->id,       r.position - ds->origin, r.n_rows,
                             r.n_outputs, r.checkpoints ? 0 : -1,  .restore = ds->restore};
-    const step st = {&span, 1, r.n_rows, r.n_outputs, NULL, logits, hidden, d->rows};
+    const step st = {&span, 1, r.n_rows, r.n_outputs, .logits = logits, hidden, d->rows};
     ds->restore = false;
     return d->device->submit(
         d->device, &st,

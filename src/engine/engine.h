@@ -9,14 +9,22 @@
 
 enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
 
-// A machine. The first is this one, which also has the embedding and the head.
+typedef struct node_shard {
+    network net;
+    plan plan;
+    bool owned[NETWORK_MAX_BLOCKS];
+} node_shard;
+
+// A machine. The first is this one, which also has the embedding, and in a layer split the head.
 typedef struct node {
     infer_node_info info;
     wire_offer offer;
     device *device; // NULL for a worker that was given no layers
     int n_evicted;  // from its GPU
     demand demand;
-    ledger ledger; // with the open sessions
+    ledger ledger;     // with the open sessions
+    node_shard *shard; // NULL unless the tensors are split
+    wire_times times;  // on its own, if it was timed
 } node;
 
 // A step passes through the stages in order.
@@ -65,6 +73,9 @@ struct infer_model {
     uint64_t identity;      // of its weights and its KV types
     draft_network *drafter; // or NULL
     struct pool *threads;
+    arena shards;
+    device *team;             // of a tensor split: all the nodes' devices
+    infer_error obstacles[2]; // to a split by layers, and to one by tensors
 
     turnstile turn; // guards what follows
     node nodes[MAX_NODES];
@@ -74,6 +85,8 @@ struct infer_model {
     prompt_cache prompts;          // in use if it has `found`
     uint8_t (*keys)[SHA256_BYTES]; // of each page of the last history that was searched for
 };
+
+INFER_INLINE bool model_splits_tensors(const infer_model *m) { return m->nodes[0].shard != NULL; }
 
 // What one call wants of a session's unevaluated tokens.
 typedef struct request {
@@ -86,6 +99,7 @@ typedef struct request {
     int n_draft;         // tokens that wait after the history
     int n_reused;        // tokens that it did not have to evaluate
     int n_to_do;         // tokens, for reports of progress
+    int n_candidates;    // as in a step
     infer_session *next; // of the same call
 } request;
 
@@ -111,6 +125,11 @@ struct infer_session {
     bool restore;        // the next step starts from the checkpoint
     float *logits;       // one of `rows`
     bool has_logits;     // they follow token n_evaluated - 1
+
+    // A tensor split sends only as many of the best logits as the sampler can choose from.
+    int n_candidates;      // that `rows` can be trusted for; 0: all
+    int n_next_candidates; // that its last sampler needed, for a step that comes before the next
+    bool needs_all_logits; // as has turned out since its last prompt
 
     int n_prompt, marks[INFER_MAX_MARKS], n_marks; // of the last prompt
     int last_snapshot; // up to here, those that were due have been taken
@@ -207,6 +226,40 @@ INFER_PRIVATE double placement_pace(const infer_model *m, const node *n);
 
 // Divides the layers, and settles the context and the budget.
 INFER_PRIVATE bool placement_choose(infer_model *m, infer_error *err);
+
+// ---- prediction.c
+
+// Times the nodes, unless that has been done.
+INFER_PRIVATE bool prediction_measure(infer_model *m, infer_error *err);
+
+// The last two are of the placement as it stands.
+INFER_PRIVATE infer_prediction prediction_alone(const infer_model *m);
+INFER_PRIVATE infer_prediction prediction_by_layers(const infer_model *m);
+INFER_PRIVATE infer_prediction prediction_by_tensors(const infer_model *m);
+
+// ---- split.c
+
+INFER_PRIVATE bool split_check_options(const infer_model_options *o, infer_error *err);
+
+// Fails unless the worker with this offer would compute as this machine does.
+INFER_PRIVATE bool split_check_alike(const infer_model *m, const wire_offer *offer,
+                                     const char *address, infer_error *err);
+
+// Decides how the model is divided, and places it.
+INFER_PRIVATE bool split_choose(infer_model *m, infer_error *err);
+
+// ---- team.c
+
+// Makes the workers ranks, with links to each other.
+INFER_PRIVATE bool team_meet(const infer_model *m, infer_error *err);
+
+// Takes every worker back to its offer.
+INFER_PRIVATE bool team_reconnect(const infer_model *m, infer_error *err);
+
+INFER_PRIVATE uint64_t team_bytes(const infer_model *m);
+
+// Over the nodes' devices, which stay the model's.
+INFER_PRIVATE device *team_new(infer_model *m, infer_error *err);
 
 // ---- cluster.c
 

@@ -20,7 +20,7 @@ static bool model_check_options(const infer_model_options *o, infer_error *err) 
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
             return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
                         ranges[i].name, ranges[i].value, ranges[i].max);
-    return reuse_check_options(o, err);
+    return reuse_check_options(o, err) && split_check_options(o, err);
 }
 
 // Everything that can be known from the headers.
@@ -29,6 +29,7 @@ static bool model_read(infer_model *m, infer_error *err) {
     bool has_network = m->options.scope != INFER_LOAD_VOCABULARY;
     tokenizer_info words;
     info->architecture = info->drafters = "";
+    info->split = "none";
     if (!gguf_get_string(&m->gguf, "general.architecture", &info->architecture, err)) return false;
     if (has_network && !network_load(&m->net, &m->gguf, &m->arena, err)) return false;
     m->tokenizer = tokenizer_load(&m->gguf, &m->arena, &words, err);
@@ -78,6 +79,8 @@ static void model_name_devices(infer_model *m) {
             if (owned[i] && (n->info.address || on_gpu[i]))
                 m->blocks[i].device = n->info.address ? n->info.address : m->local.adapter.name;
     }
+    for (int i = 1; i < m->net.n_blocks && model_splits_tensors(m); i++)
+        m->blocks[i].device = "split";
 }
 
 static bool model_plan(infer_model *m, bool with_drafter, infer_error *err) {
@@ -87,11 +90,13 @@ static bool model_plan(infer_model *m, bool with_drafter, infer_error *err) {
 // An MTP head that nobody asked for makes way if the model would not fit with it.
 static bool model_fit(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
-    if (placement_choose(m, err)) return true;
-    if (!m->drafter || o->draft_path || (o->speculation && strcmp(o->speculation, "auto") != 0))
-        return false;
+    infer_error cause;
+    if (split_choose(m, &cause)) return true;
+    if (!m->drafter || cause.code != INFER_ERROR_MEMORY || o->draft_path ||
+        (o->speculation && strcmp(o->speculation, "auto") != 0))
+        return FAIL(err, cause.code, "%s", cause.message);
     drafter_close(m);
-    if (!model_plan(m, false, err) || !placement_choose(m, err)) return false;
+    if (!model_plan(m, false, err) || !split_choose(m, err)) return false;
     log_line(&m->log, INFER_LOG_WARNING, "the MTP head is not used, as it does not fit in memory");
     return true;
 }
@@ -143,6 +148,7 @@ static bool model_identify(infer_model *m, infer_error *err) {
 
 // The drafter may have borrowed this machine's threads.
 static void model_free_devices(infer_model *m) {
+    if (m->team) m->team->free(m->team);
     drafter_close(m);
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         if (n->device) n->device->free(n->device);
@@ -175,15 +181,18 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
     if (!model_check_options(&o, err) || !allocator_check(a.allocator, err)) return NULL;
     infer_model *m = arena_alloc(&a, 1, sizeof *m, err);
     if (!m) return NULL;
-    *m = (infer_model){
-        .arena = a, .options = o, .log = {o.user, o.log}, .turn = TURNSTILE_INITIALIZER};
+    *m = (infer_model){.arena = a,
+                       .shards = {.allocator = a.allocator},
+                       .options = o,
+                       .log = {o.user, o.log},
+                       .turn = TURNSTILE_INITIALIZER};
     source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
     if (!model_open(m, &source, err)) {
         infer_model_free(m);
         return NULL;
     }
     // A worker or a GPU that comes back needs its weights again.
-    if (!o.mmap && m->pipeline.n_slots <= 1 && m->nodes[0].demand.gpu.weights == 0) {
+    if (!o.mmap && m->pipeline.n_slots <= 1 && !m->team && m->nodes[0].demand.gpu.weights == 0) {
         gguf_close(&m->gguf);
         if (m->drafter) gguf_close(&m->drafter->gguf);
     }
@@ -212,6 +221,7 @@ void infer_model_free(infer_model *model) {
     prompts_close(&model->prompts);
     gguf_close(&model->gguf);
     turnstile_destroy(&model->turn);
+    arena_free(&model->shards);
     arena_free(&model->arena);
 }
 
@@ -221,7 +231,7 @@ bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *e
     const node *own = model->nodes;
     if (!own->device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
-    if (own->info.n_layers < model->info.n_layers || own->demand.gpu.buffers > 0)
+    if (own->info.n_layers < model->info.n_layers || model->team || own->demand.gpu.buffers > 0)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s runs some of the model, and only this machine's CPU can be measured",
                     own->demand.gpu.buffers > 0 ? "a GPU" : "a worker");

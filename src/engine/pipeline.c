@@ -2,9 +2,11 @@
 // one while workers finish those before it. Every hop passes through this machine.
 #include "engine/engine.h"
 
+// In a tensor split, the machines are one device.
 static int pipeline_workers(const infer_model *m) {
     int n = 0;
-    for (int i = 1; i < m->info.n_nodes; i++) n += m->nodes[i].info.n_layers > 0;
+    for (int i = 1; i < m->info.n_nodes && !model_splits_tensors(m); i++)
+        n += m->nodes[i].info.n_layers > 0;
     return n;
 }
 
@@ -45,13 +47,15 @@ bool pipeline_build(infer_model *m, infer_error *err) {
     // A drafter reads the rows where they are handed to the head.
     bool has_own_head = p->n_slots > 1 || m->net.tapping.keeps_rows;
     int first = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+    if (model_splits_tensors(m) && !(m->team = p->devices[p->n_devices++] = team_new(m, err)))
+        return false;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && !m->team; n++) {
         int end = network_layer_start(n->info.first_layer + n->info.n_layers);
         if (n->device) p->devices[p->n_devices++] = n->device;
         if (n->device && has_own_head) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
         if (has_own_head) first = end;
     }
-    p->stages[p->n_stages++] = (stage){m->nodes[0].device, {first, m->net.n_blocks}};
+    p->stages[p->n_stages++] = (stage){p->devices[0], {first, m->net.n_blocks}};
     if (m->drafter) p->devices[p->n_devices++] = m->drafter->device;
     return true;
 }

@@ -12,8 +12,9 @@ typedef struct split {
 
 static void placement_apply(infer_model *m, split s) {
     for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
-        m->nodes[i].info.first_layer = first;
-        m->nodes[i].info.n_layers = s.counts[i];
+        infer_node_info *info = &m->nodes[i].info;
+        info->first_layer = model_splits_tensors(m) ? 0 : first;
+        info->n_layers = model_splits_tensors(m) ? m->net.n_layers : s.counts[i];
     }
 }
 
@@ -193,7 +194,7 @@ bool placement_choose(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
     split s = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
-    bool is_free = m->info.n_nodes > 1 && !o->n_shares;
+    bool is_free = m->info.n_nodes > 1 && !o->n_shares && !model_splits_tensors(m);
     m->most_evicted = INFINITY;
     if (!o->n_ctx &&
         placement_fits(m, is_free ? NULL : &s, min_int(most, PLACEMENT_USEFUL_CONTEXT)))

@@ -136,6 +136,16 @@ void infer_sampler_free(infer_sampler *sampler) {
 
 int sampler_vocabulary_size(const infer_sampler *sampler) { return sampler->n_vocab; }
 
+// Each token that is put down can let in one more. One that is lifted could be any.
+int sampler_candidates(const infer_sampler *sampler, int most) {
+    const infer_sampler_options *o = &sampler->options;
+    bool lifts = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
+    for (int i = 0; i < o->n_biases; i++) lifts |= o->biases[i].bias > 0;
+    int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases +
+                (sampler->counts ? o->penalty_window : 0);
+    return lifts || o->mask || n > most ? 0 : (int)n;
+}
+
 // ---- Adjusting logits
 
 // An id outside the vocabulary takes up a place in the window, and is otherwise ignored.

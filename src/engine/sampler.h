@@ -10,4 +10,7 @@ INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab,
 
 INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
 
+// How many of the best logits decide its picks, whatever the others are; 0 if that is over `most`.
+INFER_PRIVATE int sampler_candidates(const infer_sampler *sampler, int most);
+
 #endif

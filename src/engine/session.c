@@ -116,6 +116,7 @@ static int session_replace(infer_session *s, const infer_token *tokens, int n_to
     session_rewind(s, n_same);
     if (n_tokens > 0) memmove(s->tokens, tokens, (size_t)n_tokens * sizeof *tokens);
     s->n_prompt = s->n_tokens = n_tokens;
+    s->n_next_candidates = s->needs_all_logits = 0;
     s->next_checkpoint = max_int(n_tokens - SESSION_CHECKPOINT_DISTANCE, 1);
     session_reopen(s);
     return n_valid;
@@ -168,15 +169,28 @@ bool infer_session_append(infer_session *session, const infer_token *tokens, int
     return infer_step(&(infer_span){session, tokens, n_tokens, .n_outputs = 0}, 1, error);
 }
 
-static bool session_find_logits(infer_session *s, bool speculates, infer_error *err) {
+// If the logits at hand have too few candidates, their token is evaluated again. That can be dear,
+// so it happens once to a prompt at most.
+static bool session_find_logits(infer_session *s, bool speculates, int n_candidates,
+                                infer_error *err) {
     if (s->n_tokens == 0)
         return FAIL(err, INFER_ERROR_ARGUMENT, "the history is empty, so nothing follows from it");
-    return session_catch_up(s, (request){.n_tokens_before = s->n_tokens, .speculates = speculates},
+    if (s->n_evaluated == s->n_tokens && s->n_candidates &&
+        (n_candidates == 0 || n_candidates > s->n_candidates)) {
+        s->has_logits = false;
+        s->needs_all_logits = true;
+    }
+    s->needs_all_logits |= n_candidates == 0;
+    s->n_next_candidates = s->needs_all_logits ? 0 : n_candidates;
+    return session_catch_up(s,
+                            (request){.n_tokens_before = s->n_tokens,
+                                      .speculates = speculates,
+                                      .n_candidates = s->n_next_candidates},
                             err) >= 0;
 }
 
 const float *infer_session_logits(infer_session *session, infer_error *error) {
-    return session_find_logits(session, false, error) ? session->logits : NULL;
+    return session_find_logits(session, false, 0, error) ? session->logits : NULL;
 }
 
 // The sampler has seen only true logits, so a draft that it happens to pick changes nothing but
@@ -201,7 +215,9 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
         return -1;
     }
     if (!session_check_room(session, session->n_tokens, 1, error)) return -1;
-    if (!session_find_logits(session, true, error)) return -1;
+    if (!session_find_logits(session, true, sampler_candidates(sampler, PROTOCOL_MAX_CANDIDATES),
+                             error))
+        return -1;
     infer_token token =
         infer_sampler_pick(sampler, session->logits, session->tokens, session->n_tokens, error);
     if (token >= 0) session_accept(session, token);
@@ -280,7 +296,8 @@ bool infer_advance(infer_session *const *sessions, int n_sessions, int max_token
         s->request = (request){.end = s->n_evaluated + n,
                                s->n_tokens,
                                is_generating,
-                               .n_most = is_generating ? max_int(max_tokens, 1) : n};
+                               .n_most = is_generating ? max_int(max_tokens, 1) : n,
+                               .n_candidates = is_generating ? s->n_next_candidates : 0};
         *last = s;
         last = &s->request.next;
     }

@@ -43,7 +43,7 @@ static bool session_file_write(infer_session *s, store_writer *w, infer_error *e
         {MEMO_MAGIC, MEMO_VERSION, m->identity, .kind = MEMO_HISTORY, .first = n, s->n_tokens},
         s->tokens,
         (uint8_t *)s->logits};
-    if (s->has_logits && n == s->n_tokens)
+    if (s->has_logits && !s->n_candidates && n == s->n_tokens)
         history.header.size = (uint64_t)net->n_vocab * sizeof(float);
     memo_write(&history, w);
     for (int at = 0; at < n; at += MEMO_PAGE_TOKENS)
@@ -150,7 +150,7 @@ bool infer_session_restore(infer_session *session, const char *path, infer_error
         s->n_prompt = s->n_tokens = ok ? h->end : 0;
         s->n_evaluated = s->last_snapshot = h->first;
         s->has_logits = h->size > 0;
-        s->next_checkpoint = s->n_marks = 0;
+        s->next_checkpoint = s->n_marks = s->n_candidates = 0;
         if (!ok) step_forget(s);
     }
     if (!ok) error_prefix(error, path);

@@ -39,6 +39,9 @@ static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) 
     };
     memcpy(f->tokens + st->n_rows, s->tokens + span.position,
            (size_t)span.n_rows * sizeof *f->tokens);
+    s->n_candidates = s->model->team ? s->request.n_candidates : 0;
+    if (span.n_outputs > 0 && (st->n_outputs == 0 || st->n_candidates > 0))
+        st->n_candidates = s->n_candidates ? max_int(st->n_candidates, s->n_candidates) : 0;
     f->sessions[st->n_spans] = s;
     f->spans[st->n_spans++] = span;
     st->n_rows += span.n_rows;
@@ -74,7 +77,7 @@ static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
     if (!pipeline_land(p, p->n_slots - 1, err)) return false;
     flight *f = pipeline_next(p);
     f->bytes = NULL;
-    f->step.n_spans = f->step.n_rows = f->step.n_outputs = 0;
+    f->step.n_spans = f->step.n_rows = f->step.n_outputs = f->step.n_candidates = 0;
     for (infer_session *s = first; s; s = s->request.next) {
         int room = n_rows - f->step.n_rows,
             n = reuse_rows_to_snapshot(s, min_int(step_pending(s), room));

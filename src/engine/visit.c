@@ -59,20 +59,23 @@ static bool visit_accept_span(visit *v, const step_span *span, step *st) {
 
 static bool visit_step(visit *v, frame f, infer_error *err) {
     channel *c = v->channel;
-    uint32_t n_spans = 0;
-    if (!channel_read(c, &n_spans, sizeof n_spans, err)) return false;
-    uint64_t head_bytes = sizeof n_spans + (uint64_t)n_spans * sizeof(step_span);
-    if (n_spans > (uint32_t)v->local.cpu.n_batch || head_bytes > f.size)
+    wire_step head;
+    if (!channel_read(c, &head, sizeof head, err)) return false;
+    const int n_spans = head.n_spans;
+    uint64_t head_bytes = sizeof head + head.n_spans * sizeof(step_span);
+    if (n_spans > v->local.cpu.n_batch || head_bytes > f.size ||
+        head.n_candidates > PROTOCOL_MAX_CANDIDATES)
         return protocol_unexpected(f, err);
-    if (!channel_read(c, v->spans, n_spans * sizeof(step_span), err)) return false;
-    step st = {v->spans, .residual = v->residual};
+    if (!channel_read(c, v->spans, head.n_spans * sizeof(step_span), err)) return false;
+    step st = {v->spans, .residual = v->residual, head.n_candidates};
     v->n_steps++;
-    for (uint32_t i = 0; i < n_spans; i++)
+    for (int i = 0; i < n_spans; i++)
         if (!visit_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
     size_t size = step_residual_bytes(&st, &v->plan, v->blocks.first);
     if (head_bytes + size != f.size) return protocol_unexpected(f, err);
-    return channel_read(c, v->residual, size, err) &&
-           v->device->submit(v->device, &st, v->blocks, err) &&
+    if (!channel_read(c, v->residual, size, err)) return false;
+    if (v->net.is_shard) return visit_run_rank(v, &st, err);
+    return v->device->submit(v->device, &st, v->blocks, err) &&
            channel_send(c, FRAME_ROWS, v->residual,
                         step_residual_bytes(&st, &v->plan, v->blocks.end), err);
 }
@@ -99,7 +102,7 @@ static bool visit_carry(visit *v, frame f, infer_error *err) {
     bool ok = visit_accept_parcel(v, &x) || protocol_unexpected(f, err);
     for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
          one.first = one.end++) {
-        size_t size = parcel_bytes(&x, &v->plan, one);
+        size_t size = v->local.cpu.blocks[one.first] ? parcel_bytes(&x, &v->plan, one) : 0;
         ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
                            v->device->carry(v->device, &x, v->state, one, err) &&
                            (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
@@ -114,6 +117,9 @@ static bool visit_answer(visit *v, frame f, infer_error *err) {
         return channel_read(c, v->scratch, f.size, err) &&
                channel_send(c, FRAME_DONE, NULL, 0, err);
     if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
+    if (f.type == FRAME_TRIAL && has_offered && !v->device) return visit_time(v, f, err);
+    if (f.type == FRAME_MEET && has_offered && !v->device && !v->meet.rank)
+        return visit_meet(v, f, err);
     if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
     if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
     if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
@@ -134,6 +140,8 @@ void visit_serve(visit *v, infer_error *cause) {
 }
 
 void visit_free(visit *v) {
+    visit_leave(v);
+    probe_close(&v->probe);
     while (v->sessions) visit_close(v, v->sessions->id);
     if (v->device) v->device->free(v->device);
     supply_release(&v->supply);

@@ -3,7 +3,9 @@
 #ifndef INFER_VISIT_H
 #define INFER_VISIT_H
 
-#include "engine/local.h"
+#include "engine/probe.h"
+#include "engine/runner.h"
+#include "net/door.h"
 #include "net/supply.h"
 
 // Enough to refuse a step that would read state that no step wrote.
@@ -15,6 +17,13 @@ typedef struct visit_session {
     uint64_t last_step;
 } visit_session;
 
+// Another worker of a tensor split.
+typedef struct visit_peer {
+    caller *caller; // if it called this one; otherwise the rest is used
+    tcp_socket socket;
+    channel channel;
+} visit_peer;
+
 // Fill in the first group, and zero the rest.
 typedef struct visit {
     const infer_worker_options *options;
@@ -24,6 +33,7 @@ typedef struct visit {
     local_config local; // with its allocator, tier, threads and GPU
     arena arena;
     wire_offer offer; // with its speed
+    door *door;
 
     uint8_t *scratch;
     gguf gguf;
@@ -41,6 +51,11 @@ typedef struct visit {
     float *residual;
     uint8_t *state; // one block's part of a parcel
     uint64_t n_steps;
+
+    probe probe;    // until the load
+    wire_meet meet; // this group is for a tensor split
+    visit_peer peers[SHARD_MAX_RANKS];
+    runner runner;
 } visit;
 
 INFER_INLINE bool visit_has_room(const visit *v, ledger l) {
@@ -56,6 +71,17 @@ INFER_PRIVATE void visit_free(visit *v);
 
 // Each takes the payload of its frame and answers it.
 INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool visit_time(visit *v, frame f, infer_error *err);
 INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
+
+// ---- visit_rank.c
+
+INFER_PRIVATE bool visit_meet(visit *v, frame f, infer_error *err);
+
+// Runs a step whose rows are the runner's, and sends its logits.
+INFER_PRIVATE bool visit_run_rank(visit *v, const step *s, infer_error *err);
+
+// Ends the links to the other workers, and all use of the one to the head.
+INFER_PRIVATE void visit_leave(visit *v);
 
 #endif

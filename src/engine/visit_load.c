@@ -1,4 +1,4 @@
-// visit_load.c: a worker learns of a model, offers what it has, and loads the layers it is given.
+// visit_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
 #include "engine/engine.h"
 #include "engine/visit.h"
 
@@ -39,9 +39,21 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     }
     v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
     v->offer.gpu = v->local.gpu;
+    snprintf(v->offer.isa, sizeof v->offer.isa, "%s", v->local.cpu.kernels->name);
     v->offer.remembered = supply_recall(&v->supply);
     machine_find_pools(v->offer.pools, o->memory_limit, "");
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
+}
+
+bool visit_time(visit *v, frame f, infer_error *err) {
+    wire_trial wanted;
+    wire_times times;
+    if (!channel_read(v->channel, &wanted, sizeof wanted, err)) return false;
+    bool ok = wanted.n_bytes <= min_u64(PROTOCOL_MAX_TRIAL, machine_room(v->offer.pools) / 4);
+    for (int i = 0; i < COUNT_OF(wanted.formats); i++) ok = ok && format_find(wanted.formats[i]);
+    if (!ok) return protocol_unexpected(f, err);
+    return probe_time(&v->probe, &v->local, wanted, &times, err) &&
+           channel_send(v->channel, FRAME_TIMES, &times, sizeof times, err);
 }
 
 static bool visit_set_tapping(network *net, const network_tapping *t, infer_error *err) {
@@ -56,13 +68,17 @@ static bool visit_set_tapping(network *net, const network_tapping *t, infer_erro
 static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
-    if (!network_load(&v->net, &v->gguf, &v->arena, err) ||
+    const mesh *links = &v->runner.mesh;
+    bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
+    if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
         !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
         !visit_set_tapping(&v->net, &load->tapping, err) ||
+        (load->is_shard &&
+         !shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err)) ||
         !plan_build(&v->plan, net, &v->arena, err))
         return false;
     uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
-    if (load->n_layers == 0 ||
+    if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||
         (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
         load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
         load->n_batch > DEVICE_MAX_BATCH || step_bytes > INT32_MAX)
@@ -71,9 +87,7 @@ static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
                     " and a batch of %" PRIu32,
                     load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
     int first = (int)load->first_layer, n_layers = (int)load->n_layers;
-    bool *owned = arena_alloc(&v->arena, (size_t)net->n_blocks, sizeof *owned, err);
-    if (!owned) return false;
-    budget_mark_blocks(owned, net, first, n_layers, false);
+    if (!load->is_shard) budget_mark_blocks(owned, net, first, n_layers, false);
     v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
     v->local.cpu.plan = &v->plan;
     v->local.cpu.blocks = owned;
@@ -121,10 +135,14 @@ static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err
     if (!v->device || v->fault.code) return false;
     demand d = offload_measure(&v->local);
     offload_explain(&v->local, "this worker");
+    char part[48] = "";
+    if (load->is_shard)
+        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->meet.rank + 1,
+                 v->meet.n_ranks);
     log_line(v->log, INFER_LOG_NOTICE,
-             "running layers %" PRIu32 "-%" PRIu32
+             "running %slayers %" PRIu32 "-%" PRIu32
              " for %s on %s: %.1f MiB of weights, %.1f MiB received",
-             load->first_layer, load->first_layer + load->n_layers - 1, v->name,
+             part, load->first_layer, load->first_layer + load->n_layers - 1, v->name,
              d.gpu.weights ? v->local.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
              in_mib(s->n_received));
     if (s->cache.folder && s->n_not_kept > 0)
@@ -135,15 +153,28 @@ static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err
     return true;
 }
 
+static bool visit_start_rank(visit *v, infer_error *err) {
+    runner *r = &v->runner;
+    r->plan = &v->plan;
+    r->owned = v->local.cpu.blocks;
+    r->device = v->device;
+    v->channel->drain = channel_skip_beats; // the head may be long in coming to read its logits
+    if (!runner_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
+    v->residual = r->rows;
+    return true;
+}
+
 bool visit_load(visit *v, infer_error *err) {
     wire_load load;
+    probe_close(&v->probe);
     if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
         return false;
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
-    v->residual =
-        arena_reserve(&v->arena, load.n_batch, (size_t)v->plan.carried * sizeof(float), err);
+    v->residual = arena_reserve(&v->arena, load.is_shard ? 0 : load.n_batch,
+                                (size_t)v->plan.carried * sizeof(float), err);
     v->state =
         arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
     return v->spans && v->residual && v->state && visit_read_weights(v, &load, err) &&
+           (!load.is_shard || visit_start_rank(v, err)) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }

@@ -1,6 +1,5 @@
 // worker.c: the public calls on a worker, which serves the callers that its door lets in.
 #include "engine/visit.h"
-#include "net/door.h"
 
 struct infer_worker {
     arena arena;
@@ -9,6 +8,7 @@ struct infer_worker {
     logger log;
     pthread_mutex_t logging;
     door door;
+    transport *transports[1 + INFER_MAX_WORKERS];
     bool has_door, has_gpu;
 };
 
@@ -40,6 +40,19 @@ static bool worker_find_gpu(infer_worker *w, infer_error *err) {
     return ok;
 }
 
+static bool worker_keep_transports(infer_worker *w, infer_error *err) {
+    infer_worker_options *o = &w->options;
+    if (o->address || o->n_transports < 1 || o->n_transports > COUNT_OF(w->transports) ||
+        !o->transports[0])
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "transports take the place of an address, and there must be from 1 to %d, of "
+                    "which the first is not NULL",
+                    COUNT_OF(w->transports));
+    o->transports =
+        memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
+    return true;
+}
+
 static bool worker_open(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
     if (!o->key) o->key = "";
@@ -50,8 +63,10 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
     const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
+    if (o->transports && !worker_keep_transports(w, err)) return false;
+    const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
     w->has_door = true;
-    return door_init(&w->door, o->address ? o->address : "127.0.0.1", o->key, &w->log, err) &&
+    return door_init(&w->door, address, w->transports[0], o->key, &w->log, err) &&
            cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
            (!o->model_path || worker_check_model(w, err)) &&
            (!o->weight_cache || cache_prepare(o->weight_cache, err));
@@ -90,12 +105,21 @@ static void worker_serve(infer_worker *w, caller *c) {
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
     bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    visit v = {&w->options, &w->log,  name,
-               &c->channel, w->local, .arena = {.allocator = w->arena.allocator}};
+    visit v = {&w->options,     &w->log,  name,
+               &c->channel,     w->local, .arena = {.allocator = w->arena.allocator},
+               .door = &w->door};
     if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
     infer_error told = cause;
-    if (told.code == INFER_ERROR_NETWORK) error_prefix(&told, "it says of this machine");
+    char context[32 + TCP_NAME_BYTES] = "it says of this machine";
+    int culprit = v.runner.mesh.culprit;
+    if (culprit > 0) {
+        snprintf(context, sizeof context, "worker %s", v.meet.addresses[culprit - 1]);
+        error_prefix(&cause, context);
+        snprintf(context, sizeof context, "it says of worker %s", v.meet.addresses[culprit - 1]);
+    }
+    if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
     channel_send_error(&c->channel, &told);
+    visit_leave(&v);
     door_dismiss(&w->door, c);
     visit_free(&v);
     log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,

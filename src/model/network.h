@@ -20,6 +20,24 @@ typedef struct row_view {
     int first, run, stride;
 } row_view;
 
+typedef struct cut_run {
+    int first, n;
+} cut_run;
+
+// What a shard keeps of the `n_whole` rows of each expert, or of the columns. With no runs, all.
+typedef struct weight_cut {
+    const cut_run *runs;
+    int n_runs, n_whole;
+} weight_cut;
+
+// The rest of the run in which kept item `index` lies.
+INFER_INLINE cut_run cut_find(const weight_cut *x, int index) {
+    if (x->n_runs == 0) return (cut_run){index, INT_MAX};
+    const cut_run *run = x->runs;
+    for (; index >= run->n; run++) index -= run->n;
+    return (cut_run){run->first + index, run->n - index};
+}
+
 typedef struct weight {
     int id; // its index in network.weights
     weight_role role;
@@ -27,9 +45,10 @@ typedef struct weight {
     const format *format; // of its rows as they are read
     bool is_transposed;   // its rows are the columns of the view, read as halves
     row_view rows;
-    int n_in, n_out, n_experts; // n_experts matrices of n_out rows of n_in values
-    int block;                  // the block that it was made for
-    const struct weight *bias;  // of a matrix; NULL: absent, as everywhere below
+    int n_in, n_out, n_experts;     // n_experts matrices of n_out rows of n_in values
+    int block;                      // the block that it was made for
+    const struct weight *bias;      // of a matrix; NULL: absent, as everywhere below
+    weight_cut row_cut, column_cut; // of the view; n_out and n_in count what they keep
 } weight;
 
 typedef struct linear {
@@ -50,6 +69,7 @@ typedef struct attention {
     const weight *q_norm, *k_norm;
     const weight *k_norm_bias; // makes that a layer norm
     bool norms_all_heads;      // together, not each
+    bool repeats_keys;         // of a shard: another has the same KV head, and counts it there
     bool norms_values;
     const rope *rope;
     float score_scale;
@@ -161,6 +181,10 @@ typedef struct residual_block {
     };
 } residual_block;
 
+INFER_INLINE bool block_norms_all_heads(const residual_block *b) {
+    return b->kind == BLOCK_ATTENTION && b->attention.norms_all_heads;
+}
+
 enum { NETWORK_MAX_TAPS = 12 };
 
 // What speculation asks of the target. It travels to workers as it is.
@@ -198,6 +222,7 @@ typedef struct network {
     weight *weights;
     int n_blocks, n_weights;
     bool is_recurrent, is_routed;
+    bool is_shard;           // see shard.h
     network_tapping tapping; // set this before building a plan
     draft_parts draft;
 } network;
@@ -228,12 +253,23 @@ INFER_INLINE uint64_t weight_bytes(const weight *w) {
     return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
 }
 
+// Whether each of its rows lies in the file as one piece.
+INFER_INLINE bool weight_can_map(const weight *w) {
+    return !w->is_transposed && w->column_cut.n_runs <= 1;
+}
+
+INFER_INLINE size_t weight_stored_row_bytes(const weight *w) {
+    return format_bytes(w->format, w->column_cut.n_runs ? w->column_cut.n_whole : w->n_in);
+}
+
 // Where a row starts in the weight's file.
 INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
-    uint64_t index = (uint64_t)expert * (uint64_t)w->n_out + (uint64_t)row;
+    uint64_t n_rows = (uint64_t)(w->row_cut.n_runs ? w->row_cut.n_whole : w->n_out);
+    uint64_t index = (uint64_t)expert * n_rows + (uint64_t)cut_find(&w->row_cut, row).first;
     uint64_t run = (uint64_t)w->rows.run, stride = (uint64_t)w->rows.stride;
     uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
-    return w->tensor->offset + source * weight_row_bytes(w);
+    return w->tensor->offset + source * weight_stored_row_bytes(w) +
+           format_bytes(w->format, cut_find(&w->column_cut, 0).first);
 }
 
 // Puts `n` rows of one expert `stride` bytes apart. Safe from several threads.

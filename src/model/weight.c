@@ -30,12 +30,40 @@ static bool weight_read_columns(const weight *w, int expert, int first, int n, u
     return true;
 }
 
+// Rows that are cut by columns follow each other in the file. Short ones are read many at a time.
+static bool weight_read_parts(const weight *w, int expert, int first, int n, uint8_t *to,
+                              size_t stride, infer_error *err) {
+    uint8_t stored[32 << 10];
+    const cut_run *runs = w->column_cut.runs, *end = runs + w->column_cut.n_runs;
+    const size_t row_bytes = weight_stored_row_bytes(w), per_read = sizeof stored / row_bytes;
+    uint64_t offset = weight_row_offset(w, expert, first) - format_bytes(w->format, runs->first);
+    for (int row = 0; row < n; row++, offset += row_bytes) {
+        size_t index = per_read ? (size_t)row % per_read : 0;
+        if (per_read && index == 0 &&
+            !weight_read(w, stored, offset, min_u64(per_read, (size_t)(n - row)) * row_bytes, err))
+            return false;
+        uint8_t *part = to + (size_t)row * stride;
+        for (const cut_run *run = runs; run < end; run++) {
+            size_t at = format_bytes(w->format, run->first), size = format_bytes(w->format, run->n);
+            if (per_read)
+                memcpy(part, stored + index * row_bytes + at, size);
+            else if (!weight_read(w, part, offset + at, size, err))
+                return false;
+            part += size;
+        }
+    }
+    return true;
+}
+
 bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to, size_t stride,
                       infer_error *err) {
     if (w->is_transposed) return weight_read_columns(w, expert, first, n, to, stride, err);
+    if (w->column_cut.n_runs) return weight_read_parts(w, expert, first, n, to, stride, err);
     size_t row_bytes = weight_row_bytes(w);
     for (int row = 0, run = 1; row < n; row += run) {
-        if (stride == row_bytes) run = min_int(n - row, w->rows.run - (first + row) % w->rows.run);
+        cut_run kept = cut_find(&w->row_cut, first + row);
+        if (stride == row_bytes)
+            run = min_int(min_int(n - row, kept.n), w->rows.run - kept.first % w->rows.run);
         if (!weight_read(w, to + (size_t)row * stride, weight_row_offset(w, expert, first + row),
                          (size_t)run * row_bytes, err))
             return false;

@@ -7,11 +7,19 @@
 #define DOOR_WAITING_SECONDS 0.5
 #define DOOR_PROBE_SECONDS 0.02
 
-bool door_init(door *d, const char *address, const char *key, const logger *log, infer_error *err) {
+bool door_init(door *d, const char *address, transport *given, const char *key, const logger *log,
+               infer_error *err) {
     *d = (door){.key = key,
                 .log = log,
                 .mutex = PTHREAD_MUTEX_INITIALIZER,
                 .changed = PTHREAD_COND_INITIALIZER};
+    if (!address) {
+        d->listener.descriptor = -1;
+        d->callers[0] = (caller){
+            CALLER_GREETING, {.descriptor = -1, .name = "the first machine"}, .deadline = INFINITY};
+        channel_open(&d->callers[0].channel, given, DOOR_HANDSHAKE_SECONDS);
+        return bell_open(&d->bell, err);
+    }
     bool ok = tcp_bind(&d->listener, address, err) &&
               (*key || d->listener.is_loopback ||
                FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
@@ -28,6 +36,7 @@ void door_free(door *d) {
 }
 
 static void door_drop(caller *c) {
+    if (!c->socket.is_open) c->channel.transport->cut(c->channel.transport);
     channel_close(&c->channel);
     tcp_close(&c->socket);
     c->state = CALLER_ABSENT;
@@ -44,7 +53,7 @@ static void door_evict(caller *c) {
         door_drop(c);
         return;
     }
-    c->socket.transport.cut(&c->socket.transport);
+    c->channel.transport->cut(c->channel.transport);
     c->state = CALLER_EVICTED;
 }
 
@@ -70,7 +79,7 @@ static bool door_accept(door *d) {
 
 // Takes what has come of a frame of this type, and nothing past it.
 static arrival door_receive(caller *c, frame_type type, infer_error *err) {
-    transport *t = &c->socket.transport;
+    transport *t = c->channel.transport;
     for (const frame *f = &c->inbox.header;;) {
         bool has_header = c->n_received >= sizeof *f;
         if (has_header &&
@@ -78,7 +87,7 @@ static arrival door_receive(caller *c, frame_type type, infer_error *err) {
             return ARRIVAL_FAILED;
         size_t n_missing = sizeof *f + (has_header ? f->size : 0) - c->n_received;
         if (n_missing == 0) break;
-        ssize_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
+        ptrdiff_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
         if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
         c->n_received += (size_t)n;
     }
@@ -104,7 +113,9 @@ static bool door_check_proof(const door *d, caller *c, infer_error *err) {
     if (!channel_send(&c->channel, FRAME_PROOF, proof, sizeof proof, err)) return false;
     uint64_t timeout = max_u64(c->handshake.head.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
     c->channel.timeout = (double)min_u64(timeout, PROTOCOL_MAX_TIMEOUT_MS) / 1000;
-    c->deadline = thread_seconds() + fmin(DOOR_WAITING_SECONDS, c->channel.timeout / 2);
+    c->deadline = thread_seconds() + (c->handshake.head.rank
+                                          ? SHARD_MAX_RANKS * c->channel.timeout
+                                          : fmin(DOOR_WAITING_SECONDS, c->channel.timeout / 2));
     c->state = CALLER_WAITING;
     return true;
 }
@@ -121,8 +132,13 @@ static bool door_shake_hands(const door *d, caller *c, infer_error *err) {
 
 // A head that calls again has given up its last connection, which may never have seen an end.
 static bool door_admit(door *d, caller *c, infer_error *err) {
+    if (c->handshake.head.rank)
+        return thread_seconds() < c->deadline ||
+               FAIL(err, INFER_ERROR_NETWORK, "it is part of no split that this worker is in");
     for (caller *other = d->callers; other < d->callers + DOOR_MAX_CALLERS; other++) {
-        if (other->state != CALLER_ADMITTED && other->state != CALLER_SERVED) continue;
+        if ((other->state != CALLER_ADMITTED && other->state != CALLER_SERVED) ||
+            other->handshake.head.rank)
+            continue;
         if (other->handshake.head.caller != c->handshake.head.caller &&
             channel_beat(&other->channel, DOOR_PROBE_SECONDS / 2))
             return thread_seconds() < c->deadline ||
@@ -142,7 +158,8 @@ double door_attend(door *d, caller *c) {
         door_refuse(d, c, &cause);
         return INFINITY;
     }
-    if (c->state < CALLER_WAITING) return c->deadline - thread_seconds();
+    if (c->state < CALLER_WAITING)
+        return c->socket.is_open ? c->deadline - thread_seconds() : DOOR_PROBE_SECONDS / 10;
     double beat = c->channel.timeout / CHANNEL_BEATS;
     if (!channel_beat(&c->channel, beat / 2)) door_evict(c);
     return c->state == CALLER_WAITING ? DOOR_PROBE_SECONDS : beat;
@@ -162,6 +179,7 @@ static void *door_main(void *argument) {
             if (c->state == CALLER_GREETING || c->state == CALLER_PROVING)
                 watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
         }
+        if (!d->listener.is_open && d->callers->state == CALLER_ABSENT) door_close(d);
         pthread_mutex_unlock(&d->mutex);
         if (is_stuck) poll(watched, 1, thread_milliseconds(DOOR_PROBE_SECONDS));
         poll(watched, n_watched, thread_milliseconds(sleep_seconds));
@@ -188,6 +206,18 @@ caller *door_next(door *d) {
     pthread_mutex_unlock(&d->mutex);
     if (!next) pthread_join(d->thread, NULL);
     return next;
+}
+
+caller *door_claim(door *d, uint64_t meeting, int rank_index) {
+    caller *found = NULL;
+    pthread_mutex_lock(&d->mutex);
+    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
+        if (c->state == CALLER_WAITING && c->handshake.head.caller == meeting &&
+            c->handshake.head.rank == rank_index)
+            found = c;
+    if (found) found->state = CALLER_SERVED;
+    pthread_mutex_unlock(&d->mutex);
+    return found;
 }
 
 void door_dismiss(door *d, caller *c) {

@@ -5,8 +5,8 @@
 
 #define PROTOCOL_EXACTLY(type) sizeof(type), sizeof(type)
 
-// The receiver of a step, of rows or of state knows their size exactly, and checks it before
-// reading them.
+// The receiver of a step, of rows, state, sums or logits knows their size exactly, and checks it
+// before reading them.
 static const struct {
     char name[12];
     uint32_t min, max;
@@ -25,10 +25,15 @@ static const struct {
     {"PROGRESS", PROTOCOL_EXACTLY(wire_progress)},
     {"OPEN", PROTOCOL_EXACTLY(wire_open)},
     {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
-    {"STEP", sizeof(uint32_t) + sizeof(step_span), UINT32_MAX},
+    {"STEP", sizeof(wire_step) + sizeof(step_span), UINT32_MAX},
     {"ROWS", 0, UINT32_MAX},
     {"PARCEL", PROTOCOL_EXACTLY(parcel)},
     {"STATE", 1, UINT32_MAX},
+    {"TRIAL", PROTOCOL_EXACTLY(wire_trial)},
+    {"TIMES", PROTOCOL_EXACTLY(wire_times)},
+    {"MEET", PROTOCOL_EXACTLY(wire_meet)},
+    {"SUM", sizeof(wire_sum), UINT32_MAX},
+    {"LOGITS", sizeof(float), UINT32_MAX},
 };
 
 #undef PROTOCOL_EXACTLY

@@ -5,11 +5,14 @@
 
 #include "base/hash.h"
 #include "base/machine.h"
+#include "model/shard.h"
+#include "net/transport.h"
 #include "plan/device.h"
 
 enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
 enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
+enum { PROTOCOL_MAX_CANDIDATES = 1024, PROTOCOL_MAX_TRIAL = 256 << 20 };
 enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
 
 typedef enum frame_type {
@@ -31,6 +34,11 @@ typedef enum frame_type {
     FRAME_ROWS,
     FRAME_PARCEL,
     FRAME_STATE,
+    FRAME_TRIAL,
+    FRAME_TIMES,
+    FRAME_MEET,
+    FRAME_SUM,
+    FRAME_LOGITS,
     N_FRAME_TYPES
 } frame_type;
 
@@ -40,8 +48,9 @@ typedef struct frame {
 
 typedef struct wire_hello {
     uint32_t magic, version; // every version begins with these
-    uint32_t has_key, timeout_ms;
-    uint64_t caller; // stays the same when a head calls again
+    uint16_t has_key, rank;  // a head's is 0
+    uint32_t timeout_ms;
+    uint64_t caller; // stays the same when a head calls again; between workers, their meeting
     uint8_t nonce[32];
 } wire_hello;
 
@@ -63,7 +72,7 @@ typedef struct wire_load {
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
     uint16_t key_format, value_format; // of the KV cache
     network_tapping tapping;
-    uint32_t spare;
+    uint32_t is_shard; // of the rank that MEET gave it
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
@@ -82,7 +91,33 @@ typedef struct wire_offer {
     uint32_t n_threads, flags;
     wire_load remembered; // for this model, or zeros
     wire_gpu gpu;
+    char isa[16];
 } wire_offer;
+
+// Made-up weights to time a machine with: a third each of three formats.
+typedef struct wire_trial {
+    uint32_t n_bytes;
+    uint16_t formats[3];
+    uint16_t is_quick; // only read_rate is wanted
+} wire_trial;
+
+typedef struct wire_times {
+    float read_rate, speed; // bytes of weights for one row, and multiply-adds for many, a second
+    float hand_off, block;  // seconds: of a run of blocks, and of each that has little to read
+} wire_times;
+
+// Makes a worker a rank of a tensor split. It calls those before it, and the later ones have
+// called.
+typedef struct wire_meet {
+    uint64_t meeting;
+    uint32_t rank, n_ranks;
+    char addresses[SHARD_MAX_RANKS - 1][TCP_NAME_BYTES]; // from rank 1 on
+} wire_meet;
+
+typedef struct wire_sum { // the values follow
+    uint32_t block, n_rows;
+    uint64_t routing; // as in a step
+} wire_sum;
 
 typedef struct wire_progress {
     uint64_t done, total;
@@ -92,9 +127,12 @@ typedef struct wire_open {
     int32_t session, n_ctx;
 } wire_open;
 
-// A step is a count, that many step_spans, and the rows.
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 232 && sizeof(wire_load) == 72 &&
-                   sizeof(step_span) == 32 && sizeof(parcel) == 20,
+typedef struct wire_step { // the spans follow, and then the rows
+    uint16_t n_spans, n_candidates;
+} wire_step;
+
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 248 && sizeof(wire_meet) == 832 &&
+                   sizeof(wire_load) == 72 && sizeof(step_span) == 32 && sizeof(parcel) == 20,
                "the protocol's layout");
 
 // The most that one block's part of a parcel can be.

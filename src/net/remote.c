@@ -21,6 +21,10 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
         r->is_answer_due = r->is_loading = false;
         return true;
     }
+    if (f.type == FRAME_TIMES && r->is_timing) {
+        r->is_timing = false;
+        return channel_read(c, &r->times, f.size, err);
+    }
     if (f.type == FRAME_PROGRESS && r->is_loading)
         return channel_read(c, &r->progress, f.size, err);
     uint32_t index = 0;
@@ -55,6 +59,7 @@ bool remote_unlock(remote *r, bool ok, infer_error *err) {
     if (!ok) {
         if (r->channel.transport) {
             r->device.has_hung_up = thread_seconds() - r->channel.heard_at < r->channel.timeout;
+            if (r->given) r->given->cut(r->given);
             channel_close(&r->channel);
         }
         r->channel.transport = NULL;
@@ -66,7 +71,7 @@ bool remote_unlock(remote *r, bool ok, infer_error *err) {
 }
 
 bool remote_check(remote *r, infer_error *err) {
-    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
+    bool ok = remote_lock(r) && (r->is_lent || remote_drain(&r->channel, &r->fault));
     if (ok) channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS / 2);
     return remote_unlock(r, ok, err);
 }
@@ -74,6 +79,20 @@ bool remote_check(remote *r, infer_error *err) {
 void remote_hang_up(remote *r) {
     remote_lock(r);
     remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
+}
+
+channel *remote_lend(remote *r, infer_error *err) {
+    bool ok = r->is_lent = remote_lock(r);
+    if (ok) r->channel.drain = channel_skip_beats;
+    return remote_unlock(r, ok, err) ? &r->channel : NULL;
+}
+
+void remote_return(remote *r, const infer_error *fault, infer_error *err) {
+    remote_lock(r);
+    r->is_lent = false;
+    r->channel.drain = remote_drain;
+    if (fault) r->fault = *fault;
+    remote_unlock(r, !fault, err);
 }
 
 static void *remote_keep(void *argument) {
@@ -102,16 +121,20 @@ static void remote_close_session(device *d, int session) {
     remote_unlock(r, ok, NULL);
 }
 
+bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes, infer_error *err) {
+    const wire_step head = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
+    const infer_bytes pieces[] = {{&head, sizeof head},
+                                  {s->spans, head.n_spans * sizeof *s->spans},
+                                  {s->residual, n_residual_bytes}};
+    return channel_send_pieces(c, FRAME_STEP, pieces, COUNT_OF(pieces), err);
+}
+
 // The answer replaces the step's rows. It cannot come before they have all been sent.
 static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
     remote *r = (remote *)d;
     const plan *p = r->config->plan;
-    uint32_t n_spans = (uint32_t)s->n_spans;
-    const struct iovec pieces[] = {{&n_spans, sizeof n_spans},
-                                   {(void *)s->spans, n_spans * sizeof *s->spans},
-                                   {s->residual, step_residual_bytes(s, p, blocks.first)}};
     bool ok = remote_lock(r) &&
-              channel_send_pieces(&r->channel, FRAME_STEP, pieces, COUNT_OF(pieces), &r->fault);
+              remote_send_step(&r->channel, s, step_residual_bytes(s, p, blocks.first), &r->fault);
     if (ok)
         r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
             (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
@@ -159,7 +182,7 @@ static bool remote_revive(device *d, const monitor *m, infer_error *err) {
     while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
     r->n_collected = r->n_answered;
     if (remote_unlock(r, ok, NULL)) return true;
-    return remote_restart(r, m, err);
+    return remote_reconnect(r, err) && remote_reload(&r, 1, m, err);
 }
 
 static void remote_free(device *d) {

@@ -24,7 +24,8 @@ typedef struct remote {
     device device;
     const remote_config *config;
     const char *address;
-    uint32_t place; // in the list of workers, from 1
+    uint32_t place;   // in the list of workers, from 1
+    transport *given; // in place of TCP, or NULL
     uint64_t caller;
     wire_offer offer;
     wire_load load;
@@ -39,7 +40,10 @@ typedef struct remote {
     channel channel; // open while `fault` is INFER_OK
     infer_error fault;
     bool is_loading, is_answer_due;
+    bool is_lent;
     wire_progress progress;
+    wire_times times;
+    bool is_timing;
     int64_t wanted; // a tensor to send; -1: none
 
     struct remote_step {
@@ -73,7 +77,19 @@ INFER_PRIVATE bool remote_take(remote *r, double seconds);
 INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
 INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
 
+// Gives the channel to one thread, which reads all its frames, until it is returned. Heartbeats go
+// on. NULL if the connection is down. A `fault` ends it, and is reported with the worker's name.
+INFER_PRIVATE channel *remote_lend(remote *r, infer_error *err);
+INFER_PRIVATE void remote_return(remote *r, const infer_error *fault, infer_error *err);
+
+INFER_PRIVATE bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes,
+                                    infer_error *err);
+
 // ---- remote_start.c
+
+// The caller's side of the handshake, on a new channel.
+INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id,
+                                      int rank_index, bool is_loopback, infer_error *err);
 
 // Proves the key and measures the link.
 INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
@@ -85,12 +101,17 @@ INFER_PRIVATE void remote_attach(remote *r, transport *t);
 // Describes the model, and gets the offer.
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
 
+// For the holder of the lock. Between these two, the worker times itself.
+INFER_PRIVATE bool remote_begin_trial(remote *r, wire_trial wanted);
+INFER_PRIVATE bool remote_finish_trial(remote *r, wire_times *times);
+
 // Between these two, the worker loads r->load as far as it can without being sent weights.
 // Progress goes to the config's hook, and the monitor is asked only whether to cancel.
 INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
 
-// All of the above again, after a failure.
-INFER_PRIVATE bool remote_restart(remote *r, const monitor *m, infer_error *err);
+// After a failure: connects and gets the offer again, and then loads again.
+INFER_PRIVATE bool remote_reconnect(remote *r, infer_error *err);
+INFER_PRIVATE bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err);
 
 #endif

@@ -16,15 +16,15 @@ static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error 
                                 : "which only loopback allows");
 }
 
-static bool remote_shake_hands(remote *r, bool is_loopback, infer_error *err) {
-    channel *c = &r->channel;
-    const char *key = r->config->key;
+bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id, int rank_index,
+                        bool is_loopback, infer_error *err) {
     handshake h;
     uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
     frame f;
     if (!protocol_make_hello(&h.head, key, err)) return false;
     h.head.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
-    h.head.caller = r->caller;
+    h.head.caller = caller_id;
+    h.head.rank = (uint16_t)rank_index;
     if (!channel_send(c, FRAME_HELLO, &h.head, sizeof h.head, err) ||
         channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE)
         return false;
@@ -59,17 +59,20 @@ static bool remote_measure(remote *r) {
     return loaded > 0;
 }
 
+static void remote_clean_name(char *name, size_t capacity) {
+    for (name[capacity - 1] = 0; *name; name++)
+        if (*name < ' ' || *name > '~') *name = '?';
+}
+
 static bool remote_describe(remote *r, infer_error *err) {
     const outline *o = &r->config->outline;
     wire_model model = {o->fingerprint, r->config->stamp, r->place};
-    const struct iovec pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
+    const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
         return false;
-    char *name = r->offer.gpu.name;
-    name[sizeof r->offer.gpu.name - 1] = 0;
-    for (; *name; name++)
-        if (*name < ' ' || *name > '~') *name = '?';
+    remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
+    remote_clean_name(r->offer.isa, sizeof r->offer.isa);
     return (r->offer.gpu.own <= r->offer.gpu.room && r->offer.speed > 0 && r->offer.n_threads > 0 &&
             r->offer.n_threads <= POOL_MAX_THREADS) ||
            protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
@@ -80,25 +83,41 @@ void remote_attach(remote *r, transport *t) {
     r->channel.drain = remote_drain;
     r->fault.code = INFER_OK;
     r->n_submitted = r->n_answered = r->n_collected = 0;
-    r->is_loading = r->is_answer_due = false;
+    r->is_loading = r->is_answer_due = r->is_timing = false;
     r->device.n_starts++;
     r->device.has_hung_up = false;
 }
 
 bool remote_introduce(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
-    return remote_shake_hands(r, is_loopback, &r->fault) && remote_measure(r);
+    return remote_shake_hands(&r->channel, r->config->key, r->caller, 0, is_loopback, &r->fault) &&
+           remote_measure(r);
 }
 
 bool remote_connect(remote *r, infer_error *err) {
     remote_lock(r);
-    bool ok = tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
-              remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
+    bool ok = r->given ? r->device.n_starts == 0 && remote_introduce(r, r->given, true)
+                       : tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
+                             remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
     return remote_unlock(r, ok, err);
 }
 
 bool remote_get_offer(remote *r, infer_error *err) {
     return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
+}
+
+bool remote_begin_trial(remote *r, wire_trial wanted) {
+    r->is_timing = true;
+    return channel_send(&r->channel, FRAME_TRIAL, &wanted, sizeof wanted, &r->fault);
+}
+
+bool remote_finish_trial(remote *r, wire_times *times) {
+    bool ok = true;
+    while (ok && r->is_timing) ok = remote_take(r, INFINITY);
+    const wire_times t = *times = r->times;
+    return ok && ((t.read_rate > 0 && t.speed > 0 && t.hand_off >= 0 && t.block >= 0 &&
+                   isfinite(t.read_rate + t.speed + t.hand_off + t.block)) ||
+                  protocol_unexpected((frame){sizeof t, FRAME_TIMES}, &r->fault));
 }
 
 bool remote_begin_load(remote *r, infer_error *err) {
@@ -143,16 +162,25 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
     return false;
 }
 
-bool remote_restart(remote *r, const monitor *m, infer_error *err) {
+bool remote_reconnect(remote *r, infer_error *err) {
     bool had_gpu = r->offer.gpu.room > 0;
     if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
     if (had_gpu && r->offer.gpu.room == 0)
         log_line(r->config->log, INFER_LOG_WARNING, "worker %s no longer has a GPU", r->address);
-    log_line(r->config->log, INFER_LOG_NOTICE,
-             "worker %s is back; it will load its layers, and each history is evaluated again",
-             r->address);
-    if (remote_begin_load(r, err) && remote_finish_load(r, m, err)) return true;
-    // Its layers fitted before, so they may again in a moment.
+    return true;
+}
+
+bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err) {
+    bool ok = true;
+    for (int i = 0; ok && i < n; i++) {
+        log_line(remotes[i]->config->log, INFER_LOG_NOTICE,
+                 "worker %s is back; it will load its part, and each history is evaluated again",
+                 remotes[i]->address);
+        ok = remote_begin_load(remotes[i], err);
+    }
+    for (int i = 0; ok && i < n; i++) ok = remote_finish_load(remotes[i], m, err);
+    if (ok) return true;
+    // Its part fitted before, so they may again in a moment.
     if (err && err->code == INFER_ERROR_MEMORY) err->code = INFER_ERROR_NETWORK;
     return false;
 }

@@ -16,29 +16,35 @@ static bool tcp_fail(const char *action, int number, infer_error *err) {
     return false;
 }
 
-static ssize_t tcp_outcome(ssize_t n_moved, const char *action, infer_error *err) {
+static ptrdiff_t tcp_outcome(ptrdiff_t n_moved, const char *action, infer_error *err) {
     if (n_moved >= 0) return n_moved;
     if (errno == EAGAIN || errno == EINTR) return 0;
     tcp_fail(action, errno, err);
     return -1;
 }
 
-static ssize_t tcp_send(transport *t, const struct iovec *pieces, int n_pieces, infer_error *err) {
-    struct msghdr message = {.msg_iov = (struct iovec *)pieces, .msg_iovlen = (size_t)n_pieces};
+static ptrdiff_t tcp_send(transport *t, const infer_bytes *pieces, int n_pieces, infer_error *err) {
+    struct iovec vectors[TRANSPORT_MAX_PIECES];
+    for (int i = 0; i < n_pieces; i++)
+        vectors[i] = (struct iovec){(void *)pieces[i].data, pieces[i].size};
+    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = (size_t)n_pieces};
     return tcp_outcome(sendmsg(((tcp_socket *)t)->descriptor, &message, MSG_NOSIGNAL), "send", err);
 }
 
-static ssize_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
-    ssize_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
+static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
+    ptrdiff_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
     if (n_moved != 0) return tcp_outcome(n_moved, "receive", err);
     error_set(err, INFER_ERROR_NETWORK, "it closed the connection");
     return -1;
 }
 
 static int tcp_wait(transport *t, int events, double seconds) {
-    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)events, 0};
+    int wanted = (events & INFER_READABLE ? POLLIN : 0) | (events & INFER_WRITABLE ? POLLOUT : 0);
+    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
     if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
-    return watched.revents & ~events ? events : watched.revents; // a try will report the error
+    if (watched.revents & ~wanted) return events; // a try will report the error
+    return (watched.revents & POLLIN ? INFER_READABLE : 0) |
+           (watched.revents & POLLOUT ? INFER_WRITABLE : 0);
 }
 
 static void tcp_cut(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
@@ -98,7 +104,7 @@ static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
     tcp_set_name(s, to->ai_addr, to->ai_addrlen);
     if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
         return errno;
-    while (!tcp_wait(&s->transport, POLLOUT, deadline - thread_seconds()))
+    while (!tcp_wait(&s->transport, INFER_WRITABLE, deadline - thread_seconds()))
         if (thread_seconds() >= deadline) return ETIMEDOUT;
     int number = 0;
     socklen_t size = sizeof number;

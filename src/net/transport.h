@@ -1,27 +1,14 @@
-// transport.h: a reliable stream of bytes. TCP is the one that the library has; tests bring others.
+// transport.h: TCP, which is the one infer_transport that the library has.
 #ifndef INFER_TRANSPORT_H
 #define INFER_TRANSPORT_H
 
 #include "base/base.h"
 
 #include <poll.h>
-#include <sys/types.h>
-#include <sys/uio.h>
 
-typedef struct transport transport;
+typedef infer_transport transport;
 
-// One thread may send while another receives.
-struct transport {
-    // Neither waits. They return the bytes moved, which may be 0, or -1 once the stream is over.
-    ssize_t (*send)(transport *t, const struct iovec *pieces, int n_pieces, infer_error *err);
-    ssize_t (*receive)(transport *t, void *to, size_t size, infer_error *err);
-
-    // Returns those of POLLIN and POLLOUT that are worth trying, or 0 if none is within `seconds`.
-    int (*wait)(transport *t, int events, double seconds);
-
-    // Ends the stream, and any thread's wait on it.
-    void (*cut)(transport *t);
-};
+enum { TRANSPORT_MAX_PIECES = 5 }; // that the library sends at once
 
 // ---- tcp.c
 

@@ -23,6 +23,14 @@ void *session_link_take(session_link **list, int id) {
     return s;
 }
 
+op_range step_ops(const step *s, const plan *p, block_range blocks) {
+    op_range all = {p->first_op[blocks.first], p->first_op[blocks.end]};
+    if (s->part == STEP_WHOLE) return all;
+    int middle = all.end;
+    while (p->ops[middle - 1].kind != OP_SQUARES) middle--;
+    return s->part == STEP_TO_SQUARES ? (op_range){all.first, middle} : (op_range){middle, all.end};
+}
+
 size_t parcel_op_bytes(const parcel *x, const op *o) {
     const attention *a = o->attention;
     if (!op_holds_state(o) || (x->kind == PARCEL_PAGE) != (a && !a->is_ring)) return 0;

@@ -2,6 +2,7 @@
 #ifndef INFER_DEVICE_H
 #define INFER_DEVICE_H
 
+#include "base/hash.h"
 #include "plan/plan.h"
 
 // Consecutive tokens of one session. Positions from `position` on are overwritten. Recurrent state
@@ -18,6 +19,9 @@ typedef struct step_span {
     int n_tentative, n_replayed;
 } step_span;
 
+// Of a shard's block that norms all heads: its ops up to the last OP_SQUARES, and then the others.
+typedef enum step_part { STEP_WHOLE, STEP_TO_SQUARES, STEP_FROM_MEANS } step_part;
+
 // The rows of all its spans, in order.
 typedef struct step {
     const step_span *spans;
@@ -25,11 +29,26 @@ typedef struct step {
     const infer_token *tokens;
     float *const *logits, *const *hidden; // where each output row's go; NULL: nowhere
     float *residual;                      // carries the rows between ranges of blocks
+
+    // The rest is for a tensor split.
+    int n_candidates; // of each rank's best logits that will do, with -INFINITY for others; 0: all
+    step_part part;
+    uint64_t *routing; // or NULL; a last block with experts adds step_route of each choice to it
 } step;
+
+INFER_INLINE uint64_t step_route(int row, int expert) {
+    return hash_checksum((uint64_t)row, &expert, sizeof expert);
+}
 
 typedef struct block_range {
     int first, end;
 } block_range;
+
+typedef struct op_range {
+    int first, end;
+} op_range;
+
+INFER_PRIVATE op_range step_ops(const step *s, const plan *p, block_range blocks);
 
 typedef enum parcel_kind {
     PARCEL_PAGE,       // of the caches that keep every position

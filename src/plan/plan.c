@@ -64,6 +64,17 @@ static void plan_output(planner *p, linear l, slice in, const weight *norm, op_g
     plan_finish(p, result);
 }
 
+// A shard has only some of the heads. It stops between the two halves of this, for the ranks to
+// turn their sums into means.
+static void plan_norm_all_heads(planner *p, const attention *a, slice q, slice k) {
+    const slice *squares = p->plan->squares, parts[] = {q, k};
+    for (int i = 0; i < 2 && squares[i].width; i++)
+        plan_add(p, (op){OP_SQUARES, .in = {parts[i]}, .out = {squares[i]}});
+    for (int i = 0; i < 2; i++)
+        plan_add(p, (op){OP_NORM, .in = {parts[i], squares[i]}, .out = {parts[i]},
+                         .norm = i ? a->k_norm : a->q_norm});
+}
+
 static void plan_attention(planner *p, const attention *a) {
     op *inputs = plan_projection(p);
     slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
@@ -71,10 +82,7 @@ static void plan_attention(planner *p, const attention *a) {
     slice v = a->v.matrix ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
     slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
     slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_size);
-    if (a->norms_all_heads) {
-        plan_norm(p, q, q, a->q_norm, false);
-        plan_norm(p, k, k, a->k_norm, false);
-    }
+    if (a->norms_all_heads) plan_norm_all_heads(p, a, q, k);
     plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}, .attention = a});
     plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
@@ -213,7 +221,10 @@ static void plan_carried(planner *p, const network *net) {
     if (net->shares_selections)
         last = p->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
     if (n_features > 0) last = p->plan->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
-    p->plan->carried = last.first + last.width;
+    for (int i = 0; i < net->n_blocks && net->is_shard && !p->plan->squares->width; i++)
+        for (int k = 0; k < 2 && block_norms_all_heads(&net->blocks[i]); k++)
+            p->plan->squares[k] = plan_slice(p, BUFFER_RESIDUAL, 1);
+    p->plan->carried = net->is_shard ? p->plan->widths[BUFFER_RESIDUAL] : last.first + last.width;
 }
 
 bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
@@ -253,8 +264,9 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
 }
 
 const char *op_name(const op *o) {
-    static const char names[][12] = {"embed",  "inputs",  "cache",  "attend", "convolve", "recur",
-                                     "expand", "combine", "select", "hidden", "norm",     "index"};
+    static const char names[][12] = {"embed", "inputs",  "cache",   "attend", "convolve",
+                                     "recur", "expand",  "combine", "select", "hidden",
+                                     "norm",  "squares", "index"};
     if (o->kind != OP_PROJECT) return names[o->kind];
     if (o->feed_forward) return "router";
     if (o->matrices[0].matrix->n_experts > 1) return "heads";

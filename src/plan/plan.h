@@ -33,7 +33,9 @@ typedef enum op_kind {
     OP_COMBINE,  // out[0] = the weighted down projections of what OP_EXPAND wrote, by expert number
     OP_SELECT,   // drops the rows whose outputs nobody wants
     OP_HIDDEN,   // gives the caller x
-    OP_NORM,     // out[0] = x, and then all of it times `factor`
+    OP_NORM,     // out[0] = x, and then all of it times `factor`; in[1], if present, is the
+                 // mean square to norm by
+    OP_SQUARES,  // out[0] = the sum of the squares of in[0]
     OP_INDEX,    // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
                  // gate
 } op_kind;
@@ -63,8 +65,9 @@ typedef struct plan {
     int n_ops;
     int *first_op; // of each block, and one past the last
     int widths[N_BUFFERS];
-    int carried;    // of a row, from block to block: the residual, selected positions and features
-    slice features; // of those: what a target gives to its drafter, or what a drafter takes
+    int carried; // of a row, from block to block: the residual, selected positions and features
+    slice squares[2]; // of those, in a shard that norms all heads: of the queries and of the keys
+    slice features;   // of those: what a target gives to its drafter, or what a drafter takes
 } plan;
 
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);

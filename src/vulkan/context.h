@@ -33,7 +33,7 @@ typedef struct gpu {
     region buffers[GPU_N_BUFFERS], slabs, *weights;
     int n_weight_regions;
     region inbox;  // a step's rows, spans and residual
-    region outbox; // its residual, or its logits and hidden states
+    region outbox; // its residual and choices, or its logits and hidden states
     region staging;
     session_link *sessions;
 
@@ -74,6 +74,10 @@ INFER_INLINE uint64_t gpu_inbox_spans(const gpu *g) { return g->places.layout.si
 
 INFER_INLINE uint64_t gpu_inbox_residual(const gpu *g) {
     return gpu_inbox_spans(g) + g->places.layout.sizes[GPU_SPANS];
+}
+
+INFER_INLINE uint64_t gpu_outbox_choices(const gpu *g) {
+    return g->places.layout.sizes[BUFFER_RESIDUAL];
 }
 
 INFER_INLINE uint64_t gpu_outbox_hidden(const gpu *g) { return g->places.layout.sizes[GPU_LOGITS]; }

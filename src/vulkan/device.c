@@ -92,6 +92,11 @@ static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
            stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
         memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
+    const gpu_choice *choices = (const gpu_choice *)(g->outbox.mapped + gpu_outbox_choices(g));
+    for (int i = 0; i < pass->gives_choices; i++) {
+        int per_row = pass->gives_choices / pass->gives_residual; // the last is the dense branch
+        if ((i + 1) % per_row) *s->routing += step_route(i / per_row, (int)choices[i].expert);
+    }
     for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
         float *logits = s->logits[(size_t)pass->first_output + row];
         float *hidden = s->hidden[(size_t)pass->first_output + row];
@@ -127,10 +132,14 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
     bool has_head = blocks.end == p->net->n_blocks;
     gpu_pass pass;
     bool ok = gpu_admit(g, s, &pass, err);
-    pass.first_op = p->first_op[blocks.first];
-    pass.end_op = p->first_op[blocks.end];
+    op_range ops = step_ops(s, p, blocks);
+    pass.first_op = ops.first;
+    pass.end_op = ops.end;
     pass.takes_residual = gpu_put_residual(g, s, blocks.first);
     pass.gives_residual = has_head ? 0 : step_rows_at(s, p, blocks.end);
+    const op *last = &p->ops[ops.end - 1];
+    if (s->routing && last->kind == OP_COMBINE)
+        pass.gives_choices = pass.gives_residual * (last->feed_forward->n_used + 1);
     while (ok) {
         if (has_head) pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_HEAD_ROWS);
         if (!(ok = gpu_run_pass(g, pass, err))) break;
@@ -204,8 +213,9 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
                       err))
         return false;
     g->n_recordings = GPU_SPARE_RECORDINGS;
-    for (int i = 1; i < p->net->n_blocks; i++) // each range of blocks has its own
-        g->n_recordings += GPU_FEW_ROWS * (g->config.blocks[i] && !g->config.blocks[i - 1]);
+    for (int i = 1; i < p->net->n_blocks; i++) // each range of blocks has its own, or part of one
+        g->n_recordings +=
+            GPU_FEW_ROWS * g->config.blocks[i] * (p->net->is_shard ? 2 : !g->config.blocks[i - 1]);
     return (g->recordings =
                 arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err)) &&
            region_new(v, &g->inbox, l->inbox_bytes, REGION_HOST, err) &&

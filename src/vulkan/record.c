@@ -111,6 +111,8 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     record_stamps(&r, pass.end_op);
     driver_barrier(v, r.commands, true);
     record_copy(&r, false, BUFFER_RESIDUAL, 0, pass.gives_residual, row_bytes);
+    record_copy(&r, false, GPU_CHOICES, gpu_outbox_choices(g), pass.gives_choices,
+                sizeof(gpu_choice));
     record_copy(&r, false, GPU_LOGITS, 0, pass.n_head_rows, gpu_row_bytes(g, GPU_LOGITS));
     record_copy(&r, false, GPU_HIDDEN, gpu_outbox_hidden(g), pass.n_head_rows, row_bytes);
     gpu_record_serial(g, r.commands);

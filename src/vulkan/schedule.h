@@ -68,6 +68,7 @@ typedef struct gpu_pass {
     int first_output, n_head_rows;      // the outputs that go through the head
     int depth;                          // no position is this high
     int takes_residual, gives_residual; // how many rows of it come from the host, and go back
+    int gives_choices;                  // how many of its last block's go back
 } gpu_pass;
 
 // Where things are in a GPU's memory.
@@ -111,7 +112,7 @@ INFER_PRIVATE void gpu_schedule(gpu_scheduler *s);
 INFER_PRIVATE void schedule_project(gpu_scheduler *s);
 INFER_PRIVATE void schedule_expand(gpu_scheduler *s);
 INFER_PRIVATE void schedule_combine(gpu_scheduler *s);
-INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN
+INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN, and OP_SQUARES
 
 // ---- schedule_attention.c
 

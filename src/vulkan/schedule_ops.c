@@ -105,6 +105,7 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_COMBINE: schedule_combine(s); break;
         case OP_SELECT: schedule_select(s); break;
         case OP_HIDDEN:
+        case OP_SQUARES:
         case OP_NORM: schedule_norm(s); break;
         case OP_INDEX: schedule_index(s); break;
         }

@@ -9,7 +9,7 @@ static bool products_are_few(const gpu_scheduler *s) { return s->n_rows <= GPU_F
 
 static gpu_input products_input(gpu_scheduler *s, gpu_variant *v) {
     const op *o = s->op;
-    slice x = o->in[0], gates = o->gate ? o->in[1] : (slice){0};
+    slice x = o->in[0], gates = o->gate || o->kind == OP_NORM ? o->in[1] : (slice){0};
     v->gate = o->gate;
     if (o->norm) v->norm = o->norm->n_out == x.width ? GPU_WHOLE_ROW : o->norm->n_out;
     return (gpu_input){schedule_reads(s, x),        schedule_reads(s, gates),
@@ -276,7 +276,10 @@ void schedule_norm(gpu_scheduler *s) {
     const op *o = s->op;
     bool is_hidden = o->kind == OP_HIDDEN;
     gpu_dispatch d = {gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
-    d.variant.mode = o->adds ? GPU_ADD : GPU_STORE;
+    d.variant.mode = o->kind == OP_SQUARES ? GPU_SQUARES
+                     : o->in[1].width      ? GPU_BY_MEAN
+                     : o->adds             ? GPU_ADD
+                                           : GPU_STORE;
     d.variant.size = o->factor != NULL;
     d.arguments.prepare = (gpu_prepare){products_input(s, &d.variant),
                                         is_hidden ? schedule_writes_all(s, GPU_HIDDEN)

@@ -1,0 +1,12 @@
+// prediction.h: what `info` says of the speed of several machines, real or not yet bought.
+#ifndef PREDICTION_H
+#define PREDICTION_H
+
+#include "infer.h"
+
+// Sets the options' link from a value of --link, which may be NULL.
+void link_assume(const char *name, infer_model_options *options);
+
+void prediction_print(const infer_model_info *info);
+
+#endif

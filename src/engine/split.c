@@ -1,0 +1,164 @@
+// split.c: whether several machines divide a model by layers or by tensors.
+#include "engine/engine.h"
+
+// A layer split keeps the bits, and asks less of the link, so it is given up only for this gain.
+#define SPLIT_LEAST_GAIN 1.03
+
+bool split_check_options(const infer_model_options *o, infer_error *err) {
+    const char *name = o->split ? o->split : "auto";
+    if (strcmp(name, "auto") != 0 && strcmp(name, "layer") != 0 && strcmp(name, "tensor") != 0)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "split is '%.40s'; it must be auto, layer or tensor",
+                    name);
+    if (strcmp(name, "tensor") == 0 && o->n_shares)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "shares are of layers; a tensor split gives all machines equal parts");
+    if (o->link_rate == 0 && o->link_round_trip == 0) return true;
+    if (o->scope == INFER_LOAD_ALL || (o->workers && *o->workers))
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "a made-up link is for a plan without workers, whose own links are measured");
+    return (o->link_rate > 0 && o->link_round_trip >= 0 && isfinite(o->link_round_trip)) ||
+           FAIL(err, INFER_ERROR_ARGUMENT,
+                "a link needs a rate above 0 and a round trip of at least 0");
+}
+
+// ---- What stands in the way of a tensor split
+
+// A GPU's name starts with its number on its own machine.
+static const char *split_device_kind(const wire_offer *offer) {
+    const char *description = strchr(offer->gpu.name, '(');
+    return offer->gpu.room == 0 ? "(the CPU)" : description ? description : offer->gpu.name;
+}
+
+bool split_check_alike(const infer_model *m, const wire_offer *offer, const char *address,
+                       infer_error *err) {
+    const wire_offer *own = &m->nodes[0].offer;
+    if (strcmp(split_device_kind(offer), split_device_kind(own)) != 0)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "a tensor split needs one kind of device, but worker %s has one %s and this "
+                    "machine another %s",
+                    address, split_device_kind(offer), split_device_kind(own));
+    return strcmp(offer->isa, own->isa) == 0 ||
+           FAIL(err, INFER_ERROR_UNSUPPORTED,
+                "a tensor split needs one kernel tier, but worker %s has %s and this machine %s",
+                address, offer->isa, own->isa);
+}
+
+// A CPU and a GPU round differently, so they would not always choose the same experts.
+static bool split_check_routers(const infer_model *m, infer_error *err) {
+    bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+    uint8_t places[NETWORK_MAX_BLOCKS] = {0};
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        local_config config = budget_config(m, n, owned);
+        offload_mark(&config, on_gpu);
+        for (int i = 0; i < m->net.n_blocks; i++) {
+            const residual_block *b = &m->net.blocks[i];
+            if (owned[i]) places[i] |= (uint8_t)(1 << on_gpu[i]);
+            if (places[i] == 3 && b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts)
+                return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                            "a tensor split needs one kind of device, but the experts of layer %d "
+                            "would be on one machine's GPU and another's CPU",
+                            b->layer);
+        }
+    }
+    return true;
+}
+
+static bool split_cut_shard(infer_model *m, node *n, infer_error *err) {
+    arena *a = &m->shards;
+    node_shard *s = n->shard = arena_alloc(a, 1, sizeof *s, err);
+    if (!s || !network_load(&s->net, &m->gguf, a, err)) return false;
+    s->net.tapping = m->net.tapping;
+    return network_set_cache(&s->net, m->net.key_format->name, m->net.value_format->name, err) &&
+           shard_cut(&s->net, (int)(n - m->nodes), m->info.n_nodes, s->owned, a, err) &&
+           plan_build(&s->plan, &s->net, a, err);
+}
+
+static void split_drop_shards(infer_model *m) {
+    for (int i = 0; i < m->info.n_nodes; i++) m->nodes[i].shard = NULL;
+    arena_free(&m->shards);
+}
+
+static bool split_can_cut(const infer_model *m, infer_error *err) {
+    bool ok = shard_check(&m->net, m->info.n_nodes, err);
+    for (const node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
+        ok = split_check_alike(m, &n->offer, n->info.address, err);
+    return ok;
+}
+
+// ---- Choosing
+
+static bool split_by_layers(infer_model *m, infer_error *err) {
+    split_drop_shards(m);
+    m->info.split = m->info.n_nodes > 1 ? "layer" : "none";
+    return placement_choose(m, err);
+}
+
+static bool split_by_tensors(infer_model *m, infer_error *err) {
+    split_drop_shards(m);
+    m->info.split = "tensor";
+    bool ok = split_can_cut(m, err);
+    for (node *n = m->nodes; ok && n < m->nodes + m->info.n_nodes; n++)
+        ok = split_cut_shard(m, n, err);
+    return ok && placement_choose(m, err) && split_check_routers(m, err);
+}
+
+// Each way is tried in silence. Only a failed allocation leaves a shard without its plan.
+static bool split_predict(infer_model *m, infer_error *err) {
+    infer_model_info *info = &m->info;
+    infer_error *by_layers = &m->obstacles[0], *by_tensors = &m->obstacles[1];
+    if (!prediction_measure(m, err)) return false;
+    const logger log = m->log;
+    m->log.hook = NULL;
+    info->by_layers = split_by_layers(m, by_layers)
+                          ? prediction_by_layers(m)
+                          : (infer_prediction){.obstacle = by_layers->message};
+    info->alone = prediction_alone(m);
+    info->by_tensors = split_by_tensors(m, by_tensors)
+                           ? prediction_by_tensors(m)
+                           : (infer_prediction){.obstacle = by_tensors->message};
+    m->log = log;
+    const node_shard *last = m->nodes[info->n_nodes - 1].shard;
+    bool is_starved = info->by_tensors.obstacle && by_tensors->code == INFER_ERROR_MEMORY &&
+                      !(last && last->plan.n_ops);
+    return !is_starved || FAIL(err, by_tensors->code, "%s", by_tensors->message);
+}
+
+static bool split_give_up(infer_model *m, const char *obstacle, infer_error *err) {
+    log_line(&m->log, INFER_LOG_NOTICE, "splitting by layers, as %s", obstacle);
+    return split_by_layers(m, err);
+}
+
+// Workers that this machine can reach may be unable to reach each other.
+static bool split_take_faster(infer_model *m, infer_error *err) {
+    const infer_prediction *layers = &m->info.by_layers, *tensors = &m->info.by_tensors;
+    if (tensors->obstacle) return split_give_up(m, tensors->obstacle, err);
+    bool takes_tensors = tensors->decode > SPLIT_LEAST_GAIN * layers->decode;
+    if (layers->obstacle)
+        log_line(&m->log, INFER_LOG_NOTICE, "splitting by tensors, as the layers do not fit");
+    else
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "splitting by %s, as decoding is predicted at %.1f tokens a second by layers and "
+                 "%.1f by tensors",
+                 takes_tensors ? "tensors" : "layers", layers->decode, tensors->decode);
+    if (!takes_tensors) return split_by_layers(m, err);
+    if (!split_by_tensors(m, err)) return false;
+    infer_error *cause = &m->obstacles[1];
+    if (m->options.scope != INFER_LOAD_ALL || team_meet(m, cause)) return true;
+    m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
+    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+}
+
+bool split_choose(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    const char *name = o->split ? o->split : "auto";
+    const bool is_plan = o->scope == INFER_LOAD_PLAN, is_several = m->info.n_nodes > 1;
+    const bool is_open = is_several && strcmp(name, "auto") == 0 && !o->n_shares;
+    if (is_open && !is_plan && !split_can_cut(m, &m->obstacles[1]))
+        return split_give_up(m, m->obstacles[1].message, err);
+    if (is_several && (is_plan || is_open) && !split_predict(m, err)) return false;
+    if (is_open) return split_take_faster(m, err);
+    if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
+    return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
+}
+
+#undef SPLIT_LEAST_GAIN

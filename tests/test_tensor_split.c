@@ -1,0 +1,593 @@
+// Tensor splits over loopback: the reference logits, what stays the same to the bit, what travels,
+// and what is refused.
+#include "workers.h"
+
+#include "engine/sampler.h"
+#include "net/sums.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define BUNDLED_MODEL "models/bundled.gguf"
+#define MODEL(name) FIXTURES "models/" name ".gguf"
+
+static test_crew *crew;
+
+static infer_model *open_alone(const char *path) {
+    return model_open(path, (infer_model_options){.n_threads = 1});
+}
+
+static bool can_be_cut(const fixture *f) {
+    return !strstr(f->name, "deepseek") && !strstr(f->name, "glm") && !strstr(f->name, "gemma");
+}
+
+// A batch of 150 has two lanes, and one of 7 goes the way of decoding.
+static void test_reference(const fixture *f) {
+    for (int n_machines = 2; n_machines <= 4; n_machines += 2) {
+        infer_model_options o = crew_options(crew, n_machines);
+        infer_error error = {0};
+        if (!can_be_cut(f)) {
+            CHECK(!infer_model_load(f->path, &o, &error) && error.code == INFER_ERROR_UNSUPPORTED &&
+                      strstr(error.message, strstr(f->name, "gemma") ? "norms" : "latent"),
+                  "%s", error.message);
+            return;
+        }
+        o.n_batch = 150;
+        infer_model *model = model_open(f->path, o);
+        float *logits = model_logits(model, f->tokens, f->n_tokens);
+        size_t size = 0, row = model_row_bytes(model), all = (size_t)f->n_tokens * row;
+        float *expected = check_read_file(f->logits_path, &size);
+        double nmse =
+            model_nmse(logits + (all - size) / sizeof(float), expected, size / sizeof(float));
+        CHECK(nmse < f->tolerance, "%d machines: NMSE %.3g, over %.3g", n_machines, nmse,
+              f->tolerance);
+        infer_model_free(model);
+
+        int n_again = check_full() ? f->n_tokens : min_int(f->n_tokens, 100);
+        o.n_batch = 7;
+        o.mmap = true;
+        model = model_open(f->path, o);
+        float *again = model_logits(model, f->tokens, n_again);
+        CHECK(memcmp(again, logits, (size_t)n_again * row) == 0, "%d machines, again", n_machines);
+        infer_model_free(model);
+        free(again);
+        free(expected);
+        free(logits);
+    }
+}
+
+static void test_memory_is_shared_out(void) {
+    const char *path = MODEL("llama-mixed"); // it has one KV head
+    infer_model *alone = open_alone(path), *hybrid = open_alone(BUNDLED_MODEL);
+    for (int n = 2; n <= 4; n += 2) {
+        infer_model *model = model_open(path, crew_options(crew, n));
+        const infer_model_info *info = infer_model_describe(model),
+                               *one = infer_model_describe(alone);
+        for (int i = 1; i < n; i++)
+            CHECK(info->nodes[i]->weight_bytes < one->weight_bytes * 4 / 3 / (uint64_t)n,
+                  "%" PRIu64 " of %" PRIu64, info->nodes[i]->weight_bytes, one->weight_bytes);
+        infer_model_free(model);
+    }
+    infer_model *model = model_open(BUNDLED_MODEL, crew_options(crew, 2));
+    double share = (double)infer_model_describe(model)->nodes[1]->state_bytes /
+                   (double)infer_model_describe(hybrid)->state_bytes;
+    CHECK(share > 0.3 && share < 0.52, "a worker has %.2f of the state", share);
+    infer_model_free(model);
+    infer_model_free(hybrid);
+    infer_model_free(alone);
+}
+
+// Spans and checkpoints fall on both sides of the cut between the lanes.
+static void test_sessions(void) {
+    infer_model_options o = crew_options(crew, 2);
+    o.n_sessions = 3;
+    infer_model *model = model_open(BUNDLED_MODEL, o);
+    infer_session *a = model_session(model), *b = model_session(model);
+    infer_token tokens[300];
+    model_random_tokens(model, &(uint64_t){1}, tokens, 300);
+    CHECK(infer_session_sync(a, tokens, 100, NULL) == 0 && model_agrees(model, a), "a prompt");
+    tokens[95] ^= 1;
+    CHECK(infer_session_sync(a, tokens, 200, NULL) == 92 && model_agrees(model, a), "restored");
+    for (int n = 10; n <= 70; n += 60) {
+        infer_span spans[] = {{a, tokens, .n_tokens = n}, {b, tokens, .n_tokens = 80 - n}};
+        CHECK(infer_step(spans, 2, NULL) && model_agrees(model, a) && model_agrees(model, b), "%d",
+              n);
+    }
+    infer_model *alone = open_alone(BUNDLED_MODEL);
+    infer_session *c = model_session(alone);
+    float hidden[2][40 * 128];
+    CHECK(infer_session_sync(a, NULL, 0, NULL) == 0 &&
+              infer_step(&(infer_span){a, tokens, 70, 40, NULL, hidden[0]}, 1, NULL) &&
+              infer_step(&(infer_span){c, tokens, 70, 40, NULL, hidden[1]}, 1, NULL) &&
+              model_nmse(hidden[0], hidden[1], COUNT_OF(hidden[0])) < 1e-3,
+          "hidden states");
+    infer_session_free(a);
+    infer_session_free(b);
+    infer_session_free(c);
+    infer_model_free(alone);
+    infer_model_free(model);
+}
+
+// Takes `from`'s state to `to` through a file, and compares what both make of more tokens.
+static double error_after_moving(infer_model *from, infer_model *to, const char *path) {
+    infer_session *a = model_session(from), *b = model_session(to);
+    infer_token tokens[303];
+    model_random_tokens(from, &(uint64_t){2}, tokens, 303);
+    bool ok = infer_session_sync(a, tokens, 300, NULL) == 0 && infer_session_save(a, path, NULL) &&
+              infer_session_restore(b, path, NULL) &&
+              infer_session_sync(a, tokens, 303, NULL) == 300 &&
+              infer_session_sync(b, tokens, 303, NULL) == 300;
+    double nmse = ok ? model_nmse(infer_session_logits(a, NULL), infer_session_logits(b, NULL),
+                                  model_row_bytes(to) / sizeof(float))
+                     : NAN;
+    infer_session_free(a);
+    infer_session_free(b);
+    return nmse;
+}
+
+static void test_state_is_that_of_one_machine(void) {
+    static const char *const paths[] = {HYBRID_MODEL, MODEL("qwen3next"), MODEL("gpt-oss")};
+    char folder[] = "/tmp/infer-test-XXXXXX", path[64];
+    REQUIRE(mkdtemp(folder), "a folder");
+    snprintf(path, sizeof path, "%s/session", folder);
+    for (int i = 0; i < 2 * COUNT_OF(paths); i++) {
+        infer_model_options o = crew_options(crew, i % 2 ? 4 : 2);
+        o.n_sessions = 2;
+        infer_model *model = model_open(paths[i / 2], o), *alone = open_alone(paths[i / 2]);
+        CHECK(error_after_moving(model, model, path) == 0, "case %d, to itself", i);
+        CHECK(error_after_moving(model, alone, path) < 1e-5, "case %d, to one machine", i);
+        CHECK(error_after_moving(alone, model, path) < 1e-5, "case %d, from one machine", i);
+        infer_model_free(alone);
+        infer_model_free(model);
+    }
+    remove(path);
+    remove(folder);
+}
+
+static void test_the_prompt_cache(void) {
+    infer_model_options o = crew_options(crew, 2);
+    o.n_sessions = 3;
+    o.prompt_cache_limit = 16 << 20;
+    infer_model *model = model_open(BUNDLED_MODEL, o);
+    infer_session *a = model_session(model), *b = model_session(model);
+    infer_token tokens[320];
+    model_random_tokens(model, &(uint64_t){3}, tokens, 320);
+    CHECK(infer_session_sync(a, tokens, 300, NULL) == 0 && infer_session_remember(a, NULL), "kept");
+    CHECK(infer_session_sync(b, tokens, 320, NULL) == 300 && model_agrees(model, b), "resumed");
+    infer_session_free(a);
+    infer_session_free(b);
+    infer_model_free(model);
+}
+
+enum { N_REPLY = 48 };
+
+typedef enum reply_way { BY_GENERATING, BY_ADVANCING, FROM_LOGITS, WITH_A_LOOK } reply_way;
+
+// Returns how many guesses were right.
+static uint64_t reply(infer_model *model, infer_sampler_options wanted, reply_way way,
+                      infer_token tokens[N_REPLY]) {
+    infer_session *s = model_session(model);
+    infer_sampler *sampler = infer_sampler_new(model, &wanted, NULL);
+    bool ok = infer_session_sync(s, (infer_token[]){5, 6, 7, 5, 6, 7, 5, 6}, 8, NULL) == 0;
+    for (int i = 0; ok && i < N_REPLY; i++) {
+        int n = 0;
+        const infer_token *history = infer_session_tokens(s, &n);
+        if (way == BY_ADVANCING || way == WITH_A_LOOK) ok = infer_advance(&s, 1, 0, NULL);
+        if (way == WITH_A_LOOK && i == 5) ok = ok && model_agrees(model, s);
+        tokens[i] = way == FROM_LOGITS ? infer_sampler_pick(sampler, infer_session_logits(s, NULL),
+                                                            history, n, NULL)
+                                       : infer_session_generate(s, sampler, NULL);
+        ok = ok && tokens[i] >= 0 &&
+             (way != FROM_LOGITS || infer_session_append(s, tokens + i, 1, NULL));
+    }
+    CHECK(ok, "a reply, in way %d", way);
+    uint64_t n_accepted = infer_session_describe(s)->n_accepted;
+    infer_sampler_free(sampler);
+    infer_session_free(s);
+    return n_accepted;
+}
+
+static void ban_most(void *user, float *logits, int n_vocab) {
+    (void)user;
+    for (int i = 0; i < n_vocab * 3 / 4; i++) logits[i] = -INFINITY;
+}
+
+static void test_candidates_give_the_same_text(void) {
+    static const infer_logit_bias biases[] = {{1500, -INFINITY}, {2000, 9}};
+    static const struct {
+        infer_sampler_options options;
+        int n_candidates;
+    } cases[] = {
+        {{.temperature = 0}, 1},
+        {{.temperature = 9, .top_k = 40}, 40},
+        {{.temperature = 9, .top_k = 3, .presence_penalty = 50, .biases = biases, .n_biases = 1},
+         68},
+        {{.temperature = 9, .top_k = 3, .biases = biases, .n_biases = 2}, 0},
+        {{.temperature = 9, .top_k = 3, .frequency_penalty = -1}, 0},
+        {{.temperature = 9, .top_k = 3, .mask = ban_most}, 0},
+        {{.temperature = 9}, 0},
+    };
+    infer_model_options o = crew_options(crew, 2);
+    o.n_sessions = 2;
+    infer_model *model = model_open(BUNDLED_MODEL, o);
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        infer_token expected[N_REPLY], actual[N_REPLY];
+        infer_sampler *sampler = infer_sampler_new(model, &cases[i].options, NULL);
+        CHECK(sampler_candidates(sampler, 1024) == cases[i].n_candidates, "case %d", i);
+        infer_sampler_free(sampler);
+        reply(model, cases[i].options, FROM_LOGITS, expected);
+        for (reply_way way = BY_GENERATING; way <= (i == 1 ? WITH_A_LOOK : BY_GENERATING); way++) {
+            reply(model, cases[i].options, way, actual);
+            CHECK(memcmp(actual, expected, sizeof actual) == 0, "case %d, way %d", i, way);
+        }
+    }
+    infer_model_free(model);
+}
+
+// An MTP head reads the last layer's rows, and DFlash those of several.
+static void test_speculation(void) {
+    static const struct {
+        const char *model, *draft, *type;
+        int n_machines;
+    } cases[] = {
+        {BUNDLED_MODEL, "models/bundled-mtp.gguf", "mtp", 2},
+        {HYBRID_MODEL, NULL, "ngram", 4},
+        {HYBRID_MODEL, FIXTURES "drafts/dflash.gguf", "dflash", 4},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        infer_token expected[N_REPLY], actual[N_REPLY];
+        infer_model_options o = crew_options(crew, cases[i].n_machines);
+        o.speculation = "none";
+        infer_model *model = model_open(cases[i].model, o);
+        reply(model, (infer_sampler_options){0}, BY_GENERATING, expected);
+        infer_model_free(model);
+        o.speculation = cases[i].type;
+        o.draft_path = cases[i].draft;
+        o.n_draft = 3;
+        model = model_open(cases[i].model, o);
+        uint64_t n_accepted = reply(model, (infer_sampler_options){0}, BY_GENERATING, actual);
+        CHECK(memcmp(actual, expected, sizeof actual) == 0 && (n_accepted > 0 || i == 2),
+              "%s: %" PRIu64 " guesses were right", cases[i].type, n_accepted);
+        infer_model_free(model);
+    }
+}
+
+// A head's steps are all that a drafter sees of it.
+static float *rows_for_a_drafter(infer_model_options o, size_t *n_floats) {
+    enum { N_TOKENS = 70 };
+    o.draft_path = FIXTURES "drafts/dflash.gguf";
+    infer_model *model = model_open(HYBRID_MODEL, o);
+    infer_token tokens[N_TOKENS];
+    model_random_tokens(model, &(uint64_t){4}, tokens, N_TOKENS);
+    free(model_logits(model, tokens, N_TOKENS));
+    *n_floats = N_TOKENS * (size_t)model->plan.carried;
+    float *rows = memcpy(check_alloc(*n_floats, sizeof *rows),
+                         model->pipeline.flights->step.residual, *n_floats * sizeof *rows);
+    infer_model_free(model);
+    return rows;
+}
+
+static void test_a_drafter_gets_the_sums(void) {
+    size_t n = 0;
+    float *expected = rows_for_a_drafter((infer_model_options){.n_threads = 1}, &n);
+    float *actual = rows_for_a_drafter(crew_options(crew, 2), &n);
+    CHECK(model_nmse(actual, expected, n) < 1e-5, "NMSE %g", model_nmse(actual, expected, n));
+    free(actual);
+    free(expected);
+}
+
+static void test_what_travels(void) {
+    static const struct {
+        const char *path;
+        int n_third_swaps; // in a layer
+    } cases[] = {{BUNDLED_MODEL, 0}, {MODEL("minimax-m2"), 1}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        relay *r = relay_start(crew->workers[0]->address, 0);
+        infer_model_options o = tensor_halves(r->listener.name);
+        o.worker_timeout = 3600; // no heartbeats
+        o.speculation = "none";
+        infer_model *model = model_open(cases[i].path, o);
+        const infer_model_info *info = infer_model_describe(model);
+        infer_session *s = model_session(model);
+        infer_sampler *sampler = infer_sampler_new(model, NULL, NULL);
+        CHECK(infer_session_append(s, (infer_token[]){1}, 1, NULL) &&
+                  infer_session_generate(s, sampler, NULL) >= 0,
+              "a start");
+        uint64_t width = (uint64_t)(info->n_hidden + 64 * cases[i].n_third_swaps);
+        uint64_t sums = (uint64_t)info->n_layers *
+                        (2 * (24 + width / 32 * 68) + 32 * (uint64_t)cases[i].n_third_swaps);
+        uint64_t out = r->n_bytes[0], back = r->n_bytes[1];
+        CHECK(infer_session_generate(s, sampler, NULL) >= 0 &&
+                  r->n_bytes[0] - out == 44 + 4 * width + sums && r->n_bytes[1] - back == sums + 16,
+              "%" PRIu64 " out and %" PRIu64 " back", r->n_bytes[0] - out, r->n_bytes[1] - back);
+        back = r->n_bytes[1];
+        CHECK(infer_session_logits(s, NULL) &&
+                  r->n_bytes[1] - back == sums + 8 + 4 * (uint64_t)divide_up(info->n_vocab, 2),
+              "all logits");
+        infer_sampler_free(sampler);
+        infer_session_free(s);
+        infer_model_free(model);
+        relay_stop(r);
+    }
+}
+
+// ---- Transports of the caller's own
+
+// A stream that holds only a few bytes, and can spoil the routing checksum of what it sends.
+typedef struct straw {
+    infer_transport transport;
+    int descriptor;
+    atomic_bool spoils;
+} straw;
+
+static ptrdiff_t straw_outcome(ptrdiff_t n, infer_error *error) {
+    if (n > 0 || (n < 0 && errno == EAGAIN)) return n > 0 ? n : 0;
+    error_set(error, INFER_ERROR_NETWORK, "the straw is cut");
+    return -1;
+}
+
+static ptrdiff_t straw_send(infer_transport *t, const infer_bytes *pieces, int n,
+                            infer_error *error) {
+    straw *s = (straw *)t;
+    uint8_t bytes[1000];
+    size_t size = 0;
+    for (int i = 0; i < n; i++) {
+        size_t part = min_u64(pieces[i].size, sizeof bytes - size);
+        if (part > 0) memcpy(bytes + size, pieces[i].data, part);
+        size += part;
+    }
+    if (s->spoils && n == 3 && bytes[4] == FRAME_SUM)
+        bytes[sizeof(frame) + offsetof(wire_sum, routing)] ^= 1;
+    return straw_outcome(send(s->descriptor, bytes, size, MSG_NOSIGNAL), error);
+}
+
+static ptrdiff_t straw_receive(infer_transport *t, void *to, size_t size, infer_error *error) {
+    return straw_outcome(recv(((straw *)t)->descriptor, to, size, 0), error);
+}
+
+static int straw_wait(infer_transport *t, int events, double seconds) {
+    short wanted =
+        (short)((events & INFER_READABLE ? POLLIN : 0) | (events & INFER_WRITABLE ? POLLOUT : 0));
+    return poll(&(struct pollfd){((straw *)t)->descriptor, wanted, 0}, 1,
+                thread_milliseconds(seconds)) > 0
+               ? events
+               : 0;
+}
+
+static void straw_cut(infer_transport *t) { shutdown(((straw *)t)->descriptor, SHUT_RDWR); }
+
+typedef struct bundle {
+    straw straws[4][4];
+    infer_transport *transports[4][4];
+    test_worker *workers[4];
+    int n;
+} bundle;
+
+static infer_model_options bundle_start(bundle *b, int n) {
+    *b = (bundle){.n = n};
+    for (int i = 0; i < n * n; i++) {
+        int from = i / n, to = i % n, ends[2];
+        if (from >= to) continue;
+        if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) != 0) abort();
+        for (int side = 0; side < 2; side++, from = i % n, to = i / n) {
+            setsockopt(ends[side], SOL_SOCKET, SO_SNDBUF, &(int){1}, sizeof(int));
+            b->straws[from][to] =
+                (straw){{straw_send, straw_receive, straw_wait, straw_cut}, ends[side], false};
+            b->transports[from][to] = &b->straws[from][to].transport;
+        }
+    }
+    for (int i = 1; i < n; i++)
+        b->workers[i] =
+            worker_start((infer_worker_options){.transports = b->transports[i], .n_transports = n});
+    infer_model_options o = tensor_halves(n == 2 ? "one" : "one,two,three");
+    o.transports = b->transports[0] + 1;
+    return o;
+}
+
+static void bundle_stop(bundle *b) {
+    for (int i = 1; i < b->n; i++) worker_stop(b->workers[i]);
+    for (int i = 0; i < b->n * b->n; i++)
+        if (i / b->n != i % b->n) close(b->straws[i / b->n][i % b->n].descriptor);
+}
+
+// Each sum is many times what the streams hold.
+static void test_full_streams_do_not_deadlock(void) {
+    for (int n = 2; n <= 4; n += 2) {
+        bundle b;
+        infer_model *over_tcp = model_open(BUNDLED_MODEL, crew_options(crew, n));
+        infer_model *model = model_open(BUNDLED_MODEL, bundle_start(&b, n));
+        infer_session *s = model_session(model);
+        infer_token tokens[300];
+        model_random_tokens(model, &(uint64_t){5}, tokens, 300);
+        CHECK(infer_session_append(s, tokens, 250, NULL) &&
+                  infer_session_append(s, tokens + 250, 50, NULL) && model_agrees(over_tcp, s),
+              "%d machines", n);
+        infer_session_free(s);
+        infer_model_free(model);
+        infer_model_free(over_tcp);
+        bundle_stop(&b);
+    }
+}
+
+static void test_routes_that_differ_are_an_error(void) {
+    bundle b;
+    infer_model *model = model_open(MODEL("qwen3moe"), bundle_start(&b, 2));
+    infer_session *s = model_session(model);
+    infer_error error = {0};
+    CHECK(infer_session_append(s, (infer_token[]){1}, 1, &error), "%s", error.message);
+    b.straws[1][0].spoils = true;
+    CHECK(!infer_session_append(s, (infer_token[]){2}, 1, &error) &&
+              error.code == INFER_ERROR_DEVICE && strstr(error.message, "different experts"),
+          "%s", error.message);
+    CHECK(!infer_session_append(s, (infer_token[]){2}, 1, &error) &&
+              error.code == INFER_ERROR_NETWORK && strstr(error.message, "worker one"),
+          "%s", error.message);
+    infer_session_free(s);
+    infer_model_free(model);
+    bundle_stop(&b);
+}
+
+static void test_the_checksum_follows_the_choices(void) {
+    infer_model *model = open_alone(MODEL("qwen3moe"));
+    infer_session *s = model_session(model);
+    uint64_t sums[3] = {0};
+    for (int i = 0; i < 3; i++) sums[i] = routing_of(model, s, 1 + i / 2);
+    CHECK(sums[0] != 0 && sums[0] == sums[1] && sums[1] != sums[2], "equal for equal tokens alone");
+    infer_session_free(s);
+    infer_model_free(model);
+}
+
+// ---- Choosing and refusing
+
+static void note_split(void *user, infer_log_level level, const char *line) {
+    if (level == INFER_LOG_NOTICE && strncmp(line, "splitting", 9) == 0)
+        snprintf(user, 1024, "%s", line);
+}
+
+static void test_auto_says_why(void) {
+    relay *slow = relay_start(crew->workers[0]->address, 2000);
+    const struct {
+        const char *path, *workers, *reason;
+    } cases[] = {
+        {BUNDLED_MODEL, slow->listener.name, "by layers, as decoding is predicted"},
+        {MODEL("deepseek2"), crew->lists[1], "by layers, as this model's tensors cannot be split"},
+        {BUNDLED_MODEL, crew->lists[2], "by layers, as a tensor split takes 2 or 4 machines"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        char said[1024] = "";
+        infer_error error = {0};
+        infer_model_options o = {.n_ctx = 64,
+                                 .n_threads = 1,
+                                 .workers = cases[i].workers,
+                                 .user = said,
+                                 .log = note_split};
+        CHECK(split_agrees(cases[i].path, o, &error) && strstr(said, cases[i].reason), "%s%s", said,
+              error.message);
+    }
+    relay_stop(slow);
+}
+
+// The machines' times are set, so that nothing here depends on this one's.
+static void test_predictions(void) {
+    infer_model_options o = {.scope = INFER_LOAD_PLAN, .link_rate = 1e15};
+    infer_model *m = model_open(BUNDLED_MODEL, o);
+    const infer_model_info *info = &m->info;
+    CHECK(info->n_nodes == 2 && info->alone.prefill > 0 && info->by_tensors.decode > 0, "measured");
+    for (node *n = m->nodes; n < m->nodes + 2; n++) {
+        n->times = (wire_times){1e6F, 1e6F, 0, 0};
+        n->info.read_rate = 1e6;
+    }
+    CHECK(split_choose(m, NULL) && strcmp(info->split, "tensor") == 0, "on a perfect link");
+    double token = 1 / info->alone.decode, by_tensors = 1 / info->by_tensors.decode;
+    CHECK(fabs(token * 1e6 / (double)info->file_bytes - 1) < 0.5, "a token reads the model");
+    CHECK(fabs(info->by_layers.decode * token - 1) < 0.01 && token / by_tensors > 1.9 &&
+              token / by_tensors < 2,
+          "a gain of %.3f", token / by_tensors);
+    CHECK(info->by_layers.prefill > 1.3 * info->alone.prefill &&
+              info->by_tensors.prefill > 1.8 * info->alone.prefill,
+          "prompts");
+    m->nodes[1].info.round_trip = 1;
+    CHECK(split_choose(m, NULL) && strcmp(info->split, "layer") == 0, "on a slow link");
+    CHECK(fabs(1 / info->by_layers.decode - token - 1) < 0.01 &&
+              fabs(1 / info->by_tensors.decode - by_tensors - (info->n_layers + 1)) < 0.01,
+          "a round trip, against one for each layer and one more");
+    infer_model_free(m);
+}
+
+static void test_refusals(void) {
+    test_worker *plain = worker_start((infer_worker_options){.isa = "scalar"});
+    const struct {
+        infer_model_options options;
+        const char *message;
+    } cases[] = {
+        {{.split = "rows"}, "auto, layer or tensor"},
+        {{.split = "tensor"}, "2 or 4 machines, not 1"},
+        {{.split = "tensor", .workers = crew->lists[2]}, "2 or 4 machines, not 3"},
+        {{.split = "tensor", .shares = (const double[]){1, 1}, .n_shares = 2}, "equal parts"},
+        {{.split = "tensor", .workers = crew->lists[1], .memory_limit = 1 << 20},
+         "its part of the tensors"},
+        {{.link_rate = 1e9}, "for a plan"},
+        {{.link_rate = -1, .scope = INFER_LOAD_PLAN}, "a rate above 0"},
+        {{.workers = "one", .transports = (infer_transport *[]){NULL}}, "is NULL"},
+        {{.split = "tensor", .workers = plain->address}, "one kernel tier"},
+    };
+    infer_machine_info here;
+    infer_machine_describe(&here);
+    for (int i = 0; i < COUNT_OF(cases) - (strcmp(here.isa, "scalar") == 0); i++) {
+        infer_error error = {0};
+        CHECK(!infer_model_load(BUNDLED_MODEL, &cases[i].options, &error) &&
+                  strstr(error.message, cases[i].message),
+              "case %d: %s", i, error.message);
+    }
+    worker_stop(plain);
+}
+
+// ---- The sums
+
+static void test_sums_keep_fourteen_bits(void) {
+    uint64_t seed = 1;
+    for (int exponent = -80; exponent <= 127; exponent++) {
+        float before[GROUP] = {0}, after[GROUP], x[GROUP] = {0},
+              top = ldexpf(0x1.fffffep0F, exponent);
+        for (int i = 0; i < GROUP; i++)
+            after[i] = i < 2 ? (i ? -top : top) : top * check_uniform(&seed);
+        sum_group g;
+        sums_pack(&g, after, before, 1);
+        sums_add(x, (const sum_group *[]){&g}, 1, 1);
+        for (int i = 0; i < GROUP; i++)
+            CHECK(fabs((double)x[i] - after[i]) <= ldexp(1, exponent - 14), "%g became %g",
+                  after[i], x[i]);
+        after[3] = exponent % 2 ? NAN : INFINITY;
+        sums_pack(&g, after, before, 1);
+        CHECK(isnan(g.scale), "%g is not hidden", after[3]);
+    }
+}
+
+static void test_the_best_logits(void) {
+    uint64_t seed = 1;
+    for (int round = 0; round < 300; round++) {
+        float logits[200];
+        sum_candidate best[50];
+        int k = 1 + check_below(&seed, 50);
+        bool is_kept[200] = {false};
+        for (int i = 0; i < 200; i++)
+            logits[i] = check_below(&seed, 20) ? (float)check_below(&seed, 30) : NAN;
+        sums_find_best(best, k, logits, 200);
+        for (int i = 0; i < k; i++) is_kept[best[i].token] = best[i].logit == logits[best[i].token];
+        for (int i = 0, n_better = 0; i < 200; i++, n_better = 0) {
+            for (int other = 0; other < 200; other++)
+                n_better += logits[other] > logits[i] || (logits[other] == logits[i] && other < i);
+            CHECK(is_kept[i] == (!isnan(logits[i]) && n_better < k), "round %d, token %d", round,
+                  i);
+        }
+    }
+}
+
+int main(void) {
+    crew = crew_start((infer_worker_options){0});
+    fixtures_run_some("tensor split",
+                      check_full() ? NULL
+                                   : " llama-awkward llama-fused-qkv llama-mixed qwen3moe-fused "
+                                     "qwen3next-ssm-in qwen35moe "
+                                     "qwen35-mixed minimax-m2 gpt-oss deepseek2 gemma4-dense ",
+                      test_reference);
+    RUN(test_memory_is_shared_out);
+    RUN(test_sessions);
+    RUN(test_state_is_that_of_one_machine);
+    RUN(test_the_prompt_cache);
+    RUN(test_candidates_give_the_same_text);
+    RUN(test_speculation);
+    RUN(test_a_drafter_gets_the_sums);
+    RUN(test_what_travels);
+    RUN(test_full_streams_do_not_deadlock);
+    RUN(test_routes_that_differ_are_an_error);
+    RUN(test_the_checksum_follows_the_choices);
+    RUN(test_auto_says_why);
+    RUN(test_predictions);
+    RUN(test_refusals);
+    RUN(test_sums_keep_fourteen_bits);
+    RUN(test_the_best_logits);
+    crew_stop(crew);
+    check_finish("the workers end with nothing held");
+    return check_summary();
+}
