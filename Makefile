@@ -1,6 +1,7 @@
 # make            build/infer and the small examples
 # make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
 # make static     build/infer-static; CC=aarch64-linux-gnu-gcc cross-compiles it
+# make mpi        build/mpi, which runs either split under Open MPI's mpirun
 # make test       the offline tests
 # make sanitize   the same, under ASan and UBSan
 # make check-full all of each test matrix, and the checks that need more than a compiler
@@ -61,6 +62,15 @@ $(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table bench_grammar bench_sp
 	$(LINK)
 $(BUILD)/tests/test_vulkan_faults: private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 
+MPI_SOURCES = examples/mpi.c tests/mpi_logits.c
+MPI_INCLUDES = $(patsubst -I%,-isystem %,$(shell mpicc --showme:compile 2>/dev/null))
+mpi: $(BUILD)/mpi
+$(MPI_SOURCES:%.c=$(BUILD)/%.o): COMPILE += $(or $(MPI_INCLUDES),$(error Open MPI's mpicc is missing))
+$(BUILD)/mpi: $(BUILD)/examples/mpi.o $(BUILD)/libinfer.a
+	$(LINK) $(shell mpicc --showme:link)
+$(BUILD)/tests/mpi_logits: %: %.o $(BUILD)/libinfer.a
+	$(LINK) $(shell mpicc --showme:link)
+
 # Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
 STATIC = $(BUILD)/static-$(notdir $(firstword $(CC)))-$(shell $(CC) -dumpmachine)
 static:
@@ -117,11 +127,13 @@ lint: $(C_FILES:%=tidy/%)
 	ruff check .
 	ruff format --check .
 	mypy tools
+$(MPI_SOURCES:%=tidy/%): tidy/%:
+	@$(if $(MPI_INCLUDES),$(TIDY) $* -- $(TIDY_FLAGS) $(MPI_INCLUDES),echo "skipped $*: there is no Open MPI")
 tidy/%:
 	@$(TIDY) $* -- $(TIDY_FLAGS) $(FEATURES)
 
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all static run test check-full check-outside sanitize fuzz fuzzers lint infer.c print-infer.c spirv shader-table clean
+.PHONY: all mpi static run test check-full check-outside sanitize fuzz fuzzers lint infer.c print-infer.c spirv shader-table clean
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

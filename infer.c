@@ -2236,6 +2236,10 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
 INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
                                     size_t stride, infer_error *err);
 
+// Any range of its rows as they would lie one after another. It must not be transposed.
+INFER_PRIVATE bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size,
+                                     infer_error *err);
+
 // Each expert's values start at a multiple of GROUP. `scratch` has room for the whole tensor.
 INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
                                       infer_error *err);
@@ -5011,6 +5015,9 @@ size_t pretokenizer_next(pretokenizer kind, text rest) {
 
 enum { SHARD_MAX_RANKS = 4 };
 
+// Of the cuts and of the order of a network's weights, which workers cache their parts by.
+enum { SHARD_VERSION = 1 };
+
 // Fails, with the reason, unless the network can be cut for this many.
 INFER_PRIVATE bool shard_check(const network *net, int n_ranks, infer_error *err);
 
@@ -6471,6 +6478,35 @@ bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to
         if (!weight_read(w, to + (size_t)row * stride, weight_row_offset(w, expert, first + row),
                          (size_t)run * row_bytes, err))
             return false;
+    }
+    return true;
+}
+
+// Some of a row from byte `at` on, up to the end of a run of columns. Returns how much, or 0.
+static size_t weight_read_piece(const weight *w, int expert, int row, size_t at, uint8_t *to,
+                                size_t most, infer_error *err) {
+    const size_t block_bytes = (size_t)w->format->block_bytes, within = at % block_bytes;
+    const cut_run run =
+        cut_find(&w->column_cut, (int)(at / block_bytes) * w->format->block_weights);
+    size_t size =
+        min_u64(min_u64(format_bytes(w->format, run.n) - within, weight_row_bytes(w) - at), most);
+    size_t skipped =
+        format_bytes(w->format, run.first - cut_find(&w->column_cut, 0).first) + within;
+    return weight_read(w, to, weight_row_offset(w, expert, row) + skipped, size, err) ? size : 0;
+}
+
+bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size, infer_error *err) {
+    const size_t row_bytes = weight_row_bytes(w);
+    for (size_t n = 0; size > 0; to += n, at += n, size -= n) {
+        int expert = (int)(at / row_bytes / (uint64_t)w->n_out),
+            row = (int)(at / row_bytes % (uint64_t)w->n_out);
+        int n_rows =
+            at % row_bytes ? 0 : (int)min_u64(size / row_bytes, (uint64_t)(w->n_out - row));
+        n = n_rows == 0 ? weight_read_piece(w, expert, row, at % row_bytes, to, size, err)
+            : weight_read_rows(w, expert, row, n_rows, to, row_bytes, err)
+                ? (size_t)n_rows * row_bytes
+                : 0;
+        if (n == 0) return false;
     }
     return true;
 }
@@ -14576,7 +14612,7 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
         if (layout_owns(config, o)) layout_op(l, config, o);
     l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
-    l->outbox_bytes = max_u64(l->sizes[BUFFER_RESIDUAL] + p->net->is_shard * l->sizes[GPU_CHOICES],
+    l->outbox_bytes = max_u64(l->sizes[BUFFER_RESIDUAL] + l->sizes[GPU_CHOICES],
                               l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
     l->inbox_bytes += sizeof(uint64_t);
     l->outbox_bytes += sizeof(uint64_t);
@@ -17211,6 +17247,7 @@ typedef struct remote {
     uint64_t caller;
     wire_offer offer;
     wire_load load;
+    const network *shard; // that it loads, or NULL
     double round_trip, link_rate;
 
     // This thread sends heartbeats and takes answers while the engine is elsewhere.
@@ -17226,7 +17263,7 @@ typedef struct remote {
     wire_progress progress;
     wire_times times;
     bool is_timing;
-    int64_t wanted; // a tensor to send; -1: none
+    int64_t wanted; // a tensor to send, or after those a weight of the shard; -1: none
 
     struct remote_step {
         void *rows;
@@ -17328,7 +17365,9 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
         return protocol_unexpected(f, err);
     if (!channel_read(c, &index, sizeof index, err)) return false;
     r->wanted = index;
-    return index < (uint32_t)r->config->plan->net->gguf->n_tensors || protocol_unexpected(f, err);
+    return r->wanted <
+               r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0) ||
+           protocol_unexpected(f, err);
 }
 
 bool remote_take(remote *r, double seconds) {
@@ -17639,15 +17678,20 @@ bool remote_begin_load(remote *r, infer_error *err) {
 
 // Sends the chunk at `*at` of the wanted tensor. A file that has changed must not reach the cache.
 static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
-    const gguf_tensor *t = &r->config->plan->net->gguf->tensors[r->wanted];
-    size_t size = (size_t)min_u64(t->size - *at, PROTOCOL_CHUNK);
-    if (!file_read(t->file, r->config->scratch, t->offset + *at, size, err) ||
+    const gguf *g = r->config->plan->net->gguf;
+    const weight *w =
+        r->wanted < g->n_tensors ? NULL : &r->shard->weights[r->wanted - g->n_tensors];
+    const gguf_tensor *t = w ? w->tensor : &g->tensors[r->wanted];
+    const uint64_t total = w ? weight_bytes(w) : t->size;
+    size_t size = (size_t)min_u64(total - *at, PROTOCOL_CHUNK);
+    if (w && !weight_read_bytes(w, r->config->scratch, *at, size, err)) return false;
+    if ((!w && !file_read(t->file, r->config->scratch, t->offset + *at, size, err)) ||
         (file_has_changed(t->file) &&
          !FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded"))) {
         error_prefix(err, t->file->name);
         return false;
     }
-    *at = (*at + size) % t->size;
+    *at = (*at + size) % total;
     if (*at == 0) r->wanted = -1;
     return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
 }
@@ -17811,8 +17855,8 @@ typedef struct supply {
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     arena memory;     // of a tensor that is not in the cache
 
-    const gguf *gguf;
-    const gguf_tensor *current;
+    const gguf_tensor *tensors, *current;
+    int n_tensors, first_index; // of the first, in a WANT
     file file;
     bool can_keep;                   // what is received
     uint64_t n_received, n_not_kept; // bytes
@@ -17820,6 +17864,10 @@ typedef struct supply {
 
 // Makes it the source of all the tensors of `g`.
 INFER_PRIVATE void supply_attach(supply *s, gguf *g);
+
+// From now on each weight of this shard is a tensor of its own, which holds only what was cut out.
+INFER_PRIVATE bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks,
+                                       arena *a, infer_error *err);
 
 // Tells the cache which weights these blocks need. It keeps none before that.
 INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a,
@@ -17846,7 +17894,7 @@ void supply_release(supply *s) {
 // Into `memory`, or else through `writer`.
 static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cache_writer *writer,
                            infer_error *err) {
-    uint32_t index = (uint32_t)(t - s->gguf->tensors);
+    uint32_t index = (uint32_t)(s->first_index + (t - s->tensors));
     if (!channel_send(s->channel, FRAME_WANT, &index, sizeof index, err)) return false;
     for (uint64_t at = 0; at < t->size; at += PROTOCOL_CHUNK) {
         size_t size = (size_t)min_u64(t->size - at, PROTOCOL_CHUNK);
@@ -17860,7 +17908,7 @@ static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cac
 }
 
 static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
-    int index = (int)(t - s->gguf->tensors);
+    int index = (int)(t - s->tensors);
     if (s->cache.folder && cache_open(&s->cache, index, t->size, s->scratch, &s->file)) return true;
     cache_writer writer;
     if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
@@ -17886,7 +17934,8 @@ static bool supply_fetch(void *user, const gguf_tensor *t, infer_error *err) {
 }
 
 void supply_attach(supply *s, gguf *g) {
-    s->gguf = g;
+    s->tensors = g->tensors;
+    s->n_tensors = g->n_tensors;
     g->fetch = supply_fetch;
     g->user = s;
     for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
@@ -17895,13 +17944,33 @@ void supply_attach(supply *s, gguf *g) {
     }
 }
 
+bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks, arena *a,
+                         infer_error *err) {
+    gguf_tensor *parts = arena_alloc(a, (size_t)net->n_weights, sizeof *parts, err);
+    if (!parts) return false;
+    for (weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        parts[w->id] =
+            (gguf_tensor){w->tensor->name, w->format, .file = &s->file, .size = weight_bytes(w)};
+        w->tensor = &parts[w->id];
+        w->rows = (row_view){0, w->n_out, w->n_out};
+        w->row_cut.n_runs = w->column_cut.n_runs = 0;
+    }
+    supply_release(s);
+    s->first_index = s->n_tensors;
+    s->tensors = parts;
+    s->n_tensors = net->n_weights;
+    const int32_t which[] = {SHARD_VERSION, rank_index, n_ranks};
+    s->cache.stamp = hash_checksum(s->cache.stamp, which, sizeof which);
+    return true;
+}
+
 bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, infer_error *err) {
     s->n_not_kept = 0;
-    s->cache.n_wanted = net->gguf->n_tensors;
+    s->cache.n_wanted = s->n_tensors;
     bool *wanted = arena_alloc(a, (size_t)s->cache.n_wanted, sizeof *wanted, err);
     if (!wanted) return false;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->gguf; w++)
-        wanted[w->tensor - s->gguf->tensors] |= network_uses(net, blocks, w);
+    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->tensors; w++)
+        wanted[w->tensor - s->tensors] |= network_uses(net, blocks, w);
     s->cache.wanted = wanted;
     s->can_keep = s->cache.folder != NULL;
     if (s->can_keep) cache_trim(&s->cache);
@@ -18805,7 +18874,7 @@ demand budget_worker(const local_config *config, uint32_t flags) {
     if (net->is_shard) d.host.buffers += runner_bytes(config->cpu.plan, config->cpu.n_batch);
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
-            largest = max_u64(largest, w->tensor->size);
+            largest = max_u64(largest, net->is_shard ? weight_bytes(w) : w->tensor->size);
     d.host.buffers += largest - min_u64(largest, d.host.session);
     return d;
 }
@@ -19171,6 +19240,7 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
         n->device = NULL;
         return true;
     }
+    r->shard = n->shard ? &n->shard->net : NULL;
     r->load =
         (wire_load){.memory_limit = n->info.memory_limit,
                     .first_layer = (uint32_t)n->info.first_layer,
@@ -24061,17 +24131,21 @@ static bool visit_set_tapping(network *net, const network_tapping *t, infer_erro
     return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
 }
 
+static bool visit_cut(visit *v, bool *owned, infer_error *err) {
+    const mesh *links = &v->runner.mesh;
+    return shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err) &&
+           (v->options->model_path ||
+            supply_attach_shard(&v->supply, &v->net, links->own, links->n_ranks, &v->arena, err));
+}
+
 static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
-    const mesh *links = &v->runner.mesh;
     bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
     if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
         !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
         !visit_set_tapping(&v->net, &load->tapping, err) ||
-        (load->is_shard &&
-         !shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err)) ||
-        !plan_build(&v->plan, net, &v->arena, err))
+        (load->is_shard && !visit_cut(v, owned, err)) || !plan_build(&v->plan, net, &v->arena, err))
         return false;
     uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
     if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||

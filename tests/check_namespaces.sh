@@ -5,6 +5,7 @@
 HEAD=infer-head-$$ WORKER=infer-worker-$$
 MODEL=models/bundled.gguf
 ADDRESS=192.0.2.2:50052
+SPLIT="-ts 1,1"
 WORKER_PLACE="ip netns exec $WORKER"
 
 # plug NAMESPACE HOST_NUMBER. Buffers are smaller than a step, as they are with a real model.
@@ -30,7 +31,7 @@ $INFER $REPLY >"$TMP/alone" 2>/dev/null
 # start_head FLAG...: a hang ends with status 137. `timeout` gives it a process group of its own.
 start_head() {
     : >"$TMP/out" >"$TMP/err"
-    ip netns exec $HEAD timeout -s KILL 60 "$INFER" $REPLY --rpc $ADDRESS -ts 1,1 "$@" >"$TMP/out" 2>"$TMP/err" &
+    ip netns exec $HEAD timeout -s KILL 60 "$INFER" $REPLY --rpc $ADDRESS $SPLIT "$@" >"$TMP/out" 2>"$TMP/err" &
     owns $((head = $!))
 }
 
@@ -124,4 +125,24 @@ for fault in kill freeze partition; do
         check "$fault during $phase: the same text" goes_on $fault $phase
     done
 done
+
+# From here on the text to match is that of a tensor split with no fault.
+sets_the_text() { undo_partition && lend && start_head && reap $head && [ -s "$TMP/out" ] && cp "$TMP/out" "$TMP/alone"; }
+
+SPLIT="-sm tensor"
+[ -n "$CHECK_FULL" ] || REPLY="$REPLY -n 200"
+check "a tensor split" sets_the_text
+if [ -n "$CHECK_FULL" ]; then
+    check "by tensors, a worker frees what a vanished head held" outlives_its_head
+    check "by tensors, a head that is suspended" head_is_suspended
+    check "by tensors, an unreachable worker" is_unreachable
+    for fault in kill freeze partition; do
+        for phase in loading prefill decode; do
+            check "by tensors, $fault during $phase: an error" gives_up $fault $phase
+            check "by tensors, $fault during $phase: the same text" goes_on $fault $phase
+        done
+    done
+else
+    check "by tensors, freeze during prefill: the same text" goes_on freeze prefill
+fi
 summary

@@ -45,6 +45,11 @@ check "goldens" goldens "$supported"
 check "goldens on two machines" split_goldens 1 "$supported" -ts 1,1
 check "goldens on two machines, token by token" split_goldens 1 "$spread" -sm layer -b 1
 check "goldens on three machines" split_goldens 2 "$spread" -ts 0,1,1
+check "goldens by tensors on two machines" split_goldens 1 "$(cut_cases 'llama-q4_k_xl|qwen3next-f32')" -sm tensor
+check "goldens by tensors on four machines" split_goldens 3 "$(cut_cases 'llama-q8_0|qwen35-f32')" -sm tensor
+for n in ${CHECK_FULL:+1 3}; do
+    check "goldens by tensors with $n workers, token by token" split_goldens $n "$(cut_cases)" -sm tensor -b 1
+done
 check "a model that fits neither machine" too_large_for_one "$([ -n "$CHECK_FULL" ] && echo 8 || echo 4)"
 for isa in scalar avx2 avx512; do
     if $INFER info -m models/bundled.gguf --isa $isa 2>&1 | grep -q 'that this CPU runs'; then

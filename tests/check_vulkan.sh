@@ -76,6 +76,14 @@ worker_goldens() {
         goldens "$@" --device cpu --rpc "$address" -ts 1,1
 }
 
+# tensor_goldens PATTERN N_WORKERS FLAG...
+tensor_goldens() {
+    only=$1 n=$2
+    shift 2
+    [ -z "$CHECK_FULL" ] || only=$(cut_cases)
+    start_workers "$n" --device vulkan && goldens "$only" --device vulkan --rpc "$workers" -sm tensor "$@"
+}
+
 # way CASE SUBGROUP_SIZE FUNCTION FLAG...: CASE is the one to take without CHECK_FULL, or - for none.
 way() {
     [ -n "$CHECK_FULL" ] || [ "$1" != - ] || return 0
@@ -97,6 +105,10 @@ way qwen3-f32 16 goldens --device vulkan:no-matrix -b 1
 way qwen35moe-f32 8 goldens --device vulkan:staging -ngl 2
 way qwen3moe-f32 8 goldens --device vulkan --n-cpu-moe 2
 way qwen3-f32 8 worker_goldens
+way minimax-m2-f32 8 tensor_goldens 1
+way - 8 tensor_goldens 1 -b 1
+way - 8 tensor_goldens 3
+way - 8 tensor_goldens 3 -b 1
 
 # ---- Lavapipe's limits: 128 MiB for a descriptor's range, and 2 GiB for an allocation.
 

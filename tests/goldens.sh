@@ -12,4 +12,7 @@ goldens() {
     python3 "$tools/check_goldens.py" "$INFER" --only "$only" -- "$@"
 }
 
+# cut_cases CASES: those, or with CHECK_FULL all whose tensors can be split.
+cut_cases() { [ -n "$CHECK_FULL" ] && echo 'tiny-(llama|qwen|minimax|gpt-oss)' || echo "tiny-($1)\$"; }
+
 synthesize() { python3 "$tools/synth_model.py" "$@"; }

@@ -4,6 +4,7 @@
 
 #include "engine/sampler.h"
 #include "net/sums.h"
+#include "scratch.h"
 
 #include <sys/socket.h>
 #include <unistd.h>
@@ -77,6 +78,48 @@ static void test_memory_is_shared_out(void) {
     infer_model_free(alone);
 }
 
+// A worker with the file maps its part. One without is sent that part, and nothing the next time.
+static void test_only_the_shard_is_sent(void) {
+    disk_path folder = scratch_make();
+    const char *path = MODEL("qwen3moe-mixed");
+    const uint64_t to_connect = 540 << 10;
+    test_worker *workers[] = {
+        worker_start((infer_worker_options){.weight_cache = folder.text}),
+        worker_start((infer_worker_options){.model_path = path, .mmap = true})};
+    for (int i = 0; i < 3; i++) {
+        relay *r = relay_start(workers[i / 2]->address, 0);
+        infer_error error = {0};
+        CHECK(split_agrees(path, tensor_halves(r->listener.name), &error), "%s", error.message);
+        infer_model *alone = open_alone(path);
+        CHECK(r->n_bytes[0] < to_connect + (i == 0 ? alone->info.file_bytes * 6 / 10 : 0),
+              "start %d: %" PRIu64 " bytes", i, r->n_bytes[0]);
+        infer_model_free(alone);
+        relay_stop(r);
+    }
+    for (int i = 0; i < 2; i++) worker_stop(workers[i]);
+    scratch_remove(folder.text);
+}
+
+// Chunks of weights begin and end anywhere in a row.
+static void test_any_range_of_a_cut_weight(void) {
+    infer_model *model = model_open(HYBRID_MODEL, crew_options(crew, 2));
+    const network *net = &model->nodes[1].shard->net;
+    uint64_t seed = 1;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        size_t size = (size_t)weight_bytes(w);
+        uint8_t *expected = check_alloc(size, 1), *actual = check_alloc(size, 1);
+        bool ok = weight_read_rows(w, 0, 0, w->n_out, expected, weight_row_bytes(w), NULL);
+        for (size_t at = 0, n = 0; at < size; at += n) {
+            n = min_u64(1 + (uint64_t)check_below(&seed, 999), size - at);
+            ok = ok && weight_read_bytes(w, actual + at, at, n, NULL);
+        }
+        CHECK(ok && memcmp(actual, expected, size) == 0, "%.*s", TEXT_ARGS(w->tensor->name));
+        free(actual);
+        free(expected);
+    }
+    infer_model_free(model);
+}
+
 // Spans and checkpoints fall on both sides of the cut between the lanes.
 static void test_sessions(void) {
     infer_model_options o = crew_options(crew, 2);
@@ -127,9 +170,8 @@ static double error_after_moving(infer_model *from, infer_model *to, const char 
 
 static void test_state_is_that_of_one_machine(void) {
     static const char *const paths[] = {HYBRID_MODEL, MODEL("qwen3next"), MODEL("gpt-oss")};
-    char folder[] = "/tmp/infer-test-XXXXXX", path[64];
-    REQUIRE(mkdtemp(folder), "a folder");
-    snprintf(path, sizeof path, "%s/session", folder);
+    const disk_path folder = scratch_make(), saved = disk_join(folder.text, "session", "");
+    const char *path = saved.text;
     for (int i = 0; i < 2 * COUNT_OF(paths); i++) {
         infer_model_options o = crew_options(crew, i % 2 ? 4 : 2);
         o.n_sessions = 2;
@@ -140,8 +182,7 @@ static void test_state_is_that_of_one_machine(void) {
         infer_model_free(alone);
         infer_model_free(model);
     }
-    remove(path);
-    remove(folder);
+    scratch_remove(folder.text);
 }
 
 static void test_the_prompt_cache(void) {
@@ -572,6 +613,8 @@ int main(void) {
                                      "qwen35-mixed minimax-m2 gpt-oss deepseek2 gemma4-dense ",
                       test_reference);
     RUN(test_memory_is_shared_out);
+    RUN(test_only_the_shard_is_sent);
+    RUN(test_any_range_of_a_cut_weight);
     RUN(test_sessions);
     RUN(test_state_is_that_of_one_machine);
     RUN(test_the_prompt_cache);

@@ -275,6 +275,54 @@ static void test_worker_with_gpu(void) {
     }
 }
 
+static void test_routing_checksum(void) {
+    infer_session *a = model_session(on_gpu), *b = model_session(on_cpu);
+    CHECK(routing_of(on_gpu, a, 1) == routing_of(on_cpu, b, 1) &&
+              routing_of(on_gpu, a, 1) != routing_of(on_gpu, a, 2),
+          "the CPU's, for the same tokens alone");
+    infer_session_free(a);
+    infer_session_free(b);
+}
+
+static void test_ranks_must_be_alike(void) {
+    test_worker *w = worker_start((infer_worker_options){.device = "vulkan", .n_cpu_moe = 1});
+    for (int has_gpu = 0; has_gpu < 2; has_gpu++) {
+        infer_model_options o = tensor_halves(w->address);
+        infer_error error = {0};
+        o.device = has_gpu ? "vulkan" : "cpu";
+        CHECK(!infer_model_load(SPLIT_MODEL, &o, &error) &&
+                  strstr(error.message, "one kind of device") &&
+                  strstr(error.message, has_gpu ? "experts of layer 0" : "(the CPU)"),
+              "%s", error.message);
+    }
+    worker_stop(w);
+}
+
+// Each rank compiles its own pipelines, which takes long.
+static void test_tensor_split(void) {
+    test_crew *crew = crew_start((infer_worker_options){.device = "vulkan"});
+    for (int n = 2; n <= 4; n += 2) {
+        infer_model_options o = crew_options(crew, n);
+        o.device = "vulkan";
+        o.n_sessions = 2;
+        o.prompt_cache_limit = 16 << 20;
+        infer_model *model = model_open(SPLIT_MODEL, o);
+        double error = gpu_model_error(model, SPLIT_MODEL);
+        CHECK(error < GPU_TOLERANCE, "%d machines: NMSE %.3g", n, error);
+        infer_session *s[] = {model_session(model), model_session(model)};
+        CHECK(infer_session_sync(s[0], gpu_tokens(), 300, NULL) == 0 &&
+                  infer_session_remember(s[0], NULL),
+              "a prompt");
+        for (int i = 0; i < 2; i++)
+            CHECK(infer_session_sync(s[i], gpu_tokens(), 301, NULL) == 300, "session %d goes on",
+                  i);
+        CHECK(!memcmp(s[0]->logits, s[1]->logits, model_row_bytes(model)), "the same bits");
+        for (int i = 0; i < 2; i++) infer_session_free(s[i]);
+        infer_model_free(model);
+    }
+    crew_stop(crew);
+}
+
 int main(void) {
     if (!gpu_is_here("the Vulkan device")) return check_summary();
     infer_model_options o = {.n_ctx = LONG_CONTEXT, .n_sessions = 3, .device = "vulkan"};
@@ -285,6 +333,7 @@ int main(void) {
     RUN(test_checkpoint);
     RUN(test_sessions_in_a_step);
     RUN(test_long_context);
+    RUN(test_routing_checksum);
     infer_model_free(on_gpu);
     infer_model_free(on_cpu);
     RUN(test_ops);
@@ -294,5 +343,7 @@ int main(void) {
     RUN(test_refusals);
     RUN(test_session_budget);
     RUN(test_worker_with_gpu);
+    RUN(test_ranks_must_be_alike);
+    if (check_full()) RUN(test_tensor_split);
     return check_summary();
 }

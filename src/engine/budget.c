@@ -28,7 +28,7 @@ demand budget_worker(const local_config *config, uint32_t flags) {
     if (net->is_shard) d.host.buffers += runner_bytes(config->cpu.plan, config->cpu.n_batch);
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
-            largest = max_u64(largest, w->tensor->size);
+            largest = max_u64(largest, net->is_shard ? weight_bytes(w) : w->tensor->size);
     d.host.buffers += largest - min_u64(largest, d.host.session);
     return d;
 }

@@ -158,6 +158,7 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
         n->device = NULL;
         return true;
     }
+    r->shard = n->shard ? &n->shard->net : NULL;
     r->load =
         (wire_load){.memory_limit = n->info.memory_limit,
                     .first_layer = (uint32_t)n->info.first_layer,

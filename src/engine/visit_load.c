@@ -65,17 +65,21 @@ static bool visit_set_tapping(network *net, const network_tapping *t, infer_erro
     return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
 }
 
+static bool visit_cut(visit *v, bool *owned, infer_error *err) {
+    const mesh *links = &v->runner.mesh;
+    return shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err) &&
+           (v->options->model_path ||
+            supply_attach_shard(&v->supply, &v->net, links->own, links->n_ranks, &v->arena, err));
+}
+
 static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
-    const mesh *links = &v->runner.mesh;
     bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
     if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
         !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
         !visit_set_tapping(&v->net, &load->tapping, err) ||
-        (load->is_shard &&
-         !shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err)) ||
-        !plan_build(&v->plan, net, &v->arena, err))
+        (load->is_shard && !visit_cut(v, owned, err)) || !plan_build(&v->plan, net, &v->arena, err))
         return false;
     uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
     if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||

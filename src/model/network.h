@@ -276,6 +276,10 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
 INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
                                     size_t stride, infer_error *err);
 
+// Any range of its rows as they would lie one after another. It must not be transposed.
+INFER_PRIVATE bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size,
+                                     infer_error *err);
+
 // Each expert's values start at a multiple of GROUP. `scratch` has room for the whole tensor.
 INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
                                       infer_error *err);

@@ -7,6 +7,9 @@
 
 enum { SHARD_MAX_RANKS = 4 };
 
+// Of the cuts and of the order of a network's weights, which workers cache their parts by.
+enum { SHARD_VERSION = 1 };
+
 // Fails, with the reason, unless the network can be cut for this many.
 INFER_PRIVATE bool shard_check(const network *net, int n_ranks, infer_error *err);
 

@@ -71,6 +71,35 @@ bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to
     return true;
 }
 
+// Some of a row from byte `at` on, up to the end of a run of columns. Returns how much, or 0.
+static size_t weight_read_piece(const weight *w, int expert, int row, size_t at, uint8_t *to,
+                                size_t most, infer_error *err) {
+    const size_t block_bytes = (size_t)w->format->block_bytes, within = at % block_bytes;
+    const cut_run run =
+        cut_find(&w->column_cut, (int)(at / block_bytes) * w->format->block_weights);
+    size_t size =
+        min_u64(min_u64(format_bytes(w->format, run.n) - within, weight_row_bytes(w) - at), most);
+    size_t skipped =
+        format_bytes(w->format, run.first - cut_find(&w->column_cut, 0).first) + within;
+    return weight_read(w, to, weight_row_offset(w, expert, row) + skipped, size, err) ? size : 0;
+}
+
+bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size, infer_error *err) {
+    const size_t row_bytes = weight_row_bytes(w);
+    for (size_t n = 0; size > 0; to += n, at += n, size -= n) {
+        int expert = (int)(at / row_bytes / (uint64_t)w->n_out),
+            row = (int)(at / row_bytes % (uint64_t)w->n_out);
+        int n_rows =
+            at % row_bytes ? 0 : (int)min_u64(size / row_bytes, (uint64_t)(w->n_out - row));
+        n = n_rows == 0 ? weight_read_piece(w, expert, row, at % row_bytes, to, size, err)
+            : weight_read_rows(w, expert, row, n_rows, to, row_bytes, err)
+                ? (size_t)n_rows * row_bytes
+                : 0;
+        if (n == 0) return false;
+    }
+    return true;
+}
+
 bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_error *err) {
     const gguf_tensor *t = w->tensor;
     if (!weight_read(w, scratch, t->offset, (size_t)t->size, err)) return false;

@@ -32,7 +32,9 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
         return protocol_unexpected(f, err);
     if (!channel_read(c, &index, sizeof index, err)) return false;
     r->wanted = index;
-    return index < (uint32_t)r->config->plan->net->gguf->n_tensors || protocol_unexpected(f, err);
+    return r->wanted <
+               r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0) ||
+           protocol_unexpected(f, err);
 }
 
 bool remote_take(remote *r, double seconds) {

@@ -29,6 +29,7 @@ typedef struct remote {
     uint64_t caller;
     wire_offer offer;
     wire_load load;
+    const network *shard; // that it loads, or NULL
     double round_trip, link_rate;
 
     // This thread sends heartbeats and takes answers while the engine is elsewhere.
@@ -44,7 +45,7 @@ typedef struct remote {
     wire_progress progress;
     wire_times times;
     bool is_timing;
-    int64_t wanted; // a tensor to send; -1: none
+    int64_t wanted; // a tensor to send, or after those a weight of the shard; -1: none
 
     struct remote_step {
         void *rows;

@@ -131,15 +131,20 @@ bool remote_begin_load(remote *r, infer_error *err) {
 
 // Sends the chunk at `*at` of the wanted tensor. A file that has changed must not reach the cache.
 static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
-    const gguf_tensor *t = &r->config->plan->net->gguf->tensors[r->wanted];
-    size_t size = (size_t)min_u64(t->size - *at, PROTOCOL_CHUNK);
-    if (!file_read(t->file, r->config->scratch, t->offset + *at, size, err) ||
+    const gguf *g = r->config->plan->net->gguf;
+    const weight *w =
+        r->wanted < g->n_tensors ? NULL : &r->shard->weights[r->wanted - g->n_tensors];
+    const gguf_tensor *t = w ? w->tensor : &g->tensors[r->wanted];
+    const uint64_t total = w ? weight_bytes(w) : t->size;
+    size_t size = (size_t)min_u64(total - *at, PROTOCOL_CHUNK);
+    if (w && !weight_read_bytes(w, r->config->scratch, *at, size, err)) return false;
+    if ((!w && !file_read(t->file, r->config->scratch, t->offset + *at, size, err)) ||
         (file_has_changed(t->file) &&
          !FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded"))) {
         error_prefix(err, t->file->name);
         return false;
     }
-    *at = (*at + size) % t->size;
+    *at = (*at + size) % total;
     if (*at == 0) r->wanted = -1;
     return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
 }

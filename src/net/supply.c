@@ -15,7 +15,7 @@ void supply_release(supply *s) {
 // Into `memory`, or else through `writer`.
 static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cache_writer *writer,
                            infer_error *err) {
-    uint32_t index = (uint32_t)(t - s->gguf->tensors);
+    uint32_t index = (uint32_t)(s->first_index + (t - s->tensors));
     if (!channel_send(s->channel, FRAME_WANT, &index, sizeof index, err)) return false;
     for (uint64_t at = 0; at < t->size; at += PROTOCOL_CHUNK) {
         size_t size = (size_t)min_u64(t->size - at, PROTOCOL_CHUNK);
@@ -29,7 +29,7 @@ static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cac
 }
 
 static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
-    int index = (int)(t - s->gguf->tensors);
+    int index = (int)(t - s->tensors);
     if (s->cache.folder && cache_open(&s->cache, index, t->size, s->scratch, &s->file)) return true;
     cache_writer writer;
     if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
@@ -55,7 +55,8 @@ static bool supply_fetch(void *user, const gguf_tensor *t, infer_error *err) {
 }
 
 void supply_attach(supply *s, gguf *g) {
-    s->gguf = g;
+    s->tensors = g->tensors;
+    s->n_tensors = g->n_tensors;
     g->fetch = supply_fetch;
     g->user = s;
     for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
@@ -64,13 +65,33 @@ void supply_attach(supply *s, gguf *g) {
     }
 }
 
+bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks, arena *a,
+                         infer_error *err) {
+    gguf_tensor *parts = arena_alloc(a, (size_t)net->n_weights, sizeof *parts, err);
+    if (!parts) return false;
+    for (weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        parts[w->id] =
+            (gguf_tensor){w->tensor->name, w->format, .file = &s->file, .size = weight_bytes(w)};
+        w->tensor = &parts[w->id];
+        w->rows = (row_view){0, w->n_out, w->n_out};
+        w->row_cut.n_runs = w->column_cut.n_runs = 0;
+    }
+    supply_release(s);
+    s->first_index = s->n_tensors;
+    s->tensors = parts;
+    s->n_tensors = net->n_weights;
+    const int32_t which[] = {SHARD_VERSION, rank_index, n_ranks};
+    s->cache.stamp = hash_checksum(s->cache.stamp, which, sizeof which);
+    return true;
+}
+
 bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, infer_error *err) {
     s->n_not_kept = 0;
-    s->cache.n_wanted = net->gguf->n_tensors;
+    s->cache.n_wanted = s->n_tensors;
     bool *wanted = arena_alloc(a, (size_t)s->cache.n_wanted, sizeof *wanted, err);
     if (!wanted) return false;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->gguf; w++)
-        wanted[w->tensor - s->gguf->tensors] |= network_uses(net, blocks, w);
+    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->tensors; w++)
+        wanted[w->tensor - s->tensors] |= network_uses(net, blocks, w);
     s->cache.wanted = wanted;
     s->can_keep = s->cache.folder != NULL;
     if (s->can_keep) cache_trim(&s->cache);

@@ -15,8 +15,8 @@ typedef struct supply {
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     arena memory;     // of a tensor that is not in the cache
 
-    const gguf *gguf;
-    const gguf_tensor *current;
+    const gguf_tensor *tensors, *current;
+    int n_tensors, first_index; // of the first, in a WANT
     file file;
     bool can_keep;                   // what is received
     uint64_t n_received, n_not_kept; // bytes
@@ -24,6 +24,10 @@ typedef struct supply {
 
 // Makes it the source of all the tensors of `g`.
 INFER_PRIVATE void supply_attach(supply *s, gguf *g);
+
+// From now on each weight of this shard is a tensor of its own, which holds only what was cut out.
+INFER_PRIVATE bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks,
+                                       arena *a, infer_error *err);
 
 // Tells the cache which weights these blocks need. It keeps none before that.
 INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a,

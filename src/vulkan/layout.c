@@ -143,7 +143,7 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
         if (layout_owns(config, o)) layout_op(l, config, o);
     l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
-    l->outbox_bytes = max_u64(l->sizes[BUFFER_RESIDUAL] + p->net->is_shard * l->sizes[GPU_CHOICES],
+    l->outbox_bytes = max_u64(l->sizes[BUFFER_RESIDUAL] + l->sizes[GPU_CHOICES],
                               l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
     l->inbox_bytes += sizeof(uint64_t);
     l->outbox_bytes += sizeof(uint64_t);

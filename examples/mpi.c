@@ -1,0 +1,216 @@
+// mpi.c: either split under mpirun, which brings InfiniBand and RoCE, and starts the processes.
+// Rank 0 is the first machine, and the others are its workers. Build it with `make mpi`.
+//
+//     mpirun -H a,b,c,d --bind-to none build/mpi model.gguf tensor "Once upon a time"
+//
+// A worker that has the file at the same path reads it. The others are sent their weights.
+#include "infer.h"
+
+#include <mpi.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MAX_RANKS = 1 + INFER_MAX_WORKERS, MAX_PROMPT = 4096, MAX_REPLY = 128 };
+
+// ---- A stream to another rank: one message at a time each way, and an empty one to end it
+
+// MPI moves a long message only while its sender calls in.
+enum { MESSAGE_BYTES = 1 << 20, SHORT_MESSAGE_BYTES = 4000 };
+
+typedef struct mpi_stream {
+    infer_transport transport;
+    int peer;
+    bool is_cut, has_ended; // by this side, and by the other
+    MPI_Request sending, ending, receiving;
+    int n_received, n_read;
+    char out[MESSAGE_BYTES], in[MESSAGE_BYTES];
+} mpi_stream;
+
+static pthread_mutex_t mpi_lock = PTHREAD_MUTEX_INITIALIZER; // guards MPI and the streams
+
+// Moves MPI along, and returns the events that the stream is ready for.
+static int stream_poll(mpi_stream *s) {
+    int has_sent = 0, has_come = 0;
+    MPI_Status status;
+    MPI_Test(&s->sending, &has_sent, MPI_STATUS_IGNORE);
+    if (s->n_read == s->n_received && !s->has_ended) {
+        if (s->receiving == MPI_REQUEST_NULL)
+            MPI_Irecv(s->in, MESSAGE_BYTES, MPI_BYTE, s->peer, 0, MPI_COMM_WORLD, &s->receiving);
+        MPI_Test(&s->receiving, &has_come, &status);
+    }
+    if (has_come) {
+        MPI_Get_count(&status, MPI_BYTE, &s->n_received);
+        s->n_read = 0;
+        s->has_ended = s->n_received == 0;
+    }
+    if (s->is_cut || s->has_ended) return INFER_READABLE | INFER_WRITABLE;
+    return (s->n_read < s->n_received ? INFER_READABLE : 0) | (has_sent ? INFER_WRITABLE : 0);
+}
+
+// Unlocks, and returns the bytes moved, or -1 if the stream is over.
+static ptrdiff_t stream_finish(const mpi_stream *s, size_t n_moved, infer_error *error) {
+    bool is_over = s->is_cut || s->has_ended;
+    pthread_mutex_unlock(&mpi_lock);
+    if (is_over && error) *error = (infer_error){INFER_ERROR_NETWORK, "the stream has ended"};
+    return is_over ? -1 : (ptrdiff_t)n_moved;
+}
+
+// The last byte of a long message is left over, so that the library calls until the rest has gone.
+static ptrdiff_t stream_send(infer_transport *t, const infer_bytes *pieces, int n_pieces,
+                             infer_error *error) {
+    mpi_stream *s = (mpi_stream *)t;
+    size_t size = 0;
+    pthread_mutex_lock(&mpi_lock);
+    bool is_free = stream_poll(s) & INFER_WRITABLE && !s->is_cut && !s->has_ended;
+    for (int i = 0; is_free && i < n_pieces; i++) {
+        size_t n = pieces[i].size < MESSAGE_BYTES - size ? pieces[i].size : MESSAGE_BYTES - size;
+        if (n > 0) memcpy(s->out + size, pieces[i].data, n);
+        size += n;
+    }
+    size -= size > SHORT_MESSAGE_BYTES;
+    if (size > 0) MPI_Isend(s->out, (int)size, MPI_BYTE, s->peer, 0, MPI_COMM_WORLD, &s->sending);
+    return stream_finish(s, size, error);
+}
+
+static ptrdiff_t stream_receive(infer_transport *t, void *to, size_t size, infer_error *error) {
+    mpi_stream *s = (mpi_stream *)t;
+    pthread_mutex_lock(&mpi_lock);
+    stream_poll(s);
+    size_t n_left = (size_t)(s->n_received - s->n_read), n = size < n_left ? size : n_left;
+    memcpy(to, s->in + s->n_read, n);
+    s->n_read += (int)n;
+    return stream_finish(s, n, error);
+}
+
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+// MPI has nothing to sleep on, so this polls: eagerly for a millisecond, and then at leisure.
+static int stream_wait(infer_transport *t, int events, double seconds) {
+    for (double began = seconds_now();;) {
+        pthread_mutex_lock(&mpi_lock);
+        int ready = stream_poll((mpi_stream *)t) & events;
+        pthread_mutex_unlock(&mpi_lock);
+        double waited = seconds_now() - began;
+        if (ready || waited >= seconds) return ready;
+        if (waited < 1e-3)
+            sched_yield();
+        else
+            nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+    }
+}
+
+static void stream_cut(infer_transport *t) {
+    mpi_stream *s = (mpi_stream *)t;
+    pthread_mutex_lock(&mpi_lock);
+    if (!s->is_cut) MPI_Isend(NULL, 0, MPI_BYTE, s->peer, 0, MPI_COMM_WORLD, &s->ending);
+    s->is_cut = true;
+    pthread_mutex_unlock(&mpi_lock);
+}
+
+// MPI must not end with messages on their way. The library's threads are gone by now.
+static void streams_close(infer_transport *const *transports, int n_ranks) {
+    for (bool is_open = true; is_open; sched_yield()) {
+        is_open = false;
+        for (int i = 0; i < n_ranks; i++) {
+            mpi_stream *s = (mpi_stream *)transports[i];
+            int has_gone = 0;
+            if (!s) continue;
+            stream_cut(&s->transport);
+            s->n_read = s->n_received;
+            stream_poll(s);
+            MPI_Test(&s->ending, &has_gone, MPI_STATUS_IGNORE);
+            is_open |= !s->has_ended || !has_gone || s->sending != MPI_REQUEST_NULL;
+        }
+    }
+}
+
+// ---- The two roles
+
+static void lend(const char *path, infer_transport *const *transports, int n_ranks,
+                 infer_error *error) {
+    const infer_worker_options options = {.model_path = access(path, R_OK) == 0 ? path : NULL,
+                                          .transports = transports,
+                                          .n_transports = n_ranks};
+    infer_worker *worker = infer_worker_new(&options, error);
+    if (worker) infer_worker_run(worker, error);
+    infer_worker_free(worker);
+}
+
+static void write_on(infer_model *model, char **argv, infer_error *error) {
+    const char *text = argv[3];
+    infer_token prompt[MAX_PROMPT];
+    int n =
+        infer_tokenize(model, text, strlen(text), INFER_TOKENIZE_BOS, prompt, MAX_PROMPT, error);
+    if (n > MAX_PROMPT) *error = (infer_error){INFER_ERROR_ARGUMENT, "the prompt is too long"};
+    infer_session *session = error->code ? NULL : infer_session_new(model, NULL, error);
+    infer_sampler *sampler = session ? infer_sampler_new(model, NULL, error) : NULL;
+    int n_left = sampler && infer_session_append(session, prompt, n, error) ? MAX_REPLY : 0;
+    while (n_left-- > 0) {
+        infer_token token = infer_session_generate(session, sampler, error);
+        if (token < 0 || infer_token_flags(model, token) & INFER_TOKEN_STOP) break;
+        fputs(infer_token_text(model, token, NULL), stdout);
+        fflush(stdout);
+    }
+    putchar('\n');
+    infer_sampler_free(sampler);
+    infer_session_free(session);
+}
+
+static void show_log(void *user, infer_log_level level, const char *line) {
+    (void)user;
+    if (level != INFER_LOG_INFO) fprintf(stderr, "%s\n", line);
+}
+
+typedef void model_job(infer_model *model, char **argv, infer_error *error);
+
+// Returns the exit status. Only rank 0 does the job.
+static int take_part(const char *path, const char *split, model_job *job, char **argv) {
+    static mpi_stream streams[MAX_RANKS];
+    int threading = 0, rank = 0, n_ranks = 0;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &n_ranks);
+    if (n_ranks > MAX_RANKS || threading < MPI_THREAD_SERIALIZED) {
+        if (rank == 0) fprintf(stderr, "mpi: it needs threads, and at most %d ranks\n", MAX_RANKS);
+        MPI_Finalize();
+        return 2;
+    }
+    infer_transport *transports[MAX_RANKS] = {NULL};
+    for (int i = 0; i < n_ranks; i++) {
+        mpi_stream *s = &streams[i];
+        s->transport = (infer_transport){stream_send, stream_receive, stream_wait, stream_cut};
+        s->peer = i;
+        s->sending = s->ending = s->receiving = MPI_REQUEST_NULL;
+        if (i != rank) transports[i] = &s->transport;
+    }
+    infer_error error = {0};
+    if (rank == 0) {
+        char names[] = "1,2,3,4,5,6,7";
+        names[n_ranks > 1 ? 2 * n_ranks - 3 : 0] = 0;
+        const infer_model_options options = {
+            .log = show_log, .workers = names, .split = split, .transports = transports + 1};
+        infer_model *model = infer_model_load(path, &options, &error);
+        if (model) job(model, argv, &error);
+        infer_model_free(model);
+    } else {
+        lend(path, transports, n_ranks, &error);
+    }
+    if (error.code) fprintf(stderr, "mpi: rank %d: %s\n", rank, error.message);
+    streams_close(transports, n_ranks);
+    MPI_Finalize();
+    return error.code != INFER_OK;
+}
+
+int main(int argc, char **argv) {
+    if (argc != 4) return fputs("usage: mpi MODEL auto|layer|tensor PROMPT\n", stderr), 2;
+    return take_part(argv[1], argv[2], write_on, argv);
+}
