@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import socket
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -219,6 +220,21 @@ def test_failure_before_the_start():
             assert not any(event["choices"][0]["delta"] for event in quiet), quiet
 
 
+def test_health_while_loading():
+    """The load waits for a worker that never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        flags = f"--port {port} --rpc 127.0.0.1:{silent.getsockname()[1]} --rpc-timeout 3"
+        with subprocess.Popen([INFER, "serve", "-m", MODEL, *flags.split()]) as server:
+            try:
+                with silent.accept()[0], socket.create_connection(("127.0.0.1", port)) as link:
+                    link.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+                    assert re.match(rb"(?s)HTTP/1.1 503.*is loading", link.makefile("rb").read())
+            finally:
+                server.kill()
+
+
 def resident(process: Process, field):
     status = Path(f"/proc/{process.process.pid}/status").read_text()
     return int(re.search(field + r":\s*(\d+) kB", status)[1]) << 10
@@ -227,6 +243,13 @@ def resident(process: Process, field):
 def test_mixed_load():
     count = int(os.environ.get("N_REQUESTS", 2000))
     with Server("-np", 4, "-c", 2048, "--max-queue", 8, "--cache-ram", 4) as server:
+
+        def is_served(path, asked):
+            with server.open(path, asked) as response:
+                assert response.status in (200, 503)
+                ending = response.read()[-40:]
+                assert re.search(rb'(\[DONE]|message_stop"})\n\n$|}}$', ending), ending
+                return response.status == 200
 
         def one(seed):
             draw = random.Random(seed)
@@ -248,24 +271,18 @@ def test_mixed_load():
                     response.read(draw.randrange(1000))
             else:
                 extra = FORCED if kind == 3 and path == CHAT else {}
-                with server.open(path, {**asked, **extra}) as response:
-                    assert response.status in (200, 503)
-                    ending = response.read()[-40:]
-                    assert re.search(rb'(\[DONE]|message_stop"})\n\n$|}}$', ending), ending
-                    return response.status == 200
-            return False
+                eventually(lambda: is_served(path, {**asked, **extra}))
 
         expected = said(server.chat([user("Hi")]))
         with ThreadPoolExecutor(16) as pool:
-            n_served = sum(pool.map(one, range(count // 4)))
+            list(pool.map(one, range(count // 4)))
             early = resident(server, "VmRSS")
-            n_served += sum(pool.map(one, range(count // 4, count)))
-        assert n_served > count // 20
+            list(pool.map(one, range(count // 4, count)))
         assert eventually(lambda: server.ask(CHAT, HI)[0] == 200)
         assert said(server.chat([user("Hi")])) == expected
         size, unit = re.search(r"at most ([\d.]+) (.)iB in all", server.log()).groups()
         peak, late = resident(server, "VmHWM"), resident(server, "VmRSS")
-        print(f"{n_served} of {count} served; peak {peak >> 20} MiB of {size} {unit}iB")
+        print(f"{server.log().count('written')} replies; peak {peak >> 20} MiB of {size} {unit}iB")
         if "tsan" not in INFER:  # which has memory of its own
             assert peak < float(size) * {"M": 2**20, "G": 2**30}[unit]
             assert late < early + (12 << 20), (early, late)

@@ -17,6 +17,7 @@ from serving import (
     said,
     story,
     user,
+    worker,
 )
 
 SYSTEM = {"role": "system", "content": story(900, 1500)}
@@ -84,6 +85,28 @@ def test_other_conversations_by_default():
             server.chat([user(story(5000, 2000))])
             later = server.chat([*first, reply["choices"][0]["message"], user("Go on.")])
             assert cached(later) >= reply["usage"]["prompt_tokens"] - 16
+
+
+def restarts_with(*flags):
+    """Reuse survives another conversation and a restart."""
+    first = [user(story(0, 300))]
+    with tempfile.TemporaryDirectory() as folder:
+        with Server("-c", 1024, "--cache-dir", folder, *flags) as server:
+            reply = server.chat(first, max_tokens=4)
+            server.chat([user(story(900, 100))], max_tokens=1)
+        with Server("-c", 1024, "--cache-dir", folder, *flags) as server:
+            later = server.chat([*first, reply["choices"][0]["message"], user("On.")], max_tokens=4)
+            assert cached(later) >= reply["usage"]["prompt_tokens"] - 16
+            return server.log()
+
+
+def test_across_machines():
+    with worker() as second:
+        assert second.address in restarts_with("--rpc", second.address, "-ts", "1,1")
+
+
+def on_vulkan():  # check_vulkan.sh names it
+    assert "vulkan0" in restarts_with("--device", "vulkan")
 
 
 def test_changes():

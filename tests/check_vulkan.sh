@@ -109,6 +109,8 @@ way minimax-m2-f32 8 tensor_goldens 1
 way - 8 tensor_goldens 1 -b 1
 way - 8 tensor_goldens 3
 way - 8 tensor_goldens 3 -b 1
+[ -z "$CHECK_FULL" ] ||
+    check "the server's prompt cache" validated 8 env INFER="$INFER" python3 -B tests/check_server_reuse.py on_vulkan
 
 # ---- Lavapipe's limits: 128 MiB for a descriptor's range, and 2 GiB for an allocation.
 

@@ -126,7 +126,7 @@ const message_place *prompt_locate(const prompt *p, int token) {
 
 static bool add_prefill(chat_prompt *rendered, const prompt *p, const request *r,
                         infer_error *error) {
-    if (p->in_reasoning || r->rules.json_content || r->rules.choice == TOOL_CHOICE_REQUIRED)
+    if (!p->skips_reasoning || r->rules.json_content || r->rules.choice == TOOL_CHOICE_REQUIRED)
         return BAD_REQUEST(error, "messages cannot end in the assistant's if the model always "
                                   "reasons, or with a forced tool or format");
     buffer_add(&rendered->text, r->prefill->text, r->prefill->size);

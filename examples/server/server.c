@@ -21,6 +21,7 @@ enum {
     MAX_CLIENTS = 256,
     STACK_SIZE = 4 << 20, // a template may nest deeply
     CLIENT_BYTES = 256 << 10,
+    GRAMMAR_BYTES = 16 << 20,
 };
 _Static_assert(ROUTES_ALLOWANCE / ROUTES_LEAST_SHARE < MAX_CLIENTS, "some client is always idle");
 _Static_assert(ROUTES_ALLOWANCE / ROUTES_LEAST_SHARE > SERVER_MAX_SLOTS + SERVER_MAX_QUEUE,
@@ -197,11 +198,13 @@ bool server_load(server *s, const service *offered, infer_error *error) {
     return s->service.scheduler != NULL;
 }
 
-// A job has its prompt and its reply as tokens. One that runs has a sampler, and its reply as text.
+// A job has its prompt and its reply as tokens. One that runs has a sampler, a grammar at work,
+// and its reply as text.
 uint64_t server_bytes(const server *s) {
     const infer_model_info *info = infer_model_describe(s->service.model);
     uint64_t waiting = 8 * (uint64_t)info->n_ctx;
-    uint64_t running = waiting + 64 * (uint64_t)info->n_ctx + 16 * (uint64_t)info->n_vocab;
+    uint64_t running =
+        waiting + GRAMMAR_BYTES + 64 * (uint64_t)info->n_ctx + 16 * (uint64_t)info->n_vocab;
     uint64_t rendering = PROMPT_MAX_MEMORY + 3 * (uint64_t)HISTORY_MAX_BYTES;
     return ROUTES_ALLOWANCE + rendering + (uint64_t)MAX_CLIENTS * CLIENT_BYTES +
            grammar_vocabulary_bytes(s->vocabulary) + (uint64_t)s->service.max_queue * waiting +
