@@ -173,6 +173,18 @@ def test_prefill_lets_others_on():
         eventually(lambda: "the client left" in server.log())
 
 
+def test_no_delta_before_its_time():
+    with Server("--max-queue", 1, "--keep-alive", 3600) as server, server.open(CHAT, ENDLESS):
+        body = json.dumps({**HI, "stream": True}).encode()
+        with server.connect() as link:
+            link.sendall(b"POST /v1/chat/completions HTTP/1.0\r\n")
+            link.sendall(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
+            head = link.recv(4096)
+            server.process.terminate()
+            assert b" 200 " in head and b"choices" not in head + link.makefile("rb").read()
+        assert server.process.wait(60) == 0
+
+
 def test_queue_and_termination():
     with Server("--max-queue", 1, "--keep-alive", 0.01) as server:
         with server.open(CHAT, ENDLESS) as running:

@@ -39,7 +39,7 @@ const cli_options flag_defaults = {
     .max_queue = 32,
     .cache_mebibytes = 8192,
     .timeout = 120,
-    .keep_alive = 5,
+    .keep_alive = 10,
 };
 
 #define AT(field) RANGE(field, 0, 0)
@@ -95,7 +95,7 @@ const flag flag_table[] = {
      RANGE(max_queue, 0, SERVER_MAX_QUEUE)},
     {"-to --timeout", "SECONDS", FOR_SERVE, FLAG_REAL,
      "for a client to send or to read; replies take their time (120)", RANGE(timeout, 0.01, 1e9)},
-    {"--keep-alive", "SECONDS", FOR_SERVE, FLAG_REAL, "the longest silence in a stream (5)",
+    {"--keep-alive", "SECONDS", FOR_SERVE, FLAG_REAL, "the longest silence in a stream (10)",
      RANGE(keep_alive, 0.001, 1e9)},
 
     {HEADING("Prompt cache")},

@@ -144,7 +144,7 @@ static bool run_job(follower *f, connection *c, double keep_alive, infer_error *
     if (!scheduler_submit(a->service->scheduler, &f->job, error)) return false;
     if (a->request->is_streamed) {
         connection_begin_events(c);
-        a->api->stream_begin(a);
+        if (a->api->stream_begin) a->api->stream_begin(a);
         connection_send_events(c, &a->out);
     }
     follow(f, c, keep_alive);

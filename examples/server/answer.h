@@ -44,7 +44,7 @@ typedef struct api {
     void (*write_whole)(answer *a);
     void (*write_refusal)(buffer *out, const refusal *refused, bool as_event);
 
-    void (*stream_begin)(answer *a);
+    void (*stream_begin)(answer *a); // may be NULL
     void (*stream_event)(answer *a, reply_event event, const char *text, size_t size);
     void (*stream_idle)(answer *a); // an event that clients count as a sign of life
     void (*stream_end)(answer *a);

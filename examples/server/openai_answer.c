@@ -101,8 +101,19 @@ static void write_whole(answer *a) {
 
 // ---- Streams
 
-static void open_empty_delta(answer *a) {
+// Benchmarks take the first delta for the end of the prompt, so the role waits until there is
+// another to send.
+static void open_delta(answer *a) {
+    if (!a->api->is_raw && !a->n_blocks++) {
+        open_choice(a, "delta");
+        buffer_add_string(&a->out, "{\"role\":\"assistant\",\"content\":\"\"}");
+        close_delta(a);
+    }
     open_choice(a, a->api->is_raw ? "text" : "delta");
+}
+
+static void open_empty_delta(answer *a) {
+    open_delta(a);
     buffer_add_string(&a->out, a->api->is_raw ? "\"\"" : "{}");
 }
 
@@ -111,22 +122,16 @@ static void stream_idle(answer *a) {
     close_delta(a);
 }
 
-static void stream_role(answer *a) {
-    open_choice(a, "delta");
-    buffer_add_string(&a->out, "{\"role\":\"assistant\",\"content\":\"\"}");
-    close_delta(a);
-}
-
 static void stream_text(answer *a, reply_event event, const char *text, size_t size) {
     (void)event;
-    open_choice(a, "text");
+    open_delta(a);
     json_write_string(&a->out, text, size);
     close_delta(a);
 }
 
 static void stream_delta(answer *a, reply_event event, const char *text, size_t size) {
     if (event == REPLY_CALL_END) return;
-    open_choice(a, "delta");
+    open_delta(a);
     if (event < REPLY_CALL_START) {
         buffer_format(&a->out,
                       "{\"%s\":", event == REPLY_CONTENT ? "content" : "reasoning_content");
@@ -162,7 +167,6 @@ const api openai_chat = {
     .make_prompt = prompt_from_messages,
     .write_whole = write_whole,
     .write_refusal = write_refusal,
-    .stream_begin = stream_role,
     .stream_event = stream_delta,
     .stream_idle = stream_idle,
     .stream_end = stream_end,
@@ -174,7 +178,6 @@ const api openai_completion = {
     .is_raw = true,
     .write_whole = write_whole,
     .write_refusal = write_refusal,
-    .stream_begin = stream_idle,
     .stream_event = stream_text,
     .stream_idle = stream_idle,
     .stream_end = stream_end,

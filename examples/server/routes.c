@@ -116,7 +116,7 @@ static void log_miss(const exchange *x, const job_report *r) {
         snprintf(where, sizeof where, ", in the system text or the tools");
     say(x, INFER_LOG_NOTICE,
         "the prompt differs from the nearest known one at token %d of %d%s; resuming from %d",
-        r->n_matched, r->n_known, where, r->n_reused);
+        r->n_matched, x->prompt.tokens.count, where, r->n_reused);
 }
 
 static void log_answer(const exchange *x, const job_report *r) {
