@@ -187,7 +187,7 @@ bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer
     const int n = s->n_evaluated;
     if (n == 0) return true;
     prompts_tick(c);
-    reuse_touch(s, next, n_next, c->now + 1);
+    if (n_next > 0) reuse_touch(s, next, n_next, c->now + 1);
     reuse_touch(s, s->tokens, n, c->now);
     if (network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) return false;
     for (int first = 0; first < n; first += MEMO_PAGE_TOKENS) {

@@ -159,7 +159,8 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
 
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error) {
-    int n_same = tokens ? session_count_same(session, tokens, n_tokens) : 0;
+    if (!session_check_tokens(session, 0, tokens, n_tokens, error)) return -1;
+    int n_same = session_count_same(session, tokens, n_tokens);
     if (infer_session_prepare(session, tokens, n_tokens, NULL, 0, error) < 0) return -1;
     return session_catch_up(session, (request){.n_tokens_before = n_same}, error);
 }
