@@ -2,6 +2,30 @@
 #include "base/thread.h"
 #include "net/transport.h"
 
+#ifdef INFER_NO_NET
+
+static bool tcp_refuse(infer_error *err) {
+    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no sockets (INFER_NO_NET)");
+}
+
+bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
+    (void)s, (void)address, (void)seconds;
+    return tcp_refuse(err);
+}
+
+bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
+    (void)s, (void)address;
+    return tcp_refuse(err);
+}
+
+bool tcp_listen(const tcp_socket *s, infer_error *err) { return (void)s, tcp_refuse(err); }
+bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
+    return (void)listener, (void)s, false;
+}
+void tcp_close(tcp_socket *s) { (void)s; }
+
+#else
+
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -163,3 +187,5 @@ bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
     tcp_set_name(s, (struct sockaddr *)&peer, size);
     return true;
 }
+
+#endif
