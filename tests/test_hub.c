@@ -1,4 +1,5 @@
 // test_hub.c: choosing files, and downloading them with the real curl from a mock on loopback.
+#include "disk_faults.h"
 #include "hub/hub.h"
 #include "hub/listing.h"
 #include "mock_hub.h"
@@ -153,6 +154,19 @@ static void test_resuming(void) {
     EXPECT(refuses("o/r", "not the file that was listed"));
     mock->state.version = 1;
     EXPECT(fetches("o/r", 0));
+}
+
+static bool download_fails(void) { return refuses("o/r", "cannot write"); }
+
+static void test_full_disks_and_kills(void) {
+    static const size_t places[] = {0, 1000, FILE_BYTES / 2, FILE_BYTES - 1};
+    for (size_t i = 0; i < N_DISK_FAULTS * LENGTH_OF(places); i++) {
+        reset();
+        publish("m.gguf");
+        EXPECT(disk_fault_strikes(i % N_DISK_FAULTS, places[i / N_DISK_FAULTS], download_fails));
+        EXPECT(disk_file_size(disk_join(cache.text, "o/r/m.gguf", "").text) < 0);
+        EXPECT(fetches("o/r", 0));
+    }
 }
 
 static void test_two_processes(void) {
@@ -332,6 +346,7 @@ int main(void) {
     RUN_ON_MOCK(test_cache);
     RUN_ON_MOCK(test_split_model);
     RUN_ON_MOCK(test_resuming);
+    RUN_ON_MOCK(test_full_disks_and_kills);
     RUN_ON_MOCK(test_two_processes);
     RUN_ON_MOCK(test_token);
     RUN_ON_MOCK(test_bad_servers);
