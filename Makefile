@@ -2,7 +2,10 @@
 # make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
 # make static     build/infer-static; CC=aarch64-linux-gnu-gcc cross-compiles it
 # make mpi        build/mpi, which runs either split under Open MPI's mpirun
-# make test       the offline tests
+# make install    the CLI, its man page, infer.h, libinfer.a and infer.pc, under DESTDIR and PREFIX
+# make uninstall  remove them
+# make dist       build/infer-VERSION.tar.gz, from the last commit
+# make test       the offline tests, JOBS suites at a time
 # make sanitize   the same, under ASan and UBSan
 # make check-full all of each test matrix, and the checks that need more than a compiler
 # make fuzz       each tests/fuzz_NAME.c under libFuzzer for FUZZ_SECONDS; FUZZ_TARGETS=NAME picks
@@ -13,12 +16,15 @@
 # Vulkan is built in if its headers are installed, unless VULKAN=0.
 BUILD ?= build
 CFLAGS ?= -O2 -g
+PREFIX ?= /usr/local
+VERSION := $(shell sed -n 's/.*define INFER_VERSION "\(.*\)"/\1/p' infer.h)
 VULKAN ?= $(shell $(CC) $(CFLAGS) -fsyntax-only -include vulkan/vulkan_core.h -x c /dev/null 2>/dev/null && echo 1)
 override VULKAN := $(filter 1,$(VULKAN))
 FEATURES = $(if $(VULKAN),-DINFER_VULKAN)
 WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(FEATURES) $(CFLAGS) -MMD -MP
-LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -pthread -lm $(if $(VULKAN),-ldl)
+LIBS = -pthread -lm $(if $(VULKAN),-ldl)
+LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
 
 LAYERS = base model plan cpu vulkan net engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
@@ -28,7 +34,7 @@ FUZZERS = $(patsubst tests/fuzz_%.c,%,$(wildcard tests/fuzz_*.c))
 SHELL_TESTS = $(wildcard tests/test_*.sh)
 OUTSIDE_CHECKS = $(wildcard tests/check_*.sh) # these need more than a compiler
 
-SMALL_EXAMPLES = $(BUILD)/hello $(BUILD)/two_nodes
+SMALL_EXAMPLES = $(BUILD)/hello $(BUILD)/two_nodes $(BUILD)/appliance
 
 all: $(BUILD)/infer $(SMALL_EXAMPLES)
 
@@ -36,6 +42,7 @@ all: $(BUILD)/infer $(SMALL_EXAMPLES)
 $(BUILD)/src/%.o: INCLUDES = -I. -Isrc
 $(BUILD)/examples/%.o: INCLUDES = -I. -Iexamples -D_GNU_SOURCE
 $(BUILD)/tests/%.o: INCLUDES = -I. -Isrc -Iexamples -D_GNU_SOURCE
+$(BUILD)/examples/appliance.o: models/bundled.gguf
 
 # Instrumenting the SIMD kernels for libFuzzer takes clang minutes, so the fuzzers run the scalar ones.
 $(BUILD)/src/cpu/avx%.o: EXEMPT = $(if $(findstring fuzzer,$(CFLAGS)),-fno-sanitize=all)
@@ -51,7 +58,7 @@ $(BUILD)/%.o: %.c $(BUILD)/features$(VULKAN)
 $(BUILD)/libinfer.a: $(LIBRARY:%.c=$(BUILD)/%.o)
 $(BUILD)/libcli.a: $(filter-out %/main.o,$(CLI:%.c=$(BUILD)/%.o))
 $(BUILD)/%.a:
-	@rm -f $@
+	@mkdir -p $(@D) && rm -f $@
 	$(AR) qcs $@ $^
 
 $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
@@ -74,9 +81,40 @@ $(BUILD)/tests/mpi_logits: %: %.o $(BUILD)/libinfer.a
 # Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
 STATIC = $(BUILD)/static-$(notdir $(firstword $(CC)))-$(shell $(CC) -dumpmachine)
 static:
-	@$(MAKE) $(STATIC)/infer $(STATIC_TESTS:%=$(STATIC)/tests/%) BUILD=$(STATIC) VULKAN=0 LDFLAGS='$(LDFLAGS) -static'
+	@$(MAKE) $(STATIC)/infer $(STATIC_TESTS:%=$(STATIC)/tests/%) BUILD=$(STATIC) VULKAN=0 \
+	    CFLAGS='$(filter-out -g,$(CFLAGS)) -ffunction-sections -fdata-sections' \
+	    LDFLAGS='$(LDFLAGS) -static -s -Wl,--gc-sections'
 	cp $(STATIC)/infer $(BUILD)/infer-static
 
+# The library to install is made from infer.c, which exports only the API.
+$(BUILD)/infer.o: INCLUDES = -fPIC
+$(BUILD)/lib/libinfer.a: $(BUILD)/infer.o
+library: $(BUILD)/lib/libinfer.a
+
+ROOT = $(DESTDIR)$(PREFIX)
+INSTALLED = bin/infer share/man/man1/infer.1 include/infer.h lib/libinfer.a lib/pkgconfig/infer.pc
+install: $(BUILD)/infer library
+	@case '$(PREFIX)' in /*) ;; *) echo 'PREFIX must begin with /, and is $(PREFIX)' >&2; exit 1 ;; esac
+	umask 022 && mkdir -p $(foreach file,$(INSTALLED),'$(ROOT)/$(dir $(file))')
+	install -m 755 $(BUILD)/infer '$(ROOT)/bin'
+	install -m 644 docs/infer.1 '$(ROOT)/share/man/man1'
+	install -m 644 infer.h '$(ROOT)/include'
+	install -m 644 $(BUILD)/lib/libinfer.a '$(ROOT)/lib'
+	printf '%s\n' 'prefix=$(PREFIX)' '' 'Name: infer' 'Description: Runs GGUF language models' \
+	    'Version: $(VERSION)' 'Cflags: "-I$${prefix}/include"' \
+	    'Libs: "-L$${prefix}/lib" -linfer $(strip $(LIBS))' >'$(ROOT)/lib/pkgconfig/infer.pc'
+	chmod 644 '$(ROOT)/lib/pkgconfig/infer.pc'
+uninstall:
+	rm -f $(foreach file,$(INSTALLED),'$(ROOT)/$(file)')
+
+dist:
+	@mkdir -p $(BUILD)
+	git archive --prefix=infer-$(VERSION)/ -o $(BUILD)/infer-$(VERSION).tar.gz HEAD
+
+# It is made only when asked for by name, never on the way to something else.
+ifneq ($(filter infer.c,$(MAKECMDGOALS)),)
+.PHONY: infer.c
+endif
 infer.c:
 	sh tools/amalgamate.sh $(LIBRARY) >$@.tmp && mv $@.tmp $@
 print-infer.c:
@@ -92,9 +130,10 @@ run: $(BUILD)/infer
 	@sh tools/run.sh $< "$(MODEL)"
 
 test: all $(C_TESTS)
-	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(C_TESTS) $(SHELL_TESTS)
+	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(SHELL_TESTS) $(C_TESTS)
 
 check-full check-outside: $(if $(VULKAN),$(BUILD)/tests/shader_table)
+check-full check-outside: $(if $(filter %_server.sh %_threads.sh,$(OUTSIDE_CHECKS)),tsan)
 check-full:
 	@CHECK_FULL=1 $(MAKE) test SHELL_TESTS='$(SHELL_TESTS) $(OUTSIDE_CHECKS)'
 check-outside: all
@@ -106,6 +145,11 @@ sanitize:
 	@$(MAKE) test BUILD=$(BUILD)/sanitize LEFT_OUT=tests/test_vulkan.c \
 	    SHELL_TESTS='$(filter-out %_vendoring.sh,$(SHELL_TESTS))' \
 	    CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+
+# Two checks share this build, and may run at the same time.
+tsan:
+	@$(MAKE) $(BUILD)/tsan/infer $(TSAN_TESTS:%=$(BUILD)/tsan/tests/%) BUILD=$(BUILD)/tsan VULKAN=0 \
+	    CFLAGS='-O1 -g1 -fsanitize=thread'
 
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?= $(FUZZERS)
@@ -121,9 +165,11 @@ fuzzers:
 C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*.c)
 TIDY = clang-tidy --quiet --extra-arg=-fno-caret-diagnostics
 TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -D_GNU_SOURCE
-lint: $(C_FILES:%=tidy/%)
+lint: lint-c lint-python
+lint-c: $(C_FILES:%=tidy/%)
 	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h tests/*.h)
 	$(if $(shell command -v aarch64-linux-gnu-gcc),$(TIDY) src/cpu/arm.c -- $(TIDY_FLAGS) --target=aarch64-linux-gnu,@echo "skipped the Arm kernels: there is no cross compiler")
+lint-python:
 	ruff check .
 	ruff format --check .
 	mypy tools
@@ -135,5 +181,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all mpi static run test check-full check-outside sanitize fuzz fuzzers lint infer.c print-infer.c spirv shader-table clean
--include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)
+.PHONY: all mpi static library install uninstall dist tsan run test check-full check-outside sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table clean
+-include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

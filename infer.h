@@ -3,7 +3,7 @@
 //     cc -O2 app.c infer.c -pthread -lm
 //
 // For a GPU, add -DINFER_VULKAN and copy infer_spirv.inc too. That needs Vulkan's headers to build,
-// and nothing more to run. -DINFER_NO_NET leaves the sockets out, and makes workers unsupported.
+// and nothing more to run. -DINFER_NO_NET leaves the sockets out; workers then need a transport.
 //
 // Errors. A function that can fail takes an infer_error, which may be NULL, and returns false,
 // NULL or -1. Its handles can still be used or freed afterwards. The library never exits, prints

@@ -1,5 +1,6 @@
 # The Arm tiers, cross-compiled and run under qemu as a CPU of each kind.
 . tests/check.sh
+. tests/static.sh
 gcc=aarch64-linux-gnu-gcc
 if ! command -v $gcc >/dev/null || ! command -v qemu-aarch64 >/dev/null; then
     skip "Arm" "$gcc or qemu-aarch64 is missing"
@@ -47,6 +48,7 @@ same_bits_as_here() {
 check_cpus() {
     by=${1%% *}
     check "the build with $by" build "$1"
+    check "it is small and needs no library" is_self_contained "$TMP/infer" 2500000
     for pair in cortex-a72:neon neoverse-n1:dotprod max,sve=off:i8mm; do
         export QEMU_CPU=${pair%:*}
         on="$QEMU_CPU with $by"
