@@ -358,6 +358,7 @@ static void test_a_failure_leaves_no_parcel_on_its_way(void) {
 static void damage(const char *path, size_t at, bool cuts) {
     size_t size = 0;
     uint8_t *bytes = check_read_file(path, &size);
+    if (size == 0) abort();
     at %= size;
     bytes[at] ^= 16;
     scratch_write(path, bytes, cuts ? at : size);

@@ -49,7 +49,7 @@ static void shuttle_convert_codes(uint8_t *to, const uint8_t *from, const format
 // One position's key or value, of `size` dimensions. Padding must be zeros.
 static void shuttle_convert_head(uint8_t *square, size_t position, uint8_t *bytes, const format *f,
                                  int size, bool is_inward) {
-    const size_t code_bytes = f->code_bits ? (size_t)f->block_bytes - 2 : 2 * GROUP;
+    const size_t code_bytes = f->code_bits ? (size_t)f->block_bytes - 2 : (size_t)2 * GROUP;
     for (int at = 0; at < gpu_head_size(size); at += GROUP) {
         size_t index = 2 * position + (size_t)at / GROUP % 2,
                n = format_bytes(f, min_int(max_int(size - at, 0), GROUP));
