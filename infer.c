@@ -15650,7 +15650,7 @@ static void shuttle_convert_codes(uint8_t *to, const uint8_t *from, const format
 // One position's key or value, of `size` dimensions. Padding must be zeros.
 static void shuttle_convert_head(uint8_t *square, size_t position, uint8_t *bytes, const format *f,
                                  int size, bool is_inward) {
-    const size_t code_bytes = f->code_bits ? (size_t)f->block_bytes - 2 : 2 * GROUP;
+    const size_t code_bytes = f->code_bits ? (size_t)f->block_bytes - 2 : (size_t)2 * GROUP;
     for (int at = 0; at < gpu_head_size(size); at += GROUP) {
         size_t index = 2 * position + (size_t)at / GROUP % 2,
                n = format_bytes(f, min_int(max_int(size - at, 0), GROUP));
@@ -18001,6 +18001,30 @@ void supply_remember(const supply *s, const wire_load *load) {
 // ==== src/net/tcp.c
 // tcp.c: the transport over sockets, none of which ever blocks or raises SIGPIPE.
 
+#ifdef INFER_NO_NET
+
+static bool tcp_refuse(infer_error *err) {
+    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no sockets (INFER_NO_NET)");
+}
+
+bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
+    (void)s, (void)address, (void)seconds;
+    return tcp_refuse(err);
+}
+
+bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
+    (void)s, (void)address;
+    return tcp_refuse(err);
+}
+
+bool tcp_listen(const tcp_socket *s, infer_error *err) { return (void)s, tcp_refuse(err); }
+bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
+    return (void)listener, (void)s, false;
+}
+void tcp_close(tcp_socket *s) { (void)s; }
+
+#else
+
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -18162,6 +18186,8 @@ bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
     tcp_set_name(s, (struct sockaddr *)&peer, size);
     return true;
 }
+
+#endif
 
 // ==== src/engine/budget.c
 // budget.c: the one memory budget, worked out before any weight is read. Machines that are really
@@ -21634,7 +21660,7 @@ bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer
     const int n = s->n_evaluated;
     if (n == 0) return true;
     prompts_tick(c);
-    reuse_touch(s, next, n_next, c->now + 1);
+    if (n_next > 0) reuse_touch(s, next, n_next, c->now + 1);
     reuse_touch(s, s->tokens, n, c->now);
     if (network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) return false;
     for (int first = 0; first < n; first += MEMO_PAGE_TOKENS) {
@@ -22572,7 +22598,8 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
 
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error) {
-    int n_same = tokens ? session_count_same(session, tokens, n_tokens) : 0;
+    if (!session_check_tokens(session, 0, tokens, n_tokens, error)) return -1;
+    int n_same = session_count_same(session, tokens, n_tokens);
     if (infer_session_prepare(session, tokens, n_tokens, NULL, 0, error) < 0) return -1;
     return session_catch_up(session, (request){.n_tokens_before = n_same}, error);
 }

@@ -69,7 +69,7 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    if (size < 2) return -1;
+    if (size < 2) return 0;
     const struct place *p = &places[data[0] % LENGTH_OF(places)];
     bool is_header = p->data_start && data[1] == '{';
     buffer file = {0};

@@ -4,9 +4,9 @@
 #include "fuzz_corpus.h"
 #include "models.h"
 
-enum { N_BYTE_LEVEL = 9, TAIL_BYTES = 256 };
+enum { N_LOSSLESS = 8, TAIL_BYTES = 256 };
 
-// Byte-level BPE first: it loses nothing.
+// Those that have a token for each byte, and change no spaces, come first.
 static const char *const names[] = {
     "glm4",  "gpt-2",  "gpt-4o", "kimi-k2", "llama-bpe",     "minimax-m2",
     "qwen2", "qwen35", "smollm", "gemma4",  "sentencepiece", "sentencepiece-bare",
@@ -65,10 +65,10 @@ static void try_vocabulary(const char *data, size_t size) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const char *string = (const char *)data;
     if (size >= 4 && memcmp(string, "GGUF", 4) == 0) return try_vocabulary(string, size), 0;
-    if (size > 1024) return -1; // long texts are slow, and tested elsewhere
+    if (size > 1024) return 0; // long texts are slow, and tested elsewhere
     for (size_t i = 0; i < LENGTH_OF(models); i++)
         if (!tokenize(models[i], string, size, size % 2 ? INFER_TOKENIZE_SPECIAL : 0) &&
-            i < N_BYTE_LEVEL)
+            i < N_LOSSLESS)
             abort();
     return 0;
 }
