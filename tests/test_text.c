@@ -27,6 +27,12 @@ static void test_decode(void) {
         {"UTF-32", BYTES("\xff\xfe\0\0x\0\0\0"), TEXT_EXACT, false, "save it as UTF-8"},
         {"UTF-16 with no mark", BYTES("x\0y\0"), TEXT_PROSE, false, "NUL bytes"},
         {"Latin-1", BYTES("x\ncaf\xe9"), TEXT_PROSE, false, "not UTF-8 (line 2)"},
+        {"overlong, in three bytes", BYTES("\xe0\x80\xaf"), TEXT_PROSE, false,
+         "not UTF-8 (line 1)"},
+        {"overlong, in four", BYTES("\xf0\x8f\xbf\xbf"), TEXT_PROSE, false, "not UTF-8 (line 1)"},
+        {"a surrogate", BYTES("\n\n\xed\xa0\xbd\n"), TEXT_PROSE, false, "not UTF-8 (line 3)"},
+        {"past U+10FFFF", BYTES("\xf4\x90\x80\x80"), TEXT_PROSE, false, "not UTF-8 (line 1)"},
+        {"U+10FFFF", BYTES("\xf4\x8f\xbf\xbf"), TEXT_PROSE, true, "\xf4\x8f\xbf\xbf"},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
         buffer text = {0};

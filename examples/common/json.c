@@ -86,21 +86,13 @@ static bool parse_escape(parser *p) {
     return true;
 }
 
-// The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF.
 static bool parse_multibyte(parser *p) {
     const char *start = p->at;
-    int lead = peek(p);
-    if (lead < 0xc2 || lead > 0xf4) return refuse(p, "invalid UTF-8");
-    int low = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    int high = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-    p->at++;
-    for (int n_more = 1 + (lead >= 0xe0) + (lead >= 0xf0); n_more; n_more--, p->at++) {
-        if (peek(p) < low || peek(p) > high) return refuse(p, "invalid UTF-8");
-        low = 0x80;
-        high = 0xbf;
-    }
+    while (peek(p) >= 0x80) p->at++;
+    size_t size = (size_t)(p->at - start), n_valid = utf8_valid_size(start, size);
+    p->at = start + n_valid;
     copy_since(p, start);
-    return true;
+    return n_valid == size || refuse(p, "invalid UTF-8");
 }
 
 // From after the opening quote.

@@ -27,26 +27,33 @@ static bool utf8_may_follow(unsigned char lead, unsigned char byte) {
     return byte >= low && byte <= high;
 }
 
-void utf8_add_valid(buffer *out, const char *text, size_t size) {
+// How many bytes of the first character are there and right; at least 1.
+static size_t utf8_good_start(const char *text, size_t size) {
     const unsigned char *bytes = (const unsigned char *)text;
-    for (size_t at = 0, n; at < size; at += n) {
-        size_t length = utf8_size(bytes[at]);
-        for (n = 1; n < length && at + n < size; n++)
-            if (!utf8_may_follow(n == 1 ? bytes[at] : 0, bytes[at + n])) break;
-        buffer_add(out, n == length ? text + at : "\xef\xbf\xbd", n == length ? n : 3);
-    }
+    size_t n = 1, length = utf8_size(*bytes);
+    while (n < length && n < size && utf8_may_follow(n == 1 ? *bytes : 0, bytes[n])) n++;
+    return n;
 }
 
-// The number of the first line that has a NUL or is not UTF-8, or 0. A NUL must follow the text.
-static size_t first_bad_line(const char *text, size_t size) {
-    for (size_t at = 0, line = 1; at < size;) {
-        size_t length = utf8_size((unsigned char)text[at]);
-        if (!length || !text[at]) return line;
-        line += text[at++] == '\n';
-        while (--length)
-            if (!utf8_continues(text[at++])) return line;
+size_t utf8_valid_size(const char *text, size_t size) {
+    size_t at = 0;
+    while (at < size) {
+        size_t n = utf8_good_start(text + at, size - at);
+        if (n != utf8_size((unsigned char)text[at])) break;
+        at += n;
     }
-    return 0;
+    return at;
+}
+
+void utf8_add_valid(buffer *out, const char *text, size_t size) {
+    for (size_t at = 0; at < size;) {
+        size_t n_valid = utf8_valid_size(text + at, size - at);
+        buffer_add(out, text + at, n_valid);
+        at += n_valid;
+        if (at == size) break;
+        buffer_add_string(out, "\xef\xbf\xbd");
+        at += utf8_good_start(text + at, size - at);
+    }
 }
 
 size_t utf8_encode(uint32_t code, char *bytes) {
@@ -88,10 +95,11 @@ static bool convert_utf16(buffer *text, const char *name, infer_error *error) {
 // ---- Text
 
 bool text_check(const buffer *text, const char *name, infer_error *error) {
-    size_t line = first_bad_line(text->data, text->size);
-    bool has_nul = strlen(text->data) < text->size;
-    return !line || FAILURE(error, INFER_ERROR_FORMAT, "%s %s (line %zu); save it as UTF-8", name,
-                            has_nul ? "has NUL bytes, as UTF-16 does" : "is not UTF-8", line);
+    size_t length = strlen(text->data), n_valid = utf8_valid_size(text->data, length), line = 1;
+    if (n_valid == text->size) return true;
+    for (size_t at = 0; at < n_valid; at++) line += text->data[at] == '\n';
+    return FAILURE(error, INFER_ERROR_FORMAT, "%s %s (line %zu); save it as UTF-8", name,
+                   length < text->size ? "has NUL bytes, as UTF-16 does" : "is not UTF-8", line);
 }
 
 bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *error) {

@@ -25,6 +25,9 @@ size_t utf8_encode(uint32_t code, char *bytes);
 // The size of `text` without a character that is cut short at its end.
 size_t utf8_whole_size(const char *text, size_t size);
 
+// The size of the longest start of `text` that is valid UTF-8.
+size_t utf8_valid_size(const char *text, size_t size);
+
 // Appends any bytes as valid UTF-8, with U+FFFD for each broken character.
 void utf8_add_valid(buffer *out, const char *text, size_t size);
 

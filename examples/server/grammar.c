@@ -56,14 +56,6 @@ static int compare_tokens(const void *x, const void *y) {
 
 static void allow(uint64_t *mask, infer_token token) { mask[token / 64] |= 1ULL << token % 64; }
 
-static bool is_valid_utf8(const char *text, size_t size) {
-    buffer mended = {0};
-    utf8_add_valid(&mended, text, size);
-    bool is_same = !mended.failed && mended.size == size && memcmp(mended.data, text, size) == 0;
-    buffer_free(&mended);
-    return is_same;
-}
-
 // N_GROUPS for a token that is left out.
 static int group_of(const infer_model *model, infer_token token) {
     size_t size;
@@ -77,7 +69,7 @@ static int group_of(const infer_model *model, infer_token token) {
         length += (*c & 0xc0) != 0x80;
     }
     while (group < N_SIMPLE_GROUPS && length > group_lengths[group]) group++;
-    return is_valid_utf8(text, size) ? group : GROUP_OTHER;
+    return utf8_valid_size(text, size) == size ? group : GROUP_OTHER;
 }
 
 static void sort_group(grammar_vocabulary *v, int group) {
