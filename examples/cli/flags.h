@@ -1,4 +1,4 @@
-// flags.h: the command line's flags. One table in flags.c drives parsing, help and suggestions.
+// flags.h: the command line's flags. flag_table.c drives parsing, help and suggestions.
 #ifndef FLAGS_H
 #define FLAGS_H
 

@@ -4,7 +4,6 @@
 #include "cli/key.h"
 #include "cli/prediction.h"
 #include "cli/profile.h"
-#include "convert/convert.h"
 #include "hub/hub.h"
 
 #include <math.h>
@@ -28,15 +27,6 @@ char *load_fetch(const char *repo, infer_error *error) {
     char *path = hub_fetch(repo, report_fetch, NULL, error);
     progress_end();
     return path;
-}
-
-bool command_convert(const cli_options *options, infer_error *error) {
-    progress_begin("converting", NULL);
-    bool ok = convert_folder(options->folder, options->output, options->type, progress_report, NULL,
-                             error);
-    progress_end();
-    if (ok) note("wrote %s", options->output);
-    return ok;
 }
 
 void show_log(void *user, infer_log_level level, const char *line) {

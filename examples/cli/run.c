@@ -4,8 +4,6 @@
 #include "cli/input.h"
 #include "cli/reply.h"
 
-#include <string.h>
-
 static bool read_prompt(const cli_options *options, buffer *text, infer_error *error) {
     if (options->prompt) {
         buffer_add_string(text, options->prompt);
@@ -23,13 +21,10 @@ static bool read_prompt(const cli_options *options, buffer *text, infer_error *e
 static bool tokenize_raw(const infer_model *model, const buffer *text, token_list *prompt,
                          infer_error *error) {
     unsigned flags = INFER_TOKENIZE_BOS | INFER_TOKENIZE_SPECIAL;
-    if (!tokens_add_text(prompt, model, text->data, text->size, flags, error)) return false;
-    // A prompt that spells the BOS token itself does not need a second one.
-    infer_token bos = tokens_expected_bos(model);
-    if (prompt->count > 1 && prompt->ids[0] == bos && prompt->ids[1] == bos)
-        memmove(prompt->ids, prompt->ids + 1, (size_t)--prompt->count * sizeof bos);
-    return prompt->count || FAILURE(error, INFER_ERROR_ARGUMENT,
-                                    "the prompt is empty, and the model starts from no BOS token");
+    return tokens_add_text(prompt, model, text->data, text->size, flags, error) &&
+           (prompt->count ||
+            FAILURE(error, INFER_ERROR_ARGUMENT,
+                    "the prompt is empty, and the model starts from no BOS token"));
 }
 
 static bool answer(replier *r, const token_list *prompt, infer_error *error) {

@@ -95,39 +95,28 @@ static bool write_logits(const cli_options *options, const token_list *ids, int 
     return ok;
 }
 
-// A file is written beside its place and renamed, so that a failure leaves the old one as it was.
-// A link is followed to that place. Pipes, devices and /dev/stdout are written as they are.
+// A link is followed to its file. Pipes, devices and /dev/stdout are written as they are.
 static bool save_logits(const cli_options *options, const token_list *ids, infer_error *error) {
     char target[PATH_MAX];
     const char *path = options->output;
     if (!same_file(path, "/dev/stdout") && realpath(path, target)) path = target;
     struct stat status;
-    bool in_place = lstat(path, &status) == 0 && !S_ISREG(status.st_mode);
-    char *draft = string_format("%s.%ld.part", path, (long)getpid());
-    if (!draft) return FAILURE_MEMORY(error);
-    if (!in_place) interrupt_catch(false); // so that the draft is removed
-    int fd =
-        open(in_place ? path : draft, O_WRONLY | O_CREAT | (in_place ? O_TRUNC : O_EXCL), 0666);
-    bool ok = fd >= 0 ? write_logits(options, ids, fd, error)
-                      : FAILURE_ERRNO(error, "cannot create %s", path);
-    if (fd >= 0 && close(fd) != 0 && ok) ok = FAILURE_ERRNO(error, "cannot write %s", path);
-    if (ok && !in_place && rename(draft, path) != 0)
-        ok = FAILURE_ERRNO(error, "cannot replace %s", path);
-    if (!ok && !in_place && fd >= 0) unlink(draft);
-    free(draft);
+    if (lstat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
+        int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0666);
+        if (fd < 0) return FAILURE_ERRNO(error, "cannot create %s", path);
+        bool ok = write_logits(options, ids, fd, error);
+        return close(fd) == 0 ? ok : ok && FAILURE_ERRNO(error, "cannot write %s", path);
+    }
+    interrupt_catch(false); // so that a draft that has a name is removed
+    disk_draft draft;
+    bool ok = disk_draft_open(&draft, path, 0, error) &&
+              write_logits(options, ids, draft.fd, error) && disk_draft_commit(&draft, error);
+    disk_draft_close(&draft);
     return ok;
 }
 
-static bool is_gguf(const char *path) {
-    char magic[4];
-    int fd = disk_file_size(path) > 0 ? open(path, O_RDONLY) : -1;
-    bool has_magic = fd >= 0 && read(fd, magic, 4) == 4 && memcmp(magic, "GGUF", 4) == 0;
-    if (fd >= 0) close(fd);
-    return has_magic;
-}
-
 bool command_logits(const cli_options *options, infer_error *error) {
-    if (is_gguf(options->output) || same_file(options->output, options->tokens))
+    if (disk_is_gguf(options->output) || same_file(options->output, options->tokens))
         return FAILURE(error, INFER_ERROR_ARGUMENT, "-o %s would overwrite an input or a model",
                        options->output);
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);

@@ -51,6 +51,14 @@ int64_t disk_file_size(const char *path) {
     return stat(path, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : -1;
 }
 
+bool disk_is_gguf(const char *path) {
+    char magic[4];
+    int fd = disk_file_size(path) > 0 ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    bool has_magic = fd >= 0 && read(fd, magic, 4) == 4 && memcmp(magic, "GGUF", 4) == 0;
+    if (fd >= 0) close(fd);
+    return has_magic;
+}
+
 bool disk_make_folders(const char *path, infer_error *error) {
     disk_path folder = disk_join(path, "", "");
     for (char *slash = folder.text; (slash = strchr(slash + 1, '/'));) {

@@ -19,6 +19,8 @@ bool disk_config_path(disk_path *path, const char *name);
 // The size of a regular file, or -1.
 int64_t disk_file_size(const char *path);
 
+bool disk_is_gguf(const char *path);
+
 bool disk_make_folders(const char *path, infer_error *error);
 
 // Fails at once where writing `bytes` would fail later.

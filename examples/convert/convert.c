@@ -6,10 +6,9 @@
 #include "convert/mapping.h"
 #include "convert/vocabulary.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <unistd.h>
 
 enum { GGUF_VERSION = 3, GGUF_ALIGNMENT = 32, CHUNK_VALUES = 1 << 16 };
 
@@ -125,14 +124,8 @@ static bool write_file(conversion *c, const char *path, infer_error *error) {
 
 // A slip such as `-o model.safetensors` must not cost the user a file.
 static bool check_replaceable(const char *path, infer_error *error) {
-    struct stat status;
     if (!*path) return FAILURE(error, INFER_ERROR_ARGUMENT, "the output has no name");
-    if (stat(path, &status) != 0) return true;
-    char magic[4];
-    FILE *stream = S_ISREG(status.st_mode) ? fopen(path, "rb") : NULL;
-    bool is_gguf = stream && fread(magic, 4, 1, stream) == 1 && memcmp(magic, "GGUF", 4) == 0;
-    if (stream) fclose(stream);
-    return is_gguf || (S_ISREG(status.st_mode) && status.st_size == 0) ||
+    return access(path, F_OK) != 0 || disk_file_size(path) == 0 || disk_is_gguf(path) ||
            FAILURE(error, INFER_ERROR_ARGUMENT,
                    "%s exists and is not a GGUF file; choose another name", path);
 }

@@ -168,13 +168,10 @@ bool prompt_from_text(prompt *p, const request *r, const service *s, infer_error
     p->skips_reasoning = true;
     if (json_is(given, JSON_ARRAY) && given->size == 1 && json_first(given)->type >= JSON_STRING)
         given = json_first(given);
-    if (json_is(given, JSON_STRING)) {
-        const char *bos = infer_token_text(s->model, tokens_expected_bos(s->model), NULL);
-        unsigned flags = INFER_TOKENIZE_SPECIAL;
-        if (!string_starts(given->text, bos)) flags |= INFER_TOKENIZE_BOS;
-        if (!tokens_add_text(&p->tokens, s->model, given->text, given->size, flags, error))
-            return false;
-    }
+    unsigned flags = INFER_TOKENIZE_BOS | INFER_TOKENIZE_SPECIAL;
+    if (json_is(given, JSON_STRING) &&
+        !tokens_add_text(&p->tokens, s->model, given->text, given->size, flags, error))
+        return false;
     for (const json *id = json_first(given); id; id = json_next(id)) {
         int64_t number = given->type == JSON_ARRAY ? json_natural(id) : -1;
         if (number < 0 || number >= n_vocab)

@@ -1,4 +1,5 @@
 // reply_rules.c: the order of reasoning, content and calls, generated from a dialect's patterns.
+#include "server/refusal.h"
 #include "server/rules.h"
 
 #include <stdlib.h>
@@ -6,8 +7,6 @@
 
 // Blanks are counted, or a model that is denied its favourite token could write them for ever.
 enum { MAX_MARKER_BLANKS = 4, MAX_CALL_DIGITS = 6, MAX_TOOLS = 1024 };
-
-#define REFUSE(error, ...) FAILURE(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
 
 // ---- Making goals
 
@@ -141,13 +140,13 @@ static goal_id whole_reply(reply_rules *r, const grammar_options *o, const shape
 static bool add_tool(reply_rules *r, const json *tool, infer_error *error) {
     const json *name = tool_name(tool), *schema = tool_parameters(tool);
     if (!marker_is_name(name->text, name->size) || strpbrk(name->text, WHITESPACE))
-        return REFUSE(error, "this model cannot call a tool named \"%.200s\"", name->text);
+        return BAD_REQUEST(error, "this model cannot call a tool named \"%.200s\"", name->text);
     const shape *arguments = NULL;
     if (schema_check(schema, false, error))
         arguments = shape_compile(&r->shapes, schema, r->dialect->arguments, error);
     if (!arguments) return failure_prefix(error, name->text), false;
     if (!(shape_types(arguments, SHAPE_MAX_DEPTH) & TYPE_OBJECT))
-        return REFUSE(error, "no object fits the parameters of the tool \"%s\"", name->text);
+        return BAD_REQUEST(error, "no object fits the parameters of the tool \"%s\"", name->text);
     r->tools[r->n_tools++] = (callable_tool){name->text, arguments};
     return true;
 }
@@ -156,7 +155,8 @@ static bool add_tools(reply_rules *r, const grammar_options *o, infer_error *err
     bool is_required = o->choice == TOOL_CHOICE_REQUIRED;
     const char *only = is_required ? o->tool_name : NULL;
     if (is_required && !r->dialect->call_open)
-        return REFUSE(error, "tool_choice: this model's template has no known form of tool call");
+        return BAD_REQUEST(error,
+                           "tool_choice: this model's template has no known form of tool call");
     if (o->choice == TOOL_CHOICE_NONE || !r->dialect->call_open) return true;
     r->tools = calloc(MAX_TOOLS, sizeof *r->tools);
     if (!r->tools) return FAILURE_MEMORY(error);
@@ -165,19 +165,21 @@ static bool add_tools(reply_rules *r, const grammar_options *o, infer_error *err
         const json *name = tool_name(tool);
         if (!name || (only && !json_equals(name, only))) continue;
         if (tool_find(o->tools, name->text, name->size) != tool) continue; // as the parser does
-        if (r->n_tools == MAX_TOOLS) return REFUSE(error, "tools: there are over %d", MAX_TOOLS);
+        if (r->n_tools == MAX_TOOLS)
+            return BAD_REQUEST(error, "tools: there are over %d", MAX_TOOLS);
         if (!add_tool(r, tool, error)) return failure_prefix(error, "tools"), false;
     }
     if (r->n_tools || !is_required) return true;
-    return only ? REFUSE(error, "tool_choice: there is no tool named \"%.200s\"", only)
-                : REFUSE(error, "tool_choice: a call is required, but there are no tools");
+    return only ? BAD_REQUEST(error, "tool_choice: there is no tool named \"%.200s\"", only)
+                : BAD_REQUEST(error, "tool_choice: a call is required, but there are no tools");
 }
 
 static const shape *content_shape(reply_rules *r, const json *schema, infer_error *error) {
     const shape *s = NULL;
     if (schema_check(schema, true, error)) s = shape_compile(&r->shapes, schema, STYLE_JSON, error);
     if (shape_types(s, SHAPE_MAX_DEPTH)) return s;
-    if (s) (void)REFUSE(error, "no value of at most %d levels fits the schema", SHAPE_MAX_DEPTH);
+    if (s)
+        (void)BAD_REQUEST(error, "no value of at most %d levels fits the schema", SHAPE_MAX_DEPTH);
     failure_prefix(error, "response_format");
     return NULL;
 }
@@ -193,7 +195,7 @@ bool rules_begin(reply_rules *r, const grammar_options *options, state_id *start
     if (options->json_content && !content) return false;
     list_signs(r, json_first(options->tools));
     *start = automaton_start(r->automaton, whole_reply(r, options, content));
-    return *start || REFUSE(error, "the schemas are too large to enforce");
+    return *start || BAD_REQUEST(error, "the schemas are too large to enforce");
 }
 
 void rules_free(reply_rules *r) {

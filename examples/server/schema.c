@@ -1,6 +1,8 @@
 // schema.c: what a schema allows. Schemas come from requests, so every walk of one is bounded.
 #include "server/schema.h"
 
+#include "server/refusal.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -138,7 +140,7 @@ static unsigned walk_types(walk *w, const json *schema, const char *key, int n_h
     return key ? types : types & schema_own_types(schema);
 }
 
-unsigned schema_types(const json *root, const json *schema) {
+static unsigned schema_types(const json *root, const json *schema) {
     return walk_types(&(walk){root, 0}, schema, NULL, 0);
 }
 
@@ -149,7 +151,6 @@ unsigned schema_member_types(const json *root, const char *key) {
 
 // ---- Checking
 
-#define REFUSE(error, ...) FAILURE(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
 #define COUNTING "minItems maxItems minLength maxLength"
 #define LIMITING SHAPING " " COUNTING " required additionalProperties"
 #define UNENFORCED                                                                                 \
@@ -191,22 +192,23 @@ static bool check_keyword(const json *root, const json *schema, const json *keyw
     const json *branches = find_keyword(schema, BRANCHING);
     bool is_off = is_listed(key, "uniqueItems") && keyword->type == JSON_FALSE;
     if (is_listed(key, UNENFORCED) && !is_off)
-        return REFUSE(error, "the keyword \"%s\" cannot be enforced", key);
-    if (!is_well_formed(keyword)) return REFUSE(error, "the value of \"%s\" is not valid", key);
+        return BAD_REQUEST(error, "the keyword \"%s\" cannot be enforced", key);
+    if (!is_well_formed(keyword))
+        return BAD_REQUEST(error, "the value of \"%s\" is not valid", key);
     if (is_listed(key, "properties required") && names_nul(keyword))
-        return REFUSE(error, "a key in \"%s\" has a NUL, which cannot be enforced", key);
+        return BAD_REQUEST(error, "a key in \"%s\" has a NUL, which cannot be enforced", key);
     if (branches && keyword != branches && is_listed(key, LIMITING " " BRANCHING))
-        return REFUSE(error, "\"%s\" beside \"%s\" cannot be enforced", key, branches->key);
+        return BAD_REQUEST(error, "\"%s\" beside \"%s\" cannot be enforced", key, branches->key);
     const json *values = json_get(schema, "enum");
     const json *constants = values ? values : json_get(schema, "const");
     bool is_repeated = is_listed(key, "const") && has_text_of(values, keyword);
     if (constants && keyword != constants && is_listed(key, LIMITING) && !is_repeated)
-        return REFUSE(error, "\"%s\" beside \"%s\" cannot be enforced", key, constants->key);
+        return BAD_REQUEST(error, "\"%s\" beside \"%s\" cannot be enforced", key, constants->key);
     if (is_listed(key, "allOf") && keyword->size > 1)
-        return REFUSE(error, "\"allOf\" with several schemas cannot be enforced");
+        return BAD_REQUEST(error, "\"allOf\" with several schemas cannot be enforced");
     if (is_listed(key, "$ref") && !follow_reference(root, keyword))
-        return REFUSE(error, "\"$ref\" names \"%.200s\", which is not in the schema",
-                      json_string(keyword, ""));
+        return BAD_REQUEST(error, "\"$ref\" names \"%.200s\", which is not in the schema",
+                           json_string(keyword, ""));
     return true;
 }
 
@@ -218,8 +220,8 @@ static bool is_backwards(const json *schema, const char *least, const char *most
 static bool check_strictly(const json *root, const json *schema, infer_error *error) {
     if (schema_type_of(schema) == TYPE_BOOLEAN) return true;
     if (schema->type != JSON_OBJECT)
-        return REFUSE(error, "the schema of \"%.200s\" must be an object or a boolean",
-                      schema->key ? schema->key : "an item");
+        return BAD_REQUEST(error, "the schema of \"%.200s\" must be an object or a boolean",
+                           schema->key ? schema->key : "an item");
     for (const json *keyword = json_first(schema); keyword; keyword = json_next(keyword))
         if (!check_keyword(root, schema, keyword, error)) return false;
     bool is_possible = schema_types(root, schema) &&
@@ -228,20 +230,20 @@ static bool check_strictly(const json *root, const json *schema, infer_error *er
     for (const json *key = json_first(json_get(schema, "required")); key; key = json_next(key)) {
         const json *member = json_get(json_get(schema, "properties"), key->text);
         if (!json_bool(member ? member : json_get(schema, "additionalProperties"), true))
-            return REFUSE(error, "\"%.200s\" is required but not allowed", key->text);
+            return BAD_REQUEST(error, "\"%.200s\" is required but not allowed", key->text);
     }
-    return is_possible || REFUSE(error, "no value fits \"%.200s\"",
-                                 schema->key && schema != root ? schema->key : "the schema");
+    return is_possible || BAD_REQUEST(error, "no value fits \"%.200s\"",
+                                      schema->key && schema != root ? schema->key : "the schema");
 }
 
 static bool check_sizes(const json *schema, infer_error *error) {
     if (!json_is(schema, JSON_OBJECT)) return true;
     if (schema->size > SCHEMA_MAX_KEYS)
-        return REFUSE(error, "a schema has over %d keywords", SCHEMA_MAX_KEYS);
+        return BAD_REQUEST(error, "a schema has over %d keywords", SCHEMA_MAX_KEYS);
     for (const json *keyword = json_first(schema); keyword; keyword = json_next(keyword)) {
         unsigned limit = is_listed(keyword->key, "enum") ? MAX_CHOICES : SCHEMA_MAX_KEYS;
         if (json_first(keyword) && keyword->size > limit)
-            return REFUSE(error, "\"%.200s\" has over %u entries", keyword->key, limit);
+            return BAD_REQUEST(error, "\"%.200s\" has over %u entries", keyword->key, limit);
     }
     return true;
 }
@@ -271,7 +273,8 @@ static void add_parts(part_list *list, const json *root, const json *schema) {
 }
 
 bool schema_check(const json *root, bool is_strict, infer_error *error) {
-    if (is_strict && json_is(root, JSON_FALSE)) return REFUSE(error, "no value fits the schema");
+    if (is_strict && json_is(root, JSON_FALSE))
+        return BAD_REQUEST(error, "no value fits the schema");
     part_list *list = malloc(sizeof *list);
     if (!list) return FAILURE_MEMORY(error);
     list->count = 0;
@@ -281,7 +284,8 @@ bool schema_check(const json *root, bool is_strict, infer_error *error) {
         const json *part = list->parts[i];
         ok = check_sizes(part, error) && (!is_strict || check_strictly(root, part, error));
         if (ok) add_parts(list, root, part);
-        if (list->count > MAX_PARTS) ok = REFUSE(error, "the schema has over %d parts", MAX_PARTS);
+        if (list->count > MAX_PARTS)
+            ok = BAD_REQUEST(error, "the schema has over %d parts", MAX_PARTS);
     }
     free(list);
     return ok;

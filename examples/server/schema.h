@@ -20,9 +20,8 @@ enum { N_TYPES = 7, SCHEMA_MAX_KEYS = 1024 };
 
 unsigned schema_type_of(const json *value);
 
-// The types that a schema allows: by its own keywords, and with enum, const and branches heeded.
+// The types that a schema allows, if enum, const and branches are not heeded.
 unsigned schema_own_types(const json *schema);
-unsigned schema_types(const json *root, const json *schema);
 
 // The types that an object's member may have; all of them if the schema does not say.
 unsigned schema_member_types(const json *root, const char *key);
