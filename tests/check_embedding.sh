@@ -28,14 +28,14 @@ is_quiet() {
 
 if [ -n "$CHECK_FULL" ]; then
     for target in 'x86_64 gnu' 'x86_64 musl' 'aarch64 gnu' 'aarch64 musl'; do
-        for name in gcc clang; do
+        for family in gcc clang; do
             for flags in '-O0 -std=c17' '-O1 -std=c2x' '-O2 -std=c11' '-O3 -std=gnu17'; do
-                is_quiet $name $target -c $flags
+                is_quiet $family $target -c $flags
             done
             for standard in c11 gnu11 c17 c2x gnu2x; do
-                is_quiet $name $target -fsyntax-only -std=$standard
+                is_quiet $family $target -fsyntax-only -std=$standard
             done
-            is_quiet $name $target -c -DINFER_NO_NET
+            is_quiet $family $target -c -DINFER_NO_NET
         done
     done
 else
