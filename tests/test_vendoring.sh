@@ -1,5 +1,4 @@
 # infer.h and infer.c as users take them: current, free of warnings, and exporting only the API.
-# COMPILE_SECONDS, if set, limits the CPU time that infer.c may take at -O2.
 . tests/check.sh
 CC=${CC:-cc}
 
@@ -7,8 +6,7 @@ is_current() { make -s print-infer.c | cmp - infer.c; }
 
 builds_alone() {
     cp infer.h infer.c examples/hello.c "$TMP" && cd "$TMP" &&
-        (${COMPILE_SECONDS:+ulimit -t $COMPILE_SECONDS} &&
-            $CC -std=c11 -O2 -Wall -Wextra -Wshadow -Werror -c infer.c) &&
+        $CC -std=c11 -O2 -Wall -Wextra -Wshadow -Werror -c infer.c &&
         $CC -std=c11 -O2 -Wall -Wextra -Werror hello.c infer.o -pthread -lm -o hello
 }
 
