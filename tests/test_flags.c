@@ -83,6 +83,7 @@ static void test_lines(void) {
         {FOR_RUN, "-m m -fa auto -st --no-display-prompt --no-escape --isa avx512-vnni", NULL},
         {FOR_CHAT, "-m m -cnv", NULL},
         {FOR_INFO, "", NULL},
+        {FOR_INFO, "--link usb4", "--link needs a model"},
         {FOR_LOGITS, "--help", NULL},
         {FOR_RUN, "-m m -fa off", "-fa off is not supported"},
         {FOR_RUN, "-m m -ctk q5_1", "takes f16|q8_0|q4_0"},

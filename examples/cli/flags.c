@@ -251,6 +251,7 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
          "-ts divides the layers with the workers of --rpc"},
         {FOR_INFO, o->isa && !o->model && !o->hf_repo, "--isa needs a model to plan for"},
         {FOR_INFO, o->numa && !o->model && !o->hf_repo, "--numa needs a model to plan for"},
+        {FOR_INFO, o->link && !o->model && !o->hf_repo, "--link needs a model to plan for"},
         {FOR_INFO, o->workers && !o->model && !o->hf_repo, "--rpc needs a model to divide"},
         {FOR_WORKER, o->mmap && !o->model && !o->hf_repo,
          "--mmap needs the worker's own copy: -m FILE"},
