@@ -10,7 +10,7 @@
 // or handles signals, and has no global state.
 //
 // Options. A zeroed options struct, or NULL, means the defaults. Structs only grow at the end, so
-// initialise them by field name.
+// initialise them by field name, and build the library and its callers with the same header.
 //
 // Threads. A model may be used from many threads, and their steps take turns. A session or a
 // sampler belongs to one thread at a time. Hooks run on the thread that called the library, and
@@ -40,14 +40,14 @@ typedef int32_t infer_token;
 
 typedef enum infer_status {
     INFER_OK,
-    INFER_ERROR_ARGUMENT,     // the caller passed something invalid
-    INFER_ERROR_MEMORY,       // an allocation failed, or the memory budget would be exceeded
-    INFER_ERROR_SYSTEM,       // a file could not be read, or a thread could not start
-    INFER_ERROR_FORMAT,       // the file is damaged, or is not GGUF
-    INFER_ERROR_UNSUPPORTED,  // the file or the request needs something that infer lacks
-    INFER_ERROR_CONTEXT_FULL, // the tokens would not fit the session
-    INFER_ERROR_CANCELLED,    // the cancel hook asked to stop
-    INFER_ERROR_NETWORK, // a worker is dead, frozen, unreachable or busy; trying again may help
+    INFER_ERROR_ARGUMENT,       // the caller passed something invalid
+    INFER_ERROR_MEMORY,         // an allocation failed, or the memory budget would be exceeded
+    INFER_ERROR_SYSTEM,         // a file could not be read, or a thread could not start
+    INFER_ERROR_FORMAT,         // the file is damaged, or is not GGUF
+    INFER_ERROR_UNSUPPORTED,    // the file or the request needs something that infer lacks
+    INFER_ERROR_CONTEXT_FULL,   // the tokens would not fit the session
+    INFER_ERROR_CANCELLED,      // the cancel hook asked to stop
+    INFER_ERROR_NETWORK,        // a worker is dead, unreachable or busy; trying again may help
     INFER_ERROR_AUTHENTICATION, // the shared key is missing or wrong
     INFER_ERROR_DEVICE,         // the GPU failed or was lost; the next call starts it afresh
 } infer_status;
@@ -103,8 +103,8 @@ typedef struct infer_machine_info {
 void infer_machine_describe(infer_machine_info *info);
 
 typedef struct infer_gpu_info {
-    char name[16],
-        description[128]; // "vulkan0", and its driver's name for it; empty: there is none
+    char name[16];         // such as "vulkan0"; empty: there is none
+    char description[128]; // its driver's name for it
     uint64_t available_bytes;
     bool is_unified; // its memory is the host's too
     bool has_matrix; // prompts run on its matrix units
@@ -250,10 +250,9 @@ void infer_model_free(infer_model *model);
 
 // A model is a list of blocks: the embedding, a mixer and a feed-forward for each layer, the head.
 typedef struct infer_block_info {
-    const char *kind; // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
-    int layer;        // -1 for the embedding and the head
-    const char
-        *device; // where it runs: "cpu", "vulkanN", a worker's address, or "split" by tensors
+    const char *kind;   // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
+    int layer;          // -1 for the embedding and the head
+    const char *device; // "cpu", "vulkanN", a worker's address, or "split" by tensors
     uint64_t weight_bytes;
 } infer_block_info;
 
@@ -334,9 +333,8 @@ double infer_model_number(const infer_model *model, const char *key, double fall
 // ---- Text ---------------------------------------------------------------------------------------
 
 enum {
-    INFER_TOKENIZE_BOS = 1, // begin with the BOS token, if the model expects one
-    INFER_TOKENIZE_SPECIAL =
-        2, // "<|im_end|>" and the like become control tokens; not for user text
+    INFER_TOKENIZE_BOS = 1,     // begin with BOS, if the model expects it and the text lacks it
+    INFER_TOKENIZE_SPECIAL = 2, // "<|im_end|>" and such become control tokens; not for user text
 };
 
 // Tokenizes any bytes, in linear time. Like snprintf, it writes at most `capacity` tokens and
