@@ -1826,6 +1826,11 @@ enum { GROUP = 32 };
 typedef enum format_id { ALL_FORMATS(FORMAT_ID) } format_id;
 #undef FORMAT_ID
 
+enum { FORMAT_ID_LIMIT = 64 }; // the size of a table by id
+#define FORMAT_FITS(name, id, ...) _Static_assert((id) < FORMAT_ID_LIMIT, #name);
+ALL_FORMATS(FORMAT_FITS)
+#undef FORMAT_FITS
+
 typedef struct format {
     const char *name;
     format_id id;
@@ -1880,7 +1885,14 @@ INFER_INLINE size_t format_bytes(const format *f, int n_weights) {
 
 #endif
 
-enum { GGUF_MAX_DIMS = 4, GGUF_TYPE_ARRAY = 9 };
+enum { GGUF_MAX_DIMS = 4 };
+enum {
+    GGUF_TYPE_U32 = 4,
+    GGUF_TYPE_F32 = 6,
+    GGUF_TYPE_STRING = 8,
+    GGUF_TYPE_ARRAY = 9,
+    GGUF_TYPE_F64 = 12
+};
 
 typedef enum gguf_kind { GGUF_INTEGER, GGUF_NUMBER, GGUF_STRING } gguf_kind; // a bool is an integer
 
@@ -2245,6 +2257,10 @@ INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *s
                                       infer_error *err);
 
 INFER_PRIVATE const char *block_name(const residual_block *b);
+
+INFER_INLINE bool block_is_routed(const residual_block *b) {
+    return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
+}
 
 // The first block of a layer; for n_layers, the head.
 INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
@@ -3887,7 +3903,6 @@ void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n)
 // The file is untrusted: every count and offset is checked here, so later code need not check.
 // Names and values point into a copy of the header. No weights are read.
 
-enum { GGUF_TYPE_F32 = 6, GGUF_TYPE_STRING = 8, GGUF_TYPE_F64 = 12 };
 enum { GGUF_SIGNED_TYPES = 1 << 1 | 1 << 3 | 1 << 5 | 1 << 11 };
 static const uint8_t gguf_type_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8}; // or the least
 
@@ -4647,8 +4662,7 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
 const char *block_name(const residual_block *b) {
     static const char names[][16] = {"embedding", "attention", "delta net", "feed-forward",
                                      "head",      "context",   "join",      "experts"};
-    bool is_routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-    return names[is_routed ? COUNT_OF(names) - 1 : (int)b->kind];
+    return names[block_is_routed(b) ? COUNT_OF(names) - 1 : (int)b->kind];
 }
 
 static const format *network_cache_format(const char *name, infer_error *err) {
@@ -5371,7 +5385,6 @@ static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t
 }
 
 network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
-    enum { TYPE_U32 = 4, TYPE_F32 = 6, TYPE_STRING = 8 };
     specimen *s = arena_alloc(a, 1, sizeof *s, err);
     if (!s) return NULL;
     s->shape = *shape;
@@ -5389,13 +5402,13 @@ network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
         char letters[32];
     } name = {strlen(shape->architecture), ""};
     snprintf(name.letters, sizeof name.letters, "%s", shape->architecture);
-    specimen_add_key(s, "general", text_of("architecture"), TYPE_STRING, &name, sizeof name);
-    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"), TYPE_F32,
-                     &(float){0.01F}, 4);
+    specimen_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
+    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
+                     GGUF_TYPE_F32, &(float){0.01F}, 4);
     for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
         text key = {at, strcspn(at, "=")};
         uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
-        specimen_add_key(s, shape->architecture, key, TYPE_U32, &value, sizeof value);
+        specimen_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
     }
     return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
                    network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)
@@ -6522,8 +6535,7 @@ bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_
 }
 
 // ==== src/plan/device.c
-// device.c: what all devices need: a list of sessions, the sizes of parcels, the figures of a
-// profile.
+// device.c: what all devices need: a list of sessions, the ops of a step, the sizes of parcels.
 
 // ==== src/plan/device.h
 // device.h: a device owns the weights and the state of some blocks, and runs them on a step.
@@ -6827,55 +6839,6 @@ size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks) {
     return size;
 }
 
-// Each row uses `n_used` of the experts, and even routing would touch this many of them.
-static void profiler_count(infer_op_info *info, linear l, int n_used) {
-    const weight *w = l.matrix;
-    if (!w) return;
-    double touched = 1 - pow(1 - (double)n_used / w->n_experts, info->n_rows);
-    info->bytes += (double)weight_bytes(w) * touched;
-    info->multiply_adds += (double)w->n_in * w->n_out * n_used * info->n_rows;
-}
-
-static void profiler_count_state(infer_op_info *info, const op *o, const step_span *span) {
-    if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
-        const attention *a = o->attention;
-        double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
-        info->bytes += (double)attention_row_bytes(a) * a->n_kv_heads *
-                       (fmin(span->position, most) + span->n_rows);
-        info->multiply_adds += (double)(a->key_size + a->value_size) * a->n_heads * span->n_rows *
-                               fmin(span->position + (span->n_rows + 1) / 2.0, most);
-    } else if (o->kind == OP_RECUR) {
-        double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
-        info->bytes += 2 * sizeof(float) * n_floats;
-        info->multiply_adds += 3 * n_floats * span->n_rows;
-    }
-}
-
-void profiler_report(const profiler *p, const char *device_name, const op *o, const step *s,
-                     double seconds) {
-    const feed_forward *f = o->feed_forward;
-    infer_op_info info = {op_name(o),
-                          block_name(o->block),
-                          device_name,
-                          o->block->layer,
-                          o->outputs_only ? s->n_outputs : s->n_rows,
-                          .seconds = seconds};
-    if (info.n_rows == 0) return;
-    for (int i = 0; i < OP_MAX_SLICES; i++) {
-        info.bytes += (double)sizeof(float) * info.n_rows * (o->in[i].width + o->out[i].width);
-        if (i < o->n_matrices)
-            profiler_count(&info, o->matrices[i], o->matrices[i].matrix->n_experts);
-    }
-    for (int i = 0; i < s->n_spans; i++) profiler_count_state(&info, o, &s->spans[i]);
-    for (int routed = 0; f && routed < 2; routed++) {
-        const glu *g = routed ? &f->routed : &f->dense;
-        if (o->kind == OP_EXPAND) profiler_count(&info, g->gate, routed ? f->n_used : 1);
-        if (o->kind == OP_EXPAND) profiler_count(&info, g->up, routed ? f->n_used : 1);
-        if (o->kind == OP_COMBINE) profiler_count(&info, g->down, routed ? f->n_used : 1);
-    }
-    p->hook(p->user, &info);
-}
-
 // ==== src/plan/plan.c
 // plan.c: turns blocks into ops. Each block ends with one op that adds to the residual.
 
@@ -7150,6 +7113,58 @@ const char *op_name(const op *o) {
     if (o->matrices[0].matrix->n_experts > 1) return "heads";
     if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_PROJECT];
     return o->out[0].buffer == BUFFER_LOGITS ? "logits" : "output";
+}
+
+// ==== src/plan/profiler.c
+// profiler.c: what an op reads and multiplies, worked out from its shape, for the profile hook.
+
+// Each row uses `n_used` of the experts, and even routing would touch this many of them.
+static void profiler_count(infer_op_info *info, linear l, int n_used) {
+    const weight *w = l.matrix;
+    if (!w) return;
+    double touched = 1 - pow(1 - (double)n_used / w->n_experts, info->n_rows);
+    info->bytes += (double)weight_bytes(w) * touched;
+    info->multiply_adds += (double)w->n_in * w->n_out * n_used * info->n_rows;
+}
+
+static void profiler_count_state(infer_op_info *info, const op *o, const step_span *span) {
+    if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
+        const attention *a = o->attention;
+        double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
+        info->bytes += (double)attention_row_bytes(a) * a->n_kv_heads *
+                       (fmin(span->position, most) + span->n_rows);
+        info->multiply_adds += (double)(a->key_size + a->value_size) * a->n_heads * span->n_rows *
+                               fmin(span->position + (span->n_rows + 1) / 2.0, most);
+    } else if (o->kind == OP_RECUR) {
+        double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
+        info->bytes += 2 * sizeof(float) * n_floats;
+        info->multiply_adds += 3 * n_floats * span->n_rows;
+    }
+}
+
+void profiler_report(const profiler *p, const char *device_name, const op *o, const step *s,
+                     double seconds) {
+    const feed_forward *f = o->feed_forward;
+    infer_op_info info = {op_name(o),
+                          block_name(o->block),
+                          device_name,
+                          o->block->layer,
+                          o->outputs_only ? s->n_outputs : s->n_rows,
+                          .seconds = seconds};
+    if (info.n_rows == 0) return;
+    for (int i = 0; i < OP_MAX_SLICES; i++) {
+        info.bytes += (double)sizeof(float) * info.n_rows * (o->in[i].width + o->out[i].width);
+        if (i < o->n_matrices)
+            profiler_count(&info, o->matrices[i], o->matrices[i].matrix->n_experts);
+    }
+    for (int i = 0; i < s->n_spans; i++) profiler_count_state(&info, o, &s->spans[i]);
+    for (int routed = 0; f && routed < 2; routed++) {
+        const glu *g = routed ? &f->routed : &f->dense;
+        if (o->kind == OP_EXPAND) profiler_count(&info, g->gate, routed ? f->n_used : 1);
+        if (o->kind == OP_EXPAND) profiler_count(&info, g->up, routed ? f->n_used : 1);
+        if (o->kind == OP_COMBINE) profiler_count(&info, g->down, routed ? f->n_used : 1);
+    }
+    p->hook(p->user, &info);
 }
 
 // ==== src/cpu/arm.c
@@ -17732,7 +17747,7 @@ bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error 
     }
     for (int i = 0; ok && i < n; i++) ok = remote_finish_load(remotes[i], m, err);
     if (ok) return true;
-    // Its part fitted before, so they may again in a moment.
+    // The parts fitted before, so a shortage of memory may pass: let the caller try again.
     if (err && err->code == INFER_ERROR_MEMORY) err->code = INFER_ERROR_NETWORK;
     return false;
 }
@@ -20380,12 +20395,8 @@ double infer_model_number(const infer_model *model, const char *key, double fall
 
 int infer_tokenize(const infer_model *model, const char *string, size_t size, unsigned flags,
                    infer_token *tokens, int capacity, infer_error *error) {
-    if ((string || size == 0) && capacity >= 0 && (tokens || capacity == 0))
-        return tokenizer_encode(model->tokenizer, (text){string ? string : "", size}, flags, tokens,
-                                capacity, error);
-    error_set(error, INFER_ERROR_ARGUMENT,
-              "the text or the tokens are NULL, or the capacity is negative");
-    return -1;
+    text input = {size ? string : "", size};
+    return tokenizer_encode(model->tokenizer, input, flags, tokens, capacity, error);
 }
 
 const char *infer_token_text(const infer_model *model, infer_token token, size_t *size) {
@@ -20430,10 +20441,6 @@ bool offload_find(local_config *config, offload_options options, infer_error *er
     return true;
 }
 
-static bool offload_is_routed(const residual_block *b) {
-    return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-}
-
 // As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
 // the experts of the first.
 static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
@@ -20446,7 +20453,7 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
         n_left -= owned[i] && i % 2 == 1 && i > 1; // a layer's first block, or the head
     }
     for (int i = 2; i < net->n_blocks; i += 2)
-        if (owned[i] && n_moe-- > 0 && offload_is_routed(&net->blocks[i])) on_gpu[i] = false;
+        if (owned[i] && n_moe-- > 0 && block_is_routed(&net->blocks[i])) on_gpu[i] = false;
 }
 
 // The embedding goes first, as little of it is read; then experts, of which a token reads a few.
@@ -20457,7 +20464,7 @@ uint64_t offload_mark(const local_config *config, bool *on_gpu) {
     offload_mark_wanted(config, on_gpu);
     for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
         int i = at % net->n_blocks;
-        if (!on_gpu[i] || (at == i && i > 0 && !offload_is_routed(&net->blocks[i]))) continue;
+        if (!on_gpu[i] || (at == i && i > 0 && !block_is_routed(&net->blocks[i]))) continue;
         if (i > 0 && (config->gpu.n_layers || config->gpu.n_cpu_moe)) break;
         on_gpu[i] = false;
         is_evicted[i] = true;
@@ -20999,7 +21006,7 @@ static double prediction_token_bytes(const network *net, const weight *w) {
 // them.
 static wire_trial prediction_trial(const infer_model *m) {
     const network *net = &m->net;
-    double by_format[FORMAT_MXFP4 + 1] = {0}, total = 0, so_far = 0;
+    double by_format[FORMAT_ID_LIMIT] = {0}, total = 0, so_far = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         by_format[w->format->id] += prediction_token_bytes(net, w);
         total += prediction_token_bytes(net, w);

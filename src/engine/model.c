@@ -254,12 +254,8 @@ double infer_model_number(const infer_model *model, const char *key, double fall
 
 int infer_tokenize(const infer_model *model, const char *string, size_t size, unsigned flags,
                    infer_token *tokens, int capacity, infer_error *error) {
-    if ((string || size == 0) && capacity >= 0 && (tokens || capacity == 0))
-        return tokenizer_encode(model->tokenizer, (text){string ? string : "", size}, flags, tokens,
-                                capacity, error);
-    error_set(error, INFER_ERROR_ARGUMENT,
-              "the text or the tokens are NULL, or the capacity is negative");
-    return -1;
+    text input = {size ? string : "", size};
+    return tokenizer_encode(model->tokenizer, input, flags, tokens, capacity, error);
 }
 
 const char *infer_token_text(const infer_model *model, infer_token token, size_t *size) {

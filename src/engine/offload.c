@@ -25,10 +25,6 @@ bool offload_find(local_config *config, offload_options options, infer_error *er
     return true;
 }
 
-static bool offload_is_routed(const residual_block *b) {
-    return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-}
-
 // As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
 // the experts of the first.
 static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
@@ -41,7 +37,7 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
         n_left -= owned[i] && i % 2 == 1 && i > 1; // a layer's first block, or the head
     }
     for (int i = 2; i < net->n_blocks; i += 2)
-        if (owned[i] && n_moe-- > 0 && offload_is_routed(&net->blocks[i])) on_gpu[i] = false;
+        if (owned[i] && n_moe-- > 0 && block_is_routed(&net->blocks[i])) on_gpu[i] = false;
 }
 
 // The embedding goes first, as little of it is read; then experts, of which a token reads a few.
@@ -52,7 +48,7 @@ uint64_t offload_mark(const local_config *config, bool *on_gpu) {
     offload_mark_wanted(config, on_gpu);
     for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
         int i = at % net->n_blocks;
-        if (!on_gpu[i] || (at == i && i > 0 && !offload_is_routed(&net->blocks[i]))) continue;
+        if (!on_gpu[i] || (at == i && i > 0 && !block_is_routed(&net->blocks[i]))) continue;
         if (i > 0 && (config->gpu.n_layers || config->gpu.n_cpu_moe)) break;
         on_gpu[i] = false;
         is_evicted[i] = true;

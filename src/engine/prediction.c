@@ -71,7 +71,7 @@ static double prediction_token_bytes(const network *net, const weight *w) {
 // them.
 static wire_trial prediction_trial(const infer_model *m) {
     const network *net = &m->net;
-    double by_format[FORMAT_MXFP4 + 1] = {0}, total = 0, so_far = 0;
+    double by_format[FORMAT_ID_LIMIT] = {0}, total = 0, so_far = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         by_format[w->format->id] += prediction_token_bytes(net, w);
         total += prediction_token_bytes(net, w);

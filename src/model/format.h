@@ -51,6 +51,11 @@ enum { GROUP = 32 };
 typedef enum format_id { ALL_FORMATS(FORMAT_ID) } format_id;
 #undef FORMAT_ID
 
+enum { FORMAT_ID_LIMIT = 64 }; // the size of a table by id
+#define FORMAT_FITS(name, id, ...) _Static_assert((id) < FORMAT_ID_LIMIT, #name);
+ALL_FORMATS(FORMAT_FITS)
+#undef FORMAT_FITS
+
 typedef struct format {
     const char *name;
     format_id id;

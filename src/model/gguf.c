@@ -3,7 +3,6 @@
 // Names and values point into a copy of the header. No weights are read.
 #include "model/gguf.h"
 
-enum { GGUF_TYPE_F32 = 6, GGUF_TYPE_STRING = 8, GGUF_TYPE_F64 = 12 };
 enum { GGUF_SIGNED_TYPES = 1 << 1 | 1 << 3 | 1 << 5 | 1 << 11 };
 static const uint8_t gguf_type_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8}; // or the least
 

@@ -6,7 +6,14 @@
 #include "base/reader.h"
 #include "model/format.h"
 
-enum { GGUF_MAX_DIMS = 4, GGUF_TYPE_ARRAY = 9 };
+enum { GGUF_MAX_DIMS = 4 };
+enum {
+    GGUF_TYPE_U32 = 4,
+    GGUF_TYPE_F32 = 6,
+    GGUF_TYPE_STRING = 8,
+    GGUF_TYPE_ARRAY = 9,
+    GGUF_TYPE_F64 = 12
+};
 
 typedef enum gguf_kind { GGUF_INTEGER, GGUF_NUMBER, GGUF_STRING } gguf_kind; // a bool is an integer
 

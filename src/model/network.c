@@ -104,8 +104,7 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
 const char *block_name(const residual_block *b) {
     static const char names[][16] = {"embedding", "attention", "delta net", "feed-forward",
                                      "head",      "context",   "join",      "experts"};
-    bool is_routed = b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-    return names[is_routed ? COUNT_OF(names) - 1 : (int)b->kind];
+    return names[block_is_routed(b) ? COUNT_OF(names) - 1 : (int)b->kind];
 }
 
 static const format *network_cache_format(const char *name, infer_error *err) {

@@ -286,6 +286,10 @@ INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *s
 
 INFER_PRIVATE const char *block_name(const residual_block *b);
 
+INFER_INLINE bool block_is_routed(const residual_block *b) {
+    return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
+}
+
 // The first block of a layer; for n_layers, the head.
 INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
 

@@ -97,7 +97,6 @@ static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t
 }
 
 network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
-    enum { TYPE_U32 = 4, TYPE_F32 = 6, TYPE_STRING = 8 };
     specimen *s = arena_alloc(a, 1, sizeof *s, err);
     if (!s) return NULL;
     s->shape = *shape;
@@ -115,13 +114,13 @@ network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
         char letters[32];
     } name = {strlen(shape->architecture), ""};
     snprintf(name.letters, sizeof name.letters, "%s", shape->architecture);
-    specimen_add_key(s, "general", text_of("architecture"), TYPE_STRING, &name, sizeof name);
-    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"), TYPE_F32,
-                     &(float){0.01F}, 4);
+    specimen_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
+    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
+                     GGUF_TYPE_F32, &(float){0.01F}, 4);
     for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
         text key = {at, strcspn(at, "=")};
         uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
-        specimen_add_key(s, shape->architecture, key, TYPE_U32, &value, sizeof value);
+        specimen_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
     }
     return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
                    network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)

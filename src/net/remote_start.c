@@ -185,7 +185,7 @@ bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error 
     }
     for (int i = 0; ok && i < n; i++) ok = remote_finish_load(remotes[i], m, err);
     if (ok) return true;
-    // Its part fitted before, so they may again in a moment.
+    // The parts fitted before, so a shortage of memory may pass: let the caller try again.
     if (err && err->code == INFER_ERROR_MEMORY) err->code = INFER_ERROR_NETWORK;
     return false;
 }
