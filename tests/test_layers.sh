@@ -1,4 +1,5 @@
-# Each folder includes only what docs/architecture.md allows it.
+#!/bin/sh
+# test_layers.sh: each folder includes only what docs/architecture.md allows it.
 . tests/check.sh
 
 # includes_only FOLDER ALLOWED...: prints every other include.
