@@ -11,6 +11,7 @@ shift $(($# < 2 ? $# : 2))
 HEAD=infer-head-$$ WORKER=infer-worker-$$ address=192.0.2.2:50052
 folder=$(mktemp -d)
 trap 'kill $worker; ip netns delete $HEAD; ip netns delete $WORKER; rm -rf "$folder"' EXIT
+trap 'exit 1' INT TERM
 export INFER_KEY="$folder"
 
 ip netns add $HEAD
