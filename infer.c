@@ -20979,7 +20979,7 @@ static workload prediction_work(const plan *p, int index, int n_rows) {
 static double prediction_block(const node *n, double read_rate, const plan *p, int index,
                                int n_rows) {
     workload w = prediction_work(p, index, n_rows);
-    return n->times.block + w.bytes / read_rate +
+    return (index > 0 ? n->times.block : 0) + w.bytes / read_rate +
            (n_rows > 1 ? w.multiply_adds / n->times.speed : 0);
 }
 

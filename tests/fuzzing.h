@@ -19,6 +19,7 @@ typedef enum fuzz_reader {
     FUZZ_GREETING_HEAD, // the worker's side of the handshake
     FUZZ_LOADING_HEAD,  // requests for weights
     FUZZ_STEPPING_HEAD, // answers to steps
+    FUZZ_RANK,          // steps and sums of a tensor split
     N_FUZZ_READERS
 } fuzz_reader;
 
@@ -32,7 +33,7 @@ static struct {
     plan plan;
     remote_config config;
     remote *remote;
-    visit loaded;
+    visit loaded[2], *loading; // with some layers, and with a shard
     channel channel;
 } fuzz;
 
@@ -68,17 +69,20 @@ CHECK_HELPER void fuzz_add(buffer *b, frame_type type, const void *head, size_t 
     if (rest_size) buffer_add(b, rest, rest_size);
 }
 
-CHECK_HELPER void fuzz_add_load(buffer *b) {
+CHECK_HELPER void fuzz_add_load(buffer *b, bool is_shard) {
     const outline *o = &fuzz.config.outline;
     wire_load load = {1 << 24,
-                      .first_layer = 1,
-                      .n_layers = (uint32_t)fuzz.net.n_layers - 1,
+                      .first_layer = !is_shard,
+                      .n_layers = (uint32_t)fuzz.net.n_layers - !is_shard,
                       16,
                       4,
                       .key_format = FORMAT_F16,
-                      .value_format = FORMAT_F16};
+                      .value_format = FORMAT_F16,
+                      .is_shard = is_shard};
     fuzz_add(b, FRAME_MODEL, &(wire_model){o->fingerprint, 0, 1}, sizeof(wire_model), o->bytes,
              o->size);
+    if (is_shard)
+        fuzz_add(b, FRAME_MEET, &(wire_meet){.rank = 1, .n_ranks = 2}, sizeof(wire_meet), NULL, 0);
     fuzz_add(b, FRAME_LOAD, &load, sizeof load, NULL, 0);
 }
 
@@ -101,7 +105,7 @@ CHECK_HELPER buffer fuzz_seed(fuzz_reader which) {
         fuzz_add(&b, FRAME_PROOF, zeros, SHA256_BYTES, NULL, 0);
     } else if (which == FUZZ_NEW_WORKER) {
         fuzz_add(&b, FRAME_PING, zeros, 9, NULL, 0);
-        fuzz_add_load(&b);
+        fuzz_add_load(&b, false);
         fuzz_add(&b, FRAME_WEIGHTS, zeros, (size_t)fuzz.net.width * sizeof(float), NULL, 0);
     } else if (which == FUZZ_LOADED_WORKER) {
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
@@ -112,6 +116,13 @@ CHECK_HELPER buffer fuzz_seed(fuzz_reader which) {
         fuzz_add(&b, FRAME_PARCEL, &(parcel){1, PARCEL_CHECKPOINT, 2, 2, false}, sizeof(parcel),
                  NULL, 0);
         fuzz_add(&b, FRAME_CLOSE, &(int32_t){1}, sizeof(int32_t), NULL, 0);
+    } else if (which == FUZZ_RANK) {
+        fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
+        fuzz_add_step(&b, (step_span){1, 0, 1, 1, -1, false, 0, 0});
+        for (uint32_t i = 1; i < (uint32_t)fuzz.net.n_blocks - 1; i++)
+            fuzz_add(&b, FRAME_SUM, &(wire_sum){i, 1, 0}, sizeof(wire_sum), zeros,
+                     (size_t)fuzz.net.width / GROUP * sizeof(sum_group));
+        fuzz_add(&b, FRAME_PARCEL, &(parcel){1, PARCEL_LIVE, 1, 1, false}, sizeof(parcel), NULL, 0);
     } else if (which == FUZZ_LOADING_HEAD) {
         fuzz_add(&b, FRAME_WANT, &(uint32_t){3}, sizeof(uint32_t), NULL, 0);
         fuzz_add(&b, FRAME_PROGRESS, &(wire_progress){1, 2}, sizeof(wire_progress), NULL, 0);
@@ -141,7 +152,7 @@ CHECK_HELPER void fuzz_play(const void *script, size_t size, size_t piece) {
 // With the worker's own file, loading needs no weights from the script, only heartbeats.
 CHECK_HELPER ptrdiff_t fuzz_receive_patiently(transport *t, void *to, size_t size,
                                               infer_error *err) {
-    bool is_loading = fuzz.script.pos == fuzz.script.size && !fuzz.loaded.device;
+    bool is_loading = fuzz.script.pos == fuzz.script.size && !fuzz.loading->device;
     return is_loading ? 0 : fuzz_receive(t, to, size, err);
 }
 
@@ -157,15 +168,17 @@ CHECK_HELPER void fuzz_start(void) {
               outline_make(&fuzz.config.outline, &fuzz.gguf, &fuzz.arena, &error);
     fuzz.remote =
         model_expect(ok ? remote_new(&fuzz.config, "", &fuzz.arena, &error) : NULL, &error);
-    buffer b = {0};
-    fuzz_add_load(&b);
-    fuzz_play(b.data, b.size, 0);
-    fuzz.loaded = fuzz_visit(&with_file);
-    fuzz_transport.receive = fuzz_receive_patiently;
-    visit_serve(&fuzz.loaded, &error);
-    fuzz_transport.receive = fuzz_receive;
-    model_expect(fuzz.loaded.device, &error);
-    buffer_free(&b);
+    for (int i = 0; i < 2; i++) {
+        buffer b = {0};
+        fuzz_add_load(&b, i);
+        fuzz_play(b.data, b.size, 0);
+        *(fuzz.loading = &fuzz.loaded[i]) = fuzz_visit(&with_file);
+        fuzz_transport.receive = fuzz_receive_patiently;
+        visit_serve(fuzz.loading, &error);
+        fuzz_transport.receive = fuzz_receive;
+        model_expect(fuzz.loading->device, &error);
+        buffer_free(&b);
+    }
 }
 
 CHECK_HELPER void fuzz_door(infer_error *error) {
@@ -178,16 +191,16 @@ CHECK_HELPER void fuzz_door(infer_error *error) {
     error_set(error, INFER_ERROR_AUTHENTICATION, "refused");
 }
 
-CHECK_HELPER void fuzz_loaded_worker(infer_error *error) {
+CHECK_HELPER void fuzz_loaded_worker(visit *v, infer_error *error) {
     channel_open(&fuzz.channel, &fuzz_transport, 1000);
-    visit_serve(&fuzz.loaded, error);
+    visit_serve(v, error);
     buffer b = {0};
-    for (const visit_session *s = (visit_session *)fuzz.loaded.sessions; s;
+    for (const visit_session *s = (visit_session *)v->sessions; s;
          s = (visit_session *)s->link.next)
         fuzz_add(&b, FRAME_CLOSE, &s->link.id, sizeof s->link.id, NULL, 0);
     fuzz_play(b.data, b.size, 0);
     channel_open(&fuzz.channel, &fuzz_transport, 1000);
-    visit_serve(&fuzz.loaded, &(infer_error){0});
+    visit_serve(v, &(infer_error){0});
     buffer_free(&b);
 }
 
@@ -220,8 +233,9 @@ CHECK_HELPER infer_error fuzz_one(const uint8_t *data, size_t size) {
     fuzz_reader which = data[0] % N_FUZZ_READERS;
     fuzz_play(data + 2, size - 2, data[1]);
     if (which == FUZZ_DOOR) fuzz_door(&error);
-    if (which == FUZZ_LOADED_WORKER) fuzz_loaded_worker(&error);
-    if (which >= FUZZ_GREETING_HEAD) fuzz_head(which, &error);
+    if (which == FUZZ_LOADED_WORKER || which == FUZZ_RANK)
+        fuzz_loaded_worker(&fuzz.loaded[which == FUZZ_RANK], &error);
+    if (which >= FUZZ_GREETING_HEAD && which <= FUZZ_STEPPING_HEAD) fuzz_head(which, &error);
     if (which == FUZZ_NEW_WORKER) {
         visit v = fuzz_visit(&streaming);
         visit_serve(&v, &error);

@@ -75,6 +75,62 @@ static void test_impossible_parcels(void) {
     }
 }
 
+static void test_impossible_sums(void) {
+    static const uint8_t zeros[sizeof(sum_group) + 1];
+    static const struct {
+        const char *name;
+        wire_sum sum;
+        size_t size;
+    } cases[] = {
+        {"another block", {2, 1, 0}, sizeof(sum_group)},
+        {"other rows", {1, 2, 0}, sizeof(sum_group)},
+        {"too long", {1, 1, 0}, sizeof(sum_group) + 1},
+        {"too short", {1, 1, 0}, sizeof(sum_group) - 1},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        buffer b = {0};
+        buffer_add(&b, (uint8_t[]){FUZZ_RANK, 0}, 2);
+        fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
+        fuzz_add_step(&b, (step_span){1, 0, 1, 1, -1, false, 0, 0});
+        fuzz_add(&b, FRAME_SUM, &cases[i].sum, sizeof(wire_sum), zeros, cases[i].size);
+        infer_error error = play(b);
+        CHECK(strstr(error.message, "SUM frame"), "%s: %s", cases[i].name, error.message);
+    }
+}
+
+static void test_impossible_requests(void) {
+    const wire_load shard = {1 << 24,
+                             0,
+                             (uint32_t)fuzz.net.n_layers,
+                             16,
+                             4,
+                             .key_format = FORMAT_F16,
+                             .value_format = FORMAT_F16,
+                             .is_shard = true};
+    const struct {
+        frame frame;
+        const void *payload;
+        const char *message;
+    } cases[] = {
+        {{sizeof(wire_meet), FRAME_MEET}, &(wire_meet){.rank = 0, .n_ranks = 2}, "MEET frame"},
+        {{sizeof(wire_meet), FRAME_MEET}, &(wire_meet){.rank = 2, .n_ranks = 2}, "MEET frame"},
+        {{sizeof(wire_meet), FRAME_MEET}, &(wire_meet){.rank = 1, .n_ranks = 5}, "MEET frame"},
+        {{sizeof(wire_meet), FRAME_MEET}, &(wire_meet){.rank = 1, .n_ranks = 4}, "has not called"},
+        {{sizeof(wire_trial), FRAME_TRIAL}, &(wire_trial){.n_bytes = 1 << 24}, "TRIAL frame"},
+        {{sizeof(wire_trial), FRAME_TRIAL}, &(wire_trial){.formats = {0, 0, 999}}, "TRIAL frame"},
+        {{sizeof shard, FRAME_LOAD}, &shard, "2 or 4 machines, not 0"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const outline *o = &fuzz.config.outline;
+        buffer b = {0};
+        buffer_add(&b, (uint8_t[]){FUZZ_NEW_WORKER, 0}, 2);
+        fuzz_add(&b, FRAME_MODEL, &(wire_model){.place = 1}, sizeof(wire_model), o->bytes, o->size);
+        fuzz_add(&b, cases[i].frame.type, cases[i].payload, cases[i].frame.size, NULL, 0);
+        infer_error error = play(b);
+        CHECK(strstr(error.message, cases[i].message), "case %d: %s", i, error.message);
+    }
+}
+
 static void test_damage(void) {
     uint64_t seed = 1;
     for (int i = 0; i < (check_full() ? 60000 : 3000); i++) {
@@ -93,6 +149,8 @@ int main(void) {
     RUN(test_seeds_are_read_to_their_end);
     RUN(test_impossible_spans);
     RUN(test_impossible_parcels);
+    RUN(test_impossible_sums);
+    RUN(test_impossible_requests);
     RUN(test_damage);
     return check_summary();
 }

@@ -508,6 +508,30 @@ static void test_auto_says_why(void) {
     relay_stop(slow);
 }
 
+static void close_the_relay(void *user, infer_log_level level, const char *line) {
+    relay *r = user;
+    (void)level;
+    if (strstr(line, "round trip")) r->listener.transport.cut(&r->listener.transport);
+}
+
+// This machine reaches the first worker through a relay, which then takes no more callers.
+static void test_workers_that_cannot_meet(void) {
+    relay *r = relay_start(crew->workers[0]->address, 0);
+    char list[3 * TCP_NAME_BYTES] = "";
+    for (int i = 0; i < 3; i++)
+        list_append(list, sizeof list, i ? crew->workers[i]->address : r->listener.name);
+    infer_model_options o = tensor_halves(list);
+    o.user = r;
+    o.log = close_the_relay;
+    infer_error error = {0};
+    CHECK(!infer_model_load(BUNDLED_MODEL, &o, &error) && error.code == INFER_ERROR_NETWORK &&
+              strstr(error.message, crew->workers[2]->address) &&
+              strstr(error.message, r->listener.name),
+          "%s", error.message);
+    relay_stop(r);
+    CHECK(split_agrees(BUNDLED_MODEL, crew_options(crew, 4), &error), "then: %s", error.message);
+}
+
 // The machines' times are set, so that nothing here depends on this one's.
 static void test_predictions(void) {
     infer_model_options o = {.scope = INFER_LOAD_PLAN, .link_rate = 1e15};
@@ -626,6 +650,7 @@ int main(void) {
     RUN(test_routes_that_differ_are_an_error);
     RUN(test_the_checksum_follows_the_choices);
     RUN(test_auto_says_why);
+    RUN(test_workers_that_cannot_meet);
     RUN(test_predictions);
     RUN(test_refusals);
     RUN(test_sums_keep_fourteen_bits);
