@@ -66,7 +66,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const char *string = (const char *)data;
     if (size >= 4 && memcmp(string, "GGUF", 4) == 0) return try_vocabulary(string, size), 0;
     if (size > 1024) return 0; // long texts are slow, and tested elsewhere
-    for (size_t i = 0; i < LENGTH_OF(models); i++)
+    for (size_t i = 0; i < LENGTH_OF(names); i++)
         if (!tokenize(models[i], string, size, size % 2 ? INFER_TOKENIZE_SPECIAL : 0) &&
             i < N_LOSSLESS)
             abort();
