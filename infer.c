@@ -8733,7 +8733,7 @@ INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const 
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
 
 // Measures a device from cpu_new, between steps.
-INFER_PRIVATE infer_limits cpu_limits(device *d);
+INFER_PRIVATE infer_peaks cpu_limits(device *d);
 
 #endif
 
@@ -12001,10 +12001,10 @@ static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
 }
 
 // The best round counts. CPUs differ in how many streams a thread they read fastest.
-infer_limits cpu_limits(device *d) {
+infer_peaks cpu_limits(device *d) {
     const cpu *c = (const cpu *)d;
     limits_trial t = {c, .loop = limits_find_loop(c->kernels)};
-    infer_limits best = {0};
+    infer_peaks best = {0};
     for (int round = 0; round < LIMITS_ROUNDS; round++) {
         t.n_streams = 1 << round % 4;
         best.bytes = fmax(best.bytes, limits_rate(&t, c->config.n_threads, limits_read));
@@ -20368,7 +20368,7 @@ void infer_model_free(infer_model *model) {
 
 const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
 
-bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *error) {
+bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error) {
     const node *own = model->nodes;
     if (!own->device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
@@ -20377,7 +20377,7 @@ bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *e
                     "%s runs some of the model, and only this machine's CPU can be measured",
                     own->demand.gpu.buffers > 0 ? "a GPU" : "a worker");
     turnstile_enter(&model->turn);
-    *limits = cpu_limits(own->device);
+    *peaks = cpu_limits(own->device);
     turnstile_leave(&model->turn);
     return true;
 }

@@ -316,13 +316,13 @@ typedef struct infer_model_info {
 const infer_model_info *infer_model_describe(const infer_model *model);
 
 // The most that a model's threads can do in a second.
-typedef struct infer_limits {
+typedef struct infer_peaks {
     double bytes;         // read from memory, by n_threads
     double multiply_adds; // of int8, by n_threads_batch; 0 for the scalar tier
-} infer_limits;
+} infer_peaks;
 
 // Measures them, in about half a second. It fails if a GPU or a worker runs any of the model.
-bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *error);
+bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error);
 
 // A metadata string such as "tokenizer.chat_template", or NULL. It lives as long as the model.
 const char *infer_model_string(const infer_model *model, const char *key);

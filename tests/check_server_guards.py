@@ -78,6 +78,14 @@ def test_refusals():
         assert re.fullmatch(rb'(HTTP/1.1 200 [^{]*){2}{"status":"ok"}', server.raw(two))
 
 
+def test_requests_override_flags():
+    asked = {"temperature": 1, "seed": 3, "top_p": 0.9, "repeat_last_n": 32}
+    with Server("--repeat-penalty", 2) as server:
+        expected = said(server.chat([user("Hi")], **asked))
+    with Server("--repeat-penalty", 2, "--top-p", 0, "--repeat-last-n", 0) as server:
+        assert said(server.chat([user("Hi")], **asked)) == expected
+
+
 def test_context_limit():
     with Server("-c", 256) as server:
         status, reply = server.ask(TEXT, {"prompt": [300] * 255, "ignore_eos": True})

@@ -51,3 +51,10 @@ infer_token tokens_expected_bos(const infer_model *model) {
     infer_token bos;
     return infer_tokenize(model, "", 0, INFER_TOKENIZE_BOS, &bos, 1, NULL) == 1 ? bos : -1;
 }
+
+void sampling_take_zeros(infer_sampler_options *options) {
+    if (options->top_k < 0) options->top_k = 0;
+    if (options->top_p == 0) options->top_k = 1;
+    if (!options->penalty_window)
+        options->repeat_penalty = options->presence_penalty = options->frequency_penalty = 0;
+}

@@ -21,4 +21,8 @@ void tokens_free(token_list *list); // leaves it empty and usable
 // The BOS token if the model expects one, or -1.
 infer_token tokens_expected_bos(const infer_model *model);
 
+// To users a top_p or a penalty window of 0 means none, and in infer.h off or the default. This
+// turns the one into the other.
+void sampling_take_zeros(infer_sampler_options *options);
+
 #endif

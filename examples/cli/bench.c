@@ -18,8 +18,8 @@ typedef struct bench {
     infer_token *tokens;  // random ones, enough for the longest test
     uint64_t done, total; // tokens of the current test that have been and will be evaluated
     int n_rows;
-    bool counts_work;    // every op is reported
-    infer_limits limits; // 0: unknown
+    bool counts_work;   // every op is reported
+    infer_peaks limits; // 0: unknown
 } bench;
 
 typedef struct bench_test {
@@ -95,7 +95,7 @@ static bool measure(bench *b, bench_test *t, infer_error *error) {
 
 static void measure_limits(bench *b, infer_model *model) {
     infer_error cause;
-    if (!infer_model_limits(model, &b->limits, &cause))
+    if (!infer_model_peaks(model, &b->limits, &cause))
         note("the limits are unknown: %s", cause.message);
     else if (b->limits.multiply_adds > 0)
         note("limits: %.1f GB/s from memory, %.0f GOPS of int8", 1e-9 * b->limits.bytes,

@@ -20,6 +20,7 @@ static bool is_stop(const replier *r, infer_token token) {
 
 static bool open_sampler(replier *r, infer_error *error) {
     infer_sampler_options s = sampling_options(r->options, r->model);
+    sampling_take_zeros(&s);
     if (s.temperature > 0)
         note("sampling: temp %g, top-k %d, top-p %g, min-p %g, seed %" PRIu64, s.temperature,
              s.top_k, s.top_p, s.min_p, s.seed);

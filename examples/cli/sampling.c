@@ -32,26 +32,18 @@ static double setting(const infer_model *model, double given, const char *name, 
 
 infer_sampler_options sampling_options(const cli_options *options, const infer_model *model) {
     const cli_options *o = options;
-    infer_sampler_options s = {
+    return (infer_sampler_options){
         .temperature = (float)setting(model, o->temperature, "temp", 0.8, 0, 1000),
-        .top_k = (int)fmax(0, setting(model, o->top_k, "top_k", 40, -1, INT_MAX)),
+        .top_k = (int)setting(model, o->top_k, "top_k", 40, -1, INT_MAX),
         .top_p = (float)setting(model, o->top_p, "top_p", 0.95, 0, 1),
         .min_p = (float)setting(model, o->min_p, "min_p", 0.05, 0, 1),
         .penalty_window = (int)setting(model, o->repeat_last_n, "penalty_last_n", 64, -1, INT_MAX),
         .seed = o->has_seed ? o->seed : random_bits() >> 33, // short enough to type again
         .biases = (const infer_logit_bias *)o->biases.data,
         .n_biases = (int)(o->biases.size / sizeof(infer_logit_bias)),
+        .repeat_penalty =
+            (float)setting(model, o->repeat_penalty, "penalty_repeat", 1, 0.001, 1000),
+        .presence_penalty = (float)o->presence_penalty,
+        .frequency_penalty = (float)o->frequency_penalty,
     };
-    // In infer.h, zero means off or the default. On a command line it means none.
-    if (s.top_p == 0) {
-        s.top_k = 1;
-        s.top_p = 1;
-    }
-    if (s.penalty_window) {
-        s.repeat_penalty =
-            (float)setting(model, o->repeat_penalty, "penalty_repeat", 1, 0.001, 1000);
-        s.presence_penalty = (float)o->presence_penalty;
-        s.frequency_penalty = (float)o->frequency_penalty;
-    }
-    return s;
 }

@@ -7,7 +7,8 @@
 // Fails if --logit-bias names a token that the model lacks.
 bool sampling_check(const cli_options *options, const infer_model *model, infer_error *error);
 
-// Its biases point into `options`, and leave out those of --ignore-eos.
+// As users mean them: see sampling_take_zeros. Its biases point into `options`, and leave out those
+// of --ignore-eos.
 infer_sampler_options sampling_options(const cli_options *options, const infer_model *model);
 
 #endif

@@ -151,10 +151,7 @@ static bool read_sampling(request *r, const service *s, infer_error *error) {
               read_real(body, "frequency_penalty", -1000, 1000, &o->frequency_penalty, error) &&
               read_count(body, "repeat_last_n", &o->penalty_window, error) &&
               read_seed(r, s, error) && read_biases(r, s, error);
-    // In infer.h, zero means off or the default. In a request it means none.
-    if (o->top_k < 0) o->top_k = 0;
-    if (o->top_p == 0) o->top_k = 1;
-    if (!o->penalty_window) o->repeat_penalty = o->presence_penalty = o->frequency_penalty = 0;
+    sampling_take_zeros(o);
     return ok;
 }
 

@@ -40,6 +40,6 @@ INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const 
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
 
 // Measures a device from cpu_new, between steps.
-INFER_PRIVATE infer_limits cpu_limits(device *d);
+INFER_PRIVATE infer_peaks cpu_limits(device *d);
 
 #endif

@@ -128,10 +128,10 @@ static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
 }
 
 // The best round counts. CPUs differ in how many streams a thread they read fastest.
-infer_limits cpu_limits(device *d) {
+infer_peaks cpu_limits(device *d) {
     const cpu *c = (const cpu *)d;
     limits_trial t = {c, .loop = limits_find_loop(c->kernels)};
-    infer_limits best = {0};
+    infer_peaks best = {0};
     for (int round = 0; round < LIMITS_ROUNDS; round++) {
         t.n_streams = 1 << round % 4;
         best.bytes = fmax(best.bytes, limits_rate(&t, c->config.n_threads, limits_read));

@@ -227,7 +227,7 @@ void infer_model_free(infer_model *model) {
 
 const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
 
-bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *error) {
+bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error) {
     const node *own = model->nodes;
     if (!own->device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
@@ -236,7 +236,7 @@ bool infer_model_limits(infer_model *model, infer_limits *limits, infer_error *e
                     "%s runs some of the model, and only this machine's CPU can be measured",
                     own->demand.gpu.buffers > 0 ? "a GPU" : "a worker");
     turnstile_enter(&model->turn);
-    *limits = cpu_limits(own->device);
+    *peaks = cpu_limits(own->device);
     turnstile_leave(&model->turn);
     return true;
 }
