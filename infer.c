@@ -5162,8 +5162,10 @@ static bool shard_delta_net(cutter *c, delta_net *d) {
     shard_rows(c, d->k.matrix, &keys, 1, size);
     shard_rows(c, d->v.matrix, values, n_runs, size);
     shard_rows(c, d->gate.matrix, values, n_runs, size);
-    const weight *rates[] = {d->beta.matrix, d->alpha.matrix, d->decay_rate, d->alpha_bias};
-    for (int i = 0; i < COUNT_OF(rates); i++) shard_rows(c, rates[i], values, n_runs, 1);
+    shard_rows(c, d->beta.matrix, values, n_runs, 1);
+    shard_rows(c, d->alpha.matrix, values, n_runs, 1);
+    shard_rows(c, d->decay_rate, values, n_runs, 1);
+    shard_rows(c, d->alpha_bias, values, n_runs, 1);
     shard_columns(c, d->out, values, n_runs, size);
 
     heads[0] = keys;
@@ -14148,17 +14150,23 @@ static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
     return n;
 }
 
+// Each row's last choice is the dense branch.
+static uint64_t gpu_routing(const gpu *g, const gpu_pass *pass) {
+    const gpu_choice *choices = (const gpu_choice *)(g->outbox.mapped + gpu_outbox_choices(g));
+    const int n_used = g->config.plan->ops[pass->end_op - 1].feed_forward->n_used;
+    uint64_t sum = 0;
+    for (int row = 0; row < pass->gives_residual; row++, choices += n_used + 1)
+        for (int i = 0; i < n_used; i++) sum += step_route(row, (int)choices[i].expert);
+    return sum;
+}
+
 static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
     const network *net = g->config.plan->net;
     size_t size = (size_t)g->config.plan->carried * sizeof(float),
            stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
         memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
-    const gpu_choice *choices = (const gpu_choice *)(g->outbox.mapped + gpu_outbox_choices(g));
-    for (int i = 0; i < pass->gives_choices; i++) {
-        int per_row = pass->gives_choices / pass->gives_residual; // the last is the dense branch
-        if ((i + 1) % per_row) *s->routing += step_route(i / per_row, (int)choices[i].expert);
-    }
+    if (s->routing && pass->gives_choices) *s->routing += gpu_routing(g, pass);
     for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
         float *logits = s->logits[(size_t)pass->first_output + row];
         float *hidden = s->hidden[(size_t)pass->first_output + row];
@@ -24366,6 +24374,8 @@ bool visit_run_rank(visit *v, const step *s, infer_error *err) {
 // ==== src/engine/worker.c
 // worker.c: the public calls on a worker, which serves the callers that its door lets in.
 
+enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
+
 struct infer_worker {
     arena arena;
     infer_worker_options options;
@@ -24373,7 +24383,7 @@ struct infer_worker {
     logger log;
     pthread_mutex_t logging;
     door door;
-    transport *transports[1 + INFER_MAX_WORKERS];
+    transport *transports[WORKER_MAX_TRANSPORTS];
     bool has_door, has_gpu;
 };
 
@@ -24407,12 +24417,12 @@ static bool worker_find_gpu(infer_worker *w, infer_error *err) {
 
 static bool worker_keep_transports(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
-    if (o->address || o->n_transports < 1 || o->n_transports > COUNT_OF(w->transports) ||
+    if (o->address || o->n_transports < 1 || o->n_transports > WORKER_MAX_TRANSPORTS ||
         !o->transports[0])
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "transports take the place of an address, and there must be from 1 to %d, of "
                     "which the first is not NULL",
-                    COUNT_OF(w->transports));
+                    WORKER_MAX_TRANSPORTS);
     o->transports =
         memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
     return true;

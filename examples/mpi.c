@@ -17,6 +17,8 @@
 
 enum { MAX_RANKS = 1 + INFER_MAX_WORKERS, MAX_PROMPT = 4096, MAX_REPLY = 128 };
 
+// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not know that MPI_Test ends a request
+
 // ---- A stream to another rank: one message at a time each way, and an empty one to end it
 
 // MPI moves a long message only while its sender calls in.
@@ -209,6 +211,8 @@ static int take_part(const char *path, const char *split, model_job *job, char *
     MPI_Finalize();
     return error.code != INFER_OK;
 }
+
+// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
 int main(int argc, char **argv) {
     if (argc != 4) return fputs("usage: mpi MODEL auto|layer|tensor PROMPT\n", stderr), 2;

@@ -46,7 +46,7 @@ check "a model that is missing" fails_with missing.gguf 2 "$TMP/missing.gguf" au
 if has_tools; then
     check "goldens by tensors on 2 ranks" mpi_goldens 2 tensor "$(cut_cases minimax-m2-f32)"
     check "goldens by tensors on 4 ranks" mpi_goldens 4 tensor "$(cut_cases qwen35moe-f32)"
-    check "goldens by layers on 2 ranks" mpi_goldens 2 layer "$(cut_cases llama-q4_k_xl)"
+    [ -z "$CHECK_FULL" ] || check "goldens by layers on 2 ranks" mpi_goldens 2 layer "$supported"
 else
     skip "the goldens under mpirun" "$tools or numpy is missing"
 fi

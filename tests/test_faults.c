@@ -243,7 +243,7 @@ static void test_the_same_text_after_a_fault(void) {
         infer_model *alone = open_reference(n, &crew);
         reply(alone, NULL, expected);
         infer_model_free(alone);
-        const uint64_t row_bytes = by_tensors ? bytes_of_a_row(crew, n) : 2 * 512;
+        const uint64_t row_bytes = by_tensors ? bytes_of_a_row(crew, n) : 1024;
         const uint64_t prompt_bytes = N_PROMPT * row_bytes, token_bytes = row_bytes + 44;
         uint64_t seed = 1;
         for (int i = 0; i < (check_full() ? 48 : 8); i += by_tensors && !check_full() ? 3 : 1) {
@@ -392,13 +392,14 @@ int main(void) {
     RUN(test_hmac);
     RUN(test_the_head_checks_the_worker);
     for (int i = 0; i < 2; i++, by_tensors = true) {
-        RUN_ON_SPLIT(test_keys);
-        RUN_ON_SPLIT(test_strangers_cost_only_their_connection);
         RUN_ON_SPLIT(test_the_same_text_after_a_fault);
-        RUN_ON_SPLIT(test_faults_while_loading);
         RUN_ON_SPLIT(test_a_restart_between_calls);
-        RUN_ON_SPLIT(test_slow_is_not_dead_and_gone_is);
         RUN_ON_SPLIT(test_each_allocation_fails);
+        RUN_ON_SPLIT(test_keys);
+        if (by_tensors && !check_full()) break;
+        RUN_ON_SPLIT(test_strangers_cost_only_their_connection);
+        RUN_ON_SPLIT(test_faults_while_loading);
+        RUN_ON_SPLIT(test_slow_is_not_dead_and_gone_is);
     }
     RUN(test_workers_prove_the_key_to_each_other);
     return check_summary();

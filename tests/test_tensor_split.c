@@ -334,7 +334,7 @@ static void test_what_travels(void) {
         CHECK(infer_session_append(s, (infer_token[]){1}, 1, NULL) &&
                   infer_session_generate(s, sampler, NULL) >= 0,
               "a start");
-        uint64_t width = (uint64_t)(info->n_hidden + 64 * cases[i].n_third_swaps);
+        uint64_t width = (uint64_t)info->n_hidden + 64 * (uint64_t)cases[i].n_third_swaps;
         uint64_t sums = (uint64_t)info->n_layers *
                         (2 * (24 + width / 32 * 68) + 32 * (uint64_t)cases[i].n_third_swaps);
         uint64_t out = r->n_bytes[0], back = r->n_bytes[1];
@@ -370,7 +370,7 @@ static ptrdiff_t straw_outcome(ptrdiff_t n, infer_error *error) {
 static ptrdiff_t straw_send(infer_transport *t, const infer_bytes *pieces, int n,
                             infer_error *error) {
     straw *s = (straw *)t;
-    uint8_t bytes[1000];
+    uint8_t bytes[1000] = {0};
     size_t size = 0;
     for (int i = 0; i < n; i++) {
         size_t part = min_u64(pieces[i].size, sizeof bytes - size);

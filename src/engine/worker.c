@@ -1,6 +1,8 @@
 // worker.c: the public calls on a worker, which serves the callers that its door lets in.
 #include "engine/visit.h"
 
+enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
+
 struct infer_worker {
     arena arena;
     infer_worker_options options;
@@ -8,7 +10,7 @@ struct infer_worker {
     logger log;
     pthread_mutex_t logging;
     door door;
-    transport *transports[1 + INFER_MAX_WORKERS];
+    transport *transports[WORKER_MAX_TRANSPORTS];
     bool has_door, has_gpu;
 };
 
@@ -42,12 +44,12 @@ static bool worker_find_gpu(infer_worker *w, infer_error *err) {
 
 static bool worker_keep_transports(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
-    if (o->address || o->n_transports < 1 || o->n_transports > COUNT_OF(w->transports) ||
+    if (o->address || o->n_transports < 1 || o->n_transports > WORKER_MAX_TRANSPORTS ||
         !o->transports[0])
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "transports take the place of an address, and there must be from 1 to %d, of "
                     "which the first is not NULL",
-                    COUNT_OF(w->transports));
+                    WORKER_MAX_TRANSPORTS);
     o->transports =
         memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
     return true;

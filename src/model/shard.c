@@ -113,8 +113,10 @@ static bool shard_delta_net(cutter *c, delta_net *d) {
     shard_rows(c, d->k.matrix, &keys, 1, size);
     shard_rows(c, d->v.matrix, values, n_runs, size);
     shard_rows(c, d->gate.matrix, values, n_runs, size);
-    const weight *rates[] = {d->beta.matrix, d->alpha.matrix, d->decay_rate, d->alpha_bias};
-    for (int i = 0; i < COUNT_OF(rates); i++) shard_rows(c, rates[i], values, n_runs, 1);
+    shard_rows(c, d->beta.matrix, values, n_runs, 1);
+    shard_rows(c, d->alpha.matrix, values, n_runs, 1);
+    shard_rows(c, d->decay_rate, values, n_runs, 1);
+    shard_rows(c, d->alpha_bias, values, n_runs, 1);
     shard_columns(c, d->out, values, n_runs, size);
 
     heads[0] = keys;

@@ -86,17 +86,23 @@ static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
     return n;
 }
 
+// Each row's last choice is the dense branch.
+static uint64_t gpu_routing(const gpu *g, const gpu_pass *pass) {
+    const gpu_choice *choices = (const gpu_choice *)(g->outbox.mapped + gpu_outbox_choices(g));
+    const int n_used = g->config.plan->ops[pass->end_op - 1].feed_forward->n_used;
+    uint64_t sum = 0;
+    for (int row = 0; row < pass->gives_residual; row++, choices += n_used + 1)
+        for (int i = 0; i < n_used; i++) sum += step_route(row, (int)choices[i].expert);
+    return sum;
+}
+
 static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
     const network *net = g->config.plan->net;
     size_t size = (size_t)g->config.plan->carried * sizeof(float),
            stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
         memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
-    const gpu_choice *choices = (const gpu_choice *)(g->outbox.mapped + gpu_outbox_choices(g));
-    for (int i = 0; i < pass->gives_choices; i++) {
-        int per_row = pass->gives_choices / pass->gives_residual; // the last is the dense branch
-        if ((i + 1) % per_row) *s->routing += step_route(i / per_row, (int)choices[i].expert);
-    }
+    if (s->routing && pass->gives_choices) *s->routing += gpu_routing(g, pass);
     for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
         float *logits = s->logits[(size_t)pass->first_output + row];
         float *hidden = s->hidden[(size_t)pass->first_output + row];
