@@ -23,7 +23,7 @@ void cpu_norm(const cpu_job *j) {
         float *to = o->kind == OP_HIDDEN ? j->cpu->step->hidden[row] : job_row(j, o->out[0], row);
         if (!to) continue;
         float *x = job_row(j, o->in[0], row), *normed = o->norm ? j->ws->prepared.floats : x;
-        if (o->in[1].width)
+        if (o->norm && o->in[1].width)
             job_norm_by(j, normed, x, o->norm, *job_row(j, o->in[1], row));
         else if (o->norm)
             job_rms_norm(j, normed, x, o->norm);
