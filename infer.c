@@ -16600,7 +16600,7 @@ static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
         if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - c->sent_at, err))
             return false;
         double since = c->drain ? c->heard_at : c->sent_at;
-        t->wait(t, c->drain ? INFER_READABLE | INFER_WRITABLE : INFER_WRITABLE,
+        t->wait(t, c->drain ? INFER_CAN_RECEIVE | INFER_CAN_SEND : INFER_CAN_SEND,
                 since + c->timeout - thread_seconds());
     }
 }
@@ -16623,7 +16623,7 @@ bool channel_send(channel *c, frame_type type, const void *payload, size_t size,
 void channel_send_error(channel *c, const infer_error *cause) {
     uint32_t code = cause->code;
     infer_bytes pieces[] = {{&code, sizeof code}, {cause->message, strlen(cause->message)}};
-    if (c->transport->wait(c->transport, INFER_WRITABLE, 0))
+    if (c->transport->wait(c->transport, INFER_CAN_SEND, 0))
         channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
 }
 
@@ -16645,7 +16645,8 @@ ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, in
         if (now >= deadline) return 0;
         channel_beat(c, beat);
         if (!channel_spin(&c->spin_until, now))
-            t->wait(t, INFER_READABLE, fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
+            t->wait(t, INFER_CAN_RECEIVE,
+                    fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
     }
 }
 
@@ -17068,7 +17069,7 @@ static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
                                   in->size - leg->n_received, 0, err);
     if (n < 0) return false;
     leg->n_received += (size_t)n;
-    if (leg->n_received == in->size) leg->events &= ~INFER_READABLE;
+    if (leg->n_received == in->size) leg->events &= ~INFER_CAN_RECEIVE;
     return true;
 }
 
@@ -17076,8 +17077,8 @@ static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
 static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
     infer_error cause = {0};
     frame f;
-    if (!(leg->events & INFER_READABLE) || mesh_receive(leg, most, &cause))
-        if (!(leg->events & INFER_READABLE)) channel_await(leg->channel, &f, 0, &cause);
+    if (!(leg->events & INFER_CAN_RECEIVE) || mesh_receive(leg, most, &cause))
+        if (!(leg->events & INFER_CAN_RECEIVE)) channel_await(leg->channel, &f, 0, &cause);
     if (cause.code && err) *err = cause;
 }
 
@@ -17088,10 +17089,10 @@ static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
         return false;
     }
     if (leg->letter.n_left > 0) // a full stream is no fault while the other side is heard from
-        return leg->events & INFER_READABLE ||
+        return leg->events & INFER_CAN_RECEIVE ||
                channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
     channel_end_letter(c, &leg->letter);
-    leg->events &= ~INFER_WRITABLE;
+    leg->events &= ~INFER_CAN_SEND;
     return true;
 }
 
@@ -17102,9 +17103,9 @@ static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer
         mesh_leg *waiting[SHARD_MAX_RANKS];
         int n_waiting = 0;
         for (int i = 0; i < n_ranks; i++)
-            if (legs[i].events & INFER_WRITABLE && !mesh_send(&legs[i], most, err)) return i;
+            if (legs[i].events & INFER_CAN_SEND && !mesh_send(&legs[i], most, err)) return i;
         for (int i = 0; i < n_ranks; i++) {
-            if (legs[i].events & INFER_READABLE && !mesh_receive(&legs[i], most, err)) return i;
+            if (legs[i].events & INFER_CAN_RECEIVE && !mesh_receive(&legs[i], most, err)) return i;
             if (legs[i].events) waiting[n_waiting++] = &legs[i];
         }
         if (n_waiting == 0) return -1;
@@ -17124,15 +17125,15 @@ bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, boo
     double now = thread_seconds();
     for (int i = 0; i < m->n_ranks; i++) {
         if (i == m->own) continue;
-        legs[i] =
-            (mesh_leg){m->links[i], .in = &messages[i], .events = INFER_READABLE | INFER_WRITABLE};
+        legs[i] = (mesh_leg){m->links[i], .in = &messages[i],
+                             .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
         messages[i].size = 0;
         m->links[i]->heard_at = now; // nobody listens between swaps
         channel_begin_letter(m->links[i], &legs[i].letter, FRAME_SUM, &own, 1);
     }
     int failed = mesh_move(legs, m->n_ranks, most, spins, err);
     for (int i = 0; i < m->n_ranks; i++)
-        if (legs[i].events & INFER_WRITABLE) channel_end_letter(m->links[i], &legs[i].letter);
+        if (legs[i].events & INFER_CAN_SEND) channel_end_letter(m->links[i], &legs[i].letter);
     return failed < 0 || mesh_blame(m, failed);
 }
 
@@ -18085,12 +18086,13 @@ static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *e
 }
 
 static int tcp_wait(transport *t, int events, double seconds) {
-    int wanted = (events & INFER_READABLE ? POLLIN : 0) | (events & INFER_WRITABLE ? POLLOUT : 0);
+    int wanted =
+        (events & INFER_CAN_RECEIVE ? POLLIN : 0) | (events & INFER_CAN_SEND ? POLLOUT : 0);
     struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
     if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
     if (watched.revents & ~wanted) return events; // a try will report the error
-    return (watched.revents & POLLIN ? INFER_READABLE : 0) |
-           (watched.revents & POLLOUT ? INFER_WRITABLE : 0);
+    return (watched.revents & POLLIN ? INFER_CAN_RECEIVE : 0) |
+           (watched.revents & POLLOUT ? INFER_CAN_SEND : 0);
 }
 
 static void tcp_cut(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
@@ -18150,7 +18152,7 @@ static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
     tcp_set_name(s, to->ai_addr, to->ai_addrlen);
     if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
         return errno;
-    while (!tcp_wait(&s->transport, INFER_WRITABLE, deadline - thread_seconds()))
+    while (!tcp_wait(&s->transport, INFER_CAN_SEND, deadline - thread_seconds()))
         if (thread_seconds() >= deadline) return ETIMEDOUT;
     int number = 0;
     socklen_t size = sizeof number;

@@ -128,7 +128,7 @@ typedef struct infer_bytes {
     size_t size;
 } infer_bytes;
 
-enum { INFER_READABLE = 1, INFER_WRITABLE = 2 };
+enum { INFER_CAN_RECEIVE = 1, INFER_CAN_SEND = 2 };
 
 // A reliable stream of bytes between two machines, for those who have something better than TCP.
 // Begin a struct of your own with it. Its functions are called from several threads: one may send

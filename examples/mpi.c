@@ -50,8 +50,8 @@ static int stream_poll(mpi_stream *s) {
         s->n_read = 0;
         s->has_ended = s->n_received == 0;
     }
-    if (s->is_cut || s->has_ended) return INFER_READABLE | INFER_WRITABLE;
-    return (s->n_read < s->n_received ? INFER_READABLE : 0) | (has_sent ? INFER_WRITABLE : 0);
+    if (s->is_cut || s->has_ended) return INFER_CAN_RECEIVE | INFER_CAN_SEND;
+    return (s->n_read < s->n_received ? INFER_CAN_RECEIVE : 0) | (has_sent ? INFER_CAN_SEND : 0);
 }
 
 // Unlocks, and returns the bytes moved, or -1 if the stream is over.
@@ -68,7 +68,7 @@ static ptrdiff_t stream_send(infer_transport *t, const infer_bytes *pieces, int 
     mpi_stream *s = (mpi_stream *)t;
     size_t size = 0;
     pthread_mutex_lock(&mpi_lock);
-    bool is_free = stream_poll(s) & INFER_WRITABLE && !s->is_cut && !s->has_ended;
+    bool is_free = stream_poll(s) & INFER_CAN_SEND && !s->is_cut && !s->has_ended;
     for (int i = 0; is_free && i < n_pieces; i++) {
         size_t n = pieces[i].size < MESSAGE_BYTES - size ? pieces[i].size : MESSAGE_BYTES - size;
         if (n > 0) memcpy(s->out + size, pieces[i].data, n);

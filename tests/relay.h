@@ -52,7 +52,7 @@ CHECK_HELPER bool relay_write(const relay *r, transport *to, const char *bytes, 
         ptrdiff_t n = to->send(to, &(infer_bytes){(bytes + done), size - done}, 1, NULL);
         if (n < 0) return false;
         done += (size_t)n;
-        if (done < size) to->wait(to, INFER_WRITABLE, 0.1);
+        if (done < size) to->wait(to, INFER_CAN_SEND, 0.1);
     }
     return true;
 }
@@ -63,7 +63,7 @@ CHECK_HELPER void *relay_carry(void *argument) {
     char *bytes = check_alloc(RELAY_BUFFER, 1);
     relay_fault fault = RELAY_SOUND;
     while (!fault) {
-        lane->from->wait(lane->from, INFER_READABLE, 1);
+        lane->from->wait(lane->from, INFER_CAN_RECEIVE, 1);
         ptrdiff_t n = lane->from->receive(lane->from, bytes, RELAY_BUFFER, NULL);
         uint64_t size = n < 0 ? 0 : (uint64_t)n, total = relay_total(r);
         if (r->fault && total + size >= r->fault_at) {
@@ -85,7 +85,7 @@ CHECK_HELPER void *relay_accept(void *argument) {
     relay *r = argument;
     while (!r->is_stopping && r->n_calls < RELAY_MAX_CALLS) {
         tcp_socket *ends = r->sockets[r->n_calls];
-        r->listener.transport.wait(&r->listener.transport, INFER_READABLE, 1);
+        r->listener.transport.wait(&r->listener.transport, INFER_CAN_RECEIVE, 1);
         if (!tcp_accept(&r->listener, &ends[0])) continue;
         if (!tcp_connect(&ends[1], r->target, 10, NULL)) {
             tcp_close(&ends[0]);

@@ -387,8 +387,8 @@ static ptrdiff_t straw_receive(infer_transport *t, void *to, size_t size, infer_
 }
 
 static int straw_wait(infer_transport *t, int events, double seconds) {
-    short wanted =
-        (short)((events & INFER_READABLE ? POLLIN : 0) | (events & INFER_WRITABLE ? POLLOUT : 0));
+    short wanted = (short)((events & INFER_CAN_RECEIVE ? POLLIN : 0) |
+                           (events & INFER_CAN_SEND ? POLLOUT : 0));
     return poll(&(struct pollfd){((straw *)t)->descriptor, wanted, 0}, 1,
                 thread_milliseconds(seconds)) > 0
                ? events

@@ -73,7 +73,7 @@ static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
         if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - c->sent_at, err))
             return false;
         double since = c->drain ? c->heard_at : c->sent_at;
-        t->wait(t, c->drain ? INFER_READABLE | INFER_WRITABLE : INFER_WRITABLE,
+        t->wait(t, c->drain ? INFER_CAN_RECEIVE | INFER_CAN_SEND : INFER_CAN_SEND,
                 since + c->timeout - thread_seconds());
     }
 }
@@ -96,7 +96,7 @@ bool channel_send(channel *c, frame_type type, const void *payload, size_t size,
 void channel_send_error(channel *c, const infer_error *cause) {
     uint32_t code = cause->code;
     infer_bytes pieces[] = {{&code, sizeof code}, {cause->message, strlen(cause->message)}};
-    if (c->transport->wait(c->transport, INFER_WRITABLE, 0))
+    if (c->transport->wait(c->transport, INFER_CAN_SEND, 0))
         channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
 }
 
@@ -118,7 +118,8 @@ ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, in
         if (now >= deadline) return 0;
         channel_beat(c, beat);
         if (!channel_spin(&c->spin_until, now))
-            t->wait(t, INFER_READABLE, fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
+            t->wait(t, INFER_CAN_RECEIVE,
+                    fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
     }
 }
 

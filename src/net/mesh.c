@@ -26,7 +26,7 @@ static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
                                   in->size - leg->n_received, 0, err);
     if (n < 0) return false;
     leg->n_received += (size_t)n;
-    if (leg->n_received == in->size) leg->events &= ~INFER_READABLE;
+    if (leg->n_received == in->size) leg->events &= ~INFER_CAN_RECEIVE;
     return true;
 }
 
@@ -34,8 +34,8 @@ static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
 static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
     infer_error cause = {0};
     frame f;
-    if (!(leg->events & INFER_READABLE) || mesh_receive(leg, most, &cause))
-        if (!(leg->events & INFER_READABLE)) channel_await(leg->channel, &f, 0, &cause);
+    if (!(leg->events & INFER_CAN_RECEIVE) || mesh_receive(leg, most, &cause))
+        if (!(leg->events & INFER_CAN_RECEIVE)) channel_await(leg->channel, &f, 0, &cause);
     if (cause.code && err) *err = cause;
 }
 
@@ -46,10 +46,10 @@ static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
         return false;
     }
     if (leg->letter.n_left > 0) // a full stream is no fault while the other side is heard from
-        return leg->events & INFER_READABLE ||
+        return leg->events & INFER_CAN_RECEIVE ||
                channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
     channel_end_letter(c, &leg->letter);
-    leg->events &= ~INFER_WRITABLE;
+    leg->events &= ~INFER_CAN_SEND;
     return true;
 }
 
@@ -60,9 +60,9 @@ static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer
         mesh_leg *waiting[SHARD_MAX_RANKS];
         int n_waiting = 0;
         for (int i = 0; i < n_ranks; i++)
-            if (legs[i].events & INFER_WRITABLE && !mesh_send(&legs[i], most, err)) return i;
+            if (legs[i].events & INFER_CAN_SEND && !mesh_send(&legs[i], most, err)) return i;
         for (int i = 0; i < n_ranks; i++) {
-            if (legs[i].events & INFER_READABLE && !mesh_receive(&legs[i], most, err)) return i;
+            if (legs[i].events & INFER_CAN_RECEIVE && !mesh_receive(&legs[i], most, err)) return i;
             if (legs[i].events) waiting[n_waiting++] = &legs[i];
         }
         if (n_waiting == 0) return -1;
@@ -82,14 +82,14 @@ bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, boo
     double now = thread_seconds();
     for (int i = 0; i < m->n_ranks; i++) {
         if (i == m->own) continue;
-        legs[i] =
-            (mesh_leg){m->links[i], .in = &messages[i], .events = INFER_READABLE | INFER_WRITABLE};
+        legs[i] = (mesh_leg){m->links[i], .in = &messages[i],
+                             .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
         messages[i].size = 0;
         m->links[i]->heard_at = now; // nobody listens between swaps
         channel_begin_letter(m->links[i], &legs[i].letter, FRAME_SUM, &own, 1);
     }
     int failed = mesh_move(legs, m->n_ranks, most, spins, err);
     for (int i = 0; i < m->n_ranks; i++)
-        if (legs[i].events & INFER_WRITABLE) channel_end_letter(m->links[i], &legs[i].letter);
+        if (legs[i].events & INFER_CAN_SEND) channel_end_letter(m->links[i], &legs[i].letter);
     return failed < 0 || mesh_blame(m, failed);
 }

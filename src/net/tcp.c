@@ -63,12 +63,13 @@ static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *e
 }
 
 static int tcp_wait(transport *t, int events, double seconds) {
-    int wanted = (events & INFER_READABLE ? POLLIN : 0) | (events & INFER_WRITABLE ? POLLOUT : 0);
+    int wanted =
+        (events & INFER_CAN_RECEIVE ? POLLIN : 0) | (events & INFER_CAN_SEND ? POLLOUT : 0);
     struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
     if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
     if (watched.revents & ~wanted) return events; // a try will report the error
-    return (watched.revents & POLLIN ? INFER_READABLE : 0) |
-           (watched.revents & POLLOUT ? INFER_WRITABLE : 0);
+    return (watched.revents & POLLIN ? INFER_CAN_RECEIVE : 0) |
+           (watched.revents & POLLOUT ? INFER_CAN_SEND : 0);
 }
 
 static void tcp_cut(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
@@ -128,7 +129,7 @@ static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
     tcp_set_name(s, to->ai_addr, to->ai_addrlen);
     if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
         return errno;
-    while (!tcp_wait(&s->transport, INFER_WRITABLE, deadline - thread_seconds()))
+    while (!tcp_wait(&s->transport, INFER_CAN_SEND, deadline - thread_seconds()))
         if (thread_seconds() >= deadline) return ETIMEDOUT;
     int number = 0;
     socklen_t size = sizeof number;
