@@ -163,7 +163,8 @@ fuzzers:
 	    CFLAGS='-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
 
 C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*.c)
-TIDY = clang-tidy --quiet --extra-arg=-fno-caret-diagnostics
+TIDY_NODES ?= 225000 # how far the analyser follows the paths of a function; this is its default
+TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(TIDY_NODES))
 TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -D_GNU_SOURCE
 lint: lint-c lint-python
 lint-c: $(C_FILES:%=tidy/%)

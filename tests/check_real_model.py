@@ -233,7 +233,9 @@ def run_checks(tally: Tally, model: RealModel, llama_logits: str) -> None:
     tally.run("q8_0 logits", model.check_q8, llama_logits)
     for kind in ("bf16", "q8_0"):
         tally.run(f"{kind} answer", model.check_answer, kind)
-    if os.environ.get("LAVAPIPE_PREFIX"):
+    if not os.environ.get("CHECK_FULL"):
+        print("skipped greedy text on Vulkan: CHECK_FULL is not set")
+    elif os.environ.get("LAVAPIPE_PREFIX"):
         tally.run("greedy text on Vulkan", model.check_vulkan_text)
     else:
         print("skipped greedy text on Vulkan: LAVAPIPE_PREFIX is not set")

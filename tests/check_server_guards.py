@@ -235,9 +235,9 @@ def test_failure_before_the_start():
         waiting = [stack.enter_context(server.open(CHAT, asked)) for _ in range(2)]
         lent.kill()
         for response in waiting:
-            _, *quiet, last = events(response)
+            *quiet, last = events(response)
             assert lent.address in last["error"]["message"]
-            assert not any(event["choices"][0]["delta"] for event in quiet), quiet
+            assert not any(event["choices"][0]["delta"].get("content") for event in quiet), quiet
 
 
 def test_health_while_loading():

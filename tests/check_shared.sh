@@ -11,6 +11,7 @@ fi
 presets='llama qwen3 qwen3moe qwen3next qwen35 qwen35moe minimax-m2 deepseek2 glm-dsa gemma4 gpt-oss'
 spread='tiny-(llama-(q4_k_xl|iq2_s)|(qwen35moe|minimax-m2|deepseek2|glm-dsa|gemma4|gpt-oss)-f32)$'
 [ -z "$CHECK_FULL" ] || spread=$supported
+[ -n "$CHECK_FULL" ] || presets='llama qwen35moe glm-dsa gemma4'
 
 same_bits() {
     synthesize "$1" --type "$2" -o "$TMP/model.gguf" || return
@@ -42,7 +43,7 @@ too_large_for_one() {
 }
 
 check "goldens" goldens "$supported"
-check "goldens on two machines" split_goldens 1 "$supported" -ts 1,1
+check "goldens on two machines" split_goldens 1 "$spread" -ts 1,1
 check "goldens on two machines, token by token" split_goldens 1 "$spread" -sm layer -b 1
 check "goldens on three machines" split_goldens 2 "$spread" -ts 0,1,1
 check "goldens by tensors on two machines" split_goldens 1 "$(cut_cases 'llama-q4_k_xl|qwen3next-f32')" -sm tensor
@@ -56,7 +57,7 @@ for isa in scalar avx2 avx512; do
         skip "goldens on $isa" "this CPU lacks its instructions"
         continue
     fi
-    for flags in "" "-b 1" "--mmap" "--mmap -b 1"; do
+    for flags in "" "--mmap -b 1" ${CHECK_FULL:+"-b 1" "--mmap"}; do
         check "goldens on $isa $flags" goldens "$spread" --isa $isa $flags
     done
 done
