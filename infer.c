@@ -18755,6 +18755,9 @@ INFER_PRIVATE void budget_dismiss(infer_session *s);
 // A node's speed over this machine's, as far as the split should care.
 INFER_PRIVATE double placement_pace(const infer_model *m, const node *n);
 
+// Bytes of weights that do not fit the GPUs.
+INFER_PRIVATE double placement_evicted(const infer_model *m);
+
 // Divides the layers, and settles the context and the budget.
 INFER_PRIVATE bool placement_choose(infer_model *m, infer_error *err);
 
@@ -18992,7 +18995,9 @@ static double budget_slack(const infer_model *m, const node *n, int index) {
     return (room - taken) / n_sharing;
 }
 
-static int budget_fit_gpu(const infer_model *m, const node *n, local_config config) {
+static int budget_fit_gpu(const infer_model *m, const node *n) {
+    bool owned[NETWORK_MAX_BLOCKS];
+    local_config config = budget_config(m, n, owned);
     config.n_evicted = 0;
     if (n == m->nodes && config.gpu.room > 0) {
         double drafting =
@@ -19002,6 +19007,17 @@ static int budget_fit_gpu(const infer_model *m, const node *n, local_config conf
     return offload_fit(&config, m->info.n_sessions);
 }
 
+// The ranks of a tensor split must choose their experts on one kind of device, so all follow the
+// one with the least room.
+static void budget_fit_gpus(infer_model *m) {
+    node *end = m->nodes + m->info.n_nodes;
+    int most = 0;
+    for (node *n = m->nodes; n < end; n++)
+        most = max_int(most, n->n_evicted = budget_fit_gpu(m, n));
+    for (node *n = m->nodes; n < end; n++)
+        if (n->shard && m->net.is_routed) n->n_evicted = most;
+}
+
 double budget_try(infer_model *m, int n_ctx) {
     infer_model_info *info = &m->info;
     int usual = m->net.is_routed ? BUDGET_ROUTED_BATCH : BUDGET_DENSE_BATCH;
@@ -19009,11 +19025,9 @@ double budget_try(infer_model *m, int n_ctx) {
     info->n_ctx = m->local.cpu.n_ctx = n_ctx;
     info->n_batch = m->local.cpu.n_batch =
         (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
+    budget_fit_gpus(m);
     uint64_t session_bytes = 0;
     for (node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
-        bool owned[NETWORK_MAX_BLOCKS];
-        local_config config = budget_config(m, n, owned);
-        n->n_evicted = budget_fit_gpu(m, n, config);
         demand d = n->demand = budget_measure(m, n, n_ctx);
         session_bytes += d.host.session + d.gpu.session;
         n->info.weight_bytes = d.host.weights;
@@ -19055,13 +19069,13 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
     const infer_node_info *n = &overrun->info;
     const wire_gpu *g = &overrun->offer.gpu;
     char place[TCP_NAME_BYTES + 96] = "", advice[96], where[96] = "";
+    const char *kind = overrun->device ? "worker " : "",
+               *name = n->address ? n->address : "this machine";
     if (overrun->shard)
-        snprintf(place, sizeof place,
-                 "%s%s with its part of the tensors: ", n->address ? "worker " : "",
-                 n->address ? n->address : "this machine");
+        snprintf(place, sizeof place, "%s%s with its part of the tensors: ", kind, name);
     else if (m->info.n_nodes > 1)
-        snprintf(place, sizeof place, "%s%s with %d of %d layers: ", n->address ? "worker " : "",
-                 n->address ? n->address : "this machine", n->n_layers, m->info.n_layers);
+        snprintf(place, sizeof place, "%s%s with %d of %d layers: ", kind, name, n->n_layers,
+                 m->info.n_layers);
     bool is_gpu = budget_gpu_overrun(m, overrun) > 0, on_host = !is_gpu,
          on_gpu = is_gpu || g->own < g->room;
     if (largest > 0)
@@ -20451,6 +20465,11 @@ bool offload_find(local_config *config, offload_options options, infer_error *er
     return true;
 }
 
+// The ranks of a tensor split also count the blocks that they sit out, so that all count alike.
+static bool offload_counts(const local_config *config, const bool *blocks, int index) {
+    return blocks[index] || config->cpu.plan->net->is_shard;
+}
+
 // As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
 // the experts of the first.
 static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
@@ -20460,10 +20479,12 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
     int n_left = g->n_layers > 0 ? g->n_layers : INT_MAX, n_moe = g->n_cpu_moe;
     for (int i = net->n_blocks - 1; i >= 0; i--) {
         on_gpu[i] = g->room > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
-        n_left -= owned[i] && i % 2 == 1 && i > 1; // a layer's first block, or the head
+        // A layer's first block, or the head.
+        n_left -= offload_counts(config, owned, i) && i % 2 == 1 && i > 1;
     }
     for (int i = 2; i < net->n_blocks; i += 2)
-        if (owned[i] && n_moe-- > 0 && block_is_routed(&net->blocks[i])) on_gpu[i] = false;
+        if (offload_counts(config, owned, i) && n_moe-- > 0 && block_is_routed(&net->blocks[i]))
+            on_gpu[i] = false;
 }
 
 // The embedding goes first, as little of it is read; then experts, of which a token reads a few.
@@ -20474,10 +20495,11 @@ uint64_t offload_mark(const local_config *config, bool *on_gpu) {
     offload_mark_wanted(config, on_gpu);
     for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
         int i = at % net->n_blocks;
-        if (!on_gpu[i] || (at == i && i > 0 && !block_is_routed(&net->blocks[i]))) continue;
+        bool goes_early = i == 0 || block_is_routed(&net->blocks[i]);
+        if (goes_early != (at == i) || !offload_counts(config, on_gpu, i)) continue;
         if (i > 0 && (config->gpu.n_layers || config->gpu.n_cpu_moe)) break;
+        is_evicted[i] = on_gpu[i];
         on_gpu[i] = false;
-        is_evicted[i] = true;
         n_left--;
     }
     uint64_t bytes = 0;
@@ -20771,7 +20793,7 @@ static double placement_paged_bytes(const infer_model *m, const node *n) {
     return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
 }
 
-static double placement_evicted(const infer_model *m) {
+double placement_evicted(const infer_model *m) {
     double bytes = 0;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
         bytes += (double)n->demand.evicted;
@@ -23165,6 +23187,12 @@ bool speculation_plan(infer_session *first, int n_rows, infer_error *err) {
 // A layer split keeps the bits, and asks less of the link, so it is given up only for this gain.
 #define SPLIT_LEAST_GAIN 1.03
 
+// What a split has room for, which its predicted speed leaves out.
+typedef struct split_room {
+    int n_ctx;
+    double evicted; // bytes of weights, from the GPUs
+} split_room;
+
 bool split_check_options(const infer_model_options *o, infer_error *err) {
     const char *name = o->split ? o->split : "auto";
     if (strcmp(name, "auto") != 0 && strcmp(name, "layer") != 0 && strcmp(name, "tensor") != 0)
@@ -23214,10 +23242,11 @@ static bool split_check_routers(const infer_model *m, infer_error *err) {
         for (int i = 0; i < m->net.n_blocks; i++) {
             const residual_block *b = &m->net.blocks[i];
             if (owned[i]) places[i] |= (uint8_t)(1 << on_gpu[i]);
-            if (places[i] == 3 && b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts)
+            if (places[i] == 3 && block_is_routed(b))
                 return FAIL(err, INFER_ERROR_UNSUPPORTED,
                             "a tensor split needs one kind of device, but the experts of layer %d "
-                            "would be on one machine's GPU and another's CPU",
+                            "would be on one machine's GPU and another's CPU; give all machines "
+                            "the same n_gpu_layers and n_cpu_moe",
                             b->layer);
         }
     }
@@ -23264,7 +23293,7 @@ static bool split_by_tensors(infer_model *m, infer_error *err) {
 }
 
 // Each way is tried in silence. Only a failed allocation leaves a shard without its plan.
-static bool split_predict(infer_model *m, infer_error *err) {
+static bool split_predict(infer_model *m, split_room rooms[2], infer_error *err) {
     infer_model_info *info = &m->info;
     infer_error *by_layers = &m->obstacles[0], *by_tensors = &m->obstacles[1];
     if (!prediction_measure(m, err)) return false;
@@ -23273,10 +23302,12 @@ static bool split_predict(infer_model *m, infer_error *err) {
     info->by_layers = split_by_layers(m, by_layers)
                           ? prediction_by_layers(m)
                           : (infer_prediction){.obstacle = by_layers->message};
+    rooms[0] = (split_room){info->n_ctx, placement_evicted(m)};
     info->alone = prediction_alone(m);
     info->by_tensors = split_by_tensors(m, by_tensors)
                            ? prediction_by_tensors(m)
                            : (infer_prediction){.obstacle = by_tensors->message};
+    rooms[1] = (split_room){info->n_ctx, placement_evicted(m)};
     m->log = log;
     const node_shard *last = m->nodes[info->n_nodes - 1].shard;
     bool is_starved = info->by_tensors.obstacle && by_tensors->code == INFER_ERROR_MEMORY &&
@@ -23289,11 +23320,36 @@ static bool split_give_up(infer_model *m, const char *obstacle, infer_error *err
     return split_by_layers(m, err);
 }
 
+// Equal parts let the smallest machine set the context and what the GPUs hold, where layers can
+// move to a larger one.
+static bool split_check_room(split_room layers, split_room tensors, infer_error *err) {
+    if (tensors.n_ctx < layers.n_ctx - layers.n_ctx / 4)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "a tensor split would cut the context from %d tokens to %d", layers.n_ctx,
+                    tensors.n_ctx);
+    return tensors.evicted <= 1.25 * layers.evicted ||
+           FAIL(err, INFER_ERROR_MEMORY,
+                "a tensor split would leave more of the weights off the GPUs");
+}
+
 // Workers that this machine can reach may be unable to reach each other.
-static bool split_take_faster(infer_model *m, infer_error *err) {
+static bool split_meet_or_give_up(infer_model *m, infer_error *err) {
+    infer_error *cause = &m->obstacles[1];
+    if (team_meet(m, cause)) return true;
+    if (m->options.transports) // which cannot be connected again
+        return FAIL(err, cause->code, "%s; a split by layers needs no links between workers",
+                    cause->message);
+    m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
+    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+}
+
+static bool split_take_faster(infer_model *m, const split_room rooms[2], infer_error *err) {
     const infer_prediction *layers = &m->info.by_layers, *tensors = &m->info.by_tensors;
     if (tensors->obstacle) return split_give_up(m, tensors->obstacle, err);
     bool takes_tensors = tensors->decode > SPLIT_LEAST_GAIN * layers->decode;
+    infer_error lack;
+    if (takes_tensors && !layers->obstacle && !split_check_room(rooms[0], rooms[1], &lack))
+        return split_give_up(m, lack.message, err);
     if (layers->obstacle)
         log_line(&m->log, INFER_LOG_NOTICE, "splitting by tensors, as the layers do not fit");
     else
@@ -23302,11 +23358,8 @@ static bool split_take_faster(infer_model *m, infer_error *err) {
                  "%.1f by tensors",
                  takes_tensors ? "tensors" : "layers", layers->decode, tensors->decode);
     if (!takes_tensors) return split_by_layers(m, err);
-    if (!split_by_tensors(m, err)) return false;
-    infer_error *cause = &m->obstacles[1];
-    if (m->options.scope != INFER_LOAD_ALL || team_meet(m, cause)) return true;
-    m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
-    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+    return split_by_tensors(m, err) &&
+           (m->options.scope != INFER_LOAD_ALL || split_meet_or_give_up(m, err));
 }
 
 bool split_choose(infer_model *m, infer_error *err) {
@@ -23316,8 +23369,9 @@ bool split_choose(infer_model *m, infer_error *err) {
     const bool is_open = is_several && strcmp(name, "auto") == 0 && !o->n_shares;
     if (is_open && !is_plan && !split_can_cut(m, &m->obstacles[1]))
         return split_give_up(m, m->obstacles[1].message, err);
-    if (is_several && (is_plan || is_open) && !split_predict(m, err)) return false;
-    if (is_open) return split_take_faster(m, err);
+    split_room rooms[2] = {{0}};
+    if (is_several && (is_plan || is_open) && !split_predict(m, rooms, err)) return false;
+    if (is_open) return split_take_faster(m, rooms, err);
     if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
     return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
 }

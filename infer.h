@@ -509,6 +509,7 @@ typedef struct infer_worker_options {
 
     // In place of TCP and `address`: one to each machine, the first machine's first, and NULL for
     // this one. They must outlive the worker, and infer_worker_run then returns after one model.
+    // Only a tensor split uses those between workers, but `split` may choose one by default.
     infer_transport *const *transports;
     int n_transports;
 } infer_worker_options;

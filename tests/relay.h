@@ -29,6 +29,7 @@ typedef struct relay_lane {
 typedef struct relay {
     const char *target;
     long delay_microseconds; // each way
+    atomic_int refused_call; // counted from 1
     _Atomic relay_fault fault;
     _Atomic uint64_t fault_at; // bytes in both directions
     _Atomic uint64_t n_bytes[2], n_reads[2];
@@ -87,7 +88,7 @@ CHECK_HELPER void *relay_accept(void *argument) {
         tcp_socket *ends = r->sockets[r->n_calls];
         r->listener.transport.wait(&r->listener.transport, INFER_CAN_RECEIVE, 1);
         if (!tcp_accept(&r->listener, &ends[0])) continue;
-        if (!tcp_connect(&ends[1], r->target, 10, NULL)) {
+        if (--r->refused_call == 0 || !tcp_connect(&ends[1], r->target, 10, NULL)) {
             tcp_close(&ends[0]);
             continue;
         }

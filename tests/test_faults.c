@@ -3,6 +3,7 @@
 
 #include "budget.h"
 #include "net/door.h"
+#include "net/sums.h"
 
 #define MODEL "models/bundled.gguf"
 #define TIMEOUT 0.5
@@ -340,6 +341,39 @@ static void test_slow_is_not_dead_and_gone_is(void) {
     worker_stop(w);
 }
 
+static _Atomic(const test_worker *) slow_rank; // over its next block
+
+void true_pack(sum_group *to, const float *after, const float *before,
+               size_t n) __asm__("__real_sums_pack");
+void slow_pack(sum_group *to, const float *after, const float *before,
+               size_t n) __asm__("__wrap_sums_pack");
+void slow_pack(sum_group *to, const float *after, const float *before, size_t n) {
+    const test_worker *w = slow_rank;
+    if (w && pthread_equal(w->thread, pthread_self())) {
+        slow_rank = NULL;
+        dawdle(NULL, NULL, 0, 0);
+    }
+    true_pack(to, after, before, n);
+}
+
+static void test_workers_wait_for_a_slow_rank(void) {
+    test_crew *crew = crew_start((infer_worker_options){0});
+    infer_model_options o = crew_options(crew, 4);
+    o.worker_timeout = TIMEOUT;
+    infer_model *model = model_open(MODEL, o);
+    infer_session *s = model_session(model);
+    const unsigned n_starts = model->team->n_starts;
+    infer_error error = {0};
+    slow_rank = crew->workers[2];
+    CHECK(infer_session_append(s, (infer_token[]){1}, 1, &error) && !slow_rank &&
+              model->team->n_starts == n_starts,
+          "%s", error.message);
+    slow_rank = NULL;
+    infer_session_free(s);
+    infer_model_free(model);
+    crew_stop(crew);
+}
+
 static void test_each_allocation_fails(void) {
     test_worker *w = worker_start((infer_worker_options){0});
     const char *path = FIXTURES "models/llama-fused-qkv.gguf";
@@ -401,6 +435,7 @@ int main(void) {
         RUN_ON_SPLIT(test_faults_while_loading);
         RUN_ON_SPLIT(test_slow_is_not_dead_and_gone_is);
     }
+    RUN(test_workers_wait_for_a_slow_rank);
     RUN(test_workers_prove_the_key_to_each_other);
     return check_summary();
 }

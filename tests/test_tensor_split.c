@@ -404,7 +404,8 @@ typedef struct bundle {
     int n;
 } bundle;
 
-static infer_model_options bundle_start(bundle *b, int n) {
+// Each worker is given its links to the first `n_links` machines.
+static infer_model_options bundle_start(bundle *b, int n, int n_links) {
     *b = (bundle){.n = n};
     for (int i = 0; i < n * n; i++) {
         int from = i / n, to = i % n, ends[2];
@@ -418,8 +419,8 @@ static infer_model_options bundle_start(bundle *b, int n) {
         }
     }
     for (int i = 1; i < n; i++)
-        b->workers[i] =
-            worker_start((infer_worker_options){.transports = b->transports[i], .n_transports = n});
+        b->workers[i] = worker_start(
+            (infer_worker_options){.transports = b->transports[i], .n_transports = n_links});
     infer_model_options o = tensor_halves(n == 2 ? "one" : "one,two,three");
     o.transports = b->transports[0] + 1;
     return o;
@@ -436,7 +437,7 @@ static void test_full_streams_do_not_deadlock(void) {
     for (int n = 2; n <= 4; n += 2) {
         bundle b;
         infer_model *over_tcp = model_open(BUNDLED_MODEL, crew_options(crew, n));
-        infer_model *model = model_open(BUNDLED_MODEL, bundle_start(&b, n));
+        infer_model *model = model_open(BUNDLED_MODEL, bundle_start(&b, n, n));
         infer_session *s = model_session(model);
         infer_token tokens[300];
         model_random_tokens(model, &(uint64_t){5}, tokens, 300);
@@ -452,7 +453,7 @@ static void test_full_streams_do_not_deadlock(void) {
 
 static void test_routes_that_differ_are_an_error(void) {
     bundle b;
-    infer_model *model = model_open(MODEL("qwen3moe"), bundle_start(&b, 2));
+    infer_model *model = model_open(MODEL("qwen3moe"), bundle_start(&b, 2, 2));
     infer_session *s = model_session(model);
     infer_error error = {0};
     CHECK(infer_session_append(s, (infer_token[]){1}, 1, &error), "%s", error.message);
@@ -479,6 +480,20 @@ static void test_the_checksum_follows_the_choices(void) {
 }
 
 // ---- Choosing and refusing
+
+static bool favours_tensors; // whatever this machine's trials say
+
+infer_prediction true_prediction(const infer_model *m) __asm__("__real_prediction_by_tensors");
+infer_prediction rigged_prediction(const infer_model *m) __asm__("__wrap_prediction_by_tensors");
+infer_prediction rigged_prediction(const infer_model *m) {
+    return favours_tensors ? (infer_prediction){1e30, 1e30, NULL} : true_prediction(m);
+}
+
+static infer_model_options left_open(infer_model_options o) {
+    o.split = "auto";
+    favours_tensors = true;
+    return o;
+}
 
 static void note_split(void *user, infer_log_level level, const char *line) {
     if (level == INFER_LOG_NOTICE && strncmp(line, "splitting", 9) == 0)
@@ -508,6 +523,86 @@ static void test_auto_says_why(void) {
     relay_stop(slow);
 }
 
+static void test_auto_takes_tensors(void) {
+    for (int n = 2; n <= 4; n += 2) {
+        char said[1024] = "";
+        infer_error error = {0};
+        infer_model_options o = left_open(crew_options(crew, n));
+        o.user = said;
+        o.log = note_split;
+        CHECK(split_agrees(BUNDLED_MODEL, o, &error) && strstr(said, "splitting by tensors"),
+              "%s%s", said, error.message);
+    }
+    favours_tensors = false;
+}
+
+// A plan for this machine and a twin, whose offers the test then changes.
+static infer_model *plan_with_twin(const char *path, char said[1024]) {
+    return model_open(
+        path, left_open((infer_model_options){
+                  .scope = INFER_LOAD_PLAN, .link_rate = 1e9, .user = said, .log = note_split}));
+}
+
+static void test_auto_keeps_the_context(void) {
+    char said[1024] = "";
+    infer_model *m = plan_with_twin(BUNDLED_MODEL, said);
+    m->options.n_ctx = 0;
+    CHECK(split_choose(m, NULL) && model_splits_tensors(m), "with ample memory: %s", said);
+    const infer_node_info twin = m->nodes[1].info;
+    const int n_ctx = m->info.n_ctx;
+    for (int i = 0; i < N_POOLS; i++)
+        m->nodes[1].offer.pools[i].room = twin.weight_bytes + twin.buffer_bytes * 3 / 4;
+    CHECK(split_choose(m, NULL) && m->info.n_ctx == n_ctx && !model_splits_tensors(m) &&
+              strstr(said, "would cut the context"),
+          "%d tokens: %s", m->info.n_ctx, said);
+    infer_model_free(m);
+    favours_tensors = false;
+}
+
+static void test_ranks_follow_the_smallest_gpu(void) {
+    char said[1024] = "";
+    infer_model *m = plan_with_twin(MODEL("qwen3moe"), said);
+    m->options.n_ctx = 64;
+    for (int i = 0; i < 2; i++)
+        m->nodes[i].offer.gpu = (wire_gpu){.room = 1 << 30, 1 << 30, .name = "(a GPU)"};
+    CHECK(split_choose(m, NULL) && model_splits_tensors(m) && placement_evicted(m) == 0, "%s",
+          said);
+    const infer_node_info *twin = &m->nodes[1].info;
+    wire_gpu *small = &m->nodes[1].offer.gpu;
+    small->room = small->own =
+        twin->gpu_weight_bytes + twin->gpu_buffer_bytes + twin->gpu_state_bytes - 1;
+    CHECK(split_choose(m, NULL) && strstr(said, "off the GPUs"), "%s", said);
+    infer_error error = {0};
+    m->options.split = "tensor";
+    CHECK(split_choose(m, &error) && m->nodes[0].demand.evicted > 0 &&
+              m->nodes[0].demand.evicted == m->nodes[1].demand.evicted,
+          "%s", error.message);
+    infer_model_free(m);
+    favours_tensors = false;
+}
+
+// On four machines, some ranks sit each of these narrow blocks out.
+static void test_ranks_count_layers_alike(void) {
+    infer_model *m = model_open(MODEL("qwen3moe-mixed"), crew_options(crew, 4));
+    int n_sat_out = 0;
+    for (node *n = m->nodes; n < m->nodes + 4; n++) {
+        bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+        for (int way = 0; way < 3; way++) {
+            local_config config = budget_config(m, n, owned);
+            config.gpu = (wire_gpu){
+                .room = 1, .n_layers = way == 0 ? m->net.n_layers : 0, .n_cpu_moe = way == 1};
+            config.n_evicted = way == 2 ? 2 : 0;
+            offload_mark(&config, on_gpu);
+            for (int i = 2; i < m->net.n_blocks; i += 2) {
+                CHECK(on_gpu[i] == (owned[i] && i > 2), "way %d, block %d", way, i);
+                n_sat_out += !owned[i];
+            }
+        }
+    }
+    CHECK(n_sat_out > 0, "the model has blocks to sit out");
+    infer_model_free(m);
+}
+
 static void close_the_relay(void *user, infer_log_level level, const char *line) {
     relay *r = user;
     (void)level;
@@ -530,6 +625,36 @@ static void test_workers_that_cannot_meet(void) {
           "%s", error.message);
     relay_stop(r);
     CHECK(split_agrees(BUNDLED_MODEL, crew_options(crew, 4), &error), "then: %s", error.message);
+}
+
+static void test_auto_with_too_few_transports(void) {
+    bundle b;
+    infer_model_options o = left_open(bundle_start(&b, 4, 1));
+    infer_error error = {0};
+    CHECK(!infer_model_load(BUNDLED_MODEL, &o, &error) &&
+              strstr(error.message, "no transport to it") &&
+              strstr(error.message, "a split by layers"),
+          "%s", error.message);
+    bundle_stop(&b);
+    favours_tensors = false;
+}
+
+// This machine calls the first worker, then the last worker does, and then this machine again.
+static void test_auto_falls_back_to_layers(void) {
+    relay *r = relay_start(crew->workers[0]->address, 0);
+    r->refused_call = 2;
+    char list[3 * TCP_NAME_BYTES] = "", said[1024] = "";
+    for (int i = 0; i < 3; i++)
+        list_append(list, sizeof list, i ? crew->workers[i]->address : r->listener.name);
+    infer_model_options o = left_open(tensor_halves(list));
+    o.user = said;
+    o.log = note_split;
+    infer_error error = {0};
+    CHECK(split_agrees(BUNDLED_MODEL, o, &error) && strstr(said, "by layers, as") &&
+              strstr(said, r->listener.name),
+          "%s%s", said, error.message);
+    relay_stop(r);
+    favours_tensors = false;
 }
 
 // The machines' times are set, so that nothing here depends on this one's.
@@ -650,7 +775,13 @@ int main(void) {
     RUN(test_routes_that_differ_are_an_error);
     RUN(test_the_checksum_follows_the_choices);
     RUN(test_auto_says_why);
+    RUN(test_auto_takes_tensors);
+    RUN(test_auto_keeps_the_context);
+    RUN(test_ranks_follow_the_smallest_gpu);
+    RUN(test_ranks_count_layers_alike);
     RUN(test_workers_that_cannot_meet);
+    RUN(test_auto_with_too_few_transports);
+    RUN(test_auto_falls_back_to_layers);
     RUN(test_predictions);
     RUN(test_refusals);
     RUN(test_sums_keep_fourteen_bits);

@@ -33,7 +33,9 @@ static void print_way(const char *name, const infer_prediction *p, bool is_chose
 
 void prediction_print(const infer_model_info *info) {
     printf("\npredicted tokens a second     prefill    decode\n");
-    print_way("one machine", &info->alone, false);
-    print_way("layer split", &info->by_layers, strcmp(info->split, "layer") == 0);
-    print_way("tensor split", &info->by_tensors, strcmp(info->split, "tensor") == 0);
+    bool by_tensors = strcmp(info->split, "tensor") == 0,
+         keeps_all = info->nodes[0]->n_layers == info->n_layers;
+    print_way("one machine", &info->alone, !by_tensors && keeps_all);
+    print_way("layer split", &info->by_layers, !by_tensors && !keeps_all);
+    print_way("tensor split", &info->by_tensors, by_tensors);
 }

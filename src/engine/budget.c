@@ -95,7 +95,9 @@ static double budget_slack(const infer_model *m, const node *n, int index) {
     return (room - taken) / n_sharing;
 }
 
-static int budget_fit_gpu(const infer_model *m, const node *n, local_config config) {
+static int budget_fit_gpu(const infer_model *m, const node *n) {
+    bool owned[NETWORK_MAX_BLOCKS];
+    local_config config = budget_config(m, n, owned);
     config.n_evicted = 0;
     if (n == m->nodes && config.gpu.room > 0) {
         double drafting =
@@ -105,6 +107,17 @@ static int budget_fit_gpu(const infer_model *m, const node *n, local_config conf
     return offload_fit(&config, m->info.n_sessions);
 }
 
+// The ranks of a tensor split must choose their experts on one kind of device, so all follow the
+// one with the least room.
+static void budget_fit_gpus(infer_model *m) {
+    node *end = m->nodes + m->info.n_nodes;
+    int most = 0;
+    for (node *n = m->nodes; n < end; n++)
+        most = max_int(most, n->n_evicted = budget_fit_gpu(m, n));
+    for (node *n = m->nodes; n < end; n++)
+        if (n->shard && m->net.is_routed) n->n_evicted = most;
+}
+
 double budget_try(infer_model *m, int n_ctx) {
     infer_model_info *info = &m->info;
     int usual = m->net.is_routed ? BUDGET_ROUTED_BATCH : BUDGET_DENSE_BATCH;
@@ -112,11 +125,9 @@ double budget_try(infer_model *m, int n_ctx) {
     info->n_ctx = m->local.cpu.n_ctx = n_ctx;
     info->n_batch = m->local.cpu.n_batch =
         (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)info->n_sessions);
+    budget_fit_gpus(m);
     uint64_t session_bytes = 0;
     for (node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
-        bool owned[NETWORK_MAX_BLOCKS];
-        local_config config = budget_config(m, n, owned);
-        n->n_evicted = budget_fit_gpu(m, n, config);
         demand d = n->demand = budget_measure(m, n, n_ctx);
         session_bytes += d.host.session + d.gpu.session;
         n->info.weight_bytes = d.host.weights;
@@ -158,13 +169,13 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
     const infer_node_info *n = &overrun->info;
     const wire_gpu *g = &overrun->offer.gpu;
     char place[TCP_NAME_BYTES + 96] = "", advice[96], where[96] = "";
+    const char *kind = overrun->device ? "worker " : "",
+               *name = n->address ? n->address : "this machine";
     if (overrun->shard)
-        snprintf(place, sizeof place,
-                 "%s%s with its part of the tensors: ", n->address ? "worker " : "",
-                 n->address ? n->address : "this machine");
+        snprintf(place, sizeof place, "%s%s with its part of the tensors: ", kind, name);
     else if (m->info.n_nodes > 1)
-        snprintf(place, sizeof place, "%s%s with %d of %d layers: ", n->address ? "worker " : "",
-                 n->address ? n->address : "this machine", n->n_layers, m->info.n_layers);
+        snprintf(place, sizeof place, "%s%s with %d of %d layers: ", kind, name, n->n_layers,
+                 m->info.n_layers);
     bool is_gpu = budget_gpu_overrun(m, overrun) > 0, on_host = !is_gpu,
          on_gpu = is_gpu || g->own < g->room;
     if (largest > 0)

@@ -224,6 +224,9 @@ INFER_PRIVATE void budget_dismiss(infer_session *s);
 // A node's speed over this machine's, as far as the split should care.
 INFER_PRIVATE double placement_pace(const infer_model *m, const node *n);
 
+// Bytes of weights that do not fit the GPUs.
+INFER_PRIVATE double placement_evicted(const infer_model *m);
+
 // Divides the layers, and settles the context and the budget.
 INFER_PRIVATE bool placement_choose(infer_model *m, infer_error *err);
 

@@ -25,6 +25,11 @@ bool offload_find(local_config *config, offload_options options, infer_error *er
     return true;
 }
 
+// The ranks of a tensor split also count the blocks that they sit out, so that all count alike.
+static bool offload_counts(const local_config *config, const bool *blocks, int index) {
+    return blocks[index] || config->cpu.plan->net->is_shard;
+}
+
 // As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
 // the experts of the first.
 static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
@@ -34,10 +39,12 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
     int n_left = g->n_layers > 0 ? g->n_layers : INT_MAX, n_moe = g->n_cpu_moe;
     for (int i = net->n_blocks - 1; i >= 0; i--) {
         on_gpu[i] = g->room > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
-        n_left -= owned[i] && i % 2 == 1 && i > 1; // a layer's first block, or the head
+        // A layer's first block, or the head.
+        n_left -= offload_counts(config, owned, i) && i % 2 == 1 && i > 1;
     }
     for (int i = 2; i < net->n_blocks; i += 2)
-        if (owned[i] && n_moe-- > 0 && block_is_routed(&net->blocks[i])) on_gpu[i] = false;
+        if (offload_counts(config, owned, i) && n_moe-- > 0 && block_is_routed(&net->blocks[i]))
+            on_gpu[i] = false;
 }
 
 // The embedding goes first, as little of it is read; then experts, of which a token reads a few.
@@ -48,10 +55,11 @@ uint64_t offload_mark(const local_config *config, bool *on_gpu) {
     offload_mark_wanted(config, on_gpu);
     for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
         int i = at % net->n_blocks;
-        if (!on_gpu[i] || (at == i && i > 0 && !block_is_routed(&net->blocks[i]))) continue;
+        bool goes_early = i == 0 || block_is_routed(&net->blocks[i]);
+        if (goes_early != (at == i) || !offload_counts(config, on_gpu, i)) continue;
         if (i > 0 && (config->gpu.n_layers || config->gpu.n_cpu_moe)) break;
+        is_evicted[i] = on_gpu[i];
         on_gpu[i] = false;
-        is_evicted[i] = true;
         n_left--;
     }
     uint64_t bytes = 0;

@@ -63,7 +63,7 @@ static double placement_paged_bytes(const infer_model *m, const node *n) {
     return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
 }
 
-static double placement_evicted(const infer_model *m) {
+double placement_evicted(const infer_model *m) {
     double bytes = 0;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
         bytes += (double)n->demand.evicted;

@@ -4,6 +4,12 @@
 // A layer split keeps the bits, and asks less of the link, so it is given up only for this gain.
 #define SPLIT_LEAST_GAIN 1.03
 
+// What a split has room for, which its predicted speed leaves out.
+typedef struct split_room {
+    int n_ctx;
+    double evicted; // bytes of weights, from the GPUs
+} split_room;
+
 bool split_check_options(const infer_model_options *o, infer_error *err) {
     const char *name = o->split ? o->split : "auto";
     if (strcmp(name, "auto") != 0 && strcmp(name, "layer") != 0 && strcmp(name, "tensor") != 0)
@@ -53,10 +59,11 @@ static bool split_check_routers(const infer_model *m, infer_error *err) {
         for (int i = 0; i < m->net.n_blocks; i++) {
             const residual_block *b = &m->net.blocks[i];
             if (owned[i]) places[i] |= (uint8_t)(1 << on_gpu[i]);
-            if (places[i] == 3 && b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts)
+            if (places[i] == 3 && block_is_routed(b))
                 return FAIL(err, INFER_ERROR_UNSUPPORTED,
                             "a tensor split needs one kind of device, but the experts of layer %d "
-                            "would be on one machine's GPU and another's CPU",
+                            "would be on one machine's GPU and another's CPU; give all machines "
+                            "the same n_gpu_layers and n_cpu_moe",
                             b->layer);
         }
     }
@@ -103,7 +110,7 @@ static bool split_by_tensors(infer_model *m, infer_error *err) {
 }
 
 // Each way is tried in silence. Only a failed allocation leaves a shard without its plan.
-static bool split_predict(infer_model *m, infer_error *err) {
+static bool split_predict(infer_model *m, split_room rooms[2], infer_error *err) {
     infer_model_info *info = &m->info;
     infer_error *by_layers = &m->obstacles[0], *by_tensors = &m->obstacles[1];
     if (!prediction_measure(m, err)) return false;
@@ -112,10 +119,12 @@ static bool split_predict(infer_model *m, infer_error *err) {
     info->by_layers = split_by_layers(m, by_layers)
                           ? prediction_by_layers(m)
                           : (infer_prediction){.obstacle = by_layers->message};
+    rooms[0] = (split_room){info->n_ctx, placement_evicted(m)};
     info->alone = prediction_alone(m);
     info->by_tensors = split_by_tensors(m, by_tensors)
                            ? prediction_by_tensors(m)
                            : (infer_prediction){.obstacle = by_tensors->message};
+    rooms[1] = (split_room){info->n_ctx, placement_evicted(m)};
     m->log = log;
     const node_shard *last = m->nodes[info->n_nodes - 1].shard;
     bool is_starved = info->by_tensors.obstacle && by_tensors->code == INFER_ERROR_MEMORY &&
@@ -128,11 +137,36 @@ static bool split_give_up(infer_model *m, const char *obstacle, infer_error *err
     return split_by_layers(m, err);
 }
 
+// Equal parts let the smallest machine set the context and what the GPUs hold, where layers can
+// move to a larger one.
+static bool split_check_room(split_room layers, split_room tensors, infer_error *err) {
+    if (tensors.n_ctx < layers.n_ctx - layers.n_ctx / 4)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "a tensor split would cut the context from %d tokens to %d", layers.n_ctx,
+                    tensors.n_ctx);
+    return tensors.evicted <= 1.25 * layers.evicted ||
+           FAIL(err, INFER_ERROR_MEMORY,
+                "a tensor split would leave more of the weights off the GPUs");
+}
+
 // Workers that this machine can reach may be unable to reach each other.
-static bool split_take_faster(infer_model *m, infer_error *err) {
+static bool split_meet_or_give_up(infer_model *m, infer_error *err) {
+    infer_error *cause = &m->obstacles[1];
+    if (team_meet(m, cause)) return true;
+    if (m->options.transports) // which cannot be connected again
+        return FAIL(err, cause->code, "%s; a split by layers needs no links between workers",
+                    cause->message);
+    m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
+    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+}
+
+static bool split_take_faster(infer_model *m, const split_room rooms[2], infer_error *err) {
     const infer_prediction *layers = &m->info.by_layers, *tensors = &m->info.by_tensors;
     if (tensors->obstacle) return split_give_up(m, tensors->obstacle, err);
     bool takes_tensors = tensors->decode > SPLIT_LEAST_GAIN * layers->decode;
+    infer_error lack;
+    if (takes_tensors && !layers->obstacle && !split_check_room(rooms[0], rooms[1], &lack))
+        return split_give_up(m, lack.message, err);
     if (layers->obstacle)
         log_line(&m->log, INFER_LOG_NOTICE, "splitting by tensors, as the layers do not fit");
     else
@@ -141,11 +175,8 @@ static bool split_take_faster(infer_model *m, infer_error *err) {
                  "%.1f by tensors",
                  takes_tensors ? "tensors" : "layers", layers->decode, tensors->decode);
     if (!takes_tensors) return split_by_layers(m, err);
-    if (!split_by_tensors(m, err)) return false;
-    infer_error *cause = &m->obstacles[1];
-    if (m->options.scope != INFER_LOAD_ALL || team_meet(m, cause)) return true;
-    m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
-    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+    return split_by_tensors(m, err) &&
+           (m->options.scope != INFER_LOAD_ALL || split_meet_or_give_up(m, err));
 }
 
 bool split_choose(infer_model *m, infer_error *err) {
@@ -155,8 +186,9 @@ bool split_choose(infer_model *m, infer_error *err) {
     const bool is_open = is_several && strcmp(name, "auto") == 0 && !o->n_shares;
     if (is_open && !is_plan && !split_can_cut(m, &m->obstacles[1]))
         return split_give_up(m, m->obstacles[1].message, err);
-    if (is_several && (is_plan || is_open) && !split_predict(m, err)) return false;
-    if (is_open) return split_take_faster(m, err);
+    split_room rooms[2] = {{0}};
+    if (is_several && (is_plan || is_open) && !split_predict(m, rooms, err)) return false;
+    if (is_open) return split_take_faster(m, rooms, err);
     if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
     return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
 }
