@@ -144,8 +144,8 @@ check-outside: all
 # The vendoring test compiles with flags of its own, so here it would only repeat itself. test_vulkan
 # spends its time in the driver; test_vulkan_faults covers our side of it.
 sanitize:
-	@$(MAKE) test BUILD=$(BUILD)/sanitize LEFT_OUT=tests/test_vulkan.c \
-	    SHELL_TESTS='$(filter-out %_vendoring.sh,$(SHELL_TESTS))' \
+	@$(MAKE) test BUILD=$(BUILD)/sanitize LEFT_OUT='tests/test_vulkan.c $(LEFT_OUT)' \
+	    SHELL_TESTS='$(filter-out %_vendoring.sh $(LEFT_OUT),$(SHELL_TESTS))' \
 	    CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 
 # Two checks share this build, and may run at the same time.
