@@ -46,10 +46,17 @@ fi
 
 # ---- One command, no sockets
 
+socket_names() { nm "$1" | grep -owE 'socket|connect|bind|listen|accept4?|getaddrinfo' | sort; }
+
+# glibc's pthread_create brings its resolver's sockets along, so the program may have what a bare one
+# with threads has, and infer.c may call none of them.
 has_no_sockets() {
-    $1 -static -std=c2x $STRICT -DINFER_NO_NET -I. examples/two_nodes.c infer.c -pthread -lm -o "$TMP/quiet" 2>"$TMP/err" &&
-        ! grep . "$TMP/err" && nm "$TMP/quiet" >"$TMP/names" && grep -w infer_worker_new "$TMP/names" &&
-        ! grep -wE 'socket|connect|bind|listen|accept4?|getaddrinfo' "$TMP/names" || return
+    flags="-std=c2x $STRICT -DINFER_NO_NET"
+    $1 $flags -c infer.c -o "$TMP/quiet.o" && ! socket_names "$TMP/quiet.o" | grep . &&
+        $1 -static $flags -I. examples/two_nodes.c "$TMP/quiet.o" -pthread -lm -o "$TMP/quiet" 2>"$TMP/err" &&
+        ! grep . "$TMP/err" && nm "$TMP/quiet" | grep -w infer_worker_new &&
+        echo 'int main(void) {}' | $1 -static -x c - -u pthread_create -pthread -o "$TMP/bare" &&
+        [ "$(socket_names "$TMP/quiet")" = "$(socket_names "$TMP/bare")" ] || return
     for arguments in '' "$MODEL Once"; do
         ! "$TMP/quiet" 127.0.0.1:0 $arguments 2>"$TMP/err" && grep INFER_NO_NET "$TMP/err" || return
     done
