@@ -134,7 +134,8 @@ run: $(BUILD)/infer
 test: all $(C_TESTS)
 	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(SHELL_TESTS) $(C_TESTS)
 
-check-full check-outside: $(if $(VULKAN),$(BUILD)/tests/shader_table)
+VULKAN_CHECK_PROGRAMS = shader_table test_drafters test_reuse test_speculation
+check-full check-outside: $(if $(VULKAN),$(VULKAN_CHECK_PROGRAMS:%=$(BUILD)/tests/%))
 check-full check-outside: $(if $(filter %_server.sh %_threads.sh,$(OUTSIDE_CHECKS)),tsan)
 check-full:
 	@CHECK_FULL=1 $(MAKE) test SHELL_TESTS='$(SHELL_TESTS) $(OUTSIDE_CHECKS)'

@@ -112,6 +112,20 @@ way - 8 tensor_goldens 3 -b 1
 [ -z "$CHECK_FULL" ] ||
     check "the server's prompt cache" validated 8 env INFER="$INFER" python3 -B tests/check_server_reuse.py on_vulkan
 
+# ---- Suites with a few cases for a GPU, which they skip under run.sh.
+
+with_a_gpu() {
+    VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_VALIDATE_SYNC=1 \
+        sh tests/lavapipe.sh "$BUILD/tests/$1" >"$TMP/suite.log" 2>&1
+    status=$?
+    grep -v ' passed, ' "$TMP/suite.log" # run.sh would take that line for this script's
+    [ $status -eq 0 ] && ! grep 'no Vulkan device\|^Validation' "$TMP/suite.log"
+}
+
+for suite in test_drafters test_reuse test_speculation; do
+    check "$suite with a GPU" with_a_gpu $suite
+done
+
 # ---- Lavapipe's limits: 128 MiB for a descriptor's range, and 2 GiB for an allocation.
 
 # like_the_cpu TYPE LEAST_MIB NMSE: a layer of Llama 3, whose embedding and head are each 280 MiB or
