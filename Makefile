@@ -68,7 +68,7 @@ $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 $(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table bench_grammar bench_speculation $(FUZZERS:%=fuzz_%)): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 $(BUILD)/tests/test_vulkan_faults: private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
-$(BUILD)/tests/test_tensor_split: private LINK += -Xlinker --wrap=prediction_by_tensors
+$(BUILD)/tests/test_split_choice: private LINK += -Xlinker --wrap=prediction_by_tensors
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=sums_pack
 
 MPI_SOURCES = examples/mpi.c tests/mpi_logits.c

@@ -2,7 +2,8 @@
 # exit status 66.
 . tests/check.sh
 tests='test_machine test_session test_guest test_split'
-[ -z "$CHECK_FULL" ] || tests="$tests test_tensor_split test_weight_cache test_faults test_many_cores"
+[ -z "$CHECK_FULL" ] ||
+    tests="$tests test_tensor_split test_split_choice test_weight_cache test_faults test_many_cores"
 
 check "the build" make -s tsan BUILD="$BUILD" TSAN_TESTS="$tests"
 unset CHECK_FULL # whole matrices add time here, but no other use of threads
