@@ -47,7 +47,7 @@ int main(int argc, char **argv) {
     if (argc == 2) {
         lend(argv[1], key, &error);
     } else {
-        infer_model_options options = {.workers = argv[1], .worker_key = key};
+        infer_model_options options = {.workers = argv[1], .worker_key = key, .split = "layer"};
         infer_model *model = infer_model_load(argv[2], &options, &error);
         if (model) write_on(model, argv[3], &error);
         infer_model_free(model);

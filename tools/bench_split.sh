@@ -39,13 +39,13 @@ summarize() {
 # Two cores may share their hardware, so two separate runs at once show the most that a split could give.
 for _ in $(seq "$rounds"); do
     set -- -p 8192 -n 0
-    echo "$(rate 0 "$@") $(rate 0 "$@" --rpc "$address")" \
+    echo "$(rate 0 "$@") $(rate 0 "$@" --rpc "$address" -sm layer)" \
         "$({ rate 0 "$@" & rate 1 "$@"; } | awk '{ sum += $1 } END { print sum }')"
 done >"$folder/rounds"
 summarize "pp8192, split" 2
 summarize "pp8192, two separate runs" 3
 
 for _ in $(seq $((3 * rounds))); do
-    echo "$(rate 0 -p 0 -n 64) $(rate 0 -p 0 -n 64 --rpc "$address")"
+    echo "$(rate 0 -p 0 -n 64) $(rate 0 -p 0 -n 64 --rpc "$address" -sm layer)"
 done >"$folder/rounds"
 summarize "tg64, split" 2
