@@ -315,6 +315,10 @@ typedef struct infer_model_info {
 // The result lives as long as the model.
 const infer_model_info *infer_model_describe(const infer_model *model);
 
+// Makes sure that a model's workers and GPU are there, and starts again any that has failed, as the
+// next step would. It returns at once if all is well, so a server can call it while it is idle.
+bool infer_model_reconnect(infer_model *model, infer_error *error);
+
 // The most that a model's threads can do in a second.
 typedef struct infer_peaks {
     double bytes;         // read from memory, by n_threads
@@ -335,6 +339,7 @@ double infer_model_number(const infer_model *model, const char *key, double fall
 enum {
     INFER_TOKENIZE_BOS = 1,     // begin with BOS, if the model expects it and the text lacks it
     INFER_TOKENIZE_SPECIAL = 2, // "<|im_end|>" and such become control tokens; not for user text
+    INFER_TOKENIZE_PLAIN = 4,   // even user-defined tokens, such as Qwen's "<think>", stay text
 };
 
 // Tokenizes any bytes, in linear time. Like snprintf, it writes at most `capacity` tokens and

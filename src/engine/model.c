@@ -227,6 +227,15 @@ void infer_model_free(infer_model *model) {
 
 const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
 
+bool infer_model_reconnect(infer_model *model, infer_error *error) {
+    if (!model->nodes[0].device)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
+    turnstile_enter(&model->turn);
+    bool ok = pipeline_revive(&model->pipeline, &(monitor){0}, error) > 0;
+    turnstile_leave(&model->turn);
+    return ok;
+}
+
 bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error) {
     const node *own = model->nodes;
     if (!own->device)

@@ -214,8 +214,11 @@ static bool tokenizer_check_arguments(text input, unsigned flags, const infer_to
     if (input.size > TOKENIZER_MAX_INPUT)
         return FAIL(err, INFER_ERROR_ARGUMENT, "the text has %zu bytes; the limit is %d",
                     input.size, TOKENIZER_MAX_INPUT);
-    if (flags & ~(unsigned)(INFER_TOKENIZE_BOS | INFER_TOKENIZE_SPECIAL))
+    if (flags & ~(unsigned)(INFER_TOKENIZE_BOS | INFER_TOKENIZE_SPECIAL | INFER_TOKENIZE_PLAIN))
         return FAIL(err, INFER_ERROR_ARGUMENT, "unknown tokenizer flags in %#x", flags);
+    if (flags & INFER_TOKENIZE_SPECIAL && flags & INFER_TOKENIZE_PLAIN)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "INFER_TOKENIZE_SPECIAL and INFER_TOKENIZE_PLAIN exclude each other");
     if (capacity < 0)
         return FAIL(err, INFER_ERROR_ARGUMENT, "capacity is %d; it must be at least 0", capacity);
     if (capacity && !tokens)
@@ -237,7 +240,8 @@ int tokenizer_encode(const tokenizer *t, text input, unsigned flags, infer_token
     if (flags & INFER_TOKENIZE_BOS && t->first >= 0 && // a template may have written it already
         vocabulary_match_special(&t->vocabulary, input, with_control) != t->first)
         tokenizer_emit(&job, t->first);
-    bool ok = tokenizer_encode_all(&job, input, with_control, err);
+    bool ok = flags & INFER_TOKENIZE_PLAIN ? tokenizer_encode_plain(&job, input, err)
+                                           : tokenizer_encode_all(&job, input, with_control, err);
     arena_free(&job.merger.scratch);
     return ok ? job.count : -1;
 }
