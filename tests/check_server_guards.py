@@ -64,6 +64,8 @@ def test_refusals():
     large = [
         (CHAT, b" " * (17 << 20), 413, "16 MiB"),
         (CHAT, b"[" + b"0," * 4000000, 413, "values"),
+        (CHAT, {"messages": [{"arguments": "[" + "0," * 4000000}]}, 413, "values"),
+        (CHAT, {"messages": [user('1,"[{\\' * 700000)]}, 400, "prompt is too long"),
     ]
     with Server("--timeout", 60) as server:
         for path, body, status, words in REFUSALS + large:
@@ -222,6 +224,22 @@ def test_dead_worker():
         for _ in range(2):  # the second time, it is restarted between requests
             with worker(first.port):
                 assert said(server.chat([user("Hi")])) == expected
+
+
+def test_health_follows_the_worker():
+    """No request is made, so only the idle server's own checks can tell."""
+    keyed = {"x-api-key": "secret"}
+    with worker() as lent:
+        with Server("--rpc", lent.address, "-ts", "1,1", "--api-key", "secret") as server:
+            assert server.ask("/health") == (200, {"status": "ok"})
+            lent.kill()
+            down = {"status": "degraded", "message": "a worker is down"}
+            eventually(lambda: server.ask("/health") == (200, down))
+            eventually(lambda: lent.address in server.ask("/health", None, keyed)[1]["cause"])
+            with worker(lent.port):
+                eventually(lambda: server.ask("/health") == (200, {"status": "ok"}))
+                assert server.log().count("cannot run") == server.log().count("run again") == 1
+                assert server.ask(CHAT, HI, keyed)[0] == 200
 
 
 def test_failure_before_the_start():

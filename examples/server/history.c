@@ -25,6 +25,7 @@ typedef struct rewriter {
     int first_call;    // their first's number in the conversation,
     int n_results;     // and how many results have followed them
     int position;      // of the call that the last result belongs to
+    size_t max_bytes;  // of `out`
     infer_error *error;
 } rewriter;
 
@@ -238,8 +239,8 @@ static bool put_message(rewriter *w, const json **at) {
     put_text(w, "content", w->text.data, w->text.size);
     buffer_add_string(&w->out, "}");
     w->index++;
-    return w->out.size <= HISTORY_MAX_BYTES || // each result repeats the name of its call
-           BAD_REQUEST(w->error, "the messages come to more than %d MiB", HISTORY_MAX_BYTES >> 20);
+    return w->out.size <= w->max_bytes || // each result repeats the name of its call
+           BAD_REQUEST(w->error, "the messages come to more than %zu MiB", w->max_bytes >> 20);
 }
 
 // A description is optional, except to gpt-oss's template.
@@ -275,7 +276,8 @@ static void put_tools_and_kwargs(rewriter *w, const request *r) {
 }
 
 json *history_rewrite(const request *r, const service *s, buffer *origins, infer_error *error) {
-    rewriter w = {.numbers_calls = !strcmp(dialect_name(s->dialect), "kimi"),
+    rewriter w = {.max_bytes = s->history_bytes ? s->history_bytes : HISTORY_MAX_BYTES,
+                  .numbers_calls = !strcmp(dialect_name(s->dialect), "kimi"),
                   .is_harmony = !strcmp(dialect_name(s->dialect), "gpt-oss"),
                   .error = error};
     // Kimi's first template numbers each message's calls itself, and results must follow suit.

@@ -48,8 +48,11 @@ static bool read_bytes(http_reader *r, size_t size, buffer *body, refusal *refus
     return true;
 }
 
-static bool refuse_size(refusal *refused) {
-    return REFUSE(refused, 413, "the body exceeds %d MiB", HTTP_MAX_BODY >> 20);
+static bool refuse_size(size_t limit, refusal *refused) {
+    if (limit == HTTP_MAX_BODY)
+        return REFUSE(refused, 413, "the body exceeds %d MiB", HTTP_MAX_BODY >> 20);
+    return REFUSE(refused, 413, "the body exceeds %zu KiB, the most that --memory has room for",
+                  limit >> 10);
 }
 
 // ---- The head
@@ -103,7 +106,7 @@ static bool parse_header(http_head *h, char *name, bool *is_framed, refusal *ref
         return REFUSE(refused, 400, "Content-Length is not a number");
     unsigned long long size = strtoull(text, NULL, 10);
     h->body_size = (size_t)size;
-    return size <= HTTP_MAX_BODY || refuse_size(refused);
+    return size <= HTTP_MAX_BODY || refuse_size(HTTP_MAX_BODY, refused);
 }
 
 bool http_read_head(http_reader *reader, http_head *head, refusal *refused) {
@@ -121,12 +124,17 @@ bool http_read_head(http_reader *reader, http_head *head, refusal *refused) {
 
 // ---- The body
 
+bool http_limit_body(http_head *head, size_t limit, refusal *refused) {
+    if (head->is_chunked && head->body_size > limit) head->body_size = limit;
+    return head->body_size <= limit || refuse_size(limit, refused);
+}
+
 static bool read_chunk_line(http_reader *r, char *line, size_t room, refusal *refused) {
     return read_line(r, &line, line + room, refused) ||
            (refused->status != 408 && REFUSE(refused, 400, "a chunk of the body is malformed"));
 }
 
-static bool read_chunks(http_reader *r, buffer *body, refusal *refused) {
+static bool read_chunks(http_reader *r, size_t limit, buffer *body, refusal *refused) {
     char line[1024];
     for (size_t total = 0;;) {
         if (!read_chunk_line(r, line, sizeof line, refused)) return false;
@@ -134,7 +142,7 @@ static bool read_chunks(http_reader *r, buffer *body, refusal *refused) {
         if (!n_digits || !strchr("; \t", line[n_digits]))
             return REFUSE(refused, 400, "a chunk of the body has no size");
         unsigned long long size = strtoull(line, NULL, 16);
-        if (size > HTTP_MAX_BODY - total) return refuse_size(refused);
+        if (size > limit - total) return refuse_size(limit, refused);
         if (!size) break;
         total += (size_t)size;
         if (!read_bytes(r, (size_t)size, body, refused) || !read_chunk_line(r, line, 2, refused))
@@ -148,7 +156,7 @@ static bool read_chunks(http_reader *r, buffer *body, refusal *refused) {
 
 bool http_read_body(http_reader *reader, const http_head *head, buffer *body, refusal *refused) {
     buffer_add(body, "", 0);
-    return (head->is_chunked ? read_chunks(reader, body, refused)
+    return (head->is_chunked ? read_chunks(reader, head->body_size, body, refused)
                              : read_bytes(reader, head->body_size, body, refused)) &&
            (!body->failed || FAILURE_MEMORY(&refused->cause));
 }

@@ -21,7 +21,7 @@ typedef struct http_reader {
 typedef struct http_head {
     const char *method, *path; // without the query
     const char *authorization, *api_key, *origin, *wanted_headers;
-    size_t body_size; // HTTP_MAX_BODY if it is chunked
+    size_t body_size; // or the most that it may have, if it is chunked
     bool is_chunked, expects_continue;
     bool is_old;  // HTTP/1.0, which has no chunks
     bool is_last; // the connection is to close after the response
@@ -30,6 +30,9 @@ typedef struct http_head {
 
 // Waits for the first byte of a request. False means that none came.
 bool http_await(http_reader *reader);
+
+// Lowers the limit on the body's size from HTTP_MAX_BODY.
+bool http_limit_body(http_head *head, size_t limit, refusal *refused);
 
 // After a failure the stream is of no more use.
 bool http_read_head(http_reader *reader, http_head *head, refusal *refused);

@@ -143,7 +143,8 @@ bool prompt_from_messages(prompt *p, const request *r, const service *s, infer_e
                           .default_kwargs = s->kwargs,
                           .thinking = r->prefill ? THINKING_OFF : r->thinking,
                           .kwargs = json_get(history, "kwargs"),
-                          .memory_limit = PROMPT_MAX_MEMORY};
+                          .memory_limit =
+                              s->template_bytes ? s->template_bytes : PROMPT_MAX_MEMORY};
     bool ok = history && chat_render(&rendered, s->parsed, s->model, &asked, error);
     if (ok) {
         const buffer *text = &rendered.text;

@@ -57,52 +57,27 @@ static bool check_origin(exchange *x) {
     return true;
 }
 
-static bool check_key(exchange *x) {
+static bool has_key(const exchange *x) {
     const http_head *h = &x->connection->head;
     const char *keys = x->router->options.keys, *bearer = "";
     if (h->authorization && strncasecmp(h->authorization, "Bearer ", strlen("Bearer ")) == 0)
         bearer = h->authorization + strlen("Bearer ");
-    return !keys || is_listed(keys, bearer) || (h->api_key && is_listed(keys, h->api_key)) ||
-           REFUSE(&x->refused, 401, "the API key is missing or wrong");
+    return !keys || is_listed(keys, bearer) || (h->api_key && is_listed(keys, h->api_key));
 }
 
-static bool take_share(exchange *x, size_t bytes) {
-    size_t share = ROUTES_LEAST_SHARE + bytes, more = share - x->share; // wraps if it is less
-    if (share > ROUTES_ALLOWANCE) return REFUSE(&x->refused, 413, "the body has too many values");
-    x->share = share;
-    return atomic_fetch_add(&x->router->allowance_used, more) + more <= ROUTES_ALLOWANCE ||
-           REFUSE(&x->refused, 503, "the server is busy: the requests in hand fill its memory");
-}
-
-// An upper bound for the body, its translation and its parsed forms. A value follows each of these
-// marks, and arrays that grow by doubling may be half empty.
-static size_t parsed_size(const buffer *body) {
-    size_t n_values = 1;
-    for (size_t i = 0; i < body->size; i++)
-        n_values += body->data[i] == ',' || body->data[i] == '[' || body->data[i] == '{';
-    return 6 * body->size + 4 * n_values * sizeof(json);
+static bool check_key(exchange *x) {
+    return has_key(x) || REFUSE(&x->refused, 401, "the API key is missing or wrong");
 }
 
 // ---- Routes
 
 static bool read_request(exchange *x) {
-    buffer text = {0};
     infer_error *error = &x->refused.cause;
-    bool ok = take_share(x, 2 * x->connection->head.body_size) &&
-              connection_read_body(x->connection, &text, &x->refused) &&
-              take_share(x, parsed_size(&text));
-    *x->is_working = ok;
-    json *body = ok ? json_parse(text.data, text.size, error) : NULL;
-    buffer_free(&text);
-    if (ok && !body) failure_prefix(error, "the body");
-    if (!json_is(body, JSON_OBJECT)) {
-        if (body) failure_set(error, INFER_ERROR_ARGUMENT, "the body must be a JSON object");
-        json_free(body);
-        return false;
-    }
-    if (!x->api->read(&x->request, body, x->service, error)) return false;
+    json *body = body_read(x->connection, &x->router->allowance, &x->share, &x->refused);
+    *x->is_working = body != NULL;
+    if (!body || !x->api->read(&x->request, body, x->service, error)) return false;
     pthread_mutex_lock(&x->router->rendering);
-    ok = x->api->make_prompt(&x->prompt, &x->request, x->service, error);
+    bool ok = x->api->make_prompt(&x->prompt, &x->request, x->service, error);
     pthread_mutex_unlock(&x->router->rendering);
     return ok;
 }
@@ -163,9 +138,22 @@ static bool serve_models(exchange *x) {
     return respond(x, &body);
 }
 
+// The cause names a worker's address, so only a client that may make requests is told it.
 static bool serve_health(exchange *x) {
+    infer_error cause;
     buffer body = {0};
-    buffer_add_string(&body, "{\"status\":\"ok\"}");
+    if (scheduler_is_healthy(x->service->scheduler, &cause)) {
+        buffer_add_string(&body, "{\"status\":\"ok\"}");
+        return respond(x, &body);
+    }
+    bool has_workers = infer_model_describe(x->service->model)->n_nodes > 1;
+    buffer_format(&body, "{\"status\":\"degraded\",\"message\":\"%s is down\"",
+                  has_workers ? "a worker" : "the GPU");
+    if (has_key(x)) {
+        buffer_add_string(&body, ",\"cause\":");
+        answer_write_text(&body, cause.message);
+    }
+    buffer_add_string(&body, "}");
     return respond(x, &body);
 }
 
@@ -231,6 +219,6 @@ void routes_serve(router *r, connection *c, atomic_bool *is_working) {
     if (!ok || !dispatch(&x)) refuse(&x);
     prompt_free(&x.prompt);
     request_free(&x.request);
-    r->allowance_used -= x.share;
+    body_give_back(&r->allowance, x.share);
     *is_working = false;
 }

@@ -2,20 +2,17 @@
 #ifndef ROUTES_H
 #define ROUTES_H
 
-#include "server/connection.h"
+#include "server/body.h"
 #include "server/server.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
-// Requests in hand share an allowance of memory, and each takes a least amount of it.
-enum { ROUTES_ALLOWANCE = 256 << 20, ROUTES_LEAST_SHARE = 1600 << 10 };
-
 // What all connections share.
 typedef struct router {
     server_options options;
     const service *_Atomic service; // NULL while the model loads
-    atomic_size_t allowance_used;
+    allowance allowance;
     pthread_mutex_t rendering; // one template runs at a time, which bounds their memory
 } router;
 

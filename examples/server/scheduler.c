@@ -4,9 +4,9 @@
 
 #include "common/util.h"
 
-#include <errno.h>
 #include <limits.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <time.h>
@@ -15,6 +15,8 @@ enum {
     SHARED_PROMPT_TOKENS = 128, // in a step that others' replies wait for
     WORTH_COPYING = 256,        // tokens that one session has and another needs
     SAVE_AFTER_SECONDS = 60,    // without work
+    CHECK_MILLISECONDS = 500,   // between checks of the workers, while there is no work
+    SLOW_CHECK_SECONDS = 2,     // a check that lasts longer is connecting to a worker again
 };
 
 typedef struct slot {
@@ -28,10 +30,11 @@ typedef struct slot {
 
 struct scheduler {
     infer_model *model;
+    scheduler_options options;
     int n_slots, n_places; // the second counts those in the queue too
     slot *slots;
     infer_session **stepping;
-    bool saves_prompts, has_unsaved;
+    bool has_unsaved;
     int first_slot; // in the next step
 
     pthread_mutex_t lock;
@@ -39,6 +42,8 @@ struct scheduler {
     job *queue;
     int n_jobs, n_running;
     bool is_stopping;
+    infer_error fault;    // why a worker or the GPU is down; INFER_OK: none is
+    double check_started; // 0: no check is under way
 };
 
 // ---- What other threads call
@@ -86,6 +91,43 @@ void scheduler_stop(scheduler *s) {
     s->is_stopping = true;
     pthread_cond_broadcast(&s->changed);
     pthread_mutex_unlock(&s->lock);
+}
+
+bool scheduler_is_healthy(scheduler *s, infer_error *cause) {
+    pthread_mutex_lock(&s->lock);
+    *cause = s->fault;
+    bool is_slow = s->check_started > 0 && seconds_now() - s->check_started > SLOW_CHECK_SECONDS;
+    pthread_mutex_unlock(&s->lock);
+    return cause->code == INFER_OK &&
+           (!is_slow || FAILURE(cause, INFER_ERROR_NETWORK, "waiting for it to start again"));
+}
+
+// ---- Workers
+
+static void say(const scheduler *s, infer_log_level level, const char *news, const char *cause) {
+    char line[sizeof s->fault.message + 64];
+    snprintf(line, sizeof line, "%s%s", news, cause);
+    s->options.log(s->options.user, level, line);
+}
+
+// NULL means that all is well. Only a change is logged.
+static void set_fault(scheduler *s, const infer_error *cause) {
+    bool was_down = s->fault.code != INFER_OK;
+    if (cause && !was_down) say(s, INFER_LOG_WARNING, "the model cannot run: ", cause->message);
+    if (!cause && was_down) say(s, INFER_LOG_NOTICE, "the model can run again", "");
+    pthread_mutex_lock(&s->lock);
+    s->fault = cause ? *cause : (infer_error){0};
+    s->check_started = 0;
+    pthread_mutex_unlock(&s->lock);
+}
+
+static bool check_workers(scheduler *s, infer_error *error) {
+    pthread_mutex_lock(&s->lock);
+    s->check_started = seconds_now();
+    pthread_mutex_unlock(&s->lock);
+    bool ok = infer_model_reconnect(s->model, error);
+    set_fault(s, ok ? NULL : error);
+    return ok;
 }
 
 // ---- One job
@@ -195,7 +237,7 @@ static void admit(scheduler *s) {
         at->report = (job_report){JOB_STARTED, .started = seconds_now()}; // it may never begin
         pthread_mutex_lock(&s->lock);
         at->job = j;
-        s->has_unsaved = s->saves_prompts;
+        s->has_unsaved = s->options.saves_prompts;
     }
     pthread_mutex_unlock(&s->lock);
 }
@@ -270,21 +312,26 @@ static bool save_prompts(scheduler *s, infer_error *error) {
     return infer_model_save_prompts(s->model, error) && ok;
 }
 
-// Returns false once the scheduler is stopped.
-static bool await_work(scheduler *s) {
+// Returns true if there is still nothing to do after a short wait.
+static bool stays_idle(scheduler *s) {
     struct timespec due;
     clock_gettime(CLOCK_REALTIME, &due);
-    due.tv_sec += SAVE_AFTER_SECONDS;
+    long nanoseconds = due.tv_nsec + CHECK_MILLISECONDS * 1000000L;
+    due = (struct timespec){due.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
     pthread_mutex_lock(&s->lock);
-    while (!s->is_stopping && !s->n_jobs) {
-        if (!s->has_unsaved) {
-            pthread_cond_wait(&s->changed, &s->lock);
-        } else if (pthread_cond_timedwait(&s->changed, &s->lock, &due) == ETIMEDOUT) {
-            pthread_mutex_unlock(&s->lock);
-            save_prompts(s, NULL); // the library logs what it cannot write
-            pthread_mutex_lock(&s->lock);
-        }
+    if (!s->is_stopping && !s->n_jobs) pthread_cond_timedwait(&s->changed, &s->lock, &due);
+    bool is_idle = !s->is_stopping && !s->n_jobs;
+    pthread_mutex_unlock(&s->lock);
+    return is_idle;
+}
+
+// Returns false once the scheduler is stopped.
+static bool await_work(scheduler *s) {
+    for (double save_at = seconds_now() + SAVE_AFTER_SECONDS; stays_idle(s);) {
+        check_workers(s, &(infer_error){0});
+        if (seconds_now() >= save_at) save_prompts(s, NULL);
     }
+    pthread_mutex_lock(&s->lock);
     bool goes_on = !s->is_stopping;
     pthread_mutex_unlock(&s->lock);
     return goes_on;
@@ -296,7 +343,10 @@ bool scheduler_run(scheduler *s, infer_error *error) {
         infer_error cause;
         drop_withdrawn(s);
         admit(s);
-        if (!(has_paused ? step_after_pause(s, &cause) : step(s, &cause))) fail_running(s, &cause);
+        bool can_run = s->fault.code == INFER_OK || check_workers(s, &cause);
+        if (can_run && (has_paused ? step_after_pause(s, &cause) : step(s, &cause))) continue;
+        if (cause.code == INFER_ERROR_NETWORK) set_fault(s, &cause);
+        fail_running(s, &cause);
     }
     const infer_error stopping = {INFER_ERROR_CANCELLED, "the server is stopping"};
     fail_running(s, &stopping);
@@ -312,16 +362,15 @@ bool scheduler_run(scheduler *s, infer_error *error) {
 
 // ---- Making one
 
-scheduler *scheduler_new(infer_model *model, int max_queue, bool saves_prompts,
-                         infer_error *error) {
+scheduler *scheduler_new(infer_model *model, const scheduler_options *options, infer_error *error) {
     int n_slots = infer_model_describe(model)->n_sessions;
     scheduler *s = malloc(sizeof *s);
     if (s)
         *s = (scheduler){.model = model,
-                         .n_places = n_slots + max_queue,
+                         .options = *options,
+                         .n_places = n_slots + options->max_queue,
                          .slots = calloc((size_t)n_slots, sizeof(slot)),
                          .stepping = (infer_session **)calloc((size_t)n_slots, sizeof(void *)),
-                         .saves_prompts = saves_prompts,
                          .lock = PTHREAD_MUTEX_INITIALIZER,
                          .changed = PTHREAD_COND_INITIALIZER};
     bool ok = (s && s->slots && s->stepping) || FAILURE_MEMORY(error);

@@ -37,9 +37,15 @@ typedef struct job {
     struct job *next;
 } job;
 
-// Runs as many jobs at once as the model has sessions, while `max_queue` more wait. If
-// `saves_prompts`, conversations go to the model's prompt folder in a pause and at the end.
-scheduler *scheduler_new(infer_model *model, int max_queue, bool saves_prompts, infer_error *error);
+typedef struct scheduler_options {
+    int max_queue;      // jobs that may wait
+    bool saves_prompts; // conversations go to the model's prompt folder in a pause and at the end
+    infer_log_hook *log;
+    void *user;
+} scheduler_options;
+
+// Runs as many jobs at once as the model has sessions.
+scheduler *scheduler_new(infer_model *model, const scheduler_options *options, infer_error *error);
 void scheduler_free(scheduler *s); // accepts NULL
 
 // Works until it is stopped, and then fails every job. False means that prompts were not saved.
@@ -48,6 +54,9 @@ bool scheduler_run(scheduler *s, infer_error *error);
 // The rest may be called from any thread.
 
 void scheduler_stop(scheduler *s);
+
+// False while a worker or the GPU is down. It never waits for a step or for a worker.
+bool scheduler_is_healthy(scheduler *s, infer_error *cause);
 
 // Fails if the queue is full. Otherwise the job must be withdrawn before it is freed.
 bool scheduler_submit(scheduler *s, job *j, infer_error *error);

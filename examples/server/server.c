@@ -22,10 +22,8 @@ enum {
     STACK_SIZE = 4 << 20, // a template may nest deeply
     CLIENT_BYTES = 256 << 10,
     GRAMMAR_BYTES = 16 << 20,
+    ALLOWANCE_BYTES = 256 << 20,
 };
-_Static_assert(ROUTES_ALLOWANCE / ROUTES_LEAST_SHARE < MAX_CLIENTS, "some client is always idle");
-_Static_assert(ROUTES_ALLOWANCE / ROUTES_LEAST_SHARE > SERVER_MAX_SLOTS + SERVER_MAX_QUEUE,
-               "the queue can fill");
 
 // The accepting thread owns the socket, and closes it once it has joined the client's thread.
 typedef struct client {
@@ -192,8 +190,13 @@ bool server_load(server *s, const service *offered, infer_error *error) {
     s->service.dialect = dialect_detect(offered->source);
     s->service.vocabulary = s->vocabulary = grammar_vocabulary_new(offered->model, error);
     if (!s->vocabulary) return false;
-    s->service.scheduler =
-        scheduler_new(offered->model, offered->max_queue, offered->saves_prompts, error);
+    s->router.allowance.max_bytes = ALLOWANCE_BYTES;
+    s->router.allowance.max_requests = MAX_CLIENTS * 3 / 4;
+    scheduler_options scheduling = {.max_queue = offered->max_queue,
+                                    .saves_prompts = offered->saves_prompts,
+                                    .log = s->router.options.log,
+                                    .user = s->router.options.user};
+    s->service.scheduler = scheduler_new(offered->model, &scheduling, error);
     if (s->service.scheduler) s->router.service = &s->service;
     return s->service.scheduler != NULL;
 }
@@ -206,7 +209,7 @@ uint64_t server_bytes(const server *s) {
     uint64_t running =
         waiting + GRAMMAR_BYTES + 64 * (uint64_t)info->n_ctx + 16 * (uint64_t)info->n_vocab;
     uint64_t rendering = PROMPT_MAX_MEMORY + 3 * (uint64_t)HISTORY_MAX_BYTES;
-    return ROUTES_ALLOWANCE + rendering + (uint64_t)MAX_CLIENTS * CLIENT_BYTES +
+    return ALLOWANCE_BYTES + rendering + (uint64_t)MAX_CLIENTS * CLIENT_BYTES +
            grammar_vocabulary_bytes(s->vocabulary) + (uint64_t)s->service.max_queue * waiting +
            (uint64_t)info->n_sessions * running;
 }

@@ -18,6 +18,8 @@ typedef struct service {
     int max_tokens; // in any reply; negative: no limit
     int max_queue;
     bool saves_prompts;
+    size_t template_bytes; // that one rendering may use; 0: PROMPT_MAX_MEMORY
+    size_t history_bytes;  // of the rewritten messages; 0: HISTORY_MAX_BYTES
 
     // These are filled in by server_load.
     const chat_dialect *dialect;

@@ -1,0 +1,23 @@
+// body.h: reads and parses a request's body, within the memory that all requests share.
+#ifndef BODY_H
+#define BODY_H
+
+#include "common/json.h"
+#include "server/connection.h"
+
+#include <stdatomic.h>
+
+// What the requests in hand may take together, and what they have taken.
+typedef struct allowance {
+    size_t max_bytes;
+    int max_requests;
+    atomic_size_t n_bytes;
+    atomic_int n_requests;
+} allowance;
+
+// Returns a JSON object, or NULL. Either way `*share`, which starts as 0, is what the request has
+// taken of the allowance, and must be given back once the request is freed.
+json *body_read(connection *c, allowance *a, size_t *share, refusal *refused);
+void body_give_back(allowance *a, size_t share);
+
+#endif
