@@ -21,6 +21,10 @@ static infer_machine_info probe(const fake_file *files) {
 
 #define GROUPS "sys/fs/cgroup/"
 #define MEMINFO "proc/meminfo", "MemTotal: 4194304 kB\nMemAvailable:   1048576 kB\n"
+#define ARCSTATS(size)                                                                             \
+    "proc/spl/kstat/zfs/arcstats",                                                                 \
+        "name     type data\nl2_size  4    7\nc_min    4    268435456\nc_max    4    "             \
+        "2147483648\nsize     4    " size "\nhdr_size 4    9\n"
 
 static void test_limits(void) {
     static const struct {
@@ -61,6 +65,37 @@ static void test_limits(void) {
           {GROUPS "cpu,cpuacct/c/cpu.cfs_quota_us", "100000\n"},
           {GROUPS "cpu,cpuacct/c/cpu.cfs_period_us", "100000\n"},
           {GROUPS "memory/m/memory.limit_in_bytes", "67108864\n"}}},
+        {"memory.high alone",
+         0,
+         96,
+         {{MEMINFO},
+          {"proc/self/cgroup", "0::/a\n"},
+          {GROUPS "a/memory.max", "max\n"},
+          {GROUPS "a/memory.high", "134217728\n"},
+          {GROUPS "a/memory.current", "33554432\n"}}},
+        {"a parent's memory.high below memory.max",
+         0,
+         128,
+         {{MEMINFO},
+          {"proc/self/cgroup", "0::/a/b\n"},
+          {GROUPS "a/b/memory.max", "268435456\n"},
+          {GROUPS "a/memory.high", "134217728\n"}}},
+        {"memory.max below memory.high",
+         0,
+         128,
+         {{MEMINFO},
+          {"proc/self/cgroup", "0::/a\n"},
+          {GROUPS "a/memory.max", "134217728\n"},
+          {GROUPS "a/memory.high", "268435456\n"}}},
+        {"ZFS's cache", 0, 1024 + 768, {{MEMINFO}, {ARCSTATS("1073741824")}}},
+        {"ZFS's cache below its least size", 0, 1024, {{MEMINFO}, {ARCSTATS("4096")}}},
+        {"ZFS's cache does not widen a cgroup",
+         0,
+         128,
+         {{MEMINFO},
+          {ARCSTATS("1073741824")},
+          {"proc/self/cgroup", "0::/\n"},
+          {GROUPS "memory.max", "134217728\n"}}},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         infer_machine_info info = probe(cases[i].files);
@@ -95,6 +130,22 @@ static void test_affinity_and_siblings(void) {
         CHECK(together.n_cpus == n && together.n_threads == 1, "%d siblings", n);
     }
     sched_setaffinity(0, sizeof before, &before);
+}
+
+static void test_sockets(void) {
+    static const struct {
+        const char *name;
+        tree_machine machine;
+    } cases[] = {
+        {"ids that count up", {8, 0, 4, 4, .has_smt = true}},
+        {"arbitrary ids", {8, 0, 4, 4, .has_odd_ids = true}},
+        {"ids alone", {8, 0, 2, 2, .is_old_kernel = true}},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        topology t;
+        tree_read(&t, &cases[i].machine);
+        CHECK(t.n_sockets == cases[i].machine.n_sockets, "%s: %d", cases[i].name, t.n_sockets);
+    }
 }
 
 enum { N_PHASES = 40 };
@@ -183,6 +234,7 @@ static void test_stealing_stays_near(void) {
 int main(void) {
     RUN(test_limits);
     RUN(test_affinity_and_siblings);
+    RUN(test_sockets);
     RUN(test_pool);
     RUN(test_pool_of_nodes);
     RUN(test_stealing_stays_near);

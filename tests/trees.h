@@ -25,6 +25,8 @@ typedef struct tree_machine {
     bool is_adjacent;       // or else its own core's
     const char *small_file; // in which a small core has half the number; NULL: Intel's list
     const char *quota;      // as in cpu.max
+    bool has_odd_ids;       // its packages' ids are large and far apart, as on Arm
+    bool is_old_kernel;     // it does not list a package's CPUs
 } tree_machine;
 
 CHECK_HELPER int tree_cpus(const tree_machine *m) {
@@ -62,7 +64,11 @@ CHECK_HELPER void tree_write_cpu(const char *root, const tree_machine *m, int nu
     if (m->n_caches)
         tree_write_list(root, disk_join(folder, "cache/index3/shared_cpu_list", "").text, m,
                         tree_part(m, number, m->n_caches), m->n_caches);
-    snprintf(content, sizeof content, "%d\n", tree_part(m, number, m->n_sockets));
+    int socket = tree_part(m, number, m->n_sockets);
+    if (!m->is_old_kernel)
+        tree_write_list(root, disk_join(folder, "topology/package_cpus_list", "").text, m, socket,
+                        m->n_sockets);
+    snprintf(content, sizeof content, "%d\n", m->has_odd_ids ? 36 + 2328 * socket : socket);
     tree_write(root, disk_join(folder, "topology/physical_package_id", "").text, content);
     bool is_small = tree_core(m, number) >= m->n_cores - m->n_small;
     snprintf(content, sizeof content, "%d\n", is_small ? 512 : 1024 - number); // some are favoured

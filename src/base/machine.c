@@ -44,21 +44,43 @@ static double machine_cpu_quota(const char *group) {
     return quota > 0 && period > 0 ? quota / period : INFINITY;
 }
 
-// The page cache counts as used, but the kernel gives it back.
+// The page cache counts as used, but the kernel gives it back. Above memory.high a process is not
+// killed, but it is throttled so hard that the mark is a limit too.
 static double machine_memory_room(const char *group) {
-    static const char names[2][4][24] = {
+    static const struct {
+        const char *limit, *used, *active, *inactive;
+    } limits[] = {
         {"memory.max", "memory.current", "\nactive_file ", "\ninactive_file "},
+        {"memory.high", "memory.current", "\nactive_file ", "\ninactive_file "},
         {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
          "total_inactive_file "},
     };
-    for (int i = 0; i < 2; i++) {
-        double limit = machine_number(group, names[i][0], "");
+    double room = INFINITY;
+    for (int i = 0; i < COUNT_OF(limits); i++) {
+        double limit = machine_number(group, limits[i].limit, "");
         if (limit < 0) continue;
-        double cache = fmax(machine_number(group, "memory.stat", names[i][2]), 0) +
-                       fmax(machine_number(group, "memory.stat", names[i][3]), 0);
-        return limit - fmax(machine_number(group, names[i][1], "") - cache, 0);
+        double cache = fmax(machine_number(group, "memory.stat", limits[i].active), 0) +
+                       fmax(machine_number(group, "memory.stat", limits[i].inactive), 0);
+        room = fmin(room, limit - fmax(machine_number(group, limits[i].used, "") - cache, 0));
     }
-    return INFINITY;
+    return room;
+}
+
+// A line of ZFS's statistics is a name, a type and a value. It is 0 if there is no such line.
+static double machine_zfs_statistic(const char *content, const char *label) {
+    const char *line = strstr(content, label);
+    if (!line) return 0;
+    char *value = NULL;
+    strtol(line + strlen(label), &value, 10);
+    return (double)strtoull(value, NULL, 10);
+}
+
+// ZFS gives its cache back on demand, down to c_min, but MemAvailable does not count it.
+static double machine_zfs_cache(const char *root) {
+    char content[MACHINE_TEXT];
+    if (!machine_read(root, "proc/spl/kstat/zfs/arcstats", content)) return 0;
+    double size = machine_zfs_statistic(content, "\nsize ");
+    return fmax(size - machine_zfs_statistic(content, "\nc_min "), 0);
 }
 
 // The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2. `folder`
@@ -168,7 +190,7 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
 
     uint64_t host = machine_host_id(root);
     double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
-    if (room < 0) room = page * (double)sysconf(_SC_PHYS_PAGES);
+    room = room < 0 ? page * (double)sysconf(_SC_PHYS_PAGES) : room + machine_zfs_cache(root);
     pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};
 
     struct stat folder = {0};

@@ -32,13 +32,15 @@ static void topology_folder(char folder[MACHINE_PATH], const char *root, int num
     snprintf(folder, MACHINE_PATH, "%s/sys/devices/system/cpu/cpu%d", root, number);
 }
 
-// A core is named by its first CPU, and a cache by the first allowed one in the same node.
+// A core or a socket is named by its first CPU, and a cache by the first allowed one in the same
+// node. A package's id may be any number on Arm, so it serves only before Linux 5.3.
 static void topology_read_cpu(topology *t, int number, const char *root) {
     char folder[MACHINE_PATH];
     topology_folder(folder, root, number);
     topology_cpu *c = &t->cpus[number];
     c->core = topology_id(folder, "topology/thread_siblings_list", number);
-    c->socket = topology_id(folder, "topology/physical_package_id", 0);
+    int package_id = topology_id(folder, "topology/physical_package_id", 0);
+    c->socket = topology_id(folder, "topology/package_cpus_list", package_id);
     affinity sharers = topology_list(folder, "cache/index3/shared_cpu_list");
     if (!affinity_has(&sharers, number)) sharers = t->allowed;
     int first = -1;
