@@ -43,6 +43,42 @@ static void test_decode_is_replayed(void) {
     shim.is_dry = false;
 }
 
+// ---- Memory that was never written
+
+// The prompt cache restores only the window, which begins and ends within tiles of the KV cache.
+static void test_resumed_windows(void) {
+    static const struct {
+        const char *path, *cache_type;
+        int n_tokens;
+    } cases[] = {
+        {FIXTURES "models/gpt-oss.gguf", "f16", 150},
+        {FIXTURES "models/gpt-oss.gguf", "q8_0", 700},      // its ring has wrapped
+        {FIXTURES "models/gemma4-routed.gguf", "f16", 110}, // its window is within one tile
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const int n = cases[i].n_tokens;
+        infer_model *model =
+            model_open(cases[i].path, (infer_model_options){.device = "vulkan",
+                                                            .n_ctx = 1024,
+                                                            .n_sessions = 2,
+                                                            .value_cache_type = cases[i].cache_type,
+                                                            .prompt_cache_limit = 16 << 20});
+        infer_session *first = model_session(model), *resumed = model_session(model);
+        CHECK(infer_session_sync(first, gpu_tokens(), n, NULL) == 0 &&
+                  infer_session_remember(first, NULL) &&
+                  infer_session_sync(resumed, gpu_tokens(), n + 1, NULL) == n &&
+                  infer_session_sync(first, gpu_tokens(), n + 1, NULL) == n,
+              "case %d: both go on from the prompt", i);
+        double error =
+            gpu_error(infer_session_logits(resumed, NULL), infer_session_logits(first, NULL),
+                      model_row_bytes(model) / sizeof(float));
+        CHECK(error == 0, "case %d: NMSE %.3g", i, error);
+        infer_session_free(first);
+        infer_session_free(resumed);
+        infer_model_free(model);
+    }
+}
+
 // ---- Memory that runs out
 
 static void ignore_op(void *user, const infer_op_info *info) { (void)user, (void)info; }
@@ -236,6 +272,7 @@ int main(void) {
     real_driver_open(&kept, NULL);
     if (gpu_is_here("faults of the Vulkan device")) {
         RUN(test_decode_is_replayed);
+        RUN(test_resumed_windows);
         RUN(test_each_call_fails);
         RUN(test_each_host_allocation_fails);
         RUN(test_small_allocations);

@@ -1,4 +1,5 @@
 // vulkan_shim.h: stands between the library and Vulkan, to count calls and to make them fail.
+// It fills new memory with 0xFF, which is NaN as halves and as floats, so that reading it shows.
 // Link with --wrap=driver_open,--wrap=dlopen.
 #ifndef VULKAN_SHIM_H
 #define VULKAN_SHIM_H
@@ -17,6 +18,7 @@ static struct {
     int n_live;                  // objects
     int n_recorded, n_submits, n_waits;
     uint64_t largest_allocated;
+    VkPhysicalDeviceMemoryProperties2 memory; // of the last device that was made
 } shim;
 
 static bool shim_fails(void) { return ++shim.n_calls >= shim.fail_from && shim.fail_from > 0; }
@@ -81,6 +83,28 @@ SHIM_ENDS(SHIM_END)
 SHIM_CALLS(SHIM_CALL)
 
 // NOLINTEND(bugprone-macro-parentheses)
+
+static VkResult shim_create_device(VkPhysicalDevice gpu, const VkDeviceCreateInfo *info,
+                                   const VkAllocationCallbacks *host, VkDevice *made) {
+    shim.memory.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2;
+    shim.real.GetPhysicalDeviceMemoryProperties2(gpu, &shim.memory);
+    return shim_CreateDevice(gpu, info, host, made);
+}
+
+// Only memory that the host can map is filled. On lavapipe that is all of it.
+static VkResult shim_allocate_filled(VkDevice d, const VkMemoryAllocateInfo *info,
+                                     const VkAllocationCallbacks *host, VkDeviceMemory *made) {
+    VkResult result = shim_AllocateMemory(d, info, host, made);
+    const VkMemoryType *type = &shim.memory.memoryProperties.memoryTypes[info->memoryTypeIndex];
+    if (result != VK_SUCCESS || shim.is_dry ||
+        !(type->propertyFlags & VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT))
+        return result;
+    void *bytes = NULL;
+    if (shim.real.MapMemory(d, *made, 0, VK_WHOLE_SIZE, 0, &bytes) != VK_SUCCESS) abort();
+    memset(bytes, 0xFF, (size_t)info->allocationSize);
+    shim.real.UnmapMemory(d, *made);
+    return result;
+}
 
 static void shim_DestroyInstance(VkInstance instance, const VkAllocationCallbacks *host) {
     shim.n_live--;
@@ -150,6 +174,8 @@ bool shim_driver_open(driver *v, infer_error *err) {
     SHIM_OBJECTS(SHIM_INSERT)
     SHIM_ENDS(SHIM_INSERT)
     SHIM_CALLS(SHIM_INSERT)
+    v->CreateDevice = shim_create_device;
+    v->AllocateMemory = shim_allocate_filled;
     v->DestroyInstance = shim_DestroyInstance;
     v->DestroyDevice = shim_DestroyDevice;
     v->WaitForFences = shim_WaitForFences;

@@ -35,10 +35,11 @@ float top = LOWEST, total = 0; // of this thread's query; the total is of its ow
 uint64_t kv[N_SELECTED > 0 ? 4 : 1];
 uvec4 positions;
 
-// Later positions hold stale values, which even a weight of 0 might turn into NaN, so the last key
-// stands in for them. A selection may have come from another machine, so it is not trusted.
+// Positions before the window or after the last key may never have been written, and a weight of 0
+// times a NaN is a NaN, so the nearest key that is seen stands in for them. A selection may have
+// come from another machine, so it is not trusted.
 void find_positions(uint first_key) {
-    positions = min(first_key + thread / 8 * 4 + uvec4(0, 1, 2, 3), run.end_key - 1);
+    positions = clamp(first_key + thread / 8 * 4 + uvec4(0, 1, 2, 3), find_keys(run, 0).x, run.end_key - 1);
     if (N_SELECTED == 0) kv[0] = find_kv_tile(run.span, kv_head, min(first_key, run.end_key - 1) / GPU_KV_TILE);
     [[unroll]] for (uint i = 0; i < 4 && N_SELECTED > 0; i++) {
         uint within = run.first / ROW_QUERIES;

@@ -47,7 +47,10 @@ layout(constant_id = GPU_ID_CAP) const float CAP = 0;
 #define THREADS gl_WorkGroupSize.x
 
 const uint GROUP = 32;
-const float LOWEST = -3e38; // stands for minus infinity, which shaders need not keep
+
+// Stands for minus infinity, which shaders need not keep. It stays finite if a compiler multiplies
+// it by log2(e) for exp().
+const float LOWEST = -1e30;
 
 uint divide_up(uint n, uint unit) { return (n + unit - 1) / unit; }
 uint round_up(uint n, uint unit) { return divide_up(n, unit) * unit; }
