@@ -248,7 +248,7 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
     if (adapter->room > 0) return true;
     if (wish.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
-    log_line(log, access("/dev/dri", F_OK) == 0 ? INFER_LOG_NOTICE : INFER_LOG_INFO,
-             "no GPU is used: %s", why.message);
+    bool has_gpu = access("/dev/dri", F_OK) == 0 || access("/dev/nvidiactl", F_OK) == 0;
+    log_line(log, has_gpu ? INFER_LOG_NOTICE : INFER_LOG_INFO, "no GPU is used: %s", why.message);
     return true;
 }
