@@ -3,6 +3,7 @@
 
 #include "draft_cases.h"
 #include "engine/engine.h"
+#include "variants.h"
 
 static test_worker *worker;
 
@@ -148,12 +149,63 @@ static void test_the_bundled_head_is_accepted(void) {
     CHECK(partial > 0.3 && partial < first, "%.2f from part of the vocabulary", partial);
 }
 
+// ---- Suppressed tokens
+
+enum { N_REPLY = 24 };
+
+// A greedy reply to a prompt whose repeats tempt the lookup drafter.
+static void reply_to_repeats(infer_bytes bytes, infer_model_options o, infer_sampler_options wanted,
+                             infer_token reply[N_REPLY]) {
+    infer_error error;
+    o.n_ctx = 64;
+    o.n_threads = 1;
+    o.device = "cpu";
+    infer_model *model = model_expect(infer_model_load_memory(&bytes, 1, &o, &error), &error);
+    infer_session *s = model_session(model);
+    infer_sampler *sampler = infer_sampler_new(model, &wanted, NULL);
+    CHECK(infer_session_sync(s, (infer_token[]){5, 6, 7, 5, 6, 7, 5, 6}, 8, NULL) == 0, "a prompt");
+    for (int i = 0; i < N_REPLY; i++) reply[i] = infer_session_generate(s, sampler, NULL);
+    infer_sampler_free(sampler);
+    infer_session_free(s);
+    place_free(model, o.workers ? PLACE_WORKER : PLACE_CPU, worker);
+}
+
+// The file's list does what a caller's bans do, with each drafter and with a tensor split.
+static void test_suppressed_tokens(void) {
+    const infer_model_options ways[] = {
+        {.speculation = "none"},
+        {.speculation = "ngram", .n_draft = 4},
+        {.speculation = "mtp", .n_draft = 4},
+        tensor_halves(worker->address),
+    };
+    const infer_bytes plain = variant_of("qwen35", "");
+    infer_token unbanned[N_REPLY], expected[N_REPLY], actual[N_REPLY];
+    reply_to_repeats(plain, ways[0], (infer_sampler_options){0}, unbanned);
+    const infer_logit_bias bans[] = {
+        {7, -INFINITY}, {unbanned[0], -INFINITY}, {unbanned[1], -INFINITY}};
+    char edit[96];
+    snprintf(edit, sizeof edit, "tokenizer.ggml.suppress_tokens={7,%d,%d,-1,9999}", unbanned[0],
+             unbanned[1]);
+    const infer_bytes listing = variant_of("qwen35", edit);
+    for (int i = 0; i < COUNT_OF(ways); i++) {
+        reply_to_repeats(plain, ways[i], (infer_sampler_options){.biases = bans, .n_biases = 3},
+                         expected);
+        reply_to_repeats(listing, ways[i], (infer_sampler_options){0}, actual);
+        CHECK(actual[0] >= 0 && actual[0] != unbanned[0] &&
+                  memcmp(actual, expected, sizeof actual) == 0,
+              "way %d", i);
+    }
+    free((void *)plain.data);
+    free((void *)listing.data);
+}
+
 int main(void) {
     worker = worker_start((infer_worker_options){.device = "cpu"});
     RUN(test_logits);
     RUN(test_logits_on_a_gpu);
     RUN(test_histories);
     RUN(test_the_bundled_head_is_accepted);
+    RUN(test_suppressed_tokens);
     worker_stop(worker);
     return check_summary();
 }

@@ -10,7 +10,7 @@ typedef infer_sampler_options options;
 
 static infer_sampler *make(int n_vocab, options o) {
     infer_error error;
-    infer_sampler *sampler = sampler_new((allocator){0}, n_vocab, &o, &error);
+    infer_sampler *sampler = sampler_new((allocator){0}, n_vocab, NULL, 0, &o, &error);
     if (sampler) return sampler;
     printf("%s\n", error.message);
     exit(1);
@@ -313,12 +313,12 @@ static void test_refusals(void) {
     };
     infer_error error = {0};
     for (int i = 0; i < COUNT_OF(cases); i++)
-        CHECK(!sampler_new((allocator){0}, 4, &cases[i].options, &error) &&
+        CHECK(!sampler_new((allocator){0}, 4, NULL, 0, &cases[i].options, &error) &&
                   error.code == INFER_ERROR_ARGUMENT && strstr(error.message, cases[i].message),
               "wanted '%s', got '%s'", cases[i].message, error.message);
 
     static const float logits[4] = {0, 1, 1, 0};
-    infer_sampler *sampler = sampler_new((allocator){0}, 4, NULL, &error);
+    infer_sampler *sampler = sampler_new((allocator){0}, 4, NULL, 0, NULL, &error);
     REQUIRE(sampler && sampler_vocabulary_size(sampler) == 4, "no options");
     CHECK(pick(sampler, logits) == 1, "the default is greedy");
     CHECK(pick(NULL, logits) == -1 && pick(sampler, NULL) == -1, "NULL");
@@ -326,6 +326,29 @@ static void test_refusals(void) {
     CHECK(infer_sampler_pick(sampler, logits, NULL, -1, NULL) == -1, "negative history");
     infer_sampler_free(sampler);
     infer_sampler_free(NULL);
+}
+
+static void test_suppressed_tokens(void) {
+    static const float logits[4] = {0, 9, 1, 8};
+    static const infer_token suppressed[] = {1, 3};
+    static const infer_logit_bias lift = {1, 100};
+    static const struct {
+        options options;
+        int n_candidates;
+    } cases[] = {
+        {{.temperature = 0}, 3},
+        {{.temperature = 9, .top_k = 1}, 3},
+        {{.temperature = 9, .min_p = 0.5F}, 6},
+        {{.temperature = 9, .top_p = 0.5F}, 6},
+        {{.biases = &lift, .n_biases = 1}, 0},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        infer_sampler *sampler =
+            sampler_new((allocator){0}, 4, suppressed, 2, &cases[i].options, NULL);
+        CHECK(sampler_candidates(sampler, 64) == cases[i].n_candidates, "case %d", i);
+        for (int n = 0; n < 20; n++) CHECK(pick(sampler, logits) == 2, "case %d", i);
+        infer_sampler_free(sampler);
+    }
 }
 
 static void test_allocations(void) {
@@ -337,7 +360,7 @@ static void test_allocations(void) {
     for (int failing = 0;; failing++) {
         budget b = {.left = failing};
         infer_error error = {0};
-        infer_sampler *sampler = sampler_new(budget_allocator(&b), 4, &o, &error);
+        infer_sampler *sampler = sampler_new(budget_allocator(&b), 4, history, 1, &o, &error);
         if (!sampler) {
             REQUIRE(error.code == INFER_ERROR_MEMORY && b.live == 0, "allocation %d", failing);
             continue;
@@ -357,6 +380,7 @@ int main(void) {
     RUN(test_extreme_logits);
     RUN(test_biases_and_penalties);
     RUN(test_hooks);
+    RUN(test_suppressed_tokens);
     RUN(test_refusals);
     RUN(test_allocations);
     return check_summary();

@@ -335,6 +335,33 @@ static void test_space_returns_after_a_special_token(void) {
     arena_free(&s.memory);
 }
 
+static void test_which_tokens_text_can_spell(void) {
+    static const struct {
+        const char *name;
+        unsigned flags;
+        bool is_one_token;
+    } cases[] = {
+        {"<think>", SPECIAL, true},
+        {"<think>", 0, true},
+        {"<think>", INFER_TOKENIZE_PLAIN, false},
+        {"<|im_end|>", SPECIAL, true},
+        {"<|im_end|>", 0, false},
+        {"<|im_end|>", INFER_TOKENIZE_PLAIN, false},
+    };
+    subject s;
+    load_fixture(&s, "qwen2");
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        list ids = encode(&s, text_of(cases[i].name), cases[i].flags);
+        char spelled[64] = "";
+        for (int at = 0, size = 0; at < ids.count; at++)
+            size += snprintf(spelled + size, sizeof spelled - (size_t)size, "%s",
+                             tokenizer_text(s.tokenizer, ids.items[at]).data);
+        CHECK((ids.count == 1) == cases[i].is_one_token && strcmp(spelled, cases[i].name) == 0,
+              "case %d: %d tokens spell %s", i, ids.count, spelled);
+    }
+    arena_free(&s.memory);
+}
+
 static void test_texts_and_flags(void) {
     enum { CONTROL = INFER_TOKEN_CONTROL, STOP = INFER_TOKEN_STOP };
     static const struct {
@@ -401,7 +428,8 @@ static void test_capacity_and_arguments(void) {
     } cases[] = {
         {"text is NULL", {NULL, 1}, two, 0, 2},
         {"the limit is", {"", SIZE_MAX}, two, 0, 2},
-        {"flags", input, two, 4, 2},
+        {"flags", input, two, 8, 2},
+        {"exclude each other", input, two, SPECIAL | INFER_TOKENIZE_PLAIN, 2},
         {"at least 0", input, two, 0, -1},
         {"tokens is NULL", input, NULL, 0, 2},
     };
@@ -532,6 +560,21 @@ static void test_stops_without_types(void) {
     arena_free(&s.memory);
 }
 
+static void test_minimax_stops_after_a_middle(void) {
+    static const char *const names[] = {"<fim_pad>", "<reponame>"};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        subject s;
+        open_fixture(&s, "minimax-m2");
+        apply(&s, (change){KEY("token_type"), REMOVE, 0, NULL});
+        apply(&s, (change){KEY("tokens"), SET_STRING, 0, names[i]});
+        apply(&s, (change){KEY("bos_token_id"), REMOVE, 0, NULL});
+        apply(&s, (change){KEY("eos_token_id"), REMOVE, 0, NULL});
+        CHECK(load(&s) && tokenizer_flags(s.tokenizer, 0) & INFER_TOKEN_STOP, "%s: %s", names[i],
+              s.error.message);
+        arena_free(&s.memory);
+    }
+}
+
 static void test_end_of_a_message_is_no_stop(void) {
     subject s;
     load_fixture(&s, "gpt-4o");
@@ -574,11 +617,13 @@ int main(void) {
     RUN(test_long_runs_on_small_stacks);
     RUN(test_one_bos);
     RUN(test_space_returns_after_a_special_token);
+    RUN(test_which_tokens_text_can_spell);
     RUN(test_texts_and_flags);
     RUN(test_capacity_and_arguments);
     RUN(test_refusals);
     RUN(test_aliases);
     RUN(test_stops_without_types);
+    RUN(test_minimax_stops_after_a_middle);
     RUN(test_end_of_a_message_is_no_stop);
     RUN(test_failing_allocations);
     return check_summary();

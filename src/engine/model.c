@@ -279,5 +279,8 @@ unsigned infer_token_flags(const infer_model *model, infer_token token) {
 
 infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
                                  infer_error *error) {
-    return sampler_new(model->arena.allocator, model->info.n_vocab, options, error);
+    int n_suppressed = 0;
+    const infer_token *suppressed = tokenizer_suppressed(model->tokenizer, &n_suppressed);
+    return sampler_new(model->arena.allocator, model->info.n_vocab, suppressed, n_suppressed,
+                       options, error);
 }

@@ -35,6 +35,8 @@ struct infer_sampler {
     arena memory;
     infer_sampler_options options;
     int n_vocab, n_blocks;
+    infer_token *suppressed;
+    int n_suppressed;
     uint64_t random_state;
     float *logits; // after biases, penalties and mask; -INFINITY fills the last block
     float best_logit;
@@ -81,7 +83,7 @@ static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, i
     return true;
 }
 
-static bool sampler_allocate(infer_sampler *s, infer_error *err) {
+static bool sampler_allocate(infer_sampler *s, const infer_token *suppressed, infer_error *err) {
     infer_sampler_options *o = &s->options;
     arena *a = &s->memory;
     size_t n_vocab = (size_t)s->n_vocab;
@@ -90,6 +92,11 @@ static bool sampler_allocate(infer_sampler *s, infer_error *err) {
         infer_logit_bias *copy = arena_reserve(a, (size_t)o->n_biases, sizeof *copy, err);
         if (!copy) return false;
         o->biases = memcpy(copy, o->biases, (size_t)o->n_biases * sizeof *copy);
+    }
+    if (s->n_suppressed) {
+        s->suppressed = arena_reserve(a, (size_t)s->n_suppressed, sizeof *suppressed, err);
+        if (!s->suppressed) return false;
+        memcpy(s->suppressed, suppressed, (size_t)s->n_suppressed * sizeof *suppressed);
     }
     if (penalises) {
         s->counts = arena_alloc(a, n_vocab, sizeof *s->counts, err);
@@ -103,7 +110,8 @@ static bool sampler_allocate(infer_sampler *s, infer_error *err) {
     return s->candidates != NULL;
 }
 
-infer_sampler *sampler_new(allocator host, int n_vocab, const infer_sampler_options *options,
+infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppressed,
+                           int n_suppressed, const infer_sampler_options *options,
                            infer_error *err) {
     infer_sampler_options o = options ? *options : (infer_sampler_options){0};
     if (!sampler_check_options(&o, n_vocab, err)) return NULL;
@@ -120,12 +128,13 @@ infer_sampler *sampler_new(allocator host, int n_vocab, const infer_sampler_opti
     s->options = o;
     s->n_vocab = n_vocab;
     s->n_blocks = divide_up(n_vocab, SAMPLER_BLOCK);
+    s->n_suppressed = n_suppressed;
     s->random_state = o.seed;
     float best_weight = 0x1p62F / (float)n_vocab, unit = 1.0F / SAMPLER_STEPS_PER_UNIT;
     for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * unit);
     for (int i = 0; i < SAMPLER_FAR / SAMPLER_FINE; i++)
         s->coarse[i] = best_weight * exponential((float)-i * unit * SAMPLER_FINE);
-    if (sampler_allocate(s, err)) return s;
+    if (sampler_allocate(s, suppressed, err)) return s;
     infer_sampler_free(s);
     return NULL;
 }
@@ -141,7 +150,7 @@ int sampler_candidates(const infer_sampler *sampler, int most) {
     const infer_sampler_options *o = &sampler->options;
     bool lifts = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
     for (int i = 0; i < o->n_biases; i++) lifts |= o->biases[i].bias > 0;
-    int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases +
+    int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases + sampler->n_suppressed +
                 (sampler->counts ? o->penalty_window : 0);
     return lifts || o->mask || n > most ? 0 : (int)n;
 }
@@ -172,6 +181,7 @@ static void sampler_adjust(infer_sampler *s, const float *logits, const infer_to
     for (int i = 0; i < o->n_biases; i++) s->logits[o->biases[i].token] += o->biases[i].bias;
     if (s->counts) sampler_penalise(s, history, n_history);
     if (o->mask) o->mask(o->user, s->logits, s->n_vocab);
+    for (int i = 0; i < s->n_suppressed; i++) s->logits[s->suppressed[i]] = -INFINITY;
 }
 
 // ---- Choosing. Every comparison with a logit is false for a NaN, which so is never a candidate.

@@ -4,9 +4,10 @@
 
 #include "base/base.h"
 
-// infer_sampler_new, for any vocabulary size.
-INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab,
-                                         const infer_sampler_options *options, infer_error *err);
+// infer_sampler_new, for any vocabulary. It never picks a suppressed token, and copies their list.
+INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppressed,
+                                         int n_suppressed, const infer_sampler_options *options,
+                                         infer_error *err);
 
 INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
 

@@ -33,7 +33,7 @@ static const tokenizer_kind tokenizer_kinds[] = {
     {"gpt2", "glm4", "chatglm-bpe", PRETOKENIZER_LLAMA3,
      .style = {.byte_level = true, .stops = {"<|user|>", "<|observation|>"}}, .whole_pieces = true},
     {"gpt2", "minimax-m2", "", PRETOKENIZER_GPT4O,
-     .style = {.byte_level = true, .stops = {"[e~["}}},
+     .style = {.byte_level = true, .stops = {"[e~[", "<fim_pad>", "<reponame>"}}},
     {"gpt2", "gpt-4o", "", PRETOKENIZER_GPT4O,
      .style = {.byte_level = true, .stops = {"<|return|>", "<|call|>"}, .not_stop = "<|end|>"},
      .whole_pieces = true},
@@ -52,6 +52,8 @@ struct tokenizer {
     infer_token first;   // what INFER_TOKENIZE_BOS adds, or -1
     infer_token unknown; // for characters that even bytes cannot spell, or -1
     bool space_first;    // text gets a leading space, and again after each special token
+    infer_token *suppressed;
+    int n_suppressed;
 };
 
 // ---- Loading
@@ -124,11 +126,28 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
     return true;
 }
 
+// Ids outside the vocabulary are passed over, as in llama.cpp.
+static bool tokenizer_read_suppressed(tokenizer *t, const gguf *g, arena *a, infer_error *err) {
+    const gguf_value *ids = gguf_find(g, VOCABULARY_KEY("suppress_tokens"));
+    if (!ids || ids->count == 0) return true;
+    if (!gguf_is(ids, GGUF_INTEGER) || ids->count > VOCABULARY_MAX_TOKENS)
+        return FAIL(err, INFER_ERROR_FORMAT, "%.*s must be a list of token ids",
+                    TEXT_ARGS(ids->name));
+    t->suppressed = arena_reserve(a, (size_t)ids->count, sizeof *t->suppressed, err);
+    if (!t->suppressed) return false;
+    for (uint64_t i = 0; i < ids->count; i++) {
+        double id = gguf_number_at(ids, i);
+        if (id >= 0 && id < t->vocabulary.n_tokens)
+            t->suppressed[t->n_suppressed++] = (infer_token)id;
+    }
+    return true;
+}
+
 const tokenizer *tokenizer_load(const gguf *g, arena *a, tokenizer_info *info, infer_error *err) {
     tokenizer *t = arena_alloc(a, 1, sizeof *t, err);
     if (!t || !tokenizer_choose(t, g, err) ||
         !vocabulary_load(&t->vocabulary, g, t->kind->style, a, err) ||
-        !tokenizer_read_settings(t, g, info, err))
+        !tokenizer_read_settings(t, g, info, err) || !tokenizer_read_suppressed(t, g, a, err))
         return NULL;
     t->allocator = a->allocator;
     return t;
@@ -253,4 +272,9 @@ text tokenizer_text(const tokenizer *t, infer_token token) {
 
 unsigned tokenizer_flags(const tokenizer *t, infer_token token) {
     return token >= 0 && token < t->vocabulary.n_tokens ? t->vocabulary.flags[token] : 0;
+}
+
+const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens) {
+    *n_tokens = t->n_suppressed;
+    return t->suppressed;
 }

@@ -21,4 +21,7 @@ INFER_PRIVATE int tokenizer_encode(const tokenizer *t, text input, unsigned flag
 INFER_PRIVATE text tokenizer_text(const tokenizer *t, infer_token token);
 INFER_PRIVATE unsigned tokenizer_flags(const tokenizer *t, infer_token token);
 
+// The tokens that the file forbids the model to write.
+INFER_PRIVATE const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens);
+
 #endif
