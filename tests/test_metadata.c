@@ -4,6 +4,8 @@
 
 enum { TOKENS = 560 }; // past the windows and the indexers' choices
 
+#define NO_GROUPS ".expert_group_count= .expert_group_used_count= " // as in old conversions
+
 static float *edited_logits(const char *name, const char *edits, infer_error *error) {
     infer_bytes bytes = variant_of(name, edits);
     float *logits = variant_logits(bytes, (infer_model_options){0}, TOKENS, error);
@@ -23,8 +25,8 @@ static void test_spellings(void) {
         {"glm-dsa", {"", ".expert_gating_func=2"}, true},
         {"deepseek2", {"", ".expert_gating_func="}, true},
         {"deepseek2", {"", ".expert_group_used_count=0"}, true},
-        {"deepseek2", {"", ".expert_group_count= .expert_group_used_count="}, true},
-        {"deepseek2", {"", ".rope.scaling.yarn_log_multiplier="}, false},
+        {"deepseek2", {"", NO_GROUPS}, true},
+        {"deepseek2", {"", ".rope.scaling.yarn_log_multiplier=0.0"}, false},
         {"minimax-m2", {"", ".expert_gating_func="}, true},
         {"gpt-oss", {"", ".attention.sliding_window_pattern=[10]"}, true},
         {"gpt-oss", {"", ".attention.sliding_window_pattern=[01]"}, false},
@@ -71,6 +73,9 @@ static void test_unsupported_models(void) {
         {"gemma4-dense", ".embedding_length_per_layer_input=256", "E2B and E4B"},
         {"gemma4-dense", ".attention.shared_kv_layers=1", "E2B and E4B"},
         {"deepseek2", ".expert_group_count=5 .expert_group_used_count=2", "groups of experts"},
+        {"deepseek2", ".expert_group_count= .expert_group_used_count=4", "groups of experts"},
+        {"deepseek2", NO_GROUPS ".expert_count=256", "DeepSeek V3"},
+        {"deepseek2", NO_GROUPS "tokenizer.ggml.pre=deepseek-v3", "DeepSeek V3"},
         {"deepseek2", ".expert_weights_norm=", "DeepSeek V2"},
         {"deepseek2", ".attention.temperature_scale=0.1", "Mistral Large 3"},
         {"deepseek2", ".expert_gating_func=1", "exp_probs_b.bias has no place"},
@@ -93,6 +98,11 @@ static void test_impossible_keys(void) {
         {"deepseek2", ".attention.key_length=0", "key_length is 0"},
         {"deepseek2", ".leading_dense_block_count=0", "ffn_gate_inp.weight is missing"},
         {"deepseek2", ".expert_shared_count=64", "ffn_gate_shexp.weight is [32, 32, 1, 1]"},
+        // These pass the check for groups, and fail only because the fixture has 5 experts.
+        {"deepseek2", NO_GROUPS ".expert_count=256 tokenizer.ggml.pre=kimi-k2",
+         "gate_inp.weight is"},
+        {"deepseek2", NO_GROUPS ".expert_count=384", "gate_inp.weight is"},
+        {"glm-dsa", NO_GROUPS ".expert_count=256", "gate_inp.weight is"},
         {"deepseek2-legacy", ".attention.value_length=32", "attn_kv_b.weight is [32, 192, 1, 1]"},
         {"glm-dsa", ".attention.indexer.top_k=0", "top_k is 0"},
         {"glm-dsa", ".attention.indexer.top_k=65537", "top_k is 65537"},
@@ -109,6 +119,8 @@ static void test_impossible_keys(void) {
         {"gemma4-dense", ".rope.dimension_count_swa=64", "dimension_count_swa is 64"},
         {"gemma4-dense", ".final_logit_softcapping=-1.0", "softcapping is -1"},
         {"gpt-oss", ".attention.sliding_window=", "sliding_window is missing"},
+        {"gpt-oss", ".rope.scaling.type= .rope.scaling.factor=", "rope.scaling.type is missing"},
+        {"qwen3", "tokenizer.ggml.suppress_tokens=all", "suppress_tokens must be a list"},
         {"minimax-m2", ".expert_gating_func=4", "expert_gating_func is 4"},
     };
     check_refusals(cases, COUNT_OF(cases), INFER_ERROR_FORMAT);
@@ -155,15 +167,19 @@ static void test_indexers_of_glm_5_2(void) {
 // The converter takes the scaling keys from the settings of the global layers.
 static void test_gemma_scales_only_global_rope(void) {
     arena a = {0};
-    const network *net =
-        invent("gemma4",
-               "block_count=6 context_length=64 embedding_length=32 feed_forward_length=32 "
-               "attention.head_count=1 attention.sliding_window=8 rope.scaling.factor=8",
-               &a);
-    const rope *windowed = net->blocks[network_layer_start(0)].attention.rope;
-    const rope *global = net->blocks[network_layer_start(5)].attention.rope;
-    CHECK(windowed->frequencies[0] == 1 && global->frequencies[0] == 0.125, "%g and %g",
-          windowed->frequencies[0], global->frequencies[0]);
+    double windowed[2], global[2]; // the first frequency, without scaling and with it
+    for (int i = 0; i < 2; i++) {
+        char keys[256];
+        snprintf(keys, sizeof keys,
+                 "block_count=6 context_length=64 embedding_length=32 feed_forward_length=32 "
+                 "attention.head_count=1 attention.sliding_window=8 rope.scaling.factor=%d",
+                 8 * i);
+        const network *net = invent("gemma4", keys, &a);
+        windowed[i] = net->blocks[network_layer_start(0)].attention.rope->frequencies[0];
+        global[i] = net->blocks[network_layer_start(5)].attention.rope->frequencies[0];
+    }
+    CHECK(windowed[1] == 1 && global[1] == global[0] / 8, "%g, and %g from %g", windowed[1],
+          global[1], global[0]);
     arena_free(&a);
 }
 

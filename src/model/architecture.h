@@ -1,23 +1,58 @@
-// architecture.h: what an architecture's files do not say. The metadata and the tensors that are
-// present decide the rest.
+// architecture.h: what an architecture's files do not say, and what they must hold. A file that
+// lacks a tensor or a key would still run, to wrong logits, so the row decides and not the file.
 #ifndef INFER_ARCHITECTURE_H
 #define INFER_ARCHITECTURE_H
 
 #include "model/binder.h"
 
+// Each flag has one effect. The tensors that a flag names are needed in every layer.
 typedef struct architecture {
     const char *name;
     const char *feed_forward_norm;
     activation activation;
-    bool adjacent_rope;
-    bool qk_norm;
-    bool hybrid; // delta nets, between attention blocks whose output is gated
-    bool tiled_value_heads;
-    bool latent, indexed;
-    bool sigmoid_router;    // unless the file says otherwise
+
+    // Keys that its files always have, and whose defaults would be wrong for it, between spaces.
+    const char *keys;
+    const char *router_keys; // the same, for a model with experts
+
+    // The whole model
+    bool scaled_embedding; // by the square root of the width
+    bool untied_output;    // output; without this flag, a file that lacks it uses token_embd
+    bool biases;           // on attention's projections, the router and the feed-forward
+
+    // A layer
+    bool delta_nets;        // most layers have one in place of attention
+    bool tiled_value_heads; // in those; see delta_net
+    bool post_norms;        // each block's result is normed: post_attention_norm, post_ffw_norm
+    bool layer_scale;       // layer_output_scale
+
+    // Attention
+    bool latent;            // MLA, not GQA
+    bool indexed;           // an indexer chooses the positions that MLA sees
+    bool qk_norm;           // attn_q_norm, attn_k_norm
+    bool value_norm;        // an RMS norm with no weight
+    bool values_from_keys;  // the layers that have no window may all lack attn_v
+    bool gated_attention;   // attn_q also has the rows of a gate on each head's result
+    bool unscaled_scores;   // they are not divided by the square root of the head size
+    bool sinks;             // attn_sinks
     int window_period;      // every nth layer sees all positions, and the others a window
-    bool own_window_shapes; // which have their own head size and RoPE
-    bool unit_scale; // scales the embedding up and norms the values, and leaves scores unscaled
+    bool own_window_shapes; // windowed layers read the keys that end in _swa
+
+    // RoPE
+    bool adjacent_rope;      // see rope
+    bool rope_divisors;      // rope_freqs; without this flag, it is used if the file has it
+    bool yarn_scales_scores; // YaRN scales the whole score, not only its rotated part
+
+    // Experts
+    bool sigmoid_router;       // unless expert_gating_func says otherwise
+    bool unnormalised_router;  // unless expert_weights_norm says otherwise
+    bool unrecorded_groups;    // old files may route by groups of experts without saying so
+    bool choice_bias;          // exp_probs_b, with a sigmoid router
+    bool router_norm;          // ffn_gate_inp.scale
+    bool expert_scales;        // ffn_down_exps.scale
+    bool shared_expert;        // the _shexp matrices, unless expert_shared_count is 0
+    bool shared_expert_gate;   // ffn_gate_inp_shexp
+    bool dense_beside_experts; // a dense branch runs beside them, and each has its own norms
 } architecture;
 
 // Far above any published model, and low enough that products of sizes fit an int.
@@ -34,7 +69,7 @@ INFER_PRIVATE const architecture *architecture_find(const gguf *g, infer_error *
 
 // The steps of loading a network. The first returns how many layers the file declares, and the last
 // checks that no tensor is left over but those of the draft layers among them.
-INFER_PRIVATE int network_begin(binder *b);
+INFER_PRIVATE int network_begin(binder *b, const architecture *arch);
 INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
 INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
 INFER_PRIVATE void network_check_unused(binder *b, int n_declared);

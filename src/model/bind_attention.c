@@ -8,6 +8,17 @@ static double bind_yarn_pair(int n_pairs, double base, double context, double n_
     return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
 }
 
+// A file that has some of a scaling's keys must have the rest.
+static void bind_require_scaling_keys(binder *b, const architecture *arch, bool is_yarn) {
+    if (bind_key(b, "rope.scaling.type") && !bind_key(b, "rope.scale_linear"))
+        bind_require_keys(b, "rope.scaling.factor");
+    if (bind_key(b, "rope.scaling.factor") && bind_key(b, "rope.scaling.original_context_length"))
+        bind_require_keys(b, "rope.scaling.type");
+    if (is_yarn) bind_require_keys(b, "rope.scaling.original_context_length");
+    if (is_yarn && arch->yarn_scales_scores)
+        bind_require_keys(b, "rope.scaling.yarn_log_multiplier");
+}
+
 static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double *frequencies,
                             double base) {
     const char *type = bind_string(b, "rope.scaling.type", "linear");
@@ -16,6 +27,7 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
     bind_require(b, is_yarn || is_none || strcmp(type, "linear") == 0, INFER_ERROR_UNSUPPORTED,
                  "RoPE scaling '%.40s' is not one of none, linear, yarn", type);
     r->magnitude = bind_real(b, "rope.scaling.attn_factor", 1);
+    if (!is_none) bind_require_scaling_keys(b, arch, is_yarn);
     if (is_none || factor == 0) return;
     double context = bind_real(b, "rope.scaling.original_context_length", b->net->n_ctx_train);
     double fast = bind_real(b, "rope.scaling.yarn_beta_fast", 32);
@@ -27,7 +39,8 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
         frequencies[i] *= 1 - ramp + ramp / factor;
     }
     if (!is_yarn || factor <= 1) return;
-    double multiplier = arch->latent ? bind_real(b, "rope.scaling.yarn_log_multiplier", 0) : 0;
+    double multiplier =
+        arch->yarn_scales_scores ? bind_real(b, "rope.scaling.yarn_log_multiplier", 0) : 0;
     if (multiplier > 0)
         r->score_factor = pow(1 + multiplier * log(factor), 2);
     else
@@ -48,8 +61,8 @@ static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bo
               .adjacent = arch->adjacent_rope,
               .magnitude = 1,
               .score_factor = 1};
-    const float *divisors =
-        !is_windowed && bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
+    bool has_divisors = !is_windowed && (arch->rope_divisors || bind_find(b, "rope_freqs"));
+    const float *divisors = has_divisors ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
     double *frequencies =
         b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
     b->failed = !frequencies;
@@ -78,16 +91,29 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_size,
 
 // ---- Grouped-query attention
 
+// Where values may start from the keys, they do in all layers that have no window, or in none.
+static bool bind_has_values(binder *b, const attention *a, const architecture *arch) {
+    if (!arch->values_from_keys || a->window > 0 || a->key_size != a->value_size) return true;
+    bool has_values = bind_find(b, "attn_v") != NULL;
+    for (const residual_block *at = b->net->blocks; at->layer < b->layer; at++) {
+        if (at->kind != BLOCK_ATTENTION || at->attention.window > 0) continue;
+        bind_require(b, has_values == (at->attention.v.matrix != NULL), INFER_ERROR_FORMAT,
+                     "tensor blk.%d.attn_v.weight is missing, though layer %d has its own",
+                     has_values ? at->layer : b->layer, has_values ? b->layer : at->layer);
+    }
+    return has_values;
+}
+
 static void bind_projections(binder *b, attention *a, const architecture *arch) {
     int width = b->net->width;
     int d = a->key_size, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
     int n_v = a->n_kv_heads * a->value_size, n_all = n_q + n_k + n_v;
-    if (!arch->hybrid && bind_find(b, "attn_qkv")) {
+    if (!arch->gated_attention && bind_find(b, "attn_qkv")) {
         a->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
         a->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
         a->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
     } else {
-        if (arch->hybrid) { // each head has its query rows, then its gate rows
+        if (arch->gated_attention) { // each head has its query rows, then its gate rows
             a->q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
             a->gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
             bind_require(b, a->value_size == d, INFER_ERROR_FORMAT,
@@ -97,9 +123,10 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
             a->q = bind_linear(b, "attn_q", width, n_q);
         }
         a->k = bind_linear(b, "attn_k", width, n_k);
-        if (!arch->unit_scale || n_k != n_v || bind_find(b, "attn_v"))
-            a->v = bind_linear(b, "attn_v", width, n_v);
+        if (bind_has_values(b, a, arch)) a->v = bind_linear(b, "attn_v", width, n_v);
     }
+    const linear all[] = {a->q, a->k, a->v};
+    bind_require_biases(b, all, COUNT_OF(all), arch->biases);
 }
 
 // A norm is of each head, or of all heads together.
@@ -136,11 +163,12 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
                              NETWORK_MAX_HEAD_SIZE, usual_size);
     bind_projections(b, a, arch);
     a->out = bind_linear(b, "attn_output", a->n_heads * a->value_size, b->net->width);
+    bind_require_biases(b, &a->out, 1, arch->biases);
     if (arch->qk_norm) bind_qk_norms(b, a);
-    a->sinks = bind_optional(b, "attn_sinks.weight", a->n_heads);
-    a->norms_values = arch->unit_scale;
+    if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
+    a->norms_values = arch->value_norm;
     a->rope = bind_rope(b, arch, a->key_size, is_own);
-    a->score_scale = arch->unit_scale ? 1 : 1 / sqrtf((float)a->key_size);
+    a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->key_size);
 }
 
 // ---- Latent attention

@@ -1,7 +1,8 @@
 // bind_feed_forward.c: a dense feed-forward, routed experts, or both.
 #include "model/architecture.h"
 
-static glu bind_glu(binder *b, const char *suffix, int size, int n_experts) {
+static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int size,
+                    int n_experts) {
     char gate[32], up[32], both[32], down[32];
     snprintf(gate, sizeof gate, "ffn_gate%s", suffix);
     snprintf(up, sizeof up, "ffn_up%s", suffix);
@@ -19,6 +20,8 @@ static glu bind_glu(binder *b, const char *suffix, int size, int n_experts) {
         g.up = bind_experts(b, up, width, size, n_experts);
     }
     g.down = bind_experts(b, down, size, width, n_experts);
+    const linear all[] = {g.gate, g.up, g.down};
+    bind_require_biases(b, all, COUNT_OF(all), arch->biases);
     return g;
 }
 
@@ -26,6 +29,20 @@ static glu bind_glu(binder *b, const char *suffix, int size, int n_experts) {
 static int bind_width(binder *b, const char *key) {
     int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
     return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+}
+
+// Converters did not always record the groups. Of the models from that time, DeepSeek V3 and R1
+// have groups, and are known by their vocabulary or their 256 experts. Kimi K2 has none.
+static bool bind_has_expert_groups(binder *b, const architecture *arch, int n_experts) {
+    enum { DEEPSEEK_V3_EXPERTS = 256 };
+    int n_used = max_int(bind_int(b, "expert_group_used_count", 0, INT_MAX, 1), 1);
+    if (bind_key(b, "expert_group_count"))
+        return bind_int(b, "expert_group_count", 0, INT_MAX, BIND_REQUIRED) > n_used;
+    const char *pre = "";
+    gguf_get_string(b->gguf, "tokenizer.ggml.pre", &pre, NULL);
+    bool is_deepseek_v3 = strcmp(pre, "deepseek-v3") == 0 ||
+                          (n_experts == DEEPSEEK_V3_EXPERTS && strcmp(pre, "kimi-k2") != 0);
+    return n_used > 1 || (arch->unrecorded_groups && is_deepseek_v3);
 }
 
 static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
@@ -38,30 +55,30 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     int gating = bind_int(b, "expert_gating_func", 0, GATING_SOFTMAX_OF_CHOSEN, 0);
     f->has_sigmoid = gating ? gating == GATING_SIGMOID : arch->sigmoid_router;
     bind_require(
-        b, bind_int(b, "expert_weights_norm", 0, 1, !arch->latent), INFER_ERROR_UNSUPPORTED,
+        b, bind_int(b, "expert_weights_norm", 0, 1, !arch->unnormalised_router),
+        INFER_ERROR_UNSUPPORTED,
         "experts whose weights are not renormalised, as in DeepSeek V2, are not supported");
-    bind_require(b,
-                 bind_int(b, "expert_group_count", 0, INT_MAX, 1) <=
-                     max_int(bind_int(b, "expert_group_used_count", 0, INT_MAX, 1), 1),
-                 INFER_ERROR_UNSUPPORTED,
-                 "routing by groups of experts, as in DeepSeek V3, is not supported");
+    bind_require(b, !bind_has_expert_groups(b, arch, f->n_experts), INFER_ERROR_UNSUPPORTED,
+                 "routing by groups of experts, as in DeepSeek V3 and R1, is not supported");
+    bind_require_keys(b, arch->router_keys);
     f->router = bind_linear(b, "ffn_gate_inp", width, f->n_experts);
-    f->router_norm = bind_optional(b, "ffn_gate_inp.scale", width);
-    f->score_scale = f->router_norm ? 1 / sqrtf((float)width) : 1;
-    f->expert_scales = bind_optional(b, "ffn_down_exps.scale", f->n_experts);
-    // Some deepseek2 files, such as GLM 4.7 Flash's, name no function. The bias marks a sigmoid.
-    if (f->has_sigmoid || (arch->latent && !gating))
-        f->choice_bias = bind_optional(b, "exp_probs_b.bias", f->n_experts);
-    f->has_sigmoid |= f->choice_bias != NULL;
+    bind_require_biases(b, &f->router, 1, arch->biases);
+    if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", width);
+    f->score_scale = arch->router_norm ? 1 / sqrtf((float)width) : 1;
+    if (arch->expert_scales) f->expert_scales = bind_vector(b, "ffn_down_exps.scale", f->n_experts);
+    if (arch->choice_bias && f->has_sigmoid)
+        f->choice_bias = bind_vector(b, "exp_probs_b.bias", f->n_experts);
 }
 
-static void bind_shared_expert(binder *b, feed_forward *f) {
+// A file gives either the number of shared experts, each as wide as a routed one, or their width.
+static void bind_shared_expert(binder *b, feed_forward *f, const architecture *arch) {
     int n_shared = bind_int(b, "expert_shared_count", 0, 64, 0);
+    if (n_shared == 0 && bind_key(b, "expert_shared_count")) return;
     int size = n_shared ? min_int(n_shared * bind_width(b, "expert_feed_forward_length"),
                                   NETWORK_MAX_WIDTH)
                         : bind_width(b, "expert_shared_feed_forward_length");
-    f->dense = bind_glu(b, "_shexp", size, 1);
-    if (bind_find(b, "ffn_gate_inp_shexp"))
+    f->dense = bind_glu(b, arch, "_shexp", size, 1);
+    if (arch->shared_expert_gate)
         f->dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
 }
 
@@ -70,16 +87,16 @@ feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     feed_forward f = {.activation = arch->activation};
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
         f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
-    if (f.n_experts > 0) {
-        bind_router(b, &f, arch);
-        f.routed = bind_glu(b, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
-        f.routed_norm = bind_optional(b, "pre_ffw_norm_2.weight", width);
+    if (f.n_experts == 0) {
+        f.dense = bind_glu(b, arch, "", bind_width(b, "feed_forward_length"), 1);
+        return f;
     }
-    if (f.n_experts == 0 || f.routed_norm)
-        f.dense = bind_glu(b, "", bind_width(b, "feed_forward_length"), 1);
-    else if (bind_find(b, "ffn_down_shexp"))
-        bind_shared_expert(b, &f);
-    if (f.routed_norm) {
+    bind_router(b, &f, arch);
+    f.routed = bind_glu(b, arch, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
+    if (arch->shared_expert) bind_shared_expert(b, &f, arch);
+    if (arch->dense_beside_experts) {
+        f.routed_norm = bind_vector(b, "pre_ffw_norm_2.weight", width);
+        f.dense = bind_glu(b, arch, "", bind_width(b, "feed_forward_length"), 1);
         f.dense_out_norm = bind_vector(b, "post_ffw_norm_1.weight", width);
         f.routed_out_norm = bind_vector(b, "post_ffw_norm_2.weight", width);
     }

@@ -54,6 +54,18 @@ const char *bind_string(binder *b, const char *key, const char *fallback) {
     return fallback;
 }
 
+// A specimen's keys are only those that set its shapes.
+void bind_require_keys(binder *b, const char *keys) {
+    while (keys && *keys && !b->gguf->invent) {
+        char key[BINDER_NAME / 2];
+        int length = (int)strcspn(keys, " ");
+        snprintf(key, sizeof key, "%.*s", length, keys);
+        bind_require(b, bind_key(b, key), INFER_ERROR_FORMAT, "key %s.%s is missing",
+                     b->architecture, key);
+        keys += length + (keys[length] == ' ');
+    }
+}
+
 // ---- Tensors
 
 static const gguf_tensor *bind_lookup(const binder *b, const char *name, const char *suffix,
@@ -115,11 +127,6 @@ const weight *bind_vector(binder *b, const char *name, int size) {
                          1);
 }
 
-const weight *bind_optional(binder *b, const char *name, int size) {
-    char full_name[BINDER_NAME];
-    return bind_lookup(b, name, "", NULL, full_name) ? bind_vector(b, name, size) : NULL;
-}
-
 void bind_ignore(binder *b, const char *prefix) {
     char start[BINDER_NAME];
     size_t size = (size_t)snprintf(start, sizeof start, "blk.%d.%s", b->layer, prefix);
@@ -146,6 +153,35 @@ const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int
     return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows, 1);
 }
 
+// Whether the layer's matrix has a bias. Fails unless the last layer with such a matrix agrees.
+static bool bind_has_bias(binder *b, const char *name) {
+    char ours[BINDER_NAME], theirs[BINDER_NAME];
+    bool has_bias = bind_lookup(b, name, ".bias", NULL, ours) != NULL;
+    binder earlier = *b;
+    for (earlier.layer--; earlier.layer >= 0; earlier.layer--) {
+        if (!bind_find(&earlier, name)) continue;
+        bool had_bias = bind_lookup(&earlier, name, ".bias", NULL, theirs) != NULL;
+        bind_require(b, has_bias == had_bias, INFER_ERROR_FORMAT,
+                     "tensor %s is missing, though the file has %s", has_bias ? theirs : ours,
+                     has_bias ? ours : theirs);
+        break;
+    }
+    return has_bias;
+}
+
+// A specimen has the biases that its shape lists.
+void bind_require_biases(binder *b, const linear *group, int n, bool is_needed) {
+    if (b->failed || b->gguf->invent) return;
+    for (int i = 0; i < n; i++) is_needed |= group[i].matrix && group[i].matrix->bias;
+    for (int i = 0; i < n; i++) {
+        const weight *w = group[i].matrix;
+        if (!w || w->bias) continue;
+        text stem = {w->tensor->name.data, w->tensor->name.size - strlen(".weight")};
+        bind_require(b, !is_needed, INFER_ERROR_FORMAT, "tensor %.*s.bias is missing",
+                     TEXT_ARGS(stem));
+    }
+}
+
 linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts, row_view rows,
                  int n_out) {
     weight matrix = {.role = WEIGHT_MATRIX,
@@ -154,8 +190,7 @@ linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_expert
                      .n_in = n_in,
                      .n_out = n_out,
                      .n_experts = n_experts};
-    char full_name[BINDER_NAME];
-    if (bind_lookup(b, name, ".bias", NULL, full_name))
+    if (bind_has_bias(b, name))
         matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
                                     n_out, n_experts);
     return (linear){bind_weight(b, matrix)};

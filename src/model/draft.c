@@ -76,12 +76,10 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->width);
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    residual_block *head = network_add(b, BLOCK_HEAD, NULL);
-    head->norm = bind_optional(b, "nextn.shared_head_norm.weight", net->width);
+    residual_block *head = network_add(b, BLOCK_HEAD, "nextn.shared_head_norm.weight");
     if (bind_find(b, "nextn.shared_head_head"))
         head->vocabulary = draft_bind_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
     b->layer = -1;
-    if (!head->norm) head->norm = bind_vector(b, "output_norm.weight", net->width);
     if (!head->vocabulary.matrix) head->vocabulary = draft_borrow_head(b, target, n_vocab);
 }
 
@@ -141,16 +139,26 @@ static void draft_check_vocabulary(binder *b, const network *target) {
                  "its vocabulary is not that of the model that it would draft for");
 }
 
+// Some have sinks, in every layer. One with windows lists the layers that have them.
+static architecture draft_dflash_architecture(const gguf *g) {
+    architecture arch = {"dflash", "ffn_norm.weight", .keys = "rope.freq_base", .qk_norm = true};
+    arch.sinks = gguf_find_tensor(g, "blk.0.attn_sinks.weight") != NULL;
+    if (gguf_find(g, "dflash.attention.sliding_window") ||
+        gguf_find(g, "dflash.attention.sliding_window_pattern")) {
+        arch.keys = "rope.freq_base attention.sliding_window_pattern";
+        arch.window_period = NETWORK_MAX_LAYERS;
+    }
+    return arch;
+}
+
 bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab, network *target,
                         arena *a, infer_error *err) {
-    const architecture dflash = {
-        "dflash", "ffn_norm.weight", .qk_norm = true,
-        .window_period = gguf_find(g, "dflash.attention.sliding_window") ? NETWORK_MAX_LAYERS : 0};
+    const architecture dflash = draft_dflash_architecture(g);
     const architecture *arch = kind == DRAFT_DFLASH ? &dflash : architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
     network_tapping tapping = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
-    int n_declared = network_begin(&b);
+    int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
     bind_require(&b, kind == DRAFT_MODEL || net->width == target->width, INFER_ERROR_ARGUMENT,
                  "it drafts for a model of width %d, not of %d", net->width, target->width);
@@ -158,19 +166,18 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
                  "its width of %d is not a multiple of %d", net->width, GROUP);
     if (b.failed) return false;
     net->draft = (draft_parts){kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, INFER_MAX_DRAFT};
-    net->embedding_scale = kind != DRAFT_MODEL ? target->embedding_scale
-                           : arch->unit_scale  ? sqrtf((float)net->width)
-                                               : 1;
+    if (kind != DRAFT_MODEL) net->embedding_scale = target->embedding_scale;
     int n_all = draft_add_embedding(&b, target);
     if (kind == DRAFT_MTP) {
         draft_add_mtp(&b, arch, target, n_vocab);
     } else {
         if (kind == DRAFT_DFLASH) draft_add_context(&b, &tapping, target);
         for (b.layer = 0; b.layer < net->n_layers && !b.failed; b.layer++)
-            network_add_layer(&b, arch, arch->hybrid);
+            network_add_layer(&b, arch, arch->delta_nets);
         b.layer = -1;
         residual_block *head = network_add(&b, BLOCK_HEAD, "output_norm.weight");
-        head->vocabulary = bind_find(&b, "output") ? draft_bind_head(&b, "output", n_all, n_vocab)
+        bool has_output = arch->untied_output || bind_find(&b, "output");
+        head->vocabulary = has_output            ? draft_bind_head(&b, "output", n_all, n_vocab)
                            : kind == DRAFT_MODEL ? draft_bind_head(&b, "token_embd", n_all, n_vocab)
                                                  : draft_borrow_head(&b, target, n_vocab);
         network_check_unused(&b, n_declared);

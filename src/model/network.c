@@ -18,15 +18,13 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     } else {
         residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
         mixer->attention = bind_attention(b, arch);
-        if (arch->unit_scale)
+        if (arch->post_norms)
             mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->width);
     }
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
     last->feed_forward = bind_feed_forward(b, arch);
-    if (arch->unit_scale || last->feed_forward.routed_norm) {
-        last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->width);
-        last->out_scale = bind_optional(b, "layer_output_scale.weight", 1);
-    }
+    if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->width);
+    if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
@@ -39,11 +37,11 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
     embedding->vocabulary = bind_linear(b, "token_embd", net->width, net->n_vocab);
     for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
-        network_add_layer(b, arch, arch->hybrid);
+        network_add_layer(b, arch, arch->delta_nets);
     b->layer = -1;
     residual_block *head = network_add(b, BLOCK_HEAD, "output_norm.weight");
     head->vocabulary = embedding->vocabulary;
-    if (!b->failed && bind_find(b, "output")) {
+    if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
         head->vocabulary = bind_linear(b, "output", net->width, net->n_vocab);
         net->weights[embedding->vocabulary.matrix->id].role = WEIGHT_TABLE;
     }
@@ -62,7 +60,7 @@ void network_check_unused(binder *b, int n_declared) {
     }
 }
 
-int network_begin(binder *b) {
+int network_begin(binder *b, const architecture *arch) {
     const gguf *g = b->gguf;
     network *net = b->net;
     bind_require(b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
@@ -78,8 +76,11 @@ int network_begin(binder *b) {
                      !bind_int(b, "attention.shared_kv_layers", 0, INT_MAX, 0),
                  INFER_ERROR_UNSUPPORTED,
                  "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
-                 "supported; the 26B-A4B and the 31B are");
-    size_t n_tensors = (size_t)g->n_tensors, n_blocks = 2 * (size_t)net->n_layers + 4;
+                 "supported; the 12B, the 26B-A4B and the 31B are");
+    bind_require_keys(b, arch->keys);
+    net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->width) : 1;
+    size_t n_tensors = (size_t)g->n_tensors;
+    size_t n_blocks = 2 * (size_t)net->n_layers + NETWORK_MAX_OUTER_BLOCKS;
     b->failed =
         b->failed ||
         !(net->blocks = arena_alloc(b->arena, n_blocks, sizeof *net->blocks, b->err)) ||
@@ -93,9 +94,8 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
-    int n_declared = network_begin(&b);
+    int n_declared = network_begin(&b, arch);
     if (b.failed) return false;
-    net->embedding_scale = arch->unit_scale ? sqrtf((float)net->width) : 1;
     network_add_blocks(&b, arch);
     network_check_unused(&b, n_declared);
     return !b.failed;

@@ -7,7 +7,11 @@
 
 enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
 
-enum { NETWORK_MAX_LAYERS = 1024, NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + 2 };
+enum {
+    NETWORK_MAX_LAYERS = 1024,    // of two blocks each
+    NETWORK_MAX_OUTER_BLOCKS = 4, // the embedding and the head, and a drafter's context and join
+    NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + NETWORK_MAX_OUTER_BLOCKS,
+};
 
 typedef enum weight_role {
     WEIGHT_VECTOR, // held as floats; each of its rows is one value

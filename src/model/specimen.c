@@ -77,7 +77,7 @@ static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
     uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
     bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
          is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
-                   strstr(t->name.data, "sinks");
+                   strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
     if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
         uint64_t random = specimen_random(&seed);

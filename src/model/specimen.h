@@ -9,7 +9,7 @@
 typedef struct specimen_shape {
     const char *architecture;
     const char *keys;     // "key=number ...", without the architecture's prefix
-    const char *optional; // the tensors that it has, of those that a file may lack: " name ... "
+    const char *optional; // which it has of the biases and of other optional tensors: " name ... "
     int n_vocab;
     struct {
         const char *part; // of a matrix's name; the last is "", which matches any
