@@ -172,15 +172,14 @@ static void reply_to_repeats(infer_bytes bytes, infer_model_options o, infer_sam
 
 // The file's list does what a caller's bans do, with each drafter and with a tensor split.
 static void test_suppressed_tokens(void) {
-    const infer_model_options ways[] = {
-        {.speculation = "none"},
-        {.speculation = "ngram", .n_draft = 4},
-        {.speculation = "mtp", .n_draft = 4},
-        tensor_halves(worker->address),
-    };
+    static const struct {
+        const char *speculation;
+        int n_draft;
+        bool is_split;
+    } ways[] = {{"none", 0, false}, {"ngram", 4, false}, {"mtp", 4, false}, {"auto", 0, true}};
     const infer_bytes plain = variant_of("qwen35", "");
     infer_token unbanned[N_REPLY], expected[N_REPLY], actual[N_REPLY];
-    reply_to_repeats(plain, ways[0], (infer_sampler_options){0}, unbanned);
+    reply_to_repeats(plain, (infer_model_options){0}, (infer_sampler_options){0}, unbanned);
     const infer_logit_bias bans[] = {
         {7, -INFINITY}, {unbanned[0], -INFINITY}, {unbanned[1], -INFINITY}};
     char edit[96];
@@ -188,9 +187,13 @@ static void test_suppressed_tokens(void) {
              unbanned[1]);
     const infer_bytes listing = variant_of("qwen35", edit);
     for (int i = 0; i < COUNT_OF(ways); i++) {
-        reply_to_repeats(plain, ways[i], (infer_sampler_options){.biases = bans, .n_biases = 3},
+        infer_model_options o =
+            ways[i].is_split ? tensor_halves(worker->address) : (infer_model_options){0};
+        o.speculation = ways[i].speculation;
+        o.n_draft = ways[i].n_draft;
+        reply_to_repeats(plain, o, (infer_sampler_options){.biases = bans, .n_biases = 3},
                          expected);
-        reply_to_repeats(listing, ways[i], (infer_sampler_options){0}, actual);
+        reply_to_repeats(listing, o, (infer_sampler_options){0}, actual);
         CHECK(actual[0] >= 0 && actual[0] != unbanned[0] &&
                   memcmp(actual, expected, sizeof actual) == 0,
               "way %d", i);

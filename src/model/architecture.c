@@ -23,14 +23,14 @@ static const architecture architecture_table[] = {
      .untied_output = true, .qk_norm = true, .sigmoid_router = true, .choice_bias = true},
     {"deepseek2", "ffn_norm.weight", ARCHITECTURE_DEEPSEEK, .unrecorded_groups = true},
     {"glm-dsa", "ffn_norm.weight", ARCHITECTURE_DEEPSEEK, .indexed = true},
-    {"gemma4", "ffn_norm.weight", ACTIVATION_GELU,
+    {"gemma4", "ffn_norm.weight", .activation = ACTIVATION_GELU,
      .keys = "rope.freq_base rope.freq_base_swa attention.sliding_window_pattern "
              "final_logit_softcapping",
      .scaled_embedding = true, .post_norms = true, .layer_scale = true, .qk_norm = true,
      .value_norm = true, .values_from_keys = true, .unscaled_scores = true, .window_period = 6,
      .own_window_shapes = true, .rope_divisors = true, .router_norm = true, .expert_scales = true,
      .dense_beside_experts = true},
-    {"gpt-oss", "post_attention_norm.weight", ACTIVATION_CLAMPED,
+    {"gpt-oss", "post_attention_norm.weight", .activation = ACTIVATION_CLAMPED,
      .keys = "rope.freq_base rope.scaling.type", .untied_output = true, .biases = true,
      .sinks = true, .window_period = 2},
 };

@@ -9,11 +9,13 @@
 typedef struct architecture {
     const char *name;
     const char *feed_forward_norm;
-    activation activation;
 
     // Keys that its files always have, and whose defaults would be wrong for it, between spaces.
     const char *keys;
     const char *router_keys; // the same, for a model with experts
+
+    activation activation;
+    int window_period; // every nth layer sees all positions, and the others a window
 
     // The whole model
     bool scaled_embedding; // by the square root of the width
@@ -35,7 +37,6 @@ typedef struct architecture {
     bool gated_attention;   // attn_q also has the rows of a gate on each head's result
     bool unscaled_scores;   // they are not divided by the square root of the head size
     bool sinks;             // attn_sinks
-    int window_period;      // every nth layer sees all positions, and the others a window
     bool own_window_shapes; // windowed layers read the keys that end in _swa
 
     // RoPE
