@@ -23,13 +23,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!parsed == !error.code) abort();
     if (!parsed) return 0;
     jinja j = jinja_begin(&limits, &error);
+    j.tag_origin = size % 2 ? ORIGIN_REPLY : ORIGIN_REQUEST;
     value variables = value_from_json(&j, json_get(fixture, "variables"));
     str output = jinja_render(&j, parsed, *variables.list);
     if (j.failed == !error.code || j.used.depth || output.size > limits.text) abort();
     // Only the variables hold this byte, unless the template spells it in some way.
     bool is_spelled = memchr(data, '^', size) || memchr(data, '\\', size);
     for (size_t i = 0; !is_spelled && i < output.size; i++)
-        if (output.data[i] == '^' && output.own[i]) abort();
+        if (output.data[i] == '^' && output.origins[i] != ORIGIN_REQUEST) abort();
     jinja_end(&j);
     jinja_free(parsed);
     return 0;

@@ -23,7 +23,7 @@ static outcome render(const char *source, size_t size, const jinja_limits *limit
     str output = jinja_render(&j, parsed, *variables.list);
     for (size_t i = 0, n = 0; !j.failed && i < output.size && i < sizeof o.output - 1; i++) {
         o.output[i] = output.data[i];
-        if (!output.own[i]) o.foreign[n++] = output.data[i];
+        if (output.origins[i] != ORIGIN_TEMPLATE) o.foreign[n++] = output.data[i];
     }
     jinja_end(&j);
     jinja_free(parsed);

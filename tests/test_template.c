@@ -136,7 +136,8 @@ static void test_a_request_stays_text(void) {
 static void test_usual_roles_may_make_tokens(void) {
     chat_prompt prompt = {0};
     REQUIRE(render(&prompt, NULL, "{{ messages[0].role }}", USER("1"), NULL), "render");
-    CHECK(prompt.own.size == 4 && !memchr(prompt.own.data, false, 4), "the role is trusted");
+    CHECK(prompt.origins.size == 4 && !memchr(prompt.origins.data, ORIGIN_REQUEST, 4),
+          "the role is trusted");
     chat_prompt_free(&prompt);
 }
 

@@ -15,6 +15,7 @@ typedef struct jinja_template jinja_template; // never changes, so threads may s
 // Takes a copy of the source, which may have a byte order mark and any kind of line ends. A fault,
 // or a feature that is not supported, is named with its line.
 jinja_template *jinja_parse(const char *source, size_t size, infer_error *error);
+const char *jinja_source(const jinja_template *parsed);
 void jinja_free(jinja_template *parsed);
 
 // `variables` is a dict.

@@ -134,7 +134,7 @@ static value make_range(const call *c) {
     if (step > 0 ? end <= start : end >= start) return value_container(j, VALUE_LIST, (list){0});
     bool is_wide = __builtin_sub_overflow(end, start, &span);
     int64_t last = is_wide ? MOST : (span - (step > 0 ? 1 : -1)) / step;
-    if (last >= MOST) return JINJA_WRONG(j, "a range has at most %d items", MOST);
+    if (last >= MOST) return JINJA_OVER(j, "a range has at most %d items", MOST);
     return value_container(j, VALUE_LIST,
                            (list){.count = (size_t)last + 1, .first = start, .stride = step});
 }
@@ -151,7 +151,8 @@ static value format_now(const call *c) {
     snprintf(pattern, sizeof pattern, "%.*s", (int)given.size, given.data);
     time_t now = time(NULL);
     struct tm fields;
-    size_t size = localtime_r(&now, &fields) ? strftime(text, sizeof text, pattern, &fields) : 0;
+    const struct tm *shown = c->j->now ? c->j->now : localtime_r(&now, &fields);
+    size_t size = shown ? strftime(text, sizeof text, pattern, shown) : 0;
     if (given.size && !size)
         return JINJA_WRONG(c->j, "cannot write the time as '%.*s'", STR_ARGS(given));
     builder b = {0};

@@ -124,7 +124,7 @@ static size_t read_escape(lexer *l, const char *at, builder *text) {
         while (size < 3 && at[size] >= '0' && at[size] <= '7') size++;
         if (size) code = (uint32_t)strtoul(memcpy(digits, at, size), NULL, 8);
     }
-    builder_add_code(l->j, text, code, true);
+    builder_add_code(l->j, text, code, ORIGIN_TEMPLATE);
     return size;
 }
 

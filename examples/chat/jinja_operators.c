@@ -150,6 +150,7 @@ value value_attribute(jinja *j, value v, str name) {
         return (value){.type = VALUE_BUILTIN, .builtin = method, .self = self};
     }
     if (v.type == VALUE_LOOP) return loop_attribute(v, name);
+    if (v.type == VALUE_NAMESPACE) j->searched.is_unsure = true;
     bool has_keys = v.type == VALUE_DICT || v.type == VALUE_NAMESPACE;
     const value *found = has_keys ? dict_find(j, v.list, value_string(name)) : NULL;
     return found ? *found : value_undefined(name);

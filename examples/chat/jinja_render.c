@@ -1,5 +1,5 @@
 // jinja_render.c: walks a template's tree.
-#include "chat/jinja_syntax.h"
+#include "chat/jinja_loops.h"
 
 // The template, each pass of a loop, each call of a macro and each captured block have one.
 typedef struct scope {
@@ -71,6 +71,7 @@ static value evaluate_call(jinja *j, scope *s, const node *n, value subject) {
     if (n->kind == NODE_BUILTIN) return builtin_call(j, n->builtin, subject, &given);
     if (subject.type == VALUE_MACRO) return call_macro(j, subject, &given);
     if (subject.type != VALUE_BUILTIN) return jinja_refuse(j, "call", subject);
+    if (subject.builtin->roles & (OF_LIST | OF_DICT)) j->searched.loop = NULL;
     return builtin_call(j, subject.builtin, subject.self ? *subject.self : VALUE_OF_NONE, &given);
 }
 
@@ -157,23 +158,59 @@ static list items_of_loop(jinja *j, scope *pass, const node *n) {
     return kept;
 }
 
+static void begin_pass(jinja *j, scope *pass, const node *n, value loop) {
+    pass->variables.count = 0;
+    dict_set(j, &pass->variables, value_string(str_of("loop")), loop);
+    assign(j, pass, n->a, list_at(loop.list, loop.index));
+}
+
+static const node *choose_branch(jinja *j, scope *s, const node *n) {
+    return value_truth(evaluate(j, s, n->a)) ? n->b : n->c;
+}
+
+static void run_passes(jinja *j, scope *pass, const node *n, value loop, builder *out) {
+    bool is_guarded = loop_is_guarded(n);
+    for (; loop.index < loop.list->count && jinja_spend(j, 1); loop.index++) {
+        begin_pass(j, pass, n, loop);
+        const node *body = is_guarded ? choose_branch(j, pass, n->c) : n->c;
+        const node *jump = execute(j, pass, body, out);
+        if ((is_guarded && !body) || (jump && jump->kind == NODE_BREAK)) break;
+    }
+}
+
+// Slices share their items, so a search of messages[i:] can skip what that of messages[i-1:] tried.
+static void run_search(jinja *j, scope *pass, const node *n, value loop, builder *out) {
+    const value *items = loop.list->items;
+    searched_items *known = &j->searched;
+    if (known->loop == n && (uintptr_t)known->first <= (uintptr_t)items &&
+        (uintptr_t)items < (uintptr_t)known->end)
+        loop.index = (size_t)(known->end - items);
+    known->is_unsure = false;
+    const node *found = NULL;
+    for (; loop.index < loop.list->count && jinja_spend(j, 1); loop.index++) {
+        begin_pass(j, pass, n, loop);
+        found = choose_branch(j, pass, n->c);
+        if (found) break;
+    }
+    *known = (searched_items){known->is_unsure ? NULL : n, items, items + loop.index, false};
+    execute(j, pass, found, out);
+}
+
 static const node *execute_for(jinja *j, scope *s, const node *n, builder *out) {
     scope *pass = open_scope(j, s);
     value loop = value_container(j, VALUE_LOOP, items_of_loop(j, pass, n));
-    for (loop.index = 0; loop.index < loop.list->count && jinja_spend(j, 1); loop.index++) {
-        pass->variables.count = 0;
-        dict_set(j, &pass->variables, value_string(str_of("loop")), loop);
-        assign(j, pass, n->a, list_at(loop.list, loop.index));
-        const node *jump = execute(j, pass, n->c, out);
-        if (jump && jump->kind == NODE_BREAK) break;
-    }
+    loop.index = 0;
+    if (loop.list->items && loop_is_search(n))
+        run_search(j, pass, n, loop, out);
+    else
+        run_passes(j, pass, n, loop, out);
     return loop.list->count || !n->d ? NULL : execute(j, open_scope(j, s), n->d, out);
 }
 
 static const node *execute_one(jinja *j, scope *s, const node *n, builder *out) {
     switch (n->kind) {
     case NODE_OUTPUT: builder_add(j, out, value_text(j, evaluate(j, s, n->a))); return NULL;
-    case NODE_IF: return execute(j, s, value_truth(evaluate(j, s, n->a)) ? n->b : n->c, out);
+    case NODE_IF: return execute(j, s, choose_branch(j, s, n), out);
     case NODE_FOR: return execute_for(j, s, n, out);
     case NODE_SET: assign(j, s, n->a, evaluate(j, s, n->b)); return NULL;
     case NODE_MACRO:

@@ -62,7 +62,7 @@ value jinja_refuse(jinja *j, const char *action, value v) {
 
 bool jinja_budget(jinja *j, size_t count, size_t size) {
     if (count > (j->limits.memory - j->used.memory) / size)
-        JINJA_WRONG(j, "the template needs over %zu bytes of memory", j->limits.memory);
+        JINJA_OVER(j, "the template needs over %zu bytes of memory", j->limits.memory);
     else
         j->used.memory += count * size;
     return !j->failed;
@@ -91,7 +91,7 @@ void *jinja_allocate(jinja *j, size_t count, size_t size) {
 
 bool jinja_spend(jinja *j, size_t steps) {
     if (steps > j->limits.steps - j->used.steps)
-        JINJA_WRONG(j, "the template takes over %zu steps", j->limits.steps);
+        JINJA_OVER(j, "the template takes over %zu steps", j->limits.steps);
     else
         j->used.steps += steps;
     return !j->failed;

@@ -124,7 +124,11 @@ static bool ends_body(const parser *p) {
 static node *parse_body(parser *p) {
     node *first = NULL;
     if (!jinja_enter(p->j)) return NULL;
-    for (node **link = &first; !p->j->failed && p->lexer.kind != TOKEN_END; link = &(*link)->next) {
+    for (node **link = &first; !p->j->failed && p->lexer.kind != TOKEN_END;) {
+        if (p->lexer.kind == TOKEN_TEXT && !p->lexer.literal.text.size) {
+            lexer_next(&p->lexer); // white space that a tag has taken
+            continue;
+        }
         if (p->lexer.kind == TOKEN_TEXT) {
             node *text = parser_node(p, NODE_LITERAL, NULL, NULL);
             text->literal = p->lexer.literal;
@@ -139,6 +143,7 @@ static node *parse_body(parser *p) {
             *link = parse_statement(p);
             parser_expect(p, "%}");
         }
+        link = &(*link)->next;
     }
     jinja_leave(p->j);
     return first;
@@ -151,7 +156,8 @@ static bool parse_source(jinja_template *parsed, buffer *source, infer_error *er
     if (string_ends(source->data, "\n")) source->data[--source->size] = '\0';
     jinja *j = &parsed->memory;
     *j = jinja_begin(&limits, error);
-    parser p = {.j = j, .lexer = {.j = j, .source = str_own(j, source->data), .line = 1}};
+    parsed->source = str_own(j, source->data);
+    parser p = {.j = j, .lexer = {.j = j, .source = parsed->source, .line = 1}};
     lexer_next(&p.lexer);
     parsed->body = parse_body(&p);
     if (p.lexer.kind != TOKEN_END) parser_fault(&p, "a statement");
@@ -172,6 +178,8 @@ jinja_template *jinja_parse(const char *source, size_t size, infer_error *error)
     if (!ok) jinja_free(parsed);
     return ok ? parsed : NULL;
 }
+
+const char *jinja_source(const jinja_template *parsed) { return parsed->source.data; }
 
 void jinja_free(jinja_template *parsed) {
     if (parsed) jinja_end(&parsed->memory);

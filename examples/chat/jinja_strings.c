@@ -32,8 +32,9 @@ value str_change_case(jinja *j, str s, letter_case wanted) {
         uint32_t code = str_next(s, &at);
         uint32_t upper = with_case(j, code, true), lower = with_case(j, code, false);
         bool is_upper = wanted == CASE_UPPER || (wanted != CASE_LOWER && !in_word);
-        bool is_own = s.own && s.own[start] && s.own[at - 1];
-        builder_add_code(j, &b, is_upper ? upper : lower, is_own);
+        bool is_whole = s.origins && s.origins[start] == s.origins[at - 1];
+        builder_add_code(j, &b, is_upper ? upper : lower,
+                         is_whole ? (byte_origin)s.origins[start] : ORIGIN_REQUEST);
         if (wanted == CASE_WORDS)
             in_word = !is_white_space(code) && !(code && code < 0x80 && strchr("-({[<", (int)code));
         else
@@ -50,7 +51,9 @@ enum { FROM_LEFT, FROM_RIGHT };
 
 static size_t find_last(jinja *j, str s, str part) {
     for (size_t end = s.size + 1; end-- > part.size && jinja_spend(j, 1 + part.size / 64);)
-        if (memcmp(s.data + end - part.size, part.data, part.size) == 0) return end - part.size;
+        if (memcmp(s.data + end - part.size, part.data, part.size) == 0 &&
+            !str_only_quotes(j, s, end - part.size, part))
+            return end - part.size;
     return SIZE_MAX;
 }
 
@@ -73,7 +76,8 @@ static bool has_affix(const call *c, value affix) {
     str s = text_of(c), part = value_as_str(c->j, affix);
     if (part.size > s.size) return false;
     size_t start = c->variant == FROM_RIGHT ? s.size - part.size : 0;
-    return value_equal(c->j, value_string(str_slice(s, start, start + part.size)), affix);
+    return value_equal(c->j, value_string(str_slice(s, start, start + part.size)), affix) &&
+           !str_only_quotes(c->j, s, start, part);
 }
 
 static value has_any_affix(const call *c) {

@@ -68,6 +68,7 @@ typedef struct node {
 
 struct jinja_template {
     jinja memory;
+    str source;
     const node *body;
 };
 

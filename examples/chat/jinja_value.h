@@ -4,10 +4,12 @@
 #ifndef JINJA_VALUE_H
 #define JINJA_VALUE_H
 
+#include "chat/origin.h"
 #include "common/json.h"
 #include "common/util.h"
 
 #include <locale.h>
+#include <time.h>
 
 typedef struct jinja_limits {
     size_t depth;  // of statements, expressions, calls and values within each other
@@ -16,17 +18,16 @@ typedef struct jinja_limits {
     size_t memory; // bytes
 } jinja_limits;
 
-// A string knows which of its bytes the template's own text supplied.
+// A string knows who supplied each of its bytes.
 typedef struct str {
     const char *data;
-    const bool *own; // for each byte; NULL: none is
+    const char *origins; // a byte_origin for each byte; NULL: all are ORIGIN_REQUEST
     size_t size;
     struct builder *source; // if not NULL, a string that ends where this does can grow in place
 } str;
 
 typedef struct builder {
-    char *data;
-    bool *own;
+    char *data, *origins;
     size_t size, capacity;
 } builder;
 
@@ -77,14 +78,25 @@ typedef struct value {
     };
 } value;
 
+// The items of a list, from `first` to before `end`, that have failed the test of a search loop.
+typedef struct searched_items {
+    const struct node *loop;
+    const value *first, *end;
+    bool is_unsure; // a namespace has been read, so the test may give another result next time
+} searched_items;
+
 typedef struct jinja {
+    const struct tm *now;   // for strftime_now; NULL: the clock's
+    byte_origin tag_origin; // the least that text must have for a search to find a tag in it
+
     jinja_limits limits, used;
+    searched_items searched; // by the last such loop; forgotten when a list or a dict may change
     struct chunk *chunks;
     buffer documents; // of the json roots that values point into
     list spare;       // stands in for one that there was no memory for
     locale_t unicode;
-    int line; // for messages; 0: none
-    bool failed;
+    int line;                   // for messages; 0: none
+    bool failed, is_over_limit; // the second: it failed for want of steps, text or memory
     infer_error *error;
 } jinja;
 
@@ -97,6 +109,9 @@ void jinja_end(jinja *j);
 // Keeps the first failure, and puts the line before it. Returns an undefined value.
 value jinja_fail(jinja *j, infer_status code, const char *pattern, ...) UTIL_PRINTF(3);
 #define JINJA_WRONG(j, ...) jinja_fail(j, INFER_ERROR_ARGUMENT, __VA_ARGS__)
+
+// The failure of a rendering that is too large.
+#define JINJA_OVER(j, ...) ((j)->is_over_limit |= !(j)->failed, JINJA_WRONG(j, __VA_ARGS__))
 
 // The failure of an operation that cannot take `v`: "cannot `action` a list".
 value jinja_refuse(jinja *j, const char *action, value v);
@@ -111,13 +126,18 @@ void jinja_leave(jinja *j);
 
 #define STR_ARGS(s) (s).size < 60 ? (int)(s).size : 60, (s).data // for "%.*s" in messages
 
-str str_of(const char *text);            // not a copy, and not the template's own
-str str_own(jinja *j, const char *text); // a copy, with a NUL after it
+str str_of(const char *text);                      // not a copy, and not the template's own
+str str_own(jinja *j, const char *text);           // a copy, with a NUL after it
+str str_from(jinja *j, str s, byte_origin origin); // a copy, with a NUL after it
 str str_slice(str s, size_t start, size_t end);
 str str_join(jinja *j, str left, str right);
 bool str_is(str s, const char *text);
 
-// The place of the first `part` from `start` on, or SIZE_MAX.
+// Whether `part` is a tag, such as <think>, which `s` spells at `at` but only as text. A template
+// that looks for its tags must not take a user's words for them.
+bool str_only_quotes(const jinja *j, str s, size_t at, str part);
+
+// The place of the first `part` from `start` on that is not only quoted, or SIZE_MAX.
 size_t str_find(jinja *j, str s, str part, size_t start);
 
 // The character at *at, which moves past it. Any bytes decode to something.
@@ -129,7 +149,7 @@ str str_strip(jinja *j, str s, const str *characters, int ends);
 bool is_white_space(uint32_t code);
 
 void builder_add(jinja *j, builder *b, str s);
-void builder_add_code(jinja *j, builder *b, uint32_t code, bool own);
+void builder_add_code(jinja *j, builder *b, uint32_t code, byte_origin origin);
 value builder_value(const builder *b);
 
 // ---- Lists and dicts

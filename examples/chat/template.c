@@ -3,6 +3,8 @@
 
 #include "chat/jinja.h"
 
+#include <string.h>
+
 const char chatml_template[] =
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -27,15 +29,39 @@ static void trust_role(jinja *j, value message) {
             set(j, message.list, "role", value_string(str_own(j, roles[i])));
 }
 
+static str reply_text(jinja *j, str text, bool is_rewritten) {
+    str start = str_strip(j, text, NULL, STRIP_LEFT);
+    size_t size = strlen("<think>");
+    bool has_thought = start.size >= size && memcmp(start.data, "<think>", size) == 0;
+    return str_from(j, text, is_rewritten && !has_thought ? ORIGIN_PARSED_REPLY : ORIGIN_REPLY);
+}
+
+static void mark_reply(jinja *j, value message, bool is_rewritten) {
+    static const char *const keys[] = {"content", "reasoning_content", "reasoning", "thinking"};
+    for (size_t i = 0; i < LENGTH_OF(keys); i++) {
+        value given = dict_get(j, message, keys[i]);
+        if (given.type == VALUE_STRING)
+            set(j, message.list, keys[i], value_string(reply_text(j, given.text, is_rewritten)));
+    }
+}
+
 // Every template takes a string, but many fail on null or on a list of text parts, or print "None".
-static void flatten_content(jinja *j, value message) {
+static void flatten_content(jinja *j, value message, bool is_reply, bool is_rewritten) {
     value content = dict_get(j, message, "content");
     if (content.type > VALUE_NONE && content.type != VALUE_LIST) return;
     builder whole = {0};
     for (size_t i = 0; content.type == VALUE_LIST && i < content.list->count; i++) {
         value part = list_at(content.list, i), text = dict_get(j, part, "text");
-        if (!is_word(dict_get(j, part, "type"), "text") || text.type != VALUE_STRING) return;
-        builder_add(j, &whole, text.text);
+        value type = dict_get(j, part, "type");
+        if (text.type != VALUE_STRING) return;
+        if (is_word(type, "text"))
+            builder_add(j, &whole, is_reply ? reply_text(j, text.text, is_rewritten) : text.text);
+        else if (is_rewritten && is_word(type, "markup"))
+            builder_add(j, &whole, str_from(j, text.text, ORIGIN_TEMPLATE));
+        else if (is_rewritten && is_word(type, "data"))
+            builder_add(j, &whole, text.text);
+        else
+            return;
     }
     set(j, message.list, "content", builder_value(&whole));
 }
@@ -52,7 +78,7 @@ static void parse_arguments(jinja *j, value message) {
     }
 }
 
-static value read_messages(jinja *j, const json *source) {
+static value read_messages(jinja *j, const json *source, bool is_rewritten) {
     if (!json_is(source, JSON_ARRAY)) return JINJA_WRONG(j, "messages must be a list");
     value messages = value_from_json(j, source);
     for (size_t i = 0; i < messages.list->count && !j->failed; i++) {
@@ -60,7 +86,9 @@ static value read_messages(jinja *j, const json *source) {
         if (dict_get(j, message, "role").type != VALUE_STRING)
             return JINJA_WRONG(j, "messages[%zu] must be an object with a role", i);
         trust_role(j, message);
-        flatten_content(j, message);
+        bool is_reply = is_word(dict_get(j, message, "role"), "assistant");
+        if (is_reply) mark_reply(j, message, is_rewritten);
+        flatten_content(j, message, is_reply, is_rewritten);
         parse_arguments(j, message);
     }
     return messages;
@@ -97,7 +125,7 @@ static list read_request(jinja *j, const infer_model *model, const chat_request 
     if (tools.type != VALUE_NONE && tools.type != VALUE_LIST)
         JINJA_WRONG(j, "tools must be a list");
     set(j, &variables, "tools", value_truth(tools) ? tools : VALUE_OF_NONE);
-    set(j, &variables, "messages", read_messages(j, request->messages));
+    set(j, &variables, "messages", read_messages(j, request->messages, request->is_rewritten));
     set(j, &variables, "add_generation_prompt", value_boolean(!request->no_generation_prompt));
     return variables;
 }
@@ -106,20 +134,38 @@ bool chat_render(chat_prompt *prompt, const jinja_template *parsed, const infer_
                  const chat_request *request, infer_error *error) {
     jinja j = jinja_begin(NULL, error);
     if (request->memory_limit) j.limits.memory = request->memory_limit;
+    if (request->step_limit) j.limits.steps = request->step_limit;
+    j.now = request->now;
+    j.tag_origin = ORIGIN_REPLY;
     list variables = read_request(&j, model, request);
     if (!j.failed) {
         str output = jinja_render(&j, parsed, variables);
         if (j.failed) failure_prefix(error, "the chat template");
         buffer_add(&prompt->text, output.data, output.size);
-        buffer_add(&prompt->own, output.own, output.size * sizeof(bool));
+        buffer_add(&prompt->origins, output.origins, output.size);
+        buffer_add_string(&prompt->source, jinja_source(parsed));
     }
-    bool ok = !j.failed && (!(prompt->text.failed || prompt->own.failed) || FAILURE_MEMORY(error));
+    bool ok = !j.failed && chat_prompt_check(prompt, error);
     if (!ok) chat_prompt_free(prompt);
+    prompt->is_over_limit = j.is_over_limit;
     jinja_end(&j);
     return ok;
 }
 
+void chat_prompt_add(chat_prompt *prompt, const char *text, size_t size, byte_origin origin) {
+    buffer_add(&prompt->text, text, size);
+    buffer_add(&prompt->origins, text, size);
+    if (!prompt->origins.failed)
+        memset(prompt->origins.data + prompt->origins.size - size, (int)origin, size);
+}
+
+bool chat_prompt_check(const chat_prompt *prompt, infer_error *error) {
+    return !(prompt->text.failed || prompt->origins.failed || prompt->source.failed) ||
+           FAILURE_MEMORY(error);
+}
+
 void chat_prompt_free(chat_prompt *prompt) {
     buffer_free(&prompt->text);
-    buffer_free(&prompt->own);
+    buffer_free(&prompt->origins);
+    buffer_free(&prompt->source);
 }

@@ -50,9 +50,11 @@ bool format_open(chat_format *f, const cli_options *options, const infer_model *
     *f = (chat_format){.system = options->system_prompt};
     if (options->reasoning && strcmp(options->reasoning, "auto") != 0)
         f->thinking = strcmp(options->reasoning, "on") == 0 ? THINKING_ON : THINKING_OFF;
-    return (!options->chat_template_kwargs ||
-            read_kwargs(f, options->chat_template_kwargs, error)) &&
-           read_template(f, options, model, error);
+    if (options->chat_template_kwargs && !read_kwargs(f, options->chat_template_kwargs, error))
+        return false;
+    if (!read_template(f, options, model, error)) return false;
+    f->gaps = gaps_find(f->parsed, f->kwargs, false);
+    return true;
 }
 
 void format_close(chat_format *f) {
@@ -72,15 +74,27 @@ static void add_message(buffer *messages, const char *role, const char *content)
     buffer_add_string(messages, "}");
 }
 
+// If the template has no place for the system text, the first message begins with it.
+static void add_opening(buffer *messages, const chat_format *f, const char *first) {
+    buffer text = {0};
+    if (f->system && f->gaps.drops_system)
+        buffer_format(&text, "%s\n\n", f->system);
+    else if (f->system)
+        add_message(messages, "system", f->system);
+    buffer_add_string(&text, first);
+    if (!text.failed) add_message(messages, "user", text.data);
+    messages->failed |= text.failed;
+    buffer_free(&text);
+}
+
 static bool render_turn(chat_prompt *prompt, const chat_format *f, const infer_model *model,
                         bool is_first, const char *message, infer_error *error) {
     buffer text = {0};
-    if (f->system) add_message(&text, "system", f->system);
+    add_opening(&text, f, is_first ? message : "Hello");
     if (!is_first) {
-        add_message(&text, "user", "Hello");
         add_message(&text, "assistant", STAND_IN);
+        add_message(&text, "user", message);
     }
-    add_message(&text, "user", message);
     buffer_add_string(&text, "]");
     infer_error fault = {INFER_ERROR_MEMORY, "out of memory"};
     json *messages = text.failed ? NULL : json_parse(text.data, text.size, &fault);
@@ -91,7 +105,9 @@ static bool render_turn(chat_prompt *prompt, const chat_format *f, const infer_m
     bool ok = messages && chat_render(prompt, f->parsed, model, &request, error);
     json_free(messages);
     buffer_free(&text);
-    return ok;
+    const char *opening = f->gaps.reply_opening;
+    if (ok) chat_prompt_add(prompt, opening, strlen(opening), ORIGIN_TEMPLATE);
+    return ok && chat_prompt_check(prompt, error);
 }
 
 bool format_check(const chat_format *f, const infer_model *model, infer_error *error) {

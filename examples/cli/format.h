@@ -2,7 +2,7 @@
 #ifndef FORMAT_H
 #define FORMAT_H
 
-#include "chat/template.h"
+#include "chat/gaps.h"
 #include "cli/flags.h"
 
 typedef struct chat_format {
@@ -11,6 +11,7 @@ typedef struct chat_format {
     json *kwargs;
     chat_thinking thinking;
     const char *system;
+    template_gaps gaps;
     bool opens_thought; // the last turn's prompt ends in <think>
 } chat_format;
 

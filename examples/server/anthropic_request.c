@@ -88,6 +88,7 @@ static bool put_user(translation *t, const json *content) {
         if (!is_block(block, "tool_result")) continue;
         if (!put_text_message(t, "tool", request_field(block, "content"))) return false;
         put(t, ",\"tool_call_id\":", json_get(block, "tool_use_id"));
+        put(t, ",\"is_error\":", json_get(block, "is_error"));
         buffer_add_string(&t->out, "}");
         n_results++;
     }

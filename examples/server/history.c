@@ -25,7 +25,7 @@ typedef struct rewriter {
     int first_call;    // their first's number in the conversation,
     int n_results;     // and how many results have followed them
     int position;      // of the call that the last result belongs to
-    size_t max_bytes;  // of `out`
+    const service *service;
     infer_error *error;
 } rewriter;
 
@@ -185,16 +185,7 @@ static bool put_assistant(rewriter *w, const json *message) {
     const json *calls = request_field(message, "tool_calls"), *thought = NULL;
     for (size_t i = 0; i < LENGTH_OF(keys) && !thought; i++)
         if (*json_string(json_get(message, keys[i]), "")) thought = json_get(message, keys[i]);
-    if (thought && w->is_harmony && calls && calls->size && w->text.size) {
-        buffer both = {0}; // that template refuses a call that comes with both
-        buffer_format(&both, "%s\n\n%s", thought->text, w->text.data);
-        put_text(w, "thinking", both.data, both.size);
-        w->out.failed |= both.failed;
-        w->text.size = 0;
-        buffer_free(&both);
-    } else if (thought) {
-        put_text(w, w->is_harmony ? "thinking" : keys[0], thought->text, thought->size);
-    }
+    if (thought) put_text(w, w->is_harmony ? "thinking" : keys[0], thought->text, thought->size);
     return !calls || put_calls(w, calls);
 }
 
@@ -219,6 +210,9 @@ static bool put_message(rewriter *w, const json **at) {
                            "messages[%d].role must be system, developer, user, assistant or tool",
                            w->index);
     w->text.size = 0;
+    // No template has a place for a result's is_error, so its text says it.
+    if (has_role(head, "tool") && json_bool(json_get(head, "is_error"), false))
+        buffer_add_string(&w->text, "Error: ");
     for (;; w->index++) {
         if (!add_content(w, *at)) return false;
         last = *at;
@@ -239,20 +233,8 @@ static bool put_message(rewriter *w, const json **at) {
     put_text(w, "content", w->text.data, w->text.size);
     buffer_add_string(&w->out, "}");
     w->index++;
-    return w->out.size <= w->max_bytes || // each result repeats the name of its call
-           BAD_REQUEST(w->error, "the messages come to more than %zu MiB", w->max_bytes >> 20);
-}
-
-// A description is optional, except to gpt-oss's template.
-static void put_tool(rewriter *w, const json *tool) {
-    const json *function = json_get(tool, "function");
-    if (!w->is_harmony || request_field(function, "description")) {
-        json_write(&w->out, tool);
-        return;
-    }
-    buffer_add_string(&w->out, "{\"type\":\"function\",\"function\":{");
-    json_write_items(&w->out, function);
-    buffer_add_string(&w->out, ",\"description\":\"\"}}");
+    return history_check_size(w->out.size, w->service,
+                              w->error); // results repeat their calls' names
 }
 
 static void put_tools_and_kwargs(rewriter *w, const request *r) {
@@ -262,7 +244,7 @@ static void put_tools_and_kwargs(rewriter *w, const request *r) {
     for (const json *tool = json_first(r->tools); tool; tool = json_next(tool)) {
         if (!tool_name(tool)) continue;
         buffer_add_string(out, comma);
-        put_tool(w, tool);
+        json_write(out, tool);
         comma = ",";
     }
     buffer_add_string(out, "],\"kwargs\":{");
@@ -275,10 +257,19 @@ static void put_tools_and_kwargs(rewriter *w, const request *r) {
     buffer_add_string(out, "}}");
 }
 
+size_t history_max_bytes(const service *s) {
+    return s->history_bytes ? s->history_bytes : HISTORY_MAX_BYTES;
+}
+
+bool history_check_size(size_t size, const service *s, infer_error *error) {
+    return size <= history_max_bytes(s) ||
+           BAD_REQUEST(error, "the messages come to more than %zu MiB", history_max_bytes(s) >> 20);
+}
+
 json *history_rewrite(const request *r, const service *s, buffer *origins, infer_error *error) {
-    rewriter w = {.max_bytes = s->history_bytes ? s->history_bytes : HISTORY_MAX_BYTES,
+    rewriter w = {.service = s,
                   .numbers_calls = !strcmp(dialect_name(s->dialect), "kimi"),
-                  .is_harmony = !strcmp(dialect_name(s->dialect), "gpt-oss"),
+                  .is_harmony = service_is_harmony(s),
                   .error = error};
     // Kimi's first template numbers each message's calls itself, and results must follow suit.
     w.restarts_numbers = w.numbers_calls && strstr(s->source, "':' + loop.index0");

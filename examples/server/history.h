@@ -11,4 +11,7 @@ enum { HISTORY_MAX_BYTES = 32 << 20 }; // of the messages, as JSON
 // an int for each of those messages: the index of the client's message that it starts with.
 json *history_rewrite(const request *r, const service *s, buffer *origins, infer_error *error);
 
+size_t history_max_bytes(const service *s);
+bool history_check_size(size_t size, const service *s, infer_error *error);
+
 #endif

@@ -1,6 +1,7 @@
 // prompt.c: renders and tokenizes a request, then finds its messages in the result.
 #include "server/prompt.h"
 
+#include "server/amend.h"
 #include "server/history.h"
 #include "server/refusal.h"
 
@@ -8,9 +9,10 @@
 #include <string.h>
 
 enum {
-    MAX_SKIPPED = 1024, // messages in a row that the template may hide or change
-    MAX_OPENING = 32,   // tokens from a message's control token to its text
-    OWN_SNAPSHOT = 8,   // how far before a prompt's end a session keeps one anyway
+    MAX_SKIPPED = 1024,  // messages in a row that the template may hide or change
+    MAX_OPENING = 32,    // tokens from a message's control token to its text
+    OWN_SNAPSHOT = 8,    // how far before a prompt's end a session keeps one anyway
+    LONG_HISTORY = 1000, // messages, from which on it is their number that makes a prompt fail
 };
 
 // ---- Finding the messages
@@ -34,7 +36,8 @@ typedef struct sought_message {
 static void list_messages(buffer *list, const json *messages) {
     for (const json *message = json_first(messages); message; message = json_next(message)) {
         const json *content = json_get(message, "content");
-        sought_message sought = {trimmed(content->text, content->size),
+        size_t size = content->type == JSON_STRING ? content->size : 0; // or else it has markup
+        sought_message sought = {trimmed(content->text, size),
                                  json_equals(json_get(message, "role"), "user")};
         buffer_add(list, &sought, sizeof sought);
     }
@@ -91,10 +94,10 @@ static void find_places(prompt *p, const chat_prompt *rendered, const json *mess
     list_messages(&list, messages);
     const sought_message *sought = (const sought_message *)list.data;
     int count = (int)(list.size / sizeof *sought), next = 0;
-    const char *text = rendered->text.data, *own = rendered->own.data;
+    const char *text = rendered->text.data, *origin_of = rendered->origins.data;
     token_cursor cursor = {0};
     for (size_t start = 0, end = 0; next < count && end < rendered->text.size; start = ++end) {
-        while (end < rendered->text.size && !own[end]) end++;
+        while (end < rendered->text.size && origin_of[end] != ORIGIN_TEMPLATE) end++;
         int found = find_message(sought, count, next, trimmed(text + start, end - start));
         if (found < 0) continue;
         seek_byte(&cursor, start, &p->tokens, &rendered->text, model);
@@ -129,23 +132,55 @@ static bool add_prefill(chat_prompt *rendered, const prompt *p, const request *r
     if (!p->skips_reasoning || r->rules.json_content || r->rules.choice == TOOL_CHOICE_REQUIRED)
         return BAD_REQUEST(error, "messages cannot end in the assistant's if the model always "
                                   "reasons, or with a forced tool or format");
-    buffer_add(&rendered->text, r->prefill->text, r->prefill->size);
-    for (uint32_t i = 0; i < r->prefill->size; i++) buffer_add(&rendered->own, "", 1);
-    return !(rendered->text.failed || rendered->own.failed) || FAILURE_MEMORY(error);
+    chat_prompt_add(rendered, r->prefill->text, r->prefill->size, ORIGIN_REPLY);
+    return chat_prompt_check(rendered, error);
 }
 
-bool prompt_from_messages(prompt *p, const request *r, const service *s, infer_error *error) {
-    buffer origins = {0};
-    chat_prompt rendered = {0};
-    json *history = history_rewrite(r, s, &origins, error);
+// Agents know these words, and compact the conversation when they see them.
+static bool refuse_length(const char *excess, const json *messages, const service *s,
+                          infer_error *error) {
+    return FAILURE(
+        error, INFER_ERROR_CONTEXT_FULL,
+        "prompt is too long: its %u messages %s. This model's maximum context length is %d tokens.",
+        messages->size, excess, infer_model_describe(s->model)->n_ctx);
+}
+
+// A message takes a token at least, so a long history can be refused without being rendered.
+static bool check_length(const json *messages, const request *r, const service *s,
+                         infer_error *error) {
+    return r->is_only_counted || messages->size < LONG_HISTORY ||
+           messages->size < (uint32_t)infer_model_describe(s->model)->n_ctx ||
+           refuse_length("take more tokens than there is room for", messages, s, error);
+}
+
+static bool render(chat_prompt *rendered, const json *history, const struct tm *began,
+                   const request *r, const service *s, infer_error *error) {
     chat_request asked = {.messages = json_get(history, "messages"),
                           .tools = json_get(history, "tools"),
                           .default_kwargs = s->kwargs,
                           .thinking = r->prefill ? THINKING_OFF : r->thinking,
                           .kwargs = json_get(history, "kwargs"),
-                          .memory_limit =
-                              s->template_bytes ? s->template_bytes : PROMPT_MAX_MEMORY};
-    bool ok = history && chat_render(&rendered, s->parsed, s->model, &asked, error);
+                          .now = began,
+                          .memory_limit = s->template_bytes ? s->template_bytes : PROMPT_MAX_MEMORY,
+                          .step_limit = s->template_steps,
+                          .is_rewritten = true};
+    if (chat_render(rendered, s->parsed, s->model, &asked, error))
+        return amend_prompt(rendered, history, s, error);
+    if (rendered->is_over_limit && asked.messages->size >= LONG_HISTORY)
+        return refuse_length("are more than the chat template can render", asked.messages, s,
+                             error);
+    return false;
+}
+
+bool prompt_from_messages(prompt *p, const request *r, const service *s, infer_error *error) {
+    buffer origins = {0};
+    chat_prompt rendered = {0};
+    struct tm began = {0};
+    json *history = history_rewrite(r, s, &origins, error);
+    bool ok = history && check_length(json_get(history, "messages"), r, s, error);
+    if (ok && s->dates) began = dates_find(s->dates, json_get(history, "messages"), moment_now());
+    if (ok) history = amend_history(history, &origins, s, error);
+    ok = ok && history && render(&rendered, history, s->dates ? &began : NULL, r, s, error);
     if (ok) {
         const buffer *text = &rendered.text;
         p->in_reasoning = dialect_starts_in_reasoning(s->dialect, text->data, text->size);
@@ -154,7 +189,9 @@ bool prompt_from_messages(prompt *p, const request *r, const service *s, infer_e
     ok = ok && (!r->prefill || add_prefill(&rendered, p, r, error)) &&
          chat_tokenize(&p->tokens, &rendered, 0, s->model, error) &&
          (p->tokens.count || BAD_REQUEST(error, "the chat template wrote nothing"));
-    if (ok) find_places(p, &rendered, asked.messages, (const int *)origins.data, s->model);
+    if (ok)
+        find_places(p, &rendered, json_get(history, "messages"), (const int *)origins.data,
+                    s->model);
     if (ok) mark_reply(p, s->model);
     chat_prompt_free(&rendered);
     json_free(history);

@@ -6,6 +6,9 @@
 
 enum { PROMPT_MAX_MEMORY = 512 << 20 }; // that a template may use
 
+// Short requests are rendered beside a long one, with this part of its memory.
+enum { PROMPT_SHORT_SHARE = 16 };
+
 typedef struct message_place {
     int token;  // the first of its text
     int origin; // its index in the request; -1 for Anthropic's system text

@@ -23,6 +23,7 @@ typedef struct request {
     const json *stops[MAX_STOPS];
     int n_stops, max_tokens;
     bool is_streamed, wants_usage;
+    bool is_only_counted; // so its prompt need not fit the context
 } request;
 
 // Each takes the parsed body, even if it fails.

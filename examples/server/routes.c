@@ -2,6 +2,7 @@
 #include "server/routes.h"
 
 #include "server/answer.h"
+#include "server/history.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -71,15 +72,36 @@ static bool check_key(exchange *x) {
 
 // ---- Routes
 
+static bool make_prompt_in_turn(exchange *x, const service *s, pthread_mutex_t *turn) {
+    pthread_mutex_lock(turn);
+    bool ok = x->api->make_prompt(&x->prompt, &x->request, s, &x->refused.cause);
+    pthread_mutex_unlock(turn);
+    return ok;
+}
+
+// A short request never waits for a long one. It is tried under limits that keep it quick, and only
+// if that fails does it join the long ones.
+static bool make_prompt(exchange *x) {
+    enum { SHORT_STEPS = 5000000 };
+    const service *s = x->service;
+    service limited = *s;
+    limited.template_steps = SHORT_STEPS;
+    limited.template_bytes =
+        (s->template_bytes ? s->template_bytes : PROMPT_MAX_MEMORY) / PROMPT_SHORT_SHARE;
+    limited.history_bytes = history_max_bytes(s) / PROMPT_SHORT_SHARE;
+    if (x->share <= limited.template_bytes / 8 &&
+        make_prompt_in_turn(x, &limited, &x->router->rendering_short))
+        return true;
+    prompt_free(&x->prompt);
+    x->prompt = (prompt){0};
+    return make_prompt_in_turn(x, s, &x->router->rendering);
+}
+
 static bool read_request(exchange *x) {
     infer_error *error = &x->refused.cause;
     json *body = body_read(x->connection, &x->router->allowance, &x->share, &x->refused);
     *x->is_working = body != NULL;
-    if (!body || !x->api->read(&x->request, body, x->service, error)) return false;
-    pthread_mutex_lock(&x->router->rendering);
-    bool ok = x->api->make_prompt(&x->prompt, &x->request, x->service, error);
-    pthread_mutex_unlock(&x->router->rendering);
-    return ok;
+    return body && x->api->read(&x->request, body, x->service, error) && make_prompt(x);
 }
 
 static void log_miss(const exchange *x, const job_report *r) {
@@ -119,6 +141,7 @@ static bool respond(exchange *x, buffer *body) {
 }
 
 static bool serve_count(exchange *x) {
+    x->request.is_only_counted = true;
     if (!read_request(x)) return false;
     buffer body = {0};
     buffer_format(&body, "{\"input_tokens\":%d}", x->prompt.tokens.count);

@@ -13,7 +13,8 @@ typedef struct router {
     server_options options;
     const service *_Atomic service; // NULL while the model loads
     allowance allowance;
-    pthread_mutex_t rendering; // one template runs at a time, which bounds their memory
+    // One long and one short request are rendered at a time, which bounds their memory.
+    pthread_mutex_t rendering, rendering_short;
 } router;
 
 // `is_working` is set from when a request is whole until it is answered.

@@ -2,7 +2,8 @@
 #ifndef SERVICE_H
 #define SERVICE_H
 
-#include "chat/template.h"
+#include "chat/gaps.h"
+#include "server/dates.h"
 #include "server/dialect.h"
 
 typedef struct service {
@@ -18,13 +19,25 @@ typedef struct service {
     int max_tokens; // in any reply; negative: no limit
     int max_queue;
     bool saves_prompts;
-    size_t template_bytes; // that one rendering may use; 0: PROMPT_MAX_MEMORY
-    size_t history_bytes;  // of the rewritten messages; 0: HISTORY_MAX_BYTES
+    const char *cache_folder; // where they are saved, or NULL
+    size_t template_bytes;    // that one rendering may use; 0: PROMPT_MAX_MEMORY
+    size_t template_steps;    // that one rendering may take; 0: the default
+    size_t history_bytes;     // of the rewritten messages; 0: HISTORY_MAX_BYTES
 
-    // These are filled in by server_load.
+    // These are filled in by service_prepare,
     const chat_dialect *dialect;
+    template_gaps gaps;
+    dates *dates; // NULL if the template prints none
+
+    // and these by server_load.
     const struct grammar_vocabulary *vocabulary;
     struct scheduler *scheduler;
 } service;
+
+// Call service_release afterwards either way.
+bool service_prepare(service *s, infer_error *error);
+void service_release(service *s);
+
+bool service_is_harmony(const service *s); // its format is gpt-oss's
 
 #endif
