@@ -84,6 +84,7 @@ static bool serve(server *s, infer_model *model, const chat_format *format,
         .max_tokens = options->n_predict,
         .max_queue = options->max_queue,
         .saves_prompts = options->cache_dir != NULL,
+        .cache_folder = options->cache_dir,
     };
     if (!server_load(s, &offered, error)) return false;
     announce(s, &offered, options);

@@ -168,6 +168,7 @@ server *server_new(const server_options *options, infer_error *error) {
     }
     s->router.options = *options;
     pthread_mutex_init(&s->router.rendering, NULL);
+    pthread_mutex_init(&s->router.rendering_short, NULL);
     s->listener = -1;
     s->wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     s->is_accepting = (s->wake >= 0 || FAILURE_ERRNO(error, "cannot start the server")) &&
@@ -187,7 +188,7 @@ bool server_is_exposed(const server *s) { return s->is_exposed; }
 
 bool server_load(server *s, const service *offered, infer_error *error) {
     s->service = *offered;
-    s->service.dialect = dialect_detect(offered->source);
+    if (!service_prepare(&s->service, error)) return false;
     s->service.vocabulary = s->vocabulary = grammar_vocabulary_new(offered->model, error);
     if (!s->vocabulary) return false;
     s->router.allowance.max_bytes = ALLOWANCE_BYTES;
@@ -235,6 +236,8 @@ void server_free(server *s) {
     if (s->wake >= 0) close(s->wake);
     scheduler_free(s->service.scheduler);
     grammar_vocabulary_free(s->vocabulary);
+    service_release(&s->service);
     pthread_mutex_destroy(&s->router.rendering);
+    pthread_mutex_destroy(&s->router.rendering_short);
     free(s);
 }
