@@ -1,7 +1,7 @@
 # `infer serve` as clients meet it, and again under ThreadSanitizer.
 . tests/check.sh
 export INFER PYTHONDONTWRITEBYTECODE=1
-unset INFER_KEY
+unset INFER_KEY LLAMA_API_KEY LLAMA_ARG_API_KEY_FILE
 
 # each NAME: one test for each function of tests/check_server_NAME.py.
 each() {
@@ -29,6 +29,7 @@ warns_when_exposed() {
 if command -v python3 >/dev/null; then
     each guards
     each reuse
+    each running
     check "ThreadSanitizer" has_no_races
 else
     skip "the server" "python3 is missing"

@@ -19,10 +19,10 @@ from serving import (
     MODEL,
     TEMPLATE,
     TEXT,
-    Process,
     Server,
     events,
     eventually,
+    resident,
     run,
     said,
     story,
@@ -67,7 +67,7 @@ def test_refusals():
         (CHAT, {"messages": [{"arguments": "[" + "0," * 4000000}]}, 413, "values"),
         (CHAT, {"messages": [user('1,"[{\\' * 700000)]}, 400, "prompt is too long"),
     ]
-    with Server("--timeout", 60) as server:
+    with Server("--timeout", 60, "--memory", "16G") as server:
         for path, body, status, words in REFUSALS + large:
             got, reply = server.ask(path, body)
             assert got == status and words in reply["error"]["message"], (path, words, reply)
@@ -229,17 +229,17 @@ def test_dead_worker():
 def test_health_follows_the_worker():
     """No request is made, so only the idle server's own checks can tell."""
     keyed = {"x-api-key": "secret"}
-    with worker() as lent:
-        with Server("--rpc", lent.address, "-ts", "1,1", "--api-key", "secret") as server:
-            assert server.ask("/health") == (200, {"status": "ok"})
-            lent.kill()
-            down = {"status": "degraded", "message": "a worker is down"}
-            eventually(lambda: server.ask("/health") == (200, down))
-            eventually(lambda: lent.address in server.ask("/health", None, keyed)[1]["cause"])
-            with worker(lent.port):
-                eventually(lambda: server.ask("/health") == (200, {"status": "ok"}))
-                assert server.log().count("cannot run") == server.log().count("run again") == 1
-                assert server.ask(CHAT, HI, keyed)[0] == 200
+    flags = ("-ts", "1,1", "--api-key", "secret")
+    with worker() as lent, Server("--rpc", lent.address, *flags) as server:
+        assert server.ask("/health") == (200, {"status": "ok"})
+        lent.kill()
+        down = {"status": "degraded", "message": "a worker is down"}
+        eventually(lambda: server.ask("/health") == (200, down))
+        eventually(lambda: lent.address in server.ask("/health", None, keyed)[1]["cause"])
+        with worker(lent.port):
+            eventually(lambda: server.ask("/health") == (200, {"status": "ok"}))
+            assert server.log().count("cannot run") == server.log().count("run again") == 1
+            assert server.ask(CHAT, HI, keyed)[0] == 200
 
 
 def test_failure_before_the_start():
@@ -271,11 +271,6 @@ def test_health_while_loading():
                     assert re.match(rb"(?s)HTTP/1.1 503.*is loading", link.makefile("rb").read())
             finally:
                 server.kill()
-
-
-def resident(process: Process, field):
-    status = Path(f"/proc/{process.process.pid}/status").read_text()
-    return int(re.search(field + r":\s*(\d+) kB", status)[1]) << 10
 
 
 def test_mixed_load():

@@ -48,11 +48,16 @@ def eventually(condition):
 
 
 class Process:
-    """One of infer's commands that listens. Leaving the block stops it, which must be clean."""
+    """One of infer's commands that listens. Leaving the block stops it, which must be clean.
 
-    def __init__(self, *arguments):
+    `before` is shell text that goes before the command, and `variables` add to its environment.
+    """
+
+    def __init__(self, *arguments, before="exec", variables=None):
         self.output = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen([INFER, *map(str, arguments)], stderr=self.output)
+        command = ["sh", "-c", before + ' "$@"', "sh", INFER, *map(str, arguments)]
+        environment = {**os.environ, **(variables or {})}
+        self.process = subprocess.Popen(command, stderr=self.output, env=environment)
         try:
             eventually(lambda: "listening on" in self.log() or self.process.poll() is not None)
             found = re.search(r"listening on (?:http://)?(\S+):(\d+)\n", self.log())
@@ -82,15 +87,20 @@ class Process:
             assert self.process.wait(120) == 0, self.log()[-6000:]
 
 
+def resident(process, field):
+    status = Path(f"/proc/{process.process.pid}/status").read_text()
+    return int(re.search(field + r":\s*(\d+) kB", status)[1]) << 10
+
+
 def worker(port=0):
     return Process("worker", "-p", port, "-t", 1, "--cache-size", 0)
 
 
 class Server(Process):
-    def __init__(self, *flags, model=MODEL, template=TEMPLATE):
+    def __init__(self, *flags, model=MODEL, template=TEMPLATE, **setting):
         chosen = ["--chat-template-file", template] if template else []
         usual = ["--port", 0, "-t", 1, "-c", 32768, "--temp", 0]
-        super().__init__("serve", "-m", model, *chosen, *usual, *flags)
+        super().__init__("serve", "-m", model, *chosen, *usual, *flags, **setting)
         self.url = f"http://{self.address}"
 
     @contextlib.contextmanager

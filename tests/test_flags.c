@@ -9,7 +9,7 @@
 static char words[512]; // the options point into this
 
 static bool parse(cli_options *options, unsigned command, const char *line, infer_error *error) {
-    char *argv[64];
+    static char *argv[64]; // and keep this
     int argc = 0;
     snprintf(words, sizeof words, "%s", line);
     for (char *word = strtok(words, " "); word; word = strtok(NULL, " ")) argv[argc++] = word;
@@ -43,6 +43,52 @@ static void test_values(void) {
     const int *sizes = o.bench_prompts.values;
     CHECK(o.bench_prompts.count == 3 && sizes[0] == 1 && sizes[1] == 20 && sizes[2] == 0, "lists");
     CHECK(strcmp(o.format, "csv") == 0 && !o.output && !o.prompt, "-o and -p are bench's own");
+    flags_free(&o);
+}
+
+static void test_flags_that_add_up(void) {
+    cli_options o;
+    infer_error error;
+    REQUIRE(parse(&o, FOR_SERVE,
+                  "-m m --rpc a --rpc b,c --api-key 1 --api-key 2 --cors-origins x "
+                  "--cors-origins y --api-key-file f --api-key-file g "
+                  "--chat-template-kwargs {\"a\":1} --chat-template-kwargs {} "
+                  "--chat-template-kwargs {\"b\":[2]}",
+                  &error),
+            "%s", error.message);
+    CHECK(strcmp(o.workers, "a,b,c") == 0, "%s", o.workers);
+    CHECK(strcmp(o.api_key, "1,2") == 0, "%s", o.api_key);
+    CHECK(strcmp(o.origins, "x,y") == 0, "%s", o.origins);
+    CHECK(o.api_key_files.count == 2 && strcmp(o.api_key_files.values[0], "f") == 0, "key files");
+    CHECK(strcmp(o.chat_template_kwargs, "{\"a\":1,\"b\":[2]}") == 0, "%s", o.chat_template_kwargs);
+    flags_free(&o);
+}
+
+static void test_combinations(void) {
+    static const struct {
+        const char *model, *varying;
+        int n_threads;
+        bool is_on_cpu;
+    } cases[] = {
+        {"a", "-m a -ngl 0", 3, true},
+        {"a", "-m a -ngl auto", 3, false},
+        {"b", "-m b -ngl 0", 3, true},
+        {"b", "-m b -ngl auto", 3, false},
+    };
+    cli_options first, o;
+    infer_error error;
+    REQUIRE(parse(&first, FOR_BENCH, "-ngl 0,auto -m a -t 3 --model b --rpc h -ts 1,2", &error),
+            "%s", error.message);
+    CHECK(first.n_combinations == (int)LENGTH_OF(cases), "%d", first.n_combinations);
+    for (int i = 0; i < (int)LENGTH_OF(cases); i++) {
+        REQUIRE(flags_combination(&o, &first, i, &error), "%s", error.message);
+        CHECK(!strcmp(o.model, cases[i].model) && !strcmp(o.varying.data, cases[i].varying) &&
+                  o.n_threads == cases[i].n_threads && (o.device != NULL) == cases[i].is_on_cpu &&
+                  o.shares.count == 2,
+              "%s", cases[i].varying);
+        flags_free(&o);
+    }
+    flags_free(&first);
 }
 
 static void test_gpu_flags(void) {
@@ -144,6 +190,11 @@ static void test_lines(void) {
         {FOR_BENCH, "-m m -p 0 -n 0,0", "no test"},
         {FOR_BENCH, "-m m -d 0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0 -d 0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0",
          "at most 32"},
+        {FOR_BENCH, "-m m -t 1,x", "-t takes a whole number"},
+        {FOR_BENCH, "-m m -ctk f16 -ctk q5_1", "takes f16|q8_0|q4_0"},
+        {FOR_RUN, "-m m -t 1,2", "whole number"},
+        {FOR_RUN, "-m m --spec-type mtp --spec-type ngram", "not both mtp and ngram"},
+        {FOR_RUN, "-m m --chat-template-kwargs {} --chat-template-kwargs 1", "takes an object"},
         {FOR_RUN, "-p x", "name a model"},
         {FOR_RUN, "-m m -hf a/b", "not both"},
         {FOR_RUN, "-m m -p x -f y", "not both"},
@@ -179,6 +230,8 @@ static void test_no_command_has_a_name_twice(void) {
 
 int main(void) {
     RUN(test_values);
+    RUN(test_flags_that_add_up);
+    RUN(test_combinations);
     RUN(test_gpu_flags);
     RUN(test_lines);
     RUN(test_no_command_has_a_name_twice);

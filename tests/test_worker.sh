@@ -39,7 +39,7 @@ predicts() {
 predicts_for_a_worker() { start_worker -p 0 && predicts --rpc "$address"; }
 
 takes_a_key_file() {
-    printf '\357\273\277open sesame\r\n' >"$TMP/key"
+    printf '\357\273\277# The key\r\nopen sesame\r\n' >"$TMP/key"
     start_worker -p 0 --key-file "$TMP/key" --cache-size 0 && fails_with "needs a key" &&
         (INFER_KEY=open && export INFER_KEY && fails_with "different keys") &&
         (INFER_KEY='open sesame' && export INFER_KEY && tells_the_same) &&
@@ -92,7 +92,7 @@ check "a split with no flags" splits_by_default
 check "a tensor split" splits_tensors
 check "predictions for a worker" predicts_for_a_worker
 check "predictions for a machine not yet bought" predicts --link usb4
-check "a key from a file with a BOM and CRLF" takes_a_key_file
+check "a key from a file with a BOM, CRLF and a comment" takes_a_key_file
 check "a worker's own copy" reads_its_own_copy
 check "a port in use, a missing model and a bad cache" refuses_to_start
 check "bench says that the limits are unknown" benches_without_limits

@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/profile.h"
+#include "cli/scheduling.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -123,7 +124,7 @@ static const char *backend(const infer_model_info *info) {
     return info->nodes[0]->gpu_weight_bytes > 0 ? "vulkan" : info->isa;
 }
 
-// The last column is the share of the limit that is nearer.
+// The limit column has the share of the limit that is nearer.
 static void print_markdown(const bench *b, const bench_test *t) {
     char rate[32] = "unknown", share[32] = "unknown";
     bool is_arithmetic = t->arithmetic_share > t->memory_share;
@@ -132,16 +133,20 @@ static void print_markdown(const bench *b, const bench_test *t) {
         snprintf(share, sizeof share, "%.0f%% of %s",
                  100 * fmax(t->arithmetic_share, t->memory_share),
                  is_arithmetic ? "int8" : "memory");
+    const char *varying = b->options->varying.data;
     if (!b->n_rows)
-        puts("| model        |       size |   params | kernels     | threads |            test |"
-             "                  t/s |    GB/s |          limit |\n"
-             "| ------------ | ---------: | -------: | ----------- | ------: | --------------: |"
-             " -------------------: | ------: | -------------: |");
-    printf("| %-12s | %10s | %6.2f B | %-11s | %7d | %15s | %10.2f \u00b1 %7.2f | %7s | %14s |\n",
+        printf("| model        |       size |   params | kernels     | threads |            test |"
+               "                  t/s |    GB/s |          limit |%s\n"
+               "| ------------ | ---------: | -------: | ----------- | ------: | --------------: |"
+               " -------------------: | ------: | -------------: |%s\n",
+               varying ? " flags |" : "", varying ? " ----- |" : "");
+    printf("| %-12s | %10s | %6.2f B | %-11s | %7d | %15s | %10.2f \u00b1 %7.2f | %7s | %14s |",
            b->info->architecture, size_text(b->info->file_bytes).text,
            (double)b->info->n_parameters * 1e-9, backend(b->info),
            t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, t->name, t->mean,
            t->deviation, rate, share);
+    if (varying) printf(" %s |", varying);
+    putchar('\n');
 }
 
 static void print_record(const bench *b, const bench_test *t, bool json) {
@@ -167,6 +172,7 @@ static void print_record(const bench *b, const bench_test *t, bool json) {
         {"gops", NULL, 2e-9 * t->multiply_adds, 3},
         {"memory_share", NULL, t->memory_share, 4},
         {"int8_share", NULL, t->arithmetic_share, 4},
+        {"flags", b->options->varying.data ? b->options->varying.data : "", 0, 0},
     };
     size_t last = LENGTH_OF(fields) - 1;
     if (json) fputs(b->n_rows ? ",\n  {" : "[\n  {", stdout);
@@ -220,7 +226,8 @@ static int largest(const int_list *list, int floor) {
     return floor;
 }
 
-bool command_bench(const cli_options *options, infer_error *error) {
+// Loads the model and adds its tests to the `*n_rows` that the table has so far.
+static bool run_tests(const cli_options *options, int *n_rows, infer_error *error) {
     int_list prompts = list_or(options->bench_prompts, 512);
     int_list gens = list_or(options->bench_gens, 128), depths = list_or(options->bench_depths, 0);
     int n_ctx = largest(&depths, 0) + largest(&prompts, largest(&gens, 1));
@@ -232,7 +239,7 @@ bool command_bench(const cli_options *options, infer_error *error) {
     infer_model *model = load_model(&counted, INFER_LOAD_ALL, n_ctx, error);
     if (!model) return false;
 
-    bench b = {.options = options, .info = infer_model_describe(model)};
+    bench b = {.options = options, .info = infer_model_describe(model), .n_rows = *n_rows};
     b.counts_work = counted.profile && b.info->nodes[0]->n_layers == b.info->n_layers &&
                     strcmp(b.info->split, "tensor") != 0;
     measure_limits(&b, model);
@@ -247,9 +254,29 @@ bool command_bench(const cli_options *options, infer_error *error) {
         for (int i = 0; ok && i < gens.count; i++)
             ok = run_test(&b, 0, gens.values[i], depths.values[d], error);
     }
-    if (b.n_rows && is_format(&b, "json")) puts("\n]");
+    *n_rows = b.n_rows;
     free(b.tokens);
     infer_session_free(b.session);
     infer_model_free(model);
+    return ok;
+}
+
+static bool run_combination(const cli_options *first, int index, int *n_rows, infer_error *error) {
+    cli_options options;
+    char *fetched = NULL;
+    bool ok = flags_combination(&options, first, index, error) && scheduling_apply(&options, error);
+    if (ok && options.hf_repo) options.model = fetched = load_fetch(options.hf_repo, error);
+    ok = ok && options.model && run_tests(&options, n_rows, error);
+    free(fetched);
+    flags_free(&options);
+    return ok;
+}
+
+bool command_bench(const cli_options *options, infer_error *error) {
+    int n_rows = 0;
+    bool ok = run_tests(options, &n_rows, error);
+    for (int i = 1; ok && i < options->n_combinations; i++)
+        ok = run_combination(options, i, &n_rows, error);
+    if (n_rows && strcmp(options->format, "json") == 0) puts("\n]");
     return ok;
 }

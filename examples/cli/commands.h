@@ -20,6 +20,9 @@ char *load_fetch(const char *repo, infer_error *error);
 infer_model *load_model(const cli_options *options, infer_load_scope scope, int n_needed,
                         infer_error *error);
 
+// Says so if this CPU runs only the scalar kernels, which are some thirty times slower.
+void warn_without_simd(const cli_options *options);
+
 // Shows a line of the library's log. `user` is the cli_options.
 infer_log_hook show_log;
 

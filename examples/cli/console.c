@@ -172,4 +172,10 @@ void termination_catch(void (*stop)(void)) {
     terminate = stop;
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+
+    // nohup starts a program with SIGHUP ignored. A terminal that closes may send it twice.
+    struct sigaction inherited;
+    sigaction(SIGHUP, NULL, &inherited);
+    action.sa_flags = 0;
+    if (inherited.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, NULL);
 }

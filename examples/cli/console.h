@@ -33,8 +33,8 @@ void progress_follow(const char *label, const char *unit, uint64_t done, uint64_
 void interrupt_catch(bool breaks_reads);
 infer_cancel_hook interrupt_pending;
 
-// SIGINT and SIGTERM set that flag and call `stop`. The same signal again ends the process, even in
-// the middle of a long step.
+// SIGINT, SIGTERM and SIGHUP, unless that is ignored, set that flag and call `stop`. A second
+// SIGINT or SIGTERM ends the process, even in the middle of a long step.
 void termination_catch(void (*stop)(void));
 
 #endif

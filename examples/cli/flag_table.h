@@ -9,7 +9,11 @@ typedef enum flag_kind {
     FLAG_ON,      // sets a bool
     FLAG_OFF,     // clears a bool
     FLAG_TEXT,    // any string
+    FLAG_TEXTS,   // a text_list: one string for each time that it is given
+    FLAG_JOINED,  // a string of items with commas between; giving it again adds to them
+    FLAG_OBJECT,  // a JSON object as a string; giving it again adds to its members
     FLAG_CHOICE,  // one of the strings in `value`
+    FLAG_ONCE,    // the same, where llama.cpp would add up several; here they are refused
     FLAG_INT,     // an int from min to max
     FLAG_LIST,    // an int_list of those
     FLAG_COUNT,   // a whole number from min to max, kept as a double

@@ -1,5 +1,7 @@
 // flags.c: parses arguments, suggests flags and prints help, all from flag_table.
 #include "cli/flag_table.h"
+#include "cli/sweep.h"
+#include "common/json.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -184,6 +186,64 @@ static bool parse_bias(const char *name, const char *text, cli_options *o, infer
     return !o->biases.failed || FAILURE_MEMORY(error);
 }
 
+// ---- Flags that add up
+
+// Hands a string to the options, which free it.
+static bool keep(cli_options *o, const char **field, char *string, infer_error *error) {
+    if (string) buffer_add(&o->made, (const void *)&string, sizeof string);
+    if (!string || o->made.failed) {
+        free(string);
+        return FAILURE_MEMORY(error);
+    }
+    *field = string;
+    return true;
+}
+
+static bool add_text(const char *name, const char *text, text_list *list, infer_error *error) {
+    if (list->count == (int)LENGTH_OF(list->values))
+        return WRONG(error, "%s can be given at most %d times", name, list->count);
+    list->values[list->count++] = text;
+    return true;
+}
+
+static bool add_members(buffer *members, const char *name, const char *text, infer_error *error) {
+    json *object = json_parse(text, strlen(text), error);
+    if (!object) failure_prefix(error, name);
+    bool ok = object && (json_is(object, JSON_OBJECT) || WRONG(error, "%s takes an object", name));
+    if (ok && object->size && members->size) buffer_add_string(members, ",");
+    if (ok) json_write_items(members, object);
+    json_free(object);
+    return ok && (!members->failed || FAILURE_MEMORY(error));
+}
+
+// Of two members with one key, the later counts.
+static bool merge_objects(cli_options *o, const char *name, const char **field, const char *text,
+                          infer_error *error) {
+    buffer members = {0};
+    buffer_add_string(&members, "");
+    bool ok = add_members(&members, name, *field, error) &&
+              add_members(&members, name, text, error) &&
+              keep(o, field, string_format("{%s}", members.data), error);
+    buffer_free(&members);
+    return ok;
+}
+
+static bool apply_string(const flag *f, const char *name, const char *text, cli_options *o,
+                         infer_error *error) {
+    const char **field = (const char **)((char *)o + f->offset);
+    if ((f->kind == FLAG_CHOICE || f->kind == FLAG_ONCE) && !has_word(f->value, text))
+        return WRONG(error, "%s takes %s, not '%s'", name, f->value, text);
+    if (*field && f->kind == FLAG_ONCE && strcmp(*field, text) != 0)
+        return WRONG(error, "%s takes one of %s, not both %s and %s", name, f->value, *field, text);
+    if (*field && f->kind == FLAG_JOINED)
+        return keep(o, field, string_format("%s,%s", *field, text), error);
+    if (*field && f->kind == FLAG_OBJECT) return merge_objects(o, name, field, text, error);
+    *field = text;
+    return true;
+}
+
+// ---- One flag
+
 static bool apply_flag(const flag *f, const char *name, const char *text, cli_options *o,
                        infer_error *error) {
     void *field = (char *)o + f->offset;
@@ -193,11 +253,11 @@ static bool apply_flag(const flag *f, const char *name, const char *text, cli_op
     case FLAG_ON:
     case FLAG_OFF: *(bool *)field = f->kind == FLAG_ON; return true;
     case FLAG_CHOICE:
-    case FLAG_TEXT:
-        if (f->kind == FLAG_CHOICE && !has_word(f->value, text))
-            return WRONG(error, "%s takes %s, not '%s'", name, f->value, text);
-        *(const char **)field = text;
-        return true;
+    case FLAG_ONCE:
+    case FLAG_JOINED:
+    case FLAG_OBJECT:
+    case FLAG_TEXT: return apply_string(f, name, text, o, error);
+    case FLAG_TEXTS: return add_text(name, text, field, error);
     case FLAG_LAYERS:
     case FLAG_INT:
         if (!parse_number(f, name, text, &number, error)) return false;
@@ -288,10 +348,30 @@ static void settle_speculation(cli_options *o) {
     if (o->n_draft < 0) o->n_draft = 0;
 }
 
-bool flags_parse(cli_options *options, unsigned command, int argc, char *const *argv,
-                 infer_error *error) {
+static bool apply_combination(cli_options *o, sweep *swept, int index, infer_error *error) {
+    o->n_combinations = sweep_choose(swept, index, error);
+    if (!o->n_combinations) return false;
+    for (int i = swept->count - 1; i >= 0; i--) {
+        const sweep_value *v = &swept->values[i];
+        const char *text;
+        char name[16];
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(v->flag->names, " "), v->flag->names);
+        if (!keep(o, &text, string_format("%.*s", (int)v->size, v->text), error) ||
+            !apply_flag(v->flag, name, text, o, error))
+            return false;
+        if (v->varies)
+            buffer_format(&o->varying, "%s%s %s", o->varying.size ? " " : "", name, text);
+    }
+    return !o->varying.failed || FAILURE_MEMORY(error);
+}
+
+static bool parse_line(cli_options *options, unsigned command, int argc, char *const *argv,
+                       int combination, infer_error *error) {
+    sweep swept = {0};
     *options = flag_defaults;
     options->command = command;
+    options->argc = argc;
+    options->argv = argv;
     for (int i = 0; i < argc; i++) {
         const char *argument = argv[i];
         if (argument[0] != '-') {
@@ -311,15 +391,41 @@ bool flags_parse(cli_options *options, unsigned command, int argc, char *const *
         if (!value && f->value && i + 1 == argc)
             return WRONG(error, "%s needs a value: %s", name, f->value);
         value = value ? value + 1 : f->value ? argv[++i] : "";
-        if (!apply_flag(f, name, value, options, error)) return false;
+        bool ok = command == FOR_BENCH && sweep_takes(f)
+                      ? sweep_add(&swept, f, value, error)
+                      : apply_flag(f, name, value, options, error);
+        if (!ok) return false;
         if (options->help || options->version) return true;
     }
+    if (!apply_combination(options, &swept, combination, error)) return false;
     if (options->port < 0) options->port = command == FOR_SERVE ? 8080 : 50052;
     settle_speculation(options);
     return settle_device(options, error) && check_combination(options, command, error);
 }
 
-void flags_free(cli_options *options) { buffer_free(&options->biases); }
+bool flags_combination(cli_options *options, const cli_options *first, int index,
+                       infer_error *error) {
+    return parse_line(options, first->command, first->argc, first->argv, index, error);
+}
+
+bool flags_parse(cli_options *options, unsigned command, int argc, char *const *argv,
+                 infer_error *error) {
+    bool ok = parse_line(options, command, argc, argv, 0, error);
+    for (int i = 1; ok && i < options->n_combinations; i++) {
+        cli_options other;
+        ok = flags_combination(&other, options, i, error);
+        flags_free(&other);
+    }
+    return ok;
+}
+
+void flags_free(cli_options *options) {
+    for (size_t i = 0; i < options->made.size / sizeof(char *); i++)
+        free(((char **)options->made.data)[i]);
+    buffer_free(&options->made);
+    buffer_free(&options->varying);
+    buffer_free(&options->biases);
+}
 
 // ---- Help
 

@@ -24,12 +24,17 @@ typedef struct int_list {
     int count;
 } int_list;
 
+typedef struct text_list {
+    const char *values[16];
+    int count;
+} text_list;
+
 typedef struct share_list {
     double values[1 + INFER_MAX_WORKERS];
     int count;
 } share_list;
 
-// Strings point into argv, and are NULL if the flag was not given.
+// Strings point into argv or `made`, and are NULL if the flag was not given.
 typedef struct cli_options {
     const char *model, *hf_repo, *key_cache_type, *value_cache_type, *isa;
     const char *numa, *cpu_mask; // the mask is hexadecimal digits alone
@@ -50,7 +55,8 @@ typedef struct cli_options {
     double rpc_timeout, rpc_wait, cache_limit; // the last two are NAN if not given
     int port, priority;
 
-    const char *alias, *api_key, *api_key_file, *origins, *cache_dir;
+    const char *alias, *api_key, *origins, *cache_dir;
+    text_list api_key_files;
     int n_parallel, max_queue, cache_mebibytes, snapshot_interval;
     double timeout, keep_alive;
 
@@ -70,6 +76,8 @@ typedef struct cli_options {
     int repetitions;
     const char *format;
     bool no_warmup, profile;
+    int n_combinations; // of the values of flags that have several; these options are one
+    buffer varying;     // those flags with this combination's values, such as "-t 4 -b 64"
 
     const char *tokens, *output, *folder, *type;
     int n_chunks;
@@ -77,6 +85,10 @@ typedef struct cli_options {
 
     bool verbose, help, version;
     unsigned command; // one of the FOR_ values
+    int argc;
+    char *const *argv;
+    buffer
+        made; // of char *: strings that were put together from several arguments, or cut from one
 } cli_options;
 
 // Parses the arguments that follow the command's name. A failure is wrong usage.
@@ -84,6 +96,11 @@ typedef struct cli_options {
 bool flags_parse(cli_options *options, unsigned command, int argc, char *const *argv,
                  infer_error *error);
 void flags_free(cli_options *options);
+
+// flags_parse gives bench the first combination of its flags' values, and this gives any. Call
+// flags_free afterwards either way.
+bool flags_combination(cli_options *options, const cli_options *first, int index,
+                       infer_error *error);
 
 // Lists the command's flags on stdout.
 void flags_print_help(unsigned command);

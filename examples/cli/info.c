@@ -128,6 +128,7 @@ bool command_info(const cli_options *options, infer_error *error) {
     if (!infer_gpu_describe(device, &gpu, error)) return false;
     infer_model *model = options->model ? load_model(options, INFER_LOAD_PLAN, 0, error) : NULL;
     if (options->model && !model) return false;
+    warn_without_simd(options);
     print_machine(&gpu);
     if (model) {
         const infer_model_info *info = infer_model_describe(model);

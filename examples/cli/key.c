@@ -11,25 +11,59 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { KEY_RANDOM_BYTES = 16, KEY_MAX_FILE = 4096 };
+enum { KEY_RANDOM_BYTES = 16, KEY_MAX_FILE = 1 << 20 };
 
-static bool trim(buffer *key, infer_error *error) {
-    static const char blanks[] = " \t\r\n";
-    if (key->failed) return FAILURE_MEMORY(error);
-    size_t start = strspn(key->data, blanks);
-    while (key->size > start && strchr(blanks, key->data[key->size - 1])) key->size--;
-    memmove(key->data, key->data + start, key->size -= start);
-    key->data[key->size] = '\0';
-    return true;
+// The size of the blank that starts or ends a text, or 0. A key that was copied from a web page may
+// come with a no-break or zero-width space, and files that were joined have a BOM in the middle.
+static size_t blank_size(const char *text, size_t size, bool at_end) {
+    static const char *const blanks[] = {" ",        "\t",           "\r",          "\n",
+                                         "\xc2\xa0", "\xe2\x80\x8b", "\xef\xbb\xbf"};
+    for (size_t i = 0; i < LENGTH_OF(blanks); i++) {
+        size_t n = strlen(blanks[i]);
+        if (n <= size && memcmp(at_end ? text + size - n : text, blanks[i], n) == 0) return n;
+    }
+    return 0;
+}
+
+void key_add_line(buffer *keys, const char *text, size_t size) {
+    for (size_t n; (n = blank_size(text, size, false)); size -= n) text += n;
+    for (size_t n; (n = blank_size(text, size, true));) size -= n;
+    if (!size) return;
+    if (keys->size) buffer_add_string(keys, "\n");
+    buffer_add(keys, text, size);
+}
+
+// The size of a line without its comment.
+static size_t size_before_comment(const char *line, size_t size) {
+    size_t start = 0;
+    for (size_t n; (n = blank_size(line + start, size - start, false));) start += n;
+    if (line[start] == '#' || line[start] == ';' || string_starts(line + start, "//")) return 0;
+    for (size_t at = start; at < size; at++)
+        if (line[at] == '#' && blank_size(line, at, true)) return at;
+    return size;
+}
+
+bool key_add_file(buffer *keys, const char *path, infer_error *error) {
+    buffer text = {0};
+    bool ok = text_read_file(&text, path, KEY_MAX_FILE, error);
+    for (size_t at = 0; ok && at < text.size;) {
+        const char *line = text.data + at;
+        size_t size = strcspn(line, "\n");
+        key_add_line(keys, line, size_before_comment(line, size));
+        at += size + 1;
+    }
+    buffer_free(&text);
+    return ok && (!keys->failed || FAILURE_MEMORY(error));
 }
 
 bool key_read(buffer *key, const char *path, infer_error *error) {
     if (path)
-        return text_read_file(key, path, KEY_MAX_FILE, error) && trim(key, error) &&
+        return key_add_file(key, path, error) &&
                (key->size || FAILURE(error, INFER_ERROR_ARGUMENT, "%s holds no key", path));
     const char *given = getenv("INFER_KEY");
-    buffer_add_string(key, given ? given : "");
-    return trim(key, error);
+    buffer_add_string(key, "");
+    if (given) key_add_line(key, given, strlen(given));
+    return !key->failed || FAILURE_MEMORY(error);
 }
 
 static bool invent(buffer *key, infer_error *error) {

@@ -6,6 +6,7 @@
 #include "cli/profile.h"
 #include "hub/hub.h"
 
+#include <errno.h>
 #include <math.h>
 #include <poll.h>
 #include <stdio.h>
@@ -71,6 +72,31 @@ static void note_budget(const infer_model_info *info) {
     }
 }
 
+void warn_without_simd(const cli_options *options) {
+#ifdef __x86_64__
+    infer_machine_info machine;
+    infer_machine_describe(&machine);
+    if (!options->isa && strcmp(machine.isa, "scalar") == 0)
+        note("warning: this CPU shows no AVX2, FMA or F16C, so models run many times slower; a "
+             "virtual machine hides them unless its CPU type is 'host'");
+#else
+    (void)options;
+#endif
+}
+
+// The library's messages know nothing of flags and shells.
+static void add_hint(infer_error *error) {
+    const infer_error cause = *error;
+    const char *hint = NULL;
+    if (cause.code == INFER_ERROR_AUTHENTICATION)
+        hint = "every machine takes it from INFER_KEY or --key-file";
+    else if (cause.code == INFER_ERROR_MEMORY && strstr(cause.message, "do not fit"))
+        hint = "--memory sets a machine's budget, and --gpu-memory a GPU's";
+    else if (strstr(cause.message, strerror(EMFILE)))
+        hint = "raise `ulimit -n`, or a service's LimitNOFILE";
+    if (hint) failure_set(error, cause.code, "%s (%s)", cause.message, hint);
+}
+
 static infer_model *load_patiently(const cli_options *options, infer_model_options wanted,
                                    infer_error *error) {
     buffer key = {0};
@@ -82,11 +108,7 @@ static infer_model *load_patiently(const cli_options *options, infer_model_optio
         progress_end();
         ok = !model && !isnan(options->rpc_wait) && await_worker(options, &since, error);
     }
-    if (!model && error->code == INFER_ERROR_AUTHENTICATION) {
-        infer_error cause = *error;
-        failure_set(error, cause.code, "%s (every machine takes it from INFER_KEY or --key-file)",
-                    cause.message);
-    }
+    if (!model) add_hint(error);
     buffer_free(&key);
     return model;
 }
@@ -142,11 +164,14 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
     };
     if (options->command == FOR_SERVE) add_serving(&model_options, options);
     link_assume(options->link, &model_options);
-    // The full load that follows a look at the vocabulary would say everything again.
-    if (scope == INFER_LOAD_VOCABULARY && options->command != FOR_TOKENIZE)
-        model_options.log = NULL;
+    // The full load that follows a look at the vocabulary or the plan would say everything again.
+    bool is_last = scope == INFER_LOAD_ALL || options->command == FOR_TOKENIZE ||
+                   (scope == INFER_LOAD_PLAN && options->command != FOR_SERVE);
+    if (!is_last) model_options.log = NULL;
 
     infer_model *model = load_patiently(options, model_options, error);
-    if (model && scope == INFER_LOAD_ALL) note_budget(infer_model_describe(model));
+    if (!model || scope != INFER_LOAD_ALL) return model;
+    note_budget(infer_model_describe(model));
+    warn_without_simd(options);
     return model;
 }

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 enum { EXIT_USAGE = 2 };
 
@@ -88,10 +89,20 @@ static int dispatch(const command *c, int argc, char **argv) {
     return status;
 }
 
+// A model may have 2,048 parts, and the usual soft limit is 1,024 files.
+static void allow_more_files(void) {
+    enum { ENOUGH_FILES = 16384 };
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur >= ENOUGH_FILES) return;
+    files.rlim_cur = files.rlim_max < ENOUGH_FILES ? files.rlim_max : ENOUGH_FILES;
+    setrlimit(RLIMIT_NOFILE, &files);
+}
+
 int main(int argc, char **argv) {
     // A closed pipe or a file size limit then fails the write, which is reported like any other.
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+    allow_more_files();
     if (argc < 2) {
         print_commands(stderr);
         return EXIT_USAGE;

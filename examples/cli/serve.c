@@ -1,10 +1,12 @@
-// serve.c: the serve command, which answers over HTTP until it gets SIGINT or SIGTERM.
+// serve.c: the serve command, which answers over HTTP until a signal stops it.
+#include "cli/api_keys.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/format.h"
 #include "cli/sampling.h"
+#include "cli/serve_memory.h"
 #include "common/disk.h"
-#include "common/text.h"
+#include "server/http_reader.h"
 #include "server/server.h"
 
 #include <malloc.h>
@@ -15,25 +17,6 @@ static server *_Atomic running;
 static void stop(void) {
     server *s = running;
     if (s) server_stop(s);
-}
-
-// Makes one list of --api-key and of the file's keys, which stand one to a line.
-static bool read_keys(buffer *keys, const cli_options *options, infer_error *error) {
-    const char *path = options->api_key_file;
-    buffer given = {0};
-    bool ok = !path || text_read_file(&given, path, 1 << 20, error);
-    buffer_format(&given, ",%s", options->api_key ? options->api_key : "");
-    for (const char *at = given.data; ok && !given.failed && *(at += strspn(at, ", \t\n"));) {
-        size_t size = strcspn(at, ",\n");
-        while (at[size - 1] == ' ' || at[size - 1] == '\t') size--;
-        buffer_format(keys, "%.*s,", (int)size, at);
-        at += size;
-    }
-    ok = ok && (!(given.failed || keys->failed) || FAILURE_MEMORY(error));
-    buffer_free(&given);
-    return ok &&
-           (keys->size || !(path || options->api_key) ||
-            FAILURE(error, INFER_ERROR_ARGUMENT, "%s holds no key", path ? path : "--api-key"));
 }
 
 // What can be wrong with the flags is found before the weights load.
@@ -53,24 +36,26 @@ static const char *model_name(const cli_options *options) {
                               : options->model;
 }
 
-static void announce(const server *s, const service *offered, const cli_options *options) {
+static void announce(const server *s, const service *offered, const server_limits *limits) {
     const infer_model_info *info = infer_model_describe(offered->model);
     uint64_t total = info->weight_bytes + info->state_bytes + info->buffer_bytes +
-                     info->prompt_cache_bytes + server_bytes(s);
+                     info->prompt_cache_bytes + limits->total_bytes;
     note("memory: prompt cache %s + requests %s; at most %s in all",
-         size_text(info->prompt_cache_bytes).text, size_text(server_bytes(s)).text,
+         size_text(info->prompt_cache_bytes).text, size_text(limits->total_bytes).text,
          size_text(total).text);
+    if (limits->body_bytes < HTTP_MAX_BODY)
+        note("to fit the memory, a request may have %s", size_text(limits->body_bytes).text);
     note("%d request%s at once, each with a context of %d; replies are parsed as %s",
          info->n_sessions, info->n_sessions == 1 ? "" : "s", info->n_ctx,
          dialect_name(dialect_detect(offered->source)));
-    if (server_is_exposed(s) && !options->api_key && !options->api_key_file)
+    if (server_is_exposed(s))
         note("warning: anyone who can reach %s may use the model; see --api-key",
              server_address(s));
     note("listening on http://%s", server_address(s));
 }
 
 static bool serve(server *s, infer_model *model, const chat_format *format,
-                  const cli_options *options, infer_error *error) {
+                  const cli_options *options, const server_limits *limits, infer_error *error) {
     service offered = {
         .model = model,
         .name = model_name(options),
@@ -86,8 +71,8 @@ static bool serve(server *s, infer_model *model, const chat_format *format,
         .saves_prompts = options->cache_dir != NULL,
         .cache_folder = options->cache_dir,
     };
-    if (!server_load(s, &offered, error)) return false;
-    announce(s, &offered, options);
+    if (!server_load(s, &offered, limits, error)) return false;
+    announce(s, &offered, limits);
     return server_run(s, error);
 }
 
@@ -99,7 +84,7 @@ bool command_serve(const cli_options *options, infer_error *error) {
 #endif
     buffer keys = {0};
     chat_format format = {0};
-    bool ok = read_keys(&keys, options, error) && check_setup(&format, options, error);
+    bool ok = api_keys_read(&keys, options, error) && check_setup(&format, options, error);
     server_options wanted = {
         .host = options->host,
         .port = options->port,
@@ -113,8 +98,11 @@ bool command_serve(const cli_options *options, infer_error *error) {
     server *s = ok ? server_new(&wanted, error) : NULL;
     running = s;
     termination_catch(stop);
-    infer_model *model = s ? load_model(options, INFER_LOAD_ALL, 0, error) : NULL;
-    ok = model ? serve(s, model, &format, options, error) : s && interrupt_pending(NULL);
+    server_limits limits;
+    cli_options for_model = *options;
+    ok = s && serve_memory_divide(&limits, &for_model, error);
+    infer_model *model = ok ? load_model(&for_model, INFER_LOAD_ALL, 0, error) : NULL;
+    ok = model ? serve(s, model, &format, options, &limits, error) : s && interrupt_pending(NULL);
     running = NULL;
     server_free(s);
     infer_model_free(model);

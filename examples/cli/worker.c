@@ -1,4 +1,4 @@
-// worker.c: the worker command, which lends this machine until it gets SIGINT or SIGTERM.
+// worker.c: the worker command, which lends this machine until a signal stops it.
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/key.h"
@@ -80,6 +80,7 @@ bool command_worker(const cli_options *options, infer_error *error) {
         key_read(&key, options->key_file, error) ? open_worker(options, &key, error) : NULL;
     buffer_free(&key);
     if (!worker) return false;
+    warn_without_simd(options);
     running = worker;
     termination_catch(stop);
     note("listening on %s", infer_worker_address(worker));

@@ -2,6 +2,8 @@
 // it, and parsing the JSON that its strings hold.
 #include "server/body.h"
 
+#include <poll.h>
+
 enum {
     LEAST_SHARE = 16 << 10,
     COPIES_OF_TEXT = 6,  // the body, its translation to OpenAI's form and their parsed forms
@@ -12,11 +14,21 @@ static bool refuse_busy(refusal *refused) {
     return REFUSE(refused, 503, "the server is busy: the requests in hand fill its memory");
 }
 
-// Makes the request's share `bytes`, which may be less than it was.
+// Makes the request's share `bytes`, which may be less than it was. It waits a moment for room,
+// since a client's last request is freed only after its response is sent.
 static bool set_share(allowance *a, size_t *share, size_t bytes, refusal *refused) {
     size_t wanted = LEAST_SHARE + bytes, more = wanted - *share; // wraps if it is less
-    *share = wanted;
-    return atomic_fetch_add(&a->n_bytes, more) + more <= a->max_bytes || refuse_busy(refused);
+    for (int n_waits = 0; n_waits < 200;) {
+        size_t used = a->n_bytes;
+        if (used + more > a->max_bytes) {
+            poll(NULL, 0, 5);
+            n_waits++;
+        } else if (atomic_compare_exchange_strong(&a->n_bytes, &used, used + more)) {
+            *share = wanted;
+            return true;
+        }
+    }
+    return refuse_busy(refused);
 }
 
 // An upper bound: a value follows each comma and opening bracket outside a string.
@@ -54,9 +66,9 @@ static bool make_room(allowance *a, size_t *share, size_t size, size_t n_values,
 }
 
 static bool read_text(connection *c, allowance *a, size_t *share, buffer *text, refusal *refused) {
-    bool has_place = atomic_fetch_add(&a->n_requests, 1) < a->max_requests;
-    return set_share(a, share, 0, refused) && (has_place || refuse_busy(refused)) &&
-           http_limit_body(&c->head, a->max_bytes / 8, refused) &&
+    return set_share(a, share, 0, refused) &&
+           (atomic_fetch_add(&a->n_requests, 1) < a->max_requests || refuse_busy(refused)) &&
+           http_limit_body(&c->head, a->max_body, refused) &&
            set_share(a, share, 2 * c->head.body_size, refused) &&
            connection_read_body(c, text, refused);
 }
@@ -74,6 +86,12 @@ json *body_read(connection *c, allowance *a, size_t *share, refusal *refused) {
          make_room(a, share, size, n_values + count_argument_values(body), refused);
     if (!ok) json_free(body);
     return ok ? body : NULL;
+}
+
+bool body_take_more(allowance *a, size_t *share, size_t bytes, refusal *refused) {
+    if (*share + bytes > a->max_bytes)
+        return REFUSE(refused, 413, "the request needs more than --memory has room for");
+    return set_share(a, share, *share + bytes - LEAST_SHARE, refused);
 }
 
 void body_give_back(allowance *a, size_t share) {

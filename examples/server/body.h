@@ -9,6 +9,7 @@
 
 // What the requests in hand may take together, and what they have taken.
 typedef struct allowance {
+    size_t max_body; // an eighth of the next, or less
     size_t max_bytes;
     int max_requests;
     atomic_size_t n_bytes;
@@ -18,6 +19,9 @@ typedef struct allowance {
 // Returns a JSON object, or NULL. Either way `*share`, which starts as 0, is what the request has
 // taken of the allowance, and must be given back once the request is freed.
 json *body_read(connection *c, allowance *a, size_t *share, refusal *refused);
+
+// Adds to the share what the request holds while it waits for its answer.
+bool body_take_more(allowance *a, size_t *share, size_t bytes, refusal *refused);
 void body_give_back(allowance *a, size_t share);
 
 #endif

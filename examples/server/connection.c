@@ -7,6 +7,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
+static const char RESPONSE_START[] = "HTTP/1.1 ";
+
 static int milliseconds(double seconds) { return (int)ceil(fmin(fmax(seconds, 0), 3600) * 1000); }
 
 static bool wait_until(const connection *c, short event, double deadline) {
@@ -77,9 +79,28 @@ bool connection_read_body(connection *c, buffer *body, refusal *refused) {
     return !c->has_body_left;
 }
 
+// A client that has shut its side may still be reading, or may be gone. Only a write tells, since a
+// closed socket answers it with a reset. A stream gets a comment each second. Any other response
+// gets the bytes that all start with, one at a time and at growing intervals.
+static void probe(connection *c) {
+    if (seconds_now() < c->next_probe) return;
+    c->next_probe = seconds_now() + (1 << c->n_sent_ahead);
+    if (c->is_streaming) {
+        buffer comment = {0};
+        buffer_add_string(&comment, ":\n\n");
+        connection_send_events(c, &comment);
+    } else if (RESPONSE_START[c->n_sent_ahead]) {
+        send_all(c, &RESPONSE_START[c->n_sent_ahead++], 1);
+    }
+}
+
 void connection_watch(connection *c, int fd, double seconds) {
-    struct pollfd watched[] = {{c->socket, POLLRDHUP, 0}, {fd, POLLIN, 0}};
-    if (poll(watched, 2, milliseconds(seconds)) > 0 && watched[0].revents) c->is_lost = true;
+    // A reset is reported whatever is asked for.
+    struct pollfd watched[] = {{c->socket, c->is_half_closed ? 0 : POLLRDHUP, 0}, {fd, POLLIN, 0}};
+    poll(watched, 2, milliseconds(c->is_half_closed ? fmin(seconds, 1) : seconds));
+    c->is_lost |= (watched[0].revents & (POLLERR | POLLHUP)) != 0;
+    c->is_half_closed |= watched[0].revents != 0;
+    if (c->is_half_closed) probe(c);
 }
 
 // ---- Writing
@@ -103,8 +124,10 @@ static const char *status_text(int status) {
     }
 }
 
-static void add_head(buffer *out, const connection *c, int status) {
-    buffer_format(out, "HTTP/1.1 %d %s\r\n", status, status_text(status));
+static void add_head(buffer *out, connection *c, int status) {
+    buffer_format(out, "%s%d %s\r\n", &RESPONSE_START[c->n_sent_ahead], status,
+                  status_text(status));
+    c->n_sent_ahead = 0;
     buffer_add_string(out, "Cache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n");
     if (c->has_body_left || c->head.is_last) buffer_add_string(out, "Connection: close\r\n");
     if (status == 401) buffer_add_string(out, "WWW-Authenticate: Bearer\r\n");

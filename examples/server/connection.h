@@ -12,6 +12,9 @@ typedef struct connection {
     const char *allowed_origin; // of the request in hand, or NULL
     bool has_body_left;         // so the next request cannot be found
     bool is_streaming, is_lost;
+    bool is_half_closed; // the client will send no more, but may still be reading
+    int n_sent_ahead;    // bytes of the response, sent to find out whether it is
+    double next_probe;   // when to send another
     http_reader reader;
     http_head head;
 } connection;
@@ -32,7 +35,8 @@ void connection_begin_events(connection *c);
 void connection_send_events(connection *c, buffer *events);
 void connection_end_events(connection *c);
 
-// Waits until `fd` can be read, the client has left, which sets is_lost, or the time has passed.
+// Waits until `fd` can be read, the client has left, which sets is_lost, or the time has passed. It
+// may return sooner.
 void connection_watch(connection *c, int fd, double seconds);
 
 #endif

@@ -33,16 +33,16 @@ UTIL_PRINTF(3) static void say(const exchange *x, infer_log_level level, const c
 // ---- Guards
 
 // Takes a time that does not depend on how much of an item is right, since they may be keys.
-static bool is_listed(const char *items, const char *given) {
+static bool is_listed(const char *items, const char *separator, const char *given) {
     size_t given_size = strlen(given);
     bool found = false;
     while (*items) {
-        size_t size = strcspn(items, ",");
+        size_t size = strcspn(items, separator);
         unsigned difference = size != given_size || !size;
         for (size_t i = 0; i < size && i < given_size; i++)
             difference |= (unsigned char)(items[i] ^ given[i]);
         found |= !difference;
-        items += size + (items[size] == ',');
+        items += size + (items[size] != '\0');
     }
     return found;
 }
@@ -50,7 +50,7 @@ static bool is_listed(const char *items, const char *given) {
 // No page is served here, so any origin is another's, even one whose name leads to this address.
 static bool check_origin(exchange *x) {
     const char *origin = x->connection->head.origin, *allowed = x->router->options.origins;
-    if (origin && !(allowed && (is_listed(allowed, "*") || is_listed(allowed, origin))))
+    if (origin && !(allowed && (is_listed(allowed, ",", "*") || is_listed(allowed, ",", origin))))
         return REFUSE(&x->refused, 403,
                       "requests from web pages are refused; --cors-origins can allow %.200s",
                       origin);
@@ -63,7 +63,8 @@ static bool has_key(const exchange *x) {
     const char *keys = x->router->options.keys, *bearer = "";
     if (h->authorization && strncasecmp(h->authorization, "Bearer ", strlen("Bearer ")) == 0)
         bearer = h->authorization + strlen("Bearer ");
-    return !keys || is_listed(keys, bearer) || (h->api_key && is_listed(keys, h->api_key));
+    return !keys || is_listed(keys, "\n", bearer) ||
+           (h->api_key && is_listed(keys, "\n", h->api_key));
 }
 
 static bool check_key(exchange *x) {
@@ -124,8 +125,20 @@ static void log_answer(const exchange *x, const job_report *r) {
         writing > 0 ? (r->n_generated - 1) / writing : 0);
 }
 
+// A request waits with its tokens, and with a grammar if it has tools or a format. One that is too
+// long for the context is about to be refused.
+static bool reserve_for_waiting(exchange *x) {
+    enum { UNUSED_GRAMMAR_BYTES = 512 << 10 };
+    const grammar_options *rules = &x->request.rules;
+    int n_tokens = x->prompt.tokens.count;
+    size_t bytes = (size_t)n_tokens * sizeof(infer_token);
+    if (rules->tools || rules->json_content) bytes += UNUSED_GRAMMAR_BYTES;
+    return n_tokens >= infer_model_describe(x->service->model)->n_ctx ||
+           body_take_more(&x->router->allowance, &x->share, bytes, &x->refused);
+}
+
 static bool serve_answer(exchange *x) {
-    if (!read_request(x)) return false;
+    if (!read_request(x) || !reserve_for_waiting(x)) return false;
     answer a = {.api = x->api, .service = x->service, .request = &x->request, .prompt = &x->prompt};
     bool ok = answer_give(&a, x->connection, x->router->options.keep_alive, &x->refused.cause);
     if (a.report.n_matched < a.report.n_known && a.report.n_matched < x->prompt.tokens.count)

@@ -5,6 +5,7 @@
 #include "common/util.h"
 
 #include <limits.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,7 +15,6 @@
 enum {
     SHARED_PROMPT_TOKENS = 128, // in a step that others' replies wait for
     WORTH_COPYING = 256,        // tokens that one session has and another needs
-    SAVE_AFTER_SECONDS = 60,    // without work
     CHECK_MILLISECONDS = 500,   // between checks of the workers, while there is no work
     SLOW_CHECK_SECONDS = 2,     // a check that lasts longer is connecting to a worker again
 };
@@ -304,12 +304,15 @@ static bool step_after_pause(scheduler *s, infer_error *error) {
     return step(s, error);
 }
 
+// After a failure the conversations are still unsaved, so the next save tries again.
 static bool save_prompts(scheduler *s, infer_error *error) {
     if (!s->has_unsaved) return true;
-    s->has_unsaved = false;
     bool ok = true;
     for (int i = 0; i < s->n_slots; i++) ok &= infer_session_remember(s->slots[i].session, error);
-    return infer_model_save_prompts(s->model, error) && ok;
+    ok &= infer_model_save_prompts(s->model, error);
+    if (!ok) failure_prefix(error, "the conversations were not all saved");
+    s->has_unsaved = !ok;
+    return ok;
 }
 
 // Returns true if there is still nothing to do after a short wait.
@@ -327,9 +330,12 @@ static bool stays_idle(scheduler *s) {
 
 // Returns false once the scheduler is stopped.
 static bool await_work(scheduler *s) {
-    for (double save_at = seconds_now() + SAVE_AFTER_SECONDS; stays_idle(s);) {
-        check_workers(s, &(infer_error){0});
-        if (seconds_now() >= save_at) save_prompts(s, NULL);
+    for (double save_at = seconds_now() + s->options.save_after; stays_idle(s);) {
+        infer_error cause;
+        check_workers(s, &cause);
+        if (seconds_now() < save_at) continue;
+        if (!save_prompts(s, &cause)) say(s, INFER_LOG_WARNING, "", cause.message);
+        save_at = INFINITY;
     }
     pthread_mutex_lock(&s->lock);
     bool goes_on = !s->is_stopping;

@@ -40,6 +40,7 @@ typedef struct job {
 typedef struct scheduler_options {
     int max_queue;      // jobs that may wait
     bool saves_prompts; // conversations go to the model's prompt folder in a pause and at the end
+    double save_after;  // the seconds without work that make a pause
     infer_log_hook *log;
     void *user;
 } scheduler_options;

@@ -1,13 +1,13 @@
 // server.c: listens, gives each connection a thread, and shuts all of it down in order.
 #include "server/server.h"
 
-#include "server/history.h"
-#include "server/prompt.h"
+#include "server/grammar.h"
 #include "server/routes.h"
 #include "server/scheduler.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -18,11 +18,9 @@
 #include <unistd.h>
 
 enum {
-    MAX_CLIENTS = 256,
-    STACK_SIZE = 4 << 20, // a template may nest deeply
-    CLIENT_BYTES = 256 << 10,
-    GRAMMAR_BYTES = 16 << 20,
-    ALLOWANCE_BYTES = 256 << 20,
+    SAVE_AFTER_SECONDS = 60,
+    STACK_SIZE = 4 << 20,   // a template may nest deeply
+    SPARE_DESCRIPTORS = 12, // for the prompt cache's files, and for connecting to workers again
 };
 
 // The accepting thread owns the socket, and closes it once it has joined the client's thread.
@@ -44,7 +42,8 @@ struct server {
     pthread_t acceptor;
     bool is_accepting, is_exposed;
     char address[NI_MAXHOST + 16];
-    client clients[MAX_CLIENTS];
+    atomic_int n_clients; // the entries that may be used, which only grow in number
+    client clients[LIMITS_MAX_CLIENTS];
 };
 
 // ---- Clients
@@ -69,13 +68,25 @@ static void close_client(client *c) {
     c->server = NULL;
 }
 
+// How many of `wanted` clients the limit on open files allows. Each has a socket and an eventfd.
+static int count_affordable(int wanted) {
+    int n_free = 0, n_needed = SPARE_DESCRIPTORS + 2 * wanted;
+    long limit = sysconf(_SC_OPEN_MAX);
+    for (int fd = 0; fd < limit && n_free < n_needed; fd++) n_free += fcntl(fd, F_GETFD) < 0;
+    int n_clients = (n_free - SPARE_DESCRIPTORS) / 2;
+    return n_clients > 2 ? n_clients : 2; // one for a request, and one for /health
+}
+
+static bool gives_way_before(const client *a, const client *b) {
+    return b->is_working || (!a->is_working && a->last_active < b->last_active);
+}
+
 // When all are taken, the connection that has been idle longest gives way, so /health gets through.
 static client *find_room(server *s) {
     client *oldest = s->clients;
-    for (client *c = s->clients; c < s->clients + MAX_CLIENTS; c++) {
+    for (client *c = s->clients; c < s->clients + s->n_clients; c++) {
         if (!c->server) return c;
-        if (oldest->is_working || (!c->is_working && c->last_active < oldest->last_active))
-            oldest = c;
+        if (gives_way_before(c, oldest)) oldest = c;
     }
     close_client(oldest);
     return oldest;
@@ -106,7 +117,7 @@ static void *accept_clients(void *user) {
         struct pollfd watched[] = {{s->listener, POLLIN, 0}, {s->wake, POLLIN, 0}};
         poll(watched, 2, -1);
         eventfd_read(s->wake, &(eventfd_t){0});
-        for (client *c = s->clients; c < s->clients + MAX_CLIENTS; c++)
+        for (client *c = s->clients; c < s->clients + s->n_clients; c++)
             if (c->server && c->has_ended) close_client(c);
         if (watched[0].revents) accept_client(s);
     }
@@ -118,7 +129,7 @@ static void *accept_clients(void *user) {
 // Requests in hand get a moment to send their error.
 static void close_clients(server *s) {
     double deadline = seconds_now() + 2;
-    for (client *c = s->clients; c < s->clients + MAX_CLIENTS; c++) {
+    for (client *c = s->clients; c < s->clients + s->n_clients; c++) {
         while (c->server && c->is_working && seconds_now() < deadline) poll(NULL, 0, 5);
         if (c->server) close_client(c);
     }
@@ -154,7 +165,7 @@ static bool listen_on(server *s, const char *host, int port, infer_error *error)
         setsockopt(s->listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
         (is_four ? bind(s->listener, (struct sockaddr *)&four, sizeof four)
                  : bind(s->listener, (struct sockaddr *)&six, sizeof six)) != 0 ||
-        listen(s->listener, MAX_CLIENTS) != 0)
+        listen(s->listener, LIMITS_MAX_CLIENTS) != 0)
         return FAILURE_ERRNO(error, "cannot listen on %s, port %d", host, port);
     describe_listener(s);
     return true;
@@ -170,6 +181,7 @@ server *server_new(const server_options *options, infer_error *error) {
     pthread_mutex_init(&s->router.rendering, NULL);
     pthread_mutex_init(&s->router.rendering_short, NULL);
     s->listener = -1;
+    s->n_clients = count_affordable(LIMITS_LEAST_CLIENTS);
     s->wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     s->is_accepting = (s->wake >= 0 || FAILURE_ERRNO(error, "cannot start the server")) &&
                       listen_on(s, options->host, options->port, error) &&
@@ -182,37 +194,31 @@ server *server_new(const server_options *options, infer_error *error) {
 
 const char *server_address(const server *s) { return s->address; }
 
-bool server_is_exposed(const server *s) { return s->is_exposed; }
+bool server_is_exposed(const server *s) { return s->is_exposed && !s->router.options.keys; }
 
 // ---- Serving
 
-bool server_load(server *s, const service *offered, infer_error *error) {
+bool server_load(server *s, const service *offered, const server_limits *limits,
+                 infer_error *error) {
     s->service = *offered;
+    s->service.template_bytes = limits->template_bytes;
+    s->service.history_bytes = limits->history_bytes;
     if (!service_prepare(&s->service, error)) return false;
     s->service.vocabulary = s->vocabulary = grammar_vocabulary_new(offered->model, error);
     if (!s->vocabulary) return false;
-    s->router.allowance.max_bytes = ALLOWANCE_BYTES;
-    s->router.allowance.max_requests = MAX_CLIENTS * 3 / 4;
+    int n_clients = count_affordable(limits->n_clients);
+    if (n_clients > s->n_clients) s->n_clients = n_clients;
+    s->router.allowance.max_body = limits->body_bytes;
+    s->router.allowance.max_bytes = limits->request_bytes;
+    s->router.allowance.max_requests = n_clients * 3 / 4; // so some client can always give way
     scheduler_options scheduling = {.max_queue = offered->max_queue,
                                     .saves_prompts = offered->saves_prompts,
+                                    .save_after = SAVE_AFTER_SECONDS,
                                     .log = s->router.options.log,
                                     .user = s->router.options.user};
     s->service.scheduler = scheduler_new(offered->model, &scheduling, error);
     if (s->service.scheduler) s->router.service = &s->service;
     return s->service.scheduler != NULL;
-}
-
-// A job has its prompt and its reply as tokens. One that runs has a sampler, a grammar at work,
-// and its reply as text.
-uint64_t server_bytes(const server *s) {
-    const infer_model_info *info = infer_model_describe(s->service.model);
-    uint64_t waiting = 8 * (uint64_t)info->n_ctx;
-    uint64_t running =
-        waiting + GRAMMAR_BYTES + 64 * (uint64_t)info->n_ctx + 16 * (uint64_t)info->n_vocab;
-    uint64_t rendering = PROMPT_MAX_MEMORY + 3 * (uint64_t)HISTORY_MAX_BYTES;
-    return ALLOWANCE_BYTES + rendering + (uint64_t)MAX_CLIENTS * CLIENT_BYTES +
-           grammar_vocabulary_bytes(s->vocabulary) + (uint64_t)s->service.max_queue * waiting +
-           (uint64_t)info->n_sessions * running;
 }
 
 bool server_run(server *s, infer_error *error) {

@@ -3,6 +3,7 @@
 #ifndef SERVER_H
 #define SERVER_H
 
+#include "server/limits.h"
 #include "server/service.h"
 
 enum { SERVER_MAX_SLOTS = 64, SERVER_MAX_QUEUE = 64 };
@@ -13,7 +14,7 @@ typedef struct server server;
 typedef struct server_options {
     const char *host;
     int port;            // 0 takes a free one
-    const char *keys;    // separated by commas; NULL: no key is needed
+    const char *keys;    // one to a line; NULL: no key is needed
     const char *origins; // of the web pages that may call, separated by commas, or "*"; NULL: none
     double timeout;      // seconds for a request to arrive, for a write, and between requests
     double keep_alive;   // the longest silence in a stream
@@ -25,13 +26,11 @@ server *server_new(const server_options *options, infer_error *error);
 void server_free(server *s); // closes every connection; accepts NULL
 
 const char *server_address(const server *s); // "HOST:PORT" in numbers
-bool server_is_exposed(const server *s);     // other machines can reach it
+bool server_is_exposed(const server *s);     // other machines can use it without a key
 
 // Gets ready to answer for a model, which must outlive the server.
-bool server_load(server *s, const service *offered, infer_error *error);
-
-// The most memory that requests then take, besides the model's budget.
-uint64_t server_bytes(const server *s);
+bool server_load(server *s, const service *offered, const server_limits *limits,
+                 infer_error *error);
 
 // Runs the model on this thread until server_stop, which any thread or signal handler may call.
 bool server_run(server *s, infer_error *error);

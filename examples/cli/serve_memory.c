@@ -1,0 +1,43 @@
+// serve_memory.c: see serve_memory.h. The model is planned first, which reads no weights.
+#include "cli/serve_memory.h"
+
+#include "cli/commands.h"
+
+enum { SHORT_CONTEXT = 2048 }; // it is not shortened any further for the server's sake
+
+static server_room find_room(const infer_model_info *plan, const cli_options *options) {
+    uint64_t left = plan->prompt_cache_bytes;
+    uint64_t cache = options->cache_mebibytes < 0 ? left : (uint64_t)options->cache_mebibytes << 20;
+    server_room room = {
+        .most = left, .unused = left > cache ? left - cache : 0, .n_ctx = plan->n_ctx};
+    if (options->n_ctx || plan->n_ctx >= plan->n_ctx_train) return room;
+
+    // The context took all that it could, but for a quarter as much for the cache. It shrinks with
+    // the model's budget, and grows if the cache wants less.
+    room.most += plan->state_bytes / 2;
+    room.n_ctx += plan->n_ctx / 4;
+    return room;
+}
+
+bool serve_memory_divide(server_limits *limits, cli_options *options, infer_error *error) {
+    const bool may_shorten = !options->n_ctx;
+    for (;;) {
+        // A prompt cache without a limit takes all that the plan leaves, and so measures it.
+        cli_options trial = *options;
+        trial.cache_mebibytes = -1;
+        trial.cache_dir = NULL;
+        infer_model *plan = load_model(&trial, INFER_LOAD_PLAN, 0, error);
+        if (!plan) return false;
+        const infer_model_info *info = infer_model_describe(plan);
+        uint64_t memory = info->memory_limit;
+        int n_ctx = info->n_ctx;
+        bool fits = limits_choose(limits, plan, find_room(info, options), error);
+        infer_model_free(plan);
+        if (may_shorten && n_ctx > SHORT_CONTEXT && (!fits || limits->is_cramped)) {
+            options->n_ctx = n_ctx / 4 * 3;
+            continue;
+        }
+        if (fits) options->memory_limit = (double)(memory - limits->total_bytes);
+        return fits;
+    }
+}

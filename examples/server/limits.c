@@ -1,0 +1,92 @@
+// limits.c: see limits.h. Every limit is in proportion to the one on a body's size.
+#include "server/limits.h"
+
+#include "server/grammar.h"
+#include "server/history.h"
+#include "server/http_reader.h"
+#include "server/prompt.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    LEAST_BODY = 128 << 10,
+    LEAST_HISTORY = 1 << 20,
+    BODY_PER_TOKEN = 8, // bytes of a request that fills the context, with room to spare
+
+    PROGRAM_BYTES = 5 << 20,  // the code and the stacks that it has not touched yet
+    GRAMMAR_BYTES = 13 << 20, // the largest automaton
+    CLIENT_BYTES = 256 << 10, // the part of its thread's stack that is used
+
+    // These are bytes for each byte of the largest body. Prompts are made one at a time, and take
+    // most while the template's output is copied, or while one huge word is tokenized.
+    REQUESTS_PER_BYTE = 16,
+    TEMPLATE_PER_BYTE = PROMPT_MAX_MEMORY / HTTP_MAX_BODY,
+    HISTORY_PER_BYTE = HISTORY_MAX_BYTES / HTTP_MAX_BODY,
+    PROMPT_PER_BYTE = 54,
+};
+
+static uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
+
+static server_limits limits_for_body(size_t body_bytes, uint64_t fixed_bytes) {
+    size_t n_clients = body_bytes / (HTTP_MAX_BODY / LIMITS_MAX_CLIENTS);
+    server_limits l = {.body_bytes = body_bytes,
+                       .request_bytes = REQUESTS_PER_BYTE * body_bytes,
+                       .template_bytes = TEMPLATE_PER_BYTE * body_bytes,
+                       .history_bytes = larger(HISTORY_PER_BYTE * body_bytes, LEAST_HISTORY),
+                       .n_clients = (int)larger(n_clients, LIMITS_LEAST_CLIENTS)};
+    // The messages are there as text, as the one in hand and in their parsed form.
+    l.total_bytes = fixed_bytes + l.request_bytes + (uint64_t)PROMPT_PER_BYTE * body_bytes +
+                    3 * (uint64_t)l.history_bytes + (uint64_t)l.n_clients * CLIENT_BYTES;
+    return l;
+}
+
+// What the process has so far, of which a Vulkan driver's libraries can be 50 MiB. It is 0 without
+// /proc.
+static uint64_t resident_bytes(void) {
+    buffer sizes = {0};
+    bool ok = buffer_read_file(&sizes, "/proc/self/statm", 1024, NULL);
+    const char *resident = ok ? strchr(sizes.data, ' ') : NULL;
+    uint64_t n_pages = resident ? strtoull(resident, NULL, 10) : 0;
+    buffer_free(&sizes);
+    return n_pages * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+// A job that runs has a sampler, a grammar at work, and its reply as tokens and as text.
+static bool measure_fixed(uint64_t *bytes, const infer_model *model, int n_ctx,
+                          infer_error *error) {
+    const infer_model_info *info = infer_model_describe(model);
+    grammar_vocabulary *vocabulary = grammar_vocabulary_new(model, error);
+    if (!vocabulary) return false;
+    uint64_t job = GRAMMAR_BYTES + 72 * (uint64_t)n_ctx + 16 * (uint64_t)info->n_vocab;
+    *bytes = resident_bytes() + PROGRAM_BYTES + grammar_vocabulary_bytes(vocabulary) +
+             (uint64_t)info->n_sessions * job;
+    grammar_vocabulary_free(vocabulary);
+    return true;
+}
+
+// Requests get what is unused, or a quarter of the room, or enough for one that fills the context:
+// whichever is most.
+bool limits_choose(server_limits *limits, const infer_model *model, server_room room,
+                   infer_error *error) {
+    uint64_t fixed;
+    if (!measure_fixed(&fixed, model, room.n_ctx, error)) return false;
+    *limits = limits_for_body(LEAST_BODY, fixed);
+    if (limits->total_bytes > room.most)
+        return FAILURE(error, INFER_ERROR_MEMORY,
+                       "the model leaves %.1f MiB of the memory, and serving it needs %.1f MiB; "
+                       "raise --memory, or lower -c or -np",
+                       (double)room.most / (1 << 20), (double)limits->total_bytes / (1 << 20));
+    uint64_t needed = (uint64_t)BODY_PER_TOKEN * (uint64_t)room.n_ctx;
+    uint64_t share = larger(room.unused, fixed + (room.most - fixed) / 4);
+    for (size_t body = LEAST_BODY; body <= HTTP_MAX_BODY; body += LEAST_BODY) {
+        server_limits next = limits_for_body(body, fixed);
+        bool is_needed = limits->body_bytes < needed;
+        if (next.total_bytes > (is_needed ? room.most : share)) break;
+        *limits = next;
+    }
+    limits->is_cramped = (limits->body_bytes < needed && limits->body_bytes < HTTP_MAX_BODY) ||
+                         limits->total_bytes > larger(room.unused, room.most / 4 * 3);
+    return true;
+}
