@@ -18,7 +18,9 @@ void format_refuse(uint32_t id, infer_error *err) {
     static const char names[][8] = {
         [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0", [42] = "Q2_0",
     };
-    const char *name = id < (uint32_t)COUNT_OF(names) && *names[id] ? names[id] : "unknown";
+    enum { IK_FIRST = 133, IK_LAST = 399 }; // the ids of the types that ik_llama.cpp adds
+    const char *name = id >= IK_FIRST && id <= IK_LAST ? "only for ik_llama.cpp" : "unknown";
+    if (id < (uint32_t)COUNT_OF(names) && *names[id]) name = names[id];
     char known[256] = "";
     for (int i = 0; i < COUNT_OF(format_table); i++)
         list_append(known, sizeof known, format_table[i].name);
