@@ -278,6 +278,35 @@ static void test_chat_settings(void) {
     infer_model_free(model);
 }
 
+static void test_stop_tokens(void) {
+    copy_fixture("llama");
+    edit("generation_config.json", NULL, "{\"eos_token_id\": [295, 293, 70, 71, 70]}");
+    infer_error error = {0};
+    infer_model *model = convert_and_load(&error);
+    REQUIRE(model, "%s", error.message);
+    static const infer_token stops[] = {295, 293, 70, 71};
+    for (int i = 0; i < COUNT_OF(stops); i++)
+        CHECK(infer_token_flags(model, stops[i]) & INFER_TOKEN_STOP, "token %d", stops[i]);
+    infer_model_free(model);
+    edit("generation_config.json", NULL, "{\"eos_token_id\": [70, 71, 72, 73]}");
+    expect_refusal("more stop tokens than GGUF holds");
+}
+
+static void test_suppressed_tokens(void) {
+    copy_fixture("llama");
+    edit("generation_config.json", NULL, "{\"suppress_tokens\": [70, 99999, 72]}");
+    infer_error error = {0};
+    REQUIRE(convert(&error), "%s", error.message);
+    gguf g;
+    arena a = {0};
+    bool is_open = gguf_open(&g, &(gguf_source){.path = output.text}, &a, &error);
+    const gguf_value *ids = is_open ? gguf_find(&g, "tokenizer.ggml.suppress_tokens") : NULL;
+    CHECK(ids && ids->count == 2 && gguf_number_at(ids, 0) == 70 && gguf_number_at(ids, 1) == 72,
+          "the ids within the vocabulary: %s", error.message);
+    gguf_close(&g);
+    arena_free(&a);
+}
+
 // The expected ids are those of Hugging Face's tokenizers. "bc" must win over "ab", whose id is
 // lower.
 static void test_sentencepiece(void) {
@@ -392,6 +421,8 @@ int main(void) {
     RUN(test_dflash_windows);
     RUN(test_utf16_files);
     RUN(test_chat_settings);
+    RUN(test_stop_tokens);
+    RUN(test_suppressed_tokens);
     RUN(test_sentencepiece);
     RUN(test_damaged_weights);
     RUN(test_output);

@@ -209,27 +209,50 @@ static int64_t find_opener(const vocabulary *v, const json *processor) {
     return find_named(v, json_get(json_get(first, "SpecialToken"), "id"));
 }
 
-// Generation may stop at a list of ids. GGUF has two more keys for them. The end of a text does not
-// take one: it ends no turn, and runtimes stop at it by name.
-static void write_stops(const vocabulary *v, int64_t eos, metadata *m) {
+// Runtimes stop at these whatever the file says.
+static bool is_stop_by_name(const char *text) {
+    static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",
+                                        "<|eot_id|>", "<|eom_id|>"};
+    for (size_t i = 0; i < LENGTH_OF(names); i++)
+        if (strcmp(text, names[i]) == 0) return true;
+    return false;
+}
+
+// Generation may stop at a list of ids. GGUF has just two more keys for them, which go to the
+// tokens that need one.
+static bool write_stops(const vocabulary *v, int64_t eos, metadata *m, infer_error *error) {
     const json *ids = json_get(v->generation, "eos_token_id");
     if (!ids) ids = config_get(v->config, "eos_token_id");
     bool is_list = json_is(ids, JSON_ARRAY);
-    int64_t eot = -1;
+    int64_t eot = -1, eom = -1;
     for (const json *item = is_list ? json_first(ids) : ids; item;
          item = is_list ? json_next(item) : NULL) {
         int64_t id = checked_id(v, item);
         const char *text = id < 0 ? NULL : v->tokens[id].text;
-        if (!text || id == eos || id == eot || strcmp(text, "<|endoftext|>") == 0 ||
-            strcmp(text, "<|end_of_text|>") == 0)
-            continue;
-        metadata_u32(m, eot < 0 ? "eot_token_id" : "eom_token_id", id);
-        if (eot >= 0) return;
-        eot = id;
+        if (!text || id == eos || id == eot || id == eom || is_stop_by_name(text)) continue;
+        if (eom >= 0)
+            return FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                           "eos_token_id lists more stop tokens than GGUF holds, so the model "
+                           "would not stop at \"%.40s\"",
+                           text);
+        *(eot < 0 ? &eot : &eom) = id;
     }
+    if (eot >= 0) metadata_u32(m, "eot_token_id", eot);
+    if (eom >= 0) metadata_u32(m, "eom_token_id", eom);
+    return true;
 }
 
-static void write_roles(vocabulary *v, metadata *m) {
+// The tokens that must never be sampled.
+static void write_suppressed(const vocabulary *v, metadata *m) {
+    const json *ids = json_get(v->generation, "suppress_tokens");
+    uint64_t count = 0;
+    for (const json *id = json_first(ids); id; id = json_next(id)) count += checked_id(v, id) >= 0;
+    if (count) metadata_array(m, "suppress_tokens", METADATA_I32, count);
+    for (const json *id = json_first(ids); id; id = json_next(id))
+        if (checked_id(v, id) >= 0) metadata_put_u32(&m->bytes, (uint32_t)checked_id(v, id));
+}
+
+static bool write_roles(vocabulary *v, metadata *m, infer_error *error) {
     int64_t opener = find_opener(v, json_get(v->tokenizer, "post_processor"));
     int64_t bos = opener >= 0 ? opener : find_role(v, "bos");
     int64_t eos = find_role(v, "eos"), padding = find_role(v, "pad");
@@ -241,9 +264,10 @@ static void write_roles(vocabulary *v, metadata *m) {
     if (eos >= 0) metadata_u32(m, "eos_token_id", eos);
     if (padding >= 0) metadata_u32(m, "padding_token_id", padding);
     if (unknown >= 0) metadata_u32(m, "unknown_token_id", unknown);
-    write_stops(v, eos, m);
     metadata_bool(m, "add_bos_token",
                   bos >= 0 && json_bool(json_get(v->settings, "add_bos_token"), opener >= 0));
+    write_suppressed(v, m);
+    return write_stops(v, eos, m, error);
 }
 
 static bool write_tokenizer(vocabulary *v, metadata *m, infer_error *error) {
@@ -254,8 +278,7 @@ static bool write_tokenizer(vocabulary *v, metadata *m, infer_error *error) {
     metadata_string(m, "model", v->splitter->is_sentencepiece ? "llama" : "gpt2");
     metadata_string(m, "pre", v->splitter->pre);
     metadata_bool(m, "add_space_prefix", v->splitter->adds_space);
-    write_roles(v, m);
-    if (!convert_merges(v, m, error)) return false;
+    if (!write_roles(v, m, error) || !convert_merges(v, m, error)) return false;
     write_tokens(v, m);
     return true;
 }
