@@ -1,10 +1,12 @@
 // mock_hub.h: a small Hugging Face on two loopback ports, in a child process. The site lists one
-// repository, o/r, in pages of two files, and redirects each download to the store.
+// repository, o/r, in pages of two files, and redirects each download to the store. A request for
+// a range with an end counts as reading a header, and one without as a download.
 #ifndef MOCK_HUB_H
 #define MOCK_HUB_H
 
 #include "check.h"
 #include "common/util.h"
+#include "hub/sha256.h"
 
 #include <arpa/inet.h>
 #include <poll.h>
@@ -17,7 +19,8 @@
 
 #define MOCK_TOKEN "hf_test"
 
-enum { MOCK_SITE, MOCK_STORE, MOCK_FILES = 10, MOCK_FILE_BYTES = 1 << 19 };
+enum { MOCK_SITE, MOCK_STORE, MOCK_FILES = 10, MOCK_FILE_BYTES = 1 << 20, MOCK_FAULTS = 8 };
+enum { MOCK_HANG_UP = 1 }; // in place of a status: no reply at all
 
 // Shared with the child, which reads it only while it answers a request.
 typedef struct mock_hub {
@@ -25,18 +28,22 @@ typedef struct mock_hub {
         int n_files;
         char paths[MOCK_FILES][64];
         size_t sizes[MOCK_FILES];
-        int version;        // in every hash
-        int served_version; // if not 0, the version that downloads claim
-        int status;         // if not 0, the answer to everything
-        size_t budget;      // if not 0, the bytes of files after which connections are dropped
-        size_t cut;         // if not 0, the bytes after which each download is dropped
+        char hashes[MOCK_FILES][SHA256_DIGITS + 1]; // as listed; empty: it is not in Git LFS
+        const char *served_hash; // if not NULL, a literal that downloads claim instead
+        int status;              // if not 0, the answer to everything
+        int faults[MOCK_FAULTS]; // statuses for the next downloads, in turn; 0: a sound reply
+        int listing_fault;       // if not 0, the status for the next request for a later page
+        char fault_header[64];   // a line that is sent with those statuses
+        size_t budget; // if not 0, the bytes of downloads after which connections are dropped
+        size_t cut;    // if not 0, the bytes after which each reply of the store is dropped
         bool ignores_ranges;
         bool sends_too_much;
         uint64_t listed_size; // if not 0, the size that the listing gives
+        uint64_t served_size; // if not 0, the size that the store gives
         const char *location; // if not NULL, a literal that downloads are redirected to
 
-        int n_requests, n_tokens[2];
-        size_t bytes_sent;
+        int n_requests, n_downloads, n_tokens[2];
+        size_t bytes_sent, header_bytes_sent; // of downloads, and of the other ranges
     } state;
     char contents[MOCK_FILES][MOCK_FILE_BYTES];
     int ports[2], lifeline;
@@ -49,14 +56,16 @@ CHECK_HELPER void mock_list(const mock_hub *m, int first, buffer *reply) {
         buffer_format(reply, "link: <http://127.0.0.1:%d/page/%d>; rel=\"next\"\r\n",
                       m->ports[MOCK_SITE], first + 2);
     buffer_add_string(reply, "\r\n[{\"type\": \"directory\", \"size\": 0, \"path\": \"d.gguf\"}");
-    for (int i = first; i < first + 2 && i < m->state.n_files; i++)
+    for (int i = first; i < first + 2 && i < m->state.n_files; i++) {
         buffer_format(
-            reply,
-            ", {\"type\": \"file\", \"path\": \"%s\", \"size\": %llu, \"lfs\": {\"oid\": "
-            "\"%064x\"}}",
+            reply, ", {\"type\": \"file\", \"path\": \"%s\", \"size\": %llu, \"oid\": \"%040d\"",
             m->state.paths[i],
             (unsigned long long)(m->state.listed_size ? m->state.listed_size : m->state.sizes[i]),
-            m->state.version);
+            i);
+        if (*m->state.hashes[i])
+            buffer_format(reply, ", \"lfs\": {\"oid\": \"%s\"}", m->state.hashes[i]);
+        buffer_add_string(reply, "}");
+    }
     buffer_add_string(reply, "]");
 }
 
@@ -67,9 +76,12 @@ CHECK_HELPER void mock_redirect(const mock_hub *m, char *path, buffer *reply) {
     }
     int i = 0;
     while (i < m->state.n_files && strcmp(path, m->state.paths[i]) != 0) i++;
-    buffer_format(reply, "HTTP/1.1 %d X\r\nx-linked-etag: \"%064x\"\r\nlocation: ",
-                  i < m->state.n_files ? 302 : 404,
-                  m->state.served_version ? m->state.served_version : m->state.version);
+    if (i == m->state.n_files) {
+        buffer_add_string(reply, "HTTP/1.1 404 X\r\n\r\n");
+        return;
+    }
+    buffer_format(reply, "HTTP/1.1 302 X\r\nx-linked-etag: \"%s\"\r\nlocation: ",
+                  m->state.served_hash ? m->state.served_hash : m->state.hashes[i]);
     if (m->state.location)
         buffer_add_string(reply, m->state.location);
     else
@@ -77,23 +89,47 @@ CHECK_HELPER void mock_redirect(const mock_hub *m, char *path, buffer *reply) {
     buffer_add_string(reply, "\r\n\r\nMoved");
 }
 
+CHECK_HELPER void mock_fail(const mock_hub *m, int status, buffer *reply) {
+    if (status != MOCK_HANG_UP)
+        buffer_format(reply, "HTTP/1.1 %d X\r\n%s\r\n<html>", status, m->state.fault_header);
+}
+
 CHECK_HELPER void mock_send(mock_hub *m, long i, const char *range, buffer *reply) {
-    size_t size = m->state.sizes[i];
-    size_t start =
-        range && !m->state.ignores_ranges ? strtoul(strchr(range, '=') + 1, NULL, 10) : 0;
-    size_t count = size - start;
-    buffer_format(reply, "HTTP/1.1 %d X\r\n", start ? 206 : 200);
-    if (start) buffer_format(reply, "Content-Range: bytes %zu-%zu/%zu\r\n", start, size - 1, size);
+    char *dash = NULL;
+    size_t size = m->state.sizes[i], start = strtoul(strchr(range, '=') + 1, &dash, 10);
+    bool is_download = dash[1] == '\r';
+    size_t end = is_download ? size : strtoul(dash + 1, NULL, 10) + 1;
+    int turn = is_download ? m->state.n_downloads++ : MOCK_FAULTS;
+    if (turn < MOCK_FAULTS && m->state.faults[turn]) {
+        mock_fail(m, m->state.faults[turn], reply);
+        return;
+    }
+    if (m->state.ignores_ranges) start = 0;
+    if (m->state.ignores_ranges || end > size) end = size;
+    size_t count = end - start;
+    buffer_format(reply, "HTTP/1.1 %d X\r\n", m->state.ignores_ranges ? 200 : 206);
+    if (!m->state.ignores_ranges)
+        buffer_format(reply, "Content-Range: bytes %zu-%zu/%llu\r\n", start, end - 1,
+                      (unsigned long long)(m->state.served_size ? m->state.served_size : size));
     if (m->state.sends_too_much)
         count++;
     else
         buffer_format(reply, "Content-Length: %zu\r\n", count);
     buffer_add_string(reply, "\r\n");
     if (m->state.cut && count > m->state.cut) count = m->state.cut;
-    if (m->state.budget && count > m->state.budget - m->state.bytes_sent)
+    if (is_download && m->state.budget && count > m->state.budget - m->state.bytes_sent)
         count = m->state.budget - m->state.bytes_sent;
-    m->state.bytes_sent += count;
+    *(is_download ? &m->state.bytes_sent : &m->state.header_bytes_sent) += count;
     buffer_add(reply, m->contents[i] + start, count);
+}
+
+CHECK_HELPER void mock_page(mock_hub *m, int first, buffer *reply) {
+    if (first > 0 && m->state.listing_fault) {
+        mock_fail(m, m->state.listing_fault, reply);
+        m->state.listing_fault = 0;
+    } else {
+        mock_list(m, first, reply);
+    }
 }
 
 CHECK_HELPER void mock_answer(mock_hub *m, int side, int connection) {
@@ -111,13 +147,15 @@ CHECK_HELPER void mock_answer(mock_hub *m, int side, int connection) {
 
     buffer reply = {0};
     if (m->state.status)
-        buffer_format(&reply, "HTTP/1.1 %d X\r\n\r\n<html>", m->state.status);
+        mock_fail(m, m->state.status, &reply);
+    else if (side == MOCK_STORE && !range) // as the real one answers for a very large file
+        mock_fail(m, 400, &reply);
     else if (side == MOCK_STORE)
         mock_send(m, strtol(path + 1, NULL, 10), range, &reply);
     else if (strcmp(path, "/api/models/o/r/tree/main?recursive=true") == 0)
         buffer_add_string(&reply, "HTTP/1.1 307 X\r\nLocation: /page/0\r\n\r\n");
     else if (string_starts(path, "/page/"))
-        mock_list(m, (int)strtol(path + strlen("/page/"), NULL, 10), &reply);
+        mock_page(m, (int)strtol(path + strlen("/page/"), NULL, 10), &reply);
     else if (string_starts(path, "/o/r/resolve/main/"))
         mock_redirect(m, path + strlen("/o/r/resolve/main/"), &reply);
     else

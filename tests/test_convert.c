@@ -173,9 +173,9 @@ static void test_dflash(void) {
                                        NULL};
     const char *folder = "tests/fixtures/drafts/dflash-causal";
     infer_error error = {0};
-    REQUIRE(convert_check_folder(folder, &error) &&
-                convert_folder(folder, output.text, NULL, NULL, NULL, &error),
-            "%s", error.message);
+    CHECK(!convert_check_folder(folder, &error) && strstr(error.message, "DFlash drafter"),
+          "it does not run by itself: %s", error.message);
+    REQUIRE(convert_folder(folder, output.text, NULL, NULL, NULL, &error), "%s", error.message);
     compare_files("tests/fixtures/drafts/dflash-causal.gguf", keys, FORMAT_BF16);
 }
 

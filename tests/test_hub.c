@@ -1,27 +1,22 @@
-// test_hub.c: choosing files, and downloading them with the real curl from a mock on loopback.
-#include "disk_faults.h"
-#include "hub/hub.h"
+// test_hub.c: which file of a repository is fetched, which is refused, and what the cache keeps.
 #include "hub/listing.h"
-#include "mock_hub.h"
-#include "scratch.h"
+#include "hub_cases.h"
 
 #include <dirent.h>
-#include <sys/resource.h>
 
-enum { FILE_BYTES = 200000 };
+#define DFLASH FIXTURES "drafts/dflash.gguf"
+#define MTP_HEAD "models/bundled-mtp.gguf"
 
-static mock_hub *mock;
-static disk_path scratch, cache;
-static infer_error error;
-
-static void test_choice(void) {
+static void test_order_of_names(void) {
     static const struct {
-        const char *quant, *paths[5]; // the first path is the one to choose
+        const char *quant, *paths[5]; // the first path is the one to try first
     } cases[] = {
         {NULL, {"m-Q4_K_M.gguf", "m-Q2_K.gguf", "m-Q8_0.gguf", "m-UD-Q4_K_M.gguf"}},
         {NULL, {"m-Q8_0.gguf", "m-F16.gguf", "mtp-m-Q4_K_M.gguf", "mmproj-Q4_0.gguf"}},
         {NULL, {"the-only-model.gguf", "imatrix.gguf", "m.safetensors"}},
         {NULL, {"a-long-name.gguf", "../m.gguf", "/m.gguf", "a/../m.gguf", "a\\m.gguf"}},
+        {NULL, {"gpt-oss-MXFP4.gguf", "eagle3-gpt-oss-Q8_0.gguf", "m-Q8_0.gguf", "m-BF16.gguf"}},
+        {"BF16", {"BF16/model-BF16.gguf", "MTP/m-BF16-MTP.gguf", "dspark-BF16.gguf"}},
         {"q4_k", {"model.Q4_K.gguf", "m.Q4_K_M.gguf", "m.IQ4_K.gguf"}},
         {"F16", {"model_f16.gguf", "m-BF16.gguf", "m.mmproj-f16.gguf"}},
         {"BF16", {"model-BF16-BF16.gguf", "m-BF16-Q4_0.gguf"}},
@@ -41,59 +36,135 @@ static void test_choice(void) {
     }
 }
 
-static void set_endpoint(int port) {
-    char url[64];
-    snprintf(url, sizeof url, "http://127.0.0.1:%d/", port);
-    setenv("HF_ENDPOINT", url, 1);
-}
-
-static void reset(void) {
-    memset(&mock->state, 0, sizeof mock->state);
-    scratch_remove(cache.text);
-    set_endpoint(mock->ports[MOCK_SITE]);
-    setenv("INFER_CACHE", cache.text, 1);
-    unsetenv("HF_TOKEN");
-}
-
-static void fill(int index, uint64_t seed) {
-    for (int i = 0; i < FILE_BYTES; i++) mock->contents[index][i] = (char)check_random(&seed);
-}
-
-static int publish(const char *path) {
-    int index = mock->state.n_files++;
-    snprintf(mock->state.paths[index], sizeof *mock->state.paths, "%s", path);
-    mock->state.sizes[index] = FILE_BYTES;
-    fill(index, (uint64_t)index);
+static int publish_variant(const char *path, const char *edits) {
+    infer_bytes variant = variant_of("llama", edits);
+    int index = publish_bytes(path, variant.data, variant.size);
+    free((void *)variant.data);
     return index;
 }
 
-static void publish_bytes(const char *path, const void *bytes, size_t size) {
-    int index = publish(path);
-    if (size > MOCK_FILE_BYTES) abort();
-    memcpy(mock->contents[index], bytes, size);
-    mock->state.sizes[index] = size;
+// The entry of a tensor from its rank on: the rank, as many dimensions, and its weight type.
+static char *find_entry(int index, const char *tensor) {
+    char *name = memmem(mock->contents[index], mock->state.sizes[index], tensor, strlen(tensor));
+    if (!name) abort();
+    return name + strlen(tensor);
 }
 
-static bool holds(const char *path, int index) {
-    return scratch_holds(path, mock->contents[index], mock->state.sizes[index]);
+static void retype(int index, const char *tensor, uint32_t type) {
+    char *entry = find_entry(index, tensor);
+    memcpy(entry + sizeof(uint32_t) + (size_t)entry[0] * sizeof(uint64_t), &type, sizeof type);
+    list_hash(index);
 }
 
-static bool fetches(const char *spec, int index) {
-    char *path = hub_fetch(spec, NULL, NULL, &error);
-    bool ok = holds(path, index);
-    free(path);
-    return ok;
+static void reshape(int index, const char *tensor, const uint64_t *dimensions) {
+    char *entry = find_entry(index, tensor);
+    memcpy(entry + sizeof(uint32_t), dimensions, (size_t)entry[0] * sizeof *dimensions);
+    list_hash(index);
 }
 
-static bool refuses(const char *spec, const char *message) {
-    error = (infer_error){0};
-    char *path = hub_fetch(spec, NULL, NULL, &error);
-    bool ok = !path && strstr(error.message, message);
-    free(path);
-    return ok;
+static void test_headers_decide(void) {
+    static const struct {
+        const char *spec, *model, *other; // the other has the better name
+        const char *source, *edits;       // of the other: a file, or changes to the model
+    } cases[] = {
+        {"o/r", "m-Q8_0.gguf", "m-Q4_K_M.gguf", DFLASH, NULL},
+        {"o/r", "m-Q8_0.gguf", "m-Q4_K_M.gguf", MTP_HEAD, NULL},
+        {"o/r", "m-MXFP4.gguf", "m-Q4_0.gguf", NULL, "general.architecture=eagle3"},
+        {"o/r:F16", "model-F16.gguf", "v-F16.gguf", NULL, "general.architecture=clip"},
+        {"o/r", "m-Q8_0.gguf", "m-Q4_0.gguf", FIXTURES "heldout.txt", NULL},
+        {"o/r", "mtp-tuned-Q8_0.gguf", "m-Q4_K_M.gguf", DFLASH, NULL},
+        {"o/r", "m-UD-TQ1_0.gguf", "m-Q4_K_M.gguf", NULL, "tokenizer.ggml.pre=unheard-of"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        reset();
+        int model = publish_file(cases[i].model, FIXTURES "models/qwen3moe-mixed.gguf");
+        if (cases[i].source)
+            publish_file(cases[i].other, cases[i].source);
+        else
+            publish_variant(cases[i].other, cases[i].edits);
+        CHECK(fetches(cases[i].spec, model) && mock->state.n_downloads == 1, "case %zu: %s", i,
+              error.message);
+    }
 }
 
-#define EXPECT(condition) CHECK(condition, "%s", error.message)
+static bool refuses_early(const char *spec, const char *message) {
+    return refuses(spec, message) && mock->state.n_downloads == 0 && access(cache.text, F_OK) != 0;
+}
+
+static void test_refusals(void) {
+    static const struct {
+        const char *edits;
+        uint32_t type; // if not 0, of one matrix
+        const char *message;
+    } cases[] = {
+        {"general.architecture=mamba", 0, "m-Q8_0.gguf: architecture 'mamba' is not one of"},
+        {"tokenizer.ggml.pre=unheard-of", 0, "unheard-of"},
+        {".block_count=9", 0, "is missing"},
+        {"", 35, "weight type 35 (TQ2_0)"},
+        {"", 64, "weight type 64 (unknown)"},
+        {"", 144, "weight type 144 (only for ik_llama.cpp)"},
+        {"", 157, "weight type 157 (only for ik_llama.cpp)"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        reset();
+        int index = publish_variant("m-Q8_0.gguf", cases[i].edits);
+        if (cases[i].type) retype(index, "blk.1.ffn_up.weight", cases[i].type);
+        publish_file("m-DRAFT-Q8_0.gguf", FIXTURES "models/qwen3.gguf");
+        CHECK(refuses_early("o/r", cases[i].message), "%s: %s", cases[i].message, error.message);
+        CHECK(mock->state.header_bytes_sent == HEADER_READ_BYTES, "%s", cases[i].message);
+    }
+
+    reset();
+    publish("m-Q8_0.gguf");
+    publish_file("dflash-m-Q4_0.gguf", DFLASH);
+    EXPECT(refuses_early("o/r:Q4_0", "there are also: Q8_0"));
+
+    reset();
+    retype(publish_split_model("m") + 2, "_exps.weight", 157);
+    EXPECT(refuses_early("o/r", "ik_llama.cpp"));
+}
+
+// Puts a long key before the others, or after general.architecture.
+static int publish_long_header(const char *edits, size_t n_bytes, bool is_first) {
+    int index = publish_variant("m.gguf", edits);
+    uint8_t *bytes = (uint8_t *)mock->contents[index];
+    size_t *size = &mock->state.sizes[index], at = VARIANT_HEADER + (is_first ? 0 : VARIANT_ROOM);
+    memmove(bytes + at + n_bytes, bytes + at, *size - at);
+    uint8_t *length = variant_put(variant_put_text(bytes + at, "long"), VARIANT_STRING, 4);
+    variant_put(length, (uint64_t)(bytes + at + n_bytes - length - 8), 8);
+    bytes[VARIANT_KEY_COUNT]++;
+    *size += n_bytes;
+    list_hash(index);
+    return index;
+}
+
+static void test_long_headers(void) {
+    // The first read ends in the long key, in the vocabulary and in the tensor table.
+    static const size_t lengths[] = {300000, 61440, 57856};
+    for (size_t i = 0; i < LENGTH_OF(lengths); i++) {
+        reset();
+        CHECK(fetches("o/r", publish_long_header("", lengths[i], true)), "%zu: %s", lengths[i],
+              error.message);
+    }
+    reset();
+    publish_long_header("general.architecture=mamba", 1 << 18, false);
+    EXPECT(refuses_early("o/r", "'mamba'") && mock->state.header_bytes_sent == HEADER_READ_BYTES);
+}
+
+// Only the disk limits the size of a model, since workers may have the memory for it.
+static void test_huge_model(void) {
+    enum { WIDTH = 32, EXPERT_WIDTH = 1 << 20, N_EXPERTS = 1024 }; // 384 GiB of floats
+    infer_bytes model =
+        variant_of("qwen3moe", ".expert_count=1024 .expert_feed_forward_length=1048576");
+    int index = publish_bytes("m.gguf", model.data, model.size);
+    free((void *)model.data);
+    reshape(index, "ffn_gate_inp.weight", (uint64_t[]){WIDTH, N_EXPERTS});
+    reshape(index, "ffn_gate_exps.weight", (uint64_t[]){WIDTH, EXPERT_WIDTH, N_EXPERTS});
+    reshape(index, "ffn_up_exps.weight", (uint64_t[]){WIDTH, EXPERT_WIDTH, N_EXPERTS});
+    reshape(index, "ffn_down_exps.weight", (uint64_t[]){EXPERT_WIDTH, WIDTH, N_EXPERTS});
+    mock->state.listed_size = mock->state.served_size = 1ULL << 46;
+    EXPECT(refuses("o/r", "not enough disk space"));
+}
 
 static void test_cache(void) {
     int small = publish("m-Q5_0.gguf"), large = publish("m-Q8_0.gguf");
@@ -103,8 +174,6 @@ static void test_cache(void) {
     EXPECT(refuses("o/r:Q4_K", "no Q4_K; there are: Q5_0, Q8_0, Q4_0"));
     int tiny = publish("m-UD-Q2_K_XL.gguf");
     EXPECT(fetches("o/r:Q2_K_XL", tiny));
-    publish("m-TQ2_0.gguf");
-    EXPECT(refuses("o/r:TQ2_0", "does not run TQ2_0"));
     mock->state.n_requests = 0;
     EXPECT(fetches("o/r:Q5_0", small) && fetches("o/r", spaced) && fetches("o/r:Q4_0", spaced));
     EXPECT(mock->state.n_requests == 0);
@@ -119,141 +188,54 @@ static void test_cache(void) {
     EXPECT(holds(disk_join(cache.text, ".cache/infer/o/r/m-Q8_0.gguf", "").text, large));
 }
 
+static void test_cached_drafters(void) {
+    static const struct {
+        const char *spec, *name, *source;
+        bool is_default;
+    } cases[] = {
+        {"o/r", "eagle3-m-Q8_0.gguf", DFLASH, true},
+        {"o/r", "dflash-m-Q4_K_M.gguf", DFLASH, false},
+        {"o/r:BF16", "MTP-m-BF16-MTP.gguf", MTP_HEAD, false},
+        {"o/r:BF16", "h-BF16.gguf", MTP_HEAD, true},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        reset();
+        int model = publish("model-BF16.gguf"),
+            other = publish_file(cases[i].name, cases[i].source);
+        EXPECT(disk_make_folders(cached("").text, &error));
+        scratch_write(cached(cases[i].name).text, mock->contents[other], mock->state.sizes[other]);
+        if (cases[i].is_default)
+            scratch_write(cached(".default").text, cases[i].name, strlen(cases[i].name));
+        mock->state.status = 404;
+        CHECK(refuses(cases[i].spec, cases[i].name), "%s: %s", cases[i].name, error.message);
+        mock->state.status = 0;
+        CHECK(fetches(cases[i].spec, model), "%s: %s", cases[i].name, error.message);
+        mock->state.n_requests = 0;
+        CHECK(fetches(cases[i].spec, model) && mock->state.n_requests == 0, "%s", cases[i].name);
+    }
+}
+
 static void test_split_model(void) {
-    int first = publish("Q8_0/m-00001-of-00002.gguf");
-    EXPECT(refuses("o/r", "m-00002-of-00002.gguf is missing"));
-    int second = publish("Q8_0/m-00002-of-00002.gguf");
-    mock->state.budget = FILE_BYTES + 10;
+    int first = publish_split_model("Q8_0/m");
+    const size_t *sizes = mock->state.sizes;
+    mock->state.n_files--;
+    EXPECT(refuses("o/r", "m-00003-of-00003.gguf is missing"));
+    mock->state.n_files++;
+    mock->state.budget = sizes[first] + 10;
     EXPECT(refuses("o/r:Q8_0", "lost the connection"));
     mock->state.budget = 0;
     EXPECT(fetches("o/r:Q8_0", first));
-    EXPECT(holds(disk_join(cache.text, "o/r/Q8_0-m-00002-of-00002.gguf", "").text, second));
-    EXPECT(mock->state.bytes_sent == (size_t)2 * FILE_BYTES);
+    EXPECT(holds(cached("Q8_0-m-00002-of-00003.gguf").text, first + 1));
+    EXPECT(mock->state.bytes_sent == sizes[0] + sizes[1] + sizes[2]);
 }
 
-static void start_and_break(void) {
-    reset();
-    publish("m.gguf");
-    mock->state.budget = FILE_BYTES / 3;
-    EXPECT(refuses("o/r", "lost the connection"));
-    mock->state.budget = 0;
-}
-
-static void test_resuming(void) {
-    start_and_break();
-    mock->state.cut = FILE_BYTES / 4;
-    EXPECT(fetches("o/r", 0) && mock->state.bytes_sent == FILE_BYTES);
-
-    start_and_break();
-    mock->state.ignores_ranges = true;
-    EXPECT(fetches("o/r", 0));
-
-    start_and_break();
-    fill(0, 99);
-    mock->state.served_version = 1; // it changes between the listing and the download
-    EXPECT(refuses("o/r", "not the file that was listed"));
-    mock->state.version = 1;
-    EXPECT(fetches("o/r", 0));
-}
-
-static bool download_fails(void) { return refuses("o/r", "cannot write"); }
-
-static void test_full_disks_and_kills(void) {
-    static const size_t places[] = {0, 1000, FILE_BYTES / 2, FILE_BYTES - 1};
-    for (size_t i = 0; i < N_DISK_FAULTS * LENGTH_OF(places); i++) {
-        reset();
-        publish("m.gguf");
-        EXPECT(disk_fault_strikes(i % N_DISK_FAULTS, places[i / N_DISK_FAULTS], download_fails));
-        EXPECT(disk_file_size(disk_join(cache.text, "o/r/m.gguf", "").text) < 0);
-        EXPECT(fetches("o/r", 0));
-    }
-}
-
-static void test_two_processes(void) {
-    publish("m.gguf");
-    mock->state.cut = FILE_BYTES / 4;
-    pid_t other = fork();
-    if (other == 0) _exit(!fetches("o/r", 0));
-    EXPECT(fetches("o/r", 0));
-    int status = 1;
-    EXPECT(waitpid(other, &status, 0) == other && status == 0);
-    EXPECT(mock->state.bytes_sent == FILE_BYTES);
-}
-
-static void test_token(void) {
-    publish("m.gguf");
-    setenv("HF_TOKEN", MOCK_TOKEN "\nheader = x", 1);
-    EXPECT(refuses("o/r", "HF_TOKEN holds") && !strstr(error.message, MOCK_TOKEN));
-    EXPECT(mock->state.n_requests == 0);
-    setenv("HF_TOKEN", MOCK_TOKEN, 1);
-    EXPECT(fetches("o/r", 0));
-    EXPECT(mock->state.n_tokens[MOCK_SITE] == mock->state.n_requests - 1);
-    EXPECT(mock->state.n_tokens[MOCK_STORE] == 0);
-}
-
-static void test_bad_servers(void) {
-    static const struct {
-        int status;
-        const char *message;
-    } cases[] = {{401, "needs HF_TOKEN"},
-                 {403, "accept its terms"},
-                 {404, "does not exist"},
-                 {500, "HTTP 500"},
-                 {200, "not JSON"}};
-    EXPECT(refuses("o/r", "no GGUF or safetensors"));
-    publish("m.gguf");
-    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
-        mock->state.status = cases[i].status;
-        EXPECT(refuses("o/r", cases[i].message));
-    }
-    mock->state.status = 0;
-    EXPECT(access(cache.text, F_OK) != 0);
-
-    mock->state.location = "not-http:m.gguf";
-    EXPECT(refuses("o/r", "not an HTTP address"));
-    mock->state.location = "/o/r/resolve/main/m.gguf";
-    EXPECT(refuses("o/r", "redirects over"));
-    mock->state.location = NULL;
-    mock->state.sends_too_much = true;
-    EXPECT(refuses("o/r", "sent more"));
-    mock->state.sends_too_much = false;
-    mock->state.listed_size = FILE_BYTES + 1;
-    EXPECT(refuses("o/r", "not the file that was listed"));
-    mock->state.listed_size = 0;
-    EXPECT(fetches("o/r", 0));
-}
-
-static void test_bad_machines(void) {
-    static const char *const specs[] = {"", "o", "o/", "o/r/x", "o/r:", "../r", "o/..", "o/r;x"};
-    for (size_t i = 0; i < LENGTH_OF(specs); i++)
-        EXPECT(refuses(specs[i], "OWNER/REPO") && error.code == INFER_ERROR_ARGUMENT);
-    publish("m.gguf");
-
-    const char *search = getenv("PATH");
-    char *saved = strdup(search ? search : "/usr/bin");
-    REQUIRE(saved, "PATH");
-    setenv("PATH", scratch.text, 1);
-    EXPECT(refuses("o/r", "need curl"));
-    setenv("PATH", saved, 1);
-    free(saved);
-
-    int port = 0, deaf = mock_bind(&port); // ours, but it does not listen
-    set_endpoint(port);
-    EXPECT(refuses("o/r", "cannot reach http://127.0.0.1"));
-    close(deaf);
-    set_endpoint(mock->ports[MOCK_SITE]);
-
-    mock->state.listed_size = 1ULL << 53;
-    EXPECT(refuses("o/r", "not enough disk space"));
-    mock->state.listed_size = 0;
-
-    struct rlimit before;
-    getrlimit(RLIMIT_FSIZE, &before);
-    signal(SIGXFSZ, SIG_IGN);
-    setrlimit(RLIMIT_FSIZE, &(struct rlimit){FILE_BYTES / 2, before.rlim_max});
-    EXPECT(refuses("o/r", "cannot write"));
-    setrlimit(RLIMIT_FSIZE, &before);
-    EXPECT(fetches("o/r", 0));
+static void publish_folder(const char *folder) {
+    DIR *entries = opendir(folder);
+    REQUIRE(entries, "%s", folder);
+    for (struct dirent *entry; (entry = readdir(entries));)
+        if (entry->d_name[0] != '.')
+            publish_file(entry->d_name, disk_join(folder, entry->d_name, "").text);
+    closedir(entries);
 }
 
 static void test_unsupported_safetensors(void) {
@@ -262,20 +244,21 @@ static void test_unsupported_safetensors(void) {
     publish_bytes("config.json", config, strlen(config));
     EXPECT(refuses("o/r:Q4_K_M", "bf16, f16 or q8_0"));
     EXPECT(refuses("o/r", "architecture mamba") && mock->state.bytes_sent == strlen(config));
+
+    reset();
+    publish_folder(FIXTURES "drafts/dflash-causal");
+    EXPECT(refuses("o/r", "DFlash drafter") && mock->state.n_downloads == 1);
 }
 
 static void test_sharded_safetensors(void) {
-    const char *fixture = "tests/fixtures/hf/qwen35moe";
-    DIR *entries = opendir(fixture);
-    REQUIRE(entries, "%s", fixture);
-    for (struct dirent *entry; (entry = readdir(entries));) {
-        if (entry->d_name[0] == '.') continue;
-        size_t size;
-        void *bytes = check_read_file(disk_join(fixture, entry->d_name, "").text, &size);
-        if (bytes) publish_bytes(entry->d_name, bytes, size);
-        free(bytes);
-    }
-    closedir(entries);
+    publish_folder(FIXTURES "hf/qwen35moe");
+    publish_file("head-Q8_0.gguf", MTP_HEAD);
+    int shard = 0;
+    while (!string_ends(mock->state.paths[shard], ".safetensors")) shard++;
+    char *last_byte = &mock->contents[shard][mock->state.sizes[shard] - 1];
+    *last_byte ^= 1;
+    EXPECT(refuses("o/r", "SHA-256"));
+    *last_byte ^= 1;
 
     char *path = hub_fetch("o/r", NULL, NULL, &error);
     REQUIRE(path, "%s", error.message);
@@ -332,29 +315,18 @@ static void test_make_run(void) {
     close(deaf);
 }
 
-#define RUN_ON_MOCK(test) (obstacle ? check_skip(obstacle) : (reset(), test()), check_finish(#test))
-
 int main(void) {
-    scratch = scratch_make();
-    cache = disk_join(scratch.text, "the cache", "");
-    setenv("no_proxy", "*", 1);
-    mock = mock_start();
-    const char *obstacle = mock ? NULL : "a loopback server cannot start";
-    if (system("command -v curl >/dev/null") != 0) obstacle = "curl is not installed";
-
-    RUN(test_choice);
+    hub_cases_begin();
+    RUN(test_order_of_names);
+    RUN_ON_MOCK(test_headers_decide);
+    RUN_ON_MOCK(test_refusals);
+    RUN_ON_MOCK(test_long_headers);
+    RUN_ON_MOCK(test_huge_model);
     RUN_ON_MOCK(test_cache);
+    RUN_ON_MOCK(test_cached_drafters);
     RUN_ON_MOCK(test_split_model);
-    RUN_ON_MOCK(test_resuming);
-    RUN_ON_MOCK(test_full_disks_and_kills);
-    RUN_ON_MOCK(test_two_processes);
-    RUN_ON_MOCK(test_token);
-    RUN_ON_MOCK(test_bad_servers);
-    RUN_ON_MOCK(test_bad_machines);
     RUN_ON_MOCK(test_unsupported_safetensors);
     RUN_ON_MOCK(test_sharded_safetensors);
     RUN_ON_MOCK(test_make_run);
-    if (mock) mock_stop(mock);
-    scratch_remove(scratch.text);
-    return check_summary();
+    return hub_cases_end();
 }

@@ -170,7 +170,12 @@ bool convert_folder(const char *folder, const char *out_path, const char *type,
 
 bool convert_check_folder(const char *folder, infer_error *error) {
     conversion c = {0};
-    bool ok = config_read(&c.config, folder, error) && describe_vocabulary(&c, folder, error);
+    bool ok = config_read(&c.config, folder, error);
+    if (ok && (c.config.architecture->traits & HAS_TAPS))
+        ok = FAILURE(
+            error, INFER_ERROR_UNSUPPORTED,
+            "it is a DFlash drafter, which cannot run without the model that it drafts for");
+    ok = ok && describe_vocabulary(&c, folder, error);
     conversion_free(&c);
     return ok;
 }

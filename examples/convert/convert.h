@@ -9,7 +9,7 @@
 bool convert_folder(const char *folder, const char *out_path, const char *type,
                     infer_progress_hook *progress, void *user, infer_error *error);
 
-// Checks all of a folder but its weights, which need not be there yet.
+// Checks that a folder would give a model that runs by itself. Its weights need not be there yet.
 bool convert_check_folder(const char *folder, infer_error *error);
 
 #endif

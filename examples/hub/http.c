@@ -5,7 +5,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdlib.h>
@@ -130,7 +129,7 @@ bool http_finish(http_response *r, infer_error *error) {
     if (WIFEXITED(status) && WEXITSTATUS(status) == 127)
         refuse_missing_curl(error);
     else if (status != 0)
-        failure_set(error, INFER_ERROR_SYSTEM, "%s %.*s: %.*s",
+        failure_set(error, INFER_ERROR_NETWORK, "%s %.*s: %.*s",
                     r->status ? "lost the connection to" : "cannot reach",
                     (int)origin_size(r->url.data), r->url.data, (int)strcspn(cause, "\n"), cause);
     buffer_free(&message);
@@ -147,7 +146,7 @@ static bool read_headers(http_response *r, infer_error *error) {
         int c = getc(r->body);
         if (c == EOF)
             return http_finish(r, error) &&
-                   FAILURE(error, INFER_ERROR_SYSTEM, "the reply is empty");
+                   FAILURE(error, INFER_ERROR_NETWORK, "the reply is empty");
         if (c != '\r') buffer_add(headers, &(char){(char)(c == '\n' ? 0 : c)}, 1);
         if (headers->failed) return FAILURE_MEMORY(error);
         if (c != '\n') continue;
@@ -184,10 +183,11 @@ const char *http_earliest_header(const http_response *r, const char *name) {
     return find_header(&r->headers, 0, name);
 }
 
-static bool request(http_response *r, const http_site *site, uint64_t offset, infer_error *error) {
+static bool request(http_response *r, const http_site *site, const char *range,
+                    infer_error *error) {
     buffer options = {0};
     buffer_format(&options, "%surl = \"%s\"\n", curl_options, r->url.data);
-    if (offset) buffer_format(&options, "range = \"%" PRIu64 "-\"\n", offset);
+    if (range) buffer_format(&options, "range = \"%s\"\n", range);
     if (site->token && same_origin(site->url, r->url.data))
         buffer_format(&options, "header = \"Authorization: Bearer %s\"\n", site->token);
     r->status = 0;
@@ -197,7 +197,7 @@ static bool request(http_response *r, const http_site *site, uint64_t offset, in
     return ok;
 }
 
-bool http_get(http_response *r, const http_site *site, const char *url, uint64_t offset,
+bool http_get(http_response *r, const http_site *site, const char *url, const char *range,
               infer_error *error) {
     *r = (http_response){.curl_errors = -1};
     if (site->token && !is_plain(site->token))
@@ -205,7 +205,7 @@ bool http_get(http_response *r, const http_site *site, const char *url, uint64_t
                        "HF_TOKEN holds a line break, a space or a quote");
     if (!resolve(r, site->url, url, error)) return false;
     for (int i = 0; i <= MAX_REDIRECTS; i++) {
-        if (!request(r, site, offset, error)) return false;
+        if (!request(r, site, range, error)) return false;
         const char *location = http_header(r, "Location");
         if (r->status / 100 != 3 || !*location) return true;
         stop_curl(r);

@@ -23,9 +23,9 @@ typedef struct http_response {
 } http_response;
 
 // Follows redirects and reads the headers; any final status is a success. `url` may be a path on
-// the site. A positive `offset` asks for the body from there on. Close it whether or not this
-// succeeds.
-bool http_get(http_response *r, const http_site *site, const char *url, uint64_t offset,
+// the site. `range` is NULL, "FIRST-" or "FIRST-LAST". Close it whether or not this succeeds.
+// Here and in http_finish, a connection that fails is INFER_ERROR_NETWORK.
+bool http_get(http_response *r, const http_site *site, const char *url, const char *range,
               infer_error *error);
 
 // A header of the final response, or of any on the way to it; "" if there is none.

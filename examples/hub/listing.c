@@ -1,7 +1,7 @@
-// listing.c: tells models apart by their file names, which come from a server and are untrusted.
+// listing.c: ranks files by their names, which come from a server and are untrusted.
 #include "hub/listing.h"
 
-#include "common/util.h"
+#include "common/disk.h"
 
 #include <ctype.h>
 #include <dirent.h>
@@ -12,6 +12,8 @@
 
 #define FIRST_PART "-00001-of-"
 #define PART_SUFFIX_SIZE (sizeof FIRST_PART "00000.gguf" - 1)
+
+bool listed_has_sha256(const listed_file *file) { return strlen(file->id) == SHA256_DIGITS; }
 
 static bool is_safe(const char *path) {
     for (const unsigned char *c = (const unsigned char *)path; *c; c++)
@@ -40,8 +42,11 @@ bool listing_add_folder(listing *l, const char *folder, infer_error *error) {
     DIR *entries = opendir(folder);
     if (!entries) return true;
     bool ok = true;
-    for (struct dirent *entry; ok && (entry = readdir(entries));)
-        ok = listing_add(l, entry->d_name, (listed_file){0}, error);
+    for (struct dirent *entry; ok && (entry = readdir(entries));) {
+        int64_t size = disk_file_size(disk_join(folder, entry->d_name, "").text);
+        if (size >= 0)
+            ok = listing_add(l, entry->d_name, (listed_file){.size = (uint64_t)size}, error);
+    }
     closedir(entries);
     return ok;
 }
@@ -102,51 +107,67 @@ static bool has_tag(const char *path, const char *quant) {
     return false;
 }
 
-// Not a later part, a vision projector, a draft head or an importance matrix.
-static bool is_model(const char *path) {
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+static bool is_first_part(const char *path) {
     const char *part = part_suffix(path);
-    return string_ends(name, ".gguf") && (!part || string_starts(part, FIRST_PART)) &&
-           !strcasestr(name, "mmproj") && strncasecmp(name, "mtp-", 4) != 0 &&
-           (find_type(name) || !strcasestr(name, "imatrix"));
+    return string_ends(path, ".gguf") && (!part || string_starts(part, FIRST_PART));
 }
 
-// The shortest name, so that Q4_K_M means Model-Q4_K_M rather than Model-UD-Q4_K_M.
-static const listed_file *find_model(const listing *l, const char *quant) {
-    const listed_file *best = NULL;
+// Whether it is named like a drafter, a vision projector or an importance matrix.
+static bool seems_auxiliary(const char *path) {
+    static const char *const prefixes[] = {"mtp-", "mtp/", "eagle3-", "dflash-", "dspark-"};
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    for (size_t i = 0; i < LENGTH_OF(prefixes); i++) {
+        size_t size = strlen(prefixes[i]);
+        if (strncasecmp(name, prefixes[i], size) == 0 || strncasecmp(path, prefixes[i], size) == 0)
+            return true;
+    }
+    return strcasestr(name, "mmproj") || strcasestr(name, "draft") ||
+           (!find_type(name) && strcasestr(name, "imatrix"));
+}
+
+// ---- Choosing
+
+// The place of its type among those that suit most people; the lower the better.
+static size_t rank_type(const char *path) {
+    static const char *const favourites[] = {"Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_K",      "IQ4_XS",
+                                             "IQ4_NL", "Q4_0",    "MXFP4",  "MXFP4_MOE", "Q5_K_M",
+                                             "Q5_K_S", "Q6_K",    "Q8_0",   "BF16",      "F16"};
+    size_t rank = 0;
+    while (rank < LENGTH_OF(favourites) && !has_tag(path, favourites[rank])) rank++;
+    return rank;
+}
+
+// Of one type the shortest name wins, so that Q4_K_M means Model-Q4_K_M, not Model-UD-Q4_K_M.
+static bool is_better(const char *a, const char *b) {
+    if (seems_auxiliary(a) != seems_auxiliary(b)) return seems_auxiliary(b);
+    if (rank_type(a) != rank_type(b)) return rank_type(a) < rank_type(b);
+    return strlen(a) != strlen(b) ? strlen(a) < strlen(b) : strcmp(a, b) < 0;
+}
+
+// A draft model has the header of any small model, and must not stand in for the one that it drafts
+// for. So a file that is named like one has to be larger than any model that was refused.
+listed_file *listing_choose(const listing *l, const char *quant) {
+    uint64_t refused_size = 0;
     for (size_t i = 0; i < l->count; i++) {
-        const char *path = l->files[i].path;
-        if (!is_model(path) || (quant && !has_tag(path, quant))) continue;
-        if (!best || strlen(path) < strlen(best->path) ||
-            (strlen(path) == strlen(best->path) && strcmp(path, best->path) < 0))
-            best = &l->files[i];
+        const listed_file *file = &l->files[i];
+        if (!file->is_refused || seems_auxiliary(file->path)) continue;
+        uint64_t size =
+            part_suffix(file->path) ? UINT64_MAX : file->size; // only large ones are split
+        if (size > refused_size) refused_size = size;
+    }
+    listed_file *best = NULL;
+    for (size_t i = 0; i < l->count; i++) {
+        listed_file *file = &l->files[i];
+        if (file->is_refused || !is_first_part(file->path)) continue;
+        if (quant && !has_tag(file->path, quant)) continue;
+        if (refused_size && file->size <= refused_size && seems_auxiliary(file->path)) continue;
+        if (!best || is_better(file->path, best->path)) best = file;
     }
     return best;
 }
 
-const listed_file *listing_choose(const listing *l, const char *quant) {
-    static const char *const favourites[] = {"Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_K",   "IQ4_XS",
-                                             "IQ4_NL", "Q4_0",    "Q5_K_M", "Q5_K_S", "Q6_K",
-                                             "Q8_0",   "BF16",    "F16"};
-    const listed_file *found = NULL;
-    for (size_t i = 0; !quant && !found && i < LENGTH_OF(favourites); i++)
-        found = find_model(l, favourites[i]);
-    return found ? found : find_model(l, quant);
-}
-
-bool listing_can_run(const listed_file *file, infer_error *error) {
-    static const char *const beyond[] = {"Q1", "Q2_0", "TQ", "NVFP"};
-    const char *type = find_type(file->path);
-    for (size_t i = 0; type && i < LENGTH_OF(beyond); i++)
-        if (strncasecmp(type, beyond[i], strlen(beyond[i])) == 0)
-            return FAILURE(
-                error, INFER_ERROR_UNSUPPORTED,
-                "infer does not run %.*s; choose a Q2_K to Q8_0, IQ, MXFP4 or 16-bit file",
-                (int)word_size(type), type);
-    return true;
-}
-
-bool listing_want_parts(const listing *l, const listed_file *first, infer_error *error) {
+bool listing_add_parts(listing *parts, const listing *l, const listed_file *first,
+                       infer_error *error) {
     const char *suffix = part_suffix(first->path);
     long n_parts = suffix ? strtol(suffix + strlen(FIRST_PART), NULL, 10) : 1;
     char path[sizeof first->path];
@@ -157,25 +178,18 @@ bool listing_want_parts(const listing *l, const listed_file *first, infer_error 
             snprintf(number, sizeof number, "-%05ld", part);
             memcpy(path + (suffix - first->path), number, sizeof "-00000" - 1);
         }
-        listed_file *file = listing_find(l, path);
+        const listed_file *file = listing_find(l, path);
         if (!file) return FAILURE(error, INFER_ERROR_FORMAT, "the part %s is missing", path);
-        file->is_wanted = true;
+        if (!listing_add(parts, path, *file, error)) return false;
     }
     return true;
 }
 
-void listing_refuse(const listing *l, const char *quant, infer_error *error) {
-    buffer present = {0};
+void listing_describe(const listing *l, buffer *choices) {
     for (size_t i = 0; i < l->count; i++) {
         const char *path = l->files[i].path, *type = find_type(path);
-        if (!is_model(path)) continue;
-        buffer_format(&present, "%s%.*s", present.size ? ", " : "",
+        if (l->files[i].is_refused || !is_first_part(path) || seems_auxiliary(path)) continue;
+        buffer_format(choices, "%s%.*s", choices->size ? ", " : "",
                       (int)(type ? word_size(type) : strlen(path)), type ? type : path);
     }
-    if (present.size)
-        failure_set(error, INFER_ERROR_ARGUMENT, "there is no %s; there are: %s", quant,
-                    present.data);
-    else
-        failure_set(error, INFER_ERROR_UNSUPPORTED, "there is no GGUF or safetensors model");
-    buffer_free(&present);
 }

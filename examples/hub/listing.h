@@ -2,16 +2,18 @@
 #ifndef LISTING_H
 #define LISTING_H
 
-#include "infer.h"
+#include "common/util.h"
+#include "hub/sha256.h"
 
 typedef struct listed_file {
     char path[232]; // in the repository
     char name[232]; // in the cache: the path with "-" for "/", so it cannot leave its folder
-    char id[65];    // a hash of its content, in hexadecimal; may be empty
-    bool is_large;  // kept in Git LFS, so that `id` is its SHA-256
-    bool is_wanted;
+    char id[SHA256_DIGITS + 1]; // its SHA-256 if it is in Git LFS, or else Git's id; may be empty
+    bool is_refused;            // it proved not to be a model that can run
     uint64_t size;
 } listed_file;
+
+bool listed_has_sha256(const listed_file *file);
 
 typedef struct listing {
     listed_file *files;
@@ -26,17 +28,15 @@ void listing_free(listing *l);
 
 listed_file *listing_find(const listing *l, const char *path);
 
-// The GGUF model, or first part of one, that `quant` names or, for NULL, that suits most people.
-// NULL if there is none.
-const listed_file *listing_choose(const listing *l, const char *quant);
+// The next GGUF file to try, or first part of one: the best by its name of those that are not
+// refused and that `quant` names or, for NULL, of all. NULL if none is left.
+listed_file *listing_choose(const listing *l, const char *quant);
 
-// Marks `first` and its other parts as wanted. Fails if one is missing.
-bool listing_want_parts(const listing *l, const listed_file *first, infer_error *error);
+// Adds `first` and its other parts to `parts`, in order. Fails if one is missing.
+bool listing_add_parts(listing *parts, const listing *l, const listed_file *first,
+                       infer_error *error);
 
-// Says that `quant` is not there, and what is.
-void listing_refuse(const listing *l, const char *quant, infer_error *error);
-
-// Fails if the name shows a format that would be refused after the download.
-bool listing_can_run(const listed_file *file, infer_error *error);
+// Appends what a user could ask for instead, such as "Q4_K_M, Q8_0".
+void listing_describe(const listing *l, buffer *choices);
 
 #endif

@@ -1,19 +1,23 @@
-// remote.c: a download grows as NAME.part and becomes NAME when it is whole. NAME.id holds the hash
-// that the repository listed for it, so bytes of two versions of a file are never joined.
+// remote.c: the requests to the site. Its replies are untrusted. A failure with the code
+// INFER_ERROR_NETWORK is one that may pass, and the request is then made again.
 #include "hub/remote.h"
 
-#include "common/disk.h"
 #include "common/json.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
+#include <time.h>
 
-enum { MAX_PAGES = 100, MAX_PAGE_BYTES = 1 << 24, MAX_FILES = 100000, MAX_ATTEMPTS = 20 };
+enum { MAX_PAGES = 100, MAX_PAGE_BYTES = 1 << 24, MAX_FILES = 100000 };
+
+void remote_report(const remote *r, const char *action, const char *subject, uint64_t done,
+                   uint64_t total) {
+    char label[300];
+    snprintf(label, sizeof label, "%.40s %.250s", action, subject);
+    if (r->progress) r->progress(r->user, label, done, total);
+}
 
 static bool check_status(const remote *r, int status, const char *what, infer_error *error) {
     const char *advice = "";
@@ -30,7 +34,60 @@ static bool check_status(const remote *r, int status, const char *what, infer_er
     case 404: advice = ": it does not exist"; break;
     case 429: advice = ": too many requests; try again later"; break;
     }
-    return FAILURE(error, INFER_ERROR_SYSTEM, "HTTP %d for %s%s", status, what, advice);
+    bool may_pass = status == 408 || status == 429 || status / 100 == 5;
+    return FAILURE(error, may_pass ? INFER_ERROR_NETWORK : INFER_ERROR_SYSTEM, "HTTP %d for %s%s",
+                   status, what, advice);
+}
+
+// ---- Trying again
+
+// With no reply yet there may be no network at all, which should be reported soon.
+enum { MAX_RETRIES = 6, MAX_RETRIES_UNANSWERED = 2, MAX_WAIT_SECONDS = 600 };
+enum { TICKS_PER_SECOND = 2 }; // the first wait is one tick, and each later one is twice as long
+
+typedef struct retry {
+    int n_failures;        // in a row
+    int64_t asked_seconds; // the wait that the last reply asked for
+} retry;
+
+// From Retry-After, which holds seconds or a date, or else from Hugging Face's RateLimit, in which
+// t is the time until the limit is lifted.
+static int64_t asked_seconds(const http_response *response) {
+    const char *after = http_header(response, "Retry-After");
+    const char *reset = strstr(http_header(response, "RateLimit"), ";t=");
+    struct tm date = {0};
+    if (strptime(after, "%a, %d %b %Y %H:%M:%S GMT", &date)) return timegm(&date) - time(NULL);
+    if (*after) return strtoll(after, NULL, 10);
+    return reset && response->status == 429 ? strtoll(reset + strlen(";t="), NULL, 10) : 0;
+}
+
+static bool send_request(remote *r, retry *attempts, http_response *response, const char *url,
+                         const char *range, infer_error *error) {
+    bool ok = http_get(response, &r->site, url, range, error);
+    r->has_answered |= response->headers.size > 0;
+    attempts->asked_seconds = asked_seconds(response);
+    return ok;
+}
+
+// Waits for the next attempt after a failure, or returns false if there is to be none. The counts
+// are for the progress hook.
+static bool wait_to_retry(const remote *r, retry *attempts, uint64_t done, uint64_t total,
+                          infer_error *error) {
+    const infer_error cause = *error;
+    if (cause.code != INFER_ERROR_NETWORK ||
+        attempts->n_failures >= (r->has_answered ? MAX_RETRIES : MAX_RETRIES_UNANSWERED))
+        return false;
+    if (attempts->asked_seconds > MAX_WAIT_SECONDS)
+        return FAILURE(error, cause.code, "%s (the server asks for a wait of %" PRId64 " seconds)",
+                       cause.message, attempts->asked_seconds);
+    int64_t n_ticks = 1 << attempts->n_failures++;
+    if (attempts->asked_seconds > n_ticks / TICKS_PER_SECOND)
+        n_ticks = attempts->asked_seconds * TICKS_PER_SECOND;
+    for (; n_ticks > 0; n_ticks--) {
+        remote_report(r, "waiting to try again after", cause.message, done, total);
+        nanosleep(&(struct timespec){.tv_nsec = 1000000000 / TICKS_PER_SECOND}, NULL);
+    }
+    return true;
 }
 
 // ---- Listing
@@ -43,8 +100,8 @@ static bool add_entries(const json *page, listing *files, infer_error *error) {
         const char *id = json_string(large ? large : json_get(entry, "oid"), "");
         int64_t size = json_natural(json_get(entry, "size"));
         if (!json_equals(json_get(entry, "type"), "file") || size < 0) continue;
-        listed_file file = {.size = (uint64_t)size, .is_large = large != NULL};
-        if (!id[strspn(id, "0123456789abcdef")]) snprintf(file.id, sizeof file.id, "%s", id);
+        listed_file file = {.size = (uint64_t)size};
+        if (!id[strspn(id, "0123456789abcdefABCDEF")]) snprintf(file.id, sizeof file.id, "%s", id);
         if (!listing_add(files, json_string(json_get(entry, "path"), ""), file, error))
             return false;
     }
@@ -81,156 +138,109 @@ static void find_next_page(const char *links, buffer *url) {
     if (start) buffer_add(url, start, strcspn(start, ">"));
 }
 
-bool remote_list(const remote *r, listing *files, infer_error *error) {
+// Leaves the address of the next page in `url`.
+static bool list_page(remote *r, buffer *url, listing *files, infer_error *error) {
+    for (retry attempts = {0};;) {
+        http_response response;
+        bool ok = send_request(r, &attempts, &response, url->data, NULL, error) &&
+                  check_status(r, response.status, "the repository", error) &&
+                  read_page(&response, files, error);
+        if (ok) find_next_page(http_header(&response, "Link"), url);
+        http_close(&response);
+        if (ok || !wait_to_retry(r, &attempts, 0, 0, error)) return ok;
+    }
+}
+
+bool remote_list(remote *r, listing *files, infer_error *error) {
     buffer url = {0};
     buffer_format(&url, "%s/api/models/%s/tree/main?recursive=true", r->site.url, r->repository);
     bool ok = true;
-    for (int page = 0; ok && url.size && !url.failed; page++) {
-        if (page == MAX_PAGES || files->count > MAX_FILES) {
-            ok = FAILURE(error, INFER_ERROR_FORMAT, "the list of files is too long");
-            break;
-        }
-        http_response response;
-        ok = http_get(&response, &r->site, url.data, 0, error) &&
-             check_status(r, response.status, "the repository", error) &&
-             read_page(&response, files, error);
-        find_next_page(http_header(&response, "Link"), &url);
-        http_close(&response);
-    }
+    for (int page = 0; ok && url.size && !url.failed; page++)
+        ok = page < MAX_PAGES && files->count <= MAX_FILES
+                 ? list_page(r, &url, files, error)
+                 : FAILURE(error, INFER_ERROR_FORMAT, "the list of files is too long");
     if (ok && url.failed) ok = FAILURE_MEMORY(error);
     buffer_free(&url);
     return ok;
 }
 
-// ---- Downloading
+// ---- Reading a file
 
 typedef struct transfer {
-    const remote *remote;
     const listed_file *file;
-    disk_path part;
-    int fd;
-    uint64_t size; // of the part
+    uint64_t at, end; // the bytes that are still to come
+    bool is_open_ended;
+    remote_sink *sink;
+    void *user;
 } transfer;
 
-static void report(const transfer *t) {
-    char label[sizeof t->file->path + 16];
-    snprintf(label, sizeof label, "downloading %s", t->file->path);
-    if (t->remote->progress) t->remote->progress(t->remote->user, label, t->size, t->file->size);
-}
-
-static bool restart(transfer *t, infer_error *error) {
-    t->size = 0;
-    return ftruncate(t->fd, 0) == 0 || FAILURE_ERRNO(error, "cannot write %s", t->part.text);
-}
-
-// The reply must be the file that was listed, from the byte that was asked for or from its start.
-static bool check_reply(transfer *t, const http_response *response, infer_error *error) {
+// The reply must be of the file that was listed, from the byte that was asked for or, if the server
+// ignores ranges, from its start.
+static bool check_reply(const transfer *t, const http_response *response, infer_error *error) {
     const listed_file *file = t->file;
-    if (!check_status(t->remote, response->status, file->path, error)) return false;
-    char range[80];
-    snprintf(range, sizeof range, "bytes %" PRIu64 "-%" PRIu64 "/%" PRIu64, t->size, file->size - 1,
-             file->size);
-    const char *hash = http_earliest_header(response, "X-Linked-ETag");
+    char first[32], total[32];
+    snprintf(first, sizeof first, "bytes %" PRIu64 "-", t->at);
+    snprintf(total, sizeof total, "/%" PRIu64, file->size);
+    const char *range = http_header(response, "Content-Range");
     const char *length = http_header(response, "Content-Length");
-    bool fits = response->status == 206 ? strcmp(http_header(response, "Content-Range"), range) == 0
+    const char *hash = http_earliest_header(response, "X-Linked-ETag");
+    bool fits = response->status == 206 ? string_starts(range, first) && string_ends(range, total)
                                         : !*length || strtoull(length, NULL, 10) == file->size;
-    if (!fits || (file->is_large && *hash && !strstr(hash, file->id)))
-        return FAILURE(error, INFER_ERROR_FORMAT,
-                       "%s is not the file that was listed; if it has just changed, try again",
-                       file->path);
-    return response->status == 206 || restart(t, error);
+    return (fits && (!listed_has_sha256(file) || !*hash || strcasestr(hash, file->id))) ||
+           FAILURE(error, INFER_ERROR_FORMAT,
+                   "%s is not the file that was listed; if it has just changed, try again",
+                   file->path);
 }
 
-static bool copy_body(transfer *t, FILE *body, infer_error *error) {
+static bool copy_body(transfer *t, http_response *response, infer_error *error) {
     char chunk[1 << 16];
-    report(t);
-    for (size_t size; (size = fread(chunk, 1, sizeof chunk, body)) > 0;) {
-        if (size > t->file->size - t->size)
-            return restart(t, error) &&
-                   FAILURE(error, INFER_ERROR_FORMAT,
-                           "the server sent more than the %" PRIu64 " bytes of %s", t->file->size,
-                           t->file->path);
-        if (!write_fully(t->fd, chunk, size))
-            return FAILURE_ERRNO(error, "cannot write %s", t->part.text);
-        t->size += size;
-        report(t);
+    for (uint64_t at = response->status == 206 ? t->at : 0; at < t->end;) {
+        bool is_wanted = at == t->at; // what comes earlier has been passed on before
+        uint64_t left = (is_wanted ? t->end : t->at) - at;
+        size_t size = fread(chunk, 1, left < sizeof chunk ? left : sizeof chunk, response->body);
+        if (size == 0)
+            return http_finish(response, error) &&
+                   FAILURE(error, INFER_ERROR_NETWORK,
+                           "%s ended after %" PRIu64 " of %" PRIu64 " bytes", t->file->path, at,
+                           t->file->size);
+        if (is_wanted && !t->sink(t->user, chunk, size, error)) return false;
+        at += size;
+        if (is_wanted) t->at = at;
     }
-    return true;
+    return t->end < t->file->size || getc(response->body) == EOF ||
+           FAILURE(error, INFER_ERROR_FORMAT,
+                   "the server sent more than the %" PRIu64 " bytes of %s", t->file->size,
+                   t->file->path);
 }
 
-// A connection that breaks is opened again, as long as each one gets further.
-static bool receive(transfer *t, const char *url, infer_error *error) {
-    for (int attempt = 1; t->size < t->file->size; attempt++) {
-        uint64_t before = t->size;
+// Even a whole file is asked for by range: without one, the storage refuses the very large ones.
+static bool receive(remote *r, transfer *t, const char *url, infer_error *error) {
+    for (retry attempts = {0}; t->at < t->end;) {
+        const uint64_t before = t->at;
+        char range[48];
+        int size = snprintf(range, sizeof range, "%" PRIu64 "-", t->at);
+        if (!t->is_open_ended)
+            snprintf(range + size, sizeof range - (size_t)size, "%" PRIu64, t->end - 1);
         http_response response;
-        bool ok = http_get(&response, &t->remote->site, url, t->size, error) &&
-                  check_reply(t, &response, error) && copy_body(t, response.body, error);
-        if (ok && t->size < t->file->size && (t->size <= before || attempt == MAX_ATTEMPTS))
-            ok = http_finish(&response, error) &&
-                 FAILURE(error, INFER_ERROR_SYSTEM,
-                         "%s ended after %" PRIu64 " of %" PRIu64 " bytes", t->file->path, t->size,
-                         t->file->size);
+        bool ok = send_request(r, &attempts, &response, url, range, error) &&
+                  check_status(r, response.status, t->file->path, error) &&
+                  check_reply(t, &response, error) && copy_body(t, &response, error);
         http_close(&response);
-        if (!ok) return false;
+        if (t->at > before) attempts.n_failures = 0;
+        if (!ok && !wait_to_retry(r, &attempts, t->at, t->file->size, error)) return false;
     }
     return true;
 }
 
-static bool download_file(const remote *r, const listed_file *file, const char *folder,
-                          infer_error *error) {
-    disk_path whole = disk_join(folder, file->name, "");
-    if (disk_file_size(whole.text) >= 0) return true;
-    transfer t = {.remote = r, .file = file, .part = disk_join(folder, file->name, ".part")};
-    t.fd = open(t.part.text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    if (t.fd < 0) return FAILURE_ERRNO(error, "cannot create %s", t.part.text);
-    t.size = (uint64_t)lseek(t.fd, 0, SEEK_END);
-
+bool remote_read(remote *r, const listed_file *file, uint64_t start, uint64_t end,
+                 remote_sink *sink, void *user, infer_error *error) {
+    transfer t = {file, start, end < file->size ? end : file->size, end == REMOTE_TO_END,
+                  sink, user};
     buffer url = {0};
     buffer_format(&url, "%s/%s/resolve/main/", r->site.url, r->repository);
     for (const unsigned char *c = (const unsigned char *)file->path; *c; c++)
         buffer_format(&url, (*c < 0x80 && isalnum(*c)) || strchr("-._/", *c) ? "%c" : "%%%02X", *c);
-    bool ok = url.failed ? FAILURE_MEMORY(error) : receive(&t, url.data, error);
-    if (ok && (fsync(t.fd) != 0 || rename(t.part.text, whole.text) != 0))
-        ok = FAILURE_ERRNO(error, "cannot write %s", whole.text);
-    close(t.fd);
+    bool ok = url.failed ? FAILURE_MEMORY(error) : receive(r, &t, url.data, error);
     buffer_free(&url);
     return ok;
-}
-
-static bool remove_file(const char *path, infer_error *error) {
-    return unlink(path) == 0 || errno == ENOENT || FAILURE_ERRNO(error, "cannot remove %s", path);
-}
-
-// Removes what is left of another version of the file, and adds up the bytes still to come.
-static bool prepare_file(const listed_file *file, const char *folder, uint64_t *missing,
-                         infer_error *error) {
-    disk_path whole = disk_join(folder, file->name, ""),
-              part = disk_join(folder, file->name, ".part");
-    disk_path stamp = disk_join(folder, file->name, ".id");
-    buffer id = {0};
-    bool is_same = *file->id && buffer_read_file(&id, stamp.text, sizeof file->id, NULL) &&
-                   strcmp(id.data, file->id) == 0;
-    buffer_free(&id);
-    if (is_same && disk_file_size(whole.text) == (int64_t)file->size) return true;
-    int64_t kept = disk_file_size(part.text);
-    if (!is_same || kept < 0 || (uint64_t)kept > file->size) kept = 0;
-    uint64_t rest = file->size - (uint64_t)kept;
-    *missing = rest > UINT64_MAX - *missing ? UINT64_MAX : *missing + rest;
-    return remove_file(whole.text, error) &&
-           (kept ||
-            (remove_file(part.text, error) && disk_write_text(stamp.text, file->id, error)));
-}
-
-bool remote_download(const remote *r, const listing *files, const char *folder,
-                     uint64_t spare_bytes, infer_error *error) {
-    // All are prepared first, so that the parts of a split model are never of two versions either.
-    uint64_t needed = spare_bytes;
-    for (size_t i = 0; i < files->count; i++)
-        if (files->files[i].is_wanted && !prepare_file(&files->files[i], folder, &needed, error))
-            return false;
-    if (!disk_require_space(folder, needed, error)) return false;
-    for (size_t i = 0; i < files->count; i++)
-        if (files->files[i].is_wanted && !download_file(r, &files->files[i], folder, error))
-            return false;
-    return true;
 }

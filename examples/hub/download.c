@@ -1,0 +1,174 @@
+// download.c: a download grows as NAME.part, and becomes NAME when it is whole and has the listed
+// hash. NAME.id holds that hash, so bytes of two versions of a file are never joined. NAME.checked
+// holds the size and the time that NAME had when its hash was found to be right.
+#include "hub/download.h"
+
+#include "common/disk.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+// An open file, and the hash of what has been read from it or written to it.
+typedef struct hashed_file {
+    const remote *remote;
+    const listed_file *listed;
+    disk_path path;
+    int fd;
+    sha256_stream hash;
+} hashed_file;
+
+// ---- The small files beside a download
+
+typedef struct record {
+    char text[SHA256_DIGITS + 1];
+} record;
+
+// Empty if there is none.
+static record read_record(const char *folder, const char *name, const char *suffix) {
+    record r = {""};
+    buffer bytes = {0};
+    if (buffer_read_file(&bytes, disk_join(folder, name, suffix).text, SHA256_DIGITS, NULL))
+        snprintf(r.text, sizeof r.text, "%s", bytes.data);
+    buffer_free(&bytes);
+    return r;
+}
+
+static record describe_file(const struct stat *status) {
+    record r;
+    snprintf(r.text, sizeof r.text, "%lld %lld.%09ld", (long long)status->st_size,
+             (long long)status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
+    return r;
+}
+
+// If this fails, as in a read-only cache, the file is only hashed again next time.
+static void mark_checked(const char *folder, const char *name, const struct stat *status) {
+    disk_write_text(disk_join(folder, name, ".checked").text, describe_file(status).text, NULL);
+}
+
+// ---- Checking
+
+static bool remove_file(const char *path, infer_error *error) {
+    return unlink(path) == 0 || errno == ENOENT || FAILURE_ERRNO(error, "cannot remove %s", path);
+}
+
+static bool hash_contents(hashed_file *f, infer_error *error) {
+    char chunk[1 << 16];
+    for (ssize_t size; (size = read(f->fd, chunk, sizeof chunk)) != 0;) {
+        if (size < 0) return FAILURE_ERRNO(error, "cannot read %s", f->path.text);
+        sha256_add(&f->hash, chunk, (size_t)size);
+        remote_report(f->remote, "checking", f->listed->path, f->hash.size, f->listed->size);
+    }
+    return true;
+}
+
+static bool is_sound(const hashed_file *f) {
+    char digits[SHA256_DIGITS + 1];
+    sha256_finish(f->hash, digits);
+    return !listed_has_sha256(f->listed) || strcasecmp(digits, f->listed->id) == 0;
+}
+
+static bool discard_damaged(const hashed_file *f, infer_error *error) {
+    return remove_file(f->path.text, error) &&
+           FAILURE(error, INFER_ERROR_FORMAT,
+                   "%s did not have the SHA-256 that the repository listed, and was removed",
+                   f->listed->path);
+}
+
+bool download_verify(const remote *r, const char *folder, const char *name, infer_error *error) {
+    listed_file listed = {0};
+    snprintf(listed.path, sizeof listed.path, "%s", name);
+    snprintf(listed.id, sizeof listed.id, "%s", read_record(folder, name, ".id").text);
+    if (!listed_has_sha256(&listed)) return true;
+
+    hashed_file f = {r, &listed, disk_join(folder, name, ""), .hash = sha256_start()};
+    f.fd = open(f.path.text, O_RDONLY | O_CLOEXEC);
+    if (f.fd < 0) return FAILURE_ERRNO(error, "cannot open %s", f.path.text);
+    struct stat status;
+    bool ok = fstat(f.fd, &status) == 0 || FAILURE_ERRNO(error, "cannot read %s", f.path.text);
+    if (ok &&
+        strcmp(read_record(folder, name, ".checked").text, describe_file(&status).text) != 0) {
+        listed.size = (uint64_t)status.st_size;
+        ok = hash_contents(&f, error) && (is_sound(&f) || discard_damaged(&f, error));
+        if (ok) mark_checked(folder, name, &status);
+    }
+    close(f.fd);
+    return ok;
+}
+
+// ---- Downloading
+
+static bool append(void *user, const void *bytes, size_t size, infer_error *error) {
+    hashed_file *f = user;
+    if (!write_fully(f->fd, bytes, size))
+        return FAILURE_ERRNO(error, "cannot write %s", f->path.text);
+    sha256_add(&f->hash, bytes, size);
+    remote_report(f->remote, "downloading", f->listed->path, f->hash.size, f->listed->size);
+    return true;
+}
+
+// The part that an earlier run left may be damaged, as after a power cut. Then it starts afresh.
+static bool complete(remote *r, hashed_file *f, infer_error *error) {
+    if (!hash_contents(f, error)) return false;
+    if (f->hash.size > 0) {
+        if (!remote_read(r, f->listed, f->hash.size, REMOTE_TO_END, append, f, error)) return false;
+        if (is_sound(f)) return true;
+        if (ftruncate(f->fd, 0) != 0) return FAILURE_ERRNO(error, "cannot write %s", f->path.text);
+        f->hash = sha256_start();
+    }
+    return remote_read(r, f->listed, 0, REMOTE_TO_END, append, f, error) &&
+           (is_sound(f) || discard_damaged(f, error));
+}
+
+static bool download_file(remote *r, const listed_file *file, const char *folder,
+                          infer_error *error) {
+    disk_path whole = disk_join(folder, file->name, "");
+    if (disk_file_size(whole.text) >= 0) return true;
+    hashed_file f = {r, file, disk_join(folder, file->name, ".part"), .hash = sha256_start()};
+    f.fd = open(f.path.text, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    if (f.fd < 0) return FAILURE_ERRNO(error, "cannot create %s", f.path.text);
+    struct stat status;
+    bool ok = complete(r, &f, error);
+    if (ok &&
+        (fsync(f.fd) != 0 || fstat(f.fd, &status) != 0 || rename(f.path.text, whole.text) != 0))
+        ok = FAILURE_ERRNO(error, "cannot write %s", whole.text);
+    if (ok) mark_checked(folder, file->name, &status);
+    close(f.fd);
+    return ok;
+}
+
+// Removes what is damaged or left of another version, and adds up the bytes still to come.
+static bool prepare_file(const remote *r, const listed_file *file, const char *folder,
+                         uint64_t *missing, infer_error *error) {
+    disk_path whole = disk_join(folder, file->name, "");
+    disk_path part = disk_join(folder, file->name, ".part");
+    bool is_same = *file->id && strcmp(read_record(folder, file->name, ".id").text, file->id) == 0;
+    if (is_same && disk_file_size(whole.text) == (int64_t)file->size) {
+        if (download_verify(r, folder, file->name, error)) return true;
+        if (error->code != INFER_ERROR_FORMAT) return false;
+    }
+    // Without a SHA-256, damage to a partial file would go unnoticed.
+    int64_t kept = is_same && listed_has_sha256(file) ? disk_file_size(part.text) : 0;
+    if (kept < 0 || (uint64_t)kept > file->size) kept = 0;
+    uint64_t rest = file->size - (uint64_t)kept;
+    *missing = rest > UINT64_MAX - *missing ? UINT64_MAX : *missing + rest;
+    if (!remove_file(whole.text, error)) return false;
+    return kept || (remove_file(part.text, error) &&
+                    disk_write_text(disk_join(folder, file->name, ".id").text, file->id, error));
+}
+
+bool download_files(remote *r, const listing *files, const char *folder, uint64_t spare_bytes,
+                    infer_error *error) {
+    // All are prepared first, so that the parts of a split model are never of two versions either.
+    uint64_t needed = spare_bytes;
+    for (size_t i = 0; i < files->count; i++)
+        if (!prepare_file(r, &files->files[i], folder, &needed, error)) return false;
+    if (!disk_require_space(folder, needed, error)) return false;
+    for (size_t i = 0; i < files->count; i++)
+        if (!download_file(r, &files->files[i], folder, error)) return false;
+    return true;
+}
