@@ -123,6 +123,47 @@ static void test_faults(void) {
     }
 }
 
+// Each searches a list once for each of its 2,000 items, which would take millions of steps.
+static void test_searches_take_linear_time(void) {
+#define FOR_EACH_REST(search)                                                                      \
+    "{% set all = range(2000) | map('string') | list %}{% set n = namespace(found=0) %}"           \
+    "{% for i in range(2000) %}\n {%- set s = namespace(found=false) %}\n" search                  \
+    "\n {%- set n.found = n.found + s.found %}{% endfor %}{{ n.found }}"
+#define SEARCH_FOR(item)                                                                           \
+    "{%- for x in all[i:] %}\n {%- if x == '" item "' %}\n {%- set s.found = true %}\n"            \
+    " {%- endif %}\n {%- endfor %}"
+    static const jinja_limits limits = {100, .steps = 400000, .text = 1000, .memory = 1 << 24};
+    static const char *const cases[][2] = {
+        {FOR_EACH_REST(SEARCH_FOR("none")), "0"},
+        {FOR_EACH_REST(SEARCH_FOR("1000")), "1001"},
+        {FOR_EACH_REST("{% for k in range(i) %}{% if not s.found %}{% set s.found = k == 1 %}"
+                       "{% endif %}{% endfor %}"),
+         "1998"},
+        {FOR_EACH_REST("{% for k in range(i) %}{% if s.found %}{% elif k == 1 %}"
+                       "{% set s.found = true %}{% endif %}{% endfor %}"),
+         "1998"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        outcome o = render(cases[i][0], strlen(cases[i][0]), &limits);
+        CHECK(strcmp(o.output, cases[i][1]) == 0, "case %zu: %s%s", i, o.output, o.error.message);
+    }
+}
+
+// A search may not rely on an earlier one whose items have changed since.
+static void test_searches_see_changes(void) {
+#define SEARCH_TWICE(item, change)                                                                 \
+    "{% set it = " item " %}{% set all = [it] %}{% for i in [0, 1] %}"                             \
+    "{% set s = namespace(found=0) %}"                                                             \
+    "{% for x in all %}{% if x.on %}{% set s.found = 1 %}{% endif %}{% endfor %}"                  \
+    "{{ s.found }}{% set " change " %}{% endfor %}"
+    static const char *const sources[] = {
+        SEARCH_TWICE("{'on': 0}", "_ = it.update(on=1)"),
+        SEARCH_TWICE("namespace(on=0)", "it.on = 1"),
+    };
+    for (size_t i = 0; i < LENGTH_OF(sources); i++)
+        CHECK(strcmp(render_text(sources[i]).output, "01") == 0, "%s", sources[i]);
+}
+
 static void test_limits(void) {
 #define FOREVER(body)                                                                              \
     "{% set ns = namespace(x=[1]) %}{% for i in range(99999) %}{% for k in range(99999) %}" body   \
@@ -219,6 +260,8 @@ int main(void) {
     RUN(test_as_jinja2);
     RUN(test_origin);
     RUN(test_faults);
+    RUN(test_searches_take_linear_time);
+    RUN(test_searches_see_changes);
     RUN(test_limits);
     RUN(test_depth_fits_a_stack);
     RUN(test_stopping_anywhere);

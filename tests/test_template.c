@@ -133,6 +133,94 @@ static void test_a_request_stays_text(void) {
     }
 }
 
+// In this vocabulary <think>, </think> and <think>> are user-defined tokens.
+static void test_tags_stay_text(void) {
+#define SAYS(role, text) "\"messages\": [{\"role\": \"" role "\", \"content\": \"" text "\"}]"
+#define CONTENT "{{ messages[0].content }}"
+    static const struct {
+        const char *name, *source, *fields;
+        const char *pieces[4]; // the second is a user-defined token, and the others are plain text
+    } cases[] = {
+        {"a user's", "<think>" CONTENT, SAYS("user", "a <think>b"), {"", "<think>", "a <think>b"}},
+        {"a tool's", CONTENT "</think>", SAYS("tool", "</think>"), {"</think>", "</think>"}},
+        {"one that is not written this time",
+         "{{ '<think>' if a }}" CONTENT,
+         SAYS("system", "<think>"),
+         {"<think>"}},
+        {"one that is made of parts",
+         CONTENT "{{ '<th' + 'ink>' }}",
+         SAYS("user", "<think>"),
+         {"<think>", "<think>"}},
+        {"half of one", "{{ '<think>'[:3] }}" CONTENT, SAYS("user", "ink>"), {"<think>"}},
+        {"in a call",
+         "{{ messages[0].tool_calls[0].function.arguments }}<think>",
+         CALL("\"<think>\""),
+         {"<think>", "<think>"}},
+        {"a reply's",
+         "{# <think> #}" CONTENT,
+         SAYS("assistant", "a<think>b"),
+         {"a", "<think>", "b"}},
+        {"no tag of this template",
+         "{# <think> #}" CONTENT,
+         SAYS("user", "a<think>b</think>c"),
+         {"a<think>b", "</think>", "c"}},
+        {"one that has no token",
+         "<the>" CONTENT "</the>",
+         SAYS("tool", "</the> a"),
+         {"<the></t", "", "he> a</the>"}},
+    };
+    infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};
+    infer_model *model = infer_model_load("tests/fixtures/tokenizer/qwen2.gguf", &options, NULL);
+    REQUIRE(model, "the vocabulary");
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        chat_prompt prompt = {0};
+        token_list tokens = {0}, expected = {0};
+        for (size_t k = 0; cases[i].pieces[k]; k++)
+            tokens_add_text(&expected, model, cases[i].pieces[k], strlen(cases[i].pieces[k]),
+                            k == 1 ? 0 : INFER_TOKENIZE_PLAIN, NULL);
+        CHECK(render(&prompt, model, cases[i].source, cases[i].fields, NULL) &&
+                  chat_tokenize(&tokens, &prompt, 0, model, NULL) &&
+                  tokens.count == expected.count &&
+                  memcmp(tokens.ids, expected.ids, (size_t)tokens.count * sizeof *tokens.ids) == 0,
+              "%s", cases[i].name);
+        tokens_free(&tokens);
+        tokens_free(&expected);
+        chat_prompt_free(&prompt);
+    }
+    infer_model_free(model);
+}
+
+static void test_a_split_tag_gains_no_space(void) {
+    chat_prompt prompt = {0};
+    token_list tokens = {0};
+    buffer text = {0};
+    REQUIRE(render(&prompt, llama, CONTENT "</the>", SAYS("tool", "</the></the>"), NULL) &&
+                chat_tokenize(&tokens, &prompt, 0, llama, NULL),
+            "render");
+    for (int k = 1; k < tokens.count; k++)
+        buffer_add_string(&text, infer_token_text(llama, tokens.ids[k], NULL));
+    CHECK(text.data && strcmp(text.data, " </the></the></the>") == 0, "only the first has one");
+    buffer_free(&text);
+    tokens_free(&tokens);
+    chat_prompt_free(&prompt);
+}
+
+static void test_searches_find_no_quoted_tags(void) {
+    static const char source[] =
+        "{% set c = messages[0].content %}{{ ['<a>' in c, c.startswith('<a>'), c.endswith('[B]'), "
+        "c.rfind('<a>'), c.split('<a>') | length, c.replace('<a>', ''), '/x' in c] }}";
+    static const char *const cases[][2] = {
+        {SAYS("user", "<a>/x[B]"), "[False, False, False, -1, 1, '<a>/x[B]', True]"},
+        {SAYS("assistant", "<a>/x[B]"), "[True, True, True, 0, 2, '/x[B]', True]"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        chat_prompt prompt = {0};
+        REQUIRE(render(&prompt, NULL, source, cases[i][0], NULL), "case %zu", i);
+        CHECK(strcmp(prompt.text.data, cases[i][1]) == 0, "%s", prompt.text.data);
+        chat_prompt_free(&prompt);
+    }
+}
+
 static void test_usual_roles_may_make_tokens(void) {
     chat_prompt prompt = {0};
     REQUIRE(render(&prompt, NULL, "{{ messages[0].role }}", USER("1"), NULL), "render");
@@ -147,6 +235,9 @@ static void test_turns(void) {
         {"{{ bos_token }}{% for m in messages[1:] %}{{ m.content | trim }}"
          "{{ eos_token if m.role == 'assistant' else '<think>' }}{% endfor %}",
          "<|endoftext|>a\\<think>yes<|im_end|>b<think>"},
+        // It drops the system text, and has no generation prompt.
+        {"{% for m in messages if m.role != 'system' %}{{ m.role }}:{{ m.content }};{% endfor %}",
+         "user:\"S\"\n\na\\;assistant:yes;user:b\t;assistant:"},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
         cli_options options = {.chat_template = cases[i][0], .system_prompt = "\"S\""};
@@ -156,7 +247,8 @@ static void test_turns(void) {
         CHECK(format_open(&f, &options, chatml, &error) &&
                   format_add_turn(&f, &history, chatml, "a\\", &error) &&
                   tokens_add_text(&history, chatml, "yes", 3, 0, &error) &&
-                  format_add_turn(&f, &history, chatml, "b\t", &error) && f.opens_thought == i,
+                  format_add_turn(&f, &history, chatml, "b\t", &error) &&
+                  f.opens_thought == (i == 1),
               "case %zu: %s", i, error.message);
         int count = history.count;
         CHECK(!format_add_turn(&f, &history, chatml, "\xff", &error) && history.count == count &&
@@ -181,6 +273,9 @@ int main(void) {
     RUN(test_requests);
     RUN(test_ids_are_those_of_the_whole_text);
     RUN(test_a_request_stays_text);
+    RUN(test_tags_stay_text);
+    RUN(test_a_split_tag_gains_no_space);
+    RUN(test_searches_find_no_quoted_tags);
     RUN(test_usual_roles_may_make_tokens);
     RUN(test_turns);
     infer_model_free(chatml);
