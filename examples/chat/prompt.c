@@ -64,6 +64,7 @@ static token_role examine(const writer *w, infer_token token) {
 }
 
 // Appends a cut for each special token that the tokenizer finds in a stretch, under these flags.
+// All the tokens of the stretch are left in w->found.
 static bool find_cuts(writer *w, buffer *cuts, size_t at, size_t end, unsigned flags) {
     const char *text = w->prompt->text.data;
     w->found.count = 0;
@@ -173,7 +174,12 @@ static bool add_token(writer *w, const cut *c) {
 // Adds the text up to `end`, in which the template has written no tag.
 static bool add_between(writer *w, size_t end) {
     buffer cuts = {0};
+    size_t at = w->done, run_end = at;
     bool ok = find_cuts(w, &cuts, w->done, end, 0);
+    if (ok && !cuts.size && find_split(w->prompt, &at, end, &run_end) == end) {
+        w->done = end; // as with most text, the usual tokens are right
+        return tokens_add(w->tokens, w->found.ids, w->found.count, w->error);
+    }
     const cut *all = (const cut *)cuts.data;
     for (size_t i = 0; ok && i < cuts.size / sizeof *all; i++) {
         const cut *c = &all[i];
