@@ -172,9 +172,9 @@ static void print_record(const bench *b, const bench_test *t, bool json) {
         {"gops", NULL, 2e-9 * t->multiply_adds, 3},
         {"memory_share", NULL, t->memory_share, 4},
         {"int8_share", NULL, t->arithmetic_share, 4},
-        {"flags", b->options->varying.data ? b->options->varying.data : "", 0, 0},
+        {"flags", b->options->varying.data, 0, 0},
     };
-    size_t last = LENGTH_OF(fields) - 1;
+    size_t last = LENGTH_OF(fields) - (b->options->varying.data ? 1 : 2); // flags, if any vary
     if (json) fputs(b->n_rows ? ",\n  {" : "[\n  {", stdout);
     for (size_t i = 0; i <= last && !json && !b->n_rows; i++)
         printf("%s%c", fields[i].name, i < last ? ',' : '\n');

@@ -19,8 +19,8 @@ enum {
     GRAMMAR_BYTES = 13 << 20, // the largest automaton
     CLIENT_BYTES = 256 << 10, // the part of its thread's stack that is used
 
-    // These are bytes for each byte of the largest body. Prompts are made one at a time, and take
-    // most while the template's output is copied, or while one huge word is tokenized.
+    // These are bytes for each byte of the largest body. One long and one short prompt are made at
+    // a time. That takes most while the template's output is copied, or a huge word is tokenized.
     REQUESTS_PER_BYTE = 16,
     TEMPLATE_PER_BYTE = PROMPT_MAX_MEMORY / HTTP_MAX_BODY,
     HISTORY_PER_BYTE = HISTORY_MAX_BYTES / HTTP_MAX_BODY,
@@ -37,8 +37,9 @@ static server_limits limits_for_body(size_t body_bytes, uint64_t fixed_bytes) {
                        .history_bytes = larger(HISTORY_PER_BYTE * body_bytes, LEAST_HISTORY),
                        .n_clients = (int)larger(n_clients, LIMITS_LEAST_CLIENTS)};
     // The messages are there as text, as the one in hand and in their parsed form.
-    l.total_bytes = fixed_bytes + l.request_bytes + (uint64_t)PROMPT_PER_BYTE * body_bytes +
-                    3 * (uint64_t)l.history_bytes + (uint64_t)l.n_clients * CLIENT_BYTES;
+    uint64_t making = (uint64_t)PROMPT_PER_BYTE * body_bytes + 3 * (uint64_t)l.history_bytes;
+    l.total_bytes = fixed_bytes + l.request_bytes + making + making / PROMPT_SHORT_SHARE +
+                    (uint64_t)l.n_clients * CLIENT_BYTES;
     return l;
 }
 
