@@ -5,7 +5,9 @@
 
 #include <string.h>
 
-enum { MINUTE = 60, HOUR = 60 * MINUTE, DAY = 24 * HOUR };
+#define MINUTE INT64_C(60)
+#define HOUR (60 * MINUTE)
+#define DAY (24 * HOUR)
 
 // Each letter is a message: the user's and the model's in turn. Times count from the 1st, at 0:00.
 static int day_of(dates *d, const char *letters, int64_t time) {

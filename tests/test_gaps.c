@@ -141,6 +141,9 @@ static void test_calls_and_results(void) {
          MESSAGES(TWO_CALLS("") "," USER),
          "[user]U;[assistant]" SHOWN_A SHOWN_B ";[user]<tool_response>\nR1\n</tool_response>\n"
          "<tool_response>\nR2\n</tool_response>\n\nU;[assistant]"},
+        {"a result too many", INLINE_RESULTS, MESSAGES(ONE_CALL("") "," RESULT("2")),
+         "[user]U;[assistant]" SHOWN_A
+         "<result>R1[user]<tool_response>\nR2\n</tool_response>;[assistant]"},
         {"a result without a call", INLINE_RESULTS,
          MESSAGES(USER "," SAY("assistant", "T") "," RESULT("1")),
          "[user]U;[assistant]T;[user]<tool_response>\nR1\n</tool_response>;[assistant]"},

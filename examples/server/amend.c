@@ -91,7 +91,8 @@ static void put_result_as_text(amender *a) {
 }
 
 static void put_result(amender *a, bool is_stray) {
-    if (a->gaps->drops_results || (is_stray && a->gaps->drops_stray_results))
+    bool joins_others = a->held.text.size != 0;
+    if (joins_others || a->gaps->drops_results || (is_stray && a->gaps->drops_stray_results))
         put_result_as_text(a);
     else
         copy_message(a);
@@ -170,7 +171,8 @@ static void put_messages(amender *a, const json *tools) {
     put_system(a, tools);
     for (bool follows_call = false; a->at && a->out.size <= a->max_bytes;) {
         if (has_role(a->at, "tool")) {
-            put_result(a, !follows_call);
+            // A result has a name if it was matched with a call. The others come last.
+            put_result(a, !follows_call || !json_get(a->at, "name"));
             continue;
         }
         follows_call = json_get(a->at, "tool_calls") != NULL;
