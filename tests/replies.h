@@ -92,6 +92,9 @@ CHECK_HELPER void transcript_add(void *user, reply_event event, const char *text
     if (event != REPLY_CALL_END) return;
     json *object = json_parse(t->arguments.data, t->arguments.size, NULL);
     transcript_expect(t, json_is(object, JSON_OBJECT), "arguments are a JSON object");
+    for (const json *member = json_first(object); member; member = json_next(member))
+        if (strlen(member->key) == member->key_size)
+            transcript_expect(t, json_get(object, member->key) == member, "no key is repeated");
     json_free(object);
     t->n_ends++;
 }
@@ -108,6 +111,19 @@ typedef struct reply_text {
     bool is_cut;
 } reply_text;
 
+// If the dialect has tokens, a MARKER_TOKEN byte in a reply stands for the < of one.
+CHECK_HELPER bool transcript_feed(reply_parser *parser, const chat_dialect *dialect,
+                                  const char *bytes, size_t size) {
+    for (const char *marker; dialect->n_tokens && (marker = memchr(bytes, 0xff, size));) {
+        size_t n = (size_t)(marker - bytes);
+        if (!reply_parser_feed(parser, bytes, n) || !reply_parser_feed_marker(parser, "<", 1))
+            return false;
+        bytes += n + 1;
+        size -= n + 1;
+    }
+    return reply_parser_feed(parser, bytes, size);
+}
+
 // Feeds `first` bytes, then chunks of 1 to `most`. A call without an end adds "[cut]".
 CHECK_HELPER transcript transcribe(reply_text reply, size_t first, int most, uint64_t seed) {
     transcript t = {.last_event = -1};
@@ -117,7 +133,8 @@ CHECK_HELPER transcript transcribe(reply_text reply, size_t first, int most, uin
     reply_parser *parser = reply_parser_new(&reply.options);
     for (size_t at = 0, n = first; at < reply.size; n = 1 + (size_t)check_below(&seed, most)) {
         if (n > reply.size - at) n = reply.size - at;
-        transcript_expect(&t, reply_parser_feed(parser, reply.bytes + at, n), "no text fails");
+        bool ok = transcript_feed(parser, reply.options.dialect, reply.bytes + at, n);
+        transcript_expect(&t, ok, "no text fails");
         at += n;
     }
     reply_summary summary;

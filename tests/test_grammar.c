@@ -154,7 +154,7 @@ static const char *random_wish(const chat_dialect *d, uint64_t *seed) {
                             d->value_end,
                             d->call_signs[0],
                             d->call_signs[1],
-                            BARE_QUOTE,
+                            d->quote,
                             "\"",
                             "}",
                             "]",
@@ -234,8 +234,8 @@ static void check_walk(const grammar_options *o, uint64_t *seed) {
     const char *tail = text.data + (text.size > 500 ? text.size - 500 : 0);
     CHECK(has_stopped, "%s: no way on from %s", name, tail);
     judge j = {.options = o};
-    reply_parser *parser =
-        reply_parser_new(&(reply_options){o->dialect, o->tools, o->in_reasoning, judge_event, &j});
+    reply_parser *parser = reply_parser_new(&(reply_options){
+        o->dialect, o->tools, o->in_reasoning, judge_event, &j, .json_content = o->json_content});
     reply_summary summary;
     reply_parser_feed(parser, text.data, text.size);
     reply_parser_finish(parser, false, &summary);
@@ -270,8 +270,8 @@ static void test_random_walks(void) {
         o.json_content = mode < 4;
         o.schema = mode ? schema : NULL;
         o.choice = mode == 2 ? TOOL_CHOICE_NONE : mode > 4 ? TOOL_CHOICE_REQUIRED : o.choice;
-        if (mode == 4 && check_below(&seed, 2)) o.choice = TOOL_CHOICE_NONE;
-        o.single_call = mode == 3 || mode == 4 || mode == 5;
+        if (mode == 4) o.choice = TOOL_CHOICE_NONE;
+        o.single_call = mode == 3 || mode == 5;
         o.tool_name = mode == 6 ? "edit.all" : NULL;
         check_walk(&o, &seed);
         json_free(own_tools);
@@ -376,8 +376,6 @@ static void test_tool_choice(void) {
         CHECK(allows(&o, calls) && !allows(&o, prose), "required, in %s", name);
         o.single_call = true;
         CHECK(!allows(&o, calls), "one required, in %s", name);
-        o.choice = TOOL_CHOICE_AUTO;
-        CHECK(!allows(&o, whole) && allows(&o, prose), "at most one, in %s", name);
         o.choice = TOOL_CHOICE_NONE;
         CHECK(!allows(&o, calls) && allows(&o, prose), "none, in %s", name);
         free(calls);
@@ -410,9 +408,7 @@ static void check_published(const published_reply *row, const char *source, cons
     CHECK(allows(&o, reply), "required, in %s: %s", row->name, reply);
     o.tool_name = "ls";
     CHECK(!allows(&o, reply), "another tool, in %s", row->name);
-    o = (grammar_options){o.dialect, o.in_reasoning, tools, .single_call = true};
-    CHECK(allows(&o, reply), "at most one, in %s", row->name);
-    o.choice = TOOL_CHOICE_NONE;
+    o = (grammar_options){o.dialect, o.in_reasoning, tools, .choice = TOOL_CHOICE_NONE};
     CHECK(!allows(&o, reply), "none, in %s", row->name);
 }
 

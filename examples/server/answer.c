@@ -1,7 +1,8 @@
-// answer.c: waits for tokens, stops at stop strings, parses the reply and keeps the stream alive.
+// answer.c: waits for tokens, parses the reply, ends it at its limits and keeps the stream alive.
 #include "server/answer.h"
 
 #include "common/text.h"
+#include "server/reply_limits.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -51,71 +52,56 @@ static void free_parts(answer *a) {
 typedef struct follower {
     answer *answer;
     job job;
+    chat_dialect *dialect;
     reply_parser *parser; // NULL for a raw reply
-    buffer held;          // text that may be the start of a stop string or of a character
+    buffer partial;       // of a raw reply: the start of a character
+    reply_limits limits;
     int n_taken;
     bool has_failed; // for want of memory
 } follower;
 
-// Passes on the first `size` bytes that are held.
-static void release(follower *f, size_t size) {
+// Passes on the first `size` bytes of a raw reply's text, as content.
+static void release_raw(follower *f, size_t size) {
     if (!size) return;
-    if (f->parser) {
-        f->has_failed |= !reply_parser_feed(f->parser, f->held.data, size);
-    } else {
-        buffer valid = {0};
-        utf8_add_valid(&valid, f->held.data, size);
-        f->has_failed |= valid.failed;
-        if (!valid.failed) hear(f->answer, REPLY_CONTENT, valid.data, valid.size);
-        buffer_free(&valid);
-    }
-    f->held.size -= size;
-    memmove(f->held.data, f->held.data + size, f->held.size);
-}
-
-// The place of the first whole stop string, which it sets, or else of the first that may grow
-// whole.
-static size_t find_stop(const request *r, const buffer *held, const json **found) {
-    size_t first_partial = held->size;
-    for (size_t at = 0; at < held->size; at++) {
-        for (int i = 0; i < r->n_stops; i++) {
-            size_t left = held->size - at, size = r->stops[i]->size;
-            if (memcmp(held->data + at, r->stops[i]->text, size < left ? size : left) != 0)
-                continue;
-            if (size <= left) {
-                *found = r->stops[i];
-                return at;
-            }
-            if (at < first_partial) first_partial = at;
-        }
-    }
-    return first_partial;
+    buffer valid = {0};
+    utf8_add_valid(&valid, f->partial.data, size);
+    f->has_failed |= valid.failed;
+    if (!valid.failed) reply_limits_hear(&f->limits, REPLY_CONTENT, valid.data, valid.size);
+    buffer_free(&valid);
+    f->partial.size -= size;
+    memmove(f->partial.data, f->partial.data + size, f->partial.size);
 }
 
 static void take_token(follower *f, infer_token token) {
-    answer *a = f->answer;
+    const infer_model *model = f->answer->service->model;
     size_t size;
-    const char *text = infer_token_text(a->service->model, token, &size);
+    const char *text = infer_token_text(model, token, &size);
     unsigned hidden = f->parser ? INFER_TOKEN_STOP : INFER_TOKEN_STOP | INFER_TOKEN_CONTROL;
-    if (infer_token_flags(a->service->model, token) & hidden) return;
-    buffer_add(&f->held, text, size);
-    f->has_failed |= f->held.failed;
-    size_t end = find_stop(a->request, &f->held, &a->stop_string);
-    if (a->stop_string) f->held.size = end;
-    release(f, utf8_whole_size(f->held.data, end));
+    if (infer_token_flags(model, token) & hidden) return;
+    if (!f->parser) {
+        buffer_add(&f->partial, text, size);
+        f->has_failed |= f->partial.failed;
+        release_raw(f, utf8_whole_size(f->partial.data, f->partial.size));
+    } else if (dialect_has_token(f->dialect, token)) {
+        f->has_failed |= !reply_parser_feed_marker(f->parser, text, size);
+    } else {
+        f->has_failed |= !reply_parser_feed(f->parser, text, size);
+    }
 }
 
 static void finish(follower *f) {
     answer *a = f->answer;
     reply_summary summary = {0};
-    bool is_cut = a->stop_string || a->report.state == JOB_AT_LIMIT;
-    release(f, f->held.size);
+    bool is_cut = a->report.state == JOB_AT_LIMIT;
+    release_raw(f, f->partial.size);
     f->has_failed |= f->parser && !reply_parser_finish(f->parser, is_cut, &summary);
-    a->end = summary.has_cut_call ? END_AT_LIMIT
-             : a->stop_string     ? END_AT_STOP_STRING
-             : is_cut             ? END_AT_LIMIT
-             : summary.n_calls    ? END_IN_CALLS
-                                  : END_OF_TURN;
+    f->has_failed |= !reply_limits_finish(&f->limits);
+    a->stop_string = f->limits.stop_string;
+    a->end = a->stop_string                   ? END_AT_STOP_STRING
+             : f->limits.is_reached           ? END_IN_CALLS
+             : is_cut || summary.has_cut_call ? END_AT_LIMIT
+             : summary.n_calls                ? END_IN_CALLS
+                                              : END_OF_TURN;
 }
 
 // Returns when the reply is over or the client has gone.
@@ -123,11 +109,12 @@ static void follow(follower *f, connection *c, double keep_alive) {
     answer *a = f->answer;
     bool is_streamed = a->request->is_streamed;
     double last_sent = seconds_now();
-    while (!c->is_lost && !f->has_failed && !a->stop_string && a->report.state <= JOB_STARTED) {
+    while (!c->is_lost && !f->has_failed && !f->limits.is_reached &&
+           a->report.state <= JOB_STARTED) {
         connection_watch(c, f->job.news, is_streamed ? last_sent + keep_alive - seconds_now() : 60);
         eventfd_read(f->job.news, &(eventfd_t){0});
         scheduler_report(a->service->scheduler, &f->job, &a->report);
-        while (f->n_taken < a->report.n_generated && !a->stop_string)
+        while (f->n_taken < a->report.n_generated && !f->limits.is_reached)
             take_token(f, f->job.tokens[f->n_taken++]);
         if (!is_streamed) continue;
         if (!a->out.size && seconds_now() >= last_sent + keep_alive) a->api->stream_idle(a);
@@ -150,7 +137,7 @@ static bool run_job(follower *f, connection *c, double keep_alive, infer_error *
     follow(f, c, keep_alive);
     scheduler_withdraw(a->service->scheduler, &f->job);
     if (c->is_lost) return FAILURE(error, INFER_ERROR_CANCELLED, "the client left");
-    if (a->report.state == JOB_FAILED && !a->stop_string) {
+    if (a->report.state == JOB_FAILED && !f->limits.is_reached) {
         *error = a->report.error;
         return false;
     }
@@ -178,15 +165,26 @@ bool answer_give(answer *a, connection *c, double keep_alive, infer_error *error
     snprintf(a->id, sizeof a->id, "%016" PRIx64, random_bits());
     a->created = (long long)time(NULL);
 
+    follower f = {a, .limits = {r->stops, r->n_stops, r->rules.single_call, hear, a}};
+    f.dialect = dialect_with_tokens(a->api->is_raw ? dialect_detect(NULL) : a->service->dialect,
+                                    a->service->model, error);
     grammar_options rules = r->rules;
-    rules.dialect = a->api->is_raw ? dialect_detect(NULL) : a->service->dialect;
+    rules.dialect = f.dialect;
     rules.in_reasoning = p->in_reasoning;
     rules.skips_reasoning = p->skips_reasoning;
     reply_grammar *grammar;
-    if (!grammar_new(&grammar, a->service->vocabulary, &rules, error)) return false;
-    reply_options parsing = {rules.dialect, rules.choice == TOOL_CHOICE_NONE ? NULL : rules.tools,
-                             p->in_reasoning, hear, a};
-    follower f = {a, .parser = a->api->is_raw ? NULL : reply_parser_new(&parsing)};
+    if (!f.dialect || !grammar_new(&grammar, a->service->vocabulary, &rules, error)) {
+        free(f.dialect);
+        return false;
+    }
+    reply_options parsing = {.dialect = f.dialect,
+                             .tools = rules.choice == TOOL_CHOICE_NONE ? NULL : rules.tools,
+                             .in_reasoning = p->in_reasoning,
+                             .hook = reply_limits_hear,
+                             .user = &f.limits,
+                             .json_content = rules.json_content,
+                             .prefill = r->prefill};
+    f.parser = a->api->is_raw ? NULL : reply_parser_new(&parsing);
     f.job = (job){p->tokens, .n_marks = p->n_marks, .sampling = r->sampling,
                   .n_max = r->max_tokens < room ? r->max_tokens : room};
     memcpy(f.job.marks, p->marks, sizeof p->marks);
@@ -198,9 +196,11 @@ bool answer_give(answer *a, connection *c, double keep_alive, infer_error *error
               run_job(&f, c, keep_alive, error);
     if (f.job.news >= 0) close(f.job.news);
     free(f.job.tokens);
-    buffer_free(&f.held);
+    buffer_free(&f.partial);
+    reply_limits_free(&f.limits);
     reply_parser_free(f.parser);
     grammar_free(grammar);
+    free(f.dialect);
     free_parts(a);
     buffer_free(&a->out);
     return ok;

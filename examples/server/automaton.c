@@ -184,7 +184,9 @@ static goal_id after_free(automaton *a, goal text, int byte) {
     text.index = text.count = 0;
     for (int i = 0; signs[i]; i++) {
         for (int n = 0; n <= n_seen && signs[i][n]; n++) {
-            if (signs[i][n] != byte || memcmp(signs[i], seen_end - n, (size_t)n) != 0) continue;
+            if ((unsigned char)signs[i][n] != byte ||
+                memcmp(signs[i], seen_end - n, (size_t)n) != 0)
+                continue;
             if (!signs[i][n + 1]) return 0;
             if (n < text.count) continue;
             text.index = i;

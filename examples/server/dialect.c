@@ -5,6 +5,7 @@
 
 #define THINK_TAGS .think_open = "<think>$", .think_close = "</think>$", .think_end = "</think>"
 #define HARMONY_CHANNEL "<|channel|>[commentary;analysis]"
+#define XML_BODY "^~(<parameter=;</function>)"
 
 static const chat_dialect dialects[] = {
     {
@@ -17,22 +18,25 @@ static const chat_dialect dialects[] = {
         .content_open = "<|channel|>final( <|constrain|>json;)<|message|>",
         .markup = "(<|start|>assistant;<|channel|>(final;commentary)(~<|constrain|>*; json;)"
                   "<|message|>)",
-        .call_open = "(to=functions.*" HARMONY_CHANNEL ";" HARMONY_CHANNEL " to=functions.*)"
+        .call_open = "(to=functions.*" HARMONY_CHANNEL ";" HARMONY_CHANNEL " to=functions.*"
+                     "[;" HARMONY_CHANNEL "])"
                      "(( ;)<|constrain|>[json;];[ json; code];)<|message|>~^{",
         .call_close = "",
-        .call_signs = {"|>assistant to", "|>commentary to", "|>analysis to", "to=functions."},
+        .call_signs = {"<|start|>assistant to", "<|channel|>commentary to",
+                       "<|channel|>analysis to", "to=functions."},
         .markup_signs = {"<|start|>", "<|channel|>"},
     },
     {
         .name = "gemma4",
         .sign = "<|tool_call>",
-        .think_open = "<|channel>thought$",
+        .think_open = "[;<|channel>]<|channel>thought$",
         .think_close = "<channel|>$",
         .think_end = "<channel|>",
         .thinks_anywhere = true,
         .call_open = "<|tool_call>call:*^{",
         .call_close = "<tool_call|>",
         .arguments = STYLE_BARE,
+        .quote = "<|\"|>",
         .call_signs = {"<|tool_call>"},
     },
     {
@@ -41,7 +45,8 @@ static const chat_dialect dialects[] = {
         THINK_TAGS,
         .calls_open = "<|tool_calls_section_begin|>",
         .calls_close = "<|tool_calls_section_end|>",
-        .call_open = "<|tool_call_begin|>~[functions.;]*[:#;]~<|tool_call_argument_begin|>~^{",
+        .call_open = "<|tool_call_begin|>~[functions.*[:#;];functions_*_#;*[:#;]]"
+                     "~<|tool_call_argument_begin|>~^{",
         .call_close = "<|tool_call_end|>",
         .call_signs = {"<|tool_calls_section_begin|>", "<|tool_call_begin|>"},
     },
@@ -52,10 +57,12 @@ static const chat_dialect dialects[] = {
         .calls_open = "<minimax:tool_call>",
         .calls_close = "</minimax:tool_call>",
         .call_open = "<invoke name=[\"*\";*]>^~(<parameter ;</invoke>)",
+        .last_close = "</minimax:tool_call>",
         .call_close = "[</invoke>;^</minimax:tool_call>]",
         .arguments = STYLE_TAGS,
         .key_open = "<parameter name=[\"*\";*]>",
         .value_close = "</parameter>",
+        .before_key = "\n",
         .value_end = "</parameter>",
         .call_signs = {"<minimax:tool_call>", "<invoke name="},
     },
@@ -66,8 +73,9 @@ static const chat_dialect dialects[] = {
         .call_open = "<tool_call>~*^~(<arg_key>;</tool_call>)",
         .call_close = "</tool_call>",
         .arguments = STYLE_TAGS,
-        .key_open = "<arg_key>*</arg_key>~<arg_value>",
+        .key_open = "<arg_key>*</arg_key>[~<arg_value>;~</arg_key>~<arg_value>;$]",
         .value_close = "</arg_value>",
+        .before_key = "(\n;)",
         .value_end = "</arg_value>",
         .call_signs = {"<tool_call>"},
     },
@@ -75,11 +83,14 @@ static const chat_dialect dialects[] = {
         .name = "qwen-xml",
         .sign = "<function=",
         THINK_TAGS,
-        .call_open = "(<tool_call>~;)<function=*>^~(<parameter=;</function>)",
+        .call_open = "<tool_call>~[<function=;<parameter=]*>" XML_BODY,
+        .loose_open = "(<function=;<parameter=)*>" XML_BODY,
+        .last_close = "</tool_call>",
         .call_close = "[</function>(~</tool_call>;);</tool_call>]",
         .arguments = STYLE_TAGS,
         .key_open = "<parameter=*>[\n;]",
-        .value_close = "(\n;)[</parameter>;^</function>~</tool_call>~!]",
+        .value_close = "(\n;)</parameter>",
+        .before_key = "\n",
         .value_end = "</parameter>",
         .call_signs = {"<tool_call>", "<function="},
     },

@@ -13,6 +13,15 @@ const chat_dialect *dialect_detect(const char *template_source);
 // "qwen3", "qwen-xml", "minimax", "glm", "kimi", "gemma4", "gpt-oss" or "plain".
 const char *dialect_name(const chat_dialect *dialect);
 
+// A copy, for the caller to free, in which a marker that the vocabulary has a control or
+// user-defined token for is that token and nothing else. It is what the parser and the grammar
+// take.
+chat_dialect *dialect_with_tokens(const chat_dialect *dialect, const infer_model *model,
+                                  infer_error *error);
+
+// Whether the token is one of the markers of such a copy.
+bool dialect_has_token(const chat_dialect *dialect, infer_token token);
+
 // Whether a rendered prompt leaves the reply inside reasoning.
 bool dialect_starts_in_reasoning(const chat_dialect *dialect, const char *prompt, size_t size);
 

@@ -99,6 +99,10 @@ static void sort_group(grammar_vocabulary *v, int group) {
     }
 }
 
+// The byte that begins a marker's token stands for nothing else, so in other tokens it is read as
+// another byte that UTF-8 never has.
+static char ordinary_byte(char c) { return (char)(c == MARKER_TOKEN[0] ? '\xfe' : c); }
+
 // Afterwards, a token's text is its tail.
 static bool fill_vocabulary(grammar_vocabulary *v) {
     v->tokens = calloc((size_t)v->n_vocab, sizeof *v->tokens);
@@ -114,8 +118,9 @@ static bool fill_vocabulary(grammar_vocabulary *v) {
     for (int group = 0; group < N_GROUPS; group++) sort_group(v, group);
     char *tail = v->tails = malloc(v->n_tail_bytes + 1);
     for (sorted_token *t = v->tokens; tail && t < v->tokens + v->n_tokens; t++) {
-        t->text = memcpy(tail, t->text + t->n_shared, t->size - t->n_shared);
-        tail += t->size - t->n_shared;
+        const char *text = t->text;
+        t->text = tail;
+        for (uint32_t i = t->n_shared; i < t->size; i++) *tail++ = ordinary_byte(text[i]);
     }
     return tail;
 }
@@ -161,6 +166,30 @@ static void walk_group(reply_grammar *g, uint64_t *mask, state_id from, int grou
     }
 }
 
+static state_id state_after(reply_grammar *g, infer_token token) {
+    automaton *a = g->rules.automaton;
+    size_t size;
+    const char *text = infer_token_text(g->vocabulary->model, token, &size);
+    bool is_marker = dialect_has_token(g->rules.dialect, token);
+    state_id state = g->state;
+    if (infer_token_flags(g->vocabulary->model, token) & INFER_TOKEN_CONTROL)
+        state = automaton_move(a, state, SYMBOL_CONTROL);
+    for (size_t i = 0; i < size; i++) {
+        int byte = is_marker && !i ? MARKER_TOKEN[0] : ordinary_byte(text[i]);
+        state = automaton_move(a, state, (unsigned char)byte);
+    }
+    return state;
+}
+
+// The vocabulary is sorted by text, so the walk has judged each marker's token by its spelling.
+static void correct_markers(reply_grammar *g, uint64_t *mask) {
+    for (int i = 0; i < g->rules.dialect->n_tokens; i++) {
+        infer_token token = g->rules.dialect->tokens[i];
+        mask[token / 64] &= ~(1ULL << token % 64);
+        if (state_after(g, token)) allow(mask, token);
+    }
+}
+
 static void fill_mask(reply_grammar *g, uint64_t *mask) {
     const grammar_vocabulary *v = g->vocabulary;
     automaton *a = g->rules.automaton;
@@ -177,6 +206,7 @@ static void fill_mask(reply_grammar *g, uint64_t *mask) {
         for (size_t i = 0; i < v->n_words; i++) mask[i] |= whole[i];
     }
     for (; group <= GROUP_OTHER; group++) walk_group(g, mask, g->state, group);
+    correct_markers(g, mask);
 }
 
 // Reasoning and strings stay in a few states, whose masks are the costly ones.
@@ -207,15 +237,9 @@ static void mask_logits(void *user, float *logits, int n_vocab) {
 
 static void accept_token(void *user, infer_token token) {
     reply_grammar *g = user;
-    automaton *a = g->rules.automaton;
-    unsigned flags = infer_token_flags(g->vocabulary->model, token);
-    size_t size;
-    const char *text = infer_token_text(g->vocabulary->model, token, &size);
-    if (flags & INFER_TOKEN_STOP) return;
-    if (automaton_tidy(a, &g->state)) memset(g->kept, 0, sizeof g->kept);
-    if (flags & INFER_TOKEN_CONTROL) g->state = automaton_move(a, g->state, SYMBOL_CONTROL);
-    for (size_t i = 0; i < size; i++)
-        g->state = automaton_move(a, g->state, (unsigned char)text[i]);
+    if (infer_token_flags(g->vocabulary->model, token) & INFER_TOKEN_STOP) return;
+    if (automaton_tidy(g->rules.automaton, &g->state)) memset(g->kept, 0, sizeof g->kept);
+    g->state = state_after(g, token);
 }
 
 // ---- Grammars
@@ -223,10 +247,10 @@ static void accept_token(void *user, infer_token token) {
 bool grammar_new(reply_grammar **grammar, const grammar_vocabulary *vocabulary,
                  const grammar_options *options, infer_error *error) {
     bool is_forced = options->json_content || options->choice == TOOL_CHOICE_REQUIRED;
-    bool limits_calls = options->choice == TOOL_CHOICE_NONE || options->single_call;
+    bool bans_calls = options->choice == TOOL_CHOICE_NONE && json_first(options->tools) &&
+                      options->dialect->call_open;
     *grammar = NULL;
-    if (!is_forced && !(limits_calls && json_first(options->tools) && options->dialect->call_open))
-        return true;
+    if (!is_forced && !bans_calls) return true;
     if (is_forced && !vocabulary->n_stops)
         return FAILURE(error, INFER_ERROR_ARGUMENT, "%s: the model has no token to stop with",
                        options->json_content ? "response_format" : "tool_choice");

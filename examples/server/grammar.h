@@ -17,12 +17,12 @@ typedef enum tool_choice { TOOL_CHOICE_AUTO, TOOL_CHOICE_NONE, TOOL_CHOICE_REQUI
 
 // What it points to must outlive the grammar.
 typedef struct grammar_options {
-    const chat_dialect *dialect;
-    bool in_reasoning; // from dialect_starts_in_reasoning
-    const json *tools; // as in reply_options, but given even with TOOL_CHOICE_NONE
+    const chat_dialect *dialect; // from dialect_with_tokens
+    bool in_reasoning;           // from dialect_starts_in_reasoning
+    const json *tools;           // as in reply_options, but given even with TOOL_CHOICE_NONE
     tool_choice choice;
     const char *tool_name; // with TOOL_CHOICE_REQUIRED, the tool to call, once; NULL: any
-    bool single_call;      // parallel_tool_calls is false
+    bool single_call;      // parallel_tool_calls is false; a forced reply then has one call
     bool json_content;     // response_format is json_object or json_schema
     const json *schema;    // of the content; NULL: any object
     bool skips_reasoning;  // from dialect_skips_reasoning

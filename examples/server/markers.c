@@ -9,7 +9,7 @@ const char *marker_choice_end(const char *pattern) {
     }
 }
 
-static bool is_name_byte(char c) { return c && !is_one_of(c, "<>\"\n"); }
+static bool is_name_byte(char c) { return c && !is_one_of(c, "<>\"\n" MARKER_TOKEN); }
 
 bool marker_is_name(const char *text, size_t size) {
     for (size_t i = 0; i < size; i++)

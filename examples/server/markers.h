@@ -10,16 +10,21 @@
 
 #include "server/dialect.h"
 
-enum { MARKER_MAX_RUN = 128 }; // bytes that each of ~ $ * # takes, which keeps matching linear
+#define MARKER_OPERATORS "~$*#()[];^!"
+
+// A byte that UTF-8 never has. It replaces the < of a marker's token, both in the text of a reply
+// and in the patterns of a dialect_with_tokens.
+#define MARKER_TOKEN "\xff"
+
+enum { MARKER_MAX_TOKENS = 32 }; // more than any dialect has markers
+enum { MARKER_MAX_RUN = 128 };   // bytes that each of ~ $ * # takes, which keeps matching linear
 
 typedef enum value_style {
     STYLE_JSON,
-    STYLE_BARE, // JSON with bare keys, and unescaped strings between BARE_QUOTEs
+    STYLE_BARE, // JSON with bare keys, and unescaped strings between quote markers
     STYLE_TAGS, // an object whose members are each between a key_open and a value_close
     STYLE_RAW,  // such a member: a string as it is, or else JSON
 } value_style;
-
-#define BARE_QUOTE "<|\"|>"
 
 // Whitespace may come between patterns. NULL matches nothing.
 struct chat_dialect {
@@ -29,11 +34,21 @@ struct chat_dialect {
     const char *content_open, *markup;    // before the content; dropped from it
     const char *calls_open, *calls_close; // around all the calls
     const char *call_open, *call_close;
-    value_style arguments;
+    // A call that has lost its first marker is loose: it may be quoted text, unless it is closed by
+    // `last_close`. It begins with `loose_open`, or else with a call_open and no calls_open.
+    const char *loose_open, *last_close;
     bool thinks_anywhere; // and not only before the content
-    const char *key_open, *value_close;
+    value_style arguments;
+    const char *quote;                  // of STYLE_BARE
+    const char *key_open, *value_close; // of STYLE_TAGS
+    const char *before_key;             // what a model writes between a value and the next key
     // Plain text, by which the grammar knows that free text is over.
     const char *think_end, *value_end, *call_signs[4], *markup_signs[2];
+
+    // These are set by dialect_with_tokens.
+    const chat_dialect *spelled; // the row of the table, whose patterns match ordinary text
+    infer_token tokens[MARKER_MAX_TOKENS];
+    int n_tokens;
 };
 
 typedef enum marker_verdict { MARKER_ABSENT, MARKER_PRESENT, MARKER_UNDECIDED } marker_verdict;

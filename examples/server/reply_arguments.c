@@ -4,25 +4,42 @@
 #include "server/schema.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <string.h>
 
 enum { MAX_UNTYPED_BYTES = 1 << 20 }; // a longer value that may be a string is one
 
-static void write_json(reply_parser *p, const char *text) {
-    reply_emit(p, REPLY_ARGUMENTS, text, strlen(text));
+// A key is held until it is known to be new, and nothing of a repeated member is written.
+static void write_bytes(reply_parser *p, const char *text, size_t size) {
+    if (p->place == IN_JSON && p->json.place == AT_COLON)
+        buffer_add(&p->key, text, size);
+    else if (!p->dropped_level)
+        reply_emit(p, REPLY_ARGUMENTS, text, size);
 }
+
+static void write_json(reply_parser *p, const char *text) { write_bytes(p, text, strlen(text)); }
 
 static void write_escaped(reply_parser *p, const char *text, size_t size) {
     static const char specials[] = "\"\\\n\r\t", names[] = "\"\\nrt";
-    write_json(p, "");
     for (const char *c = text; c < text + size; c++) {
+        char written[8] = {reply_plain(*c)};
         if (is_one_of(*c, specials))
-            buffer_format(&p->output, "\\%c", names[strchr(specials, *c) - specials]);
+            snprintf(written, sizeof written, "\\%c", names[strchr(specials, *c) - specials]);
         else if ((unsigned char)*c < ' ')
-            buffer_format(&p->output, "\\u%04x", *c);
-        else
-            buffer_add(&p->output, c, 1);
+            snprintf(written, sizeof written, "\\u%04x", (unsigned char)*c);
+        write_json(p, written);
     }
+}
+
+// The first value of a key may have been sent already, so it is the later ones that are dropped.
+static void take_key(reply_parser *p, size_t object, const char *key, size_t size) {
+    if (key_set_has(&p->keys, object, key, size) && !p->dropped_level)
+        p->dropped_level = p->json.depth + 1;
+    key_set_add(&p->keys, object, key, size);
+}
+
+static void end_member(reply_parser *p) {
+    if (p->dropped_level == p->json.depth + 1) p->dropped_level = 0;
 }
 
 // Writes text as the JSON value that it spells if that has one of the types, or else as a string.
@@ -40,7 +57,7 @@ static void write_typed(reply_parser *p, const char *text, size_t size, unsigned
     json *value = types && !bom_size(start, length) ? json_parse(start, length, &error) : NULL;
     if (error.code == INFER_ERROR_MEMORY) p->value.failed = true;
     if (value && (schema_type_of(value) & types)) {
-        reply_emit(p, REPLY_ARGUMENTS, start, length);
+        write_bytes(p, start, length);
     } else {
         write_json(p, "\"");
         write_escaped(p, text, size);
@@ -51,15 +68,38 @@ static void write_typed(reply_parser *p, const char *text, size_t size, unsigned
 
 // ---- JSON, also as Python and Gemma write it
 
+#define PUNCTUATION ",:{}[]<\"" MARKER_TOKEN
+
 static void begin_json(reply_parser *p) {
     p->place = IN_JSON;
     p->json.place = AT_VALUE;
 }
 
-static void begin_item(reply_parser *p) {
+static void write_comma(reply_parser *p) {
     if (p->json.owes_comma) write_json(p, ",");
     p->json.owes_comma = false;
+}
+
+static void begin_item(reply_parser *p) {
+    if (p->json.place != AT_KEY) write_comma(p);
     p->json.place = p->json.place == AT_KEY ? AT_COLON : AT_COMMA;
+    p->key.size = 0;
+    p->tags = (value_tags){0};
+}
+
+static void read_colon(reply_parser *p) {
+    json *key = p->key.failed ? NULL : json_parse(p->key.data, p->key.size, NULL);
+    if (!key) { // what was written is a valid string, so only memory can have failed
+        p->key.failed = true;
+        return;
+    }
+    take_key(p, p->json.objects[p->json.depth - 1], key->text, key->size);
+    json_free(key);
+    p->json.place = AT_VALUE;
+    write_comma(p);
+    write_bytes(p, p->key.data, p->key.size);
+    write_json(p, ":");
+    p->at++;
 }
 
 static void expect_item(reply_parser *p) {
@@ -78,27 +118,35 @@ static size_t escape_size(reply_parser *p) {
     return size;
 }
 
-// A quote ends a string only if what may follow a string does.
-static bool see_closing_quote(reply_parser *p, const char **at) {
-    if (!reply_see(p, at, p->json.quote)) return false;
-    const char *next = *at;
+// A quote ends a string only if what may follow a string does. Quote markers have no escapes, so
+// those of a call that the string holds are taken in pairs.
+static bool read_closing_quote(reply_parser *p) {
+    const char *at = p->at;
+    if (!reply_see(p, &at, p->json.quote)) return false;
+    const char *next = at;
     if (!reply_see(p, &next, "~")) return false;
-    return next == p->scan.end || is_one_of(*next, ",:}]" WHITESPACE);
+    bool may_close = next == p->scan.end || is_one_of(*next, ",:}]" WHITESPACE);
+    if (may_close && !p->tags.is_inner_string) {
+        p->at = at;
+        return true;
+    }
+    p->tags.is_inner_string =
+        !p->tags.is_inner_string && p->tags.depth.calls && p->json.quote == p->dialect->quote;
+    return false;
 }
 
 static void step_string(reply_parser *p) {
-    const char *at = p->at;
-    if (see_closing_quote(p, &at)) {
+    value_count_calls(p);
+    if (read_closing_quote(p)) {
         write_json(p, "\"");
         p->json.quote = NULL;
-        p->at = at;
         return;
     }
-    bool is_escape = *p->at == '\\' && strcmp(p->json.quote, BARE_QUOTE) != 0;
+    bool is_escape = *p->at == '\\' && p->json.quote != p->dialect->quote;
     size_t size = is_escape ? escape_size(p) : 0;
     if (p->is_waiting) return;
     if (size) {
-        reply_emit(p, REPLY_ARGUMENTS, p->at, size);
+        write_bytes(p, p->at, size);
         p->at += size;
         return;
     }
@@ -109,7 +157,7 @@ static void step_string(reply_parser *p) {
 // A number, a word such as true, or a key or a string without its quotes.
 static bool read_word(reply_parser *p) {
     bool is_key = p->json.place == AT_KEY;
-    const char *end = p->at, *stops = is_key ? "\n,:{}[]<\"" : WHITESPACE ",:{}[]<\"";
+    const char *end = p->at, *stops = is_key ? "\n=" PUNCTUATION : WHITESPACE PUNCTUATION;
     for (; end < p->scan.end && !is_one_of(*end, stops); end++)
         if (end - p->at == MARKER_MAX_RUN) return false;
     p->is_waiting = end == p->scan.end && !p->scan.is_final;
@@ -122,7 +170,7 @@ static bool read_word(reply_parser *p) {
 }
 
 static bool read_item(reply_parser *p) {
-    static const char *const quotes[] = {"\"", "'", BARE_QUOTE};
+    const char *quotes[] = {"\"", "'", p->dialect->quote};
     for (size_t i = 0; i < LENGTH_OF(quotes); i++) {
         if (!reply_see(p, &p->at, quotes[i])) continue;
         begin_item(p);
@@ -134,17 +182,20 @@ static bool read_item(reply_parser *p) {
     if (p->json.place == AT_KEY || !is_one_of(*p->at, "{[")) return read_word(p);
     if (p->json.depth == (int)sizeof p->json.closers) return false;
     begin_item(p);
+    p->json.objects[p->json.depth] = ++p->n_objects;
     p->json.closers[p->json.depth++] = *p->at == '{' ? '}' : ']';
-    reply_emit(p, REPLY_ARGUMENTS, p->at++, 1);
+    write_bytes(p, p->at++, 1);
     expect_item(p);
     return true;
 }
 
 static void close_container(reply_parser *p) {
-    reply_emit(p, REPLY_ARGUMENTS, p->at++, 1);
+    end_member(p);
+    write_bytes(p, p->at++, 1);
     p->json.owes_comma = false;
     p->json.place = AT_COMMA;
     if (--p->json.depth) return;
+    p->tags = (value_tags){0};
     if (p->dialect->arguments == STYLE_TAGS)
         p->place = AFTER_JSON_VALUE;
     else
@@ -161,10 +212,10 @@ static void step_json(reply_parser *p) {
         p->at++;
     } else if (may_close && p->json.depth && c == p->json.closers[p->json.depth - 1]) {
         close_container(p);
-    } else if (place == AT_COLON && c == ':') {
-        reply_emit(p, REPLY_ARGUMENTS, p->at++, 1);
-        p->json.place = AT_VALUE;
+    } else if (place == AT_COLON && is_one_of(c, ":=")) {
+        read_colon(p);
     } else if (place == AT_COMMA && c == ',') {
+        end_member(p);
         p->at++;
         p->json.owes_comma = true;
         expect_item(p);
@@ -182,12 +233,14 @@ static void step_before_key(reply_parser *p) {
     } else if (reply_see(p, &at, p->dialect->key_open)) {
         char key[MARKER_MAX_RUN + 1] = {0};
         memcpy(key, p->scan.name, p->scan.name_size);
+        take_key(p, p->tagged_object, key, strlen(key));
         if (p->has_members) write_json(p, ",");
         write_typed(p, key, strlen(key), 0);
         write_json(p, ":");
         p->has_members = true;
         p->types = schema_member_types(p->schema, key);
         p->value.size = 0;
+        p->tags = (value_tags){0};
         p->place = IN_UNTYPED_VALUE;
         p->at = at;
     } else if (reply_see(p, &at, p->dialect->call_close)) {
@@ -198,18 +251,11 @@ static void step_before_key(reply_parser *p) {
     }
 }
 
-// A closing tag is part of the value unless another key or the end of the call follows it.
-static bool read_value_close(reply_parser *p) {
-    const char *at = p->at;
-    if (!reply_see(p, &at, p->dialect->value_close)) return false;
-    const char *next = at;
-    reply_see(p, &next, "~");
-    if (!reply_see(p, &next, p->dialect->key_open) &&
-        !reply_see(p, &next, p->dialect->call_close) && !reply_see(p, &next, "!"))
-        return false;
-    p->at = at;
-    p->place = BEFORE_KEY;
-    return true;
+// A value on trial that holds the start of a call is half a draft, and what closes it is the end of
+// that other call.
+static void end_value(reply_parser *p) {
+    end_member(p);
+    if (p->trial.is_open && p->tags.depth.calls) reply_abandon_call(p);
 }
 
 // The types other than string that a value with this first character could have.
@@ -226,8 +272,9 @@ static void step_untyped_value(reply_parser *p) {
     unsigned others = may_be_string ? p->types & ~(unsigned)TYPE_STRING : TYPE_ANY;
     buffer_add(&p->value, "", 0);
     if (p->value.failed) return;
-    if (read_value_close(p)) {
+    if (value_end_read(p)) {
         write_typed(p, p->value.data, p->value.size, others);
+        end_value(p);
         return;
     }
     if (p->is_waiting) return;
@@ -241,7 +288,7 @@ static void step_untyped_value(reply_parser *p) {
     if (is_container && !may_be_string) {
         begin_json(p);
     } else if (is_open && p->value.size < (is_container ? MAX_UNTYPED_BYTES : MARKER_MAX_RUN)) {
-        buffer_add(&p->value, p->at++, 1);
+        buffer_add(&p->value, &(char){reply_plain(*p->at++)}, 1);
     } else {
         write_json(p, "\"");
         write_escaped(p, p->value.data, p->value.size);
@@ -250,26 +297,32 @@ static void step_untyped_value(reply_parser *p) {
 }
 
 static void step_string_value(reply_parser *p) {
-    if (read_value_close(p))
+    if (value_end_read(p)) {
         write_json(p, "\"");
-    else if (!p->is_waiting)
+        end_value(p);
+    } else if (!p->is_waiting) {
         write_escaped(p, p->at++, 1);
+    }
 }
 
 static void step_after_json_value(reply_parser *p) {
-    if (read_value_close(p) || p->is_waiting) return;
-    if (is_one_of(*p->at, WHITESPACE))
+    if (value_end_read(p))
+        end_value(p);
+    else if (!p->is_waiting && is_one_of(*p->at, WHITESPACE))
         p->at++;
-    else
+    else if (!p->is_waiting)
         reply_abandon_call(p);
 }
 
 // ---- Either
 
 void arguments_begin(reply_parser *p) {
+    memset(&p->json, 0, sizeof p->json); // a trial may have ended anywhere
+    p->dropped_level = 0;
     if (p->dialect->arguments == STYLE_TAGS) {
         write_json(p, "{");
         p->has_members = false;
+        p->tagged_object = ++p->n_objects;
         p->place = BEFORE_KEY;
     } else if (*p->at == '{') {
         begin_json(p);

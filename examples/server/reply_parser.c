@@ -1,7 +1,6 @@
-// reply_parser.c: reads reasoning, content and the markers around calls.
+// reply_parser.c: takes in a reply, and reads its reasoning, its content and the markers between.
 #include "common/text.h"
 #include "server/reply_state.h"
-#include "server/schema.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +11,8 @@ reply_parser *reply_parser_new(const reply_options *options) {
     p->options = *options;
     p->dialect = options->dialect;
     p->place = options->in_reasoning ? IN_REASONING : IN_CONTENT;
+    if (options->prefill)
+        markdown_add(&p->markdown, options->prefill->text, options->prefill->size);
     return p;
 }
 
@@ -21,11 +22,14 @@ void reply_parser_free(reply_parser *parser) {
     buffer_free(&parser->input);
     buffer_free(&parser->output);
     buffer_free(&parser->value);
+    buffer_free(&parser->key);
+    key_set_free(&parser->keys);
     free(parser);
 }
 
 static bool has_failed(const reply_parser *p) {
-    return p->partial.failed || p->input.failed || p->output.failed || p->value.failed;
+    return p->partial.failed || p->input.failed || p->output.failed || p->value.failed ||
+           p->key.failed || p->keys.failed;
 }
 
 // ---- Events
@@ -37,6 +41,7 @@ static void flush(reply_parser *p) {
 }
 
 void reply_emit(reply_parser *p, reply_event event, const char *text, size_t size) {
+    if (p->trial.is_open) return;
     if (event != p->event) flush(p);
     p->event = event;
     buffer_add(&p->output, text, size);
@@ -44,12 +49,17 @@ void reply_emit(reply_parser *p, reply_event event, const char *text, size_t siz
 
 void reply_end_call(reply_parser *p) {
     flush(p);
-    if (!has_failed(p)) p->options.hook(p->options.user, REPLY_CALL_END, "", 0);
+    if (!has_failed(p) && !p->trial.is_open)
+        p->options.hook(p->options.user, REPLY_CALL_END, "", 0);
     p->summary.n_calls++;
     p->place = AFTER_CALL;
 }
 
 void reply_abandon_call(reply_parser *p) {
+    if (p->trial.is_open) {
+        trial_end(p, false);
+        return;
+    }
     p->summary.has_cut_call = true;
     p->place = IN_CONTENT;
     p->has_text = true;
@@ -65,42 +75,40 @@ bool reply_see(reply_parser *p, const char **at, const char *pattern) {
     return verdict == MARKER_PRESENT;
 }
 
-// A tool that was not declared is still called, so that the client can tell the model. In
-// reasoning, that is more likely to be an example.
-static bool start_call(reply_parser *p, const char *at) {
-    if (!json_first(p->options.tools) || p->summary.has_cut_call) return false;
-    if (reply_see(p, &at, p->dialect->calls_open)) reply_see(p, &at, "~");
-    if (!reply_see(p, &at, p->dialect->call_open)) return false;
-    const char *name = p->scan.name;
-    size_t size = p->scan.name_size;
-    const json *tool = tool_find(p->options.tools, name, size);
-    if (!tool && (p->place == IN_REASONING || !marker_is_word(name, size))) return false;
-    reply_emit(p, REPLY_CALL_START, name, size);
-    p->at = at;
-    p->schema = tool_parameters(tool);
-    arguments_begin(p);
+static void begin_text(reply_parser *p, reply_place place) {
+    p->place = place;
+    p->has_text = false;
+    p->markdown = (markdown){0};
+}
+
+// Reads a marker that begins or ends reasoning or a message, unless it is shown as code.
+static bool read_divider(reply_parser *p, const char *at) {
+    const chat_dialect *d = p->dialect;
+    const char *after = at;
+    bool may_open = !p->has_text || d->thinks_anywhere;
+    bool may_close = may_open || p->place == IN_REASONING;
+    bool opens = may_open && reply_see(p, &after, d->think_open);
+    bool closes = !opens && ((may_close && reply_see(p, &after, d->think_close)) ||
+                             reply_see(p, &after, d->markup));
+    if (!(opens || closes) || (p->has_text && calls_is_in_code(p, at))) return false;
+    begin_text(p, opens ? IN_REASONING : IN_CONTENT);
+    p->at = after;
     return true;
 }
 
 // Whitespace before a marker goes with it.
 static void step_text(reply_parser *p) {
-    const chat_dialect *d = p->dialect;
-    const char *at = p->at;
-    reply_see(p, &at, "~");
-    if (start_call(p, at)) return;
-    bool may_switch = !p->has_text || d->thinks_anywhere, is_thinking = p->place == IN_REASONING;
-    if (may_switch && reply_see(p, &at, d->think_open)) {
-        p->place = IN_REASONING;
-    } else if (((may_switch || is_thinking) && reply_see(p, &at, d->think_close)) ||
-               reply_see(p, &at, d->markup)) {
-        p->place = IN_CONTENT;
-        p->has_text = false;
-    } else if (!p->is_waiting) {
-        reply_emit(p, is_thinking ? REPLY_REASONING : REPLY_CONTENT, p->at, 1);
-        p->has_text = true;
-        at = p->at + 1;
+    bool is_thinking = p->place == IN_REASONING;
+    if (is_thinking || !p->has_text || !p->options.json_content) {
+        const char *at = p->at;
+        reply_see(p, &at, "~");
+        if (calls_begin(p, at) || read_divider(p, at) || p->is_waiting) return;
     }
-    if (!p->is_waiting) p->at = at;
+    char c = reply_plain(*p->at++);
+    reply_emit(p, is_thinking ? REPLY_REASONING : REPLY_CONTENT, &c, 1);
+    markdown_add(&p->markdown, &c, 1);
+    p->has_text = true;
+    p->follows_call = false;
 }
 
 static void step_after_call(reply_parser *p) {
@@ -108,27 +116,47 @@ static void step_after_call(reply_parser *p) {
     const char *closers[] = {"~", p->dialect->call_close, "~", p->dialect->calls_close, "~"};
     for (size_t i = 0; i < LENGTH_OF(closers); i++) reply_see(p, &at, closers[i]);
     if (p->is_waiting) return;
-    p->at = at;
-    p->place = IN_CONTENT;
-    p->has_text = false; // so that a late end of the reasoning is dropped
+    if (p->trial.is_open) {
+        trial_pass_closers(p, at);
+    } else {
+        p->at = at;
+        begin_text(p, IN_CONTENT); // so that a late end of the reasoning is dropped
+        p->follows_call = true;
+    }
 }
 
-// Reads what it can of the input, and keeps the rest.
-static void read_input(reply_parser *p, bool is_final) {
+// ---- The input
+
+// Reads what it can. If the reply was cut, half of a call's marker is not the model's text.
+static void read_input(reply_parser *p, bool is_over) {
     buffer_add(&p->input, "", 0);
     if (has_failed(p)) return;
-    p->at = p->input.data;
-    p->scan = (marker_scan){.end = p->at + p->input.size, .is_final = is_final};
+    p->at = reply_text_at(p, p->n_read);
+    p->scan = (marker_scan){.end = p->input.data + p->input.size};
     for (p->is_waiting = false; p->at < p->scan.end && !p->is_waiting && !has_failed(p);) {
+        p->scan.is_final = is_over && (!p->is_cut || p->place < AFTER_CALL);
         if (p->place >= IN_JSON)
             arguments_step(p);
         else if (p->place == AFTER_CALL)
             step_after_call(p);
+        else if (p->trial.is_open)
+            trial_step(p);
         else
             step_text(p);
     }
-    p->input.size = (size_t)(p->scan.end - p->at);
-    memmove(p->input.data, p->at, p->input.size);
+    p->n_read = reply_offset(p, p->at);
+}
+
+// Reads what was just added, and drops what will not be read again.
+static bool read_more(reply_parser *p) {
+    read_input(p, false);
+    if (has_failed(p)) return false;
+    size_t n_done = (p->trial.is_open ? p->trial.start : p->n_read) - p->n_dropped;
+    p->n_dropped += n_done;
+    p->input.size -= n_done;
+    if (n_done) memmove(p->input.data, p->input.data + n_done, p->input.size);
+    flush(p);
+    return !has_failed(p);
 }
 
 // Only valid characters reach the input, and only whole.
@@ -141,21 +169,33 @@ static void take_characters(reply_parser *p, size_t size) {
 bool reply_parser_feed(reply_parser *parser, const char *bytes, size_t size) {
     buffer_add(&parser->partial, bytes, size);
     take_characters(parser, utf8_whole_size(parser->partial.data, parser->partial.size));
-    read_input(parser, false);
-    flush(parser);
-    return !has_failed(parser);
+    return read_more(parser);
 }
 
-// If the reply was cut, half a character or half of a call's marker is not the model's text.
+bool reply_parser_feed_marker(reply_parser *parser, const char *text, size_t size) {
+    take_characters(parser, parser->partial.size);
+    buffer_add_string(&parser->input, MARKER_TOKEN);
+    buffer_add(&parser->input, text + 1, size - 1);
+    return read_more(parser);
+}
+
+// If the reply was cut, half a character is not the model's text, and nothing tells what would have
+// followed a call on trial.
 bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summary) {
     reply_parser *p = parser;
+    p->is_cut = is_cut;
     if (!is_cut) take_characters(p, p->partial.size);
-    read_input(p, !is_cut || p->place < AFTER_CALL);
-    if (p->place == BEFORE_KEY && !is_cut) {
-        reply_emit(p, REPLY_ARGUMENTS, "}", 1);
-        reply_end_call(p);
+    for (read_input(p, true); !has_failed(p); read_input(p, true)) {
+        if (p->place == BEFORE_KEY && !is_cut) {
+            reply_emit(p, REPLY_ARGUMENTS, "}", 1);
+            reply_end_call(p);
+        }
+        if (!p->trial.is_open) break;
+        p->at = p->scan.end;
+        trial_end(p, !is_cut && p->place < IN_JSON);
+        p->n_read = reply_offset(p, p->at);
     }
-    if (p->place >= IN_JSON) reply_abandon_call(p);
+    if (p->place >= IN_JSON && !has_failed(p)) reply_abandon_call(p);
     flush(p);
     *summary = p->summary;
     return !has_failed(p);

@@ -24,13 +24,15 @@ typedef enum reply_event {
 typedef void reply_hook(void *user, reply_event event, const char *text, size_t size);
 
 typedef struct reply_options {
-    const chat_dialect *dialect;
+    const chat_dialect *dialect; // from dialect_with_tokens
     // A list in OpenAI's form, [{"function": {"name", "parameters"}}], that outlives the parser.
     // With none, nothing is a call: pass NULL if tool_choice is "none".
     const json *tools;
     bool in_reasoning; // from dialect_starts_in_reasoning
     reply_hook *hook;
     void *user;
+    bool json_content;   // the content is one JSON value, so nothing within it is a marker
+    const json *prefill; // a string that the content goes on from, or NULL
 } reply_options;
 
 typedef struct reply_summary {
@@ -42,12 +44,14 @@ typedef struct reply_summary {
 reply_parser *reply_parser_new(const reply_options *options);
 void reply_parser_free(reply_parser *parser); // accepts NULL
 
-// Takes the text of each token, control tokens included, but not of the stop token. No text is an
-// error: this and the next return false only if memory ran out.
+// The first takes a token for which dialect_has_token, and the second the text of any other,
+// control tokens included, but not of the stop token. No text is an error: these and the next
+// return false only if memory ran out.
+bool reply_parser_feed_marker(reply_parser *parser, const char *text, size_t size);
 bool reply_parser_feed(reply_parser *parser, const char *bytes, size_t size);
 
-// Emits what was held back. `is_cut` says that a limit or a stop string ended the reply, and not
-// the model. Call it once.
+// Emits what was held back. `is_cut` says that a limit ended the reply, and not the model. Call it
+// once.
 bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summary);
 
 #endif

@@ -106,29 +106,36 @@ static void expand(void *user, const goal *rule) {
 
 static void list_signs(reply_rules *r, bool has_tools) {
     const chat_dialect *d = r->dialect;
-    const char **thought = r->thought_signs;
-    *thought++ = d->think_end;
+    const char **thought = r->thought_signs, **draft = r->draft_signs;
+    *thought++ = *draft++ = d->think_end;
     for (size_t i = 0; i < LENGTH_OF(d->markup_signs) && d->markup_signs[i]; i++)
-        *thought++ = d->markup_signs[i];
+        *thought++ = *draft++ = d->markup_signs[i];
     for (size_t i = 0; has_tools && i < LENGTH_OF(d->call_signs); i++)
         *thought++ = r->text_signs[i] = d->call_signs[i];
-    r->string_signs[0] = d->arguments == STYLE_BARE ? BARE_QUOTE : d->value_end;
+    r->string_signs[0] = d->arguments == STYLE_BARE ? d->quote : d->value_end;
 }
 
-// Free text cannot hold the sign of a call, so once one is written only a real call goes on.
+// Reasoning that holds a draft of a call must be closed, since the parser takes a draft for text
+// only if more follows it. Other reasoning may run straight into the calls.
+static goal_id reasoning(reply_rules *r, goal_id answer, goal_id calls) {
+    goal_id closing = rule_pattern(r, r->dialect->think_close, 0, answer);
+    if (!calls) return rule_free(r, r->thought_signs, closing);
+    return rule_either(r, rule_free(r, r->draft_signs, closing),
+                       rule_free(r, r->thought_signs, calls));
+}
+
 static goal_id whole_reply(reply_rules *r, const grammar_options *o, const shape *content) {
     const chat_dialect *d = r->dialect;
     goal_id calls = 0, answer = 0;
     if (r->n_tools) calls = blanks(r, rule_pattern(r, d->calls_open, 0, blanks(r, any_call(r))));
     if (o->choice != TOOL_CHOICE_REQUIRED) {
-        if (!content) return rule_free(r, r->text_signs, rule_either(r, calls, the_end(r)));
+        if (!content) return rule_free(r, r->text_signs, the_end(r)); // tool_choice is "none"
         unsigned types = o->schema ? TYPE_ANY : TYPE_OBJECT;
         answer = rule_value(r, content, STYLE_JSON, types, SHAPE_MAX_DEPTH, the_end(r));
         answer = rule_pattern(r, d->content_open, 0, blanks(r, answer));
     }
     answer = rule_either(r, answer, calls);
-    goal_id after_thought = rule_either(r, rule_pattern(r, d->think_close, 0, answer), calls);
-    goal_id thought = rule_free(r, r->thought_signs, after_thought);
+    goal_id thought = reasoning(r, answer, calls);
     if (o->in_reasoning) return thought;
     if (o->skips_reasoning) return answer;
     return rule_either(r, answer, blanks(r, rule_pattern(r, d->think_open, 0, thought)));
@@ -143,7 +150,7 @@ static bool add_tool(reply_rules *r, const json *tool, infer_error *error) {
         return BAD_REQUEST(error, "this model cannot call a tool named \"%.200s\"", name->text);
     const shape *arguments = NULL;
     if (schema_check(schema, false, error))
-        arguments = shape_compile(&r->shapes, schema, r->dialect->arguments, error);
+        arguments = shape_compile(&r->shapes, schema, r->dialect->quote, error);
     if (!arguments) return failure_prefix(error, name->text), false;
     if (!(shape_types(arguments, SHAPE_MAX_DEPTH) & TYPE_OBJECT))
         return BAD_REQUEST(error, "no object fits the parameters of the tool \"%s\"", name->text);
@@ -176,7 +183,7 @@ static bool add_tools(reply_rules *r, const grammar_options *o, infer_error *err
 
 static const shape *content_shape(reply_rules *r, const json *schema, infer_error *error) {
     const shape *s = NULL;
-    if (schema_check(schema, true, error)) s = shape_compile(&r->shapes, schema, STYLE_JSON, error);
+    if (schema_check(schema, true, error)) s = shape_compile(&r->shapes, schema, NULL, error);
     if (shape_types(s, SHAPE_MAX_DEPTH)) return s;
     if (s)
         (void)BAD_REQUEST(error, "no value of at most %d levels fits the schema", SHAPE_MAX_DEPTH);
@@ -189,7 +196,7 @@ bool rules_begin(reply_rules *r, const grammar_options *options, state_id *start
     r->dialect = options->dialect;
     r->automaton = automaton_new(expand, r);
     if (!r->automaton) return FAILURE_MEMORY(error);
-    r->anything = shape_compile(&r->shapes, NULL, STYLE_JSON, error);
+    r->anything = shape_compile(&r->shapes, NULL, NULL, error);
     if (!r->anything || !add_tools(r, options, error)) return false;
     const shape *content = options->json_content ? content_shape(r, options->schema, error) : NULL;
     if (options->json_content && !content) return false;

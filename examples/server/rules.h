@@ -13,11 +13,13 @@ enum {
     RULE_PATTERN, // of markers.h, with the goal `other` in place of its *
     RULE_CALL,
     RULE_CLASSES,
-    RULE_STRING,    // after `count` characters
-    RULE_ARRAY,     // after `count` items
-    RULE_OBJECT,    // after the members in the list `other`; `count` is 0 before the first
-    RULE_MEMBER,    // likewise, but one must come
-    RULE_OTHER_KEY, // after `count` bytes, which are those of member `index`
+    RULE_STRING, // after `count` characters
+    RULE_RAW_STRING,
+    RULE_ARRAY,        // after `count` items
+    RULE_OBJECT,       // after the members in the list `other`; `count` is 0 before the first
+    RULE_MEMBER,       // likewise, but one must come
+    RULE_NAMED_MEMBER, // likewise, and the schema must name it
+    RULE_OTHER_KEY,    // after `count` bytes, which are those of member `index`
 };
 
 typedef struct callable_tool {
@@ -33,7 +35,8 @@ typedef struct reply_rules {
     callable_tool *tools;
     int n_tools;
     bool single_call;
-    const char *text_signs[5], *thought_signs[8], *string_signs[2]; // each ends in NULL
+    // Each list ends in NULL. Reasoning that the model goes on to close has the signs of a draft.
+    const char *text_signs[5], *thought_signs[8], *draft_signs[4], *string_signs[2];
 } reply_rules;
 
 // Starts from zeroed rules, which must not move. Free them even if it fails.

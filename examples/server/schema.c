@@ -149,6 +149,17 @@ unsigned schema_member_types(const json *root, const char *key) {
     return types ? types : TYPE_ANY;
 }
 
+bool schema_has_member(const json *root, const char *key) {
+    return !find_keyword(root, "properties " BRANCHING) ||
+           walk_types(&(walk){root, 0}, root, key, 0);
+}
+
+bool schema_requires(const json *root, const char *key) {
+    const json *required = json_first(json_get(root, "required"));
+    while (required && !json_equals(required, key)) required = json_next(required);
+    return required;
+}
+
 // ---- Checking
 
 #define COUNTING "minItems maxItems minLength maxLength"

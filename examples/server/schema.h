@@ -26,6 +26,10 @@ unsigned schema_own_types(const json *schema);
 // The types that an object's member may have; all of them if the schema does not say.
 unsigned schema_member_types(const json *root, const char *key);
 
+// Whether an object's schema names the key or allows others, as one without properties does.
+bool schema_has_member(const json *root, const char *key);
+bool schema_requires(const json *root, const char *key);
+
 // The schemas that this one stands for, by $ref, anyOf, oneOf or allOf. One with properties, items
 // or values of its own has none.
 const json *schema_first_branch(const json *root, const json *schema);

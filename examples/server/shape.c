@@ -10,7 +10,7 @@ typedef struct compiler {
     shape_store *store;
     shape *first; // of this schema
     const json *root;
-    value_style style;
+    const char *quote;
     bool has_failed;
 } compiler;
 
@@ -29,33 +29,33 @@ void shape_store_free(shape_store *store) {
 
 // ---- Spelling
 
-static void spell_string(buffer *out, const char *text, size_t size, value_style style) {
-    if (style == STYLE_BARE)
-        buffer_format(out, BARE_QUOTE "%s" BARE_QUOTE, text);
+static void spell_string(buffer *out, const char *text, size_t size, const char *quote) {
+    if (quote)
+        buffer_format(out, "%s%s%s", quote, text, quote);
     else
         json_write_string(out, text, size);
 }
 
-static void spell_key(buffer *out, const char *key, size_t size, value_style style) {
-    if (style == STYLE_BARE && marker_is_word(key, size))
+static void spell_key(buffer *out, const char *key, size_t size, const char *quote) {
+    if (quote && marker_is_word(key, size))
         buffer_add(out, key, size);
     else
-        spell_string(out, key, size, style);
+        spell_string(out, key, size, quote);
 }
 
-static void spell_value(buffer *out, const json *value, value_style style) {
+static void spell_value(buffer *out, const json *value, const char *quote) {
     static const char *const words[] = {"null", "false", "true"}; // by json_type
     bool is_object = value->type == JSON_OBJECT;
     if (value->type == JSON_STRING) {
-        spell_string(out, value->text, value->size, style);
+        spell_string(out, value->text, value->size, quote);
     } else if (value->type <= JSON_NUMBER) {
         buffer_add_string(out, value->type == JSON_NUMBER ? value->text : words[value->type]);
     } else {
         buffer_add_string(out, is_object ? "{" : "[");
         for (const json *item = json_first(value); item; item = json_next(item)) {
-            if (is_object) spell_key(out, item->key, item->key_size, style);
+            if (is_object) spell_key(out, item->key, item->key_size, quote);
             if (is_object) buffer_add_string(out, ":");
-            spell_value(out, item, style);
+            spell_value(out, item, quote);
             if (json_next(item)) buffer_add_string(out, ",");
         }
         buffer_add_string(out, is_object ? "}" : "]");
@@ -79,8 +79,8 @@ static const shape *shape_for(compiler *c, const json *schema) {
 
 static void add_part(compiler *c, shape_list *list, shape_part part) {
     buffer text = {0};
-    if (part.constant) spell_value(&text, part.constant, c->style);
-    if (part.key) spell_key(&text, part.key, strlen(part.key), c->style);
+    if (part.constant) spell_value(&text, part.constant, c->quote);
+    if (part.key) spell_key(&text, part.key, strlen(part.key), c->quote);
     part.spelling = text.data;
     bool is_full = !(list->count & (list->count - 1)); // the capacity is a power of two
     size_t capacity = list->count ? 2 * (size_t)list->count : 1;
@@ -198,9 +198,9 @@ static bool lower_depths(shape *first) {
     return has_changed;
 }
 
-const shape *shape_compile(shape_store *store, const json *root, value_style style,
+const shape *shape_compile(shape_store *store, const json *root, const char *quote,
                            infer_error *error) {
-    compiler c = {store, .root = root, .style = style};
+    compiler c = {store, .root = root, .quote = quote};
     shape_for(&c, root);
     for (shape *s = c.first; s && !c.has_failed; s = s->next) read_shape(&c, s);
     if (store->count > MAX_SHAPES)

@@ -40,9 +40,9 @@ typedef struct shape_store {
     int count;
 } shape_store;
 
-// Takes a schema that has passed schema_check, or NULL. Keys and constants are spelled in the
-// style. Returns NULL on failure.
-const shape *shape_compile(shape_store *store, const json *root, value_style style,
+// Takes a schema that has passed schema_check, or NULL. Keys and constants are spelled as JSON,
+// or in STYLE_BARE if there is a `quote` for its strings. Returns NULL on failure.
+const shape *shape_compile(shape_store *store, const json *root, const char *quote,
                            infer_error *error);
 void shape_store_free(shape_store *store);
 

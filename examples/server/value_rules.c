@@ -12,7 +12,7 @@ enum { MAX_BLANKS = 40, MAX_DIGITS = 20, MAX_EXPONENT_DIGITS = 2, MAX_BARE_KEY =
 // A character of a JSON string is one of these sequences of classes.
 enum { FIRST_WIDE_CHARACTER = 5 };
 static const char *const characters[][13] = {
-    {" !#-[]-\x7f"},
+    {" !#-[]-\x7f" MARKER_TOKEN},
     {"\\", "\"\\/bfnrt"},
     {"\\", "u", "0-9a-cefA-CEF", HEX, HEX, HEX},
     {"\\", "u", "dD", "0-7", HEX, HEX},
@@ -75,12 +75,20 @@ static void expand_string(reply_rules *r, goal g) {
     offer(r, make(r, (goal){.next = next, .index = SYMBOL_CHARACTER, .kind = GOAL_BYTE}));
 }
 
+// A string in tags may hold a closing tag only to close a key of its own, as the parser reads it.
+static void expand_raw_string(reply_rules *r, const goal *g) {
+    goal_id closing = rule_text(r, r->dialect->value_end, make(r, *g));
+    goal_id inner = rule_pattern(r, r->dialect->key_open, rule_run(r, WORD, 1, MAX_BARE_KEY, 0),
+                                 rule_free(r, r->string_signs, closing));
+    offer(r, rule_free(r, r->string_signs, rule_either(r, g->next, inner)));
+}
+
 static goal_id string(reply_rules *r, const goal *g) {
     if (g->style == STYLE_JSON)
         return rule_text(r, "\"", json_characters(r, g->subject, rule_text(r, "\"", g->next)));
-    if (g->style == STYLE_RAW) return rule_free(r, r->string_signs, g->next);
-    goal_id closing = rule_text(r, BARE_QUOTE, g->next);
-    return rule_text(r, BARE_QUOTE, rule_free(r, r->string_signs, closing));
+    if (g->style == STYLE_RAW) return make(r, (goal){.next = g->next, .kind = RULE_RAW_STRING});
+    goal_id closing = rule_text(r, r->dialect->quote, g->next);
+    return rule_text(r, r->dialect->quote, rule_free(r, r->string_signs, closing));
 }
 
 // ---- Arrays
@@ -138,7 +146,10 @@ static void offer_member(reply_rules *r, goal object, const shape_part *member) 
     goal key = {s, .kind = RULE_OTHER_KEY, .style = object.style};
     goal_id next = make(r, object);
     if (object.style == STYLE_TAGS) {
-        next = rule_pattern(r, r->dialect->value_close, 0, next);
+        // As in the parser, the key of a named member may end a value that is not closed.
+        object.kind = RULE_NAMED_MEMBER;
+        next = rule_either(r, rule_pattern(r, r->dialect->value_close, 0, next),
+                           rule_pattern(r, r->dialect->before_key, 0, make(r, object)));
         next = rule_value(r, value, STYLE_RAW, TYPE_ANY, object.room, next);
         goal_id name = member ? rule_text(r, member->key, 0) : make(r, key);
         offer(r, rule_pattern(r, r->dialect->key_open, name, next));
@@ -166,9 +177,9 @@ static void expand_object(reply_rules *r, goal g) {
         if (is_tagged && !marker_is_name(member->key, strlen(member->key))) continue;
         may_close &= !member->is_required;
         may_go_on = true;
-        if (g.kind == RULE_MEMBER) offer_member(r, g, member);
+        if (g.kind != RULE_OBJECT) offer_member(r, g, member);
     }
-    if (g.kind == RULE_MEMBER) return;
+    if (g.kind != RULE_OBJECT) return;
     if (may_close) offer(r, blanks(r, rule_text(r, is_tagged ? "" : "}", g.next)));
     g.kind = RULE_MEMBER;
     if (may_go_on) offer(r, rule_text(r, g.count && !is_tagged ? "," : "", blanks(r, make(r, g))));
@@ -212,6 +223,7 @@ void expand_value_rule(reply_rules *r, const goal *rule) {
     switch (rule->kind) {
     case RULE_VALUE: expand_value(r, rule); break;
     case RULE_STRING: expand_string(r, *rule); break;
+    case RULE_RAW_STRING: expand_raw_string(r, rule); break;
     case RULE_ARRAY: expand_array(r, *rule); break;
     case RULE_OTHER_KEY: expand_other_key(r, rule); break;
     case RULE_CLASSES:
