@@ -26,8 +26,8 @@ static const char *const ls_calls[PLAIN] = {
     XML_LS,
     "<minimax:tool_call>\n<invoke name=\"ls\">\n</invoke>\n</minimax:tool_call>",
     "<tool_call>ls</tool_call>",
-    "<|tool_calls_section_begin|><|tool_call_begin|>functions.ls:0<|tool_call_argument_begin|>{}"
-    "<|tool_call_end|><|tool_calls_section_end|>",
+    ("<|tool_calls_section_begin|><|tool_call_begin|>functions.ls:0<|tool_call_argument_begin|>{}"
+     "<|tool_call_end|><|tool_calls_section_end|>"),
     "<|tool_call>call:ls{}<tool_call|>",
     "<|channel|>commentary to=functions.ls<|message|>{}",
 };

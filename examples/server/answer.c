@@ -165,7 +165,7 @@ bool answer_give(answer *a, connection *c, double keep_alive, infer_error *error
     snprintf(a->id, sizeof a->id, "%016" PRIx64, random_bits());
     a->created = (long long)time(NULL);
 
-    follower f = {a, .limits = {r->stops, r->n_stops, r->rules.single_call, hear, a}};
+    follower f = {a, .limits = {r->stops, r->n_stops, r->rules.single_call, hear, .user = a}};
     f.dialect = dialect_with_tokens(a->api->is_raw ? dialect_detect(NULL) : a->service->dialect,
                                     a->service->model, error);
     grammar_options rules = r->rules;

@@ -135,12 +135,10 @@ static void pass_tag(const reply_parser *p, tag_search *s, const tag *t) {
 
 // The strings of a value that is JSON have no tags, whatever they spell.
 static void pass_byte(tag_search *s, char c) {
-    if (s->place == AFTER_BACKSLASH)
+    if (s->place == AFTER_BACKSLASH || (s->place == AMONG_JSON && c == '"'))
         s->place = AMONG_CHARACTERS;
     else if (s->place == AMONG_CHARACTERS && is_one_of(c, "\\\"\n"))
         s->place = c == '\\' ? AFTER_BACKSLASH : AMONG_JSON;
-    else if (s->place == AMONG_JSON && c == '"')
-        s->place = AMONG_CHARACTERS;
     s->at++;
 }
 
