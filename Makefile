@@ -67,7 +67,8 @@ $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
 $(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table bench_grammar bench_speculation $(FUZZERS:%=fuzz_%)): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
-$(BUILD)/tests/test_vulkan_faults: private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
+SHIMMED_TESTS = test_vulkan test_vulkan_faults test_drafters test_reuse test_speculation test_stored_state
+$(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 $(BUILD)/tests/test_split_choice: private LINK += -Xlinker --wrap=prediction_by_tensors
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=sums_pack
 
@@ -134,7 +135,7 @@ run: $(BUILD)/infer
 test: all $(C_TESTS)
 	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(SHELL_TESTS) $(C_TESTS)
 
-VULKAN_CHECK_PROGRAMS = shader_table test_drafters test_reuse test_speculation
+VULKAN_CHECK_PROGRAMS = shader_table test_drafters test_reuse test_speculation test_stored_state
 check-full check-outside: $(if $(VULKAN),$(VULKAN_CHECK_PROGRAMS:%=$(BUILD)/tests/%))
 check-full check-outside: $(if $(filter %_server.sh %_threads.sh,$(OUTSIDE_CHECKS)),tsan)
 check-full:

@@ -6,8 +6,9 @@
 // and nothing more to run. -DINFER_NO_NET leaves the sockets out; workers then need a transport.
 //
 // Errors. A function that can fail takes an infer_error, which may be NULL, and returns false,
-// NULL or -1. Its handles can still be used or freed afterwards. The library never exits, prints
-// or handles signals, and has no global state.
+// NULL or -1. Its handles can still be used or freed afterwards. A NULL that is not allowed gives
+// INFER_ERROR_ARGUMENT, or from a function without an error, an empty result. The library never
+// exits, prints or handles signals, and has no global state.
 //
 // Options. A zeroed options struct, or NULL, means the defaults. Structs only grow at the end, so
 // initialise them by field name, and build the library and its callers with the same header.
@@ -209,7 +210,7 @@ typedef struct infer_model_options {
     // the budget has left.
     uint64_t prompt_cache_limit;  // in bytes; 0: none
     const char *prompt_folder;    // for what does not fit, and for later runs; NULL: none
-    uint64_t prompt_folder_limit; // in bytes; 0: 64 GiB
+    uint64_t prompt_folder_limit; // in bytes, for the files of all models there; 0: 64 GiB
     int snapshot_interval;        // in tokens, a multiple of 1,024; 0: 8,192
 
     // Generating guesses some tokens and checks them in one step. On the CPU, that never changes
@@ -233,6 +234,11 @@ typedef struct infer_model_options {
     // With INFER_LOAD_PLAN and no workers: plans for a second machine like this one, over this
     // link.
     double link_round_trip, link_rate; // in seconds, and bytes a second; 0: none
+
+    // Without a prompt_folder: what does not fit the prompt cache goes to a file here, which has no
+    // name and ends with the model. It holds at most one more conversation than there are sessions,
+    // within prompt_folder_limit. NULL: what does not fit is dropped.
+    const char *prompt_overflow_folder;
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
@@ -317,6 +323,7 @@ const infer_model_info *infer_model_describe(const infer_model *model);
 
 // Makes sure that a model's workers and GPU are there, and starts again any that has failed, as the
 // next step would. It returns at once if all is well, so a server can call it while it is idle.
+// The model's cancel hook can stop it.
 bool infer_model_reconnect(infer_model *model, infer_error *error);
 
 // The most that a model's threads can do in a second.
@@ -365,7 +372,8 @@ typedef struct infer_logit_bias {
     float bias; // -INFINITY bans the token
 } infer_logit_bias;
 
-// Applied in this order: biases, penalties, mask, top_k, top_p, min_p, temperature.
+// Applied in this order: biases, penalties, mask, top_k, top_p, min_p, temperature. The tokens in
+// the file's tokenizer.ggml.suppress_tokens are never picked.
 typedef struct infer_sampler_options {
     float temperature;              // 0: always the likeliest token
     int top_k;                      // 0: off
@@ -446,10 +454,12 @@ const infer_session_info *infer_session_describe(infer_session *session);
 // restored.
 bool infer_session_remember(infer_session *session, infer_error *error);
 
-// Writes what the model's prompt cache holds to its folder, if it has one, for a later run.
+// Writes what the model's prompt cache holds to its folder, if it has one, for a later run. It
+// fails if the disk is full, or if the latest conversation is larger than the folder's limit.
 bool infer_model_save_prompts(infer_model *model, infer_error *error);
 
 // Writes the history and its state to a file, which is replaced only once the new one is whole.
+// A model's first save or restore may read all its weights again, to tie the file to them.
 bool infer_session_save(infer_session *session, const char *path, infer_error *error);
 
 // Takes both from such a file. It must be of the same weights and KV types, but may come from other

@@ -40,9 +40,9 @@ static void write_mended(const uint8_t *data, size_t size, uint64_t model) {
     if (ftruncate(descriptor, 0) != 0 || lseek(descriptor, 0, SEEK_SET) != 0) abort();
     for (memo m; at < size && memo_read_header(&m.header, &f, at, model, NULL);
          at += memo_file_bytes(&m.header)) {
-        m.tokens = memcpy(check_alloc(memo_token_bytes(&m.header), 1), data + at + sizeof m.header,
-                          memo_token_bytes(&m.header));
-        m.bytes = (uint8_t *)data + at + sizeof m.header + memo_token_bytes(&m.header);
+        m.tokens = memcpy(check_alloc(memo_token_bytes(&m.header), 1),
+                          data + at + memo_header_bytes(&m.header), memo_token_bytes(&m.header));
+        m.bytes = (uint8_t *)data + at + memo_header_bytes(&m.header) + memo_token_bytes(&m.header);
         memo_write(&m, &w);
         free(m.tokens);
     }

@@ -79,7 +79,7 @@ CHECK_HELPER void fuzz_add_load(buffer *b, bool is_shard) {
                       .key_format = FORMAT_F16,
                       .value_format = FORMAT_F16,
                       .is_shard = is_shard};
-    fuzz_add(b, FRAME_MODEL, &(wire_model){o->fingerprint, 0, 1}, sizeof(wire_model), o->bytes,
+    fuzz_add(b, FRAME_MODEL, &(wire_model){o->fingerprint, 0, 1, 0}, sizeof(wire_model), o->bytes,
              o->size);
     if (is_shard)
         fuzz_add(b, FRAME_MEET, &(wire_meet){.rank = 1, .n_ranks = 2}, sizeof(wire_meet), NULL, 0);
@@ -125,6 +125,7 @@ CHECK_HELPER buffer fuzz_seed(fuzz_reader which) {
         fuzz_add(&b, FRAME_PARCEL, &(parcel){1, PARCEL_LIVE, 1, 1, false}, sizeof(parcel), NULL, 0);
     } else if (which == FUZZ_LOADING_HEAD) {
         fuzz_add(&b, FRAME_WANT, &(uint32_t){3}, sizeof(uint32_t), NULL, 0);
+        fuzz_add(&b, FRAME_CHECK, &(wire_check){4, 0}, sizeof(wire_check), NULL, 0);
         fuzz_add(&b, FRAME_PROGRESS, &(wire_progress){1, 2}, sizeof(wire_progress), NULL, 0);
         fuzz_add(&b, FRAME_ERROR, &(uint32_t){INFER_ERROR_NETWORK}, 4, "the script is over", 18);
     } else {
@@ -171,6 +172,12 @@ CHECK_HELPER void fuzz_start(void) {
     for (int i = 0; i < 2; i++) {
         buffer b = {0};
         fuzz_add_load(&b, i);
+        for (const gguf_tensor *t = fuzz.gguf.tensors; t < fuzz.gguf.tensors + fuzz.gguf.n_tensors;
+             t++) {
+            uint64_t checksum = 0;
+            cache_add_to_checksum(&checksum, t->file, t->offset, t->size, scratch, NULL);
+            fuzz_add(&b, FRAME_CHECKSUM, &checksum, sizeof checksum, NULL, 0);
+        }
         fuzz_play(b.data, b.size, 0);
         *(fuzz.loading = &fuzz.loaded[i]) = fuzz_visit(&with_file);
         fuzz_transport.receive = fuzz_receive_patiently;

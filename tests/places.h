@@ -4,6 +4,10 @@
 
 #include "workers.h"
 
+#ifdef INFER_VULKAN
+#include "vulkan_shim.h"
+#endif
+
 #define WINDOWED_MODEL FIXTURES "models/gpt-oss.gguf"
 #define INDEXED_MODEL FIXTURES "models/glm-dsa.gguf"
 #define BUNDLED_MODEL "models/bundled.gguf"

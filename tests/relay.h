@@ -28,8 +28,8 @@ typedef struct relay_lane {
 
 typedef struct relay {
     const char *target;
-    long delay_microseconds; // each way
-    atomic_int refused_call; // counted from 1
+    _Atomic long delay_microseconds; // each way
+    atomic_int refused_call;         // counted from 1
     _Atomic relay_fault fault;
     _Atomic uint64_t fault_at; // bytes in both directions
     _Atomic uint64_t n_bytes[2], n_reads[2];

@@ -6,6 +6,7 @@
 #include "common/disk.h"
 
 #include <ftw.h>
+#include <glob.h>
 #include <string.h>
 
 CHECK_HELPER disk_path scratch_make(void) {
@@ -28,6 +29,19 @@ CHECK_HELPER void scratch_remove(const char *path) {
 CHECK_HELPER void scratch_write(const char *path, const void *bytes, size_t size) {
     FILE *stream = fopen(path, "wb");
     if (!stream || fwrite(bytes, 1, size, stream) != size || fclose(stream) != 0) abort();
+}
+
+CHECK_HELPER void scratch_copy_files(const char *from, const char *to) {
+    glob_t found = {0};
+    if (!disk_make_folders(to, NULL) || glob(disk_join(from, "*", "").text, 0, NULL, &found) != 0)
+        abort();
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        size_t size = 0;
+        void *bytes = check_read_file(found.gl_pathv[i], &size);
+        scratch_write(disk_join(to, strrchr(found.gl_pathv[i], '/') + 1, "").text, bytes, size);
+        free(bytes);
+    }
+    globfree(&found);
 }
 
 CHECK_HELPER bool scratch_holds(const char *path, const void *bytes, size_t size) {

@@ -121,7 +121,7 @@ static void *impersonate(void *argument) {
 
 static void test_the_head_checks_the_worker(void) {
     static const char *const messages[] = {"different keys",
-                                           "version 2, and this machine version 1"};
+                                           "version 3, and this machine version 2"};
     for (uint32_t i = 0; i < 2; i++) {
         impostor fake = {.version = PROTOCOL_VERSION + i};
         pthread_t thread;

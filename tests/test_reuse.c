@@ -261,7 +261,7 @@ static void test_a_full_cache_keeps_what_is_of_use(void) {
     int n_reused = infer_session_sync(s, a.tokens, a.n, NULL);
     CHECK(n_reused == LENGTH, "the first: %d", n_reused);
     n_reused = infer_session_prepare(s, b.tokens, b.n, NULL, 0, NULL);
-    CHECK(n_reused == 1024, "the second: %d", n_reused);
+    CHECK(n_reused == 2048, "the second: %d", n_reused);
     infer_session_free(s);
     infer_model_free(model);
 }
@@ -509,20 +509,6 @@ static void test_bad_session_files(void) {
     empty_folder();
 }
 
-// This file was written once, by the first version of the format.
-static void test_version_1_opens(void) {
-    infer_model *model = open_cold(HYBRID_MODEL);
-    infer_session *s = model_session(model);
-    infer_error error;
-    int n = 0;
-    CHECK(infer_session_restore(s, FIXTURES "qwen35-v1.session", &error), "%s", error.message);
-    infer_session_tokens(s, &n);
-    CHECK(n == 13 && infer_session_describe(s)->n_pending == 1 && place_agrees(model, s, false),
-          "%d tokens", n);
-    infer_session_free(s);
-    infer_model_free(model);
-}
-
 int main(void) {
     worker = worker_start((infer_worker_options){.device = "cpu"});
     folder = scratch_make();
@@ -540,7 +526,6 @@ int main(void) {
     RUN(test_sessions_are_saved);
     RUN(test_sessions_move_between_cpu_and_gpu);
     RUN(test_bad_session_files);
-    RUN(test_version_1_opens);
     worker_stop(worker);
     return check_summary();
 }

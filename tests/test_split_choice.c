@@ -1,6 +1,8 @@
 // Choosing between the splits: predictions, reasons, falling back, and what is refused.
 #include "straws.h"
 
+#include "scratch.h"
+
 #define BUNDLED_MODEL "models/bundled.gguf"
 #define MODEL(name) FIXTURES "models/" name ".gguf"
 
@@ -46,6 +48,43 @@ static void test_auto_says_why(void) {
               error.message);
     }
     relay_stop(slow);
+}
+
+// The first start is made to prefer tensors. The bundled model is too small to gain from them.
+static void test_auto_keeps_its_choice(void) {
+    const disk_path folder = scratch_make();
+    test_worker *w = worker_start((infer_worker_options){.weight_cache = folder.text});
+    relay *link = relay_start(w->address, 0);
+    static const struct {
+        const char *split, *path, *reason;
+        int n_threads, delay;
+    } starts[] = {
+        {"auto", BUNDLED_MODEL, "by tensors, as decoding is predicted", 1, 0},
+        {"auto", BUNDLED_MODEL, "by tensors, as was chosen before", 1, 0},
+        {"layer", BUNDLED_MODEL, "", 1, 0},
+        {"auto", DENSE_MODEL, "as decoding is predicted", 1, 0},
+        {"auto", BUNDLED_MODEL, "by tensors, as was chosen before", 1, 0},
+        {"auto", BUNDLED_MODEL, "by layers, as decoding is predicted", 1, 20000},
+        {"auto", BUNDLED_MODEL, "by layers, as was chosen before", 1, 20000},
+        {"auto", BUNDLED_MODEL, "as decoding is predicted", 2, 20000},
+    };
+    for (int i = 0; i < COUNT_OF(starts); i++) {
+        char said[1024] = "";
+        favours_tensors = i == 0;
+        link->delay_microseconds = starts[i].delay;
+        int n_finished = w->n_finished;
+        infer_model_free(
+            model_open(starts[i].path, (infer_model_options){.n_threads = starts[i].n_threads,
+                                                             .workers = link->listener.name,
+                                                             .split = starts[i].split,
+                                                             .user = said,
+                                                             .log = note_split}));
+        CHECK(strstr(said, starts[i].reason) && count_reaches(&w->n_finished, n_finished + 1),
+              "start %d: %s", i, said);
+    }
+    relay_stop(link);
+    worker_stop(w);
+    scratch_remove(folder.text);
 }
 
 static void test_auto_takes_tensors(void) {
@@ -241,6 +280,7 @@ int main(void) {
     crew = crew_start((infer_worker_options){0});
     RUN(test_auto_says_why);
     RUN(test_auto_takes_tensors);
+    RUN(test_auto_keeps_its_choice);
     RUN(test_auto_keeps_the_context);
     RUN(test_ranks_follow_the_smallest_gpu);
     RUN(test_ranks_count_layers_alike);

@@ -4,6 +4,10 @@
 #include "engine/comparison.h"
 #include "gpu_models.h"
 
+#ifdef INFER_VULKAN
+#include "vulkan_shim.h"
+#endif
+
 // SPLIT_MODEL has a delta net, attention and experts. These tests share its pipelines.
 static infer_model *on_gpu, *on_cpu;
 

@@ -1,8 +1,9 @@
 // Where a worker's weights come from: its own file, its cache, or the wire.
 #include "workers.h"
 
+#include "edits.h"
 #include "engine/engine.h"
-#include "net/supply.h"
+#include "net/notes.h"
 #include "scratch.h"
 
 #include <fcntl.h>
@@ -11,6 +12,7 @@
 #include <unistd.h>
 
 #define MODEL "models/bundled.gguf"
+#define LARGE_MODEL FIXTURES "models/qwen3moe-mixed.gguf"
 
 // The link is measured with 512 KiB, and half of the model is as much again.
 enum { START_BYTES = 540 << 10, HALF_BYTES = 400 << 10 };
@@ -132,11 +134,10 @@ static void test_workers_remember_apart(void) {
     infer_model *model = model_open(MODEL, (infer_model_options){.n_threads = 1, .workers = list});
     for (int i = 1; i <= 2; i++) {
         const infer_node_info *n = infer_model_describe(model)->nodes[i];
-        static uint8_t scratch[CACHE_PIECE];
-        supply s = {.cache = {folder.text, .stamp = model->cluster.stamp},
-                    .place = (uint64_t)i,
-                    .scratch = scratch};
-        wire_load recalled = supply_recall(&s);
+        const notebook notes = {&(cache){folder.text, .stamp = model->cluster.stamp}, NULL,
+                                (uint64_t)i};
+        wire_load recalled;
+        notes_read(&notes, NOTE_LAYERS, &recalled, sizeof recalled);
         CHECK((int)recalled.n_layers == n->n_layers &&
                   (!n->n_layers || (int)recalled.first_layer == n->first_layer),
               "worker %d", i);
@@ -196,18 +197,82 @@ static void test_a_cut_leaves_no_part(void) {
     CHECK(rest > 0 && rest < HALF_BYTES, "the next start sent %" PRIu64, rest);
 }
 
-// Caches outlive releases, so these bytes must always be read as an entry.
-static void test_version_1_entry(void) {
-    static const char entry[] = "thirty-seven bytes that are a tensor!"
-                                "\x63\x8c\x72\xe4\x0e\x56\xf2\x3c\1\0\0\0INFW";
-    scratch_write(disk_join(folder.text, "0123456789abcdef-00007.weights", "").text, entry,
-                  sizeof entry - 1);
-    uint8_t *scratch = check_alloc(CACHE_PIECE, 1);
-    file f = {0};
-    CHECK(cache_open(&(cache){folder.text, .stamp = 0x0123456789abcdef}, 7, 37, scratch, &f),
-          "it opens");
-    file_close(&f);
-    free(scratch);
+// A copy of a model with large tensors, perhaps with a change that no sample covers.
+static disk_path copy_unsampled(const char *name, bool is_changed) {
+    disk_path path = disk_join(folder.text, name, "");
+    edit_model(LARGE_MODEL, path.text, "blk.0.ffn_down_exps.weight", is_changed);
+    return path;
+}
+
+static infer_model_options all_layers_on(const test_worker *w) {
+    static const double shares[] = {0, 1};
+    infer_model_options o = halves(w->address);
+    o.shares = shares;
+    return o;
+}
+
+static void test_own_copy_is_checked_in_full(void) {
+    const disk_path whole = copy_unsampled("whole.gguf", false);
+    const disk_path damaged = copy_unsampled("damaged.gguf", true);
+    test_worker *w = worker_start((infer_worker_options){.model_path = damaged.text});
+    infer_error error = {0};
+    CHECK(!split_agrees(whole.text, all_layers_on(w), &error) && error.code == INFER_ERROR_FORMAT &&
+              strstr(error.message, "first machine's, in "),
+          "%s", error.message);
+    worker_stop(w);
+}
+
+static void test_own_copy_is_checked_once(void) {
+    const disk_path copy = copy_unsampled("copy.gguf", false);
+    const infer_worker_options cached = {.model_path = copy.text, .weight_cache = folder.text};
+    static const struct {
+        bool restarts, rewrites;
+        int n_comparisons;
+    } starts[] = {{true, false, 1}, {false, false, 0}, {true, false, 0}, {false, true, 1}};
+    test_worker *w = NULL;
+    for (int i = 0; i < COUNT_OF(starts); i++) {
+        if (w && starts[i].restarts) worker_stop(w);
+        if (starts[i].restarts) w = worker_start(cached);
+        if (starts[i].rewrites) copy_unsampled("copy.gguf", false);
+        int n_compared = w->n_compared, n_finished = w->n_finished;
+        CHECK(split_agrees(LARGE_MODEL, all_layers_on(w), NULL) &&
+                  w->n_compared - n_compared == starts[i].n_comparisons &&
+                  count_reaches(&w->n_finished, n_finished + 1),
+              "start %d", i);
+    }
+    worker_stop(w);
+}
+
+// The edit keeps the file's size, its time and its samples.
+static void test_an_edit_replaces_only_its_entry(void) {
+    const infer_worker_options cached = {.weight_cache = folder.text};
+    const double all_layers[] = {0, 1};
+    disk_path path = copy_unsampled("model.gguf", false);
+    weights_sent(path.text, cached, all_layers);
+    copy_unsampled("model.gguf", true);
+    uint64_t sent = weights_sent(path.text, cached, all_layers);
+    CHECK(sent > 0 && sent < HALF_BYTES / 2, "%" PRIu64 " bytes were sent", sent);
+}
+
+// The fixture was written for a copy of the model with this time.
+static void test_version_1_opens(void) {
+    const disk_path model = copy_changed(DENSE_MODEL, 0, 0, false);
+    utimensat(AT_FDCWD, model.text, (struct timespec[]){{1000000000, 0}, {1000000000, 0}}, 0);
+    scratch_copy_files(FIXTURES "version-1/weights", folder.text);
+    const uint64_t uncached = weights_sent(model.text, (infer_worker_options){0}, NULL);
+    glob_t before = list_folder("*.weights");
+    CHECK(uncached > 0 && before.gl_pathc > 0 &&
+              weights_sent(model.text, (infer_worker_options){.weight_cache = folder.text}, NULL) ==
+                  0,
+          "nothing is sent");
+    for (size_t i = 0; i < before.gl_pathc; i++) {
+        size_t size = 0;
+        uint8_t *bytes = check_read_file(before.gl_pathv[i], &size);
+        CHECK(size > 24 && memcmp(bytes + size - 16, "\2\0\0\0INFW", 8) == 0, "%s",
+              before.gl_pathv[i]);
+        free(bytes);
+    }
+    globfree(&before);
 }
 
 #define RUN_IN_FOLDER(test) (folder = scratch_make(), RUN(test), scratch_remove(folder.text))
@@ -220,6 +285,9 @@ int main(void) {
     RUN_IN_FOLDER(test_damage_is_fetched_again);
     RUN_IN_FOLDER(test_the_cap_holds);
     RUN_IN_FOLDER(test_a_cut_leaves_no_part);
-    RUN_IN_FOLDER(test_version_1_entry);
+    RUN_IN_FOLDER(test_own_copy_is_checked_in_full);
+    RUN_IN_FOLDER(test_own_copy_is_checked_once);
+    RUN_IN_FOLDER(test_an_edit_replaces_only_its_entry);
+    RUN_IN_FOLDER(test_version_1_opens);
     return check_summary();
 }

@@ -11,7 +11,7 @@ typedef struct test_worker {
     infer_worker *worker;
     pthread_t thread;
     char address[TCP_NAME_BYTES];
-    atomic_int n_finished, n_refused, n_warnings;
+    atomic_int n_finished, n_refused, n_compared, n_warnings;
     atomic_int n_live, fail_at; // allocations; the one at which a count reaches 0 fails
 } test_worker;
 
@@ -19,6 +19,7 @@ CHECK_HELPER void worker_note(void *user, infer_log_level level, const char *lin
     test_worker *w = user;
     w->n_finished += strncmp(line, "finished", 8) == 0;
     w->n_refused += strncmp(line, "refused", 7) == 0;
+    w->n_compared += strncmp(line, "comparing", 9) == 0;
     w->n_warnings += level == INFER_LOG_WARNING;
 }
 

@@ -47,6 +47,11 @@ INFER_PRIVATE void error_set(infer_error *err, infer_status code, const char *pa
 // For `return FAIL(...)`. A macro, so that analysers see the false.
 #define FAIL(err, code, ...) (error_set(err, code, __VA_ARGS__), false)
 
+// For the arguments of public calls.
+INFER_INLINE bool argument_is_given(const void *argument, const char *name, infer_error *err) {
+    return argument || FAIL(err, INFER_ERROR_ARGUMENT, "%s is NULL", name);
+}
+
 // Puts "`context`: " before the message.
 INFER_PRIVATE void error_prefix(infer_error *err, const char *context);
 

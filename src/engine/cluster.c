@@ -70,6 +70,7 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
         if (!cluster_call(m, n, err)) return false;
     if (!outline_make(&c->outline, &m->gguf, &m->arena, err)) return false;
     c->stamp = outline_stamp(&c->outline, &m->gguf);
+    c->revision = gguf_revision(&m->gguf);
     for (node *n = m->nodes + 1; n < end; n++) {
         if (!remote_get_offer((remote *)n->device, err)) return false;
         n->offer = ((remote *)n->device)->offer;

@@ -266,7 +266,8 @@ bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
 
 bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *error) {
     gpu_adapter a;
-    if (!gpu_find(&a, name, &(logger){0}, error)) return false;
+    if (!argument_is_given(info, "info", error) || !gpu_find(&a, name, &(logger){0}, error))
+        return false;
     *info = (infer_gpu_info){
         .available_bytes = a.room, .is_unified = a.own < a.room, .has_matrix = a.has_matrix};
     memcpy(info->name, a.name, sizeof a.name);

@@ -4,6 +4,7 @@
 
 #include "engine/prompts.h"
 #include "engine/speculation.h"
+#include "model/digest.h"
 #include "model/tokenizer.h"
 #include "net/remote.h"
 
@@ -70,7 +71,8 @@ struct infer_model {
     bool *owned;         // this machine's blocks
     remote_config cluster;
     const infer_node_info *node_infos[MAX_NODES];
-    uint64_t identity;      // of its weights and its KV types
+    uint64_t identity; // of samples of its weights, and of its KV types
+    weight_digest digest;
     draft_network *drafter; // or NULL
     struct pool *threads;
     arena shards;
@@ -114,6 +116,8 @@ struct infer_session {
     bool is_counted;     // in the budget
     unsigned n_starts;   // of the devices, when they last opened it; 0: they must do so again
     bool has_lost_state; // since it last looked in the prompt cache
+    bool is_imported;    // its state came from a file that other kinds of devices computed
+    bool is_proving;     // it is checking unproven entries of the prompt cache
     infer_session_info info;
     request request;
 
@@ -161,6 +165,9 @@ INFER_INLINE bool session_is_generating(const infer_session *s) {
 
 // ---- state.c
 
+// What would compute new state now, as in a memo's header.
+INFER_PRIVATE uint64_t state_rounding(const infer_model *m);
+
 // The header of a memo of positions [first, end), without its key.
 INFER_PRIVATE memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end);
 
@@ -195,6 +202,25 @@ INFER_PRIVATE bool reuse_remember(infer_session *s, const infer_token *next, int
 
 // Takes a new history as far on as the cache allows. The session's caches hold `n_valid` of it.
 INFER_PRIVATE bool reuse_resume(infer_session *s, int n_valid, infer_error *err);
+
+// Finds the first and the last unproven entry that a prompt would resume from. False if it has
+// none.
+INFER_PRIVATE bool reuse_find_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
+                                       prompt_entry *ends[2]);
+
+// Settles the origin of the unproven entries that a prompt would resume from.
+INFER_PRIVATE void reuse_judge_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
+                                        prompt_origin origin);
+
+// ---- proof.c. The caller does not have the turn, and the session's history is overwritten.
+
+// Whether this model computes the memo's state, bit for bit, from its tokens and those `before`.
+INFER_PRIVATE bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m,
+                                    bool *holds, infer_error *err);
+
+// Proves or rejects the unproven entries of the prompt cache that a prompt would resume from.
+INFER_PRIVATE bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
+                                      infer_error *err);
 
 // ---- budget.c
 

@@ -7,11 +7,17 @@
 #include "base/hash.h"
 #include "base/store.h"
 
-enum { MEMO_VERSION = 1, MEMO_MAGIC = 0x53464e49 }; // "INFS"
+#include <stddef.h>
+
+enum { MEMO_VERSION = 2, MEMO_MAGIC = 0x53464e49 }; // "INFS"
 enum { MEMO_PAGE_TOKENS = 256 };
 
 // The first three are those of parcels.
 typedef enum memo_kind { MEMO_PAGE, MEMO_SNAPSHOT, MEMO_CHECKPOINT, MEMO_HISTORY } memo_kind;
+
+// What computed some state. One machine's CPU, or a layer split of CPUs, is 0. A tensor split adds
+// the number of its ranks.
+enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9 };
 
 typedef struct memo_header {
     uint32_t magic, version;
@@ -20,9 +26,17 @@ typedef struct memo_header {
     uint32_t kind;
     int32_t start, first, end; // it has tokens [start, end), and the state of [first, end)
     uint64_t size, draft_size; // of the model's bytes, and of the drafter's after them
+
+    // Version 1 lacks the rest, which then reads as zeros.
+    uint64_t digest, revision; // as in weight_digest; with no digest, the weights are unknown
+    uint64_t rounding;
 } memo_header;
 
-_Static_assert(sizeof(memo_header) == 88, "the stored layout");
+_Static_assert(sizeof(memo_header) == 112, "the stored layout");
+
+INFER_INLINE size_t memo_header_bytes(const memo_header *h) {
+    return h->version == 1 ? offsetof(memo_header, digest) : sizeof *h;
+}
 
 typedef struct memo {
     memo_header header;
@@ -38,8 +52,11 @@ INFER_INLINE size_t memo_state_bytes(const memo_header *h) {
 }
 
 INFER_INLINE uint64_t memo_file_bytes(const memo_header *h) {
-    return sizeof *h + memo_token_bytes(h) + memo_state_bytes(h) + sizeof(uint64_t);
+    return memo_header_bytes(h) + memo_token_bytes(h) + memo_state_bytes(h) + sizeof(uint64_t);
 }
+
+// The checksum of the header and the tokens.
+INFER_PRIVATE uint64_t memo_id(const memo *m);
 
 INFER_PRIVATE void memo_write(const memo *m, store_writer *w);
 

@@ -3,6 +3,7 @@
 #include "engine/sampler.h"
 
 void infer_machine_describe(infer_machine_info *info) {
+    if (!info) return;
     seating_describe(info, "");
     info->isa = kernels_find(NULL, NULL)->name;
 }
@@ -143,6 +144,18 @@ static bool model_identify(infer_model *m, infer_error *err) {
     const uint32_t types[] = {m->net.key_format->id, m->net.value_format->id};
     if (!outline_identify(&m->identity, &m->gguf, m->arena.allocator, err)) return false;
     m->identity = hash_checksum(m->identity, types, sizeof types);
+    digest_open(&m->digest, &m->gguf);
+    return true;
+}
+
+// Bytes that the caller may free after the load are digested beside it. Files can wait: they are
+// digested after the load for a prompt folder, and otherwise only if a session is saved.
+static bool model_load_weights(infer_model *m, infer_error *err) {
+    if (!model_identify(m, err) || !reuse_open(m, err)) return false;
+    if (!m->local.can_reload) digest_start(&m->digest);
+    if (!cluster_load(m, err) || !pipeline_build(m, err)) return false;
+    if (!m->local.can_reload) digest_get(&m->digest);
+    if (m->prompts.folder) digest_start(&m->digest);
     return true;
 }
 
@@ -167,9 +180,7 @@ static bool model_open(infer_model *m, const gguf_source *source, infer_error *e
     if ((m->options.mmap && !gguf_map(&m->gguf, err)) || !model_describe(m, err) ||
         !model_place(m, err))
         return false;
-    if (scope == INFER_LOAD_ALL)
-        return model_identify(m, err) && reuse_open(m, err) && cluster_load(m, err) &&
-               pipeline_build(m, err);
+    if (scope == INFER_LOAD_ALL) return model_load_weights(m, err);
     model_free_devices(m);
     return true;
 }
@@ -191,8 +202,7 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
         infer_model_free(m);
         return NULL;
     }
-    // A worker or a GPU that comes back needs its weights again.
-    if (!o.mmap && m->pipeline.n_slots <= 1 && !m->team && m->nodes[0].demand.gpu.weights == 0) {
+    if (o.scope != INFER_LOAD_ALL) {
         gguf_close(&m->gguf);
         if (m->drafter) gguf_close(&m->drafter->gguf);
     }
@@ -219,24 +229,31 @@ void infer_model_free(infer_model *model) {
     if (!model) return;
     model_free_devices(model);
     prompts_close(&model->prompts);
+    digest_close(&model->digest);
     gguf_close(&model->gguf);
     turnstile_destroy(&model->turn);
     arena_free(&model->shards);
     arena_free(&model->arena);
 }
 
-const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
+const infer_model_info *infer_model_describe(const infer_model *model) {
+    return model ? &model->info : NULL;
+}
 
 bool infer_model_reconnect(infer_model *model, infer_error *error) {
+    if (!argument_is_given(model, "model", error)) return false;
     if (!model->nodes[0].device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
+    const monitor hooks = {.user = model->options.user, .cancel = model->options.cancel};
     turnstile_enter(&model->turn);
-    bool ok = pipeline_revive(&model->pipeline, &(monitor){0}, error) > 0;
+    bool ok = pipeline_revive(&model->pipeline, &hooks, error) > 0;
     turnstile_leave(&model->turn);
     return ok;
 }
 
 bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error) {
+    if (!argument_is_given(model, "model", error) || !argument_is_given(peaks, "peaks", error))
+        return false;
     const node *own = model->nodes;
     if (!own->device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
@@ -252,33 +269,35 @@ bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *erro
 
 const char *infer_model_string(const infer_model *model, const char *key) {
     const char *value = NULL;
-    gguf_get_string(&model->gguf, key, &value, NULL);
+    if (model && key) gguf_get_string(&model->gguf, key, &value, NULL);
     return value;
 }
 
 double infer_model_number(const infer_model *model, const char *key, double fallback) {
-    const gguf_value *v = gguf_find(&model->gguf, key);
+    const gguf_value *v = model && key ? gguf_find(&model->gguf, key) : NULL;
     return v && !v->is_array && gguf_is(v, GGUF_NUMBER) ? gguf_number_at(v, 0) : fallback;
 }
 
 int infer_tokenize(const infer_model *model, const char *string, size_t size, unsigned flags,
                    infer_token *tokens, int capacity, infer_error *error) {
+    if (!argument_is_given(model, "model", error)) return -1;
     text input = {size ? string : "", size};
     return tokenizer_encode(model->tokenizer, input, flags, tokens, capacity, error);
 }
 
 const char *infer_token_text(const infer_model *model, infer_token token, size_t *size) {
-    text bytes = tokenizer_text(model->tokenizer, token);
+    text bytes = model ? tokenizer_text(model->tokenizer, token) : text_of("");
     if (size) *size = bytes.size;
     return bytes.data;
 }
 
 unsigned infer_token_flags(const infer_model *model, infer_token token) {
-    return tokenizer_flags(model->tokenizer, token);
+    return model ? tokenizer_flags(model->tokenizer, token) : 0;
 }
 
 infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
                                  infer_error *error) {
+    if (!argument_is_given(model, "model", error)) return NULL;
     int n_suppressed = 0;
     const infer_token *suppressed = tokenizer_suppressed(model->tokenizer, &n_suppressed);
     return sampler_new(model->arena.allocator, model->info.n_vocab, suppressed, n_suppressed,

@@ -29,11 +29,19 @@ static split placement_by_shares(const infer_model *m, const double *shares) {
     return s;
 }
 
+// Moving layers has a cost if a worker must be sent them, or if a GPU would round them differently.
+static bool placement_prefers_last(const infer_model *m) {
+    bool prefers = m->nodes[0].offer.gpu.room > 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.room > 0;
+    return prefers;
+}
+
 // The trial is short and other work disturbs it. So like machines count as equal, and a worker that
-// caches its weights keeps the pace that it had, which keeps its layers, until that is far off.
+// should keep its layers keeps the pace that it had, until that is far off.
 double placement_pace(const infer_model *m, const node *n) {
     double pace = n->info.speed / m->nodes[0].info.speed, last = n->offer.remembered.pace;
-    if (!(n->offer.flags & OFFER_HAS_FILE) && last > pace / 2 && last < pace * 2) return last;
+    if (placement_prefers_last(m) && last > pace / 2 && last < pace * 2) return last;
     return fabs(log(pace)) > 0.2 ? pace : 1;
 }
 
@@ -143,10 +151,9 @@ static int placement_largest_context(infer_model *m, const split *fixed, int mos
     return fits;
 }
 
-// The last split, if every worker remembers its part of it and any has no file.
+// The last split, if every worker remembers its part of it and it is worth keeping.
 static bool placement_recall(const infer_model *m, split *s) {
     int end = m->net.n_layers;
-    bool saves_sending = false;
     for (int i = m->info.n_nodes - 1; i > 0; i--) {
         const wire_offer *offer = &m->nodes[i].offer;
         const wire_load *last = &offer->remembered;
@@ -154,10 +161,9 @@ static bool placement_recall(const infer_model *m, split *s) {
             (uint64_t)last->first_layer + last->n_layers != (uint64_t)end)
             return false;
         end -= s->counts[i] = (int)last->n_layers;
-        saves_sending |= !(offer->flags & OFFER_HAS_FILE);
     }
     s->counts[0] = end;
-    return saves_sending;
+    return placement_prefers_last(m);
 }
 
 // Whether a split fits this context, and is within a quarter of the best for it.

@@ -1,28 +1,15 @@
-// prompts.c: see prompts.h. An entry is filed when it leaves memory, or on request. Nothing is
-// synced, since what a power cut damages fails its checksum.
+// prompts.c: see prompts.h. An entry goes to disk when it leaves memory, or on request.
 #include "engine/prompts.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
 #include <time.h>
-#include <unistd.h>
-
-#define PROMPTS_SUFFIX ".prompt"
 
 static uint64_t prompts_memory_cost(const memo_header *h) {
     return memo_state_bytes(h) + PROMPTS_ENTRY_BYTES;
 }
 
 // A file counts as large enough to bound their number.
-static uint64_t prompts_file_cost(const prompt_cache *c, const memo_header *h) {
-    return max_u64(memo_file_bytes(h), c->folder_limit / PROMPTS_MAX_FILES);
-}
-
-static void prompts_path(const prompt_cache *c, const memo *m, char path[STORE_PATH_BYTES]) {
-    uint64_t id = hash_checksum(hash_checksum(0, &m->header, sizeof m->header), m->tokens,
-                                memo_token_bytes(&m->header));
-    snprintf(path, STORE_PATH_BYTES, "%s/%016" PRIx64 "-%016" PRIx64 PROMPTS_SUFFIX, c->folder,
-             c->model, id);
+static uint64_t prompts_disk_cost(const prompt_cache *c, const prompt_entry *e) {
+    return max_u64(e->file_bytes, c->disk_limit / (uint64_t)c->max_files);
 }
 
 void prompts_tick(prompt_cache *c) {
@@ -33,13 +20,14 @@ void prompts_tick(prompt_cache *c) {
 
 // ---- Entries
 
-static prompt_entry *prompts_link(prompt_cache *c, const memo_header *h) {
+// It is not yet in the list.
+static prompt_entry *prompts_new_entry(const prompt_cache *c) {
     arena a = {.allocator = c->allocator};
     prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
-    if (!e) return NULL;
-    *e = (prompt_entry){
-        c->entries, a, {.allocator = c->allocator}, {*h, e->tokens, NULL}, .used = c->now};
-    return c->entries = e;
+    if (e)
+        *e = (prompt_entry){
+            .arena = a, .memory = {.allocator = c->allocator}, .memo = {.tokens = e->tokens}};
+    return e;
 }
 
 static void prompts_release(prompt_cache *c, prompt_entry *e) {
@@ -49,11 +37,12 @@ static void prompts_release(prompt_cache *c, prompt_entry *e) {
 }
 
 static void prompts_unfile(prompt_cache *c, prompt_entry *e, bool with_file) {
-    char path[STORE_PATH_BYTES];
     if (!e->filed) return;
-    prompts_path(c, &e->memo, path);
-    if (with_file) unlink(path);
-    c->folder_bytes -= prompts_file_cost(c, &e->memo.header);
+    if (!c->folder)
+        prompt_overflow_remove(c, e);
+    else if (with_file)
+        prompt_folder_remove(c, e);
+    c->disk_bytes -= prompts_disk_cost(c, e);
     e->filed = 0;
 }
 
@@ -68,9 +57,17 @@ void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file) {
     arena_free(&e->arena);
 }
 
+// Drops an entry that is neither in memory nor on disk any longer.
+static void prompts_drop_if_empty(prompt_cache *c, prompt_entry *e) {
+    if (e->memo.bytes || e->filed) return;
+    if (e->origin == ORIGIN_OURS) c->lost = max_u64(c->lost, e->used);
+    prompts_drop(c, e, false);
+}
+
 void prompts_close(prompt_cache *c) {
     c->n_found = 0;
     while (c->entries) prompts_drop(c, c->entries, false);
+    file_close(&c->overflow);
 }
 
 void prompts_settle(prompt_cache *c, bool have_arrived) {
@@ -78,6 +75,56 @@ void prompts_settle(prompt_cache *c, bool have_arrived) {
     while (!have_arrived && c->entries && c->entries->is_pending)
         prompts_drop(c, c->entries, false);
     for (prompt_entry *e = c->entries; e && e->is_pending; e = e->next) e->is_pending = false;
+}
+
+// ---- The folder, which other models and other processes may share
+
+static bool prompts_has_file(const prompt_entry *first, prompt_name name) {
+    const prompt_entry *e = first;
+    while (e && !(e->filed && e->file_id == name.id && e->memo.header.model == name.model))
+        e = e->next;
+    return e != NULL;
+}
+
+// Whether the folder has a file that no entry stands for, or lacks one.
+static bool prompts_folder_differs(const prompt_cache *c, DIR *folder) {
+    uint64_t difference = 0;
+    for (prompt_name name; prompt_folder_next(folder, &name);) difference += name.model + name.id;
+    for (const prompt_entry *e = c->entries; e; e = e->next)
+        if (e->filed) difference -= e->memo.header.model + e->file_id;
+    return difference != 0;
+}
+
+// Brings the entries into line with the folder, once in each use of the cache. New entries go
+// after the pending ones, and `spared` stays in the list even if its file is gone.
+static void prompts_list_folder(prompt_cache *c, const prompt_entry *spared) {
+    DIR *folder = c->folder && c->listed_at != c->now ? opendir(c->folder) : NULL;
+    if (!folder) return;
+    c->listed_at = c->now;
+    if (prompts_folder_differs(c, folder)) {
+        prompt_entry **link = &c->entries;
+        for (prompt_entry *e = c->entries, *next; e; e = next) {
+            next = e->next;
+            if (!e->filed || e == spared || prompt_folder_has(c, e)) continue;
+            prompts_unfile(c, e, false);
+            prompts_drop_if_empty(c, e);
+        }
+        while (*link && (*link)->is_pending) link = &(*link)->next;
+        const prompt_entry *known = *link;
+        rewinddir(folder);
+        for (prompt_name name; prompt_folder_next(folder, &name);) {
+            prompt_entry *e = prompts_has_file(known, name) ? NULL : prompts_new_entry(c);
+            if (e && prompt_folder_describe(c, name, e)) {
+                e->n_matched = -1;
+                e->next = *link;
+                *link = e;
+                c->disk_bytes += prompts_disk_cost(c, e);
+            } else if (e) {
+                arena_free(&e->arena);
+            }
+        }
+    }
+    closedir(folder);
 }
 
 // ---- Making room
@@ -99,59 +146,88 @@ static prompt_entry *prompts_least(const prompt_cache *c, bool of_files,
     return least;
 }
 
-// Removes files that are worth less than `wanted`, or with none whichever it must.
-static bool prompts_clear_folder(prompt_cache *c, const prompt_entry *wanted,
-                                 const prompt_entry *spared) {
-    uint64_t cost = wanted ? prompts_file_cost(c, &wanted->memo.header) : 0;
-    while (c->folder_bytes + cost > c->folder_limit ||
-           (wanted && store_disk_room(c->folder) < (double)memo_file_bytes(&wanted->memo.header))) {
-        prompt_entry *e = prompts_least(c, true, spared);
-        if (!e || cost > c->folder_limit || (wanted && !prompts_is_worth_less(e, wanted)))
-            return false;
+// Removes the least useful files until `limit` holds and `n_bytes` of the disk have been freed.
+static void prompts_trim_disk(prompt_cache *c, uint64_t limit, double n_bytes,
+                              const prompt_entry *spared) {
+    for (prompt_entry *e;
+         (c->disk_bytes > limit || n_bytes > 0) && (e = prompts_least(c, true, spared));) {
+        n_bytes -= (double)e->file_bytes;
         prompts_unfile(c, e, true);
-        if (!e->memo.bytes) prompts_drop(c, e, false);
+        prompts_drop_if_empty(c, e);
     }
+}
+
+// Makes room for an entry's file, unless the files that are worth less could not free enough.
+// Only a full disk is a failure.
+static bool prompts_clear_disk(prompt_cache *c, const prompt_entry *wanted,
+                               const prompt_entry *spared, bool *has_room, infer_error *err) {
+    const char *folder = c->folder ? c->folder : c->overflow_folder;
+    uint64_t cost = prompts_disk_cost(c, wanted), spare_cost = 0, spare_bytes = 0;
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        if (!e->filed || e == spared || !prompts_is_worth_less(e, wanted)) continue;
+        spare_cost += prompts_disk_cost(c, e);
+        spare_bytes += e->file_bytes;
+    }
+    double shortage = (double)wanted->file_bytes - store_disk_room(folder);
+    if (shortage > (double)spare_bytes)
+        return FAIL(err, INFER_ERROR_SYSTEM, "the disk of %s is too full to keep prompts", folder);
+    *has_room = c->disk_bytes - spare_cost + cost <= c->disk_limit;
+    if (*has_room) prompts_trim_disk(c, c->disk_limit - cost, shortage, spared);
     return true;
 }
 
-// A file's time says when it was used, to a later run too. Having no room is no failure.
+// Puts an entry on disk, if it is worth it and the limit allows.
 static bool prompts_file(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
                          infer_error *err) {
-    if (e->used == 0 || e->filed == e->used || (!e->filed && !prompts_clear_folder(c, e, spared)))
-        return true;
-    char path[STORE_PATH_BYTES];
-    prompts_path(c, &e->memo, path);
+    if (e->used == 0 || e->filed == e->used || !(c->folder || c->overflow_folder)) return true;
     if (!e->filed) {
-        store_writer w;
-        store_begin(&w, path);
-        memo_write(&e->memo, &w);
-        if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
-        close(w.descriptor);
-        c->folder_bytes += prompts_file_cost(c, &e->memo.header);
+        bool has_room = false;
+        e->file_bytes = memo_file_bytes(&e->memo.header);
+        if (!prompts_clear_disk(c, e, spared, &has_room, err)) return false;
+        if (!has_room) return true;
+        if (!(c->folder ? prompt_folder_write(c, e, err) : prompt_overflow_write(c, e, err)))
+            return false;
+        c->disk_bytes += prompts_disk_cost(c, e);
     }
-    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
-    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+    if (c->folder) prompt_folder_touch(c, e);
     e->filed = e->used;
     return true;
 }
 
 bool prompts_file_all(prompt_cache *c, infer_error *err) {
-    for (prompt_entry *e = c->entries; e && c->folder; e = e->next)
+    if (!c->folder) return true;
+    prompts_tick(c);
+    prompts_list_folder(c, NULL);
+    prompts_trim_disk(c, c->disk_limit, 0, NULL);
+    for (prompt_entry *e = c->entries; e; e = e->next)
         if (!prompts_file(c, e, NULL, err)) return false;
-    return true;
+    uint64_t latest = c->lost, latest_unsaved = c->lost;
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        if (e->origin == ORIGIN_OURS) latest = max_u64(latest, e->used);
+        if (!e->filed) latest_unsaved = max_u64(latest_unsaved, e->used);
+    }
+    return latest_unsaved < latest || latest == 0 ||
+           FAIL(err, INFER_ERROR_MEMORY,
+                "the latest conversation does not fit the %.1f MiB that %s may hold",
+                in_mib(c->disk_limit), c->folder);
 }
 
+// A new entry pushes out those that are worth more only if they can go to disk.
 static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
     uint64_t cost = prompts_memory_cost(&wanted->memo.header);
+    if (cost > c->memory_limit) return false;
+    if (c->memory_bytes + cost > c->memory_limit) prompts_list_folder(c, wanted);
     while (c->memory_bytes + cost > c->memory_limit) {
         prompt_entry *e = prompts_least(c, false, wanted);
         infer_error cause;
-        if (!e || cost > c->memory_limit || (!c->folder && !prompts_is_worth_less(e, wanted)))
-            return false;
-        if (c->folder && !prompts_file(c, e, wanted, &cause))
+        if (!e) return false;
+        if (!prompts_file(c, e, wanted, &cause) && c->warned_at != c->now) {
             log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
+            c->warned_at = c->now;
+        }
+        if (!e->filed && wanted->is_pending && !prompts_is_worth_less(e, wanted)) return false;
         prompts_release(c, e);
-        if (!e->filed) prompts_drop(c, e, false);
+        prompts_drop_if_empty(c, e);
     }
     wanted->memo.bytes =
         arena_reserve(&wanted->memory, memo_state_bytes(&wanted->memo.header), 1, NULL);
@@ -160,10 +236,15 @@ static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
 }
 
 prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens) {
-    prompt_entry *e = prompts_link(c, h);
+    prompt_entry *e = prompts_new_entry(c);
     if (!e) return NULL;
+    e->memo.header = *h;
     memcpy(e->tokens, tokens, memo_token_bytes(h));
+    e->rounding = h->rounding;
+    e->used = c->now;
     e->is_pending = true;
+    e->next = c->entries;
+    c->entries = e;
     if (prompts_allocate(c, e)) return e;
     prompts_drop(c, e, false);
     return NULL;
@@ -173,76 +254,29 @@ prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_tok
 
 bool prompts_fetch(prompt_cache *c, prompt_entry *e) {
     if (e->memo.bytes) return true;
-    char path[STORE_PATH_BYTES];
-    infer_token tokens[MEMO_PAGE_TOKENS];
-    infer_error cause = {INFER_ERROR_MEMORY, "the prompt cache has no memory for it"};
-    file f = {0};
-    prompts_path(c, &e->memo, path);
-    bool ok = prompts_allocate(c, e) && file_open(&f, path, &cause) &&
-              (f.size == memo_file_bytes(&e->memo.header) ||
-               FAIL(&cause, INFER_ERROR_FORMAT, "its size has changed")) &&
-              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, &cause);
-    file_close(&f);
-    if (ok) return true;
-    log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
+    infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
+    if (prompts_allocate(c, e) &&
+        (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
+        return true;
+    log_line(c->log, INFER_LOG_WARNING, "ignoring %s", cause.message);
     prompts_drop(c, e, cause.code == INFER_ERROR_FORMAT);
     return false;
 }
 
-// The name is a checksum of the header and the tokens.
-static bool prompts_index(prompt_cache *c, const char *path, infer_error *err) {
-    char expected[STORE_PATH_BYTES];
-    infer_token tokens[MEMO_PAGE_TOKENS];
-    memo m = {.tokens = tokens};
-    const memo_header *h = &m.header;
-    file f = {0};
-    bool ok = file_open(&f, path, err) && memo_read_header(&m.header, &f, 0, c->model, err) &&
-              (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
-              file_read(&f, tokens, sizeof *h, memo_token_bytes(h), err);
-    uint64_t used = max_u64(f.modified / 1000, 1);
-    file_close(&f);
-    if (!ok) return false;
-    prompts_path(c, &m, expected);
-    if (strcmp(path, expected) != 0)
-        return FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed");
-    prompt_entry *e = prompts_link(c, h);
-    if (!e) return FAIL(err, INFER_ERROR_MEMORY, "out of memory");
-    memcpy(e->tokens, tokens, memo_token_bytes(h));
-    e->used = e->filed = used;
-    e->is_marked = true; // it may have been
-    c->now = max_u64(c->now, used);
-    c->folder_bytes += prompts_file_cost(c, h);
-    return prompts_clear_folder(c, NULL, NULL);
-}
-
-// Files of other models and versions are left alone, and do not count against the limit.
 bool prompts_open(prompt_cache *c, infer_error *err) {
     if (!c->folder) return true;
     if (!store_prepare(c->folder, "keep prompts there", err)) return false;
-    char path[STORE_PATH_BYTES], own[24];
-    snprintf(own, sizeof own, "%016" PRIx64 "-", c->model);
-    DIR *folder = opendir(c->folder);
+    prompts_tick(c);
+    prompts_list_folder(c, NULL);
+    prompts_trim_disk(c, c->disk_limit, 0, NULL);
     int n_foreign = 0;
-    for (const struct dirent *found; folder && (found = readdir(folder));) {
-        const char *name = found->d_name, *suffix = strstr(name, PROMPTS_SUFFIX);
-        if (suffix != name + 2 * strlen(own) - 1) continue;
-        suffix += strlen(PROMPTS_SUFFIX);
-        if (store_is_partial(suffix)) store_remove_if_abandoned(folder, name);
-        if (*suffix) continue;
-        infer_error cause = {0};
-        snprintf(path, sizeof path, "%s/%.63s", c->folder, name);
-        if (strncmp(name, own, strlen(own)) != 0)
-            n_foreign++;
-        else if (!prompts_index(c, path, &cause))
-            log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
-        if (cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT) unlink(path);
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        n_foreign += e->origin == ORIGIN_FOREIGN;
+        c->now = max_u64(c->now, e->used);
     }
-    if (folder) closedir(folder);
     if (n_foreign > 0)
         log_line(c->log, INFER_LOG_NOTICE,
                  "ignoring %d files in %s, which are of another model or of other KV cache types",
                  n_foreign, c->folder);
     return true;
 }
-
-#undef PROMPTS_SUFFIX

@@ -22,15 +22,29 @@ static uint64_t reuse_least_bytes(const infer_model *m) {
            2 * (uint64_t)PROMPTS_ENTRY_BYTES;
 }
 
+static bool reuse_overflows(const infer_model_options *o) {
+    return !o->prompt_folder && o->prompt_overflow_folder && o->prompt_cache_limit > 0;
+}
+
+// The temporary file has room for one more full conversation than there are sessions.
+static int reuse_max_files(const infer_model *m) {
+    enum { SNAPSHOTS_KEPT = 8 };
+    uint64_t n = ((uint64_t)m->info.n_sessions + 1) *
+                 (uint64_t)(divide_up(m->info.n_ctx, MEMO_PAGE_TOKENS) + SNAPSHOTS_KEPT);
+    if (m->options.prompt_folder) return PROMPTS_MAX_FILES;
+    return reuse_overflows(&m->options) ? (int)min_u64(n, PROMPTS_MAX_FILES) : 0;
+}
+
 static uint64_t reuse_index_bytes(const infer_model *m) {
-    return m->options.prompt_folder ? (uint64_t)PROMPTS_MAX_FILES * PROMPTS_ENTRY_BYTES : 0;
+    return (uint64_t)reuse_max_files(m) * PROMPTS_ENTRY_BYTES;
 }
 
 uint64_t reuse_wanted_bytes(const infer_model *m) {
     uint64_t bytes = min_u64(m->options.prompt_cache_limit, UINT64_C(1) << 60);
-    return m->options.prompt_folder ? max_u64(bytes, reuse_least_bytes(m) + reuse_index_bytes(m))
-                                    : bytes;
+    return reuse_max_files(m) ? max_u64(bytes, reuse_least_bytes(m) + reuse_index_bytes(m)) : bytes;
 }
+
+static uint64_t reuse_get_digest(void *digest) { return digest_get(digest); }
 
 bool reuse_open(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
@@ -38,23 +52,50 @@ bool reuse_open(infer_model *m, infer_error *err) {
     uint64_t bytes = m->info.prompt_cache_bytes;
     if (reuse_wanted_bytes(m) == 0) return true;
     *c = (prompt_cache){
-        m->arena.allocator, &m->log, m->identity, bytes - min_u64(bytes, reuse_index_bytes(m)),
-        .folder_limit = o->prompt_folder_limit ? o->prompt_folder_limit : UINT64_C(64) << 30};
+        .allocator = m->arena.allocator,
+        .log = &m->log,
+        .model = m->identity,
+        .revision = m->digest.revision,
+        .get_digest = reuse_get_digest,
+        .user = &m->digest,
+        .memory_limit = bytes - min_u64(bytes, reuse_index_bytes(m)),
+        .disk_limit = o->prompt_folder_limit ? o->prompt_folder_limit : UINT64_C(64) << 30,
+        .max_files = reuse_max_files(m),
+    };
     if (c->memory_limit < reuse_least_bytes(m))
         log_line(&m->log, INFER_LOG_WARNING,
                  "the prompt cache has %.1f MiB, and needs %.1f MiB to be of use; give it more, or "
                  "shorten the context",
                  in_mib(bytes), in_mib(reuse_least_bytes(m) + reuse_index_bytes(m)));
-    c->n_found = m->info.n_ctx / MEMO_PAGE_TOKENS + 2;
-    return (!o->prompt_folder ||
-            (c->folder = arena_copy_string(&m->arena, o->prompt_folder, err))) &&
-           (m->keys = arena_alloc(&m->arena, (size_t)c->n_found, sizeof *m->keys, err)) &&
-           (c->found = arena_alloc(&m->arena, (size_t)c->n_found, sizeof(prompt_entry *), err)) &&
-           prompts_open(c, err);
+    size_t n_found = (size_t)(m->info.n_ctx / MEMO_PAGE_TOKENS) + 2;
+    if ((o->prompt_folder && !(c->folder = arena_copy_string(&m->arena, o->prompt_folder, err))) ||
+        (reuse_overflows(o) &&
+         !(c->overflow_folder = arena_copy_string(&m->arena, o->prompt_overflow_folder, err))) ||
+        !(m->keys = arena_alloc(&m->arena, n_found, sizeof *m->keys, err)) ||
+        !(c->found = arena_alloc(&m->arena, n_found, sizeof(prompt_entry *), err)))
+        return false;
+    c->n_found = (int)n_found;
+    if (!prompts_open(c, err)) return false;
+    for (const prompt_entry *e = c->entries; e; e = e->next)
+        digest_adopt(&m->digest, e->memo.header.revision, e->memo.header.digest);
+    return true;
 }
 
-// Sets each entry's n_matched to how far it agrees with the first n tokens, or to -1 if it follows
-// other tokens, and finds the best pages.
+// Whether a session may resume from an entry: only the same weights on the same kind of devices
+// give the same text.
+static bool reuse_trusts(const infer_session *s, prompt_entry *e, uint64_t rounding) {
+    if (e->origin == ORIGIN_CLAIMED && e->rounding == rounding) {
+        uint64_t digest = digest_get(&s->model->digest);
+        e->origin = digest == e->memo.header.digest ? ORIGIN_OURS
+                    : digest                        ? ORIGIN_FOREIGN
+                                                    : ORIGIN_UNPROVEN;
+    }
+    if (e->origin == ORIGIN_UNPROVEN) return s->is_proving;
+    return e->origin == ORIGIN_OURS && e->rounding == rounding;
+}
+
+// Sets each entry's n_matched to how far it agrees with the first n tokens, or to -1 if it is of no
+// use for them, and finds the best pages.
 static void reuse_search(const infer_session *s, const infer_token *tokens, int n) {
     infer_model *m = s->model;
     prompt_cache *c = &m->prompts;
@@ -62,6 +103,7 @@ static void reuse_search(const infer_session *s, const infer_token *tokens, int 
     for (size_t i = 0; i < (size_t)n / MEMO_PAGE_TOKENS; i++)
         hash_hmac(m->keys[i + 1], (text){(const char *)m->keys[i], SHA256_BYTES},
                   (text){(const char *)tokens + i * page_bytes, page_bytes});
+    const uint64_t rounding = state_rounding(m);
     memset(c->found, 0, (size_t)c->n_found * sizeof(prompt_entry *));
     for (prompt_entry *e = c->entries; e; e = e->next) {
         const memo_header *h = &e->memo.header;
@@ -71,6 +113,7 @@ static void reuse_search(const infer_session *s, const infer_token *tokens, int 
             !state_is_sound(m, h))
             continue;
         while (at < min_int(h->end, n) && e->tokens[at - h->start] == tokens[at]) at++;
+        if (!reuse_trusts(s, e, rounding)) continue;
         e->n_matched = at;
         if (h->kind == MEMO_PAGE && (!c->found[place] || at > c->found[place]->n_matched))
             c->found[place] = e;
@@ -81,11 +124,37 @@ static bool reuse_is_snapshot(const prompt_entry *e) {
     return e->memo.header.kind == MEMO_SNAPSHOT && e->n_matched == e->memo.header.end;
 }
 
+// After a search: how many of its tokens the pages that were found hold without a gap.
+static int reuse_reach(const prompt_cache *c) {
+    int reach = 0;
+    for (int place = 0; reach == place * MEMO_PAGE_TOKENS && c->found[place]; place++)
+        reach = c->found[place]->n_matched;
+    return reach;
+}
+
+// After a search: the last snapshot at or before `limit`, or NULL.
+static prompt_entry *reuse_last_snapshot(const prompt_cache *c, int limit) {
+    prompt_entry *last = NULL;
+    for (prompt_entry *e = c->entries; e; e = e->next)
+        if (reuse_is_snapshot(e) && e->n_matched <= limit &&
+            (!last || e->n_matched > last->n_matched))
+            last = e;
+    return last;
+}
+
+// After a search: whether resuming its tokens could use an entry.
+static bool reuse_serves(const prompt_cache *c, const prompt_entry *e) {
+    const memo_header *h = &e->memo.header;
+    if (h->kind != MEMO_PAGE) return reuse_is_snapshot(e);
+    return e->n_matched > h->start && e == c->found[h->start / MEMO_PAGE_TOKENS];
+}
+
 // ---- Putting in
 
 static prompt_entry *reuse_add(const infer_session *s, memo_kind kind, int first, int end) {
     memo_header h = state_describe(s->model, kind, first, end);
     memcpy(h.key, s->model->keys[h.start / MEMO_PAGE_TOKENS], sizeof h.key);
+    h.rounding = state_rounding(s->model);
     return prompts_add(&s->model->prompts, &h, s->tokens + h.start);
 }
 
@@ -132,12 +201,15 @@ static bool reuse_wants(const infer_session *s, int at) {
     return at % (at + REUSE_NEAR_TOKENS > s->n_tokens ? REUSE_NEAR_INTERVAL : interval) == 0;
 }
 
-static bool reuse_takes_snapshots(const infer_model *m) {
-    return m->prompts.found && network_needs_snapshots(&m->net);
+// State that this model did not compute by itself must not pass for its own.
+static bool reuse_may_keep(const infer_session *s) { return !s->is_imported && !s->is_proving; }
+
+static bool reuse_takes_snapshots(const infer_session *s) {
+    return s->model->prompts.found && network_needs_snapshots(&s->model->net) && reuse_may_keep(s);
 }
 
 int reuse_rows_to_snapshot(const infer_session *s, int most) {
-    if (!reuse_takes_snapshots(s->model) || !s->model->net.is_recurrent) return most;
+    if (!reuse_takes_snapshots(s) || !s->model->net.is_recurrent) return most;
     int n = 1;
     while (n < most && !reuse_wants(s, s->n_evaluated + n)) n++;
     return min_int(n, most);
@@ -147,7 +219,7 @@ bool reuse_follow(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     int first = m->net.is_recurrent ? s->n_evaluated : s->last_snapshot + 1;
     s->last_snapshot = s->n_evaluated;
-    for (int at = first; at <= s->n_evaluated && reuse_takes_snapshots(m); at++) {
+    for (int at = first; at <= s->n_evaluated && reuse_takes_snapshots(s); at++) {
         if (!reuse_wants(s, at) || !session_can_rewind(s, at)) continue;
         prompts_tick(&m->prompts);
         reuse_search(s, s->tokens, at);
@@ -169,33 +241,55 @@ static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
     return false;
 }
 
-// Counts what the cache has of these tokens as used at `time`.
-static void reuse_touch(const infer_session *s, const infer_token *tokens, int n, uint64_t time) {
-    prompt_cache *c = &s->model->prompts;
-    reuse_search(s, tokens, n);
+// The bytes that a history of `n` tokens needs to resume at its end: its pages, and the snapshots
+// at its end and at its checkpoint.
+static uint64_t reuse_needed_bytes(const infer_model *m, int n) {
+    memo_header page = state_describe(m, MEMO_PAGE, 0, MEMO_PAGE_TOKENS);
+    uint64_t page_bytes = memo_state_bytes(&page) + PROMPTS_ENTRY_BYTES;
+    uint64_t snapshot_bytes = reuse_least_bytes(m) - page_bytes;
+    return (uint64_t)divide_up(n, MEMO_PAGE_TOKENS) * page_bytes +
+           (network_needs_snapshots(&m->net) ? 2 * snapshot_bytes : 0);
+}
+
+// After a search: counts what serves it as used at `time`. Snapshots before `first_kept` count as a
+// little older than any that this use of the cache touches, so that they make way first.
+static void reuse_touch(prompt_cache *c, uint64_t time, int first_kept) {
     for (prompt_entry *e = c->entries; e; e = e->next) {
         const memo_header *h = &e->memo.header;
-        bool serves = h->kind == MEMO_PAGE
-                          ? e->n_matched > h->start && e == c->found[h->start / MEMO_PAGE_TOKENS]
-                          : reuse_is_snapshot(e) && e->used > 0;
-        if (serves) e->used = max_u64(e->used, time);
+        if (!reuse_serves(c, e) || e->used == 0) continue;
+        bool is_spare = h->kind == MEMO_SNAPSHOT && h->end < first_kept;
+        e->used = max_u64(e->used, is_spare ? c->now - 1 : time);
     }
 }
 
-bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer_error *err) {
+// Ranks what the next prompt will resume from above the session's history, and both above the rest.
+// A history that fits needs only its latest snapshots. One that does not is shortened from its end,
+// and then needs the earlier ones.
+static void reuse_rank(const infer_session *s, const infer_token *next, int n_next) {
     prompt_cache *c = &s->model->prompts;
-    const int n = s->n_evaluated;
-    if (n == 0) return true;
-    prompts_tick(c);
-    if (n_next > 0) reuse_touch(s, next, n_next, c->now + 1);
-    reuse_touch(s, s->tokens, n, c->now);
-    if (network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) return false;
-    for (int first = 0; first < n; first += MEMO_PAGE_TOKENS) {
-        int end = min_int(first + MEMO_PAGE_TOKENS, n);
+    uint64_t room = max_u64(c->memory_limit, c->max_files ? c->disk_limit : 0);
+    reuse_search(s, next, n_next);
+    const int reach = reuse_reach(c);
+    const prompt_entry *resumed = reuse_last_snapshot(c, min_int(reach, n_next - 1));
+    reuse_touch(c, c->now + 1, resumed ? resumed->n_matched : 0);
+    if (reach >= MEMO_PAGE_TOKENS) room -= min_u64(room, reuse_needed_bytes(s->model, reach));
+
+    reuse_search(s, s->tokens, s->n_evaluated);
+    int latest = s->checkpoint ? s->checkpoint : s->n_prompt - SESSION_CHECKPOINT_DISTANCE;
+    reuse_touch(c, c->now, reuse_needed_bytes(s->model, s->n_evaluated) <= room ? latest : 0);
+}
+
+static bool reuse_keep_pages(infer_session *s, infer_error *err) {
+    prompt_cache *c = &s->model->prompts;
+    for (int first = 0; first < s->n_evaluated; first += MEMO_PAGE_TOKENS) {
+        int end = min_int(first + MEMO_PAGE_TOKENS, s->n_evaluated);
         prompt_entry *const *old = &c->found[first / MEMO_PAGE_TOKENS];
         if (*old && (*old)->n_matched == end) continue;
         prompt_entry *e = reuse_add(s, MEMO_PAGE, first, end);
-        if (!e) break;
+        if (!e) {
+            c->lost = max_u64(c->lost, c->now);
+            break;
+        }
         bool ok = state_move(s, &e->memo, PARCEL_PAGE, false, err);
         prompts_settle(c, ok);
         if (!ok) return false;
@@ -205,13 +299,30 @@ bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer
     return true;
 }
 
+bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer_error *err) {
+    prompt_cache *c = &s->model->prompts;
+    const int n = s->n_evaluated;
+    if (n == 0 || !reuse_may_keep(s)) return true;
+    prompts_tick(c);
+    reuse_rank(s, next, n_next);
+    if ((network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) ||
+        !reuse_keep_pages(s, err))
+        return false;
+    if (c->lost >= c->now)
+        log_line(c->log, INFER_LOG_WARNING,
+                 "the prompt cache has no room for all of a conversation of %d tokens, so a part "
+                 "of it will be read again if it goes on",
+                 n);
+    return true;
+}
+
 // ---- Taking out
 
 // Returns the furthest that the session could resume from, and leaves the snapshot for that last
 // among what was found. Its own caches are right for `n_valid` tokens.
 static int reuse_choose(infer_session *s, int n_valid) {
     prompt_cache *c = &s->model->prompts;
-    int reach = n_valid, best = 0;
+    int reach = n_valid;
     reuse_search(s, s->tokens, s->n_tokens);
     for (int place = n_valid / MEMO_PAGE_TOKENS;
          reach >= place * MEMO_PAGE_TOKENS && c->found[place]; place++) {
@@ -223,22 +334,19 @@ static int reuse_choose(infer_session *s, int n_valid) {
     }
     reach = min_int(reach, s->n_tokens - 1);
     if (!network_needs_snapshots(&s->model->net)) return reach;
-    for (prompt_entry *e = c->entries; e; e = e->next)
-        if (reuse_is_snapshot(e) && e->n_matched <= reach && e->n_matched > best)
-            best = (c->found[c->n_found - 1] = e)->n_matched;
-    return best;
+    const prompt_entry *snapshot = c->found[c->n_found - 1] = reuse_last_snapshot(c, reach);
+    return snapshot ? snapshot->n_matched : 0;
 }
 
 // Snapshots that this prompt has outgrown will be the first to go.
 static void reuse_weigh(const infer_session *s, int resumed) {
     prompt_cache *c = &s->model->prompts;
     for (prompt_entry *e = c->entries; e; e = e->next) {
-        if (e->n_matched <= e->memo.header.start) continue;
-        if (e->memo.header.kind == MEMO_PAGE
-                ? e == c->found[e->memo.header.start / MEMO_PAGE_TOKENS]
-                : reuse_is_snapshot(e) && (e->n_matched >= resumed || reuse_wants(s, e->n_matched)))
+        if (!reuse_serves(c, e)) continue;
+        if (e->memo.header.kind == MEMO_PAGE || e->n_matched >= resumed ||
+            reuse_wants(s, e->n_matched))
             e->used = c->now;
-        else if (reuse_is_snapshot(e) && !e->is_marked)
+        else if (!e->is_marked)
             e->used = 0;
     }
 }
@@ -248,6 +356,8 @@ bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     const network *net = &s->model->net;
     prompt_cache *c = &s->model->prompts;
     s->has_lost_state = false;
+    if (s->is_imported && s->n_evaluated == 0) n_valid = 0;
+    if (n_valid == 0) s->is_imported = false;
     prompts_tick(c);
     for (;;) {
         int goal = reuse_choose(s, n_valid);
@@ -270,7 +380,44 @@ bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     }
 }
 
+// ---- Entries of unknown weights
+
+static void reuse_search_unproven(infer_session *s, const infer_token *tokens, int n_tokens) {
+    s->is_proving = true;
+    reuse_search(s, tokens, n_tokens);
+    s->is_proving = false;
+}
+
+bool reuse_find_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
+                         prompt_entry *ends[2]) {
+    const prompt_cache *c = &s->model->prompts;
+    reuse_search_unproven(s, tokens, n_tokens);
+    const int reach = reuse_reach(c);
+    ends[0] = ends[1] = NULL;
+    for (int place = 0; place * MEMO_PAGE_TOKENS < reach; place++) {
+        if (c->found[place]->origin != ORIGIN_UNPROVEN) continue;
+        ends[1] = c->found[place];
+        if (!ends[0]) ends[0] = ends[1];
+    }
+    prompt_entry *snapshot = reuse_last_snapshot(c, min_int(reach, n_tokens - 1));
+    if (snapshot && snapshot->origin == ORIGIN_UNPROVEN) ends[1] = snapshot;
+    if (!ends[0]) ends[0] = ends[1];
+    return ends[0] != NULL;
+}
+
+void reuse_judge_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
+                          prompt_origin origin) {
+    const prompt_cache *c = &s->model->prompts;
+    reuse_search_unproven(s, tokens, n_tokens);
+    for (prompt_entry *e = c->entries; e; e = e->next) {
+        if (e->origin != ORIGIN_UNPROVEN || !reuse_serves(c, e)) continue;
+        e->origin = origin;
+        e->rounding = state_rounding(s->model);
+    }
+}
+
 bool infer_session_remember(infer_session *session, infer_error *error) {
+    if (!argument_is_given(session, "session", error)) return false;
     infer_model *m = session->model;
     if (!m->prompts.found) return true;
     turnstile_enter(&m->turn);
@@ -280,6 +427,7 @@ bool infer_session_remember(infer_session *session, infer_error *error) {
 }
 
 bool infer_model_save_prompts(infer_model *model, infer_error *error) {
+    if (!argument_is_given(model, "model", error)) return false;
     turnstile_enter(&model->turn);
     bool ok = prompts_file_all(&model->prompts, error);
     turnstile_leave(&model->turn);

@@ -131,6 +131,7 @@ static int session_count_same(const infer_session *s, const infer_token *tokens,
 // What differs only in the last reply is the same conversation, and is not worth keeping.
 int infer_session_prepare(infer_session *session, const infer_token *tokens, int n_tokens,
                           const int *marks, int n_marks, infer_error *error) {
+    if (!argument_is_given(session, "session", error)) return -1;
     infer_session *s = session;
     infer_model *m = s->model;
     if (n_marks < 0 || n_marks > INFER_MAX_MARKS || (n_marks > 0 && !marks)) {
@@ -138,7 +139,9 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
                   INFER_MAX_MARKS);
         return -1;
     }
-    if (!session_check_tokens(s, 0, tokens, n_tokens, error)) return -1;
+    if (!session_check_tokens(s, 0, tokens, n_tokens, error) ||
+        (m->prompts.found && !proof_check_prompt(s, tokens, n_tokens, error)))
+        return -1;
     for (s->n_marks = 0; s->n_marks < n_marks; s->n_marks++)
         s->marks[s->n_marks] = marks[s->n_marks];
     int n_same = session_count_same(s, tokens, n_tokens);
@@ -150,6 +153,7 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
     bool ok = step_attach(s, error);
     bool leaves =
         n_same < min_int(max_int(s->n_prompt - SESSION_CHECKPOINT_DISTANCE, 1), s->n_evaluated);
+    if (leaves && s->is_imported) n_same = 0; // what follows is then fit for the prompt cache
     ok = ok && (!leaves || reuse_remember(s, tokens, n_tokens, error)) &&
          reuse_resume(s, session_replace(s, tokens, n_tokens, n_same), error);
     s->last_snapshot = s->n_evaluated;
@@ -159,7 +163,9 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
 
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error) {
-    if (!session_check_tokens(session, 0, tokens, n_tokens, error)) return -1;
+    if (!argument_is_given(session, "session", error) ||
+        !session_check_tokens(session, 0, tokens, n_tokens, error))
+        return -1;
     int n_same = session_count_same(session, tokens, n_tokens);
     if (infer_session_prepare(session, tokens, n_tokens, NULL, 0, error) < 0) return -1;
     return session_catch_up(session, (request){.n_tokens_before = n_same}, error);
@@ -191,6 +197,7 @@ static bool session_find_logits(infer_session *s, bool speculates, int n_candida
 }
 
 const float *infer_session_logits(infer_session *session, infer_error *error) {
+    if (!argument_is_given(session, "session", error)) return NULL;
     return session_find_logits(session, false, 0, error) ? session->logits : NULL;
 }
 
@@ -211,6 +218,7 @@ static void session_accept(infer_session *s, infer_token token) {
 // The new token is evaluated by the next call that needs it, so the last one of a reply is free.
 infer_token infer_session_generate(infer_session *session, infer_sampler *sampler,
                                    infer_error *error) {
+    if (!argument_is_given(session, "session", error)) return -1;
     if (!sampler || sampler_vocabulary_size(sampler) != session->model->net.n_vocab) {
         error_set(error, INFER_ERROR_ARGUMENT, "the sampler is NULL, or is for another vocabulary");
         return -1;
@@ -226,14 +234,15 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
 }
 
 const infer_session_info *infer_session_describe(infer_session *session) {
+    if (!session) return NULL;
     session->info.n_pending =
         session->n_tokens - session->n_evaluated + session_lacks_logits(session);
     return &session->info;
 }
 
 const infer_token *infer_session_tokens(const infer_session *session, int *n_tokens) {
-    if (n_tokens) *n_tokens = session->n_tokens;
-    return session->tokens;
+    if (n_tokens) *n_tokens = session ? session->n_tokens : 0;
+    return session ? session->tokens : NULL;
 }
 
 static bool session_check_span(const infer_span *spans, int index, infer_error *err) {

@@ -43,6 +43,11 @@ static bool session_file_write(infer_session *s, store_writer *w, infer_error *e
         {MEMO_MAGIC, MEMO_VERSION, m->identity, .kind = MEMO_HISTORY, .first = n, s->n_tokens},
         s->tokens,
         (uint8_t *)s->logits};
+    history.header.digest = digest_get(&s->model->digest);
+    history.header.revision = m->digest.revision;
+    turnstile_enter(&s->model->turn);
+    history.header.rounding = s->is_imported ? ROUNDING_MIXED : state_rounding(m);
+    turnstile_leave(&s->model->turn);
     if (s->has_logits && !s->n_candidates && n == s->n_tokens)
         history.header.size = (uint64_t)net->n_vocab * sizeof(float);
     memo_write(&history, w);
@@ -65,7 +70,9 @@ static bool session_file_write(infer_session *s, store_writer *w, infer_error *e
 }
 
 bool infer_session_save(infer_session *session, const char *path, infer_error *error) {
-    if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
+    if (!argument_is_given(session, "session", error) ||
+        !argument_is_given(path, "the session's path", error))
+        return false;
     if (!session_file_attach(session, error)) return false;
     store_writer w;
     store_begin(&w, path);
@@ -101,6 +108,16 @@ static bool session_file_get_history(infer_session *s, memo *m, const file *f, u
            session_check_tokens(s, 0, m->tokens, h->end, err);
 }
 
+// `*is_proven` is false if either side lacks a digest.
+static bool session_file_check_weights(infer_session *s, const memo_header *h, bool *is_proven,
+                                       infer_error *err) {
+    weight_digest *d = &s->model->digest;
+    digest_adopt(d, h->revision, h->digest);
+    *is_proven = h->digest && digest_get(d);
+    return !*is_proven || h->digest == digest_get(d) ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "it is of another model, whose weights differ");
+}
+
 // Pages must come in order, and the snapshot last.
 static bool session_file_is_due(const infer_session *s, const memo_header *h, int n_paged, int n) {
     if (!state_is_sound(s->model, h)) return false;
@@ -109,6 +126,21 @@ static bool session_file_is_due(const infer_session *s, const memo_header *h, in
                h->end == min_int(n_paged + MEMO_PAGE_TOKENS, n);
     return h->kind == MEMO_CHECKPOINT ? s->model->net.is_recurrent && h->end <= n
                                       : h->kind == MEMO_SNAPSHOT && h->end == n;
+}
+
+// Whether this model computes the file's first page, bit for bit.
+static bool session_file_prove(infer_session *s, int n, const file *f, uint64_t offset, bool *holds,
+                               infer_error *err) {
+    arena a = {.allocator = s->arena.allocator};
+    memo page;
+    bool ok = memo_read_header(&page.header, f, offset, s->model->identity, err) &&
+              (session_file_is_due(s, &page.header, 0, n) ||
+               FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset)) &&
+              session_file_get(&page, f, &offset, &a, err) &&
+              proof_check_memo(s, page.tokens, &page, holds, err);
+    *holds = ok && *holds && page.header.size > 0;
+    arena_free(&a);
+    return ok;
 }
 
 static bool session_file_get_state(infer_session *s, int n, const file *f, uint64_t offset,
@@ -132,25 +164,36 @@ static bool session_file_get_state(infer_session *s, int n, const file *f, uint6
 }
 
 bool infer_session_restore(infer_session *session, const char *path, infer_error *error) {
-    if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
+    if (!argument_is_given(session, "session", error) ||
+        !argument_is_given(path, "the session's path", error))
+        return false;
     infer_session *s = session;
     arena a = {.allocator = s->arena.allocator};
     file f = {0};
     memo history;
     const memo_header *h = &history.header;
     uint64_t offset = 0;
+    bool is_proven = false;
     bool ok = file_open(&f, path, error) &&
               session_file_get_history(s, &history, &f, &offset, &a, error) &&
-              session_file_attach(s, error);
+              session_file_check_weights(s, h, &is_proven, error) && session_file_attach(s, error);
     if (ok) {
+        // State of unknown weights is taken if its start can be reproduced. Otherwise the history
+        // is evaluated again. Its logits are never taken, as they depend on later weights too.
+        bool has_state = is_proven || h->first == 0;
+        ok = has_state || session_file_prove(s, h->first, &f, offset, &has_state, error);
+        const int n_evaluated = has_state ? h->first : 0;
         session_rewind(s, 0);
         memcpy(s->tokens, history.tokens, memo_token_bytes(h));
         memcpy(s->logits, history.bytes, (size_t)h->size);
-        ok = session_file_get_state(s, h->first, &f, offset, error);
+        ok = ok && session_file_get_state(s, n_evaluated, &f, offset, error);
         s->n_prompt = s->n_tokens = ok ? h->end : 0;
-        s->n_evaluated = s->last_snapshot = h->first;
-        s->has_logits = h->size > 0;
+        s->n_evaluated = s->last_snapshot = n_evaluated;
+        s->has_logits = is_proven && h->size > 0;
         s->next_checkpoint = s->n_marks = s->n_candidates = 0;
+        turnstile_enter(&s->model->turn);
+        s->is_imported = n_evaluated > 0 && is_proven && h->rounding != state_rounding(s->model);
+        turnstile_leave(&s->model->turn);
         if (!ok) step_forget(s);
     }
     if (!ok) error_prefix(error, path);

@@ -2,7 +2,7 @@
 #include "engine/engine.h"
 
 // A layer split keeps the bits, and asks less of the link, so it is given up only for this gain.
-#define SPLIT_LEAST_GAIN 1.03
+#define SPLIT_LEAST_GAIN 1.15
 
 // What a split has room for, which its predicted speed leaves out.
 typedef struct split_room {
@@ -92,6 +92,62 @@ static bool split_can_cut(const infer_model *m, infer_error *err) {
     return ok;
 }
 
+// ---- The choice that the workers remember
+
+// A checksum of what the machines are, which leaves out all that is measured.
+static uint64_t split_describe_machines(const infer_model *m) {
+    uint64_t sum = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_offer *o = &n->offer;
+        const int32_t facts[] = {(int32_t)o->n_threads, o->gpu.n_layers, o->gpu.n_cpu_moe};
+        const char *names[] = {n->info.address ? n->info.address : "", o->isa, o->gpu.name};
+        sum = hash_checksum(sum, facts, sizeof facts);
+        for (int i = 0; i < COUNT_OF(names); i++)
+            sum = hash_checksum(sum, names[i], strlen(names[i]));
+    }
+    return max_u64(sum, 1);
+}
+
+// Timings wander, so only one that is several times what it was tells of another link.
+static bool split_times_differ(double a, double b) { return fmax(a, b) > 4 * fmin(a, b) + 200e-6; }
+
+static bool split_is_same_link(const wire_choice *last, const infer_node_info *now) {
+    const double n_bytes = 128 << 10;
+    return !split_times_differ(last->round_trip, now->round_trip) &&
+           !split_times_differ(n_bytes / last->link_rate, n_bytes / now->link_rate);
+}
+
+// The choice that all workers remember for these machines and links, or NULL.
+static const wire_choice *split_recall(const infer_model *m) {
+    const wire_choice *first = &m->nodes[1].offer.choice;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_choice *last = &n->offer.choice;
+        if (last->machines != split_describe_machines(m) ||
+            last->takes_tensors != first->takes_tensors || !split_is_same_link(last, &n->info))
+            return NULL;
+    }
+    return first;
+}
+
+static bool split_measure_links(infer_model *m, infer_error *err) {
+    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes && n->device; n++) {
+        remote *r = (remote *)n->device;
+        if (!remote_measure_again(r, err)) return false;
+        n->info.round_trip = r->round_trip;
+        n->info.link_rate = r->link_rate;
+    }
+    return true;
+}
+
+static bool split_remember(const infer_model *m, infer_error *err) {
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_choice choice = {split_describe_machines(m), model_splits_tensors(m),
+                                    (float)n->info.round_trip, (float)n->info.link_rate};
+        if (!remote_tell_choice((remote *)n->device, choice, err)) return false;
+    }
+    return true;
+}
+
 // ---- Choosing
 
 static bool split_by_layers(infer_model *m, infer_error *err) {
@@ -138,13 +194,14 @@ static bool split_give_up(infer_model *m, const char *obstacle, infer_error *err
 }
 
 // Equal parts let the smallest machine set the context and what the GPUs hold, where layers can
-// move to a larger one.
-static bool split_check_room(split_room layers, split_room tensors, infer_error *err) {
-    if (tensors.n_ctx < layers.n_ctx - layers.n_ctx / 4)
+// move to a larger one. `tolerance` is the part of either that tensors may lose.
+static bool split_check_room(split_room layers, split_room tensors, double tolerance,
+                             infer_error *err) {
+    if (tensors.n_ctx < (1 - tolerance) * layers.n_ctx)
         return FAIL(err, INFER_ERROR_MEMORY,
                     "a tensor split would cut the context from %d tokens to %d", layers.n_ctx,
                     tensors.n_ctx);
-    return tensors.evicted <= 1.25 * layers.evicted ||
+    return tensors.evicted <= (1 + tolerance) * layers.evicted ||
            FAIL(err, INFER_ERROR_MEMORY,
                 "a tensor split would leave more of the weights off the GPUs");
 }
@@ -160,15 +217,24 @@ static bool split_meet_or_give_up(infer_model *m, infer_error *err) {
     return team_reconnect(m, err) && split_give_up(m, cause->message, err);
 }
 
-static bool split_take_faster(infer_model *m, const split_room rooms[2], infer_error *err) {
+// Free memory varies too, so a tensor split that was chosen before may lose more of it.
+static bool split_take_faster(infer_model *m, const split_room rooms[2], const wire_choice *last,
+                              infer_error *err) {
     const infer_prediction *layers = &m->info.by_layers, *tensors = &m->info.by_tensors;
     if (tensors->obstacle) return split_give_up(m, tensors->obstacle, err);
-    bool takes_tensors = tensors->decode > SPLIT_LEAST_GAIN * layers->decode;
+    bool takes_tensors =
+        layers->obstacle ||
+        (last ? last->takes_tensors : tensors->decode >= SPLIT_LEAST_GAIN * layers->decode);
     infer_error lack;
-    if (takes_tensors && !layers->obstacle && !split_check_room(rooms[0], rooms[1], &lack))
+    if (takes_tensors && !layers->obstacle &&
+        !split_check_room(rooms[0], rooms[1], last ? 0.5 : 0.25, &lack))
         return split_give_up(m, lack.message, err);
     if (layers->obstacle)
         log_line(&m->log, INFER_LOG_NOTICE, "splitting by tensors, as the layers do not fit");
+    else if (last)
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "splitting by %s, as was chosen before for this model and these machines",
+                 takes_tensors ? "tensors" : "layers");
     else
         log_line(&m->log, INFER_LOG_NOTICE,
                  "splitting by %s, as decoding is predicted at %.1f tokens a second by layers and "
@@ -187,8 +253,16 @@ bool split_choose(infer_model *m, infer_error *err) {
     if (is_open && !is_plan && !split_can_cut(m, &m->obstacles[1]))
         return split_give_up(m, m->obstacles[1].message, err);
     split_room rooms[2] = {{0}};
-    if (is_several && (is_plan || is_open) && !split_predict(m, rooms, err)) return false;
-    if (is_open) return split_take_faster(m, rooms, err);
+    if (is_several && (is_plan || is_open) &&
+        !(split_measure_links(m, err) && split_predict(m, rooms, err)))
+        return false;
+    if (is_open) {
+        const wire_choice *last = split_recall(m);
+        const bool was_by_tensors = last && last->takes_tensors;
+        if (!split_take_faster(m, rooms, last, err)) return false;
+        bool is_new = !last || was_by_tensors != model_splits_tensors(m);
+        return is_plan || !is_new || split_remember(m, err);
+    }
     if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
     return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
 }

@@ -13,6 +13,13 @@ static size_t state_bytes(const plan *p, const memo_header *h) {
     return parcel_bytes(&x, p, (block_range){0, p->net->n_blocks});
 }
 
+uint64_t state_rounding(const infer_model *m) {
+    bool has_gpu = m->nodes[0].demand.gpu.buffers > 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        has_gpu |= n->device && ((const remote *)n->device)->offer.gpu.room > 0;
+    return (has_gpu ? ROUNDING_GPU : 0) + (model_splits_tensors(m) ? (uint64_t)m->info.n_nodes : 0);
+}
+
 memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end) {
     memo_header h = {MEMO_MAGIC,
                      MEMO_VERSION,

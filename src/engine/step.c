@@ -49,6 +49,7 @@ static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) 
 
     s->n_evaluated += n_rows;
     s->n_written = max_int(span.position > 0 ? s->n_written : 0, span.position + span.n_rows);
+    s->is_imported &= span.position > 0;
     s->restore = false;
     s->has_logits = s->n_evaluated == s->n_tokens;
     s->logits = s->rows;
@@ -114,7 +115,7 @@ void step_forget(infer_session *s) {
     s->request.n_to_do = s->request.end;
     s->n_starts = 0;
     s->has_lost_state = true;
-    s->has_logits = s->restore = false;
+    s->has_logits = s->restore = s->is_imported = false;
     s->draft = (draft_session){.features = s->draft.features};
 }
 

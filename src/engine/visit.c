@@ -117,6 +117,7 @@ static bool visit_answer(visit *v, frame f, infer_error *err) {
         return channel_read(c, v->scratch, f.size, err) &&
                channel_send(c, FRAME_DONE, NULL, 0, err);
     if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
+    if (f.type == FRAME_CHOICE && has_offered && !v->device) return visit_note_choice(v, err);
     if (f.type == FRAME_TRIAL && has_offered && !v->device) return visit_time(v, f, err);
     if (f.type == FRAME_MEET && has_offered && !v->device && !v->meet.rank)
         return visit_meet(v, f, err);

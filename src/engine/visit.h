@@ -6,6 +6,7 @@
 #include "engine/probe.h"
 #include "engine/runner.h"
 #include "net/door.h"
+#include "net/notes.h"
 #include "net/supply.h"
 
 // Enough to refuse a step that would read state that no step wrote.
@@ -34,10 +35,13 @@ typedef struct visit {
     arena arena;
     wire_offer offer; // with its speed
     door *door;
+    note_memory *note_memory; // or NULL
 
     uint8_t *scratch;
     gguf gguf;
     supply supply;
+    cache model_cache; // for notes, since a shard gives the supply's another stamp
+    notebook notes;
     network net;
     plan plan;
     block_range blocks;
@@ -71,6 +75,7 @@ INFER_PRIVATE void visit_free(visit *v);
 
 // Each takes the payload of its frame and answers it.
 INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool visit_note_choice(visit *v, infer_error *err);
 INFER_PRIVATE bool visit_time(visit *v, frame f, infer_error *err);
 INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
 

@@ -23,9 +23,11 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
         !channel_read(v->channel, header, size, err))
         return false;
+    v->model_cache =
+        (cache){o->weight_cache, model.stamp, o->weight_cache_limit, .revision = model.revision};
+    v->notes = (notebook){&v->model_cache, v->note_memory, model.place};
     v->supply = (supply){.channel = v->channel,
-                         .cache = {o->weight_cache, model.stamp, .limit = o->weight_cache_limit},
-                         .place = model.place,
+                         .cache = v->model_cache,
                          .log = v->log,
                          .scratch = v->scratch,
                          .memory = {.allocator = v->arena.allocator}};
@@ -40,9 +42,17 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
     v->offer.gpu = v->local.gpu;
     snprintf(v->offer.isa, sizeof v->offer.isa, "%s", v->local.cpu.kernels->name);
-    v->offer.remembered = supply_recall(&v->supply);
+    notes_read(&v->notes, NOTE_LAYERS, &v->offer.remembered, sizeof v->offer.remembered);
+    notes_read(&v->notes, NOTE_CHOICE, &v->offer.choice, sizeof v->offer.choice);
     machine_find_pools(v->offer.pools, o->memory_limit, "");
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
+}
+
+bool visit_note_choice(visit *v, infer_error *err) {
+    wire_choice choice;
+    if (!channel_read(v->channel, &choice, sizeof choice, err)) return false;
+    notes_write(&v->notes, NOTE_CHOICE, &choice, sizeof choice);
+    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
 bool visit_time(visit *v, frame f, infer_error *err) {
@@ -129,10 +139,26 @@ static void visit_report(void *user, uint64_t done, uint64_t total) {
 
 static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code != INFER_OK; }
 
+// Reads all of the worker's own copy, unless neither machine's files have changed since it last
+// did.
+static bool visit_check_own_copy(visit *v, infer_error *err) {
+    const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->model_cache.revision};
+    uint64_t checked[2];
+    notes_read(&v->notes, NOTE_OWN_COPY, checked, sizeof checked);
+    if (memcmp(checked, revisions, sizeof checked) == 0) return true;
+    log_line(v->log, INFER_LOG_NOTICE, "comparing %s with the first machine's copy, this once",
+             v->options->model_path);
+    for (int i = 0; i < v->gguf.n_tensors; i++)
+        if (!supply_compare_tensor(&v->supply, &v->gguf, i, err)) return false;
+    notes_write(&v->notes, NOTE_OWN_COPY, revisions, sizeof revisions);
+    return true;
+}
+
 static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
     supply *s = &v->supply;
     if (!supply_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
-    supply_remember(s, load);
+    if (v->options->model_path && !visit_check_own_copy(v, err)) return false;
+    if (load->n_machines) notes_write(&v->notes, NOTE_LAYERS, load, sizeof *load);
     v->device = local_new(&v->local, &(monitor){v, visit_report, visit_has_failed}, err);
     supply_release(s);
     if (v->fault.code) *err = v->fault;

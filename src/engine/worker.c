@@ -10,6 +10,7 @@ struct infer_worker {
     logger log;
     pthread_mutex_t logging;
     door door;
+    note_memory notes;
     transport *transports[WORKER_MAX_TRANSPORTS];
     bool has_door, has_gpu;
 };
@@ -98,7 +99,9 @@ void infer_worker_free(infer_worker *worker) {
     arena_free(&worker->arena);
 }
 
-const char *infer_worker_address(const infer_worker *worker) { return worker->door.listener.name; }
+const char *infer_worker_address(const infer_worker *worker) {
+    return worker ? worker->door.listener.name : "";
+}
 
 // The caller is dismissed first, so that the next is not turned away while memory is given back.
 static void worker_serve(infer_worker *w, caller *c) {
@@ -107,9 +110,14 @@ static void worker_serve(infer_worker *w, caller *c) {
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
     bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    visit v = {&w->options,     &w->log,  name,
-               &c->channel,     w->local, .arena = {.allocator = w->arena.allocator},
-               .door = &w->door};
+    visit v = {&w->options,
+               &w->log,
+               name,
+               &c->channel,
+               w->local,
+               .arena = {.allocator = w->arena.allocator},
+               .door = &w->door,
+               .note_memory = &w->notes};
     if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
     infer_error told = cause;
     char context[32 + TCP_NAME_BYTES] = "it says of this machine";
@@ -129,9 +137,12 @@ static void worker_serve(infer_worker *w, caller *c) {
 }
 
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
-    if (!door_start(&worker->door, error)) return false;
+    if (!argument_is_given(worker, "worker", error) || !door_start(&worker->door, error))
+        return false;
     for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
     return true;
 }
 
-void infer_worker_stop(infer_worker *worker) { door_close(&worker->door); }
+void infer_worker_stop(infer_worker *worker) {
+    if (worker) door_close(&worker->door);
+}

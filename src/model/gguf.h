@@ -66,6 +66,9 @@ INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer
 
 INFER_PRIVATE bool gguf_map(gguf *g, infer_error *err);
 
+// Differs after any write to one of the files, and between copies. It is 0 for a model in memory.
+INFER_PRIVATE uint64_t gguf_revision(const gguf *g);
+
 // Closes the files. The tables stay valid.
 INFER_PRIVATE void gguf_close(gguf *g);
 

@@ -1,5 +1,6 @@
 // gguf_parts.c: finds the parts of a split model, checks that they belong together and joins them.
 // A model in one file is the case of one part.
+#include "base/hash.h"
 #include "model/gguf.h"
 
 enum { PARTS_MAX = 2048, PARTS_NAME_ROOM = 32 };
@@ -142,6 +143,13 @@ bool gguf_map(gguf *g, infer_error *err) {
         return false;
     }
     return true;
+}
+
+uint64_t gguf_revision(const gguf *g) {
+    uint64_t revision = 0;
+    for (const file *f = g->files; f < g->files + g->n_files && f->is_open; f++)
+        revision = hash_checksum(revision, &f->revision, sizeof f->revision);
+    return revision;
 }
 
 void gguf_close(gguf *g) {

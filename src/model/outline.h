@@ -16,12 +16,12 @@ typedef struct outline {
 
 INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
 
-// A fingerprint from fewer samples, quick enough for every load. Stored sessions are marked with
-// it, so it must never change.
+// A fingerprint from fewer samples, quick enough for every load. It tells most models apart, and
+// digest.h the rest. Stored sessions are marked with it, so it must never change.
 INFER_PRIVATE bool outline_identify(uint64_t *identity, const gguf *g, allocator host,
                                     infer_error *err);
 
-// Samples can miss a small edit. This changes with any, but also differs between copies.
+// The fingerprint with the files' sizes and times. It names the entries of a weight cache.
 INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
 
 #endif

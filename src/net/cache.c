@@ -5,16 +5,18 @@
 #include "base/hash.h"
 
 #include <fcntl.h>
+#include <stddef.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { CACHE_VERSION = 1, CACHE_MAGIC = 0x57464e49 }; // "INFW"
+enum { CACHE_VERSION = 2, CACHE_MAGIC = 0x57464e49 }; // "INFW"
 #define CACHE_NAME "%016" PRIx64 "-%05d.weights"
 
 typedef struct cache_trailer {
     uint64_t checksum;
     uint32_t version, magic;
+    uint64_t revision; // version 1 lacks it
 } cache_trailer;
 
 static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
@@ -22,9 +24,6 @@ static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_tr
 static void cache_path(const cache *c, int index, char path[STORE_PATH_BYTES]) {
     snprintf(path, STORE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
 }
-
-// An entry under another's name fails its checksum.
-static uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
 
 bool cache_prepare(const char *folder, infer_error *err) {
     return store_prepare(folder, "keep weights there", err);
@@ -97,30 +96,50 @@ void cache_trim(const cache *c) {
 
 // ---- Entries
 
-static bool cache_is_sound(const file *f, uint64_t size, uint64_t checksum, uint8_t *scratch) {
-    cache_trailer trailer;
-    if (f->size != cache_entry_bytes(size) || !file_read(f, &trailer, size, sizeof trailer, NULL) ||
-        trailer.magic != CACHE_MAGIC || trailer.version != CACHE_VERSION)
-        return false;
+bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset, uint64_t size,
+                           uint8_t *scratch, infer_error *err) {
     for (uint64_t at = 0; at < size; at += CACHE_PIECE) {
         size_t n = (size_t)min_u64(size - at, CACHE_PIECE);
-        if (!file_read(f, scratch, at, n, NULL)) return false;
-        checksum = hash_checksum(checksum, scratch, n);
+        if (!file_read(f, scratch, offset + at, n, err)) return false;
+        *checksum = hash_checksum(*checksum, scratch, n);
     }
-    return checksum == trailer.checksum;
+    return true;
 }
 
-bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f) {
+static bool cache_read_trailer(const file *f, uint64_t size, cache_trailer *t) {
+    bool is_version_1 = f->size == size + offsetof(cache_trailer, revision);
+    return (is_version_1 || f->size == cache_entry_bytes(size)) &&
+           file_read(f, t, size, (size_t)(f->size - size), NULL) && t->magic == CACHE_MAGIC &&
+           t->version == (is_version_1 ? 1 : CACHE_VERSION);
+}
+
+bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
+                cache_receipt *receipt) {
     char path[STORE_PATH_BYTES];
+    cache_trailer trailer = {0};
+    uint64_t checksum = cache_seed(c, index);
     cache_path(c, index, path);
-    bool is_sound =
-        file_open(f, path, NULL) && cache_is_sound(f, size, cache_seed(c, index), scratch);
+    bool is_sound = file_open(f, path, NULL) && cache_read_trailer(f, size, &trailer) &&
+                    cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
+                    checksum == trailer.checksum;
+    *receipt = (cache_receipt){checksum,
+                               trailer.version == CACHE_VERSION && trailer.revision == c->revision};
     f->name = c->folder;
     if (is_sound)
         futimens(f->descriptor, NULL);
     else
         file_close(f);
     return is_sound;
+}
+
+void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum) {
+    char path[STORE_PATH_BYTES];
+    cache_path(c, index, path);
+    const cache_trailer trailer = {checksum, CACHE_VERSION, CACHE_MAGIC, c->revision};
+    file f = {.descriptor = open(path, O_WRONLY | O_CLOEXEC)};
+    f.is_open = f.descriptor >= 0;
+    if (f.is_open) file_write(&f, &trailer, size, sizeof trailer, NULL);
+    file_close(&f);
 }
 
 bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
@@ -131,6 +150,7 @@ bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
     unlink(path);
     bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
     w->checksum = cache_seed(c, index);
+    w->revision = c->revision;
     if (has_room) store_begin(&w->store, path);
     if (has_room && !w->store.failure &&
         ftruncate(w->store.descriptor, (off_t)cache_entry_bytes(size)) != 0)
@@ -145,7 +165,7 @@ void cache_append(cache_writer *w, const void *piece, size_t size) {
 }
 
 bool cache_finish(cache_writer *w, file *f, infer_error *err) {
-    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC},
+    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC, w->revision},
                  sizeof(cache_trailer));
     if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
     if (f)

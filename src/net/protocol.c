@@ -34,6 +34,9 @@ static const struct {
     {"MEET", PROTOCOL_EXACTLY(wire_meet)},
     {"SUM", sizeof(wire_sum), UINT32_MAX},
     {"LOGITS", sizeof(float), UINT32_MAX},
+    {"CHECK", PROTOCOL_EXACTLY(wire_check)},
+    {"CHECKSUM", PROTOCOL_EXACTLY(uint64_t)},
+    {"CHOICE", PROTOCOL_EXACTLY(wire_choice)},
 };
 
 #undef PROTOCOL_EXACTLY

@@ -9,7 +9,7 @@
 #include "net/transport.h"
 #include "plan/device.h"
 
-enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
+enum { PROTOCOL_VERSION = 2, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
 enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
 enum { PROTOCOL_MAX_CANDIDATES = 1024, PROTOCOL_MAX_TRIAL = 256 << 20 };
@@ -39,6 +39,9 @@ typedef enum frame_type {
     FRAME_MEET,
     FRAME_SUM,
     FRAME_LOGITS,
+    FRAME_CHECK,
+    FRAME_CHECKSUM,
+    FRAME_CHOICE,
     N_FRAME_TYPES
 } frame_type;
 
@@ -61,7 +64,8 @@ typedef struct handshake {
 
 typedef struct wire_model { // the outline follows
     uint64_t fingerprint, stamp;
-    uint64_t place; // of the worker in the head's list, from 1
+    uint64_t place;    // of the worker in the head's list, from 1
+    uint64_t revision; // of the head's files
 } wire_model;
 
 typedef struct wire_load {
@@ -85,6 +89,14 @@ typedef struct wire_gpu {
     char name[64];
 } wire_gpu;
 
+// What "auto" chose, and for what. It stands while the machines and this worker's link are the
+// same.
+typedef struct wire_choice {
+    uint64_t machines; // a checksum of what they are; 0: nothing was chosen
+    uint64_t takes_tensors;
+    float round_trip, link_rate;
+} wire_choice;
+
 typedef struct wire_offer {
     memory_pool pools[N_POOLS];
     uint64_t speed; // multiply-adds a second
@@ -92,7 +104,13 @@ typedef struct wire_offer {
     wire_load remembered; // for this model, or zeros
     wire_gpu gpu;
     char isa[16];
+    wire_choice choice; // for this model, or zeros
 } wire_offer;
+
+// Asks for the checksum of what a WANT would get, chained over chunks from the seed.
+typedef struct wire_check {
+    uint64_t index, seed;
+} wire_check;
 
 // Made-up weights to time a machine with: a third each of three formats.
 typedef struct wire_trial {
@@ -131,7 +149,7 @@ typedef struct wire_step { // the spans follow, and then the rows
     uint16_t n_spans, n_candidates;
 } wire_step;
 
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 248 && sizeof(wire_meet) == 832 &&
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 272 && sizeof(wire_meet) == 832 &&
                    sizeof(wire_load) == 72 && sizeof(step_span) == 32 && sizeof(parcel) == 20,
                "the protocol's layout");
 

@@ -27,14 +27,16 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
     }
     if (f.type == FRAME_PROGRESS && r->is_loading)
         return channel_read(c, &r->progress, f.size, err);
-    uint32_t index = 0;
-    if (f.type != FRAME_WANT || !r->is_loading || r->wanted >= 0)
+    if ((f.type != FRAME_WANT && f.type != FRAME_CHECK) || !r->is_loading || r->wanted >= 0)
         return protocol_unexpected(f, err);
-    if (!channel_read(c, &index, sizeof index, err)) return false;
-    r->wanted = index;
-    return r->wanted <
-               r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0) ||
-           protocol_unexpected(f, err);
+    wire_check asked = {0}; // a WANT is the low half of its index
+    if (!channel_read(c, &asked, f.size, err)) return false;
+    int n_known = r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0);
+    if (asked.index >= (uint64_t)n_known) return protocol_unexpected(f, err);
+    r->wanted = (int64_t)asked.index;
+    r->wants_checksum = f.type == FRAME_CHECK;
+    r->checksum = asked.seed;
+    return true;
 }
 
 bool remote_take(remote *r, double seconds) {

@@ -11,7 +11,7 @@
 typedef struct remote_config {
     const plan *plan;
     outline outline;
-    uint64_t stamp;
+    uint64_t stamp, revision;
     const char *key; // "": none
     double timeout;
     int n_workers;
@@ -45,7 +45,9 @@ typedef struct remote {
     wire_progress progress;
     wire_times times;
     bool is_timing;
-    int64_t wanted; // a tensor to send, or after those a weight of the shard; -1: none
+    int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
+    bool wants_checksum; // of that, in place of its bytes
+    uint64_t checksum;   // so far
 
     struct remote_step {
         void *rows;
@@ -98,6 +100,12 @@ INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
 // The same over any transport, for the holder of the lock; and its first step, a fresh channel.
 INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
 INFER_PRIVATE void remote_attach(remote *r, transport *t);
+
+// Measures the link for up to a second more, so that a busy moment does not pass for a slow link.
+INFER_PRIVATE bool remote_measure_again(remote *r, infer_error *err);
+
+// Has the worker remember a choice, which its later offers for this model then hold.
+INFER_PRIVATE bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err);
 
 // Describes the model, and gets the offer.
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);

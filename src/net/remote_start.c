@@ -2,7 +2,7 @@
 #include "base/pool.h"
 #include "net/remote.h"
 
-enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10 };
+enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 16 };
 
 // The hooks are polled this often while a worker loads.
 #define REMOTE_REPORT_SECONDS 0.1
@@ -51,12 +51,26 @@ static double remote_ping(remote *r, size_t size) {
     return best;
 }
 
-static bool remote_measure(remote *r) {
+// Keeps the best figures of `n_rounds`, or of as many as a second allows.
+static bool remote_measure(remote *r, int n_rounds) {
     size_t size = REMOTE_PING_BYTES / (size_t)r->config->n_workers;
-    r->round_trip = remote_ping(r, 0);
-    double loaded = r->round_trip > 0 ? remote_ping(r, size) : 0;
-    r->link_rate = (double)size / fmax(loaded - r->round_trip, 1e-6);
+    double empty = INFINITY, loaded = INFINITY, deadline = thread_seconds() + 1;
+    for (int i = 0; i < n_rounds && loaded > 0 && (i == 0 || thread_seconds() < deadline); i++) {
+        empty = fmin(empty, remote_ping(r, 0));
+        loaded = empty > 0 ? fmin(loaded, remote_ping(r, size)) : 0;
+    }
+    r->round_trip = empty;
+    r->link_rate = (double)size / fmax(loaded - empty, 1e-6);
     return loaded > 0;
+}
+
+bool remote_measure_again(remote *r, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_CAREFUL_ROUNDS), err);
+}
+
+bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_CHOICE, &choice, sizeof choice),
+                         err);
 }
 
 static void remote_clean_name(char *name, size_t capacity) {
@@ -66,7 +80,7 @@ static void remote_clean_name(char *name, size_t capacity) {
 
 static bool remote_describe(remote *r, infer_error *err) {
     const outline *o = &r->config->outline;
-    wire_model model = {o->fingerprint, r->config->stamp, r->place};
+    wire_model model = {o->fingerprint, r->config->stamp, r->place, r->config->revision};
     const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
@@ -91,7 +105,7 @@ void remote_attach(remote *r, transport *t) {
 bool remote_introduce(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
     return remote_shake_hands(&r->channel, r->config->key, r->caller, 0, is_loopback, &r->fault) &&
-           remote_measure(r);
+           remote_measure(r, 1);
 }
 
 bool remote_connect(remote *r, infer_error *err) {
@@ -129,7 +143,8 @@ bool remote_begin_load(remote *r, infer_error *err) {
     return remote_unlock(r, ok, err);
 }
 
-// Sends the chunk at `*at` of the wanted tensor. A file that has changed must not reach the cache.
+// Sends the chunk at `*at` of the wanted tensor, or adds it to the checksum that is wanted. A file
+// that has changed must not reach the cache.
 static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
     const gguf *g = r->config->plan->net->gguf;
     const weight *w =
@@ -146,7 +161,12 @@ static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
     }
     *at = (*at + size) % total;
     if (*at == 0) r->wanted = -1;
-    return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
+    if (!r->wants_checksum)
+        return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
+    r->checksum = hash_checksum(r->checksum, r->config->scratch, size);
+    channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS);
+    return *at > 0 ||
+           channel_send(&r->channel, FRAME_CHECKSUM, &r->checksum, sizeof r->checksum, err);
 }
 
 bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
@@ -157,7 +177,9 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
                                 : remote_take(r, REMOTE_REPORT_SECONDS);
         bool is_loading = r->is_loading;
         uint64_t total = max_u64(r->progress.total, 1);
-        done = is_loading ? min_u64(max_u64(done, r->progress.done + at), total - 1) : total;
+        done = is_loading ? min_u64(max_u64(done, r->progress.done + (r->wants_checksum ? 0 : at)),
+                                    total - 1)
+                          : total;
         if (!remote_unlock(r, ok, err)) return false;
         if (r->config->progress) r->config->progress(r->config->log->user, r->address, done, total);
         if (!monitor_report(&(monitor){m->user, NULL, m->cancel}, done, total, err)) break;

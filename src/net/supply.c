@@ -1,9 +1,6 @@
 // supply.c: see supply.h.
 #include "net/supply.h"
 
-// Past any tensor's number. Workers that share a folder have different places.
-static int supply_split_entry(const supply *s) { return 99990 + (int)(s->place % 10); }
-
 _Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
 
 void supply_release(supply *s) {
@@ -28,9 +25,29 @@ static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cac
     return true;
 }
 
+// Opens the cache's entry if it has the head's bytes. The stamp that names it can outlast an edit,
+// so an entry that was made from another revision of the head's files is compared first.
+static bool supply_open_cached(supply *s, int index, uint64_t size, infer_error *err) {
+    cache_receipt receipt;
+    if (!s->cache.folder || !cache_open(&s->cache, index, size, s->scratch, &s->file, &receipt) ||
+        receipt.is_current)
+        return true;
+    const wire_check asked = {(uint64_t)(s->first_index + index), cache_seed(&s->cache, index)};
+    uint64_t theirs = 0;
+    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err) ||
+        !channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err))
+        return false;
+    if (theirs == receipt.checksum)
+        cache_confirm(&s->cache, index, size, theirs);
+    else
+        file_close(&s->file);
+    return true;
+}
+
 static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
     int index = (int)(t - s->tensors);
-    if (s->cache.folder && cache_open(&s->cache, index, t->size, s->scratch, &s->file)) return true;
+    if (!supply_open_cached(s, index, t->size, err)) return false;
+    if (s->file.is_open) return true;
     cache_writer writer;
     if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
         infer_error cause;
@@ -98,23 +115,20 @@ bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, 
     return true;
 }
 
-wire_load supply_recall(const supply *s) {
-    wire_load load = {0};
-    file f;
-    if (s->cache.folder &&
-        cache_open(&s->cache, supply_split_entry(s), sizeof load, s->scratch, &f)) {
-        memcpy(&load, s->scratch, sizeof load);
-        file_close(&f);
+// Both machines read the tensor at the same time.
+bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err) {
+    const gguf_tensor *t = &own->tensors[index];
+    const wire_check asked = {(uint64_t)index, 0};
+    uint64_t ours = asked.seed, theirs = 0;
+    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err)) return false;
+    if (!cache_add_to_checksum(&ours, t->file, t->offset, t->size, s->scratch, err)) {
+        error_prefix(err, t->file->name);
+        return false;
     }
-    return load;
-}
-
-void supply_remember(const supply *s, const wire_load *load) {
-    cache_writer writer;
-    file f;
-    if (!s->can_keep || !load->n_machines ||
-        !cache_begin(&s->cache, supply_split_entry(s), sizeof *load, &writer))
-        return;
-    cache_append(&writer, load, sizeof *load);
-    if (cache_finish(&writer, &f, NULL)) file_close(&f);
+    return channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err) &&
+           (ours == theirs ||
+            FAIL(err, INFER_ERROR_FORMAT,
+                 "its model file has other weights than the first machine's, in %.*s; copy the "
+                 "same file there, or start it with none",
+                 TEXT_ARGS(t->name)));
 }

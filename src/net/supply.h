@@ -9,8 +9,7 @@
 // Fill in the first group, and zero the rest.
 typedef struct supply {
     channel *channel;
-    cache cache;    // its folder may be NULL
-    uint64_t place; // as in wire_model
+    cache cache; // its folder may be NULL
     const logger *log;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     arena memory;     // of a tensor that is not in the cache
@@ -34,8 +33,7 @@ INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *bloc
                                  infer_error *err);
 INFER_PRIVATE void supply_release(supply *s);
 
-// The split that this model had here before, which the next start can keep to send nothing.
-INFER_PRIVATE wire_load supply_recall(const supply *s);
-INFER_PRIVATE void supply_remember(const supply *s, const wire_load *load);
+// Fails unless a tensor of the worker's own copy has the checksum of the head's.
+INFER_PRIVATE bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err);
 
 #endif
