@@ -55,6 +55,11 @@ INFER_PRIVATE void error_set(infer_error *err, infer_status code, const char *pa
 // For `return FAIL(...)`. A macro, so that analysers see the false.
 #define FAIL(err, code, ...) (error_set(err, code, __VA_ARGS__), false)
 
+// For the arguments of public calls.
+INFER_INLINE bool argument_is_given(const void *argument, const char *name, infer_error *err) {
+    return argument || FAIL(err, INFER_ERROR_ARGUMENT, "%s is NULL", name);
+}
+
 // Puts "`context`: " before the message.
 INFER_PRIVATE void error_prefix(infer_error *err, const char *context);
 
@@ -238,7 +243,7 @@ void list_append(char *list, size_t capacity, const char *item) {
 // file.c: reads with pread unless asked to map, so a file that shrinks is an error, not a SIGBUS.
 
 // ==== src/base/file.h
-// file.h: read-only bytes, from a path or from the caller's memory.
+// file.h: bytes to read, from a path or from the caller's memory, and temporary files.
 #ifndef INFER_FILE_H
 #define INFER_FILE_H
 
@@ -246,7 +251,9 @@ void list_append(char *list, size_t capacity, const char *item) {
 typedef struct file {
     const char *name; // for messages
     uint64_t size;
-    uint64_t modified;     // in nanoseconds, when it was opened
+    uint64_t modified;     // the time of its last write, in nanoseconds, when it was opened
+    uint64_t touched;      // the time of its last change of any kind, which no program can set
+    uint64_t revision;     // differs after any write to the file, and between copies; 0 for memory
     const uint8_t *memory; // the caller's bytes, or the mapping; else NULL
     int descriptor;
     bool is_open, is_mapped;
@@ -257,11 +264,22 @@ typedef struct file {
 INFER_PRIVATE bool file_open(file *f, const char *path, infer_error *err);
 INFER_PRIVATE bool file_map(file *f, infer_error *err);
 
+// Whether it has been written to since it was opened.
 INFER_PRIVATE bool file_has_changed(const file *f);
+
+// The same, but also true after a change that may have hidden a write, such as setting its time.
+INFER_PRIVATE bool file_may_have_changed(const file *f);
 
 // The range must lie within the file. Safe from several threads.
 INFER_PRIVATE bool file_read(const file *f, void *to, uint64_t offset, size_t size,
                              infer_error *err);
+
+// Makes a file with no name, which is gone once it is closed.
+INFER_PRIVATE bool file_open_temporary(file *f, const char *folder, infer_error *err);
+
+// The file must be open for writing.
+INFER_PRIVATE bool file_write(const file *f, const void *from, uint64_t offset, size_t size,
+                              infer_error *err);
 
 // Lets the system drop its cached copy of a range.
 INFER_PRIVATE void file_forget(const file *f, uint64_t offset, uint64_t size);
@@ -269,13 +287,44 @@ INFER_PRIVATE void file_close(file *f);
 
 #endif
 
+
+// ==== src/base/hash.h
+// hash.h: a quick checksum against accidents, and HMAC-SHA-256 against adversaries.
+#ifndef INFER_HASH_H
+#define INFER_HASH_H
+
+
+enum { SHA256_BYTES = 32 };
+
+// Chain calls by passing each result on as `seed`; where the pieces are cut then matters.
+// Weight caches store these values, so the function must never change.
+INFER_PRIVATE uint64_t hash_checksum(uint64_t seed, const void *data, size_t size);
+
+INFER_PRIVATE void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message);
+
+#endif
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
-static uint64_t file_time(const struct stat *status) {
-    return (uint64_t)status->st_mtim.tv_sec * 1000000000 + (uint64_t)status->st_mtim.tv_nsec;
+static uint64_t file_time(struct timespec t) {
+    return (uint64_t)t.tv_sec * 1000000000 + (uint64_t)t.tv_nsec;
+}
+
+// A file system's clock moves in steps: milliseconds, or two seconds on FAT. A file that was
+// changed within the current step can change again unnoticed, so it gets a revision of its own.
+static uint64_t file_revision(const struct stat *status) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t touched = file_time(status->st_ctim);
+    uint64_t clock_step = status->st_ctim.tv_nsec ? 20000000 : 2000000000;
+    bool is_recent = file_time(now) - touched < clock_step;
+    const uint64_t facts[] = {status->st_ino, (uint64_t)status->st_size, file_time(status->st_mtim),
+                              touched, is_recent ? file_time(now) : 0};
+    return hash_checksum(0, facts, sizeof facts);
 }
 
 bool file_open(file *f, const char *path, infer_error *err) {
@@ -292,13 +341,22 @@ bool file_open(file *f, const char *path, infer_error *err) {
         return FAIL(err, INFER_ERROR_FORMAT, "it is %s, not a GGUF file",
                     S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
     f->size = (uint64_t)status.st_size;
-    f->modified = file_time(&status);
+    f->modified = file_time(status.st_mtim);
+    f->touched = file_time(status.st_ctim);
+    f->revision = file_revision(&status);
     return true;
 }
 
 bool file_has_changed(const file *f) {
     struct stat now;
-    return f->is_open && (fstat(f->descriptor, &now) != 0 || file_time(&now) != f->modified);
+    return f->is_open && (fstat(f->descriptor, &now) != 0 || file_time(now.st_mtim) != f->modified);
+}
+
+// Deleting a file, or renaming another over it, touches it but leaves its bytes as they were.
+bool file_may_have_changed(const file *f) {
+    struct stat now;
+    return file_has_changed(f) || (f->is_open && fstat(f->descriptor, &now) == 0 &&
+                                   now.st_nlink > 0 && file_time(now.st_ctim) != f->touched);
 }
 
 bool file_map(file *f, infer_error *err) {
@@ -330,6 +388,31 @@ bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_erro
     return true;
 }
 
+bool file_open_temporary(file *f, const char *folder, infer_error *err) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/infer-XXXXXX", folder);
+    *f = (file){.name = folder, .descriptor = mkostemp(path, O_CLOEXEC)};
+    f->is_open = f->descriptor >= 0;
+    if (f->is_open)
+        unlink(path);
+    else
+        error_set_system(err, "make it", errno);
+    return f->is_open;
+}
+
+bool file_write(const file *f, const void *from, uint64_t offset, size_t size, infer_error *err) {
+    for (size_t done = 0; done < size;) {
+        ssize_t put =
+            pwrite(f->descriptor, (const char *)from + done, size - done, (off_t)(offset + done));
+        if (put < 0 && errno != EINTR) {
+            error_set_system(err, "write to it", errno);
+            return false;
+        }
+        if (put > 0) done += (size_t)put;
+    }
+    return true;
+}
+
 void file_forget(const file *f, uint64_t offset, uint64_t size) {
 #ifdef POSIX_FADV_DONTNEED
     if (f->is_open) posix_fadvise(f->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);
@@ -346,22 +429,6 @@ void file_close(file *f) {
 
 // ==== src/base/hash.c
 // hash.c: see hash.h. SHA-256 is FIPS 180-4 and HMAC is RFC 2104; both see only short messages.
-
-// ==== src/base/hash.h
-// hash.h: a quick checksum against accidents, and HMAC-SHA-256 against adversaries.
-#ifndef INFER_HASH_H
-#define INFER_HASH_H
-
-
-enum { SHA256_BYTES = 32 };
-
-// Chain calls by passing each result on as `seed`; where the pieces are cut then matters.
-// Weight caches store these values, so the function must never change.
-INFER_PRIVATE uint64_t hash_checksum(uint64_t seed, const void *data, size_t size);
-
-INFER_PRIVATE void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message);
-
-#endif
 
 // Each step can be undone given the word, so a change to any one word changes the result.
 static uint64_t hash_mix(uint64_t state, uint64_t word) {
@@ -583,21 +650,43 @@ static double machine_cpu_quota(const char *group) {
     return quota > 0 && period > 0 ? quota / period : INFINITY;
 }
 
-// The page cache counts as used, but the kernel gives it back.
+// The page cache counts as used, but the kernel gives it back. Above memory.high a process is not
+// killed, but it is throttled so hard that the mark is a limit too.
 static double machine_memory_room(const char *group) {
-    static const char names[2][4][24] = {
+    static const struct {
+        const char *limit, *used, *active, *inactive;
+    } limits[] = {
         {"memory.max", "memory.current", "\nactive_file ", "\ninactive_file "},
+        {"memory.high", "memory.current", "\nactive_file ", "\ninactive_file "},
         {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
          "total_inactive_file "},
     };
-    for (int i = 0; i < 2; i++) {
-        double limit = machine_number(group, names[i][0], "");
+    double room = INFINITY;
+    for (int i = 0; i < COUNT_OF(limits); i++) {
+        double limit = machine_number(group, limits[i].limit, "");
         if (limit < 0) continue;
-        double cache = fmax(machine_number(group, "memory.stat", names[i][2]), 0) +
-                       fmax(machine_number(group, "memory.stat", names[i][3]), 0);
-        return limit - fmax(machine_number(group, names[i][1], "") - cache, 0);
+        double cache = fmax(machine_number(group, "memory.stat", limits[i].active), 0) +
+                       fmax(machine_number(group, "memory.stat", limits[i].inactive), 0);
+        room = fmin(room, limit - fmax(machine_number(group, limits[i].used, "") - cache, 0));
     }
-    return INFINITY;
+    return room;
+}
+
+// A line of ZFS's statistics is a name, a type and a value. It is 0 if there is no such line.
+static double machine_zfs_statistic(const char *content, const char *label) {
+    const char *line = strstr(content, label);
+    if (!line) return 0;
+    char *value = NULL;
+    strtol(line + strlen(label), &value, 10);
+    return (double)strtoull(value, NULL, 10);
+}
+
+// ZFS gives its cache back on demand, down to c_min, but MemAvailable does not count it.
+static double machine_zfs_cache(const char *root) {
+    char content[MACHINE_TEXT];
+    if (!machine_read(root, "proc/spl/kstat/zfs/arcstats", content)) return 0;
+    double size = machine_zfs_statistic(content, "\nsize ");
+    return fmax(size - machine_zfs_statistic(content, "\nc_min "), 0);
 }
 
 // The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2. `folder`
@@ -707,7 +796,7 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
 
     uint64_t host = machine_host_id(root);
     double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
-    if (room < 0) room = page * (double)sysconf(_SC_PHYS_PAGES);
+    room = room < 0 ? page * (double)sysconf(_SC_PHYS_PAGES) : room + machine_zfs_cache(root);
     pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};
 
     struct stat folder = {0};
@@ -1617,13 +1706,15 @@ static void topology_folder(char folder[MACHINE_PATH], const char *root, int num
     snprintf(folder, MACHINE_PATH, "%s/sys/devices/system/cpu/cpu%d", root, number);
 }
 
-// A core is named by its first CPU, and a cache by the first allowed one in the same node.
+// A core or a socket is named by its first CPU, and a cache by the first allowed one in the same
+// node. A package's id may be any number on Arm, so it serves only before Linux 5.3.
 static void topology_read_cpu(topology *t, int number, const char *root) {
     char folder[MACHINE_PATH];
     topology_folder(folder, root, number);
     topology_cpu *c = &t->cpus[number];
     c->core = topology_id(folder, "topology/thread_siblings_list", number);
-    c->socket = topology_id(folder, "topology/physical_package_id", 0);
+    int package_id = topology_id(folder, "topology/physical_package_id", 0);
+    c->socket = topology_id(folder, "topology/package_cpus_list", package_id);
     affinity sharers = topology_list(folder, "cache/index3/shared_cpu_list");
     if (!affinity_has(&sharers, number)) sharers = t->allowed;
     int first = -1;
@@ -1695,8 +1786,8 @@ void topology_isolate(topology *t) {
 // architecture.c: the architectures, one to a row.
 
 // ==== src/model/architecture.h
-// architecture.h: what an architecture's files do not say. The metadata and the tensors that are
-// present decide the rest.
+// architecture.h: what an architecture's files do not say, and what they must hold. A file that
+// lacks a tensor or a key would still run, to wrong logits, so the row decides and not the file.
 #ifndef INFER_ARCHITECTURE_H
 #define INFER_ARCHITECTURE_H
 
@@ -1945,6 +2036,9 @@ INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer
 
 INFER_PRIVATE bool gguf_map(gguf *g, infer_error *err);
 
+// Differs after any write to one of the files, and between copies. It is 0 for a model in memory.
+INFER_PRIVATE uint64_t gguf_revision(const gguf *g);
+
 // Closes the files. The tables stay valid.
 INFER_PRIVATE void gguf_close(gguf *g);
 
@@ -1979,7 +2073,11 @@ INFER_PRIVATE bool gguf_get_array(const gguf *g, const char *key, gguf_kind kind
 
 enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
 
-enum { NETWORK_MAX_LAYERS = 1024, NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + 2 };
+enum {
+    NETWORK_MAX_LAYERS = 1024,    // of two blocks each
+    NETWORK_MAX_OUTER_BLOCKS = 4, // the embedding and the head, and a drafter's context and join
+    NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + NETWORK_MAX_OUTER_BLOCKS,
+};
 
 typedef enum weight_role {
     WEIGHT_VECTOR, // held as floats; each of its rows is one value
@@ -2297,18 +2395,23 @@ INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fal
 INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
 INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fallback);
 
+// Fails unless the file has each of the keys, which are separated by spaces. NULL is none.
+INFER_PRIVATE void bind_require_keys(binder *b, const char *keys);
+
 // Tensor names leave out "blk.N.", and ".weight" except in bind_vector.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
-INFER_PRIVATE const weight *bind_optional(binder *b, const char *name, int size); // as bind_vector
 INFER_PRIVATE linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts);
 
-// With its bias, if the file has one.
+// With its bias, if the file has one. Then every layer that has this matrix must have one.
 INFER_PRIVATE linear bind_linear(binder *b, const char *name, int n_in, int n_out);
 
 // `n_out` rows of each expert of a tensor that has `n_rows` for each.
 INFER_PRIVATE linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
                                row_view rows, int n_out);
+
+// Fails unless all of `n` matrices have a bias, or none has one and none `is_needed`.
+INFER_PRIVATE void bind_require_biases(binder *b, const linear *group, int n, bool is_needed);
 
 // Swaps the rows and columns of each expert of the matrix that was bound last.
 INFER_PRIVATE linear bind_transposed(binder *b, linear l);
@@ -2325,19 +2428,55 @@ INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);
 
 #endif
 
+// Each flag has one effect. The tensors that a flag names are needed in every layer.
 typedef struct architecture {
     const char *name;
     const char *feed_forward_norm;
+
+    // Keys that its files always have, and whose defaults would be wrong for it, between spaces.
+    const char *keys;
+    const char *router_keys; // the same, for a model with experts
+
     activation activation;
-    bool adjacent_rope;
-    bool qk_norm;
-    bool hybrid; // delta nets, between attention blocks whose output is gated
-    bool tiled_value_heads;
-    bool latent, indexed;
-    bool sigmoid_router;    // unless the file says otherwise
-    int window_period;      // every nth layer sees all positions, and the others a window
-    bool own_window_shapes; // which have their own head size and RoPE
-    bool unit_scale; // scales the embedding up and norms the values, and leaves scores unscaled
+    int window_period; // every nth layer sees all positions, and the others a window
+
+    // The whole model
+    bool scaled_embedding; // by the square root of the width
+    bool untied_output;    // output; without this flag, a file that lacks it uses token_embd
+    bool biases;           // on attention's projections, the router and the feed-forward
+
+    // A layer
+    bool delta_nets;        // most layers have one in place of attention
+    bool tiled_value_heads; // in those; see delta_net
+    bool post_norms;        // each block's result is normed: post_attention_norm, post_ffw_norm
+    bool layer_scale;       // layer_output_scale
+
+    // Attention
+    bool latent;            // MLA, not GQA
+    bool indexed;           // an indexer chooses the positions that MLA sees
+    bool qk_norm;           // attn_q_norm, attn_k_norm
+    bool value_norm;        // an RMS norm with no weight
+    bool values_from_keys;  // the layers that have no window may all lack attn_v
+    bool gated_attention;   // attn_q also has the rows of a gate on each head's result
+    bool unscaled_scores;   // they are not divided by the square root of the head size
+    bool sinks;             // attn_sinks
+    bool own_window_shapes; // windowed layers read the keys that end in _swa
+
+    // RoPE
+    bool adjacent_rope;      // see rope
+    bool rope_divisors;      // rope_freqs; without this flag, it is used if the file has it
+    bool yarn_scales_scores; // YaRN scales the whole score, not only its rotated part
+
+    // Experts
+    bool sigmoid_router;       // unless expert_gating_func says otherwise
+    bool unnormalised_router;  // unless expert_weights_norm says otherwise
+    bool unrecorded_groups;    // old files may route by groups of experts without saying so
+    bool choice_bias;          // exp_probs_b, with a sigmoid router
+    bool router_norm;          // ffn_gate_inp.scale
+    bool expert_scales;        // ffn_down_exps.scale
+    bool shared_expert;        // the _shexp matrices, unless expert_shared_count is 0
+    bool shared_expert_gate;   // ffn_gate_inp_shexp
+    bool dense_beside_experts; // a dense branch runs beside them, and each has its own norms
 } architecture;
 
 // Far above any published model, and low enough that products of sizes fit an int.
@@ -2354,7 +2493,7 @@ INFER_PRIVATE const architecture *architecture_find(const gguf *g, infer_error *
 
 // The steps of loading a network. The first returns how many layers the file declares, and the last
 // checks that no tensor is left over but those of the draft layers among them.
-INFER_PRIVATE int network_begin(binder *b);
+INFER_PRIVATE int network_begin(binder *b, const architecture *arch);
 INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
 INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
 INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
@@ -2366,23 +2505,42 @@ INFER_PRIVATE feed_forward bind_feed_forward(binder *b, const architecture *arch
 
 #endif
 
+#define ARCHITECTURE_QWEN_HYBRID                                                                   \
+    .keys = "rope.freq_base rope.dimension_count", .delta_nets = true, .qk_norm = true,            \
+    .gated_attention = true, .shared_expert = true, .shared_expert_gate = true
+
+#define ARCHITECTURE_DEEPSEEK                                                                      \
+    .keys = "rope.freq_base rope.dimension_count",                                                 \
+    .router_keys = "expert_weights_scale expert_shared_count", .latent = true,                     \
+    .adjacent_rope = true, .yarn_scales_scores = true, .sigmoid_router = true,                     \
+    .unnormalised_router = true, .choice_bias = true, .shared_expert = true
+
 static const architecture architecture_table[] = {
     {"llama", "ffn_norm.weight", .adjacent_rope = true},
-    {"qwen3", "ffn_norm.weight", .qk_norm = true},
-    {"qwen3moe", "ffn_norm.weight", .qk_norm = true},
-    {"qwen3next", "post_attention_norm.weight", .qk_norm = true, .hybrid = true},
-    {"qwen35", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
+    {"qwen3", "ffn_norm.weight", .keys = "rope.freq_base", .qk_norm = true},
+    {"qwen3moe", "ffn_norm.weight", .keys = "rope.freq_base", .qk_norm = true},
+    {"qwen3next", "post_attention_norm.weight", ARCHITECTURE_QWEN_HYBRID},
+    {"qwen35", "post_attention_norm.weight", ARCHITECTURE_QWEN_HYBRID, .tiled_value_heads = true},
+    {"qwen35moe", "post_attention_norm.weight", ARCHITECTURE_QWEN_HYBRID,
      .tiled_value_heads = true},
-    {"qwen35moe", "post_attention_norm.weight", .qk_norm = true, .hybrid = true,
-     .tiled_value_heads = true},
-    {"minimax-m2", "ffn_norm.weight", .qk_norm = true, .sigmoid_router = true},
-    {"deepseek2", "ffn_norm.weight", .adjacent_rope = true, .latent = true},
-    {"glm-dsa", "ffn_norm.weight", .adjacent_rope = true, .latent = true, .indexed = true,
-     .sigmoid_router = true},
-    {"gemma4", "ffn_norm.weight", ACTIVATION_GELU, .qk_norm = true, .window_period = 6,
-     .own_window_shapes = true, .unit_scale = true},
-    {"gpt-oss", "post_attention_norm.weight", ACTIVATION_CLAMPED, .window_period = 2},
+    {"minimax-m2", "ffn_norm.weight", .keys = "rope.freq_base rope.dimension_count",
+     .untied_output = true, .qk_norm = true, .sigmoid_router = true, .choice_bias = true},
+    {"deepseek2", "ffn_norm.weight", ARCHITECTURE_DEEPSEEK, .unrecorded_groups = true},
+    {"glm-dsa", "ffn_norm.weight", ARCHITECTURE_DEEPSEEK, .indexed = true},
+    {"gemma4", "ffn_norm.weight", .activation = ACTIVATION_GELU,
+     .keys = "rope.freq_base rope.freq_base_swa attention.sliding_window_pattern "
+             "final_logit_softcapping",
+     .scaled_embedding = true, .post_norms = true, .layer_scale = true, .qk_norm = true,
+     .value_norm = true, .values_from_keys = true, .unscaled_scores = true, .window_period = 6,
+     .own_window_shapes = true, .rope_divisors = true, .router_norm = true, .expert_scales = true,
+     .dense_beside_experts = true},
+    {"gpt-oss", "post_attention_norm.weight", .activation = ACTIVATION_CLAMPED,
+     .keys = "rope.freq_base rope.scaling.type", .untied_output = true, .biases = true,
+     .sinks = true, .window_period = 2},
 };
+
+#undef ARCHITECTURE_QWEN_HYBRID
+#undef ARCHITECTURE_DEEPSEEK
 
 const architecture *architecture_find(const gguf *g, infer_error *err) {
     const char *name = "";
@@ -2406,6 +2564,17 @@ static double bind_yarn_pair(int n_pairs, double base, double context, double n_
     return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
 }
 
+// A file that has some of a scaling's keys must have the rest.
+static void bind_require_scaling_keys(binder *b, const architecture *arch, bool is_yarn) {
+    if (bind_key(b, "rope.scaling.type") && !bind_key(b, "rope.scale_linear"))
+        bind_require_keys(b, "rope.scaling.factor");
+    if (bind_key(b, "rope.scaling.factor") && bind_key(b, "rope.scaling.original_context_length"))
+        bind_require_keys(b, "rope.scaling.type");
+    if (is_yarn) bind_require_keys(b, "rope.scaling.original_context_length");
+    if (is_yarn && arch->yarn_scales_scores)
+        bind_require_keys(b, "rope.scaling.yarn_log_multiplier");
+}
+
 static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double *frequencies,
                             double base) {
     const char *type = bind_string(b, "rope.scaling.type", "linear");
@@ -2414,6 +2583,7 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
     bind_require(b, is_yarn || is_none || strcmp(type, "linear") == 0, INFER_ERROR_UNSUPPORTED,
                  "RoPE scaling '%.40s' is not one of none, linear, yarn", type);
     r->magnitude = bind_real(b, "rope.scaling.attn_factor", 1);
+    if (!is_none) bind_require_scaling_keys(b, arch, is_yarn);
     if (is_none || factor == 0) return;
     double context = bind_real(b, "rope.scaling.original_context_length", b->net->n_ctx_train);
     double fast = bind_real(b, "rope.scaling.yarn_beta_fast", 32);
@@ -2425,7 +2595,8 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
         frequencies[i] *= 1 - ramp + ramp / factor;
     }
     if (!is_yarn || factor <= 1) return;
-    double multiplier = arch->latent ? bind_real(b, "rope.scaling.yarn_log_multiplier", 0) : 0;
+    double multiplier =
+        arch->yarn_scales_scores ? bind_real(b, "rope.scaling.yarn_log_multiplier", 0) : 0;
     if (multiplier > 0)
         r->score_factor = pow(1 + multiplier * log(factor), 2);
     else
@@ -2446,8 +2617,8 @@ static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bo
               .adjacent = arch->adjacent_rope,
               .magnitude = 1,
               .score_factor = 1};
-    const float *divisors =
-        !is_windowed && bind_find(b, "rope_freqs") ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
+    bool has_divisors = !is_windowed && (arch->rope_divisors || bind_find(b, "rope_freqs"));
+    const float *divisors = has_divisors ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
     double *frequencies =
         b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
     b->failed = !frequencies;
@@ -2476,16 +2647,29 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_size,
 
 // ---- Grouped-query attention
 
+// Where values may start from the keys, they do in all layers that have no window, or in none.
+static bool bind_has_values(binder *b, const attention *a, const architecture *arch) {
+    if (!arch->values_from_keys || a->window > 0 || a->key_size != a->value_size) return true;
+    bool has_values = bind_find(b, "attn_v") != NULL;
+    for (const residual_block *at = b->net->blocks; at->layer < b->layer; at++) {
+        if (at->kind != BLOCK_ATTENTION || at->attention.window > 0) continue;
+        bind_require(b, has_values == (at->attention.v.matrix != NULL), INFER_ERROR_FORMAT,
+                     "tensor blk.%d.attn_v.weight is missing, though layer %d has its own",
+                     has_values ? at->layer : b->layer, has_values ? b->layer : at->layer);
+    }
+    return has_values;
+}
+
 static void bind_projections(binder *b, attention *a, const architecture *arch) {
     int width = b->net->width;
     int d = a->key_size, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
     int n_v = a->n_kv_heads * a->value_size, n_all = n_q + n_k + n_v;
-    if (!arch->hybrid && bind_find(b, "attn_qkv")) {
+    if (!arch->gated_attention && bind_find(b, "attn_qkv")) {
         a->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
         a->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
         a->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
     } else {
-        if (arch->hybrid) { // each head has its query rows, then its gate rows
+        if (arch->gated_attention) { // each head has its query rows, then its gate rows
             a->q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
             a->gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
             bind_require(b, a->value_size == d, INFER_ERROR_FORMAT,
@@ -2495,9 +2679,10 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
             a->q = bind_linear(b, "attn_q", width, n_q);
         }
         a->k = bind_linear(b, "attn_k", width, n_k);
-        if (!arch->unit_scale || n_k != n_v || bind_find(b, "attn_v"))
-            a->v = bind_linear(b, "attn_v", width, n_v);
+        if (bind_has_values(b, a, arch)) a->v = bind_linear(b, "attn_v", width, n_v);
     }
+    const linear all[] = {a->q, a->k, a->v};
+    bind_require_biases(b, all, COUNT_OF(all), arch->biases);
 }
 
 // A norm is of each head, or of all heads together.
@@ -2534,11 +2719,12 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
                              NETWORK_MAX_HEAD_SIZE, usual_size);
     bind_projections(b, a, arch);
     a->out = bind_linear(b, "attn_output", a->n_heads * a->value_size, b->net->width);
+    bind_require_biases(b, &a->out, 1, arch->biases);
     if (arch->qk_norm) bind_qk_norms(b, a);
-    a->sinks = bind_optional(b, "attn_sinks.weight", a->n_heads);
-    a->norms_values = arch->unit_scale;
+    if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
+    a->norms_values = arch->value_norm;
     a->rope = bind_rope(b, arch, a->key_size, is_own);
-    a->score_scale = arch->unit_scale ? 1 : 1 / sqrtf((float)a->key_size);
+    a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->key_size);
 }
 
 // ---- Latent attention
@@ -2708,7 +2894,8 @@ delta_net bind_delta_net(binder *b, const architecture *arch) {
 // ==== src/model/bind_feed_forward.c
 // bind_feed_forward.c: a dense feed-forward, routed experts, or both.
 
-static glu bind_glu(binder *b, const char *suffix, int size, int n_experts) {
+static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int size,
+                    int n_experts) {
     char gate[32], up[32], both[32], down[32];
     snprintf(gate, sizeof gate, "ffn_gate%s", suffix);
     snprintf(up, sizeof up, "ffn_up%s", suffix);
@@ -2726,6 +2913,8 @@ static glu bind_glu(binder *b, const char *suffix, int size, int n_experts) {
         g.up = bind_experts(b, up, width, size, n_experts);
     }
     g.down = bind_experts(b, down, size, width, n_experts);
+    const linear all[] = {g.gate, g.up, g.down};
+    bind_require_biases(b, all, COUNT_OF(all), arch->biases);
     return g;
 }
 
@@ -2733,6 +2922,20 @@ static glu bind_glu(binder *b, const char *suffix, int size, int n_experts) {
 static int bind_width(binder *b, const char *key) {
     int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
     return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+}
+
+// Converters did not always record the groups. Of the models from that time, DeepSeek V3 and R1
+// have groups, and are known by their vocabulary or their 256 experts. Kimi K2 has none.
+static bool bind_has_expert_groups(binder *b, const architecture *arch, int n_experts) {
+    enum { DEEPSEEK_V3_EXPERTS = 256 };
+    int n_used = max_int(bind_int(b, "expert_group_used_count", 0, INT_MAX, 1), 1);
+    if (bind_key(b, "expert_group_count"))
+        return bind_int(b, "expert_group_count", 0, INT_MAX, BIND_REQUIRED) > n_used;
+    const char *pre = "";
+    gguf_get_string(b->gguf, "tokenizer.ggml.pre", &pre, NULL);
+    bool is_deepseek_v3 = strcmp(pre, "deepseek-v3") == 0 ||
+                          (n_experts == DEEPSEEK_V3_EXPERTS && strcmp(pre, "kimi-k2") != 0);
+    return n_used > 1 || (arch->unrecorded_groups && is_deepseek_v3);
 }
 
 static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
@@ -2745,30 +2948,30 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     int gating = bind_int(b, "expert_gating_func", 0, GATING_SOFTMAX_OF_CHOSEN, 0);
     f->has_sigmoid = gating ? gating == GATING_SIGMOID : arch->sigmoid_router;
     bind_require(
-        b, bind_int(b, "expert_weights_norm", 0, 1, !arch->latent), INFER_ERROR_UNSUPPORTED,
+        b, bind_int(b, "expert_weights_norm", 0, 1, !arch->unnormalised_router),
+        INFER_ERROR_UNSUPPORTED,
         "experts whose weights are not renormalised, as in DeepSeek V2, are not supported");
-    bind_require(b,
-                 bind_int(b, "expert_group_count", 0, INT_MAX, 1) <=
-                     max_int(bind_int(b, "expert_group_used_count", 0, INT_MAX, 1), 1),
-                 INFER_ERROR_UNSUPPORTED,
-                 "routing by groups of experts, as in DeepSeek V3, is not supported");
+    bind_require(b, !bind_has_expert_groups(b, arch, f->n_experts), INFER_ERROR_UNSUPPORTED,
+                 "routing by groups of experts, as in DeepSeek V3 and R1, is not supported");
+    bind_require_keys(b, arch->router_keys);
     f->router = bind_linear(b, "ffn_gate_inp", width, f->n_experts);
-    f->router_norm = bind_optional(b, "ffn_gate_inp.scale", width);
-    f->score_scale = f->router_norm ? 1 / sqrtf((float)width) : 1;
-    f->expert_scales = bind_optional(b, "ffn_down_exps.scale", f->n_experts);
-    // Some deepseek2 files, such as GLM 4.7 Flash's, name no function. The bias marks a sigmoid.
-    if (f->has_sigmoid || (arch->latent && !gating))
-        f->choice_bias = bind_optional(b, "exp_probs_b.bias", f->n_experts);
-    f->has_sigmoid |= f->choice_bias != NULL;
+    bind_require_biases(b, &f->router, 1, arch->biases);
+    if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", width);
+    f->score_scale = arch->router_norm ? 1 / sqrtf((float)width) : 1;
+    if (arch->expert_scales) f->expert_scales = bind_vector(b, "ffn_down_exps.scale", f->n_experts);
+    if (arch->choice_bias && f->has_sigmoid)
+        f->choice_bias = bind_vector(b, "exp_probs_b.bias", f->n_experts);
 }
 
-static void bind_shared_expert(binder *b, feed_forward *f) {
+// A file gives either the number of shared experts, each as wide as a routed one, or their width.
+static void bind_shared_expert(binder *b, feed_forward *f, const architecture *arch) {
     int n_shared = bind_int(b, "expert_shared_count", 0, 64, 0);
+    if (n_shared == 0 && bind_key(b, "expert_shared_count")) return;
     int size = n_shared ? min_int(n_shared * bind_width(b, "expert_feed_forward_length"),
                                   NETWORK_MAX_WIDTH)
                         : bind_width(b, "expert_shared_feed_forward_length");
-    f->dense = bind_glu(b, "_shexp", size, 1);
-    if (bind_find(b, "ffn_gate_inp_shexp"))
+    f->dense = bind_glu(b, arch, "_shexp", size, 1);
+    if (arch->shared_expert_gate)
         f->dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
 }
 
@@ -2777,16 +2980,16 @@ feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     feed_forward f = {.activation = arch->activation};
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
         f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
-    if (f.n_experts > 0) {
-        bind_router(b, &f, arch);
-        f.routed = bind_glu(b, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
-        f.routed_norm = bind_optional(b, "pre_ffw_norm_2.weight", width);
+    if (f.n_experts == 0) {
+        f.dense = bind_glu(b, arch, "", bind_width(b, "feed_forward_length"), 1);
+        return f;
     }
-    if (f.n_experts == 0 || f.routed_norm)
-        f.dense = bind_glu(b, "", bind_width(b, "feed_forward_length"), 1);
-    else if (bind_find(b, "ffn_down_shexp"))
-        bind_shared_expert(b, &f);
-    if (f.routed_norm) {
+    bind_router(b, &f, arch);
+    f.routed = bind_glu(b, arch, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
+    if (arch->shared_expert) bind_shared_expert(b, &f, arch);
+    if (arch->dense_beside_experts) {
+        f.routed_norm = bind_vector(b, "pre_ffw_norm_2.weight", width);
+        f.dense = bind_glu(b, arch, "", bind_width(b, "feed_forward_length"), 1);
         f.dense_out_norm = bind_vector(b, "post_ffw_norm_1.weight", width);
         f.routed_out_norm = bind_vector(b, "post_ffw_norm_2.weight", width);
     }
@@ -2847,6 +3050,18 @@ const char *bind_string(binder *b, const char *key, const char *fallback) {
     snprintf(name, sizeof name, "%s.%s", b->architecture, key);
     b->failed = b->failed || !gguf_get_string(b->gguf, name, &fallback, b->err);
     return fallback;
+}
+
+// A specimen's keys are only those that set its shapes.
+void bind_require_keys(binder *b, const char *keys) {
+    while (keys && *keys && !b->gguf->invent) {
+        char key[BINDER_NAME / 2];
+        int length = (int)strcspn(keys, " ");
+        snprintf(key, sizeof key, "%.*s", length, keys);
+        bind_require(b, bind_key(b, key), INFER_ERROR_FORMAT, "key %s.%s is missing",
+                     b->architecture, key);
+        keys += length + (keys[length] == ' ');
+    }
 }
 
 // ---- Tensors
@@ -2910,11 +3125,6 @@ const weight *bind_vector(binder *b, const char *name, int size) {
                          1);
 }
 
-const weight *bind_optional(binder *b, const char *name, int size) {
-    char full_name[BINDER_NAME];
-    return bind_lookup(b, name, "", NULL, full_name) ? bind_vector(b, name, size) : NULL;
-}
-
 void bind_ignore(binder *b, const char *prefix) {
     char start[BINDER_NAME];
     size_t size = (size_t)snprintf(start, sizeof start, "blk.%d.%s", b->layer, prefix);
@@ -2941,6 +3151,35 @@ const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int
     return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows, 1);
 }
 
+// Whether the layer's matrix has a bias. Fails unless the last layer with such a matrix agrees.
+static bool bind_has_bias(binder *b, const char *name) {
+    char ours[BINDER_NAME], theirs[BINDER_NAME];
+    bool has_bias = bind_lookup(b, name, ".bias", NULL, ours) != NULL;
+    binder earlier = *b;
+    for (earlier.layer--; earlier.layer >= 0; earlier.layer--) {
+        if (!bind_find(&earlier, name)) continue;
+        bool had_bias = bind_lookup(&earlier, name, ".bias", NULL, theirs) != NULL;
+        bind_require(b, has_bias == had_bias, INFER_ERROR_FORMAT,
+                     "tensor %s is missing, though the file has %s", has_bias ? theirs : ours,
+                     has_bias ? ours : theirs);
+        break;
+    }
+    return has_bias;
+}
+
+// A specimen has the biases that its shape lists.
+void bind_require_biases(binder *b, const linear *group, int n, bool is_needed) {
+    if (b->failed || b->gguf->invent) return;
+    for (int i = 0; i < n; i++) is_needed |= group[i].matrix && group[i].matrix->bias;
+    for (int i = 0; i < n; i++) {
+        const weight *w = group[i].matrix;
+        if (!w || w->bias) continue;
+        text stem = {w->tensor->name.data, w->tensor->name.size - strlen(".weight")};
+        bind_require(b, !is_needed, INFER_ERROR_FORMAT, "tensor %.*s.bias is missing",
+                     TEXT_ARGS(stem));
+    }
+}
+
 linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts, row_view rows,
                  int n_out) {
     weight matrix = {.role = WEIGHT_MATRIX,
@@ -2949,8 +3188,7 @@ linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_expert
                      .n_in = n_in,
                      .n_out = n_out,
                      .n_experts = n_experts};
-    char full_name[BINDER_NAME];
-    if (bind_lookup(b, name, ".bias", NULL, full_name))
+    if (bind_has_bias(b, name))
         matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
                                     n_out, n_experts);
     return (linear){bind_weight(b, matrix)};
@@ -2974,6 +3212,114 @@ const float *bind_values(binder *b, const char *name, int size) {
     if (b->failed) return NULL;
     format_to_floats(t->format, bytes, values, size);
     return values;
+}
+
+// ==== src/model/digest.c
+// digest.c: see digest.h. Stored records hold the digest, so its definition must never change.
+
+// ==== src/model/digest.h
+// digest.h: a checksum of every byte of a model's tensors, which ties stored state to its weights.
+// Reading a large model takes minutes, so loading never waits for the digest. It is computed when
+// it is first needed or in the background, unless a stored record of the same revision has it.
+#ifndef INFER_DIGEST_H
+#define INFER_DIGEST_H
+
+
+#include <stdatomic.h>
+
+// A zeroed one can be closed.
+typedef struct weight_digest {
+    const gguf *gguf; // whose files stay open until the digest is known or closed
+    uint64_t revision;
+    atomic_bool is_stopping;
+
+    pthread_mutex_t lock; // guards what follows
+    pthread_t thread;
+    bool has_thread, is_known;
+    uint64_t value;
+} weight_digest;
+
+INFER_PRIVATE void digest_open(weight_digest *d, const gguf *g);
+INFER_PRIVATE void digest_close(weight_digest *d);
+
+// Takes the digest from a stored record, if that was made from this revision of the files.
+INFER_PRIVATE void digest_adopt(weight_digest *d, uint64_t revision, uint64_t value);
+
+// Starts computing it in the background, unless it is known.
+INFER_PRIVATE void digest_start(weight_digest *d);
+
+// Waits for it. It is 0 if a file cannot be read or may have changed since it was opened.
+INFER_PRIVATE uint64_t digest_get(weight_digest *d);
+
+#endif
+
+
+enum { DIGEST_PIECE = 64 << 10 };
+
+static uint64_t digest_compute(const weight_digest *d) {
+    const gguf *g = d->gguf;
+    uint8_t buffer[DIGEST_PIECE];
+    uint64_t sum = 0;
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        for (uint64_t at = 0; at < t->size; at += DIGEST_PIECE) {
+            size_t size = (size_t)min_u64(t->size - at, DIGEST_PIECE);
+            const uint8_t *piece = t->file->is_open ? buffer : t->file->memory + t->offset + at;
+            if (d->is_stopping ||
+                (piece == buffer && !file_read(t->file, buffer, t->offset + at, size, NULL)))
+                return 0;
+            sum = hash_checksum(sum, piece, size);
+        }
+    }
+    for (const file *f = g->files; f < g->files + g->n_files; f++)
+        if (file_may_have_changed(f)) return 0;
+    return max_u64(sum, 1);
+}
+
+static void *digest_run(void *argument) {
+    weight_digest *d = argument;
+    d->value = digest_compute(d); // nobody reads it before joining this thread
+    return NULL;
+}
+
+void digest_open(weight_digest *d, const gguf *g) {
+    *d =
+        (weight_digest){.gguf = g, .revision = gguf_revision(g), .lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
+void digest_close(weight_digest *d) {
+    if (!d->gguf) return;
+    d->is_stopping = true;
+    if (d->has_thread) pthread_join(d->thread, NULL);
+    pthread_mutex_destroy(&d->lock);
+}
+
+void digest_adopt(weight_digest *d, uint64_t revision, uint64_t value) {
+    pthread_mutex_lock(&d->lock);
+    if (!d->has_thread && value && revision && revision == d->revision) {
+        d->value = value;
+        d->is_known = true;
+    }
+    pthread_mutex_unlock(&d->lock);
+}
+
+void digest_start(weight_digest *d) {
+    pthread_mutex_lock(&d->lock);
+    if (!d->is_known && !d->has_thread)
+        d->has_thread = thread_start(&d->thread, digest_run, d, NULL);
+    pthread_mutex_unlock(&d->lock);
+}
+
+uint64_t digest_get(weight_digest *d) {
+    pthread_mutex_lock(&d->lock);
+    if (d->has_thread)
+        pthread_join(d->thread, NULL);
+    else if (!d->is_known)
+        d->value = digest_compute(d);
+    d->has_thread = false;
+    d->is_known = true;
+    uint64_t value = d->value;
+    pthread_mutex_unlock(&d->lock);
+    return value;
 }
 
 // ==== src/model/draft.c
@@ -3054,12 +3400,10 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->width);
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    residual_block *head = network_add(b, BLOCK_HEAD, NULL);
-    head->norm = bind_optional(b, "nextn.shared_head_norm.weight", net->width);
+    residual_block *head = network_add(b, BLOCK_HEAD, "nextn.shared_head_norm.weight");
     if (bind_find(b, "nextn.shared_head_head"))
         head->vocabulary = draft_bind_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
     b->layer = -1;
-    if (!head->norm) head->norm = bind_vector(b, "output_norm.weight", net->width);
     if (!head->vocabulary.matrix) head->vocabulary = draft_borrow_head(b, target, n_vocab);
 }
 
@@ -3119,16 +3463,26 @@ static void draft_check_vocabulary(binder *b, const network *target) {
                  "its vocabulary is not that of the model that it would draft for");
 }
 
+// Some have sinks, in every layer. One with windows lists the layers that have them.
+static architecture draft_dflash_architecture(const gguf *g) {
+    architecture arch = {"dflash", "ffn_norm.weight", .keys = "rope.freq_base", .qk_norm = true};
+    arch.sinks = gguf_find_tensor(g, "blk.0.attn_sinks.weight") != NULL;
+    if (gguf_find(g, "dflash.attention.sliding_window") ||
+        gguf_find(g, "dflash.attention.sliding_window_pattern")) {
+        arch.keys = "rope.freq_base attention.sliding_window_pattern";
+        arch.window_period = NETWORK_MAX_LAYERS;
+    }
+    return arch;
+}
+
 bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab, network *target,
                         arena *a, infer_error *err) {
-    const architecture dflash = {
-        "dflash", "ffn_norm.weight", .qk_norm = true,
-        .window_period = gguf_find(g, "dflash.attention.sliding_window") ? NETWORK_MAX_LAYERS : 0};
+    const architecture dflash = draft_dflash_architecture(g);
     const architecture *arch = kind == DRAFT_DFLASH ? &dflash : architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
     network_tapping tapping = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
-    int n_declared = network_begin(&b);
+    int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
     bind_require(&b, kind == DRAFT_MODEL || net->width == target->width, INFER_ERROR_ARGUMENT,
                  "it drafts for a model of width %d, not of %d", net->width, target->width);
@@ -3136,19 +3490,18 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
                  "its width of %d is not a multiple of %d", net->width, GROUP);
     if (b.failed) return false;
     net->draft = (draft_parts){kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, INFER_MAX_DRAFT};
-    net->embedding_scale = kind != DRAFT_MODEL ? target->embedding_scale
-                           : arch->unit_scale  ? sqrtf((float)net->width)
-                                               : 1;
+    if (kind != DRAFT_MODEL) net->embedding_scale = target->embedding_scale;
     int n_all = draft_add_embedding(&b, target);
     if (kind == DRAFT_MTP) {
         draft_add_mtp(&b, arch, target, n_vocab);
     } else {
         if (kind == DRAFT_DFLASH) draft_add_context(&b, &tapping, target);
         for (b.layer = 0; b.layer < net->n_layers && !b.failed; b.layer++)
-            network_add_layer(&b, arch, arch->hybrid);
+            network_add_layer(&b, arch, arch->delta_nets);
         b.layer = -1;
         residual_block *head = network_add(&b, BLOCK_HEAD, "output_norm.weight");
-        head->vocabulary = bind_find(&b, "output") ? draft_bind_head(&b, "output", n_all, n_vocab)
+        bool has_output = arch->untied_output || bind_find(&b, "output");
+        head->vocabulary = has_output            ? draft_bind_head(&b, "output", n_all, n_vocab)
                            : kind == DRAFT_MODEL ? draft_bind_head(&b, "token_embd", n_all, n_vocab)
                                                  : draft_borrow_head(&b, target, n_vocab);
         network_check_unused(&b, n_declared);
@@ -3646,7 +3999,9 @@ void format_refuse(uint32_t id, infer_error *err) {
     static const char names[][8] = {
         [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0", [42] = "Q2_0",
     };
-    const char *name = id < (uint32_t)COUNT_OF(names) && *names[id] ? names[id] : "unknown";
+    enum { IK_FIRST = 133, IK_LAST = 399 }; // the ids of the types that ik_llama.cpp adds
+    const char *name = id >= IK_FIRST && id <= IK_LAST ? "only for ik_llama.cpp" : "unknown";
+    if (id < (uint32_t)COUNT_OF(names) && *names[id]) name = names[id];
     char known[256] = "";
     for (int i = 0; i < COUNT_OF(format_table); i++)
         list_append(known, sizeof known, format_table[i].name);
@@ -4321,6 +4676,13 @@ bool gguf_map(gguf *g, infer_error *err) {
     return true;
 }
 
+uint64_t gguf_revision(const gguf *g) {
+    uint64_t revision = 0;
+    for (const file *f = g->files; f < g->files + g->n_files && f->is_open; f++)
+        revision = hash_checksum(revision, &f->revision, sizeof f->revision);
+    return revision;
+}
+
 void gguf_close(gguf *g) {
     for (int i = 0; i < g->n_files; i++) file_close(&g->files[i]);
 }
@@ -4576,15 +4938,13 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     } else {
         residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
         mixer->attention = bind_attention(b, arch);
-        if (arch->unit_scale)
+        if (arch->post_norms)
             mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->width);
     }
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
     last->feed_forward = bind_feed_forward(b, arch);
-    if (arch->unit_scale || last->feed_forward.routed_norm) {
-        last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->width);
-        last->out_scale = bind_optional(b, "layer_output_scale.weight", 1);
-    }
+    if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->width);
+    if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
@@ -4597,11 +4957,11 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
     embedding->vocabulary = bind_linear(b, "token_embd", net->width, net->n_vocab);
     for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
-        network_add_layer(b, arch, arch->hybrid);
+        network_add_layer(b, arch, arch->delta_nets);
     b->layer = -1;
     residual_block *head = network_add(b, BLOCK_HEAD, "output_norm.weight");
     head->vocabulary = embedding->vocabulary;
-    if (!b->failed && bind_find(b, "output")) {
+    if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
         head->vocabulary = bind_linear(b, "output", net->width, net->n_vocab);
         net->weights[embedding->vocabulary.matrix->id].role = WEIGHT_TABLE;
     }
@@ -4620,7 +4980,7 @@ void network_check_unused(binder *b, int n_declared) {
     }
 }
 
-int network_begin(binder *b) {
+int network_begin(binder *b, const architecture *arch) {
     const gguf *g = b->gguf;
     network *net = b->net;
     bind_require(b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
@@ -4636,8 +4996,11 @@ int network_begin(binder *b) {
                      !bind_int(b, "attention.shared_kv_layers", 0, INT_MAX, 0),
                  INFER_ERROR_UNSUPPORTED,
                  "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
-                 "supported; the 26B-A4B and the 31B are");
-    size_t n_tensors = (size_t)g->n_tensors, n_blocks = 2 * (size_t)net->n_layers + 4;
+                 "supported; the 12B, the 26B-A4B and the 31B are");
+    bind_require_keys(b, arch->keys);
+    net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->width) : 1;
+    size_t n_tensors = (size_t)g->n_tensors;
+    size_t n_blocks = 2 * (size_t)net->n_layers + NETWORK_MAX_OUTER_BLOCKS;
     b->failed =
         b->failed ||
         !(net->blocks = arena_alloc(b->arena, n_blocks, sizeof *net->blocks, b->err)) ||
@@ -4651,9 +5014,8 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
-    int n_declared = network_begin(&b);
+    int n_declared = network_begin(&b, arch);
     if (b.failed) return false;
-    net->embedding_scale = arch->unit_scale ? sqrtf((float)net->width) : 1;
     network_add_blocks(&b, arch);
     network_check_unused(&b, n_declared);
     return !b.failed;
@@ -4715,12 +5077,12 @@ typedef struct outline {
 
 INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
 
-// A fingerprint from fewer samples, quick enough for every load. Stored sessions are marked with
-// it, so it must never change.
+// A fingerprint from fewer samples, quick enough for every load. It tells most models apart, and
+// digest.h the rest. Stored sessions are marked with it, so it must never change.
 INFER_PRIVATE bool outline_identify(uint64_t *identity, const gguf *g, allocator host,
                                     infer_error *err);
 
-// Samples can miss a small edit. This changes with any, but also differs between copies.
+// The fingerprint with the files' sizes and times. It names the entries of a weight cache.
 INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
 
 #endif
@@ -5278,7 +5640,7 @@ void shard_move_state(const residual_block *b, uint8_t *own, size_t size, uint8_
 typedef struct specimen_shape {
     const char *architecture;
     const char *keys;     // "key=number ...", without the architecture's prefix
-    const char *optional; // the tensors that it has, of those that a file may lack: " name ... "
+    const char *optional; // which it has of the biases and of other optional tensors: " name ... "
     int n_vocab;
     struct {
         const char *part; // of a matrix's name; the last is "", which matches any
@@ -5367,7 +5729,7 @@ static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
     uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
     bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
          is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
-                   strstr(t->name.data, "sinks");
+                   strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
     if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
         uint64_t random = specimen_random(&seed);
@@ -5445,6 +5807,9 @@ INFER_PRIVATE int tokenizer_encode(const tokenizer *t, text input, unsigned flag
 INFER_PRIVATE text tokenizer_text(const tokenizer *t, infer_token token);
 INFER_PRIVATE unsigned tokenizer_flags(const tokenizer *t, infer_token token);
 
+// The tokens that the file forbids the model to write.
+INFER_PRIVATE const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens);
+
 #endif
 
 
@@ -5476,7 +5841,7 @@ static const tokenizer_kind tokenizer_kinds[] = {
     {"gpt2", "glm4", "chatglm-bpe", PRETOKENIZER_LLAMA3,
      .style = {.byte_level = true, .stops = {"<|user|>", "<|observation|>"}}, .whole_pieces = true},
     {"gpt2", "minimax-m2", "", PRETOKENIZER_GPT4O,
-     .style = {.byte_level = true, .stops = {"[e~["}}},
+     .style = {.byte_level = true, .stops = {"[e~[", "<fim_pad>", "<reponame>"}}},
     {"gpt2", "gpt-4o", "", PRETOKENIZER_GPT4O,
      .style = {.byte_level = true, .stops = {"<|return|>", "<|call|>"}, .not_stop = "<|end|>"},
      .whole_pieces = true},
@@ -5495,6 +5860,8 @@ struct tokenizer {
     infer_token first;   // what INFER_TOKENIZE_BOS adds, or -1
     infer_token unknown; // for characters that even bytes cannot spell, or -1
     bool space_first;    // text gets a leading space, and again after each special token
+    infer_token *suppressed;
+    int n_suppressed;
 };
 
 // ---- Loading
@@ -5567,11 +5934,28 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
     return true;
 }
 
+// Ids outside the vocabulary are passed over, as in llama.cpp.
+static bool tokenizer_read_suppressed(tokenizer *t, const gguf *g, arena *a, infer_error *err) {
+    const gguf_value *ids = gguf_find(g, VOCABULARY_KEY("suppress_tokens"));
+    if (!ids || ids->count == 0) return true;
+    if (!gguf_is(ids, GGUF_INTEGER) || ids->count > VOCABULARY_MAX_TOKENS)
+        return FAIL(err, INFER_ERROR_FORMAT, "%.*s must be a list of token ids",
+                    TEXT_ARGS(ids->name));
+    t->suppressed = arena_reserve(a, (size_t)ids->count, sizeof *t->suppressed, err);
+    if (!t->suppressed) return false;
+    for (uint64_t i = 0; i < ids->count; i++) {
+        double id = gguf_number_at(ids, i);
+        if (id >= 0 && id < t->vocabulary.n_tokens)
+            t->suppressed[t->n_suppressed++] = (infer_token)id;
+    }
+    return true;
+}
+
 const tokenizer *tokenizer_load(const gguf *g, arena *a, tokenizer_info *info, infer_error *err) {
     tokenizer *t = arena_alloc(a, 1, sizeof *t, err);
     if (!t || !tokenizer_choose(t, g, err) ||
         !vocabulary_load(&t->vocabulary, g, t->kind->style, a, err) ||
-        !tokenizer_read_settings(t, g, info, err))
+        !tokenizer_read_settings(t, g, info, err) || !tokenizer_read_suppressed(t, g, a, err))
         return NULL;
     t->allocator = a->allocator;
     return t;
@@ -5696,6 +6080,11 @@ text tokenizer_text(const tokenizer *t, infer_token token) {
 
 unsigned tokenizer_flags(const tokenizer *t, infer_token token) {
     return token >= 0 && token < t->vocabulary.n_tokens ? t->vocabulary.flags[token] : 0;
+}
+
+const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens) {
+    *n_tokens = t->n_suppressed;
+    return t->suppressed;
 }
 
 // ==== src/model/unicode.c
@@ -13974,8 +14363,8 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
     if (adapter->room > 0) return true;
     if (wish.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
-    log_line(log, access("/dev/dri", F_OK) == 0 ? INFER_LOG_NOTICE : INFER_LOG_INFO,
-             "no GPU is used: %s", why.message);
+    bool has_gpu = access("/dev/dri", F_OK) == 0 || access("/dev/nvidiactl", F_OK) == 0;
+    log_line(log, has_gpu ? INFER_LOG_NOTICE : INFER_LOG_INFO, "no GPU is used: %s", why.message);
     return true;
 }
 
@@ -16062,8 +16451,8 @@ bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
 
 // ==== src/net/cache.h
 // cache.h: a worker's folder of weights, with a file for each tensor. An entry is its bytes, then a
-// trailer with a version and a checksum. It appears whole or not at all, and is checked on each
-// use.
+// trailer with a version, a checksum and the revision of the head's files that it agrees with. It
+// appears whole or not at all, and is checked on each use.
 #ifndef INFER_CACHE_H
 #define INFER_CACHE_H
 
@@ -16076,11 +16465,18 @@ typedef struct cache {
     uint64_t stamp, limit;
     const bool *wanted; // of the first n_wanted entries: which are in use
     int n_wanted;
+    uint64_t revision; // of the head's files
 } cache;
+
+// What an entry says of itself.
+typedef struct cache_receipt {
+    uint64_t checksum;
+    bool is_current; // it is known to agree with this revision
+} cache_receipt;
 
 typedef struct cache_writer {
     store_writer store;
-    uint64_t checksum;
+    uint64_t checksum, revision;
 } cache_writer;
 
 // Makes the folder and its parents, and fails if it cannot be written to.
@@ -16090,7 +16486,18 @@ INFER_PRIVATE bool cache_prepare(const char *folder, infer_error *err);
 INFER_PRIVATE void cache_trim(const cache *c);
 
 // Opens an entry if it is there and sound. `scratch` holds CACHE_PIECE bytes.
-INFER_PRIVATE bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f);
+INFER_PRIVATE bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
+                              cache_receipt *receipt);
+
+// An entry's checksum starts from this, so one under another's name fails it.
+INFER_INLINE uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
+
+// Chains a checksum over a range of a file, piece by piece.
+INFER_PRIVATE bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset,
+                                         uint64_t size, uint8_t *scratch, infer_error *err);
+
+// Notes that an entry agrees with this revision. If that fails, it is compared again next time.
+INFER_PRIVATE void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum);
 
 // False if there is no room, even without the entries that are not wanted. Other failures are
 // sticky until cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces but the
@@ -16103,16 +16510,18 @@ INFER_PRIVATE bool cache_finish(cache_writer *w, file *f, infer_error *err);
 
 
 #include <fcntl.h>
+#include <stddef.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { CACHE_VERSION = 1, CACHE_MAGIC = 0x57464e49 }; // "INFW"
+enum { CACHE_VERSION = 2, CACHE_MAGIC = 0x57464e49 }; // "INFW"
 #define CACHE_NAME "%016" PRIx64 "-%05d.weights"
 
 typedef struct cache_trailer {
     uint64_t checksum;
     uint32_t version, magic;
+    uint64_t revision; // version 1 lacks it
 } cache_trailer;
 
 static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
@@ -16120,9 +16529,6 @@ static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_tr
 static void cache_path(const cache *c, int index, char path[STORE_PATH_BYTES]) {
     snprintf(path, STORE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
 }
-
-// An entry under another's name fails its checksum.
-static uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
 
 bool cache_prepare(const char *folder, infer_error *err) {
     return store_prepare(folder, "keep weights there", err);
@@ -16195,30 +16601,50 @@ void cache_trim(const cache *c) {
 
 // ---- Entries
 
-static bool cache_is_sound(const file *f, uint64_t size, uint64_t checksum, uint8_t *scratch) {
-    cache_trailer trailer;
-    if (f->size != cache_entry_bytes(size) || !file_read(f, &trailer, size, sizeof trailer, NULL) ||
-        trailer.magic != CACHE_MAGIC || trailer.version != CACHE_VERSION)
-        return false;
+bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset, uint64_t size,
+                           uint8_t *scratch, infer_error *err) {
     for (uint64_t at = 0; at < size; at += CACHE_PIECE) {
         size_t n = (size_t)min_u64(size - at, CACHE_PIECE);
-        if (!file_read(f, scratch, at, n, NULL)) return false;
-        checksum = hash_checksum(checksum, scratch, n);
+        if (!file_read(f, scratch, offset + at, n, err)) return false;
+        *checksum = hash_checksum(*checksum, scratch, n);
     }
-    return checksum == trailer.checksum;
+    return true;
 }
 
-bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f) {
+static bool cache_read_trailer(const file *f, uint64_t size, cache_trailer *t) {
+    bool is_version_1 = f->size == size + offsetof(cache_trailer, revision);
+    return (is_version_1 || f->size == cache_entry_bytes(size)) &&
+           file_read(f, t, size, (size_t)(f->size - size), NULL) && t->magic == CACHE_MAGIC &&
+           t->version == (is_version_1 ? 1 : CACHE_VERSION);
+}
+
+bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
+                cache_receipt *receipt) {
     char path[STORE_PATH_BYTES];
+    cache_trailer trailer = {0};
+    uint64_t checksum = cache_seed(c, index);
     cache_path(c, index, path);
-    bool is_sound =
-        file_open(f, path, NULL) && cache_is_sound(f, size, cache_seed(c, index), scratch);
+    bool is_sound = file_open(f, path, NULL) && cache_read_trailer(f, size, &trailer) &&
+                    cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
+                    checksum == trailer.checksum;
+    *receipt = (cache_receipt){checksum,
+                               trailer.version == CACHE_VERSION && trailer.revision == c->revision};
     f->name = c->folder;
     if (is_sound)
         futimens(f->descriptor, NULL);
     else
         file_close(f);
     return is_sound;
+}
+
+void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum) {
+    char path[STORE_PATH_BYTES];
+    cache_path(c, index, path);
+    const cache_trailer trailer = {checksum, CACHE_VERSION, CACHE_MAGIC, c->revision};
+    file f = {.descriptor = open(path, O_WRONLY | O_CLOEXEC)};
+    f.is_open = f.descriptor >= 0;
+    if (f.is_open) file_write(&f, &trailer, size, sizeof trailer, NULL);
+    file_close(&f);
 }
 
 bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
@@ -16229,6 +16655,7 @@ bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
     unlink(path);
     bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
     w->checksum = cache_seed(c, index);
+    w->revision = c->revision;
     if (has_room) store_begin(&w->store, path);
     if (has_room && !w->store.failure &&
         ftruncate(w->store.descriptor, (off_t)cache_entry_bytes(size)) != 0)
@@ -16243,7 +16670,7 @@ void cache_append(cache_writer *w, const void *piece, size_t size) {
 }
 
 bool cache_finish(cache_writer *w, file *f, infer_error *err) {
-    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC},
+    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC, w->revision},
                  sizeof(cache_trailer));
     if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
     if (f)
@@ -16308,7 +16735,7 @@ INFER_PRIVATE void tcp_close(tcp_socket *s);
 
 #endif
 
-enum { PROTOCOL_VERSION = 1, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
+enum { PROTOCOL_VERSION = 2, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
 enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
 enum { PROTOCOL_MAX_CANDIDATES = 1024, PROTOCOL_MAX_TRIAL = 256 << 20 };
@@ -16338,6 +16765,9 @@ typedef enum frame_type {
     FRAME_MEET,
     FRAME_SUM,
     FRAME_LOGITS,
+    FRAME_CHECK,
+    FRAME_CHECKSUM,
+    FRAME_CHOICE,
     N_FRAME_TYPES
 } frame_type;
 
@@ -16360,7 +16790,8 @@ typedef struct handshake {
 
 typedef struct wire_model { // the outline follows
     uint64_t fingerprint, stamp;
-    uint64_t place; // of the worker in the head's list, from 1
+    uint64_t place;    // of the worker in the head's list, from 1
+    uint64_t revision; // of the head's files
 } wire_model;
 
 typedef struct wire_load {
@@ -16384,6 +16815,14 @@ typedef struct wire_gpu {
     char name[64];
 } wire_gpu;
 
+// What "auto" chose, and for what. It stands while the machines and this worker's link are the
+// same.
+typedef struct wire_choice {
+    uint64_t machines; // a checksum of what they are; 0: nothing was chosen
+    uint64_t takes_tensors;
+    float round_trip, link_rate;
+} wire_choice;
+
 typedef struct wire_offer {
     memory_pool pools[N_POOLS];
     uint64_t speed; // multiply-adds a second
@@ -16391,7 +16830,13 @@ typedef struct wire_offer {
     wire_load remembered; // for this model, or zeros
     wire_gpu gpu;
     char isa[16];
+    wire_choice choice; // for this model, or zeros
 } wire_offer;
+
+// Asks for the checksum of what a WANT would get, chained over chunks from the seed.
+typedef struct wire_check {
+    uint64_t index, seed;
+} wire_check;
 
 // Made-up weights to time a machine with: a third each of three formats.
 typedef struct wire_trial {
@@ -16430,7 +16875,7 @@ typedef struct wire_step { // the spans follow, and then the rows
     uint16_t n_spans, n_candidates;
 } wire_step;
 
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 248 && sizeof(wire_meet) == 832 &&
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 272 && sizeof(wire_meet) == 832 &&
                    sizeof(wire_load) == 72 && sizeof(step_span) == 32 && sizeof(parcel) == 20,
                "the protocol's layout");
 
@@ -17141,6 +17586,92 @@ bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, boo
     return failed < 0 || mesh_blame(m, failed);
 }
 
+// ==== src/net/notes.c
+// notes.c: see notes.h.
+
+// ==== src/net/notes.h
+// notes.h: small facts that a worker remembers about a model from one start to the next. They are
+// entries of its weight cache, and the latest are in its memory too, for a worker with no cache.
+#ifndef INFER_NOTES_H
+#define INFER_NOTES_H
+
+
+typedef enum note_kind {
+    NOTE_LAYERS,   // the last automatic division of the layers, as a wire_load
+    NOTE_CHOICE,   // between a layer split and a tensor split, as a wire_choice
+    NOTE_OWN_COPY, // the revisions of its own file and the head's, which were found to agree
+} note_kind;
+
+enum { NOTES_MAX_BYTES = 72, NOTES_IN_MEMORY = 32 };
+
+// It starts zeroed.
+typedef struct note_memory {
+    struct note {
+        uint64_t stamp;
+        int index;
+        uint8_t bytes[NOTES_MAX_BYTES];
+    } notes[NOTES_IN_MEMORY];
+    int next; // the one to overwrite
+} note_memory;
+
+typedef struct notebook {
+    const cache *cache;  // of the model; its folder may be NULL
+    note_memory *memory; // or NULL
+    uint64_t place;      // of the worker in the head's list
+} notebook;
+
+// Gives zeros if there is no such note.
+INFER_PRIVATE void notes_read(const notebook *n, note_kind kind, void *to, size_t size);
+INFER_PRIVATE void notes_write(const notebook *n, note_kind kind, const void *from, size_t size);
+
+#endif
+
+// Past any tensor's number. Workers that share a folder have different places.
+static int notes_index(const notebook *n, note_kind kind) {
+    return 99990 - 10 * (int)kind + (int)(n->place % 10);
+}
+
+static struct note *notes_find(const notebook *n, int index) {
+    for (int i = 0; n->memory && i < NOTES_IN_MEMORY; i++) {
+        struct note *note = &n->memory->notes[i];
+        if (note->stamp == n->cache->stamp && note->index == index) return note;
+    }
+    return NULL;
+}
+
+void notes_read(const notebook *n, note_kind kind, void *to, size_t size) {
+    const int index = notes_index(n, kind);
+    const struct note *in_memory = notes_find(n, index);
+    uint8_t bytes[NOTES_MAX_BYTES];
+    cache_receipt receipt;
+    file f = {0};
+    if (n->cache->folder && cache_open(n->cache, index, size, bytes, &f, &receipt))
+        memcpy(to, bytes, size);
+    else if (in_memory)
+        memcpy(to, in_memory->bytes, size);
+    else
+        memset(to, 0, size);
+    file_close(&f);
+}
+
+void notes_write(const notebook *n, note_kind kind, const void *from, size_t size) {
+    const int index = notes_index(n, kind);
+    if (n->memory) {
+        struct note *note = notes_find(n, index);
+        if (!note) {
+            note = &n->memory->notes[n->memory->next];
+            n->memory->next = (n->memory->next + 1) % NOTES_IN_MEMORY;
+        }
+        *note = (struct note){.stamp = n->cache->stamp, .index = index};
+        memcpy(note->bytes, from, size);
+    }
+    cache_writer writer;
+    file f;
+    if (!n->cache->folder || !cache_begin(n->cache, index, size, &writer)) return;
+    cache_append(&writer, from, size);
+    if (cache_finish(&writer, &f, NULL)) file_close(&f);
+}
+
 // ==== src/net/protocol.c
 // protocol.c: which frames are well formed, and the proof of the key.
 
@@ -17176,6 +17707,9 @@ static const struct {
     {"MEET", PROTOCOL_EXACTLY(wire_meet)},
     {"SUM", sizeof(wire_sum), UINT32_MAX},
     {"LOGITS", sizeof(float), UINT32_MAX},
+    {"CHECK", PROTOCOL_EXACTLY(wire_check)},
+    {"CHECKSUM", PROTOCOL_EXACTLY(uint64_t)},
+    {"CHOICE", PROTOCOL_EXACTLY(wire_choice)},
 };
 
 #undef PROTOCOL_EXACTLY
@@ -17257,7 +17791,7 @@ bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, cons
 typedef struct remote_config {
     const plan *plan;
     outline outline;
-    uint64_t stamp;
+    uint64_t stamp, revision;
     const char *key; // "": none
     double timeout;
     int n_workers;
@@ -17291,7 +17825,9 @@ typedef struct remote {
     wire_progress progress;
     wire_times times;
     bool is_timing;
-    int64_t wanted; // a tensor to send, or after those a weight of the shard; -1: none
+    int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
+    bool wants_checksum; // of that, in place of its bytes
+    uint64_t checksum;   // so far
 
     struct remote_step {
         void *rows;
@@ -17345,6 +17881,12 @@ INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
 INFER_PRIVATE void remote_attach(remote *r, transport *t);
 
+// Measures the link for up to a second more, so that a busy moment does not pass for a slow link.
+INFER_PRIVATE bool remote_measure_again(remote *r, infer_error *err);
+
+// Has the worker remember a choice, which its later offers for this model then hold.
+INFER_PRIVATE bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err);
+
 // Describes the model, and gets the offer.
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
 
@@ -17388,14 +17930,16 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
     }
     if (f.type == FRAME_PROGRESS && r->is_loading)
         return channel_read(c, &r->progress, f.size, err);
-    uint32_t index = 0;
-    if (f.type != FRAME_WANT || !r->is_loading || r->wanted >= 0)
+    if ((f.type != FRAME_WANT && f.type != FRAME_CHECK) || !r->is_loading || r->wanted >= 0)
         return protocol_unexpected(f, err);
-    if (!channel_read(c, &index, sizeof index, err)) return false;
-    r->wanted = index;
-    return r->wanted <
-               r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0) ||
-           protocol_unexpected(f, err);
+    wire_check asked = {0}; // a WANT is the low half of its index
+    if (!channel_read(c, &asked, f.size, err)) return false;
+    int n_known = r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0);
+    if (asked.index >= (uint64_t)n_known) return protocol_unexpected(f, err);
+    r->wanted = (int64_t)asked.index;
+    r->wants_checksum = f.type == FRAME_CHECK;
+    r->checksum = asked.seed;
+    return true;
 }
 
 bool remote_take(remote *r, double seconds) {
@@ -17577,7 +18121,7 @@ remote *remote_new(const remote_config *config, const char *address, arena *a, i
 // ==== src/net/remote_start.c
 // remote_start.c: takes a worker from an address to a device with its weights loaded.
 
-enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10 };
+enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 16 };
 
 // The hooks are polled this often while a worker loads.
 #define REMOTE_REPORT_SECONDS 0.1
@@ -17626,12 +18170,26 @@ static double remote_ping(remote *r, size_t size) {
     return best;
 }
 
-static bool remote_measure(remote *r) {
+// Keeps the best figures of `n_rounds`, or of as many as a second allows.
+static bool remote_measure(remote *r, int n_rounds) {
     size_t size = REMOTE_PING_BYTES / (size_t)r->config->n_workers;
-    r->round_trip = remote_ping(r, 0);
-    double loaded = r->round_trip > 0 ? remote_ping(r, size) : 0;
-    r->link_rate = (double)size / fmax(loaded - r->round_trip, 1e-6);
+    double empty = INFINITY, loaded = INFINITY, deadline = thread_seconds() + 1;
+    for (int i = 0; i < n_rounds && loaded > 0 && (i == 0 || thread_seconds() < deadline); i++) {
+        empty = fmin(empty, remote_ping(r, 0));
+        loaded = empty > 0 ? fmin(loaded, remote_ping(r, size)) : 0;
+    }
+    r->round_trip = empty;
+    r->link_rate = (double)size / fmax(loaded - empty, 1e-6);
     return loaded > 0;
+}
+
+bool remote_measure_again(remote *r, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_CAREFUL_ROUNDS), err);
+}
+
+bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_CHOICE, &choice, sizeof choice),
+                         err);
 }
 
 static void remote_clean_name(char *name, size_t capacity) {
@@ -17641,7 +18199,7 @@ static void remote_clean_name(char *name, size_t capacity) {
 
 static bool remote_describe(remote *r, infer_error *err) {
     const outline *o = &r->config->outline;
-    wire_model model = {o->fingerprint, r->config->stamp, r->place};
+    wire_model model = {o->fingerprint, r->config->stamp, r->place, r->config->revision};
     const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
@@ -17666,7 +18224,7 @@ void remote_attach(remote *r, transport *t) {
 bool remote_introduce(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
     return remote_shake_hands(&r->channel, r->config->key, r->caller, 0, is_loopback, &r->fault) &&
-           remote_measure(r);
+           remote_measure(r, 1);
 }
 
 bool remote_connect(remote *r, infer_error *err) {
@@ -17704,7 +18262,8 @@ bool remote_begin_load(remote *r, infer_error *err) {
     return remote_unlock(r, ok, err);
 }
 
-// Sends the chunk at `*at` of the wanted tensor. A file that has changed must not reach the cache.
+// Sends the chunk at `*at` of the wanted tensor, or adds it to the checksum that is wanted. A file
+// that has changed must not reach the cache.
 static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
     const gguf *g = r->config->plan->net->gguf;
     const weight *w =
@@ -17721,7 +18280,12 @@ static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
     }
     *at = (*at + size) % total;
     if (*at == 0) r->wanted = -1;
-    return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
+    if (!r->wants_checksum)
+        return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
+    r->checksum = hash_checksum(r->checksum, r->config->scratch, size);
+    channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS);
+    return *at > 0 ||
+           channel_send(&r->channel, FRAME_CHECKSUM, &r->checksum, sizeof r->checksum, err);
 }
 
 bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
@@ -17732,7 +18296,9 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
                                 : remote_take(r, REMOTE_REPORT_SECONDS);
         bool is_loading = r->is_loading;
         uint64_t total = max_u64(r->progress.total, 1);
-        done = is_loading ? min_u64(max_u64(done, r->progress.done + at), total - 1) : total;
+        done = is_loading ? min_u64(max_u64(done, r->progress.done + (r->wants_checksum ? 0 : at)),
+                                    total - 1)
+                          : total;
         if (!remote_unlock(r, ok, err)) return false;
         if (r->config->progress) r->config->progress(r->config->log->user, r->address, done, total);
         if (!monitor_report(&(monitor){m->user, NULL, m->cancel}, done, total, err)) break;
@@ -17877,8 +18443,7 @@ void sums_find_best(sum_candidate *best, int k, const float *logits, int n) {
 // Fill in the first group, and zero the rest.
 typedef struct supply {
     channel *channel;
-    cache cache;    // its folder may be NULL
-    uint64_t place; // as in wire_model
+    cache cache; // its folder may be NULL
     const logger *log;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     arena memory;     // of a tensor that is not in the cache
@@ -17902,14 +18467,10 @@ INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *bloc
                                  infer_error *err);
 INFER_PRIVATE void supply_release(supply *s);
 
-// The split that this model had here before, which the next start can keep to send nothing.
-INFER_PRIVATE wire_load supply_recall(const supply *s);
-INFER_PRIVATE void supply_remember(const supply *s, const wire_load *load);
+// Fails unless a tensor of the worker's own copy has the checksum of the head's.
+INFER_PRIVATE bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err);
 
 #endif
-
-// Past any tensor's number. Workers that share a folder have different places.
-static int supply_split_entry(const supply *s) { return 99990 + (int)(s->place % 10); }
 
 _Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
 
@@ -17935,9 +18496,29 @@ static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cac
     return true;
 }
 
+// Opens the cache's entry if it has the head's bytes. The stamp that names it can outlast an edit,
+// so an entry that was made from another revision of the head's files is compared first.
+static bool supply_open_cached(supply *s, int index, uint64_t size, infer_error *err) {
+    cache_receipt receipt;
+    if (!s->cache.folder || !cache_open(&s->cache, index, size, s->scratch, &s->file, &receipt) ||
+        receipt.is_current)
+        return true;
+    const wire_check asked = {(uint64_t)(s->first_index + index), cache_seed(&s->cache, index)};
+    uint64_t theirs = 0;
+    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err) ||
+        !channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err))
+        return false;
+    if (theirs == receipt.checksum)
+        cache_confirm(&s->cache, index, size, theirs);
+    else
+        file_close(&s->file);
+    return true;
+}
+
 static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
     int index = (int)(t - s->tensors);
-    if (s->cache.folder && cache_open(&s->cache, index, t->size, s->scratch, &s->file)) return true;
+    if (!supply_open_cached(s, index, t->size, err)) return false;
+    if (s->file.is_open) return true;
     cache_writer writer;
     if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
         infer_error cause;
@@ -18005,25 +18586,22 @@ bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, 
     return true;
 }
 
-wire_load supply_recall(const supply *s) {
-    wire_load load = {0};
-    file f;
-    if (s->cache.folder &&
-        cache_open(&s->cache, supply_split_entry(s), sizeof load, s->scratch, &f)) {
-        memcpy(&load, s->scratch, sizeof load);
-        file_close(&f);
+// Both machines read the tensor at the same time.
+bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err) {
+    const gguf_tensor *t = &own->tensors[index];
+    const wire_check asked = {(uint64_t)index, 0};
+    uint64_t ours = asked.seed, theirs = 0;
+    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err)) return false;
+    if (!cache_add_to_checksum(&ours, t->file, t->offset, t->size, s->scratch, err)) {
+        error_prefix(err, t->file->name);
+        return false;
     }
-    return load;
-}
-
-void supply_remember(const supply *s, const wire_load *load) {
-    cache_writer writer;
-    file f;
-    if (!s->can_keep || !load->n_machines ||
-        !cache_begin(&s->cache, supply_split_entry(s), sizeof *load, &writer))
-        return;
-    cache_append(&writer, load, sizeof *load);
-    if (cache_finish(&writer, &f, NULL)) file_close(&f);
+    return channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err) &&
+           (ours == theirs ||
+            FAIL(err, INFER_ERROR_FORMAT,
+                 "its model file has other weights than the first machine's, in %.*s; copy the "
+                 "same file there, or start it with none",
+                 TEXT_ARGS(t->name)));
 }
 
 // ==== src/net/tcp.c
@@ -18229,7 +18807,8 @@ bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
 
 
 // ==== src/engine/prompts.h
-// prompts.h: the prompt cache: memos under a limit on bytes in memory, and another in a folder.
+// prompts.h: the prompt cache: memos under a limit on bytes in memory, and another on disk.
+// On disk they are files in a folder, for later runs too, or else parts of one temporary file.
 // It decides only what to keep. Whoever calls it has the model's turn.
 #ifndef INFER_PROMPTS_H
 #define INFER_PROMPTS_H
@@ -18242,11 +18821,17 @@ bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
 #define INFER_MEMO_H
 
 
-enum { MEMO_VERSION = 1, MEMO_MAGIC = 0x53464e49 }; // "INFS"
+#include <stddef.h>
+
+enum { MEMO_VERSION = 2, MEMO_MAGIC = 0x53464e49 }; // "INFS"
 enum { MEMO_PAGE_TOKENS = 256 };
 
 // The first three are those of parcels.
 typedef enum memo_kind { MEMO_PAGE, MEMO_SNAPSHOT, MEMO_CHECKPOINT, MEMO_HISTORY } memo_kind;
+
+// What computed some state. One machine's CPU, or a layer split of CPUs, is 0. A tensor split adds
+// the number of its ranks.
+enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9 };
 
 typedef struct memo_header {
     uint32_t magic, version;
@@ -18255,9 +18840,17 @@ typedef struct memo_header {
     uint32_t kind;
     int32_t start, first, end; // it has tokens [start, end), and the state of [first, end)
     uint64_t size, draft_size; // of the model's bytes, and of the drafter's after them
+
+    // Version 1 lacks the rest, which then reads as zeros.
+    uint64_t digest, revision; // as in weight_digest; with no digest, the weights are unknown
+    uint64_t rounding;
 } memo_header;
 
-_Static_assert(sizeof(memo_header) == 88, "the stored layout");
+_Static_assert(sizeof(memo_header) == 112, "the stored layout");
+
+INFER_INLINE size_t memo_header_bytes(const memo_header *h) {
+    return h->version == 1 ? offsetof(memo_header, digest) : sizeof *h;
+}
 
 typedef struct memo {
     memo_header header;
@@ -18273,8 +18866,11 @@ INFER_INLINE size_t memo_state_bytes(const memo_header *h) {
 }
 
 INFER_INLINE uint64_t memo_file_bytes(const memo_header *h) {
-    return sizeof *h + memo_token_bytes(h) + memo_state_bytes(h) + sizeof(uint64_t);
+    return memo_header_bytes(h) + memo_token_bytes(h) + memo_state_bytes(h) + sizeof(uint64_t);
 }
+
+// The checksum of the header and the tokens.
+INFER_PRIVATE uint64_t memo_id(const memo *m);
 
 INFER_PRIVATE void memo_write(const memo *m, store_writer *w);
 
@@ -18289,14 +18885,28 @@ INFER_PRIVATE bool memo_read(const memo *m, const file *f, uint64_t offset, infe
 
 enum { PROMPTS_MAX_FILES = 16384 };
 
+// Which weights made an entry.
+typedef enum prompt_origin {
+    ORIGIN_OURS,
+    ORIGIN_CLAIMED,  // it has a digest, which is yet to be compared with ours
+    ORIGIN_UNPROVEN, // it has none, so it counts only once this model has reproduced it
+    ORIGIN_FOREIGN,  // another model's or version's: it is listed only to bound the folder
+} prompt_origin;
+
 typedef struct prompt_entry {
     struct prompt_entry *next;
-    arena arena, memory; // of itself, and of its memo's bytes, which are NULL if only filed
+    arena arena, memory; // of itself, and of its memo's bytes, which are NULL if only on disk
     memo memo;
+    prompt_origin origin;
+    uint64_t rounding;
     bool is_marked;       // a snapshot that is never outgrown
     uint64_t used, filed; // in microseconds; the latter is its file's time, or 0 if it has none
     bool is_pending;      // its bytes are still on their way
     int n_matched;        // see reuse_search
+
+    uint64_t file_id, file_bytes;
+    uint64_t overflow_offset;
+    struct prompt_entry *next_in_overflow;
     infer_token tokens[MEMO_PAGE_TOKENS];
 } prompt_entry;
 
@@ -18306,19 +18916,30 @@ enum { PROMPTS_ENTRY_BYTES = sizeof(prompt_entry) + 4 * (size_t)CACHE_LINE };
 typedef struct prompt_cache {
     allocator allocator;
     const logger *log;
-    uint64_t model;
-    uint64_t memory_limit, folder_limit;
-    const char *folder; // or NULL
+    uint64_t model, revision;
+    uint64_t (*get_digest)(void *user); // of the model's weights; it may have to read them
+    void *user;
+    uint64_t memory_limit, disk_limit;
+    int max_files;
+    const char *folder, *overflow_folder; // at most one is set
 
     prompt_entry *entries;
-    uint64_t memory_bytes, folder_bytes;
-    uint64_t now; // what is used gets this time; an entry with 0 is not worth a file
+    uint64_t memory_bytes, disk_bytes;
+    uint64_t now;       // what is used gets this time; an entry with 0 is not worth a file
+    uint64_t lost;      // the latest time at which anything was used that had to be dropped
+    uint64_t listed_at; // when the folder was last compared with the entries
+    uint64_t warned_at; // when a failure to write was last logged
+
+    file overflow;
+    prompt_entry *first_in_overflow;
 
     // What the last search found: the best page at each place, then a snapshot. Entries that are
     // dropped leave it.
     prompt_entry **found;
     int n_found;
 } prompt_cache;
+
+// ---- prompts.c
 
 // Reads the headers of the folder's files.
 INFER_PRIVATE bool prompts_open(prompt_cache *c, infer_error *err);
@@ -18338,8 +18959,37 @@ INFER_PRIVATE void prompts_settle(prompt_cache *c, bool have_arrived);
 INFER_PRIVATE bool prompts_fetch(prompt_cache *c, prompt_entry *e);
 INFER_PRIVATE void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file);
 
-// Gives each entry that is worth it a file.
+// Gives a file to each entry that is worth one. It fails if the disk is full, or if the latest
+// conversation does not fit the limit.
 INFER_PRIVATE bool prompts_file_all(prompt_cache *c, infer_error *err);
+
+// ---- prompt_folder.c: an entry's own file
+
+typedef struct prompt_name {
+    uint64_t model, id;
+} prompt_name;
+
+// Steps to the next file of any prompt cache, and removes those that a dead writer left unfinished.
+INFER_PRIVATE bool prompt_folder_next(DIR *folder, prompt_name *name);
+
+// Fills in a new entry from its file. False if there is none, or it was damaged and is now removed.
+INFER_PRIVATE bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e);
+
+INFER_PRIVATE bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e);
+INFER_PRIVATE bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err);
+INFER_PRIVATE bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e,
+                                      infer_error *err);
+
+// Sets the file's time to when the entry was used, for a later run.
+INFER_PRIVATE void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e);
+INFER_PRIVATE void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e);
+
+// ---- prompt_overflow.c: an entry's part of the temporary file
+
+INFER_PRIVATE bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err);
+INFER_PRIVATE bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e,
+                                        infer_error *err);
+INFER_PRIVATE void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e);
 
 #endif
 
@@ -18605,7 +19255,8 @@ struct infer_model {
     bool *owned;         // this machine's blocks
     remote_config cluster;
     const infer_node_info *node_infos[MAX_NODES];
-    uint64_t identity;      // of its weights and its KV types
+    uint64_t identity; // of samples of its weights, and of its KV types
+    weight_digest digest;
     draft_network *drafter; // or NULL
     struct pool *threads;
     arena shards;
@@ -18649,6 +19300,8 @@ struct infer_session {
     bool is_counted;     // in the budget
     unsigned n_starts;   // of the devices, when they last opened it; 0: they must do so again
     bool has_lost_state; // since it last looked in the prompt cache
+    bool is_imported;    // its state came from a file that other kinds of devices computed
+    bool is_proving;     // it is checking unproven entries of the prompt cache
     infer_session_info info;
     request request;
 
@@ -18696,6 +19349,9 @@ INFER_INLINE bool session_is_generating(const infer_session *s) {
 
 // ---- state.c
 
+// What would compute new state now, as in a memo's header.
+INFER_PRIVATE uint64_t state_rounding(const infer_model *m);
+
 // The header of a memo of positions [first, end), without its key.
 INFER_PRIVATE memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end);
 
@@ -18730,6 +19386,25 @@ INFER_PRIVATE bool reuse_remember(infer_session *s, const infer_token *next, int
 
 // Takes a new history as far on as the cache allows. The session's caches hold `n_valid` of it.
 INFER_PRIVATE bool reuse_resume(infer_session *s, int n_valid, infer_error *err);
+
+// Finds the first and the last unproven entry that a prompt would resume from. False if it has
+// none.
+INFER_PRIVATE bool reuse_find_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
+                                       prompt_entry *ends[2]);
+
+// Settles the origin of the unproven entries that a prompt would resume from.
+INFER_PRIVATE void reuse_judge_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
+                                        prompt_origin origin);
+
+// ---- proof.c. The caller does not have the turn, and the session's history is overwritten.
+
+// Whether this model computes the memo's state, bit for bit, from its tokens and those `before`.
+INFER_PRIVATE bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m,
+                                    bool *holds, infer_error *err);
+
+// Proves or rejects the unproven entries of the prompt cache that a prompt would resume from.
+INFER_PRIVATE bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
+                                      infer_error *err);
 
 // ---- budget.c
 
@@ -19221,6 +19896,7 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
         if (!cluster_call(m, n, err)) return false;
     if (!outline_make(&c->outline, &m->gguf, &m->arena, err)) return false;
     c->stamp = outline_stamp(&c->outline, &m->gguf);
+    c->revision = gguf_revision(&m->gguf);
     for (node *n = m->nodes + 1; n < end; n++) {
         if (!remote_get_offer((remote *)n->device, err)) return false;
         n->offer = ((remote *)n->device)->offer;
@@ -19623,7 +20299,8 @@ bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
 
 bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *error) {
     gpu_adapter a;
-    if (!gpu_find(&a, name, &(logger){0}, error)) return false;
+    if (!argument_is_given(info, "info", error) || !gpu_find(&a, name, &(logger){0}, error))
+        return false;
     *info = (infer_gpu_info){
         .available_bytes = a.room, .is_unified = a.own < a.room, .has_matrix = a.has_matrix};
     memcpy(info->name, a.name, sizeof a.name);
@@ -20106,14 +20783,17 @@ device *local_new(const local_config *config, const monitor *m, infer_error *err
 // ==== src/engine/memo.c
 // memo.c: see memo.h.
 
+uint64_t memo_id(const memo *m) {
+    uint64_t sum = hash_checksum(0, &m->header, memo_header_bytes(&m->header));
+    return hash_checksum(sum, m->tokens, memo_token_bytes(&m->header));
+}
+
 static uint64_t memo_checksum(const memo *m) {
-    uint64_t sum = hash_checksum(0, &m->header, sizeof m->header);
-    sum = hash_checksum(sum, m->tokens, memo_token_bytes(&m->header));
-    return hash_checksum(sum, m->bytes, memo_state_bytes(&m->header));
+    return hash_checksum(memo_id(m), m->bytes, memo_state_bytes(&m->header));
 }
 
 void memo_write(const memo *m, store_writer *w) {
-    store_append(w, &m->header, sizeof m->header);
+    store_append(w, &m->header, memo_header_bytes(&m->header));
     store_append(w, m->tokens, memo_token_bytes(&m->header));
     store_append(w, m->bytes, memo_state_bytes(&m->header));
     store_append(w, &(uint64_t){memo_checksum(m)}, sizeof(uint64_t));
@@ -20124,12 +20804,13 @@ bool memo_read_header(memo_header *h, const file *f, uint64_t offset, uint64_t m
     uint64_t left = f->size - offset;
     *h = (memo_header){0};
     if (!file_read(f, h, offset, (size_t)min_u64(left, sizeof *h), err)) return false;
+    if (h->version == 1) h->digest = h->revision = h->rounding = 0;
     if (offset == 0 && h->magic != MEMO_MAGIC)
         return FAIL(err, INFER_ERROR_FORMAT, "it is not a saved session");
-    if (offset == 0 && left >= sizeof *h && h->version != MEMO_VERSION)
+    if (offset == 0 && left >= sizeof *h && (h->version < 1 || h->version > MEMO_VERSION))
         return FAIL(err, INFER_ERROR_UNSUPPORTED,
-                    "it is of version %" PRIu32 ", and this release reads version %d", h->version,
-                    MEMO_VERSION);
+                    "it is of version %" PRIu32 ", and this release reads versions 1 to %d",
+                    h->version, MEMO_VERSION);
     if (h->start < 0 || h->start > h->end || h->first < 0 || h->first > h->end ||
         (h->kind != MEMO_HISTORY && h->end - h->start > MEMO_PAGE_TOKENS))
         return FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset);
@@ -20142,7 +20823,7 @@ bool memo_read_header(memo_header *h, const file *f, uint64_t offset, uint64_t m
 bool memo_read(const memo *m, const file *f, uint64_t offset, infer_error *err) {
     const size_t n_token_bytes = memo_token_bytes(&m->header),
                  n_state_bytes = memo_state_bytes(&m->header);
-    uint64_t sum = 0, at = offset + sizeof m->header;
+    uint64_t sum = 0, at = offset + memo_header_bytes(&m->header);
     return file_read(f, m->tokens, at, n_token_bytes, err) &&
            file_read(f, m->bytes, at + n_token_bytes, n_state_bytes, err) &&
            file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err) &&
@@ -20160,9 +20841,10 @@ bool memo_read(const memo *m, const file *f, uint64_t offset, infer_error *err) 
 #define INFER_SAMPLER_H
 
 
-// infer_sampler_new, for any vocabulary size.
-INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab,
-                                         const infer_sampler_options *options, infer_error *err);
+// infer_sampler_new, for any vocabulary. It never picks a suppressed token, and copies their list.
+INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppressed,
+                                         int n_suppressed, const infer_sampler_options *options,
+                                         infer_error *err);
 
 INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
 
@@ -20172,6 +20854,7 @@ INFER_PRIVATE int sampler_candidates(const infer_sampler *sampler, int most);
 #endif
 
 void infer_machine_describe(infer_machine_info *info) {
+    if (!info) return;
     seating_describe(info, "");
     info->isa = kernels_find(NULL, NULL)->name;
 }
@@ -20312,6 +20995,18 @@ static bool model_identify(infer_model *m, infer_error *err) {
     const uint32_t types[] = {m->net.key_format->id, m->net.value_format->id};
     if (!outline_identify(&m->identity, &m->gguf, m->arena.allocator, err)) return false;
     m->identity = hash_checksum(m->identity, types, sizeof types);
+    digest_open(&m->digest, &m->gguf);
+    return true;
+}
+
+// Bytes that the caller may free after the load are digested beside it. Files can wait: they are
+// digested after the load for a prompt folder, and otherwise only if a session is saved.
+static bool model_load_weights(infer_model *m, infer_error *err) {
+    if (!model_identify(m, err) || !reuse_open(m, err)) return false;
+    if (!m->local.can_reload) digest_start(&m->digest);
+    if (!cluster_load(m, err) || !pipeline_build(m, err)) return false;
+    if (!m->local.can_reload) digest_get(&m->digest);
+    if (m->prompts.folder) digest_start(&m->digest);
     return true;
 }
 
@@ -20336,9 +21031,7 @@ static bool model_open(infer_model *m, const gguf_source *source, infer_error *e
     if ((m->options.mmap && !gguf_map(&m->gguf, err)) || !model_describe(m, err) ||
         !model_place(m, err))
         return false;
-    if (scope == INFER_LOAD_ALL)
-        return model_identify(m, err) && reuse_open(m, err) && cluster_load(m, err) &&
-               pipeline_build(m, err);
+    if (scope == INFER_LOAD_ALL) return model_load_weights(m, err);
     model_free_devices(m);
     return true;
 }
@@ -20360,8 +21053,7 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
         infer_model_free(m);
         return NULL;
     }
-    // A worker or a GPU that comes back needs its weights again.
-    if (!o.mmap && m->pipeline.n_slots <= 1 && !m->team && m->nodes[0].demand.gpu.weights == 0) {
+    if (o.scope != INFER_LOAD_ALL) {
         gguf_close(&m->gguf);
         if (m->drafter) gguf_close(&m->drafter->gguf);
     }
@@ -20388,24 +21080,31 @@ void infer_model_free(infer_model *model) {
     if (!model) return;
     model_free_devices(model);
     prompts_close(&model->prompts);
+    digest_close(&model->digest);
     gguf_close(&model->gguf);
     turnstile_destroy(&model->turn);
     arena_free(&model->shards);
     arena_free(&model->arena);
 }
 
-const infer_model_info *infer_model_describe(const infer_model *model) { return &model->info; }
+const infer_model_info *infer_model_describe(const infer_model *model) {
+    return model ? &model->info : NULL;
+}
 
 bool infer_model_reconnect(infer_model *model, infer_error *error) {
+    if (!argument_is_given(model, "model", error)) return false;
     if (!model->nodes[0].device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
+    const monitor hooks = {.user = model->options.user, .cancel = model->options.cancel};
     turnstile_enter(&model->turn);
-    bool ok = pipeline_revive(&model->pipeline, &(monitor){0}, error) > 0;
+    bool ok = pipeline_revive(&model->pipeline, &hooks, error) > 0;
     turnstile_leave(&model->turn);
     return ok;
 }
 
 bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error) {
+    if (!argument_is_given(model, "model", error) || !argument_is_given(peaks, "peaks", error))
+        return false;
     const node *own = model->nodes;
     if (!own->device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
@@ -20421,34 +21120,39 @@ bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *erro
 
 const char *infer_model_string(const infer_model *model, const char *key) {
     const char *value = NULL;
-    gguf_get_string(&model->gguf, key, &value, NULL);
+    if (model && key) gguf_get_string(&model->gguf, key, &value, NULL);
     return value;
 }
 
 double infer_model_number(const infer_model *model, const char *key, double fallback) {
-    const gguf_value *v = gguf_find(&model->gguf, key);
+    const gguf_value *v = model && key ? gguf_find(&model->gguf, key) : NULL;
     return v && !v->is_array && gguf_is(v, GGUF_NUMBER) ? gguf_number_at(v, 0) : fallback;
 }
 
 int infer_tokenize(const infer_model *model, const char *string, size_t size, unsigned flags,
                    infer_token *tokens, int capacity, infer_error *error) {
+    if (!argument_is_given(model, "model", error)) return -1;
     text input = {size ? string : "", size};
     return tokenizer_encode(model->tokenizer, input, flags, tokens, capacity, error);
 }
 
 const char *infer_token_text(const infer_model *model, infer_token token, size_t *size) {
-    text bytes = tokenizer_text(model->tokenizer, token);
+    text bytes = model ? tokenizer_text(model->tokenizer, token) : text_of("");
     if (size) *size = bytes.size;
     return bytes.data;
 }
 
 unsigned infer_token_flags(const infer_model *model, infer_token token) {
-    return tokenizer_flags(model->tokenizer, token);
+    return model ? tokenizer_flags(model->tokenizer, token) : 0;
 }
 
 infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
                                  infer_error *error) {
-    return sampler_new(model->arena.allocator, model->info.n_vocab, options, error);
+    if (!argument_is_given(model, "model", error)) return NULL;
+    int n_suppressed = 0;
+    const infer_token *suppressed = tokenizer_suppressed(model->tokenizer, &n_suppressed);
+    return sampler_new(model->arena.allocator, model->info.n_vocab, suppressed, n_suppressed,
+                       options, error);
 }
 
 // ==== src/engine/offload.c
@@ -20772,11 +21476,19 @@ static split placement_by_shares(const infer_model *m, const double *shares) {
     return s;
 }
 
+// Moving layers has a cost if a worker must be sent them, or if a GPU would round them differently.
+static bool placement_prefers_last(const infer_model *m) {
+    bool prefers = m->nodes[0].offer.gpu.room > 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.room > 0;
+    return prefers;
+}
+
 // The trial is short and other work disturbs it. So like machines count as equal, and a worker that
-// caches its weights keeps the pace that it had, which keeps its layers, until that is far off.
+// should keep its layers keeps the pace that it had, until that is far off.
 double placement_pace(const infer_model *m, const node *n) {
     double pace = n->info.speed / m->nodes[0].info.speed, last = n->offer.remembered.pace;
-    if (!(n->offer.flags & OFFER_HAS_FILE) && last > pace / 2 && last < pace * 2) return last;
+    if (placement_prefers_last(m) && last > pace / 2 && last < pace * 2) return last;
     return fabs(log(pace)) > 0.2 ? pace : 1;
 }
 
@@ -20886,10 +21598,9 @@ static int placement_largest_context(infer_model *m, const split *fixed, int mos
     return fits;
 }
 
-// The last split, if every worker remembers its part of it and any has no file.
+// The last split, if every worker remembers its part of it and it is worth keeping.
 static bool placement_recall(const infer_model *m, split *s) {
     int end = m->net.n_layers;
-    bool saves_sending = false;
     for (int i = m->info.n_nodes - 1; i > 0; i--) {
         const wire_offer *offer = &m->nodes[i].offer;
         const wire_load *last = &offer->remembered;
@@ -20897,10 +21608,9 @@ static bool placement_recall(const infer_model *m, split *s) {
             (uint64_t)last->first_layer + last->n_layers != (uint64_t)end)
             return false;
         end -= s->counts[i] = (int)last->n_layers;
-        saves_sending |= !(offer->flags & OFFER_HAS_FILE);
     }
     s->counts[0] = end;
-    return saves_sending;
+    return placement_prefers_last(m);
 }
 
 // Whether a split fits this context, and is within a quarter of the best for it.
@@ -21274,31 +21984,172 @@ void probe_close(probe *p) {
     *p = (probe){0};
 }
 
-// ==== src/engine/prompts.c
-// prompts.c: see prompts.h. An entry is filed when it leaves memory, or on request. Nothing is
-// synced, since what a power cut damages fails its checksum.
+// ==== src/engine/prompt_folder.c
+// prompt_folder.c: the prompt cache's files, one for each entry. A name is the model's identity and
+// the memo's id. Nothing is synced, since what a power cut damages fails its checksum.
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
-#define PROMPTS_SUFFIX ".prompt"
+#define PROMPT_FOLDER_NAME "%016" PRIx64 "-%016" PRIx64 ".prompt"
+
+static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
+                               char path[STORE_PATH_BYTES]) {
+    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder, e->memo.header.model,
+             e->file_id);
+}
+
+bool prompt_folder_next(DIR *folder, prompt_name *name) {
+    for (const struct dirent *found; (found = readdir(folder));) {
+        char expected[STORE_NAME_BYTES], *rest = NULL;
+        name->model = strtoull(found->d_name, &rest, 16);
+        name->id = *rest == '-' ? strtoull(rest + 1, NULL, 16) : 0;
+        size_t size =
+            (size_t)snprintf(expected, sizeof expected, PROMPT_FOLDER_NAME, name->model, name->id);
+        if (strncmp(found->d_name, expected, size) != 0) continue;
+        if (!found->d_name[size]) return true;
+        if (store_is_partial(found->d_name + size))
+            store_remove_if_abandoned(folder, found->d_name);
+    }
+    return false;
+}
+
+static bool prompt_folder_read_header(const file *f, prompt_name name, memo *m, infer_error *err) {
+    const memo_header *h = &m->header;
+    return memo_read_header(&m->header, f, 0, name.model, err) &&
+           (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
+           file_read(f, m->tokens, memo_header_bytes(h), memo_token_bytes(h), err) &&
+           (memo_id(m) == name.id ||
+            FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed"));
+}
+
+bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    infer_error cause = {0};
+    memo m = {.tokens = e->tokens};
+    file f;
+    e->memo.header.model = name.model;
+    e->file_id = name.id;
+    prompt_folder_path(c, e, path);
+    bool is_open = file_open(&f, path, &cause);
+    bool is_usable =
+        is_open && name.model == c->model && prompt_folder_read_header(&f, name, &m, &cause);
+    e->used = e->filed = max_u64(f.modified / 1000, 1);
+    e->file_bytes = f.size;
+    e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
+    if (is_usable) e->memo.header = m.header;
+    e->rounding = m.header.rounding;
+    e->is_marked = true; // it may have been
+    if (cause.code && !f.is_missing)
+        log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
+    file_close(&f);
+    bool is_damaged = cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT;
+    if (is_damaged) unlink(path);
+    return is_open && !is_damaged;
+}
+
+bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    return access(path, F_OK) == 0;
+}
+
+bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
+    memo_header *h = &e->memo.header;
+    if (e->origin == ORIGIN_OURS && h->version == MEMO_VERSION && !h->digest) {
+        h->digest = c->get_digest(c->user);
+        h->revision = c->revision;
+    }
+    char path[STORE_PATH_BYTES];
+    e->file_id = memo_id(&e->memo);
+    prompt_folder_path(c, e, path);
+    store_writer w;
+    store_begin(&w, path);
+    memo_write(&e->memo, &w);
+    if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
+    close(w.descriptor);
+    return true;
+}
+
+bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
+    char path[STORE_PATH_BYTES];
+    infer_token tokens[MEMO_PAGE_TOKENS];
+    file f;
+    prompt_folder_path(c, e, path);
+    bool ok = file_open(&f, path, err) &&
+              (f.size == memo_file_bytes(&e->memo.header) ||
+               FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
+              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, err);
+    file_close(&f);
+    if (!ok) error_prefix(err, path);
+    return ok;
+}
+
+void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
+    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+}
+
+void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    unlink(path);
+}
+
+#undef PROMPT_FOLDER_NAME
+
+// ==== src/engine/prompt_overflow.c
+// prompt_overflow.c: where entries go when they leave memory and there is no folder to keep them.
+// The file has no name, so no other user can open it, and it is gone however the process ends.
+
+bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
+    // The entries are linked in the order of their offsets, and this one takes the first gap.
+    prompt_entry **link = &c->first_in_overflow;
+    uint64_t offset = 0;
+    for (; *link && (*link)->overflow_offset < offset + e->file_bytes;
+         link = &(*link)->next_in_overflow)
+        offset = (*link)->overflow_offset + (*link)->file_bytes;
+    if (!(c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err)) ||
+        !file_write(&c->overflow, e->memo.bytes, offset, memo_state_bytes(&e->memo.header), err)) {
+        error_prefix(err, c->overflow_folder);
+        error_prefix(err, "the prompt cache's temporary file");
+        return false;
+    }
+    e->overflow_offset = offset;
+    e->next_in_overflow = *link;
+    *link = e;
+    return true;
+}
+
+bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
+    size_t size = memo_state_bytes(&e->memo.header);
+    if (file_read(&c->overflow, e->memo.bytes, e->overflow_offset, size, err)) return true;
+    error_prefix(err, "a part of the prompt cache's temporary file");
+    return false;
+}
+
+void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e) {
+    prompt_entry **link = &c->first_in_overflow;
+    while (*link != e) link = &(*link)->next_in_overflow;
+    *link = e->next_in_overflow;
+    if (!c->first_in_overflow) file_close(&c->overflow);
+}
+
+// ==== src/engine/prompts.c
+// prompts.c: see prompts.h. An entry goes to disk when it leaves memory, or on request.
+
+#include <time.h>
 
 static uint64_t prompts_memory_cost(const memo_header *h) {
     return memo_state_bytes(h) + PROMPTS_ENTRY_BYTES;
 }
 
 // A file counts as large enough to bound their number.
-static uint64_t prompts_file_cost(const prompt_cache *c, const memo_header *h) {
-    return max_u64(memo_file_bytes(h), c->folder_limit / PROMPTS_MAX_FILES);
-}
-
-static void prompts_path(const prompt_cache *c, const memo *m, char path[STORE_PATH_BYTES]) {
-    uint64_t id = hash_checksum(hash_checksum(0, &m->header, sizeof m->header), m->tokens,
-                                memo_token_bytes(&m->header));
-    snprintf(path, STORE_PATH_BYTES, "%s/%016" PRIx64 "-%016" PRIx64 PROMPTS_SUFFIX, c->folder,
-             c->model, id);
+static uint64_t prompts_disk_cost(const prompt_cache *c, const prompt_entry *e) {
+    return max_u64(e->file_bytes, c->disk_limit / (uint64_t)c->max_files);
 }
 
 void prompts_tick(prompt_cache *c) {
@@ -21309,13 +22160,14 @@ void prompts_tick(prompt_cache *c) {
 
 // ---- Entries
 
-static prompt_entry *prompts_link(prompt_cache *c, const memo_header *h) {
+// It is not yet in the list.
+static prompt_entry *prompts_new_entry(const prompt_cache *c) {
     arena a = {.allocator = c->allocator};
     prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
-    if (!e) return NULL;
-    *e = (prompt_entry){
-        c->entries, a, {.allocator = c->allocator}, {*h, e->tokens, NULL}, .used = c->now};
-    return c->entries = e;
+    if (e)
+        *e = (prompt_entry){
+            .arena = a, .memory = {.allocator = c->allocator}, .memo = {.tokens = e->tokens}};
+    return e;
 }
 
 static void prompts_release(prompt_cache *c, prompt_entry *e) {
@@ -21325,11 +22177,12 @@ static void prompts_release(prompt_cache *c, prompt_entry *e) {
 }
 
 static void prompts_unfile(prompt_cache *c, prompt_entry *e, bool with_file) {
-    char path[STORE_PATH_BYTES];
     if (!e->filed) return;
-    prompts_path(c, &e->memo, path);
-    if (with_file) unlink(path);
-    c->folder_bytes -= prompts_file_cost(c, &e->memo.header);
+    if (!c->folder)
+        prompt_overflow_remove(c, e);
+    else if (with_file)
+        prompt_folder_remove(c, e);
+    c->disk_bytes -= prompts_disk_cost(c, e);
     e->filed = 0;
 }
 
@@ -21344,9 +22197,17 @@ void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file) {
     arena_free(&e->arena);
 }
 
+// Drops an entry that is neither in memory nor on disk any longer.
+static void prompts_drop_if_empty(prompt_cache *c, prompt_entry *e) {
+    if (e->memo.bytes || e->filed) return;
+    if (e->origin == ORIGIN_OURS) c->lost = max_u64(c->lost, e->used);
+    prompts_drop(c, e, false);
+}
+
 void prompts_close(prompt_cache *c) {
     c->n_found = 0;
     while (c->entries) prompts_drop(c, c->entries, false);
+    file_close(&c->overflow);
 }
 
 void prompts_settle(prompt_cache *c, bool have_arrived) {
@@ -21354,6 +22215,56 @@ void prompts_settle(prompt_cache *c, bool have_arrived) {
     while (!have_arrived && c->entries && c->entries->is_pending)
         prompts_drop(c, c->entries, false);
     for (prompt_entry *e = c->entries; e && e->is_pending; e = e->next) e->is_pending = false;
+}
+
+// ---- The folder, which other models and other processes may share
+
+static bool prompts_has_file(const prompt_entry *first, prompt_name name) {
+    const prompt_entry *e = first;
+    while (e && !(e->filed && e->file_id == name.id && e->memo.header.model == name.model))
+        e = e->next;
+    return e != NULL;
+}
+
+// Whether the folder has a file that no entry stands for, or lacks one.
+static bool prompts_folder_differs(const prompt_cache *c, DIR *folder) {
+    uint64_t difference = 0;
+    for (prompt_name name; prompt_folder_next(folder, &name);) difference += name.model + name.id;
+    for (const prompt_entry *e = c->entries; e; e = e->next)
+        if (e->filed) difference -= e->memo.header.model + e->file_id;
+    return difference != 0;
+}
+
+// Brings the entries into line with the folder, once in each use of the cache. New entries go
+// after the pending ones, and `spared` stays in the list even if its file is gone.
+static void prompts_list_folder(prompt_cache *c, const prompt_entry *spared) {
+    DIR *folder = c->folder && c->listed_at != c->now ? opendir(c->folder) : NULL;
+    if (!folder) return;
+    c->listed_at = c->now;
+    if (prompts_folder_differs(c, folder)) {
+        prompt_entry **link = &c->entries;
+        for (prompt_entry *e = c->entries, *next; e; e = next) {
+            next = e->next;
+            if (!e->filed || e == spared || prompt_folder_has(c, e)) continue;
+            prompts_unfile(c, e, false);
+            prompts_drop_if_empty(c, e);
+        }
+        while (*link && (*link)->is_pending) link = &(*link)->next;
+        const prompt_entry *known = *link;
+        rewinddir(folder);
+        for (prompt_name name; prompt_folder_next(folder, &name);) {
+            prompt_entry *e = prompts_has_file(known, name) ? NULL : prompts_new_entry(c);
+            if (e && prompt_folder_describe(c, name, e)) {
+                e->n_matched = -1;
+                e->next = *link;
+                *link = e;
+                c->disk_bytes += prompts_disk_cost(c, e);
+            } else if (e) {
+                arena_free(&e->arena);
+            }
+        }
+    }
+    closedir(folder);
 }
 
 // ---- Making room
@@ -21375,59 +22286,88 @@ static prompt_entry *prompts_least(const prompt_cache *c, bool of_files,
     return least;
 }
 
-// Removes files that are worth less than `wanted`, or with none whichever it must.
-static bool prompts_clear_folder(prompt_cache *c, const prompt_entry *wanted,
-                                 const prompt_entry *spared) {
-    uint64_t cost = wanted ? prompts_file_cost(c, &wanted->memo.header) : 0;
-    while (c->folder_bytes + cost > c->folder_limit ||
-           (wanted && store_disk_room(c->folder) < (double)memo_file_bytes(&wanted->memo.header))) {
-        prompt_entry *e = prompts_least(c, true, spared);
-        if (!e || cost > c->folder_limit || (wanted && !prompts_is_worth_less(e, wanted)))
-            return false;
+// Removes the least useful files until `limit` holds and `n_bytes` of the disk have been freed.
+static void prompts_trim_disk(prompt_cache *c, uint64_t limit, double n_bytes,
+                              const prompt_entry *spared) {
+    for (prompt_entry *e;
+         (c->disk_bytes > limit || n_bytes > 0) && (e = prompts_least(c, true, spared));) {
+        n_bytes -= (double)e->file_bytes;
         prompts_unfile(c, e, true);
-        if (!e->memo.bytes) prompts_drop(c, e, false);
+        prompts_drop_if_empty(c, e);
     }
+}
+
+// Makes room for an entry's file, unless the files that are worth less could not free enough.
+// Only a full disk is a failure.
+static bool prompts_clear_disk(prompt_cache *c, const prompt_entry *wanted,
+                               const prompt_entry *spared, bool *has_room, infer_error *err) {
+    const char *folder = c->folder ? c->folder : c->overflow_folder;
+    uint64_t cost = prompts_disk_cost(c, wanted), spare_cost = 0, spare_bytes = 0;
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        if (!e->filed || e == spared || !prompts_is_worth_less(e, wanted)) continue;
+        spare_cost += prompts_disk_cost(c, e);
+        spare_bytes += e->file_bytes;
+    }
+    double shortage = (double)wanted->file_bytes - store_disk_room(folder);
+    if (shortage > (double)spare_bytes)
+        return FAIL(err, INFER_ERROR_SYSTEM, "the disk of %s is too full to keep prompts", folder);
+    *has_room = c->disk_bytes - spare_cost + cost <= c->disk_limit;
+    if (*has_room) prompts_trim_disk(c, c->disk_limit - cost, shortage, spared);
     return true;
 }
 
-// A file's time says when it was used, to a later run too. Having no room is no failure.
+// Puts an entry on disk, if it is worth it and the limit allows.
 static bool prompts_file(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
                          infer_error *err) {
-    if (e->used == 0 || e->filed == e->used || (!e->filed && !prompts_clear_folder(c, e, spared)))
-        return true;
-    char path[STORE_PATH_BYTES];
-    prompts_path(c, &e->memo, path);
+    if (e->used == 0 || e->filed == e->used || !(c->folder || c->overflow_folder)) return true;
     if (!e->filed) {
-        store_writer w;
-        store_begin(&w, path);
-        memo_write(&e->memo, &w);
-        if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
-        close(w.descriptor);
-        c->folder_bytes += prompts_file_cost(c, &e->memo.header);
+        bool has_room = false;
+        e->file_bytes = memo_file_bytes(&e->memo.header);
+        if (!prompts_clear_disk(c, e, spared, &has_room, err)) return false;
+        if (!has_room) return true;
+        if (!(c->folder ? prompt_folder_write(c, e, err) : prompt_overflow_write(c, e, err)))
+            return false;
+        c->disk_bytes += prompts_disk_cost(c, e);
     }
-    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
-    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+    if (c->folder) prompt_folder_touch(c, e);
     e->filed = e->used;
     return true;
 }
 
 bool prompts_file_all(prompt_cache *c, infer_error *err) {
-    for (prompt_entry *e = c->entries; e && c->folder; e = e->next)
+    if (!c->folder) return true;
+    prompts_tick(c);
+    prompts_list_folder(c, NULL);
+    prompts_trim_disk(c, c->disk_limit, 0, NULL);
+    for (prompt_entry *e = c->entries; e; e = e->next)
         if (!prompts_file(c, e, NULL, err)) return false;
-    return true;
+    uint64_t latest = c->lost, latest_unsaved = c->lost;
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        if (e->origin == ORIGIN_OURS) latest = max_u64(latest, e->used);
+        if (!e->filed) latest_unsaved = max_u64(latest_unsaved, e->used);
+    }
+    return latest_unsaved < latest || latest == 0 ||
+           FAIL(err, INFER_ERROR_MEMORY,
+                "the latest conversation does not fit the %.1f MiB that %s may hold",
+                in_mib(c->disk_limit), c->folder);
 }
 
+// A new entry pushes out those that are worth more only if they can go to disk.
 static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
     uint64_t cost = prompts_memory_cost(&wanted->memo.header);
+    if (cost > c->memory_limit) return false;
+    if (c->memory_bytes + cost > c->memory_limit) prompts_list_folder(c, wanted);
     while (c->memory_bytes + cost > c->memory_limit) {
         prompt_entry *e = prompts_least(c, false, wanted);
         infer_error cause;
-        if (!e || cost > c->memory_limit || (!c->folder && !prompts_is_worth_less(e, wanted)))
-            return false;
-        if (c->folder && !prompts_file(c, e, wanted, &cause))
+        if (!e) return false;
+        if (!prompts_file(c, e, wanted, &cause) && c->warned_at != c->now) {
             log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
+            c->warned_at = c->now;
+        }
+        if (!e->filed && wanted->is_pending && !prompts_is_worth_less(e, wanted)) return false;
         prompts_release(c, e);
-        if (!e->filed) prompts_drop(c, e, false);
+        prompts_drop_if_empty(c, e);
     }
     wanted->memo.bytes =
         arena_reserve(&wanted->memory, memo_state_bytes(&wanted->memo.header), 1, NULL);
@@ -21436,10 +22376,15 @@ static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
 }
 
 prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens) {
-    prompt_entry *e = prompts_link(c, h);
+    prompt_entry *e = prompts_new_entry(c);
     if (!e) return NULL;
+    e->memo.header = *h;
     memcpy(e->tokens, tokens, memo_token_bytes(h));
+    e->rounding = h->rounding;
+    e->used = c->now;
     e->is_pending = true;
+    e->next = c->entries;
+    c->entries = e;
     if (prompts_allocate(c, e)) return e;
     prompts_drop(c, e, false);
     return NULL;
@@ -21449,71 +22394,26 @@ prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_tok
 
 bool prompts_fetch(prompt_cache *c, prompt_entry *e) {
     if (e->memo.bytes) return true;
-    char path[STORE_PATH_BYTES];
-    infer_token tokens[MEMO_PAGE_TOKENS];
-    infer_error cause = {INFER_ERROR_MEMORY, "the prompt cache has no memory for it"};
-    file f = {0};
-    prompts_path(c, &e->memo, path);
-    bool ok = prompts_allocate(c, e) && file_open(&f, path, &cause) &&
-              (f.size == memo_file_bytes(&e->memo.header) ||
-               FAIL(&cause, INFER_ERROR_FORMAT, "its size has changed")) &&
-              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, &cause);
-    file_close(&f);
-    if (ok) return true;
-    log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
+    infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
+    if (prompts_allocate(c, e) &&
+        (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
+        return true;
+    log_line(c->log, INFER_LOG_WARNING, "ignoring %s", cause.message);
     prompts_drop(c, e, cause.code == INFER_ERROR_FORMAT);
     return false;
 }
 
-// The name is a checksum of the header and the tokens.
-static bool prompts_index(prompt_cache *c, const char *path, infer_error *err) {
-    char expected[STORE_PATH_BYTES];
-    infer_token tokens[MEMO_PAGE_TOKENS];
-    memo m = {.tokens = tokens};
-    const memo_header *h = &m.header;
-    file f = {0};
-    bool ok = file_open(&f, path, err) && memo_read_header(&m.header, &f, 0, c->model, err) &&
-              (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
-              file_read(&f, tokens, sizeof *h, memo_token_bytes(h), err);
-    uint64_t used = max_u64(f.modified / 1000, 1);
-    file_close(&f);
-    if (!ok) return false;
-    prompts_path(c, &m, expected);
-    if (strcmp(path, expected) != 0)
-        return FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed");
-    prompt_entry *e = prompts_link(c, h);
-    if (!e) return FAIL(err, INFER_ERROR_MEMORY, "out of memory");
-    memcpy(e->tokens, tokens, memo_token_bytes(h));
-    e->used = e->filed = used;
-    e->is_marked = true; // it may have been
-    c->now = max_u64(c->now, used);
-    c->folder_bytes += prompts_file_cost(c, h);
-    return prompts_clear_folder(c, NULL, NULL);
-}
-
-// Files of other models and versions are left alone, and do not count against the limit.
 bool prompts_open(prompt_cache *c, infer_error *err) {
     if (!c->folder) return true;
     if (!store_prepare(c->folder, "keep prompts there", err)) return false;
-    char path[STORE_PATH_BYTES], own[24];
-    snprintf(own, sizeof own, "%016" PRIx64 "-", c->model);
-    DIR *folder = opendir(c->folder);
+    prompts_tick(c);
+    prompts_list_folder(c, NULL);
+    prompts_trim_disk(c, c->disk_limit, 0, NULL);
     int n_foreign = 0;
-    for (const struct dirent *found; folder && (found = readdir(folder));) {
-        const char *name = found->d_name, *suffix = strstr(name, PROMPTS_SUFFIX);
-        if (suffix != name + 2 * strlen(own) - 1) continue;
-        suffix += strlen(PROMPTS_SUFFIX);
-        if (store_is_partial(suffix)) store_remove_if_abandoned(folder, name);
-        if (*suffix) continue;
-        infer_error cause = {0};
-        snprintf(path, sizeof path, "%s/%.63s", c->folder, name);
-        if (strncmp(name, own, strlen(own)) != 0)
-            n_foreign++;
-        else if (!prompts_index(c, path, &cause))
-            log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
-        if (cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT) unlink(path);
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        n_foreign += e->origin == ORIGIN_FOREIGN;
+        c->now = max_u64(c->now, e->used);
     }
-    if (folder) closedir(folder);
     if (n_foreign > 0)
         log_line(c->log, INFER_LOG_NOTICE,
                  "ignoring %d files in %s, which are of another model or of other KV cache types",
@@ -21521,7 +22421,109 @@ bool prompts_open(prompt_cache *c, infer_error *err) {
     return true;
 }
 
-#undef PROMPTS_SUFFIX
+// ==== src/engine/proof.c
+// proof.c: checks stored state that has no digest of its weights, as in version 1 of the format.
+// The model computes some of that state again, and it must have the same bits.
+
+// Evaluates the memo's history afresh from before the memo, resuming from unproven entries too.
+static bool proof_evaluate(infer_session *s, const infer_token *before, const memo *m,
+                           infer_error *err) {
+    infer_model *model = s->model;
+    const memo_header *h = &m->header;
+    turnstile_enter(&model->turn);
+    bool ok = step_attach(s, err);
+    session_rewind(s, 0);
+    memmove(s->tokens, before, (size_t)h->start * sizeof *before);
+    memcpy(s->tokens + h->start, m->tokens, memo_token_bytes(h));
+    s->n_tokens = h->kind == MEMO_PAGE ? h->start + 1 : h->end; // it resumes before the last
+    s->next_checkpoint = 0;
+    s->has_lost_state = false;
+    ok = ok && (h->start == 0 || reuse_resume(s, 0, err));
+    turnstile_leave(&model->turn);
+    s->n_prompt = s->n_tokens = ok ? h->end : 0;
+    s->request = (request){.end = h->end};
+    return ok && step_evaluate(s, err);
+}
+
+bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m, bool *holds,
+                      infer_error *err) {
+    const memo_header *h = &m->header;
+    arena a = {.allocator = s->arena.allocator};
+    memo ours = {state_describe(s->model, (memo_kind)h->kind, h->first, h->end), NULL, NULL};
+    s->is_proving = true;
+    bool ok = (ours.bytes = arena_reserve(&a, memo_state_bytes(&ours.header), 1, err)) &&
+              proof_evaluate(s, before, m, err);
+    turnstile_enter(&s->model->turn);
+    ok = ok && state_move(s, &ours, h->kind == MEMO_PAGE ? PARCEL_PAGE : PARCEL_LIVE, false, err);
+    turnstile_leave(&s->model->turn);
+    *holds = ok && memcmp(ours.bytes, m->bytes, (size_t)h->size) == 0;
+    session_rewind(s, 0);
+    s->n_prompt = s->n_tokens = 0;
+    s->is_proving = false;
+    arena_free(&a);
+    return ok;
+}
+
+// Copies an entry, since the cache may drop it while the session evaluates. Without the memory for
+// that, or if the entry proves damaged, the copy has no bytes.
+static memo proof_copy_entry(prompt_cache *c, prompt_entry *e, arena *a) {
+    memo copy = {e->memo.header, NULL, NULL};
+    const memo_header *h = &copy.header;
+    if (!prompts_fetch(c, e) || !(copy.tokens = arena_reserve(a, memo_token_bytes(h), 1, NULL)) ||
+        !(copy.bytes = arena_reserve(a, (size_t)h->size, 1, NULL)))
+        return copy;
+    memcpy(copy.tokens, e->tokens, memo_token_bytes(h));
+    memcpy(copy.bytes, e->memo.bytes, (size_t)h->size);
+    return copy;
+}
+
+// Checks the first unproven entry of a prompt, or the last. `*holds` stays true if it has none.
+static bool proof_check_end(infer_session *s, const infer_token *tokens, int n_tokens, int which,
+                            bool *holds, infer_error *err) {
+    infer_model *m = s->model;
+    arena a = {.allocator = s->arena.allocator};
+    prompt_entry *ends[2];
+    turnstile_enter(&m->turn);
+    bool is_due = reuse_find_unproven(s, tokens, n_tokens, ends) && (!which || ends[1] != ends[0]);
+    memo copy = is_due ? proof_copy_entry(&m->prompts, ends[which], &a) : (memo){0};
+    turnstile_leave(&m->turn);
+    *holds = !is_due;
+    bool ok = !copy.bytes || proof_check_memo(s, tokens, &copy, holds, err);
+    arena_free(&a);
+    return ok;
+}
+
+// The first and the last entry stand for those between. Several models may have added to one
+// history, since they shared its identity.
+bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
+                        infer_error *err) {
+    infer_model *m = s->model;
+    prompt_entry *ends[2];
+    turnstile_enter(&m->turn);
+    bool is_due = m->prompts.folder && reuse_find_unproven(s, tokens, n_tokens, ends);
+    bool ok = !is_due || (step_attach(s, err) && reuse_remember(s, tokens, n_tokens, err));
+    turnstile_leave(&m->turn);
+    if (!ok || !is_due) return ok;
+
+    // The prompt may be the session's own history, which the checks overwrite.
+    arena a = {.allocator = s->arena.allocator};
+    infer_token *prompt = arena_reserve(&a, (size_t)n_tokens, sizeof *tokens, err);
+    if (!prompt) return false;
+    memcpy(prompt, tokens, (size_t)n_tokens * sizeof *tokens);
+    bool holds = true;
+    for (int which = 0; ok && holds && which < 2; which++)
+        ok = proof_check_end(s, prompt, n_tokens, which, &holds, err);
+    turnstile_enter(&m->turn);
+    if (ok) reuse_judge_unproven(s, prompt, n_tokens, holds ? ORIGIN_OURS : ORIGIN_FOREIGN);
+    turnstile_leave(&m->turn);
+    if (ok && !holds)
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "ignoring a conversation in %s, which other weights or other devices computed",
+                 m->prompts.folder);
+    memcpy(s->tokens, prompt, (size_t)n_tokens * sizeof *tokens); // for a caller that passed them
+    arena_free(&a);
+    return ok;
+}
 
 // ==== src/engine/reuse.c
 // reuse.c: what a session puts into the prompt cache, and what it takes from it.
@@ -21547,15 +22549,29 @@ static uint64_t reuse_least_bytes(const infer_model *m) {
            2 * (uint64_t)PROMPTS_ENTRY_BYTES;
 }
 
+static bool reuse_overflows(const infer_model_options *o) {
+    return !o->prompt_folder && o->prompt_overflow_folder && o->prompt_cache_limit > 0;
+}
+
+// The temporary file has room for one more full conversation than there are sessions.
+static int reuse_max_files(const infer_model *m) {
+    enum { SNAPSHOTS_KEPT = 8 };
+    uint64_t n = ((uint64_t)m->info.n_sessions + 1) *
+                 (uint64_t)(divide_up(m->info.n_ctx, MEMO_PAGE_TOKENS) + SNAPSHOTS_KEPT);
+    if (m->options.prompt_folder) return PROMPTS_MAX_FILES;
+    return reuse_overflows(&m->options) ? (int)min_u64(n, PROMPTS_MAX_FILES) : 0;
+}
+
 static uint64_t reuse_index_bytes(const infer_model *m) {
-    return m->options.prompt_folder ? (uint64_t)PROMPTS_MAX_FILES * PROMPTS_ENTRY_BYTES : 0;
+    return (uint64_t)reuse_max_files(m) * PROMPTS_ENTRY_BYTES;
 }
 
 uint64_t reuse_wanted_bytes(const infer_model *m) {
     uint64_t bytes = min_u64(m->options.prompt_cache_limit, UINT64_C(1) << 60);
-    return m->options.prompt_folder ? max_u64(bytes, reuse_least_bytes(m) + reuse_index_bytes(m))
-                                    : bytes;
+    return reuse_max_files(m) ? max_u64(bytes, reuse_least_bytes(m) + reuse_index_bytes(m)) : bytes;
 }
+
+static uint64_t reuse_get_digest(void *digest) { return digest_get(digest); }
 
 bool reuse_open(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
@@ -21563,23 +22579,50 @@ bool reuse_open(infer_model *m, infer_error *err) {
     uint64_t bytes = m->info.prompt_cache_bytes;
     if (reuse_wanted_bytes(m) == 0) return true;
     *c = (prompt_cache){
-        m->arena.allocator, &m->log, m->identity, bytes - min_u64(bytes, reuse_index_bytes(m)),
-        .folder_limit = o->prompt_folder_limit ? o->prompt_folder_limit : UINT64_C(64) << 30};
+        .allocator = m->arena.allocator,
+        .log = &m->log,
+        .model = m->identity,
+        .revision = m->digest.revision,
+        .get_digest = reuse_get_digest,
+        .user = &m->digest,
+        .memory_limit = bytes - min_u64(bytes, reuse_index_bytes(m)),
+        .disk_limit = o->prompt_folder_limit ? o->prompt_folder_limit : UINT64_C(64) << 30,
+        .max_files = reuse_max_files(m),
+    };
     if (c->memory_limit < reuse_least_bytes(m))
         log_line(&m->log, INFER_LOG_WARNING,
                  "the prompt cache has %.1f MiB, and needs %.1f MiB to be of use; give it more, or "
                  "shorten the context",
                  in_mib(bytes), in_mib(reuse_least_bytes(m) + reuse_index_bytes(m)));
-    c->n_found = m->info.n_ctx / MEMO_PAGE_TOKENS + 2;
-    return (!o->prompt_folder ||
-            (c->folder = arena_copy_string(&m->arena, o->prompt_folder, err))) &&
-           (m->keys = arena_alloc(&m->arena, (size_t)c->n_found, sizeof *m->keys, err)) &&
-           (c->found = arena_alloc(&m->arena, (size_t)c->n_found, sizeof(prompt_entry *), err)) &&
-           prompts_open(c, err);
+    size_t n_found = (size_t)(m->info.n_ctx / MEMO_PAGE_TOKENS) + 2;
+    if ((o->prompt_folder && !(c->folder = arena_copy_string(&m->arena, o->prompt_folder, err))) ||
+        (reuse_overflows(o) &&
+         !(c->overflow_folder = arena_copy_string(&m->arena, o->prompt_overflow_folder, err))) ||
+        !(m->keys = arena_alloc(&m->arena, n_found, sizeof *m->keys, err)) ||
+        !(c->found = arena_alloc(&m->arena, n_found, sizeof(prompt_entry *), err)))
+        return false;
+    c->n_found = (int)n_found;
+    if (!prompts_open(c, err)) return false;
+    for (const prompt_entry *e = c->entries; e; e = e->next)
+        digest_adopt(&m->digest, e->memo.header.revision, e->memo.header.digest);
+    return true;
 }
 
-// Sets each entry's n_matched to how far it agrees with the first n tokens, or to -1 if it follows
-// other tokens, and finds the best pages.
+// Whether a session may resume from an entry: only the same weights on the same kind of devices
+// give the same text.
+static bool reuse_trusts(const infer_session *s, prompt_entry *e, uint64_t rounding) {
+    if (e->origin == ORIGIN_CLAIMED && e->rounding == rounding) {
+        uint64_t digest = digest_get(&s->model->digest);
+        e->origin = digest == e->memo.header.digest ? ORIGIN_OURS
+                    : digest                        ? ORIGIN_FOREIGN
+                                                    : ORIGIN_UNPROVEN;
+    }
+    if (e->origin == ORIGIN_UNPROVEN) return s->is_proving;
+    return e->origin == ORIGIN_OURS && e->rounding == rounding;
+}
+
+// Sets each entry's n_matched to how far it agrees with the first n tokens, or to -1 if it is of no
+// use for them, and finds the best pages.
 static void reuse_search(const infer_session *s, const infer_token *tokens, int n) {
     infer_model *m = s->model;
     prompt_cache *c = &m->prompts;
@@ -21587,6 +22630,7 @@ static void reuse_search(const infer_session *s, const infer_token *tokens, int 
     for (size_t i = 0; i < (size_t)n / MEMO_PAGE_TOKENS; i++)
         hash_hmac(m->keys[i + 1], (text){(const char *)m->keys[i], SHA256_BYTES},
                   (text){(const char *)tokens + i * page_bytes, page_bytes});
+    const uint64_t rounding = state_rounding(m);
     memset(c->found, 0, (size_t)c->n_found * sizeof(prompt_entry *));
     for (prompt_entry *e = c->entries; e; e = e->next) {
         const memo_header *h = &e->memo.header;
@@ -21596,6 +22640,7 @@ static void reuse_search(const infer_session *s, const infer_token *tokens, int 
             !state_is_sound(m, h))
             continue;
         while (at < min_int(h->end, n) && e->tokens[at - h->start] == tokens[at]) at++;
+        if (!reuse_trusts(s, e, rounding)) continue;
         e->n_matched = at;
         if (h->kind == MEMO_PAGE && (!c->found[place] || at > c->found[place]->n_matched))
             c->found[place] = e;
@@ -21606,11 +22651,37 @@ static bool reuse_is_snapshot(const prompt_entry *e) {
     return e->memo.header.kind == MEMO_SNAPSHOT && e->n_matched == e->memo.header.end;
 }
 
+// After a search: how many of its tokens the pages that were found hold without a gap.
+static int reuse_reach(const prompt_cache *c) {
+    int reach = 0;
+    for (int place = 0; reach == place * MEMO_PAGE_TOKENS && c->found[place]; place++)
+        reach = c->found[place]->n_matched;
+    return reach;
+}
+
+// After a search: the last snapshot at or before `limit`, or NULL.
+static prompt_entry *reuse_last_snapshot(const prompt_cache *c, int limit) {
+    prompt_entry *last = NULL;
+    for (prompt_entry *e = c->entries; e; e = e->next)
+        if (reuse_is_snapshot(e) && e->n_matched <= limit &&
+            (!last || e->n_matched > last->n_matched))
+            last = e;
+    return last;
+}
+
+// After a search: whether resuming its tokens could use an entry.
+static bool reuse_serves(const prompt_cache *c, const prompt_entry *e) {
+    const memo_header *h = &e->memo.header;
+    if (h->kind != MEMO_PAGE) return reuse_is_snapshot(e);
+    return e->n_matched > h->start && e == c->found[h->start / MEMO_PAGE_TOKENS];
+}
+
 // ---- Putting in
 
 static prompt_entry *reuse_add(const infer_session *s, memo_kind kind, int first, int end) {
     memo_header h = state_describe(s->model, kind, first, end);
     memcpy(h.key, s->model->keys[h.start / MEMO_PAGE_TOKENS], sizeof h.key);
+    h.rounding = state_rounding(s->model);
     return prompts_add(&s->model->prompts, &h, s->tokens + h.start);
 }
 
@@ -21657,12 +22728,15 @@ static bool reuse_wants(const infer_session *s, int at) {
     return at % (at + REUSE_NEAR_TOKENS > s->n_tokens ? REUSE_NEAR_INTERVAL : interval) == 0;
 }
 
-static bool reuse_takes_snapshots(const infer_model *m) {
-    return m->prompts.found && network_needs_snapshots(&m->net);
+// State that this model did not compute by itself must not pass for its own.
+static bool reuse_may_keep(const infer_session *s) { return !s->is_imported && !s->is_proving; }
+
+static bool reuse_takes_snapshots(const infer_session *s) {
+    return s->model->prompts.found && network_needs_snapshots(&s->model->net) && reuse_may_keep(s);
 }
 
 int reuse_rows_to_snapshot(const infer_session *s, int most) {
-    if (!reuse_takes_snapshots(s->model) || !s->model->net.is_recurrent) return most;
+    if (!reuse_takes_snapshots(s) || !s->model->net.is_recurrent) return most;
     int n = 1;
     while (n < most && !reuse_wants(s, s->n_evaluated + n)) n++;
     return min_int(n, most);
@@ -21672,7 +22746,7 @@ bool reuse_follow(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     int first = m->net.is_recurrent ? s->n_evaluated : s->last_snapshot + 1;
     s->last_snapshot = s->n_evaluated;
-    for (int at = first; at <= s->n_evaluated && reuse_takes_snapshots(m); at++) {
+    for (int at = first; at <= s->n_evaluated && reuse_takes_snapshots(s); at++) {
         if (!reuse_wants(s, at) || !session_can_rewind(s, at)) continue;
         prompts_tick(&m->prompts);
         reuse_search(s, s->tokens, at);
@@ -21694,33 +22768,55 @@ static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
     return false;
 }
 
-// Counts what the cache has of these tokens as used at `time`.
-static void reuse_touch(const infer_session *s, const infer_token *tokens, int n, uint64_t time) {
-    prompt_cache *c = &s->model->prompts;
-    reuse_search(s, tokens, n);
+// The bytes that a history of `n` tokens needs to resume at its end: its pages, and the snapshots
+// at its end and at its checkpoint.
+static uint64_t reuse_needed_bytes(const infer_model *m, int n) {
+    memo_header page = state_describe(m, MEMO_PAGE, 0, MEMO_PAGE_TOKENS);
+    uint64_t page_bytes = memo_state_bytes(&page) + PROMPTS_ENTRY_BYTES;
+    uint64_t snapshot_bytes = reuse_least_bytes(m) - page_bytes;
+    return (uint64_t)divide_up(n, MEMO_PAGE_TOKENS) * page_bytes +
+           (network_needs_snapshots(&m->net) ? 2 * snapshot_bytes : 0);
+}
+
+// After a search: counts what serves it as used at `time`. Snapshots before `first_kept` count as a
+// little older than any that this use of the cache touches, so that they make way first.
+static void reuse_touch(prompt_cache *c, uint64_t time, int first_kept) {
     for (prompt_entry *e = c->entries; e; e = e->next) {
         const memo_header *h = &e->memo.header;
-        bool serves = h->kind == MEMO_PAGE
-                          ? e->n_matched > h->start && e == c->found[h->start / MEMO_PAGE_TOKENS]
-                          : reuse_is_snapshot(e) && e->used > 0;
-        if (serves) e->used = max_u64(e->used, time);
+        if (!reuse_serves(c, e) || e->used == 0) continue;
+        bool is_spare = h->kind == MEMO_SNAPSHOT && h->end < first_kept;
+        e->used = max_u64(e->used, is_spare ? c->now - 1 : time);
     }
 }
 
-bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer_error *err) {
+// Ranks what the next prompt will resume from above the session's history, and both above the rest.
+// A history that fits needs only its latest snapshots. One that does not is shortened from its end,
+// and then needs the earlier ones.
+static void reuse_rank(const infer_session *s, const infer_token *next, int n_next) {
     prompt_cache *c = &s->model->prompts;
-    const int n = s->n_evaluated;
-    if (n == 0) return true;
-    prompts_tick(c);
-    if (n_next > 0) reuse_touch(s, next, n_next, c->now + 1);
-    reuse_touch(s, s->tokens, n, c->now);
-    if (network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) return false;
-    for (int first = 0; first < n; first += MEMO_PAGE_TOKENS) {
-        int end = min_int(first + MEMO_PAGE_TOKENS, n);
+    uint64_t room = max_u64(c->memory_limit, c->max_files ? c->disk_limit : 0);
+    reuse_search(s, next, n_next);
+    const int reach = reuse_reach(c);
+    const prompt_entry *resumed = reuse_last_snapshot(c, min_int(reach, n_next - 1));
+    reuse_touch(c, c->now + 1, resumed ? resumed->n_matched : 0);
+    if (reach >= MEMO_PAGE_TOKENS) room -= min_u64(room, reuse_needed_bytes(s->model, reach));
+
+    reuse_search(s, s->tokens, s->n_evaluated);
+    int latest = s->checkpoint ? s->checkpoint : s->n_prompt - SESSION_CHECKPOINT_DISTANCE;
+    reuse_touch(c, c->now, reuse_needed_bytes(s->model, s->n_evaluated) <= room ? latest : 0);
+}
+
+static bool reuse_keep_pages(infer_session *s, infer_error *err) {
+    prompt_cache *c = &s->model->prompts;
+    for (int first = 0; first < s->n_evaluated; first += MEMO_PAGE_TOKENS) {
+        int end = min_int(first + MEMO_PAGE_TOKENS, s->n_evaluated);
         prompt_entry *const *old = &c->found[first / MEMO_PAGE_TOKENS];
         if (*old && (*old)->n_matched == end) continue;
         prompt_entry *e = reuse_add(s, MEMO_PAGE, first, end);
-        if (!e) break;
+        if (!e) {
+            c->lost = max_u64(c->lost, c->now);
+            break;
+        }
         bool ok = state_move(s, &e->memo, PARCEL_PAGE, false, err);
         prompts_settle(c, ok);
         if (!ok) return false;
@@ -21730,13 +22826,30 @@ bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer
     return true;
 }
 
+bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer_error *err) {
+    prompt_cache *c = &s->model->prompts;
+    const int n = s->n_evaluated;
+    if (n == 0 || !reuse_may_keep(s)) return true;
+    prompts_tick(c);
+    reuse_rank(s, next, n_next);
+    if ((network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) ||
+        !reuse_keep_pages(s, err))
+        return false;
+    if (c->lost >= c->now)
+        log_line(c->log, INFER_LOG_WARNING,
+                 "the prompt cache has no room for all of a conversation of %d tokens, so a part "
+                 "of it will be read again if it goes on",
+                 n);
+    return true;
+}
+
 // ---- Taking out
 
 // Returns the furthest that the session could resume from, and leaves the snapshot for that last
 // among what was found. Its own caches are right for `n_valid` tokens.
 static int reuse_choose(infer_session *s, int n_valid) {
     prompt_cache *c = &s->model->prompts;
-    int reach = n_valid, best = 0;
+    int reach = n_valid;
     reuse_search(s, s->tokens, s->n_tokens);
     for (int place = n_valid / MEMO_PAGE_TOKENS;
          reach >= place * MEMO_PAGE_TOKENS && c->found[place]; place++) {
@@ -21748,22 +22861,19 @@ static int reuse_choose(infer_session *s, int n_valid) {
     }
     reach = min_int(reach, s->n_tokens - 1);
     if (!network_needs_snapshots(&s->model->net)) return reach;
-    for (prompt_entry *e = c->entries; e; e = e->next)
-        if (reuse_is_snapshot(e) && e->n_matched <= reach && e->n_matched > best)
-            best = (c->found[c->n_found - 1] = e)->n_matched;
-    return best;
+    const prompt_entry *snapshot = c->found[c->n_found - 1] = reuse_last_snapshot(c, reach);
+    return snapshot ? snapshot->n_matched : 0;
 }
 
 // Snapshots that this prompt has outgrown will be the first to go.
 static void reuse_weigh(const infer_session *s, int resumed) {
     prompt_cache *c = &s->model->prompts;
     for (prompt_entry *e = c->entries; e; e = e->next) {
-        if (e->n_matched <= e->memo.header.start) continue;
-        if (e->memo.header.kind == MEMO_PAGE
-                ? e == c->found[e->memo.header.start / MEMO_PAGE_TOKENS]
-                : reuse_is_snapshot(e) && (e->n_matched >= resumed || reuse_wants(s, e->n_matched)))
+        if (!reuse_serves(c, e)) continue;
+        if (e->memo.header.kind == MEMO_PAGE || e->n_matched >= resumed ||
+            reuse_wants(s, e->n_matched))
             e->used = c->now;
-        else if (reuse_is_snapshot(e) && !e->is_marked)
+        else if (!e->is_marked)
             e->used = 0;
     }
 }
@@ -21773,6 +22883,8 @@ bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     const network *net = &s->model->net;
     prompt_cache *c = &s->model->prompts;
     s->has_lost_state = false;
+    if (s->is_imported && s->n_evaluated == 0) n_valid = 0;
+    if (n_valid == 0) s->is_imported = false;
     prompts_tick(c);
     for (;;) {
         int goal = reuse_choose(s, n_valid);
@@ -21795,7 +22907,44 @@ bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     }
 }
 
+// ---- Entries of unknown weights
+
+static void reuse_search_unproven(infer_session *s, const infer_token *tokens, int n_tokens) {
+    s->is_proving = true;
+    reuse_search(s, tokens, n_tokens);
+    s->is_proving = false;
+}
+
+bool reuse_find_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
+                         prompt_entry *ends[2]) {
+    const prompt_cache *c = &s->model->prompts;
+    reuse_search_unproven(s, tokens, n_tokens);
+    const int reach = reuse_reach(c);
+    ends[0] = ends[1] = NULL;
+    for (int place = 0; place * MEMO_PAGE_TOKENS < reach; place++) {
+        if (c->found[place]->origin != ORIGIN_UNPROVEN) continue;
+        ends[1] = c->found[place];
+        if (!ends[0]) ends[0] = ends[1];
+    }
+    prompt_entry *snapshot = reuse_last_snapshot(c, min_int(reach, n_tokens - 1));
+    if (snapshot && snapshot->origin == ORIGIN_UNPROVEN) ends[1] = snapshot;
+    if (!ends[0]) ends[0] = ends[1];
+    return ends[0] != NULL;
+}
+
+void reuse_judge_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
+                          prompt_origin origin) {
+    const prompt_cache *c = &s->model->prompts;
+    reuse_search_unproven(s, tokens, n_tokens);
+    for (prompt_entry *e = c->entries; e; e = e->next) {
+        if (e->origin != ORIGIN_UNPROVEN || !reuse_serves(c, e)) continue;
+        e->origin = origin;
+        e->rounding = state_rounding(s->model);
+    }
+}
+
 bool infer_session_remember(infer_session *session, infer_error *error) {
+    if (!argument_is_given(session, "session", error)) return false;
     infer_model *m = session->model;
     if (!m->prompts.found) return true;
     turnstile_enter(&m->turn);
@@ -21805,6 +22954,7 @@ bool infer_session_remember(infer_session *session, infer_error *error) {
 }
 
 bool infer_model_save_prompts(infer_model *model, infer_error *error) {
+    if (!argument_is_given(model, "model", error)) return false;
     turnstile_enter(&model->turn);
     bool ok = prompts_file_all(&model->prompts, error);
     turnstile_leave(&model->turn);
@@ -22141,6 +23291,8 @@ struct infer_sampler {
     arena memory;
     infer_sampler_options options;
     int n_vocab, n_blocks;
+    infer_token *suppressed;
+    int n_suppressed;
     uint64_t random_state;
     float *logits; // after biases, penalties and mask; -INFINITY fills the last block
     float best_logit;
@@ -22187,7 +23339,7 @@ static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, i
     return true;
 }
 
-static bool sampler_allocate(infer_sampler *s, infer_error *err) {
+static bool sampler_allocate(infer_sampler *s, const infer_token *suppressed, infer_error *err) {
     infer_sampler_options *o = &s->options;
     arena *a = &s->memory;
     size_t n_vocab = (size_t)s->n_vocab;
@@ -22196,6 +23348,11 @@ static bool sampler_allocate(infer_sampler *s, infer_error *err) {
         infer_logit_bias *copy = arena_reserve(a, (size_t)o->n_biases, sizeof *copy, err);
         if (!copy) return false;
         o->biases = memcpy(copy, o->biases, (size_t)o->n_biases * sizeof *copy);
+    }
+    if (s->n_suppressed) {
+        s->suppressed = arena_reserve(a, (size_t)s->n_suppressed, sizeof *suppressed, err);
+        if (!s->suppressed) return false;
+        memcpy(s->suppressed, suppressed, (size_t)s->n_suppressed * sizeof *suppressed);
     }
     if (penalises) {
         s->counts = arena_alloc(a, n_vocab, sizeof *s->counts, err);
@@ -22209,7 +23366,8 @@ static bool sampler_allocate(infer_sampler *s, infer_error *err) {
     return s->candidates != NULL;
 }
 
-infer_sampler *sampler_new(allocator host, int n_vocab, const infer_sampler_options *options,
+infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppressed,
+                           int n_suppressed, const infer_sampler_options *options,
                            infer_error *err) {
     infer_sampler_options o = options ? *options : (infer_sampler_options){0};
     if (!sampler_check_options(&o, n_vocab, err)) return NULL;
@@ -22226,12 +23384,13 @@ infer_sampler *sampler_new(allocator host, int n_vocab, const infer_sampler_opti
     s->options = o;
     s->n_vocab = n_vocab;
     s->n_blocks = divide_up(n_vocab, SAMPLER_BLOCK);
+    s->n_suppressed = n_suppressed;
     s->random_state = o.seed;
     float best_weight = 0x1p62F / (float)n_vocab, unit = 1.0F / SAMPLER_STEPS_PER_UNIT;
     for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * unit);
     for (int i = 0; i < SAMPLER_FAR / SAMPLER_FINE; i++)
         s->coarse[i] = best_weight * exponential((float)-i * unit * SAMPLER_FINE);
-    if (sampler_allocate(s, err)) return s;
+    if (sampler_allocate(s, suppressed, err)) return s;
     infer_sampler_free(s);
     return NULL;
 }
@@ -22247,7 +23406,7 @@ int sampler_candidates(const infer_sampler *sampler, int most) {
     const infer_sampler_options *o = &sampler->options;
     bool lifts = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
     for (int i = 0; i < o->n_biases; i++) lifts |= o->biases[i].bias > 0;
-    int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases +
+    int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases + sampler->n_suppressed +
                 (sampler->counts ? o->penalty_window : 0);
     return lifts || o->mask || n > most ? 0 : (int)n;
 }
@@ -22278,6 +23437,7 @@ static void sampler_adjust(infer_sampler *s, const float *logits, const infer_to
     for (int i = 0; i < o->n_biases; i++) s->logits[o->biases[i].token] += o->biases[i].bias;
     if (s->counts) sampler_penalise(s, history, n_history);
     if (o->mask) o->mask(o->user, s->logits, s->n_vocab);
+    for (int i = 0; i < s->n_suppressed; i++) s->logits[s->suppressed[i]] = -INFINITY;
 }
 
 // ---- Choosing. Every comparison with a logit is false for a NaN, which so is never a candidate.
@@ -22622,6 +23782,7 @@ static int session_count_same(const infer_session *s, const infer_token *tokens,
 // What differs only in the last reply is the same conversation, and is not worth keeping.
 int infer_session_prepare(infer_session *session, const infer_token *tokens, int n_tokens,
                           const int *marks, int n_marks, infer_error *error) {
+    if (!argument_is_given(session, "session", error)) return -1;
     infer_session *s = session;
     infer_model *m = s->model;
     if (n_marks < 0 || n_marks > INFER_MAX_MARKS || (n_marks > 0 && !marks)) {
@@ -22629,7 +23790,9 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
                   INFER_MAX_MARKS);
         return -1;
     }
-    if (!session_check_tokens(s, 0, tokens, n_tokens, error)) return -1;
+    if (!session_check_tokens(s, 0, tokens, n_tokens, error) ||
+        (m->prompts.found && !proof_check_prompt(s, tokens, n_tokens, error)))
+        return -1;
     for (s->n_marks = 0; s->n_marks < n_marks; s->n_marks++)
         s->marks[s->n_marks] = marks[s->n_marks];
     int n_same = session_count_same(s, tokens, n_tokens);
@@ -22641,6 +23804,7 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
     bool ok = step_attach(s, error);
     bool leaves =
         n_same < min_int(max_int(s->n_prompt - SESSION_CHECKPOINT_DISTANCE, 1), s->n_evaluated);
+    if (leaves && s->is_imported) n_same = 0; // what follows is then fit for the prompt cache
     ok = ok && (!leaves || reuse_remember(s, tokens, n_tokens, error)) &&
          reuse_resume(s, session_replace(s, tokens, n_tokens, n_same), error);
     s->last_snapshot = s->n_evaluated;
@@ -22650,7 +23814,9 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
 
 int infer_session_sync(infer_session *session, const infer_token *tokens, int n_tokens,
                        infer_error *error) {
-    if (!session_check_tokens(session, 0, tokens, n_tokens, error)) return -1;
+    if (!argument_is_given(session, "session", error) ||
+        !session_check_tokens(session, 0, tokens, n_tokens, error))
+        return -1;
     int n_same = session_count_same(session, tokens, n_tokens);
     if (infer_session_prepare(session, tokens, n_tokens, NULL, 0, error) < 0) return -1;
     return session_catch_up(session, (request){.n_tokens_before = n_same}, error);
@@ -22682,6 +23848,7 @@ static bool session_find_logits(infer_session *s, bool speculates, int n_candida
 }
 
 const float *infer_session_logits(infer_session *session, infer_error *error) {
+    if (!argument_is_given(session, "session", error)) return NULL;
     return session_find_logits(session, false, 0, error) ? session->logits : NULL;
 }
 
@@ -22702,6 +23869,7 @@ static void session_accept(infer_session *s, infer_token token) {
 // The new token is evaluated by the next call that needs it, so the last one of a reply is free.
 infer_token infer_session_generate(infer_session *session, infer_sampler *sampler,
                                    infer_error *error) {
+    if (!argument_is_given(session, "session", error)) return -1;
     if (!sampler || sampler_vocabulary_size(sampler) != session->model->net.n_vocab) {
         error_set(error, INFER_ERROR_ARGUMENT, "the sampler is NULL, or is for another vocabulary");
         return -1;
@@ -22717,14 +23885,15 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
 }
 
 const infer_session_info *infer_session_describe(infer_session *session) {
+    if (!session) return NULL;
     session->info.n_pending =
         session->n_tokens - session->n_evaluated + session_lacks_logits(session);
     return &session->info;
 }
 
 const infer_token *infer_session_tokens(const infer_session *session, int *n_tokens) {
-    if (n_tokens) *n_tokens = session->n_tokens;
-    return session->tokens;
+    if (n_tokens) *n_tokens = session ? session->n_tokens : 0;
+    return session ? session->tokens : NULL;
 }
 
 static bool session_check_span(const infer_span *spans, int index, infer_error *err) {
@@ -22841,6 +24010,11 @@ static bool session_file_write(infer_session *s, store_writer *w, infer_error *e
         {MEMO_MAGIC, MEMO_VERSION, m->identity, .kind = MEMO_HISTORY, .first = n, s->n_tokens},
         s->tokens,
         (uint8_t *)s->logits};
+    history.header.digest = digest_get(&s->model->digest);
+    history.header.revision = m->digest.revision;
+    turnstile_enter(&s->model->turn);
+    history.header.rounding = s->is_imported ? ROUNDING_MIXED : state_rounding(m);
+    turnstile_leave(&s->model->turn);
     if (s->has_logits && !s->n_candidates && n == s->n_tokens)
         history.header.size = (uint64_t)net->n_vocab * sizeof(float);
     memo_write(&history, w);
@@ -22863,7 +24037,9 @@ static bool session_file_write(infer_session *s, store_writer *w, infer_error *e
 }
 
 bool infer_session_save(infer_session *session, const char *path, infer_error *error) {
-    if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
+    if (!argument_is_given(session, "session", error) ||
+        !argument_is_given(path, "the session's path", error))
+        return false;
     if (!session_file_attach(session, error)) return false;
     store_writer w;
     store_begin(&w, path);
@@ -22899,6 +24075,16 @@ static bool session_file_get_history(infer_session *s, memo *m, const file *f, u
            session_check_tokens(s, 0, m->tokens, h->end, err);
 }
 
+// `*is_proven` is false if either side lacks a digest.
+static bool session_file_check_weights(infer_session *s, const memo_header *h, bool *is_proven,
+                                       infer_error *err) {
+    weight_digest *d = &s->model->digest;
+    digest_adopt(d, h->revision, h->digest);
+    *is_proven = h->digest && digest_get(d);
+    return !*is_proven || h->digest == digest_get(d) ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "it is of another model, whose weights differ");
+}
+
 // Pages must come in order, and the snapshot last.
 static bool session_file_is_due(const infer_session *s, const memo_header *h, int n_paged, int n) {
     if (!state_is_sound(s->model, h)) return false;
@@ -22907,6 +24093,21 @@ static bool session_file_is_due(const infer_session *s, const memo_header *h, in
                h->end == min_int(n_paged + MEMO_PAGE_TOKENS, n);
     return h->kind == MEMO_CHECKPOINT ? s->model->net.is_recurrent && h->end <= n
                                       : h->kind == MEMO_SNAPSHOT && h->end == n;
+}
+
+// Whether this model computes the file's first page, bit for bit.
+static bool session_file_prove(infer_session *s, int n, const file *f, uint64_t offset, bool *holds,
+                               infer_error *err) {
+    arena a = {.allocator = s->arena.allocator};
+    memo page;
+    bool ok = memo_read_header(&page.header, f, offset, s->model->identity, err) &&
+              (session_file_is_due(s, &page.header, 0, n) ||
+               FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset)) &&
+              session_file_get(&page, f, &offset, &a, err) &&
+              proof_check_memo(s, page.tokens, &page, holds, err);
+    *holds = ok && *holds && page.header.size > 0;
+    arena_free(&a);
+    return ok;
 }
 
 static bool session_file_get_state(infer_session *s, int n, const file *f, uint64_t offset,
@@ -22930,25 +24131,36 @@ static bool session_file_get_state(infer_session *s, int n, const file *f, uint6
 }
 
 bool infer_session_restore(infer_session *session, const char *path, infer_error *error) {
-    if (!path) return FAIL(error, INFER_ERROR_ARGUMENT, "the session's path is NULL");
+    if (!argument_is_given(session, "session", error) ||
+        !argument_is_given(path, "the session's path", error))
+        return false;
     infer_session *s = session;
     arena a = {.allocator = s->arena.allocator};
     file f = {0};
     memo history;
     const memo_header *h = &history.header;
     uint64_t offset = 0;
+    bool is_proven = false;
     bool ok = file_open(&f, path, error) &&
               session_file_get_history(s, &history, &f, &offset, &a, error) &&
-              session_file_attach(s, error);
+              session_file_check_weights(s, h, &is_proven, error) && session_file_attach(s, error);
     if (ok) {
+        // State of unknown weights is taken if its start can be reproduced. Otherwise the history
+        // is evaluated again. Its logits are never taken, as they depend on later weights too.
+        bool has_state = is_proven || h->first == 0;
+        ok = has_state || session_file_prove(s, h->first, &f, offset, &has_state, error);
+        const int n_evaluated = has_state ? h->first : 0;
         session_rewind(s, 0);
         memcpy(s->tokens, history.tokens, memo_token_bytes(h));
         memcpy(s->logits, history.bytes, (size_t)h->size);
-        ok = session_file_get_state(s, h->first, &f, offset, error);
+        ok = ok && session_file_get_state(s, n_evaluated, &f, offset, error);
         s->n_prompt = s->n_tokens = ok ? h->end : 0;
-        s->n_evaluated = s->last_snapshot = h->first;
-        s->has_logits = h->size > 0;
+        s->n_evaluated = s->last_snapshot = n_evaluated;
+        s->has_logits = is_proven && h->size > 0;
         s->next_checkpoint = s->n_marks = s->n_candidates = 0;
+        turnstile_enter(&s->model->turn);
+        s->is_imported = n_evaluated > 0 && is_proven && h->rounding != state_rounding(s->model);
+        turnstile_leave(&s->model->turn);
         if (!ok) step_forget(s);
     }
     if (!ok) error_prefix(error, path);
@@ -23198,7 +24410,7 @@ bool speculation_plan(infer_session *first, int n_rows, infer_error *err) {
 // split.c: whether several machines divide a model by layers or by tensors.
 
 // A layer split keeps the bits, and asks less of the link, so it is given up only for this gain.
-#define SPLIT_LEAST_GAIN 1.03
+#define SPLIT_LEAST_GAIN 1.15
 
 // What a split has room for, which its predicted speed leaves out.
 typedef struct split_room {
@@ -23288,6 +24500,62 @@ static bool split_can_cut(const infer_model *m, infer_error *err) {
     return ok;
 }
 
+// ---- The choice that the workers remember
+
+// A checksum of what the machines are, which leaves out all that is measured.
+static uint64_t split_describe_machines(const infer_model *m) {
+    uint64_t sum = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_offer *o = &n->offer;
+        const int32_t facts[] = {(int32_t)o->n_threads, o->gpu.n_layers, o->gpu.n_cpu_moe};
+        const char *names[] = {n->info.address ? n->info.address : "", o->isa, o->gpu.name};
+        sum = hash_checksum(sum, facts, sizeof facts);
+        for (int i = 0; i < COUNT_OF(names); i++)
+            sum = hash_checksum(sum, names[i], strlen(names[i]));
+    }
+    return max_u64(sum, 1);
+}
+
+// Timings wander, so only one that is several times what it was tells of another link.
+static bool split_times_differ(double a, double b) { return fmax(a, b) > 4 * fmin(a, b) + 200e-6; }
+
+static bool split_is_same_link(const wire_choice *last, const infer_node_info *now) {
+    const double n_bytes = 128 << 10;
+    return !split_times_differ(last->round_trip, now->round_trip) &&
+           !split_times_differ(n_bytes / last->link_rate, n_bytes / now->link_rate);
+}
+
+// The choice that all workers remember for these machines and links, or NULL.
+static const wire_choice *split_recall(const infer_model *m) {
+    const wire_choice *first = &m->nodes[1].offer.choice;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_choice *last = &n->offer.choice;
+        if (last->machines != split_describe_machines(m) ||
+            last->takes_tensors != first->takes_tensors || !split_is_same_link(last, &n->info))
+            return NULL;
+    }
+    return first;
+}
+
+static bool split_measure_links(infer_model *m, infer_error *err) {
+    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes && n->device; n++) {
+        remote *r = (remote *)n->device;
+        if (!remote_measure_again(r, err)) return false;
+        n->info.round_trip = r->round_trip;
+        n->info.link_rate = r->link_rate;
+    }
+    return true;
+}
+
+static bool split_remember(const infer_model *m, infer_error *err) {
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_choice choice = {split_describe_machines(m), model_splits_tensors(m),
+                                    (float)n->info.round_trip, (float)n->info.link_rate};
+        if (!remote_tell_choice((remote *)n->device, choice, err)) return false;
+    }
+    return true;
+}
+
 // ---- Choosing
 
 static bool split_by_layers(infer_model *m, infer_error *err) {
@@ -23334,13 +24602,14 @@ static bool split_give_up(infer_model *m, const char *obstacle, infer_error *err
 }
 
 // Equal parts let the smallest machine set the context and what the GPUs hold, where layers can
-// move to a larger one.
-static bool split_check_room(split_room layers, split_room tensors, infer_error *err) {
-    if (tensors.n_ctx < layers.n_ctx - layers.n_ctx / 4)
+// move to a larger one. `tolerance` is the part of either that tensors may lose.
+static bool split_check_room(split_room layers, split_room tensors, double tolerance,
+                             infer_error *err) {
+    if (tensors.n_ctx < (1 - tolerance) * layers.n_ctx)
         return FAIL(err, INFER_ERROR_MEMORY,
                     "a tensor split would cut the context from %d tokens to %d", layers.n_ctx,
                     tensors.n_ctx);
-    return tensors.evicted <= 1.25 * layers.evicted ||
+    return tensors.evicted <= (1 + tolerance) * layers.evicted ||
            FAIL(err, INFER_ERROR_MEMORY,
                 "a tensor split would leave more of the weights off the GPUs");
 }
@@ -23356,15 +24625,24 @@ static bool split_meet_or_give_up(infer_model *m, infer_error *err) {
     return team_reconnect(m, err) && split_give_up(m, cause->message, err);
 }
 
-static bool split_take_faster(infer_model *m, const split_room rooms[2], infer_error *err) {
+// Free memory varies too, so a tensor split that was chosen before may lose more of it.
+static bool split_take_faster(infer_model *m, const split_room rooms[2], const wire_choice *last,
+                              infer_error *err) {
     const infer_prediction *layers = &m->info.by_layers, *tensors = &m->info.by_tensors;
     if (tensors->obstacle) return split_give_up(m, tensors->obstacle, err);
-    bool takes_tensors = tensors->decode > SPLIT_LEAST_GAIN * layers->decode;
+    bool takes_tensors =
+        layers->obstacle ||
+        (last ? last->takes_tensors : tensors->decode >= SPLIT_LEAST_GAIN * layers->decode);
     infer_error lack;
-    if (takes_tensors && !layers->obstacle && !split_check_room(rooms[0], rooms[1], &lack))
+    if (takes_tensors && !layers->obstacle &&
+        !split_check_room(rooms[0], rooms[1], last ? 0.5 : 0.25, &lack))
         return split_give_up(m, lack.message, err);
     if (layers->obstacle)
         log_line(&m->log, INFER_LOG_NOTICE, "splitting by tensors, as the layers do not fit");
+    else if (last)
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "splitting by %s, as was chosen before for this model and these machines",
+                 takes_tensors ? "tensors" : "layers");
     else
         log_line(&m->log, INFER_LOG_NOTICE,
                  "splitting by %s, as decoding is predicted at %.1f tokens a second by layers and "
@@ -23383,8 +24661,16 @@ bool split_choose(infer_model *m, infer_error *err) {
     if (is_open && !is_plan && !split_can_cut(m, &m->obstacles[1]))
         return split_give_up(m, m->obstacles[1].message, err);
     split_room rooms[2] = {{0}};
-    if (is_several && (is_plan || is_open) && !split_predict(m, rooms, err)) return false;
-    if (is_open) return split_take_faster(m, rooms, err);
+    if (is_several && (is_plan || is_open) &&
+        !(split_measure_links(m, err) && split_predict(m, rooms, err)))
+        return false;
+    if (is_open) {
+        const wire_choice *last = split_recall(m);
+        const bool was_by_tensors = last && last->takes_tensors;
+        if (!split_take_faster(m, rooms, last, err)) return false;
+        bool is_new = !last || was_by_tensors != model_splits_tensors(m);
+        return is_plan || !is_new || split_remember(m, err);
+    }
     if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
     return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
 }
@@ -23404,6 +24690,13 @@ static parcel state_parcel(int session, const memo_header *h, parcel_kind kind, 
 static size_t state_bytes(const plan *p, const memo_header *h) {
     const parcel x = state_parcel(0, h, h->kind == MEMO_PAGE ? PARCEL_PAGE : PARCEL_LIVE, false);
     return parcel_bytes(&x, p, (block_range){0, p->net->n_blocks});
+}
+
+uint64_t state_rounding(const infer_model *m) {
+    bool has_gpu = m->nodes[0].demand.gpu.buffers > 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        has_gpu |= n->device && ((const remote *)n->device)->offer.gpu.room > 0;
+    return (has_gpu ? ROUNDING_GPU : 0) + (model_splits_tensors(m) ? (uint64_t)m->info.n_nodes : 0);
 }
 
 memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end) {
@@ -23536,6 +24829,7 @@ static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) 
 
     s->n_evaluated += n_rows;
     s->n_written = max_int(span.position > 0 ? s->n_written : 0, span.position + span.n_rows);
+    s->is_imported &= span.position > 0;
     s->restore = false;
     s->has_logits = s->n_evaluated == s->n_tokens;
     s->logits = s->rows;
@@ -23601,7 +24895,7 @@ void step_forget(infer_session *s) {
     s->request.n_to_do = s->request.end;
     s->n_starts = 0;
     s->has_lost_state = true;
-    s->has_logits = s->restore = false;
+    s->has_logits = s->restore = s->is_imported = false;
     s->draft = (draft_session){.features = s->draft.features};
 }
 
@@ -23976,10 +25270,13 @@ typedef struct visit {
     arena arena;
     wire_offer offer; // with its speed
     door *door;
+    note_memory *note_memory; // or NULL
 
     uint8_t *scratch;
     gguf gguf;
     supply supply;
+    cache model_cache; // for notes, since a shard gives the supply's another stamp
+    notebook notes;
     network net;
     plan plan;
     block_range blocks;
@@ -24013,6 +25310,7 @@ INFER_PRIVATE void visit_free(visit *v);
 
 // Each takes the payload of its frame and answers it.
 INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool visit_note_choice(visit *v, infer_error *err);
 INFER_PRIVATE bool visit_time(visit *v, frame f, infer_error *err);
 INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
 
@@ -24144,6 +25442,7 @@ static bool visit_answer(visit *v, frame f, infer_error *err) {
         return channel_read(c, v->scratch, f.size, err) &&
                channel_send(c, FRAME_DONE, NULL, 0, err);
     if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
+    if (f.type == FRAME_CHOICE && has_offered && !v->device) return visit_note_choice(v, err);
     if (f.type == FRAME_TRIAL && has_offered && !v->device) return visit_time(v, f, err);
     if (f.type == FRAME_MEET && has_offered && !v->device && !v->meet.rank)
         return visit_meet(v, f, err);
@@ -24200,9 +25499,11 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
         !channel_read(v->channel, header, size, err))
         return false;
+    v->model_cache =
+        (cache){o->weight_cache, model.stamp, o->weight_cache_limit, .revision = model.revision};
+    v->notes = (notebook){&v->model_cache, v->note_memory, model.place};
     v->supply = (supply){.channel = v->channel,
-                         .cache = {o->weight_cache, model.stamp, .limit = o->weight_cache_limit},
-                         .place = model.place,
+                         .cache = v->model_cache,
                          .log = v->log,
                          .scratch = v->scratch,
                          .memory = {.allocator = v->arena.allocator}};
@@ -24217,9 +25518,17 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
     v->offer.gpu = v->local.gpu;
     snprintf(v->offer.isa, sizeof v->offer.isa, "%s", v->local.cpu.kernels->name);
-    v->offer.remembered = supply_recall(&v->supply);
+    notes_read(&v->notes, NOTE_LAYERS, &v->offer.remembered, sizeof v->offer.remembered);
+    notes_read(&v->notes, NOTE_CHOICE, &v->offer.choice, sizeof v->offer.choice);
     machine_find_pools(v->offer.pools, o->memory_limit, "");
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
+}
+
+bool visit_note_choice(visit *v, infer_error *err) {
+    wire_choice choice;
+    if (!channel_read(v->channel, &choice, sizeof choice, err)) return false;
+    notes_write(&v->notes, NOTE_CHOICE, &choice, sizeof choice);
+    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
 bool visit_time(visit *v, frame f, infer_error *err) {
@@ -24306,10 +25615,26 @@ static void visit_report(void *user, uint64_t done, uint64_t total) {
 
 static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code != INFER_OK; }
 
+// Reads all of the worker's own copy, unless neither machine's files have changed since it last
+// did.
+static bool visit_check_own_copy(visit *v, infer_error *err) {
+    const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->model_cache.revision};
+    uint64_t checked[2];
+    notes_read(&v->notes, NOTE_OWN_COPY, checked, sizeof checked);
+    if (memcmp(checked, revisions, sizeof checked) == 0) return true;
+    log_line(v->log, INFER_LOG_NOTICE, "comparing %s with the first machine's copy, this once",
+             v->options->model_path);
+    for (int i = 0; i < v->gguf.n_tensors; i++)
+        if (!supply_compare_tensor(&v->supply, &v->gguf, i, err)) return false;
+    notes_write(&v->notes, NOTE_OWN_COPY, revisions, sizeof revisions);
+    return true;
+}
+
 static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
     supply *s = &v->supply;
     if (!supply_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
-    supply_remember(s, load);
+    if (v->options->model_path && !visit_check_own_copy(v, err)) return false;
+    if (load->n_machines) notes_write(&v->notes, NOTE_LAYERS, load, sizeof *load);
     v->device = local_new(&v->local, &(monitor){v, visit_report, visit_has_failed}, err);
     supply_release(s);
     if (v->fault.code) *err = v->fault;
@@ -24452,6 +25777,7 @@ struct infer_worker {
     logger log;
     pthread_mutex_t logging;
     door door;
+    note_memory notes;
     transport *transports[WORKER_MAX_TRANSPORTS];
     bool has_door, has_gpu;
 };
@@ -24540,7 +25866,9 @@ void infer_worker_free(infer_worker *worker) {
     arena_free(&worker->arena);
 }
 
-const char *infer_worker_address(const infer_worker *worker) { return worker->door.listener.name; }
+const char *infer_worker_address(const infer_worker *worker) {
+    return worker ? worker->door.listener.name : "";
+}
 
 // The caller is dismissed first, so that the next is not turned away while memory is given back.
 static void worker_serve(infer_worker *w, caller *c) {
@@ -24549,9 +25877,14 @@ static void worker_serve(infer_worker *w, caller *c) {
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
     bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    visit v = {&w->options,     &w->log,  name,
-               &c->channel,     w->local, .arena = {.allocator = w->arena.allocator},
-               .door = &w->door};
+    visit v = {&w->options,
+               &w->log,
+               name,
+               &c->channel,
+               w->local,
+               .arena = {.allocator = w->arena.allocator},
+               .door = &w->door,
+               .note_memory = &w->notes};
     if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
     infer_error told = cause;
     char context[32 + TCP_NAME_BYTES] = "it says of this machine";
@@ -24571,9 +25904,12 @@ static void worker_serve(infer_worker *w, caller *c) {
 }
 
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
-    if (!door_start(&worker->door, error)) return false;
+    if (!argument_is_given(worker, "worker", error) || !door_start(&worker->door, error))
+        return false;
     for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
     return true;
 }
 
-void infer_worker_stop(infer_worker *worker) { door_close(&worker->door); }
+void infer_worker_stop(infer_worker *worker) {
+    if (worker) door_close(&worker->door);
+}

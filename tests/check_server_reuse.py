@@ -136,6 +136,18 @@ def test_edited_user_message():
         assert cached(server.chat([*past, user(asked), *work, user("<plan mode> Go on.")])) >= start
 
 
+def test_a_side_request_beside_a_conversation_larger_than_the_cache():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server("--cache-ram", 1, variables={"TMPDIR": folder}) as server,
+    ):
+        asked = [user(story(0, 30000))]
+        server.chat(asked, max_tokens=1)
+        server.chat([{"role": "system", "content": "A title?"}], max_tokens=1)
+        assert evaluated(server.chat(asked, max_tokens=1)) <= 16, server.log()
+        assert not list(Path(folder).iterdir())
+
+
 def test_disconnect_keeps_the_work():
     with Server("--keep-alive", 0.002, "-b", 32) as server:
         asked = {"messages": [user(story(0, 45000))], "stream": True}

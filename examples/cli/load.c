@@ -10,6 +10,7 @@
 #include <math.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -118,6 +119,8 @@ static void add_serving(infer_model_options *wanted, const cli_options *options)
     wanted->prompt_cache_limit =
         options->cache_mebibytes < 0 ? (uint64_t)1 << 60 : (uint64_t)options->cache_mebibytes << 20;
     wanted->prompt_folder = options->cache_dir;
+    const char *temporary = getenv("TMPDIR");
+    wanted->prompt_overflow_folder = temporary && *temporary ? temporary : "/var/tmp";
     wanted->prompt_folder_limit = isnan(options->cache_limit) ? 0 : (uint64_t)options->cache_limit;
     wanted->snapshot_interval = options->snapshot_interval;
 }

@@ -46,8 +46,7 @@ static void announce(const server *s, const service *offered, const server_limit
     if (limits->body_bytes < HTTP_MAX_BODY)
         note("to fit the memory, a request may have %s", size_text(limits->body_bytes).text);
     note("%d request%s at once, each with a context of %d; replies are parsed as %s",
-         info->n_sessions, info->n_sessions == 1 ? "" : "s", info->n_ctx,
-         dialect_name(dialect_detect(offered->source)));
+         info->n_sessions, info->n_sessions == 1 ? "" : "s", info->n_ctx, server_dialect(s));
     if (server_is_exposed(s))
         note("warning: anyone who can reach %s may use the model; see --api-key",
              server_address(s));

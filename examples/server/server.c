@@ -221,6 +221,8 @@ bool server_load(server *s, const service *offered, const server_limits *limits,
     return s->service.scheduler != NULL;
 }
 
+const char *server_dialect(const server *s) { return dialect_name(s->service.dialect); }
+
 bool server_run(server *s, infer_error *error) {
     if (s->is_stopping) scheduler_stop(s->service.scheduler); // the accepting thread may be gone
     return scheduler_run(s->service.scheduler, error);
