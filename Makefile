@@ -26,7 +26,7 @@ COMPILE = $(CC) -std=c11 $(WARNINGS) $(FEATURES) $(CFLAGS) -MMD -MP
 LIBS = -pthread -lm $(if $(VULKAN),-ldl)
 LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
 
-LAYERS = base model plan cpu vulkan net engine
+LAYERS = base os model tokenizer plan cpu vulkan node placement cluster state decode engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
 C_TESTS = $(patsubst %.c,$(BUILD)/%,$(filter-out $(LEFT_OUT),$(wildcard tests/test_*.c)))

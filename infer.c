@@ -239,10 +239,120 @@ void list_append(char *list, size_t capacity, const char *item) {
     snprintf(list + used, capacity - used, "%s%s", used ? ", " : "", item);
 }
 
-// ==== src/base/file.c
+// ==== src/base/hash.c
+// hash.c: see hash.h. SHA-256 is FIPS 180-4 and HMAC is RFC 2104; both see only short messages.
+
+// ==== src/base/hash.h
+// hash.h: a quick checksum against accidents, and HMAC-SHA-256 against adversaries.
+#ifndef INFER_HASH_H
+#define INFER_HASH_H
+
+
+enum { SHA256_BYTES = 32 };
+
+// Chain calls by passing each result on as `seed`; where the pieces are cut then matters.
+// Weight caches store these values, so the function must never change.
+INFER_PRIVATE uint64_t hash_checksum(uint64_t seed, const void *data, size_t size);
+
+INFER_PRIVATE void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message);
+
+#endif
+
+// Each step can be undone given the word, so a change to any one word changes the result.
+static uint64_t hash_mix(uint64_t state, uint64_t word) {
+    state = (state ^ word) * 0x9e3779b97f4a7c15;
+    return state ^ state >> 29;
+}
+
+// Four chains hide the latency of the multiplication.
+uint64_t hash_checksum(uint64_t seed, const void *data, size_t size) {
+    uint64_t chains[4] = {1, 2, 3, 4}, words[4];
+    const uint8_t *bytes = data;
+    for (size_t at = 0; at < size; at += sizeof words) {
+        if (size - at >= sizeof words)
+            memcpy(words, bytes + at, sizeof words);
+        else
+            memcpy(memset(words, 0, sizeof words), bytes + at, size - at);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) chains[i] = hash_mix(chains[i], words[i]);
+    }
+    for (int i = 0; i < 4; i++) seed = hash_mix(seed, chains[i]);
+    return hash_mix(seed, size);
+}
+
+enum { SHA256_BLOCK = 64 };
+
+static uint32_t sha256_turn(uint32_t x, int bits) { return x >> bits | x << (32 - bits); }
+
+static void sha256_absorb(uint32_t state[8], const uint8_t block[SHA256_BLOCK]) {
+    // The fractions of the cube roots of the first 64 primes.
+    static const uint32_t roots[64] = {
+        0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4,
+        0xab1c5ed5, 0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe,
+        0x9bdc06a7, 0xc19bf174, 0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f,
+        0x4a7484aa, 0x5cb0a9dc, 0x76f988da, 0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7,
+        0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967, 0x27b70a85, 0x2e1b2138, 0x4d2c6dfc,
+        0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85, 0xa2bfe8a1, 0xa81a664b,
+        0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070, 0x19a4c116,
+        0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
+        0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7,
+        0xc67178f2};
+    uint32_t w[64], v[8];
+    memcpy(w, block, SHA256_BLOCK);
+    memcpy(v, state, sizeof v);
+    for (int i = 0; i < 16; i++) w[i] = __builtin_bswap32(w[i]);
+    for (int i = 16; i < 64; i++) {
+        uint32_t far = w[i - 15], near = w[i - 2];
+        w[i] = w[i - 16] + (sha256_turn(far, 7) ^ sha256_turn(far, 18) ^ far >> 3) + w[i - 7] +
+               (sha256_turn(near, 17) ^ sha256_turn(near, 19) ^ near >> 10);
+    }
+    for (int i = 0; i < 64; i++) {
+        uint32_t a = v[0], e = v[4];
+        uint32_t choice = (e & v[5]) | (~e & v[6]), majority = (a & v[1]) | ((a | v[1]) & v[2]);
+        uint32_t sum = v[7] + (sha256_turn(e, 6) ^ sha256_turn(e, 11) ^ sha256_turn(e, 25)) +
+                       choice + roots[i] + w[i];
+        memmove(v + 1, v, 7 * sizeof *v);
+        v[4] += sum;
+        v[0] = sum + (sha256_turn(a, 2) ^ sha256_turn(a, 13) ^ sha256_turn(a, 22)) + majority;
+    }
+    for (int i = 0; i < 8; i++) state[i] += v[i];
+}
+
+// The digest of one whole block, if there is one, followed by `rest`.
+static void sha256(uint8_t digest[SHA256_BYTES], const uint8_t *first, text rest) {
+    // The fractions of the square roots of the first 8 primes.
+    uint32_t state[8] = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
+                         0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
+    uint64_t bits = __builtin_bswap64(8 * ((uint64_t)rest.size + (first ? SHA256_BLOCK : 0)));
+    if (first) sha256_absorb(state, first);
+    for (; rest.size >= SHA256_BLOCK; rest.data += SHA256_BLOCK, rest.size -= SHA256_BLOCK)
+        sha256_absorb(state, (const uint8_t *)rest.data);
+    uint8_t tail[2 * SHA256_BLOCK] = {0};
+    size_t size = rest.size + 1 + sizeof bits <= SHA256_BLOCK ? SHA256_BLOCK : sizeof tail;
+    memcpy(tail, rest.data, rest.size);
+    tail[rest.size] = 0x80;
+    memcpy(tail + size - sizeof bits, &bits, sizeof bits);
+    for (size_t at = 0; at < size; at += SHA256_BLOCK) sha256_absorb(state, tail + at);
+    for (int i = 0; i < 8; i++) state[i] = __builtin_bswap32(state[i]);
+    memcpy(digest, state, SHA256_BYTES);
+}
+
+void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message) {
+    uint8_t padded[SHA256_BLOCK] = {0}, inner[SHA256_BYTES];
+    if (key.size > SHA256_BLOCK)
+        sha256(padded, NULL, key);
+    else
+        memcpy(padded, key.data, key.size);
+    for (int i = 0; i < SHA256_BLOCK; i++) padded[i] ^= 0x36;
+    sha256(inner, padded, message);
+    for (int i = 0; i < SHA256_BLOCK; i++) padded[i] ^= 0x36 ^ 0x5c;
+    sha256(mac, padded, (text){(const char *)inner, sizeof inner});
+}
+
+// ==== src/os/file.c
 // file.c: reads with pread unless asked to map, so a file that shrinks is an error, not a SIGBUS.
 
-// ==== src/base/file.h
+// ==== src/os/file.h
 // file.h: bytes to read, from a path or from the caller's memory, and temporary files.
 #ifndef INFER_FILE_H
 #define INFER_FILE_H
@@ -287,22 +397,6 @@ INFER_PRIVATE void file_close(file *f);
 
 #endif
 
-
-// ==== src/base/hash.h
-// hash.h: a quick checksum against accidents, and HMAC-SHA-256 against adversaries.
-#ifndef INFER_HASH_H
-#define INFER_HASH_H
-
-
-enum { SHA256_BYTES = 32 };
-
-// Chain calls by passing each result on as `seed`; where the pieces are cut then matters.
-// Weight caches store these values, so the function must never change.
-INFER_PRIVATE uint64_t hash_checksum(uint64_t seed, const void *data, size_t size);
-
-INFER_PRIVATE void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message);
-
-#endif
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -427,105 +521,11 @@ void file_close(file *f) {
     *f = (file){.name = f->name, .size = f->size};
 }
 
-// ==== src/base/hash.c
-// hash.c: see hash.h. SHA-256 is FIPS 180-4 and HMAC is RFC 2104; both see only short messages.
-
-// Each step can be undone given the word, so a change to any one word changes the result.
-static uint64_t hash_mix(uint64_t state, uint64_t word) {
-    state = (state ^ word) * 0x9e3779b97f4a7c15;
-    return state ^ state >> 29;
-}
-
-// Four chains hide the latency of the multiplication.
-uint64_t hash_checksum(uint64_t seed, const void *data, size_t size) {
-    uint64_t chains[4] = {1, 2, 3, 4}, words[4];
-    const uint8_t *bytes = data;
-    for (size_t at = 0; at < size; at += sizeof words) {
-        if (size - at >= sizeof words)
-            memcpy(words, bytes + at, sizeof words);
-        else
-            memcpy(memset(words, 0, sizeof words), bytes + at, size - at);
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; i++) chains[i] = hash_mix(chains[i], words[i]);
-    }
-    for (int i = 0; i < 4; i++) seed = hash_mix(seed, chains[i]);
-    return hash_mix(seed, size);
-}
-
-enum { SHA256_BLOCK = 64 };
-
-static uint32_t sha256_turn(uint32_t x, int bits) { return x >> bits | x << (32 - bits); }
-
-static void sha256_absorb(uint32_t state[8], const uint8_t block[SHA256_BLOCK]) {
-    // The fractions of the cube roots of the first 64 primes.
-    static const uint32_t roots[64] = {
-        0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4,
-        0xab1c5ed5, 0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe,
-        0x9bdc06a7, 0xc19bf174, 0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f,
-        0x4a7484aa, 0x5cb0a9dc, 0x76f988da, 0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7,
-        0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967, 0x27b70a85, 0x2e1b2138, 0x4d2c6dfc,
-        0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85, 0xa2bfe8a1, 0xa81a664b,
-        0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070, 0x19a4c116,
-        0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
-        0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7,
-        0xc67178f2};
-    uint32_t w[64], v[8];
-    memcpy(w, block, SHA256_BLOCK);
-    memcpy(v, state, sizeof v);
-    for (int i = 0; i < 16; i++) w[i] = __builtin_bswap32(w[i]);
-    for (int i = 16; i < 64; i++) {
-        uint32_t far = w[i - 15], near = w[i - 2];
-        w[i] = w[i - 16] + (sha256_turn(far, 7) ^ sha256_turn(far, 18) ^ far >> 3) + w[i - 7] +
-               (sha256_turn(near, 17) ^ sha256_turn(near, 19) ^ near >> 10);
-    }
-    for (int i = 0; i < 64; i++) {
-        uint32_t a = v[0], e = v[4];
-        uint32_t choice = (e & v[5]) | (~e & v[6]), majority = (a & v[1]) | ((a | v[1]) & v[2]);
-        uint32_t sum = v[7] + (sha256_turn(e, 6) ^ sha256_turn(e, 11) ^ sha256_turn(e, 25)) +
-                       choice + roots[i] + w[i];
-        memmove(v + 1, v, 7 * sizeof *v);
-        v[4] += sum;
-        v[0] = sum + (sha256_turn(a, 2) ^ sha256_turn(a, 13) ^ sha256_turn(a, 22)) + majority;
-    }
-    for (int i = 0; i < 8; i++) state[i] += v[i];
-}
-
-// The digest of one whole block, if there is one, followed by `rest`.
-static void sha256(uint8_t digest[SHA256_BYTES], const uint8_t *first, text rest) {
-    // The fractions of the square roots of the first 8 primes.
-    uint32_t state[8] = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
-                         0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
-    uint64_t bits = __builtin_bswap64(8 * ((uint64_t)rest.size + (first ? SHA256_BLOCK : 0)));
-    if (first) sha256_absorb(state, first);
-    for (; rest.size >= SHA256_BLOCK; rest.data += SHA256_BLOCK, rest.size -= SHA256_BLOCK)
-        sha256_absorb(state, (const uint8_t *)rest.data);
-    uint8_t tail[2 * SHA256_BLOCK] = {0};
-    size_t size = rest.size + 1 + sizeof bits <= SHA256_BLOCK ? SHA256_BLOCK : sizeof tail;
-    memcpy(tail, rest.data, rest.size);
-    tail[rest.size] = 0x80;
-    memcpy(tail + size - sizeof bits, &bits, sizeof bits);
-    for (size_t at = 0; at < size; at += SHA256_BLOCK) sha256_absorb(state, tail + at);
-    for (int i = 0; i < 8; i++) state[i] = __builtin_bswap32(state[i]);
-    memcpy(digest, state, SHA256_BYTES);
-}
-
-void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message) {
-    uint8_t padded[SHA256_BLOCK] = {0}, inner[SHA256_BYTES];
-    if (key.size > SHA256_BLOCK)
-        sha256(padded, NULL, key);
-    else
-        memcpy(padded, key.data, key.size);
-    for (int i = 0; i < SHA256_BLOCK; i++) padded[i] ^= 0x36;
-    sha256(inner, padded, message);
-    for (int i = 0; i < SHA256_BLOCK; i++) padded[i] ^= 0x36 ^ 0x5c;
-    sha256(mac, padded, (text){(const char *)inner, sizeof inner});
-}
-
-// ==== src/base/machine.c
+// ==== src/os/machine.c
 // machine.c: everything that is particular to Linux. Where a file or a call is missing, as in an
 // empty chroot or on another system, what POSIX tells us stands.
 
-// ==== src/base/machine.h
+// ==== src/os/machine.h
 // machine.h: what the operating system allows this process.
 #ifndef INFER_MACHINE_H
 #define INFER_MACHINE_H
@@ -821,26 +821,26 @@ void machine_prefer_huge_pages(void *memory, size_t size) {
 #endif
 }
 
-// ==== src/base/pool.c
+// ==== src/os/pool.c
 // pool.c: a thread that waits spins for about as long as a caller takes between two tokens, and
 // then sleeps, so an idle pool uses no CPU.
 
-// ==== src/base/pool.h
+// ==== src/os/pool.h
 // pool.h: persistent threads that run one job together, in phases that barriers separate.
 #ifndef INFER_POOL_H
 #define INFER_POOL_H
 
 
-// ==== src/base/seating.h
-// seating.h: how many threads to run, and where.
+// ==== src/os/thread_layout.h
+// thread_layout.h: how many threads to run, and where.
 //
 // A thread is pinned to a zone, which is the cores of one size that share an L3 cache, and never to
 // one core. Within a zone the kernel knows best which core is idle, so processes need not agree.
-#ifndef INFER_SEATING_H
-#define INFER_SEATING_H
+#ifndef INFER_THREAD_LAYOUT_H
+#define INFER_THREAD_LAYOUT_H
 
 
-// ==== src/base/topology.h
+// ==== src/os/topology.h
 // topology.h: which CPUs share a core, an L3 cache, a NUMA node and a socket.
 #ifndef INFER_TOPOLOGY_H
 #define INFER_TOPOLOGY_H
@@ -947,10 +947,10 @@ INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
 #endif
 
 
-// ==== src/base/tether.h
-// tether.h: keeps a thread in its zone, unless it finds itself waiting for a CPU there.
-#ifndef INFER_TETHER_H
-#define INFER_TETHER_H
+// ==== src/os/soft_affinity.h
+// soft_affinity.h: keeps a thread in its zone, unless it finds itself waiting for a CPU there.
+#ifndef INFER_SOFT_AFFINITY_H
+#define INFER_SOFT_AFFINITY_H
 
 
 typedef struct tether {
@@ -972,7 +972,7 @@ INFER_INLINE const affinity *tether_cpus(const tether *t) {
 
 #endif
 
-// ==== src/base/thread.h
+// ==== src/os/thread.h
 // thread.h: threads, time and taking turns.
 #ifndef INFER_THREAD_H
 #define INFER_THREAD_H
@@ -1357,8 +1357,441 @@ void pool_stop(pool *p) {
     }
 }
 
-// ==== src/base/seating.c
-// seating.c: see seating.h.
+// ==== src/os/soft_affinity.c
+// soft_affinity.c: see soft_affinity.h.
+
+
+bool tether_judge(tether *t, double now, thread_times times) {
+    const double tight_seconds = 0.25, loose_seconds = 10, least_wait = 0.02;
+    double ran = times.ran - t->seen.ran, waited = times.waited - t->seen.waited;
+    bool was_loose = t->is_loose, is_first = t->due == 0;
+    t->is_loose = !was_loose && !is_first && waited > fmax(ran / 8, least_wait);
+    t->due = now + (t->is_loose ? loose_seconds : tight_seconds);
+    t->seen = times;
+    return t->is_loose != was_loose;
+}
+
+bool tether_review(tether *t) {
+    double now = thread_seconds();
+    return now >= t->due && tether_judge(t, now, machine_thread_times(""));
+}
+
+// ==== src/os/store.c
+// store.c: see store.h.
+
+// ==== src/os/store.h
+// store.h: folders of our own, and files that appear in them whole or not at all.
+#ifndef INFER_STORE_H
+#define INFER_STORE_H
+
+
+#include <dirent.h>
+
+enum { STORE_PATH_BYTES = 4096, STORE_NAME_BYTES = 64 };
+
+// Makes the folder and its parents, and fails if it cannot be written to. `action` is for that.
+INFER_PRIVATE bool store_prepare(const char *folder, const char *action, infer_error *err);
+
+// The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
+INFER_PRIVATE double store_disk_room(const char *folder);
+
+// Whether a name ends as those of files that are being written do, from `suffix` on.
+INFER_PRIVATE bool store_is_partial(const char *suffix);
+
+// A writer locks its file, so one that is not locked was left by a writer that died.
+INFER_PRIVATE bool store_remove_if_abandoned(DIR *folder, const char *name);
+
+// Failure is sticky until store_finish.
+typedef struct store_writer {
+    char path[STORE_PATH_BYTES], partial[STORE_PATH_BYTES + 32];
+    int descriptor, failure; // an errno value
+} store_writer;
+
+INFER_PRIVATE void store_begin(store_writer *w, const char *path);
+INFER_PRIVATE void store_append(store_writer *w, const void *data, size_t size);
+
+// Gives the file its name and leaves it open, or else removes it. `action` is for the message.
+INFER_PRIVATE bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err);
+
+#endif
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+bool store_prepare(const char *folder, const char *action, infer_error *err) {
+    char path[STORE_PATH_BYTES - STORE_NAME_BYTES];
+    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
+    int number = !fits ? ENAMETOOLONG : *folder ? 0 : ENOENT;
+    for (char *slash = path; !number && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = 0;
+        if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
+    }
+    if (!number && access(path, W_OK | X_OK) != 0) number = errno;
+    if (!number) return true;
+    error_set_system(err, action, number);
+    error_prefix(err, folder);
+    return false;
+}
+
+double store_disk_room(const char *folder) {
+    struct statvfs disk;
+    if (statvfs(folder, &disk) != 0) return INFINITY;
+    double block = (double)disk.f_frsize;
+    return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
+}
+
+bool store_is_partial(const char *suffix) { return strncmp(suffix, ".part-", 6) == 0; }
+
+bool store_remove_if_abandoned(DIR *folder, const char *name) {
+    int descriptor = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bool is_abandoned = descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0;
+    if (is_abandoned) unlinkat(dirfd(folder), name, 0);
+    if (descriptor >= 0) close(descriptor);
+    return is_abandoned;
+}
+
+void store_begin(store_writer *w, const char *path) {
+    bool fits = (size_t)snprintf(w->path, sizeof w->path, "%s", path) < sizeof w->path;
+    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
+    w->descriptor = fits ? mkostemp(w->partial, O_CLOEXEC) : -1;
+    w->failure = w->descriptor >= 0 ? 0 : fits ? errno : ENAMETOOLONG;
+    if (!w->failure) flock(w->descriptor, LOCK_EX);
+}
+
+void store_append(store_writer *w, const void *data, size_t size) {
+    for (size_t done = 0; done < size && !w->failure;) {
+        ssize_t n = write(w->descriptor, (const char *)data + done, size - done);
+        if (n < 0 && errno != EINTR) w->failure = errno;
+        if (n > 0) done += (size_t)n;
+    }
+}
+
+bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err) {
+    if (keeps && !w->failure && rename(w->partial, w->path) != 0) w->failure = errno;
+    if (keeps && !w->failure) return true;
+    if (w->failure) error_set_system(err, action, w->failure);
+    if (w->descriptor >= 0) {
+        unlink(w->partial);
+        close(w->descriptor);
+    }
+    return false;
+}
+
+// ==== src/os/tcp.c
+// tcp.c: the transport over sockets, none of which ever blocks or raises SIGPIPE.
+
+// ==== src/os/tcp.h
+// tcp.h: TCP, which is the one infer_transport that the library has.
+#ifndef INFER_TCP_H
+#define INFER_TCP_H
+
+
+#include <poll.h>
+
+typedef infer_transport transport;
+
+enum { TRANSPORT_MAX_PIECES = 5 }; // that the library sends at once
+
+// ---- tcp.c
+
+enum { TCP_DEFAULT_PORT = 50052, TCP_NAME_BYTES = 272 };
+
+typedef struct tcp_socket {
+    transport transport;
+    int descriptor;
+    bool is_open, is_loopback;
+    char name[TCP_NAME_BYTES]; // in numbers: the peer's address, or a listener's own
+} tcp_socket;
+
+// An address is HOST, HOST:PORT, IPV6 or [IPV6]:PORT.
+INFER_PRIVATE bool tcp_connect(tcp_socket *s, const char *address, double seconds,
+                               infer_error *err);
+
+// Binds, but nobody can connect until tcp_listen.
+INFER_PRIVATE bool tcp_bind(tcp_socket *s, const char *address, infer_error *err);
+INFER_PRIVATE bool tcp_listen(const tcp_socket *s, infer_error *err);
+
+// False if nobody is waiting.
+INFER_PRIVATE bool tcp_accept(const tcp_socket *listener, tcp_socket *s);
+INFER_PRIVATE void tcp_close(tcp_socket *s);
+
+#endif
+
+#ifdef INFER_NO_NET
+
+static bool tcp_refuse(infer_error *err) {
+    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no sockets (INFER_NO_NET)");
+}
+
+bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
+    (void)s, (void)address, (void)seconds;
+    return tcp_refuse(err);
+}
+
+bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
+    (void)s, (void)address;
+    return tcp_refuse(err);
+}
+
+bool tcp_listen(const tcp_socket *s, infer_error *err) { return (void)s, tcp_refuse(err); }
+bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
+    return (void)listener, (void)s, false;
+}
+void tcp_close(tcp_socket *s) { (void)s; }
+
+#else
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { TCP_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC, TCP_BACKLOG = 64 };
+
+static bool tcp_fail(const char *action, int number, infer_error *err) {
+    error_set_system(err, action, number);
+    if (err) err->code = INFER_ERROR_NETWORK;
+    return false;
+}
+
+static ptrdiff_t tcp_outcome(ptrdiff_t n_moved, const char *action, infer_error *err) {
+    if (n_moved >= 0) return n_moved;
+    if (errno == EAGAIN || errno == EINTR) return 0;
+    tcp_fail(action, errno, err);
+    return -1;
+}
+
+static ptrdiff_t tcp_send(transport *t, const infer_bytes *pieces, int n_pieces, infer_error *err) {
+    struct iovec vectors[TRANSPORT_MAX_PIECES];
+    for (int i = 0; i < n_pieces; i++)
+        vectors[i] = (struct iovec){(void *)pieces[i].data, pieces[i].size};
+    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = (size_t)n_pieces};
+    return tcp_outcome(sendmsg(((tcp_socket *)t)->descriptor, &message, MSG_NOSIGNAL), "send", err);
+}
+
+static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
+    ptrdiff_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
+    if (n_moved != 0) return tcp_outcome(n_moved, "receive", err);
+    error_set(err, INFER_ERROR_NETWORK, "it closed the connection");
+    return -1;
+}
+
+static int tcp_wait(transport *t, int events, double seconds) {
+    int wanted =
+        (events & INFER_CAN_RECEIVE ? POLLIN : 0) | (events & INFER_CAN_SEND ? POLLOUT : 0);
+    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
+    if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
+    if (watched.revents & ~wanted) return events; // a try will report the error
+    return (watched.revents & POLLIN ? INFER_CAN_RECEIVE : 0) |
+           (watched.revents & POLLOUT ? INFER_CAN_SEND : 0);
+}
+
+static void tcp_cut(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
+
+static void tcp_set(const tcp_socket *s, int level, int option, int value) {
+    setsockopt(s->descriptor, level, option, &value, sizeof value);
+}
+
+static bool tcp_adopt(tcp_socket *s, int descriptor) {
+    *s = (tcp_socket){
+        {tcp_send, tcp_receive, tcp_wait, tcp_cut}, descriptor, .is_open = descriptor >= 0};
+    if (s->is_open) tcp_set(s, IPPROTO_TCP, TCP_NODELAY, 1);
+    return s->is_open;
+}
+
+static void tcp_set_name(tcp_socket *s, const struct sockaddr *address, socklen_t size) {
+    static const char mapped[] = "::ffff:"; // how an IPv6 listener sees IPv4
+    char numbers[128] = "?", port[8] = "?", *host = numbers;
+    getnameinfo(address, size, numbers, sizeof numbers, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    if (strncmp(host, mapped, strlen(mapped)) == 0 && strchr(host, '.')) host += strlen(mapped);
+    s->is_loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
+    snprintf(s->name, sizeof s->name, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
+}
+
+void tcp_close(tcp_socket *s) {
+    if (s->is_open) close(s->descriptor);
+    s->is_open = false;
+}
+
+static struct addrinfo *tcp_resolve(const char *address, infer_error *err) {
+    char host[TCP_NAME_BYTES], port[8];
+    bool bracketed = address[0] == '[', bare = strchr(address, ':') != strrchr(address, ':');
+    const char *start = address + bracketed;
+    size_t size = strcspn(start, bracketed ? "]" : bare ? "" : ":");
+    const char *rest = start + size + (bracketed && start[size]);
+    size_t n_digits = *rest == ':' ? strspn(rest + 1, "0123456789") : 0;
+    long number = n_digits ? strtol(rest + 1, NULL, 10) : TCP_DEFAULT_PORT;
+    if (size == 0 || size >= sizeof host || (bracketed && !start[size]) ||
+        rest[n_digits ? n_digits + 1 : 0] || number > UINT16_MAX) {
+        error_set(err, INFER_ERROR_ARGUMENT,
+                  "it is not HOST, HOST:PORT or [IPV6]:PORT with a port up to 65535");
+        return NULL;
+    }
+    snprintf(host, sizeof host, "%.*s", (int)size, start);
+    snprintf(port, sizeof port, "%u", (uint16_t)number);
+    struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found = NULL;
+    int status = getaddrinfo(host, port, &hints, &found);
+    if (status == 0) return found;
+    error_set(err, INFER_ERROR_NETWORK, "cannot find that host: %s", gai_strerror(status));
+    return NULL;
+}
+
+// Returns an errno value.
+static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
+    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
+    tcp_set_name(s, to->ai_addr, to->ai_addrlen);
+    if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
+        return errno;
+    while (!tcp_wait(&s->transport, INFER_CAN_SEND, deadline - thread_seconds()))
+        if (thread_seconds() >= deadline) return ETIMEDOUT;
+    int number = 0;
+    socklen_t size = sizeof number;
+    return getsockopt(s->descriptor, SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
+}
+
+// A name may have several addresses. Each but the last gets half of the time that is left.
+bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
+    double deadline = thread_seconds() + seconds;
+    struct addrinfo *found = tcp_resolve(address, err);
+    if (!found) return false;
+    int number = ENOENT;
+    for (const struct addrinfo *to = found; to && number != 0; to = to->ai_next) {
+        number = tcp_dial(s, to, to->ai_next ? (thread_seconds() + deadline) / 2 : deadline);
+        if (number != 0) tcp_close(s);
+    }
+    freeaddrinfo(found);
+    return number == 0 || tcp_fail("connect", number, err);
+}
+
+static int tcp_bind_to(tcp_socket *s, const struct addrinfo *to) {
+    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
+    tcp_set(s, SOL_SOCKET, SO_REUSEADDR, 1); // so that a worker can restart at once
+    if (to->ai_family == AF_INET6) tcp_set(s, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    struct sockaddr_storage own;
+    socklen_t size = sizeof own;
+    if (bind(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 ||
+        getsockname(s->descriptor, (struct sockaddr *)&own, &size) != 0)
+        return errno;
+    tcp_set_name(s, (struct sockaddr *)&own, size);
+    return 0;
+}
+
+bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
+    struct addrinfo *found = tcp_resolve(address, err);
+    if (!found) return false;
+    int number = ENOENT;
+    for (const struct addrinfo *to = found; to && number != 0 && number != EADDRINUSE;
+         to = to->ai_next) {
+        number = tcp_bind_to(s, to);
+        if (number != 0) tcp_close(s);
+    }
+    freeaddrinfo(found);
+    return number == 0 || tcp_fail("listen", number, err);
+}
+
+bool tcp_listen(const tcp_socket *s, infer_error *err) {
+    return listen(s->descriptor, TCP_BACKLOG) == 0 || tcp_fail("listen", errno, err);
+}
+
+bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
+    struct sockaddr_storage peer;
+    socklen_t size = sizeof peer;
+    if (!tcp_adopt(s, accept4(listener->descriptor, (struct sockaddr *)&peer, &size, TCP_FLAGS)))
+        return false;
+    tcp_set_name(s, (struct sockaddr *)&peer, size);
+    return true;
+}
+
+#endif
+
+// ==== src/os/thread.c
+// thread.c: see thread.h.
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { THREAD_STACK = 1 << 20 };
+
+bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument, infer_error *err) {
+    pthread_attr_t attributes;
+    int status = pthread_attr_init(&attributes);
+    if (status == 0) {
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        pthread_attr_setstacksize(&attributes, THREAD_STACK);
+        status = pthread_create(handle, &attributes, function, argument);
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        pthread_attr_destroy(&attributes);
+    }
+    if (status != 0) error_set_system(err, "start a thread", status);
+    return status == 0;
+}
+
+double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void turnstile_enter(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    for (unsigned ticket = t->n_arrived++; t->n_left != ticket;)
+        pthread_cond_wait(&t->moved, &t->mutex);
+    pthread_mutex_unlock(&t->mutex);
+}
+
+void turnstile_leave(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    t->n_left++;
+    pthread_cond_broadcast(&t->moved);
+    pthread_mutex_unlock(&t->mutex);
+}
+
+bool turnstile_has_queue(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    bool has_queue = t->n_arrived - t->n_left > 1;
+    pthread_mutex_unlock(&t->mutex);
+    return has_queue;
+}
+
+void turnstile_destroy(turnstile *t) {
+    pthread_mutex_destroy(&t->mutex);
+    pthread_cond_destroy(&t->moved);
+}
+
+bool bell_open(bell *b, infer_error *err) {
+    b->is_open = pipe2(b->ends, O_CLOEXEC | O_NONBLOCK) == 0;
+    if (!b->is_open) error_set_system(err, "make a pipe", errno);
+    return b->is_open;
+}
+
+void bell_ring(const bell *b) {
+    int before = errno;
+    if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe has been rung already
+}
+
+bool bell_await(const bell *b, double seconds) {
+    char rings[64];
+    poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
+    return read(b->ends[0], rings, sizeof rings) > 0;
+}
+
+void bell_close(bell *b) {
+    for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
+    b->is_open = false;
+}
+
+// ==== src/os/thread_layout.c
+// thread_layout.c: see thread_layout.h.
 
 // Decode waits for memory, which this many cores of a socket saturate. More only slow the barriers.
 enum { SEATING_DECODERS = 64 };
@@ -1468,211 +1901,7 @@ void seating_describe(infer_machine_info *info, const char *root) {
                                  .n_sockets = t.n_sockets};
 }
 
-// ==== src/base/store.c
-// store.c: see store.h.
-
-// ==== src/base/store.h
-// store.h: folders of our own, and files that appear in them whole or not at all.
-#ifndef INFER_STORE_H
-#define INFER_STORE_H
-
-
-#include <dirent.h>
-
-enum { STORE_PATH_BYTES = 4096, STORE_NAME_BYTES = 64 };
-
-// Makes the folder and its parents, and fails if it cannot be written to. `action` is for that.
-INFER_PRIVATE bool store_prepare(const char *folder, const char *action, infer_error *err);
-
-// The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
-INFER_PRIVATE double store_disk_room(const char *folder);
-
-// Whether a name ends as those of files that are being written do, from `suffix` on.
-INFER_PRIVATE bool store_is_partial(const char *suffix);
-
-// A writer locks its file, so one that is not locked was left by a writer that died.
-INFER_PRIVATE bool store_remove_if_abandoned(DIR *folder, const char *name);
-
-// Failure is sticky until store_finish.
-typedef struct store_writer {
-    char path[STORE_PATH_BYTES], partial[STORE_PATH_BYTES + 32];
-    int descriptor, failure; // an errno value
-} store_writer;
-
-INFER_PRIVATE void store_begin(store_writer *w, const char *path);
-INFER_PRIVATE void store_append(store_writer *w, const void *data, size_t size);
-
-// Gives the file its name and leaves it open, or else removes it. `action` is for the message.
-INFER_PRIVATE bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err);
-
-#endif
-
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
-
-bool store_prepare(const char *folder, const char *action, infer_error *err) {
-    char path[STORE_PATH_BYTES - STORE_NAME_BYTES];
-    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
-    int number = !fits ? ENAMETOOLONG : *folder ? 0 : ENOENT;
-    for (char *slash = path; !number && (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = 0;
-        if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
-    }
-    if (!number && access(path, W_OK | X_OK) != 0) number = errno;
-    if (!number) return true;
-    error_set_system(err, action, number);
-    error_prefix(err, folder);
-    return false;
-}
-
-double store_disk_room(const char *folder) {
-    struct statvfs disk;
-    if (statvfs(folder, &disk) != 0) return INFINITY;
-    double block = (double)disk.f_frsize;
-    return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
-}
-
-bool store_is_partial(const char *suffix) { return strncmp(suffix, ".part-", 6) == 0; }
-
-bool store_remove_if_abandoned(DIR *folder, const char *name) {
-    int descriptor = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    bool is_abandoned = descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0;
-    if (is_abandoned) unlinkat(dirfd(folder), name, 0);
-    if (descriptor >= 0) close(descriptor);
-    return is_abandoned;
-}
-
-void store_begin(store_writer *w, const char *path) {
-    bool fits = (size_t)snprintf(w->path, sizeof w->path, "%s", path) < sizeof w->path;
-    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
-    w->descriptor = fits ? mkostemp(w->partial, O_CLOEXEC) : -1;
-    w->failure = w->descriptor >= 0 ? 0 : fits ? errno : ENAMETOOLONG;
-    if (!w->failure) flock(w->descriptor, LOCK_EX);
-}
-
-void store_append(store_writer *w, const void *data, size_t size) {
-    for (size_t done = 0; done < size && !w->failure;) {
-        ssize_t n = write(w->descriptor, (const char *)data + done, size - done);
-        if (n < 0 && errno != EINTR) w->failure = errno;
-        if (n > 0) done += (size_t)n;
-    }
-}
-
-bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err) {
-    if (keeps && !w->failure && rename(w->partial, w->path) != 0) w->failure = errno;
-    if (keeps && !w->failure) return true;
-    if (w->failure) error_set_system(err, action, w->failure);
-    if (w->descriptor >= 0) {
-        unlink(w->partial);
-        close(w->descriptor);
-    }
-    return false;
-}
-
-// ==== src/base/tether.c
-// tether.c: see tether.h.
-
-
-bool tether_judge(tether *t, double now, thread_times times) {
-    const double tight_seconds = 0.25, loose_seconds = 10, least_wait = 0.02;
-    double ran = times.ran - t->seen.ran, waited = times.waited - t->seen.waited;
-    bool was_loose = t->is_loose, is_first = t->due == 0;
-    t->is_loose = !was_loose && !is_first && waited > fmax(ran / 8, least_wait);
-    t->due = now + (t->is_loose ? loose_seconds : tight_seconds);
-    t->seen = times;
-    return t->is_loose != was_loose;
-}
-
-bool tether_review(tether *t) {
-    double now = thread_seconds();
-    return now >= t->due && tether_judge(t, now, machine_thread_times(""));
-}
-
-// ==== src/base/thread.c
-// thread.c: see thread.h.
-
-#include <fcntl.h>
-#include <poll.h>
-#include <signal.h>
-#include <time.h>
-#include <unistd.h>
-
-enum { THREAD_STACK = 1 << 20 };
-
-bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument, infer_error *err) {
-    pthread_attr_t attributes;
-    int status = pthread_attr_init(&attributes);
-    if (status == 0) {
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        pthread_attr_setstacksize(&attributes, THREAD_STACK);
-        status = pthread_create(handle, &attributes, function, argument);
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-        pthread_attr_destroy(&attributes);
-    }
-    if (status != 0) error_set_system(err, "start a thread", status);
-    return status == 0;
-}
-
-double thread_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
-void turnstile_enter(turnstile *t) {
-    pthread_mutex_lock(&t->mutex);
-    for (unsigned ticket = t->n_arrived++; t->n_left != ticket;)
-        pthread_cond_wait(&t->moved, &t->mutex);
-    pthread_mutex_unlock(&t->mutex);
-}
-
-void turnstile_leave(turnstile *t) {
-    pthread_mutex_lock(&t->mutex);
-    t->n_left++;
-    pthread_cond_broadcast(&t->moved);
-    pthread_mutex_unlock(&t->mutex);
-}
-
-bool turnstile_has_queue(turnstile *t) {
-    pthread_mutex_lock(&t->mutex);
-    bool has_queue = t->n_arrived - t->n_left > 1;
-    pthread_mutex_unlock(&t->mutex);
-    return has_queue;
-}
-
-void turnstile_destroy(turnstile *t) {
-    pthread_mutex_destroy(&t->mutex);
-    pthread_cond_destroy(&t->moved);
-}
-
-bool bell_open(bell *b, infer_error *err) {
-    b->is_open = pipe2(b->ends, O_CLOEXEC | O_NONBLOCK) == 0;
-    if (!b->is_open) error_set_system(err, "make a pipe", errno);
-    return b->is_open;
-}
-
-void bell_ring(const bell *b) {
-    int before = errno;
-    if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe has been rung already
-}
-
-bool bell_await(const bell *b, double seconds) {
-    char rings[64];
-    poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
-    return read(b->ends[0], rings, sizeof rings) > 0;
-}
-
-void bell_close(bell *b) {
-    for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
-    b->is_open = false;
-}
-
-// ==== src/base/topology.c
+// ==== src/os/topology.c
 // topology.c: reads the topology from sysfs. CPU numbers say nothing: vendors interleave them.
 
 // A list such as "0-3,8-11". It is empty if the file is missing.
@@ -4687,235 +4916,142 @@ void gguf_close(gguf *g) {
     for (int i = 0; i < g->n_files; i++) file_close(&g->files[i]);
 }
 
-// ==== src/model/merge.c
-// merge.c: joins neighbouring symbols, lowest rank first and leftmost on ties, until none can be.
-// A piece may be a whole file, so candidates wait in a heap and the work is O(n log n).
+// ==== src/model/manifest.c
+// manifest.c: see manifest.h.
 
-// ==== src/model/merge.h
-// merge.h: byte-pair encoding of one piece of text.
-#ifndef INFER_MERGE_H
-#define INFER_MERGE_H
-
-
-// ==== src/model/vocabulary.h
-// vocabulary.h: the tokens of a GGUF file as plain bytes, with the indexes that encoding needs.
-#ifndef INFER_VOCABULARY_H
-#define INFER_VOCABULARY_H
+// ==== src/model/manifest.h
+// manifest.h: a model without its weights or its vocabulary, which is all that another machine needs
+// to plan its blocks, and the two numbers that say which weights belong to it.
+#ifndef INFER_MANIFEST_H
+#define INFER_MANIFEST_H
 
 
-#define VOCABULARY_KEY(name) "tokenizer.ggml." name
-#define VOCABULARY_SPACE_MARK "\xe2\x96\x81" // U+2581, which SentencePiece writes for a space
+enum { OUTLINE_MAX_BYTES = 16 << 20 };
 
-enum { VOCABULARY_MAX_TOKENS = 1 << 24, VOCABULARY_MAX_TOKEN_BYTES = 4096 };
+typedef struct outline {
+    // A GGUF header with the architecture's keys, and the tensors in order of name at offset 0.
+    uint8_t *bytes;
+    size_t size;
+    uint64_t fingerprint; // of that and of samples of every tensor; all copies of a model share it
+} outline;
 
-typedef struct vocabulary_style {
-    bool byte_level; // merges start from bytes; if not, from characters, with <0xNN> for the rest
-    bool scored;     // merges are ranked by their result's score; if not, by a list of pairs
-    const char *stops[3]; // the family's own stop tokens
-    const char *not_stop; // a token that is none, whatever the file says
-} vocabulary_style;
+INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
 
-typedef struct vocabulary {
-    vocabulary_style style;
-    int n_tokens;
-    struct vocabulary_entry *entries;
-    uint8_t *flags;               // INFER_TOKEN_ bits
-    char *bytes;                  // each token's, followed by a NUL
-    infer_token byte_tokens[256]; // -1: none
+// A fingerprint from fewer samples, quick enough for every load. It tells most models apart, and
+// digest.h the rest. Stored sessions are marked with it, so it must never change.
+INFER_PRIVATE bool outline_identify(uint64_t *identity, const gguf *g, allocator host,
+                                    infer_error *err);
 
-    uint32_t *slots; // a hash table of the tokens that merges can make
-    uint32_t slot_mask;
-    struct vocabulary_pair *pairs;
-    struct vocabulary_node *nodes; // a trie of the special tokens
-} vocabulary;
-
-// The vocabulary lives in the arena.
-INFER_PRIVATE bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena *a,
-                                   infer_error *err);
-
-INFER_PRIVATE text vocabulary_text(const vocabulary *v, infer_token token);
-
-// The ordinary token with these bytes, or -1. Never a special one, so merges cannot forge those.
-INFER_PRIVATE infer_token vocabulary_find(const vocabulary *v, text bytes);
-
-// The token made by merging the first `left_size` bytes of `joined` with the rest, or -1.
-// Merges of lower rank come first.
-INFER_PRIVATE infer_token vocabulary_merge(const vocabulary *v, text joined, size_t left_size,
-                                           uint32_t *rank);
-
-// The longest user-defined token, or control token if those count, that begins `rest`; or -1.
-INFER_PRIVATE infer_token vocabulary_match_special(const vocabulary *v, text rest,
-                                                   bool with_control);
-
-#endif
-
-// A span of `bytes`, stored at the index where it starts.
-typedef struct merge_symbol {
-    int previous, next; // where its neighbours start; next is -1 once it has been absorbed
-    infer_token token;  // -1 for a character that the vocabulary lacks
-} merge_symbol;
-
-// Working memory for any number of pieces. Set the first two fields, and free `scratch` at the end.
-typedef struct merger {
-    const vocabulary *vocabulary;
-    arena scratch;
-    int capacity, size, n_candidates;
-    char *bytes;
-    merge_symbol *symbols;
-    struct merge_candidate *heap;
-} merger;
-
-// Leaves the result in m->symbols, as a chain from index 0 to m->size.
-INFER_PRIVATE bool merge_piece(merger *m, text piece, bool space_first, infer_error *err);
+// The fingerprint with the files' sizes and times. It names the entries of a weight cache.
+INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
 
 #endif
 
 
-// ==== src/model/unicode.h
-// unicode.h: reads UTF-8 and sorts characters into the classes that pre-tokenizers tell apart.
-#ifndef INFER_UNICODE_H
-#define INFER_UNICODE_H
+enum { OUTLINE_SAMPLES = 16, OUTLINE_FEW_SAMPLES = 2, OUTLINE_SAMPLE_BYTES = 4096 };
 
+// With no bytes yet, it only measures.
+static void outline_put(outline *o, const void *data, size_t size) {
+    if (o->bytes) memcpy(o->bytes + o->size, data, size);
+    o->size += size;
+}
 
-// A character has one class, and a set of classes is a mask. unicode_table.h holds the bit numbers.
-enum {
-    UNICODE_OTHER = 1 << 0, // whatever is none of these, invalid bytes included
-    UNICODE_UPPER = 1 << 1, // and title case
-    UNICODE_LOWER = 1 << 2,
-    UNICODE_CASELESS = 1 << 3,
-    UNICODE_OTHER_MARK = 1 << 4,
-    UNICODE_OTHER_NUMBER = 1 << 5,
-    UNICODE_BLANK = 1 << 6,    // U+0020
-    UNICODE_LINE_END = 1 << 7, // CR and LF
-    UNICODE_OTHER_SPACE = 1 << 8,
-    UNICODE_SLASH = 1 << 9,
-    UNICODE_HAN_SYMBOL = 1 << 10,
-    UNICODE_HAN_LETTER = 1 << 11,
-    UNICODE_HAN_MARK = 1 << 12,
-    UNICODE_HAN_NUMBER = 1 << 13,
+static void outline_put_uint(outline *o, uint64_t value, size_t size) {
+    outline_put(o, &value, size);
+}
 
-    UNICODE_SYMBOL = UNICODE_OTHER | UNICODE_SLASH | UNICODE_HAN_SYMBOL,
-    UNICODE_LETTER = UNICODE_UPPER | UNICODE_LOWER | UNICODE_CASELESS | UNICODE_HAN_LETTER,
-    UNICODE_MARK = UNICODE_OTHER_MARK | UNICODE_HAN_MARK,
-    UNICODE_NUMBER = UNICODE_OTHER_NUMBER | UNICODE_HAN_NUMBER,
-    UNICODE_SPACE = UNICODE_BLANK | UNICODE_LINE_END | UNICODE_OTHER_SPACE,
-    UNICODE_HAN = UNICODE_HAN_SYMBOL | UNICODE_HAN_LETTER | UNICODE_HAN_MARK | UNICODE_HAN_NUMBER,
-};
+static void outline_put_name(outline *o, text name) {
+    outline_put_uint(o, name.size, 8);
+    outline_put(o, name.data, name.size);
+}
 
-typedef struct unicode_char {
-    unsigned class_bit;
-    unsigned size; // in bytes
-} unicode_char;
+static bool outline_keeps(const gguf_value *v, text prefix) {
+    text start = {v->name.data, min_u64(v->name.size, prefix.size)};
+    return text_is(v->name, "general.architecture") || text_equal(start, prefix);
+}
 
-// The character at byte `at`: all zero at the end, and a one-byte symbol where UTF-8 is invalid.
-INFER_PRIVATE unicode_char unicode_at(text t, size_t at);
+static void outline_write(outline *o, const gguf *g, text prefix) {
+    const gguf_value *end = g->values + g->n_values;
+    uint64_t n_kept = 0;
+    for (const gguf_value *v = g->values; v < end; v++) n_kept += outline_keeps(v, prefix);
+    o->size = 0;
+    outline_put(o, "GGUF\3\0\0\0", 8);
+    outline_put_uint(o, (uint64_t)g->n_tensors, 8);
+    outline_put_uint(o, n_kept, 8);
+    for (const gguf_value *v = g->values; v < end; v++) {
+        if (!outline_keeps(v, prefix)) continue;
+        outline_put_name(o, v->name);
+        if (v->is_array) outline_put_uint(o, GGUF_TYPE_ARRAY, 4);
+        outline_put_uint(o, v->type, 4);
+        if (v->is_array) outline_put_uint(o, v->count, 8);
+        outline_put(o, v->items.data, v->items.size);
+    }
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        outline_put_name(o, t->name);
+        outline_put_uint(o, GGUF_MAX_DIMS, 4);
+        outline_put(o, t->dims, sizeof t->dims);
+        outline_put_uint(o, t->format->id, 4);
+        outline_put_uint(o, 0, 8);
+    }
+}
 
-#endif
-
-typedef struct merge_candidate {
-    uint64_t order; // the rank in the high half, and where the left symbol starts in the low half
-    int end;        // of the right symbol, which tells whether either has changed since
-    infer_token token;
-} merge_candidate;
-
-static bool merge_reserve(merger *m, int size, infer_error *err) {
-    if (size <= m->capacity) return true;
-    size_t capacity = (size_t)max_int(size, 2 * m->capacity + 256);
-    // Each merge takes one candidate out and adds two at most, so the heap stays below 2n.
-    size_t unit = 2 * sizeof *m->heap + sizeof *m->symbols + sizeof *m->bytes;
-    arena_free(&m->scratch);
-    m->capacity = 0;
-    m->heap = arena_reserve(&m->scratch, capacity, unit, err);
-    if (!m->heap) return false;
-    m->symbols = (merge_symbol *)(m->heap + 2 * capacity);
-    m->bytes = (char *)(m->symbols + capacity);
-    m->capacity = (int)capacity;
+// Small tensors are read whole.
+static bool outline_sample(outline *o, const gguf_tensor *t, uint64_t n_samples, infer_error *err) {
+    uint8_t sample[OUTLINE_SAMPLE_BYTES];
+    uint64_t stride = max_u64((t->size + n_samples - 1) / n_samples, sizeof sample);
+    for (uint64_t at = 0; at < t->size; at += stride) {
+        size_t size = (size_t)min_u64(t->size - at, sizeof sample);
+        if (!file_read(t->file, sample, t->offset + at, size, err)) {
+            error_prefix(err, t->file->name);
+            return false;
+        }
+        o->fingerprint = hash_checksum(o->fingerprint, sample, size);
+    }
     return true;
 }
 
-// Puts a candidate into the heap's vacancy at `at`, or above it.
-static void merge_sift_up(merger *m, int at, merge_candidate candidate) {
-    for (; at > 0 && candidate.order < m->heap[(at - 1) / 2].order; at = (at - 1) / 2)
-        m->heap[at] = m->heap[(at - 1) / 2];
-    m->heap[at] = candidate;
-}
-
-static merge_candidate merge_pop(merger *m) {
-    merge_candidate *heap = m->heap, first = heap[0];
-    int at = 0, count = --m->n_candidates;
-    while (at < count / 2) {
-        int child = 2 * at + 1;
-        child += heap[child + 1].order < heap[child].order;
-        if (child == count) break;
-        heap[at] = heap[child];
-        at = child;
-    }
-    merge_sift_up(m, at, heap[count]);
-    return first;
-}
-
-// Queues the merge of the symbol at `left` with the next one, if the vocabulary has it.
-static void merge_offer(merger *m, int left) {
-    if (left < 0 || m->symbols[left].next == m->size) return;
-    int right = m->symbols[left].next, end = m->symbols[right].next;
-    text joined = {m->bytes + left, (size_t)(end - left)};
-    uint32_t rank;
-    infer_token token = vocabulary_merge(m->vocabulary, joined, (size_t)(right - left), &rank);
-    if (token < 0) return;
-    uint64_t order = (uint64_t)rank << 32 | (uint32_t)left;
-    merge_sift_up(m, m->n_candidates++, (merge_candidate){order, end, token});
-}
-
-// Adds a symbol after the one at `last`, and returns where it starts.
-static int merge_append(merger *m, int last, text bytes, infer_token token) {
-    int start = m->size;
-    memcpy(m->bytes + start, bytes.data, bytes.size);
-    m->size += (int)bytes.size;
-    m->symbols[start] = (merge_symbol){last, m->size, token};
-    return start;
-}
-
-// A byte that has no token is dropped before merging, as Hugging Face does.
-static void merge_start_from_bytes(merger *m, text piece) {
-    for (size_t at = 0; at < piece.size; at++) {
-        infer_token token = m->vocabulary->byte_tokens[(uint8_t)piece.data[at]];
-        if (token >= 0) merge_append(m, m->size - 1, (text){piece.data + at, 1}, token);
-    }
-}
-
-static void merge_start_from_characters(merger *m, text piece, bool space_first) {
-    const text space = text_of(" ");
-    int last = space_first ? merge_append(m, -1, space, vocabulary_find(m->vocabulary, space)) : -1;
-    for (size_t at = 0; at < piece.size;) {
-        text character = {piece.data + at, unicode_at(piece, at).size};
-        at += character.size;
-        if (text_is(character, VOCABULARY_SPACE_MARK)) character = space;
-        last = merge_append(m, last, character, vocabulary_find(m->vocabulary, character));
-    }
-}
-
-bool merge_piece(merger *m, text piece, bool space_first, infer_error *err) {
-    if (!merge_reserve(m, (int)piece.size + 1, err)) return false;
-    m->size = 0;
-    if (m->vocabulary->style.byte_level)
-        merge_start_from_bytes(m, piece);
-    else
-        merge_start_from_characters(m, piece, space_first);
-
-    merge_symbol *symbols = m->symbols;
-    for (int at = 0; at < m->size; at = symbols[at].next) merge_offer(m, at);
-    while (m->n_candidates) {
-        merge_candidate best = merge_pop(m);
-        int left = (int)(uint32_t)best.order, right = symbols[left].next;
-        if (right < 0 || right == m->size || symbols[right].next != best.end) continue;
-        symbols[left].next = best.end;
-        symbols[left].token = best.token;
-        symbols[right].next = -1;
-        if (best.end < m->size) symbols[best.end].previous = left;
-        merge_offer(m, symbols[left].previous);
-        merge_offer(m, left);
-    }
+// To be thorough, every expert is sampled, since a fine-tune may change just one.
+static bool outline_build(outline *o, const gguf *g, bool is_thorough, arena *a, infer_error *err) {
+    const char *name = "";
+    if (!gguf_get_string(g, "general.architecture", &name, err)) return false;
+    *o = (outline){0};
+    outline_write(o, g, text_of(name));
+    if (o->size > OUTLINE_MAX_BYTES)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "the model's keys and tensor names are over %d MiB", OUTLINE_MAX_BYTES >> 20);
+    o->bytes = arena_alloc(a, o->size, 1, err);
+    if (!o->bytes) return false;
+    outline_write(o, g, text_of(name));
+    o->fingerprint = hash_checksum(0, o->bytes, o->size);
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++)
+        if (!outline_sample(
+                o, t, is_thorough ? max_u64(t->dims[2], OUTLINE_SAMPLES) : OUTLINE_FEW_SAMPLES,
+                err))
+            return false;
     return true;
+}
+
+bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
+    return outline_build(o, g, true, a, err);
+}
+
+bool outline_identify(uint64_t *identity, const gguf *g, allocator host, infer_error *err) {
+    arena scratch = {.allocator = host};
+    outline o;
+    bool ok = outline_build(&o, g, false, &scratch, err);
+    if (ok) *identity = o.fingerprint;
+    arena_free(&scratch);
+    return ok;
+}
+
+uint64_t outline_stamp(const outline *o, const gguf *g) {
+    uint64_t stamp = o->fingerprint;
+    for (const file *f = g->files; f < g->files + g->n_files; f++) {
+        const uint64_t facts[] = {f->size, f->modified};
+        stamp = f->is_open ? hash_checksum(stamp, facts, sizeof facts)
+                           : hash_checksum(stamp, f->memory, (size_t)f->size);
+    }
+    return stamp;
 }
 
 // ==== src/model/network.c
@@ -5054,328 +5190,6 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
                         GROUP, a->key_size, a->value_size);
     }
     return true;
-}
-
-// ==== src/model/outline.c
-// outline.c: see outline.h.
-
-// ==== src/model/outline.h
-// outline.h: a model without its weights or its vocabulary, which is all that another machine needs
-// to plan its blocks, and the two numbers that say which weights belong to it.
-#ifndef INFER_OUTLINE_H
-#define INFER_OUTLINE_H
-
-
-enum { OUTLINE_MAX_BYTES = 16 << 20 };
-
-typedef struct outline {
-    // A GGUF header with the architecture's keys, and the tensors in order of name at offset 0.
-    uint8_t *bytes;
-    size_t size;
-    uint64_t fingerprint; // of that and of samples of every tensor; all copies of a model share it
-} outline;
-
-INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
-
-// A fingerprint from fewer samples, quick enough for every load. It tells most models apart, and
-// digest.h the rest. Stored sessions are marked with it, so it must never change.
-INFER_PRIVATE bool outline_identify(uint64_t *identity, const gguf *g, allocator host,
-                                    infer_error *err);
-
-// The fingerprint with the files' sizes and times. It names the entries of a weight cache.
-INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
-
-#endif
-
-
-enum { OUTLINE_SAMPLES = 16, OUTLINE_FEW_SAMPLES = 2, OUTLINE_SAMPLE_BYTES = 4096 };
-
-// With no bytes yet, it only measures.
-static void outline_put(outline *o, const void *data, size_t size) {
-    if (o->bytes) memcpy(o->bytes + o->size, data, size);
-    o->size += size;
-}
-
-static void outline_put_uint(outline *o, uint64_t value, size_t size) {
-    outline_put(o, &value, size);
-}
-
-static void outline_put_name(outline *o, text name) {
-    outline_put_uint(o, name.size, 8);
-    outline_put(o, name.data, name.size);
-}
-
-static bool outline_keeps(const gguf_value *v, text prefix) {
-    text start = {v->name.data, min_u64(v->name.size, prefix.size)};
-    return text_is(v->name, "general.architecture") || text_equal(start, prefix);
-}
-
-static void outline_write(outline *o, const gguf *g, text prefix) {
-    const gguf_value *end = g->values + g->n_values;
-    uint64_t n_kept = 0;
-    for (const gguf_value *v = g->values; v < end; v++) n_kept += outline_keeps(v, prefix);
-    o->size = 0;
-    outline_put(o, "GGUF\3\0\0\0", 8);
-    outline_put_uint(o, (uint64_t)g->n_tensors, 8);
-    outline_put_uint(o, n_kept, 8);
-    for (const gguf_value *v = g->values; v < end; v++) {
-        if (!outline_keeps(v, prefix)) continue;
-        outline_put_name(o, v->name);
-        if (v->is_array) outline_put_uint(o, GGUF_TYPE_ARRAY, 4);
-        outline_put_uint(o, v->type, 4);
-        if (v->is_array) outline_put_uint(o, v->count, 8);
-        outline_put(o, v->items.data, v->items.size);
-    }
-    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
-        outline_put_name(o, t->name);
-        outline_put_uint(o, GGUF_MAX_DIMS, 4);
-        outline_put(o, t->dims, sizeof t->dims);
-        outline_put_uint(o, t->format->id, 4);
-        outline_put_uint(o, 0, 8);
-    }
-}
-
-// Small tensors are read whole.
-static bool outline_sample(outline *o, const gguf_tensor *t, uint64_t n_samples, infer_error *err) {
-    uint8_t sample[OUTLINE_SAMPLE_BYTES];
-    uint64_t stride = max_u64((t->size + n_samples - 1) / n_samples, sizeof sample);
-    for (uint64_t at = 0; at < t->size; at += stride) {
-        size_t size = (size_t)min_u64(t->size - at, sizeof sample);
-        if (!file_read(t->file, sample, t->offset + at, size, err)) {
-            error_prefix(err, t->file->name);
-            return false;
-        }
-        o->fingerprint = hash_checksum(o->fingerprint, sample, size);
-    }
-    return true;
-}
-
-// To be thorough, every expert is sampled, since a fine-tune may change just one.
-static bool outline_build(outline *o, const gguf *g, bool is_thorough, arena *a, infer_error *err) {
-    const char *name = "";
-    if (!gguf_get_string(g, "general.architecture", &name, err)) return false;
-    *o = (outline){0};
-    outline_write(o, g, text_of(name));
-    if (o->size > OUTLINE_MAX_BYTES)
-        return FAIL(err, INFER_ERROR_UNSUPPORTED,
-                    "the model's keys and tensor names are over %d MiB", OUTLINE_MAX_BYTES >> 20);
-    o->bytes = arena_alloc(a, o->size, 1, err);
-    if (!o->bytes) return false;
-    outline_write(o, g, text_of(name));
-    o->fingerprint = hash_checksum(0, o->bytes, o->size);
-    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++)
-        if (!outline_sample(
-                o, t, is_thorough ? max_u64(t->dims[2], OUTLINE_SAMPLES) : OUTLINE_FEW_SAMPLES,
-                err))
-            return false;
-    return true;
-}
-
-bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
-    return outline_build(o, g, true, a, err);
-}
-
-bool outline_identify(uint64_t *identity, const gguf *g, allocator host, infer_error *err) {
-    arena scratch = {.allocator = host};
-    outline o;
-    bool ok = outline_build(&o, g, false, &scratch, err);
-    if (ok) *identity = o.fingerprint;
-    arena_free(&scratch);
-    return ok;
-}
-
-uint64_t outline_stamp(const outline *o, const gguf *g) {
-    uint64_t stamp = o->fingerprint;
-    for (const file *f = g->files; f < g->files + g->n_files; f++) {
-        const uint64_t facts[] = {f->size, f->modified};
-        stamp = f->is_open ? hash_checksum(stamp, facts, sizeof facts)
-                           : hash_checksum(stamp, f->memory, (size_t)f->size);
-    }
-    return stamp;
-}
-
-// ==== src/model/pretokenizer.c
-// pretokenizer.c: each model's splitting regex as a list of rules, one to an alternative.
-// The first rule that matches wins. None backtracks, and a run is read a few times at most.
-
-// ==== src/model/pretokenizer.h
-// pretokenizer.h: cuts text into the pieces that merges stay within.
-#ifndef INFER_PRETOKENIZER_H
-#define INFER_PRETOKENIZER_H
-
-
-typedef enum pretokenizer {
-    PRETOKENIZER_NONE,
-    PRETOKENIZER_GPT2,
-    PRETOKENIZER_SMOLLM,
-    PRETOKENIZER_LLAMA3,
-    PRETOKENIZER_QWEN2,
-    PRETOKENIZER_QWEN35,
-    PRETOKENIZER_GPT4O,
-    PRETOKENIZER_KIMI,
-} pretokenizer;
-
-// The size of the piece that `rest` begins with, which is 0 only if `rest` is empty.
-INFER_PRIVATE size_t pretokenizer_next(pretokenizer kind, text rest);
-
-#endif
-
-
-typedef struct split_rule {
-    size_t (*match)(const struct split_rule *rule, text rest); // the bytes matched, or 0
-    unsigned lead, body, tail;                                 // sets of classes
-    size_t most;                                               // characters of body; 0: any number
-    bool any_case;
-} split_rule;
-
-// Where a run of these classes that starts at `at` ends.
-static size_t split_skip(text t, size_t at, unsigned classes, size_t most) {
-    for (size_t count = 0; classes && (!most || count < most); count++) {
-        unicode_char c = unicode_at(t, at);
-        if (!(c.class_bit & classes)) break;
-        at += c.size;
-    }
-    return at;
-}
-
-// lead? body{1,most} tail*
-static size_t split_run(const split_rule *rule, text rest) {
-    unicode_char first = unicode_at(rest, 0);
-    if (!(first.class_bit & (rule->lead | rule->body))) return 0;
-    size_t start = first.class_bit & rule->body ? 0 : first.size;
-    size_t end = split_skip(rest, start, rule->body, rule->most);
-    return end > start ? split_skip(rest, end, rule->tail, 0) : 0;
-}
-
-// 's|'t|'re|'ve|'m|'ll|'d
-static size_t split_suffix(const split_rule *rule, text rest) {
-    static const char *const suffixes[] = {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"};
-    if (!rest.size || rest.data[0] != '\'') return 0;
-    char start[4] = "";
-    memcpy(start, rest.data, min_u64(rest.size, 3));
-    if (rule->any_case) {
-        if (strcmp(start, "'\xc5\xbf") == 0) return 3; // U+017F, the long s, folds to s
-        for (char *c = start; *c; c++)
-            if (*c >= 'A' && *c <= 'Z') *c += 'a' - 'A';
-    }
-    for (int i = 0; i < COUNT_OF(suffixes); i++)
-        if (strncmp(start, suffixes[i], strlen(suffixes[i])) == 0) return strlen(suffixes[i]);
-    return 0;
-}
-
-// Where U* W+ that starts at `at` ends, or 0. U is upper case, W lower case, and `caseless` is
-// both.
-static size_t split_cased(text rest, size_t at, unsigned caseless) {
-    size_t end = 0; // after the last character that U* could give back to W+
-    unicode_char c;
-    for (; (c = unicode_at(rest, at)).class_bit & (UNICODE_UPPER | caseless); at += c.size)
-        if (c.class_bit & caseless) end = at + c.size;
-    return c.class_bit & UNICODE_LOWER ? split_skip(rest, at, UNICODE_LOWER | caseless, 0) : end;
-}
-
-// lead? U* W+ suffix? | lead? U+ W* suffix?, where the body is in both U and W. A mark is a lead
-// and also in the body. Once the first alternative has failed, the second can only be upper case.
-static size_t split_word(const split_rule *rule, text rest) {
-    unicode_char first = unicode_at(rest, 0);
-    size_t start = first.class_bit & rule->lead ? first.size : 0;
-    size_t end = split_cased(rest, start, rule->body);
-    if (!end && first.class_bit & rule->body) end = first.size;
-    if (!end && unicode_at(rest, start).class_bit & UNICODE_UPPER)
-        end = split_skip(rest, start, UNICODE_UPPER, 0);
-    return end ? end + split_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
-}
-
-// \s*tail: white space up to its last character in `tail`.
-static size_t split_lines(const split_rule *rule, text rest) {
-    size_t at = 0, end = 0;
-    for (unicode_char c; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size)
-        if (c.class_bit & rule->tail) end = at + c.size;
-    return end;
-}
-
-// \s+(?!tail)|\s+: white space, which leaves its last character to lead a `tail` that follows.
-static size_t split_spaces(const split_rule *rule, text rest) {
-    size_t at = 0, last = 0;
-    unicode_char c;
-    for (; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size) last = at;
-    return last && c.class_bit & rule->tail ? last : at;
-}
-
-enum {
-    SPLIT_MAX_RULES = 6,
-    SPLIT_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK,                    // [^\s\p{L}\p{N}]
-    SPLIT_LEAD = SPLIT_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
-    SPLIT_VISIBLE = SPLIT_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER,  // \S
-    SPLIT_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
-};
-
-// clang-format off
-static const split_rule split_rules[][SPLIT_MAX_RULES] = {
-    [PRETOKENIZER_GPT2] = {
-        {split_suffix, .any_case = false},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_NUMBER},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
-        {split_spaces, .tail = SPLIT_VISIBLE},
-    },
-    // GPT-2's after each digit has been cut out, so a digit is like the end of the text.
-    [PRETOKENIZER_SMOLLM] = {
-        {split_suffix, .any_case = false},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
-        {split_spaces, .tail = SPLIT_VISIBLE & ~UNICODE_NUMBER},
-    },
-    [PRETOKENIZER_LLAMA3] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
-    },
-    [PRETOKENIZER_QWEN2] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
-    },
-    [PRETOKENIZER_QWEN35] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
-    },
-    [PRETOKENIZER_GPT4O] = {
-        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS, .any_case = true},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL,
-                    .tail = UNICODE_LINE_END | UNICODE_SLASH},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
-    },
-    [PRETOKENIZER_KIMI] = {
-        {split_run, .body = UNICODE_HAN},
-        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS & ~UNICODE_HAN, .any_case = true},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
-    },
-};
-// clang-format on
-
-size_t pretokenizer_next(pretokenizer kind, text rest) {
-    const split_rule *rules = split_rules[kind];
-    for (int i = 0; rest.size && i < SPLIT_MAX_RULES && rules[i].match; i++) {
-        size_t size = rules[i].match(&rules[i], rest);
-        if (size) return size;
-    }
-    return rest.size;
 }
 
 // ==== src/model/shard.c
@@ -5626,165 +5440,537 @@ void shard_move_state(const residual_block *b, uint8_t *own, size_t size, uint8_
                      whole + (size_t)values->n_whole * row_bytes, is_inward);
 }
 
-// ==== src/model/specimen.c
-// specimen.c: see specimen.h.
+// ==== src/model/weight.c
+// weight.c: reads a weight's rows from its file. Messages name the file.
 
-// ==== src/model/specimen.h
-// specimen.h: a made-up model, for checking a device with no file at hand. Its tensors are invented
-// as the architecture asks for them, and filled with seeded random weights when they are fetched.
-#ifndef INFER_SPECIMEN_H
-#define INFER_SPECIMEN_H
-
-
-// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): this order reads best in tables
-typedef struct specimen_shape {
-    const char *architecture;
-    const char *keys;     // "key=number ...", without the architecture's prefix
-    const char *optional; // which it has of the biases and of other optional tensors: " name ... "
-    int n_vocab;
-    struct {
-        const char *part; // of a matrix's name; the last is "", which matches any
-        format_id id;
-    } formats[8];
-    int norm_size; // of attn_q_norm, if it is listed as optional
-    const char *cache_types[2];
-} specimen_shape;
-
-// It lives in the arena, which must stay in place.
-INFER_PRIVATE network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
-
-#endif
-
-
-enum { SPECIMEN_KEYS = 48, SPECIMEN_TENSORS = 4096, SPECIMEN_NAME = 96 };
-enum { SPECIMEN_BLOCKS = 61, SPECIMEN_BLOCK_BYTES = 256 }; // to draw a matrix from
-
-typedef struct specimen {
-    specimen_shape shape;
-    arena *arena;
-    gguf gguf;
-    network net;
-    int n_invented;
-    gguf_value values[SPECIMEN_KEYS];
-    char keys[SPECIMEN_KEYS][SPECIMEN_NAME], names[SPECIMEN_TENSORS][SPECIMEN_NAME];
-    uint8_t items[SPECIMEN_KEYS][SPECIMEN_NAME];
-    gguf_tensor tensors[SPECIMEN_TENSORS], any;
-    file files[SPECIMEN_TENSORS];
-
-    const format *drawn; // the format of `blocks`
-    uint8_t blocks[SPECIMEN_BLOCKS][SPECIMEN_BLOCK_BYTES];
-} specimen;
-
-static const gguf_tensor *specimen_invent(void *user, const char *name, const uint64_t *dims) {
-    specimen *s = user;
-    if (!dims) {
-        char word[SPECIMEN_NAME];
-        snprintf(word, sizeof word, " %s ",
-                 strncmp(name, "blk.", 4) == 0 ? strchr(name + 4, '.') + 1 : name);
-        return strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0 ? &s->any
-                                                                                         : NULL;
-    }
-    int at = s->n_invented, rule = 0;
-    for (int i = 0; i < at; i++)
-        if (strcmp(s->names[i], name) == 0) return &s->tensors[i];
-    if (at == SPECIMEN_TENSORS) return NULL;
-    while (!strstr(name, s->shape.formats[rule].part)) rule++;
-    bool is_exact =
-        dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
-    const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
-    snprintf(s->names[at], SPECIMEN_NAME, "%s", name);
-    s->tensors[at] =
-        (gguf_tensor){text_of(s->names[at]), f, {dims[0], dims[1], dims[2], 1},
-                      &s->files[at],         0, format_bytes(f, (int)dims[0]) * dims[1] * dims[2]};
-    s->gguf.n_tensors = ++s->n_invented;
-    return &s->tensors[at];
+static bool weight_read(const weight *w, void *to, uint64_t offset, size_t size, infer_error *err) {
+    if (file_read(w->tensor->file, to, offset, size, err)) return true;
+    error_prefix(err, w->tensor->file->name);
+    return false;
 }
 
-static uint64_t specimen_random(uint64_t *seed) {
-    return *seed = hash_checksum(1, seed, sizeof *seed);
-}
-
-// Random bytes make a good block of any format, if they are thrown back until its size is right.
-static void specimen_draw_blocks(specimen *s, const format *f) {
-    uint64_t seed = f->id;
-    for (int i = 0; i < SPECIMEN_BLOCKS;) {
-        for (int at = 0; at < f->block_bytes; at += 8)
-            memcpy(s->blocks[i] + at, &(uint64_t){specimen_random(&seed)}, 8);
-        float values[SPECIMEN_BLOCK_BYTES], mean_square = 0;
-        format_to_floats(f, s->blocks[i], values, f->block_weights);
-        for (int at = 0; at < f->block_weights; at++)
-            mean_square += values[at] * values[at] / (float)f->block_weights;
-        i += mean_square > 0.001F && mean_square < 0.01F;
-    }
-    s->drawn = f;
-}
-
-static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
-    specimen *s = user;
-    file *f = &s->files[t - s->tensors];
-    if (f->memory) return true;
-    uint8_t *bytes = arena_reserve(s->arena, (size_t)t->size, 1, err);
-    *f = (file){t->name.data, t->size, .memory = bytes};
-    if (!bytes) return false;
-    uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
-    bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
-         is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
-                   strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
-    if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
-    for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
-        uint64_t random = specimen_random(&seed);
-        float value = (0.5F + (float)(random >> 40) * 0x1p-24F) * (is_decay ? -0.1F : 1);
-        memcpy(bytes + at,
-               is_decay || is_norm ? (void *)&value : s->blocks[random % SPECIMEN_BLOCKS], size);
+// Rows [first, first + n) are that many columns of each stored row, and lie within one run of 256.
+static bool weight_read_columns(const weight *w, int expert, int first, int n, uint8_t *to,
+                                size_t stride, infer_error *err) {
+    const format *f = w->tensor->format;
+    const weight stored = {
+        .tensor = w->tensor, .format = f, .rows = w->rows, .n_in = w->n_out, .n_out = w->n_in};
+    int start = first / f->block_weights * f->block_weights,
+        count = round_up(first + n - start, f->block_weights);
+    uint8_t blocks[256 * sizeof(float)];
+    float values[256];
+    for (int i = 0; i < w->n_in && n > 0; i++) {
+        if (!weight_read(w, blocks, weight_row_offset(&stored, expert, i) + format_bytes(f, start),
+                         format_bytes(f, count), err))
+            return false;
+        format_to_floats(f, blocks, values, count);
+        for (int row = 0; row < n; row++)
+            memcpy(to + (size_t)row * stride + 2 * (size_t)i,
+                   &(uint16_t){half_from_float(values[first - start + row])}, 2);
     }
     return true;
 }
 
-static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t type,
-                             const void *item, size_t size) {
-    int at = s->gguf.n_values++;
-    snprintf(s->keys[at], SPECIMEN_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
-    s->values[at] = (gguf_value){
-        text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
-}
-
-network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
-    specimen *s = arena_alloc(a, 1, sizeof *s, err);
-    if (!s) return NULL;
-    s->shape = *shape;
-    s->arena = a;
-    s->any.dims[0] = (uint64_t)shape->norm_size;
-    s->any.dims[1] = (uint64_t)shape->n_vocab;
-    s->gguf = (gguf){.values = s->values,
-                     .tensors = s->tensors,
-                     .n_tensors = SPECIMEN_TENSORS,
-                     .fetch = specimen_fetch,
-                     .invent = specimen_invent,
-                     .user = s};
-    struct {
-        uint64_t size;
-        char letters[32];
-    } name = {strlen(shape->architecture), ""};
-    snprintf(name.letters, sizeof name.letters, "%s", shape->architecture);
-    specimen_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
-    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
-                     GGUF_TYPE_F32, &(float){0.01F}, 4);
-    for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
-        text key = {at, strcspn(at, "=")};
-        uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
-        specimen_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
+// Rows that are cut by columns follow each other in the file. Short ones are read many at a time.
+static bool weight_read_parts(const weight *w, int expert, int first, int n, uint8_t *to,
+                              size_t stride, infer_error *err) {
+    uint8_t stored[32 << 10];
+    const cut_run *runs = w->column_cut.runs, *end = runs + w->column_cut.n_runs;
+    const size_t row_bytes = weight_stored_row_bytes(w), per_read = sizeof stored / row_bytes;
+    uint64_t offset = weight_row_offset(w, expert, first) - format_bytes(w->format, runs->first);
+    for (int row = 0; row < n; row++, offset += row_bytes) {
+        size_t index = per_read ? (size_t)row % per_read : 0;
+        if (per_read && index == 0 &&
+            !weight_read(w, stored, offset, min_u64(per_read, (size_t)(n - row)) * row_bytes, err))
+            return false;
+        uint8_t *part = to + (size_t)row * stride;
+        for (const cut_run *run = runs; run < end; run++) {
+            size_t at = format_bytes(w->format, run->first), size = format_bytes(w->format, run->n);
+            if (per_read)
+                memcpy(part, stored + index * row_bytes + at, size);
+            else if (!weight_read(w, part, offset + at, size, err))
+                return false;
+            part += size;
+        }
     }
-    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
-                   network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)
-               ? &s->net
-               : NULL;
+    return true;
 }
 
-// ==== src/model/tokenizer.c
+bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to, size_t stride,
+                      infer_error *err) {
+    if (w->is_transposed) return weight_read_columns(w, expert, first, n, to, stride, err);
+    if (w->column_cut.n_runs) return weight_read_parts(w, expert, first, n, to, stride, err);
+    size_t row_bytes = weight_row_bytes(w);
+    for (int row = 0, run = 1; row < n; row += run) {
+        cut_run kept = cut_find(&w->row_cut, first + row);
+        if (stride == row_bytes)
+            run = min_int(min_int(n - row, kept.n), w->rows.run - kept.first % w->rows.run);
+        if (!weight_read(w, to + (size_t)row * stride, weight_row_offset(w, expert, first + row),
+                         (size_t)run * row_bytes, err))
+            return false;
+    }
+    return true;
+}
+
+// Some of a row from byte `at` on, up to the end of a run of columns. Returns how much, or 0.
+static size_t weight_read_piece(const weight *w, int expert, int row, size_t at, uint8_t *to,
+                                size_t most, infer_error *err) {
+    const size_t block_bytes = (size_t)w->format->block_bytes, within = at % block_bytes;
+    const cut_run run =
+        cut_find(&w->column_cut, (int)(at / block_bytes) * w->format->block_weights);
+    size_t size =
+        min_u64(min_u64(format_bytes(w->format, run.n) - within, weight_row_bytes(w) - at), most);
+    size_t skipped =
+        format_bytes(w->format, run.first - cut_find(&w->column_cut, 0).first) + within;
+    return weight_read(w, to, weight_row_offset(w, expert, row) + skipped, size, err) ? size : 0;
+}
+
+bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size, infer_error *err) {
+    const size_t row_bytes = weight_row_bytes(w);
+    for (size_t n = 0; size > 0; to += n, at += n, size -= n) {
+        int expert = (int)(at / row_bytes / (uint64_t)w->n_out),
+            row = (int)(at / row_bytes % (uint64_t)w->n_out);
+        int n_rows =
+            at % row_bytes ? 0 : (int)min_u64(size / row_bytes, (uint64_t)(w->n_out - row));
+        n = n_rows == 0 ? weight_read_piece(w, expert, row, at % row_bytes, to, size, err)
+            : weight_read_rows(w, expert, row, n_rows, to, row_bytes, err)
+                ? (size_t)n_rows * row_bytes
+                : 0;
+        if (n == 0) return false;
+    }
+    return true;
+}
+
+bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_error *err) {
+    const gguf_tensor *t = w->tensor;
+    if (!weight_read(w, scratch, t->offset, (size_t)t->size, err)) return false;
+    for (int expert = 0; expert < w->n_experts; expert++, values += round_up(w->n_out, GROUP))
+        for (int i = 0; i < w->n_out; i++)
+            format_to_floats(t->format, scratch + (weight_row_offset(w, expert, i) - t->offset),
+                             &values[i], 1);
+    return true;
+}
+
+// ==== src/tokenizer/merge.c
+// merge.c: joins neighbouring symbols, lowest rank first and leftmost on ties, until none can be.
+// A piece may be a whole file, so candidates wait in a heap and the work is O(n log n).
+
+// ==== src/tokenizer/merge.h
+// merge.h: byte-pair encoding of one piece of text.
+#ifndef INFER_MERGE_H
+#define INFER_MERGE_H
+
+
+// ==== src/tokenizer/vocabulary.h
+// vocabulary.h: the tokens of a GGUF file as plain bytes, with the indexes that encoding needs.
+#ifndef INFER_VOCABULARY_H
+#define INFER_VOCABULARY_H
+
+
+#define VOCABULARY_KEY(name) "tokenizer.ggml." name
+#define VOCABULARY_SPACE_MARK "\xe2\x96\x81" // U+2581, which SentencePiece writes for a space
+
+enum { VOCABULARY_MAX_TOKENS = 1 << 24, VOCABULARY_MAX_TOKEN_BYTES = 4096 };
+
+typedef struct vocabulary_style {
+    bool byte_level; // merges start from bytes; if not, from characters, with <0xNN> for the rest
+    bool scored;     // merges are ranked by their result's score; if not, by a list of pairs
+    const char *stops[3]; // the family's own stop tokens
+    const char *not_stop; // a token that is none, whatever the file says
+} vocabulary_style;
+
+typedef struct vocabulary {
+    vocabulary_style style;
+    int n_tokens;
+    struct vocabulary_entry *entries;
+    uint8_t *flags;               // INFER_TOKEN_ bits
+    char *bytes;                  // each token's, followed by a NUL
+    infer_token byte_tokens[256]; // -1: none
+
+    uint32_t *slots; // a hash table of the tokens that merges can make
+    uint32_t slot_mask;
+    struct vocabulary_pair *pairs;
+    struct vocabulary_node *nodes; // a trie of the special tokens
+} vocabulary;
+
+// The vocabulary lives in the arena.
+INFER_PRIVATE bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena *a,
+                                   infer_error *err);
+
+INFER_PRIVATE text vocabulary_text(const vocabulary *v, infer_token token);
+
+// The ordinary token with these bytes, or -1. Never a special one, so merges cannot forge those.
+INFER_PRIVATE infer_token vocabulary_find(const vocabulary *v, text bytes);
+
+// The token made by merging the first `left_size` bytes of `joined` with the rest, or -1.
+// Merges of lower rank come first.
+INFER_PRIVATE infer_token vocabulary_merge(const vocabulary *v, text joined, size_t left_size,
+                                           uint32_t *rank);
+
+// The longest user-defined token, or control token if those count, that begins `rest`; or -1.
+INFER_PRIVATE infer_token vocabulary_match_special(const vocabulary *v, text rest,
+                                                   bool with_control);
+
+#endif
+
+// A span of `bytes`, stored at the index where it starts.
+typedef struct merge_symbol {
+    int previous, next; // where its neighbours start; next is -1 once it has been absorbed
+    infer_token token;  // -1 for a character that the vocabulary lacks
+} merge_symbol;
+
+// Working memory for any number of pieces. Set the first two fields, and free `scratch` at the end.
+typedef struct merger {
+    const vocabulary *vocabulary;
+    arena scratch;
+    int capacity, size, n_candidates;
+    char *bytes;
+    merge_symbol *symbols;
+    struct merge_candidate *heap;
+} merger;
+
+// Leaves the result in m->symbols, as a chain from index 0 to m->size.
+INFER_PRIVATE bool merge_piece(merger *m, text piece, bool space_first, infer_error *err);
+
+#endif
+
+
+// ==== src/tokenizer/unicode.h
+// unicode.h: reads UTF-8 and sorts characters into the classes that pre-tokenizers tell apart.
+#ifndef INFER_UNICODE_H
+#define INFER_UNICODE_H
+
+
+// A character has one class, and a set of classes is a mask. unicode_table.h holds the bit numbers.
+enum {
+    UNICODE_OTHER = 1 << 0, // whatever is none of these, invalid bytes included
+    UNICODE_UPPER = 1 << 1, // and title case
+    UNICODE_LOWER = 1 << 2,
+    UNICODE_CASELESS = 1 << 3,
+    UNICODE_OTHER_MARK = 1 << 4,
+    UNICODE_OTHER_NUMBER = 1 << 5,
+    UNICODE_BLANK = 1 << 6,    // U+0020
+    UNICODE_LINE_END = 1 << 7, // CR and LF
+    UNICODE_OTHER_SPACE = 1 << 8,
+    UNICODE_SLASH = 1 << 9,
+    UNICODE_HAN_SYMBOL = 1 << 10,
+    UNICODE_HAN_LETTER = 1 << 11,
+    UNICODE_HAN_MARK = 1 << 12,
+    UNICODE_HAN_NUMBER = 1 << 13,
+
+    UNICODE_SYMBOL = UNICODE_OTHER | UNICODE_SLASH | UNICODE_HAN_SYMBOL,
+    UNICODE_LETTER = UNICODE_UPPER | UNICODE_LOWER | UNICODE_CASELESS | UNICODE_HAN_LETTER,
+    UNICODE_MARK = UNICODE_OTHER_MARK | UNICODE_HAN_MARK,
+    UNICODE_NUMBER = UNICODE_OTHER_NUMBER | UNICODE_HAN_NUMBER,
+    UNICODE_SPACE = UNICODE_BLANK | UNICODE_LINE_END | UNICODE_OTHER_SPACE,
+    UNICODE_HAN = UNICODE_HAN_SYMBOL | UNICODE_HAN_LETTER | UNICODE_HAN_MARK | UNICODE_HAN_NUMBER,
+};
+
+typedef struct unicode_char {
+    unsigned class_bit;
+    unsigned size; // in bytes
+} unicode_char;
+
+// The character at byte `at`: all zero at the end, and a one-byte symbol where UTF-8 is invalid.
+INFER_PRIVATE unicode_char unicode_at(text t, size_t at);
+
+#endif
+
+typedef struct merge_candidate {
+    uint64_t order; // the rank in the high half, and where the left symbol starts in the low half
+    int end;        // of the right symbol, which tells whether either has changed since
+    infer_token token;
+} merge_candidate;
+
+static bool merge_reserve(merger *m, int size, infer_error *err) {
+    if (size <= m->capacity) return true;
+    size_t capacity = (size_t)max_int(size, 2 * m->capacity + 256);
+    // Each merge takes one candidate out and adds two at most, so the heap stays below 2n.
+    size_t unit = 2 * sizeof *m->heap + sizeof *m->symbols + sizeof *m->bytes;
+    arena_free(&m->scratch);
+    m->capacity = 0;
+    m->heap = arena_reserve(&m->scratch, capacity, unit, err);
+    if (!m->heap) return false;
+    m->symbols = (merge_symbol *)(m->heap + 2 * capacity);
+    m->bytes = (char *)(m->symbols + capacity);
+    m->capacity = (int)capacity;
+    return true;
+}
+
+// Puts a candidate into the heap's vacancy at `at`, or above it.
+static void merge_sift_up(merger *m, int at, merge_candidate candidate) {
+    for (; at > 0 && candidate.order < m->heap[(at - 1) / 2].order; at = (at - 1) / 2)
+        m->heap[at] = m->heap[(at - 1) / 2];
+    m->heap[at] = candidate;
+}
+
+static merge_candidate merge_pop(merger *m) {
+    merge_candidate *heap = m->heap, first = heap[0];
+    int at = 0, count = --m->n_candidates;
+    while (at < count / 2) {
+        int child = 2 * at + 1;
+        child += heap[child + 1].order < heap[child].order;
+        if (child == count) break;
+        heap[at] = heap[child];
+        at = child;
+    }
+    merge_sift_up(m, at, heap[count]);
+    return first;
+}
+
+// Queues the merge of the symbol at `left` with the next one, if the vocabulary has it.
+static void merge_offer(merger *m, int left) {
+    if (left < 0 || m->symbols[left].next == m->size) return;
+    int right = m->symbols[left].next, end = m->symbols[right].next;
+    text joined = {m->bytes + left, (size_t)(end - left)};
+    uint32_t rank;
+    infer_token token = vocabulary_merge(m->vocabulary, joined, (size_t)(right - left), &rank);
+    if (token < 0) return;
+    uint64_t order = (uint64_t)rank << 32 | (uint32_t)left;
+    merge_sift_up(m, m->n_candidates++, (merge_candidate){order, end, token});
+}
+
+// Adds a symbol after the one at `last`, and returns where it starts.
+static int merge_append(merger *m, int last, text bytes, infer_token token) {
+    int start = m->size;
+    memcpy(m->bytes + start, bytes.data, bytes.size);
+    m->size += (int)bytes.size;
+    m->symbols[start] = (merge_symbol){last, m->size, token};
+    return start;
+}
+
+// A byte that has no token is dropped before merging, as Hugging Face does.
+static void merge_start_from_bytes(merger *m, text piece) {
+    for (size_t at = 0; at < piece.size; at++) {
+        infer_token token = m->vocabulary->byte_tokens[(uint8_t)piece.data[at]];
+        if (token >= 0) merge_append(m, m->size - 1, (text){piece.data + at, 1}, token);
+    }
+}
+
+static void merge_start_from_characters(merger *m, text piece, bool space_first) {
+    const text space = text_of(" ");
+    int last = space_first ? merge_append(m, -1, space, vocabulary_find(m->vocabulary, space)) : -1;
+    for (size_t at = 0; at < piece.size;) {
+        text character = {piece.data + at, unicode_at(piece, at).size};
+        at += character.size;
+        if (text_is(character, VOCABULARY_SPACE_MARK)) character = space;
+        last = merge_append(m, last, character, vocabulary_find(m->vocabulary, character));
+    }
+}
+
+bool merge_piece(merger *m, text piece, bool space_first, infer_error *err) {
+    if (!merge_reserve(m, (int)piece.size + 1, err)) return false;
+    m->size = 0;
+    if (m->vocabulary->style.byte_level)
+        merge_start_from_bytes(m, piece);
+    else
+        merge_start_from_characters(m, piece, space_first);
+
+    merge_symbol *symbols = m->symbols;
+    for (int at = 0; at < m->size; at = symbols[at].next) merge_offer(m, at);
+    while (m->n_candidates) {
+        merge_candidate best = merge_pop(m);
+        int left = (int)(uint32_t)best.order, right = symbols[left].next;
+        if (right < 0 || right == m->size || symbols[right].next != best.end) continue;
+        symbols[left].next = best.end;
+        symbols[left].token = best.token;
+        symbols[right].next = -1;
+        if (best.end < m->size) symbols[best.end].previous = left;
+        merge_offer(m, symbols[left].previous);
+        merge_offer(m, left);
+    }
+    return true;
+}
+
+// ==== src/tokenizer/pretokenizer.c
+// pretokenizer.c: each model's splitting regex as a list of rules, one to an alternative.
+// The first rule that matches wins. None backtracks, and a run is read a few times at most.
+
+// ==== src/tokenizer/pretokenizer.h
+// pretokenizer.h: cuts text into the pieces that merges stay within.
+#ifndef INFER_PRETOKENIZER_H
+#define INFER_PRETOKENIZER_H
+
+
+typedef enum pretokenizer {
+    PRETOKENIZER_NONE,
+    PRETOKENIZER_GPT2,
+    PRETOKENIZER_SMOLLM,
+    PRETOKENIZER_LLAMA3,
+    PRETOKENIZER_QWEN2,
+    PRETOKENIZER_QWEN35,
+    PRETOKENIZER_GPT4O,
+    PRETOKENIZER_KIMI,
+} pretokenizer;
+
+// The size of the piece that `rest` begins with, which is 0 only if `rest` is empty.
+INFER_PRIVATE size_t pretokenizer_next(pretokenizer kind, text rest);
+
+#endif
+
+
+typedef struct split_rule {
+    size_t (*match)(const struct split_rule *rule, text rest); // the bytes matched, or 0
+    unsigned lead, body, tail;                                 // sets of classes
+    size_t most;                                               // characters of body; 0: any number
+    bool any_case;
+} split_rule;
+
+// Where a run of these classes that starts at `at` ends.
+static size_t split_skip(text t, size_t at, unsigned classes, size_t most) {
+    for (size_t count = 0; classes && (!most || count < most); count++) {
+        unicode_char c = unicode_at(t, at);
+        if (!(c.class_bit & classes)) break;
+        at += c.size;
+    }
+    return at;
+}
+
+// lead? body{1,most} tail*
+static size_t split_run(const split_rule *rule, text rest) {
+    unicode_char first = unicode_at(rest, 0);
+    if (!(first.class_bit & (rule->lead | rule->body))) return 0;
+    size_t start = first.class_bit & rule->body ? 0 : first.size;
+    size_t end = split_skip(rest, start, rule->body, rule->most);
+    return end > start ? split_skip(rest, end, rule->tail, 0) : 0;
+}
+
+// 's|'t|'re|'ve|'m|'ll|'d
+static size_t split_suffix(const split_rule *rule, text rest) {
+    static const char *const suffixes[] = {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"};
+    if (!rest.size || rest.data[0] != '\'') return 0;
+    char start[4] = "";
+    memcpy(start, rest.data, min_u64(rest.size, 3));
+    if (rule->any_case) {
+        if (strcmp(start, "'\xc5\xbf") == 0) return 3; // U+017F, the long s, folds to s
+        for (char *c = start; *c; c++)
+            if (*c >= 'A' && *c <= 'Z') *c += 'a' - 'A';
+    }
+    for (int i = 0; i < COUNT_OF(suffixes); i++)
+        if (strncmp(start, suffixes[i], strlen(suffixes[i])) == 0) return strlen(suffixes[i]);
+    return 0;
+}
+
+// Where U* W+ that starts at `at` ends, or 0. U is upper case, W lower case, and `caseless` is
+// both.
+static size_t split_cased(text rest, size_t at, unsigned caseless) {
+    size_t end = 0; // after the last character that U* could give back to W+
+    unicode_char c;
+    for (; (c = unicode_at(rest, at)).class_bit & (UNICODE_UPPER | caseless); at += c.size)
+        if (c.class_bit & caseless) end = at + c.size;
+    return c.class_bit & UNICODE_LOWER ? split_skip(rest, at, UNICODE_LOWER | caseless, 0) : end;
+}
+
+// lead? U* W+ suffix? | lead? U+ W* suffix?, where the body is in both U and W. A mark is a lead
+// and also in the body. Once the first alternative has failed, the second can only be upper case.
+static size_t split_word(const split_rule *rule, text rest) {
+    unicode_char first = unicode_at(rest, 0);
+    size_t start = first.class_bit & rule->lead ? first.size : 0;
+    size_t end = split_cased(rest, start, rule->body);
+    if (!end && first.class_bit & rule->body) end = first.size;
+    if (!end && unicode_at(rest, start).class_bit & UNICODE_UPPER)
+        end = split_skip(rest, start, UNICODE_UPPER, 0);
+    return end ? end + split_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
+}
+
+// \s*tail: white space up to its last character in `tail`.
+static size_t split_lines(const split_rule *rule, text rest) {
+    size_t at = 0, end = 0;
+    for (unicode_char c; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size)
+        if (c.class_bit & rule->tail) end = at + c.size;
+    return end;
+}
+
+// \s+(?!tail)|\s+: white space, which leaves its last character to lead a `tail` that follows.
+static size_t split_spaces(const split_rule *rule, text rest) {
+    size_t at = 0, last = 0;
+    unicode_char c;
+    for (; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size) last = at;
+    return last && c.class_bit & rule->tail ? last : at;
+}
+
+enum {
+    SPLIT_MAX_RULES = 6,
+    SPLIT_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK,                    // [^\s\p{L}\p{N}]
+    SPLIT_LEAD = SPLIT_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
+    SPLIT_VISIBLE = SPLIT_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER,  // \S
+    SPLIT_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
+};
+
+// clang-format off
+static const split_rule split_rules[][SPLIT_MAX_RULES] = {
+    [PRETOKENIZER_GPT2] = {
+        {split_suffix, .any_case = false},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_NUMBER},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    // GPT-2's after each digit has been cut out, so a digit is like the end of the text.
+    [PRETOKENIZER_SMOLLM] = {
+        {split_suffix, .any_case = false},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
+        {split_spaces, .tail = SPLIT_VISIBLE & ~UNICODE_NUMBER},
+    },
+    [PRETOKENIZER_LLAMA3] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_QWEN2] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_QWEN35] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_GPT4O] = {
+        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS, .any_case = true},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL,
+                    .tail = UNICODE_LINE_END | UNICODE_SLASH},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_KIMI] = {
+        {split_run, .body = UNICODE_HAN},
+        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS & ~UNICODE_HAN, .any_case = true},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+};
+// clang-format on
+
+size_t pretokenizer_next(pretokenizer kind, text rest) {
+    const split_rule *rules = split_rules[kind];
+    for (int i = 0; rest.size && i < SPLIT_MAX_RULES && rules[i].match; i++) {
+        size_t size = rules[i].match(&rules[i], rest);
+        if (size) return size;
+    }
+    return rest.size;
+}
+
+// ==== src/tokenizer/tokenizer.c
 // tokenizer.c: picks the tokenizer that a file names, and takes text through it: special tokens are
 // cut out, what lies between them is split into pieces, and each piece is merged.
 
-// ==== src/model/tokenizer.h
+// ==== src/tokenizer/tokenizer.h
 // tokenizer.h: text to tokens and back, with the vocabulary in a GGUF file's metadata.
 #ifndef INFER_TOKENIZER_H
 #define INFER_TOKENIZER_H
@@ -6087,11 +6273,11 @@ const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens) {
     return t->suppressed;
 }
 
-// ==== src/model/unicode.c
+// ==== src/tokenizer/unicode.c
 // unicode.c: reads UTF-8 and looks characters up in the generated table.
 
 
-// ==== src/model/unicode_table.h
+// ==== src/tokenizer/unicode_table.h
 // unicode_table.h: generated by tools/make_unicode_table.py; do not edit.
 // Derived from the Unicode Character Database 16.0.0, copyright Unicode, Inc., under the
 // Unicode License v3 (https://www.unicode.org/license.txt).
@@ -6460,7 +6646,7 @@ unicode_char unicode_at(text t, size_t at) {
     return (unicode_char){unicode_class_of(code), size};
 }
 
-// ==== src/model/vocabulary.c
+// ==== src/tokenizer/vocabulary.c
 // vocabulary.c: reads and checks the token list, and undoes the way that it spells bytes.
 // The file is untrusted. Loading takes time and memory in proportion to the size of its metadata.
 
@@ -6816,117 +7002,6 @@ bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena
     if (!vocabulary_read_tokens(v, g, a, err) || !vocabulary_index_specials(v, a, err))
         return false;
     return style.scored ? vocabulary_read_scores(v, g, err) : vocabulary_read_merges(v, g, a, err);
-}
-
-// ==== src/model/weight.c
-// weight.c: reads a weight's rows from its file. Messages name the file.
-
-static bool weight_read(const weight *w, void *to, uint64_t offset, size_t size, infer_error *err) {
-    if (file_read(w->tensor->file, to, offset, size, err)) return true;
-    error_prefix(err, w->tensor->file->name);
-    return false;
-}
-
-// Rows [first, first + n) are that many columns of each stored row, and lie within one run of 256.
-static bool weight_read_columns(const weight *w, int expert, int first, int n, uint8_t *to,
-                                size_t stride, infer_error *err) {
-    const format *f = w->tensor->format;
-    const weight stored = {
-        .tensor = w->tensor, .format = f, .rows = w->rows, .n_in = w->n_out, .n_out = w->n_in};
-    int start = first / f->block_weights * f->block_weights,
-        count = round_up(first + n - start, f->block_weights);
-    uint8_t blocks[256 * sizeof(float)];
-    float values[256];
-    for (int i = 0; i < w->n_in && n > 0; i++) {
-        if (!weight_read(w, blocks, weight_row_offset(&stored, expert, i) + format_bytes(f, start),
-                         format_bytes(f, count), err))
-            return false;
-        format_to_floats(f, blocks, values, count);
-        for (int row = 0; row < n; row++)
-            memcpy(to + (size_t)row * stride + 2 * (size_t)i,
-                   &(uint16_t){half_from_float(values[first - start + row])}, 2);
-    }
-    return true;
-}
-
-// Rows that are cut by columns follow each other in the file. Short ones are read many at a time.
-static bool weight_read_parts(const weight *w, int expert, int first, int n, uint8_t *to,
-                              size_t stride, infer_error *err) {
-    uint8_t stored[32 << 10];
-    const cut_run *runs = w->column_cut.runs, *end = runs + w->column_cut.n_runs;
-    const size_t row_bytes = weight_stored_row_bytes(w), per_read = sizeof stored / row_bytes;
-    uint64_t offset = weight_row_offset(w, expert, first) - format_bytes(w->format, runs->first);
-    for (int row = 0; row < n; row++, offset += row_bytes) {
-        size_t index = per_read ? (size_t)row % per_read : 0;
-        if (per_read && index == 0 &&
-            !weight_read(w, stored, offset, min_u64(per_read, (size_t)(n - row)) * row_bytes, err))
-            return false;
-        uint8_t *part = to + (size_t)row * stride;
-        for (const cut_run *run = runs; run < end; run++) {
-            size_t at = format_bytes(w->format, run->first), size = format_bytes(w->format, run->n);
-            if (per_read)
-                memcpy(part, stored + index * row_bytes + at, size);
-            else if (!weight_read(w, part, offset + at, size, err))
-                return false;
-            part += size;
-        }
-    }
-    return true;
-}
-
-bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to, size_t stride,
-                      infer_error *err) {
-    if (w->is_transposed) return weight_read_columns(w, expert, first, n, to, stride, err);
-    if (w->column_cut.n_runs) return weight_read_parts(w, expert, first, n, to, stride, err);
-    size_t row_bytes = weight_row_bytes(w);
-    for (int row = 0, run = 1; row < n; row += run) {
-        cut_run kept = cut_find(&w->row_cut, first + row);
-        if (stride == row_bytes)
-            run = min_int(min_int(n - row, kept.n), w->rows.run - kept.first % w->rows.run);
-        if (!weight_read(w, to + (size_t)row * stride, weight_row_offset(w, expert, first + row),
-                         (size_t)run * row_bytes, err))
-            return false;
-    }
-    return true;
-}
-
-// Some of a row from byte `at` on, up to the end of a run of columns. Returns how much, or 0.
-static size_t weight_read_piece(const weight *w, int expert, int row, size_t at, uint8_t *to,
-                                size_t most, infer_error *err) {
-    const size_t block_bytes = (size_t)w->format->block_bytes, within = at % block_bytes;
-    const cut_run run =
-        cut_find(&w->column_cut, (int)(at / block_bytes) * w->format->block_weights);
-    size_t size =
-        min_u64(min_u64(format_bytes(w->format, run.n) - within, weight_row_bytes(w) - at), most);
-    size_t skipped =
-        format_bytes(w->format, run.first - cut_find(&w->column_cut, 0).first) + within;
-    return weight_read(w, to, weight_row_offset(w, expert, row) + skipped, size, err) ? size : 0;
-}
-
-bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size, infer_error *err) {
-    const size_t row_bytes = weight_row_bytes(w);
-    for (size_t n = 0; size > 0; to += n, at += n, size -= n) {
-        int expert = (int)(at / row_bytes / (uint64_t)w->n_out),
-            row = (int)(at / row_bytes % (uint64_t)w->n_out);
-        int n_rows =
-            at % row_bytes ? 0 : (int)min_u64(size / row_bytes, (uint64_t)(w->n_out - row));
-        n = n_rows == 0 ? weight_read_piece(w, expert, row, at % row_bytes, to, size, err)
-            : weight_read_rows(w, expert, row, n_rows, to, row_bytes, err)
-                ? (size_t)n_rows * row_bytes
-                : 0;
-        if (n == 0) return false;
-    }
-    return true;
-}
-
-bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_error *err) {
-    const gguf_tensor *t = w->tensor;
-    if (!weight_read(w, scratch, t->offset, (size_t)t->size, err)) return false;
-    for (int expert = 0; expert < w->n_experts; expert++, values += round_up(w->n_out, GROUP))
-        for (int i = 0; i < w->n_out; i++)
-            format_to_floats(t->format, scratch + (weight_row_offset(w, expert, i) - t->offset),
-                             &values[i], 1);
-    return true;
 }
 
 // ==== src/plan/device.c
@@ -12267,149 +12342,6 @@ void cpu_cache(const cpu_job *j) {
     }
 }
 
-// ==== src/cpu/limits.c
-// limits.c: how fast the device's own threads can read memory and multiply, with nothing else to
-// do.
-
-enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 6144 };
-
-// Bytes to read: so many that no cache holds much of them, unless it also holds the model.
-enum { LIMITS_LEAST_BYTES = 1 << 30, LIMITS_THREAD_BYTES = 64 << 20 };
-
-// Runs LIMITS_TURNS turns of independent instructions, and returns their multiply-adds.
-typedef double limits_loop(void);
-
-typedef struct limits_trial {
-    const cpu *cpu;
-    int n_streams;
-    limits_loop *loop;
-    double deadline;
-    _Atomic uint64_t amount;
-} limits_trial;
-
-// ---- Memory
-
-// The weights themselves are read, each node's by its own threads.
-static void limits_read(pool_thread *thread, void *context) {
-    limits_trial *t = context;
-    const cpu *c = t->cpu;
-    const uint8_t *data = c->stores[thread->node].data;
-    uint64_t size = c->stores[thread->node].size;
-    for (int i = 0; c->config.mapped && i < c->net->gguf->n_files; i++) {
-        const file *f = &c->net->gguf->files[i];
-        uint64_t share = f->size / (uint64_t)c->n_nodes;
-        if (share > size) data = f->memory + share * (uint64_t)thread->node, size = share;
-    }
-    uint64_t most = max_u64(LIMITS_LEAST_BYTES / thread->n_threads, LIMITS_THREAD_BYTES);
-    size = min_u64(size / (uint64_t)thread->n_node_threads, most);
-    data += size * (uint64_t)thread->node_rank;
-    size /= (uint64_t)t->n_streams;
-    for (uint64_t pass = 0; size > 0 && pass <= LIMITS_THREAD_BYTES / 8 / size; pass++) {
-        for (uint64_t at = 0; at < size; at += CACHE_LINE) {
-            for (int i = 0; i < t->n_streams; i++) {
-                const uint8_t *line = data + (uint64_t)i * size + at;
-                __builtin_prefetch(line + LIMITS_AHEAD, 0, 2);
-                (void)*(const volatile uint8_t *)line;
-            }
-        }
-        t->amount += size * (uint64_t)t->n_streams;
-    }
-}
-
-// ---- Arithmetic
-
-#define LIMITS_EACH(instructions)                                                                  \
-    ".irp r,0,1,2,3,4,5,6,7,8,9,10,11\n\t" instructions "\n\t.endr\n\t"
-
-#if defined(__x86_64__)
-#define LIMITS_LOOP(name, n_products, instructions)                                                \
-    static double name(void) {                                                                     \
-        int n = LIMITS_TURNS;                                                                      \
-        __asm__ volatile(                                                                          \
-            "vzeroall\n1:\n\t" LIMITS_EACH(instructions) "dec %0\n\tjnz 1b\n\tvzeroupper"          \
-            : "+r"(n)                                                                              \
-            :                                                                                      \
-            : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",        \
-              "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                       \
-        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
-    }
-
-// Without a dot instruction, the most that can be done is to sum pairs of products in 16 bits.
-LIMITS_LOOP(limits_avx2, 32,
-            "vpmaddubsw %%ymm15,%%ymm14,%%ymm13\n\tvpaddw %%ymm13,%%ymm\\r,%%ymm\\r")
-LIMITS_LOOP(limits_avx512, 64,
-            "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
-LIMITS_LOOP(limits_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
-
-static limits_loop *limits_find_loop(const kernels *k) {
-    return k == avx512_vnni_kernels() ? limits_vnni
-           : k == avx512_kernels()    ? limits_avx512
-           : k == avx2_kernels()      ? limits_avx2
-                                      : NULL;
-}
-#elif defined(__aarch64__)
-#define LIMITS_LOOP(name, n_products, instructions)                                                \
-    static double name(void) {                                                                     \
-        int n = LIMITS_TURNS;                                                                      \
-        __asm__ volatile("1:\n\t" LIMITS_EACH(instructions) "subs %w0, %w0, 1\n\tb.ne 1b"          \
-                         : "+r"(n)                                                                 \
-                         :                                                                         \
-                         : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9",       \
-                           "v10", "v11");                                                          \
-        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
-    }
-
-// The last two are sdot and smmla of v30 and v31, in numbers so that any assembler takes them.
-LIMITS_LOOP(limits_neon, 8, "smlal v\\r\\().8h, v30.8b, v31.8b")
-LIMITS_LOOP(limits_dotprod, 16, ".inst 0x4e9f97c0 + \\r")
-LIMITS_LOOP(limits_i8mm, 32, ".inst 0x4e9fa7c0 + \\r")
-
-static limits_loop *limits_find_loop(const kernels *k) {
-    return strcmp(k->name, "i8mm") == 0      ? limits_i8mm
-           : strcmp(k->name, "dotprod") == 0 ? limits_dotprod
-           : strcmp(k->name, "neon") == 0    ? limits_neon
-                                             : NULL;
-}
-#else
-static limits_loop *limits_find_loop(const kernels *k) { return (void)k, NULL; }
-#endif
-
-#undef LIMITS_EACH
-#undef LIMITS_LOOP
-
-// All threads stop at one time, so that small cores count for what they are.
-static void limits_multiply(pool_thread *thread, void *context) {
-    limits_trial *t = context;
-    double n_done = 0;
-    (void)thread;
-    do n_done += t->loop();
-    while (thread_seconds() < t->deadline);
-    t->amount += (uint64_t)n_done;
-}
-
-static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
-    double began = thread_seconds();
-    t->deadline = began + 0.01;
-    t->amount = 0;
-    pool_run(t->cpu->pool, n_threads, job, t);
-    return (double)t->amount / (thread_seconds() - began);
-}
-
-// The best round counts. CPUs differ in how many streams a thread they read fastest.
-infer_peaks cpu_limits(device *d) {
-    const cpu *c = (const cpu *)d;
-    limits_trial t = {c, .loop = limits_find_loop(c->kernels)};
-    infer_peaks best = {0};
-    for (int round = 0; round < LIMITS_ROUNDS; round++) {
-        t.n_streams = 1 << round % 4;
-        best.bytes = fmax(best.bytes, limits_rate(&t, c->config.n_threads, limits_read));
-    }
-    for (int round = 0; t.loop && round < LIMITS_ROUNDS; round++)
-        best.multiply_adds =
-            fmax(best.multiply_adds, limits_rate(&t, c->config.n_threads_batch, limits_multiply));
-    return best;
-}
-
 // ==== src/cpu/memory.c
 // memory.c: what the CPU device allocates. The budget is measured by the code that allocates.
 
@@ -12679,89 +12611,6 @@ void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
 
 #undef PANEL_INLINE
 
-// ==== src/cpu/parcels.c
-// parcels.c: copies a session's state to and from the layout that all devices share.
-
-typedef struct cpu_delivery {
-    const cpu *cpu;
-    const cpu_session *session;
-    const parcel *parcel;
-    uint8_t *bytes;
-    const op *first, *end;
-} cpu_delivery;
-
-// Returns the end of the parcel's copy.
-INFER_INLINE uint8_t *parcels_copy(uint8_t *ours, uint8_t *theirs, size_t size, bool is_inward) {
-    memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
-    return theirs + size;
-}
-
-// Position `at` of a chunk. The blocks of all three formats are a half, and then words.
-static void parcels_copy_row(const attention *a, uint8_t *chunk, size_t at, uint8_t *bytes,
-                             bool is_inward) {
-    const size_t key_bytes = kv_key_bytes(a), block_bytes = (size_t)a->key_format->block_bytes,
-                 row = at % PANEL_ROWS;
-    if (attention_is_latent(a)) {
-        parcels_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
-        return;
-    }
-    uint8_t *field = chunk + (at - row) * key_bytes, *end = field + PANEL_ROWS * key_bytes;
-    for (; field < end; field += block_bytes * PANEL_ROWS) {
-        bytes = parcels_copy(field + 2 * row, bytes, 2, is_inward);
-        for (size_t word = 2; word < block_bytes; word += 4)
-            bytes = parcels_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
-    }
-    uint8_t *column = chunk + KV_CHUNK * key_bytes + at * kv_column_bytes(a);
-    for (int i = 0; i < a->value_size; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
-        bytes = parcels_copy(column, bytes,
-                             format_bytes(a->value_format, min_int(a->value_size - i, PANEL_ROWS)),
-                             is_inward);
-}
-
-static void parcels_copy_cache(const pool_thread *thread, const cpu_delivery *d, const attention *a,
-                               uint8_t *bytes) {
-    const parcel *x = d->parcel;
-    int n = x->end - x->first, end = pool_share(thread, thread->index + 1, n);
-    for (int head = 0; head < a->n_kv_heads; head++, bytes += (size_t)n * attention_row_bytes(a))
-        for (int i = pool_share(thread, thread->index, n); i < end; i++)
-            parcels_copy_row(a,
-                             kv_find_chunk(d->cpu, d->session, a, (x->first + i) / KV_CHUNK, head),
-                             (size_t)(x->first + i) % KV_CHUNK,
-                             bytes + (size_t)i * attention_row_bytes(a), x->is_inward);
-}
-
-static void parcels_deliver(pool_thread *thread, void *context) {
-    const cpu_delivery *d = context;
-    uint8_t *bytes = d->bytes;
-    for (const op *o = d->first; o < d->end; o++) {
-        size_t size = parcel_op_bytes(d->parcel, o), n_threads = (size_t)thread->n_threads;
-        if (size > 0 && o->attention) {
-            parcels_copy_cache(thread, d, o->attention, bytes);
-        } else if (size > 0) {
-            uint8_t *state = d->session->states[o->block - d->cpu->net->blocks];
-            size_t first = size * (size_t)thread->index / n_threads,
-                   end = size * (size_t)(thread->index + 1) / n_threads;
-            if (d->parcel->kind == PARCEL_CHECKPOINT) state += size;
-            parcels_copy(state + first, bytes + first, end - first, d->parcel->is_inward);
-        }
-        bytes += size;
-    }
-}
-
-bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err) {
-    const cpu *c = (const cpu *)d;
-    const plan *p = c->config.plan;
-    cpu_delivery delivery = {c,
-                             session_link_find(c->sessions, x->session, err),
-                             x,
-                             NULL,
-                             p->ops + p->first_op[blocks.first],
-                             p->ops + p->first_op[blocks.end]};
-    delivery.bytes = bytes;
-    if (delivery.session) pool_run(c->pool, c->config.n_threads, parcels_deliver, &delivery);
-    return delivery.session != NULL;
-}
-
 // ==== src/cpu/project.c
 // project.c: matrix products. A task is one panel of a matrix times one tile of tokens.
 
@@ -12923,6 +12772,149 @@ void cpu_project(const cpu_job *j) {
             continue;
         project_store(j, o->out[i], panel, tile);
     }
+}
+
+// ==== src/cpu/roofline.c
+// roofline.c: how fast the device's own threads can read memory and multiply, with nothing else to
+// do.
+
+enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 6144 };
+
+// Bytes to read: so many that no cache holds much of them, unless it also holds the model.
+enum { LIMITS_LEAST_BYTES = 1 << 30, LIMITS_THREAD_BYTES = 64 << 20 };
+
+// Runs LIMITS_TURNS turns of independent instructions, and returns their multiply-adds.
+typedef double limits_loop(void);
+
+typedef struct limits_trial {
+    const cpu *cpu;
+    int n_streams;
+    limits_loop *loop;
+    double deadline;
+    _Atomic uint64_t amount;
+} limits_trial;
+
+// ---- Memory
+
+// The weights themselves are read, each node's by its own threads.
+static void limits_read(pool_thread *thread, void *context) {
+    limits_trial *t = context;
+    const cpu *c = t->cpu;
+    const uint8_t *data = c->stores[thread->node].data;
+    uint64_t size = c->stores[thread->node].size;
+    for (int i = 0; c->config.mapped && i < c->net->gguf->n_files; i++) {
+        const file *f = &c->net->gguf->files[i];
+        uint64_t share = f->size / (uint64_t)c->n_nodes;
+        if (share > size) data = f->memory + share * (uint64_t)thread->node, size = share;
+    }
+    uint64_t most = max_u64(LIMITS_LEAST_BYTES / thread->n_threads, LIMITS_THREAD_BYTES);
+    size = min_u64(size / (uint64_t)thread->n_node_threads, most);
+    data += size * (uint64_t)thread->node_rank;
+    size /= (uint64_t)t->n_streams;
+    for (uint64_t pass = 0; size > 0 && pass <= LIMITS_THREAD_BYTES / 8 / size; pass++) {
+        for (uint64_t at = 0; at < size; at += CACHE_LINE) {
+            for (int i = 0; i < t->n_streams; i++) {
+                const uint8_t *line = data + (uint64_t)i * size + at;
+                __builtin_prefetch(line + LIMITS_AHEAD, 0, 2);
+                (void)*(const volatile uint8_t *)line;
+            }
+        }
+        t->amount += size * (uint64_t)t->n_streams;
+    }
+}
+
+// ---- Arithmetic
+
+#define LIMITS_EACH(instructions)                                                                  \
+    ".irp r,0,1,2,3,4,5,6,7,8,9,10,11\n\t" instructions "\n\t.endr\n\t"
+
+#if defined(__x86_64__)
+#define LIMITS_LOOP(name, n_products, instructions)                                                \
+    static double name(void) {                                                                     \
+        int n = LIMITS_TURNS;                                                                      \
+        __asm__ volatile(                                                                          \
+            "vzeroall\n1:\n\t" LIMITS_EACH(instructions) "dec %0\n\tjnz 1b\n\tvzeroupper"          \
+            : "+r"(n)                                                                              \
+            :                                                                                      \
+            : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",        \
+              "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                       \
+        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
+    }
+
+// Without a dot instruction, the most that can be done is to sum pairs of products in 16 bits.
+LIMITS_LOOP(limits_avx2, 32,
+            "vpmaddubsw %%ymm15,%%ymm14,%%ymm13\n\tvpaddw %%ymm13,%%ymm\\r,%%ymm\\r")
+LIMITS_LOOP(limits_avx512, 64,
+            "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
+LIMITS_LOOP(limits_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
+
+static limits_loop *limits_find_loop(const kernels *k) {
+    return k == avx512_vnni_kernels() ? limits_vnni
+           : k == avx512_kernels()    ? limits_avx512
+           : k == avx2_kernels()      ? limits_avx2
+                                      : NULL;
+}
+#elif defined(__aarch64__)
+#define LIMITS_LOOP(name, n_products, instructions)                                                \
+    static double name(void) {                                                                     \
+        int n = LIMITS_TURNS;                                                                      \
+        __asm__ volatile("1:\n\t" LIMITS_EACH(instructions) "subs %w0, %w0, 1\n\tb.ne 1b"          \
+                         : "+r"(n)                                                                 \
+                         :                                                                         \
+                         : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9",       \
+                           "v10", "v11");                                                          \
+        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
+    }
+
+// The last two are sdot and smmla of v30 and v31, in numbers so that any assembler takes them.
+LIMITS_LOOP(limits_neon, 8, "smlal v\\r\\().8h, v30.8b, v31.8b")
+LIMITS_LOOP(limits_dotprod, 16, ".inst 0x4e9f97c0 + \\r")
+LIMITS_LOOP(limits_i8mm, 32, ".inst 0x4e9fa7c0 + \\r")
+
+static limits_loop *limits_find_loop(const kernels *k) {
+    return strcmp(k->name, "i8mm") == 0      ? limits_i8mm
+           : strcmp(k->name, "dotprod") == 0 ? limits_dotprod
+           : strcmp(k->name, "neon") == 0    ? limits_neon
+                                             : NULL;
+}
+#else
+static limits_loop *limits_find_loop(const kernels *k) { return (void)k, NULL; }
+#endif
+
+#undef LIMITS_EACH
+#undef LIMITS_LOOP
+
+// All threads stop at one time, so that small cores count for what they are.
+static void limits_multiply(pool_thread *thread, void *context) {
+    limits_trial *t = context;
+    double n_done = 0;
+    (void)thread;
+    do n_done += t->loop();
+    while (thread_seconds() < t->deadline);
+    t->amount += (uint64_t)n_done;
+}
+
+static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
+    double began = thread_seconds();
+    t->deadline = began + 0.01;
+    t->amount = 0;
+    pool_run(t->cpu->pool, n_threads, job, t);
+    return (double)t->amount / (thread_seconds() - began);
+}
+
+// The best round counts. CPUs differ in how many streams a thread they read fastest.
+infer_peaks cpu_limits(device *d) {
+    const cpu *c = (const cpu *)d;
+    limits_trial t = {c, .loop = limits_find_loop(c->kernels)};
+    infer_peaks best = {0};
+    for (int round = 0; round < LIMITS_ROUNDS; round++) {
+        t.n_streams = 1 << round % 4;
+        best.bytes = fmax(best.bytes, limits_rate(&t, c->config.n_threads, limits_read));
+    }
+    for (int round = 0; t.loop && round < LIMITS_ROUNDS; round++)
+        best.multiply_adds =
+            fmax(best.multiply_adds, limits_rate(&t, c->config.n_threads_batch, limits_multiply));
+    return best;
 }
 
 // ==== src/cpu/router.c
@@ -13169,6 +13161,89 @@ const kernels *scalar_kernels(void) {
         scalar_convolve, scalar_recur,    scalar_widen,
     };
     return &table;
+}
+
+// ==== src/cpu/state_io.c
+// state_io.c: copies a session's state to and from the layout that all devices share.
+
+typedef struct cpu_delivery {
+    const cpu *cpu;
+    const cpu_session *session;
+    const parcel *parcel;
+    uint8_t *bytes;
+    const op *first, *end;
+} cpu_delivery;
+
+// Returns the end of the parcel's copy.
+INFER_INLINE uint8_t *parcels_copy(uint8_t *ours, uint8_t *theirs, size_t size, bool is_inward) {
+    memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
+    return theirs + size;
+}
+
+// Position `at` of a chunk. The blocks of all three formats are a half, and then words.
+static void parcels_copy_row(const attention *a, uint8_t *chunk, size_t at, uint8_t *bytes,
+                             bool is_inward) {
+    const size_t key_bytes = kv_key_bytes(a), block_bytes = (size_t)a->key_format->block_bytes,
+                 row = at % PANEL_ROWS;
+    if (attention_is_latent(a)) {
+        parcels_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
+        return;
+    }
+    uint8_t *field = chunk + (at - row) * key_bytes, *end = field + PANEL_ROWS * key_bytes;
+    for (; field < end; field += block_bytes * PANEL_ROWS) {
+        bytes = parcels_copy(field + 2 * row, bytes, 2, is_inward);
+        for (size_t word = 2; word < block_bytes; word += 4)
+            bytes = parcels_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
+    }
+    uint8_t *column = chunk + KV_CHUNK * key_bytes + at * kv_column_bytes(a);
+    for (int i = 0; i < a->value_size; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
+        bytes = parcels_copy(column, bytes,
+                             format_bytes(a->value_format, min_int(a->value_size - i, PANEL_ROWS)),
+                             is_inward);
+}
+
+static void parcels_copy_cache(const pool_thread *thread, const cpu_delivery *d, const attention *a,
+                               uint8_t *bytes) {
+    const parcel *x = d->parcel;
+    int n = x->end - x->first, end = pool_share(thread, thread->index + 1, n);
+    for (int head = 0; head < a->n_kv_heads; head++, bytes += (size_t)n * attention_row_bytes(a))
+        for (int i = pool_share(thread, thread->index, n); i < end; i++)
+            parcels_copy_row(a,
+                             kv_find_chunk(d->cpu, d->session, a, (x->first + i) / KV_CHUNK, head),
+                             (size_t)(x->first + i) % KV_CHUNK,
+                             bytes + (size_t)i * attention_row_bytes(a), x->is_inward);
+}
+
+static void parcels_deliver(pool_thread *thread, void *context) {
+    const cpu_delivery *d = context;
+    uint8_t *bytes = d->bytes;
+    for (const op *o = d->first; o < d->end; o++) {
+        size_t size = parcel_op_bytes(d->parcel, o), n_threads = (size_t)thread->n_threads;
+        if (size > 0 && o->attention) {
+            parcels_copy_cache(thread, d, o->attention, bytes);
+        } else if (size > 0) {
+            uint8_t *state = d->session->states[o->block - d->cpu->net->blocks];
+            size_t first = size * (size_t)thread->index / n_threads,
+                   end = size * (size_t)(thread->index + 1) / n_threads;
+            if (d->parcel->kind == PARCEL_CHECKPOINT) state += size;
+            parcels_copy(state + first, bytes + first, end - first, d->parcel->is_inward);
+        }
+        bytes += size;
+    }
+}
+
+bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err) {
+    const cpu *c = (const cpu *)d;
+    const plan *p = c->config.plan;
+    cpu_delivery delivery = {c,
+                             session_link_find(c->sessions, x->session, err),
+                             x,
+                             NULL,
+                             p->ops + p->first_op[blocks.first],
+                             p->ops + p->first_op[blocks.end]};
+    delivery.bytes = bytes;
+    if (delivery.session) pool_run(c->pool, c->config.n_threads, parcels_deliver, &delivery);
+    return delivery.session != NULL;
 }
 
 // ==== src/cpu/tuning.c
@@ -16015,8 +16090,8 @@ void schedule_norm(gpu_scheduler *s) {
 
 #endif
 
-// ==== src/vulkan/shuttle.c
-// shuttle.c: copies a session's state to and from the layout that all devices share. Pieces of it
+// ==== src/vulkan/state_io.c
+// state_io.c: copies a session's state to and from the layout that all devices share. Pieces of it
 // come to the staging buffer, many at a time, are converted there, and go back if they changed.
 
 #ifdef INFER_VULKAN
@@ -16445,295 +16520,28 @@ bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
 
 #endif
 
-// ==== src/net/cache.c
-// cache.c: see cache.h. Workers may share a folder: at worst, one has to fetch an entry again.
-// Nothing is synced, since what a power cut damages fails its checksum.
+// ==== src/node/calibration.c
+// calibration.c: see calibration.h. The feed-forwards hold the weights, and the attention is too small to
+// count, so that its time is what any block costs.
 
-// ==== src/net/cache.h
-// cache.h: a worker's folder of weights, with a file for each tensor. An entry is its bytes, then a
-// trailer with a version, a checksum and the revision of the head's files that it agrees with. It
-// appears whole or not at all, and is checked on each use.
-#ifndef INFER_CACHE_H
-#define INFER_CACHE_H
+// ==== src/node/calibration.h
+// calibration.h: times a machine on a made-up model, on the device that would run the real one.
+#ifndef INFER_CALIBRATION_H
+#define INFER_CALIBRATION_H
 
 
-enum { CACHE_PIECE = 1 << 20 };
-
-// The entries of one model, numbered from 0.
-typedef struct cache {
-    const char *folder;
-    uint64_t stamp, limit;
-    const bool *wanted; // of the first n_wanted entries: which are in use
-    int n_wanted;
-    uint64_t revision; // of the head's files
-} cache;
-
-// What an entry says of itself.
-typedef struct cache_receipt {
-    uint64_t checksum;
-    bool is_current; // it is known to agree with this revision
-} cache_receipt;
-
-typedef struct cache_writer {
-    store_writer store;
-    uint64_t checksum, revision;
-} cache_writer;
-
-// Makes the folder and its parents, and fails if it cannot be written to.
-INFER_PRIVATE bool cache_prepare(const char *folder, infer_error *err);
-
-// Brings the folder under its limit, which may have been lowered.
-INFER_PRIVATE void cache_trim(const cache *c);
-
-// Opens an entry if it is there and sound. `scratch` holds CACHE_PIECE bytes.
-INFER_PRIVATE bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
-                              cache_receipt *receipt);
-
-// An entry's checksum starts from this, so one under another's name fails it.
-INFER_INLINE uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
-
-// Chains a checksum over a range of a file, piece by piece.
-INFER_PRIVATE bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset,
-                                         uint64_t size, uint8_t *scratch, infer_error *err);
-
-// Notes that an entry agrees with this revision. If that fails, it is compared again next time.
-INFER_PRIVATE void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum);
-
-// False if there is no room, even without the entries that are not wanted. Other failures are
-// sticky until cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces but the
-// last must be CACHE_PIECE bytes.
-INFER_PRIVATE bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w);
-INFER_PRIVATE void cache_append(cache_writer *w, const void *piece, size_t size);
-INFER_PRIVATE bool cache_finish(cache_writer *w, file *f, infer_error *err);
-
-#endif
+// ==== src/node/node.h
+// node.h: one machine's blocks, divided between its CPU and its GPU.
+#ifndef INFER_NODE_H
+#define INFER_NODE_H
 
 
-#include <fcntl.h>
-#include <stddef.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-enum { CACHE_VERSION = 2, CACHE_MAGIC = 0x57464e49 }; // "INFW"
-#define CACHE_NAME "%016" PRIx64 "-%05d.weights"
-
-typedef struct cache_trailer {
-    uint64_t checksum;
-    uint32_t version, magic;
-    uint64_t revision; // version 1 lacks it
-} cache_trailer;
-
-static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
-
-static void cache_path(const cache *c, int index, char path[STORE_PATH_BYTES]) {
-    snprintf(path, STORE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
-}
-
-bool cache_prepare(const char *folder, infer_error *err) {
-    return store_prepare(folder, "keep weights there", err);
-}
-
-// ---- Making room
-
-typedef struct cache_entry {
-    char name[STORE_NAME_BYTES];
-    uint64_t stamp, size;
-    int index; // -1: it is still being written
-    double used;
-} cache_entry;
-
-// Skips every file that is not named as ours are.
-static bool cache_next_entry(DIR *folder, cache_entry *e) {
-    for (const struct dirent *found; (found = readdir(folder));) {
-        const char *name = found->d_name;
-        char *rest = NULL;
-        struct stat status;
-        e->stamp = strtoull(name, &rest, 16);
-        e->index = *rest == '-' ? (int)(strtoul(rest + 1, NULL, 10) % 100000) : 0;
-        size_t size = (size_t)snprintf(e->name, sizeof e->name, CACHE_NAME, e->stamp, e->index);
-        if (strncmp(name, e->name, size) != 0) continue;
-        if (name[size] &&
-            (!store_is_partial(name + size) || store_remove_if_abandoned(folder, name)))
-            continue;
-        if (fstatat(dirfd(folder), name, &status, 0) != 0) continue;
-        if (name[size]) e->index = -1;
-        e->size = (uint64_t)status.st_size;
-        e->used = (double)status.st_mtim.tv_sec + 1e-9 * (double)status.st_mtim.tv_nsec;
-        return true;
-    }
-    return false;
-}
-
-// Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
-// folder is over its limit as it is.
-static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
-    for (;;) {
-        cache_entry e, oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
-        uint64_t used = 0, spare = 0;
-        for (rewinddir(folder); cache_next_entry(folder, &e); used += e.size) {
-            if (e.index < 0) continue;
-            bool is_wanted = e.stamp == c->stamp && (e.index >= c->n_wanted || c->wanted[e.index]);
-            if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
-            if (!is_wanted) spare += e.size;
-        }
-        double room = fmin((double)c->limit - (double)used, store_disk_room(c->folder));
-        if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
-            return size == 0;
-        if (room >= (double)size) return true;
-        if (unlinkat(dirfd(folder), oldest[spare == 0].name, 0) != 0) return false;
-    }
-}
-
-// Closing it gives up the lock, which keeps workers from counting on the same room.
-static DIR *cache_lock(const cache *c) {
-    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
-    if (folder) flock(dirfd(folder), LOCK_EX);
-    return folder;
-}
-
-void cache_trim(const cache *c) {
-    DIR *folder = cache_lock(c);
-    if (!folder) return;
-    cache_make_room(c, folder, 0);
-    closedir(folder);
-}
-
-// ---- Entries
-
-bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset, uint64_t size,
-                           uint8_t *scratch, infer_error *err) {
-    for (uint64_t at = 0; at < size; at += CACHE_PIECE) {
-        size_t n = (size_t)min_u64(size - at, CACHE_PIECE);
-        if (!file_read(f, scratch, offset + at, n, err)) return false;
-        *checksum = hash_checksum(*checksum, scratch, n);
-    }
-    return true;
-}
-
-static bool cache_read_trailer(const file *f, uint64_t size, cache_trailer *t) {
-    bool is_version_1 = f->size == size + offsetof(cache_trailer, revision);
-    return (is_version_1 || f->size == cache_entry_bytes(size)) &&
-           file_read(f, t, size, (size_t)(f->size - size), NULL) && t->magic == CACHE_MAGIC &&
-           t->version == (is_version_1 ? 1 : CACHE_VERSION);
-}
-
-bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
-                cache_receipt *receipt) {
-    char path[STORE_PATH_BYTES];
-    cache_trailer trailer = {0};
-    uint64_t checksum = cache_seed(c, index);
-    cache_path(c, index, path);
-    bool is_sound = file_open(f, path, NULL) && cache_read_trailer(f, size, &trailer) &&
-                    cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
-                    checksum == trailer.checksum;
-    *receipt = (cache_receipt){checksum,
-                               trailer.version == CACHE_VERSION && trailer.revision == c->revision};
-    f->name = c->folder;
-    if (is_sound)
-        futimens(f->descriptor, NULL);
-    else
-        file_close(f);
-    return is_sound;
-}
-
-void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum) {
-    char path[STORE_PATH_BYTES];
-    cache_path(c, index, path);
-    const cache_trailer trailer = {checksum, CACHE_VERSION, CACHE_MAGIC, c->revision};
-    file f = {.descriptor = open(path, O_WRONLY | O_CLOEXEC)};
-    f.is_open = f.descriptor >= 0;
-    if (f.is_open) file_write(&f, &trailer, size, sizeof trailer, NULL);
-    file_close(&f);
-}
-
-bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
-    DIR *folder = cache_lock(c);
-    if (!folder) return false;
-    char path[STORE_PATH_BYTES];
-    cache_path(c, index, path);
-    unlink(path);
-    bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
-    w->checksum = cache_seed(c, index);
-    w->revision = c->revision;
-    if (has_room) store_begin(&w->store, path);
-    if (has_room && !w->store.failure &&
-        ftruncate(w->store.descriptor, (off_t)cache_entry_bytes(size)) != 0)
-        w->store.failure = errno;
-    closedir(folder);
-    return has_room;
-}
-
-void cache_append(cache_writer *w, const void *piece, size_t size) {
-    w->checksum = hash_checksum(w->checksum, piece, size);
-    store_append(&w->store, piece, size);
-}
-
-bool cache_finish(cache_writer *w, file *f, infer_error *err) {
-    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC, w->revision},
-                 sizeof(cache_trailer));
-    if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
-    if (f)
-        *f = (file){.name = "the weight cache", .descriptor = w->store.descriptor, .is_open = true};
-    return true;
-}
-
-#undef CACHE_NAME
-
-// ==== src/net/channel.c
-// channel.c: see channel.h. A side that finds the other silent has always tried to read first, so
-// its own slowness is never blamed on the other.
-
-// ==== src/net/channel.h
-// channel.h: frames over a transport, with heartbeats and a limit on silence.
-// One thread at a time sends and receives. Any thread may call channel_beat meanwhile.
-#ifndef INFER_CHANNEL_H
-#define INFER_CHANNEL_H
-
-
-// ==== src/net/protocol.h
+// ==== src/cluster/protocol.h
 // protocol.h: the messages of docs/protocol.md. Machines are little-endian and these structs have
 // no padding, so they travel as they are. What arrives is untrusted.
 #ifndef INFER_PROTOCOL_H
 #define INFER_PROTOCOL_H
 
-
-// ==== src/net/transport.h
-// transport.h: TCP, which is the one infer_transport that the library has.
-#ifndef INFER_TRANSPORT_H
-#define INFER_TRANSPORT_H
-
-
-#include <poll.h>
-
-typedef infer_transport transport;
-
-enum { TRANSPORT_MAX_PIECES = 5 }; // that the library sends at once
-
-// ---- tcp.c
-
-enum { TCP_DEFAULT_PORT = 50052, TCP_NAME_BYTES = 272 };
-
-typedef struct tcp_socket {
-    transport transport;
-    int descriptor;
-    bool is_open, is_loopback;
-    char name[TCP_NAME_BYTES]; // in numbers: the peer's address, or a listener's own
-} tcp_socket;
-
-// An address is HOST, HOST:PORT, IPV6 or [IPV6]:PORT.
-INFER_PRIVATE bool tcp_connect(tcp_socket *s, const char *address, double seconds,
-                               infer_error *err);
-
-// Binds, but nobody can connect until tcp_listen.
-INFER_PRIVATE bool tcp_bind(tcp_socket *s, const char *address, infer_error *err);
-INFER_PRIVATE bool tcp_listen(const tcp_socket *s, infer_error *err);
-
-// False if nobody is waiting.
-INFER_PRIVATE bool tcp_accept(const tcp_socket *listener, tcp_socket *s);
-INFER_PRIVATE void tcp_close(tcp_socket *s);
-
-#endif
 
 enum { PROTOCOL_VERSION = 2, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
@@ -16902,1901 +16710,947 @@ INFER_PRIVATE bool protocol_verify(const uint8_t proof[SHA256_BYTES], const hand
 
 #endif
 
-enum { CHANNEL_BEATS = 4 }; // in each timeout
+typedef struct local_config {
+    cpu_config cpu; // with all of the machine's blocks
+    gpu_adapter adapter;
+    wire_gpu gpu;    // what is on offer of it
+    int n_evicted;   // blocks that make way for the CPU, since they do not fit
+    bool can_reload; // the weights can be read again, should the GPU be lost
+    const logger *log;
+    int n_ctx_loaded; // see local_for_session
+} local_config;
 
-// Waking from sleep can take milliseconds, most of all in a virtual machine, so an answer is polled
-// for. After a step that goes on for as long as the other side's share of a token may take.
-#define CHANNEL_SPIN_SECONDS 1e-3
-#define CHANNEL_STEP_SPIN_SECONDS 0.1
+// For measuring a session that may be shorter than the model's.
+INFER_INLINE local_config local_for_session(local_config config, int n_ctx) {
+    config.n_ctx_loaded = config.cpu.n_ctx;
+    config.cpu.n_ctx = n_ctx;
+    return config;
+}
 
-typedef struct channel channel;
+// What a machine would take of each kind of memory.
+typedef struct demand {
+    footprint host, gpu;
+    uint64_t evicted; // bytes of weights
+} demand;
 
-struct channel {
-    transport *transport;
-    double timeout, heard_at, spin_until;
+// What it has taken.
+typedef struct ledger {
+    double host, gpu;
+} ledger;
 
-    // If set, it takes the frames that arrive while a send is stuck, lest both sides wait.
-    bool (*drain)(channel *c, infer_error *err);
+INFER_INLINE ledger ledger_add(ledger l, demand d, bool with_fixed, double n_sessions) {
+    l.host += n_sessions * (double)d.host.session +
+              with_fixed * (double)(d.host.weights + d.host.buffers);
+    l.gpu +=
+        n_sessions * (double)d.gpu.session + with_fixed * (double)(d.gpu.weights + d.gpu.buffers);
+    return l;
+}
 
-    frame header; // as far as it has come
-    size_t n_header_bytes;
+// Unified memory comes out of the host's.
+INFER_INLINE double ledger_on_host(ledger l, const wire_gpu *g) {
+    return l.host + fmax(fmin(l.gpu, (double)g->room) - (double)g->own, 0);
+}
 
-    pthread_mutex_t sending; // guards the rest
-    double sent_at;
-    size_t n_owed; // bytes of a heartbeat that went out in part
-};
+// The options of a model or of a worker that concern its GPU.
+typedef struct offload_options {
+    const char *device;
+    int n_gpu_layers, n_cpu_moe;
+    uint64_t memory_limit;
+} offload_options;
 
-INFER_PRIVATE void channel_open(channel *c, transport *t, double timeout);
-INFER_PRIVATE void channel_close(channel *c);
+// ---- offload.c
 
-// Sends a heartbeat if nothing has been sent for `quiet` seconds. It never waits, and returns false
-// if the stream is over.
-INFER_PRIVATE bool channel_beat(channel *c, double quiet);
+// Sets the config's adapter and gpu.
+INFER_PRIVATE bool offload_find(local_config *config, offload_options options, infer_error *err);
 
-// Sends the pieces as one frame, in one write if there is room.
-INFER_PRIVATE bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces,
-                                       int n_pieces, infer_error *err);
-INFER_PRIVATE bool channel_send(channel *c, frame_type type, const void *payload, size_t size,
-                                infer_error *err);
+// Flags the blocks that go to the GPU, of NETWORK_MAX_BLOCKS. Returns the bytes of the weights that
+// were evicted.
+INFER_PRIVATE uint64_t offload_mark(const local_config *config, bool *on_gpu);
 
-// A frame that is sent without waiting. It stays in place from its beginning to its end, and
-// meanwhile nothing else is sent. Ending it early ends the stream.
-typedef struct channel_letter {
-    frame header;
-    infer_bytes pieces[TRANSPORT_MAX_PIECES], *next;
-    int n_left;
-} channel_letter;
+INFER_PRIVATE demand offload_measure(const local_config *config);
 
-INFER_PRIVATE void channel_begin_letter(channel *c, channel_letter *l, frame_type type,
-                                        const infer_bytes *pieces, int n_pieces);
-INFER_PRIVATE bool channel_push(channel *c, channel_letter *l, infer_error *err);
-INFER_PRIVATE void channel_end_letter(channel *c, const channel_letter *l);
+// The fewest evictions that make the rest fit the GPU, as far as the options allow any.
+INFER_PRIVATE int offload_fit(const local_config *config, int n_sessions);
 
-INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
+// Logs what is on the GPU, and what is not.
+INFER_PRIVATE void offload_explain(const local_config *config, const char *machine_name);
 
-// Yields the CPU, unless the time for polling is over. It ends that time if others need the CPU.
-INFER_PRIVATE bool channel_spin(double *until, double now);
+// ---- local.c
 
-// Passes on the failure that ends this connection, if the stream has room for it.
-INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
+// Multiply-adds a second: the CPU's from a trial, or a GPU's from its kind. 0 on failure.
+INFER_PRIVATE uint64_t local_speed(const local_config *config, infer_error *err);
 
-// Waits up to `seconds`, which may be 0 or INFINITY, for the header of a well-formed frame that is
-// not a heartbeat. Its payload must be read next. An ERROR frame becomes the failure.
-INFER_PRIVATE arrival channel_await(channel *c, frame *f, double seconds, infer_error *err);
-INFER_PRIVATE bool channel_read(channel *c, void *to, size_t size, infer_error *err);
+INFER_PRIVATE device *local_new(const local_config *config, const monitor *m, infer_error *err);
 
-// A `drain` for a side to which nothing else is due.
-INFER_PRIVATE bool channel_skip_beats(channel *c, infer_error *err);
-
-// Some of a payload. Returns the bytes received, 0 at the deadline, or -1.
-INFER_PRIVATE ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline,
-                                        infer_error *err);
-
-// Receives a frame that must have this type and size.
-INFER_PRIVATE bool channel_expect(channel *c, frame_type type, void *payload, size_t size,
-                                  infer_error *err);
+INFER_INLINE gpu_config local_gpu_config(const local_config *config, const bool *on_gpu) {
+    const cpu_config *c = &config->cpu;
+    return (gpu_config){c->plan,
+                        on_gpu,
+                        &config->adapter,
+                        c->allocator,
+                        c->n_ctx,
+                        c->n_batch,
+                        c->n_threads_batch,
+                        c->profiler,
+                        config->n_ctx_loaded};
+}
 
 #endif
 
-#include <sched.h>
+enum { PROBE_MAX_LAYERS = 16 };
 
-static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
+// It starts zeroed, and stays in place.
+typedef struct probe {
+    arena arena;
+    plan plan;
+    bool owned[2 * PROBE_MAX_LAYERS + 2];
+    device *device;
+    float *rows;
+} probe;
 
-void channel_open(channel *c, transport *t, double timeout) {
-    double now = thread_seconds();
-    *c = (channel){t, timeout, now, .sending = PTHREAD_MUTEX_INITIALIZER, .sent_at = now};
-}
+// The first call makes the model. Call probe_close after a failure too.
+INFER_PRIVATE bool probe_time(probe *p, const local_config *config, wire_trial wanted,
+                              wire_times *times, infer_error *err);
+INFER_PRIVATE void probe_close(probe *p);
 
-void channel_close(channel *c) { pthread_mutex_destroy(&c->sending); }
-
-bool channel_beat(channel *c, double quiet) {
-    if (pthread_mutex_trylock(&c->sending) != 0) return true;
-    double now = thread_seconds();
-    ptrdiff_t n_sent = 0;
-    if (now - c->sent_at >= quiet) {
-        infer_bytes zeros = {&channel_heartbeat, c->n_owed ? c->n_owed : sizeof(frame)};
-        n_sent = c->transport->send(c->transport, &zeros, 1, NULL);
-        if (n_sent > 0) c->n_owed = zeros.size - (size_t)n_sent;
-        c->sent_at = now;
-    }
-    pthread_mutex_unlock(&c->sending);
-    return n_sent >= 0;
-}
-
-bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
-    return seconds < c->timeout ||
-           FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
-}
-
-void channel_begin_letter(channel *c, channel_letter *l, frame_type type, const infer_bytes *pieces,
-                          int n_pieces) {
-    pthread_mutex_lock(&c->sending);
-    *l = (channel_letter){
-        {0, type}, {{&channel_heartbeat, c->n_owed}, {&l->header, sizeof l->header}}, l->pieces, 2};
-    for (int i = 0; i < n_pieces; i++) {
-        l->pieces[l->n_left++] = pieces[i];
-        l->header.size += (uint32_t)pieces[i].size;
-    }
-    c->n_owed = 0;
-    c->sent_at = thread_seconds();
-}
-
-bool channel_push(channel *c, channel_letter *l, infer_error *err) {
-    ptrdiff_t n_sent = c->transport->send(c->transport, l->next, l->n_left, err);
-    if (n_sent <= 0) return n_sent == 0;
-    c->sent_at = thread_seconds();
-    size_t n = (size_t)n_sent;
-    for (; l->n_left > 0 && n >= l->next->size; l->next++, l->n_left--) n -= l->next->size;
-    if (l->n_left > 0) *l->next = (infer_bytes){(const char *)l->next->data + n, l->next->size - n};
-    return true;
-}
-
-void channel_end_letter(channel *c, const channel_letter *l) {
-    if (l->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
-    pthread_mutex_unlock(&c->sending);
-}
-
-static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
-    transport *t = c->transport;
-    for (;;) {
-        double now = thread_seconds();
-        if (!channel_push(c, l, err)) {
-            if (c->drain) c->drain(c, err); // the other side may have said why it left
-            return false;
-        }
-        if (l->n_left == 0) return true;
-        // A full stream is no fault while heartbeats come the other way.
-        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - c->sent_at, err))
-            return false;
-        double since = c->drain ? c->heard_at : c->sent_at;
-        t->wait(t, c->drain ? INFER_CAN_RECEIVE | INFER_CAN_SEND : INFER_CAN_SEND,
-                since + c->timeout - thread_seconds());
-    }
-}
-
-bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces, int n_pieces,
-                         infer_error *err) {
-    channel_letter letter;
-    channel_begin_letter(c, &letter, type, pieces, n_pieces);
-    bool ok = channel_write(c, &letter, err);
-    bool is_step = type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS;
-    c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
-    channel_end_letter(c, &letter);
-    return ok;
-}
-
-bool channel_send(channel *c, frame_type type, const void *payload, size_t size, infer_error *err) {
-    return channel_send_pieces(c, type, &(infer_bytes){payload, size}, 1, err);
-}
-
-void channel_send_error(channel *c, const infer_error *cause) {
-    uint32_t code = cause->code;
-    infer_bytes pieces[] = {{&code, sizeof code}, {cause->message, strlen(cause->message)}};
-    if (c->transport->wait(c->transport, INFER_CAN_SEND, 0))
-        channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
-}
-
-bool channel_spin(double *until, double now) {
-    if (now >= *until) return false;
-    sched_yield();
-    if (thread_seconds() - now > CHANNEL_SPIN_SECONDS / 2) *until = 0;
-    return true;
-}
-
-ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, infer_error *err) {
-    transport *t = c->transport;
-    for (double beat = c->timeout / CHANNEL_BEATS;;) {
-        double now = thread_seconds(); // first, as this process may be suspended at any point
-        ptrdiff_t n_received = t->receive(t, to, size, err);
-        if (n_received > 0) c->heard_at = thread_seconds();
-        if (n_received != 0) return n_received;
-        if (!channel_check_silence(c, now - c->heard_at, err)) return -1;
-        if (now >= deadline) return 0;
-        channel_beat(c, beat);
-        if (!channel_spin(&c->spin_until, now))
-            t->wait(t, INFER_CAN_RECEIVE,
-                    fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
-    }
-}
-
-bool channel_read(channel *c, void *to, size_t size, infer_error *err) {
-    for (size_t done = 0; done < size;) {
-        ptrdiff_t n = channel_receive(c, (char *)to + done, size - done, INFINITY, err);
-        if (n < 0) return false;
-        done += (size_t)n;
-    }
-    return true;
-}
-
-static void channel_read_error(channel *c, frame f, infer_error *err) {
-    uint32_t code = 0;
-    char message[sizeof err->message] = "";
-    if (!channel_read(c, &code, sizeof code, err) ||
-        !channel_read(c, message, f.size - sizeof code, err))
-        return;
-    bool is_known = code > INFER_OK && code <= INFER_ERROR_DEVICE && code != INFER_ERROR_CANCELLED;
-    error_set(err, is_known ? (infer_status)code : INFER_ERROR_NETWORK, "%s", message);
-}
-
-arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
-    double deadline = thread_seconds() + seconds;
-    do {
-        while (c->n_header_bytes < sizeof *f) {
-            ptrdiff_t n = channel_receive(c, (char *)&c->header + c->n_header_bytes,
-                                          sizeof *f - c->n_header_bytes, deadline, err);
-            if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
-            c->n_header_bytes += (size_t)n;
-        }
-        *f = c->header;
-        c->n_header_bytes = 0;
-        if (!protocol_check(*f, err)) return ARRIVAL_FAILED;
-    } while (f->type == FRAME_HEARTBEAT);
-    if (f->type != FRAME_ERROR) return ARRIVAL_HERE;
-    channel_read_error(c, *f, err);
-    return ARRIVAL_FAILED;
-}
-
-bool channel_skip_beats(channel *c, infer_error *err) {
-    frame f;
-    arrival a = channel_await(c, &f, 0, err);
-    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && protocol_unexpected(f, err));
-}
-
-bool channel_expect(channel *c, frame_type type, void *payload, size_t size, infer_error *err) {
-    frame f;
-    if (channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE) return false;
-    if (f.type != type || f.size != size) return protocol_unexpected(f, err);
-    return channel_read(c, payload, size, err);
-}
-
-// ==== src/net/door.c
-// door.c: see door.h. Before its proof, a caller costs one slot and no memory.
-
-// ==== src/net/door.h
-// door.h: a worker's listener. Its thread checks callers' keys, turns them away while the worker is
-// taken, and sends heartbeats however long a step takes. It never waits for any one caller.
-#ifndef INFER_DOOR_H
-#define INFER_DOOR_H
+#endif
 
 
-#include <stdatomic.h>
+// ==== src/node/synthetic_model.h
+// synthetic_model.h: a made-up model, for checking a device with no file at hand. Its tensors are invented
+// as the architecture asks for them, and filled with seeded random weights when they are fetched.
+#ifndef INFER_SYNTHETIC_MODEL_H
+#define INFER_SYNTHETIC_MODEL_H
 
-enum { DOOR_MAX_CALLERS = 32 };
 
-typedef enum caller_state {
-    CALLER_ABSENT,
-    CALLER_GREETING, // its hello is due
-    CALLER_PROVING,  // its proof is due
-    CALLER_WAITING,  // to see whether the one before it is still alive; a peer, to be claimed
-    CALLER_ADMITTED,
-    CALLER_SERVED,
-    CALLER_EVICTED, // its stream is over, but the worker has not noticed yet
-} caller_state;
-
-typedef struct caller {
-    caller_state state;
-    tcp_socket socket;
-    channel channel;
-    handshake handshake;
-    double deadline;
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): this order reads best in tables
+typedef struct specimen_shape {
+    const char *architecture;
+    const char *keys;     // "key=number ...", without the architecture's prefix
+    const char *optional; // which it has of the biases and of other optional tensors: " name ... "
+    int n_vocab;
     struct {
-        frame header;
-        uint8_t payload[PROTOCOL_MAX_HELLO];
-    } inbox;
-    size_t n_received;
-} caller;
+        const char *part; // of a matrix's name; the last is "", which matches any
+        format_id id;
+    } formats[8];
+    int norm_size; // of attn_q_norm, if it is listed as optional
+    const char *cache_types[2];
+} specimen_shape;
 
-typedef struct door {
-    tcp_socket listener;
-    const char *key; // "": none
-    const logger *log;
-    bell bell;
-    atomic_bool is_closing;
-    pthread_t thread;
-
-    pthread_mutex_t mutex; // guards the callers
-    pthread_cond_t changed;
-    caller callers[DOOR_MAX_CALLERS];
-} door;
-
-// With no address, its one caller is at the other end of `given`. Call door_free after a failure
-// too.
-INFER_PRIVATE bool door_init(door *d, const char *address, transport *given, const char *key,
-                             const logger *log, infer_error *err);
-INFER_PRIVATE void door_free(door *d);
-
-// Starts the thread. After that, call door_next until it returns NULL.
-INFER_PRIVATE bool door_start(door *d, infer_error *err);
-
-// Waits for a caller who has proved the key. Its channel is the worker's until door_dismiss.
-INFER_PRIVATE caller *door_next(door *d);
-INFER_PRIVATE void door_dismiss(door *d, caller *c);
-
-// Takes the worker that has called as this rank of a meeting, as door_next does; or NULL.
-INFER_PRIVATE caller *door_claim(door *d, uint64_t meeting, int rank_index);
-
-// The thread's work for one caller. Returns the seconds until more is due.
-INFER_PRIVATE double door_attend(door *d, caller *c);
-
-// Safe in a signal handler.
-INFER_PRIVATE void door_close(door *d);
+// It lives in the arena, which must stay in place.
+INFER_PRIVATE network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
 
 #endif
 
-#define DOOR_HANDSHAKE_SECONDS 10.0
+enum { PROBE_LAYER_BYTES = PROTOCOL_MAX_TRIAL / PROBE_MAX_LAYERS, PROBE_ROWS = 128 };
+enum { PROBE_UNIT = 256, PROBE_WIDTH = 2048, PROBE_ROUNDS = 9 };
 
-// A head that has just died is found out by its second heartbeat, so a newcomer waits a little.
-#define DOOR_WAITING_SECONDS 0.5
-#define DOOR_PROBE_SECONDS 0.02
-
-bool door_init(door *d, const char *address, transport *given, const char *key, const logger *log,
-               infer_error *err) {
-    *d = (door){.key = key,
-                .log = log,
-                .mutex = PTHREAD_MUTEX_INITIALIZER,
-                .changed = PTHREAD_COND_INITIALIZER};
-    if (!address) {
-        d->listener.descriptor = -1;
-        d->callers[0] = (caller){
-            CALLER_GREETING, {.descriptor = -1, .name = "the first machine"}, .deadline = INFINITY};
-        channel_open(&d->callers[0].channel, given, DOOR_HANDSHAKE_SECONDS);
-        return bell_open(&d->bell, err);
-    }
-    bool ok = tcp_bind(&d->listener, address, err) &&
-              (*key || d->listener.is_loopback ||
-               FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
-              tcp_listen(&d->listener, err);
-    if (!ok) error_prefix(err, address);
-    return ok && bell_open(&d->bell, err);
+static network *probe_invent(probe *p, wire_trial wanted, infer_error *err) {
+    int n_layers = max_int((int)(wanted.n_bytes / PROBE_LAYER_BYTES), 1);
+    int width = wanted.n_bytes >= PROBE_LAYER_BYTES ? PROBE_WIDTH : PROBE_UNIT;
+    size_t unit_bytes = 0;
+    for (int i = 0; i < COUNT_OF(wanted.formats); i++)
+        unit_bytes += PROBE_UNIT * format_bytes(format_find(wanted.formats[i]), width);
+    char keys[256];
+    snprintf(keys, sizeof keys,
+             "context_length=%d block_count=%d embedding_length=%d feed_forward_length=%d "
+             "attention.head_count=1 attention.key_length=32 attention.value_length=32",
+             PROBE_ROWS, n_layers, width,
+             PROBE_UNIT * max_int((int)(wanted.n_bytes / (size_t)n_layers / unit_bytes), 1));
+    const specimen_shape shape = {"llama", keys, "", GROUP,
+                                  .formats = {{"ffn_gate", wanted.formats[0]},
+                                              {"ffn_up", wanted.formats[1]},
+                                              {"ffn_down", wanted.formats[2]},
+                                              {"", FORMAT_Q8_0}}};
+    return specimen_new(&shape, &p->arena, err);
 }
 
-void door_free(door *d) {
-    tcp_close(&d->listener);
-    bell_close(&d->bell);
-    pthread_mutex_destroy(&d->mutex);
-    pthread_cond_destroy(&d->changed);
-}
-
-static void door_drop(caller *c) {
-    if (!c->socket.is_open) c->channel.transport->cut(c->channel.transport);
-    channel_close(&c->channel);
-    tcp_close(&c->socket);
-    c->state = CALLER_ABSENT;
-}
-
-static void door_refuse(const door *d, caller *c, const infer_error *cause) {
-    log_line(d->log, INFER_LOG_WARNING, "refused %s: %s", c->socket.name, cause->message);
-    if (c->state >= CALLER_PROVING) channel_send_error(&c->channel, cause);
-    door_drop(c);
-}
-
-static void door_evict(caller *c) {
-    if (c->state < CALLER_SERVED) {
-        door_drop(c);
-        return;
-    }
-    c->channel.transport->cut(c->channel.transport);
-    c->state = CALLER_EVICTED;
-}
-
-// With no slot free, the one that has been proving nothing for longest is given up.
-static bool door_accept(door *d) {
-    tcp_socket arrived;
-    if (!tcp_accept(&d->listener, &arrived)) return false;
-    caller *slot = NULL;
-    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++) {
-        if (c->state == CALLER_ABSENT) c->deadline = -INFINITY;
-        if (c->state < CALLER_WAITING && (!slot || c->deadline < slot->deadline)) slot = c;
-    }
-    if (!slot) {
-        tcp_close(&arrived);
-        return true;
-    }
-    if (slot->state != CALLER_ABSENT) door_drop(slot);
-    *slot =
-        (caller){CALLER_GREETING, arrived, .deadline = thread_seconds() + DOOR_HANDSHAKE_SECONDS};
-    channel_open(&slot->channel, &slot->socket.transport, DOOR_HANDSHAKE_SECONDS);
-    return true;
-}
-
-// Takes what has come of a frame of this type, and nothing past it.
-static arrival door_receive(caller *c, frame_type type, infer_error *err) {
-    transport *t = c->channel.transport;
-    for (const frame *f = &c->inbox.header;;) {
-        bool has_header = c->n_received >= sizeof *f;
-        if (has_header &&
-            !(protocol_check(*f, err) && (f->type == type || protocol_unexpected(*f, err))))
-            return ARRIVAL_FAILED;
-        size_t n_missing = sizeof *f + (has_header ? f->size : 0) - c->n_received;
-        if (n_missing == 0) break;
-        ptrdiff_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
-        if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
-        c->n_received += (size_t)n;
-    }
-    c->n_received = 0;
-    return ARRIVAL_HERE;
-}
-
-// The answer goes out whatever the caller's version, so that it can name ours.
-static bool door_greet(const door *d, caller *c, infer_error *err) {
-    handshake *h = &c->handshake;
-    if (!protocol_make_hello(&h->worker, d->key, err) ||
-        !channel_send(&c->channel, FRAME_HELLO, &h->worker, sizeof h->worker, err) ||
-        !protocol_read_hello(&h->head, c->inbox.payload, c->inbox.header.size, err))
+static bool probe_open(probe *p, local_config config, wire_trial wanted, infer_error *err) {
+    p->arena.allocator = config.cpu.allocator;
+    const network *net = probe_invent(p, wanted, err);
+    if (!net || !plan_build(&p->plan, net, &p->arena, err) ||
+        !(p->rows = arena_alloc(&p->arena, PROBE_ROWS, (size_t)net->width * sizeof(float), err)))
         return false;
-    c->state = CALLER_PROVING;
-    return true;
+    memset(p->owned, true, (size_t)net->n_blocks - 1);
+    config.cpu.plan = &p->plan;
+    config.cpu.blocks = p->owned;
+    config.cpu.n_ctx = config.cpu.n_batch = PROBE_ROWS;
+    config.cpu.mapped = false;
+    config.cpu.profiler = (profiler){0};
+    config.cpu.threads = NULL;
+    config.n_evicted = config.gpu.n_layers = config.gpu.n_cpu_moe = 0;
+    return (p->device = local_new(&config, &(monitor){0}, err)) &&
+           p->device->open_session(p->device, 1, PROBE_ROWS, err);
 }
 
-static bool door_check_proof(const door *d, caller *c, infer_error *err) {
-    uint8_t proof[SHA256_BYTES];
-    if (!protocol_verify(c->inbox.payload, &c->handshake, d->key, false, err)) return false;
-    protocol_prove(proof, &c->handshake, d->key, true);
-    if (!channel_send(&c->channel, FRAME_PROOF, proof, sizeof proof, err)) return false;
-    uint64_t timeout = max_u64(c->handshake.head.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
-    c->channel.timeout = (double)min_u64(timeout, PROTOCOL_MAX_TIMEOUT_MS) / 1000;
-    c->deadline = thread_seconds() + (c->handshake.head.rank
-                                          ? SHARD_MAX_RANKS * c->channel.timeout
-                                          : fmin(DOOR_WAITING_SECONDS, c->channel.timeout / 2));
-    c->state = CALLER_WAITING;
-    return true;
-}
-
-static bool door_shake_hands(const door *d, caller *c, infer_error *err) {
-    bool is_new = c->state == CALLER_GREETING;
-    arrival a = door_receive(c, is_new ? FRAME_HELLO : FRAME_PROOF, err);
-    if (a == ARRIVAL_HERE) return is_new ? door_greet(d, c, err) : door_check_proof(d, c, err);
-    return a == ARRIVAL_PENDING &&
-           (thread_seconds() < c->deadline ||
-            FAIL(err, INFER_ERROR_NETWORK, "it did not finish the handshake in %g s",
-                 DOOR_HANDSHAKE_SECONDS));
-}
-
-// A head that calls again has given up its last connection, which may never have seen an end.
-static bool door_admit(door *d, caller *c, infer_error *err) {
-    if (c->handshake.head.rank)
-        return thread_seconds() < c->deadline ||
-               FAIL(err, INFER_ERROR_NETWORK, "it is part of no split that this worker is in");
-    for (caller *other = d->callers; other < d->callers + DOOR_MAX_CALLERS; other++) {
-        if ((other->state != CALLER_ADMITTED && other->state != CALLER_SERVED) ||
-            other->handshake.head.rank)
-            continue;
-        if (other->handshake.head.caller != c->handshake.head.caller &&
-            channel_beat(&other->channel, DOOR_PROBE_SECONDS / 2))
-            return thread_seconds() < c->deadline ||
-                   FAIL(err, INFER_ERROR_NETWORK, "it is busy with %s", other->socket.name);
-        door_evict(other);
+// The median time to run `n` blocks, one in each layer from `first` on. 0 on failure. The first
+// round may compile shaders, and does not count.
+static double probe_median(const probe *p, int first, int n, int n_rows, int n_rounds,
+                           infer_error *err) {
+    static const infer_token tokens[PROBE_ROWS];
+    const step_span span = {1, 0, n_rows, n_rows, .checkpoint = -1};
+    const step s = {&span, 1, n_rows, n_rows, tokens, .residual = p->rows};
+    double sorted[PROBE_ROUNDS];
+    for (int round = -1; round < n_rounds; round++) {
+        double began = thread_seconds();
+        for (int i = first; i < first + 2 * n; i += 2)
+            if (!p->device->submit(p->device, &s, (block_range){i, i + 1}, err)) return 0;
+        double seconds = fmax(thread_seconds() - began, 1e-9);
+        int at = max_int(round, 0);
+        for (; at > 0 && sorted[at - 1] > seconds; at--) sorted[at] = sorted[at - 1];
+        sorted[at] = seconds;
     }
-    c->state = CALLER_ADMITTED;
-    pthread_cond_signal(&d->changed);
-    return true;
+    return sorted[n_rounds / 2];
 }
 
-double door_attend(door *d, caller *c) {
-    infer_error cause;
-    if (c->state == CALLER_ABSENT || c->state == CALLER_EVICTED) return INFINITY;
-    if ((c->state < CALLER_WAITING && !door_shake_hands(d, c, &cause)) ||
-        (c->state == CALLER_WAITING && !door_admit(d, c, &cause))) {
-        door_refuse(d, c, &cause);
-        return INFINITY;
-    }
-    if (c->state < CALLER_WAITING)
-        return c->socket.is_open ? c->deadline - thread_seconds() : DOOR_PROBE_SECONDS / 10;
-    double beat = c->channel.timeout / CHANNEL_BEATS;
-    if (!channel_beat(&c->channel, beat / 2)) door_evict(c);
-    return c->state == CALLER_WAITING ? DOOR_PROBE_SECONDS : beat;
+bool probe_time(probe *p, const local_config *config, wire_trial wanted, wire_times *times,
+                infer_error *err) {
+    if (!p->device && !probe_open(p, *config, wanted, err)) return false;
+    const network *net = p->plan.net;
+    const glu *g = &net->blocks[2].feed_forward.dense;
+    double n_bytes = (double)(weight_bytes(g->gate.matrix) + weight_bytes(g->up.matrix) +
+                              weight_bytes(g->down.matrix));
+    double hand_off = probe_median(p, 0, 1, 1, PROBE_ROUNDS, err);
+    double one = hand_off ? probe_median(p, 2, net->n_layers, 1, PROBE_ROUNDS, err) : 0;
+    if (one == 0) return false;
+    one /= net->n_layers;
+    *times = (wire_times){(float)(n_bytes / fmax(one - hand_off, one / 8)), 1, (float)hand_off, 0};
+    if (wanted.is_quick) return true;
+    double block = probe_median(p, 1, 1, 1, PROBE_ROUNDS, err);
+    double many = block ? probe_median(p, 2, 1, PROBE_ROWS, 3, err) : 0;
+    times->block = (float)fmax(block - hand_off, 0);
+    times->speed = (float)(3.0 * PROBE_ROWS * net->width * g->up.matrix->n_out / fmax(many, 1e-9));
+    return many > 0;
 }
 
-static void *door_main(void *argument) {
-    door *d = argument;
-    struct pollfd watched[2 + DOOR_MAX_CALLERS] = {{d->bell.ends[0], POLLIN, 0},
-                                                   {d->listener.descriptor, POLLIN, 0}};
-    while (!d->is_closing) {
-        nfds_t n_watched = 2;
-        double sleep_seconds = INFINITY;
-        pthread_mutex_lock(&d->mutex);
-        bool is_stuck = watched[1].revents && !door_accept(d); // as when descriptors run out
-        for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++) {
-            sleep_seconds = fmin(sleep_seconds, door_attend(d, c));
-            if (c->state == CALLER_GREETING || c->state == CALLER_PROVING)
-                watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
-        }
-        if (!d->listener.is_open && d->callers->state == CALLER_ABSENT) door_close(d);
-        pthread_mutex_unlock(&d->mutex);
-        if (is_stuck) poll(watched, 1, thread_milliseconds(DOOR_PROBE_SECONDS));
-        poll(watched, n_watched, thread_milliseconds(sleep_seconds));
-    }
-    pthread_mutex_lock(&d->mutex);
-    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
-        if (c->state != CALLER_ABSENT) door_evict(c);
-    pthread_cond_signal(&d->changed);
-    pthread_mutex_unlock(&d->mutex);
-    return NULL;
+void probe_close(probe *p) {
+    if (p->device) p->device->free(p->device);
+    arena_free(&p->arena);
+    *p = (probe){0};
 }
 
-bool door_start(door *d, infer_error *err) { return thread_start(&d->thread, door_main, d, err); }
+// ==== src/node/device.c
+// device.c: a machine's CPU and GPU as one device, which hands the rows from one to the other.
 
-caller *door_next(door *d) {
-    caller *next = NULL;
-    pthread_mutex_lock(&d->mutex);
-    while (!next && !d->is_closing) {
-        for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
-            if (c->state == CALLER_ADMITTED) next = c;
-        if (!next) pthread_cond_wait(&d->changed, &d->mutex);
-    }
-    if (next) next->state = CALLER_SERVED;
-    pthread_mutex_unlock(&d->mutex);
-    if (!next) pthread_join(d->thread, NULL);
-    return next;
-}
-
-caller *door_claim(door *d, uint64_t meeting, int rank_index) {
-    caller *found = NULL;
-    pthread_mutex_lock(&d->mutex);
-    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
-        if (c->state == CALLER_WAITING && c->handshake.head.caller == meeting &&
-            c->handshake.head.rank == rank_index)
-            found = c;
-    if (found) found->state = CALLER_SERVED;
-    pthread_mutex_unlock(&d->mutex);
-    return found;
-}
-
-void door_dismiss(door *d, caller *c) {
-    pthread_mutex_lock(&d->mutex);
-    door_drop(c);
-    pthread_mutex_unlock(&d->mutex);
-}
-
-void door_close(door *d) {
-    d->is_closing = true;
-    bell_ring(&d->bell);
-}
-
-#undef DOOR_HANDSHAKE_SECONDS
-#undef DOOR_WAITING_SECONDS
-#undef DOOR_PROBE_SECONDS
-
-// ==== src/net/mesh.c
-// mesh.c: see mesh.h.
-
-// ==== src/net/mesh.h
-// mesh.h: the ranks of a tensor split, each with a channel to every other. In a swap all send to
-// all at once, with no request before it, and keep receiving while they send, so none can block
-// another.
-#ifndef INFER_MESH_H
-#define INFER_MESH_H
-
-
-typedef struct mesh {
-    int own, n_ranks;
-    channel *links[SHARD_MAX_RANKS]; // to the others
-    int culprit;                     // of the last failure; -1: none of them
-} mesh;
-
-// What a rank says in a swap. A rank that has no part in the block sends only the wire_sum.
-typedef struct mesh_message {
-    wire_sum *sum; // the values follow it
-    size_t size;   // of both
-} mesh_message;
-
-// Sends the rank's own message, and fills in the others, which may have `most` bytes. With `spins`
-// it polls for them, which is quicker but takes a CPU.
-INFER_PRIVATE bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
-                             bool spins, infer_error *err);
-
-// For `return mesh_blame(...)`.
-INFER_INLINE bool mesh_blame(mesh *m, int culprit) {
-    m->culprit = culprit;
-    return false;
-}
-
-#endif
-
-enum { MESH_NAP_MICROSECONDS = 500 }; // on one link, while another may be ready
-
-// One link's part in a swap.
-typedef struct mesh_leg {
-    channel *channel;
-    channel_letter letter;
-    mesh_message *in;
-    size_t n_received;
-    int events; // that it still waits for
-} mesh_leg;
-
-static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
-    mesh_message *in = leg->in;
-    if (in->size == 0) {
-        frame f;
-        arrival a = channel_await(leg->channel, &f, 0, err);
-        if (a != ARRIVAL_HERE) return a == ARRIVAL_PENDING;
-        if (f.type != FRAME_SUM || (f.size != most && f.size != sizeof *in->sum))
-            return protocol_unexpected(f, err);
-        in->size = f.size;
-    }
-    ptrdiff_t n = channel_receive(leg->channel, (char *)in->sum + leg->n_received,
-                                  in->size - leg->n_received, 0, err);
-    if (n < 0) return false;
-    leg->n_received += (size_t)n;
-    if (leg->n_received == in->size) leg->events &= ~INFER_CAN_RECEIVE;
-    return true;
-}
-
-// A side that has left may have said why, behind its own part of this swap.
-static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
-    infer_error cause = {0};
-    frame f;
-    if (!(leg->events & INFER_CAN_RECEIVE) || mesh_receive(leg, most, &cause))
-        if (!(leg->events & INFER_CAN_RECEIVE)) channel_await(leg->channel, &f, 0, &cause);
-    if (cause.code && err) *err = cause;
-}
-
-static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
-    channel *c = leg->channel;
-    if (!channel_push(c, &leg->letter, err)) {
-        mesh_find_cause(leg, most, err);
-        return false;
-    }
-    if (leg->letter.n_left > 0) // a full stream is no fault while the other side is heard from
-        return leg->events & INFER_CAN_RECEIVE ||
-               channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
-    channel_end_letter(c, &leg->letter);
-    leg->events &= ~INFER_CAN_SEND;
-    return true;
-}
-
-// Returns the rank whose link failed, or -1 once all are done.
-static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer_error *err) {
-    double spin_until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0;
-    for (int turn = 0;; turn++) {
-        mesh_leg *waiting[SHARD_MAX_RANKS];
-        int n_waiting = 0;
-        for (int i = 0; i < n_ranks; i++)
-            if (legs[i].events & INFER_CAN_SEND && !mesh_send(&legs[i], most, err)) return i;
-        for (int i = 0; i < n_ranks; i++) {
-            if (legs[i].events & INFER_CAN_RECEIVE && !mesh_receive(&legs[i], most, err)) return i;
-            if (legs[i].events) waiting[n_waiting++] = &legs[i];
-        }
-        if (n_waiting == 0) return -1;
-        if (channel_spin(&spin_until, thread_seconds())) continue;
-        const mesh_leg *leg = waiting[turn % n_waiting];
-        transport *t = leg->channel->transport;
-        t->wait(t, leg->events,
-                n_waiting > 1 ? 1e-6 * MESH_NAP_MICROSECONDS
-                              : leg->channel->timeout / CHANNEL_BEATS);
-    }
-}
-
-bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
-               infer_error *err) {
-    const infer_bytes own = {messages[m->own].sum, messages[m->own].size};
-    mesh_leg legs[SHARD_MAX_RANKS] = {{0}};
-    double now = thread_seconds();
-    for (int i = 0; i < m->n_ranks; i++) {
-        if (i == m->own) continue;
-        legs[i] = (mesh_leg){m->links[i], .in = &messages[i],
-                             .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
-        messages[i].size = 0;
-        m->links[i]->heard_at = now; // nobody listens between swaps
-        channel_begin_letter(m->links[i], &legs[i].letter, FRAME_SUM, &own, 1);
-    }
-    int failed = mesh_move(legs, m->n_ranks, most, spins, err);
-    for (int i = 0; i < m->n_ranks; i++)
-        if (legs[i].events & INFER_CAN_SEND) channel_end_letter(m->links[i], &legs[i].letter);
-    return failed < 0 || mesh_blame(m, failed);
-}
-
-// ==== src/net/notes.c
-// notes.c: see notes.h.
-
-// ==== src/net/notes.h
-// notes.h: small facts that a worker remembers about a model from one start to the next. They are
-// entries of its weight cache, and the latest are in its memory too, for a worker with no cache.
-#ifndef INFER_NOTES_H
-#define INFER_NOTES_H
-
-
-typedef enum note_kind {
-    NOTE_LAYERS,   // the last automatic division of the layers, as a wire_load
-    NOTE_CHOICE,   // between a layer split and a tensor split, as a wire_choice
-    NOTE_OWN_COPY, // the revisions of its own file and the head's, which were found to agree
-} note_kind;
-
-enum { NOTES_MAX_BYTES = 72, NOTES_IN_MEMORY = 32 };
-
-// It starts zeroed.
-typedef struct note_memory {
-    struct note {
-        uint64_t stamp;
-        int index;
-        uint8_t bytes[NOTES_MAX_BYTES];
-    } notes[NOTES_IN_MEMORY];
-    int next; // the one to overwrite
-} note_memory;
-
-typedef struct notebook {
-    const cache *cache;  // of the model; its folder may be NULL
-    note_memory *memory; // or NULL
-    uint64_t place;      // of the worker in the head's list
-} notebook;
-
-// Gives zeros if there is no such note.
-INFER_PRIVATE void notes_read(const notebook *n, note_kind kind, void *to, size_t size);
-INFER_PRIVATE void notes_write(const notebook *n, note_kind kind, const void *from, size_t size);
-
-#endif
-
-// Past any tensor's number. Workers that share a folder have different places.
-static int notes_index(const notebook *n, note_kind kind) {
-    return 99990 - 10 * (int)kind + (int)(n->place % 10);
-}
-
-static struct note *notes_find(const notebook *n, int index) {
-    for (int i = 0; n->memory && i < NOTES_IN_MEMORY; i++) {
-        struct note *note = &n->memory->notes[i];
-        if (note->stamp == n->cache->stamp && note->index == index) return note;
-    }
-    return NULL;
-}
-
-void notes_read(const notebook *n, note_kind kind, void *to, size_t size) {
-    const int index = notes_index(n, kind);
-    const struct note *in_memory = notes_find(n, index);
-    uint8_t bytes[NOTES_MAX_BYTES];
-    cache_receipt receipt;
-    file f = {0};
-    if (n->cache->folder && cache_open(n->cache, index, size, bytes, &f, &receipt))
-        memcpy(to, bytes, size);
-    else if (in_memory)
-        memcpy(to, in_memory->bytes, size);
-    else
-        memset(to, 0, size);
-    file_close(&f);
-}
-
-void notes_write(const notebook *n, note_kind kind, const void *from, size_t size) {
-    const int index = notes_index(n, kind);
-    if (n->memory) {
-        struct note *note = notes_find(n, index);
-        if (!note) {
-            note = &n->memory->notes[n->memory->next];
-            n->memory->next = (n->memory->next + 1) % NOTES_IN_MEMORY;
-        }
-        *note = (struct note){.stamp = n->cache->stamp, .index = index};
-        memcpy(note->bytes, from, size);
-    }
-    cache_writer writer;
-    file f;
-    if (!n->cache->folder || !cache_begin(n->cache, index, size, &writer)) return;
-    cache_append(&writer, from, size);
-    if (cache_finish(&writer, &f, NULL)) file_close(&f);
-}
-
-// ==== src/net/protocol.c
-// protocol.c: which frames are well formed, and the proof of the key.
-
-
-#define PROTOCOL_EXACTLY(type) sizeof(type), sizeof(type)
-
-// The receiver of a step, of rows, state, sums or logits knows their size exactly, and checks it
-// before reading them.
-static const struct {
-    char name[12];
-    uint32_t min, max;
-} protocol_frames[N_FRAME_TYPES] = {
-    {"HEARTBEAT", 0, 0},
-    {"HELLO", 2 * sizeof(uint32_t), PROTOCOL_MAX_HELLO},
-    {"PROOF", SHA256_BYTES, SHA256_BYTES},
-    {"ERROR", sizeof(uint32_t), sizeof(infer_error) - 1},
-    {"DONE", 0, 0},
-    {"PING", 0, PROTOCOL_CHUNK},
-    {"MODEL", sizeof(wire_model), sizeof(wire_model) + OUTLINE_MAX_BYTES},
-    {"OFFER", PROTOCOL_EXACTLY(wire_offer)},
-    {"LOAD", PROTOCOL_EXACTLY(wire_load)},
-    {"WANT", PROTOCOL_EXACTLY(uint32_t)},
-    {"WEIGHTS", 1, PROTOCOL_CHUNK},
-    {"PROGRESS", PROTOCOL_EXACTLY(wire_progress)},
-    {"OPEN", PROTOCOL_EXACTLY(wire_open)},
-    {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
-    {"STEP", sizeof(wire_step) + sizeof(step_span), UINT32_MAX},
-    {"ROWS", 0, UINT32_MAX},
-    {"PARCEL", PROTOCOL_EXACTLY(parcel)},
-    {"STATE", 1, UINT32_MAX},
-    {"TRIAL", PROTOCOL_EXACTLY(wire_trial)},
-    {"TIMES", PROTOCOL_EXACTLY(wire_times)},
-    {"MEET", PROTOCOL_EXACTLY(wire_meet)},
-    {"SUM", sizeof(wire_sum), UINT32_MAX},
-    {"LOGITS", sizeof(float), UINT32_MAX},
-    {"CHECK", PROTOCOL_EXACTLY(wire_check)},
-    {"CHECKSUM", PROTOCOL_EXACTLY(uint64_t)},
-    {"CHOICE", PROTOCOL_EXACTLY(wire_choice)},
-};
-
-#undef PROTOCOL_EXACTLY
-
-size_t protocol_state_bytes(const plan *p, const bool *blocks) {
-    const parcel page = {.kind = PARCEL_PAGE, .end = PROTOCOL_MAX_PAGE};
-    const parcel snapshot = {.kind = PARCEL_LIVE,
-                             .end = p->net->window - 1 + attention_window_slack(0)};
-    size_t most = 0;
-    for (block_range one = {0, 1}; one.first < p->net->n_blocks; one.first = one.end++)
-        if (blocks[one.first])
-            most = max_u64(most,
-                           max_u64(parcel_bytes(&page, p, one), parcel_bytes(&snapshot, p, one)));
-    return most;
-}
-
-bool protocol_check(frame f, infer_error *err) {
-    if (f.type >= N_FRAME_TYPES)
-        return FAIL(err, INFER_ERROR_NETWORK, "it does not speak infer's protocol");
-    return (f.size >= protocol_frames[f.type].min && f.size <= protocol_frames[f.type].max) ||
-           protocol_unexpected(f, err);
-}
-
-bool protocol_unexpected(frame f, infer_error *err) {
-    return FAIL(err, INFER_ERROR_NETWORK,
-                "it broke the protocol with a %s frame of %" PRIu32 " bytes",
-                protocol_frames[f.type].name, f.size);
-}
-
-bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err) {
-    *hello = (wire_hello){PROTOCOL_MAGIC, PROTOCOL_VERSION, .has_key = *key != 0};
-    return machine_random(hello->nonce, sizeof hello->nonce, err);
-}
-
-bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size, infer_error *err) {
-    *hello = (wire_hello){0};
-    memcpy(hello, payload, min_u64(size, sizeof *hello));
-    if (hello->magic != PROTOCOL_MAGIC)
-        return FAIL(err, INFER_ERROR_NETWORK, "it does not speak infer's protocol");
-    if (hello->version != PROTOCOL_VERSION)
-        return FAIL(err, INFER_ERROR_UNSUPPORTED,
-                    "it speaks protocol version %" PRIu32 ", and this machine version %d; "
-                    "run the same release on both",
-                    hello->version, PROTOCOL_VERSION);
-    return size == sizeof *hello || protocol_unexpected((frame){(uint32_t)size, FRAME_HELLO}, err);
-}
-
-// The side is signed too, so that a proof cannot be sent back as the answer.
-void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
-                    bool by_worker) {
-    char message[1 + sizeof *h] = {by_worker ? 'W' : 'H'};
-    memcpy(message + 1, h, sizeof *h);
-    hash_hmac(proof, text_of(key), (text){message, sizeof message});
-}
-
-bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
-                     bool by_worker, infer_error *err) {
-    uint8_t expected[SHA256_BYTES];
-    volatile uint8_t difference = 0; // no early exit, whose time would tell how much was right
-    protocol_prove(expected, h, key, by_worker);
-    for (int i = 0; i < SHA256_BYTES; i++) difference |= proof[i] ^ expected[i];
-    return difference == 0 ||
-           FAIL(err, INFER_ERROR_AUTHENTICATION, "the two machines have different keys");
-}
-
-// ==== src/net/remote.c
-// remote.c: sessions, steps and parcels on a worker. Steps are sent without waiting for earlier
-// ones, and whichever thread holds the lock takes the answers as they come.
-
-// ==== src/net/remote.h
-// remote.h: a worker, as a device of the first machine.
-// Any failure ends the connection, and stands until revive makes a new one. Messages name the
-// worker.
-#ifndef INFER_REMOTE_H
-#define INFER_REMOTE_H
-
-
-// What all of a model's workers share. It must outlive them.
-typedef struct remote_config {
-    const plan *plan;
-    outline outline;
-    uint64_t stamp, revision;
-    const char *key; // "": none
-    double timeout;
-    int n_workers;
-    uint8_t *scratch; // PROTOCOL_CHUNK bytes
-    const logger *log;
-    infer_load_hook *progress; // takes the log's user
-} remote_config;
-
-typedef struct remote {
+typedef struct local {
     device device;
-    const remote_config *config;
-    const char *address;
-    uint32_t place;   // in the list of workers, from 1
-    transport *given; // in place of TCP, or NULL
-    uint64_t caller;
-    wire_offer offer;
-    wire_load load;
-    const network *shard; // that it loads, or NULL
-    double round_trip, link_rate;
+    local_config config;
+    arena arena;
+    device *parts[2]; // the CPU and the GPU; NULL: it has no blocks, or it was lost
+    bool blocks[2][NETWORK_MAX_BLOCKS];
+    float *residual;
+} local;
 
-    // This thread sends heartbeats and takes answers while the engine is elsewhere.
-    pthread_t keeper;
-    bell bell;
+uint64_t local_speed(const local_config *config, infer_error *err) {
+    if (config->gpu.room == 0 || config->adapter.is_software) return cpu_speed(&config->cpu, err);
+    return config->adapter.has_matrix ? UINT64_C(10000000000000) : UINT64_C(1000000000000);
+}
 
-    pthread_mutex_t lock; // guards what follows
-    tcp_socket socket;
-    channel channel; // open while `fault` is INFER_OK
-    infer_error fault;
-    bool is_loading, is_answer_due;
-    bool is_lent;
-    wire_progress progress;
-    wire_times times;
-    bool is_timing;
-    int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
-    bool wants_checksum; // of that, in place of its bytes
-    uint64_t checksum;   // so far
+static void local_close_session(device *d, int session) {
+    device **parts = ((local *)d)->parts;
+    for (int i = 0; i < 2; i++)
+        if (parts[i]) parts[i]->close_session(parts[i], session);
+}
 
-    struct remote_step {
-        void *rows;
-        size_t size;
-        uint8_t *state; // where the rest of a parcel goes, before the rows
-        size_t n_state_bytes;
-    } steps[DEVICE_MAX_STEPS]; // a ring
-    uint64_t n_submitted, n_answered, n_collected;
-} remote;
-
-// ---- remote.c
-
-// Not yet connected. The memory is the arena's; end it with its device's `free`.
-INFER_PRIVATE remote *remote_new(const remote_config *config, const char *address, arena *a,
-                                 infer_error *err);
-
-// False if it has failed, perhaps while nobody was asking.
-INFER_PRIVATE bool remote_check(remote *r, infer_error *err);
-INFER_PRIVATE void remote_hang_up(remote *r);
-
-// Takes the lock, and says whether the connection is up.
-INFER_PRIVATE bool remote_lock(remote *r);
-
-// Unless `ok`, it first ends the connection and reports `fault`. Returns `ok`.
-INFER_PRIVATE bool remote_unlock(remote *r, bool ok, infer_error *err);
-
-// For the holder of the lock: these take one frame if it comes in time, take all that are here,
-// and send a frame and wait for DONE.
-INFER_PRIVATE bool remote_take(remote *r, double seconds);
-INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
-INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
-
-// Gives the channel to one thread, which reads all its frames, until it is returned. Heartbeats go
-// on. NULL if the connection is down. A `fault` ends it, and is reported with the worker's name.
-INFER_PRIVATE channel *remote_lend(remote *r, infer_error *err);
-INFER_PRIVATE void remote_return(remote *r, const infer_error *fault, infer_error *err);
-
-INFER_PRIVATE bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes,
-                                    infer_error *err);
-
-// ---- remote_start.c
-
-// The caller's side of the handshake, on a new channel.
-INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id,
-                                      int rank_index, bool is_loopback, infer_error *err);
-
-// Proves the key and measures the link.
-INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
-
-// The same over any transport, for the holder of the lock; and its first step, a fresh channel.
-INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
-INFER_PRIVATE void remote_attach(remote *r, transport *t);
-
-// Measures the link for up to a second more, so that a busy moment does not pass for a slow link.
-INFER_PRIVATE bool remote_measure_again(remote *r, infer_error *err);
-
-// Has the worker remember a choice, which its later offers for this model then hold.
-INFER_PRIVATE bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err);
-
-// Describes the model, and gets the offer.
-INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
-
-// For the holder of the lock. Between these two, the worker times itself.
-INFER_PRIVATE bool remote_begin_trial(remote *r, wire_trial wanted);
-INFER_PRIVATE bool remote_finish_trial(remote *r, wire_times *times);
-
-// Between these two, the worker loads r->load as far as it can without being sent weights.
-// Progress goes to the config's hook, and the monitor is asked only whether to cancel.
-INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
-INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
-
-// After a failure: connects and gets the offer again, and then loads again.
-INFER_PRIVATE bool remote_reconnect(remote *r, infer_error *err);
-INFER_PRIVATE bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err);
-
-#endif
-
-#include <stddef.h>
-
-static bool remote_take_frame(remote *r, frame f, infer_error *err) {
-    channel *c = &r->channel;
-    struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
-    bool is_due = r->n_answered < r->n_submitted;
-    if (f.type == FRAME_STATE && is_due && f.size <= oldest->n_state_bytes) {
-        oldest->n_state_bytes -= f.size;
-        oldest->state += f.size;
-        return channel_read(c, oldest->state - f.size, f.size, err);
+static bool local_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    device **parts = ((local *)d)->parts;
+    for (int i = 0; i < 2; i++) {
+        if (!parts[i] || parts[i]->open_session(parts[i], session, n_ctx, err)) continue;
+        local_close_session(d, session);
+        return false;
     }
-    if (f.type == FRAME_ROWS && is_due && f.size == oldest->size && oldest->n_state_bytes == 0) {
-        r->n_answered++;
-        return channel_read(c, oldest->rows, f.size, err);
-    }
-    if (f.type == FRAME_DONE && r->is_answer_due) {
-        r->is_answer_due = r->is_loading = false;
-        return true;
-    }
-    if (f.type == FRAME_TIMES && r->is_timing) {
-        r->is_timing = false;
-        return channel_read(c, &r->times, f.size, err);
-    }
-    if (f.type == FRAME_PROGRESS && r->is_loading)
-        return channel_read(c, &r->progress, f.size, err);
-    if ((f.type != FRAME_WANT && f.type != FRAME_CHECK) || !r->is_loading || r->wanted >= 0)
-        return protocol_unexpected(f, err);
-    wire_check asked = {0}; // a WANT is the low half of its index
-    if (!channel_read(c, &asked, f.size, err)) return false;
-    int n_known = r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0);
-    if (asked.index >= (uint64_t)n_known) return protocol_unexpected(f, err);
-    r->wanted = (int64_t)asked.index;
-    r->wants_checksum = f.type == FRAME_CHECK;
-    r->checksum = asked.seed;
     return true;
 }
 
-bool remote_take(remote *r, double seconds) {
-    frame f;
-    arrival a = channel_await(&r->channel, &f, seconds, &r->fault);
-    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_take_frame(r, f, &r->fault));
+// The blocks after `last` that one part runs. They are empty at `end`.
+static block_range local_next_run(const local *l, block_range last, int end) {
+    block_range run = {last.end, last.end};
+    while (run.end < end && l->blocks[1][run.end] == l->blocks[1][run.first]) run.end++;
+    return run;
 }
 
-bool remote_drain(channel *c, infer_error *err) {
-    remote *r = (remote *)((char *)c - offsetof(remote, channel));
-    frame f;
-    arrival a = ARRIVAL_HERE;
-    while (a == ARRIVAL_HERE && (a = channel_await(c, &f, 0, err)) == ARRIVAL_HERE)
-        if (!remote_take_frame(r, f, err)) a = ARRIVAL_FAILED;
-    return a != ARRIVAL_FAILED;
-}
-
-bool remote_lock(remote *r) {
-    pthread_mutex_lock(&r->lock);
-    return r->fault.code == INFER_OK;
-}
-
-bool remote_unlock(remote *r, bool ok, infer_error *err) {
-    if (!ok) {
-        if (r->channel.transport) {
-            r->device.has_hung_up = thread_seconds() - r->channel.heard_at < r->channel.timeout;
-            if (r->given) r->given->cut(r->given);
-            channel_close(&r->channel);
-        }
-        r->channel.transport = NULL;
-        tcp_close(&r->socket);
-        error_set(err, r->fault.code, "worker %s: %s", r->address, r->fault.message);
+static bool local_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    local *l = (local *)d;
+    step own = *s;
+    if (blocks.first == 0 && blocks.end == l->config.cpu.plan->net->n_blocks)
+        own.residual = l->residual;
+    for (block_range run = {0, blocks.first};
+         (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
+        device *part = l->parts[l->blocks[1][run.first]];
+        if (step_rows_at(s, l->config.cpu.plan, run.first) > 0 &&
+            !part->submit(part, &own, run, err))
+            return false;
     }
-    pthread_mutex_unlock(&r->lock);
-    return ok;
+    return true;
 }
 
-bool remote_check(remote *r, infer_error *err) {
-    bool ok = remote_lock(r) && (r->is_lent || remote_drain(&r->channel, &r->fault));
-    if (ok) channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS / 2);
-    return remote_unlock(r, ok, err);
-}
-
-void remote_hang_up(remote *r) {
-    remote_lock(r);
-    remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
-}
-
-channel *remote_lend(remote *r, infer_error *err) {
-    bool ok = r->is_lent = remote_lock(r);
-    if (ok) r->channel.drain = channel_skip_beats;
-    return remote_unlock(r, ok, err) ? &r->channel : NULL;
-}
-
-void remote_return(remote *r, const infer_error *fault, infer_error *err) {
-    remote_lock(r);
-    r->is_lent = false;
-    r->channel.drain = remote_drain;
-    if (fault) r->fault = *fault;
-    remote_unlock(r, !fault, err);
-}
-
-static void *remote_keep(void *argument) {
-    remote *r = argument;
-    while (!bell_await(&r->bell, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
-    return NULL;
-}
-
-bool remote_ask(remote *r, frame_type type, const void *payload, size_t size) {
-    r->is_answer_due = true;
-    bool ok = channel_send(&r->channel, type, payload, size, &r->fault);
-    while (ok && r->is_answer_due) ok = remote_take(r, INFINITY);
-    return ok;
-}
-
-static bool remote_open_session(device *d, int session, int n_ctx, infer_error *err) {
-    remote *r = (remote *)d;
-    wire_open open = {session, n_ctx};
-    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_OPEN, &open, sizeof open), err);
-}
-
-static void remote_close_session(device *d, int session) {
-    remote *r = (remote *)d;
-    bool ok = remote_lock(r) &&
-              channel_send(&r->channel, FRAME_CLOSE, &session, sizeof session, &r->fault);
-    remote_unlock(r, ok, NULL);
-}
-
-bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes, infer_error *err) {
-    const wire_step head = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
-    const infer_bytes pieces[] = {{&head, sizeof head},
-                                  {s->spans, head.n_spans * sizeof *s->spans},
-                                  {s->residual, n_residual_bytes}};
-    return channel_send_pieces(c, FRAME_STEP, pieces, COUNT_OF(pieces), err);
-}
-
-// The answer replaces the step's rows. It cannot come before they have all been sent.
-static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
-    remote *r = (remote *)d;
-    const plan *p = r->config->plan;
-    bool ok = remote_lock(r) &&
-              remote_send_step(&r->channel, s, step_residual_bytes(s, p, blocks.first), &r->fault);
-    if (ok)
-        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
-    return remote_unlock(r, ok, err);
-}
-
-// State travels block by block, so that the worker needs little room for it.
-static bool remote_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                         infer_error *err) {
-    remote *r = (remote *)d;
-    const plan *p = r->config->plan;
-    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_PARCEL, x, sizeof *x, &r->fault);
-    for (int i = blocks.first; ok && x->is_inward && i < blocks.end; i++) {
-        size_t size = parcel_bytes(x, p, (block_range){i, i + 1});
-        ok = size == 0 || channel_send(&r->channel, FRAME_STATE, bytes, size, &r->fault);
+static bool local_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                        infer_error *err) {
+    local *l = (local *)d;
+    for (block_range run = {0, blocks.first};
+         (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
+        device *part = l->parts[l->blocks[1][run.first]];
+        size_t size = parcel_bytes(x, l->config.cpu.plan, run);
+        if (size > 0 && !part->carry(part, x, bytes, run, err)) return false;
         bytes += size;
     }
-    if (ok)
-        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : parcel_bytes(x, p, blocks)};
-    return remote_unlock(r, ok, err);
-}
-
-static arrival remote_collect(device *d, bool wait, infer_error *err) {
-    remote *r = (remote *)d;
-    bool ok = remote_lock(r) && (wait || remote_drain(&r->channel, &r->fault));
-    while (ok && wait && r->n_collected == r->n_answered) ok = remote_take(r, INFINITY);
-    bool is_here = r->n_collected < r->n_answered;
-    r->n_collected += is_here;
-    return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
-}
-
-static void remote_abandon(device *d) {
-    remote *r = (remote *)d;
-    bool ok = remote_lock(r);
-    for (uint64_t i = r->n_answered; i < r->n_submitted; i++)
-        while (ok && r->steps[i % DEVICE_MAX_STEPS].n_state_bytes > 0)
-            ok = remote_take(r, INFINITY);
-    remote_unlock(r, ok, NULL);
-}
-
-static bool remote_revive(device *d, const monitor *m, infer_error *err) {
-    remote *r = (remote *)d;
-    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
-    while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
-    r->n_collected = r->n_answered;
-    if (remote_unlock(r, ok, NULL)) return true;
-    return remote_reconnect(r, err) && remote_reload(&r, 1, m, err);
-}
-
-static void remote_free(device *d) {
-    remote *r = (remote *)d;
-    bell_ring(&r->bell);
-    pthread_join(r->keeper, NULL);
-    remote_hang_up(r);
-    bell_close(&r->bell);
-    pthread_mutex_destroy(&r->lock);
-}
-
-remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
-    remote *r = arena_alloc(a, 1, sizeof *r, err);
-    if (!r) return NULL;
-    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
-                             remote_collect, remote_revive, .abandon = remote_abandon,
-                             .free = remote_free},
-                  .config = config,
-                  .address = address,
-                  .lock = PTHREAD_MUTEX_INITIALIZER};
-    remote_hang_up(r);
-    if (machine_random(&r->caller, sizeof r->caller, err) && bell_open(&r->bell, err) &&
-        thread_start(&r->keeper, remote_keep, r, err))
-        return r;
-    bell_close(&r->bell);
-    return NULL;
-}
-
-// ==== src/net/remote_start.c
-// remote_start.c: takes a worker from an address to a device with its weights loaded.
-
-enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 16 };
-
-// The hooks are polled this often while a worker loads.
-#define REMOTE_REPORT_SECONDS 0.1
-
-static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error *err) {
-    if (h->worker.has_key && !h->head.has_key)
-        return FAIL(err, INFER_ERROR_AUTHENTICATION, "it needs a key, and none is set here");
-    if (h->worker.has_key || (!h->head.has_key && is_loopback)) return true;
-    return FAIL(err, INFER_ERROR_AUTHENTICATION, "it has no key, %s",
-                h->head.has_key ? "but one is set here; start it with the same one"
-                                : "which only loopback allows");
-}
-
-bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id, int rank_index,
-                        bool is_loopback, infer_error *err) {
-    handshake h;
-    uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
-    frame f;
-    if (!protocol_make_hello(&h.head, key, err)) return false;
-    h.head.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
-    h.head.caller = caller_id;
-    h.head.rank = (uint16_t)rank_index;
-    if (!channel_send(c, FRAME_HELLO, &h.head, sizeof h.head, err) ||
-        channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE)
-        return false;
-    if (f.type != FRAME_HELLO) return protocol_unexpected(f, err);
-    if (!channel_read(c, payload, f.size, err) ||
-        !protocol_read_hello(&h.worker, payload, f.size, err) ||
-        !remote_check_keys(&h, is_loopback, err))
-        return false;
-    protocol_prove(proof, &h, key, false);
-    return channel_send(c, FRAME_PROOF, proof, sizeof proof, err) &&
-           channel_expect(c, FRAME_PROOF, proof, sizeof proof, err) &&
-           protocol_verify(proof, &h, key, true, err);
-}
-
-// The quickest of a few, or 0 on failure.
-static double remote_ping(remote *r, size_t size) {
-    double best = INFINITY;
-    memset(r->config->scratch, 0, size);
-    for (int i = 0; i < REMOTE_PINGS; i++) {
-        double began = thread_seconds();
-        if (!remote_ask(r, FRAME_PING, r->config->scratch, size)) return 0;
-        best = fmin(best, fmax(thread_seconds() - began, 1e-9));
-    }
-    return best;
-}
-
-// Keeps the best figures of `n_rounds`, or of as many as a second allows.
-static bool remote_measure(remote *r, int n_rounds) {
-    size_t size = REMOTE_PING_BYTES / (size_t)r->config->n_workers;
-    double empty = INFINITY, loaded = INFINITY, deadline = thread_seconds() + 1;
-    for (int i = 0; i < n_rounds && loaded > 0 && (i == 0 || thread_seconds() < deadline); i++) {
-        empty = fmin(empty, remote_ping(r, 0));
-        loaded = empty > 0 ? fmin(loaded, remote_ping(r, size)) : 0;
-    }
-    r->round_trip = empty;
-    r->link_rate = (double)size / fmax(loaded - empty, 1e-6);
-    return loaded > 0;
-}
-
-bool remote_measure_again(remote *r, infer_error *err) {
-    return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_CAREFUL_ROUNDS), err);
-}
-
-bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err) {
-    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_CHOICE, &choice, sizeof choice),
-                         err);
-}
-
-static void remote_clean_name(char *name, size_t capacity) {
-    for (name[capacity - 1] = 0; *name; name++)
-        if (*name < ' ' || *name > '~') *name = '?';
-}
-
-static bool remote_describe(remote *r, infer_error *err) {
-    const outline *o = &r->config->outline;
-    wire_model model = {o->fingerprint, r->config->stamp, r->place, r->config->revision};
-    const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
-    if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
-        !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
-        return false;
-    remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
-    remote_clean_name(r->offer.isa, sizeof r->offer.isa);
-    return (r->offer.gpu.own <= r->offer.gpu.room && r->offer.speed > 0 && r->offer.n_threads > 0 &&
-            r->offer.n_threads <= POOL_MAX_THREADS) ||
-           protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
-}
-
-void remote_attach(remote *r, transport *t) {
-    channel_open(&r->channel, t, r->config->timeout);
-    r->channel.drain = remote_drain;
-    r->fault.code = INFER_OK;
-    r->n_submitted = r->n_answered = r->n_collected = 0;
-    r->is_loading = r->is_answer_due = r->is_timing = false;
-    r->device.n_starts++;
-    r->device.has_hung_up = false;
-}
-
-bool remote_introduce(remote *r, transport *t, bool is_loopback) {
-    remote_attach(r, t);
-    return remote_shake_hands(&r->channel, r->config->key, r->caller, 0, is_loopback, &r->fault) &&
-           remote_measure(r, 1);
-}
-
-bool remote_connect(remote *r, infer_error *err) {
-    remote_lock(r);
-    bool ok = r->given ? r->device.n_starts == 0 && remote_introduce(r, r->given, true)
-                       : tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
-                             remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
-    return remote_unlock(r, ok, err);
-}
-
-bool remote_get_offer(remote *r, infer_error *err) {
-    return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
-}
-
-bool remote_begin_trial(remote *r, wire_trial wanted) {
-    r->is_timing = true;
-    return channel_send(&r->channel, FRAME_TRIAL, &wanted, sizeof wanted, &r->fault);
-}
-
-bool remote_finish_trial(remote *r, wire_times *times) {
-    bool ok = true;
-    while (ok && r->is_timing) ok = remote_take(r, INFINITY);
-    const wire_times t = *times = r->times;
-    return ok && ((t.read_rate > 0 && t.speed > 0 && t.hand_off >= 0 && t.block >= 0 &&
-                   isfinite(t.read_rate + t.speed + t.hand_off + t.block)) ||
-                  protocol_unexpected((frame){sizeof t, FRAME_TIMES}, &r->fault));
-}
-
-bool remote_begin_load(remote *r, infer_error *err) {
-    bool ok = remote_lock(r);
-    r->is_loading = r->is_answer_due = true;
-    r->progress = (wire_progress){0, 0};
-    r->wanted = -1;
-    ok = ok && channel_send(&r->channel, FRAME_LOAD, &r->load, sizeof r->load, &r->fault);
-    return remote_unlock(r, ok, err);
-}
-
-// Sends the chunk at `*at` of the wanted tensor, or adds it to the checksum that is wanted. A file
-// that has changed must not reach the cache.
-static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
-    const gguf *g = r->config->plan->net->gguf;
-    const weight *w =
-        r->wanted < g->n_tensors ? NULL : &r->shard->weights[r->wanted - g->n_tensors];
-    const gguf_tensor *t = w ? w->tensor : &g->tensors[r->wanted];
-    const uint64_t total = w ? weight_bytes(w) : t->size;
-    size_t size = (size_t)min_u64(total - *at, PROTOCOL_CHUNK);
-    if (w && !weight_read_bytes(w, r->config->scratch, *at, size, err)) return false;
-    if ((!w && !file_read(t->file, r->config->scratch, t->offset + *at, size, err)) ||
-        (file_has_changed(t->file) &&
-         !FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded"))) {
-        error_prefix(err, t->file->name);
-        return false;
-    }
-    *at = (*at + size) % total;
-    if (*at == 0) r->wanted = -1;
-    if (!r->wants_checksum)
-        return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
-    r->checksum = hash_checksum(r->checksum, r->config->scratch, size);
-    channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS);
-    return *at > 0 ||
-           channel_send(&r->channel, FRAME_CHECKSUM, &r->checksum, sizeof r->checksum, err);
-}
-
-bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
-    for (uint64_t at = 0, done = 0;;) {
-        bool ok = remote_lock(r);
-        if (ok && r->is_loading)
-            ok = r->wanted >= 0 ? remote_send_chunk(r, &at, &r->fault)
-                                : remote_take(r, REMOTE_REPORT_SECONDS);
-        bool is_loading = r->is_loading;
-        uint64_t total = max_u64(r->progress.total, 1);
-        done = is_loading ? min_u64(max_u64(done, r->progress.done + (r->wants_checksum ? 0 : at)),
-                                    total - 1)
-                          : total;
-        if (!remote_unlock(r, ok, err)) return false;
-        if (r->config->progress) r->config->progress(r->config->log->user, r->address, done, total);
-        if (!monitor_report(&(monitor){m->user, NULL, m->cancel}, done, total, err)) break;
-        if (!is_loading) return true;
-    }
-    remote_hang_up(r);
-    return false;
-}
-
-bool remote_reconnect(remote *r, infer_error *err) {
-    bool had_gpu = r->offer.gpu.room > 0;
-    if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
-    if (had_gpu && r->offer.gpu.room == 0)
-        log_line(r->config->log, INFER_LOG_WARNING, "worker %s no longer has a GPU", r->address);
     return true;
 }
 
-bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err) {
-    bool ok = true;
-    for (int i = 0; ok && i < n; i++) {
-        log_line(remotes[i]->config->log, INFER_LOG_NOTICE,
-                 "worker %s is back; it will load its part, and each history is evaluated again",
-                 remotes[i]->address);
-        ok = remote_begin_load(remotes[i], err);
-    }
-    for (int i = 0; ok && i < n; i++) ok = remote_finish_load(remotes[i], m, err);
-    if (ok) return true;
-    // The parts fitted before, so a shortage of memory may pass: let the caller try again.
-    if (err && err->code == INFER_ERROR_MEMORY) err->code = INFER_ERROR_NETWORK;
-    return false;
+static bool local_start_gpu(local *l, const monitor *m, infer_error *err) {
+    gpu_config config = local_gpu_config(&l->config, l->blocks[1]);
+    return (l->parts[1] = gpu_new(&config, m, err)) != NULL;
 }
 
-#undef REMOTE_REPORT_SECONDS
+// All that a lost GPU held is gone, weights included.
+static bool local_revive(device *d, const monitor *m, infer_error *err) {
+    local *l = (local *)d;
+    const gguf *g = l->config.cpu.plan->net->gguf;
+    device *old = l->parts[1];
+    if (old && old->revive(old, m, err)) return true;
+    if (!l->config.can_reload)
+        return FAIL(err, INFER_ERROR_DEVICE, "%s was lost with its weights; load the model again",
+                    l->config.adapter.name);
+    for (const file *f = g->files; f < g->files + g->n_files; f++)
+        if (file_has_changed(f))
+            return FAIL(err, INFER_ERROR_DEVICE,
+                        "%s was lost, and %s has changed since it was loaded",
+                        l->config.adapter.name, f->name);
+    if (old) old->free(old);
+    d->n_starts++;
+    log_line(l->config.log, INFER_LOG_NOTICE,
+             "%s was lost; it will load its weights, and each history is evaluated again",
+             l->config.adapter.name);
+    return local_start_gpu(l, &(monitor){m->user, NULL, m->cancel}, err);
+}
 
-// ==== src/net/sums.c
-// sums.c: see sums.h. The loops over a group are written for the compiler to use vectors.
+static void local_free(device *d) {
+    local *l = (local *)d;
+    for (int i = 0; i < 2; i++)
+        if (l->parts[i]) l->parts[i]->free(l->parts[i]);
+    arena_free(&l->arena);
+}
 
-// ==== src/net/sums.h
-// sums.h: what the ranks of a tensor split send each other, and how each makes the same of it.
-#ifndef INFER_SUMS_H
-#define INFER_SUMS_H
+// The two loads, reported as one.
+typedef struct local_load {
+    const monitor *monitor;
+    uint64_t before, total;
+} local_load;
+
+static void local_progress(void *user, uint64_t done, uint64_t total) {
+    const local_load *load = user;
+    const monitor *m = load->monitor;
+    (void)total;
+    if (m->progress)
+        m->progress(m->user, min_u64(load->before + done, load->total - 1), load->total);
+}
+
+static bool local_cancel(void *user) {
+    const monitor *m = ((const local_load *)user)->monitor;
+    return m->cancel && m->cancel(m->user);
+}
+
+static bool local_start(local *l, const monitor *m, infer_error *err) {
+    cpu_config config = l->config.cpu;
+    const network *net = config.plan->net;
+    bool uses_cpu = false;
+    offload_mark(&l->config, l->blocks[1]);
+    for (int i = 0; i < net->n_blocks; i++)
+        uses_cpu |= l->blocks[0][i] = config.blocks[i] && !l->blocks[1][i];
+    config.blocks = l->blocks[0];
+    demand d = offload_measure(&l->config);
+    local_load load = {m, 0, d.gpu.weights + d.host.weights};
+    const monitor hooks = {&load, local_progress, local_cancel};
+    l->residual = arena_reserve(&l->arena, (size_t)config.n_batch,
+                                (size_t)config.plan->carried * sizeof(float), err);
+    if (!l->residual || !local_start_gpu(l, &hooks, err)) return false;
+    load.before = d.gpu.weights;
+    return (!uses_cpu || (l->parts[0] = cpu_new(&config, &hooks, err))) &&
+           monitor_report(m, load.total, load.total, err);
+}
+
+device *local_new(const local_config *config, const monitor *m, infer_error *err) {
+    if (offload_measure(config).gpu.buffers == 0) return cpu_new(&config->cpu, m, err);
+    arena a = {.allocator = config->cpu.allocator};
+    local *l = arena_alloc(&a, 1, sizeof *l, err);
+    if (!l) return NULL;
+    l->device = (device){local_open_session, local_close_session,    local_submit,
+                         local_carry,        .revive = local_revive, .free = local_free};
+    l->config = *config;
+    l->arena = a;
+    if (local_start(l, m, err)) return &l->device;
+    local_free(&l->device);
+    return NULL;
+}
+
+// ==== src/node/gpu_check.c
+// gpu_check.c: see gpu_check.h. Each block starts from the same random rows on both devices, so
+// an error is carried through a few ops at most.
+
+// ==== src/node/gpu_check.h
+// gpu_check.h: runs made-up models on a GPU and on the CPU's scalar kernels, and compares each op.
+#ifndef INFER_GPU_CHECK_H
+#define INFER_GPU_CHECK_H
 
 
-// Some of what a block adds to the residual. The scale is a power of two, so its products are exact
-// and a sum has the same bits whether or not a compiler fuses them. Halves would overflow.
-typedef struct sum_group {
-    float scale;
-    int16_t values[GROUP];
-} sum_group;
+// The shapes that infer_gpu_check runs: the architectures, then one for each weight format. False
+// past the last.
+INFER_PRIVATE bool comparison_case(int index, specimen_shape *shape);
 
-// groups = after - before
-INFER_PRIVATE void sums_pack(sum_group *groups, const float *after, const float *before,
-                             size_t n_groups);
-
-// x += each of the parts, in order
-INFER_PRIVATE void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups);
-
-typedef struct sum_candidate {
-    float logit;
-    uint32_t token;
-} sum_candidate;
-
-// The `k` best of at least as many logits, in no order. Of equals, the first are the better.
-INFER_PRIVATE void sums_find_best(sum_candidate *best, int k, const float *logits, int n);
+// Fails only if it cannot run; differences go to the hook.
+INFER_PRIVATE bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
+                                  infer_check_hook *report, void *user, infer_error *err);
 
 #endif
 
 
-// Exponents as a float holds them. From the least on, no product is a denormal.
-enum { SUMS_LEAST_EXPONENT = 40, SUMS_NOT_FINITE = 255, SUMS_BITS = 14 };
+enum { COMPARISON_ROWS = 208, COMPARISON_CONTEXT = 256 };
 
-static void sums_pack_group(sum_group *g, const float *after, const float *before) {
-    float x[GROUP];
-    int16_t exponents[GROUP], exponent = SUMS_LEAST_EXPONENT;
-    int32_t bits[GROUP];
-    for (int i = 0; i < GROUP; i++) x[i] = after[i] - before[i];
-    memcpy(bits, x, sizeof bits);
-    for (int i = 0; i < GROUP; i++) exponents[i] = (int16_t)(bits[i] >> 23 & 255);
-    for (int i = 0; i < GROUP; i++) exponent = (int16_t)max_int(exponent, exponents[i]);
-    if (exponent == SUMS_NOT_FINITE) { // so that damaged weights are noticed
-        *g = (sum_group){.scale = NAN};
-        return;
-    }
-    float inverse = float_from_bits((uint32_t)(2 * 127 + SUMS_BITS - exponent) << 23);
-    g->scale = float_from_bits((uint32_t)(exponent - SUMS_BITS) << 23);
-    for (int i = 0; i < GROUP; i++) x[i] = x[i] * inverse + ROUNDER;
-    memcpy(bits, x, sizeof bits);
-    int32_t zero = (int32_t)float_to_bits(ROUNDER);
-    for (int i = 0; i < GROUP; i++)
-        g->values[i] = (int16_t)max_int(min_int(bits[i] - zero, INT16_MAX), -INT16_MAX);
+// The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
+// inputs, and a GEMM on the GPU by halves.
+#define COMPARISON_FLOAT_ERROR 2e-5
+#define COMPARISON_QUANTIZED_ERROR 1e-3
+
+typedef struct comparison {
+    plan plan;
+    device *devices[2]; // the CPU, then the GPU
+    float *inputs, *results[2];
+    bool is_tie[COMPARISON_ROWS]; // rows that the two may rightly send to different experts
+    uint64_t seed;
+    const char *name;
+    const format *format;
+    infer_check_hook *report;
+    void *user;
+} comparison;
+
+#define COMPARISON_SMALL                                                                           \
+    "context_length=256 attention.head_count_kv=2 embedding_length=256 feed_forward_length=512 "
+#define COMPARISON_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
+#define COMPARISON_FORMAT(name, ...) FORMAT_##name,
+
+bool comparison_case(int index, specimen_shape *shape) {
+    static const format_id formats[] = {ALL_FORMATS(COMPARISON_FORMAT)};
+    static const specimen_shape shapes[] = {
+        {"qwen35moe",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=2 full_attention_interval=2 attention.head_count=16 attention.key_length=256 "
+         "attention.value_length=256 rope.dimension_count=64 ssm.time_step_rank=4 "
+         "ssm.group_count=2 "
+         "ssm.state_size=128",
+         " ffn_down_shexp.weight ffn_gate_inp_shexp.weight output.weight ", 300,
+         .formats = {{"ssm_alpha", FORMAT_F32},
+                     {"gate_exps", FORMAT_Q4_K},
+                     {"down_exps", FORMAT_Q5_K},
+                     {"up_shexp", FORMAT_BF16},
+                     {"output", FORMAT_Q6_K},
+                     {"", FORMAT_Q8_0}}},
+        {"llama",
+         "context_length=256 block_count=1 embedding_length=90 feed_forward_length=70 "
+         "attention.head_count=3 attention.head_count_kv=1",
+         " attn_q.bias attn_v.bias attn_output.bias ffn_up.bias ffn_down.bias ", 77,
+         .formats = {{"", FORMAT_F32}}},
+        {"minimax-m2",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=1 attention.head_count=6 attention.key_length=128 "
+         "attention.value_length=128 rope.dimension_count=64",
+         " attn_q_norm.weight exp_probs_b.bias ",
+         300,
+         .formats = {{"", FORMAT_Q8_0}},
+         768,
+         {"q8_0", "q8_0"}},
+        {"glm-dsa",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=2 leading_dense_block_count=1 expert_shared_count=1 "
+         "expert_weights_norm=1 attention.head_count=4 attention.key_length_mla=96 "
+         "attention.value_length_mla=64 "
+         "attention.q_lora_rank=64 attention.kv_lora_rank=320 rope.dimension_count=32 "
+         "attention.indexer.top_k=70 "
+         "attention.indexer.head_count=8 attention.indexer.key_length=64",
+         " attn_k_b.weight ffn_down_shexp.weight exp_probs_b.bias ", 300,
+         .formats = {{"", FORMAT_F16}}},
+        {"gemma4",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=2 attention.head_count=4 attention.sliding_window=24 "
+         "attention.sliding_window_pattern=2 attention.key_length_swa=32 "
+         "attention.value_length_swa=32 final_logit_softcapping=2",
+         " pre_ffw_norm_2.weight ffn_gate_inp.scale ffn_down_exps.scale layer_output_scale.weight "
+         "ffn_gate_up_exps.weight ",
+         300, .formats = {{"", FORMAT_Q8_0}}},
+        {"gpt-oss",
+         COMPARISON_SMALL COMPARISON_EXPERTS
+         "block_count=1 attention.head_count=4 attention.sliding_window=100",
+         " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
+         "ffn_down_exps.bias ",
+         300,
+         .formats = {{"", FORMAT_F16}},
+         0,
+         {"q8_0", "q4_0"}},
+    };
+    if (index < COUNT_OF(shapes)) *shape = shapes[index];
+    index -= COUNT_OF(shapes);
+    if (index >= 0 && index < COUNT_OF(formats))
+        *shape = (specimen_shape){
+            "qwen3moe", COMPARISON_SMALL COMPARISON_EXPERTS "block_count=1 attention.head_count=4",
+            "", 300, .formats = {{"", formats[index]}}};
+    return index < COUNT_OF(formats);
 }
 
-void sums_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
-    for (size_t i = 0; i < n_groups; i++)
-        sums_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
-}
-
-void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {
-    for (size_t at = 0; at < n_groups; at++, x += GROUP) {
-        float sum[GROUP];
-        memcpy(sum, x, sizeof sum);
-        for (int part = 0; part < n_parts; part++) {
-            const sum_group *g = &parts[part][at];
-            for (int i = 0; i < GROUP; i++) sum[i] += g->scale * (float)g->values[i];
+// A near tie may rightly give a row other experts or positions. That is excused in a few rows of a
+// step that has many, and they are left out of the rest of the block.
+static void comparison_find_ties(comparison *c, const op *o, int n_rows, size_t stride) {
+    int n_excused = o->kind == OP_INDEX                               ? n_rows / 4
+                    : o->kind == OP_EXPAND && o->feed_forward->n_used ? n_rows / 12
+                                                                      : 0;
+    for (size_t row = 0; row < (size_t)n_rows && n_excused > 0; row++) {
+        double error = 0, energy = 0;
+        for (size_t at = row * stride + (size_t)o->out[0].first, i = 0; i < (size_t)o->out[0].width;
+             i++, at++) {
+            error += pow(c->results[1][at] - c->results[0][at], 2);
+            energy += pow(c->results[0][at], 2);
         }
-        memcpy(x, sum, sizeof sum);
+        n_excused -= c->is_tie[row] = error > (o->kind == OP_INDEX ? 0 : 0.01 * energy);
     }
 }
 
-static bool sums_is_worse(sum_candidate a, sum_candidate b) {
-    return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
-}
+// What an op adds to the residual is compared, not the sum.
+static void comparison_judge(const comparison *c, const op *o, int n_rows, size_t stride) {
+    bool adds = o->adds && o->out[0].buffer == BUFFER_RESIDUAL && !o->factor;
 
-// Puts `c` at or below place `at` of a heap that has the worst on top.
-static void sums_sink(sum_candidate *heap, int n, int at, sum_candidate c) {
-    for (int child; (child = 2 * at + 1) < n; at = child) {
-        child += child + 1 < n && sums_is_worse(heap[child + 1], heap[child]);
-        if (!sums_is_worse(heap[child], c)) break;
-        heap[at] = heap[child];
+    double worst = 0;
+    for (const slice *s = o->out; s < o->out + OP_MAX_SLICES && s->width; s++) {
+        double error = 0, energy = 1e-30;
+        bool is_padded = o->kind == OP_EXPAND && !o->feed_forward->n_used;
+        int n = is_padded ? o->feed_forward->dense.up.matrix->n_out : s->width;
+        for (size_t row = 0; row < (size_t)n_rows; row++) {
+            for (size_t i = 0; i < (size_t)n && !c->is_tie[row]; i++) {
+                size_t at = row * stride + (size_t)s->first + i;
+                error += pow(c->results[1][at] - c->results[0][at], 2);
+                energy += pow(c->results[0][at] -
+                                  (adds ? c->inputs[row * (size_t)c->plan.carried + i] : 0),
+                              2);
+            }
+        }
+        worst = isnan(worst) || error / energy <= worst ? worst : error / energy;
     }
-    heap[at] = c;
+    char name[128];
+    snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
+             block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
+    c->report(c->user, name, worst,
+              c->format->code_bits || c->plan.net->value_format->code_bits
+                  ? COMPARISON_QUANTIZED_ERROR
+                  : COMPARISON_FLOAT_ERROR);
 }
 
-// A NaN is never a candidate, as in the sampler.
-void sums_find_best(sum_candidate *best, int k, const float *logits, int n) {
-    for (int i = k - 1; i >= 0; i--)
-        sums_sink(best, k, i, (sum_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
-    for (int i = k; i < n; i++)
-        if (logits[i] > best->logit) sums_sink(best, k, 0, (sum_candidate){logits[i], (uint32_t)i});
-}
-
-// ==== src/net/supply.c
-// supply.c: see supply.h.
-
-// ==== src/net/supply.h
-// supply.h: the weights of a worker that has no copy of the model. As the loader comes to each
-// tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
-#ifndef INFER_SUPPLY_H
-#define INFER_SUPPLY_H
-
-
-// Fill in the first group, and zero the rest.
-typedef struct supply {
-    channel *channel;
-    cache cache; // its folder may be NULL
-    const logger *log;
-    uint8_t *scratch; // PROTOCOL_CHUNK bytes
-    arena memory;     // of a tensor that is not in the cache
-
-    const gguf_tensor *tensors, *current;
-    int n_tensors, first_index; // of the first, in a WANT
-    file file;
-    bool can_keep;                   // what is received
-    uint64_t n_received, n_not_kept; // bytes
-} supply;
-
-// Makes it the source of all the tensors of `g`.
-INFER_PRIVATE void supply_attach(supply *s, gguf *g);
-
-// From now on each weight of this shard is a tensor of its own, which holds only what was cut out.
-INFER_PRIVATE bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks,
-                                       arena *a, infer_error *err);
-
-// Tells the cache which weights these blocks need. It keeps none before that.
-INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a,
-                                 infer_error *err);
-INFER_PRIVATE void supply_release(supply *s);
-
-// Fails unless a tensor of the worker's own copy has the checksum of the head's.
-INFER_PRIVATE bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err);
-
-#endif
-
-_Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
-
-void supply_release(supply *s) {
-    file_close(&s->file);
-    arena_free(&s->memory);
-    s->current = NULL;
-}
-
-// Into `memory`, or else through `writer`.
-static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cache_writer *writer,
-                           infer_error *err) {
-    uint32_t index = (uint32_t)(s->first_index + (t - s->tensors));
-    if (!channel_send(s->channel, FRAME_WANT, &index, sizeof index, err)) return false;
-    for (uint64_t at = 0; at < t->size; at += PROTOCOL_CHUNK) {
-        size_t size = (size_t)min_u64(t->size - at, PROTOCOL_CHUNK);
-        if (!channel_expect(s->channel, FRAME_WEIGHTS, memory ? memory + at : s->scratch, size,
-                            err))
+static bool comparison_op(comparison *c, const step *s, const op *o, infer_error *err) {
+    int n_rows = o->outputs_only || o->kind == OP_SELECT ? s->n_outputs : s->n_rows;
+    for (int i = 0; i < 2; i++)
+        if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
             return false;
-        if (!memory) cache_append(writer, s->scratch, size);
-    }
-    s->n_received += t->size;
+    size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
+    comparison_find_ties(c, o, n_rows, stride);
+    comparison_judge(c, o, n_rows, stride);
     return true;
 }
 
-// Opens the cache's entry if it has the head's bytes. The stamp that names it can outlast an edit,
-// so an entry that was made from another revision of the head's files is compared first.
-static bool supply_open_cached(supply *s, int index, uint64_t size, infer_error *err) {
-    cache_receipt receipt;
-    if (!s->cache.folder || !cache_open(&s->cache, index, size, s->scratch, &s->file, &receipt) ||
-        receipt.is_current)
-        return true;
-    const wire_check asked = {(uint64_t)(s->first_index + index), cache_seed(&s->cache, index)};
-    uint64_t theirs = 0;
-    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err) ||
-        !channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err))
+// The head's results go to the caller, so there the logits are followed by the hidden state.
+static bool comparison_head(comparison *c, step s, infer_error *err) {
+    const network *net = c->plan.net;
+    size_t stride = (size_t)net->n_vocab + (size_t)net->width;
+    float *logits[COMPARISON_ROWS], *hidden[COMPARISON_ROWS];
+    s.logits = logits;
+    s.hidden = hidden;
+    for (int i = 0; i < 2; i++) {
+        for (size_t row = 0; row < (size_t)s.n_outputs; row++)
+            hidden[row] = (logits[row] = c->results[i] + row * stride) + net->n_vocab;
+        if (!c->devices[i]->submit(c->devices[i], &s,
+                                   (block_range){net->n_blocks - 1, net->n_blocks}, err))
+            return false;
+    }
+    op both = c->plan.ops[c->plan.n_ops - 1];
+    both.out[1] = (slice){BUFFER_LOGITS, net->n_vocab, net->width};
+    comparison_judge(c, &both, s.n_outputs, stride);
+    return true;
+}
+
+static uint64_t comparison_random(comparison *c) {
+    return c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
+}
+
+static bool comparison_step(comparison *c, const step_span *spans, infer_error *err) {
+    const plan *p = &c->plan;
+    infer_token tokens[COMPARISON_ROWS];
+    step s = {spans,
+              spans[1].n_rows ? 2 : 1,
+              spans[0].n_rows + spans[1].n_rows,
+              spans[0].n_outputs + spans[1].n_outputs,
+              tokens,
+              .residual = c->inputs};
+    for (int i = 0; i < s.n_rows; i++)
+        tokens[i] = (infer_token)(comparison_random(c) % (uint64_t)p->net->n_vocab);
+    for (int block = 0; block < p->net->n_blocks; block++) {
+        for (int i = 0; i < s.n_rows * p->carried; i++) { // a selection may follow the residual
+            float random = (float)(comparison_random(c) >> 40) * 0x1p-24F;
+            c->inputs[i] = i % p->carried < p->net->width ? 2 * random - 1
+                                                          : floorf(COMPARISON_CONTEXT * random);
+        }
+        memset(c->is_tie, 0, sizeof c->is_tie);
+        for (int i = p->first_op[block]; block < p->net->n_blocks - 1 && i < p->first_op[block + 1];
+             i++) {
+            if (!comparison_op(c, &s, &p->ops[i], err)) return false;
+            for (size_t row = 0; p->ops[i].kind == OP_SELECT && row < (size_t)s.n_outputs; row++)
+                memcpy(c->inputs + row * (size_t)p->carried,
+                       c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
+                       (size_t)p->net->width * sizeof(float));
+        }
+    }
+    return comparison_head(c, s, err);
+}
+
+// Prompts of two sessions, a token, a few that start from the checkpoint, a short prompt that ends
+// in a draft, and a token after some of that.
+static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
+    static const step_span steps[][2] = {
+        {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, COMPARISON_ROWS - 150, 50, .checkpoint = -1}},
+        {{1, 150, 1, 1, .checkpoint = -1}},
+        {{1, 141, 4, 2, 2, .restore = 1}, {2, COMPARISON_ROWS - 150, 1, 1, .checkpoint = -1}},
+        {{1, 143, 19, 12, -1, .restore = 1, .n_tentative = 11}},
+        {{1, 160, 1, 1, -1, .n_replayed = 9}},
+    };
+    for (int i = 0; i < 4; i++)
+        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, COMPARISON_CONTEXT, err))
+            return false;
+    for (int i = 0; i < (is_brief ? 2 : COUNT_OF(steps)); i++)
+        if (!comparison_step(c, steps[i], err)) return false;
+    return true;
+}
+
+static bool comparison_start(comparison *c, const gpu_adapter *adapter, network *net, arena *a,
+                             infer_error *err) {
+    net->tapping.n_tentative = INFER_MAX_DRAFT;
+    bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
+    if (!all || !plan_build(&c->plan, net, a, err)) return false;
+    memset(all, true, (size_t)net->n_blocks);
+    const int *widths = c->plan.widths;
+    size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
+    local_config config = {
+        {&c->plan, all, scalar_kernels(), .n_ctx = COMPARISON_CONTEXT, .n_batch = COMPARISON_ROWS},
+        .adapter = *adapter};
+    if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
         return false;
-    if (theirs == receipt.checksum)
-        cache_confirm(&s->cache, index, size, theirs);
-    else
-        file_close(&s->file);
-    return true;
+    gpu_config theirs = local_gpu_config(&config, all);
+    return (c->inputs = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
+           (c->results[0] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
+           (c->results[1] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
+           (c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err)) &&
+           (c->devices[1] = gpu_new(&theirs, &(monitor){0}, err));
 }
 
-static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
-    int index = (int)(t - s->tensors);
-    if (!supply_open_cached(s, index, t->size, err)) return false;
-    if (s->file.is_open) return true;
-    cache_writer writer;
-    if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
-        infer_error cause;
-        bool received = supply_receive(s, t, NULL, &writer, err);
-        if (cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
-        if (!received) return false;
-        log_line(s->log, INFER_LOG_WARNING, "%s", cause.message);
-        s->can_keep = false;
-    }
-    uint8_t *memory = arena_reserve(&s->memory, (size_t)t->size, 1, err);
-    s->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
-    s->n_not_kept += t->size;
-    return memory && supply_receive(s, t, memory, NULL, err);
+bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
+                    infer_check_hook *report, void *user, infer_error *err) {
+    int last = 0;
+    while (*shape->formats[last].part) last++;
+    arena a = {0};
+    comparison c = {.name = shape->architecture,
+                    .format = format_find(shape->formats[last].id),
+                    .report = report,
+                    .user = user};
+    network *net = specimen_new(shape, &a, err);
+    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
+    bool ok =
+        net && comparison_start(&c, adapter, net, &a, err) && comparison_steps(&c, is_brief, err);
+    for (int i = 0; i < 2; i++)
+        if (c.devices[i]) c.devices[i]->free(c.devices[i]);
+    arena_free(&a);
+    return ok;
 }
 
-static bool supply_fetch(void *user, const gguf_tensor *t, infer_error *err) {
-    supply *s = user;
-    if (t == s->current) return true;
-    supply_release(s);
-    if (supply_find(s, t, err)) s->current = t;
-    return s->current != NULL;
-}
-
-void supply_attach(supply *s, gguf *g) {
-    s->tensors = g->tensors;
-    s->n_tensors = g->n_tensors;
-    g->fetch = supply_fetch;
-    g->user = s;
-    for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
-        t->file = &s->file;
-        t->offset = 0;
-    }
-}
-
-bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks, arena *a,
-                         infer_error *err) {
-    gguf_tensor *parts = arena_alloc(a, (size_t)net->n_weights, sizeof *parts, err);
-    if (!parts) return false;
-    for (weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        parts[w->id] =
-            (gguf_tensor){w->tensor->name, w->format, .file = &s->file, .size = weight_bytes(w)};
-        w->tensor = &parts[w->id];
-        w->rows = (row_view){0, w->n_out, w->n_out};
-        w->row_cut.n_runs = w->column_cut.n_runs = 0;
-    }
-    supply_release(s);
-    s->first_index = s->n_tensors;
-    s->tensors = parts;
-    s->n_tensors = net->n_weights;
-    const int32_t which[] = {SHARD_VERSION, rank_index, n_ranks};
-    s->cache.stamp = hash_checksum(s->cache.stamp, which, sizeof which);
-    return true;
-}
-
-bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, infer_error *err) {
-    s->n_not_kept = 0;
-    s->cache.n_wanted = s->n_tensors;
-    bool *wanted = arena_alloc(a, (size_t)s->cache.n_wanted, sizeof *wanted, err);
-    if (!wanted) return false;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->tensors; w++)
-        wanted[w->tensor - s->tensors] |= network_uses(net, blocks, w);
-    s->cache.wanted = wanted;
-    s->can_keep = s->cache.folder != NULL;
-    if (s->can_keep) cache_trim(&s->cache);
-    return true;
-}
-
-// Both machines read the tensor at the same time.
-bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err) {
-    const gguf_tensor *t = &own->tensors[index];
-    const wire_check asked = {(uint64_t)index, 0};
-    uint64_t ours = asked.seed, theirs = 0;
-    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err)) return false;
-    if (!cache_add_to_checksum(&ours, t->file, t->offset, t->size, s->scratch, err)) {
-        error_prefix(err, t->file->name);
+bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *error) {
+    gpu_adapter a;
+    if (!argument_is_given(info, "info", error) || !gpu_find(&a, name, &(logger){0}, error))
         return false;
-    }
-    return channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err) &&
-           (ours == theirs ||
-            FAIL(err, INFER_ERROR_FORMAT,
-                 "its model file has other weights than the first machine's, in %.*s; copy the "
-                 "same file there, or start it with none",
-                 TEXT_ARGS(t->name)));
-}
-
-// ==== src/net/tcp.c
-// tcp.c: the transport over sockets, none of which ever blocks or raises SIGPIPE.
-
-#ifdef INFER_NO_NET
-
-static bool tcp_refuse(infer_error *err) {
-    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no sockets (INFER_NO_NET)");
-}
-
-bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
-    (void)s, (void)address, (void)seconds;
-    return tcp_refuse(err);
-}
-
-bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
-    (void)s, (void)address;
-    return tcp_refuse(err);
-}
-
-bool tcp_listen(const tcp_socket *s, infer_error *err) { return (void)s, tcp_refuse(err); }
-bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
-    return (void)listener, (void)s, false;
-}
-void tcp_close(tcp_socket *s) { (void)s; }
-
-#else
-
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-enum { TCP_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC, TCP_BACKLOG = 64 };
-
-static bool tcp_fail(const char *action, int number, infer_error *err) {
-    error_set_system(err, action, number);
-    if (err) err->code = INFER_ERROR_NETWORK;
-    return false;
-}
-
-static ptrdiff_t tcp_outcome(ptrdiff_t n_moved, const char *action, infer_error *err) {
-    if (n_moved >= 0) return n_moved;
-    if (errno == EAGAIN || errno == EINTR) return 0;
-    tcp_fail(action, errno, err);
-    return -1;
-}
-
-static ptrdiff_t tcp_send(transport *t, const infer_bytes *pieces, int n_pieces, infer_error *err) {
-    struct iovec vectors[TRANSPORT_MAX_PIECES];
-    for (int i = 0; i < n_pieces; i++)
-        vectors[i] = (struct iovec){(void *)pieces[i].data, pieces[i].size};
-    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = (size_t)n_pieces};
-    return tcp_outcome(sendmsg(((tcp_socket *)t)->descriptor, &message, MSG_NOSIGNAL), "send", err);
-}
-
-static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
-    ptrdiff_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
-    if (n_moved != 0) return tcp_outcome(n_moved, "receive", err);
-    error_set(err, INFER_ERROR_NETWORK, "it closed the connection");
-    return -1;
-}
-
-static int tcp_wait(transport *t, int events, double seconds) {
-    int wanted =
-        (events & INFER_CAN_RECEIVE ? POLLIN : 0) | (events & INFER_CAN_SEND ? POLLOUT : 0);
-    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
-    if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
-    if (watched.revents & ~wanted) return events; // a try will report the error
-    return (watched.revents & POLLIN ? INFER_CAN_RECEIVE : 0) |
-           (watched.revents & POLLOUT ? INFER_CAN_SEND : 0);
-}
-
-static void tcp_cut(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
-
-static void tcp_set(const tcp_socket *s, int level, int option, int value) {
-    setsockopt(s->descriptor, level, option, &value, sizeof value);
-}
-
-static bool tcp_adopt(tcp_socket *s, int descriptor) {
-    *s = (tcp_socket){
-        {tcp_send, tcp_receive, tcp_wait, tcp_cut}, descriptor, .is_open = descriptor >= 0};
-    if (s->is_open) tcp_set(s, IPPROTO_TCP, TCP_NODELAY, 1);
-    return s->is_open;
-}
-
-static void tcp_set_name(tcp_socket *s, const struct sockaddr *address, socklen_t size) {
-    static const char mapped[] = "::ffff:"; // how an IPv6 listener sees IPv4
-    char numbers[128] = "?", port[8] = "?", *host = numbers;
-    getnameinfo(address, size, numbers, sizeof numbers, port, sizeof port,
-                NI_NUMERICHOST | NI_NUMERICSERV);
-    if (strncmp(host, mapped, strlen(mapped)) == 0 && strchr(host, '.')) host += strlen(mapped);
-    s->is_loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
-    snprintf(s->name, sizeof s->name, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
-}
-
-void tcp_close(tcp_socket *s) {
-    if (s->is_open) close(s->descriptor);
-    s->is_open = false;
-}
-
-static struct addrinfo *tcp_resolve(const char *address, infer_error *err) {
-    char host[TCP_NAME_BYTES], port[8];
-    bool bracketed = address[0] == '[', bare = strchr(address, ':') != strrchr(address, ':');
-    const char *start = address + bracketed;
-    size_t size = strcspn(start, bracketed ? "]" : bare ? "" : ":");
-    const char *rest = start + size + (bracketed && start[size]);
-    size_t n_digits = *rest == ':' ? strspn(rest + 1, "0123456789") : 0;
-    long number = n_digits ? strtol(rest + 1, NULL, 10) : TCP_DEFAULT_PORT;
-    if (size == 0 || size >= sizeof host || (bracketed && !start[size]) ||
-        rest[n_digits ? n_digits + 1 : 0] || number > UINT16_MAX) {
-        error_set(err, INFER_ERROR_ARGUMENT,
-                  "it is not HOST, HOST:PORT or [IPV6]:PORT with a port up to 65535");
-        return NULL;
-    }
-    snprintf(host, sizeof host, "%.*s", (int)size, start);
-    snprintf(port, sizeof port, "%u", (uint16_t)number);
-    struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found = NULL;
-    int status = getaddrinfo(host, port, &hints, &found);
-    if (status == 0) return found;
-    error_set(err, INFER_ERROR_NETWORK, "cannot find that host: %s", gai_strerror(status));
-    return NULL;
-}
-
-// Returns an errno value.
-static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
-    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
-    tcp_set_name(s, to->ai_addr, to->ai_addrlen);
-    if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
-        return errno;
-    while (!tcp_wait(&s->transport, INFER_CAN_SEND, deadline - thread_seconds()))
-        if (thread_seconds() >= deadline) return ETIMEDOUT;
-    int number = 0;
-    socklen_t size = sizeof number;
-    return getsockopt(s->descriptor, SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
-}
-
-// A name may have several addresses. Each but the last gets half of the time that is left.
-bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
-    double deadline = thread_seconds() + seconds;
-    struct addrinfo *found = tcp_resolve(address, err);
-    if (!found) return false;
-    int number = ENOENT;
-    for (const struct addrinfo *to = found; to && number != 0; to = to->ai_next) {
-        number = tcp_dial(s, to, to->ai_next ? (thread_seconds() + deadline) / 2 : deadline);
-        if (number != 0) tcp_close(s);
-    }
-    freeaddrinfo(found);
-    return number == 0 || tcp_fail("connect", number, err);
-}
-
-static int tcp_bind_to(tcp_socket *s, const struct addrinfo *to) {
-    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
-    tcp_set(s, SOL_SOCKET, SO_REUSEADDR, 1); // so that a worker can restart at once
-    if (to->ai_family == AF_INET6) tcp_set(s, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    struct sockaddr_storage own;
-    socklen_t size = sizeof own;
-    if (bind(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 ||
-        getsockname(s->descriptor, (struct sockaddr *)&own, &size) != 0)
-        return errno;
-    tcp_set_name(s, (struct sockaddr *)&own, size);
-    return 0;
-}
-
-bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
-    struct addrinfo *found = tcp_resolve(address, err);
-    if (!found) return false;
-    int number = ENOENT;
-    for (const struct addrinfo *to = found; to && number != 0 && number != EADDRINUSE;
-         to = to->ai_next) {
-        number = tcp_bind_to(s, to);
-        if (number != 0) tcp_close(s);
-    }
-    freeaddrinfo(found);
-    return number == 0 || tcp_fail("listen", number, err);
-}
-
-bool tcp_listen(const tcp_socket *s, infer_error *err) {
-    return listen(s->descriptor, TCP_BACKLOG) == 0 || tcp_fail("listen", errno, err);
-}
-
-bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
-    struct sockaddr_storage peer;
-    socklen_t size = sizeof peer;
-    if (!tcp_adopt(s, accept4(listener->descriptor, (struct sockaddr *)&peer, &size, TCP_FLAGS)))
-        return false;
-    tcp_set_name(s, (struct sockaddr *)&peer, size);
+    *info = (infer_gpu_info){
+        .available_bytes = a.room, .is_unified = a.own < a.room, .has_matrix = a.has_matrix};
+    memcpy(info->name, a.name, sizeof a.name);
+    memcpy(info->description, a.description, sizeof a.description);
     return true;
 }
 
-#endif
+bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
+    gpu_adapter adapter;
+    specimen_shape shape;
+    if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
+    if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
+    if (adapter.room == 0)
+        return FAIL(error, INFER_ERROR_ARGUMENT,
+                    "a check compares a GPU with the CPU, so the device cannot be cpu");
+    for (int i = 0; comparison_case(i, &shape); i++)
+        if (!comparison_run(&adapter, &shape, report, user, error)) return false;
+    return true;
+}
 
-// ==== src/engine/budget.c
+#undef COMPARISON_FLOAT_ERROR
+#undef COMPARISON_QUANTIZED_ERROR
+#undef COMPARISON_SMALL
+#undef COMPARISON_EXPERTS
+#undef COMPARISON_FORMAT
+
+// ==== src/node/offload.c
+// offload.c: which of a machine's blocks its GPU runs.
+
+enum { OFFLOAD_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
+
+bool offload_find(local_config *config, offload_options options, infer_error *err) {
+    const gpu_adapter *a = &config->adapter;
+    if (options.n_gpu_layers < -1 || options.n_cpu_moe < 0)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "n_gpu_layers is %d and n_cpu_moe is %d; they must be at least -1 and 0",
+                    options.n_gpu_layers, options.n_cpu_moe);
+    if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
+    uint64_t room = min_u64(a->room, options.memory_limit ? options.memory_limit : UINT64_MAX);
+    config->gpu = (wire_gpu){options.memory_limit ? 0 : a->id,
+                             room,
+                             min_u64(a->own, room),
+                             options.n_gpu_layers,
+                             options.n_cpu_moe,
+                             ""};
+    if (room > 0)
+        snprintf(config->gpu.name, sizeof config->gpu.name, "%s (%.44s)", a->name, a->description);
+    else if (!options.device && (options.n_gpu_layers || options.n_cpu_moe))
+        log_line(config->log, INFER_LOG_WARNING,
+                 "there is no GPU to use, so every layer runs on the CPU");
+    return true;
+}
+
+// The ranks of a tensor split also count the blocks that they sit out, so that all count alike.
+static bool offload_counts(const local_config *config, const bool *blocks, int index) {
+    return blocks[index] || config->cpu.plan->net->is_shard;
+}
+
+// As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
+// the experts of the first.
+static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
+    const network *net = config->cpu.plan->net;
+    const bool *owned = config->cpu.blocks;
+    const wire_gpu *g = &config->gpu;
+    int n_left = g->n_layers > 0 ? g->n_layers : INT_MAX, n_moe = g->n_cpu_moe;
+    for (int i = net->n_blocks - 1; i >= 0; i--) {
+        on_gpu[i] = g->room > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
+        // A layer's first block, or the head.
+        n_left -= offload_counts(config, owned, i) && i % 2 == 1 && i > 1;
+    }
+    for (int i = 2; i < net->n_blocks; i += 2)
+        if (offload_counts(config, owned, i) && n_moe-- > 0 && block_is_routed(&net->blocks[i]))
+            on_gpu[i] = false;
+}
+
+// The embedding goes first, as little of it is read; then experts, of which a token reads a few.
+uint64_t offload_mark(const local_config *config, bool *on_gpu) {
+    const network *net = config->cpu.plan->net;
+    bool is_evicted[NETWORK_MAX_BLOCKS] = {false};
+    memset(on_gpu, 0, NETWORK_MAX_BLOCKS);
+    offload_mark_wanted(config, on_gpu);
+    for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
+        int i = at % net->n_blocks;
+        bool goes_early = i == 0 || block_is_routed(&net->blocks[i]);
+        if (goes_early != (at == i) || !offload_counts(config, on_gpu, i)) continue;
+        if (i > 0 && (config->gpu.n_layers || config->gpu.n_cpu_moe)) break;
+        is_evicted[i] = on_gpu[i];
+        on_gpu[i] = false;
+        n_left--;
+    }
+    uint64_t bytes = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights && config->n_evicted;
+         w++)
+        if (is_evicted[w->block] && w->block > 0) bytes += weight_bytes(w);
+    return bytes;
+}
+
+demand offload_measure(const local_config *config) {
+    const network *net = config->cpu.plan->net;
+    bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS], uses_gpu = false, uses_cpu = false;
+    demand d = {.evicted = offload_mark(config, on_gpu)};
+    for (int i = 0; i < net->n_blocks; i++) {
+        uses_gpu |= on_gpu[i];
+        uses_cpu |= on_cpu[i] = config->cpu.blocks[i] && !on_gpu[i];
+    }
+    cpu_config c = config->cpu;
+    c.blocks = on_cpu;
+    if (uses_cpu) d.host = cpu_measure(&c);
+    d.host.buffers +=
+        (uint64_t)(2 + max_int(c.n_threads, c.n_threads_batch)) * OFFLOAD_HANDLE_BYTES;
+    d.host.session += OFFLOAD_HANDLE_BYTES;
+    if (!uses_gpu) return d;
+    gpu_config g = local_gpu_config(config, on_gpu);
+    uint64_t beside = 0;
+    d.gpu = gpu_measure(&g, &beside);
+    d.host.buffers +=
+        beside + sizeof *config + (uint64_t)c.n_batch * (uint64_t)c.plan->carried * sizeof(float);
+    return d;
+}
+
+int offload_fit(const local_config *config, int n_sessions) {
+    local_config attempt = *config;
+    int most = config->gpu.room ? config->cpu.plan->net->n_blocks : 0, least = 0;
+    while (least < most) {
+        attempt.n_evicted = least == 0 ? 0 : (least + most) / 2;
+        if (ledger_add((ledger){0}, offload_measure(&attempt), true, n_sessions).gpu <=
+            (double)config->gpu.room)
+            most = attempt.n_evicted;
+        else
+            least = attempt.n_evicted + 1;
+    }
+    return least;
+}
+
+void offload_explain(const local_config *config, const char *machine_name) {
+    const network *net = config->cpu.plan->net;
+    bool on_gpu[NETWORK_MAX_BLOCKS];
+    uint64_t evicted = offload_mark(config, on_gpu);
+    char list[256] = "", item[48];
+    for (int i = 0, n = 0; i < net->n_blocks; i++, n = 0) {
+        const char *kind = block_name(&net->blocks[i]);
+        for (int other = 0; other < net->n_blocks && (other <= i || n > 0); other++)
+            if (config->cpu.blocks[other] && !on_gpu[other] &&
+                block_name(&net->blocks[other]) == kind)
+                n += other < i ? -NETWORK_MAX_BLOCKS : 1; // a kind is listed at its first block
+        snprintf(item, sizeof item, n > 1 ? "%s x %d" : "%s", kind, n);
+        if (n > 0) list_append(list, sizeof list, item);
+    }
+    if (config->gpu.room > 0 && *list)
+        log_line(config->log, evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
+                 "%s runs these blocks on its CPU%s: %s", machine_name,
+                 evicted ? ", as they do not fit its GPU" : "", list);
+}
+
+// ==== src/node/synthetic_model.c
+// synthetic_model.c: see synthetic_model.h.
+
+
+enum { SPECIMEN_KEYS = 48, SPECIMEN_TENSORS = 4096, SPECIMEN_NAME = 96 };
+enum { SPECIMEN_BLOCKS = 61, SPECIMEN_BLOCK_BYTES = 256 }; // to draw a matrix from
+
+typedef struct specimen {
+    specimen_shape shape;
+    arena *arena;
+    gguf gguf;
+    network net;
+    int n_invented;
+    gguf_value values[SPECIMEN_KEYS];
+    char keys[SPECIMEN_KEYS][SPECIMEN_NAME], names[SPECIMEN_TENSORS][SPECIMEN_NAME];
+    uint8_t items[SPECIMEN_KEYS][SPECIMEN_NAME];
+    gguf_tensor tensors[SPECIMEN_TENSORS], any;
+    file files[SPECIMEN_TENSORS];
+
+    const format *drawn; // the format of `blocks`
+    uint8_t blocks[SPECIMEN_BLOCKS][SPECIMEN_BLOCK_BYTES];
+} specimen;
+
+static const gguf_tensor *specimen_invent(void *user, const char *name, const uint64_t *dims) {
+    specimen *s = user;
+    if (!dims) {
+        char word[SPECIMEN_NAME];
+        snprintf(word, sizeof word, " %s ",
+                 strncmp(name, "blk.", 4) == 0 ? strchr(name + 4, '.') + 1 : name);
+        return strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0 ? &s->any
+                                                                                         : NULL;
+    }
+    int at = s->n_invented, rule = 0;
+    for (int i = 0; i < at; i++)
+        if (strcmp(s->names[i], name) == 0) return &s->tensors[i];
+    if (at == SPECIMEN_TENSORS) return NULL;
+    while (!strstr(name, s->shape.formats[rule].part)) rule++;
+    bool is_exact =
+        dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
+    const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
+    snprintf(s->names[at], SPECIMEN_NAME, "%s", name);
+    s->tensors[at] =
+        (gguf_tensor){text_of(s->names[at]), f, {dims[0], dims[1], dims[2], 1},
+                      &s->files[at],         0, format_bytes(f, (int)dims[0]) * dims[1] * dims[2]};
+    s->gguf.n_tensors = ++s->n_invented;
+    return &s->tensors[at];
+}
+
+static uint64_t specimen_random(uint64_t *seed) {
+    return *seed = hash_checksum(1, seed, sizeof *seed);
+}
+
+// Random bytes make a good block of any format, if they are thrown back until its size is right.
+static void specimen_draw_blocks(specimen *s, const format *f) {
+    uint64_t seed = f->id;
+    for (int i = 0; i < SPECIMEN_BLOCKS;) {
+        for (int at = 0; at < f->block_bytes; at += 8)
+            memcpy(s->blocks[i] + at, &(uint64_t){specimen_random(&seed)}, 8);
+        float values[SPECIMEN_BLOCK_BYTES], mean_square = 0;
+        format_to_floats(f, s->blocks[i], values, f->block_weights);
+        for (int at = 0; at < f->block_weights; at++)
+            mean_square += values[at] * values[at] / (float)f->block_weights;
+        i += mean_square > 0.001F && mean_square < 0.01F;
+    }
+    s->drawn = f;
+}
+
+static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
+    specimen *s = user;
+    file *f = &s->files[t - s->tensors];
+    if (f->memory) return true;
+    uint8_t *bytes = arena_reserve(s->arena, (size_t)t->size, 1, err);
+    *f = (file){t->name.data, t->size, .memory = bytes};
+    if (!bytes) return false;
+    uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
+    bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
+         is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
+                   strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
+    if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
+    for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
+        uint64_t random = specimen_random(&seed);
+        float value = (0.5F + (float)(random >> 40) * 0x1p-24F) * (is_decay ? -0.1F : 1);
+        memcpy(bytes + at,
+               is_decay || is_norm ? (void *)&value : s->blocks[random % SPECIMEN_BLOCKS], size);
+    }
+    return true;
+}
+
+static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t type,
+                             const void *item, size_t size) {
+    int at = s->gguf.n_values++;
+    snprintf(s->keys[at], SPECIMEN_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
+    s->values[at] = (gguf_value){
+        text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
+}
+
+network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
+    specimen *s = arena_alloc(a, 1, sizeof *s, err);
+    if (!s) return NULL;
+    s->shape = *shape;
+    s->arena = a;
+    s->any.dims[0] = (uint64_t)shape->norm_size;
+    s->any.dims[1] = (uint64_t)shape->n_vocab;
+    s->gguf = (gguf){.values = s->values,
+                     .tensors = s->tensors,
+                     .n_tensors = SPECIMEN_TENSORS,
+                     .fetch = specimen_fetch,
+                     .invent = specimen_invent,
+                     .user = s};
+    struct {
+        uint64_t size;
+        char letters[32];
+    } name = {strlen(shape->architecture), ""};
+    snprintf(name.letters, sizeof name.letters, "%s", shape->architecture);
+    specimen_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
+    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
+                     GGUF_TYPE_F32, &(float){0.01F}, 4);
+    for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
+        text key = {at, strcspn(at, "=")};
+        uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
+        specimen_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
+    }
+    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
+                   network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)
+               ? &s->net
+               : NULL;
+}
+
+// ==== src/placement/budget.c
 // budget.c: the one memory budget, worked out before any weight is read. Machines that are really
 // processes on one host, or in one cgroup, must fit its memory together.
 
@@ -18806,19 +17660,19 @@ bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
 #define INFER_ENGINE_H
 
 
-// ==== src/engine/prompts.h
-// prompts.h: the prompt cache: memos under a limit on bytes in memory, and another on disk.
+// ==== src/state/state.h
+// state.h: the prompt cache: memos under a limit on bytes in memory, and another on disk.
 // On disk they are files in a folder, for later runs too, or else parts of one temporary file.
 // It decides only what to keep. Whoever calls it has the model's turn.
-#ifndef INFER_PROMPTS_H
-#define INFER_PROMPTS_H
+#ifndef INFER_STATE_H
+#define INFER_STATE_H
 
 
-// ==== src/engine/memo.h
-// memo.h: a piece of a session's state with the tokens that it stands for, in memory and as the
+// ==== src/state/record.h
+// record.h: a piece of a session's state with the tokens that it stands for, in memory and as the
 // record of docs/formats.md. Files are untrusted.
-#ifndef INFER_MEMO_H
-#define INFER_MEMO_H
+#ifndef INFER_RECORD_H
+#define INFER_RECORD_H
 
 
 #include <stddef.h>
@@ -18993,104 +17847,11 @@ INFER_PRIVATE void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e
 
 #endif
 
-// ==== src/engine/speculation.h
-// speculation.h: drafters, and what is measured to decide how much they should guess.
-#ifndef INFER_SPECULATION_H
-#define INFER_SPECULATION_H
+// ==== src/decode/decode.h
+// decode.h: drafters, and what is measured to decide how much they should guess.
+#ifndef INFER_DECODE_H
+#define INFER_DECODE_H
 
-
-// ==== src/engine/local.h
-// local.h: one machine's blocks, divided between its CPU and its GPU.
-#ifndef INFER_LOCAL_H
-#define INFER_LOCAL_H
-
-
-typedef struct local_config {
-    cpu_config cpu; // with all of the machine's blocks
-    gpu_adapter adapter;
-    wire_gpu gpu;    // what is on offer of it
-    int n_evicted;   // blocks that make way for the CPU, since they do not fit
-    bool can_reload; // the weights can be read again, should the GPU be lost
-    const logger *log;
-    int n_ctx_loaded; // see local_for_session
-} local_config;
-
-// For measuring a session that may be shorter than the model's.
-INFER_INLINE local_config local_for_session(local_config config, int n_ctx) {
-    config.n_ctx_loaded = config.cpu.n_ctx;
-    config.cpu.n_ctx = n_ctx;
-    return config;
-}
-
-// What a machine would take of each kind of memory.
-typedef struct demand {
-    footprint host, gpu;
-    uint64_t evicted; // bytes of weights
-} demand;
-
-// What it has taken.
-typedef struct ledger {
-    double host, gpu;
-} ledger;
-
-INFER_INLINE ledger ledger_add(ledger l, demand d, bool with_fixed, double n_sessions) {
-    l.host += n_sessions * (double)d.host.session +
-              with_fixed * (double)(d.host.weights + d.host.buffers);
-    l.gpu +=
-        n_sessions * (double)d.gpu.session + with_fixed * (double)(d.gpu.weights + d.gpu.buffers);
-    return l;
-}
-
-// Unified memory comes out of the host's.
-INFER_INLINE double ledger_on_host(ledger l, const wire_gpu *g) {
-    return l.host + fmax(fmin(l.gpu, (double)g->room) - (double)g->own, 0);
-}
-
-// The options of a model or of a worker that concern its GPU.
-typedef struct offload_options {
-    const char *device;
-    int n_gpu_layers, n_cpu_moe;
-    uint64_t memory_limit;
-} offload_options;
-
-// ---- offload.c
-
-// Sets the config's adapter and gpu.
-INFER_PRIVATE bool offload_find(local_config *config, offload_options options, infer_error *err);
-
-// Flags the blocks that go to the GPU, of NETWORK_MAX_BLOCKS. Returns the bytes of the weights that
-// were evicted.
-INFER_PRIVATE uint64_t offload_mark(const local_config *config, bool *on_gpu);
-
-INFER_PRIVATE demand offload_measure(const local_config *config);
-
-// The fewest evictions that make the rest fit the GPU, as far as the options allow any.
-INFER_PRIVATE int offload_fit(const local_config *config, int n_sessions);
-
-// Logs what is on the GPU, and what is not.
-INFER_PRIVATE void offload_explain(const local_config *config, const char *machine_name);
-
-// ---- local.c
-
-// Multiply-adds a second: the CPU's from a trial, or a GPU's from its kind. 0 on failure.
-INFER_PRIVATE uint64_t local_speed(const local_config *config, infer_error *err);
-
-INFER_PRIVATE device *local_new(const local_config *config, const monitor *m, infer_error *err);
-
-INFER_INLINE gpu_config local_gpu_config(const local_config *config, const bool *on_gpu) {
-    const cpu_config *c = &config->cpu;
-    return (gpu_config){c->plan,
-                        on_gpu,
-                        &config->adapter,
-                        c->allocator,
-                        c->n_ctx,
-                        c->n_batch,
-                        c->n_threads_batch,
-                        c->profiler,
-                        config->n_ctx_loaded};
-}
-
-#endif
 
 // The tokens that may follow a history, and how many of them have so far.
 typedef struct guess {
@@ -19189,6 +17950,215 @@ INFER_PRIVATE bool drafter_catch_up(infer_session *s, int end, infer_error *err)
 // Only so many tokens of the history are as it knows them.
 INFER_PRIVATE void drafter_rewind(infer_session *s, int n);
 INFER_PRIVATE bool drafter_propose(infer_session *s, guess *g, int n, infer_error *err);
+
+#endif
+
+// ==== src/cluster/remote.h
+// remote.h: a worker, as a device of the first machine.
+// Any failure ends the connection, and stands until revive makes a new one. Messages name the
+// worker.
+#ifndef INFER_REMOTE_H
+#define INFER_REMOTE_H
+
+
+// ==== src/cluster/channel.h
+// channel.h: frames over a transport, with heartbeats and a limit on silence.
+// One thread at a time sends and receives. Any thread may call channel_beat meanwhile.
+#ifndef INFER_CHANNEL_H
+#define INFER_CHANNEL_H
+
+
+enum { CHANNEL_BEATS = 4 }; // in each timeout
+
+// Waking from sleep can take milliseconds, most of all in a virtual machine, so an answer is polled
+// for. After a step that goes on for as long as the other side's share of a token may take.
+#define CHANNEL_SPIN_SECONDS 1e-3
+#define CHANNEL_STEP_SPIN_SECONDS 0.1
+
+typedef struct channel channel;
+
+struct channel {
+    transport *transport;
+    double timeout, heard_at, spin_until;
+
+    // If set, it takes the frames that arrive while a send is stuck, lest both sides wait.
+    bool (*drain)(channel *c, infer_error *err);
+
+    frame header; // as far as it has come
+    size_t n_header_bytes;
+
+    pthread_mutex_t sending; // guards the rest
+    double sent_at;
+    size_t n_owed; // bytes of a heartbeat that went out in part
+};
+
+INFER_PRIVATE void channel_open(channel *c, transport *t, double timeout);
+INFER_PRIVATE void channel_close(channel *c);
+
+// Sends a heartbeat if nothing has been sent for `quiet` seconds. It never waits, and returns false
+// if the stream is over.
+INFER_PRIVATE bool channel_beat(channel *c, double quiet);
+
+// Sends the pieces as one frame, in one write if there is room.
+INFER_PRIVATE bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces,
+                                       int n_pieces, infer_error *err);
+INFER_PRIVATE bool channel_send(channel *c, frame_type type, const void *payload, size_t size,
+                                infer_error *err);
+
+// A frame that is sent without waiting. It stays in place from its beginning to its end, and
+// meanwhile nothing else is sent. Ending it early ends the stream.
+typedef struct channel_letter {
+    frame header;
+    infer_bytes pieces[TRANSPORT_MAX_PIECES], *next;
+    int n_left;
+} channel_letter;
+
+INFER_PRIVATE void channel_begin_letter(channel *c, channel_letter *l, frame_type type,
+                                        const infer_bytes *pieces, int n_pieces);
+INFER_PRIVATE bool channel_push(channel *c, channel_letter *l, infer_error *err);
+INFER_PRIVATE void channel_end_letter(channel *c, const channel_letter *l);
+
+INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
+
+// Yields the CPU, unless the time for polling is over. It ends that time if others need the CPU.
+INFER_PRIVATE bool channel_spin(double *until, double now);
+
+// Passes on the failure that ends this connection, if the stream has room for it.
+INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
+
+// Waits up to `seconds`, which may be 0 or INFINITY, for the header of a well-formed frame that is
+// not a heartbeat. Its payload must be read next. An ERROR frame becomes the failure.
+INFER_PRIVATE arrival channel_await(channel *c, frame *f, double seconds, infer_error *err);
+INFER_PRIVATE bool channel_read(channel *c, void *to, size_t size, infer_error *err);
+
+// A `drain` for a side to which nothing else is due.
+INFER_PRIVATE bool channel_skip_beats(channel *c, infer_error *err);
+
+// Some of a payload. Returns the bytes received, 0 at the deadline, or -1.
+INFER_PRIVATE ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline,
+                                        infer_error *err);
+
+// Receives a frame that must have this type and size.
+INFER_PRIVATE bool channel_expect(channel *c, frame_type type, void *payload, size_t size,
+                                  infer_error *err);
+
+#endif
+
+// What all of a model's workers share. It must outlive them.
+typedef struct remote_config {
+    const plan *plan;
+    outline outline;
+    uint64_t stamp, revision;
+    const char *key; // "": none
+    double timeout;
+    int n_workers;
+    uint8_t *scratch; // PROTOCOL_CHUNK bytes
+    const logger *log;
+    infer_load_hook *progress; // takes the log's user
+} remote_config;
+
+typedef struct remote {
+    device device;
+    const remote_config *config;
+    const char *address;
+    uint32_t place;   // in the list of workers, from 1
+    transport *given; // in place of TCP, or NULL
+    uint64_t caller;
+    wire_offer offer;
+    wire_load load;
+    const network *shard; // that it loads, or NULL
+    double round_trip, link_rate;
+
+    // This thread sends heartbeats and takes answers while the engine is elsewhere.
+    pthread_t keeper;
+    bell bell;
+
+    pthread_mutex_t lock; // guards what follows
+    tcp_socket socket;
+    channel channel; // open while `fault` is INFER_OK
+    infer_error fault;
+    bool is_loading, is_answer_due;
+    bool is_lent;
+    wire_progress progress;
+    wire_times times;
+    bool is_timing;
+    int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
+    bool wants_checksum; // of that, in place of its bytes
+    uint64_t checksum;   // so far
+
+    struct remote_step {
+        void *rows;
+        size_t size;
+        uint8_t *state; // where the rest of a parcel goes, before the rows
+        size_t n_state_bytes;
+    } steps[DEVICE_MAX_STEPS]; // a ring
+    uint64_t n_submitted, n_answered, n_collected;
+} remote;
+
+// ---- remote.c
+
+// Not yet connected. The memory is the arena's; end it with its device's `free`.
+INFER_PRIVATE remote *remote_new(const remote_config *config, const char *address, arena *a,
+                                 infer_error *err);
+
+// False if it has failed, perhaps while nobody was asking.
+INFER_PRIVATE bool remote_check(remote *r, infer_error *err);
+INFER_PRIVATE void remote_hang_up(remote *r);
+
+// Takes the lock, and says whether the connection is up.
+INFER_PRIVATE bool remote_lock(remote *r);
+
+// Unless `ok`, it first ends the connection and reports `fault`. Returns `ok`.
+INFER_PRIVATE bool remote_unlock(remote *r, bool ok, infer_error *err);
+
+// For the holder of the lock: these take one frame if it comes in time, take all that are here,
+// and send a frame and wait for DONE.
+INFER_PRIVATE bool remote_take(remote *r, double seconds);
+INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
+INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
+
+// Gives the channel to one thread, which reads all its frames, until it is returned. Heartbeats go
+// on. NULL if the connection is down. A `fault` ends it, and is reported with the worker's name.
+INFER_PRIVATE channel *remote_lend(remote *r, infer_error *err);
+INFER_PRIVATE void remote_return(remote *r, const infer_error *fault, infer_error *err);
+
+INFER_PRIVATE bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes,
+                                    infer_error *err);
+
+// ---- remote_start.c
+
+// The caller's side of the handshake, on a new channel.
+INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id,
+                                      int rank_index, bool is_loopback, infer_error *err);
+
+// Proves the key and measures the link.
+INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
+
+// The same over any transport, for the holder of the lock; and its first step, a fresh channel.
+INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
+INFER_PRIVATE void remote_attach(remote *r, transport *t);
+
+// Measures the link for up to a second more, so that a busy moment does not pass for a slow link.
+INFER_PRIVATE bool remote_measure_again(remote *r, infer_error *err);
+
+// Has the worker remember a choice, which its later offers for this model then hold.
+INFER_PRIVATE bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err);
+
+// Describes the model, and gets the offer.
+INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
+
+// For the holder of the lock. Between these two, the worker times itself.
+INFER_PRIVATE bool remote_begin_trial(remote *r, wire_trial wanted);
+INFER_PRIVATE bool remote_finish_trial(remote *r, wire_times *times);
+
+// Between these two, the worker loads r->load as far as it can without being sent weights.
+// Progress goes to the config's hook, and the monitor is asked only whether to cancel.
+INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
+INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
+
+// After a failure: connects and gets the offer again, and then loads again.
+INFER_PRIVATE bool remote_reconnect(remote *r, infer_error *err);
+INFER_PRIVATE bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err);
 
 #endif
 
@@ -19516,13 +18486,76 @@ INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);
 
 #endif
 
-// ==== src/engine/runner.h
-// runner.h: one rank of a tensor split at work. Its device runs a block of the shard, all ranks
+// ==== src/cluster/tp_rank.h
+// tp_rank.h: one rank of a tensor split at work. Its device runs a block of the shard, all ranks
 // swap what they added to the residual, and each adds all of it up in rank order. So all go on from
 // the same bits, whatever the device, and a device needs to know nothing of the others.
-#ifndef INFER_RUNNER_H
-#define INFER_RUNNER_H
+#ifndef INFER_TP_RANK_H
+#define INFER_TP_RANK_H
 
+
+// ==== src/cluster/mesh.h
+// mesh.h: the ranks of a tensor split, each with a channel to every other. In a swap all send to
+// all at once, with no request before it, and keep receiving while they send, so none can block
+// another.
+#ifndef INFER_MESH_H
+#define INFER_MESH_H
+
+
+typedef struct mesh {
+    int own, n_ranks;
+    channel *links[SHARD_MAX_RANKS]; // to the others
+    int culprit;                     // of the last failure; -1: none of them
+} mesh;
+
+// What a rank says in a swap. A rank that has no part in the block sends only the wire_sum.
+typedef struct mesh_message {
+    wire_sum *sum; // the values follow it
+    size_t size;   // of both
+} mesh_message;
+
+// Sends the rank's own message, and fills in the others, which may have `most` bytes. With `spins`
+// it polls for them, which is quicker but takes a CPU.
+INFER_PRIVATE bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
+                             bool spins, infer_error *err);
+
+// For `return mesh_blame(...)`.
+INFER_INLINE bool mesh_blame(mesh *m, int culprit) {
+    m->culprit = culprit;
+    return false;
+}
+
+#endif
+
+// ==== src/cluster/all_reduce.h
+// all_reduce.h: what the ranks of a tensor split send each other, and how each makes the same of it.
+#ifndef INFER_ALL_REDUCE_H
+#define INFER_ALL_REDUCE_H
+
+
+// Some of what a block adds to the residual. The scale is a power of two, so its products are exact
+// and a sum has the same bits whether or not a compiler fuses them. Halves would overflow.
+typedef struct sum_group {
+    float scale;
+    int16_t values[GROUP];
+} sum_group;
+
+// groups = after - before
+INFER_PRIVATE void sums_pack(sum_group *groups, const float *after, const float *before,
+                             size_t n_groups);
+
+// x += each of the parts, in order
+INFER_PRIVATE void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups);
+
+typedef struct sum_candidate {
+    float logit;
+    uint32_t token;
+} sum_candidate;
+
+// The `k` best of at least as many logits, in no order. Of equals, the first are the better.
+INFER_PRIVATE void sums_find_best(sum_candidate *best, int k, const float *logits, int n);
+
+#endif
 
 #include <stdatomic.h>
 
@@ -19824,8 +18857,944 @@ void budget_dismiss(infer_session *s) {
     if (s->is_counted) budget_count(s, -1);
 }
 
-// ==== src/engine/cluster.c
-// cluster.c: a model's machines while it loads: who they are, what they offer, and their weights.
+// ==== src/placement/layers.c
+// layers.c: which machine runs which layers, and how long the context can be.
+// Decode takes the sum of the machines' times wherever the cuts are, so it is prefill that is
+// balanced: that goes at the pace of the slowest.
+
+// A context that is left to us is at least this long before the GPUs' share of the weights counts.
+enum { PLACEMENT_USEFUL_CONTEXT = 32768 };
+
+typedef struct split {
+    int counts[MAX_NODES]; // of layers
+} split;
+
+static void placement_apply(infer_model *m, split s) {
+    for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
+        infer_node_info *info = &m->nodes[i].info;
+        info->first_layer = model_splits_tensors(m) ? 0 : first;
+        info->n_layers = model_splits_tensors(m) ? m->net.n_layers : s.counts[i];
+    }
+}
+
+static split placement_by_shares(const infer_model *m, const double *shares) {
+    split s = {{0}};
+    double total = 0, so_far = 0;
+    for (int i = 0; i < m->info.n_nodes; i++) total += shares[i];
+    for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
+        so_far += shares[i];
+        s.counts[i] = (int)lround(so_far / total * m->net.n_layers) - first;
+    }
+    return s;
+}
+
+// Moving layers has a cost if a worker must be sent them, or if a GPU would round them differently.
+static bool placement_prefers_last(const infer_model *m) {
+    bool prefers = m->nodes[0].offer.gpu.room > 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.room > 0;
+    return prefers;
+}
+
+// The trial is short and other work disturbs it. So like machines count as equal, and a worker that
+// should keep its layers keeps the pace that it had, until that is far off.
+double placement_pace(const infer_model *m, const node *n) {
+    double pace = n->info.speed / m->nodes[0].info.speed, last = n->offer.remembered.pace;
+    if (placement_prefers_last(m) && last > pace / 2 && last < pace * 2) return last;
+    return fabs(log(pace)) > 0.2 ? pace : 1;
+}
+
+// For one token of a prompt. The last feed-forward sees only the rows whose logits are wanted.
+static double placement_time(const infer_model *m, const node *n) {
+    const network *net = &m->net;
+    int first = network_layer_start(n->info.first_layer);
+    int end =
+        min_int(network_layer_start(n->info.first_layer + n->info.n_layers), net->n_blocks - 2);
+    double work = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        if (w->block < first || w->block >= end) continue;
+        const residual_block *b = &net->blocks[w->block];
+        int n_used = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD ? b->feed_forward.n_used
+                                                                       : w->n_experts;
+        work += (double)w->n_in * w->n_out * n_used;
+    }
+    return work / placement_pace(m, n);
+}
+
+static double placement_paged_bytes(const infer_model *m, const node *n) {
+    if (n == m->nodes ? !m->options.mmap : !(n->offer.flags & OFFER_MAPS_FILE)) return 0;
+    uint64_t bytes =
+        n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
+    for (int i = 0; i < 2 * n->info.n_layers; i++)
+        bytes += m->blocks[network_layer_start(n->info.first_layer) + i].weight_bytes;
+    return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
+}
+
+double placement_evicted(const infer_model *m) {
+    double bytes = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        bytes += (double)n->demand.evicted;
+    return bytes;
+}
+
+typedef struct verdict {
+    double overrun; // bytes
+    double evicted; // from GPUs
+    double paging;  // grows with the mapped weights that do not stay in memory
+    double slowest;
+    double spread; // least when all take equally long; it tells ties of `slowest` apart
+} verdict;
+
+static verdict placement_judge(infer_model *m, split s, int n_ctx) {
+    placement_apply(m, s);
+    verdict v = {.overrun = budget_try(m, n_ctx)};
+    v.evicted = placement_evicted(m);
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        double duration = placement_time(m, n);
+        v.paging += pow(placement_paged_bytes(m, n), 2);
+        v.slowest = fmax(v.slowest, duration);
+        v.spread += duration * duration * placement_pace(m, n);
+    }
+    return v;
+}
+
+static bool placement_is_better(verdict a, verdict b) {
+    if (a.overrun != b.overrun) return a.overrun < b.overrun;
+    if (a.evicted != b.evicted) return a.evicted < b.evicted;
+    if (a.paging != b.paging) return a.paging < b.paging;
+    return a.slowest != b.slowest ? a.slowest < b.slowest : a.spread < b.spread;
+}
+
+// Starts in proportion to speed, then moves single layers while that helps: first to fit, then to
+// balance.
+static split placement_search(infer_model *m, int n_ctx) {
+    int n = m->info.n_nodes;
+    double paces[MAX_NODES] = {0};
+    for (int i = 0; i < n; i++) paces[i] = placement_pace(m, &m->nodes[i]);
+    split best = placement_by_shares(m, paces);
+    verdict standard = placement_judge(m, best, n_ctx);
+    for (int move = 0, n_vain = 0; n_vain < n * n;) {
+        split s = best;
+        s.counts[move % n]++;
+        bool is_valid = --s.counts[move / n] >= 0 && move % n != move / n;
+        verdict v = is_valid ? placement_judge(m, s, n_ctx) : standard;
+        if (placement_is_better(v, standard)) {
+            best = s;
+            standard = v;
+            n_vain = 0;
+        } else {
+            move = (move + 1) % (n * n);
+            n_vain++;
+        }
+    }
+    return best;
+}
+
+// Applies `fixed`, or if that is NULL the best split for the context.
+static bool placement_fits(infer_model *m, const split *fixed, int n_ctx) {
+    placement_apply(m, fixed ? *fixed : placement_search(m, n_ctx));
+    return budget_try(m, n_ctx) == 0 && placement_evicted(m) <= m->most_evicted;
+}
+
+// 0 if not even one token fits.
+static int placement_largest_context(infer_model *m, const split *fixed, int most) {
+    if (placement_fits(m, fixed, most)) return most;
+    int fits = 0;
+    while (fits < most) {
+        int middle = most - (most - fits) / 2;
+        if (placement_fits(m, fixed, middle))
+            fits = middle;
+        else
+            most = middle - 1;
+    }
+    return fits;
+}
+
+// The last split, if every worker remembers its part of it and it is worth keeping.
+static bool placement_recall(const infer_model *m, split *s) {
+    int end = m->net.n_layers;
+    for (int i = m->info.n_nodes - 1; i > 0; i--) {
+        const wire_offer *offer = &m->nodes[i].offer;
+        const wire_load *last = &offer->remembered;
+        if (last->n_machines != (uint32_t)m->info.n_nodes ||
+            (uint64_t)last->first_layer + last->n_layers != (uint64_t)end)
+            return false;
+        end -= s->counts[i] = (int)last->n_layers;
+    }
+    s->counts[0] = end;
+    return placement_prefers_last(m);
+}
+
+// Whether a split fits this context, and is within a quarter of the best for it.
+static bool placement_is_near_best(infer_model *m, split s, int n_ctx) {
+    verdict best = placement_judge(m, placement_search(m, n_ctx), n_ctx);
+    verdict v = placement_judge(m, s, n_ctx);
+    return v.overrun == 0 && v.evicted <= 1.25 * best.evicted && v.paging <= 1.25 * best.paging &&
+           v.slowest <= 1.25 * best.slowest;
+}
+
+// Free memory varies from one start to the next, which alone should not send layers again.
+static split placement_decide(infer_model *m, int most) {
+    int asked = m->options.n_ctx, largest = max_int(placement_largest_context(m, NULL, most), 1);
+    split s;
+    if (!placement_recall(m, &s) ||
+        !placement_is_near_best(m, s, asked ? asked : largest - largest / 4))
+        s = placement_search(m, largest);
+    if (placement_fits(m, &s, 1) && !placement_is_near_best(m, s, 1))
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "the split is uneven to make room for the context; a smaller one would read "
+                 "prompts faster");
+    return s;
+}
+
+static double placement_lag(const infer_model *m) {
+    if (m->info.n_nodes == 1) return 0;
+    double own = placement_time(m, m->nodes), theirs = 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        theirs = fmax(theirs, placement_time(m, n));
+    return (own - theirs) / fmax(own, theirs);
+}
+
+bool placement_choose(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
+    split s = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
+    bool is_free = m->info.n_nodes > 1 && !o->n_shares && !model_splits_tensors(m);
+    m->most_evicted = INFINITY;
+    if (!o->n_ctx &&
+        placement_fits(m, is_free ? NULL : &s, min_int(most, PLACEMENT_USEFUL_CONTEXT)))
+        m->most_evicted = placement_evicted(m);
+    if (is_free) s = placement_decide(m, most);
+    if (!o->n_ctx && is_free && isfinite(m->most_evicted)) { // it may be a remembered one
+        placement_fits(m, &s, min_int(most, PLACEMENT_USEFUL_CONTEXT));
+        m->most_evicted = fmax(m->most_evicted, placement_evicted(m));
+    }
+    int largest = placement_largest_context(m, &s, most);
+    // A worker that comes back after a failure must fit again, perhaps in a little less memory.
+    int spared = m->info.n_nodes > 1 && largest < most ? largest / 8 : 0;
+    placement_fits(m, &s, o->n_ctx ? o->n_ctx : max_int(largest - spared, 1));
+    m->pipeline.lag = placement_lag(m);
+    m->local = budget_config(m, m->nodes, m->owned);
+    return budget_settle(m, largest, err);
+}
+
+// ==== src/placement/prediction.c
+// prediction.c: how fast each way of running a model would be, from short trials of the machines
+// and the links. Decoding is bound by the bytes that it reads, and a prompt by its multiply-adds
+// too.
+
+enum { PREDICTION_PROMPT = 2048, PREDICTION_DEPTH = 128 };
+
+// Attention and the delta rule work in floats, which take this many times as long.
+enum { PREDICTION_FLOAT_COST = 4 };
+
+#define PREDICTION_SWAP_SECONDS 10e-6 // to pack, to add, and to notice that a message has come
+
+// ---- What a block asks of a machine
+
+typedef struct workload {
+    double bytes, multiply_adds;
+} workload;
+
+static void prediction_count(void *user, const infer_op_info *info) {
+    workload *w = user;
+    w->bytes += info->bytes;
+    w->multiply_adds += info->multiply_adds;
+}
+
+// For the next token, or for a batch in the middle of a prompt.
+static workload prediction_work(const plan *p, int index, int n_rows) {
+    const step_span span = {0, n_rows == 1 ? PREDICTION_DEPTH : (PREDICTION_PROMPT - n_rows) / 2,
+                            n_rows, .n_outputs = 1};
+    const step s = {&span, 1, n_rows, .n_outputs = 1};
+    workload all = {0};
+    for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++) {
+        workload w = {0};
+        profiler_report(&(profiler){&w, prediction_count}, "", o, &s, 0);
+        bool is_float = o->kind == OP_ATTEND || o->kind == OP_RECUR;
+        all.bytes += w.bytes;
+        all.multiply_adds += w.multiply_adds * (is_float ? PREDICTION_FLOAT_COST : 1);
+    }
+    return all;
+}
+
+// `read_rate` is the machine's, alone or beside the others.
+static double prediction_block(const node *n, double read_rate, const plan *p, int index,
+                               int n_rows) {
+    workload w = prediction_work(p, index, n_rows);
+    return (index > 0 ? n->times.block : 0) + w.bytes / read_rate +
+           (n_rows > 1 ? w.multiply_adds / n->times.speed : 0);
+}
+
+static double prediction_blocks(const infer_model *m, const node *n, block_range blocks,
+                                int n_rows) {
+    double seconds = n->times.hand_off;
+    for (int i = blocks.first; i < blocks.end; i++)
+        seconds += prediction_block(n, n->times.read_rate, &m->plan, i, n_rows);
+    return seconds;
+}
+
+// ---- Trials
+
+static double prediction_token_bytes(const network *net, const weight *w) {
+    const residual_block *b = &net->blocks[w->block];
+    bool is_routed = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD;
+    return w->role != WEIGHT_MATRIX
+               ? 0
+               : (double)weight_bytes(w) *
+                     (is_routed ? (double)b->feed_forward.n_used / w->n_experts : 1);
+}
+
+// As many bytes as a token reads, within reason, in the formats at the middle of each third of
+// them.
+static wire_trial prediction_trial(const infer_model *m) {
+    const network *net = &m->net;
+    double by_format[FORMAT_ID_LIMIT] = {0}, total = 0, so_far = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        by_format[w->format->id] += prediction_token_bytes(net, w);
+        total += prediction_token_bytes(net, w);
+    }
+    wire_trial t = {.n_bytes = (uint32_t)fmin(total, PROTOCOL_MAX_TRIAL)};
+    for (int id = 0, i = 0; id < COUNT_OF(by_format); so_far += by_format[id++])
+        for (; i < COUNT_OF(t.formats) && so_far + by_format[id] > total * (i + 0.5) / 3; i++)
+            t.formats[i] = (uint16_t)id;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        uint64_t room = min_u64(machine_room(n->offer.pools),
+                                n->offer.gpu.room ? n->offer.gpu.room : UINT64_MAX);
+        t.n_bytes = (uint32_t)min_u64(t.n_bytes, room / 4 / (uint64_t)m->info.n_nodes);
+    }
+    return t;
+}
+
+static bool prediction_ask(const node *n, wire_trial t, infer_error *err) {
+    remote *r = (remote *)n->device;
+    return remote_unlock(r, remote_lock(r) && remote_begin_trial(r, t), err);
+}
+
+static bool prediction_hear(const node *n, wire_times *times, infer_error *err) {
+    remote *r = (remote *)n->device;
+    return remote_unlock(r, remote_lock(r) && remote_finish_trial(r, times), err);
+}
+
+// Each alone, and then all at once, since processes on one host share its memory bus.
+static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
+    node *first = m->nodes, *end = m->nodes + m->info.n_nodes;
+    wire_trial t = prediction_trial(m);
+    bool ok = probe_time(own, &m->local, t, &first->times, err);
+    wire_times together = first->times;
+    if (!first[1].device) { // it is yet to be bought
+        first[1].times = together;
+        first->info.read_rate = first[1].info.read_rate = together.read_rate;
+        return ok;
+    }
+    for (node *n = first + 1; ok && n < end; n++)
+        ok = prediction_ask(n, t, err) && prediction_hear(n, &n->times, err);
+    t.is_quick = true;
+    for (node *n = first + 1; ok && n < end; n++) ok = prediction_ask(n, t, err);
+    for (node *n = first; ok && n < end; n++) {
+        ok = n == first ? probe_time(own, &m->local, t, &together, err)
+                        : prediction_hear(n, &together, err);
+        n->info.read_rate = fminf(together.read_rate, n->times.read_rate);
+    }
+    return ok;
+}
+
+bool prediction_measure(infer_model *m, infer_error *err) {
+    if (m->nodes[0].info.read_rate > 0) return true;
+    probe own = {0};
+    bool ok = prediction_time_all(m, &own, err);
+    probe_close(&own);
+    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        n->info.hand_off = n->times.hand_off;
+    return ok;
+}
+
+// ---- The three ways
+
+static int prediction_batch(const infer_model *m) {
+    return max_int(min_int(m->info.n_batch, PREDICTION_PROMPT), 2);
+}
+
+infer_prediction prediction_alone(const infer_model *m) {
+    const block_range all = {0, m->net.n_blocks};
+    const int n_rows = prediction_batch(m);
+    return (infer_prediction){n_rows / prediction_blocks(m, m->nodes, all, n_rows),
+                              1 / prediction_blocks(m, m->nodes, all, 1), NULL};
+}
+
+// A token passes each machine and link in turn. Batches follow each other at the slowest's pace.
+infer_prediction prediction_by_layers(const infer_model *m) {
+    enum { BATCHES = 8, BATCH = PREDICTION_PROMPT / BATCHES };
+    const double row_bytes = (double)m->plan.carried * sizeof(float);
+    const block_range head = {m->net.n_blocks - 1, m->net.n_blocks};
+    double token = prediction_blocks(m, m->nodes, head, 1), first_batch = token, slowest = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        const infer_node_info *i = &n->info;
+        const block_range own = {network_layer_start(i->first_layer),
+                                 network_layer_start(i->first_layer + i->n_layers)};
+        if (i->n_layers == 0) continue;
+        double batch = prediction_blocks(m, n, own, BATCH);
+        double hop = n == m->nodes ? 0 : row_bytes / i->link_rate;
+        token += prediction_blocks(m, n, own, 1) + i->round_trip + 2 * hop;
+        first_batch += batch + i->round_trip + BATCH * hop;
+        slowest = fmax(slowest, fmax(batch, BATCH * hop));
+    }
+    return (infer_prediction){PREDICTION_PROMPT / (first_batch + (BATCHES - 1) * slowest),
+                              1 / token, NULL};
+}
+
+// One way, with a machine's one link carrying what it sends to all the others.
+static double prediction_send(const infer_model *m, double n_bytes) {
+    double seconds = 0;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
+        seconds = fmax(seconds, n->info.round_trip / 2 +
+                                    (m->info.n_nodes - 1) * n_bytes / n->info.link_rate);
+    return seconds + PREDICTION_SWAP_SECONDS;
+}
+
+// Each block waits for its slowest rank. The sums of a prompt travel while its other lane runs.
+static double prediction_tensor_step(const infer_model *m, int n_rows) {
+    const double n_floats = (double)n_rows * m->net.width;
+    double seconds = prediction_send(m, n_floats * sizeof(float)) + prediction_send(m, 0);
+    for (int i = 0; i < m->net.n_blocks; i++) {
+        int n_swaps =
+            i == 0 || i == m->net.n_blocks - 1 ? 0 : 1 + block_norms_all_heads(&m->net.blocks[i]);
+        double slowest = 0,
+               swap = n_swaps ? prediction_send(m, n_floats / GROUP * sizeof(sum_group)) : 0;
+        for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+            if (n->shard->owned[i])
+                slowest = fmax(slowest, (double)n->times.hand_off * max_int(n_swaps, 1) +
+                                            prediction_block(n, n->info.read_rate, &n->shard->plan,
+                                                             i, n_rows));
+        seconds += (n_rows > 1 ? fmax(slowest, swap) : slowest + swap) +
+                   (n_swaps > 1 ? prediction_send(m, 0) : 0);
+    }
+    return seconds;
+}
+
+infer_prediction prediction_by_tensors(const infer_model *m) {
+    const int n_rows = max_int(prediction_batch(m) / 2, 2);
+    return (infer_prediction){n_rows / prediction_tensor_step(m, n_rows),
+                              1 / prediction_tensor_step(m, 1), NULL};
+}
+
+#undef PREDICTION_SWAP_SECONDS
+
+// ==== src/placement/split.c
+// split.c: whether several machines divide a model by layers or by tensors.
+
+// A layer split keeps the bits, and asks less of the link, so it is given up only for this gain.
+#define SPLIT_LEAST_GAIN 1.15
+
+// What a split has room for, which its predicted speed leaves out.
+typedef struct split_room {
+    int n_ctx;
+    double evicted; // bytes of weights, from the GPUs
+} split_room;
+
+bool split_check_options(const infer_model_options *o, infer_error *err) {
+    const char *name = o->split ? o->split : "auto";
+    if (strcmp(name, "auto") != 0 && strcmp(name, "layer") != 0 && strcmp(name, "tensor") != 0)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "split is '%.40s'; it must be auto, layer or tensor",
+                    name);
+    if (strcmp(name, "tensor") == 0 && o->n_shares)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "shares are of layers; a tensor split gives all machines equal parts");
+    if (o->link_rate == 0 && o->link_round_trip == 0) return true;
+    if (o->scope == INFER_LOAD_ALL || (o->workers && *o->workers))
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "a made-up link is for a plan without workers, whose own links are measured");
+    return (o->link_rate > 0 && o->link_round_trip >= 0 && isfinite(o->link_round_trip)) ||
+           FAIL(err, INFER_ERROR_ARGUMENT,
+                "a link needs a rate above 0 and a round trip of at least 0");
+}
+
+// ---- What stands in the way of a tensor split
+
+// A GPU's name starts with its number on its own machine.
+static const char *split_device_kind(const wire_offer *offer) {
+    const char *description = strchr(offer->gpu.name, '(');
+    return offer->gpu.room == 0 ? "(the CPU)" : description ? description : offer->gpu.name;
+}
+
+bool split_check_alike(const infer_model *m, const wire_offer *offer, const char *address,
+                       infer_error *err) {
+    const wire_offer *own = &m->nodes[0].offer;
+    if (strcmp(split_device_kind(offer), split_device_kind(own)) != 0)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "a tensor split needs one kind of device, but worker %s has one %s and this "
+                    "machine another %s",
+                    address, split_device_kind(offer), split_device_kind(own));
+    return strcmp(offer->isa, own->isa) == 0 ||
+           FAIL(err, INFER_ERROR_UNSUPPORTED,
+                "a tensor split needs one kernel tier, but worker %s has %s and this machine %s",
+                address, offer->isa, own->isa);
+}
+
+// A CPU and a GPU round differently, so they would not always choose the same experts.
+static bool split_check_routers(const infer_model *m, infer_error *err) {
+    bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+    uint8_t places[NETWORK_MAX_BLOCKS] = {0};
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        local_config config = budget_config(m, n, owned);
+        offload_mark(&config, on_gpu);
+        for (int i = 0; i < m->net.n_blocks; i++) {
+            const residual_block *b = &m->net.blocks[i];
+            if (owned[i]) places[i] |= (uint8_t)(1 << on_gpu[i]);
+            if (places[i] == 3 && block_is_routed(b))
+                return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                            "a tensor split needs one kind of device, but the experts of layer %d "
+                            "would be on one machine's GPU and another's CPU; give all machines "
+                            "the same n_gpu_layers and n_cpu_moe",
+                            b->layer);
+        }
+    }
+    return true;
+}
+
+static bool split_cut_shard(infer_model *m, node *n, infer_error *err) {
+    arena *a = &m->shards;
+    node_shard *s = n->shard = arena_alloc(a, 1, sizeof *s, err);
+    if (!s || !network_load(&s->net, &m->gguf, a, err)) return false;
+    s->net.tapping = m->net.tapping;
+    return network_set_cache(&s->net, m->net.key_format->name, m->net.value_format->name, err) &&
+           shard_cut(&s->net, (int)(n - m->nodes), m->info.n_nodes, s->owned, a, err) &&
+           plan_build(&s->plan, &s->net, a, err);
+}
+
+static void split_drop_shards(infer_model *m) {
+    for (int i = 0; i < m->info.n_nodes; i++) m->nodes[i].shard = NULL;
+    arena_free(&m->shards);
+}
+
+static bool split_can_cut(const infer_model *m, infer_error *err) {
+    bool ok = shard_check(&m->net, m->info.n_nodes, err);
+    for (const node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
+        ok = split_check_alike(m, &n->offer, n->info.address, err);
+    return ok;
+}
+
+// ---- The choice that the workers remember
+
+// A checksum of what the machines are, which leaves out all that is measured.
+static uint64_t split_describe_machines(const infer_model *m) {
+    uint64_t sum = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_offer *o = &n->offer;
+        const int32_t facts[] = {(int32_t)o->n_threads, o->gpu.n_layers, o->gpu.n_cpu_moe};
+        const char *names[] = {n->info.address ? n->info.address : "", o->isa, o->gpu.name};
+        sum = hash_checksum(sum, facts, sizeof facts);
+        for (int i = 0; i < COUNT_OF(names); i++)
+            sum = hash_checksum(sum, names[i], strlen(names[i]));
+    }
+    return max_u64(sum, 1);
+}
+
+// Timings wander, so only one that is several times what it was tells of another link.
+static bool split_times_differ(double a, double b) { return fmax(a, b) > 4 * fmin(a, b) + 200e-6; }
+
+static bool split_is_same_link(const wire_choice *last, const infer_node_info *now) {
+    const double n_bytes = 128 << 10;
+    return !split_times_differ(last->round_trip, now->round_trip) &&
+           !split_times_differ(n_bytes / last->link_rate, n_bytes / now->link_rate);
+}
+
+// The choice that all workers remember for these machines and links, or NULL.
+static const wire_choice *split_recall(const infer_model *m) {
+    const wire_choice *first = &m->nodes[1].offer.choice;
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_choice *last = &n->offer.choice;
+        if (last->machines != split_describe_machines(m) ||
+            last->takes_tensors != first->takes_tensors || !split_is_same_link(last, &n->info))
+            return NULL;
+    }
+    return first;
+}
+
+static bool split_measure_links(infer_model *m, infer_error *err) {
+    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes && n->device; n++) {
+        remote *r = (remote *)n->device;
+        if (!remote_measure_again(r, err)) return false;
+        n->info.round_trip = r->round_trip;
+        n->info.link_rate = r->link_rate;
+    }
+    return true;
+}
+
+static bool split_remember(const infer_model *m, infer_error *err) {
+    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++) {
+        const wire_choice choice = {split_describe_machines(m), model_splits_tensors(m),
+                                    (float)n->info.round_trip, (float)n->info.link_rate};
+        if (!remote_tell_choice((remote *)n->device, choice, err)) return false;
+    }
+    return true;
+}
+
+// ---- Choosing
+
+static bool split_by_layers(infer_model *m, infer_error *err) {
+    split_drop_shards(m);
+    m->info.split = m->info.n_nodes > 1 ? "layer" : "none";
+    return placement_choose(m, err);
+}
+
+static bool split_by_tensors(infer_model *m, infer_error *err) {
+    split_drop_shards(m);
+    m->info.split = "tensor";
+    bool ok = split_can_cut(m, err);
+    for (node *n = m->nodes; ok && n < m->nodes + m->info.n_nodes; n++)
+        ok = split_cut_shard(m, n, err);
+    return ok && placement_choose(m, err) && split_check_routers(m, err);
+}
+
+// Each way is tried in silence. Only a failed allocation leaves a shard without its plan.
+static bool split_predict(infer_model *m, split_room rooms[2], infer_error *err) {
+    infer_model_info *info = &m->info;
+    infer_error *by_layers = &m->obstacles[0], *by_tensors = &m->obstacles[1];
+    if (!prediction_measure(m, err)) return false;
+    const logger log = m->log;
+    m->log.hook = NULL;
+    info->by_layers = split_by_layers(m, by_layers)
+                          ? prediction_by_layers(m)
+                          : (infer_prediction){.obstacle = by_layers->message};
+    rooms[0] = (split_room){info->n_ctx, placement_evicted(m)};
+    info->alone = prediction_alone(m);
+    info->by_tensors = split_by_tensors(m, by_tensors)
+                           ? prediction_by_tensors(m)
+                           : (infer_prediction){.obstacle = by_tensors->message};
+    rooms[1] = (split_room){info->n_ctx, placement_evicted(m)};
+    m->log = log;
+    const node_shard *last = m->nodes[info->n_nodes - 1].shard;
+    bool is_starved = info->by_tensors.obstacle && by_tensors->code == INFER_ERROR_MEMORY &&
+                      !(last && last->plan.n_ops);
+    return !is_starved || FAIL(err, by_tensors->code, "%s", by_tensors->message);
+}
+
+static bool split_give_up(infer_model *m, const char *obstacle, infer_error *err) {
+    log_line(&m->log, INFER_LOG_NOTICE, "splitting by layers, as %s", obstacle);
+    return split_by_layers(m, err);
+}
+
+// Equal parts let the smallest machine set the context and what the GPUs hold, where layers can
+// move to a larger one. `tolerance` is the part of either that tensors may lose.
+static bool split_check_room(split_room layers, split_room tensors, double tolerance,
+                             infer_error *err) {
+    if (tensors.n_ctx < (1 - tolerance) * layers.n_ctx)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "a tensor split would cut the context from %d tokens to %d", layers.n_ctx,
+                    tensors.n_ctx);
+    return tensors.evicted <= (1 + tolerance) * layers.evicted ||
+           FAIL(err, INFER_ERROR_MEMORY,
+                "a tensor split would leave more of the weights off the GPUs");
+}
+
+// Workers that this machine can reach may be unable to reach each other.
+static bool split_meet_or_give_up(infer_model *m, infer_error *err) {
+    infer_error *cause = &m->obstacles[1];
+    if (team_meet(m, cause)) return true;
+    if (m->options.transports) // which cannot be connected again
+        return FAIL(err, cause->code, "%s; a split by layers needs no links between workers",
+                    cause->message);
+    m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
+    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+}
+
+// Free memory varies too, so a tensor split that was chosen before may lose more of it.
+static bool split_take_faster(infer_model *m, const split_room rooms[2], const wire_choice *last,
+                              infer_error *err) {
+    const infer_prediction *layers = &m->info.by_layers, *tensors = &m->info.by_tensors;
+    if (tensors->obstacle) return split_give_up(m, tensors->obstacle, err);
+    bool takes_tensors =
+        layers->obstacle ||
+        (last ? last->takes_tensors : tensors->decode >= SPLIT_LEAST_GAIN * layers->decode);
+    infer_error lack;
+    if (takes_tensors && !layers->obstacle &&
+        !split_check_room(rooms[0], rooms[1], last ? 0.5 : 0.25, &lack))
+        return split_give_up(m, lack.message, err);
+    if (layers->obstacle)
+        log_line(&m->log, INFER_LOG_NOTICE, "splitting by tensors, as the layers do not fit");
+    else if (last)
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "splitting by %s, as was chosen before for this model and these machines",
+                 takes_tensors ? "tensors" : "layers");
+    else
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "splitting by %s, as decoding is predicted at %.1f tokens a second by layers and "
+                 "%.1f by tensors",
+                 takes_tensors ? "tensors" : "layers", layers->decode, tensors->decode);
+    if (!takes_tensors) return split_by_layers(m, err);
+    return split_by_tensors(m, err) &&
+           (m->options.scope != INFER_LOAD_ALL || split_meet_or_give_up(m, err));
+}
+
+bool split_choose(infer_model *m, infer_error *err) {
+    const infer_model_options *o = &m->options;
+    const char *name = o->split ? o->split : "auto";
+    const bool is_plan = o->scope == INFER_LOAD_PLAN, is_several = m->info.n_nodes > 1;
+    const bool is_open = is_several && strcmp(name, "auto") == 0 && !o->n_shares;
+    if (is_open && !is_plan && !split_can_cut(m, &m->obstacles[1]))
+        return split_give_up(m, m->obstacles[1].message, err);
+    split_room rooms[2] = {{0}};
+    if (is_several && (is_plan || is_open) &&
+        !(split_measure_links(m, err) && split_predict(m, rooms, err)))
+        return false;
+    if (is_open) {
+        const wire_choice *last = split_recall(m);
+        const bool was_by_tensors = last && last->takes_tensors;
+        if (!split_take_faster(m, rooms, last, err)) return false;
+        bool is_new = !last || was_by_tensors != model_splits_tensors(m);
+        return is_plan || !is_new || split_remember(m, err);
+    }
+    if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
+    return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
+}
+
+#undef SPLIT_LEAST_GAIN
+
+// ==== src/cluster/all_reduce.c
+// all_reduce.c: see all_reduce.h. The loops over a group are written for the compiler to use vectors.
+
+
+// Exponents as a float holds them. From the least on, no product is a denormal.
+enum { SUMS_LEAST_EXPONENT = 40, SUMS_NOT_FINITE = 255, SUMS_BITS = 14 };
+
+static void sums_pack_group(sum_group *g, const float *after, const float *before) {
+    float x[GROUP];
+    int16_t exponents[GROUP], exponent = SUMS_LEAST_EXPONENT;
+    int32_t bits[GROUP];
+    for (int i = 0; i < GROUP; i++) x[i] = after[i] - before[i];
+    memcpy(bits, x, sizeof bits);
+    for (int i = 0; i < GROUP; i++) exponents[i] = (int16_t)(bits[i] >> 23 & 255);
+    for (int i = 0; i < GROUP; i++) exponent = (int16_t)max_int(exponent, exponents[i]);
+    if (exponent == SUMS_NOT_FINITE) { // so that damaged weights are noticed
+        *g = (sum_group){.scale = NAN};
+        return;
+    }
+    float inverse = float_from_bits((uint32_t)(2 * 127 + SUMS_BITS - exponent) << 23);
+    g->scale = float_from_bits((uint32_t)(exponent - SUMS_BITS) << 23);
+    for (int i = 0; i < GROUP; i++) x[i] = x[i] * inverse + ROUNDER;
+    memcpy(bits, x, sizeof bits);
+    int32_t zero = (int32_t)float_to_bits(ROUNDER);
+    for (int i = 0; i < GROUP; i++)
+        g->values[i] = (int16_t)max_int(min_int(bits[i] - zero, INT16_MAX), -INT16_MAX);
+}
+
+void sums_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
+    for (size_t i = 0; i < n_groups; i++)
+        sums_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
+}
+
+void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {
+    for (size_t at = 0; at < n_groups; at++, x += GROUP) {
+        float sum[GROUP];
+        memcpy(sum, x, sizeof sum);
+        for (int part = 0; part < n_parts; part++) {
+            const sum_group *g = &parts[part][at];
+            for (int i = 0; i < GROUP; i++) sum[i] += g->scale * (float)g->values[i];
+        }
+        memcpy(x, sum, sizeof sum);
+    }
+}
+
+static bool sums_is_worse(sum_candidate a, sum_candidate b) {
+    return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
+}
+
+// Puts `c` at or below place `at` of a heap that has the worst on top.
+static void sums_sink(sum_candidate *heap, int n, int at, sum_candidate c) {
+    for (int child; (child = 2 * at + 1) < n; at = child) {
+        child += child + 1 < n && sums_is_worse(heap[child + 1], heap[child]);
+        if (!sums_is_worse(heap[child], c)) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = c;
+}
+
+// A NaN is never a candidate, as in the sampler.
+void sums_find_best(sum_candidate *best, int k, const float *logits, int n) {
+    for (int i = k - 1; i >= 0; i--)
+        sums_sink(best, k, i, (sum_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
+    for (int i = k; i < n; i++)
+        if (logits[i] > best->logit) sums_sink(best, k, 0, (sum_candidate){logits[i], (uint32_t)i});
+}
+
+// ==== src/cluster/channel.c
+// channel.c: see channel.h. A side that finds the other silent has always tried to read first, so
+// its own slowness is never blamed on the other.
+
+#include <sched.h>
+
+static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
+
+void channel_open(channel *c, transport *t, double timeout) {
+    double now = thread_seconds();
+    *c = (channel){t, timeout, now, .sending = PTHREAD_MUTEX_INITIALIZER, .sent_at = now};
+}
+
+void channel_close(channel *c) { pthread_mutex_destroy(&c->sending); }
+
+bool channel_beat(channel *c, double quiet) {
+    if (pthread_mutex_trylock(&c->sending) != 0) return true;
+    double now = thread_seconds();
+    ptrdiff_t n_sent = 0;
+    if (now - c->sent_at >= quiet) {
+        infer_bytes zeros = {&channel_heartbeat, c->n_owed ? c->n_owed : sizeof(frame)};
+        n_sent = c->transport->send(c->transport, &zeros, 1, NULL);
+        if (n_sent > 0) c->n_owed = zeros.size - (size_t)n_sent;
+        c->sent_at = now;
+    }
+    pthread_mutex_unlock(&c->sending);
+    return n_sent >= 0;
+}
+
+bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
+    return seconds < c->timeout ||
+           FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
+}
+
+void channel_begin_letter(channel *c, channel_letter *l, frame_type type, const infer_bytes *pieces,
+                          int n_pieces) {
+    pthread_mutex_lock(&c->sending);
+    *l = (channel_letter){
+        {0, type}, {{&channel_heartbeat, c->n_owed}, {&l->header, sizeof l->header}}, l->pieces, 2};
+    for (int i = 0; i < n_pieces; i++) {
+        l->pieces[l->n_left++] = pieces[i];
+        l->header.size += (uint32_t)pieces[i].size;
+    }
+    c->n_owed = 0;
+    c->sent_at = thread_seconds();
+}
+
+bool channel_push(channel *c, channel_letter *l, infer_error *err) {
+    ptrdiff_t n_sent = c->transport->send(c->transport, l->next, l->n_left, err);
+    if (n_sent <= 0) return n_sent == 0;
+    c->sent_at = thread_seconds();
+    size_t n = (size_t)n_sent;
+    for (; l->n_left > 0 && n >= l->next->size; l->next++, l->n_left--) n -= l->next->size;
+    if (l->n_left > 0) *l->next = (infer_bytes){(const char *)l->next->data + n, l->next->size - n};
+    return true;
+}
+
+void channel_end_letter(channel *c, const channel_letter *l) {
+    if (l->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
+    pthread_mutex_unlock(&c->sending);
+}
+
+static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
+    transport *t = c->transport;
+    for (;;) {
+        double now = thread_seconds();
+        if (!channel_push(c, l, err)) {
+            if (c->drain) c->drain(c, err); // the other side may have said why it left
+            return false;
+        }
+        if (l->n_left == 0) return true;
+        // A full stream is no fault while heartbeats come the other way.
+        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - c->sent_at, err))
+            return false;
+        double since = c->drain ? c->heard_at : c->sent_at;
+        t->wait(t, c->drain ? INFER_CAN_RECEIVE | INFER_CAN_SEND : INFER_CAN_SEND,
+                since + c->timeout - thread_seconds());
+    }
+}
+
+bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces, int n_pieces,
+                         infer_error *err) {
+    channel_letter letter;
+    channel_begin_letter(c, &letter, type, pieces, n_pieces);
+    bool ok = channel_write(c, &letter, err);
+    bool is_step = type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS;
+    c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
+    channel_end_letter(c, &letter);
+    return ok;
+}
+
+bool channel_send(channel *c, frame_type type, const void *payload, size_t size, infer_error *err) {
+    return channel_send_pieces(c, type, &(infer_bytes){payload, size}, 1, err);
+}
+
+void channel_send_error(channel *c, const infer_error *cause) {
+    uint32_t code = cause->code;
+    infer_bytes pieces[] = {{&code, sizeof code}, {cause->message, strlen(cause->message)}};
+    if (c->transport->wait(c->transport, INFER_CAN_SEND, 0))
+        channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
+}
+
+bool channel_spin(double *until, double now) {
+    if (now >= *until) return false;
+    sched_yield();
+    if (thread_seconds() - now > CHANNEL_SPIN_SECONDS / 2) *until = 0;
+    return true;
+}
+
+ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, infer_error *err) {
+    transport *t = c->transport;
+    for (double beat = c->timeout / CHANNEL_BEATS;;) {
+        double now = thread_seconds(); // first, as this process may be suspended at any point
+        ptrdiff_t n_received = t->receive(t, to, size, err);
+        if (n_received > 0) c->heard_at = thread_seconds();
+        if (n_received != 0) return n_received;
+        if (!channel_check_silence(c, now - c->heard_at, err)) return -1;
+        if (now >= deadline) return 0;
+        channel_beat(c, beat);
+        if (!channel_spin(&c->spin_until, now))
+            t->wait(t, INFER_CAN_RECEIVE,
+                    fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
+    }
+}
+
+bool channel_read(channel *c, void *to, size_t size, infer_error *err) {
+    for (size_t done = 0; done < size;) {
+        ptrdiff_t n = channel_receive(c, (char *)to + done, size - done, INFINITY, err);
+        if (n < 0) return false;
+        done += (size_t)n;
+    }
+    return true;
+}
+
+static void channel_read_error(channel *c, frame f, infer_error *err) {
+    uint32_t code = 0;
+    char message[sizeof err->message] = "";
+    if (!channel_read(c, &code, sizeof code, err) ||
+        !channel_read(c, message, f.size - sizeof code, err))
+        return;
+    bool is_known = code > INFER_OK && code <= INFER_ERROR_DEVICE && code != INFER_ERROR_CANCELLED;
+    error_set(err, is_known ? (infer_status)code : INFER_ERROR_NETWORK, "%s", message);
+}
+
+arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
+    double deadline = thread_seconds() + seconds;
+    do {
+        while (c->n_header_bytes < sizeof *f) {
+            ptrdiff_t n = channel_receive(c, (char *)&c->header + c->n_header_bytes,
+                                          sizeof *f - c->n_header_bytes, deadline, err);
+            if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
+            c->n_header_bytes += (size_t)n;
+        }
+        *f = c->header;
+        c->n_header_bytes = 0;
+        if (!protocol_check(*f, err)) return ARRIVAL_FAILED;
+    } while (f->type == FRAME_HEARTBEAT);
+    if (f->type != FRAME_ERROR) return ARRIVAL_HERE;
+    channel_read_error(c, *f, err);
+    return ARRIVAL_FAILED;
+}
+
+bool channel_skip_beats(channel *c, infer_error *err) {
+    frame f;
+    arrival a = channel_await(c, &f, 0, err);
+    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && protocol_unexpected(f, err));
+}
+
+bool channel_expect(channel *c, frame_type type, void *payload, size_t size, infer_error *err) {
+    frame f;
+    if (channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE) return false;
+    if (f.type != type || f.size != size) return protocol_unexpected(f, err);
+    return channel_read(c, payload, size, err);
+}
+
+// ==== src/cluster/coordinator.c
+// coordinator.c: a model's machines while it loads: who they are, what they offer, and their weights.
 
 enum { CLUSTER_DEFAULT_TIMEOUT = 10 };
 
@@ -20016,318 +19985,3143 @@ bool cluster_load(infer_model *m, infer_error *err) {
     return ok;
 }
 
-// ==== src/engine/comparison.c
-// comparison.c: see comparison.h. Each block starts from the same random rows on both devices, so
-// an error is carried through a few ops at most.
+// ==== src/cluster/listener.c
+// listener.c: see listener.h. Before its proof, a caller costs one slot and no memory.
 
-// ==== src/engine/comparison.h
-// comparison.h: runs made-up models on a GPU and on the CPU's scalar kernels, and compares each op.
-#ifndef INFER_COMPARISON_H
-#define INFER_COMPARISON_H
+// ==== src/cluster/listener.h
+// listener.h: a worker's listener. Its thread checks callers' keys, turns them away while the worker is
+// taken, and sends heartbeats however long a step takes. It never waits for any one caller.
+#ifndef INFER_LISTENER_H
+#define INFER_LISTENER_H
 
 
-// The shapes that infer_gpu_check runs: the architectures, then one for each weight format. False
-// past the last.
-INFER_PRIVATE bool comparison_case(int index, specimen_shape *shape);
+#include <stdatomic.h>
 
-// Fails only if it cannot run; differences go to the hook.
-INFER_PRIVATE bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
-                                  infer_check_hook *report, void *user, infer_error *err);
+enum { DOOR_MAX_CALLERS = 32 };
+
+typedef enum caller_state {
+    CALLER_ABSENT,
+    CALLER_GREETING, // its hello is due
+    CALLER_PROVING,  // its proof is due
+    CALLER_WAITING,  // to see whether the one before it is still alive; a peer, to be claimed
+    CALLER_ADMITTED,
+    CALLER_SERVED,
+    CALLER_EVICTED, // its stream is over, but the worker has not noticed yet
+} caller_state;
+
+typedef struct caller {
+    caller_state state;
+    tcp_socket socket;
+    channel channel;
+    handshake handshake;
+    double deadline;
+    struct {
+        frame header;
+        uint8_t payload[PROTOCOL_MAX_HELLO];
+    } inbox;
+    size_t n_received;
+} caller;
+
+typedef struct door {
+    tcp_socket listener;
+    const char *key; // "": none
+    const logger *log;
+    bell bell;
+    atomic_bool is_closing;
+    pthread_t thread;
+
+    pthread_mutex_t mutex; // guards the callers
+    pthread_cond_t changed;
+    caller callers[DOOR_MAX_CALLERS];
+} door;
+
+// With no address, its one caller is at the other end of `given`. Call door_free after a failure
+// too.
+INFER_PRIVATE bool door_init(door *d, const char *address, transport *given, const char *key,
+                             const logger *log, infer_error *err);
+INFER_PRIVATE void door_free(door *d);
+
+// Starts the thread. After that, call door_next until it returns NULL.
+INFER_PRIVATE bool door_start(door *d, infer_error *err);
+
+// Waits for a caller who has proved the key. Its channel is the worker's until door_dismiss.
+INFER_PRIVATE caller *door_next(door *d);
+INFER_PRIVATE void door_dismiss(door *d, caller *c);
+
+// Takes the worker that has called as this rank of a meeting, as door_next does; or NULL.
+INFER_PRIVATE caller *door_claim(door *d, uint64_t meeting, int rank_index);
+
+// The thread's work for one caller. Returns the seconds until more is due.
+INFER_PRIVATE double door_attend(door *d, caller *c);
+
+// Safe in a signal handler.
+INFER_PRIVATE void door_close(door *d);
 
 #endif
 
+#define DOOR_HANDSHAKE_SECONDS 10.0
 
-enum { COMPARISON_ROWS = 208, COMPARISON_CONTEXT = 256 };
+// A head that has just died is found out by its second heartbeat, so a newcomer waits a little.
+#define DOOR_WAITING_SECONDS 0.5
+#define DOOR_PROBE_SECONDS 0.02
 
-// The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
-// inputs, and a GEMM on the GPU by halves.
-#define COMPARISON_FLOAT_ERROR 2e-5
-#define COMPARISON_QUANTIZED_ERROR 1e-3
-
-typedef struct comparison {
-    plan plan;
-    device *devices[2]; // the CPU, then the GPU
-    float *inputs, *results[2];
-    bool is_tie[COMPARISON_ROWS]; // rows that the two may rightly send to different experts
-    uint64_t seed;
-    const char *name;
-    const format *format;
-    infer_check_hook *report;
-    void *user;
-} comparison;
-
-#define COMPARISON_SMALL                                                                           \
-    "context_length=256 attention.head_count_kv=2 embedding_length=256 feed_forward_length=512 "
-#define COMPARISON_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
-#define COMPARISON_FORMAT(name, ...) FORMAT_##name,
-
-bool comparison_case(int index, specimen_shape *shape) {
-    static const format_id formats[] = {ALL_FORMATS(COMPARISON_FORMAT)};
-    static const specimen_shape shapes[] = {
-        {"qwen35moe",
-         COMPARISON_SMALL COMPARISON_EXPERTS
-         "block_count=2 full_attention_interval=2 attention.head_count=16 attention.key_length=256 "
-         "attention.value_length=256 rope.dimension_count=64 ssm.time_step_rank=4 "
-         "ssm.group_count=2 "
-         "ssm.state_size=128",
-         " ffn_down_shexp.weight ffn_gate_inp_shexp.weight output.weight ", 300,
-         .formats = {{"ssm_alpha", FORMAT_F32},
-                     {"gate_exps", FORMAT_Q4_K},
-                     {"down_exps", FORMAT_Q5_K},
-                     {"up_shexp", FORMAT_BF16},
-                     {"output", FORMAT_Q6_K},
-                     {"", FORMAT_Q8_0}}},
-        {"llama",
-         "context_length=256 block_count=1 embedding_length=90 feed_forward_length=70 "
-         "attention.head_count=3 attention.head_count_kv=1",
-         " attn_q.bias attn_v.bias attn_output.bias ffn_up.bias ffn_down.bias ", 77,
-         .formats = {{"", FORMAT_F32}}},
-        {"minimax-m2",
-         COMPARISON_SMALL COMPARISON_EXPERTS
-         "block_count=1 attention.head_count=6 attention.key_length=128 "
-         "attention.value_length=128 rope.dimension_count=64",
-         " attn_q_norm.weight exp_probs_b.bias ",
-         300,
-         .formats = {{"", FORMAT_Q8_0}},
-         768,
-         {"q8_0", "q8_0"}},
-        {"glm-dsa",
-         COMPARISON_SMALL COMPARISON_EXPERTS
-         "block_count=2 leading_dense_block_count=1 expert_shared_count=1 "
-         "expert_weights_norm=1 attention.head_count=4 attention.key_length_mla=96 "
-         "attention.value_length_mla=64 "
-         "attention.q_lora_rank=64 attention.kv_lora_rank=320 rope.dimension_count=32 "
-         "attention.indexer.top_k=70 "
-         "attention.indexer.head_count=8 attention.indexer.key_length=64",
-         " attn_k_b.weight ffn_down_shexp.weight exp_probs_b.bias ", 300,
-         .formats = {{"", FORMAT_F16}}},
-        {"gemma4",
-         COMPARISON_SMALL COMPARISON_EXPERTS
-         "block_count=2 attention.head_count=4 attention.sliding_window=24 "
-         "attention.sliding_window_pattern=2 attention.key_length_swa=32 "
-         "attention.value_length_swa=32 final_logit_softcapping=2",
-         " pre_ffw_norm_2.weight ffn_gate_inp.scale ffn_down_exps.scale layer_output_scale.weight "
-         "ffn_gate_up_exps.weight ",
-         300, .formats = {{"", FORMAT_Q8_0}}},
-        {"gpt-oss",
-         COMPARISON_SMALL COMPARISON_EXPERTS
-         "block_count=1 attention.head_count=4 attention.sliding_window=100",
-         " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
-         "ffn_down_exps.bias ",
-         300,
-         .formats = {{"", FORMAT_F16}},
-         0,
-         {"q8_0", "q4_0"}},
-    };
-    if (index < COUNT_OF(shapes)) *shape = shapes[index];
-    index -= COUNT_OF(shapes);
-    if (index >= 0 && index < COUNT_OF(formats))
-        *shape = (specimen_shape){
-            "qwen3moe", COMPARISON_SMALL COMPARISON_EXPERTS "block_count=1 attention.head_count=4",
-            "", 300, .formats = {{"", formats[index]}}};
-    return index < COUNT_OF(formats);
-}
-
-// A near tie may rightly give a row other experts or positions. That is excused in a few rows of a
-// step that has many, and they are left out of the rest of the block.
-static void comparison_find_ties(comparison *c, const op *o, int n_rows, size_t stride) {
-    int n_excused = o->kind == OP_INDEX                               ? n_rows / 4
-                    : o->kind == OP_EXPAND && o->feed_forward->n_used ? n_rows / 12
-                                                                      : 0;
-    for (size_t row = 0; row < (size_t)n_rows && n_excused > 0; row++) {
-        double error = 0, energy = 0;
-        for (size_t at = row * stride + (size_t)o->out[0].first, i = 0; i < (size_t)o->out[0].width;
-             i++, at++) {
-            error += pow(c->results[1][at] - c->results[0][at], 2);
-            energy += pow(c->results[0][at], 2);
-        }
-        n_excused -= c->is_tie[row] = error > (o->kind == OP_INDEX ? 0 : 0.01 * energy);
+bool door_init(door *d, const char *address, transport *given, const char *key, const logger *log,
+               infer_error *err) {
+    *d = (door){.key = key,
+                .log = log,
+                .mutex = PTHREAD_MUTEX_INITIALIZER,
+                .changed = PTHREAD_COND_INITIALIZER};
+    if (!address) {
+        d->listener.descriptor = -1;
+        d->callers[0] = (caller){
+            CALLER_GREETING, {.descriptor = -1, .name = "the first machine"}, .deadline = INFINITY};
+        channel_open(&d->callers[0].channel, given, DOOR_HANDSHAKE_SECONDS);
+        return bell_open(&d->bell, err);
     }
+    bool ok = tcp_bind(&d->listener, address, err) &&
+              (*key || d->listener.is_loopback ||
+               FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
+              tcp_listen(&d->listener, err);
+    if (!ok) error_prefix(err, address);
+    return ok && bell_open(&d->bell, err);
 }
 
-// What an op adds to the residual is compared, not the sum.
-static void comparison_judge(const comparison *c, const op *o, int n_rows, size_t stride) {
-    bool adds = o->adds && o->out[0].buffer == BUFFER_RESIDUAL && !o->factor;
+void door_free(door *d) {
+    tcp_close(&d->listener);
+    bell_close(&d->bell);
+    pthread_mutex_destroy(&d->mutex);
+    pthread_cond_destroy(&d->changed);
+}
 
-    double worst = 0;
-    for (const slice *s = o->out; s < o->out + OP_MAX_SLICES && s->width; s++) {
-        double error = 0, energy = 1e-30;
-        bool is_padded = o->kind == OP_EXPAND && !o->feed_forward->n_used;
-        int n = is_padded ? o->feed_forward->dense.up.matrix->n_out : s->width;
-        for (size_t row = 0; row < (size_t)n_rows; row++) {
-            for (size_t i = 0; i < (size_t)n && !c->is_tie[row]; i++) {
-                size_t at = row * stride + (size_t)s->first + i;
-                error += pow(c->results[1][at] - c->results[0][at], 2);
-                energy += pow(c->results[0][at] -
-                                  (adds ? c->inputs[row * (size_t)c->plan.carried + i] : 0),
-                              2);
-            }
-        }
-        worst = isnan(worst) || error / energy <= worst ? worst : error / energy;
+static void door_drop(caller *c) {
+    if (!c->socket.is_open) c->channel.transport->cut(c->channel.transport);
+    channel_close(&c->channel);
+    tcp_close(&c->socket);
+    c->state = CALLER_ABSENT;
+}
+
+static void door_refuse(const door *d, caller *c, const infer_error *cause) {
+    log_line(d->log, INFER_LOG_WARNING, "refused %s: %s", c->socket.name, cause->message);
+    if (c->state >= CALLER_PROVING) channel_send_error(&c->channel, cause);
+    door_drop(c);
+}
+
+static void door_evict(caller *c) {
+    if (c->state < CALLER_SERVED) {
+        door_drop(c);
+        return;
     }
-    char name[128];
-    snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
-             block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
-    c->report(c->user, name, worst,
-              c->format->code_bits || c->plan.net->value_format->code_bits
-                  ? COMPARISON_QUANTIZED_ERROR
-                  : COMPARISON_FLOAT_ERROR);
+    c->channel.transport->cut(c->channel.transport);
+    c->state = CALLER_EVICTED;
 }
 
-static bool comparison_op(comparison *c, const step *s, const op *o, infer_error *err) {
-    int n_rows = o->outputs_only || o->kind == OP_SELECT ? s->n_outputs : s->n_rows;
-    for (int i = 0; i < 2; i++)
-        if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
-            return false;
-    size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
-    comparison_find_ties(c, o, n_rows, stride);
-    comparison_judge(c, o, n_rows, stride);
+// With no slot free, the one that has been proving nothing for longest is given up.
+static bool door_accept(door *d) {
+    tcp_socket arrived;
+    if (!tcp_accept(&d->listener, &arrived)) return false;
+    caller *slot = NULL;
+    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++) {
+        if (c->state == CALLER_ABSENT) c->deadline = -INFINITY;
+        if (c->state < CALLER_WAITING && (!slot || c->deadline < slot->deadline)) slot = c;
+    }
+    if (!slot) {
+        tcp_close(&arrived);
+        return true;
+    }
+    if (slot->state != CALLER_ABSENT) door_drop(slot);
+    *slot =
+        (caller){CALLER_GREETING, arrived, .deadline = thread_seconds() + DOOR_HANDSHAKE_SECONDS};
+    channel_open(&slot->channel, &slot->socket.transport, DOOR_HANDSHAKE_SECONDS);
     return true;
 }
 
-// The head's results go to the caller, so there the logits are followed by the hidden state.
-static bool comparison_head(comparison *c, step s, infer_error *err) {
-    const network *net = c->plan.net;
-    size_t stride = (size_t)net->n_vocab + (size_t)net->width;
-    float *logits[COMPARISON_ROWS], *hidden[COMPARISON_ROWS];
-    s.logits = logits;
-    s.hidden = hidden;
-    for (int i = 0; i < 2; i++) {
-        for (size_t row = 0; row < (size_t)s.n_outputs; row++)
-            hidden[row] = (logits[row] = c->results[i] + row * stride) + net->n_vocab;
-        if (!c->devices[i]->submit(c->devices[i], &s,
-                                   (block_range){net->n_blocks - 1, net->n_blocks}, err))
-            return false;
+// Takes what has come of a frame of this type, and nothing past it.
+static arrival door_receive(caller *c, frame_type type, infer_error *err) {
+    transport *t = c->channel.transport;
+    for (const frame *f = &c->inbox.header;;) {
+        bool has_header = c->n_received >= sizeof *f;
+        if (has_header &&
+            !(protocol_check(*f, err) && (f->type == type || protocol_unexpected(*f, err))))
+            return ARRIVAL_FAILED;
+        size_t n_missing = sizeof *f + (has_header ? f->size : 0) - c->n_received;
+        if (n_missing == 0) break;
+        ptrdiff_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
+        if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
+        c->n_received += (size_t)n;
     }
-    op both = c->plan.ops[c->plan.n_ops - 1];
-    both.out[1] = (slice){BUFFER_LOGITS, net->n_vocab, net->width};
-    comparison_judge(c, &both, s.n_outputs, stride);
-    return true;
+    c->n_received = 0;
+    return ARRIVAL_HERE;
 }
 
-static uint64_t comparison_random(comparison *c) {
-    return c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
-}
-
-static bool comparison_step(comparison *c, const step_span *spans, infer_error *err) {
-    const plan *p = &c->plan;
-    infer_token tokens[COMPARISON_ROWS];
-    step s = {spans,
-              spans[1].n_rows ? 2 : 1,
-              spans[0].n_rows + spans[1].n_rows,
-              spans[0].n_outputs + spans[1].n_outputs,
-              tokens,
-              .residual = c->inputs};
-    for (int i = 0; i < s.n_rows; i++)
-        tokens[i] = (infer_token)(comparison_random(c) % (uint64_t)p->net->n_vocab);
-    for (int block = 0; block < p->net->n_blocks; block++) {
-        for (int i = 0; i < s.n_rows * p->carried; i++) { // a selection may follow the residual
-            float random = (float)(comparison_random(c) >> 40) * 0x1p-24F;
-            c->inputs[i] = i % p->carried < p->net->width ? 2 * random - 1
-                                                          : floorf(COMPARISON_CONTEXT * random);
-        }
-        memset(c->is_tie, 0, sizeof c->is_tie);
-        for (int i = p->first_op[block]; block < p->net->n_blocks - 1 && i < p->first_op[block + 1];
-             i++) {
-            if (!comparison_op(c, &s, &p->ops[i], err)) return false;
-            for (size_t row = 0; p->ops[i].kind == OP_SELECT && row < (size_t)s.n_outputs; row++)
-                memcpy(c->inputs + row * (size_t)p->carried,
-                       c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
-                       (size_t)p->net->width * sizeof(float));
-        }
-    }
-    return comparison_head(c, s, err);
-}
-
-// Prompts of two sessions, a token, a few that start from the checkpoint, a short prompt that ends
-// in a draft, and a token after some of that.
-static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
-    static const step_span steps[][2] = {
-        {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, COMPARISON_ROWS - 150, 50, .checkpoint = -1}},
-        {{1, 150, 1, 1, .checkpoint = -1}},
-        {{1, 141, 4, 2, 2, .restore = 1}, {2, COMPARISON_ROWS - 150, 1, 1, .checkpoint = -1}},
-        {{1, 143, 19, 12, -1, .restore = 1, .n_tentative = 11}},
-        {{1, 160, 1, 1, -1, .n_replayed = 9}},
-    };
-    for (int i = 0; i < 4; i++)
-        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, COMPARISON_CONTEXT, err))
-            return false;
-    for (int i = 0; i < (is_brief ? 2 : COUNT_OF(steps)); i++)
-        if (!comparison_step(c, steps[i], err)) return false;
-    return true;
-}
-
-static bool comparison_start(comparison *c, const gpu_adapter *adapter, network *net, arena *a,
-                             infer_error *err) {
-    net->tapping.n_tentative = INFER_MAX_DRAFT;
-    bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
-    if (!all || !plan_build(&c->plan, net, a, err)) return false;
-    memset(all, true, (size_t)net->n_blocks);
-    const int *widths = c->plan.widths;
-    size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
-    local_config config = {
-        {&c->plan, all, scalar_kernels(), .n_ctx = COMPARISON_CONTEXT, .n_batch = COMPARISON_ROWS},
-        .adapter = *adapter};
-    if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
+// The answer goes out whatever the caller's version, so that it can name ours.
+static bool door_greet(const door *d, caller *c, infer_error *err) {
+    handshake *h = &c->handshake;
+    if (!protocol_make_hello(&h->worker, d->key, err) ||
+        !channel_send(&c->channel, FRAME_HELLO, &h->worker, sizeof h->worker, err) ||
+        !protocol_read_hello(&h->head, c->inbox.payload, c->inbox.header.size, err))
         return false;
-    gpu_config theirs = local_gpu_config(&config, all);
-    return (c->inputs = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
-           (c->results[0] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
-           (c->results[1] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
-           (c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err)) &&
-           (c->devices[1] = gpu_new(&theirs, &(monitor){0}, err));
+    c->state = CALLER_PROVING;
+    return true;
 }
 
-bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
-                    infer_check_hook *report, void *user, infer_error *err) {
-    int last = 0;
-    while (*shape->formats[last].part) last++;
-    arena a = {0};
-    comparison c = {.name = shape->architecture,
-                    .format = format_find(shape->formats[last].id),
-                    .report = report,
-                    .user = user};
-    network *net = specimen_new(shape, &a, err);
-    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
+static bool door_check_proof(const door *d, caller *c, infer_error *err) {
+    uint8_t proof[SHA256_BYTES];
+    if (!protocol_verify(c->inbox.payload, &c->handshake, d->key, false, err)) return false;
+    protocol_prove(proof, &c->handshake, d->key, true);
+    if (!channel_send(&c->channel, FRAME_PROOF, proof, sizeof proof, err)) return false;
+    uint64_t timeout = max_u64(c->handshake.head.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
+    c->channel.timeout = (double)min_u64(timeout, PROTOCOL_MAX_TIMEOUT_MS) / 1000;
+    c->deadline = thread_seconds() + (c->handshake.head.rank
+                                          ? SHARD_MAX_RANKS * c->channel.timeout
+                                          : fmin(DOOR_WAITING_SECONDS, c->channel.timeout / 2));
+    c->state = CALLER_WAITING;
+    return true;
+}
+
+static bool door_shake_hands(const door *d, caller *c, infer_error *err) {
+    bool is_new = c->state == CALLER_GREETING;
+    arrival a = door_receive(c, is_new ? FRAME_HELLO : FRAME_PROOF, err);
+    if (a == ARRIVAL_HERE) return is_new ? door_greet(d, c, err) : door_check_proof(d, c, err);
+    return a == ARRIVAL_PENDING &&
+           (thread_seconds() < c->deadline ||
+            FAIL(err, INFER_ERROR_NETWORK, "it did not finish the handshake in %g s",
+                 DOOR_HANDSHAKE_SECONDS));
+}
+
+// A head that calls again has given up its last connection, which may never have seen an end.
+static bool door_admit(door *d, caller *c, infer_error *err) {
+    if (c->handshake.head.rank)
+        return thread_seconds() < c->deadline ||
+               FAIL(err, INFER_ERROR_NETWORK, "it is part of no split that this worker is in");
+    for (caller *other = d->callers; other < d->callers + DOOR_MAX_CALLERS; other++) {
+        if ((other->state != CALLER_ADMITTED && other->state != CALLER_SERVED) ||
+            other->handshake.head.rank)
+            continue;
+        if (other->handshake.head.caller != c->handshake.head.caller &&
+            channel_beat(&other->channel, DOOR_PROBE_SECONDS / 2))
+            return thread_seconds() < c->deadline ||
+                   FAIL(err, INFER_ERROR_NETWORK, "it is busy with %s", other->socket.name);
+        door_evict(other);
+    }
+    c->state = CALLER_ADMITTED;
+    pthread_cond_signal(&d->changed);
+    return true;
+}
+
+double door_attend(door *d, caller *c) {
+    infer_error cause;
+    if (c->state == CALLER_ABSENT || c->state == CALLER_EVICTED) return INFINITY;
+    if ((c->state < CALLER_WAITING && !door_shake_hands(d, c, &cause)) ||
+        (c->state == CALLER_WAITING && !door_admit(d, c, &cause))) {
+        door_refuse(d, c, &cause);
+        return INFINITY;
+    }
+    if (c->state < CALLER_WAITING)
+        return c->socket.is_open ? c->deadline - thread_seconds() : DOOR_PROBE_SECONDS / 10;
+    double beat = c->channel.timeout / CHANNEL_BEATS;
+    if (!channel_beat(&c->channel, beat / 2)) door_evict(c);
+    return c->state == CALLER_WAITING ? DOOR_PROBE_SECONDS : beat;
+}
+
+static void *door_main(void *argument) {
+    door *d = argument;
+    struct pollfd watched[2 + DOOR_MAX_CALLERS] = {{d->bell.ends[0], POLLIN, 0},
+                                                   {d->listener.descriptor, POLLIN, 0}};
+    while (!d->is_closing) {
+        nfds_t n_watched = 2;
+        double sleep_seconds = INFINITY;
+        pthread_mutex_lock(&d->mutex);
+        bool is_stuck = watched[1].revents && !door_accept(d); // as when descriptors run out
+        for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++) {
+            sleep_seconds = fmin(sleep_seconds, door_attend(d, c));
+            if (c->state == CALLER_GREETING || c->state == CALLER_PROVING)
+                watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
+        }
+        if (!d->listener.is_open && d->callers->state == CALLER_ABSENT) door_close(d);
+        pthread_mutex_unlock(&d->mutex);
+        if (is_stuck) poll(watched, 1, thread_milliseconds(DOOR_PROBE_SECONDS));
+        poll(watched, n_watched, thread_milliseconds(sleep_seconds));
+    }
+    pthread_mutex_lock(&d->mutex);
+    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
+        if (c->state != CALLER_ABSENT) door_evict(c);
+    pthread_cond_signal(&d->changed);
+    pthread_mutex_unlock(&d->mutex);
+    return NULL;
+}
+
+bool door_start(door *d, infer_error *err) { return thread_start(&d->thread, door_main, d, err); }
+
+caller *door_next(door *d) {
+    caller *next = NULL;
+    pthread_mutex_lock(&d->mutex);
+    while (!next && !d->is_closing) {
+        for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
+            if (c->state == CALLER_ADMITTED) next = c;
+        if (!next) pthread_cond_wait(&d->changed, &d->mutex);
+    }
+    if (next) next->state = CALLER_SERVED;
+    pthread_mutex_unlock(&d->mutex);
+    if (!next) pthread_join(d->thread, NULL);
+    return next;
+}
+
+caller *door_claim(door *d, uint64_t meeting, int rank_index) {
+    caller *found = NULL;
+    pthread_mutex_lock(&d->mutex);
+    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
+        if (c->state == CALLER_WAITING && c->handshake.head.caller == meeting &&
+            c->handshake.head.rank == rank_index)
+            found = c;
+    if (found) found->state = CALLER_SERVED;
+    pthread_mutex_unlock(&d->mutex);
+    return found;
+}
+
+void door_dismiss(door *d, caller *c) {
+    pthread_mutex_lock(&d->mutex);
+    door_drop(c);
+    pthread_mutex_unlock(&d->mutex);
+}
+
+void door_close(door *d) {
+    d->is_closing = true;
+    bell_ring(&d->bell);
+}
+
+#undef DOOR_HANDSHAKE_SECONDS
+#undef DOOR_WAITING_SECONDS
+#undef DOOR_PROBE_SECONDS
+
+// ==== src/cluster/mesh.c
+// mesh.c: see mesh.h.
+
+enum { MESH_NAP_MICROSECONDS = 500 }; // on one link, while another may be ready
+
+// One link's part in a swap.
+typedef struct mesh_leg {
+    channel *channel;
+    channel_letter letter;
+    mesh_message *in;
+    size_t n_received;
+    int events; // that it still waits for
+} mesh_leg;
+
+static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
+    mesh_message *in = leg->in;
+    if (in->size == 0) {
+        frame f;
+        arrival a = channel_await(leg->channel, &f, 0, err);
+        if (a != ARRIVAL_HERE) return a == ARRIVAL_PENDING;
+        if (f.type != FRAME_SUM || (f.size != most && f.size != sizeof *in->sum))
+            return protocol_unexpected(f, err);
+        in->size = f.size;
+    }
+    ptrdiff_t n = channel_receive(leg->channel, (char *)in->sum + leg->n_received,
+                                  in->size - leg->n_received, 0, err);
+    if (n < 0) return false;
+    leg->n_received += (size_t)n;
+    if (leg->n_received == in->size) leg->events &= ~INFER_CAN_RECEIVE;
+    return true;
+}
+
+// A side that has left may have said why, behind its own part of this swap.
+static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
+    infer_error cause = {0};
+    frame f;
+    if (!(leg->events & INFER_CAN_RECEIVE) || mesh_receive(leg, most, &cause))
+        if (!(leg->events & INFER_CAN_RECEIVE)) channel_await(leg->channel, &f, 0, &cause);
+    if (cause.code && err) *err = cause;
+}
+
+static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
+    channel *c = leg->channel;
+    if (!channel_push(c, &leg->letter, err)) {
+        mesh_find_cause(leg, most, err);
+        return false;
+    }
+    if (leg->letter.n_left > 0) // a full stream is no fault while the other side is heard from
+        return leg->events & INFER_CAN_RECEIVE ||
+               channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
+    channel_end_letter(c, &leg->letter);
+    leg->events &= ~INFER_CAN_SEND;
+    return true;
+}
+
+// Returns the rank whose link failed, or -1 once all are done.
+static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer_error *err) {
+    double spin_until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0;
+    for (int turn = 0;; turn++) {
+        mesh_leg *waiting[SHARD_MAX_RANKS];
+        int n_waiting = 0;
+        for (int i = 0; i < n_ranks; i++)
+            if (legs[i].events & INFER_CAN_SEND && !mesh_send(&legs[i], most, err)) return i;
+        for (int i = 0; i < n_ranks; i++) {
+            if (legs[i].events & INFER_CAN_RECEIVE && !mesh_receive(&legs[i], most, err)) return i;
+            if (legs[i].events) waiting[n_waiting++] = &legs[i];
+        }
+        if (n_waiting == 0) return -1;
+        if (channel_spin(&spin_until, thread_seconds())) continue;
+        const mesh_leg *leg = waiting[turn % n_waiting];
+        transport *t = leg->channel->transport;
+        t->wait(t, leg->events,
+                n_waiting > 1 ? 1e-6 * MESH_NAP_MICROSECONDS
+                              : leg->channel->timeout / CHANNEL_BEATS);
+    }
+}
+
+bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
+               infer_error *err) {
+    const infer_bytes own = {messages[m->own].sum, messages[m->own].size};
+    mesh_leg legs[SHARD_MAX_RANKS] = {{0}};
+    double now = thread_seconds();
+    for (int i = 0; i < m->n_ranks; i++) {
+        if (i == m->own) continue;
+        legs[i] = (mesh_leg){m->links[i], .in = &messages[i],
+                             .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
+        messages[i].size = 0;
+        m->links[i]->heard_at = now; // nobody listens between swaps
+        channel_begin_letter(m->links[i], &legs[i].letter, FRAME_SUM, &own, 1);
+    }
+    int failed = mesh_move(legs, m->n_ranks, most, spins, err);
+    for (int i = 0; i < m->n_ranks; i++)
+        if (legs[i].events & INFER_CAN_SEND) channel_end_letter(m->links[i], &legs[i].letter);
+    return failed < 0 || mesh_blame(m, failed);
+}
+
+// ==== src/cluster/notes.c
+// notes.c: see notes.h.
+
+// ==== src/cluster/notes.h
+// notes.h: small facts that a worker remembers about a model from one start to the next. They are
+// entries of its weight cache, and the latest are in its memory too, for a worker with no cache.
+#ifndef INFER_NOTES_H
+#define INFER_NOTES_H
+
+
+// ==== src/cluster/weight_cache.h
+// weight_cache.h: a worker's folder of weights, with a file for each tensor. An entry is its bytes, then a
+// trailer with a version, a checksum and the revision of the head's files that it agrees with. It
+// appears whole or not at all, and is checked on each use.
+#ifndef INFER_WEIGHT_CACHE_H
+#define INFER_WEIGHT_CACHE_H
+
+
+enum { CACHE_PIECE = 1 << 20 };
+
+// The entries of one model, numbered from 0.
+typedef struct cache {
+    const char *folder;
+    uint64_t stamp, limit;
+    const bool *wanted; // of the first n_wanted entries: which are in use
+    int n_wanted;
+    uint64_t revision; // of the head's files
+} cache;
+
+// What an entry says of itself.
+typedef struct cache_receipt {
+    uint64_t checksum;
+    bool is_current; // it is known to agree with this revision
+} cache_receipt;
+
+typedef struct cache_writer {
+    store_writer store;
+    uint64_t checksum, revision;
+} cache_writer;
+
+// Makes the folder and its parents, and fails if it cannot be written to.
+INFER_PRIVATE bool cache_prepare(const char *folder, infer_error *err);
+
+// Brings the folder under its limit, which may have been lowered.
+INFER_PRIVATE void cache_trim(const cache *c);
+
+// Opens an entry if it is there and sound. `scratch` holds CACHE_PIECE bytes.
+INFER_PRIVATE bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
+                              cache_receipt *receipt);
+
+// An entry's checksum starts from this, so one under another's name fails it.
+INFER_INLINE uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
+
+// Chains a checksum over a range of a file, piece by piece.
+INFER_PRIVATE bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset,
+                                         uint64_t size, uint8_t *scratch, infer_error *err);
+
+// Notes that an entry agrees with this revision. If that fails, it is compared again next time.
+INFER_PRIVATE void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum);
+
+// False if there is no room, even without the entries that are not wanted. Other failures are
+// sticky until cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces but the
+// last must be CACHE_PIECE bytes.
+INFER_PRIVATE bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w);
+INFER_PRIVATE void cache_append(cache_writer *w, const void *piece, size_t size);
+INFER_PRIVATE bool cache_finish(cache_writer *w, file *f, infer_error *err);
+
+#endif
+
+typedef enum note_kind {
+    NOTE_LAYERS,   // the last automatic division of the layers, as a wire_load
+    NOTE_CHOICE,   // between a layer split and a tensor split, as a wire_choice
+    NOTE_OWN_COPY, // the revisions of its own file and the head's, which were found to agree
+} note_kind;
+
+enum { NOTES_MAX_BYTES = 72, NOTES_IN_MEMORY = 32 };
+
+// It starts zeroed.
+typedef struct note_memory {
+    struct note {
+        uint64_t stamp;
+        int index;
+        uint8_t bytes[NOTES_MAX_BYTES];
+    } notes[NOTES_IN_MEMORY];
+    int next; // the one to overwrite
+} note_memory;
+
+typedef struct notebook {
+    const cache *cache;  // of the model; its folder may be NULL
+    note_memory *memory; // or NULL
+    uint64_t place;      // of the worker in the head's list
+} notebook;
+
+// Gives zeros if there is no such note.
+INFER_PRIVATE void notes_read(const notebook *n, note_kind kind, void *to, size_t size);
+INFER_PRIVATE void notes_write(const notebook *n, note_kind kind, const void *from, size_t size);
+
+#endif
+
+// Past any tensor's number. Workers that share a folder have different places.
+static int notes_index(const notebook *n, note_kind kind) {
+    return 99990 - 10 * (int)kind + (int)(n->place % 10);
+}
+
+static struct note *notes_find(const notebook *n, int index) {
+    for (int i = 0; n->memory && i < NOTES_IN_MEMORY; i++) {
+        struct note *note = &n->memory->notes[i];
+        if (note->stamp == n->cache->stamp && note->index == index) return note;
+    }
+    return NULL;
+}
+
+void notes_read(const notebook *n, note_kind kind, void *to, size_t size) {
+    const int index = notes_index(n, kind);
+    const struct note *in_memory = notes_find(n, index);
+    uint8_t bytes[NOTES_MAX_BYTES];
+    cache_receipt receipt;
+    file f = {0};
+    if (n->cache->folder && cache_open(n->cache, index, size, bytes, &f, &receipt))
+        memcpy(to, bytes, size);
+    else if (in_memory)
+        memcpy(to, in_memory->bytes, size);
+    else
+        memset(to, 0, size);
+    file_close(&f);
+}
+
+void notes_write(const notebook *n, note_kind kind, const void *from, size_t size) {
+    const int index = notes_index(n, kind);
+    if (n->memory) {
+        struct note *note = notes_find(n, index);
+        if (!note) {
+            note = &n->memory->notes[n->memory->next];
+            n->memory->next = (n->memory->next + 1) % NOTES_IN_MEMORY;
+        }
+        *note = (struct note){.stamp = n->cache->stamp, .index = index};
+        memcpy(note->bytes, from, size);
+    }
+    cache_writer writer;
+    file f;
+    if (!n->cache->folder || !cache_begin(n->cache, index, size, &writer)) return;
+    cache_append(&writer, from, size);
+    if (cache_finish(&writer, &f, NULL)) file_close(&f);
+}
+
+// ==== src/cluster/protocol.c
+// protocol.c: which frames are well formed, and the proof of the key.
+
+
+#define PROTOCOL_EXACTLY(type) sizeof(type), sizeof(type)
+
+// The receiver of a step, of rows, state, sums or logits knows their size exactly, and checks it
+// before reading them.
+static const struct {
+    char name[12];
+    uint32_t min, max;
+} protocol_frames[N_FRAME_TYPES] = {
+    {"HEARTBEAT", 0, 0},
+    {"HELLO", 2 * sizeof(uint32_t), PROTOCOL_MAX_HELLO},
+    {"PROOF", SHA256_BYTES, SHA256_BYTES},
+    {"ERROR", sizeof(uint32_t), sizeof(infer_error) - 1},
+    {"DONE", 0, 0},
+    {"PING", 0, PROTOCOL_CHUNK},
+    {"MODEL", sizeof(wire_model), sizeof(wire_model) + OUTLINE_MAX_BYTES},
+    {"OFFER", PROTOCOL_EXACTLY(wire_offer)},
+    {"LOAD", PROTOCOL_EXACTLY(wire_load)},
+    {"WANT", PROTOCOL_EXACTLY(uint32_t)},
+    {"WEIGHTS", 1, PROTOCOL_CHUNK},
+    {"PROGRESS", PROTOCOL_EXACTLY(wire_progress)},
+    {"OPEN", PROTOCOL_EXACTLY(wire_open)},
+    {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
+    {"STEP", sizeof(wire_step) + sizeof(step_span), UINT32_MAX},
+    {"ROWS", 0, UINT32_MAX},
+    {"PARCEL", PROTOCOL_EXACTLY(parcel)},
+    {"STATE", 1, UINT32_MAX},
+    {"TRIAL", PROTOCOL_EXACTLY(wire_trial)},
+    {"TIMES", PROTOCOL_EXACTLY(wire_times)},
+    {"MEET", PROTOCOL_EXACTLY(wire_meet)},
+    {"SUM", sizeof(wire_sum), UINT32_MAX},
+    {"LOGITS", sizeof(float), UINT32_MAX},
+    {"CHECK", PROTOCOL_EXACTLY(wire_check)},
+    {"CHECKSUM", PROTOCOL_EXACTLY(uint64_t)},
+    {"CHOICE", PROTOCOL_EXACTLY(wire_choice)},
+};
+
+#undef PROTOCOL_EXACTLY
+
+size_t protocol_state_bytes(const plan *p, const bool *blocks) {
+    const parcel page = {.kind = PARCEL_PAGE, .end = PROTOCOL_MAX_PAGE};
+    const parcel snapshot = {.kind = PARCEL_LIVE,
+                             .end = p->net->window - 1 + attention_window_slack(0)};
+    size_t most = 0;
+    for (block_range one = {0, 1}; one.first < p->net->n_blocks; one.first = one.end++)
+        if (blocks[one.first])
+            most = max_u64(most,
+                           max_u64(parcel_bytes(&page, p, one), parcel_bytes(&snapshot, p, one)));
+    return most;
+}
+
+bool protocol_check(frame f, infer_error *err) {
+    if (f.type >= N_FRAME_TYPES)
+        return FAIL(err, INFER_ERROR_NETWORK, "it does not speak infer's protocol");
+    return (f.size >= protocol_frames[f.type].min && f.size <= protocol_frames[f.type].max) ||
+           protocol_unexpected(f, err);
+}
+
+bool protocol_unexpected(frame f, infer_error *err) {
+    return FAIL(err, INFER_ERROR_NETWORK,
+                "it broke the protocol with a %s frame of %" PRIu32 " bytes",
+                protocol_frames[f.type].name, f.size);
+}
+
+bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err) {
+    *hello = (wire_hello){PROTOCOL_MAGIC, PROTOCOL_VERSION, .has_key = *key != 0};
+    return machine_random(hello->nonce, sizeof hello->nonce, err);
+}
+
+bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size, infer_error *err) {
+    *hello = (wire_hello){0};
+    memcpy(hello, payload, min_u64(size, sizeof *hello));
+    if (hello->magic != PROTOCOL_MAGIC)
+        return FAIL(err, INFER_ERROR_NETWORK, "it does not speak infer's protocol");
+    if (hello->version != PROTOCOL_VERSION)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "it speaks protocol version %" PRIu32 ", and this machine version %d; "
+                    "run the same release on both",
+                    hello->version, PROTOCOL_VERSION);
+    return size == sizeof *hello || protocol_unexpected((frame){(uint32_t)size, FRAME_HELLO}, err);
+}
+
+// The side is signed too, so that a proof cannot be sent back as the answer.
+void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
+                    bool by_worker) {
+    char message[1 + sizeof *h] = {by_worker ? 'W' : 'H'};
+    memcpy(message + 1, h, sizeof *h);
+    hash_hmac(proof, text_of(key), (text){message, sizeof message});
+}
+
+bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
+                     bool by_worker, infer_error *err) {
+    uint8_t expected[SHA256_BYTES];
+    volatile uint8_t difference = 0; // no early exit, whose time would tell how much was right
+    protocol_prove(expected, h, key, by_worker);
+    for (int i = 0; i < SHA256_BYTES; i++) difference |= proof[i] ^ expected[i];
+    return difference == 0 ||
+           FAIL(err, INFER_ERROR_AUTHENTICATION, "the two machines have different keys");
+}
+
+// ==== src/cluster/remote.c
+// remote.c: sessions, steps and parcels on a worker. Steps are sent without waiting for earlier
+// ones, and whichever thread holds the lock takes the answers as they come.
+
+#include <stddef.h>
+
+static bool remote_take_frame(remote *r, frame f, infer_error *err) {
+    channel *c = &r->channel;
+    struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
+    bool is_due = r->n_answered < r->n_submitted;
+    if (f.type == FRAME_STATE && is_due && f.size <= oldest->n_state_bytes) {
+        oldest->n_state_bytes -= f.size;
+        oldest->state += f.size;
+        return channel_read(c, oldest->state - f.size, f.size, err);
+    }
+    if (f.type == FRAME_ROWS && is_due && f.size == oldest->size && oldest->n_state_bytes == 0) {
+        r->n_answered++;
+        return channel_read(c, oldest->rows, f.size, err);
+    }
+    if (f.type == FRAME_DONE && r->is_answer_due) {
+        r->is_answer_due = r->is_loading = false;
+        return true;
+    }
+    if (f.type == FRAME_TIMES && r->is_timing) {
+        r->is_timing = false;
+        return channel_read(c, &r->times, f.size, err);
+    }
+    if (f.type == FRAME_PROGRESS && r->is_loading)
+        return channel_read(c, &r->progress, f.size, err);
+    if ((f.type != FRAME_WANT && f.type != FRAME_CHECK) || !r->is_loading || r->wanted >= 0)
+        return protocol_unexpected(f, err);
+    wire_check asked = {0}; // a WANT is the low half of its index
+    if (!channel_read(c, &asked, f.size, err)) return false;
+    int n_known = r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0);
+    if (asked.index >= (uint64_t)n_known) return protocol_unexpected(f, err);
+    r->wanted = (int64_t)asked.index;
+    r->wants_checksum = f.type == FRAME_CHECK;
+    r->checksum = asked.seed;
+    return true;
+}
+
+bool remote_take(remote *r, double seconds) {
+    frame f;
+    arrival a = channel_await(&r->channel, &f, seconds, &r->fault);
+    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_take_frame(r, f, &r->fault));
+}
+
+bool remote_drain(channel *c, infer_error *err) {
+    remote *r = (remote *)((char *)c - offsetof(remote, channel));
+    frame f;
+    arrival a = ARRIVAL_HERE;
+    while (a == ARRIVAL_HERE && (a = channel_await(c, &f, 0, err)) == ARRIVAL_HERE)
+        if (!remote_take_frame(r, f, err)) a = ARRIVAL_FAILED;
+    return a != ARRIVAL_FAILED;
+}
+
+bool remote_lock(remote *r) {
+    pthread_mutex_lock(&r->lock);
+    return r->fault.code == INFER_OK;
+}
+
+bool remote_unlock(remote *r, bool ok, infer_error *err) {
+    if (!ok) {
+        if (r->channel.transport) {
+            r->device.has_hung_up = thread_seconds() - r->channel.heard_at < r->channel.timeout;
+            if (r->given) r->given->cut(r->given);
+            channel_close(&r->channel);
+        }
+        r->channel.transport = NULL;
+        tcp_close(&r->socket);
+        error_set(err, r->fault.code, "worker %s: %s", r->address, r->fault.message);
+    }
+    pthread_mutex_unlock(&r->lock);
+    return ok;
+}
+
+bool remote_check(remote *r, infer_error *err) {
+    bool ok = remote_lock(r) && (r->is_lent || remote_drain(&r->channel, &r->fault));
+    if (ok) channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS / 2);
+    return remote_unlock(r, ok, err);
+}
+
+void remote_hang_up(remote *r) {
+    remote_lock(r);
+    remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
+}
+
+channel *remote_lend(remote *r, infer_error *err) {
+    bool ok = r->is_lent = remote_lock(r);
+    if (ok) r->channel.drain = channel_skip_beats;
+    return remote_unlock(r, ok, err) ? &r->channel : NULL;
+}
+
+void remote_return(remote *r, const infer_error *fault, infer_error *err) {
+    remote_lock(r);
+    r->is_lent = false;
+    r->channel.drain = remote_drain;
+    if (fault) r->fault = *fault;
+    remote_unlock(r, !fault, err);
+}
+
+static void *remote_keep(void *argument) {
+    remote *r = argument;
+    while (!bell_await(&r->bell, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
+    return NULL;
+}
+
+bool remote_ask(remote *r, frame_type type, const void *payload, size_t size) {
+    r->is_answer_due = true;
+    bool ok = channel_send(&r->channel, type, payload, size, &r->fault);
+    while (ok && r->is_answer_due) ok = remote_take(r, INFINITY);
+    return ok;
+}
+
+static bool remote_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    remote *r = (remote *)d;
+    wire_open open = {session, n_ctx};
+    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_OPEN, &open, sizeof open), err);
+}
+
+static void remote_close_session(device *d, int session) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) &&
+              channel_send(&r->channel, FRAME_CLOSE, &session, sizeof session, &r->fault);
+    remote_unlock(r, ok, NULL);
+}
+
+bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes, infer_error *err) {
+    const wire_step head = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
+    const infer_bytes pieces[] = {{&head, sizeof head},
+                                  {s->spans, head.n_spans * sizeof *s->spans},
+                                  {s->residual, n_residual_bytes}};
+    return channel_send_pieces(c, FRAME_STEP, pieces, COUNT_OF(pieces), err);
+}
+
+// The answer replaces the step's rows. It cannot come before they have all been sent.
+static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    remote *r = (remote *)d;
+    const plan *p = r->config->plan;
+    bool ok = remote_lock(r) &&
+              remote_send_step(&r->channel, s, step_residual_bytes(s, p, blocks.first), &r->fault);
+    if (ok)
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
+            (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
+    return remote_unlock(r, ok, err);
+}
+
+// State travels block by block, so that the worker needs little room for it.
+static bool remote_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                         infer_error *err) {
+    remote *r = (remote *)d;
+    const plan *p = r->config->plan;
+    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_PARCEL, x, sizeof *x, &r->fault);
+    for (int i = blocks.first; ok && x->is_inward && i < blocks.end; i++) {
+        size_t size = parcel_bytes(x, p, (block_range){i, i + 1});
+        ok = size == 0 || channel_send(&r->channel, FRAME_STATE, bytes, size, &r->fault);
+        bytes += size;
+    }
+    if (ok)
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
+            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : parcel_bytes(x, p, blocks)};
+    return remote_unlock(r, ok, err);
+}
+
+static arrival remote_collect(device *d, bool wait, infer_error *err) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) && (wait || remote_drain(&r->channel, &r->fault));
+    while (ok && wait && r->n_collected == r->n_answered) ok = remote_take(r, INFINITY);
+    bool is_here = r->n_collected < r->n_answered;
+    r->n_collected += is_here;
+    return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
+}
+
+static void remote_abandon(device *d) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r);
+    for (uint64_t i = r->n_answered; i < r->n_submitted; i++)
+        while (ok && r->steps[i % DEVICE_MAX_STEPS].n_state_bytes > 0)
+            ok = remote_take(r, INFINITY);
+    remote_unlock(r, ok, NULL);
+}
+
+static bool remote_revive(device *d, const monitor *m, infer_error *err) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
+    while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
+    r->n_collected = r->n_answered;
+    if (remote_unlock(r, ok, NULL)) return true;
+    return remote_reconnect(r, err) && remote_reload(&r, 1, m, err);
+}
+
+static void remote_free(device *d) {
+    remote *r = (remote *)d;
+    bell_ring(&r->bell);
+    pthread_join(r->keeper, NULL);
+    remote_hang_up(r);
+    bell_close(&r->bell);
+    pthread_mutex_destroy(&r->lock);
+}
+
+remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
+    remote *r = arena_alloc(a, 1, sizeof *r, err);
+    if (!r) return NULL;
+    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
+                             remote_collect, remote_revive, .abandon = remote_abandon,
+                             .free = remote_free},
+                  .config = config,
+                  .address = address,
+                  .lock = PTHREAD_MUTEX_INITIALIZER};
+    remote_hang_up(r);
+    if (machine_random(&r->caller, sizeof r->caller, err) && bell_open(&r->bell, err) &&
+        thread_start(&r->keeper, remote_keep, r, err))
+        return r;
+    bell_close(&r->bell);
+    return NULL;
+}
+
+// ==== src/cluster/remote_start.c
+// remote_start.c: takes a worker from an address to a device with its weights loaded.
+
+enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 16 };
+
+// The hooks are polled this often while a worker loads.
+#define REMOTE_REPORT_SECONDS 0.1
+
+static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error *err) {
+    if (h->worker.has_key && !h->head.has_key)
+        return FAIL(err, INFER_ERROR_AUTHENTICATION, "it needs a key, and none is set here");
+    if (h->worker.has_key || (!h->head.has_key && is_loopback)) return true;
+    return FAIL(err, INFER_ERROR_AUTHENTICATION, "it has no key, %s",
+                h->head.has_key ? "but one is set here; start it with the same one"
+                                : "which only loopback allows");
+}
+
+bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id, int rank_index,
+                        bool is_loopback, infer_error *err) {
+    handshake h;
+    uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
+    frame f;
+    if (!protocol_make_hello(&h.head, key, err)) return false;
+    h.head.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
+    h.head.caller = caller_id;
+    h.head.rank = (uint16_t)rank_index;
+    if (!channel_send(c, FRAME_HELLO, &h.head, sizeof h.head, err) ||
+        channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE)
+        return false;
+    if (f.type != FRAME_HELLO) return protocol_unexpected(f, err);
+    if (!channel_read(c, payload, f.size, err) ||
+        !protocol_read_hello(&h.worker, payload, f.size, err) ||
+        !remote_check_keys(&h, is_loopback, err))
+        return false;
+    protocol_prove(proof, &h, key, false);
+    return channel_send(c, FRAME_PROOF, proof, sizeof proof, err) &&
+           channel_expect(c, FRAME_PROOF, proof, sizeof proof, err) &&
+           protocol_verify(proof, &h, key, true, err);
+}
+
+// The quickest of a few, or 0 on failure.
+static double remote_ping(remote *r, size_t size) {
+    double best = INFINITY;
+    memset(r->config->scratch, 0, size);
+    for (int i = 0; i < REMOTE_PINGS; i++) {
+        double began = thread_seconds();
+        if (!remote_ask(r, FRAME_PING, r->config->scratch, size)) return 0;
+        best = fmin(best, fmax(thread_seconds() - began, 1e-9));
+    }
+    return best;
+}
+
+// Keeps the best figures of `n_rounds`, or of as many as a second allows.
+static bool remote_measure(remote *r, int n_rounds) {
+    size_t size = REMOTE_PING_BYTES / (size_t)r->config->n_workers;
+    double empty = INFINITY, loaded = INFINITY, deadline = thread_seconds() + 1;
+    for (int i = 0; i < n_rounds && loaded > 0 && (i == 0 || thread_seconds() < deadline); i++) {
+        empty = fmin(empty, remote_ping(r, 0));
+        loaded = empty > 0 ? fmin(loaded, remote_ping(r, size)) : 0;
+    }
+    r->round_trip = empty;
+    r->link_rate = (double)size / fmax(loaded - empty, 1e-6);
+    return loaded > 0;
+}
+
+bool remote_measure_again(remote *r, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_CAREFUL_ROUNDS), err);
+}
+
+bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_CHOICE, &choice, sizeof choice),
+                         err);
+}
+
+static void remote_clean_name(char *name, size_t capacity) {
+    for (name[capacity - 1] = 0; *name; name++)
+        if (*name < ' ' || *name > '~') *name = '?';
+}
+
+static bool remote_describe(remote *r, infer_error *err) {
+    const outline *o = &r->config->outline;
+    wire_model model = {o->fingerprint, r->config->stamp, r->place, r->config->revision};
+    const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
+    if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
+        !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
+        return false;
+    remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
+    remote_clean_name(r->offer.isa, sizeof r->offer.isa);
+    return (r->offer.gpu.own <= r->offer.gpu.room && r->offer.speed > 0 && r->offer.n_threads > 0 &&
+            r->offer.n_threads <= POOL_MAX_THREADS) ||
+           protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
+}
+
+void remote_attach(remote *r, transport *t) {
+    channel_open(&r->channel, t, r->config->timeout);
+    r->channel.drain = remote_drain;
+    r->fault.code = INFER_OK;
+    r->n_submitted = r->n_answered = r->n_collected = 0;
+    r->is_loading = r->is_answer_due = r->is_timing = false;
+    r->device.n_starts++;
+    r->device.has_hung_up = false;
+}
+
+bool remote_introduce(remote *r, transport *t, bool is_loopback) {
+    remote_attach(r, t);
+    return remote_shake_hands(&r->channel, r->config->key, r->caller, 0, is_loopback, &r->fault) &&
+           remote_measure(r, 1);
+}
+
+bool remote_connect(remote *r, infer_error *err) {
+    remote_lock(r);
+    bool ok = r->given ? r->device.n_starts == 0 && remote_introduce(r, r->given, true)
+                       : tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
+                             remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
+    return remote_unlock(r, ok, err);
+}
+
+bool remote_get_offer(remote *r, infer_error *err) {
+    return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
+}
+
+bool remote_begin_trial(remote *r, wire_trial wanted) {
+    r->is_timing = true;
+    return channel_send(&r->channel, FRAME_TRIAL, &wanted, sizeof wanted, &r->fault);
+}
+
+bool remote_finish_trial(remote *r, wire_times *times) {
+    bool ok = true;
+    while (ok && r->is_timing) ok = remote_take(r, INFINITY);
+    const wire_times t = *times = r->times;
+    return ok && ((t.read_rate > 0 && t.speed > 0 && t.hand_off >= 0 && t.block >= 0 &&
+                   isfinite(t.read_rate + t.speed + t.hand_off + t.block)) ||
+                  protocol_unexpected((frame){sizeof t, FRAME_TIMES}, &r->fault));
+}
+
+bool remote_begin_load(remote *r, infer_error *err) {
+    bool ok = remote_lock(r);
+    r->is_loading = r->is_answer_due = true;
+    r->progress = (wire_progress){0, 0};
+    r->wanted = -1;
+    ok = ok && channel_send(&r->channel, FRAME_LOAD, &r->load, sizeof r->load, &r->fault);
+    return remote_unlock(r, ok, err);
+}
+
+// Sends the chunk at `*at` of the wanted tensor, or adds it to the checksum that is wanted. A file
+// that has changed must not reach the cache.
+static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
+    const gguf *g = r->config->plan->net->gguf;
+    const weight *w =
+        r->wanted < g->n_tensors ? NULL : &r->shard->weights[r->wanted - g->n_tensors];
+    const gguf_tensor *t = w ? w->tensor : &g->tensors[r->wanted];
+    const uint64_t total = w ? weight_bytes(w) : t->size;
+    size_t size = (size_t)min_u64(total - *at, PROTOCOL_CHUNK);
+    if (w && !weight_read_bytes(w, r->config->scratch, *at, size, err)) return false;
+    if ((!w && !file_read(t->file, r->config->scratch, t->offset + *at, size, err)) ||
+        (file_has_changed(t->file) &&
+         !FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded"))) {
+        error_prefix(err, t->file->name);
+        return false;
+    }
+    *at = (*at + size) % total;
+    if (*at == 0) r->wanted = -1;
+    if (!r->wants_checksum)
+        return channel_send(&r->channel, FRAME_WEIGHTS, r->config->scratch, size, err);
+    r->checksum = hash_checksum(r->checksum, r->config->scratch, size);
+    channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS);
+    return *at > 0 ||
+           channel_send(&r->channel, FRAME_CHECKSUM, &r->checksum, sizeof r->checksum, err);
+}
+
+bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
+    for (uint64_t at = 0, done = 0;;) {
+        bool ok = remote_lock(r);
+        if (ok && r->is_loading)
+            ok = r->wanted >= 0 ? remote_send_chunk(r, &at, &r->fault)
+                                : remote_take(r, REMOTE_REPORT_SECONDS);
+        bool is_loading = r->is_loading;
+        uint64_t total = max_u64(r->progress.total, 1);
+        done = is_loading ? min_u64(max_u64(done, r->progress.done + (r->wants_checksum ? 0 : at)),
+                                    total - 1)
+                          : total;
+        if (!remote_unlock(r, ok, err)) return false;
+        if (r->config->progress) r->config->progress(r->config->log->user, r->address, done, total);
+        if (!monitor_report(&(monitor){m->user, NULL, m->cancel}, done, total, err)) break;
+        if (!is_loading) return true;
+    }
+    remote_hang_up(r);
+    return false;
+}
+
+bool remote_reconnect(remote *r, infer_error *err) {
+    bool had_gpu = r->offer.gpu.room > 0;
+    if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
+    if (had_gpu && r->offer.gpu.room == 0)
+        log_line(r->config->log, INFER_LOG_WARNING, "worker %s no longer has a GPU", r->address);
+    return true;
+}
+
+bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err) {
+    bool ok = true;
+    for (int i = 0; ok && i < n; i++) {
+        log_line(remotes[i]->config->log, INFER_LOG_NOTICE,
+                 "worker %s is back; it will load its part, and each history is evaluated again",
+                 remotes[i]->address);
+        ok = remote_begin_load(remotes[i], err);
+    }
+    for (int i = 0; ok && i < n; i++) ok = remote_finish_load(remotes[i], m, err);
+    if (ok) return true;
+    // The parts fitted before, so a shortage of memory may pass: let the caller try again.
+    if (err && err->code == INFER_ERROR_MEMORY) err->code = INFER_ERROR_NETWORK;
+    return false;
+}
+
+#undef REMOTE_REPORT_SECONDS
+
+// ==== src/cluster/tp_group.c
+// tp_group.c: all the ranks of a tensor split, as one device of the first machine. No rank can go on
+// without the others, so any failure ends every connection, and revive makes them all again.
+
+typedef struct team {
+    device device;
+    infer_model *model;
+    runner runner;
+    uint8_t *state; // one rank's part of one block of a parcel
+} team;
+
+static remote *team_worker(const infer_model *m, int index) {
+    return (remote *)m->nodes[index].device;
+}
+
+// The later ranks call the earlier, which then find them waiting.
+bool team_meet(const infer_model *m, infer_error *err) {
+    wire_meet meet = {.n_ranks = (uint32_t)m->info.n_nodes};
+    if (!machine_random(&meet.meeting, sizeof meet.meeting, err)) return false;
+    for (int i = 1; i < m->info.n_nodes; i++)
+        snprintf(meet.addresses[i - 1], TCP_NAME_BYTES, "%s", m->nodes[i].info.address);
+    for (int i = m->info.n_nodes - 1; i > 0; i--) {
+        remote *r = team_worker(m, i);
+        meet.rank = (uint32_t)i;
+        if (!remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_MEET, &meet, sizeof meet), err))
+            return false;
+    }
+    return true;
+}
+
+// ---- Borrowing the workers' channels
+
+// Returns them. After a `fault` all are hung up, and it is reported with the culprit's name.
+static bool team_release(team *t, const infer_error *fault, infer_error *err) {
+    mesh *links = &t->runner.mesh;
+    if (fault && err) *err = *fault;
+    t->device.has_hung_up = false;
+    for (int i = 1; i < links->n_ranks; i++) {
+        remote *r = team_worker(t->model, i);
+        bool is_culprit = fault && i == links->culprit;
+        if (links->links[i]) remote_return(r, is_culprit ? fault : NULL, err);
+        links->links[i] = NULL;
+        if (is_culprit) t->device.has_hung_up = r->device.has_hung_up;
+        if (fault) remote_hang_up(r);
+    }
+    return !fault;
+}
+
+static bool team_borrow(team *t, infer_error *err) {
+    mesh *links = &t->runner.mesh;
+    links->culprit = -1;
+    for (int i = 1; i < links->n_ranks; i++)
+        if (!(links->links[i] = remote_lend(team_worker(t->model, i), err)))
+            return mesh_blame(links, i);
+    return true;
+}
+
+// ---- Steps
+
+static bool team_take_logits(runner *r, const step *s, int from, float *all, infer_error *err) {
+    const int n_vocab = r->whole->net->n_vocab, n_ranks = r->mesh.n_ranks;
+    const int first = shard_first_token(n_vocab, from, n_ranks);
+    const int n = shard_first_token(n_vocab, from + 1, n_ranks) - first,
+              k = runner_candidates(s, n);
+    channel *c = r->mesh.links[from];
+    float *logits = all ? all + first : r->logits;
+    c->spin_until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS;
+    if (k == 0) return channel_expect(c, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
+    const frame f = {(uint32_t)((size_t)k * sizeof *r->candidates), FRAME_LOGITS};
+    for (int i = 0; i < n; i++) logits[i] = -INFINITY;
+    if (!channel_expect(c, FRAME_LOGITS, r->candidates, f.size, err)) return false;
+    for (const sum_candidate *x = r->candidates; x < r->candidates + k; x++) {
+        if (x->token >= (uint32_t)n) return protocol_unexpected(f, err);
+        logits[x->token] = x->logit;
+    }
+    return true;
+}
+
+static bool team_embed(const runner *r, const step *s, infer_error *err) {
+    step own = *s;
+    own.residual = r->rows;
+    return r->device->submit(r->device, &own, (block_range){0, 1}, err);
+}
+
+static bool team_step(runner *r, const step *s, infer_error *err) {
+    mesh *links = &r->mesh;
+    step sent = *s;
+    sent.residual = r->rows;
+    if (!team_embed(r, s, err)) return false;
+    for (int i = 1; i < links->n_ranks; i++)
+        if (!remote_send_step(links->links[i], &sent, step_residual_bytes(s, r->plan, 1), err))
+            return mesh_blame(links, i);
+    if (!runner_run_layers(r, s, err)) return false;
+    for (int first = 0, n; first < s->n_outputs; first += n) {
+        n = min_int(s->n_outputs - first, RUNNER_HEAD_ROWS);
+        if (!runner_run_head(r, s, first, n, s->logits + first, s->hidden + first, err))
+            return false;
+        for (int row = first; row < first + n; row++)
+            for (int i = 1; i < links->n_ranks; i++)
+                if (!team_take_logits(r, s, i, s->logits[row], err)) return mesh_blame(links, i);
+    }
+    return true;
+}
+
+// It runs all the blocks, or for a drafter only the embedding.
+static bool team_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    team *t = (team *)d;
+    runner *r = &t->runner;
+    infer_error fault;
+    if (blocks.end > 1)
+        return team_release(t, team_borrow(t, &fault) && team_step(r, s, &fault) ? NULL : &fault,
+                            err);
+    if (!team_embed(r, s, err)) return false;
+    for (size_t row = 0; row < (size_t)s->n_rows; row++)
+        memcpy(s->residual + row * (size_t)r->whole->carried,
+               r->rows + row * (size_t)r->plan->carried,
+               (size_t)r->plan->net->width * sizeof(float));
+    return true;
+}
+
+// ---- Parcels, which are put together head by head, so that they are the same as one machine's
+
+static bool team_carry_part(team *t, const parcel *x, int index, block_range one, uint8_t *whole,
+                            infer_error *err) {
+    const node_shard *part = t->model->nodes[index].shard;
+    const size_t size = part->owned[one.first] ? parcel_bytes(x, &part->plan, one) : 0;
+    if (size == 0) return true;
+    const residual_block *b = &part->net.blocks[one.first];
+    device *own = t->runner.device;
+    channel *c = t->runner.mesh.links[index];
+    if (x->is_inward) shard_move_state(b, t->state, size, whole, true);
+    if (!(index == 0     ? own->carry(own, x, t->state, one, err)
+          : x->is_inward ? channel_send(c, FRAME_STATE, t->state, size, err)
+                         : channel_expect(c, FRAME_STATE, t->state, size, err)))
+        return mesh_blame(&t->runner.mesh, index);
+    if (!x->is_inward) shard_move_state(b, t->state, size, whole, false);
+    return true;
+}
+
+static bool team_carry_all(team *t, const parcel *x, uint8_t *bytes, block_range blocks,
+                           infer_error *err) {
+    mesh *links = &t->runner.mesh;
+    for (int i = 1; i < links->n_ranks; i++)
+        if (!channel_send(links->links[i], FRAME_PARCEL, x, sizeof *x, err))
+            return mesh_blame(links, i);
+    for (block_range one = {blocks.first, blocks.first + 1}; one.first < blocks.end;
+         one.first = one.end++) {
+        for (int i = 0; i < links->n_ranks; i++)
+            if (!team_carry_part(t, x, i, one, bytes, err)) return false;
+        bytes += parcel_bytes(x, t->runner.whole, one);
+    }
+    for (int i = 1; i < links->n_ranks; i++)
+        if (!channel_expect(links->links[i], FRAME_ROWS, NULL, 0, err)) return mesh_blame(links, i);
+    return true;
+}
+
+static bool team_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                       infer_error *err) {
+    team *t = (team *)d;
+    infer_error fault;
+    bool ok = team_borrow(t, &fault) && team_carry_all(t, x, bytes, blocks, &fault);
+    return team_release(t, ok ? NULL : &fault, err);
+}
+
+// ---- Sessions, and starting again
+
+static void team_close_session(device *d, int session) {
+    const infer_model *m = ((team *)d)->model;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        n->device->close_session(n->device, session);
+}
+
+static bool team_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    const infer_model *m = ((team *)d)->model;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        if (!n->device->open_session(n->device, session, n_ctx, err)) return false;
+    return true;
+}
+
+bool team_reconnect(const infer_model *m, infer_error *err) {
+    for (int i = 1; i < m->info.n_nodes; i++) remote_hang_up(team_worker(m, i));
+    for (int i = 1; i < m->info.n_nodes; i++)
+        if (!remote_reconnect(team_worker(m, i), err)) return false;
+    return true;
+}
+
+// A worker may have come back with other flags.
+static bool team_restart(const infer_model *m, const monitor *hooks, infer_error *err) {
+    remote *workers[SHARD_MAX_RANKS - 1];
+    bool ok = team_reconnect(m, err);
+    for (int i = 1; i < m->info.n_nodes; i++) {
+        workers[i - 1] = team_worker(m, i);
+        ok = ok && split_check_alike(m, &workers[i - 1]->offer, workers[i - 1]->address, err);
+    }
+    ok = ok && team_meet(m, err) && remote_reload(workers, m->info.n_nodes - 1, hooks, err);
+    for (int i = 1; !ok && i < m->info.n_nodes; i++) remote_hang_up(workers[i - 1]);
+    return ok;
+}
+
+static bool team_revive(device *d, const monitor *hooks, infer_error *err) {
+    const infer_model *m = ((team *)d)->model;
+    device *own = m->nodes[0].device;
+    bool is_whole = true;
+    for (int i = 1; i < m->info.n_nodes; i++) is_whole &= remote_check(team_worker(m, i), NULL);
     bool ok =
-        net && comparison_start(&c, adapter, net, &a, err) && comparison_steps(&c, is_brief, err);
-    for (int i = 0; i < 2; i++)
-        if (c.devices[i]) c.devices[i]->free(c.devices[i]);
+        (!own->revive || own->revive(own, hooks, err)) && (is_whole || team_restart(m, hooks, err));
+    d->n_starts = 0;
+    for (int i = 0; i < m->info.n_nodes; i++) d->n_starts += m->nodes[i].device->n_starts;
+    return ok;
+}
+
+static void team_free(device *d) { runner_stop(&((team *)d)->runner); }
+
+static size_t team_state_bytes(const infer_model *m) {
+    size_t most = 0;
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
+        most = max_u64(most, protocol_state_bytes(&n->shard->plan, n->shard->owned));
+    return most;
+}
+
+uint64_t team_bytes(const infer_model *m) {
+    return sizeof(team) + m->shards.bytes + team_state_bytes(m) +
+           runner_bytes(&m->nodes[0].shard->plan, m->info.n_batch);
+}
+
+device *team_new(infer_model *m, infer_error *err) {
+    const node *own = m->nodes;
+    team *t = arena_alloc(&m->arena, 1, sizeof *t, err);
+    if (!t || !(t->state = arena_reserve(&m->arena, team_state_bytes(m), 1, err))) return NULL;
+    t->device = (device){team_open_session, team_close_session,    team_submit,
+                         team_carry,        .revive = team_revive, .free = team_free};
+    t->model = m;
+    t->runner = (runner){&own->shard->plan, own->shard->owned, own->device,
+                         .mesh = {.n_ranks = m->info.n_nodes}, &m->plan};
+    if (runner_start(&t->runner, m->info.n_batch, &m->arena, err)) return &t->device;
+    runner_stop(&t->runner);
+    return NULL;
+}
+
+// ==== src/cluster/tp_rank.c
+// tp_rank.c: see tp_rank.h.
+
+enum { RUNNER_LANE_ROWS = 32 }; // the fewest that are worth a lane
+
+static size_t runner_floats(const plan *p, int n_rows) {
+    return (size_t)n_rows * (size_t)p->carried;
+}
+
+static size_t runner_message_bytes(const plan *p, int n_rows) {
+    return sizeof(wire_sum) + runner_floats(p, n_rows) / GROUP * sizeof(sum_group);
+}
+
+// ---- Sums
+
+// The values are in the rank's own message, if it has a part in the block.
+static bool runner_swap(runner *r, const runner_lane *lane, int n_rows, size_t size, bool spins,
+                        infer_error *err) {
+    mesh_message *own = &r->messages[r->mesh.own];
+    *own->sum = (wire_sum){(uint32_t)lane->block, (uint32_t)n_rows, lane->routing};
+    own->size = r->owned[lane->block] ? size : sizeof *own->sum;
+    if (!mesh_swap(&r->mesh, r->messages, size, spins, err)) return false;
+    for (int i = 0, first = -1; i < r->mesh.n_ranks; i++) {
+        const mesh_message *m = &r->messages[i];
+        if (m->sum->block != own->sum->block || m->sum->n_rows != own->sum->n_rows)
+            return protocol_unexpected((frame){(uint32_t)m->size, FRAME_SUM}, err) ||
+                   mesh_blame(&r->mesh, i);
+        if (m->size != size) continue;
+        if (first < 0) first = i;
+        if (m->sum->routing != r->messages[first].sum->routing)
+            return FAIL(
+                err, INFER_ERROR_DEVICE,
+                "machines %d and %d chose different experts in layer %d; give them the same "
+                "build and GPU driver, or split by layers",
+                first + 1, i + 1, r->plan->net->blocks[lane->block].layer);
+    }
+    return true;
+}
+
+// Returns the end of the rows of the step's outputs.
+static float *runner_select(const runner *r, const step *s, float *to, const float *from) {
+    for (const step_span *span = s->spans; span < s->spans + s->n_spans; span++) {
+        size_t n = runner_floats(r->plan, span->n_outputs);
+        from += runner_floats(r->plan, span->n_rows);
+        memmove(to, from - n, n * sizeof *to);
+        to += n;
+    }
+    return to;
+}
+
+static void runner_copy_feature(const runner *r, const runner_lane *lane, int column) {
+    for (int row = 0; row < lane->step.n_rows; row++)
+        memcpy(lane->features + runner_floats(r->whole, row) + column,
+               lane->rows + runner_floats(r->plan, row),
+               (size_t)r->plan->net->width * sizeof(float));
+}
+
+// Readies the lane for the block after its last.
+static void runner_hand_on(const runner *r, const runner_lane *lane, int n_rows) {
+    memcpy(lane->step.residual, lane->rows, runner_floats(r->plan, n_rows) * sizeof(float));
+    if (!lane->features) return;
+    const network *net = r->whole->net;
+    for (int i = 0; i < net->tapping.n_taps; i++)
+        if (network_layer_start(net->tapping.taps[i]) == lane->block + 1)
+            runner_copy_feature(r, lane, r->whole->features.first + i * net->width);
+    if (lane->block + 2 == net->n_blocks) runner_copy_feature(r, lane, 0);
+}
+
+static bool runner_selects(const plan *p, int index) {
+    return p->ops[p->first_op[index]].kind == OP_SELECT;
+}
+
+static int runner_rows_after(const runner *r, const runner_lane *lane) {
+    return runner_selects(r->plan, lane->block) ? lane->step.n_outputs : lane->step.n_rows;
+}
+
+// A rank adds its own part as it was sent, like the others'.
+static bool runner_settle(runner *r, const runner_lane *lane, bool spins, infer_error *err) {
+    const int n_rows = runner_rows_after(r, lane);
+    const size_t n_groups = runner_floats(r->plan, n_rows) / GROUP,
+                 size = runner_message_bytes(r->plan, n_rows);
+    if (runner_selects(r->plan, lane->block)) runner_select(r, &lane->step, lane->rows, lane->rows);
+    if (r->owned[lane->block])
+        sums_pack((sum_group *)(r->messages[r->mesh.own].sum + 1), lane->step.residual, lane->rows,
+                  n_groups);
+    if (!runner_swap(r, lane, n_rows, size, spins, err)) return false;
+    const sum_group *parts[SHARD_MAX_RANKS];
+    int n_parts = 0;
+    for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
+        if (m->size == size) parts[n_parts++] = (const sum_group *)(m->sum + 1);
+    sums_add(lane->rows, parts, n_parts, n_groups);
+    runner_hand_on(r, lane, n_rows);
+    return true;
+}
+
+// Turns each row's two sums of squares into the means over all ranks' heads.
+static bool runner_settle_squares(runner *r, const runner_lane *lane, infer_error *err) {
+    const attention *a = &r->plan->net->blocks[lane->block].attention;
+    const int n = 2 * lane->step.n_rows;
+    const size_t size = sizeof(wire_sum) + (size_t)n * sizeof(float);
+    float *own = (float *)(r->messages[r->mesh.own].sum + 1), *rows = lane->step.residual;
+    for (int i = 0; i < n; i++)
+        own[i] = i % 2 && a->repeats_keys
+                     ? 0
+                     : rows[runner_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first];
+    if (!runner_swap(r, lane, lane->step.n_rows, size, true, err)) return false;
+    for (int i = 0; i < n && r->owned[lane->block]; i++) {
+        float sum = 0;
+        for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
+            if (m->size == size) sum += ((const float *)(m->sum + 1))[i];
+        rows[runner_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first] =
+            sum / (float)(i % 2 ? a->k_norm : a->q_norm)->row_cut.n_whole;
+    }
+    return true;
+}
+
+// ---- The courier
+
+static void *runner_courier(void *argument) {
+    runner *r = argument;
+    const mesh *m = &r->mesh;
+    const bool has_peers = m->own > 0 && m->n_ranks > 2;
+    const double beat = has_peers ? m->links[0]->timeout / CHANNEL_BEATS : INFINITY;
+    while (!r->is_stopping) {
+        bell_await(&r->has_job, beat);
+        for (int i = 1; i < m->n_ranks && has_peers; i++)
+            if (i != m->own) channel_beat(m->links[i], beat / 2);
+        if (!r->job) continue;
+        infer_error fault;
+        if (!runner_settle(r, r->job, false, &fault)) r->fault = fault;
+        r->job = NULL;
+        bell_ring(&r->has_finished);
+    }
+    return NULL;
+}
+
+static bool runner_await_courier(runner *r, infer_error *err) {
+    if (!r->is_busy) return true;
+    while (r->job) bell_await(&r->has_finished, INFINITY);
+    r->is_busy = false;
+    return !r->fault.code || FAIL(err, r->fault.code, "%s", r->fault.message);
+}
+
+static void runner_post(runner *r, runner_lane *lane) {
+    r->is_busy = true;
+    r->fault.code = INFER_OK;
+    r->job = lane;
+    bell_ring(&r->has_job);
+}
+
+// ---- Steps
+
+// The first `n` rows of a span, or else the rest.
+static step_span runner_cut_span(step_span span, int n, bool is_rest) {
+    int n_rest = span.n_rows - n;
+    if (is_rest)
+        return (step_span){span.session,
+                           span.position + n,
+                           n_rest,
+                           min_int(span.n_outputs, n_rest),
+                           max_int(span.checkpoint - n, -1),
+                           .n_tentative = span.n_tentative};
+    span.n_rows = n;
+    span.n_outputs = max_int(span.n_outputs - n_rest, 0);
+    if (span.checkpoint >= n) span.checkpoint = -1;
+    span.n_tentative = 0;
+    return span;
+}
+
+static void runner_add_span(runner *r, runner_lane *lanes, int index, step_span span) {
+    step *s = &lanes[index].step;
+    step_span *spans = r->spans + (index ? lanes[0].step.n_spans : 0);
+    s->spans = spans;
+    spans[s->n_spans++] = span;
+    s->n_rows += span.n_rows;
+    s->n_outputs += span.n_outputs;
+}
+
+// Returns how many lanes the step has. A span with tentative rows is never cut.
+static int runner_make_lanes(runner *r, const step *s, runner_lane lanes[2]) {
+    int n_left = s->n_rows < 2 * RUNNER_LANE_ROWS ? s->n_rows
+                                                  : round_up(s->n_rows / 2, RUNNER_LANE_ROWS / 2);
+    for (const step_span *span = s->spans; span < s->spans + s->n_spans; n_left -= span++->n_rows) {
+        bool is_cut = n_left > 0 && n_left < span->n_rows && span->n_tentative == 0;
+        runner_add_span(r, lanes, n_left <= 0,
+                        is_cut ? runner_cut_span(*span, n_left, false) : *span);
+        if (is_cut) runner_add_span(r, lanes, 1, runner_cut_span(*span, n_left, true));
+    }
+    for (int i = 0, first = 0; i < 2; first += lanes[i++].step.n_rows) {
+        lanes[i].rows = r->rows + runner_floats(r->plan, first);
+        lanes[i].step.residual = r->copy + runner_floats(r->plan, first);
+        lanes[i].step.routing = &lanes[i].routing;
+        if (r->whole && r->whole->net->tapping.keeps_rows)
+            lanes[i].features = s->residual + runner_floats(r->whole, first);
+        runner_hand_on(r, &lanes[i], lanes[i].step.n_rows);
+    }
+    return lanes[1].step.n_rows > 0 ? 2 : 1;
+}
+
+static bool runner_submit(const runner *r, runner_lane *lane, step_part part, infer_error *err) {
+    lane->step.part = part;
+    return !r->owned[lane->block] ||
+           r->device->submit(r->device, &lane->step, (block_range){lane->block, lane->block + 1},
+                             err);
+}
+
+// The courier may have the other lane meanwhile, but is done with it when this returns true.
+static bool runner_compute(runner *r, runner_lane *lane, infer_error *err) {
+    bool has_halves = block_norms_all_heads(&r->plan->net->blocks[lane->block]);
+    lane->routing = 0;
+    return runner_submit(r, lane, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err) &&
+           runner_await_courier(r, err) &&
+           (!has_halves ||
+            (runner_settle_squares(r, lane, err) && runner_submit(r, lane, STEP_FROM_MEANS, err)));
+}
+
+bool runner_run_layers(runner *r, const step *s, infer_error *err) {
+    const int head = r->plan->net->n_blocks - 1;
+    runner_lane lanes[2] = {{.block = 0}, {.block = 0}};
+    int n_lanes = runner_make_lanes(r, s, lanes);
+    bool ok = true;
+    r->mesh.culprit = -1;
+    for (int i = n_lanes; ok && i < head * n_lanes; i++) {
+        runner_lane *lane = &lanes[i % n_lanes];
+        lane->block = i / n_lanes;
+        if (runner_rows_after(r, lane) == 0) {
+            ok = runner_await_courier(r, err);
+            continue;
+        }
+        ok = runner_compute(r, lane, err) && (n_lanes > 1 || runner_settle(r, lane, true, err));
+        if (ok && n_lanes > 1) runner_post(r, lane);
+    }
+    if (!runner_await_courier(r, ok ? err : NULL) || !ok) return false;
+    if (runner_selects(r->plan, head))
+        runner_select(r, s, r->rows, r->rows);
+    else
+        memmove(r->rows + runner_floats(r->plan, lanes[0].step.n_outputs), lanes[1].rows,
+                runner_floats(r->plan, lanes[1].step.n_outputs) * sizeof(float));
+    return true;
+}
+
+// The head has no state, so any session and position will do.
+bool runner_run_head(const runner *r, const step *s, int first, int n, float *const *logits,
+                     float *const *hidden, infer_error *err) {
+    const int end = r->plan->net->n_blocks;
+    const step_span span = {s->spans->session, 0, n, n, .checkpoint = -1};
+    const step part = {
+        &span, 1, n, n, .logits = logits, hidden, r->rows + runner_floats(r->plan, first)};
+    return r->device->submit(r->device, &part, (block_range){end - 1, end}, err);
+}
+
+// ---- Starting and stopping
+
+static size_t runner_logit_floats(const plan *p, int n_batch) {
+    return (size_t)min_int(n_batch, RUNNER_HEAD_ROWS) * ((size_t)p->net->n_vocab + 1);
+}
+
+uint64_t runner_bytes(const plan *shard_plan, int n_batch) {
+    return (2 * runner_floats(shard_plan, n_batch) + runner_logit_floats(shard_plan, n_batch)) *
+               sizeof(float) +
+           SHARD_MAX_RANKS * runner_message_bytes(shard_plan, n_batch) +
+           ((size_t)n_batch + 1) * sizeof(step_span) +
+           PROTOCOL_MAX_CANDIDATES * sizeof(sum_candidate) + (size_t)32 * CACHE_LINE;
+}
+
+bool runner_start(runner *r, int n_batch, arena *a, infer_error *err) {
+    size_t n_floats = runner_floats(r->plan, n_batch);
+    for (int i = 0; i < r->mesh.n_ranks; i++)
+        if (!(r->messages[i].sum =
+                  arena_reserve(a, runner_message_bytes(r->plan, n_batch), 1, err)))
+            return false;
+    return r->is_running =
+               (r->rows = arena_reserve(a, n_floats, sizeof(float), err)) &&
+               (r->copy = arena_reserve(a, n_floats, sizeof(float), err)) &&
+               (r->logits =
+                    arena_reserve(a, runner_logit_floats(r->plan, n_batch), sizeof(float), err)) &&
+               (r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err)) &&
+               (r->candidates =
+                    arena_reserve(a, PROTOCOL_MAX_CANDIDATES, sizeof *r->candidates, err)) &&
+               bell_open(&r->has_job, err) && bell_open(&r->has_finished, err) &&
+               thread_start(&r->courier, runner_courier, r, err);
+}
+
+void runner_stop(runner *r) {
+    r->is_stopping = true;
+    if (r->is_running) {
+        bell_ring(&r->has_job);
+        pthread_join(r->courier, NULL);
+    }
+    r->is_running = false;
+    bell_close(&r->has_job);
+    bell_close(&r->has_finished);
+}
+
+// ==== src/cluster/weight_cache.c
+// weight_cache.c: see weight_cache.h. Workers may share a folder: at worst, one has to fetch an entry again.
+// Nothing is synced, since what a power cut damages fails its checksum.
+
+
+#include <fcntl.h>
+#include <stddef.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { CACHE_VERSION = 2, CACHE_MAGIC = 0x57464e49 }; // "INFW"
+#define CACHE_NAME "%016" PRIx64 "-%05d.weights"
+
+typedef struct cache_trailer {
+    uint64_t checksum;
+    uint32_t version, magic;
+    uint64_t revision; // version 1 lacks it
+} cache_trailer;
+
+static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
+
+static void cache_path(const cache *c, int index, char path[STORE_PATH_BYTES]) {
+    snprintf(path, STORE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
+}
+
+bool cache_prepare(const char *folder, infer_error *err) {
+    return store_prepare(folder, "keep weights there", err);
+}
+
+// ---- Making room
+
+typedef struct cache_entry {
+    char name[STORE_NAME_BYTES];
+    uint64_t stamp, size;
+    int index; // -1: it is still being written
+    double used;
+} cache_entry;
+
+// Skips every file that is not named as ours are.
+static bool cache_next_entry(DIR *folder, cache_entry *e) {
+    for (const struct dirent *found; (found = readdir(folder));) {
+        const char *name = found->d_name;
+        char *rest = NULL;
+        struct stat status;
+        e->stamp = strtoull(name, &rest, 16);
+        e->index = *rest == '-' ? (int)(strtoul(rest + 1, NULL, 10) % 100000) : 0;
+        size_t size = (size_t)snprintf(e->name, sizeof e->name, CACHE_NAME, e->stamp, e->index);
+        if (strncmp(name, e->name, size) != 0) continue;
+        if (name[size] &&
+            (!store_is_partial(name + size) || store_remove_if_abandoned(folder, name)))
+            continue;
+        if (fstatat(dirfd(folder), name, &status, 0) != 0) continue;
+        if (name[size]) e->index = -1;
+        e->size = (uint64_t)status.st_size;
+        e->used = (double)status.st_mtim.tv_sec + 1e-9 * (double)status.st_mtim.tv_nsec;
+        return true;
+    }
+    return false;
+}
+
+// Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
+// folder is over its limit as it is.
+static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
+    for (;;) {
+        cache_entry e, oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
+        uint64_t used = 0, spare = 0;
+        for (rewinddir(folder); cache_next_entry(folder, &e); used += e.size) {
+            if (e.index < 0) continue;
+            bool is_wanted = e.stamp == c->stamp && (e.index >= c->n_wanted || c->wanted[e.index]);
+            if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
+            if (!is_wanted) spare += e.size;
+        }
+        double room = fmin((double)c->limit - (double)used, store_disk_room(c->folder));
+        if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
+            return size == 0;
+        if (room >= (double)size) return true;
+        if (unlinkat(dirfd(folder), oldest[spare == 0].name, 0) != 0) return false;
+    }
+}
+
+// Closing it gives up the lock, which keeps workers from counting on the same room.
+static DIR *cache_lock(const cache *c) {
+    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
+    if (folder) flock(dirfd(folder), LOCK_EX);
+    return folder;
+}
+
+void cache_trim(const cache *c) {
+    DIR *folder = cache_lock(c);
+    if (!folder) return;
+    cache_make_room(c, folder, 0);
+    closedir(folder);
+}
+
+// ---- Entries
+
+bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset, uint64_t size,
+                           uint8_t *scratch, infer_error *err) {
+    for (uint64_t at = 0; at < size; at += CACHE_PIECE) {
+        size_t n = (size_t)min_u64(size - at, CACHE_PIECE);
+        if (!file_read(f, scratch, offset + at, n, err)) return false;
+        *checksum = hash_checksum(*checksum, scratch, n);
+    }
+    return true;
+}
+
+static bool cache_read_trailer(const file *f, uint64_t size, cache_trailer *t) {
+    bool is_version_1 = f->size == size + offsetof(cache_trailer, revision);
+    return (is_version_1 || f->size == cache_entry_bytes(size)) &&
+           file_read(f, t, size, (size_t)(f->size - size), NULL) && t->magic == CACHE_MAGIC &&
+           t->version == (is_version_1 ? 1 : CACHE_VERSION);
+}
+
+bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
+                cache_receipt *receipt) {
+    char path[STORE_PATH_BYTES];
+    cache_trailer trailer = {0};
+    uint64_t checksum = cache_seed(c, index);
+    cache_path(c, index, path);
+    bool is_sound = file_open(f, path, NULL) && cache_read_trailer(f, size, &trailer) &&
+                    cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
+                    checksum == trailer.checksum;
+    *receipt = (cache_receipt){checksum,
+                               trailer.version == CACHE_VERSION && trailer.revision == c->revision};
+    f->name = c->folder;
+    if (is_sound)
+        futimens(f->descriptor, NULL);
+    else
+        file_close(f);
+    return is_sound;
+}
+
+void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum) {
+    char path[STORE_PATH_BYTES];
+    cache_path(c, index, path);
+    const cache_trailer trailer = {checksum, CACHE_VERSION, CACHE_MAGIC, c->revision};
+    file f = {.descriptor = open(path, O_WRONLY | O_CLOEXEC)};
+    f.is_open = f.descriptor >= 0;
+    if (f.is_open) file_write(&f, &trailer, size, sizeof trailer, NULL);
+    file_close(&f);
+}
+
+bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
+    DIR *folder = cache_lock(c);
+    if (!folder) return false;
+    char path[STORE_PATH_BYTES];
+    cache_path(c, index, path);
+    unlink(path);
+    bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
+    w->checksum = cache_seed(c, index);
+    w->revision = c->revision;
+    if (has_room) store_begin(&w->store, path);
+    if (has_room && !w->store.failure &&
+        ftruncate(w->store.descriptor, (off_t)cache_entry_bytes(size)) != 0)
+        w->store.failure = errno;
+    closedir(folder);
+    return has_room;
+}
+
+void cache_append(cache_writer *w, const void *piece, size_t size) {
+    w->checksum = hash_checksum(w->checksum, piece, size);
+    store_append(&w->store, piece, size);
+}
+
+bool cache_finish(cache_writer *w, file *f, infer_error *err) {
+    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC, w->revision},
+                 sizeof(cache_trailer));
+    if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
+    if (f)
+        *f = (file){.name = "the weight cache", .descriptor = w->store.descriptor, .is_open = true};
+    return true;
+}
+
+#undef CACHE_NAME
+
+// ==== src/cluster/weight_fetch.c
+// weight_fetch.c: see weight_fetch.h.
+
+// ==== src/cluster/weight_fetch.h
+// weight_fetch.h: the weights of a worker that has no copy of the model. As the loader comes to each
+// tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
+#ifndef INFER_WEIGHT_FETCH_H
+#define INFER_WEIGHT_FETCH_H
+
+
+// Fill in the first group, and zero the rest.
+typedef struct supply {
+    channel *channel;
+    cache cache; // its folder may be NULL
+    const logger *log;
+    uint8_t *scratch; // PROTOCOL_CHUNK bytes
+    arena memory;     // of a tensor that is not in the cache
+
+    const gguf_tensor *tensors, *current;
+    int n_tensors, first_index; // of the first, in a WANT
+    file file;
+    bool can_keep;                   // what is received
+    uint64_t n_received, n_not_kept; // bytes
+} supply;
+
+// Makes it the source of all the tensors of `g`.
+INFER_PRIVATE void supply_attach(supply *s, gguf *g);
+
+// From now on each weight of this shard is a tensor of its own, which holds only what was cut out.
+INFER_PRIVATE bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks,
+                                       arena *a, infer_error *err);
+
+// Tells the cache which weights these blocks need. It keeps none before that.
+INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a,
+                                 infer_error *err);
+INFER_PRIVATE void supply_release(supply *s);
+
+// Fails unless a tensor of the worker's own copy has the checksum of the head's.
+INFER_PRIVATE bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err);
+
+#endif
+
+_Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
+
+void supply_release(supply *s) {
+    file_close(&s->file);
+    arena_free(&s->memory);
+    s->current = NULL;
+}
+
+// Into `memory`, or else through `writer`.
+static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cache_writer *writer,
+                           infer_error *err) {
+    uint32_t index = (uint32_t)(s->first_index + (t - s->tensors));
+    if (!channel_send(s->channel, FRAME_WANT, &index, sizeof index, err)) return false;
+    for (uint64_t at = 0; at < t->size; at += PROTOCOL_CHUNK) {
+        size_t size = (size_t)min_u64(t->size - at, PROTOCOL_CHUNK);
+        if (!channel_expect(s->channel, FRAME_WEIGHTS, memory ? memory + at : s->scratch, size,
+                            err))
+            return false;
+        if (!memory) cache_append(writer, s->scratch, size);
+    }
+    s->n_received += t->size;
+    return true;
+}
+
+// Opens the cache's entry if it has the head's bytes. The stamp that names it can outlast an edit,
+// so an entry that was made from another revision of the head's files is compared first.
+static bool supply_open_cached(supply *s, int index, uint64_t size, infer_error *err) {
+    cache_receipt receipt;
+    if (!s->cache.folder || !cache_open(&s->cache, index, size, s->scratch, &s->file, &receipt) ||
+        receipt.is_current)
+        return true;
+    const wire_check asked = {(uint64_t)(s->first_index + index), cache_seed(&s->cache, index)};
+    uint64_t theirs = 0;
+    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err) ||
+        !channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err))
+        return false;
+    if (theirs == receipt.checksum)
+        cache_confirm(&s->cache, index, size, theirs);
+    else
+        file_close(&s->file);
+    return true;
+}
+
+static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
+    int index = (int)(t - s->tensors);
+    if (!supply_open_cached(s, index, t->size, err)) return false;
+    if (s->file.is_open) return true;
+    cache_writer writer;
+    if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
+        infer_error cause;
+        bool received = supply_receive(s, t, NULL, &writer, err);
+        if (cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
+        if (!received) return false;
+        log_line(s->log, INFER_LOG_WARNING, "%s", cause.message);
+        s->can_keep = false;
+    }
+    uint8_t *memory = arena_reserve(&s->memory, (size_t)t->size, 1, err);
+    s->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
+    s->n_not_kept += t->size;
+    return memory && supply_receive(s, t, memory, NULL, err);
+}
+
+static bool supply_fetch(void *user, const gguf_tensor *t, infer_error *err) {
+    supply *s = user;
+    if (t == s->current) return true;
+    supply_release(s);
+    if (supply_find(s, t, err)) s->current = t;
+    return s->current != NULL;
+}
+
+void supply_attach(supply *s, gguf *g) {
+    s->tensors = g->tensors;
+    s->n_tensors = g->n_tensors;
+    g->fetch = supply_fetch;
+    g->user = s;
+    for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        t->file = &s->file;
+        t->offset = 0;
+    }
+}
+
+bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks, arena *a,
+                         infer_error *err) {
+    gguf_tensor *parts = arena_alloc(a, (size_t)net->n_weights, sizeof *parts, err);
+    if (!parts) return false;
+    for (weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        parts[w->id] =
+            (gguf_tensor){w->tensor->name, w->format, .file = &s->file, .size = weight_bytes(w)};
+        w->tensor = &parts[w->id];
+        w->rows = (row_view){0, w->n_out, w->n_out};
+        w->row_cut.n_runs = w->column_cut.n_runs = 0;
+    }
+    supply_release(s);
+    s->first_index = s->n_tensors;
+    s->tensors = parts;
+    s->n_tensors = net->n_weights;
+    const int32_t which[] = {SHARD_VERSION, rank_index, n_ranks};
+    s->cache.stamp = hash_checksum(s->cache.stamp, which, sizeof which);
+    return true;
+}
+
+bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, infer_error *err) {
+    s->n_not_kept = 0;
+    s->cache.n_wanted = s->n_tensors;
+    bool *wanted = arena_alloc(a, (size_t)s->cache.n_wanted, sizeof *wanted, err);
+    if (!wanted) return false;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->tensors; w++)
+        wanted[w->tensor - s->tensors] |= network_uses(net, blocks, w);
+    s->cache.wanted = wanted;
+    s->can_keep = s->cache.folder != NULL;
+    if (s->can_keep) cache_trim(&s->cache);
+    return true;
+}
+
+// Both machines read the tensor at the same time.
+bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err) {
+    const gguf_tensor *t = &own->tensors[index];
+    const wire_check asked = {(uint64_t)index, 0};
+    uint64_t ours = asked.seed, theirs = 0;
+    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err)) return false;
+    if (!cache_add_to_checksum(&ours, t->file, t->offset, t->size, s->scratch, err)) {
+        error_prefix(err, t->file->name);
+        return false;
+    }
+    return channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err) &&
+           (ours == theirs ||
+            FAIL(err, INFER_ERROR_FORMAT,
+                 "its model file has other weights than the first machine's, in %.*s; copy the "
+                 "same file there, or start it with none",
+                 TEXT_ARGS(t->name)));
+}
+
+// ==== src/cluster/worker.c
+// worker.c: the public calls on a worker, which serves the callers that its door lets in.
+
+// ==== src/cluster/worker_connection.h
+// worker_connection.h: all that a worker does for one head, from its first request to the end of its
+// connection. The head has proved the key, but what it sends is still checked.
+#ifndef INFER_WORKER_CONNECTION_H
+#define INFER_WORKER_CONNECTION_H
+
+
+// Enough to refuse a step that would read state that no step wrote.
+typedef struct visit_session {
+    session_link link;
+    int n_ctx, n_evaluated, n_tentative;
+    bool has_state, has_checkpoint;
+    demand demand;
+    uint64_t last_step;
+} visit_session;
+
+// Another worker of a tensor split.
+typedef struct visit_peer {
+    caller *caller; // if it called this one; otherwise the rest is used
+    tcp_socket socket;
+    channel channel;
+} visit_peer;
+
+// Fill in the first group, and zero the rest.
+typedef struct visit {
+    const infer_worker_options *options;
+    const logger *log;
+    const char *name; // of the head
+    channel *channel;
+    local_config local; // with its allocator, tier, threads and GPU
+    arena arena;
+    wire_offer offer; // with its speed
+    door *door;
+    note_memory *note_memory; // or NULL
+
+    uint8_t *scratch;
+    gguf gguf;
+    supply supply;
+    cache model_cache; // for notes, since a shard gives the supply's another stamp
+    notebook notes;
+    network net;
+    plan plan;
+    block_range blocks;
+    device *device;
+    infer_error fault; // of the connection, found while loading
+
+    ledger ledger;
+    uint64_t memory_limit;
+    session_link *sessions;
+    step_span *spans;
+    float *residual;
+    uint8_t *state; // one block's part of a parcel
+    uint64_t n_steps;
+
+    probe probe;    // until the load
+    wire_meet meet; // this group is for a tensor split
+    visit_peer peers[SHARD_MAX_RANKS];
+    runner runner;
+} visit;
+
+INFER_INLINE bool visit_has_room(const visit *v, ledger l) {
+    return l.gpu <= (double)v->local.gpu.room &&
+           ledger_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
+}
+
+// Serves requests until something ends the connection, which `cause` then describes.
+INFER_PRIVATE void visit_serve(visit *v, infer_error *cause);
+INFER_PRIVATE void visit_free(visit *v);
+
+// ---- visit_load.c
+
+// Each takes the payload of its frame and answers it.
+INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool visit_note_choice(visit *v, infer_error *err);
+INFER_PRIVATE bool visit_time(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
+
+// ---- visit_rank.c
+
+INFER_PRIVATE bool visit_meet(visit *v, frame f, infer_error *err);
+
+// Runs a step whose rows are the runner's, and sends its logits.
+INFER_PRIVATE bool visit_run_rank(visit *v, const step *s, infer_error *err);
+
+// Ends the links to the other workers, and all use of the one to the head.
+INFER_PRIVATE void visit_leave(visit *v);
+
+#endif
+
+enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
+
+struct infer_worker {
+    arena arena;
+    infer_worker_options options;
+    local_config local;
+    logger log;
+    pthread_mutex_t logging;
+    door door;
+    note_memory notes;
+    transport *transports[WORKER_MAX_TRANSPORTS];
+    bool has_door, has_gpu;
+};
+
+static void worker_log(void *user, infer_log_level level, const char *line) {
+    infer_worker *w = user;
+    pthread_mutex_lock(&w->logging);
+    w->options.log(w->options.user, level, line);
+    pthread_mutex_unlock(&w->logging);
+}
+
+// The file is opened again for each head. This is so that a wrong path shows at once.
+static bool worker_check_model(const infer_worker *w, infer_error *err) {
+    arena a = {.allocator = w->arena.allocator};
+    gguf g;
+    network net;
+    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model_path}, &a, err);
+    bool ok = is_open && network_load(&net, &g, &a, err);
+    if (is_open && !ok) error_prefix(err, w->options.model_path);
+    gguf_close(&g);
     arena_free(&a);
     return ok;
 }
 
-bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *error) {
-    gpu_adapter a;
-    if (!argument_is_given(info, "info", error) || !gpu_find(&a, name, &(logger){0}, error))
+static bool worker_find_gpu(infer_worker *w, infer_error *err) {
+    const infer_worker_options *o = &w->options;
+    const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    bool ok = offload_find(&w->local, wanted, err);
+    w->has_gpu |= w->local.gpu.room > 0;
+    return ok;
+}
+
+static bool worker_keep_transports(infer_worker *w, infer_error *err) {
+    infer_worker_options *o = &w->options;
+    if (o->address || o->n_transports < 1 || o->n_transports > WORKER_MAX_TRANSPORTS ||
+        !o->transports[0])
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "transports take the place of an address, and there must be from 1 to %d, of "
+                    "which the first is not NULL",
+                    WORKER_MAX_TRANSPORTS);
+    o->transports =
+        memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
+    return true;
+}
+
+static bool worker_open(infer_worker *w, infer_error *err) {
+    infer_worker_options *o = &w->options;
+    if (!o->key) o->key = "";
+    if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
+    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
+    for (int i = 0; i < COUNT_OF(kept); i++)
+        if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
+    if (o->mmap && !o->model_path)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
+    const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
+    if (o->transports && !worker_keep_transports(w, err)) return false;
+    const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
+    w->has_door = true;
+    return door_init(&w->door, address, w->transports[0], o->key, &w->log, err) &&
+           cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
+           (!o->model_path || worker_check_model(w, err)) &&
+           (!o->weight_cache || cache_prepare(o->weight_cache, err));
+}
+
+infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
+    const infer_worker_options o = options ? *options : (infer_worker_options){0};
+    arena a = {.allocator = {o.user, o.allocate, o.release}};
+    infer_worker *w =
+        allocator_check(a.allocator, error) ? arena_alloc(&a, 1, sizeof *w, error) : NULL;
+    if (!w) return NULL;
+    w->arena = a;
+    w->options = o;
+    w->local.cpu.allocator = a.allocator;
+    w->local.log = &w->log;
+    w->log = (logger){w, o.log ? worker_log : NULL};
+    w->logging = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    if (worker_open(w, error)) return w;
+    infer_worker_free(w);
+    return NULL;
+}
+
+void infer_worker_free(infer_worker *worker) {
+    if (!worker) return;
+    if (worker->has_door) door_free(&worker->door);
+    pthread_mutex_destroy(&worker->logging);
+    arena_free(&worker->arena);
+}
+
+const char *infer_worker_address(const infer_worker *worker) {
+    return worker ? worker->door.listener.name : "";
+}
+
+// The caller is dismissed first, so that the next is not turned away while memory is given back.
+static void worker_serve(infer_worker *w, caller *c) {
+    char name[TCP_NAME_BYTES];
+    memcpy(name, c->socket.name, sizeof name);
+    infer_error cause;
+    log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
+    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
+    visit v = {&w->options,
+               &w->log,
+               name,
+               &c->channel,
+               w->local,
+               .arena = {.allocator = w->arena.allocator},
+               .door = &w->door,
+               .note_memory = &w->notes};
+    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
+    infer_error told = cause;
+    char context[32 + TCP_NAME_BYTES] = "it says of this machine";
+    int culprit = v.runner.mesh.culprit;
+    if (culprit > 0) {
+        snprintf(context, sizeof context, "worker %s", v.meet.addresses[culprit - 1]);
+        error_prefix(&cause, context);
+        snprintf(context, sizeof context, "it says of worker %s", v.meet.addresses[culprit - 1]);
+    }
+    if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
+    channel_send_error(&c->channel, &told);
+    visit_leave(&v);
+    door_dismiss(&w->door, c);
+    visit_free(&v);
+    log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
+             w->door.is_closing ? "this worker is stopping" : cause.message);
+}
+
+bool infer_worker_run(infer_worker *worker, infer_error *error) {
+    if (!argument_is_given(worker, "worker", error) || !door_start(&worker->door, error))
         return false;
-    *info = (infer_gpu_info){
-        .available_bytes = a.room, .is_unified = a.own < a.room, .has_matrix = a.has_matrix};
-    memcpy(info->name, a.name, sizeof a.name);
-    memcpy(info->description, a.description, sizeof a.description);
+    for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
     return true;
 }
 
-bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
-    gpu_adapter adapter;
-    specimen_shape shape;
-    if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
-    if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
-    if (adapter.room == 0)
-        return FAIL(error, INFER_ERROR_ARGUMENT,
-                    "a check compares a GPU with the CPU, so the device cannot be cpu");
-    for (int i = 0; comparison_case(i, &shape); i++)
-        if (!comparison_run(&adapter, &shape, report, user, error)) return false;
+void infer_worker_stop(infer_worker *worker) {
+    if (worker) door_close(&worker->door);
+}
+
+// ==== src/cluster/worker_connection.c
+// worker_connection.c: a worker's loop over requests, and its sessions, steps and parcels.
+
+static bool visit_open(visit *v, frame f, infer_error *err) {
+    wire_open open;
+    if (!channel_read(v->channel, &open, sizeof open, err)) return false;
+    if (open.n_ctx < 1 || open.n_ctx > v->local.cpu.n_ctx ||
+        session_link_find(v->sessions, open.session, NULL))
+        return protocol_unexpected(f, err);
+    local_config config = local_for_session(v->local, open.n_ctx);
+    demand d = offload_measure(&config);
+    if (!visit_has_room(v, ledger_add(v->ledger, d, false, 1)))
+        return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
+    visit_session *s =
+        session_link_add(&v->sessions, open.session, sizeof *s, v->arena.allocator, err);
+    if (!s) return false;
+    s->n_ctx = open.n_ctx;
+    s->demand = d;
+    v->ledger = ledger_add(v->ledger, d, false, 1);
+    return v->device->open_session(v->device, open.session, s->n_ctx, err) &&
+           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+// A head that has reconnected closes sessions that were never opened here.
+static void visit_close(visit *v, int id) {
+    visit_session *s = session_link_take(&v->sessions, id);
+    if (!s) return;
+    v->device->close_session(v->device, id);
+    v->ledger = ledger_add(v->ledger, s->demand, false, -1);
+    arena_free(&s->link.arena);
+}
+
+static bool visit_has_state(const visit *v, const visit_session *s, bool of_checkpoint) {
+    return of_checkpoint ? s->has_checkpoint
+                         : s->has_state || !(v->net.is_recurrent || v->net.window);
+}
+
+static bool visit_accept_span(visit *v, const step_span *span, step *st) {
+    visit_session *s = session_link_find(v->sessions, span->session, NULL);
+    if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
+        span->n_rows < 1 ||
+        span->n_rows > min_int(s->n_ctx - span->position, v->local.cpu.n_batch - st->n_rows) ||
+        span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
+        (span->position > 0 && !visit_has_state(v, s, span->restore)) || span->n_tentative < 0 ||
+        span->n_tentative > min_int(span->n_rows - 1, v->net.tapping.n_tentative) ||
+        span->checkpoint >= span->n_rows - span->n_tentative || span->n_replayed < 0 ||
+        span->n_replayed > (span->restore || span->position == 0 ? 0 : s->n_tentative))
+        return false;
+    s->n_tentative = span->n_tentative;
+    s->has_state = true;
+    s->last_step = v->n_steps;
+    s->n_evaluated = span->position + span->n_rows;
+    s->has_checkpoint |= span->checkpoint >= 0;
+    st->n_spans++;
+    st->n_rows += span->n_rows;
+    st->n_outputs += span->n_outputs;
     return true;
 }
 
-#undef COMPARISON_FLOAT_ERROR
-#undef COMPARISON_QUANTIZED_ERROR
-#undef COMPARISON_SMALL
-#undef COMPARISON_EXPERTS
-#undef COMPARISON_FORMAT
+static bool visit_step(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    wire_step head;
+    if (!channel_read(c, &head, sizeof head, err)) return false;
+    const int n_spans = head.n_spans;
+    uint64_t head_bytes = sizeof head + head.n_spans * sizeof(step_span);
+    if (n_spans > v->local.cpu.n_batch || head_bytes > f.size ||
+        head.n_candidates > PROTOCOL_MAX_CANDIDATES)
+        return protocol_unexpected(f, err);
+    if (!channel_read(c, v->spans, head.n_spans * sizeof(step_span), err)) return false;
+    step st = {v->spans, .residual = v->residual, head.n_candidates};
+    v->n_steps++;
+    for (int i = 0; i < n_spans; i++)
+        if (!visit_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
+    size_t size = step_residual_bytes(&st, &v->plan, v->blocks.first);
+    if (head_bytes + size != f.size) return protocol_unexpected(f, err);
+    if (!channel_read(c, v->residual, size, err)) return false;
+    if (v->net.is_shard) return visit_run_rank(v, &st, err);
+    return v->device->submit(v->device, &st, v->blocks, err) &&
+           channel_send(c, FRAME_ROWS, v->residual,
+                        step_residual_bytes(&st, &v->plan, v->blocks.end), err);
+}
 
-// ==== src/engine/drafter.c
+static bool visit_accept_parcel(visit *v, const parcel *x) {
+    visit_session *s = session_link_find(v->sessions, x->session, NULL);
+    bool is_page = x->kind == PARCEL_PAGE, extends = is_page && x->is_inward;
+    if (!s || x->kind < 0 || x->kind >= N_PARCEL_KINDS || x->first < 0 || x->first > x->end ||
+        x->first > s->n_evaluated || x->end > (extends ? s->n_ctx : s->n_evaluated) ||
+        x->end - x->first >
+            (is_page ? PROTOCOL_MAX_PAGE : v->net.window - 1 + attention_window_slack(0)) ||
+        !(is_page || x->is_inward || visit_has_state(v, s, x->kind == PARCEL_CHECKPOINT)))
+        return false;
+    if (extends) s->n_evaluated = max_int(s->n_evaluated, x->end);
+    s->has_state |= x->is_inward && x->kind == PARCEL_LIVE;
+    s->has_checkpoint |= x->is_inward && x->kind == PARCEL_CHECKPOINT;
+    return true;
+}
+
+static bool visit_carry(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    parcel x;
+    if (!channel_read(c, &x, sizeof x, err)) return false;
+    bool ok = visit_accept_parcel(v, &x) || protocol_unexpected(f, err);
+    for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
+         one.first = one.end++) {
+        size_t size = v->local.cpu.blocks[one.first] ? parcel_bytes(&x, &v->plan, one) : 0;
+        ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
+                           v->device->carry(v->device, &x, v->state, one, err) &&
+                           (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
+    }
+    return ok && channel_send(c, FRAME_ROWS, NULL, 0, err);
+}
+
+static bool visit_answer(visit *v, frame f, infer_error *err) {
+    channel *c = v->channel;
+    bool has_offered = v->offer.n_threads > 0;
+    if (f.type == FRAME_PING)
+        return channel_read(c, v->scratch, f.size, err) &&
+               channel_send(c, FRAME_DONE, NULL, 0, err);
+    if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
+    if (f.type == FRAME_CHOICE && has_offered && !v->device) return visit_note_choice(v, err);
+    if (f.type == FRAME_TRIAL && has_offered && !v->device) return visit_time(v, f, err);
+    if (f.type == FRAME_MEET && has_offered && !v->device && !v->meet.rank)
+        return visit_meet(v, f, err);
+    if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
+    if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
+    if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
+    if (f.type == FRAME_PARCEL && v->device) return visit_carry(v, f, err);
+    if (f.type != FRAME_CLOSE) return protocol_unexpected(f, err);
+    int32_t id = 0;
+    if (!channel_read(c, &id, sizeof id, err)) return false;
+    visit_close(v, id);
+    return true;
+}
+
+void visit_serve(visit *v, infer_error *cause) {
+    if (!v->scratch) v->scratch = arena_reserve(&v->arena, PROTOCOL_CHUNK, 1, cause);
+    frame f;
+    for (bool ok = v->scratch != NULL; ok;)
+        ok = channel_await(v->channel, &f, INFINITY, cause) == ARRIVAL_HERE &&
+             visit_answer(v, f, cause);
+}
+
+void visit_free(visit *v) {
+    visit_leave(v);
+    probe_close(&v->probe);
+    while (v->sessions) visit_close(v, v->sessions->id);
+    if (v->device) v->device->free(v->device);
+    supply_release(&v->supply);
+    gguf_close(&v->gguf);
+    arena_free(&v->arena);
+}
+
+// ==== src/cluster/worker_load.c
+// worker_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
+
+static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
+    outline own;
+    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model_path}, &v->arena, err) ||
+        !outline_make(&own, &v->gguf, &v->arena, err))
+        return false;
+    if (own.fingerprint != fingerprint)
+        return FAIL(err, INFER_ERROR_FORMAT,
+                    "its model file has other weights or shapes than the first machine's; copy the "
+                    "same file there, or start it with none");
+    v->offer.flags = OFFER_HAS_FILE | (v->options->mmap ? OFFER_MAPS_FILE : 0);
+    return !v->options->mmap || gguf_map(&v->gguf, err);
+}
+
+bool visit_offer(visit *v, frame f, infer_error *err) {
+    const infer_worker_options *o = v->options;
+    wire_model model;
+    size_t size = f.size - sizeof model;
+    uint8_t *header = arena_reserve(&v->arena, size + 1, 1, err);
+    if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
+        !channel_read(v->channel, header, size, err))
+        return false;
+    v->model_cache =
+        (cache){o->weight_cache, model.stamp, o->weight_cache_limit, .revision = model.revision};
+    v->notes = (notebook){&v->model_cache, v->note_memory, model.place};
+    v->supply = (supply){.channel = v->channel,
+                         .cache = v->model_cache,
+                         .log = v->log,
+                         .scratch = v->scratch,
+                         .memory = {.allocator = v->arena.allocator}};
+    if (o->model_path) {
+        if (!visit_open_own_copy(v, model.fingerprint, err)) return false;
+    } else {
+        if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
+            !gguf_sort_tensors(&v->gguf, err))
+            return false;
+        supply_attach(&v->supply, &v->gguf);
+    }
+    v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
+    v->offer.gpu = v->local.gpu;
+    snprintf(v->offer.isa, sizeof v->offer.isa, "%s", v->local.cpu.kernels->name);
+    notes_read(&v->notes, NOTE_LAYERS, &v->offer.remembered, sizeof v->offer.remembered);
+    notes_read(&v->notes, NOTE_CHOICE, &v->offer.choice, sizeof v->offer.choice);
+    machine_find_pools(v->offer.pools, o->memory_limit, "");
+    return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
+}
+
+bool visit_note_choice(visit *v, infer_error *err) {
+    wire_choice choice;
+    if (!channel_read(v->channel, &choice, sizeof choice, err)) return false;
+    notes_write(&v->notes, NOTE_CHOICE, &choice, sizeof choice);
+    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+bool visit_time(visit *v, frame f, infer_error *err) {
+    wire_trial wanted;
+    wire_times times;
+    if (!channel_read(v->channel, &wanted, sizeof wanted, err)) return false;
+    bool ok = wanted.n_bytes <= min_u64(PROTOCOL_MAX_TRIAL, machine_room(v->offer.pools) / 4);
+    for (int i = 0; i < COUNT_OF(wanted.formats); i++) ok = ok && format_find(wanted.formats[i]);
+    if (!ok) return protocol_unexpected(f, err);
+    return probe_time(&v->probe, &v->local, wanted, &times, err) &&
+           channel_send(v->channel, FRAME_TIMES, &times, sizeof times, err);
+}
+
+static bool visit_set_tapping(network *net, const network_tapping *t, infer_error *err) {
+    bool ok = t->n_tentative <= INFER_MAX_DRAFT && t->keeps_rows <= 1 &&
+              t->n_taps <= NETWORK_MAX_TAPS * t->keeps_rows &&
+              (t->n_taps == 0 || net->width % GROUP == 0);
+    for (int i = 1; ok && i < t->n_taps; i++) ok = t->taps[i] > t->taps[i - 1];
+    net->tapping = *t;
+    return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
+}
+
+static bool visit_cut(visit *v, bool *owned, infer_error *err) {
+    const mesh *links = &v->runner.mesh;
+    return shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err) &&
+           (v->options->model_path ||
+            supply_attach_shard(&v->supply, &v->net, links->own, links->n_ranks, &v->arena, err));
+}
+
+static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
+    const network *net = &v->net;
+    const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
+    bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
+    if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
+        !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
+        !visit_set_tapping(&v->net, &load->tapping, err) ||
+        (load->is_shard && !visit_cut(v, owned, err)) || !plan_build(&v->plan, net, &v->arena, err))
+        return false;
+    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
+    if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||
+        (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
+        load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
+        load->n_batch > DEVICE_MAX_BATCH || step_bytes > INT32_MAX)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "it cannot run %" PRIu32 " layers from %" PRIu32 " with a context of %" PRIu32
+                    " and a batch of %" PRIu32,
+                    load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
+    int first = (int)load->first_layer, n_layers = (int)load->n_layers;
+    if (!load->is_shard) budget_mark_blocks(owned, net, first, n_layers, false);
+    v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
+    v->local.cpu.plan = &v->plan;
+    v->local.cpu.blocks = owned;
+    v->local.cpu.n_ctx = (int)load->n_ctx;
+    v->local.cpu.n_batch = (int)load->n_batch;
+    v->local.cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
+
+    v->local.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
+
+    demand d = budget_worker(&v->local, v->offer.flags);
+    ledger needed = ledger_add((ledger){0}, d, true, 1);
+    v->ledger = ledger_add((ledger){0}, d, true, 0);
+    v->memory_limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
+    if (needed.gpu > (double)v->local.gpu.room)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "its %d layers need %.1f MiB of its GPU, which has %.1f MiB", n_layers,
+                    needed.gpu / (1 << 20), in_mib(v->local.gpu.room));
+    return visit_has_room(v, needed) ||
+           FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
+                n_layers, ledger_on_host(needed, &v->local.gpu) / (1 << 20),
+                in_mib(v->memory_limit));
+}
+
+// Nothing but heartbeats is due from the head, and this is where their absence is noticed.
+static void visit_report(void *user, uint64_t done, uint64_t total) {
+    visit *v = user;
+    frame f;
+    if (v->options->progress) v->options->progress(v->options->user, NULL, done, total);
+    if (channel_await(v->channel, &f, 0, &v->fault) == ARRIVAL_HERE)
+        protocol_unexpected(f, &v->fault);
+    if (!v->fault.code)
+        channel_send(v->channel, FRAME_PROGRESS, &(wire_progress){done, total},
+                     sizeof(wire_progress), &v->fault);
+}
+
+static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code != INFER_OK; }
+
+// Reads all of the worker's own copy, unless neither machine's files have changed since it last
+// did.
+static bool visit_check_own_copy(visit *v, infer_error *err) {
+    const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->model_cache.revision};
+    uint64_t checked[2];
+    notes_read(&v->notes, NOTE_OWN_COPY, checked, sizeof checked);
+    if (memcmp(checked, revisions, sizeof checked) == 0) return true;
+    log_line(v->log, INFER_LOG_NOTICE, "comparing %s with the first machine's copy, this once",
+             v->options->model_path);
+    for (int i = 0; i < v->gguf.n_tensors; i++)
+        if (!supply_compare_tensor(&v->supply, &v->gguf, i, err)) return false;
+    notes_write(&v->notes, NOTE_OWN_COPY, revisions, sizeof revisions);
+    return true;
+}
+
+static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
+    supply *s = &v->supply;
+    if (!supply_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
+    if (v->options->model_path && !visit_check_own_copy(v, err)) return false;
+    if (load->n_machines) notes_write(&v->notes, NOTE_LAYERS, load, sizeof *load);
+    v->device = local_new(&v->local, &(monitor){v, visit_report, visit_has_failed}, err);
+    supply_release(s);
+    if (v->fault.code) *err = v->fault;
+    if (!v->device || v->fault.code) return false;
+    demand d = offload_measure(&v->local);
+    offload_explain(&v->local, "this worker");
+    char part[48] = "";
+    if (load->is_shard)
+        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->meet.rank + 1,
+                 v->meet.n_ranks);
+    log_line(v->log, INFER_LOG_NOTICE,
+             "running %slayers %" PRIu32 "-%" PRIu32
+             " for %s on %s: %.1f MiB of weights, %.1f MiB received",
+             part, load->first_layer, load->first_layer + load->n_layers - 1, v->name,
+             d.gpu.weights ? v->local.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
+             in_mib(s->n_received));
+    if (s->cache.folder && s->n_not_kept > 0)
+        log_line(
+            v->log, INFER_LOG_WARNING,
+            "%.1f MiB did not fit the weight cache or its disk, and will be sent at each start",
+            in_mib(s->n_not_kept));
+    return true;
+}
+
+static bool visit_start_rank(visit *v, infer_error *err) {
+    runner *r = &v->runner;
+    r->plan = &v->plan;
+    r->owned = v->local.cpu.blocks;
+    r->device = v->device;
+    v->channel->drain = channel_skip_beats; // the head may be long in coming to read its logits
+    if (!runner_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
+    v->residual = r->rows;
+    return true;
+}
+
+bool visit_load(visit *v, infer_error *err) {
+    wire_load load;
+    probe_close(&v->probe);
+    if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
+        return false;
+    v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
+    v->residual = arena_reserve(&v->arena, load.is_shard ? 0 : load.n_batch,
+                                (size_t)v->plan.carried * sizeof(float), err);
+    v->state =
+        arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
+    return v->spans && v->residual && v->state && visit_read_weights(v, &load, err) &&
+           (!load.is_shard || visit_start_rank(v, err)) &&
+           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+// ==== src/cluster/worker_rank.c
+// worker_rank.c: a worker as one rank of a tensor split: its links to the others, and its steps.
+
+static bool visit_link(visit *v, int index, infer_error *err) {
+    const infer_worker_options *o = v->options;
+    visit_peer *p = &v->peers[index];
+    channel **link = &v->runner.mesh.links[index];
+    if (o->transports) {
+        if (index >= o->n_transports || !o->transports[index])
+            return FAIL(err, INFER_ERROR_ARGUMENT, "there is no transport to it");
+        channel_open(*link = &p->channel, o->transports[index], v->channel->timeout);
+        return true;
+    }
+    if (index > (int)v->meet.rank) {
+        p->caller = v->door ? door_claim(v->door, v->meet.meeting, index) : NULL;
+        if (p->caller) *link = &p->caller->channel;
+        return p->caller || FAIL(err, INFER_ERROR_NETWORK, "it has not called");
+    }
+    if (!v->door) return FAIL(err, INFER_ERROR_NETWORK, "it cannot be called from here");
+    if (!tcp_connect(&p->socket, v->meet.addresses[index - 1], v->channel->timeout, err))
+        return false;
+    channel_open(*link = &p->channel, &p->socket.transport, v->channel->timeout);
+    return remote_shake_hands(*link, o->key, v->meet.meeting, (int)v->meet.rank,
+                              p->socket.is_loopback, err);
+}
+
+bool visit_meet(visit *v, frame f, infer_error *err) {
+    wire_meet *meet = &v->meet;
+    mesh *links = &v->runner.mesh;
+    if (!channel_read(v->channel, meet, sizeof *meet, err)) return false;
+    if (meet->rank == 0 || meet->rank >= meet->n_ranks || meet->n_ranks > SHARD_MAX_RANKS)
+        return protocol_unexpected(f, err);
+    *links = (mesh){(int)meet->rank, (int)meet->n_ranks, {v->channel}, .culprit = -1};
+    for (int i = 1; i < links->n_ranks; i++) {
+        meet->addresses[i - 1][TCP_NAME_BYTES - 1] = 0;
+        if (i != links->own && !visit_link(v, i, err)) return mesh_blame(links, i);
+    }
+    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+}
+
+void visit_leave(visit *v) {
+    mesh *links = &v->runner.mesh;
+    runner_stop(&v->runner);
+    for (int i = 1; i < links->n_ranks; i++) {
+        visit_peer *p = &v->peers[i];
+        if (p->caller) {
+            door_dismiss(v->door, p->caller);
+        } else if (links->links[i]) {
+            p->channel.transport->cut(p->channel.transport);
+            channel_close(&p->channel);
+            tcp_close(&p->socket);
+        }
+    }
+    links->n_ranks = 0;
+}
+
+static bool visit_send_logits(const visit *v, const step *s, const float *logits,
+                              infer_error *err) {
+    sum_candidate *best = v->runner.candidates;
+    int n = v->net.n_vocab, k = runner_candidates(s, n);
+    if (k == 0)
+        return channel_send(v->channel, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
+    sums_find_best(best, k, logits, n);
+    return channel_send(v->channel, FRAME_LOGITS, best, (size_t)k * sizeof *best, err);
+}
+
+bool visit_run_rank(visit *v, const step *s, infer_error *err) {
+    runner *r = &v->runner;
+    float *logits[RUNNER_HEAD_ROWS], *hidden[RUNNER_HEAD_ROWS] = {NULL};
+    for (int i = 0; i < min_int(s->n_outputs, RUNNER_HEAD_ROWS); i++)
+        logits[i] = r->logits + (size_t)i * (size_t)v->net.n_vocab;
+    bool ok = runner_run_layers(r, s, err);
+    for (int row = 0; ok && row < s->n_outputs; row++)
+        ok = (row % RUNNER_HEAD_ROWS ||
+              runner_run_head(r, s, row, min_int(s->n_outputs - row, RUNNER_HEAD_ROWS), logits,
+                              hidden, err)) &&
+             visit_send_logits(v, s, logits[row % RUNNER_HEAD_ROWS], err);
+    return ok;
+}
+
+// ==== src/state/prompt_cache.c
+// prompt_cache.c: see state.h. An entry goes to disk when it leaves memory, or on request.
+
+#include <time.h>
+
+static uint64_t prompts_memory_cost(const memo_header *h) {
+    return memo_state_bytes(h) + PROMPTS_ENTRY_BYTES;
+}
+
+// A file counts as large enough to bound their number.
+static uint64_t prompts_disk_cost(const prompt_cache *c, const prompt_entry *e) {
+    return max_u64(e->file_bytes, c->disk_limit / (uint64_t)c->max_files);
+}
+
+void prompts_tick(prompt_cache *c) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    c->now = max_u64(c->now + 1, (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000);
+}
+
+// ---- Entries
+
+// It is not yet in the list.
+static prompt_entry *prompts_new_entry(const prompt_cache *c) {
+    arena a = {.allocator = c->allocator};
+    prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
+    if (e)
+        *e = (prompt_entry){
+            .arena = a, .memory = {.allocator = c->allocator}, .memo = {.tokens = e->tokens}};
+    return e;
+}
+
+static void prompts_release(prompt_cache *c, prompt_entry *e) {
+    if (e->memo.bytes) c->memory_bytes -= prompts_memory_cost(&e->memo.header);
+    e->memo.bytes = NULL;
+    arena_free(&e->memory);
+}
+
+static void prompts_unfile(prompt_cache *c, prompt_entry *e, bool with_file) {
+    if (!e->filed) return;
+    if (!c->folder)
+        prompt_overflow_remove(c, e);
+    else if (with_file)
+        prompt_folder_remove(c, e);
+    c->disk_bytes -= prompts_disk_cost(c, e);
+    e->filed = 0;
+}
+
+void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file) {
+    prompt_entry **link = &c->entries;
+    while (*link != e) link = &(*link)->next;
+    *link = e->next;
+    for (int i = 0; i < c->n_found; i++)
+        if (c->found[i] == e) c->found[i] = NULL;
+    prompts_unfile(c, e, with_file);
+    prompts_release(c, e);
+    arena_free(&e->arena);
+}
+
+// Drops an entry that is neither in memory nor on disk any longer.
+static void prompts_drop_if_empty(prompt_cache *c, prompt_entry *e) {
+    if (e->memo.bytes || e->filed) return;
+    if (e->origin == ORIGIN_OURS) c->lost = max_u64(c->lost, e->used);
+    prompts_drop(c, e, false);
+}
+
+void prompts_close(prompt_cache *c) {
+    c->n_found = 0;
+    while (c->entries) prompts_drop(c, c->entries, false);
+    file_close(&c->overflow);
+}
+
+void prompts_settle(prompt_cache *c, bool have_arrived) {
+    // They were added last, so they come first.
+    while (!have_arrived && c->entries && c->entries->is_pending)
+        prompts_drop(c, c->entries, false);
+    for (prompt_entry *e = c->entries; e && e->is_pending; e = e->next) e->is_pending = false;
+}
+
+// ---- The folder, which other models and other processes may share
+
+static bool prompts_has_file(const prompt_entry *first, prompt_name name) {
+    const prompt_entry *e = first;
+    while (e && !(e->filed && e->file_id == name.id && e->memo.header.model == name.model))
+        e = e->next;
+    return e != NULL;
+}
+
+// Whether the folder has a file that no entry stands for, or lacks one.
+static bool prompts_folder_differs(const prompt_cache *c, DIR *folder) {
+    uint64_t difference = 0;
+    for (prompt_name name; prompt_folder_next(folder, &name);) difference += name.model + name.id;
+    for (const prompt_entry *e = c->entries; e; e = e->next)
+        if (e->filed) difference -= e->memo.header.model + e->file_id;
+    return difference != 0;
+}
+
+// Brings the entries into line with the folder, once in each use of the cache. New entries go
+// after the pending ones, and `spared` stays in the list even if its file is gone.
+static void prompts_list_folder(prompt_cache *c, const prompt_entry *spared) {
+    DIR *folder = c->folder && c->listed_at != c->now ? opendir(c->folder) : NULL;
+    if (!folder) return;
+    c->listed_at = c->now;
+    if (prompts_folder_differs(c, folder)) {
+        prompt_entry **link = &c->entries;
+        for (prompt_entry *e = c->entries, *next; e; e = next) {
+            next = e->next;
+            if (!e->filed || e == spared || prompt_folder_has(c, e)) continue;
+            prompts_unfile(c, e, false);
+            prompts_drop_if_empty(c, e);
+        }
+        while (*link && (*link)->is_pending) link = &(*link)->next;
+        const prompt_entry *known = *link;
+        rewinddir(folder);
+        for (prompt_name name; prompt_folder_next(folder, &name);) {
+            prompt_entry *e = prompts_has_file(known, name) ? NULL : prompts_new_entry(c);
+            if (e && prompt_folder_describe(c, name, e)) {
+                e->n_matched = -1;
+                e->next = *link;
+                *link = e;
+                c->disk_bytes += prompts_disk_cost(c, e);
+            } else if (e) {
+                arena_free(&e->arena);
+            }
+        }
+    }
+    closedir(folder);
+}
+
+// ---- Making room
+
+// Nothing is of use without the pages before it, so a conversation is shortened from its end.
+static bool prompts_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
+    const memo_header *x = &a->memo.header, *y = &b->memo.header;
+    if (a->used != b->used) return a->used < b->used;
+    return x->end != y->end ? x->end > y->end : x->kind > y->kind;
+}
+
+static prompt_entry *prompts_least(const prompt_cache *c, bool of_files,
+                                   const prompt_entry *spared) {
+    prompt_entry *least = NULL;
+    for (prompt_entry *e = c->entries; e; e = e->next)
+        if (e != spared && !e->is_pending && (of_files ? e->filed != 0 : e->memo.bytes != NULL) &&
+            (!least || prompts_is_worth_less(e, least)))
+            least = e;
+    return least;
+}
+
+// Removes the least useful files until `limit` holds and `n_bytes` of the disk have been freed.
+static void prompts_trim_disk(prompt_cache *c, uint64_t limit, double n_bytes,
+                              const prompt_entry *spared) {
+    for (prompt_entry *e;
+         (c->disk_bytes > limit || n_bytes > 0) && (e = prompts_least(c, true, spared));) {
+        n_bytes -= (double)e->file_bytes;
+        prompts_unfile(c, e, true);
+        prompts_drop_if_empty(c, e);
+    }
+}
+
+// Makes room for an entry's file, unless the files that are worth less could not free enough.
+// Only a full disk is a failure.
+static bool prompts_clear_disk(prompt_cache *c, const prompt_entry *wanted,
+                               const prompt_entry *spared, bool *has_room, infer_error *err) {
+    const char *folder = c->folder ? c->folder : c->overflow_folder;
+    uint64_t cost = prompts_disk_cost(c, wanted), spare_cost = 0, spare_bytes = 0;
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        if (!e->filed || e == spared || !prompts_is_worth_less(e, wanted)) continue;
+        spare_cost += prompts_disk_cost(c, e);
+        spare_bytes += e->file_bytes;
+    }
+    double shortage = (double)wanted->file_bytes - store_disk_room(folder);
+    if (shortage > (double)spare_bytes)
+        return FAIL(err, INFER_ERROR_SYSTEM, "the disk of %s is too full to keep prompts", folder);
+    *has_room = c->disk_bytes - spare_cost + cost <= c->disk_limit;
+    if (*has_room) prompts_trim_disk(c, c->disk_limit - cost, shortage, spared);
+    return true;
+}
+
+// Puts an entry on disk, if it is worth it and the limit allows.
+static bool prompts_file(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
+                         infer_error *err) {
+    if (e->used == 0 || e->filed == e->used || !(c->folder || c->overflow_folder)) return true;
+    if (!e->filed) {
+        bool has_room = false;
+        e->file_bytes = memo_file_bytes(&e->memo.header);
+        if (!prompts_clear_disk(c, e, spared, &has_room, err)) return false;
+        if (!has_room) return true;
+        if (!(c->folder ? prompt_folder_write(c, e, err) : prompt_overflow_write(c, e, err)))
+            return false;
+        c->disk_bytes += prompts_disk_cost(c, e);
+    }
+    if (c->folder) prompt_folder_touch(c, e);
+    e->filed = e->used;
+    return true;
+}
+
+bool prompts_file_all(prompt_cache *c, infer_error *err) {
+    if (!c->folder) return true;
+    prompts_tick(c);
+    prompts_list_folder(c, NULL);
+    prompts_trim_disk(c, c->disk_limit, 0, NULL);
+    for (prompt_entry *e = c->entries; e; e = e->next)
+        if (!prompts_file(c, e, NULL, err)) return false;
+    uint64_t latest = c->lost, latest_unsaved = c->lost;
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        if (e->origin == ORIGIN_OURS) latest = max_u64(latest, e->used);
+        if (!e->filed) latest_unsaved = max_u64(latest_unsaved, e->used);
+    }
+    return latest_unsaved < latest || latest == 0 ||
+           FAIL(err, INFER_ERROR_MEMORY,
+                "the latest conversation does not fit the %.1f MiB that %s may hold",
+                in_mib(c->disk_limit), c->folder);
+}
+
+// A new entry pushes out those that are worth more only if they can go to disk.
+static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
+    uint64_t cost = prompts_memory_cost(&wanted->memo.header);
+    if (cost > c->memory_limit) return false;
+    if (c->memory_bytes + cost > c->memory_limit) prompts_list_folder(c, wanted);
+    while (c->memory_bytes + cost > c->memory_limit) {
+        prompt_entry *e = prompts_least(c, false, wanted);
+        infer_error cause;
+        if (!e) return false;
+        if (!prompts_file(c, e, wanted, &cause) && c->warned_at != c->now) {
+            log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
+            c->warned_at = c->now;
+        }
+        if (!e->filed && wanted->is_pending && !prompts_is_worth_less(e, wanted)) return false;
+        prompts_release(c, e);
+        prompts_drop_if_empty(c, e);
+    }
+    wanted->memo.bytes =
+        arena_reserve(&wanted->memory, memo_state_bytes(&wanted->memo.header), 1, NULL);
+    if (wanted->memo.bytes) c->memory_bytes += cost;
+    return wanted->memo.bytes != NULL;
+}
+
+prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens) {
+    prompt_entry *e = prompts_new_entry(c);
+    if (!e) return NULL;
+    e->memo.header = *h;
+    memcpy(e->tokens, tokens, memo_token_bytes(h));
+    e->rounding = h->rounding;
+    e->used = c->now;
+    e->is_pending = true;
+    e->next = c->entries;
+    c->entries = e;
+    if (prompts_allocate(c, e)) return e;
+    prompts_drop(c, e, false);
+    return NULL;
+}
+
+// ---- Reading
+
+bool prompts_fetch(prompt_cache *c, prompt_entry *e) {
+    if (e->memo.bytes) return true;
+    infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
+    if (prompts_allocate(c, e) &&
+        (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
+        return true;
+    log_line(c->log, INFER_LOG_WARNING, "ignoring %s", cause.message);
+    prompts_drop(c, e, cause.code == INFER_ERROR_FORMAT);
+    return false;
+}
+
+bool prompts_open(prompt_cache *c, infer_error *err) {
+    if (!c->folder) return true;
+    if (!store_prepare(c->folder, "keep prompts there", err)) return false;
+    prompts_tick(c);
+    prompts_list_folder(c, NULL);
+    prompts_trim_disk(c, c->disk_limit, 0, NULL);
+    int n_foreign = 0;
+    for (const prompt_entry *e = c->entries; e; e = e->next) {
+        n_foreign += e->origin == ORIGIN_FOREIGN;
+        c->now = max_u64(c->now, e->used);
+    }
+    if (n_foreign > 0)
+        log_line(c->log, INFER_LOG_NOTICE,
+                 "ignoring %d files in %s, which are of another model or of other KV cache types",
+                 n_foreign, c->folder);
+    return true;
+}
+
+// ==== src/state/prompt_folder.c
+// prompt_folder.c: the prompt cache's files, one for each entry. A name is the model's identity and
+// the memo's id. Nothing is synced, since what a power cut damages fails its checksum.
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define PROMPT_FOLDER_NAME "%016" PRIx64 "-%016" PRIx64 ".prompt"
+
+static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
+                               char path[STORE_PATH_BYTES]) {
+    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder, e->memo.header.model,
+             e->file_id);
+}
+
+bool prompt_folder_next(DIR *folder, prompt_name *name) {
+    for (const struct dirent *found; (found = readdir(folder));) {
+        char expected[STORE_NAME_BYTES], *rest = NULL;
+        name->model = strtoull(found->d_name, &rest, 16);
+        name->id = *rest == '-' ? strtoull(rest + 1, NULL, 16) : 0;
+        size_t size =
+            (size_t)snprintf(expected, sizeof expected, PROMPT_FOLDER_NAME, name->model, name->id);
+        if (strncmp(found->d_name, expected, size) != 0) continue;
+        if (!found->d_name[size]) return true;
+        if (store_is_partial(found->d_name + size))
+            store_remove_if_abandoned(folder, found->d_name);
+    }
+    return false;
+}
+
+static bool prompt_folder_read_header(const file *f, prompt_name name, memo *m, infer_error *err) {
+    const memo_header *h = &m->header;
+    return memo_read_header(&m->header, f, 0, name.model, err) &&
+           (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
+           file_read(f, m->tokens, memo_header_bytes(h), memo_token_bytes(h), err) &&
+           (memo_id(m) == name.id ||
+            FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed"));
+}
+
+bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    infer_error cause = {0};
+    memo m = {.tokens = e->tokens};
+    file f;
+    e->memo.header.model = name.model;
+    e->file_id = name.id;
+    prompt_folder_path(c, e, path);
+    bool is_open = file_open(&f, path, &cause);
+    bool is_usable =
+        is_open && name.model == c->model && prompt_folder_read_header(&f, name, &m, &cause);
+    e->used = e->filed = max_u64(f.modified / 1000, 1);
+    e->file_bytes = f.size;
+    e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
+    if (is_usable) e->memo.header = m.header;
+    e->rounding = m.header.rounding;
+    e->is_marked = true; // it may have been
+    if (cause.code && !f.is_missing)
+        log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
+    file_close(&f);
+    bool is_damaged = cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT;
+    if (is_damaged) unlink(path);
+    return is_open && !is_damaged;
+}
+
+bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    return access(path, F_OK) == 0;
+}
+
+bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
+    memo_header *h = &e->memo.header;
+    if (e->origin == ORIGIN_OURS && h->version == MEMO_VERSION && !h->digest) {
+        h->digest = c->get_digest(c->user);
+        h->revision = c->revision;
+    }
+    char path[STORE_PATH_BYTES];
+    e->file_id = memo_id(&e->memo);
+    prompt_folder_path(c, e, path);
+    store_writer w;
+    store_begin(&w, path);
+    memo_write(&e->memo, &w);
+    if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
+    close(w.descriptor);
+    return true;
+}
+
+bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
+    char path[STORE_PATH_BYTES];
+    infer_token tokens[MEMO_PAGE_TOKENS];
+    file f;
+    prompt_folder_path(c, e, path);
+    bool ok = file_open(&f, path, err) &&
+              (f.size == memo_file_bytes(&e->memo.header) ||
+               FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
+              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, err);
+    file_close(&f);
+    if (!ok) error_prefix(err, path);
+    return ok;
+}
+
+void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
+    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+}
+
+void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    unlink(path);
+}
+
+#undef PROMPT_FOLDER_NAME
+
+// ==== src/state/prompt_overflow.c
+// prompt_overflow.c: where entries go when they leave memory and there is no folder to keep them.
+// The file has no name, so no other user can open it, and it is gone however the process ends.
+
+bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
+    // The entries are linked in the order of their offsets, and this one takes the first gap.
+    prompt_entry **link = &c->first_in_overflow;
+    uint64_t offset = 0;
+    for (; *link && (*link)->overflow_offset < offset + e->file_bytes;
+         link = &(*link)->next_in_overflow)
+        offset = (*link)->overflow_offset + (*link)->file_bytes;
+    if (!(c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err)) ||
+        !file_write(&c->overflow, e->memo.bytes, offset, memo_state_bytes(&e->memo.header), err)) {
+        error_prefix(err, c->overflow_folder);
+        error_prefix(err, "the prompt cache's temporary file");
+        return false;
+    }
+    e->overflow_offset = offset;
+    e->next_in_overflow = *link;
+    *link = e;
+    return true;
+}
+
+bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
+    size_t size = memo_state_bytes(&e->memo.header);
+    if (file_read(&c->overflow, e->memo.bytes, e->overflow_offset, size, err)) return true;
+    error_prefix(err, "a part of the prompt cache's temporary file");
+    return false;
+}
+
+void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e) {
+    prompt_entry **link = &c->first_in_overflow;
+    while (*link != e) link = &(*link)->next_in_overflow;
+    *link = e->next_in_overflow;
+    if (!c->first_in_overflow) file_close(&c->overflow);
+}
+
+// ==== src/state/record.c
+// record.c: see record.h.
+
+uint64_t memo_id(const memo *m) {
+    uint64_t sum = hash_checksum(0, &m->header, memo_header_bytes(&m->header));
+    return hash_checksum(sum, m->tokens, memo_token_bytes(&m->header));
+}
+
+static uint64_t memo_checksum(const memo *m) {
+    return hash_checksum(memo_id(m), m->bytes, memo_state_bytes(&m->header));
+}
+
+void memo_write(const memo *m, store_writer *w) {
+    store_append(w, &m->header, memo_header_bytes(&m->header));
+    store_append(w, m->tokens, memo_token_bytes(&m->header));
+    store_append(w, m->bytes, memo_state_bytes(&m->header));
+    store_append(w, &(uint64_t){memo_checksum(m)}, sizeof(uint64_t));
+}
+
+bool memo_read_header(memo_header *h, const file *f, uint64_t offset, uint64_t model,
+                      infer_error *err) {
+    uint64_t left = f->size - offset;
+    *h = (memo_header){0};
+    if (!file_read(f, h, offset, (size_t)min_u64(left, sizeof *h), err)) return false;
+    if (h->version == 1) h->digest = h->revision = h->rounding = 0;
+    if (offset == 0 && h->magic != MEMO_MAGIC)
+        return FAIL(err, INFER_ERROR_FORMAT, "it is not a saved session");
+    if (offset == 0 && left >= sizeof *h && (h->version < 1 || h->version > MEMO_VERSION))
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "it is of version %" PRIu32 ", and this release reads versions 1 to %d",
+                    h->version, MEMO_VERSION);
+    if (h->start < 0 || h->start > h->end || h->first < 0 || h->first > h->end ||
+        (h->kind != MEMO_HISTORY && h->end - h->start > MEMO_PAGE_TOKENS))
+        return FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset);
+    if (h->size > left || h->draft_size > left || memo_file_bytes(h) > left)
+        return FAIL(err, INFER_ERROR_FORMAT, "it is cut short, at %" PRIu64 " bytes", f->size);
+    return h->model == model ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "it is of another model, or of other KV cache types");
+}
+
+bool memo_read(const memo *m, const file *f, uint64_t offset, infer_error *err) {
+    const size_t n_token_bytes = memo_token_bytes(&m->header),
+                 n_state_bytes = memo_state_bytes(&m->header);
+    uint64_t sum = 0, at = offset + memo_header_bytes(&m->header);
+    return file_read(f, m->tokens, at, n_token_bytes, err) &&
+           file_read(f, m->bytes, at + n_token_bytes, n_state_bytes, err) &&
+           file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err) &&
+           (sum == memo_checksum(m) ||
+            FAIL(err, INFER_ERROR_FORMAT,
+                 "it is damaged: the record at byte %" PRIu64 " fails its checksum", offset));
+}
+
+// ==== src/decode/drafter.c
 // drafter.c: a drafter's weights: finding them, their part of the budget, and loading them.
 
 static bool drafter_refuse(const char *path, draft_kind wanted, draft_kind found,
@@ -20441,7 +23235,7 @@ bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err) {
            (d->device = local_new(&config, &(monitor){hooks->user, NULL, hooks->cancel}, err));
 }
 
-// ==== src/engine/drafting.c
+// ==== src/decode/drafting.c
 // drafting.c: runs a drafter that has weights. It is told of the history as late as can be, so one
 // that is never asked costs little. An MTP head pairs each token with the features of the one
 // before.
@@ -20626,216 +23420,12 @@ bool drafter_propose(infer_session *s, guess *g, int n, infer_error *err) {
                                                               : drafting_guess_chain)(s, g, n, err);
 }
 
-// ==== src/engine/local.c
-// local.c: a machine's CPU and GPU as one device, which hands the rows from one to the other.
+// ==== src/decode/sampler.c
+// sampler.c: turns logits into a token without sorting them, and without allocating.
+// Each filter keeps the best tokens down to some cutoff, so the filters only move that cutoff,
+// which they find with histograms. Probabilities are integer weights, so their sums are exact.
 
-typedef struct local {
-    device device;
-    local_config config;
-    arena arena;
-    device *parts[2]; // the CPU and the GPU; NULL: it has no blocks, or it was lost
-    bool blocks[2][NETWORK_MAX_BLOCKS];
-    float *residual;
-} local;
-
-uint64_t local_speed(const local_config *config, infer_error *err) {
-    if (config->gpu.room == 0 || config->adapter.is_software) return cpu_speed(&config->cpu, err);
-    return config->adapter.has_matrix ? UINT64_C(10000000000000) : UINT64_C(1000000000000);
-}
-
-static void local_close_session(device *d, int session) {
-    device **parts = ((local *)d)->parts;
-    for (int i = 0; i < 2; i++)
-        if (parts[i]) parts[i]->close_session(parts[i], session);
-}
-
-static bool local_open_session(device *d, int session, int n_ctx, infer_error *err) {
-    device **parts = ((local *)d)->parts;
-    for (int i = 0; i < 2; i++) {
-        if (!parts[i] || parts[i]->open_session(parts[i], session, n_ctx, err)) continue;
-        local_close_session(d, session);
-        return false;
-    }
-    return true;
-}
-
-// The blocks after `last` that one part runs. They are empty at `end`.
-static block_range local_next_run(const local *l, block_range last, int end) {
-    block_range run = {last.end, last.end};
-    while (run.end < end && l->blocks[1][run.end] == l->blocks[1][run.first]) run.end++;
-    return run;
-}
-
-static bool local_submit(device *d, const step *s, block_range blocks, infer_error *err) {
-    local *l = (local *)d;
-    step own = *s;
-    if (blocks.first == 0 && blocks.end == l->config.cpu.plan->net->n_blocks)
-        own.residual = l->residual;
-    for (block_range run = {0, blocks.first};
-         (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
-        device *part = l->parts[l->blocks[1][run.first]];
-        if (step_rows_at(s, l->config.cpu.plan, run.first) > 0 &&
-            !part->submit(part, &own, run, err))
-            return false;
-    }
-    return true;
-}
-
-static bool local_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                        infer_error *err) {
-    local *l = (local *)d;
-    for (block_range run = {0, blocks.first};
-         (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
-        device *part = l->parts[l->blocks[1][run.first]];
-        size_t size = parcel_bytes(x, l->config.cpu.plan, run);
-        if (size > 0 && !part->carry(part, x, bytes, run, err)) return false;
-        bytes += size;
-    }
-    return true;
-}
-
-static bool local_start_gpu(local *l, const monitor *m, infer_error *err) {
-    gpu_config config = local_gpu_config(&l->config, l->blocks[1]);
-    return (l->parts[1] = gpu_new(&config, m, err)) != NULL;
-}
-
-// All that a lost GPU held is gone, weights included.
-static bool local_revive(device *d, const monitor *m, infer_error *err) {
-    local *l = (local *)d;
-    const gguf *g = l->config.cpu.plan->net->gguf;
-    device *old = l->parts[1];
-    if (old && old->revive(old, m, err)) return true;
-    if (!l->config.can_reload)
-        return FAIL(err, INFER_ERROR_DEVICE, "%s was lost with its weights; load the model again",
-                    l->config.adapter.name);
-    for (const file *f = g->files; f < g->files + g->n_files; f++)
-        if (file_has_changed(f))
-            return FAIL(err, INFER_ERROR_DEVICE,
-                        "%s was lost, and %s has changed since it was loaded",
-                        l->config.adapter.name, f->name);
-    if (old) old->free(old);
-    d->n_starts++;
-    log_line(l->config.log, INFER_LOG_NOTICE,
-             "%s was lost; it will load its weights, and each history is evaluated again",
-             l->config.adapter.name);
-    return local_start_gpu(l, &(monitor){m->user, NULL, m->cancel}, err);
-}
-
-static void local_free(device *d) {
-    local *l = (local *)d;
-    for (int i = 0; i < 2; i++)
-        if (l->parts[i]) l->parts[i]->free(l->parts[i]);
-    arena_free(&l->arena);
-}
-
-// The two loads, reported as one.
-typedef struct local_load {
-    const monitor *monitor;
-    uint64_t before, total;
-} local_load;
-
-static void local_progress(void *user, uint64_t done, uint64_t total) {
-    const local_load *load = user;
-    const monitor *m = load->monitor;
-    (void)total;
-    if (m->progress)
-        m->progress(m->user, min_u64(load->before + done, load->total - 1), load->total);
-}
-
-static bool local_cancel(void *user) {
-    const monitor *m = ((const local_load *)user)->monitor;
-    return m->cancel && m->cancel(m->user);
-}
-
-static bool local_start(local *l, const monitor *m, infer_error *err) {
-    cpu_config config = l->config.cpu;
-    const network *net = config.plan->net;
-    bool uses_cpu = false;
-    offload_mark(&l->config, l->blocks[1]);
-    for (int i = 0; i < net->n_blocks; i++)
-        uses_cpu |= l->blocks[0][i] = config.blocks[i] && !l->blocks[1][i];
-    config.blocks = l->blocks[0];
-    demand d = offload_measure(&l->config);
-    local_load load = {m, 0, d.gpu.weights + d.host.weights};
-    const monitor hooks = {&load, local_progress, local_cancel};
-    l->residual = arena_reserve(&l->arena, (size_t)config.n_batch,
-                                (size_t)config.plan->carried * sizeof(float), err);
-    if (!l->residual || !local_start_gpu(l, &hooks, err)) return false;
-    load.before = d.gpu.weights;
-    return (!uses_cpu || (l->parts[0] = cpu_new(&config, &hooks, err))) &&
-           monitor_report(m, load.total, load.total, err);
-}
-
-device *local_new(const local_config *config, const monitor *m, infer_error *err) {
-    if (offload_measure(config).gpu.buffers == 0) return cpu_new(&config->cpu, m, err);
-    arena a = {.allocator = config->cpu.allocator};
-    local *l = arena_alloc(&a, 1, sizeof *l, err);
-    if (!l) return NULL;
-    l->device = (device){local_open_session, local_close_session,    local_submit,
-                         local_carry,        .revive = local_revive, .free = local_free};
-    l->config = *config;
-    l->arena = a;
-    if (local_start(l, m, err)) return &l->device;
-    local_free(&l->device);
-    return NULL;
-}
-
-// ==== src/engine/memo.c
-// memo.c: see memo.h.
-
-uint64_t memo_id(const memo *m) {
-    uint64_t sum = hash_checksum(0, &m->header, memo_header_bytes(&m->header));
-    return hash_checksum(sum, m->tokens, memo_token_bytes(&m->header));
-}
-
-static uint64_t memo_checksum(const memo *m) {
-    return hash_checksum(memo_id(m), m->bytes, memo_state_bytes(&m->header));
-}
-
-void memo_write(const memo *m, store_writer *w) {
-    store_append(w, &m->header, memo_header_bytes(&m->header));
-    store_append(w, m->tokens, memo_token_bytes(&m->header));
-    store_append(w, m->bytes, memo_state_bytes(&m->header));
-    store_append(w, &(uint64_t){memo_checksum(m)}, sizeof(uint64_t));
-}
-
-bool memo_read_header(memo_header *h, const file *f, uint64_t offset, uint64_t model,
-                      infer_error *err) {
-    uint64_t left = f->size - offset;
-    *h = (memo_header){0};
-    if (!file_read(f, h, offset, (size_t)min_u64(left, sizeof *h), err)) return false;
-    if (h->version == 1) h->digest = h->revision = h->rounding = 0;
-    if (offset == 0 && h->magic != MEMO_MAGIC)
-        return FAIL(err, INFER_ERROR_FORMAT, "it is not a saved session");
-    if (offset == 0 && left >= sizeof *h && (h->version < 1 || h->version > MEMO_VERSION))
-        return FAIL(err, INFER_ERROR_UNSUPPORTED,
-                    "it is of version %" PRIu32 ", and this release reads versions 1 to %d",
-                    h->version, MEMO_VERSION);
-    if (h->start < 0 || h->start > h->end || h->first < 0 || h->first > h->end ||
-        (h->kind != MEMO_HISTORY && h->end - h->start > MEMO_PAGE_TOKENS))
-        return FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset);
-    if (h->size > left || h->draft_size > left || memo_file_bytes(h) > left)
-        return FAIL(err, INFER_ERROR_FORMAT, "it is cut short, at %" PRIu64 " bytes", f->size);
-    return h->model == model ||
-           FAIL(err, INFER_ERROR_ARGUMENT, "it is of another model, or of other KV cache types");
-}
-
-bool memo_read(const memo *m, const file *f, uint64_t offset, infer_error *err) {
-    const size_t n_token_bytes = memo_token_bytes(&m->header),
-                 n_state_bytes = memo_state_bytes(&m->header);
-    uint64_t sum = 0, at = offset + memo_header_bytes(&m->header);
-    return file_read(f, m->tokens, at, n_token_bytes, err) &&
-           file_read(f, m->bytes, at + n_token_bytes, n_state_bytes, err) &&
-           file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err) &&
-           (sum == memo_checksum(m) ||
-            FAIL(err, INFER_ERROR_FORMAT,
-                 "it is damaged: the record at byte %" PRIu64 " fails its checksum", offset));
-}
-
-// ==== src/engine/model.c
-// model.c: the public calls on a model: loading it, describing it and its vocabulary.
-
-// ==== src/engine/sampler.h
+// ==== src/decode/sampler.h
 // sampler.h: what the engine needs of a sampler beyond infer.h.
 #ifndef INFER_SAMPLER_H
 #define INFER_SAMPLER_H
@@ -20852,6 +23442,636 @@ INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
 INFER_PRIVATE int sampler_candidates(const infer_sampler *sampler, int most);
 
 #endif
+
+
+#include <float.h>
+
+enum {
+    SAMPLER_DEFAULT_WINDOW = 64,
+    SAMPLER_MAX_VOCABULARY = 1 << 24,
+    SAMPLER_BLOCK = 64, // logits that share a maximum, by which most are passed over
+    SAMPLER_LANES = 8,
+    // A weight is e^-d for a distance d below the best logit. d is counted in steps of 2^-16, whose
+    // high and low digits each index a table of factors. From d = 32 on, the weight is 0.
+    SAMPLER_STEPS_PER_UNIT = 1 << 16,
+    SAMPLER_FAR = 32 * SAMPLER_STEPS_PER_UNIT,
+    SAMPLER_FINE = 1 << 10,
+    SAMPLER_COARSE = SAMPLER_FAR / SAMPLER_FINE + 1,
+};
+
+// Candidates go by falling logit, then by rising id. As a cutoff, it is the last that is kept.
+typedef struct sampler_candidate {
+    float logit;
+    infer_token token;
+} sampler_candidate;
+
+typedef struct sampler_block {
+    float maximum;
+    uint64_t weight;
+} sampler_block;
+
+struct infer_sampler {
+    arena memory;
+    infer_sampler_options options;
+    int n_vocab, n_blocks;
+    infer_token *suppressed;
+    int n_suppressed;
+    uint64_t random_state;
+    float *logits; // after biases, penalties and mask; -INFINITY fills the last block
+    float best_logit;
+    int *counts; // of each token in the window, and zero between picks; NULL without penalties
+    sampler_block *blocks;
+    sampler_candidate *candidates;
+    float coarse[SAMPLER_COARSE], fine[SAMPLER_FINE];
+    uint64_t buckets[SAMPLER_COARSE];
+};
+
+// ---- Making one
+
+static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, infer_error *err) {
+    const struct {
+        const char *name;
+        double value, min, max;
+        const char *rule;
+    } ranges[] = {
+        {"the vocabulary size", n_vocab, 1, SAMPLER_MAX_VOCABULARY, "from 1 to 2^24"},
+        {"temperature", o->temperature, 0, FLT_MAX, "finite and at least 0"},
+        {"top_k", o->top_k, 0, INT_MAX, "at least 0"},
+        {"top_p", o->top_p, 0, 1, "from 0 to 1"},
+        {"min_p", o->min_p, 0, 1, "from 0 to 1"},
+        {"repeat_penalty", o->repeat_penalty, 0, FLT_MAX, "finite and at least 0"},
+        {"presence_penalty", o->presence_penalty, -FLT_MAX, FLT_MAX, "finite"},
+        {"frequency_penalty", o->frequency_penalty, -FLT_MAX, FLT_MAX, "finite"},
+        {"penalty_window", o->penalty_window, -1, INT_MAX, "at least -1"},
+        {"n_biases", o->n_biases, 0, o->biases ? INT_MAX : 0, "the length of biases"},
+    };
+    for (int i = 0; i < COUNT_OF(ranges); i++)
+        if (!(ranges[i].value >= ranges[i].min && ranges[i].value <= ranges[i].max))
+            return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %g; it must be %s", ranges[i].name,
+                        ranges[i].value, ranges[i].rule);
+    for (int i = 0; o->biases && i < o->n_biases; i++) {
+        infer_logit_bias b = o->biases[i];
+        if (b.token < 0 || b.token >= n_vocab)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "a bias is for token %d; ids go from 0 to %d",
+                        b.token, n_vocab - 1);
+        if (!(b.bias < INFINITY))
+            return FAIL(err, INFER_ERROR_ARGUMENT,
+                        "the bias of token %d is %g; it must be finite or -INFINITY", b.token,
+                        b.bias);
+    }
+    return true;
+}
+
+static bool sampler_allocate(infer_sampler *s, const infer_token *suppressed, infer_error *err) {
+    infer_sampler_options *o = &s->options;
+    arena *a = &s->memory;
+    size_t n_vocab = (size_t)s->n_vocab;
+    bool penalises = o->repeat_penalty != 1 || o->presence_penalty || o->frequency_penalty;
+    if (o->n_biases) {
+        infer_logit_bias *copy = arena_reserve(a, (size_t)o->n_biases, sizeof *copy, err);
+        if (!copy) return false;
+        o->biases = memcpy(copy, o->biases, (size_t)o->n_biases * sizeof *copy);
+    }
+    if (s->n_suppressed) {
+        s->suppressed = arena_reserve(a, (size_t)s->n_suppressed, sizeof *suppressed, err);
+        if (!s->suppressed) return false;
+        memcpy(s->suppressed, suppressed, (size_t)s->n_suppressed * sizeof *suppressed);
+    }
+    if (penalises) {
+        s->counts = arena_alloc(a, n_vocab, sizeof *s->counts, err);
+        if (!s->counts) return false;
+    }
+    s->logits = arena_reserve(a, (size_t)s->n_blocks, SAMPLER_BLOCK * sizeof *s->logits, err);
+    if (!s->logits) return false;
+    for (int i = s->n_vocab; i % SAMPLER_BLOCK; i++) s->logits[i] = -INFINITY;
+    s->blocks = arena_reserve(a, (size_t)s->n_blocks, sizeof *s->blocks, err);
+    if (s->blocks) s->candidates = arena_reserve(a, n_vocab, sizeof *s->candidates, err);
+    return s->candidates != NULL;
+}
+
+infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppressed,
+                           int n_suppressed, const infer_sampler_options *options,
+                           infer_error *err) {
+    infer_sampler_options o = options ? *options : (infer_sampler_options){0};
+    if (!sampler_check_options(&o, n_vocab, err)) return NULL;
+    if (o.top_k == 0) o.top_k = n_vocab;
+    if (o.top_p == 0) o.top_p = 1;
+    if (o.repeat_penalty == 0) o.repeat_penalty = 1;
+    if (o.penalty_window == 0) o.penalty_window = SAMPLER_DEFAULT_WINDOW;
+    if (o.penalty_window < 0) o.penalty_window = INT_MAX;
+
+    arena memory = {.allocator = host};
+    infer_sampler *s = arena_alloc(&memory, 1, sizeof *s, err);
+    if (!s) return NULL;
+    s->memory = memory;
+    s->options = o;
+    s->n_vocab = n_vocab;
+    s->n_blocks = divide_up(n_vocab, SAMPLER_BLOCK);
+    s->n_suppressed = n_suppressed;
+    s->random_state = o.seed;
+    float best_weight = 0x1p62F / (float)n_vocab, unit = 1.0F / SAMPLER_STEPS_PER_UNIT;
+    for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * unit);
+    for (int i = 0; i < SAMPLER_FAR / SAMPLER_FINE; i++)
+        s->coarse[i] = best_weight * exponential((float)-i * unit * SAMPLER_FINE);
+    if (sampler_allocate(s, suppressed, err)) return s;
+    infer_sampler_free(s);
+    return NULL;
+}
+
+void infer_sampler_free(infer_sampler *sampler) {
+    if (sampler) arena_free(&sampler->memory);
+}
+
+int sampler_vocabulary_size(const infer_sampler *sampler) { return sampler->n_vocab; }
+
+// Each token that is put down can let in one more. One that is lifted could be any.
+int sampler_candidates(const infer_sampler *sampler, int most) {
+    const infer_sampler_options *o = &sampler->options;
+    bool lifts = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
+    for (int i = 0; i < o->n_biases; i++) lifts |= o->biases[i].bias > 0;
+    int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases + sampler->n_suppressed +
+                (sampler->counts ? o->penalty_window : 0);
+    return lifts || o->mask || n > most ? 0 : (int)n;
+}
+
+// ---- Adjusting logits
+
+// An id outside the vocabulary takes up a place in the window, and is otherwise ignored.
+static void sampler_penalise(infer_sampler *s, const infer_token *history, int n_history) {
+    const infer_sampler_options *o = &s->options;
+    int first = max_int(0, n_history - o->penalty_window);
+    for (int i = first; i < n_history; i++)
+        if (history[i] >= 0 && history[i] < s->n_vocab) s->counts[history[i]]++;
+    for (int i = first; i < n_history; i++) {
+        infer_token token = history[i];
+        if (token < 0 || token >= s->n_vocab || !s->counts[token]) continue;
+        float logit = s->logits[token];
+        logit = logit > 0 ? logit / o->repeat_penalty : fused(logit, o->repeat_penalty, 0);
+        s->logits[token] =
+            logit - fused((float)s->counts[token], o->frequency_penalty, o->presence_penalty);
+        s->counts[token] = 0;
+    }
+}
+
+static void sampler_adjust(infer_sampler *s, const float *logits, const infer_token *history,
+                           int n_history) {
+    const infer_sampler_options *o = &s->options;
+    memcpy(s->logits, logits, (size_t)s->n_vocab * sizeof *logits);
+    for (int i = 0; i < o->n_biases; i++) s->logits[o->biases[i].token] += o->biases[i].bias;
+    if (s->counts) sampler_penalise(s, history, n_history);
+    if (o->mask) o->mask(o->user, s->logits, s->n_vocab);
+    for (int i = 0; i < s->n_suppressed; i++) s->logits[s->suppressed[i]] = -INFINITY;
+}
+
+// ---- Choosing. Every comparison with a logit is false for a NaN, which so is never a candidate.
+
+static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
+
+// The first of the likeliest tokens, or -1 if none is allowed.
+static infer_token sampler_find_best(infer_sampler *s) {
+    const float *logits = s->logits;
+    infer_token token = -1;
+    s->best_logit = -INFINITY;
+    for (int block = 0; block < s->n_blocks; block++) {
+        float lanes[SAMPLER_LANES], maximum = -INFINITY; // lanes let the compiler use vectors
+        for (int j = 0; j < SAMPLER_LANES; j++) lanes[j] = maximum;
+        for (int i = 0; i < SAMPLER_BLOCK; i += SAMPLER_LANES, logits += SAMPLER_LANES)
+            for (int j = 0; j < SAMPLER_LANES; j++) lanes[j] = sampler_larger(logits[j], lanes[j]);
+        for (int j = 0; j < SAMPLER_LANES; j++) maximum = sampler_larger(lanes[j], maximum);
+        s->blocks[block].maximum = maximum;
+        if (maximum > s->best_logit) {
+            s->best_logit = maximum;
+            token = block * SAMPLER_BLOCK;
+        }
+    }
+    while (token >= 0 && s->logits[token] != s->best_logit) token++;
+    return token;
+}
+
+static inline int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
+    return (logit > cutoff.logit) | ((logit == cutoff.logit) & (token <= cutoff.token));
+}
+
+static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, int block) {
+    return sampler_keeps(cutoff, s->blocks[block].maximum, block * SAMPLER_BLOCK);
+}
+
+// The distances of a block's tokens, at `rate` steps to a logit; SAMPLER_FAR past the cutoff.
+// It has no branches, so that the compiler uses vectors.
+static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block, float rate,
+                            uint32_t steps[restrict SAMPLER_BLOCK]) {
+    const int first = block * SAMPLER_BLOCK;
+    const float *logits = s->logits + first, best = s->best_logit;
+    for (int i = 0; i < SAMPLER_BLOCK; i++) {
+        float distance = (best - logits[i]) * rate;
+        uint32_t near =
+            -(uint32_t)(sampler_keeps(cutoff, logits[i], first + i) & (distance < SAMPLER_FAR));
+        uint32_t bits = (float_to_bits(distance) & near) | (float_to_bits(SAMPLER_FAR) & ~near);
+        steps[i] = (uint32_t)(int)float_from_bits(bits);
+    }
+}
+
+static inline uint64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
+    return (uint64_t)(int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
+}
+
+// The bucket in which a running sum reaches *goal, which is left as that bucket's part.
+static uint32_t sampler_reach(const infer_sampler *s, uint64_t *goal) {
+    uint32_t bucket = 0;
+    for (; s->buckets[bucket] < *goal; bucket++) *goal -= s->buckets[bucket];
+    return bucket;
+}
+
+// The k-th best of `count` candidates, listed by id. Each round spreads them over buckets and goes
+// on with one. The highest and the lowest never share a bucket, so in the end only ties remain.
+static sampler_candidate sampler_select(infer_sampler *s, int count, uint64_t k) {
+    sampler_candidate *candidates = s->candidates;
+    for (;;) {
+        float high = -INFINITY, low = INFINITY;
+        for (int i = 0; i < count; i++) {
+            high = sampler_larger(candidates[i].logit, high);
+            low = candidates[i].logit < low ? candidates[i].logit : low;
+        }
+        if (high == low) return candidates[k - 1];
+        double scale = (SAMPLER_COARSE - 1) / ((double)high - low);
+        memset(s->buckets, 0, sizeof s->buckets);
+        for (int i = 0; i < count; i++)
+            s->buckets[(int)(((double)high - candidates[i].logit) * scale)]++;
+        int bucket = (int)sampler_reach(s, &k), left = 0;
+        for (int i = 0; i < count; i++)
+            if ((int)(((double)high - candidates[i].logit) * scale) == bucket)
+                candidates[left++] = candidates[i];
+        count = left;
+    }
+}
+
+// The top k are all in the k blocks with the highest maxima, so few others need be looked at.
+static sampler_candidate sampler_top_k(infer_sampler *s, sampler_candidate cutoff, int k) {
+    sampler_candidate *candidates = s->candidates;
+    int count = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        infer_token last = (block + 1) * SAMPLER_BLOCK - 1;
+        if (sampler_keeps_any(s, cutoff, block))
+            candidates[count++] = (sampler_candidate){s->blocks[block].maximum, last};
+    }
+    if (count > k) cutoff = sampler_select(s, count, (uint64_t)k);
+    count = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, cutoff, block)) continue;
+        for (infer_token t = block * SAMPLER_BLOCK; t < (block + 1) * SAMPLER_BLOCK; t++)
+            if (sampler_keeps(cutoff, s->logits[t], t))
+                candidates[count++] = (sampler_candidate){s->logits[t], t};
+    }
+    return count > k ? sampler_select(s, count, (uint64_t)k) : cutoff;
+}
+
+// Finds the distance at which the weights reach p of their total, high digit first. The tokens at
+// that distance weigh the same, so which of them is the last to keep is a matter of counting.
+static sampler_candidate sampler_top_p(infer_sampler *s, sampler_candidate cutoff, double p) {
+    uint32_t steps[SAMPLER_BLOCK];
+    uint64_t total = 0;
+    memset(s->buckets, 0, sizeof s->buckets);
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, cutoff, block)) continue;
+        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
+        for (int i = 0; i < SAMPLER_BLOCK; i++)
+            s->buckets[steps[i] / SAMPLER_FINE] += sampler_weight(s, steps[i]);
+    }
+    for (int i = 0; i < SAMPLER_COARSE; i++) total += s->buckets[i];
+    uint64_t goal = (uint64_t)ceil(p * (double)total);
+    uint32_t start = sampler_reach(s, &goal) * SAMPLER_FINE;
+
+    sampler_candidate *candidates = s->candidates;
+    int count = 0, n_equal = 0;
+    memset(s->buckets, 0, sizeof s->buckets);
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, cutoff, block)) continue;
+        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
+        for (int i = 0, token = block * SAMPLER_BLOCK; i < SAMPLER_BLOCK; i++, token++) {
+            if (steps[i] - start >= SAMPLER_FINE) continue;
+            s->buckets[steps[i] - start]++;
+            candidates[count++] = (sampler_candidate){s->logits[token], token};
+        }
+    }
+    for (uint32_t i = 0; i < SAMPLER_FINE; i++) s->buckets[i] *= sampler_weight(s, start + i);
+    uint32_t last = start + sampler_reach(s, &goal);
+
+    for (int i = 0; i < count; i++) {
+        float distance = (s->best_logit - candidates[i].logit) * SAMPLER_STEPS_PER_UNIT;
+        if ((uint32_t)distance == last) candidates[n_equal++] = candidates[i];
+    }
+    return sampler_select(s, n_equal, (goal - 1) / sampler_weight(s, last) + 1);
+}
+
+static sampler_candidate sampler_filter(infer_sampler *s) {
+    const infer_sampler_options *o = &s->options;
+    sampler_candidate cutoff = {-FLT_MAX, INT32_MAX};
+    if (o->top_k < s->n_vocab) cutoff = sampler_top_k(s, cutoff, o->top_k);
+    if (o->top_p < 1) cutoff = sampler_top_p(s, cutoff, o->top_p);
+    float least = o->min_p > 0 ? s->best_logit + logf(o->min_p) : -FLT_MAX;
+    return least > cutoff.logit ? (sampler_candidate){least, INT32_MAX} : cutoff;
+}
+
+// Lays the kept tokens out by id, and returns the one at `uniform`, which is in [0, 1).
+static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, double uniform) {
+    float rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX);
+    uint32_t steps[SAMPLER_BLOCK];
+    uint64_t total = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        uint64_t mass = 0;
+        if (sampler_keeps_any(s, cutoff, block)) {
+            sampler_measure(s, cutoff, block, rate, steps);
+            for (int i = 0; i < SAMPLER_BLOCK; i++) mass += sampler_weight(s, steps[i]);
+        }
+        s->blocks[block].weight = mass;
+        total += mass;
+    }
+    uint64_t point = min_u64((uint64_t)(uniform * (double)total), total - 1);
+    int block = 0, i = 0;
+    for (; point >= s->blocks[block].weight; block++) point -= s->blocks[block].weight;
+    sampler_measure(s, cutoff, block, rate, steps);
+    for (; i < SAMPLER_BLOCK - 1 && point >= sampler_weight(s, steps[i]); i++)
+        point -= sampler_weight(s, steps[i]);
+    return block * SAMPLER_BLOCK + i;
+}
+
+// SplitMix64, in [0, 1).
+static double sampler_random(infer_sampler *s) {
+    uint64_t z = s->random_state += 0x9e3779b97f4a7c15;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
+}
+
+infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
+                               const infer_token *history, int n_history, infer_error *error) {
+    if (!sampler || !logits) {
+        error_set(error, INFER_ERROR_ARGUMENT, "%s is NULL", sampler ? "logits" : "sampler");
+        return -1;
+    }
+    if (n_history < 0 || (n_history && !history)) {
+        error_set(error, INFER_ERROR_ARGUMENT, "n_history is %d; it must be the length of history",
+                  n_history);
+        return -1;
+    }
+    const infer_sampler_options *o = &sampler->options;
+    sampler_adjust(sampler, logits, history, n_history);
+    infer_token token = sampler_find_best(sampler);
+    if (token < 0) {
+        if (isnan(logits[0]))
+            error_set(error, INFER_ERROR_FORMAT,
+                      "no token has a logit that is a number; the weights may be damaged");
+        else
+            error_set(error, INFER_ERROR_ARGUMENT, "no token is allowed: all are banned or masked");
+        return -1;
+    }
+    // One draw for every pick, needed or not, so that a pick's number depends only on its place.
+    double uniform = sampler_random(sampler);
+    if (o->temperature > 0 && sampler->best_logit < INFINITY)
+        token = sampler_draw(sampler, sampler_filter(sampler), uniform);
+    if (o->accept) o->accept(o->user, token);
+    return token;
+}
+
+// ==== src/decode/speculation.c
+// speculation.c: chooses a drafter and a length for each step, to get the most tokens a second.
+
+// ---- Lookup: what followed the longest earlier occurrence of the history's end
+
+enum { LOOKUP_MAX_MATCH = 1 << (SPECULATION_CASES - 1), LOOKUP_GOOD_MATCH = 4 };
+
+static bool lookup_propose(infer_session *s, guess *g, int n, infer_error *err) {
+    const infer_token *t = s->tokens;
+    int end = s->n_tokens, found = 0;
+    (void)err;
+    for (int at = end - 1; at > 0 && g->n_matched < LOOKUP_MAX_MATCH; at--) {
+        int length = 0;
+        while (length < min_int(at, LOOKUP_MAX_MATCH) && t[at - 1 - length] == t[end - 1 - length])
+            length++;
+        if (length <= g->n_matched) continue;
+        g->n_matched = length;
+        found = at;
+    }
+    for (; found > 0 && g->n < n; g->n++) g->tokens[g->n] = t[found + g->n % (end - found)];
+    return true;
+}
+
+bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err) {
+    static const char names[][8] = {"auto",   "mtp",   "draft",
+                                    "dflash", "ngram", "none"}; // by draft_kind
+    static const char lists[][16] = {"ngram", "ngram, mtp", "ngram, draft", "ngram, dflash"};
+    enum { AUTO, NGRAM = DRAFT_DFLASH + 1, NONE };
+    const infer_model_options *o = &m->options;
+    int type = AUTO;
+    while (o->speculation && type <= NONE && strcmp(o->speculation, names[type]) != 0) type++;
+    if (type > NONE)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "speculation '%.40s' is not one of auto, none, ngram, mtp, draft, dflash",
+                    o->speculation);
+    m->speculation = (speculation){0};
+    m->net.tapping = (network_tapping){.n_tentative = type == NONE ? 0 : INFER_MAX_DRAFT};
+    if (type < NGRAM && may_use_weights && !drafter_open(m, (draft_kind)type, err)) return false;
+    drafter *d = m->speculation.drafters;
+    draft_kind kind = m->drafter ? m->drafter->net.draft.kind : DRAFT_NONE;
+    if (type == AUTO || type == NGRAM)
+        d[DRAFTER_LOOKUP] = (drafter){lookup_propose, .n_most = INFER_MAX_DRAFT};
+    if (m->drafter)
+        d[DRAFTER_NETWORK] = (drafter){drafter_propose, m->drafter->net.draft.n_most,
+                                       .is_one_pass = kind == DRAFT_DFLASH};
+    m->info.drafters = type == AUTO ? lists[kind] : type == NONE ? "" : names[type];
+    return true;
+}
+
+// ---- How often guesses are right
+
+// Lookup's cases are by the length of its match, and a network's by how far ahead it guesses.
+static int speculation_case(const track_record *t, int source, int index) {
+    int n_matched = t->guesses[source].n_matched + index;
+    int wanted = source == DRAFTER_LOOKUP ? ilogb(max_int(n_matched, 1)) : index;
+    return min_int(wanted, SPECULATION_CASES - 1);
+}
+
+// That guess `index` is right if those before it were. A few counts are taken as given.
+static double speculation_chance(const track_record *t, int source, int index) {
+    static const double of_lookup[SPECULATION_CASES] = {0.1, 0.25, 0.5, 0.7, 0.85, 0.9};
+    int i = speculation_case(t, source, index);
+    double given = source == DRAFTER_LOOKUP ? of_lookup[i]
+                   : i > 0                  ? speculation_chance(t, source, i - 1)
+                                            : 0.7;
+    return (t->counts[source][i].right + 2 * given) / (t->counts[source][i].all + 2);
+}
+
+void speculation_score(track_record *t, infer_token token) {
+    const float kept = 0.96F; // so the last 25 or so count
+    for (int source = 0; source < N_DRAFTERS; source++) {
+        guess *g = &t->guesses[source];
+        if (g->n_right >= g->n) continue;
+        int i = speculation_case(t, source, g->n_right);
+        bool is_right = g->tokens[g->n_right++] == token;
+        t->counts[source][i].right = kept * t->counts[source][i].right + (float)is_right;
+        t->counts[source][i].all = kept * t->counts[source][i].all + 1;
+        if (!is_right) g->n = 0;
+        if (is_right && source == DRAFTER_NETWORK) t->was_right = true;
+    }
+}
+
+// ---- What steps cost
+
+// In steps of one row. More rows touch more experts.
+static double speculation_expected_cost(const infer_model *m, int n_rows) {
+    return 1 + (m->net.is_routed ? 0.22 : 0.08) * (n_rows - 1);
+}
+
+// A size that has not been timed goes by the largest below it that has.
+static double speculation_cost(const infer_model *m, int n_rows) {
+    const speculation *sp = &m->speculation;
+    int timed = min_int(n_rows, SPECULATION_MAX_ROWS);
+    while (timed > 0 && sp->factors[timed] == 0) timed--;
+    return speculation_expected_cost(m, n_rows) * (timed > 0 ? sp->factors[timed] : 1);
+}
+
+static double speculation_ratio(double measured, double expected) {
+    return fmin(fmax(measured / expected, 0.4), 2.5);
+}
+
+// The first step of a size may compile shaders, so it does not count. A size in constant use tells
+// how all of them drift, as with a longer context. One that is rare tells of itself.
+void speculation_time(infer_model *m, int n_rows, double seconds) {
+    speculation *sp = &m->speculation;
+    if (n_rows > SPECULATION_MAX_ROWS || seconds <= 0) return;
+    double cost = speculation_cost(m, n_rows), *factor = &sp->factors[n_rows];
+    unsigned last = sp->timed_at[n_rows];
+    double rarity = *factor == 0 ? 1 : fmin((sp->n_rounds - last) / 16.0, 0.5);
+    sp->timed_at[n_rows] = sp->n_rounds;
+    if (last == 0) return;
+    if (sp->seconds == 0) sp->seconds = seconds / cost;
+    double ratio = speculation_ratio(seconds, sp->seconds * cost);
+    *factor = cost / speculation_expected_cost(m, n_rows) * pow(ratio, rarity);
+    sp->seconds *= pow(ratio, fmax(0.25 - rarity / 2, 0));
+}
+
+static double speculation_draft_cost(const speculation *sp, int source, int n) {
+    const drafter *d = &sp->drafters[source];
+    if (source == DRAFTER_LOOKUP || n == 0) return 0;
+    return (d->seconds > 0 && sp->seconds > 0 ? d->seconds / sp->seconds : 0.15) *
+           (d->is_one_pass ? 1 + 0.1 * n : n);
+}
+
+static bool speculation_propose(infer_session *s, int source, int n, infer_error *err) {
+    speculation *sp = &s->model->speculation;
+    drafter *d = &sp->drafters[source];
+    double start = thread_seconds(), expected = speculation_draft_cost(sp, source, n) * sp->seconds;
+    if (!d->propose(s, &s->record.guesses[source], n, err)) return false;
+    if (expected == 0) return true;
+    double trust = d->seconds > 0 ? 0.2 : 1;
+    if (d->seconds == 0) d->seconds = 0.15 * sp->seconds;
+    d->seconds *= pow(speculation_ratio(thread_seconds() - start, expected), trust);
+    return true;
+}
+
+// ---- Choosing
+
+// A step as far as it is planned.
+typedef struct speculation_round {
+    int n_rows;
+    double n_tokens, draft_cost; // that are expected of it; in steps of one row
+    int source, n_draft;         // of the last session
+} speculation_round;
+
+static int speculation_most(const infer_session *s, int source, int room) {
+    const drafter *d = &s->model->speculation.drafters[source];
+    return min_int(source == DRAFTER_LOOKUP ? s->record.guesses[source].n : d->n_most, room);
+}
+
+static speculation_round speculation_best(const infer_session *s, speculation_round before,
+                                          int room) {
+    const infer_model *m = s->model;
+    speculation_round best = before;
+    double best_rate = before.n_tokens / (speculation_cost(m, before.n_rows) + before.draft_cost);
+    best.n_draft = 0;
+    best.source =
+        m->speculation.drafters[DRAFTER_NETWORK].propose ? DRAFTER_NETWORK : DRAFTER_LOOKUP;
+    for (int source = 0; source < N_DRAFTERS; source++) {
+        double chance = 1, n_tokens = before.n_tokens;
+        for (int n = 1; n <= speculation_most(s, source, room); n++) {
+            n_tokens += chance *= speculation_chance(&s->record, source, n - 1);
+            speculation_round r = {
+                before.n_rows + n, n_tokens,
+                before.draft_cost + speculation_draft_cost(&m->speculation, source, n), source, n};
+            double rate = n_tokens / (speculation_cost(m, r.n_rows) + r.draft_cost);
+            if (rate <= best_rate) continue;
+            best = r;
+            best_rate = rate;
+        }
+    }
+    return best;
+}
+
+// A few steps are plain, or have a draft that is one longer or shorter, lest a wrong figure stand.
+static int speculation_vary(const infer_session *s, speculation_round r) {
+    unsigned turn = s->model->speculation.n_rounds;
+    if (turn <= 3 || turn % 64 == 8) return 0;
+    if (turn % 32 == 15 && r.n_draft > 1) return r.n_draft - 1;
+    return r.n_draft +
+           (turn % 32 == 31 && speculation_chance(&s->record, r.source, r.n_draft) > 0.5);
+}
+
+static bool speculation_draft(infer_session *s, speculation_round *r, int room, infer_error *err) {
+    const speculation *sp = &s->model->speculation;
+    track_record *t = &s->record;
+    const int fixed = s->model->options.n_draft;
+    bool has_network = sp->drafters[DRAFTER_NETWORK].propose != NULL;
+    memset(t->guesses, 0, sizeof t->guesses);
+    if (sp->drafters[DRAFTER_LOOKUP].propose &&
+        !speculation_propose(s, DRAFTER_LOOKUP, INFER_MAX_DRAFT, err))
+        return false;
+    if (fixed)
+        r->source = has_network && t->guesses[DRAFTER_LOOKUP].n_matched < LOOKUP_GOOD_MATCH
+                        ? DRAFTER_NETWORK
+                        : DRAFTER_LOOKUP;
+    else
+        *r = speculation_best(s, *r, room);
+    int n = min_int(fixed ? fixed : speculation_vary(s, *r), speculation_most(s, r->source, room));
+
+    // A network that does not pay still guesses one token, for a hundredth of the time. While it is
+    // right it guesses again at once, unless even that would not pay.
+    double cost = speculation_draft_cost(sp, DRAFTER_NETWORK, 1);
+    bool is_due =
+        n == 0 && room > 0 && has_network &&
+        (++t->n_idle > 100 * cost || (t->was_right && cost + speculation_cost(s->model, 2) <
+                                                          1.6 * speculation_cost(s->model, 1)));
+    if (is_due || (n > 0 && r->source == DRAFTER_NETWORK)) {
+        t->n_idle = t->was_right = 0;
+        if (!speculation_propose(s, DRAFTER_NETWORK, max_int(n, 1), err)) return false;
+    }
+    s->request.n_draft = min_int(n, t->guesses[r->source].n);
+    memcpy(s->tokens + s->n_tokens, t->guesses[r->source].tokens,
+           (size_t)s->request.n_draft * sizeof *s->tokens);
+    return true;
+}
+
+// A step must start just before a snapshot's place, since that leaves recurrent state there.
+static int speculation_room(const infer_session *s) {
+    int n = reuse_rows_to_snapshot(s, INFER_MAX_DRAFT + 2);
+    return min_int(n == 1 ? INFER_MAX_DRAFT : n - 2, s->n_ctx - s->n_tokens);
+}
+
+bool speculation_plan(infer_session *first, int n_rows, infer_error *err) {
+    infer_model *m = first->model;
+    speculation_round r = {.n_rows = n_rows};
+    for (const infer_session *s = first; s; s = s->request.next)
+        r.n_tokens += session_is_generating(s);
+    int room = m->info.n_batch - (int)r.n_tokens;
+    m->speculation.n_rounds++;
+    for (infer_session *s = first; s && room > 0; room -= s->request.n_draft, s = s->request.next)
+        if (session_is_generating(s) &&
+            !speculation_draft(s, &r, min_int(room, speculation_room(s)), err))
+            return false;
+    return true;
+}
+
+// ==== src/engine/model.c
+// model.c: the public calls on a model: loading it, describing it and its vocabulary.
 
 void infer_machine_describe(infer_machine_info *info) {
     if (!info) return;
@@ -21155,134 +24375,6 @@ infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_o
                        options, error);
 }
 
-// ==== src/engine/offload.c
-// offload.c: which of a machine's blocks its GPU runs.
-
-enum { OFFLOAD_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
-
-bool offload_find(local_config *config, offload_options options, infer_error *err) {
-    const gpu_adapter *a = &config->adapter;
-    if (options.n_gpu_layers < -1 || options.n_cpu_moe < 0)
-        return FAIL(err, INFER_ERROR_ARGUMENT,
-                    "n_gpu_layers is %d and n_cpu_moe is %d; they must be at least -1 and 0",
-                    options.n_gpu_layers, options.n_cpu_moe);
-    if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
-    uint64_t room = min_u64(a->room, options.memory_limit ? options.memory_limit : UINT64_MAX);
-    config->gpu = (wire_gpu){options.memory_limit ? 0 : a->id,
-                             room,
-                             min_u64(a->own, room),
-                             options.n_gpu_layers,
-                             options.n_cpu_moe,
-                             ""};
-    if (room > 0)
-        snprintf(config->gpu.name, sizeof config->gpu.name, "%s (%.44s)", a->name, a->description);
-    else if (!options.device && (options.n_gpu_layers || options.n_cpu_moe))
-        log_line(config->log, INFER_LOG_WARNING,
-                 "there is no GPU to use, so every layer runs on the CPU");
-    return true;
-}
-
-// The ranks of a tensor split also count the blocks that they sit out, so that all count alike.
-static bool offload_counts(const local_config *config, const bool *blocks, int index) {
-    return blocks[index] || config->cpu.plan->net->is_shard;
-}
-
-// As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
-// the experts of the first.
-static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
-    const network *net = config->cpu.plan->net;
-    const bool *owned = config->cpu.blocks;
-    const wire_gpu *g = &config->gpu;
-    int n_left = g->n_layers > 0 ? g->n_layers : INT_MAX, n_moe = g->n_cpu_moe;
-    for (int i = net->n_blocks - 1; i >= 0; i--) {
-        on_gpu[i] = g->room > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
-        // A layer's first block, or the head.
-        n_left -= offload_counts(config, owned, i) && i % 2 == 1 && i > 1;
-    }
-    for (int i = 2; i < net->n_blocks; i += 2)
-        if (offload_counts(config, owned, i) && n_moe-- > 0 && block_is_routed(&net->blocks[i]))
-            on_gpu[i] = false;
-}
-
-// The embedding goes first, as little of it is read; then experts, of which a token reads a few.
-uint64_t offload_mark(const local_config *config, bool *on_gpu) {
-    const network *net = config->cpu.plan->net;
-    bool is_evicted[NETWORK_MAX_BLOCKS] = {false};
-    memset(on_gpu, 0, NETWORK_MAX_BLOCKS);
-    offload_mark_wanted(config, on_gpu);
-    for (int at = 0, n_left = config->n_evicted; at < 2 * net->n_blocks && n_left > 0; at++) {
-        int i = at % net->n_blocks;
-        bool goes_early = i == 0 || block_is_routed(&net->blocks[i]);
-        if (goes_early != (at == i) || !offload_counts(config, on_gpu, i)) continue;
-        if (i > 0 && (config->gpu.n_layers || config->gpu.n_cpu_moe)) break;
-        is_evicted[i] = on_gpu[i];
-        on_gpu[i] = false;
-        n_left--;
-    }
-    uint64_t bytes = 0;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights && config->n_evicted;
-         w++)
-        if (is_evicted[w->block] && w->block > 0) bytes += weight_bytes(w);
-    return bytes;
-}
-
-demand offload_measure(const local_config *config) {
-    const network *net = config->cpu.plan->net;
-    bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS], uses_gpu = false, uses_cpu = false;
-    demand d = {.evicted = offload_mark(config, on_gpu)};
-    for (int i = 0; i < net->n_blocks; i++) {
-        uses_gpu |= on_gpu[i];
-        uses_cpu |= on_cpu[i] = config->cpu.blocks[i] && !on_gpu[i];
-    }
-    cpu_config c = config->cpu;
-    c.blocks = on_cpu;
-    if (uses_cpu) d.host = cpu_measure(&c);
-    d.host.buffers +=
-        (uint64_t)(2 + max_int(c.n_threads, c.n_threads_batch)) * OFFLOAD_HANDLE_BYTES;
-    d.host.session += OFFLOAD_HANDLE_BYTES;
-    if (!uses_gpu) return d;
-    gpu_config g = local_gpu_config(config, on_gpu);
-    uint64_t beside = 0;
-    d.gpu = gpu_measure(&g, &beside);
-    d.host.buffers +=
-        beside + sizeof *config + (uint64_t)c.n_batch * (uint64_t)c.plan->carried * sizeof(float);
-    return d;
-}
-
-int offload_fit(const local_config *config, int n_sessions) {
-    local_config attempt = *config;
-    int most = config->gpu.room ? config->cpu.plan->net->n_blocks : 0, least = 0;
-    while (least < most) {
-        attempt.n_evicted = least == 0 ? 0 : (least + most) / 2;
-        if (ledger_add((ledger){0}, offload_measure(&attempt), true, n_sessions).gpu <=
-            (double)config->gpu.room)
-            most = attempt.n_evicted;
-        else
-            least = attempt.n_evicted + 1;
-    }
-    return least;
-}
-
-void offload_explain(const local_config *config, const char *machine_name) {
-    const network *net = config->cpu.plan->net;
-    bool on_gpu[NETWORK_MAX_BLOCKS];
-    uint64_t evicted = offload_mark(config, on_gpu);
-    char list[256] = "", item[48];
-    for (int i = 0, n = 0; i < net->n_blocks; i++, n = 0) {
-        const char *kind = block_name(&net->blocks[i]);
-        for (int other = 0; other < net->n_blocks && (other <= i || n > 0); other++)
-            if (config->cpu.blocks[other] && !on_gpu[other] &&
-                block_name(&net->blocks[other]) == kind)
-                n += other < i ? -NETWORK_MAX_BLOCKS : 1; // a kind is listed at its first block
-        snprintf(item, sizeof item, n > 1 ? "%s x %d" : "%s", kind, n);
-        if (n > 0) list_append(list, sizeof list, item);
-    }
-    if (config->gpu.room > 0 && *list)
-        log_line(config->log, evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
-                 "%s runs these blocks on its CPU%s: %s", machine_name,
-                 evicted ? ", as they do not fit its GPU" : "", list);
-}
-
 // ==== src/engine/pipeline.c
 // pipeline.c: moves steps through the devices, several at a time, so that this machine starts on
 // one while workers finish those before it. Every hop passes through this machine.
@@ -21445,1088 +24537,8 @@ bool pipeline_launch(pipeline *p, infer_error *err) {
     return (pipeline_submit(p, f, err) && pipeline_advance(p, false, err)) || pipeline_abandon(p);
 }
 
-// ==== src/engine/placement.c
-// placement.c: which machine runs which layers, and how long the context can be.
-// Decode takes the sum of the machines' times wherever the cuts are, so it is prefill that is
-// balanced: that goes at the pace of the slowest.
-
-// A context that is left to us is at least this long before the GPUs' share of the weights counts.
-enum { PLACEMENT_USEFUL_CONTEXT = 32768 };
-
-typedef struct split {
-    int counts[MAX_NODES]; // of layers
-} split;
-
-static void placement_apply(infer_model *m, split s) {
-    for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
-        infer_node_info *info = &m->nodes[i].info;
-        info->first_layer = model_splits_tensors(m) ? 0 : first;
-        info->n_layers = model_splits_tensors(m) ? m->net.n_layers : s.counts[i];
-    }
-}
-
-static split placement_by_shares(const infer_model *m, const double *shares) {
-    split s = {{0}};
-    double total = 0, so_far = 0;
-    for (int i = 0; i < m->info.n_nodes; i++) total += shares[i];
-    for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
-        so_far += shares[i];
-        s.counts[i] = (int)lround(so_far / total * m->net.n_layers) - first;
-    }
-    return s;
-}
-
-// Moving layers has a cost if a worker must be sent them, or if a GPU would round them differently.
-static bool placement_prefers_last(const infer_model *m) {
-    bool prefers = m->nodes[0].offer.gpu.room > 0;
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.room > 0;
-    return prefers;
-}
-
-// The trial is short and other work disturbs it. So like machines count as equal, and a worker that
-// should keep its layers keeps the pace that it had, until that is far off.
-double placement_pace(const infer_model *m, const node *n) {
-    double pace = n->info.speed / m->nodes[0].info.speed, last = n->offer.remembered.pace;
-    if (placement_prefers_last(m) && last > pace / 2 && last < pace * 2) return last;
-    return fabs(log(pace)) > 0.2 ? pace : 1;
-}
-
-// For one token of a prompt. The last feed-forward sees only the rows whose logits are wanted.
-static double placement_time(const infer_model *m, const node *n) {
-    const network *net = &m->net;
-    int first = network_layer_start(n->info.first_layer);
-    int end =
-        min_int(network_layer_start(n->info.first_layer + n->info.n_layers), net->n_blocks - 2);
-    double work = 0;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        if (w->block < first || w->block >= end) continue;
-        const residual_block *b = &net->blocks[w->block];
-        int n_used = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD ? b->feed_forward.n_used
-                                                                       : w->n_experts;
-        work += (double)w->n_in * w->n_out * n_used;
-    }
-    return work / placement_pace(m, n);
-}
-
-static double placement_paged_bytes(const infer_model *m, const node *n) {
-    if (n == m->nodes ? !m->options.mmap : !(n->offer.flags & OFFER_MAPS_FILE)) return 0;
-    uint64_t bytes =
-        n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
-    for (int i = 0; i < 2 * n->info.n_layers; i++)
-        bytes += m->blocks[network_layer_start(n->info.first_layer) + i].weight_bytes;
-    return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
-}
-
-double placement_evicted(const infer_model *m) {
-    double bytes = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        bytes += (double)n->demand.evicted;
-    return bytes;
-}
-
-typedef struct verdict {
-    double overrun; // bytes
-    double evicted; // from GPUs
-    double paging;  // grows with the mapped weights that do not stay in memory
-    double slowest;
-    double spread; // least when all take equally long; it tells ties of `slowest` apart
-} verdict;
-
-static verdict placement_judge(infer_model *m, split s, int n_ctx) {
-    placement_apply(m, s);
-    verdict v = {.overrun = budget_try(m, n_ctx)};
-    v.evicted = placement_evicted(m);
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        double duration = placement_time(m, n);
-        v.paging += pow(placement_paged_bytes(m, n), 2);
-        v.slowest = fmax(v.slowest, duration);
-        v.spread += duration * duration * placement_pace(m, n);
-    }
-    return v;
-}
-
-static bool placement_is_better(verdict a, verdict b) {
-    if (a.overrun != b.overrun) return a.overrun < b.overrun;
-    if (a.evicted != b.evicted) return a.evicted < b.evicted;
-    if (a.paging != b.paging) return a.paging < b.paging;
-    return a.slowest != b.slowest ? a.slowest < b.slowest : a.spread < b.spread;
-}
-
-// Starts in proportion to speed, then moves single layers while that helps: first to fit, then to
-// balance.
-static split placement_search(infer_model *m, int n_ctx) {
-    int n = m->info.n_nodes;
-    double paces[MAX_NODES] = {0};
-    for (int i = 0; i < n; i++) paces[i] = placement_pace(m, &m->nodes[i]);
-    split best = placement_by_shares(m, paces);
-    verdict standard = placement_judge(m, best, n_ctx);
-    for (int move = 0, n_vain = 0; n_vain < n * n;) {
-        split s = best;
-        s.counts[move % n]++;
-        bool is_valid = --s.counts[move / n] >= 0 && move % n != move / n;
-        verdict v = is_valid ? placement_judge(m, s, n_ctx) : standard;
-        if (placement_is_better(v, standard)) {
-            best = s;
-            standard = v;
-            n_vain = 0;
-        } else {
-            move = (move + 1) % (n * n);
-            n_vain++;
-        }
-    }
-    return best;
-}
-
-// Applies `fixed`, or if that is NULL the best split for the context.
-static bool placement_fits(infer_model *m, const split *fixed, int n_ctx) {
-    placement_apply(m, fixed ? *fixed : placement_search(m, n_ctx));
-    return budget_try(m, n_ctx) == 0 && placement_evicted(m) <= m->most_evicted;
-}
-
-// 0 if not even one token fits.
-static int placement_largest_context(infer_model *m, const split *fixed, int most) {
-    if (placement_fits(m, fixed, most)) return most;
-    int fits = 0;
-    while (fits < most) {
-        int middle = most - (most - fits) / 2;
-        if (placement_fits(m, fixed, middle))
-            fits = middle;
-        else
-            most = middle - 1;
-    }
-    return fits;
-}
-
-// The last split, if every worker remembers its part of it and it is worth keeping.
-static bool placement_recall(const infer_model *m, split *s) {
-    int end = m->net.n_layers;
-    for (int i = m->info.n_nodes - 1; i > 0; i--) {
-        const wire_offer *offer = &m->nodes[i].offer;
-        const wire_load *last = &offer->remembered;
-        if (last->n_machines != (uint32_t)m->info.n_nodes ||
-            (uint64_t)last->first_layer + last->n_layers != (uint64_t)end)
-            return false;
-        end -= s->counts[i] = (int)last->n_layers;
-    }
-    s->counts[0] = end;
-    return placement_prefers_last(m);
-}
-
-// Whether a split fits this context, and is within a quarter of the best for it.
-static bool placement_is_near_best(infer_model *m, split s, int n_ctx) {
-    verdict best = placement_judge(m, placement_search(m, n_ctx), n_ctx);
-    verdict v = placement_judge(m, s, n_ctx);
-    return v.overrun == 0 && v.evicted <= 1.25 * best.evicted && v.paging <= 1.25 * best.paging &&
-           v.slowest <= 1.25 * best.slowest;
-}
-
-// Free memory varies from one start to the next, which alone should not send layers again.
-static split placement_decide(infer_model *m, int most) {
-    int asked = m->options.n_ctx, largest = max_int(placement_largest_context(m, NULL, most), 1);
-    split s;
-    if (!placement_recall(m, &s) ||
-        !placement_is_near_best(m, s, asked ? asked : largest - largest / 4))
-        s = placement_search(m, largest);
-    if (placement_fits(m, &s, 1) && !placement_is_near_best(m, s, 1))
-        log_line(&m->log, INFER_LOG_NOTICE,
-                 "the split is uneven to make room for the context; a smaller one would read "
-                 "prompts faster");
-    return s;
-}
-
-static double placement_lag(const infer_model *m) {
-    if (m->info.n_nodes == 1) return 0;
-    double own = placement_time(m, m->nodes), theirs = 0;
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        theirs = fmax(theirs, placement_time(m, n));
-    return (own - theirs) / fmax(own, theirs);
-}
-
-bool placement_choose(infer_model *m, infer_error *err) {
-    const infer_model_options *o = &m->options;
-    int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
-    split s = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
-    bool is_free = m->info.n_nodes > 1 && !o->n_shares && !model_splits_tensors(m);
-    m->most_evicted = INFINITY;
-    if (!o->n_ctx &&
-        placement_fits(m, is_free ? NULL : &s, min_int(most, PLACEMENT_USEFUL_CONTEXT)))
-        m->most_evicted = placement_evicted(m);
-    if (is_free) s = placement_decide(m, most);
-    if (!o->n_ctx && is_free && isfinite(m->most_evicted)) { // it may be a remembered one
-        placement_fits(m, &s, min_int(most, PLACEMENT_USEFUL_CONTEXT));
-        m->most_evicted = fmax(m->most_evicted, placement_evicted(m));
-    }
-    int largest = placement_largest_context(m, &s, most);
-    // A worker that comes back after a failure must fit again, perhaps in a little less memory.
-    int spared = m->info.n_nodes > 1 && largest < most ? largest / 8 : 0;
-    placement_fits(m, &s, o->n_ctx ? o->n_ctx : max_int(largest - spared, 1));
-    m->pipeline.lag = placement_lag(m);
-    m->local = budget_config(m, m->nodes, m->owned);
-    return budget_settle(m, largest, err);
-}
-
-// ==== src/engine/prediction.c
-// prediction.c: how fast each way of running a model would be, from short trials of the machines
-// and the links. Decoding is bound by the bytes that it reads, and a prompt by its multiply-adds
-// too.
-
-// ==== src/engine/probe.h
-// probe.h: times a machine on a made-up model, on the device that would run the real one.
-#ifndef INFER_PROBE_H
-#define INFER_PROBE_H
-
-
-enum { PROBE_MAX_LAYERS = 16 };
-
-// It starts zeroed, and stays in place.
-typedef struct probe {
-    arena arena;
-    plan plan;
-    bool owned[2 * PROBE_MAX_LAYERS + 2];
-    device *device;
-    float *rows;
-} probe;
-
-// The first call makes the model. Call probe_close after a failure too.
-INFER_PRIVATE bool probe_time(probe *p, const local_config *config, wire_trial wanted,
-                              wire_times *times, infer_error *err);
-INFER_PRIVATE void probe_close(probe *p);
-
-#endif
-
-enum { PREDICTION_PROMPT = 2048, PREDICTION_DEPTH = 128 };
-
-// Attention and the delta rule work in floats, which take this many times as long.
-enum { PREDICTION_FLOAT_COST = 4 };
-
-#define PREDICTION_SWAP_SECONDS 10e-6 // to pack, to add, and to notice that a message has come
-
-// ---- What a block asks of a machine
-
-typedef struct workload {
-    double bytes, multiply_adds;
-} workload;
-
-static void prediction_count(void *user, const infer_op_info *info) {
-    workload *w = user;
-    w->bytes += info->bytes;
-    w->multiply_adds += info->multiply_adds;
-}
-
-// For the next token, or for a batch in the middle of a prompt.
-static workload prediction_work(const plan *p, int index, int n_rows) {
-    const step_span span = {0, n_rows == 1 ? PREDICTION_DEPTH : (PREDICTION_PROMPT - n_rows) / 2,
-                            n_rows, .n_outputs = 1};
-    const step s = {&span, 1, n_rows, .n_outputs = 1};
-    workload all = {0};
-    for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++) {
-        workload w = {0};
-        profiler_report(&(profiler){&w, prediction_count}, "", o, &s, 0);
-        bool is_float = o->kind == OP_ATTEND || o->kind == OP_RECUR;
-        all.bytes += w.bytes;
-        all.multiply_adds += w.multiply_adds * (is_float ? PREDICTION_FLOAT_COST : 1);
-    }
-    return all;
-}
-
-// `read_rate` is the machine's, alone or beside the others.
-static double prediction_block(const node *n, double read_rate, const plan *p, int index,
-                               int n_rows) {
-    workload w = prediction_work(p, index, n_rows);
-    return (index > 0 ? n->times.block : 0) + w.bytes / read_rate +
-           (n_rows > 1 ? w.multiply_adds / n->times.speed : 0);
-}
-
-static double prediction_blocks(const infer_model *m, const node *n, block_range blocks,
-                                int n_rows) {
-    double seconds = n->times.hand_off;
-    for (int i = blocks.first; i < blocks.end; i++)
-        seconds += prediction_block(n, n->times.read_rate, &m->plan, i, n_rows);
-    return seconds;
-}
-
-// ---- Trials
-
-static double prediction_token_bytes(const network *net, const weight *w) {
-    const residual_block *b = &net->blocks[w->block];
-    bool is_routed = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD;
-    return w->role != WEIGHT_MATRIX
-               ? 0
-               : (double)weight_bytes(w) *
-                     (is_routed ? (double)b->feed_forward.n_used / w->n_experts : 1);
-}
-
-// As many bytes as a token reads, within reason, in the formats at the middle of each third of
-// them.
-static wire_trial prediction_trial(const infer_model *m) {
-    const network *net = &m->net;
-    double by_format[FORMAT_ID_LIMIT] = {0}, total = 0, so_far = 0;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        by_format[w->format->id] += prediction_token_bytes(net, w);
-        total += prediction_token_bytes(net, w);
-    }
-    wire_trial t = {.n_bytes = (uint32_t)fmin(total, PROTOCOL_MAX_TRIAL)};
-    for (int id = 0, i = 0; id < COUNT_OF(by_format); so_far += by_format[id++])
-        for (; i < COUNT_OF(t.formats) && so_far + by_format[id] > total * (i + 0.5) / 3; i++)
-            t.formats[i] = (uint16_t)id;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        uint64_t room = min_u64(machine_room(n->offer.pools),
-                                n->offer.gpu.room ? n->offer.gpu.room : UINT64_MAX);
-        t.n_bytes = (uint32_t)min_u64(t.n_bytes, room / 4 / (uint64_t)m->info.n_nodes);
-    }
-    return t;
-}
-
-static bool prediction_ask(const node *n, wire_trial t, infer_error *err) {
-    remote *r = (remote *)n->device;
-    return remote_unlock(r, remote_lock(r) && remote_begin_trial(r, t), err);
-}
-
-static bool prediction_hear(const node *n, wire_times *times, infer_error *err) {
-    remote *r = (remote *)n->device;
-    return remote_unlock(r, remote_lock(r) && remote_finish_trial(r, times), err);
-}
-
-// Each alone, and then all at once, since processes on one host share its memory bus.
-static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
-    node *first = m->nodes, *end = m->nodes + m->info.n_nodes;
-    wire_trial t = prediction_trial(m);
-    bool ok = probe_time(own, &m->local, t, &first->times, err);
-    wire_times together = first->times;
-    if (!first[1].device) { // it is yet to be bought
-        first[1].times = together;
-        first->info.read_rate = first[1].info.read_rate = together.read_rate;
-        return ok;
-    }
-    for (node *n = first + 1; ok && n < end; n++)
-        ok = prediction_ask(n, t, err) && prediction_hear(n, &n->times, err);
-    t.is_quick = true;
-    for (node *n = first + 1; ok && n < end; n++) ok = prediction_ask(n, t, err);
-    for (node *n = first; ok && n < end; n++) {
-        ok = n == first ? probe_time(own, &m->local, t, &together, err)
-                        : prediction_hear(n, &together, err);
-        n->info.read_rate = fminf(together.read_rate, n->times.read_rate);
-    }
-    return ok;
-}
-
-bool prediction_measure(infer_model *m, infer_error *err) {
-    if (m->nodes[0].info.read_rate > 0) return true;
-    probe own = {0};
-    bool ok = prediction_time_all(m, &own, err);
-    probe_close(&own);
-    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        n->info.hand_off = n->times.hand_off;
-    return ok;
-}
-
-// ---- The three ways
-
-static int prediction_batch(const infer_model *m) {
-    return max_int(min_int(m->info.n_batch, PREDICTION_PROMPT), 2);
-}
-
-infer_prediction prediction_alone(const infer_model *m) {
-    const block_range all = {0, m->net.n_blocks};
-    const int n_rows = prediction_batch(m);
-    return (infer_prediction){n_rows / prediction_blocks(m, m->nodes, all, n_rows),
-                              1 / prediction_blocks(m, m->nodes, all, 1), NULL};
-}
-
-// A token passes each machine and link in turn. Batches follow each other at the slowest's pace.
-infer_prediction prediction_by_layers(const infer_model *m) {
-    enum { BATCHES = 8, BATCH = PREDICTION_PROMPT / BATCHES };
-    const double row_bytes = (double)m->plan.carried * sizeof(float);
-    const block_range head = {m->net.n_blocks - 1, m->net.n_blocks};
-    double token = prediction_blocks(m, m->nodes, head, 1), first_batch = token, slowest = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        const infer_node_info *i = &n->info;
-        const block_range own = {network_layer_start(i->first_layer),
-                                 network_layer_start(i->first_layer + i->n_layers)};
-        if (i->n_layers == 0) continue;
-        double batch = prediction_blocks(m, n, own, BATCH);
-        double hop = n == m->nodes ? 0 : row_bytes / i->link_rate;
-        token += prediction_blocks(m, n, own, 1) + i->round_trip + 2 * hop;
-        first_batch += batch + i->round_trip + BATCH * hop;
-        slowest = fmax(slowest, fmax(batch, BATCH * hop));
-    }
-    return (infer_prediction){PREDICTION_PROMPT / (first_batch + (BATCHES - 1) * slowest),
-                              1 / token, NULL};
-}
-
-// One way, with a machine's one link carrying what it sends to all the others.
-static double prediction_send(const infer_model *m, double n_bytes) {
-    double seconds = 0;
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        seconds = fmax(seconds, n->info.round_trip / 2 +
-                                    (m->info.n_nodes - 1) * n_bytes / n->info.link_rate);
-    return seconds + PREDICTION_SWAP_SECONDS;
-}
-
-// Each block waits for its slowest rank. The sums of a prompt travel while its other lane runs.
-static double prediction_tensor_step(const infer_model *m, int n_rows) {
-    const double n_floats = (double)n_rows * m->net.width;
-    double seconds = prediction_send(m, n_floats * sizeof(float)) + prediction_send(m, 0);
-    for (int i = 0; i < m->net.n_blocks; i++) {
-        int n_swaps =
-            i == 0 || i == m->net.n_blocks - 1 ? 0 : 1 + block_norms_all_heads(&m->net.blocks[i]);
-        double slowest = 0,
-               swap = n_swaps ? prediction_send(m, n_floats / GROUP * sizeof(sum_group)) : 0;
-        for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-            if (n->shard->owned[i])
-                slowest = fmax(slowest, (double)n->times.hand_off * max_int(n_swaps, 1) +
-                                            prediction_block(n, n->info.read_rate, &n->shard->plan,
-                                                             i, n_rows));
-        seconds += (n_rows > 1 ? fmax(slowest, swap) : slowest + swap) +
-                   (n_swaps > 1 ? prediction_send(m, 0) : 0);
-    }
-    return seconds;
-}
-
-infer_prediction prediction_by_tensors(const infer_model *m) {
-    const int n_rows = max_int(prediction_batch(m) / 2, 2);
-    return (infer_prediction){n_rows / prediction_tensor_step(m, n_rows),
-                              1 / prediction_tensor_step(m, 1), NULL};
-}
-
-#undef PREDICTION_SWAP_SECONDS
-
-// ==== src/engine/probe.c
-// probe.c: see probe.h. The feed-forwards hold the weights, and the attention is too small to
-// count, so that its time is what any block costs.
-
-
-enum { PROBE_LAYER_BYTES = PROTOCOL_MAX_TRIAL / PROBE_MAX_LAYERS, PROBE_ROWS = 128 };
-enum { PROBE_UNIT = 256, PROBE_WIDTH = 2048, PROBE_ROUNDS = 9 };
-
-static network *probe_invent(probe *p, wire_trial wanted, infer_error *err) {
-    int n_layers = max_int((int)(wanted.n_bytes / PROBE_LAYER_BYTES), 1);
-    int width = wanted.n_bytes >= PROBE_LAYER_BYTES ? PROBE_WIDTH : PROBE_UNIT;
-    size_t unit_bytes = 0;
-    for (int i = 0; i < COUNT_OF(wanted.formats); i++)
-        unit_bytes += PROBE_UNIT * format_bytes(format_find(wanted.formats[i]), width);
-    char keys[256];
-    snprintf(keys, sizeof keys,
-             "context_length=%d block_count=%d embedding_length=%d feed_forward_length=%d "
-             "attention.head_count=1 attention.key_length=32 attention.value_length=32",
-             PROBE_ROWS, n_layers, width,
-             PROBE_UNIT * max_int((int)(wanted.n_bytes / (size_t)n_layers / unit_bytes), 1));
-    const specimen_shape shape = {"llama", keys, "", GROUP,
-                                  .formats = {{"ffn_gate", wanted.formats[0]},
-                                              {"ffn_up", wanted.formats[1]},
-                                              {"ffn_down", wanted.formats[2]},
-                                              {"", FORMAT_Q8_0}}};
-    return specimen_new(&shape, &p->arena, err);
-}
-
-static bool probe_open(probe *p, local_config config, wire_trial wanted, infer_error *err) {
-    p->arena.allocator = config.cpu.allocator;
-    const network *net = probe_invent(p, wanted, err);
-    if (!net || !plan_build(&p->plan, net, &p->arena, err) ||
-        !(p->rows = arena_alloc(&p->arena, PROBE_ROWS, (size_t)net->width * sizeof(float), err)))
-        return false;
-    memset(p->owned, true, (size_t)net->n_blocks - 1);
-    config.cpu.plan = &p->plan;
-    config.cpu.blocks = p->owned;
-    config.cpu.n_ctx = config.cpu.n_batch = PROBE_ROWS;
-    config.cpu.mapped = false;
-    config.cpu.profiler = (profiler){0};
-    config.cpu.threads = NULL;
-    config.n_evicted = config.gpu.n_layers = config.gpu.n_cpu_moe = 0;
-    return (p->device = local_new(&config, &(monitor){0}, err)) &&
-           p->device->open_session(p->device, 1, PROBE_ROWS, err);
-}
-
-// The median time to run `n` blocks, one in each layer from `first` on. 0 on failure. The first
-// round may compile shaders, and does not count.
-static double probe_median(const probe *p, int first, int n, int n_rows, int n_rounds,
-                           infer_error *err) {
-    static const infer_token tokens[PROBE_ROWS];
-    const step_span span = {1, 0, n_rows, n_rows, .checkpoint = -1};
-    const step s = {&span, 1, n_rows, n_rows, tokens, .residual = p->rows};
-    double sorted[PROBE_ROUNDS];
-    for (int round = -1; round < n_rounds; round++) {
-        double began = thread_seconds();
-        for (int i = first; i < first + 2 * n; i += 2)
-            if (!p->device->submit(p->device, &s, (block_range){i, i + 1}, err)) return 0;
-        double seconds = fmax(thread_seconds() - began, 1e-9);
-        int at = max_int(round, 0);
-        for (; at > 0 && sorted[at - 1] > seconds; at--) sorted[at] = sorted[at - 1];
-        sorted[at] = seconds;
-    }
-    return sorted[n_rounds / 2];
-}
-
-bool probe_time(probe *p, const local_config *config, wire_trial wanted, wire_times *times,
-                infer_error *err) {
-    if (!p->device && !probe_open(p, *config, wanted, err)) return false;
-    const network *net = p->plan.net;
-    const glu *g = &net->blocks[2].feed_forward.dense;
-    double n_bytes = (double)(weight_bytes(g->gate.matrix) + weight_bytes(g->up.matrix) +
-                              weight_bytes(g->down.matrix));
-    double hand_off = probe_median(p, 0, 1, 1, PROBE_ROUNDS, err);
-    double one = hand_off ? probe_median(p, 2, net->n_layers, 1, PROBE_ROUNDS, err) : 0;
-    if (one == 0) return false;
-    one /= net->n_layers;
-    *times = (wire_times){(float)(n_bytes / fmax(one - hand_off, one / 8)), 1, (float)hand_off, 0};
-    if (wanted.is_quick) return true;
-    double block = probe_median(p, 1, 1, 1, PROBE_ROUNDS, err);
-    double many = block ? probe_median(p, 2, 1, PROBE_ROWS, 3, err) : 0;
-    times->block = (float)fmax(block - hand_off, 0);
-    times->speed = (float)(3.0 * PROBE_ROWS * net->width * g->up.matrix->n_out / fmax(many, 1e-9));
-    return many > 0;
-}
-
-void probe_close(probe *p) {
-    if (p->device) p->device->free(p->device);
-    arena_free(&p->arena);
-    *p = (probe){0};
-}
-
-// ==== src/engine/prompt_folder.c
-// prompt_folder.c: the prompt cache's files, one for each entry. A name is the model's identity and
-// the memo's id. Nothing is synced, since what a power cut damages fails its checksum.
-
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#define PROMPT_FOLDER_NAME "%016" PRIx64 "-%016" PRIx64 ".prompt"
-
-static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
-                               char path[STORE_PATH_BYTES]) {
-    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder, e->memo.header.model,
-             e->file_id);
-}
-
-bool prompt_folder_next(DIR *folder, prompt_name *name) {
-    for (const struct dirent *found; (found = readdir(folder));) {
-        char expected[STORE_NAME_BYTES], *rest = NULL;
-        name->model = strtoull(found->d_name, &rest, 16);
-        name->id = *rest == '-' ? strtoull(rest + 1, NULL, 16) : 0;
-        size_t size =
-            (size_t)snprintf(expected, sizeof expected, PROMPT_FOLDER_NAME, name->model, name->id);
-        if (strncmp(found->d_name, expected, size) != 0) continue;
-        if (!found->d_name[size]) return true;
-        if (store_is_partial(found->d_name + size))
-            store_remove_if_abandoned(folder, found->d_name);
-    }
-    return false;
-}
-
-static bool prompt_folder_read_header(const file *f, prompt_name name, memo *m, infer_error *err) {
-    const memo_header *h = &m->header;
-    return memo_read_header(&m->header, f, 0, name.model, err) &&
-           (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
-           file_read(f, m->tokens, memo_header_bytes(h), memo_token_bytes(h), err) &&
-           (memo_id(m) == name.id ||
-            FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed"));
-}
-
-bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e) {
-    char path[STORE_PATH_BYTES];
-    infer_error cause = {0};
-    memo m = {.tokens = e->tokens};
-    file f;
-    e->memo.header.model = name.model;
-    e->file_id = name.id;
-    prompt_folder_path(c, e, path);
-    bool is_open = file_open(&f, path, &cause);
-    bool is_usable =
-        is_open && name.model == c->model && prompt_folder_read_header(&f, name, &m, &cause);
-    e->used = e->filed = max_u64(f.modified / 1000, 1);
-    e->file_bytes = f.size;
-    e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
-    if (is_usable) e->memo.header = m.header;
-    e->rounding = m.header.rounding;
-    e->is_marked = true; // it may have been
-    if (cause.code && !f.is_missing)
-        log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
-    file_close(&f);
-    bool is_damaged = cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT;
-    if (is_damaged) unlink(path);
-    return is_open && !is_damaged;
-}
-
-bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
-    char path[STORE_PATH_BYTES];
-    prompt_folder_path(c, e, path);
-    return access(path, F_OK) == 0;
-}
-
-bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
-    memo_header *h = &e->memo.header;
-    if (e->origin == ORIGIN_OURS && h->version == MEMO_VERSION && !h->digest) {
-        h->digest = c->get_digest(c->user);
-        h->revision = c->revision;
-    }
-    char path[STORE_PATH_BYTES];
-    e->file_id = memo_id(&e->memo);
-    prompt_folder_path(c, e, path);
-    store_writer w;
-    store_begin(&w, path);
-    memo_write(&e->memo, &w);
-    if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
-    close(w.descriptor);
-    return true;
-}
-
-bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
-    char path[STORE_PATH_BYTES];
-    infer_token tokens[MEMO_PAGE_TOKENS];
-    file f;
-    prompt_folder_path(c, e, path);
-    bool ok = file_open(&f, path, err) &&
-              (f.size == memo_file_bytes(&e->memo.header) ||
-               FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
-              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, err);
-    file_close(&f);
-    if (!ok) error_prefix(err, path);
-    return ok;
-}
-
-void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e) {
-    char path[STORE_PATH_BYTES];
-    prompt_folder_path(c, e, path);
-    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
-    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
-}
-
-void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e) {
-    char path[STORE_PATH_BYTES];
-    prompt_folder_path(c, e, path);
-    unlink(path);
-}
-
-#undef PROMPT_FOLDER_NAME
-
-// ==== src/engine/prompt_overflow.c
-// prompt_overflow.c: where entries go when they leave memory and there is no folder to keep them.
-// The file has no name, so no other user can open it, and it is gone however the process ends.
-
-bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
-    // The entries are linked in the order of their offsets, and this one takes the first gap.
-    prompt_entry **link = &c->first_in_overflow;
-    uint64_t offset = 0;
-    for (; *link && (*link)->overflow_offset < offset + e->file_bytes;
-         link = &(*link)->next_in_overflow)
-        offset = (*link)->overflow_offset + (*link)->file_bytes;
-    if (!(c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err)) ||
-        !file_write(&c->overflow, e->memo.bytes, offset, memo_state_bytes(&e->memo.header), err)) {
-        error_prefix(err, c->overflow_folder);
-        error_prefix(err, "the prompt cache's temporary file");
-        return false;
-    }
-    e->overflow_offset = offset;
-    e->next_in_overflow = *link;
-    *link = e;
-    return true;
-}
-
-bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
-    size_t size = memo_state_bytes(&e->memo.header);
-    if (file_read(&c->overflow, e->memo.bytes, e->overflow_offset, size, err)) return true;
-    error_prefix(err, "a part of the prompt cache's temporary file");
-    return false;
-}
-
-void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e) {
-    prompt_entry **link = &c->first_in_overflow;
-    while (*link != e) link = &(*link)->next_in_overflow;
-    *link = e->next_in_overflow;
-    if (!c->first_in_overflow) file_close(&c->overflow);
-}
-
-// ==== src/engine/prompts.c
-// prompts.c: see prompts.h. An entry goes to disk when it leaves memory, or on request.
-
-#include <time.h>
-
-static uint64_t prompts_memory_cost(const memo_header *h) {
-    return memo_state_bytes(h) + PROMPTS_ENTRY_BYTES;
-}
-
-// A file counts as large enough to bound their number.
-static uint64_t prompts_disk_cost(const prompt_cache *c, const prompt_entry *e) {
-    return max_u64(e->file_bytes, c->disk_limit / (uint64_t)c->max_files);
-}
-
-void prompts_tick(prompt_cache *c) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    c->now = max_u64(c->now + 1, (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000);
-}
-
-// ---- Entries
-
-// It is not yet in the list.
-static prompt_entry *prompts_new_entry(const prompt_cache *c) {
-    arena a = {.allocator = c->allocator};
-    prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
-    if (e)
-        *e = (prompt_entry){
-            .arena = a, .memory = {.allocator = c->allocator}, .memo = {.tokens = e->tokens}};
-    return e;
-}
-
-static void prompts_release(prompt_cache *c, prompt_entry *e) {
-    if (e->memo.bytes) c->memory_bytes -= prompts_memory_cost(&e->memo.header);
-    e->memo.bytes = NULL;
-    arena_free(&e->memory);
-}
-
-static void prompts_unfile(prompt_cache *c, prompt_entry *e, bool with_file) {
-    if (!e->filed) return;
-    if (!c->folder)
-        prompt_overflow_remove(c, e);
-    else if (with_file)
-        prompt_folder_remove(c, e);
-    c->disk_bytes -= prompts_disk_cost(c, e);
-    e->filed = 0;
-}
-
-void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file) {
-    prompt_entry **link = &c->entries;
-    while (*link != e) link = &(*link)->next;
-    *link = e->next;
-    for (int i = 0; i < c->n_found; i++)
-        if (c->found[i] == e) c->found[i] = NULL;
-    prompts_unfile(c, e, with_file);
-    prompts_release(c, e);
-    arena_free(&e->arena);
-}
-
-// Drops an entry that is neither in memory nor on disk any longer.
-static void prompts_drop_if_empty(prompt_cache *c, prompt_entry *e) {
-    if (e->memo.bytes || e->filed) return;
-    if (e->origin == ORIGIN_OURS) c->lost = max_u64(c->lost, e->used);
-    prompts_drop(c, e, false);
-}
-
-void prompts_close(prompt_cache *c) {
-    c->n_found = 0;
-    while (c->entries) prompts_drop(c, c->entries, false);
-    file_close(&c->overflow);
-}
-
-void prompts_settle(prompt_cache *c, bool have_arrived) {
-    // They were added last, so they come first.
-    while (!have_arrived && c->entries && c->entries->is_pending)
-        prompts_drop(c, c->entries, false);
-    for (prompt_entry *e = c->entries; e && e->is_pending; e = e->next) e->is_pending = false;
-}
-
-// ---- The folder, which other models and other processes may share
-
-static bool prompts_has_file(const prompt_entry *first, prompt_name name) {
-    const prompt_entry *e = first;
-    while (e && !(e->filed && e->file_id == name.id && e->memo.header.model == name.model))
-        e = e->next;
-    return e != NULL;
-}
-
-// Whether the folder has a file that no entry stands for, or lacks one.
-static bool prompts_folder_differs(const prompt_cache *c, DIR *folder) {
-    uint64_t difference = 0;
-    for (prompt_name name; prompt_folder_next(folder, &name);) difference += name.model + name.id;
-    for (const prompt_entry *e = c->entries; e; e = e->next)
-        if (e->filed) difference -= e->memo.header.model + e->file_id;
-    return difference != 0;
-}
-
-// Brings the entries into line with the folder, once in each use of the cache. New entries go
-// after the pending ones, and `spared` stays in the list even if its file is gone.
-static void prompts_list_folder(prompt_cache *c, const prompt_entry *spared) {
-    DIR *folder = c->folder && c->listed_at != c->now ? opendir(c->folder) : NULL;
-    if (!folder) return;
-    c->listed_at = c->now;
-    if (prompts_folder_differs(c, folder)) {
-        prompt_entry **link = &c->entries;
-        for (prompt_entry *e = c->entries, *next; e; e = next) {
-            next = e->next;
-            if (!e->filed || e == spared || prompt_folder_has(c, e)) continue;
-            prompts_unfile(c, e, false);
-            prompts_drop_if_empty(c, e);
-        }
-        while (*link && (*link)->is_pending) link = &(*link)->next;
-        const prompt_entry *known = *link;
-        rewinddir(folder);
-        for (prompt_name name; prompt_folder_next(folder, &name);) {
-            prompt_entry *e = prompts_has_file(known, name) ? NULL : prompts_new_entry(c);
-            if (e && prompt_folder_describe(c, name, e)) {
-                e->n_matched = -1;
-                e->next = *link;
-                *link = e;
-                c->disk_bytes += prompts_disk_cost(c, e);
-            } else if (e) {
-                arena_free(&e->arena);
-            }
-        }
-    }
-    closedir(folder);
-}
-
-// ---- Making room
-
-// Nothing is of use without the pages before it, so a conversation is shortened from its end.
-static bool prompts_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
-    const memo_header *x = &a->memo.header, *y = &b->memo.header;
-    if (a->used != b->used) return a->used < b->used;
-    return x->end != y->end ? x->end > y->end : x->kind > y->kind;
-}
-
-static prompt_entry *prompts_least(const prompt_cache *c, bool of_files,
-                                   const prompt_entry *spared) {
-    prompt_entry *least = NULL;
-    for (prompt_entry *e = c->entries; e; e = e->next)
-        if (e != spared && !e->is_pending && (of_files ? e->filed != 0 : e->memo.bytes != NULL) &&
-            (!least || prompts_is_worth_less(e, least)))
-            least = e;
-    return least;
-}
-
-// Removes the least useful files until `limit` holds and `n_bytes` of the disk have been freed.
-static void prompts_trim_disk(prompt_cache *c, uint64_t limit, double n_bytes,
-                              const prompt_entry *spared) {
-    for (prompt_entry *e;
-         (c->disk_bytes > limit || n_bytes > 0) && (e = prompts_least(c, true, spared));) {
-        n_bytes -= (double)e->file_bytes;
-        prompts_unfile(c, e, true);
-        prompts_drop_if_empty(c, e);
-    }
-}
-
-// Makes room for an entry's file, unless the files that are worth less could not free enough.
-// Only a full disk is a failure.
-static bool prompts_clear_disk(prompt_cache *c, const prompt_entry *wanted,
-                               const prompt_entry *spared, bool *has_room, infer_error *err) {
-    const char *folder = c->folder ? c->folder : c->overflow_folder;
-    uint64_t cost = prompts_disk_cost(c, wanted), spare_cost = 0, spare_bytes = 0;
-    for (const prompt_entry *e = c->entries; e; e = e->next) {
-        if (!e->filed || e == spared || !prompts_is_worth_less(e, wanted)) continue;
-        spare_cost += prompts_disk_cost(c, e);
-        spare_bytes += e->file_bytes;
-    }
-    double shortage = (double)wanted->file_bytes - store_disk_room(folder);
-    if (shortage > (double)spare_bytes)
-        return FAIL(err, INFER_ERROR_SYSTEM, "the disk of %s is too full to keep prompts", folder);
-    *has_room = c->disk_bytes - spare_cost + cost <= c->disk_limit;
-    if (*has_room) prompts_trim_disk(c, c->disk_limit - cost, shortage, spared);
-    return true;
-}
-
-// Puts an entry on disk, if it is worth it and the limit allows.
-static bool prompts_file(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
-                         infer_error *err) {
-    if (e->used == 0 || e->filed == e->used || !(c->folder || c->overflow_folder)) return true;
-    if (!e->filed) {
-        bool has_room = false;
-        e->file_bytes = memo_file_bytes(&e->memo.header);
-        if (!prompts_clear_disk(c, e, spared, &has_room, err)) return false;
-        if (!has_room) return true;
-        if (!(c->folder ? prompt_folder_write(c, e, err) : prompt_overflow_write(c, e, err)))
-            return false;
-        c->disk_bytes += prompts_disk_cost(c, e);
-    }
-    if (c->folder) prompt_folder_touch(c, e);
-    e->filed = e->used;
-    return true;
-}
-
-bool prompts_file_all(prompt_cache *c, infer_error *err) {
-    if (!c->folder) return true;
-    prompts_tick(c);
-    prompts_list_folder(c, NULL);
-    prompts_trim_disk(c, c->disk_limit, 0, NULL);
-    for (prompt_entry *e = c->entries; e; e = e->next)
-        if (!prompts_file(c, e, NULL, err)) return false;
-    uint64_t latest = c->lost, latest_unsaved = c->lost;
-    for (const prompt_entry *e = c->entries; e; e = e->next) {
-        if (e->origin == ORIGIN_OURS) latest = max_u64(latest, e->used);
-        if (!e->filed) latest_unsaved = max_u64(latest_unsaved, e->used);
-    }
-    return latest_unsaved < latest || latest == 0 ||
-           FAIL(err, INFER_ERROR_MEMORY,
-                "the latest conversation does not fit the %.1f MiB that %s may hold",
-                in_mib(c->disk_limit), c->folder);
-}
-
-// A new entry pushes out those that are worth more only if they can go to disk.
-static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
-    uint64_t cost = prompts_memory_cost(&wanted->memo.header);
-    if (cost > c->memory_limit) return false;
-    if (c->memory_bytes + cost > c->memory_limit) prompts_list_folder(c, wanted);
-    while (c->memory_bytes + cost > c->memory_limit) {
-        prompt_entry *e = prompts_least(c, false, wanted);
-        infer_error cause;
-        if (!e) return false;
-        if (!prompts_file(c, e, wanted, &cause) && c->warned_at != c->now) {
-            log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
-            c->warned_at = c->now;
-        }
-        if (!e->filed && wanted->is_pending && !prompts_is_worth_less(e, wanted)) return false;
-        prompts_release(c, e);
-        prompts_drop_if_empty(c, e);
-    }
-    wanted->memo.bytes =
-        arena_reserve(&wanted->memory, memo_state_bytes(&wanted->memo.header), 1, NULL);
-    if (wanted->memo.bytes) c->memory_bytes += cost;
-    return wanted->memo.bytes != NULL;
-}
-
-prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens) {
-    prompt_entry *e = prompts_new_entry(c);
-    if (!e) return NULL;
-    e->memo.header = *h;
-    memcpy(e->tokens, tokens, memo_token_bytes(h));
-    e->rounding = h->rounding;
-    e->used = c->now;
-    e->is_pending = true;
-    e->next = c->entries;
-    c->entries = e;
-    if (prompts_allocate(c, e)) return e;
-    prompts_drop(c, e, false);
-    return NULL;
-}
-
-// ---- Reading
-
-bool prompts_fetch(prompt_cache *c, prompt_entry *e) {
-    if (e->memo.bytes) return true;
-    infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
-    if (prompts_allocate(c, e) &&
-        (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
-        return true;
-    log_line(c->log, INFER_LOG_WARNING, "ignoring %s", cause.message);
-    prompts_drop(c, e, cause.code == INFER_ERROR_FORMAT);
-    return false;
-}
-
-bool prompts_open(prompt_cache *c, infer_error *err) {
-    if (!c->folder) return true;
-    if (!store_prepare(c->folder, "keep prompts there", err)) return false;
-    prompts_tick(c);
-    prompts_list_folder(c, NULL);
-    prompts_trim_disk(c, c->disk_limit, 0, NULL);
-    int n_foreign = 0;
-    for (const prompt_entry *e = c->entries; e; e = e->next) {
-        n_foreign += e->origin == ORIGIN_FOREIGN;
-        c->now = max_u64(c->now, e->used);
-    }
-    if (n_foreign > 0)
-        log_line(c->log, INFER_LOG_NOTICE,
-                 "ignoring %d files in %s, which are of another model or of other KV cache types",
-                 n_foreign, c->folder);
-    return true;
-}
-
-// ==== src/engine/proof.c
-// proof.c: checks stored state that has no digest of its weights, as in version 1 of the format.
-// The model computes some of that state again, and it must have the same bits.
-
-// Evaluates the memo's history afresh from before the memo, resuming from unproven entries too.
-static bool proof_evaluate(infer_session *s, const infer_token *before, const memo *m,
-                           infer_error *err) {
-    infer_model *model = s->model;
-    const memo_header *h = &m->header;
-    turnstile_enter(&model->turn);
-    bool ok = step_attach(s, err);
-    session_rewind(s, 0);
-    memmove(s->tokens, before, (size_t)h->start * sizeof *before);
-    memcpy(s->tokens + h->start, m->tokens, memo_token_bytes(h));
-    s->n_tokens = h->kind == MEMO_PAGE ? h->start + 1 : h->end; // it resumes before the last
-    s->next_checkpoint = 0;
-    s->has_lost_state = false;
-    ok = ok && (h->start == 0 || reuse_resume(s, 0, err));
-    turnstile_leave(&model->turn);
-    s->n_prompt = s->n_tokens = ok ? h->end : 0;
-    s->request = (request){.end = h->end};
-    return ok && step_evaluate(s, err);
-}
-
-bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m, bool *holds,
-                      infer_error *err) {
-    const memo_header *h = &m->header;
-    arena a = {.allocator = s->arena.allocator};
-    memo ours = {state_describe(s->model, (memo_kind)h->kind, h->first, h->end), NULL, NULL};
-    s->is_proving = true;
-    bool ok = (ours.bytes = arena_reserve(&a, memo_state_bytes(&ours.header), 1, err)) &&
-              proof_evaluate(s, before, m, err);
-    turnstile_enter(&s->model->turn);
-    ok = ok && state_move(s, &ours, h->kind == MEMO_PAGE ? PARCEL_PAGE : PARCEL_LIVE, false, err);
-    turnstile_leave(&s->model->turn);
-    *holds = ok && memcmp(ours.bytes, m->bytes, (size_t)h->size) == 0;
-    session_rewind(s, 0);
-    s->n_prompt = s->n_tokens = 0;
-    s->is_proving = false;
-    arena_free(&a);
-    return ok;
-}
-
-// Copies an entry, since the cache may drop it while the session evaluates. Without the memory for
-// that, or if the entry proves damaged, the copy has no bytes.
-static memo proof_copy_entry(prompt_cache *c, prompt_entry *e, arena *a) {
-    memo copy = {e->memo.header, NULL, NULL};
-    const memo_header *h = &copy.header;
-    if (!prompts_fetch(c, e) || !(copy.tokens = arena_reserve(a, memo_token_bytes(h), 1, NULL)) ||
-        !(copy.bytes = arena_reserve(a, (size_t)h->size, 1, NULL)))
-        return copy;
-    memcpy(copy.tokens, e->tokens, memo_token_bytes(h));
-    memcpy(copy.bytes, e->memo.bytes, (size_t)h->size);
-    return copy;
-}
-
-// Checks the first unproven entry of a prompt, or the last. `*holds` stays true if it has none.
-static bool proof_check_end(infer_session *s, const infer_token *tokens, int n_tokens, int which,
-                            bool *holds, infer_error *err) {
-    infer_model *m = s->model;
-    arena a = {.allocator = s->arena.allocator};
-    prompt_entry *ends[2];
-    turnstile_enter(&m->turn);
-    bool is_due = reuse_find_unproven(s, tokens, n_tokens, ends) && (!which || ends[1] != ends[0]);
-    memo copy = is_due ? proof_copy_entry(&m->prompts, ends[which], &a) : (memo){0};
-    turnstile_leave(&m->turn);
-    *holds = !is_due;
-    bool ok = !copy.bytes || proof_check_memo(s, tokens, &copy, holds, err);
-    arena_free(&a);
-    return ok;
-}
-
-// The first and the last entry stand for those between. Several models may have added to one
-// history, since they shared its identity.
-bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
-                        infer_error *err) {
-    infer_model *m = s->model;
-    prompt_entry *ends[2];
-    turnstile_enter(&m->turn);
-    bool is_due = m->prompts.folder && reuse_find_unproven(s, tokens, n_tokens, ends);
-    bool ok = !is_due || (step_attach(s, err) && reuse_remember(s, tokens, n_tokens, err));
-    turnstile_leave(&m->turn);
-    if (!ok || !is_due) return ok;
-
-    // The prompt may be the session's own history, which the checks overwrite.
-    arena a = {.allocator = s->arena.allocator};
-    infer_token *prompt = arena_reserve(&a, (size_t)n_tokens, sizeof *tokens, err);
-    if (!prompt) return false;
-    memcpy(prompt, tokens, (size_t)n_tokens * sizeof *tokens);
-    bool holds = true;
-    for (int which = 0; ok && holds && which < 2; which++)
-        ok = proof_check_end(s, prompt, n_tokens, which, &holds, err);
-    turnstile_enter(&m->turn);
-    if (ok) reuse_judge_unproven(s, prompt, n_tokens, holds ? ORIGIN_OURS : ORIGIN_FOREIGN);
-    turnstile_leave(&m->turn);
-    if (ok && !holds)
-        log_line(&m->log, INFER_LOG_NOTICE,
-                 "ignoring a conversation in %s, which other weights or other devices computed",
-                 m->prompts.folder);
-    memcpy(s->tokens, prompt, (size_t)n_tokens * sizeof *tokens); // for a caller that passed them
-    arena_free(&a);
-    return ok;
-}
-
-// ==== src/engine/reuse.c
-// reuse.c: what a session puts into the prompt cache, and what it takes from it.
+// ==== src/engine/prefix_reuse.c
+// prefix_reuse.c: what a session puts into the prompt cache, and what it takes from it.
 // A page is named by a hash of all the tokens before it, so histories share what they have in
 // common. The caller has the turn.
 
@@ -22961,693 +24973,108 @@ bool infer_model_save_prompts(infer_model *model, infer_error *error) {
     return ok;
 }
 
-// ==== src/engine/runner.c
-// runner.c: see runner.h.
+// ==== src/engine/proof.c
+// proof.c: checks stored state that has no digest of its weights, as in version 1 of the format.
+// The model computes some of that state again, and it must have the same bits.
 
-enum { RUNNER_LANE_ROWS = 32 }; // the fewest that are worth a lane
-
-static size_t runner_floats(const plan *p, int n_rows) {
-    return (size_t)n_rows * (size_t)p->carried;
-}
-
-static size_t runner_message_bytes(const plan *p, int n_rows) {
-    return sizeof(wire_sum) + runner_floats(p, n_rows) / GROUP * sizeof(sum_group);
-}
-
-// ---- Sums
-
-// The values are in the rank's own message, if it has a part in the block.
-static bool runner_swap(runner *r, const runner_lane *lane, int n_rows, size_t size, bool spins,
-                        infer_error *err) {
-    mesh_message *own = &r->messages[r->mesh.own];
-    *own->sum = (wire_sum){(uint32_t)lane->block, (uint32_t)n_rows, lane->routing};
-    own->size = r->owned[lane->block] ? size : sizeof *own->sum;
-    if (!mesh_swap(&r->mesh, r->messages, size, spins, err)) return false;
-    for (int i = 0, first = -1; i < r->mesh.n_ranks; i++) {
-        const mesh_message *m = &r->messages[i];
-        if (m->sum->block != own->sum->block || m->sum->n_rows != own->sum->n_rows)
-            return protocol_unexpected((frame){(uint32_t)m->size, FRAME_SUM}, err) ||
-                   mesh_blame(&r->mesh, i);
-        if (m->size != size) continue;
-        if (first < 0) first = i;
-        if (m->sum->routing != r->messages[first].sum->routing)
-            return FAIL(
-                err, INFER_ERROR_DEVICE,
-                "machines %d and %d chose different experts in layer %d; give them the same "
-                "build and GPU driver, or split by layers",
-                first + 1, i + 1, r->plan->net->blocks[lane->block].layer);
-    }
-    return true;
-}
-
-// Returns the end of the rows of the step's outputs.
-static float *runner_select(const runner *r, const step *s, float *to, const float *from) {
-    for (const step_span *span = s->spans; span < s->spans + s->n_spans; span++) {
-        size_t n = runner_floats(r->plan, span->n_outputs);
-        from += runner_floats(r->plan, span->n_rows);
-        memmove(to, from - n, n * sizeof *to);
-        to += n;
-    }
-    return to;
-}
-
-static void runner_copy_feature(const runner *r, const runner_lane *lane, int column) {
-    for (int row = 0; row < lane->step.n_rows; row++)
-        memcpy(lane->features + runner_floats(r->whole, row) + column,
-               lane->rows + runner_floats(r->plan, row),
-               (size_t)r->plan->net->width * sizeof(float));
-}
-
-// Readies the lane for the block after its last.
-static void runner_hand_on(const runner *r, const runner_lane *lane, int n_rows) {
-    memcpy(lane->step.residual, lane->rows, runner_floats(r->plan, n_rows) * sizeof(float));
-    if (!lane->features) return;
-    const network *net = r->whole->net;
-    for (int i = 0; i < net->tapping.n_taps; i++)
-        if (network_layer_start(net->tapping.taps[i]) == lane->block + 1)
-            runner_copy_feature(r, lane, r->whole->features.first + i * net->width);
-    if (lane->block + 2 == net->n_blocks) runner_copy_feature(r, lane, 0);
-}
-
-static bool runner_selects(const plan *p, int index) {
-    return p->ops[p->first_op[index]].kind == OP_SELECT;
-}
-
-static int runner_rows_after(const runner *r, const runner_lane *lane) {
-    return runner_selects(r->plan, lane->block) ? lane->step.n_outputs : lane->step.n_rows;
-}
-
-// A rank adds its own part as it was sent, like the others'.
-static bool runner_settle(runner *r, const runner_lane *lane, bool spins, infer_error *err) {
-    const int n_rows = runner_rows_after(r, lane);
-    const size_t n_groups = runner_floats(r->plan, n_rows) / GROUP,
-                 size = runner_message_bytes(r->plan, n_rows);
-    if (runner_selects(r->plan, lane->block)) runner_select(r, &lane->step, lane->rows, lane->rows);
-    if (r->owned[lane->block])
-        sums_pack((sum_group *)(r->messages[r->mesh.own].sum + 1), lane->step.residual, lane->rows,
-                  n_groups);
-    if (!runner_swap(r, lane, n_rows, size, spins, err)) return false;
-    const sum_group *parts[SHARD_MAX_RANKS];
-    int n_parts = 0;
-    for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
-        if (m->size == size) parts[n_parts++] = (const sum_group *)(m->sum + 1);
-    sums_add(lane->rows, parts, n_parts, n_groups);
-    runner_hand_on(r, lane, n_rows);
-    return true;
-}
-
-// Turns each row's two sums of squares into the means over all ranks' heads.
-static bool runner_settle_squares(runner *r, const runner_lane *lane, infer_error *err) {
-    const attention *a = &r->plan->net->blocks[lane->block].attention;
-    const int n = 2 * lane->step.n_rows;
-    const size_t size = sizeof(wire_sum) + (size_t)n * sizeof(float);
-    float *own = (float *)(r->messages[r->mesh.own].sum + 1), *rows = lane->step.residual;
-    for (int i = 0; i < n; i++)
-        own[i] = i % 2 && a->repeats_keys
-                     ? 0
-                     : rows[runner_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first];
-    if (!runner_swap(r, lane, lane->step.n_rows, size, true, err)) return false;
-    for (int i = 0; i < n && r->owned[lane->block]; i++) {
-        float sum = 0;
-        for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
-            if (m->size == size) sum += ((const float *)(m->sum + 1))[i];
-        rows[runner_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first] =
-            sum / (float)(i % 2 ? a->k_norm : a->q_norm)->row_cut.n_whole;
-    }
-    return true;
-}
-
-// ---- The courier
-
-static void *runner_courier(void *argument) {
-    runner *r = argument;
-    const mesh *m = &r->mesh;
-    const bool has_peers = m->own > 0 && m->n_ranks > 2;
-    const double beat = has_peers ? m->links[0]->timeout / CHANNEL_BEATS : INFINITY;
-    while (!r->is_stopping) {
-        bell_await(&r->has_job, beat);
-        for (int i = 1; i < m->n_ranks && has_peers; i++)
-            if (i != m->own) channel_beat(m->links[i], beat / 2);
-        if (!r->job) continue;
-        infer_error fault;
-        if (!runner_settle(r, r->job, false, &fault)) r->fault = fault;
-        r->job = NULL;
-        bell_ring(&r->has_finished);
-    }
-    return NULL;
-}
-
-static bool runner_await_courier(runner *r, infer_error *err) {
-    if (!r->is_busy) return true;
-    while (r->job) bell_await(&r->has_finished, INFINITY);
-    r->is_busy = false;
-    return !r->fault.code || FAIL(err, r->fault.code, "%s", r->fault.message);
-}
-
-static void runner_post(runner *r, runner_lane *lane) {
-    r->is_busy = true;
-    r->fault.code = INFER_OK;
-    r->job = lane;
-    bell_ring(&r->has_job);
-}
-
-// ---- Steps
-
-// The first `n` rows of a span, or else the rest.
-static step_span runner_cut_span(step_span span, int n, bool is_rest) {
-    int n_rest = span.n_rows - n;
-    if (is_rest)
-        return (step_span){span.session,
-                           span.position + n,
-                           n_rest,
-                           min_int(span.n_outputs, n_rest),
-                           max_int(span.checkpoint - n, -1),
-                           .n_tentative = span.n_tentative};
-    span.n_rows = n;
-    span.n_outputs = max_int(span.n_outputs - n_rest, 0);
-    if (span.checkpoint >= n) span.checkpoint = -1;
-    span.n_tentative = 0;
-    return span;
-}
-
-static void runner_add_span(runner *r, runner_lane *lanes, int index, step_span span) {
-    step *s = &lanes[index].step;
-    step_span *spans = r->spans + (index ? lanes[0].step.n_spans : 0);
-    s->spans = spans;
-    spans[s->n_spans++] = span;
-    s->n_rows += span.n_rows;
-    s->n_outputs += span.n_outputs;
-}
-
-// Returns how many lanes the step has. A span with tentative rows is never cut.
-static int runner_make_lanes(runner *r, const step *s, runner_lane lanes[2]) {
-    int n_left = s->n_rows < 2 * RUNNER_LANE_ROWS ? s->n_rows
-                                                  : round_up(s->n_rows / 2, RUNNER_LANE_ROWS / 2);
-    for (const step_span *span = s->spans; span < s->spans + s->n_spans; n_left -= span++->n_rows) {
-        bool is_cut = n_left > 0 && n_left < span->n_rows && span->n_tentative == 0;
-        runner_add_span(r, lanes, n_left <= 0,
-                        is_cut ? runner_cut_span(*span, n_left, false) : *span);
-        if (is_cut) runner_add_span(r, lanes, 1, runner_cut_span(*span, n_left, true));
-    }
-    for (int i = 0, first = 0; i < 2; first += lanes[i++].step.n_rows) {
-        lanes[i].rows = r->rows + runner_floats(r->plan, first);
-        lanes[i].step.residual = r->copy + runner_floats(r->plan, first);
-        lanes[i].step.routing = &lanes[i].routing;
-        if (r->whole && r->whole->net->tapping.keeps_rows)
-            lanes[i].features = s->residual + runner_floats(r->whole, first);
-        runner_hand_on(r, &lanes[i], lanes[i].step.n_rows);
-    }
-    return lanes[1].step.n_rows > 0 ? 2 : 1;
-}
-
-static bool runner_submit(const runner *r, runner_lane *lane, step_part part, infer_error *err) {
-    lane->step.part = part;
-    return !r->owned[lane->block] ||
-           r->device->submit(r->device, &lane->step, (block_range){lane->block, lane->block + 1},
-                             err);
-}
-
-// The courier may have the other lane meanwhile, but is done with it when this returns true.
-static bool runner_compute(runner *r, runner_lane *lane, infer_error *err) {
-    bool has_halves = block_norms_all_heads(&r->plan->net->blocks[lane->block]);
-    lane->routing = 0;
-    return runner_submit(r, lane, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err) &&
-           runner_await_courier(r, err) &&
-           (!has_halves ||
-            (runner_settle_squares(r, lane, err) && runner_submit(r, lane, STEP_FROM_MEANS, err)));
-}
-
-bool runner_run_layers(runner *r, const step *s, infer_error *err) {
-    const int head = r->plan->net->n_blocks - 1;
-    runner_lane lanes[2] = {{.block = 0}, {.block = 0}};
-    int n_lanes = runner_make_lanes(r, s, lanes);
-    bool ok = true;
-    r->mesh.culprit = -1;
-    for (int i = n_lanes; ok && i < head * n_lanes; i++) {
-        runner_lane *lane = &lanes[i % n_lanes];
-        lane->block = i / n_lanes;
-        if (runner_rows_after(r, lane) == 0) {
-            ok = runner_await_courier(r, err);
-            continue;
-        }
-        ok = runner_compute(r, lane, err) && (n_lanes > 1 || runner_settle(r, lane, true, err));
-        if (ok && n_lanes > 1) runner_post(r, lane);
-    }
-    if (!runner_await_courier(r, ok ? err : NULL) || !ok) return false;
-    if (runner_selects(r->plan, head))
-        runner_select(r, s, r->rows, r->rows);
-    else
-        memmove(r->rows + runner_floats(r->plan, lanes[0].step.n_outputs), lanes[1].rows,
-                runner_floats(r->plan, lanes[1].step.n_outputs) * sizeof(float));
-    return true;
-}
-
-// The head has no state, so any session and position will do.
-bool runner_run_head(const runner *r, const step *s, int first, int n, float *const *logits,
-                     float *const *hidden, infer_error *err) {
-    const int end = r->plan->net->n_blocks;
-    const step_span span = {s->spans->session, 0, n, n, .checkpoint = -1};
-    const step part = {
-        &span, 1, n, n, .logits = logits, hidden, r->rows + runner_floats(r->plan, first)};
-    return r->device->submit(r->device, &part, (block_range){end - 1, end}, err);
-}
-
-// ---- Starting and stopping
-
-static size_t runner_logit_floats(const plan *p, int n_batch) {
-    return (size_t)min_int(n_batch, RUNNER_HEAD_ROWS) * ((size_t)p->net->n_vocab + 1);
-}
-
-uint64_t runner_bytes(const plan *shard_plan, int n_batch) {
-    return (2 * runner_floats(shard_plan, n_batch) + runner_logit_floats(shard_plan, n_batch)) *
-               sizeof(float) +
-           SHARD_MAX_RANKS * runner_message_bytes(shard_plan, n_batch) +
-           ((size_t)n_batch + 1) * sizeof(step_span) +
-           PROTOCOL_MAX_CANDIDATES * sizeof(sum_candidate) + (size_t)32 * CACHE_LINE;
-}
-
-bool runner_start(runner *r, int n_batch, arena *a, infer_error *err) {
-    size_t n_floats = runner_floats(r->plan, n_batch);
-    for (int i = 0; i < r->mesh.n_ranks; i++)
-        if (!(r->messages[i].sum =
-                  arena_reserve(a, runner_message_bytes(r->plan, n_batch), 1, err)))
-            return false;
-    return r->is_running =
-               (r->rows = arena_reserve(a, n_floats, sizeof(float), err)) &&
-               (r->copy = arena_reserve(a, n_floats, sizeof(float), err)) &&
-               (r->logits =
-                    arena_reserve(a, runner_logit_floats(r->plan, n_batch), sizeof(float), err)) &&
-               (r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err)) &&
-               (r->candidates =
-                    arena_reserve(a, PROTOCOL_MAX_CANDIDATES, sizeof *r->candidates, err)) &&
-               bell_open(&r->has_job, err) && bell_open(&r->has_finished, err) &&
-               thread_start(&r->courier, runner_courier, r, err);
-}
-
-void runner_stop(runner *r) {
-    r->is_stopping = true;
-    if (r->is_running) {
-        bell_ring(&r->has_job);
-        pthread_join(r->courier, NULL);
-    }
-    r->is_running = false;
-    bell_close(&r->has_job);
-    bell_close(&r->has_finished);
-}
-
-// ==== src/engine/sampler.c
-// sampler.c: turns logits into a token without sorting them, and without allocating.
-// Each filter keeps the best tokens down to some cutoff, so the filters only move that cutoff,
-// which they find with histograms. Probabilities are integer weights, so their sums are exact.
-
-
-#include <float.h>
-
-enum {
-    SAMPLER_DEFAULT_WINDOW = 64,
-    SAMPLER_MAX_VOCABULARY = 1 << 24,
-    SAMPLER_BLOCK = 64, // logits that share a maximum, by which most are passed over
-    SAMPLER_LANES = 8,
-    // A weight is e^-d for a distance d below the best logit. d is counted in steps of 2^-16, whose
-    // high and low digits each index a table of factors. From d = 32 on, the weight is 0.
-    SAMPLER_STEPS_PER_UNIT = 1 << 16,
-    SAMPLER_FAR = 32 * SAMPLER_STEPS_PER_UNIT,
-    SAMPLER_FINE = 1 << 10,
-    SAMPLER_COARSE = SAMPLER_FAR / SAMPLER_FINE + 1,
-};
-
-// Candidates go by falling logit, then by rising id. As a cutoff, it is the last that is kept.
-typedef struct sampler_candidate {
-    float logit;
-    infer_token token;
-} sampler_candidate;
-
-typedef struct sampler_block {
-    float maximum;
-    uint64_t weight;
-} sampler_block;
-
-struct infer_sampler {
-    arena memory;
-    infer_sampler_options options;
-    int n_vocab, n_blocks;
-    infer_token *suppressed;
-    int n_suppressed;
-    uint64_t random_state;
-    float *logits; // after biases, penalties and mask; -INFINITY fills the last block
-    float best_logit;
-    int *counts; // of each token in the window, and zero between picks; NULL without penalties
-    sampler_block *blocks;
-    sampler_candidate *candidates;
-    float coarse[SAMPLER_COARSE], fine[SAMPLER_FINE];
-    uint64_t buckets[SAMPLER_COARSE];
-};
-
-// ---- Making one
-
-static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, infer_error *err) {
-    const struct {
-        const char *name;
-        double value, min, max;
-        const char *rule;
-    } ranges[] = {
-        {"the vocabulary size", n_vocab, 1, SAMPLER_MAX_VOCABULARY, "from 1 to 2^24"},
-        {"temperature", o->temperature, 0, FLT_MAX, "finite and at least 0"},
-        {"top_k", o->top_k, 0, INT_MAX, "at least 0"},
-        {"top_p", o->top_p, 0, 1, "from 0 to 1"},
-        {"min_p", o->min_p, 0, 1, "from 0 to 1"},
-        {"repeat_penalty", o->repeat_penalty, 0, FLT_MAX, "finite and at least 0"},
-        {"presence_penalty", o->presence_penalty, -FLT_MAX, FLT_MAX, "finite"},
-        {"frequency_penalty", o->frequency_penalty, -FLT_MAX, FLT_MAX, "finite"},
-        {"penalty_window", o->penalty_window, -1, INT_MAX, "at least -1"},
-        {"n_biases", o->n_biases, 0, o->biases ? INT_MAX : 0, "the length of biases"},
-    };
-    for (int i = 0; i < COUNT_OF(ranges); i++)
-        if (!(ranges[i].value >= ranges[i].min && ranges[i].value <= ranges[i].max))
-            return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %g; it must be %s", ranges[i].name,
-                        ranges[i].value, ranges[i].rule);
-    for (int i = 0; o->biases && i < o->n_biases; i++) {
-        infer_logit_bias b = o->biases[i];
-        if (b.token < 0 || b.token >= n_vocab)
-            return FAIL(err, INFER_ERROR_ARGUMENT, "a bias is for token %d; ids go from 0 to %d",
-                        b.token, n_vocab - 1);
-        if (!(b.bias < INFINITY))
-            return FAIL(err, INFER_ERROR_ARGUMENT,
-                        "the bias of token %d is %g; it must be finite or -INFINITY", b.token,
-                        b.bias);
-    }
-    return true;
-}
-
-static bool sampler_allocate(infer_sampler *s, const infer_token *suppressed, infer_error *err) {
-    infer_sampler_options *o = &s->options;
-    arena *a = &s->memory;
-    size_t n_vocab = (size_t)s->n_vocab;
-    bool penalises = o->repeat_penalty != 1 || o->presence_penalty || o->frequency_penalty;
-    if (o->n_biases) {
-        infer_logit_bias *copy = arena_reserve(a, (size_t)o->n_biases, sizeof *copy, err);
-        if (!copy) return false;
-        o->biases = memcpy(copy, o->biases, (size_t)o->n_biases * sizeof *copy);
-    }
-    if (s->n_suppressed) {
-        s->suppressed = arena_reserve(a, (size_t)s->n_suppressed, sizeof *suppressed, err);
-        if (!s->suppressed) return false;
-        memcpy(s->suppressed, suppressed, (size_t)s->n_suppressed * sizeof *suppressed);
-    }
-    if (penalises) {
-        s->counts = arena_alloc(a, n_vocab, sizeof *s->counts, err);
-        if (!s->counts) return false;
-    }
-    s->logits = arena_reserve(a, (size_t)s->n_blocks, SAMPLER_BLOCK * sizeof *s->logits, err);
-    if (!s->logits) return false;
-    for (int i = s->n_vocab; i % SAMPLER_BLOCK; i++) s->logits[i] = -INFINITY;
-    s->blocks = arena_reserve(a, (size_t)s->n_blocks, sizeof *s->blocks, err);
-    if (s->blocks) s->candidates = arena_reserve(a, n_vocab, sizeof *s->candidates, err);
-    return s->candidates != NULL;
-}
-
-infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppressed,
-                           int n_suppressed, const infer_sampler_options *options,
+// Evaluates the memo's history afresh from before the memo, resuming from unproven entries too.
+static bool proof_evaluate(infer_session *s, const infer_token *before, const memo *m,
                            infer_error *err) {
-    infer_sampler_options o = options ? *options : (infer_sampler_options){0};
-    if (!sampler_check_options(&o, n_vocab, err)) return NULL;
-    if (o.top_k == 0) o.top_k = n_vocab;
-    if (o.top_p == 0) o.top_p = 1;
-    if (o.repeat_penalty == 0) o.repeat_penalty = 1;
-    if (o.penalty_window == 0) o.penalty_window = SAMPLER_DEFAULT_WINDOW;
-    if (o.penalty_window < 0) o.penalty_window = INT_MAX;
-
-    arena memory = {.allocator = host};
-    infer_sampler *s = arena_alloc(&memory, 1, sizeof *s, err);
-    if (!s) return NULL;
-    s->memory = memory;
-    s->options = o;
-    s->n_vocab = n_vocab;
-    s->n_blocks = divide_up(n_vocab, SAMPLER_BLOCK);
-    s->n_suppressed = n_suppressed;
-    s->random_state = o.seed;
-    float best_weight = 0x1p62F / (float)n_vocab, unit = 1.0F / SAMPLER_STEPS_PER_UNIT;
-    for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * unit);
-    for (int i = 0; i < SAMPLER_FAR / SAMPLER_FINE; i++)
-        s->coarse[i] = best_weight * exponential((float)-i * unit * SAMPLER_FINE);
-    if (sampler_allocate(s, suppressed, err)) return s;
-    infer_sampler_free(s);
-    return NULL;
+    infer_model *model = s->model;
+    const memo_header *h = &m->header;
+    turnstile_enter(&model->turn);
+    bool ok = step_attach(s, err);
+    session_rewind(s, 0);
+    memmove(s->tokens, before, (size_t)h->start * sizeof *before);
+    memcpy(s->tokens + h->start, m->tokens, memo_token_bytes(h));
+    s->n_tokens = h->kind == MEMO_PAGE ? h->start + 1 : h->end; // it resumes before the last
+    s->next_checkpoint = 0;
+    s->has_lost_state = false;
+    ok = ok && (h->start == 0 || reuse_resume(s, 0, err));
+    turnstile_leave(&model->turn);
+    s->n_prompt = s->n_tokens = ok ? h->end : 0;
+    s->request = (request){.end = h->end};
+    return ok && step_evaluate(s, err);
 }
 
-void infer_sampler_free(infer_sampler *sampler) {
-    if (sampler) arena_free(&sampler->memory);
+bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m, bool *holds,
+                      infer_error *err) {
+    const memo_header *h = &m->header;
+    arena a = {.allocator = s->arena.allocator};
+    memo ours = {state_describe(s->model, (memo_kind)h->kind, h->first, h->end), NULL, NULL};
+    s->is_proving = true;
+    bool ok = (ours.bytes = arena_reserve(&a, memo_state_bytes(&ours.header), 1, err)) &&
+              proof_evaluate(s, before, m, err);
+    turnstile_enter(&s->model->turn);
+    ok = ok && state_move(s, &ours, h->kind == MEMO_PAGE ? PARCEL_PAGE : PARCEL_LIVE, false, err);
+    turnstile_leave(&s->model->turn);
+    *holds = ok && memcmp(ours.bytes, m->bytes, (size_t)h->size) == 0;
+    session_rewind(s, 0);
+    s->n_prompt = s->n_tokens = 0;
+    s->is_proving = false;
+    arena_free(&a);
+    return ok;
 }
 
-int sampler_vocabulary_size(const infer_sampler *sampler) { return sampler->n_vocab; }
-
-// Each token that is put down can let in one more. One that is lifted could be any.
-int sampler_candidates(const infer_sampler *sampler, int most) {
-    const infer_sampler_options *o = &sampler->options;
-    bool lifts = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
-    for (int i = 0; i < o->n_biases; i++) lifts |= o->biases[i].bias > 0;
-    int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases + sampler->n_suppressed +
-                (sampler->counts ? o->penalty_window : 0);
-    return lifts || o->mask || n > most ? 0 : (int)n;
+// Copies an entry, since the cache may drop it while the session evaluates. Without the memory for
+// that, or if the entry proves damaged, the copy has no bytes.
+static memo proof_copy_entry(prompt_cache *c, prompt_entry *e, arena *a) {
+    memo copy = {e->memo.header, NULL, NULL};
+    const memo_header *h = &copy.header;
+    if (!prompts_fetch(c, e) || !(copy.tokens = arena_reserve(a, memo_token_bytes(h), 1, NULL)) ||
+        !(copy.bytes = arena_reserve(a, (size_t)h->size, 1, NULL)))
+        return copy;
+    memcpy(copy.tokens, e->tokens, memo_token_bytes(h));
+    memcpy(copy.bytes, e->memo.bytes, (size_t)h->size);
+    return copy;
 }
 
-// ---- Adjusting logits
-
-// An id outside the vocabulary takes up a place in the window, and is otherwise ignored.
-static void sampler_penalise(infer_sampler *s, const infer_token *history, int n_history) {
-    const infer_sampler_options *o = &s->options;
-    int first = max_int(0, n_history - o->penalty_window);
-    for (int i = first; i < n_history; i++)
-        if (history[i] >= 0 && history[i] < s->n_vocab) s->counts[history[i]]++;
-    for (int i = first; i < n_history; i++) {
-        infer_token token = history[i];
-        if (token < 0 || token >= s->n_vocab || !s->counts[token]) continue;
-        float logit = s->logits[token];
-        logit = logit > 0 ? logit / o->repeat_penalty : fused(logit, o->repeat_penalty, 0);
-        s->logits[token] =
-            logit - fused((float)s->counts[token], o->frequency_penalty, o->presence_penalty);
-        s->counts[token] = 0;
-    }
+// Checks the first unproven entry of a prompt, or the last. `*holds` stays true if it has none.
+static bool proof_check_end(infer_session *s, const infer_token *tokens, int n_tokens, int which,
+                            bool *holds, infer_error *err) {
+    infer_model *m = s->model;
+    arena a = {.allocator = s->arena.allocator};
+    prompt_entry *ends[2];
+    turnstile_enter(&m->turn);
+    bool is_due = reuse_find_unproven(s, tokens, n_tokens, ends) && (!which || ends[1] != ends[0]);
+    memo copy = is_due ? proof_copy_entry(&m->prompts, ends[which], &a) : (memo){0};
+    turnstile_leave(&m->turn);
+    *holds = !is_due;
+    bool ok = !copy.bytes || proof_check_memo(s, tokens, &copy, holds, err);
+    arena_free(&a);
+    return ok;
 }
 
-static void sampler_adjust(infer_sampler *s, const float *logits, const infer_token *history,
-                           int n_history) {
-    const infer_sampler_options *o = &s->options;
-    memcpy(s->logits, logits, (size_t)s->n_vocab * sizeof *logits);
-    for (int i = 0; i < o->n_biases; i++) s->logits[o->biases[i].token] += o->biases[i].bias;
-    if (s->counts) sampler_penalise(s, history, n_history);
-    if (o->mask) o->mask(o->user, s->logits, s->n_vocab);
-    for (int i = 0; i < s->n_suppressed; i++) s->logits[s->suppressed[i]] = -INFINITY;
-}
+// The first and the last entry stand for those between. Several models may have added to one
+// history, since they shared its identity.
+bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
+                        infer_error *err) {
+    infer_model *m = s->model;
+    prompt_entry *ends[2];
+    turnstile_enter(&m->turn);
+    bool is_due = m->prompts.folder && reuse_find_unproven(s, tokens, n_tokens, ends);
+    bool ok = !is_due || (step_attach(s, err) && reuse_remember(s, tokens, n_tokens, err));
+    turnstile_leave(&m->turn);
+    if (!ok || !is_due) return ok;
 
-// ---- Choosing. Every comparison with a logit is false for a NaN, which so is never a candidate.
-
-static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
-
-// The first of the likeliest tokens, or -1 if none is allowed.
-static infer_token sampler_find_best(infer_sampler *s) {
-    const float *logits = s->logits;
-    infer_token token = -1;
-    s->best_logit = -INFINITY;
-    for (int block = 0; block < s->n_blocks; block++) {
-        float lanes[SAMPLER_LANES], maximum = -INFINITY; // lanes let the compiler use vectors
-        for (int j = 0; j < SAMPLER_LANES; j++) lanes[j] = maximum;
-        for (int i = 0; i < SAMPLER_BLOCK; i += SAMPLER_LANES, logits += SAMPLER_LANES)
-            for (int j = 0; j < SAMPLER_LANES; j++) lanes[j] = sampler_larger(logits[j], lanes[j]);
-        for (int j = 0; j < SAMPLER_LANES; j++) maximum = sampler_larger(lanes[j], maximum);
-        s->blocks[block].maximum = maximum;
-        if (maximum > s->best_logit) {
-            s->best_logit = maximum;
-            token = block * SAMPLER_BLOCK;
-        }
-    }
-    while (token >= 0 && s->logits[token] != s->best_logit) token++;
-    return token;
-}
-
-static inline int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
-    return (logit > cutoff.logit) | ((logit == cutoff.logit) & (token <= cutoff.token));
-}
-
-static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, int block) {
-    return sampler_keeps(cutoff, s->blocks[block].maximum, block * SAMPLER_BLOCK);
-}
-
-// The distances of a block's tokens, at `rate` steps to a logit; SAMPLER_FAR past the cutoff.
-// It has no branches, so that the compiler uses vectors.
-static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block, float rate,
-                            uint32_t steps[restrict SAMPLER_BLOCK]) {
-    const int first = block * SAMPLER_BLOCK;
-    const float *logits = s->logits + first, best = s->best_logit;
-    for (int i = 0; i < SAMPLER_BLOCK; i++) {
-        float distance = (best - logits[i]) * rate;
-        uint32_t near =
-            -(uint32_t)(sampler_keeps(cutoff, logits[i], first + i) & (distance < SAMPLER_FAR));
-        uint32_t bits = (float_to_bits(distance) & near) | (float_to_bits(SAMPLER_FAR) & ~near);
-        steps[i] = (uint32_t)(int)float_from_bits(bits);
-    }
-}
-
-static inline uint64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
-    return (uint64_t)(int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
-}
-
-// The bucket in which a running sum reaches *goal, which is left as that bucket's part.
-static uint32_t sampler_reach(const infer_sampler *s, uint64_t *goal) {
-    uint32_t bucket = 0;
-    for (; s->buckets[bucket] < *goal; bucket++) *goal -= s->buckets[bucket];
-    return bucket;
-}
-
-// The k-th best of `count` candidates, listed by id. Each round spreads them over buckets and goes
-// on with one. The highest and the lowest never share a bucket, so in the end only ties remain.
-static sampler_candidate sampler_select(infer_sampler *s, int count, uint64_t k) {
-    sampler_candidate *candidates = s->candidates;
-    for (;;) {
-        float high = -INFINITY, low = INFINITY;
-        for (int i = 0; i < count; i++) {
-            high = sampler_larger(candidates[i].logit, high);
-            low = candidates[i].logit < low ? candidates[i].logit : low;
-        }
-        if (high == low) return candidates[k - 1];
-        double scale = (SAMPLER_COARSE - 1) / ((double)high - low);
-        memset(s->buckets, 0, sizeof s->buckets);
-        for (int i = 0; i < count; i++)
-            s->buckets[(int)(((double)high - candidates[i].logit) * scale)]++;
-        int bucket = (int)sampler_reach(s, &k), left = 0;
-        for (int i = 0; i < count; i++)
-            if ((int)(((double)high - candidates[i].logit) * scale) == bucket)
-                candidates[left++] = candidates[i];
-        count = left;
-    }
-}
-
-// The top k are all in the k blocks with the highest maxima, so few others need be looked at.
-static sampler_candidate sampler_top_k(infer_sampler *s, sampler_candidate cutoff, int k) {
-    sampler_candidate *candidates = s->candidates;
-    int count = 0;
-    for (int block = 0; block < s->n_blocks; block++) {
-        infer_token last = (block + 1) * SAMPLER_BLOCK - 1;
-        if (sampler_keeps_any(s, cutoff, block))
-            candidates[count++] = (sampler_candidate){s->blocks[block].maximum, last};
-    }
-    if (count > k) cutoff = sampler_select(s, count, (uint64_t)k);
-    count = 0;
-    for (int block = 0; block < s->n_blocks; block++) {
-        if (!sampler_keeps_any(s, cutoff, block)) continue;
-        for (infer_token t = block * SAMPLER_BLOCK; t < (block + 1) * SAMPLER_BLOCK; t++)
-            if (sampler_keeps(cutoff, s->logits[t], t))
-                candidates[count++] = (sampler_candidate){s->logits[t], t};
-    }
-    return count > k ? sampler_select(s, count, (uint64_t)k) : cutoff;
-}
-
-// Finds the distance at which the weights reach p of their total, high digit first. The tokens at
-// that distance weigh the same, so which of them is the last to keep is a matter of counting.
-static sampler_candidate sampler_top_p(infer_sampler *s, sampler_candidate cutoff, double p) {
-    uint32_t steps[SAMPLER_BLOCK];
-    uint64_t total = 0;
-    memset(s->buckets, 0, sizeof s->buckets);
-    for (int block = 0; block < s->n_blocks; block++) {
-        if (!sampler_keeps_any(s, cutoff, block)) continue;
-        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
-        for (int i = 0; i < SAMPLER_BLOCK; i++)
-            s->buckets[steps[i] / SAMPLER_FINE] += sampler_weight(s, steps[i]);
-    }
-    for (int i = 0; i < SAMPLER_COARSE; i++) total += s->buckets[i];
-    uint64_t goal = (uint64_t)ceil(p * (double)total);
-    uint32_t start = sampler_reach(s, &goal) * SAMPLER_FINE;
-
-    sampler_candidate *candidates = s->candidates;
-    int count = 0, n_equal = 0;
-    memset(s->buckets, 0, sizeof s->buckets);
-    for (int block = 0; block < s->n_blocks; block++) {
-        if (!sampler_keeps_any(s, cutoff, block)) continue;
-        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
-        for (int i = 0, token = block * SAMPLER_BLOCK; i < SAMPLER_BLOCK; i++, token++) {
-            if (steps[i] - start >= SAMPLER_FINE) continue;
-            s->buckets[steps[i] - start]++;
-            candidates[count++] = (sampler_candidate){s->logits[token], token};
-        }
-    }
-    for (uint32_t i = 0; i < SAMPLER_FINE; i++) s->buckets[i] *= sampler_weight(s, start + i);
-    uint32_t last = start + sampler_reach(s, &goal);
-
-    for (int i = 0; i < count; i++) {
-        float distance = (s->best_logit - candidates[i].logit) * SAMPLER_STEPS_PER_UNIT;
-        if ((uint32_t)distance == last) candidates[n_equal++] = candidates[i];
-    }
-    return sampler_select(s, n_equal, (goal - 1) / sampler_weight(s, last) + 1);
-}
-
-static sampler_candidate sampler_filter(infer_sampler *s) {
-    const infer_sampler_options *o = &s->options;
-    sampler_candidate cutoff = {-FLT_MAX, INT32_MAX};
-    if (o->top_k < s->n_vocab) cutoff = sampler_top_k(s, cutoff, o->top_k);
-    if (o->top_p < 1) cutoff = sampler_top_p(s, cutoff, o->top_p);
-    float least = o->min_p > 0 ? s->best_logit + logf(o->min_p) : -FLT_MAX;
-    return least > cutoff.logit ? (sampler_candidate){least, INT32_MAX} : cutoff;
-}
-
-// Lays the kept tokens out by id, and returns the one at `uniform`, which is in [0, 1).
-static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, double uniform) {
-    float rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX);
-    uint32_t steps[SAMPLER_BLOCK];
-    uint64_t total = 0;
-    for (int block = 0; block < s->n_blocks; block++) {
-        uint64_t mass = 0;
-        if (sampler_keeps_any(s, cutoff, block)) {
-            sampler_measure(s, cutoff, block, rate, steps);
-            for (int i = 0; i < SAMPLER_BLOCK; i++) mass += sampler_weight(s, steps[i]);
-        }
-        s->blocks[block].weight = mass;
-        total += mass;
-    }
-    uint64_t point = min_u64((uint64_t)(uniform * (double)total), total - 1);
-    int block = 0, i = 0;
-    for (; point >= s->blocks[block].weight; block++) point -= s->blocks[block].weight;
-    sampler_measure(s, cutoff, block, rate, steps);
-    for (; i < SAMPLER_BLOCK - 1 && point >= sampler_weight(s, steps[i]); i++)
-        point -= sampler_weight(s, steps[i]);
-    return block * SAMPLER_BLOCK + i;
-}
-
-// SplitMix64, in [0, 1).
-static double sampler_random(infer_sampler *s) {
-    uint64_t z = s->random_state += 0x9e3779b97f4a7c15;
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-    z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
-}
-
-infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
-                               const infer_token *history, int n_history, infer_error *error) {
-    if (!sampler || !logits) {
-        error_set(error, INFER_ERROR_ARGUMENT, "%s is NULL", sampler ? "logits" : "sampler");
-        return -1;
-    }
-    if (n_history < 0 || (n_history && !history)) {
-        error_set(error, INFER_ERROR_ARGUMENT, "n_history is %d; it must be the length of history",
-                  n_history);
-        return -1;
-    }
-    const infer_sampler_options *o = &sampler->options;
-    sampler_adjust(sampler, logits, history, n_history);
-    infer_token token = sampler_find_best(sampler);
-    if (token < 0) {
-        if (isnan(logits[0]))
-            error_set(error, INFER_ERROR_FORMAT,
-                      "no token has a logit that is a number; the weights may be damaged");
-        else
-            error_set(error, INFER_ERROR_ARGUMENT, "no token is allowed: all are banned or masked");
-        return -1;
-    }
-    // One draw for every pick, needed or not, so that a pick's number depends only on its place.
-    double uniform = sampler_random(sampler);
-    if (o->temperature > 0 && sampler->best_logit < INFINITY)
-        token = sampler_draw(sampler, sampler_filter(sampler), uniform);
-    if (o->accept) o->accept(o->user, token);
-    return token;
+    // The prompt may be the session's own history, which the checks overwrite.
+    arena a = {.allocator = s->arena.allocator};
+    infer_token *prompt = arena_reserve(&a, (size_t)n_tokens, sizeof *tokens, err);
+    if (!prompt) return false;
+    memcpy(prompt, tokens, (size_t)n_tokens * sizeof *tokens);
+    bool holds = true;
+    for (int which = 0; ok && holds && which < 2; which++)
+        ok = proof_check_end(s, prompt, n_tokens, which, &holds, err);
+    turnstile_enter(&m->turn);
+    if (ok) reuse_judge_unproven(s, prompt, n_tokens, holds ? ORIGIN_OURS : ORIGIN_FOREIGN);
+    turnstile_leave(&m->turn);
+    if (ok && !holds)
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "ignoring a conversation in %s, which other weights or other devices computed",
+                 m->prompts.folder);
+    memcpy(s->tokens, prompt, (size_t)n_tokens * sizeof *tokens); // for a caller that passed them
+    arena_free(&a);
+    return ok;
 }
 
 // ==== src/engine/session.c
@@ -24169,516 +25596,8 @@ bool infer_session_restore(infer_session *session, const char *path, infer_error
     return ok;
 }
 
-// ==== src/engine/speculation.c
-// speculation.c: chooses a drafter and a length for each step, to get the most tokens a second.
-
-// ---- Lookup: what followed the longest earlier occurrence of the history's end
-
-enum { LOOKUP_MAX_MATCH = 1 << (SPECULATION_CASES - 1), LOOKUP_GOOD_MATCH = 4 };
-
-static bool lookup_propose(infer_session *s, guess *g, int n, infer_error *err) {
-    const infer_token *t = s->tokens;
-    int end = s->n_tokens, found = 0;
-    (void)err;
-    for (int at = end - 1; at > 0 && g->n_matched < LOOKUP_MAX_MATCH; at--) {
-        int length = 0;
-        while (length < min_int(at, LOOKUP_MAX_MATCH) && t[at - 1 - length] == t[end - 1 - length])
-            length++;
-        if (length <= g->n_matched) continue;
-        g->n_matched = length;
-        found = at;
-    }
-    for (; found > 0 && g->n < n; g->n++) g->tokens[g->n] = t[found + g->n % (end - found)];
-    return true;
-}
-
-bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err) {
-    static const char names[][8] = {"auto",   "mtp",   "draft",
-                                    "dflash", "ngram", "none"}; // by draft_kind
-    static const char lists[][16] = {"ngram", "ngram, mtp", "ngram, draft", "ngram, dflash"};
-    enum { AUTO, NGRAM = DRAFT_DFLASH + 1, NONE };
-    const infer_model_options *o = &m->options;
-    int type = AUTO;
-    while (o->speculation && type <= NONE && strcmp(o->speculation, names[type]) != 0) type++;
-    if (type > NONE)
-        return FAIL(err, INFER_ERROR_ARGUMENT,
-                    "speculation '%.40s' is not one of auto, none, ngram, mtp, draft, dflash",
-                    o->speculation);
-    m->speculation = (speculation){0};
-    m->net.tapping = (network_tapping){.n_tentative = type == NONE ? 0 : INFER_MAX_DRAFT};
-    if (type < NGRAM && may_use_weights && !drafter_open(m, (draft_kind)type, err)) return false;
-    drafter *d = m->speculation.drafters;
-    draft_kind kind = m->drafter ? m->drafter->net.draft.kind : DRAFT_NONE;
-    if (type == AUTO || type == NGRAM)
-        d[DRAFTER_LOOKUP] = (drafter){lookup_propose, .n_most = INFER_MAX_DRAFT};
-    if (m->drafter)
-        d[DRAFTER_NETWORK] = (drafter){drafter_propose, m->drafter->net.draft.n_most,
-                                       .is_one_pass = kind == DRAFT_DFLASH};
-    m->info.drafters = type == AUTO ? lists[kind] : type == NONE ? "" : names[type];
-    return true;
-}
-
-// ---- How often guesses are right
-
-// Lookup's cases are by the length of its match, and a network's by how far ahead it guesses.
-static int speculation_case(const track_record *t, int source, int index) {
-    int n_matched = t->guesses[source].n_matched + index;
-    int wanted = source == DRAFTER_LOOKUP ? ilogb(max_int(n_matched, 1)) : index;
-    return min_int(wanted, SPECULATION_CASES - 1);
-}
-
-// That guess `index` is right if those before it were. A few counts are taken as given.
-static double speculation_chance(const track_record *t, int source, int index) {
-    static const double of_lookup[SPECULATION_CASES] = {0.1, 0.25, 0.5, 0.7, 0.85, 0.9};
-    int i = speculation_case(t, source, index);
-    double given = source == DRAFTER_LOOKUP ? of_lookup[i]
-                   : i > 0                  ? speculation_chance(t, source, i - 1)
-                                            : 0.7;
-    return (t->counts[source][i].right + 2 * given) / (t->counts[source][i].all + 2);
-}
-
-void speculation_score(track_record *t, infer_token token) {
-    const float kept = 0.96F; // so the last 25 or so count
-    for (int source = 0; source < N_DRAFTERS; source++) {
-        guess *g = &t->guesses[source];
-        if (g->n_right >= g->n) continue;
-        int i = speculation_case(t, source, g->n_right);
-        bool is_right = g->tokens[g->n_right++] == token;
-        t->counts[source][i].right = kept * t->counts[source][i].right + (float)is_right;
-        t->counts[source][i].all = kept * t->counts[source][i].all + 1;
-        if (!is_right) g->n = 0;
-        if (is_right && source == DRAFTER_NETWORK) t->was_right = true;
-    }
-}
-
-// ---- What steps cost
-
-// In steps of one row. More rows touch more experts.
-static double speculation_expected_cost(const infer_model *m, int n_rows) {
-    return 1 + (m->net.is_routed ? 0.22 : 0.08) * (n_rows - 1);
-}
-
-// A size that has not been timed goes by the largest below it that has.
-static double speculation_cost(const infer_model *m, int n_rows) {
-    const speculation *sp = &m->speculation;
-    int timed = min_int(n_rows, SPECULATION_MAX_ROWS);
-    while (timed > 0 && sp->factors[timed] == 0) timed--;
-    return speculation_expected_cost(m, n_rows) * (timed > 0 ? sp->factors[timed] : 1);
-}
-
-static double speculation_ratio(double measured, double expected) {
-    return fmin(fmax(measured / expected, 0.4), 2.5);
-}
-
-// The first step of a size may compile shaders, so it does not count. A size in constant use tells
-// how all of them drift, as with a longer context. One that is rare tells of itself.
-void speculation_time(infer_model *m, int n_rows, double seconds) {
-    speculation *sp = &m->speculation;
-    if (n_rows > SPECULATION_MAX_ROWS || seconds <= 0) return;
-    double cost = speculation_cost(m, n_rows), *factor = &sp->factors[n_rows];
-    unsigned last = sp->timed_at[n_rows];
-    double rarity = *factor == 0 ? 1 : fmin((sp->n_rounds - last) / 16.0, 0.5);
-    sp->timed_at[n_rows] = sp->n_rounds;
-    if (last == 0) return;
-    if (sp->seconds == 0) sp->seconds = seconds / cost;
-    double ratio = speculation_ratio(seconds, sp->seconds * cost);
-    *factor = cost / speculation_expected_cost(m, n_rows) * pow(ratio, rarity);
-    sp->seconds *= pow(ratio, fmax(0.25 - rarity / 2, 0));
-}
-
-static double speculation_draft_cost(const speculation *sp, int source, int n) {
-    const drafter *d = &sp->drafters[source];
-    if (source == DRAFTER_LOOKUP || n == 0) return 0;
-    return (d->seconds > 0 && sp->seconds > 0 ? d->seconds / sp->seconds : 0.15) *
-           (d->is_one_pass ? 1 + 0.1 * n : n);
-}
-
-static bool speculation_propose(infer_session *s, int source, int n, infer_error *err) {
-    speculation *sp = &s->model->speculation;
-    drafter *d = &sp->drafters[source];
-    double start = thread_seconds(), expected = speculation_draft_cost(sp, source, n) * sp->seconds;
-    if (!d->propose(s, &s->record.guesses[source], n, err)) return false;
-    if (expected == 0) return true;
-    double trust = d->seconds > 0 ? 0.2 : 1;
-    if (d->seconds == 0) d->seconds = 0.15 * sp->seconds;
-    d->seconds *= pow(speculation_ratio(thread_seconds() - start, expected), trust);
-    return true;
-}
-
-// ---- Choosing
-
-// A step as far as it is planned.
-typedef struct speculation_round {
-    int n_rows;
-    double n_tokens, draft_cost; // that are expected of it; in steps of one row
-    int source, n_draft;         // of the last session
-} speculation_round;
-
-static int speculation_most(const infer_session *s, int source, int room) {
-    const drafter *d = &s->model->speculation.drafters[source];
-    return min_int(source == DRAFTER_LOOKUP ? s->record.guesses[source].n : d->n_most, room);
-}
-
-static speculation_round speculation_best(const infer_session *s, speculation_round before,
-                                          int room) {
-    const infer_model *m = s->model;
-    speculation_round best = before;
-    double best_rate = before.n_tokens / (speculation_cost(m, before.n_rows) + before.draft_cost);
-    best.n_draft = 0;
-    best.source =
-        m->speculation.drafters[DRAFTER_NETWORK].propose ? DRAFTER_NETWORK : DRAFTER_LOOKUP;
-    for (int source = 0; source < N_DRAFTERS; source++) {
-        double chance = 1, n_tokens = before.n_tokens;
-        for (int n = 1; n <= speculation_most(s, source, room); n++) {
-            n_tokens += chance *= speculation_chance(&s->record, source, n - 1);
-            speculation_round r = {
-                before.n_rows + n, n_tokens,
-                before.draft_cost + speculation_draft_cost(&m->speculation, source, n), source, n};
-            double rate = n_tokens / (speculation_cost(m, r.n_rows) + r.draft_cost);
-            if (rate <= best_rate) continue;
-            best = r;
-            best_rate = rate;
-        }
-    }
-    return best;
-}
-
-// A few steps are plain, or have a draft that is one longer or shorter, lest a wrong figure stand.
-static int speculation_vary(const infer_session *s, speculation_round r) {
-    unsigned turn = s->model->speculation.n_rounds;
-    if (turn <= 3 || turn % 64 == 8) return 0;
-    if (turn % 32 == 15 && r.n_draft > 1) return r.n_draft - 1;
-    return r.n_draft +
-           (turn % 32 == 31 && speculation_chance(&s->record, r.source, r.n_draft) > 0.5);
-}
-
-static bool speculation_draft(infer_session *s, speculation_round *r, int room, infer_error *err) {
-    const speculation *sp = &s->model->speculation;
-    track_record *t = &s->record;
-    const int fixed = s->model->options.n_draft;
-    bool has_network = sp->drafters[DRAFTER_NETWORK].propose != NULL;
-    memset(t->guesses, 0, sizeof t->guesses);
-    if (sp->drafters[DRAFTER_LOOKUP].propose &&
-        !speculation_propose(s, DRAFTER_LOOKUP, INFER_MAX_DRAFT, err))
-        return false;
-    if (fixed)
-        r->source = has_network && t->guesses[DRAFTER_LOOKUP].n_matched < LOOKUP_GOOD_MATCH
-                        ? DRAFTER_NETWORK
-                        : DRAFTER_LOOKUP;
-    else
-        *r = speculation_best(s, *r, room);
-    int n = min_int(fixed ? fixed : speculation_vary(s, *r), speculation_most(s, r->source, room));
-
-    // A network that does not pay still guesses one token, for a hundredth of the time. While it is
-    // right it guesses again at once, unless even that would not pay.
-    double cost = speculation_draft_cost(sp, DRAFTER_NETWORK, 1);
-    bool is_due =
-        n == 0 && room > 0 && has_network &&
-        (++t->n_idle > 100 * cost || (t->was_right && cost + speculation_cost(s->model, 2) <
-                                                          1.6 * speculation_cost(s->model, 1)));
-    if (is_due || (n > 0 && r->source == DRAFTER_NETWORK)) {
-        t->n_idle = t->was_right = 0;
-        if (!speculation_propose(s, DRAFTER_NETWORK, max_int(n, 1), err)) return false;
-    }
-    s->request.n_draft = min_int(n, t->guesses[r->source].n);
-    memcpy(s->tokens + s->n_tokens, t->guesses[r->source].tokens,
-           (size_t)s->request.n_draft * sizeof *s->tokens);
-    return true;
-}
-
-// A step must start just before a snapshot's place, since that leaves recurrent state there.
-static int speculation_room(const infer_session *s) {
-    int n = reuse_rows_to_snapshot(s, INFER_MAX_DRAFT + 2);
-    return min_int(n == 1 ? INFER_MAX_DRAFT : n - 2, s->n_ctx - s->n_tokens);
-}
-
-bool speculation_plan(infer_session *first, int n_rows, infer_error *err) {
-    infer_model *m = first->model;
-    speculation_round r = {.n_rows = n_rows};
-    for (const infer_session *s = first; s; s = s->request.next)
-        r.n_tokens += session_is_generating(s);
-    int room = m->info.n_batch - (int)r.n_tokens;
-    m->speculation.n_rounds++;
-    for (infer_session *s = first; s && room > 0; room -= s->request.n_draft, s = s->request.next)
-        if (session_is_generating(s) &&
-            !speculation_draft(s, &r, min_int(room, speculation_room(s)), err))
-            return false;
-    return true;
-}
-
-// ==== src/engine/split.c
-// split.c: whether several machines divide a model by layers or by tensors.
-
-// A layer split keeps the bits, and asks less of the link, so it is given up only for this gain.
-#define SPLIT_LEAST_GAIN 1.15
-
-// What a split has room for, which its predicted speed leaves out.
-typedef struct split_room {
-    int n_ctx;
-    double evicted; // bytes of weights, from the GPUs
-} split_room;
-
-bool split_check_options(const infer_model_options *o, infer_error *err) {
-    const char *name = o->split ? o->split : "auto";
-    if (strcmp(name, "auto") != 0 && strcmp(name, "layer") != 0 && strcmp(name, "tensor") != 0)
-        return FAIL(err, INFER_ERROR_ARGUMENT, "split is '%.40s'; it must be auto, layer or tensor",
-                    name);
-    if (strcmp(name, "tensor") == 0 && o->n_shares)
-        return FAIL(err, INFER_ERROR_ARGUMENT,
-                    "shares are of layers; a tensor split gives all machines equal parts");
-    if (o->link_rate == 0 && o->link_round_trip == 0) return true;
-    if (o->scope == INFER_LOAD_ALL || (o->workers && *o->workers))
-        return FAIL(err, INFER_ERROR_ARGUMENT,
-                    "a made-up link is for a plan without workers, whose own links are measured");
-    return (o->link_rate > 0 && o->link_round_trip >= 0 && isfinite(o->link_round_trip)) ||
-           FAIL(err, INFER_ERROR_ARGUMENT,
-                "a link needs a rate above 0 and a round trip of at least 0");
-}
-
-// ---- What stands in the way of a tensor split
-
-// A GPU's name starts with its number on its own machine.
-static const char *split_device_kind(const wire_offer *offer) {
-    const char *description = strchr(offer->gpu.name, '(');
-    return offer->gpu.room == 0 ? "(the CPU)" : description ? description : offer->gpu.name;
-}
-
-bool split_check_alike(const infer_model *m, const wire_offer *offer, const char *address,
-                       infer_error *err) {
-    const wire_offer *own = &m->nodes[0].offer;
-    if (strcmp(split_device_kind(offer), split_device_kind(own)) != 0)
-        return FAIL(err, INFER_ERROR_UNSUPPORTED,
-                    "a tensor split needs one kind of device, but worker %s has one %s and this "
-                    "machine another %s",
-                    address, split_device_kind(offer), split_device_kind(own));
-    return strcmp(offer->isa, own->isa) == 0 ||
-           FAIL(err, INFER_ERROR_UNSUPPORTED,
-                "a tensor split needs one kernel tier, but worker %s has %s and this machine %s",
-                address, offer->isa, own->isa);
-}
-
-// A CPU and a GPU round differently, so they would not always choose the same experts.
-static bool split_check_routers(const infer_model *m, infer_error *err) {
-    bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
-    uint8_t places[NETWORK_MAX_BLOCKS] = {0};
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        local_config config = budget_config(m, n, owned);
-        offload_mark(&config, on_gpu);
-        for (int i = 0; i < m->net.n_blocks; i++) {
-            const residual_block *b = &m->net.blocks[i];
-            if (owned[i]) places[i] |= (uint8_t)(1 << on_gpu[i]);
-            if (places[i] == 3 && block_is_routed(b))
-                return FAIL(err, INFER_ERROR_UNSUPPORTED,
-                            "a tensor split needs one kind of device, but the experts of layer %d "
-                            "would be on one machine's GPU and another's CPU; give all machines "
-                            "the same n_gpu_layers and n_cpu_moe",
-                            b->layer);
-        }
-    }
-    return true;
-}
-
-static bool split_cut_shard(infer_model *m, node *n, infer_error *err) {
-    arena *a = &m->shards;
-    node_shard *s = n->shard = arena_alloc(a, 1, sizeof *s, err);
-    if (!s || !network_load(&s->net, &m->gguf, a, err)) return false;
-    s->net.tapping = m->net.tapping;
-    return network_set_cache(&s->net, m->net.key_format->name, m->net.value_format->name, err) &&
-           shard_cut(&s->net, (int)(n - m->nodes), m->info.n_nodes, s->owned, a, err) &&
-           plan_build(&s->plan, &s->net, a, err);
-}
-
-static void split_drop_shards(infer_model *m) {
-    for (int i = 0; i < m->info.n_nodes; i++) m->nodes[i].shard = NULL;
-    arena_free(&m->shards);
-}
-
-static bool split_can_cut(const infer_model *m, infer_error *err) {
-    bool ok = shard_check(&m->net, m->info.n_nodes, err);
-    for (const node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
-        ok = split_check_alike(m, &n->offer, n->info.address, err);
-    return ok;
-}
-
-// ---- The choice that the workers remember
-
-// A checksum of what the machines are, which leaves out all that is measured.
-static uint64_t split_describe_machines(const infer_model *m) {
-    uint64_t sum = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        const wire_offer *o = &n->offer;
-        const int32_t facts[] = {(int32_t)o->n_threads, o->gpu.n_layers, o->gpu.n_cpu_moe};
-        const char *names[] = {n->info.address ? n->info.address : "", o->isa, o->gpu.name};
-        sum = hash_checksum(sum, facts, sizeof facts);
-        for (int i = 0; i < COUNT_OF(names); i++)
-            sum = hash_checksum(sum, names[i], strlen(names[i]));
-    }
-    return max_u64(sum, 1);
-}
-
-// Timings wander, so only one that is several times what it was tells of another link.
-static bool split_times_differ(double a, double b) { return fmax(a, b) > 4 * fmin(a, b) + 200e-6; }
-
-static bool split_is_same_link(const wire_choice *last, const infer_node_info *now) {
-    const double n_bytes = 128 << 10;
-    return !split_times_differ(last->round_trip, now->round_trip) &&
-           !split_times_differ(n_bytes / last->link_rate, n_bytes / now->link_rate);
-}
-
-// The choice that all workers remember for these machines and links, or NULL.
-static const wire_choice *split_recall(const infer_model *m) {
-    const wire_choice *first = &m->nodes[1].offer.choice;
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++) {
-        const wire_choice *last = &n->offer.choice;
-        if (last->machines != split_describe_machines(m) ||
-            last->takes_tensors != first->takes_tensors || !split_is_same_link(last, &n->info))
-            return NULL;
-    }
-    return first;
-}
-
-static bool split_measure_links(infer_model *m, infer_error *err) {
-    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes && n->device; n++) {
-        remote *r = (remote *)n->device;
-        if (!remote_measure_again(r, err)) return false;
-        n->info.round_trip = r->round_trip;
-        n->info.link_rate = r->link_rate;
-    }
-    return true;
-}
-
-static bool split_remember(const infer_model *m, infer_error *err) {
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++) {
-        const wire_choice choice = {split_describe_machines(m), model_splits_tensors(m),
-                                    (float)n->info.round_trip, (float)n->info.link_rate};
-        if (!remote_tell_choice((remote *)n->device, choice, err)) return false;
-    }
-    return true;
-}
-
-// ---- Choosing
-
-static bool split_by_layers(infer_model *m, infer_error *err) {
-    split_drop_shards(m);
-    m->info.split = m->info.n_nodes > 1 ? "layer" : "none";
-    return placement_choose(m, err);
-}
-
-static bool split_by_tensors(infer_model *m, infer_error *err) {
-    split_drop_shards(m);
-    m->info.split = "tensor";
-    bool ok = split_can_cut(m, err);
-    for (node *n = m->nodes; ok && n < m->nodes + m->info.n_nodes; n++)
-        ok = split_cut_shard(m, n, err);
-    return ok && placement_choose(m, err) && split_check_routers(m, err);
-}
-
-// Each way is tried in silence. Only a failed allocation leaves a shard without its plan.
-static bool split_predict(infer_model *m, split_room rooms[2], infer_error *err) {
-    infer_model_info *info = &m->info;
-    infer_error *by_layers = &m->obstacles[0], *by_tensors = &m->obstacles[1];
-    if (!prediction_measure(m, err)) return false;
-    const logger log = m->log;
-    m->log.hook = NULL;
-    info->by_layers = split_by_layers(m, by_layers)
-                          ? prediction_by_layers(m)
-                          : (infer_prediction){.obstacle = by_layers->message};
-    rooms[0] = (split_room){info->n_ctx, placement_evicted(m)};
-    info->alone = prediction_alone(m);
-    info->by_tensors = split_by_tensors(m, by_tensors)
-                           ? prediction_by_tensors(m)
-                           : (infer_prediction){.obstacle = by_tensors->message};
-    rooms[1] = (split_room){info->n_ctx, placement_evicted(m)};
-    m->log = log;
-    const node_shard *last = m->nodes[info->n_nodes - 1].shard;
-    bool is_starved = info->by_tensors.obstacle && by_tensors->code == INFER_ERROR_MEMORY &&
-                      !(last && last->plan.n_ops);
-    return !is_starved || FAIL(err, by_tensors->code, "%s", by_tensors->message);
-}
-
-static bool split_give_up(infer_model *m, const char *obstacle, infer_error *err) {
-    log_line(&m->log, INFER_LOG_NOTICE, "splitting by layers, as %s", obstacle);
-    return split_by_layers(m, err);
-}
-
-// Equal parts let the smallest machine set the context and what the GPUs hold, where layers can
-// move to a larger one. `tolerance` is the part of either that tensors may lose.
-static bool split_check_room(split_room layers, split_room tensors, double tolerance,
-                             infer_error *err) {
-    if (tensors.n_ctx < (1 - tolerance) * layers.n_ctx)
-        return FAIL(err, INFER_ERROR_MEMORY,
-                    "a tensor split would cut the context from %d tokens to %d", layers.n_ctx,
-                    tensors.n_ctx);
-    return tensors.evicted <= (1 + tolerance) * layers.evicted ||
-           FAIL(err, INFER_ERROR_MEMORY,
-                "a tensor split would leave more of the weights off the GPUs");
-}
-
-// Workers that this machine can reach may be unable to reach each other.
-static bool split_meet_or_give_up(infer_model *m, infer_error *err) {
-    infer_error *cause = &m->obstacles[1];
-    if (team_meet(m, cause)) return true;
-    if (m->options.transports) // which cannot be connected again
-        return FAIL(err, cause->code, "%s; a split by layers needs no links between workers",
-                    cause->message);
-    m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
-    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
-}
-
-// Free memory varies too, so a tensor split that was chosen before may lose more of it.
-static bool split_take_faster(infer_model *m, const split_room rooms[2], const wire_choice *last,
-                              infer_error *err) {
-    const infer_prediction *layers = &m->info.by_layers, *tensors = &m->info.by_tensors;
-    if (tensors->obstacle) return split_give_up(m, tensors->obstacle, err);
-    bool takes_tensors =
-        layers->obstacle ||
-        (last ? last->takes_tensors : tensors->decode >= SPLIT_LEAST_GAIN * layers->decode);
-    infer_error lack;
-    if (takes_tensors && !layers->obstacle &&
-        !split_check_room(rooms[0], rooms[1], last ? 0.5 : 0.25, &lack))
-        return split_give_up(m, lack.message, err);
-    if (layers->obstacle)
-        log_line(&m->log, INFER_LOG_NOTICE, "splitting by tensors, as the layers do not fit");
-    else if (last)
-        log_line(&m->log, INFER_LOG_NOTICE,
-                 "splitting by %s, as was chosen before for this model and these machines",
-                 takes_tensors ? "tensors" : "layers");
-    else
-        log_line(&m->log, INFER_LOG_NOTICE,
-                 "splitting by %s, as decoding is predicted at %.1f tokens a second by layers and "
-                 "%.1f by tensors",
-                 takes_tensors ? "tensors" : "layers", layers->decode, tensors->decode);
-    if (!takes_tensors) return split_by_layers(m, err);
-    return split_by_tensors(m, err) &&
-           (m->options.scope != INFER_LOAD_ALL || split_meet_or_give_up(m, err));
-}
-
-bool split_choose(infer_model *m, infer_error *err) {
-    const infer_model_options *o = &m->options;
-    const char *name = o->split ? o->split : "auto";
-    const bool is_plan = o->scope == INFER_LOAD_PLAN, is_several = m->info.n_nodes > 1;
-    const bool is_open = is_several && strcmp(name, "auto") == 0 && !o->n_shares;
-    if (is_open && !is_plan && !split_can_cut(m, &m->obstacles[1]))
-        return split_give_up(m, m->obstacles[1].message, err);
-    split_room rooms[2] = {{0}};
-    if (is_several && (is_plan || is_open) &&
-        !(split_measure_links(m, err) && split_predict(m, rooms, err)))
-        return false;
-    if (is_open) {
-        const wire_choice *last = split_recall(m);
-        const bool was_by_tensors = last && last->takes_tensors;
-        if (!split_take_faster(m, rooms, last, err)) return false;
-        bool is_new = !last || was_by_tensors != model_splits_tensors(m);
-        return is_plan || !is_new || split_remember(m, err);
-    }
-    if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
-    return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
-}
-
-#undef SPLIT_LEAST_GAIN
-
-// ==== src/engine/state.c
-// state.c: turns a session's state into memos, and back. The caller has the turn, and has attached
+// ==== src/engine/state_transfer.c
+// state_transfer.c: turns a session's state into memos, and back. The caller has the turn, and has attached
 // the session. After a failure the session's state is given up.
 
 _Static_assert((int)MEMO_PAGE_TOKENS <= (int)PROTOCOL_MAX_PAGE, "a page is one parcel");
@@ -24993,923 +25912,4 @@ bool step_evaluate(infer_session *first, infer_error *err) {
         if (!ok) s->n_tokens = max_int(s->n_evaluated, r->n_tokens_before);
     }
     return ok;
-}
-
-// ==== src/engine/team.c
-// team.c: all the ranks of a tensor split, as one device of the first machine. No rank can go on
-// without the others, so any failure ends every connection, and revive makes them all again.
-
-typedef struct team {
-    device device;
-    infer_model *model;
-    runner runner;
-    uint8_t *state; // one rank's part of one block of a parcel
-} team;
-
-static remote *team_worker(const infer_model *m, int index) {
-    return (remote *)m->nodes[index].device;
-}
-
-// The later ranks call the earlier, which then find them waiting.
-bool team_meet(const infer_model *m, infer_error *err) {
-    wire_meet meet = {.n_ranks = (uint32_t)m->info.n_nodes};
-    if (!machine_random(&meet.meeting, sizeof meet.meeting, err)) return false;
-    for (int i = 1; i < m->info.n_nodes; i++)
-        snprintf(meet.addresses[i - 1], TCP_NAME_BYTES, "%s", m->nodes[i].info.address);
-    for (int i = m->info.n_nodes - 1; i > 0; i--) {
-        remote *r = team_worker(m, i);
-        meet.rank = (uint32_t)i;
-        if (!remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_MEET, &meet, sizeof meet), err))
-            return false;
-    }
-    return true;
-}
-
-// ---- Borrowing the workers' channels
-
-// Returns them. After a `fault` all are hung up, and it is reported with the culprit's name.
-static bool team_release(team *t, const infer_error *fault, infer_error *err) {
-    mesh *links = &t->runner.mesh;
-    if (fault && err) *err = *fault;
-    t->device.has_hung_up = false;
-    for (int i = 1; i < links->n_ranks; i++) {
-        remote *r = team_worker(t->model, i);
-        bool is_culprit = fault && i == links->culprit;
-        if (links->links[i]) remote_return(r, is_culprit ? fault : NULL, err);
-        links->links[i] = NULL;
-        if (is_culprit) t->device.has_hung_up = r->device.has_hung_up;
-        if (fault) remote_hang_up(r);
-    }
-    return !fault;
-}
-
-static bool team_borrow(team *t, infer_error *err) {
-    mesh *links = &t->runner.mesh;
-    links->culprit = -1;
-    for (int i = 1; i < links->n_ranks; i++)
-        if (!(links->links[i] = remote_lend(team_worker(t->model, i), err)))
-            return mesh_blame(links, i);
-    return true;
-}
-
-// ---- Steps
-
-static bool team_take_logits(runner *r, const step *s, int from, float *all, infer_error *err) {
-    const int n_vocab = r->whole->net->n_vocab, n_ranks = r->mesh.n_ranks;
-    const int first = shard_first_token(n_vocab, from, n_ranks);
-    const int n = shard_first_token(n_vocab, from + 1, n_ranks) - first,
-              k = runner_candidates(s, n);
-    channel *c = r->mesh.links[from];
-    float *logits = all ? all + first : r->logits;
-    c->spin_until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS;
-    if (k == 0) return channel_expect(c, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
-    const frame f = {(uint32_t)((size_t)k * sizeof *r->candidates), FRAME_LOGITS};
-    for (int i = 0; i < n; i++) logits[i] = -INFINITY;
-    if (!channel_expect(c, FRAME_LOGITS, r->candidates, f.size, err)) return false;
-    for (const sum_candidate *x = r->candidates; x < r->candidates + k; x++) {
-        if (x->token >= (uint32_t)n) return protocol_unexpected(f, err);
-        logits[x->token] = x->logit;
-    }
-    return true;
-}
-
-static bool team_embed(const runner *r, const step *s, infer_error *err) {
-    step own = *s;
-    own.residual = r->rows;
-    return r->device->submit(r->device, &own, (block_range){0, 1}, err);
-}
-
-static bool team_step(runner *r, const step *s, infer_error *err) {
-    mesh *links = &r->mesh;
-    step sent = *s;
-    sent.residual = r->rows;
-    if (!team_embed(r, s, err)) return false;
-    for (int i = 1; i < links->n_ranks; i++)
-        if (!remote_send_step(links->links[i], &sent, step_residual_bytes(s, r->plan, 1), err))
-            return mesh_blame(links, i);
-    if (!runner_run_layers(r, s, err)) return false;
-    for (int first = 0, n; first < s->n_outputs; first += n) {
-        n = min_int(s->n_outputs - first, RUNNER_HEAD_ROWS);
-        if (!runner_run_head(r, s, first, n, s->logits + first, s->hidden + first, err))
-            return false;
-        for (int row = first; row < first + n; row++)
-            for (int i = 1; i < links->n_ranks; i++)
-                if (!team_take_logits(r, s, i, s->logits[row], err)) return mesh_blame(links, i);
-    }
-    return true;
-}
-
-// It runs all the blocks, or for a drafter only the embedding.
-static bool team_submit(device *d, const step *s, block_range blocks, infer_error *err) {
-    team *t = (team *)d;
-    runner *r = &t->runner;
-    infer_error fault;
-    if (blocks.end > 1)
-        return team_release(t, team_borrow(t, &fault) && team_step(r, s, &fault) ? NULL : &fault,
-                            err);
-    if (!team_embed(r, s, err)) return false;
-    for (size_t row = 0; row < (size_t)s->n_rows; row++)
-        memcpy(s->residual + row * (size_t)r->whole->carried,
-               r->rows + row * (size_t)r->plan->carried,
-               (size_t)r->plan->net->width * sizeof(float));
-    return true;
-}
-
-// ---- Parcels, which are put together head by head, so that they are the same as one machine's
-
-static bool team_carry_part(team *t, const parcel *x, int index, block_range one, uint8_t *whole,
-                            infer_error *err) {
-    const node_shard *part = t->model->nodes[index].shard;
-    const size_t size = part->owned[one.first] ? parcel_bytes(x, &part->plan, one) : 0;
-    if (size == 0) return true;
-    const residual_block *b = &part->net.blocks[one.first];
-    device *own = t->runner.device;
-    channel *c = t->runner.mesh.links[index];
-    if (x->is_inward) shard_move_state(b, t->state, size, whole, true);
-    if (!(index == 0     ? own->carry(own, x, t->state, one, err)
-          : x->is_inward ? channel_send(c, FRAME_STATE, t->state, size, err)
-                         : channel_expect(c, FRAME_STATE, t->state, size, err)))
-        return mesh_blame(&t->runner.mesh, index);
-    if (!x->is_inward) shard_move_state(b, t->state, size, whole, false);
-    return true;
-}
-
-static bool team_carry_all(team *t, const parcel *x, uint8_t *bytes, block_range blocks,
-                           infer_error *err) {
-    mesh *links = &t->runner.mesh;
-    for (int i = 1; i < links->n_ranks; i++)
-        if (!channel_send(links->links[i], FRAME_PARCEL, x, sizeof *x, err))
-            return mesh_blame(links, i);
-    for (block_range one = {blocks.first, blocks.first + 1}; one.first < blocks.end;
-         one.first = one.end++) {
-        for (int i = 0; i < links->n_ranks; i++)
-            if (!team_carry_part(t, x, i, one, bytes, err)) return false;
-        bytes += parcel_bytes(x, t->runner.whole, one);
-    }
-    for (int i = 1; i < links->n_ranks; i++)
-        if (!channel_expect(links->links[i], FRAME_ROWS, NULL, 0, err)) return mesh_blame(links, i);
-    return true;
-}
-
-static bool team_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                       infer_error *err) {
-    team *t = (team *)d;
-    infer_error fault;
-    bool ok = team_borrow(t, &fault) && team_carry_all(t, x, bytes, blocks, &fault);
-    return team_release(t, ok ? NULL : &fault, err);
-}
-
-// ---- Sessions, and starting again
-
-static void team_close_session(device *d, int session) {
-    const infer_model *m = ((team *)d)->model;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        n->device->close_session(n->device, session);
-}
-
-static bool team_open_session(device *d, int session, int n_ctx, infer_error *err) {
-    const infer_model *m = ((team *)d)->model;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        if (!n->device->open_session(n->device, session, n_ctx, err)) return false;
-    return true;
-}
-
-bool team_reconnect(const infer_model *m, infer_error *err) {
-    for (int i = 1; i < m->info.n_nodes; i++) remote_hang_up(team_worker(m, i));
-    for (int i = 1; i < m->info.n_nodes; i++)
-        if (!remote_reconnect(team_worker(m, i), err)) return false;
-    return true;
-}
-
-// A worker may have come back with other flags.
-static bool team_restart(const infer_model *m, const monitor *hooks, infer_error *err) {
-    remote *workers[SHARD_MAX_RANKS - 1];
-    bool ok = team_reconnect(m, err);
-    for (int i = 1; i < m->info.n_nodes; i++) {
-        workers[i - 1] = team_worker(m, i);
-        ok = ok && split_check_alike(m, &workers[i - 1]->offer, workers[i - 1]->address, err);
-    }
-    ok = ok && team_meet(m, err) && remote_reload(workers, m->info.n_nodes - 1, hooks, err);
-    for (int i = 1; !ok && i < m->info.n_nodes; i++) remote_hang_up(workers[i - 1]);
-    return ok;
-}
-
-static bool team_revive(device *d, const monitor *hooks, infer_error *err) {
-    const infer_model *m = ((team *)d)->model;
-    device *own = m->nodes[0].device;
-    bool is_whole = true;
-    for (int i = 1; i < m->info.n_nodes; i++) is_whole &= remote_check(team_worker(m, i), NULL);
-    bool ok =
-        (!own->revive || own->revive(own, hooks, err)) && (is_whole || team_restart(m, hooks, err));
-    d->n_starts = 0;
-    for (int i = 0; i < m->info.n_nodes; i++) d->n_starts += m->nodes[i].device->n_starts;
-    return ok;
-}
-
-static void team_free(device *d) { runner_stop(&((team *)d)->runner); }
-
-static size_t team_state_bytes(const infer_model *m) {
-    size_t most = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        most = max_u64(most, protocol_state_bytes(&n->shard->plan, n->shard->owned));
-    return most;
-}
-
-uint64_t team_bytes(const infer_model *m) {
-    return sizeof(team) + m->shards.bytes + team_state_bytes(m) +
-           runner_bytes(&m->nodes[0].shard->plan, m->info.n_batch);
-}
-
-device *team_new(infer_model *m, infer_error *err) {
-    const node *own = m->nodes;
-    team *t = arena_alloc(&m->arena, 1, sizeof *t, err);
-    if (!t || !(t->state = arena_reserve(&m->arena, team_state_bytes(m), 1, err))) return NULL;
-    t->device = (device){team_open_session, team_close_session,    team_submit,
-                         team_carry,        .revive = team_revive, .free = team_free};
-    t->model = m;
-    t->runner = (runner){&own->shard->plan, own->shard->owned, own->device,
-                         .mesh = {.n_ranks = m->info.n_nodes}, &m->plan};
-    if (runner_start(&t->runner, m->info.n_batch, &m->arena, err)) return &t->device;
-    runner_stop(&t->runner);
-    return NULL;
-}
-
-// ==== src/engine/visit.c
-// visit.c: a worker's loop over requests, and its sessions, steps and parcels.
-
-// ==== src/engine/visit.h
-// visit.h: all that a worker does for one head, from its first request to the end of its
-// connection. The head has proved the key, but what it sends is still checked.
-#ifndef INFER_VISIT_H
-#define INFER_VISIT_H
-
-
-// Enough to refuse a step that would read state that no step wrote.
-typedef struct visit_session {
-    session_link link;
-    int n_ctx, n_evaluated, n_tentative;
-    bool has_state, has_checkpoint;
-    demand demand;
-    uint64_t last_step;
-} visit_session;
-
-// Another worker of a tensor split.
-typedef struct visit_peer {
-    caller *caller; // if it called this one; otherwise the rest is used
-    tcp_socket socket;
-    channel channel;
-} visit_peer;
-
-// Fill in the first group, and zero the rest.
-typedef struct visit {
-    const infer_worker_options *options;
-    const logger *log;
-    const char *name; // of the head
-    channel *channel;
-    local_config local; // with its allocator, tier, threads and GPU
-    arena arena;
-    wire_offer offer; // with its speed
-    door *door;
-    note_memory *note_memory; // or NULL
-
-    uint8_t *scratch;
-    gguf gguf;
-    supply supply;
-    cache model_cache; // for notes, since a shard gives the supply's another stamp
-    notebook notes;
-    network net;
-    plan plan;
-    block_range blocks;
-    device *device;
-    infer_error fault; // of the connection, found while loading
-
-    ledger ledger;
-    uint64_t memory_limit;
-    session_link *sessions;
-    step_span *spans;
-    float *residual;
-    uint8_t *state; // one block's part of a parcel
-    uint64_t n_steps;
-
-    probe probe;    // until the load
-    wire_meet meet; // this group is for a tensor split
-    visit_peer peers[SHARD_MAX_RANKS];
-    runner runner;
-} visit;
-
-INFER_INLINE bool visit_has_room(const visit *v, ledger l) {
-    return l.gpu <= (double)v->local.gpu.room &&
-           ledger_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
-}
-
-// Serves requests until something ends the connection, which `cause` then describes.
-INFER_PRIVATE void visit_serve(visit *v, infer_error *cause);
-INFER_PRIVATE void visit_free(visit *v);
-
-// ---- visit_load.c
-
-// Each takes the payload of its frame and answers it.
-INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
-INFER_PRIVATE bool visit_note_choice(visit *v, infer_error *err);
-INFER_PRIVATE bool visit_time(visit *v, frame f, infer_error *err);
-INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
-
-// ---- visit_rank.c
-
-INFER_PRIVATE bool visit_meet(visit *v, frame f, infer_error *err);
-
-// Runs a step whose rows are the runner's, and sends its logits.
-INFER_PRIVATE bool visit_run_rank(visit *v, const step *s, infer_error *err);
-
-// Ends the links to the other workers, and all use of the one to the head.
-INFER_PRIVATE void visit_leave(visit *v);
-
-#endif
-
-static bool visit_open(visit *v, frame f, infer_error *err) {
-    wire_open open;
-    if (!channel_read(v->channel, &open, sizeof open, err)) return false;
-    if (open.n_ctx < 1 || open.n_ctx > v->local.cpu.n_ctx ||
-        session_link_find(v->sessions, open.session, NULL))
-        return protocol_unexpected(f, err);
-    local_config config = local_for_session(v->local, open.n_ctx);
-    demand d = offload_measure(&config);
-    if (!visit_has_room(v, ledger_add(v->ledger, d, false, 1)))
-        return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
-    visit_session *s =
-        session_link_add(&v->sessions, open.session, sizeof *s, v->arena.allocator, err);
-    if (!s) return false;
-    s->n_ctx = open.n_ctx;
-    s->demand = d;
-    v->ledger = ledger_add(v->ledger, d, false, 1);
-    return v->device->open_session(v->device, open.session, s->n_ctx, err) &&
-           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
-}
-
-// A head that has reconnected closes sessions that were never opened here.
-static void visit_close(visit *v, int id) {
-    visit_session *s = session_link_take(&v->sessions, id);
-    if (!s) return;
-    v->device->close_session(v->device, id);
-    v->ledger = ledger_add(v->ledger, s->demand, false, -1);
-    arena_free(&s->link.arena);
-}
-
-static bool visit_has_state(const visit *v, const visit_session *s, bool of_checkpoint) {
-    return of_checkpoint ? s->has_checkpoint
-                         : s->has_state || !(v->net.is_recurrent || v->net.window);
-}
-
-static bool visit_accept_span(visit *v, const step_span *span, step *st) {
-    visit_session *s = session_link_find(v->sessions, span->session, NULL);
-    if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
-        span->n_rows < 1 ||
-        span->n_rows > min_int(s->n_ctx - span->position, v->local.cpu.n_batch - st->n_rows) ||
-        span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
-        (span->position > 0 && !visit_has_state(v, s, span->restore)) || span->n_tentative < 0 ||
-        span->n_tentative > min_int(span->n_rows - 1, v->net.tapping.n_tentative) ||
-        span->checkpoint >= span->n_rows - span->n_tentative || span->n_replayed < 0 ||
-        span->n_replayed > (span->restore || span->position == 0 ? 0 : s->n_tentative))
-        return false;
-    s->n_tentative = span->n_tentative;
-    s->has_state = true;
-    s->last_step = v->n_steps;
-    s->n_evaluated = span->position + span->n_rows;
-    s->has_checkpoint |= span->checkpoint >= 0;
-    st->n_spans++;
-    st->n_rows += span->n_rows;
-    st->n_outputs += span->n_outputs;
-    return true;
-}
-
-static bool visit_step(visit *v, frame f, infer_error *err) {
-    channel *c = v->channel;
-    wire_step head;
-    if (!channel_read(c, &head, sizeof head, err)) return false;
-    const int n_spans = head.n_spans;
-    uint64_t head_bytes = sizeof head + head.n_spans * sizeof(step_span);
-    if (n_spans > v->local.cpu.n_batch || head_bytes > f.size ||
-        head.n_candidates > PROTOCOL_MAX_CANDIDATES)
-        return protocol_unexpected(f, err);
-    if (!channel_read(c, v->spans, head.n_spans * sizeof(step_span), err)) return false;
-    step st = {v->spans, .residual = v->residual, head.n_candidates};
-    v->n_steps++;
-    for (int i = 0; i < n_spans; i++)
-        if (!visit_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
-    size_t size = step_residual_bytes(&st, &v->plan, v->blocks.first);
-    if (head_bytes + size != f.size) return protocol_unexpected(f, err);
-    if (!channel_read(c, v->residual, size, err)) return false;
-    if (v->net.is_shard) return visit_run_rank(v, &st, err);
-    return v->device->submit(v->device, &st, v->blocks, err) &&
-           channel_send(c, FRAME_ROWS, v->residual,
-                        step_residual_bytes(&st, &v->plan, v->blocks.end), err);
-}
-
-static bool visit_accept_parcel(visit *v, const parcel *x) {
-    visit_session *s = session_link_find(v->sessions, x->session, NULL);
-    bool is_page = x->kind == PARCEL_PAGE, extends = is_page && x->is_inward;
-    if (!s || x->kind < 0 || x->kind >= N_PARCEL_KINDS || x->first < 0 || x->first > x->end ||
-        x->first > s->n_evaluated || x->end > (extends ? s->n_ctx : s->n_evaluated) ||
-        x->end - x->first >
-            (is_page ? PROTOCOL_MAX_PAGE : v->net.window - 1 + attention_window_slack(0)) ||
-        !(is_page || x->is_inward || visit_has_state(v, s, x->kind == PARCEL_CHECKPOINT)))
-        return false;
-    if (extends) s->n_evaluated = max_int(s->n_evaluated, x->end);
-    s->has_state |= x->is_inward && x->kind == PARCEL_LIVE;
-    s->has_checkpoint |= x->is_inward && x->kind == PARCEL_CHECKPOINT;
-    return true;
-}
-
-static bool visit_carry(visit *v, frame f, infer_error *err) {
-    channel *c = v->channel;
-    parcel x;
-    if (!channel_read(c, &x, sizeof x, err)) return false;
-    bool ok = visit_accept_parcel(v, &x) || protocol_unexpected(f, err);
-    for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
-         one.first = one.end++) {
-        size_t size = v->local.cpu.blocks[one.first] ? parcel_bytes(&x, &v->plan, one) : 0;
-        ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
-                           v->device->carry(v->device, &x, v->state, one, err) &&
-                           (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
-    }
-    return ok && channel_send(c, FRAME_ROWS, NULL, 0, err);
-}
-
-static bool visit_answer(visit *v, frame f, infer_error *err) {
-    channel *c = v->channel;
-    bool has_offered = v->offer.n_threads > 0;
-    if (f.type == FRAME_PING)
-        return channel_read(c, v->scratch, f.size, err) &&
-               channel_send(c, FRAME_DONE, NULL, 0, err);
-    if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
-    if (f.type == FRAME_CHOICE && has_offered && !v->device) return visit_note_choice(v, err);
-    if (f.type == FRAME_TRIAL && has_offered && !v->device) return visit_time(v, f, err);
-    if (f.type == FRAME_MEET && has_offered && !v->device && !v->meet.rank)
-        return visit_meet(v, f, err);
-    if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
-    if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
-    if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
-    if (f.type == FRAME_PARCEL && v->device) return visit_carry(v, f, err);
-    if (f.type != FRAME_CLOSE) return protocol_unexpected(f, err);
-    int32_t id = 0;
-    if (!channel_read(c, &id, sizeof id, err)) return false;
-    visit_close(v, id);
-    return true;
-}
-
-void visit_serve(visit *v, infer_error *cause) {
-    if (!v->scratch) v->scratch = arena_reserve(&v->arena, PROTOCOL_CHUNK, 1, cause);
-    frame f;
-    for (bool ok = v->scratch != NULL; ok;)
-        ok = channel_await(v->channel, &f, INFINITY, cause) == ARRIVAL_HERE &&
-             visit_answer(v, f, cause);
-}
-
-void visit_free(visit *v) {
-    visit_leave(v);
-    probe_close(&v->probe);
-    while (v->sessions) visit_close(v, v->sessions->id);
-    if (v->device) v->device->free(v->device);
-    supply_release(&v->supply);
-    gguf_close(&v->gguf);
-    arena_free(&v->arena);
-}
-
-// ==== src/engine/visit_load.c
-// visit_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
-
-static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
-    outline own;
-    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model_path}, &v->arena, err) ||
-        !outline_make(&own, &v->gguf, &v->arena, err))
-        return false;
-    if (own.fingerprint != fingerprint)
-        return FAIL(err, INFER_ERROR_FORMAT,
-                    "its model file has other weights or shapes than the first machine's; copy the "
-                    "same file there, or start it with none");
-    v->offer.flags = OFFER_HAS_FILE | (v->options->mmap ? OFFER_MAPS_FILE : 0);
-    return !v->options->mmap || gguf_map(&v->gguf, err);
-}
-
-bool visit_offer(visit *v, frame f, infer_error *err) {
-    const infer_worker_options *o = v->options;
-    wire_model model;
-    size_t size = f.size - sizeof model;
-    uint8_t *header = arena_reserve(&v->arena, size + 1, 1, err);
-    if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
-        !channel_read(v->channel, header, size, err))
-        return false;
-    v->model_cache =
-        (cache){o->weight_cache, model.stamp, o->weight_cache_limit, .revision = model.revision};
-    v->notes = (notebook){&v->model_cache, v->note_memory, model.place};
-    v->supply = (supply){.channel = v->channel,
-                         .cache = v->model_cache,
-                         .log = v->log,
-                         .scratch = v->scratch,
-                         .memory = {.allocator = v->arena.allocator}};
-    if (o->model_path) {
-        if (!visit_open_own_copy(v, model.fingerprint, err)) return false;
-    } else {
-        if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
-            !gguf_sort_tensors(&v->gguf, err))
-            return false;
-        supply_attach(&v->supply, &v->gguf);
-    }
-    v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
-    v->offer.gpu = v->local.gpu;
-    snprintf(v->offer.isa, sizeof v->offer.isa, "%s", v->local.cpu.kernels->name);
-    notes_read(&v->notes, NOTE_LAYERS, &v->offer.remembered, sizeof v->offer.remembered);
-    notes_read(&v->notes, NOTE_CHOICE, &v->offer.choice, sizeof v->offer.choice);
-    machine_find_pools(v->offer.pools, o->memory_limit, "");
-    return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
-}
-
-bool visit_note_choice(visit *v, infer_error *err) {
-    wire_choice choice;
-    if (!channel_read(v->channel, &choice, sizeof choice, err)) return false;
-    notes_write(&v->notes, NOTE_CHOICE, &choice, sizeof choice);
-    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
-}
-
-bool visit_time(visit *v, frame f, infer_error *err) {
-    wire_trial wanted;
-    wire_times times;
-    if (!channel_read(v->channel, &wanted, sizeof wanted, err)) return false;
-    bool ok = wanted.n_bytes <= min_u64(PROTOCOL_MAX_TRIAL, machine_room(v->offer.pools) / 4);
-    for (int i = 0; i < COUNT_OF(wanted.formats); i++) ok = ok && format_find(wanted.formats[i]);
-    if (!ok) return protocol_unexpected(f, err);
-    return probe_time(&v->probe, &v->local, wanted, &times, err) &&
-           channel_send(v->channel, FRAME_TIMES, &times, sizeof times, err);
-}
-
-static bool visit_set_tapping(network *net, const network_tapping *t, infer_error *err) {
-    bool ok = t->n_tentative <= INFER_MAX_DRAFT && t->keeps_rows <= 1 &&
-              t->n_taps <= NETWORK_MAX_TAPS * t->keeps_rows &&
-              (t->n_taps == 0 || net->width % GROUP == 0);
-    for (int i = 1; ok && i < t->n_taps; i++) ok = t->taps[i] > t->taps[i - 1];
-    net->tapping = *t;
-    return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
-}
-
-static bool visit_cut(visit *v, bool *owned, infer_error *err) {
-    const mesh *links = &v->runner.mesh;
-    return shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err) &&
-           (v->options->model_path ||
-            supply_attach_shard(&v->supply, &v->net, links->own, links->n_ranks, &v->arena, err));
-}
-
-static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
-    const network *net = &v->net;
-    const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
-    bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
-    if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
-        !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
-        !visit_set_tapping(&v->net, &load->tapping, err) ||
-        (load->is_shard && !visit_cut(v, owned, err)) || !plan_build(&v->plan, net, &v->arena, err))
-        return false;
-    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
-    if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||
-        (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
-        load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
-        load->n_batch > DEVICE_MAX_BATCH || step_bytes > INT32_MAX)
-        return FAIL(err, INFER_ERROR_ARGUMENT,
-                    "it cannot run %" PRIu32 " layers from %" PRIu32 " with a context of %" PRIu32
-                    " and a batch of %" PRIu32,
-                    load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
-    int first = (int)load->first_layer, n_layers = (int)load->n_layers;
-    if (!load->is_shard) budget_mark_blocks(owned, net, first, n_layers, false);
-    v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
-    v->local.cpu.plan = &v->plan;
-    v->local.cpu.blocks = owned;
-    v->local.cpu.n_ctx = (int)load->n_ctx;
-    v->local.cpu.n_batch = (int)load->n_batch;
-    v->local.cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
-
-    v->local.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
-
-    demand d = budget_worker(&v->local, v->offer.flags);
-    ledger needed = ledger_add((ledger){0}, d, true, 1);
-    v->ledger = ledger_add((ledger){0}, d, true, 0);
-    v->memory_limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
-    if (needed.gpu > (double)v->local.gpu.room)
-        return FAIL(err, INFER_ERROR_MEMORY,
-                    "its %d layers need %.1f MiB of its GPU, which has %.1f MiB", n_layers,
-                    needed.gpu / (1 << 20), in_mib(v->local.gpu.room));
-    return visit_has_room(v, needed) ||
-           FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
-                n_layers, ledger_on_host(needed, &v->local.gpu) / (1 << 20),
-                in_mib(v->memory_limit));
-}
-
-// Nothing but heartbeats is due from the head, and this is where their absence is noticed.
-static void visit_report(void *user, uint64_t done, uint64_t total) {
-    visit *v = user;
-    frame f;
-    if (v->options->progress) v->options->progress(v->options->user, NULL, done, total);
-    if (channel_await(v->channel, &f, 0, &v->fault) == ARRIVAL_HERE)
-        protocol_unexpected(f, &v->fault);
-    if (!v->fault.code)
-        channel_send(v->channel, FRAME_PROGRESS, &(wire_progress){done, total},
-                     sizeof(wire_progress), &v->fault);
-}
-
-static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code != INFER_OK; }
-
-// Reads all of the worker's own copy, unless neither machine's files have changed since it last
-// did.
-static bool visit_check_own_copy(visit *v, infer_error *err) {
-    const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->model_cache.revision};
-    uint64_t checked[2];
-    notes_read(&v->notes, NOTE_OWN_COPY, checked, sizeof checked);
-    if (memcmp(checked, revisions, sizeof checked) == 0) return true;
-    log_line(v->log, INFER_LOG_NOTICE, "comparing %s with the first machine's copy, this once",
-             v->options->model_path);
-    for (int i = 0; i < v->gguf.n_tensors; i++)
-        if (!supply_compare_tensor(&v->supply, &v->gguf, i, err)) return false;
-    notes_write(&v->notes, NOTE_OWN_COPY, revisions, sizeof revisions);
-    return true;
-}
-
-static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
-    supply *s = &v->supply;
-    if (!supply_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
-    if (v->options->model_path && !visit_check_own_copy(v, err)) return false;
-    if (load->n_machines) notes_write(&v->notes, NOTE_LAYERS, load, sizeof *load);
-    v->device = local_new(&v->local, &(monitor){v, visit_report, visit_has_failed}, err);
-    supply_release(s);
-    if (v->fault.code) *err = v->fault;
-    if (!v->device || v->fault.code) return false;
-    demand d = offload_measure(&v->local);
-    offload_explain(&v->local, "this worker");
-    char part[48] = "";
-    if (load->is_shard)
-        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->meet.rank + 1,
-                 v->meet.n_ranks);
-    log_line(v->log, INFER_LOG_NOTICE,
-             "running %slayers %" PRIu32 "-%" PRIu32
-             " for %s on %s: %.1f MiB of weights, %.1f MiB received",
-             part, load->first_layer, load->first_layer + load->n_layers - 1, v->name,
-             d.gpu.weights ? v->local.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
-             in_mib(s->n_received));
-    if (s->cache.folder && s->n_not_kept > 0)
-        log_line(
-            v->log, INFER_LOG_WARNING,
-            "%.1f MiB did not fit the weight cache or its disk, and will be sent at each start",
-            in_mib(s->n_not_kept));
-    return true;
-}
-
-static bool visit_start_rank(visit *v, infer_error *err) {
-    runner *r = &v->runner;
-    r->plan = &v->plan;
-    r->owned = v->local.cpu.blocks;
-    r->device = v->device;
-    v->channel->drain = channel_skip_beats; // the head may be long in coming to read its logits
-    if (!runner_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
-    v->residual = r->rows;
-    return true;
-}
-
-bool visit_load(visit *v, infer_error *err) {
-    wire_load load;
-    probe_close(&v->probe);
-    if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
-        return false;
-    v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
-    v->residual = arena_reserve(&v->arena, load.is_shard ? 0 : load.n_batch,
-                                (size_t)v->plan.carried * sizeof(float), err);
-    v->state =
-        arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
-    return v->spans && v->residual && v->state && visit_read_weights(v, &load, err) &&
-           (!load.is_shard || visit_start_rank(v, err)) &&
-           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
-}
-
-// ==== src/engine/visit_rank.c
-// visit_rank.c: a worker as one rank of a tensor split: its links to the others, and its steps.
-
-static bool visit_link(visit *v, int index, infer_error *err) {
-    const infer_worker_options *o = v->options;
-    visit_peer *p = &v->peers[index];
-    channel **link = &v->runner.mesh.links[index];
-    if (o->transports) {
-        if (index >= o->n_transports || !o->transports[index])
-            return FAIL(err, INFER_ERROR_ARGUMENT, "there is no transport to it");
-        channel_open(*link = &p->channel, o->transports[index], v->channel->timeout);
-        return true;
-    }
-    if (index > (int)v->meet.rank) {
-        p->caller = v->door ? door_claim(v->door, v->meet.meeting, index) : NULL;
-        if (p->caller) *link = &p->caller->channel;
-        return p->caller || FAIL(err, INFER_ERROR_NETWORK, "it has not called");
-    }
-    if (!v->door) return FAIL(err, INFER_ERROR_NETWORK, "it cannot be called from here");
-    if (!tcp_connect(&p->socket, v->meet.addresses[index - 1], v->channel->timeout, err))
-        return false;
-    channel_open(*link = &p->channel, &p->socket.transport, v->channel->timeout);
-    return remote_shake_hands(*link, o->key, v->meet.meeting, (int)v->meet.rank,
-                              p->socket.is_loopback, err);
-}
-
-bool visit_meet(visit *v, frame f, infer_error *err) {
-    wire_meet *meet = &v->meet;
-    mesh *links = &v->runner.mesh;
-    if (!channel_read(v->channel, meet, sizeof *meet, err)) return false;
-    if (meet->rank == 0 || meet->rank >= meet->n_ranks || meet->n_ranks > SHARD_MAX_RANKS)
-        return protocol_unexpected(f, err);
-    *links = (mesh){(int)meet->rank, (int)meet->n_ranks, {v->channel}, .culprit = -1};
-    for (int i = 1; i < links->n_ranks; i++) {
-        meet->addresses[i - 1][TCP_NAME_BYTES - 1] = 0;
-        if (i != links->own && !visit_link(v, i, err)) return mesh_blame(links, i);
-    }
-    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
-}
-
-void visit_leave(visit *v) {
-    mesh *links = &v->runner.mesh;
-    runner_stop(&v->runner);
-    for (int i = 1; i < links->n_ranks; i++) {
-        visit_peer *p = &v->peers[i];
-        if (p->caller) {
-            door_dismiss(v->door, p->caller);
-        } else if (links->links[i]) {
-            p->channel.transport->cut(p->channel.transport);
-            channel_close(&p->channel);
-            tcp_close(&p->socket);
-        }
-    }
-    links->n_ranks = 0;
-}
-
-static bool visit_send_logits(const visit *v, const step *s, const float *logits,
-                              infer_error *err) {
-    sum_candidate *best = v->runner.candidates;
-    int n = v->net.n_vocab, k = runner_candidates(s, n);
-    if (k == 0)
-        return channel_send(v->channel, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
-    sums_find_best(best, k, logits, n);
-    return channel_send(v->channel, FRAME_LOGITS, best, (size_t)k * sizeof *best, err);
-}
-
-bool visit_run_rank(visit *v, const step *s, infer_error *err) {
-    runner *r = &v->runner;
-    float *logits[RUNNER_HEAD_ROWS], *hidden[RUNNER_HEAD_ROWS] = {NULL};
-    for (int i = 0; i < min_int(s->n_outputs, RUNNER_HEAD_ROWS); i++)
-        logits[i] = r->logits + (size_t)i * (size_t)v->net.n_vocab;
-    bool ok = runner_run_layers(r, s, err);
-    for (int row = 0; ok && row < s->n_outputs; row++)
-        ok = (row % RUNNER_HEAD_ROWS ||
-              runner_run_head(r, s, row, min_int(s->n_outputs - row, RUNNER_HEAD_ROWS), logits,
-                              hidden, err)) &&
-             visit_send_logits(v, s, logits[row % RUNNER_HEAD_ROWS], err);
-    return ok;
-}
-
-// ==== src/engine/worker.c
-// worker.c: the public calls on a worker, which serves the callers that its door lets in.
-
-enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
-
-struct infer_worker {
-    arena arena;
-    infer_worker_options options;
-    local_config local;
-    logger log;
-    pthread_mutex_t logging;
-    door door;
-    note_memory notes;
-    transport *transports[WORKER_MAX_TRANSPORTS];
-    bool has_door, has_gpu;
-};
-
-static void worker_log(void *user, infer_log_level level, const char *line) {
-    infer_worker *w = user;
-    pthread_mutex_lock(&w->logging);
-    w->options.log(w->options.user, level, line);
-    pthread_mutex_unlock(&w->logging);
-}
-
-// The file is opened again for each head. This is so that a wrong path shows at once.
-static bool worker_check_model(const infer_worker *w, infer_error *err) {
-    arena a = {.allocator = w->arena.allocator};
-    gguf g;
-    network net;
-    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model_path}, &a, err);
-    bool ok = is_open && network_load(&net, &g, &a, err);
-    if (is_open && !ok) error_prefix(err, w->options.model_path);
-    gguf_close(&g);
-    arena_free(&a);
-    return ok;
-}
-
-static bool worker_find_gpu(infer_worker *w, infer_error *err) {
-    const infer_worker_options *o = &w->options;
-    const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
-    bool ok = offload_find(&w->local, wanted, err);
-    w->has_gpu |= w->local.gpu.room > 0;
-    return ok;
-}
-
-static bool worker_keep_transports(infer_worker *w, infer_error *err) {
-    infer_worker_options *o = &w->options;
-    if (o->address || o->n_transports < 1 || o->n_transports > WORKER_MAX_TRANSPORTS ||
-        !o->transports[0])
-        return FAIL(err, INFER_ERROR_ARGUMENT,
-                    "transports take the place of an address, and there must be from 1 to %d, of "
-                    "which the first is not NULL",
-                    WORKER_MAX_TRANSPORTS);
-    o->transports =
-        memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
-    return true;
-}
-
-static bool worker_open(infer_worker *w, infer_error *err) {
-    infer_worker_options *o = &w->options;
-    if (!o->key) o->key = "";
-    if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
-    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
-    for (int i = 0; i < COUNT_OF(kept); i++)
-        if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
-    if (o->mmap && !o->model_path)
-        return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
-    const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
-    if (o->transports && !worker_keep_transports(w, err)) return false;
-    const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
-    w->has_door = true;
-    return door_init(&w->door, address, w->transports[0], o->key, &w->log, err) &&
-           cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
-           (!o->model_path || worker_check_model(w, err)) &&
-           (!o->weight_cache || cache_prepare(o->weight_cache, err));
-}
-
-infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
-    const infer_worker_options o = options ? *options : (infer_worker_options){0};
-    arena a = {.allocator = {o.user, o.allocate, o.release}};
-    infer_worker *w =
-        allocator_check(a.allocator, error) ? arena_alloc(&a, 1, sizeof *w, error) : NULL;
-    if (!w) return NULL;
-    w->arena = a;
-    w->options = o;
-    w->local.cpu.allocator = a.allocator;
-    w->local.log = &w->log;
-    w->log = (logger){w, o.log ? worker_log : NULL};
-    w->logging = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    if (worker_open(w, error)) return w;
-    infer_worker_free(w);
-    return NULL;
-}
-
-void infer_worker_free(infer_worker *worker) {
-    if (!worker) return;
-    if (worker->has_door) door_free(&worker->door);
-    pthread_mutex_destroy(&worker->logging);
-    arena_free(&worker->arena);
-}
-
-const char *infer_worker_address(const infer_worker *worker) {
-    return worker ? worker->door.listener.name : "";
-}
-
-// The caller is dismissed first, so that the next is not turned away while memory is given back.
-static void worker_serve(infer_worker *w, caller *c) {
-    char name[TCP_NAME_BYTES];
-    memcpy(name, c->socket.name, sizeof name);
-    infer_error cause;
-    log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
-    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    visit v = {&w->options,
-               &w->log,
-               name,
-               &c->channel,
-               w->local,
-               .arena = {.allocator = w->arena.allocator},
-               .door = &w->door,
-               .note_memory = &w->notes};
-    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
-    infer_error told = cause;
-    char context[32 + TCP_NAME_BYTES] = "it says of this machine";
-    int culprit = v.runner.mesh.culprit;
-    if (culprit > 0) {
-        snprintf(context, sizeof context, "worker %s", v.meet.addresses[culprit - 1]);
-        error_prefix(&cause, context);
-        snprintf(context, sizeof context, "it says of worker %s", v.meet.addresses[culprit - 1]);
-    }
-    if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
-    channel_send_error(&c->channel, &told);
-    visit_leave(&v);
-    door_dismiss(&w->door, c);
-    visit_free(&v);
-    log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
-             w->door.is_closing ? "this worker is stopping" : cause.message);
-}
-
-bool infer_worker_run(infer_worker *worker, infer_error *error) {
-    if (!argument_is_given(worker, "worker", error) || !door_start(&worker->door, error))
-        return false;
-    for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
-    return true;
-}
-
-void infer_worker_stop(infer_worker *worker) {
-    if (worker) door_close(&worker->door);
 }

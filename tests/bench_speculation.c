@@ -1,7 +1,7 @@
 // What speculation costs on a model with random weights: bench_speculation MODEL [ROUNDS].
 // Two sessions of one model take turns on a text that is forced on them. Two copies of a model
 // would differ by more than what is measured, as their pages lie differently.
-#include "base/thread.h"
+#include "os/thread.h"
 #include "engine/engine.h"
 #include "models.h"
 

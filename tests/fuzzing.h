@@ -3,9 +3,9 @@
 #ifndef FUZZING_H
 #define FUZZING_H
 
-#include "engine/visit.h"
-#include "net/door.h"
-#include "net/remote.h"
+#include "cluster/worker_connection.h"
+#include "cluster/listener.h"
+#include "cluster/remote.h"
 
 #include "common/util.h"
 #include "models.h"

@@ -3,7 +3,7 @@
 #define REAL_SHAPES_H
 
 #include "check.h"
-#include "model/specimen.h"
+#include "node/synthetic_model.h"
 #include "vulkan/schedule.h"
 
 #ifdef INFER_VULKAN

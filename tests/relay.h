@@ -3,7 +3,7 @@
 #ifndef RELAY_H
 #define RELAY_H
 
-#include "net/transport.h"
+#include "os/tcp.h"
 
 #include "check.h"
 

@@ -2,8 +2,8 @@
 #include "workers.h"
 
 #include "budget.h"
-#include "net/door.h"
-#include "net/sums.h"
+#include "cluster/listener.h"
+#include "cluster/all_reduce.h"
 
 #define MODEL "models/bundled.gguf"
 #define TIMEOUT 0.5

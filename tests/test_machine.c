@@ -1,5 +1,5 @@
 // The machine's limits, read from made-up /proc and /sys trees, and the thread pool.
-#include "base/pool.h"
+#include "os/pool.h"
 
 #include "trees.h"
 

@@ -1,6 +1,6 @@
 // The CPU device on made-up machines of many cores and nodes, and the barriers that it passes.
 #include "cpu/context.h"
-#include "model/specimen.h"
+#include "node/synthetic_model.h"
 
 #include "trees.h"
 

@@ -1,5 +1,5 @@
 // What a model's keys mean: the spellings that published files use, and what is refused by name.
-#include "model/specimen.h"
+#include "node/synthetic_model.h"
 #include "variants.h"
 
 enum { TOKENS = 560 }; // past the windows and the indexers' choices

@@ -1,5 +1,5 @@
 // test_sampler.c: the sampler against a reference that sorts, in doubles and with libm's exp.
-#include "engine/sampler.h"
+#include "decode/sampler.h"
 
 #include "budget.h"
 #include "check.h"

@@ -1,6 +1,6 @@
 // What a GPU would be given for real models: how many dispatches, in what submits, with what
 // barriers. None of it needs a GPU or weights.
-#include "engine/comparison.h"
+#include "node/gpu_check.h"
 #include "real_shapes.h"
 
 #ifdef INFER_VULKAN

@@ -1,6 +1,6 @@
 // The threads and placement that are chosen for made-up machines, and pinning on this one.
-#include "base/pool.h"
-#include "base/tether.h"
+#include "os/pool.h"
+#include "os/soft_affinity.h"
 
 #include "trees.h"
 

@@ -1,7 +1,7 @@
 // The partial sums and best logits that the ranks of a tensor split exchange.
 #include "check.h"
 
-#include "net/sums.h"
+#include "cluster/all_reduce.h"
 
 #include <math.h>
 

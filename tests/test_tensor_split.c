@@ -2,8 +2,8 @@
 // travels.
 #include "workers.h"
 
-#include "engine/sampler.h"
-#include "net/sums.h"
+#include "decode/sampler.h"
+#include "cluster/all_reduce.h"
 #include "scratch.h"
 #include "straws.h"
 

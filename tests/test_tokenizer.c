@@ -2,9 +2,9 @@
 // and on text and vocabularies that those never see.
 #include "budget.h"
 #include "check.h"
-#include "model/pretokenizer.h"
-#include "model/tokenizer.h"
-#include "model/unicode.h"
+#include "tokenizer/pretokenizer.h"
+#include "tokenizer/tokenizer.h"
+#include "tokenizer/unicode.h"
 
 #include <pthread.h>
 

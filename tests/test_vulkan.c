@@ -1,7 +1,7 @@
 // The Vulkan device against the CPU and the fixtures' references, and how blocks are placed on it.
 #include "workers.h"
 
-#include "engine/comparison.h"
+#include "node/gpu_check.h"
 #include "gpu_models.h"
 
 #ifdef INFER_VULKAN

@@ -3,7 +3,7 @@
 
 #include "budget.h"
 #include "gpu_models.h"
-#include "model/specimen.h"
+#include "node/synthetic_model.h"
 #include "scratch.h"
 
 #ifdef INFER_VULKAN

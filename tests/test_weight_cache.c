@@ -3,7 +3,7 @@
 
 #include "edits.h"
 #include "engine/engine.h"
-#include "net/notes.h"
+#include "cluster/notes.h"
 #include "scratch.h"
 
 #include <fcntl.h>

@@ -2,7 +2,7 @@
 #ifndef TREES_H
 #define TREES_H
 
-#include "base/seating.h"
+#include "os/thread_layout.h"
 #include "scratch.h"
 
 #include <sys/stat.h>

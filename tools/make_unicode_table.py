@@ -1,4 +1,4 @@
-"""Writes src/model/unicode_table.h, the character classes that pre-tokenizers need.
+"""Writes src/tokenizer/unicode_table.h, the character classes that pre-tokenizers need.
 
     pip install unicodedata2==16.0.0 tokenizers==0.23.3
     python tools/make_unicode_table.py
@@ -14,9 +14,9 @@ import unicodedata2
 from tokenizers import Regex, normalizers
 
 VERSION = "16.0.0"
-OUTPUT = Path(__file__).resolve().parent.parent / "src/model/unicode_table.h"
+OUTPUT = Path(__file__).resolve().parent.parent / "src/tokenizer/unicode_table.h"
 
-# Bit numbers of the classes in src/model/unicode.h.
+# Bit numbers of the classes in src/tokenizer/unicode.h.
 SYMBOL, UPPER, LOWER, CASELESS, MARK, NUMBER, BLANK, LINE_END, OTHER_SPACE, SLASH = range(10)
 AS_HAN = {SYMBOL: 10, CASELESS: 11, MARK: 12, NUMBER: 13}
 BY_CATEGORY = {"Lu": UPPER, "Lt": UPPER, "Ll": LOWER}

@@ -3,7 +3,7 @@
 #ifndef INFER_CONTEXT_H
 #define INFER_CONTEXT_H
 
-#include "base/pool.h"
+#include "os/pool.h"
 #include "cpu/cpu.h"
 
 #include <stdatomic.h>

@@ -2,7 +2,7 @@
 #ifndef INFER_CPU_H
 #define INFER_CPU_H
 
-#include "base/seating.h"
+#include "os/thread_layout.h"
 #include "cpu/kernels.h"
 #include "plan/device.h"
 

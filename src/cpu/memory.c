@@ -1,5 +1,5 @@
 // memory.c: what the CPU device allocates. The budget is measured by the code that allocates.
-#include "base/machine.h"
+#include "os/machine.h"
 #include "cpu/context.h"
 
 // Hands out memory from an arena, or with no arena only adds it up. Failure is sticky.

@@ -1,5 +1,5 @@
 // tuning.c: what the CPU device takes from the machine: its tier, its threads and its speed.
-#include "base/pool.h"
+#include "os/pool.h"
 #include "cpu/cpu.h"
 
 #include <stdatomic.h>

@@ -2,11 +2,11 @@
 #ifndef INFER_ENGINE_H
 #define INFER_ENGINE_H
 
-#include "engine/prompts.h"
-#include "engine/speculation.h"
+#include "state/state.h"
+#include "decode/decode.h"
 #include "model/digest.h"
-#include "model/tokenizer.h"
-#include "net/remote.h"
+#include "tokenizer/tokenizer.h"
+#include "cluster/remote.h"
 
 enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
 

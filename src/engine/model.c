@@ -1,6 +1,6 @@
 // model.c: the public calls on a model: loading it, describing it and its vocabulary.
 #include "engine/engine.h"
-#include "engine/sampler.h"
+#include "decode/sampler.h"
 
 void infer_machine_describe(infer_machine_info *info) {
     if (!info) return;

@@ -1,6 +1,6 @@
 // session.c: the public calls on a session. Each edits the history, then has what is new evaluated.
 #include "engine/engine.h"
-#include "engine/sampler.h"
+#include "decode/sampler.h"
 
 static bool session_open(infer_session *s, infer_error *err) {
     infer_model *m = s->model;

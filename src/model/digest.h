@@ -4,7 +4,7 @@
 #ifndef INFER_DIGEST_H
 #define INFER_DIGEST_H
 
-#include "base/thread.h"
+#include "os/thread.h"
 #include "model/gguf.h"
 
 #include <stdatomic.h>

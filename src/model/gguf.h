@@ -2,7 +2,7 @@
 #ifndef INFER_GGUF_H
 #define INFER_GGUF_H
 
-#include "base/file.h"
+#include "os/file.h"
 #include "base/reader.h"
 #include "model/format.h"
 

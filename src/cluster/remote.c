@@ -1,0 +1,216 @@
+// remote.c: sessions, steps and parcels on a worker. Steps are sent without waiting for earlier
+// ones, and whichever thread holds the lock takes the answers as they come.
+#include "cluster/remote.h"
+
+#include <stddef.h>
+
+static bool remote_take_frame(remote *r, frame f, infer_error *err) {
+    channel *c = &r->channel;
+    struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
+    bool is_due = r->n_answered < r->n_submitted;
+    if (f.type == FRAME_STATE && is_due && f.size <= oldest->n_state_bytes) {
+        oldest->n_state_bytes -= f.size;
+        oldest->state += f.size;
+        return channel_read(c, oldest->state - f.size, f.size, err);
+    }
+    if (f.type == FRAME_ROWS && is_due && f.size == oldest->size && oldest->n_state_bytes == 0) {
+        r->n_answered++;
+        return channel_read(c, oldest->rows, f.size, err);
+    }
+    if (f.type == FRAME_DONE && r->is_answer_due) {
+        r->is_answer_due = r->is_loading = false;
+        return true;
+    }
+    if (f.type == FRAME_TIMES && r->is_timing) {
+        r->is_timing = false;
+        return channel_read(c, &r->times, f.size, err);
+    }
+    if (f.type == FRAME_PROGRESS && r->is_loading)
+        return channel_read(c, &r->progress, f.size, err);
+    if ((f.type != FRAME_WANT && f.type != FRAME_CHECK) || !r->is_loading || r->wanted >= 0)
+        return protocol_unexpected(f, err);
+    wire_check asked = {0}; // a WANT is the low half of its index
+    if (!channel_read(c, &asked, f.size, err)) return false;
+    int n_known = r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0);
+    if (asked.index >= (uint64_t)n_known) return protocol_unexpected(f, err);
+    r->wanted = (int64_t)asked.index;
+    r->wants_checksum = f.type == FRAME_CHECK;
+    r->checksum = asked.seed;
+    return true;
+}
+
+bool remote_take(remote *r, double seconds) {
+    frame f;
+    arrival a = channel_await(&r->channel, &f, seconds, &r->fault);
+    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_take_frame(r, f, &r->fault));
+}
+
+bool remote_drain(channel *c, infer_error *err) {
+    remote *r = (remote *)((char *)c - offsetof(remote, channel));
+    frame f;
+    arrival a = ARRIVAL_HERE;
+    while (a == ARRIVAL_HERE && (a = channel_await(c, &f, 0, err)) == ARRIVAL_HERE)
+        if (!remote_take_frame(r, f, err)) a = ARRIVAL_FAILED;
+    return a != ARRIVAL_FAILED;
+}
+
+bool remote_lock(remote *r) {
+    pthread_mutex_lock(&r->lock);
+    return r->fault.code == INFER_OK;
+}
+
+bool remote_unlock(remote *r, bool ok, infer_error *err) {
+    if (!ok) {
+        if (r->channel.transport) {
+            r->device.has_hung_up = thread_seconds() - r->channel.heard_at < r->channel.timeout;
+            if (r->given) r->given->cut(r->given);
+            channel_close(&r->channel);
+        }
+        r->channel.transport = NULL;
+        tcp_close(&r->socket);
+        error_set(err, r->fault.code, "worker %s: %s", r->address, r->fault.message);
+    }
+    pthread_mutex_unlock(&r->lock);
+    return ok;
+}
+
+bool remote_check(remote *r, infer_error *err) {
+    bool ok = remote_lock(r) && (r->is_lent || remote_drain(&r->channel, &r->fault));
+    if (ok) channel_beat(&r->channel, r->config->timeout / CHANNEL_BEATS / 2);
+    return remote_unlock(r, ok, err);
+}
+
+void remote_hang_up(remote *r) {
+    remote_lock(r);
+    remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
+}
+
+channel *remote_lend(remote *r, infer_error *err) {
+    bool ok = r->is_lent = remote_lock(r);
+    if (ok) r->channel.drain = channel_skip_beats;
+    return remote_unlock(r, ok, err) ? &r->channel : NULL;
+}
+
+void remote_return(remote *r, const infer_error *fault, infer_error *err) {
+    remote_lock(r);
+    r->is_lent = false;
+    r->channel.drain = remote_drain;
+    if (fault) r->fault = *fault;
+    remote_unlock(r, !fault, err);
+}
+
+static void *remote_keep(void *argument) {
+    remote *r = argument;
+    while (!bell_await(&r->bell, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
+    return NULL;
+}
+
+bool remote_ask(remote *r, frame_type type, const void *payload, size_t size) {
+    r->is_answer_due = true;
+    bool ok = channel_send(&r->channel, type, payload, size, &r->fault);
+    while (ok && r->is_answer_due) ok = remote_take(r, INFINITY);
+    return ok;
+}
+
+static bool remote_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    remote *r = (remote *)d;
+    wire_open open = {session, n_ctx};
+    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_OPEN, &open, sizeof open), err);
+}
+
+static void remote_close_session(device *d, int session) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) &&
+              channel_send(&r->channel, FRAME_CLOSE, &session, sizeof session, &r->fault);
+    remote_unlock(r, ok, NULL);
+}
+
+bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes, infer_error *err) {
+    const wire_step head = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
+    const infer_bytes pieces[] = {{&head, sizeof head},
+                                  {s->spans, head.n_spans * sizeof *s->spans},
+                                  {s->residual, n_residual_bytes}};
+    return channel_send_pieces(c, FRAME_STEP, pieces, COUNT_OF(pieces), err);
+}
+
+// The answer replaces the step's rows. It cannot come before they have all been sent.
+static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    remote *r = (remote *)d;
+    const plan *p = r->config->plan;
+    bool ok = remote_lock(r) &&
+              remote_send_step(&r->channel, s, step_residual_bytes(s, p, blocks.first), &r->fault);
+    if (ok)
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
+            (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
+    return remote_unlock(r, ok, err);
+}
+
+// State travels block by block, so that the worker needs little room for it.
+static bool remote_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
+                         infer_error *err) {
+    remote *r = (remote *)d;
+    const plan *p = r->config->plan;
+    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_PARCEL, x, sizeof *x, &r->fault);
+    for (int i = blocks.first; ok && x->is_inward && i < blocks.end; i++) {
+        size_t size = parcel_bytes(x, p, (block_range){i, i + 1});
+        ok = size == 0 || channel_send(&r->channel, FRAME_STATE, bytes, size, &r->fault);
+        bytes += size;
+    }
+    if (ok)
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
+            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : parcel_bytes(x, p, blocks)};
+    return remote_unlock(r, ok, err);
+}
+
+static arrival remote_collect(device *d, bool wait, infer_error *err) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) && (wait || remote_drain(&r->channel, &r->fault));
+    while (ok && wait && r->n_collected == r->n_answered) ok = remote_take(r, INFINITY);
+    bool is_here = r->n_collected < r->n_answered;
+    r->n_collected += is_here;
+    return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
+}
+
+static void remote_abandon(device *d) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r);
+    for (uint64_t i = r->n_answered; i < r->n_submitted; i++)
+        while (ok && r->steps[i % DEVICE_MAX_STEPS].n_state_bytes > 0)
+            ok = remote_take(r, INFINITY);
+    remote_unlock(r, ok, NULL);
+}
+
+static bool remote_revive(device *d, const monitor *m, infer_error *err) {
+    remote *r = (remote *)d;
+    bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
+    while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
+    r->n_collected = r->n_answered;
+    if (remote_unlock(r, ok, NULL)) return true;
+    return remote_reconnect(r, err) && remote_reload(&r, 1, m, err);
+}
+
+static void remote_free(device *d) {
+    remote *r = (remote *)d;
+    bell_ring(&r->bell);
+    pthread_join(r->keeper, NULL);
+    remote_hang_up(r);
+    bell_close(&r->bell);
+    pthread_mutex_destroy(&r->lock);
+}
+
+remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
+    remote *r = arena_alloc(a, 1, sizeof *r, err);
+    if (!r) return NULL;
+    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
+                             remote_collect, remote_revive, .abandon = remote_abandon,
+                             .free = remote_free},
+                  .config = config,
+                  .address = address,
+                  .lock = PTHREAD_MUTEX_INITIALIZER};
+    remote_hang_up(r);
+    if (machine_random(&r->caller, sizeof r->caller, err) && bell_open(&r->bell, err) &&
+        thread_start(&r->keeper, remote_keep, r, err))
+        return r;
+    bell_close(&r->bell);
+    return NULL;
+}

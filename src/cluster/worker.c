@@ -1,0 +1,148 @@
+// worker.c: the public calls on a worker, which serves the callers that its door lets in.
+#include "cluster/worker_connection.h"
+
+enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
+
+struct infer_worker {
+    arena arena;
+    infer_worker_options options;
+    local_config local;
+    logger log;
+    pthread_mutex_t logging;
+    door door;
+    note_memory notes;
+    transport *transports[WORKER_MAX_TRANSPORTS];
+    bool has_door, has_gpu;
+};
+
+static void worker_log(void *user, infer_log_level level, const char *line) {
+    infer_worker *w = user;
+    pthread_mutex_lock(&w->logging);
+    w->options.log(w->options.user, level, line);
+    pthread_mutex_unlock(&w->logging);
+}
+
+// The file is opened again for each head. This is so that a wrong path shows at once.
+static bool worker_check_model(const infer_worker *w, infer_error *err) {
+    arena a = {.allocator = w->arena.allocator};
+    gguf g;
+    network net;
+    bool is_open = gguf_open(&g, &(gguf_source){.path = w->options.model_path}, &a, err);
+    bool ok = is_open && network_load(&net, &g, &a, err);
+    if (is_open && !ok) error_prefix(err, w->options.model_path);
+    gguf_close(&g);
+    arena_free(&a);
+    return ok;
+}
+
+static bool worker_find_gpu(infer_worker *w, infer_error *err) {
+    const infer_worker_options *o = &w->options;
+    const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    bool ok = offload_find(&w->local, wanted, err);
+    w->has_gpu |= w->local.gpu.room > 0;
+    return ok;
+}
+
+static bool worker_keep_transports(infer_worker *w, infer_error *err) {
+    infer_worker_options *o = &w->options;
+    if (o->address || o->n_transports < 1 || o->n_transports > WORKER_MAX_TRANSPORTS ||
+        !o->transports[0])
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "transports take the place of an address, and there must be from 1 to %d, of "
+                    "which the first is not NULL",
+                    WORKER_MAX_TRANSPORTS);
+    o->transports =
+        memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
+    return true;
+}
+
+static bool worker_open(infer_worker *w, infer_error *err) {
+    infer_worker_options *o = &w->options;
+    if (!o->key) o->key = "";
+    if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
+    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
+    for (int i = 0; i < COUNT_OF(kept); i++)
+        if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
+    if (o->mmap && !o->model_path)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
+    const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
+    if (o->transports && !worker_keep_transports(w, err)) return false;
+    const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
+    w->has_door = true;
+    return door_init(&w->door, address, w->transports[0], o->key, &w->log, err) &&
+           cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
+           (!o->model_path || worker_check_model(w, err)) &&
+           (!o->weight_cache || cache_prepare(o->weight_cache, err));
+}
+
+infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
+    const infer_worker_options o = options ? *options : (infer_worker_options){0};
+    arena a = {.allocator = {o.user, o.allocate, o.release}};
+    infer_worker *w =
+        allocator_check(a.allocator, error) ? arena_alloc(&a, 1, sizeof *w, error) : NULL;
+    if (!w) return NULL;
+    w->arena = a;
+    w->options = o;
+    w->local.cpu.allocator = a.allocator;
+    w->local.log = &w->log;
+    w->log = (logger){w, o.log ? worker_log : NULL};
+    w->logging = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    if (worker_open(w, error)) return w;
+    infer_worker_free(w);
+    return NULL;
+}
+
+void infer_worker_free(infer_worker *worker) {
+    if (!worker) return;
+    if (worker->has_door) door_free(&worker->door);
+    pthread_mutex_destroy(&worker->logging);
+    arena_free(&worker->arena);
+}
+
+const char *infer_worker_address(const infer_worker *worker) {
+    return worker ? worker->door.listener.name : "";
+}
+
+// The caller is dismissed first, so that the next is not turned away while memory is given back.
+static void worker_serve(infer_worker *w, caller *c) {
+    char name[TCP_NAME_BYTES];
+    memcpy(name, c->socket.name, sizeof name);
+    infer_error cause;
+    log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
+    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
+    visit v = {&w->options,
+               &w->log,
+               name,
+               &c->channel,
+               w->local,
+               .arena = {.allocator = w->arena.allocator},
+               .door = &w->door,
+               .note_memory = &w->notes};
+    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
+    infer_error told = cause;
+    char context[32 + TCP_NAME_BYTES] = "it says of this machine";
+    int culprit = v.runner.mesh.culprit;
+    if (culprit > 0) {
+        snprintf(context, sizeof context, "worker %s", v.meet.addresses[culprit - 1]);
+        error_prefix(&cause, context);
+        snprintf(context, sizeof context, "it says of worker %s", v.meet.addresses[culprit - 1]);
+    }
+    if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
+    channel_send_error(&c->channel, &told);
+    visit_leave(&v);
+    door_dismiss(&w->door, c);
+    visit_free(&v);
+    log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
+             w->door.is_closing ? "this worker is stopping" : cause.message);
+}
+
+bool infer_worker_run(infer_worker *worker, infer_error *error) {
+    if (!argument_is_given(worker, "worker", error) || !door_start(&worker->door, error))
+        return false;
+    for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
+    return true;
+}
+
+void infer_worker_stop(infer_worker *worker) {
+    if (worker) door_close(&worker->door);
+}

@@ -1,0 +1,80 @@
+// thread.c: see thread.h.
+#include "os/thread.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { THREAD_STACK = 1 << 20 };
+
+bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument, infer_error *err) {
+    pthread_attr_t attributes;
+    int status = pthread_attr_init(&attributes);
+    if (status == 0) {
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        pthread_attr_setstacksize(&attributes, THREAD_STACK);
+        status = pthread_create(handle, &attributes, function, argument);
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        pthread_attr_destroy(&attributes);
+    }
+    if (status != 0) error_set_system(err, "start a thread", status);
+    return status == 0;
+}
+
+double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void turnstile_enter(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    for (unsigned ticket = t->n_arrived++; t->n_left != ticket;)
+        pthread_cond_wait(&t->moved, &t->mutex);
+    pthread_mutex_unlock(&t->mutex);
+}
+
+void turnstile_leave(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    t->n_left++;
+    pthread_cond_broadcast(&t->moved);
+    pthread_mutex_unlock(&t->mutex);
+}
+
+bool turnstile_has_queue(turnstile *t) {
+    pthread_mutex_lock(&t->mutex);
+    bool has_queue = t->n_arrived - t->n_left > 1;
+    pthread_mutex_unlock(&t->mutex);
+    return has_queue;
+}
+
+void turnstile_destroy(turnstile *t) {
+    pthread_mutex_destroy(&t->mutex);
+    pthread_cond_destroy(&t->moved);
+}
+
+bool bell_open(bell *b, infer_error *err) {
+    b->is_open = pipe2(b->ends, O_CLOEXEC | O_NONBLOCK) == 0;
+    if (!b->is_open) error_set_system(err, "make a pipe", errno);
+    return b->is_open;
+}
+
+void bell_ring(const bell *b) {
+    int before = errno;
+    if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe has been rung already
+}
+
+bool bell_await(const bell *b, double seconds) {
+    char rings[64];
+    poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
+    return read(b->ends[0], rings, sizeof rings) > 0;
+}
+
+void bell_close(bell *b) {
+    for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
+    b->is_open = false;
+}

@@ -1,0 +1,40 @@
+// thread_layout.h: how many threads to run, and where.
+//
+// A thread is pinned to a zone, which is the cores of one size that share an L3 cache, and never to
+// one core. Within a zone the kernel knows best which core is idle, so processes need not agree.
+#ifndef INFER_THREAD_LAYOUT_H
+#define INFER_THREAD_LAYOUT_H
+
+#include "os/topology.h"
+
+enum { SEATING_MAX_THREADS = 1024, SEATING_MAX_NODES = 16 };
+
+typedef enum numa_mode { NUMA_DISTRIBUTE, NUMA_ISOLATE, NUMA_NUMACTL } numa_mode;
+
+typedef struct seat {
+    int16_t zone, cache;
+    int16_t node; // of those that hold weights, from 0
+} seat;
+
+// A job of n threads takes the first n seats. All zeros leaves every thread to the kernel.
+typedef struct seating {
+    int n_threads, n_threads_batch;
+    int n_cpus; // with more threads than this, some are always waiting for a CPU
+    bool is_pinned;
+    int n_nodes;                     // that hold weights
+    int node_ids[SEATING_MAX_NODES]; // the kernel's numbers for them; -1: a socket of several
+    seat seats[SEATING_MAX_THREADS];
+    int16_t zones[MACHINE_MAX_CPUS]; // of each CPU; 0: it is not used
+} seating;
+
+// A count of 0 is chosen here. NUMA_ISOLATE narrows the topology.
+INFER_PRIVATE void seating_choose(seating *s, topology *t, int n_threads, int n_threads_batch,
+                                  numa_mode mode);
+
+// The CPUs of a zone, or for 0 those of all zones.
+INFER_PRIVATE affinity seating_cpus(const seating *s, int zone);
+
+// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
+INFER_PRIVATE void seating_describe(infer_machine_info *info, const char *root);
+
+#endif

@@ -1,0 +1,116 @@
+// prompt_folder.c: the prompt cache's files, one for each entry. A name is the model's identity and
+// the memo's id. Nothing is synced, since what a power cut damages fails its checksum.
+#include "state/state.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define PROMPT_FOLDER_NAME "%016" PRIx64 "-%016" PRIx64 ".prompt"
+
+static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
+                               char path[STORE_PATH_BYTES]) {
+    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder, e->memo.header.model,
+             e->file_id);
+}
+
+bool prompt_folder_next(DIR *folder, prompt_name *name) {
+    for (const struct dirent *found; (found = readdir(folder));) {
+        char expected[STORE_NAME_BYTES], *rest = NULL;
+        name->model = strtoull(found->d_name, &rest, 16);
+        name->id = *rest == '-' ? strtoull(rest + 1, NULL, 16) : 0;
+        size_t size =
+            (size_t)snprintf(expected, sizeof expected, PROMPT_FOLDER_NAME, name->model, name->id);
+        if (strncmp(found->d_name, expected, size) != 0) continue;
+        if (!found->d_name[size]) return true;
+        if (store_is_partial(found->d_name + size))
+            store_remove_if_abandoned(folder, found->d_name);
+    }
+    return false;
+}
+
+static bool prompt_folder_read_header(const file *f, prompt_name name, memo *m, infer_error *err) {
+    const memo_header *h = &m->header;
+    return memo_read_header(&m->header, f, 0, name.model, err) &&
+           (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
+           file_read(f, m->tokens, memo_header_bytes(h), memo_token_bytes(h), err) &&
+           (memo_id(m) == name.id ||
+            FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed"));
+}
+
+bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    infer_error cause = {0};
+    memo m = {.tokens = e->tokens};
+    file f;
+    e->memo.header.model = name.model;
+    e->file_id = name.id;
+    prompt_folder_path(c, e, path);
+    bool is_open = file_open(&f, path, &cause);
+    bool is_usable =
+        is_open && name.model == c->model && prompt_folder_read_header(&f, name, &m, &cause);
+    e->used = e->filed = max_u64(f.modified / 1000, 1);
+    e->file_bytes = f.size;
+    e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
+    if (is_usable) e->memo.header = m.header;
+    e->rounding = m.header.rounding;
+    e->is_marked = true; // it may have been
+    if (cause.code && !f.is_missing)
+        log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
+    file_close(&f);
+    bool is_damaged = cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT;
+    if (is_damaged) unlink(path);
+    return is_open && !is_damaged;
+}
+
+bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    return access(path, F_OK) == 0;
+}
+
+bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
+    memo_header *h = &e->memo.header;
+    if (e->origin == ORIGIN_OURS && h->version == MEMO_VERSION && !h->digest) {
+        h->digest = c->get_digest(c->user);
+        h->revision = c->revision;
+    }
+    char path[STORE_PATH_BYTES];
+    e->file_id = memo_id(&e->memo);
+    prompt_folder_path(c, e, path);
+    store_writer w;
+    store_begin(&w, path);
+    memo_write(&e->memo, &w);
+    if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
+    close(w.descriptor);
+    return true;
+}
+
+bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
+    char path[STORE_PATH_BYTES];
+    infer_token tokens[MEMO_PAGE_TOKENS];
+    file f;
+    prompt_folder_path(c, e, path);
+    bool ok = file_open(&f, path, err) &&
+              (f.size == memo_file_bytes(&e->memo.header) ||
+               FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
+              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, err);
+    file_close(&f);
+    if (!ok) error_prefix(err, path);
+    return ok;
+}
+
+void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
+    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+}
+
+void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e) {
+    char path[STORE_PATH_BYTES];
+    prompt_folder_path(c, e, path);
+    unlink(path);
+}
+
+#undef PROMPT_FOLDER_NAME

@@ -1,0 +1,162 @@
+// pretokenizer.c: each model's splitting regex as a list of rules, one to an alternative.
+// The first rule that matches wins. None backtracks, and a run is read a few times at most.
+#include "tokenizer/pretokenizer.h"
+
+#include "tokenizer/unicode.h"
+
+typedef struct split_rule {
+    size_t (*match)(const struct split_rule *rule, text rest); // the bytes matched, or 0
+    unsigned lead, body, tail;                                 // sets of classes
+    size_t most;                                               // characters of body; 0: any number
+    bool any_case;
+} split_rule;
+
+// Where a run of these classes that starts at `at` ends.
+static size_t split_skip(text t, size_t at, unsigned classes, size_t most) {
+    for (size_t count = 0; classes && (!most || count < most); count++) {
+        unicode_char c = unicode_at(t, at);
+        if (!(c.class_bit & classes)) break;
+        at += c.size;
+    }
+    return at;
+}
+
+// lead? body{1,most} tail*
+static size_t split_run(const split_rule *rule, text rest) {
+    unicode_char first = unicode_at(rest, 0);
+    if (!(first.class_bit & (rule->lead | rule->body))) return 0;
+    size_t start = first.class_bit & rule->body ? 0 : first.size;
+    size_t end = split_skip(rest, start, rule->body, rule->most);
+    return end > start ? split_skip(rest, end, rule->tail, 0) : 0;
+}
+
+// 's|'t|'re|'ve|'m|'ll|'d
+static size_t split_suffix(const split_rule *rule, text rest) {
+    static const char *const suffixes[] = {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"};
+    if (!rest.size || rest.data[0] != '\'') return 0;
+    char start[4] = "";
+    memcpy(start, rest.data, min_u64(rest.size, 3));
+    if (rule->any_case) {
+        if (strcmp(start, "'\xc5\xbf") == 0) return 3; // U+017F, the long s, folds to s
+        for (char *c = start; *c; c++)
+            if (*c >= 'A' && *c <= 'Z') *c += 'a' - 'A';
+    }
+    for (int i = 0; i < COUNT_OF(suffixes); i++)
+        if (strncmp(start, suffixes[i], strlen(suffixes[i])) == 0) return strlen(suffixes[i]);
+    return 0;
+}
+
+// Where U* W+ that starts at `at` ends, or 0. U is upper case, W lower case, and `caseless` is
+// both.
+static size_t split_cased(text rest, size_t at, unsigned caseless) {
+    size_t end = 0; // after the last character that U* could give back to W+
+    unicode_char c;
+    for (; (c = unicode_at(rest, at)).class_bit & (UNICODE_UPPER | caseless); at += c.size)
+        if (c.class_bit & caseless) end = at + c.size;
+    return c.class_bit & UNICODE_LOWER ? split_skip(rest, at, UNICODE_LOWER | caseless, 0) : end;
+}
+
+// lead? U* W+ suffix? | lead? U+ W* suffix?, where the body is in both U and W. A mark is a lead
+// and also in the body. Once the first alternative has failed, the second can only be upper case.
+static size_t split_word(const split_rule *rule, text rest) {
+    unicode_char first = unicode_at(rest, 0);
+    size_t start = first.class_bit & rule->lead ? first.size : 0;
+    size_t end = split_cased(rest, start, rule->body);
+    if (!end && first.class_bit & rule->body) end = first.size;
+    if (!end && unicode_at(rest, start).class_bit & UNICODE_UPPER)
+        end = split_skip(rest, start, UNICODE_UPPER, 0);
+    return end ? end + split_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
+}
+
+// \s*tail: white space up to its last character in `tail`.
+static size_t split_lines(const split_rule *rule, text rest) {
+    size_t at = 0, end = 0;
+    for (unicode_char c; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size)
+        if (c.class_bit & rule->tail) end = at + c.size;
+    return end;
+}
+
+// \s+(?!tail)|\s+: white space, which leaves its last character to lead a `tail` that follows.
+static size_t split_spaces(const split_rule *rule, text rest) {
+    size_t at = 0, last = 0;
+    unicode_char c;
+    for (; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size) last = at;
+    return last && c.class_bit & rule->tail ? last : at;
+}
+
+enum {
+    SPLIT_MAX_RULES = 6,
+    SPLIT_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK,                    // [^\s\p{L}\p{N}]
+    SPLIT_LEAD = SPLIT_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
+    SPLIT_VISIBLE = SPLIT_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER,  // \S
+    SPLIT_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
+};
+
+// clang-format off
+static const split_rule split_rules[][SPLIT_MAX_RULES] = {
+    [PRETOKENIZER_GPT2] = {
+        {split_suffix, .any_case = false},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_NUMBER},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    // GPT-2's after each digit has been cut out, so a digit is like the end of the text.
+    [PRETOKENIZER_SMOLLM] = {
+        {split_suffix, .any_case = false},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
+        {split_spaces, .tail = SPLIT_VISIBLE & ~UNICODE_NUMBER},
+    },
+    [PRETOKENIZER_LLAMA3] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_QWEN2] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_QWEN35] = {
+        {split_suffix, .any_case = true},
+        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
+        {split_run, .body = UNICODE_NUMBER, .most = 1},
+        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_GPT4O] = {
+        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS, .any_case = true},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL,
+                    .tail = UNICODE_LINE_END | UNICODE_SLASH},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+    [PRETOKENIZER_KIMI] = {
+        {split_run, .body = UNICODE_HAN},
+        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS & ~UNICODE_HAN, .any_case = true},
+        {split_run, .body = UNICODE_NUMBER, .most = 3},
+        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
+        {split_lines, .tail = UNICODE_LINE_END},
+        {split_spaces, .tail = SPLIT_VISIBLE},
+    },
+};
+// clang-format on
+
+size_t pretokenizer_next(pretokenizer kind, text rest) {
+    const split_rule *rules = split_rules[kind];
+    for (int i = 0; rest.size && i < SPLIT_MAX_RULES && rules[i].match; i++) {
+        size_t size = rules[i].match(&rules[i], rest);
+        if (size) return size;
+    }
+    return rest.size;
+}
