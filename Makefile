@@ -70,7 +70,7 @@ $(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table bench_grammar bench_sp
 SHIMMED_TESTS = test_vulkan test_vulkan_faults test_drafters test_reuse test_speculation test_stored_state
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 $(BUILD)/tests/test_split_choice: private LINK += -Xlinker --wrap=prediction_by_tensors
-$(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=sums_pack
+$(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
 
 MPI_SOURCES = examples/mpi.c tests/mpi_logits.c
 MPI_INCLUDES = $(patsubst -I%,-isystem %,$(shell mpicc --showme:compile 2>/dev/null))

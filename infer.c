@@ -579,7 +579,7 @@ INFER_PRIVATE double machine_quota(const char *root);
 
 // Memory that processes with the same id take from each other. An id of 0 is one process's own.
 typedef struct memory_pool {
-    uint64_t id, room;
+    uint64_t id, free_bytes;
 } memory_pool;
 
 enum { POOL_OF_PROCESS, POOL_OF_CGROUP, POOL_OF_HOST, N_POOLS };
@@ -587,8 +587,8 @@ enum { POOL_OF_PROCESS, POOL_OF_CGROUP, POOL_OF_HOST, N_POOLS };
 // A `limit` other than 0 replaces all that the system says.
 INFER_PRIVATE void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root);
 
-INFER_INLINE uint64_t machine_room(const memory_pool pools[N_POOLS]) {
-    return min_u64(min_u64(pools[0].room, pools[1].room), pools[2].room);
+INFER_INLINE uint64_t machine_free_bytes(const memory_pool pools[N_POOLS]) {
+    return min_u64(min_u64(pools[0].free_bytes, pools[1].free_bytes), pools[2].free_bytes);
 }
 
 // The same in all containers on one kernel.
@@ -652,7 +652,7 @@ static double machine_cpu_quota(const char *group) {
 
 // The page cache counts as used, but the kernel gives it back. Above memory.high a process is not
 // killed, but it is throttled so hard that the mark is a limit too.
-static double machine_memory_room(const char *group) {
+static double machine_cgroup_free_bytes(const char *group) {
     static const struct {
         const char *limit, *used, *active, *inactive;
     } limits[] = {
@@ -792,7 +792,7 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
     struct rlimit space;
     if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY)
         own = (double)space.rlim_cur - page * fmax(machine_number(root, "proc/self/statm", ""), 0);
-    pools[POOL_OF_PROCESS].room = machine_usable(own);
+    pools[POOL_OF_PROCESS].free_bytes = machine_usable(own);
 
     uint64_t host = machine_host_id(root);
     double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
@@ -800,7 +800,7 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
     pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};
 
     struct stat folder = {0};
-    room = machine_cgroup_limit(root, "memory", machine_memory_room, &folder);
+    room = machine_cgroup_limit(root, "memory", machine_cgroup_free_bytes, &folder);
     pools[POOL_OF_CGROUP] = (memory_pool){hash_checksum(host, &folder.st_ino, sizeof folder.st_ino),
                                           machine_usable(room)};
 }
@@ -868,39 +868,39 @@ INFER_PRIVATE void topology_isolate(topology *t);
 
 #endif
 
-enum { SEATING_MAX_THREADS = 1024, SEATING_MAX_NODES = 16 };
+enum { THREAD_LAYOUT_MAX_THREADS = 1024, THREAD_LAYOUT_MAX_NODES = 16 };
 
 typedef enum numa_mode { NUMA_DISTRIBUTE, NUMA_ISOLATE, NUMA_NUMACTL } numa_mode;
 
-typedef struct seat {
+typedef struct thread_slot {
     int16_t zone, cache;
     int16_t node; // of those that hold weights, from 0
-} seat;
+} thread_slot;
 
-// A job of n threads takes the first n seats. All zeros leaves every thread to the kernel.
-typedef struct seating {
+// A job of n threads takes the first n slots. All zeros leaves every thread to the kernel.
+typedef struct thread_layout {
     int n_threads, n_threads_batch;
     int n_cpus; // with more threads than this, some are always waiting for a CPU
     bool is_pinned;
-    int n_nodes;                     // that hold weights
-    int node_ids[SEATING_MAX_NODES]; // the kernel's numbers for them; -1: a socket of several
-    seat seats[SEATING_MAX_THREADS];
+    int n_nodes;                           // that hold weights
+    int node_ids[THREAD_LAYOUT_MAX_NODES]; // the kernel's numbers for them; -1: a socket of several
+    thread_slot slots[THREAD_LAYOUT_MAX_THREADS];
     int16_t zones[MACHINE_MAX_CPUS]; // of each CPU; 0: it is not used
-} seating;
+} thread_layout;
 
 // A count of 0 is chosen here. NUMA_ISOLATE narrows the topology.
-INFER_PRIVATE void seating_choose(seating *s, topology *t, int n_threads, int n_threads_batch,
-                                  numa_mode mode);
+INFER_PRIVATE void thread_layout_choose(thread_layout *s, topology *t, int n_threads,
+                                        int n_threads_batch, numa_mode mode);
 
 // The CPUs of a zone, or for 0 those of all zones.
-INFER_PRIVATE affinity seating_cpus(const seating *s, int zone);
+INFER_PRIVATE affinity thread_layout_cpus(const thread_layout *s, int zone);
 
 // Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
-INFER_PRIVATE void seating_describe(infer_machine_info *info, const char *root);
+INFER_PRIVATE void thread_layout_describe(infer_machine_info *info, const char *root);
 
 #endif
 
-enum { POOL_MAX_THREADS = SEATING_MAX_THREADS };
+enum { POOL_MAX_THREADS = THREAD_LAYOUT_MAX_THREADS };
 
 typedef struct pool pool;
 
@@ -918,8 +918,9 @@ typedef void pool_job(pool_thread *thread, void *context);
 // `crowded` says that there are more threads than CPUs, so that a thread that waits must not spin.
 INFER_PRIVATE pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err);
 
-// Threads in the first n_threads seats. Whoever calls pool_run takes the first, for that call only.
-INFER_PRIVATE pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *err);
+// Threads in the first n_threads slots. Whoever calls pool_run takes the first, for that call only.
+INFER_PRIVATE pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a,
+                                         infer_error *err);
 
 INFER_PRIVATE uint64_t pool_bytes(int n_threads);
 
@@ -953,20 +954,20 @@ INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
 #define INFER_SOFT_AFFINITY_H
 
 
-typedef struct tether {
+typedef struct soft_affinity {
     affinity zone, everywhere;
     bool is_loose;
     double due;        // when to look again
     thread_times seen; // at the last look
-} tether;
+} soft_affinity;
 
 // Decides from the thread's times so far. Returns whether is_loose has changed.
-INFER_PRIVATE bool tether_judge(tether *t, double now, thread_times times);
+INFER_PRIVATE bool soft_affinity_judge(soft_affinity *t, double now, thread_times times);
 
 // The same for the calling thread, if it is due.
-INFER_PRIVATE bool tether_review(tether *t);
+INFER_PRIVATE bool soft_affinity_review(soft_affinity *t);
 
-INFER_INLINE const affinity *tether_cpus(const tether *t) {
+INFER_INLINE const affinity *soft_affinity_cpus(const soft_affinity *t) {
     return t->is_loose ? &t->everywhere : &t->zone;
 }
 
@@ -988,32 +989,32 @@ INFER_PRIVATE bool thread_start(pthread_t *handle, void *(*function)(void *), vo
 INFER_PRIVATE double thread_seconds(void);
 
 // A lock that serves threads in the order of their arrival, which a mutex does not.
-typedef struct turnstile {
+typedef struct fair_lock {
     pthread_mutex_t mutex;
     pthread_cond_t moved;
     unsigned n_arrived, n_left;
-} turnstile;
+} fair_lock;
 
-#define TURNSTILE_INITIALIZER                                                                      \
+#define FAIR_LOCK_INITIALIZER                                                                      \
     { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0 }
 
-INFER_PRIVATE void turnstile_enter(turnstile *t);
-INFER_PRIVATE void turnstile_leave(turnstile *t);
-INFER_PRIVATE bool turnstile_has_queue(turnstile *t);
-INFER_PRIVATE void turnstile_destroy(turnstile *t);
+INFER_PRIVATE void fair_lock_acquire(fair_lock *t);
+INFER_PRIVATE void fair_lock_release(fair_lock *t);
+INFER_PRIVATE bool fair_lock_has_queue(fair_lock *t);
+INFER_PRIVATE void fair_lock_destroy(fair_lock *t);
 
 // Lets one thread end another's sleep. Ringing is safe in a signal handler.
-typedef struct bell {
+typedef struct wakeup {
     int ends[2]; // of a pipe, whose first can be polled
     bool is_open;
-} bell;
+} wakeup;
 
-INFER_PRIVATE bool bell_open(bell *b, infer_error *err);
-INFER_PRIVATE void bell_ring(const bell *b);
+INFER_PRIVATE bool wakeup_open(wakeup *b, infer_error *err);
+INFER_PRIVATE void wakeup_signal(const wakeup *b);
 
 // Whether it was rung, before or within `seconds`. That ring is then used up.
-INFER_PRIVATE bool bell_await(const bell *b, double seconds);
-INFER_PRIVATE void bell_close(bell *b);
+INFER_PRIVATE bool wakeup_wait(const wakeup *b, double seconds);
+INFER_PRIVATE void wakeup_close(wakeup *b);
 
 // For poll, rounded up so that a wait does not end just short of its deadline.
 INFER_INLINE int thread_milliseconds(double seconds) {
@@ -1061,8 +1062,8 @@ typedef struct pool_member {
     int rank, node_first, node_end;
     int n_victims;
     int16_t victims[POOL_VICTIMS]; // their ranks
-    seat seat;
-    tether tether;
+    thread_slot thread_slot;
+    soft_affinity soft_affinity;
     pthread_t handle; // for the first member, of the last thread that called
 } pool_member;
 
@@ -1175,7 +1176,8 @@ int pool_next_in_node(pool_thread *thread, int n_tasks) {
 typedef enum pool_level { POOL_NODE, POOL_CACHE } pool_level;
 
 static int pool_key(const pool_member *m, pool_level level) {
-    return m->seat.node * MACHINE_MAX_CPUS + (level == POOL_CACHE ? m->seat.cache : 0);
+    return m->thread_slot.node * MACHINE_MAX_CPUS +
+           (level == POOL_CACHE ? m->thread_slot.cache : 0);
 }
 
 // The end of the run of ranks that share a node or a cache with `first`.
@@ -1262,7 +1264,7 @@ static unsigned pool_take_part(pool *p, int index) {
     pool_thread thread = {.pool = p,
                           .index = index,
                           .n_threads = p->n_active,
-                          .node = self->seat.node,
+                          .node = self->thread_slot.node,
                           .node_rank = self->rank - self->node_first,
                           .n_node_threads = self->node_end - self->node_first,
                           .phase = p->phase};
@@ -1275,7 +1277,7 @@ static void *pool_main(void *argument) {
     pool_member *self = argument;
     pool *p = self->pool;
     bool crowded = true;
-    if (p->is_pinned) machine_pin(&self->tether.zone);
+    if (p->is_pinned) machine_pin(&self->soft_affinity.zone);
     for (unsigned n_jobs = 0;; n_jobs++) {
         pool_await(&self->start, n_jobs, crowded);
         if (!p->job) return NULL;
@@ -1283,24 +1285,25 @@ static void *pool_main(void *argument) {
         atomic_store(&self->cursor.is_in_job, true);
         pool_take_part(p, (int)(self - p->members));
         atomic_store(&self->cursor.is_in_job, false);
-        if (p->is_pinned && tether_review(&self->tether)) machine_pin(tether_cpus(&self->tether));
+        if (p->is_pinned && soft_affinity_review(&self->soft_affinity))
+            machine_pin(soft_affinity_cpus(&self->soft_affinity));
     }
 }
 
-// The caller goes to its seat only as far as its own mask allows. Returns whether it went.
-static bool pool_seat_caller(pool_member *self, affinity *before) {
-    if (!pthread_equal(self->handle, pthread_self())) self->tether.due = 0; // other times
+// The caller goes to its slot only as far as its own mask allows. Returns whether it went.
+static bool pool_place_caller(pool_member *self, affinity *before) {
+    if (!pthread_equal(self->handle, pthread_self())) self->soft_affinity.due = 0; // other times
     self->handle = pthread_self();
-    tether_review(&self->tether);
+    soft_affinity_review(&self->soft_affinity);
     affinity wanted = *before = machine_affinity();
     for (int i = 0; i < COUNT_OF(wanted.words); i++)
-        wanted.words[i] &= tether_cpus(&self->tether)->words[i];
+        wanted.words[i] &= soft_affinity_cpus(&self->soft_affinity)->words[i];
     return memcmp(&wanted, before, sizeof wanted) != 0 && machine_pin(&wanted);
 }
 
 int pool_run(pool *p, int n_threads, pool_job *job, void *context) {
     affinity before;
-    bool has_moved = p->is_pinned && pool_seat_caller(p->members, &before);
+    bool has_moved = p->is_pinned && pool_place_caller(p->members, &before);
     if (n_threads != p->n_active) pool_arrange(p, n_threads);
     p->job = job;
     p->context = context;
@@ -1310,13 +1313,14 @@ int pool_run(pool *p, int n_threads, pool_job *job, void *context) {
     return (int)(p->phase - first_phase);
 }
 
-static bool pool_start(pool *p, int n_threads, const seating *s, infer_error *err) {
+static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_error *err) {
     for (int i = 0; i < n_threads; i++) {
         pool_member *m = &p->members[i];
         m->pool = p;
-        m->seat = s->seats[i];
+        m->thread_slot = s->slots[i];
         if (s->is_pinned)
-            m->tether = (tether){seating_cpus(s, m->seat.zone), .everywhere = seating_cpus(s, 0)};
+            m->soft_affinity = (soft_affinity){thread_layout_cpus(s, m->thread_slot.zone),
+                                               .everywhere = thread_layout_cpus(s, 0)};
         pool_event_init(&m->start);
         pool_event_init(&p->gates[i].opened);
         if (i > 0 && !thread_start(&m->handle, pool_main, m, err)) return false;
@@ -1325,7 +1329,7 @@ static bool pool_start(pool *p, int n_threads, const seating *s, infer_error *er
     return true;
 }
 
-pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *err) {
+pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infer_error *err) {
     size_t n = (size_t)n_threads;
     pool *p = arena_alloc(a, 1, sizeof *p, err);
     pool_member *members = arena_alloc(a, n, sizeof *members, err);
@@ -1339,7 +1343,8 @@ pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *er
 }
 
 pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
-    return pool_new_seated(n_threads, &(seating){.n_cpus = crowded ? 0 : n_threads}, a, err);
+    return pool_new_with_layout(n_threads, &(thread_layout){.n_cpus = crowded ? 0 : n_threads}, a,
+                                err);
 }
 
 uint64_t pool_bytes(int n_threads) {
@@ -1361,7 +1366,7 @@ void pool_stop(pool *p) {
 // soft_affinity.c: see soft_affinity.h.
 
 
-bool tether_judge(tether *t, double now, thread_times times) {
+bool soft_affinity_judge(soft_affinity *t, double now, thread_times times) {
     const double tight_seconds = 0.25, loose_seconds = 10, least_wait = 0.02;
     double ran = times.ran - t->seen.ran, waited = times.waited - t->seen.waited;
     bool was_loose = t->is_loose, is_first = t->due == 0;
@@ -1371,9 +1376,9 @@ bool tether_judge(tether *t, double now, thread_times times) {
     return t->is_loose != was_loose;
 }
 
-bool tether_review(tether *t) {
+bool soft_affinity_review(soft_affinity *t) {
     double now = thread_seconds();
-    return now >= t->due && tether_judge(t, now, machine_thread_times(""));
+    return now >= t->due && soft_affinity_judge(t, now, machine_thread_times(""));
 }
 
 // ==== src/os/store.c
@@ -1393,7 +1398,7 @@ enum { STORE_PATH_BYTES = 4096, STORE_NAME_BYTES = 64 };
 INFER_PRIVATE bool store_prepare(const char *folder, const char *action, infer_error *err);
 
 // The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
-INFER_PRIVATE double store_disk_room(const char *folder);
+INFER_PRIVATE double store_free_bytes(const char *folder);
 
 // Whether a name ends as those of files that are being written do, from `suffix` on.
 INFER_PRIVATE bool store_is_partial(const char *suffix);
@@ -1436,7 +1441,7 @@ bool store_prepare(const char *folder, const char *action, infer_error *err) {
     return false;
 }
 
-double store_disk_room(const char *folder) {
+double store_free_bytes(const char *folder) {
     struct statvfs disk;
     if (statvfs(folder, &disk) != 0) return INFINITY;
     double block = (double)disk.f_frsize;
@@ -1742,50 +1747,50 @@ double thread_seconds(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-void turnstile_enter(turnstile *t) {
+void fair_lock_acquire(fair_lock *t) {
     pthread_mutex_lock(&t->mutex);
     for (unsigned ticket = t->n_arrived++; t->n_left != ticket;)
         pthread_cond_wait(&t->moved, &t->mutex);
     pthread_mutex_unlock(&t->mutex);
 }
 
-void turnstile_leave(turnstile *t) {
+void fair_lock_release(fair_lock *t) {
     pthread_mutex_lock(&t->mutex);
     t->n_left++;
     pthread_cond_broadcast(&t->moved);
     pthread_mutex_unlock(&t->mutex);
 }
 
-bool turnstile_has_queue(turnstile *t) {
+bool fair_lock_has_queue(fair_lock *t) {
     pthread_mutex_lock(&t->mutex);
     bool has_queue = t->n_arrived - t->n_left > 1;
     pthread_mutex_unlock(&t->mutex);
     return has_queue;
 }
 
-void turnstile_destroy(turnstile *t) {
+void fair_lock_destroy(fair_lock *t) {
     pthread_mutex_destroy(&t->mutex);
     pthread_cond_destroy(&t->moved);
 }
 
-bool bell_open(bell *b, infer_error *err) {
+bool wakeup_open(wakeup *b, infer_error *err) {
     b->is_open = pipe2(b->ends, O_CLOEXEC | O_NONBLOCK) == 0;
     if (!b->is_open) error_set_system(err, "make a pipe", errno);
     return b->is_open;
 }
 
-void bell_ring(const bell *b) {
+void wakeup_signal(const wakeup *b) {
     int before = errno;
     if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe has been rung already
 }
 
-bool bell_await(const bell *b, double seconds) {
+bool wakeup_wait(const wakeup *b, double seconds) {
     char rings[64];
     poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
     return read(b->ends[0], rings, sizeof rings) > 0;
 }
 
-void bell_close(bell *b) {
+void wakeup_close(wakeup *b) {
     for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
     b->is_open = false;
 }
@@ -1794,24 +1799,24 @@ void bell_close(bell *b) {
 // thread_layout.c: see thread_layout.h.
 
 // Decode waits for memory, which this many cores of a socket saturate. More only slow the barriers.
-enum { SEATING_DECODERS = 64 };
+enum { THREAD_LAYOUT_DECODERS = 64 };
 
 // With fewer big cores than this, decode needs the small ones too.
-enum { SEATING_FEW_CORES = 4 };
+enum { THREAD_LAYOUT_FEW_CORES = 4 };
 
 // Threads that each CPU, core, cache, socket and node has so far.
-typedef struct seating_loads {
+typedef struct thread_layout_loads {
     uint16_t cpus[MACHINE_MAX_CPUS], cores[MACHINE_MAX_CPUS], caches[MACHINE_MAX_CPUS],
         sockets[MACHINE_MAX_CPUS], nodes[MACHINE_MAX_CPUS];
-} seating_loads;
+} thread_layout_loads;
 
-static int16_t seating_zone(const topology_cpu *c) {
+static int16_t thread_layout_zone(const topology_cpu *c) {
     return (int16_t)(1 + 2 * c->cache + c->is_small);
 }
 
 // Big cores, small cores and then SMT siblings; among equals, the emptiest cache, socket and node.
 // Ties go to the CPUs from the current one on, so that two processes start in different places.
-static const topology_cpu *seating_take(seating_loads *l, const topology *t) {
+static const topology_cpu *thread_layout_take(thread_layout_loads *l, const topology *t) {
     uint64_t least = UINT64_MAX;
     int best = t->current;
     for (int i = -1; affinity_next(&t->allowed, &i);) {
@@ -1819,7 +1824,8 @@ static const topology_cpu *seating_take(seating_loads *l, const topology *t) {
         const int loads[] = {l->cores[c->core], c->is_small, l->caches[c->cache],
                              l->sockets[c->socket], l->nodes[c->node]};
         uint64_t cost = l->cpus[i] > 0;
-        for (int k = 0; k < COUNT_OF(loads); k++) cost = cost * SEATING_MAX_THREADS + loads[k];
+        for (int k = 0; k < COUNT_OF(loads); k++)
+            cost = cost * THREAD_LAYOUT_MAX_THREADS + loads[k];
         cost = 2 * cost + (i < t->current);
         if (cost < least) least = cost, best = i;
     }
@@ -1830,70 +1836,72 @@ static const topology_cpu *seating_take(seating_loads *l, const topology *t) {
 }
 
 // Both kinds of step need threads on every node that holds weights. If not, nothing is placed.
-static void seating_fill(seating *s, const topology *t) {
-    seating_loads loads = {.cpus = {0}};
+static void thread_layout_fill(thread_layout *s, const topology *t) {
+    thread_layout_loads loads = {.cpus = {0}};
     int least = min_int(s->n_threads, s->n_threads_batch);
     int most = max_int(s->n_threads, s->n_threads_batch), n_nodes = 0;
-    bool by_socket = t->n_nodes > SEATING_MAX_NODES, is_placed = true;
+    bool by_socket = t->n_nodes > THREAD_LAYOUT_MAX_NODES, is_placed = true;
     for (int i = 0; i < most; i++) {
-        const topology_cpu *c = seating_take(&loads, t);
+        const topology_cpu *c = thread_layout_take(&loads, t);
         int id = by_socket ? c->socket : c->node, at = 0;
         while (at < n_nodes && s->node_ids[at] != id) at++;
-        if (at == n_nodes) is_placed &= i < least && at < SEATING_MAX_NODES;
+        if (at == n_nodes) is_placed &= i < least && at < THREAD_LAYOUT_MAX_NODES;
         if (at == n_nodes && is_placed) s->node_ids[n_nodes++] = id;
-        s->seats[i] = (seat){seating_zone(c), c->cache, (int16_t)at};
+        s->slots[i] = (thread_slot){thread_layout_zone(c), c->cache, (int16_t)at};
     }
     s->n_nodes = is_placed ? n_nodes : 1;
-    for (int i = 0; i < most && !is_placed; i++) s->seats[i].node = 0;
+    for (int i = 0; i < most && !is_placed; i++) s->slots[i].node = 0;
     for (int i = 0; i < n_nodes && by_socket; i++) s->node_ids[i] = -1;
 }
 
-static void seating_count(seating *s, const topology *t, int n_threads, int n_threads_batch) {
+static void thread_layout_count(thread_layout *s, const topology *t, int n_threads,
+                                int n_threads_batch) {
     // Rounded down: threads that outrun the quota are all stopped until its next period.
     s->n_cpus = max_int((int)fmin(t->n_cpus, t->quota), 1);
-    int n_cores = min_int(min_int(t->n_cores, s->n_cpus), SEATING_MAX_THREADS);
+    int n_cores = min_int(min_int(t->n_cores, s->n_cpus), THREAD_LAYOUT_MAX_THREADS);
     int n_big = t->n_cores - t->n_small_cores;
-    int n_decoders = min_int(n_big < SEATING_FEW_CORES ? n_cores : min_int(n_big, n_cores),
-                             SEATING_DECODERS * t->n_sockets);
+    int n_decoders = min_int(n_big < THREAD_LAYOUT_FEW_CORES ? n_cores : min_int(n_big, n_cores),
+                             THREAD_LAYOUT_DECODERS * t->n_sockets);
     s->n_threads = n_threads ? n_threads : n_decoders;
     s->n_threads_batch = n_threads_batch ? n_threads_batch : n_threads ? n_threads : n_cores;
 }
 
-void seating_choose(seating *s, topology *t, int n_threads, int n_threads_batch, numa_mode mode) {
+void thread_layout_choose(thread_layout *s, topology *t, int n_threads, int n_threads_batch,
+                          numa_mode mode) {
     bool is_confined = mode == NUMA_ISOLATE && t->n_nodes > 1, has_zones = false;
     if (is_confined) topology_isolate(t);
-    *s = (seating){.n_nodes = 1};
-    seating_count(s, t, n_threads, n_threads_batch);
+    *s = (thread_layout){.n_nodes = 1};
+    thread_layout_count(s, t, n_threads, n_threads_batch);
     for (int i = -1; affinity_next(&t->allowed, &i);) {
-        s->zones[i] = seating_zone(&t->cpus[i]);
-        has_zones |= s->zones[i] != seating_zone(&t->cpus[t->current]);
+        s->zones[i] = thread_layout_zone(&t->cpus[i]);
+        has_zones |= s->zones[i] != thread_layout_zone(&t->cpus[t->current]);
     }
     // A small quota of a large machine means neighbours, whom only the kernel can steer around.
     int most = max_int(s->n_threads, s->n_threads_batch);
     bool gains = has_zones && most > 1 && most <= s->n_cpus && 2 * t->quota >= t->n_cores;
-    if (gains && mode != NUMA_NUMACTL) seating_fill(s, t);
-    s->is_pinned = s->seats[0].zone || is_confined;
+    if (gains && mode != NUMA_NUMACTL) thread_layout_fill(s, t);
+    s->is_pinned = s->slots[0].zone || is_confined;
 }
 
-affinity seating_cpus(const seating *s, int zone) {
+affinity thread_layout_cpus(const thread_layout *s, int zone) {
     affinity set = {{0}};
     for (int i = 0; i < MACHINE_MAX_CPUS; i++)
         if (zone ? s->zones[i] == zone : s->zones[i] != 0) affinity_add(&set, i);
     return set;
 }
 
-void seating_describe(infer_machine_info *info, const char *root) {
+void thread_layout_describe(infer_machine_info *info, const char *root) {
     memory_pool pools[N_POOLS];
     topology t;
-    seating s;
+    thread_layout s;
     machine_find_pools(pools, 0, root);
     topology_read(&t, machine_affinity(), root);
-    seating_count(&s, &t, 0, 0);
+    thread_layout_count(&s, &t, 0, 0);
     *info = (infer_machine_info){.n_cpus = t.n_cpus,
                                  .n_cores = t.n_cores,
                                  .cpu_quota = isinf(t.quota) ? 0 : t.quota,
                                  .n_threads = s.n_threads,
-                                 .available_bytes = machine_room(pools),
+                                 .available_bytes = machine_free_bytes(pools),
                                  .n_threads_batch = s.n_threads_batch,
                                  .n_small_cores = t.n_small_cores,
                                  .n_l3_caches = t.n_caches,
@@ -2350,10 +2358,6 @@ typedef struct weight {
     weight_cut row_cut, column_cut; // of the view; n_out and n_in count what they keep
 } weight;
 
-typedef struct linear {
-    const weight *matrix;
-} linear;
-
 typedef struct rope {
     int n_pairs;
     bool adjacent; // pairs are (2i, 2i + 1), not (i, i + n_pairs)
@@ -2363,8 +2367,8 @@ typedef struct rope {
 } rope;
 
 typedef struct attention {
-    int n_heads, n_kv_heads, key_size, value_size;
-    linear q, k, v, gate, out; // without v, the values start from k
+    int n_heads, n_kv_heads, head_dim, value_head_dim;
+    const weight *q, *k, *v, *gate, *out; // without v, the values start from k
     const weight *q_norm, *k_norm;
     const weight *k_norm_bias; // makes that a layer norm
     bool norms_all_heads;      // together, not each
@@ -2381,7 +2385,7 @@ typedef struct attention {
 
     // Latent attention. A head's plain queries are absorbed into the space of the one key, whose
     // rotated part comes last, and its result is restored from there. Both have a matrix a head.
-    linear q_latent, q_rotated, absorb, restore;
+    const weight *q_latent, *q_rotated, *absorb, *restore;
     const weight *q_latent_norm;
 
     // A query may see only the positions that an indexer ranks best: this block's, or else the last
@@ -2390,20 +2394,20 @@ typedef struct attention {
     const struct attention *indexer;
 } attention;
 
-INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb.matrix != NULL; }
+INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb != NULL; }
 
 // Of one position of one KV head: its key, and then its value.
 INFER_INLINE size_t attention_row_bytes(const attention *a) {
-    return format_bytes(a->key_format, a->key_size) +
-           (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
+    return format_bytes(a->key_format, a->head_dim) +
+           (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_head_dim));
 }
 
 // Quantizing loses less once a Hadamard rotation has spread the outliers. This is the length of the
 // runs that are rotated, or 0.
 INFER_INLINE int attention_rotation(const attention *a, bool of_values) {
-    int size = attention_is_latent(a) ? a->key_size | a->value_size
-               : of_values            ? a->value_size
-                                      : a->key_size;
+    int size = attention_is_latent(a) ? a->head_dim | a->value_head_dim
+               : of_values            ? a->value_head_dim
+                                      : a->head_dim;
     return (of_values ? a->value_format : a->key_format)->code_bits ? size & -size : 0;
 }
 
@@ -2413,7 +2417,7 @@ INFER_INLINE int attention_window_slack(int n_batch) { return max_int(n_batch, 5
 typedef struct delta_net {
     int n_key_heads, n_value_heads, head_size;
     bool tiled; // value head j reads key head j % n_key_heads, not j / (its group's size)
-    linear q, k, v, gate, beta, alpha, out;
+    const weight *q, *k, *v, *gate, *beta, *alpha, *out;
     const weight *taps[CONV_TAPS], *decay_rate, *alpha_bias, *out_norm;
 } delta_net;
 
@@ -2433,7 +2437,7 @@ INFER_INLINE size_t delta_net_floats(const delta_net *d) {
 }
 
 typedef struct glu {
-    linear gate, up, down;
+    const weight *gate, *up, *down;
 } glu;
 
 // With g and u from the gate and up matrices.
@@ -2446,7 +2450,7 @@ typedef enum activation {
 // A shared expert is the dense branch of a block that also has routed experts.
 typedef struct feed_forward {
     glu dense, routed;
-    linear router, dense_gate;
+    const weight *router, *dense_gate;
     int n_experts, n_used;
     activation activation;
     float score_scale, routed_scale; // of the router's scores, and of the weights
@@ -2462,7 +2466,7 @@ typedef enum block_kind {
     BLOCK_ATTENTION,
     BLOCK_DELTA_NET,
     BLOCK_FEED_FORWARD,
-    BLOCK_HEAD,
+    BLOCK_LM_HEAD,
     BLOCK_CONTEXT, // fills a drafter's caches from what the target made of some tokens
     BLOCK_JOIN,    // makes an MTP head's input
 } block_kind;
@@ -2473,7 +2477,7 @@ typedef struct residual_block {
     const weight *norm;                 // of its input
     const weight *out_norm, *out_scale; // of its result, and then of the whole residual
     union {
-        linear vocabulary; // the embedding and the head, which may share a weight
+        const weight *vocabulary; // the embedding and the head, which may share a weight
         attention attention;
         delta_net delta_net;
         feed_forward feed_forward;
@@ -2487,12 +2491,12 @@ INFER_INLINE bool block_norms_all_heads(const residual_block *b) {
 enum { NETWORK_MAX_TAPS = 12 };
 
 // What speculation asks of the target. It travels to workers as it is.
-typedef struct network_tapping {
+typedef struct network_draft_inputs {
     uint16_t n_tentative;            // rows of a span that may be undone
     uint8_t keeps_rows;              // all rows pass the last layer, for a drafter to read
     uint8_t n_taps;                  // if there are none, it reads what that layer made
     uint16_t taps[NETWORK_MAX_TAPS]; // the layers whose inputs it reads, in rising order
-} network_tapping;
+} network_draft_inputs;
 
 typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } draft_kind;
 
@@ -2500,7 +2504,7 @@ typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } dra
 typedef struct draft_parts {
     draft_kind kind;
     int n_features;
-    linear projection;                       // of the features, which for MTP follow the token's
+    const weight *projection;                // of the features, which for MTP follow the token's
     const weight *token_norm, *feature_norm; // before that for MTP, and after it for DFlash
     int first_block;                         // of a pass that drafts
     int n_most;                              // tokens that it can guess at once
@@ -2510,7 +2514,7 @@ typedef struct draft_parts {
 
 typedef struct network {
     const gguf *gguf;
-    int width, n_vocab, n_layers, n_ctx_train;
+    int n_embd, n_vocab, n_layers, n_ctx_train;
     float norm_epsilon;
     float embedding_scale, logit_cap; // 0: no cap
     rope ropes[2];                    // the second is for windowed blocks that have their own
@@ -2521,8 +2525,8 @@ typedef struct network {
     weight *weights;
     int n_blocks, n_weights;
     bool is_recurrent, is_routed;
-    bool is_shard;           // see shard.h
-    network_tapping tapping; // set this before building a plan
+    bool is_shard;                     // see shard.h
+    network_draft_inputs draft_inputs; // set this before building a plan
     draft_parts draft;
 } network;
 
@@ -2595,7 +2599,7 @@ INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
 // Whether one of the blocks flagged in `blocks` uses the weight.
 INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {
     int head = net->n_blocks - 1;
-    return blocks[w->block] || (blocks[head] && w == net->blocks[head].vocabulary.matrix);
+    return blocks[w->block] || (blocks[head] && w == net->blocks[head].vocabulary);
 }
 
 #endif
@@ -2630,20 +2634,22 @@ INFER_PRIVATE void bind_require_keys(binder *b, const char *keys);
 // Tensor names leave out "blk.N.", and ".weight" except in bind_vector.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
-INFER_PRIVATE linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts);
+INFER_PRIVATE const weight *bind_experts(binder *b, const char *name, int n_in, int n_out,
+                                         int n_experts);
 
 // With its bias, if the file has one. Then every layer that has this matrix must have one.
-INFER_PRIVATE linear bind_linear(binder *b, const char *name, int n_in, int n_out);
+INFER_PRIVATE const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out);
 
 // `n_out` rows of each expert of a tensor that has `n_rows` for each.
-INFER_PRIVATE linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
-                               row_view rows, int n_out);
+INFER_PRIVATE const weight *bind_rows(binder *b, const char *name, int n_in, int n_rows,
+                                      int n_experts, row_view rows, int n_out);
 
 // Fails unless all of `n` matrices have a bias, or none has one and none `is_needed`.
-INFER_PRIVATE void bind_require_biases(binder *b, const linear *group, int n, bool is_needed);
+INFER_PRIVATE void bind_require_biases(binder *b, const weight *const *group, int n,
+                                       bool is_needed);
 
 // Swaps the rows and columns of each expert of the matrix that was bound last.
-INFER_PRIVATE linear bind_transposed(binder *b, linear l);
+INFER_PRIVATE const weight *bind_transposed(binder *b, const weight *l);
 
 // Lets the layer's tensors that start with `prefix` go unused.
 INFER_PRIVATE void bind_ignore(binder *b, const char *prefix);
@@ -2878,11 +2884,11 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_size,
 
 // Where values may start from the keys, they do in all layers that have no window, or in none.
 static bool bind_has_values(binder *b, const attention *a, const architecture *arch) {
-    if (!arch->values_from_keys || a->window > 0 || a->key_size != a->value_size) return true;
+    if (!arch->values_from_keys || a->window > 0 || a->head_dim != a->value_head_dim) return true;
     bool has_values = bind_find(b, "attn_v") != NULL;
     for (const residual_block *at = b->net->blocks; at->layer < b->layer; at++) {
         if (at->kind != BLOCK_ATTENTION || at->attention.window > 0) continue;
-        bind_require(b, has_values == (at->attention.v.matrix != NULL), INFER_ERROR_FORMAT,
+        bind_require(b, has_values == (at->attention.v != NULL), INFER_ERROR_FORMAT,
                      "tensor blk.%d.attn_v.weight is missing, though layer %d has its own",
                      has_values ? at->layer : b->layer, has_values ? b->layer : at->layer);
     }
@@ -2890,9 +2896,9 @@ static bool bind_has_values(binder *b, const attention *a, const architecture *a
 }
 
 static void bind_projections(binder *b, attention *a, const architecture *arch) {
-    int width = b->net->width;
-    int d = a->key_size, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
-    int n_v = a->n_kv_heads * a->value_size, n_all = n_q + n_k + n_v;
+    int width = b->net->n_embd;
+    int d = a->head_dim, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
+    int n_v = a->n_kv_heads * a->value_head_dim, n_all = n_q + n_k + n_v;
     if (!arch->gated_attention && bind_find(b, "attn_qkv")) {
         a->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
         a->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
@@ -2901,16 +2907,16 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
         if (arch->gated_attention) { // each head has its query rows, then its gate rows
             a->q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
             a->gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
-            bind_require(b, a->value_size == d, INFER_ERROR_FORMAT,
+            bind_require(b, a->value_head_dim == d, INFER_ERROR_FORMAT,
                          "gated heads need keys and values of one size, not %d and %d", d,
-                         a->value_size);
+                         a->value_head_dim);
         } else {
-            a->q = bind_linear(b, "attn_q", width, n_q);
+            a->q = bind_matrix(b, "attn_q", width, n_q);
         }
-        a->k = bind_linear(b, "attn_k", width, n_k);
-        if (bind_has_values(b, a, arch)) a->v = bind_linear(b, "attn_v", width, n_v);
+        a->k = bind_matrix(b, "attn_k", width, n_k);
+        if (bind_has_values(b, a, arch)) a->v = bind_matrix(b, "attn_v", width, n_v);
     }
-    const linear all[] = {a->q, a->k, a->v};
+    const weight *const all[] = {a->q, a->k, a->v};
     bind_require_biases(b, all, COUNT_OF(all), arch->biases);
 }
 
@@ -2918,11 +2924,11 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
 static void bind_qk_norms(binder *b, attention *a) {
     const gguf_tensor *t = bind_find(b, "attn_q_norm");
     a->norms_all_heads =
-        t && a->n_heads > 1 && t->dims[0] == (uint64_t)a->n_heads * (uint64_t)a->key_size;
+        t && a->n_heads > 1 && t->dims[0] == (uint64_t)a->n_heads * (uint64_t)a->head_dim;
     a->q_norm =
-        bind_vector(b, "attn_q_norm.weight", a->key_size * (a->norms_all_heads ? a->n_heads : 1));
+        bind_vector(b, "attn_q_norm.weight", a->head_dim * (a->norms_all_heads ? a->n_heads : 1));
     a->k_norm = bind_vector(b, "attn_k_norm.weight",
-                            a->key_size * (a->norms_all_heads ? a->n_kv_heads : 1));
+                            a->head_dim * (a->norms_all_heads ? a->n_kv_heads : 1));
 }
 
 static int bind_window(binder *b, const architecture *arch) {
@@ -2941,19 +2947,20 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
                  "%d query heads cannot share %d KV heads", a->n_heads, a->n_kv_heads);
     a->window = bind_window(b, arch);
     bool is_own = a->window > 0 && arch->own_window_shapes;
-    int usual_size = min_int(max_int(b->net->width / a->n_heads, 1), NETWORK_MAX_HEAD_SIZE);
-    a->key_size = bind_int(b, is_own ? "attention.key_length_swa" : "attention.key_length", 1,
+    int usual_size = min_int(max_int(b->net->n_embd / a->n_heads, 1), NETWORK_MAX_HEAD_SIZE);
+    a->head_dim = bind_int(b, is_own ? "attention.key_length_swa" : "attention.key_length", 1,
                            NETWORK_MAX_HEAD_SIZE, usual_size);
-    a->value_size = bind_int(b, is_own ? "attention.value_length_swa" : "attention.value_length", 1,
-                             NETWORK_MAX_HEAD_SIZE, usual_size);
+    a->value_head_dim =
+        bind_int(b, is_own ? "attention.value_length_swa" : "attention.value_length", 1,
+                 NETWORK_MAX_HEAD_SIZE, usual_size);
     bind_projections(b, a, arch);
-    a->out = bind_linear(b, "attn_output", a->n_heads * a->value_size, b->net->width);
+    a->out = bind_matrix(b, "attn_output", a->n_heads * a->value_head_dim, b->net->n_embd);
     bind_require_biases(b, &a->out, 1, arch->biases);
     if (arch->qk_norm) bind_qk_norms(b, a);
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
-    a->rope = bind_rope(b, arch, a->key_size, is_own);
-    a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->key_size);
+    a->rope = bind_rope(b, arch, a->head_dim, is_own);
+    a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
 }
 
 // ---- Latent attention
@@ -2988,17 +2995,17 @@ static void bind_indexer(binder *b, attention *a, int q_rank) {
         .key_format = a->key_format,
         .value_format = a->key_format,
         .cache = a->cache + 1};
-    x->q = bind_linear(b, "indexer.attn_q_b", q_rank, x->n_heads * x->key_size);
-    x->k = bind_linear(b, "indexer.attn_k", b->net->width, x->key_size);
-    x->gate = bind_linear(b, "indexer.proj", b->net->width, x->n_heads);
-    x->k_norm = bind_vector(b, "indexer.k_norm.weight", x->key_size);
-    x->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", x->key_size);
+    x->q = bind_matrix(b, "indexer.attn_q_b", q_rank, x->n_heads * x->head_dim);
+    x->k = bind_matrix(b, "indexer.attn_k", b->net->n_embd, x->head_dim);
+    x->gate = bind_matrix(b, "indexer.proj", b->net->n_embd, x->n_heads);
+    x->k_norm = bind_vector(b, "indexer.k_norm.weight", x->head_dim);
+    x->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", x->head_dim);
     a->indexer = x;
 }
 
 // Legacy files have one matrix from the latent to each head's keys and values.
 static void bind_absorbers(binder *b, attention *a, int n_plain, int n_values) {
-    int rank = a->value_size, both = n_plain + n_values;
+    int rank = a->value_head_dim, both = n_plain + n_values;
     if (bind_find(b, "attn_k_b")) {
         a->absorb = bind_experts(b, "attn_k_b", n_plain, rank, a->n_heads);
         a->restore = bind_experts(b, "attn_v_b", rank, n_values, a->n_heads);
@@ -3014,7 +3021,7 @@ static void bind_absorbers(binder *b, attention *a, int n_plain, int n_values) {
 // It is grouped-query attention with one KV head, whose value is the start of its key.
 static void bind_latent(binder *b, attention *a, const architecture *arch) {
     bool is_legacy = !bind_key(b, "attention.key_length_mla");
-    int width = b->net->width, n_heads = a->n_heads;
+    int width = b->net->n_embd, n_heads = a->n_heads;
     int head = bind_int(b, is_legacy ? "attention.key_length" : "attention.key_length_mla", 2,
                         NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
     int n_values = bind_int(b, is_legacy ? "attention.value_length" : "attention.value_length_mla",
@@ -3030,16 +3037,16 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
     a->rope = bind_rope(b, arch, head, false);
     int n_rotated = 2 * a->rope->n_pairs, n_plain = head - n_rotated;
     a->n_kv_heads = 1;
-    a->value_size =
+    a->value_head_dim =
         bind_int(b, "attention.kv_lora_rank", 1, NETWORK_MAX_HEAD_SIZE - n_rotated, BIND_REQUIRED);
-    a->key_size = a->value_size + n_rotated;
+    a->head_dim = a->value_head_dim + n_rotated;
     a->score_scale = (float)(a->rope->score_factor / sqrt(head));
-    bind_require(b, n_plain > 0 && (n_plain | n_values | a->value_size) % GROUP == 0,
+    bind_require(b, n_plain > 0 && (n_plain | n_values | a->value_head_dim) % GROUP == 0,
                  INFER_ERROR_UNSUPPORTED, "latent heads of %d, %d and %d are not multiples of %d",
-                 n_plain, n_values, a->value_size, GROUP);
+                 n_plain, n_values, a->value_head_dim, GROUP);
     if (b->failed) return;
     if (q_rank > 0) {
-        a->q_latent = bind_linear(b, "attn_q_a", width, q_rank);
+        a->q_latent = bind_matrix(b, "attn_q_a", width, q_rank);
         a->q_latent_norm = bind_vector(b, "attn_q_a_norm.weight", q_rank);
     }
     const char *name = q_rank ? "attn_q_b" : "attn_q";
@@ -3048,10 +3055,10 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
                      n_heads * n_plain);
     a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
                              n_heads * n_rotated);
-    a->k = bind_linear(b, "attn_kv_a_mqa", width, a->key_size);
-    a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_size);
+    a->k = bind_matrix(b, "attn_kv_a_mqa", width, a->head_dim);
+    a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_head_dim);
     bind_absorbers(b, a, n_plain, n_values);
-    a->out = bind_linear(b, "attn_output", n_heads * n_values, width);
+    a->out = bind_matrix(b, "attn_output", n_heads * n_values, width);
     if (arch->indexed) bind_indexer(b, a, q_rank);
 }
 
@@ -3072,7 +3079,7 @@ attention bind_attention(binder *b, const architecture *arch) {
 // bind_delta_net.c: a gated delta net, from any of the layouts that its files have had.
 
 static void bind_delta_inputs(binder *b, delta_net *d) {
-    int width = b->net->width, n = d->head_size, n_heads = d->n_value_heads;
+    int width = b->net->n_embd, n = d->head_size, n_heads = d->n_value_heads;
     int n_k = d->n_key_heads * n, n_v = n_heads * n, n_all = 2 * n_k + n_v;
     int group = n_heads / d->n_key_heads, run = group * n;
     if (bind_find(b, "ssm_in")) { // each key head has its q, k, v and gate rows
@@ -3086,15 +3093,15 @@ static void bind_delta_inputs(binder *b, delta_net *d) {
         d->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_k, 0}, n_k);
         d->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_k, n_k, 0}, n_k);
         d->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){2 * n_k, n_v, 0}, n_v);
-        d->gate = bind_linear(b, "attn_gate", width, n_v);
+        d->gate = bind_matrix(b, "attn_gate", width, n_v);
     }
     if (bind_find(b, "ssm_ba")) { // each key head has its beta rows, then its alpha rows
         row_view betas = {0, group, 2 * group}, alphas = {group, group, 2 * group};
         d->beta = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, betas, n_heads);
         d->alpha = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, alphas, n_heads);
     } else {
-        d->beta = bind_linear(b, "ssm_beta", width, n_heads);
-        d->alpha = bind_linear(b, "ssm_alpha", width, n_heads);
+        d->beta = bind_matrix(b, "ssm_beta", width, n_heads);
+        d->alpha = bind_matrix(b, "ssm_alpha", width, n_heads);
     }
     for (int i = 0; i < CONV_TAPS; i++)
         d->taps[i] = bind_column(b, "ssm_conv1d", CONV_TAPS, n_all, i);
@@ -3116,7 +3123,7 @@ delta_net bind_delta_net(binder *b, const architecture *arch) {
     d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
     d.alpha_bias = bind_vector(b, "ssm_dt.bias", d.n_value_heads);
     d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
-    d.out = bind_linear(b, "ssm_out", n_values, b->net->width);
+    d.out = bind_matrix(b, "ssm_out", n_values, b->net->n_embd);
     return d;
 }
 
@@ -3130,7 +3137,7 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
     snprintf(up, sizeof up, "ffn_up%s", suffix);
     snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
     snprintf(down, sizeof down, "ffn_down%s", suffix);
-    int width = b->net->width;
+    int width = b->net->n_embd;
     glu g;
     if (bind_find(b, both)) {
         g.gate =
@@ -3142,7 +3149,7 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
         g.up = bind_experts(b, up, width, size, n_experts);
     }
     g.down = bind_experts(b, down, size, width, n_experts);
-    const linear all[] = {g.gate, g.up, g.down};
+    const weight *const all[] = {g.gate, g.up, g.down};
     bind_require_biases(b, all, COUNT_OF(all), arch->biases);
     return g;
 }
@@ -3169,7 +3176,7 @@ static bool bind_has_expert_groups(binder *b, const architecture *arch, int n_ex
 
 static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     enum { GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN };
-    int width = b->net->width;
+    int width = b->net->n_embd;
     f->n_used =
         bind_int(b, "expert_used_count", 1, min_int(f->n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
     double scale = bind_real(b, "expert_weights_scale", 0);
@@ -3183,7 +3190,7 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     bind_require(b, !bind_has_expert_groups(b, arch, f->n_experts), INFER_ERROR_UNSUPPORTED,
                  "routing by groups of experts, as in DeepSeek V3 and R1, is not supported");
     bind_require_keys(b, arch->router_keys);
-    f->router = bind_linear(b, "ffn_gate_inp", width, f->n_experts);
+    f->router = bind_matrix(b, "ffn_gate_inp", width, f->n_experts);
     bind_require_biases(b, &f->router, 1, arch->biases);
     if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", width);
     f->score_scale = arch->router_norm ? 1 / sqrtf((float)width) : 1;
@@ -3201,11 +3208,11 @@ static void bind_shared_expert(binder *b, feed_forward *f, const architecture *a
                         : bind_width(b, "expert_shared_feed_forward_length");
     f->dense = bind_glu(b, arch, "_shexp", size, 1);
     if (arch->shared_expert_gate)
-        f->dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
+        f->dense_gate = bind_matrix(b, "ffn_gate_inp_shexp", b->net->n_embd, 1);
 }
 
 feed_forward bind_feed_forward(binder *b, const architecture *arch) {
-    int width = b->net->width;
+    int width = b->net->n_embd;
     feed_forward f = {.activation = arch->activation};
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
         f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
@@ -3281,7 +3288,7 @@ const char *bind_string(binder *b, const char *key, const char *fallback) {
     return fallback;
 }
 
-// A specimen's keys are only those that set its shapes.
+// A synthetic model's keys are only those that set its shapes.
 void bind_require_keys(binder *b, const char *keys) {
     while (keys && *keys && !b->gguf->invent) {
         char key[BINDER_NAME / 2];
@@ -3363,9 +3370,9 @@ void bind_ignore(binder *b, const char *prefix) {
     }
 }
 
-linear bind_transposed(binder *b, linear l) {
-    if (!l.matrix) return l;
-    weight *w = &b->net->weights[l.matrix->id], stored = *w;
+const weight *bind_transposed(binder *b, const weight *l) {
+    if (!l) return l;
+    weight *w = &b->net->weights[l->id], stored = *w;
     bind_require(b, !w->bias, INFER_ERROR_UNSUPPORTED, "tensor %.*s may not have a bias",
                  TEXT_ARGS(w->tensor->name));
     w->n_in = stored.n_out;
@@ -3396,12 +3403,12 @@ static bool bind_has_bias(binder *b, const char *name) {
     return has_bias;
 }
 
-// A specimen has the biases that its shape lists.
-void bind_require_biases(binder *b, const linear *group, int n, bool is_needed) {
+// A synthetic model has the biases that its shape lists.
+void bind_require_biases(binder *b, const weight *const *group, int n, bool is_needed) {
     if (b->failed || b->gguf->invent) return;
-    for (int i = 0; i < n; i++) is_needed |= group[i].matrix && group[i].matrix->bias;
+    for (int i = 0; i < n; i++) is_needed |= group[i] && group[i]->bias;
     for (int i = 0; i < n; i++) {
-        const weight *w = group[i].matrix;
+        const weight *w = group[i];
         if (!w || w->bias) continue;
         text stem = {w->tensor->name.data, w->tensor->name.size - strlen(".weight")};
         bind_require(b, !is_needed, INFER_ERROR_FORMAT, "tensor %.*s.bias is missing",
@@ -3409,8 +3416,8 @@ void bind_require_biases(binder *b, const linear *group, int n, bool is_needed) 
     }
 }
 
-linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts, row_view rows,
-                 int n_out) {
+const weight *bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
+                        row_view rows, int n_out) {
     weight matrix = {.role = WEIGHT_MATRIX,
                      .tensor = bind_tensor(b, name, ".weight", n_in, n_rows, n_experts),
                      .rows = rows,
@@ -3420,14 +3427,14 @@ linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_expert
     if (bind_has_bias(b, name))
         matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
                                     n_out, n_experts);
-    return (linear){bind_weight(b, matrix)};
+    return bind_weight(b, matrix);
 }
 
-linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {
+const weight *bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {
     return bind_rows(b, name, n_in, n_out, n_experts, (row_view){0, n_out, n_out}, n_out);
 }
 
-linear bind_linear(binder *b, const char *name, int n_in, int n_out) {
+const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out) {
     return bind_experts(b, name, n_in, n_out, 1);
 }
 
@@ -3575,7 +3582,7 @@ draft_kind network_find_draft(const gguf *g, const network *target, draft_kind w
 }
 
 // Most of a draft's cost is its head, and tokens are numbered roughly from the commonest on.
-static linear draft_bind_head(binder *b, const char *name, int n_all, int n_wanted) {
+static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, int n_wanted) {
     draft_parts *d = &b->net->draft;
     int n = n_wanted ? n_wanted : max_int(n_all / 4, DRAFT_LEAST_VOCABULARY);
     int n_last = min_int(n, DRAFT_LAST_TOKENS);
@@ -3584,17 +3591,17 @@ static linear draft_bind_head(binder *b, const char *name, int n_all, int n_want
     d->n_skipped = is_whole ? 0 : n_all - n - n_last;
     b->net->n_vocab = n_all - d->n_skipped;
     row_view rows = {0, d->n_first_tokens, d->n_first_tokens + d->n_skipped};
-    return bind_rows(b, name, b->net->width, n_all, 1, rows, b->net->n_vocab);
+    return bind_rows(b, name, b->net->n_embd, n_all, 1, rows, b->net->n_vocab);
 }
 
-static linear draft_borrow_head(binder *b, const network *target, int n_wanted) {
+static const weight *draft_borrow_lm_head(binder *b, const network *target, int n_wanted) {
     binder lender = *b;
     lender.gguf = target->gguf;
     lender.tensor_used = arena_alloc(b->arena, (size_t)lender.gguf->n_tensors, 1, b->err);
     b->failed |= !lender.tensor_used;
-    if (b->failed) return (linear){0};
-    linear head = draft_bind_head(&lender, bind_find(&lender, "output") ? "output" : "token_embd",
-                                  target->n_vocab, n_wanted);
+    if (b->failed) return NULL;
+    const weight *head = draft_bind_lm_head(
+        &lender, bind_find(&lender, "output") ? "output" : "token_embd", target->n_vocab, n_wanted);
     b->failed = lender.failed;
     return head;
 }
@@ -3607,8 +3614,7 @@ static int draft_add_embedding(binder *b, const network *target) {
     if (kind == DRAFT_MTP || (kind == DRAFT_DFLASH && !table)) return target->n_vocab;
     int n = table && kind == DRAFT_MODEL ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB)
                                          : target->n_vocab;
-    const weight *w =
-        (embedding->vocabulary = bind_linear(b, "token_embd", b->net->width, n)).matrix;
+    const weight *w = (embedding->vocabulary = bind_matrix(b, "token_embd", b->net->n_embd, n));
     if (w) b->net->weights[w->id].role = WEIGHT_TABLE;
     return n;
 }
@@ -3623,20 +3629,21 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
                  target->n_layers);
     b->layer = net->n_layers;
     network_add(b, BLOCK_CONTEXT, NULL);
-    d->n_features = net->width;
-    d->projection = bind_linear(b, "nextn.eh_proj", 2 * net->width, net->width);
-    d->token_norm = bind_vector(b, "nextn.enorm.weight", net->width);
-    d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->width);
+    d->n_features = net->n_embd;
+    d->projection = bind_matrix(b, "nextn.eh_proj", 2 * net->n_embd, net->n_embd);
+    d->token_norm = bind_vector(b, "nextn.enorm.weight", net->n_embd);
+    d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->n_embd);
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    residual_block *head = network_add(b, BLOCK_HEAD, "nextn.shared_head_norm.weight");
+    residual_block *head = network_add(b, BLOCK_LM_HEAD, "nextn.shared_head_norm.weight");
     if (bind_find(b, "nextn.shared_head_head"))
-        head->vocabulary = draft_bind_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
+        head->vocabulary =
+            draft_bind_lm_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
     b->layer = -1;
-    if (!head->vocabulary.matrix) head->vocabulary = draft_borrow_head(b, target, n_vocab);
+    if (!head->vocabulary) head->vocabulary = draft_borrow_lm_head(b, target, n_vocab);
 }
 
-static void draft_bind_taps(binder *b, network_tapping *t, int n_target_layers) {
+static void draft_bind_taps(binder *b, network_draft_inputs *t, int n_target_layers) {
     const gguf_value *layers = bind_key(b, "target_layers");
     bind_require(b, layers && layers->count >= 1 && layers->count <= NETWORK_MAX_TAPS,
                  INFER_ERROR_FORMAT, "dflash.target_layers must name from 1 to %d layers",
@@ -3650,14 +3657,14 @@ static void draft_bind_taps(binder *b, network_tapping *t, int n_target_layers) 
     b->layer = -1;
 }
 
-static void draft_add_context(binder *b, network_tapping *t, const network *target) {
+static void draft_add_context(binder *b, network_draft_inputs *t, const network *target) {
     network *net = b->net;
     draft_parts *d = &net->draft;
     network_add(b, BLOCK_CONTEXT, NULL);
     draft_bind_taps(b, t, target->n_layers);
-    d->n_features = t->n_taps * net->width;
-    d->projection = bind_linear(b, "fc", d->n_features, net->width);
-    d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->width);
+    d->n_features = t->n_taps * net->n_embd;
+    d->projection = bind_matrix(b, "fc", d->n_features, net->n_embd);
+    d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->n_embd);
     d->n_most = min_int(bind_int(b, "block_size", 2, INT_MAX, 16) - 1, INFER_MAX_DRAFT);
     d->mask = -1;
     b->failed = b->failed || !gguf_get_int(b->gguf, "tokenizer.ggml.mask_token_id", 0,
@@ -3710,13 +3717,13 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
     const architecture *arch = kind == DRAFT_DFLASH ? &dflash : architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
-    network_tapping tapping = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
+    network_draft_inputs draft_inputs = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
     int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
-    bind_require(&b, kind == DRAFT_MODEL || net->width == target->width, INFER_ERROR_ARGUMENT,
-                 "it drafts for a model of width %d, not of %d", net->width, target->width);
-    bind_require(&b, kind == DRAFT_MODEL || net->width % GROUP == 0, INFER_ERROR_UNSUPPORTED,
-                 "its width of %d is not a multiple of %d", net->width, GROUP);
+    bind_require(&b, kind == DRAFT_MODEL || net->n_embd == target->n_embd, INFER_ERROR_ARGUMENT,
+                 "it drafts for a model of width %d, not of %d", net->n_embd, target->n_embd);
+    bind_require(&b, kind == DRAFT_MODEL || net->n_embd % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "its width of %d is not a multiple of %d", net->n_embd, GROUP);
     if (b.failed) return false;
     net->draft = (draft_parts){kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, INFER_MAX_DRAFT};
     if (kind != DRAFT_MODEL) net->embedding_scale = target->embedding_scale;
@@ -3724,19 +3731,20 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
     if (kind == DRAFT_MTP) {
         draft_add_mtp(&b, arch, target, n_vocab);
     } else {
-        if (kind == DRAFT_DFLASH) draft_add_context(&b, &tapping, target);
+        if (kind == DRAFT_DFLASH) draft_add_context(&b, &draft_inputs, target);
         for (b.layer = 0; b.layer < net->n_layers && !b.failed; b.layer++)
             network_add_layer(&b, arch, arch->delta_nets);
         b.layer = -1;
-        residual_block *head = network_add(&b, BLOCK_HEAD, "output_norm.weight");
+        residual_block *head = network_add(&b, BLOCK_LM_HEAD, "output_norm.weight");
         bool has_output = arch->untied_output || bind_find(&b, "output");
-        head->vocabulary = has_output            ? draft_bind_head(&b, "output", n_all, n_vocab)
-                           : kind == DRAFT_MODEL ? draft_bind_head(&b, "token_embd", n_all, n_vocab)
-                                                 : draft_borrow_head(&b, target, n_vocab);
+        head->vocabulary = has_output ? draft_bind_lm_head(&b, "output", n_all, n_vocab)
+                           : kind == DRAFT_MODEL
+                               ? draft_bind_lm_head(&b, "token_embd", n_all, n_vocab)
+                               : draft_borrow_lm_head(&b, target, n_vocab);
         network_check_unused(&b, n_declared);
     }
     draft_open_windows(&b);
-    if (!b.failed) target->tapping = tapping;
+    if (!b.failed) target->draft_inputs = draft_inputs;
     return !b.failed;
 }
 
@@ -4920,84 +4928,85 @@ void gguf_close(gguf *g) {
 // manifest.c: see manifest.h.
 
 // ==== src/model/manifest.h
-// manifest.h: a model without its weights or its vocabulary, which is all that another machine needs
-// to plan its blocks, and the two numbers that say which weights belong to it.
+// manifest.h: a model without its weights or its vocabulary, which is all that another machine
+// needs to plan its blocks, and the two numbers that say which weights belong to it.
 #ifndef INFER_MANIFEST_H
 #define INFER_MANIFEST_H
 
 
-enum { OUTLINE_MAX_BYTES = 16 << 20 };
+enum { MANIFEST_MAX_BYTES = 16 << 20 };
 
-typedef struct outline {
+typedef struct manifest {
     // A GGUF header with the architecture's keys, and the tensors in order of name at offset 0.
     uint8_t *bytes;
     size_t size;
     uint64_t fingerprint; // of that and of samples of every tensor; all copies of a model share it
-} outline;
+} manifest;
 
-INFER_PRIVATE bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err);
+INFER_PRIVATE bool manifest_make(manifest *o, const gguf *g, arena *a, infer_error *err);
 
 // A fingerprint from fewer samples, quick enough for every load. It tells most models apart, and
 // digest.h the rest. Stored sessions are marked with it, so it must never change.
-INFER_PRIVATE bool outline_identify(uint64_t *identity, const gguf *g, allocator host,
-                                    infer_error *err);
+INFER_PRIVATE bool manifest_identify(uint64_t *identity, const gguf *g, allocator host,
+                                     infer_error *err);
 
 // The fingerprint with the files' sizes and times. It names the entries of a weight cache.
-INFER_PRIVATE uint64_t outline_stamp(const outline *o, const gguf *g);
+INFER_PRIVATE uint64_t manifest_cache_key(const manifest *o, const gguf *g);
 
 #endif
 
 
-enum { OUTLINE_SAMPLES = 16, OUTLINE_FEW_SAMPLES = 2, OUTLINE_SAMPLE_BYTES = 4096 };
+enum { MANIFEST_SAMPLES = 16, MANIFEST_FEW_SAMPLES = 2, MANIFEST_SAMPLE_BYTES = 4096 };
 
 // With no bytes yet, it only measures.
-static void outline_put(outline *o, const void *data, size_t size) {
+static void manifest_put(manifest *o, const void *data, size_t size) {
     if (o->bytes) memcpy(o->bytes + o->size, data, size);
     o->size += size;
 }
 
-static void outline_put_uint(outline *o, uint64_t value, size_t size) {
-    outline_put(o, &value, size);
+static void manifest_put_uint(manifest *o, uint64_t value, size_t size) {
+    manifest_put(o, &value, size);
 }
 
-static void outline_put_name(outline *o, text name) {
-    outline_put_uint(o, name.size, 8);
-    outline_put(o, name.data, name.size);
+static void manifest_put_name(manifest *o, text name) {
+    manifest_put_uint(o, name.size, 8);
+    manifest_put(o, name.data, name.size);
 }
 
-static bool outline_keeps(const gguf_value *v, text prefix) {
+static bool manifest_keeps(const gguf_value *v, text prefix) {
     text start = {v->name.data, min_u64(v->name.size, prefix.size)};
     return text_is(v->name, "general.architecture") || text_equal(start, prefix);
 }
 
-static void outline_write(outline *o, const gguf *g, text prefix) {
+static void manifest_write(manifest *o, const gguf *g, text prefix) {
     const gguf_value *end = g->values + g->n_values;
     uint64_t n_kept = 0;
-    for (const gguf_value *v = g->values; v < end; v++) n_kept += outline_keeps(v, prefix);
+    for (const gguf_value *v = g->values; v < end; v++) n_kept += manifest_keeps(v, prefix);
     o->size = 0;
-    outline_put(o, "GGUF\3\0\0\0", 8);
-    outline_put_uint(o, (uint64_t)g->n_tensors, 8);
-    outline_put_uint(o, n_kept, 8);
+    manifest_put(o, "GGUF\3\0\0\0", 8);
+    manifest_put_uint(o, (uint64_t)g->n_tensors, 8);
+    manifest_put_uint(o, n_kept, 8);
     for (const gguf_value *v = g->values; v < end; v++) {
-        if (!outline_keeps(v, prefix)) continue;
-        outline_put_name(o, v->name);
-        if (v->is_array) outline_put_uint(o, GGUF_TYPE_ARRAY, 4);
-        outline_put_uint(o, v->type, 4);
-        if (v->is_array) outline_put_uint(o, v->count, 8);
-        outline_put(o, v->items.data, v->items.size);
+        if (!manifest_keeps(v, prefix)) continue;
+        manifest_put_name(o, v->name);
+        if (v->is_array) manifest_put_uint(o, GGUF_TYPE_ARRAY, 4);
+        manifest_put_uint(o, v->type, 4);
+        if (v->is_array) manifest_put_uint(o, v->count, 8);
+        manifest_put(o, v->items.data, v->items.size);
     }
     for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
-        outline_put_name(o, t->name);
-        outline_put_uint(o, GGUF_MAX_DIMS, 4);
-        outline_put(o, t->dims, sizeof t->dims);
-        outline_put_uint(o, t->format->id, 4);
-        outline_put_uint(o, 0, 8);
+        manifest_put_name(o, t->name);
+        manifest_put_uint(o, GGUF_MAX_DIMS, 4);
+        manifest_put(o, t->dims, sizeof t->dims);
+        manifest_put_uint(o, t->format->id, 4);
+        manifest_put_uint(o, 0, 8);
     }
 }
 
 // Small tensors are read whole.
-static bool outline_sample(outline *o, const gguf_tensor *t, uint64_t n_samples, infer_error *err) {
-    uint8_t sample[OUTLINE_SAMPLE_BYTES];
+static bool manifest_sample(manifest *o, const gguf_tensor *t, uint64_t n_samples,
+                            infer_error *err) {
+    uint8_t sample[MANIFEST_SAMPLE_BYTES];
     uint64_t stride = max_u64((t->size + n_samples - 1) / n_samples, sizeof sample);
     for (uint64_t at = 0; at < t->size; at += stride) {
         size_t size = (size_t)min_u64(t->size - at, sizeof sample);
@@ -5011,47 +5020,48 @@ static bool outline_sample(outline *o, const gguf_tensor *t, uint64_t n_samples,
 }
 
 // To be thorough, every expert is sampled, since a fine-tune may change just one.
-static bool outline_build(outline *o, const gguf *g, bool is_thorough, arena *a, infer_error *err) {
+static bool manifest_build(manifest *o, const gguf *g, bool is_thorough, arena *a,
+                           infer_error *err) {
     const char *name = "";
     if (!gguf_get_string(g, "general.architecture", &name, err)) return false;
-    *o = (outline){0};
-    outline_write(o, g, text_of(name));
-    if (o->size > OUTLINE_MAX_BYTES)
+    *o = (manifest){0};
+    manifest_write(o, g, text_of(name));
+    if (o->size > MANIFEST_MAX_BYTES)
         return FAIL(err, INFER_ERROR_UNSUPPORTED,
-                    "the model's keys and tensor names are over %d MiB", OUTLINE_MAX_BYTES >> 20);
+                    "the model's keys and tensor names are over %d MiB", MANIFEST_MAX_BYTES >> 20);
     o->bytes = arena_alloc(a, o->size, 1, err);
     if (!o->bytes) return false;
-    outline_write(o, g, text_of(name));
+    manifest_write(o, g, text_of(name));
     o->fingerprint = hash_checksum(0, o->bytes, o->size);
     for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++)
-        if (!outline_sample(
-                o, t, is_thorough ? max_u64(t->dims[2], OUTLINE_SAMPLES) : OUTLINE_FEW_SAMPLES,
+        if (!manifest_sample(
+                o, t, is_thorough ? max_u64(t->dims[2], MANIFEST_SAMPLES) : MANIFEST_FEW_SAMPLES,
                 err))
             return false;
     return true;
 }
 
-bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
-    return outline_build(o, g, true, a, err);
+bool manifest_make(manifest *o, const gguf *g, arena *a, infer_error *err) {
+    return manifest_build(o, g, true, a, err);
 }
 
-bool outline_identify(uint64_t *identity, const gguf *g, allocator host, infer_error *err) {
+bool manifest_identify(uint64_t *identity, const gguf *g, allocator host, infer_error *err) {
     arena scratch = {.allocator = host};
-    outline o;
-    bool ok = outline_build(&o, g, false, &scratch, err);
+    manifest o;
+    bool ok = manifest_build(&o, g, false, &scratch, err);
     if (ok) *identity = o.fingerprint;
     arena_free(&scratch);
     return ok;
 }
 
-uint64_t outline_stamp(const outline *o, const gguf *g) {
-    uint64_t stamp = o->fingerprint;
+uint64_t manifest_cache_key(const manifest *o, const gguf *g) {
+    uint64_t cache_key = o->fingerprint;
     for (const file *f = g->files; f < g->files + g->n_files; f++) {
         const uint64_t facts[] = {f->size, f->modified};
-        stamp = f->is_open ? hash_checksum(stamp, facts, sizeof facts)
-                           : hash_checksum(stamp, f->memory, (size_t)f->size);
+        cache_key = f->is_open ? hash_checksum(cache_key, facts, sizeof facts)
+                               : hash_checksum(cache_key, f->memory, (size_t)f->size);
     }
-    return stamp;
+    return cache_key;
 }
 
 // ==== src/model/network.c
@@ -5060,7 +5070,7 @@ uint64_t outline_stamp(const outline *o, const gguf *g) {
 residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     residual_block *added = &b->net->blocks[b->net->n_blocks++];
     *added = (residual_block){.kind = kind, .layer = b->layer};
-    if (norm) added->norm = bind_vector(b, norm, b->net->width);
+    if (norm) added->norm = bind_vector(b, norm, b->net->n_embd);
     return added;
 }
 
@@ -5075,11 +5085,11 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
         residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
         mixer->attention = bind_attention(b, arch);
         if (arch->post_norms)
-            mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->width);
+            mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
     }
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
     last->feed_forward = bind_feed_forward(b, arch);
-    if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->width);
+    if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
     if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
@@ -5091,15 +5101,15 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     const gguf_tensor *table = bind_find(b, "token_embd");
     net->n_vocab = table ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB) : 1;
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
-    embedding->vocabulary = bind_linear(b, "token_embd", net->width, net->n_vocab);
+    embedding->vocabulary = bind_matrix(b, "token_embd", net->n_embd, net->n_vocab);
     for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
         network_add_layer(b, arch, arch->delta_nets);
     b->layer = -1;
-    residual_block *head = network_add(b, BLOCK_HEAD, "output_norm.weight");
+    residual_block *head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
     head->vocabulary = embedding->vocabulary;
     if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
-        head->vocabulary = bind_linear(b, "output", net->width, net->n_vocab);
-        net->weights[embedding->vocabulary.matrix->id].role = WEIGHT_TABLE;
+        head->vocabulary = bind_matrix(b, "output", net->n_embd, net->n_vocab);
+        net->weights[embedding->vocabulary->id].role = WEIGHT_TABLE;
     }
 }
 
@@ -5123,7 +5133,7 @@ int network_begin(binder *b, const architecture *arch) {
     int n_declared = bind_int(b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
     *net = (network){.gguf = g};
     net->n_layers = n_declared - bind_int(b, "nextn_predict_layers", 0, n_declared - 1, 0);
-    net->width = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    net->n_embd = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(b, "context_length", 1, INT_MAX, BIND_REQUIRED);
     net->norm_epsilon = (float)bind_real(b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
     net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
@@ -5134,7 +5144,7 @@ int network_begin(binder *b, const architecture *arch) {
                  "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
                  "supported; the 12B, the 26B-A4B and the 31B are");
     bind_require_keys(b, arch->keys);
-    net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->width) : 1;
+    net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->n_embd) : 1;
     size_t n_tensors = (size_t)g->n_tensors;
     size_t n_blocks = 2 * (size_t)net->n_layers + NETWORK_MAX_OUTER_BLOCKS;
     b->failed =
@@ -5182,12 +5192,12 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
         if (b->kind != BLOCK_ATTENTION) continue;
         a->key_format = net->key_format;
         a->value_format = attention_is_latent(a) ? net->key_format : net->value_format;
-        if (a->key_size % a->key_format->block_weights ||
-            a->value_size % a->value_format->block_weights)
+        if (a->head_dim % a->key_format->block_weights ||
+            a->value_head_dim % a->value_format->block_weights)
             return FAIL(err, INFER_ERROR_UNSUPPORTED,
                         "a quantized KV cache needs heads that are a multiple of %d, not keys of "
                         "%d and values of %d; use f16",
-                        GROUP, a->key_size, a->value_size);
+                        GROUP, a->head_dim, a->value_head_dim);
     }
     return true;
 }
@@ -5221,7 +5231,8 @@ INFER_INLINE int shard_first_token(int n_vocab, int rank_index, int n_ranks) {
     return (int)((int64_t)n_vocab * rank_index / n_ranks);
 }
 
-// Copies the state of a cut block between its own parcel of `size` bytes and the whole block's.
+// Copies the state of a cut block between its own state transfer of `size` bytes and the whole
+// block's.
 INFER_PRIVATE void shard_move_state(const residual_block *b, uint8_t *own, size_t size,
                                     uint8_t *whole, bool is_inward);
 
@@ -5251,9 +5262,9 @@ bool shard_check(const network *net, int n_ranks, infer_error *err) {
 }
 
 // The fewest items of `size` columns that end where a block of the matrix does.
-static int shard_unit(linear out, int size) {
+static int shard_unit(const weight *out, int size) {
     int n = 1;
-    while (n * size % out.matrix->format->block_weights) n++;
+    while (n * size % out->format->block_weights) n++;
     return n;
 }
 
@@ -5286,8 +5297,8 @@ static void shard_rows(cutter *c, const weight *of, const cut_run *items, int n_
 }
 
 // The bias is added once, by the first rank.
-static void shard_columns(cutter *c, linear l, const cut_run *items, int n_runs, int size) {
-    weight *w = &c->net->weights[l.matrix->id];
+static void shard_columns(cutter *c, const weight *l, const cut_run *items, int n_runs, int size) {
+    weight *w = &c->net->weights[l->id];
     if (items->n * size * n_runs < w->n_in)
         w->n_in = shard_keep(c, &w->column_cut, w->n_in, items, n_runs, size);
     if (c->turn > 0) w->bias = NULL;
@@ -5295,26 +5306,26 @@ static void shard_columns(cutter *c, linear l, const cut_run *items, int n_runs,
 
 // With too few KV heads, the ranks that have copies of one share out its queries.
 static bool shard_attention(cutter *c, attention *a) {
-    int group = a->n_heads / a->n_kv_heads, unit = shard_unit(a->out, group * a->value_size);
+    int group = a->n_heads / a->n_kv_heads, unit = shard_unit(a->out, group * a->value_head_dim);
     cut_run kv = shard_deal(a->n_kv_heads, unit, c->turn, c->n_ranks);
     cut_run q = {kv.first * group, kv.n * group};
     if (unit == 1 && a->n_kv_heads < c->n_ranks) {
         kv = (cut_run){c->turn % a->n_kv_heads, 1};
-        q = shard_deal(group, shard_unit(a->out, a->value_size), c->turn / a->n_kv_heads,
+        q = shard_deal(group, shard_unit(a->out, a->value_head_dim), c->turn / a->n_kv_heads,
                        divide_up(c->n_ranks - kv.first, a->n_kv_heads));
         a->repeats_keys = q.first > 0;
         q.first += kv.first * group;
     }
     if (q.n == 0) return false;
-    shard_rows(c, a->q.matrix, &q, 1, a->key_size);
-    shard_rows(c, a->gate.matrix, &q, 1, a->value_size);
+    shard_rows(c, a->q, &q, 1, a->head_dim);
+    shard_rows(c, a->gate, &q, 1, a->value_head_dim);
     shard_rows(c, a->sinks, &q, 1, 1);
-    shard_rows(c, a->k.matrix, &kv, 1, a->key_size);
-    shard_rows(c, a->v.matrix, &kv, 1, a->value_size);
-    shard_columns(c, a->out, &q, 1, a->value_size);
+    shard_rows(c, a->k, &kv, 1, a->head_dim);
+    shard_rows(c, a->v, &kv, 1, a->value_head_dim);
+    shard_columns(c, a->out, &q, 1, a->value_head_dim);
     if (a->norms_all_heads) {
-        shard_rows(c, a->q_norm, &q, 1, a->key_size);
-        shard_rows(c, a->k_norm, &kv, 1, a->key_size);
+        shard_rows(c, a->q_norm, &q, 1, a->head_dim);
+        shard_rows(c, a->k_norm, &kv, 1, a->head_dim);
     }
     a->n_heads = q.n;
     a->n_kv_heads = kv.n;
@@ -5334,12 +5345,12 @@ static bool shard_delta_net(cutter *c, delta_net *d) {
     cut_run *values = heads + 2;
     for (int i = 0; i < n_runs; i++)
         values[i] = (cut_run){i * n_keys + keys.first * per_run, keys.n * per_run};
-    shard_rows(c, d->q.matrix, &keys, 1, size);
-    shard_rows(c, d->k.matrix, &keys, 1, size);
-    shard_rows(c, d->v.matrix, values, n_runs, size);
-    shard_rows(c, d->gate.matrix, values, n_runs, size);
-    shard_rows(c, d->beta.matrix, values, n_runs, 1);
-    shard_rows(c, d->alpha.matrix, values, n_runs, 1);
+    shard_rows(c, d->q, &keys, 1, size);
+    shard_rows(c, d->k, &keys, 1, size);
+    shard_rows(c, d->v, values, n_runs, size);
+    shard_rows(c, d->gate, values, n_runs, size);
+    shard_rows(c, d->beta, values, n_runs, 1);
+    shard_rows(c, d->alpha, values, n_runs, 1);
     shard_rows(c, d->decay_rate, values, n_runs, 1);
     shard_rows(c, d->alpha_bias, values, n_runs, 1);
     shard_columns(c, d->out, values, n_runs, size);
@@ -5355,7 +5366,7 @@ static bool shard_delta_net(cutter *c, delta_net *d) {
 
 // Floats could be cut anywhere, but whole groups need no padding.
 static int shard_glu_unit(const cutter *c, const glu *g) {
-    return max_int(shard_unit(g->down, 1), g->down.matrix->n_in >= GROUP * c->n_ranks ? GROUP : 1);
+    return max_int(shard_unit(g->down, 1), g->down->n_in >= GROUP * c->n_ranks ? GROUP : 1);
 }
 
 // Every expert is cut by its width, so the work is even whatever the router picks.
@@ -5363,26 +5374,26 @@ static bool shard_feed_forward(cutter *c, const feed_forward *f) {
     const glu *branches[] = {&f->dense, &f->routed};
     int n_parts = c->n_ranks;
     for (const glu **g = branches; g < branches + 2; g++)
-        if ((*g)->down.matrix)
-            n_parts = min_int(n_parts, divide_up((*g)->down.matrix->n_in, shard_glu_unit(c, *g)));
+        if ((*g)->down)
+            n_parts = min_int(n_parts, divide_up((*g)->down->n_in, shard_glu_unit(c, *g)));
     if (c->turn >= n_parts) return false;
     for (const glu **g = branches; g < branches + 2; g++) {
-        if (!(*g)->down.matrix) continue;
-        cut_run part = shard_deal((*g)->down.matrix->n_in, shard_glu_unit(c, *g), c->turn, n_parts);
-        shard_rows(c, (*g)->gate.matrix, &part, 1, 1);
-        shard_rows(c, (*g)->up.matrix, &part, 1, 1);
+        if (!(*g)->down) continue;
+        cut_run part = shard_deal((*g)->down->n_in, shard_glu_unit(c, *g), c->turn, n_parts);
+        shard_rows(c, (*g)->gate, &part, 1, 1);
+        shard_rows(c, (*g)->up, &part, 1, 1);
         shard_columns(c, (*g)->down, &part, 1, 1);
     }
     return true;
 }
 
 // A head that is the embedding too becomes a weight of its own.
-static void shard_head(cutter *c, int rank_index) {
+static void shard_lm_head(cutter *c, int rank_index) {
     network *net = c->net;
-    linear *head = &net->blocks[net->n_blocks - 1].vocabulary;
-    if (head->matrix->block == 0) {
-        weight *table = &net->weights[head->matrix->id], *copy = &net->weights[net->n_weights];
-        head->matrix = memcpy(copy, table, sizeof *copy);
+    const weight **head = &net->blocks[net->n_blocks - 1].vocabulary;
+    if ((*head)->block == 0) {
+        weight *table = &net->weights[(*head)->id], *copy = &net->weights[net->n_weights];
+        *head = memcpy(copy, table, sizeof *copy);
         copy->id = net->n_weights++;
         copy->block = net->n_blocks - 1;
         if (table->bias) net->weights[table->bias->id].block = copy->block;
@@ -5391,7 +5402,7 @@ static void shard_head(cutter *c, int rank_index) {
     }
     int first = shard_first_token(net->n_vocab, rank_index, c->n_ranks);
     net->n_vocab = shard_first_token(net->n_vocab, rank_index + 1, c->n_ranks) - first;
-    shard_rows(c, head->matrix, &(cut_run){first, net->n_vocab}, 1, 1);
+    shard_rows(c, *head, &(cut_run){first, net->n_vocab}, 1, 1);
 }
 
 bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a, infer_error *err) {
@@ -5404,11 +5415,11 @@ bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a,
                    : b->kind == BLOCK_DELTA_NET ? shard_delta_net(&c, &b->delta_net)
                                                 : shard_feed_forward(&c, &b->feed_forward);
     }
-    shard_head(&c, rank_index);
+    shard_lm_head(&c, rank_index);
     owned[0] = rank_index == 0;
     owned[net->n_blocks - 1] = true;
     net->is_shard = true;
-    net->tapping.n_taps = 0; // they are of sums, which no device sees
+    net->draft_inputs.n_taps = 0; // they are of sums, which no device sees
     return !c.failed;
 }
 
@@ -5428,12 +5439,12 @@ void shard_move_state(const residual_block *b, uint8_t *own, size_t size, uint8_
                       bool is_inward) {
     if (b->kind == BLOCK_ATTENTION) {
         const attention *a = &b->attention;
-        shard_move_heads(&a->k.matrix->row_cut, a->key_size, size / (size_t)a->n_kv_heads, own,
-                         whole, is_inward);
+        shard_move_heads(&a->k->row_cut, a->head_dim, size / (size_t)a->n_kv_heads, own, whole,
+                         is_inward);
         return;
     }
     const delta_net *d = &b->delta_net;
-    const weight_cut *values = &d->v.matrix->row_cut;
+    const weight_cut *values = &d->v->row_cut;
     size_t row_bytes = (size_t)d->head_size * sizeof(float);
     own = shard_move_heads(values, 1, row_bytes, own, whole, is_inward);
     shard_move_heads(&d->taps[0]->row_cut, d->head_size, (CONV_TAPS - 1) * row_bytes, own,
@@ -5809,15 +5820,15 @@ INFER_PRIVATE size_t pretokenizer_next(pretokenizer kind, text rest);
 #endif
 
 
-typedef struct split_rule {
-    size_t (*match)(const struct split_rule *rule, text rest); // the bytes matched, or 0
-    unsigned lead, body, tail;                                 // sets of classes
-    size_t most;                                               // characters of body; 0: any number
+typedef struct pretokenizer_rule {
+    size_t (*match)(const struct pretokenizer_rule *rule, text rest); // the bytes matched, or 0
+    unsigned lead, body, tail;                                        // sets of classes
+    size_t most; // characters of body; 0: any number
     bool any_case;
-} split_rule;
+} pretokenizer_rule;
 
 // Where a run of these classes that starts at `at` ends.
-static size_t split_skip(text t, size_t at, unsigned classes, size_t most) {
+static size_t pretokenizer_skip(text t, size_t at, unsigned classes, size_t most) {
     for (size_t count = 0; classes && (!most || count < most); count++) {
         unicode_char c = unicode_at(t, at);
         if (!(c.class_bit & classes)) break;
@@ -5827,16 +5838,16 @@ static size_t split_skip(text t, size_t at, unsigned classes, size_t most) {
 }
 
 // lead? body{1,most} tail*
-static size_t split_run(const split_rule *rule, text rest) {
+static size_t pretokenizer_run(const pretokenizer_rule *rule, text rest) {
     unicode_char first = unicode_at(rest, 0);
     if (!(first.class_bit & (rule->lead | rule->body))) return 0;
     size_t start = first.class_bit & rule->body ? 0 : first.size;
-    size_t end = split_skip(rest, start, rule->body, rule->most);
-    return end > start ? split_skip(rest, end, rule->tail, 0) : 0;
+    size_t end = pretokenizer_skip(rest, start, rule->body, rule->most);
+    return end > start ? pretokenizer_skip(rest, end, rule->tail, 0) : 0;
 }
 
 // 's|'t|'re|'ve|'m|'ll|'d
-static size_t split_suffix(const split_rule *rule, text rest) {
+static size_t pretokenizer_suffix(const pretokenizer_rule *rule, text rest) {
     static const char *const suffixes[] = {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"};
     if (!rest.size || rest.data[0] != '\'') return 0;
     char start[4] = "";
@@ -5853,28 +5864,29 @@ static size_t split_suffix(const split_rule *rule, text rest) {
 
 // Where U* W+ that starts at `at` ends, or 0. U is upper case, W lower case, and `caseless` is
 // both.
-static size_t split_cased(text rest, size_t at, unsigned caseless) {
+static size_t pretokenizer_cased(text rest, size_t at, unsigned caseless) {
     size_t end = 0; // after the last character that U* could give back to W+
     unicode_char c;
     for (; (c = unicode_at(rest, at)).class_bit & (UNICODE_UPPER | caseless); at += c.size)
         if (c.class_bit & caseless) end = at + c.size;
-    return c.class_bit & UNICODE_LOWER ? split_skip(rest, at, UNICODE_LOWER | caseless, 0) : end;
+    return c.class_bit & UNICODE_LOWER ? pretokenizer_skip(rest, at, UNICODE_LOWER | caseless, 0)
+                                       : end;
 }
 
 // lead? U* W+ suffix? | lead? U+ W* suffix?, where the body is in both U and W. A mark is a lead
 // and also in the body. Once the first alternative has failed, the second can only be upper case.
-static size_t split_word(const split_rule *rule, text rest) {
+static size_t pretokenizer_word(const pretokenizer_rule *rule, text rest) {
     unicode_char first = unicode_at(rest, 0);
     size_t start = first.class_bit & rule->lead ? first.size : 0;
-    size_t end = split_cased(rest, start, rule->body);
+    size_t end = pretokenizer_cased(rest, start, rule->body);
     if (!end && first.class_bit & rule->body) end = first.size;
     if (!end && unicode_at(rest, start).class_bit & UNICODE_UPPER)
-        end = split_skip(rest, start, UNICODE_UPPER, 0);
-    return end ? end + split_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
+        end = pretokenizer_skip(rest, start, UNICODE_UPPER, 0);
+    return end ? end + pretokenizer_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
 }
 
 // \s*tail: white space up to its last character in `tail`.
-static size_t split_lines(const split_rule *rule, text rest) {
+static size_t pretokenizer_lines(const pretokenizer_rule *rule, text rest) {
     size_t at = 0, end = 0;
     for (unicode_char c; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size)
         if (c.class_bit & rule->tail) end = at + c.size;
@@ -5882,7 +5894,7 @@ static size_t split_lines(const split_rule *rule, text rest) {
 }
 
 // \s+(?!tail)|\s+: white space, which leaves its last character to lead a `tail` that follows.
-static size_t split_spaces(const split_rule *rule, text rest) {
+static size_t pretokenizer_spaces(const pretokenizer_rule *rule, text rest) {
     size_t at = 0, last = 0;
     unicode_char c;
     for (; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size) last = at;
@@ -5890,76 +5902,77 @@ static size_t split_spaces(const split_rule *rule, text rest) {
 }
 
 enum {
-    SPLIT_MAX_RULES = 6,
-    SPLIT_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK,                    // [^\s\p{L}\p{N}]
-    SPLIT_LEAD = SPLIT_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
-    SPLIT_VISIBLE = SPLIT_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER,  // \S
-    SPLIT_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
+    PRETOKENIZER_MAX_RULES = 6,
+    PRETOKENIZER_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK, // [^\s\p{L}\p{N}]
+    PRETOKENIZER_LEAD =
+        PRETOKENIZER_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
+    PRETOKENIZER_VISIBLE = PRETOKENIZER_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER, // \S
+    PRETOKENIZER_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
 };
 
 // clang-format off
-static const split_rule split_rules[][SPLIT_MAX_RULES] = {
+static const pretokenizer_rule pretokenizer_rules[][PRETOKENIZER_MAX_RULES] = {
     [PRETOKENIZER_GPT2] = {
-        {split_suffix, .any_case = false},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_NUMBER},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_suffix, .any_case = false},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_NUMBER},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     // GPT-2's after each digit has been cut out, so a digit is like the end of the text.
     [PRETOKENIZER_SMOLLM] = {
-        {split_suffix, .any_case = false},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
-        {split_spaces, .tail = SPLIT_VISIBLE & ~UNICODE_NUMBER},
+        {pretokenizer_suffix, .any_case = false},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE & ~UNICODE_NUMBER},
     },
     [PRETOKENIZER_LLAMA3] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_suffix, .any_case = true},
+        {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_QWEN2] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_suffix, .any_case = true},
+        {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_QWEN35] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_suffix, .any_case = true},
+        {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_GPT4O] = {
-        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS, .any_case = true},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL,
+        {pretokenizer_word, .lead = PRETOKENIZER_LEAD, .body = PRETOKENIZER_CASELESS, .any_case = true},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL,
                     .tail = UNICODE_LINE_END | UNICODE_SLASH},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_KIMI] = {
-        {split_run, .body = UNICODE_HAN},
-        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS & ~UNICODE_HAN, .any_case = true},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_run, .body = UNICODE_HAN},
+        {pretokenizer_word, .lead = PRETOKENIZER_LEAD, .body = PRETOKENIZER_CASELESS & ~UNICODE_HAN, .any_case = true},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
 };
 // clang-format on
 
 size_t pretokenizer_next(pretokenizer kind, text rest) {
-    const split_rule *rules = split_rules[kind];
-    for (int i = 0; rest.size && i < SPLIT_MAX_RULES && rules[i].match; i++) {
+    const pretokenizer_rule *rules = pretokenizer_rules[kind];
+    for (int i = 0; rest.size && i < PRETOKENIZER_MAX_RULES && rules[i].match; i++) {
         size_t size = rules[i].match(&rules[i], rest);
         if (size) return size;
     }
@@ -7005,7 +7018,8 @@ bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena
 }
 
 // ==== src/plan/device.c
-// device.c: what all devices need: a list of sessions, the ops of a step, the sizes of parcels.
+// device.c: what all devices need: a list of sessions, the ops of a step, the sizes of state
+// transfers.
 
 // ==== src/plan/device.h
 // device.h: a device owns the weights and the state of some blocks, and runs them on a step.
@@ -7036,23 +7050,23 @@ typedef struct slice {
 
 // Ops that multiply take in[0] through the op's `norm` and `gate` first. Below, that is x.
 typedef enum op_kind {
-    OP_EMBED,    // out[0] = the token's row of the block's table, scaled
-    OP_PROJECT,  // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
-    OP_CACHE,    // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
-                 // attention the queries' rotated parts; out = q
+    OP_EMBED,      // out[0] = the token's row of the block's table, scaled
+    OP_MATMUL,     // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
+    OP_ROPE_STORE, // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
+                   // attention the queries' rotated parts; out = q
     OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q, and the positions to see, if not all
     OP_CONVOLVE, // in place: convolves and norms q, k, v, and turns beta and alpha into rates
-    OP_RECUR,    // out[0] = the gated delta rule; in = q, k, v, beta, decay
-    OP_EXPAND,   // out[0] = the activation of the dense branch, then of each chosen expert;
-                 // in[2] and in[3] are the router's and the dense gate's scores
-    OP_COMBINE,  // out[0] = the weighted down projections of what OP_EXPAND wrote, by expert number
-    OP_SELECT,   // drops the rows whose outputs nobody wants
-    OP_HIDDEN,   // gives the caller x
-    OP_NORM,     // out[0] = x, and then all of it times `factor`; in[1], if present, is the
-                 // mean square to norm by
-    OP_SQUARES,  // out[0] = the sum of the squares of in[0]
-    OP_INDEX,    // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
-                 // gate
+    OP_DELTA_RULE, // out[0] = the gated delta rule; in = q, k, v, beta, decay
+    OP_FFN_UP,     // out[0] = the activation of the dense branch, then of each chosen expert;
+                   // in[2] and in[3] are the router's and the dense gate's scores
+    OP_FFN_DOWN, // out[0] = the weighted down projections of what OP_FFN_UP wrote, by expert number
+    OP_KEEP_OUTPUTS, // drops the rows whose outputs nobody wants
+    OP_HIDDEN,       // gives the caller x
+    OP_NORM,         // out[0] = x, and then all of it times `factor`; in[1], if present, is the
+                     // mean square to norm by
+    OP_SQUARES,      // out[0] = the sum of the squares of in[0]
+    OP_INDEX, // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
+              // gate
 } op_kind;
 
 typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
@@ -7065,13 +7079,13 @@ typedef struct op {
     slice in[OP_MAX_SLICES], out[OP_MAX_SLICES];
     const weight *norm; // an RMS norm of each run of its length
     op_gate gate;       // of in[1]
-    linear matrices[OP_MAX_SLICES];
+    const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
     bool adds; // to out[0], rather than replacing it
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
-    bool outputs_only; // it comes after OP_SELECT
+    bool outputs_only; // it comes after OP_KEEP_OUTPUTS
 } op;
 
 typedef struct plan {
@@ -7091,7 +7105,7 @@ INFER_PRIVATE const char *op_name(const op *o);
 
 // A drafter's context has no queries, and writes to the caches of its layers.
 INFER_INLINE bool op_holds_state(const op *o) {
-    return o->kind == OP_RECUR || (o->kind == OP_CACHE && o->attention->n_heads > 0);
+    return o->kind == OP_DELTA_RULE || (o->kind == OP_ROPE_STORE && o->attention->n_heads > 0);
 }
 
 // The products of an op go through cap tanh(x / cap), unless this is 0.
@@ -7099,11 +7113,11 @@ INFER_INLINE float op_cap(const plan *p, const op *o) {
     return o->out[0].buffer == BUFFER_LOGITS ? p->net->logit_cap : 0;
 }
 
-// Where the slot-th chosen expert's values start in OP_EXPAND's output. The dense branch's start at
+// Where the slot-th chosen expert's values start in OP_FFN_UP's output. The dense branch's start at
 // 0.
 INFER_INLINE int plan_expert_column(const feed_forward *f, int slot) {
-    int dense = f->dense.up.matrix ? round_up(f->dense.up.matrix->n_out, GROUP) : 0;
-    return slot == 0 ? dense : dense + slot * round_up(f->routed.up.matrix->n_out, GROUP);
+    int dense = f->dense.up ? round_up(f->dense.up->n_out, GROUP) : 0;
+    return slot == 0 ? dense : dense + slot * round_up(f->routed.up->n_out, GROUP);
 }
 
 #endif
@@ -7153,23 +7167,23 @@ typedef struct op_range {
 
 INFER_PRIVATE op_range step_ops(const step *s, const plan *p, block_range blocks);
 
-typedef enum parcel_kind {
-    PARCEL_PAGE,       // of the caches that keep every position
-    PARCEL_LIVE,       // of the rings, with the recurrent state
-    PARCEL_CHECKPOINT, // of the rings, with the checkpoint
-    N_PARCEL_KINDS
-} parcel_kind;
+typedef enum transfer_kind {
+    TRANSFER_PAGE,       // of the caches that keep every position
+    TRANSFER_LIVE,       // of the rings, with the recurrent state
+    TRANSFER_CHECKPOINT, // of the rings, with the checkpoint
+    N_TRANSFER_KINDS
+} transfer_kind;
 
 // Some of a session's state, on its way out of a device or into one: positions [first, end). Its
 // bytes go op by op, and are the same for every device; docs/formats.md lays them out.
-typedef struct parcel {
+typedef struct state_transfer {
     int session, kind;
     int first, end;
     int is_inward;
-} parcel;
+} state_transfer;
 
-INFER_PRIVATE size_t parcel_op_bytes(const parcel *x, const op *o);
-INFER_PRIVATE size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks);
+INFER_PRIVATE size_t transfer_op_bytes(const state_transfer *x, const op *o);
+INFER_PRIVATE size_t transfer_bytes(const state_transfer *x, const plan *p, block_range blocks);
 
 // The hooks of a load or of a session.
 typedef struct monitor {
@@ -7192,8 +7206,9 @@ struct device {
     // Steps run in the order of their submission. Each must stay in place until it is collected.
     bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
 
-    // Moves a parcel of these blocks. It takes its turn, and is collected, like a step.
-    bool (*carry)(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err);
+    // Moves a state transfer of these blocks. It takes its turn, and is collected, like a step.
+    bool (*transfer_state)(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,
+                           infer_error *err);
 
     // NULL for a device that finishes a step within submit.
     arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
@@ -7208,7 +7223,8 @@ struct device {
     // it wrote, plan.widths apart. Only the CPU and the GPU have it.
     bool (*trace)(device *d, const step *s, int index, float *rows, infer_error *err);
 
-    // Gives up what is not collected. Parcels' bytes are not touched once it returns. May be NULL.
+    // Gives up what is not collected. State transfers' bytes are not touched once it returns. May
+    // be NULL.
     void (*abandon)(device *d);
 
     void (*free)(device *d);
@@ -7295,17 +7311,17 @@ op_range step_ops(const step *s, const plan *p, block_range blocks) {
     return s->part == STEP_TO_SQUARES ? (op_range){all.first, middle} : (op_range){middle, all.end};
 }
 
-size_t parcel_op_bytes(const parcel *x, const op *o) {
+size_t transfer_op_bytes(const state_transfer *x, const op *o) {
     const attention *a = o->attention;
-    if (!op_holds_state(o) || (x->kind == PARCEL_PAGE) != (a && !a->is_ring)) return 0;
+    if (!op_holds_state(o) || (x->kind == TRANSFER_PAGE) != (a && !a->is_ring)) return 0;
     return a ? (size_t)(x->end - x->first) * (size_t)a->n_kv_heads * attention_row_bytes(a)
              : delta_net_floats(&o->block->delta_net) * sizeof(float);
 }
 
-size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks) {
+size_t transfer_bytes(const state_transfer *x, const plan *p, block_range blocks) {
     size_t size = 0;
     for (int i = p->first_op[blocks.first]; i < p->first_op[blocks.end]; i++)
-        size += parcel_op_bytes(x, &p->ops[i]);
+        size += transfer_op_bytes(x, &p->ops[i]);
     return size;
 }
 
@@ -7335,20 +7351,20 @@ static op *plan_add(planner *p, op o) {
     o.block = p->block;
     o.outputs_only = p->selected;
     o.adds |= o.out[0].width && o.out[0].buffer == BUFFER_RESIDUAL &&
-              (o.kind == OP_PROJECT || o.kind == OP_COMBINE);
+              (o.kind == OP_MATMUL || o.kind == OP_FFN_DOWN);
     return memcpy(&p->plan->ops[p->plan->n_ops++], &o, sizeof o);
 }
 
 // Starts an op that multiplies the block's normed input by the matrices that plan_product adds.
 static op *plan_projection(planner *p) {
-    return plan_add(p, (op){OP_PROJECT, .in = {p->residual}, .norm = p->block->norm});
+    return plan_add(p, (op){OP_MATMUL, .in = {p->residual}, .norm = p->block->norm});
 }
 
-static slice plan_product(planner *p, op *projection, linear l, buffer_id buffer) {
-    if (!l.matrix) return (slice){0};
+static slice plan_product(planner *p, op *projection, const weight *l, buffer_id buffer) {
+    if (!l) return (slice){0};
     projection->matrices[projection->n_matrices] = l;
     return projection->out[projection->n_matrices++] =
-               plan_slice(p, buffer, l.matrix->n_out * l.matrix->n_experts);
+               plan_slice(p, buffer, l->n_out * l->n_experts);
 }
 
 // Where a block's last product goes. plan_finish adds it to the residual if it is not that itself.
@@ -7367,10 +7383,10 @@ static void plan_finish(planner *p, slice result) {
 }
 
 // residual += l (norm(in) * gate(gates))
-static void plan_output(planner *p, linear l, slice in, const weight *norm, op_gate gate,
+static void plan_output(planner *p, const weight *l, slice in, const weight *norm, op_gate gate,
                         slice gates) {
     slice result = plan_result(p);
-    plan_add(p, (op){OP_PROJECT, .in = {in, gates}, .out = {result}, .norm = norm,
+    plan_add(p, (op){OP_MATMUL, .in = {in, gates}, .out = {result}, .norm = norm,
                      .gate = gates.width ? gate : GATE_NONE, .matrices = {l}, .n_matrices = 1});
     plan_finish(p, result);
 }
@@ -7390,11 +7406,11 @@ static void plan_attention(planner *p, const attention *a) {
     op *inputs = plan_projection(p);
     slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
     slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
-    slice v = a->v.matrix ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
+    slice v = a->v ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
     slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
-    slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_size);
+    slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_head_dim);
     if (a->norms_all_heads) plan_norm_all_heads(p, a, q, k);
-    plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}, .attention = a});
+    plan_add(p, (op){OP_ROPE_STORE, .in = {q, k, v}, .out = {q}, .attention = a});
     plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
 }
@@ -7405,24 +7421,24 @@ static void plan_latent_attention(planner *p, const attention *a) {
     slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
     slice x_k = plan_product(p, inputs, x->k, BUFFER_PROJECTED);
     slice x_gate = plan_product(p, inputs, x->gate, BUFFER_PROJECTED);
-    if (a->q_latent.matrix) {
+    if (a->q_latent) {
         slice latent = plan_product(p, inputs, a->q_latent, BUFFER_PROJECTED);
-        queries = plan_add(p, (op){OP_PROJECT, .in = {latent}, .norm = a->q_latent_norm});
+        queries = plan_add(p, (op){OP_MATMUL, .in = {latent}, .norm = a->q_latent_norm});
     }
     slice plain = plan_product(p, queries, a->q, BUFFER_PROJECTED);
     slice rotated = plan_product(p, queries, a->q_rotated, BUFFER_PROJECTED);
     slice x_q = plan_product(p, queries, x->q, BUFFER_PROJECTED), selection = p->selection;
     if (a->indexer) {
         if (!selection.width) selection = plan_slice(p, BUFFER_PROJECTED, a->n_selected);
-        plan_add(p, (op){OP_CACHE, .in = {x_q, x_k}, .out = {x_q}, .attention = x});
+        plan_add(p, (op){OP_ROPE_STORE, .in = {x_q, x_k}, .out = {x_q}, .attention = x});
         plan_add(p, (op){OP_INDEX, .in = {x_q, x_gate}, .out = {selection}, .attention = x});
     }
     slice absorbed =
-        plan_product(p, plan_add(p, (op){OP_PROJECT, .in = {plain}}), a->absorb, BUFFER_MIXED);
-    slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->key_size);
-    plan_add(p, (op){OP_CACHE, .in = {absorbed, k, {0}, rotated}, .out = {q}, .attention = a});
+        plan_product(p, plan_add(p, (op){OP_MATMUL, .in = {plain}}), a->absorb, BUFFER_MIXED);
+    slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->head_dim);
+    plan_add(p, (op){OP_ROPE_STORE, .in = {absorbed, k, {0}, rotated}, .out = {q}, .attention = a});
     plan_add(p, (op){OP_ATTEND, .in = {q, selection}, .out = {absorbed}, .attention = a});
-    slice heads = plan_product(p, plan_add(p, (op){OP_PROJECT, .in = {absorbed}}), a->restore,
+    slice heads = plan_product(p, plan_add(p, (op){OP_MATMUL, .in = {absorbed}}), a->restore,
                                BUFFER_PROJECTED);
     plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
 }
@@ -7437,17 +7453,17 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     slice alpha = plan_product(p, inputs, d->alpha, BUFFER_PROJECTED);
     slice heads = plan_slice(p, BUFFER_MIXED, v.width);
     plan_add(p, (op){OP_CONVOLVE, .in = {q, k, v, beta, alpha}, .out = {q, k, v, beta, alpha}});
-    plan_add(p, (op){OP_RECUR, .in = {q, k, v, beta, alpha}, .out = {heads}});
+    plan_add(p, (op){OP_DELTA_RULE, .in = {q, k, v, beta, alpha}, .out = {heads}});
     plan_output(p, d->out, heads, d->out_norm, GATE_SILU, gates);
 }
 
 static void plan_branches(planner *p, const feed_forward *f, slice result) {
     slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
-    op expand = {OP_EXPAND, .in = {p->residual}, .out = {hidden}, .feed_forward = f,
+    op expand = {OP_FFN_UP, .in = {p->residual}, .out = {hidden}, .feed_forward = f,
                  .norm = f->routed_norm ? f->routed_norm : p->block->norm};
     if (f->n_experts == 0) {
         plan_add(p, expand);
-        plan_add(p, (op){OP_PROJECT, .in = {hidden}, .out = {result}, .matrices = {f->dense.down},
+        plan_add(p, (op){OP_MATMUL, .in = {hidden}, .out = {result}, .matrices = {f->dense.down},
                          .n_matrices = 1});
         return;
     }
@@ -7457,7 +7473,7 @@ static void plan_branches(planner *p, const feed_forward *f, slice result) {
     expand.in[2] = plan_product(p, routing, f->router, BUFFER_MIXED);
     expand.in[3] = plan_product(p, routing, f->dense_gate, BUFFER_MIXED);
     plan_add(p, expand);
-    plan_add(p, (op){OP_COMBINE, .in = {hidden}, .out = {result}, .feed_forward = f});
+    plan_add(p, (op){OP_FFN_DOWN, .in = {hidden}, .out = {result}, .feed_forward = f});
 }
 
 static void plan_feed_forward(planner *p, const feed_forward *f) {
@@ -7478,11 +7494,11 @@ static void plan_feed_forward(planner *p, const feed_forward *f) {
     plan_finish(p, result);
 }
 
-static void plan_head(planner *p, linear output) {
+static void plan_lm_head(planner *p, const weight *output) {
     plan_add(p, (op){OP_HIDDEN, .in = {p->residual}, .norm = p->block->norm});
     op *logits = plan_projection(p);
     logits->matrices[logits->n_matrices++] = output;
-    logits->out[0] = (slice){BUFFER_LOGITS, 0, output.matrix->n_out};
+    logits->out[0] = (slice){BUFFER_LOGITS, 0, output->n_out};
 }
 
 // ---- Drafters
@@ -7496,7 +7512,7 @@ static void plan_join(planner *p, const draft_parts *d) {
         plan_norm(p, plan_slice(p, BUFFER_PROJECTED, in.width), in, d->feature_norm, false);
         in = (slice){token.buffer, token.first, token.width + in.width};
     }
-    plan_add(p, (op){OP_PROJECT, .in = {in}, .out = {p->residual}, .matrices = {d->projection},
+    plan_add(p, (op){OP_MATMUL, .in = {in}, .out = {p->residual}, .matrices = {d->projection},
                      .n_matrices = 1})
         ->adds = false;
 }
@@ -7513,12 +7529,12 @@ static void plan_context(planner *p, const network *net) {
         slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
         slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
         if (a->norms_all_heads) plan_norm(p, k, k, a->k_norm, false);
-        plan_add(p, (op){OP_CACHE, .in = {{0}, k, v}, .attention = a});
+        plan_add(p, (op){OP_ROPE_STORE, .in = {{0}, k, v}, .attention = a});
     }
 }
 
 // Copies the residual to its place among the features, if a drafter reads it before block `next`.
-static void plan_tap(planner *p, const network_tapping *t, int next) {
+static void plan_tap(planner *p, const network_draft_inputs *t, int next) {
     slice to = {BUFFER_RESIDUAL, p->plan->features.first, p->residual.width};
     for (int i = 0; i < t->n_taps; i++, to.first += to.width)
         if (network_layer_start(t->taps[i]) == next) plan_norm(p, to, p->residual, NULL, false);
@@ -7527,8 +7543,8 @@ static void plan_tap(planner *p, const network_tapping *t, int next) {
 // ---- The whole
 
 static void plan_carried(planner *p, const network *net) {
-    int n_features = net->draft.n_features + net->tapping.n_taps * net->width;
-    slice last = p->plan->features = p->residual = plan_slice(p, BUFFER_RESIDUAL, net->width);
+    int n_features = net->draft.n_features + net->draft_inputs.n_taps * net->n_embd;
+    slice last = p->plan->features = p->residual = plan_slice(p, BUFFER_RESIDUAL, net->n_embd);
     if (net->shares_selections)
         last = p->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
     if (n_features > 0) last = p->plan->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
@@ -7552,8 +7568,8 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         const residual_block *b = p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
         // After the last mixer, no row affects another.
-        if (i == net->n_blocks - (net->tapping.keeps_rows ? 1 : 2)) {
-            plan_add(&p, (op){OP_SELECT, .in = {p.residual}, .out = {p.residual}});
+        if (i == net->n_blocks - (net->draft_inputs.keeps_rows ? 1 : 2)) {
+            plan_add(&p, (op){OP_KEEP_OUTPUTS, .in = {p.residual}, .out = {p.residual}});
             p.selected = true;
         }
         switch (b->kind) {
@@ -7564,11 +7580,11 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
             break;
         case BLOCK_DELTA_NET: plan_delta_net(&p, &b->delta_net); break;
         case BLOCK_FEED_FORWARD: plan_feed_forward(&p, &b->feed_forward); break;
-        case BLOCK_HEAD: plan_head(&p, b->vocabulary); break;
+        case BLOCK_LM_HEAD: plan_lm_head(&p, b->vocabulary); break;
         case BLOCK_CONTEXT: plan_context(&p, net); break;
         case BLOCK_JOIN: plan_join(&p, &net->draft); break;
         }
-        plan_tap(&p, &net->tapping, i + 1);
+        plan_tap(&p, &net->draft_inputs, i + 1);
         result->first_op[i + 1] = result->n_ops;
     }
     return true;
@@ -7578,10 +7594,10 @@ const char *op_name(const op *o) {
     static const char names[][12] = {"embed", "inputs",  "cache",   "attend", "convolve",
                                      "recur", "expand",  "combine", "select", "hidden",
                                      "norm",  "squares", "index"};
-    if (o->kind != OP_PROJECT) return names[o->kind];
+    if (o->kind != OP_MATMUL) return names[o->kind];
     if (o->feed_forward) return "router";
-    if (o->matrices[0].matrix->n_experts > 1) return "heads";
-    if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_PROJECT];
+    if (o->matrices[0]->n_experts > 1) return "heads";
+    if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_MATMUL];
     return o->out[0].buffer == BUFFER_LOGITS ? "logits" : "output";
 }
 
@@ -7589,8 +7605,8 @@ const char *op_name(const op *o) {
 // profiler.c: what an op reads and multiplies, worked out from its shape, for the profile hook.
 
 // Each row uses `n_used` of the experts, and even routing would touch this many of them.
-static void profiler_count(infer_op_info *info, linear l, int n_used) {
-    const weight *w = l.matrix;
+static void profiler_count(infer_op_info *info, const weight *l, int n_used) {
+    const weight *w = l;
     if (!w) return;
     double touched = 1 - pow(1 - (double)n_used / w->n_experts, info->n_rows);
     info->bytes += (double)weight_bytes(w) * touched;
@@ -7603,9 +7619,9 @@ static void profiler_count_state(infer_op_info *info, const op *o, const step_sp
         double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
         info->bytes += (double)attention_row_bytes(a) * a->n_kv_heads *
                        (fmin(span->position, most) + span->n_rows);
-        info->multiply_adds += (double)(a->key_size + a->value_size) * a->n_heads * span->n_rows *
-                               fmin(span->position + (span->n_rows + 1) / 2.0, most);
-    } else if (o->kind == OP_RECUR) {
+        info->multiply_adds += (double)(a->head_dim + a->value_head_dim) * a->n_heads *
+                               span->n_rows * fmin(span->position + (span->n_rows + 1) / 2.0, most);
+    } else if (o->kind == OP_DELTA_RULE) {
         double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
         info->bytes += 2 * sizeof(float) * n_floats;
         info->multiply_adds += 3 * n_floats * span->n_rows;
@@ -7624,15 +7640,14 @@ void profiler_report(const profiler *p, const char *device_name, const op *o, co
     if (info.n_rows == 0) return;
     for (int i = 0; i < OP_MAX_SLICES; i++) {
         info.bytes += (double)sizeof(float) * info.n_rows * (o->in[i].width + o->out[i].width);
-        if (i < o->n_matrices)
-            profiler_count(&info, o->matrices[i], o->matrices[i].matrix->n_experts);
+        if (i < o->n_matrices) profiler_count(&info, o->matrices[i], o->matrices[i]->n_experts);
     }
     for (int i = 0; i < s->n_spans; i++) profiler_count_state(&info, o, &s->spans[i]);
     for (int routed = 0; f && routed < 2; routed++) {
         const glu *g = routed ? &f->routed : &f->dense;
-        if (o->kind == OP_EXPAND) profiler_count(&info, g->gate, routed ? f->n_used : 1);
-        if (o->kind == OP_EXPAND) profiler_count(&info, g->up, routed ? f->n_used : 1);
-        if (o->kind == OP_COMBINE) profiler_count(&info, g->down, routed ? f->n_used : 1);
+        if (o->kind == OP_FFN_UP) profiler_count(&info, g->gate, routed ? f->n_used : 1);
+        if (o->kind == OP_FFN_UP) profiler_count(&info, g->up, routed ? f->n_used : 1);
+        if (o->kind == OP_FFN_DOWN) profiler_count(&info, g->down, routed ? f->n_used : 1);
     }
     p->hook(p->user, &info);
 }
@@ -8084,7 +8099,7 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
     }
 }
 
-// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in flight.
+// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in pending step.
 SIMD void TIER(recur)(const delta_rule *d) {
     const float *q = d->q, *k = d->k;
     const size_t size = (size_t)d->size;
@@ -9178,7 +9193,7 @@ typedef struct cpu_config {
     int n_threads, n_threads_batch;
     bool mapped; // multiply the weights where they are, in their files' memory
     profiler profiler;
-    seating seating;
+    thread_layout thread_layout;
     struct pool **threads; // if set, the first device to start leaves its own there for the others
 } cpu_config;
 
@@ -9203,7 +9218,7 @@ INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const 
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
 
 // Measures a device from cpu_new, between steps.
-INFER_PRIVATE infer_peaks cpu_limits(device *d);
+INFER_PRIVATE infer_peaks cpu_roofline(device *d);
 
 #endif
 
@@ -9241,15 +9256,15 @@ typedef struct router_sums {
 } router_sums;
 
 // One row's use of one expert.
-typedef struct choice {
+typedef struct expert_choice {
     int row, expert; // the dense branch is expert number n_experts
-    int column;      // of its values in OP_EXPAND's output
+    int column;      // of its values in OP_FFN_UP's output
     float weight;
-} choice;
+} expert_choice;
 
 // Tokens that are multiplied together: `n` choices of one expert, or else rows from `first`.
 typedef struct token_tile {
-    const choice *choices;
+    const expert_choice *choices;
     int first, n;
 } token_tile;
 
@@ -9269,7 +9284,8 @@ typedef struct workspace {
     float *sums[2];             // [TILE_TOKENS][PANEL_ROWS]
     uint8_t *staging;           // rows on their way to a panel, or a panel made from mapped rows
 
-    choice *choices, *sorted; // by row, for FEW_ROWS; by expert, from OP_EXPAND to OP_COMBINE
+    expert_choice *choices,
+        *sorted; // by row, for FEW_ROWS; by expert, from OP_FFN_UP to OP_FFN_DOWN
     int *expert_ends;
     token_tile *tiles;
     int n_tiles, n_routed_tiles;
@@ -9296,7 +9312,7 @@ typedef struct cpu {
     pool *pool;
     bool owns_pool;
     int n_nodes;
-    node_store stores[SEATING_MAX_NODES];
+    node_store stores[THREAD_LAYOUT_MAX_NODES];
     weight_part *weights; // [id][n_nodes]; a vector is all in the first
     session_link *sessions;
     workspace *workspaces;
@@ -9304,7 +9320,7 @@ typedef struct cpu {
     float *buffers[N_BUFFERS];
     size_t strides[N_BUFFERS];
     operand prepared;
-    choice *choices;
+    expert_choice *choices;
     router_sums *routers;
     float *rotations; // for each row, a cosine and a sine for each pair
     float *partials;  // of every chunk, when attention is split by position
@@ -9337,8 +9353,8 @@ INFER_INLINE weight_part *cpu_parts(const cpu *c, const weight *w) {
 }
 
 // The panels that this thread's node multiplies; none if the matrix is absent.
-INFER_INLINE panel_run job_panels(const cpu_job *j, linear l) {
-    return l.matrix ? cpu_parts(j->cpu, l.matrix)[j->thread->node].panels : (panel_run){0, 0};
+INFER_INLINE panel_run job_panels(const cpu_job *j, const weight *l) {
+    return l ? cpu_parts(j->cpu, l)[j->thread->node].panels : (panel_run){0, 0};
 }
 
 INFER_INLINE float *job_row(const cpu_job *j, slice s, int row) {
@@ -9396,7 +9412,7 @@ INFER_PRIVATE void cpu_embed(const cpu_job *j);
 // ---- project.c
 
 // Norms, gates and quantizes the op's input for these matrices. Every thread must call it.
-INFER_PRIVATE operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices);
+INFER_PRIVATE operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices);
 
 // Makes a tile current, for matrices with `n_in` inputs. With `at_columns`, each choice's input
 // starts at its column.
@@ -9404,8 +9420,8 @@ INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile
                                  bool at_columns);
 
 // sums = one panel times the current tile
-INFER_PRIVATE void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens,
-                                float *sums);
+INFER_PRIVATE void cpu_multiply(const cpu_job *j, const weight *l, int expert, int panel,
+                                int n_tokens, float *sums);
 
 // The size that cuts `n` tokens evenly into `n_tiles`, or into more if they would not fit a tile.
 INFER_PRIVATE int cpu_tile_size(int n, int n_tiles);
@@ -9425,7 +9441,7 @@ INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int pa
 INFER_PRIVATE void cpu_expand(const cpu_job *j);
 INFER_PRIVATE void cpu_combine(const cpu_job *j);
 
-// The sum of step_route over the choices of the last OP_EXPAND.
+// The sum of step_route over the choices of the last OP_FFN_UP.
 INFER_PRIVATE uint64_t cpu_routing(const cpu *c);
 
 // ---- rows.c
@@ -9456,8 +9472,8 @@ INFER_PRIVATE void cpu_index(const cpu_job *j);
 
 // ---- parcels.c
 
-INFER_PRIVATE bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                             infer_error *err);
+INFER_PRIVATE bool cpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                      block_range blocks, infer_error *err);
 
 // ---- delta_net.c
 
@@ -9467,9 +9483,9 @@ INFER_PRIVATE void cpu_recur(const cpu_job *j);
 
 #endif
 
-INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_size, PANEL_ROWS); }
+INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_head_dim, PANEL_ROWS); }
 INFER_INLINE size_t kv_key_bytes(const attention *a) {
-    return format_bytes(a->key_format, a->key_size);
+    return format_bytes(a->key_format, a->head_dim);
 }
 
 // Of one position in one panel.
@@ -9572,7 +9588,7 @@ static void attention_load_queries(const cpu_job *j, query_block b) {
     for (int t = 0; t < b.n; t++) {
         const float *q = j->ws->tile_floats[t] =
             attention_head(j, j->op->in[0], b.kv_head, b.first + t);
-        for (int g = 0; a->key_format->code_bits && g < a->key_size / GROUP; g++)
+        for (int g = 0; a->key_format->code_bits && g < a->head_dim / GROUP; g++)
             j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
     }
 }
@@ -9581,7 +9597,7 @@ void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const 
                     int n_queries) {
     const attention *a = j->op->attention;
     product p = {a->key_format,
-                 .n_in = a->key_size,
+                 .n_in = a->head_dim,
                  .n_tokens = n_queries,
                  .groups = j->ws->query_groups,
                  .floats = j->ws->tile_floats,
@@ -9629,7 +9645,7 @@ static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, fl
     }
     product p = {format_find(is_plain ? FORMAT_F16 : FORMAT_F32), .n_in = n_keys, .n_tokens = b.n,
                  .floats = weights, .out_stride = stride};
-    for (int at = 0; at < a->value_size; at += PANEL_ROWS) {
+    for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
         size_t offset = (size_t)at / PANEL_ROWS * kv_column_bytes(a) * (is_latent ? 1 : KV_CHUNK);
         if (!is_plain)
             j->kernels->widen((float *)j->ws->kv_panel, a->value_format, rows, offset, n_keys);
@@ -9656,9 +9672,9 @@ static void attention_finish(const cpu_job *j, float *total, int kv_head, int qu
     int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
     float sink = a->sinks ? exponential(job_vector(j, a->sinks)[head] - total[n + PARTIAL_MAX]) : 0;
     j->kernels->scale(total, total, 1 / (total[n + PARTIAL_SUM] + sink), NULL, n);
-    kv_rotate(total, a->value_size, attention_rotation(a, true));
+    kv_rotate(total, a->value_head_dim, attention_rotation(a, true));
     memcpy(attention_head(j, j->op->out[0], kv_head, query), total,
-           (size_t)a->value_size * sizeof *total);
+           (size_t)a->value_head_dim * sizeof *total);
 }
 
 // ---- Sharing out the work
@@ -9978,7 +9994,7 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
     }
 }
 
-// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in flight.
+// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in pending step.
 SIMD void TIER(recur)(const delta_rule *d) {
     const float *q = d->q, *k = d->k;
     const size_t size = (size_t)d->size;
@@ -10860,7 +10876,7 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
     }
 }
 
-// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in flight.
+// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in pending step.
 SIMD void TIER(recur)(const delta_rule *d) {
     const float *q = d->q, *k = d->k;
     const size_t size = (size_t)d->size;
@@ -11526,7 +11542,7 @@ static float *delta_noted_inputs(const cpu_job *j, const delta_net *d, int span,
 }
 
 static float *delta_note(const cpu_job *j, const delta_net *d, int span, int index, int at) {
-    int n_notes = j->cpu->net->tapping.n_tentative;
+    int n_notes = j->cpu->net->draft_inputs.n_tentative;
     return delta_noted_inputs(j, d, span, n_notes) +
            (size_t)(index * n_notes + at) * delta_note_floats(d);
 }
@@ -11701,14 +11717,14 @@ static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
     case OP_EMBED: cpu_embed(j); break;
-    case OP_PROJECT: cpu_project(j); break;
-    case OP_CACHE: cpu_cache(j); break;
+    case OP_MATMUL: cpu_project(j); break;
+    case OP_ROPE_STORE: cpu_cache(j); break;
     case OP_ATTEND: cpu_attend(j); break;
     case OP_CONVOLVE: cpu_convolve(j); break;
-    case OP_RECUR: cpu_recur(j); break;
-    case OP_EXPAND: cpu_expand(j); break;
-    case OP_COMBINE: cpu_combine(j); break;
-    case OP_SELECT: cpu_select(j); break;
+    case OP_DELTA_RULE: cpu_recur(j); break;
+    case OP_FFN_UP: cpu_expand(j); break;
+    case OP_FFN_DOWN: cpu_combine(j); break;
+    case OP_KEEP_OUTPUTS: cpu_select(j); break;
     case OP_HIDDEN:
     case OP_NORM: cpu_norm(j); break;
     case OP_SQUARES: cpu_squares(j); break;
@@ -11722,9 +11738,9 @@ static void cpu_run_ops(pool_thread *thread, void *context) {
     uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
     cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
     const op *rotating = first;
-    while (rotating < c->end_op && rotating->kind != OP_CACHE) rotating++;
+    while (rotating < c->end_op && rotating->kind != OP_ROPE_STORE) rotating++;
     if (rotating < c->end_op) cpu_set_rotations(&j);
-    if (first->kind == OP_CACHE) pool_barrier(thread);
+    if (first->kind == OP_ROPE_STORE) pool_barrier(thread);
     for (; j.op < c->end_op; j.op++) {
         j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
         if (j.op > first) pool_barrier(thread);
@@ -11788,7 +11804,7 @@ static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *e
     op_range ops = step_ops(s, c->config.plan, blocks);
     cpu_copy_residual(c, s, blocks.first, true);
     if (!cpu_run_range(c, s, ops.first, ops.end, err)) return false;
-    if (s->routing && c->end_op[-1].kind == OP_COMBINE) *s->routing += cpu_routing(c);
+    if (s->routing && c->end_op[-1].kind == OP_FFN_DOWN) *s->routing += cpu_routing(c);
     cpu_copy_residual(c, s, blocks.end, false);
     return true;
 }
@@ -11832,17 +11848,18 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_carry,
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_transfer_state,
                           .trace = cpu_trace, .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
                .arena = a,
-               .n_nodes = max_int(config->seating.n_nodes, 1)};
+               .n_nodes = max_int(config->thread_layout.n_nodes, 1)};
     c->owns_pool = !config->threads || !*config->threads;
-    c->pool = !c->owns_pool ? *config->threads
-                            : pool_new_seated(max_int(config->n_threads, config->n_threads_batch),
-                                              &config->seating, &c->arena, err);
+    c->pool = !c->owns_pool
+                  ? *config->threads
+                  : pool_new_with_layout(max_int(config->n_threads, config->n_threads_batch),
+                                         &config->thread_layout, &c->arena, err);
     if (config->threads) *config->threads = c->pool;
     if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
     cpu_free(&c->device);
@@ -11853,9 +11870,7 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
 // experts.c: feed-forward blocks. Tokens are sorted by expert, so each expert is read once for all
 // the tokens that chose it. The dense branch is one more expert, which every token chooses.
 
-static int experts_per_row(const feed_forward *f) {
-    return f->n_used + (f->dense.up.matrix != NULL);
-}
+static int experts_per_row(const feed_forward *f) { return f->n_used + (f->dense.up != NULL); }
 
 // The router's scores are every thread's to read, so they are scaled into `scores`.
 static void experts_find_scores(const cpu_job *j, const feed_forward *f, int row, float *scores) {
@@ -11868,7 +11883,8 @@ static void experts_find_scores(const cpu_job *j, const feed_forward *f, int row
 }
 
 // A softmax that is renormalised over the chosen experts is a softmax of their scores alone.
-static void experts_choose(const cpu_job *j, const feed_forward *f, int row, choice *chosen) {
+static void experts_choose(const cpu_job *j, const feed_forward *f, int row,
+                           expert_choice *chosen) {
     const float *bias = job_vector(j, f->choice_bias), *scales = job_vector(j, f->expert_scales);
     float *scores = j->ws->scores, sum = 0;
     experts_find_scores(j, f, row, scores);
@@ -11877,9 +11893,9 @@ static void experts_choose(const cpu_job *j, const feed_forward *f, int row, cho
         if (n == f->n_used && !(score > chosen[n - 1].weight)) continue;
         int at = n < f->n_used ? n++ : n - 1;
         for (; at > 0 && score > chosen[at - 1].weight; at--) chosen[at] = chosen[at - 1];
-        chosen[at] = (choice){.row = row, .expert = expert, .weight = score};
+        chosen[at] = (expert_choice){.row = row, .expert = expert, .weight = score};
     }
-    for (choice *c = chosen; c < chosen + f->n_used; c++)
+    for (expert_choice *c = chosen; c < chosen + f->n_used; c++)
         sum += c->weight = f->has_sigmoid ? scores[c->expert]
                                           : exponential(scores[c->expert] - scores[chosen->expert]);
     for (int i = 0; i < f->n_used; i++) {
@@ -11887,13 +11903,14 @@ static void experts_choose(const cpu_job *j, const feed_forward *f, int row, cho
             f->routed_scale / fmaxf(sum, 0x1p-14F) * (scales ? scales[chosen[i].expert] : 1);
         chosen[i].column = plan_expert_column(f, i);
     }
-    if (!f->dense.up.matrix) return;
-    float gate = f->dense_gate.matrix ? times_sigmoid(1, *job_row(j, j->op->in[3], row)) : 1;
-    chosen[f->n_used] = (choice){.row = row, .expert = f->n_experts, .weight = gate};
+    if (!f->dense.up) return;
+    float gate = f->dense_gate ? times_sigmoid(1, *job_row(j, j->op->in[3], row)) : 1;
+    chosen[f->n_used] = (expert_choice){.row = row, .expert = f->n_experts, .weight = gate};
 }
 
 // A counting sort into tiles. It is so quick that each thread makes its own.
-static void experts_sort(workspace *ws, const choice *choices, int n_choices, int n_experts) {
+static void experts_sort(workspace *ws, const expert_choice *choices, int n_choices,
+                         int n_experts) {
     int *ends = ws->expert_ends;
     memset(ends, 0, ((size_t)n_experts + 2) * sizeof *ends);
     for (int i = 0; i < n_choices; i++) ends[choices[i].expert + 1]++;
@@ -11942,11 +11959,11 @@ void cpu_expand(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
     workspace *ws = j->ws;
     bool few = j->n_rows <= FEW_ROWS;
-    choice *choices = few ? ws->choices : j->cpu->choices;
+    expert_choice *choices = few ? ws->choices : j->cpu->choices;
     int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
     for (int row = first; row < end; row++)
         experts_choose(j, f, row, choices + (size_t)row * (size_t)experts_per_row(f));
-    const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     operand in = cpu_prepare(j, matrices, COUNT_OF(matrices)); // its barrier covers the choices too
     experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
 
@@ -11979,10 +11996,10 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
         while (tile.n > 0 && tile.choices[tile.n - 1].row >= to) tile.n--;
         if (tile.n == 0) continue;
         bool routed = i < ws->n_routed_tiles;
-        linear down = routed ? f->routed.down : f->dense.down;
+        const weight *down = routed ? f->routed.down : f->dense.down;
         operand used = *in;
-        if (!down.matrix->format->code_bits) used.groups = NULL;
-        cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
+        if (!down->format->code_bits) used.groups = NULL;
+        cpu_load_tile(j, &used, tile, down->n_in, true);
         for (int p = first; p < end; p++) {
             cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
             for (int t = 0; t < tile.n; t++) {
@@ -12000,7 +12017,7 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
 // needed. If the columns do not give each thread two tasks, the rows are cut into bands too.
 void cpu_combine(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
-    const linear matrices[] = {f->dense.down, f->routed.down};
+    const weight *const matrices[] = {f->dense.down, f->routed.down};
     operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
     panel_run run = job_panels(j, f->routed.down);
     if (run.n == 0) return;
@@ -12041,7 +12058,7 @@ static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks)
     if (n <= 0 || place.position < j->op->out[0].width) return;
     for (int head = 0; head < a->n_heads; head++)
         j->ws->tile_floats[head] =
-            job_row(j, j->op->in[0], row) + (size_t)head * (size_t)a->key_size;
+            job_row(j, j->op->in[0], row) + (size_t)head * (size_t)a->head_dim;
     cpu_score_keys(j, kv_chunk(j, place.span, chunk, 0), NULL, n, a->n_heads);
     float total[KV_CHUNK] = {0};
     for (int head = 0; head < a->n_heads; head++) {
@@ -12207,23 +12224,23 @@ static void kv_apply_rope(const cpu_job *j, float *head, int row) {
     const attention *a = j->op->attention;
     const rope *r = a->rope;
     const float *turn = kv_turns(j, r, row);
-    float *x = head + (attention_is_latent(a) ? a->value_size : 0);
+    float *x = head + (attention_is_latent(a) ? a->value_head_dim : 0);
     int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
     for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
         double first = x[i], second = x[i + apart];
         x[i] = (float)(first * turn[0] - second * turn[1]);
         x[i + apart] = (float)(first * turn[1] + second * turn[0]);
     }
-    kv_rotate(head, a->key_size, attention_rotation(a, false));
+    kv_rotate(head, a->head_dim, attention_rotation(a, false));
 }
 
 static void kv_layer_norm(const cpu_job *j, float *x, const attention *a) {
     const float *weights = job_vector(j, a->k_norm), *bias = job_vector(j, a->k_norm_bias);
-    float sum = 0, n = (float)a->key_size;
-    for (int i = 0; i < a->key_size; i++) sum += x[i];
-    for (int i = 0; i < a->key_size; i++) x[i] -= sum / n;
-    float factor = 1 / sqrtf(j->kernels->sum_squares(x, a->key_size) / n + 1e-6F);
-    for (int i = 0; i < a->key_size; i++) x[i] = fused(x[i] * factor, weights[i], bias[i]);
+    float sum = 0, n = (float)a->head_dim;
+    for (int i = 0; i < a->head_dim; i++) sum += x[i];
+    for (int i = 0; i < a->head_dim; i++) x[i] -= sum / n;
+    float factor = 1 / sqrtf(j->kernels->sum_squares(x, a->head_dim) / n + 1e-6F);
+    for (int i = 0; i < a->head_dim; i++) x[i] = fused(x[i] * factor, weights[i], bias[i]);
 }
 
 // Copies head `index` of a slice to `to`, and returns the end of the copy.
@@ -12238,9 +12255,9 @@ static void kv_prepare_query(const cpu_job *j, int row, int index) {
     if (attention_is_latent(a)) kv_take_head(j, rest, j->op->in[3], row, index, a->n_heads);
     if (a->q_norm && !a->norms_all_heads) job_rms_norm(j, head, head, a->q_norm);
     kv_apply_rope(j, head, row);
-    j->kernels->scale(head, head, a->score_scale, NULL, round_up(a->key_size, SUM_LANES));
-    memcpy(job_row(j, j->op->out[0], row) + (size_t)index * (size_t)a->key_size, head,
-           (size_t)a->key_size * sizeof *head);
+    j->kernels->scale(head, head, a->score_scale, NULL, round_up(a->head_dim, SUM_LANES));
+    memcpy(job_row(j, j->op->out[0], row) + (size_t)index * (size_t)a->head_dim, head,
+           (size_t)a->head_dim * sizeof *head);
 }
 
 // ---- Storing
@@ -12283,7 +12300,7 @@ static void kv_encode(const cpu_job *j, uint8_t *to, const format *f, const floa
 static void kv_insert_key(const cpu_job *j, uint8_t *panel, size_t row, const float *key) {
     const attention *a = j->op->attention;
     const format *f = a->key_format;
-    for (int i = 0; i < a->key_size;
+    for (int i = 0; i < a->head_dim;
          i += f->block_weights, panel += (size_t)f->block_bytes * PANEL_ROWS) {
         uint8_t block[2 + GROUP];
         kv_encode(j, block, f, key + i, 1);
@@ -12306,7 +12323,7 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
         job_rms_norm(j, head, head, a->k_norm);
     kv_apply_rope(j, head, row);
     if (attention_is_latent(a))
-        kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->key_size);
+        kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->head_dim);
     else
         kv_insert_key(j, chunk + at / PANEL_ROWS * PANEL_ROWS * kv_key_bytes(a), at % PANEL_ROWS,
                       head);
@@ -12314,14 +12331,14 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
 
     kv_take_head(j, head, j->op->in[2], row, kv_head, a->n_kv_heads);
     if (a->norms_values) {
-        float mean = j->kernels->sum_squares(head, a->value_size) / (float)a->value_size;
+        float mean = j->kernels->sum_squares(head, a->value_head_dim) / (float)a->value_head_dim;
         j->kernels->scale(head, head, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), NULL,
-                          round_up(a->value_size, SUM_LANES));
+                          round_up(a->value_head_dim, SUM_LANES));
     }
-    kv_rotate(head, a->value_size, attention_rotation(a, true));
+    kv_rotate(head, a->value_head_dim, attention_rotation(a, true));
     uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);
-    for (int i = 0; i < a->value_size; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
-        kv_encode(j, column, a->value_format, head + i, min_int(a->value_size - i, PANEL_ROWS));
+    for (int i = 0; i < a->value_head_dim; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
+        kv_encode(j, column, a->value_format, head + i, min_int(a->value_head_dim - i, PANEL_ROWS));
 }
 
 // A task is one head over a run of rows, since neighbouring keys share cache lines. The KV heads,
@@ -12377,7 +12394,7 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
-    if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
+    if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP || o->kind == OP_FFN_DOWN)
         e->input_width = max_int(e->input_width, o->in[0].width);
     if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
     if (cpu_is_router(o)) {
@@ -12385,13 +12402,14 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
         e->n_router_panels =
             max_int(e->n_router_panels, divide_up(last.first + last.width, PANEL_ROWS));
     }
-    if (o->kind == OP_EXPAND) {
+    if (o->kind == OP_FFN_UP) {
         e->n_experts = max_int(e->n_experts, o->feed_forward->n_experts + 1);
         e->n_choices = max_int(e->n_choices, o->feed_forward->n_used + 1);
     }
     const attention *a = o->attention;
-    if (a) e->head_size = max_int(e->head_size, max_int(a->key_size, a->value_size));
-    if (o->kind == OP_RECUR) e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
+    if (a) e->head_size = max_int(e->head_size, max_int(a->head_dim, a->value_head_dim));
+    if (o->kind == OP_DELTA_RULE)
+        e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
     e->has_indexer |= o->kind == OP_INDEX;
     if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
@@ -12428,8 +12446,8 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     workspace ws = {.prepared = memory_operand(t, e, FEW_ROWS)};
     ws.gathered = memory_take(t, tile_groups, sizeof *ws.gathered);
     ws.staging = memory_take(t, e->staging_bytes, 1);
-    ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(choice));
-    ws.sorted = memory_take(t, n_choices, sizeof(choice));
+    ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(expert_choice));
+    ws.sorted = memory_take(t, n_choices, sizeof(expert_choice));
     ws.expert_ends = memory_take(t, (uint64_t)e->n_experts + 1, sizeof(int));
     ws.tiles = memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(token_tile));
     ws.scores = memory_take(t, QUERY_BLOCK, SCORE_STRIDE * sizeof(float));
@@ -12456,7 +12474,7 @@ static void memory_buffers(tally *t, cpu *c) {
         c->buffers[i] = memory_take(t, n_rows * c->strides[i], sizeof(float));
     }
     c->prepared = memory_operand(t, &e, config->n_batch);
-    c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(choice));
+    c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(expert_choice));
     c->routers = memory_take(t, (uint64_t)e.n_router_panels, sizeof *c->routers);
     for (int i = 0; c->routers && i < e.n_router_panels; i++) atomic_init(&c->routers[i].n_done, 0);
     c->rotations =
@@ -12469,7 +12487,8 @@ static void memory_buffers(tally *t, cpu *c) {
     if (config->profiler.hook)
         c->times = memory_take(t, (uint64_t)config->plan->n_ops + 1, sizeof(double));
     // For any number of nodes, since the machine that plans a budget may not be this one.
-    c->weights = memory_take(t, (uint64_t)net->n_weights * SEATING_MAX_NODES, sizeof *c->weights);
+    c->weights =
+        memory_take(t, (uint64_t)net->n_weights * THREAD_LAYOUT_MAX_NODES, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);
     c->n_ranked_rows = e.has_indexer ? min_int(config->n_batch, max_int(n_threads, FEW_ROWS)) : 0;
     c->ranks =
@@ -12487,11 +12506,12 @@ static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
         int block = (int)(o->block - p->net->blocks);
         if (!config->blocks[block] || !op_holds_state(o)) continue;
-        void *state = memory_take(
-            t,
-            o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
-                         : cpu_recurrent_bytes(&o->block->delta_net, p->net->tapping.n_tentative),
-            1);
+        void *state =
+            memory_take(t,
+                        o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
+                                     : cpu_recurrent_bytes(&o->block->delta_net,
+                                                           p->net->draft_inputs.n_tentative),
+                        1);
         if (states) states[o->attention ? o->attention->cache : block] = state;
     }
     return states;
@@ -12632,10 +12652,10 @@ static void project_prepare_row(const cpu_job *j, const operand *to, int row, fl
         j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
 }
 
-operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices) {
+operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices) {
     bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
     for (int i = 0; i < n_matrices; i++) {
-        const weight *w = matrices[i].matrix;
+        const weight *w = matrices[i];
         if (w) *(w->format->code_bits ? &wants_groups : &wants_floats) = true;
     }
     operand result = few ? j->ws->prepared : j->cpu->prepared;
@@ -12673,15 +12693,16 @@ void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_i
     }
 }
 
-void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens, float *sums) {
-    const float *bias = job_vector(j, l.matrix->bias);
+void cpu_multiply(const cpu_job *j, const weight *l, int expert, int panel, int n_tokens,
+                  float *sums) {
+    const float *bias = job_vector(j, l->bias);
     j->kernels->multiply(&(product){
-        .format = l.matrix->format,
-        .panel = cpu_panel(j, l.matrix, expert, panel),
-        .bias = bias ? bias + (size_t)expert * (size_t)round_up(l.matrix->n_out, PANEL_ROWS) +
+        .format = l->format,
+        .panel = cpu_panel(j, l, expert, panel),
+        .bias = bias ? bias + (size_t)expert * (size_t)round_up(l->n_out, PANEL_ROWS) +
                            (size_t)panel * PANEL_ROWS
                      : NULL,
-        .n_in = l.matrix->n_in,
+        .n_in = l->n_in,
         .n_tokens = n_tokens,
         .groups = j->ws->tile_groups,
         .floats = j->ws->tile_floats,
@@ -12720,8 +12741,8 @@ static void project_store(const cpu_job *j, slice out, int panel, token_tile til
 
 // Each head has a matrix of its own. A task is all of a node's panels of one.
 static void project_heads(const cpu_job *j, const operand *in) {
-    linear l = j->op->matrices[0];
-    const weight *w = l.matrix;
+    const weight *l = j->op->matrices[0];
+    const weight *w = l;
     panel_run run = job_panels(j, l);
     int size = cpu_tile_size(j->n_rows, 1), n_tiles = divide_up(j->n_rows, size);
     for (int task; (task = pool_next_in_node(j->thread, w->n_experts * n_tiles)) >= 0;) {
@@ -12748,7 +12769,7 @@ void cpu_project(const cpu_job *j) {
     int n_panels = 0, loaded = -1;
     for (int i = 0; i < o->n_matrices; i++) n_panels += (runs[i] = job_panels(j, o->matrices[i])).n;
     if (n_panels == 0 || j->n_rows == 0) return;
-    if (o->matrices[0].matrix->n_experts > 1) {
+    if (o->matrices[0]->n_experts > 1) {
         project_heads(j, &in);
         return;
     }
@@ -12778,27 +12799,27 @@ void cpu_project(const cpu_job *j) {
 // roofline.c: how fast the device's own threads can read memory and multiply, with nothing else to
 // do.
 
-enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 6144 };
+enum { ROOFLINE_ROUNDS = 8, ROOFLINE_TURNS = 1 << 16, ROOFLINE_AHEAD = 6144 };
 
 // Bytes to read: so many that no cache holds much of them, unless it also holds the model.
-enum { LIMITS_LEAST_BYTES = 1 << 30, LIMITS_THREAD_BYTES = 64 << 20 };
+enum { ROOFLINE_LEAST_BYTES = 1 << 30, ROOFLINE_THREAD_BYTES = 64 << 20 };
 
-// Runs LIMITS_TURNS turns of independent instructions, and returns their multiply-adds.
-typedef double limits_loop(void);
+// Runs ROOFLINE_TURNS turns of independent instructions, and returns their multiply-adds.
+typedef double roofline_loop(void);
 
-typedef struct limits_trial {
+typedef struct roofline_trial {
     const cpu *cpu;
     int n_streams;
-    limits_loop *loop;
+    roofline_loop *loop;
     double deadline;
     _Atomic uint64_t amount;
-} limits_trial;
+} roofline_trial;
 
 // ---- Memory
 
 // The weights themselves are read, each node's by its own threads.
-static void limits_read(pool_thread *thread, void *context) {
-    limits_trial *t = context;
+static void roofline_read(pool_thread *thread, void *context) {
+    roofline_trial *t = context;
     const cpu *c = t->cpu;
     const uint8_t *data = c->stores[thread->node].data;
     uint64_t size = c->stores[thread->node].size;
@@ -12807,15 +12828,15 @@ static void limits_read(pool_thread *thread, void *context) {
         uint64_t share = f->size / (uint64_t)c->n_nodes;
         if (share > size) data = f->memory + share * (uint64_t)thread->node, size = share;
     }
-    uint64_t most = max_u64(LIMITS_LEAST_BYTES / thread->n_threads, LIMITS_THREAD_BYTES);
+    uint64_t most = max_u64(ROOFLINE_LEAST_BYTES / thread->n_threads, ROOFLINE_THREAD_BYTES);
     size = min_u64(size / (uint64_t)thread->n_node_threads, most);
     data += size * (uint64_t)thread->node_rank;
     size /= (uint64_t)t->n_streams;
-    for (uint64_t pass = 0; size > 0 && pass <= LIMITS_THREAD_BYTES / 8 / size; pass++) {
+    for (uint64_t pass = 0; size > 0 && pass <= ROOFLINE_THREAD_BYTES / 8 / size; pass++) {
         for (uint64_t at = 0; at < size; at += CACHE_LINE) {
             for (int i = 0; i < t->n_streams; i++) {
                 const uint8_t *line = data + (uint64_t)i * size + at;
-                __builtin_prefetch(line + LIMITS_AHEAD, 0, 2);
+                __builtin_prefetch(line + ROOFLINE_AHEAD, 0, 2);
                 (void)*(const volatile uint8_t *)line;
             }
         }
@@ -12825,68 +12846,68 @@ static void limits_read(pool_thread *thread, void *context) {
 
 // ---- Arithmetic
 
-#define LIMITS_EACH(instructions)                                                                  \
+#define ROOFLINE_EACH(instructions)                                                                \
     ".irp r,0,1,2,3,4,5,6,7,8,9,10,11\n\t" instructions "\n\t.endr\n\t"
 
 #if defined(__x86_64__)
-#define LIMITS_LOOP(name, n_products, instructions)                                                \
+#define ROOFLINE_LOOP(name, n_products, instructions)                                              \
     static double name(void) {                                                                     \
-        int n = LIMITS_TURNS;                                                                      \
+        int n = ROOFLINE_TURNS;                                                                    \
         __asm__ volatile(                                                                          \
-            "vzeroall\n1:\n\t" LIMITS_EACH(instructions) "dec %0\n\tjnz 1b\n\tvzeroupper"          \
+            "vzeroall\n1:\n\t" ROOFLINE_EACH(instructions) "dec %0\n\tjnz 1b\n\tvzeroupper"        \
             : "+r"(n)                                                                              \
             :                                                                                      \
             : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",        \
               "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                       \
-        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
+        return 12.0 * ROOFLINE_TURNS * (n_products);                                               \
     }
 
 // Without a dot instruction, the most that can be done is to sum pairs of products in 16 bits.
-LIMITS_LOOP(limits_avx2, 32,
-            "vpmaddubsw %%ymm15,%%ymm14,%%ymm13\n\tvpaddw %%ymm13,%%ymm\\r,%%ymm\\r")
-LIMITS_LOOP(limits_avx512, 64,
-            "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
-LIMITS_LOOP(limits_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
+ROOFLINE_LOOP(roofline_avx2, 32,
+              "vpmaddubsw %%ymm15,%%ymm14,%%ymm13\n\tvpaddw %%ymm13,%%ymm\\r,%%ymm\\r")
+ROOFLINE_LOOP(roofline_avx512, 64,
+              "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
+ROOFLINE_LOOP(roofline_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
 
-static limits_loop *limits_find_loop(const kernels *k) {
-    return k == avx512_vnni_kernels() ? limits_vnni
-           : k == avx512_kernels()    ? limits_avx512
-           : k == avx2_kernels()      ? limits_avx2
+static roofline_loop *roofline_find_loop(const kernels *k) {
+    return k == avx512_vnni_kernels() ? roofline_vnni
+           : k == avx512_kernels()    ? roofline_avx512
+           : k == avx2_kernels()      ? roofline_avx2
                                       : NULL;
 }
 #elif defined(__aarch64__)
-#define LIMITS_LOOP(name, n_products, instructions)                                                \
+#define ROOFLINE_LOOP(name, n_products, instructions)                                              \
     static double name(void) {                                                                     \
-        int n = LIMITS_TURNS;                                                                      \
-        __asm__ volatile("1:\n\t" LIMITS_EACH(instructions) "subs %w0, %w0, 1\n\tb.ne 1b"          \
+        int n = ROOFLINE_TURNS;                                                                    \
+        __asm__ volatile("1:\n\t" ROOFLINE_EACH(instructions) "subs %w0, %w0, 1\n\tb.ne 1b"        \
                          : "+r"(n)                                                                 \
                          :                                                                         \
                          : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9",       \
                            "v10", "v11");                                                          \
-        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
+        return 12.0 * ROOFLINE_TURNS * (n_products);                                               \
     }
 
 // The last two are sdot and smmla of v30 and v31, in numbers so that any assembler takes them.
-LIMITS_LOOP(limits_neon, 8, "smlal v\\r\\().8h, v30.8b, v31.8b")
-LIMITS_LOOP(limits_dotprod, 16, ".inst 0x4e9f97c0 + \\r")
-LIMITS_LOOP(limits_i8mm, 32, ".inst 0x4e9fa7c0 + \\r")
+ROOFLINE_LOOP(roofline_neon, 8, "smlal v\\r\\().8h, v30.8b, v31.8b")
+ROOFLINE_LOOP(roofline_dotprod, 16, ".inst 0x4e9f97c0 + \\r")
+ROOFLINE_LOOP(roofline_i8mm, 32, ".inst 0x4e9fa7c0 + \\r")
 
-static limits_loop *limits_find_loop(const kernels *k) {
-    return strcmp(k->name, "i8mm") == 0      ? limits_i8mm
-           : strcmp(k->name, "dotprod") == 0 ? limits_dotprod
-           : strcmp(k->name, "neon") == 0    ? limits_neon
+static roofline_loop *roofline_find_loop(const kernels *k) {
+    return strcmp(k->name, "i8mm") == 0      ? roofline_i8mm
+           : strcmp(k->name, "dotprod") == 0 ? roofline_dotprod
+           : strcmp(k->name, "neon") == 0    ? roofline_neon
                                              : NULL;
 }
 #else
-static limits_loop *limits_find_loop(const kernels *k) { return (void)k, NULL; }
+static roofline_loop *roofline_find_loop(const kernels *k) { return (void)k, NULL; }
 #endif
 
-#undef LIMITS_EACH
-#undef LIMITS_LOOP
+#undef ROOFLINE_EACH
+#undef ROOFLINE_LOOP
 
 // All threads stop at one time, so that small cores count for what they are.
-static void limits_multiply(pool_thread *thread, void *context) {
-    limits_trial *t = context;
+static void roofline_multiply(pool_thread *thread, void *context) {
+    roofline_trial *t = context;
     double n_done = 0;
     (void)thread;
     do n_done += t->loop();
@@ -12894,7 +12915,7 @@ static void limits_multiply(pool_thread *thread, void *context) {
     t->amount += (uint64_t)n_done;
 }
 
-static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
+static double roofline_rate(roofline_trial *t, int n_threads, pool_job *job) {
     double began = thread_seconds();
     t->deadline = began + 0.01;
     t->amount = 0;
@@ -12903,17 +12924,17 @@ static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
 }
 
 // The best round counts. CPUs differ in how many streams a thread they read fastest.
-infer_peaks cpu_limits(device *d) {
+infer_peaks cpu_roofline(device *d) {
     const cpu *c = (const cpu *)d;
-    limits_trial t = {c, .loop = limits_find_loop(c->kernels)};
+    roofline_trial t = {c, .loop = roofline_find_loop(c->kernels)};
     infer_peaks best = {0};
-    for (int round = 0; round < LIMITS_ROUNDS; round++) {
+    for (int round = 0; round < ROOFLINE_ROUNDS; round++) {
         t.n_streams = 1 << round % 4;
-        best.bytes = fmax(best.bytes, limits_rate(&t, c->config.n_threads, limits_read));
+        best.bytes = fmax(best.bytes, roofline_rate(&t, c->config.n_threads, roofline_read));
     }
-    for (int round = 0; t.loop && round < LIMITS_ROUNDS; round++)
-        best.multiply_adds =
-            fmax(best.multiply_adds, limits_rate(&t, c->config.n_threads_batch, limits_multiply));
+    for (int round = 0; t.loop && round < ROOFLINE_ROUNDS; round++)
+        best.multiply_adds = fmax(best.multiply_adds,
+                                  roofline_rate(&t, c->config.n_threads_batch, roofline_multiply));
     return best;
 }
 
@@ -12923,15 +12944,15 @@ infer_peaks cpu_limits(device *d) {
 // one thread, or by the last to finish of several.
 
 bool cpu_is_router(const op *o) {
-    bool is_router = o->kind == OP_PROJECT && o->feed_forward;
+    bool is_router = o->kind == OP_MATMUL && o->feed_forward;
     for (int i = 0; is_router && i < o->n_matrices; i++)
-        is_router = !o->matrices[i].matrix->format->code_bits;
+        is_router = !o->matrices[i]->format->code_bits;
     return is_router;
 }
 
 // The product of all the inputs, with nowhere to go yet.
 static product router_product(const cpu_job *j, int index, int panel, int n_tokens) {
-    const weight *w = j->op->matrices[index].matrix;
+    const weight *w = j->op->matrices[index];
     const float *bias = job_vector(j, w->bias);
     return (product){w->format,
                      cpu_panel(j, w, 0, panel),
@@ -13169,70 +13190,72 @@ const kernels *scalar_kernels(void) {
 typedef struct cpu_delivery {
     const cpu *cpu;
     const cpu_session *session;
-    const parcel *parcel;
+    const state_transfer *state_transfer;
     uint8_t *bytes;
     const op *first, *end;
 } cpu_delivery;
 
-// Returns the end of the parcel's copy.
-INFER_INLINE uint8_t *parcels_copy(uint8_t *ours, uint8_t *theirs, size_t size, bool is_inward) {
+// Returns the end of the state transfer's copy.
+INFER_INLINE uint8_t *cpu_state_copy(uint8_t *ours, uint8_t *theirs, size_t size, bool is_inward) {
     memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
     return theirs + size;
 }
 
 // Position `at` of a chunk. The blocks of all three formats are a half, and then words.
-static void parcels_copy_row(const attention *a, uint8_t *chunk, size_t at, uint8_t *bytes,
-                             bool is_inward) {
+static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, uint8_t *bytes,
+                               bool is_inward) {
     const size_t key_bytes = kv_key_bytes(a), block_bytes = (size_t)a->key_format->block_bytes,
                  row = at % PANEL_ROWS;
     if (attention_is_latent(a)) {
-        parcels_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
+        cpu_state_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
         return;
     }
     uint8_t *field = chunk + (at - row) * key_bytes, *end = field + PANEL_ROWS * key_bytes;
     for (; field < end; field += block_bytes * PANEL_ROWS) {
-        bytes = parcels_copy(field + 2 * row, bytes, 2, is_inward);
+        bytes = cpu_state_copy(field + 2 * row, bytes, 2, is_inward);
         for (size_t word = 2; word < block_bytes; word += 4)
-            bytes = parcels_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
+            bytes = cpu_state_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
     }
     uint8_t *column = chunk + KV_CHUNK * key_bytes + at * kv_column_bytes(a);
-    for (int i = 0; i < a->value_size; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
-        bytes = parcels_copy(column, bytes,
-                             format_bytes(a->value_format, min_int(a->value_size - i, PANEL_ROWS)),
-                             is_inward);
+    for (int i = 0; i < a->value_head_dim; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
+        bytes = cpu_state_copy(
+            column, bytes,
+            format_bytes(a->value_format, min_int(a->value_head_dim - i, PANEL_ROWS)), is_inward);
 }
 
-static void parcels_copy_cache(const pool_thread *thread, const cpu_delivery *d, const attention *a,
-                               uint8_t *bytes) {
-    const parcel *x = d->parcel;
+static void cpu_state_copy_cache(const pool_thread *thread, const cpu_delivery *d,
+                                 const attention *a, uint8_t *bytes) {
+    const state_transfer *x = d->state_transfer;
     int n = x->end - x->first, end = pool_share(thread, thread->index + 1, n);
     for (int head = 0; head < a->n_kv_heads; head++, bytes += (size_t)n * attention_row_bytes(a))
         for (int i = pool_share(thread, thread->index, n); i < end; i++)
-            parcels_copy_row(a,
-                             kv_find_chunk(d->cpu, d->session, a, (x->first + i) / KV_CHUNK, head),
-                             (size_t)(x->first + i) % KV_CHUNK,
-                             bytes + (size_t)i * attention_row_bytes(a), x->is_inward);
+            cpu_state_copy_row(
+                a, kv_find_chunk(d->cpu, d->session, a, (x->first + i) / KV_CHUNK, head),
+                (size_t)(x->first + i) % KV_CHUNK, bytes + (size_t)i * attention_row_bytes(a),
+                x->is_inward);
 }
 
-static void parcels_deliver(pool_thread *thread, void *context) {
+static void cpu_state_deliver(pool_thread *thread, void *context) {
     const cpu_delivery *d = context;
     uint8_t *bytes = d->bytes;
     for (const op *o = d->first; o < d->end; o++) {
-        size_t size = parcel_op_bytes(d->parcel, o), n_threads = (size_t)thread->n_threads;
+        size_t size = transfer_op_bytes(d->state_transfer, o),
+               n_threads = (size_t)thread->n_threads;
         if (size > 0 && o->attention) {
-            parcels_copy_cache(thread, d, o->attention, bytes);
+            cpu_state_copy_cache(thread, d, o->attention, bytes);
         } else if (size > 0) {
             uint8_t *state = d->session->states[o->block - d->cpu->net->blocks];
             size_t first = size * (size_t)thread->index / n_threads,
                    end = size * (size_t)(thread->index + 1) / n_threads;
-            if (d->parcel->kind == PARCEL_CHECKPOINT) state += size;
-            parcels_copy(state + first, bytes + first, end - first, d->parcel->is_inward);
+            if (d->state_transfer->kind == TRANSFER_CHECKPOINT) state += size;
+            cpu_state_copy(state + first, bytes + first, end - first, d->state_transfer->is_inward);
         }
         bytes += size;
     }
 }
 
-bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err) {
+bool cpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,
+                        infer_error *err) {
     const cpu *c = (const cpu *)d;
     const plan *p = c->config.plan;
     cpu_delivery delivery = {c,
@@ -13242,7 +13265,7 @@ bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks, i
                              p->ops + p->first_op[blocks.first],
                              p->ops + p->first_op[blocks.end]};
     delivery.bytes = bytes;
-    if (delivery.session) pool_run(c->pool, c->config.n_threads, parcels_deliver, &delivery);
+    if (delivery.session) pool_run(c->pool, c->config.n_threads, cpu_state_deliver, &delivery);
     return delivery.session != NULL;
 }
 
@@ -13271,10 +13294,11 @@ bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, i
     if (!config->kernels || !tuning_find_mode(options.numa, &mode, err)) return false;
     topology t;
     topology_read(&t, machine_affinity(), "");
-    seating_choose(&config->seating, &t, options.n_threads, options.n_threads_batch, mode);
-    config->n_threads = config->seating.n_threads;
-    config->n_threads_batch = config->seating.n_threads_batch;
-    if (most > config->seating.n_cpus)
+    thread_layout_choose(&config->thread_layout, &t, options.n_threads, options.n_threads_batch,
+                         mode);
+    config->n_threads = config->thread_layout.n_threads;
+    config->n_threads_batch = config->thread_layout.n_threads_batch;
+    if (most > config->thread_layout.n_cpus)
         log_line(log, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
                  most, fmin(t.quota, t.n_cpus));
     return true;
@@ -13318,7 +13342,7 @@ uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
     product p = {f, .n_in = TRIAL_INPUTS, .n_tokens = TRIAL_TOKENS, .out_stride = PANEL_ROWS};
     p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, TRIAL_INPUTS), err);
     p.groups = arena_alloc(&a, TRIAL_TOKENS, TRIAL_INPUTS / GROUP * sizeof *p.groups, err);
-    bool crowded = config->n_threads_batch > config->seating.n_cpus;
+    bool crowded = config->n_threads_batch > config->thread_layout.n_cpus;
     pool *threads =
         p.panel && p.groups ? pool_new(config->n_threads_batch, crowded, &a, err) : NULL;
     uint64_t best = 0;
@@ -13396,7 +13420,7 @@ static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
 }
 
 void cpu_embed(const cpu_job *j) {
-    const weight *table = j->op->block->vocabulary.matrix;
+    const weight *table = j->op->block->vocabulary;
     int n_carried = j->cpu->config.plan->widths[BUFFER_RESIDUAL];
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
         float *x = job_row(j, j->op->out[0], row);
@@ -13468,7 +13492,8 @@ static bool weights_load_matrix(const cpu *c, const weight *w, const monitor *m,
 static void weights_place(cpu *c, uint8_t *memory) {
     const cpu_config *config = &c->config;
     for (int k = 0, before = 0, after = 0; k < c->n_nodes; k++, before = after) {
-        for (int i = 0; i < config->n_threads; i++) after += config->seating.seats[i].node == k;
+        for (int i = 0; i < config->n_threads; i++)
+            after += config->thread_layout.slots[i].node == k;
         uint8_t *start = memory;
         for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
             int first = (int)((int64_t)weights_panels(w) * before / config->n_threads);
@@ -13479,7 +13504,7 @@ static void weights_place(cpu *c, uint8_t *memory) {
         }
         c->stores[k] = (node_store){start, (size_t)(memory - start)};
         if (c->n_nodes > 1)
-            machine_prefer_node(start, c->stores[k].size, config->seating.node_ids[k]);
+            machine_prefer_node(start, c->stores[k].size, config->thread_layout.node_ids[k]);
     }
 }
 
@@ -13493,7 +13518,7 @@ static bool weights_crowd_nodes(const cpu *c, uint64_t total) {
     if (c->n_nodes == 1) return false;
     memory_pool pools[N_POOLS];
     machine_find_pools(pools, 0, "");
-    return total > pools[POOL_OF_HOST].room / 2;
+    return total > pools[POOL_OF_HOST].free_bytes / 2;
 }
 
 bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
@@ -13548,7 +13573,7 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
 #define INFER_GPU_H
 
 
-// A GPU as it was found. A `room` of 0 means that there is none.
+// A GPU as it was found. With no `free_bytes`, there is none.
 typedef struct gpu_adapter {
     char name[16], description[128]; // "vulkan0", and what its driver calls it
     int index;
@@ -13556,7 +13581,7 @@ typedef struct gpu_adapter {
     bool has_small_teams; // lavapipe takes minutes to compile what a GPU's subgroup multiplies
     bool needs_staging;   // the host cannot write to its memory
     uint64_t id;          // the same in all processes of one host
-    uint64_t room;        // free for us
+    uint64_t free_bytes;  // free for us
     uint64_t own;         // the part of that which is not the host's memory too
 } gpu_adapter;
 
@@ -13801,7 +13826,7 @@ typedef enum gpu_buffer {
 
 enum {
     GPU_FEW_ROWS = 8,              // up to this, products are mat-vecs
-    GPU_HEAD_ROWS = 32,            // outputs that go through the head at once
+    GPU_LM_HEAD_ROWS = 32,         // outputs that go through the head at once
     GPU_LEAST_TILE = 32,           // tokens of a GEMM
     GPU_MOST_QUERIES = 64,         // of a workgroup
     GPU_CODEBOOK_BYTES = 16 << 10, // the place of each, by its format's id
@@ -13833,9 +13858,10 @@ INFER_INLINE int gpu_head_size(int n) { return round_up(n, GPU_KV_TILE); }
 
 // Of one position of one KV head.
 INFER_INLINE uint64_t gpu_kv_bytes(const attention *a) {
-    return format_bytes(a->key_format, gpu_head_size(a->key_size)) +
-           (attention_is_latent(a) ? 0
-                                   : format_bytes(a->value_format, gpu_head_size(a->value_size)));
+    return format_bytes(a->key_format, gpu_head_size(a->head_dim)) +
+           (attention_is_latent(a)
+                ? 0
+                : format_bytes(a->value_format, gpu_head_size(a->value_head_dim)));
 }
 
 INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
@@ -13861,7 +13887,8 @@ INFER_INLINE int gpu_most_splits(const attention *a, int depth) {
 
 // Of all KV heads, for one run of queries and one split of its keys.
 INFER_INLINE uint64_t gpu_partial_bytes(const attention *a, int n_queries) {
-    return (uint64_t)(a->n_kv_heads * n_queries) * (uint64_t)(4 + gpu_head_size(a->value_size)) * 4;
+    return (uint64_t)(a->n_kv_heads * n_queries) *
+           (uint64_t)(4 + gpu_head_size(a->value_head_dim)) * 4;
 }
 
 // A vector counts as one slab.
@@ -13904,7 +13931,7 @@ typedef struct gpu_variant {
     uint32_t n_teams; // left to the driver
     uint32_t activation;
     uint32_t cap; // the bits of a float
-    uint32_t n_heads, n_kv_heads, key_size, value_size, window, n_selected, head_flags;
+    uint32_t n_heads, n_kv_heads, head_dim, value_head_dim, window, n_selected, head_flags;
     uint32_t is_software; // left to the driver too
 } gpu_variant;
 
@@ -14309,8 +14336,10 @@ static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uin
         else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
             room = max_u64(room, left);
     }
-    g->adapter.room = max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
-    g->adapter.own = min_u64(g->adapter.room, g->adapter.needs_staging ? UINT64_MAX : set_aside);
+    g->adapter.free_bytes =
+        max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
+    g->adapter.own =
+        min_u64(g->adapter.free_bytes, g->adapter.needs_staging ? UINT64_MAX : set_aside);
 }
 
 static void adapter_check_features(const driver *v, driver_gpu *g, unsigned extensions,
@@ -14390,7 +14419,8 @@ bool driver_inspect(const driver *v, int index, driver_gpu *found) {
 // Hardware comes before software, matrix units before none, and then the more memory of its own the
 // better, which puts a discrete card before a CPU's small GPU.
 static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
-    if (b->room == 0 || a->is_software != b->is_software) return b->room == 0 || b->is_software;
+    if (b->free_bytes == 0 || a->is_software != b->is_software)
+        return b->free_bytes == 0 || b->is_software;
     return a->has_matrix != b->has_matrix ? a->has_matrix : a->own > b->own;
 }
 
@@ -14435,7 +14465,7 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
     adapter->has_matrix &= !wish.no_matrix;
     adapter->has_small_teams &= !wish.gpu_tiles;
     adapter->needs_staging |= wish.staging;
-    if (adapter->room > 0) return true;
+    if (adapter->free_bytes > 0) return true;
     if (wish.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
     bool has_gpu = access("/dev/dri", F_OK) == 0 || access("/dev/nvidiactl", F_OK) == 0;
@@ -14497,8 +14527,8 @@ INFER_PRIVATE bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_er
 
 // ---- shuttle.c
 
-INFER_PRIVATE bool gpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                             infer_error *err);
+INFER_PRIVATE bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                      block_range blocks, infer_error *err);
 
 // ---- upload.c
 
@@ -14643,7 +14673,7 @@ static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
                    (size_t)net->n_vocab * sizeof(float));
         if (hidden)
             memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride,
-                   (size_t)net->width * sizeof(float));
+                   (size_t)net->n_embd * sizeof(float));
     }
 }
 
@@ -14653,7 +14683,7 @@ static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) 
         const op *o = &g->config.plan->ops[i];
         uint64_t times[2];
         step part = *s;
-        if (o->block->kind == BLOCK_HEAD) part.n_outputs = pass->n_head_rows;
+        if (o->block->kind == BLOCK_LM_HEAD) part.n_outputs = pass->n_head_rows;
         if (v->GetQueryPoolResults(
                 v->handle, g->timestamps, (uint32_t)i, 2, sizeof times, times, sizeof *times,
                 VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT) == VK_SUCCESS &&
@@ -14676,16 +14706,18 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
     pass.takes_residual = gpu_put_residual(g, s, blocks.first);
     pass.gives_residual = has_head ? 0 : step_rows_at(s, p, blocks.end);
     const op *last = &p->ops[ops.end - 1];
-    if (s->routing && last->kind == OP_COMBINE)
+    if (s->routing && last->kind == OP_FFN_DOWN)
         pass.gives_choices = pass.gives_residual * (last->feed_forward->n_used + 1);
     while (ok) {
-        if (has_head) pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_HEAD_ROWS);
+        if (has_head)
+            pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_LM_HEAD_ROWS);
         if (!(ok = gpu_run_pass(g, pass, err))) break;
         gpu_deliver(g, s, &pass);
         gpu_report_times(g, s, &pass);
-        pass.first_output += GPU_HEAD_ROWS;
+        pass.first_output += GPU_LM_HEAD_ROWS;
         if (!has_head || pass.first_output >= s->n_outputs) break;
-        pass.first_op = p->first_op[blocks.end - 1] + p->net->tapping.keeps_rows; // past OP_SELECT
+        pass.first_op =
+            p->first_op[blocks.end - 1] + p->net->draft_inputs.keeps_rows; // past OP_KEEP_OUTPUTS
         pass.takes_residual = 0;
     }
     return ok;
@@ -14766,8 +14798,9 @@ device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     gpu *g = arena_alloc(&a, 1, sizeof *g, err);
     if (!g) return NULL;
-    g->device = (device){gpu_open_session,     gpu_close_session,  gpu_run,         gpu_carry,
-                         .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
+    g->device =
+        (device){gpu_open_session,     gpu_close_session,  gpu_run,         gpu_transfer_state,
+                 .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
     g->config = *config;
     g->arena = a;
     gpu_lay_out(&g->places.layout, config);
@@ -14982,7 +15015,7 @@ static uint64_t layout_kv_bytes(const attention *a) {
 bool gpu_can_run(const plan *p, int index) {
     const residual_block *b = &p->net->blocks[index];
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++)
-        if (max_int(o->in[0].width, p->net->width) > LAYOUT_MAX_WIDTH) return false;
+        if (max_int(o->in[0].width, p->net->n_embd) > LAYOUT_MAX_WIDTH) return false;
     switch (b->kind) {
     case BLOCK_ATTENTION:
         return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
@@ -15004,7 +15037,7 @@ static void layout_attention(gpu_layout *l, const gpu_config *config, const atte
     layout_need(l, GPU_SCRATCH, (uint64_t)max_int(n_runs, n_splits),
                 gpu_partial_bytes(a, GPU_MOST_QUERIES));
     layout_need(l, GPU_HALVES, (uint64_t)config->n_batch,
-                2 * (uint64_t)(a->n_heads * gpu_head_size(a->key_size)));
+                2 * (uint64_t)(a->n_heads * gpu_head_size(a->head_dim)));
 }
 
 static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
@@ -15021,20 +15054,20 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     uint64_t n_rows = (uint64_t)config->n_batch;
     for (int i = 0; i < OP_MAX_SLICES; i++) {
         slice s = o->out[i];
-        uint64_t n = s.buffer == BUFFER_LOGITS ? min_u64(n_rows, GPU_HEAD_ROWS) : n_rows;
+        uint64_t n = s.buffer == BUFFER_LOGITS ? min_u64(n_rows, GPU_LM_HEAD_ROWS) : n_rows;
         if (s.width) layout_need(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer] * sizeof(float));
     }
-    if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
+    if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP || o->kind == OP_FFN_DOWN)
         layout_need(l, GPU_HALVES, n_rows, 2 * (uint64_t)gpu_padded(o->in[0].width));
-    if (o->kind == OP_CACHE) layout_attention(l, config, o->attention);
+    if (o->kind == OP_ROPE_STORE) layout_attention(l, config, o->attention);
     if (o->kind == OP_INDEX)
         layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
                     (uint64_t)config->n_ctx * sizeof(uint32_t));
-    if (o->kind == OP_COMBINE) layout_experts(l, n_rows, o);
+    if (o->kind == OP_FFN_DOWN) layout_experts(l, n_rows, o);
     if (o->kind == OP_CONVOLVE)
         layout_need(l, GPU_SCRATCH, n_rows, l->strides[o->in[0].buffer] * sizeof(float));
     if (o->kind == OP_HIDDEN)
-        layout_need(l, GPU_HIDDEN, GPU_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
+        layout_need(l, GPU_HIDDEN, GPU_LM_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
 }
 
 // Each channel's history is padded to four.
@@ -15076,11 +15109,12 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     }
     l->fixed_floats = fixed_bytes / sizeof(float);
     for (const op *o = p->ops; o < end; o++) {
-        if (o->kind != OP_RECUR || !layout_owns(config, o)) continue;
+        if (o->kind != OP_DELTA_RULE || !layout_owns(config, o)) continue;
         l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
         l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
         l->note_offsets[o->block - p->net->blocks] = (uint32_t)l->note_floats;
-        l->note_floats += p->net->tapping.n_tentative * layout_note_floats(&o->block->delta_net);
+        l->note_floats +=
+            p->net->draft_inputs.n_tentative * layout_note_floats(&o->block->delta_net);
     }
 }
 
@@ -15534,8 +15568,8 @@ static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader
     v.formats[1] = a->value_format->id;
     v.n_heads = a->n_heads;
     v.n_kv_heads = a->n_kv_heads;
-    v.key_size = a->key_size;
-    v.value_size = a->value_size;
+    v.head_dim = a->head_dim;
+    v.value_head_dim = a->value_head_dim;
     v.window = a->window;
     v.n_selected = a->n_selected;
     v.head_flags = GPU_LATENT * attention_is_latent(a) | GPU_HAS_SINKS * (a->sinks != NULL) |
@@ -15585,7 +15619,7 @@ void schedule_cache(gpu_scheduler *s) {
 static double schedule_attention_load(const gpu_scheduler *s, int n_queries) {
     const attention *a = s->op->attention;
     double n_halves = (double)gpu_most_keys(a, s->pass.depth) * a->n_kv_heads *
-                      (gpu_head_size(a->key_size) + gpu_head_size(a->value_size));
+                      (gpu_head_size(a->head_dim) + gpu_head_size(a->value_head_dim));
     return schedule_load(s, n_halves * n_queries, 2 * n_halves);
 }
 
@@ -15597,8 +15631,8 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
     // As many as fit the registers, of which plain arithmetic and dequantizing each take some.
     bool is_tight = !s->has_matrix && n_queries > 16 &&
                     (a->key_format->code_bits || a->value_format->code_bits);
-    int n_values = min_int(gpu_head_size(a->value_size), is_tight ? 128 : 256);
-    int n_across = a->n_kv_heads * divide_up(a->value_size, n_values);
+    int n_values = min_int(gpu_head_size(a->value_head_dim), is_tight ? 128 : 256);
+    int n_across = a->n_kv_heads * divide_up(a->value_head_dim, n_values);
     double load = n * schedule_attention_load(s, n_queries);
     int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
     n_splits = min_int(min_int(n_splits, gpu_most_splits(a, s->pass.depth)), n_partials / n);
@@ -15659,7 +15693,7 @@ void schedule_index(gpu_scheduler *s) {
                      (uint64_t)s->n_rows);
     for (int first = 0; first < s->n_rows; first += most) {
         int n = min_int(most, s->n_rows - first);
-        double n_halves = (double)n * depth * a->key_size;
+        double n_halves = (double)n * depth * a->head_dim;
         gpu_dispatch d = {schedule_head_shape(s, SHADER_score),
                           .arguments.index = schedule_index_arguments(s, first, n_splits),
                           .count = {n_splits, n, 1},
@@ -15691,7 +15725,7 @@ void schedule_index(gpu_scheduler *s) {
 #ifdef INFER_VULKAN
 
 static void schedule_embed(gpu_scheduler *s) {
-    const weight *table = s->op->block->vocabulary.matrix;
+    const weight *table = s->op->block->vocabulary;
     slice out = s->op->out[0];
     int n_groups = divide_up(out.width, GROUP);
     gpu_dispatch d = {gpu_variant_of(SHADER_embed),
@@ -15730,7 +15764,7 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
         .state = l->offsets[block],
         .checkpoint = (uint32_t)l->recurrent_floats,
         .notes = (uint32_t)(l->fixed_floats + 2 * l->recurrent_floats + l->note_offsets[block]),
-        .n_notes = s->plan->net->tapping.n_tentative,
+        .n_notes = s->plan->net->draft_inputs.n_tentative,
         .x_stride = schedule_stride(s, in[0]),
         .y_stride = schedule_stride(s, s->op->out[0]),
         .n_spans = s->pass.n_spans,
@@ -15772,7 +15806,7 @@ static void schedule_recur(gpu_scheduler *s) {
 void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
-        bool is_head = s->op->block->kind == BLOCK_HEAD && s->op->outputs_only;
+        bool is_head = s->op->block->kind == BLOCK_LM_HEAD && s->op->outputs_only;
         s->n_rows = is_head               ? pass->n_head_rows
                     : s->op->outputs_only ? pass->n_outputs
                                           : pass->n_rows;
@@ -15780,14 +15814,14 @@ void gpu_schedule(gpu_scheduler *s) {
         if (s->n_rows == 0) return;
         switch (s->op->kind) {
         case OP_EMBED: schedule_embed(s); break;
-        case OP_PROJECT: schedule_project(s); break;
-        case OP_CACHE: schedule_cache(s); break;
+        case OP_MATMUL: schedule_project(s); break;
+        case OP_ROPE_STORE: schedule_cache(s); break;
         case OP_ATTEND: schedule_attend(s); break;
         case OP_CONVOLVE: schedule_convolve(s); break;
-        case OP_RECUR: schedule_recur(s); break;
-        case OP_EXPAND: schedule_expand(s); break;
-        case OP_COMBINE: schedule_combine(s); break;
-        case OP_SELECT: schedule_select(s); break;
+        case OP_DELTA_RULE: schedule_recur(s); break;
+        case OP_FFN_UP: schedule_expand(s); break;
+        case OP_FFN_DOWN: schedule_combine(s); break;
+        case OP_KEEP_OUTPUTS: schedule_select(s); break;
         case OP_HIDDEN:
         case OP_SQUARES:
         case OP_NORM: schedule_norm(s); break;
@@ -15860,28 +15894,28 @@ static void products_project_few(gpu_scheduler *s) {
     slice out = o->out[0], last = o->out[o->n_matrices - 1];
     out.width = last.first + last.width - out.first;
     gpu_dispatch d = products_begin_matvec(s, o->adds ? GPU_ADD : GPU_STORE, out, 0);
-    d.count[2] = o->matrices[0].matrix->n_experts;
+    d.count[2] = o->matrices[0]->n_experts;
     d.count[0] = gpu_padded(out.width) / d.count[2] / d.variant.outputs;
     for (int i = 0; i < o->n_matrices; i++) {
-        products_add_part(s, &d, i, o->matrices[i].matrix, (int)d.count[2]);
+        products_add_part(s, &d, i, o->matrices[i], (int)d.count[2]);
         d.arguments.matvec.ends[i] =
-            o->out[i].first + gpu_padded(o->matrices[i].matrix->n_out) - out.first;
+            o->out[i].first + gpu_padded(o->matrices[i]->n_out) - out.first;
     }
     schedule_dispatch(s, d);
 }
 
 static int products_expert_width(const feed_forward *f) {
-    return f->n_used ? gpu_padded(f->routed.up.matrix->n_out) : 0;
+    return f->n_used ? gpu_padded(f->routed.up->n_out) : 0;
 }
 
 // `matrices` are the dense ones, then as many routed ones.
-static void products_experts_few(gpu_scheduler *s, uint32_t mode, const linear *matrices, int n) {
+static void products_experts_few(gpu_scheduler *s, uint32_t mode, const weight *const *matrices,
+                                 int n) {
     const feed_forward *f = s->op->feed_forward;
     gpu_dispatch d = products_begin_matvec(s, mode, s->op->out[0], f->n_used);
     d.variant.size = products_expert_width(f);
     d.arguments.matvec.ends[0] = plan_expert_column(f, 0);
-    for (int i = 0; i < n; i++)
-        products_add_part(s, &d, i, matrices[i].matrix, i < n / 2 ? 1 : f->n_used);
+    for (int i = 0; i < n; i++) products_add_part(s, &d, i, matrices[i], i < n / 2 ? 1 : f->n_used);
     schedule_dispatch(s, d);
 }
 
@@ -15969,10 +16003,10 @@ static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
     if (f->n_used) products_sort(s, f);
     products_prepare(s);
     if (n_dense > 0)
-        products_finish_gemm(s, products_begin_gemm(s, f->dense.gate.matrix, f->dense.up.matrix),
+        products_finish_gemm(s, products_begin_gemm(s, f->dense.gate, f->dense.up),
                              (slice){out.buffer, out.first, n_dense});
     if (!f->n_used) return;
-    gpu_dispatch d = products_begin_gemm(s, f->routed.gate.matrix, f->routed.up.matrix);
+    gpu_dispatch d = products_begin_gemm(s, f->routed.gate, f->routed.up);
     products_by_expert(s, &d, f);
     d.arguments.gemm.y_slot = products_expert_width(f);
     products_finish_gemm(s, d, (slice){out.buffer, out.first + n_dense, out.width - n_dense});
@@ -15981,7 +16015,7 @@ static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
 // A row of the scratch buffer has each choice's outputs, side by side.
 static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
     int width = gpu_padded(s->op->out[0].width), dense_at = f->n_used * width;
-    gpu_dispatch d = products_begin_gemm(s, (is_routed ? f->routed : f->dense).down.matrix, NULL);
+    gpu_dispatch d = products_begin_gemm(s, (is_routed ? f->routed : f->dense).down, NULL);
     gpu_gemm *a = &d.arguments.gemm;
     if (is_routed) {
         products_by_expert(s, &d, f);
@@ -15997,7 +16031,7 @@ static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_
 
 static void products_combine_many(gpu_scheduler *s, const feed_forward *f) {
     slice out = s->op->out[0];
-    bool has_dense = f->dense.down.matrix != NULL;
+    bool has_dense = f->dense.down != NULL;
     products_prepare(s);
     if (has_dense) products_down_many(s, f, false);
     products_down_many(s, f, true);
@@ -16024,7 +16058,7 @@ void schedule_project(gpu_scheduler *s) {
     }
     products_prepare(s);
     for (int i = 0; i < o->n_matrices; i++) {
-        const weight *w = o->matrices[i].matrix;
+        const weight *w = o->matrices[i];
         gpu_dispatch d = products_begin_gemm(s, w, NULL);
         d.count[2] = w->n_experts;
         d.load *= w->n_experts;
@@ -16053,7 +16087,7 @@ static void products_route(gpu_scheduler *s, const feed_forward *f) {
 
 void schedule_expand(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
-    const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     if (f->n_used) products_route(s, f);
     if (products_are_few(s))
         products_experts_few(s, GPU_EXPAND, matrices, COUNT_OF(matrices));
@@ -16063,7 +16097,7 @@ void schedule_expand(gpu_scheduler *s) {
 
 void schedule_combine(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
-    const linear matrices[] = {f->dense.down, f->routed.down};
+    const weight *const matrices[] = {f->dense.down, f->routed.down};
     if (products_are_few(s))
         products_experts_few(s, s->op->adds ? GPU_COMBINE : GPU_COMBINE_ALONE, matrices,
                              COUNT_OF(matrices));
@@ -16096,40 +16130,40 @@ void schedule_norm(gpu_scheduler *s) {
 
 #ifdef INFER_VULKAN
 
-enum { SHUTTLE_MAX_PIECES = 256 };
+enum { GPU_STATE_MAX_PIECES = 256 };
 
 // Some positions of a tile of one KV head, one value head's matrix, or one head's history.
-typedef struct shuttle_piece {
+typedef struct gpu_state_piece {
     const op *op;
     const region *region;
     uint64_t offset, size;
-    uint8_t *bytes; // in the parcel
+    uint8_t *bytes; // in the state transfer
     int first, end; // within the tile
     bool is_history;
-} shuttle_piece;
+} gpu_state_piece;
 
 // Failure is sticky.
-typedef struct shuttle {
+typedef struct gpu_state_io {
     gpu *gpu;
     const gpu_session *session;
-    const parcel *parcel;
+    const state_transfer *state_transfer;
     infer_error *err;
     bool ok;
     int n_pieces;
     uint64_t n_staged;
-    shuttle_piece pieces[SHUTTLE_MAX_PIECES];
-} shuttle;
+    gpu_state_piece pieces[GPU_STATE_MAX_PIECES];
+} gpu_state_io;
 
 // ---- Converting
 
-static void shuttle_copy(void *ours, void *theirs, size_t size, bool is_inward) {
+static void gpu_state_copy(void *ours, void *theirs, size_t size, bool is_inward) {
     memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
 }
 
 // A GPU's codes are unsigned and in order. A file's Q8_0 codes are signed, and its Q4_0 codes pair
 // each of the first 16 with one of the last.
-static void shuttle_convert_codes(uint8_t *to, const uint8_t *from, const format *f,
-                                  bool is_inward) {
+static void gpu_state_convert_codes(uint8_t *to, const uint8_t *from, const format *f,
+                                    bool is_inward) {
     for (size_t i = 0; f->id == FORMAT_Q8_0 && i < GROUP; i++) to[i] = from[i] ^ 128;
     for (size_t i = 0; f->id == FORMAT_Q4_0 && i < GROUP / 2; i++) {
         const uint8_t *pair = from + (is_inward ? i % 8 * 2 : i / 2);
@@ -16139,8 +16173,8 @@ static void shuttle_convert_codes(uint8_t *to, const uint8_t *from, const format
 }
 
 // One position's key or value, of `size` dimensions. Padding must be zeros.
-static void shuttle_convert_head(uint8_t *square, size_t position, uint8_t *bytes, const format *f,
-                                 int size, bool is_inward) {
+static void gpu_state_convert_head(uint8_t *square, size_t position, uint8_t *bytes,
+                                   const format *f, int size, bool is_inward) {
     const size_t code_bytes = f->code_bits ? (size_t)f->block_bytes - 2 : (size_t)2 * GROUP;
     for (int at = 0; at < gpu_head_size(size); at += GROUP) {
         size_t index = 2 * position + (size_t)at / GROUP % 2,
@@ -16150,51 +16184,51 @@ static void shuttle_convert_head(uint8_t *square, size_t position, uint8_t *byte
         if (is_inward) memset(codes, 0, code_bytes);
         if (is_inward && f->code_bits) memset(scale, 0, 2);
         if (!f->code_bits) {
-            shuttle_copy(codes, bytes, n, is_inward);
+            gpu_state_copy(codes, bytes, n, is_inward);
         } else if (n > 0) {
-            shuttle_copy(scale, bytes, 2, is_inward);
-            shuttle_convert_codes(is_inward ? codes : bytes + 2, is_inward ? bytes + 2 : codes, f,
-                                  is_inward);
+            gpu_state_copy(scale, bytes, 2, is_inward);
+            gpu_state_convert_codes(is_inward ? codes : bytes + 2, is_inward ? bytes + 2 : codes, f,
+                                    is_inward);
         }
         bytes += n;
         square += index % 2 * GPU_KV_TILE * format_bytes(f, GPU_KV_TILE);
     }
 }
 
-static void shuttle_convert_tile(const shuttle_piece *p, uint8_t *keys, bool is_inward) {
+static void gpu_state_convert_tile(const gpu_state_piece *p, uint8_t *keys, bool is_inward) {
     const attention *a = p->op->attention;
-    uint8_t *values = keys + GPU_KV_TILE * format_bytes(a->key_format, gpu_head_size(a->key_size)),
+    uint8_t *values = keys + GPU_KV_TILE * format_bytes(a->key_format, gpu_head_size(a->head_dim)),
             *row = p->bytes;
     for (size_t at = (size_t)p->first; at < (size_t)p->end; at++, row += attention_row_bytes(a)) {
-        shuttle_convert_head(keys, at, row, a->key_format, a->key_size, is_inward);
+        gpu_state_convert_head(keys, at, row, a->key_format, a->head_dim, is_inward);
         if (!attention_is_latent(a))
-            shuttle_convert_head(values, at, row + format_bytes(a->key_format, a->key_size),
-                                 a->value_format, a->value_size, is_inward);
+            gpu_state_convert_head(values, at, row + format_bytes(a->key_format, a->head_dim),
+                                   a->value_format, a->value_head_dim, is_inward);
     }
 }
 
 // For each 32 values, recur.comp has runs of 16 keys, and convolve.comp has a quad for each
 // channel.
-static void shuttle_convert_state(const shuttle_piece *p, float *staged, bool is_inward) {
+static void gpu_state_convert_state(const gpu_state_piece *p, float *staged, bool is_inward) {
     const size_t n = (size_t)p->op->block->delta_net.head_size;
     for (size_t i = 0; i < (p->is_history ? CONV_TAPS - 1 : n) * n; i++) {
         size_t key = i / GROUP % n;
         size_t at = p->is_history ? i % n * 4 + i / n
                                   : i / (GROUP * n) * (GROUP * n) +
                                         (key / 16 * GROUP + i % GROUP) * 16 + key % 16;
-        shuttle_copy(staged + at, p->bytes + i * sizeof(float), sizeof(float), is_inward);
+        gpu_state_copy(staged + at, p->bytes + i * sizeof(float), sizeof(float), is_inward);
     }
 }
 
 // ---- Moving
 
-static bool shuttle_move(shuttle *s, bool is_inward) {
+static bool gpu_state_move(gpu_state_io *s, bool is_inward) {
     gpu *g = s->gpu;
     driver *v = &g->driver;
     if (!driver_begin(v, v->transfer, s->err)) return false;
     driver_barrier(v, v->transfer, true);
     uint64_t at = 0;
-    for (const shuttle_piece *p = s->pieces; p < s->pieces + s->n_pieces; at += p++->size)
+    for (const gpu_state_piece *p = s->pieces; p < s->pieces + s->n_pieces; at += p++->size)
         if (is_inward)
             v->CmdCopyBuffer(v->transfer, g->staging.buffer, p->region->buffer, 1,
                              &(VkBufferCopy){at, p->offset, p->size});
@@ -16207,78 +16241,82 @@ static bool shuttle_move(shuttle *s, bool is_inward) {
            gpu_run_submits(g, &(gpu_submit){NULL, v->transfer}, 1, s->err);
 }
 
-static void shuttle_flush(shuttle *s) {
-    bool is_inward = s->parcel->is_inward;
+static void gpu_state_flush(gpu_state_io *s) {
+    bool is_inward = s->state_transfer->is_inward;
     uint8_t *staged = s->gpu->staging.mapped;
     if (s->n_pieces == 0) return;
-    s->ok = s->ok && shuttle_move(s, false);
-    for (const shuttle_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces;
+    s->ok = s->ok && gpu_state_move(s, false);
+    for (const gpu_state_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces;
          staged += p++->size)
         if (p->op->attention)
-            shuttle_convert_tile(p, staged, is_inward);
+            gpu_state_convert_tile(p, staged, is_inward);
         else
-            shuttle_convert_state(p, (float *)staged, is_inward);
-    s->ok = s->ok && (!is_inward || shuttle_move(s, true));
+            gpu_state_convert_state(p, (float *)staged, is_inward);
+    s->ok = s->ok && (!is_inward || gpu_state_move(s, true));
     s->n_pieces = 0;
     s->n_staged = 0;
 }
 
-static void shuttle_add(shuttle *s, shuttle_piece p) {
-    if (s->n_pieces == SHUTTLE_MAX_PIECES || s->n_staged + p.size > s->gpu->staging.size)
-        shuttle_flush(s);
+static void gpu_state_add(gpu_state_io *s, gpu_state_piece p) {
+    if (s->n_pieces == GPU_STATE_MAX_PIECES || s->n_staged + p.size > s->gpu->staging.size)
+        gpu_state_flush(s);
     s->pieces[s->n_pieces++] = p;
     s->n_staged += p.size;
 }
 
 // A ring's first and last tile may be one, so they must not be staged together.
-static void shuttle_add_cache(shuttle *s, shuttle_piece p) {
+static void gpu_state_add_cache(gpu_state_io *s, gpu_state_piece p) {
     const attention *a = p.op->attention;
     const gpu_layout *l = &s->gpu->places.layout;
-    const int per_page = gpu_page_tiles(l, a), first_tile = s->parcel->first / GPU_KV_TILE;
+    const int per_page = gpu_page_tiles(l, a), first_tile = s->state_transfer->first / GPU_KV_TILE;
     p.size = GPU_KV_TILE * gpu_kv_bytes(a);
     for (int head = 0; head < a->n_kv_heads; head++) {
-        for (int at = s->parcel->first; at < s->parcel->end; at += p.end - p.first) {
+        for (int at = s->state_transfer->first; at < s->state_transfer->end;
+             at += p.end - p.first) {
             int tile = at / GPU_KV_TILE;
-            if (a->is_ring && tile == first_tile + per_page) shuttle_flush(s);
+            if (a->is_ring && tile == first_tile + per_page) gpu_state_flush(s);
             p.region = a->is_ring ? &s->session->state : &s->session->pages[tile / per_page];
             p.offset = 16 * (uint64_t)l->cache_offsets[a->cache] +
                        (uint64_t)(head * per_page + tile % per_page) * p.size;
             p.first = at % GPU_KV_TILE;
-            p.end = min_int(s->parcel->end - tile * GPU_KV_TILE, GPU_KV_TILE);
-            shuttle_add(s, p);
+            p.end = min_int(s->state_transfer->end - tile * GPU_KV_TILE, GPU_KV_TILE);
+            gpu_state_add(s, p);
             p.bytes += (size_t)(p.end - p.first) * attention_row_bytes(a);
         }
     }
 }
 
-static void shuttle_add_state(shuttle *s, shuttle_piece p) {
+static void gpu_state_add_state(gpu_state_io *s, gpu_state_piece p) {
     const delta_net *d = &p.op->block->delta_net;
     const gpu_layout *l = &s->gpu->places.layout;
     const size_t head_bytes = (size_t)d->head_size * sizeof(float);
     p.region = &s->session->state;
-    p.offset = sizeof(float) * (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
-                                (s->parcel->kind == PARCEL_CHECKPOINT ? l->recurrent_floats : 0));
+    p.offset = sizeof(float) *
+               (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
+                (s->state_transfer->kind == TRANSFER_CHECKPOINT ? l->recurrent_floats : 0));
     for (int head = -d->n_value_heads; head < delta_net_heads(d); head++, p.offset += p.size) {
         p.is_history = head >= 0;
         p.size = (size_t)(p.is_history ? 4 : d->head_size) * head_bytes;
-        shuttle_add(s, p);
+        gpu_state_add(s, p);
         p.bytes += p.is_history ? (CONV_TAPS - 1) * head_bytes : p.size;
     }
 }
 
-bool gpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err) {
+bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,
+                        infer_error *err) {
     gpu *g = (gpu *)d;
     const plan *p = g->config.plan;
     gpu_session *session = session_link_find(g->sessions, x->session, err);
-    shuttle s = {g, session, x, err, .ok = session && gpu_grow_cache(g, session, x->end, err)};
+    gpu_state_io s = {g, session, x, err, .ok = session && gpu_grow_cache(g, session, x->end, err)};
     for (const op *o = p->ops + p->first_op[blocks.first];
          s.ok && o < p->ops + p->first_op[blocks.end]; o++) {
-        shuttle_piece piece = {.op = o};
+        gpu_state_piece piece = {.op = o};
         piece.bytes = bytes;
-        bytes += parcel_op_bytes(x, o);
-        if (bytes > piece.bytes) (o->attention ? shuttle_add_cache : shuttle_add_state)(&s, piece);
+        bytes += transfer_op_bytes(x, o);
+        if (bytes > piece.bytes)
+            (o->attention ? gpu_state_add_cache : gpu_state_add_state)(&s, piece);
     }
-    shuttle_flush(&s);
+    gpu_state_flush(&s);
     return s.ok;
 }
 
@@ -16422,7 +16460,7 @@ static upload_piece *upload_region(uploader *u, upload_piece *first) {
             !(w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next)))
             return NULL;
         // Beside a model this large, its cached file would only push other things out of memory.
-        if (u->total > (v->gpu.adapter.room + v->gpu.adapter.own) / 2)
+        if (u->total > (v->gpu.adapter.free_bytes + v->gpu.adapter.own) / 2)
             file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
     }
     if (r->mapped) v->UnmapMemory(v->handle, r->memory);
@@ -16521,8 +16559,8 @@ bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
 #endif
 
 // ==== src/node/calibration.c
-// calibration.c: see calibration.h. The feed-forwards hold the weights, and the attention is too small to
-// count, so that its time is what any block costs.
+// calibration.c: see calibration.h. The feed-forwards hold the weights, and the attention is too
+// small to count, so that its time is what any block costs.
 
 // ==== src/node/calibration.h
 // calibration.h: times a machine on a made-up model, on the device that would run the real one.
@@ -16545,8 +16583,8 @@ bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
 
 enum { PROTOCOL_VERSION = 2, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
-enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
-enum { PROTOCOL_MAX_CANDIDATES = 1024, PROTOCOL_MAX_TRIAL = 256 << 20 };
+enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a state transfer of that kind
+enum { PROTOCOL_MAX_CANDIDATES = 1024, CALIBRATION_MAX_BYTES = 256 << 20 };
 enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
 
 typedef enum frame_type {
@@ -16566,11 +16604,11 @@ typedef enum frame_type {
     FRAME_CLOSE,
     FRAME_STEP,
     FRAME_ROWS,
-    FRAME_PARCEL,
+    FRAME_TRANSFER,
     FRAME_STATE,
-    FRAME_TRIAL,
-    FRAME_TIMES,
-    FRAME_MEET,
+    FRAME_CALIBRATE,
+    FRAME_SPEED,
+    FRAME_RENDEZVOUS,
     FRAME_SUM,
     FRAME_LOGITS,
     FRAME_CHECK,
@@ -16585,43 +16623,44 @@ typedef struct frame {
 
 typedef struct wire_hello {
     uint32_t magic, version; // every version begins with these
-    uint16_t has_key, rank;  // a head's is 0
+    uint16_t has_key, rank;  // a coordinator's is 0
     uint32_t timeout_ms;
-    uint64_t caller; // stays the same when a head calls again; between workers, their meeting
+    uint64_t
+        client; // stays the same when a coordinator calls again; between workers, their meeting
     uint8_t nonce[32];
 } wire_hello;
 
 // Both hellos, which the proofs sign.
 typedef struct handshake {
-    wire_hello head, worker;
+    wire_hello coordinator, worker;
 } handshake;
 
-typedef struct wire_model { // the outline follows
-    uint64_t fingerprint, stamp;
-    uint64_t place;    // of the worker in the head's list, from 1
-    uint64_t revision; // of the head's files
+typedef struct wire_model { // the manifest follows
+    uint64_t fingerprint, cache_key;
+    uint64_t place;    // of the worker in the coordinator's list, from 1
+    uint64_t revision; // of the coordinator's files
 } wire_model;
 
 typedef struct wire_load {
     uint64_t memory_limit;
     uint32_t first_layer, n_layers, n_ctx, n_batch;
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
-    float pace;          // the speed, over the head's, that the split was made for
+    float pace;          // the speed, over the coordinator's, that the split was made for
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
     uint16_t key_format, value_format; // of the KV cache
-    network_tapping tapping;
+    network_draft_inputs draft_inputs;
     uint32_t is_shard; // of the rank that MEET gave it
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
 
-// A `room` of 0 means that there is none.
-typedef struct wire_gpu {
-    uint64_t id, room;           // those with the same id, other than 0, share the room
+// With no `free_bytes`, there is none.
+typedef struct node_gpu {
+    uint64_t id, free_bytes;     // those with the same id, other than 0, share the room
     uint64_t own;                // the part of the room that is not the host's memory too
     int32_t n_layers, n_cpu_moe; // the machine's options
     char name[64];
-} wire_gpu;
+} node_gpu;
 
 // What "auto" chose, and for what. It stands while the machines and this worker's link are the
 // same.
@@ -16636,7 +16675,7 @@ typedef struct wire_offer {
     uint64_t speed; // multiply-adds a second
     uint32_t n_threads, flags;
     wire_load remembered; // for this model, or zeros
-    wire_gpu gpu;
+    node_gpu gpu;
     char isa[16];
     wire_choice choice; // for this model, or zeros
 } wire_offer;
@@ -16647,24 +16686,24 @@ typedef struct wire_check {
 } wire_check;
 
 // Made-up weights to time a machine with: a third each of three formats.
-typedef struct wire_trial {
+typedef struct calibration_request {
     uint32_t n_bytes;
     uint16_t formats[3];
     uint16_t is_quick; // only read_rate is wanted
-} wire_trial;
+} calibration_request;
 
-typedef struct wire_times {
+typedef struct node_speed {
     float read_rate, speed; // bytes of weights for one row, and multiply-adds for many, a second
     float hand_off, block;  // seconds: of a run of blocks, and of each that has little to read
-} wire_times;
+} node_speed;
 
 // Makes a worker a rank of a tensor split. It calls those before it, and the later ones have
 // called.
-typedef struct wire_meet {
-    uint64_t meeting;
+typedef struct wire_rendezvous {
+    uint64_t group_id;
     uint32_t rank, n_ranks;
     char addresses[SHARD_MAX_RANKS - 1][TCP_NAME_BYTES]; // from rank 1 on
-} wire_meet;
+} wire_rendezvous;
 
 typedef struct wire_sum { // the values follow
     uint32_t block, n_rows;
@@ -16683,11 +16722,12 @@ typedef struct wire_step { // the spans follow, and then the rows
     uint16_t n_spans, n_candidates;
 } wire_step;
 
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 272 && sizeof(wire_meet) == 832 &&
-                   sizeof(wire_load) == 72 && sizeof(step_span) == 32 && sizeof(parcel) == 20,
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 272 &&
+                   sizeof(wire_rendezvous) == 832 && sizeof(wire_load) == 72 &&
+                   sizeof(step_span) == 32 && sizeof(state_transfer) == 20,
                "the protocol's layout");
 
-// The most that one block's part of a parcel can be.
+// The most that one block's part of a state transfer can be.
 INFER_PRIVATE size_t protocol_state_bytes(const plan *p, const bool *blocks);
 
 // Fails unless the type exists and can have this size.
@@ -16710,35 +16750,36 @@ INFER_PRIVATE bool protocol_verify(const uint8_t proof[SHA256_BYTES], const hand
 
 #endif
 
-typedef struct local_config {
+typedef struct node_config {
     cpu_config cpu; // with all of the machine's blocks
     gpu_adapter adapter;
-    wire_gpu gpu;    // what is on offer of it
+    node_gpu gpu;    // what is on offer of it
     int n_evicted;   // blocks that make way for the CPU, since they do not fit
     bool can_reload; // the weights can be read again, should the GPU be lost
     const logger *log;
-    int n_ctx_loaded; // see local_for_session
-} local_config;
+    int n_ctx_loaded; // see node_config_for_session
+} node_config;
 
 // For measuring a session that may be shorter than the model's.
-INFER_INLINE local_config local_for_session(local_config config, int n_ctx) {
+INFER_INLINE node_config node_config_for_session(node_config config, int n_ctx) {
     config.n_ctx_loaded = config.cpu.n_ctx;
     config.cpu.n_ctx = n_ctx;
     return config;
 }
 
 // What a machine would take of each kind of memory.
-typedef struct demand {
+typedef struct memory_need {
     footprint host, gpu;
     uint64_t evicted; // bytes of weights
-} demand;
+} memory_need;
 
 // What it has taken.
-typedef struct ledger {
+typedef struct memory_used {
     double host, gpu;
-} ledger;
+} memory_used;
 
-INFER_INLINE ledger ledger_add(ledger l, demand d, bool with_fixed, double n_sessions) {
+INFER_INLINE memory_used memory_used_add(memory_used l, memory_need d, bool with_fixed,
+                                         double n_sessions) {
     l.host += n_sessions * (double)d.host.session +
               with_fixed * (double)(d.host.weights + d.host.buffers);
     l.gpu +=
@@ -16747,8 +16788,8 @@ INFER_INLINE ledger ledger_add(ledger l, demand d, bool with_fixed, double n_ses
 }
 
 // Unified memory comes out of the host's.
-INFER_INLINE double ledger_on_host(ledger l, const wire_gpu *g) {
-    return l.host + fmax(fmin(l.gpu, (double)g->room) - (double)g->own, 0);
+INFER_INLINE double memory_used_on_host(memory_used l, const node_gpu *g) {
+    return l.host + fmax(fmin(l.gpu, (double)g->free_bytes) - (double)g->own, 0);
 }
 
 // The options of a model or of a worker that concern its GPU.
@@ -16761,28 +16802,29 @@ typedef struct offload_options {
 // ---- offload.c
 
 // Sets the config's adapter and gpu.
-INFER_PRIVATE bool offload_find(local_config *config, offload_options options, infer_error *err);
+INFER_PRIVATE bool offload_find(node_config *config, offload_options options, infer_error *err);
 
 // Flags the blocks that go to the GPU, of NETWORK_MAX_BLOCKS. Returns the bytes of the weights that
 // were evicted.
-INFER_PRIVATE uint64_t offload_mark(const local_config *config, bool *on_gpu);
+INFER_PRIVATE uint64_t offload_mark(const node_config *config, bool *on_gpu);
 
-INFER_PRIVATE demand offload_measure(const local_config *config);
+INFER_PRIVATE memory_need offload_measure(const node_config *config);
 
 // The fewest evictions that make the rest fit the GPU, as far as the options allow any.
-INFER_PRIVATE int offload_fit(const local_config *config, int n_sessions);
+INFER_PRIVATE int offload_fit(const node_config *config, int n_sessions);
 
 // Logs what is on the GPU, and what is not.
-INFER_PRIVATE void offload_explain(const local_config *config, const char *machine_name);
+INFER_PRIVATE void offload_explain(const node_config *config, const char *machine_name);
 
 // ---- local.c
 
 // Multiply-adds a second: the CPU's from a trial, or a GPU's from its kind. 0 on failure.
-INFER_PRIVATE uint64_t local_speed(const local_config *config, infer_error *err);
+INFER_PRIVATE uint64_t local_speed(const node_config *config, infer_error *err);
 
-INFER_PRIVATE device *local_new(const local_config *config, const monitor *m, infer_error *err);
+INFER_PRIVATE device *node_device_new(const node_config *config, const monitor *m,
+                                      infer_error *err);
 
-INFER_INLINE gpu_config local_gpu_config(const local_config *config, const bool *on_gpu) {
+INFER_INLINE gpu_config node_gpu_config(const node_config *config, const bool *on_gpu) {
     const cpu_config *c = &config->cpu;
     return (gpu_config){c->plan,
                         on_gpu,
@@ -16797,34 +16839,35 @@ INFER_INLINE gpu_config local_gpu_config(const local_config *config, const bool 
 
 #endif
 
-enum { PROBE_MAX_LAYERS = 16 };
+enum { CALIBRATION_MAX_LAYERS = 16 };
 
 // It starts zeroed, and stays in place.
-typedef struct probe {
+typedef struct calibration {
     arena arena;
     plan plan;
-    bool owned[2 * PROBE_MAX_LAYERS + 2];
+    bool owned[2 * CALIBRATION_MAX_LAYERS + 2];
     device *device;
     float *rows;
-} probe;
+} calibration;
 
-// The first call makes the model. Call probe_close after a failure too.
-INFER_PRIVATE bool probe_time(probe *p, const local_config *config, wire_trial wanted,
-                              wire_times *times, infer_error *err);
-INFER_PRIVATE void probe_close(probe *p);
+// The first call makes the model. Call calibration_close after a failure too.
+INFER_PRIVATE bool calibration_run(calibration *p, const node_config *config,
+                                   calibration_request wanted, node_speed *times, infer_error *err);
+INFER_PRIVATE void calibration_close(calibration *p);
 
 #endif
 
 
 // ==== src/node/synthetic_model.h
-// synthetic_model.h: a made-up model, for checking a device with no file at hand. Its tensors are invented
-// as the architecture asks for them, and filled with seeded random weights when they are fetched.
+// synthetic_model.h: a made-up model, for checking a device with no file at hand. Its tensors are
+// invented as the architecture asks for them, and filled with seeded random weights when they are
+// fetched.
 #ifndef INFER_SYNTHETIC_MODEL_H
 #define INFER_SYNTHETIC_MODEL_H
 
 
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): this order reads best in tables
-typedef struct specimen_shape {
+typedef struct synthetic_shape {
     const char *architecture;
     const char *keys;     // "key=number ...", without the architecture's prefix
     const char *optional; // which it has of the biases and of other optional tensors: " name ... "
@@ -16835,62 +16878,67 @@ typedef struct specimen_shape {
     } formats[8];
     int norm_size; // of attn_q_norm, if it is listed as optional
     const char *cache_types[2];
-} specimen_shape;
+} synthetic_shape;
 
 // It lives in the arena, which must stay in place.
-INFER_PRIVATE network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
+INFER_PRIVATE network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err);
 
 #endif
 
-enum { PROBE_LAYER_BYTES = PROTOCOL_MAX_TRIAL / PROBE_MAX_LAYERS, PROBE_ROWS = 128 };
-enum { PROBE_UNIT = 256, PROBE_WIDTH = 2048, PROBE_ROUNDS = 9 };
+enum {
+    CALIBRATION_LAYER_BYTES = CALIBRATION_MAX_BYTES / CALIBRATION_MAX_LAYERS,
+    CALIBRATION_ROWS = 128
+};
+enum { CALIBRATION_UNIT = 256, CALIBRATION_WIDTH = 2048, CALIBRATION_ROUNDS = 9 };
 
-static network *probe_invent(probe *p, wire_trial wanted, infer_error *err) {
-    int n_layers = max_int((int)(wanted.n_bytes / PROBE_LAYER_BYTES), 1);
-    int width = wanted.n_bytes >= PROBE_LAYER_BYTES ? PROBE_WIDTH : PROBE_UNIT;
+static network *calibration_invent(calibration *p, calibration_request wanted, infer_error *err) {
+    int n_layers = max_int((int)(wanted.n_bytes / CALIBRATION_LAYER_BYTES), 1);
+    int width = wanted.n_bytes >= CALIBRATION_LAYER_BYTES ? CALIBRATION_WIDTH : CALIBRATION_UNIT;
     size_t unit_bytes = 0;
     for (int i = 0; i < COUNT_OF(wanted.formats); i++)
-        unit_bytes += PROBE_UNIT * format_bytes(format_find(wanted.formats[i]), width);
+        unit_bytes += CALIBRATION_UNIT * format_bytes(format_find(wanted.formats[i]), width);
     char keys[256];
     snprintf(keys, sizeof keys,
              "context_length=%d block_count=%d embedding_length=%d feed_forward_length=%d "
              "attention.head_count=1 attention.key_length=32 attention.value_length=32",
-             PROBE_ROWS, n_layers, width,
-             PROBE_UNIT * max_int((int)(wanted.n_bytes / (size_t)n_layers / unit_bytes), 1));
-    const specimen_shape shape = {"llama", keys, "", GROUP,
-                                  .formats = {{"ffn_gate", wanted.formats[0]},
-                                              {"ffn_up", wanted.formats[1]},
-                                              {"ffn_down", wanted.formats[2]},
-                                              {"", FORMAT_Q8_0}}};
-    return specimen_new(&shape, &p->arena, err);
+             CALIBRATION_ROWS, n_layers, width,
+             CALIBRATION_UNIT * max_int((int)(wanted.n_bytes / (size_t)n_layers / unit_bytes), 1));
+    const synthetic_shape shape = {"llama", keys, "", GROUP,
+                                   .formats = {{"ffn_gate", wanted.formats[0]},
+                                               {"ffn_up", wanted.formats[1]},
+                                               {"ffn_down", wanted.formats[2]},
+                                               {"", FORMAT_Q8_0}}};
+    return synthetic_new(&shape, &p->arena, err);
 }
 
-static bool probe_open(probe *p, local_config config, wire_trial wanted, infer_error *err) {
+static bool calibration_open(calibration *p, node_config config, calibration_request wanted,
+                             infer_error *err) {
     p->arena.allocator = config.cpu.allocator;
-    const network *net = probe_invent(p, wanted, err);
+    const network *net = calibration_invent(p, wanted, err);
     if (!net || !plan_build(&p->plan, net, &p->arena, err) ||
-        !(p->rows = arena_alloc(&p->arena, PROBE_ROWS, (size_t)net->width * sizeof(float), err)))
+        !(p->rows =
+              arena_alloc(&p->arena, CALIBRATION_ROWS, (size_t)net->n_embd * sizeof(float), err)))
         return false;
     memset(p->owned, true, (size_t)net->n_blocks - 1);
     config.cpu.plan = &p->plan;
     config.cpu.blocks = p->owned;
-    config.cpu.n_ctx = config.cpu.n_batch = PROBE_ROWS;
+    config.cpu.n_ctx = config.cpu.n_batch = CALIBRATION_ROWS;
     config.cpu.mapped = false;
     config.cpu.profiler = (profiler){0};
     config.cpu.threads = NULL;
     config.n_evicted = config.gpu.n_layers = config.gpu.n_cpu_moe = 0;
-    return (p->device = local_new(&config, &(monitor){0}, err)) &&
-           p->device->open_session(p->device, 1, PROBE_ROWS, err);
+    return (p->device = node_device_new(&config, &(monitor){0}, err)) &&
+           p->device->open_session(p->device, 1, CALIBRATION_ROWS, err);
 }
 
 // The median time to run `n` blocks, one in each layer from `first` on. 0 on failure. The first
 // round may compile shaders, and does not count.
-static double probe_median(const probe *p, int first, int n, int n_rows, int n_rounds,
-                           infer_error *err) {
-    static const infer_token tokens[PROBE_ROWS];
+static double calibration_median(const calibration *p, int first, int n, int n_rows, int n_rounds,
+                                 infer_error *err) {
+    static const infer_token tokens[CALIBRATION_ROWS];
     const step_span span = {1, 0, n_rows, n_rows, .checkpoint = -1};
     const step s = {&span, 1, n_rows, n_rows, tokens, .residual = p->rows};
-    double sorted[PROBE_ROUNDS];
+    double sorted[CALIBRATION_ROUNDS];
     for (int round = -1; round < n_rounds; round++) {
         double began = thread_seconds();
         for (int i = first; i < first + 2 * n; i += 2)
@@ -16903,30 +16951,29 @@ static double probe_median(const probe *p, int first, int n, int n_rows, int n_r
     return sorted[n_rounds / 2];
 }
 
-bool probe_time(probe *p, const local_config *config, wire_trial wanted, wire_times *times,
-                infer_error *err) {
-    if (!p->device && !probe_open(p, *config, wanted, err)) return false;
+bool calibration_run(calibration *p, const node_config *config, calibration_request wanted,
+                     node_speed *times, infer_error *err) {
+    if (!p->device && !calibration_open(p, *config, wanted, err)) return false;
     const network *net = p->plan.net;
     const glu *g = &net->blocks[2].feed_forward.dense;
-    double n_bytes = (double)(weight_bytes(g->gate.matrix) + weight_bytes(g->up.matrix) +
-                              weight_bytes(g->down.matrix));
-    double hand_off = probe_median(p, 0, 1, 1, PROBE_ROUNDS, err);
-    double one = hand_off ? probe_median(p, 2, net->n_layers, 1, PROBE_ROUNDS, err) : 0;
+    double n_bytes = (double)(weight_bytes(g->gate) + weight_bytes(g->up) + weight_bytes(g->down));
+    double hand_off = calibration_median(p, 0, 1, 1, CALIBRATION_ROUNDS, err);
+    double one = hand_off ? calibration_median(p, 2, net->n_layers, 1, CALIBRATION_ROUNDS, err) : 0;
     if (one == 0) return false;
     one /= net->n_layers;
-    *times = (wire_times){(float)(n_bytes / fmax(one - hand_off, one / 8)), 1, (float)hand_off, 0};
+    *times = (node_speed){(float)(n_bytes / fmax(one - hand_off, one / 8)), 1, (float)hand_off, 0};
     if (wanted.is_quick) return true;
-    double block = probe_median(p, 1, 1, 1, PROBE_ROUNDS, err);
-    double many = block ? probe_median(p, 2, 1, PROBE_ROWS, 3, err) : 0;
+    double block = calibration_median(p, 1, 1, 1, CALIBRATION_ROUNDS, err);
+    double many = block ? calibration_median(p, 2, 1, CALIBRATION_ROWS, 3, err) : 0;
     times->block = (float)fmax(block - hand_off, 0);
-    times->speed = (float)(3.0 * PROBE_ROWS * net->width * g->up.matrix->n_out / fmax(many, 1e-9));
+    times->speed = (float)(3.0 * CALIBRATION_ROWS * net->n_embd * g->up->n_out / fmax(many, 1e-9));
     return many > 0;
 }
 
-void probe_close(probe *p) {
+void calibration_close(calibration *p) {
     if (p->device) p->device->free(p->device);
     arena_free(&p->arena);
-    *p = (probe){0};
+    *p = (calibration){0};
 }
 
 // ==== src/node/device.c
@@ -16934,15 +16981,16 @@ void probe_close(probe *p) {
 
 typedef struct local {
     device device;
-    local_config config;
+    node_config config;
     arena arena;
     device *parts[2]; // the CPU and the GPU; NULL: it has no blocks, or it was lost
     bool blocks[2][NETWORK_MAX_BLOCKS];
     float *residual;
 } local;
 
-uint64_t local_speed(const local_config *config, infer_error *err) {
-    if (config->gpu.room == 0 || config->adapter.is_software) return cpu_speed(&config->cpu, err);
+uint64_t local_speed(const node_config *config, infer_error *err) {
+    if (config->gpu.free_bytes == 0 || config->adapter.is_software)
+        return cpu_speed(&config->cpu, err);
     return config->adapter.has_matrix ? UINT64_C(10000000000000) : UINT64_C(1000000000000);
 }
 
@@ -16984,21 +17032,21 @@ static bool local_submit(device *d, const step *s, block_range blocks, infer_err
     return true;
 }
 
-static bool local_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                        infer_error *err) {
+static bool local_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                 block_range blocks, infer_error *err) {
     local *l = (local *)d;
     for (block_range run = {0, blocks.first};
          (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
         device *part = l->parts[l->blocks[1][run.first]];
-        size_t size = parcel_bytes(x, l->config.cpu.plan, run);
-        if (size > 0 && !part->carry(part, x, bytes, run, err)) return false;
+        size_t size = transfer_bytes(x, l->config.cpu.plan, run);
+        if (size > 0 && !part->transfer_state(part, x, bytes, run, err)) return false;
         bytes += size;
     }
     return true;
 }
 
 static bool local_start_gpu(local *l, const monitor *m, infer_error *err) {
-    gpu_config config = local_gpu_config(&l->config, l->blocks[1]);
+    gpu_config config = node_gpu_config(&l->config, l->blocks[1]);
     return (l->parts[1] = gpu_new(&config, m, err)) != NULL;
 }
 
@@ -17058,7 +17106,7 @@ static bool local_start(local *l, const monitor *m, infer_error *err) {
     for (int i = 0; i < net->n_blocks; i++)
         uses_cpu |= l->blocks[0][i] = config.blocks[i] && !l->blocks[1][i];
     config.blocks = l->blocks[0];
-    demand d = offload_measure(&l->config);
+    memory_need d = offload_measure(&l->config);
     local_load load = {m, 0, d.gpu.weights + d.host.weights};
     const monitor hooks = {&load, local_progress, local_cancel};
     l->residual = arena_reserve(&l->arena, (size_t)config.n_batch,
@@ -17069,13 +17117,13 @@ static bool local_start(local *l, const monitor *m, infer_error *err) {
            monitor_report(m, load.total, load.total, err);
 }
 
-device *local_new(const local_config *config, const monitor *m, infer_error *err) {
+device *node_device_new(const node_config *config, const monitor *m, infer_error *err) {
     if (offload_measure(config).gpu.buffers == 0) return cpu_new(&config->cpu, m, err);
     arena a = {.allocator = config->cpu.allocator};
     local *l = arena_alloc(&a, 1, sizeof *l, err);
     if (!l) return NULL;
-    l->device = (device){local_open_session, local_close_session,    local_submit,
-                         local_carry,        .revive = local_revive, .free = local_free};
+    l->device = (device){local_open_session,   local_close_session,    local_submit,
+                         local_transfer_state, .revive = local_revive, .free = local_free};
     l->config = *config;
     l->arena = a;
     if (local_start(l, m, err)) return &l->device;
@@ -17095,44 +17143,44 @@ device *local_new(const local_config *config, const monitor *m, infer_error *err
 
 // The shapes that infer_gpu_check runs: the architectures, then one for each weight format. False
 // past the last.
-INFER_PRIVATE bool comparison_case(int index, specimen_shape *shape);
+INFER_PRIVATE bool gpu_check_case(int index, synthetic_shape *shape);
 
 // Fails only if it cannot run; differences go to the hook.
-INFER_PRIVATE bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
-                                  infer_check_hook *report, void *user, infer_error *err);
+INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
+                                 infer_check_hook *report, void *user, infer_error *err);
 
 #endif
 
 
-enum { COMPARISON_ROWS = 208, COMPARISON_CONTEXT = 256 };
+enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256 };
 
 // The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
 // inputs, and a GEMM on the GPU by halves.
-#define COMPARISON_FLOAT_ERROR 2e-5
-#define COMPARISON_QUANTIZED_ERROR 1e-3
+#define GPU_CHECK_FLOAT_ERROR 2e-5
+#define GPU_CHECK_QUANTIZED_ERROR 1e-3
 
-typedef struct comparison {
+typedef struct gpu_check {
     plan plan;
     device *devices[2]; // the CPU, then the GPU
     float *inputs, *results[2];
-    bool is_tie[COMPARISON_ROWS]; // rows that the two may rightly send to different experts
+    bool is_tie[GPU_CHECK_ROWS]; // rows that the two may rightly send to different experts
     uint64_t seed;
     const char *name;
     const format *format;
     infer_check_hook *report;
     void *user;
-} comparison;
+} gpu_check;
 
-#define COMPARISON_SMALL                                                                           \
+#define GPU_CHECK_SMALL                                                                            \
     "context_length=256 attention.head_count_kv=2 embedding_length=256 feed_forward_length=512 "
-#define COMPARISON_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
-#define COMPARISON_FORMAT(name, ...) FORMAT_##name,
+#define GPU_CHECK_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
+#define GPU_CHECK_FORMAT(name, ...) FORMAT_##name,
 
-bool comparison_case(int index, specimen_shape *shape) {
-    static const format_id formats[] = {ALL_FORMATS(COMPARISON_FORMAT)};
-    static const specimen_shape shapes[] = {
+bool gpu_check_case(int index, synthetic_shape *shape) {
+    static const format_id formats[] = {ALL_FORMATS(GPU_CHECK_FORMAT)};
+    static const synthetic_shape shapes[] = {
         {"qwen35moe",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 full_attention_interval=2 attention.head_count=16 attention.key_length=256 "
          "attention.value_length=256 rope.dimension_count=64 ssm.time_step_rank=4 "
          "ssm.group_count=2 "
@@ -17150,7 +17198,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          " attn_q.bias attn_v.bias attn_output.bias ffn_up.bias ffn_down.bias ", 77,
          .formats = {{"", FORMAT_F32}}},
         {"minimax-m2",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=1 attention.head_count=6 attention.key_length=128 "
          "attention.value_length=128 rope.dimension_count=64",
          " attn_q_norm.weight exp_probs_b.bias ",
@@ -17159,7 +17207,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          768,
          {"q8_0", "q8_0"}},
         {"glm-dsa",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 leading_dense_block_count=1 expert_shared_count=1 "
          "expert_weights_norm=1 attention.head_count=4 attention.key_length_mla=96 "
          "attention.value_length_mla=64 "
@@ -17169,7 +17217,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          " attn_k_b.weight ffn_down_shexp.weight exp_probs_b.bias ", 300,
          .formats = {{"", FORMAT_F16}}},
         {"gemma4",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 attention.head_count=4 attention.sliding_window=24 "
          "attention.sliding_window_pattern=2 attention.key_length_swa=32 "
          "attention.value_length_swa=32 final_logit_softcapping=2",
@@ -17177,7 +17225,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          "ffn_gate_up_exps.weight ",
          300, .formats = {{"", FORMAT_Q8_0}}},
         {"gpt-oss",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=1 attention.head_count=4 attention.sliding_window=100",
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
@@ -17189,17 +17237,17 @@ bool comparison_case(int index, specimen_shape *shape) {
     if (index < COUNT_OF(shapes)) *shape = shapes[index];
     index -= COUNT_OF(shapes);
     if (index >= 0 && index < COUNT_OF(formats))
-        *shape = (specimen_shape){
-            "qwen3moe", COMPARISON_SMALL COMPARISON_EXPERTS "block_count=1 attention.head_count=4",
+        *shape = (synthetic_shape){
+            "qwen3moe", GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4",
             "", 300, .formats = {{"", formats[index]}}};
     return index < COUNT_OF(formats);
 }
 
 // A near tie may rightly give a row other experts or positions. That is excused in a few rows of a
 // step that has many, and they are left out of the rest of the block.
-static void comparison_find_ties(comparison *c, const op *o, int n_rows, size_t stride) {
+static void gpu_check_find_ties(gpu_check *c, const op *o, int n_rows, size_t stride) {
     int n_excused = o->kind == OP_INDEX                               ? n_rows / 4
-                    : o->kind == OP_EXPAND && o->feed_forward->n_used ? n_rows / 12
+                    : o->kind == OP_FFN_UP && o->feed_forward->n_used ? n_rows / 12
                                                                       : 0;
     for (size_t row = 0; row < (size_t)n_rows && n_excused > 0; row++) {
         double error = 0, energy = 0;
@@ -17213,14 +17261,14 @@ static void comparison_find_ties(comparison *c, const op *o, int n_rows, size_t 
 }
 
 // What an op adds to the residual is compared, not the sum.
-static void comparison_judge(const comparison *c, const op *o, int n_rows, size_t stride) {
+static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t stride) {
     bool adds = o->adds && o->out[0].buffer == BUFFER_RESIDUAL && !o->factor;
 
     double worst = 0;
     for (const slice *s = o->out; s < o->out + OP_MAX_SLICES && s->width; s++) {
         double error = 0, energy = 1e-30;
-        bool is_padded = o->kind == OP_EXPAND && !o->feed_forward->n_used;
-        int n = is_padded ? o->feed_forward->dense.up.matrix->n_out : s->width;
+        bool is_padded = o->kind == OP_FFN_UP && !o->feed_forward->n_used;
+        int n = is_padded ? o->feed_forward->dense.up->n_out : s->width;
         for (size_t row = 0; row < (size_t)n_rows; row++) {
             for (size_t i = 0; i < (size_t)n && !c->is_tie[row]; i++) {
                 size_t at = row * stride + (size_t)s->first + i;
@@ -17237,26 +17285,26 @@ static void comparison_judge(const comparison *c, const op *o, int n_rows, size_
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
     c->report(c->user, name, worst,
               c->format->code_bits || c->plan.net->value_format->code_bits
-                  ? COMPARISON_QUANTIZED_ERROR
-                  : COMPARISON_FLOAT_ERROR);
+                  ? GPU_CHECK_QUANTIZED_ERROR
+                  : GPU_CHECK_FLOAT_ERROR);
 }
 
-static bool comparison_op(comparison *c, const step *s, const op *o, infer_error *err) {
-    int n_rows = o->outputs_only || o->kind == OP_SELECT ? s->n_outputs : s->n_rows;
+static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *err) {
+    int n_rows = o->outputs_only || o->kind == OP_KEEP_OUTPUTS ? s->n_outputs : s->n_rows;
     for (int i = 0; i < 2; i++)
         if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
             return false;
     size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
-    comparison_find_ties(c, o, n_rows, stride);
-    comparison_judge(c, o, n_rows, stride);
+    gpu_check_find_ties(c, o, n_rows, stride);
+    gpu_check_judge(c, o, n_rows, stride);
     return true;
 }
 
 // The head's results go to the caller, so there the logits are followed by the hidden state.
-static bool comparison_head(comparison *c, step s, infer_error *err) {
+static bool gpu_check_lm_head(gpu_check *c, step s, infer_error *err) {
     const network *net = c->plan.net;
-    size_t stride = (size_t)net->n_vocab + (size_t)net->width;
-    float *logits[COMPARISON_ROWS], *hidden[COMPARISON_ROWS];
+    size_t stride = (size_t)net->n_vocab + (size_t)net->n_embd;
+    float *logits[GPU_CHECK_ROWS], *hidden[GPU_CHECK_ROWS];
     s.logits = logits;
     s.hidden = hidden;
     for (int i = 0; i < 2; i++) {
@@ -17267,18 +17315,18 @@ static bool comparison_head(comparison *c, step s, infer_error *err) {
             return false;
     }
     op both = c->plan.ops[c->plan.n_ops - 1];
-    both.out[1] = (slice){BUFFER_LOGITS, net->n_vocab, net->width};
-    comparison_judge(c, &both, s.n_outputs, stride);
+    both.out[1] = (slice){BUFFER_LOGITS, net->n_vocab, net->n_embd};
+    gpu_check_judge(c, &both, s.n_outputs, stride);
     return true;
 }
 
-static uint64_t comparison_random(comparison *c) {
+static uint64_t gpu_check_random(gpu_check *c) {
     return c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
 }
 
-static bool comparison_step(comparison *c, const step_span *spans, infer_error *err) {
+static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *err) {
     const plan *p = &c->plan;
-    infer_token tokens[COMPARISON_ROWS];
+    infer_token tokens[GPU_CHECK_ROWS];
     step s = {spans,
               spans[1].n_rows ? 2 : 1,
               spans[0].n_rows + spans[1].n_rows,
@@ -17286,78 +17334,79 @@ static bool comparison_step(comparison *c, const step_span *spans, infer_error *
               tokens,
               .residual = c->inputs};
     for (int i = 0; i < s.n_rows; i++)
-        tokens[i] = (infer_token)(comparison_random(c) % (uint64_t)p->net->n_vocab);
+        tokens[i] = (infer_token)(gpu_check_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {
         for (int i = 0; i < s.n_rows * p->carried; i++) { // a selection may follow the residual
-            float random = (float)(comparison_random(c) >> 40) * 0x1p-24F;
-            c->inputs[i] = i % p->carried < p->net->width ? 2 * random - 1
-                                                          : floorf(COMPARISON_CONTEXT * random);
+            float random = (float)(gpu_check_random(c) >> 40) * 0x1p-24F;
+            c->inputs[i] = i % p->carried < p->net->n_embd ? 2 * random - 1
+                                                           : floorf(GPU_CHECK_CONTEXT * random);
         }
         memset(c->is_tie, 0, sizeof c->is_tie);
         for (int i = p->first_op[block]; block < p->net->n_blocks - 1 && i < p->first_op[block + 1];
              i++) {
-            if (!comparison_op(c, &s, &p->ops[i], err)) return false;
-            for (size_t row = 0; p->ops[i].kind == OP_SELECT && row < (size_t)s.n_outputs; row++)
+            if (!gpu_check_op(c, &s, &p->ops[i], err)) return false;
+            for (size_t row = 0; p->ops[i].kind == OP_KEEP_OUTPUTS && row < (size_t)s.n_outputs;
+                 row++)
                 memcpy(c->inputs + row * (size_t)p->carried,
                        c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
-                       (size_t)p->net->width * sizeof(float));
+                       (size_t)p->net->n_embd * sizeof(float));
         }
     }
-    return comparison_head(c, s, err);
+    return gpu_check_lm_head(c, s, err);
 }
 
 // Prompts of two sessions, a token, a few that start from the checkpoint, a short prompt that ends
 // in a draft, and a token after some of that.
-static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
+static bool gpu_check_steps(gpu_check *c, bool is_brief, infer_error *err) {
     static const step_span steps[][2] = {
-        {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, COMPARISON_ROWS - 150, 50, .checkpoint = -1}},
+        {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, GPU_CHECK_ROWS - 150, 50, .checkpoint = -1}},
         {{1, 150, 1, 1, .checkpoint = -1}},
-        {{1, 141, 4, 2, 2, .restore = 1}, {2, COMPARISON_ROWS - 150, 1, 1, .checkpoint = -1}},
+        {{1, 141, 4, 2, 2, .restore = 1}, {2, GPU_CHECK_ROWS - 150, 1, 1, .checkpoint = -1}},
         {{1, 143, 19, 12, -1, .restore = 1, .n_tentative = 11}},
         {{1, 160, 1, 1, -1, .n_replayed = 9}},
     };
     for (int i = 0; i < 4; i++)
-        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, COMPARISON_CONTEXT, err))
+        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, GPU_CHECK_CONTEXT, err))
             return false;
     for (int i = 0; i < (is_brief ? 2 : COUNT_OF(steps)); i++)
-        if (!comparison_step(c, steps[i], err)) return false;
+        if (!gpu_check_step(c, steps[i], err)) return false;
     return true;
 }
 
-static bool comparison_start(comparison *c, const gpu_adapter *adapter, network *net, arena *a,
-                             infer_error *err) {
-    net->tapping.n_tentative = INFER_MAX_DRAFT;
+static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *net, arena *a,
+                            infer_error *err) {
+    net->draft_inputs.n_tentative = INFER_MAX_DRAFT;
     bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
     if (!all || !plan_build(&c->plan, net, a, err)) return false;
     memset(all, true, (size_t)net->n_blocks);
     const int *widths = c->plan.widths;
     size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
-    local_config config = {
-        {&c->plan, all, scalar_kernels(), .n_ctx = COMPARISON_CONTEXT, .n_batch = COMPARISON_ROWS},
+    node_config config = {
+        {&c->plan, all, scalar_kernels(), .n_ctx = GPU_CHECK_CONTEXT, .n_batch = GPU_CHECK_ROWS},
         .adapter = *adapter};
     if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
         return false;
-    gpu_config theirs = local_gpu_config(&config, all);
-    return (c->inputs = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
-           (c->results[0] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
-           (c->results[1] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
+    gpu_config theirs = node_gpu_config(&config, all);
+    return (c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
+           (c->results[0] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
+           (c->results[1] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
            (c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err)) &&
            (c->devices[1] = gpu_new(&theirs, &(monitor){0}, err));
 }
 
-bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
-                    infer_check_hook *report, void *user, infer_error *err) {
+bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
+                   infer_check_hook *report, void *user, infer_error *err) {
     int last = 0;
     while (*shape->formats[last].part) last++;
     arena a = {0};
-    comparison c = {.name = shape->architecture,
-                    .format = format_find(shape->formats[last].id),
-                    .report = report,
-                    .user = user};
-    network *net = specimen_new(shape, &a, err);
+    gpu_check c = {.name = shape->architecture,
+                   .format = format_find(shape->formats[last].id),
+                   .report = report,
+                   .user = user};
+    network *net = synthetic_new(shape, &a, err);
     bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
     bool ok =
-        net && comparison_start(&c, adapter, net, &a, err) && comparison_steps(&c, is_brief, err);
+        net && gpu_check_start(&c, adapter, net, &a, err) && gpu_check_steps(&c, is_brief, err);
     for (int i = 0; i < 2; i++)
         if (c.devices[i]) c.devices[i]->free(c.devices[i]);
     arena_free(&a);
@@ -17368,8 +17417,9 @@ bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *err
     gpu_adapter a;
     if (!argument_is_given(info, "info", error) || !gpu_find(&a, name, &(logger){0}, error))
         return false;
-    *info = (infer_gpu_info){
-        .available_bytes = a.room, .is_unified = a.own < a.room, .has_matrix = a.has_matrix};
+    *info = (infer_gpu_info){.available_bytes = a.free_bytes,
+                             .is_unified = a.own < a.free_bytes,
+                             .has_matrix = a.has_matrix};
     memcpy(info->name, a.name, sizeof a.name);
     memcpy(info->description, a.description, sizeof a.description);
     return true;
@@ -17377,37 +17427,38 @@ bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *err
 
 bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
     gpu_adapter adapter;
-    specimen_shape shape;
+    synthetic_shape shape;
     if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
     if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
-    if (adapter.room == 0)
+    if (adapter.free_bytes == 0)
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "a check compares a GPU with the CPU, so the device cannot be cpu");
-    for (int i = 0; comparison_case(i, &shape); i++)
-        if (!comparison_run(&adapter, &shape, report, user, error)) return false;
+    for (int i = 0; gpu_check_case(i, &shape); i++)
+        if (!gpu_check_run(&adapter, &shape, report, user, error)) return false;
     return true;
 }
 
-#undef COMPARISON_FLOAT_ERROR
-#undef COMPARISON_QUANTIZED_ERROR
-#undef COMPARISON_SMALL
-#undef COMPARISON_EXPERTS
-#undef COMPARISON_FORMAT
+#undef GPU_CHECK_FLOAT_ERROR
+#undef GPU_CHECK_QUANTIZED_ERROR
+#undef GPU_CHECK_SMALL
+#undef GPU_CHECK_EXPERTS
+#undef GPU_CHECK_FORMAT
 
 // ==== src/node/offload.c
 // offload.c: which of a machine's blocks its GPU runs.
 
 enum { OFFLOAD_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
 
-bool offload_find(local_config *config, offload_options options, infer_error *err) {
+bool offload_find(node_config *config, offload_options options, infer_error *err) {
     const gpu_adapter *a = &config->adapter;
     if (options.n_gpu_layers < -1 || options.n_cpu_moe < 0)
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "n_gpu_layers is %d and n_cpu_moe is %d; they must be at least -1 and 0",
                     options.n_gpu_layers, options.n_cpu_moe);
     if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
-    uint64_t room = min_u64(a->room, options.memory_limit ? options.memory_limit : UINT64_MAX);
-    config->gpu = (wire_gpu){options.memory_limit ? 0 : a->id,
+    uint64_t room =
+        min_u64(a->free_bytes, options.memory_limit ? options.memory_limit : UINT64_MAX);
+    config->gpu = (node_gpu){options.memory_limit ? 0 : a->id,
                              room,
                              min_u64(a->own, room),
                              options.n_gpu_layers,
@@ -17422,19 +17473,19 @@ bool offload_find(local_config *config, offload_options options, infer_error *er
 }
 
 // The ranks of a tensor split also count the blocks that they sit out, so that all count alike.
-static bool offload_counts(const local_config *config, const bool *blocks, int index) {
+static bool offload_counts(const node_config *config, const bool *blocks, int index) {
     return blocks[index] || config->cpu.plan->net->is_shard;
 }
 
 // As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
 // the experts of the first.
-static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
+static void offload_mark_wanted(const node_config *config, bool *on_gpu) {
     const network *net = config->cpu.plan->net;
     const bool *owned = config->cpu.blocks;
-    const wire_gpu *g = &config->gpu;
+    const node_gpu *g = &config->gpu;
     int n_left = g->n_layers > 0 ? g->n_layers : INT_MAX, n_moe = g->n_cpu_moe;
     for (int i = net->n_blocks - 1; i >= 0; i--) {
-        on_gpu[i] = g->room > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
+        on_gpu[i] = g->free_bytes > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
         // A layer's first block, or the head.
         n_left -= offload_counts(config, owned, i) && i % 2 == 1 && i > 1;
     }
@@ -17444,7 +17495,7 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
 }
 
 // The embedding goes first, as little of it is read; then experts, of which a token reads a few.
-uint64_t offload_mark(const local_config *config, bool *on_gpu) {
+uint64_t offload_mark(const node_config *config, bool *on_gpu) {
     const network *net = config->cpu.plan->net;
     bool is_evicted[NETWORK_MAX_BLOCKS] = {false};
     memset(on_gpu, 0, NETWORK_MAX_BLOCKS);
@@ -17465,10 +17516,10 @@ uint64_t offload_mark(const local_config *config, bool *on_gpu) {
     return bytes;
 }
 
-demand offload_measure(const local_config *config) {
+memory_need offload_measure(const node_config *config) {
     const network *net = config->cpu.plan->net;
     bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS], uses_gpu = false, uses_cpu = false;
-    demand d = {.evicted = offload_mark(config, on_gpu)};
+    memory_need d = {.evicted = offload_mark(config, on_gpu)};
     for (int i = 0; i < net->n_blocks; i++) {
         uses_gpu |= on_gpu[i];
         uses_cpu |= on_cpu[i] = config->cpu.blocks[i] && !on_gpu[i];
@@ -17480,7 +17531,7 @@ demand offload_measure(const local_config *config) {
         (uint64_t)(2 + max_int(c.n_threads, c.n_threads_batch)) * OFFLOAD_HANDLE_BYTES;
     d.host.session += OFFLOAD_HANDLE_BYTES;
     if (!uses_gpu) return d;
-    gpu_config g = local_gpu_config(config, on_gpu);
+    gpu_config g = node_gpu_config(config, on_gpu);
     uint64_t beside = 0;
     d.gpu = gpu_measure(&g, &beside);
     d.host.buffers +=
@@ -17488,13 +17539,13 @@ demand offload_measure(const local_config *config) {
     return d;
 }
 
-int offload_fit(const local_config *config, int n_sessions) {
-    local_config attempt = *config;
-    int most = config->gpu.room ? config->cpu.plan->net->n_blocks : 0, least = 0;
+int offload_fit(const node_config *config, int n_sessions) {
+    node_config attempt = *config;
+    int most = config->gpu.free_bytes ? config->cpu.plan->net->n_blocks : 0, least = 0;
     while (least < most) {
         attempt.n_evicted = least == 0 ? 0 : (least + most) / 2;
-        if (ledger_add((ledger){0}, offload_measure(&attempt), true, n_sessions).gpu <=
-            (double)config->gpu.room)
+        if (memory_used_add((memory_used){0}, offload_measure(&attempt), true, n_sessions).gpu <=
+            (double)config->gpu.free_bytes)
             most = attempt.n_evicted;
         else
             least = attempt.n_evicted + 1;
@@ -17502,7 +17553,7 @@ int offload_fit(const local_config *config, int n_sessions) {
     return least;
 }
 
-void offload_explain(const local_config *config, const char *machine_name) {
+void offload_explain(const node_config *config, const char *machine_name) {
     const network *net = config->cpu.plan->net;
     bool on_gpu[NETWORK_MAX_BLOCKS];
     uint64_t evicted = offload_mark(config, on_gpu);
@@ -17516,7 +17567,7 @@ void offload_explain(const local_config *config, const char *machine_name) {
         snprintf(item, sizeof item, n > 1 ? "%s x %d" : "%s", kind, n);
         if (n > 0) list_append(list, sizeof list, item);
     }
-    if (config->gpu.room > 0 && *list)
+    if (config->gpu.free_bytes > 0 && *list)
         log_line(config->log, evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
                  "%s runs these blocks on its CPU%s: %s", machine_name,
                  evicted ? ", as they do not fit its GPU" : "", list);
@@ -17526,29 +17577,29 @@ void offload_explain(const local_config *config, const char *machine_name) {
 // synthetic_model.c: see synthetic_model.h.
 
 
-enum { SPECIMEN_KEYS = 48, SPECIMEN_TENSORS = 4096, SPECIMEN_NAME = 96 };
-enum { SPECIMEN_BLOCKS = 61, SPECIMEN_BLOCK_BYTES = 256 }; // to draw a matrix from
+enum { SYNTHETIC_KEYS = 48, SYNTHETIC_TENSORS = 4096, SYNTHETIC_NAME = 96 };
+enum { SYNTHETIC_BLOCKS = 61, SYNTHETIC_BLOCK_BYTES = 256 }; // to draw a matrix from
 
-typedef struct specimen {
-    specimen_shape shape;
+typedef struct synthetic_model {
+    synthetic_shape shape;
     arena *arena;
     gguf gguf;
     network net;
     int n_invented;
-    gguf_value values[SPECIMEN_KEYS];
-    char keys[SPECIMEN_KEYS][SPECIMEN_NAME], names[SPECIMEN_TENSORS][SPECIMEN_NAME];
-    uint8_t items[SPECIMEN_KEYS][SPECIMEN_NAME];
-    gguf_tensor tensors[SPECIMEN_TENSORS], any;
-    file files[SPECIMEN_TENSORS];
+    gguf_value values[SYNTHETIC_KEYS];
+    char keys[SYNTHETIC_KEYS][SYNTHETIC_NAME], names[SYNTHETIC_TENSORS][SYNTHETIC_NAME];
+    uint8_t items[SYNTHETIC_KEYS][SYNTHETIC_NAME];
+    gguf_tensor tensors[SYNTHETIC_TENSORS], any;
+    file files[SYNTHETIC_TENSORS];
 
     const format *drawn; // the format of `blocks`
-    uint8_t blocks[SPECIMEN_BLOCKS][SPECIMEN_BLOCK_BYTES];
-} specimen;
+    uint8_t blocks[SYNTHETIC_BLOCKS][SYNTHETIC_BLOCK_BYTES];
+} synthetic_model;
 
-static const gguf_tensor *specimen_invent(void *user, const char *name, const uint64_t *dims) {
-    specimen *s = user;
+static const gguf_tensor *synthetic_invent(void *user, const char *name, const uint64_t *dims) {
+    synthetic_model *s = user;
     if (!dims) {
-        char word[SPECIMEN_NAME];
+        char word[SYNTHETIC_NAME];
         snprintf(word, sizeof word, " %s ",
                  strncmp(name, "blk.", 4) == 0 ? strchr(name + 4, '.') + 1 : name);
         return strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0 ? &s->any
@@ -17557,12 +17608,12 @@ static const gguf_tensor *specimen_invent(void *user, const char *name, const ui
     int at = s->n_invented, rule = 0;
     for (int i = 0; i < at; i++)
         if (strcmp(s->names[i], name) == 0) return &s->tensors[i];
-    if (at == SPECIMEN_TENSORS) return NULL;
+    if (at == SYNTHETIC_TENSORS) return NULL;
     while (!strstr(name, s->shape.formats[rule].part)) rule++;
     bool is_exact =
         dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
     const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
-    snprintf(s->names[at], SPECIMEN_NAME, "%s", name);
+    snprintf(s->names[at], SYNTHETIC_NAME, "%s", name);
     s->tensors[at] =
         (gguf_tensor){text_of(s->names[at]), f, {dims[0], dims[1], dims[2], 1},
                       &s->files[at],         0, format_bytes(f, (int)dims[0]) * dims[1] * dims[2]};
@@ -17570,17 +17621,17 @@ static const gguf_tensor *specimen_invent(void *user, const char *name, const ui
     return &s->tensors[at];
 }
 
-static uint64_t specimen_random(uint64_t *seed) {
+static uint64_t synthetic_random(uint64_t *seed) {
     return *seed = hash_checksum(1, seed, sizeof *seed);
 }
 
 // Random bytes make a good block of any format, if they are thrown back until its size is right.
-static void specimen_draw_blocks(specimen *s, const format *f) {
+static void synthetic_draw_blocks(synthetic_model *s, const format *f) {
     uint64_t seed = f->id;
-    for (int i = 0; i < SPECIMEN_BLOCKS;) {
+    for (int i = 0; i < SYNTHETIC_BLOCKS;) {
         for (int at = 0; at < f->block_bytes; at += 8)
-            memcpy(s->blocks[i] + at, &(uint64_t){specimen_random(&seed)}, 8);
-        float values[SPECIMEN_BLOCK_BYTES], mean_square = 0;
+            memcpy(s->blocks[i] + at, &(uint64_t){synthetic_random(&seed)}, 8);
+        float values[SYNTHETIC_BLOCK_BYTES], mean_square = 0;
         format_to_floats(f, s->blocks[i], values, f->block_weights);
         for (int at = 0; at < f->block_weights; at++)
             mean_square += values[at] * values[at] / (float)f->block_weights;
@@ -17589,8 +17640,8 @@ static void specimen_draw_blocks(specimen *s, const format *f) {
     s->drawn = f;
 }
 
-static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
-    specimen *s = user;
+static bool synthetic_fetch(void *user, const gguf_tensor *t, infer_error *err) {
+    synthetic_model *s = user;
     file *f = &s->files[t - s->tensors];
     if (f->memory) return true;
     uint8_t *bytes = arena_reserve(s->arena, (size_t)t->size, 1, err);
@@ -17600,26 +17651,26 @@ static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
     bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
          is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
                    strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
-    if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
+    if (s->drawn != t->format) synthetic_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
-        uint64_t random = specimen_random(&seed);
+        uint64_t random = synthetic_random(&seed);
         float value = (0.5F + (float)(random >> 40) * 0x1p-24F) * (is_decay ? -0.1F : 1);
         memcpy(bytes + at,
-               is_decay || is_norm ? (void *)&value : s->blocks[random % SPECIMEN_BLOCKS], size);
+               is_decay || is_norm ? (void *)&value : s->blocks[random % SYNTHETIC_BLOCKS], size);
     }
     return true;
 }
 
-static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t type,
-                             const void *item, size_t size) {
+static void synthetic_add_key(synthetic_model *s, const char *prefix, text key, uint32_t type,
+                              const void *item, size_t size) {
     int at = s->gguf.n_values++;
-    snprintf(s->keys[at], SPECIMEN_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
+    snprintf(s->keys[at], SYNTHETIC_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
     s->values[at] = (gguf_value){
         text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
 }
 
-network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
-    specimen *s = arena_alloc(a, 1, sizeof *s, err);
+network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err) {
+    synthetic_model *s = arena_alloc(a, 1, sizeof *s, err);
     if (!s) return NULL;
     s->shape = *shape;
     s->arena = a;
@@ -17627,22 +17678,22 @@ network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
     s->any.dims[1] = (uint64_t)shape->n_vocab;
     s->gguf = (gguf){.values = s->values,
                      .tensors = s->tensors,
-                     .n_tensors = SPECIMEN_TENSORS,
-                     .fetch = specimen_fetch,
-                     .invent = specimen_invent,
+                     .n_tensors = SYNTHETIC_TENSORS,
+                     .fetch = synthetic_fetch,
+                     .invent = synthetic_invent,
                      .user = s};
     struct {
         uint64_t size;
         char letters[32];
     } name = {strlen(shape->architecture), ""};
     snprintf(name.letters, sizeof name.letters, "%s", shape->architecture);
-    specimen_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
-    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
-                     GGUF_TYPE_F32, &(float){0.01F}, 4);
+    synthetic_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
+    synthetic_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
+                      GGUF_TYPE_F32, &(float){0.01F}, 4);
     for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
         text key = {at, strcspn(at, "=")};
         uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
-        specimen_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
+        synthetic_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
     }
     return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
                    network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)
@@ -17654,311 +17705,52 @@ network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
 // budget.c: the one memory budget, worked out before any weight is read. Machines that are really
 // processes on one host, or in one cgroup, must fit its memory together.
 
-// ==== src/engine/engine.h
-// engine.h: what stands behind the public handles.
-#ifndef INFER_ENGINE_H
-#define INFER_ENGINE_H
+// ==== src/cluster/tp_rank.h
+// tp_rank.h: one rank of a tensor split at work. Its device runs a block of the shard, all ranks
+// swap what they added to the residual, and each adds all of it up in rank order. So all go on from
+// the same bits, whatever the device, and a device needs to know nothing of the others.
+#ifndef INFER_TP_RANK_H
+#define INFER_TP_RANK_H
 
 
-// ==== src/state/state.h
-// state.h: the prompt cache: memos under a limit on bytes in memory, and another on disk.
-// On disk they are files in a folder, for later runs too, or else parts of one temporary file.
-// It decides only what to keep. Whoever calls it has the model's turn.
-#ifndef INFER_STATE_H
-#define INFER_STATE_H
+// ==== src/cluster/all_reduce.h
+// all_reduce.h: what the ranks of a tensor split send each other, and how each makes the same of
+// it.
+#ifndef INFER_ALL_REDUCE_H
+#define INFER_ALL_REDUCE_H
 
 
-// ==== src/state/record.h
-// record.h: a piece of a session's state with the tokens that it stands for, in memory and as the
-// record of docs/formats.md. Files are untrusted.
-#ifndef INFER_RECORD_H
-#define INFER_RECORD_H
+// Some of what a block adds to the residual. The scale is a power of two, so its products are exact
+// and a sum has the same bits whether or not a compiler fuses them. Halves would overflow.
+typedef struct sum_group {
+    float scale;
+    int16_t values[GROUP];
+} sum_group;
 
+// groups = after - before
+INFER_PRIVATE void all_reduce_pack(sum_group *groups, const float *after, const float *before,
+                                   size_t n_groups);
 
-#include <stddef.h>
+// x += each of the parts, in order
+INFER_PRIVATE void all_reduce_add(float *x, const sum_group *const *parts, int n_parts,
+                                  size_t n_groups);
 
-enum { MEMO_VERSION = 2, MEMO_MAGIC = 0x53464e49 }; // "INFS"
-enum { MEMO_PAGE_TOKENS = 256 };
+typedef struct logit_candidate {
+    float logit;
+    uint32_t token;
+} logit_candidate;
 
-// The first three are those of parcels.
-typedef enum memo_kind { MEMO_PAGE, MEMO_SNAPSHOT, MEMO_CHECKPOINT, MEMO_HISTORY } memo_kind;
-
-// What computed some state. One machine's CPU, or a layer split of CPUs, is 0. A tensor split adds
-// the number of its ranks.
-enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9 };
-
-typedef struct memo_header {
-    uint32_t magic, version;
-    uint64_t model, drafter;   // their identities
-    uint8_t key[SHA256_BYTES]; // in the prompt cache: of the tokens before `start`
-    uint32_t kind;
-    int32_t start, first, end; // it has tokens [start, end), and the state of [first, end)
-    uint64_t size, draft_size; // of the model's bytes, and of the drafter's after them
-
-    // Version 1 lacks the rest, which then reads as zeros.
-    uint64_t digest, revision; // as in weight_digest; with no digest, the weights are unknown
-    uint64_t rounding;
-} memo_header;
-
-_Static_assert(sizeof(memo_header) == 112, "the stored layout");
-
-INFER_INLINE size_t memo_header_bytes(const memo_header *h) {
-    return h->version == 1 ? offsetof(memo_header, digest) : sizeof *h;
-}
-
-typedef struct memo {
-    memo_header header;
-    infer_token *tokens;
-    uint8_t *bytes;
-} memo;
-
-INFER_INLINE size_t memo_token_bytes(const memo_header *h) {
-    return (size_t)(h->end - h->start) * sizeof(infer_token);
-}
-INFER_INLINE size_t memo_state_bytes(const memo_header *h) {
-    return (size_t)(h->size + h->draft_size);
-}
-
-INFER_INLINE uint64_t memo_file_bytes(const memo_header *h) {
-    return memo_header_bytes(h) + memo_token_bytes(h) + memo_state_bytes(h) + sizeof(uint64_t);
-}
-
-// The checksum of the header and the tokens.
-INFER_PRIVATE uint64_t memo_id(const memo *m);
-
-INFER_PRIVATE void memo_write(const memo *m, store_writer *w);
-
-// Fails unless the file holds all of a record of this model there.
-INFER_PRIVATE bool memo_read_header(memo_header *h, const file *f, uint64_t offset, uint64_t model,
-                                    infer_error *err);
-
-// Reads the rest of that record, and checks all of it.
-INFER_PRIVATE bool memo_read(const memo *m, const file *f, uint64_t offset, infer_error *err);
+// The `k` best of at least as many logits, in no order. Of equals, the first are the better.
+INFER_PRIVATE void candidates_find_best(logit_candidate *best, int k, const float *logits, int n);
 
 #endif
 
-enum { PROMPTS_MAX_FILES = 16384 };
-
-// Which weights made an entry.
-typedef enum prompt_origin {
-    ORIGIN_OURS,
-    ORIGIN_CLAIMED,  // it has a digest, which is yet to be compared with ours
-    ORIGIN_UNPROVEN, // it has none, so it counts only once this model has reproduced it
-    ORIGIN_FOREIGN,  // another model's or version's: it is listed only to bound the folder
-} prompt_origin;
-
-typedef struct prompt_entry {
-    struct prompt_entry *next;
-    arena arena, memory; // of itself, and of its memo's bytes, which are NULL if only on disk
-    memo memo;
-    prompt_origin origin;
-    uint64_t rounding;
-    bool is_marked;       // a snapshot that is never outgrown
-    uint64_t used, filed; // in microseconds; the latter is its file's time, or 0 if it has none
-    bool is_pending;      // its bytes are still on their way
-    int n_matched;        // see reuse_search
-
-    uint64_t file_id, file_bytes;
-    uint64_t overflow_offset;
-    struct prompt_entry *next_in_overflow;
-    infer_token tokens[MEMO_PAGE_TOKENS];
-} prompt_entry;
-
-enum { PROMPTS_ENTRY_BYTES = sizeof(prompt_entry) + 4 * (size_t)CACHE_LINE };
-
-// Fill in the first group, and zero the rest.
-typedef struct prompt_cache {
-    allocator allocator;
-    const logger *log;
-    uint64_t model, revision;
-    uint64_t (*get_digest)(void *user); // of the model's weights; it may have to read them
-    void *user;
-    uint64_t memory_limit, disk_limit;
-    int max_files;
-    const char *folder, *overflow_folder; // at most one is set
-
-    prompt_entry *entries;
-    uint64_t memory_bytes, disk_bytes;
-    uint64_t now;       // what is used gets this time; an entry with 0 is not worth a file
-    uint64_t lost;      // the latest time at which anything was used that had to be dropped
-    uint64_t listed_at; // when the folder was last compared with the entries
-    uint64_t warned_at; // when a failure to write was last logged
-
-    file overflow;
-    prompt_entry *first_in_overflow;
-
-    // What the last search found: the best page at each place, then a snapshot. Entries that are
-    // dropped leave it.
-    prompt_entry **found;
-    int n_found;
-} prompt_cache;
-
-// ---- prompts.c
-
-// Reads the headers of the folder's files.
-INFER_PRIVATE bool prompts_open(prompt_cache *c, infer_error *err);
-INFER_PRIVATE void prompts_close(prompt_cache *c);
-
-// Starts a use of the cache, whose entries do not push each other out.
-INFER_PRIVATE void prompts_tick(prompt_cache *c);
-
-// A pending entry with room for its bytes, or NULL if there is none.
-INFER_PRIVATE prompt_entry *prompts_add(prompt_cache *c, const memo_header *h,
-                                        const infer_token *tokens);
-
-// The pending entries have their bytes, or else they never will.
-INFER_PRIVATE void prompts_settle(prompt_cache *c, bool have_arrived);
-
-// Brings an entry's bytes into memory. If it cannot, the entry is gone.
-INFER_PRIVATE bool prompts_fetch(prompt_cache *c, prompt_entry *e);
-INFER_PRIVATE void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file);
-
-// Gives a file to each entry that is worth one. It fails if the disk is full, or if the latest
-// conversation does not fit the limit.
-INFER_PRIVATE bool prompts_file_all(prompt_cache *c, infer_error *err);
-
-// ---- prompt_folder.c: an entry's own file
-
-typedef struct prompt_name {
-    uint64_t model, id;
-} prompt_name;
-
-// Steps to the next file of any prompt cache, and removes those that a dead writer left unfinished.
-INFER_PRIVATE bool prompt_folder_next(DIR *folder, prompt_name *name);
-
-// Fills in a new entry from its file. False if there is none, or it was damaged and is now removed.
-INFER_PRIVATE bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e);
-
-INFER_PRIVATE bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e);
-INFER_PRIVATE bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err);
-INFER_PRIVATE bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e,
-                                      infer_error *err);
-
-// Sets the file's time to when the entry was used, for a later run.
-INFER_PRIVATE void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e);
-INFER_PRIVATE void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e);
-
-// ---- prompt_overflow.c: an entry's part of the temporary file
-
-INFER_PRIVATE bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err);
-INFER_PRIVATE bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e,
-                                        infer_error *err);
-INFER_PRIVATE void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e);
-
-#endif
-
-// ==== src/decode/decode.h
-// decode.h: drafters, and what is measured to decide how much they should guess.
-#ifndef INFER_DECODE_H
-#define INFER_DECODE_H
-
-
-// The tokens that may follow a history, and how many of them have so far.
-typedef struct guess {
-    infer_token tokens[INFER_MAX_DRAFT];
-    int n, n_right;
-    int n_matched; // for lookup: how many of the history's last tokens were seen before
-} guess;
-
-typedef struct drafter {
-    // Guesses up to `n` tokens. NULL: there is no such drafter. The caller has the turn.
-    bool (*propose)(infer_session *s, guess *g, int n, infer_error *err);
-    int n_most;
-    bool is_one_pass; // however many it guesses
-    double seconds;   // of a pass; 0: not yet measured
-} drafter;
-
-enum { DRAFTER_LOOKUP, DRAFTER_NETWORK, N_DRAFTERS };
-
-enum { SPECULATION_MAX_ROWS = 64, SPECULATION_CASES = 6 };
-
-// A model's. A step takes `seconds`, times what its rows were expected to add, times their factor.
-typedef struct speculation {
-    drafter drafters[N_DRAFTERS];
-    double seconds, factors[SPECULATION_MAX_ROWS + 1];
-    unsigned n_rounds, timed_at[SPECULATION_MAX_ROWS + 1];
-} speculation;
-
-// A session's. Guesses are scored whether they are verified or not.
-typedef struct track_record {
-    guess guesses[N_DRAFTERS];
-    struct {
-        float right, all;
-    } counts[N_DRAFTERS][SPECULATION_CASES];
-    int n_idle; // rounds since the network last guessed
-    bool was_right;
-} track_record;
-
-// A drafter that has weights. It runs on the first machine, beside the head.
-typedef struct draft_network {
-    gguf gguf; // if it has a file of its own
-    network net;
-    plan plan;
-    bool owned[NETWORK_MAX_BLOCKS];
-    uint64_t identity;
-    device *device;
-    float *norm; // the target's last
-    float *embedded, *rows, *logits, *hidden;
-} draft_network;
-
-// What that keeps for a session. It may be wrong, at the cost of worse guesses.
-typedef struct draft_session {
-    int n_filled;    // positions of its caches
-    float *features; // of the target's latest rows, which wait to be used together
-    int first_feature, n_features;
-    int origin;   // a small model sees the history from here on
-    bool restore; // its recurrent state has gone on through guesses
-} draft_session;
-
-// ---- speculation.c
-
-// Reads the options, and the drafter's header if there is one.
-INFER_PRIVATE bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err);
-
-// Writes drafts after the histories of a call's sessions that are generating, for a step that has
-// `n_rows` without them.
-INFER_PRIVATE bool speculation_plan(infer_session *first, int n_rows, infer_error *err);
-INFER_PRIVATE void speculation_time(infer_model *m, int n_rows, double seconds);
-
-// Hears of each token that a session generates.
-INFER_PRIVATE void speculation_score(track_record *t, infer_token token);
-
-// ---- drafter.c
-
-INFER_PRIVATE bool drafter_open(infer_model *m, draft_kind wanted, infer_error *err);
-INFER_PRIVATE void drafter_close(infer_model *m);
-
-// What it adds to the first machine, whose config this is.
-INFER_PRIVATE demand drafter_measure(const infer_model *m, const local_config *target);
-INFER_PRIVATE bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err);
-
-// ---- drafting.c
-
-enum { DRAFTING_ROWS = 128, DRAFTING_CONTEXT = 8192 }; // of a step; of a small model
-
-INFER_INLINE int drafter_context(const draft_network *d, int n_ctx) {
-    return d->net.draft.kind == DRAFT_MODEL ? min_int(n_ctx, DRAFTING_CONTEXT) : n_ctx;
-}
-
-// Takes the features from rows that the target has made of a span.
-INFER_PRIVATE bool drafter_absorb(infer_session *s, const step_span *span, const float *rows,
-                                  infer_error *err);
-
-// Fills its caches up to `end`.
-INFER_PRIVATE bool drafter_catch_up(infer_session *s, int end, infer_error *err);
-
-// Only so many tokens of the history are as it knows them.
-INFER_PRIVATE void drafter_rewind(infer_session *s, int n);
-INFER_PRIVATE bool drafter_propose(infer_session *s, guess *g, int n, infer_error *err);
-
-#endif
-
-// ==== src/cluster/remote.h
-// remote.h: a worker, as a device of the first machine.
-// Any failure ends the connection, and stands until revive makes a new one. Messages name the
-// worker.
-#ifndef INFER_REMOTE_H
-#define INFER_REMOTE_H
+// ==== src/cluster/mesh.h
+// mesh.h: the ranks of a tensor split, each with a channel to every other. In a swap all send to
+// all at once, with no request before it, and keep receiving while they send, so none can block
+// another.
+#ifndef INFER_MESH_H
+#define INFER_MESH_H
 
 
 // ==== src/cluster/channel.h
@@ -18007,16 +17799,16 @@ INFER_PRIVATE bool channel_send(channel *c, frame_type type, const void *payload
 
 // A frame that is sent without waiting. It stays in place from its beginning to its end, and
 // meanwhile nothing else is sent. Ending it early ends the stream.
-typedef struct channel_letter {
+typedef struct pending_send {
     frame header;
     infer_bytes pieces[TRANSPORT_MAX_PIECES], *next;
     int n_left;
-} channel_letter;
+} pending_send;
 
-INFER_PRIVATE void channel_begin_letter(channel *c, channel_letter *l, frame_type type,
-                                        const infer_bytes *pieces, int n_pieces);
-INFER_PRIVATE bool channel_push(channel *c, channel_letter *l, infer_error *err);
-INFER_PRIVATE void channel_end_letter(channel *c, const channel_letter *l);
+INFER_PRIVATE void channel_begin_send(channel *c, pending_send *l, frame_type type,
+                                      const infer_bytes *pieces, int n_pieces);
+INFER_PRIVATE bool channel_push(channel *c, pending_send *l, infer_error *err);
+INFER_PRIVATE void channel_end_send(channel *c, const pending_send *l);
 
 INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
 
@@ -18044,11 +17836,110 @@ INFER_PRIVATE bool channel_expect(channel *c, frame_type type, void *payload, si
 
 #endif
 
+typedef struct mesh {
+    int own, n_ranks;
+    channel *links[SHARD_MAX_RANKS]; // to the others
+    int culprit;                     // of the last failure; -1: none of them
+} mesh;
+
+// What a rank says in a swap. A rank that has no part in the block sends only the wire_sum.
+typedef struct mesh_message {
+    wire_sum *sum; // the values follow it
+    size_t size;   // of both
+} mesh_message;
+
+// Sends the rank's own message, and fills in the others, which may have `most` bytes. With `spins`
+// it polls for them, which is quicker but takes a CPU.
+INFER_PRIVATE bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
+                                   bool spins, infer_error *err);
+
+// For `return mesh_blame(...)`.
+INFER_INLINE bool mesh_blame(mesh *m, int culprit) {
+    m->culprit = culprit;
+    return false;
+}
+
+#endif
+
+#include <stdatomic.h>
+
+enum { TP_RANK_LM_HEAD_ROWS = 32 }; // that go through the head at once
+
+// A large step is cut in two, so that one microbatch's sums travel while the other is computed.
+typedef struct microbatch {
+    step step;       // its residual is the device's copy of `rows`
+    float *rows;     // the true residual
+    float *features; // or NULL; its rows as the whole plan lays them out, for a drafter
+    int block;       // that it ran last
+    uint64_t routing;
+} microbatch;
+
+// Fill in the first group, and zero the rest.
+typedef struct tp_rank {
+    const plan *plan; // of the shard
+    const bool *owned;
+    device *device;
+    mesh mesh;
+    const plan *whole; // rank 0's only
+
+    float *rows; // a step's input, and then the rows of its outputs
+    float *copy, *logits;
+    step_span *spans;
+    logit_candidate *candidates;
+    mesh_message messages[SHARD_MAX_RANKS];
+
+    // This thread settles a large step's microbatches. While it has none, it keeps the other
+    // workers aware that this one is alive.
+    pthread_t comm_thread;
+    wakeup has_job, has_finished;
+    bool is_running, is_busy;
+    atomic_bool is_stopping;
+    microbatch *_Atomic job;
+    infer_error fault; // of its job
+} tp_rank;
+
+INFER_PRIVATE uint64_t tp_rank_bytes(const plan *shard_plan, int n_batch);
+
+// The memory is the arena's. Call tp_rank_stop after a failure too.
+INFER_PRIVATE bool tp_rank_start(tp_rank *r, int n_batch, arena *a, infer_error *err);
+INFER_PRIVATE void tp_rank_stop(tp_rank *r);
+
+// Takes `rows` through the layers, together with the other ranks. If rank 0 keeps rows for a
+// drafter, they go to the step's residual.
+INFER_PRIVATE bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err);
+
+// Then makes this rank's logits of outputs [first, first + n), which are at most
+// TP_RANK_LM_HEAD_ROWS.
+INFER_PRIVATE bool tp_rank_run_lm_head(const tp_rank *r, const step *s, int first, int n,
+                                       float *const *logits, float *const *hidden,
+                                       infer_error *err);
+
+// How many candidates stand for a rank's `n_logits`; 0 if the logits themselves travel.
+INFER_INLINE int tp_rank_candidates(const step *s, int n_logits) {
+    return 2 * s->n_candidates < n_logits ? s->n_candidates : 0;
+}
+
+#endif
+
+// ==== src/engine/engine.h
+// engine.h: what stands behind the public handles.
+#ifndef INFER_ENGINE_H
+#define INFER_ENGINE_H
+
+
+// ==== src/cluster/remote.h
+// remote.h: a worker, as a device of the first machine.
+// Any failure ends the connection, and stands until revive makes a new one. Messages name the
+// worker.
+#ifndef INFER_REMOTE_H
+#define INFER_REMOTE_H
+
+
 // What all of a model's workers share. It must outlive them.
 typedef struct remote_config {
     const plan *plan;
-    outline outline;
-    uint64_t stamp, revision;
+    manifest manifest;
+    uint64_t cache_key, revision;
     const char *key; // "": none
     double timeout;
     int n_workers;
@@ -18063,15 +17954,15 @@ typedef struct remote {
     const char *address;
     uint32_t place;   // in the list of workers, from 1
     transport *given; // in place of TCP, or NULL
-    uint64_t caller;
+    uint64_t client;
     wire_offer offer;
     wire_load load;
     const network *shard; // that it loads, or NULL
     double round_trip, link_rate;
 
     // This thread sends heartbeats and takes answers while the engine is elsewhere.
-    pthread_t keeper;
-    bell bell;
+    pthread_t heartbeat_thread;
+    wakeup wakeup;
 
     pthread_mutex_t lock; // guards what follows
     tcp_socket socket;
@@ -18080,7 +17971,7 @@ typedef struct remote {
     bool is_loading, is_answer_due;
     bool is_lent;
     wire_progress progress;
-    wire_times times;
+    node_speed times;
     bool is_timing;
     int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
     bool wants_checksum; // of that, in place of its bytes
@@ -18089,7 +17980,7 @@ typedef struct remote {
     struct remote_step {
         void *rows;
         size_t size;
-        uint8_t *state; // where the rest of a parcel goes, before the rows
+        uint8_t *state; // where the rest of a state transfer goes, before the rows
         size_t n_state_bytes;
     } steps[DEVICE_MAX_STEPS]; // a ring
     uint64_t n_submitted, n_answered, n_collected;
@@ -18128,7 +18019,7 @@ INFER_PRIVATE bool remote_send_step(channel *c, const step *s, size_t n_residual
 // ---- remote_start.c
 
 // The caller's side of the handshake, on a new channel.
-INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id,
+INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t client_id,
                                       int rank_index, bool is_loopback, infer_error *err);
 
 // Proves the key and measures the link.
@@ -18148,8 +18039,8 @@ INFER_PRIVATE bool remote_tell_choice(remote *r, wire_choice choice, infer_error
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
 
 // For the holder of the lock. Between these two, the worker times itself.
-INFER_PRIVATE bool remote_begin_trial(remote *r, wire_trial wanted);
-INFER_PRIVATE bool remote_finish_trial(remote *r, wire_times *times);
+INFER_PRIVATE bool remote_begin_calibration(remote *r, calibration_request wanted);
+INFER_PRIVATE bool remote_finish_calibration(remote *r, node_speed *times);
 
 // Between these two, the worker loads r->load as far as it can without being sent weights.
 // Progress goes to the config's hook, and the monitor is asked only whether to cancel.
@@ -18159,6 +18050,306 @@ INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *
 // After a failure: connects and gets the offer again, and then loads again.
 INFER_PRIVATE bool remote_reconnect(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err);
+
+#endif
+
+// ==== src/decode/decode.h
+// decode.h: drafters, and what is measured to decide how much they should guess.
+#ifndef INFER_DECODE_H
+#define INFER_DECODE_H
+
+
+// The tokens that may follow a history, and how many of them have so far.
+typedef struct guess {
+    infer_token tokens[INFER_MAX_DRAFT];
+    int n, n_right;
+    int n_matched; // for lookup: how many of the history's last tokens were seen before
+} guess;
+
+typedef struct drafter {
+    // Guesses up to `n` tokens. NULL: there is no such drafter. The caller holds the model's lock.
+    bool (*propose)(infer_session *s, guess *g, int n, infer_error *err);
+    int n_most;
+    bool is_one_pass; // however many it guesses
+    double seconds;   // of a pass; 0: not yet measured
+} drafter;
+
+enum { DRAFTER_LOOKUP, DRAFTER_NETWORK, N_DRAFTERS };
+
+enum { SPECULATION_MAX_ROWS = 64, SPECULATION_CASES = 6 };
+
+// A model's. A step takes `seconds`, times what its rows were expected to add, times their factor.
+typedef struct speculation {
+    drafter drafters[N_DRAFTERS];
+    double seconds, factors[SPECULATION_MAX_ROWS + 1];
+    unsigned n_rounds, timed_at[SPECULATION_MAX_ROWS + 1];
+} speculation;
+
+// A session's. Guesses are scored whether they are verified or not.
+typedef struct acceptance_stats {
+    guess guesses[N_DRAFTERS];
+    struct {
+        float right, all;
+    } counts[N_DRAFTERS][SPECULATION_CASES];
+    int n_idle; // rounds since the network last guessed
+    bool was_right;
+} acceptance_stats;
+
+// A drafter that has weights. It runs on the first machine, beside the head.
+typedef struct draft_network {
+    gguf gguf; // if it has a file of its own
+    network net;
+    plan plan;
+    bool owned[NETWORK_MAX_BLOCKS];
+    uint64_t identity;
+    device *device;
+    float *norm; // the target's last
+    float *embedded, *rows, *logits, *hidden;
+} draft_network;
+
+// What that keeps for a session. It may be wrong, at the cost of worse guesses.
+typedef struct draft_session {
+    int n_filled;    // positions of its caches
+    float *features; // of the target's latest rows, which wait to be used together
+    int first_feature, n_features;
+    int origin;   // a small model sees the history from here on
+    bool restore; // its recurrent state has gone on through guesses
+} draft_session;
+
+// ---- speculation.c
+
+// Reads the options, and the drafter's header if there is one.
+INFER_PRIVATE bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err);
+
+// Writes drafts after the histories of a call's sessions that are generating, for a step that has
+// `n_rows` without them.
+INFER_PRIVATE bool speculation_plan(infer_session *first, int n_rows, infer_error *err);
+INFER_PRIVATE void speculation_time(infer_model *m, int n_rows, double seconds);
+
+// Hears of each token that a session generates.
+INFER_PRIVATE void speculation_score(acceptance_stats *t, infer_token token);
+
+// ---- drafter.c
+
+INFER_PRIVATE bool drafter_open(infer_model *m, draft_kind wanted, infer_error *err);
+INFER_PRIVATE void drafter_close(infer_model *m);
+
+// What it adds to the first machine, whose config this is.
+INFER_PRIVATE memory_need drafter_measure(const infer_model *m, const node_config *target);
+INFER_PRIVATE bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err);
+
+// ---- drafting.c
+
+enum { DRAFTING_ROWS = 128, DRAFTING_CONTEXT = 8192 }; // of a step; of a small model
+
+INFER_INLINE int drafter_context(const draft_network *d, int n_ctx) {
+    return d->net.draft.kind == DRAFT_MODEL ? min_int(n_ctx, DRAFTING_CONTEXT) : n_ctx;
+}
+
+// Takes the features from rows that the target has made of a span.
+INFER_PRIVATE bool drafter_absorb(infer_session *s, const step_span *span, const float *rows,
+                                  infer_error *err);
+
+// Fills its caches up to `end`.
+INFER_PRIVATE bool drafter_catch_up(infer_session *s, int end, infer_error *err);
+
+// Only so many tokens of the history are as it knows them.
+INFER_PRIVATE void drafter_rewind(infer_session *s, int n);
+INFER_PRIVATE bool drafter_propose(infer_session *s, guess *g, int n, infer_error *err);
+
+#endif
+
+// ==== src/state/state.h
+// state.h: the prompt cache: records under a limit on bytes in memory, and another on disk.
+// On disk they are files in a folder, for later runs too, or else parts of one temporary file.
+// It decides only what to keep. Whoever calls it holds the model's lock.
+#ifndef INFER_STATE_H
+#define INFER_STATE_H
+
+
+// ==== src/state/record.h
+// record.h: a piece of a session's state with the tokens that it stands for, in memory and as the
+// record of docs/formats.md. Files are untrusted.
+#ifndef INFER_RECORD_H
+#define INFER_RECORD_H
+
+
+#include <stddef.h>
+
+enum { RECORD_VERSION = 2, RECORD_MAGIC = 0x53464e49 }; // "INFS"
+enum { RECORD_PAGE_TOKENS = 256 };
+
+// The first three are those of state transfers.
+typedef enum record_kind {
+    RECORD_PAGE,
+    RECORD_SNAPSHOT,
+    RECORD_CHECKPOINT,
+    RECORD_HISTORY
+} record_kind;
+
+// What computed some state. One machine's CPU, or a layer split of CPUs, is 0. A tensor split adds
+// the number of its ranks.
+enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9 };
+
+typedef struct record_header {
+    uint32_t magic, version;
+    uint64_t model, drafter;   // their identities
+    uint8_t key[SHA256_BYTES]; // in the prompt cache: of the tokens before `start`
+    uint32_t kind;
+    int32_t start, first, end; // it has tokens [start, end), and the state of [first, end)
+    uint64_t size, draft_size; // of the model's bytes, and of the drafter's after them
+
+    // Version 1 lacks the rest, which then reads as zeros.
+    uint64_t digest, revision; // as in weight_digest; with no digest, the weights are unknown
+    uint64_t rounding;
+} record_header;
+
+_Static_assert(sizeof(record_header) == 112, "the stored layout");
+
+INFER_INLINE size_t record_header_bytes(const record_header *h) {
+    return h->version == 1 ? offsetof(record_header, digest) : sizeof *h;
+}
+
+typedef struct state_record {
+    record_header header;
+    infer_token *tokens;
+    uint8_t *bytes;
+} state_record;
+
+INFER_INLINE size_t record_token_bytes(const record_header *h) {
+    return (size_t)(h->end - h->start) * sizeof(infer_token);
+}
+INFER_INLINE size_t record_state_bytes(const record_header *h) {
+    return (size_t)(h->size + h->draft_size);
+}
+
+INFER_INLINE uint64_t record_file_bytes(const record_header *h) {
+    return record_header_bytes(h) + record_token_bytes(h) + record_state_bytes(h) +
+           sizeof(uint64_t);
+}
+
+// The checksum of the header and the tokens.
+INFER_PRIVATE uint64_t record_id(const state_record *m);
+
+INFER_PRIVATE void record_write(const state_record *m, store_writer *w);
+
+// Fails unless the file holds all of a record of this model there.
+INFER_PRIVATE bool record_read_header(record_header *h, const file *f, uint64_t offset,
+                                      uint64_t model, infer_error *err);
+
+// Reads the rest of that record, and checks all of it.
+INFER_PRIVATE bool record_read(const state_record *m, const file *f, uint64_t offset,
+                               infer_error *err);
+
+#endif
+
+enum { PROMPT_CACHE_MAX_FILES = 16384 };
+
+// Which weights made an entry.
+typedef enum prompt_origin {
+    ORIGIN_OURS,
+    ORIGIN_CLAIMED,  // it has a digest, which is yet to be compared with ours
+    ORIGIN_UNPROVEN, // it has none, so it counts only once this model has reproduced it
+    ORIGIN_FOREIGN,  // another model's or version's: it is listed only to bound the folder
+} prompt_origin;
+
+typedef struct prompt_entry {
+    struct prompt_entry *next;
+    arena arena, memory; // of itself, and of its record's bytes, which are NULL if only on disk
+    state_record state_record;
+    prompt_origin origin;
+    uint64_t rounding;
+    bool is_marked;       // a snapshot that is never outgrown
+    uint64_t used, filed; // in microseconds; the latter is its file's time, or 0 if it has none
+    bool is_pending;      // its bytes are still on their way
+    int n_matched;        // see reuse_search
+
+    uint64_t file_id, file_bytes;
+    uint64_t overflow_offset;
+    struct prompt_entry *next_in_overflow;
+    infer_token tokens[RECORD_PAGE_TOKENS];
+} prompt_entry;
+
+enum { PROMPT_CACHE_ENTRY_BYTES = sizeof(prompt_entry) + 4 * (size_t)CACHE_LINE };
+
+// Fill in the first group, and zero the rest.
+typedef struct prompt_cache {
+    allocator allocator;
+    const logger *log;
+    uint64_t model, revision;
+    uint64_t (*get_digest)(void *user); // of the model's weights; it may have to read them
+    void *user;
+    uint64_t memory_limit, disk_limit;
+    int max_files;
+    const char *folder, *overflow_folder; // at most one is set
+
+    prompt_entry *entries;
+    uint64_t memory_bytes, disk_bytes;
+    uint64_t now;       // what is used gets this time; an entry with 0 is not worth a file
+    uint64_t lost;      // the latest time at which anything was used that had to be dropped
+    uint64_t listed_at; // when the folder was last compared with the entries
+    uint64_t warned_at; // when a failure to write was last logged
+
+    file overflow;
+    prompt_entry *first_in_overflow;
+
+    // What the last search found: the best page at each place, then a snapshot. Entries that are
+    // dropped leave it.
+    prompt_entry **found;
+    int n_found;
+} prompt_cache;
+
+// ---- prompts.c
+
+// Reads the headers of the folder's files.
+INFER_PRIVATE bool prompt_cache_open(prompt_cache *c, infer_error *err);
+INFER_PRIVATE void prompt_cache_close(prompt_cache *c);
+
+// Starts a use of the cache, whose entries do not push each other out.
+INFER_PRIVATE void prompt_cache_tick(prompt_cache *c);
+
+// A pending entry with room for its bytes, or NULL if there is none.
+INFER_PRIVATE prompt_entry *prompt_cache_add(prompt_cache *c, const record_header *h,
+                                             const infer_token *tokens);
+
+// The pending entries have their bytes, or else they never will.
+INFER_PRIVATE void prompt_cache_commit(prompt_cache *c, bool have_arrived);
+
+// Brings an entry's bytes into memory. If it cannot, the entry is gone.
+INFER_PRIVATE bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e);
+INFER_PRIVATE void prompt_cache_drop(prompt_cache *c, prompt_entry *e, bool with_file);
+
+// Gives a file to each entry that is worth one. It fails if the disk is full, or if the latest
+// conversation does not fit the limit.
+INFER_PRIVATE bool prompt_cache_file_all(prompt_cache *c, infer_error *err);
+
+// ---- prompt_folder.c: an entry's own file
+
+typedef struct prompt_name {
+    uint64_t model, id;
+} prompt_name;
+
+// Steps to the next file of any prompt cache, and removes those that a dead writer left unfinished.
+INFER_PRIVATE bool prompt_folder_next(DIR *folder, prompt_name *name);
+
+// Fills in a new entry from its file. False if there is none, or it was damaged and is now removed.
+INFER_PRIVATE bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e);
+
+INFER_PRIVATE bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e);
+INFER_PRIVATE bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err);
+INFER_PRIVATE bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e,
+                                      infer_error *err);
+
+// Sets the file's time to when the entry was used, for a later run.
+INFER_PRIVATE void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e);
+INFER_PRIVATE void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e);
+
+// ---- prompt_overflow.c: an entry's part of the temporary file
+
+INFER_PRIVATE bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err);
+INFER_PRIVATE bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e,
+                                        infer_error *err);
+INFER_PRIVATE void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e);
 
 #endif
 
@@ -18176,10 +18367,10 @@ typedef struct node {
     wire_offer offer;
     device *device; // NULL for a worker that was given no layers
     int n_evicted;  // from its GPU
-    demand demand;
-    ledger ledger;     // with the open sessions
-    node_shard *shard; // NULL unless the tensors are split
-    wire_times times;  // on its own, if it was timed
+    memory_need memory_need;
+    memory_used memory_used; // with the open sessions
+    node_shard *shard;       // NULL unless the tensors are split
+    node_speed times;        // on its own, if it was timed
 } node;
 
 // A step passes through the stages in order.
@@ -18188,25 +18379,25 @@ typedef struct stage {
     block_range blocks;
 } stage;
 
-// A step on its way, and its arrays, which hold n_batch rows; or else a parcel.
-typedef struct flight {
+// A step on its way, and its arrays, which hold n_batch rows; or else a state transfer.
+typedef struct pending_step {
     step step;
-    parcel parcel;
+    state_transfer state_transfer;
     uint8_t *bytes; // NULL: it is a step
     int stage;
     infer_session **sessions;
     step_span *spans;
     infer_token *tokens;
     float **logits, **hidden;
-} flight;
+} pending_step;
 
 typedef struct pipeline {
     const plan *plan;
     stage stages[MAX_NODES + 1];
     device *devices[MAX_NODES + 1]; // that hold sessions: each machine's, and the drafter's
     int n_devices;
-    flight flights[DEVICE_MAX_STEPS]; // a ring
-    int n_stages, n_slots, oldest, n_flights;
+    pending_step pending[DEVICE_MAX_STEPS]; // a ring
+    int n_stages, n_slots, oldest, n_pending;
     double lag; // how much longer this machine takes than the slowest worker, from -1 to 1
 } pipeline;
 
@@ -18220,7 +18411,7 @@ struct infer_model {
     const tokenizer *tokenizer;
     network net;
     plan plan;
-    local_config local;
+    node_config local;
     double most_evicted; // bytes of weights that a longer context may push off the GPUs
     bool *owned;         // this machine's blocks
     remote_config cluster;
@@ -18230,10 +18421,10 @@ struct infer_model {
     draft_network *drafter; // or NULL
     struct pool *threads;
     arena shards;
-    device *team;             // of a tensor split: all the nodes' devices
+    device *tp_group;         // of a tensor split: all the nodes' devices
     infer_error obstacles[2]; // to a split by layers, and to one by tensors
 
-    turnstile turn; // guards what follows
+    fair_lock lock; // guards what follows
     node nodes[MAX_NODES];
     pipeline pipeline;
     int n_sessions_made;
@@ -18295,7 +18486,7 @@ struct infer_session {
     float *rows;    // of logits: the last step's own, then those that follow each of its drafts
     int n_verified; // drafts that still wait after the history, with their logits
     int n_replayed; // evaluated tokens that recurrent state has only notes of
-    track_record record;
+    acceptance_stats record;
     draft_session draft;
 };
 
@@ -18319,24 +18510,25 @@ INFER_INLINE bool session_is_generating(const infer_session *s) {
 
 // ---- state.c
 
-// What would compute new state now, as in a memo's header.
+// What would compute new state now, as in a record's header.
 INFER_PRIVATE uint64_t state_rounding(const infer_model *m);
 
-// The header of a memo of positions [first, end), without its key.
-INFER_PRIVATE memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end);
+// The header of a record of positions [first, end), without its key.
+INFER_PRIVATE record_header state_describe(const infer_model *m, record_kind kind, int first,
+                                           int end);
 
 // The first position of a snapshot at `end`, from which a session could go back by `n_spare`.
 INFER_PRIVATE int state_window_start(const network *net, int end, int n_spare);
 
 // Whether this model could have made the header.
-INFER_PRIVATE bool state_is_sound(const infer_model *m, const memo_header *h);
+INFER_PRIVATE bool state_is_sound(const infer_model *m, const record_header *h);
 
 // The first sends the model's part after the steps that are on their way. The second moves all of
-// the memo and waits; a session that takes a snapshot in goes on from there.
-INFER_PRIVATE bool state_launch(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
-                                infer_error *err);
-INFER_PRIVATE bool state_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
-                              infer_error *err);
+// the record and waits; a session that takes a snapshot in goes on from there.
+INFER_PRIVATE bool state_launch(infer_session *s, const state_record *m, transfer_kind kind,
+                                bool is_inward, infer_error *err);
+INFER_PRIVATE bool state_move(infer_session *s, const state_record *m, transfer_kind kind,
+                              bool is_inward, infer_error *err);
 
 // ---- reuse.c
 
@@ -18366,11 +18558,12 @@ INFER_PRIVATE bool reuse_find_unproven(infer_session *s, const infer_token *toke
 INFER_PRIVATE void reuse_judge_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
                                         prompt_origin origin);
 
-// ---- proof.c. The caller does not have the turn, and the session's history is overwritten.
+// ---- proof.c. The caller does not hold the model's lock, and the session's history is
+// overwritten.
 
-// Whether this model computes the memo's state, bit for bit, from its tokens and those `before`.
-INFER_PRIVATE bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m,
-                                    bool *holds, infer_error *err);
+// Whether this model computes the record's state, bit for bit, from its tokens and those `before`.
+INFER_PRIVATE bool proof_check_record(infer_session *s, const infer_token *before,
+                                      const state_record *m, bool *holds, infer_error *err);
 
 // Proves or rejects the unproven entries of the prompt cache that a prompt would resume from.
 INFER_PRIVATE bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
@@ -18383,10 +18576,10 @@ INFER_PRIVATE void budget_mark_blocks(bool *owned, const network *net, int first
                                       int n_layers, bool is_first);
 
 // What a worker with this config needs, given the flags of its offer.
-INFER_PRIVATE demand budget_worker(const local_config *config, uint32_t flags);
+INFER_PRIVATE memory_need budget_worker(const node_config *config, uint32_t flags);
 
 // A node's config as this machine sees it. `owned` gets its blocks.
-INFER_PRIVATE local_config budget_config(const infer_model *m, const node *n, bool *owned);
+INFER_PRIVATE node_config budget_config(const infer_model *m, const node *n, bool *owned);
 
 // Sets n_ctx and n_batch, and the nodes' budgets for the layers that they have now. Returns the
 // bytes by which they overrun the memory, summed over the pools that they take it from.
@@ -18395,7 +18588,7 @@ INFER_PRIVATE double budget_try(infer_model *m, int n_ctx);
 // Gives each node its limit, or refuses with the figures. `largest` is the context that would fit.
 INFER_PRIVATE bool budget_settle(infer_model *m, int largest, infer_error *err);
 
-// Counts a session against the budget, or takes it off again. The caller has the turn.
+// Counts a session against the budget, or takes it off again. The caller holds the model's lock.
 INFER_PRIVATE bool budget_admit(infer_session *s, infer_error *err);
 INFER_PRIVATE void budget_dismiss(infer_session *s);
 
@@ -18434,15 +18627,15 @@ INFER_PRIVATE bool split_choose(infer_model *m, infer_error *err);
 // ---- team.c
 
 // Makes the workers ranks, with links to each other.
-INFER_PRIVATE bool team_meet(const infer_model *m, infer_error *err);
+INFER_PRIVATE bool tp_group_rendezvous(const infer_model *m, infer_error *err);
 
 // Takes every worker back to its offer.
-INFER_PRIVATE bool team_reconnect(const infer_model *m, infer_error *err);
+INFER_PRIVATE bool tp_group_reconnect(const infer_model *m, infer_error *err);
 
-INFER_PRIVATE uint64_t team_bytes(const infer_model *m);
+INFER_PRIVATE uint64_t tp_group_bytes(const infer_model *m);
 
 // Over the nodes' devices, which stay the model's.
-INFER_PRIVATE device *team_new(infer_model *m, infer_error *err);
+INFER_PRIVATE device *tp_group_new(infer_model *m, infer_error *err);
 
 // ---- cluster.c
 
@@ -18465,16 +18658,16 @@ INFER_PRIVATE bool pipeline_has_hung_up(const pipeline *p);
 // The size of the next batch, in a run of n_rows of which n_done are launched.
 INFER_PRIVATE int pipeline_batch_rows(const infer_model *m, double n_rows, double n_done);
 
-// Waits until at most `n_flights` are on their way. After any failure, none is.
-INFER_PRIVATE bool pipeline_land(pipeline *p, int n_flights, infer_error *err);
+// Waits until at most `n_pending` are on their way. After any failure, none is.
+INFER_PRIVATE bool pipeline_wait(pipeline *p, int n_pending, infer_error *err);
 
-// The flight to fill next, which is free if fewer than n_slots are on their way.
-INFER_PRIVATE flight *pipeline_next(pipeline *p);
+// The pending step to fill next, which is free if fewer than n_slots are on their way.
+INFER_PRIVATE pending_step *pipeline_next(pipeline *p);
 INFER_PRIVATE bool pipeline_launch(pipeline *p, infer_error *err);
 
 // ---- step.c
 
-// Opens a session on the devices, unless they have it. The caller has the turn.
+// Opens a session on the devices, unless they have it. The caller holds the model's lock.
 INFER_PRIVATE bool step_attach(infer_session *s, infer_error *err);
 INFER_PRIVATE void step_detach(infer_session *s);
 
@@ -18483,135 +18676,6 @@ INFER_PRIVATE void step_forget(infer_session *s);
 
 // Evaluates the unevaluated tokens of a list of sessions, as their requests say.
 INFER_PRIVATE bool step_evaluate(infer_session *first, infer_error *err);
-
-#endif
-
-// ==== src/cluster/tp_rank.h
-// tp_rank.h: one rank of a tensor split at work. Its device runs a block of the shard, all ranks
-// swap what they added to the residual, and each adds all of it up in rank order. So all go on from
-// the same bits, whatever the device, and a device needs to know nothing of the others.
-#ifndef INFER_TP_RANK_H
-#define INFER_TP_RANK_H
-
-
-// ==== src/cluster/mesh.h
-// mesh.h: the ranks of a tensor split, each with a channel to every other. In a swap all send to
-// all at once, with no request before it, and keep receiving while they send, so none can block
-// another.
-#ifndef INFER_MESH_H
-#define INFER_MESH_H
-
-
-typedef struct mesh {
-    int own, n_ranks;
-    channel *links[SHARD_MAX_RANKS]; // to the others
-    int culprit;                     // of the last failure; -1: none of them
-} mesh;
-
-// What a rank says in a swap. A rank that has no part in the block sends only the wire_sum.
-typedef struct mesh_message {
-    wire_sum *sum; // the values follow it
-    size_t size;   // of both
-} mesh_message;
-
-// Sends the rank's own message, and fills in the others, which may have `most` bytes. With `spins`
-// it polls for them, which is quicker but takes a CPU.
-INFER_PRIVATE bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
-                             bool spins, infer_error *err);
-
-// For `return mesh_blame(...)`.
-INFER_INLINE bool mesh_blame(mesh *m, int culprit) {
-    m->culprit = culprit;
-    return false;
-}
-
-#endif
-
-// ==== src/cluster/all_reduce.h
-// all_reduce.h: what the ranks of a tensor split send each other, and how each makes the same of it.
-#ifndef INFER_ALL_REDUCE_H
-#define INFER_ALL_REDUCE_H
-
-
-// Some of what a block adds to the residual. The scale is a power of two, so its products are exact
-// and a sum has the same bits whether or not a compiler fuses them. Halves would overflow.
-typedef struct sum_group {
-    float scale;
-    int16_t values[GROUP];
-} sum_group;
-
-// groups = after - before
-INFER_PRIVATE void sums_pack(sum_group *groups, const float *after, const float *before,
-                             size_t n_groups);
-
-// x += each of the parts, in order
-INFER_PRIVATE void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups);
-
-typedef struct sum_candidate {
-    float logit;
-    uint32_t token;
-} sum_candidate;
-
-// The `k` best of at least as many logits, in no order. Of equals, the first are the better.
-INFER_PRIVATE void sums_find_best(sum_candidate *best, int k, const float *logits, int n);
-
-#endif
-
-#include <stdatomic.h>
-
-enum { RUNNER_HEAD_ROWS = 32 }; // that go through the head at once
-
-// A large step is cut in two, so that one lane's sums travel while the other is computed.
-typedef struct runner_lane {
-    step step;       // its residual is the device's copy of `rows`
-    float *rows;     // the true residual
-    float *features; // or NULL; its rows as the whole plan lays them out, for a drafter
-    int block;       // that it ran last
-    uint64_t routing;
-} runner_lane;
-
-// Fill in the first group, and zero the rest.
-typedef struct runner {
-    const plan *plan; // of the shard
-    const bool *owned;
-    device *device;
-    mesh mesh;
-    const plan *whole; // rank 0's only
-
-    float *rows; // a step's input, and then the rows of its outputs
-    float *copy, *logits;
-    step_span *spans;
-    sum_candidate *candidates;
-    mesh_message messages[SHARD_MAX_RANKS];
-
-    // This thread settles a large step's lanes. While it has none, it keeps the other workers aware
-    // that this one is alive.
-    pthread_t courier;
-    bell has_job, has_finished;
-    bool is_running, is_busy;
-    atomic_bool is_stopping;
-    runner_lane *_Atomic job;
-    infer_error fault; // of its job
-} runner;
-
-INFER_PRIVATE uint64_t runner_bytes(const plan *shard_plan, int n_batch);
-
-// The memory is the arena's. Call runner_stop after a failure too.
-INFER_PRIVATE bool runner_start(runner *r, int n_batch, arena *a, infer_error *err);
-INFER_PRIVATE void runner_stop(runner *r);
-
-// Takes `rows` through the layers, together with the other ranks. If rank 0 keeps rows for a
-// drafter, they go to the step's residual.
-INFER_PRIVATE bool runner_run_layers(runner *r, const step *s, infer_error *err);
-
-// Then makes this rank's logits of outputs [first, first + n), which are at most RUNNER_HEAD_ROWS.
-INFER_PRIVATE bool runner_run_head(const runner *r, const step *s, int first, int n,
-                                   float *const *logits, float *const *hidden, infer_error *err);
-
-// How many candidates stand for a rank's `n_logits`; 0 if the logits themselves travel.
-INFER_INLINE int runner_candidates(const step *s, int n_logits) {
-    return 2 * s->n_candidates < n_logits ? s->n_candidates : 0;
-}
 
 #endif
 
@@ -18629,15 +18693,15 @@ void budget_mark_blocks(bool *owned, const network *net, int first_layer, int n_
 }
 
 // A tensor that is not cached passes through memory, before any session has taken its part.
-demand budget_worker(const local_config *config, uint32_t flags) {
+memory_need budget_worker(const node_config *config, uint32_t flags) {
     const network *net = config->cpu.plan->net;
-    demand d = offload_measure(config);
+    memory_need d = offload_measure(config);
     uint64_t row = sizeof(step_span) + (uint64_t)config->cpu.plan->carried * sizeof(float),
              largest = 0;
     uint64_t tables = (uint64_t)net->gguf->n_tensors * BUDGET_TENSOR_BYTES;
     d.host.buffers += (uint64_t)config->cpu.n_batch * row + tables + 2 * (uint64_t)PROTOCOL_CHUNK +
                       protocol_state_bytes(config->cpu.plan, config->cpu.blocks);
-    if (net->is_shard) d.host.buffers += runner_bytes(config->cpu.plan, config->cpu.n_batch);
+    if (net->is_shard) d.host.buffers += tp_rank_bytes(config->cpu.plan, config->cpu.n_batch);
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (!(flags & OFFER_HAS_FILE) && network_uses(net, config->cpu.blocks, w))
             largest = max_u64(largest, net->is_shard ? weight_bytes(w) : w->tensor->size);
@@ -18645,8 +18709,8 @@ demand budget_worker(const local_config *config, uint32_t flags) {
     return d;
 }
 
-local_config budget_config(const infer_model *m, const node *n, bool *owned) {
-    local_config config = m->local;
+node_config budget_config(const infer_model *m, const node *n, bool *owned) {
+    node_config config = m->local;
     budget_mark_blocks(owned, &m->net, n->info.first_layer, n->info.n_layers, n == m->nodes);
     if (n->shard) memcpy(owned, n->shard->owned, (size_t)m->net.n_blocks);
     config.cpu.plan = n->shard ? &n->shard->plan : &m->plan;
@@ -18660,32 +18724,32 @@ local_config budget_config(const infer_model *m, const node *n, bool *owned) {
     return config;
 }
 
-static demand budget_measure(const infer_model *m, const node *n, int n_ctx) {
+static memory_need budget_measure(const infer_model *m, const node *n, int n_ctx) {
     bool owned[NETWORK_MAX_BLOCKS];
-    if (n != m->nodes && n->info.n_layers == 0) return (demand){0};
-    local_config config = local_for_session(budget_config(m, n, owned), n_ctx);
+    if (n != m->nodes && n->info.n_layers == 0) return (memory_need){0};
+    node_config config = node_config_for_session(budget_config(m, n, owned), n_ctx);
     if (n != m->nodes) return budget_worker(&config, n->offer.flags);
-    demand d = offload_measure(&config), drafting = drafter_measure(m, &config);
+    memory_need d = offload_measure(&config), drafting = drafter_measure(m, &config);
     d.host = footprint_add(d.host, drafting.host);
     d.gpu = footprint_add(d.gpu, drafting.gpu);
-    d.host.buffers += m->arena.bytes + pipeline_bytes(m) + (n->shard ? team_bytes(m) : 0);
+    d.host.buffers += m->arena.bytes + pipeline_bytes(m) + (n->shard ? tp_group_bytes(m) : 0);
     d.host.session +=
         (uint64_t)n_ctx * sizeof(infer_token) + sizeof(infer_session) +
-        (1 + (uint64_t)m->net.tapping.n_tentative) * (uint64_t)m->net.n_vocab * sizeof(float);
+        (1 + (uint64_t)m->net.draft_inputs.n_tentative) * (uint64_t)m->net.n_vocab * sizeof(float);
     return d;
 }
 
-static ledger budget_planned(const infer_model *m, const node *n) {
-    return ledger_add((ledger){0}, n->demand, true, m->info.n_sessions);
+static memory_used budget_planned(const infer_model *m, const node *n) {
+    return memory_used_add((memory_used){0}, n->memory_need, true, m->info.n_sessions);
 }
 
 static double budget_total(const infer_model *m, const node *n) {
-    return ledger_on_host(budget_planned(m, n), &n->offer.gpu) +
+    return memory_used_on_host(budget_planned(m, n), &n->offer.gpu) +
            (n == m->nodes ? (double)m->info.prompt_cache_bytes : 0);
 }
 
 static double budget_gpu_overrun(const infer_model *m, const node *n) {
-    return fmax(budget_planned(m, n).gpu - (double)n->offer.gpu.room, 0);
+    return fmax(budget_planned(m, n).gpu - (double)n->offer.gpu.free_bytes, 0);
 }
 
 static uint64_t budget_state(const infer_model *m, footprint f) {
@@ -18700,7 +18764,7 @@ static double budget_slack(const infer_model *m, const node *n, int index) {
         if (other != n &&
             (!id || other->offer.pools[index].id != id || budget_total(m, other) == 0))
             continue;
-        room = fmin(room, (double)other->offer.pools[index].room);
+        room = fmin(room, (double)other->offer.pools[index].free_bytes);
         taken += budget_total(m, other);
         n_sharing++;
     }
@@ -18709,12 +18773,13 @@ static double budget_slack(const infer_model *m, const node *n, int index) {
 
 static int budget_fit_gpu(const infer_model *m, const node *n) {
     bool owned[NETWORK_MAX_BLOCKS];
-    local_config config = budget_config(m, n, owned);
+    node_config config = budget_config(m, n, owned);
     config.n_evicted = 0;
-    if (n == m->nodes && config.gpu.room > 0) {
+    if (n == m->nodes && config.gpu.free_bytes > 0) {
         double drafting =
-            ledger_add((ledger){0}, drafter_measure(m, &config), true, m->info.n_sessions).gpu;
-        config.gpu.room = (uint64_t)fmax((double)config.gpu.room - drafting, 1);
+            memory_used_add((memory_used){0}, drafter_measure(m, &config), true, m->info.n_sessions)
+                .gpu;
+        config.gpu.free_bytes = (uint64_t)fmax((double)config.gpu.free_bytes - drafting, 1);
     }
     return offload_fit(&config, m->info.n_sessions);
 }
@@ -18740,7 +18805,7 @@ double budget_try(infer_model *m, int n_ctx) {
     budget_fit_gpus(m);
     uint64_t session_bytes = 0;
     for (node *n = m->nodes; n < m->nodes + info->n_nodes; n++) {
-        demand d = n->demand = budget_measure(m, n, n_ctx);
+        memory_need d = n->memory_need = budget_measure(m, n, n_ctx);
         session_bytes += d.host.session + d.gpu.session;
         n->info.weight_bytes = d.host.weights;
         n->info.buffer_bytes = d.host.buffers;
@@ -18748,7 +18813,7 @@ double budget_try(infer_model *m, int n_ctx) {
         n->info.gpu_weight_bytes = d.gpu.weights;
         n->info.gpu_buffer_bytes = d.gpu.buffers;
         n->info.gpu_state_bytes = budget_state(m, d.gpu);
-        n->info.gpu_memory_limit = n->offer.gpu.room;
+        n->info.gpu_memory_limit = n->offer.gpu.free_bytes;
     }
     // A context that is left to us leaves some room for the prompt cache.
     info->prompt_cache_bytes =
@@ -18769,7 +18834,7 @@ static const node *budget_set_limits(infer_model *m) {
         double slack = INFINITY;
         for (int i = 0; i < N_POOLS; i++) slack = fmin(slack, budget_slack(m, n, i));
         n->info.memory_limit = (uint64_t)fmin(fmax(budget_total(m, n) + slack, 0), 0x1p62);
-        n->ledger = ledger_add((ledger){0}, n->demand, true, 0);
+        n->memory_used = memory_used_add((memory_used){0}, n->memory_need, true, 0);
         if (!overrun && ((slack < 0 && budget_total(m, n) > 0) || budget_gpu_overrun(m, n) > 0))
             overrun = n;
     }
@@ -18779,7 +18844,7 @@ static const node *budget_set_limits(infer_model *m) {
 static bool budget_refuse(const infer_model *m, const node *overrun, int largest,
                           infer_error *err) {
     const infer_node_info *n = &overrun->info;
-    const wire_gpu *g = &overrun->offer.gpu;
+    const node_gpu *g = &overrun->offer.gpu;
     char place[TCP_NAME_BYTES + 96] = "", advice[96], where[96] = "";
     const char *kind = overrun->device ? "worker " : "",
                *name = n->address ? n->address : "this machine";
@@ -18789,7 +18854,7 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
         snprintf(place, sizeof place, "%s%s with %d of %d layers: ", kind, name, n->n_layers,
                  m->info.n_layers);
     bool is_gpu = budget_gpu_overrun(m, overrun) > 0, on_host = !is_gpu,
-         on_gpu = is_gpu || g->own < g->room;
+         on_gpu = is_gpu || g->own < g->free_bytes;
     if (largest > 0)
         snprintf(advice, sizeof advice, "the largest context that fits is %d", largest);
     else
@@ -18799,7 +18864,7 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
                                    : ", but mmap can run a model larger than memory");
     if (is_gpu)
         snprintf(where, sizeof where, " on %s", g->name);
-    else if (n->memory_limit + 1 < machine_room(overrun->offer.pools))
+    else if (n->memory_limit + 1 < machine_free_bytes(overrun->offer.pools))
         snprintf(where, sizeof where, ", its part of a host that it shares");
     return FAIL(err, INFER_ERROR_MEMORY,
                 "%s%.1f MiB of weights, %.1f MiB of state for %d x %d tokens and %.1f MiB of "
@@ -18807,7 +18872,7 @@ static bool budget_refuse(const infer_model *m, const node *overrun, int largest
                 place, in_mib(on_host * n->weight_bytes + on_gpu * n->gpu_weight_bytes),
                 in_mib(on_host * n->state_bytes + on_gpu * n->gpu_state_bytes), m->info.n_sessions,
                 m->info.n_ctx, in_mib(on_host * n->buffer_bytes + on_gpu * n->gpu_buffer_bytes),
-                in_mib(is_gpu ? g->room : n->memory_limit + on_gpu * g->own), where, advice);
+                in_mib(is_gpu ? g->free_bytes : n->memory_limit + on_gpu * g->own), where, advice);
 }
 
 bool budget_settle(infer_model *m, int largest, infer_error *err) {
@@ -18816,7 +18881,7 @@ bool budget_settle(infer_model *m, int largest, infer_error *err) {
     const infer_node_info *own = &m->nodes[0].info;
     double left = fmax((double)own->memory_limit - budget_total(m, m->nodes) - 1, 0);
     m->info.prompt_cache_bytes = min_u64(reuse_wanted_bytes(m), (uint64_t)left);
-    m->nodes[0].ledger.host += (double)m->info.prompt_cache_bytes;
+    m->nodes[0].memory_used.host += (double)m->info.prompt_cache_bytes;
     m->info.weight_bytes = own->weight_bytes;
     m->info.state_bytes = own->state_bytes;
     m->info.buffer_bytes = own->buffer_bytes;
@@ -18827,19 +18892,21 @@ bool budget_settle(infer_model *m, int largest, infer_error *err) {
 static void budget_count(infer_session *s, int n_sessions) {
     infer_model *m = s->model;
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        n->ledger = ledger_add(n->ledger, budget_measure(m, n, s->n_ctx), false, n_sessions);
+        n->memory_used =
+            memory_used_add(n->memory_used, budget_measure(m, n, s->n_ctx), false, n_sessions);
     s->is_counted = n_sessions > 0;
 }
 
 bool budget_admit(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        const wire_gpu *g = &n->offer.gpu;
-        ledger after = ledger_add(n->ledger, budget_measure(m, n, s->n_ctx), false, 1);
-        bool is_gpu = after.gpu > (double)g->room;
-        double taken = is_gpu ? n->ledger.gpu : ledger_on_host(n->ledger, g);
-        double needed = (is_gpu ? after.gpu : ledger_on_host(after, g)) - taken;
-        double left = (double)(is_gpu ? g->room : n->info.memory_limit) - taken;
+        const node_gpu *g = &n->offer.gpu;
+        memory_used after =
+            memory_used_add(n->memory_used, budget_measure(m, n, s->n_ctx), false, 1);
+        bool is_gpu = after.gpu > (double)g->free_bytes;
+        double taken = is_gpu ? n->memory_used.gpu : memory_used_on_host(n->memory_used, g);
+        double needed = (is_gpu ? after.gpu : memory_used_on_host(after, g)) - taken;
+        double left = (double)(is_gpu ? g->free_bytes : n->info.memory_limit) - taken;
         if (needed > left)
             return FAIL(
                 err, INFER_ERROR_MEMORY,
@@ -18890,9 +18957,9 @@ static split placement_by_shares(const infer_model *m, const double *shares) {
 
 // Moving layers has a cost if a worker must be sent them, or if a GPU would round them differently.
 static bool placement_prefers_last(const infer_model *m) {
-    bool prefers = m->nodes[0].offer.gpu.room > 0;
+    bool prefers = m->nodes[0].offer.gpu.free_bytes > 0;
     for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.room > 0;
+        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.free_bytes > 0;
     return prefers;
 }
 
@@ -18927,13 +18994,13 @@ static double placement_paged_bytes(const infer_model *m, const node *n) {
         n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
     for (int i = 0; i < 2 * n->info.n_layers; i++)
         bytes += m->blocks[network_layer_start(n->info.first_layer) + i].weight_bytes;
-    return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
+    return fmax((double)bytes - (double)machine_free_bytes(n->offer.pools), 0);
 }
 
 double placement_evicted(const infer_model *m) {
     double bytes = 0;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        bytes += (double)n->demand.evicted;
+        bytes += (double)n->memory_need.evicted;
     return bytes;
 }
 
@@ -19111,7 +19178,7 @@ static workload prediction_work(const plan *p, int index, int n_rows) {
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++) {
         workload w = {0};
         profiler_report(&(profiler){&w, prediction_count}, "", o, &s, 0);
-        bool is_float = o->kind == OP_ATTEND || o->kind == OP_RECUR;
+        bool is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE;
         all.bytes += w.bytes;
         all.multiply_adds += w.multiply_adds * (is_float ? PREDICTION_FLOAT_COST : 1);
     }
@@ -19147,41 +19214,41 @@ static double prediction_token_bytes(const network *net, const weight *w) {
 
 // As many bytes as a token reads, within reason, in the formats at the middle of each third of
 // them.
-static wire_trial prediction_trial(const infer_model *m) {
+static calibration_request prediction_trial(const infer_model *m) {
     const network *net = &m->net;
     double by_format[FORMAT_ID_LIMIT] = {0}, total = 0, so_far = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         by_format[w->format->id] += prediction_token_bytes(net, w);
         total += prediction_token_bytes(net, w);
     }
-    wire_trial t = {.n_bytes = (uint32_t)fmin(total, PROTOCOL_MAX_TRIAL)};
+    calibration_request t = {.n_bytes = (uint32_t)fmin(total, CALIBRATION_MAX_BYTES)};
     for (int id = 0, i = 0; id < COUNT_OF(by_format); so_far += by_format[id++])
         for (; i < COUNT_OF(t.formats) && so_far + by_format[id] > total * (i + 0.5) / 3; i++)
             t.formats[i] = (uint16_t)id;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        uint64_t room = min_u64(machine_room(n->offer.pools),
-                                n->offer.gpu.room ? n->offer.gpu.room : UINT64_MAX);
+        uint64_t room = min_u64(machine_free_bytes(n->offer.pools),
+                                n->offer.gpu.free_bytes ? n->offer.gpu.free_bytes : UINT64_MAX);
         t.n_bytes = (uint32_t)min_u64(t.n_bytes, room / 4 / (uint64_t)m->info.n_nodes);
     }
     return t;
 }
 
-static bool prediction_ask(const node *n, wire_trial t, infer_error *err) {
+static bool prediction_ask(const node *n, calibration_request t, infer_error *err) {
     remote *r = (remote *)n->device;
-    return remote_unlock(r, remote_lock(r) && remote_begin_trial(r, t), err);
+    return remote_unlock(r, remote_lock(r) && remote_begin_calibration(r, t), err);
 }
 
-static bool prediction_hear(const node *n, wire_times *times, infer_error *err) {
+static bool prediction_hear(const node *n, node_speed *times, infer_error *err) {
     remote *r = (remote *)n->device;
-    return remote_unlock(r, remote_lock(r) && remote_finish_trial(r, times), err);
+    return remote_unlock(r, remote_lock(r) && remote_finish_calibration(r, times), err);
 }
 
 // Each alone, and then all at once, since processes on one host share its memory bus.
-static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
+static bool prediction_time_all(infer_model *m, calibration *own, infer_error *err) {
     node *first = m->nodes, *end = m->nodes + m->info.n_nodes;
-    wire_trial t = prediction_trial(m);
-    bool ok = probe_time(own, &m->local, t, &first->times, err);
-    wire_times together = first->times;
+    calibration_request t = prediction_trial(m);
+    bool ok = calibration_run(own, &m->local, t, &first->times, err);
+    node_speed together = first->times;
     if (!first[1].device) { // it is yet to be bought
         first[1].times = together;
         first->info.read_rate = first[1].info.read_rate = together.read_rate;
@@ -19192,7 +19259,7 @@ static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
     t.is_quick = true;
     for (node *n = first + 1; ok && n < end; n++) ok = prediction_ask(n, t, err);
     for (node *n = first; ok && n < end; n++) {
-        ok = n == first ? probe_time(own, &m->local, t, &together, err)
+        ok = n == first ? calibration_run(own, &m->local, t, &together, err)
                         : prediction_hear(n, &together, err);
         n->info.read_rate = fminf(together.read_rate, n->times.read_rate);
     }
@@ -19201,9 +19268,9 @@ static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
 
 bool prediction_measure(infer_model *m, infer_error *err) {
     if (m->nodes[0].info.read_rate > 0) return true;
-    probe own = {0};
+    calibration own = {0};
     bool ok = prediction_time_all(m, &own, err);
-    probe_close(&own);
+    calibration_close(&own);
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
         n->info.hand_off = n->times.hand_off;
     return ok;
@@ -19254,7 +19321,7 @@ static double prediction_send(const infer_model *m, double n_bytes) {
 
 // Each block waits for its slowest rank. The sums of a prompt travel while its other lane runs.
 static double prediction_tensor_step(const infer_model *m, int n_rows) {
-    const double n_floats = (double)n_rows * m->net.width;
+    const double n_floats = (double)n_rows * m->net.n_embd;
     double seconds = prediction_send(m, n_floats * sizeof(float)) + prediction_send(m, 0);
     for (int i = 0; i < m->net.n_blocks; i++) {
         int n_swaps =
@@ -19314,7 +19381,7 @@ bool split_check_options(const infer_model_options *o, infer_error *err) {
 // A GPU's name starts with its number on its own machine.
 static const char *split_device_kind(const wire_offer *offer) {
     const char *description = strchr(offer->gpu.name, '(');
-    return offer->gpu.room == 0 ? "(the CPU)" : description ? description : offer->gpu.name;
+    return offer->gpu.free_bytes == 0 ? "(the CPU)" : description ? description : offer->gpu.name;
 }
 
 bool split_check_alike(const infer_model *m, const wire_offer *offer, const char *address,
@@ -19336,7 +19403,7 @@ static bool split_check_routers(const infer_model *m, infer_error *err) {
     bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
     uint8_t places[NETWORK_MAX_BLOCKS] = {0};
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        local_config config = budget_config(m, n, owned);
+        node_config config = budget_config(m, n, owned);
         offload_mark(&config, on_gpu);
         for (int i = 0; i < m->net.n_blocks; i++) {
             const residual_block *b = &m->net.blocks[i];
@@ -19356,7 +19423,7 @@ static bool split_cut_shard(infer_model *m, node *n, infer_error *err) {
     arena *a = &m->shards;
     node_shard *s = n->shard = arena_alloc(a, 1, sizeof *s, err);
     if (!s || !network_load(&s->net, &m->gguf, a, err)) return false;
-    s->net.tapping = m->net.tapping;
+    s->net.draft_inputs = m->net.draft_inputs;
     return network_set_cache(&s->net, m->net.key_format->name, m->net.value_format->name, err) &&
            shard_cut(&s->net, (int)(n - m->nodes), m->info.n_nodes, s->owned, a, err) &&
            plan_build(&s->plan, &s->net, a, err);
@@ -19491,12 +19558,12 @@ static bool split_check_room(split_room layers, split_room tensors, double toler
 // Workers that this machine can reach may be unable to reach each other.
 static bool split_meet_or_give_up(infer_model *m, infer_error *err) {
     infer_error *cause = &m->obstacles[1];
-    if (team_meet(m, cause)) return true;
+    if (tp_group_rendezvous(m, cause)) return true;
     if (m->options.transports) // which cannot be connected again
         return FAIL(err, cause->code, "%s; a split by layers needs no links between workers",
                     cause->message);
     m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
-    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+    return tp_group_reconnect(m, err) && split_give_up(m, cause->message, err);
 }
 
 // Free memory varies too, so a tensor split that was chosen before may lose more of it.
@@ -19546,32 +19613,33 @@ bool split_choose(infer_model *m, infer_error *err) {
         return is_plan || !is_new || split_remember(m, err);
     }
     if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
-    return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
+    return split_by_tensors(m, err) && (is_plan || tp_group_rendezvous(m, err));
 }
 
 #undef SPLIT_LEAST_GAIN
 
 // ==== src/cluster/all_reduce.c
-// all_reduce.c: see all_reduce.h. The loops over a group are written for the compiler to use vectors.
+// all_reduce.c: see all_reduce.h. The loops over a group are written for the compiler to use
+// vectors.
 
 
 // Exponents as a float holds them. From the least on, no product is a denormal.
-enum { SUMS_LEAST_EXPONENT = 40, SUMS_NOT_FINITE = 255, SUMS_BITS = 14 };
+enum { ALL_REDUCE_LEAST_EXPONENT = 40, ALL_REDUCE_NOT_FINITE = 255, ALL_REDUCE_BITS = 14 };
 
-static void sums_pack_group(sum_group *g, const float *after, const float *before) {
+static void all_reduce_pack_group(sum_group *g, const float *after, const float *before) {
     float x[GROUP];
-    int16_t exponents[GROUP], exponent = SUMS_LEAST_EXPONENT;
+    int16_t exponents[GROUP], exponent = ALL_REDUCE_LEAST_EXPONENT;
     int32_t bits[GROUP];
     for (int i = 0; i < GROUP; i++) x[i] = after[i] - before[i];
     memcpy(bits, x, sizeof bits);
     for (int i = 0; i < GROUP; i++) exponents[i] = (int16_t)(bits[i] >> 23 & 255);
     for (int i = 0; i < GROUP; i++) exponent = (int16_t)max_int(exponent, exponents[i]);
-    if (exponent == SUMS_NOT_FINITE) { // so that damaged weights are noticed
+    if (exponent == ALL_REDUCE_NOT_FINITE) { // so that damaged weights are noticed
         *g = (sum_group){.scale = NAN};
         return;
     }
-    float inverse = float_from_bits((uint32_t)(2 * 127 + SUMS_BITS - exponent) << 23);
-    g->scale = float_from_bits((uint32_t)(exponent - SUMS_BITS) << 23);
+    float inverse = float_from_bits((uint32_t)(2 * 127 + ALL_REDUCE_BITS - exponent) << 23);
+    g->scale = float_from_bits((uint32_t)(exponent - ALL_REDUCE_BITS) << 23);
     for (int i = 0; i < GROUP; i++) x[i] = x[i] * inverse + ROUNDER;
     memcpy(bits, x, sizeof bits);
     int32_t zero = (int32_t)float_to_bits(ROUNDER);
@@ -19579,12 +19647,12 @@ static void sums_pack_group(sum_group *g, const float *after, const float *befor
         g->values[i] = (int16_t)max_int(min_int(bits[i] - zero, INT16_MAX), -INT16_MAX);
 }
 
-void sums_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
+void all_reduce_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
     for (size_t i = 0; i < n_groups; i++)
-        sums_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
+        all_reduce_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
 }
 
-void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {
+void all_reduce_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {
     for (size_t at = 0; at < n_groups; at++, x += GROUP) {
         float sum[GROUP];
         memcpy(sum, x, sizeof sum);
@@ -19596,26 +19664,27 @@ void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_gro
     }
 }
 
-static bool sums_is_worse(sum_candidate a, sum_candidate b) {
+static bool candidates_is_worse(logit_candidate a, logit_candidate b) {
     return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
 }
 
 // Puts `c` at or below place `at` of a heap that has the worst on top.
-static void sums_sink(sum_candidate *heap, int n, int at, sum_candidate c) {
+static void candidates_sink(logit_candidate *heap, int n, int at, logit_candidate c) {
     for (int child; (child = 2 * at + 1) < n; at = child) {
-        child += child + 1 < n && sums_is_worse(heap[child + 1], heap[child]);
-        if (!sums_is_worse(heap[child], c)) break;
+        child += child + 1 < n && candidates_is_worse(heap[child + 1], heap[child]);
+        if (!candidates_is_worse(heap[child], c)) break;
         heap[at] = heap[child];
     }
     heap[at] = c;
 }
 
 // A NaN is never a candidate, as in the sampler.
-void sums_find_best(sum_candidate *best, int k, const float *logits, int n) {
+void candidates_find_best(logit_candidate *best, int k, const float *logits, int n) {
     for (int i = k - 1; i >= 0; i--)
-        sums_sink(best, k, i, (sum_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
+        candidates_sink(best, k, i, (logit_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
     for (int i = k; i < n; i++)
-        if (logits[i] > best->logit) sums_sink(best, k, 0, (sum_candidate){logits[i], (uint32_t)i});
+        if (logits[i] > best->logit)
+            candidates_sink(best, k, 0, (logit_candidate){logits[i], (uint32_t)i});
 }
 
 // ==== src/cluster/channel.c
@@ -19652,10 +19721,10 @@ bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
            FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
 }
 
-void channel_begin_letter(channel *c, channel_letter *l, frame_type type, const infer_bytes *pieces,
-                          int n_pieces) {
+void channel_begin_send(channel *c, pending_send *l, frame_type type, const infer_bytes *pieces,
+                        int n_pieces) {
     pthread_mutex_lock(&c->sending);
-    *l = (channel_letter){
+    *l = (pending_send){
         {0, type}, {{&channel_heartbeat, c->n_owed}, {&l->header, sizeof l->header}}, l->pieces, 2};
     for (int i = 0; i < n_pieces; i++) {
         l->pieces[l->n_left++] = pieces[i];
@@ -19665,7 +19734,7 @@ void channel_begin_letter(channel *c, channel_letter *l, frame_type type, const 
     c->sent_at = thread_seconds();
 }
 
-bool channel_push(channel *c, channel_letter *l, infer_error *err) {
+bool channel_push(channel *c, pending_send *l, infer_error *err) {
     ptrdiff_t n_sent = c->transport->send(c->transport, l->next, l->n_left, err);
     if (n_sent <= 0) return n_sent == 0;
     c->sent_at = thread_seconds();
@@ -19675,12 +19744,12 @@ bool channel_push(channel *c, channel_letter *l, infer_error *err) {
     return true;
 }
 
-void channel_end_letter(channel *c, const channel_letter *l) {
+void channel_end_send(channel *c, const pending_send *l) {
     if (l->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
     pthread_mutex_unlock(&c->sending);
 }
 
-static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
+static bool channel_write(channel *c, pending_send *l, infer_error *err) {
     transport *t = c->transport;
     for (;;) {
         double now = thread_seconds();
@@ -19700,12 +19769,12 @@ static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
 
 bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces, int n_pieces,
                          infer_error *err) {
-    channel_letter letter;
-    channel_begin_letter(c, &letter, type, pieces, n_pieces);
-    bool ok = channel_write(c, &letter, err);
+    pending_send pending;
+    channel_begin_send(c, &pending, type, pieces, n_pieces);
+    bool ok = channel_write(c, &pending, err);
     bool is_step = type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS;
     c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
-    channel_end_letter(c, &letter);
+    channel_end_send(c, &pending);
     return ok;
 }
 
@@ -19794,7 +19863,8 @@ bool channel_expect(channel *c, frame_type type, void *payload, size_t size, inf
 }
 
 // ==== src/cluster/coordinator.c
-// coordinator.c: a model's machines while it loads: who they are, what they offer, and their weights.
+// coordinator.c: a model's machines while it loads: who they are, what they offer, and their
+// weights.
 
 enum { CLUSTER_DEFAULT_TIMEOUT = 10 };
 
@@ -19863,8 +19933,8 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
         return false;
     for (node *n = m->nodes + 1; n < end; n++)
         if (!cluster_call(m, n, err)) return false;
-    if (!outline_make(&c->outline, &m->gguf, &m->arena, err)) return false;
-    c->stamp = outline_stamp(&c->outline, &m->gguf);
+    if (!manifest_make(&c->manifest, &m->gguf, &m->arena, err)) return false;
+    c->cache_key = manifest_cache_key(&c->manifest, &m->gguf);
     c->revision = gguf_revision(&m->gguf);
     for (node *n = m->nodes + 1; n < end; n++) {
         if (!remote_get_offer((remote *)n->device, err)) return false;
@@ -19878,15 +19948,16 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
 static void cluster_share_gpus(infer_model *m) {
     node *end = m->nodes + m->info.n_nodes;
     for (node *n = m->nodes; n < end; n++) {
-        wire_gpu *g = &n->offer.gpu;
+        node_gpu *g = &n->offer.gpu;
         uint64_t n_sharing = 1;
         for (const node *other = m->nodes; other < end; other++)
             n_sharing += other != n && g->id && other->offer.gpu.id == g->id;
         if (n == m->nodes ? m->options.mmap : n->offer.flags & OFFER_MAPS_FILE)
-            g->room = min_u64(g->room, g->own + machine_room(n->offer.pools) / 4 * 3);
-        g->room /= n_sharing;
+            g->free_bytes =
+                min_u64(g->free_bytes, g->own + machine_free_bytes(n->offer.pools) / 4 * 3);
+        g->free_bytes /= n_sharing;
         g->own /= n_sharing;
-        n->info.gpu = g->room > 0 ? g->name : NULL;
+        n->info.gpu = g->free_bytes > 0 ? g->name : NULL;
     }
 }
 
@@ -19966,7 +20037,7 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                     .n_evicted = (uint32_t)n->n_evicted,
                     .key_format = (uint16_t)m->net.key_format->id,
                     .value_format = (uint16_t)m->net.value_format->id,
-                    .tapping = m->net.tapping,
+                    .draft_inputs = m->net.draft_inputs,
                     .is_shard = n->shard != NULL};
     return remote_begin_load(r, err);
 }
@@ -19977,8 +20048,8 @@ bool cluster_load(infer_model *m, infer_error *err) {
         if (!cluster_assign(m, n, err)) return false;
     cluster_watch watch = {.model = m};
     const monitor hooks = {&watch, cluster_progress, cluster_cancel};
-    bool ok =
-        (m->nodes[0].device = local_new(&m->local, &hooks, err)) && drafter_load(m, &hooks, err);
+    bool ok = (m->nodes[0].device = node_device_new(&m->local, &hooks, err)) &&
+              drafter_load(m, &hooks, err);
     for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
         ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
     if (watch.fault.code && err) *err = watch.fault;
@@ -19989,28 +20060,29 @@ bool cluster_load(infer_model *m, infer_error *err) {
 // listener.c: see listener.h. Before its proof, a caller costs one slot and no memory.
 
 // ==== src/cluster/listener.h
-// listener.h: a worker's listener. Its thread checks callers' keys, turns them away while the worker is
-// taken, and sends heartbeats however long a step takes. It never waits for any one caller.
+// listener.h: a worker's listener. Its thread checks callers' keys, turns them away while the
+// worker is taken, and sends heartbeats however long a step takes. It never waits for any one
+// caller.
 #ifndef INFER_LISTENER_H
 #define INFER_LISTENER_H
 
 
 #include <stdatomic.h>
 
-enum { DOOR_MAX_CALLERS = 32 };
+enum { LISTENER_MAX_CLIENTS = 32 };
 
-typedef enum caller_state {
-    CALLER_ABSENT,
-    CALLER_GREETING, // its hello is due
-    CALLER_PROVING,  // its proof is due
-    CALLER_WAITING,  // to see whether the one before it is still alive; a peer, to be claimed
-    CALLER_ADMITTED,
-    CALLER_SERVED,
-    CALLER_EVICTED, // its stream is over, but the worker has not noticed yet
-} caller_state;
+typedef enum client_state {
+    CLIENT_ABSENT,
+    CLIENT_GREETING, // its hello is due
+    CLIENT_PROVING,  // its proof is due
+    CLIENT_WAITING,  // to see whether the one before it is still alive; a peer, to be claimed
+    CLIENT_ADMITTED,
+    CLIENT_SERVED,
+    CLIENT_EVICTED, // its stream is over, but the worker has not noticed yet
+} client_state;
 
-typedef struct caller {
-    caller_state state;
+typedef struct client {
+    client_state state;
     tcp_socket socket;
     channel channel;
     handshake handshake;
@@ -20020,123 +20092,124 @@ typedef struct caller {
         uint8_t payload[PROTOCOL_MAX_HELLO];
     } inbox;
     size_t n_received;
-} caller;
+} client;
 
-typedef struct door {
-    tcp_socket listener;
+typedef struct listener {
+    tcp_socket socket;
     const char *key; // "": none
     const logger *log;
-    bell bell;
+    wakeup wakeup;
     atomic_bool is_closing;
     pthread_t thread;
 
     pthread_mutex_t mutex; // guards the callers
     pthread_cond_t changed;
-    caller callers[DOOR_MAX_CALLERS];
-} door;
+    client clients[LISTENER_MAX_CLIENTS];
+} listener;
 
-// With no address, its one caller is at the other end of `given`. Call door_free after a failure
-// too.
-INFER_PRIVATE bool door_init(door *d, const char *address, transport *given, const char *key,
-                             const logger *log, infer_error *err);
-INFER_PRIVATE void door_free(door *d);
+// With no address, its one caller is at the other end of `given`. Call listener_free after a
+// failure too.
+INFER_PRIVATE bool listener_init(listener *d, const char *address, transport *given,
+                                 const char *key, const logger *log, infer_error *err);
+INFER_PRIVATE void listener_free(listener *d);
 
-// Starts the thread. After that, call door_next until it returns NULL.
-INFER_PRIVATE bool door_start(door *d, infer_error *err);
+// Starts the thread. After that, call listener_next until it returns NULL.
+INFER_PRIVATE bool listener_start(listener *d, infer_error *err);
 
-// Waits for a caller who has proved the key. Its channel is the worker's until door_dismiss.
-INFER_PRIVATE caller *door_next(door *d);
-INFER_PRIVATE void door_dismiss(door *d, caller *c);
+// Waits for a caller who has proved the key. Its channel is the worker's until listener_dismiss.
+INFER_PRIVATE client *listener_next(listener *d);
+INFER_PRIVATE void listener_dismiss(listener *d, client *c);
 
-// Takes the worker that has called as this rank of a meeting, as door_next does; or NULL.
-INFER_PRIVATE caller *door_claim(door *d, uint64_t meeting, int rank_index);
+// Takes the worker that has called as this rank of a meeting, as listener_next does; or NULL.
+INFER_PRIVATE client *listener_claim(listener *d, uint64_t group_id, int rank_index);
 
 // The thread's work for one caller. Returns the seconds until more is due.
-INFER_PRIVATE double door_attend(door *d, caller *c);
+INFER_PRIVATE double listener_attend(listener *d, client *c);
 
 // Safe in a signal handler.
-INFER_PRIVATE void door_close(door *d);
+INFER_PRIVATE void listener_close(listener *d);
 
 #endif
 
-#define DOOR_HANDSHAKE_SECONDS 10.0
+#define LISTENER_HANDSHAKE_SECONDS 10.0
 
-// A head that has just died is found out by its second heartbeat, so a newcomer waits a little.
-#define DOOR_WAITING_SECONDS 0.5
-#define DOOR_PROBE_SECONDS 0.02
+// A coordinator that has just died is found out by its second heartbeat, so a newcomer waits a
+// little.
+#define LISTENER_WAITING_SECONDS 0.5
+#define LISTENER_PROBE_SECONDS 0.02
 
-bool door_init(door *d, const char *address, transport *given, const char *key, const logger *log,
-               infer_error *err) {
-    *d = (door){.key = key,
-                .log = log,
-                .mutex = PTHREAD_MUTEX_INITIALIZER,
-                .changed = PTHREAD_COND_INITIALIZER};
+bool listener_init(listener *d, const char *address, transport *given, const char *key,
+                   const logger *log, infer_error *err) {
+    *d = (listener){.key = key,
+                    .log = log,
+                    .mutex = PTHREAD_MUTEX_INITIALIZER,
+                    .changed = PTHREAD_COND_INITIALIZER};
     if (!address) {
-        d->listener.descriptor = -1;
-        d->callers[0] = (caller){
-            CALLER_GREETING, {.descriptor = -1, .name = "the first machine"}, .deadline = INFINITY};
-        channel_open(&d->callers[0].channel, given, DOOR_HANDSHAKE_SECONDS);
-        return bell_open(&d->bell, err);
+        d->socket.descriptor = -1;
+        d->clients[0] = (client){
+            CLIENT_GREETING, {.descriptor = -1, .name = "the first machine"}, .deadline = INFINITY};
+        channel_open(&d->clients[0].channel, given, LISTENER_HANDSHAKE_SECONDS);
+        return wakeup_open(&d->wakeup, err);
     }
-    bool ok = tcp_bind(&d->listener, address, err) &&
-              (*key || d->listener.is_loopback ||
+    bool ok = tcp_bind(&d->socket, address, err) &&
+              (*key || d->socket.is_loopback ||
                FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
-              tcp_listen(&d->listener, err);
+              tcp_listen(&d->socket, err);
     if (!ok) error_prefix(err, address);
-    return ok && bell_open(&d->bell, err);
+    return ok && wakeup_open(&d->wakeup, err);
 }
 
-void door_free(door *d) {
-    tcp_close(&d->listener);
-    bell_close(&d->bell);
+void listener_free(listener *d) {
+    tcp_close(&d->socket);
+    wakeup_close(&d->wakeup);
     pthread_mutex_destroy(&d->mutex);
     pthread_cond_destroy(&d->changed);
 }
 
-static void door_drop(caller *c) {
+static void listener_drop(client *c) {
     if (!c->socket.is_open) c->channel.transport->cut(c->channel.transport);
     channel_close(&c->channel);
     tcp_close(&c->socket);
-    c->state = CALLER_ABSENT;
+    c->state = CLIENT_ABSENT;
 }
 
-static void door_refuse(const door *d, caller *c, const infer_error *cause) {
+static void listener_refuse(const listener *d, client *c, const infer_error *cause) {
     log_line(d->log, INFER_LOG_WARNING, "refused %s: %s", c->socket.name, cause->message);
-    if (c->state >= CALLER_PROVING) channel_send_error(&c->channel, cause);
-    door_drop(c);
+    if (c->state >= CLIENT_PROVING) channel_send_error(&c->channel, cause);
+    listener_drop(c);
 }
 
-static void door_evict(caller *c) {
-    if (c->state < CALLER_SERVED) {
-        door_drop(c);
+static void listener_evict(client *c) {
+    if (c->state < CLIENT_SERVED) {
+        listener_drop(c);
         return;
     }
     c->channel.transport->cut(c->channel.transport);
-    c->state = CALLER_EVICTED;
+    c->state = CLIENT_EVICTED;
 }
 
 // With no slot free, the one that has been proving nothing for longest is given up.
-static bool door_accept(door *d) {
+static bool listener_accept(listener *d) {
     tcp_socket arrived;
-    if (!tcp_accept(&d->listener, &arrived)) return false;
-    caller *slot = NULL;
-    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++) {
-        if (c->state == CALLER_ABSENT) c->deadline = -INFINITY;
-        if (c->state < CALLER_WAITING && (!slot || c->deadline < slot->deadline)) slot = c;
+    if (!tcp_accept(&d->socket, &arrived)) return false;
+    client *slot = NULL;
+    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++) {
+        if (c->state == CLIENT_ABSENT) c->deadline = -INFINITY;
+        if (c->state < CLIENT_WAITING && (!slot || c->deadline < slot->deadline)) slot = c;
     }
     if (!slot) {
         tcp_close(&arrived);
         return true;
     }
-    if (slot->state != CALLER_ABSENT) door_drop(slot);
-    *slot =
-        (caller){CALLER_GREETING, arrived, .deadline = thread_seconds() + DOOR_HANDSHAKE_SECONDS};
-    channel_open(&slot->channel, &slot->socket.transport, DOOR_HANDSHAKE_SECONDS);
+    if (slot->state != CLIENT_ABSENT) listener_drop(slot);
+    *slot = (client){CLIENT_GREETING, arrived,
+                     .deadline = thread_seconds() + LISTENER_HANDSHAKE_SECONDS};
+    channel_open(&slot->channel, &slot->socket.transport, LISTENER_HANDSHAKE_SECONDS);
     return true;
 }
 
 // Takes what has come of a frame of this type, and nothing past it.
-static arrival door_receive(caller *c, frame_type type, infer_error *err) {
+static arrival listener_receive(client *c, frame_type type, infer_error *err) {
     transport *t = c->channel.transport;
     for (const frame *f = &c->inbox.header;;) {
         bool has_header = c->n_received >= sizeof *f;
@@ -20154,144 +20227,148 @@ static arrival door_receive(caller *c, frame_type type, infer_error *err) {
 }
 
 // The answer goes out whatever the caller's version, so that it can name ours.
-static bool door_greet(const door *d, caller *c, infer_error *err) {
+static bool listener_greet(const listener *d, client *c, infer_error *err) {
     handshake *h = &c->handshake;
     if (!protocol_make_hello(&h->worker, d->key, err) ||
         !channel_send(&c->channel, FRAME_HELLO, &h->worker, sizeof h->worker, err) ||
-        !protocol_read_hello(&h->head, c->inbox.payload, c->inbox.header.size, err))
+        !protocol_read_hello(&h->coordinator, c->inbox.payload, c->inbox.header.size, err))
         return false;
-    c->state = CALLER_PROVING;
+    c->state = CLIENT_PROVING;
     return true;
 }
 
-static bool door_check_proof(const door *d, caller *c, infer_error *err) {
+static bool listener_check_proof(const listener *d, client *c, infer_error *err) {
     uint8_t proof[SHA256_BYTES];
     if (!protocol_verify(c->inbox.payload, &c->handshake, d->key, false, err)) return false;
     protocol_prove(proof, &c->handshake, d->key, true);
     if (!channel_send(&c->channel, FRAME_PROOF, proof, sizeof proof, err)) return false;
-    uint64_t timeout = max_u64(c->handshake.head.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
+    uint64_t timeout = max_u64(c->handshake.coordinator.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
     c->channel.timeout = (double)min_u64(timeout, PROTOCOL_MAX_TIMEOUT_MS) / 1000;
-    c->deadline = thread_seconds() + (c->handshake.head.rank
+    c->deadline = thread_seconds() + (c->handshake.coordinator.rank
                                           ? SHARD_MAX_RANKS * c->channel.timeout
-                                          : fmin(DOOR_WAITING_SECONDS, c->channel.timeout / 2));
-    c->state = CALLER_WAITING;
+                                          : fmin(LISTENER_WAITING_SECONDS, c->channel.timeout / 2));
+    c->state = CLIENT_WAITING;
     return true;
 }
 
-static bool door_shake_hands(const door *d, caller *c, infer_error *err) {
-    bool is_new = c->state == CALLER_GREETING;
-    arrival a = door_receive(c, is_new ? FRAME_HELLO : FRAME_PROOF, err);
-    if (a == ARRIVAL_HERE) return is_new ? door_greet(d, c, err) : door_check_proof(d, c, err);
+static bool listener_shake_hands(const listener *d, client *c, infer_error *err) {
+    bool is_new = c->state == CLIENT_GREETING;
+    arrival a = listener_receive(c, is_new ? FRAME_HELLO : FRAME_PROOF, err);
+    if (a == ARRIVAL_HERE)
+        return is_new ? listener_greet(d, c, err) : listener_check_proof(d, c, err);
     return a == ARRIVAL_PENDING &&
            (thread_seconds() < c->deadline ||
             FAIL(err, INFER_ERROR_NETWORK, "it did not finish the handshake in %g s",
-                 DOOR_HANDSHAKE_SECONDS));
+                 LISTENER_HANDSHAKE_SECONDS));
 }
 
-// A head that calls again has given up its last connection, which may never have seen an end.
-static bool door_admit(door *d, caller *c, infer_error *err) {
-    if (c->handshake.head.rank)
+// A coordinator that calls again has given up its last connection, which may never have seen an
+// end.
+static bool listener_admit(listener *d, client *c, infer_error *err) {
+    if (c->handshake.coordinator.rank)
         return thread_seconds() < c->deadline ||
                FAIL(err, INFER_ERROR_NETWORK, "it is part of no split that this worker is in");
-    for (caller *other = d->callers; other < d->callers + DOOR_MAX_CALLERS; other++) {
-        if ((other->state != CALLER_ADMITTED && other->state != CALLER_SERVED) ||
-            other->handshake.head.rank)
+    for (client *other = d->clients; other < d->clients + LISTENER_MAX_CLIENTS; other++) {
+        if ((other->state != CLIENT_ADMITTED && other->state != CLIENT_SERVED) ||
+            other->handshake.coordinator.rank)
             continue;
-        if (other->handshake.head.caller != c->handshake.head.caller &&
-            channel_beat(&other->channel, DOOR_PROBE_SECONDS / 2))
+        if (other->handshake.coordinator.client != c->handshake.coordinator.client &&
+            channel_beat(&other->channel, LISTENER_PROBE_SECONDS / 2))
             return thread_seconds() < c->deadline ||
                    FAIL(err, INFER_ERROR_NETWORK, "it is busy with %s", other->socket.name);
-        door_evict(other);
+        listener_evict(other);
     }
-    c->state = CALLER_ADMITTED;
+    c->state = CLIENT_ADMITTED;
     pthread_cond_signal(&d->changed);
     return true;
 }
 
-double door_attend(door *d, caller *c) {
+double listener_attend(listener *d, client *c) {
     infer_error cause;
-    if (c->state == CALLER_ABSENT || c->state == CALLER_EVICTED) return INFINITY;
-    if ((c->state < CALLER_WAITING && !door_shake_hands(d, c, &cause)) ||
-        (c->state == CALLER_WAITING && !door_admit(d, c, &cause))) {
-        door_refuse(d, c, &cause);
+    if (c->state == CLIENT_ABSENT || c->state == CLIENT_EVICTED) return INFINITY;
+    if ((c->state < CLIENT_WAITING && !listener_shake_hands(d, c, &cause)) ||
+        (c->state == CLIENT_WAITING && !listener_admit(d, c, &cause))) {
+        listener_refuse(d, c, &cause);
         return INFINITY;
     }
-    if (c->state < CALLER_WAITING)
-        return c->socket.is_open ? c->deadline - thread_seconds() : DOOR_PROBE_SECONDS / 10;
+    if (c->state < CLIENT_WAITING)
+        return c->socket.is_open ? c->deadline - thread_seconds() : LISTENER_PROBE_SECONDS / 10;
     double beat = c->channel.timeout / CHANNEL_BEATS;
-    if (!channel_beat(&c->channel, beat / 2)) door_evict(c);
-    return c->state == CALLER_WAITING ? DOOR_PROBE_SECONDS : beat;
+    if (!channel_beat(&c->channel, beat / 2)) listener_evict(c);
+    return c->state == CLIENT_WAITING ? LISTENER_PROBE_SECONDS : beat;
 }
 
-static void *door_main(void *argument) {
-    door *d = argument;
-    struct pollfd watched[2 + DOOR_MAX_CALLERS] = {{d->bell.ends[0], POLLIN, 0},
-                                                   {d->listener.descriptor, POLLIN, 0}};
+static void *listener_main(void *argument) {
+    listener *d = argument;
+    struct pollfd watched[2 + LISTENER_MAX_CLIENTS] = {{d->wakeup.ends[0], POLLIN, 0},
+                                                       {d->socket.descriptor, POLLIN, 0}};
     while (!d->is_closing) {
         nfds_t n_watched = 2;
         double sleep_seconds = INFINITY;
         pthread_mutex_lock(&d->mutex);
-        bool is_stuck = watched[1].revents && !door_accept(d); // as when descriptors run out
-        for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++) {
-            sleep_seconds = fmin(sleep_seconds, door_attend(d, c));
-            if (c->state == CALLER_GREETING || c->state == CALLER_PROVING)
+        bool is_stuck = watched[1].revents && !listener_accept(d); // as when descriptors run out
+        for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++) {
+            sleep_seconds = fmin(sleep_seconds, listener_attend(d, c));
+            if (c->state == CLIENT_GREETING || c->state == CLIENT_PROVING)
                 watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
         }
-        if (!d->listener.is_open && d->callers->state == CALLER_ABSENT) door_close(d);
+        if (!d->socket.is_open && d->clients->state == CLIENT_ABSENT) listener_close(d);
         pthread_mutex_unlock(&d->mutex);
-        if (is_stuck) poll(watched, 1, thread_milliseconds(DOOR_PROBE_SECONDS));
+        if (is_stuck) poll(watched, 1, thread_milliseconds(LISTENER_PROBE_SECONDS));
         poll(watched, n_watched, thread_milliseconds(sleep_seconds));
     }
     pthread_mutex_lock(&d->mutex);
-    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
-        if (c->state != CALLER_ABSENT) door_evict(c);
+    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+        if (c->state != CLIENT_ABSENT) listener_evict(c);
     pthread_cond_signal(&d->changed);
     pthread_mutex_unlock(&d->mutex);
     return NULL;
 }
 
-bool door_start(door *d, infer_error *err) { return thread_start(&d->thread, door_main, d, err); }
+bool listener_start(listener *d, infer_error *err) {
+    return thread_start(&d->thread, listener_main, d, err);
+}
 
-caller *door_next(door *d) {
-    caller *next = NULL;
+client *listener_next(listener *d) {
+    client *next = NULL;
     pthread_mutex_lock(&d->mutex);
     while (!next && !d->is_closing) {
-        for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
-            if (c->state == CALLER_ADMITTED) next = c;
+        for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+            if (c->state == CLIENT_ADMITTED) next = c;
         if (!next) pthread_cond_wait(&d->changed, &d->mutex);
     }
-    if (next) next->state = CALLER_SERVED;
+    if (next) next->state = CLIENT_SERVED;
     pthread_mutex_unlock(&d->mutex);
     if (!next) pthread_join(d->thread, NULL);
     return next;
 }
 
-caller *door_claim(door *d, uint64_t meeting, int rank_index) {
-    caller *found = NULL;
+client *listener_claim(listener *d, uint64_t group_id, int rank_index) {
+    client *found = NULL;
     pthread_mutex_lock(&d->mutex);
-    for (caller *c = d->callers; c < d->callers + DOOR_MAX_CALLERS; c++)
-        if (c->state == CALLER_WAITING && c->handshake.head.caller == meeting &&
-            c->handshake.head.rank == rank_index)
+    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+        if (c->state == CLIENT_WAITING && c->handshake.coordinator.client == group_id &&
+            c->handshake.coordinator.rank == rank_index)
             found = c;
-    if (found) found->state = CALLER_SERVED;
+    if (found) found->state = CLIENT_SERVED;
     pthread_mutex_unlock(&d->mutex);
     return found;
 }
 
-void door_dismiss(door *d, caller *c) {
+void listener_dismiss(listener *d, client *c) {
     pthread_mutex_lock(&d->mutex);
-    door_drop(c);
+    listener_drop(c);
     pthread_mutex_unlock(&d->mutex);
 }
 
-void door_close(door *d) {
+void listener_close(listener *d) {
     d->is_closing = true;
-    bell_ring(&d->bell);
+    wakeup_signal(&d->wakeup);
 }
 
-#undef DOOR_HANDSHAKE_SECONDS
-#undef DOOR_WAITING_SECONDS
-#undef DOOR_PROBE_SECONDS
+#undef LISTENER_HANDSHAKE_SECONDS
+#undef LISTENER_WAITING_SECONDS
+#undef LISTENER_PROBE_SECONDS
 
 // ==== src/cluster/mesh.c
 // mesh.c: see mesh.h.
@@ -20301,7 +20378,7 @@ enum { MESH_NAP_MICROSECONDS = 500 }; // on one link, while another may be ready
 // One link's part in a swap.
 typedef struct mesh_leg {
     channel *channel;
-    channel_letter letter;
+    pending_send pending;
     mesh_message *in;
     size_t n_received;
     int events; // that it still waits for
@@ -20336,14 +20413,14 @@ static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
 
 static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
     channel *c = leg->channel;
-    if (!channel_push(c, &leg->letter, err)) {
+    if (!channel_push(c, &leg->pending, err)) {
         mesh_find_cause(leg, most, err);
         return false;
     }
-    if (leg->letter.n_left > 0) // a full stream is no fault while the other side is heard from
+    if (leg->pending.n_left > 0) // a full stream is no fault while the other side is heard from
         return leg->events & INFER_CAN_RECEIVE ||
                channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
-    channel_end_letter(c, &leg->letter);
+    channel_end_send(c, &leg->pending);
     leg->events &= ~INFER_CAN_SEND;
     return true;
 }
@@ -20370,8 +20447,8 @@ static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer
     }
 }
 
-bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
-               infer_error *err) {
+bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
+                     infer_error *err) {
     const infer_bytes own = {messages[m->own].sum, messages[m->own].size};
     mesh_leg legs[SHARD_MAX_RANKS] = {{0}};
     double now = thread_seconds();
@@ -20381,11 +20458,11 @@ bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, boo
                              .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
         messages[i].size = 0;
         m->links[i]->heard_at = now; // nobody listens between swaps
-        channel_begin_letter(m->links[i], &legs[i].letter, FRAME_SUM, &own, 1);
+        channel_begin_send(m->links[i], &legs[i].pending, FRAME_SUM, &own, 1);
     }
     int failed = mesh_move(legs, m->n_ranks, most, spins, err);
     for (int i = 0; i < m->n_ranks; i++)
-        if (legs[i].events & INFER_CAN_SEND) channel_end_letter(m->links[i], &legs[i].letter);
+        if (legs[i].events & INFER_CAN_SEND) channel_end_send(m->links[i], &legs[i].pending);
     return failed < 0 || mesh_blame(m, failed);
 }
 
@@ -20400,68 +20477,72 @@ bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, boo
 
 
 // ==== src/cluster/weight_cache.h
-// weight_cache.h: a worker's folder of weights, with a file for each tensor. An entry is its bytes, then a
-// trailer with a version, a checksum and the revision of the head's files that it agrees with. It
-// appears whole or not at all, and is checked on each use.
+// weight_cache.h: a worker's folder of weights, with a file for each tensor. An entry is its bytes,
+// then a trailer with a version, a checksum and the revision of the coordinator's files that it
+// agrees with. It appears whole or not at all, and is checked on each use.
 #ifndef INFER_WEIGHT_CACHE_H
 #define INFER_WEIGHT_CACHE_H
 
 
-enum { CACHE_PIECE = 1 << 20 };
+enum { WEIGHT_CACHE_PIECE = 1 << 20 };
 
 // The entries of one model, numbered from 0.
-typedef struct cache {
+typedef struct weight_cache {
     const char *folder;
-    uint64_t stamp, limit;
+    uint64_t cache_key, limit;
     const bool *wanted; // of the first n_wanted entries: which are in use
     int n_wanted;
-    uint64_t revision; // of the head's files
-} cache;
+    uint64_t revision; // of the coordinator's files
+} weight_cache;
 
 // What an entry says of itself.
-typedef struct cache_receipt {
+typedef struct weight_cache_receipt {
     uint64_t checksum;
     bool is_current; // it is known to agree with this revision
-} cache_receipt;
+} weight_cache_receipt;
 
-typedef struct cache_writer {
+typedef struct weight_cache_writer {
     store_writer store;
     uint64_t checksum, revision;
-} cache_writer;
+} weight_cache_writer;
 
 // Makes the folder and its parents, and fails if it cannot be written to.
-INFER_PRIVATE bool cache_prepare(const char *folder, infer_error *err);
+INFER_PRIVATE bool weight_cache_prepare(const char *folder, infer_error *err);
 
 // Brings the folder under its limit, which may have been lowered.
-INFER_PRIVATE void cache_trim(const cache *c);
+INFER_PRIVATE void weight_cache_trim(const weight_cache *c);
 
-// Opens an entry if it is there and sound. `scratch` holds CACHE_PIECE bytes.
-INFER_PRIVATE bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
-                              cache_receipt *receipt);
+// Opens an entry if it is there and sound. `scratch` holds WEIGHT_CACHE_PIECE bytes.
+INFER_PRIVATE bool weight_cache_open(const weight_cache *c, int index, uint64_t size,
+                                     uint8_t *scratch, file *f, weight_cache_receipt *receipt);
 
 // An entry's checksum starts from this, so one under another's name fails it.
-INFER_INLINE uint64_t cache_seed(const cache *c, int index) { return c->stamp + (uint64_t)index; }
+INFER_INLINE uint64_t weight_cache_seed(const weight_cache *c, int index) {
+    return c->cache_key + (uint64_t)index;
+}
 
 // Chains a checksum over a range of a file, piece by piece.
-INFER_PRIVATE bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset,
-                                         uint64_t size, uint8_t *scratch, infer_error *err);
+INFER_PRIVATE bool weight_cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset,
+                                                uint64_t size, uint8_t *scratch, infer_error *err);
 
 // Notes that an entry agrees with this revision. If that fails, it is compared again next time.
-INFER_PRIVATE void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum);
+INFER_PRIVATE void weight_cache_confirm(const weight_cache *c, int index, uint64_t size,
+                                        uint64_t checksum);
 
 // False if there is no room, even without the entries that are not wanted. Other failures are
-// sticky until cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces but the
-// last must be CACHE_PIECE bytes.
-INFER_PRIVATE bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w);
-INFER_PRIVATE void cache_append(cache_writer *w, const void *piece, size_t size);
-INFER_PRIVATE bool cache_finish(cache_writer *w, file *f, infer_error *err);
+// sticky until weight_cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces
+// but the last must be WEIGHT_CACHE_PIECE bytes.
+INFER_PRIVATE bool weight_cache_begin(const weight_cache *c, int index, uint64_t size,
+                                      weight_cache_writer *w);
+INFER_PRIVATE void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size);
+INFER_PRIVATE bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err);
 
 #endif
 
 typedef enum note_kind {
     NOTE_LAYERS,   // the last automatic division of the layers, as a wire_load
     NOTE_CHOICE,   // between a layer split and a tensor split, as a wire_choice
-    NOTE_OWN_COPY, // the revisions of its own file and the head's, which were found to agree
+    NOTE_OWN_COPY, // the revisions of its own file and the coordinator's, which were found to agree
 } note_kind;
 
 enum { NOTES_MAX_BYTES = 72, NOTES_IN_MEMORY = 32 };
@@ -20469,7 +20550,7 @@ enum { NOTES_MAX_BYTES = 72, NOTES_IN_MEMORY = 32 };
 // It starts zeroed.
 typedef struct note_memory {
     struct note {
-        uint64_t stamp;
+        uint64_t cache_key;
         int index;
         uint8_t bytes[NOTES_MAX_BYTES];
     } notes[NOTES_IN_MEMORY];
@@ -20477,9 +20558,9 @@ typedef struct note_memory {
 } note_memory;
 
 typedef struct notebook {
-    const cache *cache;  // of the model; its folder may be NULL
-    note_memory *memory; // or NULL
-    uint64_t place;      // of the worker in the head's list
+    const weight_cache *cache; // of the model; its folder may be NULL
+    note_memory *memory;       // or NULL
+    uint64_t place;            // of the worker in the coordinator's list
 } notebook;
 
 // Gives zeros if there is no such note.
@@ -20496,7 +20577,7 @@ static int notes_index(const notebook *n, note_kind kind) {
 static struct note *notes_find(const notebook *n, int index) {
     for (int i = 0; n->memory && i < NOTES_IN_MEMORY; i++) {
         struct note *note = &n->memory->notes[i];
-        if (note->stamp == n->cache->stamp && note->index == index) return note;
+        if (note->cache_key == n->cache->cache_key && note->index == index) return note;
     }
     return NULL;
 }
@@ -20505,9 +20586,9 @@ void notes_read(const notebook *n, note_kind kind, void *to, size_t size) {
     const int index = notes_index(n, kind);
     const struct note *in_memory = notes_find(n, index);
     uint8_t bytes[NOTES_MAX_BYTES];
-    cache_receipt receipt;
+    weight_cache_receipt receipt;
     file f = {0};
-    if (n->cache->folder && cache_open(n->cache, index, size, bytes, &f, &receipt))
+    if (n->cache->folder && weight_cache_open(n->cache, index, size, bytes, &f, &receipt))
         memcpy(to, bytes, size);
     else if (in_memory)
         memcpy(to, in_memory->bytes, size);
@@ -20524,14 +20605,14 @@ void notes_write(const notebook *n, note_kind kind, const void *from, size_t siz
             note = &n->memory->notes[n->memory->next];
             n->memory->next = (n->memory->next + 1) % NOTES_IN_MEMORY;
         }
-        *note = (struct note){.stamp = n->cache->stamp, .index = index};
+        *note = (struct note){.cache_key = n->cache->cache_key, .index = index};
         memcpy(note->bytes, from, size);
     }
-    cache_writer writer;
+    weight_cache_writer writer;
     file f;
-    if (!n->cache->folder || !cache_begin(n->cache, index, size, &writer)) return;
-    cache_append(&writer, from, size);
-    if (cache_finish(&writer, &f, NULL)) file_close(&f);
+    if (!n->cache->folder || !weight_cache_begin(n->cache, index, size, &writer)) return;
+    weight_cache_append(&writer, from, size);
+    if (weight_cache_finish(&writer, &f, NULL)) file_close(&f);
 }
 
 // ==== src/cluster/protocol.c
@@ -20552,7 +20633,7 @@ static const struct {
     {"ERROR", sizeof(uint32_t), sizeof(infer_error) - 1},
     {"DONE", 0, 0},
     {"PING", 0, PROTOCOL_CHUNK},
-    {"MODEL", sizeof(wire_model), sizeof(wire_model) + OUTLINE_MAX_BYTES},
+    {"MODEL", sizeof(wire_model), sizeof(wire_model) + MANIFEST_MAX_BYTES},
     {"OFFER", PROTOCOL_EXACTLY(wire_offer)},
     {"LOAD", PROTOCOL_EXACTLY(wire_load)},
     {"WANT", PROTOCOL_EXACTLY(uint32_t)},
@@ -20562,11 +20643,11 @@ static const struct {
     {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
     {"STEP", sizeof(wire_step) + sizeof(step_span), UINT32_MAX},
     {"ROWS", 0, UINT32_MAX},
-    {"PARCEL", PROTOCOL_EXACTLY(parcel)},
+    {"TRANSFER", PROTOCOL_EXACTLY(state_transfer)},
     {"STATE", 1, UINT32_MAX},
-    {"TRIAL", PROTOCOL_EXACTLY(wire_trial)},
-    {"TIMES", PROTOCOL_EXACTLY(wire_times)},
-    {"MEET", PROTOCOL_EXACTLY(wire_meet)},
+    {"CALIBRATE", PROTOCOL_EXACTLY(calibration_request)},
+    {"SPEED", PROTOCOL_EXACTLY(node_speed)},
+    {"RENDEZVOUS", PROTOCOL_EXACTLY(wire_rendezvous)},
     {"SUM", sizeof(wire_sum), UINT32_MAX},
     {"LOGITS", sizeof(float), UINT32_MAX},
     {"CHECK", PROTOCOL_EXACTLY(wire_check)},
@@ -20577,14 +20658,14 @@ static const struct {
 #undef PROTOCOL_EXACTLY
 
 size_t protocol_state_bytes(const plan *p, const bool *blocks) {
-    const parcel page = {.kind = PARCEL_PAGE, .end = PROTOCOL_MAX_PAGE};
-    const parcel snapshot = {.kind = PARCEL_LIVE,
-                             .end = p->net->window - 1 + attention_window_slack(0)};
+    const state_transfer page = {.kind = TRANSFER_PAGE, .end = PROTOCOL_MAX_PAGE};
+    const state_transfer snapshot = {.kind = TRANSFER_LIVE,
+                                     .end = p->net->window - 1 + attention_window_slack(0)};
     size_t most = 0;
     for (block_range one = {0, 1}; one.first < p->net->n_blocks; one.first = one.end++)
         if (blocks[one.first])
-            most = max_u64(most,
-                           max_u64(parcel_bytes(&page, p, one), parcel_bytes(&snapshot, p, one)));
+            most = max_u64(
+                most, max_u64(transfer_bytes(&page, p, one), transfer_bytes(&snapshot, p, one)));
     return most;
 }
 
@@ -20638,8 +20719,8 @@ bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, cons
 }
 
 // ==== src/cluster/remote.c
-// remote.c: sessions, steps and parcels on a worker. Steps are sent without waiting for earlier
-// ones, and whichever thread holds the lock takes the answers as they come.
+// remote.c: sessions, steps and state transfers on a worker. Steps are sent without waiting for
+// earlier ones, and whichever thread holds the lock takes the answers as they come.
 
 #include <stddef.h>
 
@@ -20660,7 +20741,7 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
         r->is_answer_due = r->is_loading = false;
         return true;
     }
-    if (f.type == FRAME_TIMES && r->is_timing) {
+    if (f.type == FRAME_SPEED && r->is_timing) {
         r->is_timing = false;
         return channel_read(c, &r->times, f.size, err);
     }
@@ -20738,9 +20819,9 @@ void remote_return(remote *r, const infer_error *fault, infer_error *err) {
     remote_unlock(r, !fault, err);
 }
 
-static void *remote_keep(void *argument) {
+static void *remote_heartbeat_main(void *argument) {
     remote *r = argument;
-    while (!bell_await(&r->bell, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
+    while (!wakeup_wait(&r->wakeup, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
     return NULL;
 }
 
@@ -20785,19 +20866,19 @@ static bool remote_submit(device *d, const step *s, block_range blocks, infer_er
 }
 
 // State travels block by block, so that the worker needs little room for it.
-static bool remote_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                         infer_error *err) {
+static bool remote_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                  block_range blocks, infer_error *err) {
     remote *r = (remote *)d;
     const plan *p = r->config->plan;
-    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_PARCEL, x, sizeof *x, &r->fault);
+    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_TRANSFER, x, sizeof *x, &r->fault);
     for (int i = blocks.first; ok && x->is_inward && i < blocks.end; i++) {
-        size_t size = parcel_bytes(x, p, (block_range){i, i + 1});
+        size_t size = transfer_bytes(x, p, (block_range){i, i + 1});
         ok = size == 0 || channel_send(&r->channel, FRAME_STATE, bytes, size, &r->fault);
         bytes += size;
     }
     if (ok)
         r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : parcel_bytes(x, p, blocks)};
+            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : transfer_bytes(x, p, blocks)};
     return remote_unlock(r, ok, err);
 }
 
@@ -20830,27 +20911,27 @@ static bool remote_revive(device *d, const monitor *m, infer_error *err) {
 
 static void remote_free(device *d) {
     remote *r = (remote *)d;
-    bell_ring(&r->bell);
-    pthread_join(r->keeper, NULL);
+    wakeup_signal(&r->wakeup);
+    pthread_join(r->heartbeat_thread, NULL);
     remote_hang_up(r);
-    bell_close(&r->bell);
+    wakeup_close(&r->wakeup);
     pthread_mutex_destroy(&r->lock);
 }
 
 remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
     remote *r = arena_alloc(a, 1, sizeof *r, err);
     if (!r) return NULL;
-    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
-                             remote_collect, remote_revive, .abandon = remote_abandon,
-                             .free = remote_free},
+    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit,
+                             remote_transfer_state, remote_collect, remote_revive,
+                             .abandon = remote_abandon, .free = remote_free},
                   .config = config,
                   .address = address,
                   .lock = PTHREAD_MUTEX_INITIALIZER};
     remote_hang_up(r);
-    if (machine_random(&r->caller, sizeof r->caller, err) && bell_open(&r->bell, err) &&
-        thread_start(&r->keeper, remote_keep, r, err))
+    if (machine_random(&r->client, sizeof r->client, err) && wakeup_open(&r->wakeup, err) &&
+        thread_start(&r->heartbeat_thread, remote_heartbeat_main, r, err))
         return r;
-    bell_close(&r->bell);
+    wakeup_close(&r->wakeup);
     return NULL;
 }
 
@@ -20863,24 +20944,24 @@ enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 
 #define REMOTE_REPORT_SECONDS 0.1
 
 static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error *err) {
-    if (h->worker.has_key && !h->head.has_key)
+    if (h->worker.has_key && !h->coordinator.has_key)
         return FAIL(err, INFER_ERROR_AUTHENTICATION, "it needs a key, and none is set here");
-    if (h->worker.has_key || (!h->head.has_key && is_loopback)) return true;
+    if (h->worker.has_key || (!h->coordinator.has_key && is_loopback)) return true;
     return FAIL(err, INFER_ERROR_AUTHENTICATION, "it has no key, %s",
-                h->head.has_key ? "but one is set here; start it with the same one"
-                                : "which only loopback allows");
+                h->coordinator.has_key ? "but one is set here; start it with the same one"
+                                       : "which only loopback allows");
 }
 
-bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id, int rank_index,
+bool remote_shake_hands(channel *c, const char *key, uint64_t client_id, int rank_index,
                         bool is_loopback, infer_error *err) {
     handshake h;
     uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
     frame f;
-    if (!protocol_make_hello(&h.head, key, err)) return false;
-    h.head.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
-    h.head.caller = caller_id;
-    h.head.rank = (uint16_t)rank_index;
-    if (!channel_send(c, FRAME_HELLO, &h.head, sizeof h.head, err) ||
+    if (!protocol_make_hello(&h.coordinator, key, err)) return false;
+    h.coordinator.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
+    h.coordinator.client = client_id;
+    h.coordinator.rank = (uint16_t)rank_index;
+    if (!channel_send(c, FRAME_HELLO, &h.coordinator, sizeof h.coordinator, err) ||
         channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE)
         return false;
     if (f.type != FRAME_HELLO) return protocol_unexpected(f, err);
@@ -20934,16 +21015,16 @@ static void remote_clean_name(char *name, size_t capacity) {
 }
 
 static bool remote_describe(remote *r, infer_error *err) {
-    const outline *o = &r->config->outline;
-    wire_model model = {o->fingerprint, r->config->stamp, r->place, r->config->revision};
+    const manifest *o = &r->config->manifest;
+    wire_model model = {o->fingerprint, r->config->cache_key, r->place, r->config->revision};
     const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
         return false;
     remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
     remote_clean_name(r->offer.isa, sizeof r->offer.isa);
-    return (r->offer.gpu.own <= r->offer.gpu.room && r->offer.speed > 0 && r->offer.n_threads > 0 &&
-            r->offer.n_threads <= POOL_MAX_THREADS) ||
+    return (r->offer.gpu.own <= r->offer.gpu.free_bytes && r->offer.speed > 0 &&
+            r->offer.n_threads > 0 && r->offer.n_threads <= POOL_MAX_THREADS) ||
            protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
 }
 
@@ -20959,7 +21040,7 @@ void remote_attach(remote *r, transport *t) {
 
 bool remote_introduce(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
-    return remote_shake_hands(&r->channel, r->config->key, r->caller, 0, is_loopback, &r->fault) &&
+    return remote_shake_hands(&r->channel, r->config->key, r->client, 0, is_loopback, &r->fault) &&
            remote_measure(r, 1);
 }
 
@@ -20975,18 +21056,18 @@ bool remote_get_offer(remote *r, infer_error *err) {
     return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
 }
 
-bool remote_begin_trial(remote *r, wire_trial wanted) {
+bool remote_begin_calibration(remote *r, calibration_request wanted) {
     r->is_timing = true;
-    return channel_send(&r->channel, FRAME_TRIAL, &wanted, sizeof wanted, &r->fault);
+    return channel_send(&r->channel, FRAME_CALIBRATE, &wanted, sizeof wanted, &r->fault);
 }
 
-bool remote_finish_trial(remote *r, wire_times *times) {
+bool remote_finish_calibration(remote *r, node_speed *times) {
     bool ok = true;
     while (ok && r->is_timing) ok = remote_take(r, INFINITY);
-    const wire_times t = *times = r->times;
+    const node_speed t = *times = r->times;
     return ok && ((t.read_rate > 0 && t.speed > 0 && t.hand_off >= 0 && t.block >= 0 &&
                    isfinite(t.read_rate + t.speed + t.hand_off + t.block)) ||
-                  protocol_unexpected((frame){sizeof t, FRAME_TIMES}, &r->fault));
+                  protocol_unexpected((frame){sizeof t, FRAME_SPEED}, &r->fault));
 }
 
 bool remote_begin_load(remote *r, infer_error *err) {
@@ -21045,9 +21126,9 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
 }
 
 bool remote_reconnect(remote *r, infer_error *err) {
-    bool had_gpu = r->offer.gpu.room > 0;
+    bool had_gpu = r->offer.gpu.free_bytes > 0;
     if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
-    if (had_gpu && r->offer.gpu.room == 0)
+    if (had_gpu && r->offer.gpu.free_bytes == 0)
         log_line(r->config->log, INFER_LOG_WARNING, "worker %s no longer has a GPU", r->address);
     return true;
 }
@@ -21070,30 +21151,33 @@ bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error 
 #undef REMOTE_REPORT_SECONDS
 
 // ==== src/cluster/tp_group.c
-// tp_group.c: all the ranks of a tensor split, as one device of the first machine. No rank can go on
-// without the others, so any failure ends every connection, and revive makes them all again.
+// tp_group.c: all the ranks of a tensor split, as one device of the first machine. No rank can go
+// on without the others, so any failure ends every connection, and revive makes them all again.
 
-typedef struct team {
+typedef struct tp_group {
     device device;
     infer_model *model;
-    runner runner;
-    uint8_t *state; // one rank's part of one block of a parcel
-} team;
+    tp_rank tp_rank;
+    uint8_t *state; // one rank's part of one block of a state transfer
+} tp_group;
 
-static remote *team_worker(const infer_model *m, int index) {
+static remote *tp_group_worker(const infer_model *m, int index) {
     return (remote *)m->nodes[index].device;
 }
 
 // The later ranks call the earlier, which then find them waiting.
-bool team_meet(const infer_model *m, infer_error *err) {
-    wire_meet meet = {.n_ranks = (uint32_t)m->info.n_nodes};
-    if (!machine_random(&meet.meeting, sizeof meet.meeting, err)) return false;
+bool tp_group_rendezvous(const infer_model *m, infer_error *err) {
+    wire_rendezvous rendezvous = {.n_ranks = (uint32_t)m->info.n_nodes};
+    if (!machine_random(&rendezvous.group_id, sizeof rendezvous.group_id, err)) return false;
     for (int i = 1; i < m->info.n_nodes; i++)
-        snprintf(meet.addresses[i - 1], TCP_NAME_BYTES, "%s", m->nodes[i].info.address);
+        snprintf(rendezvous.addresses[i - 1], TCP_NAME_BYTES, "%s", m->nodes[i].info.address);
     for (int i = m->info.n_nodes - 1; i > 0; i--) {
-        remote *r = team_worker(m, i);
-        meet.rank = (uint32_t)i;
-        if (!remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_MEET, &meet, sizeof meet), err))
+        remote *r = tp_group_worker(m, i);
+        rendezvous.rank = (uint32_t)i;
+        if (!remote_unlock(r,
+                           remote_lock(r) &&
+                               remote_ask(r, FRAME_RENDEZVOUS, &rendezvous, sizeof rendezvous),
+                           err))
             return false;
     }
     return true;
@@ -21102,12 +21186,12 @@ bool team_meet(const infer_model *m, infer_error *err) {
 // ---- Borrowing the workers' channels
 
 // Returns them. After a `fault` all are hung up, and it is reported with the culprit's name.
-static bool team_release(team *t, const infer_error *fault, infer_error *err) {
-    mesh *links = &t->runner.mesh;
+static bool tp_group_release(tp_group *t, const infer_error *fault, infer_error *err) {
+    mesh *links = &t->tp_rank.mesh;
     if (fault && err) *err = *fault;
     t->device.has_hung_up = false;
     for (int i = 1; i < links->n_ranks; i++) {
-        remote *r = team_worker(t->model, i);
+        remote *r = tp_group_worker(t->model, i);
         bool is_culprit = fault && i == links->culprit;
         if (links->links[i]) remote_return(r, is_culprit ? fault : NULL, err);
         links->links[i] = NULL;
@@ -21117,22 +21201,23 @@ static bool team_release(team *t, const infer_error *fault, infer_error *err) {
     return !fault;
 }
 
-static bool team_borrow(team *t, infer_error *err) {
-    mesh *links = &t->runner.mesh;
+static bool tp_group_borrow(tp_group *t, infer_error *err) {
+    mesh *links = &t->tp_rank.mesh;
     links->culprit = -1;
     for (int i = 1; i < links->n_ranks; i++)
-        if (!(links->links[i] = remote_lend(team_worker(t->model, i), err)))
+        if (!(links->links[i] = remote_lend(tp_group_worker(t->model, i), err)))
             return mesh_blame(links, i);
     return true;
 }
 
 // ---- Steps
 
-static bool team_take_logits(runner *r, const step *s, int from, float *all, infer_error *err) {
+static bool tp_group_take_logits(tp_rank *r, const step *s, int from, float *all,
+                                 infer_error *err) {
     const int n_vocab = r->whole->net->n_vocab, n_ranks = r->mesh.n_ranks;
     const int first = shard_first_token(n_vocab, from, n_ranks);
     const int n = shard_first_token(n_vocab, from + 1, n_ranks) - first,
-              k = runner_candidates(s, n);
+              k = tp_rank_candidates(s, n);
     channel *c = r->mesh.links[from];
     float *logits = all ? all + first : r->logits;
     c->spin_until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS;
@@ -21140,196 +21225,199 @@ static bool team_take_logits(runner *r, const step *s, int from, float *all, inf
     const frame f = {(uint32_t)((size_t)k * sizeof *r->candidates), FRAME_LOGITS};
     for (int i = 0; i < n; i++) logits[i] = -INFINITY;
     if (!channel_expect(c, FRAME_LOGITS, r->candidates, f.size, err)) return false;
-    for (const sum_candidate *x = r->candidates; x < r->candidates + k; x++) {
+    for (const logit_candidate *x = r->candidates; x < r->candidates + k; x++) {
         if (x->token >= (uint32_t)n) return protocol_unexpected(f, err);
         logits[x->token] = x->logit;
     }
     return true;
 }
 
-static bool team_embed(const runner *r, const step *s, infer_error *err) {
+static bool tp_group_embed(const tp_rank *r, const step *s, infer_error *err) {
     step own = *s;
     own.residual = r->rows;
     return r->device->submit(r->device, &own, (block_range){0, 1}, err);
 }
 
-static bool team_step(runner *r, const step *s, infer_error *err) {
+static bool tp_group_step(tp_rank *r, const step *s, infer_error *err) {
     mesh *links = &r->mesh;
     step sent = *s;
     sent.residual = r->rows;
-    if (!team_embed(r, s, err)) return false;
+    if (!tp_group_embed(r, s, err)) return false;
     for (int i = 1; i < links->n_ranks; i++)
         if (!remote_send_step(links->links[i], &sent, step_residual_bytes(s, r->plan, 1), err))
             return mesh_blame(links, i);
-    if (!runner_run_layers(r, s, err)) return false;
+    if (!tp_rank_run_layers(r, s, err)) return false;
     for (int first = 0, n; first < s->n_outputs; first += n) {
-        n = min_int(s->n_outputs - first, RUNNER_HEAD_ROWS);
-        if (!runner_run_head(r, s, first, n, s->logits + first, s->hidden + first, err))
+        n = min_int(s->n_outputs - first, TP_RANK_LM_HEAD_ROWS);
+        if (!tp_rank_run_lm_head(r, s, first, n, s->logits + first, s->hidden + first, err))
             return false;
         for (int row = first; row < first + n; row++)
             for (int i = 1; i < links->n_ranks; i++)
-                if (!team_take_logits(r, s, i, s->logits[row], err)) return mesh_blame(links, i);
+                if (!tp_group_take_logits(r, s, i, s->logits[row], err))
+                    return mesh_blame(links, i);
     }
     return true;
 }
 
 // It runs all the blocks, or for a drafter only the embedding.
-static bool team_submit(device *d, const step *s, block_range blocks, infer_error *err) {
-    team *t = (team *)d;
-    runner *r = &t->runner;
+static bool tp_group_submit(device *d, const step *s, block_range blocks, infer_error *err) {
+    tp_group *t = (tp_group *)d;
+    tp_rank *r = &t->tp_rank;
     infer_error fault;
     if (blocks.end > 1)
-        return team_release(t, team_borrow(t, &fault) && team_step(r, s, &fault) ? NULL : &fault,
-                            err);
-    if (!team_embed(r, s, err)) return false;
+        return tp_group_release(
+            t, tp_group_borrow(t, &fault) && tp_group_step(r, s, &fault) ? NULL : &fault, err);
+    if (!tp_group_embed(r, s, err)) return false;
     for (size_t row = 0; row < (size_t)s->n_rows; row++)
         memcpy(s->residual + row * (size_t)r->whole->carried,
                r->rows + row * (size_t)r->plan->carried,
-               (size_t)r->plan->net->width * sizeof(float));
+               (size_t)r->plan->net->n_embd * sizeof(float));
     return true;
 }
 
-// ---- Parcels, which are put together head by head, so that they are the same as one machine's
+// ---- State transfers, which are put together head by head, so that they are the same as one
+// machine's
 
-static bool team_carry_part(team *t, const parcel *x, int index, block_range one, uint8_t *whole,
-                            infer_error *err) {
+static bool tp_group_transfer_part(tp_group *t, const state_transfer *x, int index, block_range one,
+                                   uint8_t *whole, infer_error *err) {
     const node_shard *part = t->model->nodes[index].shard;
-    const size_t size = part->owned[one.first] ? parcel_bytes(x, &part->plan, one) : 0;
+    const size_t size = part->owned[one.first] ? transfer_bytes(x, &part->plan, one) : 0;
     if (size == 0) return true;
     const residual_block *b = &part->net.blocks[one.first];
-    device *own = t->runner.device;
-    channel *c = t->runner.mesh.links[index];
+    device *own = t->tp_rank.device;
+    channel *c = t->tp_rank.mesh.links[index];
     if (x->is_inward) shard_move_state(b, t->state, size, whole, true);
-    if (!(index == 0     ? own->carry(own, x, t->state, one, err)
+    if (!(index == 0     ? own->transfer_state(own, x, t->state, one, err)
           : x->is_inward ? channel_send(c, FRAME_STATE, t->state, size, err)
                          : channel_expect(c, FRAME_STATE, t->state, size, err)))
-        return mesh_blame(&t->runner.mesh, index);
+        return mesh_blame(&t->tp_rank.mesh, index);
     if (!x->is_inward) shard_move_state(b, t->state, size, whole, false);
     return true;
 }
 
-static bool team_carry_all(team *t, const parcel *x, uint8_t *bytes, block_range blocks,
-                           infer_error *err) {
-    mesh *links = &t->runner.mesh;
+static bool tp_group_transfer_all(tp_group *t, const state_transfer *x, uint8_t *bytes,
+                                  block_range blocks, infer_error *err) {
+    mesh *links = &t->tp_rank.mesh;
     for (int i = 1; i < links->n_ranks; i++)
-        if (!channel_send(links->links[i], FRAME_PARCEL, x, sizeof *x, err))
+        if (!channel_send(links->links[i], FRAME_TRANSFER, x, sizeof *x, err))
             return mesh_blame(links, i);
     for (block_range one = {blocks.first, blocks.first + 1}; one.first < blocks.end;
          one.first = one.end++) {
         for (int i = 0; i < links->n_ranks; i++)
-            if (!team_carry_part(t, x, i, one, bytes, err)) return false;
-        bytes += parcel_bytes(x, t->runner.whole, one);
+            if (!tp_group_transfer_part(t, x, i, one, bytes, err)) return false;
+        bytes += transfer_bytes(x, t->tp_rank.whole, one);
     }
     for (int i = 1; i < links->n_ranks; i++)
         if (!channel_expect(links->links[i], FRAME_ROWS, NULL, 0, err)) return mesh_blame(links, i);
     return true;
 }
 
-static bool team_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                       infer_error *err) {
-    team *t = (team *)d;
+static bool tp_group_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                    block_range blocks, infer_error *err) {
+    tp_group *t = (tp_group *)d;
     infer_error fault;
-    bool ok = team_borrow(t, &fault) && team_carry_all(t, x, bytes, blocks, &fault);
-    return team_release(t, ok ? NULL : &fault, err);
+    bool ok = tp_group_borrow(t, &fault) && tp_group_transfer_all(t, x, bytes, blocks, &fault);
+    return tp_group_release(t, ok ? NULL : &fault, err);
 }
 
 // ---- Sessions, and starting again
 
-static void team_close_session(device *d, int session) {
-    const infer_model *m = ((team *)d)->model;
+static void tp_group_close_session(device *d, int session) {
+    const infer_model *m = ((tp_group *)d)->model;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
         n->device->close_session(n->device, session);
 }
 
-static bool team_open_session(device *d, int session, int n_ctx, infer_error *err) {
-    const infer_model *m = ((team *)d)->model;
+static bool tp_group_open_session(device *d, int session, int n_ctx, infer_error *err) {
+    const infer_model *m = ((tp_group *)d)->model;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
         if (!n->device->open_session(n->device, session, n_ctx, err)) return false;
     return true;
 }
 
-bool team_reconnect(const infer_model *m, infer_error *err) {
-    for (int i = 1; i < m->info.n_nodes; i++) remote_hang_up(team_worker(m, i));
+bool tp_group_reconnect(const infer_model *m, infer_error *err) {
+    for (int i = 1; i < m->info.n_nodes; i++) remote_hang_up(tp_group_worker(m, i));
     for (int i = 1; i < m->info.n_nodes; i++)
-        if (!remote_reconnect(team_worker(m, i), err)) return false;
+        if (!remote_reconnect(tp_group_worker(m, i), err)) return false;
     return true;
 }
 
 // A worker may have come back with other flags.
-static bool team_restart(const infer_model *m, const monitor *hooks, infer_error *err) {
+static bool tp_group_restart(const infer_model *m, const monitor *hooks, infer_error *err) {
     remote *workers[SHARD_MAX_RANKS - 1];
-    bool ok = team_reconnect(m, err);
+    bool ok = tp_group_reconnect(m, err);
     for (int i = 1; i < m->info.n_nodes; i++) {
-        workers[i - 1] = team_worker(m, i);
+        workers[i - 1] = tp_group_worker(m, i);
         ok = ok && split_check_alike(m, &workers[i - 1]->offer, workers[i - 1]->address, err);
     }
-    ok = ok && team_meet(m, err) && remote_reload(workers, m->info.n_nodes - 1, hooks, err);
+    ok = ok && tp_group_rendezvous(m, err) &&
+         remote_reload(workers, m->info.n_nodes - 1, hooks, err);
     for (int i = 1; !ok && i < m->info.n_nodes; i++) remote_hang_up(workers[i - 1]);
     return ok;
 }
 
-static bool team_revive(device *d, const monitor *hooks, infer_error *err) {
-    const infer_model *m = ((team *)d)->model;
+static bool tp_group_revive(device *d, const monitor *hooks, infer_error *err) {
+    const infer_model *m = ((tp_group *)d)->model;
     device *own = m->nodes[0].device;
     bool is_whole = true;
-    for (int i = 1; i < m->info.n_nodes; i++) is_whole &= remote_check(team_worker(m, i), NULL);
-    bool ok =
-        (!own->revive || own->revive(own, hooks, err)) && (is_whole || team_restart(m, hooks, err));
+    for (int i = 1; i < m->info.n_nodes; i++) is_whole &= remote_check(tp_group_worker(m, i), NULL);
+    bool ok = (!own->revive || own->revive(own, hooks, err)) &&
+              (is_whole || tp_group_restart(m, hooks, err));
     d->n_starts = 0;
     for (int i = 0; i < m->info.n_nodes; i++) d->n_starts += m->nodes[i].device->n_starts;
     return ok;
 }
 
-static void team_free(device *d) { runner_stop(&((team *)d)->runner); }
+static void tp_group_free(device *d) { tp_rank_stop(&((tp_group *)d)->tp_rank); }
 
-static size_t team_state_bytes(const infer_model *m) {
+static size_t tp_group_state_bytes(const infer_model *m) {
     size_t most = 0;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
         most = max_u64(most, protocol_state_bytes(&n->shard->plan, n->shard->owned));
     return most;
 }
 
-uint64_t team_bytes(const infer_model *m) {
-    return sizeof(team) + m->shards.bytes + team_state_bytes(m) +
-           runner_bytes(&m->nodes[0].shard->plan, m->info.n_batch);
+uint64_t tp_group_bytes(const infer_model *m) {
+    return sizeof(tp_group) + m->shards.bytes + tp_group_state_bytes(m) +
+           tp_rank_bytes(&m->nodes[0].shard->plan, m->info.n_batch);
 }
 
-device *team_new(infer_model *m, infer_error *err) {
+device *tp_group_new(infer_model *m, infer_error *err) {
     const node *own = m->nodes;
-    team *t = arena_alloc(&m->arena, 1, sizeof *t, err);
-    if (!t || !(t->state = arena_reserve(&m->arena, team_state_bytes(m), 1, err))) return NULL;
-    t->device = (device){team_open_session, team_close_session,    team_submit,
-                         team_carry,        .revive = team_revive, .free = team_free};
+    tp_group *t = arena_alloc(&m->arena, 1, sizeof *t, err);
+    if (!t || !(t->state = arena_reserve(&m->arena, tp_group_state_bytes(m), 1, err))) return NULL;
+    t->device = (device){tp_group_open_session,   tp_group_close_session,    tp_group_submit,
+                         tp_group_transfer_state, .revive = tp_group_revive, .free = tp_group_free};
     t->model = m;
-    t->runner = (runner){&own->shard->plan, own->shard->owned, own->device,
-                         .mesh = {.n_ranks = m->info.n_nodes}, &m->plan};
-    if (runner_start(&t->runner, m->info.n_batch, &m->arena, err)) return &t->device;
-    runner_stop(&t->runner);
+    t->tp_rank = (tp_rank){&own->shard->plan, own->shard->owned, own->device,
+                           .mesh = {.n_ranks = m->info.n_nodes}, &m->plan};
+    if (tp_rank_start(&t->tp_rank, m->info.n_batch, &m->arena, err)) return &t->device;
+    tp_rank_stop(&t->tp_rank);
     return NULL;
 }
 
 // ==== src/cluster/tp_rank.c
 // tp_rank.c: see tp_rank.h.
 
-enum { RUNNER_LANE_ROWS = 32 }; // the fewest that are worth a lane
+enum { MICROBATCH_MIN_ROWS = 32 }; // the fewest that are worth a microbatch
 
-static size_t runner_floats(const plan *p, int n_rows) {
+static size_t tp_rank_floats(const plan *p, int n_rows) {
     return (size_t)n_rows * (size_t)p->carried;
 }
 
-static size_t runner_message_bytes(const plan *p, int n_rows) {
-    return sizeof(wire_sum) + runner_floats(p, n_rows) / GROUP * sizeof(sum_group);
+static size_t tp_rank_message_bytes(const plan *p, int n_rows) {
+    return sizeof(wire_sum) + tp_rank_floats(p, n_rows) / GROUP * sizeof(sum_group);
 }
 
 // ---- Sums
 
 // The values are in the rank's own message, if it has a part in the block.
-static bool runner_swap(runner *r, const runner_lane *lane, int n_rows, size_t size, bool spins,
-                        infer_error *err) {
+static bool tp_rank_all_gather(tp_rank *r, const microbatch *batch, int n_rows, size_t size,
+                               bool spins, infer_error *err) {
     mesh_message *own = &r->messages[r->mesh.own];
-    *own->sum = (wire_sum){(uint32_t)lane->block, (uint32_t)n_rows, lane->routing};
-    own->size = r->owned[lane->block] ? size : sizeof *own->sum;
-    if (!mesh_swap(&r->mesh, r->messages, size, spins, err)) return false;
+    *own->sum = (wire_sum){(uint32_t)batch->block, (uint32_t)n_rows, batch->routing};
+    own->size = r->owned[batch->block] ? size : sizeof *own->sum;
+    if (!mesh_all_gather(&r->mesh, r->messages, size, spins, err)) return false;
     for (int i = 0, first = -1; i < r->mesh.n_ranks; i++) {
         const mesh_message *m = &r->messages[i];
         if (m->sum->block != own->sum->block || m->sum->n_rows != own->sum->n_rows)
@@ -21342,126 +21430,127 @@ static bool runner_swap(runner *r, const runner_lane *lane, int n_rows, size_t s
                 err, INFER_ERROR_DEVICE,
                 "machines %d and %d chose different experts in layer %d; give them the same "
                 "build and GPU driver, or split by layers",
-                first + 1, i + 1, r->plan->net->blocks[lane->block].layer);
+                first + 1, i + 1, r->plan->net->blocks[batch->block].layer);
     }
     return true;
 }
 
 // Returns the end of the rows of the step's outputs.
-static float *runner_select(const runner *r, const step *s, float *to, const float *from) {
+static float *tp_rank_select(const tp_rank *r, const step *s, float *to, const float *from) {
     for (const step_span *span = s->spans; span < s->spans + s->n_spans; span++) {
-        size_t n = runner_floats(r->plan, span->n_outputs);
-        from += runner_floats(r->plan, span->n_rows);
+        size_t n = tp_rank_floats(r->plan, span->n_outputs);
+        from += tp_rank_floats(r->plan, span->n_rows);
         memmove(to, from - n, n * sizeof *to);
         to += n;
     }
     return to;
 }
 
-static void runner_copy_feature(const runner *r, const runner_lane *lane, int column) {
-    for (int row = 0; row < lane->step.n_rows; row++)
-        memcpy(lane->features + runner_floats(r->whole, row) + column,
-               lane->rows + runner_floats(r->plan, row),
-               (size_t)r->plan->net->width * sizeof(float));
+static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, int column) {
+    for (int row = 0; row < batch->step.n_rows; row++)
+        memcpy(batch->features + tp_rank_floats(r->whole, row) + column,
+               batch->rows + tp_rank_floats(r->plan, row),
+               (size_t)r->plan->net->n_embd * sizeof(float));
 }
 
-// Readies the lane for the block after its last.
-static void runner_hand_on(const runner *r, const runner_lane *lane, int n_rows) {
-    memcpy(lane->step.residual, lane->rows, runner_floats(r->plan, n_rows) * sizeof(float));
-    if (!lane->features) return;
+// Readies the microbatch for the block after its last.
+static void tp_rank_hand_on(const tp_rank *r, const microbatch *batch, int n_rows) {
+    memcpy(batch->step.residual, batch->rows, tp_rank_floats(r->plan, n_rows) * sizeof(float));
+    if (!batch->features) return;
     const network *net = r->whole->net;
-    for (int i = 0; i < net->tapping.n_taps; i++)
-        if (network_layer_start(net->tapping.taps[i]) == lane->block + 1)
-            runner_copy_feature(r, lane, r->whole->features.first + i * net->width);
-    if (lane->block + 2 == net->n_blocks) runner_copy_feature(r, lane, 0);
+    for (int i = 0; i < net->draft_inputs.n_taps; i++)
+        if (network_layer_start(net->draft_inputs.taps[i]) == batch->block + 1)
+            tp_rank_copy_feature(r, batch, r->whole->features.first + i * net->n_embd);
+    if (batch->block + 2 == net->n_blocks) tp_rank_copy_feature(r, batch, 0);
 }
 
-static bool runner_selects(const plan *p, int index) {
-    return p->ops[p->first_op[index]].kind == OP_SELECT;
+static bool tp_rank_selects(const plan *p, int index) {
+    return p->ops[p->first_op[index]].kind == OP_KEEP_OUTPUTS;
 }
 
-static int runner_rows_after(const runner *r, const runner_lane *lane) {
-    return runner_selects(r->plan, lane->block) ? lane->step.n_outputs : lane->step.n_rows;
+static int tp_rank_rows_after(const tp_rank *r, const microbatch *batch) {
+    return tp_rank_selects(r->plan, batch->block) ? batch->step.n_outputs : batch->step.n_rows;
 }
 
 // A rank adds its own part as it was sent, like the others'.
-static bool runner_settle(runner *r, const runner_lane *lane, bool spins, infer_error *err) {
-    const int n_rows = runner_rows_after(r, lane);
-    const size_t n_groups = runner_floats(r->plan, n_rows) / GROUP,
-                 size = runner_message_bytes(r->plan, n_rows);
-    if (runner_selects(r->plan, lane->block)) runner_select(r, &lane->step, lane->rows, lane->rows);
-    if (r->owned[lane->block])
-        sums_pack((sum_group *)(r->messages[r->mesh.own].sum + 1), lane->step.residual, lane->rows,
-                  n_groups);
-    if (!runner_swap(r, lane, n_rows, size, spins, err)) return false;
+static bool tp_rank_all_reduce(tp_rank *r, const microbatch *batch, bool spins, infer_error *err) {
+    const int n_rows = tp_rank_rows_after(r, batch);
+    const size_t n_groups = tp_rank_floats(r->plan, n_rows) / GROUP,
+                 size = tp_rank_message_bytes(r->plan, n_rows);
+    if (tp_rank_selects(r->plan, batch->block))
+        tp_rank_select(r, &batch->step, batch->rows, batch->rows);
+    if (r->owned[batch->block])
+        all_reduce_pack((sum_group *)(r->messages[r->mesh.own].sum + 1), batch->step.residual,
+                        batch->rows, n_groups);
+    if (!tp_rank_all_gather(r, batch, n_rows, size, spins, err)) return false;
     const sum_group *parts[SHARD_MAX_RANKS];
     int n_parts = 0;
     for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
         if (m->size == size) parts[n_parts++] = (const sum_group *)(m->sum + 1);
-    sums_add(lane->rows, parts, n_parts, n_groups);
-    runner_hand_on(r, lane, n_rows);
+    all_reduce_add(batch->rows, parts, n_parts, n_groups);
+    tp_rank_hand_on(r, batch, n_rows);
     return true;
 }
 
 // Turns each row's two sums of squares into the means over all ranks' heads.
-static bool runner_settle_squares(runner *r, const runner_lane *lane, infer_error *err) {
-    const attention *a = &r->plan->net->blocks[lane->block].attention;
-    const int n = 2 * lane->step.n_rows;
+static bool tp_rank_all_reduce_squares(tp_rank *r, const microbatch *batch, infer_error *err) {
+    const attention *a = &r->plan->net->blocks[batch->block].attention;
+    const int n = 2 * batch->step.n_rows;
     const size_t size = sizeof(wire_sum) + (size_t)n * sizeof(float);
-    float *own = (float *)(r->messages[r->mesh.own].sum + 1), *rows = lane->step.residual;
+    float *own = (float *)(r->messages[r->mesh.own].sum + 1), *rows = batch->step.residual;
     for (int i = 0; i < n; i++)
         own[i] = i % 2 && a->repeats_keys
                      ? 0
-                     : rows[runner_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first];
-    if (!runner_swap(r, lane, lane->step.n_rows, size, true, err)) return false;
-    for (int i = 0; i < n && r->owned[lane->block]; i++) {
+                     : rows[tp_rank_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first];
+    if (!tp_rank_all_gather(r, batch, batch->step.n_rows, size, true, err)) return false;
+    for (int i = 0; i < n && r->owned[batch->block]; i++) {
         float sum = 0;
         for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
             if (m->size == size) sum += ((const float *)(m->sum + 1))[i];
-        rows[runner_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first] =
+        rows[tp_rank_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first] =
             sum / (float)(i % 2 ? a->k_norm : a->q_norm)->row_cut.n_whole;
     }
     return true;
 }
 
-// ---- The courier
+// ---- The comm thread
 
-static void *runner_courier(void *argument) {
-    runner *r = argument;
+static void *tp_rank_comm_main(void *argument) {
+    tp_rank *r = argument;
     const mesh *m = &r->mesh;
     const bool has_peers = m->own > 0 && m->n_ranks > 2;
     const double beat = has_peers ? m->links[0]->timeout / CHANNEL_BEATS : INFINITY;
     while (!r->is_stopping) {
-        bell_await(&r->has_job, beat);
+        wakeup_wait(&r->has_job, beat);
         for (int i = 1; i < m->n_ranks && has_peers; i++)
             if (i != m->own) channel_beat(m->links[i], beat / 2);
         if (!r->job) continue;
         infer_error fault;
-        if (!runner_settle(r, r->job, false, &fault)) r->fault = fault;
+        if (!tp_rank_all_reduce(r, r->job, false, &fault)) r->fault = fault;
         r->job = NULL;
-        bell_ring(&r->has_finished);
+        wakeup_signal(&r->has_finished);
     }
     return NULL;
 }
 
-static bool runner_await_courier(runner *r, infer_error *err) {
+static bool tp_rank_await_comm_thread(tp_rank *r, infer_error *err) {
     if (!r->is_busy) return true;
-    while (r->job) bell_await(&r->has_finished, INFINITY);
+    while (r->job) wakeup_wait(&r->has_finished, INFINITY);
     r->is_busy = false;
     return !r->fault.code || FAIL(err, r->fault.code, "%s", r->fault.message);
 }
 
-static void runner_post(runner *r, runner_lane *lane) {
+static void tp_rank_post(tp_rank *r, microbatch *batch) {
     r->is_busy = true;
     r->fault.code = INFER_OK;
-    r->job = lane;
-    bell_ring(&r->has_job);
+    r->job = batch;
+    wakeup_signal(&r->has_job);
 }
 
 // ---- Steps
 
 // The first `n` rows of a span, or else the rest.
-static step_span runner_cut_span(step_span span, int n, bool is_rest) {
+static step_span tp_rank_cut_span(step_span span, int n, bool is_rest) {
     int n_rest = span.n_rows - n;
     if (is_rest)
         return (step_span){span.session,
@@ -21477,134 +21566,137 @@ static step_span runner_cut_span(step_span span, int n, bool is_rest) {
     return span;
 }
 
-static void runner_add_span(runner *r, runner_lane *lanes, int index, step_span span) {
-    step *s = &lanes[index].step;
-    step_span *spans = r->spans + (index ? lanes[0].step.n_spans : 0);
+static void tp_rank_add_span(tp_rank *r, microbatch *batches, int index, step_span span) {
+    step *s = &batches[index].step;
+    step_span *spans = r->spans + (index ? batches[0].step.n_spans : 0);
     s->spans = spans;
     spans[s->n_spans++] = span;
     s->n_rows += span.n_rows;
     s->n_outputs += span.n_outputs;
 }
 
-// Returns how many lanes the step has. A span with tentative rows is never cut.
-static int runner_make_lanes(runner *r, const step *s, runner_lane lanes[2]) {
-    int n_left = s->n_rows < 2 * RUNNER_LANE_ROWS ? s->n_rows
-                                                  : round_up(s->n_rows / 2, RUNNER_LANE_ROWS / 2);
+// Returns how many microbatches the step has. A span with tentative rows is never cut.
+static int tp_rank_make_microbatches(tp_rank *r, const step *s, microbatch batches[2]) {
+    int n_left = s->n_rows < 2 * MICROBATCH_MIN_ROWS
+                     ? s->n_rows
+                     : round_up(s->n_rows / 2, MICROBATCH_MIN_ROWS / 2);
     for (const step_span *span = s->spans; span < s->spans + s->n_spans; n_left -= span++->n_rows) {
         bool is_cut = n_left > 0 && n_left < span->n_rows && span->n_tentative == 0;
-        runner_add_span(r, lanes, n_left <= 0,
-                        is_cut ? runner_cut_span(*span, n_left, false) : *span);
-        if (is_cut) runner_add_span(r, lanes, 1, runner_cut_span(*span, n_left, true));
+        tp_rank_add_span(r, batches, n_left <= 0,
+                         is_cut ? tp_rank_cut_span(*span, n_left, false) : *span);
+        if (is_cut) tp_rank_add_span(r, batches, 1, tp_rank_cut_span(*span, n_left, true));
     }
-    for (int i = 0, first = 0; i < 2; first += lanes[i++].step.n_rows) {
-        lanes[i].rows = r->rows + runner_floats(r->plan, first);
-        lanes[i].step.residual = r->copy + runner_floats(r->plan, first);
-        lanes[i].step.routing = &lanes[i].routing;
-        if (r->whole && r->whole->net->tapping.keeps_rows)
-            lanes[i].features = s->residual + runner_floats(r->whole, first);
-        runner_hand_on(r, &lanes[i], lanes[i].step.n_rows);
+    for (int i = 0, first = 0; i < 2; first += batches[i++].step.n_rows) {
+        batches[i].rows = r->rows + tp_rank_floats(r->plan, first);
+        batches[i].step.residual = r->copy + tp_rank_floats(r->plan, first);
+        batches[i].step.routing = &batches[i].routing;
+        if (r->whole && r->whole->net->draft_inputs.keeps_rows)
+            batches[i].features = s->residual + tp_rank_floats(r->whole, first);
+        tp_rank_hand_on(r, &batches[i], batches[i].step.n_rows);
     }
-    return lanes[1].step.n_rows > 0 ? 2 : 1;
+    return batches[1].step.n_rows > 0 ? 2 : 1;
 }
 
-static bool runner_submit(const runner *r, runner_lane *lane, step_part part, infer_error *err) {
-    lane->step.part = part;
-    return !r->owned[lane->block] ||
-           r->device->submit(r->device, &lane->step, (block_range){lane->block, lane->block + 1},
+static bool tp_rank_submit(const tp_rank *r, microbatch *batch, step_part part, infer_error *err) {
+    batch->step.part = part;
+    return !r->owned[batch->block] ||
+           r->device->submit(r->device, &batch->step, (block_range){batch->block, batch->block + 1},
                              err);
 }
 
-// The courier may have the other lane meanwhile, but is done with it when this returns true.
-static bool runner_compute(runner *r, runner_lane *lane, infer_error *err) {
-    bool has_halves = block_norms_all_heads(&r->plan->net->blocks[lane->block]);
-    lane->routing = 0;
-    return runner_submit(r, lane, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err) &&
-           runner_await_courier(r, err) &&
-           (!has_halves ||
-            (runner_settle_squares(r, lane, err) && runner_submit(r, lane, STEP_FROM_MEANS, err)));
+// The comm thread may have the other microbatch meanwhile, but is done with it when this returns
+// true.
+static bool tp_rank_compute(tp_rank *r, microbatch *batch, infer_error *err) {
+    bool has_halves = block_norms_all_heads(&r->plan->net->blocks[batch->block]);
+    batch->routing = 0;
+    return tp_rank_submit(r, batch, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err) &&
+           tp_rank_await_comm_thread(r, err) &&
+           (!has_halves || (tp_rank_all_reduce_squares(r, batch, err) &&
+                            tp_rank_submit(r, batch, STEP_FROM_MEANS, err)));
 }
 
-bool runner_run_layers(runner *r, const step *s, infer_error *err) {
+bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err) {
     const int head = r->plan->net->n_blocks - 1;
-    runner_lane lanes[2] = {{.block = 0}, {.block = 0}};
-    int n_lanes = runner_make_lanes(r, s, lanes);
+    microbatch batches[2] = {{.block = 0}, {.block = 0}};
+    int n_batches = tp_rank_make_microbatches(r, s, batches);
     bool ok = true;
     r->mesh.culprit = -1;
-    for (int i = n_lanes; ok && i < head * n_lanes; i++) {
-        runner_lane *lane = &lanes[i % n_lanes];
-        lane->block = i / n_lanes;
-        if (runner_rows_after(r, lane) == 0) {
-            ok = runner_await_courier(r, err);
+    for (int i = n_batches; ok && i < head * n_batches; i++) {
+        microbatch *batch = &batches[i % n_batches];
+        batch->block = i / n_batches;
+        if (tp_rank_rows_after(r, batch) == 0) {
+            ok = tp_rank_await_comm_thread(r, err);
             continue;
         }
-        ok = runner_compute(r, lane, err) && (n_lanes > 1 || runner_settle(r, lane, true, err));
-        if (ok && n_lanes > 1) runner_post(r, lane);
+        ok = tp_rank_compute(r, batch, err) &&
+             (n_batches > 1 || tp_rank_all_reduce(r, batch, true, err));
+        if (ok && n_batches > 1) tp_rank_post(r, batch);
     }
-    if (!runner_await_courier(r, ok ? err : NULL) || !ok) return false;
-    if (runner_selects(r->plan, head))
-        runner_select(r, s, r->rows, r->rows);
+    if (!tp_rank_await_comm_thread(r, ok ? err : NULL) || !ok) return false;
+    if (tp_rank_selects(r->plan, head))
+        tp_rank_select(r, s, r->rows, r->rows);
     else
-        memmove(r->rows + runner_floats(r->plan, lanes[0].step.n_outputs), lanes[1].rows,
-                runner_floats(r->plan, lanes[1].step.n_outputs) * sizeof(float));
+        memmove(r->rows + tp_rank_floats(r->plan, batches[0].step.n_outputs), batches[1].rows,
+                tp_rank_floats(r->plan, batches[1].step.n_outputs) * sizeof(float));
     return true;
 }
 
 // The head has no state, so any session and position will do.
-bool runner_run_head(const runner *r, const step *s, int first, int n, float *const *logits,
-                     float *const *hidden, infer_error *err) {
+bool tp_rank_run_lm_head(const tp_rank *r, const step *s, int first, int n, float *const *logits,
+                         float *const *hidden, infer_error *err) {
     const int end = r->plan->net->n_blocks;
     const step_span span = {s->spans->session, 0, n, n, .checkpoint = -1};
     const step part = {
-        &span, 1, n, n, .logits = logits, hidden, r->rows + runner_floats(r->plan, first)};
+        &span, 1, n, n, .logits = logits, hidden, r->rows + tp_rank_floats(r->plan, first)};
     return r->device->submit(r->device, &part, (block_range){end - 1, end}, err);
 }
 
 // ---- Starting and stopping
 
-static size_t runner_logit_floats(const plan *p, int n_batch) {
-    return (size_t)min_int(n_batch, RUNNER_HEAD_ROWS) * ((size_t)p->net->n_vocab + 1);
+static size_t tp_rank_logit_floats(const plan *p, int n_batch) {
+    return (size_t)min_int(n_batch, TP_RANK_LM_HEAD_ROWS) * ((size_t)p->net->n_vocab + 1);
 }
 
-uint64_t runner_bytes(const plan *shard_plan, int n_batch) {
-    return (2 * runner_floats(shard_plan, n_batch) + runner_logit_floats(shard_plan, n_batch)) *
+uint64_t tp_rank_bytes(const plan *shard_plan, int n_batch) {
+    return (2 * tp_rank_floats(shard_plan, n_batch) + tp_rank_logit_floats(shard_plan, n_batch)) *
                sizeof(float) +
-           SHARD_MAX_RANKS * runner_message_bytes(shard_plan, n_batch) +
+           SHARD_MAX_RANKS * tp_rank_message_bytes(shard_plan, n_batch) +
            ((size_t)n_batch + 1) * sizeof(step_span) +
-           PROTOCOL_MAX_CANDIDATES * sizeof(sum_candidate) + (size_t)32 * CACHE_LINE;
+           PROTOCOL_MAX_CANDIDATES * sizeof(logit_candidate) + (size_t)32 * CACHE_LINE;
 }
 
-bool runner_start(runner *r, int n_batch, arena *a, infer_error *err) {
-    size_t n_floats = runner_floats(r->plan, n_batch);
+bool tp_rank_start(tp_rank *r, int n_batch, arena *a, infer_error *err) {
+    size_t n_floats = tp_rank_floats(r->plan, n_batch);
     for (int i = 0; i < r->mesh.n_ranks; i++)
         if (!(r->messages[i].sum =
-                  arena_reserve(a, runner_message_bytes(r->plan, n_batch), 1, err)))
+                  arena_reserve(a, tp_rank_message_bytes(r->plan, n_batch), 1, err)))
             return false;
     return r->is_running =
                (r->rows = arena_reserve(a, n_floats, sizeof(float), err)) &&
                (r->copy = arena_reserve(a, n_floats, sizeof(float), err)) &&
                (r->logits =
-                    arena_reserve(a, runner_logit_floats(r->plan, n_batch), sizeof(float), err)) &&
+                    arena_reserve(a, tp_rank_logit_floats(r->plan, n_batch), sizeof(float), err)) &&
                (r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err)) &&
                (r->candidates =
                     arena_reserve(a, PROTOCOL_MAX_CANDIDATES, sizeof *r->candidates, err)) &&
-               bell_open(&r->has_job, err) && bell_open(&r->has_finished, err) &&
-               thread_start(&r->courier, runner_courier, r, err);
+               wakeup_open(&r->has_job, err) && wakeup_open(&r->has_finished, err) &&
+               thread_start(&r->comm_thread, tp_rank_comm_main, r, err);
 }
 
-void runner_stop(runner *r) {
+void tp_rank_stop(tp_rank *r) {
     r->is_stopping = true;
     if (r->is_running) {
-        bell_ring(&r->has_job);
-        pthread_join(r->courier, NULL);
+        wakeup_signal(&r->has_job);
+        pthread_join(r->comm_thread, NULL);
     }
     r->is_running = false;
-    bell_close(&r->has_job);
-    bell_close(&r->has_finished);
+    wakeup_close(&r->has_job);
+    wakeup_close(&r->has_finished);
 }
 
 // ==== src/cluster/weight_cache.c
-// weight_cache.c: see weight_cache.h. Workers may share a folder: at worst, one has to fetch an entry again.
-// Nothing is synced, since what a power cut damages fails its checksum.
+// weight_cache.c: see weight_cache.h. Workers may share a folder: at worst, one has to fetch an
+// entry again. Nothing is synced, since what a power cut damages fails its checksum.
 
 
 #include <fcntl.h>
@@ -21613,43 +21705,46 @@ void runner_stop(runner *r) {
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { CACHE_VERSION = 2, CACHE_MAGIC = 0x57464e49 }; // "INFW"
-#define CACHE_NAME "%016" PRIx64 "-%05d.weights"
+enum { WEIGHT_CACHE_VERSION = 2, WEIGHT_CACHE_MAGIC = 0x57464e49 }; // "INFW"
+#define WEIGHT_CACHE_NAME "%016" PRIx64 "-%05d.weights"
 
-typedef struct cache_trailer {
+typedef struct weight_cache_trailer {
     uint64_t checksum;
     uint32_t version, magic;
     uint64_t revision; // version 1 lacks it
-} cache_trailer;
+} weight_cache_trailer;
 
-static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
-
-static void cache_path(const cache *c, int index, char path[STORE_PATH_BYTES]) {
-    snprintf(path, STORE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
+static uint64_t weight_cache_entry_bytes(uint64_t size) {
+    return size + sizeof(weight_cache_trailer);
 }
 
-bool cache_prepare(const char *folder, infer_error *err) {
+static void weight_cache_path(const weight_cache *c, int index, char path[STORE_PATH_BYTES]) {
+    snprintf(path, STORE_PATH_BYTES, "%s/" WEIGHT_CACHE_NAME, c->folder, c->cache_key, index);
+}
+
+bool weight_cache_prepare(const char *folder, infer_error *err) {
     return store_prepare(folder, "keep weights there", err);
 }
 
 // ---- Making room
 
-typedef struct cache_entry {
+typedef struct weight_cache_entry {
     char name[STORE_NAME_BYTES];
-    uint64_t stamp, size;
+    uint64_t cache_key, size;
     int index; // -1: it is still being written
     double used;
-} cache_entry;
+} weight_cache_entry;
 
 // Skips every file that is not named as ours are.
-static bool cache_next_entry(DIR *folder, cache_entry *e) {
+static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
     for (const struct dirent *found; (found = readdir(folder));) {
         const char *name = found->d_name;
         char *rest = NULL;
         struct stat status;
-        e->stamp = strtoull(name, &rest, 16);
+        e->cache_key = strtoull(name, &rest, 16);
         e->index = *rest == '-' ? (int)(strtoul(rest + 1, NULL, 10) % 100000) : 0;
-        size_t size = (size_t)snprintf(e->name, sizeof e->name, CACHE_NAME, e->stamp, e->index);
+        size_t size =
+            (size_t)snprintf(e->name, sizeof e->name, WEIGHT_CACHE_NAME, e->cache_key, e->index);
         if (strncmp(name, e->name, size) != 0) continue;
         if (name[size] &&
             (!store_is_partial(name + size) || store_remove_if_abandoned(folder, name)))
@@ -21665,17 +21760,19 @@ static bool cache_next_entry(DIR *folder, cache_entry *e) {
 
 // Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
 // folder is over its limit as it is.
-static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
+static bool weight_cache_make_room(const weight_cache *c, DIR *folder, uint64_t size) {
     for (;;) {
-        cache_entry e, oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
+        weight_cache_entry e,
+            oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
         uint64_t used = 0, spare = 0;
-        for (rewinddir(folder); cache_next_entry(folder, &e); used += e.size) {
+        for (rewinddir(folder); weight_cache_next_entry(folder, &e); used += e.size) {
             if (e.index < 0) continue;
-            bool is_wanted = e.stamp == c->stamp && (e.index >= c->n_wanted || c->wanted[e.index]);
+            bool is_wanted =
+                e.cache_key == c->cache_key && (e.index >= c->n_wanted || c->wanted[e.index]);
             if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
             if (!is_wanted) spare += e.size;
         }
-        double room = fmin((double)c->limit - (double)used, store_disk_room(c->folder));
+        double room = fmin((double)c->limit - (double)used, store_free_bytes(c->folder));
         if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
             return size == 0;
         if (room >= (double)size) return true;
@@ -21684,49 +21781,50 @@ static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
 }
 
 // Closing it gives up the lock, which keeps workers from counting on the same room.
-static DIR *cache_lock(const cache *c) {
-    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
+static DIR *weight_cache_lock(const weight_cache *c) {
+    DIR *folder = weight_cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
     if (folder) flock(dirfd(folder), LOCK_EX);
     return folder;
 }
 
-void cache_trim(const cache *c) {
-    DIR *folder = cache_lock(c);
+void weight_cache_trim(const weight_cache *c) {
+    DIR *folder = weight_cache_lock(c);
     if (!folder) return;
-    cache_make_room(c, folder, 0);
+    weight_cache_make_room(c, folder, 0);
     closedir(folder);
 }
 
 // ---- Entries
 
-bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset, uint64_t size,
-                           uint8_t *scratch, infer_error *err) {
-    for (uint64_t at = 0; at < size; at += CACHE_PIECE) {
-        size_t n = (size_t)min_u64(size - at, CACHE_PIECE);
+bool weight_cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset, uint64_t size,
+                                  uint8_t *scratch, infer_error *err) {
+    for (uint64_t at = 0; at < size; at += WEIGHT_CACHE_PIECE) {
+        size_t n = (size_t)min_u64(size - at, WEIGHT_CACHE_PIECE);
         if (!file_read(f, scratch, offset + at, n, err)) return false;
         *checksum = hash_checksum(*checksum, scratch, n);
     }
     return true;
 }
 
-static bool cache_read_trailer(const file *f, uint64_t size, cache_trailer *t) {
-    bool is_version_1 = f->size == size + offsetof(cache_trailer, revision);
-    return (is_version_1 || f->size == cache_entry_bytes(size)) &&
-           file_read(f, t, size, (size_t)(f->size - size), NULL) && t->magic == CACHE_MAGIC &&
-           t->version == (is_version_1 ? 1 : CACHE_VERSION);
+static bool weight_cache_read_trailer(const file *f, uint64_t size, weight_cache_trailer *t) {
+    bool is_version_1 = f->size == size + offsetof(weight_cache_trailer, revision);
+    return (is_version_1 || f->size == weight_cache_entry_bytes(size)) &&
+           file_read(f, t, size, (size_t)(f->size - size), NULL) &&
+           t->magic == WEIGHT_CACHE_MAGIC &&
+           t->version == (is_version_1 ? 1 : WEIGHT_CACHE_VERSION);
 }
 
-bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
-                cache_receipt *receipt) {
+bool weight_cache_open(const weight_cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
+                       weight_cache_receipt *receipt) {
     char path[STORE_PATH_BYTES];
-    cache_trailer trailer = {0};
-    uint64_t checksum = cache_seed(c, index);
-    cache_path(c, index, path);
-    bool is_sound = file_open(f, path, NULL) && cache_read_trailer(f, size, &trailer) &&
-                    cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
+    weight_cache_trailer trailer = {0};
+    uint64_t checksum = weight_cache_seed(c, index);
+    weight_cache_path(c, index, path);
+    bool is_sound = file_open(f, path, NULL) && weight_cache_read_trailer(f, size, &trailer) &&
+                    weight_cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
                     checksum == trailer.checksum;
-    *receipt = (cache_receipt){checksum,
-                               trailer.version == CACHE_VERSION && trailer.revision == c->revision};
+    *receipt = (weight_cache_receipt){checksum, trailer.version == WEIGHT_CACHE_VERSION &&
+                                                    trailer.revision == c->revision};
     f->name = c->folder;
     if (is_sound)
         futimens(f->descriptor, NULL);
@@ -21735,63 +21833,66 @@ bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file
     return is_sound;
 }
 
-void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum) {
+void weight_cache_confirm(const weight_cache *c, int index, uint64_t size, uint64_t checksum) {
     char path[STORE_PATH_BYTES];
-    cache_path(c, index, path);
-    const cache_trailer trailer = {checksum, CACHE_VERSION, CACHE_MAGIC, c->revision};
+    weight_cache_path(c, index, path);
+    const weight_cache_trailer trailer = {checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC,
+                                          c->revision};
     file f = {.descriptor = open(path, O_WRONLY | O_CLOEXEC)};
     f.is_open = f.descriptor >= 0;
     if (f.is_open) file_write(&f, &trailer, size, sizeof trailer, NULL);
     file_close(&f);
 }
 
-bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
-    DIR *folder = cache_lock(c);
+bool weight_cache_begin(const weight_cache *c, int index, uint64_t size, weight_cache_writer *w) {
+    DIR *folder = weight_cache_lock(c);
     if (!folder) return false;
     char path[STORE_PATH_BYTES];
-    cache_path(c, index, path);
+    weight_cache_path(c, index, path);
     unlink(path);
-    bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
-    w->checksum = cache_seed(c, index);
+    bool has_room = weight_cache_make_room(c, folder, weight_cache_entry_bytes(size));
+    w->checksum = weight_cache_seed(c, index);
     w->revision = c->revision;
     if (has_room) store_begin(&w->store, path);
     if (has_room && !w->store.failure &&
-        ftruncate(w->store.descriptor, (off_t)cache_entry_bytes(size)) != 0)
+        ftruncate(w->store.descriptor, (off_t)weight_cache_entry_bytes(size)) != 0)
         w->store.failure = errno;
     closedir(folder);
     return has_room;
 }
 
-void cache_append(cache_writer *w, const void *piece, size_t size) {
+void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size) {
     w->checksum = hash_checksum(w->checksum, piece, size);
     store_append(&w->store, piece, size);
 }
 
-bool cache_finish(cache_writer *w, file *f, infer_error *err) {
-    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC, w->revision},
-                 sizeof(cache_trailer));
+bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err) {
+    weight_cache_append(
+        w,
+        &(weight_cache_trailer){w->checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC, w->revision},
+        sizeof(weight_cache_trailer));
     if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
     if (f)
         *f = (file){.name = "the weight cache", .descriptor = w->store.descriptor, .is_open = true};
     return true;
 }
 
-#undef CACHE_NAME
+#undef WEIGHT_CACHE_NAME
 
 // ==== src/cluster/weight_fetch.c
 // weight_fetch.c: see weight_fetch.h.
 
 // ==== src/cluster/weight_fetch.h
-// weight_fetch.h: the weights of a worker that has no copy of the model. As the loader comes to each
-// tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
+// weight_fetch.h: the weights of a worker that has no copy of the model. As the loader comes to
+// each tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
 #ifndef INFER_WEIGHT_FETCH_H
 #define INFER_WEIGHT_FETCH_H
 
 
 // Fill in the first group, and zero the rest.
-typedef struct supply {
+typedef struct weight_fetch {
     channel *channel;
-    cache cache; // its folder may be NULL
+    weight_cache cache; // its folder may be NULL
     const logger *log;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     arena memory;     // of a tensor that is not in the cache
@@ -21801,36 +21902,38 @@ typedef struct supply {
     file file;
     bool can_keep;                   // what is received
     uint64_t n_received, n_not_kept; // bytes
-} supply;
+} weight_fetch;
 
 // Makes it the source of all the tensors of `g`.
-INFER_PRIVATE void supply_attach(supply *s, gguf *g);
+INFER_PRIVATE void weight_fetch_attach(weight_fetch *s, gguf *g);
 
 // From now on each weight of this shard is a tensor of its own, which holds only what was cut out.
-INFER_PRIVATE bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks,
-                                       arena *a, infer_error *err);
+INFER_PRIVATE bool weight_fetch_attach_shard(weight_fetch *s, network *net, int rank_index,
+                                             int n_ranks, arena *a, infer_error *err);
 
 // Tells the cache which weights these blocks need. It keeps none before that.
-INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a,
-                                 infer_error *err);
-INFER_PRIVATE void supply_release(supply *s);
+INFER_PRIVATE bool weight_fetch_expect(weight_fetch *s, const network *net, const bool *blocks,
+                                       arena *a, infer_error *err);
+INFER_PRIVATE void weight_fetch_release(weight_fetch *s);
 
-// Fails unless a tensor of the worker's own copy has the checksum of the head's.
-INFER_PRIVATE bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err);
+// Fails unless a tensor of the worker's own copy has the checksum of the coordinator's.
+INFER_PRIVATE bool weight_fetch_compare_tensor(weight_fetch *s, const gguf *own, int index,
+                                               infer_error *err);
 
 #endif
 
-_Static_assert((int)CACHE_PIECE == (int)PROTOCOL_CHUNK, "chunks go to the cache as they come");
+_Static_assert((int)WEIGHT_CACHE_PIECE == (int)PROTOCOL_CHUNK,
+               "chunks go to the cache as they come");
 
-void supply_release(supply *s) {
+void weight_fetch_release(weight_fetch *s) {
     file_close(&s->file);
     arena_free(&s->memory);
     s->current = NULL;
 }
 
 // Into `memory`, or else through `writer`.
-static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cache_writer *writer,
-                           infer_error *err) {
+static bool weight_fetch_receive(weight_fetch *s, const gguf_tensor *t, uint8_t *memory,
+                                 weight_cache_writer *writer, infer_error *err) {
     uint32_t index = (uint32_t)(s->first_index + (t - s->tensors));
     if (!channel_send(s->channel, FRAME_WANT, &index, sizeof index, err)) return false;
     for (uint64_t at = 0; at < t->size; at += PROTOCOL_CHUNK) {
@@ -21838,40 +21941,43 @@ static bool supply_receive(supply *s, const gguf_tensor *t, uint8_t *memory, cac
         if (!channel_expect(s->channel, FRAME_WEIGHTS, memory ? memory + at : s->scratch, size,
                             err))
             return false;
-        if (!memory) cache_append(writer, s->scratch, size);
+        if (!memory) weight_cache_append(writer, s->scratch, size);
     }
     s->n_received += t->size;
     return true;
 }
 
-// Opens the cache's entry if it has the head's bytes. The stamp that names it can outlast an edit,
-// so an entry that was made from another revision of the head's files is compared first.
-static bool supply_open_cached(supply *s, int index, uint64_t size, infer_error *err) {
-    cache_receipt receipt;
-    if (!s->cache.folder || !cache_open(&s->cache, index, size, s->scratch, &s->file, &receipt) ||
+// Opens the cache's entry if it has the coordinator's bytes. The cache key that names it can
+// outlast an edit, so an entry that was made from another revision of the coordinator's files is
+// compared first.
+static bool weight_fetch_open_cached(weight_fetch *s, int index, uint64_t size, infer_error *err) {
+    weight_cache_receipt receipt;
+    if (!s->cache.folder ||
+        !weight_cache_open(&s->cache, index, size, s->scratch, &s->file, &receipt) ||
         receipt.is_current)
         return true;
-    const wire_check asked = {(uint64_t)(s->first_index + index), cache_seed(&s->cache, index)};
+    const wire_check asked = {(uint64_t)(s->first_index + index),
+                              weight_cache_seed(&s->cache, index)};
     uint64_t theirs = 0;
     if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err) ||
         !channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err))
         return false;
     if (theirs == receipt.checksum)
-        cache_confirm(&s->cache, index, size, theirs);
+        weight_cache_confirm(&s->cache, index, size, theirs);
     else
         file_close(&s->file);
     return true;
 }
 
-static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
+static bool weight_fetch_find(weight_fetch *s, const gguf_tensor *t, infer_error *err) {
     int index = (int)(t - s->tensors);
-    if (!supply_open_cached(s, index, t->size, err)) return false;
+    if (!weight_fetch_open_cached(s, index, t->size, err)) return false;
     if (s->file.is_open) return true;
-    cache_writer writer;
-    if (s->can_keep && cache_begin(&s->cache, index, t->size, &writer)) {
+    weight_cache_writer writer;
+    if (s->can_keep && weight_cache_begin(&s->cache, index, t->size, &writer)) {
         infer_error cause;
-        bool received = supply_receive(s, t, NULL, &writer, err);
-        if (cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
+        bool received = weight_fetch_receive(s, t, NULL, &writer, err);
+        if (weight_cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
         if (!received) return false;
         log_line(s->log, INFER_LOG_WARNING, "%s", cause.message);
         s->can_keep = false;
@@ -21879,21 +21985,21 @@ static bool supply_find(supply *s, const gguf_tensor *t, infer_error *err) {
     uint8_t *memory = arena_reserve(&s->memory, (size_t)t->size, 1, err);
     s->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
     s->n_not_kept += t->size;
-    return memory && supply_receive(s, t, memory, NULL, err);
+    return memory && weight_fetch_receive(s, t, memory, NULL, err);
 }
 
-static bool supply_fetch(void *user, const gguf_tensor *t, infer_error *err) {
-    supply *s = user;
+static bool weight_fetch_tensor(void *user, const gguf_tensor *t, infer_error *err) {
+    weight_fetch *s = user;
     if (t == s->current) return true;
-    supply_release(s);
-    if (supply_find(s, t, err)) s->current = t;
+    weight_fetch_release(s);
+    if (weight_fetch_find(s, t, err)) s->current = t;
     return s->current != NULL;
 }
 
-void supply_attach(supply *s, gguf *g) {
+void weight_fetch_attach(weight_fetch *s, gguf *g) {
     s->tensors = g->tensors;
     s->n_tensors = g->n_tensors;
-    g->fetch = supply_fetch;
+    g->fetch = weight_fetch_tensor;
     g->user = s;
     for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
         t->file = &s->file;
@@ -21901,8 +22007,8 @@ void supply_attach(supply *s, gguf *g) {
     }
 }
 
-bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks, arena *a,
-                         infer_error *err) {
+bool weight_fetch_attach_shard(weight_fetch *s, network *net, int rank_index, int n_ranks, arena *a,
+                               infer_error *err) {
     gguf_tensor *parts = arena_alloc(a, (size_t)net->n_weights, sizeof *parts, err);
     if (!parts) return false;
     for (weight *w = net->weights; w < net->weights + net->n_weights; w++) {
@@ -21912,16 +22018,17 @@ bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks, a
         w->rows = (row_view){0, w->n_out, w->n_out};
         w->row_cut.n_runs = w->column_cut.n_runs = 0;
     }
-    supply_release(s);
+    weight_fetch_release(s);
     s->first_index = s->n_tensors;
     s->tensors = parts;
     s->n_tensors = net->n_weights;
     const int32_t which[] = {SHARD_VERSION, rank_index, n_ranks};
-    s->cache.stamp = hash_checksum(s->cache.stamp, which, sizeof which);
+    s->cache.cache_key = hash_checksum(s->cache.cache_key, which, sizeof which);
     return true;
 }
 
-bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, infer_error *err) {
+bool weight_fetch_expect(weight_fetch *s, const network *net, const bool *blocks, arena *a,
+                         infer_error *err) {
     s->n_not_kept = 0;
     s->cache.n_wanted = s->n_tensors;
     bool *wanted = arena_alloc(a, (size_t)s->cache.n_wanted, sizeof *wanted, err);
@@ -21930,17 +22037,17 @@ bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a, 
         wanted[w->tensor - s->tensors] |= network_uses(net, blocks, w);
     s->cache.wanted = wanted;
     s->can_keep = s->cache.folder != NULL;
-    if (s->can_keep) cache_trim(&s->cache);
+    if (s->can_keep) weight_cache_trim(&s->cache);
     return true;
 }
 
 // Both machines read the tensor at the same time.
-bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err) {
+bool weight_fetch_compare_tensor(weight_fetch *s, const gguf *own, int index, infer_error *err) {
     const gguf_tensor *t = &own->tensors[index];
     const wire_check asked = {(uint64_t)index, 0};
     uint64_t ours = asked.seed, theirs = 0;
     if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err)) return false;
-    if (!cache_add_to_checksum(&ours, t->file, t->offset, t->size, s->scratch, err)) {
+    if (!weight_cache_add_to_checksum(&ours, t->file, t->offset, t->size, s->scratch, err)) {
         error_prefix(err, t->file->name);
         return false;
     }
@@ -21953,47 +22060,47 @@ bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *e
 }
 
 // ==== src/cluster/worker.c
-// worker.c: the public calls on a worker, which serves the callers that its door lets in.
+// worker.c: the public calls on a worker, which serves the callers that its listener lets in.
 
 // ==== src/cluster/worker_connection.h
-// worker_connection.h: all that a worker does for one head, from its first request to the end of its
-// connection. The head has proved the key, but what it sends is still checked.
+// worker_connection.h: all that a worker does for one coordinator, from its first request to the
+// end of its connection. The coordinator has proved the key, but what it sends is still checked.
 #ifndef INFER_WORKER_CONNECTION_H
 #define INFER_WORKER_CONNECTION_H
 
 
 // Enough to refuse a step that would read state that no step wrote.
-typedef struct visit_session {
+typedef struct connection_session {
     session_link link;
     int n_ctx, n_evaluated, n_tentative;
     bool has_state, has_checkpoint;
-    demand demand;
+    memory_need memory_need;
     uint64_t last_step;
-} visit_session;
+} connection_session;
 
 // Another worker of a tensor split.
-typedef struct visit_peer {
-    caller *caller; // if it called this one; otherwise the rest is used
+typedef struct connection_peer {
+    client *client; // if it called this one; otherwise the rest is used
     tcp_socket socket;
     channel channel;
-} visit_peer;
+} connection_peer;
 
 // Fill in the first group, and zero the rest.
-typedef struct visit {
+typedef struct worker_connection {
     const infer_worker_options *options;
     const logger *log;
-    const char *name; // of the head
+    const char *name; // of the coordinator
     channel *channel;
-    local_config local; // with its allocator, tier, threads and GPU
+    node_config local; // with its allocator, tier, threads and GPU
     arena arena;
     wire_offer offer; // with its speed
-    door *door;
+    listener *listener;
     note_memory *note_memory; // or NULL
 
     uint8_t *scratch;
     gguf gguf;
-    supply supply;
-    cache model_cache; // for notes, since a shard gives the supply's another stamp
+    weight_fetch weight_fetch;
+    weight_cache model_cache; // for notes, since a shard gives the weight fetch's another cache key
     notebook notes;
     network net;
     plan plan;
@@ -22001,46 +22108,46 @@ typedef struct visit {
     device *device;
     infer_error fault; // of the connection, found while loading
 
-    ledger ledger;
+    memory_used memory_used;
     uint64_t memory_limit;
     session_link *sessions;
     step_span *spans;
     float *residual;
-    uint8_t *state; // one block's part of a parcel
+    uint8_t *state; // one block's part of a state transfer
     uint64_t n_steps;
 
-    probe probe;    // until the load
-    wire_meet meet; // this group is for a tensor split
-    visit_peer peers[SHARD_MAX_RANKS];
-    runner runner;
-} visit;
+    calibration calibration;    // until the load
+    wire_rendezvous rendezvous; // this group is for a tensor split
+    connection_peer peers[SHARD_MAX_RANKS];
+    tp_rank tp_rank;
+} worker_connection;
 
-INFER_INLINE bool visit_has_room(const visit *v, ledger l) {
-    return l.gpu <= (double)v->local.gpu.room &&
-           ledger_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
+INFER_INLINE bool connection_has_room(const worker_connection *v, memory_used l) {
+    return l.gpu <= (double)v->local.gpu.free_bytes &&
+           memory_used_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
 }
 
 // Serves requests until something ends the connection, which `cause` then describes.
-INFER_PRIVATE void visit_serve(visit *v, infer_error *cause);
-INFER_PRIVATE void visit_free(visit *v);
+INFER_PRIVATE void connection_serve(worker_connection *v, infer_error *cause);
+INFER_PRIVATE void connection_free(worker_connection *v);
 
-// ---- visit_load.c
+// ---- connection_load.c
 
 // Each takes the payload of its frame and answers it.
-INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
-INFER_PRIVATE bool visit_note_choice(visit *v, infer_error *err);
-INFER_PRIVATE bool visit_time(visit *v, frame f, infer_error *err);
-INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
+INFER_PRIVATE bool connection_offer(worker_connection *v, frame f, infer_error *err);
+INFER_PRIVATE bool connection_note_choice(worker_connection *v, infer_error *err);
+INFER_PRIVATE bool connection_calibrate(worker_connection *v, frame f, infer_error *err);
+INFER_PRIVATE bool connection_load(worker_connection *v, infer_error *err);
 
-// ---- visit_rank.c
+// ---- connection_rank.c
 
-INFER_PRIVATE bool visit_meet(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool connection_rendezvous(worker_connection *v, frame f, infer_error *err);
 
-// Runs a step whose rows are the runner's, and sends its logits.
-INFER_PRIVATE bool visit_run_rank(visit *v, const step *s, infer_error *err);
+// Runs a step whose rows are the rank's, and sends its logits.
+INFER_PRIVATE bool connection_run_rank(worker_connection *v, const step *s, infer_error *err);
 
-// Ends the links to the other workers, and all use of the one to the head.
-INFER_PRIVATE void visit_leave(visit *v);
+// Ends the links to the other workers, and all use of the one to the coordinator.
+INFER_PRIVATE void connection_leave(worker_connection *v);
 
 #endif
 
@@ -22049,13 +22156,13 @@ enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
 struct infer_worker {
     arena arena;
     infer_worker_options options;
-    local_config local;
+    node_config local;
     logger log;
     pthread_mutex_t logging;
-    door door;
+    listener listener;
     note_memory notes;
     transport *transports[WORKER_MAX_TRANSPORTS];
-    bool has_door, has_gpu;
+    bool has_listener, has_gpu;
 };
 
 static void worker_log(void *user, infer_log_level level, const char *line) {
@@ -22065,7 +22172,7 @@ static void worker_log(void *user, infer_log_level level, const char *line) {
     pthread_mutex_unlock(&w->logging);
 }
 
-// The file is opened again for each head. This is so that a wrong path shows at once.
+// The file is opened again for each coordinator. This is so that a wrong path shows at once.
 static bool worker_check_model(const infer_worker *w, infer_error *err) {
     arena a = {.allocator = w->arena.allocator};
     gguf g;
@@ -22082,7 +22189,7 @@ static bool worker_find_gpu(infer_worker *w, infer_error *err) {
     const infer_worker_options *o = &w->options;
     const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
     bool ok = offload_find(&w->local, wanted, err);
-    w->has_gpu |= w->local.gpu.room > 0;
+    w->has_gpu |= w->local.gpu.free_bytes > 0;
     return ok;
 }
 
@@ -22111,11 +22218,11 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
     if (o->transports && !worker_keep_transports(w, err)) return false;
     const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
-    w->has_door = true;
-    return door_init(&w->door, address, w->transports[0], o->key, &w->log, err) &&
+    w->has_listener = true;
+    return listener_init(&w->listener, address, w->transports[0], o->key, &w->log, err) &&
            cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
            (!o->model_path || worker_check_model(w, err)) &&
-           (!o->weight_cache || cache_prepare(o->weight_cache, err));
+           (!o->weight_cache || weight_cache_prepare(o->weight_cache, err));
 }
 
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
@@ -22137,104 +22244,107 @@ infer_worker *infer_worker_new(const infer_worker_options *options, infer_error 
 
 void infer_worker_free(infer_worker *worker) {
     if (!worker) return;
-    if (worker->has_door) door_free(&worker->door);
+    if (worker->has_listener) listener_free(&worker->listener);
     pthread_mutex_destroy(&worker->logging);
     arena_free(&worker->arena);
 }
 
 const char *infer_worker_address(const infer_worker *worker) {
-    return worker ? worker->door.listener.name : "";
+    return worker ? worker->listener.socket.name : "";
 }
 
 // The caller is dismissed first, so that the next is not turned away while memory is given back.
-static void worker_serve(infer_worker *w, caller *c) {
+static void worker_serve(infer_worker *w, client *c) {
     char name[TCP_NAME_BYTES];
     memcpy(name, c->socket.name, sizeof name);
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
     bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    visit v = {&w->options,
-               &w->log,
-               name,
-               &c->channel,
-               w->local,
-               .arena = {.allocator = w->arena.allocator},
-               .door = &w->door,
-               .note_memory = &w->notes};
-    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
+    worker_connection v = {&w->options,
+                           &w->log,
+                           name,
+                           &c->channel,
+                           w->local,
+                           .arena = {.allocator = w->arena.allocator},
+                           .listener = &w->listener,
+                           .note_memory = &w->notes};
+    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) connection_serve(&v, &cause);
     infer_error told = cause;
     char context[32 + TCP_NAME_BYTES] = "it says of this machine";
-    int culprit = v.runner.mesh.culprit;
+    int culprit = v.tp_rank.mesh.culprit;
     if (culprit > 0) {
-        snprintf(context, sizeof context, "worker %s", v.meet.addresses[culprit - 1]);
+        snprintf(context, sizeof context, "worker %s", v.rendezvous.addresses[culprit - 1]);
         error_prefix(&cause, context);
-        snprintf(context, sizeof context, "it says of worker %s", v.meet.addresses[culprit - 1]);
+        snprintf(context, sizeof context, "it says of worker %s",
+                 v.rendezvous.addresses[culprit - 1]);
     }
     if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
     channel_send_error(&c->channel, &told);
-    visit_leave(&v);
-    door_dismiss(&w->door, c);
-    visit_free(&v);
+    connection_leave(&v);
+    listener_dismiss(&w->listener, c);
+    connection_free(&v);
     log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
-             w->door.is_closing ? "this worker is stopping" : cause.message);
+             w->listener.is_closing ? "this worker is stopping" : cause.message);
 }
 
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
-    if (!argument_is_given(worker, "worker", error) || !door_start(&worker->door, error))
+    if (!argument_is_given(worker, "worker", error) || !listener_start(&worker->listener, error))
         return false;
-    for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
+    for (client *c; (c = listener_next(&worker->listener));) worker_serve(worker, c);
     return true;
 }
 
 void infer_worker_stop(infer_worker *worker) {
-    if (worker) door_close(&worker->door);
+    if (worker) listener_close(&worker->listener);
 }
 
 // ==== src/cluster/worker_connection.c
-// worker_connection.c: a worker's loop over requests, and its sessions, steps and parcels.
+// worker_connection.c: a worker's loop over requests, and its sessions, steps and state transfers.
 
-static bool visit_open(visit *v, frame f, infer_error *err) {
+static bool connection_open_session(worker_connection *v, frame f, infer_error *err) {
     wire_open open;
     if (!channel_read(v->channel, &open, sizeof open, err)) return false;
     if (open.n_ctx < 1 || open.n_ctx > v->local.cpu.n_ctx ||
         session_link_find(v->sessions, open.session, NULL))
         return protocol_unexpected(f, err);
-    local_config config = local_for_session(v->local, open.n_ctx);
-    demand d = offload_measure(&config);
-    if (!visit_has_room(v, ledger_add(v->ledger, d, false, 1)))
+    node_config config = node_config_for_session(v->local, open.n_ctx);
+    memory_need d = offload_measure(&config);
+    if (!connection_has_room(v, memory_used_add(v->memory_used, d, false, 1)))
         return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
-    visit_session *s =
+    connection_session *s =
         session_link_add(&v->sessions, open.session, sizeof *s, v->arena.allocator, err);
     if (!s) return false;
     s->n_ctx = open.n_ctx;
-    s->demand = d;
-    v->ledger = ledger_add(v->ledger, d, false, 1);
+    s->memory_need = d;
+    v->memory_used = memory_used_add(v->memory_used, d, false, 1);
     return v->device->open_session(v->device, open.session, s->n_ctx, err) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
-// A head that has reconnected closes sessions that were never opened here.
-static void visit_close(visit *v, int id) {
-    visit_session *s = session_link_take(&v->sessions, id);
+// A coordinator that has reconnected closes sessions that were never opened here.
+static void connection_close_session(worker_connection *v, int id) {
+    connection_session *s = session_link_take(&v->sessions, id);
     if (!s) return;
     v->device->close_session(v->device, id);
-    v->ledger = ledger_add(v->ledger, s->demand, false, -1);
+    v->memory_used = memory_used_add(v->memory_used, s->memory_need, false, -1);
     arena_free(&s->link.arena);
 }
 
-static bool visit_has_state(const visit *v, const visit_session *s, bool of_checkpoint) {
+static bool connection_has_state(const worker_connection *v, const connection_session *s,
+                                 bool of_checkpoint) {
     return of_checkpoint ? s->has_checkpoint
                          : s->has_state || !(v->net.is_recurrent || v->net.window);
 }
 
-static bool visit_accept_span(visit *v, const step_span *span, step *st) {
-    visit_session *s = session_link_find(v->sessions, span->session, NULL);
+static bool connection_accept_span(worker_connection *v, const step_span *span, step *st) {
+    connection_session *s = session_link_find(v->sessions, span->session, NULL);
     if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
         span->n_rows < 1 ||
         span->n_rows > min_int(s->n_ctx - span->position, v->local.cpu.n_batch - st->n_rows) ||
         span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
-        (span->position > 0 && !visit_has_state(v, s, span->restore)) || span->n_tentative < 0 ||
-        span->n_tentative > min_int(span->n_rows - 1, v->net.tapping.n_tentative) ||
+        (span->position > 0 && !connection_has_state(v, s, span->restore)) ||
+        span->n_tentative < 0 ||
+        span->n_tentative > min_int(span->n_rows - 1, v->net.draft_inputs.n_tentative) ||
         span->checkpoint >= span->n_rows - span->n_tentative || span->n_replayed < 0 ||
         span->n_replayed > (span->restore || span->position == 0 ? 0 : s->n_tentative))
         return false;
@@ -22249,7 +22359,7 @@ static bool visit_accept_span(visit *v, const step_span *span, step *st) {
     return true;
 }
 
-static bool visit_step(visit *v, frame f, infer_error *err) {
+static bool connection_step(worker_connection *v, frame f, infer_error *err) {
     channel *c = v->channel;
     wire_step head;
     if (!channel_read(c, &head, sizeof head, err)) return false;
@@ -22262,82 +22372,83 @@ static bool visit_step(visit *v, frame f, infer_error *err) {
     step st = {v->spans, .residual = v->residual, head.n_candidates};
     v->n_steps++;
     for (int i = 0; i < n_spans; i++)
-        if (!visit_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
+        if (!connection_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
     size_t size = step_residual_bytes(&st, &v->plan, v->blocks.first);
     if (head_bytes + size != f.size) return protocol_unexpected(f, err);
     if (!channel_read(c, v->residual, size, err)) return false;
-    if (v->net.is_shard) return visit_run_rank(v, &st, err);
+    if (v->net.is_shard) return connection_run_rank(v, &st, err);
     return v->device->submit(v->device, &st, v->blocks, err) &&
            channel_send(c, FRAME_ROWS, v->residual,
                         step_residual_bytes(&st, &v->plan, v->blocks.end), err);
 }
 
-static bool visit_accept_parcel(visit *v, const parcel *x) {
-    visit_session *s = session_link_find(v->sessions, x->session, NULL);
-    bool is_page = x->kind == PARCEL_PAGE, extends = is_page && x->is_inward;
-    if (!s || x->kind < 0 || x->kind >= N_PARCEL_KINDS || x->first < 0 || x->first > x->end ||
+static bool connection_accept_transfer(worker_connection *v, const state_transfer *x) {
+    connection_session *s = session_link_find(v->sessions, x->session, NULL);
+    bool is_page = x->kind == TRANSFER_PAGE, extends = is_page && x->is_inward;
+    if (!s || x->kind < 0 || x->kind >= N_TRANSFER_KINDS || x->first < 0 || x->first > x->end ||
         x->first > s->n_evaluated || x->end > (extends ? s->n_ctx : s->n_evaluated) ||
         x->end - x->first >
             (is_page ? PROTOCOL_MAX_PAGE : v->net.window - 1 + attention_window_slack(0)) ||
-        !(is_page || x->is_inward || visit_has_state(v, s, x->kind == PARCEL_CHECKPOINT)))
+        !(is_page || x->is_inward || connection_has_state(v, s, x->kind == TRANSFER_CHECKPOINT)))
         return false;
     if (extends) s->n_evaluated = max_int(s->n_evaluated, x->end);
-    s->has_state |= x->is_inward && x->kind == PARCEL_LIVE;
-    s->has_checkpoint |= x->is_inward && x->kind == PARCEL_CHECKPOINT;
+    s->has_state |= x->is_inward && x->kind == TRANSFER_LIVE;
+    s->has_checkpoint |= x->is_inward && x->kind == TRANSFER_CHECKPOINT;
     return true;
 }
 
-static bool visit_carry(visit *v, frame f, infer_error *err) {
+static bool connection_transfer_state(worker_connection *v, frame f, infer_error *err) {
     channel *c = v->channel;
-    parcel x;
+    state_transfer x;
     if (!channel_read(c, &x, sizeof x, err)) return false;
-    bool ok = visit_accept_parcel(v, &x) || protocol_unexpected(f, err);
+    bool ok = connection_accept_transfer(v, &x) || protocol_unexpected(f, err);
     for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
          one.first = one.end++) {
-        size_t size = v->local.cpu.blocks[one.first] ? parcel_bytes(&x, &v->plan, one) : 0;
+        size_t size = v->local.cpu.blocks[one.first] ? transfer_bytes(&x, &v->plan, one) : 0;
         ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
-                           v->device->carry(v->device, &x, v->state, one, err) &&
+                           v->device->transfer_state(v->device, &x, v->state, one, err) &&
                            (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
     }
     return ok && channel_send(c, FRAME_ROWS, NULL, 0, err);
 }
 
-static bool visit_answer(visit *v, frame f, infer_error *err) {
+static bool connection_answer(worker_connection *v, frame f, infer_error *err) {
     channel *c = v->channel;
     bool has_offered = v->offer.n_threads > 0;
     if (f.type == FRAME_PING)
         return channel_read(c, v->scratch, f.size, err) &&
                channel_send(c, FRAME_DONE, NULL, 0, err);
-    if (f.type == FRAME_MODEL && !has_offered) return visit_offer(v, f, err);
-    if (f.type == FRAME_CHOICE && has_offered && !v->device) return visit_note_choice(v, err);
-    if (f.type == FRAME_TRIAL && has_offered && !v->device) return visit_time(v, f, err);
-    if (f.type == FRAME_MEET && has_offered && !v->device && !v->meet.rank)
-        return visit_meet(v, f, err);
-    if (f.type == FRAME_LOAD && has_offered && !v->device) return visit_load(v, err);
-    if (f.type == FRAME_OPEN && v->device) return visit_open(v, f, err);
-    if (f.type == FRAME_STEP && v->device) return visit_step(v, f, err);
-    if (f.type == FRAME_PARCEL && v->device) return visit_carry(v, f, err);
+    if (f.type == FRAME_MODEL && !has_offered) return connection_offer(v, f, err);
+    if (f.type == FRAME_CHOICE && has_offered && !v->device) return connection_note_choice(v, err);
+    if (f.type == FRAME_CALIBRATE && has_offered && !v->device)
+        return connection_calibrate(v, f, err);
+    if (f.type == FRAME_RENDEZVOUS && has_offered && !v->device && !v->rendezvous.rank)
+        return connection_rendezvous(v, f, err);
+    if (f.type == FRAME_LOAD && has_offered && !v->device) return connection_load(v, err);
+    if (f.type == FRAME_OPEN && v->device) return connection_open_session(v, f, err);
+    if (f.type == FRAME_STEP && v->device) return connection_step(v, f, err);
+    if (f.type == FRAME_TRANSFER && v->device) return connection_transfer_state(v, f, err);
     if (f.type != FRAME_CLOSE) return protocol_unexpected(f, err);
     int32_t id = 0;
     if (!channel_read(c, &id, sizeof id, err)) return false;
-    visit_close(v, id);
+    connection_close_session(v, id);
     return true;
 }
 
-void visit_serve(visit *v, infer_error *cause) {
+void connection_serve(worker_connection *v, infer_error *cause) {
     if (!v->scratch) v->scratch = arena_reserve(&v->arena, PROTOCOL_CHUNK, 1, cause);
     frame f;
     for (bool ok = v->scratch != NULL; ok;)
         ok = channel_await(v->channel, &f, INFINITY, cause) == ARRIVAL_HERE &&
-             visit_answer(v, f, cause);
+             connection_answer(v, f, cause);
 }
 
-void visit_free(visit *v) {
-    visit_leave(v);
-    probe_close(&v->probe);
-    while (v->sessions) visit_close(v, v->sessions->id);
+void connection_free(worker_connection *v) {
+    connection_leave(v);
+    calibration_close(&v->calibration);
+    while (v->sessions) connection_close_session(v, v->sessions->id);
     if (v->device) v->device->free(v->device);
-    supply_release(&v->supply);
+    weight_fetch_release(&v->weight_fetch);
     gguf_close(&v->gguf);
     arena_free(&v->arena);
 }
@@ -22345,10 +22456,10 @@ void visit_free(visit *v) {
 // ==== src/cluster/worker_load.c
 // worker_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
 
-static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
-    outline own;
+static bool connection_open_own_copy(worker_connection *v, uint64_t fingerprint, infer_error *err) {
+    manifest own;
     if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model_path}, &v->arena, err) ||
-        !outline_make(&own, &v->gguf, &v->arena, err))
+        !manifest_make(&own, &v->gguf, &v->arena, err))
         return false;
     if (own.fingerprint != fingerprint)
         return FAIL(err, INFER_ERROR_FORMAT,
@@ -22358,7 +22469,7 @@ static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err
     return !v->options->mmap || gguf_map(&v->gguf, err);
 }
 
-bool visit_offer(visit *v, frame f, infer_error *err) {
+bool connection_offer(worker_connection *v, frame f, infer_error *err) {
     const infer_worker_options *o = v->options;
     wire_model model;
     size_t size = f.size - sizeof model;
@@ -22366,21 +22477,21 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
         !channel_read(v->channel, header, size, err))
         return false;
-    v->model_cache =
-        (cache){o->weight_cache, model.stamp, o->weight_cache_limit, .revision = model.revision};
+    v->model_cache = (weight_cache){o->weight_cache, model.cache_key, o->weight_cache_limit,
+                                    .revision = model.revision};
     v->notes = (notebook){&v->model_cache, v->note_memory, model.place};
-    v->supply = (supply){.channel = v->channel,
-                         .cache = v->model_cache,
-                         .log = v->log,
-                         .scratch = v->scratch,
-                         .memory = {.allocator = v->arena.allocator}};
+    v->weight_fetch = (weight_fetch){.channel = v->channel,
+                                     .cache = v->model_cache,
+                                     .log = v->log,
+                                     .scratch = v->scratch,
+                                     .memory = {.allocator = v->arena.allocator}};
     if (o->model_path) {
-        if (!visit_open_own_copy(v, model.fingerprint, err)) return false;
+        if (!connection_open_own_copy(v, model.fingerprint, err)) return false;
     } else {
         if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
             !gguf_sort_tensors(&v->gguf, err))
             return false;
-        supply_attach(&v->supply, &v->gguf);
+        weight_fetch_attach(&v->weight_fetch, &v->gguf);
     }
     v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
     v->offer.gpu = v->local.gpu;
@@ -22391,48 +22502,52 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
 }
 
-bool visit_note_choice(visit *v, infer_error *err) {
+bool connection_note_choice(worker_connection *v, infer_error *err) {
     wire_choice choice;
     if (!channel_read(v->channel, &choice, sizeof choice, err)) return false;
     notes_write(&v->notes, NOTE_CHOICE, &choice, sizeof choice);
     return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
-bool visit_time(visit *v, frame f, infer_error *err) {
-    wire_trial wanted;
-    wire_times times;
+bool connection_calibrate(worker_connection *v, frame f, infer_error *err) {
+    calibration_request wanted;
+    node_speed times;
     if (!channel_read(v->channel, &wanted, sizeof wanted, err)) return false;
-    bool ok = wanted.n_bytes <= min_u64(PROTOCOL_MAX_TRIAL, machine_room(v->offer.pools) / 4);
+    bool ok =
+        wanted.n_bytes <= min_u64(CALIBRATION_MAX_BYTES, machine_free_bytes(v->offer.pools) / 4);
     for (int i = 0; i < COUNT_OF(wanted.formats); i++) ok = ok && format_find(wanted.formats[i]);
     if (!ok) return protocol_unexpected(f, err);
-    return probe_time(&v->probe, &v->local, wanted, &times, err) &&
-           channel_send(v->channel, FRAME_TIMES, &times, sizeof times, err);
+    return calibration_run(&v->calibration, &v->local, wanted, &times, err) &&
+           channel_send(v->channel, FRAME_SPEED, &times, sizeof times, err);
 }
 
-static bool visit_set_tapping(network *net, const network_tapping *t, infer_error *err) {
+static bool connection_set_draft_inputs(network *net, const network_draft_inputs *t,
+                                        infer_error *err) {
     bool ok = t->n_tentative <= INFER_MAX_DRAFT && t->keeps_rows <= 1 &&
               t->n_taps <= NETWORK_MAX_TAPS * t->keeps_rows &&
-              (t->n_taps == 0 || net->width % GROUP == 0);
+              (t->n_taps == 0 || net->n_embd % GROUP == 0);
     for (int i = 1; ok && i < t->n_taps; i++) ok = t->taps[i] > t->taps[i - 1];
-    net->tapping = *t;
+    net->draft_inputs = *t;
     return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
 }
 
-static bool visit_cut(visit *v, bool *owned, infer_error *err) {
-    const mesh *links = &v->runner.mesh;
+static bool connection_cut(worker_connection *v, bool *owned, infer_error *err) {
+    const mesh *links = &v->tp_rank.mesh;
     return shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err) &&
            (v->options->model_path ||
-            supply_attach_shard(&v->supply, &v->net, links->own, links->n_ranks, &v->arena, err));
+            weight_fetch_attach_shard(&v->weight_fetch, &v->net, links->own, links->n_ranks,
+                                      &v->arena, err));
 }
 
-static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
+static bool connection_plan(worker_connection *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
     bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
     if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
         !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
-        !visit_set_tapping(&v->net, &load->tapping, err) ||
-        (load->is_shard && !visit_cut(v, owned, err)) || !plan_build(&v->plan, net, &v->arena, err))
+        !connection_set_draft_inputs(&v->net, &load->draft_inputs, err) ||
+        (load->is_shard && !connection_cut(v, owned, err)) ||
+        !plan_build(&v->plan, net, &v->arena, err))
         return false;
     uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
     if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||
@@ -22454,23 +22569,23 @@ static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
 
     v->local.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
 
-    demand d = budget_worker(&v->local, v->offer.flags);
-    ledger needed = ledger_add((ledger){0}, d, true, 1);
-    v->ledger = ledger_add((ledger){0}, d, true, 0);
-    v->memory_limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
-    if (needed.gpu > (double)v->local.gpu.room)
+    memory_need d = budget_worker(&v->local, v->offer.flags);
+    memory_used needed = memory_used_add((memory_used){0}, d, true, 1);
+    v->memory_used = memory_used_add((memory_used){0}, d, true, 0);
+    v->memory_limit = min_u64(load->memory_limit, machine_free_bytes(v->offer.pools));
+    if (needed.gpu > (double)v->local.gpu.free_bytes)
         return FAIL(err, INFER_ERROR_MEMORY,
                     "its %d layers need %.1f MiB of its GPU, which has %.1f MiB", n_layers,
-                    needed.gpu / (1 << 20), in_mib(v->local.gpu.room));
-    return visit_has_room(v, needed) ||
+                    needed.gpu / (1 << 20), in_mib(v->local.gpu.free_bytes));
+    return connection_has_room(v, needed) ||
            FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
-                n_layers, ledger_on_host(needed, &v->local.gpu) / (1 << 20),
+                n_layers, memory_used_on_host(needed, &v->local.gpu) / (1 << 20),
                 in_mib(v->memory_limit));
 }
 
-// Nothing but heartbeats is due from the head, and this is where their absence is noticed.
-static void visit_report(void *user, uint64_t done, uint64_t total) {
-    visit *v = user;
+// Nothing but heartbeats is due from the coordinator, and this is where their absence is noticed.
+static void connection_report(void *user, uint64_t done, uint64_t total) {
+    worker_connection *v = user;
     frame f;
     if (v->options->progress) v->options->progress(v->options->user, NULL, done, total);
     if (channel_await(v->channel, &f, 0, &v->fault) == ARRIVAL_HERE)
@@ -22480,11 +22595,13 @@ static void visit_report(void *user, uint64_t done, uint64_t total) {
                      sizeof(wire_progress), &v->fault);
 }
 
-static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code != INFER_OK; }
+static bool connection_has_failed(void *user) {
+    return ((worker_connection *)user)->fault.code != INFER_OK;
+}
 
 // Reads all of the worker's own copy, unless neither machine's files have changed since it last
 // did.
-static bool visit_check_own_copy(visit *v, infer_error *err) {
+static bool connection_check_own_copy(worker_connection *v, infer_error *err) {
     const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->model_cache.revision};
     uint64_t checked[2];
     notes_read(&v->notes, NOTE_OWN_COPY, checked, sizeof checked);
@@ -22492,26 +22609,27 @@ static bool visit_check_own_copy(visit *v, infer_error *err) {
     log_line(v->log, INFER_LOG_NOTICE, "comparing %s with the first machine's copy, this once",
              v->options->model_path);
     for (int i = 0; i < v->gguf.n_tensors; i++)
-        if (!supply_compare_tensor(&v->supply, &v->gguf, i, err)) return false;
+        if (!weight_fetch_compare_tensor(&v->weight_fetch, &v->gguf, i, err)) return false;
     notes_write(&v->notes, NOTE_OWN_COPY, revisions, sizeof revisions);
     return true;
 }
 
-static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
-    supply *s = &v->supply;
-    if (!supply_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
-    if (v->options->model_path && !visit_check_own_copy(v, err)) return false;
+static bool connection_read_weights(worker_connection *v, const wire_load *load, infer_error *err) {
+    weight_fetch *s = &v->weight_fetch;
+    if (!weight_fetch_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
+    if (v->options->model_path && !connection_check_own_copy(v, err)) return false;
     if (load->n_machines) notes_write(&v->notes, NOTE_LAYERS, load, sizeof *load);
-    v->device = local_new(&v->local, &(monitor){v, visit_report, visit_has_failed}, err);
-    supply_release(s);
+    v->device =
+        node_device_new(&v->local, &(monitor){v, connection_report, connection_has_failed}, err);
+    weight_fetch_release(s);
     if (v->fault.code) *err = v->fault;
     if (!v->device || v->fault.code) return false;
-    demand d = offload_measure(&v->local);
+    memory_need d = offload_measure(&v->local);
     offload_explain(&v->local, "this worker");
     char part[48] = "";
     if (load->is_shard)
-        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->meet.rank + 1,
-                 v->meet.n_ranks);
+        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->rendezvous.rank + 1,
+                 v->rendezvous.n_ranks);
     log_line(v->log, INFER_LOG_NOTICE,
              "running %slayers %" PRIu32 "-%" PRIu32
              " for %s on %s: %.1f MiB of weights, %.1f MiB received",
@@ -22526,79 +22644,81 @@ static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err
     return true;
 }
 
-static bool visit_start_rank(visit *v, infer_error *err) {
-    runner *r = &v->runner;
+static bool connection_start_rank(worker_connection *v, infer_error *err) {
+    tp_rank *r = &v->tp_rank;
     r->plan = &v->plan;
     r->owned = v->local.cpu.blocks;
     r->device = v->device;
-    v->channel->drain = channel_skip_beats; // the head may be long in coming to read its logits
-    if (!runner_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
+    v->channel->drain =
+        channel_skip_beats; // the coordinator may be long in coming to read its logits
+    if (!tp_rank_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
     v->residual = r->rows;
     return true;
 }
 
-bool visit_load(visit *v, infer_error *err) {
+bool connection_load(worker_connection *v, infer_error *err) {
     wire_load load;
-    probe_close(&v->probe);
-    if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
+    calibration_close(&v->calibration);
+    if (!channel_read(v->channel, &load, sizeof load, err) || !connection_plan(v, &load, err))
         return false;
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
     v->residual = arena_reserve(&v->arena, load.is_shard ? 0 : load.n_batch,
                                 (size_t)v->plan.carried * sizeof(float), err);
     v->state =
         arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
-    return v->spans && v->residual && v->state && visit_read_weights(v, &load, err) &&
-           (!load.is_shard || visit_start_rank(v, err)) &&
+    return v->spans && v->residual && v->state && connection_read_weights(v, &load, err) &&
+           (!load.is_shard || connection_start_rank(v, err)) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
 // ==== src/cluster/worker_rank.c
 // worker_rank.c: a worker as one rank of a tensor split: its links to the others, and its steps.
 
-static bool visit_link(visit *v, int index, infer_error *err) {
+static bool connection_link(worker_connection *v, int index, infer_error *err) {
     const infer_worker_options *o = v->options;
-    visit_peer *p = &v->peers[index];
-    channel **link = &v->runner.mesh.links[index];
+    connection_peer *p = &v->peers[index];
+    channel **link = &v->tp_rank.mesh.links[index];
     if (o->transports) {
         if (index >= o->n_transports || !o->transports[index])
             return FAIL(err, INFER_ERROR_ARGUMENT, "there is no transport to it");
         channel_open(*link = &p->channel, o->transports[index], v->channel->timeout);
         return true;
     }
-    if (index > (int)v->meet.rank) {
-        p->caller = v->door ? door_claim(v->door, v->meet.meeting, index) : NULL;
-        if (p->caller) *link = &p->caller->channel;
-        return p->caller || FAIL(err, INFER_ERROR_NETWORK, "it has not called");
+    if (index > (int)v->rendezvous.rank) {
+        p->client = v->listener ? listener_claim(v->listener, v->rendezvous.group_id, index) : NULL;
+        if (p->client) *link = &p->client->channel;
+        return p->client || FAIL(err, INFER_ERROR_NETWORK, "it has not called");
     }
-    if (!v->door) return FAIL(err, INFER_ERROR_NETWORK, "it cannot be called from here");
-    if (!tcp_connect(&p->socket, v->meet.addresses[index - 1], v->channel->timeout, err))
+    if (!v->listener) return FAIL(err, INFER_ERROR_NETWORK, "it cannot be called from here");
+    if (!tcp_connect(&p->socket, v->rendezvous.addresses[index - 1], v->channel->timeout, err))
         return false;
     channel_open(*link = &p->channel, &p->socket.transport, v->channel->timeout);
-    return remote_shake_hands(*link, o->key, v->meet.meeting, (int)v->meet.rank,
+    return remote_shake_hands(*link, o->key, v->rendezvous.group_id, (int)v->rendezvous.rank,
                               p->socket.is_loopback, err);
 }
 
-bool visit_meet(visit *v, frame f, infer_error *err) {
-    wire_meet *meet = &v->meet;
-    mesh *links = &v->runner.mesh;
-    if (!channel_read(v->channel, meet, sizeof *meet, err)) return false;
-    if (meet->rank == 0 || meet->rank >= meet->n_ranks || meet->n_ranks > SHARD_MAX_RANKS)
+bool connection_rendezvous(worker_connection *v, frame f, infer_error *err) {
+    wire_rendezvous *rendezvous = &v->rendezvous;
+    mesh *links = &v->tp_rank.mesh;
+    if (!channel_read(v->channel, rendezvous, sizeof *rendezvous, err)) return false;
+    if (rendezvous->rank == 0 || rendezvous->rank >= rendezvous->n_ranks ||
+        rendezvous->n_ranks > SHARD_MAX_RANKS)
         return protocol_unexpected(f, err);
-    *links = (mesh){(int)meet->rank, (int)meet->n_ranks, {v->channel}, .culprit = -1};
+    *links = (mesh){(int)rendezvous->rank, (int)rendezvous->n_ranks, {v->channel}, .culprit = -1};
     for (int i = 1; i < links->n_ranks; i++) {
-        meet->addresses[i - 1][TCP_NAME_BYTES - 1] = 0;
-        if (i != links->own && !visit_link(v, i, err)) return mesh_blame(links, i);
+        rendezvous->addresses[i - 1][TCP_NAME_BYTES - 1] = 0;
+        if (i != links->own && !connection_link(v, i, err)) return mesh_blame(links, i);
     }
     return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
-void visit_leave(visit *v) {
-    mesh *links = &v->runner.mesh;
-    runner_stop(&v->runner);
+void connection_leave(worker_connection *v) {
+    mesh *links = &v->tp_rank.mesh;
+    tp_rank_stop(&v->tp_rank);
     for (int i = 1; i < links->n_ranks; i++) {
-        visit_peer *p = &v->peers[i];
-        if (p->caller) {
-            door_dismiss(v->door, p->caller);
+        connection_peer *p = &v->peers[i];
+        if (p->client) {
+            listener_dismiss(v->listener, p->client);
         } else if (links->links[i]) {
             p->channel.transport->cut(p->channel.transport);
             channel_close(&p->channel);
@@ -22608,27 +22728,27 @@ void visit_leave(visit *v) {
     links->n_ranks = 0;
 }
 
-static bool visit_send_logits(const visit *v, const step *s, const float *logits,
-                              infer_error *err) {
-    sum_candidate *best = v->runner.candidates;
-    int n = v->net.n_vocab, k = runner_candidates(s, n);
+static bool connection_send_logits(const worker_connection *v, const step *s, const float *logits,
+                                   infer_error *err) {
+    logit_candidate *best = v->tp_rank.candidates;
+    int n = v->net.n_vocab, k = tp_rank_candidates(s, n);
     if (k == 0)
         return channel_send(v->channel, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
-    sums_find_best(best, k, logits, n);
+    candidates_find_best(best, k, logits, n);
     return channel_send(v->channel, FRAME_LOGITS, best, (size_t)k * sizeof *best, err);
 }
 
-bool visit_run_rank(visit *v, const step *s, infer_error *err) {
-    runner *r = &v->runner;
-    float *logits[RUNNER_HEAD_ROWS], *hidden[RUNNER_HEAD_ROWS] = {NULL};
-    for (int i = 0; i < min_int(s->n_outputs, RUNNER_HEAD_ROWS); i++)
+bool connection_run_rank(worker_connection *v, const step *s, infer_error *err) {
+    tp_rank *r = &v->tp_rank;
+    float *logits[TP_RANK_LM_HEAD_ROWS], *hidden[TP_RANK_LM_HEAD_ROWS] = {NULL};
+    for (int i = 0; i < min_int(s->n_outputs, TP_RANK_LM_HEAD_ROWS); i++)
         logits[i] = r->logits + (size_t)i * (size_t)v->net.n_vocab;
-    bool ok = runner_run_layers(r, s, err);
+    bool ok = tp_rank_run_layers(r, s, err);
     for (int row = 0; ok && row < s->n_outputs; row++)
-        ok = (row % RUNNER_HEAD_ROWS ||
-              runner_run_head(r, s, row, min_int(s->n_outputs - row, RUNNER_HEAD_ROWS), logits,
-                              hidden, err)) &&
-             visit_send_logits(v, s, logits[row % RUNNER_HEAD_ROWS], err);
+        ok = (row % TP_RANK_LM_HEAD_ROWS ||
+              tp_rank_run_lm_head(r, s, row, min_int(s->n_outputs - row, TP_RANK_LM_HEAD_ROWS),
+                                  logits, hidden, err)) &&
+             connection_send_logits(v, s, logits[row % TP_RANK_LM_HEAD_ROWS], err);
     return ok;
 }
 
@@ -22637,16 +22757,16 @@ bool visit_run_rank(visit *v, const step *s, infer_error *err) {
 
 #include <time.h>
 
-static uint64_t prompts_memory_cost(const memo_header *h) {
-    return memo_state_bytes(h) + PROMPTS_ENTRY_BYTES;
+static uint64_t prompt_cache_memory_cost(const record_header *h) {
+    return record_state_bytes(h) + PROMPT_CACHE_ENTRY_BYTES;
 }
 
 // A file counts as large enough to bound their number.
-static uint64_t prompts_disk_cost(const prompt_cache *c, const prompt_entry *e) {
+static uint64_t prompt_cache_disk_cost(const prompt_cache *c, const prompt_entry *e) {
     return max_u64(e->file_bytes, c->disk_limit / (uint64_t)c->max_files);
 }
 
-void prompts_tick(prompt_cache *c) {
+void prompt_cache_tick(prompt_cache *c) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     c->now = max_u64(c->now + 1, (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000);
@@ -22655,104 +22775,105 @@ void prompts_tick(prompt_cache *c) {
 // ---- Entries
 
 // It is not yet in the list.
-static prompt_entry *prompts_new_entry(const prompt_cache *c) {
+static prompt_entry *prompt_cache_new_entry(const prompt_cache *c) {
     arena a = {.allocator = c->allocator};
     prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
     if (e)
-        *e = (prompt_entry){
-            .arena = a, .memory = {.allocator = c->allocator}, .memo = {.tokens = e->tokens}};
+        *e = (prompt_entry){.arena = a,
+                            .memory = {.allocator = c->allocator},
+                            .state_record = {.tokens = e->tokens}};
     return e;
 }
 
-static void prompts_release(prompt_cache *c, prompt_entry *e) {
-    if (e->memo.bytes) c->memory_bytes -= prompts_memory_cost(&e->memo.header);
-    e->memo.bytes = NULL;
+static void prompt_cache_release(prompt_cache *c, prompt_entry *e) {
+    if (e->state_record.bytes) c->memory_bytes -= prompt_cache_memory_cost(&e->state_record.header);
+    e->state_record.bytes = NULL;
     arena_free(&e->memory);
 }
 
-static void prompts_unfile(prompt_cache *c, prompt_entry *e, bool with_file) {
+static void prompt_cache_unfile(prompt_cache *c, prompt_entry *e, bool with_file) {
     if (!e->filed) return;
     if (!c->folder)
         prompt_overflow_remove(c, e);
     else if (with_file)
         prompt_folder_remove(c, e);
-    c->disk_bytes -= prompts_disk_cost(c, e);
+    c->disk_bytes -= prompt_cache_disk_cost(c, e);
     e->filed = 0;
 }
 
-void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file) {
+void prompt_cache_drop(prompt_cache *c, prompt_entry *e, bool with_file) {
     prompt_entry **link = &c->entries;
     while (*link != e) link = &(*link)->next;
     *link = e->next;
     for (int i = 0; i < c->n_found; i++)
         if (c->found[i] == e) c->found[i] = NULL;
-    prompts_unfile(c, e, with_file);
-    prompts_release(c, e);
+    prompt_cache_unfile(c, e, with_file);
+    prompt_cache_release(c, e);
     arena_free(&e->arena);
 }
 
 // Drops an entry that is neither in memory nor on disk any longer.
-static void prompts_drop_if_empty(prompt_cache *c, prompt_entry *e) {
-    if (e->memo.bytes || e->filed) return;
+static void prompt_cache_drop_if_empty(prompt_cache *c, prompt_entry *e) {
+    if (e->state_record.bytes || e->filed) return;
     if (e->origin == ORIGIN_OURS) c->lost = max_u64(c->lost, e->used);
-    prompts_drop(c, e, false);
+    prompt_cache_drop(c, e, false);
 }
 
-void prompts_close(prompt_cache *c) {
+void prompt_cache_close(prompt_cache *c) {
     c->n_found = 0;
-    while (c->entries) prompts_drop(c, c->entries, false);
+    while (c->entries) prompt_cache_drop(c, c->entries, false);
     file_close(&c->overflow);
 }
 
-void prompts_settle(prompt_cache *c, bool have_arrived) {
+void prompt_cache_commit(prompt_cache *c, bool have_arrived) {
     // They were added last, so they come first.
     while (!have_arrived && c->entries && c->entries->is_pending)
-        prompts_drop(c, c->entries, false);
+        prompt_cache_drop(c, c->entries, false);
     for (prompt_entry *e = c->entries; e && e->is_pending; e = e->next) e->is_pending = false;
 }
 
 // ---- The folder, which other models and other processes may share
 
-static bool prompts_has_file(const prompt_entry *first, prompt_name name) {
+static bool prompt_cache_has_file(const prompt_entry *first, prompt_name name) {
     const prompt_entry *e = first;
-    while (e && !(e->filed && e->file_id == name.id && e->memo.header.model == name.model))
+    while (e && !(e->filed && e->file_id == name.id && e->state_record.header.model == name.model))
         e = e->next;
     return e != NULL;
 }
 
 // Whether the folder has a file that no entry stands for, or lacks one.
-static bool prompts_folder_differs(const prompt_cache *c, DIR *folder) {
+static bool prompt_cache_folder_differs(const prompt_cache *c, DIR *folder) {
     uint64_t difference = 0;
     for (prompt_name name; prompt_folder_next(folder, &name);) difference += name.model + name.id;
     for (const prompt_entry *e = c->entries; e; e = e->next)
-        if (e->filed) difference -= e->memo.header.model + e->file_id;
+        if (e->filed) difference -= e->state_record.header.model + e->file_id;
     return difference != 0;
 }
 
 // Brings the entries into line with the folder, once in each use of the cache. New entries go
 // after the pending ones, and `spared` stays in the list even if its file is gone.
-static void prompts_list_folder(prompt_cache *c, const prompt_entry *spared) {
+static void prompt_cache_list_folder(prompt_cache *c, const prompt_entry *spared) {
     DIR *folder = c->folder && c->listed_at != c->now ? opendir(c->folder) : NULL;
     if (!folder) return;
     c->listed_at = c->now;
-    if (prompts_folder_differs(c, folder)) {
+    if (prompt_cache_folder_differs(c, folder)) {
         prompt_entry **link = &c->entries;
         for (prompt_entry *e = c->entries, *next; e; e = next) {
             next = e->next;
             if (!e->filed || e == spared || prompt_folder_has(c, e)) continue;
-            prompts_unfile(c, e, false);
-            prompts_drop_if_empty(c, e);
+            prompt_cache_unfile(c, e, false);
+            prompt_cache_drop_if_empty(c, e);
         }
         while (*link && (*link)->is_pending) link = &(*link)->next;
         const prompt_entry *known = *link;
         rewinddir(folder);
         for (prompt_name name; prompt_folder_next(folder, &name);) {
-            prompt_entry *e = prompts_has_file(known, name) ? NULL : prompts_new_entry(c);
+            prompt_entry *e = prompt_cache_has_file(known, name) ? NULL : prompt_cache_new_entry(c);
             if (e && prompt_folder_describe(c, name, e)) {
                 e->n_matched = -1;
                 e->next = *link;
                 *link = e;
-                c->disk_bytes += prompts_disk_cost(c, e);
+                c->disk_bytes += prompt_cache_disk_cost(c, e);
             } else if (e) {
                 arena_free(&e->arena);
             }
@@ -22764,77 +22885,78 @@ static void prompts_list_folder(prompt_cache *c, const prompt_entry *spared) {
 // ---- Making room
 
 // Nothing is of use without the pages before it, so a conversation is shortened from its end.
-static bool prompts_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
-    const memo_header *x = &a->memo.header, *y = &b->memo.header;
+static bool prompt_cache_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
+    const record_header *x = &a->state_record.header, *y = &b->state_record.header;
     if (a->used != b->used) return a->used < b->used;
     return x->end != y->end ? x->end > y->end : x->kind > y->kind;
 }
 
-static prompt_entry *prompts_least(const prompt_cache *c, bool of_files,
-                                   const prompt_entry *spared) {
+static prompt_entry *prompt_cache_least(const prompt_cache *c, bool of_files,
+                                        const prompt_entry *spared) {
     prompt_entry *least = NULL;
     for (prompt_entry *e = c->entries; e; e = e->next)
-        if (e != spared && !e->is_pending && (of_files ? e->filed != 0 : e->memo.bytes != NULL) &&
-            (!least || prompts_is_worth_less(e, least)))
+        if (e != spared && !e->is_pending &&
+            (of_files ? e->filed != 0 : e->state_record.bytes != NULL) &&
+            (!least || prompt_cache_is_worth_less(e, least)))
             least = e;
     return least;
 }
 
 // Removes the least useful files until `limit` holds and `n_bytes` of the disk have been freed.
-static void prompts_trim_disk(prompt_cache *c, uint64_t limit, double n_bytes,
-                              const prompt_entry *spared) {
+static void prompt_cache_trim_disk(prompt_cache *c, uint64_t limit, double n_bytes,
+                                   const prompt_entry *spared) {
     for (prompt_entry *e;
-         (c->disk_bytes > limit || n_bytes > 0) && (e = prompts_least(c, true, spared));) {
+         (c->disk_bytes > limit || n_bytes > 0) && (e = prompt_cache_least(c, true, spared));) {
         n_bytes -= (double)e->file_bytes;
-        prompts_unfile(c, e, true);
-        prompts_drop_if_empty(c, e);
+        prompt_cache_unfile(c, e, true);
+        prompt_cache_drop_if_empty(c, e);
     }
 }
 
 // Makes room for an entry's file, unless the files that are worth less could not free enough.
 // Only a full disk is a failure.
-static bool prompts_clear_disk(prompt_cache *c, const prompt_entry *wanted,
-                               const prompt_entry *spared, bool *has_room, infer_error *err) {
+static bool prompt_cache_clear_disk(prompt_cache *c, const prompt_entry *wanted,
+                                    const prompt_entry *spared, bool *has_room, infer_error *err) {
     const char *folder = c->folder ? c->folder : c->overflow_folder;
-    uint64_t cost = prompts_disk_cost(c, wanted), spare_cost = 0, spare_bytes = 0;
+    uint64_t cost = prompt_cache_disk_cost(c, wanted), spare_cost = 0, spare_bytes = 0;
     for (const prompt_entry *e = c->entries; e; e = e->next) {
-        if (!e->filed || e == spared || !prompts_is_worth_less(e, wanted)) continue;
-        spare_cost += prompts_disk_cost(c, e);
+        if (!e->filed || e == spared || !prompt_cache_is_worth_less(e, wanted)) continue;
+        spare_cost += prompt_cache_disk_cost(c, e);
         spare_bytes += e->file_bytes;
     }
-    double shortage = (double)wanted->file_bytes - store_disk_room(folder);
+    double shortage = (double)wanted->file_bytes - store_free_bytes(folder);
     if (shortage > (double)spare_bytes)
         return FAIL(err, INFER_ERROR_SYSTEM, "the disk of %s is too full to keep prompts", folder);
     *has_room = c->disk_bytes - spare_cost + cost <= c->disk_limit;
-    if (*has_room) prompts_trim_disk(c, c->disk_limit - cost, shortage, spared);
+    if (*has_room) prompt_cache_trim_disk(c, c->disk_limit - cost, shortage, spared);
     return true;
 }
 
 // Puts an entry on disk, if it is worth it and the limit allows.
-static bool prompts_file(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
-                         infer_error *err) {
+static bool prompt_cache_file(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
+                              infer_error *err) {
     if (e->used == 0 || e->filed == e->used || !(c->folder || c->overflow_folder)) return true;
     if (!e->filed) {
         bool has_room = false;
-        e->file_bytes = memo_file_bytes(&e->memo.header);
-        if (!prompts_clear_disk(c, e, spared, &has_room, err)) return false;
+        e->file_bytes = record_file_bytes(&e->state_record.header);
+        if (!prompt_cache_clear_disk(c, e, spared, &has_room, err)) return false;
         if (!has_room) return true;
         if (!(c->folder ? prompt_folder_write(c, e, err) : prompt_overflow_write(c, e, err)))
             return false;
-        c->disk_bytes += prompts_disk_cost(c, e);
+        c->disk_bytes += prompt_cache_disk_cost(c, e);
     }
     if (c->folder) prompt_folder_touch(c, e);
     e->filed = e->used;
     return true;
 }
 
-bool prompts_file_all(prompt_cache *c, infer_error *err) {
+bool prompt_cache_file_all(prompt_cache *c, infer_error *err) {
     if (!c->folder) return true;
-    prompts_tick(c);
-    prompts_list_folder(c, NULL);
-    prompts_trim_disk(c, c->disk_limit, 0, NULL);
+    prompt_cache_tick(c);
+    prompt_cache_list_folder(c, NULL);
+    prompt_cache_trim_disk(c, c->disk_limit, 0, NULL);
     for (prompt_entry *e = c->entries; e; e = e->next)
-        if (!prompts_file(c, e, NULL, err)) return false;
+        if (!prompt_cache_file(c, e, NULL, err)) return false;
     uint64_t latest = c->lost, latest_unsaved = c->lost;
     for (const prompt_entry *e = c->entries; e; e = e->next) {
         if (e->origin == ORIGIN_OURS) latest = max_u64(latest, e->used);
@@ -22847,62 +22969,62 @@ bool prompts_file_all(prompt_cache *c, infer_error *err) {
 }
 
 // A new entry pushes out those that are worth more only if they can go to disk.
-static bool prompts_allocate(prompt_cache *c, prompt_entry *wanted) {
-    uint64_t cost = prompts_memory_cost(&wanted->memo.header);
+static bool prompt_cache_allocate(prompt_cache *c, prompt_entry *wanted) {
+    uint64_t cost = prompt_cache_memory_cost(&wanted->state_record.header);
     if (cost > c->memory_limit) return false;
-    if (c->memory_bytes + cost > c->memory_limit) prompts_list_folder(c, wanted);
+    if (c->memory_bytes + cost > c->memory_limit) prompt_cache_list_folder(c, wanted);
     while (c->memory_bytes + cost > c->memory_limit) {
-        prompt_entry *e = prompts_least(c, false, wanted);
+        prompt_entry *e = prompt_cache_least(c, false, wanted);
         infer_error cause;
         if (!e) return false;
-        if (!prompts_file(c, e, wanted, &cause) && c->warned_at != c->now) {
+        if (!prompt_cache_file(c, e, wanted, &cause) && c->warned_at != c->now) {
             log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
             c->warned_at = c->now;
         }
-        if (!e->filed && wanted->is_pending && !prompts_is_worth_less(e, wanted)) return false;
-        prompts_release(c, e);
-        prompts_drop_if_empty(c, e);
+        if (!e->filed && wanted->is_pending && !prompt_cache_is_worth_less(e, wanted)) return false;
+        prompt_cache_release(c, e);
+        prompt_cache_drop_if_empty(c, e);
     }
-    wanted->memo.bytes =
-        arena_reserve(&wanted->memory, memo_state_bytes(&wanted->memo.header), 1, NULL);
-    if (wanted->memo.bytes) c->memory_bytes += cost;
-    return wanted->memo.bytes != NULL;
+    wanted->state_record.bytes =
+        arena_reserve(&wanted->memory, record_state_bytes(&wanted->state_record.header), 1, NULL);
+    if (wanted->state_record.bytes) c->memory_bytes += cost;
+    return wanted->state_record.bytes != NULL;
 }
 
-prompt_entry *prompts_add(prompt_cache *c, const memo_header *h, const infer_token *tokens) {
-    prompt_entry *e = prompts_new_entry(c);
+prompt_entry *prompt_cache_add(prompt_cache *c, const record_header *h, const infer_token *tokens) {
+    prompt_entry *e = prompt_cache_new_entry(c);
     if (!e) return NULL;
-    e->memo.header = *h;
-    memcpy(e->tokens, tokens, memo_token_bytes(h));
+    e->state_record.header = *h;
+    memcpy(e->tokens, tokens, record_token_bytes(h));
     e->rounding = h->rounding;
     e->used = c->now;
     e->is_pending = true;
     e->next = c->entries;
     c->entries = e;
-    if (prompts_allocate(c, e)) return e;
-    prompts_drop(c, e, false);
+    if (prompt_cache_allocate(c, e)) return e;
+    prompt_cache_drop(c, e, false);
     return NULL;
 }
 
 // ---- Reading
 
-bool prompts_fetch(prompt_cache *c, prompt_entry *e) {
-    if (e->memo.bytes) return true;
+bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
+    if (e->state_record.bytes) return true;
     infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
-    if (prompts_allocate(c, e) &&
+    if (prompt_cache_allocate(c, e) &&
         (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
         return true;
     log_line(c->log, INFER_LOG_WARNING, "ignoring %s", cause.message);
-    prompts_drop(c, e, cause.code == INFER_ERROR_FORMAT);
+    prompt_cache_drop(c, e, cause.code == INFER_ERROR_FORMAT);
     return false;
 }
 
-bool prompts_open(prompt_cache *c, infer_error *err) {
+bool prompt_cache_open(prompt_cache *c, infer_error *err) {
     if (!c->folder) return true;
     if (!store_prepare(c->folder, "keep prompts there", err)) return false;
-    prompts_tick(c);
-    prompts_list_folder(c, NULL);
-    prompts_trim_disk(c, c->disk_limit, 0, NULL);
+    prompt_cache_tick(c);
+    prompt_cache_list_folder(c, NULL);
+    prompt_cache_trim_disk(c, c->disk_limit, 0, NULL);
     int n_foreign = 0;
     for (const prompt_entry *e = c->entries; e; e = e->next) {
         n_foreign += e->origin == ORIGIN_FOREIGN;
@@ -22917,7 +23039,7 @@ bool prompts_open(prompt_cache *c, infer_error *err) {
 
 // ==== src/state/prompt_folder.c
 // prompt_folder.c: the prompt cache's files, one for each entry. A name is the model's identity and
-// the memo's id. Nothing is synced, since what a power cut damages fails its checksum.
+// the record's id. Nothing is synced, since what a power cut damages fails its checksum.
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -22927,8 +23049,8 @@ bool prompts_open(prompt_cache *c, infer_error *err) {
 
 static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
                                char path[STORE_PATH_BYTES]) {
-    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder, e->memo.header.model,
-             e->file_id);
+    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder,
+             e->state_record.header.model, e->file_id);
 }
 
 bool prompt_folder_next(DIR *folder, prompt_name *name) {
@@ -22946,21 +23068,22 @@ bool prompt_folder_next(DIR *folder, prompt_name *name) {
     return false;
 }
 
-static bool prompt_folder_read_header(const file *f, prompt_name name, memo *m, infer_error *err) {
-    const memo_header *h = &m->header;
-    return memo_read_header(&m->header, f, 0, name.model, err) &&
-           (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
-           file_read(f, m->tokens, memo_header_bytes(h), memo_token_bytes(h), err) &&
-           (memo_id(m) == name.id ||
+static bool prompt_folder_read_header(const file *f, prompt_name name, state_record *m,
+                                      infer_error *err) {
+    const record_header *h = &m->header;
+    return record_read_header(&m->header, f, 0, name.model, err) &&
+           (h->kind <= RECORD_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
+           file_read(f, m->tokens, record_header_bytes(h), record_token_bytes(h), err) &&
+           (record_id(m) == name.id ||
             FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed"));
 }
 
 bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     infer_error cause = {0};
-    memo m = {.tokens = e->tokens};
+    state_record m = {.tokens = e->tokens};
     file f;
-    e->memo.header.model = name.model;
+    e->state_record.header.model = name.model;
     e->file_id = name.id;
     prompt_folder_path(c, e, path);
     bool is_open = file_open(&f, path, &cause);
@@ -22969,7 +23092,7 @@ bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entr
     e->used = e->filed = max_u64(f.modified / 1000, 1);
     e->file_bytes = f.size;
     e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
-    if (is_usable) e->memo.header = m.header;
+    if (is_usable) e->state_record.header = m.header;
     e->rounding = m.header.rounding;
     e->is_marked = true; // it may have been
     if (cause.code && !f.is_missing)
@@ -22987,17 +23110,17 @@ bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
 }
 
 bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
-    memo_header *h = &e->memo.header;
-    if (e->origin == ORIGIN_OURS && h->version == MEMO_VERSION && !h->digest) {
+    record_header *h = &e->state_record.header;
+    if (e->origin == ORIGIN_OURS && h->version == RECORD_VERSION && !h->digest) {
         h->digest = c->get_digest(c->user);
         h->revision = c->revision;
     }
     char path[STORE_PATH_BYTES];
-    e->file_id = memo_id(&e->memo);
+    e->file_id = record_id(&e->state_record);
     prompt_folder_path(c, e, path);
     store_writer w;
     store_begin(&w, path);
-    memo_write(&e->memo, &w);
+    record_write(&e->state_record, &w);
     if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
     close(w.descriptor);
     return true;
@@ -23005,13 +23128,14 @@ bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *er
 
 bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
     char path[STORE_PATH_BYTES];
-    infer_token tokens[MEMO_PAGE_TOKENS];
+    infer_token tokens[RECORD_PAGE_TOKENS];
     file f;
     prompt_folder_path(c, e, path);
     bool ok = file_open(&f, path, err) &&
-              (f.size == memo_file_bytes(&e->memo.header) ||
+              (f.size == record_file_bytes(&e->state_record.header) ||
                FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
-              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, err);
+              record_read(&(state_record){e->state_record.header, tokens, e->state_record.bytes},
+                          &f, 0, err);
     file_close(&f);
     if (!ok) error_prefix(err, path);
     return ok;
@@ -23044,7 +23168,8 @@ bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
          link = &(*link)->next_in_overflow)
         offset = (*link)->overflow_offset + (*link)->file_bytes;
     if (!(c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err)) ||
-        !file_write(&c->overflow, e->memo.bytes, offset, memo_state_bytes(&e->memo.header), err)) {
+        !file_write(&c->overflow, e->state_record.bytes, offset,
+                    record_state_bytes(&e->state_record.header), err)) {
         error_prefix(err, c->overflow_folder);
         error_prefix(err, "the prompt cache's temporary file");
         return false;
@@ -23056,8 +23181,8 @@ bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
 }
 
 bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
-    size_t size = memo_state_bytes(&e->memo.header);
-    if (file_read(&c->overflow, e->memo.bytes, e->overflow_offset, size, err)) return true;
+    size_t size = record_state_bytes(&e->state_record.header);
+    if (file_read(&c->overflow, e->state_record.bytes, e->overflow_offset, size, err)) return true;
     error_prefix(err, "a part of the prompt cache's temporary file");
     return false;
 }
@@ -23072,51 +23197,51 @@ void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e) {
 // ==== src/state/record.c
 // record.c: see record.h.
 
-uint64_t memo_id(const memo *m) {
-    uint64_t sum = hash_checksum(0, &m->header, memo_header_bytes(&m->header));
-    return hash_checksum(sum, m->tokens, memo_token_bytes(&m->header));
+uint64_t record_id(const state_record *m) {
+    uint64_t sum = hash_checksum(0, &m->header, record_header_bytes(&m->header));
+    return hash_checksum(sum, m->tokens, record_token_bytes(&m->header));
 }
 
-static uint64_t memo_checksum(const memo *m) {
-    return hash_checksum(memo_id(m), m->bytes, memo_state_bytes(&m->header));
+static uint64_t record_checksum(const state_record *m) {
+    return hash_checksum(record_id(m), m->bytes, record_state_bytes(&m->header));
 }
 
-void memo_write(const memo *m, store_writer *w) {
-    store_append(w, &m->header, memo_header_bytes(&m->header));
-    store_append(w, m->tokens, memo_token_bytes(&m->header));
-    store_append(w, m->bytes, memo_state_bytes(&m->header));
-    store_append(w, &(uint64_t){memo_checksum(m)}, sizeof(uint64_t));
+void record_write(const state_record *m, store_writer *w) {
+    store_append(w, &m->header, record_header_bytes(&m->header));
+    store_append(w, m->tokens, record_token_bytes(&m->header));
+    store_append(w, m->bytes, record_state_bytes(&m->header));
+    store_append(w, &(uint64_t){record_checksum(m)}, sizeof(uint64_t));
 }
 
-bool memo_read_header(memo_header *h, const file *f, uint64_t offset, uint64_t model,
-                      infer_error *err) {
+bool record_read_header(record_header *h, const file *f, uint64_t offset, uint64_t model,
+                        infer_error *err) {
     uint64_t left = f->size - offset;
-    *h = (memo_header){0};
+    *h = (record_header){0};
     if (!file_read(f, h, offset, (size_t)min_u64(left, sizeof *h), err)) return false;
     if (h->version == 1) h->digest = h->revision = h->rounding = 0;
-    if (offset == 0 && h->magic != MEMO_MAGIC)
+    if (offset == 0 && h->magic != RECORD_MAGIC)
         return FAIL(err, INFER_ERROR_FORMAT, "it is not a saved session");
-    if (offset == 0 && left >= sizeof *h && (h->version < 1 || h->version > MEMO_VERSION))
+    if (offset == 0 && left >= sizeof *h && (h->version < 1 || h->version > RECORD_VERSION))
         return FAIL(err, INFER_ERROR_UNSUPPORTED,
                     "it is of version %" PRIu32 ", and this release reads versions 1 to %d",
-                    h->version, MEMO_VERSION);
+                    h->version, RECORD_VERSION);
     if (h->start < 0 || h->start > h->end || h->first < 0 || h->first > h->end ||
-        (h->kind != MEMO_HISTORY && h->end - h->start > MEMO_PAGE_TOKENS))
+        (h->kind != RECORD_HISTORY && h->end - h->start > RECORD_PAGE_TOKENS))
         return FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset);
-    if (h->size > left || h->draft_size > left || memo_file_bytes(h) > left)
+    if (h->size > left || h->draft_size > left || record_file_bytes(h) > left)
         return FAIL(err, INFER_ERROR_FORMAT, "it is cut short, at %" PRIu64 " bytes", f->size);
     return h->model == model ||
            FAIL(err, INFER_ERROR_ARGUMENT, "it is of another model, or of other KV cache types");
 }
 
-bool memo_read(const memo *m, const file *f, uint64_t offset, infer_error *err) {
-    const size_t n_token_bytes = memo_token_bytes(&m->header),
-                 n_state_bytes = memo_state_bytes(&m->header);
-    uint64_t sum = 0, at = offset + memo_header_bytes(&m->header);
+bool record_read(const state_record *m, const file *f, uint64_t offset, infer_error *err) {
+    const size_t n_token_bytes = record_token_bytes(&m->header),
+                 n_state_bytes = record_state_bytes(&m->header);
+    uint64_t sum = 0, at = offset + record_header_bytes(&m->header);
     return file_read(f, m->tokens, at, n_token_bytes, err) &&
            file_read(f, m->bytes, at + n_token_bytes, n_state_bytes, err) &&
            file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err) &&
-           (sum == memo_checksum(m) ||
+           (sum == record_checksum(m) ||
             FAIL(err, INFER_ERROR_FORMAT,
                  "it is damaged: the record at byte %" PRIu64 " fails its checksum", offset));
 }
@@ -23146,7 +23271,7 @@ static bool drafter_read(infer_model *m, const gguf *g, draft_kind kind, infer_e
         return false;
     }
     memset(d->owned, true, sizeof d->owned);
-    d->owned[0] = d->net.blocks[0].vocabulary.matrix != NULL;
+    d->owned[0] = d->net.blocks[0].vocabulary != NULL;
     return true;
 }
 
@@ -23179,11 +23304,11 @@ void drafter_close(infer_model *m) {
 
 // It goes where the target's head is. Its blocks share caches, so a GPU gets all or none, but for
 // experts if the options leave any of the target's to the CPU.
-static local_config drafter_config(const infer_model *m, const local_config *target) {
+static node_config drafter_config(const infer_model *m, const node_config *target) {
     const draft_network *d = m->drafter;
     bool on_gpu[NETWORK_MAX_BLOCKS];
     offload_mark(target, on_gpu);
-    local_config config = *target;
+    node_config config = *target;
     config.cpu.plan = &d->plan;
     config.cpu.blocks = d->owned;
     config.cpu.n_batch = DRAFTING_ROWS;
@@ -23193,7 +23318,7 @@ static local_config drafter_config(const infer_model *m, const local_config *tar
     config.n_evicted = config.gpu.n_layers = 0;
     if (config.gpu.n_cpu_moe > 0) config.gpu.n_cpu_moe = INT_MAX;
     for (int i = 0; i < d->net.n_blocks; i++)
-        if (!on_gpu[m->net.n_blocks - 1] || !gpu_can_run(&d->plan, i)) config.gpu.room = 0;
+        if (!on_gpu[m->net.n_blocks - 1] || !gpu_can_run(&d->plan, i)) config.gpu.free_bytes = 0;
     return config;
 }
 
@@ -23205,11 +23330,11 @@ static int drafter_outputs(const draft_network *d) {
     return d->net.draft.kind == DRAFT_DFLASH ? INFER_MAX_DRAFT : 1;
 }
 
-demand drafter_measure(const infer_model *m, const local_config *target) {
+memory_need drafter_measure(const infer_model *m, const node_config *target) {
     const draft_network *d = m->drafter;
-    if (!d) return (demand){0};
-    local_config config = drafter_config(m, target);
-    demand needs = offload_measure(&config);
+    if (!d) return (memory_need){0};
+    node_config config = drafter_config(m, target);
+    memory_need needs = offload_measure(&config);
     needs.host.buffers += (2 * DRAFTING_ROWS + 4) * (drafter_row_bytes(m) + CACHE_LINE) +
                           (uint64_t)drafter_outputs(d) * (uint64_t)d->net.n_vocab * sizeof(float);
     needs.host.session +=
@@ -23222,7 +23347,7 @@ bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err) {
     if (!d) return true;
     arena *a = &m->arena;
     const size_t row_bytes = drafter_row_bytes(m);
-    local_config config = drafter_config(m, &m->local);
+    node_config config = drafter_config(m, &m->local);
     return (d->embedded = arena_reserve(a, DRAFTING_ROWS, row_bytes, err)) &&
            (d->rows = arena_reserve(a, DRAFTING_ROWS, row_bytes, err)) &&
            (d->hidden = arena_reserve(a, 1, row_bytes, err)) &&
@@ -23231,8 +23356,9 @@ bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err) {
                                       (size_t)d->net.n_vocab * sizeof(float), err)) &&
            weight_read_vector(m->net.blocks[m->net.n_blocks - 1].norm, d->norm, (uint8_t *)d->rows,
                               err) &&
-           outline_identify(&d->identity, d->net.gguf, a->allocator, err) &&
-           (d->device = local_new(&config, &(monitor){hooks->user, NULL, hooks->cancel}, err));
+           manifest_identify(&d->identity, d->net.gguf, a->allocator, err) &&
+           (d->device =
+                node_device_new(&config, &(monitor){hooks->user, NULL, hooks->cancel}, err));
 }
 
 // ==== src/decode/drafting.c
@@ -23254,7 +23380,7 @@ typedef struct draft_run {
 static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err) {
     const infer_model *m = s->model;
     const draft_network *d = m->drafter;
-    const weight *table = d->net.blocks[0].vocabulary.matrix;
+    const weight *table = d->net.blocks[0].vocabulary;
     device *owner = table ? d->device : m->pipeline.devices[0];
     const size_t stride = (size_t)(table ? &d->plan : &m->plan)->carried;
     infer_token tokens[DRAFTING_ROWS];
@@ -23269,7 +23395,7 @@ static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err
     }
     for (size_t i = 0; i < (size_t)r.n_rows; i++)
         memcpy(d->rows + i * (size_t)d->plan.carried, d->embedded + i * stride,
-               (size_t)d->net.width * sizeof(float));
+               (size_t)d->net.n_embd * sizeof(float));
     return true;
 }
 
@@ -23869,7 +23995,7 @@ bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err) {
                     "speculation '%.40s' is not one of auto, none, ngram, mtp, draft, dflash",
                     o->speculation);
     m->speculation = (speculation){0};
-    m->net.tapping = (network_tapping){.n_tentative = type == NONE ? 0 : INFER_MAX_DRAFT};
+    m->net.draft_inputs = (network_draft_inputs){.n_tentative = type == NONE ? 0 : INFER_MAX_DRAFT};
     if (type < NGRAM && may_use_weights && !drafter_open(m, (draft_kind)type, err)) return false;
     drafter *d = m->speculation.drafters;
     draft_kind kind = m->drafter ? m->drafter->net.draft.kind : DRAFT_NONE;
@@ -23885,14 +24011,14 @@ bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err) {
 // ---- How often guesses are right
 
 // Lookup's cases are by the length of its match, and a network's by how far ahead it guesses.
-static int speculation_case(const track_record *t, int source, int index) {
+static int speculation_case(const acceptance_stats *t, int source, int index) {
     int n_matched = t->guesses[source].n_matched + index;
     int wanted = source == DRAFTER_LOOKUP ? ilogb(max_int(n_matched, 1)) : index;
     return min_int(wanted, SPECULATION_CASES - 1);
 }
 
 // That guess `index` is right if those before it were. A few counts are taken as given.
-static double speculation_chance(const track_record *t, int source, int index) {
+static double speculation_chance(const acceptance_stats *t, int source, int index) {
     static const double of_lookup[SPECULATION_CASES] = {0.1, 0.25, 0.5, 0.7, 0.85, 0.9};
     int i = speculation_case(t, source, index);
     double given = source == DRAFTER_LOOKUP ? of_lookup[i]
@@ -23901,7 +24027,7 @@ static double speculation_chance(const track_record *t, int source, int index) {
     return (t->counts[source][i].right + 2 * given) / (t->counts[source][i].all + 2);
 }
 
-void speculation_score(track_record *t, infer_token token) {
+void speculation_score(acceptance_stats *t, infer_token token) {
     const float kept = 0.96F; // so the last 25 or so count
     for (int source = 0; source < N_DRAFTERS; source++) {
         guess *g = &t->guesses[source];
@@ -24018,7 +24144,7 @@ static int speculation_vary(const infer_session *s, speculation_round r) {
 
 static bool speculation_draft(infer_session *s, speculation_round *r, int room, infer_error *err) {
     const speculation *sp = &s->model->speculation;
-    track_record *t = &s->record;
+    acceptance_stats *t = &s->record;
     const int fixed = s->model->options.n_draft;
     bool has_network = sp->drafters[DRAFTER_NETWORK].propose != NULL;
     memset(t->guesses, 0, sizeof t->guesses);
@@ -24075,7 +24201,7 @@ bool speculation_plan(infer_session *first, int n_rows, infer_error *err) {
 
 void infer_machine_describe(infer_machine_info *info) {
     if (!info) return;
-    seating_describe(info, "");
+    thread_layout_describe(info, "");
     info->isa = kernels_find(NULL, NULL)->name;
 }
 
@@ -24133,7 +24259,7 @@ static bool model_describe(infer_model *m, infer_error *err) {
     }
     for (int i = 0; i < m->gguf.n_files; i++) info->file_bytes += m->gguf.files[i].size;
     info->n_layers = net->n_layers;
-    info->n_hidden = net->width;
+    info->n_hidden = net->n_embd;
     info->n_ctx_train = net->n_ctx_train;
     info->n_blocks = net->n_blocks;
     info->blocks = list;
@@ -24144,7 +24270,7 @@ static bool model_describe(infer_model *m, infer_error *err) {
 static void model_name_devices(infer_model *m) {
     bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        local_config config = budget_config(m, n, owned);
+        node_config config = budget_config(m, n, owned);
         offload_mark(&config, on_gpu);
         offload_explain(&config, n->info.address ? n->info.address : "this machine");
         for (int i = 0; i < m->net.n_blocks; i++)
@@ -24196,8 +24322,8 @@ static bool model_place(infer_model *m, infer_error *err) {
     info->n_sessions = max_int(o->n_sessions, 1);
     info->n_threads = c->n_threads;
     info->n_threads_batch = c->n_threads_batch;
-    info->is_pinned = c->seating.is_pinned;
-    info->n_numa_nodes = c->seating.n_nodes;
+    info->is_pinned = c->thread_layout.is_pinned;
+    info->n_numa_nodes = c->thread_layout.n_nodes;
     if (!cluster_gather(m, err) || !model_fit(m, err)) return false;
     model_name_devices(m);
     log_line(&m->log, INFER_LOG_INFO,
@@ -24213,7 +24339,7 @@ static bool model_place(infer_model *m, infer_error *err) {
 
 static bool model_identify(infer_model *m, infer_error *err) {
     const uint32_t types[] = {m->net.key_format->id, m->net.value_format->id};
-    if (!outline_identify(&m->identity, &m->gguf, m->arena.allocator, err)) return false;
+    if (!manifest_identify(&m->identity, &m->gguf, m->arena.allocator, err)) return false;
     m->identity = hash_checksum(m->identity, types, sizeof types);
     digest_open(&m->digest, &m->gguf);
     return true;
@@ -24232,7 +24358,7 @@ static bool model_load_weights(infer_model *m, infer_error *err) {
 
 // The drafter may have borrowed this machine's threads.
 static void model_free_devices(infer_model *m) {
-    if (m->team) m->team->free(m->team);
+    if (m->tp_group) m->tp_group->free(m->tp_group);
     drafter_close(m);
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         if (n->device) n->device->free(n->device);
@@ -24267,7 +24393,7 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
                        .shards = {.allocator = a.allocator},
                        .options = o,
                        .log = {o.user, o.log},
-                       .turn = TURNSTILE_INITIALIZER};
+                       .lock = FAIR_LOCK_INITIALIZER};
     source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
     if (!model_open(m, &source, err)) {
         infer_model_free(m);
@@ -24299,10 +24425,10 @@ infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
 void infer_model_free(infer_model *model) {
     if (!model) return;
     model_free_devices(model);
-    prompts_close(&model->prompts);
+    prompt_cache_close(&model->prompts);
     digest_close(&model->digest);
     gguf_close(&model->gguf);
-    turnstile_destroy(&model->turn);
+    fair_lock_destroy(&model->lock);
     arena_free(&model->shards);
     arena_free(&model->arena);
 }
@@ -24316,9 +24442,9 @@ bool infer_model_reconnect(infer_model *model, infer_error *error) {
     if (!model->nodes[0].device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
     const monitor hooks = {.user = model->options.user, .cancel = model->options.cancel};
-    turnstile_enter(&model->turn);
+    fair_lock_acquire(&model->lock);
     bool ok = pipeline_revive(&model->pipeline, &hooks, error) > 0;
-    turnstile_leave(&model->turn);
+    fair_lock_release(&model->lock);
     return ok;
 }
 
@@ -24328,13 +24454,14 @@ bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *erro
     const node *own = model->nodes;
     if (!own->device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
-    if (own->info.n_layers < model->info.n_layers || model->team || own->demand.gpu.buffers > 0)
+    if (own->info.n_layers < model->info.n_layers || model->tp_group ||
+        own->memory_need.gpu.buffers > 0)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s runs some of the model, and only this machine's CPU can be measured",
-                    own->demand.gpu.buffers > 0 ? "a GPU" : "a worker");
-    turnstile_enter(&model->turn);
-    *peaks = cpu_limits(own->device);
-    turnstile_leave(&model->turn);
+                    own->memory_need.gpu.buffers > 0 ? "a GPU" : "a worker");
+    fair_lock_acquire(&model->lock);
+    *peaks = cpu_roofline(own->device);
+    fair_lock_release(&model->lock);
     return true;
 }
 
@@ -24391,7 +24518,7 @@ static int pipeline_workers(const infer_model *m) {
 static int pipeline_slots(const infer_model *m) { return 2 * pipeline_workers(m) + 1; }
 
 static size_t pipeline_residual_floats(const infer_model *m) {
-    return pipeline_workers(m) > 0 || m->net.tapping.keeps_rows ? (size_t)m->plan.carried : 0;
+    return pipeline_workers(m) > 0 || m->net.draft_inputs.keeps_rows ? (size_t)m->plan.carried : 0;
 }
 
 uint64_t pipeline_bytes(const infer_model *m) {
@@ -24401,7 +24528,7 @@ uint64_t pipeline_bytes(const infer_model *m) {
            ((uint64_t)m->info.n_batch * row + 10 * (size_t)CACHE_LINE);
 }
 
-static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
+static bool pipeline_allocate(pending_step *f, infer_model *m, infer_error *err) {
     size_t n = (size_t)m->info.n_batch;
     arena *a = &m->arena;
     float *residual = arena_reserve(a, n, pipeline_residual_floats(m) * sizeof(float), err);
@@ -24420,13 +24547,14 @@ bool pipeline_build(infer_model *m, infer_error *err) {
     p->plan = &m->plan;
     p->n_slots = pipeline_slots(m);
     for (int i = 0; i < p->n_slots; i++)
-        if (!pipeline_allocate(&p->flights[i], m, err)) return false;
+        if (!pipeline_allocate(&p->pending[i], m, err)) return false;
     // A drafter reads the rows where they are handed to the head.
-    bool has_own_head = p->n_slots > 1 || m->net.tapping.keeps_rows;
+    bool has_own_head = p->n_slots > 1 || m->net.draft_inputs.keeps_rows;
     int first = 0;
-    if (model_splits_tensors(m) && !(m->team = p->devices[p->n_devices++] = team_new(m, err)))
+    if (model_splits_tensors(m) &&
+        !(m->tp_group = p->devices[p->n_devices++] = tp_group_new(m, err)))
         return false;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && !m->team; n++) {
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && !m->tp_group; n++) {
         int end = network_layer_start(n->info.first_layer + n->info.n_layers);
         if (n->device) p->devices[p->n_devices++] = n->device;
         if (n->device && has_own_head) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
@@ -24469,38 +24597,40 @@ int pipeline_batch_rows(const infer_model *m, double n_rows, double n_done) {
     return min_int(round_up((int)fmin(size + 1, m->info.n_batch), LEAST_ROWS), m->info.n_batch);
 }
 
-static flight *pipeline_flight(pipeline *p, int age) {
-    return &p->flights[(p->oldest + age) % p->n_slots];
+static pending_step *pipeline_pending(pipeline *p, int age) {
+    return &p->pending[(p->oldest + age) % p->n_slots];
 }
 
-flight *pipeline_next(pipeline *p) { return pipeline_flight(p, p->n_flights); }
+pending_step *pipeline_next(pipeline *p) { return pipeline_pending(p, p->n_pending); }
 
-static bool pipeline_submit(const pipeline *p, const flight *f, infer_error *err) {
+static bool pipeline_submit(const pipeline *p, const pending_step *f, infer_error *err) {
     if (f->stage == p->n_stages) return true;
     const stage *s = &p->stages[f->stage];
     if (f->bytes)
-        return s->device->carry(
-            s->device, &f->parcel,
-            f->bytes + parcel_bytes(&f->parcel, p->plan, (block_range){0, s->blocks.first}),
+        return s->device->transfer_state(
+            s->device, &f->state_transfer,
+            f->bytes +
+                transfer_bytes(&f->state_transfer, p->plan, (block_range){0, s->blocks.first}),
             s->blocks, err);
     bool is_idle = s->blocks.first == p->plan->net->n_blocks - 1 && f->step.n_outputs == 0;
     return is_idle || s->device->submit(s->device, &f->step, s->blocks, err);
 }
 
-static bool pipeline_feed_drafter(const pipeline *p, const flight *f, infer_error *err) {
+static bool pipeline_feed_drafter(const pipeline *p, const pending_step *f, infer_error *err) {
     const float *rows = f->step.residual;
-    for (int i = 0; i < f->step.n_spans && !f->bytes && p->plan->net->tapping.keeps_rows; i++) {
+    for (int i = 0; i < f->step.n_spans && !f->bytes && p->plan->net->draft_inputs.keeps_rows;
+         i++) {
         if (!drafter_absorb(f->sessions[i], &f->spans[i], rows, err)) return false;
         rows += (size_t)f->spans[i].n_rows * (size_t)p->plan->carried;
     }
     return true;
 }
 
-// Takes each flight as far as it can go. With `wait`, the oldest goes at least one stage.
+// Takes each pending step as far as it can go. With `wait`, the oldest goes at least one stage.
 static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
-    int ahead = p->n_stages; // the stage of the flight before, which none may pass
-    for (int age = 0; age < p->n_flights; age++) {
-        flight *f = pipeline_flight(p, age);
+    int ahead = p->n_stages; // the stage of the pending step before, which none may pass
+    for (int age = 0; age < p->n_pending; age++) {
+        pending_step *f = pipeline_pending(p, age);
         for (; f->stage < ahead; wait = false) {
             device *d = p->stages[f->stage].device;
             arrival a = d->collect ? d->collect(d, wait, err) : ARRIVAL_HERE;
@@ -24510,8 +24640,8 @@ static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
         }
         ahead = f->stage;
     }
-    for (; p->n_flights > 0 && pipeline_flight(p, 0)->stage == p->n_stages; p->n_flights--) {
-        if (!pipeline_feed_drafter(p, pipeline_flight(p, 0), err)) return false;
+    for (; p->n_pending > 0 && pipeline_pending(p, 0)->stage == p->n_stages; p->n_pending--) {
+        if (!pipeline_feed_drafter(p, pipeline_pending(p, 0), err)) return false;
         p->oldest = (p->oldest + 1) % p->n_slots;
     }
     return true;
@@ -24520,27 +24650,27 @@ static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
 static bool pipeline_abandon(pipeline *p) {
     for (device **d = p->devices; d < p->devices + p->n_devices; d++)
         if ((*d)->abandon) (*d)->abandon(*d);
-    p->n_flights = 0;
+    p->n_pending = 0;
     return false;
 }
 
-bool pipeline_land(pipeline *p, int n_flights, infer_error *err) {
-    while (p->n_flights > n_flights)
+bool pipeline_wait(pipeline *p, int n_pending, infer_error *err) {
+    while (p->n_pending > n_pending)
         if (!pipeline_advance(p, true, err)) return pipeline_abandon(p);
     return true;
 }
 
 bool pipeline_launch(pipeline *p, infer_error *err) {
-    flight *f = pipeline_next(p);
+    pending_step *f = pipeline_next(p);
     f->stage = 0;
-    p->n_flights++;
+    p->n_pending++;
     return (pipeline_submit(p, f, err) && pipeline_advance(p, false, err)) || pipeline_abandon(p);
 }
 
 // ==== src/engine/prefix_reuse.c
 // prefix_reuse.c: what a session puts into the prompt cache, and what it takes from it.
 // A page is named by a hash of all the tokens before it, so histories share what they have in
-// common. The caller has the turn.
+// common. The caller holds the model's lock.
 
 // Prompts change most near their end, so there snapshots are closer than the interval.
 enum { REUSE_NEAR_INTERVAL = 1024, REUSE_NEAR_TOKENS = 5 * REUSE_NEAR_INTERVAL };
@@ -24555,10 +24685,10 @@ bool reuse_check_options(const infer_model_options *o, infer_error *err) {
 
 // Whatever is filed passes through memory.
 static uint64_t reuse_least_bytes(const infer_model *m) {
-    memo_header page = state_describe(m, MEMO_PAGE, 0, MEMO_PAGE_TOKENS),
-                snapshot = state_describe(m, MEMO_SNAPSHOT, 0, max_int(m->net.window, 1));
-    return memo_state_bytes(&page) + memo_state_bytes(&snapshot) +
-           2 * (uint64_t)PROMPTS_ENTRY_BYTES;
+    record_header page = state_describe(m, RECORD_PAGE, 0, RECORD_PAGE_TOKENS),
+                  snapshot = state_describe(m, RECORD_SNAPSHOT, 0, max_int(m->net.window, 1));
+    return record_state_bytes(&page) + record_state_bytes(&snapshot) +
+           2 * (uint64_t)PROMPT_CACHE_ENTRY_BYTES;
 }
 
 static bool reuse_overflows(const infer_model_options *o) {
@@ -24569,13 +24699,13 @@ static bool reuse_overflows(const infer_model_options *o) {
 static int reuse_max_files(const infer_model *m) {
     enum { SNAPSHOTS_KEPT = 8 };
     uint64_t n = ((uint64_t)m->info.n_sessions + 1) *
-                 (uint64_t)(divide_up(m->info.n_ctx, MEMO_PAGE_TOKENS) + SNAPSHOTS_KEPT);
-    if (m->options.prompt_folder) return PROMPTS_MAX_FILES;
-    return reuse_overflows(&m->options) ? (int)min_u64(n, PROMPTS_MAX_FILES) : 0;
+                 (uint64_t)(divide_up(m->info.n_ctx, RECORD_PAGE_TOKENS) + SNAPSHOTS_KEPT);
+    if (m->options.prompt_folder) return PROMPT_CACHE_MAX_FILES;
+    return reuse_overflows(&m->options) ? (int)min_u64(n, PROMPT_CACHE_MAX_FILES) : 0;
 }
 
 static uint64_t reuse_index_bytes(const infer_model *m) {
-    return (uint64_t)reuse_max_files(m) * PROMPTS_ENTRY_BYTES;
+    return (uint64_t)reuse_max_files(m) * PROMPT_CACHE_ENTRY_BYTES;
 }
 
 uint64_t reuse_wanted_bytes(const infer_model *m) {
@@ -24606,7 +24736,7 @@ bool reuse_open(infer_model *m, infer_error *err) {
                  "the prompt cache has %.1f MiB, and needs %.1f MiB to be of use; give it more, or "
                  "shorten the context",
                  in_mib(bytes), in_mib(reuse_least_bytes(m) + reuse_index_bytes(m)));
-    size_t n_found = (size_t)(m->info.n_ctx / MEMO_PAGE_TOKENS) + 2;
+    size_t n_found = (size_t)(m->info.n_ctx / RECORD_PAGE_TOKENS) + 2;
     if ((o->prompt_folder && !(c->folder = arena_copy_string(&m->arena, o->prompt_folder, err))) ||
         (reuse_overflows(o) &&
          !(c->overflow_folder = arena_copy_string(&m->arena, o->prompt_overflow_folder, err))) ||
@@ -24614,9 +24744,9 @@ bool reuse_open(infer_model *m, infer_error *err) {
         !(c->found = arena_alloc(&m->arena, n_found, sizeof(prompt_entry *), err)))
         return false;
     c->n_found = (int)n_found;
-    if (!prompts_open(c, err)) return false;
+    if (!prompt_cache_open(c, err)) return false;
     for (const prompt_entry *e = c->entries; e; e = e->next)
-        digest_adopt(&m->digest, e->memo.header.revision, e->memo.header.digest);
+        digest_adopt(&m->digest, e->state_record.header.revision, e->state_record.header.digest);
     return true;
 }
 
@@ -24625,9 +24755,9 @@ bool reuse_open(infer_model *m, infer_error *err) {
 static bool reuse_trusts(const infer_session *s, prompt_entry *e, uint64_t rounding) {
     if (e->origin == ORIGIN_CLAIMED && e->rounding == rounding) {
         uint64_t digest = digest_get(&s->model->digest);
-        e->origin = digest == e->memo.header.digest ? ORIGIN_OURS
-                    : digest                        ? ORIGIN_FOREIGN
-                                                    : ORIGIN_UNPROVEN;
+        e->origin = digest == e->state_record.header.digest ? ORIGIN_OURS
+                    : digest                                ? ORIGIN_FOREIGN
+                                                            : ORIGIN_UNPROVEN;
     }
     if (e->origin == ORIGIN_UNPROVEN) return s->is_proving;
     return e->origin == ORIGIN_OURS && e->rounding == rounding;
@@ -24638,15 +24768,15 @@ static bool reuse_trusts(const infer_session *s, prompt_entry *e, uint64_t round
 static void reuse_search(const infer_session *s, const infer_token *tokens, int n) {
     infer_model *m = s->model;
     prompt_cache *c = &m->prompts;
-    const size_t page_bytes = MEMO_PAGE_TOKENS * sizeof *s->tokens;
-    for (size_t i = 0; i < (size_t)n / MEMO_PAGE_TOKENS; i++)
+    const size_t page_bytes = RECORD_PAGE_TOKENS * sizeof *s->tokens;
+    for (size_t i = 0; i < (size_t)n / RECORD_PAGE_TOKENS; i++)
         hash_hmac(m->keys[i + 1], (text){(const char *)m->keys[i], SHA256_BYTES},
                   (text){(const char *)tokens + i * page_bytes, page_bytes});
     const uint64_t rounding = state_rounding(m);
     memset(c->found, 0, (size_t)c->n_found * sizeof(prompt_entry *));
     for (prompt_entry *e = c->entries; e; e = e->next) {
-        const memo_header *h = &e->memo.header;
-        int place = h->start / MEMO_PAGE_TOKENS, at = h->start;
+        const record_header *h = &e->state_record.header;
+        int place = h->start / RECORD_PAGE_TOKENS, at = h->start;
         e->n_matched = -1;
         if (at > n || h->end > s->n_ctx || memcmp(h->key, m->keys[place], SHA256_BYTES) != 0 ||
             !state_is_sound(m, h))
@@ -24654,19 +24784,20 @@ static void reuse_search(const infer_session *s, const infer_token *tokens, int 
         while (at < min_int(h->end, n) && e->tokens[at - h->start] == tokens[at]) at++;
         if (!reuse_trusts(s, e, rounding)) continue;
         e->n_matched = at;
-        if (h->kind == MEMO_PAGE && (!c->found[place] || at > c->found[place]->n_matched))
+        if (h->kind == RECORD_PAGE && (!c->found[place] || at > c->found[place]->n_matched))
             c->found[place] = e;
     }
 }
 
 static bool reuse_is_snapshot(const prompt_entry *e) {
-    return e->memo.header.kind == MEMO_SNAPSHOT && e->n_matched == e->memo.header.end;
+    return e->state_record.header.kind == RECORD_SNAPSHOT &&
+           e->n_matched == e->state_record.header.end;
 }
 
 // After a search: how many of its tokens the pages that were found hold without a gap.
 static int reuse_reach(const prompt_cache *c) {
     int reach = 0;
-    for (int place = 0; reach == place * MEMO_PAGE_TOKENS && c->found[place]; place++)
+    for (int place = 0; reach == place * RECORD_PAGE_TOKENS && c->found[place]; place++)
         reach = c->found[place]->n_matched;
     return reach;
 }
@@ -24683,23 +24814,23 @@ static prompt_entry *reuse_last_snapshot(const prompt_cache *c, int limit) {
 
 // After a search: whether resuming its tokens could use an entry.
 static bool reuse_serves(const prompt_cache *c, const prompt_entry *e) {
-    const memo_header *h = &e->memo.header;
-    if (h->kind != MEMO_PAGE) return reuse_is_snapshot(e);
-    return e->n_matched > h->start && e == c->found[h->start / MEMO_PAGE_TOKENS];
+    const record_header *h = &e->state_record.header;
+    if (h->kind != RECORD_PAGE) return reuse_is_snapshot(e);
+    return e->n_matched > h->start && e == c->found[h->start / RECORD_PAGE_TOKENS];
 }
 
 // ---- Putting in
 
-static prompt_entry *reuse_add(const infer_session *s, memo_kind kind, int first, int end) {
-    memo_header h = state_describe(s->model, kind, first, end);
-    memcpy(h.key, s->model->keys[h.start / MEMO_PAGE_TOKENS], sizeof h.key);
+static prompt_entry *reuse_add(const infer_session *s, record_kind kind, int first, int end) {
+    record_header h = state_describe(s->model, kind, first, end);
+    memcpy(h.key, s->model->keys[h.start / RECORD_PAGE_TOKENS], sizeof h.key);
     h.rounding = state_rounding(s->model);
-    return prompts_add(&s->model->prompts, &h, s->tokens + h.start);
+    return prompt_cache_add(&s->model->prompts, &h, s->tokens + h.start);
 }
 
-static bool reuse_land(infer_model *m, infer_error *err) {
-    bool ok = pipeline_land(&m->pipeline, 0, err);
-    prompts_settle(&m->prompts, ok);
+static bool reuse_wait(infer_model *m, infer_error *err) {
+    bool ok = pipeline_wait(&m->pipeline, 0, err);
+    prompt_cache_commit(&m->prompts, ok);
     return ok;
 }
 
@@ -24710,7 +24841,7 @@ static bool reuse_is_marked(const infer_session *s, int at) {
 }
 
 // After a search that reached `end`. The snapshot is pending until the pipeline has landed.
-static bool reuse_launch_snapshot(infer_session *s, int end, parcel_kind kind, infer_error *err) {
+static bool reuse_launch_snapshot(infer_session *s, int end, transfer_kind kind, infer_error *err) {
     prompt_cache *c = &s->model->prompts;
     for (prompt_entry *e = c->entries; e; e = e->next) {
         if (!reuse_is_snapshot(e) || e->n_matched != end) continue;
@@ -24718,15 +24849,15 @@ static bool reuse_launch_snapshot(infer_session *s, int end, parcel_kind kind, i
         return true;
     }
     int first = state_window_start(&s->model->net, end, 0);
-    prompt_entry *e = reuse_add(s, MEMO_SNAPSHOT, first, end);
+    prompt_entry *e = reuse_add(s, RECORD_SNAPSHOT, first, end);
     if (!e && c->entries && c->entries->is_pending) { // those can make room once they are here
-        if (!reuse_land(s->model, err)) return false;
-        e = reuse_add(s, MEMO_SNAPSHOT, first, end);
+        if (!reuse_wait(s->model, err)) return false;
+        e = reuse_add(s, RECORD_SNAPSHOT, first, end);
     }
     if (!e) return true;
     e->n_matched = end;
     e->is_marked = reuse_is_marked(s, end);
-    return state_launch(s, &e->memo, kind, false, err);
+    return state_launch(s, &e->state_record, kind, false, err);
 }
 
 // Whether the history as it is now wants a snapshot there. Recurrent state has its checkpoint at
@@ -24760,9 +24891,9 @@ bool reuse_follow(infer_session *s, infer_error *err) {
     s->last_snapshot = s->n_evaluated;
     for (int at = first; at <= s->n_evaluated && reuse_takes_snapshots(s); at++) {
         if (!reuse_wants(s, at) || !session_can_rewind(s, at)) continue;
-        prompts_tick(&m->prompts);
+        prompt_cache_tick(&m->prompts);
         reuse_search(s, s->tokens, at);
-        if (!reuse_launch_snapshot(s, at, PARCEL_LIVE, err)) return false;
+        if (!reuse_launch_snapshot(s, at, TRANSFER_LIVE, err)) return false;
     }
     return true;
 }
@@ -24770,12 +24901,12 @@ bool reuse_follow(infer_session *s, infer_error *err) {
 static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     bool ok = (!m->net.is_recurrent || s->checkpoint == 0 ||
-               reuse_launch_snapshot(s, s->checkpoint, PARCEL_CHECKPOINT, err)) &&
+               reuse_launch_snapshot(s, s->checkpoint, TRANSFER_CHECKPOINT, err)) &&
               (s->restore ||
-               reuse_launch_snapshot(s, s->n_evaluated - s->n_replayed, PARCEL_LIVE, err)) &&
-              reuse_land(m, err);
+               reuse_launch_snapshot(s, s->n_evaluated - s->n_replayed, TRANSFER_LIVE, err)) &&
+              reuse_wait(m, err);
     if (ok) return true;
-    prompts_settle(&m->prompts, false);
+    prompt_cache_commit(&m->prompts, false);
     step_forget(s);
     return false;
 }
@@ -24783,10 +24914,10 @@ static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
 // The bytes that a history of `n` tokens needs to resume at its end: its pages, and the snapshots
 // at its end and at its checkpoint.
 static uint64_t reuse_needed_bytes(const infer_model *m, int n) {
-    memo_header page = state_describe(m, MEMO_PAGE, 0, MEMO_PAGE_TOKENS);
-    uint64_t page_bytes = memo_state_bytes(&page) + PROMPTS_ENTRY_BYTES;
+    record_header page = state_describe(m, RECORD_PAGE, 0, RECORD_PAGE_TOKENS);
+    uint64_t page_bytes = record_state_bytes(&page) + PROMPT_CACHE_ENTRY_BYTES;
     uint64_t snapshot_bytes = reuse_least_bytes(m) - page_bytes;
-    return (uint64_t)divide_up(n, MEMO_PAGE_TOKENS) * page_bytes +
+    return (uint64_t)divide_up(n, RECORD_PAGE_TOKENS) * page_bytes +
            (network_needs_snapshots(&m->net) ? 2 * snapshot_bytes : 0);
 }
 
@@ -24794,9 +24925,9 @@ static uint64_t reuse_needed_bytes(const infer_model *m, int n) {
 // little older than any that this use of the cache touches, so that they make way first.
 static void reuse_touch(prompt_cache *c, uint64_t time, int first_kept) {
     for (prompt_entry *e = c->entries; e; e = e->next) {
-        const memo_header *h = &e->memo.header;
+        const record_header *h = &e->state_record.header;
         if (!reuse_serves(c, e) || e->used == 0) continue;
-        bool is_spare = h->kind == MEMO_SNAPSHOT && h->end < first_kept;
+        bool is_spare = h->kind == RECORD_SNAPSHOT && h->end < first_kept;
         e->used = max_u64(e->used, is_spare ? c->now - 1 : time);
     }
 }
@@ -24811,7 +24942,7 @@ static void reuse_rank(const infer_session *s, const infer_token *next, int n_ne
     const int reach = reuse_reach(c);
     const prompt_entry *resumed = reuse_last_snapshot(c, min_int(reach, n_next - 1));
     reuse_touch(c, c->now + 1, resumed ? resumed->n_matched : 0);
-    if (reach >= MEMO_PAGE_TOKENS) room -= min_u64(room, reuse_needed_bytes(s->model, reach));
+    if (reach >= RECORD_PAGE_TOKENS) room -= min_u64(room, reuse_needed_bytes(s->model, reach));
 
     reuse_search(s, s->tokens, s->n_evaluated);
     int latest = s->checkpoint ? s->checkpoint : s->n_prompt - SESSION_CHECKPOINT_DISTANCE;
@@ -24820,20 +24951,20 @@ static void reuse_rank(const infer_session *s, const infer_token *next, int n_ne
 
 static bool reuse_keep_pages(infer_session *s, infer_error *err) {
     prompt_cache *c = &s->model->prompts;
-    for (int first = 0; first < s->n_evaluated; first += MEMO_PAGE_TOKENS) {
-        int end = min_int(first + MEMO_PAGE_TOKENS, s->n_evaluated);
-        prompt_entry *const *old = &c->found[first / MEMO_PAGE_TOKENS];
+    for (int first = 0; first < s->n_evaluated; first += RECORD_PAGE_TOKENS) {
+        int end = min_int(first + RECORD_PAGE_TOKENS, s->n_evaluated);
+        prompt_entry *const *old = &c->found[first / RECORD_PAGE_TOKENS];
         if (*old && (*old)->n_matched == end) continue;
-        prompt_entry *e = reuse_add(s, MEMO_PAGE, first, end);
+        prompt_entry *e = reuse_add(s, RECORD_PAGE, first, end);
         if (!e) {
             c->lost = max_u64(c->lost, c->now);
             break;
         }
-        bool ok = state_move(s, &e->memo, PARCEL_PAGE, false, err);
-        prompts_settle(c, ok);
+        bool ok = state_move(s, &e->state_record, TRANSFER_PAGE, false, err);
+        prompt_cache_commit(c, ok);
         if (!ok) return false;
-        if (*old && (*old)->n_matched == (*old)->memo.header.end)
-            prompts_drop(c, *old, true); // it has grown
+        if (*old && (*old)->n_matched == (*old)->state_record.header.end)
+            prompt_cache_drop(c, *old, true); // it has grown
     }
     return true;
 }
@@ -24842,7 +24973,7 @@ bool reuse_remember(infer_session *s, const infer_token *next, int n_next, infer
     prompt_cache *c = &s->model->prompts;
     const int n = s->n_evaluated;
     if (n == 0 || !reuse_may_keep(s)) return true;
-    prompts_tick(c);
+    prompt_cache_tick(c);
     reuse_rank(s, next, n_next);
     if ((network_needs_snapshots(&s->model->net) && !reuse_keep_snapshots(s, err)) ||
         !reuse_keep_pages(s, err))
@@ -24863,12 +24994,12 @@ static int reuse_choose(infer_session *s, int n_valid) {
     prompt_cache *c = &s->model->prompts;
     int reach = n_valid;
     reuse_search(s, s->tokens, s->n_tokens);
-    for (int place = n_valid / MEMO_PAGE_TOKENS;
-         reach >= place * MEMO_PAGE_TOKENS && c->found[place]; place++) {
+    for (int place = n_valid / RECORD_PAGE_TOKENS;
+         reach >= place * RECORD_PAGE_TOKENS && c->found[place]; place++) {
         reach = max_int(reach, c->found[place]->n_matched);
         if (c->found[place]->n_matched < s->info.n_matched) continue;
         s->info.n_known = max_int(reach == s->info.n_matched ? s->info.n_known : 0,
-                                  c->found[place]->memo.header.end);
+                                  c->found[place]->state_record.header.end);
         s->info.n_matched = reach;
     }
     reach = min_int(reach, s->n_tokens - 1);
@@ -24882,7 +25013,7 @@ static void reuse_weigh(const infer_session *s, int resumed) {
     prompt_cache *c = &s->model->prompts;
     for (prompt_entry *e = c->entries; e; e = e->next) {
         if (!reuse_serves(c, e)) continue;
-        if (e->memo.header.kind == MEMO_PAGE || e->n_matched >= resumed ||
+        if (e->state_record.header.kind == RECORD_PAGE || e->n_matched >= resumed ||
             reuse_wants(s, e->n_matched))
             e->used = c->now;
         else if (!e->is_marked)
@@ -24897,15 +25028,15 @@ bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
     s->has_lost_state = false;
     if (s->is_imported && s->n_evaluated == 0) n_valid = 0;
     if (n_valid == 0) s->is_imported = false;
-    prompts_tick(c);
+    prompt_cache_tick(c);
     for (;;) {
         int goal = reuse_choose(s, n_valid);
         reuse_weigh(s, max_int(goal, s->n_evaluated));
         if (goal <= s->n_evaluated) return true;
-        for (prompt_entry *e;
-             n_valid < goal && (e = c->found[n_valid / MEMO_PAGE_TOKENS]) && prompts_fetch(c, e);
+        for (prompt_entry *e; n_valid < goal && (e = c->found[n_valid / RECORD_PAGE_TOKENS]) &&
+                              prompt_cache_fetch(c, e);
              n_valid = e->n_matched) {
-            if (!state_move(s, &e->memo, PARCEL_PAGE, true, err)) return false;
+            if (!state_move(s, &e->state_record, TRANSFER_PAGE, true, err)) return false;
             drafter_rewind(s, e->n_matched);
         }
         prompt_entry *snapshot = c->found[c->n_found - 1];
@@ -24913,9 +25044,9 @@ bool reuse_resume(infer_session *s, int n_valid, infer_error *err) {
         s->has_logits = false;
         if (!network_needs_snapshots(net))
             s->n_evaluated = goal;
-        else if (snapshot && prompts_fetch(c, snapshot))
-            return state_move(s, &snapshot->memo,
-                              net->is_recurrent ? PARCEL_CHECKPOINT : PARCEL_LIVE, true, err);
+        else if (snapshot && prompt_cache_fetch(c, snapshot))
+            return state_move(s, &snapshot->state_record,
+                              net->is_recurrent ? TRANSFER_CHECKPOINT : TRANSFER_LIVE, true, err);
     }
 }
 
@@ -24933,7 +25064,7 @@ bool reuse_find_unproven(infer_session *s, const infer_token *tokens, int n_toke
     reuse_search_unproven(s, tokens, n_tokens);
     const int reach = reuse_reach(c);
     ends[0] = ends[1] = NULL;
-    for (int place = 0; place * MEMO_PAGE_TOKENS < reach; place++) {
+    for (int place = 0; place * RECORD_PAGE_TOKENS < reach; place++) {
         if (c->found[place]->origin != ORIGIN_UNPROVEN) continue;
         ends[1] = c->found[place];
         if (!ends[0]) ends[0] = ends[1];
@@ -24959,17 +25090,17 @@ bool infer_session_remember(infer_session *session, infer_error *error) {
     if (!argument_is_given(session, "session", error)) return false;
     infer_model *m = session->model;
     if (!m->prompts.found) return true;
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     bool ok = step_attach(session, error) && reuse_remember(session, NULL, 0, error);
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     return ok;
 }
 
 bool infer_model_save_prompts(infer_model *model, infer_error *error) {
     if (!argument_is_given(model, "model", error)) return false;
-    turnstile_enter(&model->turn);
-    bool ok = prompts_file_all(&model->prompts, error);
-    turnstile_leave(&model->turn);
+    fair_lock_acquire(&model->lock);
+    bool ok = prompt_cache_file_all(&model->prompts, error);
+    fair_lock_release(&model->lock);
     return ok;
 }
 
@@ -24977,37 +25108,39 @@ bool infer_model_save_prompts(infer_model *model, infer_error *error) {
 // proof.c: checks stored state that has no digest of its weights, as in version 1 of the format.
 // The model computes some of that state again, and it must have the same bits.
 
-// Evaluates the memo's history afresh from before the memo, resuming from unproven entries too.
-static bool proof_evaluate(infer_session *s, const infer_token *before, const memo *m,
+// Evaluates the record's history afresh from before the record, resuming from unproven entries too.
+static bool proof_evaluate(infer_session *s, const infer_token *before, const state_record *m,
                            infer_error *err) {
     infer_model *model = s->model;
-    const memo_header *h = &m->header;
-    turnstile_enter(&model->turn);
+    const record_header *h = &m->header;
+    fair_lock_acquire(&model->lock);
     bool ok = step_attach(s, err);
     session_rewind(s, 0);
     memmove(s->tokens, before, (size_t)h->start * sizeof *before);
-    memcpy(s->tokens + h->start, m->tokens, memo_token_bytes(h));
-    s->n_tokens = h->kind == MEMO_PAGE ? h->start + 1 : h->end; // it resumes before the last
+    memcpy(s->tokens + h->start, m->tokens, record_token_bytes(h));
+    s->n_tokens = h->kind == RECORD_PAGE ? h->start + 1 : h->end; // it resumes before the last
     s->next_checkpoint = 0;
     s->has_lost_state = false;
     ok = ok && (h->start == 0 || reuse_resume(s, 0, err));
-    turnstile_leave(&model->turn);
+    fair_lock_release(&model->lock);
     s->n_prompt = s->n_tokens = ok ? h->end : 0;
     s->request = (request){.end = h->end};
     return ok && step_evaluate(s, err);
 }
 
-bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m, bool *holds,
-                      infer_error *err) {
-    const memo_header *h = &m->header;
+bool proof_check_record(infer_session *s, const infer_token *before, const state_record *m,
+                        bool *holds, infer_error *err) {
+    const record_header *h = &m->header;
     arena a = {.allocator = s->arena.allocator};
-    memo ours = {state_describe(s->model, (memo_kind)h->kind, h->first, h->end), NULL, NULL};
+    state_record ours = {state_describe(s->model, (record_kind)h->kind, h->first, h->end), NULL,
+                         NULL};
     s->is_proving = true;
-    bool ok = (ours.bytes = arena_reserve(&a, memo_state_bytes(&ours.header), 1, err)) &&
+    bool ok = (ours.bytes = arena_reserve(&a, record_state_bytes(&ours.header), 1, err)) &&
               proof_evaluate(s, before, m, err);
-    turnstile_enter(&s->model->turn);
-    ok = ok && state_move(s, &ours, h->kind == MEMO_PAGE ? PARCEL_PAGE : PARCEL_LIVE, false, err);
-    turnstile_leave(&s->model->turn);
+    fair_lock_acquire(&s->model->lock);
+    ok = ok &&
+         state_move(s, &ours, h->kind == RECORD_PAGE ? TRANSFER_PAGE : TRANSFER_LIVE, false, err);
+    fair_lock_release(&s->model->lock);
     *holds = ok && memcmp(ours.bytes, m->bytes, (size_t)h->size) == 0;
     session_rewind(s, 0);
     s->n_prompt = s->n_tokens = 0;
@@ -25018,14 +25151,15 @@ bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m
 
 // Copies an entry, since the cache may drop it while the session evaluates. Without the memory for
 // that, or if the entry proves damaged, the copy has no bytes.
-static memo proof_copy_entry(prompt_cache *c, prompt_entry *e, arena *a) {
-    memo copy = {e->memo.header, NULL, NULL};
-    const memo_header *h = &copy.header;
-    if (!prompts_fetch(c, e) || !(copy.tokens = arena_reserve(a, memo_token_bytes(h), 1, NULL)) ||
+static state_record proof_copy_entry(prompt_cache *c, prompt_entry *e, arena *a) {
+    state_record copy = {e->state_record.header, NULL, NULL};
+    const record_header *h = &copy.header;
+    if (!prompt_cache_fetch(c, e) ||
+        !(copy.tokens = arena_reserve(a, record_token_bytes(h), 1, NULL)) ||
         !(copy.bytes = arena_reserve(a, (size_t)h->size, 1, NULL)))
         return copy;
-    memcpy(copy.tokens, e->tokens, memo_token_bytes(h));
-    memcpy(copy.bytes, e->memo.bytes, (size_t)h->size);
+    memcpy(copy.tokens, e->tokens, record_token_bytes(h));
+    memcpy(copy.bytes, e->state_record.bytes, (size_t)h->size);
     return copy;
 }
 
@@ -25035,12 +25169,12 @@ static bool proof_check_end(infer_session *s, const infer_token *tokens, int n_t
     infer_model *m = s->model;
     arena a = {.allocator = s->arena.allocator};
     prompt_entry *ends[2];
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     bool is_due = reuse_find_unproven(s, tokens, n_tokens, ends) && (!which || ends[1] != ends[0]);
-    memo copy = is_due ? proof_copy_entry(&m->prompts, ends[which], &a) : (memo){0};
-    turnstile_leave(&m->turn);
+    state_record copy = is_due ? proof_copy_entry(&m->prompts, ends[which], &a) : (state_record){0};
+    fair_lock_release(&m->lock);
     *holds = !is_due;
-    bool ok = !copy.bytes || proof_check_memo(s, tokens, &copy, holds, err);
+    bool ok = !copy.bytes || proof_check_record(s, tokens, &copy, holds, err);
     arena_free(&a);
     return ok;
 }
@@ -25051,10 +25185,10 @@ bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_token
                         infer_error *err) {
     infer_model *m = s->model;
     prompt_entry *ends[2];
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     bool is_due = m->prompts.folder && reuse_find_unproven(s, tokens, n_tokens, ends);
     bool ok = !is_due || (step_attach(s, err) && reuse_remember(s, tokens, n_tokens, err));
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     if (!ok || !is_due) return ok;
 
     // The prompt may be the session's own history, which the checks overwrite.
@@ -25065,9 +25199,9 @@ bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_token
     bool holds = true;
     for (int which = 0; ok && holds && which < 2; which++)
         ok = proof_check_end(s, prompt, n_tokens, which, &holds, err);
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     if (ok) reuse_judge_unproven(s, prompt, n_tokens, holds ? ORIGIN_OURS : ORIGIN_FOREIGN);
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     if (ok && !holds)
         log_line(&m->log, INFER_LOG_NOTICE,
                  "ignoring a conversation in %s, which other weights or other devices computed",
@@ -25083,17 +25217,17 @@ bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_token
 static bool session_open(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     s->tokens = arena_reserve(&s->arena, (size_t)s->n_ctx, sizeof *s->tokens, err);
-    s->logits = s->rows = arena_reserve(&s->arena, 1 + (size_t)m->net.tapping.n_tentative,
+    s->logits = s->rows = arena_reserve(&s->arena, 1 + (size_t)m->net.draft_inputs.n_tentative,
                                         (size_t)m->net.n_vocab * sizeof(float), err);
     if (!s->tokens || !s->rows) return false;
     if (m->drafter && !(s->draft.features = arena_reserve(
                             &s->arena, DRAFTING_ROWS,
                             (size_t)m->drafter->net.draft.n_features * sizeof(float), err)))
         return false;
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     s->id = m->n_sessions_made = m->n_sessions_made % INT_MAX + 1;
     bool ok = budget_admit(s, err) && step_attach(s, err);
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     return ok;
 }
 
@@ -25124,10 +25258,10 @@ infer_session *infer_session_new(infer_model *model, const infer_session_options
 void infer_session_free(infer_session *session) {
     if (!session) return;
     infer_model *m = session->model;
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     step_detach(session);
     budget_dismiss(session);
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     arena_free(&session->arena);
 }
 
@@ -25227,7 +25361,7 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
         session_replace(s, tokens, n_tokens, n_same);
         return s->n_evaluated;
     }
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     bool ok = step_attach(s, error);
     bool leaves =
         n_same < min_int(max_int(s->n_prompt - SESSION_CHECKPOINT_DISTANCE, 1), s->n_evaluated);
@@ -25235,7 +25369,7 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
     ok = ok && (!leaves || reuse_remember(s, tokens, n_tokens, error)) &&
          reuse_resume(s, session_replace(s, tokens, n_tokens, n_same), error);
     s->last_snapshot = s->n_evaluated;
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     return ok ? s->n_evaluated : -1;
 }
 
@@ -25393,38 +25527,39 @@ bool infer_advance(infer_session *const *sessions, int n_sessions, int max_token
 }
 
 // ==== src/engine/session_file.c
-// session_file.c: a session as a file of memos: its history, its pages, perhaps its checkpoint, and
-// the snapshot that it goes on from.
+// session_file.c: a session as a file of records: its history, its pages, perhaps its checkpoint,
+// and the snapshot that it goes on from.
 
 #include <unistd.h>
 
-static bool session_file_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
-                              infer_error *err) {
+static bool session_file_move(infer_session *s, const state_record *m, transfer_kind kind,
+                              bool is_inward, infer_error *err) {
     unsigned n_starts = s->n_starts;
-    turnstile_enter(&s->model->turn);
+    fair_lock_acquire(&s->model->lock);
     bool ok = step_attach(s, err) &&
               (s->n_starts == n_starts ||
                FAIL(err, INFER_ERROR_DEVICE, "a device started afresh meanwhile")) &&
               state_move(s, m, kind, is_inward, err);
-    turnstile_leave(&s->model->turn);
+    fair_lock_release(&s->model->lock);
     return ok;
 }
 
 static bool session_file_attach(infer_session *s, infer_error *err) {
-    turnstile_enter(&s->model->turn);
+    fair_lock_acquire(&s->model->lock);
     bool ok = step_attach(s, err);
-    turnstile_leave(&s->model->turn);
+    fair_lock_release(&s->model->lock);
     return ok;
 }
 
 // ---- Saving
 
-static bool session_file_put(infer_session *s, store_writer *w, memo_header h, parcel_kind kind,
+static bool session_file_put(infer_session *s, store_writer *w, record_header h, transfer_kind kind,
                              infer_error *err) {
     arena a = {.allocator = s->arena.allocator};
-    const memo m = {h, s->tokens + h.start, arena_reserve(&a, memo_state_bytes(&h), 1, err)};
+    const state_record m = {h, s->tokens + h.start,
+                            arena_reserve(&a, record_state_bytes(&h), 1, err)};
     bool ok = m.bytes && session_file_move(s, &m, kind, false, err);
-    if (ok) memo_write(&m, w);
+    if (ok) record_write(&m, w);
     arena_free(&a);
     return ok && !w->failure;
 }
@@ -25433,34 +25568,34 @@ static bool session_file_write(infer_session *s, store_writer *w, infer_error *e
     const infer_model *m = s->model;
     const network *net = &m->net;
     const int n = s->n_evaluated - s->n_replayed;
-    memo history = {
-        {MEMO_MAGIC, MEMO_VERSION, m->identity, .kind = MEMO_HISTORY, .first = n, s->n_tokens},
-        s->tokens,
-        (uint8_t *)s->logits};
+    state_record history = {{RECORD_MAGIC, RECORD_VERSION, m->identity, .kind = RECORD_HISTORY,
+                             .first = n, s->n_tokens},
+                            s->tokens,
+                            (uint8_t *)s->logits};
     history.header.digest = digest_get(&s->model->digest);
     history.header.revision = m->digest.revision;
-    turnstile_enter(&s->model->turn);
+    fair_lock_acquire(&s->model->lock);
     history.header.rounding = s->is_imported ? ROUNDING_MIXED : state_rounding(m);
-    turnstile_leave(&s->model->turn);
+    fair_lock_release(&s->model->lock);
     if (s->has_logits && !s->n_candidates && n == s->n_tokens)
         history.header.size = (uint64_t)net->n_vocab * sizeof(float);
-    memo_write(&history, w);
-    for (int at = 0; at < n; at += MEMO_PAGE_TOKENS)
-        if (!session_file_put(s, w,
-                              state_describe(m, MEMO_PAGE, at, min_int(at + MEMO_PAGE_TOKENS, n)),
-                              PARCEL_PAGE, err))
+    record_write(&history, w);
+    for (int at = 0; at < n; at += RECORD_PAGE_TOKENS)
+        if (!session_file_put(
+                s, w, state_describe(m, RECORD_PAGE, at, min_int(at + RECORD_PAGE_TOKENS, n)),
+                TRANSFER_PAGE, err))
             return false;
     if (n == 0 || !network_needs_snapshots(net)) return true;
     if (net->is_recurrent && s->checkpoint > 0 &&
-        !session_file_put(s, w, state_describe(m, MEMO_CHECKPOINT, s->checkpoint, s->checkpoint),
-                          PARCEL_CHECKPOINT, err))
+        !session_file_put(s, w, state_describe(m, RECORD_CHECKPOINT, s->checkpoint, s->checkpoint),
+                          TRANSFER_CHECKPOINT, err))
         return false;
     int first =
         max_int(state_window_start(net, n, attention_window_slack(0)),
                 state_window_start(net, s->n_written, attention_window_slack(m->info.n_batch)) *
                     (net->window > 0));
-    return session_file_put(s, w, state_describe(m, MEMO_SNAPSHOT, first, n),
-                            s->restore ? PARCEL_CHECKPOINT : PARCEL_LIVE, err);
+    return session_file_put(s, w, state_describe(m, RECORD_SNAPSHOT, first, n),
+                            s->restore ? TRANSFER_CHECKPOINT : TRANSFER_LIVE, err);
 }
 
 bool infer_session_save(infer_session *session, const char *path, infer_error *error) {
@@ -25482,19 +25617,20 @@ bool infer_session_save(infer_session *session, const char *path, infer_error *e
 
 // ---- Loading
 
-static bool session_file_get(memo *m, const file *f, uint64_t *offset, arena *a, infer_error *err) {
-    bool ok = (m->tokens = arena_reserve(a, memo_token_bytes(&m->header), 1, err)) &&
-              (m->bytes = arena_reserve(a, memo_state_bytes(&m->header), 1, err)) &&
-              memo_read(m, f, *offset, err);
-    *offset += memo_file_bytes(&m->header);
+static bool session_file_get(state_record *m, const file *f, uint64_t *offset, arena *a,
+                             infer_error *err) {
+    bool ok = (m->tokens = arena_reserve(a, record_token_bytes(&m->header), 1, err)) &&
+              (m->bytes = arena_reserve(a, record_state_bytes(&m->header), 1, err)) &&
+              record_read(m, f, *offset, err);
+    *offset += record_file_bytes(&m->header);
     return ok;
 }
 
-static bool session_file_get_history(infer_session *s, memo *m, const file *f, uint64_t *offset,
-                                     arena *a, infer_error *err) {
-    const memo_header *h = &m->header;
-    if (!memo_read_header(&m->header, f, 0, s->model->identity, err)) return false;
-    if (h->kind != MEMO_HISTORY || h->start != 0 ||
+static bool session_file_get_history(infer_session *s, state_record *m, const file *f,
+                                     uint64_t *offset, arena *a, infer_error *err) {
+    const record_header *h = &m->header;
+    if (!record_read_header(&m->header, f, 0, s->model->identity, err)) return false;
+    if (h->kind != RECORD_HISTORY || h->start != 0 ||
         (h->size > 0 &&
          (h->size != (uint64_t)s->model->net.n_vocab * sizeof(float) || h->first != h->end)))
         return FAIL(err, INFER_ERROR_FORMAT, "it does not begin with a history");
@@ -25503,7 +25639,7 @@ static bool session_file_get_history(infer_session *s, memo *m, const file *f, u
 }
 
 // `*is_proven` is false if either side lacks a digest.
-static bool session_file_check_weights(infer_session *s, const memo_header *h, bool *is_proven,
+static bool session_file_check_weights(infer_session *s, const record_header *h, bool *is_proven,
                                        infer_error *err) {
     weight_digest *d = &s->model->digest;
     digest_adopt(d, h->revision, h->digest);
@@ -25513,25 +25649,26 @@ static bool session_file_check_weights(infer_session *s, const memo_header *h, b
 }
 
 // Pages must come in order, and the snapshot last.
-static bool session_file_is_due(const infer_session *s, const memo_header *h, int n_paged, int n) {
+static bool session_file_is_due(const infer_session *s, const record_header *h, int n_paged,
+                                int n) {
     if (!state_is_sound(s->model, h)) return false;
     if (n_paged < n)
-        return h->kind == MEMO_PAGE && h->first == n_paged &&
-               h->end == min_int(n_paged + MEMO_PAGE_TOKENS, n);
-    return h->kind == MEMO_CHECKPOINT ? s->model->net.is_recurrent && h->end <= n
-                                      : h->kind == MEMO_SNAPSHOT && h->end == n;
+        return h->kind == RECORD_PAGE && h->first == n_paged &&
+               h->end == min_int(n_paged + RECORD_PAGE_TOKENS, n);
+    return h->kind == RECORD_CHECKPOINT ? s->model->net.is_recurrent && h->end <= n
+                                        : h->kind == RECORD_SNAPSHOT && h->end == n;
 }
 
 // Whether this model computes the file's first page, bit for bit.
 static bool session_file_prove(infer_session *s, int n, const file *f, uint64_t offset, bool *holds,
                                infer_error *err) {
     arena a = {.allocator = s->arena.allocator};
-    memo page;
-    bool ok = memo_read_header(&page.header, f, offset, s->model->identity, err) &&
+    state_record page;
+    bool ok = record_read_header(&page.header, f, offset, s->model->identity, err) &&
               (session_file_is_due(s, &page.header, 0, n) ||
                FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset)) &&
               session_file_get(&page, f, &offset, &a, err) &&
-              proof_check_memo(s, page.tokens, &page, holds, err);
+              proof_check_record(s, page.tokens, &page, holds, err);
     *holds = ok && *holds && page.header.size > 0;
     arena_free(&a);
     return ok;
@@ -25542,17 +25679,17 @@ static bool session_file_get_state(infer_session *s, int n, const file *f, uint6
     bool ok = true;
     for (int n_paged = 0, is_whole = n == 0; ok && !is_whole;) {
         arena a = {.allocator = s->arena.allocator};
-        memo m;
-        const memo_header *h = &m.header;
-        ok = memo_read_header(&m.header, f, offset, s->model->identity, err) &&
+        state_record m;
+        const record_header *h = &m.header;
+        ok = record_read_header(&m.header, f, offset, s->model->identity, err) &&
              (session_file_is_due(s, h, n_paged, n) ||
               FAIL(err, INFER_ERROR_FORMAT, "it is damaged at byte %" PRIu64, offset)) &&
              session_file_get(&m, f, &offset, &a, err) &&
-             session_file_move(s, &m, (parcel_kind)h->kind, true, err);
+             session_file_move(s, &m, (transfer_kind)h->kind, true, err);
         arena_free(&a);
         n_paged = max_int(n_paged, h->end);
         is_whole =
-            network_needs_snapshots(&s->model->net) ? h->kind == MEMO_SNAPSHOT : n_paged == n;
+            network_needs_snapshots(&s->model->net) ? h->kind == RECORD_SNAPSHOT : n_paged == n;
     }
     return ok;
 }
@@ -25564,8 +25701,8 @@ bool infer_session_restore(infer_session *session, const char *path, infer_error
     infer_session *s = session;
     arena a = {.allocator = s->arena.allocator};
     file f = {0};
-    memo history;
-    const memo_header *h = &history.header;
+    state_record history;
+    const record_header *h = &history.header;
     uint64_t offset = 0;
     bool is_proven = false;
     bool ok = file_open(&f, path, error) &&
@@ -25578,16 +25715,16 @@ bool infer_session_restore(infer_session *session, const char *path, infer_error
         ok = has_state || session_file_prove(s, h->first, &f, offset, &has_state, error);
         const int n_evaluated = has_state ? h->first : 0;
         session_rewind(s, 0);
-        memcpy(s->tokens, history.tokens, memo_token_bytes(h));
+        memcpy(s->tokens, history.tokens, record_token_bytes(h));
         memcpy(s->logits, history.bytes, (size_t)h->size);
         ok = ok && session_file_get_state(s, n_evaluated, &f, offset, error);
         s->n_prompt = s->n_tokens = ok ? h->end : 0;
         s->n_evaluated = s->last_snapshot = n_evaluated;
         s->has_logits = is_proven && h->size > 0;
         s->next_checkpoint = s->n_marks = s->n_candidates = 0;
-        turnstile_enter(&s->model->turn);
+        fair_lock_acquire(&s->model->lock);
         s->is_imported = n_evaluated > 0 && is_proven && h->rounding != state_rounding(s->model);
-        turnstile_leave(&s->model->turn);
+        fair_lock_release(&s->model->lock);
         if (!ok) step_forget(s);
     }
     if (!ok) error_prefix(error, path);
@@ -25597,37 +25734,39 @@ bool infer_session_restore(infer_session *session, const char *path, infer_error
 }
 
 // ==== src/engine/state_transfer.c
-// state_transfer.c: turns a session's state into memos, and back. The caller has the turn, and has attached
-// the session. After a failure the session's state is given up.
+// state_transfer.c: turns a session's state into records, and back. The caller holds the model's
+// lock, and has attached the session. After a failure the session's state is given up.
 
-_Static_assert((int)MEMO_PAGE_TOKENS <= (int)PROTOCOL_MAX_PAGE, "a page is one parcel");
+_Static_assert((int)RECORD_PAGE_TOKENS <= (int)PROTOCOL_MAX_PAGE, "a page is one parcel");
 
-static parcel state_parcel(int session, const memo_header *h, parcel_kind kind, bool is_inward) {
-    return (parcel){session, kind, h->first, h->end, is_inward};
+static state_transfer state_transfer_of(int session, const record_header *h, transfer_kind kind,
+                                        bool is_inward) {
+    return (state_transfer){session, kind, h->first, h->end, is_inward};
 }
 
-static size_t state_bytes(const plan *p, const memo_header *h) {
-    const parcel x = state_parcel(0, h, h->kind == MEMO_PAGE ? PARCEL_PAGE : PARCEL_LIVE, false);
-    return parcel_bytes(&x, p, (block_range){0, p->net->n_blocks});
+static size_t state_bytes(const plan *p, const record_header *h) {
+    const state_transfer x =
+        state_transfer_of(0, h, h->kind == RECORD_PAGE ? TRANSFER_PAGE : TRANSFER_LIVE, false);
+    return transfer_bytes(&x, p, (block_range){0, p->net->n_blocks});
 }
 
 uint64_t state_rounding(const infer_model *m) {
-    bool has_gpu = m->nodes[0].demand.gpu.buffers > 0;
+    bool has_gpu = m->nodes[0].memory_need.gpu.buffers > 0;
     for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        has_gpu |= n->device && ((const remote *)n->device)->offer.gpu.room > 0;
+        has_gpu |= n->device && ((const remote *)n->device)->offer.gpu.free_bytes > 0;
     return (has_gpu ? ROUNDING_GPU : 0) + (model_splits_tensors(m) ? (uint64_t)m->info.n_nodes : 0);
 }
 
-memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end) {
-    memo_header h = {MEMO_MAGIC,
-                     MEMO_VERSION,
-                     m->identity,
-                     .kind = kind,
-                     .start = (end - 1) / MEMO_PAGE_TOKENS * MEMO_PAGE_TOKENS,
-                     first,
-                     end};
+record_header state_describe(const infer_model *m, record_kind kind, int first, int end) {
+    record_header h = {RECORD_MAGIC,
+                       RECORD_VERSION,
+                       m->identity,
+                       .kind = kind,
+                       .start = (end - 1) / RECORD_PAGE_TOKENS * RECORD_PAGE_TOKENS,
+                       first,
+                       end};
     h.size = state_bytes(&m->plan, &h);
-    if (kind == MEMO_PAGE && m->net.tapping.keeps_rows) {
+    if (kind == RECORD_PAGE && m->net.draft_inputs.keeps_rows) {
         h.drafter = m->drafter->identity;
         h.draft_size = state_bytes(&m->drafter->plan, &h);
     }
@@ -25638,11 +25777,11 @@ int state_window_start(const network *net, int end, int n_spare) {
     return net->window ? max_int(end - (net->window - 1) - n_spare, 0) : end;
 }
 
-bool state_is_sound(const infer_model *m, const memo_header *h) {
-    if (h->kind >= MEMO_HISTORY || h->end < 1) return false;
-    memo_header ours = state_describe(m, (memo_kind)h->kind, h->first, h->end);
+bool state_is_sound(const infer_model *m, const record_header *h) {
+    if (h->kind >= RECORD_HISTORY || h->end < 1) return false;
+    record_header ours = state_describe(m, (record_kind)h->kind, h->first, h->end);
     bool is_placed =
-        h->kind == MEMO_PAGE
+        h->kind == RECORD_PAGE
             ? h->first == h->start
             : h->first <= state_window_start(&m->net, h->end, 0) &&
                   h->first >= state_window_start(&m->net, h->end, attention_window_slack(0));
@@ -25650,46 +25789,48 @@ bool state_is_sound(const infer_model *m, const memo_header *h) {
            (h->drafter != ours.drafter || h->draft_size == ours.draft_size);
 }
 
-bool state_launch(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+bool state_launch(infer_session *s, const state_record *m, transfer_kind kind, bool is_inward,
                   infer_error *err) {
     pipeline *p = &s->model->pipeline;
-    if (!pipeline_land(p, p->n_slots - 1, err)) return false;
-    flight *f = pipeline_next(p);
-    f->parcel = state_parcel(s->id, &m->header, kind, is_inward);
+    if (!pipeline_wait(p, p->n_slots - 1, err)) return false;
+    pending_step *f = pipeline_next(p);
+    f->state_transfer = state_transfer_of(s->id, &m->header, kind, is_inward);
     f->bytes = m->bytes;
     return pipeline_launch(p, err);
 }
 
 // A page that was made with another drafter, or with none, leaves this one zeros.
-static bool state_move_draft(infer_session *s, const memo *m, bool is_inward, infer_error *err) {
+static bool state_move_draft(infer_session *s, const state_record *m, bool is_inward,
+                             infer_error *err) {
     const draft_network *d = s->model->drafter;
-    const memo_header *h = &m->header;
-    const parcel x = state_parcel(s->id, h, PARCEL_PAGE, is_inward);
+    const record_header *h = &m->header;
+    const state_transfer x = state_transfer_of(s->id, h, TRANSFER_PAGE, is_inward);
     arena zeros = {.allocator = s->arena.allocator};
     uint8_t *bytes = h->drafter == d->identity
                          ? m->bytes + h->size
                          : arena_alloc(&zeros, state_bytes(&d->plan, h), 1, err);
-    bool ok = bytes && drafter_catch_up(s, is_inward ? h->first : h->end, err) &&
-              d->device->carry(d->device, &x, bytes, (block_range){0, d->net.n_blocks}, err);
+    bool ok =
+        bytes && drafter_catch_up(s, is_inward ? h->first : h->end, err) &&
+        d->device->transfer_state(d->device, &x, bytes, (block_range){0, d->net.n_blocks}, err);
     if (is_inward) s->draft.n_filled = h->end;
     arena_free(&zeros);
     return ok;
 }
 
-bool state_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
+bool state_move(infer_session *s, const state_record *m, transfer_kind kind, bool is_inward,
                 infer_error *err) {
     const network *net = &s->model->net;
-    const memo_header *h = &m->header;
-    if (!state_launch(s, m, kind, is_inward, err) || !pipeline_land(&s->model->pipeline, 0, err) ||
-        (kind == PARCEL_PAGE && net->tapping.keeps_rows &&
+    const record_header *h = &m->header;
+    if (!state_launch(s, m, kind, is_inward, err) || !pipeline_wait(&s->model->pipeline, 0, err) ||
+        (kind == TRANSFER_PAGE && net->draft_inputs.keeps_rows &&
          !state_move_draft(s, m, is_inward, err))) {
         step_forget(s);
         return false;
     }
-    if (!is_inward || kind == PARCEL_PAGE) return true;
+    if (!is_inward || kind == TRANSFER_PAGE) return true;
     s->n_evaluated = h->end;
     s->n_replayed = 0;
-    s->restore = kind == PARCEL_CHECKPOINT;
+    s->restore = kind == TRANSFER_CHECKPOINT;
     if (s->restore) s->checkpoint = h->end;
     s->n_written = h->first > 0
                        ? h->first + net->window - 1 + attention_window_slack(s->model->info.n_batch)
@@ -25713,7 +25854,7 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
         int index = at - (s->n_tokens - n_wanted);
         bool wanted = n_wanted > 0;
         logits[n] = wanted && r->logits ? r->logits + (size_t)index * (size_t)net->n_vocab : NULL;
-        hidden[n] = wanted && r->hidden ? r->hidden + (size_t)index * (size_t)net->width : NULL;
+        hidden[n] = wanted && r->hidden ? r->hidden + (size_t)index * (size_t)net->n_embd : NULL;
         if (at >= s->n_tokens - 1)
             logits[n] = s->rows + (size_t)(at - s->n_tokens + 1) * (size_t)net->n_vocab;
     }
@@ -25721,7 +25862,7 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
 }
 
 // Takes a session's next rows into the step, and after them some of its drafts.
-static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) {
+static void step_add_span(pending_step *f, infer_session *s, int n_rows, int n_draft) {
     step *st = &f->step;
     if (s->checkpoint && s->next_checkpoint < s->n_evaluated) s->next_checkpoint = 0; // too late
     int checkpoint = max_int(s->next_checkpoint - s->n_evaluated, 0);
@@ -25738,7 +25879,7 @@ static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) 
     };
     memcpy(f->tokens + st->n_rows, s->tokens + span.position,
            (size_t)span.n_rows * sizeof *f->tokens);
-    s->n_candidates = s->model->team ? s->request.n_candidates : 0;
+    s->n_candidates = s->model->tp_group ? s->request.n_candidates : 0;
     if (span.n_outputs > 0 && (st->n_outputs == 0 || st->n_candidates > 0))
         st->n_candidates = s->n_candidates ? max_int(st->n_candidates, s->n_candidates) : 0;
     f->sessions[st->n_spans] = s;
@@ -25774,8 +25915,8 @@ static double step_rows_left(const infer_session *first) {
 
 static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
     pipeline *p = &first->model->pipeline;
-    if (!pipeline_land(p, p->n_slots - 1, err)) return false;
-    flight *f = pipeline_next(p);
+    if (!pipeline_wait(p, p->n_slots - 1, err)) return false;
+    pending_step *f = pipeline_next(p);
     f->bytes = NULL;
     f->step.n_spans = f->step.n_rows = f->step.n_outputs = f->step.n_candidates = 0;
     for (infer_session *s = first; s; s = s->request.next) {
@@ -25863,12 +26004,12 @@ static bool step_attach_all(infer_session *first, infer_error *err) {
 // Keeps the pipeline full until the work is done, a hook cancels, or another thread wants a turn.
 // With one machine, that is one batch. A worker that hangs up may be there again at once, as when
 // it took this machine for dead, so each call has one more try.
-static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
+static bool step_run_locked(infer_session *first, bool *may_retry, infer_error *err) {
     infer_model *m = first->model;
     if (!step_attach_all(first, err)) return false;
     if (step_rows_left(first) == 0) return true;
     infer_error fault;
-    bool speculates = m->net.tapping.n_tentative > 0 && session_is_generating(first),
+    bool speculates = m->net.draft_inputs.n_tentative > 0 && session_is_generating(first),
          is_wanted = true;
     bool ok = !speculates ||
               speculation_plan(first, (int)fmin(step_rows_left(first), m->info.n_batch), &fault);
@@ -25878,9 +26019,9 @@ static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *e
             ok && step_launch(first, pipeline_batch_rows(m, n_rows, n_rows - step_rows_left(first)),
                               &fault);
     while (ok && m->pipeline.n_slots > 1 && step_rows_left(first) > 0 &&
-           !turnstile_has_queue(&m->turn) && (is_wanted = step_report(first, err)));
-    ok = ok && pipeline_land(&m->pipeline, 0, &fault);
-    prompts_settle(&m->prompts, ok);
+           !fair_lock_has_queue(&m->lock) && (is_wanted = step_report(first, err)));
+    ok = ok && pipeline_wait(&m->pipeline, 0, &fault);
+    prompt_cache_commit(&m->prompts, ok);
     if (ok && speculates && step_rows_left(first) == 0)
         speculation_time(m, (int)n_rows, thread_seconds() - start);
     if (ok) return is_wanted;
@@ -25898,9 +26039,9 @@ bool step_evaluate(infer_session *first, infer_error *err) {
     }
     bool ok = step_report(first, err), may_retry = true;
     while (ok && step_rows_left(first) > 0) {
-        turnstile_enter(&m->turn);
-        ok = step_take_turn(first, &may_retry, err);
-        turnstile_leave(&m->turn);
+        fair_lock_acquire(&m->lock);
+        ok = step_run_locked(first, &may_retry, err);
+        fair_lock_release(&m->lock);
         ok = ok && step_report(first, err);
     }
     size_t n_vocab = (size_t)m->net.n_vocab;

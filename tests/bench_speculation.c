@@ -1,27 +1,27 @@
 // What speculation costs on a model with random weights: bench_speculation MODEL [ROUNDS].
 // Two sessions of one model take turns on a text that is forced on them. Two copies of a model
 // would differ by more than what is measured, as their pages lie differently.
-#include "os/thread.h"
 #include "engine/engine.h"
 #include "models.h"
+#include "os/thread.h"
 
 enum { CONTEXT = 4096, PERIOD = 200, MAX_ROUNDS = 800 };
 
-typedef struct runner {
+typedef struct tp_rank {
     infer_session *session;
     infer_sampler *sampler;
     infer_token text[CONTEXT];
-} runner;
+} tp_rank;
 
 static void force(void *user, float *logits, int n_vocab) {
-    const runner *r = user;
+    const tp_rank *r = user;
     int n = 0;
     infer_session_tokens(r->session, &n);
     (void)n_vocab;
     logits[r->text[n]] = 1e9F;
 }
 
-static void start(runner *r, infer_model *model, int period) {
+static void start(tp_rank *r, infer_model *model, int period) {
     if (!r->session) {
         r->session = model_session(model);
         r->sampler =
@@ -33,7 +33,7 @@ static void start(runner *r, infer_model *model, int period) {
 }
 
 // Asking for logits makes no draft.
-static double time_step(runner *r, bool speculates) {
+static double time_step(tp_rank *r, bool speculates) {
     while (infer_session_describe(r->session)->n_pending == 0)
         infer_session_generate(r->session, r->sampler, NULL);
     double started = thread_seconds();
@@ -48,7 +48,7 @@ static int compare(const void *a, const void *b) {
 }
 
 int main(int argc, char **argv) {
-    static runner plain, drafting;
+    static tp_rank plain, drafting;
     static double ratios[MAX_ROUNDS];
     int n_rounds = argc > 2 ? (int)strtol(argv[2], NULL, 10) : 256;
     if (argc < 2 || n_rounds < 4 || n_rounds > MAX_ROUNDS) {

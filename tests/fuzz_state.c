@@ -38,19 +38,21 @@ static void write_mended(const uint8_t *data, size_t size, uint64_t model) {
     store_writer w = {.descriptor = descriptor};
     size_t at = 0;
     if (ftruncate(descriptor, 0) != 0 || lseek(descriptor, 0, SEEK_SET) != 0) abort();
-    for (memo m; at < size && memo_read_header(&m.header, &f, at, model, NULL);
-         at += memo_file_bytes(&m.header)) {
-        m.tokens = memcpy(check_alloc(memo_token_bytes(&m.header), 1),
-                          data + at + memo_header_bytes(&m.header), memo_token_bytes(&m.header));
-        m.bytes = (uint8_t *)data + at + memo_header_bytes(&m.header) + memo_token_bytes(&m.header);
-        memo_write(&m, &w);
+    for (state_record m; at < size && record_read_header(&m.header, &f, at, model, NULL);
+         at += record_file_bytes(&m.header)) {
+        m.tokens =
+            memcpy(check_alloc(record_token_bytes(&m.header), 1),
+                   data + at + record_header_bytes(&m.header), record_token_bytes(&m.header));
+        m.bytes =
+            (uint8_t *)data + at + record_header_bytes(&m.header) + record_token_bytes(&m.header);
+        record_write(&m, &w);
         free(m.tokens);
     }
     store_append(&w, data + at, size - at);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    memo_header first = {0};
+    record_header first = {0};
     memcpy(&first, data, min_u64(size, sizeof first));
     infer_session *s = sessions[0];
     for (int i = 1; i < COUNT_OF(paths); i++)

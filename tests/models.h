@@ -27,9 +27,9 @@ typedef struct fixture {
 CHECK_HELPER void fixtures_run_some(const char *label, const char *names,
                                     void (*test)(const fixture *f)) {
     size_t size = 0;
-    char *manifest = check_read_file(FIXTURES "manifest.tsv", &size), *rest = NULL;
-    if (!manifest) abort();
-    strtok_r(manifest, "\n", &rest);
+    char *table = check_read_file(FIXTURES "manifest.tsv", &size), *rest = NULL;
+    if (!table) abort();
+    strtok_r(table, "\n", &rest);
     for (char *line; (line = strtok_r(NULL, "\n", &rest));) {
         fixture f = {0};
         char model[128], stem[128], tolerance[32], path[256];
@@ -48,7 +48,7 @@ CHECK_HELPER void fixtures_run_some(const char *label, const char *names,
         snprintf(path, sizeof path, "%s of %s", label, f.name);
         check_finish(path);
     }
-    free(manifest);
+    free(table);
 }
 
 CHECK_HELPER void fixtures_run(const char *label, void (*test)(const fixture *f)) {

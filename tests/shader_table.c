@@ -56,12 +56,12 @@ static void collect(void *user, const gpu_dispatch *d) {
     if (!t->words || strstr(e.name, t->words)) t->entries[t->n_entries++] = e;
 }
 
-static void collect_shape(table *t, const specimen_shape *shape, int n_counts) {
+static void collect_shape(table *t, const synthetic_shape *shape, int n_counts) {
     static const int row_counts[N_ROW_COUNTS] = {8, 2048, 1, 24, 48, 2, 3, 4, 5, 6, 7};
     paper_gpu *g = paper_gpu_new(shape, 32768, 2048);
     for (int i = 0; i < 2 * n_counts; i++) {
         gpu_pass pass = {.n_rows = row_counts[i / 2], .n_spans = 1, .depth = 32768};
-        pass.n_outputs = pass.n_rows > GPU_HEAD_ROWS ? 1 : pass.n_rows;
+        pass.n_outputs = pass.n_rows > GPU_LM_HEAD_ROWS ? 1 : pass.n_rows;
         t->has_matrix = i % 2;
         paper_gpu_run(g, t->has_matrix, pass, collect, t);
     }
@@ -74,7 +74,7 @@ static void collect_all(table *t) {
 #define FORMAT_OF(name, ...) FORMAT_##name,
     static const format_id formats[] = {ALL_FORMATS(FORMAT_OF)};
     for (int model = 0; model < N_REAL_SHAPES; model++) {
-        specimen_shape shape = *real_shapes[model];
+        synthetic_shape shape = *real_shapes[model];
         bool is_swept = model == QWEN_35B_A3B || model == LLAMA_8B;
         if (check_full() || is_swept) collect_shape(t, &shape, check_full() ? N_ROW_COUNTS : 3);
         for (int i = 0; i < COUNT_OF(formats) && is_swept && check_full(); i++) {

@@ -2,8 +2,8 @@
 #include "workers.h"
 
 #include "budget.h"
-#include "cluster/listener.h"
 #include "cluster/all_reduce.h"
+#include "cluster/listener.h"
 
 #define MODEL "models/bundled.gguf"
 #define TIMEOUT 0.5
@@ -25,7 +25,7 @@ static infer_model *open_reference(int n_machines, test_crew **spare) {
 static void test_hmac(void) {
     static const struct {
         const char *key, *data; // a single byte is repeated
-        size_t key_size, data_size;
+        size_t head_dim, data_size;
         const char *mac;
     } cases[] = {
         {"\x0b", "Hi There", 20, 8,
@@ -54,7 +54,7 @@ static void test_hmac(void) {
             key[at] = cases[i].key[at % strlen(cases[i].key)];
             data[at] = cases[i].data[at % strlen(cases[i].data)];
         }
-        hash_hmac(mac, (text){key, cases[i].key_size}, (text){data, cases[i].data_size});
+        hash_hmac(mac, (text){key, cases[i].head_dim}, (text){data, cases[i].data_size});
         for (size_t at = 0; at < sizeof mac; at++) snprintf(hex + 2 * at, 3, "%02x", mac[at]);
         CHECK(strcmp(hex, cases[i].mac) == 0, "case %d gave %s", i, hex);
     }
@@ -111,7 +111,7 @@ static void *impersonate(void *argument) {
     channel_open(&a.channel, &a.socket.transport, 20);
     protocol_make_hello(&h.worker, "a guess", NULL);
     h.worker.version = self->version;
-    if (channel_expect(&a.channel, FRAME_HELLO, &h.head, sizeof h.head, NULL) &&
+    if (channel_expect(&a.channel, FRAME_HELLO, &h.coordinator, sizeof h.coordinator, NULL) &&
         channel_send(&a.channel, FRAME_HELLO, &h.worker, sizeof h.worker, NULL) &&
         channel_expect(&a.channel, FRAME_PROOF, proof, sizeof proof, NULL))
         channel_send(&a.channel, FRAME_PROOF, proof, sizeof proof, NULL);
@@ -140,8 +140,8 @@ static void test_the_head_checks_the_worker(void) {
 
 static void test_strangers_cost_only_their_connection(void) {
     test_worker *w = worker_start((infer_worker_options){0});
-    actor *silent = check_alloc((size_t)2 * DOOR_MAX_CALLERS, sizeof *silent), a;
-    for (int i = 0; i < 2 * DOOR_MAX_CALLERS; i++) actor_call(&silent[i], w->address);
+    actor *silent = check_alloc((size_t)2 * LISTENER_MAX_CLIENTS, sizeof *silent), a;
+    for (int i = 0; i < 2 * LISTENER_MAX_CLIENTS; i++) actor_call(&silent[i], w->address);
     infer_model *model = model_open(MODEL, split_with(w->address));
     test_crew *spare = NULL;
     infer_model *alone = open_reference(2, &spare);
@@ -174,7 +174,7 @@ static void test_strangers_cost_only_their_connection(void) {
     CHECK(infer_session_append(s, (infer_token[]){1, 2}, 2, NULL) && model_agrees(alone, s) &&
               w->n_finished == 0,
           "the first head was disturbed");
-    for (int i = 0; i < 2 * DOOR_MAX_CALLERS; i++) tcp_close(&silent[i].socket);
+    for (int i = 0; i < 2 * LISTENER_MAX_CLIENTS; i++) tcp_close(&silent[i].socket);
     free(silent);
     infer_session_free(s);
     infer_model_free(model);
@@ -344,9 +344,9 @@ static void test_slow_is_not_dead_and_gone_is(void) {
 static _Atomic(const test_worker *) slow_rank; // over its next block
 
 void true_pack(sum_group *to, const float *after, const float *before,
-               size_t n) __asm__("__real_sums_pack");
+               size_t n) __asm__("__real_all_reduce_pack");
 void slow_pack(sum_group *to, const float *after, const float *before,
-               size_t n) __asm__("__wrap_sums_pack");
+               size_t n) __asm__("__wrap_all_reduce_pack");
 void slow_pack(sum_group *to, const float *after, const float *before, size_t n) {
     const test_worker *w = slow_rank;
     if (w && pthread_equal(w->thread, pthread_self())) {
@@ -362,11 +362,11 @@ static void test_workers_wait_for_a_slow_rank(void) {
     o.worker_timeout = TIMEOUT;
     infer_model *model = model_open(MODEL, o);
     infer_session *s = model_session(model);
-    const unsigned n_starts = model->team->n_starts;
+    const unsigned n_starts = model->tp_group->n_starts;
     infer_error error = {0};
     slow_rank = crew->workers[2];
     CHECK(infer_session_append(s, (infer_token[]){1}, 1, &error) && !slow_rank &&
-              model->team->n_starts == n_starts,
+              model->tp_group->n_starts == n_starts,
           "%s", error.message);
     slow_rank = NULL;
     infer_session_free(s);

@@ -14,7 +14,7 @@ static void test_seeds_are_read_to_their_end(void) {
         buffer b = fuzz_seed(which);
         b.data[1] = (char)pieces[i / N_FUZZ_READERS];
         infer_error error = play(b);
-        bool needs_key = which == FUZZ_DOOR || which == FUZZ_GREETING_HEAD;
+        bool needs_key = which == FUZZ_LISTENER || which == FUZZ_GREETING_COORDINATOR;
         CHECK(needs_key ? error.code == INFER_ERROR_AUTHENTICATION
                         : !!strstr(error.message, "script is over"),
               "reader %d: %s", which, error.message);
@@ -54,22 +54,22 @@ static void test_impossible_spans(void) {
 static void test_impossible_parcels(void) {
     static const struct {
         const char *name;
-        parcel parcel;
+        state_transfer state_transfer;
     } cases[] = {
-        {"no such session", {2, PARCEL_PAGE, 0, 1, false}},
-        {"no such kind", {1, N_PARCEL_KINDS, 0, 1, false}},
-        {"backwards", {1, PARCEL_PAGE, 2, 1, false}},
-        {"never written", {1, PARCEL_PAGE, 0, 4, false}},
-        {"after a gap", {1, PARCEL_PAGE, 4, 5, true}},
-        {"past the context", {1, PARCEL_PAGE, 0, 9, true}},
-        {"no checkpoint", {1, PARCEL_CHECKPOINT, 3, 3, false}},
+        {"no such session", {2, TRANSFER_PAGE, 0, 1, false}},
+        {"no such kind", {1, N_TRANSFER_KINDS, 0, 1, false}},
+        {"backwards", {1, TRANSFER_PAGE, 2, 1, false}},
+        {"never written", {1, TRANSFER_PAGE, 0, 4, false}},
+        {"after a gap", {1, TRANSFER_PAGE, 4, 5, true}},
+        {"past the context", {1, TRANSFER_PAGE, 0, 9, true}},
+        {"no checkpoint", {1, TRANSFER_CHECKPOINT, 3, 3, false}},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         buffer b = {0};
         buffer_add(&b, (uint8_t[]){FUZZ_LOADED_WORKER, 0}, 2);
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
         fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false, 0, 0});
-        fuzz_add(&b, FRAME_PARCEL, &cases[i].parcel, sizeof(parcel), NULL, 0);
+        fuzz_add(&b, FRAME_TRANSFER, &cases[i].state_transfer, sizeof(state_transfer), NULL, 0);
         infer_error error = play(b);
         CHECK(strstr(error.message, "PARCEL frame"), "%s: %s", cases[i].name, error.message);
     }
@@ -112,16 +112,28 @@ static void test_impossible_requests(void) {
         const void *payload;
         const char *message;
     } cases[] = {
-        {{sizeof(wire_meet), FRAME_MEET}, &(wire_meet){.rank = 0, .n_ranks = 2}, "MEET frame"},
-        {{sizeof(wire_meet), FRAME_MEET}, &(wire_meet){.rank = 2, .n_ranks = 2}, "MEET frame"},
-        {{sizeof(wire_meet), FRAME_MEET}, &(wire_meet){.rank = 1, .n_ranks = 5}, "MEET frame"},
-        {{sizeof(wire_meet), FRAME_MEET}, &(wire_meet){.rank = 1, .n_ranks = 4}, "has not called"},
-        {{sizeof(wire_trial), FRAME_TRIAL}, &(wire_trial){.n_bytes = 1 << 24}, "TRIAL frame"},
-        {{sizeof(wire_trial), FRAME_TRIAL}, &(wire_trial){.formats = {0, 0, 999}}, "TRIAL frame"},
+        {{sizeof(wire_rendezvous), FRAME_RENDEZVOUS},
+         &(wire_rendezvous){.rank = 0, .n_ranks = 2},
+         "MEET frame"},
+        {{sizeof(wire_rendezvous), FRAME_RENDEZVOUS},
+         &(wire_rendezvous){.rank = 2, .n_ranks = 2},
+         "MEET frame"},
+        {{sizeof(wire_rendezvous), FRAME_RENDEZVOUS},
+         &(wire_rendezvous){.rank = 1, .n_ranks = 5},
+         "MEET frame"},
+        {{sizeof(wire_rendezvous), FRAME_RENDEZVOUS},
+         &(wire_rendezvous){.rank = 1, .n_ranks = 4},
+         "has not called"},
+        {{sizeof(calibration_request), FRAME_CALIBRATE},
+         &(calibration_request){.n_bytes = 1 << 24},
+         "TRIAL frame"},
+        {{sizeof(calibration_request), FRAME_CALIBRATE},
+         &(calibration_request){.formats = {0, 0, 999}},
+         "TRIAL frame"},
         {{sizeof shard, FRAME_LOAD}, &shard, "2 or 4 machines, not 0"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
-        const outline *o = &fuzz.config.outline;
+        const manifest *o = &fuzz.config.manifest;
         buffer b = {0};
         buffer_add(&b, (uint8_t[]){FUZZ_NEW_WORKER, 0}, 2);
         fuzz_add(&b, FRAME_MODEL, &(wire_model){.place = 1}, sizeof(wire_model), o->bytes, o->size);

@@ -14,12 +14,12 @@ includes_only() {
 layer() { check "$1" includes_only "$@" "${1##*/}" infer.h; }
 
 layer src/base
-layer src/model base
-layer src/plan base model
-layer src/cpu base model plan
-layer src/vulkan base model plan vk_kernels infer_spirv.inc
-layer src/net base model plan
-layer src/engine base model plan cpu vulkan net
+layer src/os base
+layer src/model base os
+layer src/tokenizer base model
+layer src/plan base os model
+layer src/cpu base os model plan
+layer src/vulkan base os model plan vk_kernels infer_spirv.inc
 
 layer examples
 layer examples/common
@@ -33,7 +33,7 @@ layer examples/cli common chat convert hub server
 names_no_architecture() {
     sed -n 's/^    {\("[^"]*"\).*/\1/p' src/model/architecture.c >"$TMP/names" &&
         grep -q '"llama"' "$TMP/names" &&
-        ! grep -rFf "$TMP/names" src/plan src/cpu src/vulkan src/net
+        ! grep -rFf "$TMP/names" src/plan src/cpu src/vulkan src/cluster
 }
 check 'no device knows an architecture' names_no_architecture
 

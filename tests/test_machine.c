@@ -14,7 +14,7 @@ static infer_machine_info probe(const fake_file *files) {
     disk_path root = scratch_make();
     for (; files->path; files++) tree_write(root.text, files->path, files->content);
     infer_machine_info info;
-    seating_describe(&info, root.text);
+    thread_layout_describe(&info, root.text);
     scratch_remove(root.text);
     return info;
 }
@@ -151,7 +151,7 @@ static void test_sockets(void) {
 enum { N_PHASES = 40 };
 
 typedef struct tasks {
-    atomic_int runs[SEATING_MAX_NODES][N_PHASES][N_PHASES * 3];
+    atomic_int runs[THREAD_LAYOUT_MAX_NODES][N_PHASES][N_PHASES * 3];
     atomic_int n_wrong;
 } tasks;
 
@@ -193,11 +193,11 @@ static void test_pool(void) {
 static void test_pool_of_nodes(void) {
     arena a = {0};
     topology t;
-    seating s;
+    thread_layout s;
     tree_read(&t, &(tree_machine){54, 0, 2, 2, .n_caches = 6});
-    seating_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
+    thread_layout_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
     s.is_pinned = false; // those CPUs are not here
-    run_jobs(pool_new_seated(54, &s, &a, NULL), 54, check_full() ? 1 : 23);
+    run_jobs(pool_new_with_layout(54, &s, &a, NULL), 54, check_full() ? 1 : 23);
     arena_free(&a);
 }
 
@@ -215,11 +215,11 @@ static void steal_tasks(pool_thread *thread, void *context) {
 static void test_stealing_stays_near(void) {
     arena a = {0};
     topology t;
-    seating s;
+    thread_layout s;
     thefts taken = {.n = 0};
     tree_read(&t, &(tree_machine){16, 0, 2, 2, .n_caches = 4});
-    seating_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
-    pool *p = pool_new_seated(16, &s, &a, NULL);
+    thread_layout_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
+    pool *p = pool_new_with_layout(16, &s, &a, NULL);
     REQUIRE(p, "a pool");
     pool_run(p, 16, steal_tasks, &taken);
     REQUIRE(taken.n > 2, "%d tasks", taken.n);

@@ -7,7 +7,7 @@
 #define HYBRID "context_length=4096 full_attention_interval=4 ssm.state_size=128 "
 #define SHARED_EXPERT " ffn_down_shexp.weight ffn_gate_inp_shexp.weight "
 
-static const specimen_shape qwen36_35b = {
+static const synthetic_shape qwen36_35b = {
     "qwen35moe",
     HYBRID "block_count=40 embedding_length=2048 attention.head_count=16 attention.head_count_kv=2 "
            "attention.key_length=256 attention.value_length=256 rope.dimension_count=64 "
@@ -15,7 +15,7 @@ static const specimen_shape qwen36_35b = {
            "expert_feed_forward_length=512 feed_forward_length=512",
     SHARED_EXPERT "output.weight ", 248320, .formats = {{"", FORMAT_Q8_0}}};
 
-static const specimen_shape small_hybrid = {
+static const synthetic_shape small_hybrid = {
     "qwen35moe",
     HYBRID "block_count=4 embedding_length=256 attention.head_count=4 attention.head_count_kv=2 "
            "ssm.time_step_rank=2 ssm.group_count=1 expert_count=40 expert_used_count=3 "
@@ -24,7 +24,7 @@ static const specimen_shape small_hybrid = {
     .formats = {{"gate_exps", FORMAT_Q4_K}, {"", FORMAT_Q8_0}}};
 
 // Its head is its embedding, and its matrices end in part of a panel.
-static const specimen_shape small_dense = {
+static const synthetic_shape small_dense = {
     "llama",
     "context_length=4096 block_count=2 embedding_length=90 feed_forward_length=70 "
     "attention.head_count=3 attention.head_count_kv=1",
@@ -32,9 +32,9 @@ static const specimen_shape small_dense = {
 
 enum { MOST_ROWS = 150, MOST_VOCAB = 300, CONTEXT = 2048 };
 
-static void make_plan(plan *p, const specimen_shape *shape, arena *a) {
+static void make_plan(plan *p, const synthetic_shape *shape, arena *a) {
     infer_error error;
-    const network *net = specimen_new(shape, a, &error);
+    const network *net = synthetic_new(shape, a, &error);
     if (net && plan_build(p, net, a, &error)) return;
     printf("unexpected failure: %s\n", error.message);
     exit(1);
@@ -48,10 +48,10 @@ static cpu *start(const plan *p, const tree_machine *m, int n_threads, bool mapp
         p, all, kernels_find(NULL, NULL), .n_ctx = CONTEXT, .n_batch = MOST_ROWS, .mapped = mapped};
     topology t;
     tree_read(&t, m ? m : &(tree_machine){1, 0, 1, .n_nodes = 1});
-    seating_choose(&config.seating, &t, n_threads, m ? m->n_cores : 1, NUMA_DISTRIBUTE);
-    config.n_threads = config.seating.n_threads;
-    config.n_threads_batch = config.seating.n_threads_batch;
-    config.seating.n_cpus = 1; // so that they do not spin on the few that are really here
+    thread_layout_choose(&config.thread_layout, &t, n_threads, m ? m->n_cores : 1, NUMA_DISTRIBUTE);
+    config.n_threads = config.thread_layout.n_threads;
+    config.n_threads_batch = config.thread_layout.n_threads_batch;
+    config.thread_layout.n_cpus = 1; // so that they do not spin on the few that are really here
     device *d = cpu_new(&config, &(monitor){0}, NULL);
     if (!d || !d->open_session(d, 1, CONTEXT, NULL)) abort();
     return (cpu *)d;

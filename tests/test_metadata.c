@@ -140,8 +140,8 @@ static void test_impossible_rope_divisors(void) {
 
 static const network *invent(const char *name, const char *keys, arena *a) {
     infer_error error;
-    specimen_shape shape = {name, keys, " attn_k_b.weight ", 32, .formats = {{"", FORMAT_F16}}};
-    return model_expect((void *)specimen_new(&shape, a, &error), &error);
+    synthetic_shape shape = {name, keys, " attn_k_b.weight ", 32, .formats = {{"", FORMAT_F16}}};
+    return model_expect((void *)synthetic_new(&shape, a, &error), &error);
 }
 
 // The layers are those of llama.cpp's table.

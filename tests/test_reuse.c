@@ -202,8 +202,8 @@ static void test_limits_hold(void) {
     static conversation talks[5];
     for (int has_folder = 0; has_folder < 2; has_folder++) {
         infer_model *cold = open_cold(HYBRID_MODEL);
-        memo_header page = state_describe(cold, MEMO_PAGE, 0, MEMO_PAGE_TOKENS),
-                    snapshot = state_describe(cold, MEMO_SNAPSHOT, 1, 1);
+        record_header page = state_describe(cold, RECORD_PAGE, 0, RECORD_PAGE_TOKENS),
+                      snapshot = state_describe(cold, RECORD_SNAPSHOT, 1, 1);
         const uint64_t limit = 4 * (page.size + snapshot.size);
         infer_model *model = model_open(
             HYBRID_MODEL, (infer_model_options){.n_sessions = 2,
@@ -248,10 +248,10 @@ static void test_a_full_cache_keeps_what_is_of_use(void) {
     enum { LENGTH = 3500 };
     static conversation a = {.seed = 7}, b = {.seed = 8};
     infer_model *model = open_cached(HYBRID_MODEL, PLACE_CPU, 0, NULL);
-    const memo_header page = state_describe(model, MEMO_PAGE, 0, MEMO_PAGE_TOKENS),
-                      snapshot = state_describe(model, MEMO_SNAPSHOT, 1, 1);
+    const record_header page = state_describe(model, RECORD_PAGE, 0, RECORD_PAGE_TOKENS),
+                        snapshot = state_describe(model, RECORD_SNAPSHOT, 1, 1);
     infer_model_free(model);
-    model = open_cached(HYBRID_MODEL, PLACE_CPU, 21 * memo_state_bytes(&page) + 8 * snapshot.size,
+    model = open_cached(HYBRID_MODEL, PLACE_CPU, 21 * record_state_bytes(&page) + 8 * snapshot.size,
                         NULL);
     infer_session *s = model_session(model);
     converse(&a, model, LENGTH + 20);
@@ -334,11 +334,11 @@ static void test_a_failure_leaves_no_parcel_on_its_way(void) {
     pipeline *p = &model->pipeline;
     remote *r = (remote *)model->nodes[1].device;
     device broken = {.submit = refuse_step};
-    memo m = {.header = state_describe(model, MEMO_SNAPSHOT, 1, 1)};
+    state_record m = {.header = state_describe(model, RECORD_SNAPSHOT, 1, 1)};
     infer_session_sync(s, (infer_token[]){1}, 1, NULL);
     for (int i = 0; i < 20 && step_attach(s, NULL); i++) {
-        m.bytes = check_alloc(memo_state_bytes(&m.header), 1);
-        CHECK(state_launch(s, &m, PARCEL_LIVE, false, NULL), "the parcel");
+        m.bytes = check_alloc(record_state_bytes(&m.header), 1);
+        CHECK(state_launch(s, &m, TRANSFER_LIVE, false, NULL), "the parcel");
         p->stages[0].device = &broken;
         pipeline_next(p)->bytes = NULL;
         CHECK(!pipeline_launch(p, NULL), "the step");

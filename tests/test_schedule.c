@@ -85,7 +85,7 @@ static void check_submits(const paper_gpu *g, bool has_matrix, gpu_pass pass) {
     meter m = {0};
     paper_gpu_run(g, has_matrix, pass, weigh, &m);
     const step_span span = {.position = pass.depth - pass.n_rows, .n_rows = pass.n_rows};
-    const step s = {&span, 1, pass.n_rows, .n_outputs = min_int(pass.n_outputs, GPU_HEAD_ROWS)};
+    const step s = {&span, 1, pass.n_rows, .n_outputs = min_int(pass.n_outputs, GPU_LM_HEAD_ROWS)};
     for (int i = 0; i < g->plan.n_ops; i++)
         profiler_report(&(profiler){&m, add_work}, "", &g->plan.ops[i], &s, 0);
     double seconds = fmax(2 * m.multiply_adds / (has_matrix ? 0.8e12 : 0.1e12), m.bytes / 20e9);
@@ -145,7 +145,7 @@ static void walk_attention(void *user, const gpu_dispatch *d) {
     if (d->op != w->op) *w = (attention_walk){w->gpu, d->op, .n_runs = 0};
     CHECK(a->first_run == w->n_runs, "run %u follows %d", a->first_run, (int)w->n_runs);
     if (d->variant.shader == SHADER_attend) {
-        w->n_parts = (uint64_t)divide_up((int)d->variant.value_size, (int)d->variant.outputs);
+        w->n_parts = (uint64_t)divide_up((int)d->variant.value_head_dim, (int)d->variant.outputs);
         w->n_partials += (uint64_t)d->count[0] * d->count[1] * d->count[2];
         return;
     }
@@ -274,8 +274,8 @@ static void check_barriers(const paper_gpu *g, bool has_matrix, gpu_pass pass) {
 // The shapes of the GPU's self-check have the other architectures.
 static void test_barriers(void) {
     for_each_pass(check_barriers);
-    specimen_shape shape;
-    for (int i = 0; comparison_case(i, &shape); i++) {
+    synthetic_shape shape;
+    for (int i = 0; gpu_check_case(i, &shape); i++) {
         paper_gpu *g = paper_gpu_new(&shape, 256, 64);
         for (int n = 1; n <= 64; n *= 8)
             check_barriers(g, true,

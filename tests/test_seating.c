@@ -32,10 +32,10 @@ static const tree_machine machines[] = {
     [EPYC_BY_CACHE] = {32, 0, 2, 32, .n_caches = 32},
 };
 
-// Adds how the first `n` seats spread, as in "4x3": 4 zones or nodes have 3 threads each.
-static void describe_spread(char *to, const seating *s, int n, bool by_node) {
-    int counts[2 * MACHINE_MAX_CPUS + 1] = {0}, n_places[SEATING_MAX_THREADS + 1] = {0};
-    for (int i = 0; i < n; i++) counts[by_node ? s->seats[i].node : s->seats[i].zone]++;
+// Adds how the first `n` slots spread, as in "4x3": 4 zones or nodes have 3 threads each.
+static void describe_spread(char *to, const thread_layout *s, int n, bool by_node) {
+    int counts[2 * MACHINE_MAX_CPUS + 1] = {0}, n_places[THREAD_LAYOUT_MAX_THREADS + 1] = {0};
+    for (int i = 0; i < n; i++) counts[by_node ? s->slots[i].node : s->slots[i].zone]++;
     for (int i = 0; i < COUNT_OF(counts); i++) n_places[counts[i]]++;
     const char *joint = *to ? " " : "";
     for (int count = n; count > 0; count--) {
@@ -46,10 +46,10 @@ static void describe_spread(char *to, const seating *s, int n, bool by_node) {
 }
 
 // Every CPU of a thread's zone must be in one cache, and in the node that holds its weights.
-static void check_zones(const char *name, const tree_machine *m, const seating *s) {
-    for (int i = 0; s->seats[0].zone && i < max_int(s->n_threads, s->n_threads_batch); i++) {
-        const affinity zone = seating_cpus(s, s->seats[i].zone);
-        int first = -1, id = s->node_ids[s->seats[i].node];
+static void check_zones(const char *name, const tree_machine *m, const thread_layout *s) {
+    for (int i = 0; s->slots[0].zone && i < max_int(s->n_threads, s->n_threads_batch); i++) {
+        const affinity zone = thread_layout_cpus(s, s->slots[i].zone);
+        int first = -1, id = s->node_ids[s->slots[i].node];
         CHECK(affinity_next(&zone, &first), "%s: thread %d has no CPU", name, i);
         for (int at = -1; affinity_next(&zone, &at);)
             CHECK(tree_part(m, at, m->n_caches) == tree_part(m, first, m->n_caches) &&
@@ -100,9 +100,9 @@ static void test_choices(void) {
                   whole.n_nodes == m->n_nodes && whole.n_caches == max_int(m->n_caches, m->n_nodes),
               "%s: the counts", cases[i].name);
         topology t = whole;
-        seating s;
+        thread_layout s;
         char spread[256] = "";
-        seating_choose(&s, &t, cases[i].n_threads, cases[i].n_threads_batch, cases[i].mode);
+        thread_layout_choose(&s, &t, cases[i].n_threads, cases[i].n_threads_batch, cases[i].mode);
         for (int k = 0; k < 4; k++)
             describe_spread(spread, &s, k < 2 ? s.n_threads : s.n_threads_batch, k % 2);
         CHECK(strcmp(spread, cases[i].spread) == 0 && s.is_pinned == cases[i].is_pinned, "%s: %s",
@@ -113,24 +113,24 @@ static void test_choices(void) {
 
 static void test_decode_takes_big_cores(void) {
     topology t;
-    seating s;
+    thread_layout s;
     tree_read(&t, &machines[INTEL]);
     t.current = 20;
-    seating_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
+    thread_layout_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
     for (int i = 0; i < s.n_threads; i++)
-        CHECK(seating_cpus(&s, s.seats[i].zone).words[0] == 0xffff, "thread %d", i);
+        CHECK(thread_layout_cpus(&s, s.slots[i].zone).words[0] == 0xffff, "thread %d", i);
 }
 
 static void test_processes_start_apart(void) {
     topology t;
-    seating s[2];
+    thread_layout s[2];
     tree_read(&t, &machines[THREADRIPPER]);
     for (int i = 0; i < 2; i++) {
         t.current = 7 * i;
-        seating_choose(&s[i], &t, 2, 0, NUMA_DISTRIBUTE);
+        thread_layout_choose(&s[i], &t, 2, 0, NUMA_DISTRIBUTE);
     }
     for (int i = 0; i < 4; i++)
-        CHECK(s[0].seats[i / 2].zone != s[1].seats[i % 2].zone, "pair %d", i);
+        CHECK(s[0].slots[i / 2].zone != s[1].slots[i % 2].zone, "pair %d", i);
 }
 
 static void test_a_busy_zone_is_left(void) {
@@ -148,10 +148,10 @@ static void test_a_busy_zone_is_left(void) {
         {"the CPU is free", 15, "10000000000 12000000000 12\n", false},
     };
     disk_path root = scratch_make();
-    tether t = {.is_loose = false};
+    soft_affinity t = {.is_loose = false};
     for (int i = 0; i < COUNT_OF(looks); i++) {
         tree_write(root.text, "proc/thread-self/schedstat", looks[i].times);
-        bool has_changed = tether_judge(&t, looks[i].now, machine_thread_times(root.text));
+        bool has_changed = soft_affinity_judge(&t, looks[i].now, machine_thread_times(root.text));
         CHECK(t.is_loose == looks[i].is_loose &&
                   has_changed == (i > 0 && looks[i].is_loose != looks[i - 1].is_loose),
               "%s", looks[i].name);
@@ -170,12 +170,12 @@ static void test_the_caller_is_put_back(void) {
         return;
     }
     topology t;
-    seating s;
+    thread_layout s;
     arena a = {0};
     uint64_t masks[2] = {0};
     tree_read(&t, &(tree_machine){2, 0, 1, 1, .n_caches = 2});
-    seating_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
-    pool *p = pool_new_seated(2, &s, &a, NULL);
+    thread_layout_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
+    pool *p = pool_new_with_layout(2, &s, &a, NULL);
     REQUIRE(p, "a pool");
     pool_run(p, 2, note_affinity, masks);
     const affinity after = machine_affinity();

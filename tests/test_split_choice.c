@@ -115,7 +115,7 @@ static void test_auto_keeps_the_context(void) {
     const infer_node_info twin = m->nodes[1].info;
     const int n_ctx = m->info.n_ctx;
     for (int i = 0; i < N_POOLS; i++)
-        m->nodes[1].offer.pools[i].room = twin.weight_bytes + twin.buffer_bytes * 3 / 4;
+        m->nodes[1].offer.pools[i].free_bytes = twin.weight_bytes + twin.buffer_bytes * 3 / 4;
     CHECK(split_choose(m, NULL) && m->info.n_ctx == n_ctx && !model_splits_tensors(m) &&
               strstr(said, "would cut the context"),
           "%d tokens: %s", m->info.n_ctx, said);
@@ -128,18 +128,18 @@ static void test_ranks_follow_the_smallest_gpu(void) {
     infer_model *m = plan_with_twin(MODEL("qwen3moe"), said);
     m->options.n_ctx = 64;
     for (int i = 0; i < 2; i++)
-        m->nodes[i].offer.gpu = (wire_gpu){.room = 1 << 30, 1 << 30, .name = "(a GPU)"};
+        m->nodes[i].offer.gpu = (node_gpu){.free_bytes = 1 << 30, 1 << 30, .name = "(a GPU)"};
     CHECK(split_choose(m, NULL) && model_splits_tensors(m) && placement_evicted(m) == 0, "%s",
           said);
     const infer_node_info *twin = &m->nodes[1].info;
-    wire_gpu *small = &m->nodes[1].offer.gpu;
-    small->room = small->own =
+    node_gpu *small = &m->nodes[1].offer.gpu;
+    small->free_bytes = small->own =
         twin->gpu_weight_bytes + twin->gpu_buffer_bytes + twin->gpu_state_bytes - 1;
     CHECK(split_choose(m, NULL) && strstr(said, "off the GPUs"), "%s", said);
     infer_error error = {0};
     m->options.split = "tensor";
-    CHECK(split_choose(m, &error) && m->nodes[0].demand.evicted > 0 &&
-              m->nodes[0].demand.evicted == m->nodes[1].demand.evicted,
+    CHECK(split_choose(m, &error) && m->nodes[0].memory_need.evicted > 0 &&
+              m->nodes[0].memory_need.evicted == m->nodes[1].memory_need.evicted,
           "%s", error.message);
     infer_model_free(m);
     favours_tensors = false;
@@ -152,9 +152,9 @@ static void test_ranks_count_layers_alike(void) {
     for (node *n = m->nodes; n < m->nodes + 4; n++) {
         bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
         for (int way = 0; way < 3; way++) {
-            local_config config = budget_config(m, n, owned);
-            config.gpu = (wire_gpu){
-                .room = 1, .n_layers = way == 0 ? m->net.n_layers : 0, .n_cpu_moe = way == 1};
+            node_config config = budget_config(m, n, owned);
+            config.gpu = (node_gpu){
+                .free_bytes = 1, .n_layers = way == 0 ? m->net.n_layers : 0, .n_cpu_moe = way == 1};
             config.n_evicted = way == 2 ? 2 : 0;
             offload_mark(&config, on_gpu);
             for (int i = 2; i < m->net.n_blocks; i += 2) {
@@ -228,7 +228,7 @@ static void test_predictions(void) {
     const infer_model_info *info = &m->info;
     CHECK(info->n_nodes == 2 && info->alone.prefill > 0 && info->by_tensors.decode > 0, "measured");
     for (node *n = m->nodes; n < m->nodes + 2; n++) {
-        n->times = (wire_times){1e6F, 1e6F, 0, 0};
+        n->times = (node_speed){1e6F, 1e6F, 0, 0};
         n->info.read_rate = 1e6;
     }
     CHECK(split_choose(m, NULL) && strcmp(info->split, "tensor") == 0, "on a perfect link");

@@ -276,13 +276,13 @@ static void test_old_snapshots_go_before_the_latest(void) {
     const char *const paths[] = {HYBRID_MODEL, WINDOWED_MODEL};
     for (int i = 0; i < COUNT_OF(paths); i++) {
         infer_model *model = open_with(paths[i], (infer_model_options){0});
-        const memo_header page = state_describe(model, MEMO_PAGE, 0, MEMO_PAGE_TOKENS);
-        const memo_header snapshot =
-            state_describe(model, MEMO_SNAPSHOT, state_window_start(&model->net, 999, 0), 999);
+        const record_header page = state_describe(model, RECORD_PAGE, 0, RECORD_PAGE_TOKENS);
+        const record_header snapshot =
+            state_describe(model, RECORD_SNAPSHOT, state_window_start(&model->net, 999, 0), 999);
         infer_model_free(model);
-        const infer_model_options o = {
-            .prompt_cache_limit =
-                12 * (memo_state_bytes(&page) + snapshot.size + 2 * (uint64_t)PROMPTS_ENTRY_BYTES)};
+        const infer_model_options o = {.prompt_cache_limit =
+                                           12 * (record_state_bytes(&page) + snapshot.size +
+                                                 2 * (uint64_t)PROMPT_CACHE_ENTRY_BYTES)};
         int n_reused = reuse_after_side_requests(paths[i], o, 12);
         CHECK(n_reused == N_TOKENS - 100, "%s: %d", paths[i], n_reused);
     }
@@ -300,7 +300,7 @@ static void test_a_conversation_larger_than_the_cache(void) {
         CHECK(n_reused == N_TOKENS - 100 && n_losses == 0, "case %d: %d", i, n_reused);
     }
     CHECK(rmdir(prompts.text) == 0, "no file is left");
-    CHECK(reuse_after_side_requests(DENSE_MODEL, o, 3) >= MEMO_PAGE_TOKENS && n_losses > 0,
+    CHECK(reuse_after_side_requests(DENSE_MODEL, o, 3) >= RECORD_PAGE_TOKENS && n_losses > 0,
           "with nowhere to write, its start is kept and the loss is logged");
 }
 

@@ -13,13 +13,13 @@ static void test_sums_keep_fourteen_bits(void) {
         for (int i = 0; i < GROUP; i++)
             after[i] = i < 2 ? (i ? -top : top) : top * check_uniform(&seed);
         sum_group g;
-        sums_pack(&g, after, before, 1);
-        sums_add(x, (const sum_group *[]){&g}, 1, 1);
+        all_reduce_pack(&g, after, before, 1);
+        all_reduce_add(x, (const sum_group *[]){&g}, 1, 1);
         for (int i = 0; i < GROUP; i++)
             CHECK(fabs((double)x[i] - after[i]) <= ldexp(1, exponent - 14), "%g became %g",
                   after[i], x[i]);
         after[3] = exponent % 2 ? NAN : INFINITY;
-        sums_pack(&g, after, before, 1);
+        all_reduce_pack(&g, after, before, 1);
         CHECK(isnan(g.scale), "%g is not hidden", after[3]);
     }
 }
@@ -28,12 +28,12 @@ static void test_the_best_logits(void) {
     uint64_t seed = 1;
     for (int round = 0; round < 300; round++) {
         float logits[200];
-        sum_candidate best[50];
+        logit_candidate best[50];
         int k = 1 + check_below(&seed, 50);
         bool is_kept[200] = {false};
         for (int i = 0; i < 200; i++)
             logits[i] = check_below(&seed, 20) ? (float)check_below(&seed, 30) : NAN;
-        sums_find_best(best, k, logits, 200);
+        candidates_find_best(best, k, logits, 200);
         for (int i = 0; i < k; i++) is_kept[best[i].token] = best[i].logit == logits[best[i].token];
         for (int i = 0, n_better = 0; i < 200; i++, n_better = 0) {
             for (int other = 0; other < 200; other++)

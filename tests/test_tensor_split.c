@@ -2,8 +2,8 @@
 // travels.
 #include "workers.h"
 
-#include "decode/sampler.h"
 #include "cluster/all_reduce.h"
+#include "decode/sampler.h"
 #include "scratch.h"
 #include "straws.h"
 
@@ -301,7 +301,7 @@ static float *rows_for_a_drafter(infer_model_options o, size_t *n_floats) {
     free(model_logits(model, tokens, N_TOKENS));
     *n_floats = N_TOKENS * (size_t)model->plan.carried;
     float *rows = memcpy(check_alloc(*n_floats, sizeof *rows),
-                         model->pipeline.flights->step.residual, *n_floats * sizeof *rows);
+                         model->pipeline.pending->step.residual, *n_floats * sizeof *rows);
     infer_model_free(model);
     return rows;
 }

@@ -1,8 +1,8 @@
 // The Vulkan device against the CPU and the fixtures' references, and how blocks are placed on it.
 #include "workers.h"
 
-#include "node/gpu_check.h"
 #include "gpu_models.h"
+#include "node/gpu_check.h"
 
 #ifdef INFER_VULKAN
 #include "vulkan_shim.h"
@@ -21,16 +21,16 @@ static void judge_op(void *user, const char *name, double error, double toleranc
 }
 
 static void test_ops(void) {
-    specimen_shape shape;
+    synthetic_shape shape;
     gpu_adapter adapter;
     infer_error error;
     REQUIRE(gpu_find(&adapter, "vulkan", &(logger){0}, &error), "%s", error.message);
     for (int i = 0; i <= (check_full() && adapter.has_matrix); i++) {
         gpu_adapter way = adapter;
         way.has_matrix &= i == 0;
-        for (int index = 0; comparison_case(index, &shape); index++)
+        for (int index = 0; gpu_check_case(index, &shape); index++)
             if (check_full() || shape.formats[0].id == FORMAT_Q4_K)
-                CHECK(comparison_run(&way, &shape, judge_op, NULL, &error), "%s", error.message);
+                CHECK(gpu_check_run(&way, &shape, judge_op, NULL, &error), "%s", error.message);
     }
 }
 

@@ -136,7 +136,7 @@ enum { WIDE_ROWS = 12, WIDE_VOCAB = 64 };
 
 // Each tensor of its experts has 4.25 MiB.
 static bool run_wide_model(int n_batch, float *logits, infer_error *error) {
-    static const specimen_shape shape = {
+    static const synthetic_shape shape = {
         "qwen3moe",
         "context_length=64 block_count=1 embedding_length=256 attention.head_count=4 "
         "expert_count=64 expert_used_count=8 expert_feed_forward_length=256",
@@ -151,7 +151,7 @@ static bool run_wide_model(int n_batch, float *logits, infer_error *error) {
     plan p;
     gpu_adapter adapter;
     const gpu_config config = {&p, all, &adapter, .n_ctx = 64, .n_batch = n_batch, .n_threads = 1};
-    const network *net = specimen_new(&shape, &a, error);
+    const network *net = synthetic_new(&shape, &a, error);
     bool ok =
         net && plan_build(&p, net, &a, error) && gpu_find(&adapter, "vulkan", &(logger){0}, error);
     device *d = ok ? gpu_new(&config, &(monitor){0}, error) : NULL;

@@ -1,9 +1,9 @@
 // Where a worker's weights come from: its own file, its cache, or the wire.
 #include "workers.h"
 
+#include "cluster/notes.h"
 #include "edits.h"
 #include "engine/engine.h"
-#include "cluster/notes.h"
 #include "scratch.h"
 
 #include <fcntl.h>
@@ -85,10 +85,10 @@ static void test_own_copy(void) {
 
 static uint64_t fingerprint_of(gguf_tensor *t) {
     arena a = {0};
-    outline o = {0};
-    CHECK(outline_make(&o,
-                       &(gguf){.values = &(gguf_value){.count = 0}, .tensors = t, .n_tensors = 1},
-                       &a, NULL),
+    manifest o = {0};
+    CHECK(manifest_make(&o,
+                        &(gguf){.values = &(gguf_value){.count = 0}, .tensors = t, .n_tensors = 1},
+                        &a, NULL),
           "an outline");
     arena_free(&a);
     return o.fingerprint;
@@ -134,8 +134,8 @@ static void test_workers_remember_apart(void) {
     infer_model *model = model_open(MODEL, (infer_model_options){.n_threads = 1, .workers = list});
     for (int i = 1; i <= 2; i++) {
         const infer_node_info *n = infer_model_describe(model)->nodes[i];
-        const notebook notes = {&(cache){folder.text, .stamp = model->cluster.stamp}, NULL,
-                                (uint64_t)i};
+        const notebook notes = {&(weight_cache){folder.text, .cache_key = model->cluster.cache_key},
+                                NULL, (uint64_t)i};
         wire_load recalled;
         notes_read(&notes, NOTE_LAYERS, &recalled, sizeof recalled);
         CHECK((int)recalled.n_layers == n->n_layers &&

@@ -141,8 +141,8 @@ CHECK_HELPER bool split_agrees(const char *path, infer_model_options o, infer_er
         infer_model *alone = model_open(path, (infer_model_options){.n_threads = 1});
         float *expected = model_logits(alone, s->tokens, 5);
         size_t n = (size_t)model->net.n_vocab;
-        ok = (model->team ? model_nmse(s->logits, expected + 4 * n, n) < 1e-3
-                          : model_agrees(alone, s)) ||
+        ok = (model->tp_group ? model_nmse(s->logits, expected + 4 * n, n) < 1e-3
+                              : model_agrees(alone, s)) ||
              FAIL(error, INFER_OK, "the logits differ");
         free(expected);
         infer_model_free(alone);

@@ -1,25 +1,26 @@
-// all_reduce.c: see all_reduce.h. The loops over a group are written for the compiler to use vectors.
+// all_reduce.c: see all_reduce.h. The loops over a group are written for the compiler to use
+// vectors.
 #include "cluster/all_reduce.h"
 
 #include "base/number.h"
 
 // Exponents as a float holds them. From the least on, no product is a denormal.
-enum { SUMS_LEAST_EXPONENT = 40, SUMS_NOT_FINITE = 255, SUMS_BITS = 14 };
+enum { ALL_REDUCE_LEAST_EXPONENT = 40, ALL_REDUCE_NOT_FINITE = 255, ALL_REDUCE_BITS = 14 };
 
-static void sums_pack_group(sum_group *g, const float *after, const float *before) {
+static void all_reduce_pack_group(sum_group *g, const float *after, const float *before) {
     float x[GROUP];
-    int16_t exponents[GROUP], exponent = SUMS_LEAST_EXPONENT;
+    int16_t exponents[GROUP], exponent = ALL_REDUCE_LEAST_EXPONENT;
     int32_t bits[GROUP];
     for (int i = 0; i < GROUP; i++) x[i] = after[i] - before[i];
     memcpy(bits, x, sizeof bits);
     for (int i = 0; i < GROUP; i++) exponents[i] = (int16_t)(bits[i] >> 23 & 255);
     for (int i = 0; i < GROUP; i++) exponent = (int16_t)max_int(exponent, exponents[i]);
-    if (exponent == SUMS_NOT_FINITE) { // so that damaged weights are noticed
+    if (exponent == ALL_REDUCE_NOT_FINITE) { // so that damaged weights are noticed
         *g = (sum_group){.scale = NAN};
         return;
     }
-    float inverse = float_from_bits((uint32_t)(2 * 127 + SUMS_BITS - exponent) << 23);
-    g->scale = float_from_bits((uint32_t)(exponent - SUMS_BITS) << 23);
+    float inverse = float_from_bits((uint32_t)(2 * 127 + ALL_REDUCE_BITS - exponent) << 23);
+    g->scale = float_from_bits((uint32_t)(exponent - ALL_REDUCE_BITS) << 23);
     for (int i = 0; i < GROUP; i++) x[i] = x[i] * inverse + ROUNDER;
     memcpy(bits, x, sizeof bits);
     int32_t zero = (int32_t)float_to_bits(ROUNDER);
@@ -27,12 +28,12 @@ static void sums_pack_group(sum_group *g, const float *after, const float *befor
         g->values[i] = (int16_t)max_int(min_int(bits[i] - zero, INT16_MAX), -INT16_MAX);
 }
 
-void sums_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
+void all_reduce_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
     for (size_t i = 0; i < n_groups; i++)
-        sums_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
+        all_reduce_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
 }
 
-void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {
+void all_reduce_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {
     for (size_t at = 0; at < n_groups; at++, x += GROUP) {
         float sum[GROUP];
         memcpy(sum, x, sizeof sum);
@@ -44,24 +45,25 @@ void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_gro
     }
 }
 
-static bool sums_is_worse(sum_candidate a, sum_candidate b) {
+static bool candidates_is_worse(logit_candidate a, logit_candidate b) {
     return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
 }
 
 // Puts `c` at or below place `at` of a heap that has the worst on top.
-static void sums_sink(sum_candidate *heap, int n, int at, sum_candidate c) {
+static void candidates_sink(logit_candidate *heap, int n, int at, logit_candidate c) {
     for (int child; (child = 2 * at + 1) < n; at = child) {
-        child += child + 1 < n && sums_is_worse(heap[child + 1], heap[child]);
-        if (!sums_is_worse(heap[child], c)) break;
+        child += child + 1 < n && candidates_is_worse(heap[child + 1], heap[child]);
+        if (!candidates_is_worse(heap[child], c)) break;
         heap[at] = heap[child];
     }
     heap[at] = c;
 }
 
 // A NaN is never a candidate, as in the sampler.
-void sums_find_best(sum_candidate *best, int k, const float *logits, int n) {
+void candidates_find_best(logit_candidate *best, int k, const float *logits, int n) {
     for (int i = k - 1; i >= 0; i--)
-        sums_sink(best, k, i, (sum_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
+        candidates_sink(best, k, i, (logit_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
     for (int i = k; i < n; i++)
-        if (logits[i] > best->logit) sums_sink(best, k, 0, (sum_candidate){logits[i], (uint32_t)i});
+        if (logits[i] > best->logit)
+            candidates_sink(best, k, 0, (logit_candidate){logits[i], (uint32_t)i});
 }

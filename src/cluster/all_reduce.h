@@ -1,4 +1,5 @@
-// all_reduce.h: what the ranks of a tensor split send each other, and how each makes the same of it.
+// all_reduce.h: what the ranks of a tensor split send each other, and how each makes the same of
+// it.
 #ifndef INFER_ALL_REDUCE_H
 #define INFER_ALL_REDUCE_H
 
@@ -13,18 +14,19 @@ typedef struct sum_group {
 } sum_group;
 
 // groups = after - before
-INFER_PRIVATE void sums_pack(sum_group *groups, const float *after, const float *before,
-                             size_t n_groups);
+INFER_PRIVATE void all_reduce_pack(sum_group *groups, const float *after, const float *before,
+                                   size_t n_groups);
 
 // x += each of the parts, in order
-INFER_PRIVATE void sums_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups);
+INFER_PRIVATE void all_reduce_add(float *x, const sum_group *const *parts, int n_parts,
+                                  size_t n_groups);
 
-typedef struct sum_candidate {
+typedef struct logit_candidate {
     float logit;
     uint32_t token;
-} sum_candidate;
+} logit_candidate;
 
 // The `k` best of at least as many logits, in no order. Of equals, the first are the better.
-INFER_PRIVATE void sums_find_best(sum_candidate *best, int k, const float *logits, int n);
+INFER_PRIVATE void candidates_find_best(logit_candidate *best, int k, const float *logits, int n);
 
 #endif

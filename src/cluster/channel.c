@@ -32,10 +32,10 @@ bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
            FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
 }
 
-void channel_begin_letter(channel *c, channel_letter *l, frame_type type, const infer_bytes *pieces,
-                          int n_pieces) {
+void channel_begin_send(channel *c, pending_send *l, frame_type type, const infer_bytes *pieces,
+                        int n_pieces) {
     pthread_mutex_lock(&c->sending);
-    *l = (channel_letter){
+    *l = (pending_send){
         {0, type}, {{&channel_heartbeat, c->n_owed}, {&l->header, sizeof l->header}}, l->pieces, 2};
     for (int i = 0; i < n_pieces; i++) {
         l->pieces[l->n_left++] = pieces[i];
@@ -45,7 +45,7 @@ void channel_begin_letter(channel *c, channel_letter *l, frame_type type, const 
     c->sent_at = thread_seconds();
 }
 
-bool channel_push(channel *c, channel_letter *l, infer_error *err) {
+bool channel_push(channel *c, pending_send *l, infer_error *err) {
     ptrdiff_t n_sent = c->transport->send(c->transport, l->next, l->n_left, err);
     if (n_sent <= 0) return n_sent == 0;
     c->sent_at = thread_seconds();
@@ -55,12 +55,12 @@ bool channel_push(channel *c, channel_letter *l, infer_error *err) {
     return true;
 }
 
-void channel_end_letter(channel *c, const channel_letter *l) {
+void channel_end_send(channel *c, const pending_send *l) {
     if (l->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
     pthread_mutex_unlock(&c->sending);
 }
 
-static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
+static bool channel_write(channel *c, pending_send *l, infer_error *err) {
     transport *t = c->transport;
     for (;;) {
         double now = thread_seconds();
@@ -80,12 +80,12 @@ static bool channel_write(channel *c, channel_letter *l, infer_error *err) {
 
 bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces, int n_pieces,
                          infer_error *err) {
-    channel_letter letter;
-    channel_begin_letter(c, &letter, type, pieces, n_pieces);
-    bool ok = channel_write(c, &letter, err);
+    pending_send pending;
+    channel_begin_send(c, &pending, type, pieces, n_pieces);
+    bool ok = channel_write(c, &pending, err);
     bool is_step = type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS;
     c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
-    channel_end_letter(c, &letter);
+    channel_end_send(c, &pending);
     return ok;
 }
 

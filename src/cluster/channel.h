@@ -3,9 +3,9 @@
 #ifndef INFER_CHANNEL_H
 #define INFER_CHANNEL_H
 
-#include "os/thread.h"
 #include "cluster/protocol.h"
 #include "os/tcp.h"
+#include "os/thread.h"
 
 enum { CHANNEL_BEATS = 4 }; // in each timeout
 
@@ -46,16 +46,16 @@ INFER_PRIVATE bool channel_send(channel *c, frame_type type, const void *payload
 
 // A frame that is sent without waiting. It stays in place from its beginning to its end, and
 // meanwhile nothing else is sent. Ending it early ends the stream.
-typedef struct channel_letter {
+typedef struct pending_send {
     frame header;
     infer_bytes pieces[TRANSPORT_MAX_PIECES], *next;
     int n_left;
-} channel_letter;
+} pending_send;
 
-INFER_PRIVATE void channel_begin_letter(channel *c, channel_letter *l, frame_type type,
-                                        const infer_bytes *pieces, int n_pieces);
-INFER_PRIVATE bool channel_push(channel *c, channel_letter *l, infer_error *err);
-INFER_PRIVATE void channel_end_letter(channel *c, const channel_letter *l);
+INFER_PRIVATE void channel_begin_send(channel *c, pending_send *l, frame_type type,
+                                      const infer_bytes *pieces, int n_pieces);
+INFER_PRIVATE bool channel_push(channel *c, pending_send *l, infer_error *err);
+INFER_PRIVATE void channel_end_send(channel *c, const pending_send *l);
 
 INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
 

@@ -1,4 +1,5 @@
-// coordinator.c: a model's machines while it loads: who they are, what they offer, and their weights.
+// coordinator.c: a model's machines while it loads: who they are, what they offer, and their
+// weights.
 #include "engine/engine.h"
 
 enum { CLUSTER_DEFAULT_TIMEOUT = 10 };
@@ -68,8 +69,8 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
         return false;
     for (node *n = m->nodes + 1; n < end; n++)
         if (!cluster_call(m, n, err)) return false;
-    if (!outline_make(&c->outline, &m->gguf, &m->arena, err)) return false;
-    c->stamp = outline_stamp(&c->outline, &m->gguf);
+    if (!manifest_make(&c->manifest, &m->gguf, &m->arena, err)) return false;
+    c->cache_key = manifest_cache_key(&c->manifest, &m->gguf);
     c->revision = gguf_revision(&m->gguf);
     for (node *n = m->nodes + 1; n < end; n++) {
         if (!remote_get_offer((remote *)n->device, err)) return false;
@@ -83,15 +84,16 @@ static bool cluster_get_offers(infer_model *m, infer_error *err) {
 static void cluster_share_gpus(infer_model *m) {
     node *end = m->nodes + m->info.n_nodes;
     for (node *n = m->nodes; n < end; n++) {
-        wire_gpu *g = &n->offer.gpu;
+        node_gpu *g = &n->offer.gpu;
         uint64_t n_sharing = 1;
         for (const node *other = m->nodes; other < end; other++)
             n_sharing += other != n && g->id && other->offer.gpu.id == g->id;
         if (n == m->nodes ? m->options.mmap : n->offer.flags & OFFER_MAPS_FILE)
-            g->room = min_u64(g->room, g->own + machine_room(n->offer.pools) / 4 * 3);
-        g->room /= n_sharing;
+            g->free_bytes =
+                min_u64(g->free_bytes, g->own + machine_free_bytes(n->offer.pools) / 4 * 3);
+        g->free_bytes /= n_sharing;
         g->own /= n_sharing;
-        n->info.gpu = g->room > 0 ? g->name : NULL;
+        n->info.gpu = g->free_bytes > 0 ? g->name : NULL;
     }
 }
 
@@ -171,7 +173,7 @@ static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
                     .n_evicted = (uint32_t)n->n_evicted,
                     .key_format = (uint16_t)m->net.key_format->id,
                     .value_format = (uint16_t)m->net.value_format->id,
-                    .tapping = m->net.tapping,
+                    .draft_inputs = m->net.draft_inputs,
                     .is_shard = n->shard != NULL};
     return remote_begin_load(r, err);
 }
@@ -182,8 +184,8 @@ bool cluster_load(infer_model *m, infer_error *err) {
         if (!cluster_assign(m, n, err)) return false;
     cluster_watch watch = {.model = m};
     const monitor hooks = {&watch, cluster_progress, cluster_cancel};
-    bool ok =
-        (m->nodes[0].device = local_new(&m->local, &hooks, err)) && drafter_load(m, &hooks, err);
+    bool ok = (m->nodes[0].device = node_device_new(&m->local, &hooks, err)) &&
+              drafter_load(m, &hooks, err);
     for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
         ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
     if (watch.fault.code && err) *err = watch.fault;

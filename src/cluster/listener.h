@@ -1,5 +1,6 @@
-// listener.h: a worker's listener. Its thread checks callers' keys, turns them away while the worker is
-// taken, and sends heartbeats however long a step takes. It never waits for any one caller.
+// listener.h: a worker's listener. Its thread checks callers' keys, turns them away while the
+// worker is taken, and sends heartbeats however long a step takes. It never waits for any one
+// caller.
 #ifndef INFER_LISTENER_H
 #define INFER_LISTENER_H
 
@@ -7,20 +8,20 @@
 
 #include <stdatomic.h>
 
-enum { DOOR_MAX_CALLERS = 32 };
+enum { LISTENER_MAX_CLIENTS = 32 };
 
-typedef enum caller_state {
-    CALLER_ABSENT,
-    CALLER_GREETING, // its hello is due
-    CALLER_PROVING,  // its proof is due
-    CALLER_WAITING,  // to see whether the one before it is still alive; a peer, to be claimed
-    CALLER_ADMITTED,
-    CALLER_SERVED,
-    CALLER_EVICTED, // its stream is over, but the worker has not noticed yet
-} caller_state;
+typedef enum client_state {
+    CLIENT_ABSENT,
+    CLIENT_GREETING, // its hello is due
+    CLIENT_PROVING,  // its proof is due
+    CLIENT_WAITING,  // to see whether the one before it is still alive; a peer, to be claimed
+    CLIENT_ADMITTED,
+    CLIENT_SERVED,
+    CLIENT_EVICTED, // its stream is over, but the worker has not noticed yet
+} client_state;
 
-typedef struct caller {
-    caller_state state;
+typedef struct client {
+    client_state state;
     tcp_socket socket;
     channel channel;
     handshake handshake;
@@ -30,41 +31,41 @@ typedef struct caller {
         uint8_t payload[PROTOCOL_MAX_HELLO];
     } inbox;
     size_t n_received;
-} caller;
+} client;
 
-typedef struct door {
-    tcp_socket listener;
+typedef struct listener {
+    tcp_socket socket;
     const char *key; // "": none
     const logger *log;
-    bell bell;
+    wakeup wakeup;
     atomic_bool is_closing;
     pthread_t thread;
 
     pthread_mutex_t mutex; // guards the callers
     pthread_cond_t changed;
-    caller callers[DOOR_MAX_CALLERS];
-} door;
+    client clients[LISTENER_MAX_CLIENTS];
+} listener;
 
-// With no address, its one caller is at the other end of `given`. Call door_free after a failure
-// too.
-INFER_PRIVATE bool door_init(door *d, const char *address, transport *given, const char *key,
-                             const logger *log, infer_error *err);
-INFER_PRIVATE void door_free(door *d);
+// With no address, its one caller is at the other end of `given`. Call listener_free after a
+// failure too.
+INFER_PRIVATE bool listener_init(listener *d, const char *address, transport *given,
+                                 const char *key, const logger *log, infer_error *err);
+INFER_PRIVATE void listener_free(listener *d);
 
-// Starts the thread. After that, call door_next until it returns NULL.
-INFER_PRIVATE bool door_start(door *d, infer_error *err);
+// Starts the thread. After that, call listener_next until it returns NULL.
+INFER_PRIVATE bool listener_start(listener *d, infer_error *err);
 
-// Waits for a caller who has proved the key. Its channel is the worker's until door_dismiss.
-INFER_PRIVATE caller *door_next(door *d);
-INFER_PRIVATE void door_dismiss(door *d, caller *c);
+// Waits for a caller who has proved the key. Its channel is the worker's until listener_dismiss.
+INFER_PRIVATE client *listener_next(listener *d);
+INFER_PRIVATE void listener_dismiss(listener *d, client *c);
 
-// Takes the worker that has called as this rank of a meeting, as door_next does; or NULL.
-INFER_PRIVATE caller *door_claim(door *d, uint64_t meeting, int rank_index);
+// Takes the worker that has called as this rank of a meeting, as listener_next does; or NULL.
+INFER_PRIVATE client *listener_claim(listener *d, uint64_t group_id, int rank_index);
 
 // The thread's work for one caller. Returns the seconds until more is due.
-INFER_PRIVATE double door_attend(door *d, caller *c);
+INFER_PRIVATE double listener_attend(listener *d, client *c);
 
 // Safe in a signal handler.
-INFER_PRIVATE void door_close(door *d);
+INFER_PRIVATE void listener_close(listener *d);
 
 #endif

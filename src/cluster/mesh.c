@@ -6,7 +6,7 @@ enum { MESH_NAP_MICROSECONDS = 500 }; // on one link, while another may be ready
 // One link's part in a swap.
 typedef struct mesh_leg {
     channel *channel;
-    channel_letter letter;
+    pending_send pending;
     mesh_message *in;
     size_t n_received;
     int events; // that it still waits for
@@ -41,14 +41,14 @@ static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
 
 static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
     channel *c = leg->channel;
-    if (!channel_push(c, &leg->letter, err)) {
+    if (!channel_push(c, &leg->pending, err)) {
         mesh_find_cause(leg, most, err);
         return false;
     }
-    if (leg->letter.n_left > 0) // a full stream is no fault while the other side is heard from
+    if (leg->pending.n_left > 0) // a full stream is no fault while the other side is heard from
         return leg->events & INFER_CAN_RECEIVE ||
                channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
-    channel_end_letter(c, &leg->letter);
+    channel_end_send(c, &leg->pending);
     leg->events &= ~INFER_CAN_SEND;
     return true;
 }
@@ -75,8 +75,8 @@ static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer
     }
 }
 
-bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
-               infer_error *err) {
+bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
+                     infer_error *err) {
     const infer_bytes own = {messages[m->own].sum, messages[m->own].size};
     mesh_leg legs[SHARD_MAX_RANKS] = {{0}};
     double now = thread_seconds();
@@ -86,10 +86,10 @@ bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, boo
                              .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
         messages[i].size = 0;
         m->links[i]->heard_at = now; // nobody listens between swaps
-        channel_begin_letter(m->links[i], &legs[i].letter, FRAME_SUM, &own, 1);
+        channel_begin_send(m->links[i], &legs[i].pending, FRAME_SUM, &own, 1);
     }
     int failed = mesh_move(legs, m->n_ranks, most, spins, err);
     for (int i = 0; i < m->n_ranks; i++)
-        if (legs[i].events & INFER_CAN_SEND) channel_end_letter(m->links[i], &legs[i].letter);
+        if (legs[i].events & INFER_CAN_SEND) channel_end_send(m->links[i], &legs[i].pending);
     return failed < 0 || mesh_blame(m, failed);
 }

@@ -4,8 +4,8 @@
 #ifndef INFER_MESH_H
 #define INFER_MESH_H
 
-#include "model/shard.h"
 #include "cluster/channel.h"
+#include "model/shard.h"
 
 typedef struct mesh {
     int own, n_ranks;
@@ -21,8 +21,8 @@ typedef struct mesh_message {
 
 // Sends the rank's own message, and fills in the others, which may have `most` bytes. With `spins`
 // it polls for them, which is quicker but takes a CPU.
-INFER_PRIVATE bool mesh_swap(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
-                             bool spins, infer_error *err);
+INFER_PRIVATE bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
+                                   bool spins, infer_error *err);
 
 // For `return mesh_blame(...)`.
 INFER_INLINE bool mesh_blame(mesh *m, int culprit) {

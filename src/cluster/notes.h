@@ -8,7 +8,7 @@
 typedef enum note_kind {
     NOTE_LAYERS,   // the last automatic division of the layers, as a wire_load
     NOTE_CHOICE,   // between a layer split and a tensor split, as a wire_choice
-    NOTE_OWN_COPY, // the revisions of its own file and the head's, which were found to agree
+    NOTE_OWN_COPY, // the revisions of its own file and the coordinator's, which were found to agree
 } note_kind;
 
 enum { NOTES_MAX_BYTES = 72, NOTES_IN_MEMORY = 32 };
@@ -16,7 +16,7 @@ enum { NOTES_MAX_BYTES = 72, NOTES_IN_MEMORY = 32 };
 // It starts zeroed.
 typedef struct note_memory {
     struct note {
-        uint64_t stamp;
+        uint64_t cache_key;
         int index;
         uint8_t bytes[NOTES_MAX_BYTES];
     } notes[NOTES_IN_MEMORY];
@@ -24,9 +24,9 @@ typedef struct note_memory {
 } note_memory;
 
 typedef struct notebook {
-    const cache *cache;  // of the model; its folder may be NULL
-    note_memory *memory; // or NULL
-    uint64_t place;      // of the worker in the head's list
+    const weight_cache *cache; // of the model; its folder may be NULL
+    note_memory *memory;       // or NULL
+    uint64_t place;            // of the worker in the coordinator's list
 } notebook;
 
 // Gives zeros if there is no such note.

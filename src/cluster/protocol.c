@@ -17,7 +17,7 @@ static const struct {
     {"ERROR", sizeof(uint32_t), sizeof(infer_error) - 1},
     {"DONE", 0, 0},
     {"PING", 0, PROTOCOL_CHUNK},
-    {"MODEL", sizeof(wire_model), sizeof(wire_model) + OUTLINE_MAX_BYTES},
+    {"MODEL", sizeof(wire_model), sizeof(wire_model) + MANIFEST_MAX_BYTES},
     {"OFFER", PROTOCOL_EXACTLY(wire_offer)},
     {"LOAD", PROTOCOL_EXACTLY(wire_load)},
     {"WANT", PROTOCOL_EXACTLY(uint32_t)},
@@ -27,11 +27,11 @@ static const struct {
     {"CLOSE", PROTOCOL_EXACTLY(int32_t)},
     {"STEP", sizeof(wire_step) + sizeof(step_span), UINT32_MAX},
     {"ROWS", 0, UINT32_MAX},
-    {"PARCEL", PROTOCOL_EXACTLY(parcel)},
+    {"TRANSFER", PROTOCOL_EXACTLY(state_transfer)},
     {"STATE", 1, UINT32_MAX},
-    {"TRIAL", PROTOCOL_EXACTLY(wire_trial)},
-    {"TIMES", PROTOCOL_EXACTLY(wire_times)},
-    {"MEET", PROTOCOL_EXACTLY(wire_meet)},
+    {"CALIBRATE", PROTOCOL_EXACTLY(calibration_request)},
+    {"SPEED", PROTOCOL_EXACTLY(node_speed)},
+    {"RENDEZVOUS", PROTOCOL_EXACTLY(wire_rendezvous)},
     {"SUM", sizeof(wire_sum), UINT32_MAX},
     {"LOGITS", sizeof(float), UINT32_MAX},
     {"CHECK", PROTOCOL_EXACTLY(wire_check)},
@@ -42,14 +42,14 @@ static const struct {
 #undef PROTOCOL_EXACTLY
 
 size_t protocol_state_bytes(const plan *p, const bool *blocks) {
-    const parcel page = {.kind = PARCEL_PAGE, .end = PROTOCOL_MAX_PAGE};
-    const parcel snapshot = {.kind = PARCEL_LIVE,
-                             .end = p->net->window - 1 + attention_window_slack(0)};
+    const state_transfer page = {.kind = TRANSFER_PAGE, .end = PROTOCOL_MAX_PAGE};
+    const state_transfer snapshot = {.kind = TRANSFER_LIVE,
+                                     .end = p->net->window - 1 + attention_window_slack(0)};
     size_t most = 0;
     for (block_range one = {0, 1}; one.first < p->net->n_blocks; one.first = one.end++)
         if (blocks[one.first])
-            most = max_u64(most,
-                           max_u64(parcel_bytes(&page, p, one), parcel_bytes(&snapshot, p, one)));
+            most = max_u64(
+                most, max_u64(transfer_bytes(&page, p, one), transfer_bytes(&snapshot, p, one)));
     return most;
 }
 

@@ -4,15 +4,15 @@
 #define INFER_PROTOCOL_H
 
 #include "base/hash.h"
-#include "os/machine.h"
 #include "model/shard.h"
+#include "os/machine.h"
 #include "os/tcp.h"
 #include "plan/device.h"
 
 enum { PROTOCOL_VERSION = 2, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
-enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a parcel of that kind
-enum { PROTOCOL_MAX_CANDIDATES = 1024, PROTOCOL_MAX_TRIAL = 256 << 20 };
+enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a state transfer of that kind
+enum { PROTOCOL_MAX_CANDIDATES = 1024, CALIBRATION_MAX_BYTES = 256 << 20 };
 enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
 
 typedef enum frame_type {
@@ -32,11 +32,11 @@ typedef enum frame_type {
     FRAME_CLOSE,
     FRAME_STEP,
     FRAME_ROWS,
-    FRAME_PARCEL,
+    FRAME_TRANSFER,
     FRAME_STATE,
-    FRAME_TRIAL,
-    FRAME_TIMES,
-    FRAME_MEET,
+    FRAME_CALIBRATE,
+    FRAME_SPEED,
+    FRAME_RENDEZVOUS,
     FRAME_SUM,
     FRAME_LOGITS,
     FRAME_CHECK,
@@ -51,43 +51,44 @@ typedef struct frame {
 
 typedef struct wire_hello {
     uint32_t magic, version; // every version begins with these
-    uint16_t has_key, rank;  // a head's is 0
+    uint16_t has_key, rank;  // a coordinator's is 0
     uint32_t timeout_ms;
-    uint64_t caller; // stays the same when a head calls again; between workers, their meeting
+    uint64_t
+        client; // stays the same when a coordinator calls again; between workers, their meeting
     uint8_t nonce[32];
 } wire_hello;
 
 // Both hellos, which the proofs sign.
 typedef struct handshake {
-    wire_hello head, worker;
+    wire_hello coordinator, worker;
 } handshake;
 
-typedef struct wire_model { // the outline follows
-    uint64_t fingerprint, stamp;
-    uint64_t place;    // of the worker in the head's list, from 1
-    uint64_t revision; // of the head's files
+typedef struct wire_model { // the manifest follows
+    uint64_t fingerprint, cache_key;
+    uint64_t place;    // of the worker in the coordinator's list, from 1
+    uint64_t revision; // of the coordinator's files
 } wire_model;
 
 typedef struct wire_load {
     uint64_t memory_limit;
     uint32_t first_layer, n_layers, n_ctx, n_batch;
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
-    float pace;          // the speed, over the head's, that the split was made for
+    float pace;          // the speed, over the coordinator's, that the split was made for
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
     uint16_t key_format, value_format; // of the KV cache
-    network_tapping tapping;
+    network_draft_inputs draft_inputs;
     uint32_t is_shard; // of the rank that MEET gave it
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
 
-// A `room` of 0 means that there is none.
-typedef struct wire_gpu {
-    uint64_t id, room;           // those with the same id, other than 0, share the room
+// With no `free_bytes`, there is none.
+typedef struct node_gpu {
+    uint64_t id, free_bytes;     // those with the same id, other than 0, share the room
     uint64_t own;                // the part of the room that is not the host's memory too
     int32_t n_layers, n_cpu_moe; // the machine's options
     char name[64];
-} wire_gpu;
+} node_gpu;
 
 // What "auto" chose, and for what. It stands while the machines and this worker's link are the
 // same.
@@ -102,7 +103,7 @@ typedef struct wire_offer {
     uint64_t speed; // multiply-adds a second
     uint32_t n_threads, flags;
     wire_load remembered; // for this model, or zeros
-    wire_gpu gpu;
+    node_gpu gpu;
     char isa[16];
     wire_choice choice; // for this model, or zeros
 } wire_offer;
@@ -113,24 +114,24 @@ typedef struct wire_check {
 } wire_check;
 
 // Made-up weights to time a machine with: a third each of three formats.
-typedef struct wire_trial {
+typedef struct calibration_request {
     uint32_t n_bytes;
     uint16_t formats[3];
     uint16_t is_quick; // only read_rate is wanted
-} wire_trial;
+} calibration_request;
 
-typedef struct wire_times {
+typedef struct node_speed {
     float read_rate, speed; // bytes of weights for one row, and multiply-adds for many, a second
     float hand_off, block;  // seconds: of a run of blocks, and of each that has little to read
-} wire_times;
+} node_speed;
 
 // Makes a worker a rank of a tensor split. It calls those before it, and the later ones have
 // called.
-typedef struct wire_meet {
-    uint64_t meeting;
+typedef struct wire_rendezvous {
+    uint64_t group_id;
     uint32_t rank, n_ranks;
     char addresses[SHARD_MAX_RANKS - 1][TCP_NAME_BYTES]; // from rank 1 on
-} wire_meet;
+} wire_rendezvous;
 
 typedef struct wire_sum { // the values follow
     uint32_t block, n_rows;
@@ -149,11 +150,12 @@ typedef struct wire_step { // the spans follow, and then the rows
     uint16_t n_spans, n_candidates;
 } wire_step;
 
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 272 && sizeof(wire_meet) == 832 &&
-                   sizeof(wire_load) == 72 && sizeof(step_span) == 32 && sizeof(parcel) == 20,
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 272 &&
+                   sizeof(wire_rendezvous) == 832 && sizeof(wire_load) == 72 &&
+                   sizeof(step_span) == 32 && sizeof(state_transfer) == 20,
                "the protocol's layout");
 
-// The most that one block's part of a parcel can be.
+// The most that one block's part of a state transfer can be.
 INFER_PRIVATE size_t protocol_state_bytes(const plan *p, const bool *blocks);
 
 // Fails unless the type exists and can have this size.

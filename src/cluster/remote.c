@@ -1,5 +1,5 @@
-// remote.c: sessions, steps and parcels on a worker. Steps are sent without waiting for earlier
-// ones, and whichever thread holds the lock takes the answers as they come.
+// remote.c: sessions, steps and state transfers on a worker. Steps are sent without waiting for
+// earlier ones, and whichever thread holds the lock takes the answers as they come.
 #include "cluster/remote.h"
 
 #include <stddef.h>
@@ -21,7 +21,7 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
         r->is_answer_due = r->is_loading = false;
         return true;
     }
-    if (f.type == FRAME_TIMES && r->is_timing) {
+    if (f.type == FRAME_SPEED && r->is_timing) {
         r->is_timing = false;
         return channel_read(c, &r->times, f.size, err);
     }
@@ -99,9 +99,9 @@ void remote_return(remote *r, const infer_error *fault, infer_error *err) {
     remote_unlock(r, !fault, err);
 }
 
-static void *remote_keep(void *argument) {
+static void *remote_heartbeat_main(void *argument) {
     remote *r = argument;
-    while (!bell_await(&r->bell, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
+    while (!wakeup_wait(&r->wakeup, r->config->timeout / CHANNEL_BEATS)) remote_check(r, NULL);
     return NULL;
 }
 
@@ -146,19 +146,19 @@ static bool remote_submit(device *d, const step *s, block_range blocks, infer_er
 }
 
 // State travels block by block, so that the worker needs little room for it.
-static bool remote_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                         infer_error *err) {
+static bool remote_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                  block_range blocks, infer_error *err) {
     remote *r = (remote *)d;
     const plan *p = r->config->plan;
-    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_PARCEL, x, sizeof *x, &r->fault);
+    bool ok = remote_lock(r) && channel_send(&r->channel, FRAME_TRANSFER, x, sizeof *x, &r->fault);
     for (int i = blocks.first; ok && x->is_inward && i < blocks.end; i++) {
-        size_t size = parcel_bytes(x, p, (block_range){i, i + 1});
+        size_t size = transfer_bytes(x, p, (block_range){i, i + 1});
         ok = size == 0 || channel_send(&r->channel, FRAME_STATE, bytes, size, &r->fault);
         bytes += size;
     }
     if (ok)
         r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : parcel_bytes(x, p, blocks)};
+            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : transfer_bytes(x, p, blocks)};
     return remote_unlock(r, ok, err);
 }
 
@@ -191,26 +191,26 @@ static bool remote_revive(device *d, const monitor *m, infer_error *err) {
 
 static void remote_free(device *d) {
     remote *r = (remote *)d;
-    bell_ring(&r->bell);
-    pthread_join(r->keeper, NULL);
+    wakeup_signal(&r->wakeup);
+    pthread_join(r->heartbeat_thread, NULL);
     remote_hang_up(r);
-    bell_close(&r->bell);
+    wakeup_close(&r->wakeup);
     pthread_mutex_destroy(&r->lock);
 }
 
 remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
     remote *r = arena_alloc(a, 1, sizeof *r, err);
     if (!r) return NULL;
-    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit, remote_carry,
-                             remote_collect, remote_revive, .abandon = remote_abandon,
-                             .free = remote_free},
+    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit,
+                             remote_transfer_state, remote_collect, remote_revive,
+                             .abandon = remote_abandon, .free = remote_free},
                   .config = config,
                   .address = address,
                   .lock = PTHREAD_MUTEX_INITIALIZER};
     remote_hang_up(r);
-    if (machine_random(&r->caller, sizeof r->caller, err) && bell_open(&r->bell, err) &&
-        thread_start(&r->keeper, remote_keep, r, err))
+    if (machine_random(&r->client, sizeof r->client, err) && wakeup_open(&r->wakeup, err) &&
+        thread_start(&r->heartbeat_thread, remote_heartbeat_main, r, err))
         return r;
-    bell_close(&r->bell);
+    wakeup_close(&r->wakeup);
     return NULL;
 }

@@ -4,14 +4,14 @@
 #ifndef INFER_REMOTE_H
 #define INFER_REMOTE_H
 
-#include "model/manifest.h"
 #include "cluster/channel.h"
+#include "model/manifest.h"
 
 // What all of a model's workers share. It must outlive them.
 typedef struct remote_config {
     const plan *plan;
-    outline outline;
-    uint64_t stamp, revision;
+    manifest manifest;
+    uint64_t cache_key, revision;
     const char *key; // "": none
     double timeout;
     int n_workers;
@@ -26,15 +26,15 @@ typedef struct remote {
     const char *address;
     uint32_t place;   // in the list of workers, from 1
     transport *given; // in place of TCP, or NULL
-    uint64_t caller;
+    uint64_t client;
     wire_offer offer;
     wire_load load;
     const network *shard; // that it loads, or NULL
     double round_trip, link_rate;
 
     // This thread sends heartbeats and takes answers while the engine is elsewhere.
-    pthread_t keeper;
-    bell bell;
+    pthread_t heartbeat_thread;
+    wakeup wakeup;
 
     pthread_mutex_t lock; // guards what follows
     tcp_socket socket;
@@ -43,7 +43,7 @@ typedef struct remote {
     bool is_loading, is_answer_due;
     bool is_lent;
     wire_progress progress;
-    wire_times times;
+    node_speed times;
     bool is_timing;
     int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
     bool wants_checksum; // of that, in place of its bytes
@@ -52,7 +52,7 @@ typedef struct remote {
     struct remote_step {
         void *rows;
         size_t size;
-        uint8_t *state; // where the rest of a parcel goes, before the rows
+        uint8_t *state; // where the rest of a state transfer goes, before the rows
         size_t n_state_bytes;
     } steps[DEVICE_MAX_STEPS]; // a ring
     uint64_t n_submitted, n_answered, n_collected;
@@ -91,7 +91,7 @@ INFER_PRIVATE bool remote_send_step(channel *c, const step *s, size_t n_residual
 // ---- remote_start.c
 
 // The caller's side of the handshake, on a new channel.
-INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id,
+INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t client_id,
                                       int rank_index, bool is_loopback, infer_error *err);
 
 // Proves the key and measures the link.
@@ -111,8 +111,8 @@ INFER_PRIVATE bool remote_tell_choice(remote *r, wire_choice choice, infer_error
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
 
 // For the holder of the lock. Between these two, the worker times itself.
-INFER_PRIVATE bool remote_begin_trial(remote *r, wire_trial wanted);
-INFER_PRIVATE bool remote_finish_trial(remote *r, wire_times *times);
+INFER_PRIVATE bool remote_begin_calibration(remote *r, calibration_request wanted);
+INFER_PRIVATE bool remote_finish_calibration(remote *r, node_speed *times);
 
 // Between these two, the worker loads r->load as far as it can without being sent weights.
 // Progress goes to the config's hook, and the monitor is asked only whether to cancel.

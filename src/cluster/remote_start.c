@@ -1,6 +1,6 @@
 // remote_start.c: takes a worker from an address to a device with its weights loaded.
-#include "os/pool.h"
 #include "cluster/remote.h"
+#include "os/pool.h"
 
 enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 16 };
 
@@ -8,24 +8,24 @@ enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 
 #define REMOTE_REPORT_SECONDS 0.1
 
 static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error *err) {
-    if (h->worker.has_key && !h->head.has_key)
+    if (h->worker.has_key && !h->coordinator.has_key)
         return FAIL(err, INFER_ERROR_AUTHENTICATION, "it needs a key, and none is set here");
-    if (h->worker.has_key || (!h->head.has_key && is_loopback)) return true;
+    if (h->worker.has_key || (!h->coordinator.has_key && is_loopback)) return true;
     return FAIL(err, INFER_ERROR_AUTHENTICATION, "it has no key, %s",
-                h->head.has_key ? "but one is set here; start it with the same one"
-                                : "which only loopback allows");
+                h->coordinator.has_key ? "but one is set here; start it with the same one"
+                                       : "which only loopback allows");
 }
 
-bool remote_shake_hands(channel *c, const char *key, uint64_t caller_id, int rank_index,
+bool remote_shake_hands(channel *c, const char *key, uint64_t client_id, int rank_index,
                         bool is_loopback, infer_error *err) {
     handshake h;
     uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
     frame f;
-    if (!protocol_make_hello(&h.head, key, err)) return false;
-    h.head.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
-    h.head.caller = caller_id;
-    h.head.rank = (uint16_t)rank_index;
-    if (!channel_send(c, FRAME_HELLO, &h.head, sizeof h.head, err) ||
+    if (!protocol_make_hello(&h.coordinator, key, err)) return false;
+    h.coordinator.timeout_ms = (uint32_t)thread_milliseconds(c->timeout);
+    h.coordinator.client = client_id;
+    h.coordinator.rank = (uint16_t)rank_index;
+    if (!channel_send(c, FRAME_HELLO, &h.coordinator, sizeof h.coordinator, err) ||
         channel_await(c, &f, INFINITY, err) != ARRIVAL_HERE)
         return false;
     if (f.type != FRAME_HELLO) return protocol_unexpected(f, err);
@@ -79,16 +79,16 @@ static void remote_clean_name(char *name, size_t capacity) {
 }
 
 static bool remote_describe(remote *r, infer_error *err) {
-    const outline *o = &r->config->outline;
-    wire_model model = {o->fingerprint, r->config->stamp, r->place, r->config->revision};
+    const manifest *o = &r->config->manifest;
+    wire_model model = {o->fingerprint, r->config->cache_key, r->place, r->config->revision};
     const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
         return false;
     remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
     remote_clean_name(r->offer.isa, sizeof r->offer.isa);
-    return (r->offer.gpu.own <= r->offer.gpu.room && r->offer.speed > 0 && r->offer.n_threads > 0 &&
-            r->offer.n_threads <= POOL_MAX_THREADS) ||
+    return (r->offer.gpu.own <= r->offer.gpu.free_bytes && r->offer.speed > 0 &&
+            r->offer.n_threads > 0 && r->offer.n_threads <= POOL_MAX_THREADS) ||
            protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
 }
 
@@ -104,7 +104,7 @@ void remote_attach(remote *r, transport *t) {
 
 bool remote_introduce(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
-    return remote_shake_hands(&r->channel, r->config->key, r->caller, 0, is_loopback, &r->fault) &&
+    return remote_shake_hands(&r->channel, r->config->key, r->client, 0, is_loopback, &r->fault) &&
            remote_measure(r, 1);
 }
 
@@ -120,18 +120,18 @@ bool remote_get_offer(remote *r, infer_error *err) {
     return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
 }
 
-bool remote_begin_trial(remote *r, wire_trial wanted) {
+bool remote_begin_calibration(remote *r, calibration_request wanted) {
     r->is_timing = true;
-    return channel_send(&r->channel, FRAME_TRIAL, &wanted, sizeof wanted, &r->fault);
+    return channel_send(&r->channel, FRAME_CALIBRATE, &wanted, sizeof wanted, &r->fault);
 }
 
-bool remote_finish_trial(remote *r, wire_times *times) {
+bool remote_finish_calibration(remote *r, node_speed *times) {
     bool ok = true;
     while (ok && r->is_timing) ok = remote_take(r, INFINITY);
-    const wire_times t = *times = r->times;
+    const node_speed t = *times = r->times;
     return ok && ((t.read_rate > 0 && t.speed > 0 && t.hand_off >= 0 && t.block >= 0 &&
                    isfinite(t.read_rate + t.speed + t.hand_off + t.block)) ||
-                  protocol_unexpected((frame){sizeof t, FRAME_TIMES}, &r->fault));
+                  protocol_unexpected((frame){sizeof t, FRAME_SPEED}, &r->fault));
 }
 
 bool remote_begin_load(remote *r, infer_error *err) {
@@ -190,9 +190,9 @@ bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
 }
 
 bool remote_reconnect(remote *r, infer_error *err) {
-    bool had_gpu = r->offer.gpu.room > 0;
+    bool had_gpu = r->offer.gpu.free_bytes > 0;
     if (!remote_connect(r, err) || !remote_get_offer(r, err)) return false;
-    if (had_gpu && r->offer.gpu.room == 0)
+    if (had_gpu && r->offer.gpu.free_bytes == 0)
         log_line(r->config->log, INFER_LOG_WARNING, "worker %s no longer has a GPU", r->address);
     return true;
 }

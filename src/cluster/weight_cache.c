@@ -1,5 +1,5 @@
-// weight_cache.c: see weight_cache.h. Workers may share a folder: at worst, one has to fetch an entry again.
-// Nothing is synced, since what a power cut damages fails its checksum.
+// weight_cache.c: see weight_cache.h. Workers may share a folder: at worst, one has to fetch an
+// entry again. Nothing is synced, since what a power cut damages fails its checksum.
 #include "cluster/weight_cache.h"
 
 #include "base/hash.h"
@@ -10,43 +10,46 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { CACHE_VERSION = 2, CACHE_MAGIC = 0x57464e49 }; // "INFW"
-#define CACHE_NAME "%016" PRIx64 "-%05d.weights"
+enum { WEIGHT_CACHE_VERSION = 2, WEIGHT_CACHE_MAGIC = 0x57464e49 }; // "INFW"
+#define WEIGHT_CACHE_NAME "%016" PRIx64 "-%05d.weights"
 
-typedef struct cache_trailer {
+typedef struct weight_cache_trailer {
     uint64_t checksum;
     uint32_t version, magic;
     uint64_t revision; // version 1 lacks it
-} cache_trailer;
+} weight_cache_trailer;
 
-static uint64_t cache_entry_bytes(uint64_t size) { return size + sizeof(cache_trailer); }
-
-static void cache_path(const cache *c, int index, char path[STORE_PATH_BYTES]) {
-    snprintf(path, STORE_PATH_BYTES, "%s/" CACHE_NAME, c->folder, c->stamp, index);
+static uint64_t weight_cache_entry_bytes(uint64_t size) {
+    return size + sizeof(weight_cache_trailer);
 }
 
-bool cache_prepare(const char *folder, infer_error *err) {
+static void weight_cache_path(const weight_cache *c, int index, char path[STORE_PATH_BYTES]) {
+    snprintf(path, STORE_PATH_BYTES, "%s/" WEIGHT_CACHE_NAME, c->folder, c->cache_key, index);
+}
+
+bool weight_cache_prepare(const char *folder, infer_error *err) {
     return store_prepare(folder, "keep weights there", err);
 }
 
 // ---- Making room
 
-typedef struct cache_entry {
+typedef struct weight_cache_entry {
     char name[STORE_NAME_BYTES];
-    uint64_t stamp, size;
+    uint64_t cache_key, size;
     int index; // -1: it is still being written
     double used;
-} cache_entry;
+} weight_cache_entry;
 
 // Skips every file that is not named as ours are.
-static bool cache_next_entry(DIR *folder, cache_entry *e) {
+static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
     for (const struct dirent *found; (found = readdir(folder));) {
         const char *name = found->d_name;
         char *rest = NULL;
         struct stat status;
-        e->stamp = strtoull(name, &rest, 16);
+        e->cache_key = strtoull(name, &rest, 16);
         e->index = *rest == '-' ? (int)(strtoul(rest + 1, NULL, 10) % 100000) : 0;
-        size_t size = (size_t)snprintf(e->name, sizeof e->name, CACHE_NAME, e->stamp, e->index);
+        size_t size =
+            (size_t)snprintf(e->name, sizeof e->name, WEIGHT_CACHE_NAME, e->cache_key, e->index);
         if (strncmp(name, e->name, size) != 0) continue;
         if (name[size] &&
             (!store_is_partial(name + size) || store_remove_if_abandoned(folder, name)))
@@ -62,17 +65,19 @@ static bool cache_next_entry(DIR *folder, cache_entry *e) {
 
 // Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
 // folder is over its limit as it is.
-static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
+static bool weight_cache_make_room(const weight_cache *c, DIR *folder, uint64_t size) {
     for (;;) {
-        cache_entry e, oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
+        weight_cache_entry e,
+            oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
         uint64_t used = 0, spare = 0;
-        for (rewinddir(folder); cache_next_entry(folder, &e); used += e.size) {
+        for (rewinddir(folder); weight_cache_next_entry(folder, &e); used += e.size) {
             if (e.index < 0) continue;
-            bool is_wanted = e.stamp == c->stamp && (e.index >= c->n_wanted || c->wanted[e.index]);
+            bool is_wanted =
+                e.cache_key == c->cache_key && (e.index >= c->n_wanted || c->wanted[e.index]);
             if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
             if (!is_wanted) spare += e.size;
         }
-        double room = fmin((double)c->limit - (double)used, store_disk_room(c->folder));
+        double room = fmin((double)c->limit - (double)used, store_free_bytes(c->folder));
         if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
             return size == 0;
         if (room >= (double)size) return true;
@@ -81,49 +86,50 @@ static bool cache_make_room(const cache *c, DIR *folder, uint64_t size) {
 }
 
 // Closing it gives up the lock, which keeps workers from counting on the same room.
-static DIR *cache_lock(const cache *c) {
-    DIR *folder = cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
+static DIR *weight_cache_lock(const weight_cache *c) {
+    DIR *folder = weight_cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
     if (folder) flock(dirfd(folder), LOCK_EX);
     return folder;
 }
 
-void cache_trim(const cache *c) {
-    DIR *folder = cache_lock(c);
+void weight_cache_trim(const weight_cache *c) {
+    DIR *folder = weight_cache_lock(c);
     if (!folder) return;
-    cache_make_room(c, folder, 0);
+    weight_cache_make_room(c, folder, 0);
     closedir(folder);
 }
 
 // ---- Entries
 
-bool cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset, uint64_t size,
-                           uint8_t *scratch, infer_error *err) {
-    for (uint64_t at = 0; at < size; at += CACHE_PIECE) {
-        size_t n = (size_t)min_u64(size - at, CACHE_PIECE);
+bool weight_cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset, uint64_t size,
+                                  uint8_t *scratch, infer_error *err) {
+    for (uint64_t at = 0; at < size; at += WEIGHT_CACHE_PIECE) {
+        size_t n = (size_t)min_u64(size - at, WEIGHT_CACHE_PIECE);
         if (!file_read(f, scratch, offset + at, n, err)) return false;
         *checksum = hash_checksum(*checksum, scratch, n);
     }
     return true;
 }
 
-static bool cache_read_trailer(const file *f, uint64_t size, cache_trailer *t) {
-    bool is_version_1 = f->size == size + offsetof(cache_trailer, revision);
-    return (is_version_1 || f->size == cache_entry_bytes(size)) &&
-           file_read(f, t, size, (size_t)(f->size - size), NULL) && t->magic == CACHE_MAGIC &&
-           t->version == (is_version_1 ? 1 : CACHE_VERSION);
+static bool weight_cache_read_trailer(const file *f, uint64_t size, weight_cache_trailer *t) {
+    bool is_version_1 = f->size == size + offsetof(weight_cache_trailer, revision);
+    return (is_version_1 || f->size == weight_cache_entry_bytes(size)) &&
+           file_read(f, t, size, (size_t)(f->size - size), NULL) &&
+           t->magic == WEIGHT_CACHE_MAGIC &&
+           t->version == (is_version_1 ? 1 : WEIGHT_CACHE_VERSION);
 }
 
-bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
-                cache_receipt *receipt) {
+bool weight_cache_open(const weight_cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
+                       weight_cache_receipt *receipt) {
     char path[STORE_PATH_BYTES];
-    cache_trailer trailer = {0};
-    uint64_t checksum = cache_seed(c, index);
-    cache_path(c, index, path);
-    bool is_sound = file_open(f, path, NULL) && cache_read_trailer(f, size, &trailer) &&
-                    cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
+    weight_cache_trailer trailer = {0};
+    uint64_t checksum = weight_cache_seed(c, index);
+    weight_cache_path(c, index, path);
+    bool is_sound = file_open(f, path, NULL) && weight_cache_read_trailer(f, size, &trailer) &&
+                    weight_cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
                     checksum == trailer.checksum;
-    *receipt = (cache_receipt){checksum,
-                               trailer.version == CACHE_VERSION && trailer.revision == c->revision};
+    *receipt = (weight_cache_receipt){checksum, trailer.version == WEIGHT_CACHE_VERSION &&
+                                                    trailer.revision == c->revision};
     f->name = c->folder;
     if (is_sound)
         futimens(f->descriptor, NULL);
@@ -132,45 +138,48 @@ bool cache_open(const cache *c, int index, uint64_t size, uint8_t *scratch, file
     return is_sound;
 }
 
-void cache_confirm(const cache *c, int index, uint64_t size, uint64_t checksum) {
+void weight_cache_confirm(const weight_cache *c, int index, uint64_t size, uint64_t checksum) {
     char path[STORE_PATH_BYTES];
-    cache_path(c, index, path);
-    const cache_trailer trailer = {checksum, CACHE_VERSION, CACHE_MAGIC, c->revision};
+    weight_cache_path(c, index, path);
+    const weight_cache_trailer trailer = {checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC,
+                                          c->revision};
     file f = {.descriptor = open(path, O_WRONLY | O_CLOEXEC)};
     f.is_open = f.descriptor >= 0;
     if (f.is_open) file_write(&f, &trailer, size, sizeof trailer, NULL);
     file_close(&f);
 }
 
-bool cache_begin(const cache *c, int index, uint64_t size, cache_writer *w) {
-    DIR *folder = cache_lock(c);
+bool weight_cache_begin(const weight_cache *c, int index, uint64_t size, weight_cache_writer *w) {
+    DIR *folder = weight_cache_lock(c);
     if (!folder) return false;
     char path[STORE_PATH_BYTES];
-    cache_path(c, index, path);
+    weight_cache_path(c, index, path);
     unlink(path);
-    bool has_room = cache_make_room(c, folder, cache_entry_bytes(size));
-    w->checksum = cache_seed(c, index);
+    bool has_room = weight_cache_make_room(c, folder, weight_cache_entry_bytes(size));
+    w->checksum = weight_cache_seed(c, index);
     w->revision = c->revision;
     if (has_room) store_begin(&w->store, path);
     if (has_room && !w->store.failure &&
-        ftruncate(w->store.descriptor, (off_t)cache_entry_bytes(size)) != 0)
+        ftruncate(w->store.descriptor, (off_t)weight_cache_entry_bytes(size)) != 0)
         w->store.failure = errno;
     closedir(folder);
     return has_room;
 }
 
-void cache_append(cache_writer *w, const void *piece, size_t size) {
+void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size) {
     w->checksum = hash_checksum(w->checksum, piece, size);
     store_append(&w->store, piece, size);
 }
 
-bool cache_finish(cache_writer *w, file *f, infer_error *err) {
-    cache_append(w, &(cache_trailer){w->checksum, CACHE_VERSION, CACHE_MAGIC, w->revision},
-                 sizeof(cache_trailer));
+bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err) {
+    weight_cache_append(
+        w,
+        &(weight_cache_trailer){w->checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC, w->revision},
+        sizeof(weight_cache_trailer));
     if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
     if (f)
         *f = (file){.name = "the weight cache", .descriptor = w->store.descriptor, .is_open = true};
     return true;
 }
 
-#undef CACHE_NAME
+#undef WEIGHT_CACHE_NAME

@@ -1,15 +1,15 @@
-// weight_fetch.h: the weights of a worker that has no copy of the model. As the loader comes to each
-// tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
+// weight_fetch.h: the weights of a worker that has no copy of the model. As the loader comes to
+// each tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
 #ifndef INFER_WEIGHT_FETCH_H
 #define INFER_WEIGHT_FETCH_H
 
-#include "cluster/weight_cache.h"
 #include "cluster/channel.h"
+#include "cluster/weight_cache.h"
 
 // Fill in the first group, and zero the rest.
-typedef struct supply {
+typedef struct weight_fetch {
     channel *channel;
-    cache cache; // its folder may be NULL
+    weight_cache cache; // its folder may be NULL
     const logger *log;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     arena memory;     // of a tensor that is not in the cache
@@ -19,21 +19,22 @@ typedef struct supply {
     file file;
     bool can_keep;                   // what is received
     uint64_t n_received, n_not_kept; // bytes
-} supply;
+} weight_fetch;
 
 // Makes it the source of all the tensors of `g`.
-INFER_PRIVATE void supply_attach(supply *s, gguf *g);
+INFER_PRIVATE void weight_fetch_attach(weight_fetch *s, gguf *g);
 
 // From now on each weight of this shard is a tensor of its own, which holds only what was cut out.
-INFER_PRIVATE bool supply_attach_shard(supply *s, network *net, int rank_index, int n_ranks,
-                                       arena *a, infer_error *err);
+INFER_PRIVATE bool weight_fetch_attach_shard(weight_fetch *s, network *net, int rank_index,
+                                             int n_ranks, arena *a, infer_error *err);
 
 // Tells the cache which weights these blocks need. It keeps none before that.
-INFER_PRIVATE bool supply_expect(supply *s, const network *net, const bool *blocks, arena *a,
-                                 infer_error *err);
-INFER_PRIVATE void supply_release(supply *s);
+INFER_PRIVATE bool weight_fetch_expect(weight_fetch *s, const network *net, const bool *blocks,
+                                       arena *a, infer_error *err);
+INFER_PRIVATE void weight_fetch_release(weight_fetch *s);
 
-// Fails unless a tensor of the worker's own copy has the checksum of the head's.
-INFER_PRIVATE bool supply_compare_tensor(supply *s, const gguf *own, int index, infer_error *err);
+// Fails unless a tensor of the worker's own copy has the checksum of the coordinator's.
+INFER_PRIVATE bool weight_fetch_compare_tensor(weight_fetch *s, const gguf *own, int index,
+                                               infer_error *err);
 
 #endif

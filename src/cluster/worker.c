@@ -1,4 +1,4 @@
-// worker.c: the public calls on a worker, which serves the callers that its door lets in.
+// worker.c: the public calls on a worker, which serves the callers that its listener lets in.
 #include "cluster/worker_connection.h"
 
 enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
@@ -6,13 +6,13 @@ enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
 struct infer_worker {
     arena arena;
     infer_worker_options options;
-    local_config local;
+    node_config local;
     logger log;
     pthread_mutex_t logging;
-    door door;
+    listener listener;
     note_memory notes;
     transport *transports[WORKER_MAX_TRANSPORTS];
-    bool has_door, has_gpu;
+    bool has_listener, has_gpu;
 };
 
 static void worker_log(void *user, infer_log_level level, const char *line) {
@@ -22,7 +22,7 @@ static void worker_log(void *user, infer_log_level level, const char *line) {
     pthread_mutex_unlock(&w->logging);
 }
 
-// The file is opened again for each head. This is so that a wrong path shows at once.
+// The file is opened again for each coordinator. This is so that a wrong path shows at once.
 static bool worker_check_model(const infer_worker *w, infer_error *err) {
     arena a = {.allocator = w->arena.allocator};
     gguf g;
@@ -39,7 +39,7 @@ static bool worker_find_gpu(infer_worker *w, infer_error *err) {
     const infer_worker_options *o = &w->options;
     const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
     bool ok = offload_find(&w->local, wanted, err);
-    w->has_gpu |= w->local.gpu.room > 0;
+    w->has_gpu |= w->local.gpu.free_bytes > 0;
     return ok;
 }
 
@@ -68,11 +68,11 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
     if (o->transports && !worker_keep_transports(w, err)) return false;
     const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
-    w->has_door = true;
-    return door_init(&w->door, address, w->transports[0], o->key, &w->log, err) &&
+    w->has_listener = true;
+    return listener_init(&w->listener, address, w->transports[0], o->key, &w->log, err) &&
            cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
            (!o->model_path || worker_check_model(w, err)) &&
-           (!o->weight_cache || cache_prepare(o->weight_cache, err));
+           (!o->weight_cache || weight_cache_prepare(o->weight_cache, err));
 }
 
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
@@ -94,55 +94,56 @@ infer_worker *infer_worker_new(const infer_worker_options *options, infer_error 
 
 void infer_worker_free(infer_worker *worker) {
     if (!worker) return;
-    if (worker->has_door) door_free(&worker->door);
+    if (worker->has_listener) listener_free(&worker->listener);
     pthread_mutex_destroy(&worker->logging);
     arena_free(&worker->arena);
 }
 
 const char *infer_worker_address(const infer_worker *worker) {
-    return worker ? worker->door.listener.name : "";
+    return worker ? worker->listener.socket.name : "";
 }
 
 // The caller is dismissed first, so that the next is not turned away while memory is given back.
-static void worker_serve(infer_worker *w, caller *c) {
+static void worker_serve(infer_worker *w, client *c) {
     char name[TCP_NAME_BYTES];
     memcpy(name, c->socket.name, sizeof name);
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
     bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    visit v = {&w->options,
-               &w->log,
-               name,
-               &c->channel,
-               w->local,
-               .arena = {.allocator = w->arena.allocator},
-               .door = &w->door,
-               .note_memory = &w->notes};
-    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) visit_serve(&v, &cause);
+    worker_connection v = {&w->options,
+                           &w->log,
+                           name,
+                           &c->channel,
+                           w->local,
+                           .arena = {.allocator = w->arena.allocator},
+                           .listener = &w->listener,
+                           .note_memory = &w->notes};
+    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) connection_serve(&v, &cause);
     infer_error told = cause;
     char context[32 + TCP_NAME_BYTES] = "it says of this machine";
-    int culprit = v.runner.mesh.culprit;
+    int culprit = v.tp_rank.mesh.culprit;
     if (culprit > 0) {
-        snprintf(context, sizeof context, "worker %s", v.meet.addresses[culprit - 1]);
+        snprintf(context, sizeof context, "worker %s", v.rendezvous.addresses[culprit - 1]);
         error_prefix(&cause, context);
-        snprintf(context, sizeof context, "it says of worker %s", v.meet.addresses[culprit - 1]);
+        snprintf(context, sizeof context, "it says of worker %s",
+                 v.rendezvous.addresses[culprit - 1]);
     }
     if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
     channel_send_error(&c->channel, &told);
-    visit_leave(&v);
-    door_dismiss(&w->door, c);
-    visit_free(&v);
+    connection_leave(&v);
+    listener_dismiss(&w->listener, c);
+    connection_free(&v);
     log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
-             w->door.is_closing ? "this worker is stopping" : cause.message);
+             w->listener.is_closing ? "this worker is stopping" : cause.message);
 }
 
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
-    if (!argument_is_given(worker, "worker", error) || !door_start(&worker->door, error))
+    if (!argument_is_given(worker, "worker", error) || !listener_start(&worker->listener, error))
         return false;
-    for (caller *c; (c = door_next(&worker->door));) worker_serve(worker, c);
+    for (client *c; (c = listener_next(&worker->listener));) worker_serve(worker, c);
     return true;
 }
 
 void infer_worker_stop(infer_worker *worker) {
-    if (worker) door_close(&worker->door);
+    if (worker) listener_close(&worker->listener);
 }

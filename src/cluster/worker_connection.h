@@ -1,46 +1,46 @@
-// worker_connection.h: all that a worker does for one head, from its first request to the end of its
-// connection. The head has proved the key, but what it sends is still checked.
+// worker_connection.h: all that a worker does for one coordinator, from its first request to the
+// end of its connection. The coordinator has proved the key, but what it sends is still checked.
 #ifndef INFER_WORKER_CONNECTION_H
 #define INFER_WORKER_CONNECTION_H
 
-#include "node/calibration.h"
-#include "cluster/tp_rank.h"
 #include "cluster/listener.h"
 #include "cluster/notes.h"
+#include "cluster/tp_rank.h"
 #include "cluster/weight_fetch.h"
+#include "node/calibration.h"
 
 // Enough to refuse a step that would read state that no step wrote.
-typedef struct visit_session {
+typedef struct connection_session {
     session_link link;
     int n_ctx, n_evaluated, n_tentative;
     bool has_state, has_checkpoint;
-    demand demand;
+    memory_need memory_need;
     uint64_t last_step;
-} visit_session;
+} connection_session;
 
 // Another worker of a tensor split.
-typedef struct visit_peer {
-    caller *caller; // if it called this one; otherwise the rest is used
+typedef struct connection_peer {
+    client *client; // if it called this one; otherwise the rest is used
     tcp_socket socket;
     channel channel;
-} visit_peer;
+} connection_peer;
 
 // Fill in the first group, and zero the rest.
-typedef struct visit {
+typedef struct worker_connection {
     const infer_worker_options *options;
     const logger *log;
-    const char *name; // of the head
+    const char *name; // of the coordinator
     channel *channel;
-    local_config local; // with its allocator, tier, threads and GPU
+    node_config local; // with its allocator, tier, threads and GPU
     arena arena;
     wire_offer offer; // with its speed
-    door *door;
+    listener *listener;
     note_memory *note_memory; // or NULL
 
     uint8_t *scratch;
     gguf gguf;
-    supply supply;
-    cache model_cache; // for notes, since a shard gives the supply's another stamp
+    weight_fetch weight_fetch;
+    weight_cache model_cache; // for notes, since a shard gives the weight fetch's another cache key
     notebook notes;
     network net;
     plan plan;
@@ -48,45 +48,45 @@ typedef struct visit {
     device *device;
     infer_error fault; // of the connection, found while loading
 
-    ledger ledger;
+    memory_used memory_used;
     uint64_t memory_limit;
     session_link *sessions;
     step_span *spans;
     float *residual;
-    uint8_t *state; // one block's part of a parcel
+    uint8_t *state; // one block's part of a state transfer
     uint64_t n_steps;
 
-    probe probe;    // until the load
-    wire_meet meet; // this group is for a tensor split
-    visit_peer peers[SHARD_MAX_RANKS];
-    runner runner;
-} visit;
+    calibration calibration;    // until the load
+    wire_rendezvous rendezvous; // this group is for a tensor split
+    connection_peer peers[SHARD_MAX_RANKS];
+    tp_rank tp_rank;
+} worker_connection;
 
-INFER_INLINE bool visit_has_room(const visit *v, ledger l) {
-    return l.gpu <= (double)v->local.gpu.room &&
-           ledger_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
+INFER_INLINE bool connection_has_room(const worker_connection *v, memory_used l) {
+    return l.gpu <= (double)v->local.gpu.free_bytes &&
+           memory_used_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
 }
 
 // Serves requests until something ends the connection, which `cause` then describes.
-INFER_PRIVATE void visit_serve(visit *v, infer_error *cause);
-INFER_PRIVATE void visit_free(visit *v);
+INFER_PRIVATE void connection_serve(worker_connection *v, infer_error *cause);
+INFER_PRIVATE void connection_free(worker_connection *v);
 
-// ---- visit_load.c
+// ---- connection_load.c
 
 // Each takes the payload of its frame and answers it.
-INFER_PRIVATE bool visit_offer(visit *v, frame f, infer_error *err);
-INFER_PRIVATE bool visit_note_choice(visit *v, infer_error *err);
-INFER_PRIVATE bool visit_time(visit *v, frame f, infer_error *err);
-INFER_PRIVATE bool visit_load(visit *v, infer_error *err);
+INFER_PRIVATE bool connection_offer(worker_connection *v, frame f, infer_error *err);
+INFER_PRIVATE bool connection_note_choice(worker_connection *v, infer_error *err);
+INFER_PRIVATE bool connection_calibrate(worker_connection *v, frame f, infer_error *err);
+INFER_PRIVATE bool connection_load(worker_connection *v, infer_error *err);
 
-// ---- visit_rank.c
+// ---- connection_rank.c
 
-INFER_PRIVATE bool visit_meet(visit *v, frame f, infer_error *err);
+INFER_PRIVATE bool connection_rendezvous(worker_connection *v, frame f, infer_error *err);
 
-// Runs a step whose rows are the runner's, and sends its logits.
-INFER_PRIVATE bool visit_run_rank(visit *v, const step *s, infer_error *err);
+// Runs a step whose rows are the rank's, and sends its logits.
+INFER_PRIVATE bool connection_run_rank(worker_connection *v, const step *s, infer_error *err);
 
-// Ends the links to the other workers, and all use of the one to the head.
-INFER_PRIVATE void visit_leave(visit *v);
+// Ends the links to the other workers, and all use of the one to the coordinator.
+INFER_PRIVATE void connection_leave(worker_connection *v);
 
 #endif

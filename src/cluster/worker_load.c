@@ -1,11 +1,11 @@
 // worker_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
-#include "engine/engine.h"
 #include "cluster/worker_connection.h"
+#include "engine/engine.h"
 
-static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err) {
-    outline own;
+static bool connection_open_own_copy(worker_connection *v, uint64_t fingerprint, infer_error *err) {
+    manifest own;
     if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model_path}, &v->arena, err) ||
-        !outline_make(&own, &v->gguf, &v->arena, err))
+        !manifest_make(&own, &v->gguf, &v->arena, err))
         return false;
     if (own.fingerprint != fingerprint)
         return FAIL(err, INFER_ERROR_FORMAT,
@@ -15,7 +15,7 @@ static bool visit_open_own_copy(visit *v, uint64_t fingerprint, infer_error *err
     return !v->options->mmap || gguf_map(&v->gguf, err);
 }
 
-bool visit_offer(visit *v, frame f, infer_error *err) {
+bool connection_offer(worker_connection *v, frame f, infer_error *err) {
     const infer_worker_options *o = v->options;
     wire_model model;
     size_t size = f.size - sizeof model;
@@ -23,21 +23,21 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
         !channel_read(v->channel, header, size, err))
         return false;
-    v->model_cache =
-        (cache){o->weight_cache, model.stamp, o->weight_cache_limit, .revision = model.revision};
+    v->model_cache = (weight_cache){o->weight_cache, model.cache_key, o->weight_cache_limit,
+                                    .revision = model.revision};
     v->notes = (notebook){&v->model_cache, v->note_memory, model.place};
-    v->supply = (supply){.channel = v->channel,
-                         .cache = v->model_cache,
-                         .log = v->log,
-                         .scratch = v->scratch,
-                         .memory = {.allocator = v->arena.allocator}};
+    v->weight_fetch = (weight_fetch){.channel = v->channel,
+                                     .cache = v->model_cache,
+                                     .log = v->log,
+                                     .scratch = v->scratch,
+                                     .memory = {.allocator = v->arena.allocator}};
     if (o->model_path) {
-        if (!visit_open_own_copy(v, model.fingerprint, err)) return false;
+        if (!connection_open_own_copy(v, model.fingerprint, err)) return false;
     } else {
         if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
             !gguf_sort_tensors(&v->gguf, err))
             return false;
-        supply_attach(&v->supply, &v->gguf);
+        weight_fetch_attach(&v->weight_fetch, &v->gguf);
     }
     v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
     v->offer.gpu = v->local.gpu;
@@ -48,48 +48,52 @@ bool visit_offer(visit *v, frame f, infer_error *err) {
     return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
 }
 
-bool visit_note_choice(visit *v, infer_error *err) {
+bool connection_note_choice(worker_connection *v, infer_error *err) {
     wire_choice choice;
     if (!channel_read(v->channel, &choice, sizeof choice, err)) return false;
     notes_write(&v->notes, NOTE_CHOICE, &choice, sizeof choice);
     return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
-bool visit_time(visit *v, frame f, infer_error *err) {
-    wire_trial wanted;
-    wire_times times;
+bool connection_calibrate(worker_connection *v, frame f, infer_error *err) {
+    calibration_request wanted;
+    node_speed times;
     if (!channel_read(v->channel, &wanted, sizeof wanted, err)) return false;
-    bool ok = wanted.n_bytes <= min_u64(PROTOCOL_MAX_TRIAL, machine_room(v->offer.pools) / 4);
+    bool ok =
+        wanted.n_bytes <= min_u64(CALIBRATION_MAX_BYTES, machine_free_bytes(v->offer.pools) / 4);
     for (int i = 0; i < COUNT_OF(wanted.formats); i++) ok = ok && format_find(wanted.formats[i]);
     if (!ok) return protocol_unexpected(f, err);
-    return probe_time(&v->probe, &v->local, wanted, &times, err) &&
-           channel_send(v->channel, FRAME_TIMES, &times, sizeof times, err);
+    return calibration_run(&v->calibration, &v->local, wanted, &times, err) &&
+           channel_send(v->channel, FRAME_SPEED, &times, sizeof times, err);
 }
 
-static bool visit_set_tapping(network *net, const network_tapping *t, infer_error *err) {
+static bool connection_set_draft_inputs(network *net, const network_draft_inputs *t,
+                                        infer_error *err) {
     bool ok = t->n_tentative <= INFER_MAX_DRAFT && t->keeps_rows <= 1 &&
               t->n_taps <= NETWORK_MAX_TAPS * t->keeps_rows &&
-              (t->n_taps == 0 || net->width % GROUP == 0);
+              (t->n_taps == 0 || net->n_embd % GROUP == 0);
     for (int i = 1; ok && i < t->n_taps; i++) ok = t->taps[i] > t->taps[i - 1];
-    net->tapping = *t;
+    net->draft_inputs = *t;
     return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
 }
 
-static bool visit_cut(visit *v, bool *owned, infer_error *err) {
-    const mesh *links = &v->runner.mesh;
+static bool connection_cut(worker_connection *v, bool *owned, infer_error *err) {
+    const mesh *links = &v->tp_rank.mesh;
     return shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err) &&
            (v->options->model_path ||
-            supply_attach_shard(&v->supply, &v->net, links->own, links->n_ranks, &v->arena, err));
+            weight_fetch_attach_shard(&v->weight_fetch, &v->net, links->own, links->n_ranks,
+                                      &v->arena, err));
 }
 
-static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
+static bool connection_plan(worker_connection *v, const wire_load *load, infer_error *err) {
     const network *net = &v->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
     bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
     if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
         !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
-        !visit_set_tapping(&v->net, &load->tapping, err) ||
-        (load->is_shard && !visit_cut(v, owned, err)) || !plan_build(&v->plan, net, &v->arena, err))
+        !connection_set_draft_inputs(&v->net, &load->draft_inputs, err) ||
+        (load->is_shard && !connection_cut(v, owned, err)) ||
+        !plan_build(&v->plan, net, &v->arena, err))
         return false;
     uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
     if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||
@@ -111,23 +115,23 @@ static bool visit_plan(visit *v, const wire_load *load, infer_error *err) {
 
     v->local.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
 
-    demand d = budget_worker(&v->local, v->offer.flags);
-    ledger needed = ledger_add((ledger){0}, d, true, 1);
-    v->ledger = ledger_add((ledger){0}, d, true, 0);
-    v->memory_limit = min_u64(load->memory_limit, machine_room(v->offer.pools));
-    if (needed.gpu > (double)v->local.gpu.room)
+    memory_need d = budget_worker(&v->local, v->offer.flags);
+    memory_used needed = memory_used_add((memory_used){0}, d, true, 1);
+    v->memory_used = memory_used_add((memory_used){0}, d, true, 0);
+    v->memory_limit = min_u64(load->memory_limit, machine_free_bytes(v->offer.pools));
+    if (needed.gpu > (double)v->local.gpu.free_bytes)
         return FAIL(err, INFER_ERROR_MEMORY,
                     "its %d layers need %.1f MiB of its GPU, which has %.1f MiB", n_layers,
-                    needed.gpu / (1 << 20), in_mib(v->local.gpu.room));
-    return visit_has_room(v, needed) ||
+                    needed.gpu / (1 << 20), in_mib(v->local.gpu.free_bytes));
+    return connection_has_room(v, needed) ||
            FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
-                n_layers, ledger_on_host(needed, &v->local.gpu) / (1 << 20),
+                n_layers, memory_used_on_host(needed, &v->local.gpu) / (1 << 20),
                 in_mib(v->memory_limit));
 }
 
-// Nothing but heartbeats is due from the head, and this is where their absence is noticed.
-static void visit_report(void *user, uint64_t done, uint64_t total) {
-    visit *v = user;
+// Nothing but heartbeats is due from the coordinator, and this is where their absence is noticed.
+static void connection_report(void *user, uint64_t done, uint64_t total) {
+    worker_connection *v = user;
     frame f;
     if (v->options->progress) v->options->progress(v->options->user, NULL, done, total);
     if (channel_await(v->channel, &f, 0, &v->fault) == ARRIVAL_HERE)
@@ -137,11 +141,13 @@ static void visit_report(void *user, uint64_t done, uint64_t total) {
                      sizeof(wire_progress), &v->fault);
 }
 
-static bool visit_has_failed(void *user) { return ((visit *)user)->fault.code != INFER_OK; }
+static bool connection_has_failed(void *user) {
+    return ((worker_connection *)user)->fault.code != INFER_OK;
+}
 
 // Reads all of the worker's own copy, unless neither machine's files have changed since it last
 // did.
-static bool visit_check_own_copy(visit *v, infer_error *err) {
+static bool connection_check_own_copy(worker_connection *v, infer_error *err) {
     const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->model_cache.revision};
     uint64_t checked[2];
     notes_read(&v->notes, NOTE_OWN_COPY, checked, sizeof checked);
@@ -149,26 +155,27 @@ static bool visit_check_own_copy(visit *v, infer_error *err) {
     log_line(v->log, INFER_LOG_NOTICE, "comparing %s with the first machine's copy, this once",
              v->options->model_path);
     for (int i = 0; i < v->gguf.n_tensors; i++)
-        if (!supply_compare_tensor(&v->supply, &v->gguf, i, err)) return false;
+        if (!weight_fetch_compare_tensor(&v->weight_fetch, &v->gguf, i, err)) return false;
     notes_write(&v->notes, NOTE_OWN_COPY, revisions, sizeof revisions);
     return true;
 }
 
-static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err) {
-    supply *s = &v->supply;
-    if (!supply_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
-    if (v->options->model_path && !visit_check_own_copy(v, err)) return false;
+static bool connection_read_weights(worker_connection *v, const wire_load *load, infer_error *err) {
+    weight_fetch *s = &v->weight_fetch;
+    if (!weight_fetch_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
+    if (v->options->model_path && !connection_check_own_copy(v, err)) return false;
     if (load->n_machines) notes_write(&v->notes, NOTE_LAYERS, load, sizeof *load);
-    v->device = local_new(&v->local, &(monitor){v, visit_report, visit_has_failed}, err);
-    supply_release(s);
+    v->device =
+        node_device_new(&v->local, &(monitor){v, connection_report, connection_has_failed}, err);
+    weight_fetch_release(s);
     if (v->fault.code) *err = v->fault;
     if (!v->device || v->fault.code) return false;
-    demand d = offload_measure(&v->local);
+    memory_need d = offload_measure(&v->local);
     offload_explain(&v->local, "this worker");
     char part[48] = "";
     if (load->is_shard)
-        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->meet.rank + 1,
-                 v->meet.n_ranks);
+        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->rendezvous.rank + 1,
+                 v->rendezvous.n_ranks);
     log_line(v->log, INFER_LOG_NOTICE,
              "running %slayers %" PRIu32 "-%" PRIu32
              " for %s on %s: %.1f MiB of weights, %.1f MiB received",
@@ -183,28 +190,29 @@ static bool visit_read_weights(visit *v, const wire_load *load, infer_error *err
     return true;
 }
 
-static bool visit_start_rank(visit *v, infer_error *err) {
-    runner *r = &v->runner;
+static bool connection_start_rank(worker_connection *v, infer_error *err) {
+    tp_rank *r = &v->tp_rank;
     r->plan = &v->plan;
     r->owned = v->local.cpu.blocks;
     r->device = v->device;
-    v->channel->drain = channel_skip_beats; // the head may be long in coming to read its logits
-    if (!runner_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
+    v->channel->drain =
+        channel_skip_beats; // the coordinator may be long in coming to read its logits
+    if (!tp_rank_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
     v->residual = r->rows;
     return true;
 }
 
-bool visit_load(visit *v, infer_error *err) {
+bool connection_load(worker_connection *v, infer_error *err) {
     wire_load load;
-    probe_close(&v->probe);
-    if (!channel_read(v->channel, &load, sizeof load, err) || !visit_plan(v, &load, err))
+    calibration_close(&v->calibration);
+    if (!channel_read(v->channel, &load, sizeof load, err) || !connection_plan(v, &load, err))
         return false;
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
     v->residual = arena_reserve(&v->arena, load.is_shard ? 0 : load.n_batch,
                                 (size_t)v->plan.carried * sizeof(float), err);
     v->state =
         arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
-    return v->spans && v->residual && v->state && visit_read_weights(v, &load, err) &&
-           (!load.is_shard || visit_start_rank(v, err)) &&
+    return v->spans && v->residual && v->state && connection_read_weights(v, &load, err) &&
+           (!load.is_shard || connection_start_rank(v, err)) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }

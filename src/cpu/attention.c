@@ -73,7 +73,7 @@ static void attention_load_queries(const cpu_job *j, query_block b) {
     for (int t = 0; t < b.n; t++) {
         const float *q = j->ws->tile_floats[t] =
             attention_head(j, j->op->in[0], b.kv_head, b.first + t);
-        for (int g = 0; a->key_format->code_bits && g < a->key_size / GROUP; g++)
+        for (int g = 0; a->key_format->code_bits && g < a->head_dim / GROUP; g++)
             j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
     }
 }
@@ -82,7 +82,7 @@ void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const 
                     int n_queries) {
     const attention *a = j->op->attention;
     product p = {a->key_format,
-                 .n_in = a->key_size,
+                 .n_in = a->head_dim,
                  .n_tokens = n_queries,
                  .groups = j->ws->query_groups,
                  .floats = j->ws->tile_floats,
@@ -130,7 +130,7 @@ static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, fl
     }
     product p = {format_find(is_plain ? FORMAT_F16 : FORMAT_F32), .n_in = n_keys, .n_tokens = b.n,
                  .floats = weights, .out_stride = stride};
-    for (int at = 0; at < a->value_size; at += PANEL_ROWS) {
+    for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
         size_t offset = (size_t)at / PANEL_ROWS * kv_column_bytes(a) * (is_latent ? 1 : KV_CHUNK);
         if (!is_plain)
             j->kernels->widen((float *)j->ws->kv_panel, a->value_format, rows, offset, n_keys);
@@ -157,9 +157,9 @@ static void attention_finish(const cpu_job *j, float *total, int kv_head, int qu
     int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
     float sink = a->sinks ? exponential(job_vector(j, a->sinks)[head] - total[n + PARTIAL_MAX]) : 0;
     j->kernels->scale(total, total, 1 / (total[n + PARTIAL_SUM] + sink), NULL, n);
-    kv_rotate(total, a->value_size, attention_rotation(a, true));
+    kv_rotate(total, a->value_head_dim, attention_rotation(a, true));
     memcpy(attention_head(j, j->op->out[0], kv_head, query), total,
-           (size_t)a->value_size * sizeof *total);
+           (size_t)a->value_head_dim * sizeof *total);
 }
 
 // ---- Sharing out the work

@@ -3,8 +3,8 @@
 #ifndef INFER_CONTEXT_H
 #define INFER_CONTEXT_H
 
-#include "os/pool.h"
 #include "cpu/cpu.h"
+#include "os/pool.h"
 
 #include <stdatomic.h>
 
@@ -40,15 +40,15 @@ typedef struct router_sums {
 } router_sums;
 
 // One row's use of one expert.
-typedef struct choice {
+typedef struct expert_choice {
     int row, expert; // the dense branch is expert number n_experts
-    int column;      // of its values in OP_EXPAND's output
+    int column;      // of its values in OP_FFN_UP's output
     float weight;
-} choice;
+} expert_choice;
 
 // Tokens that are multiplied together: `n` choices of one expert, or else rows from `first`.
 typedef struct token_tile {
-    const choice *choices;
+    const expert_choice *choices;
     int first, n;
 } token_tile;
 
@@ -68,7 +68,8 @@ typedef struct workspace {
     float *sums[2];             // [TILE_TOKENS][PANEL_ROWS]
     uint8_t *staging;           // rows on their way to a panel, or a panel made from mapped rows
 
-    choice *choices, *sorted; // by row, for FEW_ROWS; by expert, from OP_EXPAND to OP_COMBINE
+    expert_choice *choices,
+        *sorted; // by row, for FEW_ROWS; by expert, from OP_FFN_UP to OP_FFN_DOWN
     int *expert_ends;
     token_tile *tiles;
     int n_tiles, n_routed_tiles;
@@ -95,7 +96,7 @@ typedef struct cpu {
     pool *pool;
     bool owns_pool;
     int n_nodes;
-    node_store stores[SEATING_MAX_NODES];
+    node_store stores[THREAD_LAYOUT_MAX_NODES];
     weight_part *weights; // [id][n_nodes]; a vector is all in the first
     session_link *sessions;
     workspace *workspaces;
@@ -103,7 +104,7 @@ typedef struct cpu {
     float *buffers[N_BUFFERS];
     size_t strides[N_BUFFERS];
     operand prepared;
-    choice *choices;
+    expert_choice *choices;
     router_sums *routers;
     float *rotations; // for each row, a cosine and a sine for each pair
     float *partials;  // of every chunk, when attention is split by position
@@ -136,8 +137,8 @@ INFER_INLINE weight_part *cpu_parts(const cpu *c, const weight *w) {
 }
 
 // The panels that this thread's node multiplies; none if the matrix is absent.
-INFER_INLINE panel_run job_panels(const cpu_job *j, linear l) {
-    return l.matrix ? cpu_parts(j->cpu, l.matrix)[j->thread->node].panels : (panel_run){0, 0};
+INFER_INLINE panel_run job_panels(const cpu_job *j, const weight *l) {
+    return l ? cpu_parts(j->cpu, l)[j->thread->node].panels : (panel_run){0, 0};
 }
 
 INFER_INLINE float *job_row(const cpu_job *j, slice s, int row) {
@@ -195,7 +196,7 @@ INFER_PRIVATE void cpu_embed(const cpu_job *j);
 // ---- project.c
 
 // Norms, gates and quantizes the op's input for these matrices. Every thread must call it.
-INFER_PRIVATE operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices);
+INFER_PRIVATE operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices);
 
 // Makes a tile current, for matrices with `n_in` inputs. With `at_columns`, each choice's input
 // starts at its column.
@@ -203,8 +204,8 @@ INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile
                                  bool at_columns);
 
 // sums = one panel times the current tile
-INFER_PRIVATE void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens,
-                                float *sums);
+INFER_PRIVATE void cpu_multiply(const cpu_job *j, const weight *l, int expert, int panel,
+                                int n_tokens, float *sums);
 
 // The size that cuts `n` tokens evenly into `n_tiles`, or into more if they would not fit a tile.
 INFER_PRIVATE int cpu_tile_size(int n, int n_tiles);
@@ -224,7 +225,7 @@ INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int pa
 INFER_PRIVATE void cpu_expand(const cpu_job *j);
 INFER_PRIVATE void cpu_combine(const cpu_job *j);
 
-// The sum of step_route over the choices of the last OP_EXPAND.
+// The sum of step_route over the choices of the last OP_FFN_UP.
 INFER_PRIVATE uint64_t cpu_routing(const cpu *c);
 
 // ---- rows.c
@@ -255,8 +256,8 @@ INFER_PRIVATE void cpu_index(const cpu_job *j);
 
 // ---- parcels.c
 
-INFER_PRIVATE bool cpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                             infer_error *err);
+INFER_PRIVATE bool cpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                      block_range blocks, infer_error *err);
 
 // ---- delta_net.c
 

@@ -2,8 +2,8 @@
 #ifndef INFER_CPU_H
 #define INFER_CPU_H
 
-#include "os/thread_layout.h"
 #include "cpu/kernels.h"
+#include "os/thread_layout.h"
 #include "plan/device.h"
 
 typedef struct cpu_config {
@@ -15,7 +15,7 @@ typedef struct cpu_config {
     int n_threads, n_threads_batch;
     bool mapped; // multiply the weights where they are, in their files' memory
     profiler profiler;
-    seating seating;
+    thread_layout thread_layout;
     struct pool **threads; // if set, the first device to start leaves its own there for the others
 } cpu_config;
 
@@ -40,6 +40,6 @@ INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const 
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
 
 // Measures a device from cpu_new, between steps.
-INFER_PRIVATE infer_peaks cpu_limits(device *d);
+INFER_PRIVATE infer_peaks cpu_roofline(device *d);
 
 #endif

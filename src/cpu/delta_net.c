@@ -25,7 +25,7 @@ static float *delta_noted_inputs(const cpu_job *j, const delta_net *d, int span,
 }
 
 static float *delta_note(const cpu_job *j, const delta_net *d, int span, int index, int at) {
-    int n_notes = j->cpu->net->tapping.n_tentative;
+    int n_notes = j->cpu->net->draft_inputs.n_tentative;
     return delta_noted_inputs(j, d, span, n_notes) +
            (size_t)(index * n_notes + at) * delta_note_floats(d);
 }

@@ -1,6 +1,6 @@
 // device.c: the CPU as a device: its sessions, and the loop that runs a plan's ops on all threads.
-#include "os/thread.h"
 #include "cpu/context.h"
+#include "os/thread.h"
 
 enum { CPU_BATCH_ROWS = 16 }; // from here on a step is bound by arithmetic, not by memory
 
@@ -31,14 +31,14 @@ static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
     case OP_EMBED: cpu_embed(j); break;
-    case OP_PROJECT: cpu_project(j); break;
-    case OP_CACHE: cpu_cache(j); break;
+    case OP_MATMUL: cpu_project(j); break;
+    case OP_ROPE_STORE: cpu_cache(j); break;
     case OP_ATTEND: cpu_attend(j); break;
     case OP_CONVOLVE: cpu_convolve(j); break;
-    case OP_RECUR: cpu_recur(j); break;
-    case OP_EXPAND: cpu_expand(j); break;
-    case OP_COMBINE: cpu_combine(j); break;
-    case OP_SELECT: cpu_select(j); break;
+    case OP_DELTA_RULE: cpu_recur(j); break;
+    case OP_FFN_UP: cpu_expand(j); break;
+    case OP_FFN_DOWN: cpu_combine(j); break;
+    case OP_KEEP_OUTPUTS: cpu_select(j); break;
     case OP_HIDDEN:
     case OP_NORM: cpu_norm(j); break;
     case OP_SQUARES: cpu_squares(j); break;
@@ -52,9 +52,9 @@ static void cpu_run_ops(pool_thread *thread, void *context) {
     uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
     cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
     const op *rotating = first;
-    while (rotating < c->end_op && rotating->kind != OP_CACHE) rotating++;
+    while (rotating < c->end_op && rotating->kind != OP_ROPE_STORE) rotating++;
     if (rotating < c->end_op) cpu_set_rotations(&j);
-    if (first->kind == OP_CACHE) pool_barrier(thread);
+    if (first->kind == OP_ROPE_STORE) pool_barrier(thread);
     for (; j.op < c->end_op; j.op++) {
         j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
         if (j.op > first) pool_barrier(thread);
@@ -118,7 +118,7 @@ static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *e
     op_range ops = step_ops(s, c->config.plan, blocks);
     cpu_copy_residual(c, s, blocks.first, true);
     if (!cpu_run_range(c, s, ops.first, ops.end, err)) return false;
-    if (s->routing && c->end_op[-1].kind == OP_COMBINE) *s->routing += cpu_routing(c);
+    if (s->routing && c->end_op[-1].kind == OP_FFN_DOWN) *s->routing += cpu_routing(c);
     cpu_copy_residual(c, s, blocks.end, false);
     return true;
 }
@@ -162,17 +162,18 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_carry,
+    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_transfer_state,
                           .trace = cpu_trace, .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
                .arena = a,
-               .n_nodes = max_int(config->seating.n_nodes, 1)};
+               .n_nodes = max_int(config->thread_layout.n_nodes, 1)};
     c->owns_pool = !config->threads || !*config->threads;
-    c->pool = !c->owns_pool ? *config->threads
-                            : pool_new_seated(max_int(config->n_threads, config->n_threads_batch),
-                                              &config->seating, &c->arena, err);
+    c->pool = !c->owns_pool
+                  ? *config->threads
+                  : pool_new_with_layout(max_int(config->n_threads, config->n_threads_batch),
+                                         &config->thread_layout, &c->arena, err);
     if (config->threads) *config->threads = c->pool;
     if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
     cpu_free(&c->device);

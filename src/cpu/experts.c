@@ -2,9 +2,7 @@
 // the tokens that chose it. The dense branch is one more expert, which every token chooses.
 #include "cpu/context.h"
 
-static int experts_per_row(const feed_forward *f) {
-    return f->n_used + (f->dense.up.matrix != NULL);
-}
+static int experts_per_row(const feed_forward *f) { return f->n_used + (f->dense.up != NULL); }
 
 // The router's scores are every thread's to read, so they are scaled into `scores`.
 static void experts_find_scores(const cpu_job *j, const feed_forward *f, int row, float *scores) {
@@ -17,7 +15,8 @@ static void experts_find_scores(const cpu_job *j, const feed_forward *f, int row
 }
 
 // A softmax that is renormalised over the chosen experts is a softmax of their scores alone.
-static void experts_choose(const cpu_job *j, const feed_forward *f, int row, choice *chosen) {
+static void experts_choose(const cpu_job *j, const feed_forward *f, int row,
+                           expert_choice *chosen) {
     const float *bias = job_vector(j, f->choice_bias), *scales = job_vector(j, f->expert_scales);
     float *scores = j->ws->scores, sum = 0;
     experts_find_scores(j, f, row, scores);
@@ -26,9 +25,9 @@ static void experts_choose(const cpu_job *j, const feed_forward *f, int row, cho
         if (n == f->n_used && !(score > chosen[n - 1].weight)) continue;
         int at = n < f->n_used ? n++ : n - 1;
         for (; at > 0 && score > chosen[at - 1].weight; at--) chosen[at] = chosen[at - 1];
-        chosen[at] = (choice){.row = row, .expert = expert, .weight = score};
+        chosen[at] = (expert_choice){.row = row, .expert = expert, .weight = score};
     }
-    for (choice *c = chosen; c < chosen + f->n_used; c++)
+    for (expert_choice *c = chosen; c < chosen + f->n_used; c++)
         sum += c->weight = f->has_sigmoid ? scores[c->expert]
                                           : exponential(scores[c->expert] - scores[chosen->expert]);
     for (int i = 0; i < f->n_used; i++) {
@@ -36,13 +35,14 @@ static void experts_choose(const cpu_job *j, const feed_forward *f, int row, cho
             f->routed_scale / fmaxf(sum, 0x1p-14F) * (scales ? scales[chosen[i].expert] : 1);
         chosen[i].column = plan_expert_column(f, i);
     }
-    if (!f->dense.up.matrix) return;
-    float gate = f->dense_gate.matrix ? times_sigmoid(1, *job_row(j, j->op->in[3], row)) : 1;
-    chosen[f->n_used] = (choice){.row = row, .expert = f->n_experts, .weight = gate};
+    if (!f->dense.up) return;
+    float gate = f->dense_gate ? times_sigmoid(1, *job_row(j, j->op->in[3], row)) : 1;
+    chosen[f->n_used] = (expert_choice){.row = row, .expert = f->n_experts, .weight = gate};
 }
 
 // A counting sort into tiles. It is so quick that each thread makes its own.
-static void experts_sort(workspace *ws, const choice *choices, int n_choices, int n_experts) {
+static void experts_sort(workspace *ws, const expert_choice *choices, int n_choices,
+                         int n_experts) {
     int *ends = ws->expert_ends;
     memset(ends, 0, ((size_t)n_experts + 2) * sizeof *ends);
     for (int i = 0; i < n_choices; i++) ends[choices[i].expert + 1]++;
@@ -91,11 +91,11 @@ void cpu_expand(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
     workspace *ws = j->ws;
     bool few = j->n_rows <= FEW_ROWS;
-    choice *choices = few ? ws->choices : j->cpu->choices;
+    expert_choice *choices = few ? ws->choices : j->cpu->choices;
     int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
     for (int row = first; row < end; row++)
         experts_choose(j, f, row, choices + (size_t)row * (size_t)experts_per_row(f));
-    const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     operand in = cpu_prepare(j, matrices, COUNT_OF(matrices)); // its barrier covers the choices too
     experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
 
@@ -128,10 +128,10 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
         while (tile.n > 0 && tile.choices[tile.n - 1].row >= to) tile.n--;
         if (tile.n == 0) continue;
         bool routed = i < ws->n_routed_tiles;
-        linear down = routed ? f->routed.down : f->dense.down;
+        const weight *down = routed ? f->routed.down : f->dense.down;
         operand used = *in;
-        if (!down.matrix->format->code_bits) used.groups = NULL;
-        cpu_load_tile(j, &used, tile, down.matrix->n_in, true);
+        if (!down->format->code_bits) used.groups = NULL;
+        cpu_load_tile(j, &used, tile, down->n_in, true);
         for (int p = first; p < end; p++) {
             cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
             for (int t = 0; t < tile.n; t++) {
@@ -149,7 +149,7 @@ static void experts_combine_block(const cpu_job *j, const operand *in, int first
 // needed. If the columns do not give each thread two tasks, the rows are cut into bands too.
 void cpu_combine(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
-    const linear matrices[] = {f->dense.down, f->routed.down};
+    const weight *const matrices[] = {f->dense.down, f->routed.down};
     operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
     panel_run run = job_panels(j, f->routed.down);
     if (run.n == 0) return;

@@ -17,7 +17,7 @@ static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks)
     if (n <= 0 || place.position < j->op->out[0].width) return;
     for (int head = 0; head < a->n_heads; head++)
         j->ws->tile_floats[head] =
-            job_row(j, j->op->in[0], row) + (size_t)head * (size_t)a->key_size;
+            job_row(j, j->op->in[0], row) + (size_t)head * (size_t)a->head_dim;
     cpu_score_keys(j, kv_chunk(j, place.span, chunk, 0), NULL, n, a->n_heads);
     float total[KV_CHUNK] = {0};
     for (int head = 0; head < a->n_heads; head++) {

@@ -55,23 +55,23 @@ static void kv_apply_rope(const cpu_job *j, float *head, int row) {
     const attention *a = j->op->attention;
     const rope *r = a->rope;
     const float *turn = kv_turns(j, r, row);
-    float *x = head + (attention_is_latent(a) ? a->value_size : 0);
+    float *x = head + (attention_is_latent(a) ? a->value_head_dim : 0);
     int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
     for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
         double first = x[i], second = x[i + apart];
         x[i] = (float)(first * turn[0] - second * turn[1]);
         x[i + apart] = (float)(first * turn[1] + second * turn[0]);
     }
-    kv_rotate(head, a->key_size, attention_rotation(a, false));
+    kv_rotate(head, a->head_dim, attention_rotation(a, false));
 }
 
 static void kv_layer_norm(const cpu_job *j, float *x, const attention *a) {
     const float *weights = job_vector(j, a->k_norm), *bias = job_vector(j, a->k_norm_bias);
-    float sum = 0, n = (float)a->key_size;
-    for (int i = 0; i < a->key_size; i++) sum += x[i];
-    for (int i = 0; i < a->key_size; i++) x[i] -= sum / n;
-    float factor = 1 / sqrtf(j->kernels->sum_squares(x, a->key_size) / n + 1e-6F);
-    for (int i = 0; i < a->key_size; i++) x[i] = fused(x[i] * factor, weights[i], bias[i]);
+    float sum = 0, n = (float)a->head_dim;
+    for (int i = 0; i < a->head_dim; i++) sum += x[i];
+    for (int i = 0; i < a->head_dim; i++) x[i] -= sum / n;
+    float factor = 1 / sqrtf(j->kernels->sum_squares(x, a->head_dim) / n + 1e-6F);
+    for (int i = 0; i < a->head_dim; i++) x[i] = fused(x[i] * factor, weights[i], bias[i]);
 }
 
 // Copies head `index` of a slice to `to`, and returns the end of the copy.
@@ -86,9 +86,9 @@ static void kv_prepare_query(const cpu_job *j, int row, int index) {
     if (attention_is_latent(a)) kv_take_head(j, rest, j->op->in[3], row, index, a->n_heads);
     if (a->q_norm && !a->norms_all_heads) job_rms_norm(j, head, head, a->q_norm);
     kv_apply_rope(j, head, row);
-    j->kernels->scale(head, head, a->score_scale, NULL, round_up(a->key_size, SUM_LANES));
-    memcpy(job_row(j, j->op->out[0], row) + (size_t)index * (size_t)a->key_size, head,
-           (size_t)a->key_size * sizeof *head);
+    j->kernels->scale(head, head, a->score_scale, NULL, round_up(a->head_dim, SUM_LANES));
+    memcpy(job_row(j, j->op->out[0], row) + (size_t)index * (size_t)a->head_dim, head,
+           (size_t)a->head_dim * sizeof *head);
 }
 
 // ---- Storing
@@ -131,7 +131,7 @@ static void kv_encode(const cpu_job *j, uint8_t *to, const format *f, const floa
 static void kv_insert_key(const cpu_job *j, uint8_t *panel, size_t row, const float *key) {
     const attention *a = j->op->attention;
     const format *f = a->key_format;
-    for (int i = 0; i < a->key_size;
+    for (int i = 0; i < a->head_dim;
          i += f->block_weights, panel += (size_t)f->block_bytes * PANEL_ROWS) {
         uint8_t block[2 + GROUP];
         kv_encode(j, block, f, key + i, 1);
@@ -154,7 +154,7 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
         job_rms_norm(j, head, head, a->k_norm);
     kv_apply_rope(j, head, row);
     if (attention_is_latent(a))
-        kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->key_size);
+        kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->head_dim);
     else
         kv_insert_key(j, chunk + at / PANEL_ROWS * PANEL_ROWS * kv_key_bytes(a), at % PANEL_ROWS,
                       head);
@@ -162,14 +162,14 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
 
     kv_take_head(j, head, j->op->in[2], row, kv_head, a->n_kv_heads);
     if (a->norms_values) {
-        float mean = j->kernels->sum_squares(head, a->value_size) / (float)a->value_size;
+        float mean = j->kernels->sum_squares(head, a->value_head_dim) / (float)a->value_head_dim;
         j->kernels->scale(head, head, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), NULL,
-                          round_up(a->value_size, SUM_LANES));
+                          round_up(a->value_head_dim, SUM_LANES));
     }
-    kv_rotate(head, a->value_size, attention_rotation(a, true));
+    kv_rotate(head, a->value_head_dim, attention_rotation(a, true));
     uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);
-    for (int i = 0; i < a->value_size; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
-        kv_encode(j, column, a->value_format, head + i, min_int(a->value_size - i, PANEL_ROWS));
+    for (int i = 0; i < a->value_head_dim; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
+        kv_encode(j, column, a->value_format, head + i, min_int(a->value_head_dim - i, PANEL_ROWS));
 }
 
 // A task is one head over a run of rows, since neighbouring keys share cache lines. The KV heads,

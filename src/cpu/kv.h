@@ -8,9 +8,9 @@
 
 #include "cpu/context.h"
 
-INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_size, PANEL_ROWS); }
+INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_head_dim, PANEL_ROWS); }
 INFER_INLINE size_t kv_key_bytes(const attention *a) {
-    return format_bytes(a->key_format, a->key_size);
+    return format_bytes(a->key_format, a->head_dim);
 }
 
 // Of one position in one panel.

@@ -1,6 +1,6 @@
 // memory.c: what the CPU device allocates. The budget is measured by the code that allocates.
-#include "os/machine.h"
 #include "cpu/context.h"
+#include "os/machine.h"
 
 // Hands out memory from an arena, or with no arena only adds it up. Failure is sticky.
 typedef struct tally {
@@ -34,7 +34,7 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
-    if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
+    if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP || o->kind == OP_FFN_DOWN)
         e->input_width = max_int(e->input_width, o->in[0].width);
     if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
     if (cpu_is_router(o)) {
@@ -42,13 +42,14 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
         e->n_router_panels =
             max_int(e->n_router_panels, divide_up(last.first + last.width, PANEL_ROWS));
     }
-    if (o->kind == OP_EXPAND) {
+    if (o->kind == OP_FFN_UP) {
         e->n_experts = max_int(e->n_experts, o->feed_forward->n_experts + 1);
         e->n_choices = max_int(e->n_choices, o->feed_forward->n_used + 1);
     }
     const attention *a = o->attention;
-    if (a) e->head_size = max_int(e->head_size, max_int(a->key_size, a->value_size));
-    if (o->kind == OP_RECUR) e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
+    if (a) e->head_size = max_int(e->head_size, max_int(a->head_dim, a->value_head_dim));
+    if (o->kind == OP_DELTA_RULE)
+        e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
     e->has_indexer |= o->kind == OP_INDEX;
     if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
@@ -85,8 +86,8 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     workspace ws = {.prepared = memory_operand(t, e, FEW_ROWS)};
     ws.gathered = memory_take(t, tile_groups, sizeof *ws.gathered);
     ws.staging = memory_take(t, e->staging_bytes, 1);
-    ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(choice));
-    ws.sorted = memory_take(t, n_choices, sizeof(choice));
+    ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(expert_choice));
+    ws.sorted = memory_take(t, n_choices, sizeof(expert_choice));
     ws.expert_ends = memory_take(t, (uint64_t)e->n_experts + 1, sizeof(int));
     ws.tiles = memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(token_tile));
     ws.scores = memory_take(t, QUERY_BLOCK, SCORE_STRIDE * sizeof(float));
@@ -113,7 +114,7 @@ static void memory_buffers(tally *t, cpu *c) {
         c->buffers[i] = memory_take(t, n_rows * c->strides[i], sizeof(float));
     }
     c->prepared = memory_operand(t, &e, config->n_batch);
-    c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(choice));
+    c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(expert_choice));
     c->routers = memory_take(t, (uint64_t)e.n_router_panels, sizeof *c->routers);
     for (int i = 0; c->routers && i < e.n_router_panels; i++) atomic_init(&c->routers[i].n_done, 0);
     c->rotations =
@@ -126,7 +127,8 @@ static void memory_buffers(tally *t, cpu *c) {
     if (config->profiler.hook)
         c->times = memory_take(t, (uint64_t)config->plan->n_ops + 1, sizeof(double));
     // For any number of nodes, since the machine that plans a budget may not be this one.
-    c->weights = memory_take(t, (uint64_t)net->n_weights * SEATING_MAX_NODES, sizeof *c->weights);
+    c->weights =
+        memory_take(t, (uint64_t)net->n_weights * THREAD_LAYOUT_MAX_NODES, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);
     c->n_ranked_rows = e.has_indexer ? min_int(config->n_batch, max_int(n_threads, FEW_ROWS)) : 0;
     c->ranks =
@@ -144,11 +146,12 @@ static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
         int block = (int)(o->block - p->net->blocks);
         if (!config->blocks[block] || !op_holds_state(o)) continue;
-        void *state = memory_take(
-            t,
-            o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
-                         : cpu_recurrent_bytes(&o->block->delta_net, p->net->tapping.n_tentative),
-            1);
+        void *state =
+            memory_take(t,
+                        o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
+                                     : cpu_recurrent_bytes(&o->block->delta_net,
+                                                           p->net->draft_inputs.n_tentative),
+                        1);
         if (states) states[o->attention ? o->attention->cache : block] = state;
     }
     return states;

@@ -19,10 +19,10 @@ static void project_prepare_row(const cpu_job *j, const operand *to, int row, fl
         j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
 }
 
-operand cpu_prepare(const cpu_job *j, const linear *matrices, int n_matrices) {
+operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices) {
     bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
     for (int i = 0; i < n_matrices; i++) {
-        const weight *w = matrices[i].matrix;
+        const weight *w = matrices[i];
         if (w) *(w->format->code_bits ? &wants_groups : &wants_floats) = true;
     }
     operand result = few ? j->ws->prepared : j->cpu->prepared;
@@ -60,15 +60,16 @@ void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_i
     }
 }
 
-void cpu_multiply(const cpu_job *j, linear l, int expert, int panel, int n_tokens, float *sums) {
-    const float *bias = job_vector(j, l.matrix->bias);
+void cpu_multiply(const cpu_job *j, const weight *l, int expert, int panel, int n_tokens,
+                  float *sums) {
+    const float *bias = job_vector(j, l->bias);
     j->kernels->multiply(&(product){
-        .format = l.matrix->format,
-        .panel = cpu_panel(j, l.matrix, expert, panel),
-        .bias = bias ? bias + (size_t)expert * (size_t)round_up(l.matrix->n_out, PANEL_ROWS) +
+        .format = l->format,
+        .panel = cpu_panel(j, l, expert, panel),
+        .bias = bias ? bias + (size_t)expert * (size_t)round_up(l->n_out, PANEL_ROWS) +
                            (size_t)panel * PANEL_ROWS
                      : NULL,
-        .n_in = l.matrix->n_in,
+        .n_in = l->n_in,
         .n_tokens = n_tokens,
         .groups = j->ws->tile_groups,
         .floats = j->ws->tile_floats,
@@ -107,8 +108,8 @@ static void project_store(const cpu_job *j, slice out, int panel, token_tile til
 
 // Each head has a matrix of its own. A task is all of a node's panels of one.
 static void project_heads(const cpu_job *j, const operand *in) {
-    linear l = j->op->matrices[0];
-    const weight *w = l.matrix;
+    const weight *l = j->op->matrices[0];
+    const weight *w = l;
     panel_run run = job_panels(j, l);
     int size = cpu_tile_size(j->n_rows, 1), n_tiles = divide_up(j->n_rows, size);
     for (int task; (task = pool_next_in_node(j->thread, w->n_experts * n_tiles)) >= 0;) {
@@ -135,7 +136,7 @@ void cpu_project(const cpu_job *j) {
     int n_panels = 0, loaded = -1;
     for (int i = 0; i < o->n_matrices; i++) n_panels += (runs[i] = job_panels(j, o->matrices[i])).n;
     if (n_panels == 0 || j->n_rows == 0) return;
-    if (o->matrices[0].matrix->n_experts > 1) {
+    if (o->matrices[0]->n_experts > 1) {
         project_heads(j, &in);
         return;
     }

@@ -1,29 +1,29 @@
 // roofline.c: how fast the device's own threads can read memory and multiply, with nothing else to
 // do.
-#include "os/thread.h"
 #include "cpu/context.h"
+#include "os/thread.h"
 
-enum { LIMITS_ROUNDS = 8, LIMITS_TURNS = 1 << 16, LIMITS_AHEAD = 6144 };
+enum { ROOFLINE_ROUNDS = 8, ROOFLINE_TURNS = 1 << 16, ROOFLINE_AHEAD = 6144 };
 
 // Bytes to read: so many that no cache holds much of them, unless it also holds the model.
-enum { LIMITS_LEAST_BYTES = 1 << 30, LIMITS_THREAD_BYTES = 64 << 20 };
+enum { ROOFLINE_LEAST_BYTES = 1 << 30, ROOFLINE_THREAD_BYTES = 64 << 20 };
 
-// Runs LIMITS_TURNS turns of independent instructions, and returns their multiply-adds.
-typedef double limits_loop(void);
+// Runs ROOFLINE_TURNS turns of independent instructions, and returns their multiply-adds.
+typedef double roofline_loop(void);
 
-typedef struct limits_trial {
+typedef struct roofline_trial {
     const cpu *cpu;
     int n_streams;
-    limits_loop *loop;
+    roofline_loop *loop;
     double deadline;
     _Atomic uint64_t amount;
-} limits_trial;
+} roofline_trial;
 
 // ---- Memory
 
 // The weights themselves are read, each node's by its own threads.
-static void limits_read(pool_thread *thread, void *context) {
-    limits_trial *t = context;
+static void roofline_read(pool_thread *thread, void *context) {
+    roofline_trial *t = context;
     const cpu *c = t->cpu;
     const uint8_t *data = c->stores[thread->node].data;
     uint64_t size = c->stores[thread->node].size;
@@ -32,15 +32,15 @@ static void limits_read(pool_thread *thread, void *context) {
         uint64_t share = f->size / (uint64_t)c->n_nodes;
         if (share > size) data = f->memory + share * (uint64_t)thread->node, size = share;
     }
-    uint64_t most = max_u64(LIMITS_LEAST_BYTES / thread->n_threads, LIMITS_THREAD_BYTES);
+    uint64_t most = max_u64(ROOFLINE_LEAST_BYTES / thread->n_threads, ROOFLINE_THREAD_BYTES);
     size = min_u64(size / (uint64_t)thread->n_node_threads, most);
     data += size * (uint64_t)thread->node_rank;
     size /= (uint64_t)t->n_streams;
-    for (uint64_t pass = 0; size > 0 && pass <= LIMITS_THREAD_BYTES / 8 / size; pass++) {
+    for (uint64_t pass = 0; size > 0 && pass <= ROOFLINE_THREAD_BYTES / 8 / size; pass++) {
         for (uint64_t at = 0; at < size; at += CACHE_LINE) {
             for (int i = 0; i < t->n_streams; i++) {
                 const uint8_t *line = data + (uint64_t)i * size + at;
-                __builtin_prefetch(line + LIMITS_AHEAD, 0, 2);
+                __builtin_prefetch(line + ROOFLINE_AHEAD, 0, 2);
                 (void)*(const volatile uint8_t *)line;
             }
         }
@@ -50,68 +50,68 @@ static void limits_read(pool_thread *thread, void *context) {
 
 // ---- Arithmetic
 
-#define LIMITS_EACH(instructions)                                                                  \
+#define ROOFLINE_EACH(instructions)                                                                \
     ".irp r,0,1,2,3,4,5,6,7,8,9,10,11\n\t" instructions "\n\t.endr\n\t"
 
 #if defined(__x86_64__)
-#define LIMITS_LOOP(name, n_products, instructions)                                                \
+#define ROOFLINE_LOOP(name, n_products, instructions)                                              \
     static double name(void) {                                                                     \
-        int n = LIMITS_TURNS;                                                                      \
+        int n = ROOFLINE_TURNS;                                                                    \
         __asm__ volatile(                                                                          \
-            "vzeroall\n1:\n\t" LIMITS_EACH(instructions) "dec %0\n\tjnz 1b\n\tvzeroupper"          \
+            "vzeroall\n1:\n\t" ROOFLINE_EACH(instructions) "dec %0\n\tjnz 1b\n\tvzeroupper"        \
             : "+r"(n)                                                                              \
             :                                                                                      \
             : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",        \
               "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                       \
-        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
+        return 12.0 * ROOFLINE_TURNS * (n_products);                                               \
     }
 
 // Without a dot instruction, the most that can be done is to sum pairs of products in 16 bits.
-LIMITS_LOOP(limits_avx2, 32,
-            "vpmaddubsw %%ymm15,%%ymm14,%%ymm13\n\tvpaddw %%ymm13,%%ymm\\r,%%ymm\\r")
-LIMITS_LOOP(limits_avx512, 64,
-            "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
-LIMITS_LOOP(limits_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
+ROOFLINE_LOOP(roofline_avx2, 32,
+              "vpmaddubsw %%ymm15,%%ymm14,%%ymm13\n\tvpaddw %%ymm13,%%ymm\\r,%%ymm\\r")
+ROOFLINE_LOOP(roofline_avx512, 64,
+              "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
+ROOFLINE_LOOP(roofline_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
 
-static limits_loop *limits_find_loop(const kernels *k) {
-    return k == avx512_vnni_kernels() ? limits_vnni
-           : k == avx512_kernels()    ? limits_avx512
-           : k == avx2_kernels()      ? limits_avx2
+static roofline_loop *roofline_find_loop(const kernels *k) {
+    return k == avx512_vnni_kernels() ? roofline_vnni
+           : k == avx512_kernels()    ? roofline_avx512
+           : k == avx2_kernels()      ? roofline_avx2
                                       : NULL;
 }
 #elif defined(__aarch64__)
-#define LIMITS_LOOP(name, n_products, instructions)                                                \
+#define ROOFLINE_LOOP(name, n_products, instructions)                                              \
     static double name(void) {                                                                     \
-        int n = LIMITS_TURNS;                                                                      \
-        __asm__ volatile("1:\n\t" LIMITS_EACH(instructions) "subs %w0, %w0, 1\n\tb.ne 1b"          \
+        int n = ROOFLINE_TURNS;                                                                    \
+        __asm__ volatile("1:\n\t" ROOFLINE_EACH(instructions) "subs %w0, %w0, 1\n\tb.ne 1b"        \
                          : "+r"(n)                                                                 \
                          :                                                                         \
                          : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9",       \
                            "v10", "v11");                                                          \
-        return 12.0 * LIMITS_TURNS * (n_products);                                                 \
+        return 12.0 * ROOFLINE_TURNS * (n_products);                                               \
     }
 
 // The last two are sdot and smmla of v30 and v31, in numbers so that any assembler takes them.
-LIMITS_LOOP(limits_neon, 8, "smlal v\\r\\().8h, v30.8b, v31.8b")
-LIMITS_LOOP(limits_dotprod, 16, ".inst 0x4e9f97c0 + \\r")
-LIMITS_LOOP(limits_i8mm, 32, ".inst 0x4e9fa7c0 + \\r")
+ROOFLINE_LOOP(roofline_neon, 8, "smlal v\\r\\().8h, v30.8b, v31.8b")
+ROOFLINE_LOOP(roofline_dotprod, 16, ".inst 0x4e9f97c0 + \\r")
+ROOFLINE_LOOP(roofline_i8mm, 32, ".inst 0x4e9fa7c0 + \\r")
 
-static limits_loop *limits_find_loop(const kernels *k) {
-    return strcmp(k->name, "i8mm") == 0      ? limits_i8mm
-           : strcmp(k->name, "dotprod") == 0 ? limits_dotprod
-           : strcmp(k->name, "neon") == 0    ? limits_neon
+static roofline_loop *roofline_find_loop(const kernels *k) {
+    return strcmp(k->name, "i8mm") == 0      ? roofline_i8mm
+           : strcmp(k->name, "dotprod") == 0 ? roofline_dotprod
+           : strcmp(k->name, "neon") == 0    ? roofline_neon
                                              : NULL;
 }
 #else
-static limits_loop *limits_find_loop(const kernels *k) { return (void)k, NULL; }
+static roofline_loop *roofline_find_loop(const kernels *k) { return (void)k, NULL; }
 #endif
 
-#undef LIMITS_EACH
-#undef LIMITS_LOOP
+#undef ROOFLINE_EACH
+#undef ROOFLINE_LOOP
 
 // All threads stop at one time, so that small cores count for what they are.
-static void limits_multiply(pool_thread *thread, void *context) {
-    limits_trial *t = context;
+static void roofline_multiply(pool_thread *thread, void *context) {
+    roofline_trial *t = context;
     double n_done = 0;
     (void)thread;
     do n_done += t->loop();
@@ -119,7 +119,7 @@ static void limits_multiply(pool_thread *thread, void *context) {
     t->amount += (uint64_t)n_done;
 }
 
-static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
+static double roofline_rate(roofline_trial *t, int n_threads, pool_job *job) {
     double began = thread_seconds();
     t->deadline = began + 0.01;
     t->amount = 0;
@@ -128,16 +128,16 @@ static double limits_rate(limits_trial *t, int n_threads, pool_job *job) {
 }
 
 // The best round counts. CPUs differ in how many streams a thread they read fastest.
-infer_peaks cpu_limits(device *d) {
+infer_peaks cpu_roofline(device *d) {
     const cpu *c = (const cpu *)d;
-    limits_trial t = {c, .loop = limits_find_loop(c->kernels)};
+    roofline_trial t = {c, .loop = roofline_find_loop(c->kernels)};
     infer_peaks best = {0};
-    for (int round = 0; round < LIMITS_ROUNDS; round++) {
+    for (int round = 0; round < ROOFLINE_ROUNDS; round++) {
         t.n_streams = 1 << round % 4;
-        best.bytes = fmax(best.bytes, limits_rate(&t, c->config.n_threads, limits_read));
+        best.bytes = fmax(best.bytes, roofline_rate(&t, c->config.n_threads, roofline_read));
     }
-    for (int round = 0; t.loop && round < LIMITS_ROUNDS; round++)
-        best.multiply_adds =
-            fmax(best.multiply_adds, limits_rate(&t, c->config.n_threads_batch, limits_multiply));
+    for (int round = 0; t.loop && round < ROOFLINE_ROUNDS; round++)
+        best.multiply_adds = fmax(best.multiply_adds,
+                                  roofline_rate(&t, c->config.n_threads_batch, roofline_multiply));
     return best;
 }

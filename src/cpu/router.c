@@ -4,15 +4,15 @@
 #include "cpu/context.h"
 
 bool cpu_is_router(const op *o) {
-    bool is_router = o->kind == OP_PROJECT && o->feed_forward;
+    bool is_router = o->kind == OP_MATMUL && o->feed_forward;
     for (int i = 0; is_router && i < o->n_matrices; i++)
-        is_router = !o->matrices[i].matrix->format->code_bits;
+        is_router = !o->matrices[i]->format->code_bits;
     return is_router;
 }
 
 // The product of all the inputs, with nowhere to go yet.
 static product router_product(const cpu_job *j, int index, int panel, int n_tokens) {
-    const weight *w = j->op->matrices[index].matrix;
+    const weight *w = j->op->matrices[index];
     const float *bias = job_vector(j, w->bias);
     return (product){w->format,
                      cpu_panel(j, w, 0, panel),

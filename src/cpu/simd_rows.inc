@@ -114,7 +114,7 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
     }
 }
 
-// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in flight.
+// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in pending step.
 SIMD void TIER(recur)(const delta_rule *d) {
     const float *q = d->q, *k = d->k;
     const size_t size = (size_t)d->size;

@@ -1,6 +1,6 @@
 // tuning.c: what the CPU device takes from the machine: its tier, its threads and its speed.
-#include "os/pool.h"
 #include "cpu/cpu.h"
+#include "os/pool.h"
 
 #include <stdatomic.h>
 #include <time.h>
@@ -24,10 +24,11 @@ bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, i
     if (!config->kernels || !tuning_find_mode(options.numa, &mode, err)) return false;
     topology t;
     topology_read(&t, machine_affinity(), "");
-    seating_choose(&config->seating, &t, options.n_threads, options.n_threads_batch, mode);
-    config->n_threads = config->seating.n_threads;
-    config->n_threads_batch = config->seating.n_threads_batch;
-    if (most > config->seating.n_cpus)
+    thread_layout_choose(&config->thread_layout, &t, options.n_threads, options.n_threads_batch,
+                         mode);
+    config->n_threads = config->thread_layout.n_threads;
+    config->n_threads_batch = config->thread_layout.n_threads_batch;
+    if (most > config->thread_layout.n_cpus)
         log_line(log, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
                  most, fmin(t.quota, t.n_cpus));
     return true;
@@ -71,7 +72,7 @@ uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
     product p = {f, .n_in = TRIAL_INPUTS, .n_tokens = TRIAL_TOKENS, .out_stride = PANEL_ROWS};
     p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, TRIAL_INPUTS), err);
     p.groups = arena_alloc(&a, TRIAL_TOKENS, TRIAL_INPUTS / GROUP * sizeof *p.groups, err);
-    bool crowded = config->n_threads_batch > config->seating.n_cpus;
+    bool crowded = config->n_threads_batch > config->thread_layout.n_cpus;
     pool *threads =
         p.panel && p.groups ? pool_new(config->n_threads_batch, crowded, &a, err) : NULL;
     uint64_t best = 0;

@@ -62,7 +62,7 @@ static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
 }
 
 void cpu_embed(const cpu_job *j) {
-    const weight *table = j->op->block->vocabulary.matrix;
+    const weight *table = j->op->block->vocabulary;
     int n_carried = j->cpu->config.plan->widths[BUFFER_RESIDUAL];
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
         float *x = job_row(j, j->op->out[0], row);
@@ -134,7 +134,8 @@ static bool weights_load_matrix(const cpu *c, const weight *w, const monitor *m,
 static void weights_place(cpu *c, uint8_t *memory) {
     const cpu_config *config = &c->config;
     for (int k = 0, before = 0, after = 0; k < c->n_nodes; k++, before = after) {
-        for (int i = 0; i < config->n_threads; i++) after += config->seating.seats[i].node == k;
+        for (int i = 0; i < config->n_threads; i++)
+            after += config->thread_layout.slots[i].node == k;
         uint8_t *start = memory;
         for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
             int first = (int)((int64_t)weights_panels(w) * before / config->n_threads);
@@ -145,7 +146,7 @@ static void weights_place(cpu *c, uint8_t *memory) {
         }
         c->stores[k] = (node_store){start, (size_t)(memory - start)};
         if (c->n_nodes > 1)
-            machine_prefer_node(start, c->stores[k].size, config->seating.node_ids[k]);
+            machine_prefer_node(start, c->stores[k].size, config->thread_layout.node_ids[k]);
     }
 }
 
@@ -159,7 +160,7 @@ static bool weights_crowd_nodes(const cpu *c, uint64_t total) {
     if (c->n_nodes == 1) return false;
     memory_pool pools[N_POOLS];
     machine_find_pools(pools, 0, "");
-    return total > pools[POOL_OF_HOST].room / 2;
+    return total > pools[POOL_OF_HOST].free_bytes / 2;
 }
 
 bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {

@@ -12,7 +12,7 @@ typedef struct guess {
 } guess;
 
 typedef struct drafter {
-    // Guesses up to `n` tokens. NULL: there is no such drafter. The caller has the turn.
+    // Guesses up to `n` tokens. NULL: there is no such drafter. The caller holds the model's lock.
     bool (*propose)(infer_session *s, guess *g, int n, infer_error *err);
     int n_most;
     bool is_one_pass; // however many it guesses
@@ -31,14 +31,14 @@ typedef struct speculation {
 } speculation;
 
 // A session's. Guesses are scored whether they are verified or not.
-typedef struct track_record {
+typedef struct acceptance_stats {
     guess guesses[N_DRAFTERS];
     struct {
         float right, all;
     } counts[N_DRAFTERS][SPECULATION_CASES];
     int n_idle; // rounds since the network last guessed
     bool was_right;
-} track_record;
+} acceptance_stats;
 
 // A drafter that has weights. It runs on the first machine, beside the head.
 typedef struct draft_network {
@@ -72,7 +72,7 @@ INFER_PRIVATE bool speculation_plan(infer_session *first, int n_rows, infer_erro
 INFER_PRIVATE void speculation_time(infer_model *m, int n_rows, double seconds);
 
 // Hears of each token that a session generates.
-INFER_PRIVATE void speculation_score(track_record *t, infer_token token);
+INFER_PRIVATE void speculation_score(acceptance_stats *t, infer_token token);
 
 // ---- drafter.c
 
@@ -80,7 +80,7 @@ INFER_PRIVATE bool drafter_open(infer_model *m, draft_kind wanted, infer_error *
 INFER_PRIVATE void drafter_close(infer_model *m);
 
 // What it adds to the first machine, whose config this is.
-INFER_PRIVATE demand drafter_measure(const infer_model *m, const local_config *target);
+INFER_PRIVATE memory_need drafter_measure(const infer_model *m, const node_config *target);
 INFER_PRIVATE bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err);
 
 // ---- drafting.c

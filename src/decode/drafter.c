@@ -23,7 +23,7 @@ static bool drafter_read(infer_model *m, const gguf *g, draft_kind kind, infer_e
         return false;
     }
     memset(d->owned, true, sizeof d->owned);
-    d->owned[0] = d->net.blocks[0].vocabulary.matrix != NULL;
+    d->owned[0] = d->net.blocks[0].vocabulary != NULL;
     return true;
 }
 
@@ -56,11 +56,11 @@ void drafter_close(infer_model *m) {
 
 // It goes where the target's head is. Its blocks share caches, so a GPU gets all or none, but for
 // experts if the options leave any of the target's to the CPU.
-static local_config drafter_config(const infer_model *m, const local_config *target) {
+static node_config drafter_config(const infer_model *m, const node_config *target) {
     const draft_network *d = m->drafter;
     bool on_gpu[NETWORK_MAX_BLOCKS];
     offload_mark(target, on_gpu);
-    local_config config = *target;
+    node_config config = *target;
     config.cpu.plan = &d->plan;
     config.cpu.blocks = d->owned;
     config.cpu.n_batch = DRAFTING_ROWS;
@@ -70,7 +70,7 @@ static local_config drafter_config(const infer_model *m, const local_config *tar
     config.n_evicted = config.gpu.n_layers = 0;
     if (config.gpu.n_cpu_moe > 0) config.gpu.n_cpu_moe = INT_MAX;
     for (int i = 0; i < d->net.n_blocks; i++)
-        if (!on_gpu[m->net.n_blocks - 1] || !gpu_can_run(&d->plan, i)) config.gpu.room = 0;
+        if (!on_gpu[m->net.n_blocks - 1] || !gpu_can_run(&d->plan, i)) config.gpu.free_bytes = 0;
     return config;
 }
 
@@ -82,11 +82,11 @@ static int drafter_outputs(const draft_network *d) {
     return d->net.draft.kind == DRAFT_DFLASH ? INFER_MAX_DRAFT : 1;
 }
 
-demand drafter_measure(const infer_model *m, const local_config *target) {
+memory_need drafter_measure(const infer_model *m, const node_config *target) {
     const draft_network *d = m->drafter;
-    if (!d) return (demand){0};
-    local_config config = drafter_config(m, target);
-    demand needs = offload_measure(&config);
+    if (!d) return (memory_need){0};
+    node_config config = drafter_config(m, target);
+    memory_need needs = offload_measure(&config);
     needs.host.buffers += (2 * DRAFTING_ROWS + 4) * (drafter_row_bytes(m) + CACHE_LINE) +
                           (uint64_t)drafter_outputs(d) * (uint64_t)d->net.n_vocab * sizeof(float);
     needs.host.session +=
@@ -99,7 +99,7 @@ bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err) {
     if (!d) return true;
     arena *a = &m->arena;
     const size_t row_bytes = drafter_row_bytes(m);
-    local_config config = drafter_config(m, &m->local);
+    node_config config = drafter_config(m, &m->local);
     return (d->embedded = arena_reserve(a, DRAFTING_ROWS, row_bytes, err)) &&
            (d->rows = arena_reserve(a, DRAFTING_ROWS, row_bytes, err)) &&
            (d->hidden = arena_reserve(a, 1, row_bytes, err)) &&
@@ -108,6 +108,7 @@ bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err) {
                                       (size_t)d->net.n_vocab * sizeof(float), err)) &&
            weight_read_vector(m->net.blocks[m->net.n_blocks - 1].norm, d->norm, (uint8_t *)d->rows,
                               err) &&
-           outline_identify(&d->identity, d->net.gguf, a->allocator, err) &&
-           (d->device = local_new(&config, &(monitor){hooks->user, NULL, hooks->cancel}, err));
+           manifest_identify(&d->identity, d->net.gguf, a->allocator, err) &&
+           (d->device =
+                node_device_new(&config, &(monitor){hooks->user, NULL, hooks->cancel}, err));
 }

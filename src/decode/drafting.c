@@ -17,7 +17,7 @@ typedef struct draft_run {
 static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err) {
     const infer_model *m = s->model;
     const draft_network *d = m->drafter;
-    const weight *table = d->net.blocks[0].vocabulary.matrix;
+    const weight *table = d->net.blocks[0].vocabulary;
     device *owner = table ? d->device : m->pipeline.devices[0];
     const size_t stride = (size_t)(table ? &d->plan : &m->plan)->carried;
     infer_token tokens[DRAFTING_ROWS];
@@ -32,7 +32,7 @@ static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err
     }
     for (size_t i = 0; i < (size_t)r.n_rows; i++)
         memcpy(d->rows + i * (size_t)d->plan.carried, d->embedded + i * stride,
-               (size_t)d->net.width * sizeof(float));
+               (size_t)d->net.n_embd * sizeof(float));
     return true;
 }
 

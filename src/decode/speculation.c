@@ -34,7 +34,7 @@ bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err) {
                     "speculation '%.40s' is not one of auto, none, ngram, mtp, draft, dflash",
                     o->speculation);
     m->speculation = (speculation){0};
-    m->net.tapping = (network_tapping){.n_tentative = type == NONE ? 0 : INFER_MAX_DRAFT};
+    m->net.draft_inputs = (network_draft_inputs){.n_tentative = type == NONE ? 0 : INFER_MAX_DRAFT};
     if (type < NGRAM && may_use_weights && !drafter_open(m, (draft_kind)type, err)) return false;
     drafter *d = m->speculation.drafters;
     draft_kind kind = m->drafter ? m->drafter->net.draft.kind : DRAFT_NONE;
@@ -50,14 +50,14 @@ bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err) {
 // ---- How often guesses are right
 
 // Lookup's cases are by the length of its match, and a network's by how far ahead it guesses.
-static int speculation_case(const track_record *t, int source, int index) {
+static int speculation_case(const acceptance_stats *t, int source, int index) {
     int n_matched = t->guesses[source].n_matched + index;
     int wanted = source == DRAFTER_LOOKUP ? ilogb(max_int(n_matched, 1)) : index;
     return min_int(wanted, SPECULATION_CASES - 1);
 }
 
 // That guess `index` is right if those before it were. A few counts are taken as given.
-static double speculation_chance(const track_record *t, int source, int index) {
+static double speculation_chance(const acceptance_stats *t, int source, int index) {
     static const double of_lookup[SPECULATION_CASES] = {0.1, 0.25, 0.5, 0.7, 0.85, 0.9};
     int i = speculation_case(t, source, index);
     double given = source == DRAFTER_LOOKUP ? of_lookup[i]
@@ -66,7 +66,7 @@ static double speculation_chance(const track_record *t, int source, int index) {
     return (t->counts[source][i].right + 2 * given) / (t->counts[source][i].all + 2);
 }
 
-void speculation_score(track_record *t, infer_token token) {
+void speculation_score(acceptance_stats *t, infer_token token) {
     const float kept = 0.96F; // so the last 25 or so count
     for (int source = 0; source < N_DRAFTERS; source++) {
         guess *g = &t->guesses[source];
@@ -183,7 +183,7 @@ static int speculation_vary(const infer_session *s, speculation_round r) {
 
 static bool speculation_draft(infer_session *s, speculation_round *r, int room, infer_error *err) {
     const speculation *sp = &s->model->speculation;
-    track_record *t = &s->record;
+    acceptance_stats *t = &s->record;
     const int fixed = s->model->options.n_draft;
     bool has_network = sp->drafters[DRAFTER_NETWORK].propose != NULL;
     memset(t->guesses, 0, sizeof t->guesses);

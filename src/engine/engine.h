@@ -2,11 +2,11 @@
 #ifndef INFER_ENGINE_H
 #define INFER_ENGINE_H
 
-#include "state/state.h"
+#include "cluster/remote.h"
 #include "decode/decode.h"
 #include "model/digest.h"
+#include "state/state.h"
 #include "tokenizer/tokenizer.h"
-#include "cluster/remote.h"
 
 enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
 
@@ -22,10 +22,10 @@ typedef struct node {
     wire_offer offer;
     device *device; // NULL for a worker that was given no layers
     int n_evicted;  // from its GPU
-    demand demand;
-    ledger ledger;     // with the open sessions
-    node_shard *shard; // NULL unless the tensors are split
-    wire_times times;  // on its own, if it was timed
+    memory_need memory_need;
+    memory_used memory_used; // with the open sessions
+    node_shard *shard;       // NULL unless the tensors are split
+    node_speed times;        // on its own, if it was timed
 } node;
 
 // A step passes through the stages in order.
@@ -34,25 +34,25 @@ typedef struct stage {
     block_range blocks;
 } stage;
 
-// A step on its way, and its arrays, which hold n_batch rows; or else a parcel.
-typedef struct flight {
+// A step on its way, and its arrays, which hold n_batch rows; or else a state transfer.
+typedef struct pending_step {
     step step;
-    parcel parcel;
+    state_transfer state_transfer;
     uint8_t *bytes; // NULL: it is a step
     int stage;
     infer_session **sessions;
     step_span *spans;
     infer_token *tokens;
     float **logits, **hidden;
-} flight;
+} pending_step;
 
 typedef struct pipeline {
     const plan *plan;
     stage stages[MAX_NODES + 1];
     device *devices[MAX_NODES + 1]; // that hold sessions: each machine's, and the drafter's
     int n_devices;
-    flight flights[DEVICE_MAX_STEPS]; // a ring
-    int n_stages, n_slots, oldest, n_flights;
+    pending_step pending[DEVICE_MAX_STEPS]; // a ring
+    int n_stages, n_slots, oldest, n_pending;
     double lag; // how much longer this machine takes than the slowest worker, from -1 to 1
 } pipeline;
 
@@ -66,7 +66,7 @@ struct infer_model {
     const tokenizer *tokenizer;
     network net;
     plan plan;
-    local_config local;
+    node_config local;
     double most_evicted; // bytes of weights that a longer context may push off the GPUs
     bool *owned;         // this machine's blocks
     remote_config cluster;
@@ -76,10 +76,10 @@ struct infer_model {
     draft_network *drafter; // or NULL
     struct pool *threads;
     arena shards;
-    device *team;             // of a tensor split: all the nodes' devices
+    device *tp_group;         // of a tensor split: all the nodes' devices
     infer_error obstacles[2]; // to a split by layers, and to one by tensors
 
-    turnstile turn; // guards what follows
+    fair_lock lock; // guards what follows
     node nodes[MAX_NODES];
     pipeline pipeline;
     int n_sessions_made;
@@ -141,7 +141,7 @@ struct infer_session {
     float *rows;    // of logits: the last step's own, then those that follow each of its drafts
     int n_verified; // drafts that still wait after the history, with their logits
     int n_replayed; // evaluated tokens that recurrent state has only notes of
-    track_record record;
+    acceptance_stats record;
     draft_session draft;
 };
 
@@ -165,24 +165,25 @@ INFER_INLINE bool session_is_generating(const infer_session *s) {
 
 // ---- state.c
 
-// What would compute new state now, as in a memo's header.
+// What would compute new state now, as in a record's header.
 INFER_PRIVATE uint64_t state_rounding(const infer_model *m);
 
-// The header of a memo of positions [first, end), without its key.
-INFER_PRIVATE memo_header state_describe(const infer_model *m, memo_kind kind, int first, int end);
+// The header of a record of positions [first, end), without its key.
+INFER_PRIVATE record_header state_describe(const infer_model *m, record_kind kind, int first,
+                                           int end);
 
 // The first position of a snapshot at `end`, from which a session could go back by `n_spare`.
 INFER_PRIVATE int state_window_start(const network *net, int end, int n_spare);
 
 // Whether this model could have made the header.
-INFER_PRIVATE bool state_is_sound(const infer_model *m, const memo_header *h);
+INFER_PRIVATE bool state_is_sound(const infer_model *m, const record_header *h);
 
 // The first sends the model's part after the steps that are on their way. The second moves all of
-// the memo and waits; a session that takes a snapshot in goes on from there.
-INFER_PRIVATE bool state_launch(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
-                                infer_error *err);
-INFER_PRIVATE bool state_move(infer_session *s, const memo *m, parcel_kind kind, bool is_inward,
-                              infer_error *err);
+// the record and waits; a session that takes a snapshot in goes on from there.
+INFER_PRIVATE bool state_launch(infer_session *s, const state_record *m, transfer_kind kind,
+                                bool is_inward, infer_error *err);
+INFER_PRIVATE bool state_move(infer_session *s, const state_record *m, transfer_kind kind,
+                              bool is_inward, infer_error *err);
 
 // ---- reuse.c
 
@@ -212,11 +213,12 @@ INFER_PRIVATE bool reuse_find_unproven(infer_session *s, const infer_token *toke
 INFER_PRIVATE void reuse_judge_unproven(infer_session *s, const infer_token *tokens, int n_tokens,
                                         prompt_origin origin);
 
-// ---- proof.c. The caller does not have the turn, and the session's history is overwritten.
+// ---- proof.c. The caller does not hold the model's lock, and the session's history is
+// overwritten.
 
-// Whether this model computes the memo's state, bit for bit, from its tokens and those `before`.
-INFER_PRIVATE bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m,
-                                    bool *holds, infer_error *err);
+// Whether this model computes the record's state, bit for bit, from its tokens and those `before`.
+INFER_PRIVATE bool proof_check_record(infer_session *s, const infer_token *before,
+                                      const state_record *m, bool *holds, infer_error *err);
 
 // Proves or rejects the unproven entries of the prompt cache that a prompt would resume from.
 INFER_PRIVATE bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
@@ -229,10 +231,10 @@ INFER_PRIVATE void budget_mark_blocks(bool *owned, const network *net, int first
                                       int n_layers, bool is_first);
 
 // What a worker with this config needs, given the flags of its offer.
-INFER_PRIVATE demand budget_worker(const local_config *config, uint32_t flags);
+INFER_PRIVATE memory_need budget_worker(const node_config *config, uint32_t flags);
 
 // A node's config as this machine sees it. `owned` gets its blocks.
-INFER_PRIVATE local_config budget_config(const infer_model *m, const node *n, bool *owned);
+INFER_PRIVATE node_config budget_config(const infer_model *m, const node *n, bool *owned);
 
 // Sets n_ctx and n_batch, and the nodes' budgets for the layers that they have now. Returns the
 // bytes by which they overrun the memory, summed over the pools that they take it from.
@@ -241,7 +243,7 @@ INFER_PRIVATE double budget_try(infer_model *m, int n_ctx);
 // Gives each node its limit, or refuses with the figures. `largest` is the context that would fit.
 INFER_PRIVATE bool budget_settle(infer_model *m, int largest, infer_error *err);
 
-// Counts a session against the budget, or takes it off again. The caller has the turn.
+// Counts a session against the budget, or takes it off again. The caller holds the model's lock.
 INFER_PRIVATE bool budget_admit(infer_session *s, infer_error *err);
 INFER_PRIVATE void budget_dismiss(infer_session *s);
 
@@ -280,15 +282,15 @@ INFER_PRIVATE bool split_choose(infer_model *m, infer_error *err);
 // ---- team.c
 
 // Makes the workers ranks, with links to each other.
-INFER_PRIVATE bool team_meet(const infer_model *m, infer_error *err);
+INFER_PRIVATE bool tp_group_rendezvous(const infer_model *m, infer_error *err);
 
 // Takes every worker back to its offer.
-INFER_PRIVATE bool team_reconnect(const infer_model *m, infer_error *err);
+INFER_PRIVATE bool tp_group_reconnect(const infer_model *m, infer_error *err);
 
-INFER_PRIVATE uint64_t team_bytes(const infer_model *m);
+INFER_PRIVATE uint64_t tp_group_bytes(const infer_model *m);
 
 // Over the nodes' devices, which stay the model's.
-INFER_PRIVATE device *team_new(infer_model *m, infer_error *err);
+INFER_PRIVATE device *tp_group_new(infer_model *m, infer_error *err);
 
 // ---- cluster.c
 
@@ -311,16 +313,16 @@ INFER_PRIVATE bool pipeline_has_hung_up(const pipeline *p);
 // The size of the next batch, in a run of n_rows of which n_done are launched.
 INFER_PRIVATE int pipeline_batch_rows(const infer_model *m, double n_rows, double n_done);
 
-// Waits until at most `n_flights` are on their way. After any failure, none is.
-INFER_PRIVATE bool pipeline_land(pipeline *p, int n_flights, infer_error *err);
+// Waits until at most `n_pending` are on their way. After any failure, none is.
+INFER_PRIVATE bool pipeline_wait(pipeline *p, int n_pending, infer_error *err);
 
-// The flight to fill next, which is free if fewer than n_slots are on their way.
-INFER_PRIVATE flight *pipeline_next(pipeline *p);
+// The pending step to fill next, which is free if fewer than n_slots are on their way.
+INFER_PRIVATE pending_step *pipeline_next(pipeline *p);
 INFER_PRIVATE bool pipeline_launch(pipeline *p, infer_error *err);
 
 // ---- step.c
 
-// Opens a session on the devices, unless they have it. The caller has the turn.
+// Opens a session on the devices, unless they have it. The caller holds the model's lock.
 INFER_PRIVATE bool step_attach(infer_session *s, infer_error *err);
 INFER_PRIVATE void step_detach(infer_session *s);
 

@@ -1,10 +1,10 @@
 // model.c: the public calls on a model: loading it, describing it and its vocabulary.
-#include "engine/engine.h"
 #include "decode/sampler.h"
+#include "engine/engine.h"
 
 void infer_machine_describe(infer_machine_info *info) {
     if (!info) return;
-    seating_describe(info, "");
+    thread_layout_describe(info, "");
     info->isa = kernels_find(NULL, NULL)->name;
 }
 
@@ -62,7 +62,7 @@ static bool model_describe(infer_model *m, infer_error *err) {
     }
     for (int i = 0; i < m->gguf.n_files; i++) info->file_bytes += m->gguf.files[i].size;
     info->n_layers = net->n_layers;
-    info->n_hidden = net->width;
+    info->n_hidden = net->n_embd;
     info->n_ctx_train = net->n_ctx_train;
     info->n_blocks = net->n_blocks;
     info->blocks = list;
@@ -73,7 +73,7 @@ static bool model_describe(infer_model *m, infer_error *err) {
 static void model_name_devices(infer_model *m) {
     bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        local_config config = budget_config(m, n, owned);
+        node_config config = budget_config(m, n, owned);
         offload_mark(&config, on_gpu);
         offload_explain(&config, n->info.address ? n->info.address : "this machine");
         for (int i = 0; i < m->net.n_blocks; i++)
@@ -125,8 +125,8 @@ static bool model_place(infer_model *m, infer_error *err) {
     info->n_sessions = max_int(o->n_sessions, 1);
     info->n_threads = c->n_threads;
     info->n_threads_batch = c->n_threads_batch;
-    info->is_pinned = c->seating.is_pinned;
-    info->n_numa_nodes = c->seating.n_nodes;
+    info->is_pinned = c->thread_layout.is_pinned;
+    info->n_numa_nodes = c->thread_layout.n_nodes;
     if (!cluster_gather(m, err) || !model_fit(m, err)) return false;
     model_name_devices(m);
     log_line(&m->log, INFER_LOG_INFO,
@@ -142,7 +142,7 @@ static bool model_place(infer_model *m, infer_error *err) {
 
 static bool model_identify(infer_model *m, infer_error *err) {
     const uint32_t types[] = {m->net.key_format->id, m->net.value_format->id};
-    if (!outline_identify(&m->identity, &m->gguf, m->arena.allocator, err)) return false;
+    if (!manifest_identify(&m->identity, &m->gguf, m->arena.allocator, err)) return false;
     m->identity = hash_checksum(m->identity, types, sizeof types);
     digest_open(&m->digest, &m->gguf);
     return true;
@@ -161,7 +161,7 @@ static bool model_load_weights(infer_model *m, infer_error *err) {
 
 // The drafter may have borrowed this machine's threads.
 static void model_free_devices(infer_model *m) {
-    if (m->team) m->team->free(m->team);
+    if (m->tp_group) m->tp_group->free(m->tp_group);
     drafter_close(m);
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         if (n->device) n->device->free(n->device);
@@ -196,7 +196,7 @@ static infer_model *model_load(gguf_source source, const infer_model_options *op
                        .shards = {.allocator = a.allocator},
                        .options = o,
                        .log = {o.user, o.log},
-                       .turn = TURNSTILE_INITIALIZER};
+                       .lock = FAIR_LOCK_INITIALIZER};
     source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
     if (!model_open(m, &source, err)) {
         infer_model_free(m);
@@ -228,10 +228,10 @@ infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
 void infer_model_free(infer_model *model) {
     if (!model) return;
     model_free_devices(model);
-    prompts_close(&model->prompts);
+    prompt_cache_close(&model->prompts);
     digest_close(&model->digest);
     gguf_close(&model->gguf);
-    turnstile_destroy(&model->turn);
+    fair_lock_destroy(&model->lock);
     arena_free(&model->shards);
     arena_free(&model->arena);
 }
@@ -245,9 +245,9 @@ bool infer_model_reconnect(infer_model *model, infer_error *error) {
     if (!model->nodes[0].device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
     const monitor hooks = {.user = model->options.user, .cancel = model->options.cancel};
-    turnstile_enter(&model->turn);
+    fair_lock_acquire(&model->lock);
     bool ok = pipeline_revive(&model->pipeline, &hooks, error) > 0;
-    turnstile_leave(&model->turn);
+    fair_lock_release(&model->lock);
     return ok;
 }
 
@@ -257,13 +257,14 @@ bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *erro
     const node *own = model->nodes;
     if (!own->device)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
-    if (own->info.n_layers < model->info.n_layers || model->team || own->demand.gpu.buffers > 0)
+    if (own->info.n_layers < model->info.n_layers || model->tp_group ||
+        own->memory_need.gpu.buffers > 0)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s runs some of the model, and only this machine's CPU can be measured",
-                    own->demand.gpu.buffers > 0 ? "a GPU" : "a worker");
-    turnstile_enter(&model->turn);
-    *peaks = cpu_limits(own->device);
-    turnstile_leave(&model->turn);
+                    own->memory_need.gpu.buffers > 0 ? "a GPU" : "a worker");
+    fair_lock_acquire(&model->lock);
+    *peaks = cpu_roofline(own->device);
+    fair_lock_release(&model->lock);
     return true;
 }
 

@@ -14,7 +14,7 @@ static int pipeline_workers(const infer_model *m) {
 static int pipeline_slots(const infer_model *m) { return 2 * pipeline_workers(m) + 1; }
 
 static size_t pipeline_residual_floats(const infer_model *m) {
-    return pipeline_workers(m) > 0 || m->net.tapping.keeps_rows ? (size_t)m->plan.carried : 0;
+    return pipeline_workers(m) > 0 || m->net.draft_inputs.keeps_rows ? (size_t)m->plan.carried : 0;
 }
 
 uint64_t pipeline_bytes(const infer_model *m) {
@@ -24,7 +24,7 @@ uint64_t pipeline_bytes(const infer_model *m) {
            ((uint64_t)m->info.n_batch * row + 10 * (size_t)CACHE_LINE);
 }
 
-static bool pipeline_allocate(flight *f, infer_model *m, infer_error *err) {
+static bool pipeline_allocate(pending_step *f, infer_model *m, infer_error *err) {
     size_t n = (size_t)m->info.n_batch;
     arena *a = &m->arena;
     float *residual = arena_reserve(a, n, pipeline_residual_floats(m) * sizeof(float), err);
@@ -43,13 +43,14 @@ bool pipeline_build(infer_model *m, infer_error *err) {
     p->plan = &m->plan;
     p->n_slots = pipeline_slots(m);
     for (int i = 0; i < p->n_slots; i++)
-        if (!pipeline_allocate(&p->flights[i], m, err)) return false;
+        if (!pipeline_allocate(&p->pending[i], m, err)) return false;
     // A drafter reads the rows where they are handed to the head.
-    bool has_own_head = p->n_slots > 1 || m->net.tapping.keeps_rows;
+    bool has_own_head = p->n_slots > 1 || m->net.draft_inputs.keeps_rows;
     int first = 0;
-    if (model_splits_tensors(m) && !(m->team = p->devices[p->n_devices++] = team_new(m, err)))
+    if (model_splits_tensors(m) &&
+        !(m->tp_group = p->devices[p->n_devices++] = tp_group_new(m, err)))
         return false;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && !m->team; n++) {
+    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && !m->tp_group; n++) {
         int end = network_layer_start(n->info.first_layer + n->info.n_layers);
         if (n->device) p->devices[p->n_devices++] = n->device;
         if (n->device && has_own_head) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
@@ -92,38 +93,40 @@ int pipeline_batch_rows(const infer_model *m, double n_rows, double n_done) {
     return min_int(round_up((int)fmin(size + 1, m->info.n_batch), LEAST_ROWS), m->info.n_batch);
 }
 
-static flight *pipeline_flight(pipeline *p, int age) {
-    return &p->flights[(p->oldest + age) % p->n_slots];
+static pending_step *pipeline_pending(pipeline *p, int age) {
+    return &p->pending[(p->oldest + age) % p->n_slots];
 }
 
-flight *pipeline_next(pipeline *p) { return pipeline_flight(p, p->n_flights); }
+pending_step *pipeline_next(pipeline *p) { return pipeline_pending(p, p->n_pending); }
 
-static bool pipeline_submit(const pipeline *p, const flight *f, infer_error *err) {
+static bool pipeline_submit(const pipeline *p, const pending_step *f, infer_error *err) {
     if (f->stage == p->n_stages) return true;
     const stage *s = &p->stages[f->stage];
     if (f->bytes)
-        return s->device->carry(
-            s->device, &f->parcel,
-            f->bytes + parcel_bytes(&f->parcel, p->plan, (block_range){0, s->blocks.first}),
+        return s->device->transfer_state(
+            s->device, &f->state_transfer,
+            f->bytes +
+                transfer_bytes(&f->state_transfer, p->plan, (block_range){0, s->blocks.first}),
             s->blocks, err);
     bool is_idle = s->blocks.first == p->plan->net->n_blocks - 1 && f->step.n_outputs == 0;
     return is_idle || s->device->submit(s->device, &f->step, s->blocks, err);
 }
 
-static bool pipeline_feed_drafter(const pipeline *p, const flight *f, infer_error *err) {
+static bool pipeline_feed_drafter(const pipeline *p, const pending_step *f, infer_error *err) {
     const float *rows = f->step.residual;
-    for (int i = 0; i < f->step.n_spans && !f->bytes && p->plan->net->tapping.keeps_rows; i++) {
+    for (int i = 0; i < f->step.n_spans && !f->bytes && p->plan->net->draft_inputs.keeps_rows;
+         i++) {
         if (!drafter_absorb(f->sessions[i], &f->spans[i], rows, err)) return false;
         rows += (size_t)f->spans[i].n_rows * (size_t)p->plan->carried;
     }
     return true;
 }
 
-// Takes each flight as far as it can go. With `wait`, the oldest goes at least one stage.
+// Takes each pending step as far as it can go. With `wait`, the oldest goes at least one stage.
 static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
-    int ahead = p->n_stages; // the stage of the flight before, which none may pass
-    for (int age = 0; age < p->n_flights; age++) {
-        flight *f = pipeline_flight(p, age);
+    int ahead = p->n_stages; // the stage of the pending step before, which none may pass
+    for (int age = 0; age < p->n_pending; age++) {
+        pending_step *f = pipeline_pending(p, age);
         for (; f->stage < ahead; wait = false) {
             device *d = p->stages[f->stage].device;
             arrival a = d->collect ? d->collect(d, wait, err) : ARRIVAL_HERE;
@@ -133,8 +136,8 @@ static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
         }
         ahead = f->stage;
     }
-    for (; p->n_flights > 0 && pipeline_flight(p, 0)->stage == p->n_stages; p->n_flights--) {
-        if (!pipeline_feed_drafter(p, pipeline_flight(p, 0), err)) return false;
+    for (; p->n_pending > 0 && pipeline_pending(p, 0)->stage == p->n_stages; p->n_pending--) {
+        if (!pipeline_feed_drafter(p, pipeline_pending(p, 0), err)) return false;
         p->oldest = (p->oldest + 1) % p->n_slots;
     }
     return true;
@@ -143,19 +146,19 @@ static bool pipeline_advance(pipeline *p, bool wait, infer_error *err) {
 static bool pipeline_abandon(pipeline *p) {
     for (device **d = p->devices; d < p->devices + p->n_devices; d++)
         if ((*d)->abandon) (*d)->abandon(*d);
-    p->n_flights = 0;
+    p->n_pending = 0;
     return false;
 }
 
-bool pipeline_land(pipeline *p, int n_flights, infer_error *err) {
-    while (p->n_flights > n_flights)
+bool pipeline_wait(pipeline *p, int n_pending, infer_error *err) {
+    while (p->n_pending > n_pending)
         if (!pipeline_advance(p, true, err)) return pipeline_abandon(p);
     return true;
 }
 
 bool pipeline_launch(pipeline *p, infer_error *err) {
-    flight *f = pipeline_next(p);
+    pending_step *f = pipeline_next(p);
     f->stage = 0;
-    p->n_flights++;
+    p->n_pending++;
     return (pipeline_submit(p, f, err) && pipeline_advance(p, false, err)) || pipeline_abandon(p);
 }

@@ -2,37 +2,39 @@
 // The model computes some of that state again, and it must have the same bits.
 #include "engine/engine.h"
 
-// Evaluates the memo's history afresh from before the memo, resuming from unproven entries too.
-static bool proof_evaluate(infer_session *s, const infer_token *before, const memo *m,
+// Evaluates the record's history afresh from before the record, resuming from unproven entries too.
+static bool proof_evaluate(infer_session *s, const infer_token *before, const state_record *m,
                            infer_error *err) {
     infer_model *model = s->model;
-    const memo_header *h = &m->header;
-    turnstile_enter(&model->turn);
+    const record_header *h = &m->header;
+    fair_lock_acquire(&model->lock);
     bool ok = step_attach(s, err);
     session_rewind(s, 0);
     memmove(s->tokens, before, (size_t)h->start * sizeof *before);
-    memcpy(s->tokens + h->start, m->tokens, memo_token_bytes(h));
-    s->n_tokens = h->kind == MEMO_PAGE ? h->start + 1 : h->end; // it resumes before the last
+    memcpy(s->tokens + h->start, m->tokens, record_token_bytes(h));
+    s->n_tokens = h->kind == RECORD_PAGE ? h->start + 1 : h->end; // it resumes before the last
     s->next_checkpoint = 0;
     s->has_lost_state = false;
     ok = ok && (h->start == 0 || reuse_resume(s, 0, err));
-    turnstile_leave(&model->turn);
+    fair_lock_release(&model->lock);
     s->n_prompt = s->n_tokens = ok ? h->end : 0;
     s->request = (request){.end = h->end};
     return ok && step_evaluate(s, err);
 }
 
-bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m, bool *holds,
-                      infer_error *err) {
-    const memo_header *h = &m->header;
+bool proof_check_record(infer_session *s, const infer_token *before, const state_record *m,
+                        bool *holds, infer_error *err) {
+    const record_header *h = &m->header;
     arena a = {.allocator = s->arena.allocator};
-    memo ours = {state_describe(s->model, (memo_kind)h->kind, h->first, h->end), NULL, NULL};
+    state_record ours = {state_describe(s->model, (record_kind)h->kind, h->first, h->end), NULL,
+                         NULL};
     s->is_proving = true;
-    bool ok = (ours.bytes = arena_reserve(&a, memo_state_bytes(&ours.header), 1, err)) &&
+    bool ok = (ours.bytes = arena_reserve(&a, record_state_bytes(&ours.header), 1, err)) &&
               proof_evaluate(s, before, m, err);
-    turnstile_enter(&s->model->turn);
-    ok = ok && state_move(s, &ours, h->kind == MEMO_PAGE ? PARCEL_PAGE : PARCEL_LIVE, false, err);
-    turnstile_leave(&s->model->turn);
+    fair_lock_acquire(&s->model->lock);
+    ok = ok &&
+         state_move(s, &ours, h->kind == RECORD_PAGE ? TRANSFER_PAGE : TRANSFER_LIVE, false, err);
+    fair_lock_release(&s->model->lock);
     *holds = ok && memcmp(ours.bytes, m->bytes, (size_t)h->size) == 0;
     session_rewind(s, 0);
     s->n_prompt = s->n_tokens = 0;
@@ -43,14 +45,15 @@ bool proof_check_memo(infer_session *s, const infer_token *before, const memo *m
 
 // Copies an entry, since the cache may drop it while the session evaluates. Without the memory for
 // that, or if the entry proves damaged, the copy has no bytes.
-static memo proof_copy_entry(prompt_cache *c, prompt_entry *e, arena *a) {
-    memo copy = {e->memo.header, NULL, NULL};
-    const memo_header *h = &copy.header;
-    if (!prompts_fetch(c, e) || !(copy.tokens = arena_reserve(a, memo_token_bytes(h), 1, NULL)) ||
+static state_record proof_copy_entry(prompt_cache *c, prompt_entry *e, arena *a) {
+    state_record copy = {e->state_record.header, NULL, NULL};
+    const record_header *h = &copy.header;
+    if (!prompt_cache_fetch(c, e) ||
+        !(copy.tokens = arena_reserve(a, record_token_bytes(h), 1, NULL)) ||
         !(copy.bytes = arena_reserve(a, (size_t)h->size, 1, NULL)))
         return copy;
-    memcpy(copy.tokens, e->tokens, memo_token_bytes(h));
-    memcpy(copy.bytes, e->memo.bytes, (size_t)h->size);
+    memcpy(copy.tokens, e->tokens, record_token_bytes(h));
+    memcpy(copy.bytes, e->state_record.bytes, (size_t)h->size);
     return copy;
 }
 
@@ -60,12 +63,12 @@ static bool proof_check_end(infer_session *s, const infer_token *tokens, int n_t
     infer_model *m = s->model;
     arena a = {.allocator = s->arena.allocator};
     prompt_entry *ends[2];
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     bool is_due = reuse_find_unproven(s, tokens, n_tokens, ends) && (!which || ends[1] != ends[0]);
-    memo copy = is_due ? proof_copy_entry(&m->prompts, ends[which], &a) : (memo){0};
-    turnstile_leave(&m->turn);
+    state_record copy = is_due ? proof_copy_entry(&m->prompts, ends[which], &a) : (state_record){0};
+    fair_lock_release(&m->lock);
     *holds = !is_due;
-    bool ok = !copy.bytes || proof_check_memo(s, tokens, &copy, holds, err);
+    bool ok = !copy.bytes || proof_check_record(s, tokens, &copy, holds, err);
     arena_free(&a);
     return ok;
 }
@@ -76,10 +79,10 @@ bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_token
                         infer_error *err) {
     infer_model *m = s->model;
     prompt_entry *ends[2];
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     bool is_due = m->prompts.folder && reuse_find_unproven(s, tokens, n_tokens, ends);
     bool ok = !is_due || (step_attach(s, err) && reuse_remember(s, tokens, n_tokens, err));
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     if (!ok || !is_due) return ok;
 
     // The prompt may be the session's own history, which the checks overwrite.
@@ -90,9 +93,9 @@ bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_token
     bool holds = true;
     for (int which = 0; ok && holds && which < 2; which++)
         ok = proof_check_end(s, prompt, n_tokens, which, &holds, err);
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     if (ok) reuse_judge_unproven(s, prompt, n_tokens, holds ? ORIGIN_OURS : ORIGIN_FOREIGN);
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     if (ok && !holds)
         log_line(&m->log, INFER_LOG_NOTICE,
                  "ignoring a conversation in %s, which other weights or other devices computed",

@@ -1,21 +1,21 @@
 // session.c: the public calls on a session. Each edits the history, then has what is new evaluated.
-#include "engine/engine.h"
 #include "decode/sampler.h"
+#include "engine/engine.h"
 
 static bool session_open(infer_session *s, infer_error *err) {
     infer_model *m = s->model;
     s->tokens = arena_reserve(&s->arena, (size_t)s->n_ctx, sizeof *s->tokens, err);
-    s->logits = s->rows = arena_reserve(&s->arena, 1 + (size_t)m->net.tapping.n_tentative,
+    s->logits = s->rows = arena_reserve(&s->arena, 1 + (size_t)m->net.draft_inputs.n_tentative,
                                         (size_t)m->net.n_vocab * sizeof(float), err);
     if (!s->tokens || !s->rows) return false;
     if (m->drafter && !(s->draft.features = arena_reserve(
                             &s->arena, DRAFTING_ROWS,
                             (size_t)m->drafter->net.draft.n_features * sizeof(float), err)))
         return false;
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     s->id = m->n_sessions_made = m->n_sessions_made % INT_MAX + 1;
     bool ok = budget_admit(s, err) && step_attach(s, err);
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     return ok;
 }
 
@@ -46,10 +46,10 @@ infer_session *infer_session_new(infer_model *model, const infer_session_options
 void infer_session_free(infer_session *session) {
     if (!session) return;
     infer_model *m = session->model;
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     step_detach(session);
     budget_dismiss(session);
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     arena_free(&session->arena);
 }
 
@@ -149,7 +149,7 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
         session_replace(s, tokens, n_tokens, n_same);
         return s->n_evaluated;
     }
-    turnstile_enter(&m->turn);
+    fair_lock_acquire(&m->lock);
     bool ok = step_attach(s, error);
     bool leaves =
         n_same < min_int(max_int(s->n_prompt - SESSION_CHECKPOINT_DISTANCE, 1), s->n_evaluated);
@@ -157,7 +157,7 @@ int infer_session_prepare(infer_session *session, const infer_token *tokens, int
     ok = ok && (!leaves || reuse_remember(s, tokens, n_tokens, error)) &&
          reuse_resume(s, session_replace(s, tokens, n_tokens, n_same), error);
     s->last_snapshot = s->n_evaluated;
-    turnstile_leave(&m->turn);
+    fair_lock_release(&m->lock);
     return ok ? s->n_evaluated : -1;
 }
 

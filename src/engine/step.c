@@ -14,7 +14,7 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
         int index = at - (s->n_tokens - n_wanted);
         bool wanted = n_wanted > 0;
         logits[n] = wanted && r->logits ? r->logits + (size_t)index * (size_t)net->n_vocab : NULL;
-        hidden[n] = wanted && r->hidden ? r->hidden + (size_t)index * (size_t)net->width : NULL;
+        hidden[n] = wanted && r->hidden ? r->hidden + (size_t)index * (size_t)net->n_embd : NULL;
         if (at >= s->n_tokens - 1)
             logits[n] = s->rows + (size_t)(at - s->n_tokens + 1) * (size_t)net->n_vocab;
     }
@@ -22,7 +22,7 @@ static int step_set_outputs(const infer_session *s, int end, float **logits, flo
 }
 
 // Takes a session's next rows into the step, and after them some of its drafts.
-static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) {
+static void step_add_span(pending_step *f, infer_session *s, int n_rows, int n_draft) {
     step *st = &f->step;
     if (s->checkpoint && s->next_checkpoint < s->n_evaluated) s->next_checkpoint = 0; // too late
     int checkpoint = max_int(s->next_checkpoint - s->n_evaluated, 0);
@@ -39,7 +39,7 @@ static void step_add_span(flight *f, infer_session *s, int n_rows, int n_draft) 
     };
     memcpy(f->tokens + st->n_rows, s->tokens + span.position,
            (size_t)span.n_rows * sizeof *f->tokens);
-    s->n_candidates = s->model->team ? s->request.n_candidates : 0;
+    s->n_candidates = s->model->tp_group ? s->request.n_candidates : 0;
     if (span.n_outputs > 0 && (st->n_outputs == 0 || st->n_candidates > 0))
         st->n_candidates = s->n_candidates ? max_int(st->n_candidates, s->n_candidates) : 0;
     f->sessions[st->n_spans] = s;
@@ -75,8 +75,8 @@ static double step_rows_left(const infer_session *first) {
 
 static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
     pipeline *p = &first->model->pipeline;
-    if (!pipeline_land(p, p->n_slots - 1, err)) return false;
-    flight *f = pipeline_next(p);
+    if (!pipeline_wait(p, p->n_slots - 1, err)) return false;
+    pending_step *f = pipeline_next(p);
     f->bytes = NULL;
     f->step.n_spans = f->step.n_rows = f->step.n_outputs = f->step.n_candidates = 0;
     for (infer_session *s = first; s; s = s->request.next) {
@@ -164,12 +164,12 @@ static bool step_attach_all(infer_session *first, infer_error *err) {
 // Keeps the pipeline full until the work is done, a hook cancels, or another thread wants a turn.
 // With one machine, that is one batch. A worker that hangs up may be there again at once, as when
 // it took this machine for dead, so each call has one more try.
-static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *err) {
+static bool step_run_locked(infer_session *first, bool *may_retry, infer_error *err) {
     infer_model *m = first->model;
     if (!step_attach_all(first, err)) return false;
     if (step_rows_left(first) == 0) return true;
     infer_error fault;
-    bool speculates = m->net.tapping.n_tentative > 0 && session_is_generating(first),
+    bool speculates = m->net.draft_inputs.n_tentative > 0 && session_is_generating(first),
          is_wanted = true;
     bool ok = !speculates ||
               speculation_plan(first, (int)fmin(step_rows_left(first), m->info.n_batch), &fault);
@@ -179,9 +179,9 @@ static bool step_take_turn(infer_session *first, bool *may_retry, infer_error *e
             ok && step_launch(first, pipeline_batch_rows(m, n_rows, n_rows - step_rows_left(first)),
                               &fault);
     while (ok && m->pipeline.n_slots > 1 && step_rows_left(first) > 0 &&
-           !turnstile_has_queue(&m->turn) && (is_wanted = step_report(first, err)));
-    ok = ok && pipeline_land(&m->pipeline, 0, &fault);
-    prompts_settle(&m->prompts, ok);
+           !fair_lock_has_queue(&m->lock) && (is_wanted = step_report(first, err)));
+    ok = ok && pipeline_wait(&m->pipeline, 0, &fault);
+    prompt_cache_commit(&m->prompts, ok);
     if (ok && speculates && step_rows_left(first) == 0)
         speculation_time(m, (int)n_rows, thread_seconds() - start);
     if (ok) return is_wanted;
@@ -199,9 +199,9 @@ bool step_evaluate(infer_session *first, infer_error *err) {
     }
     bool ok = step_report(first, err), may_retry = true;
     while (ok && step_rows_left(first) > 0) {
-        turnstile_enter(&m->turn);
-        ok = step_take_turn(first, &may_retry, err);
-        turnstile_leave(&m->turn);
+        fair_lock_acquire(&m->lock);
+        ok = step_run_locked(first, &may_retry, err);
+        fair_lock_release(&m->lock);
         ok = ok && step_report(first, err);
     }
     size_t n_vocab = (size_t)m->net.n_vocab;

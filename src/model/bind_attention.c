@@ -93,11 +93,11 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_size,
 
 // Where values may start from the keys, they do in all layers that have no window, or in none.
 static bool bind_has_values(binder *b, const attention *a, const architecture *arch) {
-    if (!arch->values_from_keys || a->window > 0 || a->key_size != a->value_size) return true;
+    if (!arch->values_from_keys || a->window > 0 || a->head_dim != a->value_head_dim) return true;
     bool has_values = bind_find(b, "attn_v") != NULL;
     for (const residual_block *at = b->net->blocks; at->layer < b->layer; at++) {
         if (at->kind != BLOCK_ATTENTION || at->attention.window > 0) continue;
-        bind_require(b, has_values == (at->attention.v.matrix != NULL), INFER_ERROR_FORMAT,
+        bind_require(b, has_values == (at->attention.v != NULL), INFER_ERROR_FORMAT,
                      "tensor blk.%d.attn_v.weight is missing, though layer %d has its own",
                      has_values ? at->layer : b->layer, has_values ? b->layer : at->layer);
     }
@@ -105,9 +105,9 @@ static bool bind_has_values(binder *b, const attention *a, const architecture *a
 }
 
 static void bind_projections(binder *b, attention *a, const architecture *arch) {
-    int width = b->net->width;
-    int d = a->key_size, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
-    int n_v = a->n_kv_heads * a->value_size, n_all = n_q + n_k + n_v;
+    int width = b->net->n_embd;
+    int d = a->head_dim, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
+    int n_v = a->n_kv_heads * a->value_head_dim, n_all = n_q + n_k + n_v;
     if (!arch->gated_attention && bind_find(b, "attn_qkv")) {
         a->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
         a->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
@@ -116,16 +116,16 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
         if (arch->gated_attention) { // each head has its query rows, then its gate rows
             a->q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
             a->gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
-            bind_require(b, a->value_size == d, INFER_ERROR_FORMAT,
+            bind_require(b, a->value_head_dim == d, INFER_ERROR_FORMAT,
                          "gated heads need keys and values of one size, not %d and %d", d,
-                         a->value_size);
+                         a->value_head_dim);
         } else {
-            a->q = bind_linear(b, "attn_q", width, n_q);
+            a->q = bind_matrix(b, "attn_q", width, n_q);
         }
-        a->k = bind_linear(b, "attn_k", width, n_k);
-        if (bind_has_values(b, a, arch)) a->v = bind_linear(b, "attn_v", width, n_v);
+        a->k = bind_matrix(b, "attn_k", width, n_k);
+        if (bind_has_values(b, a, arch)) a->v = bind_matrix(b, "attn_v", width, n_v);
     }
-    const linear all[] = {a->q, a->k, a->v};
+    const weight *const all[] = {a->q, a->k, a->v};
     bind_require_biases(b, all, COUNT_OF(all), arch->biases);
 }
 
@@ -133,11 +133,11 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
 static void bind_qk_norms(binder *b, attention *a) {
     const gguf_tensor *t = bind_find(b, "attn_q_norm");
     a->norms_all_heads =
-        t && a->n_heads > 1 && t->dims[0] == (uint64_t)a->n_heads * (uint64_t)a->key_size;
+        t && a->n_heads > 1 && t->dims[0] == (uint64_t)a->n_heads * (uint64_t)a->head_dim;
     a->q_norm =
-        bind_vector(b, "attn_q_norm.weight", a->key_size * (a->norms_all_heads ? a->n_heads : 1));
+        bind_vector(b, "attn_q_norm.weight", a->head_dim * (a->norms_all_heads ? a->n_heads : 1));
     a->k_norm = bind_vector(b, "attn_k_norm.weight",
-                            a->key_size * (a->norms_all_heads ? a->n_kv_heads : 1));
+                            a->head_dim * (a->norms_all_heads ? a->n_kv_heads : 1));
 }
 
 static int bind_window(binder *b, const architecture *arch) {
@@ -156,19 +156,20 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
                  "%d query heads cannot share %d KV heads", a->n_heads, a->n_kv_heads);
     a->window = bind_window(b, arch);
     bool is_own = a->window > 0 && arch->own_window_shapes;
-    int usual_size = min_int(max_int(b->net->width / a->n_heads, 1), NETWORK_MAX_HEAD_SIZE);
-    a->key_size = bind_int(b, is_own ? "attention.key_length_swa" : "attention.key_length", 1,
+    int usual_size = min_int(max_int(b->net->n_embd / a->n_heads, 1), NETWORK_MAX_HEAD_SIZE);
+    a->head_dim = bind_int(b, is_own ? "attention.key_length_swa" : "attention.key_length", 1,
                            NETWORK_MAX_HEAD_SIZE, usual_size);
-    a->value_size = bind_int(b, is_own ? "attention.value_length_swa" : "attention.value_length", 1,
-                             NETWORK_MAX_HEAD_SIZE, usual_size);
+    a->value_head_dim =
+        bind_int(b, is_own ? "attention.value_length_swa" : "attention.value_length", 1,
+                 NETWORK_MAX_HEAD_SIZE, usual_size);
     bind_projections(b, a, arch);
-    a->out = bind_linear(b, "attn_output", a->n_heads * a->value_size, b->net->width);
+    a->out = bind_matrix(b, "attn_output", a->n_heads * a->value_head_dim, b->net->n_embd);
     bind_require_biases(b, &a->out, 1, arch->biases);
     if (arch->qk_norm) bind_qk_norms(b, a);
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
-    a->rope = bind_rope(b, arch, a->key_size, is_own);
-    a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->key_size);
+    a->rope = bind_rope(b, arch, a->head_dim, is_own);
+    a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
 }
 
 // ---- Latent attention
@@ -203,17 +204,17 @@ static void bind_indexer(binder *b, attention *a, int q_rank) {
         .key_format = a->key_format,
         .value_format = a->key_format,
         .cache = a->cache + 1};
-    x->q = bind_linear(b, "indexer.attn_q_b", q_rank, x->n_heads * x->key_size);
-    x->k = bind_linear(b, "indexer.attn_k", b->net->width, x->key_size);
-    x->gate = bind_linear(b, "indexer.proj", b->net->width, x->n_heads);
-    x->k_norm = bind_vector(b, "indexer.k_norm.weight", x->key_size);
-    x->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", x->key_size);
+    x->q = bind_matrix(b, "indexer.attn_q_b", q_rank, x->n_heads * x->head_dim);
+    x->k = bind_matrix(b, "indexer.attn_k", b->net->n_embd, x->head_dim);
+    x->gate = bind_matrix(b, "indexer.proj", b->net->n_embd, x->n_heads);
+    x->k_norm = bind_vector(b, "indexer.k_norm.weight", x->head_dim);
+    x->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", x->head_dim);
     a->indexer = x;
 }
 
 // Legacy files have one matrix from the latent to each head's keys and values.
 static void bind_absorbers(binder *b, attention *a, int n_plain, int n_values) {
-    int rank = a->value_size, both = n_plain + n_values;
+    int rank = a->value_head_dim, both = n_plain + n_values;
     if (bind_find(b, "attn_k_b")) {
         a->absorb = bind_experts(b, "attn_k_b", n_plain, rank, a->n_heads);
         a->restore = bind_experts(b, "attn_v_b", rank, n_values, a->n_heads);
@@ -229,7 +230,7 @@ static void bind_absorbers(binder *b, attention *a, int n_plain, int n_values) {
 // It is grouped-query attention with one KV head, whose value is the start of its key.
 static void bind_latent(binder *b, attention *a, const architecture *arch) {
     bool is_legacy = !bind_key(b, "attention.key_length_mla");
-    int width = b->net->width, n_heads = a->n_heads;
+    int width = b->net->n_embd, n_heads = a->n_heads;
     int head = bind_int(b, is_legacy ? "attention.key_length" : "attention.key_length_mla", 2,
                         NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
     int n_values = bind_int(b, is_legacy ? "attention.value_length" : "attention.value_length_mla",
@@ -245,16 +246,16 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
     a->rope = bind_rope(b, arch, head, false);
     int n_rotated = 2 * a->rope->n_pairs, n_plain = head - n_rotated;
     a->n_kv_heads = 1;
-    a->value_size =
+    a->value_head_dim =
         bind_int(b, "attention.kv_lora_rank", 1, NETWORK_MAX_HEAD_SIZE - n_rotated, BIND_REQUIRED);
-    a->key_size = a->value_size + n_rotated;
+    a->head_dim = a->value_head_dim + n_rotated;
     a->score_scale = (float)(a->rope->score_factor / sqrt(head));
-    bind_require(b, n_plain > 0 && (n_plain | n_values | a->value_size) % GROUP == 0,
+    bind_require(b, n_plain > 0 && (n_plain | n_values | a->value_head_dim) % GROUP == 0,
                  INFER_ERROR_UNSUPPORTED, "latent heads of %d, %d and %d are not multiples of %d",
-                 n_plain, n_values, a->value_size, GROUP);
+                 n_plain, n_values, a->value_head_dim, GROUP);
     if (b->failed) return;
     if (q_rank > 0) {
-        a->q_latent = bind_linear(b, "attn_q_a", width, q_rank);
+        a->q_latent = bind_matrix(b, "attn_q_a", width, q_rank);
         a->q_latent_norm = bind_vector(b, "attn_q_a_norm.weight", q_rank);
     }
     const char *name = q_rank ? "attn_q_b" : "attn_q";
@@ -263,10 +264,10 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
                      n_heads * n_plain);
     a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
                              n_heads * n_rotated);
-    a->k = bind_linear(b, "attn_kv_a_mqa", width, a->key_size);
-    a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_size);
+    a->k = bind_matrix(b, "attn_kv_a_mqa", width, a->head_dim);
+    a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_head_dim);
     bind_absorbers(b, a, n_plain, n_values);
-    a->out = bind_linear(b, "attn_output", n_heads * n_values, width);
+    a->out = bind_matrix(b, "attn_output", n_heads * n_values, width);
     if (arch->indexed) bind_indexer(b, a, q_rank);
 }
 

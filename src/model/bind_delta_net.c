@@ -2,7 +2,7 @@
 #include "model/architecture.h"
 
 static void bind_delta_inputs(binder *b, delta_net *d) {
-    int width = b->net->width, n = d->head_size, n_heads = d->n_value_heads;
+    int width = b->net->n_embd, n = d->head_size, n_heads = d->n_value_heads;
     int n_k = d->n_key_heads * n, n_v = n_heads * n, n_all = 2 * n_k + n_v;
     int group = n_heads / d->n_key_heads, run = group * n;
     if (bind_find(b, "ssm_in")) { // each key head has its q, k, v and gate rows
@@ -16,15 +16,15 @@ static void bind_delta_inputs(binder *b, delta_net *d) {
         d->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_k, 0}, n_k);
         d->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_k, n_k, 0}, n_k);
         d->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){2 * n_k, n_v, 0}, n_v);
-        d->gate = bind_linear(b, "attn_gate", width, n_v);
+        d->gate = bind_matrix(b, "attn_gate", width, n_v);
     }
     if (bind_find(b, "ssm_ba")) { // each key head has its beta rows, then its alpha rows
         row_view betas = {0, group, 2 * group}, alphas = {group, group, 2 * group};
         d->beta = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, betas, n_heads);
         d->alpha = bind_rows(b, "ssm_ba", width, 2 * n_heads, 1, alphas, n_heads);
     } else {
-        d->beta = bind_linear(b, "ssm_beta", width, n_heads);
-        d->alpha = bind_linear(b, "ssm_alpha", width, n_heads);
+        d->beta = bind_matrix(b, "ssm_beta", width, n_heads);
+        d->alpha = bind_matrix(b, "ssm_alpha", width, n_heads);
     }
     for (int i = 0; i < CONV_TAPS; i++)
         d->taps[i] = bind_column(b, "ssm_conv1d", CONV_TAPS, n_all, i);
@@ -46,6 +46,6 @@ delta_net bind_delta_net(binder *b, const architecture *arch) {
     d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
     d.alpha_bias = bind_vector(b, "ssm_dt.bias", d.n_value_heads);
     d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
-    d.out = bind_linear(b, "ssm_out", n_values, b->net->width);
+    d.out = bind_matrix(b, "ssm_out", n_values, b->net->n_embd);
     return d;
 }

@@ -8,7 +8,7 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
     snprintf(up, sizeof up, "ffn_up%s", suffix);
     snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
     snprintf(down, sizeof down, "ffn_down%s", suffix);
-    int width = b->net->width;
+    int width = b->net->n_embd;
     glu g;
     if (bind_find(b, both)) {
         g.gate =
@@ -20,7 +20,7 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
         g.up = bind_experts(b, up, width, size, n_experts);
     }
     g.down = bind_experts(b, down, size, width, n_experts);
-    const linear all[] = {g.gate, g.up, g.down};
+    const weight *const all[] = {g.gate, g.up, g.down};
     bind_require_biases(b, all, COUNT_OF(all), arch->biases);
     return g;
 }
@@ -47,7 +47,7 @@ static bool bind_has_expert_groups(binder *b, const architecture *arch, int n_ex
 
 static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     enum { GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN };
-    int width = b->net->width;
+    int width = b->net->n_embd;
     f->n_used =
         bind_int(b, "expert_used_count", 1, min_int(f->n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
     double scale = bind_real(b, "expert_weights_scale", 0);
@@ -61,7 +61,7 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     bind_require(b, !bind_has_expert_groups(b, arch, f->n_experts), INFER_ERROR_UNSUPPORTED,
                  "routing by groups of experts, as in DeepSeek V3 and R1, is not supported");
     bind_require_keys(b, arch->router_keys);
-    f->router = bind_linear(b, "ffn_gate_inp", width, f->n_experts);
+    f->router = bind_matrix(b, "ffn_gate_inp", width, f->n_experts);
     bind_require_biases(b, &f->router, 1, arch->biases);
     if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", width);
     f->score_scale = arch->router_norm ? 1 / sqrtf((float)width) : 1;
@@ -79,11 +79,11 @@ static void bind_shared_expert(binder *b, feed_forward *f, const architecture *a
                         : bind_width(b, "expert_shared_feed_forward_length");
     f->dense = bind_glu(b, arch, "_shexp", size, 1);
     if (arch->shared_expert_gate)
-        f->dense_gate = bind_linear(b, "ffn_gate_inp_shexp", b->net->width, 1);
+        f->dense_gate = bind_matrix(b, "ffn_gate_inp_shexp", b->net->n_embd, 1);
 }
 
 feed_forward bind_feed_forward(binder *b, const architecture *arch) {
-    int width = b->net->width;
+    int width = b->net->n_embd;
     feed_forward f = {.activation = arch->activation};
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
         f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);

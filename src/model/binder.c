@@ -54,7 +54,7 @@ const char *bind_string(binder *b, const char *key, const char *fallback) {
     return fallback;
 }
 
-// A specimen's keys are only those that set its shapes.
+// A synthetic model's keys are only those that set its shapes.
 void bind_require_keys(binder *b, const char *keys) {
     while (keys && *keys && !b->gguf->invent) {
         char key[BINDER_NAME / 2];
@@ -136,9 +136,9 @@ void bind_ignore(binder *b, const char *prefix) {
     }
 }
 
-linear bind_transposed(binder *b, linear l) {
-    if (!l.matrix) return l;
-    weight *w = &b->net->weights[l.matrix->id], stored = *w;
+const weight *bind_transposed(binder *b, const weight *l) {
+    if (!l) return l;
+    weight *w = &b->net->weights[l->id], stored = *w;
     bind_require(b, !w->bias, INFER_ERROR_UNSUPPORTED, "tensor %.*s may not have a bias",
                  TEXT_ARGS(w->tensor->name));
     w->n_in = stored.n_out;
@@ -169,12 +169,12 @@ static bool bind_has_bias(binder *b, const char *name) {
     return has_bias;
 }
 
-// A specimen has the biases that its shape lists.
-void bind_require_biases(binder *b, const linear *group, int n, bool is_needed) {
+// A synthetic model has the biases that its shape lists.
+void bind_require_biases(binder *b, const weight *const *group, int n, bool is_needed) {
     if (b->failed || b->gguf->invent) return;
-    for (int i = 0; i < n; i++) is_needed |= group[i].matrix && group[i].matrix->bias;
+    for (int i = 0; i < n; i++) is_needed |= group[i] && group[i]->bias;
     for (int i = 0; i < n; i++) {
-        const weight *w = group[i].matrix;
+        const weight *w = group[i];
         if (!w || w->bias) continue;
         text stem = {w->tensor->name.data, w->tensor->name.size - strlen(".weight")};
         bind_require(b, !is_needed, INFER_ERROR_FORMAT, "tensor %.*s.bias is missing",
@@ -182,8 +182,8 @@ void bind_require_biases(binder *b, const linear *group, int n, bool is_needed) 
     }
 }
 
-linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts, row_view rows,
-                 int n_out) {
+const weight *bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
+                        row_view rows, int n_out) {
     weight matrix = {.role = WEIGHT_MATRIX,
                      .tensor = bind_tensor(b, name, ".weight", n_in, n_rows, n_experts),
                      .rows = rows,
@@ -193,14 +193,14 @@ linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_expert
     if (bind_has_bias(b, name))
         matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
                                     n_out, n_experts);
-    return (linear){bind_weight(b, matrix)};
+    return bind_weight(b, matrix);
 }
 
-linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {
+const weight *bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {
     return bind_rows(b, name, n_in, n_out, n_experts, (row_view){0, n_out, n_out}, n_out);
 }
 
-linear bind_linear(binder *b, const char *name, int n_in, int n_out) {
+const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out) {
     return bind_experts(b, name, n_in, n_out, 1);
 }
 

@@ -36,20 +36,22 @@ INFER_PRIVATE void bind_require_keys(binder *b, const char *keys);
 // Tensor names leave out "blk.N.", and ".weight" except in bind_vector.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
-INFER_PRIVATE linear bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts);
+INFER_PRIVATE const weight *bind_experts(binder *b, const char *name, int n_in, int n_out,
+                                         int n_experts);
 
 // With its bias, if the file has one. Then every layer that has this matrix must have one.
-INFER_PRIVATE linear bind_linear(binder *b, const char *name, int n_in, int n_out);
+INFER_PRIVATE const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out);
 
 // `n_out` rows of each expert of a tensor that has `n_rows` for each.
-INFER_PRIVATE linear bind_rows(binder *b, const char *name, int n_in, int n_rows, int n_experts,
-                               row_view rows, int n_out);
+INFER_PRIVATE const weight *bind_rows(binder *b, const char *name, int n_in, int n_rows,
+                                      int n_experts, row_view rows, int n_out);
 
 // Fails unless all of `n` matrices have a bias, or none has one and none `is_needed`.
-INFER_PRIVATE void bind_require_biases(binder *b, const linear *group, int n, bool is_needed);
+INFER_PRIVATE void bind_require_biases(binder *b, const weight *const *group, int n,
+                                       bool is_needed);
 
 // Swaps the rows and columns of each expert of the matrix that was bound last.
-INFER_PRIVATE linear bind_transposed(binder *b, linear l);
+INFER_PRIVATE const weight *bind_transposed(binder *b, const weight *l);
 
 // Lets the layer's tensors that start with `prefix` go unused.
 INFER_PRIVATE void bind_ignore(binder *b, const char *prefix);

@@ -4,8 +4,8 @@
 #ifndef INFER_DIGEST_H
 #define INFER_DIGEST_H
 
-#include "os/thread.h"
 #include "model/gguf.h"
+#include "os/thread.h"
 
 #include <stdatomic.h>
 

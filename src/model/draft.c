@@ -22,7 +22,7 @@ draft_kind network_find_draft(const gguf *g, const network *target, draft_kind w
 }
 
 // Most of a draft's cost is its head, and tokens are numbered roughly from the commonest on.
-static linear draft_bind_head(binder *b, const char *name, int n_all, int n_wanted) {
+static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, int n_wanted) {
     draft_parts *d = &b->net->draft;
     int n = n_wanted ? n_wanted : max_int(n_all / 4, DRAFT_LEAST_VOCABULARY);
     int n_last = min_int(n, DRAFT_LAST_TOKENS);
@@ -31,17 +31,17 @@ static linear draft_bind_head(binder *b, const char *name, int n_all, int n_want
     d->n_skipped = is_whole ? 0 : n_all - n - n_last;
     b->net->n_vocab = n_all - d->n_skipped;
     row_view rows = {0, d->n_first_tokens, d->n_first_tokens + d->n_skipped};
-    return bind_rows(b, name, b->net->width, n_all, 1, rows, b->net->n_vocab);
+    return bind_rows(b, name, b->net->n_embd, n_all, 1, rows, b->net->n_vocab);
 }
 
-static linear draft_borrow_head(binder *b, const network *target, int n_wanted) {
+static const weight *draft_borrow_lm_head(binder *b, const network *target, int n_wanted) {
     binder lender = *b;
     lender.gguf = target->gguf;
     lender.tensor_used = arena_alloc(b->arena, (size_t)lender.gguf->n_tensors, 1, b->err);
     b->failed |= !lender.tensor_used;
-    if (b->failed) return (linear){0};
-    linear head = draft_bind_head(&lender, bind_find(&lender, "output") ? "output" : "token_embd",
-                                  target->n_vocab, n_wanted);
+    if (b->failed) return NULL;
+    const weight *head = draft_bind_lm_head(
+        &lender, bind_find(&lender, "output") ? "output" : "token_embd", target->n_vocab, n_wanted);
     b->failed = lender.failed;
     return head;
 }
@@ -54,8 +54,7 @@ static int draft_add_embedding(binder *b, const network *target) {
     if (kind == DRAFT_MTP || (kind == DRAFT_DFLASH && !table)) return target->n_vocab;
     int n = table && kind == DRAFT_MODEL ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB)
                                          : target->n_vocab;
-    const weight *w =
-        (embedding->vocabulary = bind_linear(b, "token_embd", b->net->width, n)).matrix;
+    const weight *w = (embedding->vocabulary = bind_matrix(b, "token_embd", b->net->n_embd, n));
     if (w) b->net->weights[w->id].role = WEIGHT_TABLE;
     return n;
 }
@@ -70,20 +69,21 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
                  target->n_layers);
     b->layer = net->n_layers;
     network_add(b, BLOCK_CONTEXT, NULL);
-    d->n_features = net->width;
-    d->projection = bind_linear(b, "nextn.eh_proj", 2 * net->width, net->width);
-    d->token_norm = bind_vector(b, "nextn.enorm.weight", net->width);
-    d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->width);
+    d->n_features = net->n_embd;
+    d->projection = bind_matrix(b, "nextn.eh_proj", 2 * net->n_embd, net->n_embd);
+    d->token_norm = bind_vector(b, "nextn.enorm.weight", net->n_embd);
+    d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->n_embd);
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    residual_block *head = network_add(b, BLOCK_HEAD, "nextn.shared_head_norm.weight");
+    residual_block *head = network_add(b, BLOCK_LM_HEAD, "nextn.shared_head_norm.weight");
     if (bind_find(b, "nextn.shared_head_head"))
-        head->vocabulary = draft_bind_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
+        head->vocabulary =
+            draft_bind_lm_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
     b->layer = -1;
-    if (!head->vocabulary.matrix) head->vocabulary = draft_borrow_head(b, target, n_vocab);
+    if (!head->vocabulary) head->vocabulary = draft_borrow_lm_head(b, target, n_vocab);
 }
 
-static void draft_bind_taps(binder *b, network_tapping *t, int n_target_layers) {
+static void draft_bind_taps(binder *b, network_draft_inputs *t, int n_target_layers) {
     const gguf_value *layers = bind_key(b, "target_layers");
     bind_require(b, layers && layers->count >= 1 && layers->count <= NETWORK_MAX_TAPS,
                  INFER_ERROR_FORMAT, "dflash.target_layers must name from 1 to %d layers",
@@ -97,14 +97,14 @@ static void draft_bind_taps(binder *b, network_tapping *t, int n_target_layers) 
     b->layer = -1;
 }
 
-static void draft_add_context(binder *b, network_tapping *t, const network *target) {
+static void draft_add_context(binder *b, network_draft_inputs *t, const network *target) {
     network *net = b->net;
     draft_parts *d = &net->draft;
     network_add(b, BLOCK_CONTEXT, NULL);
     draft_bind_taps(b, t, target->n_layers);
-    d->n_features = t->n_taps * net->width;
-    d->projection = bind_linear(b, "fc", d->n_features, net->width);
-    d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->width);
+    d->n_features = t->n_taps * net->n_embd;
+    d->projection = bind_matrix(b, "fc", d->n_features, net->n_embd);
+    d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->n_embd);
     d->n_most = min_int(bind_int(b, "block_size", 2, INT_MAX, 16) - 1, INFER_MAX_DRAFT);
     d->mask = -1;
     b->failed = b->failed || !gguf_get_int(b->gguf, "tokenizer.ggml.mask_token_id", 0,
@@ -157,13 +157,13 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
     const architecture *arch = kind == DRAFT_DFLASH ? &dflash : architecture_find(g, err);
     if (!arch) return false;
     binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
-    network_tapping tapping = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
+    network_draft_inputs draft_inputs = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
     int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
-    bind_require(&b, kind == DRAFT_MODEL || net->width == target->width, INFER_ERROR_ARGUMENT,
-                 "it drafts for a model of width %d, not of %d", net->width, target->width);
-    bind_require(&b, kind == DRAFT_MODEL || net->width % GROUP == 0, INFER_ERROR_UNSUPPORTED,
-                 "its width of %d is not a multiple of %d", net->width, GROUP);
+    bind_require(&b, kind == DRAFT_MODEL || net->n_embd == target->n_embd, INFER_ERROR_ARGUMENT,
+                 "it drafts for a model of width %d, not of %d", net->n_embd, target->n_embd);
+    bind_require(&b, kind == DRAFT_MODEL || net->n_embd % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "its width of %d is not a multiple of %d", net->n_embd, GROUP);
     if (b.failed) return false;
     net->draft = (draft_parts){kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, INFER_MAX_DRAFT};
     if (kind != DRAFT_MODEL) net->embedding_scale = target->embedding_scale;
@@ -171,18 +171,19 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
     if (kind == DRAFT_MTP) {
         draft_add_mtp(&b, arch, target, n_vocab);
     } else {
-        if (kind == DRAFT_DFLASH) draft_add_context(&b, &tapping, target);
+        if (kind == DRAFT_DFLASH) draft_add_context(&b, &draft_inputs, target);
         for (b.layer = 0; b.layer < net->n_layers && !b.failed; b.layer++)
             network_add_layer(&b, arch, arch->delta_nets);
         b.layer = -1;
-        residual_block *head = network_add(&b, BLOCK_HEAD, "output_norm.weight");
+        residual_block *head = network_add(&b, BLOCK_LM_HEAD, "output_norm.weight");
         bool has_output = arch->untied_output || bind_find(&b, "output");
-        head->vocabulary = has_output            ? draft_bind_head(&b, "output", n_all, n_vocab)
-                           : kind == DRAFT_MODEL ? draft_bind_head(&b, "token_embd", n_all, n_vocab)
-                                                 : draft_borrow_head(&b, target, n_vocab);
+        head->vocabulary = has_output ? draft_bind_lm_head(&b, "output", n_all, n_vocab)
+                           : kind == DRAFT_MODEL
+                               ? draft_bind_lm_head(&b, "token_embd", n_all, n_vocab)
+                               : draft_borrow_lm_head(&b, target, n_vocab);
         network_check_unused(&b, n_declared);
     }
     draft_open_windows(&b);
-    if (!b.failed) target->tapping = tapping;
+    if (!b.failed) target->draft_inputs = draft_inputs;
     return !b.failed;
 }

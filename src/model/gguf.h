@@ -2,9 +2,9 @@
 #ifndef INFER_GGUF_H
 #define INFER_GGUF_H
 
-#include "os/file.h"
 #include "base/reader.h"
 #include "model/format.h"
+#include "os/file.h"
 
 enum { GGUF_MAX_DIMS = 4 };
 enum {

@@ -3,56 +3,57 @@
 
 #include "base/hash.h"
 
-enum { OUTLINE_SAMPLES = 16, OUTLINE_FEW_SAMPLES = 2, OUTLINE_SAMPLE_BYTES = 4096 };
+enum { MANIFEST_SAMPLES = 16, MANIFEST_FEW_SAMPLES = 2, MANIFEST_SAMPLE_BYTES = 4096 };
 
 // With no bytes yet, it only measures.
-static void outline_put(outline *o, const void *data, size_t size) {
+static void manifest_put(manifest *o, const void *data, size_t size) {
     if (o->bytes) memcpy(o->bytes + o->size, data, size);
     o->size += size;
 }
 
-static void outline_put_uint(outline *o, uint64_t value, size_t size) {
-    outline_put(o, &value, size);
+static void manifest_put_uint(manifest *o, uint64_t value, size_t size) {
+    manifest_put(o, &value, size);
 }
 
-static void outline_put_name(outline *o, text name) {
-    outline_put_uint(o, name.size, 8);
-    outline_put(o, name.data, name.size);
+static void manifest_put_name(manifest *o, text name) {
+    manifest_put_uint(o, name.size, 8);
+    manifest_put(o, name.data, name.size);
 }
 
-static bool outline_keeps(const gguf_value *v, text prefix) {
+static bool manifest_keeps(const gguf_value *v, text prefix) {
     text start = {v->name.data, min_u64(v->name.size, prefix.size)};
     return text_is(v->name, "general.architecture") || text_equal(start, prefix);
 }
 
-static void outline_write(outline *o, const gguf *g, text prefix) {
+static void manifest_write(manifest *o, const gguf *g, text prefix) {
     const gguf_value *end = g->values + g->n_values;
     uint64_t n_kept = 0;
-    for (const gguf_value *v = g->values; v < end; v++) n_kept += outline_keeps(v, prefix);
+    for (const gguf_value *v = g->values; v < end; v++) n_kept += manifest_keeps(v, prefix);
     o->size = 0;
-    outline_put(o, "GGUF\3\0\0\0", 8);
-    outline_put_uint(o, (uint64_t)g->n_tensors, 8);
-    outline_put_uint(o, n_kept, 8);
+    manifest_put(o, "GGUF\3\0\0\0", 8);
+    manifest_put_uint(o, (uint64_t)g->n_tensors, 8);
+    manifest_put_uint(o, n_kept, 8);
     for (const gguf_value *v = g->values; v < end; v++) {
-        if (!outline_keeps(v, prefix)) continue;
-        outline_put_name(o, v->name);
-        if (v->is_array) outline_put_uint(o, GGUF_TYPE_ARRAY, 4);
-        outline_put_uint(o, v->type, 4);
-        if (v->is_array) outline_put_uint(o, v->count, 8);
-        outline_put(o, v->items.data, v->items.size);
+        if (!manifest_keeps(v, prefix)) continue;
+        manifest_put_name(o, v->name);
+        if (v->is_array) manifest_put_uint(o, GGUF_TYPE_ARRAY, 4);
+        manifest_put_uint(o, v->type, 4);
+        if (v->is_array) manifest_put_uint(o, v->count, 8);
+        manifest_put(o, v->items.data, v->items.size);
     }
     for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
-        outline_put_name(o, t->name);
-        outline_put_uint(o, GGUF_MAX_DIMS, 4);
-        outline_put(o, t->dims, sizeof t->dims);
-        outline_put_uint(o, t->format->id, 4);
-        outline_put_uint(o, 0, 8);
+        manifest_put_name(o, t->name);
+        manifest_put_uint(o, GGUF_MAX_DIMS, 4);
+        manifest_put(o, t->dims, sizeof t->dims);
+        manifest_put_uint(o, t->format->id, 4);
+        manifest_put_uint(o, 0, 8);
     }
 }
 
 // Small tensors are read whole.
-static bool outline_sample(outline *o, const gguf_tensor *t, uint64_t n_samples, infer_error *err) {
-    uint8_t sample[OUTLINE_SAMPLE_BYTES];
+static bool manifest_sample(manifest *o, const gguf_tensor *t, uint64_t n_samples,
+                            infer_error *err) {
+    uint8_t sample[MANIFEST_SAMPLE_BYTES];
     uint64_t stride = max_u64((t->size + n_samples - 1) / n_samples, sizeof sample);
     for (uint64_t at = 0; at < t->size; at += stride) {
         size_t size = (size_t)min_u64(t->size - at, sizeof sample);
@@ -66,45 +67,46 @@ static bool outline_sample(outline *o, const gguf_tensor *t, uint64_t n_samples,
 }
 
 // To be thorough, every expert is sampled, since a fine-tune may change just one.
-static bool outline_build(outline *o, const gguf *g, bool is_thorough, arena *a, infer_error *err) {
+static bool manifest_build(manifest *o, const gguf *g, bool is_thorough, arena *a,
+                           infer_error *err) {
     const char *name = "";
     if (!gguf_get_string(g, "general.architecture", &name, err)) return false;
-    *o = (outline){0};
-    outline_write(o, g, text_of(name));
-    if (o->size > OUTLINE_MAX_BYTES)
+    *o = (manifest){0};
+    manifest_write(o, g, text_of(name));
+    if (o->size > MANIFEST_MAX_BYTES)
         return FAIL(err, INFER_ERROR_UNSUPPORTED,
-                    "the model's keys and tensor names are over %d MiB", OUTLINE_MAX_BYTES >> 20);
+                    "the model's keys and tensor names are over %d MiB", MANIFEST_MAX_BYTES >> 20);
     o->bytes = arena_alloc(a, o->size, 1, err);
     if (!o->bytes) return false;
-    outline_write(o, g, text_of(name));
+    manifest_write(o, g, text_of(name));
     o->fingerprint = hash_checksum(0, o->bytes, o->size);
     for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++)
-        if (!outline_sample(
-                o, t, is_thorough ? max_u64(t->dims[2], OUTLINE_SAMPLES) : OUTLINE_FEW_SAMPLES,
+        if (!manifest_sample(
+                o, t, is_thorough ? max_u64(t->dims[2], MANIFEST_SAMPLES) : MANIFEST_FEW_SAMPLES,
                 err))
             return false;
     return true;
 }
 
-bool outline_make(outline *o, const gguf *g, arena *a, infer_error *err) {
-    return outline_build(o, g, true, a, err);
+bool manifest_make(manifest *o, const gguf *g, arena *a, infer_error *err) {
+    return manifest_build(o, g, true, a, err);
 }
 
-bool outline_identify(uint64_t *identity, const gguf *g, allocator host, infer_error *err) {
+bool manifest_identify(uint64_t *identity, const gguf *g, allocator host, infer_error *err) {
     arena scratch = {.allocator = host};
-    outline o;
-    bool ok = outline_build(&o, g, false, &scratch, err);
+    manifest o;
+    bool ok = manifest_build(&o, g, false, &scratch, err);
     if (ok) *identity = o.fingerprint;
     arena_free(&scratch);
     return ok;
 }
 
-uint64_t outline_stamp(const outline *o, const gguf *g) {
-    uint64_t stamp = o->fingerprint;
+uint64_t manifest_cache_key(const manifest *o, const gguf *g) {
+    uint64_t cache_key = o->fingerprint;
     for (const file *f = g->files; f < g->files + g->n_files; f++) {
         const uint64_t facts[] = {f->size, f->modified};
-        stamp = f->is_open ? hash_checksum(stamp, facts, sizeof facts)
-                           : hash_checksum(stamp, f->memory, (size_t)f->size);
+        cache_key = f->is_open ? hash_checksum(cache_key, facts, sizeof facts)
+                               : hash_checksum(cache_key, f->memory, (size_t)f->size);
     }
-    return stamp;
+    return cache_key;
 }

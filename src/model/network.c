@@ -4,7 +4,7 @@
 residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     residual_block *added = &b->net->blocks[b->net->n_blocks++];
     *added = (residual_block){.kind = kind, .layer = b->layer};
-    if (norm) added->norm = bind_vector(b, norm, b->net->width);
+    if (norm) added->norm = bind_vector(b, norm, b->net->n_embd);
     return added;
 }
 
@@ -19,11 +19,11 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
         residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
         mixer->attention = bind_attention(b, arch);
         if (arch->post_norms)
-            mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->width);
+            mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
     }
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
     last->feed_forward = bind_feed_forward(b, arch);
-    if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->width);
+    if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
     if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
@@ -35,15 +35,15 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     const gguf_tensor *table = bind_find(b, "token_embd");
     net->n_vocab = table ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB) : 1;
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
-    embedding->vocabulary = bind_linear(b, "token_embd", net->width, net->n_vocab);
+    embedding->vocabulary = bind_matrix(b, "token_embd", net->n_embd, net->n_vocab);
     for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
         network_add_layer(b, arch, arch->delta_nets);
     b->layer = -1;
-    residual_block *head = network_add(b, BLOCK_HEAD, "output_norm.weight");
+    residual_block *head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
     head->vocabulary = embedding->vocabulary;
     if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
-        head->vocabulary = bind_linear(b, "output", net->width, net->n_vocab);
-        net->weights[embedding->vocabulary.matrix->id].role = WEIGHT_TABLE;
+        head->vocabulary = bind_matrix(b, "output", net->n_embd, net->n_vocab);
+        net->weights[embedding->vocabulary->id].role = WEIGHT_TABLE;
     }
 }
 
@@ -67,7 +67,7 @@ int network_begin(binder *b, const architecture *arch) {
     int n_declared = bind_int(b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
     *net = (network){.gguf = g};
     net->n_layers = n_declared - bind_int(b, "nextn_predict_layers", 0, n_declared - 1, 0);
-    net->width = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    net->n_embd = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(b, "context_length", 1, INT_MAX, BIND_REQUIRED);
     net->norm_epsilon = (float)bind_real(b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
     net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
@@ -78,7 +78,7 @@ int network_begin(binder *b, const architecture *arch) {
                  "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
                  "supported; the 12B, the 26B-A4B and the 31B are");
     bind_require_keys(b, arch->keys);
-    net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->width) : 1;
+    net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->n_embd) : 1;
     size_t n_tensors = (size_t)g->n_tensors;
     size_t n_blocks = 2 * (size_t)net->n_layers + NETWORK_MAX_OUTER_BLOCKS;
     b->failed =
@@ -126,12 +126,12 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
         if (b->kind != BLOCK_ATTENTION) continue;
         a->key_format = net->key_format;
         a->value_format = attention_is_latent(a) ? net->key_format : net->value_format;
-        if (a->key_size % a->key_format->block_weights ||
-            a->value_size % a->value_format->block_weights)
+        if (a->head_dim % a->key_format->block_weights ||
+            a->value_head_dim % a->value_format->block_weights)
             return FAIL(err, INFER_ERROR_UNSUPPORTED,
                         "a quantized KV cache needs heads that are a multiple of %d, not keys of "
                         "%d and values of %d; use f16",
-                        GROUP, a->key_size, a->value_size);
+                        GROUP, a->head_dim, a->value_head_dim);
     }
     return true;
 }

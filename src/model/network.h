@@ -55,10 +55,6 @@ typedef struct weight {
     weight_cut row_cut, column_cut; // of the view; n_out and n_in count what they keep
 } weight;
 
-typedef struct linear {
-    const weight *matrix;
-} linear;
-
 typedef struct rope {
     int n_pairs;
     bool adjacent; // pairs are (2i, 2i + 1), not (i, i + n_pairs)
@@ -68,8 +64,8 @@ typedef struct rope {
 } rope;
 
 typedef struct attention {
-    int n_heads, n_kv_heads, key_size, value_size;
-    linear q, k, v, gate, out; // without v, the values start from k
+    int n_heads, n_kv_heads, head_dim, value_head_dim;
+    const weight *q, *k, *v, *gate, *out; // without v, the values start from k
     const weight *q_norm, *k_norm;
     const weight *k_norm_bias; // makes that a layer norm
     bool norms_all_heads;      // together, not each
@@ -86,7 +82,7 @@ typedef struct attention {
 
     // Latent attention. A head's plain queries are absorbed into the space of the one key, whose
     // rotated part comes last, and its result is restored from there. Both have a matrix a head.
-    linear q_latent, q_rotated, absorb, restore;
+    const weight *q_latent, *q_rotated, *absorb, *restore;
     const weight *q_latent_norm;
 
     // A query may see only the positions that an indexer ranks best: this block's, or else the last
@@ -95,20 +91,20 @@ typedef struct attention {
     const struct attention *indexer;
 } attention;
 
-INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb.matrix != NULL; }
+INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb != NULL; }
 
 // Of one position of one KV head: its key, and then its value.
 INFER_INLINE size_t attention_row_bytes(const attention *a) {
-    return format_bytes(a->key_format, a->key_size) +
-           (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_size));
+    return format_bytes(a->key_format, a->head_dim) +
+           (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_head_dim));
 }
 
 // Quantizing loses less once a Hadamard rotation has spread the outliers. This is the length of the
 // runs that are rotated, or 0.
 INFER_INLINE int attention_rotation(const attention *a, bool of_values) {
-    int size = attention_is_latent(a) ? a->key_size | a->value_size
-               : of_values            ? a->value_size
-                                      : a->key_size;
+    int size = attention_is_latent(a) ? a->head_dim | a->value_head_dim
+               : of_values            ? a->value_head_dim
+                                      : a->head_dim;
     return (of_values ? a->value_format : a->key_format)->code_bits ? size & -size : 0;
 }
 
@@ -118,7 +114,7 @@ INFER_INLINE int attention_window_slack(int n_batch) { return max_int(n_batch, 5
 typedef struct delta_net {
     int n_key_heads, n_value_heads, head_size;
     bool tiled; // value head j reads key head j % n_key_heads, not j / (its group's size)
-    linear q, k, v, gate, beta, alpha, out;
+    const weight *q, *k, *v, *gate, *beta, *alpha, *out;
     const weight *taps[CONV_TAPS], *decay_rate, *alpha_bias, *out_norm;
 } delta_net;
 
@@ -138,7 +134,7 @@ INFER_INLINE size_t delta_net_floats(const delta_net *d) {
 }
 
 typedef struct glu {
-    linear gate, up, down;
+    const weight *gate, *up, *down;
 } glu;
 
 // With g and u from the gate and up matrices.
@@ -151,7 +147,7 @@ typedef enum activation {
 // A shared expert is the dense branch of a block that also has routed experts.
 typedef struct feed_forward {
     glu dense, routed;
-    linear router, dense_gate;
+    const weight *router, *dense_gate;
     int n_experts, n_used;
     activation activation;
     float score_scale, routed_scale; // of the router's scores, and of the weights
@@ -167,7 +163,7 @@ typedef enum block_kind {
     BLOCK_ATTENTION,
     BLOCK_DELTA_NET,
     BLOCK_FEED_FORWARD,
-    BLOCK_HEAD,
+    BLOCK_LM_HEAD,
     BLOCK_CONTEXT, // fills a drafter's caches from what the target made of some tokens
     BLOCK_JOIN,    // makes an MTP head's input
 } block_kind;
@@ -178,7 +174,7 @@ typedef struct residual_block {
     const weight *norm;                 // of its input
     const weight *out_norm, *out_scale; // of its result, and then of the whole residual
     union {
-        linear vocabulary; // the embedding and the head, which may share a weight
+        const weight *vocabulary; // the embedding and the head, which may share a weight
         attention attention;
         delta_net delta_net;
         feed_forward feed_forward;
@@ -192,12 +188,12 @@ INFER_INLINE bool block_norms_all_heads(const residual_block *b) {
 enum { NETWORK_MAX_TAPS = 12 };
 
 // What speculation asks of the target. It travels to workers as it is.
-typedef struct network_tapping {
+typedef struct network_draft_inputs {
     uint16_t n_tentative;            // rows of a span that may be undone
     uint8_t keeps_rows;              // all rows pass the last layer, for a drafter to read
     uint8_t n_taps;                  // if there are none, it reads what that layer made
     uint16_t taps[NETWORK_MAX_TAPS]; // the layers whose inputs it reads, in rising order
-} network_tapping;
+} network_draft_inputs;
 
 typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } draft_kind;
 
@@ -205,7 +201,7 @@ typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } dra
 typedef struct draft_parts {
     draft_kind kind;
     int n_features;
-    linear projection;                       // of the features, which for MTP follow the token's
+    const weight *projection;                // of the features, which for MTP follow the token's
     const weight *token_norm, *feature_norm; // before that for MTP, and after it for DFlash
     int first_block;                         // of a pass that drafts
     int n_most;                              // tokens that it can guess at once
@@ -215,7 +211,7 @@ typedef struct draft_parts {
 
 typedef struct network {
     const gguf *gguf;
-    int width, n_vocab, n_layers, n_ctx_train;
+    int n_embd, n_vocab, n_layers, n_ctx_train;
     float norm_epsilon;
     float embedding_scale, logit_cap; // 0: no cap
     rope ropes[2];                    // the second is for windowed blocks that have their own
@@ -226,8 +222,8 @@ typedef struct network {
     weight *weights;
     int n_blocks, n_weights;
     bool is_recurrent, is_routed;
-    bool is_shard;           // see shard.h
-    network_tapping tapping; // set this before building a plan
+    bool is_shard;                     // see shard.h
+    network_draft_inputs draft_inputs; // set this before building a plan
     draft_parts draft;
 } network;
 
@@ -300,7 +296,7 @@ INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
 // Whether one of the blocks flagged in `blocks` uses the weight.
 INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {
     int head = net->n_blocks - 1;
-    return blocks[w->block] || (blocks[head] && w == net->blocks[head].vocabulary.matrix);
+    return blocks[w->block] || (blocks[head] && w == net->blocks[head].vocabulary);
 }
 
 #endif

@@ -26,9 +26,9 @@ bool shard_check(const network *net, int n_ranks, infer_error *err) {
 }
 
 // The fewest items of `size` columns that end where a block of the matrix does.
-static int shard_unit(linear out, int size) {
+static int shard_unit(const weight *out, int size) {
     int n = 1;
-    while (n * size % out.matrix->format->block_weights) n++;
+    while (n * size % out->format->block_weights) n++;
     return n;
 }
 
@@ -61,8 +61,8 @@ static void shard_rows(cutter *c, const weight *of, const cut_run *items, int n_
 }
 
 // The bias is added once, by the first rank.
-static void shard_columns(cutter *c, linear l, const cut_run *items, int n_runs, int size) {
-    weight *w = &c->net->weights[l.matrix->id];
+static void shard_columns(cutter *c, const weight *l, const cut_run *items, int n_runs, int size) {
+    weight *w = &c->net->weights[l->id];
     if (items->n * size * n_runs < w->n_in)
         w->n_in = shard_keep(c, &w->column_cut, w->n_in, items, n_runs, size);
     if (c->turn > 0) w->bias = NULL;
@@ -70,26 +70,26 @@ static void shard_columns(cutter *c, linear l, const cut_run *items, int n_runs,
 
 // With too few KV heads, the ranks that have copies of one share out its queries.
 static bool shard_attention(cutter *c, attention *a) {
-    int group = a->n_heads / a->n_kv_heads, unit = shard_unit(a->out, group * a->value_size);
+    int group = a->n_heads / a->n_kv_heads, unit = shard_unit(a->out, group * a->value_head_dim);
     cut_run kv = shard_deal(a->n_kv_heads, unit, c->turn, c->n_ranks);
     cut_run q = {kv.first * group, kv.n * group};
     if (unit == 1 && a->n_kv_heads < c->n_ranks) {
         kv = (cut_run){c->turn % a->n_kv_heads, 1};
-        q = shard_deal(group, shard_unit(a->out, a->value_size), c->turn / a->n_kv_heads,
+        q = shard_deal(group, shard_unit(a->out, a->value_head_dim), c->turn / a->n_kv_heads,
                        divide_up(c->n_ranks - kv.first, a->n_kv_heads));
         a->repeats_keys = q.first > 0;
         q.first += kv.first * group;
     }
     if (q.n == 0) return false;
-    shard_rows(c, a->q.matrix, &q, 1, a->key_size);
-    shard_rows(c, a->gate.matrix, &q, 1, a->value_size);
+    shard_rows(c, a->q, &q, 1, a->head_dim);
+    shard_rows(c, a->gate, &q, 1, a->value_head_dim);
     shard_rows(c, a->sinks, &q, 1, 1);
-    shard_rows(c, a->k.matrix, &kv, 1, a->key_size);
-    shard_rows(c, a->v.matrix, &kv, 1, a->value_size);
-    shard_columns(c, a->out, &q, 1, a->value_size);
+    shard_rows(c, a->k, &kv, 1, a->head_dim);
+    shard_rows(c, a->v, &kv, 1, a->value_head_dim);
+    shard_columns(c, a->out, &q, 1, a->value_head_dim);
     if (a->norms_all_heads) {
-        shard_rows(c, a->q_norm, &q, 1, a->key_size);
-        shard_rows(c, a->k_norm, &kv, 1, a->key_size);
+        shard_rows(c, a->q_norm, &q, 1, a->head_dim);
+        shard_rows(c, a->k_norm, &kv, 1, a->head_dim);
     }
     a->n_heads = q.n;
     a->n_kv_heads = kv.n;
@@ -109,12 +109,12 @@ static bool shard_delta_net(cutter *c, delta_net *d) {
     cut_run *values = heads + 2;
     for (int i = 0; i < n_runs; i++)
         values[i] = (cut_run){i * n_keys + keys.first * per_run, keys.n * per_run};
-    shard_rows(c, d->q.matrix, &keys, 1, size);
-    shard_rows(c, d->k.matrix, &keys, 1, size);
-    shard_rows(c, d->v.matrix, values, n_runs, size);
-    shard_rows(c, d->gate.matrix, values, n_runs, size);
-    shard_rows(c, d->beta.matrix, values, n_runs, 1);
-    shard_rows(c, d->alpha.matrix, values, n_runs, 1);
+    shard_rows(c, d->q, &keys, 1, size);
+    shard_rows(c, d->k, &keys, 1, size);
+    shard_rows(c, d->v, values, n_runs, size);
+    shard_rows(c, d->gate, values, n_runs, size);
+    shard_rows(c, d->beta, values, n_runs, 1);
+    shard_rows(c, d->alpha, values, n_runs, 1);
     shard_rows(c, d->decay_rate, values, n_runs, 1);
     shard_rows(c, d->alpha_bias, values, n_runs, 1);
     shard_columns(c, d->out, values, n_runs, size);
@@ -130,7 +130,7 @@ static bool shard_delta_net(cutter *c, delta_net *d) {
 
 // Floats could be cut anywhere, but whole groups need no padding.
 static int shard_glu_unit(const cutter *c, const glu *g) {
-    return max_int(shard_unit(g->down, 1), g->down.matrix->n_in >= GROUP * c->n_ranks ? GROUP : 1);
+    return max_int(shard_unit(g->down, 1), g->down->n_in >= GROUP * c->n_ranks ? GROUP : 1);
 }
 
 // Every expert is cut by its width, so the work is even whatever the router picks.
@@ -138,26 +138,26 @@ static bool shard_feed_forward(cutter *c, const feed_forward *f) {
     const glu *branches[] = {&f->dense, &f->routed};
     int n_parts = c->n_ranks;
     for (const glu **g = branches; g < branches + 2; g++)
-        if ((*g)->down.matrix)
-            n_parts = min_int(n_parts, divide_up((*g)->down.matrix->n_in, shard_glu_unit(c, *g)));
+        if ((*g)->down)
+            n_parts = min_int(n_parts, divide_up((*g)->down->n_in, shard_glu_unit(c, *g)));
     if (c->turn >= n_parts) return false;
     for (const glu **g = branches; g < branches + 2; g++) {
-        if (!(*g)->down.matrix) continue;
-        cut_run part = shard_deal((*g)->down.matrix->n_in, shard_glu_unit(c, *g), c->turn, n_parts);
-        shard_rows(c, (*g)->gate.matrix, &part, 1, 1);
-        shard_rows(c, (*g)->up.matrix, &part, 1, 1);
+        if (!(*g)->down) continue;
+        cut_run part = shard_deal((*g)->down->n_in, shard_glu_unit(c, *g), c->turn, n_parts);
+        shard_rows(c, (*g)->gate, &part, 1, 1);
+        shard_rows(c, (*g)->up, &part, 1, 1);
         shard_columns(c, (*g)->down, &part, 1, 1);
     }
     return true;
 }
 
 // A head that is the embedding too becomes a weight of its own.
-static void shard_head(cutter *c, int rank_index) {
+static void shard_lm_head(cutter *c, int rank_index) {
     network *net = c->net;
-    linear *head = &net->blocks[net->n_blocks - 1].vocabulary;
-    if (head->matrix->block == 0) {
-        weight *table = &net->weights[head->matrix->id], *copy = &net->weights[net->n_weights];
-        head->matrix = memcpy(copy, table, sizeof *copy);
+    const weight **head = &net->blocks[net->n_blocks - 1].vocabulary;
+    if ((*head)->block == 0) {
+        weight *table = &net->weights[(*head)->id], *copy = &net->weights[net->n_weights];
+        *head = memcpy(copy, table, sizeof *copy);
         copy->id = net->n_weights++;
         copy->block = net->n_blocks - 1;
         if (table->bias) net->weights[table->bias->id].block = copy->block;
@@ -166,7 +166,7 @@ static void shard_head(cutter *c, int rank_index) {
     }
     int first = shard_first_token(net->n_vocab, rank_index, c->n_ranks);
     net->n_vocab = shard_first_token(net->n_vocab, rank_index + 1, c->n_ranks) - first;
-    shard_rows(c, head->matrix, &(cut_run){first, net->n_vocab}, 1, 1);
+    shard_rows(c, *head, &(cut_run){first, net->n_vocab}, 1, 1);
 }
 
 bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a, infer_error *err) {
@@ -179,11 +179,11 @@ bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a,
                    : b->kind == BLOCK_DELTA_NET ? shard_delta_net(&c, &b->delta_net)
                                                 : shard_feed_forward(&c, &b->feed_forward);
     }
-    shard_head(&c, rank_index);
+    shard_lm_head(&c, rank_index);
     owned[0] = rank_index == 0;
     owned[net->n_blocks - 1] = true;
     net->is_shard = true;
-    net->tapping.n_taps = 0; // they are of sums, which no device sees
+    net->draft_inputs.n_taps = 0; // they are of sums, which no device sees
     return !c.failed;
 }
 
@@ -203,12 +203,12 @@ void shard_move_state(const residual_block *b, uint8_t *own, size_t size, uint8_
                       bool is_inward) {
     if (b->kind == BLOCK_ATTENTION) {
         const attention *a = &b->attention;
-        shard_move_heads(&a->k.matrix->row_cut, a->key_size, size / (size_t)a->n_kv_heads, own,
-                         whole, is_inward);
+        shard_move_heads(&a->k->row_cut, a->head_dim, size / (size_t)a->n_kv_heads, own, whole,
+                         is_inward);
         return;
     }
     const delta_net *d = &b->delta_net;
-    const weight_cut *values = &d->v.matrix->row_cut;
+    const weight_cut *values = &d->v->row_cut;
     size_t row_bytes = (size_t)d->head_size * sizeof(float);
     own = shard_move_heads(values, 1, row_bytes, own, whole, is_inward);
     shard_move_heads(&d->taps[0]->row_cut, d->head_size, (CONV_TAPS - 1) * row_bytes, own,

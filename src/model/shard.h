@@ -23,7 +23,8 @@ INFER_INLINE int shard_first_token(int n_vocab, int rank_index, int n_ranks) {
     return (int)((int64_t)n_vocab * rank_index / n_ranks);
 }
 
-// Copies the state of a cut block between its own parcel of `size` bytes and the whole block's.
+// Copies the state of a cut block between its own state transfer of `size` bytes and the whole
+// block's.
 INFER_PRIVATE void shard_move_state(const residual_block *b, uint8_t *own, size_t size,
                                     uint8_t *whole, bool is_inward);
 

@@ -4,20 +4,20 @@
 
 #include "node/node.h"
 
-enum { PROBE_MAX_LAYERS = 16 };
+enum { CALIBRATION_MAX_LAYERS = 16 };
 
 // It starts zeroed, and stays in place.
-typedef struct probe {
+typedef struct calibration {
     arena arena;
     plan plan;
-    bool owned[2 * PROBE_MAX_LAYERS + 2];
+    bool owned[2 * CALIBRATION_MAX_LAYERS + 2];
     device *device;
     float *rows;
-} probe;
+} calibration;
 
-// The first call makes the model. Call probe_close after a failure too.
-INFER_PRIVATE bool probe_time(probe *p, const local_config *config, wire_trial wanted,
-                              wire_times *times, infer_error *err);
-INFER_PRIVATE void probe_close(probe *p);
+// The first call makes the model. Call calibration_close after a failure too.
+INFER_PRIVATE bool calibration_run(calibration *p, const node_config *config,
+                                   calibration_request wanted, node_speed *times, infer_error *err);
+INFER_PRIVATE void calibration_close(calibration *p);
 
 #endif

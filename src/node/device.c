@@ -3,15 +3,16 @@
 
 typedef struct local {
     device device;
-    local_config config;
+    node_config config;
     arena arena;
     device *parts[2]; // the CPU and the GPU; NULL: it has no blocks, or it was lost
     bool blocks[2][NETWORK_MAX_BLOCKS];
     float *residual;
 } local;
 
-uint64_t local_speed(const local_config *config, infer_error *err) {
-    if (config->gpu.room == 0 || config->adapter.is_software) return cpu_speed(&config->cpu, err);
+uint64_t local_speed(const node_config *config, infer_error *err) {
+    if (config->gpu.free_bytes == 0 || config->adapter.is_software)
+        return cpu_speed(&config->cpu, err);
     return config->adapter.has_matrix ? UINT64_C(10000000000000) : UINT64_C(1000000000000);
 }
 
@@ -53,21 +54,21 @@ static bool local_submit(device *d, const step *s, block_range blocks, infer_err
     return true;
 }
 
-static bool local_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                        infer_error *err) {
+static bool local_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                 block_range blocks, infer_error *err) {
     local *l = (local *)d;
     for (block_range run = {0, blocks.first};
          (run = local_next_run(l, run, blocks.end)).first < blocks.end;) {
         device *part = l->parts[l->blocks[1][run.first]];
-        size_t size = parcel_bytes(x, l->config.cpu.plan, run);
-        if (size > 0 && !part->carry(part, x, bytes, run, err)) return false;
+        size_t size = transfer_bytes(x, l->config.cpu.plan, run);
+        if (size > 0 && !part->transfer_state(part, x, bytes, run, err)) return false;
         bytes += size;
     }
     return true;
 }
 
 static bool local_start_gpu(local *l, const monitor *m, infer_error *err) {
-    gpu_config config = local_gpu_config(&l->config, l->blocks[1]);
+    gpu_config config = node_gpu_config(&l->config, l->blocks[1]);
     return (l->parts[1] = gpu_new(&config, m, err)) != NULL;
 }
 
@@ -127,7 +128,7 @@ static bool local_start(local *l, const monitor *m, infer_error *err) {
     for (int i = 0; i < net->n_blocks; i++)
         uses_cpu |= l->blocks[0][i] = config.blocks[i] && !l->blocks[1][i];
     config.blocks = l->blocks[0];
-    demand d = offload_measure(&l->config);
+    memory_need d = offload_measure(&l->config);
     local_load load = {m, 0, d.gpu.weights + d.host.weights};
     const monitor hooks = {&load, local_progress, local_cancel};
     l->residual = arena_reserve(&l->arena, (size_t)config.n_batch,
@@ -138,13 +139,13 @@ static bool local_start(local *l, const monitor *m, infer_error *err) {
            monitor_report(m, load.total, load.total, err);
 }
 
-device *local_new(const local_config *config, const monitor *m, infer_error *err) {
+device *node_device_new(const node_config *config, const monitor *m, infer_error *err) {
     if (offload_measure(config).gpu.buffers == 0) return cpu_new(&config->cpu, m, err);
     arena a = {.allocator = config->cpu.allocator};
     local *l = arena_alloc(&a, 1, sizeof *l, err);
     if (!l) return NULL;
-    l->device = (device){local_open_session, local_close_session,    local_submit,
-                         local_carry,        .revive = local_revive, .free = local_free};
+    l->device = (device){local_open_session,   local_close_session,    local_submit,
+                         local_transfer_state, .revive = local_revive, .free = local_free};
     l->config = *config;
     l->arena = a;
     if (local_start(l, m, err)) return &l->device;

@@ -4,35 +4,35 @@
 
 #include "base/hash.h"
 
-enum { COMPARISON_ROWS = 208, COMPARISON_CONTEXT = 256 };
+enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256 };
 
 // The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
 // inputs, and a GEMM on the GPU by halves.
-#define COMPARISON_FLOAT_ERROR 2e-5
-#define COMPARISON_QUANTIZED_ERROR 1e-3
+#define GPU_CHECK_FLOAT_ERROR 2e-5
+#define GPU_CHECK_QUANTIZED_ERROR 1e-3
 
-typedef struct comparison {
+typedef struct gpu_check {
     plan plan;
     device *devices[2]; // the CPU, then the GPU
     float *inputs, *results[2];
-    bool is_tie[COMPARISON_ROWS]; // rows that the two may rightly send to different experts
+    bool is_tie[GPU_CHECK_ROWS]; // rows that the two may rightly send to different experts
     uint64_t seed;
     const char *name;
     const format *format;
     infer_check_hook *report;
     void *user;
-} comparison;
+} gpu_check;
 
-#define COMPARISON_SMALL                                                                           \
+#define GPU_CHECK_SMALL                                                                            \
     "context_length=256 attention.head_count_kv=2 embedding_length=256 feed_forward_length=512 "
-#define COMPARISON_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
-#define COMPARISON_FORMAT(name, ...) FORMAT_##name,
+#define GPU_CHECK_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
+#define GPU_CHECK_FORMAT(name, ...) FORMAT_##name,
 
-bool comparison_case(int index, specimen_shape *shape) {
-    static const format_id formats[] = {ALL_FORMATS(COMPARISON_FORMAT)};
-    static const specimen_shape shapes[] = {
+bool gpu_check_case(int index, synthetic_shape *shape) {
+    static const format_id formats[] = {ALL_FORMATS(GPU_CHECK_FORMAT)};
+    static const synthetic_shape shapes[] = {
         {"qwen35moe",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 full_attention_interval=2 attention.head_count=16 attention.key_length=256 "
          "attention.value_length=256 rope.dimension_count=64 ssm.time_step_rank=4 "
          "ssm.group_count=2 "
@@ -50,7 +50,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          " attn_q.bias attn_v.bias attn_output.bias ffn_up.bias ffn_down.bias ", 77,
          .formats = {{"", FORMAT_F32}}},
         {"minimax-m2",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=1 attention.head_count=6 attention.key_length=128 "
          "attention.value_length=128 rope.dimension_count=64",
          " attn_q_norm.weight exp_probs_b.bias ",
@@ -59,7 +59,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          768,
          {"q8_0", "q8_0"}},
         {"glm-dsa",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 leading_dense_block_count=1 expert_shared_count=1 "
          "expert_weights_norm=1 attention.head_count=4 attention.key_length_mla=96 "
          "attention.value_length_mla=64 "
@@ -69,7 +69,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          " attn_k_b.weight ffn_down_shexp.weight exp_probs_b.bias ", 300,
          .formats = {{"", FORMAT_F16}}},
         {"gemma4",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 attention.head_count=4 attention.sliding_window=24 "
          "attention.sliding_window_pattern=2 attention.key_length_swa=32 "
          "attention.value_length_swa=32 final_logit_softcapping=2",
@@ -77,7 +77,7 @@ bool comparison_case(int index, specimen_shape *shape) {
          "ffn_gate_up_exps.weight ",
          300, .formats = {{"", FORMAT_Q8_0}}},
         {"gpt-oss",
-         COMPARISON_SMALL COMPARISON_EXPERTS
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=1 attention.head_count=4 attention.sliding_window=100",
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
@@ -89,17 +89,17 @@ bool comparison_case(int index, specimen_shape *shape) {
     if (index < COUNT_OF(shapes)) *shape = shapes[index];
     index -= COUNT_OF(shapes);
     if (index >= 0 && index < COUNT_OF(formats))
-        *shape = (specimen_shape){
-            "qwen3moe", COMPARISON_SMALL COMPARISON_EXPERTS "block_count=1 attention.head_count=4",
+        *shape = (synthetic_shape){
+            "qwen3moe", GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4",
             "", 300, .formats = {{"", formats[index]}}};
     return index < COUNT_OF(formats);
 }
 
 // A near tie may rightly give a row other experts or positions. That is excused in a few rows of a
 // step that has many, and they are left out of the rest of the block.
-static void comparison_find_ties(comparison *c, const op *o, int n_rows, size_t stride) {
+static void gpu_check_find_ties(gpu_check *c, const op *o, int n_rows, size_t stride) {
     int n_excused = o->kind == OP_INDEX                               ? n_rows / 4
-                    : o->kind == OP_EXPAND && o->feed_forward->n_used ? n_rows / 12
+                    : o->kind == OP_FFN_UP && o->feed_forward->n_used ? n_rows / 12
                                                                       : 0;
     for (size_t row = 0; row < (size_t)n_rows && n_excused > 0; row++) {
         double error = 0, energy = 0;
@@ -113,14 +113,14 @@ static void comparison_find_ties(comparison *c, const op *o, int n_rows, size_t 
 }
 
 // What an op adds to the residual is compared, not the sum.
-static void comparison_judge(const comparison *c, const op *o, int n_rows, size_t stride) {
+static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t stride) {
     bool adds = o->adds && o->out[0].buffer == BUFFER_RESIDUAL && !o->factor;
 
     double worst = 0;
     for (const slice *s = o->out; s < o->out + OP_MAX_SLICES && s->width; s++) {
         double error = 0, energy = 1e-30;
-        bool is_padded = o->kind == OP_EXPAND && !o->feed_forward->n_used;
-        int n = is_padded ? o->feed_forward->dense.up.matrix->n_out : s->width;
+        bool is_padded = o->kind == OP_FFN_UP && !o->feed_forward->n_used;
+        int n = is_padded ? o->feed_forward->dense.up->n_out : s->width;
         for (size_t row = 0; row < (size_t)n_rows; row++) {
             for (size_t i = 0; i < (size_t)n && !c->is_tie[row]; i++) {
                 size_t at = row * stride + (size_t)s->first + i;
@@ -137,26 +137,26 @@ static void comparison_judge(const comparison *c, const op *o, int n_rows, size_
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
     c->report(c->user, name, worst,
               c->format->code_bits || c->plan.net->value_format->code_bits
-                  ? COMPARISON_QUANTIZED_ERROR
-                  : COMPARISON_FLOAT_ERROR);
+                  ? GPU_CHECK_QUANTIZED_ERROR
+                  : GPU_CHECK_FLOAT_ERROR);
 }
 
-static bool comparison_op(comparison *c, const step *s, const op *o, infer_error *err) {
-    int n_rows = o->outputs_only || o->kind == OP_SELECT ? s->n_outputs : s->n_rows;
+static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *err) {
+    int n_rows = o->outputs_only || o->kind == OP_KEEP_OUTPUTS ? s->n_outputs : s->n_rows;
     for (int i = 0; i < 2; i++)
         if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
             return false;
     size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
-    comparison_find_ties(c, o, n_rows, stride);
-    comparison_judge(c, o, n_rows, stride);
+    gpu_check_find_ties(c, o, n_rows, stride);
+    gpu_check_judge(c, o, n_rows, stride);
     return true;
 }
 
 // The head's results go to the caller, so there the logits are followed by the hidden state.
-static bool comparison_head(comparison *c, step s, infer_error *err) {
+static bool gpu_check_lm_head(gpu_check *c, step s, infer_error *err) {
     const network *net = c->plan.net;
-    size_t stride = (size_t)net->n_vocab + (size_t)net->width;
-    float *logits[COMPARISON_ROWS], *hidden[COMPARISON_ROWS];
+    size_t stride = (size_t)net->n_vocab + (size_t)net->n_embd;
+    float *logits[GPU_CHECK_ROWS], *hidden[GPU_CHECK_ROWS];
     s.logits = logits;
     s.hidden = hidden;
     for (int i = 0; i < 2; i++) {
@@ -167,18 +167,18 @@ static bool comparison_head(comparison *c, step s, infer_error *err) {
             return false;
     }
     op both = c->plan.ops[c->plan.n_ops - 1];
-    both.out[1] = (slice){BUFFER_LOGITS, net->n_vocab, net->width};
-    comparison_judge(c, &both, s.n_outputs, stride);
+    both.out[1] = (slice){BUFFER_LOGITS, net->n_vocab, net->n_embd};
+    gpu_check_judge(c, &both, s.n_outputs, stride);
     return true;
 }
 
-static uint64_t comparison_random(comparison *c) {
+static uint64_t gpu_check_random(gpu_check *c) {
     return c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
 }
 
-static bool comparison_step(comparison *c, const step_span *spans, infer_error *err) {
+static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *err) {
     const plan *p = &c->plan;
-    infer_token tokens[COMPARISON_ROWS];
+    infer_token tokens[GPU_CHECK_ROWS];
     step s = {spans,
               spans[1].n_rows ? 2 : 1,
               spans[0].n_rows + spans[1].n_rows,
@@ -186,78 +186,79 @@ static bool comparison_step(comparison *c, const step_span *spans, infer_error *
               tokens,
               .residual = c->inputs};
     for (int i = 0; i < s.n_rows; i++)
-        tokens[i] = (infer_token)(comparison_random(c) % (uint64_t)p->net->n_vocab);
+        tokens[i] = (infer_token)(gpu_check_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {
         for (int i = 0; i < s.n_rows * p->carried; i++) { // a selection may follow the residual
-            float random = (float)(comparison_random(c) >> 40) * 0x1p-24F;
-            c->inputs[i] = i % p->carried < p->net->width ? 2 * random - 1
-                                                          : floorf(COMPARISON_CONTEXT * random);
+            float random = (float)(gpu_check_random(c) >> 40) * 0x1p-24F;
+            c->inputs[i] = i % p->carried < p->net->n_embd ? 2 * random - 1
+                                                           : floorf(GPU_CHECK_CONTEXT * random);
         }
         memset(c->is_tie, 0, sizeof c->is_tie);
         for (int i = p->first_op[block]; block < p->net->n_blocks - 1 && i < p->first_op[block + 1];
              i++) {
-            if (!comparison_op(c, &s, &p->ops[i], err)) return false;
-            for (size_t row = 0; p->ops[i].kind == OP_SELECT && row < (size_t)s.n_outputs; row++)
+            if (!gpu_check_op(c, &s, &p->ops[i], err)) return false;
+            for (size_t row = 0; p->ops[i].kind == OP_KEEP_OUTPUTS && row < (size_t)s.n_outputs;
+                 row++)
                 memcpy(c->inputs + row * (size_t)p->carried,
                        c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
-                       (size_t)p->net->width * sizeof(float));
+                       (size_t)p->net->n_embd * sizeof(float));
         }
     }
-    return comparison_head(c, s, err);
+    return gpu_check_lm_head(c, s, err);
 }
 
 // Prompts of two sessions, a token, a few that start from the checkpoint, a short prompt that ends
 // in a draft, and a token after some of that.
-static bool comparison_steps(comparison *c, bool is_brief, infer_error *err) {
+static bool gpu_check_steps(gpu_check *c, bool is_brief, infer_error *err) {
     static const step_span steps[][2] = {
-        {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, COMPARISON_ROWS - 150, 50, .checkpoint = -1}},
+        {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, GPU_CHECK_ROWS - 150, 50, .checkpoint = -1}},
         {{1, 150, 1, 1, .checkpoint = -1}},
-        {{1, 141, 4, 2, 2, .restore = 1}, {2, COMPARISON_ROWS - 150, 1, 1, .checkpoint = -1}},
+        {{1, 141, 4, 2, 2, .restore = 1}, {2, GPU_CHECK_ROWS - 150, 1, 1, .checkpoint = -1}},
         {{1, 143, 19, 12, -1, .restore = 1, .n_tentative = 11}},
         {{1, 160, 1, 1, -1, .n_replayed = 9}},
     };
     for (int i = 0; i < 4; i++)
-        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, COMPARISON_CONTEXT, err))
+        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, GPU_CHECK_CONTEXT, err))
             return false;
     for (int i = 0; i < (is_brief ? 2 : COUNT_OF(steps)); i++)
-        if (!comparison_step(c, steps[i], err)) return false;
+        if (!gpu_check_step(c, steps[i], err)) return false;
     return true;
 }
 
-static bool comparison_start(comparison *c, const gpu_adapter *adapter, network *net, arena *a,
-                             infer_error *err) {
-    net->tapping.n_tentative = INFER_MAX_DRAFT;
+static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *net, arena *a,
+                            infer_error *err) {
+    net->draft_inputs.n_tentative = INFER_MAX_DRAFT;
     bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
     if (!all || !plan_build(&c->plan, net, a, err)) return false;
     memset(all, true, (size_t)net->n_blocks);
     const int *widths = c->plan.widths;
     size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
-    local_config config = {
-        {&c->plan, all, scalar_kernels(), .n_ctx = COMPARISON_CONTEXT, .n_batch = COMPARISON_ROWS},
+    node_config config = {
+        {&c->plan, all, scalar_kernels(), .n_ctx = GPU_CHECK_CONTEXT, .n_batch = GPU_CHECK_ROWS},
         .adapter = *adapter};
     if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
         return false;
-    gpu_config theirs = local_gpu_config(&config, all);
-    return (c->inputs = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
-           (c->results[0] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
-           (c->results[1] = arena_reserve(a, COMPARISON_ROWS, row, err)) &&
+    gpu_config theirs = node_gpu_config(&config, all);
+    return (c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
+           (c->results[0] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
+           (c->results[1] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
            (c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err)) &&
            (c->devices[1] = gpu_new(&theirs, &(monitor){0}, err));
 }
 
-bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
-                    infer_check_hook *report, void *user, infer_error *err) {
+bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
+                   infer_check_hook *report, void *user, infer_error *err) {
     int last = 0;
     while (*shape->formats[last].part) last++;
     arena a = {0};
-    comparison c = {.name = shape->architecture,
-                    .format = format_find(shape->formats[last].id),
-                    .report = report,
-                    .user = user};
-    network *net = specimen_new(shape, &a, err);
+    gpu_check c = {.name = shape->architecture,
+                   .format = format_find(shape->formats[last].id),
+                   .report = report,
+                   .user = user};
+    network *net = synthetic_new(shape, &a, err);
     bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
     bool ok =
-        net && comparison_start(&c, adapter, net, &a, err) && comparison_steps(&c, is_brief, err);
+        net && gpu_check_start(&c, adapter, net, &a, err) && gpu_check_steps(&c, is_brief, err);
     for (int i = 0; i < 2; i++)
         if (c.devices[i]) c.devices[i]->free(c.devices[i]);
     arena_free(&a);
@@ -268,8 +269,9 @@ bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *err
     gpu_adapter a;
     if (!argument_is_given(info, "info", error) || !gpu_find(&a, name, &(logger){0}, error))
         return false;
-    *info = (infer_gpu_info){
-        .available_bytes = a.room, .is_unified = a.own < a.room, .has_matrix = a.has_matrix};
+    *info = (infer_gpu_info){.available_bytes = a.free_bytes,
+                             .is_unified = a.own < a.free_bytes,
+                             .has_matrix = a.has_matrix};
     memcpy(info->name, a.name, sizeof a.name);
     memcpy(info->description, a.description, sizeof a.description);
     return true;
@@ -277,19 +279,19 @@ bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *err
 
 bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
     gpu_adapter adapter;
-    specimen_shape shape;
+    synthetic_shape shape;
     if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
     if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
-    if (adapter.room == 0)
+    if (adapter.free_bytes == 0)
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "a check compares a GPU with the CPU, so the device cannot be cpu");
-    for (int i = 0; comparison_case(i, &shape); i++)
-        if (!comparison_run(&adapter, &shape, report, user, error)) return false;
+    for (int i = 0; gpu_check_case(i, &shape); i++)
+        if (!gpu_check_run(&adapter, &shape, report, user, error)) return false;
     return true;
 }
 
-#undef COMPARISON_FLOAT_ERROR
-#undef COMPARISON_QUANTIZED_ERROR
-#undef COMPARISON_SMALL
-#undef COMPARISON_EXPERTS
-#undef COMPARISON_FORMAT
+#undef GPU_CHECK_FLOAT_ERROR
+#undef GPU_CHECK_QUANTIZED_ERROR
+#undef GPU_CHECK_SMALL
+#undef GPU_CHECK_EXPERTS
+#undef GPU_CHECK_FORMAT

@@ -7,10 +7,10 @@
 
 // The shapes that infer_gpu_check runs: the architectures, then one for each weight format. False
 // past the last.
-INFER_PRIVATE bool comparison_case(int index, specimen_shape *shape);
+INFER_PRIVATE bool gpu_check_case(int index, synthetic_shape *shape);
 
 // Fails only if it cannot run; differences go to the hook.
-INFER_PRIVATE bool comparison_run(const gpu_adapter *adapter, const specimen_shape *shape,
-                                  infer_check_hook *report, void *user, infer_error *err);
+INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
+                                 infer_check_hook *report, void *user, infer_error *err);
 
 #endif

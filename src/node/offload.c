@@ -3,15 +3,16 @@
 
 enum { OFFLOAD_HANDLE_BYTES = 1024 }; // the small structs behind a device, a thread or a session
 
-bool offload_find(local_config *config, offload_options options, infer_error *err) {
+bool offload_find(node_config *config, offload_options options, infer_error *err) {
     const gpu_adapter *a = &config->adapter;
     if (options.n_gpu_layers < -1 || options.n_cpu_moe < 0)
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "n_gpu_layers is %d and n_cpu_moe is %d; they must be at least -1 and 0",
                     options.n_gpu_layers, options.n_cpu_moe);
     if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
-    uint64_t room = min_u64(a->room, options.memory_limit ? options.memory_limit : UINT64_MAX);
-    config->gpu = (wire_gpu){options.memory_limit ? 0 : a->id,
+    uint64_t room =
+        min_u64(a->free_bytes, options.memory_limit ? options.memory_limit : UINT64_MAX);
+    config->gpu = (node_gpu){options.memory_limit ? 0 : a->id,
                              room,
                              min_u64(a->own, room),
                              options.n_gpu_layers,
@@ -26,19 +27,19 @@ bool offload_find(local_config *config, offload_options options, infer_error *er
 }
 
 // The ranks of a tensor split also count the blocks that they sit out, so that all count alike.
-static bool offload_counts(const local_config *config, const bool *blocks, int index) {
+static bool offload_counts(const node_config *config, const bool *blocks, int index) {
     return blocks[index] || config->cpu.plan->net->is_shard;
 }
 
 // As in llama.cpp, the GPU has the last layers, of which the head counts as one, and the CPU has
 // the experts of the first.
-static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
+static void offload_mark_wanted(const node_config *config, bool *on_gpu) {
     const network *net = config->cpu.plan->net;
     const bool *owned = config->cpu.blocks;
-    const wire_gpu *g = &config->gpu;
+    const node_gpu *g = &config->gpu;
     int n_left = g->n_layers > 0 ? g->n_layers : INT_MAX, n_moe = g->n_cpu_moe;
     for (int i = net->n_blocks - 1; i >= 0; i--) {
-        on_gpu[i] = g->room > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
+        on_gpu[i] = g->free_bytes > 0 && owned[i] && n_left > 0 && gpu_can_run(config->cpu.plan, i);
         // A layer's first block, or the head.
         n_left -= offload_counts(config, owned, i) && i % 2 == 1 && i > 1;
     }
@@ -48,7 +49,7 @@ static void offload_mark_wanted(const local_config *config, bool *on_gpu) {
 }
 
 // The embedding goes first, as little of it is read; then experts, of which a token reads a few.
-uint64_t offload_mark(const local_config *config, bool *on_gpu) {
+uint64_t offload_mark(const node_config *config, bool *on_gpu) {
     const network *net = config->cpu.plan->net;
     bool is_evicted[NETWORK_MAX_BLOCKS] = {false};
     memset(on_gpu, 0, NETWORK_MAX_BLOCKS);
@@ -69,10 +70,10 @@ uint64_t offload_mark(const local_config *config, bool *on_gpu) {
     return bytes;
 }
 
-demand offload_measure(const local_config *config) {
+memory_need offload_measure(const node_config *config) {
     const network *net = config->cpu.plan->net;
     bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS], uses_gpu = false, uses_cpu = false;
-    demand d = {.evicted = offload_mark(config, on_gpu)};
+    memory_need d = {.evicted = offload_mark(config, on_gpu)};
     for (int i = 0; i < net->n_blocks; i++) {
         uses_gpu |= on_gpu[i];
         uses_cpu |= on_cpu[i] = config->cpu.blocks[i] && !on_gpu[i];
@@ -84,7 +85,7 @@ demand offload_measure(const local_config *config) {
         (uint64_t)(2 + max_int(c.n_threads, c.n_threads_batch)) * OFFLOAD_HANDLE_BYTES;
     d.host.session += OFFLOAD_HANDLE_BYTES;
     if (!uses_gpu) return d;
-    gpu_config g = local_gpu_config(config, on_gpu);
+    gpu_config g = node_gpu_config(config, on_gpu);
     uint64_t beside = 0;
     d.gpu = gpu_measure(&g, &beside);
     d.host.buffers +=
@@ -92,13 +93,13 @@ demand offload_measure(const local_config *config) {
     return d;
 }
 
-int offload_fit(const local_config *config, int n_sessions) {
-    local_config attempt = *config;
-    int most = config->gpu.room ? config->cpu.plan->net->n_blocks : 0, least = 0;
+int offload_fit(const node_config *config, int n_sessions) {
+    node_config attempt = *config;
+    int most = config->gpu.free_bytes ? config->cpu.plan->net->n_blocks : 0, least = 0;
     while (least < most) {
         attempt.n_evicted = least == 0 ? 0 : (least + most) / 2;
-        if (ledger_add((ledger){0}, offload_measure(&attempt), true, n_sessions).gpu <=
-            (double)config->gpu.room)
+        if (memory_used_add((memory_used){0}, offload_measure(&attempt), true, n_sessions).gpu <=
+            (double)config->gpu.free_bytes)
             most = attempt.n_evicted;
         else
             least = attempt.n_evicted + 1;
@@ -106,7 +107,7 @@ int offload_fit(const local_config *config, int n_sessions) {
     return least;
 }
 
-void offload_explain(const local_config *config, const char *machine_name) {
+void offload_explain(const node_config *config, const char *machine_name) {
     const network *net = config->cpu.plan->net;
     bool on_gpu[NETWORK_MAX_BLOCKS];
     uint64_t evicted = offload_mark(config, on_gpu);
@@ -120,7 +121,7 @@ void offload_explain(const local_config *config, const char *machine_name) {
         snprintf(item, sizeof item, n > 1 ? "%s x %d" : "%s", kind, n);
         if (n > 0) list_append(list, sizeof list, item);
     }
-    if (config->gpu.room > 0 && *list)
+    if (config->gpu.free_bytes > 0 && *list)
         log_line(config->log, evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
                  "%s runs these blocks on its CPU%s: %s", machine_name,
                  evicted ? ", as they do not fit its GPU" : "", list);

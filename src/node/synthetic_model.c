@@ -4,29 +4,29 @@
 #include "base/hash.h"
 #include "base/number.h"
 
-enum { SPECIMEN_KEYS = 48, SPECIMEN_TENSORS = 4096, SPECIMEN_NAME = 96 };
-enum { SPECIMEN_BLOCKS = 61, SPECIMEN_BLOCK_BYTES = 256 }; // to draw a matrix from
+enum { SYNTHETIC_KEYS = 48, SYNTHETIC_TENSORS = 4096, SYNTHETIC_NAME = 96 };
+enum { SYNTHETIC_BLOCKS = 61, SYNTHETIC_BLOCK_BYTES = 256 }; // to draw a matrix from
 
-typedef struct specimen {
-    specimen_shape shape;
+typedef struct synthetic_model {
+    synthetic_shape shape;
     arena *arena;
     gguf gguf;
     network net;
     int n_invented;
-    gguf_value values[SPECIMEN_KEYS];
-    char keys[SPECIMEN_KEYS][SPECIMEN_NAME], names[SPECIMEN_TENSORS][SPECIMEN_NAME];
-    uint8_t items[SPECIMEN_KEYS][SPECIMEN_NAME];
-    gguf_tensor tensors[SPECIMEN_TENSORS], any;
-    file files[SPECIMEN_TENSORS];
+    gguf_value values[SYNTHETIC_KEYS];
+    char keys[SYNTHETIC_KEYS][SYNTHETIC_NAME], names[SYNTHETIC_TENSORS][SYNTHETIC_NAME];
+    uint8_t items[SYNTHETIC_KEYS][SYNTHETIC_NAME];
+    gguf_tensor tensors[SYNTHETIC_TENSORS], any;
+    file files[SYNTHETIC_TENSORS];
 
     const format *drawn; // the format of `blocks`
-    uint8_t blocks[SPECIMEN_BLOCKS][SPECIMEN_BLOCK_BYTES];
-} specimen;
+    uint8_t blocks[SYNTHETIC_BLOCKS][SYNTHETIC_BLOCK_BYTES];
+} synthetic_model;
 
-static const gguf_tensor *specimen_invent(void *user, const char *name, const uint64_t *dims) {
-    specimen *s = user;
+static const gguf_tensor *synthetic_invent(void *user, const char *name, const uint64_t *dims) {
+    synthetic_model *s = user;
     if (!dims) {
-        char word[SPECIMEN_NAME];
+        char word[SYNTHETIC_NAME];
         snprintf(word, sizeof word, " %s ",
                  strncmp(name, "blk.", 4) == 0 ? strchr(name + 4, '.') + 1 : name);
         return strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0 ? &s->any
@@ -35,12 +35,12 @@ static const gguf_tensor *specimen_invent(void *user, const char *name, const ui
     int at = s->n_invented, rule = 0;
     for (int i = 0; i < at; i++)
         if (strcmp(s->names[i], name) == 0) return &s->tensors[i];
-    if (at == SPECIMEN_TENSORS) return NULL;
+    if (at == SYNTHETIC_TENSORS) return NULL;
     while (!strstr(name, s->shape.formats[rule].part)) rule++;
     bool is_exact =
         dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
     const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
-    snprintf(s->names[at], SPECIMEN_NAME, "%s", name);
+    snprintf(s->names[at], SYNTHETIC_NAME, "%s", name);
     s->tensors[at] =
         (gguf_tensor){text_of(s->names[at]), f, {dims[0], dims[1], dims[2], 1},
                       &s->files[at],         0, format_bytes(f, (int)dims[0]) * dims[1] * dims[2]};
@@ -48,17 +48,17 @@ static const gguf_tensor *specimen_invent(void *user, const char *name, const ui
     return &s->tensors[at];
 }
 
-static uint64_t specimen_random(uint64_t *seed) {
+static uint64_t synthetic_random(uint64_t *seed) {
     return *seed = hash_checksum(1, seed, sizeof *seed);
 }
 
 // Random bytes make a good block of any format, if they are thrown back until its size is right.
-static void specimen_draw_blocks(specimen *s, const format *f) {
+static void synthetic_draw_blocks(synthetic_model *s, const format *f) {
     uint64_t seed = f->id;
-    for (int i = 0; i < SPECIMEN_BLOCKS;) {
+    for (int i = 0; i < SYNTHETIC_BLOCKS;) {
         for (int at = 0; at < f->block_bytes; at += 8)
-            memcpy(s->blocks[i] + at, &(uint64_t){specimen_random(&seed)}, 8);
-        float values[SPECIMEN_BLOCK_BYTES], mean_square = 0;
+            memcpy(s->blocks[i] + at, &(uint64_t){synthetic_random(&seed)}, 8);
+        float values[SYNTHETIC_BLOCK_BYTES], mean_square = 0;
         format_to_floats(f, s->blocks[i], values, f->block_weights);
         for (int at = 0; at < f->block_weights; at++)
             mean_square += values[at] * values[at] / (float)f->block_weights;
@@ -67,8 +67,8 @@ static void specimen_draw_blocks(specimen *s, const format *f) {
     s->drawn = f;
 }
 
-static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
-    specimen *s = user;
+static bool synthetic_fetch(void *user, const gguf_tensor *t, infer_error *err) {
+    synthetic_model *s = user;
     file *f = &s->files[t - s->tensors];
     if (f->memory) return true;
     uint8_t *bytes = arena_reserve(s->arena, (size_t)t->size, 1, err);
@@ -78,26 +78,26 @@ static bool specimen_fetch(void *user, const gguf_tensor *t, infer_error *err) {
     bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
          is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
                    strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
-    if (s->drawn != t->format) specimen_draw_blocks(s, t->format);
+    if (s->drawn != t->format) synthetic_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
-        uint64_t random = specimen_random(&seed);
+        uint64_t random = synthetic_random(&seed);
         float value = (0.5F + (float)(random >> 40) * 0x1p-24F) * (is_decay ? -0.1F : 1);
         memcpy(bytes + at,
-               is_decay || is_norm ? (void *)&value : s->blocks[random % SPECIMEN_BLOCKS], size);
+               is_decay || is_norm ? (void *)&value : s->blocks[random % SYNTHETIC_BLOCKS], size);
     }
     return true;
 }
 
-static void specimen_add_key(specimen *s, const char *prefix, text key, uint32_t type,
-                             const void *item, size_t size) {
+static void synthetic_add_key(synthetic_model *s, const char *prefix, text key, uint32_t type,
+                              const void *item, size_t size) {
     int at = s->gguf.n_values++;
-    snprintf(s->keys[at], SPECIMEN_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
+    snprintf(s->keys[at], SYNTHETIC_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
     s->values[at] = (gguf_value){
         text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
 }
 
-network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
-    specimen *s = arena_alloc(a, 1, sizeof *s, err);
+network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err) {
+    synthetic_model *s = arena_alloc(a, 1, sizeof *s, err);
     if (!s) return NULL;
     s->shape = *shape;
     s->arena = a;
@@ -105,22 +105,22 @@ network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err) {
     s->any.dims[1] = (uint64_t)shape->n_vocab;
     s->gguf = (gguf){.values = s->values,
                      .tensors = s->tensors,
-                     .n_tensors = SPECIMEN_TENSORS,
-                     .fetch = specimen_fetch,
-                     .invent = specimen_invent,
+                     .n_tensors = SYNTHETIC_TENSORS,
+                     .fetch = synthetic_fetch,
+                     .invent = synthetic_invent,
                      .user = s};
     struct {
         uint64_t size;
         char letters[32];
     } name = {strlen(shape->architecture), ""};
     snprintf(name.letters, sizeof name.letters, "%s", shape->architecture);
-    specimen_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
-    specimen_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
-                     GGUF_TYPE_F32, &(float){0.01F}, 4);
+    synthetic_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
+    synthetic_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
+                      GGUF_TYPE_F32, &(float){0.01F}, 4);
     for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
         text key = {at, strcspn(at, "=")};
         uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
-        specimen_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
+        synthetic_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
     }
     return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
                    network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)

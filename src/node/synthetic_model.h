@@ -1,12 +1,13 @@
-// synthetic_model.h: a made-up model, for checking a device with no file at hand. Its tensors are invented
-// as the architecture asks for them, and filled with seeded random weights when they are fetched.
+// synthetic_model.h: a made-up model, for checking a device with no file at hand. Its tensors are
+// invented as the architecture asks for them, and filled with seeded random weights when they are
+// fetched.
 #ifndef INFER_SYNTHETIC_MODEL_H
 #define INFER_SYNTHETIC_MODEL_H
 
 #include "model/network.h"
 
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): this order reads best in tables
-typedef struct specimen_shape {
+typedef struct synthetic_shape {
     const char *architecture;
     const char *keys;     // "key=number ...", without the architecture's prefix
     const char *optional; // which it has of the biases and of other optional tensors: " name ... "
@@ -17,9 +18,9 @@ typedef struct specimen_shape {
     } formats[8];
     int norm_size; // of attn_q_norm, if it is listed as optional
     const char *cache_types[2];
-} specimen_shape;
+} synthetic_shape;
 
 // It lives in the arena, which must stay in place.
-INFER_PRIVATE network *specimen_new(const specimen_shape *shape, arena *a, infer_error *err);
+INFER_PRIVATE network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err);
 
 #endif

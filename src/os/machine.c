@@ -46,7 +46,7 @@ static double machine_cpu_quota(const char *group) {
 
 // The page cache counts as used, but the kernel gives it back. Above memory.high a process is not
 // killed, but it is throttled so hard that the mark is a limit too.
-static double machine_memory_room(const char *group) {
+static double machine_cgroup_free_bytes(const char *group) {
     static const struct {
         const char *limit, *used, *active, *inactive;
     } limits[] = {
@@ -186,7 +186,7 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
     struct rlimit space;
     if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY)
         own = (double)space.rlim_cur - page * fmax(machine_number(root, "proc/self/statm", ""), 0);
-    pools[POOL_OF_PROCESS].room = machine_usable(own);
+    pools[POOL_OF_PROCESS].free_bytes = machine_usable(own);
 
     uint64_t host = machine_host_id(root);
     double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
@@ -194,7 +194,7 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
     pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};
 
     struct stat folder = {0};
-    room = machine_cgroup_limit(root, "memory", machine_memory_room, &folder);
+    room = machine_cgroup_limit(root, "memory", machine_cgroup_free_bytes, &folder);
     pools[POOL_OF_CGROUP] = (memory_pool){hash_checksum(host, &folder.st_ino, sizeof folder.st_ino),
                                           machine_usable(room)};
 }

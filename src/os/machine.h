@@ -52,7 +52,7 @@ INFER_PRIVATE double machine_quota(const char *root);
 
 // Memory that processes with the same id take from each other. An id of 0 is one process's own.
 typedef struct memory_pool {
-    uint64_t id, room;
+    uint64_t id, free_bytes;
 } memory_pool;
 
 enum { POOL_OF_PROCESS, POOL_OF_CGROUP, POOL_OF_HOST, N_POOLS };
@@ -60,8 +60,8 @@ enum { POOL_OF_PROCESS, POOL_OF_CGROUP, POOL_OF_HOST, N_POOLS };
 // A `limit` other than 0 replaces all that the system says.
 INFER_PRIVATE void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root);
 
-INFER_INLINE uint64_t machine_room(const memory_pool pools[N_POOLS]) {
-    return min_u64(min_u64(pools[0].room, pools[1].room), pools[2].room);
+INFER_INLINE uint64_t machine_free_bytes(const memory_pool pools[N_POOLS]) {
+    return min_u64(min_u64(pools[0].free_bytes, pools[1].free_bytes), pools[2].free_bytes);
 }
 
 // The same in all containers on one kernel.

@@ -44,8 +44,8 @@ typedef struct pool_member {
     int rank, node_first, node_end;
     int n_victims;
     int16_t victims[POOL_VICTIMS]; // their ranks
-    seat seat;
-    tether tether;
+    thread_slot thread_slot;
+    soft_affinity soft_affinity;
     pthread_t handle; // for the first member, of the last thread that called
 } pool_member;
 
@@ -158,7 +158,8 @@ int pool_next_in_node(pool_thread *thread, int n_tasks) {
 typedef enum pool_level { POOL_NODE, POOL_CACHE } pool_level;
 
 static int pool_key(const pool_member *m, pool_level level) {
-    return m->seat.node * MACHINE_MAX_CPUS + (level == POOL_CACHE ? m->seat.cache : 0);
+    return m->thread_slot.node * MACHINE_MAX_CPUS +
+           (level == POOL_CACHE ? m->thread_slot.cache : 0);
 }
 
 // The end of the run of ranks that share a node or a cache with `first`.
@@ -245,7 +246,7 @@ static unsigned pool_take_part(pool *p, int index) {
     pool_thread thread = {.pool = p,
                           .index = index,
                           .n_threads = p->n_active,
-                          .node = self->seat.node,
+                          .node = self->thread_slot.node,
                           .node_rank = self->rank - self->node_first,
                           .n_node_threads = self->node_end - self->node_first,
                           .phase = p->phase};
@@ -258,7 +259,7 @@ static void *pool_main(void *argument) {
     pool_member *self = argument;
     pool *p = self->pool;
     bool crowded = true;
-    if (p->is_pinned) machine_pin(&self->tether.zone);
+    if (p->is_pinned) machine_pin(&self->soft_affinity.zone);
     for (unsigned n_jobs = 0;; n_jobs++) {
         pool_await(&self->start, n_jobs, crowded);
         if (!p->job) return NULL;
@@ -266,24 +267,25 @@ static void *pool_main(void *argument) {
         atomic_store(&self->cursor.is_in_job, true);
         pool_take_part(p, (int)(self - p->members));
         atomic_store(&self->cursor.is_in_job, false);
-        if (p->is_pinned && tether_review(&self->tether)) machine_pin(tether_cpus(&self->tether));
+        if (p->is_pinned && soft_affinity_review(&self->soft_affinity))
+            machine_pin(soft_affinity_cpus(&self->soft_affinity));
     }
 }
 
-// The caller goes to its seat only as far as its own mask allows. Returns whether it went.
-static bool pool_seat_caller(pool_member *self, affinity *before) {
-    if (!pthread_equal(self->handle, pthread_self())) self->tether.due = 0; // other times
+// The caller goes to its slot only as far as its own mask allows. Returns whether it went.
+static bool pool_place_caller(pool_member *self, affinity *before) {
+    if (!pthread_equal(self->handle, pthread_self())) self->soft_affinity.due = 0; // other times
     self->handle = pthread_self();
-    tether_review(&self->tether);
+    soft_affinity_review(&self->soft_affinity);
     affinity wanted = *before = machine_affinity();
     for (int i = 0; i < COUNT_OF(wanted.words); i++)
-        wanted.words[i] &= tether_cpus(&self->tether)->words[i];
+        wanted.words[i] &= soft_affinity_cpus(&self->soft_affinity)->words[i];
     return memcmp(&wanted, before, sizeof wanted) != 0 && machine_pin(&wanted);
 }
 
 int pool_run(pool *p, int n_threads, pool_job *job, void *context) {
     affinity before;
-    bool has_moved = p->is_pinned && pool_seat_caller(p->members, &before);
+    bool has_moved = p->is_pinned && pool_place_caller(p->members, &before);
     if (n_threads != p->n_active) pool_arrange(p, n_threads);
     p->job = job;
     p->context = context;
@@ -293,13 +295,14 @@ int pool_run(pool *p, int n_threads, pool_job *job, void *context) {
     return (int)(p->phase - first_phase);
 }
 
-static bool pool_start(pool *p, int n_threads, const seating *s, infer_error *err) {
+static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_error *err) {
     for (int i = 0; i < n_threads; i++) {
         pool_member *m = &p->members[i];
         m->pool = p;
-        m->seat = s->seats[i];
+        m->thread_slot = s->slots[i];
         if (s->is_pinned)
-            m->tether = (tether){seating_cpus(s, m->seat.zone), .everywhere = seating_cpus(s, 0)};
+            m->soft_affinity = (soft_affinity){thread_layout_cpus(s, m->thread_slot.zone),
+                                               .everywhere = thread_layout_cpus(s, 0)};
         pool_event_init(&m->start);
         pool_event_init(&p->gates[i].opened);
         if (i > 0 && !thread_start(&m->handle, pool_main, m, err)) return false;
@@ -308,7 +311,7 @@ static bool pool_start(pool *p, int n_threads, const seating *s, infer_error *er
     return true;
 }
 
-pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *err) {
+pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infer_error *err) {
     size_t n = (size_t)n_threads;
     pool *p = arena_alloc(a, 1, sizeof *p, err);
     pool_member *members = arena_alloc(a, n, sizeof *members, err);
@@ -322,7 +325,8 @@ pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *er
 }
 
 pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err) {
-    return pool_new_seated(n_threads, &(seating){.n_cpus = crowded ? 0 : n_threads}, a, err);
+    return pool_new_with_layout(n_threads, &(thread_layout){.n_cpus = crowded ? 0 : n_threads}, a,
+                                err);
 }
 
 uint64_t pool_bytes(int n_threads) {

@@ -4,7 +4,7 @@
 
 #include "os/thread_layout.h"
 
-enum { POOL_MAX_THREADS = SEATING_MAX_THREADS };
+enum { POOL_MAX_THREADS = THREAD_LAYOUT_MAX_THREADS };
 
 typedef struct pool pool;
 
@@ -22,8 +22,9 @@ typedef void pool_job(pool_thread *thread, void *context);
 // `crowded` says that there are more threads than CPUs, so that a thread that waits must not spin.
 INFER_PRIVATE pool *pool_new(int n_threads, bool crowded, arena *a, infer_error *err);
 
-// Threads in the first n_threads seats. Whoever calls pool_run takes the first, for that call only.
-INFER_PRIVATE pool *pool_new_seated(int n_threads, const seating *s, arena *a, infer_error *err);
+// Threads in the first n_threads slots. Whoever calls pool_run takes the first, for that call only.
+INFER_PRIVATE pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a,
+                                         infer_error *err);
 
 INFER_PRIVATE uint64_t pool_bytes(int n_threads);
 

@@ -3,7 +3,7 @@
 
 #include "os/thread.h"
 
-bool tether_judge(tether *t, double now, thread_times times) {
+bool soft_affinity_judge(soft_affinity *t, double now, thread_times times) {
     const double tight_seconds = 0.25, loose_seconds = 10, least_wait = 0.02;
     double ran = times.ran - t->seen.ran, waited = times.waited - t->seen.waited;
     bool was_loose = t->is_loose, is_first = t->due == 0;
@@ -13,7 +13,7 @@ bool tether_judge(tether *t, double now, thread_times times) {
     return t->is_loose != was_loose;
 }
 
-bool tether_review(tether *t) {
+bool soft_affinity_review(soft_affinity *t) {
     double now = thread_seconds();
-    return now >= t->due && tether_judge(t, now, machine_thread_times(""));
+    return now >= t->due && soft_affinity_judge(t, now, machine_thread_times(""));
 }

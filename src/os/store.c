@@ -22,7 +22,7 @@ bool store_prepare(const char *folder, const char *action, infer_error *err) {
     return false;
 }
 
-double store_disk_room(const char *folder) {
+double store_free_bytes(const char *folder) {
     struct statvfs disk;
     if (statvfs(folder, &disk) != 0) return INFINITY;
     double block = (double)disk.f_frsize;

@@ -12,7 +12,7 @@ enum { STORE_PATH_BYTES = 4096, STORE_NAME_BYTES = 64 };
 INFER_PRIVATE bool store_prepare(const char *folder, const char *action, infer_error *err);
 
 // The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
-INFER_PRIVATE double store_disk_room(const char *folder);
+INFER_PRIVATE double store_free_bytes(const char *folder);
 
 // Whether a name ends as those of files that are being written do, from `suffix` on.
 INFER_PRIVATE bool store_is_partial(const char *suffix);

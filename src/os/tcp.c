@@ -1,6 +1,6 @@
 // tcp.c: the transport over sockets, none of which ever blocks or raises SIGPIPE.
-#include "os/thread.h"
 #include "os/tcp.h"
+#include "os/thread.h"
 
 #ifdef INFER_NO_NET
 

@@ -31,50 +31,50 @@ double thread_seconds(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-void turnstile_enter(turnstile *t) {
+void fair_lock_acquire(fair_lock *t) {
     pthread_mutex_lock(&t->mutex);
     for (unsigned ticket = t->n_arrived++; t->n_left != ticket;)
         pthread_cond_wait(&t->moved, &t->mutex);
     pthread_mutex_unlock(&t->mutex);
 }
 
-void turnstile_leave(turnstile *t) {
+void fair_lock_release(fair_lock *t) {
     pthread_mutex_lock(&t->mutex);
     t->n_left++;
     pthread_cond_broadcast(&t->moved);
     pthread_mutex_unlock(&t->mutex);
 }
 
-bool turnstile_has_queue(turnstile *t) {
+bool fair_lock_has_queue(fair_lock *t) {
     pthread_mutex_lock(&t->mutex);
     bool has_queue = t->n_arrived - t->n_left > 1;
     pthread_mutex_unlock(&t->mutex);
     return has_queue;
 }
 
-void turnstile_destroy(turnstile *t) {
+void fair_lock_destroy(fair_lock *t) {
     pthread_mutex_destroy(&t->mutex);
     pthread_cond_destroy(&t->moved);
 }
 
-bool bell_open(bell *b, infer_error *err) {
+bool wakeup_open(wakeup *b, infer_error *err) {
     b->is_open = pipe2(b->ends, O_CLOEXEC | O_NONBLOCK) == 0;
     if (!b->is_open) error_set_system(err, "make a pipe", errno);
     return b->is_open;
 }
 
-void bell_ring(const bell *b) {
+void wakeup_signal(const wakeup *b) {
     int before = errno;
     if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe has been rung already
 }
 
-bool bell_await(const bell *b, double seconds) {
+bool wakeup_wait(const wakeup *b, double seconds) {
     char rings[64];
     poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
     return read(b->ends[0], rings, sizeof rings) > 0;
 }
 
-void bell_close(bell *b) {
+void wakeup_close(wakeup *b) {
     for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
     b->is_open = false;
 }

@@ -14,32 +14,32 @@ INFER_PRIVATE bool thread_start(pthread_t *handle, void *(*function)(void *), vo
 INFER_PRIVATE double thread_seconds(void);
 
 // A lock that serves threads in the order of their arrival, which a mutex does not.
-typedef struct turnstile {
+typedef struct fair_lock {
     pthread_mutex_t mutex;
     pthread_cond_t moved;
     unsigned n_arrived, n_left;
-} turnstile;
+} fair_lock;
 
-#define TURNSTILE_INITIALIZER                                                                      \
+#define FAIR_LOCK_INITIALIZER                                                                      \
     { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0 }
 
-INFER_PRIVATE void turnstile_enter(turnstile *t);
-INFER_PRIVATE void turnstile_leave(turnstile *t);
-INFER_PRIVATE bool turnstile_has_queue(turnstile *t);
-INFER_PRIVATE void turnstile_destroy(turnstile *t);
+INFER_PRIVATE void fair_lock_acquire(fair_lock *t);
+INFER_PRIVATE void fair_lock_release(fair_lock *t);
+INFER_PRIVATE bool fair_lock_has_queue(fair_lock *t);
+INFER_PRIVATE void fair_lock_destroy(fair_lock *t);
 
 // Lets one thread end another's sleep. Ringing is safe in a signal handler.
-typedef struct bell {
+typedef struct wakeup {
     int ends[2]; // of a pipe, whose first can be polled
     bool is_open;
-} bell;
+} wakeup;
 
-INFER_PRIVATE bool bell_open(bell *b, infer_error *err);
-INFER_PRIVATE void bell_ring(const bell *b);
+INFER_PRIVATE bool wakeup_open(wakeup *b, infer_error *err);
+INFER_PRIVATE void wakeup_signal(const wakeup *b);
 
 // Whether it was rung, before or within `seconds`. That ring is then used up.
-INFER_PRIVATE bool bell_await(const bell *b, double seconds);
-INFER_PRIVATE void bell_close(bell *b);
+INFER_PRIVATE bool wakeup_wait(const wakeup *b, double seconds);
+INFER_PRIVATE void wakeup_close(wakeup *b);
 
 // For poll, rounded up so that a wait does not end just short of its deadline.
 INFER_INLINE int thread_milliseconds(double seconds) {

@@ -2,24 +2,24 @@
 #include "os/thread_layout.h"
 
 // Decode waits for memory, which this many cores of a socket saturate. More only slow the barriers.
-enum { SEATING_DECODERS = 64 };
+enum { THREAD_LAYOUT_DECODERS = 64 };
 
 // With fewer big cores than this, decode needs the small ones too.
-enum { SEATING_FEW_CORES = 4 };
+enum { THREAD_LAYOUT_FEW_CORES = 4 };
 
 // Threads that each CPU, core, cache, socket and node has so far.
-typedef struct seating_loads {
+typedef struct thread_layout_loads {
     uint16_t cpus[MACHINE_MAX_CPUS], cores[MACHINE_MAX_CPUS], caches[MACHINE_MAX_CPUS],
         sockets[MACHINE_MAX_CPUS], nodes[MACHINE_MAX_CPUS];
-} seating_loads;
+} thread_layout_loads;
 
-static int16_t seating_zone(const topology_cpu *c) {
+static int16_t thread_layout_zone(const topology_cpu *c) {
     return (int16_t)(1 + 2 * c->cache + c->is_small);
 }
 
 // Big cores, small cores and then SMT siblings; among equals, the emptiest cache, socket and node.
 // Ties go to the CPUs from the current one on, so that two processes start in different places.
-static const topology_cpu *seating_take(seating_loads *l, const topology *t) {
+static const topology_cpu *thread_layout_take(thread_layout_loads *l, const topology *t) {
     uint64_t least = UINT64_MAX;
     int best = t->current;
     for (int i = -1; affinity_next(&t->allowed, &i);) {
@@ -27,7 +27,8 @@ static const topology_cpu *seating_take(seating_loads *l, const topology *t) {
         const int loads[] = {l->cores[c->core], c->is_small, l->caches[c->cache],
                              l->sockets[c->socket], l->nodes[c->node]};
         uint64_t cost = l->cpus[i] > 0;
-        for (int k = 0; k < COUNT_OF(loads); k++) cost = cost * SEATING_MAX_THREADS + loads[k];
+        for (int k = 0; k < COUNT_OF(loads); k++)
+            cost = cost * THREAD_LAYOUT_MAX_THREADS + loads[k];
         cost = 2 * cost + (i < t->current);
         if (cost < least) least = cost, best = i;
     }
@@ -38,70 +39,72 @@ static const topology_cpu *seating_take(seating_loads *l, const topology *t) {
 }
 
 // Both kinds of step need threads on every node that holds weights. If not, nothing is placed.
-static void seating_fill(seating *s, const topology *t) {
-    seating_loads loads = {.cpus = {0}};
+static void thread_layout_fill(thread_layout *s, const topology *t) {
+    thread_layout_loads loads = {.cpus = {0}};
     int least = min_int(s->n_threads, s->n_threads_batch);
     int most = max_int(s->n_threads, s->n_threads_batch), n_nodes = 0;
-    bool by_socket = t->n_nodes > SEATING_MAX_NODES, is_placed = true;
+    bool by_socket = t->n_nodes > THREAD_LAYOUT_MAX_NODES, is_placed = true;
     for (int i = 0; i < most; i++) {
-        const topology_cpu *c = seating_take(&loads, t);
+        const topology_cpu *c = thread_layout_take(&loads, t);
         int id = by_socket ? c->socket : c->node, at = 0;
         while (at < n_nodes && s->node_ids[at] != id) at++;
-        if (at == n_nodes) is_placed &= i < least && at < SEATING_MAX_NODES;
+        if (at == n_nodes) is_placed &= i < least && at < THREAD_LAYOUT_MAX_NODES;
         if (at == n_nodes && is_placed) s->node_ids[n_nodes++] = id;
-        s->seats[i] = (seat){seating_zone(c), c->cache, (int16_t)at};
+        s->slots[i] = (thread_slot){thread_layout_zone(c), c->cache, (int16_t)at};
     }
     s->n_nodes = is_placed ? n_nodes : 1;
-    for (int i = 0; i < most && !is_placed; i++) s->seats[i].node = 0;
+    for (int i = 0; i < most && !is_placed; i++) s->slots[i].node = 0;
     for (int i = 0; i < n_nodes && by_socket; i++) s->node_ids[i] = -1;
 }
 
-static void seating_count(seating *s, const topology *t, int n_threads, int n_threads_batch) {
+static void thread_layout_count(thread_layout *s, const topology *t, int n_threads,
+                                int n_threads_batch) {
     // Rounded down: threads that outrun the quota are all stopped until its next period.
     s->n_cpus = max_int((int)fmin(t->n_cpus, t->quota), 1);
-    int n_cores = min_int(min_int(t->n_cores, s->n_cpus), SEATING_MAX_THREADS);
+    int n_cores = min_int(min_int(t->n_cores, s->n_cpus), THREAD_LAYOUT_MAX_THREADS);
     int n_big = t->n_cores - t->n_small_cores;
-    int n_decoders = min_int(n_big < SEATING_FEW_CORES ? n_cores : min_int(n_big, n_cores),
-                             SEATING_DECODERS * t->n_sockets);
+    int n_decoders = min_int(n_big < THREAD_LAYOUT_FEW_CORES ? n_cores : min_int(n_big, n_cores),
+                             THREAD_LAYOUT_DECODERS * t->n_sockets);
     s->n_threads = n_threads ? n_threads : n_decoders;
     s->n_threads_batch = n_threads_batch ? n_threads_batch : n_threads ? n_threads : n_cores;
 }
 
-void seating_choose(seating *s, topology *t, int n_threads, int n_threads_batch, numa_mode mode) {
+void thread_layout_choose(thread_layout *s, topology *t, int n_threads, int n_threads_batch,
+                          numa_mode mode) {
     bool is_confined = mode == NUMA_ISOLATE && t->n_nodes > 1, has_zones = false;
     if (is_confined) topology_isolate(t);
-    *s = (seating){.n_nodes = 1};
-    seating_count(s, t, n_threads, n_threads_batch);
+    *s = (thread_layout){.n_nodes = 1};
+    thread_layout_count(s, t, n_threads, n_threads_batch);
     for (int i = -1; affinity_next(&t->allowed, &i);) {
-        s->zones[i] = seating_zone(&t->cpus[i]);
-        has_zones |= s->zones[i] != seating_zone(&t->cpus[t->current]);
+        s->zones[i] = thread_layout_zone(&t->cpus[i]);
+        has_zones |= s->zones[i] != thread_layout_zone(&t->cpus[t->current]);
     }
     // A small quota of a large machine means neighbours, whom only the kernel can steer around.
     int most = max_int(s->n_threads, s->n_threads_batch);
     bool gains = has_zones && most > 1 && most <= s->n_cpus && 2 * t->quota >= t->n_cores;
-    if (gains && mode != NUMA_NUMACTL) seating_fill(s, t);
-    s->is_pinned = s->seats[0].zone || is_confined;
+    if (gains && mode != NUMA_NUMACTL) thread_layout_fill(s, t);
+    s->is_pinned = s->slots[0].zone || is_confined;
 }
 
-affinity seating_cpus(const seating *s, int zone) {
+affinity thread_layout_cpus(const thread_layout *s, int zone) {
     affinity set = {{0}};
     for (int i = 0; i < MACHINE_MAX_CPUS; i++)
         if (zone ? s->zones[i] == zone : s->zones[i] != 0) affinity_add(&set, i);
     return set;
 }
 
-void seating_describe(infer_machine_info *info, const char *root) {
+void thread_layout_describe(infer_machine_info *info, const char *root) {
     memory_pool pools[N_POOLS];
     topology t;
-    seating s;
+    thread_layout s;
     machine_find_pools(pools, 0, root);
     topology_read(&t, machine_affinity(), root);
-    seating_count(&s, &t, 0, 0);
+    thread_layout_count(&s, &t, 0, 0);
     *info = (infer_machine_info){.n_cpus = t.n_cpus,
                                  .n_cores = t.n_cores,
                                  .cpu_quota = isinf(t.quota) ? 0 : t.quota,
                                  .n_threads = s.n_threads,
-                                 .available_bytes = machine_room(pools),
+                                 .available_bytes = machine_free_bytes(pools),
                                  .n_threads_batch = s.n_threads_batch,
                                  .n_small_cores = t.n_small_cores,
                                  .n_l3_caches = t.n_caches,

@@ -7,34 +7,34 @@
 
 #include "os/topology.h"
 
-enum { SEATING_MAX_THREADS = 1024, SEATING_MAX_NODES = 16 };
+enum { THREAD_LAYOUT_MAX_THREADS = 1024, THREAD_LAYOUT_MAX_NODES = 16 };
 
 typedef enum numa_mode { NUMA_DISTRIBUTE, NUMA_ISOLATE, NUMA_NUMACTL } numa_mode;
 
-typedef struct seat {
+typedef struct thread_slot {
     int16_t zone, cache;
     int16_t node; // of those that hold weights, from 0
-} seat;
+} thread_slot;
 
-// A job of n threads takes the first n seats. All zeros leaves every thread to the kernel.
-typedef struct seating {
+// A job of n threads takes the first n slots. All zeros leaves every thread to the kernel.
+typedef struct thread_layout {
     int n_threads, n_threads_batch;
     int n_cpus; // with more threads than this, some are always waiting for a CPU
     bool is_pinned;
-    int n_nodes;                     // that hold weights
-    int node_ids[SEATING_MAX_NODES]; // the kernel's numbers for them; -1: a socket of several
-    seat seats[SEATING_MAX_THREADS];
+    int n_nodes;                           // that hold weights
+    int node_ids[THREAD_LAYOUT_MAX_NODES]; // the kernel's numbers for them; -1: a socket of several
+    thread_slot slots[THREAD_LAYOUT_MAX_THREADS];
     int16_t zones[MACHINE_MAX_CPUS]; // of each CPU; 0: it is not used
-} seating;
+} thread_layout;
 
 // A count of 0 is chosen here. NUMA_ISOLATE narrows the topology.
-INFER_PRIVATE void seating_choose(seating *s, topology *t, int n_threads, int n_threads_batch,
-                                  numa_mode mode);
+INFER_PRIVATE void thread_layout_choose(thread_layout *s, topology *t, int n_threads,
+                                        int n_threads_batch, numa_mode mode);
 
 // The CPUs of a zone, or for 0 those of all zones.
-INFER_PRIVATE affinity seating_cpus(const seating *s, int zone);
+INFER_PRIVATE affinity thread_layout_cpus(const thread_layout *s, int zone);
 
 // Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
-INFER_PRIVATE void seating_describe(infer_machine_info *info, const char *root);
+INFER_PRIVATE void thread_layout_describe(infer_machine_info *info, const char *root);
 
 #endif

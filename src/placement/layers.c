@@ -31,9 +31,9 @@ static split placement_by_shares(const infer_model *m, const double *shares) {
 
 // Moving layers has a cost if a worker must be sent them, or if a GPU would round them differently.
 static bool placement_prefers_last(const infer_model *m) {
-    bool prefers = m->nodes[0].offer.gpu.room > 0;
+    bool prefers = m->nodes[0].offer.gpu.free_bytes > 0;
     for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.room > 0;
+        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.free_bytes > 0;
     return prefers;
 }
 
@@ -68,13 +68,13 @@ static double placement_paged_bytes(const infer_model *m, const node *n) {
         n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
     for (int i = 0; i < 2 * n->info.n_layers; i++)
         bytes += m->blocks[network_layer_start(n->info.first_layer) + i].weight_bytes;
-    return fmax((double)bytes - (double)machine_room(n->offer.pools), 0);
+    return fmax((double)bytes - (double)machine_free_bytes(n->offer.pools), 0);
 }
 
 double placement_evicted(const infer_model *m) {
     double bytes = 0;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        bytes += (double)n->demand.evicted;
+        bytes += (double)n->memory_need.evicted;
     return bytes;
 }
 

@@ -1,9 +1,9 @@
 // prediction.c: how fast each way of running a model would be, from short trials of the machines
 // and the links. Decoding is bound by the bytes that it reads, and a prompt by its multiply-adds
 // too.
+#include "cluster/all_reduce.h"
 #include "engine/engine.h"
 #include "node/calibration.h"
-#include "cluster/all_reduce.h"
 
 enum { PREDICTION_PROMPT = 2048, PREDICTION_DEPTH = 128 };
 
@@ -33,7 +33,7 @@ static workload prediction_work(const plan *p, int index, int n_rows) {
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++) {
         workload w = {0};
         profiler_report(&(profiler){&w, prediction_count}, "", o, &s, 0);
-        bool is_float = o->kind == OP_ATTEND || o->kind == OP_RECUR;
+        bool is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE;
         all.bytes += w.bytes;
         all.multiply_adds += w.multiply_adds * (is_float ? PREDICTION_FLOAT_COST : 1);
     }
@@ -69,41 +69,41 @@ static double prediction_token_bytes(const network *net, const weight *w) {
 
 // As many bytes as a token reads, within reason, in the formats at the middle of each third of
 // them.
-static wire_trial prediction_trial(const infer_model *m) {
+static calibration_request prediction_trial(const infer_model *m) {
     const network *net = &m->net;
     double by_format[FORMAT_ID_LIMIT] = {0}, total = 0, so_far = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         by_format[w->format->id] += prediction_token_bytes(net, w);
         total += prediction_token_bytes(net, w);
     }
-    wire_trial t = {.n_bytes = (uint32_t)fmin(total, PROTOCOL_MAX_TRIAL)};
+    calibration_request t = {.n_bytes = (uint32_t)fmin(total, CALIBRATION_MAX_BYTES)};
     for (int id = 0, i = 0; id < COUNT_OF(by_format); so_far += by_format[id++])
         for (; i < COUNT_OF(t.formats) && so_far + by_format[id] > total * (i + 0.5) / 3; i++)
             t.formats[i] = (uint16_t)id;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        uint64_t room = min_u64(machine_room(n->offer.pools),
-                                n->offer.gpu.room ? n->offer.gpu.room : UINT64_MAX);
+        uint64_t room = min_u64(machine_free_bytes(n->offer.pools),
+                                n->offer.gpu.free_bytes ? n->offer.gpu.free_bytes : UINT64_MAX);
         t.n_bytes = (uint32_t)min_u64(t.n_bytes, room / 4 / (uint64_t)m->info.n_nodes);
     }
     return t;
 }
 
-static bool prediction_ask(const node *n, wire_trial t, infer_error *err) {
+static bool prediction_ask(const node *n, calibration_request t, infer_error *err) {
     remote *r = (remote *)n->device;
-    return remote_unlock(r, remote_lock(r) && remote_begin_trial(r, t), err);
+    return remote_unlock(r, remote_lock(r) && remote_begin_calibration(r, t), err);
 }
 
-static bool prediction_hear(const node *n, wire_times *times, infer_error *err) {
+static bool prediction_hear(const node *n, node_speed *times, infer_error *err) {
     remote *r = (remote *)n->device;
-    return remote_unlock(r, remote_lock(r) && remote_finish_trial(r, times), err);
+    return remote_unlock(r, remote_lock(r) && remote_finish_calibration(r, times), err);
 }
 
 // Each alone, and then all at once, since processes on one host share its memory bus.
-static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
+static bool prediction_time_all(infer_model *m, calibration *own, infer_error *err) {
     node *first = m->nodes, *end = m->nodes + m->info.n_nodes;
-    wire_trial t = prediction_trial(m);
-    bool ok = probe_time(own, &m->local, t, &first->times, err);
-    wire_times together = first->times;
+    calibration_request t = prediction_trial(m);
+    bool ok = calibration_run(own, &m->local, t, &first->times, err);
+    node_speed together = first->times;
     if (!first[1].device) { // it is yet to be bought
         first[1].times = together;
         first->info.read_rate = first[1].info.read_rate = together.read_rate;
@@ -114,7 +114,7 @@ static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
     t.is_quick = true;
     for (node *n = first + 1; ok && n < end; n++) ok = prediction_ask(n, t, err);
     for (node *n = first; ok && n < end; n++) {
-        ok = n == first ? probe_time(own, &m->local, t, &together, err)
+        ok = n == first ? calibration_run(own, &m->local, t, &together, err)
                         : prediction_hear(n, &together, err);
         n->info.read_rate = fminf(together.read_rate, n->times.read_rate);
     }
@@ -123,9 +123,9 @@ static bool prediction_time_all(infer_model *m, probe *own, infer_error *err) {
 
 bool prediction_measure(infer_model *m, infer_error *err) {
     if (m->nodes[0].info.read_rate > 0) return true;
-    probe own = {0};
+    calibration own = {0};
     bool ok = prediction_time_all(m, &own, err);
-    probe_close(&own);
+    calibration_close(&own);
     for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
         n->info.hand_off = n->times.hand_off;
     return ok;
@@ -176,7 +176,7 @@ static double prediction_send(const infer_model *m, double n_bytes) {
 
 // Each block waits for its slowest rank. The sums of a prompt travel while its other lane runs.
 static double prediction_tensor_step(const infer_model *m, int n_rows) {
-    const double n_floats = (double)n_rows * m->net.width;
+    const double n_floats = (double)n_rows * m->net.n_embd;
     double seconds = prediction_send(m, n_floats * sizeof(float)) + prediction_send(m, 0);
     for (int i = 0; i < m->net.n_blocks; i++) {
         int n_swaps =

@@ -32,7 +32,7 @@ bool split_check_options(const infer_model_options *o, infer_error *err) {
 // A GPU's name starts with its number on its own machine.
 static const char *split_device_kind(const wire_offer *offer) {
     const char *description = strchr(offer->gpu.name, '(');
-    return offer->gpu.room == 0 ? "(the CPU)" : description ? description : offer->gpu.name;
+    return offer->gpu.free_bytes == 0 ? "(the CPU)" : description ? description : offer->gpu.name;
 }
 
 bool split_check_alike(const infer_model *m, const wire_offer *offer, const char *address,
@@ -54,7 +54,7 @@ static bool split_check_routers(const infer_model *m, infer_error *err) {
     bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
     uint8_t places[NETWORK_MAX_BLOCKS] = {0};
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        local_config config = budget_config(m, n, owned);
+        node_config config = budget_config(m, n, owned);
         offload_mark(&config, on_gpu);
         for (int i = 0; i < m->net.n_blocks; i++) {
             const residual_block *b = &m->net.blocks[i];
@@ -74,7 +74,7 @@ static bool split_cut_shard(infer_model *m, node *n, infer_error *err) {
     arena *a = &m->shards;
     node_shard *s = n->shard = arena_alloc(a, 1, sizeof *s, err);
     if (!s || !network_load(&s->net, &m->gguf, a, err)) return false;
-    s->net.tapping = m->net.tapping;
+    s->net.draft_inputs = m->net.draft_inputs;
     return network_set_cache(&s->net, m->net.key_format->name, m->net.value_format->name, err) &&
            shard_cut(&s->net, (int)(n - m->nodes), m->info.n_nodes, s->owned, a, err) &&
            plan_build(&s->plan, &s->net, a, err);
@@ -209,12 +209,12 @@ static bool split_check_room(split_room layers, split_room tensors, double toler
 // Workers that this machine can reach may be unable to reach each other.
 static bool split_meet_or_give_up(infer_model *m, infer_error *err) {
     infer_error *cause = &m->obstacles[1];
-    if (team_meet(m, cause)) return true;
+    if (tp_group_rendezvous(m, cause)) return true;
     if (m->options.transports) // which cannot be connected again
         return FAIL(err, cause->code, "%s; a split by layers needs no links between workers",
                     cause->message);
     m->info.by_tensors = (infer_prediction){.obstacle = cause->message};
-    return team_reconnect(m, err) && split_give_up(m, cause->message, err);
+    return tp_group_reconnect(m, err) && split_give_up(m, cause->message, err);
 }
 
 // Free memory varies too, so a tensor split that was chosen before may lose more of it.
@@ -264,7 +264,7 @@ bool split_choose(infer_model *m, infer_error *err) {
         return is_plan || !is_new || split_remember(m, err);
     }
     if (strcmp(name, "tensor") != 0) return split_by_layers(m, err);
-    return split_by_tensors(m, err) && (is_plan || team_meet(m, err));
+    return split_by_tensors(m, err) && (is_plan || tp_group_rendezvous(m, err));
 }
 
 #undef SPLIT_LEAST_GAIN

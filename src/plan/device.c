@@ -1,4 +1,5 @@
-// device.c: what all devices need: a list of sessions, the ops of a step, the sizes of parcels.
+// device.c: what all devices need: a list of sessions, the ops of a step, the sizes of state
+// transfers.
 #include "plan/device.h"
 
 void *session_link_add(session_link **list, int id, size_t size, allocator host, infer_error *err) {
@@ -30,16 +31,16 @@ op_range step_ops(const step *s, const plan *p, block_range blocks) {
     return s->part == STEP_TO_SQUARES ? (op_range){all.first, middle} : (op_range){middle, all.end};
 }
 
-size_t parcel_op_bytes(const parcel *x, const op *o) {
+size_t transfer_op_bytes(const state_transfer *x, const op *o) {
     const attention *a = o->attention;
-    if (!op_holds_state(o) || (x->kind == PARCEL_PAGE) != (a && !a->is_ring)) return 0;
+    if (!op_holds_state(o) || (x->kind == TRANSFER_PAGE) != (a && !a->is_ring)) return 0;
     return a ? (size_t)(x->end - x->first) * (size_t)a->n_kv_heads * attention_row_bytes(a)
              : delta_net_floats(&o->block->delta_net) * sizeof(float);
 }
 
-size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks) {
+size_t transfer_bytes(const state_transfer *x, const plan *p, block_range blocks) {
     size_t size = 0;
     for (int i = p->first_op[blocks.first]; i < p->first_op[blocks.end]; i++)
-        size += parcel_op_bytes(x, &p->ops[i]);
+        size += transfer_op_bytes(x, &p->ops[i]);
     return size;
 }

@@ -50,23 +50,23 @@ typedef struct op_range {
 
 INFER_PRIVATE op_range step_ops(const step *s, const plan *p, block_range blocks);
 
-typedef enum parcel_kind {
-    PARCEL_PAGE,       // of the caches that keep every position
-    PARCEL_LIVE,       // of the rings, with the recurrent state
-    PARCEL_CHECKPOINT, // of the rings, with the checkpoint
-    N_PARCEL_KINDS
-} parcel_kind;
+typedef enum transfer_kind {
+    TRANSFER_PAGE,       // of the caches that keep every position
+    TRANSFER_LIVE,       // of the rings, with the recurrent state
+    TRANSFER_CHECKPOINT, // of the rings, with the checkpoint
+    N_TRANSFER_KINDS
+} transfer_kind;
 
 // Some of a session's state, on its way out of a device or into one: positions [first, end). Its
 // bytes go op by op, and are the same for every device; docs/formats.md lays them out.
-typedef struct parcel {
+typedef struct state_transfer {
     int session, kind;
     int first, end;
     int is_inward;
-} parcel;
+} state_transfer;
 
-INFER_PRIVATE size_t parcel_op_bytes(const parcel *x, const op *o);
-INFER_PRIVATE size_t parcel_bytes(const parcel *x, const plan *p, block_range blocks);
+INFER_PRIVATE size_t transfer_op_bytes(const state_transfer *x, const op *o);
+INFER_PRIVATE size_t transfer_bytes(const state_transfer *x, const plan *p, block_range blocks);
 
 // The hooks of a load or of a session.
 typedef struct monitor {
@@ -89,8 +89,9 @@ struct device {
     // Steps run in the order of their submission. Each must stay in place until it is collected.
     bool (*submit)(device *d, const step *s, block_range blocks, infer_error *err);
 
-    // Moves a parcel of these blocks. It takes its turn, and is collected, like a step.
-    bool (*carry)(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err);
+    // Moves a state transfer of these blocks. It takes its turn, and is collected, like a step.
+    bool (*transfer_state)(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,
+                           infer_error *err);
 
     // NULL for a device that finishes a step within submit.
     arrival (*collect)(device *d, bool wait, infer_error *err); // the oldest step
@@ -105,7 +106,8 @@ struct device {
     // it wrote, plan.widths apart. Only the CPU and the GPU have it.
     bool (*trace)(device *d, const step *s, int index, float *rows, infer_error *err);
 
-    // Gives up what is not collected. Parcels' bytes are not touched once it returns. May be NULL.
+    // Gives up what is not collected. State transfers' bytes are not touched once it returns. May
+    // be NULL.
     void (*abandon)(device *d);
 
     void (*free)(device *d);

@@ -24,20 +24,20 @@ static op *plan_add(planner *p, op o) {
     o.block = p->block;
     o.outputs_only = p->selected;
     o.adds |= o.out[0].width && o.out[0].buffer == BUFFER_RESIDUAL &&
-              (o.kind == OP_PROJECT || o.kind == OP_COMBINE);
+              (o.kind == OP_MATMUL || o.kind == OP_FFN_DOWN);
     return memcpy(&p->plan->ops[p->plan->n_ops++], &o, sizeof o);
 }
 
 // Starts an op that multiplies the block's normed input by the matrices that plan_product adds.
 static op *plan_projection(planner *p) {
-    return plan_add(p, (op){OP_PROJECT, .in = {p->residual}, .norm = p->block->norm});
+    return plan_add(p, (op){OP_MATMUL, .in = {p->residual}, .norm = p->block->norm});
 }
 
-static slice plan_product(planner *p, op *projection, linear l, buffer_id buffer) {
-    if (!l.matrix) return (slice){0};
+static slice plan_product(planner *p, op *projection, const weight *l, buffer_id buffer) {
+    if (!l) return (slice){0};
     projection->matrices[projection->n_matrices] = l;
     return projection->out[projection->n_matrices++] =
-               plan_slice(p, buffer, l.matrix->n_out * l.matrix->n_experts);
+               plan_slice(p, buffer, l->n_out * l->n_experts);
 }
 
 // Where a block's last product goes. plan_finish adds it to the residual if it is not that itself.
@@ -56,10 +56,10 @@ static void plan_finish(planner *p, slice result) {
 }
 
 // residual += l (norm(in) * gate(gates))
-static void plan_output(planner *p, linear l, slice in, const weight *norm, op_gate gate,
+static void plan_output(planner *p, const weight *l, slice in, const weight *norm, op_gate gate,
                         slice gates) {
     slice result = plan_result(p);
-    plan_add(p, (op){OP_PROJECT, .in = {in, gates}, .out = {result}, .norm = norm,
+    plan_add(p, (op){OP_MATMUL, .in = {in, gates}, .out = {result}, .norm = norm,
                      .gate = gates.width ? gate : GATE_NONE, .matrices = {l}, .n_matrices = 1});
     plan_finish(p, result);
 }
@@ -79,11 +79,11 @@ static void plan_attention(planner *p, const attention *a) {
     op *inputs = plan_projection(p);
     slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
     slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
-    slice v = a->v.matrix ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
+    slice v = a->v ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
     slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
-    slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_size);
+    slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_head_dim);
     if (a->norms_all_heads) plan_norm_all_heads(p, a, q, k);
-    plan_add(p, (op){OP_CACHE, .in = {q, k, v}, .out = {q}, .attention = a});
+    plan_add(p, (op){OP_ROPE_STORE, .in = {q, k, v}, .out = {q}, .attention = a});
     plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
 }
@@ -94,24 +94,24 @@ static void plan_latent_attention(planner *p, const attention *a) {
     slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
     slice x_k = plan_product(p, inputs, x->k, BUFFER_PROJECTED);
     slice x_gate = plan_product(p, inputs, x->gate, BUFFER_PROJECTED);
-    if (a->q_latent.matrix) {
+    if (a->q_latent) {
         slice latent = plan_product(p, inputs, a->q_latent, BUFFER_PROJECTED);
-        queries = plan_add(p, (op){OP_PROJECT, .in = {latent}, .norm = a->q_latent_norm});
+        queries = plan_add(p, (op){OP_MATMUL, .in = {latent}, .norm = a->q_latent_norm});
     }
     slice plain = plan_product(p, queries, a->q, BUFFER_PROJECTED);
     slice rotated = plan_product(p, queries, a->q_rotated, BUFFER_PROJECTED);
     slice x_q = plan_product(p, queries, x->q, BUFFER_PROJECTED), selection = p->selection;
     if (a->indexer) {
         if (!selection.width) selection = plan_slice(p, BUFFER_PROJECTED, a->n_selected);
-        plan_add(p, (op){OP_CACHE, .in = {x_q, x_k}, .out = {x_q}, .attention = x});
+        plan_add(p, (op){OP_ROPE_STORE, .in = {x_q, x_k}, .out = {x_q}, .attention = x});
         plan_add(p, (op){OP_INDEX, .in = {x_q, x_gate}, .out = {selection}, .attention = x});
     }
     slice absorbed =
-        plan_product(p, plan_add(p, (op){OP_PROJECT, .in = {plain}}), a->absorb, BUFFER_MIXED);
-    slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->key_size);
-    plan_add(p, (op){OP_CACHE, .in = {absorbed, k, {0}, rotated}, .out = {q}, .attention = a});
+        plan_product(p, plan_add(p, (op){OP_MATMUL, .in = {plain}}), a->absorb, BUFFER_MIXED);
+    slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->head_dim);
+    plan_add(p, (op){OP_ROPE_STORE, .in = {absorbed, k, {0}, rotated}, .out = {q}, .attention = a});
     plan_add(p, (op){OP_ATTEND, .in = {q, selection}, .out = {absorbed}, .attention = a});
-    slice heads = plan_product(p, plan_add(p, (op){OP_PROJECT, .in = {absorbed}}), a->restore,
+    slice heads = plan_product(p, plan_add(p, (op){OP_MATMUL, .in = {absorbed}}), a->restore,
                                BUFFER_PROJECTED);
     plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
 }
@@ -126,17 +126,17 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     slice alpha = plan_product(p, inputs, d->alpha, BUFFER_PROJECTED);
     slice heads = plan_slice(p, BUFFER_MIXED, v.width);
     plan_add(p, (op){OP_CONVOLVE, .in = {q, k, v, beta, alpha}, .out = {q, k, v, beta, alpha}});
-    plan_add(p, (op){OP_RECUR, .in = {q, k, v, beta, alpha}, .out = {heads}});
+    plan_add(p, (op){OP_DELTA_RULE, .in = {q, k, v, beta, alpha}, .out = {heads}});
     plan_output(p, d->out, heads, d->out_norm, GATE_SILU, gates);
 }
 
 static void plan_branches(planner *p, const feed_forward *f, slice result) {
     slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
-    op expand = {OP_EXPAND, .in = {p->residual}, .out = {hidden}, .feed_forward = f,
+    op expand = {OP_FFN_UP, .in = {p->residual}, .out = {hidden}, .feed_forward = f,
                  .norm = f->routed_norm ? f->routed_norm : p->block->norm};
     if (f->n_experts == 0) {
         plan_add(p, expand);
-        plan_add(p, (op){OP_PROJECT, .in = {hidden}, .out = {result}, .matrices = {f->dense.down},
+        plan_add(p, (op){OP_MATMUL, .in = {hidden}, .out = {result}, .matrices = {f->dense.down},
                          .n_matrices = 1});
         return;
     }
@@ -146,7 +146,7 @@ static void plan_branches(planner *p, const feed_forward *f, slice result) {
     expand.in[2] = plan_product(p, routing, f->router, BUFFER_MIXED);
     expand.in[3] = plan_product(p, routing, f->dense_gate, BUFFER_MIXED);
     plan_add(p, expand);
-    plan_add(p, (op){OP_COMBINE, .in = {hidden}, .out = {result}, .feed_forward = f});
+    plan_add(p, (op){OP_FFN_DOWN, .in = {hidden}, .out = {result}, .feed_forward = f});
 }
 
 static void plan_feed_forward(planner *p, const feed_forward *f) {
@@ -167,11 +167,11 @@ static void plan_feed_forward(planner *p, const feed_forward *f) {
     plan_finish(p, result);
 }
 
-static void plan_head(planner *p, linear output) {
+static void plan_lm_head(planner *p, const weight *output) {
     plan_add(p, (op){OP_HIDDEN, .in = {p->residual}, .norm = p->block->norm});
     op *logits = plan_projection(p);
     logits->matrices[logits->n_matrices++] = output;
-    logits->out[0] = (slice){BUFFER_LOGITS, 0, output.matrix->n_out};
+    logits->out[0] = (slice){BUFFER_LOGITS, 0, output->n_out};
 }
 
 // ---- Drafters
@@ -185,7 +185,7 @@ static void plan_join(planner *p, const draft_parts *d) {
         plan_norm(p, plan_slice(p, BUFFER_PROJECTED, in.width), in, d->feature_norm, false);
         in = (slice){token.buffer, token.first, token.width + in.width};
     }
-    plan_add(p, (op){OP_PROJECT, .in = {in}, .out = {p->residual}, .matrices = {d->projection},
+    plan_add(p, (op){OP_MATMUL, .in = {in}, .out = {p->residual}, .matrices = {d->projection},
                      .n_matrices = 1})
         ->adds = false;
 }
@@ -202,12 +202,12 @@ static void plan_context(planner *p, const network *net) {
         slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
         slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
         if (a->norms_all_heads) plan_norm(p, k, k, a->k_norm, false);
-        plan_add(p, (op){OP_CACHE, .in = {{0}, k, v}, .attention = a});
+        plan_add(p, (op){OP_ROPE_STORE, .in = {{0}, k, v}, .attention = a});
     }
 }
 
 // Copies the residual to its place among the features, if a drafter reads it before block `next`.
-static void plan_tap(planner *p, const network_tapping *t, int next) {
+static void plan_tap(planner *p, const network_draft_inputs *t, int next) {
     slice to = {BUFFER_RESIDUAL, p->plan->features.first, p->residual.width};
     for (int i = 0; i < t->n_taps; i++, to.first += to.width)
         if (network_layer_start(t->taps[i]) == next) plan_norm(p, to, p->residual, NULL, false);
@@ -216,8 +216,8 @@ static void plan_tap(planner *p, const network_tapping *t, int next) {
 // ---- The whole
 
 static void plan_carried(planner *p, const network *net) {
-    int n_features = net->draft.n_features + net->tapping.n_taps * net->width;
-    slice last = p->plan->features = p->residual = plan_slice(p, BUFFER_RESIDUAL, net->width);
+    int n_features = net->draft.n_features + net->draft_inputs.n_taps * net->n_embd;
+    slice last = p->plan->features = p->residual = plan_slice(p, BUFFER_RESIDUAL, net->n_embd);
     if (net->shares_selections)
         last = p->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
     if (n_features > 0) last = p->plan->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
@@ -241,8 +241,8 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         const residual_block *b = p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
         // After the last mixer, no row affects another.
-        if (i == net->n_blocks - (net->tapping.keeps_rows ? 1 : 2)) {
-            plan_add(&p, (op){OP_SELECT, .in = {p.residual}, .out = {p.residual}});
+        if (i == net->n_blocks - (net->draft_inputs.keeps_rows ? 1 : 2)) {
+            plan_add(&p, (op){OP_KEEP_OUTPUTS, .in = {p.residual}, .out = {p.residual}});
             p.selected = true;
         }
         switch (b->kind) {
@@ -253,11 +253,11 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
             break;
         case BLOCK_DELTA_NET: plan_delta_net(&p, &b->delta_net); break;
         case BLOCK_FEED_FORWARD: plan_feed_forward(&p, &b->feed_forward); break;
-        case BLOCK_HEAD: plan_head(&p, b->vocabulary); break;
+        case BLOCK_LM_HEAD: plan_lm_head(&p, b->vocabulary); break;
         case BLOCK_CONTEXT: plan_context(&p, net); break;
         case BLOCK_JOIN: plan_join(&p, &net->draft); break;
         }
-        plan_tap(&p, &net->tapping, i + 1);
+        plan_tap(&p, &net->draft_inputs, i + 1);
         result->first_op[i + 1] = result->n_ops;
     }
     return true;
@@ -267,9 +267,9 @@ const char *op_name(const op *o) {
     static const char names[][12] = {"embed", "inputs",  "cache",   "attend", "convolve",
                                      "recur", "expand",  "combine", "select", "hidden",
                                      "norm",  "squares", "index"};
-    if (o->kind != OP_PROJECT) return names[o->kind];
+    if (o->kind != OP_MATMUL) return names[o->kind];
     if (o->feed_forward) return "router";
-    if (o->matrices[0].matrix->n_experts > 1) return "heads";
-    if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_PROJECT];
+    if (o->matrices[0]->n_experts > 1) return "heads";
+    if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_MATMUL];
     return o->out[0].buffer == BUFFER_LOGITS ? "logits" : "output";
 }

@@ -21,23 +21,23 @@ typedef struct slice {
 
 // Ops that multiply take in[0] through the op's `norm` and `gate` first. Below, that is x.
 typedef enum op_kind {
-    OP_EMBED,    // out[0] = the token's row of the block's table, scaled
-    OP_PROJECT,  // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
-    OP_CACHE,    // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
-                 // attention the queries' rotated parts; out = q
+    OP_EMBED,      // out[0] = the token's row of the block's table, scaled
+    OP_MATMUL,     // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
+    OP_ROPE_STORE, // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
+                   // attention the queries' rotated parts; out = q
     OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q, and the positions to see, if not all
     OP_CONVOLVE, // in place: convolves and norms q, k, v, and turns beta and alpha into rates
-    OP_RECUR,    // out[0] = the gated delta rule; in = q, k, v, beta, decay
-    OP_EXPAND,   // out[0] = the activation of the dense branch, then of each chosen expert;
-                 // in[2] and in[3] are the router's and the dense gate's scores
-    OP_COMBINE,  // out[0] = the weighted down projections of what OP_EXPAND wrote, by expert number
-    OP_SELECT,   // drops the rows whose outputs nobody wants
-    OP_HIDDEN,   // gives the caller x
-    OP_NORM,     // out[0] = x, and then all of it times `factor`; in[1], if present, is the
-                 // mean square to norm by
-    OP_SQUARES,  // out[0] = the sum of the squares of in[0]
-    OP_INDEX,    // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
-                 // gate
+    OP_DELTA_RULE, // out[0] = the gated delta rule; in = q, k, v, beta, decay
+    OP_FFN_UP,     // out[0] = the activation of the dense branch, then of each chosen expert;
+                   // in[2] and in[3] are the router's and the dense gate's scores
+    OP_FFN_DOWN, // out[0] = the weighted down projections of what OP_FFN_UP wrote, by expert number
+    OP_KEEP_OUTPUTS, // drops the rows whose outputs nobody wants
+    OP_HIDDEN,       // gives the caller x
+    OP_NORM,         // out[0] = x, and then all of it times `factor`; in[1], if present, is the
+                     // mean square to norm by
+    OP_SQUARES,      // out[0] = the sum of the squares of in[0]
+    OP_INDEX, // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
+              // gate
 } op_kind;
 
 typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
@@ -50,13 +50,13 @@ typedef struct op {
     slice in[OP_MAX_SLICES], out[OP_MAX_SLICES];
     const weight *norm; // an RMS norm of each run of its length
     op_gate gate;       // of in[1]
-    linear matrices[OP_MAX_SLICES];
+    const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
     bool adds; // to out[0], rather than replacing it
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
-    bool outputs_only; // it comes after OP_SELECT
+    bool outputs_only; // it comes after OP_KEEP_OUTPUTS
 } op;
 
 typedef struct plan {
@@ -76,7 +76,7 @@ INFER_PRIVATE const char *op_name(const op *o);
 
 // A drafter's context has no queries, and writes to the caches of its layers.
 INFER_INLINE bool op_holds_state(const op *o) {
-    return o->kind == OP_RECUR || (o->kind == OP_CACHE && o->attention->n_heads > 0);
+    return o->kind == OP_DELTA_RULE || (o->kind == OP_ROPE_STORE && o->attention->n_heads > 0);
 }
 
 // The products of an op go through cap tanh(x / cap), unless this is 0.
@@ -84,11 +84,11 @@ INFER_INLINE float op_cap(const plan *p, const op *o) {
     return o->out[0].buffer == BUFFER_LOGITS ? p->net->logit_cap : 0;
 }
 
-// Where the slot-th chosen expert's values start in OP_EXPAND's output. The dense branch's start at
+// Where the slot-th chosen expert's values start in OP_FFN_UP's output. The dense branch's start at
 // 0.
 INFER_INLINE int plan_expert_column(const feed_forward *f, int slot) {
-    int dense = f->dense.up.matrix ? round_up(f->dense.up.matrix->n_out, GROUP) : 0;
-    return slot == 0 ? dense : dense + slot * round_up(f->routed.up.matrix->n_out, GROUP);
+    int dense = f->dense.up ? round_up(f->dense.up->n_out, GROUP) : 0;
+    return slot == 0 ? dense : dense + slot * round_up(f->routed.up->n_out, GROUP);
 }
 
 #endif

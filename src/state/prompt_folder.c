@@ -1,5 +1,5 @@
 // prompt_folder.c: the prompt cache's files, one for each entry. A name is the model's identity and
-// the memo's id. Nothing is synced, since what a power cut damages fails its checksum.
+// the record's id. Nothing is synced, since what a power cut damages fails its checksum.
 #include "state/state.h"
 
 #include <fcntl.h>
@@ -10,8 +10,8 @@
 
 static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
                                char path[STORE_PATH_BYTES]) {
-    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder, e->memo.header.model,
-             e->file_id);
+    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder,
+             e->state_record.header.model, e->file_id);
 }
 
 bool prompt_folder_next(DIR *folder, prompt_name *name) {
@@ -29,21 +29,22 @@ bool prompt_folder_next(DIR *folder, prompt_name *name) {
     return false;
 }
 
-static bool prompt_folder_read_header(const file *f, prompt_name name, memo *m, infer_error *err) {
-    const memo_header *h = &m->header;
-    return memo_read_header(&m->header, f, 0, name.model, err) &&
-           (h->kind <= MEMO_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
-           file_read(f, m->tokens, memo_header_bytes(h), memo_token_bytes(h), err) &&
-           (memo_id(m) == name.id ||
+static bool prompt_folder_read_header(const file *f, prompt_name name, state_record *m,
+                                      infer_error *err) {
+    const record_header *h = &m->header;
+    return record_read_header(&m->header, f, 0, name.model, err) &&
+           (h->kind <= RECORD_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
+           file_read(f, m->tokens, record_header_bytes(h), record_token_bytes(h), err) &&
+           (record_id(m) == name.id ||
             FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed"));
 }
 
 bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     infer_error cause = {0};
-    memo m = {.tokens = e->tokens};
+    state_record m = {.tokens = e->tokens};
     file f;
-    e->memo.header.model = name.model;
+    e->state_record.header.model = name.model;
     e->file_id = name.id;
     prompt_folder_path(c, e, path);
     bool is_open = file_open(&f, path, &cause);
@@ -52,7 +53,7 @@ bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entr
     e->used = e->filed = max_u64(f.modified / 1000, 1);
     e->file_bytes = f.size;
     e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
-    if (is_usable) e->memo.header = m.header;
+    if (is_usable) e->state_record.header = m.header;
     e->rounding = m.header.rounding;
     e->is_marked = true; // it may have been
     if (cause.code && !f.is_missing)
@@ -70,17 +71,17 @@ bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
 }
 
 bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
-    memo_header *h = &e->memo.header;
-    if (e->origin == ORIGIN_OURS && h->version == MEMO_VERSION && !h->digest) {
+    record_header *h = &e->state_record.header;
+    if (e->origin == ORIGIN_OURS && h->version == RECORD_VERSION && !h->digest) {
         h->digest = c->get_digest(c->user);
         h->revision = c->revision;
     }
     char path[STORE_PATH_BYTES];
-    e->file_id = memo_id(&e->memo);
+    e->file_id = record_id(&e->state_record);
     prompt_folder_path(c, e, path);
     store_writer w;
     store_begin(&w, path);
-    memo_write(&e->memo, &w);
+    record_write(&e->state_record, &w);
     if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
     close(w.descriptor);
     return true;
@@ -88,13 +89,14 @@ bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *er
 
 bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
     char path[STORE_PATH_BYTES];
-    infer_token tokens[MEMO_PAGE_TOKENS];
+    infer_token tokens[RECORD_PAGE_TOKENS];
     file f;
     prompt_folder_path(c, e, path);
     bool ok = file_open(&f, path, err) &&
-              (f.size == memo_file_bytes(&e->memo.header) ||
+              (f.size == record_file_bytes(&e->state_record.header) ||
                FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
-              memo_read(&(memo){e->memo.header, tokens, e->memo.bytes}, &f, 0, err);
+              record_read(&(state_record){e->state_record.header, tokens, e->state_record.bytes},
+                          &f, 0, err);
     file_close(&f);
     if (!ok) error_prefix(err, path);
     return ok;

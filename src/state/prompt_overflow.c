@@ -10,7 +10,8 @@ bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
          link = &(*link)->next_in_overflow)
         offset = (*link)->overflow_offset + (*link)->file_bytes;
     if (!(c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err)) ||
-        !file_write(&c->overflow, e->memo.bytes, offset, memo_state_bytes(&e->memo.header), err)) {
+        !file_write(&c->overflow, e->state_record.bytes, offset,
+                    record_state_bytes(&e->state_record.header), err)) {
         error_prefix(err, c->overflow_folder);
         error_prefix(err, "the prompt cache's temporary file");
         return false;
@@ -22,8 +23,8 @@ bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
 }
 
 bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
-    size_t size = memo_state_bytes(&e->memo.header);
-    if (file_read(&c->overflow, e->memo.bytes, e->overflow_offset, size, err)) return true;
+    size_t size = record_state_bytes(&e->state_record.header);
+    if (file_read(&c->overflow, e->state_record.bytes, e->overflow_offset, size, err)) return true;
     error_prefix(err, "a part of the prompt cache's temporary file");
     return false;
 }

@@ -1,12 +1,12 @@
-// state.h: the prompt cache: memos under a limit on bytes in memory, and another on disk.
+// state.h: the prompt cache: records under a limit on bytes in memory, and another on disk.
 // On disk they are files in a folder, for later runs too, or else parts of one temporary file.
-// It decides only what to keep. Whoever calls it has the model's turn.
+// It decides only what to keep. Whoever calls it holds the model's lock.
 #ifndef INFER_STATE_H
 #define INFER_STATE_H
 
 #include "state/record.h"
 
-enum { PROMPTS_MAX_FILES = 16384 };
+enum { PROMPT_CACHE_MAX_FILES = 16384 };
 
 // Which weights made an entry.
 typedef enum prompt_origin {
@@ -18,8 +18,8 @@ typedef enum prompt_origin {
 
 typedef struct prompt_entry {
     struct prompt_entry *next;
-    arena arena, memory; // of itself, and of its memo's bytes, which are NULL if only on disk
-    memo memo;
+    arena arena, memory; // of itself, and of its record's bytes, which are NULL if only on disk
+    state_record state_record;
     prompt_origin origin;
     uint64_t rounding;
     bool is_marked;       // a snapshot that is never outgrown
@@ -30,10 +30,10 @@ typedef struct prompt_entry {
     uint64_t file_id, file_bytes;
     uint64_t overflow_offset;
     struct prompt_entry *next_in_overflow;
-    infer_token tokens[MEMO_PAGE_TOKENS];
+    infer_token tokens[RECORD_PAGE_TOKENS];
 } prompt_entry;
 
-enum { PROMPTS_ENTRY_BYTES = sizeof(prompt_entry) + 4 * (size_t)CACHE_LINE };
+enum { PROMPT_CACHE_ENTRY_BYTES = sizeof(prompt_entry) + 4 * (size_t)CACHE_LINE };
 
 // Fill in the first group, and zero the rest.
 typedef struct prompt_cache {
@@ -65,26 +65,26 @@ typedef struct prompt_cache {
 // ---- prompts.c
 
 // Reads the headers of the folder's files.
-INFER_PRIVATE bool prompts_open(prompt_cache *c, infer_error *err);
-INFER_PRIVATE void prompts_close(prompt_cache *c);
+INFER_PRIVATE bool prompt_cache_open(prompt_cache *c, infer_error *err);
+INFER_PRIVATE void prompt_cache_close(prompt_cache *c);
 
 // Starts a use of the cache, whose entries do not push each other out.
-INFER_PRIVATE void prompts_tick(prompt_cache *c);
+INFER_PRIVATE void prompt_cache_tick(prompt_cache *c);
 
 // A pending entry with room for its bytes, or NULL if there is none.
-INFER_PRIVATE prompt_entry *prompts_add(prompt_cache *c, const memo_header *h,
-                                        const infer_token *tokens);
+INFER_PRIVATE prompt_entry *prompt_cache_add(prompt_cache *c, const record_header *h,
+                                             const infer_token *tokens);
 
 // The pending entries have their bytes, or else they never will.
-INFER_PRIVATE void prompts_settle(prompt_cache *c, bool have_arrived);
+INFER_PRIVATE void prompt_cache_commit(prompt_cache *c, bool have_arrived);
 
 // Brings an entry's bytes into memory. If it cannot, the entry is gone.
-INFER_PRIVATE bool prompts_fetch(prompt_cache *c, prompt_entry *e);
-INFER_PRIVATE void prompts_drop(prompt_cache *c, prompt_entry *e, bool with_file);
+INFER_PRIVATE bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e);
+INFER_PRIVATE void prompt_cache_drop(prompt_cache *c, prompt_entry *e, bool with_file);
 
 // Gives a file to each entry that is worth one. It fails if the disk is full, or if the latest
 // conversation does not fit the limit.
-INFER_PRIVATE bool prompts_file_all(prompt_cache *c, infer_error *err);
+INFER_PRIVATE bool prompt_cache_file_all(prompt_cache *c, infer_error *err);
 
 // ---- prompt_folder.c: an entry's own file
 

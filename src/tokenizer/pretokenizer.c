@@ -4,15 +4,15 @@
 
 #include "tokenizer/unicode.h"
 
-typedef struct split_rule {
-    size_t (*match)(const struct split_rule *rule, text rest); // the bytes matched, or 0
-    unsigned lead, body, tail;                                 // sets of classes
-    size_t most;                                               // characters of body; 0: any number
+typedef struct pretokenizer_rule {
+    size_t (*match)(const struct pretokenizer_rule *rule, text rest); // the bytes matched, or 0
+    unsigned lead, body, tail;                                        // sets of classes
+    size_t most; // characters of body; 0: any number
     bool any_case;
-} split_rule;
+} pretokenizer_rule;
 
 // Where a run of these classes that starts at `at` ends.
-static size_t split_skip(text t, size_t at, unsigned classes, size_t most) {
+static size_t pretokenizer_skip(text t, size_t at, unsigned classes, size_t most) {
     for (size_t count = 0; classes && (!most || count < most); count++) {
         unicode_char c = unicode_at(t, at);
         if (!(c.class_bit & classes)) break;
@@ -22,16 +22,16 @@ static size_t split_skip(text t, size_t at, unsigned classes, size_t most) {
 }
 
 // lead? body{1,most} tail*
-static size_t split_run(const split_rule *rule, text rest) {
+static size_t pretokenizer_run(const pretokenizer_rule *rule, text rest) {
     unicode_char first = unicode_at(rest, 0);
     if (!(first.class_bit & (rule->lead | rule->body))) return 0;
     size_t start = first.class_bit & rule->body ? 0 : first.size;
-    size_t end = split_skip(rest, start, rule->body, rule->most);
-    return end > start ? split_skip(rest, end, rule->tail, 0) : 0;
+    size_t end = pretokenizer_skip(rest, start, rule->body, rule->most);
+    return end > start ? pretokenizer_skip(rest, end, rule->tail, 0) : 0;
 }
 
 // 's|'t|'re|'ve|'m|'ll|'d
-static size_t split_suffix(const split_rule *rule, text rest) {
+static size_t pretokenizer_suffix(const pretokenizer_rule *rule, text rest) {
     static const char *const suffixes[] = {"'s", "'t", "'re", "'ve", "'m", "'ll", "'d"};
     if (!rest.size || rest.data[0] != '\'') return 0;
     char start[4] = "";
@@ -48,28 +48,29 @@ static size_t split_suffix(const split_rule *rule, text rest) {
 
 // Where U* W+ that starts at `at` ends, or 0. U is upper case, W lower case, and `caseless` is
 // both.
-static size_t split_cased(text rest, size_t at, unsigned caseless) {
+static size_t pretokenizer_cased(text rest, size_t at, unsigned caseless) {
     size_t end = 0; // after the last character that U* could give back to W+
     unicode_char c;
     for (; (c = unicode_at(rest, at)).class_bit & (UNICODE_UPPER | caseless); at += c.size)
         if (c.class_bit & caseless) end = at + c.size;
-    return c.class_bit & UNICODE_LOWER ? split_skip(rest, at, UNICODE_LOWER | caseless, 0) : end;
+    return c.class_bit & UNICODE_LOWER ? pretokenizer_skip(rest, at, UNICODE_LOWER | caseless, 0)
+                                       : end;
 }
 
 // lead? U* W+ suffix? | lead? U+ W* suffix?, where the body is in both U and W. A mark is a lead
 // and also in the body. Once the first alternative has failed, the second can only be upper case.
-static size_t split_word(const split_rule *rule, text rest) {
+static size_t pretokenizer_word(const pretokenizer_rule *rule, text rest) {
     unicode_char first = unicode_at(rest, 0);
     size_t start = first.class_bit & rule->lead ? first.size : 0;
-    size_t end = split_cased(rest, start, rule->body);
+    size_t end = pretokenizer_cased(rest, start, rule->body);
     if (!end && first.class_bit & rule->body) end = first.size;
     if (!end && unicode_at(rest, start).class_bit & UNICODE_UPPER)
-        end = split_skip(rest, start, UNICODE_UPPER, 0);
-    return end ? end + split_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
+        end = pretokenizer_skip(rest, start, UNICODE_UPPER, 0);
+    return end ? end + pretokenizer_suffix(rule, (text){rest.data + end, rest.size - end}) : 0;
 }
 
 // \s*tail: white space up to its last character in `tail`.
-static size_t split_lines(const split_rule *rule, text rest) {
+static size_t pretokenizer_lines(const pretokenizer_rule *rule, text rest) {
     size_t at = 0, end = 0;
     for (unicode_char c; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size)
         if (c.class_bit & rule->tail) end = at + c.size;
@@ -77,7 +78,7 @@ static size_t split_lines(const split_rule *rule, text rest) {
 }
 
 // \s+(?!tail)|\s+: white space, which leaves its last character to lead a `tail` that follows.
-static size_t split_spaces(const split_rule *rule, text rest) {
+static size_t pretokenizer_spaces(const pretokenizer_rule *rule, text rest) {
     size_t at = 0, last = 0;
     unicode_char c;
     for (; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size) last = at;
@@ -85,76 +86,77 @@ static size_t split_spaces(const split_rule *rule, text rest) {
 }
 
 enum {
-    SPLIT_MAX_RULES = 6,
-    SPLIT_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK,                    // [^\s\p{L}\p{N}]
-    SPLIT_LEAD = SPLIT_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
-    SPLIT_VISIBLE = SPLIT_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER,  // \S
-    SPLIT_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
+    PRETOKENIZER_MAX_RULES = 6,
+    PRETOKENIZER_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK, // [^\s\p{L}\p{N}]
+    PRETOKENIZER_LEAD =
+        PRETOKENIZER_SYMBOL | UNICODE_BLANK | UNICODE_OTHER_SPACE, // [^\r\n\p{L}\p{N}]
+    PRETOKENIZER_VISIBLE = PRETOKENIZER_SYMBOL | UNICODE_LETTER | UNICODE_NUMBER, // \S
+    PRETOKENIZER_CASELESS = UNICODE_CASELESS | UNICODE_HAN_LETTER | UNICODE_MARK,
 };
 
 // clang-format off
-static const split_rule split_rules[][SPLIT_MAX_RULES] = {
+static const pretokenizer_rule pretokenizer_rules[][PRETOKENIZER_MAX_RULES] = {
     [PRETOKENIZER_GPT2] = {
-        {split_suffix, .any_case = false},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_NUMBER},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_suffix, .any_case = false},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_NUMBER},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     // GPT-2's after each digit has been cut out, so a digit is like the end of the text.
     [PRETOKENIZER_SMOLLM] = {
-        {split_suffix, .any_case = false},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL},
-        {split_spaces, .tail = SPLIT_VISIBLE & ~UNICODE_NUMBER},
+        {pretokenizer_suffix, .any_case = false},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE & ~UNICODE_NUMBER},
     },
     [PRETOKENIZER_LLAMA3] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_suffix, .any_case = true},
+        {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_QWEN2] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_suffix, .any_case = true},
+        {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_QWEN35] = {
-        {split_suffix, .any_case = true},
-        {split_run, .lead = SPLIT_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
-        {split_run, .body = UNICODE_NUMBER, .most = 1},
-        {split_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_suffix, .any_case = true},
+        {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_GPT4O] = {
-        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS, .any_case = true},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL,
+        {pretokenizer_word, .lead = PRETOKENIZER_LEAD, .body = PRETOKENIZER_CASELESS, .any_case = true},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL,
                     .tail = UNICODE_LINE_END | UNICODE_SLASH},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_KIMI] = {
-        {split_run, .body = UNICODE_HAN},
-        {split_word, .lead = SPLIT_LEAD, .body = SPLIT_CASELESS & ~UNICODE_HAN, .any_case = true},
-        {split_run, .body = UNICODE_NUMBER, .most = 3},
-        {split_run, .lead = UNICODE_BLANK, .body = SPLIT_SYMBOL, .tail = UNICODE_LINE_END},
-        {split_lines, .tail = UNICODE_LINE_END},
-        {split_spaces, .tail = SPLIT_VISIBLE},
+        {pretokenizer_run, .body = UNICODE_HAN},
+        {pretokenizer_word, .lead = PRETOKENIZER_LEAD, .body = PRETOKENIZER_CASELESS & ~UNICODE_HAN, .any_case = true},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
 };
 // clang-format on
 
 size_t pretokenizer_next(pretokenizer kind, text rest) {
-    const split_rule *rules = split_rules[kind];
-    for (int i = 0; rest.size && i < SPLIT_MAX_RULES && rules[i].match; i++) {
+    const pretokenizer_rule *rules = pretokenizer_rules[kind];
+    for (int i = 0; rest.size && i < PRETOKENIZER_MAX_RULES && rules[i].match; i++) {
         size_t size = rules[i].match(&rules[i], rest);
         if (size) return size;
     }

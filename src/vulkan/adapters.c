@@ -119,8 +119,10 @@ static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uin
         else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
             room = max_u64(room, left);
     }
-    g->adapter.room = max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
-    g->adapter.own = min_u64(g->adapter.room, g->adapter.needs_staging ? UINT64_MAX : set_aside);
+    g->adapter.free_bytes =
+        max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
+    g->adapter.own =
+        min_u64(g->adapter.free_bytes, g->adapter.needs_staging ? UINT64_MAX : set_aside);
 }
 
 static void adapter_check_features(const driver *v, driver_gpu *g, unsigned extensions,
@@ -200,7 +202,8 @@ bool driver_inspect(const driver *v, int index, driver_gpu *found) {
 // Hardware comes before software, matrix units before none, and then the more memory of its own the
 // better, which puts a discrete card before a CPU's small GPU.
 static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
-    if (b->room == 0 || a->is_software != b->is_software) return b->room == 0 || b->is_software;
+    if (b->free_bytes == 0 || a->is_software != b->is_software)
+        return b->free_bytes == 0 || b->is_software;
     return a->has_matrix != b->has_matrix ? a->has_matrix : a->own > b->own;
 }
 
@@ -245,7 +248,7 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
     adapter->has_matrix &= !wish.no_matrix;
     adapter->has_small_teams &= !wish.gpu_tiles;
     adapter->needs_staging |= wish.staging;
-    if (adapter->room > 0) return true;
+    if (adapter->free_bytes > 0) return true;
     if (wish.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
     bool has_gpu = access("/dev/dri", F_OK) == 0 || access("/dev/nvidiactl", F_OK) == 0;

@@ -49,8 +49,8 @@ INFER_PRIVATE bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_er
 
 // ---- shuttle.c
 
-INFER_PRIVATE bool gpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks,
-                             infer_error *err);
+INFER_PRIVATE bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
+                                      block_range blocks, infer_error *err);
 
 // ---- upload.c
 

@@ -111,7 +111,7 @@ static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
                    (size_t)net->n_vocab * sizeof(float));
         if (hidden)
             memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride,
-                   (size_t)net->width * sizeof(float));
+                   (size_t)net->n_embd * sizeof(float));
     }
 }
 
@@ -121,7 +121,7 @@ static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) 
         const op *o = &g->config.plan->ops[i];
         uint64_t times[2];
         step part = *s;
-        if (o->block->kind == BLOCK_HEAD) part.n_outputs = pass->n_head_rows;
+        if (o->block->kind == BLOCK_LM_HEAD) part.n_outputs = pass->n_head_rows;
         if (v->GetQueryPoolResults(
                 v->handle, g->timestamps, (uint32_t)i, 2, sizeof times, times, sizeof *times,
                 VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT) == VK_SUCCESS &&
@@ -144,16 +144,18 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
     pass.takes_residual = gpu_put_residual(g, s, blocks.first);
     pass.gives_residual = has_head ? 0 : step_rows_at(s, p, blocks.end);
     const op *last = &p->ops[ops.end - 1];
-    if (s->routing && last->kind == OP_COMBINE)
+    if (s->routing && last->kind == OP_FFN_DOWN)
         pass.gives_choices = pass.gives_residual * (last->feed_forward->n_used + 1);
     while (ok) {
-        if (has_head) pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_HEAD_ROWS);
+        if (has_head)
+            pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_LM_HEAD_ROWS);
         if (!(ok = gpu_run_pass(g, pass, err))) break;
         gpu_deliver(g, s, &pass);
         gpu_report_times(g, s, &pass);
-        pass.first_output += GPU_HEAD_ROWS;
+        pass.first_output += GPU_LM_HEAD_ROWS;
         if (!has_head || pass.first_output >= s->n_outputs) break;
-        pass.first_op = p->first_op[blocks.end - 1] + p->net->tapping.keeps_rows; // past OP_SELECT
+        pass.first_op =
+            p->first_op[blocks.end - 1] + p->net->draft_inputs.keeps_rows; // past OP_KEEP_OUTPUTS
         pass.takes_residual = 0;
     }
     return ok;
@@ -234,8 +236,9 @@ device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     gpu *g = arena_alloc(&a, 1, sizeof *g, err);
     if (!g) return NULL;
-    g->device = (device){gpu_open_session,     gpu_close_session,  gpu_run,         gpu_carry,
-                         .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
+    g->device =
+        (device){gpu_open_session,     gpu_close_session,  gpu_run,         gpu_transfer_state,
+                 .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
     g->config = *config;
     g->arena = a;
     gpu_lay_out(&g->places.layout, config);

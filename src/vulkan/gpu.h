@@ -5,7 +5,7 @@
 
 #include "plan/device.h"
 
-// A GPU as it was found. A `room` of 0 means that there is none.
+// A GPU as it was found. With no `free_bytes`, there is none.
 typedef struct gpu_adapter {
     char name[16], description[128]; // "vulkan0", and what its driver calls it
     int index;
@@ -13,7 +13,7 @@ typedef struct gpu_adapter {
     bool has_small_teams; // lavapipe takes minutes to compile what a GPU's subgroup multiplies
     bool needs_staging;   // the host cannot write to its memory
     uint64_t id;          // the same in all processes of one host
-    uint64_t room;        // free for us
+    uint64_t free_bytes;  // free for us
     uint64_t own;         // the part of that which is not the host's memory too
 } gpu_adapter;
 

@@ -22,7 +22,7 @@ static uint64_t layout_kv_bytes(const attention *a) {
 bool gpu_can_run(const plan *p, int index) {
     const residual_block *b = &p->net->blocks[index];
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++)
-        if (max_int(o->in[0].width, p->net->width) > LAYOUT_MAX_WIDTH) return false;
+        if (max_int(o->in[0].width, p->net->n_embd) > LAYOUT_MAX_WIDTH) return false;
     switch (b->kind) {
     case BLOCK_ATTENTION:
         return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
@@ -44,7 +44,7 @@ static void layout_attention(gpu_layout *l, const gpu_config *config, const atte
     layout_need(l, GPU_SCRATCH, (uint64_t)max_int(n_runs, n_splits),
                 gpu_partial_bytes(a, GPU_MOST_QUERIES));
     layout_need(l, GPU_HALVES, (uint64_t)config->n_batch,
-                2 * (uint64_t)(a->n_heads * gpu_head_size(a->key_size)));
+                2 * (uint64_t)(a->n_heads * gpu_head_size(a->head_dim)));
 }
 
 static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
@@ -61,20 +61,20 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     uint64_t n_rows = (uint64_t)config->n_batch;
     for (int i = 0; i < OP_MAX_SLICES; i++) {
         slice s = o->out[i];
-        uint64_t n = s.buffer == BUFFER_LOGITS ? min_u64(n_rows, GPU_HEAD_ROWS) : n_rows;
+        uint64_t n = s.buffer == BUFFER_LOGITS ? min_u64(n_rows, GPU_LM_HEAD_ROWS) : n_rows;
         if (s.width) layout_need(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer] * sizeof(float));
     }
-    if (o->kind == OP_PROJECT || o->kind == OP_EXPAND || o->kind == OP_COMBINE)
+    if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP || o->kind == OP_FFN_DOWN)
         layout_need(l, GPU_HALVES, n_rows, 2 * (uint64_t)gpu_padded(o->in[0].width));
-    if (o->kind == OP_CACHE) layout_attention(l, config, o->attention);
+    if (o->kind == OP_ROPE_STORE) layout_attention(l, config, o->attention);
     if (o->kind == OP_INDEX)
         layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
                     (uint64_t)config->n_ctx * sizeof(uint32_t));
-    if (o->kind == OP_COMBINE) layout_experts(l, n_rows, o);
+    if (o->kind == OP_FFN_DOWN) layout_experts(l, n_rows, o);
     if (o->kind == OP_CONVOLVE)
         layout_need(l, GPU_SCRATCH, n_rows, l->strides[o->in[0].buffer] * sizeof(float));
     if (o->kind == OP_HIDDEN)
-        layout_need(l, GPU_HIDDEN, GPU_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
+        layout_need(l, GPU_HIDDEN, GPU_LM_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
 }
 
 // Each channel's history is padded to four.
@@ -116,11 +116,12 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     }
     l->fixed_floats = fixed_bytes / sizeof(float);
     for (const op *o = p->ops; o < end; o++) {
-        if (o->kind != OP_RECUR || !layout_owns(config, o)) continue;
+        if (o->kind != OP_DELTA_RULE || !layout_owns(config, o)) continue;
         l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
         l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
         l->note_offsets[o->block - p->net->blocks] = (uint32_t)l->note_floats;
-        l->note_floats += p->net->tapping.n_tentative * layout_note_floats(&o->block->delta_net);
+        l->note_floats +=
+            p->net->draft_inputs.n_tentative * layout_note_floats(&o->block->delta_net);
     }
 }
 

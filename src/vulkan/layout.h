@@ -25,7 +25,7 @@ typedef enum gpu_buffer {
 
 enum {
     GPU_FEW_ROWS = 8,              // up to this, products are mat-vecs
-    GPU_HEAD_ROWS = 32,            // outputs that go through the head at once
+    GPU_LM_HEAD_ROWS = 32,         // outputs that go through the head at once
     GPU_LEAST_TILE = 32,           // tokens of a GEMM
     GPU_MOST_QUERIES = 64,         // of a workgroup
     GPU_CODEBOOK_BYTES = 16 << 10, // the place of each, by its format's id
@@ -57,9 +57,10 @@ INFER_INLINE int gpu_head_size(int n) { return round_up(n, GPU_KV_TILE); }
 
 // Of one position of one KV head.
 INFER_INLINE uint64_t gpu_kv_bytes(const attention *a) {
-    return format_bytes(a->key_format, gpu_head_size(a->key_size)) +
-           (attention_is_latent(a) ? 0
-                                   : format_bytes(a->value_format, gpu_head_size(a->value_size)));
+    return format_bytes(a->key_format, gpu_head_size(a->head_dim)) +
+           (attention_is_latent(a)
+                ? 0
+                : format_bytes(a->value_format, gpu_head_size(a->value_head_dim)));
 }
 
 INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
@@ -85,7 +86,8 @@ INFER_INLINE int gpu_most_splits(const attention *a, int depth) {
 
 // Of all KV heads, for one run of queries and one split of its keys.
 INFER_INLINE uint64_t gpu_partial_bytes(const attention *a, int n_queries) {
-    return (uint64_t)(a->n_kv_heads * n_queries) * (uint64_t)(4 + gpu_head_size(a->value_size)) * 4;
+    return (uint64_t)(a->n_kv_heads * n_queries) *
+           (uint64_t)(4 + gpu_head_size(a->value_head_dim)) * 4;
 }
 
 // A vector counts as one slab.

@@ -28,7 +28,7 @@ typedef struct gpu_variant {
     uint32_t n_teams; // left to the driver
     uint32_t activation;
     uint32_t cap; // the bits of a float
-    uint32_t n_heads, n_kv_heads, key_size, value_size, window, n_selected, head_flags;
+    uint32_t n_heads, n_kv_heads, head_dim, value_head_dim, window, n_selected, head_flags;
     uint32_t is_software; // left to the driver too
 } gpu_variant;
 

@@ -12,8 +12,8 @@ static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader
     v.formats[1] = a->value_format->id;
     v.n_heads = a->n_heads;
     v.n_kv_heads = a->n_kv_heads;
-    v.key_size = a->key_size;
-    v.value_size = a->value_size;
+    v.head_dim = a->head_dim;
+    v.value_head_dim = a->value_head_dim;
     v.window = a->window;
     v.n_selected = a->n_selected;
     v.head_flags = GPU_LATENT * attention_is_latent(a) | GPU_HAS_SINKS * (a->sinks != NULL) |
@@ -63,7 +63,7 @@ void schedule_cache(gpu_scheduler *s) {
 static double schedule_attention_load(const gpu_scheduler *s, int n_queries) {
     const attention *a = s->op->attention;
     double n_halves = (double)gpu_most_keys(a, s->pass.depth) * a->n_kv_heads *
-                      (gpu_head_size(a->key_size) + gpu_head_size(a->value_size));
+                      (gpu_head_size(a->head_dim) + gpu_head_size(a->value_head_dim));
     return schedule_load(s, n_halves * n_queries, 2 * n_halves);
 }
 
@@ -75,8 +75,8 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
     // As many as fit the registers, of which plain arithmetic and dequantizing each take some.
     bool is_tight = !s->has_matrix && n_queries > 16 &&
                     (a->key_format->code_bits || a->value_format->code_bits);
-    int n_values = min_int(gpu_head_size(a->value_size), is_tight ? 128 : 256);
-    int n_across = a->n_kv_heads * divide_up(a->value_size, n_values);
+    int n_values = min_int(gpu_head_size(a->value_head_dim), is_tight ? 128 : 256);
+    int n_across = a->n_kv_heads * divide_up(a->value_head_dim, n_values);
     double load = n * schedule_attention_load(s, n_queries);
     int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
     n_splits = min_int(min_int(n_splits, gpu_most_splits(a, s->pass.depth)), n_partials / n);
@@ -137,7 +137,7 @@ void schedule_index(gpu_scheduler *s) {
                      (uint64_t)s->n_rows);
     for (int first = 0; first < s->n_rows; first += most) {
         int n = min_int(most, s->n_rows - first);
-        double n_halves = (double)n * depth * a->key_size;
+        double n_halves = (double)n * depth * a->head_dim;
         gpu_dispatch d = {schedule_head_shape(s, SHADER_score),
                           .arguments.index = schedule_index_arguments(s, first, n_splits),
                           .count = {n_splits, n, 1},

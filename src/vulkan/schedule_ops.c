@@ -7,7 +7,7 @@
 #ifdef INFER_VULKAN
 
 static void schedule_embed(gpu_scheduler *s) {
-    const weight *table = s->op->block->vocabulary.matrix;
+    const weight *table = s->op->block->vocabulary;
     slice out = s->op->out[0];
     int n_groups = divide_up(out.width, GROUP);
     gpu_dispatch d = {gpu_variant_of(SHADER_embed),
@@ -46,7 +46,7 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
         .state = l->offsets[block],
         .checkpoint = (uint32_t)l->recurrent_floats,
         .notes = (uint32_t)(l->fixed_floats + 2 * l->recurrent_floats + l->note_offsets[block]),
-        .n_notes = s->plan->net->tapping.n_tentative,
+        .n_notes = s->plan->net->draft_inputs.n_tentative,
         .x_stride = schedule_stride(s, in[0]),
         .y_stride = schedule_stride(s, s->op->out[0]),
         .n_spans = s->pass.n_spans,
@@ -88,7 +88,7 @@ static void schedule_recur(gpu_scheduler *s) {
 void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
-        bool is_head = s->op->block->kind == BLOCK_HEAD && s->op->outputs_only;
+        bool is_head = s->op->block->kind == BLOCK_LM_HEAD && s->op->outputs_only;
         s->n_rows = is_head               ? pass->n_head_rows
                     : s->op->outputs_only ? pass->n_outputs
                                           : pass->n_rows;
@@ -96,14 +96,14 @@ void gpu_schedule(gpu_scheduler *s) {
         if (s->n_rows == 0) return;
         switch (s->op->kind) {
         case OP_EMBED: schedule_embed(s); break;
-        case OP_PROJECT: schedule_project(s); break;
-        case OP_CACHE: schedule_cache(s); break;
+        case OP_MATMUL: schedule_project(s); break;
+        case OP_ROPE_STORE: schedule_cache(s); break;
         case OP_ATTEND: schedule_attend(s); break;
         case OP_CONVOLVE: schedule_convolve(s); break;
-        case OP_RECUR: schedule_recur(s); break;
-        case OP_EXPAND: schedule_expand(s); break;
-        case OP_COMBINE: schedule_combine(s); break;
-        case OP_SELECT: schedule_select(s); break;
+        case OP_DELTA_RULE: schedule_recur(s); break;
+        case OP_FFN_UP: schedule_expand(s); break;
+        case OP_FFN_DOWN: schedule_combine(s); break;
+        case OP_KEEP_OUTPUTS: schedule_select(s); break;
         case OP_HIDDEN:
         case OP_SQUARES:
         case OP_NORM: schedule_norm(s); break;

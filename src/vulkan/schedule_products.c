@@ -61,28 +61,28 @@ static void products_project_few(gpu_scheduler *s) {
     slice out = o->out[0], last = o->out[o->n_matrices - 1];
     out.width = last.first + last.width - out.first;
     gpu_dispatch d = products_begin_matvec(s, o->adds ? GPU_ADD : GPU_STORE, out, 0);
-    d.count[2] = o->matrices[0].matrix->n_experts;
+    d.count[2] = o->matrices[0]->n_experts;
     d.count[0] = gpu_padded(out.width) / d.count[2] / d.variant.outputs;
     for (int i = 0; i < o->n_matrices; i++) {
-        products_add_part(s, &d, i, o->matrices[i].matrix, (int)d.count[2]);
+        products_add_part(s, &d, i, o->matrices[i], (int)d.count[2]);
         d.arguments.matvec.ends[i] =
-            o->out[i].first + gpu_padded(o->matrices[i].matrix->n_out) - out.first;
+            o->out[i].first + gpu_padded(o->matrices[i]->n_out) - out.first;
     }
     schedule_dispatch(s, d);
 }
 
 static int products_expert_width(const feed_forward *f) {
-    return f->n_used ? gpu_padded(f->routed.up.matrix->n_out) : 0;
+    return f->n_used ? gpu_padded(f->routed.up->n_out) : 0;
 }
 
 // `matrices` are the dense ones, then as many routed ones.
-static void products_experts_few(gpu_scheduler *s, uint32_t mode, const linear *matrices, int n) {
+static void products_experts_few(gpu_scheduler *s, uint32_t mode, const weight *const *matrices,
+                                 int n) {
     const feed_forward *f = s->op->feed_forward;
     gpu_dispatch d = products_begin_matvec(s, mode, s->op->out[0], f->n_used);
     d.variant.size = products_expert_width(f);
     d.arguments.matvec.ends[0] = plan_expert_column(f, 0);
-    for (int i = 0; i < n; i++)
-        products_add_part(s, &d, i, matrices[i].matrix, i < n / 2 ? 1 : f->n_used);
+    for (int i = 0; i < n; i++) products_add_part(s, &d, i, matrices[i], i < n / 2 ? 1 : f->n_used);
     schedule_dispatch(s, d);
 }
 
@@ -170,10 +170,10 @@ static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
     if (f->n_used) products_sort(s, f);
     products_prepare(s);
     if (n_dense > 0)
-        products_finish_gemm(s, products_begin_gemm(s, f->dense.gate.matrix, f->dense.up.matrix),
+        products_finish_gemm(s, products_begin_gemm(s, f->dense.gate, f->dense.up),
                              (slice){out.buffer, out.first, n_dense});
     if (!f->n_used) return;
-    gpu_dispatch d = products_begin_gemm(s, f->routed.gate.matrix, f->routed.up.matrix);
+    gpu_dispatch d = products_begin_gemm(s, f->routed.gate, f->routed.up);
     products_by_expert(s, &d, f);
     d.arguments.gemm.y_slot = products_expert_width(f);
     products_finish_gemm(s, d, (slice){out.buffer, out.first + n_dense, out.width - n_dense});
@@ -182,7 +182,7 @@ static void products_expand_many(gpu_scheduler *s, const feed_forward *f) {
 // A row of the scratch buffer has each choice's outputs, side by side.
 static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
     int width = gpu_padded(s->op->out[0].width), dense_at = f->n_used * width;
-    gpu_dispatch d = products_begin_gemm(s, (is_routed ? f->routed : f->dense).down.matrix, NULL);
+    gpu_dispatch d = products_begin_gemm(s, (is_routed ? f->routed : f->dense).down, NULL);
     gpu_gemm *a = &d.arguments.gemm;
     if (is_routed) {
         products_by_expert(s, &d, f);
@@ -198,7 +198,7 @@ static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_
 
 static void products_combine_many(gpu_scheduler *s, const feed_forward *f) {
     slice out = s->op->out[0];
-    bool has_dense = f->dense.down.matrix != NULL;
+    bool has_dense = f->dense.down != NULL;
     products_prepare(s);
     if (has_dense) products_down_many(s, f, false);
     products_down_many(s, f, true);
@@ -225,7 +225,7 @@ void schedule_project(gpu_scheduler *s) {
     }
     products_prepare(s);
     for (int i = 0; i < o->n_matrices; i++) {
-        const weight *w = o->matrices[i].matrix;
+        const weight *w = o->matrices[i];
         gpu_dispatch d = products_begin_gemm(s, w, NULL);
         d.count[2] = w->n_experts;
         d.load *= w->n_experts;
@@ -254,7 +254,7 @@ static void products_route(gpu_scheduler *s, const feed_forward *f) {
 
 void schedule_expand(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
-    const linear matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     if (f->n_used) products_route(s, f);
     if (products_are_few(s))
         products_experts_few(s, GPU_EXPAND, matrices, COUNT_OF(matrices));
@@ -264,7 +264,7 @@ void schedule_expand(gpu_scheduler *s) {
 
 void schedule_combine(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
-    const linear matrices[] = {f->dense.down, f->routed.down};
+    const weight *const matrices[] = {f->dense.down, f->routed.down};
     if (products_are_few(s))
         products_experts_few(s, s->op->adds ? GPU_COMBINE : GPU_COMBINE_ALONE, matrices,
                              COUNT_OF(matrices));

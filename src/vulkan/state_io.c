@@ -4,40 +4,40 @@
 
 #ifdef INFER_VULKAN
 
-enum { SHUTTLE_MAX_PIECES = 256 };
+enum { GPU_STATE_MAX_PIECES = 256 };
 
 // Some positions of a tile of one KV head, one value head's matrix, or one head's history.
-typedef struct shuttle_piece {
+typedef struct gpu_state_piece {
     const op *op;
     const region *region;
     uint64_t offset, size;
-    uint8_t *bytes; // in the parcel
+    uint8_t *bytes; // in the state transfer
     int first, end; // within the tile
     bool is_history;
-} shuttle_piece;
+} gpu_state_piece;
 
 // Failure is sticky.
-typedef struct shuttle {
+typedef struct gpu_state_io {
     gpu *gpu;
     const gpu_session *session;
-    const parcel *parcel;
+    const state_transfer *state_transfer;
     infer_error *err;
     bool ok;
     int n_pieces;
     uint64_t n_staged;
-    shuttle_piece pieces[SHUTTLE_MAX_PIECES];
-} shuttle;
+    gpu_state_piece pieces[GPU_STATE_MAX_PIECES];
+} gpu_state_io;
 
 // ---- Converting
 
-static void shuttle_copy(void *ours, void *theirs, size_t size, bool is_inward) {
+static void gpu_state_copy(void *ours, void *theirs, size_t size, bool is_inward) {
     memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
 }
 
 // A GPU's codes are unsigned and in order. A file's Q8_0 codes are signed, and its Q4_0 codes pair
 // each of the first 16 with one of the last.
-static void shuttle_convert_codes(uint8_t *to, const uint8_t *from, const format *f,
-                                  bool is_inward) {
+static void gpu_state_convert_codes(uint8_t *to, const uint8_t *from, const format *f,
+                                    bool is_inward) {
     for (size_t i = 0; f->id == FORMAT_Q8_0 && i < GROUP; i++) to[i] = from[i] ^ 128;
     for (size_t i = 0; f->id == FORMAT_Q4_0 && i < GROUP / 2; i++) {
         const uint8_t *pair = from + (is_inward ? i % 8 * 2 : i / 2);
@@ -47,8 +47,8 @@ static void shuttle_convert_codes(uint8_t *to, const uint8_t *from, const format
 }
 
 // One position's key or value, of `size` dimensions. Padding must be zeros.
-static void shuttle_convert_head(uint8_t *square, size_t position, uint8_t *bytes, const format *f,
-                                 int size, bool is_inward) {
+static void gpu_state_convert_head(uint8_t *square, size_t position, uint8_t *bytes,
+                                   const format *f, int size, bool is_inward) {
     const size_t code_bytes = f->code_bits ? (size_t)f->block_bytes - 2 : (size_t)2 * GROUP;
     for (int at = 0; at < gpu_head_size(size); at += GROUP) {
         size_t index = 2 * position + (size_t)at / GROUP % 2,
@@ -58,51 +58,51 @@ static void shuttle_convert_head(uint8_t *square, size_t position, uint8_t *byte
         if (is_inward) memset(codes, 0, code_bytes);
         if (is_inward && f->code_bits) memset(scale, 0, 2);
         if (!f->code_bits) {
-            shuttle_copy(codes, bytes, n, is_inward);
+            gpu_state_copy(codes, bytes, n, is_inward);
         } else if (n > 0) {
-            shuttle_copy(scale, bytes, 2, is_inward);
-            shuttle_convert_codes(is_inward ? codes : bytes + 2, is_inward ? bytes + 2 : codes, f,
-                                  is_inward);
+            gpu_state_copy(scale, bytes, 2, is_inward);
+            gpu_state_convert_codes(is_inward ? codes : bytes + 2, is_inward ? bytes + 2 : codes, f,
+                                    is_inward);
         }
         bytes += n;
         square += index % 2 * GPU_KV_TILE * format_bytes(f, GPU_KV_TILE);
     }
 }
 
-static void shuttle_convert_tile(const shuttle_piece *p, uint8_t *keys, bool is_inward) {
+static void gpu_state_convert_tile(const gpu_state_piece *p, uint8_t *keys, bool is_inward) {
     const attention *a = p->op->attention;
-    uint8_t *values = keys + GPU_KV_TILE * format_bytes(a->key_format, gpu_head_size(a->key_size)),
+    uint8_t *values = keys + GPU_KV_TILE * format_bytes(a->key_format, gpu_head_size(a->head_dim)),
             *row = p->bytes;
     for (size_t at = (size_t)p->first; at < (size_t)p->end; at++, row += attention_row_bytes(a)) {
-        shuttle_convert_head(keys, at, row, a->key_format, a->key_size, is_inward);
+        gpu_state_convert_head(keys, at, row, a->key_format, a->head_dim, is_inward);
         if (!attention_is_latent(a))
-            shuttle_convert_head(values, at, row + format_bytes(a->key_format, a->key_size),
-                                 a->value_format, a->value_size, is_inward);
+            gpu_state_convert_head(values, at, row + format_bytes(a->key_format, a->head_dim),
+                                   a->value_format, a->value_head_dim, is_inward);
     }
 }
 
 // For each 32 values, recur.comp has runs of 16 keys, and convolve.comp has a quad for each
 // channel.
-static void shuttle_convert_state(const shuttle_piece *p, float *staged, bool is_inward) {
+static void gpu_state_convert_state(const gpu_state_piece *p, float *staged, bool is_inward) {
     const size_t n = (size_t)p->op->block->delta_net.head_size;
     for (size_t i = 0; i < (p->is_history ? CONV_TAPS - 1 : n) * n; i++) {
         size_t key = i / GROUP % n;
         size_t at = p->is_history ? i % n * 4 + i / n
                                   : i / (GROUP * n) * (GROUP * n) +
                                         (key / 16 * GROUP + i % GROUP) * 16 + key % 16;
-        shuttle_copy(staged + at, p->bytes + i * sizeof(float), sizeof(float), is_inward);
+        gpu_state_copy(staged + at, p->bytes + i * sizeof(float), sizeof(float), is_inward);
     }
 }
 
 // ---- Moving
 
-static bool shuttle_move(shuttle *s, bool is_inward) {
+static bool gpu_state_move(gpu_state_io *s, bool is_inward) {
     gpu *g = s->gpu;
     driver *v = &g->driver;
     if (!driver_begin(v, v->transfer, s->err)) return false;
     driver_barrier(v, v->transfer, true);
     uint64_t at = 0;
-    for (const shuttle_piece *p = s->pieces; p < s->pieces + s->n_pieces; at += p++->size)
+    for (const gpu_state_piece *p = s->pieces; p < s->pieces + s->n_pieces; at += p++->size)
         if (is_inward)
             v->CmdCopyBuffer(v->transfer, g->staging.buffer, p->region->buffer, 1,
                              &(VkBufferCopy){at, p->offset, p->size});
@@ -115,78 +115,82 @@ static bool shuttle_move(shuttle *s, bool is_inward) {
            gpu_run_submits(g, &(gpu_submit){NULL, v->transfer}, 1, s->err);
 }
 
-static void shuttle_flush(shuttle *s) {
-    bool is_inward = s->parcel->is_inward;
+static void gpu_state_flush(gpu_state_io *s) {
+    bool is_inward = s->state_transfer->is_inward;
     uint8_t *staged = s->gpu->staging.mapped;
     if (s->n_pieces == 0) return;
-    s->ok = s->ok && shuttle_move(s, false);
-    for (const shuttle_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces;
+    s->ok = s->ok && gpu_state_move(s, false);
+    for (const gpu_state_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces;
          staged += p++->size)
         if (p->op->attention)
-            shuttle_convert_tile(p, staged, is_inward);
+            gpu_state_convert_tile(p, staged, is_inward);
         else
-            shuttle_convert_state(p, (float *)staged, is_inward);
-    s->ok = s->ok && (!is_inward || shuttle_move(s, true));
+            gpu_state_convert_state(p, (float *)staged, is_inward);
+    s->ok = s->ok && (!is_inward || gpu_state_move(s, true));
     s->n_pieces = 0;
     s->n_staged = 0;
 }
 
-static void shuttle_add(shuttle *s, shuttle_piece p) {
-    if (s->n_pieces == SHUTTLE_MAX_PIECES || s->n_staged + p.size > s->gpu->staging.size)
-        shuttle_flush(s);
+static void gpu_state_add(gpu_state_io *s, gpu_state_piece p) {
+    if (s->n_pieces == GPU_STATE_MAX_PIECES || s->n_staged + p.size > s->gpu->staging.size)
+        gpu_state_flush(s);
     s->pieces[s->n_pieces++] = p;
     s->n_staged += p.size;
 }
 
 // A ring's first and last tile may be one, so they must not be staged together.
-static void shuttle_add_cache(shuttle *s, shuttle_piece p) {
+static void gpu_state_add_cache(gpu_state_io *s, gpu_state_piece p) {
     const attention *a = p.op->attention;
     const gpu_layout *l = &s->gpu->places.layout;
-    const int per_page = gpu_page_tiles(l, a), first_tile = s->parcel->first / GPU_KV_TILE;
+    const int per_page = gpu_page_tiles(l, a), first_tile = s->state_transfer->first / GPU_KV_TILE;
     p.size = GPU_KV_TILE * gpu_kv_bytes(a);
     for (int head = 0; head < a->n_kv_heads; head++) {
-        for (int at = s->parcel->first; at < s->parcel->end; at += p.end - p.first) {
+        for (int at = s->state_transfer->first; at < s->state_transfer->end;
+             at += p.end - p.first) {
             int tile = at / GPU_KV_TILE;
-            if (a->is_ring && tile == first_tile + per_page) shuttle_flush(s);
+            if (a->is_ring && tile == first_tile + per_page) gpu_state_flush(s);
             p.region = a->is_ring ? &s->session->state : &s->session->pages[tile / per_page];
             p.offset = 16 * (uint64_t)l->cache_offsets[a->cache] +
                        (uint64_t)(head * per_page + tile % per_page) * p.size;
             p.first = at % GPU_KV_TILE;
-            p.end = min_int(s->parcel->end - tile * GPU_KV_TILE, GPU_KV_TILE);
-            shuttle_add(s, p);
+            p.end = min_int(s->state_transfer->end - tile * GPU_KV_TILE, GPU_KV_TILE);
+            gpu_state_add(s, p);
             p.bytes += (size_t)(p.end - p.first) * attention_row_bytes(a);
         }
     }
 }
 
-static void shuttle_add_state(shuttle *s, shuttle_piece p) {
+static void gpu_state_add_state(gpu_state_io *s, gpu_state_piece p) {
     const delta_net *d = &p.op->block->delta_net;
     const gpu_layout *l = &s->gpu->places.layout;
     const size_t head_bytes = (size_t)d->head_size * sizeof(float);
     p.region = &s->session->state;
-    p.offset = sizeof(float) * (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
-                                (s->parcel->kind == PARCEL_CHECKPOINT ? l->recurrent_floats : 0));
+    p.offset = sizeof(float) *
+               (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
+                (s->state_transfer->kind == TRANSFER_CHECKPOINT ? l->recurrent_floats : 0));
     for (int head = -d->n_value_heads; head < delta_net_heads(d); head++, p.offset += p.size) {
         p.is_history = head >= 0;
         p.size = (size_t)(p.is_history ? 4 : d->head_size) * head_bytes;
-        shuttle_add(s, p);
+        gpu_state_add(s, p);
         p.bytes += p.is_history ? (CONV_TAPS - 1) * head_bytes : p.size;
     }
 }
 
-bool gpu_carry(device *d, const parcel *x, uint8_t *bytes, block_range blocks, infer_error *err) {
+bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,
+                        infer_error *err) {
     gpu *g = (gpu *)d;
     const plan *p = g->config.plan;
     gpu_session *session = session_link_find(g->sessions, x->session, err);
-    shuttle s = {g, session, x, err, .ok = session && gpu_grow_cache(g, session, x->end, err)};
+    gpu_state_io s = {g, session, x, err, .ok = session && gpu_grow_cache(g, session, x->end, err)};
     for (const op *o = p->ops + p->first_op[blocks.first];
          s.ok && o < p->ops + p->first_op[blocks.end]; o++) {
-        shuttle_piece piece = {.op = o};
+        gpu_state_piece piece = {.op = o};
         piece.bytes = bytes;
-        bytes += parcel_op_bytes(x, o);
-        if (bytes > piece.bytes) (o->attention ? shuttle_add_cache : shuttle_add_state)(&s, piece);
+        bytes += transfer_op_bytes(x, o);
+        if (bytes > piece.bytes)
+            (o->attention ? gpu_state_add_cache : gpu_state_add_state)(&s, piece);
     }
-    shuttle_flush(&s);
+    gpu_state_flush(&s);
     return s.ok;
 }
 

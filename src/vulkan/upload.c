@@ -137,7 +137,7 @@ static upload_piece *upload_region(uploader *u, upload_piece *first) {
             !(w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next)))
             return NULL;
         // Beside a model this large, its cached file would only push other things out of memory.
-        if (u->total > (v->gpu.adapter.room + v->gpu.adapter.own) / 2)
+        if (u->total > (v->gpu.adapter.free_bytes + v->gpu.adapter.own) / 2)
             file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
     }
     if (r->mapped) v->UnmapMemory(v->handle, r->memory);
