@@ -35,6 +35,14 @@
 #define INFER_INLINE static inline __attribute__((unused))
 #define INFER_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 
+// For our own invariants, never for input. It is checked only with -DINFER_DEBUG.
+#ifdef INFER_DEBUG
+#include <assert.h>
+#define INFER_ASSERT(condition) assert(condition)
+#else
+#define INFER_ASSERT(condition) ((void)sizeof(condition))
+#endif
+
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
 enum { CACHE_LINE = 64 };
@@ -2213,6 +2221,20 @@ INFER_INLINE size_t format_bytes(const format *f, int n_weights) {
 
 #endif
 
+// ==== src/os/os.h
+// os.h: all that the library asks of the operating system, and the only header of this folder that
+// other folders include.
+//
+// file.h reads models, and store.h writes files that appear whole or not at all. machine.h says how
+// much memory and CPU time the process may take. topology.h reads which cores share a cache or a
+// NUMA node, thread_layout.h decides from that how many threads run and where, and pool.h runs
+// them. thread.h has the clock, a fair lock and a wakeup, and tcp.h is the workers' transport.
+#ifndef INFER_OS_H
+#define INFER_OS_H
+
+
+#endif
+
 enum { GGUF_MAX_DIMS = 4 };
 enum {
     GGUF_TYPE_U32 = 4,
@@ -2594,7 +2616,11 @@ INFER_INLINE bool block_is_routed(const residual_block *b) {
 }
 
 // The first block of a layer; for n_layers, the head.
-INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
+INFER_INLINE int network_layer_start(const network *net, int layer) {
+    int index = 1;
+    while (index < net->n_blocks - 1 && net->blocks[index].layer < layer) index++;
+    return index;
+}
 
 // Whether one of the blocks flagged in `blocks` uses the weight.
 INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {
@@ -7017,9 +7043,9 @@ bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena
     return style.scored ? vocabulary_read_scores(v, g, err) : vocabulary_read_merges(v, g, a, err);
 }
 
-// ==== src/plan/device.c
-// device.c: what all devices need: a list of sessions, the ops of a step, the sizes of state
-// transfers.
+// ==== src/plan/cost.c
+// cost.c: what an op reads and multiplies, worked out from its shape. The profile hook reports it,
+// and placement predicts speeds from it.
 
 // ==== src/plan/device.h
 // device.h: a device owns the weights and the state of some blocks, and runs them on a step.
@@ -7245,6 +7271,14 @@ INFER_PRIVATE void *session_link_find(session_link *list, int id, infer_error *e
 // Unlinks it, for the caller to free. NULL if it is not there.
 INFER_PRIVATE void *session_link_take(session_link **list, int id);
 
+// What an op reads and multiplies in one step.
+typedef struct op_cost {
+    double bytes, multiply_adds;
+    bool is_float; // it multiplies floats, which is several times slower than int8
+} op_cost;
+
+INFER_PRIVATE op_cost cost_of_op(const op *o, const step *s);
+
 typedef struct profiler {
     void *user;
     infer_profile_hook *hook; // or NULL
@@ -7281,6 +7315,79 @@ INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index)
 }
 
 #endif
+
+// Each row uses `n_used` of the matrix's experts. The bytes are those that even routing would read.
+static void cost_add_matrix(op_cost *cost, const weight *w, int n_rows, int n_used) {
+    if (!w) return;
+    double touched = 1 - pow(1 - (double)n_used / w->n_experts, n_rows);
+    cost->bytes += (double)weight_bytes(w) * touched;
+    cost->multiply_adds += (double)w->n_in * w->n_out * n_used * n_rows;
+}
+
+static void cost_add_branch(op_cost *cost, const op *o, const glu *g, int n_rows, int n_used) {
+    if (o->kind == OP_FFN_UP) {
+        cost_add_matrix(cost, g->gate, n_rows, n_used);
+        cost_add_matrix(cost, g->up, n_rows, n_used);
+    } else if (o->kind == OP_FFN_DOWN) {
+        cost_add_matrix(cost, g->down, n_rows, n_used);
+    }
+}
+
+static void cost_add_state(op_cost *cost, const op *o, const step_span *span) {
+    if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
+        const attention *a = o->attention;
+        double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
+        double n_read = fmin(span->position, most) + span->n_rows;
+        double n_seen = fmin(span->position + (span->n_rows + 1) / 2.0, most); // by the mean query
+        cost->bytes += (double)attention_row_bytes(a) * a->n_kv_heads * n_read;
+        cost->multiply_adds +=
+            (double)(a->head_dim + a->value_head_dim) * a->n_heads * span->n_rows * n_seen;
+    } else if (o->kind == OP_DELTA_RULE) {
+        double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
+        cost->bytes += 2 * sizeof(float) * n_floats;
+        cost->multiply_adds += 3 * n_floats * span->n_rows;
+    }
+}
+
+static int cost_rows(const op *o, const step *s) {
+    return o->outputs_only ? s->n_outputs : s->n_rows;
+}
+
+op_cost cost_of_op(const op *o, const step *s) {
+    const int n_rows = cost_rows(o, s);
+    op_cost cost = {.is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE};
+    if (n_rows == 0) return cost;
+    for (int i = 0; i < OP_MAX_SLICES; i++)
+        cost.bytes += (double)sizeof(float) * n_rows * (o->in[i].width + o->out[i].width);
+    for (int i = 0; i < o->n_matrices; i++)
+        cost_add_matrix(&cost, o->matrices[i], n_rows, o->matrices[i]->n_experts);
+    for (int i = 0; i < s->n_spans; i++) cost_add_state(&cost, o, &s->spans[i]);
+    if (o->feed_forward) {
+        cost_add_branch(&cost, o, &o->feed_forward->dense, n_rows, 1);
+        cost_add_branch(&cost, o, &o->feed_forward->routed, n_rows, o->feed_forward->n_used);
+    }
+    return cost;
+}
+
+void profiler_report(const profiler *p, const char *device_name, const op *o, const step *s,
+                     double seconds) {
+    const op_cost cost = cost_of_op(o, s);
+    const infer_op_info info = {
+        .name = op_name(o),
+        .block = block_name(o->block),
+        .device = device_name,
+        .layer = o->block->layer,
+        .n_rows = cost_rows(o, s),
+        .seconds = seconds,
+        .bytes = cost.bytes,
+        .multiply_adds = cost.multiply_adds,
+    };
+    if (info.n_rows > 0) p->hook(p->user, &info);
+}
+
+// ==== src/plan/device.c
+// device.c: what all devices need: a list of sessions, the ops of a step, the sizes of state
+// transfers.
 
 void *session_link_add(session_link **list, int id, size_t size, allocator host, infer_error *err) {
     arena a = {.allocator = host};
@@ -7537,7 +7644,8 @@ static void plan_context(planner *p, const network *net) {
 static void plan_tap(planner *p, const network_draft_inputs *t, int next) {
     slice to = {BUFFER_RESIDUAL, p->plan->features.first, p->residual.width};
     for (int i = 0; i < t->n_taps; i++, to.first += to.width)
-        if (network_layer_start(t->taps[i]) == next) plan_norm(p, to, p->residual, NULL, false);
+        if (network_layer_start(p->plan->net, t->taps[i]) == next)
+            plan_norm(p, to, p->residual, NULL, false);
 }
 
 // ---- The whole
@@ -7599,57 +7707,6 @@ const char *op_name(const op *o) {
     if (o->matrices[0]->n_experts > 1) return "heads";
     if (o->out[0].buffer == BUFFER_PROJECTED) return names[OP_MATMUL];
     return o->out[0].buffer == BUFFER_LOGITS ? "logits" : "output";
-}
-
-// ==== src/plan/profiler.c
-// profiler.c: what an op reads and multiplies, worked out from its shape, for the profile hook.
-
-// Each row uses `n_used` of the experts, and even routing would touch this many of them.
-static void profiler_count(infer_op_info *info, const weight *l, int n_used) {
-    const weight *w = l;
-    if (!w) return;
-    double touched = 1 - pow(1 - (double)n_used / w->n_experts, info->n_rows);
-    info->bytes += (double)weight_bytes(w) * touched;
-    info->multiply_adds += (double)w->n_in * w->n_out * n_used * info->n_rows;
-}
-
-static void profiler_count_state(infer_op_info *info, const op *o, const step_span *span) {
-    if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
-        const attention *a = o->attention;
-        double most = a->window ? a->window : a->n_selected ? a->n_selected : INT_MAX;
-        info->bytes += (double)attention_row_bytes(a) * a->n_kv_heads *
-                       (fmin(span->position, most) + span->n_rows);
-        info->multiply_adds += (double)(a->head_dim + a->value_head_dim) * a->n_heads *
-                               span->n_rows * fmin(span->position + (span->n_rows + 1) / 2.0, most);
-    } else if (o->kind == OP_DELTA_RULE) {
-        double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
-        info->bytes += 2 * sizeof(float) * n_floats;
-        info->multiply_adds += 3 * n_floats * span->n_rows;
-    }
-}
-
-void profiler_report(const profiler *p, const char *device_name, const op *o, const step *s,
-                     double seconds) {
-    const feed_forward *f = o->feed_forward;
-    infer_op_info info = {op_name(o),
-                          block_name(o->block),
-                          device_name,
-                          o->block->layer,
-                          o->outputs_only ? s->n_outputs : s->n_rows,
-                          .seconds = seconds};
-    if (info.n_rows == 0) return;
-    for (int i = 0; i < OP_MAX_SLICES; i++) {
-        info.bytes += (double)sizeof(float) * info.n_rows * (o->in[i].width + o->out[i].width);
-        if (i < o->n_matrices) profiler_count(&info, o->matrices[i], o->matrices[i]->n_experts);
-    }
-    for (int i = 0; i < s->n_spans; i++) profiler_count_state(&info, o, &s->spans[i]);
-    for (int routed = 0; f && routed < 2; routed++) {
-        const glu *g = routed ? &f->routed : &f->dense;
-        if (o->kind == OP_FFN_UP) profiler_count(&info, g->gate, routed ? f->n_used : 1);
-        if (o->kind == OP_FFN_UP) profiler_count(&info, g->up, routed ? f->n_used : 1);
-        if (o->kind == OP_FFN_DOWN) profiler_count(&info, g->down, routed ? f->n_used : 1);
-    }
-    p->hook(p->user, &info);
 }
 
 // ==== src/cpu/arm.c
@@ -18974,9 +19031,9 @@ double placement_pace(const infer_model *m, const node *n) {
 // For one token of a prompt. The last feed-forward sees only the rows whose logits are wanted.
 static double placement_time(const infer_model *m, const node *n) {
     const network *net = &m->net;
-    int first = network_layer_start(n->info.first_layer);
-    int end =
-        min_int(network_layer_start(n->info.first_layer + n->info.n_layers), net->n_blocks - 2);
+    int first = network_layer_start(&m->net, n->info.first_layer);
+    int end = min_int(network_layer_start(&m->net, n->info.first_layer + n->info.n_layers),
+                      net->n_blocks - 2);
     double work = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         if (w->block < first || w->block >= end) continue;
@@ -18993,7 +19050,7 @@ static double placement_paged_bytes(const infer_model *m, const node *n) {
     uint64_t bytes =
         n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
     for (int i = 0; i < 2 * n->info.n_layers; i++)
-        bytes += m->blocks[network_layer_start(n->info.first_layer) + i].weight_bytes;
+        bytes += m->blocks[network_layer_start(&m->net, n->info.first_layer) + i].weight_bytes;
     return fmax((double)bytes - (double)machine_free_bytes(n->offer.pools), 0);
 }
 
@@ -19297,8 +19354,8 @@ infer_prediction prediction_by_layers(const infer_model *m) {
     double token = prediction_blocks(m, m->nodes, head, 1), first_batch = token, slowest = 0;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         const infer_node_info *i = &n->info;
-        const block_range own = {network_layer_start(i->first_layer),
-                                 network_layer_start(i->first_layer + i->n_layers)};
+        const block_range own = {network_layer_start(&m->net, i->first_layer),
+                                 network_layer_start(&m->net, i->first_layer + i->n_layers)};
         if (i->n_layers == 0) continue;
         double batch = prediction_blocks(m, n, own, BATCH);
         double hop = n == m->nodes ? 0 : row_bytes / i->link_rate;
@@ -21459,7 +21516,7 @@ static void tp_rank_hand_on(const tp_rank *r, const microbatch *batch, int n_row
     if (!batch->features) return;
     const network *net = r->whole->net;
     for (int i = 0; i < net->draft_inputs.n_taps; i++)
-        if (network_layer_start(net->draft_inputs.taps[i]) == batch->block + 1)
+        if (network_layer_start(net, net->draft_inputs.taps[i]) == batch->block + 1)
             tp_rank_copy_feature(r, batch, r->whole->features.first + i * net->n_embd);
     if (batch->block + 2 == net->n_blocks) tp_rank_copy_feature(r, batch, 0);
 }
@@ -22560,7 +22617,8 @@ static bool connection_plan(worker_connection *v, const wire_load *load, infer_e
                     load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
     int first = (int)load->first_layer, n_layers = (int)load->n_layers;
     if (!load->is_shard) budget_mark_blocks(owned, net, first, n_layers, false);
-    v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
+    v->blocks =
+        (block_range){network_layer_start(net, first), network_layer_start(net, first + n_layers)};
     v->local.cpu.plan = &v->plan;
     v->local.cpu.blocks = owned;
     v->local.cpu.n_ctx = (int)load->n_ctx;
@@ -24555,7 +24613,7 @@ bool pipeline_build(infer_model *m, infer_error *err) {
         !(m->tp_group = p->devices[p->n_devices++] = tp_group_new(m, err)))
         return false;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && !m->tp_group; n++) {
-        int end = network_layer_start(n->info.first_layer + n->info.n_layers);
+        int end = network_layer_start(&m->net, n->info.first_layer + n->info.n_layers);
         if (n->device) p->devices[p->n_devices++] = n->device;
         if (n->device && has_own_head) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
         if (has_own_head) first = end;

@@ -71,7 +71,7 @@ static void test_impossible_parcels(void) {
         fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false, 0, 0});
         fuzz_add(&b, FRAME_TRANSFER, &cases[i].state_transfer, sizeof(state_transfer), NULL, 0);
         infer_error error = play(b);
-        CHECK(strstr(error.message, "PARCEL frame"), "%s: %s", cases[i].name, error.message);
+        CHECK(strstr(error.message, "TRANSFER frame"), "%s: %s", cases[i].name, error.message);
     }
 }
 
@@ -114,22 +114,22 @@ static void test_impossible_requests(void) {
     } cases[] = {
         {{sizeof(wire_rendezvous), FRAME_RENDEZVOUS},
          &(wire_rendezvous){.rank = 0, .n_ranks = 2},
-         "MEET frame"},
+         "RENDEZVOUS frame"},
         {{sizeof(wire_rendezvous), FRAME_RENDEZVOUS},
          &(wire_rendezvous){.rank = 2, .n_ranks = 2},
-         "MEET frame"},
+         "RENDEZVOUS frame"},
         {{sizeof(wire_rendezvous), FRAME_RENDEZVOUS},
          &(wire_rendezvous){.rank = 1, .n_ranks = 5},
-         "MEET frame"},
+         "RENDEZVOUS frame"},
         {{sizeof(wire_rendezvous), FRAME_RENDEZVOUS},
          &(wire_rendezvous){.rank = 1, .n_ranks = 4},
          "has not called"},
         {{sizeof(calibration_request), FRAME_CALIBRATE},
          &(calibration_request){.n_bytes = 1 << 24},
-         "TRIAL frame"},
+         "CALIBRATE frame"},
         {{sizeof(calibration_request), FRAME_CALIBRATE},
          &(calibration_request){.formats = {0, 0, 999}},
-         "TRIAL frame"},
+         "CALIBRATE frame"},
         {{sizeof shard, FRAME_LOAD}, &shard, "2 or 4 machines, not 0"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {

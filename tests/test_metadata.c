@@ -156,7 +156,7 @@ static void test_indexers_of_glm_5_2(void) {
         &a);
     char layers[80] = "";
     for (int i = 0; i < net->n_layers; i++)
-        layers[i] = net->blocks[network_layer_start(i)].attention.indexer ? 'F' : '.';
+        layers[i] = net->blocks[network_layer_start(net, i)].attention.indexer ? 'F' : '.';
     CHECK(!strcmp(layers,
                   "FFF...F...F...F...F...F...F...F...F...F...F...F...F...F...F...F...F...F..."
                   "F...."),
@@ -175,8 +175,8 @@ static void test_gemma_scales_only_global_rope(void) {
                  "attention.head_count=1 attention.sliding_window=8 rope.scaling.factor=%d",
                  8 * i);
         const network *net = invent("gemma4", keys, &a);
-        windowed[i] = net->blocks[network_layer_start(0)].attention.rope->frequencies[0];
-        global[i] = net->blocks[network_layer_start(5)].attention.rope->frequencies[0];
+        windowed[i] = net->blocks[network_layer_start(net, 0)].attention.rope->frequencies[0];
+        global[i] = net->blocks[network_layer_start(net, 5)].attention.rope->frequencies[0];
     }
     CHECK(windowed[1] == 1 && global[1] == global[0] / 8, "%g, and %g from %g", windowed[1],
           global[1], global[0]);

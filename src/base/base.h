@@ -27,6 +27,14 @@
 #define INFER_INLINE static inline __attribute__((unused))
 #define INFER_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 
+// For our own invariants, never for input. It is checked only with -DINFER_DEBUG.
+#ifdef INFER_DEBUG
+#include <assert.h>
+#define INFER_ASSERT(condition) assert(condition)
+#else
+#define INFER_ASSERT(condition) ((void)sizeof(condition))
+#endif
+
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
 enum { CACHE_LINE = 64 };

@@ -4,8 +4,7 @@
 #define INFER_CHANNEL_H
 
 #include "cluster/protocol.h"
-#include "os/tcp.h"
-#include "os/thread.h"
+#include "os/os.h"
 
 enum { CHANNEL_BEATS = 4 }; // in each timeout
 

@@ -5,8 +5,7 @@
 
 #include "base/hash.h"
 #include "model/shard.h"
-#include "os/machine.h"
-#include "os/tcp.h"
+#include "os/os.h"
 #include "plan/device.h"
 
 enum { PROTOCOL_VERSION = 2, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"

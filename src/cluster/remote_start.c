@@ -1,6 +1,6 @@
 // remote_start.c: takes a worker from an address to a device with its weights loaded.
 #include "cluster/remote.h"
-#include "os/pool.h"
+#include "os/os.h"
 
 enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 16 };
 

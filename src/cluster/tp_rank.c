@@ -61,7 +61,7 @@ static void tp_rank_hand_on(const tp_rank *r, const microbatch *batch, int n_row
     if (!batch->features) return;
     const network *net = r->whole->net;
     for (int i = 0; i < net->draft_inputs.n_taps; i++)
-        if (network_layer_start(net->draft_inputs.taps[i]) == batch->block + 1)
+        if (network_layer_start(net, net->draft_inputs.taps[i]) == batch->block + 1)
             tp_rank_copy_feature(r, batch, r->whole->features.first + i * net->n_embd);
     if (batch->block + 2 == net->n_blocks) tp_rank_copy_feature(r, batch, 0);
 }

@@ -4,8 +4,7 @@
 #ifndef INFER_WEIGHT_CACHE_H
 #define INFER_WEIGHT_CACHE_H
 
-#include "os/file.h"
-#include "os/store.h"
+#include "os/os.h"
 
 enum { WEIGHT_CACHE_PIECE = 1 << 20 };
 

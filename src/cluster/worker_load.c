@@ -106,7 +106,8 @@ static bool connection_plan(worker_connection *v, const wire_load *load, infer_e
                     load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
     int first = (int)load->first_layer, n_layers = (int)load->n_layers;
     if (!load->is_shard) budget_mark_blocks(owned, net, first, n_layers, false);
-    v->blocks = (block_range){network_layer_start(first), network_layer_start(first + n_layers)};
+    v->blocks =
+        (block_range){network_layer_start(net, first), network_layer_start(net, first + n_layers)};
     v->local.cpu.plan = &v->plan;
     v->local.cpu.blocks = owned;
     v->local.cpu.n_ctx = (int)load->n_ctx;

@@ -4,7 +4,7 @@
 #define INFER_CONTEXT_H
 
 #include "cpu/cpu.h"
-#include "os/pool.h"
+#include "os/os.h"
 
 #include <stdatomic.h>
 

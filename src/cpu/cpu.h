@@ -3,7 +3,7 @@
 #define INFER_CPU_H
 
 #include "cpu/kernels.h"
-#include "os/thread_layout.h"
+#include "os/os.h"
 #include "plan/device.h"
 
 typedef struct cpu_config {

@@ -1,6 +1,6 @@
 // device.c: the CPU as a device: its sessions, and the loop that runs a plan's ops on all threads.
 #include "cpu/context.h"
-#include "os/thread.h"
+#include "os/os.h"
 
 enum { CPU_BATCH_ROWS = 16 }; // from here on a step is bound by arithmetic, not by memory
 

@@ -1,6 +1,6 @@
 // memory.c: what the CPU device allocates. The budget is measured by the code that allocates.
 #include "cpu/context.h"
-#include "os/machine.h"
+#include "os/os.h"
 
 // Hands out memory from an arena, or with no arena only adds it up. Failure is sticky.
 typedef struct tally {

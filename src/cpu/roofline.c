@@ -1,7 +1,7 @@
 // roofline.c: how fast the device's own threads can read memory and multiply, with nothing else to
 // do.
 #include "cpu/context.h"
-#include "os/thread.h"
+#include "os/os.h"
 
 enum { ROOFLINE_ROUNDS = 8, ROOFLINE_TURNS = 1 << 16, ROOFLINE_AHEAD = 6144 };
 

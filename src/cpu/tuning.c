@@ -1,6 +1,6 @@
 // tuning.c: what the CPU device takes from the machine: its tier, its threads and its speed.
 #include "cpu/cpu.h"
-#include "os/pool.h"
+#include "os/os.h"
 
 #include <stdatomic.h>
 #include <time.h>

@@ -51,7 +51,7 @@ bool pipeline_build(infer_model *m, infer_error *err) {
         !(m->tp_group = p->devices[p->n_devices++] = tp_group_new(m, err)))
         return false;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes && !m->tp_group; n++) {
-        int end = network_layer_start(n->info.first_layer + n->info.n_layers);
+        int end = network_layer_start(&m->net, n->info.first_layer + n->info.n_layers);
         if (n->device) p->devices[p->n_devices++] = n->device;
         if (n->device && has_own_head) p->stages[p->n_stages++] = (stage){n->device, {first, end}};
         if (has_own_head) first = end;

@@ -5,7 +5,7 @@
 #define INFER_DIGEST_H
 
 #include "model/gguf.h"
-#include "os/thread.h"
+#include "os/os.h"
 
 #include <stdatomic.h>
 

@@ -4,7 +4,7 @@
 
 #include "base/reader.h"
 #include "model/format.h"
-#include "os/file.h"
+#include "os/os.h"
 
 enum { GGUF_MAX_DIMS = 4 };
 enum {

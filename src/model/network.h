@@ -291,7 +291,11 @@ INFER_INLINE bool block_is_routed(const residual_block *b) {
 }
 
 // The first block of a layer; for n_layers, the head.
-INFER_INLINE int network_layer_start(int layer) { return 1 + 2 * layer; }
+INFER_INLINE int network_layer_start(const network *net, int layer) {
+    int index = 1;
+    while (index < net->n_blocks - 1 && net->blocks[index].layer < layer) index++;
+    return index;
+}
 
 // Whether one of the blocks flagged in `blocks` uses the weight.
 INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {

@@ -3,7 +3,7 @@
 #include "node/calibration.h"
 
 #include "node/synthetic_model.h"
-#include "os/thread.h"
+#include "os/os.h"
 
 enum {
     CALIBRATION_LAYER_BYTES = CALIBRATION_MAX_BYTES / CALIBRATION_MAX_LAYERS,

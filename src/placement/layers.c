@@ -48,9 +48,9 @@ double placement_pace(const infer_model *m, const node *n) {
 // For one token of a prompt. The last feed-forward sees only the rows whose logits are wanted.
 static double placement_time(const infer_model *m, const node *n) {
     const network *net = &m->net;
-    int first = network_layer_start(n->info.first_layer);
-    int end =
-        min_int(network_layer_start(n->info.first_layer + n->info.n_layers), net->n_blocks - 2);
+    int first = network_layer_start(&m->net, n->info.first_layer);
+    int end = min_int(network_layer_start(&m->net, n->info.first_layer + n->info.n_layers),
+                      net->n_blocks - 2);
     double work = 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         if (w->block < first || w->block >= end) continue;
@@ -67,7 +67,7 @@ static double placement_paged_bytes(const infer_model *m, const node *n) {
     uint64_t bytes =
         n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
     for (int i = 0; i < 2 * n->info.n_layers; i++)
-        bytes += m->blocks[network_layer_start(n->info.first_layer) + i].weight_bytes;
+        bytes += m->blocks[network_layer_start(&m->net, n->info.first_layer) + i].weight_bytes;
     return fmax((double)bytes - (double)machine_free_bytes(n->offer.pools), 0);
 }
 

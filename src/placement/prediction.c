@@ -152,8 +152,8 @@ infer_prediction prediction_by_layers(const infer_model *m) {
     double token = prediction_blocks(m, m->nodes, head, 1), first_batch = token, slowest = 0;
     for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
         const infer_node_info *i = &n->info;
-        const block_range own = {network_layer_start(i->first_layer),
-                                 network_layer_start(i->first_layer + i->n_layers)};
+        const block_range own = {network_layer_start(&m->net, i->first_layer),
+                                 network_layer_start(&m->net, i->first_layer + i->n_layers)};
         if (i->n_layers == 0) continue;
         double batch = prediction_blocks(m, n, own, BATCH);
         double hop = n == m->nodes ? 0 : row_bytes / i->link_rate;

@@ -128,6 +128,14 @@ INFER_PRIVATE void *session_link_find(session_link *list, int id, infer_error *e
 // Unlinks it, for the caller to free. NULL if it is not there.
 INFER_PRIVATE void *session_link_take(session_link **list, int id);
 
+// What an op reads and multiplies in one step.
+typedef struct op_cost {
+    double bytes, multiply_adds;
+    bool is_float; // it multiplies floats, which is several times slower than int8
+} op_cost;
+
+INFER_PRIVATE op_cost cost_of_op(const op *o, const step *s);
+
 typedef struct profiler {
     void *user;
     infer_profile_hook *hook; // or NULL

@@ -210,7 +210,8 @@ static void plan_context(planner *p, const network *net) {
 static void plan_tap(planner *p, const network_draft_inputs *t, int next) {
     slice to = {BUFFER_RESIDUAL, p->plan->features.first, p->residual.width};
     for (int i = 0; i < t->n_taps; i++, to.first += to.width)
-        if (network_layer_start(t->taps[i]) == next) plan_norm(p, to, p->residual, NULL, false);
+        if (network_layer_start(p->plan->net, t->taps[i]) == next)
+            plan_norm(p, to, p->residual, NULL, false);
 }
 
 // ---- The whole

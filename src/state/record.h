@@ -4,8 +4,7 @@
 #define INFER_RECORD_H
 
 #include "base/hash.h"
-#include "os/file.h"
-#include "os/store.h"
+#include "os/os.h"
 
 #include <stddef.h>
 

@@ -1,6 +1,6 @@
 // adapters.c: which GPUs there are, what each can do, and which one a device's name means.
 #include "base/hash.h"
-#include "os/machine.h"
+#include "os/os.h"
 #include "vulkan/driver.h"
 
 #include <unistd.h>

@@ -1,6 +1,6 @@
 // upload.c: reads weights into the GPU's panels. Each thread reads a panel's rows and writes them,
 // in order, straight to their place in unified memory, or to the staging buffer for a discrete GPU.
-#include "os/pool.h"
+#include "os/os.h"
 #include "vulkan/context.h"
 
 #ifdef INFER_VULKAN
