@@ -5,10 +5,11 @@
 # make install    the CLI, its man page, infer.h, libinfer.a and infer.pc, under DESTDIR and PREFIX
 # make uninstall  remove them
 # make dist       build/infer-VERSION.tar.gz, from the last commit
-# make test       the offline tests, JOBS suites at a time
+# make test       the offline tests, JOBS suites at a time; ONLY='reuse cli' picks suites by name
 # make sanitize   the same, under ASan and UBSan
-# make check-full all of each test matrix, and the checks that need more than a compiler
-# make fuzz       each tests/fuzz_NAME.c under libFuzzer for FUZZ_SECONDS; FUZZ_TARGETS=NAME picks
+# make check-external the checks that need more than a compiler: see tests/external/README.md
+# make check-full both kinds, with all of each test matrix
+# make fuzz       each tests/fuzz/fuzz_NAME.c under libFuzzer for FUZZ_SECONDS; FUZZ_TARGETS=NAME picks
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
 # make spirv      regenerate the shaders' SPIR-V from vk_kernels/; GLSLC names the compiler
@@ -24,15 +25,25 @@ FEATURES = $(if $(VULKAN),-DINFER_VULKAN)
 WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(FEATURES) $(CFLAGS) -MMD -MP
 LIBS = -pthread -lm $(if $(VULKAN),-ldl)
-LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
+LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS)
 
 LAYERS = base os model tokenizer plan cpu vulkan node placement cluster state decode engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
-C_TESTS = $(patsubst %.c,$(BUILD)/%,$(filter-out $(LEFT_OUT),$(wildcard tests/test_*.c)))
-FUZZERS = $(patsubst tests/fuzz_%.c,%,$(wildcard tests/fuzz_*.c))
-SHELL_TESTS = $(wildcard tests/test_*.sh)
-OUTSIDE_CHECKS = $(wildcard tests/check_*.sh) # these need more than a compiler
+FUZZERS = $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
+
+# ONLY and SKIP name suites: reuse is tests/lib/test_reuse.c, and check_arm is in tests/external.
+SUITES = $(wildcard tests/*/test_*.sh tests/*/test_*.c)
+EXTERNAL_SUITES = $(wildcard tests/external/check_*.sh)
+files_of = $(foreach name,$1,$(or \
+    $(wildcard tests/*/test_$(name).c tests/*/test_$(name).sh), \
+    $(wildcard tests/external/$(name).sh), \
+    $(error there is no suite named $(name))))
+CHOSEN = $(filter-out $(call files_of,$(SKIP)),$(or $(call files_of,$(ONLY)),$(SUITES)))
+
+# Programs are linked into $(BUILD)/tests, whichever folder of tests/ their source is in.
+program_of = $(patsubst %.c,$(BUILD)/tests/%,$(notdir $1))
+TEST_PROGRAMS = $(wildcard tests/*/test_*.c tests/fuzz/*.c tests/bench/*.c)
 
 SMALL_EXAMPLES = $(BUILD)/hello $(BUILD)/two_nodes $(BUILD)/appliance
 
@@ -41,7 +52,7 @@ all: $(BUILD)/infer $(SMALL_EXAMPLES)
 # Examples see infer.h and each other, never src/.
 $(BUILD)/src/%.o: INCLUDES = -I. -Isrc
 $(BUILD)/examples/%.o: INCLUDES = -I. -Iexamples -D_GNU_SOURCE
-$(BUILD)/tests/%.o: INCLUDES = -I. -Isrc -Iexamples -D_GNU_SOURCE
+$(BUILD)/tests/%.o: INCLUDES = -I. -Isrc -Iexamples -Itests/support -D_GNU_SOURCE
 $(BUILD)/examples/appliance.o: models/bundled.gguf
 
 # Instrumenting the SIMD kernels for libFuzzer takes clang minutes, so the fuzzers run the scalar ones.
@@ -65,20 +76,21 @@ $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer
 	$(LINK)
 $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
-$(C_TESTS) $(addprefix $(BUILD)/tests/,relay shader_table bench_grammar bench_speculation $(FUZZERS:%=fuzz_%)): %: %.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
+$(foreach source,$(TEST_PROGRAMS),$(eval $(call program_of,$(source)): $(BUILD)/$(source:.c=.o)))
+$(call program_of,$(TEST_PROGRAMS)): $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 SHIMMED_TESTS = test_vulkan test_vulkan_faults test_drafters test_reuse test_speculation test_stored_state
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 $(BUILD)/tests/test_split_choice: private LINK += -Xlinker --wrap=prediction_by_tensors
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
 
-MPI_SOURCES = examples/mpi.c tests/mpi_logits.c
+MPI_SOURCES = examples/mpi.c tests/external/mpi_logits.c
 MPI_INCLUDES = $(patsubst -I%,-isystem %,$(shell mpicc --showme:compile 2>/dev/null))
 mpi: $(BUILD)/mpi
 $(MPI_SOURCES:%.c=$(BUILD)/%.o): COMPILE += $(or $(MPI_INCLUDES),$(error Open MPI's mpicc is missing))
 $(BUILD)/mpi: $(BUILD)/examples/mpi.o $(BUILD)/libinfer.a
 	$(LINK) $(shell mpicc --showme:link)
-$(BUILD)/tests/mpi_logits: %: %.o $(BUILD)/libinfer.a
+$(BUILD)/tests/mpi_logits: $(BUILD)/tests/external/mpi_logits.o $(BUILD)/libinfer.a
 	$(LINK) $(shell mpicc --showme:link)
 
 # Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
@@ -132,22 +144,24 @@ shader-table: $(BUILD)/tests/shader_table
 run: $(BUILD)/infer
 	@sh tools/run.sh $< "$(MODEL)"
 
-test: all $(C_TESTS)
-	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(SHELL_TESTS) $(C_TESTS)
+CHOSEN_SCRIPTS = $(filter %.sh,$(CHOSEN))
+CHOSEN_PROGRAMS = $(call program_of,$(filter %.c,$(CHOSEN)))
+test: $(CHOSEN_PROGRAMS) $(if $(CHOSEN_SCRIPTS),all)
+	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(CHOSEN_SCRIPTS) $(CHOSEN_PROGRAMS)
 
 VULKAN_CHECK_PROGRAMS = shader_table test_drafters test_reuse test_speculation test_stored_state
-check-full check-outside: $(if $(VULKAN),$(VULKAN_CHECK_PROGRAMS:%=$(BUILD)/tests/%))
-check-full check-outside: $(if $(filter %_server.sh %_threads.sh,$(OUTSIDE_CHECKS)),tsan)
+test: $(if $(and $(VULKAN),$(filter %/check_vulkan.sh,$(CHOSEN))),$(VULKAN_CHECK_PROGRAMS:%=$(BUILD)/tests/%))
+test: $(if $(filter %/check_server.sh %/check_threads.sh,$(CHOSEN)),tsan)
+
 check-full:
-	@CHECK_FULL=1 $(MAKE) test SHELL_TESTS='$(SHELL_TESTS) $(OUTSIDE_CHECKS)'
-check-outside: all
-	@BUILD='$(BUILD)' sh tests/run.sh $(OUTSIDE_CHECKS)
+	@CHECK_FULL=1 $(MAKE) test SUITES='$(SUITES) $(EXTERNAL_SUITES)'
+check-external:
+	@$(MAKE) test SUITES='$(EXTERNAL_SUITES)'
 
 # The vendoring test compiles with flags of its own, so here it would only repeat itself. test_vulkan
 # spends its time in the driver; test_vulkan_faults covers our side of it.
 sanitize:
-	@$(MAKE) test BUILD=$(BUILD)/sanitize LEFT_OUT='tests/test_vulkan.c $(LEFT_OUT)' \
-	    SHELL_TESTS='$(filter-out %_vendoring.sh $(LEFT_OUT),$(SHELL_TESTS))' \
+	@$(MAKE) test BUILD=$(BUILD)/sanitize SKIP='vendoring vulkan $(SKIP)' \
 	    CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 
 # Two checks share this build, and may run at the same time.
@@ -166,18 +180,18 @@ fuzzers:
 	    LDFLAGS=-fsanitize=fuzzer \
 	    CFLAGS='-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
 
-C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*.c)
+C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*/*.c)
 TIDY_NODES ?= 225000 # how far the analyser follows the paths of a function; this is its default
 TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(TIDY_NODES))
-TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -D_GNU_SOURCE
+TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -Itests/support -D_GNU_SOURCE
 lint: lint-c lint-python
 lint-c: $(C_FILES:%=tidy/%)
-	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h tests/*.h)
+	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h tests/*/*.h)
 	$(if $(shell command -v aarch64-linux-gnu-gcc),$(TIDY) src/cpu/arm.c -- $(TIDY_FLAGS) --target=aarch64-linux-gnu,@echo "skipped the Arm kernels: there is no cross compiler")
 lint-python:
-	ruff check .
-	ruff format --check .
-	mypy tools
+	ruff check tools tests
+	ruff format --check tools tests
+	mypy --config-file tools/pyproject.toml tools
 $(MPI_SOURCES:%=tidy/%): tidy/%:
 	@$(if $(MPI_INCLUDES),$(TIDY) $* -- $(TIDY_FLAGS) $(MPI_INCLUDES),echo "skipped $*: there is no Open MPI")
 tidy/%:
@@ -186,5 +200,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all mpi static library install uninstall dist tsan run test check-full check-outside sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table clean
+.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table clean
 -include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

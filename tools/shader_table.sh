@@ -1,5 +1,5 @@
 #!/bin/sh
-# shader_table.sh PROGRAM [ARGUMENT...]: runs tests/shader_table.c on two versions of RADV, AMD's
+# shader_table.sh PROGRAM [ARGUMENT...]: runs tests/bench/shader_table.c on two versions of RADV, AMD's
 # Vulkan driver, each pretending to have an RDNA 3.5 GPU. They come from the backports of this
 # machine's Debian mirror, and are unpacked into a cache, not installed: 300 MB each.
 cache=${RADV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/infer-ci/radv}

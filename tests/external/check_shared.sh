@@ -1,0 +1,70 @@
+# The goldens and damaged files of the shared tools.
+. tests/support/check.sh
+. tests/external/goldens.sh
+. tests/support/workers.sh
+if ! has_tools; then
+    skip "the shared checks" "$tools or numpy is missing"
+    summary
+    exit
+fi
+
+presets='llama qwen3 qwen3moe qwen3next qwen35 qwen35moe minimax-m2 deepseek2 glm-dsa gemma4 gpt-oss'
+spread='tiny-(llama-(q4_k_xl|iq2_s)|(qwen35moe|minimax-m2|deepseek2|glm-dsa|gemma4|gpt-oss)-f32)$'
+[ -z "$CHECK_FULL" ] || spread=$supported
+[ -n "$CHECK_FULL" ] || presets='llama qwen35moe glm-dsa gemma4'
+
+same_bits() {
+    synthesize "$1" --type "$2" -o "$TMP/model.gguf" || return
+    for flags in "-t 1" "-t 2" "-b 1"; do
+        $INFER logits -m "$TMP/model.gguf" --tokens "$tools/../data/goldens/$1-f32.tokens" \
+            -o "$TMP/$flags.f32" $flags && cmp "$TMP/-t 1.f32" "$TMP/$flags.f32" || return
+    done
+}
+
+damaged_files() {
+    synthesize "$1" --type q8_0 -o "$TMP/good.gguf" &&
+        synthesize "$1" --type q8_0 --shards 3 -o "$TMP/parts.gguf" &&
+        python3 "$tools/check_files.py" "$TMP/good.gguf" --shards "$TMP/parts-00001-of-00003.gguf" \
+            --run "$INFER run -m {} -p hello -n 2 -c 64"
+}
+
+# split_goldens N_WORKERS PATTERN FLAG...
+split_goldens() {
+    start_workers "$1" && shift && goldens "$@" --rpc "$workers"
+}
+
+# Each process may map 65% of the file's size, all else included.
+too_large_for_one() {
+    synthesize qwen3.6-35b-a3b --layers "$1" -o "$TMP/large.gguf" || return
+    logits="$INFER logits -m $TMP/large.gguf --tokens $tools/../data/goldens/tiny-llama-f32.tokens"
+    $logits -o "$TMP/whole.f32" && ulimit -v $(($(wc -c <"$TMP/large.gguf") * 65 / 100 / 1024)) &&
+        ! $logits -o "$TMP/split.f32" && start_worker -p 0 --cache-size 0 &&
+        $logits -o "$TMP/split.f32" --rpc "$address" -sm layer && cmp "$TMP/whole.f32" "$TMP/split.f32"
+}
+
+check "goldens" goldens "$supported"
+check "goldens on two machines" split_goldens 1 "$spread" -ts 1,1
+check "goldens on two machines, token by token" split_goldens 1 "$spread" -sm layer -b 1
+check "goldens on three machines" split_goldens 2 "$spread" -ts 0,1,1
+check "goldens by tensors on two machines" split_goldens 1 "$(cut_cases 'llama-q4_k_xl|qwen3next-f32')" -sm tensor
+check "goldens by tensors on four machines" split_goldens 3 "$(cut_cases 'llama-q8_0|qwen35-f32')" -sm tensor
+for n in ${CHECK_FULL:+1 3}; do
+    check "goldens by tensors with $n workers, token by token" split_goldens $n "$(cut_cases)" -sm tensor -b 1
+done
+check "a model that fits neither machine" too_large_for_one "$([ -n "$CHECK_FULL" ] && echo 8 || echo 4)"
+for isa in scalar avx2 avx512; do
+    if $INFER info -m models/bundled.gguf --isa $isa 2>&1 | grep -q 'that this CPU runs'; then
+        skip "goldens on $isa" "this CPU lacks its instructions"
+        continue
+    fi
+    for flags in "" "--mmap -b 1" ${CHECK_FULL:+"-b 1" "--mmap"}; do
+        check "goldens on $isa $flags" goldens "$spread" --isa $isa $flags
+    done
+done
+for preset in $presets; do
+    for type in f32 q4_k_xl; do
+        check "same bits for $preset in $type" same_bits tiny-$preset $type
+    done
+    check "damaged files of $preset" damaged_files tiny-$preset
+done
+summary

@@ -1,0 +1,422 @@
+// Speculation: the text is that of plain decoding whatever is drafted, and good drafts are
+// accepted.
+#include "backends.h"
+
+#include "draft_cases.h"
+#include "engine/engine.h"
+#include "failing_allocator.h"
+#include "scratch.h"
+
+enum { N_PROMPT = 40, N_REPLY = 150, N_ALL = N_PROMPT + N_REPLY };
+
+static test_worker *worker;
+
+typedef struct transcript {
+    infer_token tokens[N_ALL];
+    infer_session_info info;
+} transcript;
+
+static infer_sampler *new_sampler(const infer_model *model, bool is_greedy) {
+    const infer_sampler_options seeded = {0.9F, 20, .repeat_penalty = 1.1F, .seed = 7};
+    return infer_sampler_new(model, is_greedy ? NULL : &seeded, NULL);
+}
+
+static transcript generate(infer_model *model, const infer_token *prompt, int n_prompt,
+                           bool is_greedy) {
+    transcript t = {0};
+    infer_session *s = model_session(model);
+    infer_sampler *sampler = new_sampler(model, is_greedy);
+    infer_error error;
+    memcpy(t.tokens, prompt, (size_t)n_prompt * sizeof *prompt);
+    model_expect(infer_session_sync(s, prompt, n_prompt, &error) >= 0 ? s : NULL, &error);
+    for (int i = n_prompt; i < N_ALL; i++)
+        model_expect((t.tokens[i] = infer_session_generate(s, sampler, &error)) >= 0 ? s : NULL,
+                     &error);
+    t.info = *infer_session_describe(s);
+    infer_sampler_free(sampler);
+    infer_session_free(s);
+    return t;
+}
+
+static infer_model *open_plain(const char *path) {
+    return model_open(
+        path, (infer_model_options){.n_threads = 1, .device = "cpu", .speculation = "none"});
+}
+
+static transcript generate_plainly(const char *path, bool is_greedy) {
+    infer_model *model = open_plain(path);
+    infer_token prompt[N_PROMPT];
+    model_random_tokens(model, &(uint64_t){1}, prompt, N_PROMPT);
+    transcript t = generate(model, prompt, N_PROMPT, is_greedy);
+    infer_model_free(model);
+    return t;
+}
+
+static bool same_text(const transcript *a, const transcript *b) {
+    return memcmp(a->tokens, b->tokens, sizeof a->tokens) == 0;
+}
+
+// ---- A drafter that knows the text, and is wrong at each position in turn
+
+static struct {
+    const transcript *truth;
+    bool (*inner)(infer_session *s, guess *g, int n, infer_error *err); // is run, and overruled
+    int n_calls, n_right;
+} oracle;
+
+static bool oracle_propose(infer_session *s, guess *g, int n, infer_error *err) {
+    if (oracle.inner && !oracle.inner(s, g, n, err)) return false;
+    int wrong = oracle.n_calls++ % (n + 1);
+    for (g->n = 0; g->n < n && s->n_tokens + g->n < N_ALL; g->n++)
+        g->tokens[g->n] = oracle.truth->tokens[s->n_tokens + g->n] ^ (g->n == wrong);
+    oracle.n_right += min_int(wrong, g->n);
+    return true;
+}
+
+static void consult_oracle(infer_model *model, const transcript *truth) {
+    drafter *d = model->speculation.drafters;
+    oracle.truth = truth;
+    oracle.inner = d[DRAFTER_NETWORK].propose;
+    oracle.n_calls = oracle.n_right = 0;
+    d[DRAFTER_LOOKUP] = (drafter){0};
+    d[DRAFTER_NETWORK] = (drafter){
+        oracle_propose, .n_most = oracle.inner ? d[DRAFTER_NETWORK].n_most : INFER_MAX_DRAFT};
+}
+
+static void check_rejections(const char *path, infer_model_options o, backend p) {
+    for (int is_greedy = 0; is_greedy < 2; is_greedy++) {
+        const transcript plain = generate_plainly(path, is_greedy);
+        o.n_draft = is_greedy ? INFER_MAX_DRAFT : 4;
+        o.n_threads = 1 + is_greedy;
+        infer_model *model = model_open(path, backend_options(p, worker, o));
+        transcript t = generate(model, plain.tokens, N_PROMPT, is_greedy);
+        CHECK(same_text(&t, &plain) && t.info.n_drafted > 0, "%s with %s on %s", path,
+              model->info.drafters, backend_names[p]);
+        consult_oracle(model, &plain);
+        t = generate(model, plain.tokens, N_PROMPT, is_greedy);
+        CHECK(same_text(&t, &plain), "%s on %s, with rejections everywhere", path,
+              backend_names[p]);
+        CHECK(oracle.n_calls > INFER_MAX_DRAFT && t.info.n_accepted == (uint64_t)oracle.n_right,
+              "%s: %d of %d", path, (int)t.info.n_accepted, oracle.n_right);
+        backend_free_model(model, p, worker);
+    }
+}
+
+static void test_lookup_keeps_the_text(void) {
+    static const char *const paths[] = {HYBRID_MODEL,
+                                        WINDOWED_MODEL,
+                                        SPLIT_MODEL,
+                                        DENSE_MODEL,
+                                        INDEXED_MODEL,
+                                        FIXTURES "models/qwen3next.gguf",
+                                        FIXTURES "models/gemma4-routed.gguf"};
+    for (int i = 0; i < (check_full() ? COUNT_OF(paths) : 3); i++)
+        for (backend p = BACKEND_CPU; p <= BACKEND_WORKER; p++)
+            check_rejections(paths[i], (infer_model_options){.speculation = "ngram"}, p);
+}
+
+static void test_a_small_model_keeps_the_text(void) {
+    static const char *const pairs[][2] = {
+        {HYBRID_MODEL, DENSE_MODEL}, {WINDOWED_MODEL, HYBRID_MODEL}, {SPLIT_MODEL, WINDOWED_MODEL}};
+    for (int i = 0; i < COUNT_OF(pairs); i++)
+        for (backend p = BACKEND_CPU; p <= BACKEND_WORKER; p++)
+            if (check_full() || (int)p == i % 2)
+                check_rejections(
+                    pairs[i][0],
+                    (infer_model_options){.speculation = "draft", .draft_path = pairs[i][1]}, p);
+}
+
+static void test_heads_keep_the_text(void) {
+    for (int i = 0; i < COUNT_OF(draft_cases); i++)
+        for (backend p = BACKEND_CPU; p <= BACKEND_WORKER; p++)
+            if (check_full() || (int)p == i % 2)
+                check_rejections(
+                    draft_cases[i].target,
+                    (infer_model_options){.speculation = draft_cases[i].draft ? "dflash" : "mtp",
+                                          .draft_path = draft_cases[i].draft},
+                    p);
+}
+
+// A GPU's own text may differ, so it is made to follow the CPU's, and its logits are compared.
+static void force_text(void *user, float *logits, int n_vocab) {
+    infer_token next = oracle.truth->tokens[(*(infer_session **)user)->n_tokens];
+    for (int i = 0; i < n_vocab; i++) logits[i] = i == next ? 0 : -INFINITY;
+}
+
+static void test_a_gpu_undoes_rejected_rows(void) {
+    if (!backend_exists(BACKEND_GPU)) {
+        check_skip("there is no Vulkan device");
+        return;
+    }
+    for (int i = 0; i < (check_full() ? 3 : 1); i++) {
+        const char *path = i < 2 ? HYBRID_MODEL : WINDOWED_MODEL;
+        const transcript plain = generate_plainly(path, false);
+        infer_model *cold = open_plain(path),
+                    *model = model_open(
+                        path, backend_options(i == 1 ? BACKEND_GPU_AND_CPU : BACKEND_GPU, worker,
+                                              (infer_model_options){.n_draft = 11}));
+        infer_session *s = model_session(model);
+        infer_sampler *sampler = infer_sampler_new(
+            model, &(infer_sampler_options){.user = &s, .mask = force_text}, NULL);
+        consult_oracle(model, &plain);
+        infer_session_sync(s, plain.tokens, N_PROMPT, NULL);
+        for (int at = N_PROMPT; at < N_ALL - 20; at++) {
+            infer_session_generate(s, sampler, NULL);
+            if (infer_session_describe(s)->n_pending == 0)
+                CHECK(agrees_with_cold_run(cold, s, false), "%s at %d", path, at);
+        }
+        CHECK(s->info.n_accepted > 60, "%d accepted", (int)s->info.n_accepted);
+        infer_sampler_free(sampler);
+        infer_session_free(s);
+        infer_model_free(model);
+        infer_model_free(cold);
+    }
+}
+
+// ---- Acceptance
+
+// A model is its own best drafter, if the drafter's state is put right after each round.
+static void test_a_twin_is_always_right(void) {
+    static const char *const paths[] = {HYBRID_MODEL, DENSE_MODEL, WINDOWED_MODEL};
+    for (int i = 0; i < COUNT_OF(paths); i++) {
+        const transcript plain = generate_plainly(paths[i], true);
+        infer_model *model = model_open(paths[i], (infer_model_options){.device = "cpu",
+                                                                        .speculation = "draft",
+                                                                        .draft_path = paths[i],
+                                                                        .n_draft = 4});
+        transcript t = generate(model, plain.tokens, N_PROMPT, true);
+        CHECK(same_text(&t, &plain) && t.info.n_accepted >= N_REPLY * 4 / 5 - 4 &&
+                  t.info.n_accepted + 4 >= t.info.n_drafted,
+              "%s: %d of %d", paths[i], (int)t.info.n_accepted, (int)t.info.n_drafted);
+        infer_model_free(model);
+    }
+}
+
+static void test_lookup_copies(void) {
+    infer_model *model =
+        model_open(BUNDLED_MODEL,
+                   (infer_model_options){.device = "cpu", .speculation = "ngram", .n_draft = 8});
+    transcript truth = {0};
+    model_random_tokens(model, &(uint64_t){2}, truth.tokens, N_ALL / 2);
+    memcpy(truth.tokens + N_ALL / 2, truth.tokens, N_ALL / 2 * sizeof *truth.tokens);
+    truth.tokens[N_ALL * 3 / 4] ^= 1;
+    oracle.truth = &truth;
+    infer_session *s = model_session(model);
+    infer_sampler *sampler =
+        infer_sampler_new(model, &(infer_sampler_options){.user = &s, .mask = force_text}, NULL);
+    infer_session_sync(s, truth.tokens, N_ALL / 2, NULL);
+    for (int at = N_ALL / 2; at < N_ALL; at++)
+        CHECK(infer_session_generate(s, sampler, NULL) == truth.tokens[at], "%d", at);
+    CHECK(s->info.n_accepted >= N_ALL / 2 * 8 / 10, "%d of the copy's %d tokens",
+          (int)s->info.n_accepted, N_ALL / 2);
+    infer_sampler_free(sampler);
+    infer_session_free(s);
+    infer_model_free(model);
+}
+
+// ---- The length of drafts, for made-up times
+
+static bool propose_zeros(infer_session *s, guess *g, int n, infer_error *err) {
+    (void)s, (void)err;
+    g->n = n;
+    oracle.n_calls += n;
+    return true;
+}
+
+// Returns the tokens for each unit of time, where a row adds `row_cost` and a guess costs 0.15.
+static double simulate(double chance, double row_cost, int n_tokens) {
+    infer_model *model = model_open(DENSE_MODEL, (infer_model_options){.device = "cpu"});
+    infer_session *s = model_session(model);
+    drafter *d = model->speculation.drafters;
+    uint64_t seed = 3;
+    double time = 0;
+    int n_made = 0;
+    d[DRAFTER_LOOKUP] = (drafter){0};
+    d[DRAFTER_NETWORK] = (drafter){propose_zeros, .n_most = INFER_MAX_DRAFT};
+    while (n_made < n_tokens) {
+        s->n_tokens = 1;
+        s->request = (request){.end = 1, .speculates = true};
+        oracle.n_calls = 0;
+        d[DRAFTER_NETWORK].seconds = 0.15 * model->speculation.seconds;
+        speculation_plan(s, 1, NULL);
+        double cost = 1 + row_cost * s->request.n_draft;
+        speculation_time(model, 1 + s->request.n_draft, cost * (1 + 0.2 * check_uniform(&seed)));
+        time += cost + 0.15 * oracle.n_calls;
+        for (int i = 0, is_right = true; is_right && i <= s->request.n_draft; i++, n_made++)
+            speculation_score(&s->record, !(is_right = check_below(&seed, 1000) < 1000 * chance));
+    }
+    infer_session_free(s);
+    infer_model_free(model);
+    return n_made / time;
+}
+
+static void test_the_length_follows_what_pays(void) {
+    static const double chances[] = {0, 0.3, 0.6, 0.8, 0.95}, row_costs[] = {0.01, 0.1, 0.3, 1};
+    for (int i = 0; i < COUNT_OF(chances) * COUNT_OF(row_costs); i++) {
+        double chance = chances[i % COUNT_OF(chances)], row_cost = row_costs[i / COUNT_OF(chances)],
+               best = 1;
+        for (int n = 1; n <= INFER_MAX_DRAFT; n++)
+            best =
+                fmax(best, (1 - pow(chance, n + 1)) / (1 - chance) / (1 + (row_cost + 0.15) * n));
+        double rate = simulate(chance, row_cost, 1000);
+        CHECK(rate > best * (chance == 0 ? 0.97 : 0.88),
+              "a chance of %g, rows at %g: %.3f, not %.3f", chance, row_cost, rate, best);
+    }
+}
+
+// ---- With the rest of the library
+
+static void test_several_users(void) {
+    enum { N_USERS = 4 };
+    for (backend p = BACKEND_CPU; p <= BACKEND_WORKER; p++) {
+        infer_model *plain = open_plain(BUNDLED_MODEL);
+        infer_model *model = model_open(
+            BUNDLED_MODEL, backend_options(p, worker,
+                                           (infer_model_options){.n_sessions = N_USERS,
+                                                                 .n_batch = 24,
+                                                                 .draft_path = BUNDLED_MTP,
+                                                                 .n_draft = 7,
+                                                                 .prompt_cache_limit = 1 << 24}));
+        transcript alone[N_USERS];
+        infer_session *sessions[N_USERS];
+        infer_sampler *samplers[N_USERS];
+        for (int i = 0; i < N_USERS; i++) {
+            infer_token prompt[N_ALL];
+            model_random_tokens(model, &(uint64_t){(uint64_t)i}, prompt, N_ALL);
+            alone[i] = generate(plain, prompt, 1 + 30 * i, i % 2);
+            samplers[i] = new_sampler(model, i % 2);
+            CHECK(infer_session_prepare(sessions[i] = model_session(model), prompt, 1 + 30 * i,
+                                        NULL, 0, NULL) == 0,
+                  "user %d", i);
+        }
+        for (int n_busy = N_USERS, round = 0; n_busy > 0; round++) {
+            infer_session *busy[N_USERS];
+            n_busy = 0;
+            for (int i = 0; i < N_USERS; i++) {
+                infer_session *s = sessions[i];
+                while (s->n_tokens < N_ALL && infer_session_describe(s)->n_pending == 0)
+                    infer_session_generate(s, samplers[i], NULL);
+                if (s->n_tokens < N_ALL) busy[n_busy++] = s;
+            }
+            if (round == 2)
+                CHECK(sessions[0]->n_tokens >= 3 && sessions[3]->n_evaluated == 0,
+                      "prompts wait their turn");
+            REQUIRE(infer_advance(busy, n_busy, 20, NULL), "round %d", round);
+        }
+        for (int i = 0; i < N_USERS; i++) {
+            CHECK(memcmp(sessions[i]->tokens, alone[i].tokens, sizeof alone[i].tokens) == 0 &&
+                      sessions[i]->info.n_accepted > 0,
+                  "user %d", i);
+            infer_sampler_free(samplers[i]);
+            infer_session_free(sessions[i]);
+        }
+        backend_free_model(model, p, worker);
+        infer_model_free(plain);
+    }
+}
+
+// Whatever follows a round finds the history that was generated, and not the one that was drafted.
+static void test_edits_between_rounds(void) {
+    const transcript plain = generate_plainly(HYBRID_MODEL, false);
+    infer_model *cold = open_plain(HYBRID_MODEL),
+                *model = model_open(
+                    HYBRID_MODEL,
+                    (infer_model_options){.n_ctx = N_ALL, .device = "cpu", .n_draft = 6});
+    infer_session *s = model_session(model);
+    infer_sampler *sampler =
+        infer_sampler_new(model, &(infer_sampler_options){.user = &s, .mask = force_text}, NULL);
+    uint64_t seed = 4;
+    consult_oracle(model, &plain);
+    for (int turn = 0, n = N_PROMPT; turn < 150; turn++) {
+        if (turn % 2) n = max_int(n - check_below(&seed, 6), 1);
+        if (n >= N_ALL - 1) n = N_PROMPT;
+        if (turn % 2 || n != s->n_tokens)
+            infer_session_sync(s, plain.tokens, n, NULL);
+        else
+            infer_session_append(s, plain.tokens + n++, 1, NULL);
+        for (int left = check_below(&seed, 12); left > 0 && n < N_ALL; left--, n++)
+            infer_session_generate(s, sampler, NULL);
+        if (turn % 3 == 0)
+            CHECK(s->n_tokens == n && agrees_with_cold_run(cold, s, true), "turn %d", turn);
+    }
+    infer_sampler_free(sampler);
+    infer_session_free(s);
+    infer_model_free(model);
+    infer_model_free(cold);
+}
+
+static void test_refusals(void) {
+    static const struct {
+        const char *path, *type, *draft_path, *message;
+    } cases[] = {
+        {HYBRID_MODEL, "eagle", NULL, "not one of auto"},
+        {DENSE_MODEL, "mtp", NULL, "has no MTP head"},
+        {HYBRID_MODEL, "dflash", NULL, "no drafter was given"},
+        {HYBRID_MODEL, "dflash", DENSE_MODEL, "is a draft model, not a DFlash model"},
+        {HYBRID_MODEL, NULL, BUNDLED_MODEL, "vocabulary"},
+        {HYBRID_MODEL, NULL, BUNDLED_MTP, "a model of"},
+        {HYBRID_MODEL, NULL, "nowhere.gguf", "nowhere.gguf"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        infer_error error = {0};
+        infer_model *model = infer_model_load(
+            cases[i].path,
+            &(infer_model_options){.speculation = cases[i].type, .draft_path = cases[i].draft_path},
+            &error);
+        CHECK(!model && strstr(error.message, cases[i].message), "%s: %s", cases[i].message,
+              error.message);
+        infer_model_free(model);
+    }
+}
+
+static void test_each_allocation_fails(void) {
+    disk_path folder = scratch_make(), saved = disk_join(folder.text, "session", "");
+    const infer_token tokens[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12};
+    failing_allocator b = {-1, 0};
+    for (int n = 0; b.left < 0; n++) {
+        b.left = n;
+        infer_error error = {0};
+        const infer_model_options o = {.n_ctx = 64,
+                                       .n_threads = 1,
+                                       .user = &b,
+                                       failing_allocate,
+                                       failing_release,
+                                       .device = "cpu",
+                                       .prompt_folder = folder.text,
+                                       .draft_path = BUNDLED_MTP,
+                                       .n_draft = 2};
+        infer_model *model = infer_model_load(BUNDLED_MODEL, &o, &error);
+        infer_session *s = model ? infer_session_new(model, NULL, &error) : NULL;
+        infer_sampler *sampler = s ? infer_sampler_new(model, NULL, &error) : NULL;
+        bool ok = sampler && infer_session_sync(s, tokens, 12, &error) >= 0 &&
+                  infer_session_generate(s, sampler, &error) >= 0 &&
+                  infer_session_generate(s, sampler, &error) >= 0 &&
+                  infer_session_save(s, saved.text, &error) &&
+                  infer_session_sync(s, tokens + 1, 11, &error) >= 0 &&
+                  infer_session_restore(s, saved.text, &error) &&
+                  (infer_session_remember(s, &error) && infer_model_save_prompts(model, &error));
+        infer_sampler_free(sampler);
+        infer_session_free(s);
+        infer_model_free(model);
+        CHECK(b.live == 0 && (ok || (b.left < 0 && error.code == INFER_ERROR_MEMORY)),
+              "allocation %d: %s", n, error.message);
+    }
+    scratch_remove(folder.text);
+}
+
+int main(void) {
+    worker = worker_start((infer_worker_options){.device = "cpu"});
+    RUN(test_lookup_keeps_the_text);
+    RUN(test_a_small_model_keeps_the_text);
+    RUN(test_heads_keep_the_text);
+    RUN(test_a_gpu_undoes_rejected_rows);
+    RUN(test_a_twin_is_always_right);
+    RUN(test_lookup_copies);
+    RUN(test_the_length_follows_what_pays);
+    RUN(test_edits_between_rounds);
+    RUN(test_several_users);
+    RUN(test_refusals);
+    RUN(test_each_allocation_fails);
+    worker_stop(worker);
+    return check_summary();
+}
