@@ -84,7 +84,7 @@ typedef struct workspace {
 
 typedef struct cpu_session {
     session_link link;
-    void **states; // of each block, or by the number of a cache
+    void **states; // by op_state.slot; only the slots of this device's blocks are set
 } cpu_session;
 
 typedef struct cpu {
@@ -150,8 +150,8 @@ INFER_INLINE const float *job_vector(const cpu_job *j, const weight *w) {
     return w ? (const float *)cpu_parts(j->cpu, w)->data : NULL;
 }
 
-INFER_INLINE void *job_state(const cpu_job *j, int span) {
-    return j->cpu->span_sessions[span]->states[j->op->block - j->cpu->net->blocks];
+INFER_INLINE void *job_state(const cpu_job *j, int span, int slot) {
+    return j->cpu->span_sessions[span]->states[slot];
 }
 
 // This thread's share of the rows is [job_first_row(j, 0), job_first_row(j, 1)).
@@ -261,7 +261,7 @@ INFER_PRIVATE bool cpu_transfer_state(device *d, const state_transfer *x, uint8_
 
 // ---- delta_net.c
 
-INFER_PRIVATE uint64_t cpu_recurrent_bytes(const delta_net *d, int n_tentative);
+INFER_PRIVATE uint64_t cpu_replay_log_bytes(const op *o, int n_tentative);
 INFER_PRIVATE void cpu_convolve(const cpu_job *j);
 INFER_PRIVATE void cpu_recur(const cpu_job *j);
 

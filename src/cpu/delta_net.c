@@ -13,14 +13,15 @@ static size_t delta_input_floats(const delta_net *d) {
 }
 static size_t delta_note_floats(const delta_net *d) { return NOTE_KEY + (size_t)d->head_size; }
 
-uint64_t cpu_recurrent_bytes(const delta_net *d, int n_tentative) {
+uint64_t cpu_replay_log_bytes(const op *o, int n_tentative) {
+    const delta_net *d = &o->block->delta_net;
     uint64_t n_slices = (uint64_t)(d->n_value_heads * d->head_size / STATE_SLICE);
     uint64_t row = delta_input_floats(d) + n_slices * delta_note_floats(d);
-    return (2 * (uint64_t)delta_net_floats(d) + (uint64_t)n_tentative * row) * sizeof(float);
+    return (uint64_t)n_tentative * row * sizeof(float);
 }
 
 static float *delta_noted_inputs(const cpu_job *j, const delta_net *d, int span, int at) {
-    return (float *)job_state(j, span) + 2 * delta_net_floats(d) +
+    return (float *)job_state(j, span, d->state_slot) + 2 * delta_net_floats(d) +
            (size_t)at * delta_input_floats(d);
 }
 
@@ -76,7 +77,7 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
     const step_span *span = &j->cpu->step->spans[span_index];
     int n = d->head_size, first = delta_first_row(j, span_index);
     size_t column = (size_t)head * (size_t)n, history_floats = (size_t)(CONV_TAPS - 1) * (size_t)n;
-    float *history = (float *)job_state(j, span_index) + delta_net_matrix_floats(d) +
+    float *history = (float *)job_state(j, span_index, d->state_slot) + delta_net_matrix_floats(d) +
                      (size_t)head * history_floats;
     const float *taps[CONV_TAPS];
     for (int i = 0; i < CONV_TAPS; i++) taps[i] = job_vector(j, d->taps[i]) + column;
@@ -123,7 +124,7 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
     int n = d->head_size, head = index * STATE_SLICE / n, first = delta_first_row(j, span_index);
     int key_head = d->tiled ? head % d->n_key_heads : head / (d->n_value_heads / d->n_key_heads);
     size_t keys = (size_t)key_head * (size_t)n, values = (size_t)index * STATE_SLICE;
-    float *state = (float *)job_state(j, span_index) + values * (size_t)n;
+    float *state = (float *)job_state(j, span_index, d->state_slot) + values * (size_t)n;
     for (int at = 0; from == 0 && at < span->n_replayed; at++)
         delta_replay(j, state, delta_note(j, d, span_index, index, at), n);
     for (int at = from; at < to; at++) {

@@ -32,7 +32,7 @@ INFER_INLINE int kv_ring_chunks(const attention *a, int n_batch) {
 INFER_INLINE uint8_t *kv_find_chunk(const cpu *c, const cpu_session *s, const attention *a,
                                     int chunk, int kv_head) {
     size_t slot = (size_t)(chunk % kv_ring_chunks(a, c->config.n_batch));
-    return (uint8_t *)s->states[a->cache] +
+    return (uint8_t *)s->states[a->state_slot] +
            (slot * (size_t)a->n_kv_heads + (size_t)kv_head) * kv_chunk_bytes(a);
 }
 

@@ -140,19 +140,25 @@ static void memory_buffers(tally *t, cpu *c) {
     }
 }
 
+static uint64_t memory_state_bytes(const cpu_config *config, const op *o, int n_ctx) {
+    switch (o->state.kind) {
+    case OP_STATE_NONE: break;
+    case OP_STATE_FULL_KV:
+    case OP_STATE_WINDOW_KV: return cpu_kv_bytes(o->attention, n_ctx, config->n_batch);
+    case OP_STATE_RECURRENT: // the state, its checkpoint, and the replay log
+        return 2 * (uint64_t)o->state.bytes +
+               cpu_replay_log_bytes(o, config->plan->net->draft_inputs.n_tentative);
+    }
+    return 0;
+}
+
 static void **memory_states(tally *t, const cpu_config *config, int n_ctx) {
     const plan *p = config->plan;
-    void **states = memory_take(t, (uint64_t)p->net->n_blocks, sizeof *states);
+    void **states = memory_take(t, (uint64_t)p->net->n_state_slots, sizeof *states);
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++) {
-        int block = (int)(o->block - p->net->blocks);
-        if (!config->blocks[block] || !op_holds_state(o)) continue;
-        void *state =
-            memory_take(t,
-                        o->attention ? cpu_kv_bytes(o->attention, n_ctx, config->n_batch)
-                                     : cpu_recurrent_bytes(&o->block->delta_net,
-                                                           p->net->draft_inputs.n_tentative),
-                        1);
-        if (states) states[o->attention ? o->attention->cache : block] = state;
+        if (!config->blocks[o->block - p->net->blocks] || !op_holds_state(o)) continue;
+        void *state = memory_take(t, memory_state_bytes(config, o, n_ctx), 1);
+        if (states) states[o->state.slot] = state;
     }
     return states;
 }

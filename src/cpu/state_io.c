@@ -55,10 +55,10 @@ static void cpu_state_deliver(pool_thread *thread, void *context) {
     for (const op *o = d->first; o < d->end; o++) {
         size_t size = transfer_op_bytes(d->state_transfer, o),
                n_threads = (size_t)thread->n_threads;
-        if (size > 0 && o->attention) {
+        if (size > 0 && op_holds_kv_cache(o)) {
             cpu_state_copy_cache(thread, d, o->attention, bytes);
         } else if (size > 0) {
-            uint8_t *state = d->session->states[o->block - d->cpu->net->blocks];
+            uint8_t *state = d->session->states[o->state.slot];
             size_t first = size * (size_t)thread->index / n_threads,
                    end = size * (size_t)(thread->index + 1) / n_threads;
             if (d->state_transfer->kind == TRANSFER_CHECKPOINT) state += size;

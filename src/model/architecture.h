@@ -68,12 +68,23 @@ enum {
 
 INFER_PRIVATE const architecture *architecture_find(const gguf *g, infer_error *err);
 
-// The steps of loading a network. The first returns how many layers the file declares, and the last
-// checks that no tensor is left over but those of the draft layers among them.
+// ---- The steps of loading a network, in order
+
+// Reads the keys of the whole model. Returns the file's block_count, which includes MTP layers.
 INFER_PRIVATE int network_begin(binder *b, const architecture *arch);
+
+// Appends a block to the binder's layer, with the RMSNorm weight `norm` (or NULL) for its input.
+// A layer can have any number of blocks. The result is never NULL, even after a failure.
 INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
+
+// Appends the usual layer: attention or, if `may_recur`, a delta net; and then a feed-forward.
 INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
+
+// Fails if a tensor is left over, other than those of the MTP layers below `n_declared`.
 INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
+
+// Builds the table of layers, once the LM head has been added. Returns whether all steps succeeded.
+INFER_PRIVATE bool network_finish(binder *b);
 
 // The blocks of the binder's layer.
 INFER_PRIVATE attention bind_attention(binder *b, const architecture *arch);

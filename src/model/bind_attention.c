@@ -95,7 +95,8 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_size,
 static bool bind_has_values(binder *b, const attention *a, const architecture *arch) {
     if (!arch->values_from_keys || a->window > 0 || a->head_dim != a->value_head_dim) return true;
     bool has_values = bind_find(b, "attn_v") != NULL;
-    for (const residual_block *at = b->net->blocks; at->layer < b->layer; at++) {
+    const residual_block *current = &b->net->blocks[b->net->n_blocks - 1];
+    for (const residual_block *at = b->net->blocks; at < current; at++) {
         if (at->kind != BLOCK_ATTENTION || at->attention.window > 0) continue;
         bind_require(b, has_values == (at->attention.v != NULL), INFER_ERROR_FORMAT,
                      "tensor blk.%d.attn_v.weight is missing, though layer %d has its own",
@@ -203,7 +204,7 @@ static void bind_indexer(binder *b, attention *a, int q_rank) {
         .score_scale = 1,
         .key_format = a->key_format,
         .value_format = a->key_format,
-        .cache = a->cache + 1};
+        .state_slot = bind_state_slot(b)};
     x->q = bind_matrix(b, "indexer.attn_q_b", q_rank, x->n_heads * x->head_dim);
     x->k = bind_matrix(b, "indexer.attn_k", b->net->n_embd, x->head_dim);
     x->gate = bind_matrix(b, "indexer.proj", b->net->n_embd, x->n_heads);
@@ -274,7 +275,7 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
 attention bind_attention(binder *b, const architecture *arch) {
     attention a = {bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED),
                    .key_format = format_find(FORMAT_F16), .value_format = format_find(FORMAT_F16),
-                   .cache = b->net->n_blocks - 1};
+                   .state_slot = bind_state_slot(b)};
     if (arch->latent)
         bind_latent(b, &a, arch);
     else

@@ -31,7 +31,7 @@ static void bind_delta_inputs(binder *b, delta_net *d) {
 }
 
 delta_net bind_delta_net(binder *b, const architecture *arch) {
-    delta_net d = {.tiled = arch->tiled_value_heads};
+    delta_net d = {.tiled = arch->tiled_value_heads, .state_slot = bind_state_slot(b)};
     d.n_value_heads = bind_int(b, "ssm.time_step_rank", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
     d.n_key_heads = bind_int(b, "ssm.group_count", 1, d.n_value_heads, BIND_REQUIRED);
     d.head_size = bind_int(b, "ssm.state_size", 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);

@@ -14,6 +14,19 @@ void bind_require(binder *b, bool condition, infer_status code, const char *patt
     b->failed = true;
 }
 
+void *bind_alloc(binder *b, size_t count, size_t size) {
+    if (b->failed) return NULL;
+    void *memory = arena_alloc(b->arena, count, size, b->err);
+    b->failed = !memory;
+    return memory;
+}
+
+int bind_state_slot(binder *b) {
+    bind_require(b, b->net->n_state_slots < NETWORK_MAX_BLOCKS, INFER_ERROR_UNSUPPORTED,
+                 "the model has more than %d KV caches and recurrent states", NETWORK_MAX_BLOCKS);
+    return b->failed ? 0 : b->net->n_state_slots++;
+}
+
 // ---- Keys
 
 const gguf_value *bind_key(const binder *b, const char *key) {

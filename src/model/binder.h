@@ -14,6 +14,7 @@ typedef struct binder {
     const char *architecture; // the prefix of keys
     int layer;                // of tensors, and of keys that are arrays; -1: none
     bool *tensor_used;
+    int max_blocks; // that net->blocks has room for
     arena *arena;
     infer_error *err;
     bool failed;
@@ -23,12 +24,18 @@ typedef struct binder {
 INFER_PRIVATE void bind_require(binder *b, bool condition, infer_status code, const char *pattern,
                                 ...) INFER_PRINTF(4);
 
+// Zeroed memory from the binder's arena, or NULL if the binder has failed, now or earlier.
+INFER_PRIVATE void *bind_alloc(binder *b, size_t count, size_t size);
+
 enum { BIND_REQUIRED = -1 }; // as a fallback
 
 INFER_PRIVATE const gguf_value *bind_key(const binder *b, const char *key);
 INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fallback);
 INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
 INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fallback);
+
+// Takes the next state slot, for a KV cache or a recurrent state that each session will hold.
+INFER_PRIVATE int bind_state_slot(binder *b);
 
 // Fails unless the file has each of the keys, which are separated by spaces. NULL is none.
 INFER_PRIVATE void bind_require_keys(binder *b, const char *keys);

@@ -184,6 +184,7 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
         network_check_unused(&b, n_declared);
     }
     draft_open_windows(&b);
-    if (!b.failed) target->draft_inputs = draft_inputs;
-    return !b.failed;
+    if (!network_finish(&b)) return false;
+    target->draft_inputs = draft_inputs;
+    return true;
 }

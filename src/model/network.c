@@ -1,8 +1,15 @@
 // network.c: a model's list of blocks, and the check that they account for every tensor.
 #include "model/architecture.h"
 
+// The embedding and the LM head, and a drafter's context and join.
+enum { NETWORK_OUTER_BLOCKS = 4 };
+
 residual_block *network_add(binder *b, block_kind kind, const char *norm) {
-    residual_block *added = &b->net->blocks[b->net->n_blocks++];
+    network *net = b->net;
+    bind_require(b, net->n_blocks < b->max_blocks, INFER_ERROR_UNSUPPORTED,
+                 "the model has more than %d residual blocks", b->max_blocks);
+    if (net->n_blocks < b->max_blocks) net->n_blocks++; // else the failed load reuses the last one
+    residual_block *added = &net->blocks[net->n_blocks - 1];
     *added = (residual_block){.kind = kind, .layer = b->layer};
     if (norm) added->norm = bind_vector(b, norm, b->net->n_embd);
     return added;
@@ -60,6 +67,16 @@ void network_check_unused(binder *b, int n_declared) {
     }
 }
 
+// Every block of a layer has a tensor of its own, so the file's tensors bound the blocks. The spare
+// weights are for an LM head that is borrowed from a target or copied for a shard.
+static void network_allocate(binder *b) {
+    const size_t n_tensors = (size_t)b->gguf->n_tensors;
+    b->max_blocks = (int)min_u64(n_tensors + NETWORK_OUTER_BLOCKS, NETWORK_MAX_BLOCKS);
+    b->net->blocks = bind_alloc(b, (size_t)b->max_blocks, sizeof(residual_block));
+    b->net->weights = bind_alloc(b, n_tensors + 1, BINDER_MAX_VIEWS * sizeof(weight));
+    b->tensor_used = bind_alloc(b, n_tensors, sizeof *b->tensor_used);
+}
+
 int network_begin(binder *b, const architecture *arch) {
     const gguf *g = b->gguf;
     network *net = b->net;
@@ -79,15 +96,22 @@ int network_begin(binder *b, const architecture *arch) {
                  "supported; the 12B, the 26B-A4B and the 31B are");
     bind_require_keys(b, arch->keys);
     net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->n_embd) : 1;
-    size_t n_tensors = (size_t)g->n_tensors;
-    size_t n_blocks = 2 * (size_t)net->n_layers + NETWORK_MAX_OUTER_BLOCKS;
-    b->failed =
-        b->failed ||
-        !(net->blocks = arena_alloc(b->arena, n_blocks, sizeof *net->blocks, b->err)) ||
-        !(net->weights =
-              arena_alloc(b->arena, n_tensors + 1, BINDER_MAX_VIEWS * sizeof(weight), b->err)) ||
-        !(b->tensor_used = arena_alloc(b->arena, n_tensors, sizeof *b->tensor_used, b->err));
+    network_allocate(b);
     return n_declared;
+}
+
+bool network_finish(binder *b) {
+    network *net = b->net;
+    int *starts = bind_alloc(b, (size_t)net->n_layers + 1, sizeof *starts);
+    if (!starts) return false;
+    const int lm_head = net->n_blocks - 1;
+    int index = 1; // after the embedding
+    for (int layer = 0; layer <= net->n_layers; layer++) {
+        while (index < lm_head && net->blocks[index].layer < layer) index++;
+        starts[layer] = index;
+    }
+    net->layer_starts = starts;
+    return true;
 }
 
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
@@ -98,7 +122,7 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     if (b.failed) return false;
     network_add_blocks(&b, arch);
     network_check_unused(&b, n_declared);
-    return !b.failed;
+    return network_finish(&b);
 }
 
 const char *block_name(const residual_block *b) {

@@ -7,10 +7,10 @@
 
 enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
 
+// The loader refuses a model that exceeds these, so other code can size arrays by them.
 enum {
-    NETWORK_MAX_LAYERS = 1024,    // of two blocks each
-    NETWORK_MAX_OUTER_BLOCKS = 4, // the embedding and the head, and a drafter's context and join
-    NETWORK_MAX_BLOCKS = 2 * NETWORK_MAX_LAYERS + NETWORK_MAX_OUTER_BLOCKS,
+    NETWORK_MAX_LAYERS = 1024,
+    NETWORK_MAX_BLOCKS = 2560, // also the most state slots
 };
 
 typedef enum weight_role {
@@ -76,7 +76,7 @@ typedef struct attention {
     int window;                              // positions that a query sees; 0: all
     const weight *sinks;                     // for each head, a score with no value
     const format *key_format, *value_format; // in the cache
-    int cache;                               // numbers the caches; below the number of blocks
+    int state_slot;                          // which of a session's states is its KV cache
     bool is_ring;                            // its cache keeps little more than the window
     bool sees_span;                          // a query also sees the later rows of its span
 
@@ -116,6 +116,7 @@ typedef struct delta_net {
     bool tiled; // value head j reads key head j % n_key_heads, not j / (its group's size)
     const weight *q, *k, *v, *gate, *beta, *alpha, *out;
     const weight *taps[CONV_TAPS], *decay_rate, *alpha_bias, *out_norm;
+    int state_slot; // which of a session's states is its recurrent state
 } delta_net;
 
 // Those that are convolved: the q heads, then the k heads, then the v heads.
@@ -221,6 +222,8 @@ typedef struct network {
     residual_block *blocks;
     weight *weights;
     int n_blocks, n_weights;
+    const int *layer_starts; // [n_layers + 1]; see network_layer_start
+    int n_state_slots;       // KV caches and recurrent states that a session has
     bool is_recurrent, is_routed;
     bool is_shard;                     // see shard.h
     network_draft_inputs draft_inputs; // set this before building a plan
@@ -290,11 +293,10 @@ INFER_INLINE bool block_is_routed(const residual_block *b) {
     return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
 }
 
-// The first block of a layer; for n_layers, the head.
+// The index of a layer's first block. For layer n_layers, it is the index of the LM head.
 INFER_INLINE int network_layer_start(const network *net, int layer) {
-    int index = 1;
-    while (index < net->n_blocks - 1 && net->blocks[index].layer < layer) index++;
-    return index;
+    INFER_ASSERT(layer >= 0 && layer <= net->n_layers);
+    return net->layer_starts[layer];
 }
 
 // Whether one of the blocks flagged in `blocks` uses the weight.

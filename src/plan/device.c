@@ -32,10 +32,15 @@ op_range step_ops(const step *s, const plan *p, block_range blocks) {
 }
 
 size_t transfer_op_bytes(const state_transfer *x, const op *o) {
-    const attention *a = o->attention;
-    if (!op_holds_state(o) || (x->kind == TRANSFER_PAGE) != (a && !a->is_ring)) return 0;
-    return a ? (size_t)(x->end - x->first) * (size_t)a->n_kv_heads * attention_row_bytes(a)
-             : delta_net_floats(&o->block->delta_net) * sizeof(float);
+    const bool is_page = x->kind == TRANSFER_PAGE;
+    const size_t n_positions = (size_t)(x->end - x->first);
+    switch (o->state.kind) {
+    case OP_STATE_NONE: break;
+    case OP_STATE_FULL_KV: return is_page ? n_positions * o->state.bytes : 0;
+    case OP_STATE_WINDOW_KV: return is_page ? 0 : n_positions * o->state.bytes;
+    case OP_STATE_RECURRENT: return is_page ? 0 : o->state.bytes;
+    }
+    return 0;
 }
 
 size_t transfer_bytes(const state_transfer *x, const plan *p, block_range blocks) {

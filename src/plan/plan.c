@@ -1,13 +1,15 @@
 // plan.c: turns blocks into ops. Each block ends with one op that adds to the residual.
 #include "plan/plan.h"
 
-enum { PLAN_MAX_BLOCK_OPS = 10 };
+// Ops for each block: 11 for MLA with an indexer and an output norm, OP_KEEP_OUTPUTS, a copy for a
+// drafter, and the 3 that a drafter's context block has for each attention block.
+enum { PLAN_MAX_BLOCK_OPS = 16 };
 
 typedef struct planner {
     plan *plan;
     const residual_block *block;
     slice residual, selection;
-    feed_forward *branches; // room for two in each layer
+    feed_forward *branches; // room for two in each block
     int used[N_BUFFERS];    // by this block
     bool selected;
     attention *contexts; // room for one in each block
@@ -64,6 +66,12 @@ static void plan_output(planner *p, const weight *l, slice in, const weight *nor
     plan_finish(p, result);
 }
 
+static op_state plan_kv_cache(const attention *a) {
+    return (op_state){.kind = a->is_ring ? OP_STATE_WINDOW_KV : OP_STATE_FULL_KV,
+                      .slot = a->state_slot,
+                      .bytes = (size_t)a->n_kv_heads * attention_row_bytes(a)};
+}
+
 // A shard has only some of the heads. It stops between the two halves of this, for the ranks to
 // turn their sums into means.
 static void plan_norm_all_heads(planner *p, const attention *a, slice q, slice k) {
@@ -83,7 +91,8 @@ static void plan_attention(planner *p, const attention *a) {
     slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
     slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_head_dim);
     if (a->norms_all_heads) plan_norm_all_heads(p, a, q, k);
-    plan_add(p, (op){OP_ROPE_STORE, .in = {q, k, v}, .out = {q}, .attention = a});
+    plan_add(p, (op){OP_ROPE_STORE, .in = {q, k, v}, .out = {q}, .attention = a,
+                     .state = plan_kv_cache(a)});
     plan_add(p, (op){OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
 }
@@ -103,13 +112,15 @@ static void plan_latent_attention(planner *p, const attention *a) {
     slice x_q = plan_product(p, queries, x->q, BUFFER_PROJECTED), selection = p->selection;
     if (a->indexer) {
         if (!selection.width) selection = plan_slice(p, BUFFER_PROJECTED, a->n_selected);
-        plan_add(p, (op){OP_ROPE_STORE, .in = {x_q, x_k}, .out = {x_q}, .attention = x});
+        plan_add(p, (op){OP_ROPE_STORE, .in = {x_q, x_k}, .out = {x_q}, .attention = x,
+                         .state = plan_kv_cache(x)});
         plan_add(p, (op){OP_INDEX, .in = {x_q, x_gate}, .out = {selection}, .attention = x});
     }
     slice absorbed =
         plan_product(p, plan_add(p, (op){OP_MATMUL, .in = {plain}}), a->absorb, BUFFER_MIXED);
     slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->head_dim);
-    plan_add(p, (op){OP_ROPE_STORE, .in = {absorbed, k, {0}, rotated}, .out = {q}, .attention = a});
+    plan_add(p, (op){OP_ROPE_STORE, .in = {absorbed, k, {0}, rotated}, .out = {q}, .attention = a,
+                     .state = plan_kv_cache(a)});
     plan_add(p, (op){OP_ATTEND, .in = {q, selection}, .out = {absorbed}, .attention = a});
     slice heads = plan_product(p, plan_add(p, (op){OP_MATMUL, .in = {absorbed}}), a->restore,
                                BUFFER_PROJECTED);
@@ -126,7 +137,10 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     slice alpha = plan_product(p, inputs, d->alpha, BUFFER_PROJECTED);
     slice heads = plan_slice(p, BUFFER_MIXED, v.width);
     plan_add(p, (op){OP_CONVOLVE, .in = {q, k, v, beta, alpha}, .out = {q, k, v, beta, alpha}});
-    plan_add(p, (op){OP_DELTA_RULE, .in = {q, k, v, beta, alpha}, .out = {heads}});
+    const op_state state = {.kind = OP_STATE_RECURRENT,
+                            .slot = d->state_slot,
+                            .bytes = delta_net_floats(d) * sizeof(float)};
+    plan_add(p, (op){OP_DELTA_RULE, .in = {q, k, v, beta, alpha}, .out = {heads}, .state = state});
     plan_output(p, d->out, heads, d->out_norm, GATE_SILU, gates);
 }
 
@@ -228,12 +242,20 @@ static void plan_carried(planner *p, const network *net) {
     p->plan->carried = net->is_shard ? p->plan->widths[BUFFER_RESIDUAL] : last.first + last.width;
 }
 
+// The first block that runs only on the rows whose outputs are wanted. In a feed-forward no row
+// affects another, so a last one can skip the other rows too, unless a drafter reads them.
+static int plan_first_output_block(const network *net) {
+    const int lm_head = net->n_blocks - 1;
+    const bool ends_with_feed_forward = net->blocks[lm_head - 1].kind == BLOCK_FEED_FORWARD;
+    return ends_with_feed_forward && !net->draft_inputs.keeps_rows ? lm_head - 1 : lm_head;
+}
+
 bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     *result = (plan){.net = net};
     result->ops = arena_alloc(a, (size_t)net->n_blocks, PLAN_MAX_BLOCK_OPS * sizeof(op), err);
     result->first_op = arena_alloc(a, (size_t)net->n_blocks + 1, sizeof(int), err);
     planner p = {result,
-                 .branches = arena_alloc(a, (size_t)net->n_blocks, sizeof(feed_forward), err)};
+                 .branches = arena_alloc(a, (size_t)net->n_blocks, 2 * sizeof(feed_forward), err)};
     p.contexts =
         arena_alloc(a, net->draft.kind ? (size_t)net->n_blocks : 0, sizeof *p.contexts, err);
     if (!result->ops || !result->first_op || !p.branches || !p.contexts) return false;
@@ -241,8 +263,7 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
-        // After the last mixer, no row affects another.
-        if (i == net->n_blocks - (net->draft_inputs.keeps_rows ? 1 : 2)) {
+        if (i == plan_first_output_block(net)) {
             plan_add(&p, (op){OP_KEEP_OUTPUTS, .in = {p.residual}, .out = {p.residual}});
             p.selected = true;
         }

@@ -42,6 +42,22 @@ typedef enum op_kind {
 
 typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
 
+typedef enum op_state_kind {
+    OP_STATE_NONE,
+    OP_STATE_FULL_KV,   // a KV cache that keeps every position
+    OP_STATE_WINDOW_KV, // a sliding window's KV cache: a ring that keeps the latest positions
+    OP_STATE_RECURRENT, // of a fixed size; a session also keeps a checkpoint of it
+} op_state_kind;
+
+// The state that an op keeps for each session from step to step. Devices allocate state, and copy
+// it in and out, by this declaration. Each state is declared by exactly one op, although other ops
+// may use it: OP_ATTEND reads the KV cache that OP_ROPE_STORE declares.
+typedef struct op_state {
+    op_state_kind kind;
+    int slot;     // its index among a session's states, below network.n_state_slots
+    size_t bytes; // in a state transfer: of one position of a KV cache, or of a recurrent state
+} op_state;
+
 enum { OP_MAX_SLICES = 6 };
 
 typedef struct op {
@@ -56,6 +72,7 @@ typedef struct op {
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
+    op_state state;
     bool outputs_only; // it comes after OP_KEEP_OUTPUTS
 } op;
 
@@ -74,9 +91,10 @@ INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error
 
 INFER_PRIVATE const char *op_name(const op *o);
 
-// A drafter's context has no queries, and writes to the caches of its layers.
-INFER_INLINE bool op_holds_state(const op *o) {
-    return o->kind == OP_DELTA_RULE || (o->kind == OP_ROPE_STORE && o->attention->n_heads > 0);
+INFER_INLINE bool op_holds_state(const op *o) { return o->state.kind != OP_STATE_NONE; }
+
+INFER_INLINE bool op_holds_kv_cache(const op *o) {
+    return o->state.kind == OP_STATE_FULL_KV || o->state.kind == OP_STATE_WINDOW_KV;
 }
 
 // The products of an op go through cap tanh(x / cap), unless this is 0.

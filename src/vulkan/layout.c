@@ -98,7 +98,7 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     const op *end = p->ops + p->n_ops;
     uint64_t token_bytes = 0;
     for (const op *o = p->ops; o < end; o++)
-        if (o->attention && op_holds_state(o) && layout_owns(config, o) && !o->attention->is_ring)
+        if (o->state.kind == OP_STATE_FULL_KV && layout_owns(config, o))
             token_bytes += layout_kv_bytes(o->attention);
     int n_ctx = max_int(config->n_ctx, config->n_ctx_loaded);
     l->page_tokens = GPU_KV_TILE;
@@ -108,15 +108,15 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     uint64_t fixed_bytes =
         (uint64_t)gpu_padded(divide_up(n_ctx, l->page_tokens)) * sizeof(uint64_t);
     for (const op *o = p->ops; o < end; o++) {
-        if (!o->attention || !op_holds_state(o) || !layout_owns(config, o)) continue;
-        uint64_t *used = o->attention->is_ring ? &fixed_bytes : &l->page_bytes;
-        l->cache_offsets[o->attention->cache] = (uint32_t)(*used / 16);
+        if (!op_holds_kv_cache(o) || !layout_owns(config, o)) continue;
+        uint64_t *used = o->state.kind == OP_STATE_WINDOW_KV ? &fixed_bytes : &l->page_bytes;
+        l->cache_offsets[o->state.slot] = (uint32_t)(*used / 16);
         *used +=
             (uint64_t)gpu_page_tiles(l, o->attention) * GPU_KV_TILE * layout_kv_bytes(o->attention);
     }
     l->fixed_floats = fixed_bytes / sizeof(float);
     for (const op *o = p->ops; o < end; o++) {
-        if (o->kind != OP_DELTA_RULE || !layout_owns(config, o)) continue;
+        if (o->state.kind != OP_STATE_RECURRENT || !layout_owns(config, o)) continue;
         l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
         l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
         l->note_offsets[o->block - p->net->blocks] = (uint32_t)l->note_floats;

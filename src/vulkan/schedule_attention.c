@@ -24,9 +24,9 @@ static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader
 static gpu_heads schedule_heads(gpu_scheduler *s, int n_splits, bool writes) {
     const attention *a = s->op->attention;
     const gpu_layout *l = &s->places->layout;
-    schedule_access(s, (gpu_access){GPU_STATE, a->cache, a->cache + 1, writes});
+    schedule_access(s, (gpu_access){GPU_STATE, a->state_slot, a->state_slot + 1, writes});
     return (gpu_heads){schedule_reads_all(s, GPU_SPANS), s->pass.n_spans, n_splits,
-                       gpu_page_tiles(l, a), l->cache_offsets[a->cache]};
+                       gpu_page_tiles(l, a), l->cache_offsets[a->state_slot]};
 }
 
 void schedule_cache(gpu_scheduler *s) {

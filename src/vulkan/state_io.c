@@ -122,7 +122,7 @@ static void gpu_state_flush(gpu_state_io *s) {
     s->ok = s->ok && gpu_state_move(s, false);
     for (const gpu_state_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces;
          staged += p++->size)
-        if (p->op->attention)
+        if (op_holds_kv_cache(p->op))
             gpu_state_convert_tile(p, staged, is_inward);
         else
             gpu_state_convert_state(p, (float *)staged, is_inward);
@@ -142,15 +142,16 @@ static void gpu_state_add(gpu_state_io *s, gpu_state_piece p) {
 static void gpu_state_add_cache(gpu_state_io *s, gpu_state_piece p) {
     const attention *a = p.op->attention;
     const gpu_layout *l = &s->gpu->places.layout;
+    const bool is_ring = p.op->state.kind == OP_STATE_WINDOW_KV;
     const int per_page = gpu_page_tiles(l, a), first_tile = s->state_transfer->first / GPU_KV_TILE;
     p.size = GPU_KV_TILE * gpu_kv_bytes(a);
     for (int head = 0; head < a->n_kv_heads; head++) {
         for (int at = s->state_transfer->first; at < s->state_transfer->end;
              at += p.end - p.first) {
             int tile = at / GPU_KV_TILE;
-            if (a->is_ring && tile == first_tile + per_page) gpu_state_flush(s);
-            p.region = a->is_ring ? &s->session->state : &s->session->pages[tile / per_page];
-            p.offset = 16 * (uint64_t)l->cache_offsets[a->cache] +
+            if (is_ring && tile == first_tile + per_page) gpu_state_flush(s);
+            p.region = is_ring ? &s->session->state : &s->session->pages[tile / per_page];
+            p.offset = 16 * (uint64_t)l->cache_offsets[p.op->state.slot] +
                        (uint64_t)(head * per_page + tile % per_page) * p.size;
             p.first = at % GPU_KV_TILE;
             p.end = min_int(s->state_transfer->end - tile * GPU_KV_TILE, GPU_KV_TILE);
@@ -184,11 +185,15 @@ bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
     gpu_state_io s = {g, session, x, err, .ok = session && gpu_grow_cache(g, session, x->end, err)};
     for (const op *o = p->ops + p->first_op[blocks.first];
          s.ok && o < p->ops + p->first_op[blocks.end]; o++) {
+        const size_t size = transfer_op_bytes(x, o);
+        if (size == 0) continue;
         gpu_state_piece piece = {.op = o};
         piece.bytes = bytes;
-        bytes += transfer_op_bytes(x, o);
-        if (bytes > piece.bytes)
-            (o->attention ? gpu_state_add_cache : gpu_state_add_state)(&s, piece);
+        if (op_holds_kv_cache(o))
+            gpu_state_add_cache(&s, piece);
+        else
+            gpu_state_add_state(&s, piece);
+        bytes += size;
     }
     gpu_state_flush(&s);
     return s.ok;
