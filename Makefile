@@ -6,7 +6,7 @@
 # make uninstall  remove them
 # make dist       build/infer-VERSION.tar.gz, from the last commit
 # make test       the offline tests, JOBS suites at a time; ONLY='reuse cli' picks suites by name
-# make sanitize   the same, under ASan and UBSan
+# make sanitize   the same, under ASan and UBSan, and with the assertions of INFER_DEBUG
 # make check-external the checks that need more than a compiler: see tests/external/README.md
 # make check-full both kinds, with all of each test matrix
 # make fuzz       each tests/fuzz/fuzz_NAME.c under libFuzzer for FUZZ_SECONDS; FUZZ_TARGETS=NAME picks
@@ -30,6 +30,7 @@ LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS
 LAYERS = base os model tokenizer plan cpu vulkan node placement cluster state decode engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(wildcard examples/*/*.c)
+SUPPORT = $(wildcard tests/support/*.c)
 FUZZERS = $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 
 # ONLY and SKIP name suites: reuse is tests/lib/test_reuse.c, and check_arm is in tests/external.
@@ -68,6 +69,7 @@ $(BUILD)/%.o: %.c $(BUILD)/features$(VULKAN)
 
 $(BUILD)/libinfer.a: $(LIBRARY:%.c=$(BUILD)/%.o)
 $(BUILD)/libcli.a: $(filter-out %/main.o,$(CLI:%.c=$(BUILD)/%.o))
+$(BUILD)/libsupport.a: $(SUPPORT:%.c=$(BUILD)/%.o)
 $(BUILD)/%.a:
 	@mkdir -p $(@D) && rm -f $@
 	$(AR) qcs $@ $^
@@ -77,10 +79,15 @@ $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer
 $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
 $(foreach source,$(TEST_PROGRAMS),$(eval $(call program_of,$(source)): $(BUILD)/$(source:.c=.o)))
-$(call program_of,$(TEST_PROGRAMS)): $(BUILD)/libcli.a $(BUILD)/libinfer.a
+$(call program_of,$(TEST_PROGRAMS)): $(BUILD)/libsupport.a $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
+
+# These tests put code of their own between the product and a function that it calls. The Vulkan
+# shim is named as an object, because nothing that is linked before libsupport.a refers to it.
 SHIMMED_TESTS = test_vulkan test_vulkan_faults test_drafters test_reuse test_speculation test_stored_state
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
+$(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
+$(BUILD)/tests/test_hub $(BUILD)/tests/test_download: private LINK += -Xlinker --wrap=nanosleep
 $(BUILD)/tests/test_split_choice: private LINK += -Xlinker --wrap=prediction_by_tensors
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
 
@@ -90,7 +97,7 @@ mpi: $(BUILD)/mpi
 $(MPI_SOURCES:%.c=$(BUILD)/%.o): COMPILE += $(or $(MPI_INCLUDES),$(error Open MPI's mpicc is missing))
 $(BUILD)/mpi: $(BUILD)/examples/mpi.o $(BUILD)/libinfer.a
 	$(LINK) $(shell mpicc --showme:link)
-$(BUILD)/tests/mpi_logits: $(BUILD)/tests/external/mpi_logits.o $(BUILD)/libinfer.a
+$(BUILD)/tests/mpi_logits: $(BUILD)/tests/external/mpi_logits.o $(BUILD)/libsupport.a $(BUILD)/libinfer.a
 	$(LINK) $(shell mpicc --showme:link)
 
 # Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
@@ -149,9 +156,13 @@ CHOSEN_PROGRAMS = $(call program_of,$(filter %.c,$(CHOSEN)))
 test: $(CHOSEN_PROGRAMS) $(if $(CHOSEN_SCRIPTS),all)
 	@BUILD='$(BUILD)' CC='$(CC)' sh tests/run.sh $(CHOSEN_SCRIPTS) $(CHOSEN_PROGRAMS)
 
-VULKAN_CHECK_PROGRAMS = shader_table test_drafters test_reuse test_speculation test_stored_state
-test: $(if $(and $(VULKAN),$(filter %/check_vulkan.sh,$(CHOSEN))),$(VULKAN_CHECK_PROGRAMS:%=$(BUILD)/tests/%))
-test: $(if $(filter %/check_server.sh %/check_threads.sh,$(CHOSEN)),tsan)
+# What the external checks need built. $(call for_check,NAME,TARGETS) is empty unless NAME is chosen.
+for_check = $(if $(filter %/check_$1.sh,$(CHOSEN)),$2)
+GPU_PROGRAMS = shader_table test_drafters test_reuse test_speculation test_stored_state
+PUBLISHED_PROGRAMS = test_prompts test_reply_parser test_grammar test_tokenizer
+test: $(call for_check,vulkan,$(if $(VULKAN),$(GPU_PROGRAMS:%=$(BUILD)/tests/%)))
+test: $(call for_check,published,$(PUBLISHED_PROGRAMS:%=$(BUILD)/tests/%))
+test: $(call for_check,server,tsan) $(call for_check,threads,tsan)
 
 check-full:
 	@CHECK_FULL=1 $(MAKE) test SUITES='$(SUITES) $(EXTERNAL_SUITES)'
@@ -162,7 +173,7 @@ check-external:
 # spends its time in the driver; test_vulkan_faults covers our side of it.
 sanitize:
 	@$(MAKE) test BUILD=$(BUILD)/sanitize SKIP='vendoring vulkan $(SKIP)' \
-	    CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	    CFLAGS='-O1 -g1 -DINFER_DEBUG -fsanitize=address,undefined -fno-sanitize-recover=all'
 
 # Two checks share this build, and may run at the same time.
 tsan:
@@ -178,7 +189,7 @@ $(FUZZERS:%=fuzz/%): fuzz/%: fuzzers
 fuzzers:
 	@$(MAKE) $(FUZZ_TARGETS:%=$(BUILD)/fuzz/tests/fuzz_%) BUILD=$(BUILD)/fuzz CC=clang \
 	    LDFLAGS=-fsanitize=fuzzer \
-	    CFLAGS='-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
+	    CFLAGS='-O1 -g1 -DINFER_DEBUG -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
 
 C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*/*.c)
 TIDY_NODES ?= 225000 # how far the analyser follows the paths of a function; this is its default

@@ -23,16 +23,7 @@ static disk_path folder, outputs, output;
 static void copy_fixture(const char *name) {
     disk_path source = disk_join("tests/fixtures/hf", name, "");
     scratch_remove(folder.text);
-    DIR *entries = opendir(source.text);
-    if (!entries || !disk_make_folders(folder.text, NULL)) abort();
-    for (struct dirent *entry; (entry = readdir(entries));) {
-        if (entry->d_name[0] == '.') continue;
-        size_t size;
-        void *bytes = check_read_file(disk_join(source.text, entry->d_name, "").text, &size);
-        scratch_write(disk_join(folder.text, entry->d_name, "").text, bytes, size);
-        free(bytes);
-    }
-    closedir(entries);
+    scratch_copy_files(source.text, folder.text);
 }
 
 // Replaces each `from` in a text file or a safetensors header. With no `from` it replaces the whole

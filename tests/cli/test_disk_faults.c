@@ -15,8 +15,7 @@ static atomic_int n_ignored;
 
 // Counts the files whose names match, and finds the size of the largest.
 static size_t list_files(const char *pattern, size_t *largest) {
-    glob_t found = {0};
-    glob(disk_join(folder.text, pattern, "").text, 0, NULL, &found);
+    glob_t found = scratch_list(folder.text, pattern);
     size_t n = found.gl_pathc;
     for (size_t i = 0; largest && i < n; i++)
         *largest = max_u64(*largest, (uint64_t)disk_file_size(found.gl_pathv[i]));

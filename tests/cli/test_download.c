@@ -3,7 +3,11 @@
 #include "hub_cases.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 // The examples of FIPS 180, with and without the CPU's instructions, in pieces of many sizes.
 static void test_sha256(void) {
@@ -103,7 +107,7 @@ static void count_checking(void *user, const char *label, uint64_t done, uint64_
 
 static int count_files_hashed(void) {
     int count = 0;
-    free(hub_fetch("o/r", count_checking, &count, &error));
+    free(hub_fetch("o/r", count_checking, &count, &hub_error));
     return count;
 }
 
@@ -151,7 +155,7 @@ static void test_retries(void) {
         memcpy(mock->state.faults, cases[i].faults, sizeof mock->state.faults);
         snprintf(mock->state.fault_header, sizeof mock->state.fault_header, "%s", cases[i].header);
         CHECK(cases[i].message ? refuses("o/r", cases[i].message) : fetches("o/r", 0),
-              "case %zu: %s", i, error.message);
+              "case %zu: %s", i, hub_error.message);
         CHECK(seconds_waited == cases[i].seconds, "case %zu waited %g s", i, seconds_waited);
     }
 }
@@ -201,7 +205,7 @@ static void test_two_processes(void) {
 static void test_token(void) {
     publish("m.gguf");
     setenv("HF_TOKEN", MOCK_TOKEN "\nheader = x", 1);
-    EXPECT(refuses("o/r", "HF_TOKEN holds") && !strstr(error.message, MOCK_TOKEN));
+    EXPECT(refuses("o/r", "HF_TOKEN holds") && !strstr(hub_error.message, MOCK_TOKEN));
     EXPECT(mock->state.n_requests == 0);
     setenv("HF_TOKEN", MOCK_TOKEN, 1);
     EXPECT(fetches("o/r", 0));
@@ -244,7 +248,7 @@ static void test_bad_servers(void) {
 static void test_bad_machines(void) {
     static const char *const specs[] = {"", "o", "o/", "o/r/x", "o/r:", "../r", "o/..", "o/r;x"};
     for (size_t i = 0; i < LENGTH_OF(specs); i++)
-        EXPECT(refuses(specs[i], "OWNER/REPO") && error.code == INFER_ERROR_ARGUMENT);
+        EXPECT(refuses(specs[i], "OWNER/REPO") && hub_error.code == INFER_ERROR_ARGUMENT);
     publish("m.gguf");
 
     const char *search = getenv("PATH");

@@ -412,8 +412,6 @@ static void check_published(const published_reply *row, const char *source, cons
     CHECK(!allows(&o, reply), "none, in %s", row->name);
 }
 
-static void test_published_templates(void) { published_run(check_published); }
-
 // Each count of characters is a new state, so this fills the automaton many times over.
 static void test_long_replies(void) {
     enum { LENGTH = 12000 };
@@ -568,7 +566,24 @@ static void test_sampling(void) {
     json_free(schema);
 }
 
-int main(void) {
+static void run_own_tests(void) {
+    RUN(test_random_walks);
+    RUN(test_content);
+    RUN(test_room_in_a_string);
+    RUN(test_reasoning_is_free);
+    RUN(test_tool_choice);
+    RUN(test_arguments_in_any_order);
+    RUN(test_long_replies);
+    RUN(test_large_schemas);
+    RUN(test_deep_nesting);
+    RUN(test_refused_schemas);
+    RUN(test_refused_tools);
+    RUN(test_lenient_tools);
+    RUN(test_sampling);
+}
+
+// With a folder of published templates as its argument, the program checks only those.
+int main(int argc, char **argv) {
     infer_error error;
     model = model_open("models/bundled.gguf", (infer_model_options){.n_threads = 1});
     if (infer_model_describe(model)->n_vocab != N_VOCAB) abort();
@@ -581,20 +596,12 @@ int main(void) {
         if (strcmp(text, "<|im_start|>") == 0) control_token = token;
     }
     tools = json_of(TOOLS);
-    RUN(test_random_walks);
-    RUN(test_content);
-    RUN(test_room_in_a_string);
-    RUN(test_reasoning_is_free);
-    RUN(test_tool_choice);
-    RUN(test_arguments_in_any_order);
-    RUN(test_published_templates);
-    RUN(test_long_replies);
-    RUN(test_large_schemas);
-    RUN(test_deep_nesting);
-    RUN(test_refused_schemas);
-    RUN(test_refused_tools);
-    RUN(test_lenient_tools);
-    RUN(test_sampling);
+    if (argc > 1) {
+        published_run(argv[1], check_published);
+        check_finish("published templates");
+    } else {
+        run_own_tests();
+    }
     json_free(tools);
     grammar_vocabulary_free(vocabulary);
     infer_model_free(model);

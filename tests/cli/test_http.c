@@ -35,7 +35,7 @@ static void test_requests(void) {
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
         for (size_t piece = 1; piece < 200; piece += 1 + piece / 4) {
             buffer body = {0};
-            buffer got = source_describe(cases[i].bytes, strlen(cases[i].bytes), piece, &body);
+            buffer got = http_source_describe(cases[i].bytes, strlen(cases[i].bytes), piece, &body);
             CHECK(strcmp(got.data, cases[i].expected) == 0, "%s: %s", cases[i].name, got.data);
             buffer_free(&got);
             buffer_free(&body);

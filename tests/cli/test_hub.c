@@ -3,6 +3,7 @@
 #include "hub_cases.h"
 
 #include <dirent.h>
+#include <unistd.h>
 
 #define DFLASH FIXTURES "drafts/dflash.gguf"
 #define MTP_HEAD "models/bundled-mtp.gguf"
@@ -83,7 +84,7 @@ static void test_headers_decide(void) {
         else
             publish_variant(cases[i].other, cases[i].edits);
         CHECK(fetches(cases[i].spec, model) && mock->state.n_downloads == 1, "case %zu: %s", i,
-              error.message);
+              hub_error.message);
     }
 }
 
@@ -110,7 +111,8 @@ static void test_refusals(void) {
         int index = publish_variant("m-Q8_0.gguf", cases[i].edits);
         if (cases[i].type) retype(index, "blk.1.ffn_up.weight", cases[i].type);
         publish_file("m-DRAFT-Q8_0.gguf", FIXTURES "models/qwen3.gguf");
-        CHECK(refuses_early("o/r", cases[i].message), "%s: %s", cases[i].message, error.message);
+        CHECK(refuses_early("o/r", cases[i].message), "%s: %s", cases[i].message,
+              hub_error.message);
         CHECK(mock->state.header_bytes_sent == HEADER_READ_BYTES, "%s", cases[i].message);
     }
 
@@ -144,7 +146,7 @@ static void test_long_headers(void) {
     for (size_t i = 0; i < LENGTH_OF(lengths); i++) {
         reset();
         CHECK(fetches("o/r", publish_long_header("", lengths[i], true)), "%zu: %s", lengths[i],
-              error.message);
+              hub_error.message);
     }
     reset();
     publish_long_header("general.architecture=mamba", 1 << 18, false);
@@ -202,14 +204,14 @@ static void test_cached_drafters(void) {
         reset();
         int model = publish("model-BF16.gguf"),
             other = publish_file(cases[i].name, cases[i].source);
-        EXPECT(disk_make_folders(cached("").text, &error));
+        EXPECT(disk_make_folders(cached("").text, &hub_error));
         scratch_write(cached(cases[i].name).text, mock->contents[other], mock->state.sizes[other]);
         if (cases[i].is_default)
             scratch_write(cached(".default").text, cases[i].name, strlen(cases[i].name));
         mock->state.status = 404;
-        CHECK(refuses(cases[i].spec, cases[i].name), "%s: %s", cases[i].name, error.message);
+        CHECK(refuses(cases[i].spec, cases[i].name), "%s: %s", cases[i].name, hub_error.message);
         mock->state.status = 0;
-        CHECK(fetches(cases[i].spec, model), "%s: %s", cases[i].name, error.message);
+        CHECK(fetches(cases[i].spec, model), "%s: %s", cases[i].name, hub_error.message);
         mock->state.n_requests = 0;
         CHECK(fetches(cases[i].spec, model) && mock->state.n_requests == 0, "%s", cases[i].name);
     }
@@ -260,16 +262,16 @@ static void test_sharded_safetensors(void) {
     EXPECT(refuses("o/r", "SHA-256"));
     *last_byte ^= 1;
 
-    char *path = hub_fetch("o/r", NULL, NULL, &error);
-    REQUIRE(path, "%s", error.message);
+    char *path = hub_fetch("o/r", NULL, NULL, &hub_error);
+    REQUIRE(path, "%s", hub_error.message);
     infer_model *model =
-        infer_model_load(path, &(infer_model_options){.scope = INFER_LOAD_PLAN}, &error);
+        infer_model_load(path, &(infer_model_options){.scope = INFER_LOAD_PLAN}, &hub_error);
     EXPECT(model && infer_model_number(model, "general.file_type", 0) == 7); // Q8_0
     infer_model_free(model);
     EXPECT(access(disk_join(cache.text, "o/r/.source", "").text, F_OK) != 0);
 
     mock->state.n_requests = 0;
-    char *again = hub_fetch("o/r:Q8_0", NULL, NULL, &error);
+    char *again = hub_fetch("o/r:Q8_0", NULL, NULL, &hub_error);
     EXPECT(again && strcmp(path, again) == 0 && mock->state.n_requests == 0);
     free(again);
     free(path);
@@ -284,7 +286,7 @@ static bool make_run(const char *model, bool succeeds, const char *wanted) {
     size_t size;
     char *output = check_read_file(log.text, &size);
     if (!output) return false;
-    failure_set(&error, INFER_ERROR_SYSTEM, "status %d: %s", status, output);
+    failure_set(&hub_error, INFER_ERROR_SYSTEM, "status %d: %s", status, output);
     bool replied = memmem(output, size, "; reply: ", strlen("; reply: ")); // a reply may hold NULs
     bool ok = (status == 0) == succeeds && replied == succeeds && strstr(output, wanted);
     free(output);
@@ -303,7 +305,7 @@ static void test_make_run(void) {
     EXPECT(make_run("", true, "There is no network"));
     disk_path folder = disk_join(cache.text, "HuggingFaceTB/SmolLM2-135M-Instruct", "");
     disk_path cached = disk_join(folder.text, "converted-q8_0.gguf", "");
-    EXPECT(disk_make_folders(folder.text, &error));
+    EXPECT(disk_make_folders(folder.text, &hub_error));
     scratch_write(cached.text, "damaged", strlen("damaged"));
     EXPECT(make_run("", false, "converted-q8_0.gguf: "));
 

@@ -1,6 +1,7 @@
 // The prompts that the server makes of what agents send, on our template and the published ones.
 // Requests are written with ' for ".
 #include "check.h"
+#include "scratch.h"
 #include "served.h"
 
 #include <glob.h>
@@ -211,12 +212,8 @@ static void check_template(const char *path) {
 
 static void test_our_template(void) { check_template(TOOLS_TEMPLATE); }
 
-static void test_published_templates(void) {
-    char pattern[512];
-    glob_t published = {0};
-    snprintf(pattern, sizeof pattern, "%s/data/templates/*.jinja",
-             getenv("SHARED") ? getenv("SHARED") : "../shared");
-    if (glob(pattern, 0, NULL, &published) != 0) check_skip("the published templates are missing");
+static void test_published_templates(const char *folder) {
+    glob_t published = scratch_list(folder, "*.jinja");
     for (size_t i = 0; i < published.gl_pathc; i++) check_template(published.gl_pathv[i]);
     globfree(&published);
 }
@@ -283,11 +280,16 @@ static void test_results_are_bounded(void) {
     served_close(&current);
 }
 
-int main(void) {
+// With a folder of published templates as its argument, the program checks only those.
+int main(int argc, char **argv) {
+    if (argc > 1) {
+        test_published_templates(argv[1]);
+        check_finish("published templates");
+        return check_summary();
+    }
     RUN(test_our_template);
     RUN(test_thinking_switches);
     RUN(test_text_stays_text);
     RUN(test_results_are_bounded);
-    RUN(test_published_templates);
     return check_summary();
 }

@@ -373,10 +373,7 @@ static void check_published(const published_reply *row, const char *source, cons
                                      : EDIT(PUBLISHED_ARGUMENTS));
 }
 
-static void test_published_templates(void) { published_run(check_published); }
-
-int main(void) {
-    tools = json_of(TOOLS);
+static void run_own_tests(void) {
     RUN(test_families);
     RUN(test_reasoning_and_content);
     RUN(test_straying_calls);
@@ -386,7 +383,17 @@ int main(void) {
     RUN(test_arguments_stream);
     RUN(test_chunks_make_no_difference);
     RUN(test_prompt_endings);
-    RUN(test_published_templates);
+}
+
+// With a folder of published templates as its argument, the program checks only those.
+int main(int argc, char **argv) {
+    tools = json_of(TOOLS);
+    if (argc > 1) {
+        published_run(argv[1], check_published);
+        check_finish("published templates");
+    } else {
+        run_own_tests();
+    }
     json_free(tools);
     return check_summary();
 }

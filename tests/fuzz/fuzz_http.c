@@ -50,8 +50,8 @@ static void make_prompts(const char *body, size_t size) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const char *bytes = (const char *)data;
     buffer body = {0};
-    buffer whole = source_describe(bytes, size, SIZE_MAX, &body);
-    buffer cut = source_describe(bytes, size, 1 + size % 7, &body);
+    buffer whole = http_source_describe(bytes, size, SIZE_MAX, &body);
+    buffer cut = http_source_describe(bytes, size, 1 + size % 7, &body);
     if (strcmp(whole.data, cut.data) != 0) abort();
     make_prompts(body.size ? body.data : bytes, body.size ? body.size : size);
     buffer_free(&whole);

@@ -6,15 +6,14 @@
 #include "fuzz_corpus.h"
 #include "models.h"
 
-#include <glob.h>
 #include <unistd.h>
 
-static struct place {
+static struct mutated_file {
     const char *fixture, *name;
     disk_path folder, path;
     char *original;
     size_t size, data_start; // the latter is 0 unless it is safetensors
-} places[] = {
+} files[] = {
     {.fixture = "llama-awkward", .name = SAFETENSORS_SINGLE},
     {.fixture = "llama-linear-rope", .name = SAFETENSORS_SINGLE},
     {.fixture = "qwen3moe", .name = SAFETENSORS_SINGLE},
@@ -29,29 +28,14 @@ static disk_path scratch;
 
 static void remove_scratch(void) { scratch_remove(scratch.text); }
 
-static void copy_folder(struct place *p) {
-    glob_t found;
-    if (!disk_make_folders(p->folder.text, NULL) ||
-        glob(disk_join(FIXTURES "hf", p->fixture, "/*").text, 0, NULL, &found) != 0)
-        abort();
-    for (size_t i = 0; i < found.gl_pathc; i++) {
-        size_t size = 0;
-        void *bytes = check_read_file(found.gl_pathv[i], &size);
-        const char *name = strrchr(found.gl_pathv[i], '/') + 1;
-        scratch_write(disk_join(p->folder.text, name, "").text, bytes, size);
-        free(bytes);
-    }
-    globfree(&found);
-}
-
 int LLVMFuzzerInitialize(const int *argc, char ***argv) {
     scratch = scratch_make();
     atexit(remove_scratch);
-    for (size_t i = 0; i < LENGTH_OF(places); i++) {
-        struct place *p = &places[i];
+    for (size_t i = 0; i < LENGTH_OF(files); i++) {
+        struct mutated_file *p = &files[i];
         p->folder = disk_join(scratch.text, (char[]){(char)('a' + i), 0}, "");
         p->path = disk_join(p->folder.text, p->name, "");
-        copy_folder(p);
+        scratch_copy_files(disk_join(FIXTURES "hf", p->fixture, "").text, p->folder.text);
         p->original = check_read_file(p->path.text, &p->size);
         uint64_t start = 0, size = p->size;
         if (string_ends(p->name, ".safetensors")) {
@@ -70,7 +54,7 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < 2) return 0;
-    const struct place *p = &places[data[0] % LENGTH_OF(places)];
+    const struct mutated_file *p = &files[data[0] % LENGTH_OF(files)];
     bool is_header = p->data_start && data[1] == '{';
     buffer file = {0};
     if (is_header) buffer_add(&file, &(uint64_t){size - 1}, sizeof(uint64_t));

@@ -188,16 +188,6 @@ static void test_a_long_reply_leaves_snapshots(void) {
     infer_model_free(cold);
 }
 
-static uint64_t folder_bytes(void) {
-    glob_t found = {0};
-    uint64_t total = 0;
-    glob(disk_join(folder.text, "*", "").text, 0, NULL, &found);
-    for (size_t i = 0; i < found.gl_pathc; i++)
-        total += (uint64_t)disk_file_size(found.gl_pathv[i]);
-    globfree(&found);
-    return total;
-}
-
 // Conversations branch and return at random, in a cache that holds only a few of them.
 static void test_limits_hold(void) {
     static conversation talks[5];
@@ -231,8 +221,9 @@ static void test_limits_hold(void) {
                 CHECK((infer_session_remember(s, NULL) && infer_model_save_prompts(model, NULL)),
                       "turn %d", turn);
             CHECK(agrees_with_cold_run(cold, s, true), "turn %d", turn);
-            CHECK(model->prompts.memory_bytes <= limit && folder_bytes() <= 2 * limit, "turn %d",
-                  turn);
+            CHECK(model->prompts.memory_bytes <= limit &&
+                      scratch_total_bytes(folder.text, "*") <= 2 * limit,
+                  "turn %d", turn);
         }
         CHECK(n_saved > 1000, "only %d tokens were reused", n_saved);
         infer_session_free(sessions[0]);
@@ -390,8 +381,7 @@ static void test_damaged_files_are_ignored(void) {
     disk_path notes = disk_join(folder.text, "notes.prompt", "");
     scratch_write(notes.text, "mine", 4);
     for (int i = 0; i < (check_full() ? 120 : 16); i++) {
-        glob_t found = {0};
-        glob(disk_join(folder.text, "*-*.prompt", "").text, 0, NULL, &found);
+        glob_t found = scratch_list(folder.text, "*-*.prompt");
         REQUIRE(found.gl_pathc >= 4, "%zu files", found.gl_pathc);
         size_t at = i % 2 ? (size_t)check_below(&c.seed, 200) : (size_t)check_random(&c.seed);
         damage(found.gl_pathv[(size_t)i / 2 % found.gl_pathc], at / 8 == 0 ? 0 : at, i % 3 == 0);

@@ -49,16 +49,6 @@ static int run_once(const char *path, infer_model_options o, int n_tokens, bool 
     return n_reused;
 }
 
-static uint64_t prompt_folder_bytes(void) {
-    glob_t found = {0};
-    uint64_t total = 0;
-    glob(disk_join(prompts.text, "*", "").text, 0, NULL, &found);
-    for (size_t i = 0; i < found.gl_pathc; i++)
-        total += (uint64_t)disk_file_size(found.gl_pathv[i]);
-    globfree(&found);
-    return total;
-}
-
 // ---- Weights
 
 static void test_one_changed_byte_is_another_model(void) {
@@ -227,13 +217,14 @@ static void test_the_limit_is_of_the_whole_folder(void) {
                                              .prompt_folder_limit = o.prompt_folder_limit});
     for (int i = 0; i < COUNT_OF(paths); i++) {
         run_once(paths[i], o, 600, true);
-        CHECK(prompt_folder_bytes() <= o.prompt_folder_limit, "after %s", paths[i]);
+        CHECK(scratch_total_bytes(prompts.text, "*") <= o.prompt_folder_limit, "after %s",
+              paths[i]);
         CHECK(run_once(paths[i], o, 601, true) == 600, "the latest of %s is whole", paths[i]);
     }
     infer_session *s = model_session(beside);
     CHECK(infer_session_sync(s, tokens, 600, NULL) == 0 && infer_session_remember(s, NULL) &&
               infer_model_save_prompts(beside, NULL) &&
-              prompt_folder_bytes() <= o.prompt_folder_limit,
+              scratch_total_bytes(prompts.text, "*") <= o.prompt_folder_limit,
           "a model that was loaded before the others wrote");
     infer_session_free(s);
     infer_model_free(beside);

@@ -169,18 +169,14 @@ static void test_pieces(void) {
 }
 
 // llama.cpp's format: PATH.inp has texts between separators, and PATH.out a line of ids for each.
-static void check_published(const char *name) {
+static void check_published(const char *folder, const char *name) {
     static const char separator[] = "\n__ggml_vocab_test__\n";
-    const char *shared = getenv("SHARED") ? getenv("SHARED") : "../shared";
     char stem[1024], path[1100];
-    snprintf(stem, sizeof stem, "%s/data/vocab/ggml-vocab-%s.gguf", shared, name);
+    snprintf(stem, sizeof stem, "%s/ggml-vocab-%s.gguf", folder, name);
     size_t size;
     snprintf(path, sizeof path, "%s.inp", stem);
     char *inputs = check_read_file(path, &size);
-    if (!inputs) {
-        check_skip("no published vocabularies in $SHARED/data/vocab");
-        return;
-    }
+    REQUIRE(inputs, "%s is missing", path);
     snprintf(path, sizeof path, "%s.out", stem);
     char *outputs = check_read_file(path, &size), *line = outputs;
     subject s;
@@ -199,9 +195,6 @@ static void check_published(const char *name) {
     free(inputs);
     free(outputs);
 }
-
-static void test_published_gpt2(void) { check_published("gpt-2"); }
-static void test_published_llama(void) { check_published("llama-spm"); }
 
 // ---- Any bytes
 
@@ -607,11 +600,16 @@ static void test_failing_allocations(void) {
     }
 }
 
-int main(void) {
+// With a folder of published vocabularies as its argument, the program checks only those.
+int main(int argc, char **argv) {
+    if (argc > 1) {
+        check_published(argv[1], "gpt-2");
+        check_published(argv[1], "llama-spm");
+        check_finish("published vocabularies");
+        return check_summary();
+    }
     RUN(test_ids);
     RUN(test_pieces);
-    RUN(test_published_gpt2);
-    RUN(test_published_llama);
     RUN(test_utf8);
     RUN(test_random_bytes_round_trip);
     RUN(test_long_runs_on_small_stacks);

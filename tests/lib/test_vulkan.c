@@ -40,7 +40,7 @@ static void check_reference(const fixture *f, infer_model *model) {
     REQUIRE(expected && size > 0, "%s", f->logits_path);
     float *logits = model_logits(model, f->tokens, f->n_tokens);
     size_t skipped = ((size_t)f->n_tokens * model_row_bytes(model) - size) / sizeof(float);
-    double error = gpu_error(logits + skipped, expected, size / sizeof(float));
+    double error = model_nmse(logits + skipped, expected, size / sizeof(float));
     CHECK(error < f->tolerance, "%s, batch %d: NMSE %.3g, over %.3g", f->name,
           infer_model_describe(model)->n_batch, error, f->tolerance);
     free(logits);
@@ -74,8 +74,8 @@ static int twins_sync(twins t, const infer_token *tokens, int n_tokens) {
     int n_reused = infer_session_sync(t.gpu, tokens, n_tokens, &error);
     const float *actual = model_expect((void *)infer_session_logits(t.gpu, &error), &error);
     CHECK(infer_session_sync(t.cpu, tokens, n_tokens, NULL) == n_reused, "%d reused", n_reused);
-    double nmse = gpu_error(actual, infer_session_logits(t.cpu, NULL),
-                            model_row_bytes(on_cpu) / sizeof(float));
+    double nmse = model_nmse(actual, infer_session_logits(t.cpu, NULL),
+                             model_row_bytes(on_cpu) / sizeof(float));
     CHECK(nmse < GPU_TOLERANCE, "after %d tokens: NMSE %.3g", n_tokens, nmse);
     return n_reused;
 }
@@ -129,8 +129,8 @@ static void test_sessions_in_a_step(void) {
             CHECK(infer_step(spans, 3, &error), "%s", error.message);
         }
         for (size_t row = 0, twin = N_OUTPUTS; row < N_OUTPUTS; row++, twin++) {
-            double of_logits = gpu_error(logits + row * n_vocab, logits + twin * n_vocab, n_vocab);
-            double of_hidden = gpu_error(hidden + row * width, hidden + twin * width, width);
+            double of_logits = model_nmse(logits + row * n_vocab, logits + twin * n_vocab, n_vocab);
+            double of_hidden = model_nmse(hidden + row * width, hidden + twin * width, width);
             CHECK(of_logits < GPU_TOLERANCE && of_hidden < GPU_TOLERANCE,
                   "step %d, output %zu: NMSE %.3g and %.3g", turn, row, of_logits, of_hidden);
         }

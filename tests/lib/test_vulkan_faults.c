@@ -70,8 +70,8 @@ static void test_resumed_windows(void) {
                   infer_session_sync(first, gpu_tokens(), n + 1, NULL) == n,
               "case %d: both go on from the prompt", i);
         double error =
-            gpu_error(infer_session_logits(resumed, NULL), infer_session_logits(first, NULL),
-                      model_row_bytes(model) / sizeof(float));
+            model_nmse(infer_session_logits(resumed, NULL), infer_session_logits(first, NULL),
+                       model_row_bytes(model) / sizeof(float));
         CHECK(error == 0, "case %d: NMSE %.3g", i, error);
         infer_session_free(first);
         infer_session_free(resumed);
@@ -171,7 +171,7 @@ static void test_small_allocations(void) {
         CHECK(run_wide_model(WIDE_ROWS, logits[i], &error), "%s", error.message);
         CHECK((shim.largest_allocated <= LIMIT) == i, "%d bytes", (int)shim.largest_allocated);
     }
-    CHECK(gpu_error(logits[1], logits[0], N_LOGITS) == 0, "the logits differ");
+    CHECK(model_nmse(logits[1], logits[0], N_LOGITS) == 0, "the logits differ");
     CHECK(!run_wide_model(2048, logits[0], &error) && strstr(error.message, "try a smaller batch"),
           "%s", error.message);
     shim.largest_allocation = 0;

@@ -33,21 +33,6 @@ static uint64_t weights_sent(const char *path, infer_worker_options wo, const do
     return total - min_u64(total, START_BYTES);
 }
 
-static glob_t list_folder(const char *pattern) {
-    glob_t found = {0};
-    glob(disk_join(folder.text, pattern, "").text, 0, NULL, &found);
-    return found;
-}
-
-static uint64_t folder_bytes(const char *pattern) {
-    glob_t found = list_folder(pattern);
-    uint64_t total = 0;
-    for (size_t i = 0; i < found.gl_pathc; i++)
-        total += (uint64_t)disk_file_size(found.gl_pathv[i]);
-    globfree(&found);
-    return total;
-}
-
 // A copy of a model with a run of bytes changed, and with the original's time if `keeps_time`.
 static disk_path copy_changed(const char *source, size_t from_end, size_t n_changed,
                               bool keeps_time) {
@@ -115,7 +100,7 @@ static void test_second_start(void) {
     infer_worker_options cached = {.weight_cache = folder.text};
     CHECK(weights_sent(MODEL, (infer_worker_options){0}, NULL) > HALF_BYTES, "with no cache");
     CHECK(weights_sent(MODEL, cached, NULL) > HALF_BYTES, "the first start");
-    CHECK(folder_bytes("*") < 600 << 10, "it keeps only its own layers");
+    CHECK(scratch_total_bytes(folder.text, "*") < 600 << 10, "it keeps only its own layers");
     CHECK(weights_sent(MODEL, cached, NULL) == 0, "the second");
     CHECK(weights_sent(MODEL, cached, (const double[]){3, 1}) == 0, "fewer layers");
     uint64_t sent = weights_sent(MODEL, cached, (const double[]){1, 3});
@@ -149,7 +134,7 @@ static void test_workers_remember_apart(void) {
 static void test_damage_is_fetched_again(void) {
     infer_worker_options cached = {.weight_cache = folder.text};
     weights_sent(MODEL, cached, NULL);
-    glob_t found = list_folder("*");
+    glob_t found = scratch_list(folder.text, "*");
     for (size_t i = 0; i < found.gl_pathc; i++) {
         size_t size = 0;
         uint8_t *bytes = check_read_file(found.gl_pathv[i], &size);
@@ -170,18 +155,21 @@ static void test_the_cap_holds(void) {
     scratch_write(partial.text, "left by a kill", 14);
     infer_worker_options wo = {.weight_cache = folder.text, .weight_cache_limit = 600 << 10};
     weights_sent(FIXTURES "models/llama-mixed.gguf", wo, (const double[]){0, 1});
-    CHECK(folder_bytes("*-*.weights") > 200 << 10, "the first model leaves too little room");
+    CHECK(scratch_total_bytes(folder.text, "*-*.weights") > 200 << 10,
+          "the first model leaves too little room");
     CHECK(scratch_holds(notes.text, "mine", 4) && disk_file_size(partial.text) < 0, "other files");
     weights_sent(MODEL, wo, NULL);
-    CHECK(folder_bytes("*-*.weights") <= wo.weight_cache_limit, "two models");
+    CHECK(scratch_total_bytes(folder.text, "*-*.weights") <= wo.weight_cache_limit, "two models");
     CHECK(weights_sent(MODEL, wo, NULL) == 0, "the newer one is kept whole");
 
     wo.weight_cache_limit = 200 << 10;
     weights_sent(MODEL, wo, NULL);
-    CHECK(folder_bytes("*-*.weights") <= wo.weight_cache_limit, "a lowered limit");
+    CHECK(scratch_total_bytes(folder.text, "*-*.weights") <= wo.weight_cache_limit,
+          "a lowered limit");
     scratch_remove(folder.text);
     uint64_t first = weights_sent(MODEL, wo, NULL), second = weights_sent(MODEL, wo, NULL);
-    CHECK(folder_bytes("*") <= wo.weight_cache_limit && first - second > 150 << 10,
+    CHECK(scratch_total_bytes(folder.text, "*") <= wo.weight_cache_limit &&
+              first - second > 150 << 10,
           "a cache that is too small still saves what it holds");
 }
 
@@ -190,7 +178,8 @@ static void test_a_cut_leaves_no_part(void) {
     relay *r = relay_start(w->address, 0);
     relay_fail_after(r, RELAY_CUT, START_BYTES + HALF_BYTES / 2);
     CHECK(!split_agrees(MODEL, halves(r->listener.name), NULL), "the link was cut");
-    CHECK(count_reaches(&w->n_finished, 1) && folder_bytes("*.part-*") == 0, "a part was left");
+    CHECK(count_reaches(&w->n_finished, 1) && scratch_total_bytes(folder.text, "*.part-*") == 0,
+          "a part was left");
     relay_stop(r);
     worker_stop(w);
     uint64_t rest = weights_sent(MODEL, (infer_worker_options){.weight_cache = folder.text}, NULL);
@@ -260,7 +249,7 @@ static void test_version_1_opens(void) {
     utimensat(AT_FDCWD, model.text, (struct timespec[]){{1000000000, 0}, {1000000000, 0}}, 0);
     scratch_copy_files(FIXTURES "version-1/weights", folder.text);
     const uint64_t uncached = weights_sent(model.text, (infer_worker_options){0}, NULL);
-    glob_t before = list_folder("*.weights");
+    glob_t before = scratch_list(folder.text, "*.weights");
     CHECK(uncached > 0 && before.gl_pathc > 0 &&
               weights_sent(model.text, (infer_worker_options){.weight_cache = folder.text}, NULL) ==
                   0,

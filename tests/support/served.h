@@ -16,32 +16,9 @@ typedef struct served {
     jinja_template *parsed;
 } served;
 
-static bool served_open(served *s, const char *template_path, infer_error *error) {
-    *s = (served){0};
-    if (!text_read_file(&s->source, template_path, JINJA_MAX_SOURCE, error)) return false;
-    s->parsed = jinja_parse(s->source.data, s->source.size, error);
-    infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};
-    s->service = (service){.model = infer_model_load("models/bundled.gguf", &options, error),
-                           .parsed = s->parsed,
-                           .source = s->source.data,
-                           .dialect = dialect_detect(s->source.data)};
-    return s->parsed && s->service.model;
-}
-
-__attribute__((unused)) static void served_close(served *s) {
-    infer_model_free(s->service.model);
-    jinja_free(s->parsed);
-    buffer_free(&s->source);
-}
-
-static bool served_prompt(prompt *p, const served *s, const api *through, const char *body,
-                          size_t size, infer_error *error) {
-    request r = {0};
-    json *parsed = json_parse(body, size, error);
-    bool ok = parsed && through->read(&r, parsed, &s->service, error) &&
-              through->make_prompt(p, &r, &s->service, error);
-    request_free(&r);
-    return ok;
-}
+bool served_open(served *s, const char *template_path, infer_error *error);
+void served_close(served *s);
+bool served_prompt(prompt *p, const served *s, const api *through, const char *body, size_t size,
+                   infer_error *error);
 
 #endif

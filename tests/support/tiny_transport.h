@@ -1,56 +1,15 @@
-// tiny_transport.h: workers joined by transports of the caller's own.
+// tiny_transport.h: workers joined by custom transports with very small buffers.
 #ifndef TINY_TRANSPORT_H
 #define TINY_TRANSPORT_H
 
 #include "workers.h"
 
-#include <sys/socket.h>
-#include <unistd.h>
-
-// A stream that holds only a few bytes, and can spoil the routing checksum of what it sends.
+// A stream that holds only a few bytes, and can corrupt the routing checksum of what it sends.
 typedef struct tiny_transport {
     infer_transport transport;
     int descriptor;
     atomic_bool corrupts_routing;
 } tiny_transport;
-
-static ptrdiff_t tiny_outcome(ptrdiff_t n, infer_error *error) {
-    if (n > 0 || (n < 0 && errno == EAGAIN)) return n > 0 ? n : 0;
-    error_set(error, INFER_ERROR_NETWORK, "the transport is shut down");
-    return -1;
-}
-
-static ptrdiff_t tiny_send(infer_transport *t, const infer_bytes *pieces, int n,
-                           infer_error *error) {
-    tiny_transport *s = (tiny_transport *)t;
-    uint8_t bytes[1000] = {0};
-    size_t size = 0;
-    for (int i = 0; i < n; i++) {
-        size_t part = min_u64(pieces[i].size, sizeof bytes - size);
-        if (part > 0) memcpy(bytes + size, pieces[i].data, part);
-        size += part;
-    }
-    if (s->corrupts_routing && n == 3 && bytes[4] == FRAME_SUM)
-        bytes[sizeof(frame) + offsetof(wire_sum, routing)] ^= 1;
-    return tiny_outcome(send(s->descriptor, bytes, size, MSG_NOSIGNAL), error);
-}
-
-static ptrdiff_t tiny_receive(infer_transport *t, void *to, size_t size, infer_error *error) {
-    return tiny_outcome(recv(((tiny_transport *)t)->descriptor, to, size, 0), error);
-}
-
-static int tiny_wait(infer_transport *t, int events, double seconds) {
-    short wanted = (short)((events & INFER_CAN_RECEIVE ? POLLIN : 0) |
-                           (events & INFER_CAN_SEND ? POLLOUT : 0));
-    return poll(&(struct pollfd){((tiny_transport *)t)->descriptor, wanted, 0}, 1,
-                thread_milliseconds(seconds)) > 0
-               ? events
-               : 0;
-}
-
-static void tiny_shutdown(infer_transport *t) {
-    shutdown(((tiny_transport *)t)->descriptor, SHUT_RDWR);
-}
 
 typedef struct tiny_cluster {
     tiny_transport links[4][4];
@@ -60,31 +19,7 @@ typedef struct tiny_cluster {
 } tiny_cluster;
 
 // Each worker is given its links to the first `n_links` machines.
-CHECK_HELPER infer_model_options tiny_cluster_start(tiny_cluster *b, int n, int n_links) {
-    *b = (tiny_cluster){.n = n};
-    for (int i = 0; i < n * n; i++) {
-        int from = i / n, to = i % n, ends[2];
-        if (from >= to) continue;
-        if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) != 0) abort();
-        for (int side = 0; side < 2; side++, from = i % n, to = i / n) {
-            setsockopt(ends[side], SOL_SOCKET, SO_SNDBUF, &(int){1}, sizeof(int));
-            b->links[from][to] = (tiny_transport){
-                {tiny_send, tiny_receive, tiny_wait, tiny_shutdown}, ends[side], false};
-            b->transports[from][to] = &b->links[from][to].transport;
-        }
-    }
-    for (int i = 1; i < n; i++)
-        b->workers[i] = worker_start(
-            (infer_worker_options){.transports = b->transports[i], .n_transports = n_links});
-    infer_model_options o = tensor_halves(n == 2 ? "one" : "one,two,three");
-    o.transports = b->transports[0] + 1;
-    return o;
-}
-
-CHECK_HELPER void tiny_cluster_stop(tiny_cluster *b) {
-    for (int i = 1; i < b->n; i++) worker_stop(b->workers[i]);
-    for (int i = 0; i < b->n * b->n; i++)
-        if (i / b->n != i % b->n) close(b->links[i / b->n][i % b->n].descriptor);
-}
+infer_model_options tiny_cluster_start(tiny_cluster *b, int n, int n_links);
+void tiny_cluster_stop(tiny_cluster *b);
 
 #endif
