@@ -22,7 +22,8 @@ void *arena_reserve(arena *a, size_t count, size_t size, infer_error *err) {
     a->last = link;
     a->bytes += bytes;
     uint8_t *start = (uint8_t *)(link + 1);
-    return start + -(uintptr_t)start % CACHE_LINE;
+    size_t padding = -(uintptr_t)start % CACHE_LINE; // up to the next cache line
+    return start + padding;
 }
 
 void *arena_alloc(arena *a, size_t count, size_t size, infer_error *err) {
@@ -37,7 +38,7 @@ char *arena_copy_string(arena *a, const char *string, infer_error *err) {
 }
 
 void arena_free(arena *a) {
-    arena owner = *a; // `a` may be inside what is freed
+    arena owner = *a; // the arena itself may lie in a block that is about to be freed
     *a = (arena){.allocator = owner.allocator};
     while (owner.last) {
         struct arena_link *link = owner.last;

@@ -27,7 +27,7 @@
 #define INFER_INLINE static inline __attribute__((unused))
 #define INFER_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 
-// For our own invariants, never for input. It is checked only with -DINFER_DEBUG.
+// Checks one of the library's own invariants, never input, and only with -DINFER_DEBUG.
 #ifdef INFER_DEBUG
 #include <assert.h>
 #define INFER_ASSERT(condition) assert(condition)
@@ -48,14 +48,16 @@ INFER_INLINE int round_up(int n, int unit) { return divide_up(n, unit) * unit; }
 
 // ---- Errors. `err` may always be NULL.
 
-// Control characters become '?', since messages quote untrusted files.
+// Sets the code and the message. Control characters in the message become '?', since messages quote
+// untrusted files.
 INFER_PRIVATE void error_set(infer_error *err, infer_status code, const char *pattern, ...)
     INFER_PRINTF(3);
 
-// For `return FAIL(...)`. A macro, so that analysers see the false.
+// Sets an error and yields false, for `return FAIL(...)`. It is a macro so that static analysers
+// see the false.
 #define FAIL(err, code, ...) (error_set(err, code, __VA_ARGS__), false)
 
-// For the arguments of public calls.
+// Fails if a pointer that was passed to a public function is NULL.
 INFER_INLINE bool argument_is_given(const void *argument, const char *name, infer_error *err) {
     return argument || FAIL(err, INFER_ERROR_ARGUMENT, "%s is NULL", name);
 }
@@ -74,7 +76,7 @@ typedef struct logger {
     infer_log_hook *hook; // or NULL
 } logger;
 
-// Control characters become '?' here too.
+// Passes one line to the log hook, if there is one. Control characters become '?'.
 INFER_PRIVATE void log_line(const logger *l, infer_log_level level, const char *pattern, ...)
     INFER_PRINTF(3);
 
@@ -93,7 +95,7 @@ INFER_INLINE bool allocator_check(allocator a, infer_error *err) {
            FAIL(err, INFER_ERROR_ARGUMENT, "set both allocate and release, or neither");
 }
 
-// Owns allocations that end together, so that a failure halfway needs no unwinding.
+// An arena owns allocations that are freed together, so that a failure halfway needs no unwinding.
 // Start one as (arena){.allocator = ...}. It may live inside one of its own allocations.
 typedef struct arena {
     allocator allocator;
@@ -104,14 +106,14 @@ typedef struct arena {
 // Zeroed memory for `count` items, aligned to a cache line. A count of 0 is fine.
 INFER_PRIVATE void *arena_alloc(arena *a, size_t count, size_t size, infer_error *err);
 
-// The same, but not written to, so that its pages cost nothing until they are used.
+// Like arena_alloc, but the memory is not zeroed, so its pages cost nothing until they are used.
 INFER_PRIVATE void *arena_reserve(arena *a, size_t count, size_t size, infer_error *err);
 
 INFER_PRIVATE char *arena_copy_string(arena *a, const char *string, infer_error *err);
 
 INFER_PRIVATE void arena_free(arena *a);
 
-// ---- Byte strings, not terminated
+// ---- Byte strings, without a terminating NUL
 
 typedef struct text {
     const char *data;

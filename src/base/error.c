@@ -29,7 +29,8 @@ void log_line(const logger *l, infer_log_level level, const char *pattern, ...) 
 
 void error_prefix(infer_error *err, const char *context) {
     if (!err) return;
-    enum { MAX_CONTEXT = 300 }; // a long path keeps its end, and leaves room for the cause
+    // A long path is cut to its last bytes, to leave room for the cause.
+    enum { MAX_CONTEXT = 300 };
     size_t size = strlen(context), cut = size > MAX_CONTEXT ? size - MAX_CONTEXT : 0;
     infer_error cause = *err;
     error_set(err, cause.code, "%s%s: %s", cut ? "..." : "", context + cut, cause.message);

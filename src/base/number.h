@@ -16,8 +16,9 @@ INFER_INLINE uint32_t float_to_bits(float value) {
     return bits;
 }
 
-// a * b + c, rounded once. libm's fmaf is a call, and a very slow one on CPUs without FMA. The
-// product is exact as a double, so the two roundings go wrong only from a tie between floats.
+// Returns a * b + c, rounded once (FMA). libm's fmaf is a call, and a very slow one on CPUs without
+// FMA. The product is exact as a double, so rounding to double and then to float differs from fmaf
+// only when the double lies halfway between two floats.
 INFER_INLINE float fused(float a, float b, float c) {
 #ifndef FP_FAST_FMAF
     double sum = (double)a * b + c;
@@ -41,7 +42,8 @@ INFER_INLINE float half_to_float(uint16_t half) {
 // Adding this to a float below 2^22 rounds it to an integer, which is left in the low bits.
 #define ROUNDER 0x1.8p23F
 
-// Rounds to nearest even, and saturates. A NaN stays one, so that damaged weights are noticed.
+// Converts to f16, rounding to nearest even and saturating. A NaN stays a NaN, so that damaged
+// weights are noticed.
 INFER_INLINE uint16_t half_from_float(float value) {
     uint32_t sign = float_to_bits(value) >> 16 & 0x8000;
     if (isnan(value)) return 0x7e00;
@@ -71,7 +73,7 @@ INFER_INLINE float exponential(float x) {
     return sum * float_from_bits((float_to_bits(rounded) + 127) << 23);
 }
 
-// x times the logistic function of `gate`; with x = gate it is SiLU.
+// Returns x * sigmoid(gate). With x = gate this is SiLU.
 INFER_INLINE float times_sigmoid(float x, float gate) { return x / (1 + exponential(-gate)); }
 
 #endif

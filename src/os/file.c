@@ -13,8 +13,9 @@ static uint64_t file_time(struct timespec t) {
     return (uint64_t)t.tv_sec * 1000000000 + (uint64_t)t.tv_nsec;
 }
 
-// A file system's clock moves in steps: milliseconds, or two seconds on FAT. A file that was
-// changed within the current step can change again unnoticed, so it gets a revision of its own.
+// Hashes the inode, size and times of a file. A file system's clock moves in steps: milliseconds,
+// or two seconds on FAT. A file that was changed within the current step can change again with the
+// same times, so its revision also includes the present time and never repeats.
 static uint64_t file_revision(const struct stat *status) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
@@ -51,11 +52,13 @@ bool file_has_changed(const file *f) {
     return f->is_open && (fstat(f->descriptor, &now) != 0 || file_time(now.st_mtim) != f->modified);
 }
 
-// Deleting a file, or renaming another over it, touches it but leaves its bytes as they were.
+// Deleting a file, or renaming another over it, changes its ctime but not its bytes. Such a file
+// has no links left.
 bool file_may_have_changed(const file *f) {
     struct stat now;
-    return file_has_changed(f) || (f->is_open && fstat(f->descriptor, &now) == 0 &&
-                                   now.st_nlink > 0 && file_time(now.st_ctim) != f->touched);
+    if (file_has_changed(f)) return true;
+    if (!f->is_open || fstat(f->descriptor, &now) != 0) return false;
+    return now.st_nlink > 0 && file_time(now.st_ctim) != f->touched;
 }
 
 bool file_map(file *f, infer_error *err) {

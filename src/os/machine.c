@@ -1,5 +1,5 @@
-// machine.c: everything that is particular to Linux. Where a file or a call is missing, as in an
-// empty chroot or on another system, what POSIX tells us stands.
+// machine.c: reads limits from Linux's /proc and /sys. Where a file or a call is missing, as in an
+// empty chroot or on another system, POSIX's answers are used instead.
 #include "os/machine.h"
 
 #include "base/hash.h"
@@ -44,8 +44,9 @@ static double machine_cpu_quota(const char *group) {
     return quota > 0 && period > 0 ? quota / period : INFINITY;
 }
 
-// The page cache counts as used, but the kernel gives it back. Above memory.high a process is not
-// killed, but it is throttled so hard that the mark is a limit too.
+// Returns the memory that a cgroup can still allocate. Its usage includes the page cache, which the
+// kernel gives back on demand. Above memory.high a process is not killed, but it is throttled so
+// hard that memory.high counts as a limit too.
 static double machine_cgroup_free_bytes(const char *group) {
     static const struct {
         const char *limit, *used, *active, *inactive;
@@ -55,18 +56,19 @@ static double machine_cgroup_free_bytes(const char *group) {
         {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
          "total_inactive_file "},
     };
-    double room = INFINITY;
+    double free_bytes = INFINITY;
     for (int i = 0; i < COUNT_OF(limits); i++) {
         double limit = machine_number(group, limits[i].limit, "");
         if (limit < 0) continue;
         double cache = fmax(machine_number(group, "memory.stat", limits[i].active), 0) +
                        fmax(machine_number(group, "memory.stat", limits[i].inactive), 0);
-        room = fmin(room, limit - fmax(machine_number(group, limits[i].used, "") - cache, 0));
+        free_bytes =
+            fmin(free_bytes, limit - fmax(machine_number(group, limits[i].used, "") - cache, 0));
     }
-    return room;
+    return free_bytes;
 }
 
-// A line of ZFS's statistics is a name, a type and a value. It is 0 if there is no such line.
+// Returns the value of a line of ZFS's statistics (name, type, value), or 0 if it is missing.
 static double machine_zfs_statistic(const char *content, const char *label) {
     const char *line = strstr(content, label);
     if (!line) return 0;
@@ -83,15 +85,19 @@ static double machine_zfs_cache(const char *root) {
     return fmax(size - machine_zfs_statistic(content, "\nc_min "), 0);
 }
 
-// The least that `measure` gives for our cgroup and its ancestors, in version 1 or 2. `folder`
-// describes the group that gave it.
+// Returns the least value that `measure` gives for this process's cgroup and its ancestors, in
+// cgroup v1 or v2. `folder` receives the stat of the cgroup that gave it.
 static double machine_cgroup_limit(const char *root, const char *controller,
                                    double (*measure)(const char *group), struct stat *folder) {
     char content[MACHINE_TEXT], group[MACHINE_PATH], *rest = NULL;
     double least = INFINITY;
     if (!machine_read(root, "proc/self/cgroup", content)) return least;
     for (char *line = strtok_r(content, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
-        char *names = strchr(line, ':'), *path = names ? strchr(++names, ':') : NULL;
+        // A line is ID:CONTROLLERS:PATH, with no controllers in cgroup v2.
+        char *names = strchr(line, ':');
+        if (!names) continue;
+        names++;
+        char *path = strchr(names, ':');
         if (!path) continue;
         *path++ = 0;
         if (*names && !strstr(names, controller)) continue;
@@ -136,21 +142,27 @@ bool machine_pin(const affinity *cpus) {
 
 int machine_current_cpu(void) { return sched_getcpu(); }
 
-// Containers often refuse these calls. A page then goes to the node of the thread that touches it.
+// Containers often refuse get_mempolicy and mbind. A page then goes to the NUMA node of the thread
+// that first touches it.
 void machine_prefer_node(void *memory, size_t size, int node_id) {
     enum { POLICY_DEFAULT, POLICY_PREFERRED };
     const size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = -(uintptr_t)memory % page;
     int policy = POLICY_DEFAULT;
     affinity nodes = {{0}};
     if (node_id >= 0) affinity_add(&nodes, node_id);
-    if (size >= skip + page && syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) == 0 &&
-        policy == POLICY_DEFAULT)
-        syscall(SYS_mbind, (char *)memory + skip, (size - skip) / page * page,
-                (long)(node_id < 0 ? POLICY_DEFAULT : POLICY_PREFERRED), nodes.words,
-                (long)MACHINE_MAX_CPUS, 0L);
+    if (size < skip + page) return;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) != 0) return;
+    if (policy != POLICY_DEFAULT) return;
+    long wanted_policy = node_id < 0 ? POLICY_DEFAULT : POLICY_PREFERRED;
+    syscall(SYS_mbind, (char *)memory + skip, (size - skip) / page * page, wanted_policy,
+            nodes.words, (long)MACHINE_MAX_CPUS, 0L);
 }
 #else
-bool machine_pin(const affinity *cpus) { return (void)cpus, false; }
+bool machine_pin(const affinity *cpus) {
+    (void)cpus;
+    return false;
+}
+
 int machine_current_cpu(void) { return -1; }
 
 void machine_prefer_node(void *memory, size_t size, int node_id) {
@@ -158,10 +170,10 @@ void machine_prefer_node(void *memory, size_t size, int node_id) {
 }
 #endif
 
-// Some is left for page tables, stacks and the host program's own needs.
-static uint64_t machine_usable(double room) {
-    room = fmin(fmax(room, 0), 0x1p62);
-    return (uint64_t)(room - fmin(room / 32, 512 << 20));
+// Holds back 1/32 of the free memory, up to 512 MiB, for page tables, stacks and the host program.
+static uint64_t machine_usable(double free_bytes) {
+    free_bytes = fmin(fmax(free_bytes, 0), 0x1p62);
+    return (uint64_t)(free_bytes - fmin(free_bytes / 32, 512 << 20));
 }
 
 uint64_t machine_host_id(const char *root) {
@@ -173,12 +185,11 @@ uint64_t machine_host_id(const char *root) {
 uint64_t machine_gpu_memory(int render_minor, const char *root) {
     char folder[MACHINE_PATH];
     snprintf(folder, sizeof folder, "%s/sys/class/drm/renderD%d/device", root, render_minor);
-    return (uint64_t)fmax(machine_number(folder, "mem_info_vram_total", "") -
-                              fmax(machine_number(folder, "mem_info_vram_used", ""), 0),
-                          0);
+    double total = machine_number(folder, "mem_info_vram_total", "");
+    double used = fmax(machine_number(folder, "mem_info_vram_used", ""), 0);
+    return (uint64_t)fmax(total - used, 0);
 }
 
-// A cgroup's inode is the same in all containers.
 void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root) {
     for (int i = 0; i < N_POOLS; i++) pools[i] = (memory_pool){0, limit};
     if (limit) return;
@@ -189,14 +200,16 @@ void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *
     pools[POOL_OF_PROCESS].free_bytes = machine_usable(own);
 
     uint64_t host = machine_host_id(root);
-    double room = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
-    room = room < 0 ? page * (double)sysconf(_SC_PHYS_PAGES) : room + machine_zfs_cache(root);
-    pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(room)};
+    double free_bytes = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
+    free_bytes = free_bytes < 0 ? page * (double)sysconf(_SC_PHYS_PAGES)
+                                : free_bytes + machine_zfs_cache(root);
+    pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(free_bytes)};
 
     struct stat folder = {0};
-    room = machine_cgroup_limit(root, "memory", machine_cgroup_free_bytes, &folder);
-    pools[POOL_OF_CGROUP] = (memory_pool){hash_checksum(host, &folder.st_ino, sizeof folder.st_ino),
-                                          machine_usable(room)};
+    free_bytes = machine_cgroup_limit(root, "memory", machine_cgroup_free_bytes, &folder);
+    // A cgroup's inode is the same in all containers, so it identifies the cgroup on this host.
+    uint64_t cgroup = hash_checksum(host, &folder.st_ino, sizeof folder.st_ino);
+    pools[POOL_OF_CGROUP] = (memory_pool){cgroup, machine_usable(free_bytes)};
 }
 
 bool machine_random(void *to, size_t size, infer_error *err) {

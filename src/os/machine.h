@@ -6,9 +6,9 @@
 
 enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 2048 };
 
-// ---- Files. /proc and /sys are read under `root`, which is "" but in tests.
+// ---- Files. /proc and /sys are read under `root`, which is "" except in tests.
 
-// `content` has room for MACHINE_TEXT bytes, and ends with a NUL.
+// Reads a small file into `content`, which has room for MACHINE_TEXT bytes, and appends a NUL.
 INFER_PRIVATE bool machine_read(const char *folder, const char *name, char *content);
 
 // The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
@@ -24,60 +24,65 @@ typedef struct affinity {
 INFER_INLINE void affinity_add(affinity *a, int i) { a->words[i / 64] |= UINT64_C(1) << i % 64; }
 
 INFER_INLINE bool affinity_has(const affinity *a, int i) {
-    return i >= 0 && i < MACHINE_MAX_CPUS && a->words[i / 64] >> i % 64 & 1;
+    return i >= 0 && i < MACHINE_MAX_CPUS && (a->words[i / 64] >> (i % 64) & 1);
 }
 
-// Steps `i` to the next member; start it at -1.
+// Advances `i` to the next CPU of the set, and returns false after the last. Start `i` at -1.
 INFER_INLINE bool affinity_next(const affinity *a, int *i) {
-    while (++*i < MACHINE_MAX_CPUS && !affinity_has(a, *i))
-        if (!a->words[*i / 64]) *i |= 63;
-    return *i < MACHINE_MAX_CPUS;
+    for (++*i; *i < MACHINE_MAX_CPUS; ++*i) {
+        if (affinity_has(a, *i)) return true;
+        if (!a->words[*i / 64]) *i |= 63; // skip the rest of an empty word
+    }
+    return false;
 }
 
-// Seconds on a CPU, and seconds ready to run but without one. Neither grows if they are unknown.
+// The seconds that a thread has run, and has waited for a CPU. Both are 0 if the system does not
+// report them.
 typedef struct thread_times {
     double ran, waited;
 } thread_times;
 
-// These four concern the calling thread.
+// The next four functions read or set the state of the calling thread.
 INFER_PRIVATE affinity machine_affinity(void);
 INFER_PRIVATE bool machine_pin(const affinity *cpus);
 INFER_PRIVATE int machine_current_cpu(void);
 INFER_PRIVATE thread_times machine_thread_times(const char *root);
 
-// CPUs' worth of time that the cgroups allow, or INFINITY.
+// Returns the cgroups' CPU quota, in CPUs, or INFINITY if there is none.
 INFER_PRIVATE double machine_quota(const char *root);
 
 // ---- Memory
 
-// Memory that processes with the same id take from each other. An id of 0 is one process's own.
+// A limit on memory. Processes that see the same id share the limit; an id of 0 means that it
+// applies to this process alone.
 typedef struct memory_pool {
     uint64_t id, free_bytes;
 } memory_pool;
 
 enum { POOL_OF_PROCESS, POOL_OF_CGROUP, POOL_OF_HOST, N_POOLS };
 
-// A `limit` other than 0 replaces all that the system says.
+// Finds the memory that is free under each limit. A `limit` other than 0 replaces all three.
 INFER_PRIVATE void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root);
 
 INFER_INLINE uint64_t machine_free_bytes(const memory_pool pools[N_POOLS]) {
     return min_u64(min_u64(pools[0].free_bytes, pools[1].free_bytes), pools[2].free_bytes);
 }
 
-// The same in all containers on one kernel.
+// Returns an id of this machine, which is the same in all containers on one kernel.
 INFER_PRIVATE uint64_t machine_host_id(const char *root);
 
-// What is free of the memory that the firmware set aside for the GPU of a render node, if known.
+// Returns the free VRAM of the GPU behind a DRM render node, or 0 if it is unknown. For an
+// integrated GPU this is the memory that the firmware set aside.
 INFER_PRIVATE __attribute__((unused)) uint64_t machine_gpu_memory(int render_minor,
                                                                   const char *root);
 
-// Up to 256 bytes that nobody can guess.
+// Fills `to` with up to 256 cryptographically random bytes.
 INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
 
 // Asks for huge pages, which spare the TLB when weights and caches are streamed.
 INFER_PRIVATE void machine_prefer_huge_pages(void *memory, size_t size);
 
-// Asks for pages on a NUMA node, or for -1 takes that back. A policy from numactl is left alone.
+// Asks for pages on a NUMA node; -1 restores the default. A policy from numactl is left alone.
 INFER_PRIVATE void machine_prefer_node(void *memory, size_t size, int node_id);
 
 #endif

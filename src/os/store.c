@@ -1,4 +1,4 @@
-// store.c: see store.h.
+// store.c: a file is written under a temporary name, locked with flock, and renamed when complete.
 #include "os/store.h"
 
 #include <fcntl.h>
@@ -10,10 +10,13 @@
 bool store_prepare(const char *folder, const char *action, infer_error *err) {
     char path[STORE_PATH_BYTES - STORE_NAME_BYTES];
     bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
-    int number = !fits ? ENAMETOOLONG : *folder ? 0 : ENOENT;
-    for (char *slash = path; !number && (slash = strchr(slash + 1, '/')); *slash = '/') {
+    int number = 0; // an errno value
+    if (!fits) number = ENAMETOOLONG;
+    if (!*folder) number = ENOENT;
+    for (char *slash = strchr(path + 1, '/'); slash && !number; slash = strchr(slash + 1, '/')) {
         *slash = 0;
         if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
+        *slash = '/';
     }
     if (!number && access(path, W_OK | X_OK) != 0) number = errno;
     if (!number) return true;
@@ -42,8 +45,13 @@ bool store_remove_if_abandoned(DIR *folder, const char *name) {
 void store_begin(store_writer *w, const char *path) {
     bool fits = (size_t)snprintf(w->path, sizeof w->path, "%s", path) < sizeof w->path;
     snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
-    w->descriptor = fits ? mkostemp(w->partial, O_CLOEXEC) : -1;
-    w->failure = w->descriptor >= 0 ? 0 : fits ? errno : ENAMETOOLONG;
+    if (!fits) {
+        w->descriptor = -1;
+        w->failure = ENAMETOOLONG;
+        return;
+    }
+    w->descriptor = mkostemp(w->partial, O_CLOEXEC);
+    w->failure = w->descriptor < 0 ? errno : 0;
     if (!w->failure) flock(w->descriptor, LOCK_EX);
 }
 

@@ -1,4 +1,4 @@
-// store.h: folders of our own, and files that appear in them whole or not at all.
+// store.h: the library's cache folders, and atomic writes of the files in them.
 #ifndef INFER_STORE_H
 #define INFER_STORE_H
 
@@ -8,28 +8,33 @@
 
 enum { STORE_PATH_BYTES = 4096, STORE_NAME_BYTES = 64 };
 
-// Makes the folder and its parents, and fails if it cannot be written to. `action` is for that.
+// Makes the folder and its parents, and fails if the folder cannot be written to. The message is
+// then "cannot `action`".
 INFER_PRIVATE bool store_prepare(const char *folder, const char *action, infer_error *err);
 
-// The disk is never filled: a twentieth of it stays free, or 4 GiB if that is less.
+// Returns the bytes that may still be written to the folder's disk, which leaves a twentieth of the
+// disk free, or 4 GiB if that is less.
 INFER_PRIVATE double store_free_bytes(const char *folder);
 
-// Whether a name ends as those of files that are being written do, from `suffix` on.
+// Returns whether `suffix`, the end of a file's name, marks a file that is still being written.
 INFER_PRIVATE bool store_is_partial(const char *suffix);
 
-// A writer locks its file, so one that is not locked was left by a writer that died.
+// Removes a partial file that is not locked, which means that its writer died. Returns whether it
+// did.
 INFER_PRIVATE bool store_remove_if_abandoned(DIR *folder, const char *name);
 
-// Failure is sticky until store_finish.
+// Writes one file. After a failure, later calls do nothing and store_finish reports the error.
 typedef struct store_writer {
     char path[STORE_PATH_BYTES], partial[STORE_PATH_BYTES + 32];
-    int descriptor, failure; // an errno value
+    int descriptor;
+    int failure; // an errno value, or 0
 } store_writer;
 
 INFER_PRIVATE void store_begin(store_writer *w, const char *path);
 INFER_PRIVATE void store_append(store_writer *w, const void *data, size_t size);
 
-// Gives the file its name and leaves it open, or else removes it. `action` is for the message.
+// If `keeps` is set and nothing failed, renames the file to its path, leaves it open and returns
+// true. Otherwise removes the file. A failure's message is "cannot `action`".
 INFER_PRIVATE bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err);
 
 #endif

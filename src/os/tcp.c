@@ -18,10 +18,16 @@ bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
     return tcp_refuse(err);
 }
 
-bool tcp_listen(const tcp_socket *s, infer_error *err) { return (void)s, tcp_refuse(err); }
-bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
-    return (void)listener, (void)s, false;
+bool tcp_listen(const tcp_socket *s, infer_error *err) {
+    (void)s;
+    return tcp_refuse(err);
 }
+
+bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
+    (void)listener, (void)s;
+    return false;
+}
+
 void tcp_close(tcp_socket *s) { (void)s; }
 
 #else
@@ -40,6 +46,7 @@ static bool tcp_fail(const char *action, int number, infer_error *err) {
     return false;
 }
 
+// Turns the result of a socket call into a transport's: the bytes moved, 0 to try again, or -1.
 static ptrdiff_t tcp_outcome(ptrdiff_t n_moved, const char *action, infer_error *err) {
     if (n_moved >= 0) return n_moved;
     if (errno == EAGAIN || errno == EINTR) return 0;
@@ -67,21 +74,27 @@ static int tcp_wait(transport *t, int events, double seconds) {
         (events & INFER_CAN_RECEIVE ? POLLIN : 0) | (events & INFER_CAN_SEND ? POLLOUT : 0);
     struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
     if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
-    if (watched.revents & ~wanted) return events; // a try will report the error
+    if (watched.revents & ~wanted) return events; // the next send or receive reports the error
     return (watched.revents & POLLIN ? INFER_CAN_RECEIVE : 0) |
            (watched.revents & POLLOUT ? INFER_CAN_SEND : 0);
 }
 
-static void tcp_cut(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
+static void tcp_shutdown(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
 
-static void tcp_set(const tcp_socket *s, int level, int option, int value) {
+static void tcp_set_option(const tcp_socket *s, int level, int option, int value) {
     setsockopt(s->descriptor, level, option, &value, sizeof value);
 }
 
 static bool tcp_adopt(tcp_socket *s, int descriptor) {
     *s = (tcp_socket){
-        {tcp_send, tcp_receive, tcp_wait, tcp_cut}, descriptor, .is_open = descriptor >= 0};
-    if (s->is_open) tcp_set(s, IPPROTO_TCP, TCP_NODELAY, 1);
+        .transport = {.send = tcp_send,
+                      .receive = tcp_receive,
+                      .wait = tcp_wait,
+                      .cut = tcp_shutdown},
+        .descriptor = descriptor,
+        .is_open = descriptor >= 0,
+    };
+    if (s->is_open) tcp_set_option(s, IPPROTO_TCP, TCP_NODELAY, 1);
     return s->is_open;
 }
 
@@ -100,22 +113,41 @@ void tcp_close(tcp_socket *s) {
     s->is_open = false;
 }
 
+// Splits HOST, HOST:PORT, IPV6 or [IPV6]:PORT. Returns false if the address is none of these.
+static bool tcp_split_address(const char *address, text *host, uint16_t *port) {
+    const char *rest;
+    if (address[0] == '[') {
+        *host = (text){address + 1, strcspn(address + 1, "]")};
+        if (!host->data[host->size]) return false;
+        rest = host->data + host->size + 1;
+    } else {
+        bool is_ipv6 = strchr(address, ':') != strrchr(address, ':');
+        *host = (text){address, is_ipv6 ? strlen(address) : strcspn(address, ":")};
+        rest = address + host->size;
+    }
+    if (host->size == 0 || host->size >= TCP_NAME_BYTES) return false;
+    *port = TCP_DEFAULT_PORT;
+    if (!*rest) return true;
+
+    if (*rest != ':') return false;
+    const char *digits = rest + 1;
+    if (!*digits || digits[strspn(digits, "0123456789")]) return false;
+    long number = strtol(digits, NULL, 10);
+    *port = (uint16_t)number;
+    return number <= UINT16_MAX;
+}
+
 static struct addrinfo *tcp_resolve(const char *address, infer_error *err) {
-    char host[TCP_NAME_BYTES], port[8];
-    bool bracketed = address[0] == '[', bare = strchr(address, ':') != strrchr(address, ':');
-    const char *start = address + bracketed;
-    size_t size = strcspn(start, bracketed ? "]" : bare ? "" : ":");
-    const char *rest = start + size + (bracketed && start[size]);
-    size_t n_digits = *rest == ':' ? strspn(rest + 1, "0123456789") : 0;
-    long number = n_digits ? strtol(rest + 1, NULL, 10) : TCP_DEFAULT_PORT;
-    if (size == 0 || size >= sizeof host || (bracketed && !start[size]) ||
-        rest[n_digits ? n_digits + 1 : 0] || number > UINT16_MAX) {
+    text name;
+    uint16_t number;
+    if (!tcp_split_address(address, &name, &number)) {
         error_set(err, INFER_ERROR_ARGUMENT,
                   "it is not HOST, HOST:PORT or [IPV6]:PORT with a port up to 65535");
         return NULL;
     }
-    snprintf(host, sizeof host, "%.*s", (int)size, start);
-    snprintf(port, sizeof port, "%u", (uint16_t)number);
+    char host[TCP_NAME_BYTES], port[8];
+    snprintf(host, sizeof host, "%.*s", (int)name.size, name.data);
+    snprintf(port, sizeof port, "%u", number);
     struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found = NULL;
     int status = getaddrinfo(host, port, &hints, &found);
     if (status == 0) return found;
@@ -123,8 +155,8 @@ static struct addrinfo *tcp_resolve(const char *address, infer_error *err) {
     return NULL;
 }
 
-// Returns an errno value.
-static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
+// Connects to one resolved address. Returns 0 or an errno value.
+static int tcp_connect_to(tcp_socket *s, const struct addrinfo *to, double deadline) {
     if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
     tcp_set_name(s, to->ai_addr, to->ai_addrlen);
     if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
@@ -136,24 +168,25 @@ static int tcp_dial(tcp_socket *s, const struct addrinfo *to, double deadline) {
     return getsockopt(s->descriptor, SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
 }
 
-// A name may have several addresses. Each but the last gets half of the time that is left.
+// A host name may have several addresses. Each but the last gets half of the time that is left.
 bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
     double deadline = thread_seconds() + seconds;
     struct addrinfo *found = tcp_resolve(address, err);
     if (!found) return false;
     int number = ENOENT;
     for (const struct addrinfo *to = found; to && number != 0; to = to->ai_next) {
-        number = tcp_dial(s, to, to->ai_next ? (thread_seconds() + deadline) / 2 : deadline);
+        number = tcp_connect_to(s, to, to->ai_next ? (thread_seconds() + deadline) / 2 : deadline);
         if (number != 0) tcp_close(s);
     }
     freeaddrinfo(found);
     return number == 0 || tcp_fail("connect", number, err);
 }
 
+// Binds to one resolved address. Returns 0 or an errno value.
 static int tcp_bind_to(tcp_socket *s, const struct addrinfo *to) {
     if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
-    tcp_set(s, SOL_SOCKET, SO_REUSEADDR, 1); // so that a worker can restart at once
-    if (to->ai_family == AF_INET6) tcp_set(s, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    tcp_set_option(s, SOL_SOCKET, SO_REUSEADDR, 1); // so that a worker can restart at once
+    if (to->ai_family == AF_INET6) tcp_set_option(s, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     struct sockaddr_storage own;
     socklen_t size = sizeof own;
     if (bind(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 ||
@@ -183,8 +216,8 @@ bool tcp_listen(const tcp_socket *s, infer_error *err) {
 bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
     struct sockaddr_storage peer;
     socklen_t size = sizeof peer;
-    if (!tcp_adopt(s, accept4(listener->descriptor, (struct sockaddr *)&peer, &size, TCP_FLAGS)))
-        return false;
+    int descriptor = accept4(listener->descriptor, (struct sockaddr *)&peer, &size, TCP_FLAGS);
+    if (!tcp_adopt(s, descriptor)) return false;
     tcp_set_name(s, (struct sockaddr *)&peer, size);
     return true;
 }

@@ -8,9 +8,7 @@
 
 typedef infer_transport transport;
 
-enum { TRANSPORT_MAX_PIECES = 5 }; // that the library sends at once
-
-// ---- tcp.c
+enum { TRANSPORT_MAX_PIECES = 5 }; // the most buffers that the library passes to one send
 
 enum { TCP_DEFAULT_PORT = 50052, TCP_NAME_BYTES = 272 };
 
@@ -18,18 +16,18 @@ typedef struct tcp_socket {
     transport transport;
     int descriptor;
     bool is_open, is_loopback;
-    char name[TCP_NAME_BYTES]; // in numbers: the peer's address, or a listener's own
+    char name[TCP_NAME_BYTES]; // the numeric address of the peer, or a listener's own
 } tcp_socket;
 
 // An address is HOST, HOST:PORT, IPV6 or [IPV6]:PORT.
 INFER_PRIVATE bool tcp_connect(tcp_socket *s, const char *address, double seconds,
                                infer_error *err);
 
-// Binds, but nobody can connect until tcp_listen.
+// Binds the socket. Connections are refused until tcp_listen is called.
 INFER_PRIVATE bool tcp_bind(tcp_socket *s, const char *address, infer_error *err);
 INFER_PRIVATE bool tcp_listen(const tcp_socket *s, infer_error *err);
 
-// False if nobody is waiting.
+// Accepts a connection without blocking. Returns false if none is waiting.
 INFER_PRIVATE bool tcp_accept(const tcp_socket *listener, tcp_socket *s);
 INFER_PRIVATE void tcp_close(tcp_socket *s);
 

@@ -1,4 +1,4 @@
-// thread.c: see thread.h.
+// thread.c: the fair lock is a ticket lock, and a wakeup is a pipe.
 #include "os/thread.h"
 
 #include <fcntl.h>
@@ -33,8 +33,8 @@ double thread_seconds(void) {
 
 void fair_lock_acquire(fair_lock *t) {
     pthread_mutex_lock(&t->mutex);
-    for (unsigned ticket = t->n_arrived++; t->n_left != ticket;)
-        pthread_cond_wait(&t->moved, &t->mutex);
+    unsigned ticket = t->n_arrived++;
+    while (t->n_left != ticket) pthread_cond_wait(&t->moved, &t->mutex);
     pthread_mutex_unlock(&t->mutex);
 }
 
@@ -65,13 +65,13 @@ bool wakeup_open(wakeup *b, infer_error *err) {
 
 void wakeup_signal(const wakeup *b) {
     int before = errno;
-    if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe has been rung already
+    if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe holds a signal already
 }
 
 bool wakeup_wait(const wakeup *b, double seconds) {
-    char rings[64];
+    char signals[64];
     poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
-    return read(b->ends[0], rings, sizeof rings) > 0;
+    return read(b->ends[0], signals, sizeof signals) > 0;
 }
 
 void wakeup_close(wakeup *b) {

@@ -1,4 +1,4 @@
-// thread.h: threads, time and taking turns.
+// thread.h: starting threads, the clock, a fair lock, and waking a thread that sleeps.
 #ifndef INFER_THREAD_H
 #define INFER_THREAD_H
 
@@ -10,7 +10,7 @@
 INFER_PRIVATE bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument,
                                 infer_error *err);
 
-// On a clock that never jumps.
+// Returns the time in seconds on the monotonic clock.
 INFER_PRIVATE double thread_seconds(void);
 
 // A lock that serves threads in the order of their arrival, which a mutex does not.
@@ -28,20 +28,21 @@ INFER_PRIVATE void fair_lock_release(fair_lock *t);
 INFER_PRIVATE bool fair_lock_has_queue(fair_lock *t);
 INFER_PRIVATE void fair_lock_destroy(fair_lock *t);
 
-// Lets one thread end another's sleep. Ringing is safe in a signal handler.
+// Lets one thread end another's sleep. wakeup_signal is safe to call in a signal handler.
 typedef struct wakeup {
-    int ends[2]; // of a pipe, whose first can be polled
+    int ends[2]; // a pipe; ends[0] can be polled
     bool is_open;
 } wakeup;
 
 INFER_PRIVATE bool wakeup_open(wakeup *b, infer_error *err);
 INFER_PRIVATE void wakeup_signal(const wakeup *b);
 
-// Whether it was rung, before or within `seconds`. That ring is then used up.
+// Returns whether the wakeup was signalled, before the call or within `seconds`, and consumes the
+// signal.
 INFER_PRIVATE bool wakeup_wait(const wakeup *b, double seconds);
 INFER_PRIVATE void wakeup_close(wakeup *b);
 
-// For poll, rounded up so that a wait does not end just short of its deadline.
+// Converts a timeout for poll, rounding up so that a wait does not end just short of its deadline.
 INFER_INLINE int thread_milliseconds(double seconds) {
     return (int)fmin(ceil(fmax(seconds, 0) * 1000), INT_MAX);
 }

@@ -13,28 +13,31 @@ typedef enum numa_mode { NUMA_DISTRIBUTE, NUMA_ISOLATE, NUMA_NUMACTL } numa_mode
 
 typedef struct thread_slot {
     int16_t zone, cache;
-    int16_t node; // of those that hold weights, from 0
+    int16_t node; // an index into thread_layout.node_ids
 } thread_slot;
 
-// A job of n threads takes the first n slots. All zeros leaves every thread to the kernel.
+// A job of n threads takes the first n slots. A zeroed layout pins no thread.
 typedef struct thread_layout {
-    int n_threads, n_threads_batch;
+    int n_threads, n_threads_batch; // for decode and for prefill
     int n_cpus; // with more threads than this, some are always waiting for a CPU
     bool is_pinned;
-    int n_nodes;                           // that hold weights
-    int node_ids[THREAD_LAYOUT_MAX_NODES]; // the kernel's numbers for them; -1: a socket of several
+    int n_nodes; // the NUMA nodes among which the weights are divided
+    // The kernel's number for each node, or -1 where a whole socket is treated as one node.
+    int node_ids[THREAD_LAYOUT_MAX_NODES];
     thread_slot slots[THREAD_LAYOUT_MAX_THREADS];
-    int16_t zones[MACHINE_MAX_CPUS]; // of each CPU; 0: it is not used
+    int16_t zones[MACHINE_MAX_CPUS]; // each CPU's zone, or 0 if the CPU is not used
 } thread_layout;
 
-// A count of 0 is chosen here. NUMA_ISOLATE narrows the topology.
+// Chooses the layout, and each thread count that is given as 0. NUMA_ISOLATE also narrows `t` to
+// the current NUMA node.
 INFER_PRIVATE void thread_layout_choose(thread_layout *s, topology *t, int n_threads,
                                         int n_threads_batch, numa_mode mode);
 
 // The CPUs of a zone, or for 0 those of all zones.
 INFER_PRIVATE affinity thread_layout_cpus(const thread_layout *s, int zone);
 
-// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`: "" but in tests.
+// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`, which is "" except
+// in tests.
 INFER_PRIVATE void thread_layout_describe(infer_machine_info *info, const char *root);
 
 #endif

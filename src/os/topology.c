@@ -1,14 +1,17 @@
-// topology.c: reads the topology from sysfs. CPU numbers say nothing: vendors interleave them.
+// topology.c: reads the topology from sysfs. It cannot be inferred from CPU numbers, which vendors
+// interleave in different ways.
 #include "os/topology.h"
 
-// A list such as "0-3,8-11". It is empty if the file is missing.
+// Reads a list such as "0-3,8-11". The set is empty if the file is missing.
 static affinity topology_list(const char *folder, const char *name) {
     affinity set = {{0}};
     char content[MACHINE_TEXT], *at = content;
     if (!machine_read(folder, name, content)) return set;
-    for (; *at >= '0' && *at <= '9'; at += *at == ',') {
-        long first = strtol(at, &at, 10), last = *at == '-' ? strtol(at + 1, &at, 10) : first;
+    while (*at >= '0' && *at <= '9') {
+        long first = strtol(at, &at, 10);
+        long last = *at == '-' ? strtol(at + 1, &at, 10) : first;
         for (long i = first; i <= last && i < MACHINE_MAX_CPUS; i++) affinity_add(&set, (int)i);
+        if (*at == ',') at++;
     }
     return set;
 }
@@ -32,8 +35,9 @@ static void topology_folder(char folder[MACHINE_PATH], const char *root, int num
     snprintf(folder, MACHINE_PATH, "%s/sys/devices/system/cpu/cpu%d", root, number);
 }
 
-// A core or a socket is named by its first CPU, and a cache by the first allowed one in the same
-// node. A package's id may be any number on Arm, so it serves only before Linux 5.3.
+// A core or a socket is identified by its first CPU, and a cache by its first allowed CPU in the
+// same NUMA node. physical_package_id may be any number on Arm, so it is used only where
+// package_cpus_list is missing, before Linux 5.3.
 static void topology_read_cpu(topology *t, int number, const char *root) {
     char folder[MACHINE_PATH];
     topology_folder(folder, root, number);
@@ -49,7 +53,8 @@ static void topology_read_cpu(topology *t, int number, const char *root) {
     c->cache = (int16_t)first;
 }
 
-// Favoured cores of one kind differ by a few percent, and kinds by more than a fifth.
+// Marks as small the CPUs whose rating in the sysfs file `name` is below 80% of the best. Cores of
+// one kind differ by a few percent, and big and small cores by more than a fifth.
 static void topology_mark_small(topology *t, const char *root, const char *name) {
     float ratings[MACHINE_MAX_CPUS] = {0}, best = 0;
     for (int i = -1; affinity_next(&t->allowed, &i);) {
@@ -70,30 +75,33 @@ static bool topology_is_new(affinity *seen, int id) {
 }
 
 static void topology_count(topology *t) {
-    affinity seen[4] = {{{0}}};
+    affinity cores = {{0}}, caches = {{0}}, nodes = {{0}}, sockets = {{0}};
     t->n_cpus = t->n_cores = t->n_small_cores = t->n_caches = t->n_nodes = t->n_sockets = 0;
-    for (int i = -1; affinity_next(&t->allowed, &i); t->n_cpus++) {
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
         const topology_cpu *c = &t->cpus[i];
-        bool is_new_core = topology_is_new(&seen[0], c->core);
-        t->n_cores += is_new_core;
-        t->n_small_cores += is_new_core && c->is_small;
-        t->n_caches += topology_is_new(&seen[1], c->cache);
-        t->n_nodes += topology_is_new(&seen[2], c->node);
-        t->n_sockets += topology_is_new(&seen[3], c->socket);
+        t->n_cpus++;
+        if (topology_is_new(&cores, c->core)) {
+            t->n_cores++;
+            if (c->is_small) t->n_small_cores++;
+        }
+        if (topology_is_new(&caches, c->cache)) t->n_caches++;
+        if (topology_is_new(&nodes, c->node)) t->n_nodes++;
+        if (topology_is_new(&sockets, c->socket)) t->n_sockets++;
     }
 }
 
 void topology_read(topology *t, affinity allowed, const char *root) {
-    *t = (topology){allowed, .current = machine_current_cpu(), .quota = machine_quota(root)};
+    *t = (topology){
+        .allowed = allowed, .current = machine_current_cpu(), .quota = machine_quota(root)};
     if (!affinity_has(&allowed, t->current)) {
         t->current = -1;
         affinity_next(&allowed, &t->current);
     }
     topology_read_nodes(t, root);
-    const affinity atoms = topology_list(root, "sys/devices/cpu_atom/cpus"); // Intel's E-cores
+    const affinity e_cores = topology_list(root, "sys/devices/cpu_atom/cpus"); // Intel's E-cores
     for (int i = -1; affinity_next(&allowed, &i);) {
         topology_read_cpu(t, i, root);
-        t->cpus[i].is_small = affinity_has(&atoms, i);
+        t->cpus[i].is_small = affinity_has(&e_cores, i);
     }
     topology_mark_small(t, root, "cpu_capacity");
     topology_mark_small(t, root, "cpufreq/cpuinfo_max_freq");

@@ -4,24 +4,26 @@
 
 #include "os/machine.h"
 
-// Each part has a number below MACHINE_MAX_CPUS. A cache that spans nodes counts once in each.
+// Where one CPU lies. Each id is below MACHINE_MAX_CPUS. An L3 cache that spans NUMA nodes counts
+// as one cache in each node.
 typedef struct topology_cpu {
     int16_t core, cache, node, socket;
-    bool is_small; // it is much slower than the fastest
+    bool is_small; // an efficiency core, much slower than the fastest
 } topology_cpu;
 
 typedef struct topology {
     affinity allowed;
-    topology_cpu cpus[MACHINE_MAX_CPUS]; // only those that are allowed are set
+    topology_cpu cpus[MACHINE_MAX_CPUS]; // set only for the allowed CPUs
     int current;                         // the CPU that this thread is on
-    double quota;                        // CPUs' worth of time, or INFINITY
+    double quota;                        // the cgroups' quota in CPUs, or INFINITY
     int n_cpus, n_cores, n_small_cores, n_caches, n_nodes, n_sockets;
 } topology;
 
-// What the files under `root` leave unsaid is taken to be one socket of equal cores.
+// Reads the topology from sysfs under `root`. Where files are missing, the machine is taken to be
+// one socket of equal cores.
 INFER_PRIVATE void topology_read(topology *t, affinity allowed, const char *root);
 
-// Leaves only the CPUs of the current node.
+// Removes all CPUs but those of the current NUMA node.
 INFER_PRIVATE void topology_isolate(topology *t);
 
 #endif

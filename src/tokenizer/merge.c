@@ -1,12 +1,12 @@
-// merge.c: joins neighbouring symbols, lowest rank first and leftmost on ties, until none can be.
-// A piece may be a whole file, so candidates wait in a heap and the work is O(n log n).
+// merge.c: BPE merges neighbouring symbols, lowest rank first and leftmost on ties, until no merge
+// applies. A piece may be a whole file, so candidates wait in a heap and the work is O(n log n).
 #include "tokenizer/merge.h"
 
 #include "tokenizer/unicode.h"
 
 typedef struct merge_candidate {
     uint64_t order; // the rank in the high half, and where the left symbol starts in the low half
-    int end;        // of the right symbol, which tells whether either has changed since
+    int end;        // where the right symbol ends; tells whether either symbol has changed since
     infer_token token;
 } merge_candidate;
 
@@ -25,7 +25,7 @@ static bool merge_reserve(merger *m, int size, infer_error *err) {
     return true;
 }
 
-// Puts a candidate into the heap's vacancy at `at`, or above it.
+// Inserts a candidate into the heap's empty place `at`, or above it.
 static void merge_sift_up(merger *m, int at, merge_candidate candidate) {
     for (; at > 0 && candidate.order < m->heap[(at - 1) / 2].order; at = (at - 1) / 2)
         m->heap[at] = m->heap[(at - 1) / 2];
@@ -37,6 +37,7 @@ static merge_candidate merge_pop(merger *m) {
     int at = 0, count = --m->n_candidates;
     while (at < count / 2) {
         int child = 2 * at + 1;
+        // No branch picks the smaller child, since it could not be predicted.
         child += heap[child + 1].order < heap[child].order;
         if (child == count) break;
         heap[at] = heap[child];
@@ -47,7 +48,7 @@ static merge_candidate merge_pop(merger *m) {
 }
 
 // Queues the merge of the symbol at `left` with the next one, if the vocabulary has it.
-static void merge_offer(merger *m, int left) {
+static void merge_push(merger *m, int left) {
     if (left < 0 || m->symbols[left].next == m->size) return;
     int right = m->symbols[left].next, end = m->symbols[right].next;
     text joined = {m->bytes + left, (size_t)(end - left)};
@@ -75,9 +76,11 @@ static void merge_start_from_bytes(merger *m, text piece) {
     }
 }
 
-static void merge_start_from_characters(merger *m, text piece, bool space_first) {
+static void merge_start_from_characters(merger *m, text piece, bool add_space_prefix) {
     const text space = text_of(" ");
-    int last = space_first ? merge_append(m, -1, space, vocabulary_find(m->vocabulary, space)) : -1;
+    int last = -1;
+    if (add_space_prefix)
+        last = merge_append(m, last, space, vocabulary_find(m->vocabulary, space));
     for (size_t at = 0; at < piece.size;) {
         text character = {piece.data + at, unicode_at(piece, at).size};
         at += character.size;
@@ -86,26 +89,27 @@ static void merge_start_from_characters(merger *m, text piece, bool space_first)
     }
 }
 
-bool merge_piece(merger *m, text piece, bool space_first, infer_error *err) {
+bool merge_piece(merger *m, text piece, bool add_space_prefix, infer_error *err) {
     if (!merge_reserve(m, (int)piece.size + 1, err)) return false;
     m->size = 0;
     if (m->vocabulary->style.byte_level)
         merge_start_from_bytes(m, piece);
     else
-        merge_start_from_characters(m, piece, space_first);
+        merge_start_from_characters(m, piece, add_space_prefix);
 
     merge_symbol *symbols = m->symbols;
-    for (int at = 0; at < m->size; at = symbols[at].next) merge_offer(m, at);
+    for (int at = 0; at < m->size; at = symbols[at].next) merge_push(m, at);
     while (m->n_candidates) {
         merge_candidate best = merge_pop(m);
         int left = (int)(uint32_t)best.order, right = symbols[left].next;
-        if (right < 0 || right == m->size || symbols[right].next != best.end) continue;
+        bool is_stale = right < 0 || right == m->size || symbols[right].next != best.end;
+        if (is_stale) continue;
         symbols[left].next = best.end;
         symbols[left].token = best.token;
         symbols[right].next = -1;
         if (best.end < m->size) symbols[best.end].previous = left;
-        merge_offer(m, symbols[left].previous);
-        merge_offer(m, left);
+        merge_push(m, symbols[left].previous);
+        merge_push(m, left);
     }
     return true;
 }

@@ -4,7 +4,7 @@
 
 #include "tokenizer/vocabulary.h"
 
-// A span of `bytes`, stored at the index where it starts.
+// A symbol is a span of merger.bytes. It is stored in merger.symbols at the index where it starts.
 typedef struct merge_symbol {
     int previous, next; // where its neighbours start; next is -1 once it has been absorbed
     infer_token token;  // -1 for a character that the vocabulary lacks
@@ -20,7 +20,7 @@ typedef struct merger {
     struct merge_candidate *heap;
 } merger;
 
-// Leaves the result in m->symbols, as a chain from index 0 to m->size.
-INFER_PRIVATE bool merge_piece(merger *m, text piece, bool space_first, infer_error *err);
+// Encodes one piece. The result is the linked list in m->symbols from index 0 up to m->size.
+INFER_PRIVATE bool merge_piece(merger *m, text piece, bool add_space_prefix, infer_error *err);
 
 #endif

@@ -1,19 +1,20 @@
-// pretokenizer.c: each model's splitting regex as a list of rules, one to an alternative.
-// The first rule that matches wins. None backtracks, and a run is read a few times at most.
+// pretokenizer.c: each model's splitting regex as a list of rules, one for each alternative. The
+// first rule that matches wins. No rule backtracks, so each character is read a few times at most.
+// The comment on each matcher gives the regex that it stands for.
 #include "tokenizer/pretokenizer.h"
 
 #include "tokenizer/unicode.h"
 
 typedef struct pretokenizer_rule {
     size_t (*match)(const struct pretokenizer_rule *rule, text rest); // the bytes matched, or 0
-    unsigned lead, body, tail;                                        // sets of classes
-    size_t most; // characters of body; 0: any number
+    unsigned lead, body, tail;                                        // masks of UNICODE_ classes
+    size_t max_length; // the most characters of `body`; 0: any number
     bool any_case;
 } pretokenizer_rule;
 
-// Where a run of these classes that starts at `at` ends.
-static size_t pretokenizer_skip(text t, size_t at, unsigned classes, size_t most) {
-    for (size_t count = 0; classes && (!most || count < most); count++) {
+// Returns the end of the run of characters of these classes that starts at `at`.
+static size_t pretokenizer_skip(text t, size_t at, unsigned classes, size_t max_length) {
+    for (size_t count = 0; classes && (!max_length || count < max_length); count++) {
         unicode_char c = unicode_at(t, at);
         if (!(c.class_bit & classes)) break;
         at += c.size;
@@ -21,12 +22,12 @@ static size_t pretokenizer_skip(text t, size_t at, unsigned classes, size_t most
     return at;
 }
 
-// lead? body{1,most} tail*
+// lead? body{1,max_length} tail*
 static size_t pretokenizer_run(const pretokenizer_rule *rule, text rest) {
     unicode_char first = unicode_at(rest, 0);
     if (!(first.class_bit & (rule->lead | rule->body))) return 0;
     size_t start = first.class_bit & rule->body ? 0 : first.size;
-    size_t end = pretokenizer_skip(rest, start, rule->body, rule->most);
+    size_t end = pretokenizer_skip(rest, start, rule->body, rule->max_length);
     return end > start ? pretokenizer_skip(rest, end, rule->tail, 0) : 0;
 }
 
@@ -46,19 +47,23 @@ static size_t pretokenizer_suffix(const pretokenizer_rule *rule, text rest) {
     return 0;
 }
 
-// Where U* W+ that starts at `at` ends, or 0. U is upper case, W lower case, and `caseless` is
-// both.
+// Matches U* W+ at `at`, and returns its end or 0. U is upper case, W is lower case, and the
+// classes in `caseless` belong to both.
 static size_t pretokenizer_cased(text rest, size_t at, unsigned caseless) {
     size_t end = 0; // after the last character that U* could give back to W+
-    unicode_char c;
-    for (; (c = unicode_at(rest, at)).class_bit & (UNICODE_UPPER | caseless); at += c.size)
-        if (c.class_bit & caseless) end = at + c.size;
-    return c.class_bit & UNICODE_LOWER ? pretokenizer_skip(rest, at, UNICODE_LOWER | caseless, 0)
-                                       : end;
+    unicode_char c = unicode_at(rest, at);
+    while (c.class_bit & (UNICODE_UPPER | caseless)) {
+        at += c.size;
+        if (c.class_bit & caseless) end = at;
+        c = unicode_at(rest, at);
+    }
+    if (!(c.class_bit & UNICODE_LOWER)) return end;
+    return pretokenizer_skip(rest, at, UNICODE_LOWER | caseless, 0);
 }
 
-// lead? U* W+ suffix? | lead? U+ W* suffix?, where the body is in both U and W. A mark is a lead
-// and also in the body. Once the first alternative has failed, the second can only be upper case.
+// lead? U* W+ suffix? | lead? U+ W* suffix?
+// The classes of `body` belong to both U and W. A combining mark is in both `lead` and `body`. Once
+// the first alternative has failed, the second can match only upper case.
 static size_t pretokenizer_word(const pretokenizer_rule *rule, text rest) {
     unicode_char first = unicode_at(rest, 0);
     size_t start = first.class_bit & rule->lead ? first.size : 0;
@@ -72,16 +77,25 @@ static size_t pretokenizer_word(const pretokenizer_rule *rule, text rest) {
 // \s*tail: white space up to its last character in `tail`.
 static size_t pretokenizer_lines(const pretokenizer_rule *rule, text rest) {
     size_t at = 0, end = 0;
-    for (unicode_char c; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size)
-        if (c.class_bit & rule->tail) end = at + c.size;
+    unicode_char c = unicode_at(rest, at);
+    while (c.class_bit & UNICODE_SPACE) {
+        at += c.size;
+        if (c.class_bit & rule->tail) end = at;
+        c = unicode_at(rest, at);
+    }
     return end;
 }
 
-// \s+(?!tail)|\s+: white space, which leaves its last character to lead a `tail` that follows.
+// \s+(?!tail)|\s+: white space. If a `tail` character follows, the last space is left for the next
+// piece.
 static size_t pretokenizer_spaces(const pretokenizer_rule *rule, text rest) {
     size_t at = 0, last = 0;
-    unicode_char c;
-    for (; (c = unicode_at(rest, at)).class_bit & UNICODE_SPACE; at += c.size) last = at;
+    unicode_char c = unicode_at(rest, at);
+    while (c.class_bit & UNICODE_SPACE) {
+        last = at;
+        at += c.size;
+        c = unicode_at(rest, at);
+    }
     return last && c.class_bit & rule->tail ? last : at;
 }
 
@@ -103,18 +117,19 @@ static const pretokenizer_rule pretokenizer_rules[][PRETOKENIZER_MAX_RULES] = {
         {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL},
         {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
-    // GPT-2's after each digit has been cut out, so a digit is like the end of the text.
+    // SmolLM splits off each digit and then applies GPT-2's regex, so a digit acts like the end of
+    // the text.
     [PRETOKENIZER_SMOLLM] = {
         {pretokenizer_suffix, .any_case = false},
         {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_LETTER},
-        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .max_length = 1},
         {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL},
         {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE & ~UNICODE_NUMBER},
     },
     [PRETOKENIZER_LLAMA3] = {
         {pretokenizer_suffix, .any_case = true},
         {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER},
-        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .max_length = 3},
         {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
         {pretokenizer_lines, .tail = UNICODE_LINE_END},
         {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
@@ -122,7 +137,7 @@ static const pretokenizer_rule pretokenizer_rules[][PRETOKENIZER_MAX_RULES] = {
     [PRETOKENIZER_QWEN2] = {
         {pretokenizer_suffix, .any_case = true},
         {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER},
-        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .max_length = 1},
         {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
         {pretokenizer_lines, .tail = UNICODE_LINE_END},
         {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
@@ -130,14 +145,14 @@ static const pretokenizer_rule pretokenizer_rules[][PRETOKENIZER_MAX_RULES] = {
     [PRETOKENIZER_QWEN35] = {
         {pretokenizer_suffix, .any_case = true},
         {pretokenizer_run, .lead = PRETOKENIZER_LEAD, .body = UNICODE_LETTER | UNICODE_MARK},
-        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 1},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .max_length = 1},
         {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_SYMBOL, .tail = UNICODE_LINE_END},
         {pretokenizer_lines, .tail = UNICODE_LINE_END},
         {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
     [PRETOKENIZER_GPT4O] = {
         {pretokenizer_word, .lead = PRETOKENIZER_LEAD, .body = PRETOKENIZER_CASELESS, .any_case = true},
-        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .max_length = 3},
         {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL,
                     .tail = UNICODE_LINE_END | UNICODE_SLASH},
         {pretokenizer_lines, .tail = UNICODE_LINE_END},
@@ -146,7 +161,7 @@ static const pretokenizer_rule pretokenizer_rules[][PRETOKENIZER_MAX_RULES] = {
     [PRETOKENIZER_KIMI] = {
         {pretokenizer_run, .body = UNICODE_HAN},
         {pretokenizer_word, .lead = PRETOKENIZER_LEAD, .body = PRETOKENIZER_CASELESS & ~UNICODE_HAN, .any_case = true},
-        {pretokenizer_run, .body = UNICODE_NUMBER, .most = 3},
+        {pretokenizer_run, .body = UNICODE_NUMBER, .max_length = 3},
         {pretokenizer_run, .lead = UNICODE_BLANK, .body = PRETOKENIZER_SYMBOL, .tail = UNICODE_LINE_END},
         {pretokenizer_lines, .tail = UNICODE_LINE_END},
         {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},

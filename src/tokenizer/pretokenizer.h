@@ -1,4 +1,4 @@
-// pretokenizer.h: cuts text into the pieces that merges stay within.
+// pretokenizer.h: splits text into pieces, such as words. No BPE merge crosses two pieces.
 #ifndef INFER_PRETOKENIZER_H
 #define INFER_PRETOKENIZER_H
 

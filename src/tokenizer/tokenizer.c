@@ -8,12 +8,12 @@
 enum { TOKENIZER_MAX_INPUT = 1 << 29 }; // bytes; keeps every count within an int
 
 typedef struct tokenizer_kind {
-    const char *model, *pre; // the values of those keys; a NULL `pre` takes any
+    const char *model, *pre; // tokenizer.ggml.model and .pre; a NULL `pre` matches any
     const char *aliases;     // other values of `pre` that mean the same, separated by spaces
     pretokenizer split;
-    bool whole_pieces; // a piece that is itself a token is not merged
-    bool add_bos;      // unless the file says otherwise
-    bool force_bos;    // even if it does
+    bool ignore_merges; // a piece that is itself a token is not merged
+    bool add_bos;       // the default for tokenizer.ggml.add_bos_token
+    bool force_bos;     // BOS is added whatever the file says
     vocabulary_style style;
 } tokenizer_kind;
 
@@ -25,20 +25,21 @@ static const tokenizer_kind tokenizer_kinds[] = {
     {"gpt2", "smollm", "codeshell command-r exaone mellum2 minerva-7b refact starcoder",
      PRETOKENIZER_SMOLLM, .style.byte_level = true},
     {"gpt2", "llama-bpe", "falcon-h1 falcon3 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0 pixtral",
-     PRETOKENIZER_LLAMA3, .style.byte_level = true, .whole_pieces = true, .add_bos = true},
+     PRETOKENIZER_LLAMA3, .style.byte_level = true, .ignore_merges = true, .add_bos = true},
     {"gpt2", "smaug-bpe", "dbrx", PRETOKENIZER_LLAMA3, .style.byte_level = true},
     {"gpt2", "qwen2", "deepseek-r1-qwen f2llmv2 hunyuan kormo megrez solar-open stablelm2",
      PRETOKENIZER_QWEN2, .style.byte_level = true},
     {"gpt2", "qwen35", "", PRETOKENIZER_QWEN35, .style.byte_level = true},
     {"gpt2", "glm4", "chatglm-bpe", PRETOKENIZER_LLAMA3,
-     .style = {.byte_level = true, .stops = {"<|user|>", "<|observation|>"}}, .whole_pieces = true},
+     .style = {.byte_level = true, .stops = {"<|user|>", "<|observation|>"}},
+     .ignore_merges = true},
     {"gpt2", "minimax-m2", "", PRETOKENIZER_GPT4O,
      .style = {.byte_level = true, .stops = {"[e~[", "<fim_pad>", "<reponame>"}}},
     {"gpt2", "gpt-4o", "", PRETOKENIZER_GPT4O,
      .style = {.byte_level = true, .stops = {"<|return|>", "<|call|>"}, .not_stop = "<|end|>"},
-     .whole_pieces = true},
+     .ignore_merges = true},
     {"gpt2", "kimi-k2", "", PRETOKENIZER_KIMI,
-     .style = {.byte_level = true, .stops = {"[EOS]", "[EOT]"}}, .whole_pieces = true},
+     .style = {.byte_level = true, .stops = {"[EOS]", "[EOT]"}}, .ignore_merges = true},
     {"llama", NULL, "", PRETOKENIZER_NONE, .style.scored = true, .add_bos = true},
     {"gemma4", NULL, "", PRETOKENIZER_NONE,
      .style = {.stops = {"<eos>", "<turn|>", "<|tool_response>"}, .not_stop = "</s>"},
@@ -49,21 +50,22 @@ struct tokenizer {
     const tokenizer_kind *kind;
     vocabulary vocabulary;
     allocator allocator;
-    infer_token first;   // what INFER_TOKENIZE_BOS adds, or -1
-    infer_token unknown; // for characters that even bytes cannot spell, or -1
-    bool space_first;    // text gets a leading space, and again after each special token
+    infer_token added_bos; // what INFER_TOKENIZE_BOS adds, or -1
+    infer_token unknown;   // for bytes that have no token, or -1
+    bool add_space_prefix; // text gets a leading space, and again after each special token
     infer_token *suppressed;
     int n_suppressed;
 };
 
 // ---- Loading
 
-static bool tokenizer_answers_to(const tokenizer_kind *kind, const char *pre) {
+static bool tokenizer_has_pre(const tokenizer_kind *kind, const char *pre) {
     if (!kind->pre || strcmp(kind->pre, pre) == 0) return true;
     for (const char *rest = kind->aliases; *rest;) {
         text alias = {rest, strcspn(rest, " ")};
         if (text_is(alias, pre)) return true;
-        rest += alias.size + (rest[alias.size] == ' ');
+        rest += alias.size;
+        if (*rest == ' ') rest++;
     }
     return false;
 }
@@ -81,7 +83,7 @@ static bool tokenizer_choose(tokenizer *t, const gguf *g, infer_error *err) {
         if (i == 0 || strcmp(t->kind->model, tokenizer_kinds[i - 1].model) != 0)
             list_append(models, sizeof models, t->kind->model);
         if (strcmp(t->kind->model, model) != 0) continue;
-        if (tokenizer_answers_to(t->kind, pre)) return true;
+        if (tokenizer_has_pre(t->kind, pre)) return true;
         list_append(pres, sizeof pres, t->kind->pre);
     }
     if (!*pres)
@@ -99,7 +101,7 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
                                     infer_error *err) {
     vocabulary *v = &t->vocabulary;
     int last = v->n_tokens - 1, unknown = -1, bos = -1, eos = -1, eot = -1, eom = -1;
-    int add_bos = t->kind->add_bos, space_first = v->style.scored;
+    int add_bos = t->kind->add_bos, add_space_prefix = v->style.scored;
     if (v->style.scored && last >= 2) { // SentencePiece's defaults
         unknown = 0;
         bos = 1;
@@ -111,7 +113,7 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         !gguf_get_int(g, VOCABULARY_KEY("eot_token_id"), 0, last, &eot, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("eom_token_id"), 0, last, &eom, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("add_bos_token"), 0, 1, &add_bos, err) ||
-        !gguf_get_int(g, VOCABULARY_KEY("add_space_prefix"), 0, 1, &space_first, err))
+        !gguf_get_int(g, VOCABULARY_KEY("add_space_prefix"), 0, 1, &add_space_prefix, err))
         return false;
 
     const int stops[] = {eos, eot, eom};
@@ -119,14 +121,14 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
     for (int i = 0; i < COUNT_OF(stops); i++)
         if (stops[i] >= 0 && !(not_stop && text_is(vocabulary_text(v, stops[i]), not_stop)))
             v->flags[stops[i]] |= INFER_TOKEN_STOP;
-    t->first = add_bos || t->kind->force_bos ? bos : -1;
+    t->added_bos = add_bos || t->kind->force_bos ? bos : -1;
     t->unknown = unknown;
-    t->space_first = space_first;
+    t->add_space_prefix = add_space_prefix;
     *info = (tokenizer_info){.n_tokens = v->n_tokens, .bos = bos, .eos = eos};
     return true;
 }
 
-// Ids outside the vocabulary are passed over, as in llama.cpp.
+// Ids outside the vocabulary are ignored, as in llama.cpp.
 static bool tokenizer_read_suppressed(tokenizer *t, const gguf *g, arena *a, infer_error *err) {
     const gguf_value *ids = gguf_find(g, VOCABULARY_KEY("suppress_tokens"));
     if (!ids || ids->count == 0) return true;
@@ -145,10 +147,10 @@ static bool tokenizer_read_suppressed(tokenizer *t, const gguf *g, arena *a, inf
 
 const tokenizer *tokenizer_load(const gguf *g, arena *a, tokenizer_info *info, infer_error *err) {
     tokenizer *t = arena_alloc(a, 1, sizeof *t, err);
-    if (!t || !tokenizer_choose(t, g, err) ||
-        !vocabulary_load(&t->vocabulary, g, t->kind->style, a, err) ||
-        !tokenizer_read_settings(t, g, info, err) || !tokenizer_read_suppressed(t, g, a, err))
-        return NULL;
+    if (!t || !tokenizer_choose(t, g, err)) return NULL;
+    if (!vocabulary_load(&t->vocabulary, g, t->kind->style, a, err)) return NULL;
+    if (!tokenizer_read_settings(t, g, info, err)) return NULL;
+    if (!tokenizer_read_suppressed(t, g, a, err)) return NULL;
     t->allocator = a->allocator;
     return t;
 }
@@ -169,7 +171,8 @@ static void tokenizer_emit(tokenizer_job *job, infer_token token) {
     job->last = token;
 }
 
-// As in SentencePiece, one unknown token stands for a whole run of what cannot be spelled.
+// Byte fallback: emits a <0xNN> token for each byte. As in SentencePiece, one unknown token stands
+// for a whole run of bytes that have no token.
 static void tokenizer_emit_bytes(tokenizer_job *job, const char *bytes, int size) {
     const tokenizer *t = job->tokenizer;
     for (int i = 0; i < size; i++) {
@@ -183,13 +186,13 @@ static void tokenizer_emit_bytes(tokenizer_job *job, const char *bytes, int size
 
 static bool tokenizer_encode_piece(tokenizer_job *job, text piece, infer_error *err) {
     const tokenizer *t = job->tokenizer;
-    infer_token whole = t->kind->whole_pieces ? vocabulary_find(&t->vocabulary, piece) : -1;
+    infer_token whole = t->kind->ignore_merges ? vocabulary_find(&t->vocabulary, piece) : -1;
     if (whole >= 0) {
         tokenizer_emit(job, whole);
         return true;
     }
     merger *m = &job->merger;
-    if (!merge_piece(m, piece, t->space_first, err)) return false;
+    if (!merge_piece(m, piece, t->add_space_prefix, err)) return false;
     for (int at = 0; at < m->size; at = m->symbols[at].next) {
         if (m->symbols[at].token >= 0)
             tokenizer_emit(job, m->symbols[at].token);
@@ -256,9 +259,11 @@ int tokenizer_encode(const tokenizer *t, text input, unsigned flags, infer_token
         .last = -1,
     };
     bool with_control = flags & INFER_TOKENIZE_SPECIAL;
-    if (flags & INFER_TOKENIZE_BOS && t->first >= 0 && // a template may have written it already
-        vocabulary_match_special(&t->vocabulary, input, with_control) != t->first)
-        tokenizer_emit(&job, t->first);
+    if (flags & INFER_TOKENIZE_BOS && t->added_bos >= 0) {
+        // A chat template may have written the BOS token already.
+        infer_token first = vocabulary_match_special(&t->vocabulary, input, with_control);
+        if (first != t->added_bos) tokenizer_emit(&job, t->added_bos);
+    }
     bool ok = flags & INFER_TOKENIZE_PLAIN ? tokenizer_encode_plain(&job, input, err)
                                            : tokenizer_encode_all(&job, input, with_control, err);
     arena_free(&job.merger.scratch);

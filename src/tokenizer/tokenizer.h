@@ -1,4 +1,12 @@
-// tokenizer.h: text to tokens and back, with the vocabulary in a GGUF file's metadata.
+// tokenizer.h: text to tokens and back, and the only header of this folder that other folders
+// include.
+//
+// vocabulary.c loads the tokens and merges from a GGUF file's metadata and stores each token as
+// plain bytes, so decoding is a look-up. Encoding has three stages. tokenizer.c cuts out the
+// special tokens. pretokenizer.c splits the text between them into pieces, as the model's regex
+// would, with the character classes of unicode.c. merge.c then runs byte-pair encoding (BPE) on
+// each piece. SentencePiece vocabularies take the same path, with no splitting and with merges
+// ranked by score.
 #ifndef INFER_TOKENIZER_H
 #define INFER_TOKENIZER_H
 
@@ -11,17 +19,17 @@ typedef struct tokenizer_info {
     infer_token bos, eos; // -1: none
 } tokenizer_info;
 
-// The result lives in the arena, may point into the metadata, and never changes.
+// The tokenizer is allocated in the arena, may point into the GGUF metadata, and never changes.
 INFER_PRIVATE const tokenizer *tokenizer_load(const gguf *g, arena *a, tokenizer_info *info,
                                               infer_error *err);
 
-// These behave as infer_tokenize, infer_token_text and infer_token_flags.
+// The next three functions implement infer_tokenize, infer_token_text and infer_token_flags.
 INFER_PRIVATE int tokenizer_encode(const tokenizer *t, text input, unsigned flags,
                                    infer_token *tokens, int capacity, infer_error *err);
 INFER_PRIVATE text tokenizer_text(const tokenizer *t, infer_token token);
 INFER_PRIVATE unsigned tokenizer_flags(const tokenizer *t, infer_token token);
 
-// The tokens that the file forbids the model to write.
+// Returns the tokens that must never be sampled (tokenizer.ggml.suppress_tokens).
 INFER_PRIVATE const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "tokenizer/unicode_table.h"
 
+// A binary search. Each entry of unicode_runs is a run's first code point << 4 | its class's bit.
 static unsigned unicode_class_of(uint32_t code) {
     const uint32_t *run = unicode_runs;
     for (int count = COUNT_OF(unicode_runs); count > 1; count -= count / 2)
@@ -17,9 +18,11 @@ unicode_char unicode_at(text t, size_t at) {
     const uint8_t *bytes = (const uint8_t *)t.data + at;
     if (bytes[0] < 0x80) return (unicode_char){1U << unicode_ascii[bytes[0]], 1};
 
-    unsigned size = 2U + (bytes[0] >= 0xe0) + (bytes[0] >= 0xf0);
+    unsigned size = 2;
+    if (bytes[0] >= 0xe0) size = 3;
+    if (bytes[0] >= 0xf0) size = 4;
     if (bytes[0] < 0xc0 || bytes[0] >= 0xf8 || size > t.size - at) return invalid;
-    uint32_t code = bytes[0] & 0x7fU >> size;
+    uint32_t code = bytes[0] & (0x7fU >> size);
     for (unsigned i = 1; i < size; i++) {
         if ((bytes[i] & 0xc0) != 0x80) return invalid;
         code = code << 6 | (bytes[i] & 0x3f);

@@ -6,8 +6,8 @@
 
 // A character has one class, and a set of classes is a mask. unicode_table.h holds the bit numbers.
 enum {
-    UNICODE_OTHER = 1 << 0, // whatever is none of these, invalid bytes included
-    UNICODE_UPPER = 1 << 1, // and title case
+    UNICODE_OTHER = 1 << 0, // any character of no other class, and invalid bytes
+    UNICODE_UPPER = 1 << 1, // upper case and title case
     UNICODE_LOWER = 1 << 2,
     UNICODE_CASELESS = 1 << 3,
     UNICODE_OTHER_MARK = 1 << 4,
@@ -34,7 +34,8 @@ typedef struct unicode_char {
     unsigned size; // in bytes
 } unicode_char;
 
-// The character at byte `at`: all zero at the end, and a one-byte symbol where UTF-8 is invalid.
+// Decodes the character at byte `at`. The result is zeroed at the end of the text, and is one byte
+// of UNICODE_OTHER where the UTF-8 is invalid.
 INFER_PRIVATE unicode_char unicode_at(text t, size_t at);
 
 #endif

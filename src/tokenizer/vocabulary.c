@@ -1,5 +1,6 @@
-// vocabulary.c: reads and checks the token list, and undoes the way that it spells bytes.
-// The file is untrusted. Loading takes time and memory in proportion to the size of its metadata.
+// vocabulary.c: reads and checks the token list, and decodes each token's spelling (GPT-2's byte
+// alphabet, or SentencePiece's space mark and <0xNN>) into plain bytes. The file is untrusted.
+// Loading takes time and memory in proportion to the size of its metadata.
 #include "tokenizer/vocabulary.h"
 
 #include "base/number.h"
@@ -14,19 +15,22 @@ typedef enum vocabulary_type {
 } vocabulary_type;
 
 typedef struct vocabulary_entry {
-    uint32_t start; // in `bytes`
-    uint32_t rank;  // by score; or the first of the pairs that make this token, 0 for none
+    uint32_t start; // the token's offset in vocabulary.bytes
+    // In a scored vocabulary, the rank of the token's score. Otherwise the index of the first
+    // vocabulary_pair that makes this token, or 0 for none.
+    uint32_t rank;
     uint16_t size;
     bool is_special;
 } vocabulary_entry;
 
-// A way to make a token from two. Its index, counted from 1, is its rank.
+// A BPE merge: one way to make a token from two. Its index, counted from 1, is its rank.
 typedef struct vocabulary_pair {
     uint32_t left_size;
     uint32_t next; // another way to make the same token, or 0
 } vocabulary_pair;
 
-// Nodes 0 to 255 stand for a first byte, so no link leads to 0, which means none.
+// A node of the trie of special tokens. Nodes 0 to 255 are the roots, one for each first byte, so a
+// link of 0 can mean none.
 typedef struct vocabulary_node {
     uint32_t child, sibling;
     infer_token token;
@@ -40,7 +44,8 @@ text vocabulary_text(const vocabulary *v, infer_token token) {
 
 // ---- Ordinary tokens and their merges
 
-// Seeded by the table's address, so that a file cannot aim for collisions. Results do not vary.
+// The hash is seeded with the table's address, so that a file cannot be crafted to collide. The
+// seed does not affect which tokens are found.
 static uint64_t vocabulary_hash(const vocabulary *v, text t) {
     uint64_t hash = (uintptr_t)v->slots + t.size;
     for (size_t at = 0; at < t.size;) {
@@ -67,7 +72,8 @@ static uint32_t *vocabulary_slot(const vocabulary *v, text t, uint32_t *tag) {
 }
 
 infer_token vocabulary_find(const vocabulary *v, text bytes) {
-    uint32_t tag, slot = *vocabulary_slot(v, bytes, &tag);
+    uint32_t tag;
+    uint32_t slot = *vocabulary_slot(v, bytes, &tag);
     return slot ? (infer_token)(slot ^ tag) : -1;
 }
 
@@ -113,7 +119,8 @@ static bool vocabulary_index_specials(vocabulary *v, arena *a, infer_error *err)
     v->nodes = arena_alloc(a, most_nodes, sizeof *v->nodes, err);
     if (!v->nodes) return false;
 
-    for (infer_token token = v->n_tokens - 1; token >= 0; token--) { // the first of twins wins
+    // The loop runs backwards so that, of two tokens with the same text, the lower id wins.
+    for (infer_token token = v->n_tokens - 1; token >= 0; token--) {
         text name = vocabulary_text(v, token);
         if (!v->entries[token].is_special || !name.size) continue;
         uint32_t node = (uint8_t)name.data[0];
@@ -122,7 +129,8 @@ static bool vocabulary_index_specials(vocabulary *v, arena *a, infer_error *err)
             node = vocabulary_child(v, node, name.data[at]);
             if (node) continue;
             v->nodes[n_nodes] = (vocabulary_node){.sibling = parent->child, .byte = name.data[at]};
-            node = parent->child = n_nodes++;
+            node = n_nodes++;
+            parent->child = node;
         }
         v->nodes[node].token = token;
         v->nodes[node].ends_token = true;
@@ -130,8 +138,9 @@ static bool vocabulary_index_specials(vocabulary *v, arena *a, infer_error *err)
     return true;
 }
 
-// Files record only some of their stop tokens, and some give them the wrong type. "</s>" is also
-// HTML, and an ordinary token of Qwen's, so it has to be marked as control.
+// Files record only some of their stop tokens, and some give them the wrong type, so stop tokens
+// are also recognised by name. "</s>" is also HTML, and an ordinary token in Qwen, so it counts
+// only where the file marks it as a control token.
 static bool vocabulary_is_stop(const vocabulary *v, text name, vocabulary_type type) {
     static const char *const names[] = {
         "<|endoftext|>", "<|im_end|>",  "<|end_of_text|>", "<|eom_id|>",
@@ -146,8 +155,9 @@ static bool vocabulary_is_stop(const vocabulary *v, text name, vocabulary_type t
     return type == VOCABULARY_CONTROL && text_is(name, "</s>");
 }
 
-// Converters type markers such as "<|channel>" and "<tool_call|>" as user-defined, so that they are
-// printed. That would let any text spell them.
+// Converters mark tokens such as "<|channel>" and "<tool_call|>" as user-defined, so that they are
+// printed. They are treated as control tokens here, since otherwise a user's text could produce
+// them.
 static bool vocabulary_is_control(text name, vocabulary_type type) {
     if (type != VOCABULARY_USER_DEFINED || name.size < 4)
         return type == VOCABULARY_CONTROL || type == VOCABULARY_UNKNOWN;
@@ -205,7 +215,7 @@ static int vocabulary_named_byte(text name) {
 
 // ---- Loading
 
-// Fills in an entry whose start is set.
+// Decodes and indexes one token. The `start` of its entry must be set.
 static void vocabulary_add(vocabulary *v, infer_token token, text spelling, vocabulary_type type) {
     vocabulary_entry *entry = &v->entries[token];
     char *out = v->bytes + entry->start;
@@ -229,8 +239,9 @@ static void vocabulary_add(vocabulary *v, infer_token token, text spelling, voca
         return;
     }
     entry->size = (uint16_t)size;
-    uint32_t tag, *slot = vocabulary_slot(v, vocabulary_text(v, token), &tag);
-    if (*slot) return; // the first of twins wins
+    uint32_t tag;
+    uint32_t *slot = vocabulary_slot(v, vocabulary_text(v, token), &tag);
+    if (*slot) return; // of two tokens with the same bytes, the lower id wins
     *slot = tag | (uint32_t)token;
     if (size == 1 && v->style.byte_level) v->byte_tokens[(uint8_t)out[0]] = token;
 }
@@ -267,10 +278,14 @@ static bool vocabulary_allocate(vocabulary *v, const gguf_value *tokens, arena *
     }
     while (n_slots < 2 * tokens->count) n_slots *= 2;
     v->slot_mask = (uint32_t)n_slots - 1;
-    return (v->entries = arena_alloc(a, tokens->count, sizeof *v->entries, err)) != NULL &&
-           (v->flags = arena_alloc(a, tokens->count, sizeof *v->flags, err)) != NULL &&
-           (v->bytes = arena_alloc(a, n_bytes, 1, err)) != NULL &&
-           (v->slots = arena_alloc(a, n_slots, sizeof *v->slots, err)) != NULL;
+    v->entries = arena_alloc(a, tokens->count, sizeof *v->entries, err);
+    if (!v->entries) return false;
+    v->flags = arena_alloc(a, tokens->count, sizeof *v->flags, err);
+    if (!v->flags) return false;
+    v->bytes = arena_alloc(a, n_bytes, 1, err);
+    if (!v->bytes) return false;
+    v->slots = arena_alloc(a, n_slots, sizeof *v->slots, err);
+    return v->slots != NULL;
 }
 
 static bool vocabulary_read_tokens(vocabulary *v, const gguf *g, arena *a, infer_error *err) {
@@ -294,7 +309,8 @@ static bool vocabulary_read_tokens(vocabulary *v, const gguf *g, arena *a, infer
     return true;
 }
 
-// Higher scores get lower ranks, and equal ones, the two zeros included, equal ranks. None gets 0.
+// Maps a score to a rank: higher scores get lower ranks, and equal scores (also +0 and -0) get
+// equal ranks. No score maps to 0, which means that there is no merge.
 static uint32_t vocabulary_rank_of(float score) {
     uint32_t bits = float_to_bits(score == 0 ? 0 : score);
     return score < 0 ? bits : bits ^ INT32_MAX;

@@ -12,8 +12,8 @@ enum { VOCABULARY_MAX_TOKENS = 1 << 24, VOCABULARY_MAX_TOKEN_BYTES = 4096 };
 typedef struct vocabulary_style {
     bool byte_level; // merges start from bytes; if not, from characters, with <0xNN> for the rest
     bool scored;     // merges are ranked by their result's score; if not, by a list of pairs
-    const char *stops[3]; // the family's own stop tokens
-    const char *not_stop; // a token that is none, whatever the file says
+    const char *stops[3]; // stop tokens that are particular to this model family
+    const char *not_stop; // a token that never stops generation, whatever the file says
 } vocabulary_style;
 
 typedef struct vocabulary {
@@ -21,7 +21,7 @@ typedef struct vocabulary {
     int n_tokens;
     struct vocabulary_entry *entries;
     uint8_t *flags;               // INFER_TOKEN_ bits
-    char *bytes;                  // each token's, followed by a NUL
+    char *bytes;                  // each token's bytes, followed by a NUL
     infer_token byte_tokens[256]; // -1: none
 
     uint32_t *slots; // a hash table of the tokens that merges can make
@@ -30,13 +30,14 @@ typedef struct vocabulary {
     struct vocabulary_node *nodes; // a trie of the special tokens
 } vocabulary;
 
-// The vocabulary lives in the arena.
+// The vocabulary's tables are allocated in the arena.
 INFER_PRIVATE bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena *a,
                                    infer_error *err);
 
 INFER_PRIVATE text vocabulary_text(const vocabulary *v, infer_token token);
 
-// The ordinary token with these bytes, or -1. Never a special one, so merges cannot forge those.
+// Returns the ordinary token with these bytes, or -1. Special tokens are never returned, so merging
+// plain text cannot produce one.
 INFER_PRIVATE infer_token vocabulary_find(const vocabulary *v, text bytes);
 
 // The token made by merging the first `left_size` bytes of `joined` with the rest, or -1.
@@ -44,7 +45,8 @@ INFER_PRIVATE infer_token vocabulary_find(const vocabulary *v, text bytes);
 INFER_PRIVATE infer_token vocabulary_merge(const vocabulary *v, text joined, size_t left_size,
                                            uint32_t *rank);
 
-// The longest user-defined token, or control token if those count, that begins `rest`; or -1.
+// Returns the longest special token that `rest` begins with, or -1. User-defined tokens always
+// match, and control tokens only if `with_control` is set.
 INFER_PRIVATE infer_token vocabulary_match_special(const vocabulary *v, text rest,
                                                    bool with_control);
 
