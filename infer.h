@@ -13,7 +13,7 @@
 // Options. A zeroed options struct, or NULL, means the defaults. Structs only grow at the end, so
 // initialise them by field name, and build the library and its callers with the same header.
 //
-// Threads. A model may be used from many threads, and their steps take turns. A session or a
+// Threads. A model may be used from many threads, whose steps run one at a time. A session or a
 // sampler belongs to one thread at a time. Hooks run on the thread that called the library, and
 // must not call back into the model's sessions.
 //
@@ -67,18 +67,18 @@ typedef enum infer_log_level {
 
 typedef void infer_log_hook(void *user, infer_log_level level, const char *line);
 
-// Called with bytes while a model loads. `worker` is an address, or NULL for this machine.
+// Reports the bytes loaded so far. `worker` is a worker's address, or NULL for this machine.
 typedef void infer_load_hook(void *user, const char *worker, uint64_t done, uint64_t total);
 
-// Called with tokens before and after each batch of a session.
+// Reports the tokens evaluated so far, before and after each batch of a session.
 typedef void infer_progress_hook(void *user, uint64_t done, uint64_t total);
 
 // Polled as often as progress is reported. Returning true fails the call as cancelled.
 typedef bool infer_cancel_hook(void *user);
 
-// One op of one step. What it reads and multiplies is worked out from its shape.
+// One op of one step. `bytes` and `multiply_adds` are computed from its shape, not measured.
 typedef struct infer_op_info {
-    const char *name, *block; // such as "inputs" of "attention"; they live for ever
+    const char *name, *block; // static strings, such as "inputs" and "attention"
     const char *device;
     int layer, n_rows;
     double seconds, bytes, multiply_adds;
@@ -93,33 +93,32 @@ typedef struct infer_machine_info {
     const char *isa;          // the fastest kernel tier that runs here
     int n_cpus;               // logical CPUs in the affinity mask
     int n_cores;              // physical cores among them
-    double cpu_quota;         // CPUs' worth of time that the cgroup allows; 0: no limit
+    double cpu_quota;         // the cgroup's CPU quota, in CPUs; 0: no limit
     int n_threads;            // the default thread count for decoding
     uint64_t available_bytes; // what this process can still take, within its cgroup and its rlimit
-    int n_threads_batch;      // the default for steps of many tokens
-    int n_small_cores;        // of n_cores, those that are much slower than the fastest
-    int n_l3_caches, n_numa_nodes, n_sockets; // that the CPUs in the mask belong to
+    int n_threads_batch;      // the default thread count for prefill
+    int n_small_cores;        // efficiency cores among n_cores
+    int n_l3_caches, n_numa_nodes, n_sockets; // counted over the CPUs in the mask
 } infer_machine_info;
 
 void infer_machine_describe(infer_machine_info *info);
 
 typedef struct infer_gpu_info {
     char name[16];         // such as "vulkan0"; empty: there is none
-    char description[128]; // its driver's name for it
+    char description[128]; // the name that its driver reports
     uint64_t available_bytes;
-    bool is_unified; // its memory is the host's too
-    bool has_matrix; // prompts run on its matrix units
+    bool is_unified; // it shares memory with the CPU
+    bool has_matrix; // prefill uses its matrix units (cooperative matrices)
 } infer_gpu_info;
 
 // Describes the GPU that `name` would get as infer_model_options.device.
 bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *error);
 
-// Called with the normalised mean square error of one op. It is wrong unless that is within the
-// tolerance.
+// Reports the normalised mean square error of one op. The op passes if error <= tolerance.
 typedef void infer_check_hook(void *user, const char *name, double error, double tolerance);
 
-// Runs each op and weight format on the GPU and on the CPU, with made-up weights. It fails only if
-// they cannot run.
+// Runs each op and weight format on the GPU and on the CPU, with synthetic weights. It fails only
+// if they cannot run; wrong results go to `report`.
 bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error);
 
 // ---- Transports ---------------------------------------------------------------------------------
@@ -131,19 +130,20 @@ typedef struct infer_bytes {
 
 enum { INFER_CAN_RECEIVE = 1, INFER_CAN_SEND = 2 };
 
-// A reliable stream of bytes between two machines, for those who have something better than TCP.
-// Begin a struct of your own with it. Its functions are called from several threads: one may send
-// while another receives or waits, and any may cut. examples/mpi.c has one.
+// A reliable byte stream between two machines, to use in place of TCP. Make it the first member of
+// a struct of your own. Its functions are called from several threads: one may send while another
+// receives or waits, and any may call cut. examples/mpi.c has an example.
 typedef struct infer_transport infer_transport;
 
 struct infer_transport {
-    // Neither waits, or keeps its arguments. They return the bytes moved, which may be 0, or -1
-    // once the stream is over; then they fill in the error, unless that is NULL.
+    // send and receive never block, and do not keep their arguments. They return the bytes moved,
+    // which may be 0. Once the stream has ended they return -1, and fill in the error unless it is
+    // NULL.
     ptrdiff_t (*send)(infer_transport *t, const infer_bytes *pieces, int n_pieces,
                       infer_error *error);
     ptrdiff_t (*receive)(infer_transport *t, void *to, size_t size, infer_error *error);
 
-    // Returns those of the `events` that are worth trying, or 0 if none is within `seconds`.
+    // Returns which of the `events` are worth trying, or 0 if none is within `seconds`.
     int (*wait)(infer_transport *t, int events, double seconds);
 
     // Ends the stream for both sides, and any thread's wait on it. It may be called again.
@@ -160,20 +160,20 @@ typedef enum infer_load_scope {
 
 enum { INFER_MAX_WORKERS = 7, INFER_MAX_DRAFT = 15 };
 
-// What it points to is needed only during the load, except for `user`.
+// What the options point to is needed only during the load, except for `user` and the transports.
 typedef struct infer_model_options {
     int n_ctx;              // tokens a session holds; 0: the largest that fits, up to the model's
     int n_sessions;         // sessions of n_ctx tokens that the budget must have room for; 0: one
     int n_batch;            // tokens evaluated at once; 0: what suits the model
     int n_threads;          // 0: what suits the calling thread's affinity mask and the cgroup quota
-    int n_threads_batch;    // for steps of many tokens; 0: n_threads if that is set
+    int n_threads_batch;    // threads for prefill; 0: n_threads if that is set
     const char *isa;        // a kernel tier, such as "avx2"; NULL: the fastest that runs here
     bool mmap;              // run from the file in place: starts at once, may exceed RAM, is slower
     uint64_t memory_limit;  // bytes that the budget may use; 0: infer_machine_info.available_bytes
     infer_load_scope scope; // sessions need INFER_LOAD_ALL
 
     void *user; // passed to each hook below
-    // Both or neither. They serve the model and all that is made from it, like malloc and free.
+    // Set both or neither. They replace malloc and free for the model and all that is made from it.
     void *(*allocate)(void *user, size_t size);
     void (*release)(void *user, void *memory);
     infer_log_hook *log;
@@ -185,15 +185,15 @@ typedef struct infer_model_options {
     const char *workers;    // "HOST[:PORT],[IPV6]:PORT,..."; NULL: this machine alone
     const char *worker_key; // NULL: none, which only loopback allows
     double worker_timeout;  // seconds of silence that count as a failure; 0: 10
-    const double *shares;   // of the layers: this machine's, then each worker's
+    const double *shares;   // shares of the layers: this machine's, then each worker's
     int n_shares;           // 0: divide the layers to fit, and to balance the work
 
-    // "cpu", "vulkan" or "vulkanN"; NULL: the best GPU that is not software, or else the CPU.
-    // If the next two are both 0, the GPU gets all that fits. Logits differ from the CPU's by
-    // rounding.
+    // "cpu", "vulkan" or "vulkanN"; NULL: the best GPU that is not software, or else the CPU. If
+    // n_gpu_layers and n_cpu_moe are both 0, the GPU gets all that fits. Logits differ from the
+    // CPU's by rounding.
     const char *device;
-    int n_gpu_layers;          // the last ones, of which the head counts as one; -1: all
-    int n_cpu_moe;             // the first layers, whose experts stay on the CPU
+    int n_gpu_layers;          // the last layers; the LM head counts as one; -1: all
+    int n_cpu_moe;             // the first layers, whose MoE experts stay on the CPU
     uint64_t gpu_memory_limit; // 0: infer_gpu_info.available_bytes
     infer_profile_hook *profile;
 
@@ -202,7 +202,7 @@ typedef struct infer_model_options {
     // that calls the library has its own affinity back when the call returns.
     const char *numa;
 
-    // "f16", "q8_0" or "q4_0"; NULL: f16. Latent attention caches only keys.
+    // The KV cache's types: "f16", "q8_0" or "q4_0"; NULL: f16. MLA caches only keys.
     const char *key_cache_type, *value_cache_type;
 
     // The prompt cache holds the histories that sessions leave for others, and snapshots of
@@ -213,13 +213,13 @@ typedef struct infer_model_options {
     uint64_t prompt_folder_limit; // in bytes, for the files of all models there; 0: 64 GiB
     int snapshot_interval;        // in tokens, a multiple of 1,024; 0: 8,192
 
-    // Generating guesses some tokens and checks them in one step. On the CPU, that never changes
-    // the text. "auto" or NULL uses "ngram" and whichever of "mtp", "draft" and "dflash" there are
-    // weights for; "none" uses none.
+    // Speculative decoding drafts some tokens and verifies them in one step. On the CPU, that never
+    // changes the text. "auto" or NULL uses "ngram" and whichever of "mtp", "draft" and "dflash"
+    // there are weights for; "none" turns it off.
     const char *speculation;
-    const char *draft_path; // an MTP head, a DFlash model or a small model; NULL: the file's head
-    int n_draft;            // tokens to guess, up to INFER_MAX_DRAFT; 0: as many as are seen to pay
-    int n_draft_vocab;      // the first tokens, which a head chooses from; 0: a quarter; -1: all
+    const char *draft_path; // MTP weights, a DFlash model or a small model; NULL: the file's MTP
+    int n_draft;       // tokens to draft, up to INFER_MAX_DRAFT; 0: adapts to the acceptance rate
+    int n_draft_vocab; // drafts use this many of the first ids; 0: a quarter; -1: all
 
     // "layer" gives workers the later layers, and the logits keep their bits. "tensor" gives each
     // of 2 or 4 like machines a part of every matrix, which can decode faster; logits then differ
@@ -227,8 +227,8 @@ typedef struct infer_model_options {
     // `shares` the first.
     const char *split;
 
-    // One to each worker, in place of TCP; `workers` then only names them. They must outlive the
-    // model, and one that has failed is not tried again.
+    // One transport for each worker, in place of TCP; `workers` then only names the workers. The
+    // transports must outlive the model, and one that has failed is not tried again.
     infer_transport *const *transports;
 
     // With INFER_LOAD_PLAN and no workers: plans for a second machine like this one, over this
@@ -254,10 +254,11 @@ infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
 // Free the model's sessions and samplers first. Like every _free function, it accepts NULL.
 void infer_model_free(infer_model *model);
 
-// A model is a list of blocks: the embedding, a mixer and a feed-forward for each layer, the head.
+// A model is a list of blocks: the embedding, then a mixer (attention or a delta net) and a
+// feed-forward or MoE block for each layer, then the LM head, whose kind is "head".
 typedef struct infer_block_info {
     const char *kind;   // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
-    int layer;          // -1 for the embedding and the head
+    int layer;          // -1 for the embedding and the LM head
     const char *device; // "cpu", "vulkanN", a worker's address, or "split" by tensors
     uint64_t weight_bytes;
 } infer_block_info;
@@ -271,15 +272,15 @@ typedef struct infer_node_info {
     double speed;      // multiply-adds a second, if there are workers; a guess for a GPU
     double round_trip; // of the link to it, in seconds
     double link_rate;  // in bytes a second
-    const char *gpu;   // its name, or NULL; the budget above is the rest
+    const char *gpu;   // the GPU's name, or NULL; the budget above excludes the GPU
     uint64_t gpu_weight_bytes, gpu_state_bytes, gpu_buffer_bytes, gpu_memory_limit;
     double read_rate; // bytes of weights a second while all the machines decode; 0: not measured
     double hand_off;  // seconds to give its CPU's threads or its GPU some work, and get it back
 } infer_node_info;
 
-// Tokens a second, worked out from short trials. Both are 0 if it was not predicted.
+// Predicted tokens a second, from a short calibration. Both are 0 if there is no prediction.
 typedef struct infer_prediction {
-    double prefill, decode; // of a prompt of 2,048 tokens, and after a short one
+    double prefill, decode; // prefill of 2,048 tokens, and decode after a short prompt
     const char *obstacle;   // why the model cannot run this way, or NULL
 } infer_prediction;
 
@@ -299,16 +300,17 @@ typedef struct infer_model_info {
     int n_nodes; // this machine, then each worker
     const infer_node_info *const *nodes;
 
-    const char *isa; // this group is the options in force
+    const char *isa; // this field and the next five are the options in force
     int n_ctx, n_sessions, n_batch, n_threads, n_threads_batch;
 
-    uint64_t weight_bytes; // this machine's budget, its GPU aside: weights that are not mapped,
-    uint64_t state_bytes;  // KV caches and recurrent state of n_sessions full sessions,
-    uint64_t buffer_bytes; // working buffers and the vocabulary,
-    uint64_t memory_limit; // and what their sum had to fit
+    // This machine's memory budget, without its GPU's.
+    uint64_t weight_bytes; // weights that are not mapped
+    uint64_t state_bytes;  // KV caches and recurrent state of n_sessions full sessions
+    uint64_t buffer_bytes; // working buffers and the vocabulary
+    uint64_t memory_limit; // the limit on the sum of those three
 
     bool is_pinned;   // this machine's threads are each kept to some of its CPUs
-    int n_numa_nodes; // that its weights are divided among
+    int n_numa_nodes; // the NUMA nodes among which this machine's weights are divided
 
     uint64_t prompt_cache_bytes; // the rest of this machine's budget
     const char *drafters;        // such as "ngram, mtp"; empty: none
@@ -321,18 +323,18 @@ typedef struct infer_model_info {
 // The result lives as long as the model.
 const infer_model_info *infer_model_describe(const infer_model *model);
 
-// Makes sure that a model's workers and GPU are there, and starts again any that has failed, as the
-// next step would. It returns at once if all is well, so a server can call it while it is idle.
-// The model's cancel hook can stop it.
+// Checks a model's workers and GPU, and restarts any that has failed, as the next step would. It
+// returns at once if all is well, so a server can call it while idle. The model's cancel hook can
+// stop it.
 bool infer_model_reconnect(infer_model *model, infer_error *error);
 
-// The most that a model's threads can do in a second.
+// The roofline: the most that a model's threads can do in a second.
 typedef struct infer_peaks {
     double bytes;         // read from memory, by n_threads
     double multiply_adds; // of int8, by n_threads_batch; 0 for the scalar tier
 } infer_peaks;
 
-// Measures them, in about half a second. It fails if a GPU or a worker runs any of the model.
+// Measures the peaks, in about half a second. It fails if a GPU or a worker runs any of the model.
 bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error);
 
 // A metadata string such as "tokenizer.chat_template", or NULL. It lives as long as the model.
@@ -389,7 +391,7 @@ typedef struct infer_sampler_options {
 
     void *user; // passed to the hooks, which let a grammar govern sampling
     void (*mask)(void *user, float *logits, int n_vocab); // sets banned tokens to -INFINITY
-    void (*accept)(void *user, infer_token token);        // hears of each token picked
+    void (*accept)(void *user, infer_token token);        // is called with each token picked
 } infer_sampler_options;
 
 infer_sampler *infer_sampler_new(const infer_model *model, const infer_sampler_options *options,
@@ -426,24 +428,25 @@ int infer_session_sync(infer_session *session, const infer_token *tokens, int n_
 
 enum { INFER_MAX_MARKS = 8 };
 
-// The same, but it leaves the evaluating to the next call that needs logits, or to infer_advance.
-// `marks` are positions at which a later prompt may well differ, such as the start of the last
-// message. With a prompt cache, each that is yet to be evaluated gets a snapshot.
+// Like infer_session_sync, but leaves the evaluation to the next call that needs logits, or to
+// infer_advance. `marks` are positions at which a later prompt may well differ, such as the start
+// of the last message. With a prompt cache, each mark that is yet to be evaluated gets a snapshot.
 int infer_session_prepare(infer_session *session, const infer_token *tokens, int n_tokens,
                           const int *marks, int n_marks, infer_error *error);
 
-// Evaluates what several sessions of one model have pending, sharing each pass over the weights.
-// Those that are generating get one step, with drafts. The others get at most `max_tokens` between
-// them, in order, so rotate them to be fair. A failure leaves every history as it is, and the same
-// call resumes. Any session's cancel hook fails the whole call; to stop just one, leave it out.
+// Evaluates the pending tokens of several sessions of one model in shared batches (continuous
+// batching). Each session in decode gets one step, with its draft. Sessions in prefill get at most
+// `max_tokens` between them, in order, so rotate them to be fair. A failure leaves every history as
+// it is, and the same call resumes. Any session's cancel hook fails the whole call; to stop just
+// one session, leave it out.
 bool infer_advance(infer_session *const *sessions, int n_sessions, int max_tokens,
                    infer_error *error);
 
 typedef struct infer_session_info {
     int n_pending; // tokens to evaluate; at 0, infer_session_generate needs no step
-    int n_matched; // of the last prompt: the longest start that the session or the cache had seen,
-    int n_known;   // and how far that history went on. Less is reused if no snapshot is there.
-    uint64_t n_drafted, n_accepted; // tokens that were guessed, and rightly
+    int n_matched; // the longest prefix of the last prompt that the session or the cache had seen
+    int n_known;   // the length of the history that matched. Less is reused without a snapshot.
+    uint64_t n_drafted, n_accepted; // speculative decoding: draft tokens made, and accepted
 } infer_session_info;
 
 // Valid until the session next changes.
@@ -467,13 +470,13 @@ bool infer_session_save(infer_session *session, const char *path, infer_error *e
 // further on, the session is left empty.
 bool infer_session_restore(infer_session *session, const char *path, infer_error *error);
 
-// Adds tokens to the history and evaluates them. After a failure, here or in infer_step, it keeps
-// those that were evaluated: infer_session_tokens says where to go on from.
+// Adds tokens to the history and evaluates them. After a failure, here or in infer_step, the
+// history keeps the tokens that were evaluated: infer_session_tokens says where to go on from.
 bool infer_session_append(infer_session *session, const infer_token *tokens, int n_tokens,
                           infer_error *error);
 
-// Samples the next token and adds it to the history, stop tokens included. Returns it, or -1.
-// After a step with a good draft, the next few calls need none.
+// Samples the next token and adds it to the history, stop tokens included. Returns it, or -1. After
+// a step whose draft was accepted, the next few calls return without running the model.
 infer_token infer_session_generate(infer_session *session, infer_sampler *sampler,
                                    infer_error *error);
 
@@ -499,13 +502,15 @@ bool infer_step(const infer_span *spans, int n_spans, infer_error *error);
 
 // ---- Workers ------------------------------------------------------------------------------------
 
-// Strings are copied.
+// A worker runs a part of a model for the coordinator, the machine that calls infer_model_load.
+
+// The strings in the options are copied.
 typedef struct infer_worker_options {
-    const char *address;      // to listen on; port 0 takes a free one; NULL: "127.0.0.1:50052"
-    const char *key;          // needed for any address but loopback; traffic is not encrypted
-    const char *model_path;   // this machine's copy; NULL: the first machine sends the weights
-    const char *weight_cache; // a folder for the weights that it sends; NULL: send them every time
-    uint64_t weight_cache_limit;    // in bytes; 0: 256 GiB
+    const char *address;         // to listen on; port 0 takes a free one; NULL: "127.0.0.1:50052"
+    const char *key;             // needed for any address but loopback; traffic is not encrypted
+    const char *model_path;      // this machine's copy; NULL: the coordinator sends the weights
+    const char *weight_cache;    // a folder for received weights; NULL: receive them every time
+    uint64_t weight_cache_limit; // in bytes; 0: 256 GiB
     int n_threads, n_threads_batch; // from here on, as in infer_model_options
     const char *isa;
     bool mmap; // needs model_path
@@ -518,13 +523,14 @@ typedef struct infer_worker_options {
     infer_load_hook *progress;
 
     const char *device;
-    int n_gpu_layers, n_cpu_moe; // of its own layers
+    int n_gpu_layers, n_cpu_moe; // counted within the worker's own layers
     uint64_t gpu_memory_limit;
     const char *numa;
 
-    // In place of TCP and `address`: one to each machine, the first machine's first, and NULL for
-    // this one. They must outlive the worker, and infer_worker_run then returns after one model.
-    // Only a tensor split uses those between workers, but `split` may choose one by default.
+    // In place of TCP and `address`: one transport for each machine, the coordinator's first, and
+    // NULL for this machine. They must outlive the worker, and infer_worker_run then returns after
+    // one model. Only a tensor split uses those between workers, but `split` may choose one by
+    // default.
     infer_transport *const *transports;
     int n_transports;
 } infer_worker_options;
@@ -533,11 +539,12 @@ typedef struct infer_worker_options {
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error);
 void infer_worker_free(infer_worker *worker); // once infer_worker_run has returned
 
-// "HOST:PORT" in numbers, or "" with transports. It lives as long as the worker.
+// The numeric "HOST:PORT" that the worker listens on, or "" with transports. The string lives as
+// long as the worker.
 const char *infer_worker_address(const infer_worker *worker);
 
-// Serves one model at a time until it is stopped. What goes wrong with a connection is logged, and
-// ends that connection only.
+// Serves one model at a time until infer_worker_stop. An error on a connection is logged, and ends
+// that connection only.
 bool infer_worker_run(infer_worker *worker, infer_error *error);
 
 // Makes infer_worker_run return, for good. Safe from any thread, and from a signal handler.

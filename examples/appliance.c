@@ -1,5 +1,5 @@
 // appliance.c: one executable with its model inside. It continues each line of its input, and needs
-// no files. The path is read by the assembler, from the folder where the compiler runs:
+// no files. The assembler reads MODEL, relative to the folder where the compiler runs:
 //
 //     cc -O2 -static -DINFER_NO_NET -DMODEL='"model.gguf"' appliance.c infer.c -pthread -lm
 #include "infer.h"
@@ -21,7 +21,7 @@ extern const char model_end[] __attribute__((visibility("hidden")));
 
 enum { MAX_LINE = 4096, MAX_REPLY = 128 };
 
-static bool write_on(infer_model *model, infer_session *session, infer_sampler *sampler,
+static bool generate(infer_model *model, infer_session *session, infer_sampler *sampler,
                      const char *line, infer_error *error) {
     infer_token prompt[2 * MAX_LINE];
     size_t size = strcspn(line, "\r\n");
@@ -44,14 +44,14 @@ static bool write_on(infer_model *model, infer_session *session, infer_sampler *
 int main(void) {
     infer_error error = {0};
     infer_bytes bytes = {model_start, (uintptr_t)model_end - (uintptr_t)model_start};
-    // The weights are used where they lie. Without `mmap` they are copied, and run faster.
+    // With `mmap` the weights are used in place. Without it they are copied, and run faster.
     infer_model_options options = {.mmap = true};
     infer_model *model = infer_model_load_memory(&bytes, 1, &options, &error);
     infer_session *session = model ? infer_session_new(model, NULL, &error) : NULL;
     infer_sampler *sampler = session ? infer_sampler_new(model, NULL, &error) : NULL;
     char line[MAX_LINE];
     while (sampler && fgets(line, sizeof line, stdin))
-        if (!write_on(model, session, sampler, line, &error)) break;
+        if (!generate(model, session, sampler, line, &error)) break;
     if (error.code) fprintf(stderr, "appliance: %s\n", error.message);
     infer_sampler_free(sampler);
     infer_session_free(session);

@@ -1,5 +1,5 @@
-// mpi.c: either split under mpirun, which brings InfiniBand and RoCE, and starts the processes.
-// Rank 0 is the first machine, and the others are its workers. Build it with `make mpi`.
+// mpi.c: a layer or tensor split over MPI, which starts the processes and can use InfiniBand and
+// RoCE. Rank 0 is the coordinator, and the other ranks are its workers. Build it with `make mpi`.
 //
 //     mpirun -H a,b,c,d --bind-to none build/mpi model.gguf tensor "Once upon a time"
 //
@@ -21,13 +21,15 @@ enum { MAX_RANKS = 1 + INFER_MAX_WORKERS, MAX_PROMPT = 4096, MAX_REPLY = 128 };
 
 // ---- A stream to another rank: one message at a time each way, and an empty one to end it
 
-// MPI moves a long message only while its sender calls in.
+// MPI makes progress on a message longer than SHORT_MESSAGE_BYTES only while its sender keeps
+// calling MPI.
 enum { MESSAGE_BYTES = 1 << 20, SHORT_MESSAGE_BYTES = 4000 };
 
 typedef struct mpi_stream {
     infer_transport transport;
     int peer;
-    bool is_cut, has_ended; // by this side, and by the other
+    bool is_cut;    // this rank has ended the stream
+    bool has_ended; // the peer has ended the stream
     MPI_Request sending, ending, receiving;
     int n_received, n_read;
     char out[MESSAGE_BYTES], in[MESSAGE_BYTES];
@@ -35,17 +37,17 @@ typedef struct mpi_stream {
 
 static pthread_mutex_t mpi_lock = PTHREAD_MUTEX_INITIALIZER; // guards MPI and the streams
 
-// Moves MPI along, and returns the events that the stream is ready for.
+// Lets MPI make progress, and returns the events that the stream is ready for.
 static int stream_poll(mpi_stream *s) {
-    int has_sent = 0, has_come = 0;
+    int has_sent = 0, has_received = 0;
     MPI_Status status;
     MPI_Test(&s->sending, &has_sent, MPI_STATUS_IGNORE);
     if (s->n_read == s->n_received && !s->has_ended) {
         if (s->receiving == MPI_REQUEST_NULL)
             MPI_Irecv(s->in, MESSAGE_BYTES, MPI_BYTE, s->peer, 0, MPI_COMM_WORLD, &s->receiving);
-        MPI_Test(&s->receiving, &has_come, &status);
+        MPI_Test(&s->receiving, &has_received, &status);
     }
-    if (has_come) {
+    if (has_received) {
         MPI_Get_count(&status, MPI_BYTE, &s->n_received);
         s->n_read = 0;
         s->has_ended = s->n_received == 0;
@@ -54,7 +56,7 @@ static int stream_poll(mpi_stream *s) {
     return (s->n_read < s->n_received ? INFER_CAN_RECEIVE : 0) | (has_sent ? INFER_CAN_SEND : 0);
 }
 
-// Unlocks, and returns the bytes moved, or -1 if the stream is over.
+// Releases mpi_lock, and returns the bytes moved, or -1 if the stream has ended.
 static ptrdiff_t stream_finish(const mpi_stream *s, size_t n_moved, infer_error *error) {
     bool is_over = s->is_cut || s->has_ended;
     pthread_mutex_unlock(&mpi_lock);
@@ -62,7 +64,8 @@ static ptrdiff_t stream_finish(const mpi_stream *s, size_t n_moved, infer_error 
     return is_over ? -1 : (ptrdiff_t)n_moved;
 }
 
-// The last byte of a long message is left over, so that the library calls until the rest has gone.
+// The last byte of a long message is held back. The library then keeps calling to send that byte,
+// which keeps MPI making progress on the rest.
 static ptrdiff_t stream_send(infer_transport *t, const infer_bytes *pieces, int n_pieces,
                              infer_error *error) {
     mpi_stream *s = (mpi_stream *)t;
@@ -74,7 +77,7 @@ static ptrdiff_t stream_send(infer_transport *t, const infer_bytes *pieces, int 
         if (n > 0) memcpy(s->out + size, pieces[i].data, n);
         size += n;
     }
-    size -= size > SHORT_MESSAGE_BYTES;
+    if (size > SHORT_MESSAGE_BYTES) size--;
     if (size > 0) MPI_Isend(s->out, (int)size, MPI_BYTE, s->peer, 0, MPI_COMM_WORLD, &s->sending);
     return stream_finish(s, size, error);
 }
@@ -95,7 +98,8 @@ static double seconds_now(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-// MPI has nothing to sleep on, so this polls: eagerly for a millisecond, and then at leisure.
+// MPI has no wait with a timeout, so this polls: without a pause for a millisecond, and then every
+// 100 microseconds.
 static int stream_wait(infer_transport *t, int events, double seconds) {
     for (double began = seconds_now();;) {
         pthread_mutex_lock(&mpi_lock);
@@ -118,27 +122,28 @@ static void stream_cut(infer_transport *t) {
     pthread_mutex_unlock(&mpi_lock);
 }
 
-// MPI must not end with messages on their way. The library's threads are gone by now.
+// Ends every stream and drains it, since MPI_Finalize allows no messages in flight. The library's
+// threads have exited by now.
 static void streams_close(infer_transport *const *transports, int n_ranks) {
     for (bool is_open = true; is_open; sched_yield()) {
         is_open = false;
         for (int i = 0; i < n_ranks; i++) {
             mpi_stream *s = (mpi_stream *)transports[i];
-            int has_gone = 0;
+            int has_sent_end = 0;
             if (!s) continue;
             stream_cut(&s->transport);
             s->n_read = s->n_received;
             stream_poll(s);
-            MPI_Test(&s->ending, &has_gone, MPI_STATUS_IGNORE);
-            is_open |= !s->has_ended || !has_gone || s->sending != MPI_REQUEST_NULL;
+            MPI_Test(&s->ending, &has_sent_end, MPI_STATUS_IGNORE);
+            is_open |= !s->has_ended || !has_sent_end || s->sending != MPI_REQUEST_NULL;
         }
     }
 }
 
 // ---- The two roles
 
-static void lend(const char *path, infer_transport *const *transports, int n_ranks,
-                 infer_error *error) {
+static void run_worker(const char *path, infer_transport *const *transports, int n_ranks,
+                       infer_error *error) {
     const infer_worker_options options = {.model_path = access(path, R_OK) == 0 ? path : NULL,
                                           .transports = transports,
                                           .n_transports = n_ranks};
@@ -147,7 +152,7 @@ static void lend(const char *path, infer_transport *const *transports, int n_ran
     infer_worker_free(worker);
 }
 
-static void write_on(infer_model *model, char **argv, infer_error *error) {
+static void generate(infer_model *model, char **argv, infer_error *error) {
     const char *text = argv[3];
     infer_token prompt[MAX_PROMPT];
     int n =
@@ -155,8 +160,8 @@ static void write_on(infer_model *model, char **argv, infer_error *error) {
     if (n > MAX_PROMPT) *error = (infer_error){INFER_ERROR_ARGUMENT, "the prompt is too long"};
     infer_session *session = error->code ? NULL : infer_session_new(model, NULL, error);
     infer_sampler *sampler = session ? infer_sampler_new(model, NULL, error) : NULL;
-    int n_left = sampler && infer_session_append(session, prompt, n, error) ? MAX_REPLY : 0;
-    while (n_left-- > 0) {
+    bool has_prompt = sampler && infer_session_append(session, prompt, n, error);
+    for (int i = 0; has_prompt && i < MAX_REPLY; i++) {
         infer_token token = infer_session_generate(session, sampler, error);
         if (token < 0 || infer_token_flags(model, token) & INFER_TOKEN_STOP) break;
         fputs(infer_token_text(model, token, NULL), stdout);
@@ -174,8 +179,8 @@ static void show_log(void *user, infer_log_level level, const char *line) {
 
 typedef void model_job(infer_model *model, char **argv, infer_error *error);
 
-// Returns the exit status. Only rank 0 does the job.
-static int take_part(const char *path, const char *split, model_job *job, char **argv) {
+// Runs `job` on rank 0 and a worker on every other rank. Returns the exit status.
+static int run_rank(const char *path, const char *split, model_job *job, char **argv) {
     static mpi_stream streams[MAX_RANKS];
     int threading = 0, rank = 0, n_ranks = 0;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);
@@ -189,13 +194,15 @@ static int take_part(const char *path, const char *split, model_job *job, char *
     infer_transport *transports[MAX_RANKS] = {NULL};
     for (int i = 0; i < n_ranks; i++) {
         mpi_stream *s = &streams[i];
-        s->transport = (infer_transport){stream_send, stream_receive, stream_wait, stream_cut};
+        s->transport = (infer_transport){
+            .send = stream_send, .receive = stream_receive, .wait = stream_wait, .cut = stream_cut};
         s->peer = i;
         s->sending = s->ending = s->receiving = MPI_REQUEST_NULL;
         if (i != rank) transports[i] = &s->transport;
     }
     infer_error error = {0};
     if (rank == 0) {
+        // The workers are named by rank. The list is cut after the last one.
         char names[] = "1,2,3,4,5,6,7";
         names[n_ranks > 1 ? 2 * n_ranks - 3 : 0] = 0;
         const infer_model_options options = {
@@ -204,7 +211,7 @@ static int take_part(const char *path, const char *split, model_job *job, char *
         if (model) job(model, argv, &error);
         infer_model_free(model);
     } else {
-        lend(path, transports, n_ranks, &error);
+        run_worker(path, transports, n_ranks, &error);
     }
     if (error.code) fprintf(stderr, "mpi: rank %d: %s\n", rank, error.message);
     streams_close(transports, n_ranks);
@@ -215,6 +222,9 @@ static int take_part(const char *path, const char *split, model_job *job, char *
 // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
 int main(int argc, char **argv) {
-    if (argc != 4) return fputs("usage: mpi MODEL auto|layer|tensor PROMPT\n", stderr), 2;
-    return take_part(argv[1], argv[2], write_on, argv);
+    if (argc != 4) {
+        fputs("usage: mpi MODEL auto|layer|tensor PROMPT\n", stderr);
+        return 2;
+    }
+    return run_rank(argv[1], argv[2], generate, argv);
 }

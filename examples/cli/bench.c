@@ -1,5 +1,4 @@
-// bench.c: the bench command. Its tests and its first columns are llama-bench's, so the two
-// compare.
+// bench.c: the bench command. Its tests and first columns match llama-bench's, for comparison.
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/profile.h"
@@ -16,19 +15,19 @@ typedef struct bench {
     const cli_options *options;
     const infer_model_info *info;
     infer_session *session;
-    infer_token *tokens;  // random ones, enough for the longest test
+    infer_token *tokens;  // random tokens, enough for the longest test
     uint64_t done, total; // tokens of the current test that have been and will be evaluated
     int n_rows;
-    bool counts_work;   // every op is reported
-    infer_peaks limits; // 0: unknown
+    bool counts_work;  // the profile hook sees every op of the model
+    infer_peaks peaks; // the roofline; 0: unknown
 } bench;
 
 typedef struct bench_test {
     int n_prompt, n_gen, n_depth; // one of the first two is 0
     char name[48];
     double mean, deviation;      // tokens per second
-    double seconds;              // of all the runs
-    double bytes, multiply_adds; // a second; like the shares, NAN if unknown
+    double seconds;              // summed over all repetitions
+    double bytes, multiply_adds; // per second; these and the shares are NAN if unknown
     double memory_share, arithmetic_share;
 } bench_test;
 
@@ -48,7 +47,8 @@ static void fill_random(infer_token *tokens, int count, int n_vocab) {
     }
 }
 
-// Evaluates `count` tokens after `depth`, `stride` to a call, each call with its logits.
+// Evaluates `count` tokens from position `depth`, `stride` in each call, and gets the logits after
+// each call.
 static bool evaluate(bench *b, int depth, int count, int stride, infer_error *error) {
     for (int at = depth; at < depth + count; at += stride) {
         if (!infer_session_append(b->session, b->tokens + at, stride, error) ||
@@ -88,21 +88,21 @@ static bool measure(bench *b, bench_test *t, infer_error *error) {
     t->deviation = repetitions > 1 ? sqrt(squares / (repetitions - 1)) : 0;
     t->bytes = b->counts_work ? profile_total().bytes / t->seconds : NAN;
     t->multiply_adds = b->counts_work ? profile_total().multiply_adds / t->seconds : NAN;
-    t->memory_share = b->limits.bytes > 0 ? t->bytes / b->limits.bytes : NAN;
+    t->memory_share = b->peaks.bytes > 0 ? t->bytes / b->peaks.bytes : NAN;
     t->arithmetic_share =
-        b->limits.multiply_adds > 0 ? t->multiply_adds / b->limits.multiply_adds : NAN;
+        b->peaks.multiply_adds > 0 ? t->multiply_adds / b->peaks.multiply_adds : NAN;
     return true;
 }
 
-static void measure_limits(bench *b, infer_model *model) {
+static void measure_peaks(bench *b, infer_model *model) {
     infer_error cause;
-    if (!infer_model_peaks(model, &b->limits, &cause))
+    if (!infer_model_peaks(model, &b->peaks, &cause))
         note("the limits are unknown: %s", cause.message);
-    else if (b->limits.multiply_adds > 0)
-        note("limits: %.1f GB/s from memory, %.0f GOPS of int8", 1e-9 * b->limits.bytes,
-             2e-9 * b->limits.multiply_adds);
+    else if (b->peaks.multiply_adds > 0)
+        note("limits: %.1f GB/s from memory, %.0f GOPS of int8", 1e-9 * b->peaks.bytes,
+             2e-9 * b->peaks.multiply_adds);
     else
-        note("limits: %.1f GB/s from memory", 1e-9 * b->limits.bytes);
+        note("limits: %.1f GB/s from memory", 1e-9 * b->peaks.bytes);
 }
 
 // ---- Printing
@@ -124,7 +124,7 @@ static const char *backend(const infer_model_info *info) {
     return info->nodes[0]->gpu_weight_bytes > 0 ? "vulkan" : info->isa;
 }
 
-// The limit column has the share of the limit that is nearer.
+// The limit column shows the share of the memory or the arithmetic peak, whichever is larger.
 static void print_markdown(const bench *b, const bench_test *t) {
     char rate[32] = "unknown", share[32] = "unknown";
     bool is_arithmetic = t->arithmetic_share > t->memory_share;
@@ -174,10 +174,11 @@ static void print_record(const bench *b, const bench_test *t, bool json) {
         {"int8_share", NULL, t->arithmetic_share, 4},
         {"flags", b->options->varying.data, 0, 0},
     };
-    size_t last = LENGTH_OF(fields) - (b->options->varying.data ? 1 : 2); // flags, if any vary
+    // The last field, flags, is printed only if some flag has several values.
+    size_t last = LENGTH_OF(fields) - (b->options->varying.data ? 1 : 2);
     if (json) fputs(b->n_rows ? ",\n  {" : "[\n  {", stdout);
-    for (size_t i = 0; i <= last && !json && !b->n_rows; i++)
-        printf("%s%c", fields[i].name, i < last ? ',' : '\n');
+    if (!json && !b->n_rows) // the CSV header
+        for (size_t i = 0; i <= last; i++) printf("%s%c", fields[i].name, i < last ? ',' : '\n');
     for (size_t i = 0; i <= last; i++) {
         if (json) printf("%s\"%s\": ", i ? " " : "", fields[i].name);
         if (fields[i].text)
@@ -186,8 +187,9 @@ static void print_record(const bench *b, const bench_test *t, bool json) {
             fputs(json ? "null" : "", stdout);
         else
             printf("%.*f", fields[i].decimals, fields[i].number);
-        putchar(i < last ? ',' : json ? '}' : '\n');
+        if (i < last) putchar(',');
     }
+    putchar(json ? '}' : '\n');
 }
 
 // ---- The command
@@ -231,18 +233,18 @@ static bool run_tests(const cli_options *options, int *n_rows, infer_error *erro
     int_list prompts = list_or(options->bench_prompts, 512);
     int_list gens = list_or(options->bench_gens, 128), depths = list_or(options->bench_depths, 0);
     int n_ctx = largest(&depths, 0) + largest(&prompts, largest(&gens, 1));
-    // Reports cost the CPU next to nothing, but on a GPU they could slow what is being timed.
+    // Profiling costs the CPU next to nothing, but on a GPU it could slow what is being timed.
     cli_options counted = *options;
     infer_gpu_info gpu;
     if (!infer_gpu_describe(options->device, &gpu, error)) return false;
-    counted.profile |= !*gpu.name;
+    if (!*gpu.name) counted.profile = true;
     infer_model *model = load_model(&counted, INFER_LOAD_ALL, n_ctx, error);
     if (!model) return false;
 
     bench b = {.options = options, .info = infer_model_describe(model), .n_rows = *n_rows};
     b.counts_work = counted.profile && b.info->nodes[0]->n_layers == b.info->n_layers &&
                     strcmp(b.info->split, "tensor") != 0;
-    measure_limits(&b, model);
+    measure_peaks(&b, model);
     infer_session_options session_options = {.user = &b, .progress = report_tokens};
     b.session = infer_session_new(model, &session_options, error);
     b.tokens = calloc((size_t)n_ctx, sizeof *b.tokens);
@@ -265,7 +267,10 @@ static bool run_combination(const cli_options *first, int index, int *n_rows, in
     cli_options options;
     char *fetched = NULL;
     bool ok = flags_combination(&options, first, index, error) && scheduling_apply(&options, error);
-    if (ok && options.hf_repo) options.model = fetched = load_fetch(options.hf_repo, error);
+    if (ok && options.hf_repo) {
+        fetched = load_fetch(options.hf_repo, error);
+        options.model = fetched;
+    }
     ok = ok && options.model && run_tests(&options, n_rows, error);
     free(fetched);
     flags_free(&options);

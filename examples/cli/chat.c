@@ -21,7 +21,7 @@ typedef struct chat {
     replier replier;
     token_list history;
     buffer unsent; // the last message, if it got no reply
-    int n_unsent;  // how many messages got none
+    int n_unsent;  // the number of messages that got no reply
     bool typed;    // stdin is a terminal
 } chat;
 
@@ -47,14 +47,14 @@ static bool read_line(const chat *c, buffer *message) {
     return size >= 0;
 }
 
-// A message is one line. It goes on after a backslash, and through a paste.
+// Reads a message, which is one line, or several if they were pasted or end in a backslash.
 static bool read_message(const chat *c, buffer *message) {
     if (c->typed) fputs("\n> ", stderr);
     while (read_line(c, message)) {
         bool pasted = c->typed && more_is_waiting();
         bool continued = !pasted && message->size && message->data[message->size - 1] == '\\';
         if (!pasted && !continued) return true;
-        message->size -= continued;
+        if (continued) message->size--;
         buffer_add_string(message, "\n");
     }
     return !errno && message->size;
@@ -98,7 +98,8 @@ static bool send_message(chat *c, infer_error *error) {
     c->n_unsent--;
     int count;
     const infer_token *tokens = infer_session_tokens(r->session, &count);
-    // The template closes the reply, and not always with the token that stopped it.
+    // The stop token is dropped, since the template closes the reply itself, and not always with
+    // the same token.
     if (outcome.n_generated && infer_token_flags(r->model, tokens[count - 1]) & INFER_TOKEN_STOP)
         count--;
     return tokens_add(&c->history, tokens + n_before, count - n_before, error);
@@ -151,7 +152,8 @@ bool command_chat(const cli_options *options, infer_error *error) {
              "End a line with \\ to add another.");
     ok = ok && converse(&c, &message, error);
     if (ok && c.typed && feof(stdin)) note("%s", "");
-    // A script must learn that its output is incomplete; a person was told at the time.
+    // A script needs an exit status that says its output is incomplete. A person at a terminal has
+    // seen a message already.
     if (ok && !c.typed && c.n_unsent)
         ok =
             FAILURE(error, INFER_ERROR_CONTEXT_FULL, "%d of the messages got no reply", c.n_unsent);

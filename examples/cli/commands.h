@@ -20,14 +20,14 @@ char *load_fetch(const char *repo, infer_error *error);
 infer_model *load_model(const cli_options *options, infer_load_scope scope, int n_needed,
                         infer_error *error);
 
-// Says so if this CPU runs only the scalar kernels, which are some thirty times slower.
+// Prints a warning if this CPU runs only the scalar kernels, which are some thirty times slower.
 void warn_without_simd(const cli_options *options);
 
 // Shows a line of the library's log. `user` is the cli_options.
 infer_log_hook show_log;
 
-// After a failure, says whether to try again, and pauses if so. That is for a worker's failures,
-// within --rpc-wait of the first. `since` starts as 0.
+// Returns whether to retry after a failure, and pauses first if so. Only a worker's failures are
+// retried, for --rpc-wait seconds from the first. Start `since` at 0.
 bool await_worker(const cli_options *options, double *since, infer_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-// console.c: messages, progress and Ctrl-C. There is one stderr, so the state is the process's.
+// console.c: messages, progress and Ctrl-C. The state is global, as stderr and signals are.
 #include "cli/console.h"
 
 #include <inttypes.h>
@@ -17,8 +17,8 @@ static struct {
     char label[160]; // empty: nothing is in progress
     const char *unit;
     bool terminal;
-    bool showing;   // the terminal's last line is ours to rewrite
-    double due;     // when to show it next
+    bool showing;   // the terminal's last line is the progress line
+    double due;     // the time of the next update
     double started; // when `first_done` was reported; 0: not yet
     uint64_t first_done;
 } progress;
@@ -27,7 +27,7 @@ static atomic_bool interrupted;
 
 static pthread_mutex_t console = PTHREAD_MUTEX_INITIALIZER; // guards `showing` and whole lines
 
-// Replaces the progress line, if one is showing, with this one or with nothing.
+// Replaces the progress line, if one is showing, with `line`, or erases it for NULL.
 static void show_progress(const char *line) {
     pthread_mutex_lock(&console);
     if (line || progress.showing) fprintf(stderr, "\r%s\033[K", line ? line : "");
@@ -53,15 +53,12 @@ bool flush_results(infer_error *error) {
 
 short_text size_text(uint64_t bytes) {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+    static const int decimals[] = {0, 0, 1, 2, 2};
     double size = (double)bytes;
     size_t unit = 0;
     for (; size >= 1024 && unit + 1 < LENGTH_OF(units); unit++) size /= 1024;
     short_text result;
-    snprintf(result.text, sizeof result.text, "%.*f %s",
-             unit < 2    ? 0
-             : unit == 2 ? 1
-                         : 2,
-             size, units[unit]);
+    snprintf(result.text, sizeof result.text, "%.*f %s", decimals[unit], size, units[unit]);
     return result;
 }
 
@@ -173,7 +170,8 @@ void termination_catch(void (*stop)(void)) {
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
 
-    // nohup starts a program with SIGHUP ignored. A terminal that closes may send it twice.
+    // nohup starts a program with SIGHUP ignored. A terminal that closes may send SIGHUP twice, so
+    // its handler is not reset.
     struct sigaction inherited;
     sigaction(SIGHUP, NULL, &inherited);
     action.sa_flags = 0;

@@ -4,18 +4,20 @@
 
 #include "common/util.h"
 
-// One line on stderr, in place of the progress line if one is showing. Any thread may call it.
+// Prints one line on stderr, in place of the progress line if one is showing. Any thread may call
+// it.
 void note(const char *pattern, ...) UTIL_PRINTF(1);
 
 // Fails if anything printed on stdout so far could not be written.
 bool flush_results(infer_error *error);
 
-// For use within one expression: printf("%s", size_text(n).text).
+// A string returned by value, for use within one expression: printf("%s", size_text(n).text).
 typedef struct short_text {
     char text[32];
 } short_text;
 short_text size_text(uint64_t bytes);
 
+// Describes the part of the model that a machine runs, such as "layers 0-15".
 short_text part_text(const infer_model_info *info, const infer_node_info *n);
 const char *node_name(const infer_node_info *n);
 
@@ -25,16 +27,16 @@ void progress_begin(const char *label, const char *unit);
 infer_progress_hook progress_report; // does nothing outside begin and end
 void progress_end(void);
 
-// All three, for work that may start at any time.
+// Begins, reports and ends progress as needed, for work that may start at any time.
 void progress_follow(const char *label, const char *unit, uint64_t done, uint64_t total);
 
-// From here on Ctrl-C sets a flag, which this clears. It also makes a blocked read fail with EINTR
-// if `breaks_reads`; otherwise system calls carry on.
+// Clears the interrupt flag and makes Ctrl-C set it. With `breaks_reads`, Ctrl-C also makes a
+// blocked read fail with EINTR; otherwise system calls restart.
 void interrupt_catch(bool breaks_reads);
 infer_cancel_hook interrupt_pending;
 
-// SIGINT, SIGTERM and SIGHUP, unless that is ignored, set that flag and call `stop`. A second
-// SIGINT or SIGTERM ends the process, even in the middle of a long step.
+// Makes SIGINT, SIGTERM and SIGHUP set the interrupt flag and call `stop`. An ignored SIGHUP stays
+// ignored. A second SIGINT or SIGTERM ends the process, even in the middle of a long step.
 void termination_catch(void (*stop)(void));
 
 #endif

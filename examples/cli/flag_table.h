@@ -13,9 +13,9 @@ typedef enum flag_kind {
     FLAG_JOINED,  // a string of items with commas between; giving it again adds to them
     FLAG_OBJECT,  // a JSON object as a string; giving it again adds to its members
     FLAG_CHOICE,  // one of the strings in `value`
-    FLAG_ONCE,    // the same, where llama.cpp would add up several; here they are refused
+    FLAG_ONCE,    // like FLAG_CHOICE, but two different values are refused
     FLAG_INT,     // an int from min to max
-    FLAG_LIST,    // an int_list of those
+    FLAG_LIST,    // an int_list, each item from min to max
     FLAG_COUNT,   // a whole number from min to max, kept as a double
     FLAG_REAL,    // a double from min to max
     FLAG_LAYERS,  // an int, or "auto" or "all"
@@ -33,8 +33,8 @@ typedef struct flag {
     const char *value; // for the help, or choices separated by '|'; NULL: it takes none
     unsigned commands;
     flag_kind kind;
-    const char *help; // for the last two kinds, the reason for a refusal
-    size_t offset;    // in cli_options
+    const char *help; // for FLAG_FIXED and FLAG_REFUSED, the reason for a refusal
+    size_t offset;    // of the flag's field in cli_options
     double min, max;
 } flag;
 

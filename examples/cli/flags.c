@@ -19,7 +19,8 @@
 // Returns the word after the one at `words`, whose size goes to *size.
 static const char *next_word(const char *words, size_t *size) {
     *size = strcspn(words, " |");
-    return words + *size + (words[*size] != '\0');
+    const char *end = words + *size;
+    return *end ? end + 1 : end;
 }
 
 static bool has_word(const char *words, const char *word) {
@@ -47,8 +48,9 @@ int spelling_distance(const char *typed, size_t typed_size, const char *name, si
         for (size_t j = 0; j <= name_size; j++) {
             d[i][j] = (int)(i + j);
             if (!i || !j) continue;
-            d[i][j] = smaller(smaller(d[i - 1][j], d[i][j - 1]) + 1,
-                              d[i - 1][j - 1] + (typed[i - 1] != name[j - 1]));
+            int added_or_dropped = smaller(d[i - 1][j], d[i][j - 1]) + 1;
+            int changed = d[i - 1][j - 1] + (typed[i - 1] == name[j - 1] ? 0 : 1);
+            d[i][j] = smaller(added_or_dropped, changed);
             if (i > 1 && j > 1 && typed[i - 1] == name[j - 2] && typed[i - 2] == name[j - 1])
                 d[i][j] = smaller(d[i][j], d[i - 2][j - 2] + 1);
         }
@@ -66,7 +68,7 @@ static bool refuse_unknown(const char *typed, unsigned command, infer_error *err
             const char *name = names;
             size_t size, dashes = strspn(name, "-");
             names = next_word(names, &size);
-            // Dashes are not counted, and the start of a name is as good as one slip.
+            // Dashes are not counted, and a prefix of a name counts as one typo.
             int distance = spelling_distance(stem, stem_size, name + dashes, size - dashes);
             if (stem_size > 2 && string_starts(name + dashes, stem))
                 distance = smaller(distance, 1);
@@ -124,7 +126,7 @@ static bool parse_list(const flag *f, const char *name, const char *text, int_li
     }
 }
 
-// llama-bench puts slashes between them.
+// Shares are separated by commas, or by slashes as in llama-bench.
 static bool parse_shares(const flag *f, const char *name, const char *text, share_list *list,
                          infer_error *error) {
     list->count = 0;
@@ -137,7 +139,7 @@ static bool parse_shares(const flag *f, const char *name, const char *text, shar
                  LENGTH_OF(list->values), text);
 }
 
-// A bare number is refused, as nobody would agree on its unit.
+// A number other than 0 needs a unit, since users would assume different ones.
 static bool parse_size(const flag *f, const char *name, const char *text, double *bytes,
                        infer_error *error) {
     static const char units[] = "KMGT";
@@ -146,17 +148,20 @@ static bool parse_size(const flag *f, const char *name, const char *text, double
     const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
     if (unit) *bytes = ldexp(*bytes, 10 * (int)(unit - units + 1));
     bool has_unit = unit && (!end[1] || has_word("B|iB|b", end + 1));
-    if (end == text + strspn(text, "0123456789.") && end > text && *bytes >= f->min &&
-        *bytes <= f->max && (has_unit || (!*end && *bytes == 0)))
-        return true;
+    bool is_decimal = end > text && end == text + strspn(text, "0123456789.");
+    bool is_in_range = *bytes >= f->min && *bytes <= f->max;
+    bool is_bare_zero = !*end && *bytes == 0;
+    if (is_decimal && is_in_range && (has_unit || is_bare_zero)) return true;
     return WRONG(error, "%s takes a size such as 500M or 96G, not '%s'", name, text);
 }
 
 static bool parse_mask(const char *name, const char *text, const char **digits,
                        infer_error *error) {
     *digits = strncasecmp(text, "0x", 2) == 0 ? text + 2 : text;
-    if (!(*digits)[strspn(*digits, "0123456789abcdefABCDEF")] && (*digits)[strspn(*digits, "0")])
-        return true;
+    size_t size = strlen(*digits);
+    bool is_hexadecimal = strspn(*digits, "0123456789abcdefABCDEF") == size;
+    bool is_zero = strspn(*digits, "0") == size;
+    if (is_hexadecimal && !is_zero) return true;
     return WRONG(error, "%s takes a hexadecimal mask of at least one CPU, such as 0xff, not '%s'",
                  name, text);
 }
@@ -188,8 +193,8 @@ static bool parse_bias(const char *name, const char *text, cli_options *o, infer
 
 // ---- Flags that add up
 
-// Hands a string to the options, which free it.
-static bool keep(cli_options *o, const char **field, char *string, infer_error *error) {
+// Stores an allocated string in a field, and records it for flags_free.
+static bool own_string(cli_options *o, const char **field, char *string, infer_error *error) {
     if (string) buffer_add(&o->made, (const void *)&string, sizeof string);
     if (!string || o->made.failed) {
         free(string);
@@ -216,14 +221,14 @@ static bool add_members(buffer *members, const char *name, const char *text, inf
     return ok && (!members->failed || FAILURE_MEMORY(error));
 }
 
-// Of two members with one key, the later counts.
+// Joins two JSON objects. If both have a key, the later member wins.
 static bool merge_objects(cli_options *o, const char *name, const char **field, const char *text,
                           infer_error *error) {
     buffer members = {0};
     buffer_add_string(&members, "");
     bool ok = add_members(&members, name, *field, error) &&
               add_members(&members, name, text, error) &&
-              keep(o, field, string_format("{%s}", members.data), error);
+              own_string(o, field, string_format("{%s}", members.data), error);
     buffer_free(&members);
     return ok;
 }
@@ -236,7 +241,7 @@ static bool apply_string(const flag *f, const char *name, const char *text, cli_
     if (*field && f->kind == FLAG_ONCE && strcmp(*field, text) != 0)
         return WRONG(error, "%s takes one of %s, not both %s and %s", name, f->value, *field, text);
     if (*field && f->kind == FLAG_JOINED)
-        return keep(o, field, string_format("%s,%s", *field, text), error);
+        return own_string(o, field, string_format("%s,%s", *field, text), error);
     if (*field && f->kind == FLAG_OBJECT) return merge_objects(o, name, field, text, error);
     *field = text;
     return true;
@@ -248,7 +253,8 @@ static bool apply_flag(const flag *f, const char *name, const char *text, cli_op
                        infer_error *error) {
     void *field = (char *)o + f->offset;
     double number;
-    if (f->kind == FLAG_LAYERS && has_word("auto|all", text)) text = text[1] == 'u' ? "-2" : "-1";
+    if (f->kind == FLAG_LAYERS && has_word("auto", text)) text = "-2"; // see normalize_device
+    if (f->kind == FLAG_LAYERS && has_word("all", text)) text = "-1";
     switch (f->kind) {
     case FLAG_ON:
     case FLAG_OFF: *(bool *)field = f->kind == FLAG_ON; return true;
@@ -333,7 +339,7 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
 }
 
 // In llama.cpp, -ngl 0 and --device none both mean the CPU.
-static bool settle_device(cli_options *o, infer_error *error) {
+static bool normalize_device(cli_options *o, infer_error *error) {
     if (o->n_gpu_layers == 0 || (o->device && strcmp(o->device, "none") == 0)) o->device = "cpu";
     if (o->n_gpu_layers == -2) o->n_gpu_layers = 0;
     if (o->cpu_moe) o->n_cpu_moe = INT_MAX;
@@ -342,8 +348,8 @@ static bool settle_device(cli_options *o, infer_error *error) {
            WRONG(error, "--device takes cpu, vulkan or vulkanN, not '%s'", o->device);
 }
 
-// Drafts of no tokens are none, and commands that generate no text load no drafter.
-static void settle_speculation(cli_options *o) {
+// Turns speculation off for a draft length of 0, and for commands that generate no text.
+static void normalize_speculation(cli_options *o) {
     if (o->n_draft == 0 || !find_flag("-md", o->command)) o->speculation = "none";
     if (o->n_draft < 0) o->n_draft = 0;
 }
@@ -356,7 +362,7 @@ static bool apply_combination(cli_options *o, sweep *swept, int index, infer_err
         const char *text;
         char name[16];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(v->flag->names, " "), v->flag->names);
-        if (!keep(o, &text, string_format("%.*s", (int)v->size, v->text), error) ||
+        if (!own_string(o, &text, string_format("%.*s", (int)v->size, v->text), error) ||
             !apply_flag(v->flag, name, text, o, error))
             return false;
         if (v->varies)
@@ -383,14 +389,18 @@ static bool parse_line(cli_options *options, unsigned command, int argc, char *c
         const char *value = strchr(argument, '=');
         char name[64];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(argument, "="), argument);
-        for (char *c = name; (c = strchr(c, '_'));) *c = '-'; // llama.cpp takes both
+        for (char *c = name; *c; c++)
+            if (*c == '_') *c = '-'; // llama.cpp takes both spellings
         const flag *f = find_flag(name, command);
         if (!f) return refuse_unknown(name, command, error);
         if (value && !f->value && f->kind != FLAG_REFUSED)
             return WRONG(error, "%s takes no value", name);
         if (!value && f->value && i + 1 == argc)
             return WRONG(error, "%s needs a value: %s", name, f->value);
-        value = value ? value + 1 : f->value ? argv[++i] : "";
+        if (value)
+            value++; // past the '='
+        else
+            value = f->value ? argv[++i] : "";
         bool ok = command == FOR_BENCH && sweep_takes(f)
                       ? sweep_add(&swept, f, value, error)
                       : apply_flag(f, name, value, options, error);
@@ -399,8 +409,8 @@ static bool parse_line(cli_options *options, unsigned command, int argc, char *c
     }
     if (!apply_combination(options, &swept, combination, error)) return false;
     if (options->port < 0) options->port = command == FOR_SERVE ? 8080 : 50052;
-    settle_speculation(options);
-    return settle_device(options, error) && check_combination(options, command, error);
+    normalize_speculation(options);
+    return normalize_device(options, error) && check_combination(options, command, error);
 }
 
 bool flags_combination(cli_options *options, const cli_options *first, int index,
@@ -446,8 +456,10 @@ void flags_print_help(unsigned command) {
         if (!(f->commands & command) || f->kind == FLAG_REFUSED) continue;
         if (f->kind == FLAG_FIXED) {
             if (!n_fixed) printf("\nAccepted, since they ask for what infer always does:");
-            printf("%s%.*s%s%s", n_fixed++ % 5 ? ", " : "\n  ", (int)strcspn(f->names, " "),
-                   f->names, f->value ? " " : "", f->value ? f->value : "");
+            const char *separator = n_fixed % 5 ? ", " : "\n  ";
+            printf("%s%.*s", separator, (int)strcspn(f->names, " "), f->names);
+            if (f->value) printf(" %s", f->value);
+            n_fixed++;
             continue;
         }
         if (heading) printf("\n%s:\n", heading);

@@ -65,7 +65,7 @@ typedef struct cli_options {
     int n_predict;
     bool raw, ignore_eos;
 
-    // Those on the next line are NAN if not given, since the model's file may have defaults.
+    // temperature to repeat_last_n are NAN if not given, since the model's file may have defaults.
     double temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n;
     double presence_penalty, frequency_penalty;
     uint64_t seed;
@@ -76,8 +76,8 @@ typedef struct cli_options {
     int repetitions;
     const char *format;
     bool no_warmup, profile;
-    int n_combinations; // of the values of flags that have several; these options are one
-    buffer varying;     // those flags with this combination's values, such as "-t 4 -b 64"
+    int n_combinations; // in a bench sweep; these options are one combination
+    buffer varying;     // the swept flags with their values here, such as "-t 4 -b 64"
 
     const char *tokens, *output, *folder, *type;
     int n_chunks;
@@ -87,8 +87,7 @@ typedef struct cli_options {
     unsigned command; // one of the FOR_ values
     int argc;
     char *const *argv;
-    buffer
-        made; // of char *: strings that were put together from several arguments, or cut from one
+    buffer made; // of char *: strings that were joined or cut from arguments
 } cli_options;
 
 // Parses the arguments that follow the command's name. A failure is wrong usage.
@@ -97,8 +96,8 @@ bool flags_parse(cli_options *options, unsigned command, int argc, char *const *
                  infer_error *error);
 void flags_free(cli_options *options);
 
-// flags_parse gives bench the first combination of its flags' values, and this gives any. Call
-// flags_free afterwards either way.
+// Parses combination `index` of a bench sweep; flags_parse gives combination 0. Call flags_free
+// afterwards either way.
 bool flags_combination(cli_options *options, const cli_options *first, int index,
                        infer_error *error);
 

@@ -29,12 +29,11 @@ static bool read_template(chat_format *f, const cli_options *options, const infe
     if (!path) buffer_add_string(&f->source, choose_source(options, model));
     if (f->source.failed) return FAILURE_MEMORY(error);
     f->parsed = jinja_parse(f->source.data, f->source.size, error);
-    if (!f->parsed)
-        failure_prefix(error, path                     ? path
-                              : options->chat_template ? "--chat-template"
-                                                       : "the model's chat template, which "
-                                                         "--chat-template-file can replace");
-    return f->parsed != NULL;
+    if (f->parsed) return true;
+    const char *origin = "the model's chat template, which --chat-template-file can replace";
+    if (options->chat_template) origin = "--chat-template";
+    failure_prefix(error, path ? path : origin);
+    return false;
 }
 
 static bool read_kwargs(chat_format *f, const char *text, infer_error *error) {
@@ -65,8 +64,9 @@ void format_close(chat_format *f) {
 
 // ---- Turns
 
-// A later turn is what the template writes after this reply, which Unicode keeps out of any text.
-#define STAND_IN "\xef\xb7\x90reply\xef\xb7\x90"
+// To render a later turn alone, a conversation is rendered with this placeholder as the earlier
+// reply, and the text after it is kept. U+FDD0 is a noncharacter, so real text does not contain it.
+#define PLACEHOLDER "\xef\xb7\x90reply\xef\xb7\x90"
 
 static void add_message(buffer *messages, const char *role, const char *content) {
     buffer_format(messages, "%s{\"role\":\"%s\",\"content\":", messages->size ? "," : "[", role);
@@ -92,7 +92,7 @@ static bool render_turn(chat_prompt *prompt, const chat_format *f, const infer_m
     buffer text = {0};
     add_opening(&text, f, is_first ? message : "Hello");
     if (!is_first) {
-        add_message(&text, "assistant", STAND_IN);
+        add_message(&text, "assistant", PLACEHOLDER);
         add_message(&text, "user", message);
     }
     buffer_add_string(&text, "]");
@@ -101,7 +101,8 @@ static bool render_turn(chat_prompt *prompt, const chat_format *f, const infer_m
     if (!messages)
         failure_set(error, fault.code, "%s",
                     strstr(fault.message, "UTF-8") ? "a message is not UTF-8" : fault.message);
-    chat_request request = {messages, .default_kwargs = f->kwargs, .thinking = f->thinking};
+    chat_request request = {
+        .messages = messages, .default_kwargs = f->kwargs, .thinking = f->thinking};
     bool ok = messages && chat_render(prompt, f->parsed, model, &request, error);
     json_free(messages);
     buffer_free(&text);
@@ -128,15 +129,17 @@ bool format_add_turn(chat_format *f, token_list *history, const infer_model *mod
                      const char *message, infer_error *error) {
     chat_prompt prompt = {0};
     if (!render_turn(&prompt, f, model, !history->count, message, error)) return false;
-    const char *text = prompt.text.data, *last_reply = history->count ? STAND_IN : "";
+    const char *text = prompt.text.data, *last_reply = history->count ? PLACEHOLDER : "";
     const char *place = strstr(text, last_reply);
     f->opens_thought = string_ends(text, "<think>") || string_ends(text, "<think>\n");
     bool ok =
-        (place ||
-         FAILURE(error, INFER_ERROR_ARGUMENT, "the chat template drops earlier replies")) &&
-        chat_tokenize(history, &prompt, (size_t)(place - text) + strlen(last_reply), model,
-                      error) &&
-        (history->count || FAILURE(error, INFER_ERROR_ARGUMENT, "the chat template wrote nothing"));
+        place || FAILURE(error, INFER_ERROR_ARGUMENT, "the chat template drops earlier replies");
+    if (ok) {
+        size_t start = (size_t)(place - text) + strlen(last_reply);
+        ok = chat_tokenize(history, &prompt, start, model, error);
+    }
+    if (ok && !history->count)
+        ok = FAILURE(error, INFER_ERROR_ARGUMENT, "the chat template wrote nothing");
     chat_prompt_free(&prompt);
     return ok;
 }

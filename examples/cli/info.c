@@ -50,7 +50,7 @@ static bool alike(const infer_block_info *a, const infer_block_info *b) {
     return strcmp(a->kind, b->kind) == 0 && strcmp(a->device, b->device) == 0;
 }
 
-// One line for all the blocks of a kind on a device.
+// Prints one line for all the blocks of one kind on one device.
 static void print_blocks(const infer_model_info *info) {
     printf("\nblocks          count  layers        weights  device\n");
     for (int i = 0; i < info->n_blocks; i++) {
@@ -107,7 +107,10 @@ typedef struct check_count {
 static void print_comparison(void *user, const char *name, double error, double tolerance) {
     check_count *count = user;
     bool is_right = error <= tolerance;
-    *(is_right ? &count->n_passed : &count->n_failed) += 1;
+    if (is_right)
+        count->n_passed++;
+    else
+        count->n_failed++;
     printf("  %-56s %8.1e  %s\n", name, error, is_right ? "ok" : "WRONG");
     fflush(stdout);
 }

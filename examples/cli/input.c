@@ -30,7 +30,8 @@ static bool parse_ids(token_list *ids, const char *text, int n_vocab, infer_erro
     for (int line = 1; *text;) {
         size_t size = strcspn(text, separators);
         if (!size) {
-            line += *text++ == '\n';
+            if (*text == '\n') line++;
+            text++;
             continue;
         }
         long long number = strtoll(text, NULL, 10);

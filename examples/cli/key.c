@@ -1,4 +1,4 @@
-// key.c: see key.h.
+// key.c: reads keys from files and the environment, and generates a worker's key.
 #include "cli/key.h"
 
 #include "cli/console.h"
@@ -25,9 +25,19 @@ static size_t blank_size(const char *text, size_t size, bool at_end) {
     return 0;
 }
 
+static size_t leading_blanks(const char *text, size_t size) {
+    for (size_t start = 0;;) {
+        size_t n = blank_size(text + start, size - start, false);
+        if (!n) return start;
+        start += n;
+    }
+}
+
 void key_add_line(buffer *keys, const char *text, size_t size) {
-    for (size_t n; (n = blank_size(text, size, false)); size -= n) text += n;
-    for (size_t n; (n = blank_size(text, size, true));) size -= n;
+    size_t start = leading_blanks(text, size);
+    text += start;
+    size -= start;
+    while (blank_size(text, size, true)) size -= blank_size(text, size, true);
     if (!size) return;
     if (keys->size) buffer_add_string(keys, "\n");
     buffer_add(keys, text, size);
@@ -35,8 +45,7 @@ void key_add_line(buffer *keys, const char *text, size_t size) {
 
 // The size of a line without its comment.
 static size_t size_before_comment(const char *line, size_t size) {
-    size_t start = 0;
-    for (size_t n; (n = blank_size(line + start, size - start, false));) start += n;
+    size_t start = leading_blanks(line, size);
     if (line[start] == '#' || line[start] == ';' || string_starts(line + start, "//")) return 0;
     for (size_t at = start; at < size; at++)
         if (line[at] == '#' && blank_size(line, at, true)) return at;
@@ -66,7 +75,7 @@ bool key_read(buffer *key, const char *path, infer_error *error) {
     return !key->failed || FAILURE_MEMORY(error);
 }
 
-static bool invent(buffer *key, infer_error *error) {
+static bool generate_key(buffer *key, infer_error *error) {
     unsigned char bytes[KEY_RANDOM_BYTES];
     if (getentropy(bytes, sizeof bytes) != 0) return FAILURE_ERRNO(error, "cannot make a key");
     for (size_t i = 0; i < sizeof bytes; i++) buffer_format(key, "%02x", bytes[i]);
@@ -74,7 +83,7 @@ static bool invent(buffer *key, infer_error *error) {
 }
 
 // mkstemp makes a file for its owner only, and link never replaces one that another worker made.
-static bool store(const buffer *key, const char *folder, const char *path, infer_error *error) {
+static bool store_key(const buffer *key, const char *folder, const char *path, infer_error *error) {
     if (!disk_make_folders(folder, error)) return false;
     disk_path temporary = disk_join(folder, "key-XXXXXX", "");
     int fd = mkstemp(temporary.text);
@@ -91,9 +100,9 @@ bool key_provide(buffer *key, infer_error *error) {
     disk_path folder, path;
     infer_error cause = {.message = "HOME is not set"};
     buffer_free(key);
-    if (!invent(key, error)) return false;
+    if (!generate_key(key, error)) return false;
     if (!disk_config_path(&folder, "") || !disk_config_path(&path, "key") ||
-        (disk_file_size(path.text) < 0 && !store(key, folder.text, path.text, &cause))) {
+        (disk_file_size(path.text) < 0 && !store_key(key, folder.text, path.text, &cause))) {
         note("warning: this key lasts for one run only: %s", cause.message);
         return true;
     }

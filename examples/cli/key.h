@@ -12,10 +12,11 @@ void key_add_line(buffer *keys, const char *text, size_t size);
 // line from a # that follows a blank.
 bool key_add_file(buffer *keys, const char *path, infer_error *error);
 
-// From the file if one is named, or else from INFER_KEY. With neither, `key` stays empty.
+// Reads the key from the file if one is named, or else from INFER_KEY. With neither, `key` stays
+// empty.
 bool key_read(buffer *key, const char *path, infer_error *error);
 
-// This user's stored key, which is made the first time.
+// Reads this user's stored key, which is generated and saved on first use.
 bool key_provide(buffer *key, infer_error *error);
 
 #endif

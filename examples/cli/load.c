@@ -37,16 +37,17 @@ void show_log(void *user, infer_log_level level, const char *line) {
         note("%s%s", level == INFER_LOG_WARNING ? "warning: " : "", line);
 }
 
-// Someone who is typing can always give up with Ctrl-C.
+// An interactive chat waits without a limit by default, since its user can press Ctrl-C.
 bool await_worker(const cli_options *options, double *since, infer_error *error) {
     bool is_typed = options->command == FOR_CHAT && isatty(STDIN_FILENO);
-    double patience = !isnan(options->rpc_wait) ? options->rpc_wait : is_typed ? INFINITY : 0;
-    if (error->code != INFER_ERROR_NETWORK || patience == 0) return false;
+    double max_wait = options->rpc_wait;
+    if (isnan(max_wait)) max_wait = is_typed ? INFINITY : 0;
+    if (error->code != INFER_ERROR_NETWORK || max_wait == 0) return false;
     if (*since == 0) {
         *since = seconds_now();
         note("\n[%s; waiting for it to come back]", error->message);
     }
-    if (seconds_now() - *since > patience) return false;
+    if (seconds_now() - *since > max_wait) return false;
     poll(NULL, 0, 250);
     return !interrupt_pending(NULL) || FAILURE(error, INFER_ERROR_CANCELLED, "interrupted");
 }
@@ -85,7 +86,7 @@ void warn_without_simd(const cli_options *options) {
 #endif
 }
 
-// The library's messages know nothing of flags and shells.
+// Adds the flag or shell command that fixes an error, which the library's message cannot name.
 static void add_hint(infer_error *error) {
     const infer_error cause = *error;
     const char *hint = NULL;
@@ -98,8 +99,8 @@ static void add_hint(infer_error *error) {
     if (hint) failure_set(error, cause.code, "%s (%s)", cause.message, hint);
 }
 
-static infer_model *load_patiently(const cli_options *options, infer_model_options wanted,
-                                   infer_error *error) {
+static infer_model *load_with_retries(const cli_options *options, infer_model_options wanted,
+                                      infer_error *error) {
     buffer key = {0};
     infer_model *model = NULL;
     bool ok = !options->workers || key_read(&key, options->key_file, error);
@@ -167,12 +168,13 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
     };
     if (options->command == FOR_SERVE) add_serving(&model_options, options);
     link_assume(options->link, &model_options);
-    // The full load that follows a look at the vocabulary or the plan would say everything again.
+    // Only a command's last load logs, since a full load repeats what loading the vocabulary or the
+    // plan would say.
     bool is_last = scope == INFER_LOAD_ALL || options->command == FOR_TOKENIZE ||
                    (scope == INFER_LOAD_PLAN && options->command != FOR_SERVE);
     if (!is_last) model_options.log = NULL;
 
-    infer_model *model = load_patiently(options, model_options, error);
+    infer_model *model = load_with_retries(options, model_options, error);
     if (!model || scope != INFER_LOAD_ALL) return model;
     note_budget(infer_model_describe(model));
     warn_without_simd(options);

@@ -99,7 +99,8 @@ static void allow_more_files(void) {
 }
 
 int main(int argc, char **argv) {
-    // A closed pipe or a file size limit then fails the write, which is reported like any other.
+    // With these signals ignored, a closed pipe or a file size limit fails the write, which is
+    // reported like any other error.
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     allow_more_files();

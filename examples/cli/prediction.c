@@ -1,4 +1,4 @@
-// prediction.c: see prediction.h.
+// prediction.c: the links that --link names, and the table of predicted speeds.
 #include "cli/prediction.h"
 
 #include "common/util.h"
@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-// What TCP is reported to give on a direct cable, once interrupts are not held back.
+// The figures are those reported for TCP on a direct cable, with interrupt coalescing off.
 void link_assume(const char *name, infer_model_options *options) {
     static const struct {
         const char *name;
@@ -24,7 +24,7 @@ void link_assume(const char *name, infer_model_options *options) {
     }
 }
 
-static void print_way(const char *name, const infer_prediction *p, bool is_chosen) {
+static void print_split(const char *name, const infer_prediction *p, bool is_chosen) {
     if (p->obstacle)
         printf("  %-14s%s\n", name, p->obstacle);
     else
@@ -35,7 +35,7 @@ void prediction_print(const infer_model_info *info) {
     printf("\npredicted tokens a second     prefill    decode\n");
     bool by_tensors = strcmp(info->split, "tensor") == 0,
          keeps_all = info->nodes[0]->n_layers == info->n_layers;
-    print_way("one machine", &info->alone, !by_tensors && keeps_all);
-    print_way("layer split", &info->by_layers, !by_tensors && !keeps_all);
-    print_way("tensor split", &info->by_tensors, by_tensors);
+    print_split("one machine", &info->alone, !by_tensors && keeps_all);
+    print_split("layer split", &info->by_layers, !by_tensors && !keeps_all);
+    print_split("tensor split", &info->by_tensors, by_tensors);
 }

@@ -1,4 +1,5 @@
-// prediction.h: what `info` says of the speed of several machines, real or not yet bought.
+// prediction.h: the speeds that `info` predicts for several machines, real (--rpc) or hypothetical
+// (--link).
 #ifndef PREDICTION_H
 #define PREDICTION_H
 

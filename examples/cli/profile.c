@@ -1,4 +1,4 @@
-// profile.c: see profile.h.
+// profile.c: sums time, bytes and multiply-adds by op, block and device.
 #include "cli/profile.h"
 
 #include "cli/console.h"
@@ -26,7 +26,7 @@ void profile_record(void *user, const infer_op_info *info) {
     infer_op_info *sum = &profile.sums[i];
     if (i == profile.n_sums)
         profile.sums[profile.n_sums++] =
-            (infer_op_info){info->name, info->block, .device = info->device};
+            (infer_op_info){.name = info->name, .block = info->block, .device = info->device};
     sum->seconds += info->seconds;
     sum->bytes += info->bytes;
     sum->multiply_adds += info->multiply_adds;

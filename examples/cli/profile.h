@@ -6,7 +6,7 @@
 
 infer_profile_hook profile_record;
 
-// Reports count only while it is running.
+// Starts or pauses the profile. Reports are ignored while it is paused.
 void profile_resume(bool is_running);
 
 void profile_clear(void);

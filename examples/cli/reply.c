@@ -52,7 +52,7 @@ bool replier_open(replier *r, const cli_options *options, infer_error *error) {
     return ok;
 }
 
-// A slow step of the reply must not write over its text.
+// Shows progress for prefill only. During decode, a progress line would overwrite the reply.
 static void report_tokens(void *user, uint64_t done, uint64_t total) {
     if (total > 1 + INFER_MAX_DRAFT) progress_follow("reading the prompt", "tokens", done, total);
     (void)user;
@@ -89,7 +89,7 @@ static bool stream_text(buffer *pending, const char *text, size_t size, infer_er
     return flush_results(error);
 }
 
-// Control tokens are hidden, but for those that part a thought from the answer.
+// Control tokens are hidden, except those that separate reasoning from the answer.
 static bool is_shown(const replier *r, infer_token token) {
     static const char *const dividers[] = {"<think>",     "</think>",    "<|channel>", "<channel|>",
                                            "<|channel|>", "<|message|>", "<|end|>",    "<|start|>"};
@@ -125,7 +125,7 @@ static bool ended_early(reply *outcome, const infer_error *error) {
 }
 
 static bool stream_reply(replier *r, reply *outcome, infer_error *error) {
-    // An open <think> is shown, so that the </think> that the model writes has its partner.
+    // If the prompt ends in <think>, that tag is printed too, to match the model's </think>.
     const char *opening = r->format.opens_thought ? "<think>\n" : "";
     buffer pending = {0}; // a character that the reply's end cuts short is dropped
     double start = seconds_now();

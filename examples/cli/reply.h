@@ -29,7 +29,7 @@ typedef struct reply {
 // Reads the chat format and checks the flags against the vocabulary, which takes a moment. Call
 // replier_close afterwards either way.
 bool replier_open(replier *r, const cli_options *options, infer_error *error);
-bool replier_load(replier *r, infer_error *error); // the weights, which can take minutes
+bool replier_load(replier *r, infer_error *error); // loads the weights, which can take minutes
 void replier_close(replier *r);
 
 // Evaluates what is new in `prompt`, streams the reply to stdout and prints the speeds. The

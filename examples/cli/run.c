@@ -10,7 +10,7 @@ static bool read_prompt(const cli_options *options, buffer *text, infer_error *e
         if (text->failed) return FAILURE_MEMORY(error);
     } else {
         if (!input_read(text, options->file, TEXT_PROSE, error)) return false;
-        // The last line's end comes from the editor or from echo.
+        // A final newline comes from the editor or from echo, and is not part of the prompt.
         if (string_ends(text->data, "\n")) text->data[--text->size] = '\0';
     }
     return text->size || options->raw ||
@@ -48,12 +48,13 @@ bool command_run(const cli_options *options, infer_error *error) {
     buffer text = {0};
     token_list prompt = {0};
     replier r = {0};
-    // In this order nobody types a prompt for a wrong model, or waits for weights with none.
-    bool ok = replier_open(&r, options, error) && read_prompt(options, &text, error) &&
-              replier_load(&r, error) &&
-              (options->raw ? tokenize_raw(r.model, &text, &prompt, error)
-                            : format_add_turn(&r.format, &prompt, r.model, text.data, error)) &&
-              answer(&r, &prompt, error);
+    // The model is checked before the user types a prompt, and the prompt before the weights load.
+    bool ok = replier_open(&r, options, error);
+    if (ok) ok = read_prompt(options, &text, error);
+    if (ok) ok = replier_load(&r, error);
+    if (ok && options->raw) ok = tokenize_raw(r.model, &text, &prompt, error);
+    if (ok && !options->raw) ok = format_add_turn(&r.format, &prompt, r.model, text.data, error);
+    if (ok) ok = answer(&r, &prompt, error);
     replier_close(&r);
     tokens_free(&prompt);
     buffer_free(&text);

@@ -1,4 +1,4 @@
-// sampling.c: settles each sampling option.
+// sampling.c: takes each sampling option from its flag, the model's file or the default.
 #include "cli/sampling.h"
 
 #include "cli/console.h"

@@ -7,8 +7,8 @@
 // Fails if --logit-bias names a token that the model lacks.
 bool sampling_check(const cli_options *options, const infer_model *model, infer_error *error);
 
-// As users mean them: see sampling_take_zeros. Its biases point into `options`, and leave out those
-// of --ignore-eos.
+// Returns the options with zeros as users mean them; sampling_take_zeros converts those for the
+// library. The biases point into `options`, and do not include those of --ignore-eos.
 infer_sampler_options sampling_options(const cli_options *options, const infer_model *model);
 
 #endif

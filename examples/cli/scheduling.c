@@ -1,4 +1,4 @@
-// scheduling.c: see scheduling.h.
+// scheduling.c: sets the main thread's CPU affinity and niceness.
 #include "cli/scheduling.h"
 
 #include "cli/console.h"
@@ -14,9 +14,13 @@ static bool apply_mask(const char *digits, infer_error *error) {
 #ifdef __linux__
     cpu_set_t set[4];
     CPU_ZERO_S(sizeof set, set);
-    for (size_t cpu = 0, n = strlen(digits); cpu < 4 * n; cpu++)
-        if (strtol((char[]){digits[n - 1 - cpu / 4], 0}, NULL, 16) >> cpu % 4 & 1)
-            CPU_SET_S(cpu, sizeof set, set);
+    size_t n_digits = strlen(digits);
+    for (size_t i = 0; i < n_digits; i++) {
+        const char digit[] = {digits[n_digits - 1 - i], '\0'};
+        long bits = strtol(digit, NULL, 16);
+        for (size_t bit = 0; bit < 4; bit++)
+            if (bits >> bit & 1) CPU_SET_S(4 * i + bit, sizeof set, set);
+    }
     if (sched_setaffinity(0, sizeof set, set) == 0) return true;
 #else
     errno = ENOSYS;

@@ -95,7 +95,8 @@ static bool write_logits(const cli_options *options, const token_list *ids, int 
     return ok;
 }
 
-// A link is followed to its file. Pipes, devices and /dev/stdout are written as they are.
+// A symbolic link is followed to its file, which is replaced atomically. Pipes, devices and
+// /dev/stdout are written directly.
 static bool save_logits(const cli_options *options, const token_list *ids, infer_error *error) {
     char target[PATH_MAX];
     const char *path = options->output;
@@ -107,11 +108,11 @@ static bool save_logits(const cli_options *options, const token_list *ids, infer
         bool ok = write_logits(options, ids, fd, error);
         return close(fd) == 0 ? ok : ok && FAILURE_ERRNO(error, "cannot write %s", path);
     }
-    interrupt_catch(false); // so that a draft that has a name is removed
-    disk_draft draft;
-    bool ok = disk_draft_open(&draft, path, 0, error) &&
-              write_logits(options, ids, draft.fd, error) && disk_draft_commit(&draft, error);
-    disk_draft_close(&draft);
+    interrupt_catch(false); // so that Ctrl-C removes a temporary file that has a name
+    disk_atomic file;
+    bool ok = disk_atomic_open(&file, path, 0, error) &&
+              write_logits(options, ids, file.fd, error) && disk_atomic_commit(&file, error);
+    disk_atomic_close(&file);
     return ok;
 }
 
@@ -132,12 +133,12 @@ bool command_logits(const cli_options *options, infer_error *error) {
 
 // ---- perplexity
 
-typedef struct surprise {
-    double sum, squares; // of the negative log probabilities
+typedef struct nll_sums {
+    double sum, squares; // of the negative log-likelihoods (NLL)
     double count;
-} surprise;
+} nll_sums;
 
-static void add_surprise(surprise *total, const float *logits, int n_vocab, infer_token actual) {
+static void add_nll(nll_sums *total, const float *logits, int n_vocab, infer_token actual) {
     float top = logits[0];
     for (int i = 1; i < n_vocab; i++) top = logits[i] > top ? logits[i] : top;
     double sum = 0;
@@ -149,16 +150,18 @@ static void add_surprise(surprise *total, const float *logits, int n_vocab, infe
 }
 
 // Only the second half is scored, so that every prediction has some context.
-static bool score_chunk(scorer *s, const infer_token *chunk, int size, surprise *total,
+static bool score_chunk(scorer *s, const infer_token *chunk, int size, nll_sums *total,
                         infer_error *error) {
     if (infer_session_sync(s->session, NULL, 0, error) < 0) return false;
     for (int at = 0, n_skipped = size / 2; at < size - 1; n_skipped = 0) {
         int n_rows = scorer_step(s, chunk + at, n_skipped, size - 1 - at - n_skipped, error);
         if (n_rows < 0) return false;
         at += n_skipped;
-        for (int row = 0; row < n_rows; row++)
-            add_surprise(total, s->logits + (size_t)row * (size_t)s->n_vocab, s->n_vocab,
-                         chunk[++at]);
+        for (int row = 0; row < n_rows; row++) {
+            const float *logits = s->logits + (size_t)row * (size_t)s->n_vocab;
+            add_nll(total, logits, s->n_vocab, chunk[at + row + 1]);
+        }
+        at += n_rows;
     }
     return true;
 }
@@ -171,7 +174,7 @@ static bool score_text(const cli_options *options, token_list *ids, infer_error 
                        options->file, ids->count, size);
     if (options->n_chunks > 0 && options->n_chunks < n_chunks) n_chunks = options->n_chunks;
     scorer s = {0};
-    surprise total = {0};
+    nll_sums total = {0};
     bool ok = scorer_open(&s, options, size, (uint64_t)n_chunks * (uint64_t)(size - 1), error);
     infer_token bos = ok ? tokens_expected_bos(s.model) : -1;
     double start = seconds_now();

@@ -19,7 +19,7 @@ static void stop(void) {
     if (s) server_stop(s);
 }
 
-// What can be wrong with the flags is found before the weights load.
+// Checks the flags against the vocabulary, so that mistakes show before the weights load.
 static bool check_setup(chat_format *format, const cli_options *options, infer_error *error) {
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
     bool ok = vocabulary && format_open(format, options, vocabulary, error) &&
@@ -29,11 +29,10 @@ static bool check_setup(chat_format *format, const cli_options *options, infer_e
 }
 
 static const char *model_name(const cli_options *options) {
+    if (options->alias) return options->alias;
+    if (options->hf_repo) return options->hf_repo;
     const char *slash = strrchr(options->model, '/');
-    return options->alias     ? options->alias
-           : options->hf_repo ? options->hf_repo
-           : slash            ? slash + 1
-                              : options->model;
+    return slash ? slash + 1 : options->model;
 }
 
 static void announce(const server *s, const service *offered, const server_limits *limits) {
@@ -77,8 +76,8 @@ static bool serve(server *s, infer_model *model, const chat_format *format,
 
 bool command_serve(const cli_options *options, infer_error *error) {
 #ifdef M_MMAP_THRESHOLD
-    // Left alone, glibc raises it, and then each thread's arena keeps the large blocks that it
-    // freed.
+    // By default glibc raises the mmap threshold over time, and each thread's malloc arena then
+    // keeps the large blocks that it has freed.
     mallopt(M_MMAP_THRESHOLD, 128 << 10);
 #endif
     buffer keys = {0};

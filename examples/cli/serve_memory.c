@@ -1,9 +1,11 @@
-// serve_memory.c: see serve_memory.h. The model is planned first, which reads no weights.
+// serve_memory.c: plans the model, which reads no weights, and gives the server memory from what is
+// left. If that is too little, an automatic context is shortened and the model planned again.
 #include "cli/serve_memory.h"
 
 #include "cli/commands.h"
 
-enum { SHORT_CONTEXT = 2048 }; // it is not shortened any further for the server's sake
+// A context this short is not shortened further to make room for the server.
+enum { SHORT_CONTEXT = 2048 };
 
 static server_room find_room(const infer_model_info *plan, const cli_options *options) {
     uint64_t left = plan->prompt_cache_bytes;
@@ -12,8 +14,8 @@ static server_room find_room(const infer_model_info *plan, const cli_options *op
         .most = left, .unused = left > cache ? left - cache : 0, .n_ctx = plan->n_ctx};
     if (options->n_ctx || plan->n_ctx >= plan->n_ctx_train) return room;
 
-    // The context took all that it could, but for a quarter as much for the cache. It shrinks with
-    // the model's budget, and grows if the cache wants less.
+    // An automatic context took all the memory, except a quarter as much for the prompt cache. The
+    // context shrinks with the model's budget, and grows if the prompt cache needs less.
     room.most += plan->state_bytes / 2;
     room.n_ctx += plan->n_ctx / 4;
     return room;

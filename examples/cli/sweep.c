@@ -1,10 +1,10 @@
-// sweep.c: see sweep.h.
+// sweep.c: collects the values of swept flags, and picks one combination of them by its index.
 #include "cli/sweep.h"
 
 #include <string.h>
 #include <unistd.h>
 
-// The first name of each flag, from the one that changes fastest.
+// The flags that can be swept, by their first names, from the one that changes fastest.
 static const char *const swept[] = {"-t ",   "-tb ",    "-C ",   "--isa ", "-ctv ",
                                     "-ctk ", "-ub ",    "-b ",   "-ts ",   "-dev ",
                                     "-sm ",  "-ncmoe ", "-ngl ", "-hf ",   "-m "};

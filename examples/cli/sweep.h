@@ -9,7 +9,7 @@ enum { SWEEP_MAX_VALUES = 128, SWEEP_MAX_COMBINATIONS = 4096 };
 
 typedef struct sweep_value {
     const flag *flag;
-    const char *text; // it does not end in a NUL
+    const char *text; // not terminated by a NUL
     size_t size;
     bool varies; // the flag has other values too
 } sweep_value;
@@ -25,8 +25,8 @@ bool sweep_takes(const flag *f);
 // Adds a flag's values, which have commas between them. `text` must outlive the sweep.
 bool sweep_add(sweep *s, const flag *f, const char *text, infer_error *error);
 
-// Leaves the values of one combination, and returns how many combinations there are, or 0 if they
-// are too many. The model changes slowest.
+// Reduces the sweep to the values of one combination. Returns how many combinations there are, or 0
+// if there are too many. The model changes slowest.
 int sweep_choose(sweep *s, int combination, infer_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-// worker.c: the worker command, which lends this machine until a signal stops it.
+// worker.c: the worker command, which serves a coordinator until a signal stops it.
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/key.h"
@@ -20,7 +20,8 @@ static void stop(void) {
     if (worker) infer_worker_stop(worker);
 }
 
-// A worker is still useful if the default folder cannot be had.
+// Returns the weight cache's folder, or NULL for none. A default folder that cannot be made is not
+// an error, since a worker runs without a cache too.
 static const char *choose_cache(const cli_options *options, disk_path *usual) {
     infer_error cause = {.message = "HOME is not set"};
     if (options->cache_limit == 0) return NULL;

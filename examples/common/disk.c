@@ -19,7 +19,7 @@ UTIL_PRINTF(1) static disk_path format_path(const char *pattern, ...) {
     va_start(arguments, pattern);
     int size = vsnprintf(path.text, sizeof path.text, pattern, arguments);
     va_end(arguments);
-    // A path that was merely cut short might name some other file.
+    // A truncated path might name some other file, so it is replaced by one that is invalid.
     if ((size_t)size >= sizeof path.text) memset(path.text, '.', sizeof path.text - 1);
     return path;
 }
@@ -31,8 +31,9 @@ disk_path disk_join(const char *folder, const char *name, const char *suffix) {
 static bool under_variable(disk_path *path, const char *variable, const char *folder,
                            const char *name) {
     const char *value = getenv(variable);
-    if (value && *value) *path = disk_join(value, folder, name);
-    return value && *value;
+    if (!value || !*value) return false;
+    *path = disk_join(value, folder, name);
+    return true;
 }
 
 bool disk_cache_path(disk_path *path, const char *name) {
@@ -61,7 +62,7 @@ bool disk_is_gguf(const char *path) {
 
 bool disk_make_folders(const char *path, infer_error *error) {
     disk_path folder = disk_join(path, "", "");
-    for (char *slash = folder.text; (slash = strchr(slash + 1, '/'));) {
+    for (char *slash = strchr(folder.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         if (access(folder.text, F_OK) != 0 && mkdir(folder.text, 0777) != 0 && errno != EEXIST)
             return FAILURE_ERRNO(error, "cannot create the folder %s", folder.text);
@@ -72,7 +73,8 @@ bool disk_make_folders(const char *path, infer_error *error) {
 
 bool disk_require_space(const char *folder, uint64_t bytes, infer_error *error) {
     struct statvfs status;
-    if (statvfs(folder, &status) != 0 || status.f_blocks == 0) return true; // it does not say
+    // The file system may not report its size.
+    if (statvfs(folder, &status) != 0 || status.f_blocks == 0) return true;
     uint64_t available = (uint64_t)status.f_bavail * status.f_frsize;
     if (bytes <= available) return true;
     return FAILURE(error, INFER_ERROR_SYSTEM,
@@ -80,8 +82,8 @@ bool disk_require_space(const char *folder, uint64_t bytes, infer_error *error) 
                    (double)bytes / 1e6, (double)available / 1e6);
 }
 
-// Where the system allows it, a draft has no name until it is whole, so that even a process that
-// is killed leaves nothing behind.
+// With O_TMPFILE the file has no name until it is complete, so even a process that is killed leaves
+// nothing behind.
 static int open_unnamed(const char *folder) {
 #ifdef O_TMPFILE
     if (access("/proc/self/fd", X_OK) == 0)
@@ -91,50 +93,49 @@ static int open_unnamed(const char *folder) {
     return -1;
 }
 
-bool disk_draft_open(disk_draft *draft, const char *path, uint64_t size, infer_error *error) {
+bool disk_atomic_open(disk_atomic *file, const char *path, uint64_t size, infer_error *error) {
     const char *slash = strrchr(path, '/');
-    draft->path = path;
-    draft->folder = slash ? format_path("%.*s", (int)(slash - path + 1), path) : format_path(".");
-    draft->temporary = format_path("%s.%ld.tmp", path, (long)getpid());
-    draft->is_named = false;
-    draft->fd = open_unnamed(draft->folder.text);
-    if (draft->fd < 0) {
-        draft->fd = open(draft->temporary.text, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
-        if (draft->fd < 0) return FAILURE_ERRNO(error, "cannot create %s", path);
-        draft->is_named = true;
+    file->path = path;
+    file->folder = slash ? format_path("%.*s", (int)(slash - path + 1), path) : format_path(".");
+    file->temporary = format_path("%s.%ld.tmp", path, (long)getpid());
+    file->is_named = false;
+    file->fd = open_unnamed(file->folder.text);
+    if (file->fd < 0) {
+        file->fd = open(file->temporary.text, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+        if (file->fd < 0) return FAILURE_ERRNO(error, "cannot create %s", path);
+        file->is_named = true;
     }
-    return disk_require_space(draft->folder.text, size, error);
+    return disk_require_space(file->folder.text, size, error);
 }
 
-bool disk_draft_write(disk_draft *draft, const void *data, size_t size, infer_error *error) {
-    return write_fully(draft->fd, data, size) ||
-           FAILURE_ERRNO(error, "cannot write %s", draft->path);
+bool disk_atomic_write(disk_atomic *file, const void *data, size_t size, infer_error *error) {
+    return write_fully(file->fd, data, size) || FAILURE_ERRNO(error, "cannot write %s", file->path);
 }
 
-bool disk_draft_commit(disk_draft *draft, infer_error *error) {
-    if (fsync(draft->fd) != 0) return FAILURE_ERRNO(error, "cannot write %s", draft->path);
-    if (!draft->is_named) {
-        disk_path self = format_path("/proc/self/fd/%d", draft->fd);
-        if (linkat(AT_FDCWD, self.text, AT_FDCWD, draft->temporary.text, AT_SYMLINK_FOLLOW) != 0)
-            return FAILURE_ERRNO(error, "cannot create %s", draft->temporary.text);
-        draft->is_named = true;
+bool disk_atomic_commit(disk_atomic *file, infer_error *error) {
+    if (fsync(file->fd) != 0) return FAILURE_ERRNO(error, "cannot write %s", file->path);
+    if (!file->is_named) {
+        disk_path self = format_path("/proc/self/fd/%d", file->fd);
+        if (linkat(AT_FDCWD, self.text, AT_FDCWD, file->temporary.text, AT_SYMLINK_FOLLOW) != 0)
+            return FAILURE_ERRNO(error, "cannot create %s", file->temporary.text);
+        file->is_named = true;
     }
-    if (rename(draft->temporary.text, draft->path) != 0)
-        return FAILURE_ERRNO(error, "cannot create %s", draft->path);
-    draft->is_named = false;
+    if (rename(file->temporary.text, file->path) != 0)
+        return FAILURE_ERRNO(error, "cannot create %s", file->path);
+    file->is_named = false;
     return true;
 }
 
-void disk_draft_close(disk_draft *draft) {
-    if (draft->fd >= 0) close(draft->fd);
-    if (draft->is_named) unlink(draft->temporary.text);
+void disk_atomic_close(disk_atomic *file) {
+    if (file->fd >= 0) close(file->fd);
+    if (file->is_named) unlink(file->temporary.text);
 }
 
 bool disk_write_text(const char *path, const char *text, infer_error *error) {
-    disk_draft draft;
-    bool ok = disk_draft_open(&draft, path, strlen(text), error) &&
-              disk_draft_write(&draft, text, strlen(text), error) &&
-              disk_draft_commit(&draft, error);
-    disk_draft_close(&draft);
+    disk_atomic file;
+    bool ok = disk_atomic_open(&file, path, strlen(text), error) &&
+              disk_atomic_write(&file, text, strlen(text), error) &&
+              disk_atomic_commit(&file, error);
+    disk_atomic_close(&file);
     return ok;
 }

@@ -8,11 +8,12 @@ typedef struct disk_path {
     char text[4096];
 } disk_path;
 
-// `folder`/`name``suffix`. A path too long to hold comes back as one that the system refuses as too
-// long, so the call that uses it reports the fault.
+// Returns folder/name followed by the suffix. A path that does not fit is replaced by one that the
+// system refuses as too long, so the call that uses it reports the error.
 disk_path disk_join(const char *folder, const char *name, const char *suffix);
 
-// `name` in infer's folders for this user. False if the environment names no such folder.
+// These give the path of `name` in this user's cache or configuration folder for infer. They return
+// false if the environment names no such folder.
 bool disk_cache_path(disk_path *path, const char *name);
 bool disk_config_path(disk_path *path, const char *name);
 
@@ -23,24 +24,25 @@ bool disk_is_gguf(const char *path);
 
 bool disk_make_folders(const char *path, infer_error *error);
 
-// Fails at once where writing `bytes` would fail later.
+// Fails if the folder's disk has fewer than `bytes` free.
 bool disk_require_space(const char *folder, uint64_t bytes, infer_error *error);
 
-// A file that takes the place of `path` when it is committed, and vanishes otherwise.
-typedef struct disk_draft {
+// A file that is written atomically: it replaces `path` when it is committed, and is deleted
+// otherwise.
+typedef struct disk_atomic {
     int fd;
     const char *path;
     disk_path folder, temporary;
-    bool is_named;
-} disk_draft;
+    bool is_named; // the file exists under the name `temporary`
+} disk_atomic;
 
-// `size` is the room that it will need. Close it whether or not this succeeds.
-bool disk_draft_open(disk_draft *draft, const char *path, uint64_t size, infer_error *error);
-bool disk_draft_write(disk_draft *draft, const void *data, size_t size, infer_error *error);
-bool disk_draft_commit(disk_draft *draft, infer_error *error);
-void disk_draft_close(disk_draft *draft);
+// `size` is the disk space that the file will need. Close the file whether or not this succeeds.
+bool disk_atomic_open(disk_atomic *file, const char *path, uint64_t size, infer_error *error);
+bool disk_atomic_write(disk_atomic *file, const void *data, size_t size, infer_error *error);
+bool disk_atomic_commit(disk_atomic *file, infer_error *error);
+void disk_atomic_close(disk_atomic *file);
 
-// A small file, by way of a draft.
+// Writes a small file atomically.
 bool disk_write_text(const char *path, const char *text, infer_error *error);
 
 #endif

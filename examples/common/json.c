@@ -13,10 +13,12 @@ typedef struct document {
 
 typedef struct parser {
     const char *at, *end;
-    char *out; // the free part of the strings, which are never longer than the text they came from
+    // The next free byte of the string block. Strings are never longer than the text that they came
+    // from, so the block cannot overflow.
+    char *out;
     document *document;
     uint32_t n_values, capacity;
-    const char *fault; // NULL after a failure: out of memory
+    const char *fault; // why parsing failed; NULL after a failure means out of memory
 } parser;
 
 static bool refuse(parser *p, const char *fault) {
@@ -78,6 +80,7 @@ static bool parse_escape(parser *p) {
     if (!take(p, 'u')) return refuse(p, "unknown escape");
     if (!take_code_unit(p, &code)) return refuse(p, "expected four hexadecimal digits");
     const char *after = p->at;
+    // A high surrogate (0xd800 to 0xdbff) and a low one (0xdc00 to 0xdfff) make one character.
     if (code >> 10 == 0x36 && take_word(p, "\\u") && take_code_unit(p, &low) && low >> 10 == 0x37)
         code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
     else
@@ -95,7 +98,7 @@ static bool parse_multibyte(parser *p) {
     return n_valid == size || refuse(p, "invalid UTF-8");
 }
 
-// From after the opening quote.
+// Parses a string whose opening quote has been taken.
 static bool parse_string(parser *p, const char **text, uint32_t *size) {
     *text = p->out;
     while (!take(p, '"')) {
@@ -171,17 +174,22 @@ static json *add_value(parser *p) {
     return value;
 }
 
+// Takes a value's opening character or its keyword. Anything else is left for parse_number.
+static json_type take_value_start(parser *p) {
+    if (take(p, '"')) return JSON_STRING;
+    if (take(p, '[')) return JSON_ARRAY;
+    if (take(p, '{')) return JSON_OBJECT;
+    if (take_word(p, "true")) return JSON_TRUE;
+    if (take_word(p, "false")) return JSON_FALSE;
+    if (take_word(p, "null")) return JSON_NULL;
+    return JSON_NUMBER;
+}
+
 static bool parse_value(parser *p, bool is_member, int depth) {
     json *value = add_value(p);
     if (!value || (is_member && !parse_key(p, value))) return false;
     skip_space(p);
-    value->type = take(p, '"')            ? JSON_STRING
-                  : take(p, '[')          ? JSON_ARRAY
-                  : take(p, '{')          ? JSON_OBJECT
-                  : take_word(p, "true")  ? JSON_TRUE
-                  : take_word(p, "false") ? JSON_FALSE
-                  : take_word(p, "null")  ? JSON_NULL
-                                          : JSON_NUMBER;
+    value->type = take_value_start(p);
     switch (value->type) {
     case JSON_STRING: return parse_string(p, &value->text, &value->size);
     case JSON_NUMBER: return parse_number(p, value);
@@ -195,8 +203,12 @@ static bool parse_value(parser *p, bool is_member, int depth) {
 static void report_fault(const parser *p, const char *start, infer_error *error) {
     size_t line = 1, column = 1;
     for (const char *c = start; c < p->at; c++) {
-        line += *c == '\n';
-        column = *c == '\n' ? 1 : column + ((*c & 0xc0) != 0x80);
+        if (*c == '\n') {
+            line++;
+            column = 1;
+        } else if ((*c & 0xc0) != 0x80) {
+            column++;
+        }
     }
     failure_set(error, INFER_ERROR_FORMAT, "line %zu, column %zu: %s%s", line, column, p->fault,
                 p->at == p->end ? ", but the text ends" : "");
@@ -277,13 +289,15 @@ double json_number(const json *value, double fallback) {
 }
 
 bool json_bool(const json *value, bool fallback) {
-    return json_is(value, JSON_TRUE) || (fallback && !json_is(value, JSON_FALSE));
+    if (json_is(value, JSON_TRUE)) return true;
+    if (json_is(value, JSON_FALSE)) return false;
+    return fallback;
 }
 
 int64_t json_natural(const json *value) {
     double number = json_number(value, -1);
-    return number >= 0 && number <= 0x1p53 && number == (double)(int64_t)number ? (int64_t)number
-                                                                                : -1;
+    bool is_natural = number >= 0 && number <= 0x1p53 && number == (double)(int64_t)number;
+    return is_natural ? (int64_t)number : -1;
 }
 
 // ---- Writing
@@ -302,8 +316,10 @@ void json_write_string(buffer *out, const char *text, size_t size) {
 
 void json_write_items(buffer *out, const json *container) {
     for (const json *item = json_first(container); item; item = json_next(item)) {
-        if (item->key) json_write_string(out, item->key, item->key_size);
-        if (item->key) buffer_add_string(out, ":");
+        if (item->key) {
+            json_write_string(out, item->key, item->key_size);
+            buffer_add_string(out, ":");
+        }
         json_write(out, item);
         if (json_next(item)) buffer_add_string(out, ",");
     }

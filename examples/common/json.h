@@ -17,9 +17,10 @@ typedef enum json_type {
     JSON_OBJECT,
 } json_type;
 
-// `key` and `text` are valid UTF-8 and end in a NUL, but may hold others, written as \u0000.
+// `key` and `text` are valid UTF-8 and end in a NUL. They contain further NULs where the JSON had
+// \u0000.
 typedef struct json {
-    const char *key;  // of an object's member; otherwise NULL
+    const char *key;  // the key, for an object's member; otherwise NULL
     const char *text; // a string without its escapes, or a number as written; otherwise NULL
     uint32_t key_size;
     uint32_t size; // bytes of text, or items of an array or object
@@ -33,18 +34,18 @@ json *json_parse(const char *text, size_t size, infer_error *error);
 json *json_parse_file(const char *path, infer_error *error);
 void json_free(json *root);
 
-// All that follows takes NULL as a value that is absent, so lookups can be chained.
+// The functions below take NULL as an absent value, so lookups can be chained.
 
 const json *json_first(const json *container);
 const json *json_next(const json *item);
 
-// Takes linear time. Of members with the same key, the last counts.
+// Finds an object's member, in linear time. If several have the same key, the last one wins.
 const json *json_get(const json *object, const char *key);
 
 bool json_is(const json *value, json_type type);
 bool json_equals(const json *value, const char *string);
 
-// Each gives `fallback` for a value of another type.
+// The next three functions return `fallback` for a value of another type.
 const char *json_string(const json *value, const char *fallback);
 double json_number(const json *value, double fallback);
 bool json_bool(const json *value, bool fallback);
@@ -55,8 +56,8 @@ int64_t json_natural(const json *value);
 // Appends UTF-8 text as a JSON string, in its quotes.
 void json_write_string(buffer *out, const char *text, size_t size);
 
-// Appends a value as it was read, without white space; an absent one is null. The second leaves out
-// the brackets.
+// Appends a value as it was read, without white space; an absent value is written as null.
+// json_write_items leaves out a container's brackets.
 void json_write(buffer *out, const json *value);
 void json_write_items(buffer *out, const json *container);
 

@@ -7,8 +7,11 @@
 
 // The size of the character that starts with this byte; 0 if none does.
 static size_t utf8_size(unsigned char lead) {
-    if (lead < 0xc2) return lead < 0x80;
-    return lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : lead < 0xf5 ? 4 : 0;
+    if (lead < 0x80) return 1;
+    if (lead < 0xc2) return 0;
+    if (lead < 0xe0) return 2;
+    if (lead < 0xf0) return 3;
+    return lead < 0xf5 ? 4 : 0;
 }
 
 static bool utf8_continues(char byte) { return (byte & 0xc0) == 0x80; }
@@ -22,13 +25,16 @@ size_t utf8_whole_size(const char *text, size_t size) {
 
 // The second byte's range rules out overlong forms, surrogates and what lies past U+10FFFF.
 static bool utf8_may_follow(unsigned char lead, unsigned char byte) {
-    int low = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    int high = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    int low = 0x80, high = 0xbf;
+    if (lead == 0xe0) low = 0xa0;
+    if (lead == 0xf0) low = 0x90;
+    if (lead == 0xed) high = 0x9f;
+    if (lead == 0xf4) high = 0x8f;
     return byte >= low && byte <= high;
 }
 
-// How many bytes of the first character are there and right; at least 1.
-static size_t utf8_good_start(const char *text, size_t size) {
+// Returns how many bytes of the first character are present and valid, and at least 1.
+static size_t utf8_valid_prefix(const char *text, size_t size) {
     const unsigned char *bytes = (const unsigned char *)text;
     size_t n = 1, length = utf8_size(*bytes);
     while (n < length && n < size && utf8_may_follow(n == 1 ? *bytes : 0, bytes[n])) n++;
@@ -38,7 +44,7 @@ static size_t utf8_good_start(const char *text, size_t size) {
 size_t utf8_valid_size(const char *text, size_t size) {
     size_t at = 0;
     while (at < size) {
-        size_t n = utf8_good_start(text + at, size - at);
+        size_t n = utf8_valid_prefix(text + at, size - at);
         if (n != utf8_size((unsigned char)text[at])) break;
         at += n;
     }
@@ -52,13 +58,16 @@ void utf8_add_valid(buffer *out, const char *text, size_t size) {
         at += n_valid;
         if (at == size) break;
         buffer_add_string(out, "\xef\xbf\xbd");
-        at += utf8_good_start(text + at, size - at);
+        at += utf8_valid_prefix(text + at, size - at);
     }
 }
 
 size_t utf8_encode(uint32_t code, char *bytes) {
     static const unsigned char leads[] = {0, 0xc0, 0xe0, 0xf0};
-    int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    int extra = 0; // continuation bytes
+    if (code >= 0x80) extra = 1;
+    if (code >= 0x800) extra = 2;
+    if (code >= 0x10000) extra = 3;
     bytes[0] = (char)(leads[extra] | code >> 6 * extra);
     for (int i = 1; i <= extra; i++) bytes[i] = (char)(0x80 | (code >> 6 * (extra - i) & 0x3f));
     return (size_t)extra + 1;
@@ -71,7 +80,7 @@ static void add_utf8(buffer *text, uint32_t code) {
 
 static bool convert_utf16(buffer *text, const char *name, infer_error *error) {
     const unsigned char *bytes = (const unsigned char *)text->data;
-    size_t high = bytes[0] == 0xff; // where each unit has its high byte
+    size_t high = bytes[0] == 0xff ? 1 : 0; // where each unit has its high byte
     buffer converted = {0};
     buffer_add(&converted, "", 0);
     uint32_t lead = 0; // the first half of a surrogate pair
@@ -97,7 +106,8 @@ static bool convert_utf16(buffer *text, const char *name, infer_error *error) {
 bool text_check(const buffer *text, const char *name, infer_error *error) {
     size_t length = strlen(text->data), n_valid = utf8_valid_size(text->data, length), line = 1;
     if (n_valid == text->size) return true;
-    for (size_t at = 0; at < n_valid; at++) line += text->data[at] == '\n';
+    for (size_t at = 0; at < n_valid; at++)
+        if (text->data[at] == '\n') line++;
     return FAILURE(error, INFER_ERROR_FORMAT, "%s %s (line %zu); save it as UTF-8", name,
                    length < text->size ? "has NUL bytes, as UTF-16 does" : "is not UTF-8", line);
 }
@@ -114,7 +124,8 @@ bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *er
         if (is_return && text->data[at + 1] == '\n') continue;
         text->data[size++] = (char)(is_return ? '\n' : text->data[at]);
     }
-    text->data[text->size = size] = '\0';
+    text->size = size;
+    text->data[size] = '\0';
 
     return mode == TEXT_EXACT || text_check(text, name, error);
 }

@@ -9,8 +9,8 @@ typedef enum text_mode {
     TEXT_EXACT, // any bytes, and line ends stay as they are
 } text_mode;
 
-// Makes the bytes of a file UTF-8: drops a byte order mark, and converts UTF-16 that has one.
-// `name` is for messages.
+// Converts a file's bytes to UTF-8 in place: drops a byte order mark, and converts UTF-16 that has
+// one. `name` is for messages.
 bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *error);
 
 // Fails, naming the line, if decoded text has a NUL or is not UTF-8.
@@ -25,7 +25,7 @@ size_t utf8_encode(uint32_t code, char *bytes);
 // The size of `text` without a character that is cut short at its end.
 size_t utf8_whole_size(const char *text, size_t size);
 
-// The size of the longest start of `text` that is valid UTF-8.
+// The size of the longest prefix of `text` that is valid UTF-8.
 size_t utf8_valid_size(const char *text, size_t size);
 
 // Appends any bytes as valid UTF-8, with U+FFFD for each broken character.

@@ -150,5 +150,6 @@ double seconds_now(void) {
 uint64_t random_bits(void) {
     uint64_t bits;
     if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) == sizeof bits) return bits;
-    return (uint64_t)(seconds_now() * 1e9) * 0x9e3779b97f4a7c15; // early in a boot
+    // Early in a boot, the kernel has no random bytes to give yet.
+    return (uint64_t)(seconds_now() * 1e9) * 0x9e3779b97f4a7c15;
 }

@@ -17,14 +17,15 @@ void failure_set_errno(infer_error *error, const char *pattern, ...) UTIL_PRINTF
 // Puts "`context`: " before the message.
 void failure_prefix(infer_error *error, const char *context);
 
-// For `return FAILURE(...)`. Macros, so that analysers see the false.
+// These set an error and yield false, for `return FAILURE(...)`. They are macros so that static
+// analysers see the false.
 #define FAILURE(error, code, ...) (failure_set(error, code, __VA_ARGS__), false)
 #define FAILURE_ERRNO(error, ...) (failure_set_errno(error, __VA_ARGS__), false)
 #define FAILURE_MEMORY(error) FAILURE(error, INFER_ERROR_MEMORY, "out of memory")
 
 // ---- Strings
 
-// For the caller to free; NULL if memory ran out.
+// Returns a formatted string for the caller to free, or NULL if memory ran out.
 char *string_format(const char *pattern, ...) UTIL_PRINTF(1);
 
 bool string_starts(const char *string, const char *prefix);
@@ -32,7 +33,7 @@ bool string_ends(const char *string, const char *suffix);
 
 // ---- A growing buffer
 
-// Start one as (buffer){0}. Once anything was added, even nothing, a NUL follows the data. Running
+// Start a buffer as (buffer){0}. After any add, even of 0 bytes, a NUL follows the data. Running
 // out of memory is sticky: add all the pieces, then check `failed`.
 typedef struct buffer {
     char *data;
@@ -45,9 +46,9 @@ void buffer_add_string(buffer *b, const char *string);
 void buffer_format(buffer *b, const char *pattern, ...) UTIL_PRINTF(2);
 void buffer_free(buffer *b); // leaves it empty and usable
 
-// ---- Time and chance
+// ---- Time and random numbers
 
-double seconds_now(void);   // on a clock that never goes back
+double seconds_now(void);   // on the monotonic clock
 uint64_t random_bits(void); // for seeds and ids, not for keys
 
 // ---- Files
@@ -60,7 +61,7 @@ bool buffer_read_file(buffer *b, const char *path, size_t limit, infer_error *er
 // The length of the UTF-8 byte order mark that the text starts with: 3 or 0.
 size_t bom_size(const char *text, size_t size);
 
-// Like write(2), but finishes the job. Sets errno on failure.
+// Like write(2), but repeats until every byte is written. Sets errno on failure.
 bool write_fully(int fd, const void *data, size_t size);
 
 #endif

@@ -28,13 +28,14 @@ static const architecture architectures[] = {
     {"qwen3_5_moe", "qwen35moe", HYBRID_MOE | HAS_TILED_HEADS, 1e4},
 };
 
-// Its config.json gives the model_type of Qwen3.
-static const architecture dflash = {"DFlash", "dflash", QWEN3 | HAS_DENSE | HAS_TAPS, 1e4};
+// DFlash is not in the table above, because its config.json gives the model_type of Qwen3.
+static const architecture dflash = {"DFlash", "dflash", QWEN3 | HAS_DENSE | HAS_DFLASH, 1e4};
 
 // Limits under which no product of sizes overflows.
 enum { MAX_COUNT = 1 << 14, MAX_WIDTH = 1 << 22, MAX_CTX = 1 << 30 };
 
-// The whole numbers of config.json. Each goes to a field and, mostly, straight on to a GGUF key.
+// An integer of config.json. It is stored in a field of model_config and, if gguf_key is set,
+// written to GGUF unchanged.
 typedef struct size_setting {
     unsigned needs;
     const char *key, *gguf_key;
@@ -47,10 +48,10 @@ static const size_setting size_settings[] = {
     {0, "num_hidden_layers", NULL, FIELD(n_layers), CONFIG_MAX_LAYERS},
     {0, "vocab_size", "vocab_size", FIELD(n_vocab), MAX_WIDTH},
     {0, "max_position_embeddings", "context_length", FIELD(n_ctx), MAX_CTX},
-    {0, "hidden_size", "embedding_length", FIELD(width), MAX_WIDTH},
+    {0, "hidden_size", "embedding_length", FIELD(n_embd), MAX_WIDTH},
     {0, "num_attention_heads", "attention.head_count", FIELD(n_heads), MAX_COUNT},
     {0, "num_key_value_heads", "attention.head_count_kv", FIELD(n_kv_heads), MAX_COUNT},
-    {0, "head_dim", "attention.key_length", FIELD(head_size), MAX_COUNT},
+    {0, "head_dim", "attention.key_length", FIELD(head_dim), MAX_COUNT},
     {HAS_DENSE, "intermediate_size", "feed_forward_length", FIELD(dense_width), MAX_WIDTH},
     {HAS_EXPERTS, "num_experts", "expert_count", FIELD(n_experts), MAX_COUNT},
     {HAS_EXPERTS, "num_experts_per_tok", "expert_used_count", FIELD(n_experts_used), MAX_COUNT},
@@ -88,8 +89,10 @@ static bool read_architecture(model_config *c, infer_error *error) {
     buffer known = {0};
     for (size_t i = 0; i < LENGTH_OF(architectures); i++) {
         const char *name = architectures[i].model_type;
-        const char *rest = string_starts(type, name) ? type + strlen(name) : "?";
-        if (!*rest || strcmp(rest, "_text") == 0) c->architecture = &architectures[i];
+        if (string_starts(type, name)) {
+            const char *suffix = type + strlen(name);
+            if (!*suffix || strcmp(suffix, "_text") == 0) c->architecture = &architectures[i];
+        }
         buffer_format(&known, "%s%s", i ? ", " : "", name);
     }
     if (!c->architecture)
@@ -100,13 +103,18 @@ static bool read_architecture(model_config *c, infer_error *error) {
     return c->architecture != NULL;
 }
 
-// What a setting is when config.json has no such key, or 0.
+// Returns the value of a setting that config.json leaves out, or 0 if it has no default.
 static int64_t implied_size(const model_config *c, size_t field) {
     if (field == FIELD(n_kv_heads)) return c->n_heads;
-    if (field == FIELD(head_size) && c->n_heads) return c->width / c->n_heads;
+    if (field == FIELD(head_dim) && c->n_heads) return c->n_embd / c->n_heads;
     if (field == FIELD(n_experts)) return json_natural(config_get(c, "num_local_experts"));
     if (field == FIELD(expert_width)) return json_natural(config_get(c, "intermediate_size"));
     return 0;
+}
+
+static const char *describe_number(const json *value) {
+    if (!value) return "missing";
+    return json_is(value, JSON_NUMBER) ? value->text : "not a number";
 }
 
 static bool read_sizes(model_config *c, infer_error *error) {
@@ -117,18 +125,16 @@ static bool read_sizes(model_config *c, infer_error *error) {
         if (size < 1 || size > s->limit)
             return FAILURE(error, INFER_ERROR_FORMAT,
                            "%s is %.40s; it must be a whole number from 1 to %" PRId64, s->key,
-                           !value                        ? "missing"
-                           : json_is(value, JSON_NUMBER) ? value->text
-                                                         : "not a number",
-                           s->limit);
+                           describe_number(value), s->limit);
         memcpy((char *)c + s->field, &size, sizeof size);
     }
-    const char *fault =
-        c->n_heads % c->n_kv_heads ? "num_key_value_heads does not divide num_attention_heads"
-        : c->n_experts_used > c->n_experts ? "num_experts_per_tok exceeds the number of experts"
-        : c->n_key_heads && c->n_value_heads % c->n_key_heads
-            ? "linear_num_key_heads does not divide linear_num_value_heads"
-            : NULL;
+    const char *fault = NULL;
+    if (c->n_heads % c->n_kv_heads)
+        fault = "num_key_value_heads does not divide num_attention_heads";
+    else if (c->n_experts_used > c->n_experts)
+        fault = "num_experts_per_tok exceeds the number of experts";
+    else if (c->n_key_heads && c->n_value_heads % c->n_key_heads)
+        fault = "linear_num_key_heads does not divide linear_num_value_heads";
     return !fault || FAILURE(error, INFER_ERROR_FORMAT, "%s", fault);
 }
 
@@ -148,7 +154,7 @@ static bool check_features(const model_config *c, infer_error *error) {
         return FAILURE(error, INFER_ERROR_UNSUPPORTED, "hidden_act \"%.40s\" is not supported",
                        activation);
     int64_t window = json_natural(config_get(c, "sliding_window"));
-    if (window > 0 && window < c->n_ctx && !has(c, HAS_TAPS) &&
+    if (window > 0 && window < c->n_ctx && !has(c, HAS_DFLASH) &&
         json_bool(config_get(c, "use_sliding_window"), has(c, HAS_LLAMA_LAYOUT)))
         return refuse_setting("a sliding_window shorter than the context", error);
     if (has(c, HAS_EXPERTS) && !json_bool(config_get(c, "norm_topk_prob"), !has(c, QWEN3)))
@@ -159,7 +165,7 @@ static bool check_features(const model_config *c, infer_error *error) {
 }
 
 static bool read_layer_types(model_config *c, infer_error *error) {
-    if (!has(c, HYBRID) && !has(c, HAS_TAPS)) return true;
+    if (!has(c, HYBRID) && !has(c, HAS_DFLASH)) return true;
     const json *types = config_get(c, "layer_types");
     const json *every = config_get(c, "full_attention_interval");
     int64_t interval = every ? json_natural(every) : 4;
@@ -172,7 +178,7 @@ static bool read_layer_types(model_config *c, infer_error *error) {
     for (int i = 0; i < c->n_layers; i++, type = json_next(type)) {
         bool is_linear = type ? json_equals(type, "linear_attention") : (i + 1) % interval != 0;
         c->is_recurrent[i] = has(c, HYBRID) && is_linear;
-        c->is_windowed[i] = has(c, HAS_TAPS) && json_equals(type, "sliding_attention");
+        c->is_windowed[i] = has(c, HAS_DFLASH) && json_equals(type, "sliding_attention");
         if (type && !c->is_recurrent[i] && !c->is_windowed[i] &&
             !json_equals(type, "full_attention"))
             return FAILURE(error, INFER_ERROR_UNSUPPORTED, "the layer type %.40s is not supported",
@@ -181,7 +187,7 @@ static bool read_layer_types(model_config *c, infer_error *error) {
     return true;
 }
 
-// From RoPE's settings or, where transformers 4 kept some of them, from the model's.
+// Reads a number from RoPE's settings or else from the model's, where transformers 4 kept some.
 static bool read_positive(const model_config *c, const char *key, double fallback, double *number,
                           infer_error *error) {
     const json *value = get_either(json_get(c->rope, key), config_get(c, key));
@@ -214,7 +220,8 @@ static bool read_rope_scaling(model_config *c, infer_error *error) {
 }
 
 static bool read_rope(model_config *c, infer_error *error) {
-    // Model cards say to add rope_scaling for long contexts, so it outranks rope_parameters.
+    // Model cards tell users to add rope_scaling for long contexts, so rope_scaling overrides
+    // rope_parameters.
     const json *parameters = config_get(c, "rope_parameters");
     double base, share;
     c->rope = parameters;
@@ -226,12 +233,22 @@ static bool read_rope(model_config *c, infer_error *error) {
                                json_string(json_get(c->rope, "type"), "default"));
     if (share > 1 || (share < 1 && !has(c, HYBRID)))
         return refuse_setting("this partial_rotary_factor", error);
-    c->n_rotated = (int64_t)((double)c->head_size * share);
+    c->n_rotated = (int64_t)((double)c->head_dim * share);
     if (c->n_rotated < 2 || c->n_rotated % 2)
         return FAILURE(error, INFER_ERROR_FORMAT,
                        "RoPE cannot turn %" PRId64 " dimensions in pairs", c->n_rotated);
     return read_positive(c, "rope_theta", base, &c->rope_base, error) &&
            read_rope_scaling(c, error);
+}
+
+static bool read_settings(model_config *c, infer_error *error) {
+    if (!read_architecture(c, error)) return false;
+    if (!read_sizes(c, error)) return false;
+    if (!check_features(c, error)) return false;
+    if (!read_positive(c, "rms_norm_eps", 1e-6, &c->norm_epsilon, error)) return false;
+    if (!read_layer_types(c, error)) return false;
+    if (!read_rope(c, error)) return false;
+    return !has(c, HAS_DFLASH) || dflash_read(c, error);
 }
 
 bool config_read(model_config *c, const char *folder, infer_error *error) {
@@ -241,10 +258,7 @@ bool config_read(model_config *c, const char *folder, infer_error *error) {
     c->text = json_get(c->root, "text_config");
     c->is_tied = json_bool(json_get(c->root, "tie_word_embeddings"), false) ||
                  json_bool(json_get(c->text, "tie_word_embeddings"), false);
-    bool ok = read_architecture(c, error) && read_sizes(c, error) && check_features(c, error) &&
-              read_positive(c, "rms_norm_eps", 1e-6, &c->norm_epsilon, error) &&
-              read_layer_types(c, error) && read_rope(c, error) &&
-              (!has(c, HAS_TAPS) || dflash_read(c, error));
+    bool ok = read_settings(c, error);
     if (!ok) failure_prefix(error, path.text);
     return ok;
 }
@@ -261,7 +275,8 @@ float config_rope_divisor(const model_config *c, int64_t pair) {
 static void write_rope(const model_config *c, metadata *m) {
     metadata_f32(m, "rope.freq_base", c->rope_base);
     metadata_u32(m, "rope.dimension_count", c->n_rotated);
-    if (has(c, HAS_TILED_HEADS)) { // llama.cpp needs these; text is at one position on every axis
+    if (has(c, HAS_TILED_HEADS)) {
+        // llama.cpp needs the M-RoPE sections, although text has the same position on every axis.
         static const int32_t sections[] = {11, 11, 10, 0};
         metadata_array(m, "rope.dimension_sections", METADATA_I32, LENGTH_OF(sections));
         buffer_add(&m->bytes, sections, sizeof sections);
@@ -276,7 +291,8 @@ static void write_rope(const model_config *c, metadata *m) {
     metadata_f32(m, "rope.scaling.yarn_beta_slow", c->rope_low);
 }
 
-// As an interval if the layers follow one, which older readers understand, or else as a list.
+// Writes which layers are recurrent: as an interval if they follow one, which older readers
+// understand, or else as a list.
 static void write_layer_types(const model_config *c, int64_t n_blocks, metadata *m) {
     int interval = 1;
     while (c->is_recurrent[interval - 1]) interval++;
@@ -291,21 +307,22 @@ static void write_layer_types(const model_config *c, int64_t n_blocks, metadata 
     for (int i = 0; i < n_blocks; i++) buffer_add(&m->bytes, &(uint8_t){c->is_recurrent[i]}, 1);
 }
 
-void config_write(const model_config *c, bool has_draft_layer, metadata *m) {
+void config_write(const model_config *c, bool has_mtp_layer, metadata *m) {
     m->scope = c->architecture->name;
-    metadata_u32(m, "block_count", c->n_layers + has_draft_layer);
-    if (has_draft_layer) metadata_u32(m, "nextn_predict_layers", 1);
+    int64_t n_blocks = has_mtp_layer ? c->n_layers + 1 : c->n_layers;
+    metadata_u32(m, "block_count", n_blocks);
+    if (has_mtp_layer) metadata_u32(m, "nextn_predict_layers", 1);
     for (const size_setting *s = size_settings; s < size_settings + LENGTH_OF(size_settings); s++) {
         int64_t size;
         memcpy(&size, (const char *)c + s->field, sizeof size);
         if (s->gguf_key && has(c, s->needs)) metadata_u32(m, s->gguf_key, size);
     }
     if (has(c, LLAMA | HAS_EXPERTS)) metadata_u32(m, "feed_forward_length", c->expert_width);
-    metadata_u32(m, "attention.value_length", c->head_size);
+    metadata_u32(m, "attention.value_length", c->head_dim);
     metadata_f32(m, "attention.layer_norm_rms_epsilon", c->norm_epsilon);
     write_rope(c, m);
-    if (has(c, HAS_TAPS)) dflash_write(c, m);
+    if (has(c, HAS_DFLASH)) dflash_write(c, m);
     if (!has(c, HYBRID)) return;
     metadata_u32(m, "ssm.inner_size", c->n_value_heads * c->state_size);
-    write_layer_types(c, c->n_layers + has_draft_layer, m);
+    write_layer_types(c, n_blocks, m);
 }

@@ -5,24 +5,25 @@
 #include "common/json.h"
 #include "convert/metadata.h"
 
-// What an architecture or one of its layers has. Settings and tensors name the traits they need.
+// Traits of an architecture or of one of its layers. Each setting and each tensor rule lists the
+// traits that it needs.
 enum {
-    HAS_LLAMA_LAYOUT = 1 << 0, // RoPE turns adjacent pairs; projections may have biases
+    HAS_LLAMA_LAYOUT = 1 << 0, // RoPE rotates adjacent pairs; projections may have biases
     HAS_QK_NORM = 1 << 1,
-    HAS_DENSE = 1 << 2,
-    HAS_EXPERTS = 1 << 3,
+    HAS_DENSE = 1 << 2,   // a dense SwiGLU FFN
+    HAS_EXPERTS = 1 << 3, // a MoE FFN
     HAS_SHARED_EXPERT = 1 << 4,
-    HAS_PLAIN_LAYERS = 1 << 5,
-    HAS_HYBRID_LAYERS = 1 << 6, // delta nets, gated attention, and norm weights stored less 1
-    HAS_GROUPED_HEADS = 1 << 7, // delta-net projections are fused, and go by key head
-    HAS_TILED_HEADS = 1 << 8,   // they are separate, and GGUF reorders their value heads
-    HAS_ATTENTION = 1 << 9,     // of a layer
-    HAS_DELTA_NET = 1 << 10,    // of a layer
-    HAS_TAPS = 1 << 11,         // DFlash: it reads another model's layers and uses its vocabulary
+    HAS_PLAIN_LAYERS = 1 << 5,  // attention in every layer
+    HAS_HYBRID_LAYERS = 1 << 6, // delta nets, gated attention, and RMSNorm weights minus 1
+    HAS_GROUPED_HEADS = 1 << 7, // delta-net projections are fused, and ordered by key head
+    HAS_TILED_HEADS = 1 << 8,   // delta-net projections are separate; GGUF reorders V heads
+    HAS_ATTENTION = 1 << 9,     // this layer has attention
+    HAS_DELTA_NET = 1 << 10,    // this layer has a gated delta net
+    HAS_DFLASH = 1 << 11,       // a DFlash drafter, which uses its target model's vocabulary
 };
 
 typedef struct architecture {
-    const char *model_type, *name; // in config.json, in GGUF
+    const char *model_type, *name; // the architecture's name in config.json and in GGUF
     unsigned traits;
     double rope_base; // if config.json gives none
 } architecture;
@@ -30,10 +31,10 @@ typedef struct architecture {
 enum { CONFIG_MAX_LAYERS = 512 };
 
 typedef struct dflash_settings {
-    int64_t block_size, mask_token, n_taps;
-    int32_t taps[CONFIG_MAX_LAYERS]; // the target's layers whose input is read
-    int64_t window;                  // 0 if no layer has one
-    bool is_causal;                  // in windowed layers, a row sees no later row of its block
+    int64_t block_size, mask_token, n_target_layers;
+    int32_t target_layers[CONFIG_MAX_LAYERS]; // the target's layers whose input is read
+    int64_t window;                           // 0 if no layer has one
+    bool is_causal; // in windowed layers, a row sees no later row of its block
 } dflash_settings;
 
 typedef struct model_config {
@@ -42,11 +43,11 @@ typedef struct model_config {
     const json *rope; // RoPE's settings, or NULL
     const architecture *architecture;
     bool is_tied;
-    bool is_recurrent[CONFIG_MAX_LAYERS + 1]; // a draft layer never is
+    bool is_recurrent[CONFIG_MAX_LAYERS + 1]; // false for the MTP layer
     bool is_windowed[CONFIG_MAX_LAYERS];
 
-    int64_t n_layers, n_vocab, n_ctx, width, dense_width;
-    int64_t n_heads, n_kv_heads, head_size, n_rotated;
+    int64_t n_layers, n_vocab, n_ctx, n_embd, dense_width;
+    int64_t n_heads, n_kv_heads, head_dim, n_rotated;
     int64_t n_experts, n_experts_used, expert_width, shared_width;
     int64_t n_key_heads, n_value_heads, state_size, conv_size; // of the delta nets
     double norm_epsilon;
@@ -57,16 +58,17 @@ typedef struct model_config {
     dflash_settings dflash;
 } model_config;
 
-// Free it whether or not this succeeds.
+// Reads and checks config.json. Call config_free whether or not this succeeds.
 bool config_read(model_config *c, const char *folder, infer_error *error);
 void config_free(model_config *c);
 
-// A setting of the language model, or else of the whole; NULL if it is absent or null.
+// Looks a key up in text_config, and then at the top level. Returns NULL if it is absent or null.
 const json *config_get(const model_config *c, const char *key);
 
-void config_write(const model_config *c, bool has_draft_layer, metadata *m);
+void config_write(const model_config *c, bool has_mtp_layer, metadata *m);
 
-// What Llama 3.1's scaling divides the frequency of a pair of dimensions by.
+// Returns the factor by which Llama 3.1's RoPE scaling divides the frequency of a pair of
+// dimensions.
 float config_rope_divisor(const model_config *c, int64_t pair);
 
 #endif

@@ -20,7 +20,7 @@ typedef struct conversion {
     const mapped_tensor *tensors;
     size_t n_tensors;
 
-    disk_draft file;
+    disk_atomic file;
     uint64_t written, total;
     infer_progress_hook *progress;
     void *user;
@@ -40,10 +40,10 @@ static void describe_model(conversion *c, const char *folder) {
     free(path);
     metadata_u32(m, "file_type", c->mapping.encoding->file_type);
     metadata_u32(m, "quantization_version", 2);
-    config_write(&c->config, c->mapping.has_draft_layer, m);
+    config_write(&c->config, c->mapping.has_mtp_layer, m);
 }
 
-// Returns the size of the file.
+// Builds the GGUF header, and returns the size of the whole file.
 static uint64_t make_header(const conversion *c, buffer *header) {
     buffer_add_string(header, "GGUF");
     metadata_put_u32(header, GGUF_VERSION);
@@ -64,7 +64,7 @@ static uint64_t make_header(const conversion *c, buffer *header) {
 }
 
 static bool emit(conversion *c, const void *bytes, size_t size, infer_error *error) {
-    if (!disk_draft_write(&c->file, bytes, size, error)) return false;
+    if (!disk_atomic_write(&c->file, bytes, size, error)) return false;
     c->written += size;
     if (c->progress && size) c->progress(c->user, c->written, c->total);
     return true;
@@ -105,24 +105,30 @@ static bool emit_tensor(conversion *c, const mapped_tensor *t, infer_error *erro
     return ok;
 }
 
+static bool emit_file(conversion *c, const buffer *header, infer_error *error) {
+    if (!emit(c, header->data, header->size, error) || !emit_padding(c, error)) return false;
+    for (size_t i = 0; i < c->n_tensors; i++)
+        if (!emit_tensor(c, &c->tensors[i], error)) return false;
+    return disk_atomic_commit(&c->file, error);
+}
+
 static bool write_file(conversion *c, const char *path, infer_error *error) {
     c->tensors = (const mapped_tensor *)c->mapping.tensors.data;
     c->n_tensors = c->mapping.tensors.size / sizeof *c->tensors;
     buffer header = {0};
     c->total = make_header(c, &header);
-    bool ok = !(header.failed || c->metadata.bytes.failed) || FAILURE_MEMORY(error);
-    if (ok) {
-        ok = disk_draft_open(&c->file, path, c->total, error) &&
-             emit(c, header.data, header.size, error) && emit_padding(c, error);
-        for (size_t i = 0; ok && i < c->n_tensors; i++) ok = emit_tensor(c, &c->tensors[i], error);
-        ok = ok && disk_draft_commit(&c->file, error);
-        disk_draft_close(&c->file);
+    bool ok = false;
+    if (header.failed || c->metadata.bytes.failed) {
+        failure_set(error, INFER_ERROR_MEMORY, "out of memory");
+    } else {
+        ok = disk_atomic_open(&c->file, path, c->total, error) && emit_file(c, &header, error);
+        disk_atomic_close(&c->file);
     }
     buffer_free(&header);
     return ok;
 }
 
-// A slip such as `-o model.safetensors` must not cost the user a file.
+// A mistake such as `-o model.safetensors` must not overwrite the user's file.
 static bool check_replaceable(const char *path, infer_error *error) {
     if (!*path) return FAILURE(error, INFER_ERROR_ARGUMENT, "the output has no name");
     return access(path, F_OK) != 0 || disk_file_size(path) == 0 || disk_is_gguf(path) ||
@@ -132,7 +138,7 @@ static bool check_replaceable(const char *path, infer_error *error) {
 
 // A DFlash drafter comes with no tokenizer, and needs none.
 static bool describe_vocabulary(conversion *c, const char *folder, infer_error *error) {
-    return (c->config.architecture->traits & HAS_TAPS) ||
+    return (c->config.architecture->traits & HAS_DFLASH) ||
            vocabulary_write(folder, &c->config, &c->metadata, error);
 }
 
@@ -171,7 +177,7 @@ bool convert_folder(const char *folder, const char *out_path, const char *type,
 bool convert_check_folder(const char *folder, infer_error *error) {
     conversion c = {0};
     bool ok = config_read(&c.config, folder, error);
-    if (ok && (c.config.architecture->traits & HAS_TAPS))
+    if (ok && (c.config.architecture->traits & HAS_DFLASH))
         ok = FAILURE(
             error, INFER_ERROR_UNSUPPORTED,
             "it is a DFlash drafter, which cannot run without the model that it drafts for");

@@ -8,7 +8,7 @@
 
 enum { DEFAULT_BLOCK_SIZE = 16, MAX_BLOCK_SIZE = 256, DEFAULT_FIRST_WINDOWED = 28 };
 
-// From dflash_config or, where older checkpoints keep it, from the top.
+// Looks a key up in dflash_config, and then at the top level, where older checkpoints keep it.
 static const json *setting(const model_config *c, const char *key) {
     const json *value = json_get(config_get(c, "dflash_config"), key);
     return value && value->type != JSON_NULL ? value : config_get(c, key);
@@ -36,13 +36,16 @@ bool dflash_check_kind(const model_config *c, infer_error *error) {
     if (extension)
         return FAILURE(error, INFER_ERROR_UNSUPPORTED,
                        "this is a %s drafter; only plain DFlash can be converted", extension);
-    // A multiplier or a cap on the logits changes no greedy draft, so those are let pass.
-    const char *extra =
-        !json_equals(config_get(c, "model_type"), "qwen3")         ? "a model_type other than qwen3"
-        : json_number(setting(c, "input_embedding_scale"), 1) != 1 ? "input_embedding_scale"
-        : is_set(c, "use_swa")                                     ? "use_swa"
-        : is_set(c, "causal")                                      ? "dflash_config.causal"
-                                                                   : NULL;
+    // A multiplier or a cap on the logits changes no greedy draft, so those settings are ignored.
+    const char *extra = NULL;
+    if (!json_equals(config_get(c, "model_type"), "qwen3"))
+        extra = "a model_type other than qwen3";
+    else if (json_number(setting(c, "input_embedding_scale"), 1) != 1)
+        extra = "input_embedding_scale";
+    else if (is_set(c, "use_swa"))
+        extra = "use_swa";
+    else if (is_set(c, "causal"))
+        extra = "dflash_config.causal";
     return !extra ||
            FAILURE(error, INFER_ERROR_UNSUPPORTED, "DFlash with %s is not supported", extra);
 }
@@ -58,7 +61,7 @@ static int64_t natural_or(const model_config *c, const char *key, int64_t fallba
     return setting(c, key) ? json_natural(setting(c, key)) : fallback;
 }
 
-static bool read_taps(model_config *c, infer_error *error) {
+static bool read_target_layers(model_config *c, infer_error *error) {
     const json *ids = setting(c, "target_layer_ids");
     if (!json_is(ids, JSON_ARRAY) || ids->size < 1 || ids->size > CONFIG_MAX_LAYERS)
         return FAILURE(error, INFER_ERROR_FORMAT, "target_layer_ids must list from 1 to %d layers",
@@ -68,7 +71,7 @@ static bool read_taps(model_config *c, infer_error *error) {
     for (const json *id = json_first(ids); id; id = json_next(id)) {
         if (!check_range("each of target_layer_ids", json_natural(id), 0, n_layers - 1, error))
             return false;
-        c->dflash.taps[c->dflash.n_taps++] = (int32_t)json_natural(id) + 1;
+        c->dflash.target_layers[c->dflash.n_target_layers++] = (int32_t)json_natural(id) + 1;
     }
     return true;
 }
@@ -79,7 +82,7 @@ static bool read_windows(model_config *c, infer_error *error) {
     int64_t first = natural_or(c, "max_window_layers", DEFAULT_FIRST_WINDOWED), n_windowed = 0;
     for (int i = 0; i < c->n_layers; i++) {
         if (!config_get(c, "layer_types")) c->is_windowed[i] = has_window && i >= first;
-        n_windowed += c->is_windowed[i];
+        if (c->is_windowed[i]) n_windowed++;
     }
     // Unless is_causal decides for all layers, the windowed ones are causal and the others are not.
     if (is_set(c, "is_causal") && n_windowed < c->n_layers)
@@ -100,14 +103,14 @@ bool dflash_read(model_config *c, infer_error *error) {
     d->mask_token = natural_or(c, "mask_token_id", -1);
     return check_range("block_size", d->block_size, 2, MAX_BLOCK_SIZE, error) &&
            check_range("mask_token_id", d->mask_token, 0, c->n_vocab - 1, error) &&
-           read_taps(c, error) && read_windows(c, error);
+           read_target_layers(c, error) && read_windows(c, error);
 }
 
 void dflash_write(const model_config *c, metadata *m) {
     const dflash_settings *d = &c->dflash;
     metadata_u32(m, "block_size", d->block_size);
-    metadata_array(m, "target_layers", METADATA_I32, (uint64_t)d->n_taps);
-    buffer_add(&m->bytes, d->taps, (size_t)d->n_taps * sizeof *d->taps);
+    metadata_array(m, "target_layers", METADATA_I32, (uint64_t)d->n_target_layers);
+    buffer_add(&m->bytes, d->target_layers, (size_t)d->n_target_layers * sizeof *d->target_layers);
     if (d->window) {
         metadata_u32(m, "attention.sliding_window", d->window);
         metadata_array(m, "attention.sliding_window_pattern", METADATA_BOOL, (uint64_t)c->n_layers);

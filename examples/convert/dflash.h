@@ -4,7 +4,7 @@
 
 #include "convert/config.h"
 
-// Also true of DFlash's extensions, which dflash_check_kind then refuses by name.
+// Returns true for DFlash and for its extensions, which dflash_check_kind then refuses by name.
 bool dflash_is_declared(const model_config *c);
 bool dflash_check_kind(const model_config *c, infer_error *error);
 

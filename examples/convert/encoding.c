@@ -42,9 +42,9 @@ static uint16_t to_f16(float value) {
 
 static float from_f16(uint32_t half) {
     uint32_t rest = half & 0x7fff;
-    float size = rest < 0x400     ? (float)rest * 0x1p-24F
-                 : rest >= 0x7c00 ? NAN
-                                  : float_of((rest << 13) + ((127 - 15) << 23));
+    float size = float_of((rest << 13) + ((127 - 15) << 23));
+    if (rest < 0x400) size = (float)rest * 0x1p-24F; // subnormal
+    if (rest >= 0x7c00) size = NAN;                  // infinities are refused like NaNs
     return float_of(bits_of(size) | (half & 0x8000) << 16);
 }
 
@@ -77,7 +77,9 @@ static void decode_bf16(const void *bytes, size_t count, float *values) {
 }
 
 static void encode_q8_0(const float *values, size_t count, void *bytes) {
-    for (q8_block *block = bytes; count; count -= Q8_BLOCK, values += Q8_BLOCK, block++) {
+    q8_block *blocks = bytes;
+    for (size_t b = 0; b < count / Q8_BLOCK; b++, values += Q8_BLOCK) {
+        q8_block *block = &blocks[b];
         float largest = 0;
         for (int i = 0; i < Q8_BLOCK; i++)
             largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;

@@ -6,17 +6,17 @@
 
 typedef struct encoding {
     const char *name;                // as safetensors and GGUF spell it
-    uint32_t tensor_type, file_type; // its numbers in GGUF
-    size_t block, block_bytes;
-    float limit; // the largest magnitude that it holds
+    uint32_t tensor_type, file_type; // GGUF's ggml_type, and its general.file_type
+    size_t block, block_bytes;       // the values in a block, and the block's size
+    float limit;                     // the largest magnitude that it holds
     void (*encode)(const float *values, size_t count, void *bytes);
     void (*decode)(const void *bytes, size_t count, float *values); // NULL: only written
 } encoding;
 
-// In either case; NULL if there is none.
+// Finds an encoding by name, ignoring case. Returns NULL if there is none.
 const encoding *encoding_named(const char *name);
 
-// `count` is a whole number of blocks.
+// Returns the size of `count` values, which must fill whole blocks.
 uint64_t encoding_bytes(const encoding *e, uint64_t count);
 
 // Whether the values are all numbers that can be encoded.

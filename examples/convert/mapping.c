@@ -12,7 +12,7 @@ typedef struct tensor_name {
     char text[128];
 } tensor_name;
 
-// Where a table of rules is applied.
+// The prefixes and the suffix that complete the tensor names in a table of rules.
 typedef struct scope {
     char source[32], target[32]; // prefixes
     const char *suffix;
@@ -23,7 +23,8 @@ typedef struct source {
     int64_t first_row;
 } source;
 
-static tensor_name spell(const char *prefix, const char *pattern, int expert, const char *suffix) {
+static tensor_name make_name(const char *prefix, const char *pattern, int expert,
+                             const char *suffix) {
     tensor_name name;
     int n_plain = (int)strcspn(pattern, "#$");
     if (pattern[n_plain] == '#')
@@ -35,8 +36,8 @@ static tensor_name spell(const char *prefix, const char *pattern, int expert, co
     return name;
 }
 
-// Sizes of 1 are left out: (C, 1, 4) and (C, 4) are the same bytes.
-static tensor_name spell_shape(const int64_t *shape, int rank) {
+// Formats a shape without its sizes of 1, since (C, 1, 4) and (C, 4) are the same bytes.
+static tensor_name describe_shape(const int64_t *shape, int rank) {
     tensor_name name = {"1"};
     for (int i = 0, size = 0; i < rank; i++)
         if (shape[i] != 1)
@@ -45,11 +46,13 @@ static tensor_name spell_shape(const int64_t *shape, int rank) {
     return name;
 }
 
+// Checks a checkpoint tensor's shape, marks it as used, and adds it to m->sources.
 static bool claim(mapping *m, const char *name, const int64_t shape[3], int64_t first_row,
                   infer_error *error) {
     stored_tensor *tensor = checkpoint_find(m->checkpoint, name);
     if (!tensor) return FAILURE(error, INFER_ERROR_FORMAT, "the tensor %s is missing", name);
-    tensor_name found = spell_shape(tensor->shape, tensor->rank), needed = spell_shape(shape, 3);
+    tensor_name found = describe_shape(tensor->shape, tensor->rank),
+                needed = describe_shape(shape, 3);
     if (strcmp(found.text, needed.text) != 0)
         return FAILURE(error, INFER_ERROR_FORMAT, "the tensor %s is %s, but config.json implies %s",
                        tensor->full_name, found.text, needed.text);
@@ -58,26 +61,27 @@ static bool claim(mapping *m, const char *name, const int64_t shape[3], int64_t 
     return true;
 }
 
-// Experts come one to a tensor, or stacked, and then with the gate and up rows of each together.
+// A checkpoint has either one tensor for each expert, or all experts stacked in one tensor. In the
+// stacked gate_up_proj, each expert's gate rows are followed by its up rows.
 static bool claim_experts(mapping *m, mapped_tensor *t, const scope *s, infer_error *error) {
     bool is_down = t->rule->change == CHANGE_DOWN_EXPERTS;
     const char *pattern = is_down ? "mlp.experts.down_proj" : "mlp.experts.gate_up_proj";
-    tensor_name stacked = spell(s->source, pattern, 0, "");
+    tensor_name stacked = make_name(s->source, pattern, 0, "");
     if (checkpoint_find(m->checkpoint, stacked.text)) {
         t->matrix_stride = is_down ? t->n_rows : 2 * t->n_rows;
         return claim(m, stacked.text, (int64_t[]){t->n_matrices, t->matrix_stride, t->columns},
                      t->rule->change == CHANGE_UP_EXPERTS ? t->n_rows : 0, error);
     }
     for (int expert = 0; expert < t->n_matrices; expert++)
-        if (!claim(m, spell(s->source, t->rule->source, expert, s->suffix).text,
+        if (!claim(m, make_name(s->source, t->rule->source, expert, s->suffix).text,
                    (int64_t[]){1, t->n_rows, t->columns}, 0, error))
             return false;
     return true;
 }
 
-// Vectors, routers and convolutions are small and sensitive, so they keep every bit.
+// Vectors, MoE routers and convolutions are small and sensitive, so they stay F32.
 static const encoding *choose_encoding(const mapping *m, const mapped_tensor *t) {
-    if (t->rank == 1 || t->rule->rows == EXPERTS || t->rule->columns == DELTA_TAPS)
+    if (t->rank == 1 || t->rule->rows == EXPERTS || t->rule->columns == DELTA_CONV)
         return encoding_named("F32");
     return (size_t)t->columns % m->encoding->block ? encoding_named("F16") : m->encoding;
 }
@@ -85,13 +89,14 @@ static const encoding *choose_encoding(const mapping *m, const mapped_tensor *t)
 static bool add_tensor(mapping *m, const mapping_rule *rule, const scope *s, infer_error *error) {
     bool is_vector = rule->columns == ONE || strcmp(s->suffix, ".bias") == 0;
     bool is_experts = strchr(rule->source, '#');
-    mapped_tensor t = {.rank = is_vector ? 1 : 2 + is_experts,
+    int matrix_rank = is_experts ? 3 : 2;
+    mapped_tensor t = {.rank = is_vector ? 1 : matrix_rank,
                        .n_rows = rule_dimension(m->config, rule->rows),
                        .columns = is_vector ? 1 : rule_dimension(m->config, rule->columns),
                        .n_matrices = is_experts ? m->config->n_experts : 1,
                        .rule = rule,
                        .first_source = m->sources.size / sizeof(source)};
-    snprintf(t.name, sizeof t.name, "%.63s", spell(s->target, rule->target, 0, s->suffix).text);
+    snprintf(t.name, sizeof t.name, "%.63s", make_name(s->target, rule->target, 0, s->suffix).text);
     t.shape[0] = is_vector ? t.n_rows : t.columns;
     t.shape[1] = t.n_rows;
     t.shape[2] = t.n_matrices;
@@ -102,7 +107,7 @@ static bool add_tensor(mapping *m, const mapping_rule *rule, const scope *s, inf
     if (is_experts) {
         if (!claim_experts(m, &t, s, error)) return false;
     } else if (rule->change != CHANGE_ROPE_DIVISORS) {
-        if (!claim(m, spell(s->source, rule->source, 0, s->suffix).text, shape, 0, error))
+        if (!claim(m, make_name(s->source, rule->source, 0, s->suffix).text, shape, 0, error))
             return false;
     }
     buffer_add(&m->tensors, &t, sizeof t);
@@ -117,10 +122,10 @@ static bool add_rules(mapping *m, const mapping_rule *rules, unsigned traits, sc
         if (!add_tensor(m, rule, &s, error)) return false;
         s.suffix = ".bias";
         bool is_projection = rule->needs == HAS_ATTENTION || rule->needs == HAS_DENSE;
-        if (is_projection && (traits & HAS_LLAMA_LAYOUT) &&
-            checkpoint_find(m->checkpoint, spell(s.source, rule->source, 0, s.suffix).text) &&
-            !add_tensor(m, rule, &s, error))
-            return false;
+        if (!is_projection || !(traits & HAS_LLAMA_LAYOUT)) continue;
+        tensor_name bias = make_name(s.source, rule->source, 0, s.suffix);
+        if (!checkpoint_find(m->checkpoint, bias.text)) continue;
+        if (!add_tensor(m, rule, &s, error)) return false;
     }
     return true;
 }
@@ -128,19 +133,20 @@ static bool add_rules(mapping *m, const mapping_rule *rules, unsigned traits, sc
 static bool add_layers(mapping *m, infer_error *error) {
     const model_config *c = m->config;
     scope s = {0};
-    for (int i = 0; i < c->n_layers + m->has_draft_layer; i++) {
-        bool is_draft = i == c->n_layers;
-        snprintf(s.source, sizeof s.source, "%slayers.%d.", is_draft ? "mtp." : "",
-                 is_draft ? 0 : i);
+    int64_t n_blocks = m->has_mtp_layer ? c->n_layers + 1 : c->n_layers;
+    for (int i = 0; i < n_blocks; i++) {
+        bool is_mtp = i == c->n_layers;
+        snprintf(s.source, sizeof s.source, "%slayers.%d.", is_mtp ? "mtp." : "", is_mtp ? 0 : i);
         snprintf(s.target, sizeof s.target, "blk.%d.", i);
         unsigned mixer = c->is_recurrent[i] ? HAS_DELTA_NET : HAS_ATTENTION;
         if (!add_rules(m, layer_rules, c->architecture->traits | mixer, s, error)) return false;
     }
     snprintf(s.source, sizeof s.source, "mtp.");
-    return !m->has_draft_layer || add_rules(m, draft_rules, 0, s, error);
+    return !m->has_mtp_layer || add_rules(m, mtp_rules, 0, s, error);
 }
 
-// A read that fails here fails again later, and is reported then.
+// Returns whether two tensors have the same bytes. A read that fails here fails again during
+// conversion, and is reported then.
 static bool is_copy(const stored_tensor *a, const stored_tensor *b) {
     if (a->encoding != b->encoding || a->bytes != b->bytes) return false;
     enum { STEP = 1 << 12 };
@@ -156,16 +162,16 @@ static bool is_copy(const stored_tensor *a, const stored_tensor *b) {
 }
 
 static bool add_model(mapping *m, infer_error *error) {
-    static const mapping_rule embedding = {0,     "embed_tokens", "token_embd",
-                                           VOCAB, WIDTH,          CHANGE_NONE},
-                              embedding_in_head = {0,     "lm_head", "token_embd",
-                                                   VOCAB, WIDTH,     CHANGE_NONE},
-                              divisors = {0,          "",  "rope_freqs",
-                                          ROPE_PAIRS, ONE, CHANGE_ROPE_DIVISORS},
-                              norm = {0, "norm", "output_norm", WIDTH, ONE, CHANGE_NORM},
-                              head = {0, "lm_head", "output", VOCAB, WIDTH, CHANGE_NONE};
+    // clang-format off
+    static const mapping_rule
+        embedding      = {0, "embed_tokens", "token_embd",  VOCAB,      WIDTH, CHANGE_NONE},
+        tied_embedding = {0, "lm_head",      "token_embd",  VOCAB,      WIDTH, CHANGE_NONE},
+        divisors       = {0, "",             "rope_freqs",  ROPE_PAIRS, ONE,   CHANGE_ROPE_DIVISORS},
+        norm           = {0, "norm",         "output_norm", WIDTH,      ONE,   CHANGE_NORM},
+        lm_head        = {0, "lm_head",      "output",      VOCAB,      WIDTH, CHANGE_NONE};
+    // clang-format on
     static const scope top = {.suffix = ".weight"};
-    if (m->config->architecture->traits & HAS_TAPS)
+    if (m->config->architecture->traits & HAS_DFLASH)
         return add_rules(m, dflash_rules, 0, top, error) && add_layers(m, error);
 
     // A tied matrix is saved under either name or both.
@@ -175,18 +181,21 @@ static bool add_model(mapping *m, infer_error *error) {
     if (is_tied && output) output->is_used = true;
     bool has_divisors = strcmp(m->config->rope_type, "llama3") == 0;
 
-    return add_tensor(m, is_tied && !input && output ? &embedding_in_head : &embedding, &top,
-                      error) &&
-           (!has_divisors || add_tensor(m, &divisors, &top, error)) && add_layers(m, error) &&
-           add_tensor(m, &norm, &top, error) && (is_tied || add_tensor(m, &head, &top, error));
+    bool has_only_lm_head = is_tied && !input && output;
+    if (!add_tensor(m, has_only_lm_head ? &tied_embedding : &embedding, &top, error)) return false;
+    if (has_divisors && !add_tensor(m, &divisors, &top, error)) return false;
+    if (!add_layers(m, error)) return false;
+    if (!add_tensor(m, &norm, &top, error)) return false;
+    return is_tied || add_tensor(m, &lm_head, &top, error);
 }
 
 bool mapping_make(mapping *m, const model_config *config, const checkpoint *weights,
                   const encoding *type, infer_error *error) {
     *m = (mapping){.config = config, .checkpoint = weights, .encoding = type};
-    // config.json is no guide: qwen3_next's is silent, and fine-tunes keep the key but no tensors.
-    m->has_draft_layer = (config->architecture->traits & HAS_HYBRID_LAYERS) &&
-                         checkpoint_find(weights, "mtp.fc.weight");
+    // Only the tensors show whether there is an MTP layer: qwen3_next's config.json does not
+    // mention it, and fine-tunes keep the key but drop the tensors.
+    m->has_mtp_layer = (config->architecture->traits & HAS_HYBRID_LAYERS) &&
+                       checkpoint_find(weights, "mtp.fc.weight");
     if (!add_model(m, error)) return false;
     const stored_tensor *unknown = checkpoint_first_unused(weights);
     return !unknown || FAILURE(error, INFER_ERROR_UNSUPPORTED,

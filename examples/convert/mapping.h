@@ -14,15 +14,15 @@ typedef struct mapped_tensor {
     int64_t n_matrices;
 
     const struct mapping_rule *rule;
-    size_t first_source;   // in mapping.sources
-    int64_t matrix_stride; // in rows, where the matrices share a source; 0: each has its own
+    size_t first_source;   // an index into mapping.sources
+    int64_t matrix_stride; // rows between matrices of one source; 0: each has its own source
 } mapped_tensor;
 
 typedef struct mapping {
     const model_config *config;
     const checkpoint *checkpoint;
     const encoding *encoding; // of the large matrices
-    bool has_draft_layer;
+    bool has_mtp_layer;
     buffer tensors; // of mapped_tensor
     buffer sources;
 } mapping;
@@ -33,7 +33,7 @@ bool mapping_make(mapping *m, const model_config *config, const checkpoint *weig
                   const encoding *type, infer_error *error);
 void mapping_free(mapping *m);
 
-// Gives rows `first` to `first + count` of one matrix. `scratch` is as large as `values`.
+// Reads `count` rows of one matrix from row `first` on. `scratch` is as large as `values`.
 bool mapping_read(const mapping *m, const mapped_tensor *t, int64_t matrix, int64_t first,
                   int64_t count, float *values, void *scratch, infer_error *error);
 

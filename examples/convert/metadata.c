@@ -1,5 +1,5 @@
-// metadata.c: spells out the keys and values of a GGUF header. Like infer, it needs a little-endian
-// machine.
+// metadata.c: serialises the keys and values of a GGUF header. Like the library, it needs a
+// little-endian machine.
 #include "convert/metadata.h"
 
 #include <string.h>

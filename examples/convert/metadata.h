@@ -1,4 +1,4 @@
-// metadata.h: spells out the keys and values of a GGUF header.
+// metadata.h: serialises the keys and values of a GGUF header.
 #ifndef METADATA_H
 #define METADATA_H
 
@@ -24,7 +24,7 @@ void metadata_f32(metadata *m, const char *key, double value);
 void metadata_bool(metadata *m, const char *key, bool value);
 void metadata_string(metadata *m, const char *key, const char *value);
 
-// The caller then puts `count` items into m->bytes.
+// Starts an array. The caller then puts `count` items into m->bytes.
 void metadata_array(metadata *m, const char *key, metadata_type type, uint64_t count);
 
 void metadata_put_u32(buffer *b, uint32_t value);

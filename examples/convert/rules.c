@@ -37,7 +37,7 @@ const mapping_rule layer_rules[] = {
     {TILED,   "linear_attn.in_proj_b",    "ssm_beta",  DELTA_HEADS,  WIDTH, CHANGE_TILE_ROWS},
     {TILED,   "linear_attn.in_proj_a",    "ssm_alpha", DELTA_HEADS,  WIDTH, CHANGE_TILE_ROWS},
 
-    {DELTA, "linear_attn.conv1d",   "ssm_conv1d",   DELTA_QKV,   DELTA_TAPS,   CHANGE_TILE_ROWS},
+    {DELTA, "linear_attn.conv1d",   "ssm_conv1d",   DELTA_QKV,   DELTA_CONV,   CHANGE_TILE_ROWS},
     {DELTA, "linear_attn.A_log$",   "ssm_a$",       DELTA_HEADS, ONE,          CHANGE_DECAY},
     {DELTA, "linear_attn.dt_bias$", "ssm_dt.bias$", DELTA_HEADS, ONE,          CHANGE_TILE_ROWS},
     {DELTA, "linear_attn.norm",     "ssm_norm",     DELTA_HEAD,  ONE,          CHANGE_NONE},
@@ -64,8 +64,8 @@ const mapping_rule layer_rules[] = {
     {0},
 };
 
-// What the draft (MTP) block has besides a layer.
-const mapping_rule draft_rules[] = {
+// The tensors that the MTP block has besides those of a layer.
+const mapping_rule mtp_rules[] = {
     {0, "fc",                    "nextn.eh_proj",          WIDTH, TWO_WIDTHS, CHANGE_NONE},
     {0, "pre_fc_norm_embedding", "nextn.enorm",            WIDTH, ONE,        CHANGE_NORM},
     {0, "pre_fc_norm_hidden",    "nextn.hnorm",            WIDTH, ONE,        CHANGE_NORM},
@@ -73,9 +73,9 @@ const mapping_rule draft_rules[] = {
     {0},
 };
 
-// What a DFlash drafter has besides its layers.
+// The tensors that a DFlash drafter has besides those of its layers.
 const mapping_rule dflash_rules[] = {
-    {0, "fc",          "fc",              WIDTH, TAPPED, CHANGE_NONE},
+    {0, "fc",          "fc",              WIDTH, TARGETS, CHANGE_NONE},
     {0, "hidden_norm", "enc.output_norm", WIDTH, ONE,    CHANGE_NONE},
     {0, "norm",        "output_norm",     WIDTH, ONE,    CHANGE_NONE},
     {0},
@@ -87,13 +87,13 @@ int64_t rule_dimension(const model_config *c, dimension d) {
     switch (d) {
     case ONE: break;
     case VOCAB: return c->n_vocab;
-    case WIDTH: return c->width;
-    case TWO_WIDTHS: return 2 * c->width;
-    case TAPPED: return c->dflash.n_taps * c->width;
-    case HEAD: return c->head_size;
-    case QUERIES: return (1 + is_gated) * c->n_heads * c->head_size;
-    case KEYS: return c->n_kv_heads * c->head_size;
-    case ATTENDED: return c->n_heads * c->head_size;
+    case WIDTH: return c->n_embd;
+    case TWO_WIDTHS: return 2 * c->n_embd;
+    case TARGETS: return c->dflash.n_target_layers * c->n_embd;
+    case HEAD: return c->head_dim;
+    case QUERIES: return (is_gated ? 2 : 1) * c->n_heads * c->head_dim;
+    case KEYS: return c->n_kv_heads * c->head_dim;
+    case ATTENDED: return c->n_heads * c->head_dim;
     case ROPE_PAIRS: return c->n_rotated / 2;
     case DENSE: return c->dense_width;
     case EXPERTS: return c->n_experts;
@@ -105,23 +105,25 @@ int64_t rule_dimension(const model_config *c, dimension d) {
     case DELTA_VALUES: return c->n_value_heads * c->state_size;
     case DELTA_QKV: return (2 * c->n_key_heads + c->n_value_heads) * c->state_size;
     case DELTA_QKVZ: return 2 * (c->n_key_heads + c->n_value_heads) * c->state_size;
-    case DELTA_TAPS: return c->conv_size;
+    case DELTA_CONV: return c->conv_size;
     }
     return 1;
 }
 
-// Checkpoints keep the value heads of a key head together; qwen35 deals them out in rounds.
-// The q and k that may come before the values stay where they are.
+// Maps an index in GGUF's order to the checkpoint's. A checkpoint keeps the value heads of each key
+// head together. GGUF's qwen35 has the first value head of every key head, then the second of every
+// key head, and so on. Any q and k that come before the values stay where they are.
 static int64_t untile(const model_config *c, dimension along, int64_t at) {
-    int64_t head_size = along == DELTA_HEADS ? 1 : c->state_size;
-    int64_t start = rule_dimension(c, along) - c->n_value_heads * head_size;
+    int64_t head_dim = along == DELTA_HEADS ? 1 : c->state_size;
+    int64_t start = rule_dimension(c, along) - c->n_value_heads * head_dim;
     if (at < start || !(c->architecture->traits & HAS_TILED_HEADS)) return at;
-    int64_t head = (at - start) / head_size, per_key = c->n_value_heads / c->n_key_heads;
+    int64_t head = (at - start) / head_dim, per_key = c->n_value_heads / c->n_key_heads;
     int64_t grouped = head % c->n_key_heads * per_key + head / c->n_key_heads;
-    return at + (grouped - head) * head_size;
+    return at + (grouped - head) * head_dim;
 }
 
-// From all q, all k, all v and all z to a layout with the q, k, v and z of each key head together.
+// Maps a row in GGUF's order (all q, all k, all v, all z) to the checkpoint's, which keeps the q,
+// k, v and z of each key head together.
 static int64_t regroup(const model_config *c, int64_t row) {
     int64_t key = c->state_size, values = c->n_value_heads / c->n_key_heads * key;
     int64_t sizes[] = {key, key, values, values}, start = 0;
@@ -137,8 +139,8 @@ int64_t rule_source_row(const mapping_rule *rule, const model_config *c, int64_t
     switch (rule->change) {
     case CHANGE_PAIR_ROWS: {
         if (!(c->architecture->traits & HAS_LLAMA_LAYOUT)) return row;
-        int64_t within = row % c->head_size;
-        return row - within + within / 2 + within % 2 * (c->head_size / 2);
+        int64_t within = row % c->head_dim;
+        return row - within + within / 2 + within % 2 * (c->head_dim / 2);
     }
     case CHANGE_TILE_ROWS:
     case CHANGE_DECAY: return untile(c, rule->rows, row);

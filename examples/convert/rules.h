@@ -8,51 +8,51 @@
 typedef enum dimension {
     ONE,
     VOCAB,
-    WIDTH,
+    WIDTH, // n_embd
     TWO_WIDTHS,
-    TAPPED, // a width for each layer that DFlash reads
-    HEAD,
-    QUERIES, // with their gates, in a hybrid
-    KEYS,
-    ATTENDED,
+    TARGETS,  // n_embd for each target layer that DFlash reads
+    HEAD,     // head_dim
+    QUERIES,  // all query heads, and their output gates in a hybrid model
+    KEYS,     // all KV heads
+    ATTENDED, // the output of all query heads
     ROPE_PAIRS,
-    DENSE,
-    EXPERTS,
-    EXPERT,
-    SHARED,
+    DENSE,   // the hidden size of the dense FFN
+    EXPERTS, // the number of experts
+    EXPERT,  // the hidden size of one expert
+    SHARED,  // the hidden size of the shared expert
     DELTA_HEAD,
     DELTA_HEADS,
     DELTA_GATES,
     DELTA_VALUES,
     DELTA_QKV,
     DELTA_QKVZ,
-    DELTA_TAPS,
+    DELTA_CONV,
 } dimension;
 
 typedef enum tensor_change {
     CHANGE_NONE,
-    CHANGE_NORM,          // add the 1 that hybrids leave out
-    CHANGE_PAIR_ROWS,     // llama: bring the rows that RoPE turns together side by side
+    CHANGE_NORM,          // add the 1 that hybrid models leave out of RMSNorm weights
+    CHANGE_PAIR_ROWS,     // llama: put the two rows that RoPE rotates as a pair side by side
     CHANGE_TILE_ROWS,     // qwen35: value heads from grouped order to tiled
-    CHANGE_TILE_COLUMNS,  // the same along a row
+    CHANGE_TILE_COLUMNS,  // qwen35: the same reordering, of columns
     CHANGE_DECAY,         // tile the rows, and turn A_log into -exp(A_log)
     CHANGE_TAKE_QKV,      // qwen3next: all q, all k and all v from rows that go by key head
-    CHANGE_TAKE_Z,        // and all z
+    CHANGE_TAKE_Z,        // qwen3next: all z from the same rows
     CHANGE_GATE_EXPERTS,  // stack the experts, or take the first halves of gate_up_proj
-    CHANGE_UP_EXPERTS,    // or the second halves
-    CHANGE_DOWN_EXPERTS,  // or down_proj whole
-    CHANGE_ROPE_DIVISORS, // worked out from config.json
+    CHANGE_UP_EXPERTS,    // stack the experts, or take the second halves of gate_up_proj
+    CHANGE_DOWN_EXPERTS,  // stack the experts, or take all of the stacked down_proj
+    CHANGE_ROPE_DIVISORS, // no source tensor: computed from config.json
 } tensor_change;
 
 typedef struct mapping_rule {
-    uint64_t needs; // traits
+    uint64_t needs; // HAS_ traits
     const char *source, *target;
     dimension rows, columns;
     tensor_change change;
 } mapping_rule;
 
 // Each table ends with a rule that has no target.
-extern const mapping_rule layer_rules[], draft_rules[], dflash_rules[];
+extern const mapping_rule layer_rules[], mtp_rules[], dflash_rules[];
 
 int64_t rule_dimension(const model_config *c, dimension d);
 

@@ -131,7 +131,8 @@ static bool open_shard(checkpoint *c, const char *folder, const char *name, infe
     if (c->shards.failed) return FAILURE_MEMORY(error);
     shard *s = shard_at(c, count_shards(c) - 1);
     disk_path path = disk_join(folder, name, "");
-    s->fd = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a FIFO must not hold us up
+    // Without O_NONBLOCK, opening a FIFO would wait for a writer.
+    s->fd = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (s->fd < 0) return FAILURE_ERRNO(error, "cannot open %s", path.text);
     int64_t size = disk_file_size(path.text);
     if (size < 0) return FAILURE(error, INFER_ERROR_FORMAT, "%s is not a file", path.text);

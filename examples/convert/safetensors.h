@@ -19,19 +19,20 @@ typedef struct stored_tensor {
     int64_t shape[STORED_MAX_RANK]; // slowest first
     int fd;
     uint64_t offset, bytes; // in the file
-    bool is_used;           // for the caller
+    bool is_used;           // set by the caller, for checkpoint_first_unused
 } stored_tensor;
 
 typedef struct checkpoint {
     json *index;
-    buffer shards, tensors; // arrays
+    buffer shards, tensors; // arrays of shard and of stored_tensor
 } checkpoint;
 
-// Checks every extent, and leaves out the vision tower. Close it whether or not this succeeds.
+// Opens the files, checks every tensor's extent, and leaves out the vision tower. Close the
+// checkpoint whether or not this succeeds.
 bool checkpoint_open(checkpoint *c, const char *folder, infer_error *error);
 void checkpoint_close(checkpoint *c);
 
-// Both may give NULL.
+// Both functions return NULL if there is no such tensor.
 stored_tensor *checkpoint_find(const checkpoint *c, const char *name);
 const stored_tensor *checkpoint_first_unused(const checkpoint *c);
 

@@ -3,7 +3,7 @@
 
 #include "common/disk.h"
 #include "common/text.h"
-#include "convert/splitter.h"
+#include "convert/pretokenizer.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -24,9 +24,9 @@ typedef struct vocabulary {
     const model_config *config;
     json *tokenizer, *settings, *generation; // the last two may be NULL
     const json *model;
-    const splitter *splitter;
+    const pretokenizer *pretokenizer;
     token *tokens;  // by id
-    token *by_text; // copies of those that have text, sorted
+    token *by_text; // copies of the tokens that have text, sorted by text
     size_t n_tokens, n_by_text;
 } vocabulary;
 
@@ -59,21 +59,28 @@ static bool read_plain_tokens(vocabulary *v, infer_error *error) {
             return FAILURE(error, INFER_ERROR_FORMAT,
                            "the token \"%.40s\" needs an id of its own below vocab_size, %zu",
                            entry->key, v->n_tokens);
-        bool is_byte = v->splitter->is_sentencepiece && is_byte_token(entry->key, entry->key_size);
-        v->tokens[id] = (token){entry->key, entry->key_size, (int32_t)id, is_byte ? BYTE : NORMAL,
-                                NEVER_MERGED};
+        bool is_byte =
+            v->pretokenizer->is_sentencepiece && is_byte_token(entry->key, entry->key_size);
+        v->tokens[id] = (token){.text = entry->key,
+                                .size = entry->key_size,
+                                .id = (int32_t)id,
+                                .type = is_byte ? BYTE : NORMAL,
+                                .score = NEVER_MERGED};
     }
     return true;
 }
 
-// One past the end of the embedding is left out: the model could neither read nor write it.
+// An added token whose id lies beyond the embedding is left out: the model could neither read nor
+// write it.
 static void add_token(vocabulary *v, int64_t id, const json *entry) {
     const json *content = json_get(entry, "content");
     if (id < 0 || id >= v->config->n_vocab || !json_is(content, JSON_STRING)) return;
     bool is_control = json_bool(json_get(entry, "special"), false) ||
                       (string_starts(content->text, "<|") && string_ends(content->text, "|>"));
-    v->tokens[id] =
-        (token){content->text, content->size, (int32_t)id, is_control ? CONTROL : USER_DEFINED, 0};
+    v->tokens[id] = (token){.text = content->text,
+                            .size = content->size,
+                            .id = (int32_t)id,
+                            .type = is_control ? CONTROL : USER_DEFINED};
 }
 
 static bool read_tokens(vocabulary *v, infer_error *error) {
@@ -111,7 +118,7 @@ static void write_tokens(const vocabulary *v, metadata *m) {
     metadata_array(m, "token_type", METADATA_I32, v->n_tokens);
     for (size_t i = 0; i < v->n_tokens; i++)
         metadata_put_u32(&m->bytes, v->tokens[i].text ? (uint32_t)v->tokens[i].type : UNUSED);
-    if (!v->splitter->is_sentencepiece) return;
+    if (!v->pretokenizer->is_sentencepiece) return;
     metadata_array(m, "scores", METADATA_F32, v->n_tokens);
     for (size_t i = 0; i < v->n_tokens; i++)
         buffer_add(&m->bytes, &v->tokens[i].score, sizeof(float));
@@ -139,8 +146,8 @@ static bool join_merge(const json *merge, const char *gap, buffer *joined) {
     return true;
 }
 
-// Byte-level merges are copied. SentencePiece has none, but makes the token with the highest score
-// first, so there a token's score comes from the earliest merge that makes it.
+// Byte-level merges are copied. SentencePiece has no list of merges, but makes the token with the
+// highest score first, so each token gets a score from the earliest merge that makes it.
 static bool convert_merge(vocabulary *v, const json *merge, int rank, buffer *joined, metadata *m,
                           infer_error *error) {
     if (!join_merge(merge, "", joined))
@@ -150,7 +157,7 @@ static bool convert_merge(vocabulary *v, const json *merge, int rank, buffer *jo
     if (id < 0)
         return FAILURE(error, INFER_ERROR_FORMAT, "merge %d makes \"%.40s\", which is not a token",
                        rank, joined->data);
-    if (v->splitter->is_sentencepiece) {
+    if (v->pretokenizer->is_sentencepiece) {
         if (v->tokens[id].score == NEVER_MERGED) v->tokens[id].score = (float)-rank;
         return true;
     }
@@ -164,7 +171,8 @@ static bool convert_merges(vocabulary *v, metadata *m, infer_error *error) {
     const json *merges = json_get(v->model, "merges");
     if (!json_is(merges, JSON_ARRAY))
         return FAILURE(error, INFER_ERROR_FORMAT, "model.merges is missing");
-    if (!v->splitter->is_sentencepiece) metadata_array(m, "merges", METADATA_STRING, merges->size);
+    if (!v->pretokenizer->is_sentencepiece)
+        metadata_array(m, "merges", METADATA_STRING, merges->size);
     buffer joined = {0};
     bool ok = true;
     int rank = 0;
@@ -182,7 +190,7 @@ static int64_t find_named(const vocabulary *v, const json *name) {
     return json_is(name, JSON_STRING) ? find_token(v, name->text, name->size) : -1;
 }
 
-// Of a list, the first.
+// Returns a token id, or the first id of a list, or -1 if that is not in the vocabulary.
 static int64_t checked_id(const vocabulary *v, const json *value) {
     int64_t id = json_natural(json_is(value, JSON_ARRAY) ? json_first(value) : value);
     return id < v->config->n_vocab ? id : -1;
@@ -199,17 +207,17 @@ static int64_t find_role(const vocabulary *v, const char *role) {
 }
 
 // The token that tokenizer.json puts before every text, or -1.
-static int64_t find_opener(const vocabulary *v, const json *processor) {
+static int64_t find_added_bos(const vocabulary *v, const json *processor) {
     for (const json *step = json_first(json_get(processor, "processors")); step;
          step = json_next(step)) {
-        int64_t id = find_opener(v, step);
+        int64_t id = find_added_bos(v, step);
         if (id >= 0) return id;
     }
     const json *first = json_first(json_get(processor, "single"));
     return find_named(v, json_get(json_get(first, "SpecialToken"), "id"));
 }
 
-// Runtimes stop at these whatever the file says.
+// Runtimes recognise these stop tokens by name, whatever the file says.
 static bool is_stop_by_name(const char *text) {
     static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",
                                         "<|eot_id|>", "<|eom_id|>"};
@@ -218,8 +226,8 @@ static bool is_stop_by_name(const char *text) {
     return false;
 }
 
-// Generation may stop at a list of ids. GGUF has just two more keys for them, which go to the
-// tokens that need one.
+// eos_token_id may list many stop tokens. GGUF has only two keys for them besides EOS, which go to
+// the tokens that are not recognised by name.
 static bool write_stops(const vocabulary *v, int64_t eos, metadata *m, infer_error *error) {
     const json *ids = json_get(v->generation, "eos_token_id");
     if (!ids) ids = config_get(v->config, "eos_token_id");
@@ -235,7 +243,10 @@ static bool write_stops(const vocabulary *v, int64_t eos, metadata *m, infer_err
                            "eos_token_id lists more stop tokens than GGUF holds, so the model "
                            "would not stop at \"%.40s\"",
                            text);
-        *(eot < 0 ? &eot : &eom) = id;
+        if (eot < 0)
+            eot = id;
+        else
+            eom = id;
     }
     if (eot >= 0) metadata_u32(m, "eot_token_id", eot);
     if (eom >= 0) metadata_u32(m, "eom_token_id", eom);
@@ -246,38 +257,39 @@ static bool write_stops(const vocabulary *v, int64_t eos, metadata *m, infer_err
 static void write_suppressed(const vocabulary *v, metadata *m) {
     const json *ids = json_get(v->generation, "suppress_tokens");
     uint64_t count = 0;
-    for (const json *id = json_first(ids); id; id = json_next(id)) count += checked_id(v, id) >= 0;
+    for (const json *id = json_first(ids); id; id = json_next(id))
+        if (checked_id(v, id) >= 0) count++;
     if (count) metadata_array(m, "suppress_tokens", METADATA_I32, count);
     for (const json *id = json_first(ids); id; id = json_next(id))
         if (checked_id(v, id) >= 0) metadata_put_u32(&m->bytes, (uint32_t)checked_id(v, id));
 }
 
 static bool write_roles(vocabulary *v, metadata *m, infer_error *error) {
-    int64_t opener = find_opener(v, json_get(v->tokenizer, "post_processor"));
-    int64_t bos = opener >= 0 ? opener : find_role(v, "bos");
+    int64_t added_bos = find_added_bos(v, json_get(v->tokenizer, "post_processor"));
+    int64_t bos = added_bos >= 0 ? added_bos : find_role(v, "bos");
     int64_t eos = find_role(v, "eos"), padding = find_role(v, "pad");
     int64_t unknown = find_named(v, json_get(v->settings, "unk_token"));
     if (unknown < 0) unknown = find_named(v, json_get(v->model, "unk_token"));
-    if (unknown >= 0 && v->splitter->is_sentencepiece) v->tokens[unknown].type = UNKNOWN;
+    if (unknown >= 0 && v->pretokenizer->is_sentencepiece) v->tokens[unknown].type = UNKNOWN;
 
     if (bos >= 0) metadata_u32(m, "bos_token_id", bos);
     if (eos >= 0) metadata_u32(m, "eos_token_id", eos);
     if (padding >= 0) metadata_u32(m, "padding_token_id", padding);
     if (unknown >= 0) metadata_u32(m, "unknown_token_id", unknown);
     metadata_bool(m, "add_bos_token",
-                  bos >= 0 && json_bool(json_get(v->settings, "add_bos_token"), opener >= 0));
+                  bos >= 0 && json_bool(json_get(v->settings, "add_bos_token"), added_bos >= 0));
     write_suppressed(v, m);
     return write_stops(v, eos, m, error);
 }
 
 static bool write_tokenizer(vocabulary *v, metadata *m, infer_error *error) {
     v->model = json_get(v->tokenizer, "model");
-    v->splitter = splitter_recognise(v->tokenizer, error);
-    if (!v->splitter || !read_tokens(v, error)) return false;
+    v->pretokenizer = pretokenizer_recognise(v->tokenizer, error);
+    if (!v->pretokenizer || !read_tokens(v, error)) return false;
     m->scope = "tokenizer.ggml";
-    metadata_string(m, "model", v->splitter->is_sentencepiece ? "llama" : "gpt2");
-    metadata_string(m, "pre", v->splitter->pre);
-    metadata_bool(m, "add_space_prefix", v->splitter->adds_space);
+    metadata_string(m, "model", v->pretokenizer->is_sentencepiece ? "llama" : "gpt2");
+    metadata_string(m, "pre", v->pretokenizer->pre);
+    metadata_bool(m, "add_space_prefix", v->pretokenizer->adds_space);
     if (!write_roles(v, m, error) || !convert_merges(v, m, error)) return false;
     write_tokens(v, m);
     return true;

@@ -1,6 +1,6 @@
-// splitter.c: GGUF has only a name for what happens to text before merging. So the normalizer and
-// pre-tokenizer are written out as one line, which must be one that has a name.
-#include "convert/splitter.h"
+// pretokenizer.c: GGUF records only a name for what happens to text before BPE. So the steps of the
+// normalizer and the pre-tokenizer are written out as one line, which is looked up in a table.
+#include "convert/pretokenizer.h"
 
 #include "common/util.h"
 
@@ -11,7 +11,7 @@
     "| ?[^\\s" not_symbols "]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 #define SPLIT(pattern) "Split(" pattern ") ByteLevel"
 
-static const splitter splitters[] = {
+static const pretokenizer pretokenizers[] = {
     {"ByteLevel(regex)", "gpt-2", false, false},
     {"Digits(each) ByteLevel(regex)", "smollm", false, false},
     {SPLIT(WORDS("\\p{L}", "\\p{N}{1,3}", "\\p{L}\\p{N}")), "llama-bpe", false, false},
@@ -54,26 +54,28 @@ static void describe_options(const json *step, const char *type, buffer *line) {
     }
 }
 
-// The parser's depth limit bounds the recursion.
+// Appends a step, or each step of a sequence, to the line. The JSON parser's depth limit bounds the
+// recursion.
 static void describe(const json *step, const char *children, buffer *line) {
     const char *type = text_at(step, "type");
     if (strcmp(type, "Sequence") == 0) {
         for (const json *child = json_first(json_get(step, children)); child;
              child = json_next(child))
             describe(child, children, line);
-    } else if (*type && strcmp(type, "NFC") != 0) { // Qwen's; GGUF does not record it
+    } else if (*type && strcmp(type, "NFC") != 0) { // GGUF does not record Qwen's NFC step
         buffer_format(line, "%s%s", line->size ? " " : "", type);
         describe_options(step, type, line);
     }
 }
 
-static const splitter *find_splitter(const char *steps, const json *model, infer_error *error) {
+static const pretokenizer *find_pretokenizer(const char *steps, const json *model,
+                                             infer_error *error) {
     if (strcmp(json_string(json_get(model, "type"), "BPE"), "BPE") != 0) {
         failure_set(error, INFER_ERROR_UNSUPPORTED, "the model is %.40s; only BPE is supported",
                     text_at(model, "type"));
         return NULL;
     }
-    for (const splitter *s = splitters; s < splitters + LENGTH_OF(splitters); s++)
+    for (const pretokenizer *s = pretokenizers; s < pretokenizers + LENGTH_OF(pretokenizers); s++)
         if (strcmp(steps, s->steps) == 0 &&
             (!s->is_sentencepiece || flag_at(model, "byte_fallback", false)))
             return s;
@@ -82,16 +84,16 @@ static const splitter *find_splitter(const char *steps, const json *model, infer
     return NULL;
 }
 
-const splitter *splitter_recognise(const json *tokenizer, infer_error *error) {
+const pretokenizer *pretokenizer_recognise(const json *tokenizer, infer_error *error) {
     buffer line = {0};
     buffer_add_string(&line, "");
     describe(json_get(tokenizer, "normalizer"), "normalizers", &line);
     describe(json_get(tokenizer, "pre_tokenizer"), "pretokenizers", &line);
-    const splitter *found = NULL;
+    const pretokenizer *found = NULL;
     if (line.failed)
         failure_set(error, INFER_ERROR_MEMORY, "out of memory");
     else
-        found = find_splitter(line.data, json_get(tokenizer, "model"), error);
+        found = find_pretokenizer(line.data, json_get(tokenizer, "model"), error);
     buffer_free(&line);
     return found;
 }
