@@ -1,22 +1,23 @@
 // attend.comp: flash attention, for prefill and for decode. A workgroup has TOKENS queries that
-// share a KV head, one split of their keys, and OUTPUTS dimensions of the values. It reads each of
-// those keys once for all the queries, and leaves partial results for merge.comp.
+// share a KV head (GQA), one split of their keys, and OUTPUTS dimensions of the values. It reads
+// each of those keys once for all the queries, and leaves partial results for merge.comp.
 #version 460
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
 ARGUMENTS(gpu_attend);
 
-const uint TEAMS_ACROSS = TOKENS > 16 && N_TEAMS == 4 ? 2 : 4;
-const uint TEAMS_DOWN = LEAST(N_TEAMS / TEAMS_ACROSS, TOKENS / 16);
-const uint DOWN = TOKENS / TEAMS_DOWN / 16, ACROSS = 4 / TEAMS_ACROSS;
-const uint SCORES = OUTPUTS / GPU_KV_TILE, N_BLOCKS = SCORES + 1; // the values' blocks come first
+const uint WARPS_ACROSS = TOKENS > 16 && N_WARPS == 4 ? 2 : 4;
+const uint WARPS_DOWN = MIN(N_WARPS / WARPS_ACROSS, TOKENS / 16);
+const uint DOWN = TOKENS / WARPS_DOWN / 16, ACROSS = 4 / WARPS_ACROSS;
+// Accumulator blocks 0 to SCORES - 1 hold the weighted values, and block SCORES the scores.
+const uint SCORES = OUTPUTS / GPU_KV_TILE, N_BLOCKS = SCORES + 1;
 
-// The left operand is queries or weights, and the right one a square of the cache. A block's sums
-// are stored over both.
+// `tile` holds the left operand (queries or softmax weights), and from RIGHT on a square of the KV
+// cache. store_block overwrites both with a block's sums.
 const uint STRIDE = 9, RIGHT = TOKENS * STRIDE, FACTORS = RIGHT + GPU_KV_TILE * STRIDE;
 const uint SUM_STRIDE = 17;
-const uint PARTS = 128 / TOKENS, PART = GPU_KV_TILE / PARTS; // threads to a query; keys to a thread
+const uint PARTS = 128 / TOKENS, PART = GPU_KV_TILE / PARTS; // threads per query; keys per thread
 
 shared uvec4 tile[FACTORS + TOKENS * 4];
 shared float exchange[128];
@@ -29,15 +30,17 @@ shared float exchange[128];
 
 Run run;
 uint kv_head;
-float top = LOWEST, total = 0; // of this thread's query; the total is of its own part of the keys
+// The running maximum score of this thread's query, and the sum of the softmax weights of this
+// thread's part of the keys.
+float top = LOWEST, total = 0;
 
-// A thread fetches one octet of dimensions for four neighbouring keys.
+// A thread fetches one octet (8 dimensions) of four neighbouring keys.
 uint64_t kv[N_SELECTED > 0 ? 4 : 1];
 uvec4 positions;
 
 // Positions before the window or after the last key may never have been written, and a weight of 0
-// times a NaN is a NaN, so the nearest key that is seen stands in for them. A selection may have
-// come from another machine, so it is not trusted.
+// times a NaN is a NaN, so the nearest visible key is read in their place. A sparse selection may
+// have come from another machine, so its positions are clamped too.
 void find_positions(uint first_key) {
     positions = clamp(first_key + thread / 8 * 4 + uvec4(0, 1, 2, 3), find_keys(run, 0).x, run.end_key - 1);
     if (N_SELECTED == 0) kv[0] = find_kv_tile(run.span, kv_head, min(first_key, run.end_key - 1) / GPU_KV_TILE);
@@ -58,8 +61,8 @@ void stage_keys(uint square) {
         tile[RIGHT + (thread / 8 * 4 + i) * STRIDE + thread % 8] = fetch_octet(KEY_FORMAT, key_square(square), i);
 }
 
-// Values are summed over positions, so they are transposed on the way. Their dimensions are shuffled
-// too, to spread these writes over the banks, and merge.comp undoes that.
+// Values are summed over positions, so they are transposed as they are staged. Their dimensions are
+// permuted too, to avoid bank conflicts, and merge.comp undoes the permutation.
 void stage_values(uint square) {
     uvec4 octets[4];
     [[unroll]] for (uint i = 0; i < 4; i++) octets[i] = fetch_octet(VALUE_FORMAT, value_square(square), i);
@@ -72,15 +75,15 @@ void stage_values(uint square) {
 
 void multiply_square(uint block) {
     barrier();
-    if (is_in_team())
-        multiply(block, team_row * STRIDE, RIGHT + team_column * STRIDE, STRIDE, 8, TOKENS);
+    if (warp_has_work())
+        multiply(block, warp_row * STRIDE, RIGHT + warp_column * STRIDE, STRIDE, 8, TOKENS);
     barrier();
 }
 
 void store_block(uint block) {
     [[unroll]] for (uint i = 0; i < DOWN; i++)
-        if (is_in_team())
-            store_strip(block, i, (team_row + 16 * i) * SUM_STRIDE + team_column / 4, SUM_STRIDE);
+        if (warp_has_work())
+            store_strip(block, i, (warp_row + 16 * i) * SUM_STRIDE + warp_column / 4, SUM_STRIDE);
     barrier();
 }
 
@@ -99,8 +102,9 @@ void score() {
     store_block(SCORES);
 }
 
-// Turns the scores into weights, and leaves the factor by which each query's earlier sums shrink.
-void weigh(uint first_key) {
+// Turns the scores into softmax weights, and stores at FACTORS the factor that rescales each
+// query's earlier sums.
+void online_softmax(uint first_key) {
     uvec2 seen = find_keys(run, query);
     vec4 scores[PART / 4], largest = vec4(top);
     [[unroll]] for (uint i = 0; i < PART / 4; i++) {
@@ -128,7 +132,7 @@ void add_values(uint block, uint first_square) {
     if (block >= SCORES) return;
     block %= SCORES; // Mesa crashes on an index out of range, even in dead code
     [[unroll]] for (uint i = 0; i < DOWN; i++)
-        if (is_in_team()) scale_fragments(block, i, FACTORS + (team_row + 16 * i) * 4);
+        if (warp_has_work()) scale_fragments(block, i, FACTORS + (warp_row + 16 * i) * 4);
     stage_values(min(first_square + block, VALUE_SQUARES - 1));
     multiply_square(block);
 }
@@ -159,8 +163,9 @@ void main() {
     for (uint key = first; key < end; key += GPU_KV_TILE) {
         find_positions(key);
         score();
-        weigh(key);
-        // Written out, since Mesa leaves a loop this long rolled, and then moves the sums about.
+        online_softmax(key);
+        // These calls are unrolled by hand, since Mesa does not unroll a loop this long, and then
+        // copies the accumulators between registers.
         add_values(0, first_square);
         add_values(1, first_square);
         add_values(2, first_square);

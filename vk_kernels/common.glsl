@@ -16,7 +16,7 @@
 #define ARGUMENTS(type) layout(push_constant) uniform Arguments { type args; }
 
 // Name(address).at[i] is item i of an array in memory. Lavapipe runs a loop's body once more after
-// its end, so an address that all threads share must be valid then too.
+// the loop's end, so an address that all threads share must be valid for that iteration too.
 #define POINTER(name, type, alignment)                                                             \
     layout(buffer_reference, buffer_reference_align = alignment) buffer name { type at[]; }
 
@@ -37,11 +37,11 @@ layout(constant_id = GPU_ID_MODE) const uint MODE = GPU_STORE;
 layout(constant_id = GPU_ID_TOKENS) const uint TOKENS = 64;
 layout(constant_id = GPU_ID_OUTPUTS) const uint OUTPUTS = 64;
 layout(constant_id = GPU_ID_SIZE) const uint SIZE = 64;
-layout(constant_id = GPU_ID_TEAMS) const uint N_TEAMS = 4;
+layout(constant_id = GPU_ID_WARPS) const uint N_WARPS = 4;
 layout(constant_id = GPU_ID_ACTIVATION) const uint ACTIVATION = 0;
 layout(constant_id = GPU_ID_CAP) const float CAP = 0;
 
-#define LEAST(a, b) ((a) < (b) ? (a) : (b)) // min() does not make a constant
+#define MIN(a, b) ((a) < (b) ? (a) : (b)) // min() does not make a constant
 
 #define thread gl_LocalInvocationIndex
 #define THREADS gl_WorkGroupSize.x
@@ -73,13 +73,15 @@ vec4 activate(vec4 gate, vec4 up) {
 
 vec4 apply_cap(vec4 x) { return CAP == 0 ? x : CAP * (2 * sigmoid(2 / CAP * x) - 1); }
 
-// An integer of the same order, which gives NaNs a place too.
+// Maps a float to an integer that sorts in the same order, and gives NaNs a place in that order
+// too.
 uint rank_of(float x) {
     uint bits = x == 0 ? 0 : floatBitsToUint(x);
     return bits >> 31 == 0 ? bits | 0x80000000 : ~bits;
 }
 
-// Magnitudes are compared as bits, so that a NaN is not lost.
+// Returns the bits of the largest magnitude. They are compared as integers, so that a NaN is not
+// lost.
 uint largest_bits(uint so_far, vec4 x) {
     uvec4 bits = floatBitsToUint(x) & 0x7fffffff;
     return max(max(so_far, max(bits.x, bits.y)), max(bits.z, bits.w));

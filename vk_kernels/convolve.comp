@@ -1,10 +1,11 @@
-// convolve.comp: convolves one head of SIZE over a few rows, from x to the same columns of y, norms
-// it if it is a q or a k, and if it is a v turns its beta and alpha into rates.
-// A span's first run is the only one that needs the history, so it is the one that renews it.
+// convolve.comp: the delta net's causal convolution and SiLU, for one head of SIZE and a few rows,
+// from x to the same columns of y. A q or k head is then L2-normalised; a v head also gets its beta
+// and decay computed. Only a span's first run of rows reads the convolution history, so that run
+// also updates it.
 #version 460
 #include "common.glsl"
 
-layout(local_size_x = 64, local_size_x_id = GPU_ID_OUTPUTS) in; // which is SIZE too
+layout(local_size_x = 64, local_size_x_id = GPU_ID_OUTPUTS) in; // OUTPUTS equals SIZE
 ARGUMENTS(gpu_delta);
 
 #include "reduce.glsl"
@@ -23,13 +24,13 @@ void keep_history(Vectors to, uint channel, int before) {
                           raw_input(before - 1, channel), 0);
 }
 
-// Catches up with the notes of the last span's tentative rows, and takes those of this one's.
-void renew_notes(uint channel) {
+// Replays the accepted rows of the previous span from the log, and logs this span's tentative rows.
+void update_replay_log(uint channel) {
     const uint n_channels = (2 * args.n_key_heads + args.n_value_heads) * SIZE, n_kept = span.n_rows - span.n_tentative;
-    Floats notes = Floats(span.state + 4ul * args.notes);
-    for (uint i = 0; i < span.n_replayed; i++) history = vec3(history.yz, notes.at[i * n_channels + channel]);
+    Floats replay_log = Floats(span.state + 4ul * args.replay_log);
+    for (uint i = 0; i < span.n_replayed; i++) history = vec3(history.yz, replay_log.at[i * n_channels + channel]);
     for (uint i = 0; i < span.n_tentative; i++)
-        notes.at[i * n_channels + channel] = raw_input(int(n_kept + i), channel);
+        replay_log.at[i * n_channels + channel] = raw_input(int(n_kept + i), channel);
 }
 
 void set_rates(uint row, uint head) {
@@ -53,7 +54,7 @@ void main() {
         Vectors checkpoint = Vectors(uint64_t(state) + 4ul * args.checkpoint);
         history = vec3(0);
         if (span.position > 0) history = (span.restore != 0 ? checkpoint : state).at[channel].xyz;
-        renew_notes(channel);
+        update_replay_log(channel);
         if (span.checkpoint < span.n_rows) keep_history(checkpoint, channel, int(span.checkpoint));
         keep_history(state, channel, int(span.n_rows - span.n_tentative));
     }

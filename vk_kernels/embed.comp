@@ -1,5 +1,5 @@
-// embed.comp: looks up each token's row, and clears what the residual carries after it.
-// A thread has one group.
+// embed.comp: dequantizes each token's row of the embedding, and zeroes the residual's columns
+// after it. A thread handles one group of 32.
 #version 460
 #include "common.glsl"
 

@@ -101,7 +101,7 @@ uint fetch_field(Row block, uint bytes, uint i) {
 
 float half_value(uint bits) { return unpackHalf2x16(bits).x; }
 
-// Subtracts from each byte. The top bit keeps a borrow from crossing to the next.
+// Subtracts `zero` from each byte. The top bit keeps a borrow from crossing to the next byte.
 uvec4 subtract_bytes(uvec4 bytes, uint zero) { return (bytes + BYTES(128 - zero)) ^ BYTES(128); }
 
 #include "codebooks.glsl"
@@ -164,7 +164,7 @@ uint nibble_level(uint table, uint nibble) {
     return levels[nibble / 4] >> nibble % 4 * 8 & 255;
 }
 
-// Every thread must call this before it decodes.
+// Fills level_pairs. Every thread must call this before it decodes.
 void load_tables() {
     if (!is_used(IQ4_NL) && !is_used(IQ4_XS) && !is_used(MXFP4)) return;
     for (uint i = thread; i < (is_used(MXFP4) ? 512 : 256); i += THREADS)
@@ -186,7 +186,8 @@ void decode_q4_q5(inout Group g, uint format, Raw raw) {
     const bool stores_min = format == Q4_1 || format == Q5_1, has_fifth = format >= Q5_0;
     [[unroll]] for (uint h = 0; h < 2; h++) {
         g.codes[h] = raw.quads[0] >> 4 * h & BYTES(15);
-        // The product puts a copy of four bits every seven, which leaves one at bit 4 of each byte.
+        // The multiplication repeats the four bits at steps of seven, which leaves one at bit 4 of
+        // each byte.
         uvec4 fifths = bit_fields(raw.fields[(stores_min ? 2 : 1) + h], 4);
         if (has_fifth) g.codes[h] |= fifths * 0x02040810 & BYTES(16);
     }
@@ -267,7 +268,7 @@ vec4[8] to_floats(uint format, Raw raw, uint group) {
     Group g = decode(format, raw, group);
     vec4 weights[8];
     [[unroll]] for (uint i = 0; i < 8; i++) {
-        // As unsigned bytes they convert in one instruction each.
+        // The codes are made unsigned, since an unsigned byte converts to float in one instruction.
         vec4 raised = vec4(bit_fields(g.codes[i / 4][i % 4] ^ BYTES(128), 8));
         float scale = g.scales[i / 4];
         weights[i] = is_float(format) ? float_weights(format, raw, i)

@@ -1,4 +1,4 @@
-// gather.comp: adds the weighted outputs of a row's experts up, in a fixed order.
+// gather.comp: sums the weighted outputs of a row's MoE experts, in a fixed order.
 #version 460
 #include "common.glsl"
 

@@ -1,24 +1,25 @@
 // gemm.comp: one matrix times many tokens. A workgroup has TOKENS tokens and OUTPUTS rows of
-// weights, and walks along the sum a group at a time, fetching the next while it multiplies.
+// weights. It steps along K one group of 32 at a time, and fetches the next group while it
+// multiplies.
 //
-// With `tiles`, its tokens are choices of one expert, and otherwise z may be a head that has a
-// matrix of its own. For EXPAND its rows are panels of the gate
-// and of the up matrix by turns, so it has half as many outputs.
+// With args.tiles (MoE), a workgroup's tokens all chose the same expert. Otherwise workgroup z may
+// be an attention head with a matrix of its own (MLA). In GPU_FFN_UP the rows alternate between
+// panels of the gate and of the up matrix, so a workgroup has half as many outputs.
 #version 460
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
 ARGUMENTS(gpu_gemm);
 
-const uint TEAMS_DOWN = TOKENS > 64 || N_TEAMS > 4 ? 2 : 1;
-const uint TEAMS_ACROSS = LEAST(N_TEAMS / TEAMS_DOWN, OUTPUTS / 16);
-const uint N_BLOCKS = 1, DOWN = TOKENS / TEAMS_DOWN / 16, ACROSS = OUTPUTS / TEAMS_ACROSS / 16;
+const uint WARPS_DOWN = TOKENS > 64 || N_WARPS > 4 ? 2 : 1;
+const uint WARPS_ACROSS = MIN(N_WARPS / WARPS_DOWN, OUTPUTS / 16);
+const uint N_BLOCKS = 1, DOWN = TOKENS / WARPS_DOWN / 16, ACROSS = OUTPUTS / WARPS_ACROSS / 16;
 
-// The odd strides spread a column over the banks.
+// Odd strides avoid bank conflicts in shared memory.
 const uint STRIDE = 5, WEIGHTS = TOKENS * STRIDE, STRIP_STRIDE = OUTPUTS / 4 + 1;
-const uint OPERAND_QUADS = WEIGHTS + OUTPUTS * STRIDE, STRIP_QUADS = TEAMS_DOWN * 16 * STRIP_STRIDE;
+const uint OPERAND_QUADS = WEIGHTS + OUTPUTS * STRIDE, STRIP_QUADS = WARPS_DOWN * 16 * STRIP_STRIDE;
 const uint LOADS = TOKENS / 32; // quads of input for a thread
-const uint N_MATRICES = MODE == GPU_EXPAND ? 2 : 1, WIDTH = OUTPUTS / N_MATRICES;
+const uint N_MATRICES = MODE == GPU_FFN_UP ? 2 : 1, WIDTH = OUTPUTS / N_MATRICES;
 
 shared uvec4 tile[OPERAND_QUADS > STRIP_QUADS ? OPERAND_QUADS : STRIP_QUADS];
 
@@ -29,7 +30,7 @@ gpu_tile work;
 gpu_slab slabs[2];
 uint first_output;
 
-// The row of a token, and which of that row's choices it is.
+// Returns the row of a token, and which of that row's MoE choices it is.
 uvec2 find_token(uint token) {
     uint index = work.first + min(token, work.n - 1);
     if (args.tiles == 0) return uvec2(index, work.expert);
@@ -68,9 +69,9 @@ void accumulate() {
         uint next = min(group, slabs[0].n_groups - 1);
         if (has_row) raw = is_other ? fetch(FORMAT1, row, next) : fetch(FORMAT0, row, next);
         [[unroll]] for (uint i = 0; i < LOADS; i++) inputs[i] = Quads(args.x).at[starts[i] + 4 * next];
-        if (group > 0 && is_in_team())
-            multiply(0, team_row * STRIDE, WEIGHTS + team_column * STRIDE, STRIDE, 4,
-                     TEAMS_DOWN == 1 ? work.n : TOKENS);
+        if (group > 0 && warp_has_work())
+            multiply(0, warp_row * STRIDE, WEIGHTS + warp_column * STRIDE, STRIDE, 4,
+                     WARPS_DOWN == 1 ? work.n : TOKENS);
     }
 }
 
@@ -79,9 +80,9 @@ vec4 finish(uint at, float scale, gpu_slab slab, uint column) {
     return slab.bias == 0 ? sum : sum + Vectors(slab.bias).at[column % GPU_SLAB_ROWS / 4];
 }
 
-// Writes out strip `i` of every team, four outputs to a thread.
+// Writes out strip `i` of every warp, four outputs to a thread.
 void write_strips(uint i) {
-    [[dont_unroll]] for (uint n = thread; n < TEAMS_DOWN * 16 * WIDTH / 4; n += THREADS) {
+    [[dont_unroll]] for (uint n = thread; n < WARPS_DOWN * 16 * WIDTH / 4; n += THREADS) {
         uint line = n / (WIDTH / 4), quad = n % (WIDTH / 4), column = first_output + 4 * quad;
         uint index = (line / 16 * DOWN + i) * 16 + line % 16;
         if (index >= work.n || column >= args.n_out) continue;
@@ -89,7 +90,7 @@ void write_strips(uint i) {
         float scale = Floats(args.scales).at[token.x];
         uint at = line * STRIP_STRIDE + quad / 4 * 4 * N_MATRICES + quad % 4;
         vec4 value = finish(at, scale, slabs[0], column);
-        if (MODE == GPU_EXPAND) value = activate(value, finish(at + 4, scale, slabs[1], column));
+        if (MODE == GPU_FFN_UP) value = activate(value, finish(at + 4, scale, slabs[1], column));
         Vectors y = Vectors(row_address(args.y, token.x, args.y_stride));
         at = (token.y * args.y_slot + column) / 4;
         y.at[at] = MODE == GPU_ADD ? y.at[at] + value : apply_cap(value);
@@ -109,8 +110,8 @@ void main() {
     accumulate();
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
         barrier();
-        uint at = team / TEAMS_ACROSS * 16 * STRIP_STRIDE + team_column / 4;
-        if (is_in_team()) store_strip(0, i, at, STRIP_STRIDE);
+        uint at = warp / WARPS_ACROSS * 16 * STRIP_STRIDE + warp_column / 4;
+        if (warp_has_work()) store_strip(0, i, at, STRIP_STRIDE);
         barrier();
         write_strips(i);
     }

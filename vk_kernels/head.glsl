@@ -1,11 +1,12 @@
-// head.glsl: one head in shared memory, and the rotation that comes before quantizing it.
+// head.glsl: one attention head in shared memory, and the Hadamard rotation that is applied before
+// the KV cache is quantized.
 shared float head[64 * (KEY_SQUARES > VALUE_SQUARES ? KEY_SQUARES : VALUE_SQUARES)];
 
-// As attention_rotation and kv_rotate do on the CPU.
+// Rotates `head` as attention_rotation and kv_rotate do on the CPU.
 void rotate_hadamard(bool of_values) {
     if ((of_values ? VALUE_FORMAT : KEY_FORMAT) == F16) return;
-    const uint size = of_values ? VALUE_SIZE : KEY_SIZE;
-    const uint run = 1 << findLSB(IS_LATENT ? KEY_SIZE | VALUE_SIZE : size);
+    const uint size = of_values ? V_HEAD_DIM : HEAD_DIM;
+    const uint run = 1 << findLSB(IS_LATENT ? HEAD_DIM | V_HEAD_DIM : size);
     for (uint apart = 1; apart < run; apart *= 2) {
         for (uint pair = thread; pair < size / 2; pair += THREADS) {
             uint i = pair + pair / apart * apart;

@@ -1,5 +1,5 @@
-// input.glsl: the normed and gated input of a product, which args.from describes.
-// The factor of a norm is left to the caller, who can apply it once to a scale or a sum.
+// input.glsl: reads a matmul's input, which args.from describes, with its RMSNorm weights and gate
+// applied. The caller applies 1 / rms, since it can do that once, to a scale or to a sum.
 
 layout(constant_id = GPU_ID_NORM) const uint NORM = 0;
 layout(constant_id = GPU_ID_GATE) const uint GATE = 0;
@@ -21,7 +21,7 @@ vec4 weighted_input(uint row, uint i) {
 
 float norm_factor(float squares, uint n) { return inversesqrt(squares / n + args.from.epsilon); }
 
-// For a norm of each head: the factor of the head that holds the group.
+// For an RMSNorm of each head: returns 1 / rms of the head that holds the group.
 float head_factor(uint row, uint group) {
     if (NORM <= GPU_WHOLE_ROW) return 1;
     float squares = 0;
@@ -32,7 +32,7 @@ float head_factor(uint row, uint group) {
     return norm_factor(squares, NORM);
 }
 
-// For a norm of the whole row: this thread's part of the sum of squares.
+// For an RMSNorm of the whole row: returns this thread's part of the sum of squares.
 float partial_squares(uint row) {
     float squares = 0;
     for (uint i = thread; 4 * i < args.from.width; i += THREADS) {

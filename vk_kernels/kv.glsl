@@ -5,20 +5,20 @@ layout(constant_id = GPU_ID_FORMAT) const uint KEY_FORMAT = 1;
 layout(constant_id = GPU_ID_FORMAT + 1) const uint VALUE_FORMAT = 1;
 layout(constant_id = GPU_ID_HEADS) const uint N_HEADS = 1;
 layout(constant_id = GPU_ID_HEADS + 1) const uint N_KV_HEADS = 1;
-layout(constant_id = GPU_ID_HEADS + 2) const uint KEY_SIZE = 64;
-layout(constant_id = GPU_ID_HEADS + 3) const uint VALUE_SIZE = 64;
+layout(constant_id = GPU_ID_HEADS + 2) const uint HEAD_DIM = 64;
+layout(constant_id = GPU_ID_HEADS + 3) const uint V_HEAD_DIM = 64;
 layout(constant_id = GPU_ID_HEADS + 4) const uint WINDOW = 0;
 layout(constant_id = GPU_ID_HEADS + 5) const uint N_SELECTED = 0;
 layout(constant_id = GPU_ID_HEADS + 6) const uint HEAD_FLAGS = 0;
 
 const uint F16 = 1, Q4_0 = 2, Q8_0 = 8;
 const bool IS_LATENT = (HEAD_FLAGS & GPU_LATENT) != 0;
-const uint KEY_SQUARES = (KEY_SIZE + 63) / 64, VALUE_SQUARES = (VALUE_SIZE + 63) / 64;
+const uint KEY_SQUARES = (HEAD_DIM + 63) / 64, VALUE_SQUARES = (V_HEAD_DIM + 63) / 64;
 const uint HEAD_GROUP = N_HEADS / N_KV_HEADS, PARTIAL = 4 + 64 * VALUE_SQUARES;
 
 // ---- The cache
 
-// Of the codes of 8 dimensions.
+// An octet is 8 dimensions of one key or value. This is the size of an octet's codes.
 uint octet_bytes(uint format) { return format == F16 ? 16 : format == Q8_0 ? 8 : 4; }
 uint square_bytes(uint format) { return 512 * octet_bytes(format) + (format == F16 ? 0 : 256); }
 
@@ -53,9 +53,9 @@ uvec4 load_octet(uint format, uint64_t square, uint position, uint octet) {
 
 // ---- Queries
 
-// The queries of one KV head are numbered row by row, and cut into runs of TOKENS within each span,
-// or within each row if it has a selection of its own. A run's keys are shared out in whole tiles,
-// and never fewer than two.
+// The queries of one KV head (GQA) are numbered row by row, and cut into runs of TOKENS within each
+// span, or within each row under sparse attention, where each row selects its own keys. A run's
+// keys are split among workgroups in whole tiles, at least two to a split.
 const uint ROW_QUERIES = N_SELECTED > 0 ? (HEAD_GROUP + TOKENS - 1) / TOKENS * TOKENS : HEAD_GROUP;
 
 struct Run {
@@ -64,7 +64,7 @@ struct Run {
     uint first_key, end_key, split_keys;
 };
 
-// The keys that a query sees: positions, or places in its row's selection.
+// Returns the range of keys that a query sees: positions, or indices into its row's selection.
 uvec2 find_keys(Run run, uint query) {
     uint own = run.span.position + (run.first + min(query, run.n - 1)) / ROW_QUERIES + 1;
     uint end = (HEAD_FLAGS & GPU_SEES_SPAN) != 0 ? run.span.position + run.span.n_rows : own;
@@ -89,7 +89,8 @@ uvec2 find_query(Run run, uint kv_head, uint query) {
     return uvec2(run.span.first_row + query / ROW_QUERIES, kv_head * HEAD_GROUP + query % ROW_QUERIES);
 }
 
-// A partial result is the largest score and the sum of the weights, in a quad, then the values.
+// A partial result is one quad with the largest score and the sum of the softmax weights, followed
+// by the weighted values.
 uint64_t find_partial(uint64_t partials, uint run, uint kv_head, uint query, uint split) {
     uint index = ((run * N_KV_HEADS + kv_head) * TOKENS + query) * args.heads.n_splits;
     return row_address(partials, index + split, PARTIAL);

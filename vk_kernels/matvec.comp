@@ -1,15 +1,16 @@
-// matvec.comp: all the products of one op, for 1 to 8 TOKENS.
+// matvec.comp: all the mat-vec products of one op, for 1 to 8 TOKENS.
 //
-// A workgroup norms, gates and quantizes the input into shared memory for itself, which is cheaper
-// than a dispatch that does it once. It then reads OUTPUTS / 16 panels from end to end: 16
-// neighbouring threads have a row each, and the 16 such teams take turns at the groups.
+// Each workgroup norms, gates and quantizes the input into its own shared memory, which is cheaper
+// than a dispatch that does so once. It then reads OUTPUTS / 16 panels from end to end. Its threads
+// form 16 slices of 16 (split-K): a thread has one row of the panel, and slice s takes every 16th
+// group of 32 inputs, from group s on. What args.parts holds depends on the mode:
 //
-//   STORE, ADD  the parts are matrices whose outputs lie side by side; or there is a matrix for each
-//               head, and z is the head
-//   EXPAND      the parts are the dense gate and up, then the routed ones; ends[0] is the dense
-//               width and SIZE an expert's; a workgroup has a panel of each of one pair
-//   COMBINE     the parts are the dense and the routed down; the chosen experts count as one wide
-//               matrix
+//   STORE, ADD  matrices whose outputs lie side by side; or one matrix for each attention head
+//               (MLA), and workgroup z is the head
+//   FFN_UP      the dense gate and up, then the routed gate and up. ends[0] is the dense width and
+//               SIZE an expert's. A workgroup has one panel of a gate and one of its up.
+//   FFN_DOWN    the dense and the routed down. The chosen experts are read as one wide matrix.
+//               (The same goes for FFN_DOWN_ADD.)
 #version 460
 #include "common.glsl"
 #extension GL_EXT_integer_dot_product : require
@@ -22,18 +23,19 @@ ARGUMENTS(gpu_matvec);
 
 layout(constant_id = GPU_ID_SOFTWARE) const uint IS_SOFTWARE = 0;
 
-const uint TEAMS = 16, PANELS = OUTPUTS / GPU_PANEL_ROWS;
-const uint CHUNK = 512 / TOKENS / 64 * 64; // quantized groups of each token; of floats, a quarter
-const bool IS_ROUTED = SIZE != 0, COMBINES = MODE == GPU_COMBINE || MODE == GPU_COMBINE_ALONE;
+const uint K_SLICES = 16, PANELS = OUTPUTS / GPU_PANEL_ROWS;
+// The groups of each token that are staged at once as int8. A quarter as many fit as floats.
+const uint CHUNK = 512 / TOKENS / 64 * 64;
+const bool IS_ROUTED = SIZE != 0, IS_FFN_DOWN = MODE == GPU_FFN_DOWN_ADD || MODE == GPU_FFN_DOWN;
 
-// [quad of a group][token][group], and at the end the teams' sums.
+// The staged input, as [quad of a group][token][group]. finish() reuses it for the slices' sums.
 shared uvec4 staged[1024];
-shared vec2 staged_scales[512]; // and the sums of their groups
+shared vec2 staged_scales[512]; // each group's scale, and its scale times the sum of its codes
 shared float squares[TOKENS][THREADS / 4];
 shared uint64_t expert_panels[64];
 
-uint team, first_token;
-vec2 sums[TOKENS]; // of each panel
+uint slice, first_token;
+vec2 sums[TOKENS]; // one component for each panel
 
 gpu_choice choice(uint slot) {
     return Choices(args.choices).at[first_token * (args.n_used + 1) + slot];
@@ -59,7 +61,7 @@ uint staged_at(bool floats, uint quad, uint token, uint group) {
 void stage_group(bool floats, uint token, uint from, uint to) {
     uint row = first_token + token, largest = 0;
     float factor = head_factor(row, from);
-    if (COMBINES) {
+    if (IS_FFN_DOWN) {
         uint column = from * GROUP;
         factor = choice(column < args.ends[0] ? args.n_used : (column - args.ends[0]) / SIZE).weight;
     }
@@ -95,7 +97,8 @@ void add_group(uint format, uint panel, Raw raw, uint group, uint at) {
     Group g = decode(format, raw, group);
     [[unroll]] for (uint t = 0; t < TOKENS; t++) {
         if (is_float(format)) {
-            // Read all at once, they would spill. Lavapipe 22 takes this for a barrier().
+            // The barrier keeps the compiler from loading all tokens at once, which would spill
+            // registers. It is left out on lavapipe, whose version 22 mistakes it for barrier().
             if (t > 0 && t % 4 == 0 && IS_SOFTWARE == 0) memoryBarrierShared();
             [[unroll]] for (uint i = 0; i < 8; i++) {
                 vec4 x = uintBitsToFloat(staged[staged_at(true, i, t, at)]);
@@ -118,7 +121,7 @@ void add_group(uint format, uint panel, Raw raw, uint group, uint at) {
 // One matrix's share of a workgroup's work.
 struct Pass {
     gpu_slab slab;
-    uint row;         // this thread's, in its first panel
+    uint row; // this thread's row in the first panel
     uint first_group; // of the input
     uint n_groups;
     bool spans_experts;
@@ -127,9 +130,9 @@ struct Pass {
 void add_chunk(uint format, Pass p, uint first, uint n) {
     Row row = find_row(p.slab, p.row);
     uint64_t offset = row.panel - p.slab.panels;
-    for (uint at = team; at < n; at += TEAMS) {
+    for (uint at = slice; at < n; at += K_SLICES) {
         uint group = first + at;
-        if (COMBINES && p.spans_experts) {
+        if (IS_FFN_DOWN && p.spans_experts) {
             row.panel = expert_panels[group / (SIZE / GROUP)] + offset;
             group %= SIZE / GROUP;
         }
@@ -148,7 +151,8 @@ bool takes_floats(Pass p) {
     return is_case(FORMAT0, p) ? is_float(FORMAT0) : is_float(p.slab.format);
 }
 
-// With `is_staged`, the last pass had the same input in the same form.
+// Multiplies by one matrix. `is_staged` says that the previous pass had the same input in the same
+// form.
 void run(Pass p, bool is_staged) {
     const bool floats = takes_floats(p);
     const uint chunk = chunk_groups(floats);
@@ -167,34 +171,35 @@ void run(Pass p, bool is_staged) {
     }
 }
 
-// Adds up the teams. Team t gets the sums of token t.
+// Sums over the K slices. Slice t returns the totals of token t.
 vec2 finish() {
     barrier();
     [[unroll]] for (uint t = 0; t < TOKENS; t += 2)
         staged[t / 2 * THREADS + thread] = floatBitsToUint(vec4(sums[t], sums[min(t + 1, TOKENS - 1)]));
     barrier();
-    if (team >= TOKENS) return vec2(0);
+    if (slice >= TOKENS) return vec2(0);
     vec4 total = vec4(0);
-    [[unroll]] for (uint i = 0; i < TEAMS; i++)
-        total += uintBitsToFloat(staged[team / 2 * THREADS + i * 16 + thread % 16]);
+    [[unroll]] for (uint i = 0; i < K_SLICES; i++)
+        total += uintBitsToFloat(staged[slice / 2 * THREADS + i * 16 + thread % 16]);
     float sum = 0;
-    for (uint i = 0; NORM == GPU_WHOLE_ROW && i < gl_NumSubgroups; i++) sum += squares[team][i];
+    for (uint i = 0; NORM == GPU_WHOLE_ROW && i < gl_NumSubgroups; i++) sum += squares[slice][i];
     float factor = NORM == GPU_WHOLE_ROW ? norm_factor(sum, args.from.width) : 1;
-    return factor * (team % 2 == 0 ? total.xy : total.zw);
+    return factor * (slice % 2 == 0 ? total.xy : total.zw);
 }
 
 void store(uint column, float value) {
-    Floats y = Floats(row_address(args.y, first_token + team, args.stride));
-    y.at[column] = MODE == GPU_ADD || MODE == GPU_COMBINE ? y.at[column] + value : value;
+    Floats y = Floats(row_address(args.y, first_token + slice, args.stride));
+    y.at[column] = MODE == GPU_ADD || MODE == GPU_FFN_DOWN_ADD ? y.at[column] + value : value;
 }
 
 // ---- The modes
 
-// An expansion is the gate and then the up matrix, and a combination the dense and then the routed.
+// FFN_UP has two passes, the gate and then the up matrix. FFN_DOWN has two, the dense and then the
+// routed down.
 Pass find_pass(uint index) {
     const uint column = gl_WorkGroupID.x * OUTPUTS, n_dense = args.ends[0];
     uint part = index, expert = 0, row = column;
-    if (MODE == GPU_EXPAND && IS_ROUTED && column >= n_dense) {
+    if (MODE == GPU_FFN_UP && IS_ROUTED && column >= n_dense) {
         part += 2;
         expert = choice((column - n_dense) / SIZE).expert;
         row = (column - n_dense) % SIZE;
@@ -205,12 +210,12 @@ Pass find_pass(uint index) {
     }
     gpu_slab slab = find_slab(part, expert, row);
     row += thread % 16;
-    if (!COMBINES) return Pass(slab, row, gl_WorkGroupID.z * slab.n_groups, slab.n_groups, false);
+    if (!IS_FFN_DOWN) return Pass(slab, row, gl_WorkGroupID.z * slab.n_groups, slab.n_groups, false);
     return index == 0 ? Pass(slab, row, 0, n_dense / GROUP, false)
                       : Pass(slab, row, n_dense / GROUP, args.n_used * SIZE / GROUP, true);
 }
 
-float combined_bias(Pass dense, Pass routed) {
+float ffn_down_bias(Pass dense, Pass routed) {
     float sum = dense.n_groups > 0 ? choice(args.n_used).weight * find_bias(dense.slab, dense.row) : 0;
     for (uint slot = 0; slot < args.n_used && routed.slab.bias != 0; slot++)
         sum += choice(slot).weight * find_bias(find_slab(1, choice(slot).expert, dense.row), dense.row);
@@ -218,7 +223,7 @@ float combined_bias(Pass dense, Pass routed) {
 }
 
 void main() {
-    team = thread / 16;
+    slice = thread / 16;
     first_token = gl_WorkGroupID.y * TOKENS;
     load_tables();
     [[unroll]] for (uint t = 0; t < TOKENS; t++) {
@@ -228,21 +233,21 @@ void main() {
         if (subgroupElect()) squares[t][gl_SubgroupID] = part;
     }
     const uint first_column = gl_WorkGroupID.x * OUTPUTS, column = first_column + thread % 16;
-    if (COMBINES && thread < args.n_used)
+    if (IS_FFN_DOWN && thread < args.n_used)
         expert_panels[thread] = find_slab(1, choice(thread).expert, first_column).panels;
 
-    // Drivers paste in every format at each call of run, so there is only this one.
-    const uint n_passes = MODE == GPU_EXPAND || COMBINES ? 2 : 1;
+    // Drivers inline every format's code at each call of run(), so it is called in one place only.
+    const uint n_passes = MODE == GPU_FFN_UP || IS_FFN_DOWN ? 2 : 1;
     const Pass first = find_pass(0), last = find_pass(n_passes - 1);
     for (uint i = 0; i < n_passes; i++) {
-        run(i == 0 ? first : last, i == 1 && !COMBINES && takes_floats(first) == takes_floats(last));
-        [[unroll]] for (uint t = 0; t < TOKENS && MODE == GPU_EXPAND; t++) sums[t] = sums[t].yx;
+        run(i == 0 ? first : last, i == 1 && !IS_FFN_DOWN && takes_floats(first) == takes_floats(last));
+        [[unroll]] for (uint t = 0; t < TOKENS && MODE == GPU_FFN_UP; t++) sums[t] = sums[t].yx;
     }
     vec2 totals = finish();
-    if (team >= TOKENS) return;
-    if (COMBINES) {
-        store(column, totals.x + combined_bias(first, last));
-    } else if (MODE == GPU_EXPAND) {
+    if (slice >= TOKENS) return;
+    if (IS_FFN_DOWN) {
+        store(column, totals.x + ffn_down_bias(first, last));
+    } else if (MODE == GPU_FFN_UP) {
         totals += vec2(find_bias(first.slab, first.row), find_bias(last.slab, last.row));
         store(column, activate(totals.xxxx, totals.yyyy).x);
     } else {

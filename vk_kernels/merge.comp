@@ -1,4 +1,5 @@
-// merge.comp: joins the partial results of one query, which attend.comp left for runs of TOKENS.
+// merge.comp: combines the partial softmax results of one query, which attend.comp wrote for each
+// split of the keys. TOKENS is the length of attend.comp's runs of queries.
 #version 460
 #include "common.glsl"
 
@@ -24,7 +25,7 @@ void main() {
     float sink = (HEAD_FLAGS & GPU_HAS_SINKS) != 0 ? Floats(args.sinks).at[place.y] : LOWEST, top = sink;
     for (uint split = 0; split < n_splits; split++) top = max(top, totals[split].x);
 
-    for (uint i = thread; i < VALUE_SIZE; i += THREADS) {
+    for (uint i = thread; i < V_HEAD_DIM; i += THREADS) {
         uint at = 4 + i / 64 * 64 + i % 8 * 8 + i / 8 % 8;
         vec2 sum = vec2(0, exp(sink - top));
         for (uint first = 0; first < n_splits; first += 8) { // eight loads in flight
@@ -39,7 +40,7 @@ void main() {
     barrier();
     rotate_hadamard(true);
     Floats y = Floats(row_address(args.y, place.x, args.stride));
-    for (uint i = thread; i < VALUE_SIZE; i += THREADS) y.at[place.y * VALUE_SIZE + i] = head[i];
-    const uint width = N_HEADS * VALUE_SIZE;
+    for (uint i = thread; i < V_HEAD_DIM; i += THREADS) y.at[place.y * V_HEAD_DIM + i] = head[i];
+    const uint width = N_HEADS * V_HEAD_DIM;
     if (place.y == 0 && width + thread < round_up(width, GROUP)) y.at[width + thread] = 0;
 }

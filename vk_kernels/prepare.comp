@@ -1,6 +1,9 @@
-// prepare.comp: norms and gates one row. TO_HALVES makes it the input of gemm.comp, scaled to fit
-// their range. STORE and ADD give floats, times `factor` if SIZE is 1. SQUARES gives the
-// sum of its squares, and BY_MEAN stores it normed by the mean square that stands for its gates.
+// prepare.comp: applies RMSNorm and a gate to one row. The modes are:
+//
+//   TO_HALVES   writes the f16 input of gemm.comp, scaled to fit f16's range
+//   STORE, ADD  write floats, times args.factor if SIZE is 1
+//   SQUARES     writes the row's sum of squares, for an all-reduce under tensor parallelism
+//   BY_MEAN     normalises by the mean square from that all-reduce, which is in args.from.gates
 #version 460
 #include "common.glsl"
 

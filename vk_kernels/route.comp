@@ -1,4 +1,5 @@
-// route.comp: chooses one row's experts, of SIZE. An expert's slot is the number that beat it.
+// route.comp: the MoE router's top-k for one row, among SIZE experts. An expert's slot is the
+// number of experts that outscore it.
 #version 460
 #include "common.glsl"
 

@@ -1,5 +1,5 @@
-// score.comp: an indexer's score of each position for one row, as integers of the same order.
-// A thread has one key, and every thread reads the same query.
+// score.comp: the sparse-attention indexer's score of each position for one row, stored as integers
+// that sort like the scores. A thread has one key, and every thread reads the same query.
 #version 460
 #include "common.glsl"
 

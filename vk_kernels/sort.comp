@@ -1,5 +1,6 @@
-// sort.comp: sorts a step's choices among SIZE experts, as row << 8 | slot, and cuts them into tiles
-// of up to TOKENS. Their order within an expert varies, and changes no result.
+// sort.comp: a counting sort of a step's MoE choices by expert, among SIZE experts. Each is stored
+// as row << 8 | slot, and they are cut into GEMM tiles of up to TOKENS. The order within an expert
+// varies from run to run, but changes no result.
 #version 460
 #include "common.glsl"
 

@@ -1,12 +1,14 @@
 // tiles.glsl: products of tiles in shared memory, on cooperative matrices if MATRIX is defined and
 // in plain arithmetic if not. Operands are halves, and sums are floats.
 //
-// The 128 threads form N_TEAMS teams, of which TEAMS_DOWN x TEAMS_ACROSS have work. Each of those has
-// N_BLOCKS blocks of DOWN x ACROSS fragments of 16 x 16 sums. The includer defines these, and
-// `tile`. Places and strides count its quads, and the rows of both operands run along the sum.
+// The 128 threads form N_WARPS warps. A warp is a subgroup with MATRIX, and 32 consecutive threads
+// without. WARPS_DOWN x WARPS_ACROSS of them have work, and each of those accumulates N_BLOCKS
+// blocks of DOWN x ACROSS fragments of 16 x 16 sums. The including shader defines these constants
+// and the shared array `tile`. Offsets and strides count quads of `tile`, and the rows of both
+// operands run along K.
 
 #ifdef MATRIX
-#define team gl_SubgroupID
+#define warp gl_SubgroupID
 #define Operand(use) coopmat<float16_t, gl_ScopeSubgroup, 16, 16, use>
 #define Fragment coopmat<float, gl_ScopeSubgroup, 16, 16, gl_MatrixUseAccumulator>
 
@@ -44,7 +46,7 @@ void multiply(uint b, uint left, uint right, uint stride, uint depth, uint n_row
 }
 #else
 // A thread has four neighbouring columns, in two rows of each fragment.
-#define team (thread / 32)
+#define warp (thread / 32)
 
 vec4 sums[N_BLOCKS][DOWN][ACROSS][2];
 
@@ -81,10 +83,10 @@ void multiply(uint b, uint left, uint right, uint stride, uint depth, uint n_row
 }
 #endif
 
-#define team_row (team / TEAMS_ACROSS * DOWN * 16)
-#define team_column (team % TEAMS_ACROSS * ACROSS * 16)
+#define warp_row (warp / WARPS_ACROSS * DOWN * 16)
+#define warp_column (warp % WARPS_ACROSS * ACROSS * 16)
 
-bool is_in_team() { return team < TEAMS_DOWN * TEAMS_ACROSS; }
+bool warp_has_work() { return warp < WARPS_DOWN * WARPS_ACROSS; }
 
 void clear(uint b) {
     [[unroll]] for (uint n = 0; n < DOWN * ACROSS; n++) clear_fragment(b, n / ACROSS, n % ACROSS);

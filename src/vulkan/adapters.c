@@ -5,11 +5,11 @@
 
 #include <unistd.h>
 
-typedef struct adapter_wish {
+typedef struct adapter_request {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
     int index;     // -1: the best
     bool no_matrix, staging, gpu_tiles;
-} adapter_wish;
+} adapter_request;
 
 static bool adapter_take_word(const char **at, const char *word) {
     size_t size = strlen(word);
@@ -18,30 +18,30 @@ static bool adapter_take_word(const char **at, const char *word) {
     return is_there;
 }
 
-static bool adapter_parse(adapter_wish *wish, const char *wanted, infer_error *err) {
+static bool adapter_parse(adapter_request *request, const char *wanted, infer_error *err) {
     const char *at = wanted;
-    *wish = (adapter_wish){.is_named = at && adapter_take_word(&at, "vulkan"), .index = -1};
+    *request = (adapter_request){.is_named = at && adapter_take_word(&at, "vulkan"), .index = -1};
     if (!wanted) return true;
-    for (int n = 0; wish->is_named && n < 3 && *at >= '0' && *at <= '9'; n++)
-        wish->index = 10 * max_int(wish->index, 0) + *at++ - '0';
-    while (wish->is_named) {
+    for (int n = 0; request->is_named && n < 3 && *at >= '0' && *at <= '9'; n++, at++)
+        request->index = 10 * max_int(request->index, 0) + (*at - '0');
+    while (request->is_named) {
         if (adapter_take_word(&at, ":no-matrix"))
-            wish->no_matrix = true;
+            request->no_matrix = true;
         else if (adapter_take_word(&at, ":staging"))
-            wish->staging = true;
+            request->staging = true;
         else if (adapter_take_word(&at, ":gpu-tiles"))
-            wish->gpu_tiles = true;
+            request->gpu_tiles = true;
         else
             break;
     }
-    return (wish->is_named && !*at) ||
+    return (request->is_named && !*at) ||
            FAIL(err, INFER_ERROR_ARGUMENT, "device '%.40s' is not cpu, vulkan or vulkanN%s", wanted,
                 strchr(wanted, ',') ? "; run a worker for each further GPU" : "");
 }
 
 #ifdef INFER_VULKAN
 
-enum { ADAPTER_MOST = 32, ADAPTER_MOST_EXTENSIONS = 512, ADAPTER_MOST_SHAPES = 128 };
+enum { ADAPTER_MAX = 32, ADAPTER_MAX_EXTENSIONS = 512, ADAPTER_MAX_SHAPES = 128 };
 
 enum { HAS_MATRIX = 1, HAS_FLEXIBLE = 2, HAS_BUDGET = 4, HAS_DRM = 8 };
 
@@ -49,19 +49,20 @@ static unsigned adapter_extensions(const driver *v, VkPhysicalDevice handle) {
     static const char names[][32] = {DRIVER_MATRIX_EXTENSION, DRIVER_FLEXIBLE_EXTENSION,
                                      VK_EXT_MEMORY_BUDGET_EXTENSION_NAME,
                                      VK_EXT_PHYSICAL_DEVICE_DRM_EXTENSION_NAME};
-    uint32_t n = ADAPTER_MOST_EXTENSIONS;
+    uint32_t n = ADAPTER_MAX_EXTENSIONS;
     unsigned found = 0;
     arena a = {0};
     VkExtensionProperties *list = arena_reserve(&a, n, sizeof *list, NULL);
     if (!list || v->EnumerateDeviceExtensionProperties(handle, NULL, &n, list) < 0) n = 0;
     for (uint32_t i = 0; i < n; i++)
         for (int bit = 0; bit < COUNT_OF(names); bit++)
-            found |= (unsigned)(strcmp(list[i].extensionName, names[bit]) == 0) << bit;
+            if (strcmp(list[i].extensionName, names[bit]) == 0) found |= 1U << bit;
     arena_free(&a);
     return found;
 }
 
-// Whether it multiplies 16 x 16 halves into floats, within a subgroup.
+// Returns whether the GPU has 16 x 16 x 16 cooperative matrices with f16 operands and f32 sums, at
+// subgroup scope.
 static bool adapter_has_shape(const driver *v, VkPhysicalDevice handle) {
     enum { FLOAT16 = 0, FLOAT32 = 1, SUBGROUP = 3 };
     static const uint32_t wanted[] = {16, 16, 16, FLOAT16, FLOAT16, FLOAT32, FLOAT32, 0, SUBGROUP};
@@ -69,60 +70,62 @@ static bool adapter_has_shape(const driver *v, VkPhysicalDevice handle) {
         uint32_t type;
         void *next;
         uint32_t fields[COUNT_OF(wanted)];
-    } shapes[ADAPTER_MOST_SHAPES] = {{0}};
+    } shapes[ADAPTER_MAX_SHAPES] = {{0}};
     typedef VkResult(VKAPI_PTR * lister)(VkPhysicalDevice, uint32_t *, void *);
     lister list = (lister)v->find(v->instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
-    uint32_t n = ADAPTER_MOST_SHAPES;
+    uint32_t n = ADAPTER_MAX_SHAPES;
     for (uint32_t i = 0; i < n; i++) shapes[i].type = DRIVER_MATRIX_SHAPE;
     if (!list || list(handle, &n, shapes) < 0) return false;
     while (n > 0 && memcmp(shapes[n - 1].fields, wanted, sizeof wanted) != 0) n--;
     return n > 0;
 }
 
-// A queue that only computes does not hold up the desktop.
+// Prefers a compute-only queue, which does not hold up the desktop.
 static void adapter_choose_queue(const driver *v, driver_gpu *g, double tick) {
-    VkQueueFamilyProperties families[ADAPTER_MOST];
-    uint32_t n = ADAPTER_MOST;
+    VkQueueFamilyProperties families[ADAPTER_MAX];
+    uint32_t n = ADAPTER_MAX;
     int best = 0;
     v->GetPhysicalDeviceQueueFamilyProperties(g->handle, &n, families);
     for (uint32_t i = 0; i < n; i++) {
         VkQueueFlags flags = families[i].queueFlags;
-        int merit = !(flags & VK_QUEUE_COMPUTE_BIT) ? 0 : flags & VK_QUEUE_GRAPHICS_BIT ? 1 : 2;
-        if (merit <= best) continue;
-        best = merit;
+        if (!(flags & VK_QUEUE_COMPUTE_BIT)) continue;
+        int score = flags & VK_QUEUE_GRAPHICS_BIT ? 1 : 2;
+        if (score <= best) continue;
+        best = score;
         g->queue_family = i;
         g->tick = families[i].timestampValidBits ? tick : 0;
     }
     if (best == 0) g->lack = "a compute queue";
 }
 
-// An integrated GPU reads every heap as fast. What the firmware set aside for it is its own.
-static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uint64_t set_aside) {
+// Finds the GPU's free memory. An integrated GPU reads all heaps equally fast, so they are summed,
+// and only the firmware's carve-out counts as its own. A discrete GPU gets its largest local heap.
+static void adapter_measure(const driver *v, driver_gpu *g, bool has_budget, uint64_t carve_out) {
     VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
         VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT, .pNext = NULL};
     VkPhysicalDeviceMemoryProperties2 memory = {
         VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, .pNext = NULL};
     v->GetPhysicalDeviceMemoryProperties2(g->handle, &memory);
     memory.pNext = &budget;
-    // RADV's stand-in for an absent GPU has no memory, and crashes if asked for its budget.
+    // RADV's null device has no memory, and crashes if asked for its budget.
     if (has_budget && memory.memoryProperties.memoryTypeCount > 0)
         v->GetPhysicalDeviceMemoryProperties2(g->handle, &memory);
     g->memory = memory.memoryProperties;
-    uint64_t room = 0;
+    uint64_t free_bytes = 0;
     for (uint32_t i = 0; i < g->memory.memoryHeapCount; i++) {
         const VkMemoryHeap *heap = &g->memory.memoryHeaps[i];
         uint64_t left =
             !has_budget ? heap->size
                         : budget.heapBudget[i] - min_u64(budget.heapBudget[i], budget.heapUsage[i]);
         if (!g->adapter.needs_staging)
-            room += left;
+            free_bytes += left;
         else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
-            room = max_u64(room, left);
+            free_bytes = max_u64(free_bytes, left);
     }
-    g->adapter.free_bytes =
-        max_u64(room - min_u64(room / 16, 512 << 20), 1); // some is for the desktop
+    uint64_t for_desktop = min_u64(free_bytes / 16, 512 << 20);
+    g->adapter.free_bytes = max_u64(free_bytes - for_desktop, 1);
     g->adapter.own =
-        min_u64(g->adapter.free_bytes, g->adapter.needs_staging ? UINT64_MAX : set_aside);
+        min_u64(g->adapter.free_bytes, g->adapter.needs_staging ? UINT64_MAX : carve_out);
 }
 
 static void adapter_check_features(const driver *v, driver_gpu *g, unsigned extensions,
@@ -140,9 +143,9 @@ static void adapter_check_features(const driver *v, driver_gpu *g, unsigned exte
     if (!all.features.shaderInt64 || !first.storageBuffer16BitAccess)
         g->lack = "64-bit integers or 16-bit storage";
     if (!matrix.flags[0] || !second.shaderFloat16 || subgroup_size > 32) return;
-    // Lavapipe builds our shape out of smaller ones, which works only with its subgroups of 8.
+    // Lavapipe builds 16 x 16 matrices out of smaller ones, which works only with subgroups of 8.
     g->needs_flexible = g->adapter.is_software && flexible.flags[1] && subgroup_size == 8;
-    g->adapter.has_small_teams = g->needs_flexible;
+    g->adapter.has_small_warp_tiles = g->needs_flexible;
     g->adapter.has_matrix = g->needs_flexible || adapter_has_shape(v, g->handle);
 }
 
@@ -177,17 +180,17 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
 }
 
 bool driver_inspect(const driver *v, int index, driver_gpu *found) {
-    VkPhysicalDevice handles[ADAPTER_MOST];
-    uint32_t n = ADAPTER_MOST;
+    VkPhysicalDevice handles[ADAPTER_MAX];
+    uint32_t n = ADAPTER_MAX;
     if (v->EnumeratePhysicalDevices(v->instance, &n, handles) < 0 || (uint32_t)index >= n)
         return false;
     VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
                                        .pNext = NULL};
     v->GetPhysicalDeviceProperties2(handles[index], &all);
     const VkPhysicalDeviceProperties *p = &all.properties;
-    *found = (driver_gpu){handles[index], .adapter.index = index};
+    *found = (driver_gpu){.handle = handles[index], .adapter.index = index};
     gpu_adapter *a = &found->adapter;
-    snprintf(a->name, sizeof a->name, "vulkan%d", index % ADAPTER_MOST);
+    snprintf(a->name, sizeof a->name, "vulkan%d", index % ADAPTER_MAX);
     snprintf(a->description, sizeof a->description, "%.*s", (int)sizeof a->description - 1,
              p->deviceName);
     a->is_software = p->deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
@@ -199,16 +202,17 @@ bool driver_inspect(const driver *v, int index, driver_gpu *found) {
     return true;
 }
 
-// Hardware comes before software, matrix units before none, and then the more memory of its own the
-// better, which puts a discrete card before a CPU's small GPU.
+// Hardware beats software, then matrix units beat none, and then more dedicated memory wins, which
+// puts a discrete card before a CPU's small GPU.
 static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
     if (b->free_bytes == 0 || a->is_software != b->is_software)
         return b->free_bytes == 0 || b->is_software;
     return a->has_matrix != b->has_matrix ? a->has_matrix : a->own > b->own;
 }
 
-// `why` is set if there is none.
-static void adapter_choose(gpu_adapter *best, adapter_wish wish, const logger *log,
+// Puts the best GPU that matches the request in `best`. `why` receives the message to show if there
+// is none.
+static void adapter_choose(gpu_adapter *best, adapter_request request, const logger *log,
                            infer_error *why) {
     driver v = {0};
     char known[512] = "", item[256];
@@ -218,8 +222,9 @@ static void adapter_choose(gpu_adapter *best, adapter_wish wish, const logger *l
         snprintf(item, sizeof item, "%s (%s)%s%s", g.adapter.name, g.adapter.description,
                  g.lack ? " lacks " : "", g.lack ? g.lack : "");
         list_append(known, sizeof known, item);
-        if (wish.index >= 0 ? wish.index != i : g.adapter.is_software && !wish.is_named) continue;
-        if (g.lack && !wish.is_named)
+        if (request.index >= 0 && request.index != i) continue;
+        if (g.adapter.is_software && !request.is_named) continue;
+        if (g.lack && !request.is_named)
             log_line(log, INFER_LOG_WARNING, "%s, so it is not used", item);
         if (!g.lack && adapter_is_better(&g.adapter, best)) *best = g.adapter;
     }
@@ -230,26 +235,26 @@ static void adapter_choose(gpu_adapter *best, adapter_wish wish, const logger *l
 
 #else
 
-static void adapter_choose(gpu_adapter *best, adapter_wish wish, const logger *log,
+static void adapter_choose(gpu_adapter *best, adapter_request request, const logger *log,
                            infer_error *why) {
-    (void)best, (void)wish, (void)log;
+    (void)best, (void)request, (void)log;
     error_set(why, INFER_ERROR_UNSUPPORTED, "this build has no Vulkan");
 }
 
 #endif
 
 bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer_error *err) {
-    adapter_wish wish;
+    adapter_request request;
     infer_error why;
     *adapter = (gpu_adapter){0};
     if (wanted && strcasecmp(wanted, "cpu") == 0) return true;
-    if (!adapter_parse(&wish, wanted, err)) return false;
-    adapter_choose(adapter, wish, log, &why);
-    adapter->has_matrix &= !wish.no_matrix;
-    adapter->has_small_teams &= !wish.gpu_tiles;
-    adapter->needs_staging |= wish.staging;
+    if (!adapter_parse(&request, wanted, err)) return false;
+    adapter_choose(adapter, request, log, &why);
+    if (request.no_matrix) adapter->has_matrix = false;
+    if (request.gpu_tiles) adapter->has_small_warp_tiles = false;
+    if (request.staging) adapter->needs_staging = true;
     if (adapter->free_bytes > 0) return true;
-    if (wish.is_named)
+    if (request.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
     bool has_gpu = access("/dev/dri", F_OK) == 0 || access("/dev/nvidiactl", F_OK) == 0;
     log_line(log, has_gpu ? INFER_LOG_NOTICE : INFER_LOG_INFO, "no GPU is used: %s", why.message);

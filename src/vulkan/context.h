@@ -17,11 +17,11 @@ typedef struct gpu_submit {
     VkCommandBuffer commands;
 } gpu_submit;
 
-// A pass as commands, which can be submitted again and again.
+// A pass, recorded in command buffers that can be submitted many times.
 typedef struct gpu_recording {
     gpu_pass pass;
-    gpu_submit *submits; // of which later ones may be spare
-    int n_submits;       // 0: it holds nothing
+    gpu_submit *submits; // a list; entries after the first n_submits are spare
+    int n_submits;       // 0: nothing is recorded
 } gpu_recording;
 
 typedef struct gpu {
@@ -32,22 +32,22 @@ typedef struct gpu {
     gpu_places places;
     region buffers[GPU_N_BUFFERS], slabs, *weights;
     int n_weight_regions;
-    region inbox;  // a step's rows, spans and residual
-    region outbox; // its residual and choices, or its logits and hidden states
+    region host_input; // from the host: a step's rows, spans and residual
+    region readback;   // to the host: the residual and MoE choices, or logits and hidden states
     region staging;
     session_link *sessions;
 
-    gpu_recording *recordings; // the first is for passes that will hardly come again
+    gpu_recording *recordings; // entry 0 is for prefill passes, which seldom repeat
     int n_recordings, n_recorded;
     uint64_t n_passes;
-    VkQueryPool timestamps; // for a profile: the start, and the end of each op
+    VkQueryPool timestamps; // for profiling: the start of a pass, and the end of each op
 } gpu;
 
 // ---- device.c
 
 INFER_PRIVATE bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err);
 
-// ---- shuttle.c
+// ---- state_io.c
 
 INFER_PRIVATE bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
                                       block_range blocks, infer_error *err);
@@ -58,29 +58,34 @@ INFER_PRIVATE bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err);
 
 // ---- record.c
 
-// A reset signals the fence too, so the proof that commands ran is that their serial number came
-// back. The first ends them with that, and the second runs them and waits for it.
+// A GPU reset signals the fence too, so a fence does not prove that commands ran. gpu_record_serial
+// therefore ends the commands with a copy of a serial number to the readback buffer.
+// gpu_run_submits submits them, waits, and checks that the number came back.
 INFER_PRIVATE void gpu_record_serial(const gpu *g, VkCommandBuffer commands);
 INFER_PRIVATE bool gpu_run_submits(gpu *g, const gpu_submit *submit, int n, infer_error *err);
 
-// Runs a pass from the inbox to the outbox, and waits for it.
+// Runs a pass on the contents of host_input, and waits until its results are in readback.
 INFER_PRIVATE bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err);
 
 INFER_INLINE uint64_t gpu_row_bytes(const gpu *g, int buffer) {
     return g->places.layout.strides[buffer] * sizeof(float);
 }
 
-INFER_INLINE uint64_t gpu_inbox_spans(const gpu *g) { return g->places.layout.sizes[GPU_ROWS]; }
-
-INFER_INLINE uint64_t gpu_inbox_residual(const gpu *g) {
-    return gpu_inbox_spans(g) + g->places.layout.sizes[GPU_SPANS];
+INFER_INLINE uint64_t gpu_host_input_spans(const gpu *g) {
+    return g->places.layout.sizes[GPU_ROWS];
 }
 
-INFER_INLINE uint64_t gpu_outbox_choices(const gpu *g) {
+INFER_INLINE uint64_t gpu_host_input_residual(const gpu *g) {
+    return gpu_host_input_spans(g) + g->places.layout.sizes[GPU_SPANS];
+}
+
+INFER_INLINE uint64_t gpu_readback_choices(const gpu *g) {
     return g->places.layout.sizes[BUFFER_RESIDUAL];
 }
 
-INFER_INLINE uint64_t gpu_outbox_hidden(const gpu *g) { return g->places.layout.sizes[GPU_LOGITS]; }
+INFER_INLINE uint64_t gpu_readback_hidden(const gpu *g) {
+    return g->places.layout.sizes[GPU_LOGITS];
+}
 
 #endif
 #endif

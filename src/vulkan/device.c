@@ -1,16 +1,17 @@
-// device.c: a GPU as a device: its sessions, and a step's way in and out.
+// device.c: the device interface on a GPU: sessions, and copying a step's inputs and outputs.
 #include "vulkan/context.h"
 
 #ifdef INFER_VULKAN
 
-// A recording of a few rows serves all depths up to this, or up to the next power of two.
-enum { GPU_LEAST_DEPTH = 32768, GPU_SPARE_RECORDINGS = 64 };
+// A decode recording serves every context depth up to GPU_MIN_DEPTH, and beyond that every depth up
+// to the next power of two.
+enum { GPU_MIN_DEPTH = 32768, GPU_SPARE_RECORDINGS = 64 };
 
 static void gpu_close_session(device *d, int id) {
     gpu *g = (gpu *)d;
     gpu_session *s = session_link_take(&g->sessions, id);
     if (!s) return;
-    while (s->n_pages > 0) region_free(&g->driver, &s->pages[--s->n_pages]);
+    for (int i = 0; i < s->n_pages; i++) region_free(&g->driver, &s->pages[i]);
     region_free(&g->driver, &s->state);
     arena_free(&s->link.arena);
 }
@@ -30,55 +31,61 @@ static bool gpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
 
 bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
     const gpu_layout *l = &g->places.layout;
-    for (; s->n_pages * l->page_tokens < n_tokens && l->page_bytes > 0; s->n_pages++) {
+    if (l->page_bytes == 0) return true;
+    while (s->n_pages * l->page_tokens < n_tokens) {
         region *page = &s->pages[s->n_pages];
-        if (region_new(&g->driver, page, l->page_bytes, REGION_DEVICE, err) &&
-            region_write(&g->driver, &s->state, (uint64_t)s->n_pages * sizeof page->address,
-                         &page->address, sizeof page->address, &g->staging, err))
-            continue;
-        region_free(&g->driver, page);
-        return false;
+        if (!region_new(&g->driver, page, l->page_bytes, REGION_DEVICE, err)) return false;
+        // The page table is at the start of the session's state.
+        uint64_t entry = (uint64_t)s->n_pages * sizeof page->address;
+        if (!region_write(&g->driver, &s->state, entry, &page->address, sizeof page->address,
+                          &g->staging, err)) {
+            region_free(&g->driver, page);
+            return false;
+        }
+        s->n_pages++;
     }
     return true;
 }
 
-// Describes the step in the inbox, and in all of the pass but its ops.
-static bool gpu_admit(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
-    gpu_row *rows = (gpu_row *)g->inbox.mapped;
-    gpu_span *spans = (gpu_span *)(g->inbox.mapped + gpu_inbox_spans(g));
+// Grows the KV caches for a step, writes its rows and spans to host_input, and fills in its sizes
+// in `pass`.
+static bool gpu_write_inputs(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
+    gpu_row *rows = (gpu_row *)g->host_input.mapped;
+    gpu_span *spans = (gpu_span *)(g->host_input.mapped + gpu_host_input_spans(g));
     *pass = (gpu_pass){.n_rows = s->n_rows, .n_spans = s->n_spans, .n_outputs = s->n_outputs};
     for (int i = 0, row = 0, output = 0; i < s->n_spans; i++) {
         const step_span *span = &s->spans[i];
         gpu_session *session = session_link_find(g->sessions, span->session, err);
         if (!session || !gpu_grow_cache(g, session, span->position + span->n_rows, err))
             return false;
-        spans[i] = (gpu_span){session->state.address,
-                              row,
-                              span->n_rows,
-                              span->position,
-                              span->checkpoint,
-                              span->restore,
-                              span->n_tentative,
-                              span->n_replayed,
-                              {0}};
+        spans[i] = (gpu_span){.state = session->state.address,
+                              .first_row = row,
+                              .n_rows = span->n_rows,
+                              .position = span->position,
+                              .checkpoint = span->checkpoint,
+                              .restore = span->restore,
+                              .n_tentative = span->n_tentative,
+                              .n_replayed = span->n_replayed};
         for (int at = 0; at < span->n_rows; at++, row++) {
-            rows[row] = (gpu_row){s->tokens ? s->tokens[row] : 0, i, span->position + at, 0};
+            rows[row] = (gpu_row){.token = s->tokens ? s->tokens[row] : 0,
+                                  .span = i,
+                                  .position = span->position + at};
             if (at >= span->n_rows - span->n_outputs) rows[output++].source = row;
         }
         pass->depth = max_int(pass->depth, span->position + span->n_rows);
     }
-    int depth = GPU_LEAST_DEPTH;
+    int depth = GPU_MIN_DEPTH;
     while (depth < pass->depth) depth *= 2;
     if (s->n_rows <= GPU_FEW_ROWS) pass->depth = min_int(depth, g->config.n_ctx);
     return true;
 }
 
-// Returns how many rows it put in the inbox.
+// Copies the residual that enters block `boundary` to host_input, and returns its number of rows.
 static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
     size_t size = (size_t)g->config.plan->carried * sizeof(float),
            stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     int n = boundary == 0 ? 0 : step_rows_at(s, g->config.plan, boundary);
-    uint8_t *to = g->inbox.mapped + gpu_inbox_residual(g);
+    uint8_t *to = g->host_input.mapped + gpu_host_input_residual(g);
     for (size_t row = 0; row < (size_t)n; row++, to += stride) {
         memcpy(to, (const uint8_t *)s->residual + row * size, size);
         memset(to + size, 0, stride - size);
@@ -86,9 +93,10 @@ static int gpu_put_residual(const gpu *g, const step *s, int boundary) {
     return n;
 }
 
-// Each row's last choice is the dense branch.
+// Sums step_route over the routed experts. Each row has one more choice, for the dense branch,
+// which is skipped.
 static uint64_t gpu_routing(const gpu *g, const gpu_pass *pass) {
-    const gpu_choice *choices = (const gpu_choice *)(g->outbox.mapped + gpu_outbox_choices(g));
+    const gpu_choice *choices = (const gpu_choice *)(g->readback.mapped + gpu_readback_choices(g));
     const int n_used = g->config.plan->ops[pass->end_op - 1].feed_forward->n_used;
     uint64_t sum = 0;
     for (int row = 0; row < pass->gives_residual; row++, choices += n_used + 1)
@@ -96,21 +104,21 @@ static uint64_t gpu_routing(const gpu *g, const gpu_pass *pass) {
     return sum;
 }
 
-static void gpu_deliver(const gpu *g, const step *s, const gpu_pass *pass) {
+static void gpu_read_outputs(const gpu *g, const step *s, const gpu_pass *pass) {
     const network *net = g->config.plan->net;
     size_t size = (size_t)g->config.plan->carried * sizeof(float),
            stride = gpu_row_bytes(g, BUFFER_RESIDUAL);
     for (size_t row = 0; row < (size_t)pass->gives_residual; row++)
-        memcpy((uint8_t *)s->residual + row * size, g->outbox.mapped + row * stride, size);
+        memcpy((uint8_t *)s->residual + row * size, g->readback.mapped + row * stride, size);
     if (s->routing && pass->gives_choices) *s->routing += gpu_routing(g, pass);
-    for (size_t row = 0; row < (size_t)pass->n_head_rows; row++) {
+    for (size_t row = 0; row < (size_t)pass->n_lm_head_rows; row++) {
         float *logits = s->logits[(size_t)pass->first_output + row];
         float *hidden = s->hidden[(size_t)pass->first_output + row];
         if (logits)
-            memcpy(logits, g->outbox.mapped + row * gpu_row_bytes(g, GPU_LOGITS),
+            memcpy(logits, g->readback.mapped + row * gpu_row_bytes(g, GPU_LOGITS),
                    (size_t)net->n_vocab * sizeof(float));
         if (hidden)
-            memcpy(hidden, g->outbox.mapped + gpu_outbox_hidden(g) + row * stride,
+            memcpy(hidden, g->readback.mapped + gpu_readback_hidden(g) + row * stride,
                    (size_t)net->n_embd * sizeof(float));
     }
 }
@@ -121,7 +129,7 @@ static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) 
         const op *o = &g->config.plan->ops[i];
         uint64_t times[2];
         step part = *s;
-        if (o->block->kind == BLOCK_LM_HEAD) part.n_outputs = pass->n_head_rows;
+        if (o->block->kind == BLOCK_LM_HEAD) part.n_outputs = pass->n_lm_head_rows;
         if (v->GetQueryPoolResults(
                 v->handle, g->timestamps, (uint32_t)i, 2, sizeof times, times, sizeof *times,
                 VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT) == VK_SUCCESS &&
@@ -131,34 +139,34 @@ static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) 
     }
 }
 
-// Logits are large, so further outputs go through the head in passes of their own.
+// Logits are large, so at most GPU_LM_HEAD_ROWS outputs go through the LM head in one pass. Further
+// outputs get passes that run only the LM head.
 static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
     gpu *g = (gpu *)d;
     const plan *p = g->config.plan;
-    bool has_head = blocks.end == p->net->n_blocks;
+    bool has_lm_head = blocks.end == p->net->n_blocks;
     gpu_pass pass;
-    bool ok = gpu_admit(g, s, &pass, err);
+    if (!gpu_write_inputs(g, s, &pass, err)) return false;
     op_range ops = step_ops(s, p, blocks);
     pass.first_op = ops.first;
     pass.end_op = ops.end;
     pass.takes_residual = gpu_put_residual(g, s, blocks.first);
-    pass.gives_residual = has_head ? 0 : step_rows_at(s, p, blocks.end);
+    pass.gives_residual = has_lm_head ? 0 : step_rows_at(s, p, blocks.end);
     const op *last = &p->ops[ops.end - 1];
     if (s->routing && last->kind == OP_FFN_DOWN)
         pass.gives_choices = pass.gives_residual * (last->feed_forward->n_used + 1);
-    while (ok) {
-        if (has_head)
-            pass.n_head_rows = min_int(s->n_outputs - pass.first_output, GPU_LM_HEAD_ROWS);
-        if (!(ok = gpu_run_pass(g, pass, err))) break;
-        gpu_deliver(g, s, &pass);
+    for (;;) {
+        if (has_lm_head)
+            pass.n_lm_head_rows = min_int(s->n_outputs - pass.first_output, GPU_LM_HEAD_ROWS);
+        if (!gpu_run_pass(g, pass, err)) return false;
+        gpu_read_outputs(g, s, &pass);
         gpu_report_times(g, s, &pass);
         pass.first_output += GPU_LM_HEAD_ROWS;
-        if (!has_head || pass.first_output >= s->n_outputs) break;
-        pass.first_op =
-            p->first_op[blocks.end - 1] + p->net->draft_inputs.keeps_rows; // past OP_KEEP_OUTPUTS
+        if (!has_lm_head || pass.first_output >= s->n_outputs) return true;
+        pass.first_op = p->first_op[blocks.end - 1];
+        if (p->net->draft_inputs.keeps_rows) pass.first_op++; // OP_KEEP_OUTPUTS has run already
         pass.takes_residual = 0;
     }
-    return ok;
 }
 
 static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_error *err) {
@@ -167,7 +175,7 @@ static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_er
     const op *o = &p->ops[index];
     int block = (int)(o->block - p->net->blocks), buffer = o->out[0].buffer;
     gpu_pass pass;
-    if (!gpu_admit(g, s, &pass, err)) return false;
+    if (!gpu_write_inputs(g, s, &pass, err)) return false;
     pass.first_op = index;
     pass.end_op = index + 1;
     if (index == p->first_op[block]) pass.takes_residual = gpu_put_residual(g, s, block);
@@ -195,12 +203,27 @@ static void gpu_free(device *d) {
     for (int i = 0; i < g->n_weight_regions; i++) region_free(v, &g->weights[i]);
     for (int i = 0; i < GPU_N_BUFFERS; i++) region_free(v, &g->buffers[i]);
     region_free(v, &g->slabs);
-    region_free(v, &g->inbox);
-    region_free(v, &g->outbox);
+    region_free(v, &g->host_input);
+    region_free(v, &g->readback);
     region_free(v, &g->staging);
     if (g->timestamps) v->DestroyQueryPool(v->handle, g->timestamps, NULL);
     driver_close(v);
     arena_free(&g->arena);
+}
+
+// Each range of consecutive blocks needs a recording for each row count of a mat-vec. Under tensor
+// parallelism every block runs alone, in up to two parts.
+static int gpu_count_recordings(const gpu_config *config) {
+    const network *net = config->plan->net;
+    int n_ranges = 0;
+    for (int i = 1; i < net->n_blocks; i++) {
+        if (!config->blocks[i]) continue;
+        if (net->is_shard)
+            n_ranges += 2;
+        else if (!config->blocks[i - 1])
+            n_ranges++;
+    }
+    return GPU_SPARE_RECORDINGS + GPU_FEW_ROWS * n_ranges;
 }
 
 static bool gpu_allocate(gpu *g, infer_error *err) {
@@ -209,7 +232,7 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
     const gpu_layout *l = &g->places.layout;
     for (int i = 0; i < GPU_N_BUFFERS; i++) {
         if (!region_new(v, &g->buffers[i], l->sizes[i],
-                        i >= GPU_TURNS ? REGION_FILLED : REGION_DEVICE, err))
+                        i >= GPU_ROPE_FREQS ? REGION_FILLED : REGION_DEVICE, err))
             return false;
         g->places.buffers[i] = g->buffers[i].address;
     }
@@ -220,25 +243,28 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
         !driver_check(v, v->CreateQueryPool(v->handle, &queries, NULL, &g->timestamps), "profile",
                       err))
         return false;
-    g->n_recordings = GPU_SPARE_RECORDINGS;
-    for (int i = 1; i < p->net->n_blocks; i++) // each range of blocks has its own, or part of one
-        g->n_recordings +=
-            GPU_FEW_ROWS * g->config.blocks[i] * (p->net->is_shard ? 2 : !g->config.blocks[i - 1]);
-    return (g->recordings =
-                arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err)) &&
-           region_new(v, &g->inbox, l->inbox_bytes, REGION_HOST, err) &&
-           region_new(v, &g->outbox, l->outbox_bytes, REGION_HOST, err) &&
-           region_new(v, &g->staging, min_u64(GPU_STAGING_BYTES, v->gpu.largest_allocation),
-                      REGION_HOST, err);
+    g->n_recordings = gpu_count_recordings(&g->config);
+    g->recordings = arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err);
+    if (!g->recordings) return false;
+    if (!region_new(v, &g->host_input, l->host_input_bytes, REGION_HOST, err)) return false;
+    if (!region_new(v, &g->readback, l->readback_bytes, REGION_HOST, err)) return false;
+    uint64_t staging_bytes = min_u64(GPU_STAGING_BYTES, v->gpu.largest_allocation);
+    return region_new(v, &g->staging, staging_bytes, REGION_HOST, err);
 }
 
 device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     gpu *g = arena_alloc(&a, 1, sizeof *g, err);
     if (!g) return NULL;
-    g->device =
-        (device){gpu_open_session,     gpu_close_session,  gpu_run,         gpu_transfer_state,
-                 .revive = gpu_revive, .trace = gpu_trace, .free = gpu_free};
+    g->device = (device){
+        .open_session = gpu_open_session,
+        .close_session = gpu_close_session,
+        .submit = gpu_run,
+        .transfer_state = gpu_transfer_state,
+        .revive = gpu_revive,
+        .trace = gpu_trace,
+        .free = gpu_free,
+    };
     g->config = *config;
     g->arena = a;
     gpu_lay_out(&g->places.layout, config);

@@ -132,7 +132,7 @@ bool driver_new_commands(driver *v, VkCommandBuffer *commands, infer_error *err)
     return driver_check(v, v->AllocateCommandBuffers(v->handle, &info, commands), "record", err);
 }
 
-// A failure may have left the buffer half recorded.
+// Resets the command buffer first, since a failure may have left it half recorded.
 bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err) {
     const VkCommandBufferBeginInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO, .flags = 0};
     return driver_check(v, v->ResetCommandBuffer(commands, 0), "record", err) &&

@@ -1,5 +1,5 @@
-// driver.h: Vulkan itself: its loader, which is opened at run time, one GPU, its memory and its
-// pipelines. Start a driver zeroed, and close it after a failure too.
+// driver.h: a thin layer over the Vulkan API: the loader, which is opened at run time, and one GPU
+// with its memory and pipelines. Start a driver zeroed, and close it after a failure too.
 #ifndef INFER_DRIVER_H
 #define INFER_DRIVER_H
 
@@ -46,10 +46,11 @@ typedef struct driver_features {
 typedef struct driver_gpu {
     VkPhysicalDevice handle;
     gpu_adapter adapter;
-    const char *lack;                     // why it cannot run the shaders; NULL: it can
-    uint32_t queue_family, subgroup_size; // to ask for; 0: its own
-    bool needs_flexible;                  // to have matrices of 16 x 16
-    double tick;                          // of its timestamps, in seconds; 0: it has none
+    const char *lack; // what the GPU lacks to run the shaders; NULL: nothing
+    uint32_t queue_family;
+    uint32_t subgroup_size; // the size to require; 0: the driver's choice
+    bool needs_flexible;    // 16 x 16 matrices need DRIVER_FLEXIBLE_EXTENSION
+    double tick;            // seconds per timestamp unit; 0: it has no timestamps
     uint64_t largest_allocation;
     VkPhysicalDeviceMemoryProperties memory;
 } driver_gpu;
@@ -68,7 +69,8 @@ typedef struct driver {
 #undef DRIVER_FIELD
     VkInstance instance;
     driver_gpu gpu;
-    bool keeps_statistics; // of its pipelines, for a tool that runs none; set before driver_start
+    // Captures pipeline statistics, for `make shader-table`. Set it before driver_start.
+    bool keeps_statistics;
     VkDevice handle;
     VkQueue queue;
     VkFence fence;
@@ -95,17 +97,18 @@ INFER_PRIVATE bool driver_new_commands(driver *v, VkCommandBuffer *commands, inf
 INFER_PRIVATE bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err);
 INFER_PRIVATE bool driver_submit(driver *v, VkCommandBuffer commands, bool wait, infer_error *err);
 
-// Between dispatches, or with `all` between copies and the host too.
+// Records a memory barrier between dispatches or, with `all`, between copies and host access too.
 INFER_PRIVATE void driver_barrier(const driver *v, VkCommandBuffer commands, bool all);
 
 // ---- adapters.c
 
-// False if there are not so many GPUs.
+// Describes GPU number `index`. Returns false if there is no such GPU.
 INFER_PRIVATE bool driver_inspect(const driver *v, int index, driver_gpu *found);
 
 // ---- pipelines.c
 
-// Compiled when it is first asked for. The list of them takes its memory from the arena.
+// Returns the pipeline for a variant, compiling it on first use. The list of pipelines is allocated
+// in the arena.
 INFER_PRIVATE VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a,
                                               infer_error *err);
 
@@ -129,11 +132,11 @@ INFER_PRIVATE bool region_new(driver *v, region *r, uint64_t size, region_use us
                               infer_error *err);
 INFER_PRIVATE void region_free(driver *v, region *r);
 
-// Copies, and waits for it.
+// Copies the first `size` bytes of `from` to `offset` in `to`, and waits for the copy.
 INFER_PRIVATE bool region_copy(driver *v, const region *to, uint64_t offset, const region *from,
                                uint64_t size, infer_error *err);
 
-// Into a REGION_FILLED, through `staging` if it is not mapped.
+// Writes to a REGION_FILLED, through `staging` if the region is not mapped.
 INFER_PRIVATE bool region_write(driver *v, const region *to, uint64_t offset, const void *data,
                                 uint64_t size, const region *staging, infer_error *err);
 

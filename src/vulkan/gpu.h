@@ -1,44 +1,58 @@
-// gpu.h: the Vulkan device. Without INFER_VULKAN it finds no GPU, but can still measure what a
-// worker's would need.
+// gpu.h: the Vulkan device, and the only header of this folder that other folders include.
+//
+// adapters.c picks a GPU. layout.c computes the size and place of every buffer from the plan, and
+// upload.c repacks the weights into panels of 16 rows. To run a step, device.c writes its tokens
+// and positions to a host-visible input buffer. schedule*.c turn the step's ops into dispatches of
+// the shaders in vk_kernels/, with the barriers between them, and record.c records those in command
+// buffers, which decode submits again for each token. The results come back in a readback buffer.
+// interface.h is shared with the shaders, driver.h wraps the Vulkan API, and state_io.c saves and
+// restores a session's state.
+//
+// Without INFER_VULKAN no GPU is found, but gpu_measure still works, to plan for a worker's GPU.
 #ifndef INFER_GPU_H
 #define INFER_GPU_H
 
 #include "plan/device.h"
 
-// A GPU as it was found. With no `free_bytes`, there is none.
+// A physical GPU. A `free_bytes` of 0 means that none was found.
 typedef struct gpu_adapter {
     char name[16], description[128]; // "vulkan0", and what its driver calls it
     int index;
     bool is_software, has_matrix;
-    bool has_small_teams; // lavapipe takes minutes to compile what a GPU's subgroup multiplies
-    bool needs_staging;   // the host cannot write to its memory
-    uint64_t id;          // the same in all processes of one host
-    uint64_t free_bytes;  // free for us
-    uint64_t own;         // the part of that which is not the host's memory too
+    // Use 16 small warp tiles in place of 4, since lavapipe takes minutes to compile large ones.
+    bool has_small_warp_tiles;
+    bool needs_staging;  // the host cannot write to its memory
+    uint64_t id;         // the same in all processes of one host
+    uint64_t free_bytes; // the memory that this process may take
+    uint64_t own;        // the part of free_bytes that is not shared with the host
 } gpu_adapter;
 
 typedef struct gpu_config {
     const plan *plan;
-    const bool *blocks; // which of them it owns; this must outlive the device
+    const bool *blocks; // true for each block that the GPU runs; must outlive the device
     const gpu_adapter *adapter;
     allocator allocator;
     int n_ctx, n_batch;
-    int n_threads; // that read weights
+    int n_threads; // for reading weights
     profiler profiler;
-    int n_ctx_loaded; // for measuring a shorter session: the device's own, which sizes its pages
+    // When measuring a shorter session: the n_ctx that the device was loaded with, which sets the
+    // size of its KV pages.
+    int n_ctx_loaded;
 } gpu_config;
 
 // Whether the shaders can run a block of this shape and these formats.
 INFER_PRIVATE bool gpu_can_run(const plan *p, int index);
 
-// In the GPU's memory. `host_bytes` gets what it takes of the host's besides.
+// Returns the GPU memory that a device would need. `host_bytes` receives the host memory that it
+// would need besides.
 INFER_PRIVATE footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes);
 
-// `wanted` is infer_model_options.device. Finding none is a failure only if it asks for one.
+// `wanted` is infer_model_options.device. Finding no GPU is a failure only if `wanted` names one.
 INFER_PRIVATE bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log,
                             infer_error *err);
 
-// Once its device is lost, all that works is closing sessions and freeing it.
+// Makes the device and loads its weights. After VK_ERROR_DEVICE_LOST, only closing sessions and
+// freeing the device still work.
 INFER_PRIVATE device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err);
 
 #endif

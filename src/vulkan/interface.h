@@ -1,6 +1,9 @@
-// interface.h: what the host and the shaders agree on. It is both C and GLSL.
+// interface.h: the constants and structs that the host and the shaders share. It is both C and
+// GLSL.
+//
 // Shaders have no descriptors: each uint64_t here is a device address, and 0 is absent. Strides and
-// columns count floats unless a comment says otherwise.
+// columns count floats unless a comment says otherwise. A quad is 16 bytes (a uvec4), a half is an
+// f16, and a group is 32 consecutive weights or activations.
 #ifndef INFER_INTERFACE_H
 #define INFER_INTERFACE_H
 
@@ -19,51 +22,52 @@
 
 // ---- Specialization constants, by id. Each shader says what the general ones mean to it.
 
-GPU_CONSTANT(GPU_ID_FORMAT, 0); // and the next three
+GPU_CONSTANT(GPU_ID_FORMAT, 0); // ids 0 to 3: weight or KV formats
 GPU_CONSTANT(GPU_MAX_FORMATS, 4);
 GPU_CONSTANT(GPU_NO_FORMAT, 255);
 GPU_CONSTANT(GPU_ID_MODE, 4);
-GPU_CONSTANT(GPU_ID_TOKENS, 5);  // of a workgroup
-GPU_CONSTANT(GPU_ID_OUTPUTS, 6); // of a workgroup, for each token
+GPU_CONSTANT(GPU_ID_TOKENS, 5);  // tokens per workgroup
+GPU_CONSTANT(GPU_ID_OUTPUTS, 6); // outputs per workgroup and token
 GPU_CONSTANT(GPU_ID_SIZE, 7);
-GPU_CONSTANT(GPU_ID_NORM, 8); // 0, the length of a normed run, or GPU_WHOLE_ROW
+GPU_CONSTANT(GPU_ID_NORM, 8); // RMSNorm: 0 for none, a head's length, or GPU_WHOLE_ROW
 GPU_CONSTANT(GPU_WHOLE_ROW, 1);
 GPU_CONSTANT(GPU_ID_GATE, 9);   // an op_gate
-GPU_CONSTANT(GPU_ID_TEAMS, 10); // that share a tile
+GPU_CONSTANT(GPU_ID_WARPS, 10); // warps that share a workgroup's tile; see tiles.glsl
 GPU_CONSTANT(GPU_ID_ACTIVATION, 11);
-GPU_CONSTANT(GPU_ID_CAP, 12);   // of products, as a float; 0: none
-GPU_CONSTANT(GPU_ID_HEADS, 13); // and the next six: the shape of attention
+GPU_CONSTANT(GPU_ID_CAP, 12);   // the logit softcap, as a float; 0: none
+GPU_CONSTANT(GPU_ID_HEADS, 13); // ids 13 to 19: the shape of attention; see kv.glsl
 GPU_CONSTANT(GPU_ID_SOFTWARE, 20);
 GPU_CONSTANT(GPU_N_IDS, 21);
 
-// Flags of that shape.
-GPU_CONSTANT(GPU_LATENT, 1);
-GPU_CONSTANT(GPU_ADJACENT, 2);
+// Flags of an attention block, for id 19.
+GPU_CONSTANT(GPU_LATENT, 1);   // MLA
+GPU_CONSTANT(GPU_ADJACENT, 2); // RoPE rotates adjacent pairs
 GPU_CONSTANT(GPU_NORMS_QUERIES, 4);
 GPU_CONSTANT(GPU_NORMS_KEYS, 8);
 GPU_CONSTANT(GPU_NORMS_VALUES, 16);
 GPU_CONSTANT(GPU_HAS_SINKS, 32);
-GPU_CONSTANT(GPU_IS_RING, 64);
-GPU_CONSTANT(GPU_SEES_SPAN, 128);
+GPU_CONSTANT(GPU_IS_RING, 64);    // the cache is a sliding window's ring buffer
+GPU_CONSTANT(GPU_SEES_SPAN, 128); // attention within a span is not causal
 
-// What becomes of a product.
-GPU_CONSTANT(GPU_STORE, 0);
-GPU_CONSTANT(GPU_ADD, 1);
-GPU_CONSTANT(GPU_EXPAND, 2);
-GPU_CONSTANT(GPU_COMBINE, 3); // and then add
-GPU_CONSTANT(GPU_COMBINE_ALONE, 4);
+// Values of GPU_ID_MODE. The last three are for prepare.comp.
+GPU_CONSTANT(GPU_STORE, 0);        // y = W x
+GPU_CONSTANT(GPU_ADD, 1);          // y += W x
+GPU_CONSTANT(GPU_FFN_UP, 2);       // y = activation(Wgate x) * (Wup x)
+GPU_CONSTANT(GPU_FFN_DOWN_ADD, 3); // y += the weighted sum of the experts' Wdown x
+GPU_CONSTANT(GPU_FFN_DOWN, 4);     // y = the weighted sum of the experts' Wdown x
 GPU_CONSTANT(GPU_TO_HALVES, 5);
 GPU_CONSTANT(GPU_SQUARES, 6);
 GPU_CONSTANT(GPU_BY_MEAN, 7);
 
 // ---- Weights
 
-// A panel is 16 rows, block by block. A block has its 16-byte quads, each side by side for the 16
-// rows, and then its remaining 16-bit fields in the same way. Rows and columns are padded to 32
-// with zeros, and 32 floats count as a block.
+// A panel holds 16 rows of a matrix, quantization block by block. Each block's quads come first,
+// interleaved across the 16 rows, and then its remaining 16-bit fields, interleaved likewise. Rows
+// and columns are padded with zeros to multiples of 32. In a float format, a block is 32 values.
 GPU_CONSTANT(GPU_PANEL_ROWS, 16);
 
-// A slab is the most rows of one expert that must share an allocation.
+// A slab is a run of up to GPU_SLAB_ROWS rows of one matrix or expert. It lies within one
+// allocation, so a large tensor can span several.
 GPU_CONSTANT(GPU_SLAB_ROWS, 16384);
 
 GPU_STRUCT(gpu_slab) {
@@ -75,32 +79,34 @@ GPU_STRUCT(gpu_slab) {
 
 GPU_STRUCT(gpu_row) {
     uint32_t token, span, position;
-    uint32_t source; // the row that becomes this one when only outputs are kept
+    uint32_t source; // the row that OP_KEEP_OUTPUTS moves to this place
 };
 
 GPU_STRUCT(gpu_span) {
-    uint64_t state; // the addresses of the session's KV pages, then its windows and recurrent state
+    uint64_t state; // the session's KV page table, sliding windows and recurrent state
     uint32_t first_row, n_rows, position;
     uint32_t checkpoint, restore, n_tentative, n_replayed; // as in step_span
     uint32_t spare[3];
 };
 
-// A row has one for each expert that it uses, then one for the dense branch.
+// A MoE routing choice. A row has one for each expert that it uses, then one for the dense branch.
 GPU_STRUCT(gpu_choice) {
     uint32_t expert;
     float weight;
 };
 
-// `n` of the sorted choices, from `first`, which are all of one expert.
+// The tokens of one MoE GEMM workgroup: `n` sorted choices from `first`, all of one expert.
 GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 
-// A KV head is kept in tiles of 64 positions: squares of keys, then of values, with 64 dimensions
-// each. A square goes position by position; if it is quantized, its codes are followed by a half
-// for each 32. A window's tiles are a ring.
+// The KV cache stores each KV head in tiles of 64 positions. A tile is a run of squares (64
+// positions by 64 dimensions), first of keys and then of values. A square is ordered by position;
+// in a quantized one, the codes are followed by an f16 scale for each 32. The tiles of a sliding
+// window form a ring buffer.
 GPU_CONSTANT(GPU_KV_TILE, 64);
-GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // of the keys, among workgroups
-GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // for a workgroup
-GPU_CONSTANT(GPU_NOTE_FLOATS, 36);  // after the key: 32 values, beta and the decay
+GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // the most workgroups that share a query's keys (split-K)
+GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // rows per workgroup
+// A replay log entry after its key: 32 values, beta, the decay and padding.
+GPU_CONSTANT(GPU_LOG_ENTRY_FLOATS, 36);
 
 // ---- The push constants of each shader
 
@@ -113,8 +119,8 @@ GPU_STRUCT(gpu_input) {
 GPU_STRUCT(gpu_heads) {
     uint64_t spans;
     uint32_t n_spans, n_splits;
-    uint32_t page_tiles; // of one KV head, in a page or in a ring
-    uint32_t offset;     // of this cache in a page or in the state, in quads
+    uint32_t page_tiles; // tiles of one KV head in a page or in a ring
+    uint32_t offset;     // where this cache starts in a page or in the state, in quads
 };
 
 GPU_STRUCT(gpu_embed) {
@@ -123,7 +129,7 @@ GPU_STRUCT(gpu_embed) {
     float scale;
 };
 
-GPU_STRUCT(gpu_select) {
+GPU_STRUCT(gpu_keep_outputs) {
     uint64_t rows, x;
     uint32_t stride, n_outputs;
 };
@@ -163,11 +169,12 @@ GPU_STRUCT(gpu_gather) {
     uint32_t stride, width, n_used, n_added;
 };
 
-// For latent attention, v is the queries' rotated parts. For an indexer, q_norm is the keys' bias.
-GPU_STRUCT(gpu_cache) {
+// With MLA, v is the RoPE part of the queries. For a sparse-attention indexer, q_norm is the bias
+// of the keys' LayerNorm.
+GPU_STRUCT(gpu_rope_store) {
     gpu_heads heads;
     uint64_t rows, q, k, v, q_norm, k_norm, y, queries;
-    uint64_t turns; // of each pair for one position, in units of 2^-64
+    uint64_t rope_freqs; // each pair's angle per position, in units of 2^-64 of a turn
     uint32_t stride, q_stride;
     float magnitude, scale, epsilon;
 };
@@ -175,7 +182,7 @@ GPU_STRUCT(gpu_cache) {
 GPU_STRUCT(gpu_attend) {
     gpu_heads heads;
     uint64_t queries, selections, partials, sinks, y;
-    uint32_t stride, first_run; // the stride is the selections' or else y's
+    uint32_t stride, first_run; // the stride is of `selections` in attend, and of `y` in merge
 };
 
 GPU_STRUCT(gpu_index) {
@@ -186,8 +193,11 @@ GPU_STRUCT(gpu_index) {
 
 GPU_STRUCT(gpu_delta) {
     uint64_t spans, x, y, taps[4], decay_rate, alpha_bias;
-    uint32_t state, checkpoint; // where this block's starts, and how far on its copy is
-    uint32_t notes, n_notes;    // of tentative rows: the raw inputs, then each workgroup's of recur
+    uint32_t state;      // where this block's recurrent state starts in the session's
+    uint32_t checkpoint; // the distance from the state to its checkpoint
+    // The log of tentative (draft) rows, which are replayed once they are accepted. It holds their
+    // raw inputs, and then the entries of each workgroup of delta_rule.comp.
+    uint32_t replay_log, log_capacity;
     uint32_t x_stride, y_stride, n_spans, n_key_heads, n_value_heads, tiled, beta, alpha;
 };
 

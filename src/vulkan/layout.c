@@ -1,7 +1,7 @@
-// layout.c: see layout.h.
+// layout.c: sizes each buffer for the largest op that uses it, and lays out a session's state.
 #include "vulkan/layout.h"
 
-// What the shaders' shared memory, workgroups and 32-bit indices have room for.
+// The limits that the shaders' shared memory, workgroup sizes and 32-bit indices impose.
 enum {
     LAYOUT_MAX_WIDTH = 1 << 17,
     LAYOUT_MAX_VOCAB = 1 << 20,
@@ -12,9 +12,9 @@ enum {
 };
 
 enum { LAYOUT_PAGE_BYTES = 256 << 20, LAYOUT_PAGE_TOKENS = 4096 }; // at most
-enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // a guess at pipelines and command buffers
+enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // an estimate for pipelines and command buffers
 
-// Of one position, in all KV heads.
+// Returns the KV cache bytes of one position, in all KV heads.
 static uint64_t layout_kv_bytes(const attention *a) {
     return (uint64_t)a->n_kv_heads * gpu_kv_bytes(a);
 }
@@ -37,14 +37,15 @@ static void layout_need(gpu_layout *l, gpu_buffer buffer, uint64_t count, uint64
     l->sizes[buffer] = max_u64(l->sizes[buffer], count * size);
 }
 
-// There are enough partial results for a whole batch, and to keep the GPU busy with a few rows.
+// Reserves enough partial results for a whole batch in prefill, and for enough key splits to keep
+// the GPU busy in decode.
 static void layout_attention(gpu_layout *l, const gpu_config *config, const attention *a) {
-    int n_runs = divide_up(config->n_batch * (a->n_heads / a->n_kv_heads), GPU_MOST_QUERIES);
-    int n_splits = gpu_most_splits(a, config->n_ctx);
+    int n_runs = divide_up(config->n_batch * (a->n_heads / a->n_kv_heads), GPU_MAX_QUERIES);
+    int n_splits = gpu_max_splits(a, config->n_ctx);
     layout_need(l, GPU_SCRATCH, (uint64_t)max_int(n_runs, n_splits),
-                gpu_partial_bytes(a, GPU_MOST_QUERIES));
+                gpu_partial_bytes(a, GPU_MAX_QUERIES));
     layout_need(l, GPU_HALVES, (uint64_t)config->n_batch,
-                2 * (uint64_t)(a->n_heads * gpu_head_size(a->head_dim)));
+                2 * (uint64_t)(a->n_heads * gpu_padded_dim(a->head_dim)));
 }
 
 static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
@@ -52,8 +53,7 @@ static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
     uint64_t n_choices = n_rows * (uint64_t)(f->n_used + 1);
     layout_need(l, GPU_CHOICES, n_choices, sizeof(gpu_choice));
     layout_need(l, GPU_SORTED, n_choices, sizeof(uint32_t));
-    layout_need(l, GPU_TILES, n_choices / GPU_LEAST_TILE + (uint64_t)f->n_experts,
-                sizeof(gpu_tile));
+    layout_need(l, GPU_TILES, n_choices / GPU_MIN_TILE + (uint64_t)f->n_experts, sizeof(gpu_tile));
     layout_need(l, GPU_SCRATCH, n_choices, (uint64_t)gpu_padded(o->out[0].width) * sizeof(float));
 }
 
@@ -77,16 +77,16 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
         layout_need(l, GPU_HIDDEN, GPU_LM_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
 }
 
-// Each channel's history is padded to four.
+// The state matrices, and each channel's convolution history, which is padded to four floats.
 static uint64_t layout_recurrent_floats(const delta_net *d) {
     uint64_t n = (uint64_t)d->head_size, n_values = (uint64_t)d->n_value_heads * n;
     return n_values * n + 4 * (n_values + 2 * (uint64_t)d->n_key_heads * n);
 }
 
-static uint64_t layout_note_floats(const delta_net *d) {
+static uint64_t layout_replay_log_floats(const delta_net *d) {
     uint64_t n = (uint64_t)d->head_size;
     return (uint64_t)delta_net_heads(d) * n +
-           (uint64_t)d->n_value_heads * n / GROUP * (n + GPU_NOTE_FLOATS);
+           (uint64_t)d->n_value_heads * n / GROUP * (n + GPU_LOG_ENTRY_FLOATS);
 }
 
 static bool layout_owns(const gpu_config *config, const op *o) {
@@ -119,9 +119,9 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
         if (o->state.kind != OP_STATE_RECURRENT || !layout_owns(config, o)) continue;
         l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
         l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
-        l->note_offsets[o->block - p->net->blocks] = (uint32_t)l->note_floats;
-        l->note_floats +=
-            p->net->draft_inputs.n_tentative * layout_note_floats(&o->block->delta_net);
+        l->replay_log_offsets[o->block - p->net->blocks] = (uint32_t)l->replay_log_floats;
+        l->replay_log_floats +=
+            p->net->draft_inputs.n_tentative * layout_replay_log_floats(&o->block->delta_net);
     }
 }
 
@@ -137,17 +137,17 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     layout_need(l, GPU_SCALES, n_rows, sizeof(float));
     layout_need(l, GPU_ROWS, n_rows + 1, sizeof(gpu_row));
     layout_need(l, GPU_SPANS, n_rows + 1, sizeof(gpu_span));
-    layout_need(l, GPU_TURNS,
+    layout_need(l, GPU_ROPE_FREQS,
                 (uint64_t)p->net->ropes[0].n_pairs + (uint64_t)p->net->ropes[1].n_pairs + 1,
                 sizeof(uint64_t));
     layout_need(l, GPU_CODEBOOKS, FORMAT_IQ1_M + 1, GPU_CODEBOOK_BYTES);
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
         if (layout_owns(config, o)) layout_op(l, config, o);
-    l->inbox_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
-    l->outbox_bytes = max_u64(l->sizes[BUFFER_RESIDUAL] + l->sizes[GPU_CHOICES],
-                              l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
-    l->inbox_bytes += sizeof(uint64_t);
-    l->outbox_bytes += sizeof(uint64_t);
+    l->host_input_bytes = l->sizes[GPU_ROWS] + l->sizes[GPU_SPANS] + l->sizes[BUFFER_RESIDUAL];
+    l->readback_bytes = max_u64(l->sizes[BUFFER_RESIDUAL] + l->sizes[GPU_CHOICES],
+                                l->sizes[GPU_LOGITS] + l->sizes[GPU_HIDDEN]);
+    l->host_input_bytes += sizeof(uint64_t);
+    l->readback_bytes += sizeof(uint64_t);
     layout_state(l, config);
 }
 
@@ -164,6 +164,6 @@ footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes) {
             f.weights +=
                 (uint64_t)w->n_experts *
                 (gpu_rows_bytes(w, 0, w->n_out) + (uint64_t)gpu_expert_slabs(w) * sizeof(gpu_slab));
-    *host_bytes = l.inbox_bytes + l.outbox_bytes + GPU_STAGING_BYTES;
+    *host_bytes = l.host_input_bytes + l.readback_bytes + GPU_STAGING_BYTES;
     return f;
 }

@@ -3,7 +3,7 @@
 
 #ifdef INFER_VULKAN
 
-// Vendors keep it beside infer.c.
+// A program that vendors infer.c keeps infer_spirv.inc beside it.
 #if __has_include("infer_spirv.inc")
 #include "infer_spirv.inc"
 #else
@@ -33,7 +33,7 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
         entries[id] = (VkSpecializationMapEntry){id, 4 * (1 + id), sizeof(uint32_t)};
     gpu_variant values = p->variant;
     values.is_software = v->gpu.adapter.is_software;
-    values.n_teams = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_teams ? 16 : 4;
+    values.n_warps = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_warp_tiles ? 16 : 4;
     const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL,
@@ -64,7 +64,7 @@ VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a,
     if (!p || !driver_check(v, v->CreateShaderModule(v->handle, &info, NULL, &module),
                             "load a shader", err))
         return VK_NULL_HANDLE;
-    *p = (driver_pipeline){v->pipelines, *variant, VK_NULL_HANDLE};
+    *p = (driver_pipeline){.next = v->pipelines, .variant = *variant};
     VkResult result = pipeline_compile(v, p, module);
     v->DestroyShaderModule(v->handle, module, NULL);
     if (!driver_check(v, result, "compile a shader", err)) return VK_NULL_HANDLE;

@@ -13,10 +13,10 @@ static bool region_is_mapped(const driver *v, region_use use) {
     return use == REGION_HOST || (use == REGION_FILLED && !v->gpu.adapter.needs_staging);
 }
 
-// How well a memory type suits; 0: not at all. Unified memory goes to the local heap even past its
-// nominal size, as only that reaches all of a carve-out, and to another if that fails. A discrete
-// GPU's does not, since that would be silently slow.
-static int region_merit(const driver *v, uint32_t index, region_use use) {
+// Scores a memory type from 0 (unusable) to 2. On unified memory the device-local heap is tried
+// first even past its nominal size, as only it reaches all of a carve-out, and other heaps are the
+// fallback. A discrete GPU has no fallback, since host memory would be silently slow.
+static int region_score(const driver *v, uint32_t index, region_use use) {
     VkMemoryPropertyFlags flags = v->gpu.memory.memoryTypes[index].propertyFlags;
     if (flags & ~(VkMemoryPropertyFlags)(REGION_LOCAL | REGION_VISIBLE | REGION_CACHED) ||
         (region_is_mapped(v, use) && (flags & REGION_VISIBLE) != REGION_VISIBLE) ||
@@ -25,16 +25,16 @@ static int region_merit(const driver *v, uint32_t index, region_use use) {
     return flags & (use == REGION_HOST ? REGION_CACHED : REGION_LOCAL) ? 2 : 1;
 }
 
-// Tries the types from the best down.
+// Tries the memory types in order of their scores.
 static VkResult region_allocate(driver *v, region *r, region_use use) {
     VkMemoryRequirements needs;
     v->GetBufferMemoryRequirements(v->handle, r->buffer, &needs);
     const VkMemoryAllocateFlagsInfo flags = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO, NULL,
                                              VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT, 0};
     VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
-    for (int merit = 2; merit > 0; merit--) {
+    for (int score = 2; score > 0; score--) {
         for (uint32_t i = 0; i < v->gpu.memory.memoryTypeCount; i++) {
-            if (!(needs.memoryTypeBits >> i & 1) || region_merit(v, i, use) != merit) continue;
+            if (!(needs.memoryTypeBits >> i & 1) || region_score(v, i, use) != score) continue;
             const VkMemoryAllocateInfo info = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags,
                                                needs.size, i};
             VkDeviceMemory memory = VK_NULL_HANDLE;
@@ -96,8 +96,11 @@ bool region_copy(driver *v, const region *to, uint64_t offset, const region *fro
 
 bool region_write(driver *v, const region *to, uint64_t offset, const void *data, uint64_t size,
                   const region *staging, infer_error *err) {
-    if (to->mapped) memcpy(to->mapped + offset, data, (size_t)size);
-    for (uint64_t done = 0; !to->mapped && done < size; done += staging->size) {
+    if (to->mapped) {
+        memcpy(to->mapped + offset, data, (size_t)size);
+        return true;
+    }
+    for (uint64_t done = 0; done < size; done += staging->size) {
         uint64_t n = min_u64(size - done, staging->size);
         memcpy(staging->mapped, (const uint8_t *)data + done, (size_t)n);
         if (!region_copy(v, to, offset + done, staging, n, err)) return false;

@@ -30,13 +30,14 @@ static bool schedule_resolve(gpu_scheduler *s) {
     return waits;
 }
 
-// amdgpu resets a GPU whose submit takes 2 s. A load of 1 is under a second for the slowest that we
-// expect: 0.1 TFLOP/s, or 0.8 with matrix units, and 20 GB/s.
+// amdgpu resets a GPU whose submit takes 2 s. A load of 1 takes under a second on the slowest GPU
+// that we expect: 0.1 TFLOP/s, or 0.8 with matrix units, and 20 GB/s.
 double schedule_load(const gpu_scheduler *s, double multiply_adds, double bytes) {
     return multiply_adds / (s->has_matrix ? 4e11 : 5e10) + bytes / 16e9;
 }
 
-// Cuts it along its longest axis, and the pieces again if they are still too long.
+// Emits a dispatch. One whose load is over 1 is cut along its longest axis, and the pieces are cut
+// again if they are still too long.
 static void schedule_pieces(gpu_scheduler *s, gpu_dispatch d) {
     int axis = d.count[2] > d.count[1] ? 2 : 1;
     if (d.load > d.count[axis] && d.count[0] > d.count[axis]) axis = 0;

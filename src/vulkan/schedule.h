@@ -7,12 +7,12 @@
 
 #ifdef INFER_VULKAN
 
-// Those that multiply tiles also have a version for cooperative matrices.
-#define GPU_PLAIN_SHADERS(X)                                                                       \
-    X(cache)                                                                                       \
-    X(choose)                                                                                      \
-    X(convolve)                                                                                    \
-    X(embed) X(gather) X(matvec) X(merge) X(prepare) X(recur) X(route) X(score) X(select) X(sort)
+// The shaders of vk_kernels/. Each of GPU_TILE_SHADERS also has a version for cooperative matrices.
+// clang-format off
+#define GPU_PLAIN_SHADERS(X) \
+    X(convolve) X(delta_rule) X(embed) X(gather) X(keep_outputs) X(matvec) X(merge) X(prepare) \
+    X(rope_store) X(route) X(score) X(sort) X(top_k)
+// clang-format on
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm)
 
 #define GPU_SHADER_ID(name) SHADER_##name,
@@ -25,27 +25,27 @@ typedef enum gpu_shader {
 typedef struct gpu_variant {
     gpu_shader shader;
     uint32_t formats[GPU_MAX_FORMATS], mode, tokens, outputs, size, norm, gate;
-    uint32_t n_teams; // left to the driver
+    uint32_t n_warps; // set by pipelines.c
     uint32_t activation;
     uint32_t cap; // the bits of a float
     uint32_t n_heads, n_kv_heads, head_dim, value_head_dim, window, n_selected, head_flags;
-    uint32_t is_software; // left to the driver too
+    uint32_t is_software; // set by pipelines.c
 } gpu_variant;
 
-enum { GPU_PUSH_BYTES = 128 }; // the least that a GPU takes
+enum { GPU_PUSH_BYTES = 128 }; // the size of push constants that Vulkan guarantees
 
 typedef struct gpu_dispatch {
     gpu_variant variant;
     union {
         gpu_embed embed;
-        gpu_select select;
+        gpu_keep_outputs keep_outputs;
         gpu_matvec matvec;
         gpu_prepare prepare;
         gpu_gemm gemm;
         gpu_route route;
         gpu_sort sort;
         gpu_gather gather;
-        gpu_cache cache;
+        gpu_rope_store rope_store;
         gpu_attend attend;
         gpu_index index;
         gpu_delta delta;
@@ -53,30 +53,30 @@ typedef struct gpu_dispatch {
     } arguments;
     uint32_t first[3], count[3]; // of workgroups
     const op *op;
-    double load;        // the share of the longest submit that it may take
-    bool needs_barrier; // before it
+    double load;        // its time, as a share of the longest submit allowed
+    bool needs_barrier; // a barrier must come before this dispatch
     bool starts_submit;
 } gpu_dispatch;
 
 _Static_assert(sizeof((gpu_dispatch *)0)->arguments == GPU_PUSH_BYTES,
                "push constants must fit any GPU");
 
-// Everything about a run of ops that their dispatches depend on.
+// A pass is a range of ops that run on one step. This holds all that their dispatches depend on.
 typedef struct gpu_pass {
     int first_op, end_op;
     int n_rows, n_spans, n_outputs;
-    int first_output, n_head_rows;      // the outputs that go through the head
-    int depth;                          // no position is this high
-    int takes_residual, gives_residual; // how many rows of it come from the host, and go back
-    int gives_choices;                  // how many of its last block's go back
+    int first_output, n_lm_head_rows;   // the outputs that go through the LM head
+    int depth;                          // an upper bound on the context length
+    int takes_residual, gives_residual; // residual rows that come from the host, and that go back
+    int gives_choices;                  // MoE choices of the last block that go back to the host
 } gpu_pass;
 
 // Where things are in a GPU's memory.
 typedef struct gpu_places {
     gpu_layout layout;
     uint64_t buffers[GPU_N_BUFFERS], slabs;
-    uint32_t *first_slab; // of each weight
-    uint64_t *vectors;    // the address of each weight that is one
+    uint32_t *first_slab; // each weight's index in the table of slabs
+    uint64_t *vectors;    // the address of each weight that is a vector
 } gpu_places;
 
 typedef struct gpu_access {
@@ -87,7 +87,7 @@ typedef struct gpu_access {
 
 enum { GPU_MAX_ACCESSES = 16 };
 
-// Fill in the first group, and zero the rest.
+// The caller sets the fields up to `user`, and zeroes the rest.
 typedef struct gpu_scheduler {
     const plan *plan;
     const gpu_places *places;
@@ -97,10 +97,12 @@ typedef struct gpu_scheduler {
     void *user;
 
     const op *op;
-    int n_rows, first_row; // of the op; only the head starts further down the residual
-    gpu_access pending[4 * GPU_MAX_ACCESSES]; // since the last barrier, the next dispatch's last
+    int n_rows, first_row; // the op's rows; first_row is 0 except in the LM head
+    // The accesses since the last barrier. The first n_earlier are those of dispatches that were
+    // emitted, and the rest belong to the next dispatch.
+    gpu_access pending[4 * GPU_MAX_ACCESSES];
     int n_pending, n_earlier;
-    double load; // of the submit
+    double load; // of the current submit so far
 } gpu_scheduler;
 
 // ---- schedule_ops.c
@@ -109,22 +111,24 @@ INFER_PRIVATE void gpu_schedule(gpu_scheduler *s);
 
 // ---- schedule_products.c
 
-INFER_PRIVATE void schedule_project(gpu_scheduler *s);
-INFER_PRIVATE void schedule_expand(gpu_scheduler *s);
-INFER_PRIVATE void schedule_combine(gpu_scheduler *s);
+INFER_PRIVATE void schedule_matmul(gpu_scheduler *s);
+INFER_PRIVATE void schedule_ffn_up(gpu_scheduler *s);
+INFER_PRIVATE void schedule_ffn_down(gpu_scheduler *s);
 INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN, and OP_SQUARES
 
 // ---- schedule_attention.c
 
-INFER_PRIVATE void schedule_cache(gpu_scheduler *s);
+INFER_PRIVATE void schedule_rope_store(gpu_scheduler *s);
 INFER_PRIVATE void schedule_attend(gpu_scheduler *s);
 INFER_PRIVATE void schedule_index(gpu_scheduler *s);
 
 // ---- schedule.c
 
-// The only way to a buffer's address is to declare what the next dispatch does with it.
+// Declares an access by the next dispatch, and returns its address. This is the only way to get a
+// buffer's address, so no barrier can be forgotten.
 INFER_PRIVATE uint64_t schedule_access(gpu_scheduler *s, gpu_access access);
 
+// Estimates the time of some work, as a share of the longest submit allowed.
 INFER_PRIVATE double schedule_load(const gpu_scheduler *s, double multiply_adds, double bytes);
 
 // Emits a dispatch, in pieces if it is too long for one submit.
@@ -150,7 +154,8 @@ INFER_INLINE uint64_t schedule_writes(gpu_scheduler *s, slice x) {
     return schedule_slice(s, x, true);
 }
 
-// The most runs of `size` that the spans can be cut into.
+// Returns the most runs of `size` items that the spans can be cut into, with `per_row` items in a
+// row.
 INFER_INLINE int schedule_runs(const gpu_scheduler *s, int per_row, int size) {
     return (s->n_rows * per_row - s->pass.n_spans) / size + s->pass.n_spans;
 }
@@ -168,15 +173,17 @@ INFER_INLINE uint64_t schedule_slabs(const gpu_scheduler *s, const weight *w) {
 }
 
 INFER_INLINE gpu_variant gpu_variant_of(gpu_shader shader) {
-    return (gpu_variant){
-        shader, {GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT}, .mode = GPU_STORE};
+    return (gpu_variant){.shader = shader,
+                         .formats = {GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT},
+                         .mode = GPU_STORE};
 }
 
 // Adds the matrix's format to those that the pipeline reads.
 INFER_INLINE void gpu_variant_add(gpu_variant *v, const weight *w) {
+    if (!w) return;
     uint32_t *at = v->formats;
-    while (w && *at != GPU_NO_FORMAT && *at != (uint32_t)w->format->id) at++;
-    if (w) *at = w->format->id;
+    while (*at != GPU_NO_FORMAT && *at != (uint32_t)w->format->id) at++;
+    *at = w->format->id;
 }
 
 #endif

@@ -1,5 +1,5 @@
-// schedule_ops.c: the loop over a pass's ops, and the dispatches of those that are neither products
-// nor attention.
+// schedule_ops.c: the loop over a pass's ops, and the dispatches of the ops that are neither
+// matmuls nor attention.
 #include "vulkan/schedule.h"
 
 #include <stddef.h>
@@ -10,25 +10,27 @@ static void schedule_embed(gpu_scheduler *s) {
     const weight *table = s->op->block->vocabulary;
     slice out = s->op->out[0];
     int n_groups = divide_up(out.width, GROUP);
-    gpu_dispatch d = {gpu_variant_of(SHADER_embed),
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_embed),
                       .count = {divide_up(s->plan->carried, 64 * GROUP), s->n_rows, 1}};
     gpu_variant_add(&d.variant, table);
-    d.arguments.embed = (gpu_embed){schedule_reads_all(s, GPU_ROWS),
-                                    schedule_slabs(s, table),
-                                    schedule_writes_all(s, (gpu_buffer)out.buffer),
-                                    schedule_stride(s, out),
-                                    n_groups,
-                                    s->plan->net->embedding_scale};
+    d.arguments.embed = (gpu_embed){.rows = schedule_reads_all(s, GPU_ROWS),
+                                    .slabs = schedule_slabs(s, table),
+                                    .y = schedule_writes_all(s, (gpu_buffer)out.buffer),
+                                    .stride = schedule_stride(s, out),
+                                    .n_groups = n_groups,
+                                    .scale = s->plan->net->embedding_scale};
     schedule_dispatch(s, d);
 }
 
-static void schedule_select(gpu_scheduler *s) {
+static void schedule_keep_outputs(gpu_scheduler *s) {
     slice x = s->op->out[0];
     if (s->pass.n_outputs == s->n_rows) return;
-    gpu_dispatch d = {gpu_variant_of(SHADER_select), .count = {divide_up(x.width, 256), 1, 1}};
-    d.arguments.select =
-        (gpu_select){schedule_reads_all(s, GPU_ROWS), schedule_writes_all(s, (gpu_buffer)x.buffer),
-                     schedule_stride(s, x), s->pass.n_outputs};
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_keep_outputs),
+                      .count = {divide_up(x.width, 256), 1, 1}};
+    d.arguments.keep_outputs = (gpu_keep_outputs){.rows = schedule_reads_all(s, GPU_ROWS),
+                                                  .x = schedule_writes_all(s, (gpu_buffer)x.buffer),
+                                                  .stride = schedule_stride(s, x),
+                                                  .n_outputs = s->pass.n_outputs};
     schedule_dispatch(s, d);
 }
 
@@ -39,22 +41,22 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
     const slice *in = s->op->in;
     const gpu_layout *l = &s->places->layout;
     ptrdiff_t block = s->op->block - s->plan->net->blocks;
-    gpu_delta a = {
-        .spans = schedule_reads_all(s, GPU_SPANS),
-        .decay_rate = schedule_vector(s, d->decay_rate),
-        .alpha_bias = schedule_vector(s, d->alpha_bias),
-        .state = l->offsets[block],
-        .checkpoint = (uint32_t)l->recurrent_floats,
-        .notes = (uint32_t)(l->fixed_floats + 2 * l->recurrent_floats + l->note_offsets[block]),
-        .n_notes = s->plan->net->draft_inputs.n_tentative,
-        .x_stride = schedule_stride(s, in[0]),
-        .y_stride = schedule_stride(s, s->op->out[0]),
-        .n_spans = s->pass.n_spans,
-        .n_key_heads = d->n_key_heads,
-        .n_value_heads = d->n_value_heads,
-        .tiled = d->tiled,
-        .beta = in[3].first - in[0].first,
-        .alpha = in[4].first - in[0].first};
+    gpu_delta a = {.spans = schedule_reads_all(s, GPU_SPANS),
+                   .decay_rate = schedule_vector(s, d->decay_rate),
+                   .alpha_bias = schedule_vector(s, d->alpha_bias),
+                   .state = l->offsets[block],
+                   .checkpoint = (uint32_t)l->recurrent_floats,
+                   .replay_log = (uint32_t)(l->fixed_floats + 2 * l->recurrent_floats +
+                                            l->replay_log_offsets[block]),
+                   .log_capacity = s->plan->net->draft_inputs.n_tentative,
+                   .x_stride = schedule_stride(s, in[0]),
+                   .y_stride = schedule_stride(s, s->op->out[0]),
+                   .n_spans = s->pass.n_spans,
+                   .n_key_heads = d->n_key_heads,
+                   .n_value_heads = d->n_value_heads,
+                   .tiled = d->tiled,
+                   .beta = in[3].first - in[0].first,
+                   .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
     schedule_writes_all(s, GPU_STATE);
     return a;
@@ -62,7 +64,8 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
 
 static void schedule_convolve(gpu_scheduler *s) {
     const delta_net *net = &s->op->block->delta_net;
-    gpu_dispatch d = {gpu_variant_of(SHADER_convolve), .arguments.delta = schedule_delta(s),
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_convolve),
+                      .arguments.delta = schedule_delta(s),
                       .count = {delta_net_heads(net), schedule_runs(s, 1, GPU_CONVOLVE_ROWS), 1}};
     d.variant.size = d.variant.outputs = net->head_size;
     for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, s->op->in[i]);
@@ -71,11 +74,12 @@ static void schedule_convolve(gpu_scheduler *s) {
     schedule_dispatch(s, d);
 }
 
-static void schedule_recur(gpu_scheduler *s) {
+static void schedule_delta_rule(gpu_scheduler *s) {
     const delta_net *net = &s->op->block->delta_net;
     slice out = s->op->out[0];
     double n_floats = (double)out.width * net->head_size;
-    gpu_dispatch d = {gpu_variant_of(SHADER_recur), .arguments.delta = schedule_delta(s),
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_delta_rule),
+                      .arguments.delta = schedule_delta(s),
                       .count = {out.width / GROUP, s->pass.n_spans, 1},
                       .load = schedule_load(s, 16 * n_floats * s->n_rows, // with no matrix units
                                             8 * n_floats * s->pass.n_spans)};
@@ -88,22 +92,21 @@ static void schedule_recur(gpu_scheduler *s) {
 void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
-        bool is_head = s->op->block->kind == BLOCK_LM_HEAD && s->op->outputs_only;
-        s->n_rows = is_head               ? pass->n_head_rows
-                    : s->op->outputs_only ? pass->n_outputs
-                                          : pass->n_rows;
-        s->first_row = is_head ? pass->first_output : 0;
+        bool is_lm_head = s->op->block->kind == BLOCK_LM_HEAD && s->op->outputs_only;
+        s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;
+        if (is_lm_head) s->n_rows = pass->n_lm_head_rows;
+        s->first_row = is_lm_head ? pass->first_output : 0;
         if (s->n_rows == 0) return;
         switch (s->op->kind) {
         case OP_EMBED: schedule_embed(s); break;
-        case OP_MATMUL: schedule_project(s); break;
-        case OP_ROPE_STORE: schedule_cache(s); break;
+        case OP_MATMUL: schedule_matmul(s); break;
+        case OP_ROPE_STORE: schedule_rope_store(s); break;
         case OP_ATTEND: schedule_attend(s); break;
         case OP_CONVOLVE: schedule_convolve(s); break;
-        case OP_DELTA_RULE: schedule_recur(s); break;
-        case OP_FFN_UP: schedule_expand(s); break;
-        case OP_FFN_DOWN: schedule_combine(s); break;
-        case OP_KEEP_OUTPUTS: schedule_select(s); break;
+        case OP_DELTA_RULE: schedule_delta_rule(s); break;
+        case OP_FFN_UP: schedule_ffn_up(s); break;
+        case OP_FFN_DOWN: schedule_ffn_down(s); break;
+        case OP_KEEP_OUTPUTS: schedule_keep_outputs(s); break;
         case OP_HIDDEN:
         case OP_SQUARES:
         case OP_NORM: schedule_norm(s); break;

@@ -1,12 +1,14 @@
-// state_io.c: copies a session's state to and from the layout that all devices share. Pieces of it
-// come to the staging buffer, many at a time, are converted there, and go back if they changed.
+// state_io.c: copies a session's state to and from the layout that all devices share. Pieces of the
+// state are copied to the staging buffer, many at a time, and converted there. When restoring, they
+// are then copied back to the GPU.
 #include "vulkan/context.h"
 
 #ifdef INFER_VULKAN
 
 enum { GPU_STATE_MAX_PIECES = 256 };
 
-// Some positions of a tile of one KV head, one value head's matrix, or one head's history.
+// A piece is some positions of one KV head's tile, one value head's recurrent matrix, or one head's
+// convolution history.
 typedef struct gpu_state_piece {
     const op *op;
     const region *region;
@@ -16,11 +18,11 @@ typedef struct gpu_state_piece {
     bool is_history;
 } gpu_state_piece;
 
-// Failure is sticky.
+// One transfer in progress. Once `ok` is false, nothing more is copied.
 typedef struct gpu_state_io {
     gpu *gpu;
     const gpu_session *session;
-    const state_transfer *state_transfer;
+    const state_transfer *transfer;
     infer_error *err;
     bool ok;
     int n_pieces;
@@ -30,27 +32,31 @@ typedef struct gpu_state_io {
 
 // ---- Converting
 
-static void gpu_state_copy(void *ours, void *theirs, size_t size, bool is_inward) {
-    memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
+static void gpu_state_copy(void *gpu_side, void *host_side, size_t size, bool is_inward) {
+    memcpy(is_inward ? gpu_side : host_side, is_inward ? host_side : gpu_side, size);
 }
 
 // A GPU's codes are unsigned and in order. A file's Q8_0 codes are signed, and its Q4_0 codes pair
 // each of the first 16 with one of the last.
 static void gpu_state_convert_codes(uint8_t *to, const uint8_t *from, const format *f,
                                     bool is_inward) {
-    for (size_t i = 0; f->id == FORMAT_Q8_0 && i < GROUP; i++) to[i] = from[i] ^ 128;
-    for (size_t i = 0; f->id == FORMAT_Q4_0 && i < GROUP / 2; i++) {
+    if (f->id == FORMAT_Q8_0) {
+        for (size_t i = 0; i < GROUP; i++) to[i] = from[i] ^ 128;
+        return;
+    }
+    for (size_t i = 0; i < GROUP / 2; i++) { // Q4_0
         const uint8_t *pair = from + (is_inward ? i % 8 * 2 : i / 2);
         size_t shift = 4 * (is_inward ? i / 8 : i % 2);
         to[i] = (uint8_t)((pair[0] >> shift & 15) | (pair[is_inward ? 1 : 8] >> shift & 15) << 4);
     }
 }
 
-// One position's key or value, of `size` dimensions. Padding must be zeros.
+// Converts one position's key or value, of `size` dimensions. On the GPU, its padding must be
+// zeros.
 static void gpu_state_convert_head(uint8_t *square, size_t position, uint8_t *bytes,
                                    const format *f, int size, bool is_inward) {
     const size_t code_bytes = f->code_bits ? (size_t)f->block_bytes - 2 : (size_t)2 * GROUP;
-    for (int at = 0; at < gpu_head_size(size); at += GROUP) {
+    for (int at = 0; at < gpu_padded_dim(size); at += GROUP) {
         size_t index = 2 * position + (size_t)at / GROUP % 2,
                n = format_bytes(f, min_int(max_int(size - at, 0), GROUP));
         uint8_t *codes = square + index * code_bytes,
@@ -65,13 +71,13 @@ static void gpu_state_convert_head(uint8_t *square, size_t position, uint8_t *by
                                     is_inward);
         }
         bytes += n;
-        square += index % 2 * GPU_KV_TILE * format_bytes(f, GPU_KV_TILE);
+        if (index % 2 == 1) square += GPU_KV_TILE * format_bytes(f, GPU_KV_TILE); // two groups each
     }
 }
 
 static void gpu_state_convert_tile(const gpu_state_piece *p, uint8_t *keys, bool is_inward) {
     const attention *a = p->op->attention;
-    uint8_t *values = keys + GPU_KV_TILE * format_bytes(a->key_format, gpu_head_size(a->head_dim)),
+    uint8_t *values = keys + GPU_KV_TILE * format_bytes(a->key_format, gpu_padded_dim(a->head_dim)),
             *row = p->bytes;
     for (size_t at = (size_t)p->first; at < (size_t)p->end; at++, row += attention_row_bytes(a)) {
         gpu_state_convert_head(keys, at, row, a->key_format, a->head_dim, is_inward);
@@ -81,8 +87,9 @@ static void gpu_state_convert_tile(const gpu_state_piece *p, uint8_t *keys, bool
     }
 }
 
-// For each 32 values, recur.comp has runs of 16 keys, and convolve.comp has a quad for each
-// channel.
+// Converts a recurrent matrix or a convolution history. On the GPU, each 32 values of the matrix
+// are stored in runs of 16 keys (delta_rule.comp), and each channel's history is one quad
+// (convolve.comp).
 static void gpu_state_convert_state(const gpu_state_piece *p, float *staged, bool is_inward) {
     const size_t n = (size_t)p->op->block->delta_net.head_size;
     for (size_t i = 0; i < (p->is_history ? CONV_TAPS - 1 : n) * n; i++) {
@@ -102,31 +109,35 @@ static bool gpu_state_move(gpu_state_io *s, bool is_inward) {
     if (!driver_begin(v, v->transfer, s->err)) return false;
     driver_barrier(v, v->transfer, true);
     uint64_t at = 0;
-    for (const gpu_state_piece *p = s->pieces; p < s->pieces + s->n_pieces; at += p++->size)
+    for (const gpu_state_piece *p = s->pieces; p < s->pieces + s->n_pieces; p++) {
         if (is_inward)
             v->CmdCopyBuffer(v->transfer, g->staging.buffer, p->region->buffer, 1,
                              &(VkBufferCopy){at, p->offset, p->size});
         else
             v->CmdCopyBuffer(v->transfer, p->region->buffer, g->staging.buffer, 1,
                              &(VkBufferCopy){p->offset, at, p->size});
+        at += p->size;
+    }
     driver_barrier(v, v->transfer, true);
     gpu_record_serial(g, v->transfer);
     return driver_check(v, v->EndCommandBuffer(v->transfer), "record", s->err) &&
-           gpu_run_submits(g, &(gpu_submit){NULL, v->transfer}, 1, s->err);
+           gpu_run_submits(g, &(gpu_submit){.commands = v->transfer}, 1, s->err);
 }
 
 static void gpu_state_flush(gpu_state_io *s) {
-    bool is_inward = s->state_transfer->is_inward;
+    bool is_inward = s->transfer->is_inward;
     uint8_t *staged = s->gpu->staging.mapped;
     if (s->n_pieces == 0) return;
-    s->ok = s->ok && gpu_state_move(s, false);
-    for (const gpu_state_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces;
-         staged += p++->size)
+    // A restore reads the pieces first too, since it may replace only a part of a tile.
+    if (s->ok) s->ok = gpu_state_move(s, false);
+    for (const gpu_state_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces; p++) {
         if (op_holds_kv_cache(p->op))
             gpu_state_convert_tile(p, staged, is_inward);
         else
             gpu_state_convert_state(p, (float *)staged, is_inward);
-    s->ok = s->ok && (!is_inward || gpu_state_move(s, true));
+        staged += p->size;
+    }
+    if (s->ok && is_inward) s->ok = gpu_state_move(s, true);
     s->n_pieces = 0;
     s->n_staged = 0;
 }
@@ -138,23 +149,23 @@ static void gpu_state_add(gpu_state_io *s, gpu_state_piece p) {
     s->n_staged += p.size;
 }
 
-// A ring's first and last tile may be one, so they must not be staged together.
+// Adds the pieces of one KV cache. In a ring buffer the first and last tile may be the same memory,
+// so those two must not be staged together.
 static void gpu_state_add_cache(gpu_state_io *s, gpu_state_piece p) {
     const attention *a = p.op->attention;
     const gpu_layout *l = &s->gpu->places.layout;
     const bool is_ring = p.op->state.kind == OP_STATE_WINDOW_KV;
-    const int per_page = gpu_page_tiles(l, a), first_tile = s->state_transfer->first / GPU_KV_TILE;
+    const int per_page = gpu_page_tiles(l, a), first_tile = s->transfer->first / GPU_KV_TILE;
     p.size = GPU_KV_TILE * gpu_kv_bytes(a);
     for (int head = 0; head < a->n_kv_heads; head++) {
-        for (int at = s->state_transfer->first; at < s->state_transfer->end;
-             at += p.end - p.first) {
+        for (int at = s->transfer->first; at < s->transfer->end; at += p.end - p.first) {
             int tile = at / GPU_KV_TILE;
             if (is_ring && tile == first_tile + per_page) gpu_state_flush(s);
             p.region = is_ring ? &s->session->state : &s->session->pages[tile / per_page];
             p.offset = 16 * (uint64_t)l->cache_offsets[p.op->state.slot] +
                        (uint64_t)(head * per_page + tile % per_page) * p.size;
             p.first = at % GPU_KV_TILE;
-            p.end = min_int(s->state_transfer->end - tile * GPU_KV_TILE, GPU_KV_TILE);
+            p.end = min_int(s->transfer->end - tile * GPU_KV_TILE, GPU_KV_TILE);
             gpu_state_add(s, p);
             p.bytes += (size_t)(p.end - p.first) * attention_row_bytes(a);
         }
@@ -166,14 +177,21 @@ static void gpu_state_add_state(gpu_state_io *s, gpu_state_piece p) {
     const gpu_layout *l = &s->gpu->places.layout;
     const size_t head_bytes = (size_t)d->head_size * sizeof(float);
     p.region = &s->session->state;
-    p.offset = sizeof(float) *
-               (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
-                (s->state_transfer->kind == TRANSFER_CHECKPOINT ? l->recurrent_floats : 0));
-    for (int head = -d->n_value_heads; head < delta_net_heads(d); head++, p.offset += p.size) {
-        p.is_history = head >= 0;
-        p.size = (size_t)(p.is_history ? 4 : d->head_size) * head_bytes;
+    p.offset =
+        sizeof(float) * (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
+                         (s->transfer->kind == TRANSFER_CHECKPOINT ? l->recurrent_floats : 0));
+    p.size = (size_t)d->head_size * head_bytes;
+    for (int head = 0; head < d->n_value_heads; head++) {
         gpu_state_add(s, p);
-        p.bytes += p.is_history ? (CONV_TAPS - 1) * head_bytes : p.size;
+        p.offset += p.size;
+        p.bytes += p.size;
+    }
+    p.is_history = true;
+    p.size = 4 * head_bytes;
+    for (int head = 0; head < delta_net_heads(d); head++) {
+        gpu_state_add(s, p);
+        p.offset += p.size;
+        p.bytes += (CONV_TAPS - 1) * head_bytes;
     }
 }
 
@@ -182,7 +200,8 @@ bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
     gpu *g = (gpu *)d;
     const plan *p = g->config.plan;
     gpu_session *session = session_link_find(g->sessions, x->session, err);
-    gpu_state_io s = {g, session, x, err, .ok = session && gpu_grow_cache(g, session, x->end, err)};
+    if (!session || !gpu_grow_cache(g, session, x->end, err)) return false;
+    gpu_state_io s = {.gpu = g, .session = session, .transfer = x, .err = err, .ok = true};
     for (const op *o = p->ops + p->first_op[blocks.first];
          s.ok && o < p->ops + p->first_op[blocks.end]; o++) {
         const size_t size = transfer_op_bytes(x, o);

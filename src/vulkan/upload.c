@@ -6,13 +6,13 @@
 #ifdef INFER_VULKAN
 #include <stdatomic.h>
 
-enum { UPLOAD_MOST_THREADS = 8, UPLOAD_REGION_BYTES = 1 << 30 };
+enum { UPLOAD_MAX_THREADS = 8, UPLOAD_REGION_BYTES = 1 << 30 };
 
-// One slab of one weight. They are numbered as in the GPU's table.
+// One slab of one weight. Pieces have the same order as the GPU's table of slabs.
 typedef struct upload_piece {
     const weight *weight;
     int expert, first_row, end_row;
-    uint64_t size, offset; // in its region
+    uint64_t size, offset; // the offset is within the piece's region
 } upload_piece;
 
 typedef struct uploader {
@@ -28,14 +28,17 @@ typedef struct uploader {
     int n_pieces;
     uint64_t done, total;
 
-    const weight *weight; // this group is a round: consecutive panels, counted across experts
+    // The next four fields describe one round of the threads: consecutive panels of one weight,
+    // counted across experts.
+    const weight *weight;
     int first, n_panels;
     uint8_t *destination;
     atomic_bool failed;
     infer_error *err; // written by the first thread to fail
 } uploader;
 
-// A block's quads start after the fields of its head, and what is left over follows them.
+// Interleaves 16 rows into a panel. In the file a block is its leading fields, its quads, and then
+// any trailing fields; in the panel all the fields follow the quads.
 static void upload_pack(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
     size_t size = format_bytes(f, max_int(f->block_weights, GROUP)), body = size / 16 * 16;
     size_t quads = f->tail_bytes || format_codebook(f->id) ? (size_t)f->head_bytes : size - body;
@@ -58,7 +61,9 @@ static void upload_round(pool_thread *thread, void *context) {
     size_t size = gpu_panel_bytes(w), stride = size / GPU_PANEL_ROWS;
     uint8_t *rows = u->rows + (size_t)thread->index * u->rows_bytes;
     infer_error err;
-    for (int task; (task = pool_next(thread, u->n_panels)) >= 0;) {
+    for (;;) {
+        int task = pool_next(thread, u->n_panels);
+        if (task < 0) return;
         int expert = (u->first + task) / upload_expert_panels(w);
         int first = (u->first + task) % upload_expert_panels(w) * GPU_PANEL_ROWS;
         int n = min_int(w->n_out - first, GPU_PANEL_ROWS);
@@ -75,7 +80,8 @@ static void upload_round(pool_thread *thread, void *context) {
 static bool upload_matrix(uploader *u, const region *to, const upload_piece *first,
                           const upload_piece *end) {
     gpu *g = u->gpu;
-    const weight *w = u->weight = first->weight;
+    const weight *w = first->weight;
+    u->weight = w;
     uint64_t size = gpu_panel_bytes(w), stop = end[-1].offset + end[-1].size;
     u->first = first->expert * upload_expert_panels(w) + first->first_row / GPU_PANEL_ROWS;
     for (uint64_t at = first->offset; at < stop; u->first += u->n_panels) {
@@ -84,8 +90,8 @@ static bool upload_matrix(uploader *u, const region *to, const upload_piece *fir
         if (!monitor_report(u->monitor, u->done, u->total, u->err)) return false;
         pool_run(u->pool, u->n_threads, upload_round, u);
         uint64_t n_bytes = (uint64_t)u->n_panels * size;
-        if (u->failed ||
-            (!to->mapped && !region_copy(&g->driver, to, at, &g->staging, n_bytes, u->err)))
+        if (u->failed) return false;
+        if (!to->mapped && !region_copy(&g->driver, to, at, &g->staging, n_bytes, u->err))
             return false;
         at += n_bytes;
         u->done += n_bytes;
@@ -108,14 +114,12 @@ static bool upload_vector(uploader *u, const region *to, const upload_piece *p) 
 }
 
 static gpu_slab upload_describe(const gpu *g, const weight *w, uint64_t address) {
-    return (gpu_slab){address,
-                      0,
-                      g->places.buffers[GPU_CODEBOOKS] +
-                          (uint64_t)w->format->id * GPU_CODEBOOK_BYTES,
-                      w->format->id,
-                      divide_up(w->n_in, GROUP),
-                      (uint32_t)gpu_panel_bytes(w),
-                      0};
+    uint64_t codebook_offset = (uint64_t)w->format->id * GPU_CODEBOOK_BYTES;
+    return (gpu_slab){.panels = address,
+                      .codebook = g->places.buffers[GPU_CODEBOOKS] + codebook_offset,
+                      .format = w->format->id,
+                      .n_groups = divide_up(w->n_in, GROUP),
+                      .panel_bytes = (uint32_t)gpu_panel_bytes(w)};
 }
 
 // Makes a region for as many pieces from `first` as fit one, and fills it. Returns the next piece.
@@ -124,19 +128,21 @@ static upload_piece *upload_region(uploader *u, upload_piece *first) {
     driver *v = &g->driver;
     uint64_t size = 0, most = min_u64(v->gpu.largest_allocation, UPLOAD_REGION_BYTES);
     upload_piece *end = first;
-    for (; end < u->pieces + u->n_pieces && (size == 0 || size + end->size <= most);
-         size += end++->size)
+    for (; end < u->pieces + u->n_pieces && (size == 0 || size + end->size <= most); end++) {
         end->offset = size;
+        size += end->size;
+    }
     region *r = &g->weights[g->n_weight_regions++];
     if (!region_new(v, r, size, REGION_FILLED, u->err)) return NULL;
     for (upload_piece *p = first, *next = p; p < end; p = next) {
         const weight *w = p->weight;
         for (; next < end && next->weight == w; next++)
             u->slabs[next - u->pieces] = upload_describe(g, w, r->address + next->offset);
-        if (!gguf_fetch(g->config.plan->net->gguf, w->tensor, u->err) ||
-            !(w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next)))
-            return NULL;
-        // Beside a model this large, its cached file would only push other things out of memory.
+        if (!gguf_fetch(g->config.plan->net->gguf, w->tensor, u->err)) return NULL;
+        bool ok = w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next);
+        if (!ok) return NULL;
+        // A model that fills over half the memory is dropped from the page cache, where it would
+        // only push other things out.
         if (u->total > (v->gpu.adapter.free_bytes + v->gpu.adapter.own) / 2)
             file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
     }
@@ -145,7 +151,7 @@ static upload_piece *upload_region(uploader *u, upload_piece *first) {
     return end;
 }
 
-// With no list yet, it only counts.
+// Lists the pieces in u->pieces. While that is NULL, it only counts them.
 static void upload_list_pieces(uploader *u) {
     const gpu_config *config = &u->gpu->config;
     const network *net = config->plan->net;
@@ -159,9 +165,11 @@ static void upload_list_pieces(uploader *u) {
         for (int i = 0; i < w->n_experts / n_together * n_slabs; i++, u->n_pieces++) {
             int first = i % n_slabs * GPU_SLAB_ROWS;
             int end = i % n_slabs == n_slabs - 1 ? w->n_out : first + GPU_SLAB_ROWS;
-            upload_piece p = {
-                w, i / n_slabs, first, end, gpu_rows_bytes(w, first, end) * (uint64_t)n_together,
-                0};
+            upload_piece p = {.weight = w,
+                              .expert = i / n_slabs,
+                              .first_row = first,
+                              .end_row = end,
+                              .size = gpu_rows_bytes(w, first, end) * (uint64_t)n_together};
             if (u->pieces) u->pieces[u->n_pieces] = p;
             u->total += p.size;
         }
@@ -172,15 +180,18 @@ static bool upload_all(uploader *u) {
     gpu *g = u->gpu;
     upload_list_pieces(u);
     size_t n = (size_t)u->n_pieces;
-    if (!(u->pieces = arena_reserve(&u->arena, n, sizeof *u->pieces, u->err)) ||
-        !(u->slabs = arena_reserve(&u->arena, n, sizeof *u->slabs, u->err)) ||
-        !(u->rows = arena_reserve(&u->arena, (size_t)u->n_threads, u->rows_bytes, u->err)) ||
-        !(g->weights = arena_reserve(&g->arena, n, sizeof *g->weights, u->err)) ||
-        !(u->pool = pool_new(u->n_threads, true, &u->arena, u->err)))
-        return false;
+    u->pieces = arena_reserve(&u->arena, n, sizeof *u->pieces, u->err);
+    u->slabs = arena_reserve(&u->arena, n, sizeof *u->slabs, u->err);
+    u->rows = arena_reserve(&u->arena, (size_t)u->n_threads, u->rows_bytes, u->err);
+    g->weights = arena_reserve(&g->arena, n, sizeof *g->weights, u->err);
+    if (!u->pieces || !u->slabs || !u->rows || !g->weights) return false;
+    u->pool = pool_new(u->n_threads, true, &u->arena, u->err);
+    if (!u->pool) return false;
     upload_list_pieces(u);
-    for (upload_piece *p = u->pieces; p < u->pieces + n;)
-        if (!(p = upload_region(u, p))) return false;
+    for (upload_piece *p = u->pieces; p < u->pieces + n;) {
+        p = upload_region(u, p);
+        if (!p) return false;
+    }
     for (size_t i = 0; i < n; i++) {
         const upload_piece *p = &u->pieces[i];
         uint64_t row =
@@ -193,18 +204,22 @@ static bool upload_all(uploader *u) {
            monitor_report(u->monitor, u->total, u->total, u->err);
 }
 
-static bool upload_turns(uploader *u) {
+// Uploads each RoPE frequency as a 64-bit fraction of a turn, so that a shader's product with the
+// position wraps exactly.
+static bool upload_rope_freqs(uploader *u) {
     gpu *g = u->gpu;
     const rope *ropes = g->config.plan->net->ropes;
-    const region *to = &g->buffers[GPU_TURNS];
-    uint64_t *turns = arena_alloc(&u->arena, (size_t)to->size, 1, u->err), *next = turns;
-    for (const rope *r = ropes; turns && r < ropes + 2; r++) {
+    const region *to = &g->buffers[GPU_ROPE_FREQS];
+    uint64_t *rope_freqs = arena_alloc(&u->arena, (size_t)to->size, 1, u->err);
+    if (!rope_freqs) return false;
+    uint64_t *next = rope_freqs;
+    for (const rope *r = ropes; r < ropes + 2; r++) {
         for (int i = 0; i < r->n_pairs; i++) {
             double fraction = fmod(r->frequencies[i] / (2 * M_PI), 1);
             *next++ = isfinite(fraction) ? (uint64_t)(int64_t)ldexp(fraction, 63) << 1 : 0;
         }
     }
-    return turns && region_write(&g->driver, to, 0, turns, to->size, &g->staging, u->err);
+    return region_write(&g->driver, to, 0, rope_freqs, to->size, &g->staging, u->err);
 }
 
 static bool upload_codebooks(uploader *u) {
@@ -222,11 +237,15 @@ static bool upload_codebooks(uploader *u) {
 
 bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
     size_t n = (size_t)g->config.plan->net->n_weights;
-    uploader u = {g, m, .arena = {.allocator = g->config.allocator}, .err = err,
-                  .n_threads = min_int(g->config.n_threads, UPLOAD_MOST_THREADS)};
-    bool ok = (g->places.first_slab = arena_alloc(&g->arena, n, sizeof(uint32_t), err)) &&
-              (g->places.vectors = arena_alloc(&g->arena, n, sizeof(uint64_t), err)) &&
-              upload_turns(&u) && upload_codebooks(&u) && upload_all(&u);
+    uploader u = {.gpu = g,
+                  .monitor = m,
+                  .arena = {.allocator = g->config.allocator},
+                  .err = err,
+                  .n_threads = min_int(g->config.n_threads, UPLOAD_MAX_THREADS)};
+    g->places.first_slab = arena_alloc(&g->arena, n, sizeof(uint32_t), err);
+    g->places.vectors = arena_alloc(&g->arena, n, sizeof(uint64_t), err);
+    if (!g->places.first_slab || !g->places.vectors) return false;
+    bool ok = upload_rope_freqs(&u) && upload_codebooks(&u) && upload_all(&u);
     g->places.slabs = g->slabs.address;
     pool_stop(u.pool);
     arena_free(&u.arena);

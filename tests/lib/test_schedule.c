@@ -166,7 +166,7 @@ static void check_attention(const paper_gpu *g, bool has_matrix, gpu_pass pass) 
     paper_gpu_run(g, has_matrix, pass, walk_attention, &w);
     REQUIRE(w.op, "there is no attention");
     const attention *a = w.op->attention;
-    CHECK((int)w.n_runs * GPU_MOST_QUERIES >= pass.n_rows * a->n_heads / a->n_kv_heads &&
+    CHECK((int)w.n_runs * GPU_MAX_QUERIES >= pass.n_rows * a->n_heads / a->n_kv_heads &&
               (int)w.n_runs >= pass.n_spans,
           "%d runs are too few", (int)w.n_runs);
 }
@@ -190,7 +190,7 @@ static usage find_usage(const gpu_dispatch *d) {
     const __typeof__(d->arguments) *a = &d->arguments;
     switch (d->variant.shader) {
     case SHADER_embed: return (usage){0, at(a->embed.y)};
-    case SHADER_select: return (usage){0, at(a->select.x)};
+    case SHADER_keep_outputs: return (usage){0, at(a->keep_outputs.x)};
     case SHADER_matvec:
         return (usage){at(a->matvec.from.x) | at(a->matvec.from.gates) | at(a->matvec.choices),
                        at(a->matvec.y)};
@@ -204,18 +204,18 @@ static usage find_usage(const gpu_dispatch *d) {
         return (usage){at(a->route.scores) | at(a->route.dense_scores), at(a->route.choices)};
     case SHADER_sort: return (usage){at(a->sort.choices), at(a->sort.sorted) | at(a->sort.tiles)};
     case SHADER_gather: return (usage){at(a->gather.x) | at(a->gather.choices), at(a->gather.y)};
-    case SHADER_cache:
-        return (usage){at(a->cache.q) | at(a->cache.k) | at(a->cache.v),
-                       at(a->cache.y) | at(a->cache.queries) | state};
+    case SHADER_rope_store:
+        return (usage){at(a->rope_store.q) | at(a->rope_store.k) | at(a->rope_store.v),
+                       at(a->rope_store.y) | at(a->rope_store.queries) | state};
     case SHADER_attend:
         return (usage){at(a->attend.queries) | at(a->attend.selections) | state,
                        at(a->attend.partials)};
     case SHADER_merge: return (usage){at(a->attend.partials), at(a->attend.y)};
     case SHADER_score:
         return (usage){at(a->index.queries) | at(a->index.gates) | state, at(a->index.ranks)};
-    case SHADER_choose: return (usage){at(a->index.ranks), at(a->index.y)};
+    case SHADER_top_k: return (usage){at(a->index.ranks), at(a->index.y)};
     case SHADER_convolve:
-    case SHADER_recur: return (usage){at(a->delta.x), at(a->delta.y) | state};
+    case SHADER_delta_rule: return (usage){at(a->delta.x), at(a->delta.y) | state};
     case GPU_N_SHADERS: break;
     }
     abort();

@@ -129,7 +129,7 @@ void paper_gpu_free(paper_gpu *g) {
 void paper_gpu_run(const paper_gpu *g, bool has_matrix, gpu_pass pass,
                    void (*emit)(void *user, const gpu_dispatch *d), void *user) {
     pass.end_op = g->plan.n_ops;
-    pass.n_head_rows = min_int(pass.n_outputs, GPU_LM_HEAD_ROWS);
+    pass.n_lm_head_rows = min_int(pass.n_outputs, GPU_LM_HEAD_ROWS);
     gpu_schedule(&(gpu_scheduler){&g->plan, &g->places, has_matrix, pass, emit, .user = user});
 }
 

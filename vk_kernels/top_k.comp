@@ -1,5 +1,6 @@
-// choose.comp: lists, in order, the SIZE positions that score.comp ranked best for one row. It finds
-// the rank of the last of them a byte at a time. Of equals, the earliest are taken.
+// top_k.comp: lists, in ascending order, the SIZE positions that score.comp scored highest for one
+// row. A radix select finds the threshold score, one byte at a time. Ties go to the earliest
+// positions.
 #version 460
 #include "common.glsl"
 
@@ -7,7 +8,7 @@ layout(local_size_x = 256) in;
 ARGUMENTS(gpu_index);
 
 shared uint counts[256];
-shared uvec2 found[THREADS]; // above the threshold, and at it
+shared uvec2 found[THREADS]; // each thread's count of scores above the threshold, and equal to it
 
 void main() {
     const uint row = args.first_row + gl_WorkGroupID.y, n = Rows(args.rows).at[row].position + 1;

@@ -1,10 +1,10 @@
-// select.comp: moves the output rows to the front. Rows only move down, so a thread that has a
-// column to itself can do that in place.
+// keep_outputs.comp: moves the output rows to the front. Rows only move to lower indices, and each
+// thread has its own columns, so this works in place.
 #version 460
 #include "common.glsl"
 
 layout(local_size_x = 64) in;
-ARGUMENTS(gpu_select);
+ARGUMENTS(gpu_keep_outputs);
 
 void main() {
     uint i = gl_GlobalInvocationID.x;

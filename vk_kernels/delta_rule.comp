@@ -1,6 +1,7 @@
-// recur.comp: the gated delta rule for 32 values of one head of SIZE, token by token, with the
+// delta_rule.comp: the gated delta rule for 32 values of one head of SIZE, token by token, with the
 // state in registers. Four neighbouring threads share a value, and have a quarter of the keys each.
-// A span's tokens start with those that are replayed from this workgroup's notes.
+// Before a span's own rows, the accepted draft rows of the previous span are replayed from this
+// workgroup's part of the replay log.
 #version 460
 #include "common.glsl"
 #extension GL_KHR_shader_subgroup_shuffle : require
@@ -8,7 +9,7 @@
 layout(local_size_x = 128) in;
 ARGUMENTS(gpu_delta);
 
-const uint OWN = SIZE / 16, HEAD = SIZE / 4; // vectors
+const uint OWN = SIZE / 16, HEAD = SIZE / 4; // vec4s of state per thread, and vec4s per head
 const uint BATCH = 8;                        // tokens that are fetched at once
 
 shared vec4 queries[BATCH][HEAD], keys[BATCH][HEAD];
@@ -28,14 +29,14 @@ void store_state(uint64_t to) {
 
 gpu_span span;
 
-uint64_t find_note(uint index) {
+uint64_t find_log_entry(uint index) {
     const uint n_inputs = (2 * args.n_key_heads + args.n_value_heads) * SIZE;
-    return span.state + 4ul * (args.notes + args.n_notes * n_inputs +
-                               (gl_WorkGroupID.x * args.n_notes + index) * (SIZE + GPU_NOTE_FLOATS));
+    return span.state + 4ul * (args.replay_log + args.log_capacity * n_inputs +
+                               (gl_WorkGroupID.x * args.log_capacity + index) * (SIZE + GPU_LOG_ENTRY_FLOATS));
 }
 
 uint64_t find_token(uint at) {
-    return at < span.n_replayed ? find_note(at) : row_address(args.x, span.first_row + at - span.n_replayed, args.x_stride);
+    return at < span.n_replayed ? find_log_entry(at) : row_address(args.x, span.first_row + at - span.n_replayed, args.x_stride);
 }
 
 void fetch_tokens(uint first, uint n) {
@@ -57,9 +58,9 @@ void fetch_tokens(uint first, uint n) {
     }
 }
 
-void take_note(uint64_t note, uint t) {
-    if (thread < HEAD) Vectors(note).at[thread] = keys[t][thread];
-    if (thread < 34) Floats(note).at[SIZE + thread] = thread < 32 ? values[t][thread % 32] : rates[t][thread % 2];
+void write_log_entry(uint64_t entry, uint t) {
+    if (thread < HEAD) Vectors(entry).at[thread] = keys[t][thread];
+    if (thread < 34) Floats(entry).at[SIZE + thread] = thread < 32 ? values[t][thread % 32] : rates[t][thread % 2];
 }
 
 // S = decay S;  S += beta (v - S k) k^T;  returns S q
@@ -92,7 +93,7 @@ void main() {
         }
         const bool is_new = at >= span.n_replayed;
         if (is_new && at - span.n_replayed == span.checkpoint) store_state(checkpoint);
-        if (at >= n_kept) take_note(find_note(at - n_kept), at % BATCH);
+        if (at >= n_kept) write_log_entry(find_log_entry(at - n_kept), at % BATCH);
         float result = advance(at % BATCH);
         Floats y = Floats(row_address(args.y, span.first_row + at - span.n_replayed, args.y_stride));
         if (is_new && thread % 4 == 0) y.at[gl_WorkGroupID.x * 32 + thread / 4] = result;

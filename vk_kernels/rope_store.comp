@@ -1,10 +1,11 @@
-// cache.comp: norms and rotates one head of one row. Keys and values go to the cache, and queries to
-// the op's output and, as halves, to where attend.comp reads them. SIZE is the pairs that RoPE turns.
+// rope_store.comp: applies the QK norm and RoPE to one head of one row. Keys and values go to the
+// KV cache. Queries go to the op's output and, as f16, to where attend.comp reads them. SIZE is the
+// number of pairs that RoPE rotates.
 #version 460
 #include "common.glsl"
 
 layout(local_size_x = 64) in;
-ARGUMENTS(gpu_cache);
+ARGUMENTS(gpu_rope_store);
 
 #include "kv.glsl"
 
@@ -31,21 +32,22 @@ void apply_norm(uint64_t norm, uint size) {
 
 void apply_layer_norm(uint64_t norm, uint64_t bias) {
     float sum = 0;
-    for (uint i = thread; i < KEY_SIZE; i += THREADS) sum += head[i];
-    float mean = workgroup_sum(sum) / KEY_SIZE;
-    for (uint i = thread; i < KEY_SIZE; i += THREADS) head[i] -= mean;
-    divide_by_rms(KEY_SIZE, 1e-6);
-    for (uint i = thread; i < KEY_SIZE; i += THREADS)
+    for (uint i = thread; i < HEAD_DIM; i += THREADS) sum += head[i];
+    float mean = workgroup_sum(sum) / HEAD_DIM;
+    for (uint i = thread; i < HEAD_DIM; i += THREADS) head[i] -= mean;
+    divide_by_rms(HEAD_DIM, 1e-6);
+    for (uint i = thread; i < HEAD_DIM; i += THREADS)
         head[i] = head[i] * Floats(norm).at[i] + Floats(bias).at[i];
 }
 
-// Whole turns fall off the top of the product, so the angle is as exact at any depth.
+// Frequencies are 64-bit fractions of a turn. Whole turns overflow out of the product with the
+// position, so the angle is equally exact at any depth.
 void apply_rope(uint position) {
     barrier();
     for (uint pair = thread; pair < SIZE; pair += THREADS) {
-        float angle = radians(360) / 4294967296.0 * int(position * Longs(args.turns).at[pair] >> 32);
+        float angle = radians(360) / 4294967296.0 * int(position * Longs(args.rope_freqs).at[pair] >> 32);
         vec2 turn = args.magnitude * vec2(cos(angle), sin(angle));
-        uint i = (IS_LATENT ? VALUE_SIZE : 0) + (has(GPU_ADJACENT) ? 2 * pair : pair);
+        uint i = (IS_LATENT ? V_HEAD_DIM : 0) + (has(GPU_ADJACENT) ? 2 * pair : pair);
         uint j = i + (has(GPU_ADJACENT) ? 1 : SIZE);
         vec2 x = vec2(head[i], head[j]);
         head[i] = x.x * turn.x - x.y * turn.y;
@@ -61,7 +63,7 @@ uvec4 head_halves(uint i, float scale) {
                        mix(back, sign(back) * 65504, greaterThan(abs(back), vec4(65504))));
 }
 
-// Octet `i` of the head, as kv_encode does on the CPU.
+// Quantizes and stores dimensions 8i to 8i + 7 of the head, as kv_encode does on the CPU.
 void store_octet(uint format, uint64_t square, uint position, uint i) {
     uint at = position % GPU_KV_TILE * 8 + i % 8, first = i / 4 * GROUP;
     if (format == F16) {
@@ -86,20 +88,20 @@ void store_octet(uint format, uint64_t square, uint position, uint i) {
 }
 
 void main() {
-    const uint row = gl_WorkGroupID.y, x = gl_WorkGroupID.x, n_plain = IS_LATENT ? VALUE_SIZE : KEY_SIZE;
+    const uint row = gl_WorkGroupID.y, x = gl_WorkGroupID.x, n_plain = IS_LATENT ? V_HEAD_DIM : HEAD_DIM;
     const bool is_query = x < N_HEADS, is_value = x >= N_HEADS + N_KV_HEADS;
-    const uint index = is_query ? x : (x - N_HEADS) % N_KV_HEADS, size = is_value ? VALUE_SIZE : KEY_SIZE;
+    const uint index = is_query ? x : (x - N_HEADS) % N_KV_HEADS, size = is_value ? V_HEAD_DIM : HEAD_DIM;
     const gpu_row place = Rows(args.rows).at[row];
     for (uint i = thread; i < head.length(); i += THREADS) {
         if (i >= size) head[i] = 0;
         else if (!is_query) head[i] = read_head(is_value ? args.v : args.k, args.stride, index, size, i);
         else if (i < n_plain) head[i] = read_head(args.q, args.q_stride, index, n_plain, i);
-        else head[i] = read_head(args.v, args.stride, index, KEY_SIZE - n_plain, i - n_plain);
+        else head[i] = read_head(args.v, args.stride, index, HEAD_DIM - n_plain, i - n_plain);
     }
-    if (is_value && has(GPU_NORMS_VALUES)) divide_by_rms(VALUE_SIZE, args.epsilon);
-    if (is_query && has(GPU_NORMS_QUERIES)) apply_norm(args.q_norm, KEY_SIZE);
+    if (is_value && has(GPU_NORMS_VALUES)) divide_by_rms(V_HEAD_DIM, args.epsilon);
+    if (is_query && has(GPU_NORMS_QUERIES)) apply_norm(args.q_norm, HEAD_DIM);
     if (!is_query && !is_value && has(GPU_NORMS_KEYS)) {
-        if (VALUE_SIZE == 0) apply_layer_norm(args.k_norm, args.q_norm);
+        if (V_HEAD_DIM == 0) apply_layer_norm(args.k_norm, args.q_norm);
         else apply_norm(args.k_norm, n_plain);
     }
     if (!is_value) apply_rope(place.position);
@@ -108,7 +110,7 @@ void main() {
 
     if (is_query) {
         Floats y = Floats(row_address(args.y, row, args.stride));
-        for (uint i = thread; i < KEY_SIZE; i += THREADS) y.at[index * KEY_SIZE + i] = args.scale * head[i];
+        for (uint i = thread; i < HEAD_DIM; i += THREADS) y.at[index * HEAD_DIM + i] = args.scale * head[i];
         for (uint i = thread; i < 8 * KEY_SQUARES; i += THREADS)
             Quads(args.queries).at[(row * N_HEADS + index) * 8 * KEY_SQUARES + i] = head_halves(8 * i, args.scale);
         return;
