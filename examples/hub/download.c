@@ -1,6 +1,6 @@
 // download.c: a download grows as NAME.part, and becomes NAME when it is whole and has the listed
 // hash. NAME.id holds that hash, so bytes of two versions of a file are never joined. NAME.checked
-// holds the size and the time that NAME had when its hash was found to be right.
+// holds the size and the times that NAME had when its hash was found to be right.
 #include "hub/download.h"
 
 #include "common/disk.h"
@@ -38,10 +38,12 @@ static record read_record(const char *folder, const char *name, const char *suff
     return r;
 }
 
+// A program can put back a file's modification time, but not its change time.
 static record describe_file(const struct stat *status) {
     record r;
-    snprintf(r.text, sizeof r.text, "%lld %lld.%09ld", (long long)status->st_size,
-             (long long)status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
+    snprintf(r.text, sizeof r.text, "%lld %lld.%09ld %lld.%09ld", (long long)status->st_size,
+             (long long)status->st_mtim.tv_sec, status->st_mtim.tv_nsec,
+             (long long)status->st_ctim.tv_sec, status->st_ctim.tv_nsec);
     return r;
 }
 
@@ -133,8 +135,9 @@ static bool download_file(remote *r, const listed_file *file, const char *folder
     if (f.fd < 0) return FAILURE_ERRNO(error, "cannot create %s", f.path.text);
     struct stat status;
     bool ok = complete(r, &f, error);
+    // Renaming sets the change time, so the status is taken afterwards.
     if (ok &&
-        (fsync(f.fd) != 0 || fstat(f.fd, &status) != 0 || rename(f.path.text, whole.text) != 0))
+        (fsync(f.fd) != 0 || rename(f.path.text, whole.text) != 0 || fstat(f.fd, &status) != 0))
         ok = FAILURE_ERRNO(error, "cannot write %s", whole.text);
     if (ok) mark_checked(folder, file->name, &status);
     close(f.fd);

@@ -75,6 +75,21 @@ static void damage(const char *name) {
     close(fd);
 }
 
+// Changes a weight and puts the file's times back, until the clock has moved its change time.
+static void damage_quietly(const char *name) {
+    int fd = open(cached(name).text, O_WRONLY);
+    struct stat before, after;
+    bool ok = fstat(fd, &before) == 0;
+    do {
+        ok = ok && pwrite(fd, "damage", 6, FILE_BYTES / 4) == 6 &&
+             futimens(fd, (struct timespec[]){before.st_atim, before.st_mtim}) == 0 &&
+             fstat(fd, &after) == 0;
+    } while (ok && after.st_ctim.tv_sec == before.st_ctim.tv_sec &&
+             after.st_ctim.tv_nsec == before.st_ctim.tv_nsec);
+    CHECK(ok, "%s", name);
+    close(fd);
+}
+
 static void test_damage_on_the_way(void) {
     int first = publish_split_model("m");
     char *byte = &mock->contents[first + 2][mock->state.sizes[first + 2] - 1];
@@ -122,6 +137,8 @@ static void test_damaged_cache(void) {
 
     damage("m.gguf");
     EXPECT(fetches("o/r", 0));
+    damage_quietly("m.gguf");
+    EXPECT(fetches("o/r", 0) && holds(cached("m.gguf").text, 0));
     damage("m.gguf");
     mock->state.status = 404;
     EXPECT(refuses("o/r", "SHA-256") && disk_file_size(cached("m.gguf").text) < 0);
