@@ -1,5 +1,6 @@
 // test_keys.c: key files as people write them.
 #include "check.h"
+#include "cli/api_keys.h"
 #include "cli/key.h"
 #include "scratch.h"
 
@@ -37,7 +38,28 @@ static void test_files(void) {
     scratch_remove(folder.text);
 }
 
+static void test_comments_after_api_keys(void) {
+    static const char *const cases[][2] = {
+        {"k1 # alice\n", "k1"},
+        {"k1 ; alice\r\nk2\t;bob", "k1\nk2"},
+        {"k1 // alice ; admin\n", "k1"},
+        {"a;b//c#d\n", "a;b//c#d"},
+    };
+    disk_path folder = scratch_make(), path = disk_join(folder.text, "keys", "");
+    unsetenv("LLAMA_API_KEY");
+    setenv("LLAMA_ARG_API_KEY_FILE", path.text, 1);
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        buffer keys = {0};
+        scratch_write(path.text, cases[i][0], strlen(cases[i][0]));
+        bool ok = api_keys_read(&keys, &(cli_options){0}, NULL);
+        CHECK(ok && strcmp(keys.data, cases[i][1]) == 0, "%s", cases[i][0]);
+        buffer_free(&keys);
+    }
+    scratch_remove(folder.text);
+}
+
 int main(void) {
     RUN(test_files);
+    RUN(test_comments_after_api_keys);
     return check_summary();
 }
