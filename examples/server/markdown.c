@@ -1,5 +1,5 @@
 // markdown.c: fences and inline code as in CommonMark, but a fence may have any indentation, as it
-// does in a list, and may open at the end of a line of prose.
+// does in a list, and may open or close at the end of a line of other text.
 #include "server/markdown.h"
 
 #include <string.h>
@@ -7,9 +7,9 @@
 enum { LEAST_FENCE = 3, CODE_INDENT = 4 };
 
 static bool closes_fence(const markdown_run *run, const markdown_run *fence) {
-    return run->starts_line && run->byte == fence->byte && run->length >= fence->length &&
-           run->is_in_quote == fence->is_in_quote &&
-           (run->indent < fence->indent + CODE_INDENT || !fence->starts_line);
+    if (run->byte != fence->byte || run->length < fence->length) return false;
+    if (run->is_in_quote != fence->is_in_quote) return false;
+    return !run->starts_line || !fence->starts_line || run->indent < fence->indent + CODE_INDENT;
 }
 
 static void end_run(markdown *m) {
@@ -30,6 +30,7 @@ static void end_run(markdown *m) {
 }
 
 static void end_line(markdown *m) {
+    if (m->line.fence.length && !m->line.fence.starts_line) m->has_odd_fence = true;
     if (m->line.fence.length) m->fence = m->fence.length ? (markdown_run){0} : m->line.fence;
     if (m->line.fence.length || !m->line.has_words) m->span = 0;
     memset(&m->line, 0, sizeof m->line);
@@ -44,6 +45,7 @@ static void add_word_byte(markdown *m) {
 
 static void add_byte(markdown *m, char c) {
     if (c != m->run.byte) end_run(m);
+    if ((uint8_t)c > ' ') m->line.last_bytes = m->line.last_bytes << 8 | (uint8_t)c;
     if (c == '`' || c == '~') {
         if (!m->run.length)
             m->run = (markdown_run){c, 0, m->line.indent, !m->line.has_words, m->line.is_in_quote};
@@ -65,9 +67,38 @@ void markdown_add(markdown *m, const char *text, size_t size) {
     for (size_t i = 0; i < size; i++) add_byte(m, text[i]);
 }
 
-bool markdown_is_quoting(markdown m) {
-    if (!m.line.has_words && (m.line.is_in_quote || m.line.indent >= CODE_INDENT)) return true;
+static bool ends_sentence(uint32_t last_bytes) {
+    uint32_t ascii = last_bytes & 0xff, wide = last_bytes & 0xffffff;
+    return ascii == '.' || ascii == '!' || ascii == '?' ||           //
+           wide == 0xe38082 || wide == 0xefbc81 || wide == 0xefbc9f; // their CJK forms, in UTF-8
+}
+
+markdown_place markdown_locate(markdown m) {
+    bool is_indented = !m.line.has_words && (m.line.is_in_quote || m.line.indent >= CODE_INDENT);
     end_run(&m);
-    if (m.line.fence.length) return !m.fence.length;
-    return m.fence.length || m.span;
+    bool opens_fence = m.line.fence.length && !m.fence.length;
+    if (m.line.fence.length) end_line(&m);
+    bool is_sentence_over = ends_sentence(m.line.last_bytes);
+    return (markdown_place){
+        .in_block = is_indented || opens_fence || (m.fence.length && !m.has_odd_fence),
+        .starts_quote = !m.line.has_words && m.line.is_in_quote,
+        .in_span = m.span != 0,
+        .may_be_fenced = m.has_odd_fence,
+        .in_sentence = m.line.has_words && !is_sentence_over,
+        .after_sentence = is_sentence_over,
+    };
+}
+
+bool markdown_has_spare_fence(const char *text, size_t size) {
+    markdown m = {0};
+    markdown_add(&m, text, size);
+    add_byte(&m, '\n');
+    return m.fence.length != 0;
+}
+
+bool markdown_has_spare_backtick(const char *text, size_t size) {
+    markdown m = {0};
+    markdown_add(&m, text, size);
+    end_run(&m);
+    return m.span != 0;
 }

@@ -118,28 +118,56 @@ static size_t escape_size(reply_parser *p) {
     return size;
 }
 
+// Whether what may follow a string comes at `at`.
+static bool may_end_string(reply_parser *p, const char *at) {
+    return reply_see(p, &at, "~") && (at == p->scan.end || is_one_of(*at, ",:}]" WHITESPACE));
+}
+
 // A quote ends a string only if what may follow a string does. Quote markers have no escapes, so
 // those of a call that the string holds are taken in pairs.
 static bool read_closing_quote(reply_parser *p) {
     const char *at = p->at;
     if (!reply_see(p, &at, p->json.quote)) return false;
-    const char *next = at;
-    if (!reply_see(p, &next, "~")) return false;
-    bool may_close = next == p->scan.end || is_one_of(*next, ",:}]" WHITESPACE);
-    if (may_close && !p->tags.is_inner_string) {
+    if (may_end_string(p, at) && !p->tags.is_inner_string) {
         p->at = at;
         return true;
     }
+    if (p->is_waiting) return false;
     p->tags.is_inner_string =
         !p->tags.is_inner_string && p->tags.depth.calls && p->json.quote == p->dialect->quote;
     return false;
 }
 
+// Whether a quote marker at `at` opens a string, though the one before it was never closed.
+static bool see_second_opening(reply_parser *p, const char *at) {
+    if (p->json.quote != p->dialect->quote || p->tags.depth.calls) return false;
+    return reply_see(p, &at, p->json.quote) && !may_end_string(p, at) && !p->is_waiting;
+}
+
+// Whether the next argument begins at p->at, in a string that lacks its closing quote marker.
+static bool see_next_argument(reply_parser *p) {
+    bool is_argument = p->json.depth == 1 && p->json.place == AT_COMMA;
+    if (*p->at != ',' || !is_argument || p->json.quote != p->dialect->quote) return false;
+    const char *start = p->at;
+    if (!reply_see(p, &start, ",~")) return false;
+    const char *end = start;
+    while (end < p->scan.end && end - start < MARKER_MAX_RUN && marker_is_word(end, 1)) end++;
+    char key[MARKER_MAX_RUN + 1] = {0};
+    memcpy(key, start, (size_t)(end - start));
+    return reply_see(p, &end, ":~") && *key && see_second_opening(p, end) &&
+           value_is_expected(p, p->json.objects[0], key);
+}
+
 static void step_string(reply_parser *p) {
     value_count_calls(p);
-    if (read_closing_quote(p)) {
+    if (see_next_argument(p) || read_closing_quote(p)) {
         write_json(p, "\"");
         p->json.quote = NULL;
+        return;
+    }
+    // Any other string that opens here may be the next item, or an example within this one.
+    if (is_one_of(p->at[-1], ":,[") && see_second_opening(p, p->at)) {
+        reply_abandon_call(p);
         return;
     }
     bool is_escape = *p->at == '\\' && p->json.quote != p->dialect->quote;
@@ -195,7 +223,7 @@ static void close_container(reply_parser *p) {
     p->json.owes_comma = false;
     p->json.place = AT_COMMA;
     if (--p->json.depth) return;
-    p->tags = (value_tags){0};
+    p->tags = (value_tags){.start = reply_offset(p, p->at)};
     if (p->dialect->arguments == STYLE_TAGS)
         p->place = AFTER_JSON_VALUE;
     else
@@ -231,16 +259,17 @@ static void step_before_key(reply_parser *p) {
     if (is_one_of(*at, WHITESPACE)) {
         p->at++;
     } else if (reply_see(p, &at, p->dialect->key_open)) {
-        char key[MARKER_MAX_RUN + 1] = {0};
+        char *key = p->member_key;
         memcpy(key, p->scan.name, p->scan.name_size);
+        key[p->scan.name_size] = '\0';
         take_key(p, p->tagged_object, key, strlen(key));
-        if (p->has_members) write_json(p, ",");
+        if (p->n_members) write_json(p, ",");
         write_typed(p, key, strlen(key), 0);
         write_json(p, ":");
-        p->has_members = true;
+        p->n_members++;
         p->types = schema_member_types(p->schema, key);
         p->value.size = 0;
-        p->tags = (value_tags){0};
+        p->tags = (value_tags){.start = reply_offset(p, at)};
         p->place = IN_UNTYPED_VALUE;
         p->at = at;
     } else if (reply_see(p, &at, p->dialect->call_close)) {
@@ -272,12 +301,12 @@ static void step_untyped_value(reply_parser *p) {
     unsigned others = may_be_string ? p->types & ~(unsigned)TYPE_STRING : TYPE_ANY;
     buffer_add(&p->value, "", 0);
     if (p->value.failed) return;
-    if (value_end_read(p)) {
+    value_verdict verdict = value_end_read(p);
+    if (verdict == VALUE_ENDS) {
         write_typed(p, p->value.data, p->value.size, others);
         end_value(p);
-        return;
     }
-    if (p->is_waiting) return;
+    if (verdict != VALUE_GOES_ON) return;
     size_t n_blanks = 0;
     while (n_blanks < MARKER_MAX_RUN && is_one_of(p->value.data[n_blanks], WHITESPACE)) n_blanks++;
     char first = *(n_blanks < p->value.size ? p->value.data + n_blanks : p->at);
@@ -297,20 +326,22 @@ static void step_untyped_value(reply_parser *p) {
 }
 
 static void step_string_value(reply_parser *p) {
-    if (value_end_read(p)) {
+    value_verdict verdict = value_end_read(p);
+    if (verdict == VALUE_ENDS) {
         write_json(p, "\"");
         end_value(p);
-    } else if (!p->is_waiting) {
+    } else if (verdict == VALUE_GOES_ON) {
         write_escaped(p, p->at++, 1);
     }
 }
 
 static void step_after_json_value(reply_parser *p) {
-    if (value_end_read(p))
+    value_verdict verdict = value_end_read(p);
+    if (verdict == VALUE_ENDS)
         end_value(p);
-    else if (!p->is_waiting && is_one_of(*p->at, WHITESPACE))
+    else if (verdict == VALUE_GOES_ON && is_one_of(*p->at, WHITESPACE))
         p->at++;
-    else if (!p->is_waiting)
+    else if (verdict == VALUE_GOES_ON)
         reply_abandon_call(p);
 }
 
@@ -319,9 +350,10 @@ static void step_after_json_value(reply_parser *p) {
 void arguments_begin(reply_parser *p) {
     memset(&p->json, 0, sizeof p->json); // a trial may have ended anywhere
     p->dropped_level = 0;
+    p->call_start = reply_offset(p, p->at);
     if (p->dialect->arguments == STYLE_TAGS) {
         write_json(p, "{");
-        p->has_members = false;
+        p->n_members = 0;
         p->tagged_object = ++p->n_objects;
         p->place = BEFORE_KEY;
     } else if (*p->at == '{') {

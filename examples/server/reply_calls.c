@@ -1,9 +1,12 @@
-// reply_calls.c: tells calls from text that only shows one. A call in reasoning, in Markdown's code
-// or without its opener goes on trial: it counts only if nothing but further calls follows it.
+// reply_calls.c: tells calls from text that only shows one. A call in reasoning, in Markdown's
+// code, in mid-line or without its opener goes on trial: what follows it decides whether it counts.
 #include "server/reply_state.h"
 #include "server/schema.h"
 
 #include <string.h>
+
+// How far after a call a fence or a backtick is looked for, which keeps parsing linear.
+enum { MAX_LOOKAHEAD = 8192 };
 
 // ---- Openings
 
@@ -45,22 +48,44 @@ static void start_call(reply_parser *p, const char *arguments) {
 
 // ---- Trials
 
-static void trial_begin(reply_parser *p, bool is_quoted, bool needs_close) {
-    p->trial = (call_trial){.is_open = true,
-                            .is_quoted = is_quoted,
-                            .needs_close = needs_close,
-                            .start = reply_offset(p, p->at),
-                            .place = p->place,
-                            .summary = p->summary,
-                            .n_searched = p->n_searched};
+// Whether any text after a call in this place makes it a quotation.
+static bool must_be_last(markdown_place where) { return where.in_block || where.in_sentence; }
+
+static bool may_be_quoted(markdown_place where) {
+    return must_be_last(where) || where.after_sentence || where.in_span || where.may_be_fenced;
+}
+
+// Whether the vocabulary has tokens for the markers that a loose call lacks.
+static bool has_marker_tokens(const chat_dialect *d) {
+    return d->last_close && d->last_close[0] == MARKER_TOKEN[0];
+}
+
+// A call that follows another before their closing marker shares its opener.
+static bool lacks_opener(const reply_parser *p, call_opening opening, bool follows_call) {
+    if (opening != OPENING_LOOSE) return false;
+    return !follows_call || (p->is_closed && has_marker_tokens(p->dialect));
+}
+
+static void trial_begin(reply_parser *p, markdown_place where, bool is_loose) {
+    bool is_in_line = where.in_sentence || where.after_sentence;
+    p->trial =
+        (call_trial){.is_open = true,
+                     .where = where,
+                     .is_loose = is_loose,
+                     .needs_close = is_loose && (is_in_line || has_marker_tokens(p->dialect)),
+                     .start = reply_offset(p, p->at),
+                     .place = p->place,
+                     .summary = p->summary,
+                     .n_searched = p->n_searched};
 }
 
 // No trial begins in what one has found to be text, which keeps parsing linear. The exception is
 // the last opening within an unfinished call, which may be the real call after half a draft.
-void trial_end(reply_parser *p, bool found_calls) {
+static void trial_end(reply_parser *p, bool found_calls) {
     const call_trial *t = &p->trial;
     size_t end = reply_offset(p, p->at);
-    if (found_calls && !t->needs_close && p->summary.n_calls > t->summary.n_calls) {
+    bool has_calls = p->summary.n_calls > t->summary.n_calls || p->place >= IN_JSON;
+    if (found_calls && has_calls && !t->needs_close && !t->where.starts_quote) {
         p->calls_until = end;
         p->n_searched = t->n_searched;
     } else if (p->place < IN_JSON) {
@@ -74,44 +99,99 @@ void trial_end(reply_parser *p, bool found_calls) {
     p->trial.is_open = false;
 }
 
-void trial_pass_closers(reply_parser *p, const char *end) {
-    const char *close = p->dialect->last_close;
-    bool is_closed = close && memmem(p->at, (size_t)(end - p->at), close, strlen(close));
-    p->at = end;
+// A call after a finished sentence is how some families write every call, so a broken one is
+// reported as broken, and not as text.
+void trial_break_off(reply_parser *p) {
+    const call_trial *t = &p->trial;
+    bool is_in_call = p->place >= IN_JSON;
+    bool is_in_code = t->where.in_span || t->where.may_be_fenced;
+    bool is_likely_call = !must_be_last(t->where) && !is_in_code && !t->is_loose;
+    trial_end(p, is_likely_call || (!is_in_call && !p->is_cut));
+}
+
+void trial_after_call(reply_parser *p) {
     p->place = p->trial.place;
-    if (is_closed) p->trial.needs_close = false;
-    if (is_closed && !p->trial.is_quoted) trial_end(p, true);
+    if (!p->is_closed) return;
+    p->trial.is_loose = p->trial.needs_close = false;
+    if (!may_be_quoted(p->trial.where)) trial_end(p, true);
+}
+
+// Whether a line has ended between the last call and p->at.
+static bool follows_line_end(const reply_parser *p) {
+    const char *start = reply_text_at(p, p->trial.start);
+    for (const char *at = p->at; at > start && is_one_of(at[-1], WHITESPACE); at--)
+        if (at[-1] == '\n') return true;
+    return false;
+}
+
+// Whether the text at p->at closes code that was open at the calls. Inline code must close on this
+// line. If too much text follows, or the reply is cut first, the calls are taken as quoted.
+static bool closes_code(reply_parser *p) {
+    markdown_place where = p->trial.where;
+    if (!where.in_span && !where.may_be_fenced) return false;
+    size_t size = (size_t)(p->scan.end - p->at);
+    if (size > MAX_LOOKAHEAD) size = MAX_LOOKAHEAD;
+    const char *line_end = memchr(p->at, '\n', size);
+    if (where.may_be_fenced || !line_end) {
+        if (size == MAX_LOOKAHEAD) return true;
+        p->is_waiting = !p->scan.is_final;
+        if (p->is_waiting || p->is_cut) return true;
+    }
+    size_t line_size = line_end ? (size_t)(line_end - p->at) : size;
+    return (where.in_span && markdown_has_spare_backtick(p->at, line_size)) ||
+           (where.may_be_fenced && markdown_has_spare_fence(p->at, size));
+}
+
+// Ends the trial at text that follows its calls, unless more of that text is needed.
+static void judge_by_text(reply_parser *p) {
+    const call_trial *t = &p->trial;
+    bool is_quotation = must_be_last(t->where) || t->is_loose ||
+                        (t->where.after_sentence && !follows_line_end(p)) || closes_code(p);
+    if (!p->is_waiting) trial_end(p, !is_quotation);
+}
+
+static void step_at_opening(reply_parser *p, call_opening opening, const char *arguments) {
+    call_trial *t = &p->trial;
+    bool is_loose = lacks_opener(p, opening, p->summary.n_calls > t->summary.n_calls);
+    if (opening == OPENING_PROPER && !may_be_quoted(t->where)) {
+        trial_end(p, true);
+    } else if (!is_callable(p) || t->has_divider || (is_loose && !must_be_last(t->where))) {
+        judge_by_text(p);
+    } else {
+        t->needs_close |= is_loose;
+        start_call(p, arguments);
+    }
 }
 
 // </think> may follow the last call, but a call before it is a draft of any call after it.
 void trial_step(reply_parser *p) {
-    const char *at = p->at;
-    call_opening opening = calls_see_opening(p, &at);
-    if (opening == OPENING_PROPER && !p->trial.is_quoted) {
-        trial_end(p, true);
-    } else if (opening && is_callable(p) && !p->trial.has_divider) {
-        start_call(p, at);
-    } else if (!opening && (reply_see(p, &p->at, p->dialect->think_close) ||
-                            reply_see(p, &p->at, p->dialect->markup))) {
+    const chat_dialect *d = p->dialect;
+    const char *arguments = p->at;
+    call_opening opening = calls_see_opening(p, &arguments);
+    if (opening)
+        step_at_opening(p, opening, arguments);
+    else if (reply_see(p, &p->at, d->think_close) || reply_see(p, &p->at, d->markup))
         p->trial.has_divider = p->trial.place == IN_REASONING;
-    } else if (is_one_of(*p->at, WHITESPACE)) {
+    else if (is_one_of(*p->at, WHITESPACE))
         p->at++;
-    } else if (!p->is_waiting) {
-        trial_end(p, false);
-    }
+    else if (!p->is_waiting)
+        judge_by_text(p);
 }
 
 // ---- In text
 
-static markdown markdown_at(const reply_parser *p, const char *at) {
+static markdown_place locate(const reply_parser *p, const char *at) {
     markdown m = p->markdown;
     markdown_add(&m, p->at, (size_t)(at - p->at));
-    return m;
+    markdown_place where = markdown_locate(m);
+    where.in_block |= p->place == IN_REASONING;
+    return where;
 }
 
 bool calls_is_in_code(const reply_parser *p, const char *at) {
-    return p->place == IN_CONTENT && reply_offset(p, at) >= p->calls_until &&
-           markdown_is_quoting(markdown_at(p, at));
+    if (p->place != IN_CONTENT || reply_offset(p, at) < p->calls_until) return false;
+    markdown_place where = locate(p, at);
+    return where.in_block || where.in_span;
 }
 
 // What follows an opener that is spelled in ordinary tokens is not a call that lacks its opener.
@@ -122,10 +202,19 @@ static void pass_spelled_opening(reply_parser *p, const char *at) {
         p->text_until = reply_offset(p, at);
 }
 
-// gpt-oss ends a message before it calls, so in code the trial begins at that marker.
-static bool see_end_of_message(reply_parser *p, const char *at) {
+// gpt-oss ends a message before it calls, so in code or within a sentence the trial begins at that
+// marker.
+static bool begin_at_end_of_message(reply_parser *p, const char *at) {
     const chat_dialect *d = p->dialect;
-    return d->markup && (reply_see(p, &at, d->think_close) || reply_see(p, &at, d->markup));
+    size_t offset = reply_offset(p, at);
+    if (!d->markup || p->place != IN_CONTENT) return false;
+    if (offset < p->text_until || offset < p->calls_until) return false;
+    const char *after = at;
+    if (!reply_see(p, &after, d->think_close) && !reply_see(p, &after, d->markup)) return false;
+    markdown_place where = locate(p, at);
+    where.after_sentence = false; // which is where a message usually ends
+    if (may_be_quoted(where)) trial_begin(p, where, false);
+    return p->trial.is_open;
 }
 
 bool calls_begin(reply_parser *p, const char *at) {
@@ -135,20 +224,17 @@ bool calls_begin(reply_parser *p, const char *at) {
     call_opening opening = calls_see_opening(p, &arguments);
     if (!opening) {
         pass_spelled_opening(p, at);
-        if (offset < p->text_until || !see_end_of_message(p, at) || !calls_is_in_code(p, at))
-            return false;
-        trial_begin(p, true, false);
-        return true;
+        return begin_at_end_of_message(p, at);
     }
     if (!is_callable(p) || offset < p->quoted_until) return false;
-    bool is_quoted = p->place == IN_REASONING || calls_is_in_code(p, at);
-    bool is_loose = opening == OPENING_LOOSE && !p->follows_call;
-    if (offset < p->calls_until || !(is_quoted || is_loose)) {
+    markdown_place where = locate(p, at);
+    bool is_loose = lacks_opener(p, opening, p->follows_call);
+    if (offset < p->calls_until || !(may_be_quoted(where) || is_loose)) {
         start_call(p, arguments);
         return true;
     }
     if (offset < p->text_until) return false;
-    bool is_in_sentence = markdown_at(p, at).line.has_words;
-    trial_begin(p, is_quoted, is_loose && is_in_sentence);
+    trial_begin(p, where, is_loose);
+    start_call(p, arguments);
     return true;
 }

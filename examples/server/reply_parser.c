@@ -57,7 +57,7 @@ void reply_end_call(reply_parser *p) {
 
 void reply_abandon_call(reply_parser *p) {
     if (p->trial.is_open) {
-        trial_end(p, false);
+        trial_break_off(p);
         return;
     }
     p->summary.has_cut_call = true;
@@ -116,10 +116,12 @@ static void step_after_call(reply_parser *p) {
     const char *closers[] = {"~", p->dialect->call_close, "~", p->dialect->calls_close, "~"};
     for (size_t i = 0; i < LENGTH_OF(closers); i++) reply_see(p, &at, closers[i]);
     if (p->is_waiting) return;
+    const char *close = p->dialect->last_close;
+    p->is_closed = close && memmem(p->at, (size_t)(at - p->at), close, strlen(close));
+    p->at = at;
     if (p->trial.is_open) {
-        trial_pass_closers(p, at);
+        trial_after_call(p);
     } else {
-        p->at = at;
         begin_text(p, IN_CONTENT); // so that a late end of the reasoning is dropped
         p->follows_call = true;
     }
@@ -151,7 +153,9 @@ static void read_input(reply_parser *p, bool is_over) {
 static bool read_more(reply_parser *p) {
     read_input(p, false);
     if (has_failed(p)) return false;
-    size_t n_done = (p->trial.is_open ? p->trial.start : p->n_read) - p->n_dropped;
+    size_t first_kept = p->place >= IN_JSON ? p->call_start : p->n_read;
+    if (p->trial.is_open) first_kept = p->trial.start;
+    size_t n_done = first_kept - p->n_dropped;
     p->n_dropped += n_done;
     p->input.size -= n_done;
     if (n_done) memmove(p->input.data, p->input.data + n_done, p->input.size);
@@ -192,7 +196,7 @@ bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summa
         }
         if (!p->trial.is_open) break;
         p->at = p->scan.end;
-        trial_end(p, !is_cut && p->place < IN_JSON);
+        trial_break_off(p);
         p->n_read = reply_offset(p, p->at);
     }
     if (p->place >= IN_JSON && !has_failed(p)) reply_abandon_call(p);

@@ -27,10 +27,11 @@ typedef enum json_place { AT_KEY, AT_COLON, AT_VALUE, AT_COMMA } json_place;
 // then as calls or as text.
 typedef struct call_trial {
     bool is_open;
-    bool is_quoted;   // in reasoning or code; otherwise the first call only lacks its opener
-    bool needs_close; // it is loose and within a sentence, and no last_close has come
-    bool has_divider; // such as </think>, after a call
-    size_t start;     // the offset to go back to, with the next three as they were there
+    markdown_place where; // the first call opened; reasoning counts as a block
+    bool is_loose;        // the last call lacks its opener, and no last_close has come
+    bool needs_close;     // without a last_close, that call is text even if nothing follows
+    bool has_divider;     // such as </think>, after a call
+    size_t start;         // the offset to go back to, with the next three as they were there
     reply_place place;
     reply_summary summary;
     size_t n_searched;
@@ -53,10 +54,12 @@ typedef enum search_place {
 typedef struct tag_search {
     size_t from, at; // offsets: the end of that tag, and of what was searched
     tag_depth depth;
+    size_t spare_close; // the offset of the first closing tag that closed nothing, or 0
     search_place place;
 } tag_search;
 
 typedef struct value_tags {
+    size_t start; // the offset of the value
     tag_depth depth;
     size_t counted_until; // the offset up to which `depth` has taken the tags in
     size_t lasts_until;   // an offset that the value is known to reach
@@ -71,6 +74,7 @@ struct reply_parser {
     reply_place place;
     bool has_text;     // since the reply or its reasoning began or ended, or since a call
     bool follows_call; // with no text between
+    bool is_closed;    // the last call was followed by the dialect's last_close
     markdown markdown; // of that text
 
     buffer partial;   // the start of a character
@@ -89,9 +93,11 @@ struct reply_parser {
     size_t calls_until, quoted_until, text_until;
 
     const json *schema; // of the open call's arguments
-    bool has_members;
-    unsigned types; // that the value may have
-    buffer value;   // while its type is in doubt
+    size_t call_start;  // the offset of those arguments, which stay in the input until they end
+    size_t n_members;   // so far, in STYLE_TAGS
+    char member_key[MARKER_MAX_RUN + 1]; // of the last of them
+    unsigned types;                      // that the value may have
+    buffer value;                        // while its type is in doubt
     value_tags tags;
     size_t n_searched; // bytes, by all searches
 
@@ -144,9 +150,11 @@ call_opening calls_see_opening(reply_parser *p, const char **at);
 bool calls_begin(reply_parser *p, const char *at); // starts a call or a trial, if one is there
 bool calls_is_in_code(const reply_parser *p, const char *at);
 
-void trial_pass_closers(reply_parser *p, const char *end); // of a call, from p->at
-void trial_step(reply_parser *p);                          // between calls
-void trial_end(reply_parser *p, bool found_calls);
+void trial_after_call(reply_parser *p); // once its closing markers have been read
+void trial_step(reply_parser *p);       // between calls
+
+// Ends a trial at a call that is broken, or at the end of the reply.
+void trial_break_off(reply_parser *p);
 
 // ---- reply_arguments.c
 
@@ -155,8 +163,17 @@ void arguments_step(reply_parser *p);
 
 // ---- reply_value_end.c
 
+typedef enum value_verdict {
+    VALUE_GOES_ON,
+    VALUE_ENDS,
+    VALUE_UNDECIDED, // the parser is waiting, or has abandoned a call that has two readings
+} value_verdict;
+
 // Whether a value in tags ends at p->at. If so, it moves past the closing tag.
-bool value_end_read(reply_parser *p);
+value_verdict value_end_read(reply_parser *p);
+
+// Whether the tool declares the key, and the object of that number has not had it.
+bool value_is_expected(const reply_parser *p, size_t object, const char *key);
 
 // Keeps count of the calls that a string holds, for the byte at p->at.
 void value_count_calls(reply_parser *p);

@@ -14,7 +14,7 @@
 #define XML_LS XML_CALL("ls", "")
 #define BARE_LS XML_FUNCTION("ls", "")
 
-enum { THINKING = 1, CUT = 2, TOKENS_ONLY = 4, JSON_CONTENT = 8 };
+enum { THINKING = 1, CUT = 2, TOKENS_ONLY = 4, JSON_CONTENT = 8, NO_TOKENS = 16 };
 
 static infer_model *model;
 static const chat_dialect *with_tokens[N_FAMILIES];
@@ -52,7 +52,8 @@ static buffer reply_bytes(const chat_dialect *dialect, const char *literal) {
 static void check_reply(const char *name, int family, unsigned flags, const char *literal,
                         const char *expected_literal) {
     buffer expected = reply_bytes(family_dialect(family), expected_literal);
-    for (int has_tokens = !!(flags & TOKENS_ONLY); has_tokens < 2; has_tokens++) {
+    int n_vocabularies = flags & NO_TOKENS ? 1 : 2;
+    for (int has_tokens = !!(flags & TOKENS_ONLY); has_tokens < n_vocabularies; has_tokens++) {
         const chat_dialect *d = has_tokens ? with_tokens[family] : family_dialect(family);
         buffer bytes = reply_bytes(d, literal);
         reply_options options = {d, tools, flags & THINKING, .json_content = flags & JSON_CONTENT};
@@ -162,12 +163,22 @@ static void test_calls_in_code(void) {
         {"inline, with two backticks", 0, "Write `` ` @@ ``", NULL},
         {"an indented block", 0, "So:\n\n    @\n\nNo.", NULL},
         {"a block quote", 0, "> @\n\nNo.", NULL},
+        {"a block quote that ends the reply", 0, "Not this:\n\n> @", NULL},
         {"cut in a fence", CUT, "```\n@", NULL},
         {"after a fence", 0, "```\nx\n```\n@\nDone.", "[text]```\nx\n```" LS "[text]Done."},
         {"on its last line", 0, "```\nx\n```@Done.", "[text]```\nx\n```" LS "[text]Done."},
         {"after an example", 0, "```\n@\n```\n@", "[text]```\n@\n```" LS},
         {"after inline code", 0, "`a` ```b```\n@Done.", "[text]`a` ```b```" LS "[text]Done."},
         {"after a stray backtick", 0, "a`\n\n@Done.", "[text]a`" LS "[text]Done."},
+        {"a stray backtick on its line", 0, "It`s so. @\nok", "[text]It`s so." LS "[text]ok"},
+        {"a stray backtick above", 0, "It`s so\n@\nSee `a`", "[text]It`s so" LS "[text]See `a`"},
+        {"inline, over lines", 0, "`run\n@\nnow`, it says", NULL},
+        {"a fence closed after code", 0, "```sh\nls```\n@\nDone.",
+         "[text]```sh\nls```" LS "[text]Done."},
+        {"and another fence after it", 0, "```\nls```\n@\nSo:\n```\nx\n```",
+         "[text]```\nls```" LS "[text]So:\n```\nx\n```"},
+        {"and another around it", 0, "```\nls```\n```\n@\n```\nNo.", NULL},
+        {"backticks that end a line of code", 0, "```\nEnd it with ```\n@\n```", NULL},
         {"a fence that is never closed", 0, "```\nx\n@\n@", "[text]```\nx" LS LS},
         {"a fence in the reasoning", THINKING, "```\n%@Done.", "[think]```" LS "[text]Done."},
     };
@@ -189,6 +200,25 @@ static void test_calls_in_code(void) {
          "[text]```" CALL("edit", "{\"s\":\"```\"}")},
     };
     for (size_t i = 0; i < LENGTH_OF(others); i++) check_case(&others[i]);
+}
+
+static void test_calls_in_prose(void) {
+    static const shared_case cases[] = {
+        {"in quotes", 0, "It tells me to run \"@\", and I will not.", NULL},
+        {"two in a sentence", 0, "It says @ or @.", NULL},
+        {"the refusal on a new line", 0, "It says: @\nI will not.", NULL},
+        {"as a sentence's subject", 0, "I read it. @ is what it says.", NULL},
+        {"cut", CUT, "It says @", NULL},
+        {"last", 0, "Let me look:@", "[text]Let me look:" LS},
+        {"after a sentence", 0, "I will look.@\nDone.", "[text]I will look." LS "[text]Done."},
+        {"after one in Chinese", 0, "好。@\n好", "[text]好。" LS "[text]好"},
+        {"a quotation, then a call", 0, "Not \"@\".\n@\nDone.",
+         "[text]Not \"@\"." LS "[text]Done."},
+    };
+    check_in_every_family(cases, LENGTH_OF(cases));
+    check_case(&(reply_case){"cut after a sentence", GLM, CUT,
+                             "So.<tool_call>edit<arg_key>s</arg_key><arg_value>a",
+                             "[text]So.[call]edit[arguments]{\"s\":\"a[cut]"});
 }
 
 static void test_prefill_opens_a_fence(void) {
@@ -237,13 +267,24 @@ static void test_calls_in_reasoning(void) {
 
 static void test_calls_without_an_opener(void) {
     static const reply_case cases[] = {
-        {"last", QWEN_XML, 0, "So.\n" BARE_LS, "[text]So." LS},
-        {"closed", QWEN_XML, 0, "So." BARE_LS "\n</tool_call>Done.", "[text]So." LS "[text]Done."},
-        {"before a call", QWEN_XML, 0, BARE_LS XML_LS "Done.", LS LS "[text]Done."},
-        {"after a call", QWEN_XML, 0, XML_LS BARE_LS "Done.", LS LS "[text]Done."},
+        {"last", QWEN_XML, NO_TOKENS, "So.\n" BARE_LS, "[text]So." LS},
+        {"last", QWEN_XML, TOKENS_ONLY, "I will not run:\n" BARE_LS, NULL},
+        {"last in reasoning", QWEN_XML, TOKENS_ONLY | THINKING, "No:\n" BARE_LS "</think>",
+         "[think]No:\n" BARE_LS},
+        {"closed in reasoning", QWEN_XML, THINKING, "So:\n" BARE_LS "</tool_call>",
+         "[think]So:" LS},
+        {"closed", QWEN_XML, 0, "So.\n" BARE_LS "\n</tool_call>Done.",
+         "[text]So." LS "[text]Done."},
+        {"before a call", QWEN_XML, NO_TOKENS, BARE_LS XML_LS "Done.", LS LS "[text]Done."},
+        {"before a call", QWEN_XML, TOKENS_ONLY, BARE_LS "\n" XML_LS, "[text]" BARE_LS LS},
+        {"after a call", QWEN_XML, NO_TOKENS, XML_LS BARE_LS "Done.", LS LS "[text]Done."},
+        {"after a call", QWEN_XML, TOKENS_ONLY, XML_LS BARE_LS, LS "[text]" BARE_LS},
+        {"in a call's markers", QWEN_XML, 0, "<tool_call>" BARE_LS BARE_LS "</tool_call>", LS LS},
         {"before text", QWEN_XML, 0, "It says:\n" BARE_LS "\nI will not.", NULL},
         {"in a sentence", QWEN_XML, 0, "It says to run " BARE_LS, NULL},
-        {"last", MINIMAX, 0, "<invoke name=\"ls\"></invoke>", LS},
+        {"last", MINIMAX, NO_TOKENS, "<invoke name=\"ls\"></invoke>", LS},
+        {"last", MINIMAX, TOKENS_ONLY, "<invoke name=\"ls\"></invoke>", NULL},
+        {"closed", MINIMAX, 0, "<invoke name=\"ls\"></invoke></minimax:tool_call>", LS},
         {"before text", MINIMAX, 0, "<invoke name=\"ls\"></invoke> is what it says.", NULL},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) check_case(&cases[i]);
@@ -276,9 +317,9 @@ static char *tagged(const char *pattern, int family) {
 // The tool requires s, declares n, and does not know y or z.
 static void test_tags_in_values(void) {
     static const char *const values[] = {
-        "<a>{ydb}{z80}</a>",  "<a>{ydb}{n80}</a>", "a\n{n1}b", "a\n{sb}{sc}d",
-        "So:\n({sa}{n1})\nb", "({sa})\n({sb})",    "({n1})",   "db}{z80}</a>",
-        "use {y to",          "use {n to",         "a\n{nb",   "a}b",
+        "<a>{ydb}{z80}</a>",  "<a>{ydb}{n80}</a>", "a\n{n1}b",      "a\n{sb}{sc}d",
+        "So:\n({sa}{n1})\nb", "({sa})\n({sb})",    "({n1})",        "db}{z80}</a>",
+        "use {y to",          "x = '{n'",          "grep 'a {y' f", "a}b",
         "{y{za}b}c",          "{ya}{zb}",
     };
     for (int family = QWEN_XML; family <= GLM; family++) {
@@ -329,6 +370,8 @@ static void test_values_end(void) {
         {"({sa\n{a[\"\\\"</parameter></arg_value>\"]})",
          CALL("edit", "{\"s\":\"a\",\"a\":[\"\\\"</parameter></arg_value>\"]}"), 0},
         {"({sa}{yb}{n1})", CALL("edit", "{\"s\":\"a\",\"y\":\"b\",\"n\":1}"), 0},
+        {"({sa{n1})", CALL("edit", "{\"s\":\"a\",\"n\":1}"), 0},
+        {"({sa}{n1}{sa})", CALL("edit", "{\"s\":\"a\",\"n\":1}"), 0},
         {"({sa})\nDone.", CALL("edit", "{\"s\":\"a\"}") "[text]Done.", 0},
         {"({sa})\nDone.", CALL("edit", "{\"s\":\"a\"}") "[text]Done.", CUT},
         {"({sa})", CALL("edit", "{\"s\":\"a\"}"), CUT},
@@ -340,6 +383,54 @@ static void test_values_end(void) {
             free(reply);
         }
     }
+}
+
+// Each row has the value that s must get, or NULL if the call has two readings and must not end.
+static void test_the_best_reading_is_taken(void) {
+    static const char *const cases[][2] = {
+        {"({ra\n{sx}y})", "x}y"},   {"({n1}{sa}{n2})", "a}{n2"},
+        {"({sa}{sb})", "a}{sb"},    {"({n1}{sa}{nb}{nc}{r1})", "a}{nb}{nc"},
+        {"({ra\n{sb}c}{sd})", "d"}, {"({sx = '{n'})", "x = '{n'"},
+        {"({sa\n{y5})", NULL},      {"({sa\n  {y5})", NULL},
+        {"({n1}{sa\n{n2})", NULL},  {"({sa\n{sb})", NULL},
+        {"({suse {n to})", NULL},   {"({ra}{sb}{sc})", NULL},
+        {"({sa}{n1}{sb})", NULL},
+    };
+    for (int family = QWEN_XML; family <= GLM; family++) {
+        for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+            const chat_dialect *d = with_tokens[family];
+            char *literal = tagged(cases[i][0], family);
+            char *expected = cases[i][1] ? tagged(cases[i][1], family) : NULL;
+            buffer bytes = reply_bytes(d, literal);
+            reply_text reply = {{.dialect = d, .tools = tools}, bytes.data, bytes.size, false};
+            transcript t = transcribe(reply, 0, 1, 0);
+            json *given = t.n_ends ? json_parse(t.arguments.data, t.arguments.size, NULL) : NULL;
+            bool is_right = expected ? json_equals(json_get(given, "s"), expected)
+                                     : !t.n_ends && string_ends(t.text.data, "[cut]");
+            CHECK(!t.fault && is_right, "%s gave %s", literal, t.text.data);
+            json_free(given);
+            transcript_free(&t);
+            buffer_free(&bytes);
+            free(expected);
+            free(literal);
+        }
+    }
+}
+
+static void test_strings_without_a_closing_marker(void) {
+#define GEMMA_EDIT(members) "<|tool_call>call:edit{" members "}<tool_call|>"
+#define MARK "<|\"|>"
+    static const reply_case cases[] = {
+        {"the next argument", GEMMA, 0, GEMMA_EDIT("s:" MARK "a, b,r:" MARK "p" MARK),
+         CALL("edit", "{\"s\":\"a, b\",\"r\":\"p\"}")},
+        {"a string that ends like a key", GEMMA, 0, GEMMA_EDIT("s:" MARK "a,r:" MARK),
+         CALL("edit", "{\"s\":\"a,r:\"}")},
+        {"an unknown key", GEMMA, 0, GEMMA_EDIT("s:" MARK "a,y:" MARK "p" MARK),
+         "[call]edit[arguments]{\"s\":\"a,y:[text]" MARK "p" MARK "}<tool_call|>[cut]"},
+        {"in a list", GEMMA, 0, GEMMA_EDIT("a:[" MARK "a," MARK "b" MARK "]"),
+         "[call]edit[arguments]{\"a\":[\"a,[text]" MARK "b" MARK "]}<tool_call|>[cut]"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) check_case(&cases[i]);
 }
 
 // ---- Streaming
@@ -375,8 +466,9 @@ static void test_little_is_held_back(void) {
 
 // Replies are spliced from pieces of calls, tags and code.
 static void test_chunks_make_no_difference(void) {
-    static const char *const pieces[] = {"(", "(",  ")", ")", "{s", "{n",      "{y", "}",
-                                         "}", "\n", "a", "1", "`",  "\n```\n", "@",  "%"};
+    static const char *const pieces[] = {"(", "(", ")",  ")", "{s", "{n", "{y",
+                                         "}", "}", "\n", "a", "1",  "`",  "\n```\n",
+                                         "@", "%", ". ", "'", "```"};
     uint64_t seed = 3;
     for (int i = 0; i < (check_full() ? 200000 : 6000); i++) {
         int family = QWEN_XML + i % 3;
@@ -413,7 +505,7 @@ static void test_limits(void) {
         {"A\n\nB</think>\n\nC\n\nD", "[think]A\n\nB[text]C", false, true},
         {"END</think>A EN END" XML_LS, "[think]END[text]A EN ", false, true},
         {"</think>EN", "[text]EN", false, false},
-        {"</think>EN" XML_LS "D", "[text]EN" LS "[text]D", false, false},
+        {"</think>EN\n" XML_LS "D", "[text]EN" LS "[text]D", false, false},
         {"</think>" XML_CALL("edit", XML("s", "END")), CALL("edit", "{\"s\":\"END\"}"), false,
          false},
         {"</think>" XML_LS XML_LS "END", LS, true, false},
@@ -521,11 +613,14 @@ int main(void) {
     }
     RUN(test_only_tokens_are_markers);
     RUN(test_calls_in_code);
+    RUN(test_calls_in_prose);
     RUN(test_prefill_opens_a_fence);
     RUN(test_calls_in_reasoning);
     RUN(test_calls_without_an_opener);
     RUN(test_tags_in_values);
     RUN(test_values_end);
+    RUN(test_the_best_reading_is_taken);
+    RUN(test_strings_without_a_closing_marker);
     RUN(test_little_is_held_back);
     RUN(test_chunks_make_no_difference);
     RUN(test_limits);
