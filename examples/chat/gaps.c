@@ -10,6 +10,7 @@
 #define MESSAGE(role, text) "{\"role\":\"" role "\",\"content\":\"" text "\"}"
 #define SYSTEM MESSAGE("system", "ZqSystem")
 #define USER MESSAGE("user", "ZqUser")
+#define NAMED_USER "{\"role\":\"user\",\"name\":\"ZqName\",\"content\":\"ZqUser\"}"
 #define REPLY MESSAGE("assistant", "ZqReply")
 #define ENDING MESSAGE("assistant", "ZqEnding") "," MESSAGE("user", "ZqNext")
 #define CALL(n)                                                                                    \
@@ -266,6 +267,7 @@ template_gaps gaps_find(const jinja_template *parsed, const json *kwargs, bool i
         try_calls(&g, &t, is_harmony);
         try_openings(&g, &t);
         g.drops_second_turn = drops_second_turn(&t);
+        g.drops_names = !strstr(render(&t, NAMED_USER, NULL), "ZqName");
         g.drops_system = drops_system(&g, &t);
     }
     chat_prompt_free(&t.prompt);

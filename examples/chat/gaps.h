@@ -26,6 +26,7 @@ typedef enum schema_keyword {
 // All zero for a template that shows everything. To raise on a thing counts as dropping it.
 typedef struct template_gaps {
     bool drops_system, drops_tools, drops_calls, drops_results;
+    bool drops_names;         // of users
     bool drops_later_calls;   // of a message that has several
     bool drops_stray_results; // which do not follow a call
     bool needs_results;       // after a call that has none, it opens no turn for the model

@@ -4,10 +4,9 @@
 
 // Each is trusted with more than the one before. It is stored in a char.
 typedef enum byte_origin {
-    ORIGIN_REQUEST,      // text and nothing else: a user's words, a tool's, a call's arguments
-    ORIGIN_PARSED_REPLY, // the model's, so a tag that is no control token becomes its token again
-    ORIGIN_REPLY,        // the same, and the template may search it for the tags around reasoning
-    ORIGIN_TEMPLATE,     // every tag becomes its token
+    ORIGIN_REQUEST,  // text and nothing else: a user's words, a tool's, a call's arguments
+    ORIGIN_REPLY,    // a tag that is no control token becomes its token, and templates can find it
+    ORIGIN_TEMPLATE, // every tag becomes its token
 } byte_origin;
 
 #endif

@@ -29,11 +29,24 @@ static void trust_role(jinja *j, value message) {
             set(j, message.list, "role", value_string(str_own(j, roles[i])));
 }
 
+// The server has already parsed the markers out of its replies, so a tag that remains was only
+// quoted. The exception is the pair around reasoning that a client has put back into the content.
 static str reply_text(jinja *j, str text, bool is_rewritten) {
+    static const char open[] = "<think>", close[] = "</think>";
+    if (!is_rewritten) return str_from(j, text, ORIGIN_REPLY);
     str start = str_strip(j, text, NULL, STRIP_LEFT);
-    size_t size = strlen("<think>");
-    bool has_thought = start.size >= size && memcmp(start.data, "<think>", size) == 0;
-    return str_from(j, text, is_rewritten && !has_thought ? ORIGIN_PARSED_REPLY : ORIGIN_REPLY);
+    if (start.size < strlen(open) || memcmp(start.data, open, strlen(open)) != 0) return text;
+
+    size_t thought = text.size - start.size + strlen(open);
+    const char *found = memmem(start.data, start.size, close, strlen(close));
+    size_t thought_end = found ? (size_t)(found - text.data) : text.size;
+    size_t answer = found ? thought_end + strlen(close) : text.size;
+    builder whole = {0};
+    builder_add(j, &whole, str_from(j, str_slice(text, 0, thought), ORIGIN_REPLY));
+    builder_add(j, &whole, str_slice(text, thought, thought_end));
+    builder_add(j, &whole, str_from(j, str_slice(text, thought_end, answer), ORIGIN_REPLY));
+    builder_add(j, &whole, str_slice(text, answer, text.size));
+    return builder_value(&whole).text;
 }
 
 static void mark_reply(jinja *j, value message, bool is_rewritten) {

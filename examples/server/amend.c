@@ -77,7 +77,11 @@ static void put_system(amender *a, const json *tools) {
 }
 
 static void put_user(amender *a) {
-    content_add_text(&a->held, content_of(a->at));
+    const json *name = json_get(a->at, "name");
+    if (a->gaps->drops_names && name && name->size)
+        content_add_named_text(&a->held, name, content_of(a->at));
+    else
+        content_add_text(&a->held, content_of(a->at));
     put_message(a, "user", a->at);
     advance(a);
 }
@@ -245,7 +249,7 @@ static bool insert_call_texts(chat_prompt *rendered, const json *texts, const se
         add_stretch(&whole, rendered, done, at);
         done = at;
         if (is_harmony) add_own(&whole, "<|channel|>commentary<|message|>");
-        chat_prompt_add(&whole, text->text, text->size, ORIGIN_PARSED_REPLY);
+        chat_prompt_add(&whole, text->text, text->size, ORIGIN_REQUEST);
         if (is_harmony) add_own(&whole, "<|end|><|start|>assistant");
     }
     add_stretch(&whole, rendered, done, rendered->text.size);

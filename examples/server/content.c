@@ -88,6 +88,12 @@ void content_add_text(content *c, const json *string) {
     add_part(c, "text", string->text, string->size);
 }
 
+void content_add_named_text(content *c, const json *name, const json *string) {
+    content_add_text(c, name);
+    add_part(c, "text", ": ", strlen(": "));
+    add_part(c, "text", string->text, string->size);
+}
+
 void content_add_call(content *c, const json *call, const chat_dialect *dialect) {
     const call_notation *n = notation_of(dialect);
     const json *arguments = json_get(json_get(call, "function"), "arguments");

@@ -13,8 +13,9 @@ typedef struct content {
     bool has_markup;
 } content;
 
-// Each of these parts the new from the old by a line end, or by an empty line.
+// Each of these first adds a line end or an empty line, if there is content already.
 void content_add_text(content *c, const json *string);
+void content_add_named_text(content *c, const json *name, const json *string); // "NAME: TEXT"
 void content_add_call(content *c, const json *call, const chat_dialect *dialect);
 void content_add_result(content *c, const json *string);
 void content_add_tools(content *c, const json *tools, const chat_dialect *dialect);

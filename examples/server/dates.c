@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_FILE_BYTES = 64 * DATES_MAX_ENTRIES };
+enum { MAX_FILE_BYTES = 64 * DATES_MAX_ENTRIES, MAX_SHORTER = 64 };
 
 typedef struct entry {
     uint64_t key;
@@ -92,20 +92,60 @@ void dates_close(dates *d) {
 
 // ---- Conversations
 
-// FNV-1a of a value's strings and numbers. The JSON parser's depth limit bounds the recursion.
+// FNV-1a.
+static uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t size) {
+    for (size_t i = 0; i < size; i++) hash = (hash ^ (uint8_t)bytes[i]) * 0x100000001b3;
+    return hash;
+}
+
+static uint64_t hash_end_of_text(uint64_t hash) { return hash_bytes(hash, "", 1); }
+
+// Hashes a value's strings and numbers. The JSON parser's depth limit bounds the recursion.
 static uint64_t hash_value(uint64_t hash, const json *value) {
-    for (size_t i = 0; value && value->text && i <= value->size; i++)
-        hash = (hash ^ (uint8_t)value->text[i]) * 0x100000001b3;
+    if (value && value->text) hash = hash_end_of_text(hash_bytes(hash, value->text, value->size));
     for (const json *item = json_first(value); item; item = json_next(item))
         hash = hash_value(hash, item);
     return hash;
 }
 
+// The size of a message's text without the notes that an agent adds for one turn only: system
+// messages, and <system-reminder> blocks after the user's words.
+static size_t lasting_size(const json *message) {
+    static const char open[] = "\n\n<system-reminder>", close[] = "</system-reminder>";
+    const json *content = json_get(message, "content");
+    int64_t own_size = json_natural(json_get(message, "own_size"));
+    size_t size = own_size >= 0 && own_size < content->size ? (size_t)own_size : content->size;
+    for (size_t at = size; at-- > 0;) {
+        if (!string_starts(content->text + at, open)) continue;
+        size_t end = size;
+        while (end > at && content->text[end - 1] == '\n') end--;
+        if (end - at < strlen(close) || !string_starts(content->text + end - strlen(close), close))
+            break;
+        size = at;
+    }
+    return size;
+}
+
+typedef struct request_keys {
+    buffer turns; // the hashes of the messages before the first reply, and through each reply
+    // The keys of shorter first requests that this one adds to: those that ended at one of its last
+    // messages or paragraphs before the first reply. It is a ring.
+    uint64_t shorter[MAX_SHORTER];
+    size_t n_shorter;
+} request_keys;
+
 // Reasoning is left out, since some clients send it back only for the turn in progress.
-static uint64_t hash_message(uint64_t hash, const json *message) {
+static uint64_t hash_message(uint64_t hash, const json *message, request_keys *keys) {
+    const char *text = json_get(message, "content")->text;
+    size_t size = lasting_size(message);
+    bool is_opening = !keys->turns.size && json_equals(json_get(message, "role"), "user");
     hash = hash_value(hash, json_get(message, "role"));
-    hash = hash_value(hash, json_get(message, "content"));
-    return hash_value(hash, json_get(message, "tool_calls"));
+    for (size_t at = 0; at <= size; at++) {
+        if (is_opening && (at == size || string_starts(text + at, "\n\n")))
+            keys->shorter[keys->n_shorter++ % MAX_SHORTER] = hash_end_of_text(hash);
+        if (at < size) hash = hash_bytes(hash, text + at, 1);
+    }
+    return hash_value(hash_end_of_text(hash), json_get(message, "tool_calls"));
 }
 
 moment moment_now(void) {
@@ -115,19 +155,36 @@ moment moment_now(void) {
     return (moment){now, local.tm_gmtoff};
 }
 
-// Lists the hashes of the messages before the first reply, and through each reply.
-static void list_keys(buffer *keys, const json *messages) {
+static void list_keys(request_keys *keys, const json *messages) {
+    buffer *turns = &keys->turns;
     uint64_t hash = 0xcbf29ce484222325;
     for (const json *message = json_first(messages); message; message = json_next(message)) {
         bool is_reply = json_equals(json_get(message, "role"), "assistant");
-        if (is_reply && !keys->size) buffer_add(keys, &hash, sizeof hash);
-        hash = hash_message(hash, message);
-        if (is_reply) buffer_add(keys, &hash, sizeof hash);
+        if (is_reply && !turns->size) buffer_add(turns, &hash, sizeof hash);
+        hash = hash_message(hash, message, keys);
+        if (is_reply) buffer_add(turns, &hash, sizeof hash);
     }
-    if (!keys->size) buffer_add(keys, &hash, sizeof hash);
+    if (!turns->size) buffer_add(turns, &hash, sizeof hash);
 }
 
-static moment find_beginning(dates *d, const uint64_t *keys, size_t n_replies, moment now) {
+static bool is_recent(const entry *e, moment now) {
+    return e && now.time - e->began.time <= DATES_RETRY_SECONDS;
+}
+
+// A recent first request that got no reply before the user added to it, or NULL.
+static const entry *find_shorter(const dates *d, const request_keys *keys, moment now) {
+    size_t n = keys->n_shorter < MAX_SHORTER ? keys->n_shorter : MAX_SHORTER;
+    for (size_t e = d->count; e-- > 0;) {
+        if (d->entries[e].n_replies || !is_recent(&d->entries[e], now)) continue;
+        for (size_t i = 0; i < n; i++)
+            if (keys->shorter[i] == d->entries[e].key) return &d->entries[e];
+    }
+    return NULL;
+}
+
+static moment find_beginning(dates *d, const request_keys *request, moment now) {
+    const uint64_t *keys = (const uint64_t *)request->turns.data;
+    size_t n_replies = request->turns.size / sizeof *keys - 1;
     const entry *earlier = NULL, *same = NULL;
     for (const entry *e = d->entries; e < d->entries + d->count; e++) {
         if (e->n_replies > n_replies || e->key != keys[e->n_replies]) continue;
@@ -136,9 +193,10 @@ static moment find_beginning(dates *d, const uint64_t *keys, size_t n_replies, m
         else if (!earlier || e->n_replies > earlier->n_replies)
             earlier = e;
     }
-    bool is_retry = same && now.time - same->began.time <= DATES_RETRY_SECONDS;
+    const entry *source = earlier;
+    if (!source) source = is_recent(same, now) ? same : find_shorter(d, request, now);
     entry found = {keys[n_replies], n_replies, .is_first = !earlier, .began = now};
-    if (earlier || is_retry) found.began = earlier ? earlier->began : same->began;
+    if (source) found.began = source->began;
     bool is_kept = !earlier || earlier->is_first;
     bool is_new = is_kept && !(same && same->began.time == found.began.time);
     if (earlier) renew_entry(d, *earlier);
@@ -148,15 +206,13 @@ static moment find_beginning(dates *d, const uint64_t *keys, size_t n_replies, m
 }
 
 struct tm dates_find(dates *d, const json *messages, moment now) {
-    buffer keys = {0};
+    request_keys keys = {0};
     list_keys(&keys, messages);
     moment began = now;
     pthread_mutex_lock(&d->lock);
-    if (!keys.failed)
-        began =
-            find_beginning(d, (const uint64_t *)keys.data, keys.size / sizeof(uint64_t) - 1, now);
+    if (!keys.turns.failed) began = find_beginning(d, &keys, now);
     pthread_mutex_unlock(&d->lock);
-    buffer_free(&keys);
+    buffer_free(&keys.turns);
     struct tm local = {0};
     gmtime_r(&(time_t){(time_t)(began.time + began.offset)}, &local);
     return local;

@@ -9,7 +9,7 @@
 
 enum {
     DATES_MAX_ENTRIES = 2048,   // two for a conversation; those that were used longest ago give way
-    DATES_RETRY_SECONDS = 3600, // until then, the same first request is the same conversation
+    DATES_RETRY_SECONDS = 3600, // until then, a first request may be repeated or added to
 };
 
 // A moment, and how many seconds the local time was ahead of UTC.
@@ -26,6 +26,7 @@ void dates_close(dates *d);
 moment moment_now(void);
 
 // The local time at which the conversation of these messages began, which is `now` for a new one.
+// The messages are as history_rewrite gives them.
 struct tm dates_find(dates *d, const json *messages, moment now);
 
 #endif

@@ -44,8 +44,17 @@ static void put_text(rewriter *w, const char *key, const char *text, size_t size
 
 // ---- Content
 
+// Adds a part of the message whose text begins at `start`. An empty line sets it apart, as it does
+// the blocks of Anthropic's API.
+static void add_part(rewriter *w, size_t start, const json *string) {
+    if (string->size && w->text.size > start) buffer_add_string(&w->text, "\n\n");
+    buffer_add(&w->text, string->text, string->size);
+}
+
 static bool add_content(rewriter *w, const json *message) {
     const json *content = request_field(message, "content");
+    const json *declined = json_get(message, "refusal");
+    size_t start = w->text.size;
     if (json_is(content, JSON_STRING))
         buffer_add(&w->text, content->text, content->size);
     else if (content && content->type != JSON_ARRAY)
@@ -59,8 +68,9 @@ static bool add_content(rewriter *w, const json *message) {
                 w->index, type);
         if (!json_is(text, JSON_STRING))
             return BAD_REQUEST(w->error, "messages[%d].content has a part without text", w->index);
-        buffer_add(&w->text, text->text, text->size);
+        add_part(w, start, text);
     }
+    if (json_is(declined, JSON_STRING)) add_part(w, start, declined);
     return true;
 }
 
@@ -213,28 +223,31 @@ static bool put_message(rewriter *w, const json **at) {
     // No template has a place for a result's is_error, so its text says it.
     if (has_role(head, "tool") && json_bool(json_get(head, "is_error"), false))
         buffer_add_string(&w->text, "Error: ");
+    const json *name = json_get(head, "name");
+    size_t own_size = 0; // of the text, without the system messages that end it
     for (;; w->index++) {
         if (!add_content(w, *at)) return false;
         last = *at;
+        if (!is_system(last)) own_size = w->text.size;
+        if (has_role(last, "user") && json_get(last, "name")) name = json_get(last, "name");
         *at = json_next(last);
         if (!joins(head, last, *at, is_first)) break;
         if (w->text.size) buffer_add_string(&w->text, "\n\n");
     }
     if (is_first) drop_billing_header(&w->text);
-    buffer_format(&w->out, "%s{\"role\":\"%s\"", is_first ? "" : ",",
-                  !is_system(head) ? role->text
-                  : is_first       ? "system"
-                                   : "user");
+    const char *new_role = role->text;
+    if (is_system(head)) new_role = is_first ? "system" : "user";
+    buffer_format(&w->out, "%s{\"role\":\"%s\"", is_first ? "" : ",", new_role);
     if (has_role(head, "assistant") && !put_assistant(w, head)) return false;
     if (has_role(head, "tool")) put_result(w, head);
-    const json *name = json_get(head, "name");
+    if (has_role(head, "user")) buffer_format(&w->out, ",\"own_size\":%zu", own_size);
     if (json_is(name, JSON_STRING) && !has_role(head, "tool"))
         put_text(w, "name", name->text, name->size);
     put_text(w, "content", w->text.data, w->text.size);
     buffer_add_string(&w->out, "}");
     w->index++;
-    return history_check_size(w->out.size, w->service,
-                              w->error); // results repeat their calls' names
+    // Results repeat their calls' names, so the output can be far larger than the request.
+    return history_check_size(w->out.size, w->service, w->error);
 }
 
 static void put_tools_and_kwargs(rewriter *w, const request *r) {

@@ -9,6 +9,8 @@ enum { HISTORY_MAX_BYTES = 32 << 20 }; // of the messages, as JSON
 
 // Returns an object of "messages", "tools" and "kwargs" for the template, or NULL. `origins` gets
 // an int for each of those messages: the index of the client's message that it starts with.
+// A user's message has an "own_size": the bytes of its content before any system messages that were
+// joined to its end.
 json *history_rewrite(const request *r, const service *s, buffer *origins, infer_error *error);
 
 size_t history_max_bytes(const service *s);

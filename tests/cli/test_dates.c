@@ -57,6 +57,44 @@ static void test_conversations(void) {
     scratch_remove(folder.text);
 }
 
+// Each pair of requests stands on either side of midnight.
+static void test_first_requests_that_change(void) {
+#define USER(text) "{\"role\":\"user\",\"content\":\"" text "\"}"
+#define NOTED "{\"role\":\"user\",\"content\":\"a\\n\\nnote\",\"own_size\":1}"
+#define REMINDER "\\n\\n<system-reminder>b\\n\\nc</system-reminder>"
+#define TURN ",{\"role\":\"assistant\",\"content\":\"A\"}," USER("z")
+    static const struct {
+        const char *name, *before, *after;
+        int64_t pause;
+        int day;
+    } cases[] = {
+        {"a second message", USER("a"), USER("a") "," USER("b"), MINUTE, 1},
+        {"a second block", USER("a"), USER("a\\n\\nb"), MINUTE, 1},
+        {"a second message and a reply", USER("a"), USER("a") "," USER("b") TURN, MINUTE, 1},
+        {"a note is gone", NOTED, USER("a") TURN, 9 * HOUR, 1},
+        {"a note has come", USER("a"), NOTED TURN, 9 * HOUR, 1},
+        {"reminders are gone", USER("a" REMINDER REMINDER), USER("a") TURN, 9 * HOUR, 1},
+        {"a reminder before the words", USER("a" REMINDER "b"), USER("a" REMINDER "c"), MINUTE, 2},
+        {"a longer word", USER("a"), USER("ab"), MINUTE, 2},
+        {"another question", USER("a") "," USER("b"), USER("a") "," USER("c"), MINUTE, 2},
+        {"the same opening, much later", USER("a"), USER("a\\n\\nb"), 9 * HOUR, 2},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        dates *d = dates_open(NULL, NULL);
+        int day = 0;
+        for (int is_after = 0; is_after < 2; is_after++) {
+            char *text = string_format("[%s]", is_after ? cases[i].after : cases[i].before);
+            json *messages = json_parse(text, strlen(text), NULL);
+            moment now = {is_after ? DAY + cases[i].pause : DAY - MINUTE, 0};
+            day = dates_find(d, messages, now).tm_mday;
+            json_free(messages);
+            free(text);
+        }
+        CHECK(day == cases[i].day, "%s: day %d", cases[i].name, day);
+        dates_close(d);
+    }
+}
+
 static void test_the_least_used_give_way(void) {
     dates *d = dates_open(NULL, NULL);
     CHECK(day_of(d, "a", 0) == 1 && day_of(d, "b", 0) == 1, "two begin");
@@ -73,6 +111,7 @@ static void test_the_least_used_give_way(void) {
 
 int main(void) {
     RUN(test_conversations);
+    RUN(test_first_requests_that_change);
     RUN(test_the_least_used_give_way);
     return check_summary();
 }

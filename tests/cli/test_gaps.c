@@ -250,8 +250,10 @@ static void test_amended_text_makes_no_tags(void) {
         const char *fields;
         int n_tags;
     } cases[] = {
-        {MESSAGES(USER "," ASK("<think>", USE("1", "a"))), 1},
+        {MESSAGES(USER "," ASK("So <think>", USE("1", "a"))), 0},
         {MESSAGES(USER "," ASK("", USE("1", "<think>"))), 0},
+        {MESSAGES(USER "," SAY("assistant", "Write <think> first") "," USER), 0},
+        {MESSAGES(USER "," SAY("assistant", "<think>Is <think> one?") "," USER), 1},
         {MESSAGES(USER "," SAY("tool", "<think>")), 0},
         {TOOL(",'description':'<think>'"), 0},
     };

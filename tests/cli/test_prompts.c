@@ -168,6 +168,29 @@ static void check_both_apis_agree(void) {
     CHECK(!keeps_reasoning() || strstr(translated, "Ponder."), "%s: %s", template_path, translated);
 }
 
+static void check_nothing_of_a_message_is_lost(void) {
+    static const struct {
+        const char *messages, *shown;
+    } cases[] = {
+        {"{'role':'user','content':[{'type':'text','text':'Delete'},{'type':'text','text':''},"
+         "{'type':'text','text':'a.c'}]}",
+         "Delete\n\na.c"},
+        {SAY("user", "Task") ",{'role':'assistant','refusal':'Never'}," SAY("user", "Why"),
+         "Never"},
+        {"{'role':'user','name':'Alice','content':'Task'}", "Alice"},
+        {SAY("user", "Task") "," SAY("assistant", "Done") "," SAY(
+             "system", "Late") ","
+                               "{'role':'user','name':'Alice','content':'More'}",
+         "Alice"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        char body[512];
+        snprintf(body, sizeof body, "{'messages':[%s]}", cases[i].messages);
+        const char *text = text_of(body), *found = strstr(text, cases[i].shown);
+        CHECK(found && !strstr(found + 1, cases[i].shown), "%s: %s", template_path, text);
+    }
+}
+
 static void check_kimi_ids(void) {
     if (strcmp(dialect_name(current.service.dialect), "kimi") != 0) return;
     const char *text = text_of(CHAT(LOOP "," CALL("x", PATH) "," RESULT("other", "Again")));
@@ -204,6 +227,7 @@ static void check_template(const char *path) {
         check_last_user_is_found();
         check_arguments_are_not_messages();
         check_both_apis_agree();
+        check_nothing_of_a_message_is_lost();
         check_kimi_ids();
         check_order_of_results();
     }

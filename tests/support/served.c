@@ -7,12 +7,12 @@ bool served_open(served *s, const char *template_path, infer_error *error) {
     infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};
     s->service = (service){.model = infer_model_load("models/bundled.gguf", &options, error),
                            .parsed = s->parsed,
-                           .source = s->source.data,
-                           .dialect = dialect_detect(s->source.data)};
-    return s->parsed && s->service.model;
+                           .source = s->source.data};
+    return s->parsed && s->service.model && service_prepare(&s->service, error);
 }
 
 void served_close(served *s) {
+    service_release(&s->service);
     infer_model_free(s->service.model);
     jinja_free(s->parsed);
     buffer_free(&s->source);
