@@ -264,20 +264,19 @@ static void products_route(gpu_scheduler *s, const feed_forward *f) {
 
 void schedule_ffn_up(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
-    const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    const weight *const matrices[4] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     if (f->n_used) products_route(s, f);
     if (products_are_few(s))
-        products_experts_few(s, GPU_FFN_UP, matrices, COUNT_OF(matrices));
+        products_experts_few(s, GPU_FFN_UP, matrices, 4);
     else
         products_ffn_up_many(s, f);
 }
 
 void schedule_ffn_down(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
-    const weight *const matrices[] = {f->dense.down, f->routed.down};
+    const weight *const matrices[2] = {f->dense.down, f->routed.down};
     if (products_are_few(s))
-        products_experts_few(s, s->op->adds ? GPU_FFN_DOWN_ADD : GPU_FFN_DOWN, matrices,
-                             COUNT_OF(matrices));
+        products_experts_few(s, s->op->adds ? GPU_FFN_DOWN_ADD : GPU_FFN_DOWN, matrices, 2);
     else
         products_ffn_down_many(s, f);
 }
