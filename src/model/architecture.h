@@ -1,62 +1,65 @@
-// architecture.h: what an architecture's files do not say, and what they must hold. A file that
-// lacks a tensor or a key would still run, to wrong logits, so the row decides and not the file.
+// architecture.h: an architecture is a row of constants. The row gives the facts that GGUF files do
+// not record, and the tensors and keys that a file must have. A file that lacks one would often
+// still run, to wrong logits, so the row decides what is used, not the file.
 #ifndef INFER_ARCHITECTURE_H
 #define INFER_ARCHITECTURE_H
 
 #include "model/binder.h"
 
-// Each flag has one effect. The tensors that a flag names are needed in every layer.
+// Each flag has one effect. The tensors that a flag names are required in every layer.
 typedef struct architecture {
-    const char *name;
-    const char *feed_forward_norm;
+    const char *name;              // general.architecture, which is also the prefix of its keys
+    const char *feed_forward_norm; // the tensor of the RMSNorm before the feed-forward
 
-    // Keys that its files always have, and whose defaults would be wrong for it, between spaces.
+    // Required keys, separated by spaces: the ones whose defaults are wrong for this architecture.
     const char *keys;
-    const char *router_keys; // the same, for a model with experts
+    const char *router_keys; // further required keys, for a model with experts
 
     activation activation;
-    int window_period; // every nth layer sees all positions, and the others a window
+    int window_period; // every nth layer has full attention, and the rest a sliding window; 0: none
 
     // The whole model
-    bool scaled_embedding; // by the square root of the width
-    bool untied_output;    // output; without this flag, a file that lacks it uses token_embd
-    bool biases;           // on attention's projections, the router and the feed-forward
+    bool scaled_embedding; // the embedding is multiplied by sqrt(n_embd)
+    bool untied_output;    // `output` is required; otherwise a file without it uses token_embd
+    bool biases;           // attention, the router and the feed-forward require biases
 
     // A layer
-    bool delta_nets;        // most layers have one in place of attention
-    bool tiled_value_heads; // in those; see delta_net
+    bool delta_nets;        // most layers have a gated delta net in place of attention
+    bool tiled_value_heads; // see delta_net.tiled
     bool post_norms;        // each block's result is normed: post_attention_norm, post_ffw_norm
-    bool layer_scale;       // layer_output_scale
+    bool layer_scale;       // the residual is multiplied by layer_output_scale after each layer
 
     // Attention
-    bool latent;            // MLA, not GQA
-    bool indexed;           // an indexer chooses the positions that MLA sees
-    bool qk_norm;           // attn_q_norm, attn_k_norm
-    bool value_norm;        // an RMS norm with no weight
-    bool values_from_keys;  // the layers that have no window may all lack attn_v
-    bool gated_attention;   // attn_q also has the rows of a gate on each head's result
-    bool unscaled_scores;   // they are not divided by the square root of the head size
-    bool sinks;             // attn_sinks
-    bool own_window_shapes; // windowed layers read the keys that end in _swa
+    bool latent;               // MLA instead of GQA
+    bool indexed;              // an indexer chooses the positions that MLA attends to
+    bool qk_norm;              // RMSNorms of queries and keys: attn_q_norm, attn_k_norm
+    bool value_norm;           // an RMSNorm of values, with no weight
+    bool values_from_keys;     // the full-attention layers may all lack attn_v, and use attn_k
+    bool gated_attention;      // attn_q also has the rows of a gate on each head's result
+    bool unscaled_scores;      // scores are not divided by sqrt(head_dim)
+    bool sinks;                // attention sinks: attn_sinks
+    bool own_window_head_dims; // sliding-window layers read key_length_swa and value_length_swa
 
     // RoPE
-    bool adjacent_rope;      // see rope
-    bool rope_divisors;      // rope_freqs; without this flag, it is used if the file has it
+    bool adjacent_rope;      // see rope.adjacent
+    bool own_window_rope;    // sliding-window layers have an unscaled RoPE, from the _swa keys
+    bool rope_divisors;      // rope_freqs is required; otherwise it is used if the file has it
     bool yarn_scales_scores; // YaRN scales the whole score, not only its rotated part
 
-    // Experts
-    bool sigmoid_router;       // unless expert_gating_func says otherwise
-    bool unnormalised_router;  // unless expert_weights_norm says otherwise
+    // MoE
+    bool sigmoid_router;       // the default of expert_gating_func is sigmoid, not softmax
+    bool unnormalised_router;  // the default of expert_weights_norm is false
     bool unrecorded_groups;    // old files may route by groups of experts without saying so
-    bool choice_bias;          // exp_probs_b, with a sigmoid router
-    bool router_norm;          // ffn_gate_inp.scale
-    bool expert_scales;        // ffn_down_exps.scale
+    bool choice_bias;          // a sigmoid router has exp_probs_b
+    bool router_norm;          // the router has an RMSNorm of its own: ffn_gate_inp.scale
+    bool scaled_router;        // the router's scores are divided by sqrt(n_embd)
+    bool expert_scales;        // each expert's result has a factor: ffn_down_exps.scale
     bool shared_expert;        // the _shexp matrices, unless expert_shared_count is 0
-    bool shared_expert_gate;   // ffn_gate_inp_shexp
-    bool dense_beside_experts; // a dense branch runs beside them, and each has its own norms
+    bool shared_expert_gate;   // the shared expert has a sigmoid gate: ffn_gate_inp_shexp
+    bool dense_beside_experts; // a dense branch runs beside the experts, with separate norms
 } architecture;
 
-// Far above any published model, and low enough that products of sizes fit an int.
+// These limits are far above any published model, and low enough that products of sizes fit an int.
 enum {
     NETWORK_MAX_HEADS = 1024,
     NETWORK_MAX_HEAD_SIZE = 1024,
@@ -86,7 +89,8 @@ INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
 // Builds the table of layers, once the LM head has been added. Returns whether all steps succeeded.
 INFER_PRIVATE bool network_finish(binder *b);
 
-// The blocks of the binder's layer.
+// ---- Each of these describes one block of the binder's layer. Call network_add first.
+
 INFER_PRIVATE attention bind_attention(binder *b, const architecture *arch);
 INFER_PRIVATE delta_net bind_delta_net(binder *b, const architecture *arch);
 INFER_PRIVATE feed_forward bind_feed_forward(binder *b, const architecture *arch);

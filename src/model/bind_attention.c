@@ -156,7 +156,7 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     bind_require(b, a->n_heads % a->n_kv_heads == 0, INFER_ERROR_FORMAT,
                  "%d query heads cannot share %d KV heads", a->n_heads, a->n_kv_heads);
     a->window = bind_window(b, arch);
-    bool is_own = a->window > 0 && arch->own_window_shapes;
+    bool is_own = a->window > 0 && arch->own_window_head_dims;
     int usual_size = min_int(max_int(b->net->n_embd / a->n_heads, 1), NETWORK_MAX_HEAD_SIZE);
     a->head_dim = bind_int(b, is_own ? "attention.key_length_swa" : "attention.key_length", 1,
                            NETWORK_MAX_HEAD_SIZE, usual_size);
@@ -169,7 +169,7 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     if (arch->qk_norm) bind_qk_norms(b, a);
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
-    a->rope = bind_rope(b, arch, a->head_dim, is_own);
+    a->rope = bind_rope(b, arch, a->head_dim, a->window > 0 && arch->own_window_rope);
     a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
 }
 

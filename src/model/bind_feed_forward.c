@@ -64,7 +64,7 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     f->router = bind_matrix(b, "ffn_gate_inp", width, f->n_experts);
     bind_require_biases(b, &f->router, 1, arch->biases);
     if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", width);
-    f->score_scale = arch->router_norm ? 1 / sqrtf((float)width) : 1;
+    f->score_scale = arch->scaled_router ? 1 / sqrtf((float)width) : 1;
     if (arch->expert_scales) f->expert_scales = bind_vector(b, "ffn_down_exps.scale", f->n_experts);
     if (arch->choice_bias && f->has_sigmoid)
         f->choice_bias = bind_vector(b, "exp_probs_b.bias", f->n_experts);
