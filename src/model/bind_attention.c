@@ -1,14 +1,14 @@
-// bind_attention.c: grouped-query and latent attention, and their rotary embeddings.
+// bind_attention.c: describes an attention block, GQA or MLA, and its RoPE.
 #include "model/architecture.h"
 
 // ---- Rotary position embedding
 
-// The pair that turns `n_turns` times within the original context.
+// For YaRN: the index of the pair that makes `n_turns` full turns within the original context.
 static double bind_yarn_pair(int n_pairs, double base, double context, double n_turns) {
     return n_pairs * log(context / (2 * M_PI * n_turns)) / log(base);
 }
 
-// A file that has some of a scaling's keys must have the rest.
+// A file that has some of the keys of RoPE scaling must have the rest.
 static void bind_require_scaling_keys(binder *b, const architecture *arch, bool is_yarn) {
     if (bind_key(b, "rope.scaling.type") && !bind_key(b, "rope.scale_linear"))
         bind_require_keys(b, "rope.scaling.factor");
@@ -19,6 +19,8 @@ static void bind_require_scaling_keys(binder *b, const architecture *arch, bool 
         bind_require_keys(b, "rope.scaling.yarn_log_multiplier");
 }
 
+// Linear scaling divides every frequency by the factor. YaRN divides the low frequencies, keeps the
+// high ones and ramps between them, and also scales the attention scores up.
 static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double *frequencies,
                             double base) {
     const char *type = bind_string(b, "rope.scaling.type", "linear");
@@ -47,9 +49,9 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
         r->magnitude *= 1 + 0.1 * log(factor);
 }
 
-static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bool is_windowed) {
+static rope bind_new_rope(binder *b, const architecture *arch, int head_dim, bool is_windowed) {
     int n_rotated = bind_int(b, is_windowed ? "rope.dimension_count_swa" : "rope.dimension_count",
-                             2, head_size, head_size);
+                             2, head_dim, head_dim);
     double base = bind_real(b, is_windowed ? "rope.freq_base_swa" : "rope.freq_base", 1e4);
     bind_require(b, n_rotated % 2 == 0 && base > 1, INFER_ERROR_FORMAT,
                  "RoPE over %d dimensions with base %g is impossible", n_rotated, base);
@@ -63,10 +65,8 @@ static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bo
               .score_factor = 1};
     bool has_divisors = !is_windowed && (arch->rope_divisors || bind_find(b, "rope_freqs"));
     const float *divisors = has_divisors ? bind_values(b, "rope_freqs", r.n_pairs) : NULL;
-    double *frequencies =
-        b->failed ? NULL : arena_alloc(b->arena, (size_t)r.n_pairs, sizeof *frequencies, b->err);
-    b->failed = !frequencies;
-    if (b->failed) return r;
+    double *frequencies = bind_alloc(b, (size_t)r.n_pairs, sizeof *frequencies);
+    if (!frequencies) return r;
     for (int i = 0; i < r.n_pairs; i++) {
         frequencies[i] = pow(base, -(double)i / r.n_pairs) / (divisors ? divisors[i] : 1);
         bind_require(b, isfinite(frequencies[i]), INFER_ERROR_FORMAT,
@@ -77,21 +77,22 @@ static rope bind_new_rope(binder *b, const architecture *arch, int head_size, bo
     return r;
 }
 
-// The first block that needs one makes it.
-static const rope *bind_rope(binder *b, const architecture *arch, int head_size, bool is_windowed) {
+// Blocks share the network's RoPE tables. The first block that needs a table makes it.
+static const rope *bind_rope(binder *b, const architecture *arch, int head_dim, bool is_windowed) {
     rope *r = &b->net->ropes[is_windowed];
     int layer = b->layer;
-    b->layer = -1;
-    if (!r->frequencies) *r = bind_new_rope(b, arch, head_size, is_windowed);
+    b->layer = -1; // RoPE's keys and rope_freqs belong to the whole model
+    if (!r->frequencies) *r = bind_new_rope(b, arch, head_dim, is_windowed);
     b->layer = layer;
-    bind_require(b, 2 * r->n_pairs <= head_size, INFER_ERROR_FORMAT,
-                 "heads of %d are narrower than RoPE", head_size);
+    bind_require(b, 2 * r->n_pairs <= head_dim, INFER_ERROR_FORMAT,
+                 "heads of %d are narrower than RoPE", head_dim);
     return r;
 }
 
-// ---- Grouped-query attention
+// ---- Grouped-query attention (GQA)
 
-// Where values may start from the keys, they do in all layers that have no window, or in none.
+// Whether the block has attn_v. With values_from_keys, either all full-attention layers have it or
+// none does.
 static bool bind_has_values(binder *b, const attention *a, const architecture *arch) {
     if (!arch->values_from_keys || a->window > 0 || a->head_dim != a->value_head_dim) return true;
     bool has_values = bind_find(b, "attn_v") != NULL;
@@ -106,31 +107,31 @@ static bool bind_has_values(binder *b, const attention *a, const architecture *a
 }
 
 static void bind_projections(binder *b, attention *a, const architecture *arch) {
-    int width = b->net->n_embd;
+    int n_embd = b->net->n_embd;
     int d = a->head_dim, n_q = a->n_heads * d, n_k = a->n_kv_heads * d;
     int n_v = a->n_kv_heads * a->value_head_dim, n_all = n_q + n_k + n_v;
     if (!arch->gated_attention && bind_find(b, "attn_qkv")) {
-        a->q = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){0, n_q, 0}, n_q);
-        a->k = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
-        a->v = bind_rows(b, "attn_qkv", width, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
+        a->q = bind_rows(b, "attn_qkv", n_embd, n_all, 1, (row_view){0, n_q, 0}, n_q);
+        a->k = bind_rows(b, "attn_qkv", n_embd, n_all, 1, (row_view){n_q, n_k, 0}, n_k);
+        a->v = bind_rows(b, "attn_qkv", n_embd, n_all, 1, (row_view){n_q + n_k, n_v, 0}, n_v);
     } else {
         if (arch->gated_attention) { // each head has its query rows, then its gate rows
-            a->q = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
-            a->gate = bind_rows(b, "attn_q", width, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
+            a->q = bind_rows(b, "attn_q", n_embd, 2 * n_q, 1, (row_view){0, d, 2 * d}, n_q);
+            a->gate = bind_rows(b, "attn_q", n_embd, 2 * n_q, 1, (row_view){d, d, 2 * d}, n_q);
             bind_require(b, a->value_head_dim == d, INFER_ERROR_FORMAT,
                          "gated heads need keys and values of one size, not %d and %d", d,
                          a->value_head_dim);
         } else {
-            a->q = bind_matrix(b, "attn_q", width, n_q);
+            a->q = bind_matrix(b, "attn_q", n_embd, n_q);
         }
-        a->k = bind_matrix(b, "attn_k", width, n_k);
-        if (bind_has_values(b, a, arch)) a->v = bind_matrix(b, "attn_v", width, n_v);
+        a->k = bind_matrix(b, "attn_k", n_embd, n_k);
+        if (bind_has_values(b, a, arch)) a->v = bind_matrix(b, "attn_v", n_embd, n_v);
     }
     const weight *const all[] = {a->q, a->k, a->v};
     bind_require_biases(b, all, COUNT_OF(all), arch->biases);
 }
 
-// A norm is of each head, or of all heads together.
+// The length of attn_q_norm says whether the QK norms are of each head or of all heads together.
 static void bind_qk_norms(binder *b, attention *a) {
     const gguf_tensor *t = bind_find(b, "attn_q_norm");
     a->norms_all_heads =
@@ -141,13 +142,15 @@ static void bind_qk_norms(binder *b, attention *a) {
                             a->head_dim * (a->norms_all_heads ? a->n_kv_heads : 1));
 }
 
+// The layer's sliding window, or 0. The pattern is either an array with a flag for each layer, or a
+// period n: every nth layer has full attention, and with a period of 0 no layer does.
 static int bind_window(binder *b, const architecture *arch) {
     if (!arch->window_period) return 0;
     const gguf_value *pattern = bind_key(b, "attention.sliding_window_pattern");
     int item =
         bind_int(b, "attention.sliding_window_pattern", 0, NETWORK_MAX_LAYERS, arch->window_period);
-    bool is_windowed =
-        pattern && pattern->is_array ? item > 0 : item == 0 || (b->layer + 1) % item != 0;
+    bool is_windowed = item > 0;
+    if (!pattern || !pattern->is_array) is_windowed = item == 0 || (b->layer + 1) % item != 0;
     return is_windowed ? bind_int(b, "attention.sliding_window", 1, MAX_CONTEXT, BIND_REQUIRED) : 0;
 }
 
@@ -173,10 +176,11 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
 }
 
-// ---- Latent attention
+// ---- Multi-head latent attention (MLA)
 
-// GLM 5.2 came without the key that says which layers have their own: its first three, then every
-// fourth of its 78. As in llama.cpp, its context length tells it from GLM 5.1, where all do.
+// GLM 5.2 files may lack the key that says which layers have their own indexer: the first three,
+// and then every fourth of the 78. In GLM 5.1 every layer has one. As in llama.cpp, the context
+// length tells the two apart.
 static void bind_indexer(binder *b, attention *a, int q_rank) {
     bool is_usual =
         b->net->n_ctx_train < 1 << 20 || b->layer < 2 || (b->layer % 4 == 2 && b->layer < 78);
@@ -192,28 +196,28 @@ static void bind_indexer(binder *b, attention *a, int q_rank) {
         bind_ignore(b, "indexer.");
         return;
     }
-    attention *x = b->failed ? NULL : arena_alloc(b->arena, 1, sizeof *x, b->err);
-    b->failed = !x;
-    if (!x) return;
-    *x = (attention){
-        bind_int(b, "attention.indexer.head_count", 1, INDEXER_MAX_HEADS, BIND_REQUIRED),
-        1,
-        bind_int(b, "attention.indexer.key_length", 2 * a->rope->n_pairs, NETWORK_MAX_HEAD_SIZE,
-                 BIND_REQUIRED),
-        .rope = a->rope,
-        .score_scale = 1,
-        .key_format = a->key_format,
-        .value_format = a->key_format,
-        .state_slot = bind_state_slot(b)};
-    x->q = bind_matrix(b, "indexer.attn_q_b", q_rank, x->n_heads * x->head_dim);
-    x->k = bind_matrix(b, "indexer.attn_k", b->net->n_embd, x->head_dim);
-    x->gate = bind_matrix(b, "indexer.proj", b->net->n_embd, x->n_heads);
-    x->k_norm = bind_vector(b, "indexer.k_norm.weight", x->head_dim);
-    x->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", x->head_dim);
-    a->indexer = x;
+    attention *indexer = bind_alloc(b, 1, sizeof *indexer);
+    if (!indexer) return;
+    *indexer = (attention){.n_kv_heads = 1,
+                           .rope = a->rope,
+                           .score_scale = 1,
+                           .key_format = a->key_format,
+                           .value_format = a->key_format,
+                           .state_slot = bind_state_slot(b)};
+    indexer->n_heads =
+        bind_int(b, "attention.indexer.head_count", 1, INDEXER_MAX_HEADS, BIND_REQUIRED);
+    indexer->head_dim = bind_int(b, "attention.indexer.key_length", 2 * a->rope->n_pairs,
+                                 NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    indexer->q = bind_matrix(b, "indexer.attn_q_b", q_rank, indexer->n_heads * indexer->head_dim);
+    indexer->k = bind_matrix(b, "indexer.attn_k", b->net->n_embd, indexer->head_dim);
+    indexer->gate = bind_matrix(b, "indexer.proj", b->net->n_embd, indexer->n_heads);
+    indexer->k_norm = bind_vector(b, "indexer.k_norm.weight", indexer->head_dim);
+    indexer->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", indexer->head_dim);
+    a->indexer = indexer;
 }
 
-// Legacy files have one matrix from the latent to each head's keys and values.
+// Newer files have attn_k_b and attn_v_b. Legacy files have only attn_kv_b, which maps the latent
+// to each head's key and value, so its key rows must be transposed to absorb the queries.
 static void bind_absorbers(binder *b, attention *a, int n_plain, int n_values) {
     int rank = a->value_head_dim, both = n_plain + n_values;
     if (bind_find(b, "attn_k_b")) {
@@ -228,17 +232,17 @@ static void bind_absorbers(binder *b, attention *a, int n_plain, int n_values) {
                            (row_view){n_plain, n_values, both}, n_values);
 }
 
-// It is grouped-query attention with one KV head, whose value is the start of its key.
+// MLA is described as GQA with one KV head, whose value is the start of its key.
 static void bind_latent(binder *b, attention *a, const architecture *arch) {
     bool is_legacy = !bind_key(b, "attention.key_length_mla");
-    int width = b->net->n_embd, n_heads = a->n_heads;
+    int n_embd = b->net->n_embd, n_heads = a->n_heads;
     int head = bind_int(b, is_legacy ? "attention.key_length" : "attention.key_length_mla", 2,
                         NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
     int n_values = bind_int(b, is_legacy ? "attention.value_length" : "attention.value_length_mla",
                             1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
-    int q_rank = bind_int(b, "attention.q_lora_rank", arch->indexed, NETWORK_MAX_WIDTH,
+    int q_rank = bind_int(b, "attention.q_lora_rank", arch->indexed ? 1 : 0, NETWORK_MAX_WIDTH,
                           arch->indexed ? BIND_REQUIRED : 0);
-    // These describe llama.cpp's cache and not ours, so they need only be possible.
+    // These two keys describe llama.cpp's KV cache and not ours, so only their range is checked.
     bind_int(b, "attention.head_count_kv", 1, n_heads, 1);
     bind_int(b, "attention.key_length", 1, NETWORK_MAX_HEAD_SIZE, 1);
     bind_require(b, bind_real(b, "attention.temperature_scale", 0) == 0, INFER_ERROR_UNSUPPORTED,
@@ -256,26 +260,27 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
                  n_plain, n_values, a->value_head_dim, GROUP);
     if (b->failed) return;
     if (q_rank > 0) {
-        a->q_latent = bind_matrix(b, "attn_q_a", width, q_rank);
+        a->q_latent = bind_matrix(b, "attn_q_a", n_embd, q_rank);
         a->q_latent_norm = bind_vector(b, "attn_q_a_norm.weight", q_rank);
     }
     const char *name = q_rank ? "attn_q_b" : "attn_q";
-    int n_in = q_rank ? q_rank : width;
+    int n_in = q_rank ? q_rank : n_embd;
     a->q = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){0, n_plain, head},
                      n_heads * n_plain);
     a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
                              n_heads * n_rotated);
-    a->k = bind_matrix(b, "attn_kv_a_mqa", width, a->head_dim);
+    a->k = bind_matrix(b, "attn_kv_a_mqa", n_embd, a->head_dim);
     a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_head_dim);
     bind_absorbers(b, a, n_plain, n_values);
-    a->out = bind_matrix(b, "attn_output", n_heads * n_values, width);
+    a->out = bind_matrix(b, "attn_output", n_heads * n_values, n_embd);
     if (arch->indexed) bind_indexer(b, a, q_rank);
 }
 
 attention bind_attention(binder *b, const architecture *arch) {
-    attention a = {bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED),
-                   .key_format = format_find(FORMAT_F16), .value_format = format_find(FORMAT_F16),
+    attention a = {.key_format = format_find(FORMAT_F16),
+                   .value_format = format_find(FORMAT_F16),
                    .state_slot = bind_state_slot(b)};
+    a.n_heads = bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
     if (arch->latent)
         bind_latent(b, &a, arch);
     else

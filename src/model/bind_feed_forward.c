@@ -1,4 +1,4 @@
-// bind_feed_forward.c: a dense feed-forward, routed experts, or both.
+// bind_feed_forward.c: describes a feed-forward block: dense, a mixture of experts (MoE), or both.
 #include "model/architecture.h"
 
 static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int size,
@@ -8,31 +8,32 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
     snprintf(up, sizeof up, "ffn_up%s", suffix);
     snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
     snprintf(down, sizeof down, "ffn_down%s", suffix);
-    int width = b->net->n_embd;
+    int n_embd = b->net->n_embd;
     glu g;
     if (bind_find(b, both)) {
         g.gate =
-            bind_rows(b, both, width, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
+            bind_rows(b, both, n_embd, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
         g.up =
-            bind_rows(b, both, width, 2 * size, n_experts, (row_view){size, size, 2 * size}, size);
+            bind_rows(b, both, n_embd, 2 * size, n_experts, (row_view){size, size, 2 * size}, size);
     } else {
-        g.gate = bind_experts(b, gate, width, size, n_experts);
-        g.up = bind_experts(b, up, width, size, n_experts);
+        g.gate = bind_experts(b, gate, n_embd, size, n_experts);
+        g.up = bind_experts(b, up, n_embd, size, n_experts);
     }
-    g.down = bind_experts(b, down, size, width, n_experts);
+    g.down = bind_experts(b, down, size, n_embd, n_experts);
     const weight *const all[] = {g.gate, g.up, g.down};
     bind_require_biases(b, all, COUNT_OF(all), arch->biases);
     return g;
 }
 
-// A width is optional where the next key stands in for it.
+// The hidden width of a feed-forward: from `key`, or from feed_forward_length if `key` is absent or
+// 0.
 static int bind_width(binder *b, const char *key) {
     int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
     return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
 }
 
-// Converters did not always record the groups. Of the models from that time, DeepSeek V3 and R1
-// have groups, and are known by their vocabulary or their 256 experts. Kimi K2 has none.
+// Converters did not always record groups of experts. Of the models from that time, DeepSeek V3 and
+// R1 have groups, and are known by their vocabulary or their 256 experts. Kimi K2 has none.
 static bool bind_has_expert_groups(binder *b, const architecture *arch, int n_experts) {
     enum { DEEPSEEK_V3_EXPERTS = 256 };
     int n_used = max_int(bind_int(b, "expert_group_used_count", 0, INT_MAX, 1), 1);
@@ -47,7 +48,7 @@ static bool bind_has_expert_groups(binder *b, const architecture *arch, int n_ex
 
 static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     enum { GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN };
-    int width = b->net->n_embd;
+    int n_embd = b->net->n_embd;
     f->n_used =
         bind_int(b, "expert_used_count", 1, min_int(f->n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
     double scale = bind_real(b, "expert_weights_scale", 0);
@@ -61,10 +62,10 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     bind_require(b, !bind_has_expert_groups(b, arch, f->n_experts), INFER_ERROR_UNSUPPORTED,
                  "routing by groups of experts, as in DeepSeek V3 and R1, is not supported");
     bind_require_keys(b, arch->router_keys);
-    f->router = bind_matrix(b, "ffn_gate_inp", width, f->n_experts);
+    f->router = bind_matrix(b, "ffn_gate_inp", n_embd, f->n_experts);
     bind_require_biases(b, &f->router, 1, arch->biases);
-    if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", width);
-    f->score_scale = arch->scaled_router ? 1 / sqrtf((float)width) : 1;
+    if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", n_embd);
+    f->score_scale = arch->scaled_router ? 1 / sqrtf((float)n_embd) : 1;
     if (arch->expert_scales) f->expert_scales = bind_vector(b, "ffn_down_exps.scale", f->n_experts);
     if (arch->choice_bias && f->has_sigmoid)
         f->choice_bias = bind_vector(b, "exp_probs_b.bias", f->n_experts);
@@ -83,7 +84,7 @@ static void bind_shared_expert(binder *b, feed_forward *f, const architecture *a
 }
 
 feed_forward bind_feed_forward(binder *b, const architecture *arch) {
-    int width = b->net->n_embd;
+    int n_embd = b->net->n_embd;
     feed_forward f = {.activation = arch->activation};
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
         f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
@@ -95,10 +96,10 @@ feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     f.routed = bind_glu(b, arch, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
     if (arch->shared_expert) bind_shared_expert(b, &f, arch);
     if (arch->dense_beside_experts) {
-        f.routed_norm = bind_vector(b, "pre_ffw_norm_2.weight", width);
+        f.routed_norm = bind_vector(b, "pre_ffw_norm_2.weight", n_embd);
         f.dense = bind_glu(b, arch, "", bind_width(b, "feed_forward_length"), 1);
-        f.dense_out_norm = bind_vector(b, "post_ffw_norm_1.weight", width);
-        f.routed_out_norm = bind_vector(b, "post_ffw_norm_2.weight", width);
+        f.dense_out_norm = bind_vector(b, "post_ffw_norm_1.weight", n_embd);
+        f.routed_out_norm = bind_vector(b, "post_ffw_norm_2.weight", n_embd);
     }
     return f;
 }

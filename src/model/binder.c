@@ -40,7 +40,8 @@ static double bind_number(binder *b, const char *key, gguf_kind kind, double min
     const gguf_value *v = bind_key(b, key);
     bind_require(b, v || fallback != BIND_REQUIRED, INFER_ERROR_FORMAT, "key %s.%s is missing",
                  b->architecture, key);
-    if (!v || b->failed) return b->failed ? min : fallback;
+    if (b->failed) return min;
+    if (!v) return fallback;
     uint64_t index = v->is_array ? (uint64_t)b->layer : 0;
     bind_require(b, gguf_is(v, kind) && index < v->count, INFER_ERROR_FORMAT, "%.*s must be %s%s",
                  TEXT_ARGS(v->name), kind == GGUF_INTEGER ? "an integer" : "a number",
@@ -63,19 +64,21 @@ double bind_real(binder *b, const char *key, double fallback) {
 const char *bind_string(binder *b, const char *key, const char *fallback) {
     char name[BINDER_NAME];
     snprintf(name, sizeof name, "%s.%s", b->architecture, key);
-    b->failed = b->failed || !gguf_get_string(b->gguf, name, &fallback, b->err);
-    return fallback;
+    const char *value = fallback;
+    if (!b->failed) b->failed = !gguf_get_string(b->gguf, name, &value, b->err);
+    return value;
 }
 
-// A synthetic model's keys are only those that set its shapes.
 void bind_require_keys(binder *b, const char *keys) {
-    while (keys && *keys && !b->gguf->invent) {
+    if (!keys || b->gguf->invent) return; // a synthetic model has only the keys that set its shapes
+    while (*keys) {
         char key[BINDER_NAME / 2];
         int length = (int)strcspn(keys, " ");
         snprintf(key, sizeof key, "%.*s", length, keys);
         bind_require(b, bind_key(b, key), INFER_ERROR_FORMAT, "key %s.%s is missing",
                      b->architecture, key);
-        keys += length + (keys[length] == ' ');
+        keys += length;
+        keys += strspn(keys, " ");
     }
 }
 
@@ -103,7 +106,8 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     const gguf_tensor *t = bind_lookup(b, name, suffix, dims, full_name);
     bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
     if (!t) return NULL;
-    const uint64_t folded[GGUF_MAX_DIMS] = {dims[0], dims[1] * dims[2], 1, 1}; // as some keep heads
+    // Some files store a matrix for each attention head as one tall matrix.
+    const uint64_t folded[GGUF_MAX_DIMS] = {dims[0], dims[1] * dims[2], 1, 1};
     bind_require(
         b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0,
         INFER_ERROR_FORMAT,
@@ -122,7 +126,8 @@ static const weight *bind_weight(binder *b, weight w) {
     w.format = w.tensor->format;
     w.id = b->net->n_weights++;
     w.block = b->net->n_blocks - 1;
-    return memcpy(&b->net->weights[w.id], &w, sizeof w);
+    b->net->weights[w.id] = w;
+    return &b->net->weights[w.id];
 }
 
 static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size,
@@ -149,16 +154,17 @@ void bind_ignore(binder *b, const char *prefix) {
     }
 }
 
-const weight *bind_transposed(binder *b, const weight *l) {
-    if (!l) return l;
-    weight *w = &b->net->weights[l->id], stored = *w;
+const weight *bind_transposed(binder *b, const weight *matrix) {
+    if (!matrix) return NULL;
+    weight *w = &b->net->weights[matrix->id];
+    const weight stored = *w;
     bind_require(b, !w->bias, INFER_ERROR_UNSUPPORTED, "tensor %.*s may not have a bias",
                  TEXT_ARGS(w->tensor->name));
     w->n_in = stored.n_out;
     w->n_out = stored.n_in;
     w->format = format_find(FORMAT_F16);
     w->is_transposed = true;
-    return l;
+    return w;
 }
 
 const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int column) {
@@ -166,7 +172,8 @@ const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int
     return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows, 1);
 }
 
-// Whether the layer's matrix has a bias. Fails unless the last layer with such a matrix agrees.
+// Whether the layer's matrix has a bias. Fails unless the previous layer that has this matrix
+// agrees.
 static bool bind_has_bias(binder *b, const char *name) {
     char ours[BINDER_NAME], theirs[BINDER_NAME];
     bool has_bias = bind_lookup(b, name, ".bias", NULL, ours) != NULL;
@@ -182,7 +189,7 @@ static bool bind_has_bias(binder *b, const char *name) {
     return has_bias;
 }
 
-// A synthetic model has the biases that its shape lists.
+// A synthetic model is exempt: it has the biases that its shape lists.
 void bind_require_biases(binder *b, const weight *const *group, int n, bool is_needed) {
     if (b->failed || b->gguf->invent) return;
     for (int i = 0; i < n; i++) is_needed |= group[i] && group[i]->bias;
@@ -220,11 +227,14 @@ const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out) {
 const float *bind_values(binder *b, const char *name, int size) {
     const gguf_tensor *t = bind_tensor(b, name, ".weight", size, 1, 1);
     if (!t) return NULL;
-    uint8_t *bytes = arena_alloc(b->arena, (size_t)t->size, 1, b->err);
-    float *values = arena_alloc(b->arena, (size_t)size, sizeof *values, b->err);
-    b->failed = !bytes || !values || !gguf_fetch(b->gguf, t, b->err) ||
-                !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err);
-    if (b->failed) return NULL;
+    uint8_t *bytes = bind_alloc(b, (size_t)t->size, 1);
+    float *values = bind_alloc(b, (size_t)size, sizeof *values);
+    if (!bytes || !values) return NULL;
+    if (!gguf_fetch(b->gguf, t, b->err) ||
+        !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err)) {
+        b->failed = true;
+        return NULL;
+    }
     format_to_floats(t->format, bytes, values, size);
     return values;
 }

@@ -1,20 +1,20 @@
-// binder.h: fetches an architecture's keys and tensors, checking each against what is expected.
-// Failure is sticky: the first error is kept, and later calls return harmless values. So a block's
-// description reads straight through, and is looked at only if `failed` is still false.
+// binder.h: looks up an architecture's keys and tensors, and checks each against what is expected.
+// Failure is sticky: the first error is kept, and later calls return harmless values. So the code
+// that describes a block needs no error checks, and its result is used only if `failed` is false.
 #ifndef INFER_BINDER_H
 #define INFER_BINDER_H
 
 #include "model/network.h"
 
-enum { BINDER_MAX_VIEWS = 4 }; // weights cut from one tensor
+enum { BINDER_MAX_VIEWS = 4 }; // the most weights that are views of one tensor
 
 typedef struct binder {
     const gguf *gguf;
     network *net;
     const char *architecture; // the prefix of keys
-    int layer;                // of tensors, and of keys that are arrays; -1: none
-    bool *tensor_used;
-    int max_blocks; // that net->blocks has room for
+    int layer;         // the N of "blk.N.", and the index into keys that are arrays; -1: none
+    bool *tensor_used; // for each tensor of the file
+    int max_blocks;    // that net->blocks has room for
     arena *arena;
     infer_error *err;
     bool failed;
@@ -27,8 +27,9 @@ INFER_PRIVATE void bind_require(binder *b, bool condition, infer_status code, co
 // Zeroed memory from the binder's arena, or NULL if the binder has failed, now or earlier.
 INFER_PRIVATE void *bind_alloc(binder *b, size_t count, size_t size);
 
-enum { BIND_REQUIRED = -1 }; // as a fallback
+enum { BIND_REQUIRED = -1 }; // as a `fallback`, makes a missing key an error
 
+// Key names leave out the architecture's prefix. bind_key returns NULL if the key is absent.
 INFER_PRIVATE const gguf_value *bind_key(const binder *b, const char *key);
 INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fallback);
 INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
@@ -40,30 +41,31 @@ INFER_PRIVATE int bind_state_slot(binder *b);
 // Fails unless the file has each of the keys, which are separated by spaces. NULL is none.
 INFER_PRIVATE void bind_require_keys(binder *b, const char *keys);
 
-// Tensor names leave out "blk.N.", and ".weight" except in bind_vector.
+// Tensor names leave out "blk.N.", and also ".weight" except in bind_vector. bind_find only looks.
+// The other functions require the tensor, check its shape, and add a weight to the last block.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
 INFER_PRIVATE const weight *bind_experts(binder *b, const char *name, int n_in, int n_out,
                                          int n_experts);
 
-// With its bias, if the file has one. Then every layer that has this matrix must have one.
+// Binds a matrix, and its bias if the file has one. All layers must agree on having that bias.
 INFER_PRIVATE const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out);
 
-// `n_out` rows of each expert of a tensor that has `n_rows` for each.
+// Binds a view of `n_out` rows of each expert, in a tensor that has `n_rows` rows for each.
 INFER_PRIVATE const weight *bind_rows(binder *b, const char *name, int n_in, int n_rows,
                                       int n_experts, row_view rows, int n_out);
 
-// Fails unless all of `n` matrices have a bias, or none has one and none `is_needed`.
+// Fails unless all `n` matrices have a bias. If `is_needed` is false, they may also all lack one.
 INFER_PRIVATE void bind_require_biases(binder *b, const weight *const *group, int n,
                                        bool is_needed);
 
 // Swaps the rows and columns of each expert of the matrix that was bound last.
-INFER_PRIVATE const weight *bind_transposed(binder *b, const weight *l);
+INFER_PRIVATE const weight *bind_transposed(binder *b, const weight *matrix);
 
 // Lets the layer's tensors that start with `prefix` go unused.
 INFER_PRIVATE void bind_ignore(binder *b, const char *prefix);
 
-// Column `column` of a float matrix, as a vector.
+// Binds one column of a float matrix, as a vector.
 INFER_PRIVATE const weight *bind_column(binder *b, const char *name, int n_in, int n_rows,
                                         int column);
 

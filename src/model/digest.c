@@ -12,9 +12,11 @@ static uint64_t digest_compute(const weight_digest *d) {
     for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
         for (uint64_t at = 0; at < t->size; at += DIGEST_PIECE) {
             size_t size = (size_t)min_u64(t->size - at, DIGEST_PIECE);
-            const uint8_t *piece = t->file->is_open ? buffer : t->file->memory + t->offset + at;
-            if (d->is_stopping ||
-                (piece == buffer && !file_read(t->file, buffer, t->offset + at, size, NULL)))
+            if (d->is_stopping) return 0;
+            const uint8_t *piece = buffer;
+            if (!t->file->is_open)
+                piece = t->file->memory + t->offset + at;
+            else if (!file_read(t->file, buffer, t->offset + at, size, NULL))
                 return 0;
             sum = hash_checksum(sum, piece, size);
         }
@@ -26,7 +28,7 @@ static uint64_t digest_compute(const weight_digest *d) {
 
 static void *digest_run(void *argument) {
     weight_digest *d = argument;
-    d->value = digest_compute(d); // nobody reads it before joining this thread
+    d->value = digest_compute(d); // nobody reads the value before joining this thread
     return NULL;
 }
 

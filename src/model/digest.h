@@ -9,10 +9,10 @@
 
 #include <stdatomic.h>
 
-// A zeroed one can be closed.
+// digest_close also accepts a zeroed weight_digest.
 typedef struct weight_digest {
-    const gguf *gguf; // whose files stay open until the digest is known or closed
-    uint64_t revision;
+    const gguf *gguf;  // its files must stay open until the digest is known or closed
+    uint64_t revision; // from gguf_revision
     atomic_bool is_stopping;
 
     pthread_mutex_t lock; // guards what follows
@@ -24,13 +24,13 @@ typedef struct weight_digest {
 INFER_PRIVATE void digest_open(weight_digest *d, const gguf *g);
 INFER_PRIVATE void digest_close(weight_digest *d);
 
-// Takes the digest from a stored record, if that was made from this revision of the files.
+// Takes the digest from a stored record, if the record was made from this revision of the files.
 INFER_PRIVATE void digest_adopt(weight_digest *d, uint64_t revision, uint64_t value);
 
-// Starts computing it in the background, unless it is known.
+// Starts computing the digest in the background, unless it is already known.
 INFER_PRIVATE void digest_start(weight_digest *d);
 
-// Waits for it. It is 0 if a file cannot be read or may have changed since it was opened.
+// Waits for the digest. Returns 0 if a file cannot be read or may have changed since it was opened.
 INFER_PRIVATE uint64_t digest_get(weight_digest *d);
 
 #endif

@@ -1,12 +1,12 @@
-// draft.c: the networks that guess tokens for another: an MTP head, a DFlash model, a small model.
-// The first two are the embedding, the context, MTP's join, their layers and the head. They borrow
-// the target's table and output matrix where their file has none.
+// draft.c: loads a drafter for speculative decoding: an MTP layer, a DFlash model or a small model.
+// The blocks of the first two are the embedding, the context, the join (in MTP only), the layers
+// and the LM head. They borrow the target's embedding and LM head where their own file has none.
 #include "model/architecture.h"
 
 enum { DRAFT_LAST_TOKENS = 512 }; // where vocabularies keep their control tokens
 enum { DRAFT_LEAST_VOCABULARY = 32768 };
 
-static bool draft_has_head(const gguf *g, int layer) {
+static bool draft_has_mtp_layer(const gguf *g, int layer) {
     char name[48];
     snprintf(name, sizeof name, "blk.%d.nextn.eh_proj.weight", layer);
     return gguf_find_tensor(g, name) != NULL;
@@ -18,10 +18,11 @@ draft_kind network_find_draft(const gguf *g, const network *target, draft_kind w
     if (strcmp(name, "dflash") == 0) return DRAFT_DFLASH;
     if (g != target->gguf && !gguf_find_tensor(g, "blk.0.attn_norm.weight")) return DRAFT_MTP;
     if (g != target->gguf && wanted != DRAFT_MTP) return DRAFT_MODEL;
-    return draft_has_head(g, target->n_layers) ? DRAFT_MTP : DRAFT_NONE;
+    return draft_has_mtp_layer(g, target->n_layers) ? DRAFT_MTP : DRAFT_NONE;
 }
 
-// Most of a draft's cost is its head, and tokens are numbered roughly from the commonest on.
+// The LM head is most of a drafter's cost, and tokens are numbered roughly by frequency. So only
+// the first `n_wanted` rows are kept, and the last few, where the control tokens are.
 static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, int n_wanted) {
     draft_parts *d = &b->net->draft;
     int n = n_wanted ? n_wanted : max_int(n_all / 4, DRAFT_LEAST_VOCABULARY);
@@ -37,16 +38,15 @@ static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, 
 static const weight *draft_borrow_lm_head(binder *b, const network *target, int n_wanted) {
     binder lender = *b;
     lender.gguf = target->gguf;
-    lender.tensor_used = arena_alloc(b->arena, (size_t)lender.gguf->n_tensors, 1, b->err);
-    b->failed |= !lender.tensor_used;
-    if (b->failed) return NULL;
-    const weight *head = draft_bind_lm_head(
-        &lender, bind_find(&lender, "output") ? "output" : "token_embd", target->n_vocab, n_wanted);
+    lender.tensor_used = bind_alloc(b, (size_t)lender.gguf->n_tensors, sizeof(bool));
+    if (!lender.tensor_used) return NULL;
+    const char *name = bind_find(&lender, "output") ? "output" : "token_embd";
+    const weight *lm_head = draft_bind_lm_head(&lender, name, target->n_vocab, n_wanted);
     b->failed = lender.failed;
-    return head;
+    return lm_head;
 }
 
-// Returns the number of its rows.
+// Returns the size of the vocabulary. A drafter that uses the target's embedding gets no table.
 static int draft_add_embedding(binder *b, const network *target) {
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
     draft_kind kind = b->net->draft.kind;
@@ -54,8 +54,8 @@ static int draft_add_embedding(binder *b, const network *target) {
     if (kind == DRAFT_MTP || (kind == DRAFT_DFLASH && !table)) return target->n_vocab;
     int n = table && kind == DRAFT_MODEL ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB)
                                          : target->n_vocab;
-    const weight *w = (embedding->vocabulary = bind_matrix(b, "token_embd", b->net->n_embd, n));
-    if (w) b->net->weights[w->id].role = WEIGHT_TABLE;
+    embedding->vocabulary = bind_matrix(b, "token_embd", b->net->n_embd, n);
+    if (embedding->vocabulary) b->net->weights[embedding->vocabulary->id].role = WEIGHT_TABLE;
     return n;
 }
 
@@ -63,7 +63,7 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     network *net = b->net;
     draft_parts *d = &net->draft;
     architecture dense = *arch;
-    dense.indexed = false;
+    dense.indexed = false; // an MTP layer attends to all positions
     bind_require(b, net->n_layers == target->n_layers, INFER_ERROR_ARGUMENT,
                  "it is the MTP head of a model of %d layers, not of %d", net->n_layers,
                  target->n_layers);
@@ -75,12 +75,12 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->n_embd);
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    residual_block *head = network_add(b, BLOCK_LM_HEAD, "nextn.shared_head_norm.weight");
+    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "nextn.shared_head_norm.weight");
     if (bind_find(b, "nextn.shared_head_head"))
-        head->vocabulary =
+        lm_head->vocabulary =
             draft_bind_lm_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
     b->layer = -1;
-    if (!head->vocabulary) head->vocabulary = draft_borrow_lm_head(b, target, n_vocab);
+    if (!lm_head->vocabulary) lm_head->vocabulary = draft_borrow_lm_head(b, target, n_vocab);
 }
 
 static void draft_bind_taps(binder *b, network_draft_inputs *t, int n_target_layers) {
@@ -107,13 +107,15 @@ static void draft_add_context(binder *b, network_draft_inputs *t, const network 
     d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->n_embd);
     d->n_most = min_int(bind_int(b, "block_size", 2, INT_MAX, 16) - 1, INFER_MAX_DRAFT);
     d->mask = -1;
-    b->failed = b->failed || !gguf_get_int(b->gguf, "tokenizer.ggml.mask_token_id", 0,
-                                           target->n_vocab - 1, &d->mask, b->err);
+    if (!b->failed)
+        b->failed = !gguf_get_int(b->gguf, "tokenizer.ggml.mask_token_id", 0, target->n_vocab - 1,
+                                  &d->mask, b->err);
     bind_require(b, d->mask >= 0, INFER_ERROR_FORMAT,
                  "key tokenizer.ggml.mask_token_id is missing");
 }
 
-// A drafter keeps all of its positions, so that it needs no snapshots.
+// A drafter's KV caches keep every position, even under a sliding window, so that it can rewind
+// without snapshots. DFlash attends to its whole draft, except in windowed layers that are causal.
 static void draft_open_windows(binder *b) {
     network *net = b->net;
     bool is_block = net->draft.kind == DRAFT_DFLASH;
@@ -125,7 +127,7 @@ static void draft_open_windows(binder *b) {
     }
 }
 
-// Sizes of one family differ in how far they pad their vocabulary.
+// The two vocabularies must match, except that models of one family pad theirs to different sizes.
 static void draft_check_vocabulary(binder *b, const network *target) {
     const gguf_value *ours = gguf_find(b->gguf, "tokenizer.ggml.tokens"),
                      *theirs = gguf_find(target->gguf, "tokenizer.ggml.tokens");
@@ -139,9 +141,13 @@ static void draft_check_vocabulary(binder *b, const network *target) {
                  "its vocabulary is not that of the model that it would draft for");
 }
 
-// Some have sinks, in every layer. One with windows lists the layers that have them.
+// DFlash has no fixed row. A file may have attention sinks, and then has them in every layer. A
+// file with sliding windows must list the layers that use them.
 static architecture draft_dflash_architecture(const gguf *g) {
-    architecture arch = {"dflash", "ffn_norm.weight", .keys = "rope.freq_base", .qk_norm = true};
+    architecture arch = {.name = "dflash",
+                         .feed_forward_norm = "ffn_norm.weight",
+                         .keys = "rope.freq_base",
+                         .qk_norm = true};
     arch.sinks = gguf_find_tensor(g, "blk.0.attn_sinks.weight") != NULL;
     if (gguf_find(g, "dflash.attention.sliding_window") ||
         gguf_find(g, "dflash.attention.sliding_window_pattern")) {
@@ -151,13 +157,30 @@ static architecture draft_dflash_architecture(const gguf *g) {
     return arch;
 }
 
+// The layers and the LM head of a DFlash model or of a small model, of `n_all` tokens.
+static void draft_add_layers(binder *b, const architecture *arch, const network *target, int n_all,
+                             int n_wanted) {
+    for (b->layer = 0; b->layer < b->net->n_layers && !b->failed; b->layer++)
+        network_add_layer(b, arch, arch->delta_nets);
+    b->layer = -1;
+    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
+    if (arch->untied_output || bind_find(b, "output"))
+        lm_head->vocabulary = draft_bind_lm_head(b, "output", n_all, n_wanted);
+    else if (b->net->draft.kind == DRAFT_MODEL)
+        lm_head->vocabulary = draft_bind_lm_head(b, "token_embd", n_all, n_wanted);
+    else
+        lm_head->vocabulary = draft_borrow_lm_head(b, target, n_wanted);
+}
+
 bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab, network *target,
                         arena *a, infer_error *err) {
     const architecture dflash = draft_dflash_architecture(g);
     const architecture *arch = kind == DRAFT_DFLASH ? &dflash : architecture_find(g, err);
     if (!arch) return false;
-    binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
-    network_draft_inputs draft_inputs = {INFER_MAX_DRAFT, .keeps_rows = kind != DRAFT_MODEL};
+    binder b = {
+        .gguf = g, .net = net, .architecture = arch->name, .layer = -1, .arena = a, .err = err};
+    network_draft_inputs draft_inputs = {.n_tentative = INFER_MAX_DRAFT,
+                                         .keeps_rows = kind != DRAFT_MODEL};
     int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
     bind_require(&b, kind == DRAFT_MODEL || net->n_embd == target->n_embd, INFER_ERROR_ARGUMENT,
@@ -165,22 +188,15 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
     bind_require(&b, kind == DRAFT_MODEL || net->n_embd % GROUP == 0, INFER_ERROR_UNSUPPORTED,
                  "its width of %d is not a multiple of %d", net->n_embd, GROUP);
     if (b.failed) return false;
-    net->draft = (draft_parts){kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, INFER_MAX_DRAFT};
+    net->draft = (draft_parts){
+        .kind = kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, .n_most = INFER_MAX_DRAFT};
     if (kind != DRAFT_MODEL) net->embedding_scale = target->embedding_scale;
     int n_all = draft_add_embedding(&b, target);
     if (kind == DRAFT_MTP) {
         draft_add_mtp(&b, arch, target, n_vocab);
     } else {
         if (kind == DRAFT_DFLASH) draft_add_context(&b, &draft_inputs, target);
-        for (b.layer = 0; b.layer < net->n_layers && !b.failed; b.layer++)
-            network_add_layer(&b, arch, arch->delta_nets);
-        b.layer = -1;
-        residual_block *head = network_add(&b, BLOCK_LM_HEAD, "output_norm.weight");
-        bool has_output = arch->untied_output || bind_find(&b, "output");
-        head->vocabulary = has_output ? draft_bind_lm_head(&b, "output", n_all, n_vocab)
-                           : kind == DRAFT_MODEL
-                               ? draft_bind_lm_head(&b, "token_embd", n_all, n_vocab)
-                               : draft_borrow_lm_head(&b, target, n_vocab);
+        draft_add_layers(&b, arch, target, n_all, n_vocab);
         network_check_unused(&b, n_declared);
     }
     draft_open_windows(&b);

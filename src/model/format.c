@@ -41,7 +41,7 @@ const codebook *format_codebook(format_id id) {
     }
 }
 
-// `count` bits, at most 16, from bit `first` of little-endian bytes.
+// Reads `count` bits, at most 16, from bit `first` of little-endian bytes.
 static int format_bits(const uint8_t *bytes, int first, int count) {
     int bits = 0;
     for (int i = (first + count - 1) / 8; i >= first / 8; i--) bits = bits << 8 | bytes[i];
@@ -52,7 +52,7 @@ static float format_half(const uint8_t *bytes) {
     return half_to_float((uint16_t)(bytes[0] | bytes[1] << 8));
 }
 
-// 16 bytes whose low nibbles are codes 0 to 15, and whose high nibbles are the rest.
+// Unpacks 16 bytes whose low nibbles are codes 0 to 15, and whose high nibbles are the rest.
 static void format_nibbles(uint8_t *codes, const uint8_t *bytes) {
     for (int i = 0; i < 16; i++) {
         codes[i] = bytes[i] & 15;
@@ -60,7 +60,7 @@ static void format_nibbles(uint8_t *codes, const uint8_t *bytes) {
     }
 }
 
-// A bit from each of 32 bytes, or two, placed above the nibbles.
+// Takes one or two bits from each of 32 bytes, and puts them above the codes' low nibbles.
 static void format_high_bits(uint8_t *codes, const uint8_t *bytes, int shift, int mask) {
     for (int i = 0; i < GROUP; i++) codes[i] |= (uint8_t)((bytes[i] >> shift & mask) << 4);
 }
@@ -118,7 +118,7 @@ static void format_decode_mxfp4(weight_group *g, const uint8_t *block) {
     g->scales[0] = float_from_bits(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
 }
 
-// 64 bytes, of which four groups share 32, two bits each.
+// Unpacks the 2-bit codes of group `n` from 64 bytes. Four groups share each 32 bytes.
 static void format_bit_pairs(uint8_t *codes, const uint8_t *bytes, int n) {
     for (int i = 0; i < GROUP; i++) codes[i] = bytes[n / 4 * 32 + i] >> n % 4 * 2 & 3;
 }
@@ -151,13 +151,14 @@ typedef struct format_octet {
     float unit;
 } format_octet;
 
-// The eighth sign makes the number of negative weights even.
+// Reads seven sign bits. The eighth is implied: it makes the number of negative weights even.
 static int format_seven_signs(const uint8_t *bytes, int first) {
     int signs = format_bits(bytes, first, 7);
     return signs | __builtin_parity((unsigned)signs) << 7;
 }
 
-// Octet `k` of group `n`, which is octet `i` of the block. Indices are low bytes unless sized.
+// Reads octet `k` of group `n`, which is octet `i` of the block. In the layouts, "indices" are the
+// low 8 bits of each index unless a size is given.
 static format_octet format_read_octet(format_id id, const uint8_t *block, int n, int k) {
     const uint8_t *body = block + 2;
     const int i = 4 * n + k;

@@ -12,9 +12,10 @@
 
 enum { GROUP = 32 };
 
-// `fine` formats have a scale and a min for each half of a group. `head` and `tail` count the bytes
-// of 16-bit fields at the ends of a block, where a head of 1 is a single byte; what lies between is
-// 32-bit words.
+// The columns: ggml's type id; the weights and the bytes of a block; the bytes of 16-bit fields at
+// the start (`head`) and at the end (`tail`) of a block; the bits of a code; the code that means
+// zero; whether there is a min; and whether the format is `fine`, with a scale and a min for each
+// half of a group. The rest of a block is 32-bit words. A `head` of 1 is a single byte.
 // clang-format off
 #define FLOAT_FORMATS(X) \
     /* name    id  weights bytes head tail bits zero  min    fine */ \
@@ -70,12 +71,13 @@ typedef struct weight_group {
     float scales[2], mins[2]; // of each half
 } weight_group;
 
-// The patterns that a block's indices choose from. An entry holds `width` choices of a level, in
-// 16 / width bits each: those of even weights fill its low byte, and those of odd ones its high.
+// The lookup table (ggml's grid) of an IQ format. An entry gives the levels of `width` weights, as
+// indices into `levels` of 16 / width bits each. The even weights fill the entry's low byte, and
+// the odd weights its high byte.
 typedef struct codebook {
     const uint16_t *entries;
     int n_entries, width;
-    uint8_t levels[16]; // as codes, before signs; a 2-bit choice may also be given times 4
+    uint8_t levels[16]; // as codes, before signs; a 2-bit index times 4 gives the same level
 } codebook;
 
 INFER_INLINE uint8_t codebook_code(const codebook *book, int index, int at) {
@@ -89,19 +91,19 @@ INFER_INLINE uint8_t codebook_code(const codebook *book, int index, int at) {
 // Twice the 16 values of a 4-bit float, plus 16.
 #define MXFP4_LEVELS 16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4
 
-// NULL if infer does not run this type.
+// The format with this ggml type id, or NULL if infer does not run it.
 INFER_PRIVATE const format *format_find(uint32_t id);
 
-// Says which type `id` is, and which types would run.
+// Sets an error that names the unsupported type `id`, and lists the supported types.
 INFER_PRIVATE void format_refuse(uint32_t id, infer_error *err);
 
-// NULL unless this is one of CODEBOOK_FORMATS.
+// A format's codebook, or NULL unless it is one of CODEBOOK_FORMATS.
 INFER_PRIVATE const codebook *format_codebook(format_id id);
 
-// Group number `index` of a quantized block.
+// Decodes group number `index` of a quantized block.
 INFER_PRIVATE weight_group format_decode(const format *f, const uint8_t *block, int index);
 
-// Expands `n` weights, a whole number of blocks.
+// Dequantizes `n` weights, a whole number of blocks.
 INFER_PRIVATE void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n);
 
 INFER_INLINE size_t format_bytes(const format *f, int n_weights) {

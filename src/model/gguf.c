@@ -4,9 +4,11 @@
 #include "model/gguf.h"
 
 enum { GGUF_SIGNED_TYPES = 1 << 1 | 1 << 3 | 1 << 5 | 1 << 11 };
-static const uint8_t gguf_type_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8}; // or the least
 
-// Each is over ten times what the largest published models need.
+// The size of a value, by GGUF type. For a string, it is the size of the length that comes first.
+static const uint8_t gguf_type_bytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8};
+
+// Each limit is over ten times what the largest published models need.
 enum { GGUF_MAX_HEADER = 256 << 20, GGUF_MAX_ENTRIES = 1 << 16 };
 
 // ---- Looking things up
@@ -161,8 +163,8 @@ static bool gguf_parse_tensor(reader *r, gguf_tensor *t, infer_error *err) {
     return false;
 }
 
-// Sets the counts, and fills the tables if there are any. Running out of bytes is left in
-// r->failed.
+// Sets the counts, and fills the tables if they are allocated. Running out of bytes is not an error
+// here: the caller finds it in r->failed.
 static bool gguf_parse(reader *r, gguf *g, bool metadata_only, infer_error *err) {
     if (!gguf_check_magic(r, err)) return false;
     reader_take(r, 4);
@@ -241,7 +243,8 @@ static bool gguf_place_tensors(gguf *g, const file *f, size_t header_size, infer
         t->offset += start;
         end = max_u64(end, t->offset + t->size);
     }
-    return end <= f->size || gguf_too_short(f, 0, end, err);
+    if (end > f->size) return gguf_too_short(f, 0, end, err);
+    return true;
 }
 
 bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only, arena *a,
@@ -252,7 +255,8 @@ bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only
     g->values = arena_alloc(a, (size_t)g->n_values, sizeof *g->values, err);
     g->tensors = arena_alloc(a, (size_t)g->n_tensors, sizeof *g->tensors, err);
     if (!g->values || !g->tensors || !gguf_parse(&r, g, metadata_only, err)) return false;
-    // What follows a value is the length of the next name, which has been read: make it a NUL.
+    // Terminate string values in place. The byte after a value belongs to the length of the next
+    // name, which has already been read.
     for (const gguf_value *v = g->values; v < g->values + g->n_values; v++)
         header[(size_t)(v->items.data - header) + v->items.size] = 0;
     return gguf_sort_values(g, err);
@@ -262,9 +266,9 @@ bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a, infe
     size_t size = 0;
     if (!gguf_measure_header(f, g, metadata_only, a->allocator, &size, err)) return false;
     uint8_t *header = arena_alloc(a, size + 1, 1, err);
-    return header && file_read(f, header, 0, size, err) &&
-           gguf_adopt_header(g, header, size, metadata_only, a, err) &&
-           gguf_place_tensors(g, f, size, err);
+    if (!header || !file_read(f, header, 0, size, err)) return false;
+    if (!gguf_adopt_header(g, header, size, metadata_only, a, err)) return false;
+    return gguf_place_tensors(g, f, size, err);
 }
 
 bool gguf_sort_values(gguf *g, infer_error *err) {

@@ -22,7 +22,7 @@ typedef struct gguf_value {
     uint32_t type; // of the value, or of an array's items
     bool is_array;
     uint64_t count; // 1 unless it is an array
-    reader items;   // checked, so a copy of it yields `count` items without failing
+    reader items;   // already checked: a copy of this reader yields `count` items without failing
 } gguf_value;
 
 typedef struct gguf_tensor {
@@ -39,11 +39,12 @@ typedef struct gguf {
     gguf_tensor *tensors;
     int n_files, n_values, n_tensors;
 
-    // If set, a tensor's file can be read only from this call on it until the next.
+    // For tensors that are not in a local file. If set, call it before reading a tensor, whose
+    // bytes stay readable until the next call.
     bool (*fetch)(void *user, const gguf_tensor *t, infer_error *err);
 
-    // If set, it makes up the tensor of this name and shape. Without `dims`, it says if there is
-    // one.
+    // For synthetic models. If set, it replaces the lookup of tensors and makes up one of this name
+    // and shape. If `dims` is NULL, it only tells whether the model has such a tensor.
     const gguf_tensor *(*invent)(void *user, const char *name, const uint64_t *dims);
     void *user;
 } gguf;
@@ -64,22 +65,25 @@ typedef struct gguf_source {
 // Messages name the file.
 INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
 
+// Maps the files into memory.
 INFER_PRIVATE bool gguf_map(gguf *g, infer_error *err);
 
-// Differs after any write to one of the files, and between copies. It is 0 for a model in memory.
+// A number that changes with any write to one of the files, and differs between copies of them. It
+// is 0 for a model in memory.
 INFER_PRIVATE uint64_t gguf_revision(const gguf *g);
 
 // Closes the files. The tables stay valid.
 INFER_PRIVATE void gguf_close(gguf *g);
 
-// The steps of gguf_open: the tables of one part, into a zeroed `g`; then of all parts, joined.
+// The steps of gguf_open. The first reads the tables of one part into a zeroed `g`. The other two
+// sort a table by name, and fail if a name appears twice.
 INFER_PRIVATE bool gguf_read_header(gguf *g, const file *f, bool metadata_only, arena *a,
                                     infer_error *err);
 INFER_PRIVATE bool gguf_sort_values(gguf *g, infer_error *err);
 INFER_PRIVATE bool gguf_sort_tensors(gguf *g, infer_error *err);
 
-// The tables of a header in memory that has one spare byte after it, into a zeroed `g`. They point
-// into it. The tensors get no file.
+// Parses a header in memory into a zeroed `g`, whose tables then point into it. The header needs
+// one spare byte after its end. The tensors get no file.
 INFER_PRIVATE bool gguf_adopt_header(gguf *g, uint8_t *header, size_t size, bool metadata_only,
                                      arena *a, infer_error *err);
 

@@ -27,10 +27,11 @@ static bool parts_open(file *f, const gguf_source *source, int index, int count,
 }
 
 static bool parts_check_source(const gguf_source *source, int count, infer_error *err) {
-    if (!source->path)
-        return source->n_parts == count ||
-               FAIL(err, INFER_ERROR_ARGUMENT, "the model has %d parts, and %d were given", count,
+    if (!source->path) {
+        if (source->n_parts == count) return true;
+        return FAIL(err, INFER_ERROR_ARGUMENT, "the model has %d parts, and %d were given", count,
                     source->n_parts);
+    }
     char suffix[PARTS_NAME_ROOM];
     size_t size = strlen(source->path);
     size_t suffix_size = (size_t)snprintf(suffix, sizeof suffix, PARTS_SUFFIX, 1, count);
@@ -40,7 +41,7 @@ static bool parts_check_source(const gguf_source *source, int count, infer_error
                 count, suffix);
 }
 
-// Opens them all before reporting, so that one message lists every file to fetch.
+// Tries every later part before it fails, so that one message lists all the missing files.
 static bool parts_open_rest(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
     char names[640] = "", numbers[640] = "";
     int n_missing = 0;
@@ -59,8 +60,8 @@ static bool parts_open_rest(gguf *g, const gguf_source *source, arena *a, infer_
         list_append(numbers, sizeof numbers, number);
         n_missing++;
     }
-    return n_missing == 0 ||
-           FAIL(err, INFER_ERROR_SYSTEM, "missing %d of its %d parts: %s", n_missing, g->n_files,
+    if (n_missing == 0) return true;
+    return FAIL(err, INFER_ERROR_SYSTEM, "missing %d of its %d parts: %s", n_missing, g->n_files,
                 strlen(names) < sizeof names - 1 ? names : numbers);
 }
 
@@ -88,7 +89,7 @@ static bool parts_append(gguf *g, int index, int n_total, arena *a, infer_error 
     return true;
 }
 
-// `culprit` is the file to name if this fails.
+// Adds the later parts to the first. On failure, *culprit is the file that the message should name.
 static bool parts_join(gguf *g, const gguf_source *source, arena *a, const file **culprit,
                        infer_error *err) {
     int index = 0, count = 0, n_total = g->n_tensors;

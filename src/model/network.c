@@ -35,7 +35,7 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
-// ---- The whole
+// ---- The whole model
 
 static void network_add_blocks(binder *b, const architecture *arch) {
     network *net = b->net;
@@ -46,15 +46,15 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
         network_add_layer(b, arch, arch->delta_nets);
     b->layer = -1;
-    residual_block *head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
-    head->vocabulary = embedding->vocabulary;
+    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
+    lm_head->vocabulary = embedding->vocabulary;
     if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
-        head->vocabulary = bind_matrix(b, "output", net->n_embd, net->n_vocab);
+        lm_head->vocabulary = bind_matrix(b, "output", net->n_embd, net->n_vocab);
         net->weights[embedding->vocabulary->id].role = WEIGHT_TABLE;
     }
 }
 
-// Ignoring a tensor would give wrong text. Only the draft layers after the trunk may go unused.
+// Ignoring a tensor would give wrong text. Only the MTP layers at the end may go unused.
 void network_check_unused(binder *b, int n_declared) {
     for (int i = 0; i < b->gguf->n_tensors; i++) {
         char name[16] = "";
@@ -117,7 +117,8 @@ bool network_finish(binder *b) {
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
     const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
-    binder b = {g, net, arch->name, .layer = -1, .arena = a, .err = err};
+    binder b = {
+        .gguf = g, .net = net, .architecture = arch->name, .layer = -1, .arena = a, .err = err};
     int n_declared = network_begin(&b, arch);
     if (b.failed) return false;
     network_add_blocks(&b, arch);
@@ -126,9 +127,13 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
 }
 
 const char *block_name(const residual_block *b) {
-    static const char names[][16] = {"embedding", "attention", "delta net", "feed-forward",
-                                     "head",      "context",   "join",      "experts"};
-    return names[block_is_routed(b) ? COUNT_OF(names) - 1 : (int)b->kind];
+    static const char names[][16] = {
+        [BLOCK_EMBEDDING] = "embedding", [BLOCK_ATTENTION] = "attention",
+        [BLOCK_DELTA_NET] = "delta net", [BLOCK_FEED_FORWARD] = "feed-forward",
+        [BLOCK_LM_HEAD] = "head",        [BLOCK_CONTEXT] = "context",
+        [BLOCK_JOIN] = "join",
+    };
+    return block_is_routed(b) ? "experts" : names[b->kind];
 }
 
 static const format *network_cache_format(const char *name, infer_error *err) {
@@ -142,9 +147,10 @@ static const format *network_cache_format(const char *name, infer_error *err) {
 
 bool network_set_cache(network *net, const char *key_type, const char *value_type,
                        infer_error *err) {
-    if (!(net->key_format = network_cache_format(key_type, err)) ||
-        !(net->value_format = network_cache_format(value_type, err)))
-        return false;
+    net->key_format = network_cache_format(key_type, err);
+    if (!net->key_format) return false;
+    net->value_format = network_cache_format(value_type, err);
+    if (!net->value_format) return false;
     for (residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         attention *a = &b->attention;
         if (b->kind != BLOCK_ATTENTION) continue;

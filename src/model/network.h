@@ -1,5 +1,12 @@
-// network.h: a model as a list of residual blocks, with every shape checked against its tensors.
-// Architectures and file layouts end here: later code sees only these blocks and their options.
+// network.h: a model as a list of residual blocks.
+//
+// How this folder works: gguf.h parses a file into tables of keys and tensors, and format.h defines
+// the weight formats. network_load looks up the file's architecture, a row of flags in
+// architecture.c. The bind_*.c files then describe each block, and check every shape against its
+// tensor. The result is the embedding, the blocks of each layer, and the LM head. Architectures and
+// file layouts end here: later code sees only blocks and weights. A weight is a view of a tensor,
+// which a device reads later. shard.h cuts a network for tensor parallelism, draft.c builds
+// drafters, and manifest.h and digest.h identify a model.
 #ifndef INFER_NETWORK_H
 #define INFER_NETWORK_H
 
@@ -14,27 +21,29 @@ enum {
 };
 
 typedef enum weight_role {
-    WEIGHT_VECTOR, // held as floats; each of its rows is one value
-    WEIGHT_MATRIX, // multiplied
-    WEIGHT_TABLE,  // only looked up by row
+    WEIGHT_VECTOR, // a norm, a bias or the like, held as floats; n_in is 1 and n_out is its length
+    WEIGHT_MATRIX, // multiplied, and also looked up by row if it is a tied embedding
+    WEIGHT_TABLE,  // an embedding table that is only looked up by row
 } weight_role;
 
-// Runs of `run` rows that start `stride` apart. It cuts fused and interleaved tensors apart.
+// Some rows of a tensor: runs of `run` rows that start `stride` apart, from row `first`. Views take
+// fused and interleaved tensors apart.
 typedef struct row_view {
     int first, run, stride;
 } row_view;
 
+// Consecutive rows or columns.
 typedef struct cut_run {
     int first, n;
 } cut_run;
 
-// What a shard keeps of the `n_whole` rows of each expert, or of the columns. With no runs, all.
+// The rows of each expert, or the columns, that a shard keeps out of `n_whole`. No runs means all.
 typedef struct weight_cut {
     const cut_run *runs;
     int n_runs, n_whole;
 } weight_cut;
 
-// The rest of the run in which kept item `index` lies.
+// Finds the index-th kept row or column. Returns where it is, and how much of its run remains.
 INFER_INLINE cut_run cut_find(const weight_cut *x, int index) {
     if (x->n_runs == 0) return (cut_run){index, INT_MAX};
     const cut_run *run = x->runs;
@@ -46,71 +55,86 @@ typedef struct weight {
     int id; // its index in network.weights
     weight_role role;
     const gguf_tensor *tensor;
-    const format *format; // of its rows as they are read
-    bool is_transposed;   // its rows are the columns of the view, read as halves
+    const format *format; // of the rows that weight_read_rows gives
+    bool is_transposed;   // the rows are the columns of the view, converted to F16
     row_view rows;
     int n_in, n_out, n_experts;     // n_experts matrices of n_out rows of n_in values
-    int block;                      // the block that it was made for
-    const struct weight *bias;      // of a matrix; NULL: absent, as everywhere below
-    weight_cut row_cut, column_cut; // of the view; n_out and n_in count what they keep
+    int block;                      // the index of the block that it belongs to
+    const struct weight *bias;      // of a matrix; here and below, a NULL weight is absent
+    weight_cut row_cut, column_cut; // applied after the view; n_out and n_in count what is kept
 } weight;
 
+// Rotary position embedding (RoPE): at position p, pair i of a head turns by p * frequencies[i].
+// A block without RoPE points to a rope whose n_pairs is 0, which need not be in network.ropes.
 typedef struct rope {
     int n_pairs;
-    bool adjacent; // pairs are (2i, 2i + 1), not (i, i + n_pairs)
-    double magnitude;
-    double score_factor; // where YaRN scales all of a score, not only its rotated part
+    bool adjacent;       // pairs are (2i, 2i + 1), not NeoX's (i, i + n_pairs)
+    double magnitude;    // multiplies the rotated values
+    double score_factor; // YaRN's factor, where it scales the whole score instead
     const double *frequencies;
 } rope;
 
+// GQA or MLA. plan.c has the equations.
 typedef struct attention {
     int n_heads, n_kv_heads, head_dim, value_head_dim;
-    const weight *q, *k, *v, *gate, *out; // without v, the values start from k
+    const weight *q, *k, *v, *gate, *out; // without v, the k projection also gives the values
     const weight *q_norm, *k_norm;
-    const weight *k_norm_bias; // makes that a layer norm
-    bool norms_all_heads;      // together, not each
-    bool repeats_keys;         // of a shard: another has the same KV head, and counts it there
-    bool norms_values;
+    const weight *k_norm_bias; // if present, k_norm is a LayerNorm and not an RMSNorm
+    bool norms_all_heads;      // the QK norms are over all heads together, not over each head
+    bool repeats_keys;         // in a shard: another rank has this KV head too, and counts it
+    bool norms_values;         // each value head has an RMSNorm with no weight
     const rope *rope;
     float score_scale;
-    int window;                              // positions that a query sees; 0: all
-    const weight *sinks;                     // for each head, a score with no value
-    const format *key_format, *value_format; // in the cache
+    int window;                              // the sliding window, in positions; 0: none
+    const weight *sinks;                     // for each head, an extra score that has no value
+    const format *key_format, *value_format; // in the KV cache
     int state_slot;                          // which of a session's states is its KV cache
-    bool is_ring;                            // its cache keeps little more than the window
-    bool sees_span;                          // a query also sees the later rows of its span
+    bool is_ring;                            // the KV cache keeps little more than the window
+    bool sees_span;                          // not causal within a span, as in DFlash
 
-    // Latent attention. A head's plain queries are absorbed into the space of the one key, whose
-    // rotated part comes last, and its result is restored from there. Both have a matrix a head.
+    // MLA. It is run as GQA with one KV head, whose key is the latent and then the rotated part,
+    // and whose value is the latent. `absorb` takes each head's unrotated query into the latent
+    // space, and `restore` takes its result out. Both hold one matrix for each head.
     const weight *q_latent, *q_rotated, *absorb, *restore;
     const weight *q_latent_norm;
 
-    // A query may see only the positions that an indexer ranks best: this block's, or else the last
-    // one before it. An indexer is attention with no values, and its gate weighs its heads' scores.
+    // Sparse attention (DSA): a query attends to only the n_selected positions that an indexer
+    // scores best. A block without an indexer reuses the choice of the last block that had one. An
+    // indexer is described as attention with no values, whose gate weighs its heads' scores.
     int n_selected;
     const struct attention *indexer;
 } attention;
 
 INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb != NULL; }
 
-// Of one position of one KV head: its key, and then its value.
+// The most positions that one query attends to, however long the context is.
+INFER_INLINE int attention_reach(const attention *a) {
+    if (a->window) return a->window;
+    return a->n_selected ? a->n_selected : INT_MAX;
+}
+
+// The bytes of one position of one KV head: its key, and then its value.
 INFER_INLINE size_t attention_row_bytes(const attention *a) {
     return format_bytes(a->key_format, a->head_dim) +
            (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_head_dim));
 }
 
-// Quantizing loses less once a Hadamard rotation has spread the outliers. This is the length of the
-// runs that are rotated, or 0.
+// A quantized KV cache loses less once a Hadamard transform has spread the outliers. This is the
+// length of the transform, for keys or for values: the largest power of two that divides the head
+// (in MLA, both the key and its latent). It is 0 for an F16 cache.
 INFER_INLINE int attention_rotation(const attention *a, bool of_values) {
-    int size = attention_is_latent(a) ? a->head_dim | a->value_head_dim
-               : of_values            ? a->value_head_dim
-                                      : a->head_dim;
-    return (of_values ? a->value_format : a->key_format)->code_bits ? size & -size : 0;
+    const format *f = of_values ? a->value_format : a->key_format;
+    if (f->code_bits == 0) return 0;
+    int size = of_values ? a->value_head_dim : a->head_dim;
+    if (attention_is_latent(a)) size = a->head_dim | a->value_head_dim;
+    return size & -size;
 }
 
-// A windowed cache is a ring, from which a session can go back by this many positions.
+// A sliding window's ring holds this many positions beyond the window, so a session can rewind by
+// that much.
 INFER_INLINE int attention_window_slack(int n_batch) { return max_int(n_batch, 512); }
 
+// A gated delta net, the linear attention of Qwen3-Next. plan.c has the equations.
 typedef struct delta_net {
     int n_key_heads, n_value_heads, head_size;
     bool tiled; // value head j reads key head j % n_key_heads, not j / (its group's size)
@@ -119,7 +143,7 @@ typedef struct delta_net {
     int state_slot; // which of a session's states is its recurrent state
 } delta_net;
 
-// Those that are convolved: the q heads, then the k heads, then the v heads.
+// The number of heads that are convolved: the q heads, then the k heads, then the v heads.
 INFER_INLINE int delta_net_heads(const delta_net *d) {
     return 2 * d->n_key_heads + d->n_value_heads;
 }
@@ -128,35 +152,42 @@ INFER_INLINE size_t delta_net_matrix_floats(const delta_net *d) {
     return (size_t)d->n_value_heads * (size_t)d->head_size * (size_t)d->head_size;
 }
 
-// Of its state: the value heads' matrices, then the convolution's history of each head.
+// The floats of the recurrent state: the value heads' matrices, then the convolution's history of
+// each head.
 INFER_INLINE size_t delta_net_floats(const delta_net *d) {
     return delta_net_matrix_floats(d) +
            (size_t)delta_net_heads(d) * (CONV_TAPS - 1) * (size_t)d->head_size;
 }
 
+// A gated linear unit: down(activation(gate x, up x)).
 typedef struct glu {
     const weight *gate, *up, *down;
 } glu;
 
-// With g and u from the gate and up matrices.
+// A function of g and u, the products of the gate and up matrices.
 typedef enum activation {
-    ACTIVATION_SILU,    // g sigmoid(g) u
-    ACTIVATION_GELU,    // g sigmoid(1.5958 (g + 0.044715 g^3)) u
-    ACTIVATION_CLAMPED, // g sigmoid(1.702 g) (u + 1), with g at most 7 and u within 7
+    ACTIVATION_SILU,    // SwiGLU: g sigmoid(g) u
+    ACTIVATION_GELU,    // GeGLU: g sigmoid(1.5958 (g + 0.044715 g^3)) u
+    ACTIVATION_CLAMPED, // gpt-oss: g sigmoid(1.702 g) (u + 1), clamped to g <= 7 and |u| <= 7
 } activation;
 
-// A shared expert is the dense branch of a block that also has routed experts.
+// A dense feed-forward, a mixture of experts (MoE), or both: a shared expert is the dense branch of
+// a block that also has routed experts.
 typedef struct feed_forward {
     glu dense, routed;
     const weight *router, *dense_gate;
     int n_experts, n_used;
     activation activation;
-    float score_scale, routed_scale; // of the router's scores, and of the weights
-    bool has_sigmoid;                // the weights are sigmoids of the scores, not exponentials
-    const weight *choice_bias;       // added to them only to choose
-    const weight *expert_scales;
-    const weight *router_norm, *routed_norm;        // of their inputs, in place of the block's
-    const weight *dense_out_norm, *routed_out_norm; // with routed_norm, the branches run apart
+    float score_scale;           // multiplies the router's scores
+    float routed_scale;          // multiplies the chosen experts' weights
+    bool has_sigmoid;            // those weights come from a sigmoid of the scores, not a softmax
+    const weight *choice_bias;   // added to the sigmoids to choose experts, but not to weigh them
+    const weight *expert_scales; // a further factor for each expert
+
+    // Gemma 4. The router and the experts norm their input with these instead of the block's norm.
+    // With routed_norm, the two branches run separately, and each result has its own norm.
+    const weight *router_norm, *routed_norm;
+    const weight *dense_out_norm, *routed_out_norm;
 } feed_forward;
 
 typedef enum block_kind {
@@ -165,17 +196,19 @@ typedef enum block_kind {
     BLOCK_DELTA_NET,
     BLOCK_FEED_FORWARD,
     BLOCK_LM_HEAD,
-    BLOCK_CONTEXT, // fills a drafter's caches from what the target made of some tokens
-    BLOCK_JOIN,    // makes an MTP head's input
+    BLOCK_CONTEXT, // fills a drafter's KV caches from the target's hidden states
+    BLOCK_JOIN,    // makes an MTP layer's input from a token's embedding and a hidden state
 } block_kind;
 
+// One update of the residual stream: x += f(rmsnorm(x)). A layer is any number of blocks.
 typedef struct residual_block {
     block_kind kind;
-    int layer;
-    const weight *norm;                 // of its input
-    const weight *out_norm, *out_scale; // of its result, and then of the whole residual
+    int layer;               // -1 for a block outside the layers, such as the embedding
+    const weight *norm;      // the RMSNorm of the input
+    const weight *out_norm;  // an RMSNorm of the result, before it is added
+    const weight *out_scale; // multiplies the whole residual afterwards; it needs out_norm
     union {
-        const weight *vocabulary; // the embedding and the head, which may share a weight
+        const weight *vocabulary; // of the embedding or the LM head; a tied model has one for both
         attention attention;
         delta_net delta_net;
         feed_forward feed_forward;
@@ -188,64 +221,68 @@ INFER_INLINE bool block_norms_all_heads(const residual_block *b) {
 
 enum { NETWORK_MAX_TAPS = 12 };
 
-// What speculation asks of the target. It travels to workers as it is.
+// What speculative decoding needs from the target model. It is sent to workers byte for byte.
 typedef struct network_draft_inputs {
-    uint16_t n_tentative;            // rows of a span that may be undone
-    uint8_t keeps_rows;              // all rows pass the last layer, for a drafter to read
-    uint8_t n_taps;                  // if there are none, it reads what that layer made
-    uint16_t taps[NETWORK_MAX_TAPS]; // the layers whose inputs it reads, in rising order
+    uint16_t n_tentative;            // the most tentative rows of a span; see step_span
+    uint8_t keeps_rows;              // all rows go through the last layer, for the drafter to read
+    uint8_t n_taps;                  // with none, the drafter reads the last layer's output
+    uint16_t taps[NETWORK_MAX_TAPS]; // the layers whose inputs the drafter reads, in rising order
 } network_draft_inputs;
 
 typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } draft_kind;
 
-// What a drafter's network has besides its layers. Its features are the target's taps.
+// What a drafter's network has besides its layers. Its features are hidden states of the target.
 typedef struct draft_parts {
     draft_kind kind;
     int n_features;
-    const weight *projection;                // of the features, which for MTP follow the token's
-    const weight *token_norm, *feature_norm; // before that for MTP, and after it for DFlash
-    int first_block;                         // of a pass that drafts
-    int n_most;                              // tokens that it can guess at once
-    infer_token mask;
-    int n_first_tokens, n_skipped; // its head has the first tokens, and then the last
+    const weight *projection; // of the features; in MTP, of the token's embedding and the features
+    const weight *token_norm, *feature_norm; // before the projection in MTP; after it in DFlash
+    int first_block;                         // where a pass that drafts begins
+    int n_most;                              // the longest draft
+    infer_token mask;                        // DFlash's placeholder for a token to be drafted
+
+    // The drafter's LM head has the first n_first_tokens, omits n_skipped, and has the rest.
+    int n_first_tokens, n_skipped;
 } draft_parts;
 
 typedef struct network {
     const gguf *gguf;
     int n_embd, n_vocab, n_layers, n_ctx_train;
     float norm_epsilon;
-    float embedding_scale, logit_cap; // 0: no cap
-    rope ropes[2];                    // the second is for windowed blocks that have their own
-    const format *key_format, *value_format; // after network_set_cache
-    int window, n_selected;                  // the largest that a block has
-    bool shares_selections;
+    float embedding_scale;
+    float logit_cap; // the softcap of the logits; 0: none
+    rope ropes[2];   // the second is for sliding-window blocks that have their own RoPE
+    const format *key_format, *value_format; // of the KV cache; set by network_set_cache
+    int window, n_selected;                  // the largest of any block
+    bool shares_selections;                  // some blocks reuse an earlier indexer's choice
     residual_block *blocks;
     weight *weights;
     int n_blocks, n_weights;
-    const int *layer_starts; // [n_layers + 1]; see network_layer_start
-    int n_state_slots;       // KV caches and recurrent states that a session has
-    bool is_recurrent, is_routed;
+    const int *layer_starts;           // [n_layers + 1]; see network_layer_start
+    int n_state_slots;                 // KV caches and recurrent states that a session has
+    bool is_recurrent, is_routed;      // some block is a delta net; some block is an MoE
     bool is_shard;                     // see shard.h
     network_draft_inputs draft_inputs; // set this before building a plan
     draft_parts draft;
 } network;
 
+// The network lives in the arena, and points into `g`. No matrix is read yet.
 INFER_PRIVATE bool network_load(network *net, const gguf *g, arena *a, infer_error *err);
 
-// The drafter that a file holds, which may be the target's own.
+// The kind of drafter that `g` holds. `g` may be the target's own file, with an MTP layer.
 INFER_PRIVATE draft_kind network_find_draft(const gguf *g, const network *target,
                                             draft_kind wanted);
 
-// Its head chooses among about `n_vocab` tokens, and may be the target's. Sets the target's
-// tapping.
+// Loads a drafter, and sets the target's draft_inputs. The drafter's LM head, which may be borrowed
+// from the target, is cut to about `n_vocab` tokens: 0 for the default, and negative for all.
 INFER_PRIVATE bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab,
                                       network *target, arena *a, infer_error *err);
 
-// Chooses the formats of the KV cache by name. NULL is f16, which they are to begin with.
+// Chooses the formats of the KV cache by name. NULL means f16, the default.
 INFER_PRIVATE bool network_set_cache(network *net, const char *key_type, const char *value_type,
                                      infer_error *err);
 
-// Whether a session needs more than pages of its caches to go back to any position.
+// Whether a session has state besides full KV caches, and so needs snapshots in order to rewind.
 INFER_INLINE bool network_needs_snapshots(const network *net) {
     return net->is_recurrent || net->window > 0;
 }
@@ -256,11 +293,13 @@ INFER_INLINE uint64_t weight_bytes(const weight *w) {
     return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
 }
 
-// Whether each of its rows lies in the file as one piece.
+// Whether each row of a weight lies in the file as one piece, so that it can be used from a
+// mapping.
 INFER_INLINE bool weight_can_map(const weight *w) {
     return !w->is_transposed && w->column_cut.n_runs <= 1;
 }
 
+// The size of a row in the file, before any cut of its columns.
 INFER_INLINE size_t weight_stored_row_bytes(const weight *w) {
     return format_bytes(w->format, w->column_cut.n_runs ? w->column_cut.n_whole : w->n_in);
 }
@@ -275,15 +314,17 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
            format_bytes(w->format, cut_find(&w->column_cut, 0).first);
 }
 
-// Puts `n` rows of one expert `stride` bytes apart. Safe from several threads.
+// Reads `n` rows of one expert into `to`, `stride` bytes apart. Several threads may call it at
+// once.
 INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
                                     size_t stride, infer_error *err);
 
-// Any range of its rows as they would lie one after another. It must not be transposed.
+// Reads any byte range of a weight, as if its rows were contiguous. It must not be transposed.
 INFER_PRIVATE bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size,
                                      infer_error *err);
 
-// Each expert's values start at a multiple of GROUP. `scratch` has room for the whole tensor.
+// Reads a WEIGHT_VECTOR as floats. Each expert's values start at a multiple of GROUP. `scratch`
+// must have room for the whole tensor.
 INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
                                       infer_error *err);
 
@@ -301,8 +342,8 @@ INFER_INLINE int network_layer_start(const network *net, int layer) {
 
 // Whether one of the blocks flagged in `blocks` uses the weight.
 INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {
-    int head = net->n_blocks - 1;
-    return blocks[w->block] || (blocks[head] && w == net->blocks[head].vocabulary);
+    const int lm_head = net->n_blocks - 1;
+    return blocks[w->block] || (blocks[lm_head] && w == net->blocks[lm_head].vocabulary);
 }
 
 #endif

@@ -1,11 +1,13 @@
-// shard.c: see shard.h. Inputs of a block are cut by rows, and its output matrix by the matching
-// columns, which can only be between two blocks of its format. That decides the units to deal out.
+// shard.c: see shard.h. A block's input projections are cut by rows, and its output projection by
+// the matching columns. Columns can only be cut between quantization blocks, which sets the
+// smallest unit that a rank can get.
 #include "model/shard.h"
 
-// Failure is sticky.
+// The state of one call of shard_cut. After a failed allocation, later cuts do nothing.
 typedef struct cutter {
     network *net;
-    int turn, n_ranks; // ranks take turns at being first, so that uneven parts even out in memory
+    int turn; // which part this rank gets; it rotates by layer, so that uneven parts even out
+    int n_ranks;
     arena *arena;
     infer_error *err;
     bool failed;
@@ -25,14 +27,14 @@ bool shard_check(const network *net, int n_ranks, infer_error *err) {
            FAIL(err, INFER_ERROR_UNSUPPORTED, "this model's tensors cannot be split: %s", reason);
 }
 
-// The fewest items of `size` columns that end where a block of the matrix does.
+// The fewest items of `size` columns each that make up whole quantization blocks of `out`.
 static int shard_unit(const weight *out, int size) {
     int n = 1;
     while (n * size % out->format->block_weights) n++;
     return n;
 }
 
-// A part of `n` items, in whole units. It is empty if the units run out first.
+// Part number `turn` of `n` items, in whole units. It is empty if there are too few units.
 static cut_run shard_deal(int n, int unit, int turn, int n_ranks) {
     int n_units = divide_up(n, unit), n_parts = min_int(n_units, n_ranks);
     if (turn >= n_parts) return (cut_run){0, 0};
@@ -40,15 +42,17 @@ static cut_run shard_deal(int n, int unit, int turn, int n_ranks) {
     return (cut_run){first, min_int(n_units * (turn + 1) / n_parts * unit, n) - first};
 }
 
-// Keeps runs of items that are `size` rows or columns each, and returns how many that leaves.
+// Sets a cut to some runs of items, each of `size` rows or columns. Returns how many it keeps.
 static int shard_keep(cutter *c, weight_cut *x, int n_whole, const cut_run *items, int n_runs,
                       int size) {
     cut_run *runs = c->failed ? NULL : arena_alloc(c->arena, (size_t)n_runs, sizeof *runs, c->err);
     c->failed = !runs;
     if (!runs) return n_whole;
     int n = 0;
-    for (int i = 0; i < n_runs; n += runs[i++].n)
+    for (int i = 0; i < n_runs; i++) {
         runs[i] = (cut_run){items[i].first * size, items[i].n * size};
+        n += runs[i].n;
+    }
     *x = (weight_cut){runs, n_runs, n_whole};
     return n;
 }
@@ -60,15 +64,16 @@ static void shard_rows(cutter *c, const weight *of, const cut_run *items, int n_
     shard_rows(c, w->bias, items, n_runs, size);
 }
 
-// The bias is added once, by the first rank.
-static void shard_columns(cutter *c, const weight *l, const cut_run *items, int n_runs, int size) {
-    weight *w = &c->net->weights[l->id];
+// Cuts an output projection. Only one rank keeps its bias, so that the all-reduce adds it once.
+static void shard_columns(cutter *c, const weight *of, const cut_run *items, int n_runs, int size) {
+    weight *w = &c->net->weights[of->id];
     if (items->n * size * n_runs < w->n_in)
         w->n_in = shard_keep(c, &w->column_cut, w->n_in, items, n_runs, size);
     if (c->turn > 0) w->bias = NULL;
 }
 
-// With too few KV heads, the ranks that have copies of one share out its queries.
+// Deals out the KV heads, each with its query heads. With fewer KV heads than ranks, several ranks
+// keep a copy of one KV head and share out its query heads. Returns false if this rank gets none.
 static bool shard_attention(cutter *c, attention *a) {
     int group = a->n_heads / a->n_kv_heads, unit = shard_unit(a->out, group * a->value_head_dim);
     cut_run kv = shard_deal(a->n_kv_heads, unit, c->turn, c->n_ranks);
@@ -96,7 +101,7 @@ static bool shard_attention(cutter *c, attention *a) {
     return true;
 }
 
-// A key head goes with its value heads, which are apart from each other if they are tiled.
+// Deals out the key heads, each with its value heads. Tiled value heads make several separate runs.
 static bool shard_delta_net(cutter *c, delta_net *d) {
     int n_keys = d->n_key_heads, group = d->n_value_heads / n_keys, size = d->head_size;
     int n_runs = d->tiled ? group : 1, per_run = group / n_runs;
@@ -119,6 +124,7 @@ static bool shard_delta_net(cutter *c, delta_net *d) {
     shard_rows(c, d->alpha_bias, values, n_runs, 1);
     shard_columns(c, d->out, values, n_runs, size);
 
+    // The convolution's channels are the q heads, the k heads and then the v heads.
     heads[0] = keys;
     heads[1] = (cut_run){n_keys + keys.first, keys.n};
     for (int i = 0; i < n_runs; i++) values[i].first += 2 * n_keys;
@@ -128,7 +134,7 @@ static bool shard_delta_net(cutter *c, delta_net *d) {
     return true;
 }
 
-// Floats could be cut anywhere, but whole groups need no padding.
+// A float matrix could be cut at any column, but parts that are multiples of GROUP need no padding.
 static int shard_glu_unit(const cutter *c, const glu *g) {
     return max_int(shard_unit(g->down, 1), g->down->n_in >= GROUP * c->n_ranks ? GROUP : 1);
 }
@@ -151,13 +157,16 @@ static bool shard_feed_forward(cutter *c, const feed_forward *f) {
     return true;
 }
 
-// A head that is the embedding too becomes a weight of its own.
+// Cuts the LM head by tokens. A tied LM head first gets a weight of its own, since the embedding
+// stays whole.
 static void shard_lm_head(cutter *c, int rank_index) {
     network *net = c->net;
-    const weight **head = &net->blocks[net->n_blocks - 1].vocabulary;
-    if ((*head)->block == 0) {
-        weight *table = &net->weights[(*head)->id], *copy = &net->weights[net->n_weights];
-        *head = memcpy(copy, table, sizeof *copy);
+    residual_block *lm_head = &net->blocks[net->n_blocks - 1];
+    if (lm_head->vocabulary->block == 0) {
+        weight *table = &net->weights[lm_head->vocabulary->id];
+        weight *copy = &net->weights[net->n_weights];
+        *copy = *table;
+        lm_head->vocabulary = copy;
         copy->id = net->n_weights++;
         copy->block = net->n_blocks - 1;
         if (table->bias) net->weights[table->bias->id].block = copy->block;
@@ -166,28 +175,33 @@ static void shard_lm_head(cutter *c, int rank_index) {
     }
     int first = shard_first_token(net->n_vocab, rank_index, c->n_ranks);
     net->n_vocab = shard_first_token(net->n_vocab, rank_index + 1, c->n_ranks) - first;
-    shard_rows(c, *head, &(cut_run){first, net->n_vocab}, 1, 1);
+    shard_rows(c, lm_head->vocabulary, &(cut_run){first, net->n_vocab}, 1, 1);
+}
+
+static bool shard_block(cutter *c, residual_block *b) {
+    if (b->kind == BLOCK_ATTENTION) return shard_attention(c, &b->attention);
+    if (b->kind == BLOCK_DELTA_NET) return shard_delta_net(c, &b->delta_net);
+    return shard_feed_forward(c, &b->feed_forward);
 }
 
 bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a, infer_error *err) {
     if (!shard_check(net, n_ranks, err)) return false;
-    cutter c = {net, .n_ranks = n_ranks, a, err};
+    cutter c = {.net = net, .n_ranks = n_ranks, .arena = a, .err = err};
     for (int i = 1; i < net->n_blocks - 1; i++) {
         residual_block *b = &net->blocks[i];
         c.turn = (rank_index + b->layer) % n_ranks;
-        owned[i] = b->kind == BLOCK_ATTENTION   ? shard_attention(&c, &b->attention)
-                   : b->kind == BLOCK_DELTA_NET ? shard_delta_net(&c, &b->delta_net)
-                                                : shard_feed_forward(&c, &b->feed_forward);
+        owned[i] = shard_block(&c, b);
     }
     shard_lm_head(&c, rank_index);
     owned[0] = rank_index == 0;
     owned[net->n_blocks - 1] = true;
     net->is_shard = true;
-    net->draft_inputs.n_taps = 0; // they are of sums, which no device sees
+    net->draft_inputs.n_taps = 0; // taps are taken after the all-reduce, outside the device
     return !c.failed;
 }
 
-// Each head is `n_rows` of the cut, and `size` bytes of state. Returns the end of `own`.
+// Copies the state of the heads that a cut keeps. Each head has `n_rows` rows of the cut, and
+// `size` bytes of state. Returns the end of those bytes in `own`.
 static uint8_t *shard_move_heads(const weight_cut *x, int n_rows, size_t size, uint8_t *own,
                                  uint8_t *whole, bool is_inward) {
     for (const cut_run *run = x->runs; run < x->runs + x->n_runs; run++) {

@@ -1,5 +1,6 @@
-// shard.h: cuts a network down to one rank's part of a tensor split. What is left is an ordinary
-// network with fewer heads and narrower feed-forwards, whose blocks' results add up over the ranks.
+// shard.h: cuts a network down to one rank's part, for tensor parallelism. A shard is an ordinary
+// network with fewer attention heads and narrower feed-forwards. An all-reduce of a block's results
+// over the ranks gives the result of the whole block.
 #ifndef INFER_SHARD_H
 #define INFER_SHARD_H
 
@@ -7,14 +8,15 @@
 
 enum { SHARD_MAX_RANKS = 4 };
 
-// Of the cuts and of the order of a network's weights, which workers cache their parts by.
+// Raise this when the cuts or the order of a network's weights change: workers' caches depend on
+// both.
 enum { SHARD_VERSION = 1 };
 
-// Fails, with the reason, unless the network can be cut for this many.
+// Fails, with the reason, unless the network can be cut for `n_ranks` ranks.
 INFER_PRIVATE bool shard_check(const network *net, int n_ranks, infer_error *err);
 
-// Flags in `owned` the blocks that the rank has a part of. A block with too few heads, or too few
-// blocks of a weight format, leaves some ranks out. Only rank 0 has the embedding.
+// Cuts `net` in place, and flags in `owned` the blocks that this rank has a part of. Some ranks get
+// none of a block that has too few heads or quantization blocks. Only rank 0 has the embedding.
 INFER_PRIVATE bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a,
                              infer_error *err);
 
@@ -23,8 +25,8 @@ INFER_INLINE int shard_first_token(int n_vocab, int rank_index, int n_ranks) {
     return (int)((int64_t)n_vocab * rank_index / n_ranks);
 }
 
-// Copies the state of a cut block between its own state transfer of `size` bytes and the whole
-// block's.
+// Copies a block's state between a shard's state transfer (`own`, of `size` bytes) and that of the
+// whole block. Inward is from `whole` to `own`.
 INFER_PRIVATE void shard_move_state(const residual_block *b, uint8_t *own, size_t size,
                                     uint8_t *whole, bool is_inward);
 

@@ -8,7 +8,8 @@ static bool weight_read(const weight *w, void *to, uint64_t offset, size_t size,
     return false;
 }
 
-// Rows [first, first + n) are that many columns of each stored row, and lie within one run of 256.
+// Reads rows of a transposed weight, as F16. They are columns [first, first + n) of each stored
+// row, and must lie within one aligned run of 256 columns.
 static bool weight_read_columns(const weight *w, int expert, int first, int n, uint8_t *to,
                                 size_t stride, infer_error *err) {
     const format *f = w->tensor->format;
@@ -30,7 +31,9 @@ static bool weight_read_columns(const weight *w, int expert, int first, int n, u
     return true;
 }
 
-// Rows that are cut by columns follow each other in the file. Short ones are read many at a time.
+// Reads rows of a weight whose columns are cut. The stored rows are contiguous in the file, so
+// short rows are read many at a time and cut in memory. Of a long row, only the kept columns are
+// read.
 static bool weight_read_parts(const weight *w, int expert, int first, int n, uint8_t *to,
                               size_t stride, infer_error *err) {
     uint8_t stored[32 << 10];
@@ -71,7 +74,8 @@ bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to
     return true;
 }
 
-// Some of a row from byte `at` on, up to the end of a run of columns. Returns how much, or 0.
+// Reads part of a row from byte `at` on, stopping at the end of a run of kept columns. Returns the
+// number of bytes, or 0 on failure.
 static size_t weight_read_piece(const weight *w, int expert, int row, size_t at, uint8_t *to,
                                 size_t most, infer_error *err) {
     const size_t block_bytes = (size_t)w->format->block_bytes, within = at % block_bytes;
@@ -86,16 +90,21 @@ static size_t weight_read_piece(const weight *w, int expert, int row, size_t at,
 
 bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size, infer_error *err) {
     const size_t row_bytes = weight_row_bytes(w);
-    for (size_t n = 0; size > 0; to += n, at += n, size -= n) {
-        int expert = (int)(at / row_bytes / (uint64_t)w->n_out),
-            row = (int)(at / row_bytes % (uint64_t)w->n_out);
-        int n_rows =
-            at % row_bytes ? 0 : (int)min_u64(size / row_bytes, (uint64_t)(w->n_out - row));
-        n = n_rows == 0 ? weight_read_piece(w, expert, row, at % row_bytes, to, size, err)
-            : weight_read_rows(w, expert, row, n_rows, to, row_bytes, err)
-                ? (size_t)n_rows * row_bytes
-                : 0;
-        if (n == 0) return false;
+    while (size > 0) {
+        const int expert = (int)(at / row_bytes / (uint64_t)w->n_out);
+        const int row = (int)(at / row_bytes % (uint64_t)w->n_out);
+        size_t n_read = 0;
+        if (at % row_bytes == 0 && size >= row_bytes) {
+            const int n_rows = (int)min_u64(size / row_bytes, (uint64_t)(w->n_out - row));
+            if (!weight_read_rows(w, expert, row, n_rows, to, row_bytes, err)) return false;
+            n_read = (size_t)n_rows * row_bytes;
+        } else {
+            n_read = weight_read_piece(w, expert, row, at % row_bytes, to, size, err);
+            if (n_read == 0) return false;
+        }
+        to += n_read;
+        at += n_read;
+        size -= n_read;
     }
     return true;
 }

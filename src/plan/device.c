@@ -1,4 +1,4 @@
-// device.c: what all devices need: a list of sessions, the ops of a step, the sizes of state
+// device.c: helpers for all devices: the list of sessions, a step's ops, and the sizes of
 // transfers.
 #include "plan/device.h"
 
@@ -6,8 +6,9 @@ void *session_link_add(session_link **list, int id, size_t size, allocator host,
     arena a = {.allocator = host};
     session_link *s = arena_alloc(&a, 1, size, err);
     if (!s) return NULL;
-    *s = (session_link){*list, id, a};
-    return *list = s;
+    *s = (session_link){.next = *list, .id = id, .arena = a};
+    *list = s;
+    return s;
 }
 
 void *session_link_find(session_link *list, int id, infer_error *err) {

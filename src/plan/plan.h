@@ -1,43 +1,62 @@
-// plan.h: each block's maths, written once as a few fused ops that every device runs.
-// A step has a row for each of its tokens. Ops read and write slices of those rows.
+// plan.h: a model's forward pass, as a list of ops.
+//
+// plan_build turns each block of a network into a few coarse, fused ops, once, at load. So a
+// block's maths is written in one place, plan.c, and a device only implements the op kinds below. A
+// step has one row for each of its tokens, in each of three buffers of floats, and an op reads and
+// writes slices: ranges of columns of those rows. An op that keeps a KV cache or a recurrent state
+// declares it. device.h is the interface of whatever runs ops, and cost.c says what each op costs.
 #ifndef INFER_PLAN_H
 #define INFER_PLAN_H
 
 #include "model/network.h"
 
 typedef enum buffer_id {
-    BUFFER_RESIDUAL,
-    BUFFER_PROJECTED, // what a block makes of its input
-    BUFFER_MIXED,     // a mixer's result, or a router's scores
+    BUFFER_RESIDUAL,  // the residual stream, and whatever else passes from block to block
+    BUFFER_PROJECTED, // projections of a block's input: q, k, v, or the feed-forward's activations
+    BUFFER_MIXED,     // the result of attention or of the delta rule, or a router's scores
     N_BUFFERS,
     BUFFER_LOGITS = N_BUFFERS, // the caller's memory
 } buffer_id;
 
-// Starts at a multiple of GROUP, and owns the padding up to the next one. A width of 0 is absent.
+// Some columns of a buffer. A slice starts at a multiple of GROUP, and owns the padding up to the
+// next multiple. A width of 0 means that the slice is absent.
 typedef struct slice {
     buffer_id buffer;
     int first, width;
 } slice;
 
-// Ops that multiply take in[0] through the op's `norm` and `gate` first. Below, that is x.
+// Below, x is in[0] after the op's `norm` and `gate`, if it has them.
 typedef enum op_kind {
-    OP_EMBED,      // out[0] = the token's row of the block's table, scaled
-    OP_MATMUL,     // out[i] = matrices[i] x; a lone matrix with experts has one for each head of x
-    OP_ROPE_STORE, // norms and rotates q and k, and stores k and v; in = q, k, v, and for latent
-                   // attention the queries' rotated parts; out = q
-    OP_ATTEND,   // out[0] = softmax(q K^T) V, causal; in = q, and the positions to see, if not all
-    OP_CONVOLVE, // in place: convolves and norms q, k, v, and turns beta and alpha into rates
-    OP_DELTA_RULE, // out[0] = the gated delta rule; in = q, k, v, beta, decay
-    OP_FFN_UP,     // out[0] = the activation of the dense branch, then of each chosen expert;
-                   // in[2] and in[3] are the router's and the dense gate's scores
-    OP_FFN_DOWN, // out[0] = the weighted down projections of what OP_FFN_UP wrote, by expert number
-    OP_KEEP_OUTPUTS, // drops the rows whose outputs nobody wants
-    OP_HIDDEN,       // gives the caller x
-    OP_NORM,         // out[0] = x, and then all of it times `factor`; in[1], if present, is the
-                     // mean square to norm by
-    OP_SQUARES,      // out[0] = the sum of the squares of in[0]
-    OP_INDEX, // out[0] = the positions that an indexer ranks best, in order, as floats; in = q,
-              // gate
+    // out[0] = the token's row of the embedding table, times embedding_scale.
+    OP_EMBED,
+    // out[i] = matrices[i] x. In MLA, one weight holds a matrix for each attention head of x.
+    OP_MATMUL,
+    // Applies the QK norms and RoPE, scales q, and stores k and v in the KV cache.
+    // in = q, k, v and, in MLA, the part of the queries that RoPE rotates; out[0] = q.
+    OP_ROPE_STORE,
+    // out[0] = softmax(q K^T) V, causal. in = q and, in sparse attention, the selected positions.
+    OP_ATTEND,
+    // In place: convolves q, k and v, normalises q and k, and turns beta and alpha into the delta
+    // rule's beta and decay. in = out = q, k, v, beta, alpha.
+    OP_CONVOLVE,
+    // out[0] = the gated delta rule. in = q, k, v, beta, decay.
+    OP_DELTA_RULE,
+    // out[0] = activation(gate x, up x) of the dense branch, and then of each chosen expert.
+    // In MoE, in[2] has the router's scores and in[3] the score of the shared expert's gate.
+    OP_FFN_UP,
+    // out[0] = the weighted sum of the down projections of OP_FFN_UP's output, in order of expert.
+    OP_FFN_DOWN,
+    // Moves the rows whose outputs are wanted to the front. Later ops run on those rows only.
+    OP_KEEP_OUTPUTS,
+    // Copies x to the caller's step.hidden.
+    OP_HIDDEN,
+    // out[0] = x, or out[0] += x; then out[0] *= factor, if there is one. If in[1] is present, it
+    // holds the mean square that the RMSNorm uses.
+    OP_NORM,
+    // out[0] = the sum of the squares of in[0].
+    OP_SQUARES,
+    // out[0] = the positions that an indexer scores best, ascending, as floats. in = q, gate.
+    OP_INDEX,
 } op_kind;
 
 typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
@@ -64,31 +83,37 @@ typedef struct op {
     op_kind kind;
     const residual_block *block;
     slice in[OP_MAX_SLICES], out[OP_MAX_SLICES];
-    const weight *norm; // an RMS norm of each run of its length
-    op_gate gate;       // of in[1]
+    const weight
+        *norm;    // an RMSNorm of in[0]; a shorter weight norms each attention head separately
+    op_gate gate; // multiplies in[0] by this function of in[1]
     const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
-    bool adds; // to out[0], rather than replacing it
+    bool adds; // the result is added to out[0] instead of replacing it
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
     op_state state;
-    bool outputs_only; // it comes after OP_KEEP_OUTPUTS
+    bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
 } op;
 
 typedef struct plan {
     const network *net;
     op *ops;
     int n_ops;
-    int *first_op; // of each block, and one past the last
-    int widths[N_BUFFERS];
-    int carried; // of a row, from block to block: the residual, selected positions and features
-    slice squares[2]; // of those, in a shard that norms all heads: of the queries and of the keys
-    slice features;   // of those: what a target gives to its drafter, or what a drafter takes
+    int *first_op;         // [n_blocks + 1]: the first op of each block, and then n_ops
+    int widths[N_BUFFERS]; // the columns that each buffer needs
+
+    // The floats of a row that pass from block to block, and so between devices: the residual, a
+    // shared selection of positions, and the two fields below.
+    int carried;
+    slice features; // the hidden states that a target gives to its drafter, or that a drafter takes
+    slice squares[2]; // the sums of squares of q and of k, in a shard with a QK norm over all heads
 } plan;
 
+// The network's KV cache formats and draft_inputs must be set first. The plan lives in the arena.
 INFER_PRIVATE bool plan_build(plan *p, const network *net, arena *a, infer_error *err);
 
+// The name that a profile shows.
 INFER_PRIVATE const char *op_name(const op *o);
 
 INFER_INLINE bool op_holds_state(const op *o) { return o->state.kind != OP_STATE_NONE; }
@@ -97,13 +122,13 @@ INFER_INLINE bool op_holds_kv_cache(const op *o) {
     return o->state.kind == OP_STATE_FULL_KV || o->state.kind == OP_STATE_WINDOW_KV;
 }
 
-// The products of an op go through cap tanh(x / cap), unless this is 0.
+// The softcap of an op's products: each becomes cap * tanh(x / cap). 0 means none.
 INFER_INLINE float op_cap(const plan *p, const op *o) {
     return o->out[0].buffer == BUFFER_LOGITS ? p->net->logit_cap : 0;
 }
 
-// Where the slot-th chosen expert's values start in OP_FFN_UP's output. The dense branch's start at
-// 0.
+// The column of OP_FFN_UP's output at which the slot-th chosen expert's activations start. The
+// dense branch comes first, and slot n_used gives the total width.
 INFER_INLINE int plan_expert_column(const feed_forward *f, int slot) {
     int dense = f->dense.up ? round_up(f->dense.up->n_out, GROUP) : 0;
     return slot == 0 ? dense : dense + slot * round_up(f->routed.up->n_out, GROUP);
