@@ -20,7 +20,7 @@ typedef int32_t neon_ints __attribute__((vector_size(16)));
 
 SIMD_INLINE vec_floats neon_splat(float x) { return vdupq_n_f32(x); }
 
-// fmax and fmin treat a NaN otherwise.
+// These compare and select, since Arm's fmax and fmin treat a NaN differently from x86.
 SIMD_INLINE vec_floats neon_max(vec_floats a, vec_floats b) {
     return vbslq_f32(vcgtq_f32(a, b), a, b);
 }
@@ -145,7 +145,7 @@ SIMD_INLINE void arm_keep_pairs(arm_row_pair to[2], const vec_group *w, format f
 #define ARM_UNPACKED(is_fine)                                                                      \
     ((format){.block_weights = RUN_GROUPS * GROUP, .zero = 64, .fine = (is_fine)})
 
-// `unpacked` is NULL, or holds the groups already.
+// Unpacks `n_groups` of a panel into a run. If `unpacked` is not NULL, it already has them.
 SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t *panel,
                                  vec_group (*unpacked)[ARM_VECTORS], int n_groups, bool paired) {
     const int per_block = f.block_weights / GROUP, size = f.block_bytes * PANEL_ROWS;
@@ -168,8 +168,8 @@ SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t 
         arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, NULL, n_groups, paired);  \
         break;
 
-SIMD_APART void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, int n_groups,
-                             bool paired) {
+SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, int n_groups,
+                                bool paired) {
     vec_group block[RUN_GROUPS][ARM_VECTORS];
     switch (id) {
         DIRECT_FORMATS(FORMAT_CASE)
@@ -214,7 +214,7 @@ static void arm_multiply(const product *whole, void (*one_token)(const product *
 
 // Defines an arm_tile with a function for each way of scaling, in which `f` is a constant.
 #define ARM_TILE_OF(name, body, is_fine, min)                                                      \
-    SIMD_APART int name(const product *p, const arm_run *run, int n_groups, int first) {           \
+    SIMD_NOINLINE int name(const product *p, const arm_run *run, int n_groups, int first) {        \
         return body(*p, (format){.fine = (is_fine), .has_min = (min)}, run, n_groups, first);      \
     }
 #define ARM_TILES(body)                                                                            \
@@ -227,8 +227,8 @@ static void arm_multiply(const product *whole, void (*one_token)(const product *
         return f->has_min ? ARM(tile_min) : ARM(tile);                                             \
     }
 
-// Ends a stretch of a kernel. Left to hoist the loads of later ones, gcc runs out of registers.
-SIMD_INLINE void arm_settle(vec_floats *sum) {
+// Stops the compiler from hoisting later loads above this point, which makes gcc spill registers.
+SIMD_INLINE void arm_compiler_barrier(vec_floats *sum) {
 #ifdef __clang__
     __asm__ volatile("" : "+w"(*sum));
 #else
@@ -241,7 +241,7 @@ SIMD_INLINE void arm_settle(vec_floats *sum) {
 #define ARM(name) neon_##name
 #define ARM_TOKENS 1
 
-// Each four of a group's values, in every lane.
+// A group's values in runs of four, with each run repeated in every lane of a vector.
 typedef struct neon_values {
     int8x16_t fours[GROUP / 4];
 } neon_values;
@@ -272,10 +272,10 @@ SIMD_INLINE vec_ints neon_dot(vec_ints sum, const vec_words *codes, neon_values 
 #include "cpu/arm_multiply.inc"
 
 // ---- dotprod
-//
-// Assembly, since clang declares the intrinsics only if the whole file is built for them. gcc needs
-// Armv8.2 beneath a feature, yet will not inline into a function that drops any of the command
-// line's, so it is given the architecture only if those do not show that it has it.
+// These tiers use assembly, since clang declares the intrinsics only if the whole file is built for
+// them. gcc enables a feature only on top of Armv8.2, but will not inline into a function whose
+// target lacks a feature of the command line. So gcc is given the architecture only if the command
+// line's features do not already imply Armv8.2.
 
 #ifdef __clang__
 #define ARM_WITH(feature) __attribute__((target(feature)))
@@ -374,7 +374,7 @@ SIMD_INLINE int i8mm_add_run(product p, format f, const arm_run *run, int n_grou
         const i8mm_tokens tokens = i8mm_load_tokens(x, x + next, f.fine);
         unrolled_for (int i = 0; i < PANEL_ROWS / 2; i++) {
             sums[i] = i8mm_add_group(sums[i], f, &run->pairs[n][i], tokens);
-            arm_settle(&sums[i]);
+            arm_compiler_barrier(&sums[i]);
         }
     }
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) {
@@ -386,7 +386,7 @@ SIMD_INLINE int i8mm_add_run(product p, format f, const arm_run *run, int n_grou
 
 ARM_TILES(i8mm_add_run)
 
-// smmla has nothing to offer one token.
+// smmla needs two tokens, so a single token uses the dotprod kernel.
 static void i8mm_multiply(const product *p) {
     arm_multiply(p, dotprod_multiply_one, i8mm_choose_tile(p->format), true);
 }

@@ -26,7 +26,8 @@ SIMD_INLINE vec_floats ARM(add_group)(vec_floats sum, format f, const vec_group 
 
 // ---- One token
 
-// A block of one group: the panel's sums stay in registers, and its rows share the values.
+// For formats whose block is one group: the panel's sums stay in registers, and its rows share the
+// values.
 SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
     const int size = f.block_bytes * PANEL_ROWS;
     vec_floats sums[ARM_VECTORS];
@@ -39,14 +40,14 @@ SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
             if (v % 2 == 0) simd_prefetch(p.panel, size, v / 2, ARM_VECTORS / 2);
             vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
             sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
-            arm_settle(&sums[v]);
+            arm_compiler_barrier(&sums[v]);
         }
     }
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) vec_store(p.out + v * LANES, sums[v]);
 }
 
-// A block of eight groups: four rows go through it at a time, so that its shifts are constants.
-// With `unpack_first`, `f` is what a codebook format is after that.
+// For formats whose block is eight groups: four rows go through the block at a time, so that its
+// shifts are constants. With `unpack_first`, `f` describes a codebook format once it is unpacked.
 SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_first) {
     const int size = (unpack_first ? p.format->block_bytes : f.block_bytes) * PANEL_ROWS;
     vec_group block[RUN_GROUPS][ARM_VECTORS];
@@ -60,7 +61,7 @@ SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_fir
                 vec_group w = neon_unpack(f, p.panel, v * LANES, n);
                 sum =
                     ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, &p.groups[n], values);
-                if (n % 2) arm_settle(&sum);
+                if (n % 2) arm_compiler_barrier(&sum);
             }
             vec_store(p.out + v * LANES, sum);
         }
@@ -68,7 +69,7 @@ SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_fir
 }
 
 #define DIRECT_KERNEL(name, ...)                                                                   \
-    SIMD_APART void ARM(one_##name)(const product *p) {                                            \
+    SIMD_NOINLINE void ARM(one_##name)(const product *p) {                                         \
         const format f = FORMAT_CONSTANTS(name, __VA_ARGS__);                                      \
         if (f.block_weights == GROUP)                                                              \
             ARM(multiply_small_blocks)(*p, f);                                                     \
@@ -116,7 +117,7 @@ SIMD_INLINE void ARM(add_tokens)(product p, format f, const arm_run *run, int n_
             unrolled_for (int v = 0; v < n_vectors; v++) {
                 unrolled_for (int t = 0; t < n_tokens; t++)
                     sums[t][v] = ARM(add_group)(sums[t][v], f, &w[v], &scales[t], values[t]);
-                unrolled_for (int t = 0; t < n_tokens; t++) arm_settle(&sums[t][v]);
+                unrolled_for (int t = 0; t < n_tokens; t++) arm_compiler_barrier(&sums[t][v]);
             }
         }
         unrolled_for (size_t t = 0; t < (size_t)n_tokens; t++) {

@@ -1,11 +1,12 @@
-// attention.c: flash attention. Both of its halves are the ordinary product kernel, and the queries
-// that share a KV head pass over a chunk of the cache together.
+// attention.c: flash attention. Both q K^T and the weighted sum of V use the ordinary matmul
+// kernel. The queries that share a KV head (GQA) pass over a chunk of the KV cache together.
 //
 // Each chunk gives a query a partial result of its own, and those are merged in order. So the bits
 // are the same whether one thread walks the chunks or many threads share them.
 #include "cpu/kv.h"
 
-// A partial result is the weighted values, padded to whole panels, then these.
+// A partial result is the weighted sum of values, padded to whole panels, and then these two
+// floats: the largest score, and the sum of exp(score - largest).
 enum { PARTIAL_MAX, PARTIAL_SUM };
 
 // Queries are numbered row by row within one KV head, and a block is a run of them in one span.
@@ -13,7 +14,7 @@ typedef struct query_block {
     int kv_head, first, n;
 } query_block;
 
-// The keys that a query sees: positions, or places in its row's selection.
+// The keys that a query attends to: positions or, in sparse attention, indices into its selection.
 typedef struct key_range {
     int first, end;
 } key_range;
@@ -21,10 +22,12 @@ typedef struct key_range {
 int cpu_partial_floats(const attention *a) { return kv_values(a) + 16; }
 
 int cpu_attended_chunks(const attention *a, int n_ctx) {
-    int most = a->window ? a->window + KV_CHUNK - 1 : a->n_selected ? a->n_selected : n_ctx;
+    int most = attention_reach(a);
+    if (a->window) most += KV_CHUNK - 1; // a window can start anywhere in a chunk
     return divide_up(min_int(most, n_ctx), KV_CHUNK);
 }
 
+// The number of query heads that share a KV head.
 static int attention_group(const cpu_job *j) {
     return j->op->attention->n_heads / j->op->attention->n_kv_heads;
 }
@@ -38,7 +41,7 @@ static key_range attention_keys(const cpu_job *j, int query) {
                        a->n_selected ? min_int(end, a->n_selected) : end};
 }
 
-// The chunks that any of some queries see.
+// The range of chunks that queries [first, first + n) attend to.
 static key_range attention_chunks(const cpu_job *j, int first, int n) {
     return (key_range){attention_keys(j, first).first / KV_CHUNK,
                        divide_up(attention_keys(j, first + n - 1).end, KV_CHUNK)};
@@ -53,8 +56,8 @@ static float *attention_head(const cpu_job *j, slice s, int kv_head, int query) 
 
 // ---- One chunk
 
-// Lists the latent rows of the chunk. A selection may have come from another machine, so it is not
-// trusted.
+// For MLA: finds the cached rows of `n` keys from `start` on, and repeats the last to fill a panel.
+// A selection may have come from another machine, so its positions are clamped.
 static void attention_find_rows(const cpu_job *j, int row, int start, int n, const uint8_t **rows) {
     const attention *a = j->op->attention;
     struct row_place place = j->cpu->rows[row];
@@ -67,13 +70,14 @@ static void attention_find_rows(const cpu_job *j, int row, int start, int n, con
     }
 }
 
-// Readies a block's queries for attention_score.
+// Makes a block's queries the current tile, for cpu_score_keys. Quantized keys need them as int8.
 static void attention_load_queries(const cpu_job *j, query_block b) {
     const attention *a = j->op->attention;
     for (int t = 0; t < b.n; t++) {
-        const float *q = j->ws->tile_floats[t] =
-            attention_head(j, j->op->in[0], b.kv_head, b.first + t);
-        for (int g = 0; a->key_format->code_bits && g < a->head_dim / GROUP; g++)
+        const float *q = attention_head(j, j->op->in[0], b.kv_head, b.first + t);
+        j->ws->tile_floats[t] = q;
+        if (!a->key_format->code_bits) continue;
+        for (int g = 0; g < a->head_dim / GROUP; g++)
             j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
     }
 }
@@ -81,7 +85,7 @@ static void attention_load_queries(const cpu_job *j, query_block b) {
 void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const *rows, int n_keys,
                     int n_queries) {
     const attention *a = j->op->attention;
-    product p = {a->key_format,
+    product p = {.format = a->key_format,
                  .n_in = a->head_dim,
                  .n_tokens = n_queries,
                  .groups = j->ws->query_groups,
@@ -95,7 +99,8 @@ void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const 
     }
 }
 
-// Returns the weights, and writes their maximum and sum to `totals`.
+// Masks query t's scores to the keys in `seen`, and turns them into exp(score - largest), which it
+// returns. It writes the largest score and the sum to `totals`.
 static const float *attention_weigh(const cpu_job *j, int t, key_range seen, int n_keys,
                                     float *totals) {
     float *scores = j->ws->scores + (size_t)t * SCORE_STRIDE;
@@ -108,18 +113,22 @@ static const float *attention_weigh(const cpu_job *j, int t, key_range seen, int
     return scores;
 }
 
-// Writes a partial result for each query, which means nothing for one that sees none of the chunk.
+// Writes each query's partial result for one chunk. For a query that attends to none of the chunk,
+// the result is garbage.
 static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
                                   size_t stride) {
     const attention *a = j->op->attention;
     int row = (b.first + b.n - 1) / attention_group(j), start = chunk * KV_CHUNK;
     int n_keys = min_int(attention_keys(j, b.first + b.n - 1).end - start, KV_CHUNK);
-    bool is_latent = attention_is_latent(a), is_plain = !is_latent && !a->value_format->code_bits;
-    const uint8_t *keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head), *rows[KV_CHUNK];
+    const bool is_latent = attention_is_latent(a);
+    const bool is_plain = !is_latent && !a->value_format->code_bits; // the values are F16 panels
+    const uint8_t *keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
     const uint8_t *values = keys + KV_CHUNK * kv_key_bytes(a);
-    if (is_latent) attention_find_rows(j, row, start, n_keys, rows);
-    for (int i = 0; !is_latent && !is_plain && i < n_keys; i++)
-        rows[i] = values + (size_t)i * kv_column_bytes(a);
+    const uint8_t *rows[KV_CHUNK]; // of the values, if those must be dequantized
+    if (is_latent)
+        attention_find_rows(j, row, start, n_keys, rows);
+    else if (!is_plain)
+        for (int i = 0; i < n_keys; i++) rows[i] = values + (size_t)i * kv_column_bytes(a);
     cpu_score_keys(j, keys, is_latent ? rows : NULL, n_keys, b.n);
 
     const float *weights[QUERY_BLOCK];
@@ -128,8 +137,11 @@ static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, fl
         weights[t] = attention_weigh(j, t, (key_range){seen.first - start, seen.end - start},
                                      n_keys, partials + (size_t)t * stride + kv_values(a));
     }
-    product p = {format_find(is_plain ? FORMAT_F16 : FORMAT_F32), .n_in = n_keys, .n_tokens = b.n,
-                 .floats = weights, .out_stride = stride};
+    product p = {.format = format_find(is_plain ? FORMAT_F16 : FORMAT_F32),
+                 .n_in = n_keys,
+                 .n_tokens = b.n,
+                 .floats = weights,
+                 .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
         size_t offset = (size_t)at / PANEL_ROWS * kv_column_bytes(a) * (is_latent ? 1 : KV_CHUNK);
         if (!is_plain)
@@ -142,16 +154,18 @@ static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, fl
 
 // ---- Merging
 
+// The online softmax: rescales two partial results to their common largest score, and adds them.
 static void attention_merge(const cpu_job *j, float *total, const float *next) {
     int n = kv_values(j->op->attention);
     float max = fmaxf(total[n + PARTIAL_MAX], next[n + PARTIAL_MAX]);
-    float a = exponential(total[n + PARTIAL_MAX] - max),
-          b = exponential(next[n + PARTIAL_MAX] - max);
+    float a = exponential(total[n + PARTIAL_MAX] - max);
+    float b = exponential(next[n + PARTIAL_MAX] - max);
     j->kernels->blend(total, a, next, b, n);
     total[n + PARTIAL_SUM] = fused(b, next[n + PARTIAL_SUM], a * total[n + PARTIAL_SUM]);
     total[n + PARTIAL_MAX] = max;
 }
 
+// Divides by the softmax's sum, which includes any sink, and writes the query's output.
 static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
     const attention *a = j->op->attention;
     int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
@@ -164,7 +178,8 @@ static void attention_finish(const cpu_job *j, float *total, int kv_head, int qu
 
 // ---- Sharing out the work
 
-// Rows that have selections of their own cannot share a block.
+// The number of a span's consecutive queries that may share blocks. In sparse attention each row
+// has its own selection, so only the queries of one row may.
 static int attention_run_queries(const cpu_job *j, int span) {
     return attention_group(j) *
            (j->op->attention->n_selected ? 1 : j->cpu->step->spans[span].n_rows);
@@ -176,24 +191,27 @@ static int attention_span_blocks(const cpu_job *j, int span) {
            divide_up(run, QUERY_BLOCK);
 }
 
-// Each KV head has `n_blocks`. Later rows see more, so blocks from the two ends take turns.
+// The block of queries for task `index`; each KV head has `n_blocks`. Later rows attend to more
+// keys, so tasks alternate between the two ends to balance the threads.
 static query_block attention_block(const cpu_job *j, int index, int n_blocks) {
-    int span = 0, first = 0, turn = index % n_blocks,
-        at = turn % 2 ? turn / 2 : n_blocks - 1 - turn / 2;
+    const int turn = index % n_blocks;
+    int at = turn % 2 ? turn / 2 : n_blocks - 1 - turn / 2;
+    int span = 0, first = 0;
     for (; at >= attention_span_blocks(j, span); span++) {
         at -= attention_span_blocks(j, span);
         first += j->cpu->step->spans[span].n_rows * attention_group(j);
     }
-    int run = attention_run_queries(j, span), per_run = divide_up(run, QUERY_BLOCK),
-        within = at % per_run * QUERY_BLOCK;
+    int run = attention_run_queries(j, span), per_run = divide_up(run, QUERY_BLOCK);
+    int within = at % per_run * QUERY_BLOCK;
     return (query_block){index / n_blocks, first + at / per_run * run + within,
                          min_int(QUERY_BLOCK, run - within)};
 }
 
+// A task is a block of queries over all of its chunks. This is the usual way in prefill.
 static void attention_by_block(const cpu_job *j, int n_blocks) {
     size_t size = (size_t)cpu_partial_floats(j->op->attention);
     float *totals = j->ws->partials[0], *next = j->ws->partials[1];
-    for (int task; (task = pool_next(j->thread, n_blocks * j->op->attention->n_kv_heads)) >= 0;) {
+    for_each_task (task, j->thread, n_blocks * j->op->attention->n_kv_heads) {
         query_block b = attention_block(j, task, n_blocks);
         key_range chunks = attention_chunks(j, b.first, b.n);
         attention_load_queries(j, b);
@@ -213,12 +231,13 @@ static void attention_by_block(const cpu_job *j, int n_blocks) {
     }
 }
 
-// The shared partials are [KV head][query][chunk], with chunks counted round n_chunks.
+// A task is a block of queries over one chunk, and the results are merged after a barrier (flash
+// decoding). The shared partial results are [KV head][query][chunk % n_chunks].
 static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
     const attention *a = j->op->attention;
     size_t size = (size_t)cpu_partial_floats(a), stride = (size_t)n_chunks * size;
     int n_queries = j->n_rows * attention_group(j), n_all_blocks = n_blocks * a->n_kv_heads;
-    for (int task; (task = pool_next(j->thread, n_all_blocks * n_chunks)) >= 0;) {
+    for_each_task (task, j->thread, n_all_blocks * n_chunks) {
         query_block b = attention_block(j, task % n_all_blocks, n_blocks);
         key_range chunks = attention_chunks(j, b.first, b.n);
         int chunk = chunks.first + task / n_all_blocks;
@@ -228,10 +247,10 @@ static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
         attention_weigh_chunk(j, b, chunk, partials + (size_t)(chunk % n_chunks) * size, stride);
     }
     pool_barrier(j->thread);
-    for (int task; (task = pool_next(j->thread, n_queries * a->n_kv_heads)) >= 0;) {
+    for_each_task (task, j->thread, n_queries * a->n_kv_heads) {
         key_range chunks = attention_chunks(j, task % n_queries, 1);
-        float *partials = j->cpu->partials + (size_t)task * stride,
-              *total = partials + (size_t)(chunks.first % n_chunks) * size;
+        float *partials = j->cpu->partials + (size_t)task * stride;
+        float *total = partials + (size_t)(chunks.first % n_chunks) * size;
         for (int chunk = chunks.first + 1; chunk < chunks.end; chunk++)
             attention_merge(j, total, partials + (size_t)(chunk % n_chunks) * size);
         attention_finish(j, total, task / n_queries, task % n_queries);

@@ -87,7 +87,7 @@ SIMD_INLINE __m512i avx512_find_in_page(const __m512i *page, __m512i indices) {
                                    _mm512_mask_blend_epi16(odd, found[2], found[3]));
 }
 
-// Permuting all of a small codebook is faster than loading from it, and loads are than gathers.
+// For a small codebook, permutes are faster than scalar loads. Gathers are slower still.
 SIMD_INLINE void avx512_find_entries(vec_words *indices, size_t n, codebook book) {
     if (book.n_entries > 1024) {
         simd_find_entries(indices, n * LANES, book.entries);

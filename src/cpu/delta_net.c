@@ -1,38 +1,50 @@
-// delta_net.c: the gated delta net, token by token and in place, for prefill as for decode.
-// A block has its state, then the checkpoint, then notes of tentative rows: each head's raw inputs,
-// and what each slice needs to advance.
+// delta_net.c: the gated delta net, run token by token and in place, for prefill as for decode.
+//
+// A session's memory for a block is the state, its checkpoint, and the replay log. The log holds
+// what is needed to apply tentative rows (see step_span) to the state later: first each row's
+// inputs to the convolution, and then an entry for each slice of the state and each row.
 #include "cpu/context.h"
 
-enum { DELTA_RUN = 32, DELTA_AHEAD = 4 }; // rows that a slice takes at a time; rows to prefetch
+enum {
+    DELTA_RUN = 32,  // rows that one slice of the state advances by before the next slice does
+    DELTA_AHEAD = 4, // rows to prefetch
+};
 
-// A slice's note of a row starts with these, and ends with the key.
-enum { NOTE_VALUES, NOTE_BETA = STATE_SLICE, NOTE_DECAY, NOTE_KEY = STATE_SLICE + SUM_LANES };
+// The offsets, in floats, of the fields of an entry in the replay log.
+enum {
+    REPLAY_VALUES,
+    REPLAY_BETA = STATE_SLICE,
+    REPLAY_DECAY,
+    REPLAY_KEY = STATE_SLICE + SUM_LANES
+};
 
 static size_t delta_input_floats(const delta_net *d) {
     return (size_t)delta_net_heads(d) * (size_t)d->head_size;
 }
-static size_t delta_note_floats(const delta_net *d) { return NOTE_KEY + (size_t)d->head_size; }
+static size_t replay_log_entry_floats(const delta_net *d) {
+    return REPLAY_KEY + (size_t)d->head_size;
+}
 
 uint64_t cpu_replay_log_bytes(const op *o, int n_tentative) {
     const delta_net *d = &o->block->delta_net;
     uint64_t n_slices = (uint64_t)(d->n_value_heads * d->head_size / STATE_SLICE);
-    uint64_t row = delta_input_floats(d) + n_slices * delta_note_floats(d);
+    uint64_t row = delta_input_floats(d) + n_slices * replay_log_entry_floats(d);
     return (uint64_t)n_tentative * row * sizeof(float);
 }
 
-static float *delta_noted_inputs(const cpu_job *j, const delta_net *d, int span, int at) {
+static float *replay_log_inputs(const cpu_job *j, const delta_net *d, int span, int at) {
     return (float *)job_state(j, span, d->state_slot) + 2 * delta_net_floats(d) +
            (size_t)at * delta_input_floats(d);
 }
 
-static float *delta_note(const cpu_job *j, const delta_net *d, int span, int index, int at) {
-    int n_notes = j->cpu->net->draft_inputs.n_tentative;
-    return delta_noted_inputs(j, d, span, n_notes) +
-           (size_t)(index * n_notes + at) * delta_note_floats(d);
+static float *replay_log_entry(const cpu_job *j, const delta_net *d, int span, int index, int at) {
+    int n_entries = j->cpu->net->draft_inputs.n_tentative;
+    return replay_log_inputs(j, d, span, n_entries) +
+           (size_t)(index * n_entries + at) * replay_log_entry_floats(d);
 }
 
-// Starts, restores or checkpoints a part of the state, if that is due before row `at` of the span.
-// Returns the part that the row advances: from the first tentative one on, a copy.
+// Zeroes, restores or checkpoints a part of the state, if that is due before row `at` of the span.
+// Returns the memory that the row should advance: the part itself or, for a tentative row, a copy.
 static float *delta_before_row(const cpu_job *j, const step_span *span, int at, float *part,
                                size_t n_floats) {
     const delta_net *d = &j->op->block->delta_net;
@@ -53,16 +65,17 @@ static int delta_first_row(const cpu_job *j, int span) {
     return row;
 }
 
+// In place: beta = sigmoid(beta), and alpha = the decay, exp(decay_rate * softplus(alpha + bias)).
 static void delta_set_rates(const cpu_job *j, const delta_net *d, int row, int head) {
-    float *beta = job_row(j, j->op->in[3], row) + head,
-          *alpha = job_row(j, j->op->in[4], row) + head;
+    float *beta = job_row(j, j->op->in[3], row) + head;
+    float *alpha = job_row(j, j->op->in[4], row) + head;
     float x = *alpha + job_vector(j, d->alpha_bias)[head];
     float softplus = x > 20 ? x : (float)log1p((double)exponential(x));
     *beta = times_sigmoid(1, *beta);
     *alpha = exponential(job_vector(j, d->decay_rate)[head] * softplus);
 }
 
-// Threads share the rates by cache lines.
+// Each thread sets the rates of whole cache lines, so that no two threads write to one line.
 static void delta_share_rates(const cpu_job *j, const delta_net *d) {
     const int line = CACHE_LINE / sizeof(float), per_row = divide_up(d->n_value_heads, line);
     int end = pool_share(j->thread, j->thread->index + 1, j->n_rows * per_row);
@@ -81,15 +94,17 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
                      (size_t)head * history_floats;
     const float *taps[CONV_TAPS];
     for (int i = 0; i < CONV_TAPS; i++) taps[i] = job_vector(j, d->taps[i]) + column;
-    float length = head < d->n_key_heads ? 1 / sqrtf((float)n) : 1;
+    float length =
+        head < d->n_key_heads ? 1 / sqrtf((float)n) : 1; // of a q or k head, once normalised
     for (int at = 0; at < span->n_replayed; at++)
-        j->kernels->convolve(delta_noted_inputs(j, d, span_index, at) + column, history, taps, n);
-    for (int at = 0, noted = span->n_tentative - span->n_rows; at < span->n_rows; at++, noted++) {
+        j->kernels->convolve(replay_log_inputs(j, d, span_index, at) + column, history, taps, n);
+    for (int at = 0; at < span->n_rows; at++) {
+        const int logged = at - (span->n_rows - span->n_tentative); // negative unless tentative
         float *x = job_row(j, j->op->in[0], first + at) + column;
         if (at + DELTA_AHEAD < span->n_rows)
             prefetch_floats(job_row(j, j->op->in[0], first + at + DELTA_AHEAD) + column, n);
-        if (noted >= 0)
-            memcpy(delta_noted_inputs(j, d, span_index, noted) + column, x, (size_t)n * sizeof *x);
+        if (logged >= 0)
+            memcpy(replay_log_inputs(j, d, span_index, logged) + column, x, (size_t)n * sizeof *x);
         j->kernels->convolve(x, delta_before_row(j, span, at, history, history_floats), taps, n);
         if (head < 2 * d->n_key_heads)
             j->kernels->scale(x, x, length / sqrtf(j->kernels->sum_squares(x, n) + 1e-6F), NULL, n);
@@ -99,24 +114,31 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
 void cpu_convolve(const cpu_job *j) {
     const delta_net *d = &j->op->block->delta_net;
     delta_share_rates(j, d);
-    for (int task; (task = pool_next(j->thread, j->cpu->step->n_spans * delta_net_heads(d))) >= 0;)
+    for_each_task (task, j->thread, j->cpu->step->n_spans * delta_net_heads(d))
         delta_convolve_head(j, d, task / delta_net_heads(d), task % delta_net_heads(d));
 }
 
-static void delta_take_note(float *note, const delta_rule *r) {
-    memcpy(note + NOTE_VALUES, r->v, STATE_SLICE * sizeof *note);
-    memcpy(note + NOTE_KEY, r->k, (size_t)r->size * sizeof *note);
-    note[NOTE_BETA] = r->beta;
-    note[NOTE_DECAY] = r->decay;
+static void replay_log_write(float *entry, const delta_rule *r) {
+    memcpy(entry + REPLAY_VALUES, r->v, STATE_SLICE * sizeof *entry);
+    memcpy(entry + REPLAY_KEY, r->k, (size_t)r->size * sizeof *entry);
+    entry[REPLAY_BETA] = r->beta;
+    entry[REPLAY_DECAY] = r->decay;
 }
 
-// The same kernel as ever, so the same bits. What it would give for a query is not wanted.
-static void delta_replay(const cpu_job *j, float *state, const float *note, int size) {
-    j->kernels->recur(&(delta_rule){state, note + NOTE_KEY, note + NOTE_KEY, note + NOTE_VALUES,
-                                    note[NOTE_BETA], note[NOTE_DECAY], size, j->ws->sums[0]});
+// Advances the state with the usual kernel, so the bits are those of a row that was never
+// tentative. The output is not wanted, so the key stands in for the query.
+static void replay_log_apply(const cpu_job *j, float *state, const float *entry, int size) {
+    j->kernels->recur(&(delta_rule){.state = state,
+                                    .q = entry + REPLAY_KEY,
+                                    .k = entry + REPLAY_KEY,
+                                    .v = entry + REPLAY_VALUES,
+                                    .beta = entry[REPLAY_BETA],
+                                    .decay = entry[REPLAY_DECAY],
+                                    .size = size,
+                                    .out = j->ws->sums[0]});
 }
 
-// Advances one slice, counted across the heads, over rows [from, to) of a span.
+// Advances slice `index` of the state, numbered across all heads, over rows [from, to) of a span.
 static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, int index, int from,
                           int to) {
     const step_span *span = &j->cpu->step->spans[span_index];
@@ -125,11 +147,12 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
     int key_head = d->tiled ? head % d->n_key_heads : head / (d->n_value_heads / d->n_key_heads);
     size_t keys = (size_t)key_head * (size_t)n, values = (size_t)index * STATE_SLICE;
     float *state = (float *)job_state(j, span_index, d->state_slot) + values * (size_t)n;
-    for (int at = 0; from == 0 && at < span->n_replayed; at++)
-        delta_replay(j, state, delta_note(j, d, span_index, index, at), n);
+    if (from == 0)
+        for (int at = 0; at < span->n_replayed; at++)
+            replay_log_apply(j, state, replay_log_entry(j, d, span_index, index, at), n);
     for (int at = from; at < to; at++) {
-        int row = first + at, ahead = row + DELTA_AHEAD,
-            noted = at - (span->n_rows - span->n_tentative);
+        const int row = first + at, ahead = row + DELTA_AHEAD;
+        const int logged = at - (span->n_rows - span->n_tentative); // negative unless tentative
         if (at + DELTA_AHEAD < span->n_rows) {
             prefetch_floats(job_row(j, in[0], ahead) + keys, n);
             prefetch_floats(job_row(j, in[1], ahead) + keys, n);
@@ -147,22 +170,23 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
         };
-        if (noted >= 0) delta_take_note(delta_note(j, d, span_index, index, noted), &rule);
+        if (logged >= 0) replay_log_write(replay_log_entry(j, d, span_index, index, logged), &rule);
         j->kernels->recur(&rule);
     }
 }
 
 // A task is a whole head, whose slices share their q and k, unless that would leave threads idle.
-void cpu_recur(const cpu_job *j) {
+void cpu_delta_rule(const cpu_job *j) {
     const delta_net *d = &j->op->block->delta_net;
     const step *s = j->cpu->step;
     int per_head = d->head_size / STATE_SLICE;
     int per_task = d->n_value_heads >= 4 * j->thread->n_threads ? per_head : 1;
     int per_span = d->n_value_heads * per_head / per_task;
-    for (int task; (task = pool_next(j->thread, s->n_spans * per_span)) >= 0;) {
-        int span = task / per_span, first = task % per_span * per_task,
-            n_rows = s->spans[span].n_rows;
-        int run = s->spans[span].n_tentative ? n_rows : DELTA_RUN; // there is one copy to advance
+    for_each_task (task, j->thread, s->n_spans * per_span) {
+        const int span = task / per_span, first = task % per_span * per_task;
+        const int n_rows = s->spans[span].n_rows;
+        // A thread has one copy for tentative rows, so it must finish one slice at a time.
+        const int run = s->spans[span].n_tentative ? n_rows : DELTA_RUN;
         for (int from = 0; from < n_rows; from += run)
             for (int i = first; i < first + per_task; i++)
                 delta_advance(j, d, span, i, from, min_int(from + run, n_rows));

@@ -2,7 +2,7 @@
 #include "cpu/context.h"
 #include "os/os.h"
 
-enum { CPU_BATCH_ROWS = 16 }; // from here on a step is bound by arithmetic, not by memory
+enum { CPU_BATCH_ROWS = 16 }; // a step of this many rows is bound by arithmetic, not by memory
 
 // A decaying recurrent state passes through denormals, on which x86 is a hundred times slower.
 // Setting the whole mode also keeps the host's rounding and traps out of the results.
@@ -31,14 +31,14 @@ static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
     case OP_EMBED: cpu_embed(j); break;
-    case OP_MATMUL: cpu_project(j); break;
-    case OP_ROPE_STORE: cpu_cache(j); break;
+    case OP_MATMUL: cpu_matmul(j); break;
+    case OP_ROPE_STORE: cpu_rope_store(j); break;
     case OP_ATTEND: cpu_attend(j); break;
     case OP_CONVOLVE: cpu_convolve(j); break;
-    case OP_DELTA_RULE: cpu_recur(j); break;
-    case OP_FFN_UP: cpu_expand(j); break;
-    case OP_FFN_DOWN: cpu_combine(j); break;
-    case OP_KEEP_OUTPUTS: cpu_select(j); break;
+    case OP_DELTA_RULE: cpu_delta_rule(j); break;
+    case OP_FFN_UP: cpu_ffn_up(j); break;
+    case OP_FFN_DOWN: cpu_ffn_down(j); break;
+    case OP_KEEP_OUTPUTS: cpu_keep_outputs(j); break;
     case OP_HIDDEN:
     case OP_NORM: cpu_norm(j); break;
     case OP_SQUARES: cpu_squares(j); break;
@@ -50,7 +50,13 @@ static void cpu_run_ops(pool_thread *thread, void *context) {
     const cpu *c = context;
     const op *first = c->first_op;
     uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
-    cpu_job j = {c, c->kernels, thread, &c->workspaces[thread->index], first, c->step->n_rows};
+    cpu_job j = {.cpu = c,
+                 .kernels = c->kernels,
+                 .thread = thread,
+                 .ws = &c->workspaces[thread->index],
+                 .op = first,
+                 .n_rows = c->step->n_rows};
+    // RoPE's sines and cosines are computed once for all blocks. A barrier must precede their use.
     const op *rotating = first;
     while (rotating < c->end_op && rotating->kind != OP_ROPE_STORE) rotating++;
     if (rotating < c->end_op) cpu_set_rotations(&j);
@@ -64,56 +70,66 @@ static void cpu_run_ops(pool_thread *thread, void *context) {
     cpu_swap_float_mode(host_mode);
 }
 
-// Between ranges of blocks, the rows travel packed.
-typedef struct cpu_handover {
+// A copy between the residual buffer and step.residual, whose rows have no padding.
+typedef struct cpu_residual_copy {
     const cpu *cpu;
     float *packed;
     int n_rows;
     bool inward;
-} cpu_handover;
+} cpu_residual_copy;
 
 static void cpu_copy_rows(pool_thread *thread, void *context) {
-    const cpu_handover *h = context;
-    const cpu *c = h->cpu;
+    const cpu_residual_copy *copy = context;
+    const cpu *c = copy->cpu;
     size_t width = (size_t)c->config.plan->carried, size = width * sizeof(float);
-    int end = pool_share(thread, thread->index + 1, h->n_rows);
-    for (int row = pool_share(thread, thread->index, h->n_rows); row < end; row++) {
+    int end = pool_share(thread, thread->index + 1, copy->n_rows);
+    for (int row = pool_share(thread, thread->index, copy->n_rows); row < end; row++) {
         float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];
-        float *theirs = h->packed + (size_t)row * width;
-        memcpy(h->inward ? ours : theirs, h->inward ? theirs : ours, size);
+        float *theirs = copy->packed + (size_t)row * width;
+        memcpy(copy->inward ? ours : theirs, copy->inward ? theirs : ours, size);
     }
 }
 
+// `boundary` is the index of the block that the rows are about to enter.
 static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
     if (boundary == 0 || boundary == c->net->n_blocks) return;
-    cpu_handover h = {c, s->residual, step_rows_at(s, c->config.plan, boundary), inward};
-    if (h.n_rows < CPU_BATCH_ROWS)
-        cpu_copy_rows(&(pool_thread){.n_threads = 1}, &h);
+    cpu_residual_copy copy = {.cpu = c,
+                              .packed = s->residual,
+                              .n_rows = step_rows_at(s, c->config.plan, boundary),
+                              .inward = inward};
+    if (copy.n_rows < CPU_BATCH_ROWS)
+        cpu_copy_rows(&(pool_thread){.n_threads = 1}, &copy);
     else
-        pool_run(c->pool, c->config.n_threads_batch, cpu_copy_rows, &h);
+        pool_run(c->pool, c->config.n_threads_batch, cpu_copy_rows, &copy);
+}
+
+static void cpu_report_times(const cpu *c) {
+    const ptrdiff_t n_ops = c->end_op - c->first_op;
+    c->times[n_ops] = thread_seconds();
+    for (int i = 0; i < n_ops; i++)
+        profiler_report(&c->config.profiler, "cpu", c->first_op + i, c->step,
+                        c->times[i + 1] - c->times[i]);
 }
 
 static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
     for (int i = 0, row = 0; i < s->n_spans; i++) {
-        if (!(c->span_sessions[i] = session_link_find(c->sessions, s->spans[i].session, err)))
-            return false;
+        c->span_sessions[i] = session_link_find(c->sessions, s->spans[i].session, err);
+        if (!c->span_sessions[i]) return false;
         for (int at = 0; at < s->spans[i].n_rows; at++)
             c->rows[row++] = (struct row_place){i, s->spans[i].position + at};
     }
     c->step = s;
     c->first_op = c->config.plan->ops + first;
     c->end_op = c->config.plan->ops + end;
-    while (c->end_op > c->first_op && c->end_op[-1].outputs_only && s->n_outputs == 0) c->end_op--;
+    if (s->n_outputs == 0)
+        while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
     int n_threads = s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
     c->n_barriers = pool_run(c->pool, n_threads, cpu_run_ops, c);
-    if (c->times) c->times[c->end_op - c->first_op] = thread_seconds();
-    for (int i = 0; c->times && c->first_op + i < c->end_op; i++)
-        profiler_report(&c->config.profiler, "cpu", c->first_op + i, s,
-                        c->times[i + 1] - c->times[i]);
+    if (c->times) cpu_report_times(c);
     return true;
 }
 
-static bool cpu_run(device *d, const step *s, block_range blocks, infer_error *err) {
+static bool cpu_submit(device *d, const step *s, block_range blocks, infer_error *err) {
     cpu *c = (cpu *)d;
     op_range ops = step_ops(s, c->config.plan, blocks);
     cpu_copy_residual(c, s, blocks.first, true);
@@ -145,8 +161,9 @@ static void cpu_close_session(device *d, int id) {
 static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
     cpu *c = (cpu *)d;
     cpu_session *s = session_link_add(&c->sessions, id, sizeof *s, c->config.allocator, err);
-    if (s && cpu_allocate_states(c, s, n_ctx, err)) return true;
-    if (s) cpu_close_session(d, id);
+    if (!s) return false;
+    if (cpu_allocate_states(c, s, n_ctx, err)) return true;
+    cpu_close_session(d, id);
     return false;
 }
 
@@ -158,24 +175,37 @@ static void cpu_free(device *d) {
     arena_free(&c->arena);
 }
 
+// Uses the pool of an earlier device if the config shares one, and otherwise starts a pool.
+static bool cpu_start_pool(cpu *c, infer_error *err) {
+    const cpu_config *config = &c->config;
+    if (config->threads && *config->threads) {
+        c->pool = *config->threads;
+        return true;
+    }
+    const int n_threads = max_int(config->n_threads, config->n_threads_batch);
+    c->pool = pool_new_with_layout(n_threads, &config->thread_layout, &c->arena, err);
+    c->owns_pool = true;
+    if (config->threads) *config->threads = c->pool;
+    return c->pool != NULL;
+}
+
 device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     arena a = {.allocator = config->allocator};
     cpu *c = arena_alloc(&a, 1, sizeof *c, err);
     if (!c) return NULL;
-    *c = (cpu){.device = {cpu_open_session, cpu_close_session, cpu_run, cpu_transfer_state,
-                          .trace = cpu_trace, .free = cpu_free},
+    *c = (cpu){.device = {.open_session = cpu_open_session,
+                          .close_session = cpu_close_session,
+                          .submit = cpu_submit,
+                          .transfer_state = cpu_transfer_state,
+                          .trace = cpu_trace,
+                          .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
                .kernels = config->kernels,
                .arena = a,
                .n_nodes = max_int(config->thread_layout.n_nodes, 1)};
-    c->owns_pool = !config->threads || !*config->threads;
-    c->pool = !c->owns_pool
-                  ? *config->threads
-                  : pool_new_with_layout(max_int(config->n_threads, config->n_threads_batch),
-                                         &config->thread_layout, &c->arena, err);
-    if (config->threads) *config->threads = c->pool;
-    if (c->pool && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err)) return &c->device;
+    if (cpu_start_pool(c, err) && cpu_allocate_buffers(c, err) && cpu_load_weights(c, m, err))
+        return &c->device;
     cpu_free(&c->device);
     return NULL;
 }

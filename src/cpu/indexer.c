@@ -1,9 +1,9 @@
-// indexer.c: chooses the positions that sparse attention sees. Rows go in waves, so that their
-// scores need little memory: all threads score a wave's chunks, and then each row has a thread to
-// choose.
+// indexer.c: OP_INDEX, which chooses the positions that sparse attention (DSA) attends to. It takes
+// a few rows at a time, so that their scores need little memory. All threads score the chunks of
+// those rows, and then one thread for each row picks the top k.
 #include "cpu/kv.h"
 
-// Scores are kept as integers of the same order.
+// Maps a score to an unsigned integer that sorts in the same order. Adding 0 turns -0 into 0.
 static uint32_t indexer_rank(float score) {
     uint32_t bits = float_to_bits(score + 0.0F);
     return bits >> 31 ? ~bits : bits | UINT32_C(1) << 31;
@@ -12,8 +12,8 @@ static uint32_t indexer_rank(float score) {
 static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks) {
     const attention *a = j->op->attention;
     struct row_place place = j->cpu->rows[row];
-    int n = min_int(place.position + 1 - chunk * KV_CHUNK, KV_CHUNK),
-        n_padded = round_up(n, SUM_LANES);
+    int n = min_int(place.position + 1 - chunk * KV_CHUNK, KV_CHUNK);
+    int n_padded = round_up(n, SUM_LANES);
     if (n <= 0 || place.position < j->op->out[0].width) return;
     for (int head = 0; head < a->n_heads; head++)
         j->ws->tile_floats[head] =
@@ -28,20 +28,27 @@ static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks)
     for (int i = 0; i < n; i++) ranks[chunk * KV_CHUNK + i] = indexer_rank(total[i]);
 }
 
-// Finds the rank of the last to be chosen, a byte at a time. Of equals, the earliest are taken.
+// Top-k by radix select: finds the lowest rank that is chosen, a byte at a time, and then lists the
+// chosen positions in order. Among equal ranks, the earliest positions win.
 static void indexer_choose(const uint32_t *ranks, int n, float *chosen, int n_chosen) {
     uint32_t threshold = 0;
     int n_equal = n_chosen, at = 0;
     for (int shift = 24; shift >= 0 && n > n_chosen; shift -= 8) {
         int counts[256] = {0}, byte = 255;
+        // Counts only the ranks whose higher bytes match the threshold's, without a branch.
         for (int i = 0; i < n; i++)
             counts[ranks[i] >> shift & 255] += (ranks[i] ^ threshold) >> shift < 256;
         for (; counts[byte] < n_equal; byte--) n_equal -= counts[byte];
         threshold |= (uint32_t)byte << shift;
     }
-    for (int i = 0; i < n; i++)
-        if (n <= n_chosen || ranks[i] > threshold || (ranks[i] == threshold && n_equal-- > 0))
-            chosen[at++] = (float)i;
+    for (int i = 0; i < n; i++) {
+        bool is_chosen = n <= n_chosen || ranks[i] > threshold;
+        if (!is_chosen && ranks[i] == threshold && n_equal > 0) {
+            is_chosen = true;
+            n_equal--;
+        }
+        if (is_chosen) chosen[at++] = (float)i;
+    }
     while (at < n_chosen) chosen[at++] = 0;
 }
 
@@ -52,11 +59,11 @@ void cpu_index(const cpu_job *j) {
         for (int i = 0; i < n_rows; i++)
             n_chunks = max_int(n_chunks, j->cpu->rows[first + i].position / KV_CHUNK + 1);
         if (first > 0) pool_barrier(j->thread);
-        for (int task; (task = pool_next(j->thread, n_rows * n_chunks)) >= 0;)
+        for_each_task (task, j->thread, n_rows * n_chunks)
             indexer_score(j, first + task % n_rows, task / n_rows,
                           j->cpu->ranks + (size_t)(task % n_rows) * stride);
         pool_barrier(j->thread);
-        for (int task; (task = pool_next(j->thread, n_rows)) >= 0;)
+        for_each_task (task, j->thread, n_rows)
             indexer_choose(j->cpu->ranks + (size_t)task * stride,
                            j->cpu->rows[first + task].position + 1,
                            job_row(j, j->op->out[0], first + task), j->op->out[0].width);

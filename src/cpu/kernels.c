@@ -6,7 +6,8 @@ enum { KERNELS_MAX_TIERS = 4 };
 #ifdef __x86_64__
 #include <cpuid.h>
 
-// A tier needs its instructions, and an operating system that saves its registers.
+// Lists the SIMD tiers that this CPU runs, slowest first. A tier needs its instructions, and an
+// operating system that saves its registers.
 static int kernels_list_simd(const kernels **tiers) {
     unsigned a = 0, b = 0, c = 0, d = 0, saved = 0;
     const unsigned basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
@@ -25,7 +26,7 @@ static int kernels_list_simd(const kernels **tiers) {
 #include <sys/auxv.h>
 #endif
 
-// Only Linux is asked what the CPU has. Elsewhere the compiler's flags decide.
+// On Linux, the kernel reports the CPU's features. Elsewhere the compiler's flags decide.
 static int kernels_list_simd(const kernels **tiers) {
 #ifdef __linux__
     bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
@@ -37,7 +38,8 @@ static int kernels_list_simd(const kernels **tiers) {
     tiers[0] = neon_kernels();
     tiers[1] = dotprod_kernels();
     tiers[2] = i8mm_kernels();
-    return 1 + dotprod + (dotprod && i8mm);
+    if (!dotprod) return 1;
+    return i8mm ? 3 : 2;
 }
 #else
 static int kernels_list_simd(const kernels **tiers) {

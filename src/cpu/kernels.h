@@ -1,5 +1,5 @@
-// kernels.h: the arithmetic that has a SIMD version. scalar.c defines what each kernel computes,
-// and every other tier gives the same bits.
+// kernels.h: the arithmetic that has a SIMD version. A tier is a table of these kernels for one
+// instruction set. scalar.c defines what each kernel computes, and every tier gives the same bits.
 #ifndef INFER_KERNELS_H
 #define INFER_KERNELS_H
 
@@ -10,15 +10,16 @@
 // A sum over a row keeps this many partial sums, one for each index modulo SUM_LANES.
 enum { SUM_LANES = 16 };
 
-// A delta net's state is cut into slices of this many values, which advance independently.
+// A delta net's state is cut into slices of this many values, which advance independently. A sum
+// over a slice's keys keeps STATE_PARTS partial sums.
 enum { STATE_SLICE = 32, STATE_PARTS = 4 };
 
-// 32 inputs to a quantized matrix, as scale * values.
+// 32 activations quantized to int8, as the input of a quantized matrix: x = scale * values.
 typedef struct activation_group {
     int8_t values[GROUP]; // never -128
     float scale;
     float sum;          // scale * sum(values), which a format's min multiplies
-    int32_t offsets[2]; // -128 sum(values), of all and of the first half, which cancel a zero
+    int32_t offsets[2]; // -128 sum(values), of all and of the first half; see format.zero
 } activation_group;
 
 // out[t][r] = bias[r] + the dot product of row r of the panel with token t.
@@ -28,12 +29,12 @@ typedef struct product {
     const float *bias; // or NULL
     int n_in, n_tokens;
     const activation_group *groups; // [n_in / GROUP][n_tokens], for a quantized format
-    const float *const *floats;     // [n_tokens][n_in], for the others
+    const float *const *floats;     // [n_tokens][n_in], for a float format
     float *out;
     size_t out_stride;
 } product;
 
-// One token's turn at one slice of a head's state.
+// One token's update of one slice of a head's state.
 typedef struct delta_rule {
     float *state; // [size][STATE_SLICE]
     const float *q, *k, *v;
@@ -42,7 +43,7 @@ typedef struct delta_rule {
     float *out;
 } delta_rule;
 
-// Lengths are multiples of SUM_LANES unless a comment says otherwise.
+// A tier's kernels. Lengths are multiples of SUM_LANES unless a comment says otherwise.
 typedef struct kernels {
     const char *name;
     void (*multiply)(const product *p);
@@ -61,16 +62,18 @@ typedef struct kernels {
     // x = e^(x - max), where -INFINITY gives 0. Returns the sum.
     float (*softmax)(float *x, int n, float *max);
 
-    // x = silu(the taps applied to the history and x); the raw x joins the history, [3][n].
+    // The causal convolution: x = silu(taps . (history, x)). The input x is shifted into the
+    // history, [CONV_TAPS - 1][n].
     void (*convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n);
 
+    // The gated delta rule: S = decay S;  S += beta (v - S k) k^T;  out = S q
     void (*recur)(const delta_rule *d);
 
-    // Expands GROUP values of each of `n` rows, from `offset` on. They are F16, Q8_0 or Q4_0.
+    // Dequantizes GROUP values (F16, Q8_0 or Q4_0) at byte `offset` of each of `n` rows.
     void (*widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset, int n);
 } kernels;
 
-// The named tier, or for NULL the fastest, if this CPU runs it.
+// The named tier, or for NULL the fastest. Fails if this CPU cannot run it.
 INFER_PRIVATE const kernels *kernels_find(const char *isa, infer_error *err);
 
 INFER_PRIVATE const kernels *scalar_kernels(void);
@@ -105,10 +108,12 @@ INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int secon
     g->offsets[1] = -128 * first_half;
 }
 
-// What a min multiplies: `sum`, or for a fine format the same of one half of the group.
+// The sum of activations that a format's min multiplies: of the whole group or, for a fine format,
+// of one half.
 INFER_INLINE float kernel_part_sum(const activation_group *g, bool fine, int half) {
     if (!fine) return g->sum;
-    return g->scale * (float)((half ? g->offsets[1] - g->offsets[0] : -g->offsets[1]) >> 7);
+    const int32_t times_128 = half ? g->offsets[1] - g->offsets[0] : -g->offsets[1];
+    return g->scale * (float)(times_128 >> 7);
 }
 
 #endif

@@ -1,4 +1,4 @@
-// kv.c: norms and rotates queries and keys, and fills the KV cache.
+// kv.c: OP_ROPE_STORE. It applies the QK norms and RoPE, and fills the KV cache.
 #include "cpu/kv.h"
 
 uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch) {
@@ -29,7 +29,8 @@ void kv_rotate(float *x, int n, int length) {
     }
 }
 
-static float *kv_turns(const cpu_job *j, const rope *r, int row) {
+// A row's cosines and sines for one of the network's two RoPEs.
+static float *kv_rope_table(const cpu_job *j, const rope *r, int row) {
     const rope *ropes = j->cpu->net->ropes;
     size_t before = r == ropes ? 0 : (size_t)ropes[0].n_pairs;
     return j->cpu->rotations +
@@ -39,7 +40,7 @@ static float *kv_turns(const cpu_job *j, const rope *r, int row) {
 void cpu_set_rotations(const cpu_job *j) {
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
         for (const rope *r = j->cpu->net->ropes; r < j->cpu->net->ropes + 2; r++) {
-            float *to = kv_turns(j, r, row);
+            float *to = kv_rope_table(j, r, row);
             for (int i = 0; i < r->n_pairs; i++) {
                 double angle = j->cpu->rows[row].position * r->frequencies[i];
                 *to++ = (float)(r->magnitude * cos(angle));
@@ -49,12 +50,12 @@ void cpu_set_rotations(const cpu_job *j) {
     }
 }
 
-// Products of floats are exact as doubles, so it makes no difference whether the compiler fuses
-// them.
+// Applies RoPE, and then the Hadamard transform of a quantized cache. Products of floats are exact
+// as doubles, so it makes no difference whether the compiler fuses them.
 static void kv_apply_rope(const cpu_job *j, float *head, int row) {
     const attention *a = j->op->attention;
     const rope *r = a->rope;
-    const float *turn = kv_turns(j, r, row);
+    const float *turn = kv_rope_table(j, r, row);
     float *x = head + (attention_is_latent(a) ? a->value_head_dim : 0);
     int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
     for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
@@ -77,12 +78,14 @@ static void kv_layer_norm(const cpu_job *j, float *x, const attention *a) {
 // Copies head `index` of a slice to `to`, and returns the end of the copy.
 static float *kv_take_head(const cpu_job *j, float *to, slice s, int row, int index, int n_heads) {
     size_t n = (size_t)(s.width / n_heads);
-    return (float *)memcpy(to, job_row(j, s, row) + (size_t)index * n, n * sizeof *to) + n;
+    memcpy(to, job_row(j, s, row) + (size_t)index * n, n * sizeof *to);
+    return to + n;
 }
 
 static void kv_prepare_query(const cpu_job *j, int row, int index) {
     const attention *a = j->op->attention;
-    float *head = j->ws->head, *rest = kv_take_head(j, head, j->op->in[0], row, index, a->n_heads);
+    float *head = j->ws->head;
+    float *rest = kv_take_head(j, head, j->op->in[0], row, index, a->n_heads);
     if (attention_is_latent(a)) kv_take_head(j, rest, j->op->in[3], row, index, a->n_heads);
     if (a->q_norm && !a->norms_all_heads) job_rms_norm(j, head, head, a->q_norm);
     kv_apply_rope(j, head, row);
@@ -93,12 +96,12 @@ static void kv_prepare_query(const cpu_job *j, int row, int index) {
 
 // ---- Storing
 
-// Q4_0 gives the largest magnitude the code that has no opposite, and then fits the scale to the
-// codes.
+// Quantizes a group to Q4_0. The value of largest magnitude gets -8, the code that has no opposite.
+// The scale is then fitted to the codes by least squares.
 static void kv_encode_q4(uint8_t *block, const float *x) {
     float extreme = 0, along = 0;
     int energy = 0;
-    for (int i = 0; i < GROUP; i++)
+    for (int i = 0; i < GROUP; i++) // a NaN wins, so that it is not lost
         extreme = fabsf(x[i]) <= fabsf(extreme) || isnan(extreme) ? extreme : x[i];
     float factor = fabsf(extreme) > 1e-30F ? -8 / extreme : 0;
     memset(block + 2, 0, GROUP / 2);
@@ -111,7 +114,7 @@ static void kv_encode_q4(uint8_t *block, const float *x) {
     memcpy(block, &(uint16_t){half_from_float(along / (float)max_int(energy, 1))}, 2);
 }
 
-// Writes `n` values in the layout of a file's row.
+// Encodes `n` values in a KV cache format, laid out as a row of a GGUF file is.
 static void kv_encode(const cpu_job *j, uint8_t *to, const format *f, const float *x, int n) {
     for (int i = 0; i < n; i += f->block_weights, to += f->block_bytes) {
         activation_group g;
@@ -127,7 +130,8 @@ static void kv_encode(const cpu_job *j, uint8_t *to, const format *f, const floa
     }
 }
 
-// All three formats are a half, and then words.
+// Encodes a key into one row of a panel. A block of any of the three formats is a 16-bit field and
+// then 32-bit words.
 static void kv_insert_key(const cpu_job *j, uint8_t *panel, size_t row, const float *key) {
     const attention *a = j->op->attention;
     const format *f = a->key_format;
@@ -172,20 +176,21 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
         kv_encode(j, column, a->value_format, head + i, min_int(a->value_head_dim - i, PANEL_ROWS));
 }
 
-// A task is one head over a run of rows, since neighbouring keys share cache lines. The KV heads,
-// which take longer, are spread among the others.
-void cpu_cache(const cpu_job *j) {
+// A task is one head over PANEL_ROWS rows, since neighbouring keys share cache lines. Each KV head,
+// which takes longer, is followed by its query heads, so that the long tasks are spread out.
+void cpu_rope_store(const cpu_job *j) {
     const attention *a = j->op->attention;
-    int per_kv_head = a->n_heads / a->n_kv_heads + 1, per_run = a->n_kv_heads * per_kv_head;
-    for (int task;
-         (task = pool_next(j->thread, divide_up(j->n_rows, PANEL_ROWS) * per_run)) >= 0;) {
-        int first = task / per_run * PANEL_ROWS, kv_head = task % per_run / per_kv_head,
-            query = task % per_kv_head - 1;
-        for (int row = first; row < min_int(first + PANEL_ROWS, j->n_rows); row++) {
+    const int group = a->n_heads / a->n_kv_heads;
+    const int per_kv_head = 1 + group, per_run = a->n_kv_heads * per_kv_head;
+    for_each_task (task, j->thread, divide_up(j->n_rows, PANEL_ROWS) * per_run) {
+        const int first = task / per_run * PANEL_ROWS, end = min_int(first + PANEL_ROWS, j->n_rows);
+        const int kv_head = task % per_run / per_kv_head;
+        const int query = task % per_kv_head - 1; // -1: the KV head itself
+        for (int row = first; row < end; row++) {
             if (query < 0)
                 kv_store(j, row, kv_head);
             else
-                kv_prepare_query(j, row, kv_head * (per_kv_head - 1) + query);
+                kv_prepare_query(j, row, kv_head * group + query);
         }
     }
 }

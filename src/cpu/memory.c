@@ -2,7 +2,8 @@
 #include "cpu/context.h"
 #include "os/os.h"
 
-// Hands out memory from an arena, or with no arena only adds it up. Failure is sticky.
+// Hands out memory from an arena or, if there is no arena, only counts it. After one allocation
+// fails, later ones return NULL.
 typedef struct tally {
     arena *arena;
     infer_error *err;
@@ -10,11 +11,11 @@ typedef struct tally {
     bool failed;
 } tally;
 
-// The largest that each thing gets in the blocks that the device owns.
+// The largest of each size among the blocks that the device owns. Scratch memory is sized by these.
 typedef struct extents {
-    int n_in;        // of a matrix
+    int n_in;        // of a quantized matrix
     int input_width; // of an op that multiplies
-    int float_width; // of one that norms or gates its input first
+    int float_width; // of an op that norms or gates its input first
     int n_experts, n_choices, n_router_panels;
     int head_size, partial_floats, delta_size;
     bool has_indexer;
@@ -30,7 +31,8 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
     return memory;
 }
 
-// An odd number of cache lines, so that a column does not fall into one cache set.
+// The floats from one row to the next: an odd number of cache lines, so that a column does not fall
+// into one cache set.
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
@@ -50,7 +52,7 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     if (a) e->head_size = max_int(e->head_size, max_int(a->head_dim, a->value_head_dim));
     if (o->kind == OP_DELTA_RULE)
         e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
-    e->has_indexer |= o->kind == OP_INDEX;
+    if (o->kind == OP_INDEX) e->has_indexer = true;
     if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
         e->row_partial_floats =
@@ -126,7 +128,8 @@ static void memory_buffers(tally *t, cpu *c) {
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
     if (config->profiler.hook)
         c->times = memory_take(t, (uint64_t)config->plan->n_ops + 1, sizeof(double));
-    // For any number of nodes, since the machine that plans a budget may not be this one.
+    // There is room for any number of NUMA nodes, since the machine that plans a budget may not be
+    // this one.
     c->weights =
         memory_take(t, (uint64_t)net->n_weights * THREAD_LAYOUT_MAX_NODES, sizeof *c->weights);
     int n_threads = max_int(config->n_threads, config->n_threads_batch);

@@ -44,7 +44,8 @@ PANEL_INLINE void panel_interleave(uint8_t *panel, const uint8_t *const *rows, s
                 memcpy(panel + at * PANEL_ROWS + r * (size_t)field, rows[r] + at, (size_t)field);
         return;
     }
-    // A line of each row at a time, as rows that share a cache set would evict each other.
+    // Takes one cache line of each row at a time, as rows that share a cache set would evict each
+    // other.
     for (size_t line = from; line < to; line += CACHE_LINE)
         for (size_t r = 0; r < PANEL_ROWS; r += (size_t)(16 / field))
             for (size_t at = line; at < min_u64(line + CACHE_LINE, to); at += 16)
@@ -72,7 +73,8 @@ void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
     for (size_t block = from; block < to; block += (size_t)f->block_bytes) {
         for (int at = 0; at < f->block_bytes;) {
             bool is_half = at < f->head_bytes || at >= f->block_bytes - f->tail_bytes;
-            int size = f->head_bytes == 1 && at == 0 ? 1 : is_half ? 2 : 4;
+            int size = is_half ? 2 : 4;
+            if (f->head_bytes == 1 && at == 0) size = 1;
             const uint8_t *field = panel + (block + (size_t)at) * PANEL_ROWS + (size_t)row * size;
             if (size == 4)
                 memcpy(out, field, 4);

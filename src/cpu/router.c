@@ -1,24 +1,25 @@
-// router.c: a router's product. It has only a few panels, of long rows of floats, which would leave
-// most threads of a large machine waiting. So its sums are taken in parts and added in order: by
-// one thread, or by the last to finish of several.
+// router.c: the matmul of an MoE router. A router has only a few panels, of long rows of floats,
+// which would leave most threads of a large machine idle. So its inputs are cut into ROUTER_PARTS,
+// whose sums are added in a fixed order. The bits are the same whether one thread does the parts or
+// many.
 #include "cpu/context.h"
 
 bool cpu_is_router(const op *o) {
-    bool is_router = o->kind == OP_MATMUL && o->feed_forward;
-    for (int i = 0; is_router && i < o->n_matrices; i++)
-        is_router = !o->matrices[i]->format->code_bits;
-    return is_router;
+    if (o->kind != OP_MATMUL || !o->feed_forward) return false;
+    for (int i = 0; i < o->n_matrices; i++)
+        if (o->matrices[i]->format->code_bits) return false;
+    return true;
 }
 
-// The product of all the inputs, with nowhere to go yet.
+// Describes a panel's whole product. router_multiply narrows it to one part and sets its output.
 static product router_product(const cpu_job *j, int index, int panel, int n_tokens) {
     const weight *w = j->op->matrices[index];
     const float *bias = job_vector(j, w->bias);
-    return (product){w->format,
-                     cpu_panel(j, w, 0, panel),
-                     bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
-                     w->n_in,
-                     n_tokens,
+    return (product){.format = w->format,
+                     .panel = cpu_panel(j, w, 0, panel),
+                     .bias = bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
+                     .n_in = w->n_in,
+                     .n_tokens = n_tokens,
                      .out_stride = PANEL_ROWS};
 }
 
@@ -50,7 +51,8 @@ bool cpu_route_part(const cpu_job *j, int index, int panel, int part) {
     if (atomic_fetch_add(&shared->n_done, 1) + 1 < ROUTER_PARTS) return false;
     atomic_store(&shared->n_done, 0);
     int n = j->n_rows * PANEL_ROWS;
-    float *total = memcpy(j->ws->sums[0], shared->parts[0], (size_t)n * sizeof *total);
+    float *total = j->ws->sums[0];
+    memcpy(total, shared->parts[0], (size_t)n * sizeof *total);
     for (int i = 1; i < ROUTER_PARTS; i++) j->kernels->blend(total, 1, shared->parts[i], 1, n);
     return true;
 }

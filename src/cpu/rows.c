@@ -1,8 +1,9 @@
 // rows.c: the ops that work on one row at a time.
 #include "cpu/context.h"
 
-// Rows move down in order, so the threads share the columns.
-void cpu_select(const cpu_job *j) {
+// Rows move in place, and so must move in order. Each thread takes a share of the
+// columns.
+void cpu_keep_outputs(const cpu_job *j) {
     const step *s = j->cpu->step;
     slice x = j->op->in[0];
     int first = pool_share(j->thread, j->thread->index, divide_up(x.width, GROUP)) * GROUP;

@@ -136,9 +136,17 @@ static void scalar_widen(float *out, const format *f, const uint8_t *const *rows
 
 const kernels *scalar_kernels(void) {
     static const kernels table = {
-        "scalar",        scalar_multiply, scalar_quantize, scalar_sum_squares,
-        scalar_scale,    scalar_blend,    scalar_gate,     scalar_softmax,
-        scalar_convolve, scalar_recur,    scalar_widen,
+        .name = "scalar",
+        .multiply = scalar_multiply,
+        .quantize = scalar_quantize,
+        .sum_squares = scalar_sum_squares,
+        .scale = scalar_scale,
+        .blend = scalar_blend,
+        .gate = scalar_gate,
+        .softmax = scalar_softmax,
+        .convolve = scalar_convolve,
+        .recur = scalar_recur,
+        .widen = scalar_widen,
     };
     return &table;
 }

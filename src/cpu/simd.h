@@ -1,5 +1,5 @@
-// simd.h: what the SIMD kernels are written in. They exist once, in the simd_*.inc files, and each
-// tier includes them after defining the names below for its own instructions:
+// simd.h: the macros and helpers of the SIMD kernels. The kernels exist once, in the simd_*.inc
+// files, and each tier includes them after defining the names below for its own instructions:
 //
 //   TIER(name), TIER_TARGET     its prefix, and an attribute for the instructions that it may use
 //   TIER_DOT                    whether it has vec_dot
@@ -19,9 +19,9 @@
 
 #define SIMD static TIER_TARGET
 #define SIMD_INLINE SIMD inline __attribute__((always_inline))
-#define SIMD_APART SIMD __attribute__((noinline))
+#define SIMD_NOINLINE SIMD __attribute__((noinline))
 
-// Loops over registers. Their counts are constants once the kernel is inlined.
+// A fully unrolled loop, over registers. Its count is a constant once the kernel is inlined.
 #ifdef __clang__
 #define unrolled_for _Pragma("clang loop unroll(full)") for
 #else
@@ -60,8 +60,8 @@
 #define vec_load_words TIER(load_words)
 #define vec_store TIER(store)
 
-// How far ahead of its reads a kernel asks for weights. They go to the L2 cache, which has room for
-// more requests than the L1.
+// How far ahead of its reads a kernel prefetches weights. They go to the L2 cache, which has room
+// for more requests than the L1.
 enum { PREFETCH_BYTES = 6144 };
 
 // Kernels that share an inner product unpack this many groups ahead of it: a block of any format.
@@ -90,7 +90,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, 
     }
 }
 
-// Asks for part `turn` of `n_turns` of the `size` bytes that lie well ahead of these.
+// Prefetches part `turn` of `n_turns` of a block of `size` bytes, PREFETCH_BYTES past this block.
 INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bytes, int size,
                                                                int turn, int n_turns) {
     const int n_lines = (size - 1) / (CACHE_LINE * n_turns) + 1;
@@ -99,10 +99,12 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *by
         __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
 }
 
-#define SIMD_KERNELS(name, multiply)                                                               \
+#define SIMD_KERNELS(tier_name, tier_multiply)                                                     \
     {                                                                                              \
-        name, multiply, TIER(quantize), TIER(sum_squares), TIER(scale), TIER(blend), TIER(gate),   \
-            TIER(softmax), TIER(convolve), TIER(recur), TIER(widen)                                \
+        .name = (tier_name), .multiply = (tier_multiply), .quantize = TIER(quantize),              \
+        .sum_squares = TIER(sum_squares), .scale = TIER(scale), .blend = TIER(blend),              \
+        .gate = TIER(gate), .softmax = TIER(softmax), .convolve = TIER(convolve),                  \
+        .recur = TIER(recur), .widen = TIER(widen)                                                 \
     }
 
 #endif

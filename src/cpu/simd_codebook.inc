@@ -1,9 +1,9 @@
 // simd_codebook.inc: format_decode for a whole block of a panel in one of CODEBOOK_FORMATS. Looking
-// up entries is the dear part, and must run well ahead of their use, so the groups are left in
+// up entries is the slow part, and must run well ahead of their use, so the groups are left in
 // memory for an inner product that these formats share. Included once for each tier; see simd.h,
 // and format.c for the layouts.
 
-// Each byte of `order` names a byte of the lane's own word.
+// Shuffles bytes within each lane. Each byte of `order` names a byte of the lane's own word.
 SIMD_INLINE vec_words TIER(pick_bytes)(vec_words words, uint32_t order) {
     vec_words indices = {0};
     unrolled_for (uint32_t lane = 0; lane < LANES; lane++)
@@ -11,8 +11,8 @@ SIMD_INLINE vec_words TIER(pick_bytes)(vec_words words, uint32_t order) {
     return vec_shuffle(words, indices);
 }
 
-// Two 16-bit indices: bytes 2 `pair` and the next of `low`, each under `n_bits` of `high`, where
-// the second's bits lie `stride` above the first's.
+// Builds two 16-bit indices in each lane. Their low bytes are bytes 2 * pair and 2 * pair + 1 of
+// `low`. Their high parts are `n_bits` each of `high`, where such fields are `stride` bits apart.
 SIMD_INLINE vec_words TIER(index_pair)(vec_words low, int pair, vec_words high, int n_bits,
                                        int stride) {
     const uint32_t mask = (1U << n_bits) - 1;
@@ -21,7 +21,7 @@ SIMD_INLINE vec_words TIER(index_pair)(vec_words low, int pair, vec_words high, 
            (high << 8 & mask << 8) | (high << (24 - stride) & mask << 24);
 }
 
-// Gives each byte of 7 signs its eighth.
+// Adds the eighth sign to each byte of 7 signs: their parity.
 SIMD_INLINE vec_words TIER(complete_signs)(vec_words signs) {
     static const uint8_t parity[] = {0,   128, 128, 0,   128, 0,   0,   128,
                                      128, 0,   0,   128, 0,   128, 128, 0};
@@ -42,7 +42,8 @@ SIMD_INLINE vec_floats TIER(iq1m_unit)(const uint8_t *fields, size_t row) {
 }
 
 // Reads group `n`: its indices, two to a word, and its scales. Returns its signs, a byte for each 8
-// weights, or for IQ1 what lowers them: a mask of the lane, or the top bit of a nibble.
+// weights. IQ1 has format_octet.lowered instead: as a mask of the whole lane in IQ1_S, and as the
+// top bit of each nibble in IQ1_M.
 SIMD_INLINE vec_words TIER(read_indices)(vec_words *indices, vec_floats scales[2], format f,
                                          vec_floats unit, const uint8_t *fields, size_t row,
                                          int n) {
@@ -103,7 +104,8 @@ SIMD_INLINE vec_words TIER(read_indices)(vec_words *indices, vec_floats scales[2
     return signs;
 }
 
-// Four weights' choices, one to a byte. Those of 8-wide entries stay in bits 0-1 or in bits 2-3.
+// The indices into the levels of four weights, one to a byte. Those of 8-wide entries stay in bits
+// 0-1 or in bits 2-3.
 SIMD_INLINE vec_words TIER(choices)(const vec_words *entries, int width, int i) {
     if (width == 8) {
         vec_words twice = TIER(pick_bytes)(entries[i / 4], i & 2 ? 0x03020302 : 0x01000100);
@@ -113,8 +115,8 @@ SIMD_INLINE vec_words TIER(choices)(const vec_words *entries, int width, int i) 
     return (pair >> i % 2 * 16 & 0x0f0f) | ((i % 2 ? pair >> 4 : pair << 12) & 0x0f0f0000);
 }
 
-SIMD_INLINE void TIER(spell_codes)(vec_words codes[8], format f, const vec_words *entries,
-                                   int width, const uint8_t levels[16], vec_words signs) {
+SIMD_INLINE void TIER(expand_codes)(vec_words codes[8], format f, const vec_words *entries,
+                                    int width, const uint8_t levels[16], vec_words signs) {
     unrolled_for (int i = 0; i < 8; i++) {
         vec_words plain = vec_lookup(levels, TIER(choices)(entries, width, i));
         if (f.id == FORMAT_IQ1_S)
@@ -128,8 +130,8 @@ SIMD_INLINE void TIER(spell_codes)(vec_words codes[8], format f, const vec_words
     }
 }
 
-// A turn is a vector of rows of one group. Entries are found some turns before they are used, so
-// that scalar and vector work overlap, and no load waits for narrower stores.
+// A turn is one vector of rows of one group. Entries are looked up LEAD turns before they are used,
+// so that scalar and vector work overlap, and no load waits for narrower stores.
 SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LANES], format f,
                                        const uint8_t *fields) {
     enum { N_VECTORS = PANEL_ROWS / LANES, N_TURNS = RUN_GROUPS * N_VECTORS, LEAD = 3 };
@@ -138,11 +140,10 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
     const size_t n_pairs = GROUP / 2 / (size_t)width;
     vec_words entries[N_TURNS][4], signs[N_TURNS];
     vec_floats units[N_VECTORS];
+    float fraction = width == 8 ? 0.125F : 1; // of d, as in format_read_octet
+    if (f.id == FORMAT_IQ3_XXS) fraction = 0.25F;
     for (size_t v = 0, row = 0; v < N_VECTORS; v++, row += LANES)
-        units[v] = f.id == FORMAT_IQ1_M ? TIER(iq1m_unit)(fields, row)
-                                        : HALF(0) * (width == 8               ? 0.125F
-                                                     : f.id == FORMAT_IQ3_XXS ? 0.25F
-                                                                              : 1);
+        units[v] = f.id == FORMAT_IQ1_M ? TIER(iq1m_unit)(fields, row) : HALF(0) * fraction;
     for (int n = 0, turn = 0; n < RUN_GROUPS; n++)
         for (size_t v = 0; v < N_VECTORS; v++, turn++)
             signs[turn] = TIER(read_indices)(entries[turn], out[n][v].scales, f, units[v], fields,
@@ -152,7 +153,7 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
         if (turn < LEAD) continue;
         unsigned ready = turn - LEAD;
         simd_prefetch(fields, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
-        TIER(spell_codes)
+        TIER(expand_codes)
         (out[ready / N_VECTORS][ready % N_VECTORS].codes, f, entries[ready], width, book.levels,
          signs[ready]);
     }
@@ -164,8 +165,8 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
         break;
 
 // Sets the codes and the scales; `scales[1]` only for a fine format.
-SIMD_APART void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
-                                   format_id id, const uint8_t *fields) {
+SIMD_NOINLINE void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
+                                      format_id id, const uint8_t *fields) {
     switch (id) {
         CODEBOOK_FORMATS(FORMAT_CASE)
     default: __builtin_unreachable();

@@ -41,7 +41,7 @@ SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
 }
 
 #define FLOAT_KERNEL(name, ...)                                                                    \
-    SIMD_APART void TIER(multiply_##name)(const product *p) {                                      \
+    SIMD_NOINLINE void TIER(multiply_##name)(const product *p) {                                   \
         TIER(multiply_floats)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));                            \
     }
 FLOAT_FORMATS(FLOAT_KERNEL)

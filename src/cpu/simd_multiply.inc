@@ -5,7 +5,7 @@
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
 // is unpacked twice or stored. `dot` says that the CPU has a byte dot-product instruction.
 
-// Asks for the weights of a later group, a part for each of the 8 steps of this one. In a burst,
+// Prefetches the weights of a later group, a part for each of the 8 steps of this one. In a burst,
 // Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
 SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
     const int n_lines = (f.block_bytes * PANEL_ROWS * GROUP / f.block_weights - 1) / CACHE_LINE + 1;
@@ -19,7 +19,7 @@ SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
 //
 // Without a dot instruction, products are summed in 16 bits first. A pair of them is at most
 // 2 * 127 * (2^bits - 1), so 8 pairs of 4-bit codes fit, 4 of 5-bit and 2 of 6-bit. Not even one
-// pair of 8-bit codes does, so their two nibbles are multiplied apart.
+// pair of 8-bit codes does, so their two nibbles are multiplied separately.
 SIMD_INLINE void TIER(add_products)(vec_ints sums[4][2], format f, bool dot, const vec_group *w,
                                     int n_vectors, const activation_group *x, int n_tokens,
                                     int first, int end, const uint8_t *ahead) {
@@ -81,26 +81,27 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
     }
 }
 
-// Passes the tokens over the unpacked rows from `row` on. The first pass prefetches from `ahead`.
+// Multiplies every token by the unpacked rows from `row` on. The first pass prefetches from
+// `ahead`.
 SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
                                   int n_tokens, const uint8_t *ahead) {
-    const int n_vectors = dot ? 2 : 1, abreast = dot ? 4 : 2;
+    const int n_vectors = dot ? 2 : 1, per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    for (; end - x >= abreast; x += abreast, out += (size_t)abreast * p.out_stride, ahead = NULL)
-        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, abreast, ahead);
+    for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, ahead);
     for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
 
-// One group of the panel's columns. `single` says that there is one token.
+// Multiplies one group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
     const int n_vectors = dot ? 2 : 1;
     // A group's fields lie all over its block, so the distance counts from the block's end.
     const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
     const uint8_t *ahead =
         p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
-    if (!ahead) __builtin_unreachable(); // so that the tests of it below cost nothing
+    if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
@@ -146,7 +147,7 @@ SIMD_INLINE void TIER(multiply_unpacked)(product p, bool fine, bool dot) {
     }
 }
 
-SIMD_APART void TIER(multiply_codebook)(const product *p, bool dot) {
+SIMD_NOINLINE void TIER(multiply_codebook)(const product *p, bool dot) {
     unrolled_for (int fine = 0; fine < 2; fine++) {
         if (fine != p->format->fine) continue;
         if (TIER_DOT && dot)
@@ -156,9 +157,9 @@ SIMD_APART void TIER(multiply_codebook)(const product *p, bool dot) {
     }
 }
 
-// A function for each other format, in which its fields are constants.
+// A function for each of DIRECT_FORMATS, in which its fields are constants.
 #define DIRECT_KERNEL(name, ...)                                                                   \
-    SIMD_APART void TIER(multiply_##name)(const product *p, bool dot) {                            \
+    SIMD_NOINLINE void TIER(multiply_##name)(const product *p, bool dot) {                         \
         if (TIER_DOT && dot)                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
         else                                                                                       \

@@ -114,7 +114,7 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
     }
 }
 
-// Two vectors of the slice at a time, with four partial sums each, keep eight FMAs in pending step.
+// Takes two vectors of the slice at a time. With four partial sums each, eight FMAs are in flight.
 SIMD void TIER(recur)(const delta_rule *d) {
     const float *q = d->q, *k = d->k;
     const size_t size = (size_t)d->size;
@@ -160,7 +160,8 @@ SIMD void TIER(widen)(float *out, const format *f, const uint8_t *const *rows, s
                 vec_store(out + i, vec_load_halves(block + 2 * i));
             continue;
         }
-        // A vector of halves would run past a Q4_0 block.
+        // The scale is broadcast by hand, since loading a vector of F16 would run past a Q4_0
+        // block.
         uint32_t halves[LANES / 2];
         unrolled_for (size_t i = 0; i < LANES / 2; i++)
             halves[i] = (uint32_t)(block[0] | block[1] << 8) * 0x10001;

@@ -8,7 +8,7 @@ typedef struct {
 } vec_group;
 
 // `fields` is the start of a block in the panel, and `row` the first row of this vector.
-// simd_codebook.inc uses these too, and ends them.
+// simd_codebook.inc uses these too, and undefines them.
 #define WORD(offset) vec_load_words(fields + (size_t)(offset)*PANEL_ROWS + row * 4)
 #define HALF_AT(offset) (fields + (size_t)(offset)*PANEL_ROWS + row * 2)
 #define HALF(offset) vec_load_halves(HALF_AT(offset))
@@ -104,7 +104,7 @@ SIMD_INLINE void TIER(unpack_q3k)(vec_group *g, const uint8_t *fields, size_t ro
         g->scales[half] = HALF(108) * FLOATS((scales >> (n % 2 * 16 + half * 8) & 63) - 32);
 }
 
-// A group of one of DIRECT_FORMATS.
+// Unpacks group `index` of a block in one of DIRECT_FORMATS.
 SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, int index) {
     vec_group g = {.scales = {HALF(0)}};
     switch (f.id) {
@@ -128,7 +128,7 @@ SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, 
     return g;
 }
 
-// One column of a panel of floats.
+// Loads one column of a panel of floats.
 SIMD_INLINE vec_floats TIER(unpack_floats)(format f, const uint8_t *fields, size_t row) {
     if (f.id == FORMAT_F16) return HALF(0);
     return (vec_floats)(f.id == FORMAT_F32 ? WORD(0) : vec_load_u16(HALF_AT(0)) << 16);

@@ -1,4 +1,4 @@
-// tuning.c: what the CPU device takes from the machine: its tier, its threads and its speed.
+// tuning.c: chooses the kernel tier and the threads for this machine, and measures their speed.
 #include "cpu/cpu.h"
 #include "os/os.h"
 
@@ -7,8 +7,11 @@
 
 static bool tuning_find_mode(const char *name, numa_mode *mode, infer_error *err) {
     static const char names[][12] = {"distribute", "isolate", "numactl"};
-    for (*mode = NUMA_DISTRIBUTE; *mode <= NUMA_NUMACTL; ++*mode)
-        if (!name || strcmp(name, names[*mode]) == 0) return true;
+    for (numa_mode m = NUMA_DISTRIBUTE; m <= NUMA_NUMACTL; m++) {
+        if (name && strcmp(name, names[m]) != 0) continue;
+        *mode = m;
+        return true;
+    }
     return FAIL(err, INFER_ERROR_ARGUMENT,
                 "numa is '%.40s'; it must be distribute, isolate or numactl", name);
 }
@@ -34,34 +37,34 @@ bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, i
     return true;
 }
 
-enum { TRIAL_ROUNDS = 8, TRIAL_INPUTS = 4096, TRIAL_TOKENS = 32 };
+enum { SPEED_TEST_ROUNDS = 8, SPEED_TEST_INPUTS = 4096, SPEED_TEST_TOKENS = 32 };
 
-typedef struct trial {
+typedef struct speed_test {
     const kernels *kernels;
     product product;
     clockid_t clock;
     _Atomic uint64_t speed;
-} trial;
+} speed_test;
 
-static double trial_seconds(clockid_t clock) {
+static double speed_test_seconds(clockid_t clock) {
     struct timespec now;
     clock_gettime(clock, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-// Each thread counts a millisecond of its own CPU time, so that other programs matter less. Threads
-// that are crowded really do share CPUs, and go by the wall clock.
-static void trial_run(pool_thread *thread, void *context) {
-    trial *t = context;
-    _Alignas(CACHE_LINE) float sums[TRIAL_TOKENS * PANEL_ROWS];
+// Each thread multiplies for a millisecond of its own CPU time, so that other programs matter less.
+// If there are more threads than CPUs, they really do share CPUs, and the wall clock is used.
+static void speed_test_run(pool_thread *thread, void *context) {
+    speed_test *t = context;
+    _Alignas(CACHE_LINE) float sums[SPEED_TEST_TOKENS * PANEL_ROWS];
     product p = t->product;
     p.out = sums;
     pool_barrier(thread);
-    double began = trial_seconds(t->clock), elapsed = 0, n_done = 0;
+    double began = speed_test_seconds(t->clock), elapsed = 0, n_done = 0;
     while (elapsed < 1e-3) {
         t->kernels->multiply(&p);
-        n_done += TRIAL_INPUTS * TRIAL_TOKENS * PANEL_ROWS;
-        elapsed = trial_seconds(t->clock) - began;
+        n_done += SPEED_TEST_INPUTS * SPEED_TEST_TOKENS * PANEL_ROWS;
+        elapsed = speed_test_seconds(t->clock) - began;
     }
     t->speed += (uint64_t)(n_done / elapsed);
 }
@@ -69,16 +72,22 @@ static void trial_run(pool_thread *thread, void *context) {
 uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
     arena a = {.allocator = config->allocator};
     const format *f = format_find(FORMAT_Q8_0);
-    product p = {f, .n_in = TRIAL_INPUTS, .n_tokens = TRIAL_TOKENS, .out_stride = PANEL_ROWS};
-    p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, TRIAL_INPUTS), err);
-    p.groups = arena_alloc(&a, TRIAL_TOKENS, TRIAL_INPUTS / GROUP * sizeof *p.groups, err);
+    product p = {.format = f,
+                 .n_in = SPEED_TEST_INPUTS,
+                 .n_tokens = SPEED_TEST_TOKENS,
+                 .out_stride = PANEL_ROWS};
+    p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, SPEED_TEST_INPUTS), err);
+    p.groups =
+        arena_alloc(&a, SPEED_TEST_TOKENS, SPEED_TEST_INPUTS / GROUP * sizeof *p.groups, err);
     bool crowded = config->n_threads_batch > config->thread_layout.n_cpus;
     pool *threads =
         p.panel && p.groups ? pool_new(config->n_threads_batch, crowded, &a, err) : NULL;
     uint64_t best = 0;
-    for (int round = 0; threads && round < TRIAL_ROUNDS; round++) {
-        trial t = {config->kernels, p, crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID, 0};
-        pool_run(threads, config->n_threads_batch, trial_run, &t);
+    for (int round = 0; threads && round < SPEED_TEST_ROUNDS; round++) {
+        speed_test t = {.kernels = config->kernels,
+                        .product = p,
+                        .clock = crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID};
+        pool_run(threads, config->n_threads_batch, speed_test_run, &t);
         best = max_u64(max_u64(best, t.speed), 1);
     }
     pool_stop(threads);

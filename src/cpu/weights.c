@@ -11,17 +11,17 @@ enum { WEIGHTS_ROUND_BYTES = 64 << 20 }; // read between two reports of progress
 static int weights_panels(const weight *w) { return divide_up(w->n_out, PANEL_ROWS); }
 static size_t weights_panel_bytes(const weight *w) { return PANEL_ROWS * weight_row_bytes(w); }
 
-// What a node takes for `n_panels` of each expert.
+// The bytes that a NUMA node needs for a weight, if it holds `n_panels` of each expert.
 static uint64_t weights_part_bytes(const cpu_config *config, const weight *w, int node_index,
                                    int n_panels) {
     if (!network_uses(config->plan->net, config->blocks, w)) return 0;
-    if (w->role == WEIGHT_VECTOR)
-        return node_index ? 0
-                          : (uint64_t)w->n_experts * (uint64_t)round_up(w->n_out, PANEL_ROWS) *
-                                sizeof(float);
-    return config->mapped && weight_can_map(w)
-               ? 0
-               : (uint64_t)w->n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
+    const uint64_t n_experts = (uint64_t)w->n_experts;
+    if (w->role == WEIGHT_VECTOR) {
+        if (node_index > 0) return 0;
+        return n_experts * (uint64_t)round_up(w->n_out, PANEL_ROWS) * sizeof(float);
+    }
+    if (config->mapped && weight_can_map(w)) return 0;
+    return n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
 }
 
 uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w) {
@@ -34,7 +34,7 @@ size_t cpu_staging_bytes(const weight *w) {
 
 // ---- Using
 
-// NULL if the weight is mapped.
+// Where a panel is stored, or NULL if the weight is mapped.
 static uint8_t *weights_find(const cpu *c, const weight *w, int expert, int panel) {
     const weight_part *part = cpu_parts(c, w);
     while (panel >= part->panels.first + part->panels.n) part++;
@@ -43,8 +43,9 @@ static uint8_t *weights_find(const cpu *c, const weight *w, int expert, int pane
 }
 
 const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel) {
-    const uint8_t *packed = weights_find(j->cpu, w, expert, panel), *rows[PANEL_ROWS];
+    const uint8_t *packed = weights_find(j->cpu, w, expert, panel);
     if (packed) return packed;
+    const uint8_t *rows[PANEL_ROWS];
     for (int r = 0; r < PANEL_ROWS; r++) {
         int row = min_int(panel * PANEL_ROWS + r, w->n_out - 1);
         rows[r] = w->tensor->file->memory + weight_row_offset(w, expert, row);
@@ -75,7 +76,8 @@ void cpu_embed(const cpu_job *j) {
 
 // ---- Loading
 
-// Round `index` of the `n` that read one weight.
+// A large matrix is read in `n` rounds, each after a progress report. This is round
+// `index`.
 typedef struct weights_round {
     const cpu *cpu;
     const weight *weight;
@@ -106,7 +108,7 @@ static void weights_load_round(pool_thread *thread, void *context) {
     int first = (int)(n_panels * round->index / round->n);
     int end = (int)(n_panels * (round->index + 1) / round->n);
     infer_error err;
-    for (int task; (task = pool_next_in_node(thread, end - first)) >= 0;) {
+    for_each_node_task (task, thread, end - first) {
         int expert = (first + task) / run.n, panel = run.first + (first + task) % run.n;
         if (weights_load_panel(round, expert, panel, staging, &err)) continue;
         if (!atomic_exchange(&round->failed, true) && round->err) *round->err = err;
@@ -120,9 +122,9 @@ static bool weights_load_matrix(const cpu *c, const weight *w, const monitor *m,
     int n_threads = max_int(c->config.n_threads, c->config.n_threads_batch);
     int per_round = max_int((int)(WEIGHTS_ROUND_BYTES / weights_panel_bytes(w)), n_threads);
     int n_rounds = divide_up(w->n_experts * weights_panels(w), per_round);
-    for (int i = 0; i < n_rounds;
-         i++, done += cpu_weight_bytes(&c->config, w) / (uint64_t)n_rounds) {
-        weights_round round = {c, w, i, n_rounds, .err = err};
+    const uint64_t round_bytes = cpu_weight_bytes(&c->config, w) / (uint64_t)n_rounds;
+    for (int i = 0; i < n_rounds; i++, done += round_bytes) {
+        weights_round round = {.cpu = c, .weight = w, .index = i, .n = n_rounds, .err = err};
         if (!monitor_report(m, done, total, err)) return false;
         pool_run(c->pool, n_threads, weights_load_round, &round);
         if (round.failed) return false;
@@ -130,12 +132,13 @@ static bool weights_load_matrix(const cpu *c, const weight *w, const monitor *m,
     return true;
 }
 
-// A node's share of each matrix is its share of the threads that decode.
+// Divides `memory` among the NUMA nodes and the weights. A node's share of each matrix is its share
+// of the decode threads.
 static void weights_place(cpu *c, uint8_t *memory) {
     const cpu_config *config = &c->config;
     for (int k = 0, before = 0, after = 0; k < c->n_nodes; k++, before = after) {
         for (int i = 0; i < config->n_threads; i++)
-            after += config->thread_layout.slots[i].node == k;
+            if (config->thread_layout.slots[i].node == k) after++;
         uint8_t *start = memory;
         for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
             int first = (int)((int64_t)weights_panels(w) * before / config->n_threads);
@@ -151,16 +154,24 @@ static void weights_place(cpu *c, uint8_t *memory) {
 }
 
 void cpu_release_weights(const cpu *c) {
-    for (int k = 0; k < c->n_nodes && c->n_nodes > 1; k++)
+    if (c->n_nodes == 1) return;
+    for (int k = 0; k < c->n_nodes; k++)
         machine_prefer_node(c->stores[k].data, c->stores[k].size, -1);
 }
 
-// A node that is full of the file's cached pages would pass weights on to another.
+// Whether to drop the file from the page cache as it is read. A NUMA node that is full of those
+// pages would place its weights on another node.
 static bool weights_crowd_nodes(const cpu *c, uint64_t total) {
     if (c->n_nodes == 1) return false;
     memory_pool pools[N_POOLS];
     machine_find_pools(pools, 0, "");
     return total > pools[POOL_OF_HOST].free_bytes / 2;
+}
+
+static bool weights_load_vector(const cpu *c, const weight *w, infer_error *err) {
+    float *values = (float *)cpu_parts(c, w)->data;
+    memset(values, 0, (size_t)cpu_weight_bytes(&c->config, w)); // for the padding
+    return weight_read_vector(w, values, c->workspaces[0].staging, err);
 }
 
 bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
@@ -169,17 +180,15 @@ bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
     if (!memory) return false;
     machine_prefer_huge_pages(memory, (size_t)total);
     weights_place(c, memory);
-    bool forgets = weights_crowd_nodes(c, total);
+    bool drops_pages = weights_crowd_nodes(c, total);
     for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
         uint64_t size = cpu_weight_bytes(&c->config, w);
         if (size == 0) continue;
         if (!gguf_fetch(c->net->gguf, w->tensor, err)) return false;
-        if (w->role == WEIGHT_VECTOR
-                ? !weight_read_vector(w, memset(cpu_parts(c, w)->data, 0, (size_t)size),
-                                      c->workspaces[0].staging, err)
-                : !weights_load_matrix(c, w, m, done, total, err))
-            return false;
-        if (forgets) file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
+        bool ok = w->role == WEIGHT_VECTOR ? weights_load_vector(c, w, err)
+                                           : weights_load_matrix(c, w, m, done, total, err);
+        if (!ok) return false;
+        if (drops_pages) file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
         done += size;
     }
     return monitor_report(m, total, total, err);

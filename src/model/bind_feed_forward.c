@@ -25,8 +25,7 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
     return g;
 }
 
-// The hidden width of a feed-forward: from `key`, or from feed_forward_length if `key` is absent or
-// 0.
+// The hidden width of a feed-forward: `key`, or feed_forward_length if `key` is absent or 0.
 static int bind_width(binder *b, const char *key) {
     int size = bind_int(b, key, 0, NETWORK_MAX_WIDTH, 0);
     return size ? size : bind_int(b, "feed_forward_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);

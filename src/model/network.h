@@ -293,8 +293,7 @@ INFER_INLINE uint64_t weight_bytes(const weight *w) {
     return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
 }
 
-// Whether each row of a weight lies in the file as one piece, so that it can be used from a
-// mapping.
+// Whether each row of a weight lies in the file as one piece, and so can be used with mmap.
 INFER_INLINE bool weight_can_map(const weight *w) {
     return !w->is_transposed && w->column_cut.n_runs <= 1;
 }
@@ -314,8 +313,7 @@ INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
            format_bytes(w->format, cut_find(&w->column_cut, 0).first);
 }
 
-// Reads `n` rows of one expert into `to`, `stride` bytes apart. Several threads may call it at
-// once.
+// Reads `n` rows of one expert into `to`, `stride` bytes apart. It is thread-safe.
 INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
                                     size_t stride, infer_error *err);
 

@@ -8,8 +8,7 @@
 
 enum { SHARD_MAX_RANKS = 4 };
 
-// Raise this when the cuts or the order of a network's weights change: workers' caches depend on
-// both.
+// Raise this when the cuts or the order of a network's weights change: weight caches depend on it.
 enum { SHARD_VERSION = 1 };
 
 // Fails, with the reason, unless the network can be cut for `n_ranks` ranks.

@@ -1,5 +1,4 @@
-// device.c: helpers for all devices: the list of sessions, a step's ops, and the sizes of
-// transfers.
+// device.c: helpers for all devices: the list of sessions, a step's ops, and transfer sizes.
 #include "plan/device.h"
 
 void *session_link_add(session_link **list, int id, size_t size, allocator host, infer_error *err) {

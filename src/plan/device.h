@@ -79,8 +79,7 @@ typedef struct state_transfer {
     int is_inward; // into the device
 } state_transfer;
 
-// The size of a transfer: for one op (0 if it has no state of that kind), and for a range of
-// blocks.
+// The size of a transfer: for one op (0 if it has no such state), and for a range of blocks.
 INFER_PRIVATE size_t transfer_op_bytes(const state_transfer *x, const op *o);
 INFER_PRIVATE size_t transfer_bytes(const state_transfer *x, const plan *p, block_range blocks);
 
@@ -120,8 +119,7 @@ struct device {
     _Atomic bool has_hung_up; // the last failure was immediate, not a timeout, so a retry is cheap
 
     // For comparing devices: runs op `index` alone, after the earlier ops of its block. It copies
-    // out the rows of the buffer that the op wrote, plan.widths apart. Only the CPU and GPU have
-    // it.
+    // out the rows of the buffer that the op wrote, plan.widths apart. CPU and GPU only.
     bool (*trace)(device *d, const step *s, int index, float *rows, infer_error *err);
 
     // Gives up on all steps and transfers that have not been collected. Once it returns, the device
