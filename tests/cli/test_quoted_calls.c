@@ -303,6 +303,7 @@ static char *tagged(const char *pattern, int family) {
     };
     const char *const *own = tags[family - QWEN_XML];
     buffer text = {0};
+    if (!pattern) return NULL;
     for (const char *c = pattern; *c; c++) {
         if (*c == '{')
             buffer_format(&text, "%s%c%s", own[0], *++c, own[1]);
@@ -400,7 +401,7 @@ static void test_the_best_reading_is_taken(void) {
         for (size_t i = 0; i < LENGTH_OF(cases); i++) {
             const chat_dialect *d = with_tokens[family];
             char *literal = tagged(cases[i][0], family);
-            char *expected = cases[i][1] ? tagged(cases[i][1], family) : NULL;
+            char *expected = tagged(cases[i][1], family);
             buffer bytes = reply_bytes(d, literal);
             reply_text reply = {{.dialect = d, .tools = tools}, bytes.data, bytes.size, false};
             transcript t = transcribe(reply, 0, 1, 0);
