@@ -18,14 +18,17 @@ enum {
     ROUTER_PARTS = 8,             // ranges of inputs that a router sums separately; see router.c
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `task` is the name of a new variable
+
 // Loops over the tasks, out of `n`, that this thread gets. All threads together run each task once.
 #define for_each_task(task, thread, n)                                                             \
-    for (int task = pool_next(thread, n); (task) >= 0; (task) = pool_next(thread, n))
+    for (int task = pool_next(thread, n); task >= 0; task = pool_next(thread, n))
 
 // The same, where each NUMA node has `n` tasks of its own for its threads.
 #define for_each_node_task(task, thread, n)                                                        \
-    for (int task = pool_next_in_node(thread, n); (task) >= 0;                                     \
-         (task) = pool_next_in_node(thread, n))
+    for (int task = pool_next_in_node(thread, n); task >= 0; task = pool_next_in_node(thread, n))
+
+// NOLINTEND(bugprone-macro-parentheses)
 
 // The panels that one NUMA node holds, of a matrix or of each of its experts.
 typedef struct panel_run {

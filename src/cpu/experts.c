@@ -112,7 +112,7 @@ void cpu_ffn_up(const cpu_job *j) {
     for (int row = first; row < end; row++)
         experts_choose(j, f, row, choices + (size_t)row * (size_t)experts_per_row(f));
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
-    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices)); // its barrier covers the choices too
+    operand in = cpu_prepare(j, matrices, 4); // its barrier covers the choices too
     experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
 
     // A task is one panel of one tile: first the routed experts' tiles, then the dense branch's.
@@ -175,7 +175,7 @@ static void experts_down_block(const cpu_job *j, const operand *in, int first, i
 void cpu_ffn_down(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
     const weight *const matrices[] = {f->dense.down, f->routed.down};
-    operand in = cpu_prepare(j, matrices, COUNT_OF(matrices));
+    operand in = cpu_prepare(j, matrices, 2);
     panel_run run = job_panels(j, f->routed.down);
     if (run.n == 0) return;
     int wanted = 2 * j->thread->n_node_threads, n_strips = min_int(run.n, wanted);

@@ -128,7 +128,7 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
         if (bind_has_values(b, a, arch)) a->v = bind_matrix(b, "attn_v", n_embd, n_v);
     }
     const weight *const all[] = {a->q, a->k, a->v};
-    bind_require_biases(b, all, COUNT_OF(all), arch->biases);
+    bind_require_biases(b, all, 3, arch->biases);
 }
 
 // The length of attn_q_norm says whether the QK norms are of each head or of all heads together.

@@ -21,7 +21,7 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
     }
     g.down = bind_experts(b, down, size, n_embd, n_experts);
     const weight *const all[] = {g.gate, g.up, g.down};
-    bind_require_biases(b, all, COUNT_OF(all), arch->biases);
+    bind_require_biases(b, all, 3, arch->biases);
     return g;
 }
 
