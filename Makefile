@@ -196,7 +196,8 @@ TIDY_NODES ?= 225000 # how far the analyser follows the paths of a function; thi
 TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(TIDY_NODES))
 TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -Itests/support -D_GNU_SOURCE
 lint: lint-c lint-python
-lint-c: $(C_FILES:%=tidy/%)
+# llama_logits.c needs llama.cpp's headers, so it is only checked for its format.
+lint-c: $(filter-out %/llama_logits.c,$(C_FILES:%=tidy/%))
 	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h tests/*/*.h)
 	$(if $(shell command -v aarch64-linux-gnu-gcc),$(TIDY) src/cpu/arm.c -- $(TIDY_FLAGS) --target=aarch64-linux-gnu,@echo "skipped the Arm kernels: there is no cross compiler")
 lint-python:

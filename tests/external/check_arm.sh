@@ -1,17 +1,17 @@
 # The Arm tiers, cross-compiled and run under qemu as a CPU of each kind.
 . tests/support/check.sh
+. tests/external/goldens.sh
 . tests/external/static.sh
 gcc=aarch64-linux-gnu-gcc
-if ! command -v $gcc >/dev/null || ! command -v qemu-aarch64 >/dev/null; then
-    skip "Arm" "$gcc or qemu-aarch64 is missing"
+if ! command -v $gcc >/dev/null || ! command -v qemu-aarch64 >/dev/null || ! command -v python3 >/dev/null; then
+    skip "Arm" "$gcc, qemu-aarch64 or python3 is missing"
     summary
     exit
 fi
-tools=${SHARED:-../shared}/tools
 arm=$BUILD/arm
 
 # Floats are slow to emulate, and the tiers share their kernels, so only one CPU runs them.
-quantized='tiny-llama-q4_k_xl$' floats='tiny-qwen35moe-f32$'
+floats=qwen35moe
 
 # build COMPILER: leaves $TMP/infer and $TMP/test_kernels.
 build() {
@@ -26,16 +26,7 @@ chmod +x "$TMP/emulated"
 
 chooses() { "$TMP/emulated" info -m models/bundled.gguf | grep -w "$1"; }
 
-# goldens NAME PATTERN FLAG...
-goldens() {
-    title=$1 only=$2
-    shift 2
-    if [ -d "$tools" ] && python3 -c 'import numpy' 2>/dev/null; then
-        check "$title" python3 "$tools/check_goldens.py" "$TMP/emulated" --only "$only" -- "$@"
-    else
-        skip "$title" "$tools or numpy is missing"
-    fi
-}
+emulated_goldens() { INFER=$TMP/emulated && goldens "$@"; }
 
 same_bits_as_here() {
     seq 300 340 >"$TMP/tokens"
@@ -55,10 +46,10 @@ check_cpus() {
         check "the tier on $on" chooses "${pair#*:}"
         check "kernels on $on" qemu-aarch64 "$TMP/test_kernels"
         check "this machine's bits on $on" same_bits_as_here
-        goldens "goldens on $on" "$quantized"
-        goldens "goldens on $on, token by token" "$quantized" -b 1
+        check "goldens on $on" emulated_goldens "$quantized_fixtures"
+        check "goldens on $on, token by token" emulated_goldens "$quantized_fixtures" -b 1
     done
-    goldens "goldens in floats on $on" "$floats"
+    check "goldens in floats on $on" emulated_goldens "$floats"
 }
 
 if [ -z "$CHECK_FULL" ]; then
@@ -68,6 +59,6 @@ elif command -v clang >/dev/null; then
 else
     skip "Arm with clang" "clang is missing"
 fi
-[ -z "$CHECK_FULL" ] || quantized='tiny-llama-(i?q|mx)' floats='tiny-(llama|qwen3[a-z0-9]*)-b?f[0-9]+$'
+[ -z "$CHECK_FULL" ] || floats='llama-awkward.*|qwen3|qwen3moe|qwen3next|qwen35moe'
 check_cpus $gcc
 summary

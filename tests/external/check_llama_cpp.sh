@@ -1,19 +1,15 @@
 # A real model against transformers and llama.cpp, and our conversions in llama.cpp. LLAMA_PREFIX
 # names an installed llama.cpp, and Python needs tools/requirements-dev.txt.
 . tests/support/check.sh
-source=${SHARED:-../shared}/tools/llama_logits.c
-if [ ! -d "$LLAMA_PREFIX" ] || [ ! -f "$source" ] || ! python3 -c 'import gguf' 2>/dev/null; then
-    skip "the checks against llama.cpp" "LLAMA_PREFIX, $source or Python's packages are missing"
+if [ ! -d "$LLAMA_PREFIX" ] || ! python3 -c 'import gguf' 2>/dev/null; then
+    skip "the checks against llama.cpp" "LLAMA_PREFIX or Python's packages are missing"
     summary
     exit
 fi
 
-# A llama.cpp with BLAS multiplies batches of 32 or more in f32, and skips its quantized kernels.
-# builds NAME SED_SCRIPT
 builds() {
-    sed -e 's/BATCH_TOKENS = 512/BATCH_TOKENS = 16/' -e "$2" "$source" |
-        ${CC:-cc} -O2 -xc - -o "$TMP/$1" -I"$LLAMA_PREFIX/include" -L"$LLAMA_PREFIX/lib" \
-            -Wl,-rpath,"$LLAMA_PREFIX/lib" -lllama -lggml -lggml-base
+    ${CC:-cc} -O2 tests/external/llama_logits.c -o "$TMP/llama_logits" -I"$LLAMA_PREFIX/include" \
+        -L"$LLAMA_PREFIX/lib" -Wl,-rpath,"$LLAMA_PREFIX/lib" -lllama -lggml -lggml-base
 }
 
 # with_real_model NAME SCRIPT ARGUMENT...
@@ -30,13 +26,11 @@ with_real_model() {
     fi
 }
 
-check "llama_logits builds" builds llama_logits ''
+check "llama_logits builds" builds
 check "llama.cpp runs our conversions" python3 tests/external/check_conversions.py "$INFER" "$TMP/llama_logits"
 with_real_model "the real model" tests/external/check_real_model.py "$INFER" "$TMP/llama_logits"
 if [ -n "$CHECK_FULL" ]; then
-    check "llama_logits builds with other caches" builds llama_cached \
-        's/GGML_TYPE_F32/atoi(getenv("CACHE_TYPE"))/; s/ATTN_TYPE_DISABLED/ATTN_TYPE_ENABLED/'
     with_real_model "quantized weights and caches" tests/external/check_accuracy.py "$INFER" \
-        "$TMP/llama_cached" "$LLAMA_PREFIX/bin/llama-quantize"
+        "$TMP/llama_logits" "$LLAMA_PREFIX/bin/llama-quantize"
 fi
 summary

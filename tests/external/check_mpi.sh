@@ -43,11 +43,11 @@ check "a layer split writes what one machine does" layers_write_the_same
 check "a tensor split writes the same twice" tensors_write_the_same
 check "a split that is refused" fails_with "2 or 4 machines, not 3" 3 $MODEL tensor "$PROMPT"
 [ -z "$CHECK_FULL" ] || check "a missing model" fails_with missing.gguf 2 "$TMP/missing.gguf" auto "$PROMPT"
-if has_tools; then
-    check "goldens by tensors on 2 ranks" mpi_goldens 2 tensor "$(cut_cases minimax-m2-f32)"
-    check "goldens by tensors on 4 ranks" mpi_goldens 4 tensor "$(cut_cases qwen35moe-f32)"
-    [ -z "$CHECK_FULL" ] || check "goldens by layers on 2 ranks" mpi_goldens 2 layer "$supported"
+if command -v python3 >/dev/null; then
+    check "goldens by tensors on 2 ranks" mpi_goldens 2 tensor "$(tensor_split_cases minimax-m2)"
+    check "goldens by tensors on 4 ranks" mpi_goldens 4 tensor "$(tensor_split_cases qwen35moe)"
+    [ -z "$CHECK_FULL" ] || check "goldens by layers on 2 ranks" mpi_goldens 2 layer "$all_fixtures"
 else
-    skip "the goldens under mpirun" "$tools or numpy is missing"
+    skip "the goldens under mpirun" "python3 is missing"
 fi
 summary

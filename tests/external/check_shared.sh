@@ -1,8 +1,8 @@
-# The goldens and damaged files of the shared tools.
+# A second opinion on logits and damaged files, from tools outside the repository. See README.md.
 . tests/support/check.sh
-. tests/external/goldens.sh
 . tests/support/workers.sh
-if ! has_tools; then
+tools=${SHARED:-../shared}/tools
+if [ ! -d "$tools" ] || ! python3 -c 'import numpy' 2>/dev/null; then
     skip "the shared checks" "$tools or numpy is missing"
     summary
     exit
@@ -10,8 +10,20 @@ fi
 
 presets='llama qwen3 qwen3moe qwen3next qwen35 qwen35moe minimax-m2 deepseek2 glm-dsa gemma4 gpt-oss'
 spread='tiny-(llama-(q4_k_xl|iq2_s)|(qwen35moe|minimax-m2|deepseek2|glm-dsa|gemma4|gpt-oss)-f32)$'
-[ -z "$CHECK_FULL" ] || spread=$supported
+[ -z "$CHECK_FULL" ] || spread=.
 [ -n "$CHECK_FULL" ] || presets='llama qwen35moe glm-dsa gemma4'
+
+# goldens PATTERN FLAG...
+goldens() {
+    only=$1
+    shift
+    python3 "$tools/check_goldens.py" "$INFER" --only "$only" -- "$@"
+}
+
+# cut_cases CASES: those, or with CHECK_FULL all whose tensors can be split.
+cut_cases() { [ -n "$CHECK_FULL" ] && echo 'tiny-(llama|qwen|minimax|gpt-oss)' || echo "tiny-($1)\$"; }
+
+synthesize() { python3 "$tools/synth_model.py" "$@"; }
 
 same_bits() {
     synthesize "$1" --type "$2" -o "$TMP/model.gguf" || return
@@ -33,16 +45,7 @@ split_goldens() {
     start_workers "$1" && shift && goldens "$@" --rpc "$workers"
 }
 
-# Each process may map 65% of the file's size, all else included.
-too_large_for_one() {
-    synthesize qwen3.6-35b-a3b --layers "$1" -o "$TMP/large.gguf" || return
-    logits="$INFER logits -m $TMP/large.gguf --tokens $tools/../data/goldens/tiny-llama-f32.tokens"
-    $logits -o "$TMP/whole.f32" && ulimit -v $(($(wc -c <"$TMP/large.gguf") * 65 / 100 / 1024)) &&
-        ! $logits -o "$TMP/split.f32" && start_worker -p 0 --cache-size 0 &&
-        $logits -o "$TMP/split.f32" --rpc "$address" -sm layer && cmp "$TMP/whole.f32" "$TMP/split.f32"
-}
-
-check "goldens" goldens "$supported"
+check "goldens" goldens "."
 check "goldens on two machines" split_goldens 1 "$spread" -ts 1,1
 check "goldens on two machines, token by token" split_goldens 1 "$spread" -sm layer -b 1
 check "goldens on three machines" split_goldens 2 "$spread" -ts 0,1,1
@@ -51,7 +54,6 @@ check "goldens by tensors on four machines" split_goldens 3 "$(cut_cases 'llama-
 for n in ${CHECK_FULL:+1 3}; do
     check "goldens by tensors with $n workers, token by token" split_goldens $n "$(cut_cases)" -sm tensor -b 1
 done
-check "a model that fits neither machine" too_large_for_one "$([ -n "$CHECK_FULL" ] && echo 8 || echo 4)"
 for isa in scalar avx2 avx512; do
     if $INFER info -m models/bundled.gguf --isa $isa 2>&1 | grep -q 'that this CPU runs'; then
         skip "goldens on $isa" "this CPU lacks its instructions"

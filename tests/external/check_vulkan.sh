@@ -18,8 +18,8 @@ else
     skip "the shader table" "it needs Debian on x86-64"
 fi
 
-if [ ! -d "$LAVAPIPE_PREFIX" ] || ! has_tools; then
-    skip "the checks on lavapipe" "LAVAPIPE_PREFIX, $tools or numpy is missing"
+if [ ! -d "$LAVAPIPE_PREFIX" ] || ! python3 -c 'import gguf' 2>/dev/null; then
+    skip "the checks on lavapipe" "LAVAPIPE_PREFIX or Python's gguf is missing"
     summary
     exit
 fi
@@ -80,32 +80,32 @@ worker_goldens() {
 tensor_goldens() {
     only=$1 n=$2
     shift 2
-    [ -z "$CHECK_FULL" ] || only=$(cut_cases)
+    [ -z "$CHECK_FULL" ] || only=$tensor_split_fixtures
     start_workers "$n" --device vulkan && goldens "$only" --device vulkan --rpc "$workers" -sm tensor "$@"
 }
 
-# way CASE SUBGROUP_SIZE FUNCTION FLAG...: CASE is the one to take without CHECK_FULL, or - for none.
+# way PATTERN SUBGROUP_SIZE FUNCTION FLAG...: PATTERN picks the fixtures without CHECK_FULL, or - for none.
 way() {
     [ -n "$CHECK_FULL" ] || [ "$1" != - ] || return 0
-    cases=tiny-$1\$ size=$2 run=$3
+    cases=$1 size=$2 run=$3
     shift 3
-    [ -z "$CHECK_FULL" ] || cases=$supported
+    [ -z "$CHECK_FULL" ] || cases=$all_fixtures
     check "$run with subgroups of $size $*" validated "$size" "$run" "$cases" "$@"
 }
 
 check "the validation layer checks synchronization, and there are matrices" layer_is_there
-way qwen35moe-f32 8 goldens --device vulkan
-way llama-q4_k_xl 8 goldens --device vulkan -b 1
-way llama-q4_k_xl 4 goldens --device vulkan:no-matrix
+way qwen35moe 8 goldens --device vulkan
+way 'qwen35-mixed|llama-low-bit' 8 goldens --device vulkan -b 1
+way 'llama-mixed|llama-low-bit' 4 goldens --device vulkan:no-matrix
 way - 4 goldens --device vulkan:no-matrix -b 1
 way - 8 goldens --device vulkan:no-matrix
 way - 8 goldens --device vulkan:no-matrix -b 1
 way - 16 goldens --device vulkan:no-matrix
-way qwen3-f32 16 goldens --device vulkan:no-matrix -b 1
-way qwen35moe-f32 8 goldens --device vulkan:staging -ngl 2
-way qwen3moe-f32 8 goldens --device vulkan --n-cpu-moe 2
-way qwen3-f32 8 worker_goldens
-way minimax-m2-f32 8 tensor_goldens 1
+way qwen3 16 goldens --device vulkan:no-matrix -b 1
+way qwen35moe 8 goldens --device vulkan:staging -ngl 2
+way qwen3moe 8 goldens --device vulkan --n-cpu-moe 2
+way qwen3 8 worker_goldens
+way minimax-m2 8 tensor_goldens 1
 way - 8 tensor_goldens 1 -b 1
 way - 8 tensor_goldens 3
 way - 8 tensor_goldens 3 -b 1
@@ -128,14 +128,20 @@ done
 
 # ---- Lavapipe's limits: 128 MiB for a descriptor's range, and 2 GiB for an allocation.
 
-# like_the_cpu TYPE LEAST_MIB NMSE: a layer of Llama 3, whose embedding and head are each 280 MiB or
-# more. The token is the embedding's last row.
+# like_the_cpu TYPE LEAST_MIB NMSE: a layer of Llama 3, whose embedding and LM head are each 280 MiB
+# or more. The token is the embedding's last row.
 like_the_cpu() {
-    synthesize llama3-8b --type "$1" --layers 1 -o "$TMP/large.gguf" &&
+    python3 -B tests/external/make_large_model.py "$TMP/large.gguf" --type "$1" &&
         [ $(($(wc -c <"$TMP/large.gguf") >> 20)) -gt "$2" ] && echo 128255 >"$TMP/ids" || return
     logits="logits -m $TMP/large.gguf --tokens $TMP/ids -ngl all"
     $PLAIN $logits -o "$TMP/cpu.f32" --device cpu && $INFER $logits -o "$TMP/gpu.f32" --device vulkan &&
-        python3 "$tools/compare_logits.py" "$TMP/gpu.f32" "$TMP/cpu.f32" --vocab 128256 --max-nmse "$3"
+        python3 - "$TMP/gpu.f32" "$TMP/cpu.f32" "$3" <<'PYTHON'
+import numpy, sys
+gpu, cpu = (numpy.fromfile(path, "<f4") for path in sys.argv[1:3])
+error = numpy.square(gpu - cpu).sum() / numpy.square(cpu).sum()
+print(f"NMSE {error:.2e}")
+sys.exit(0 if error < float(sys.argv[3]) else 1)
+PYTHON
 }
 
 check "tensors over maxStorageBufferRange" validated 8 like_the_cpu q4_0 560 1e-3

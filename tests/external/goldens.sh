@@ -1,18 +1,11 @@
-# goldens.sh: for checks that use the shared tools, which live beside the repository and need Python
-# with numpy. Source it after check.sh.
-tools=${SHARED:-../shared}/tools
-supported=.
-
-has_tools() { [ -d "$tools" ] && python3 -c 'import numpy' 2>/dev/null; }
+# goldens.sh: compares the fixture models' logits with those of transformers, through $INFER.
+# Source it after check.sh. A pattern is a regular expression for whole names in manifest.tsv.
+all_fixtures='.*'
+quantized_fixtures='.*-(mixed|low-bit|mxfp4)' # together they hold every quantized format
+tensor_split_fixtures='(llama|qwen|minimax|gpt-oss).*'
 
 # goldens PATTERN FLAG...
-goldens() {
-    only=$1
-    shift
-    python3 "$tools/check_goldens.py" "$INFER" --only "$only" -- "$@"
-}
+goldens() { python3 tests/external/compare_logits.py "$INFER" "$@"; }
 
-# cut_cases CASES: those, or with CHECK_FULL all whose tensors can be split.
-cut_cases() { [ -n "$CHECK_FULL" ] && echo 'tiny-(llama|qwen|minimax|gpt-oss)' || echo "tiny-($1)\$"; }
-
-synthesize() { python3 "$tools/synth_model.py" "$@"; }
+# tensor_split_cases PATTERN: that pattern, or with CHECK_FULL all whose tensors can be split.
+tensor_split_cases() { if [ -n "$CHECK_FULL" ]; then echo "$tensor_split_fixtures"; else echo "$1"; fi; }
