@@ -10,8 +10,8 @@
 // What the models that follow DeepSeek V3 (MLA and MoE) have in common.
 #define ARCHITECTURE_DEEPSEEK                                                                      \
     .feed_forward_norm = "ffn_norm.weight", .keys = "rope.freq_base rope.dimension_count",         \
-    .router_keys = "expert_weights_scale expert_shared_count", .untied_output = true,              \
-    .latent = true, .adjacent_rope = true, .yarn_scales_scores = true, .sigmoid_router = true,     \
+    .router_keys = "expert_weights_scale expert_shared_count", .latent = true,                     \
+    .adjacent_rope = true, .yarn_scales_scores = true, .sigmoid_router = true,                     \
     .unnormalised_router = true, .choice_bias = true, .shared_expert = true
 
 static const architecture architecture_table[] = {
@@ -23,14 +23,10 @@ static const architecture architecture_table[] = {
     {.name = "qwen3moe",
      .feed_forward_norm = "ffn_norm.weight",
      .keys = "rope.freq_base",
-     .untied_output = true,
      .qk_norm = true},
-    {.name = "qwen3next", ARCHITECTURE_QWEN_HYBRID, .untied_output = true},
+    {.name = "qwen3next", ARCHITECTURE_QWEN_HYBRID},
     {.name = "qwen35", ARCHITECTURE_QWEN_HYBRID, .tiled_value_heads = true},
-    {.name = "qwen35moe",
-     ARCHITECTURE_QWEN_HYBRID,
-     .untied_output = true,
-     .tiled_value_heads = true},
+    {.name = "qwen35moe", ARCHITECTURE_QWEN_HYBRID, .tiled_value_heads = true},
     {.name = "minimax-m2",
      .feed_forward_norm = "ffn_norm.weight",
      .keys = "rope.freq_base rope.dimension_count",

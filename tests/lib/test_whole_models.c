@@ -16,10 +16,10 @@ static const struct {
     {"llama-experts", " output.weight ", " rope.freq_base "},
     {"llama-linear-rope", " output.weight ", " rope.freq_base "},
     {"qwen3", "", ""},
-    {"qwen3moe", "", ""},
-    {"qwen3next", "", ""},
-    {"qwen3next-ssm-in", "", ""},
-    {"../drafts/qwen35moe-mtp", "", ""},
+    {"qwen3moe", " output.weight ", ""},
+    {"qwen3next", " output.weight ", ""},
+    {"qwen3next-ssm-in", " output.weight ", ""},
+    {"../drafts/qwen35moe-mtp", " output.weight ", ""},
     {"qwen35", "", ""},
     {"minimax-m2", "", ""},
     {"deepseek2", "", " rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow "},
@@ -228,7 +228,7 @@ static void test_deepest_dflash(void) {
 
     bytes = deep_dflash(NETWORK_MAX_LAYERS);
     infer_model *model = model_expect(open_with_drafter(bytes, &error), &error);
-    const int n_blocks = model->drafter->net.n_blocks;
+    const int n_blocks = model->speculator.network->net.n_blocks;
     CHECK(n_blocks > 2 * NETWORK_MAX_LAYERS && n_blocks <= NETWORK_MAX_BLOCKS, "%d", n_blocks);
     infer_session *s = model_session(model);
     infer_sampler *sampler = infer_sampler_new(model, NULL, NULL);
