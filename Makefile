@@ -88,7 +88,6 @@ SHIMMED_TESTS = test_vulkan test_vulkan_faults test_drafters test_reuse test_spe
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
 $(BUILD)/tests/test_hub $(BUILD)/tests/test_download: private LINK += -Xlinker --wrap=nanosleep
-$(BUILD)/tests/test_split_choice: private LINK += -Xlinker --wrap=prediction_by_tensors
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
 
 MPI_SOURCES = examples/mpi.c tests/external/mpi_logits.c

@@ -17,39 +17,17 @@ static void add_list(buffer *keys, const char *list) {
     }
 }
 
-// The size of a key without a comment that begins with ; or // after a blank.
-static size_t size_before_remark(const char *line, size_t size) {
-    for (size_t at = 1; at < size; at++) {
-        bool follows_blank = line[at - 1] == ' ' || line[at - 1] == '\t';
-        if (follows_blank && (line[at] == ';' || string_starts(line + at, "//"))) return at;
-    }
-    return size;
-}
-
-static bool add_file(buffer *keys, const char *path, infer_error *error) {
-    buffer lines = {0};
-    bool ok = key_add_file(&lines, path, error);
-    for (size_t at = 0; ok && at < lines.size;) {
-        const char *line = lines.data + at;
-        size_t size = strcspn(line, "\n");
-        key_add_line(keys, line, size_before_remark(line, size));
-        at += size + 1;
-    }
-    buffer_free(&lines);
-    return ok;
-}
-
 bool api_keys_read(buffer *keys, const cli_options *options, infer_error *error) {
     const char *listed = getenv("LLAMA_API_KEY"), *path = getenv("LLAMA_ARG_API_KEY_FILE");
     const text_list *files = &options->api_key_files;
     if (listed) add_list(keys, listed);
     if (options->api_key) add_list(keys, options->api_key);
-    if (path && !add_file(keys, path, error)) {
+    if (path && !key_add_file(keys, path, error)) {
         failure_prefix(error, "LLAMA_ARG_API_KEY_FILE");
         return false;
     }
     for (int i = 0; i < files->count; i++)
-        if (!add_file(keys, files->values[i], error)) return false;
+        if (!key_add_file(keys, files->values[i], error)) return false;
     if (keys->failed) return FAILURE_MEMORY(error);
 
     const char *source = files->count       ? files->values[0]

@@ -43,12 +43,12 @@ void key_add_line(buffer *keys, const char *text, size_t size) {
     buffer_add(keys, text, size);
 }
 
-// The size of a line without its comment.
+// The size of a line without its comment, which starts the line or follows a blank.
 static size_t size_before_comment(const char *line, size_t size) {
-    size_t start = leading_blanks(line, size);
-    if (line[start] == '#' || line[start] == ';' || string_starts(line + start, "//")) return 0;
-    for (size_t at = start; at < size; at++)
-        if (line[at] == '#' && blank_size(line, at, true)) return at;
+    for (size_t at = 0; at < size; at++) {
+        bool is_marker = line[at] == '#' || line[at] == ';' || string_starts(line + at, "//");
+        if (is_marker && (at == 0 || blank_size(line, at, true))) return at;
+    }
     return size;
 }
 

@@ -1,193 +1,266 @@
-// coordinator.c: a model's machines while it loads: who they are, what they offer, and their
-// weights.
-#include "engine/engine.h"
+// coordinator.c: takes a model's workers from a list of addresses to devices with their weights.
+#include "cluster/coordinator.h"
 
-enum { CLUSTER_DEFAULT_TIMEOUT = 10 };
+#include "cluster/tp_rank.h"
 
-static bool cluster_list_workers(infer_model *m, infer_error *err) {
-    const char *given = m->options.workers;
+enum { CLUSTER_DEFAULT_TIMEOUT = 10 }; // seconds
+enum { CLUSTER_TENSOR_BYTES = 1024 };  // for each tensor, in a worker's tables
+
+// ---- The list
+
+static bool cluster_add_address(cluster *c, const char *address, infer_error *err) {
+    if (c->n_nodes == MAX_NODES)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "there are more than %d workers", INFER_MAX_WORKERS);
+    for (int i = 1; i < c->n_nodes; i++)
+        if (strcmp(c->addresses[i], address) == 0)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "worker %.80s is listed twice", address);
+    c->addresses[c->n_nodes++] = address;
+    return true;
+}
+
+static bool cluster_read_addresses(cluster *c, const char *given, infer_error *err) {
+    static const char separators[] = ", \t\r\n";
     if (!given || !*given) return true;
-    char *list = arena_copy_string(&m->arena, given, err), *rest = NULL;
+    char *list = arena_copy_string(c->arena, given, err), *rest = NULL;
     if (!list) return false;
-    for (char *item; (item = strtok_r(list, ", \t\r\n", &rest)); list = NULL) {
-        if (m->info.n_nodes == MAX_NODES)
-            return FAIL(err, INFER_ERROR_ARGUMENT, "there are more than %d workers",
-                        INFER_MAX_WORKERS);
-        for (int i = 1; i < m->info.n_nodes; i++)
-            if (strcmp(m->nodes[i].info.address, item) == 0)
-                return FAIL(err, INFER_ERROR_ARGUMENT, "worker %.80s is listed twice", item);
-        m->nodes[m->info.n_nodes++].info.address = item;
-    }
-    return m->info.n_nodes > 1 || FAIL(err, INFER_ERROR_ARGUMENT, "'%.80s' names no worker", given);
+    for (const char *address = strtok_r(list, separators, &rest); address;
+         address = strtok_r(NULL, separators, &rest))
+        if (!cluster_add_address(c, address, err)) return false;
+    return c->n_nodes > 1 || FAIL(err, INFER_ERROR_ARGUMENT, "'%.80s' names no worker", given);
 }
 
-static bool cluster_check_options(const infer_model_options *o, int n_nodes, infer_error *err) {
-    double timeout = o->worker_timeout * 1000, total = 0;
-    if (timeout != 0 && !(timeout >= PROTOCOL_MIN_TIMEOUT_MS && timeout <= PROTOCOL_MAX_TIMEOUT_MS))
-        return FAIL(err, INFER_ERROR_ARGUMENT,
-                    "the workers' timeout is %g s; it must be from %g to %d", o->worker_timeout,
-                    PROTOCOL_MIN_TIMEOUT_MS / 1000.0, PROTOCOL_MAX_TIMEOUT_MS / 1000);
-    if (o->n_shares == 0) return true;
-    if (o->n_shares != n_nodes || !o->shares)
-        return FAIL(err, INFER_ERROR_ARGUMENT,
-                    "there are %d shares for %d machines; give this machine's, then each worker's",
-                    o->shares ? o->n_shares : 0, n_nodes);
-    for (int i = 0; i < n_nodes; i++) total += o->shares[i] >= 0 ? o->shares[i] : NAN;
-    return (total > 0 && isfinite(total)) ||
-           FAIL(err, INFER_ERROR_ARGUMENT, "no share may be negative, and not all may be 0");
-}
-
-static bool cluster_call(infer_model *m, node *n, infer_error *err) {
-    remote *r = remote_new(&m->cluster, n->info.address, &m->arena, err);
-    if (!r) return false;
-    r->place = (uint32_t)(n - m->nodes);
-    n->device = &r->device;
-    if (m->options.transports && !(r->given = m->options.transports[r->place - 1]))
-        return FAIL(err, INFER_ERROR_ARGUMENT, "the transport to worker %s is NULL", r->address);
-    if (!remote_connect(r, err)) return false;
-    n->info.round_trip = r->round_trip;
-    n->info.link_rate = r->link_rate;
-    log_line(&m->log, INFER_LOG_NOTICE, "worker %s: round trip %.0f us, %.0f MB/s", n->info.address,
-             1e6 * r->round_trip, 1e-6 * r->link_rate);
-    return true;
-}
-
-// Sampling a large model takes seconds, so a wrong address is found first. A worker times itself
-// when it is called, so machines that share their cores are timed one after another.
-static bool cluster_get_offers(infer_model *m, infer_error *err) {
-    const infer_model_options *o = &m->options;
-    remote_config *c = &m->cluster;
-    node *end = m->nodes + m->info.n_nodes;
-    *c = (remote_config){.plan = &m->plan,
-                         .timeout = o->worker_timeout ? o->worker_timeout : CLUSTER_DEFAULT_TIMEOUT,
-                         .n_workers = m->info.n_nodes - 1,
-                         .log = &m->log,
-                         .progress = o->progress};
-    if (!(c->key = arena_copy_string(&m->arena, o->worker_key ? o->worker_key : "", err)) ||
-        !(c->scratch = arena_reserve(&m->arena, PROTOCOL_CHUNK, 1, err)) ||
-        !(m->nodes[0].offer.speed = local_speed(&m->local, err)))
-        return false;
-    for (node *n = m->nodes + 1; n < end; n++)
-        if (!cluster_call(m, n, err)) return false;
-    if (!manifest_make(&c->manifest, &m->gguf, &m->arena, err)) return false;
-    c->cache_key = manifest_cache_key(&c->manifest, &m->gguf);
-    c->revision = gguf_revision(&m->gguf);
-    for (node *n = m->nodes + 1; n < end; n++) {
-        if (!remote_get_offer((remote *)n->device, err)) return false;
-        n->offer = ((remote *)n->device)->offer;
-    }
-    return true;
-}
-
-// Processes on one GPU get equal parts of it. Beside a mapped model, which may be larger than
-// memory, unified memory must leave some for the file's pages.
-static void cluster_share_gpus(infer_model *m) {
-    node *end = m->nodes + m->info.n_nodes;
-    for (node *n = m->nodes; n < end; n++) {
-        node_gpu *g = &n->offer.gpu;
-        uint64_t n_sharing = 1;
-        for (const node *other = m->nodes; other < end; other++)
-            n_sharing += other != n && g->id && other->offer.gpu.id == g->id;
-        if (n == m->nodes ? m->options.mmap : n->offer.flags & OFFER_MAPS_FILE)
-            g->free_bytes =
-                min_u64(g->free_bytes, g->own + machine_free_bytes(n->offer.pools) / 4 * 3);
-        g->free_bytes /= n_sharing;
-        g->own /= n_sharing;
-        n->info.gpu = g->free_bytes > 0 ? g->name : NULL;
-    }
-}
-
-// A machine like this one, which shares no memory with it and has the file.
-static bool cluster_imagine(infer_model *m, infer_error *err) {
-    node *twin = &m->nodes[m->info.n_nodes++];
-    if (!(m->nodes[0].offer.speed = local_speed(&m->local, err))) return false;
-    twin->offer = m->nodes[0].offer;
-    twin->offer.flags = OFFER_HAS_FILE | (m->options.mmap ? OFFER_MAPS_FILE : 0);
-    twin->offer.gpu.id = 0;
-    for (int i = 0; i < N_POOLS; i++) twin->offer.pools[i].id = 0;
-    twin->info = (infer_node_info){"a second machine", .round_trip = m->options.link_round_trip,
-                                   m->options.link_rate};
-    return true;
-}
-
-bool cluster_gather(infer_model *m, infer_error *err) {
-    wire_offer *own = &m->nodes[0].offer;
-    m->info.n_nodes = 1;
-    m->info.nodes = m->node_infos;
-    bool imagines = m->options.link_rate > 0;
-    if (!cluster_list_workers(m, err) ||
-        !cluster_check_options(&m->options, m->info.n_nodes + imagines, err) ||
-        (m->info.n_nodes > 1 && !cluster_get_offers(m, err)))
-        return false;
-    own->n_threads = (uint32_t)max_int(m->local.cpu.n_threads, m->local.cpu.n_threads_batch);
-    machine_find_pools(own->pools, m->options.memory_limit, "");
-    own->gpu = m->local.gpu;
-    snprintf(own->isa, sizeof own->isa, "%s", m->info.isa);
-    if (imagines && !cluster_imagine(m, err)) return false;
-    cluster_share_gpus(m);
-    for (int i = 0; i < m->info.n_nodes; i++) {
-        node *n = &m->nodes[i];
-        n->info.speed = (double)n->offer.speed;
-        n->info.n_threads = (int)n->offer.n_threads;
-        m->node_infos[i] = &n->info;
-    }
-    return true;
-}
-
-// Stops a load if any worker has failed meanwhile.
-typedef struct cluster_watch {
-    const infer_model *model;
-    infer_error fault;
-} cluster_watch;
-
-static void cluster_progress(void *user, uint64_t done, uint64_t total) {
-    const infer_model_options *o = &((const cluster_watch *)user)->model->options;
-    if (o->progress) o->progress(o->user, NULL, done, total);
-}
-
-static bool cluster_cancel(void *user) {
-    cluster_watch *w = user;
-    const infer_model *m = w->model;
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        if (n->device && !remote_check((remote *)n->device, &w->fault)) return true;
-    return m->options.cancel && m->options.cancel(m->options.user);
-}
-
-static bool cluster_assign(infer_model *m, node *n, infer_error *err) {
-    remote *r = (remote *)n->device;
-    if (n->info.n_layers == 0) {
-        log_line(&m->log, INFER_LOG_WARNING, "worker %s gets no layers", n->info.address);
-        n->device->free(n->device);
-        n->device = NULL;
+static bool cluster_check_timeout(double seconds, infer_error *err) {
+    double milliseconds = 1000 * seconds;
+    if (milliseconds >= PROTOCOL_MIN_TIMEOUT_MS && milliseconds <= PROTOCOL_MAX_TIMEOUT_MS)
         return true;
-    }
-    r->shard = n->shard ? &n->shard->net : NULL;
-    r->load =
-        (wire_load){.memory_limit = n->info.memory_limit,
-                    .first_layer = (uint32_t)n->info.first_layer,
-                    .n_layers = (uint32_t)n->info.n_layers,
-                    .n_ctx = (uint32_t)m->info.n_ctx,
-                    .n_batch = (uint32_t)m->info.n_batch,
-                    .n_machines = m->options.n_shares || n->shard ? 0 : (uint32_t)m->info.n_nodes,
-                    .pace = (float)placement_pace(m, n),
-                    .n_evicted = (uint32_t)n->n_evicted,
-                    .key_format = (uint16_t)m->net.key_format->id,
-                    .value_format = (uint16_t)m->net.value_format->id,
-                    .draft_inputs = m->net.draft_inputs,
-                    .is_shard = n->shard != NULL};
-    return remote_begin_load(r, err);
+    return FAIL(err, INFER_ERROR_ARGUMENT, "the workers' timeout is %g s; it must be from %g to %d",
+                seconds, PROTOCOL_MIN_TIMEOUT_MS / 1000.0, PROTOCOL_MAX_TIMEOUT_MS / 1000);
 }
 
-// Workers that have their weights at hand read them while this machine reads its own.
-bool cluster_load(infer_model *m, infer_error *err) {
-    for (node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        if (!cluster_assign(m, n, err)) return false;
-    cluster_watch watch = {.model = m};
-    const monitor hooks = {&watch, cluster_progress, cluster_cancel};
-    bool ok = (m->nodes[0].device = node_device_new(&m->local, &hooks, err)) &&
-              drafter_load(m, &hooks, err);
-    for (node *n = m->nodes + 1; ok && n < m->nodes + m->info.n_nodes; n++)
-        ok = !n->device || remote_finish_load((remote *)n->device, &hooks, err);
-    if (watch.fault.code && err) *err = watch.fault;
+cluster *cluster_new(const infer_model_options *options, const plan *p, const logger *log, arena *a,
+                     infer_error *err) {
+    cluster *c = arena_alloc(a, 1, sizeof *c, err);
+    if (!c) return NULL;
+    *c = (cluster){.options = options, .arena = a, .n_nodes = 1};
+    if (!cluster_read_addresses(c, options->workers, err)) return NULL;
+    c->config = (remote_config){
+        .plan = p,
+        .timeout = options->worker_timeout ? options->worker_timeout : CLUSTER_DEFAULT_TIMEOUT,
+        .n_workers = c->n_nodes - 1,
+        .log = log,
+        .progress = options->progress,
+    };
+    return cluster_check_timeout(c->config.timeout, err) ? c : NULL;
+}
+
+static void cluster_drop_worker(cluster *c, int node) {
+    device *d = cluster_device(c, node);
+    if (d) d->free(d);
+    c->workers[node] = NULL;
+}
+
+void cluster_close(cluster *c) {
+    for (int i = 1; c && i < c->n_nodes; i++) cluster_drop_worker(c, i);
+}
+
+int cluster_n_workers(const cluster *c) { return c->n_nodes - 1; }
+
+device *cluster_device(const cluster *c, int node) {
+    return c->workers[node] ? &c->workers[node]->device : NULL;
+}
+
+bool cluster_has_gpu(const cluster *c) {
+    for (int i = 1; i < c->n_nodes; i++)
+        if (c->workers[i] && c->workers[i]->offer.gpu.free_bytes > 0) return true;
+    return false;
+}
+
+bool cluster_check(cluster *c, infer_error *err) {
+    for (int i = 1; i < c->n_nodes; i++)
+        if (c->workers[i] && !remote_check(c->workers[i], err)) return false;
+    return true;
+}
+
+memory_overhead cluster_worker_overhead(const plan *p) {
+    const memory_overhead connection = {
+        .fixed =
+            (uint64_t)p->net->gguf->n_tensors * CLUSTER_TENSOR_BYTES + 2 * (uint64_t)PROTOCOL_CHUNK,
+        .per_row = sizeof(step_span) + (uint64_t)p->carried * sizeof(float),
+    };
+    return p->net->is_shard ? memory_overhead_add(connection, tp_rank_overhead(p)) : connection;
+}
+
+// ---- Connecting
+
+static bool cluster_call(cluster *c, int node, infer_error *err) {
+    remote *r = remote_new(&c->config, c->addresses[node], c->arena, err);
+    if (!r) return false;
+    c->workers[node] = r;
+    r->place = (uint32_t)node;
+    if (c->options->transports) {
+        r->given = c->options->transports[node - 1];
+        if (!r->given)
+            return FAIL(err, INFER_ERROR_ARGUMENT, "the transport to worker %s is NULL",
+                        r->address);
+    }
+    if (!remote_connect(r, err)) return false;
+    log_line(c->config.log, INFER_LOG_NOTICE, "worker %s: round trip %.0f us, %.0f MB/s",
+             r->address, 1e6 * r->round_trip, 1e-6 * r->link_rate);
+    return true;
+}
+
+static node_description cluster_describe(const remote *r) {
+    return (node_description){
+        .address = r->address,
+        .resources = protocol_read_resources(&r->offer),
+        .round_trip = r->round_trip,
+        .link_rate = r->link_rate,
+        .last_layers = protocol_read_layers(&r->offer.last_load),
+        .last_split = r->offer.last_split,
+    };
+}
+
+// Making the manifest of a large model takes seconds, so a wrong address is found first.
+bool cluster_connect(cluster *c, node_description *nodes, infer_error *err) {
+    if (c->n_nodes == 1) return true;
+    remote_config *config = &c->config;
+    const gguf *g = config->plan->net->gguf;
+    const char *key = c->options->worker_key;
+    c->own = nodes[0].resources;
+    config->key = arena_copy_string(c->arena, key ? key : "", err);
+    if (!config->key) return false;
+    config->scratch = arena_reserve(c->arena, PROTOCOL_CHUNK, 1, err);
+    if (!config->scratch) return false;
+    for (int i = 1; i < c->n_nodes; i++)
+        if (!cluster_call(c, i, err)) return false;
+
+    if (!manifest_make(&config->manifest, g, c->arena, err)) return false;
+    config->cache_key = manifest_cache_key(&config->manifest, g);
+    config->revision = gguf_revision(g);
+    for (int i = 1; i < c->n_nodes; i++) {
+        if (!remote_get_offer(c->workers[i], err)) return false;
+        nodes[i] = cluster_describe(c->workers[i]);
+    }
+    return true;
+}
+
+bool cluster_reconnect(cluster *c, infer_error *err) {
+    for (int i = 1; i < c->n_nodes; i++) remote_hang_up(c->workers[i]);
+    for (int i = 1; i < c->n_nodes; i++)
+        if (!remote_reconnect(c->workers[i], err)) return false;
+    return true;
+}
+
+bool cluster_remember_split(cluster *c, int node, split_history history, infer_error *err) {
+    return remote_request(c->workers[node], FRAME_CHOICE, &history, sizeof history, err);
+}
+
+// The last rank is told first. It calls the earlier ranks, which then find it waiting.
+bool cluster_rendezvous(cluster *c, infer_error *err) {
+    wire_rendezvous rendezvous = {.n_ranks = (uint32_t)c->n_nodes};
+    if (!machine_random(&rendezvous.group_id, sizeof rendezvous.group_id, err)) return false;
+    for (int i = 1; i < c->n_nodes; i++)
+        snprintf(rendezvous.addresses[i - 1], TCP_NAME_BYTES, "%s", c->addresses[i]);
+    for (int i = c->n_nodes - 1; i > 0; i--) {
+        rendezvous.rank = (uint32_t)i;
+        if (!remote_request(c->workers[i], FRAME_RENDEZVOUS, &rendezvous, sizeof rendezvous, err))
+            return false;
+    }
+    return true;
+}
+
+// ---- Calibrating
+
+// One node after another, since they may be processes that share their cores.
+static bool cluster_time_each(cluster *c, calibration *own, const node_config *config,
+                              calibration_request wanted, node_description *nodes,
+                              infer_error *err) {
+    if (!calibration_run(own, config, wanted, &nodes[0].speed, err)) return false;
+    for (int i = 1; i < c->n_nodes; i++)
+        if (!remote_begin_calibration(c->workers[i], wanted, err) ||
+            !remote_finish_calibration(c->workers[i], &nodes[i].speed, err))
+            return false;
+    return true;
+}
+
+// All nodes at once, since processes on one host share its memory bus.
+static bool cluster_time_together(cluster *c, calibration *own, const node_config *config,
+                                  calibration_request wanted, node_description *nodes,
+                                  infer_error *err) {
+    wanted.is_decode_only = true;
+    for (int i = 1; i < c->n_nodes; i++)
+        if (!remote_begin_calibration(c->workers[i], wanted, err)) return false;
+    for (int i = 0; i < c->n_nodes; i++) {
+        node_speed together;
+        bool ok = i == 0 ? calibration_run(own, config, wanted, &together, err)
+                         : remote_finish_calibration(c->workers[i], &together, err);
+        if (!ok) return false;
+        nodes[i].shared_read_rate = fminf(together.read_rate, nodes[i].speed.read_rate);
+    }
+    return true;
+}
+
+static bool cluster_time_links(cluster *c, node_description *nodes, infer_error *err) {
+    for (int i = 1; i < c->n_nodes; i++) {
+        if (!remote_measure_again(c->workers[i], err)) return false;
+        nodes[i].round_trip = c->workers[i]->round_trip;
+        nodes[i].link_rate = c->workers[i]->link_rate;
+    }
+    return true;
+}
+
+bool cluster_calibrate(cluster *c, const node_config *own, bool predicts_decode,
+                       node_description *nodes, infer_error *err) {
+    const calibration_request wanted =
+        calibration_choose(c->config.plan->net, nodes, c->n_nodes, predicts_decode);
+    calibration model = {0};
+    bool ok = cluster_time_each(c, &model, own, wanted, nodes, err);
+    if (ok && predicts_decode)
+        ok = cluster_time_together(c, &model, own, wanted, nodes, err) &&
+             cluster_time_links(c, nodes, err);
+    calibration_close(&model);
     return ok;
+}
+
+// ---- Loading
+
+static wire_load cluster_describe_load(const cluster *c, const cluster_layout *layout, int node) {
+    const node_assignment *assigned = &layout->nodes[node];
+    const network *net = c->config.plan->net;
+    return (wire_load){
+        .memory_limit = assigned->memory_limit,
+        .first_layer = (uint32_t)assigned->first_layer,
+        .n_layers = (uint32_t)assigned->n_layers,
+        .n_ctx = (uint32_t)layout->n_ctx,
+        .n_batch = (uint32_t)layout->n_batch,
+        .n_machines = layout->remembers_layers ? (uint32_t)c->n_nodes : 0,
+        .pace = (float)assigned->pace,
+        .n_evicted = (uint32_t)assigned->n_evicted,
+        .key_format = (uint16_t)net->key_format->id,
+        .value_format = (uint16_t)net->value_format->id,
+        .draft_inputs = net->draft_inputs,
+        .is_shard = layout->shards != NULL,
+    };
+}
+
+bool cluster_begin_load(cluster *c, const cluster_layout *layout, infer_error *err) {
+    c->shards = layout->shards;
+    for (int i = 1; i < c->n_nodes; i++) {
+        remote *r = c->workers[i];
+        if (layout->nodes[i].n_layers == 0) {
+            log_line(c->config.log, INFER_LOG_WARNING, "worker %s gets no layers", r->address);
+            cluster_drop_worker(c, i);
+            continue;
+        }
+        r->shard = c->shards ? &c->shards[i].net : NULL;
+        r->load = cluster_describe_load(c, layout, i);
+        if (!remote_begin_load(r, err)) return false;
+    }
+    return true;
+}
+
+bool cluster_finish_load(cluster *c, const monitor *m, infer_error *err) {
+    for (int i = 1; i < c->n_nodes; i++)
+        if (c->workers[i] && !remote_finish_load(c->workers[i], m, err)) return false;
+    return true;
 }

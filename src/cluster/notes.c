@@ -9,7 +9,7 @@ static int notes_index(const notebook *n, note_kind kind) {
 static struct note *notes_find(const notebook *n, int index) {
     for (int i = 0; n->memory && i < NOTES_IN_MEMORY; i++) {
         struct note *note = &n->memory->notes[i];
-        if (note->cache_key == n->cache->cache_key && note->index == index) return note;
+        if (note->cache_key == n->cache.cache_key && note->index == index) return note;
     }
     return NULL;
 }
@@ -20,7 +20,7 @@ void notes_read(const notebook *n, note_kind kind, void *to, size_t size) {
     uint8_t bytes[NOTES_MAX_BYTES];
     weight_cache_receipt receipt;
     file f = {0};
-    if (n->cache->folder && weight_cache_open(n->cache, index, size, bytes, &f, &receipt))
+    if (n->cache.folder && weight_cache_open(&n->cache, index, size, bytes, &f, &receipt))
         memcpy(to, bytes, size);
     else if (in_memory)
         memcpy(to, in_memory->bytes, size);
@@ -37,12 +37,12 @@ void notes_write(const notebook *n, note_kind kind, const void *from, size_t siz
             note = &n->memory->notes[n->memory->next];
             n->memory->next = (n->memory->next + 1) % NOTES_IN_MEMORY;
         }
-        *note = (struct note){.cache_key = n->cache->cache_key, .index = index};
+        *note = (struct note){.cache_key = n->cache.cache_key, .index = index};
         memcpy(note->bytes, from, size);
     }
     weight_cache_writer writer;
     file f;
-    if (!n->cache->folder || !weight_cache_begin(n->cache, index, size, &writer)) return;
+    if (!n->cache.folder || !weight_cache_begin(&n->cache, index, size, &writer)) return;
     weight_cache_append(&writer, from, size);
     if (weight_cache_finish(&writer, &f, NULL)) file_close(&f);
 }

@@ -7,7 +7,7 @@
 
 typedef enum note_kind {
     NOTE_LAYERS,   // the last automatic division of the layers, as a wire_load
-    NOTE_CHOICE,   // between a layer split and a tensor split, as a wire_choice
+    NOTE_CHOICE,   // between a layer split and a tensor split, as a split_history
     NOTE_OWN_COPY, // the revisions of its own file and the coordinator's, which were found to agree
 } note_kind;
 
@@ -24,9 +24,9 @@ typedef struct note_memory {
 } note_memory;
 
 typedef struct notebook {
-    const weight_cache *cache; // of the model; its folder may be NULL
-    note_memory *memory;       // or NULL
-    uint64_t place;            // of the worker in the coordinator's list
+    weight_cache cache;  // of the model; its folder may be NULL
+    note_memory *memory; // or NULL
+    uint64_t place;      // of the worker in the coordinator's list
 } notebook;
 
 // Gives zeros if there is no such note.

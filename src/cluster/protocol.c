@@ -36,21 +36,42 @@ static const struct {
     {"LOGITS", sizeof(float), UINT32_MAX},
     {"CHECK", PROTOCOL_EXACTLY(wire_check)},
     {"CHECKSUM", PROTOCOL_EXACTLY(uint64_t)},
-    {"CHOICE", PROTOCOL_EXACTLY(wire_choice)},
+    {"CHOICE", PROTOCOL_EXACTLY(split_history)},
 };
 
 #undef PROTOCOL_EXACTLY
 
-size_t protocol_state_bytes(const plan *p, const bool *blocks) {
-    const state_transfer page = {.kind = TRANSFER_PAGE, .end = PROTOCOL_MAX_PAGE};
-    const state_transfer snapshot = {.kind = TRANSFER_LIVE,
-                                     .end = p->net->window - 1 + attention_window_slack(0)};
-    size_t most = 0;
-    for (block_range one = {0, 1}; one.first < p->net->n_blocks; one.first = one.end++)
-        if (blocks[one.first])
-            most = max_u64(
-                most, max_u64(transfer_bytes(&page, p, one), transfer_bytes(&snapshot, p, one)));
-    return most;
+wire_offer protocol_make_offer(const node_resources *resources) {
+    wire_offer offer = {.n_threads = (uint32_t)resources->n_threads, .gpu = resources->gpu};
+    if (resources->has_file) offer.flags |= OFFER_HAS_FILE;
+    if (resources->maps_file) offer.flags |= OFFER_MAPS_FILE;
+    memcpy(offer.pools, resources->pools, sizeof offer.pools);
+    memcpy(offer.isa, resources->isa, sizeof offer.isa);
+    return offer;
+}
+
+node_resources protocol_read_resources(const wire_offer *offer) {
+    node_resources resources = {
+        .gpu = offer->gpu,
+        .n_threads = (int)offer->n_threads,
+        .has_file = offer->flags & OFFER_HAS_FILE,
+        .maps_file = offer->flags & OFFER_MAPS_FILE,
+    };
+    memcpy(resources.pools, offer->pools, sizeof resources.pools);
+    memcpy(resources.isa, offer->isa, sizeof resources.isa);
+    return resources;
+}
+
+layer_history protocol_read_layers(const wire_load *load) {
+    if (load->n_machines > MAX_NODES || load->first_layer > NETWORK_MAX_LAYERS ||
+        load->n_layers > NETWORK_MAX_LAYERS)
+        return (layer_history){0};
+    return (layer_history){
+        .n_nodes = (int)load->n_machines,
+        .first_layer = (int)load->first_layer,
+        .n_layers = (int)load->n_layers,
+        .pace = load->pace,
+    };
 }
 
 bool protocol_check(frame f, infer_error *err) {

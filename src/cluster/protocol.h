@@ -4,14 +4,12 @@
 #define INFER_PROTOCOL_H
 
 #include "base/hash.h"
-#include "model/shard.h"
+#include "cluster/cluster.h"
 #include "os/os.h"
 #include "plan/device.h"
 
 enum { PROTOCOL_VERSION = 2, PROTOCOL_MAGIC = 0x52464e49 }; // "INFR"
 enum { PROTOCOL_MAX_HELLO = 256, PROTOCOL_CHUNK = 1 << 20 };
-enum { PROTOCOL_MAX_PAGE = 256 }; // positions in a state transfer of that kind
-enum { PROTOCOL_MAX_CANDIDATES = 1024, CALIBRATION_MAX_BYTES = 256 << 20 };
 enum { PROTOCOL_MIN_TIMEOUT_MS = 100, PROTOCOL_MAX_TIMEOUT_MS = 24 * 3600 * 1000 };
 
 typedef enum frame_type {
@@ -81,48 +79,19 @@ typedef struct wire_load {
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
 
-// With no `free_bytes`, there is none.
-typedef struct node_gpu {
-    uint64_t id, free_bytes;     // those with the same id, other than 0, share the room
-    uint64_t own;                // the part of the room that is not the host's memory too
-    int32_t n_layers, n_cpu_moe; // the machine's options
-    char name[64];
-} node_gpu;
-
-// What "auto" chose, and for what. It stands while the machines and this worker's link are the
-// same.
-typedef struct wire_choice {
-    uint64_t machines; // a checksum of what they are; 0: nothing was chosen
-    uint64_t takes_tensors;
-    float round_trip, link_rate;
-} wire_choice;
-
 typedef struct wire_offer {
     memory_pool pools[N_POOLS];
-    uint64_t speed; // multiply-adds a second
     uint32_t n_threads, flags;
-    wire_load remembered; // for this model, or zeros
+    wire_load last_load; // for this model, or zeros
     node_gpu gpu;
     char isa[16];
-    wire_choice choice; // for this model, or zeros
+    split_history last_split; // for this model, or zeros
 } wire_offer;
 
 // Asks for the checksum of what a WANT would get, chained over chunks from the seed.
 typedef struct wire_check {
     uint64_t index, seed;
 } wire_check;
-
-// Made-up weights to time a machine with: a third each of three formats.
-typedef struct calibration_request {
-    uint32_t n_bytes;
-    uint16_t formats[3];
-    uint16_t is_quick; // only read_rate is wanted
-} calibration_request;
-
-typedef struct node_speed {
-    float read_rate, speed; // bytes of weights for one row, and multiply-adds for many, a second
-    float hand_off, block;  // seconds: of a run of blocks, and of each that has little to read
-} node_speed;
 
 // Makes a worker a rank of a tensor split. It calls those before it, and the later ones have
 // called.
@@ -149,13 +118,17 @@ typedef struct wire_step { // the spans follow, and then the rows
     uint16_t n_spans, n_candidates;
 } wire_step;
 
-_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 272 &&
-                   sizeof(wire_rendezvous) == 832 && sizeof(wire_load) == 72 &&
-                   sizeof(step_span) == 32 && sizeof(state_transfer) == 20,
+_Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 264 &&
+                   sizeof(wire_rendezvous) == 832 && sizeof(wire_load) == 72,
                "the protocol's layout");
+_Static_assert(sizeof(step_span) == 32 && sizeof(state_transfer) == 20 &&
+                   sizeof(calibration_request) == 12 && sizeof(node_speed) == 16 &&
+                   sizeof(split_history) == 24,
+               "these structs of other folders are payloads too");
 
-// The most that one block's part of a state transfer can be.
-INFER_PRIVATE size_t protocol_state_bytes(const plan *p, const bool *blocks);
+INFER_PRIVATE wire_offer protocol_make_offer(const node_resources *resources);
+INFER_PRIVATE node_resources protocol_read_resources(const wire_offer *offer);
+INFER_PRIVATE layer_history protocol_read_layers(const wire_load *load);
 
 // Fails unless the type exists and can have this size.
 INFER_PRIVATE bool protocol_check(frame f, infer_error *err);

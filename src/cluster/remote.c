@@ -23,7 +23,7 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
     }
     if (f.type == FRAME_SPEED && r->is_timing) {
         r->is_timing = false;
-        return channel_read(c, &r->times, f.size, err);
+        return channel_read(c, &r->speed, f.size, err);
     }
     if (f.type == FRAME_PROGRESS && r->is_loading)
         return channel_read(c, &r->progress, f.size, err);
@@ -112,10 +112,15 @@ bool remote_ask(remote *r, frame_type type, const void *payload, size_t size) {
     return ok;
 }
 
+bool remote_request(remote *r, frame_type type, const void *payload, size_t size,
+                    infer_error *err) {
+    bool ok = remote_lock(r) && remote_ask(r, type, payload, size);
+    return remote_unlock(r, ok, err);
+}
+
 static bool remote_open_session(device *d, int session, int n_ctx, infer_error *err) {
-    remote *r = (remote *)d;
-    wire_open open = {session, n_ctx};
-    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_OPEN, &open, sizeof open), err);
+    const wire_open open = {session, n_ctx};
+    return remote_request((remote *)d, FRAME_OPEN, &open, sizeof open, err);
 }
 
 static void remote_close_session(device *d, int session) {

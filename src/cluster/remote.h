@@ -43,7 +43,7 @@ typedef struct remote {
     bool is_loading, is_answer_due;
     bool is_lent;
     wire_progress progress;
-    node_speed times;
+    node_speed speed;
     bool is_timing;
     int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
     bool wants_checksum; // of that, in place of its bytes
@@ -80,6 +80,10 @@ INFER_PRIVATE bool remote_take(remote *r, double seconds);
 INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
 INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
 
+// Takes the lock, sends a frame and waits for DONE.
+INFER_PRIVATE bool remote_request(remote *r, frame_type type, const void *payload, size_t size,
+                                  infer_error *err);
+
 // Gives the channel to one thread, which reads all its frames, until it is returned. Heartbeats go
 // on. NULL if the connection is down. A `fault` ends it, and is reported with the worker's name.
 INFER_PRIVATE channel *remote_lend(remote *r, infer_error *err);
@@ -104,15 +108,13 @@ INFER_PRIVATE void remote_attach(remote *r, transport *t);
 // Measures the link for up to a second more, so that a busy moment does not pass for a slow link.
 INFER_PRIVATE bool remote_measure_again(remote *r, infer_error *err);
 
-// Has the worker remember a choice, which its later offers for this model then hold.
-INFER_PRIVATE bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err);
-
 // Describes the model, and gets the offer.
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
 
-// For the holder of the lock. Between these two, the worker times itself.
-INFER_PRIVATE bool remote_begin_calibration(remote *r, calibration_request wanted);
-INFER_PRIVATE bool remote_finish_calibration(remote *r, node_speed *times);
+// Between these two, the worker times itself.
+INFER_PRIVATE bool remote_begin_calibration(remote *r, calibration_request wanted,
+                                            infer_error *err);
+INFER_PRIVATE bool remote_finish_calibration(remote *r, node_speed *speed, infer_error *err);
 
 // Between these two, the worker loads r->load as far as it can without being sent weights.
 // Progress goes to the config's hook, and the monitor is asked only whether to cancel.

@@ -68,11 +68,6 @@ bool remote_measure_again(remote *r, infer_error *err) {
     return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_CAREFUL_ROUNDS), err);
 }
 
-bool remote_tell_choice(remote *r, wire_choice choice, infer_error *err) {
-    return remote_unlock(r, remote_lock(r) && remote_ask(r, FRAME_CHOICE, &choice, sizeof choice),
-                         err);
-}
-
 static void remote_clean_name(char *name, size_t capacity) {
     for (name[capacity - 1] = 0; *name; name++)
         if (*name < ' ' || *name > '~') *name = '?';
@@ -87,8 +82,8 @@ static bool remote_describe(remote *r, infer_error *err) {
         return false;
     remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
     remote_clean_name(r->offer.isa, sizeof r->offer.isa);
-    return (r->offer.gpu.own <= r->offer.gpu.free_bytes && r->offer.speed > 0 &&
-            r->offer.n_threads > 0 && r->offer.n_threads <= POOL_MAX_THREADS) ||
+    return (r->offer.gpu.own <= r->offer.gpu.free_bytes && r->offer.n_threads > 0 &&
+            r->offer.n_threads <= POOL_MAX_THREADS) ||
            protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
 }
 
@@ -120,18 +115,26 @@ bool remote_get_offer(remote *r, infer_error *err) {
     return remote_unlock(r, remote_lock(r) && remote_describe(r, &r->fault), err);
 }
 
-bool remote_begin_calibration(remote *r, calibration_request wanted) {
+bool remote_begin_calibration(remote *r, calibration_request wanted, infer_error *err) {
+    bool ok = remote_lock(r);
     r->is_timing = true;
-    return channel_send(&r->channel, FRAME_CALIBRATE, &wanted, sizeof wanted, &r->fault);
+    ok = ok && channel_send(&r->channel, FRAME_CALIBRATE, &wanted, sizeof wanted, &r->fault);
+    return remote_unlock(r, ok, err);
 }
 
-bool remote_finish_calibration(remote *r, node_speed *times) {
-    bool ok = true;
+static bool remote_is_sound_speed(node_speed s) {
+    return s.read_rate > 0 && s.multiply_adds > 0 && s.hand_off_seconds >= 0 &&
+           s.block_seconds >= 0 &&
+           isfinite(s.read_rate + s.multiply_adds + s.hand_off_seconds + s.block_seconds);
+}
+
+bool remote_finish_calibration(remote *r, node_speed *speed, infer_error *err) {
+    bool ok = remote_lock(r);
     while (ok && r->is_timing) ok = remote_take(r, INFINITY);
-    const node_speed t = *times = r->times;
-    return ok && ((t.read_rate > 0 && t.speed > 0 && t.hand_off >= 0 && t.block >= 0 &&
-                   isfinite(t.read_rate + t.speed + t.hand_off + t.block)) ||
-                  protocol_unexpected((frame){sizeof t, FRAME_SPEED}, &r->fault));
+    *speed = r->speed;
+    if (ok && !remote_is_sound_speed(*speed))
+        ok = protocol_unexpected((frame){sizeof *speed, FRAME_SPEED}, &r->fault);
+    return remote_unlock(r, ok, err);
 }
 
 bool remote_begin_load(remote *r, infer_error *err) {

@@ -1,36 +1,14 @@
 // tp_group.c: all the ranks of a tensor split, as one device of the first machine. No rank can go
 // on without the others, so any failure ends every connection, and revive makes them all again.
+#include "cluster/coordinator.h"
 #include "cluster/tp_rank.h"
-#include "engine/engine.h"
 
 typedef struct tp_group {
     device device;
-    infer_model *model;
-    tp_rank tp_rank;
-    uint8_t *state; // one rank's part of one block of a state transfer
+    cluster *cluster;
+    tp_rank tp_rank; // the coordinator's, which is rank 0
+    uint8_t *state;  // one rank's part of one block of a state transfer
 } tp_group;
-
-static remote *tp_group_worker(const infer_model *m, int index) {
-    return (remote *)m->nodes[index].device;
-}
-
-// The later ranks call the earlier, which then find them waiting.
-bool tp_group_rendezvous(const infer_model *m, infer_error *err) {
-    wire_rendezvous rendezvous = {.n_ranks = (uint32_t)m->info.n_nodes};
-    if (!machine_random(&rendezvous.group_id, sizeof rendezvous.group_id, err)) return false;
-    for (int i = 1; i < m->info.n_nodes; i++)
-        snprintf(rendezvous.addresses[i - 1], TCP_NAME_BYTES, "%s", m->nodes[i].info.address);
-    for (int i = m->info.n_nodes - 1; i > 0; i--) {
-        remote *r = tp_group_worker(m, i);
-        rendezvous.rank = (uint32_t)i;
-        if (!remote_unlock(r,
-                           remote_lock(r) &&
-                               remote_ask(r, FRAME_RENDEZVOUS, &rendezvous, sizeof rendezvous),
-                           err))
-            return false;
-    }
-    return true;
-}
 
 // ---- Borrowing the workers' channels
 
@@ -40,7 +18,7 @@ static bool tp_group_release(tp_group *t, const infer_error *fault, infer_error 
     if (fault && err) *err = *fault;
     t->device.has_hung_up = false;
     for (int i = 1; i < links->n_ranks; i++) {
-        remote *r = tp_group_worker(t->model, i);
+        remote *r = t->cluster->workers[i];
         bool is_culprit = fault && i == links->culprit;
         if (links->links[i]) remote_return(r, is_culprit ? fault : NULL, err);
         links->links[i] = NULL;
@@ -54,7 +32,7 @@ static bool tp_group_borrow(tp_group *t, infer_error *err) {
     mesh *links = &t->tp_rank.mesh;
     links->culprit = -1;
     for (int i = 1; i < links->n_ranks; i++)
-        if (!(links->links[i] = remote_lend(tp_group_worker(t->model, i), err)))
+        if (!(links->links[i] = remote_lend(t->cluster->workers[i], err)))
             return mesh_blame(links, i);
     return true;
 }
@@ -129,7 +107,7 @@ static bool tp_group_submit(device *d, const step *s, block_range blocks, infer_
 
 static bool tp_group_transfer_part(tp_group *t, const state_transfer *x, int index, block_range one,
                                    uint8_t *whole, infer_error *err) {
-    const node_shard *part = t->model->nodes[index].shard;
+    const node_shard *part = &t->cluster->shards[index];
     const size_t size = part->owned[one.first] ? transfer_bytes(x, &part->plan, one) : 0;
     if (size == 0) return true;
     const residual_block *b = &part->net.blocks[one.first];
@@ -171,76 +149,92 @@ static bool tp_group_transfer_state(device *d, const state_transfer *x, uint8_t 
 
 // ---- Sessions, and starting again
 
+static device *tp_group_rank_device(const tp_group *t, int index) {
+    return index == 0 ? t->tp_rank.device : cluster_device(t->cluster, index);
+}
+
 static void tp_group_close_session(device *d, int session) {
-    const infer_model *m = ((tp_group *)d)->model;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        n->device->close_session(n->device, session);
+    const tp_group *t = (tp_group *)d;
+    for (int i = 0; i < t->cluster->n_nodes; i++) {
+        device *part = tp_group_rank_device(t, i);
+        part->close_session(part, session);
+    }
 }
 
 static bool tp_group_open_session(device *d, int session, int n_ctx, infer_error *err) {
-    const infer_model *m = ((tp_group *)d)->model;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        if (!n->device->open_session(n->device, session, n_ctx, err)) return false;
-    return true;
-}
-
-bool tp_group_reconnect(const infer_model *m, infer_error *err) {
-    for (int i = 1; i < m->info.n_nodes; i++) remote_hang_up(tp_group_worker(m, i));
-    for (int i = 1; i < m->info.n_nodes; i++)
-        if (!remote_reconnect(tp_group_worker(m, i), err)) return false;
+    const tp_group *t = (tp_group *)d;
+    for (int i = 0; i < t->cluster->n_nodes; i++) {
+        device *part = tp_group_rank_device(t, i);
+        if (!part->open_session(part, session, n_ctx, err)) return false;
+    }
     return true;
 }
 
 // A worker may have come back with other flags.
-static bool tp_group_restart(const infer_model *m, const monitor *hooks, infer_error *err) {
-    remote *workers[SHARD_MAX_RANKS - 1];
-    bool ok = tp_group_reconnect(m, err);
-    for (int i = 1; i < m->info.n_nodes; i++) {
-        workers[i - 1] = tp_group_worker(m, i);
-        ok = ok && split_check_alike(m, &workers[i - 1]->offer, workers[i - 1]->address, err);
+static bool tp_group_check_workers(const cluster *c, infer_error *err) {
+    for (int i = 1; i < c->n_nodes; i++) {
+        const node_resources theirs = protocol_read_resources(&c->workers[i]->offer);
+        if (!node_check_alike(&c->own, &theirs, c->addresses[i], err)) return false;
     }
-    ok = ok && tp_group_rendezvous(m, err) &&
-         remote_reload(workers, m->info.n_nodes - 1, hooks, err);
-    for (int i = 1; !ok && i < m->info.n_nodes; i++) remote_hang_up(workers[i - 1]);
-    return ok;
+    return true;
+}
+
+static bool tp_group_restart(cluster *c, const monitor *hooks, infer_error *err) {
+    if (cluster_reconnect(c, err) && tp_group_check_workers(c, err) && cluster_rendezvous(c, err) &&
+        remote_reload(c->workers + 1, c->n_nodes - 1, hooks, err))
+        return true;
+    for (int i = 1; i < c->n_nodes; i++) remote_hang_up(c->workers[i]);
+    return false;
 }
 
 static bool tp_group_revive(device *d, const monitor *hooks, infer_error *err) {
-    const infer_model *m = ((tp_group *)d)->model;
-    device *own = m->nodes[0].device;
-    bool is_whole = true;
-    for (int i = 1; i < m->info.n_nodes; i++) is_whole &= remote_check(tp_group_worker(m, i), NULL);
-    bool ok = (!own->revive || own->revive(own, hooks, err)) &&
-              (is_whole || tp_group_restart(m, hooks, err));
+    const tp_group *t = (tp_group *)d;
+    device *own = t->tp_rank.device;
+    bool ok = !own->revive || own->revive(own, hooks, err);
+    if (ok && !cluster_check(t->cluster, NULL)) ok = tp_group_restart(t->cluster, hooks, err);
     d->n_starts = 0;
-    for (int i = 0; i < m->info.n_nodes; i++) d->n_starts += m->nodes[i].device->n_starts;
+    for (int i = 0; i < t->cluster->n_nodes; i++)
+        d->n_starts += tp_group_rank_device(t, i)->n_starts;
     return ok;
 }
 
 static void tp_group_free(device *d) { tp_rank_stop(&((tp_group *)d)->tp_rank); }
 
-static size_t tp_group_state_bytes(const infer_model *m) {
+static size_t tp_group_state_bytes(const node_shard *shards, int n_ranks) {
     size_t most = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        most = max_u64(most, protocol_state_bytes(&n->shard->plan, n->shard->owned));
+    for (int i = 0; i < n_ranks; i++)
+        most = max_u64(most, memory_of_transfer(&shards[i].plan, shards[i].owned));
     return most;
 }
 
-uint64_t tp_group_bytes(const infer_model *m) {
-    return sizeof(tp_group) + m->shards.bytes + tp_group_state_bytes(m) +
-           tp_rank_bytes(&m->nodes[0].shard->plan, m->info.n_batch);
+memory_overhead tp_group_overhead(const node_shard *shards, int n_ranks) {
+    memory_overhead overhead = tp_rank_overhead(&shards[0].plan);
+    overhead.fixed += sizeof(tp_group) + tp_group_state_bytes(shards, n_ranks);
+    return overhead;
 }
 
-device *tp_group_new(infer_model *m, infer_error *err) {
-    const node *own = m->nodes;
-    tp_group *t = arena_alloc(&m->arena, 1, sizeof *t, err);
-    if (!t || !(t->state = arena_reserve(&m->arena, tp_group_state_bytes(m), 1, err))) return NULL;
-    t->device = (device){tp_group_open_session,   tp_group_close_session,    tp_group_submit,
-                         tp_group_transfer_state, .revive = tp_group_revive, .free = tp_group_free};
-    t->model = m;
-    t->tp_rank = (tp_rank){&own->shard->plan, own->shard->owned, own->device,
-                           .mesh = {.n_ranks = m->info.n_nodes}, &m->plan};
-    if (tp_rank_start(&t->tp_rank, m->info.n_batch, &m->arena, err)) return &t->device;
+device *tp_group_new(cluster *c, device *own, int n_batch, infer_error *err) {
+    tp_group *t = arena_alloc(c->arena, 1, sizeof *t, err);
+    if (!t) return NULL;
+    t->state = arena_reserve(c->arena, tp_group_state_bytes(c->shards, c->n_nodes), 1, err);
+    if (!t->state) return NULL;
+    t->device = (device){
+        .open_session = tp_group_open_session,
+        .close_session = tp_group_close_session,
+        .submit = tp_group_submit,
+        .transfer_state = tp_group_transfer_state,
+        .revive = tp_group_revive,
+        .free = tp_group_free,
+    };
+    t->cluster = c;
+    t->tp_rank = (tp_rank){
+        .plan = &c->shards[0].plan,
+        .owned = c->shards[0].owned,
+        .device = own,
+        .mesh = {.n_ranks = c->n_nodes},
+        .whole = c->config.plan,
+    };
+    if (tp_rank_start(&t->tp_rank, n_batch, c->arena, err)) return &t->device;
     tp_rank_stop(&t->tp_rank);
     return NULL;
 }

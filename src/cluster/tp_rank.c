@@ -259,12 +259,13 @@ static size_t tp_rank_logit_floats(const plan *p, int n_batch) {
     return (size_t)min_int(n_batch, TP_RANK_LM_HEAD_ROWS) * ((size_t)p->net->n_vocab + 1);
 }
 
-uint64_t tp_rank_bytes(const plan *shard_plan, int n_batch) {
-    return (2 * tp_rank_floats(shard_plan, n_batch) + tp_rank_logit_floats(shard_plan, n_batch)) *
-               sizeof(float) +
-           SHARD_MAX_RANKS * tp_rank_message_bytes(shard_plan, n_batch) +
-           ((size_t)n_batch + 1) * sizeof(step_span) +
-           PROTOCOL_MAX_CANDIDATES * sizeof(logit_candidate) + (size_t)32 * CACHE_LINE;
+memory_overhead tp_rank_overhead(const plan *shard_plan) {
+    return (memory_overhead){
+        .fixed = tp_rank_logit_floats(shard_plan, TP_RANK_LM_HEAD_ROWS) * sizeof(float) +
+                 CLUSTER_MAX_CANDIDATES * sizeof(logit_candidate) + (size_t)34 * CACHE_LINE,
+        .per_row = 2 * tp_rank_floats(shard_plan, 1) * sizeof(float) +
+                   SHARD_MAX_RANKS * tp_rank_message_bytes(shard_plan, 1) + sizeof(step_span),
+    };
 }
 
 bool tp_rank_start(tp_rank *r, int n_batch, arena *a, infer_error *err) {
@@ -280,7 +281,7 @@ bool tp_rank_start(tp_rank *r, int n_batch, arena *a, infer_error *err) {
                     arena_reserve(a, tp_rank_logit_floats(r->plan, n_batch), sizeof(float), err)) &&
                (r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err)) &&
                (r->candidates =
-                    arena_reserve(a, PROTOCOL_MAX_CANDIDATES, sizeof *r->candidates, err)) &&
+                    arena_reserve(a, CLUSTER_MAX_CANDIDATES, sizeof *r->candidates, err)) &&
                wakeup_open(&r->has_job, err) && wakeup_open(&r->has_finished, err) &&
                thread_start(&r->comm_thread, tp_rank_comm_main, r, err);
 }

@@ -44,7 +44,7 @@ typedef struct tp_rank {
     infer_error fault; // of its job
 } tp_rank;
 
-INFER_PRIVATE uint64_t tp_rank_bytes(const plan *shard_plan, int n_batch);
+INFER_PRIVATE memory_overhead tp_rank_overhead(const plan *shard_plan);
 
 // The memory is the arena's. Call tp_rank_stop after a failure too.
 INFER_PRIVATE bool tp_rank_start(tp_rank *r, int n_batch, arena *a, infer_error *err);

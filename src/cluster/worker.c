@@ -6,7 +6,7 @@ enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
 struct infer_worker {
     arena arena;
     infer_worker_options options;
-    node_config local;
+    node_config config;
     logger log;
     pthread_mutex_t logging;
     listener listener;
@@ -37,9 +37,9 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
 
 static bool worker_find_gpu(infer_worker *w, infer_error *err) {
     const infer_worker_options *o = &w->options;
-    const offload_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
-    bool ok = offload_find(&w->local, wanted, err);
-    w->has_gpu |= w->local.gpu.free_bytes > 0;
+    const gpu_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    bool ok = node_find_gpu(&w->config, wanted, err);
+    w->has_gpu |= w->config.gpu.free_bytes > 0;
     return ok;
 }
 
@@ -70,7 +70,7 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
     w->has_listener = true;
     return listener_init(&w->listener, address, w->transports[0], o->key, &w->log, err) &&
-           cpu_configure(&w->local.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
+           cpu_configure(&w->config.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
            (!o->model_path || worker_check_model(w, err)) &&
            (!o->weight_cache || weight_cache_prepare(o->weight_cache, err));
 }
@@ -83,8 +83,8 @@ infer_worker *infer_worker_new(const infer_worker_options *options, infer_error 
     if (!w) return NULL;
     w->arena = a;
     w->options = o;
-    w->local.cpu.allocator = a.allocator;
-    w->local.log = &w->log;
+    w->config.cpu.allocator = a.allocator;
+    w->config.log = &w->log;
     w->log = (logger){w, o.log ? worker_log : NULL};
     w->logging = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     if (worker_open(w, error)) return w;
@@ -110,15 +110,17 @@ static void worker_serve(infer_worker *w, client *c) {
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
     bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    worker_connection v = {&w->options,
-                           &w->log,
-                           name,
-                           &c->channel,
-                           w->local,
-                           .arena = {.allocator = w->arena.allocator},
-                           .listener = &w->listener,
-                           .note_memory = &w->notes};
-    if (is_ready && (v.offer.speed = local_speed(&w->local, &cause))) connection_serve(&v, &cause);
+    worker_connection v = {
+        .options = &w->options,
+        .log = &w->log,
+        .name = name,
+        .channel = &c->channel,
+        .config = w->config,
+        .arena = {.allocator = w->arena.allocator},
+        .listener = &w->listener,
+        .note_memory = &w->notes,
+    };
+    if (is_ready) connection_serve(&v, &cause);
     infer_error told = cause;
     char context[32 + TCP_NAME_BYTES] = "it says of this machine";
     int culprit = v.tp_rank.mesh.culprit;

@@ -4,19 +4,19 @@
 static bool connection_open_session(worker_connection *v, frame f, infer_error *err) {
     wire_open open;
     if (!channel_read(v->channel, &open, sizeof open, err)) return false;
-    if (open.n_ctx < 1 || open.n_ctx > v->local.cpu.n_ctx ||
+    if (open.n_ctx < 1 || open.n_ctx > v->config.cpu.n_ctx ||
         session_link_find(v->sessions, open.session, NULL))
         return protocol_unexpected(f, err);
-    node_config config = node_config_for_session(v->local, open.n_ctx);
-    memory_need d = offload_measure(&config);
-    if (!connection_has_room(v, memory_used_add(v->memory_used, d, false, 1)))
+    node_config config = node_config_for_session(v->config, open.n_ctx);
+    memory_need d = memory_of_device(&config);
+    if (!connection_has_room(v, memory_add_sessions(v->memory_used, d, 1)))
         return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
     connection_session *s =
         session_link_add(&v->sessions, open.session, sizeof *s, v->arena.allocator, err);
     if (!s) return false;
     s->n_ctx = open.n_ctx;
     s->memory_need = d;
-    v->memory_used = memory_used_add(v->memory_used, d, false, 1);
+    v->memory_used = memory_add_sessions(v->memory_used, d, 1);
     return v->device->open_session(v->device, open.session, s->n_ctx, err) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
@@ -26,7 +26,7 @@ static void connection_close_session(worker_connection *v, int id) {
     connection_session *s = session_link_take(&v->sessions, id);
     if (!s) return;
     v->device->close_session(v->device, id);
-    v->memory_used = memory_used_add(v->memory_used, s->memory_need, false, -1);
+    v->memory_used = memory_add_sessions(v->memory_used, s->memory_need, -1);
     arena_free(&s->link.arena);
 }
 
@@ -40,7 +40,7 @@ static bool connection_accept_span(worker_connection *v, const step_span *span, 
     connection_session *s = session_link_find(v->sessions, span->session, NULL);
     if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
         span->n_rows < 1 ||
-        span->n_rows > min_int(s->n_ctx - span->position, v->local.cpu.n_batch - st->n_rows) ||
+        span->n_rows > min_int(s->n_ctx - span->position, v->config.cpu.n_batch - st->n_rows) ||
         span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
         (span->position > 0 && !connection_has_state(v, s, span->restore)) ||
         span->n_tentative < 0 ||
@@ -65,8 +65,8 @@ static bool connection_step(worker_connection *v, frame f, infer_error *err) {
     if (!channel_read(c, &head, sizeof head, err)) return false;
     const int n_spans = head.n_spans;
     uint64_t head_bytes = sizeof head + head.n_spans * sizeof(step_span);
-    if (n_spans > v->local.cpu.n_batch || head_bytes > f.size ||
-        head.n_candidates > PROTOCOL_MAX_CANDIDATES)
+    if (n_spans > v->config.cpu.n_batch || head_bytes > f.size ||
+        head.n_candidates > CLUSTER_MAX_CANDIDATES)
         return protocol_unexpected(f, err);
     if (!channel_read(c, v->spans, head.n_spans * sizeof(step_span), err)) return false;
     step st = {v->spans, .residual = v->residual, head.n_candidates};
@@ -88,7 +88,7 @@ static bool connection_accept_transfer(worker_connection *v, const state_transfe
     if (!s || x->kind < 0 || x->kind >= N_TRANSFER_KINDS || x->first < 0 || x->first > x->end ||
         x->first > s->n_evaluated || x->end > (extends ? s->n_ctx : s->n_evaluated) ||
         x->end - x->first >
-            (is_page ? PROTOCOL_MAX_PAGE : v->net.window - 1 + attention_window_slack(0)) ||
+            (is_page ? NODE_MAX_PAGE : v->net.window - 1 + attention_window_slack(0)) ||
         !(is_page || x->is_inward || connection_has_state(v, s, x->kind == TRANSFER_CHECKPOINT)))
         return false;
     if (extends) s->n_evaluated = max_int(s->n_evaluated, x->end);
@@ -104,7 +104,7 @@ static bool connection_transfer_state(worker_connection *v, frame f, infer_error
     bool ok = connection_accept_transfer(v, &x) || protocol_unexpected(f, err);
     for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
          one.first = one.end++) {
-        size_t size = v->local.cpu.blocks[one.first] ? transfer_bytes(&x, &v->plan, one) : 0;
+        size_t size = v->config.cpu.blocks[one.first] ? transfer_bytes(&x, &v->plan, one) : 0;
         ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
                            v->device->transfer_state(v->device, &x, v->state, one, err) &&
                            (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
@@ -114,7 +114,7 @@ static bool connection_transfer_state(worker_connection *v, frame f, infer_error
 
 static bool connection_answer(worker_connection *v, frame f, infer_error *err) {
     channel *c = v->channel;
-    bool has_offered = v->offer.n_threads > 0;
+    bool has_offered = v->resources.n_threads > 0;
     if (f.type == FRAME_PING)
         return channel_read(c, v->scratch, f.size, err) &&
                channel_send(c, FRAME_DONE, NULL, 0, err);

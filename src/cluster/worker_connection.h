@@ -7,7 +7,6 @@
 #include "cluster/notes.h"
 #include "cluster/tp_rank.h"
 #include "cluster/weight_fetch.h"
-#include "node/calibration.h"
 
 // Enough to refuse a step that would read state that no step wrote.
 typedef struct connection_session {
@@ -31,17 +30,17 @@ typedef struct worker_connection {
     const logger *log;
     const char *name; // of the coordinator
     channel *channel;
-    node_config local; // with its allocator, tier, threads and GPU
+    node_config config; // with its allocator, tier, threads and GPU
     arena arena;
-    wire_offer offer; // with its speed
     listener *listener;
     note_memory *note_memory; // or NULL
 
     uint8_t *scratch;
+    node_resources resources; // that it offered; n_threads is 0 until then
     gguf gguf;
     weight_fetch weight_fetch;
-    weight_cache model_cache; // for notes, since a shard gives the weight fetch's another cache key
-    notebook notes;
+    notebook notes;       // of this revision of the model
+    notebook split_notes; // of any copy of it
     network net;
     plan plan;
     block_range blocks;
@@ -63,15 +62,15 @@ typedef struct worker_connection {
 } worker_connection;
 
 INFER_INLINE bool connection_has_room(const worker_connection *v, memory_used l) {
-    return l.gpu <= (double)v->local.gpu.free_bytes &&
-           memory_used_on_host(l, &v->local.gpu) <= (double)v->memory_limit;
+    return l.gpu <= (double)v->config.gpu.free_bytes &&
+           memory_on_host(l, &v->config.gpu) <= (double)v->memory_limit;
 }
 
 // Serves requests until something ends the connection, which `cause` then describes.
 INFER_PRIVATE void connection_serve(worker_connection *v, infer_error *cause);
 INFER_PRIVATE void connection_free(worker_connection *v);
 
-// ---- connection_load.c
+// ---- worker_load.c
 
 // Each takes the payload of its frame and answers it.
 INFER_PRIVATE bool connection_offer(worker_connection *v, frame f, infer_error *err);
@@ -79,7 +78,7 @@ INFER_PRIVATE bool connection_note_choice(worker_connection *v, infer_error *err
 INFER_PRIVATE bool connection_calibrate(worker_connection *v, frame f, infer_error *err);
 INFER_PRIVATE bool connection_load(worker_connection *v, infer_error *err);
 
-// ---- connection_rank.c
+// ---- worker_rank.c
 
 INFER_PRIVATE bool connection_rendezvous(worker_connection *v, frame f, infer_error *err);
 

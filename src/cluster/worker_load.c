@@ -1,6 +1,6 @@
 // worker_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
 #include "cluster/worker_connection.h"
-#include "engine/engine.h"
+#include "model/manifest.h"
 
 static bool connection_open_own_copy(worker_connection *v, uint64_t fingerprint, infer_error *err) {
     manifest own;
@@ -11,7 +11,6 @@ static bool connection_open_own_copy(worker_connection *v, uint64_t fingerprint,
         return FAIL(err, INFER_ERROR_FORMAT,
                     "its model file has other weights or shapes than the first machine's; copy the "
                     "same file there, or start it with none");
-    v->offer.flags = OFFER_HAS_FILE | (v->options->mmap ? OFFER_MAPS_FILE : 0);
     return !v->options->mmap || gguf_map(&v->gguf, err);
 }
 
@@ -23,11 +22,15 @@ bool connection_offer(worker_connection *v, frame f, infer_error *err) {
     if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
         !channel_read(v->channel, header, size, err))
         return false;
-    v->model_cache = (weight_cache){o->weight_cache, model.cache_key, o->weight_cache_limit,
-                                    .revision = model.revision};
-    v->notes = (notebook){&v->model_cache, v->note_memory, model.place};
+    const weight_cache cache = {.folder = o->weight_cache,
+                                .cache_key = model.cache_key,
+                                .limit = o->weight_cache_limit,
+                                .revision = model.revision};
+    v->notes = (notebook){.cache = cache, .memory = v->note_memory, .place = model.place};
+    v->split_notes = v->notes;
+    v->split_notes.cache.cache_key = model.fingerprint;
     v->weight_fetch = (weight_fetch){.channel = v->channel,
-                                     .cache = v->model_cache,
+                                     .cache = cache,
                                      .log = v->log,
                                      .scratch = v->scratch,
                                      .memory = {.allocator = v->arena.allocator}};
@@ -39,19 +42,19 @@ bool connection_offer(worker_connection *v, frame f, infer_error *err) {
             return false;
         weight_fetch_attach(&v->weight_fetch, &v->gguf);
     }
-    v->offer.n_threads = (uint32_t)max_int(v->local.cpu.n_threads, v->local.cpu.n_threads_batch);
-    v->offer.gpu = v->local.gpu;
-    snprintf(v->offer.isa, sizeof v->offer.isa, "%s", v->local.cpu.kernels->name);
-    notes_read(&v->notes, NOTE_LAYERS, &v->offer.remembered, sizeof v->offer.remembered);
-    notes_read(&v->notes, NOTE_CHOICE, &v->offer.choice, sizeof v->offer.choice);
-    machine_find_pools(v->offer.pools, o->memory_limit, "");
-    return channel_send(v->channel, FRAME_OFFER, &v->offer, sizeof v->offer, err);
+    v->resources = node_find_resources(&v->config, o->memory_limit);
+    v->resources.has_file = o->model_path != NULL;
+    v->resources.maps_file = o->mmap;
+    wire_offer offer = protocol_make_offer(&v->resources);
+    notes_read(&v->notes, NOTE_LAYERS, &offer.last_load, sizeof offer.last_load);
+    notes_read(&v->split_notes, NOTE_CHOICE, &offer.last_split, sizeof offer.last_split);
+    return channel_send(v->channel, FRAME_OFFER, &offer, sizeof offer, err);
 }
 
 bool connection_note_choice(worker_connection *v, infer_error *err) {
-    wire_choice choice;
+    split_history choice;
     if (!channel_read(v->channel, &choice, sizeof choice, err)) return false;
-    notes_write(&v->notes, NOTE_CHOICE, &choice, sizeof choice);
+    notes_write(&v->split_notes, NOTE_CHOICE, &choice, sizeof choice);
     return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
 }
 
@@ -59,11 +62,11 @@ bool connection_calibrate(worker_connection *v, frame f, infer_error *err) {
     calibration_request wanted;
     node_speed times;
     if (!channel_read(v->channel, &wanted, sizeof wanted, err)) return false;
-    bool ok =
-        wanted.n_bytes <= min_u64(CALIBRATION_MAX_BYTES, machine_free_bytes(v->offer.pools) / 4);
+    bool ok = wanted.n_bytes <=
+              min_u64(CALIBRATION_MAX_BYTES, machine_free_bytes(v->resources.pools) / 4);
     for (int i = 0; i < COUNT_OF(wanted.formats); i++) ok = ok && format_find(wanted.formats[i]);
     if (!ok) return protocol_unexpected(f, err);
-    return calibration_run(&v->calibration, &v->local, wanted, &times, err) &&
+    return calibration_run(&v->calibration, &v->config, wanted, &times, err) &&
            channel_send(v->channel, FRAME_SPEED, &times, sizeof times, err);
 }
 
@@ -105,28 +108,29 @@ static bool connection_plan(worker_connection *v, const wire_load *load, infer_e
                     " and a batch of %" PRIu32,
                     load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
     int first = (int)load->first_layer, n_layers = (int)load->n_layers;
-    if (!load->is_shard) budget_mark_blocks(owned, net, first, n_layers, false);
+    if (!load->is_shard) node_mark_layers(owned, net, first, n_layers, false);
     v->blocks =
         (block_range){network_layer_start(net, first), network_layer_start(net, first + n_layers)};
-    v->local.cpu.plan = &v->plan;
-    v->local.cpu.blocks = owned;
-    v->local.cpu.n_ctx = (int)load->n_ctx;
-    v->local.cpu.n_batch = (int)load->n_batch;
-    v->local.cpu.mapped = v->offer.flags & OFFER_MAPS_FILE;
+    v->config.cpu.plan = &v->plan;
+    v->config.cpu.blocks = owned;
+    v->config.cpu.n_ctx = (int)load->n_ctx;
+    v->config.cpu.n_batch = (int)load->n_batch;
+    v->config.cpu.mapped = v->resources.maps_file;
 
-    v->local.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
+    v->config.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
 
-    memory_need d = budget_worker(&v->local, v->offer.flags);
-    memory_used needed = memory_used_add((memory_used){0}, d, true, 1);
-    v->memory_used = memory_used_add((memory_used){0}, d, true, 0);
-    v->memory_limit = min_u64(load->memory_limit, machine_free_bytes(v->offer.pools));
-    if (needed.gpu > (double)v->local.gpu.free_bytes)
+    const memory_need need =
+        memory_of_worker(&v->config, v->resources.has_file, cluster_worker_overhead(&v->plan));
+    const memory_used needed = memory_total(need, 1);
+    v->memory_used = memory_total(need, 0);
+    v->memory_limit = min_u64(load->memory_limit, machine_free_bytes(v->resources.pools));
+    if (needed.gpu > (double)v->config.gpu.free_bytes)
         return FAIL(err, INFER_ERROR_MEMORY,
                     "its %d layers need %.1f MiB of its GPU, which has %.1f MiB", n_layers,
-                    needed.gpu / (1 << 20), in_mib(v->local.gpu.free_bytes));
+                    needed.gpu / (1 << 20), in_mib(v->config.gpu.free_bytes));
     return connection_has_room(v, needed) ||
            FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
-                n_layers, memory_used_on_host(needed, &v->local.gpu) / (1 << 20),
+                n_layers, memory_on_host(needed, &v->config.gpu) / (1 << 20),
                 in_mib(v->memory_limit));
 }
 
@@ -149,7 +153,7 @@ static bool connection_has_failed(void *user) {
 // Reads all of the worker's own copy, unless neither machine's files have changed since it last
 // did.
 static bool connection_check_own_copy(worker_connection *v, infer_error *err) {
-    const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->model_cache.revision};
+    const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->notes.cache.revision};
     uint64_t checked[2];
     notes_read(&v->notes, NOTE_OWN_COPY, checked, sizeof checked);
     if (memcmp(checked, revisions, sizeof checked) == 0) return true;
@@ -163,16 +167,16 @@ static bool connection_check_own_copy(worker_connection *v, infer_error *err) {
 
 static bool connection_read_weights(worker_connection *v, const wire_load *load, infer_error *err) {
     weight_fetch *s = &v->weight_fetch;
-    if (!weight_fetch_expect(s, &v->net, v->local.cpu.blocks, &v->arena, err)) return false;
+    if (!weight_fetch_expect(s, &v->net, v->config.cpu.blocks, &v->arena, err)) return false;
     if (v->options->model_path && !connection_check_own_copy(v, err)) return false;
     if (load->n_machines) notes_write(&v->notes, NOTE_LAYERS, load, sizeof *load);
     v->device =
-        node_device_new(&v->local, &(monitor){v, connection_report, connection_has_failed}, err);
+        node_device_new(&v->config, &(monitor){v, connection_report, connection_has_failed}, err);
     weight_fetch_release(s);
     if (v->fault.code) *err = v->fault;
     if (!v->device || v->fault.code) return false;
-    memory_need d = offload_measure(&v->local);
-    offload_explain(&v->local, "this worker");
+    memory_need d = memory_of_device(&v->config);
+    offload_explain(&v->config, "this worker");
     char part[48] = "";
     if (load->is_shard)
         snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->rendezvous.rank + 1,
@@ -181,7 +185,7 @@ static bool connection_read_weights(worker_connection *v, const wire_load *load,
              "running %slayers %" PRIu32 "-%" PRIu32
              " for %s on %s: %.1f MiB of weights, %.1f MiB received",
              part, load->first_layer, load->first_layer + load->n_layers - 1, v->name,
-             d.gpu.weights ? v->local.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
+             d.gpu.weights ? v->config.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
              in_mib(s->n_received));
     if (s->cache.folder && s->n_not_kept > 0)
         log_line(
@@ -194,11 +198,11 @@ static bool connection_read_weights(worker_connection *v, const wire_load *load,
 static bool connection_start_rank(worker_connection *v, infer_error *err) {
     tp_rank *r = &v->tp_rank;
     r->plan = &v->plan;
-    r->owned = v->local.cpu.blocks;
+    r->owned = v->config.cpu.blocks;
     r->device = v->device;
     v->channel->drain =
         channel_skip_beats; // the coordinator may be long in coming to read its logits
-    if (!tp_rank_start(r, v->local.cpu.n_batch, &v->arena, err)) return false;
+    if (!tp_rank_start(r, v->config.cpu.n_batch, &v->arena, err)) return false;
     v->residual = r->rows;
     return true;
 }
@@ -211,8 +215,7 @@ bool connection_load(worker_connection *v, infer_error *err) {
     v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
     v->residual = arena_reserve(&v->arena, load.is_shard ? 0 : load.n_batch,
                                 (size_t)v->plan.carried * sizeof(float), err);
-    v->state =
-        arena_reserve(&v->arena, protocol_state_bytes(&v->plan, v->local.cpu.blocks), 1, err);
+    v->state = arena_reserve(&v->arena, memory_of_transfer(&v->plan, v->config.cpu.blocks), 1, err);
     return v->spans && v->residual && v->state && connection_read_weights(v, &load, err) &&
            (!load.is_shard || connection_start_rank(v, err)) &&
            channel_send(v->channel, FRAME_DONE, NULL, 0, err);

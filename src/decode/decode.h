@@ -1,105 +1,176 @@
-// decode.h: drafters, and what is measured to decide how much they should guess.
+// decode.h: turns logits into tokens, and drafts tokens for speculative decoding.
+//
+// sampler.c picks a token. A drafter proposes the tokens that may follow a history: lookup.c from
+// n-grams of the history itself, and drafting.c with a draft network (an MTP module, a DFlash model
+// or a small model) that draft_network.c loads. The engine verifies a draft in its next step.
+// speculation.c learns how often each drafter is right and what a longer step costs, and chooses
+// the drafter and the draft length that give the most tokens a second. All of it takes tokens and
+// state of its own, never a session.
 #ifndef INFER_DECODE_H
 #define INFER_DECODE_H
 
 #include "node/node.h"
 
-// The tokens that may follow a history, and how many of them have so far.
-typedef struct guess {
-    infer_token tokens[INFER_MAX_DRAFT];
-    int n, n_right;
-    int n_matched; // for lookup: how many of the history's last tokens were seen before
-} guess;
+// ---- sampler.c
 
-typedef struct drafter {
-    // Guesses up to `n` tokens. NULL: there is no such drafter. The caller holds the model's lock.
-    bool (*propose)(infer_session *s, guess *g, int n, infer_error *err);
-    int n_most;
-    bool is_one_pass; // however many it guesses
-    double seconds;   // of a pass; 0: not yet measured
-} drafter;
+// infer_sampler_new, for any vocabulary. It never picks a suppressed token, and copies their list.
+INFER_PRIVATE infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppressed,
+                                         int n_suppressed, const infer_sampler_options *options,
+                                         infer_error *err);
+
+INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
+
+// How many of the best logits decide its picks, whatever the others are; 0 if that is over `most`.
+INFER_PRIVATE int sampler_candidates(const infer_sampler *sampler, int most);
+
+// ---- What a session keeps
 
 enum { DRAFTER_LOOKUP, DRAFTER_NETWORK, N_DRAFTERS };
 
-enum { SPECULATION_MAX_ROWS = 64, SPECULATION_CASES = 6 };
+// Acceptance is counted apart for this many cases of each drafter: see speculation_case.
+enum { SPECULATION_CASES = 6 };
 
-// A model's. A step takes `seconds`, times what its rows were expected to add, times their factor.
-typedef struct speculation {
-    drafter drafters[N_DRAFTERS];
-    double seconds, factors[SPECULATION_MAX_ROWS + 1];
-    unsigned n_rounds, timed_at[SPECULATION_MAX_ROWS + 1];
-} speculation;
+typedef struct token_draft {
+    infer_token tokens[INFER_MAX_DRAFT];
+    int n;
+    int n_right;   // of those, how many the history has gone on with so far
+    int n_matched; // for lookup: how many of the history's last tokens were seen before
+} token_draft;
 
-// A session's. Guesses are scored whether they are verified or not.
+// Drafts are scored against the tokens that follow, whether they were verified or not.
 typedef struct acceptance_stats {
-    guess guesses[N_DRAFTERS];
+    token_draft drafts[N_DRAFTERS]; // the latest
     struct {
         float right, all;
     } counts[N_DRAFTERS][SPECULATION_CASES];
-    int n_idle; // rounds since the network last guessed
-    bool was_right;
+    int n_idle;     // steps since the draft network last ran
+    bool was_right; // the draft network, since it last ran
 } acceptance_stats;
 
-// A drafter that has weights. It runs on the first machine, beside the head.
+// The draft network's state may be wrong, which costs only worse drafts.
+typedef struct draft_session {
+    int id, n_ctx;             // of the session, on the devices
+    const infer_token *tokens; // its history
+    acceptance_stats stats;
+
+    int n_filled;    // positions of the draft network's KV caches
+    float *features; // the target's latest hidden states, which wait to be used together
+    int first_feature, n_features;
+    int origin;   // a small model sees the history from here on
+    bool restore; // its recurrent state has run on through a draft, and must go back
+} draft_session;
+
+// ---- draft_network.c: a drafter with weights, which runs on the coordinator
+
+enum { DRAFTING_ROWS = 128 };     // in one of its steps
+enum { DRAFTING_CONTEXT = 8192 }; // of a small model
+
 typedef struct draft_network {
     gguf gguf; // if it has a file of its own
     network net;
     plan plan;
     bool owned[NETWORK_MAX_BLOCKS];
-    uint64_t identity;
     device *device;
-    float *norm; // the target's last
+
+    const plan *target;
+    device *target_device; // lends its embedding to a draft network that has none
+    int target_batch;
+    float *target_norm; // the weights of its last RMSNorm
     float *embedded, *rows, *logits, *hidden;
 } draft_network;
 
-// What that keeps for a session. It may be wrong, at the cost of worse guesses.
-typedef struct draft_session {
-    int n_filled;    // positions of its caches
-    float *features; // of the target's latest rows, which wait to be used together
-    int first_feature, n_features;
-    int origin;   // a small model sees the history from here on
-    bool restore; // its recurrent state has gone on through guesses
-} draft_session;
+INFER_PRIVATE node_drafter draft_network_describe(const draft_network *d); // accepts NULL
 
-// ---- speculation.c
+// What it needs beside its device.
+INFER_PRIVATE memory_overhead draft_network_overhead(const draft_network *d, const plan *target);
 
-// Reads the options, and the drafter's header if there is one.
-INFER_PRIVATE bool speculation_open(infer_model *m, bool may_use_weights, infer_error *err);
+// `target` is the coordinator's config. The buffers live in the arena.
+INFER_PRIVATE bool draft_network_load(draft_network *d, const plan *target_plan,
+                                      const node_config *target, device *target_device,
+                                      const monitor *hooks, arena *a, infer_error *err);
 
-// Writes drafts after the histories of a call's sessions that are generating, for a step that has
-// `n_rows` without them.
-INFER_PRIVATE bool speculation_plan(infer_session *first, int n_rows, infer_error *err);
-INFER_PRIVATE void speculation_time(infer_model *m, int n_rows, double seconds);
-
-// Hears of each token that a session generates.
-INFER_PRIVATE void speculation_score(acceptance_stats *t, infer_token token);
-
-// ---- drafter.c
-
-INFER_PRIVATE bool drafter_open(infer_model *m, draft_kind wanted, infer_error *err);
-INFER_PRIVATE void drafter_close(infer_model *m);
-
-// What it adds to the first machine, whose config this is.
-INFER_PRIVATE memory_need drafter_measure(const infer_model *m, const node_config *target);
-INFER_PRIVATE bool drafter_load(infer_model *m, const monitor *hooks, infer_error *err);
-
-// ---- drafting.c
-
-enum { DRAFTING_ROWS = 128, DRAFTING_CONTEXT = 8192 }; // of a step; of a small model
-
-INFER_INLINE int drafter_context(const draft_network *d, int n_ctx) {
+// The context of its sessions, for sessions of the target with `n_ctx` tokens.
+INFER_INLINE int draft_network_context(const draft_network *d, int n_ctx) {
     return d->net.draft.kind == DRAFT_MODEL ? min_int(n_ctx, DRAFTING_CONTEXT) : n_ctx;
 }
 
-// Takes the features from rows that the target has made of a span.
-INFER_PRIVATE bool drafter_absorb(infer_session *s, const step_span *span, const float *rows,
-                                  infer_error *err);
+// ---- drafting.c: runs a draft network
 
-// Fills its caches up to `end`.
-INFER_PRIVATE bool drafter_catch_up(infer_session *s, int end, infer_error *err);
+// Gives a session its buffer of features.
+INFER_PRIVATE bool drafting_open_session(const draft_network *d, draft_session *ds, arena *a,
+                                         infer_error *err);
 
-// Only so many tokens of the history are as it knows them.
-INFER_PRIVATE void drafter_rewind(infer_session *s, int n);
-INFER_PRIVATE bool drafter_propose(infer_session *s, guess *g, int n, infer_error *err);
+// Takes the features from the rows that the target has made of a span.
+INFER_PRIVATE bool drafting_absorb(const draft_network *d, draft_session *ds, const step_span *span,
+                                   const float *rows, infer_error *err);
+
+// Moves a page of its KV caches in or out, after filling them as far as that needs.
+INFER_PRIVATE bool drafting_transfer_page(const draft_network *d, draft_session *ds,
+                                          const state_transfer *x, uint8_t *bytes,
+                                          infer_error *err);
+
+// Only the first `n` tokens of the history are as the draft network knows them. `d` may be NULL.
+INFER_PRIVATE void drafting_rewind(const draft_network *d, draft_session *ds, int n);
+
+// The draft network's device has lost the session.
+INFER_PRIVATE void drafting_forget(draft_session *ds);
+
+// ---- speculation.c
+
+// Proposes up to `n` tokens to follow the first `n_tokens` of a session's history.
+typedef bool drafter_propose(const draft_network *d, draft_session *ds, int n_tokens,
+                             token_draft *draft, int n, infer_error *err);
+
+typedef struct drafter {
+    drafter_propose *propose; // NULL: there is no such drafter
+    int n_most;
+    bool is_one_pass; // however many tokens it proposes
+    double seconds;   // of a pass; 0: not yet measured
+} drafter;
+
+enum { SPECULATION_MAX_ROWS = 64 }; // in a step that is timed
+
+// A model's drafters, and what its steps cost. The model's lock guards it.
+typedef struct speculator {
+    drafter drafters[N_DRAFTERS];
+    draft_network *network; // or NULL
+    const char *names;      // as in infer_model_info.drafters
+    int n_fixed;            // the draft length that was asked for; 0: as long as pays
+    bool is_moe;
+
+    // A step of n rows takes seconds * speculation_expected_cost(n) * factors[n].
+    double seconds, factors[SPECULATION_MAX_ROWS + 1];
+    unsigned n_steps, timed_at[SPECULATION_MAX_ROWS + 1];
+} speculator;
+
+// Reads the options, and a draft network's header if there is one. Sets the target's draft_inputs.
+// Close it after a failure too.
+INFER_PRIVATE bool speculator_open(speculator *sp, const infer_model_options *options,
+                                   bool may_use_network, network *target, const logger *log,
+                                   arena *a, infer_error *err);
+INFER_PRIVATE void speculator_close(speculator *sp);
+
+// A step, as far as its sessions' drafts have been chosen.
+typedef struct speculation_step {
+    int n_rows;
+    double n_tokens;   // that it is expected to give
+    double draft_cost; // in steps of one row
+} speculation_step;
+
+// Starts a step that has `n_rows` without drafts, of which `n_decoding` each give a token.
+INFER_PRIVATE speculation_step speculation_begin(speculator *sp, int n_rows, int n_decoding);
+
+// Writes a draft of at most `most` tokens for a session with `n_tokens`. Returns its length, or -1.
+INFER_PRIVATE int speculation_draft(speculator *sp, speculation_step *planned, draft_session *ds,
+                                    int n_tokens, infer_token *draft, int most, infer_error *err);
+
+// Hears how long a step took, and of each token that a session generates.
+INFER_PRIVATE void speculation_time(speculator *sp, int n_rows, double seconds);
+INFER_PRIVATE void speculation_score(acceptance_stats *stats, infer_token token);
+
+// The history was rewound, so its latest drafts will not be scored.
+INFER_INLINE void speculation_discard(acceptance_stats *stats) {
+    memset(stats->drafts, 0, sizeof stats->drafts);
+}
 
 #endif

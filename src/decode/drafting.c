@@ -1,34 +1,46 @@
-// drafting.c: runs a drafter that has weights. It is told of the history as late as can be, so one
-// that is never asked costs little. An MTP head pairs each token with the features of the one
-// before.
-#include "engine/engine.h"
+// drafting.c: runs a draft network. It is told of the history as late as can be, so one that is
+// never asked costs little. An MTP module pairs each token with the features of the token before.
+#include "decode/drafters.h"
 
-enum { DRAFTING_FRESH_TOKENS = DRAFTING_CONTEXT / 4 }; // that a small model starts again from
+// A small model that has fallen this far behind starts again from this many of the last tokens.
+enum { DRAFTING_FRESH_TOKENS = DRAFTING_CONTEXT / 4 };
 
 // Some consecutive tokens, and what is wanted of them.
 typedef struct draft_run {
     const infer_token *tokens;
     int position, n_rows;
-    int n_outputs;         // 0: they only fill the caches
+    int n_outputs;         // 0: they only fill the KV caches
     const float *features; // of the one row, in place of the target's
-    bool checkpoints;
+    bool checkpoints;      // the recurrent state before them is kept
 } draft_run;
 
-static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err) {
-    const infer_model *m = s->model;
-    const draft_network *d = m->drafter;
+bool drafting_open_session(const draft_network *d, draft_session *ds, arena *a, infer_error *err) {
+    size_t row_bytes = (size_t)d->net.draft.n_features * sizeof(float);
+    ds->features = arena_reserve(a, DRAFTING_ROWS, row_bytes, err);
+    return ds->features != NULL;
+}
+
+// ---- One step
+
+// Looks the tokens up in the draft network's embedding, or if it has none in the target's.
+static bool drafting_embed(const draft_network *d, const draft_session *ds, draft_run r,
+                           infer_error *err) {
     const weight *table = d->net.blocks[0].vocabulary;
-    device *owner = table ? d->device : m->pipeline.devices[0];
-    const size_t stride = (size_t)(table ? &d->plan : &m->plan)->carried;
+    device *owner = table ? d->device : d->target_device;
+    const size_t stride = (size_t)(table ? &d->plan : d->target)->carried;
+    const int n_batch = table ? DRAFTING_ROWS : min_int(d->target_batch, ds->n_ctx);
     infer_token tokens[DRAFTING_ROWS];
     for (int i = 0; i < r.n_rows; i++)
         tokens[i] = table && r.tokens[i] >= table->n_out ? 0 : r.tokens[i];
-    for (int at = 0, n; at < r.n_rows; at += n) {
-        n = table ? r.n_rows : min_int(r.n_rows - at, min_int(m->info.n_batch, s->n_ctx));
-        const step_span span = {s->id, 0, n, .checkpoint = -1};
-        const step st = {&span, 1, n, .tokens = tokens + at,
-                         .residual = d->embedded + (size_t)at * stride};
-        if (!owner->submit(owner, &st, (block_range){0, 1}, err)) return false;
+    for (int at = 0; at < r.n_rows; at += n_batch) {
+        const step_span span = {
+            .session = ds->id, .n_rows = min_int(r.n_rows - at, n_batch), .checkpoint = -1};
+        const step s = {.spans = &span,
+                        .n_spans = 1,
+                        .n_rows = span.n_rows,
+                        .tokens = tokens + at,
+                        .residual = d->embedded + (size_t)at * stride};
+        if (!owner->submit(owner, &s, (block_range){0, 1}, err)) return false;
     }
     for (size_t i = 0; i < (size_t)r.n_rows; i++)
         memcpy(d->rows + i * (size_t)d->plan.carried, d->embedded + i * stride,
@@ -36,149 +48,200 @@ static bool drafting_embed(const infer_session *s, draft_run r, infer_error *err
     return true;
 }
 
-// Features that are gone, or that never were, count as zeros.
-static void drafting_add_features(const infer_session *s, draft_run r) {
-    const draft_network *d = s->model->drafter;
-    const draft_session *ds = &s->draft;
+// Features that are gone, or that never were, stay zeros.
+static void drafting_add_features(const draft_network *d, const draft_session *ds, draft_run r) {
     const size_t n = (size_t)d->net.draft.n_features;
+    const int shift = d->net.draft.kind == DRAFT_MTP ? 1 : 0;
     for (int i = 0; i < r.n_rows && n > 0; i++) {
-        int index = r.position + i - (d->net.draft.kind == DRAFT_MTP) - ds->first_feature;
+        int index = r.position + i - shift - ds->first_feature;
         float *to = d->rows + (size_t)i * (size_t)d->plan.carried + d->plan.features.first;
-        if (r.features || (index >= 0 && index < ds->n_features))
-            memcpy(to, r.features ? r.features : ds->features + (size_t)index * n, n * sizeof *to);
+        if (r.features)
+            memcpy(to, r.features, n * sizeof *to);
+        else if (index >= 0 && index < ds->n_features)
+            memcpy(to, ds->features + (size_t)index * n, n * sizeof *to);
     }
 }
 
-static bool drafting_run(infer_session *s, draft_run r, infer_error *err) {
-    const draft_network *d = s->model->drafter;
+static bool drafting_run(const draft_network *d, draft_session *ds, draft_run r, infer_error *err) {
     const draft_parts *parts = &d->net.draft;
-    draft_session *ds = &s->draft;
-    bool is_context = r.n_outputs == 0 && parts->kind != DRAFT_MODEL;
+    const bool only_fills = r.n_outputs == 0 && parts->kind != DRAFT_MODEL;
+    const bool needs_tokens = !only_fills || parts->kind != DRAFT_DFLASH;
     memset(d->rows, 0, (size_t)r.n_rows * (size_t)d->plan.carried * sizeof(float));
-    if (!(is_context && parts->kind == DRAFT_DFLASH) && !drafting_embed(s, r, err)) return false;
-    drafting_add_features(s, r);
+    if (needs_tokens && !drafting_embed(d, ds, r, err)) return false;
+    drafting_add_features(d, ds, r);
+
     float *logits[INFER_MAX_DRAFT], *hidden[INFER_MAX_DRAFT] = {d->hidden};
     for (int i = 0; i < r.n_outputs; i++)
         logits[i] = d->logits + (size_t)i * (size_t)d->net.n_vocab;
-    const step_span span = {s->id,       r.position - ds->origin, r.n_rows,
-                            r.n_outputs, r.checkpoints ? 0 : -1,  .restore = ds->restore};
-    const step st = {&span, 1, r.n_rows, r.n_outputs, .logits = logits, hidden, d->rows};
+    const step_span span = {
+        .session = ds->id,
+        .position = r.position - ds->origin,
+        .n_rows = r.n_rows,
+        .n_outputs = r.n_outputs,
+        .checkpoint = r.checkpoints ? 0 : -1,
+        .restore = ds->restore,
+    };
+    const step s = {
+        .spans = &span,
+        .n_spans = 1,
+        .n_rows = r.n_rows,
+        .n_outputs = r.n_outputs,
+        .logits = logits,
+        .hidden = hidden,
+        .residual = d->rows,
+    };
     ds->restore = false;
-    return d->device->submit(
-        d->device, &st,
-        is_context ? (block_range){1, 2} : (block_range){parts->first_block, d->net.n_blocks}, err);
+    const block_range context_block = {1, 2}, layers = {parts->first_block, d->net.n_blocks};
+    return d->device->submit(d->device, &s, only_fills ? context_block : layers, err);
 }
 
-bool drafter_catch_up(infer_session *s, int end, infer_error *err) {
-    for (draft_session *ds = &s->draft; ds->n_filled < end;) {
-        draft_run r = {s->tokens + ds->n_filled, ds->n_filled,
-                       .n_rows = min_int(end - ds->n_filled, DRAFTING_ROWS)};
-        if (!drafting_run(s, r, err)) return false;
+// ---- Following the history
+
+// Fills the KV caches up to position `end`.
+static bool drafting_catch_up(const draft_network *d, draft_session *ds, int end,
+                              infer_error *err) {
+    while (ds->n_filled < end) {
+        const draft_run r = {.tokens = ds->tokens + ds->n_filled,
+                             .position = ds->n_filled,
+                             .n_rows = min_int(end - ds->n_filled, DRAFTING_ROWS)};
+        if (!drafting_run(d, ds, r, err)) return false;
         ds->n_filled += r.n_rows;
     }
     return true;
 }
 
+bool drafting_transfer_page(const draft_network *d, draft_session *ds, const state_transfer *x,
+                            uint8_t *bytes, infer_error *err) {
+    if (!drafting_catch_up(d, ds, x->is_inward ? x->first : x->end, err) ||
+        !d->device->transfer_state(d->device, x, bytes, (block_range){0, d->net.n_blocks}, err))
+        return false;
+    if (x->is_inward) ds->n_filled = x->end;
+    return true;
+}
+
 // A small model that cannot go back so far starts afresh when it is next asked.
-void drafter_rewind(infer_session *s, int n) {
-    const draft_network *d = s->model->drafter;
-    draft_session *ds = &s->draft;
+void drafting_rewind(const draft_network *d, draft_session *ds, int n) {
     if (!d || n >= ds->n_filled) return;
     ds->n_filled = n;
     if (d->net.is_recurrent || n < ds->origin) ds->n_filled = ds->origin = 0;
 }
 
-// MTP reads the target's rows as its head does, after the last norm.
-static void drafting_take_row(const infer_model *m, float *to, const float *row) {
-    const draft_network *d = m->drafter;
+void drafting_forget(draft_session *ds) {
+    ds->n_filled = ds->first_feature = ds->n_features = ds->origin = 0;
+    ds->restore = false;
+}
+
+// An MTP module reads the target's hidden state as the LM head does, after the last RMSNorm.
+static void drafting_take_features(const draft_network *d, float *to, const float *row) {
     const size_t n = (size_t)d->net.draft.n_features;
-    memcpy(to, row + m->plan.features.first, n * sizeof *to);
+    memcpy(to, row + d->target->features.first, n * sizeof *to);
     if (d->net.draft.kind != DRAFT_MTP) return;
     float sums[8] = {0}, sum = 0;
     for (size_t i = 0; i < n; i += 8)
         for (size_t j = 0; j < 8; j++) sums[j] += to[i + j] * to[i + j];
     for (size_t j = 0; j < 8; j++) sum += sums[j];
-    float factor = 1 / sqrtf(sum / (float)n + m->net.norm_epsilon);
-    for (size_t i = 0; i < n; i++) to[i] *= factor * d->norm[i];
+    float factor = 1 / sqrtf(sum / (float)n + d->target->net->norm_epsilon);
+    for (size_t i = 0; i < n; i++) to[i] *= factor * d->target_norm[i];
 }
 
-// Room is made before any row that may be undone, and the last row is kept for the next token.
-bool drafter_absorb(infer_session *s, const step_span *span, const float *rows, infer_error *err) {
-    const infer_model *m = s->model;
-    const size_t n = (size_t)m->drafter->net.draft.n_features;
-    draft_session *ds = &s->draft;
+// Empties the buffer of features into the KV caches, up to `position`. The last row stays, since an
+// MTP module pairs it with the next token.
+static bool drafting_flush_features(const draft_network *d, draft_session *ds, int position,
+                                    infer_error *err) {
+    const size_t n = (size_t)d->net.draft.n_features;
+    if (!drafting_catch_up(d, ds, position, err)) return false;
+    memcpy(ds->features, ds->features + (size_t)(ds->n_features - 1) * n, n * sizeof(float));
+    ds->first_feature = position - 1;
+    ds->n_features = 1;
+    return true;
+}
+
+// Rows of a draft may be undone, so they must never be flushed: room is made for them beforehand.
+bool drafting_absorb(const draft_network *d, draft_session *ds, const step_span *span,
+                     const float *rows, infer_error *err) {
+    const size_t n = (size_t)d->net.draft.n_features;
     if (span->position < ds->first_feature || span->position > ds->first_feature + ds->n_features)
         ds->first_feature = span->position;
     ds->n_features = span->position - ds->first_feature;
-    for (int at = 0; at < span->n_rows; at++, rows += m->plan.carried) {
-        if (ds->n_features + (at == 0 ? span->n_tentative : 0) >= DRAFTING_ROWS) {
-            if (!drafter_catch_up(s, span->position + at, err)) return false;
-            memcpy(ds->features, ds->features + (size_t)(ds->n_features - 1) * n,
-                   n * sizeof(float));
-            ds->first_feature = span->position + at - 1;
-            ds->n_features = 1;
-        }
-        drafting_take_row(m, ds->features + (size_t)ds->n_features++ * n, rows);
+    for (int at = 0; at < span->n_rows; at++) {
+        int n_reserved = at == 0 ? span->n_tentative : 0;
+        if (ds->n_features + n_reserved >= DRAFTING_ROWS &&
+            !drafting_flush_features(d, ds, span->position + at, err))
+            return false;
+        drafting_take_features(d, ds->features + (size_t)ds->n_features * n,
+                               rows + (size_t)at * (size_t)d->target->carried);
+        ds->n_features++;
     }
     return true;
 }
 
-// ---- Guessing
+// ---- Proposing
 
-// Adds the likeliest token of an output row, unless the target does not have it.
-static bool drafting_choose(const infer_model *m, int row, guess *g) {
-    const network *net = &m->drafter->net;
-    const float *logits = m->drafter->logits + (size_t)row * (size_t)net->n_vocab;
+// Adds the likeliest token of an output row to the draft. False if the target lacks that token.
+static bool drafting_choose(const draft_network *d, int row, token_draft *draft) {
+    const float *logits = d->logits + (size_t)row * (size_t)d->net.n_vocab;
     int best = 0;
     float top = -INFINITY;
-    for (int i = 0; i < net->n_vocab; i++)
-        if (__builtin_expect(logits[i] > top, 0)) top = logits[best = i];
-    if (best >= net->draft.n_first_tokens) best += net->draft.n_skipped;
-    if (best < m->net.n_vocab) g->tokens[g->n++] = best;
-    return best < m->net.n_vocab;
-}
-
-// Each mask stands for the token at its own position.
-static bool drafting_guess_block(infer_session *s, guess *g, int n, infer_error *err) {
-    int last = s->n_tokens - 1;
-    infer_token block[1 + INFER_MAX_DRAFT] = {s->tokens[last]};
-    for (int i = 1; i <= n; i++) block[i] = s->model->drafter->net.draft.mask;
-    if (!drafter_catch_up(s, last, err) ||
-        !drafting_run(s, (draft_run){block, last, 1 + n, .n_outputs = n}, err))
-        return false;
-    for (int i = 0; i < n; i++) drafting_choose(s->model, i, g);
+    for (int i = 0; i < d->net.n_vocab; i++) {
+        if (__builtin_expect(logits[i] > top, 0)) {
+            top = logits[i];
+            best = i;
+        }
+    }
+    if (best >= d->net.draft.n_first_tokens) best += d->net.draft.n_skipped;
+    if (best >= d->target->net->n_vocab) return false;
+    draft->tokens[draft->n++] = best;
     return true;
 }
 
-// The latest few tokens share the first pass over the weights.
-static bool drafting_guess_chain(infer_session *s, guess *g, int n, infer_error *err) {
-    const draft_network *d = s->model->drafter;
-    draft_session *ds = &s->draft;
-    const int end = s->n_tokens;
-    if (d->net.draft.kind == DRAFT_MODEL &&
-        (end - ds->n_filled > DRAFTING_FRESH_TOKENS || end + n - ds->origin > DRAFTING_CONTEXT))
-        ds->n_filled = ds->origin = max_int(end - DRAFTING_FRESH_TOKENS, 0);
-    if (end - ds->n_filled > 1 + INFER_MAX_DRAFT && !drafter_catch_up(s, end - 1, err))
+// DFlash drafts a block in one pass. Each mask token stands for the token at its own position.
+static bool drafting_propose_block(const draft_network *d, draft_session *ds, int n_tokens,
+                                   token_draft *draft, int n, infer_error *err) {
+    const int last = n_tokens - 1;
+    infer_token block[1 + INFER_MAX_DRAFT] = {ds->tokens[last]};
+    for (int i = 1; i <= n; i++) block[i] = d->net.draft.mask;
+    const draft_run r = {.tokens = block, .position = last, .n_rows = 1 + n, .n_outputs = n};
+    if (!drafting_catch_up(d, ds, last, err) || !drafting_run(d, ds, r, err)) return false;
+    for (int i = 0; i < n; i++) drafting_choose(d, i, draft);
+    return true;
+}
+
+// An MTP module or a small model drafts token by token. The history's last few tokens share the
+// first pass over the weights.
+static bool drafting_propose_chain(const draft_network *d, draft_session *ds, int n_tokens,
+                                   token_draft *draft, int n, infer_error *err) {
+    bool is_far_behind = n_tokens - ds->n_filled > DRAFTING_FRESH_TOKENS;
+    bool is_full = n_tokens + n - ds->origin > DRAFTING_CONTEXT;
+    if (d->net.draft.kind == DRAFT_MODEL && (is_far_behind || is_full))
+        ds->n_filled = ds->origin = max_int(n_tokens - DRAFTING_FRESH_TOKENS, 0);
+    if (n_tokens - ds->n_filled > 1 + INFER_MAX_DRAFT &&
+        !drafting_catch_up(d, ds, n_tokens - 1, err))
         return false;
-    if (!drafting_run(
-            s,
-            (draft_run){s->tokens + ds->n_filled, ds->n_filled, end - ds->n_filled, .n_outputs = 1},
-            err))
-        return false;
-    ds->n_filled = end;
+    const draft_run first = {.tokens = ds->tokens + ds->n_filled,
+                             .position = ds->n_filled,
+                             .n_rows = n_tokens - ds->n_filled,
+                             .n_outputs = 1};
+    if (!drafting_run(d, ds, first, err)) return false;
+    ds->n_filled = n_tokens;
+
     int n_chained = 0;
-    for (; drafting_choose(s->model, 0, g) && g->n < n; n_chained++)
-        if (!drafting_run(s,
-                          (draft_run){g->tokens + n_chained, end + n_chained, 1, 1, d->hidden,
-                                      n_chained == 0},
-                          err))
-            return false;
+    for (; drafting_choose(d, 0, draft) && draft->n < n; n_chained++) {
+        const draft_run next = {.tokens = draft->tokens + n_chained,
+                                .position = n_tokens + n_chained,
+                                .n_rows = 1,
+                                .n_outputs = 1,
+                                .features = d->hidden,
+                                .checkpoints = n_chained == 0};
+        if (!drafting_run(d, ds, next, err)) return false;
+    }
     ds->restore = n_chained > 0;
     return true;
 }
 
-bool drafter_propose(infer_session *s, guess *g, int n, infer_error *err) {
-    drafter_rewind(s, s->n_tokens - 1);
-    return (s->model->drafter->net.draft.kind == DRAFT_DFLASH ? drafting_guess_block
-                                                              : drafting_guess_chain)(s, g, n, err);
+bool drafting_propose(const draft_network *d, draft_session *ds, int n_tokens, token_draft *draft,
+                      int n, infer_error *err) {
+    drafting_rewind(d, ds, n_tokens - 1);
+    if (d->net.draft.kind == DRAFT_DFLASH)
+        return drafting_propose_block(d, ds, n_tokens, draft, n, err);
+    return drafting_propose_chain(d, ds, n_tokens, draft, n, err);
 }

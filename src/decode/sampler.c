@@ -1,7 +1,7 @@
 // sampler.c: turns logits into a token without sorting them, and without allocating.
 // Each filter keeps the best tokens down to some cutoff, so the filters only move that cutoff,
 // which they find with histograms. Probabilities are integer weights, so their sums are exact.
-#include "decode/sampler.h"
+#include "decode/decode.h"
 
 #include "base/number.h"
 

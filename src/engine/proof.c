@@ -2,42 +2,41 @@
 // The model computes some of that state again, and it must have the same bits.
 #include "engine/engine.h"
 
-// Evaluates the record's history afresh from before the record, resuming from unproven entries too.
-static bool proof_evaluate(infer_session *s, const infer_token *before, const state_record *m,
+// Evaluates a record's history from before the record, resuming from unproven entries too.
+static bool proof_evaluate(infer_session *s, const infer_token *before, const state_record *r,
                            infer_error *err) {
-    infer_model *model = s->model;
-    const record_header *h = &m->header;
-    fair_lock_acquire(&model->lock);
-    bool ok = step_attach(s, err);
+    const record_header *h = &r->header;
+    fair_lock_acquire(&s->model->lock);
+    bool ok = session_attach(s, err);
     session_rewind(s, 0);
     memmove(s->tokens, before, (size_t)h->start * sizeof *before);
-    memcpy(s->tokens + h->start, m->tokens, record_token_bytes(h));
-    s->n_tokens = h->kind == RECORD_PAGE ? h->start + 1 : h->end; // it resumes before the last
-    s->next_checkpoint = 0;
-    s->has_lost_state = false;
-    ok = ok && (h->start == 0 || reuse_resume(s, 0, err));
-    fair_lock_release(&model->lock);
-    s->n_prompt = s->n_tokens = ok ? h->end : 0;
-    s->request = (request){.end = h->end};
+    memcpy(s->tokens + h->start, r->tokens, record_token_bytes(h));
+    // A history resumes before its last token, so this one stops short of using the record.
+    cursor_set_prompt(&s->cursor, h->kind == RECORD_PAGE ? h->start + 1 : h->end);
+    if (ok && h->start > 0) ok = reuse_resume(s, 0, err);
+    fair_lock_release(&s->model->lock);
+    cursor_set_prompt(&s->cursor, h->end);
+    s->request = (session_request){.end = h->end};
     return ok && step_evaluate(s, err);
 }
 
-bool proof_check_record(infer_session *s, const infer_token *before, const state_record *m,
+bool proof_check_record(infer_session *s, const infer_token *before, const state_record *r,
                         bool *holds, infer_error *err) {
-    const record_header *h = &m->header;
+    infer_model *m = s->model;
+    const record_header *h = &r->header;
     arena a = {.allocator = s->arena.allocator};
-    state_record ours = {state_describe(s->model, (record_kind)h->kind, h->first, h->end), NULL,
-                         NULL};
+    state_record ours = {.header =
+                             record_describe(&m->records, (record_kind)h->kind, h->first, h->end)};
+    ours.bytes = arena_reserve(&a, record_state_bytes(&ours.header), 1, err);
     s->is_proving = true;
-    bool ok = (ours.bytes = arena_reserve(&a, record_state_bytes(&ours.header), 1, err)) &&
-              proof_evaluate(s, before, m, err);
-    fair_lock_acquire(&s->model->lock);
-    ok = ok &&
-         state_move(s, &ours, h->kind == RECORD_PAGE ? TRANSFER_PAGE : TRANSFER_LIVE, false, err);
-    fair_lock_release(&s->model->lock);
-    *holds = ok && memcmp(ours.bytes, m->bytes, (size_t)h->size) == 0;
+    bool ok = ours.bytes && proof_evaluate(s, before, r, err);
+    fair_lock_acquire(&m->lock);
+    ok =
+        ok && session_export(s, &ours, h->kind == RECORD_PAGE ? TRANSFER_PAGE : TRANSFER_LIVE, err);
+    fair_lock_release(&m->lock);
+    *holds = ok && memcmp(ours.bytes, r->bytes, (size_t)h->size) == 0;
     session_rewind(s, 0);
-    s->n_prompt = s->n_tokens = 0;
+    cursor_set_prompt(&s->cursor, 0);
     s->is_proving = false;
     arena_free(&a);
     return ok;
@@ -46,26 +45,29 @@ bool proof_check_record(infer_session *s, const infer_token *before, const state
 // Copies an entry, since the cache may drop it while the session evaluates. Without the memory for
 // that, or if the entry proves damaged, the copy has no bytes.
 static state_record proof_copy_entry(prompt_cache *c, prompt_entry *e, arena *a) {
-    state_record copy = {e->state_record.header, NULL, NULL};
-    const record_header *h = &copy.header;
-    if (!prompt_cache_fetch(c, e) ||
-        !(copy.tokens = arena_reserve(a, record_token_bytes(h), 1, NULL)) ||
-        !(copy.bytes = arena_reserve(a, (size_t)h->size, 1, NULL)))
-        return copy;
-    memcpy(copy.tokens, e->tokens, record_token_bytes(h));
-    memcpy(copy.bytes, e->state_record.bytes, (size_t)h->size);
+    state_record copy = {.header = e->record.header};
+    const size_t token_bytes = record_token_bytes(&copy.header), size = (size_t)copy.header.size;
+    if (!prompt_cache_fetch(c, e)) return copy;
+    copy.tokens = arena_reserve(a, token_bytes, 1, NULL);
+    copy.bytes = copy.tokens ? arena_reserve(a, size, 1, NULL) : NULL;
+    if (!copy.bytes) return copy;
+    memcpy(copy.tokens, e->tokens, token_bytes);
+    memcpy(copy.bytes, e->record.bytes, size);
     return copy;
 }
 
-// Checks the first unproven entry of a prompt, or the last. `*holds` stays true if it has none.
-static bool proof_check_end(infer_session *s, const infer_token *tokens, int n_tokens, int which,
+// Checks a prompt's first unproven entry, or its last if that is another.
+static bool proof_check_end(infer_session *s, const infer_token *tokens, int n_tokens, bool is_last,
                             bool *holds, infer_error *err) {
     infer_model *m = s->model;
     arena a = {.allocator = s->arena.allocator};
     prompt_entry *ends[2];
+    state_record copy = {0};
     fair_lock_acquire(&m->lock);
-    bool is_due = reuse_find_unproven(s, tokens, n_tokens, ends) && (!which || ends[1] != ends[0]);
-    state_record copy = is_due ? proof_copy_entry(&m->prompts, ends[which], &a) : (state_record){0};
+    bool is_due =
+        prompt_search_unproven(&m->prompt_cache, reuse_query(s, tokens, n_tokens), ends) &&
+        !(is_last && ends[1] == ends[0]);
+    if (is_due) copy = proof_copy_entry(&m->prompt_cache, ends[is_last ? 1 : 0], &a);
     fair_lock_release(&m->lock);
     *holds = !is_due;
     bool ok = !copy.bytes || proof_check_record(s, tokens, &copy, holds, err);
@@ -73,34 +75,46 @@ static bool proof_check_end(infer_session *s, const infer_token *tokens, int n_t
     return ok;
 }
 
-// The first and the last entry stand for those between. Several models may have added to one
-// history, since they shared its identity.
+// The first and the last entry stand for those between. Both are checked, since models that shared
+// an identity may have added to one history.
+static bool proof_judge(infer_session *s, const infer_token *tokens, int n_tokens,
+                        infer_error *err) {
+    infer_model *m = s->model;
+    bool holds = false;
+    if (!proof_check_end(s, tokens, n_tokens, false, &holds, err)) return false;
+    if (holds && !proof_check_end(s, tokens, n_tokens, true, &holds, err)) return false;
+    fair_lock_acquire(&m->lock);
+    prompt_search_judge(&m->prompt_cache, reuse_query(s, tokens, n_tokens),
+                        holds ? ORIGIN_OURS : ORIGIN_FOREIGN);
+    fair_lock_release(&m->lock);
+    if (!holds)
+        log_line(&m->log, INFER_LOG_NOTICE,
+                 "ignoring a conversation in %s, which other weights or other devices computed",
+                 m->prompt_cache.folder);
+    return true;
+}
+
 bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
                         infer_error *err) {
     infer_model *m = s->model;
+    if (!m->prompt_cache.folder) return true;
     prompt_entry *ends[2];
     fair_lock_acquire(&m->lock);
-    bool is_due = m->prompts.folder && reuse_find_unproven(s, tokens, n_tokens, ends);
-    bool ok = !is_due || (step_attach(s, err) && reuse_remember(s, tokens, n_tokens, err));
+    bool is_due = prompt_search_unproven(&m->prompt_cache, reuse_query(s, tokens, n_tokens), ends);
+    bool ok = !is_due || (session_attach(s, err) && reuse_remember(s, tokens, n_tokens, err));
     fair_lock_release(&m->lock);
     if (!ok || !is_due) return ok;
 
-    // The prompt may be the session's own history, which the checks overwrite.
+    // The caller's tokens may be the session's own history, which the checks overwrite.
     arena a = {.allocator = s->arena.allocator};
-    infer_token *prompt = arena_reserve(&a, (size_t)n_tokens, sizeof *tokens, err);
+    const size_t size = (size_t)n_tokens * sizeof *tokens;
+    infer_token *prompt = arena_reserve(&a, size, 1, err);
     if (!prompt) return false;
-    memcpy(prompt, tokens, (size_t)n_tokens * sizeof *tokens);
-    bool holds = true;
-    for (int which = 0; ok && holds && which < 2; which++)
-        ok = proof_check_end(s, prompt, n_tokens, which, &holds, err);
-    fair_lock_acquire(&m->lock);
-    if (ok) reuse_judge_unproven(s, prompt, n_tokens, holds ? ORIGIN_OURS : ORIGIN_FOREIGN);
-    fair_lock_release(&m->lock);
-    if (ok && !holds)
-        log_line(&m->log, INFER_LOG_NOTICE,
-                 "ignoring a conversation in %s, which other weights or other devices computed",
-                 m->prompts.folder);
-    memcpy(s->tokens, prompt, (size_t)n_tokens * sizeof *tokens); // for a caller that passed them
+    memcpy(prompt, tokens, size);
+    ok = proof_judge(s, prompt, n_tokens, err);
+    session_rewind(s, 0);
+    cursor_set_prompt(&s->cursor, 0);
+    memcpy(s->tokens, prompt, size);
     arena_free(&a);
     return ok;
 }

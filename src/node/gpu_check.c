@@ -238,7 +238,7 @@ static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *n
         .adapter = *adapter};
     if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
         return false;
-    gpu_config theirs = node_gpu_config(&config, all);
+    gpu_config theirs = offload_gpu_config(&config, all);
     return (c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
            (c->results[0] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
            (c->results[1] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&

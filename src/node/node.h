@@ -1,96 +1,267 @@
-// node.h: one machine's blocks, divided between its CPU and its GPU.
+// node.h: one machine, which is called a node whether it is the coordinator or a worker.
+//
+// A node_config says which blocks a node runs, and on what. offload.c divides those blocks between
+// its CPU and its GPU, memory.c adds up what they need, and device.c joins the two into one device.
+// calibration.c times that device on a synthetic model, and gpu_check.c compares a GPU's results
+// with the CPU's. A node_description is all that placement knows of a machine, and a
+// node_assignment is what placement gives it. Both are plain data.
 #ifndef INFER_NODE_H
 #define INFER_NODE_H
 
-#include "cluster/protocol.h"
 #include "cpu/cpu.h"
+#include "model/shard.h"
 #include "vulkan/gpu.h"
 
+enum { MAX_NODES = 1 + INFER_MAX_WORKERS };
+
+// ---- What a node has
+
+// A node's GPU, and its options for that. With no `free_bytes`, the node has no GPU.
+typedef struct node_gpu {
+    uint64_t id; // nodes with the same id, other than 0, share one GPU
+    uint64_t free_bytes;
+    uint64_t own; // the part of free_bytes that is not the host's memory too
+    int32_t n_layers, n_cpu_moe;
+    char name[64];
+} node_gpu;
+
+typedef struct node_resources {
+    memory_pool pools[N_POOLS];
+    node_gpu gpu;
+    char isa[16];
+    int n_threads;
+    bool has_file;  // it reads the weights from its own file, so none are sent to it
+    bool maps_file; // it runs them from that file in place
+} node_resources;
+
+// What calibration measures.
+typedef struct node_speed {
+    float read_rate;        // bytes of weights a second, in decode
+    float multiply_adds;    // a second, in prefill
+    float hand_off_seconds; // to give the device some blocks, and get the result back
+    float block_seconds;    // of a block with almost no weights
+} node_speed;
+
+// The layers that placement last gave a worker for this model.
+typedef struct layer_history {
+    int n_nodes; // in that split; 0: the worker remembers none
+    int first_layer, n_layers;
+    double pace; // as in node_assignment
+} layer_history;
+
+// What `-sm auto` last chose for this model, and the link to the worker at that time.
+typedef struct split_history {
+    uint64_t machines; // a checksum of all the nodes' resources; 0: the worker remembers nothing
+    uint64_t takes_tensors;
+    float round_trip, link_rate;
+} split_history;
+
+typedef struct node_description {
+    const char *address;  // NULL for the coordinator
+    bool is_hypothetical; // `info --link` plans for a copy of the coordinator
+    node_resources resources;
+    node_speed speed;             // zeros if there is only one node
+    double shared_read_rate;      // while all nodes decode; 0: not measured
+    double round_trip, link_rate; // of the coordinator's link to it: seconds, and bytes a second
+    layer_history last_layers;
+    split_history last_split;
+} node_description;
+
+// ---- What a node runs
+
 typedef struct node_config {
-    cpu_config cpu; // with all of the machine's blocks
+    cpu_config cpu; // its `blocks` are all of the node's, the GPU's too
     gpu_adapter adapter;
-    node_gpu gpu;    // what is on offer of it
-    int n_evicted;   // blocks that make way for the CPU, since they do not fit
+    node_gpu gpu;
+    int n_evicted;   // blocks that move from the GPU to the CPU, since they do not fit
     bool can_reload; // the weights can be read again, should the GPU be lost
     const logger *log;
     int n_ctx_loaded; // see node_config_for_session
 } node_config;
 
-// For measuring a session that may be shorter than the model's.
+// The config for measuring a session that may be shorter than the model's context.
 INFER_INLINE node_config node_config_for_session(node_config config, int n_ctx) {
     config.n_ctx_loaded = config.cpu.n_ctx;
     config.cpu.n_ctx = n_ctx;
     return config;
 }
 
-// What a machine would take of each kind of memory.
+// One rank's part of a model under tensor parallelism.
+typedef struct node_shard {
+    network net;
+    plan plan;
+    bool owned[NETWORK_MAX_BLOCKS]; // the blocks that the rank has a part of
+} node_shard;
+
+// A drafter's network, which the coordinator runs on a device of its own.
+typedef struct node_drafter {
+    const plan *plan; // NULL: there is none
+    const bool *blocks;
+    int n_batch, max_ctx;
+} node_drafter;
+
+// ---- Memory
+
 typedef struct memory_need {
     footprint host, gpu;
-    uint64_t evicted; // bytes of weights
+    uint64_t evicted; // bytes of weights that do not fit the GPU
 } memory_need;
 
-// What it has taken.
+// Bytes that the code around a device needs on the host.
+typedef struct memory_overhead {
+    uint64_t fixed;
+    uint64_t per_row; // of a batch
+    uint64_t per_session;
+    uint64_t per_token; // of each session's context
+} memory_overhead;
+
+INFER_INLINE memory_overhead memory_overhead_add(memory_overhead a, memory_overhead b) {
+    return (memory_overhead){a.fixed + b.fixed, a.per_row + b.per_row,
+                             a.per_session + b.per_session, a.per_token + b.per_token};
+}
+
+// Bytes in use. They are doubles, since options can ask for more than an integer holds.
 typedef struct memory_used {
     double host, gpu;
 } memory_used;
 
-INFER_INLINE memory_used memory_used_add(memory_used l, memory_need d, bool with_fixed,
-                                         double n_sessions) {
-    l.host += n_sessions * (double)d.host.session +
-              with_fixed * (double)(d.host.weights + d.host.buffers);
-    l.gpu +=
-        n_sessions * (double)d.gpu.session + with_fixed * (double)(d.gpu.weights + d.gpu.buffers);
-    return l;
+// Adds the state of `n_sessions`, which may be negative.
+INFER_INLINE memory_used memory_add_sessions(memory_used used, memory_need need, int n_sessions) {
+    used.host += n_sessions * (double)need.host.session;
+    used.gpu += n_sessions * (double)need.gpu.session;
+    return used;
 }
 
-// Unified memory comes out of the host's.
-INFER_INLINE double memory_used_on_host(memory_used l, const node_gpu *g) {
-    return l.host + fmax(fmin(l.gpu, (double)g->free_bytes) - (double)g->own, 0);
+// The weights, the buffers and the state of `n_sessions`.
+INFER_INLINE memory_used memory_total(memory_need need, int n_sessions) {
+    const memory_used fixed = {(double)(need.host.weights + need.host.buffers),
+                               (double)(need.gpu.weights + need.gpu.buffers)};
+    return memory_add_sessions(fixed, need, n_sessions);
 }
+
+// What a GPU with unified memory uses beyond its own part comes out of the host's memory.
+INFER_INLINE double memory_on_host(memory_used used, const node_gpu *gpu) {
+    return used.host + fmax(fmin(used.gpu, (double)gpu->free_bytes) - (double)gpu->own, 0);
+}
+
+typedef struct node_assignment {
+    int first_layer, n_layers; // under tensor parallelism, all of them
+    double pace;               // its speed in prefill over the coordinator's, as placement took it
+    node_gpu gpu;              // its share of its GPU
+    int n_evicted;             // as in node_config
+    memory_need need;
+    uint64_t memory_limit; // of the host
+} node_assignment;
+
+// ---- node.c
 
 // The options of a model or of a worker that concern its GPU.
-typedef struct offload_options {
+typedef struct gpu_options {
     const char *device;
     int n_gpu_layers, n_cpu_moe;
     uint64_t memory_limit;
-} offload_options;
+} gpu_options;
+
+// Sets the config's adapter and gpu.
+INFER_PRIVATE bool node_find_gpu(node_config *config, gpu_options options, infer_error *err);
+
+// What this machine has free now. A `memory_limit` other than 0 replaces what the system says.
+INFER_PRIVATE node_resources node_find_resources(const node_config *config, uint64_t memory_limit);
+
+// Fails unless a worker would compute as the coordinator does, which tensor parallelism needs.
+INFER_PRIVATE bool node_check_alike(const node_resources *coordinator, const node_resources *worker,
+                                    const char *address, infer_error *err);
+
+// Flags the blocks of a run of layers. The coordinator also has the embedding and the LM head.
+INFER_PRIVATE void node_mark_layers(bool *owned, const network *net, int first_layer, int n_layers,
+                                    bool is_coordinator);
+
+// Cuts a network into the shards of all ranks. They live in the arena.
+INFER_PRIVATE node_shard *node_cut_shards(const network *whole, int n_ranks, arena *a,
+                                          infer_error *err);
+
+// The config of a drafter's device, beside the device of its target.
+INFER_PRIVATE node_config node_config_for_drafter(const node_config *target,
+                                                  const node_drafter *drafter);
 
 // ---- offload.c
 
-// Sets the config's adapter and gpu.
-INFER_PRIVATE bool offload_find(node_config *config, offload_options options, infer_error *err);
-
 // Flags the blocks that go to the GPU, of NETWORK_MAX_BLOCKS. Returns the bytes of the weights that
-// were evicted.
+// were evicted from it.
 INFER_PRIVATE uint64_t offload_mark(const node_config *config, bool *on_gpu);
 
-INFER_PRIVATE memory_need offload_measure(const node_config *config);
+// Logs which blocks a node with a GPU runs on its CPU.
+INFER_PRIVATE void offload_explain(const node_config *config, const char *node_name);
+
+INFER_INLINE gpu_config offload_gpu_config(const node_config *config, const bool *on_gpu) {
+    return (gpu_config){
+        .plan = config->cpu.plan,
+        .blocks = on_gpu,
+        .adapter = &config->adapter,
+        .allocator = config->cpu.allocator,
+        .n_ctx = config->cpu.n_ctx,
+        .n_batch = config->cpu.n_batch,
+        .n_threads = config->cpu.n_threads_batch,
+        .profiler = config->cpu.profiler,
+        .n_ctx_loaded = config->n_ctx_loaded,
+    };
+}
+
+// ---- memory.c
+
+enum { NODE_MAX_PAGE = 256 }; // positions in one transfer of a page
+
+// What the node's device needs.
+INFER_PRIVATE memory_need memory_of_device(const node_config *config);
+
+// What the coordinator and a worker need in all.
+INFER_PRIVATE memory_need memory_of_coordinator(const node_config *config,
+                                                const node_drafter *drafter,
+                                                memory_overhead overhead);
+INFER_PRIVATE memory_need memory_of_worker(const node_config *config, bool has_file,
+                                           memory_overhead overhead);
+
+// The most bytes that one block's part of a state transfer can have.
+INFER_PRIVATE size_t memory_of_transfer(const plan *p, const bool *blocks);
 
 // The fewest evictions that make the rest fit the GPU, as far as the options allow any.
-INFER_PRIVATE int offload_fit(const node_config *config, int n_sessions);
+INFER_PRIVATE int memory_count_evictions(const node_config *config, int n_sessions);
 
-// Logs what is on the GPU, and what is not.
-INFER_PRIVATE void offload_explain(const node_config *config, const char *machine_name);
+// ---- device.c
 
-// ---- local.c
-
-// Multiply-adds a second: the CPU's from a trial, or a GPU's from its kind. 0 on failure.
-INFER_PRIVATE uint64_t local_speed(const node_config *config, infer_error *err);
-
+// Starts the node's CPU and GPU as one device, and loads their weights.
 INFER_PRIVATE device *node_device_new(const node_config *config, const monitor *m,
                                       infer_error *err);
 
-INFER_INLINE gpu_config node_gpu_config(const node_config *config, const bool *on_gpu) {
-    const cpu_config *c = &config->cpu;
-    return (gpu_config){c->plan,
-                        on_gpu,
-                        &config->adapter,
-                        c->allocator,
-                        c->n_ctx,
-                        c->n_batch,
-                        c->n_threads_batch,
-                        c->profiler,
-                        config->n_ctx_loaded};
-}
+// ---- calibration.c
+
+enum { CALIBRATION_MAX_BYTES = 256 << 20, CALIBRATION_MAX_LAYERS = 16 };
+
+// The synthetic model to time a node with. A third of its weights are in each format.
+typedef struct calibration_request {
+    uint32_t n_bytes;
+    uint16_t formats[3];
+    uint16_t is_decode_only;
+} calibration_request;
+
+// It starts zeroed, and stays in place until it is closed.
+typedef struct calibration {
+    arena arena;
+    plan plan;
+    bool owned[NETWORK_MAX_BLOCKS];
+    device *device;
+    float *rows;
+} calibration;
+
+// A request in the network's main formats that all the nodes have memory for. Only with
+// `predicts_decode` is it larger than the CPU's caches.
+INFER_PRIVATE calibration_request calibration_choose(const network *net,
+                                                     const node_description *nodes, int n_nodes,
+                                                     bool predicts_decode);
+
+// The first call makes the model. Call calibration_close after a failure too.
+INFER_PRIVATE bool calibration_run(calibration *c, const node_config *config,
+                                   calibration_request wanted, node_speed *speed, infer_error *err);
+INFER_PRIVATE void calibration_close(calibration *c);
 
 #endif

@@ -1,149 +1,170 @@
-// layers.c: which machine runs which layers, and how long the context can be.
-// Decode takes the sum of the machines' times wherever the cuts are, so it is prefill that is
-// balanced: that goes at the pace of the slowest.
-#include "engine/engine.h"
+// layers.c: which node runs which layers, and how long the context can be.
+// Decode takes the sum of the nodes' times wherever the cuts are. Prefill goes at the pace of the
+// slowest node, so it is prefill that is balanced.
+#include "placement/solver.h"
 
-// A context that is left to us is at least this long before the GPUs' share of the weights counts.
-enum { PLACEMENT_USEFUL_CONTEXT = 32768 };
+// Up to this length, a context that is chosen here may push weights off the GPUs.
+enum { LAYERS_USEFUL_CONTEXT = 32768 };
 
-typedef struct split {
-    int counts[MAX_NODES]; // of layers
-} split;
+// How many layers each node runs.
+typedef struct layer_counts {
+    int of[MAX_NODES];
+} layer_counts;
 
-static void placement_apply(infer_model *m, split s) {
-    for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
-        infer_node_info *info = &m->nodes[i].info;
-        info->first_layer = model_splits_tensors(m) ? 0 : first;
-        info->n_layers = model_splits_tensors(m) ? m->net.n_layers : s.counts[i];
+typedef struct layer_search {
+    const placement_request *request;
+    bool splits_tensors;
+    double paces[MAX_NODES];
+    double most_evicted; // bytes of weights that a candidate may leave off the GPUs
+} layer_search;
+
+// ---- Candidates
+
+static placement layers_evaluate(const layer_search *s, layer_counts counts, int n_ctx) {
+    const placement_request *r = s->request;
+    placement p = {.splits_tensors = s->splits_tensors};
+    int first_layer = 0;
+    for (int i = 0; i < r->n_nodes; i++) {
+        p.nodes[i] = (node_assignment){
+            .first_layer = s->splits_tensors ? 0 : first_layer,
+            .n_layers = s->splits_tensors ? r->plan->net->n_layers : counts.of[i],
+            .pace = s->paces[i],
+        };
+        first_layer += counts.of[i];
     }
+    return budget_evaluate(r, p, n_ctx);
 }
 
-static split placement_by_shares(const infer_model *m, const double *shares) {
-    split s = {{0}};
+static layer_counts layers_by_shares(const placement_request *r, const double *shares) {
     double total = 0, so_far = 0;
-    for (int i = 0; i < m->info.n_nodes; i++) total += shares[i];
-    for (int i = 0, first = 0; i < m->info.n_nodes; first += s.counts[i++]) {
+    for (int i = 0; i < r->n_nodes; i++) total += shares[i];
+    layer_counts counts = {{0}};
+    int first = 0;
+    for (int i = 0; i < r->n_nodes; i++) {
         so_far += shares[i];
-        s.counts[i] = (int)lround(so_far / total * m->net.n_layers) - first;
+        int end = (int)lround(so_far / total * r->plan->net->n_layers);
+        counts.of[i] = end - first;
+        first = end;
     }
-    return s;
+    return counts;
 }
 
-// Moving layers has a cost if a worker must be sent them, or if a GPU would round them differently.
-static bool placement_prefers_last(const infer_model *m) {
-    bool prefers = m->nodes[0].offer.gpu.free_bytes > 0;
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        prefers |= !(n->offer.flags & OFFER_HAS_FILE) || n->offer.gpu.free_bytes > 0;
-    return prefers;
+// Moving a layer has a cost if a worker must be sent it, or if a GPU would round it differently.
+static bool layers_should_stay(const placement_request *r) {
+    for (int i = 0; i < r->n_nodes; i++) {
+        const node_resources *resources = &r->nodes[i].resources;
+        if (!resources->has_file || resources->gpu.free_bytes > 0) return true;
+    }
+    return false;
 }
 
-// The trial is short and other work disturbs it. So like machines count as equal, and a worker that
-// should keep its layers keeps the pace that it had, until that is far off.
-double placement_pace(const infer_model *m, const node *n) {
-    double pace = n->info.speed / m->nodes[0].info.speed, last = n->offer.remembered.pace;
-    if (placement_prefers_last(m) && last > pace / 2 && last < pace * 2) return last;
+// A node's speed in prefill over the coordinator's. Calibration is short and other work disturbs
+// it, so speeds that are close count as equal. A worker whose layers should stay keeps the pace
+// that it had, until that is off by a factor of two.
+static double layers_pace(const placement_request *r, int node) {
+    if (node == 0) return 1;
+    double pace = (double)r->nodes[node].speed.multiply_adds / r->nodes[0].speed.multiply_adds;
+    double last = r->nodes[node].last_layers.pace;
+    if (layers_should_stay(r) && last > pace / 2 && last < pace * 2) return last;
     return fabs(log(pace)) > 0.2 ? pace : 1;
 }
 
-// For one token of a prompt. The last feed-forward sees only the rows whose logits are wanted.
-static double placement_time(const infer_model *m, const node *n) {
-    const network *net = &m->net;
-    int first = network_layer_start(&m->net, n->info.first_layer);
-    int end = min_int(network_layer_start(&m->net, n->info.first_layer + n->info.n_layers),
-                      net->n_blocks - 2);
-    double work = 0;
+// ---- Comparing them
+
+// In units that only compare with each other.
+static double layers_prefill_time(const placement_request *r, const node_assignment *node) {
+    return prediction_prefill_work(r->plan, node) / node->pace;
+}
+
+// The bytes of a node's mapped weights that would not stay in its memory.
+static double layers_paged_bytes(const placement_request *r, const placement *p, int node) {
+    const node_resources *resources = &r->nodes[node].resources;
+    if (!resources->maps_file) return 0;
+    const network *net = r->plan->net;
+    const block_range own = placement_layer_blocks(net, &p->nodes[node]);
+    uint64_t bytes = p->nodes[node].need.host.buffers;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        if (w->block < first || w->block >= end) continue;
-        const residual_block *b = &net->blocks[w->block];
-        int n_used = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD ? b->feed_forward.n_used
-                                                                       : w->n_experts;
-        work += (double)w->n_in * w->n_out * n_used;
+        bool is_in_lm_head = node == 0 && w->block == net->n_blocks - 1;
+        if (is_in_lm_head || (w->block >= own.first && w->block < own.end))
+            bytes += weight_bytes(w);
     }
-    return work / placement_pace(m, n);
+    return fmax((double)bytes - (double)machine_free_bytes(resources->pools), 0);
 }
 
-static double placement_paged_bytes(const infer_model *m, const node *n) {
-    if (n == m->nodes ? !m->options.mmap : !(n->offer.flags & OFFER_MAPS_FILE)) return 0;
-    uint64_t bytes =
-        n->info.buffer_bytes + (n == m->nodes ? m->blocks[m->net.n_blocks - 1].weight_bytes : 0);
-    for (int i = 0; i < 2 * n->info.n_layers; i++)
-        bytes += m->blocks[network_layer_start(&m->net, n->info.first_layer) + i].weight_bytes;
-    return fmax((double)bytes - (double)machine_free_bytes(n->offer.pools), 0);
-}
-
-double placement_evicted(const infer_model *m) {
-    double bytes = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        bytes += (double)n->memory_need.evicted;
-    return bytes;
-}
-
-typedef struct verdict {
-    double overrun; // bytes
-    double evicted; // from GPUs
+// What is wrong with a candidate, the most important first.
+typedef struct layer_score {
+    double overrun; // bytes of memory
+    double evicted; // bytes of weights, from the GPUs
     double paging;  // grows with the mapped weights that do not stay in memory
-    double slowest;
-    double spread; // least when all take equally long; it tells ties of `slowest` apart
-} verdict;
+    double slowest; // node's time in prefill
+    double spread;  // least when all nodes take equally long; it breaks ties of `slowest`
+} layer_score;
 
-static verdict placement_judge(infer_model *m, split s, int n_ctx) {
-    placement_apply(m, s);
-    verdict v = {.overrun = budget_try(m, n_ctx)};
-    v.evicted = placement_evicted(m);
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        double duration = placement_time(m, n);
-        v.paging += pow(placement_paged_bytes(m, n), 2);
-        v.slowest = fmax(v.slowest, duration);
-        v.spread += duration * duration * placement_pace(m, n);
+static layer_score layers_score(const layer_search *s, layer_counts counts, int n_ctx) {
+    const placement_request *r = s->request;
+    const placement p = layers_evaluate(s, counts, n_ctx);
+    layer_score score = {.overrun = p.overrun, .evicted = budget_evicted_bytes(r, &p)};
+    for (int i = 0; i < r->n_nodes; i++) {
+        double duration = layers_prefill_time(r, &p.nodes[i]);
+        score.paging += pow(layers_paged_bytes(r, &p, i), 2);
+        score.slowest = fmax(score.slowest, duration);
+        score.spread += duration * duration * p.nodes[i].pace;
     }
-    return v;
+    return score;
 }
 
-static bool placement_is_better(verdict a, verdict b) {
+static bool layers_is_better(layer_score a, layer_score b) {
     if (a.overrun != b.overrun) return a.overrun < b.overrun;
     if (a.evicted != b.evicted) return a.evicted < b.evicted;
     if (a.paging != b.paging) return a.paging < b.paging;
-    return a.slowest != b.slowest ? a.slowest < b.slowest : a.spread < b.spread;
+    if (a.slowest != b.slowest) return a.slowest < b.slowest;
+    return a.spread < b.spread;
 }
 
-// Starts in proportion to speed, then moves single layers while that helps: first to fit, then to
-// balance.
-static split placement_search(infer_model *m, int n_ctx) {
-    int n = m->info.n_nodes;
-    double paces[MAX_NODES] = {0};
-    for (int i = 0; i < n; i++) paces[i] = placement_pace(m, &m->nodes[i]);
-    split best = placement_by_shares(m, paces);
-    verdict standard = placement_judge(m, best, n_ctx);
-    for (int move = 0, n_vain = 0; n_vain < n * n;) {
-        split s = best;
-        s.counts[move % n]++;
-        bool is_valid = --s.counts[move / n] >= 0 && move % n != move / n;
-        verdict v = is_valid ? placement_judge(m, s, n_ctx) : standard;
-        if (placement_is_better(v, standard)) {
-            best = s;
-            standard = v;
-            n_vain = 0;
-        } else {
-            move = (move + 1) % (n * n);
-            n_vain++;
+// ---- Searching
+
+// Starts in proportion to speed, and moves single layers from node to node while that helps.
+static layer_counts layers_find_best(const layer_search *s, int n_ctx) {
+    const int n_nodes = s->request->n_nodes;
+    layer_counts best = layers_by_shares(s->request, s->paces);
+    layer_score best_score = layers_score(s, best, n_ctx);
+    for (bool has_moved = true; has_moved;) {
+        has_moved = false;
+        for (int from = 0; from < n_nodes; from++) {
+            for (int to = 0; to < n_nodes; to++) {
+                while (to != from && best.of[from] > 0) {
+                    layer_counts moved = best;
+                    moved.of[from]--;
+                    moved.of[to]++;
+                    layer_score score = layers_score(s, moved, n_ctx);
+                    if (!layers_is_better(score, best_score)) break;
+                    best = moved;
+                    best_score = score;
+                    has_moved = true;
+                }
+            }
         }
     }
     return best;
 }
 
-// Applies `fixed`, or if that is NULL the best split for the context.
-static bool placement_fits(infer_model *m, const split *fixed, int n_ctx) {
-    placement_apply(m, fixed ? *fixed : placement_search(m, n_ctx));
-    return budget_try(m, n_ctx) == 0 && placement_evicted(m) <= m->most_evicted;
+// Evaluates `fixed`, or if that is NULL the best division for the context.
+static placement layers_try(const layer_search *s, const layer_counts *fixed, int n_ctx) {
+    return layers_evaluate(s, fixed ? *fixed : layers_find_best(s, n_ctx), n_ctx);
+}
+
+static bool layers_fit(const layer_search *s, const layer_counts *fixed, int n_ctx) {
+    const placement p = layers_try(s, fixed, n_ctx);
+    return p.overrun == 0 && budget_evicted_bytes(s->request, &p) <= s->most_evicted;
 }
 
 // 0 if not even one token fits.
-static int placement_largest_context(infer_model *m, const split *fixed, int most) {
-    if (placement_fits(m, fixed, most)) return most;
+static int layers_largest_context(const layer_search *s, const layer_counts *fixed, int most) {
+    if (layers_fit(s, fixed, most)) return most;
     int fits = 0;
     while (fits < most) {
         int middle = most - (most - fits) / 2;
-        if (placement_fits(m, fixed, middle))
+        if (layers_fit(s, fixed, middle))
             fits = middle;
         else
             most = middle - 1;
@@ -151,70 +172,75 @@ static int placement_largest_context(infer_model *m, const split *fixed, int mos
     return fits;
 }
 
-// The last split, if every worker remembers its part of it and it is worth keeping.
-static bool placement_recall(const infer_model *m, split *s) {
-    int end = m->net.n_layers;
-    for (int i = m->info.n_nodes - 1; i > 0; i--) {
-        const wire_offer *offer = &m->nodes[i].offer;
-        const wire_load *last = &offer->remembered;
-        if (last->n_machines != (uint32_t)m->info.n_nodes ||
-            (uint64_t)last->first_layer + last->n_layers != (uint64_t)end)
-            return false;
-        end -= s->counts[i] = (int)last->n_layers;
+// The last division, if every worker remembers its part of it.
+static bool layers_recall(const placement_request *r, layer_counts *counts) {
+    int end = r->plan->net->n_layers;
+    for (int i = r->n_nodes - 1; i > 0; i--) {
+        const layer_history *last = &r->nodes[i].last_layers;
+        if (last->n_nodes != r->n_nodes || last->first_layer + last->n_layers != end) return false;
+        counts->of[i] = last->n_layers;
+        end = last->first_layer;
     }
-    s->counts[0] = end;
-    return placement_prefers_last(m);
+    counts->of[0] = end;
+    return true;
 }
 
-// Whether a split fits this context, and is within a quarter of the best for it.
-static bool placement_is_near_best(infer_model *m, split s, int n_ctx) {
-    verdict best = placement_judge(m, placement_search(m, n_ctx), n_ctx);
-    verdict v = placement_judge(m, s, n_ctx);
-    return v.overrun == 0 && v.evicted <= 1.25 * best.evicted && v.paging <= 1.25 * best.paging &&
-           v.slowest <= 1.25 * best.slowest;
+// Whether a division fits this context, and is within a quarter of the best for it.
+static bool layers_are_near_best(const layer_search *s, layer_counts counts, int n_ctx) {
+    const layer_score best = layers_score(s, layers_find_best(s, n_ctx), n_ctx);
+    const layer_score score = layers_score(s, counts, n_ctx);
+    return score.overrun == 0 && score.evicted <= 1.25 * best.evicted &&
+           score.paging <= 1.25 * best.paging && score.slowest <= 1.25 * best.slowest;
 }
 
-// Free memory varies from one start to the next, which alone should not send layers again.
-static split placement_decide(infer_model *m, int most) {
-    int asked = m->options.n_ctx, largest = max_int(placement_largest_context(m, NULL, most), 1);
-    split s;
-    if (!placement_recall(m, &s) ||
-        !placement_is_near_best(m, s, asked ? asked : largest - largest / 4))
-        s = placement_search(m, largest);
-    if (placement_fits(m, &s, 1) && !placement_is_near_best(m, s, 1))
-        log_line(&m->log, INFER_LOG_NOTICE,
-                 "the split is uneven to make room for the context; a smaller one would read "
-                 "prompts faster");
-    return s;
+// Free memory varies from one start to the next, which alone should not move layers. So the last
+// division stands if it is good for three quarters of the largest context.
+static layer_counts layers_divide(const layer_search *s, int most_ctx) {
+    const placement_request *r = s->request;
+    const int largest = max_int(layers_largest_context(s, NULL, most_ctx), 1);
+    layer_counts last = {{0}};
+    if (layers_should_stay(r) && layers_recall(r, &last) &&
+        layers_are_near_best(s, last, r->n_ctx ? r->n_ctx : largest - largest / 4))
+        return last;
+    return layers_find_best(s, largest);
 }
 
-static double placement_lag(const infer_model *m) {
-    if (m->info.n_nodes == 1) return 0;
-    double own = placement_time(m, m->nodes), theirs = 0;
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        theirs = fmax(theirs, placement_time(m, n));
-    return (own - theirs) / fmax(own, theirs);
+static double layers_lag(const placement_request *r, const placement *p) {
+    if (r->n_nodes == 1) return 0;
+    double own = layers_prefill_time(r, &p->nodes[0]), slowest_worker = 0;
+    for (int i = 1; i < r->n_nodes; i++)
+        slowest_worker = fmax(slowest_worker, layers_prefill_time(r, &p->nodes[i]));
+    return (own - slowest_worker) / fmax(own, slowest_worker);
 }
 
-bool placement_choose(infer_model *m, infer_error *err) {
-    const infer_model_options *o = &m->options;
-    int most = o->n_ctx ? o->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT);
-    split s = o->n_shares ? placement_by_shares(m, o->shares) : (split){{m->net.n_layers}};
-    bool is_free = m->info.n_nodes > 1 && !o->n_shares && !model_splits_tensors(m);
-    m->most_evicted = INFINITY;
-    if (!o->n_ctx &&
-        placement_fits(m, is_free ? NULL : &s, min_int(most, PLACEMENT_USEFUL_CONTEXT)))
-        m->most_evicted = placement_evicted(m);
-    if (is_free) s = placement_decide(m, most);
-    if (!o->n_ctx && is_free && isfinite(m->most_evicted)) { // it may be a remembered one
-        placement_fits(m, &s, min_int(most, PLACEMENT_USEFUL_CONTEXT));
-        m->most_evicted = fmax(m->most_evicted, placement_evicted(m));
+bool layers_solve(const placement_request *r, bool splits_tensors, placement *p, infer_error *err) {
+    const network *net = r->plan->net;
+    const int most_ctx = r->n_ctx ? r->n_ctx : min_int(net->n_ctx_train, MAX_CONTEXT);
+    const bool is_free = r->n_nodes > 1 && !r->shares && !splits_tensors;
+    layer_search s = {.request = r, .splits_tensors = splits_tensors, .most_evicted = INFINITY};
+    for (int i = 0; i < r->n_nodes; i++) s.paces[i] = layers_pace(r, i);
+    layer_counts counts =
+        r->shares ? layers_by_shares(r, r->shares) : (layer_counts){{net->n_layers}};
+
+    // A context that is chosen here evicts no more than a useful one would.
+    const int useful_ctx = min_int(most_ctx, LAYERS_USEFUL_CONTEXT);
+    if (!r->n_ctx) {
+        const placement useful = layers_try(&s, is_free ? NULL : &counts, useful_ctx);
+        if (useful.overrun == 0) s.most_evicted = budget_evicted_bytes(r, &useful);
     }
-    int largest = placement_largest_context(m, &s, most);
+    bool is_uneven = false;
+    if (is_free) {
+        counts = layers_divide(&s, most_ctx);
+        is_uneven = layers_fit(&s, &counts, 1) && !layers_are_near_best(&s, counts, 1);
+        const placement useful = layers_evaluate(&s, counts, useful_ctx);
+        s.most_evicted = fmax(s.most_evicted, budget_evicted_bytes(r, &useful));
+    }
+
     // A worker that comes back after a failure must fit again, perhaps in a little less memory.
-    int spared = m->info.n_nodes > 1 && largest < most ? largest / 8 : 0;
-    placement_fits(m, &s, o->n_ctx ? o->n_ctx : max_int(largest - spared, 1));
-    m->pipeline.lag = placement_lag(m);
-    m->local = budget_config(m, m->nodes, m->owned);
-    return budget_settle(m, largest, err);
+    const int largest = layers_largest_context(&s, &counts, most_ctx);
+    const int margin = r->n_nodes > 1 && largest < most_ctx ? largest / 8 : 0;
+    *p = layers_evaluate(&s, counts, r->n_ctx ? r->n_ctx : max_int(largest - margin, 1));
+    p->is_uneven = is_uneven;
+    p->lag = layers_lag(r, p);
+    return budget_finish(r, p, largest, err);
 }

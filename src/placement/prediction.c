@@ -1,203 +1,141 @@
-// prediction.c: how fast each way of running a model would be, from short trials of the machines
-// and the links. Decoding is bound by the bytes that it reads, and a prompt by its multiply-adds
-// too.
-#include "cluster/all_reduce.h"
-#include "engine/engine.h"
-#include "node/calibration.h"
+// prediction.c: how fast each way of running a model would be, from the cost of its ops and the
+// calibrated speeds of the nodes and links. Decode is bound by the bytes that it reads, and prefill
+// by its multiply-adds too.
+#include "placement/solver.h"
 
-enum { PREDICTION_PROMPT = 2048, PREDICTION_DEPTH = 128 };
+// The prompt whose prefill is predicted, the batches in which a layer split reads it, and the depth
+// at which decode is predicted.
+enum { PREDICTION_PROMPT = 2048, PREDICTION_BATCH = 256, PREDICTION_DEPTH = 128 };
 
-// Attention and the delta rule work in floats, which take this many times as long.
+// An op in floats takes this many times as long as one in int8.
 enum { PREDICTION_FLOAT_COST = 4 };
 
-#define PREDICTION_SWAP_SECONDS 10e-6 // to pack, to add, and to notice that a message has come
+// An all-reduce sends each value as 16 bits, with a float scale for each 32.
+#define PREDICTION_SUM_BYTES (2 + 4.0 / GROUP)
+#define PREDICTION_MESSAGE_SECONDS 10e-6 // to pack a message, to notice it and to add it
 
-// ---- What a block asks of a machine
+// ---- Blocks
 
-typedef struct workload {
-    double bytes, multiply_adds;
-} workload;
-
-static void prediction_count(void *user, const infer_op_info *info) {
-    workload *w = user;
-    w->bytes += info->bytes;
-    w->multiply_adds += info->multiply_adds;
-}
-
-// For the next token, or for a batch in the middle of a prompt.
-static workload prediction_work(const plan *p, int index, int n_rows) {
-    const step_span span = {0, n_rows == 1 ? PREDICTION_DEPTH : (PREDICTION_PROMPT - n_rows) / 2,
-                            n_rows, .n_outputs = 1};
-    const step s = {&span, 1, n_rows, .n_outputs = 1};
-    workload all = {0};
-    for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++) {
-        workload w = {0};
-        profiler_report(&(profiler){&w, prediction_count}, "", o, &s, 0);
-        bool is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE;
-        all.bytes += w.bytes;
-        all.multiply_adds += w.multiply_adds * (is_float ? PREDICTION_FLOAT_COST : 1);
+// The cost of one decoded token, or of a batch in the middle of the prompt.
+static op_cost prediction_cost(const plan *p, block_range blocks, int n_rows) {
+    const step_span span = {
+        .position = n_rows == 1 ? PREDICTION_DEPTH : (PREDICTION_PROMPT - n_rows) / 2,
+        .n_rows = n_rows,
+        .n_outputs = 1,
+    };
+    const step s = {.spans = &span, .n_spans = 1, .n_rows = n_rows, .n_outputs = 1};
+    op_cost total = {0};
+    for (int i = p->first_op[blocks.first]; i < p->first_op[blocks.end]; i++) {
+        const op_cost cost = cost_of_op(&p->ops[i], &s);
+        total.bytes += cost.bytes;
+        total.multiply_adds += cost.multiply_adds * (cost.is_float ? PREDICTION_FLOAT_COST : 1);
     }
-    return all;
+    return total;
 }
 
-// `read_rate` is the machine's, alone or beside the others.
-static double prediction_block(const node *n, double read_rate, const plan *p, int index,
-                               int n_rows) {
-    workload w = prediction_work(p, index, n_rows);
-    return (index > 0 ? n->times.block : 0) + w.bytes / read_rate +
-           (n_rows > 1 ? w.multiply_adds / n->times.speed : 0);
+double prediction_prefill_work(const plan *p, const node_assignment *node) {
+    return prediction_cost(p, placement_layer_blocks(p->net, node), PREDICTION_BATCH).multiply_adds;
 }
 
-static double prediction_blocks(const infer_model *m, const node *n, block_range blocks,
+// The seconds that a node takes for some blocks, once it has been handed them.
+static double prediction_compute(node_speed speed, const plan *p, block_range blocks, int n_rows) {
+    const op_cost cost = prediction_cost(p, blocks, n_rows);
+    int n_blocks = blocks.end - max_int(blocks.first, 1); // the embedding's time is the hand-off
+    double seconds = (double)speed.block_seconds * n_blocks + cost.bytes / speed.read_rate;
+    return n_rows == 1 ? seconds : seconds + cost.multiply_adds / speed.multiply_adds;
+}
+
+static double prediction_blocks(const placement_request *r, int node, block_range blocks,
                                 int n_rows) {
-    double seconds = n->times.hand_off;
-    for (int i = blocks.first; i < blocks.end; i++)
-        seconds += prediction_block(n, n->times.read_rate, &m->plan, i, n_rows);
-    return seconds;
+    const node_speed speed = r->nodes[node].speed;
+    return speed.hand_off_seconds + prediction_compute(speed, r->plan, blocks, n_rows);
 }
 
-// ---- Trials
+static int prediction_batch(int n_batch) { return max_int(min_int(n_batch, PREDICTION_PROMPT), 2); }
 
-static double prediction_token_bytes(const network *net, const weight *w) {
-    const residual_block *b = &net->blocks[w->block];
-    bool is_routed = w->n_experts > 1 && b->kind == BLOCK_FEED_FORWARD;
-    return w->role != WEIGHT_MATRIX
-               ? 0
-               : (double)weight_bytes(w) *
-                     (is_routed ? (double)b->feed_forward.n_used / w->n_experts : 1);
+// ---- One node, and a layer split
+
+speed_prediction prediction_alone(const placement_request *r, int n_batch) {
+    const block_range all = {0, r->plan->net->n_blocks};
+    const int n_rows = prediction_batch(n_batch);
+    return (speed_prediction){.prefill = n_rows / prediction_blocks(r, 0, all, n_rows),
+                              .decode = 1 / prediction_blocks(r, 0, all, 1)};
 }
 
-// As many bytes as a token reads, within reason, in the formats at the middle of each third of
-// them.
-static calibration_request prediction_trial(const infer_model *m) {
-    const network *net = &m->net;
-    double by_format[FORMAT_ID_LIMIT] = {0}, total = 0, so_far = 0;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        by_format[w->format->id] += prediction_token_bytes(net, w);
-        total += prediction_token_bytes(net, w);
+// A token passes each node and link in turn. So does a prompt's first batch, and the other batches
+// follow it at the pace of the slowest node or link.
+speed_prediction prediction_by_layers(const placement_request *r, const placement *p) {
+    const network *net = r->plan->net;
+    const double row_bytes = (double)r->plan->carried * sizeof(float);
+    const block_range lm_head = {net->n_blocks - 1, net->n_blocks};
+    double token = prediction_blocks(r, 0, lm_head, 1), first_batch = token, slowest = 0;
+    for (int i = 0; i < r->n_nodes; i++) {
+        if (p->nodes[i].n_layers == 0) continue;
+        const node_description *node = &r->nodes[i];
+        const block_range own = placement_layer_blocks(net, &p->nodes[i]);
+        double batch = prediction_blocks(r, i, own, PREDICTION_BATCH);
+        double row_on_link = i == 0 ? 0 : row_bytes / node->link_rate;
+        token += prediction_blocks(r, i, own, 1) + node->round_trip + 2 * row_on_link;
+        first_batch += batch + node->round_trip + PREDICTION_BATCH * row_on_link;
+        slowest = fmax(slowest, fmax(batch, PREDICTION_BATCH * row_on_link));
     }
-    calibration_request t = {.n_bytes = (uint32_t)fmin(total, CALIBRATION_MAX_BYTES)};
-    for (int id = 0, i = 0; id < COUNT_OF(by_format); so_far += by_format[id++])
-        for (; i < COUNT_OF(t.formats) && so_far + by_format[id] > total * (i + 0.5) / 3; i++)
-            t.formats[i] = (uint16_t)id;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        uint64_t room = min_u64(machine_free_bytes(n->offer.pools),
-                                n->offer.gpu.free_bytes ? n->offer.gpu.free_bytes : UINT64_MAX);
-        t.n_bytes = (uint32_t)min_u64(t.n_bytes, room / 4 / (uint64_t)m->info.n_nodes);
-    }
-    return t;
+    const int n_later_batches = PREDICTION_PROMPT / PREDICTION_BATCH - 1;
+    return (speed_prediction){
+        .prefill = PREDICTION_PROMPT / (first_batch + n_later_batches * slowest),
+        .decode = 1 / token,
+    };
 }
 
-static bool prediction_ask(const node *n, calibration_request t, infer_error *err) {
-    remote *r = (remote *)n->device;
-    return remote_unlock(r, remote_lock(r) && remote_begin_calibration(r, t), err);
-}
+// ---- Tensor parallelism
 
-static bool prediction_hear(const node *n, node_speed *times, infer_error *err) {
-    remote *r = (remote *)n->device;
-    return remote_unlock(r, remote_lock(r) && remote_finish_calibration(r, times), err);
-}
-
-// Each alone, and then all at once, since processes on one host share its memory bus.
-static bool prediction_time_all(infer_model *m, calibration *own, infer_error *err) {
-    node *first = m->nodes, *end = m->nodes + m->info.n_nodes;
-    calibration_request t = prediction_trial(m);
-    bool ok = calibration_run(own, &m->local, t, &first->times, err);
-    node_speed together = first->times;
-    if (!first[1].device) { // it is yet to be bought
-        first[1].times = together;
-        first->info.read_rate = first[1].info.read_rate = together.read_rate;
-        return ok;
-    }
-    for (node *n = first + 1; ok && n < end; n++)
-        ok = prediction_ask(n, t, err) && prediction_hear(n, &n->times, err);
-    t.is_quick = true;
-    for (node *n = first + 1; ok && n < end; n++) ok = prediction_ask(n, t, err);
-    for (node *n = first; ok && n < end; n++) {
-        ok = n == first ? calibration_run(own, &m->local, t, &together, err)
-                        : prediction_hear(n, &together, err);
-        n->info.read_rate = fminf(together.read_rate, n->times.read_rate);
-    }
-    return ok;
-}
-
-bool prediction_measure(infer_model *m, infer_error *err) {
-    if (m->nodes[0].info.read_rate > 0) return true;
-    calibration own = {0};
-    bool ok = prediction_time_all(m, &own, err);
-    calibration_close(&own);
-    for (node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-        n->info.hand_off = n->times.hand_off;
-    return ok;
-}
-
-// ---- The three ways
-
-static int prediction_batch(const infer_model *m) {
-    return max_int(min_int(m->info.n_batch, PREDICTION_PROMPT), 2);
-}
-
-infer_prediction prediction_alone(const infer_model *m) {
-    const block_range all = {0, m->net.n_blocks};
-    const int n_rows = prediction_batch(m);
-    return (infer_prediction){n_rows / prediction_blocks(m, m->nodes, all, n_rows),
-                              1 / prediction_blocks(m, m->nodes, all, 1), NULL};
-}
-
-// A token passes each machine and link in turn. Batches follow each other at the slowest's pace.
-infer_prediction prediction_by_layers(const infer_model *m) {
-    enum { BATCHES = 8, BATCH = PREDICTION_PROMPT / BATCHES };
-    const double row_bytes = (double)m->plan.carried * sizeof(float);
-    const block_range head = {m->net.n_blocks - 1, m->net.n_blocks};
-    double token = prediction_blocks(m, m->nodes, head, 1), first_batch = token, slowest = 0;
-    for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++) {
-        const infer_node_info *i = &n->info;
-        const block_range own = {network_layer_start(&m->net, i->first_layer),
-                                 network_layer_start(&m->net, i->first_layer + i->n_layers)};
-        if (i->n_layers == 0) continue;
-        double batch = prediction_blocks(m, n, own, BATCH);
-        double hop = n == m->nodes ? 0 : row_bytes / i->link_rate;
-        token += prediction_blocks(m, n, own, 1) + i->round_trip + 2 * hop;
-        first_batch += batch + i->round_trip + BATCH * hop;
-        slowest = fmax(slowest, fmax(batch, BATCH * hop));
-    }
-    return (infer_prediction){PREDICTION_PROMPT / (first_batch + (BATCHES - 1) * slowest),
-                              1 / token, NULL};
-}
-
-// One way, with a machine's one link carrying what it sends to all the others.
-static double prediction_send(const infer_model *m, double n_bytes) {
+// The seconds for a rank to send a message to all the others, over its one link.
+static double prediction_broadcast(const placement_request *r, double n_bytes) {
     double seconds = 0;
-    for (const node *n = m->nodes + 1; n < m->nodes + m->info.n_nodes; n++)
-        seconds = fmax(seconds, n->info.round_trip / 2 +
-                                    (m->info.n_nodes - 1) * n_bytes / n->info.link_rate);
-    return seconds + PREDICTION_SWAP_SECONDS;
+    for (const node_description *node = r->nodes + 1; node < r->nodes + r->n_nodes; node++)
+        seconds =
+            fmax(seconds, node->round_trip / 2 + (r->n_nodes - 1) * n_bytes / node->link_rate);
+    return seconds + PREDICTION_MESSAGE_SECONDS;
 }
 
-// Each block waits for its slowest rank. The sums of a prompt travel while its other lane runs.
-static double prediction_tensor_step(const infer_model *m, int n_rows) {
-    const double n_floats = (double)n_rows * m->net.n_embd;
-    double seconds = prediction_send(m, n_floats * sizeof(float)) + prediction_send(m, 0);
-    for (int i = 0; i < m->net.n_blocks; i++) {
-        int n_swaps =
-            i == 0 || i == m->net.n_blocks - 1 ? 0 : 1 + block_norms_all_heads(&m->net.blocks[i]);
-        double slowest = 0,
-               swap = n_swaps ? prediction_send(m, n_floats / GROUP * sizeof(sum_group)) : 0;
-        for (const node *n = m->nodes; n < m->nodes + m->info.n_nodes; n++)
-            if (n->shard->owned[i])
-                slowest = fmax(slowest, (double)n->times.hand_off * max_int(n_swaps, 1) +
-                                            prediction_block(n, n->info.read_rate, &n->shard->plan,
-                                                             i, n_rows));
-        seconds += (n_rows > 1 ? fmax(slowest, swap) : slowest + swap) +
-                   (n_swaps > 1 ? prediction_send(m, 0) : 0);
+// A block waits for its slowest rank. The ranks read their weights at the same time.
+static double prediction_slowest_rank(const placement_request *r, int block, int n_hand_offs,
+                                      int n_rows) {
+    double slowest = 0;
+    for (int i = 0; i < r->n_nodes; i++) {
+        if (!r->shards[i].owned[block]) continue;
+        node_speed speed = r->nodes[i].speed;
+        speed.read_rate = (float)r->nodes[i].shared_read_rate;
+        double compute =
+            prediction_compute(speed, &r->shards[i].plan, (block_range){block, block + 1}, n_rows);
+        slowest = fmax(slowest, (double)speed.hand_off_seconds * n_hand_offs + compute);
+    }
+    return slowest;
+}
+
+// Each block of a layer ends in an all-reduce, and a QK norm over all heads needs a small one more.
+// In prefill, one microbatch's all-reduce travels while the other is computed.
+static double prediction_tensor_step(const placement_request *r, int n_rows) {
+    const network *net = r->plan->net;
+    const double n_values = (double)n_rows * net->n_embd;
+    const double small_message = prediction_broadcast(r, 0);
+    double seconds = prediction_broadcast(r, n_values * sizeof(float)) + small_message;
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = &net->blocks[i];
+        bool has_two_parts = block_norms_all_heads(b);
+        double compute = prediction_slowest_rank(r, i, has_two_parts ? 2 : 1, n_rows);
+        double all_reduce =
+            b->layer < 0 ? 0 : prediction_broadcast(r, n_values * PREDICTION_SUM_BYTES);
+        seconds += n_rows > 1 ? fmax(compute, all_reduce) : compute + all_reduce;
+        if (has_two_parts) seconds += small_message;
     }
     return seconds;
 }
 
-infer_prediction prediction_by_tensors(const infer_model *m) {
-    const int n_rows = max_int(prediction_batch(m) / 2, 2);
-    return (infer_prediction){n_rows / prediction_tensor_step(m, n_rows),
-                              1 / prediction_tensor_step(m, 1), NULL};
+speed_prediction prediction_by_tensors(const placement_request *r, int n_batch) {
+    const int n_rows = max_int(prediction_batch(n_batch) / 2, 2); // of a microbatch
+    return (speed_prediction){.prefill = n_rows / prediction_tensor_step(r, n_rows),
+                              .decode = 1 / prediction_tensor_step(r, 1)};
 }
 
-#undef PREDICTION_SWAP_SECONDS
+#undef PREDICTION_SUM_BYTES
+#undef PREDICTION_MESSAGE_SECONDS

@@ -1,249 +1,182 @@
-// prompt_cache.c: see state.h. An entry goes to disk when it leaves memory, or on request.
-#include "state/state.h"
+// prompt_cache.c: the prompt cache's list of entries, and which of them stay in memory.
+#include "state/prompt_disk.h"
 
 #include <time.h>
+
+// ---- Sizes
 
 static uint64_t prompt_cache_memory_cost(const record_header *h) {
     return record_state_bytes(h) + PROMPT_CACHE_ENTRY_BYTES;
 }
 
-// A file counts as large enough to bound their number.
-static uint64_t prompt_cache_disk_cost(const prompt_cache *c, const prompt_entry *e) {
-    return max_u64(e->file_bytes, c->disk_limit / (uint64_t)c->max_files);
+static uint64_t prompt_cache_page_cost(const record_layout *l) {
+    const record_header page = record_describe(l, RECORD_PAGE, 0, RECORD_PAGE_TOKENS);
+    return prompt_cache_memory_cost(&page);
 }
 
-void prompt_cache_tick(prompt_cache *c) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    c->now = max_u64(c->now + 1, (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000);
+static uint64_t prompt_cache_snapshot_cost(const record_layout *l) {
+    const record_header snapshot = record_describe(l, RECORD_SNAPSHOT, 0, max_int(l->window, 1));
+    return prompt_cache_memory_cost(&snapshot);
+}
+
+uint64_t prompt_cache_history_bytes(const record_layout *l, int n_tokens) {
+    uint64_t pages = (uint64_t)divide_up(n_tokens, RECORD_PAGE_TOKENS) * prompt_cache_page_cost(l);
+    return record_has_snapshots(l) ? pages + 2 * prompt_cache_snapshot_cost(l) : pages;
+}
+
+static bool prompt_cache_overflows(const prompt_cache_options *o) {
+    return !o->folder && o->overflow_folder && o->memory_limit > 0;
+}
+
+// The temporary file has room for this many full conversations.
+static uint64_t prompt_cache_overflow_histories(const prompt_cache_options *o) {
+    return (uint64_t)o->n_sessions + 3;
+}
+
+// An entry on disk still takes some memory. The temporary file gets as many as its conversations
+// need, or as an eighth of `n_bytes` holds.
+static int prompt_cache_count_files(const prompt_cache_options *o, uint64_t n_bytes) {
+    enum { SNAPSHOTS_KEPT = 8 };
+    if (o->folder) return PROMPT_CACHE_MAX_FILES;
+    if (!prompt_cache_overflows(o)) return 0;
+    uint64_t per_history = (uint64_t)divide_up(o->n_ctx, RECORD_PAGE_TOKENS) + SNAPSHOTS_KEPT;
+    uint64_t n = max_u64(prompt_cache_overflow_histories(o) * per_history,
+                         n_bytes / 8 / PROMPT_CACHE_ENTRY_BYTES);
+    return (int)min_u64(n, PROMPT_CACHE_MAX_FILES);
+}
+
+// Whatever goes to disk passes through memory, so that must hold a page and a snapshot.
+uint64_t prompt_cache_least_bytes(const prompt_cache_options *o) {
+    if (!o->memory_limit && !o->folder) return 0;
+    return prompt_cache_page_cost(&o->layout) + prompt_cache_snapshot_cost(&o->layout) +
+           (uint64_t)prompt_cache_count_files(o, 0) * PROMPT_CACHE_ENTRY_BYTES;
+}
+
+uint64_t prompt_cache_wanted_bytes(const prompt_cache_options *o) {
+    uint64_t n_bytes = min_u64(o->memory_limit, UINT64_C(1) << 60);
+    bool uses_disk = o->folder || prompt_cache_overflows(o);
+    return uses_disk ? max_u64(n_bytes, prompt_cache_least_bytes(o)) : n_bytes;
 }
 
 // ---- Entries
 
-// It is not yet in the list.
-static prompt_entry *prompt_cache_new_entry(const prompt_cache *c) {
+void prompt_cache_tick(prompt_cache *c) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t microseconds = (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    c->now = max_u64(c->now + 2, microseconds); // a use may rank entries 1 before or after its time
+}
+
+prompt_entry *prompt_cache_new_entry(const prompt_cache *c) {
     arena a = {.allocator = c->allocator};
     prompt_entry *e = arena_reserve(&a, 1, sizeof *e, NULL);
-    if (e)
-        *e = (prompt_entry){.arena = a,
-                            .memory = {.allocator = c->allocator},
-                            .state_record = {.tokens = e->tokens}};
+    if (!e) return NULL;
+    *e = (prompt_entry){
+        .arena = a,
+        .memory = {.allocator = c->allocator},
+        .record = {.tokens = e->tokens},
+        .n_matched = -1,
+    };
     return e;
 }
 
 static void prompt_cache_release(prompt_cache *c, prompt_entry *e) {
-    if (e->state_record.bytes) c->memory_bytes -= prompt_cache_memory_cost(&e->state_record.header);
-    e->state_record.bytes = NULL;
+    if (e->record.bytes) c->memory_bytes -= prompt_cache_memory_cost(&e->record.header);
+    e->record.bytes = NULL;
     arena_free(&e->memory);
-}
-
-static void prompt_cache_unfile(prompt_cache *c, prompt_entry *e, bool with_file) {
-    if (!e->filed) return;
-    if (!c->folder)
-        prompt_overflow_remove(c, e);
-    else if (with_file)
-        prompt_folder_remove(c, e);
-    c->disk_bytes -= prompt_cache_disk_cost(c, e);
-    e->filed = 0;
 }
 
 void prompt_cache_drop(prompt_cache *c, prompt_entry *e, bool with_file) {
     prompt_entry **link = &c->entries;
     while (*link != e) link = &(*link)->next;
     *link = e->next;
-    for (int i = 0; i < c->n_found; i++)
-        if (c->found[i] == e) c->found[i] = NULL;
-    prompt_cache_unfile(c, e, with_file);
+    int page = e->record.header.start / RECORD_PAGE_TOKENS;
+    if (page < c->n_pages && c->pages[page] == e) c->pages[page] = NULL;
+    if (c->snapshot == e) c->snapshot = NULL;
+    prompt_disk_forget(c, e, with_file);
     prompt_cache_release(c, e);
     arena_free(&e->arena);
 }
 
-// Drops an entry that is neither in memory nor on disk any longer.
-static void prompt_cache_drop_if_empty(prompt_cache *c, prompt_entry *e) {
-    if (e->state_record.bytes || e->filed) return;
-    if (e->origin == ORIGIN_OURS) c->lost = max_u64(c->lost, e->used);
+void prompt_cache_drop_if_empty(prompt_cache *c, prompt_entry *e) {
+    if (e->record.bytes || e->filed) return;
+    if (e->is_needed && !prompt_disk_skips(c, e)) c->lost = max_u64(c->lost, e->used);
     prompt_cache_drop(c, e, false);
 }
 
-void prompt_cache_close(prompt_cache *c) {
-    c->n_found = 0;
-    while (c->entries) prompt_cache_drop(c, c->entries, false);
-    file_close(&c->overflow);
-}
-
 void prompt_cache_commit(prompt_cache *c, bool have_arrived) {
-    // They were added last, so they come first.
+    // Pending entries were added last, so they come first in the list.
     while (!have_arrived && c->entries && c->entries->is_pending)
         prompt_cache_drop(c, c->entries, false);
     for (prompt_entry *e = c->entries; e && e->is_pending; e = e->next) e->is_pending = false;
 }
 
-// ---- The folder, which other models and other processes may share
-
-static bool prompt_cache_has_file(const prompt_entry *first, prompt_name name) {
-    const prompt_entry *e = first;
-    while (e && !(e->filed && e->file_id == name.id && e->state_record.header.model == name.model))
-        e = e->next;
-    return e != NULL;
-}
-
-// Whether the folder has a file that no entry stands for, or lacks one.
-static bool prompt_cache_folder_differs(const prompt_cache *c, DIR *folder) {
-    uint64_t difference = 0;
-    for (prompt_name name; prompt_folder_next(folder, &name);) difference += name.model + name.id;
-    for (const prompt_entry *e = c->entries; e; e = e->next)
-        if (e->filed) difference -= e->state_record.header.model + e->file_id;
-    return difference != 0;
-}
-
-// Brings the entries into line with the folder, once in each use of the cache. New entries go
-// after the pending ones, and `spared` stays in the list even if its file is gone.
-static void prompt_cache_list_folder(prompt_cache *c, const prompt_entry *spared) {
-    DIR *folder = c->folder && c->listed_at != c->now ? opendir(c->folder) : NULL;
-    if (!folder) return;
-    c->listed_at = c->now;
-    if (prompt_cache_folder_differs(c, folder)) {
-        prompt_entry **link = &c->entries;
-        for (prompt_entry *e = c->entries, *next; e; e = next) {
-            next = e->next;
-            if (!e->filed || e == spared || prompt_folder_has(c, e)) continue;
-            prompt_cache_unfile(c, e, false);
-            prompt_cache_drop_if_empty(c, e);
-        }
-        while (*link && (*link)->is_pending) link = &(*link)->next;
-        const prompt_entry *known = *link;
-        rewinddir(folder);
-        for (prompt_name name; prompt_folder_next(folder, &name);) {
-            prompt_entry *e = prompt_cache_has_file(known, name) ? NULL : prompt_cache_new_entry(c);
-            if (e && prompt_folder_describe(c, name, e)) {
-                e->n_matched = -1;
-                e->next = *link;
-                *link = e;
-                c->disk_bytes += prompt_cache_disk_cost(c, e);
-            } else if (e) {
-                arena_free(&e->arena);
-            }
-        }
-    }
-    closedir(folder);
-}
-
-// ---- Making room
+// ---- Making room in memory
 
 // Nothing is of use without the pages before it, so a conversation is shortened from its end.
-static bool prompt_cache_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
-    const record_header *x = &a->state_record.header, *y = &b->state_record.header;
+bool prompt_cache_is_worth_less(const prompt_entry *a, const prompt_entry *b) {
+    const record_header *x = &a->record.header, *y = &b->record.header;
     if (a->used != b->used) return a->used < b->used;
-    return x->end != y->end ? x->end > y->end : x->kind > y->kind;
+    if (x->end != y->end) return x->end > y->end;
+    return x->kind == RECORD_SNAPSHOT && y->kind == RECORD_PAGE;
 }
 
-static prompt_entry *prompt_cache_least(const prompt_cache *c, bool of_files,
-                                        const prompt_entry *spared) {
+prompt_entry *prompt_cache_least(const prompt_cache *c, bool on_disk, const prompt_entry *spared) {
     prompt_entry *least = NULL;
-    for (prompt_entry *e = c->entries; e; e = e->next)
-        if (e != spared && !e->is_pending &&
-            (of_files ? e->filed != 0 : e->state_record.bytes != NULL) &&
-            (!least || prompt_cache_is_worth_less(e, least)))
-            least = e;
+    for (prompt_entry *e = c->entries; e; e = e->next) {
+        bool is_there = on_disk ? e->filed != 0 : e->record.bytes != NULL;
+        if (!is_there || e == spared || e->is_pending) continue;
+        if (!least || prompt_cache_is_worth_less(e, least)) least = e;
+    }
     return least;
 }
 
-// Removes the least useful files until `limit` holds and `n_bytes` of the disk have been freed.
-static void prompt_cache_trim_disk(prompt_cache *c, uint64_t limit, double n_bytes,
-                                   const prompt_entry *spared) {
-    for (prompt_entry *e;
-         (c->disk_bytes > limit || n_bytes > 0) && (e = prompt_cache_least(c, true, spared));) {
-        n_bytes -= (double)e->file_bytes;
-        prompt_cache_unfile(c, e, true);
-        prompt_cache_drop_if_empty(c, e);
+// Takes the entry that is worth least out of memory. A new entry pushes out one that is worth more
+// only if that can go to disk.
+static bool prompt_cache_evict(prompt_cache *c, const prompt_entry *wanted) {
+    prompt_entry *e = prompt_cache_least(c, false, wanted);
+    if (!e) return false;
+    infer_error cause;
+    if (!prompt_disk_put(c, e, wanted, &cause) && c->warned_at != c->now) {
+        log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
+        c->warned_at = c->now;
     }
-}
-
-// Makes room for an entry's file, unless the files that are worth less could not free enough.
-// Only a full disk is a failure.
-static bool prompt_cache_clear_disk(prompt_cache *c, const prompt_entry *wanted,
-                                    const prompt_entry *spared, bool *has_room, infer_error *err) {
-    const char *folder = c->folder ? c->folder : c->overflow_folder;
-    uint64_t cost = prompt_cache_disk_cost(c, wanted), spare_cost = 0, spare_bytes = 0;
-    for (const prompt_entry *e = c->entries; e; e = e->next) {
-        if (!e->filed || e == spared || !prompt_cache_is_worth_less(e, wanted)) continue;
-        spare_cost += prompt_cache_disk_cost(c, e);
-        spare_bytes += e->file_bytes;
-    }
-    double shortage = (double)wanted->file_bytes - store_free_bytes(folder);
-    if (shortage > (double)spare_bytes)
-        return FAIL(err, INFER_ERROR_SYSTEM, "the disk of %s is too full to keep prompts", folder);
-    *has_room = c->disk_bytes - spare_cost + cost <= c->disk_limit;
-    if (*has_room) prompt_cache_trim_disk(c, c->disk_limit - cost, shortage, spared);
+    bool is_safe = e->filed || prompt_disk_skips(c, e);
+    if (!is_safe && wanted->is_pending && !prompt_cache_is_worth_less(e, wanted)) return false;
+    prompt_cache_release(c, e);
+    prompt_cache_drop_if_empty(c, e);
     return true;
 }
 
-// Puts an entry on disk, if it is worth it and the limit allows.
-static bool prompt_cache_file(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
-                              infer_error *err) {
-    if (e->used == 0 || e->filed == e->used || !(c->folder || c->overflow_folder)) return true;
-    if (!e->filed) {
-        bool has_room = false;
-        e->file_bytes = record_file_bytes(&e->state_record.header);
-        if (!prompt_cache_clear_disk(c, e, spared, &has_room, err)) return false;
-        if (!has_room) return true;
-        if (!(c->folder ? prompt_folder_write(c, e, err) : prompt_overflow_write(c, e, err)))
-            return false;
-        c->disk_bytes += prompt_cache_disk_cost(c, e);
-    }
-    if (c->folder) prompt_folder_touch(c, e);
-    e->filed = e->used;
-    return true;
-}
-
-bool prompt_cache_file_all(prompt_cache *c, infer_error *err) {
-    if (!c->folder) return true;
-    prompt_cache_tick(c);
-    prompt_cache_list_folder(c, NULL);
-    prompt_cache_trim_disk(c, c->disk_limit, 0, NULL);
-    for (prompt_entry *e = c->entries; e; e = e->next)
-        if (!prompt_cache_file(c, e, NULL, err)) return false;
-    uint64_t latest = c->lost, latest_unsaved = c->lost;
-    for (const prompt_entry *e = c->entries; e; e = e->next) {
-        if (e->origin == ORIGIN_OURS) latest = max_u64(latest, e->used);
-        if (!e->filed) latest_unsaved = max_u64(latest_unsaved, e->used);
-    }
-    return latest_unsaved < latest || latest == 0 ||
-           FAIL(err, INFER_ERROR_MEMORY,
-                "the latest conversation does not fit the %.1f MiB that %s may hold",
-                in_mib(c->disk_limit), c->folder);
-}
-
-// A new entry pushes out those that are worth more only if they can go to disk.
 static bool prompt_cache_allocate(prompt_cache *c, prompt_entry *wanted) {
-    uint64_t cost = prompt_cache_memory_cost(&wanted->state_record.header);
+    const uint64_t cost = prompt_cache_memory_cost(&wanted->record.header);
     if (cost > c->memory_limit) return false;
-    if (c->memory_bytes + cost > c->memory_limit) prompt_cache_list_folder(c, wanted);
-    while (c->memory_bytes + cost > c->memory_limit) {
-        prompt_entry *e = prompt_cache_least(c, false, wanted);
-        infer_error cause;
-        if (!e) return false;
-        if (!prompt_cache_file(c, e, wanted, &cause) && c->warned_at != c->now) {
-            log_line(c->log, INFER_LOG_WARNING, "%s", cause.message);
-            c->warned_at = c->now;
-        }
-        if (!e->filed && wanted->is_pending && !prompt_cache_is_worth_less(e, wanted)) return false;
-        prompt_cache_release(c, e);
-        prompt_cache_drop_if_empty(c, e);
+    if (c->memory_bytes + cost > c->memory_limit) {
+        DIR *folder = prompt_disk_lock(c, wanted);
+        bool ok = true;
+        while (ok && c->memory_bytes + cost > c->memory_limit) ok = prompt_cache_evict(c, wanted);
+        prompt_disk_unlock(folder);
+        if (!ok) return false;
     }
-    wanted->state_record.bytes =
-        arena_reserve(&wanted->memory, record_state_bytes(&wanted->state_record.header), 1, NULL);
-    if (wanted->state_record.bytes) c->memory_bytes += cost;
-    return wanted->state_record.bytes != NULL;
+    wanted->record.bytes =
+        arena_reserve(&wanted->memory, record_state_bytes(&wanted->record.header), 1, NULL);
+    if (!wanted->record.bytes) return false;
+    c->memory_bytes += cost;
+    return true;
 }
 
-prompt_entry *prompt_cache_add(prompt_cache *c, const record_header *h, const infer_token *tokens) {
+prompt_entry *prompt_cache_add(prompt_cache *c, record_kind kind, int first, int end,
+                               const infer_token *tokens, uint64_t rounding) {
     prompt_entry *e = prompt_cache_new_entry(c);
     if (!e) return NULL;
-    e->state_record.header = *h;
-    memcpy(e->tokens, tokens, record_token_bytes(h));
-    e->rounding = h->rounding;
+    record_header *h = &e->record.header;
+    *h = record_describe(&c->layout, kind, first, end);
+    h->rounding = e->rounding = rounding;
+    memcpy(h->key, c->keys[h->start / RECORD_PAGE_TOKENS], sizeof h->key);
+    memcpy(e->tokens, tokens + h->start, record_token_bytes(h));
     e->used = c->now;
+    e->n_matched = end;
+    e->is_needed = kind == RECORD_PAGE;
     e->is_pending = true;
     e->next = c->entries;
     c->entries = e;
@@ -252,10 +185,8 @@ prompt_entry *prompt_cache_add(prompt_cache *c, const record_header *h, const in
     return NULL;
 }
 
-// ---- Reading
-
 bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
-    if (e->state_record.bytes) return true;
+    if (e->record.bytes) return true;
     infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
     if (prompt_cache_allocate(c, e) &&
         (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
@@ -265,20 +196,66 @@ bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
     return false;
 }
 
-bool prompt_cache_open(prompt_cache *c, infer_error *err) {
-    if (!c->folder) return true;
+// ---- Opening and closing
+
+static bool prompt_cache_open_folder(prompt_cache *c, infer_error *err) {
     if (!store_prepare(c->folder, "keep prompts there", err)) return false;
-    prompt_cache_tick(c);
-    prompt_cache_list_folder(c, NULL);
-    prompt_cache_trim_disk(c, c->disk_limit, 0, NULL);
+    DIR *folder = prompt_disk_lock(c, NULL);
+    prompt_disk_trim(c);
+    prompt_disk_unlock(folder);
     int n_foreign = 0;
     for (const prompt_entry *e = c->entries; e; e = e->next) {
-        n_foreign += e->origin == ORIGIN_FOREIGN;
+        if (e->origin == ORIGIN_FOREIGN) n_foreign++;
         c->now = max_u64(c->now, e->used);
     }
+    c->saved_at = c->now;
     if (n_foreign > 0)
         log_line(c->log, INFER_LOG_NOTICE,
                  "ignoring %d files in %s, which are of another model or of other KV cache types",
                  n_foreign, c->folder);
     return true;
+}
+
+bool prompt_cache_open(prompt_cache *c, const prompt_cache_options *o, uint64_t n_bytes, arena *a,
+                       infer_error *err) {
+    if (prompt_cache_wanted_bytes(o) == 0) return true;
+    const uint64_t least_bytes = prompt_cache_least_bytes(o);
+    if (n_bytes < least_bytes)
+        log_line(o->log, INFER_LOG_WARNING,
+                 "the prompt cache has %.1f MiB, and needs %.1f MiB to be of use; give it more, or "
+                 "shorten the context",
+                 in_mib(n_bytes), in_mib(least_bytes));
+    const int max_files = prompt_cache_count_files(o, n_bytes - min_u64(n_bytes, least_bytes));
+    *c = (prompt_cache){
+        .allocator = a->allocator,
+        .log = o->log,
+        .layout = o->layout,
+        .n_ctx = o->n_ctx,
+        .revision = o->revision,
+        .get_digest = o->get_digest,
+        .user = o->user,
+        .memory_limit = n_bytes - min_u64(n_bytes, (uint64_t)max_files * PROMPT_CACHE_ENTRY_BYTES),
+        .disk_limit = o->disk_limit ? o->disk_limit : UINT64_C(64) << 30,
+        .max_files = max_files,
+    };
+    const size_t n_pages = (size_t)(o->n_ctx / RECORD_PAGE_TOKENS) + 2;
+    c->keys = arena_alloc(a, n_pages, sizeof *c->keys, err);
+    c->pages = c->keys ? arena_alloc(a, n_pages, sizeof(prompt_entry *), err) : NULL;
+    if (!c->pages) return false;
+    c->n_pages = (int)n_pages;
+    if (o->folder) {
+        c->folder = arena_copy_string(a, o->folder, err);
+        return c->folder && prompt_cache_open_folder(c, err);
+    }
+    if (!prompt_cache_overflows(o)) return true;
+    double most = (double)prompt_cache_overflow_histories(o) *
+                  (double)prompt_cache_history_bytes(&o->layout, o->n_ctx);
+    c->disk_limit = (uint64_t)fmin((double)c->disk_limit, fmax(most, 1 << 30));
+    c->overflow_folder = arena_copy_string(a, o->overflow_folder, err);
+    return c->overflow_folder != NULL;
+}
+
+void prompt_cache_close(prompt_cache *c) {
+    while (c->entries) prompt_cache_drop(c, c->entries, false);
+    file_close(&c->overflow);
 }

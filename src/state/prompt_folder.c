@@ -1,6 +1,6 @@
 // prompt_folder.c: the prompt cache's files, one for each entry. A name is the model's identity and
 // the record's id. Nothing is synced, since what a power cut damages fails its checksum.
-#include "state/state.h"
+#include "state/prompt_disk.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -10,8 +10,8 @@
 
 static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
                                char path[STORE_PATH_BYTES]) {
-    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder,
-             e->state_record.header.model, e->file_id);
+    snprintf(path, STORE_PATH_BYTES, "%s/" PROMPT_FOLDER_NAME, c->folder, e->record.header.model,
+             e->file_id);
 }
 
 bool prompt_folder_next(DIR *folder, prompt_name *name) {
@@ -44,16 +44,16 @@ bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entr
     infer_error cause = {0};
     state_record m = {.tokens = e->tokens};
     file f;
-    e->state_record.header.model = name.model;
+    e->record.header.model = name.model;
     e->file_id = name.id;
     prompt_folder_path(c, e, path);
     bool is_open = file_open(&f, path, &cause);
     bool is_usable =
-        is_open && name.model == c->model && prompt_folder_read_header(&f, name, &m, &cause);
+        is_open && name.model == c->layout.model && prompt_folder_read_header(&f, name, &m, &cause);
     e->used = e->filed = max_u64(f.modified / 1000, 1);
     e->file_bytes = f.size;
     e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
-    if (is_usable) e->state_record.header = m.header;
+    if (is_usable) e->record.header = m.header;
     e->rounding = m.header.rounding;
     e->is_marked = true; // it may have been
     if (cause.code && !f.is_missing)
@@ -71,17 +71,17 @@ bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
 }
 
 bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
-    record_header *h = &e->state_record.header;
+    record_header *h = &e->record.header;
     if (e->origin == ORIGIN_OURS && h->version == RECORD_VERSION && !h->digest) {
         h->digest = c->get_digest(c->user);
         h->revision = c->revision;
     }
     char path[STORE_PATH_BYTES];
-    e->file_id = record_id(&e->state_record);
+    e->file_id = record_id(&e->record);
     prompt_folder_path(c, e, path);
     store_writer w;
     store_begin(&w, path);
-    record_write(&e->state_record, &w);
+    record_write(&e->record, &w);
     if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
     close(w.descriptor);
     return true;
@@ -93,10 +93,9 @@ bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_erro
     file f;
     prompt_folder_path(c, e, path);
     bool ok = file_open(&f, path, err) &&
-              (f.size == record_file_bytes(&e->state_record.header) ||
+              (f.size == record_file_bytes(&e->record.header) ||
                FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
-              record_read(&(state_record){e->state_record.header, tokens, e->state_record.bytes},
-                          &f, 0, err);
+              record_read(&(state_record){e->record.header, tokens, e->record.bytes}, &f, 0, err);
     file_close(&f);
     if (!ok) error_prefix(err, path);
     return ok;

@@ -1,6 +1,6 @@
 // prompt_overflow.c: where entries go when they leave memory and there is no folder to keep them.
 // The file has no name, so no other user can open it, and it is gone however the process ends.
-#include "state/state.h"
+#include "state/prompt_disk.h"
 
 bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
     // The entries are linked in the order of their offsets, and this one takes the first gap.
@@ -10,8 +10,8 @@ bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
          link = &(*link)->next_in_overflow)
         offset = (*link)->overflow_offset + (*link)->file_bytes;
     if (!(c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err)) ||
-        !file_write(&c->overflow, e->state_record.bytes, offset,
-                    record_state_bytes(&e->state_record.header), err)) {
+        !file_write(&c->overflow, e->record.bytes, offset, record_state_bytes(&e->record.header),
+                    err)) {
         error_prefix(err, c->overflow_folder);
         error_prefix(err, "the prompt cache's temporary file");
         return false;
@@ -23,8 +23,8 @@ bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
 }
 
 bool prompt_overflow_read(const prompt_cache *c, const prompt_entry *e, infer_error *err) {
-    size_t size = record_state_bytes(&e->state_record.header);
-    if (file_read(&c->overflow, e->state_record.bytes, e->overflow_offset, size, err)) return true;
+    size_t size = record_state_bytes(&e->record.header);
+    if (file_read(&c->overflow, e->record.bytes, e->overflow_offset, size, err)) return true;
     error_prefix(err, "a part of the prompt cache's temporary file");
     return false;
 }

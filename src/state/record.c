@@ -1,6 +1,41 @@
 // record.c: see record.h.
 #include "state/record.h"
 
+record_header record_describe(const record_layout *l, record_kind kind, int first, int end) {
+    const uint64_t n_positions = (uint64_t)(end - first);
+    record_header h = {
+        .magic = RECORD_MAGIC,
+        .version = RECORD_VERSION,
+        .model = l->model,
+        .kind = kind,
+        .start = (end - 1) / RECORD_PAGE_TOKENS * RECORD_PAGE_TOKENS,
+        .first = first,
+        .end = end,
+    };
+    if (kind == RECORD_PAGE) {
+        h.size = n_positions * l->page_position_bytes;
+        h.drafter = l->drafter;
+        h.draft_size = n_positions * l->draft_position_bytes;
+    } else {
+        h.size = n_positions * l->window_position_bytes + l->recurrent_bytes;
+    }
+    return h;
+}
+
+int record_window_start(const record_layout *l, int end, int n_spare) {
+    return l->window ? max_int(end - (l->window - 1) - n_spare, 0) : end;
+}
+
+bool record_is_sound(const record_layout *l, const record_header *h) {
+    if (h->kind >= RECORD_HISTORY || h->end < 1) return false;
+    const record_header ours = record_describe(l, (record_kind)h->kind, h->first, h->end);
+    if (h->start != ours.start || h->size != ours.size) return false;
+    if (h->drafter == ours.drafter && h->draft_size != ours.draft_size) return false;
+    if (h->kind == RECORD_PAGE) return h->first == h->start;
+    return h->first <= record_window_start(l, h->end, 0) &&
+           h->first >= record_window_start(l, h->end, l->most_spare);
+}
+
 uint64_t record_id(const state_record *m) {
     uint64_t sum = hash_checksum(0, &m->header, record_header_bytes(&m->header));
     return hash_checksum(sum, m->tokens, record_token_bytes(&m->header));

@@ -11,12 +11,11 @@
 enum { RECORD_VERSION = 2, RECORD_MAGIC = 0x53464e49 }; // "INFS"
 enum { RECORD_PAGE_TOKENS = 256 };
 
-// The first three are those of state transfers.
 typedef enum record_kind {
-    RECORD_PAGE,
-    RECORD_SNAPSHOT,
-    RECORD_CHECKPOINT,
-    RECORD_HISTORY
+    RECORD_PAGE,       // up to 256 positions of the KV caches that keep every position
+    RECORD_SNAPSHOT,   // the sliding windows and the recurrent state, at one position
+    RECORD_CHECKPOINT, // the same of a session's checkpoint, in a saved session
+    RECORD_HISTORY,    // a saved session's tokens, and perhaps its logits
 } record_kind;
 
 // What computed some state. One machine's CPU, or a layer split of CPUs, is 0. A tensor split adds
@@ -59,6 +58,31 @@ INFER_INLINE uint64_t record_file_bytes(const record_header *h) {
     return record_header_bytes(h) + record_token_bytes(h) + record_state_bytes(h) +
            sizeof(uint64_t);
 }
+
+// All that the records of one model need to know of it.
+typedef struct record_layout {
+    uint64_t model, drafter;      // their identities; the latter is 0 unless its state is stored
+    uint64_t page_position_bytes; // of one position in a page
+    uint64_t draft_position_bytes;
+    uint64_t window_position_bytes; // of one position in a snapshot
+    uint64_t recurrent_bytes;       // in each snapshot
+    int window;                     // positions that the longest sliding window sees; 0: none
+    int most_spare;                 // positions before that which a snapshot may also hold
+} record_layout;
+
+INFER_INLINE bool record_has_snapshots(const record_layout *l) {
+    return l->window > 0 || l->recurrent_bytes > 0;
+}
+
+// The header of a record of positions [first, end), without its key, digest and rounding.
+INFER_PRIVATE record_header record_describe(const record_layout *l, record_kind kind, int first,
+                                            int end);
+
+// The first position of a snapshot at `end`, from which a session could go back by `n_spare`.
+INFER_PRIVATE int record_window_start(const record_layout *l, int end, int n_spare);
+
+// Whether this model could have made the header of a page, a snapshot or a checkpoint.
+INFER_PRIVATE bool record_is_sound(const record_layout *l, const record_header *h);
 
 // The checksum of the header and the tokens.
 INFER_PRIVATE uint64_t record_id(const state_record *m);

@@ -68,7 +68,7 @@ int main(int argc, char **argv) {
            1e3 * plain_total / n_rounds, infer_model_describe(model)->drafters,
            drafting_total / plain_total, n_rounds);
 
-    model->options.n_draft = 3;
+    model->speculator.n_fixed = 3;
     start(&plain, model, PERIOD);
     start(&drafting, model, PERIOD);
     uint64_t n_before = infer_session_describe(drafting.session)->n_drafted;

@@ -56,11 +56,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     memcpy(&first, data, min_u64(size, sizeof first));
     infer_session *s = sessions[0];
     for (int i = 1; i < COUNT_OF(paths); i++)
-        if (sessions[i]->model->identity == first.model) s = sessions[i];
-    write_mended(data, size, s->model->identity);
+        if (sessions[i]->model->records.model == first.model) s = sessions[i];
+    write_mended(data, size, s->model->records.model);
     infer_error error = {0};
     bool loaded = infer_session_restore(s, path, &error);
     if (loaded == (error.code != INFER_OK)) abort();
-    if (loaded && s->n_tokens > 0 && s->n_tokens < 20 && !infer_session_logits(s, NULL)) abort();
+    if (loaded && s->cursor.n_tokens > 0 && s->cursor.n_tokens < 20 &&
+        !infer_session_logits(s, NULL))
+        abort();
     return 0;
 }

@@ -1,6 +1,7 @@
 // Drafters with weights: their logits against other implementations', and how often they are right.
 #include "backends.h"
 
+#include "decode/drafters.h"
 #include "draft_cases.h"
 #include "engine/engine.h"
 #include "variants.h"
@@ -10,7 +11,7 @@ static test_worker *worker;
 // Of `n_rows` drafts after the prompt, for the caller to free.
 static float *draft_logits(infer_session *s, const infer_token *tokens, int n_tokens, int n_rows,
                            int *n_reused) {
-    const draft_network *d = s->model->drafter;
+    const draft_network *d = s->model->speculator.network;
     const size_t n_vocab = (size_t)d->net.n_vocab;
     float *logits = check_alloc((size_t)n_rows * n_vocab, sizeof(float));
     infer_error error;
@@ -19,7 +20,8 @@ static float *draft_logits(infer_session *s, const infer_token *tokens, int n_to
     CHECK(n_pending == 1 || infer_advance(&s, 1, n_pending - 1, &error), "%s", error.message);
     bool is_block = d->net.draft.kind == DRAFT_DFLASH;
     for (int n = is_block ? n_rows : 1; n <= n_rows; n++) { // a chain keeps only its last
-        CHECK(drafter_propose(s, &(guess){0}, n, &error), "%s", error.message);
+        CHECK(drafting_propose(d, &s->draft, n_tokens, &(token_draft){0}, n, &error), "%s",
+              error.message);
         memcpy(logits + (is_block ? 0 : (size_t)(n - 1) * n_vocab), d->logits,
                (is_block ? (size_t)n : 1) * n_vocab * sizeof(float));
     }
@@ -35,7 +37,8 @@ static void check_reference(const draft_case *c, backend p, int n_batch) {
         backend_options(p, worker,
                         (infer_model_options){.n_batch = n_batch, .draft_path = c->draft}));
     infer_session *s = model_session(model);
-    REQUIRE(model->drafter && size == (size_t)c->n_rows * model_row_bytes(model), "%s", c->name);
+    REQUIRE(model->speculator.network && size == (size_t)c->n_rows * model_row_bytes(model), "%s",
+            c->name);
     float *actual = draft_logits(s, c->tokens, c->n_tokens, c->n_rows, &n_reused);
     double error = model_nmse(actual, expected, size / sizeof(float));
     CHECK(error < (p < BACKEND_GPU ? 1e-5 : 1e-3), "%s on %s: NMSE %.3g", c->name, backend_names[p],
@@ -135,7 +138,7 @@ static double bundled_acceptance(int n_draft, int n_vocab) {
     double share = (double)s->info.n_accepted / (double)s->info.n_drafted;
     if (check_full())
         printf("%d of %d drafts of %d, from %d tokens\n", (int)s->info.n_accepted,
-               (int)s->info.n_drafted, n_draft, model->drafter->net.n_vocab);
+               (int)s->info.n_drafted, n_draft, model->speculator.network->net.n_vocab);
     infer_sampler_free(sampler);
     infer_session_free(s);
     infer_model_free(model);

@@ -1,6 +1,24 @@
 #!/bin/sh
-# test_layers.sh: each folder includes only what docs/architecture.md allows it.
+# test_layers.sh: the folders depend on each other only as docs/development.md says.
 . tests/support/check.sh
+
+# A folder of src/, and those that it may include. Each comes after those, so there is no cycle.
+LAYERS='base
+os base
+model base os
+tokenizer base model
+plan base os model
+cpu base os model plan
+vulkan base os model plan
+node base os model plan cpu vulkan
+placement base model plan node
+cluster base os model plan node
+state base os
+decode base os model plan node
+engine base os model tokenizer plan node placement cluster state decode'
+
+# These show the others only the header of their own name.
+ONE_HEADER='os tokenizer cpu node placement cluster state decode'
 
 # includes_only FOLDER ALLOWED...: prints every other include.
 includes_only() {
@@ -13,13 +31,13 @@ includes_only() {
 
 layer() { check "$1" includes_only "$@" "${1##*/}" infer.h; }
 
-layer src/base
-layer src/os base
-layer src/model base os
-layer src/tokenizer base model
-layer src/plan base os model
-layer src/cpu base os model plan
-layer src/vulkan base os model plan vk_kernels infer_spirv.inc
+# The SPIR-V is beside infer.c in a program, and in vk_kernels/ here.
+while read -r name allowed; do
+    [ "$name" != vulkan ] || allowed="$allowed vk_kernels infer_spirv.inc"
+    layer "src/$name" $allowed
+done <<EOF
+$LAYERS
+EOF
 
 layer examples
 layer examples/common
@@ -29,9 +47,62 @@ layer examples/hub common convert
 layer examples/server common chat
 layer examples/cli common chat convert hub server
 
-# The table has the names in quotes, each at the start of a row.
+lists_every_folder() {
+    echo "$LAYERS" | cut -d ' ' -f 1 | sort >"$TMP/listed" && ls src | sort | diff - "$TMP/listed"
+}
+check 'the table has every folder' lists_every_folder
+
+has_no_cycle() {
+    echo "$LAYERS" | awk '{ for (i = 2; i <= NF; i++) if (!seen[$i]) exit 1; seen[$1] = 1 }'
+}
+check 'the table has no cycle' has_no_cycle
+
+# Calls need no include if a file declares a function itself, so the objects are checked too: each
+# may use only symbols of its own folder and of those before it.
+calls_only_downward() {
+    for name in $(echo "$LAYERS" | cut -d ' ' -f 1); do
+        for source in src/"$name"/*.c; do
+            nm -g "$BUILD/${source%.c}.o" | sed "s|^|$name |" || return
+        done
+    done >"$TMP/symbols"
+    awk '!($1 in order) { order[$1] = ++n }
+        $2 == "U" { used[$1 " " $3] = 1; next }
+        { owner[$4] = $1 }
+        END {
+            for (use in used) {
+                split(use, part, " ")
+                if (order[owner[part[2]]] > order[part[1]]) { print use; failed = 1 }
+            }
+            exit failed || !owner["infer_model_load"]
+        }' "$TMP/symbols"
+}
+if command -v nm >/dev/null; then
+    check 'no folder calls a later one' calls_only_downward
+else
+    skip 'the calls between folders' 'nm is missing'
+fi
+
+shows_one_header() {
+    ! grep -rn "include \"$1/" src --exclude-dir="$1" | grep -v "\"$1/$1.h\""
+}
+for name in $ONE_HEADER; do check "src/$name has one header for the others" shows_one_header "$name"; done
+
+only_the_engine_knows_the_handles() {
+    grep -qw infer_session src/engine/engine.h &&
+        ! grep -rnwE 'infer_(model|session)' src --exclude-dir=engine
+}
+check 'only the engine knows infer_model and infer_session' only_the_engine_knows_the_handles
+
+# Other files reach a cursor as `cursor.` or through a pointer to const.
+only_cursor_c_writes_counters() {
+    ! grep -nE '[>.]cursor\.[a-z_.]+ *([-+|&]?=[^=]|\+\+|--)' src/engine/*.c &&
+        ! grep -n 'session_cursor \*' src/engine/*.c | grep -v '^src/engine/cursor.c\|const session_cursor'
+}
+check "only cursor.c writes a session's counters" only_cursor_c_writes_counters
+
+# Each row of the table starts with its name.
 names_no_architecture() {
-    sed -n 's/^    {\("[^"]*"\).*/\1/p' src/model/architecture.c >"$TMP/names" &&
+    sed -n 's/^    {\.name = \("[^"]*"\).*/\1/p' src/model/architecture.c >"$TMP/names" &&
         grep -q '"llama"' "$TMP/names" &&
         ! grep -rFf "$TMP/names" src/plan src/cpu src/vulkan src/cluster
 }

@@ -193,8 +193,8 @@ static void test_limits_hold(void) {
     static conversation talks[5];
     for (int has_folder = 0; has_folder < 2; has_folder++) {
         infer_model *cold = open_cold(HYBRID_MODEL);
-        record_header page = state_describe(cold, RECORD_PAGE, 0, RECORD_PAGE_TOKENS),
-                      snapshot = state_describe(cold, RECORD_SNAPSHOT, 1, 1);
+        record_header page = record_describe(&cold->records, RECORD_PAGE, 0, RECORD_PAGE_TOKENS),
+                      snapshot = record_describe(&cold->records, RECORD_SNAPSHOT, 1, 1);
         const uint64_t limit = 4 * (page.size + snapshot.size);
         infer_model *model = model_open(
             HYBRID_MODEL, (infer_model_options){.n_sessions = 2,
@@ -217,11 +217,14 @@ static void test_limits_hold(void) {
             }
             int n_prompt = c->n, mark = check_below(&seed, c->n);
             n_saved += n_prompt - take_turn(c, model, s, &mark);
+            infer_error error = {0};
             if (turn % 7 == 0)
-                CHECK((infer_session_remember(s, NULL) && infer_model_save_prompts(model, NULL)),
-                      "turn %d", turn);
+                CHECK(infer_session_remember(s, &error) &&
+                          (infer_model_save_prompts(model, &error) ||
+                           strstr(error.message, "do not fit")),
+                      "turn %d: %s", turn, error.message);
             CHECK(agrees_with_cold_run(cold, s, true), "turn %d", turn);
-            CHECK(model->prompts.memory_bytes <= limit &&
+            CHECK(model->prompt_cache.memory_bytes <= limit &&
                       scratch_total_bytes(folder.text, "*") <= 2 * limit,
                   "turn %d", turn);
         }
@@ -240,8 +243,8 @@ static void test_a_full_cache_keeps_what_is_of_use(void) {
     enum { LENGTH = 3500 };
     static conversation a = {.seed = 7}, b = {.seed = 8};
     infer_model *model = open_cached(HYBRID_MODEL, BACKEND_CPU, 0, NULL);
-    const record_header page = state_describe(model, RECORD_PAGE, 0, RECORD_PAGE_TOKENS),
-                        snapshot = state_describe(model, RECORD_SNAPSHOT, 1, 1);
+    const record_header page = record_describe(&model->records, RECORD_PAGE, 0, RECORD_PAGE_TOKENS),
+                        snapshot = record_describe(&model->records, RECORD_SNAPSHOT, 1, 1);
     infer_model_free(model);
     model = open_cached(HYBRID_MODEL, BACKEND_CPU,
                         21 * record_state_bytes(&page) + 8 * snapshot.size, NULL);
@@ -305,9 +308,10 @@ static void test_lost_state_comes_from_the_cache(void) {
     infer_session_sync(s, c.tokens, 400, NULL);
     infer_session_prepare(s, c.tokens, 500, NULL, 0, NULL);
     int n_finished = worker->n_finished;
-    remote_hang_up((remote *)model->nodes[1].device);
+    remote_hang_up(model->cluster->workers[1]);
     CHECK(count_reaches(&worker->n_finished, n_finished + 1), "the worker");
-    CHECK(infer_advance(&s, 1, 16, NULL) && s->n_evaluated == 316, "%d", s->n_evaluated);
+    CHECK(infer_advance(&s, 1, 16, NULL) && s->cursor.n_evaluated == 316, "%d",
+          s->cursor.n_evaluated);
     CHECK(agrees_with_cold_run(cold, s, true), "its logits");
     infer_session_free(s);
     backend_free_model(model, BACKEND_WORKER, worker);
@@ -320,21 +324,20 @@ static bool refuse_step(device *d, const step *s, block_range blocks, infer_erro
 }
 
 // Whoever owns its bytes frees them next.
-static void test_a_failure_leaves_no_parcel_on_its_way(void) {
+static void test_a_failure_leaves_no_transfer_on_its_way(void) {
     infer_model *model = open_cached(HYBRID_MODEL, BACKEND_WORKER, 0, NULL);
     infer_session *s = model_session(model);
     pipeline *p = &model->pipeline;
-    remote *r = (remote *)model->nodes[1].device;
+    remote *r = model->cluster->workers[1];
     device broken = {.submit = refuse_step};
-    state_record m = {.header = state_describe(model, RECORD_SNAPSHOT, 1, 1)};
+    state_record m = {.header = record_describe(&model->records, RECORD_SNAPSHOT, 1, 1)};
     infer_session_sync(s, (infer_token[]){1}, 1, NULL);
-    for (int i = 0; i < 20 && step_attach(s, NULL); i++) {
+    for (int i = 0; i < 20 && session_attach(s, NULL); i++) {
         m.bytes = check_alloc(record_state_bytes(&m.header), 1);
-        CHECK(state_launch(s, &m, TRANSFER_LIVE, false, NULL), "the parcel");
+        CHECK(session_begin_export(s, &m, TRANSFER_LIVE, NULL), "the transfer");
         p->stages[0].device = &broken;
-        pipeline_next(p)->bytes = NULL;
-        CHECK(!pipeline_launch(p, NULL), "the step");
-        p->stages[0].device = model->nodes[0].device;
+        CHECK(pipeline_reserve(p, NULL) && !pipeline_launch(p, NULL), "the step");
+        p->stages[0].device = model->device;
         CHECK(remote_lock(r) &&
                   r->steps[(r->n_submitted - 1) % DEVICE_MAX_STEPS].n_state_bytes == 0,
               "round %d", i);
@@ -514,7 +517,7 @@ int main(void) {
     RUN(test_snapshots_wait_for_room);
     RUN(test_asking_loses_nothing);
     RUN(test_lost_state_comes_from_the_cache);
-    RUN(test_a_failure_leaves_no_parcel_on_its_way);
+    RUN(test_a_failure_leaves_no_transfer_on_its_way);
     RUN(test_damaged_files_are_ignored);
     RUN(test_sessions_are_saved);
     RUN(test_sessions_move_between_cpu_and_gpu);

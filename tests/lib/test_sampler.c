@@ -1,5 +1,5 @@
 // test_sampler.c: the sampler against a reference that sorts, in doubles and with libm's exp.
-#include "decode/sampler.h"
+#include "decode/decode.h"
 
 #include "check.h"
 #include "failing_allocator.h"
@@ -64,10 +64,10 @@ static bool falls_on(infer_token token, double uniform, const ranked *order, int
                      double temperature) {
     double before = 0, own = -1, total = 0;
     for (int i = 0; i < kept; i++) {
-        double weight = kept == 1 ? 1 : exp((order[i].logit - order[0].logit) / temperature);
-        total += weight;
-        if (order[i].token < token) before += weight;
-        if (order[i].token == token) own = weight;
+        double mass = kept == 1 ? 1 : exp((order[i].logit - order[0].logit) / temperature);
+        total += mass;
+        if (order[i].token < token) before += mass;
+        if (order[i].token == token) own = mass;
     }
     return own >= 0 && uniform > before / total - 2e-5 && uniform < (before + own) / total + 2e-5;
 }

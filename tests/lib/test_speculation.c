@@ -60,21 +60,22 @@ static bool same_text(const transcript *a, const transcript *b) {
 
 static struct {
     const transcript *truth;
-    bool (*inner)(infer_session *s, guess *g, int n, infer_error *err); // is run, and overruled
+    drafter_propose *inner; // is run, and overruled
     int n_calls, n_right;
 } oracle;
 
-static bool oracle_propose(infer_session *s, guess *g, int n, infer_error *err) {
-    if (oracle.inner && !oracle.inner(s, g, n, err)) return false;
+static bool oracle_propose(const draft_network *d, draft_session *ds, int n_tokens, token_draft *g,
+                           int n, infer_error *err) {
+    if (oracle.inner && !oracle.inner(d, ds, n_tokens, g, n, err)) return false;
     int wrong = oracle.n_calls++ % (n + 1);
-    for (g->n = 0; g->n < n && s->n_tokens + g->n < N_ALL; g->n++)
-        g->tokens[g->n] = oracle.truth->tokens[s->n_tokens + g->n] ^ (g->n == wrong);
+    for (g->n = 0; g->n < n && n_tokens + g->n < N_ALL; g->n++)
+        g->tokens[g->n] = oracle.truth->tokens[n_tokens + g->n] ^ (g->n == wrong);
     oracle.n_right += min_int(wrong, g->n);
     return true;
 }
 
 static void consult_oracle(infer_model *model, const transcript *truth) {
-    drafter *d = model->speculation.drafters;
+    drafter *d = model->speculator.drafters;
     oracle.truth = truth;
     oracle.inner = d[DRAFTER_NETWORK].propose;
     oracle.n_calls = oracle.n_right = 0;
@@ -139,7 +140,7 @@ static void test_heads_keep_the_text(void) {
 
 // A GPU's own text may differ, so it is made to follow the CPU's, and its logits are compared.
 static void force_text(void *user, float *logits, int n_vocab) {
-    infer_token next = oracle.truth->tokens[(*(infer_session **)user)->n_tokens];
+    infer_token next = oracle.truth->tokens[(*(infer_session **)user)->cursor.n_tokens];
     for (int i = 0; i < n_vocab; i++) logits[i] = i == next ? 0 : -INFINITY;
 }
 
@@ -216,8 +217,9 @@ static void test_lookup_copies(void) {
 
 // ---- The length of drafts, for made-up times
 
-static bool propose_zeros(infer_session *s, guess *g, int n, infer_error *err) {
-    (void)s, (void)err;
+static bool propose_zeros(const draft_network *d, draft_session *ds, int n_tokens, token_draft *g,
+                          int n, infer_error *err) {
+    (void)d, (void)ds, (void)n_tokens, (void)err;
     g->n = n;
     oracle.n_calls += n;
     return true;
@@ -225,28 +227,27 @@ static bool propose_zeros(infer_session *s, guess *g, int n, infer_error *err) {
 
 // Returns the tokens for each unit of time, where a row adds `row_cost` and a guess costs 0.15.
 static double simulate(double chance, double row_cost, int n_tokens) {
-    infer_model *model = model_open(DENSE_MODEL, (infer_model_options){.device = "cpu"});
-    infer_session *s = model_session(model);
-    drafter *d = model->speculation.drafters;
+    speculator sp = {.drafters[DRAFTER_NETWORK] = {propose_zeros, .n_most = INFER_MAX_DRAFT}};
+    draft_session session = {0};
     uint64_t seed = 3;
     double time = 0;
     int n_made = 0;
-    d[DRAFTER_LOOKUP] = (drafter){0};
-    d[DRAFTER_NETWORK] = (drafter){propose_zeros, .n_most = INFER_MAX_DRAFT};
     while (n_made < n_tokens) {
-        s->n_tokens = 1;
-        s->request = (request){.end = 1, .speculates = true};
+        infer_token draft[INFER_MAX_DRAFT];
         oracle.n_calls = 0;
-        d[DRAFTER_NETWORK].seconds = 0.15 * model->speculation.seconds;
-        speculation_plan(s, 1, NULL);
-        double cost = 1 + row_cost * s->request.n_draft;
-        speculation_time(model, 1 + s->request.n_draft, cost * (1 + 0.2 * check_uniform(&seed)));
+        sp.drafters[DRAFTER_NETWORK].seconds = 0.15 * sp.seconds;
+        speculation_step planned = speculation_begin(&sp, 1, 1);
+        int n_draft = speculation_draft(&sp, &planned, &session, 1, draft, INFER_MAX_DRAFT, NULL);
+        double cost = 1 + row_cost * n_draft;
+        speculation_time(&sp, 1 + n_draft, cost * (1 + 0.2 * check_uniform(&seed)));
         time += cost + 0.15 * oracle.n_calls;
-        for (int i = 0, is_right = true; is_right && i <= s->request.n_draft; i++, n_made++)
-            speculation_score(&s->record, !(is_right = check_below(&seed, 1000) < 1000 * chance));
+        bool is_right = true;
+        for (int i = 0; is_right && i <= n_draft; i++) {
+            is_right = check_below(&seed, 1000) < 1000 * chance;
+            speculation_score(&session.stats, is_right ? 0 : 1);
+            n_made++;
+        }
     }
-    infer_session_free(s);
-    infer_model_free(model);
     return n_made / time;
 }
 
@@ -294,12 +295,12 @@ static void test_several_users(void) {
             n_busy = 0;
             for (int i = 0; i < N_USERS; i++) {
                 infer_session *s = sessions[i];
-                while (s->n_tokens < N_ALL && infer_session_describe(s)->n_pending == 0)
+                while (s->cursor.n_tokens < N_ALL && infer_session_describe(s)->n_pending == 0)
                     infer_session_generate(s, samplers[i], NULL);
-                if (s->n_tokens < N_ALL) busy[n_busy++] = s;
+                if (s->cursor.n_tokens < N_ALL) busy[n_busy++] = s;
             }
             if (round == 2)
-                CHECK(sessions[0]->n_tokens >= 3 && sessions[3]->n_evaluated == 0,
+                CHECK(sessions[0]->cursor.n_tokens >= 3 && sessions[3]->cursor.n_evaluated == 0,
                       "prompts wait their turn");
             REQUIRE(infer_advance(busy, n_busy, 20, NULL), "round %d", round);
         }
@@ -330,14 +331,14 @@ static void test_edits_between_rounds(void) {
     for (int turn = 0, n = N_PROMPT; turn < 150; turn++) {
         if (turn % 2) n = max_int(n - check_below(&seed, 6), 1);
         if (n >= N_ALL - 1) n = N_PROMPT;
-        if (turn % 2 || n != s->n_tokens)
+        if (turn % 2 || n != s->cursor.n_tokens)
             infer_session_sync(s, plain.tokens, n, NULL);
         else
             infer_session_append(s, plain.tokens + n++, 1, NULL);
         for (int left = check_below(&seed, 12); left > 0 && n < N_ALL; left--, n++)
             infer_session_generate(s, sampler, NULL);
         if (turn % 3 == 0)
-            CHECK(s->n_tokens == n && agrees_with_cold_run(cold, s, true), "turn %d", turn);
+            CHECK(s->cursor.n_tokens == n && agrees_with_cold_run(cold, s, true), "turn %d", turn);
     }
     infer_sampler_free(sampler);
     infer_session_free(s);

@@ -1,26 +1,20 @@
-// Choosing between the splits: predictions, reasons, falling back, and what is refused.
+// Starting a split with real workers: reasons, the remembered choice, falling back, and refusals.
+// test_placement.c has the choice itself.
 #include "tiny_transport.h"
 
+#include "cluster/notes.h"
+#include "edited_model.h"
 #include "scratch.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
 
 #define BUNDLED_MODEL "models/bundled.gguf"
 #define MODEL(name) FIXTURES "models/" name ".gguf"
 
 static worker_set *peers;
 
-static bool favours_tensors; // whatever this machine's trials say
-
-infer_prediction true_prediction(const infer_model *m) __asm__("__real_prediction_by_tensors");
-infer_prediction rigged_prediction(const infer_model *m) __asm__("__wrap_prediction_by_tensors");
-infer_prediction rigged_prediction(const infer_model *m) {
-    return favours_tensors ? (infer_prediction){1e30, 1e30, NULL} : true_prediction(m);
-}
-
-static infer_model_options left_open(infer_model_options o) {
-    o.split = "auto";
-    favours_tensors = true;
-    return o;
-}
+static disk_path folder; // the workers' weight cache
 
 static void note_split(void *user, infer_log_level level, const char *line) {
     if (level == INFER_LOG_NOTICE && strncmp(line, "splitting", 9) == 0)
@@ -50,121 +44,78 @@ static void test_auto_says_why(void) {
     relay_stop(slow);
 }
 
-// The first start is made to prefer tensors. The bundled model is too small to gain from them.
+// The bundled model is too small to gain from tensors. So this lets the workers remember a choice,
+// and then changes it in their notes.
+static void make_workers_prefer_tensors(infer_model_options o) {
+    o.split = "auto";
+    infer_model *model = model_open(BUNDLED_MODEL, o);
+    const uint64_t fingerprint = model->cluster->config.manifest.fingerprint;
+    for (int i = 1; i < model->info.n_nodes; i++) {
+        const notebook notes = {
+            .cache = {.folder = folder.text, .cache_key = fingerprint, .limit = UINT64_MAX},
+            .place = (uint64_t)i};
+        split_history history;
+        notes_read(&notes, NOTE_CHOICE, &history, sizeof history);
+        CHECK(history.machines != 0, "worker %d remembers", i);
+        history.takes_tensors = true;
+        notes_write(&notes, NOTE_CHOICE, &history, sizeof history);
+    }
+    infer_model_free(model);
+}
+
 static void test_auto_keeps_its_choice(void) {
-    const disk_path folder = scratch_make();
-    test_worker *w = worker_start((infer_worker_options){.weight_cache = folder.text});
-    relay *link = relay_start(w->address, 0);
-    static const struct {
+    const disk_path copy = disk_join(folder.text, "copy.gguf", "");
+    edit_model(BUNDLED_MODEL, copy.text, NULL, 0);
+    utimensat(AT_FDCWD, copy.text, NULL, 0);
+    relay *link = relay_start(peers->workers[0]->address, 0);
+    make_workers_prefer_tensors(tensor_halves(link->listener.name));
+    const struct {
         const char *split, *path, *reason;
-        int n_threads, delay;
+        int delay;
     } starts[] = {
-        {"auto", BUNDLED_MODEL, "by tensors, as decoding is predicted", 1, 0},
-        {"auto", BUNDLED_MODEL, "by tensors, as was chosen before", 1, 0},
-        {"layer", BUNDLED_MODEL, "", 1, 0},
-        {"auto", DENSE_MODEL, "as decoding is predicted", 1, 0},
-        {"auto", BUNDLED_MODEL, "by tensors, as was chosen before", 1, 0},
-        {"auto", BUNDLED_MODEL, "by layers, as decoding is predicted", 1, 20000},
-        {"auto", BUNDLED_MODEL, "by layers, as was chosen before", 1, 20000},
-        {"auto", BUNDLED_MODEL, "as decoding is predicted", 2, 20000},
+        {"auto", BUNDLED_MODEL, "by tensors, as was chosen before", 0},
+        {"layer", BUNDLED_MODEL, "", 0},
+        {"auto", DENSE_MODEL, "as decoding is predicted", 0},
+        {"auto", copy.text, "by tensors, as was chosen before", 0},
+        {"auto", BUNDLED_MODEL, "by layers, as decoding is predicted", 20000},
+        {"auto", BUNDLED_MODEL, "by layers, as was chosen before", 20000},
     };
     for (int i = 0; i < COUNT_OF(starts); i++) {
         char said[1024] = "";
-        favours_tensors = i == 0;
         link->delay_microseconds = starts[i].delay;
-        int n_finished = w->n_finished;
-        infer_model_free(
-            model_open(starts[i].path, (infer_model_options){.n_threads = starts[i].n_threads,
-                                                             .workers = link->listener.name,
-                                                             .split = starts[i].split,
-                                                             .user = said,
-                                                             .log = note_split}));
-        CHECK(strstr(said, starts[i].reason) && count_reaches(&w->n_finished, n_finished + 1),
-              "start %d: %s", i, said);
+        const infer_model_options o = {.n_threads = 1,
+                                       .workers = link->listener.name,
+                                       .split = starts[i].split,
+                                       .user = said,
+                                       .log = note_split};
+        infer_model_free(model_open(starts[i].path, o));
+        CHECK(strstr(said, starts[i].reason), "start %d: %s", i, said);
     }
     relay_stop(link);
-    worker_stop(w);
-    scratch_remove(folder.text);
 }
 
 static void test_auto_takes_tensors(void) {
     for (int n = 2; n <= 4; n += 2) {
         char said[1024] = "";
         infer_error error = {0};
-        infer_model_options o = left_open(worker_set_options(peers, n));
+        infer_model_options o = worker_set_options(peers, n);
+        make_workers_prefer_tensors(o);
+        o.split = "auto";
         o.user = said;
         o.log = note_split;
         CHECK(split_agrees(BUNDLED_MODEL, o, &error) && strstr(said, "splitting by tensors"),
               "%s%s", said, error.message);
     }
-    favours_tensors = false;
 }
 
-// A plan for this machine and a twin, whose offers the test then changes.
-static infer_model *plan_with_twin(const char *path, char said[1024]) {
-    return model_open(
-        path, left_open((infer_model_options){
-                  .scope = INFER_LOAD_PLAN, .link_rate = 1e9, .user = said, .log = note_split}));
-}
-
-static void test_auto_keeps_the_context(void) {
-    char said[1024] = "";
-    infer_model *m = plan_with_twin(BUNDLED_MODEL, said);
-    m->options.n_ctx = 0;
-    CHECK(split_choose(m, NULL) && model_splits_tensors(m), "with ample memory: %s", said);
-    const infer_node_info twin = m->nodes[1].info;
-    const int n_ctx = m->info.n_ctx;
-    for (int i = 0; i < N_POOLS; i++)
-        m->nodes[1].offer.pools[i].free_bytes = twin.weight_bytes + twin.buffer_bytes * 3 / 4;
-    CHECK(split_choose(m, NULL) && m->info.n_ctx == n_ctx && !model_splits_tensors(m) &&
-              strstr(said, "would cut the context"),
-          "%d tokens: %s", m->info.n_ctx, said);
-    infer_model_free(m);
-    favours_tensors = false;
-}
-
-static void test_ranks_follow_the_smallest_gpu(void) {
-    char said[1024] = "";
-    infer_model *m = plan_with_twin(MODEL("qwen3moe"), said);
-    m->options.n_ctx = 64;
-    for (int i = 0; i < 2; i++)
-        m->nodes[i].offer.gpu = (node_gpu){.free_bytes = 1 << 30, 1 << 30, .name = "(a GPU)"};
-    CHECK(split_choose(m, NULL) && model_splits_tensors(m) && placement_evicted(m) == 0, "%s",
-          said);
-    const infer_node_info *twin = &m->nodes[1].info;
-    node_gpu *small = &m->nodes[1].offer.gpu;
-    small->free_bytes = small->own =
-        twin->gpu_weight_bytes + twin->gpu_buffer_bytes + twin->gpu_state_bytes - 1;
-    CHECK(split_choose(m, NULL) && strstr(said, "off the GPUs"), "%s", said);
-    infer_error error = {0};
-    m->options.split = "tensor";
-    CHECK(split_choose(m, &error) && m->nodes[0].memory_need.evicted > 0 &&
-              m->nodes[0].memory_need.evicted == m->nodes[1].memory_need.evicted,
-          "%s", error.message);
-    infer_model_free(m);
-    favours_tensors = false;
-}
-
-// On four machines, some ranks sit each of these narrow blocks out.
-static void test_ranks_count_layers_alike(void) {
-    infer_model *m = model_open(MODEL("qwen3moe-mixed"), worker_set_options(peers, 4));
-    int n_sat_out = 0;
-    for (node *n = m->nodes; n < m->nodes + 4; n++) {
-        bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
-        for (int way = 0; way < 3; way++) {
-            node_config config = budget_config(m, n, owned);
-            config.gpu = (node_gpu){
-                .free_bytes = 1, .n_layers = way == 0 ? m->net.n_layers : 0, .n_cpu_moe = way == 1};
-            config.n_evicted = way == 2 ? 2 : 0;
-            offload_mark(&config, on_gpu);
-            for (int i = 2; i < m->net.n_blocks; i += 2) {
-                CHECK(on_gpu[i] == (owned[i] && i > 2), "way %d, block %d", way, i);
-                n_sat_out += !owned[i];
-            }
-        }
-    }
-    CHECK(n_sat_out > 0, "the model has blocks to sit out");
-    infer_model_free(m);
+static void test_a_plan_for_a_second_machine(void) {
+    const infer_model_options o = {.scope = INFER_LOAD_PLAN, .link_rate = 1e9};
+    infer_model *model = model_open(BUNDLED_MODEL, o);
+    const infer_model_info *info = infer_model_describe(model);
+    CHECK(info->n_nodes == 2 && info->nodes[1]->speed == info->nodes[0]->speed, "the machines");
+    CHECK(info->alone.prefill > 0 && info->by_layers.decode > 0 && info->by_tensors.decode > 0,
+          "the predictions");
+    infer_model_free(model);
 }
 
 static void close_the_relay(void *user, infer_log_level level, const char *line) {
@@ -192,26 +143,27 @@ static void test_workers_that_cannot_meet(void) {
           error.message);
 }
 
-static void test_auto_with_too_few_transports(void) {
+static void test_too_few_transports(void) {
     tiny_cluster b;
-    infer_model_options o = left_open(tiny_cluster_start(&b, 4, 1));
+    infer_model_options o = tiny_cluster_start(&b, 4, 1);
     infer_error error = {0};
     CHECK(!infer_model_load(BUNDLED_MODEL, &o, &error) &&
               strstr(error.message, "no transport to it") &&
               strstr(error.message, "a split by layers"),
           "%s", error.message);
     tiny_cluster_stop(&b);
-    favours_tensors = false;
 }
 
 // This machine calls the first worker, then the last worker does, and then this machine again.
 static void test_auto_falls_back_to_layers(void) {
     relay *r = relay_start(peers->workers[0]->address, 0);
-    r->refused_call = 2;
     char list[3 * TCP_NAME_BYTES] = "", said[1024] = "";
     for (int i = 0; i < 3; i++)
         list_append(list, sizeof list, i ? peers->workers[i]->address : r->listener.name);
-    infer_model_options o = left_open(tensor_halves(list));
+    infer_model_options o = tensor_halves(list);
+    make_workers_prefer_tensors(o);
+    r->refused_call = r->n_calls + 2;
+    o.split = "auto";
     o.user = said;
     o.log = note_split;
     infer_error error = {0};
@@ -219,34 +171,6 @@ static void test_auto_falls_back_to_layers(void) {
               strstr(said, r->listener.name),
           "%s%s", said, error.message);
     relay_stop(r);
-    favours_tensors = false;
-}
-
-// The machines' times are set, so that nothing here depends on this one's.
-static void test_predictions(void) {
-    infer_model_options o = {.scope = INFER_LOAD_PLAN, .link_rate = 1e15};
-    infer_model *m = model_open(BUNDLED_MODEL, o);
-    const infer_model_info *info = &m->info;
-    CHECK(info->n_nodes == 2 && info->alone.prefill > 0 && info->by_tensors.decode > 0, "measured");
-    for (node *n = m->nodes; n < m->nodes + 2; n++) {
-        n->times = (node_speed){1e6F, 1e6F, 0, 0};
-        n->info.read_rate = 1e6;
-    }
-    CHECK(split_choose(m, NULL) && strcmp(info->split, "tensor") == 0, "on a perfect link");
-    double token = 1 / info->alone.decode, by_tensors = 1 / info->by_tensors.decode;
-    CHECK(fabs(token * 1e6 / (double)info->file_bytes - 1) < 0.5, "a token reads the model");
-    CHECK(fabs(info->by_layers.decode * token - 1) < 0.01 && token / by_tensors > 1.9 &&
-              token / by_tensors < 2,
-          "a gain of %.3f", token / by_tensors);
-    CHECK(info->by_layers.prefill > 1.3 * info->alone.prefill &&
-              info->by_tensors.prefill > 1.8 * info->alone.prefill,
-          "prompts");
-    m->nodes[1].info.round_trip = 1;
-    CHECK(split_choose(m, NULL) && strcmp(info->split, "layer") == 0, "on a slow link");
-    CHECK(fabs(1 / info->by_layers.decode - token - 1) < 0.01 &&
-              fabs(1 / info->by_tensors.decode - by_tensors - (info->n_layers + 1)) < 0.01,
-          "a round trip, against one for each layer and one more");
-    infer_model_free(m);
 }
 
 static void test_refusals(void) {
@@ -278,19 +202,18 @@ static void test_refusals(void) {
 }
 
 int main(void) {
-    peers = worker_set_start((infer_worker_options){0});
+    folder = scratch_make();
+    peers = worker_set_start((infer_worker_options){.weight_cache = folder.text});
     RUN(test_auto_says_why);
     RUN(test_auto_takes_tensors);
     RUN(test_auto_keeps_its_choice);
-    RUN(test_auto_keeps_the_context);
-    RUN(test_ranks_follow_the_smallest_gpu);
-    RUN(test_ranks_count_layers_alike);
     RUN(test_workers_that_cannot_meet);
-    RUN(test_auto_with_too_few_transports);
+    RUN(test_too_few_transports);
     RUN(test_auto_falls_back_to_layers);
-    RUN(test_predictions);
+    RUN(test_a_plan_for_a_second_machine);
     RUN(test_refusals);
     worker_set_stop(peers);
+    scratch_remove(folder.text);
     check_finish("the workers end with nothing held");
     return check_summary();
 }

@@ -230,6 +230,7 @@ static void test_the_limit_is_of_the_whole_folder(void) {
     infer_model_free(beside);
 }
 
+// A short conversation comes last, and fits.
 static void test_a_save_that_does_not_fit_fails(void) {
     for (uint64_t memory = 0; memory <= 64 * (uint64_t)MIB; memory += 64 * (uint64_t)MIB) {
         infer_model *model =
@@ -238,23 +239,55 @@ static void test_a_save_that_does_not_fit_fails(void) {
                                                          .prompt_folder_limit = 100 << 10});
         infer_session *s = model_session(model);
         infer_error error = {0};
-        CHECK(infer_session_sync(s, tokens, 1500, NULL) >= 0 && infer_session_remember(s, NULL) &&
-                  !infer_model_save_prompts(model, &error) && strstr(error.message, "does not fit"),
+        CHECK(infer_session_sync(s, tokens, 1500, NULL) >= 0 &&
+                  infer_session_sync(s, tokens + 1, 5, NULL) >= 0 &&
+                  infer_session_remember(s, NULL) && !infer_model_save_prompts(model, &error) &&
+                  strstr(error.message, "do not fit"),
               "%s", error.message);
         infer_session_free(s);
         infer_model_free(model);
     }
 }
 
+static void *save_prompts(void *model) {
+    return infer_model_save_prompts(model, NULL) ? model : NULL;
+}
+
+static void test_models_that_save_at_once_keep_the_limit(void) {
+    const char *const paths[] = {DENSE_MODEL, WINDOWED_MODEL, HYBRID_MODEL};
+    const infer_model_options o = {.prompt_cache_limit = 64 * (uint64_t)MIB,
+                                   .prompt_folder = prompts.text,
+                                   .prompt_folder_limit = MIB};
+    infer_model *models[COUNT_OF(paths)];
+    pthread_t threads[COUNT_OF(paths)];
+    for (int i = 0; i < COUNT_OF(paths); i++) {
+        models[i] = open_with(paths[i], o);
+        infer_session *s = model_session(models[i]);
+        CHECK(infer_session_sync(s, tokens, N_TOKENS, NULL) == 0 && infer_session_remember(s, NULL),
+              "%s", paths[i]);
+        infer_session_free(s);
+    }
+    for (int i = 0; i < COUNT_OF(paths); i++)
+        if (pthread_create(&threads[i], NULL, save_prompts, models[i]) != 0) abort();
+    for (int i = 0; i < COUNT_OF(paths); i++) {
+        pthread_join(threads[i], NULL);
+        infer_model_free(models[i]);
+    }
+    const uint64_t n_bytes = scratch_total_bytes(prompts.text, "*");
+    CHECK(n_bytes > MIB / 2 && n_bytes <= MIB, "%" PRIu64 " bytes", n_bytes);
+}
+
 // Builds a conversation in turns, serves some others, and returns what it then reuses.
-static int reuse_after_side_requests(const char *path, infer_model_options o, int n_side_tokens) {
+static int reuse_after_side_requests(const char *path, infer_model_options o, int n_sides,
+                                     int n_side_tokens) {
     infer_model *model = open_with(path, o);
     infer_session *s = model_session(model);
     for (int n = 100; n < N_TOKENS; n += 100) {
         infer_session_prepare(s, tokens, n, (int[]){n - 50}, 1, NULL);
         infer_session_logits(s, NULL);
     }
-    for (int i = 1; i <= 2; i++) infer_session_sync(s, tokens + i, n_side_tokens, NULL);
+    for (int i = 0; i < n_sides; i++)
+        infer_session_sync(s, tokens + 1 + i % 99, n_side_tokens, NULL);
     int n_reused = infer_session_sync(s, tokens, N_TOKENS, NULL);
     CHECK(agrees_with_a_cold_start(path, s), "%s", path);
     infer_session_free(s);
@@ -267,31 +300,33 @@ static void test_old_snapshots_go_before_the_latest(void) {
     const char *const paths[] = {HYBRID_MODEL, WINDOWED_MODEL};
     for (int i = 0; i < COUNT_OF(paths); i++) {
         infer_model *model = open_with(paths[i], (infer_model_options){0});
-        const record_header page = state_describe(model, RECORD_PAGE, 0, RECORD_PAGE_TOKENS);
-        const record_header snapshot =
-            state_describe(model, RECORD_SNAPSHOT, state_window_start(&model->net, 999, 0), 999);
+        const record_header page =
+            record_describe(&model->records, RECORD_PAGE, 0, RECORD_PAGE_TOKENS);
+        const record_header snapshot = record_describe(
+            &model->records, RECORD_SNAPSHOT, record_window_start(&model->records, 999, 0), 999);
         infer_model_free(model);
         const infer_model_options o = {.prompt_cache_limit =
                                            12 * (record_state_bytes(&page) + snapshot.size +
                                                  2 * (uint64_t)PROMPT_CACHE_ENTRY_BYTES)};
-        int n_reused = reuse_after_side_requests(paths[i], o, 12);
+        int n_reused = reuse_after_side_requests(paths[i], o, 2, 12);
         CHECK(n_reused == N_TOKENS - 100, "%s: %d", paths[i], n_reused);
     }
 }
 
 static void test_a_conversation_larger_than_the_cache(void) {
     const char *const paths[] = {DENSE_MODEL, HYBRID_MODEL, WINDOWED_MODEL};
-    const int side_lengths[] = {3, 1200};
+    const int side_counts[] = {99, 2}, side_lengths[] = {12, 1200};
     if (!disk_make_folders(prompts.text, NULL)) abort();
     infer_model_options o = {.prompt_cache_limit = 200 << 10,
                              .prompt_overflow_folder = prompts.text};
     n_losses = 0;
     for (int i = 0; i < COUNT_OF(paths) * COUNT_OF(side_lengths); i++) {
-        int n_reused = reuse_after_side_requests(paths[i / 2], o, side_lengths[i % 2]);
+        int n_reused =
+            reuse_after_side_requests(paths[i / 2], o, side_counts[i % 2], side_lengths[i % 2]);
         CHECK(n_reused == N_TOKENS - 100 && n_losses == 0, "case %d: %d", i, n_reused);
     }
     CHECK(rmdir(prompts.text) == 0, "no file is left");
-    CHECK(reuse_after_side_requests(DENSE_MODEL, o, 3) >= RECORD_PAGE_TOKENS && n_losses > 0,
+    CHECK(reuse_after_side_requests(DENSE_MODEL, o, 1, 3) >= RECORD_PAGE_TOKENS && n_losses > 0,
           "with nowhere to write, its start is kept and the loss is logged");
 }
 
@@ -316,6 +351,7 @@ int main(void) {
     RUN_IN_FOLDER(test_a_gpu_has_its_own_prompts);
     RUN_IN_FOLDER(test_the_limit_is_of_the_whole_folder);
     RUN_IN_FOLDER(test_a_save_that_does_not_fit_fails);
+    RUN_IN_FOLDER(test_models_that_save_at_once_keep_the_limit);
     RUN_IN_FOLDER(test_old_snapshots_go_before_the_latest);
     RUN_IN_FOLDER(test_a_conversation_larger_than_the_cache);
     return check_summary();

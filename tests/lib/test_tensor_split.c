@@ -3,7 +3,7 @@
 #include "workers.h"
 
 #include "cluster/all_reduce.h"
-#include "decode/sampler.h"
+#include "decode/decode.h"
 #include "scratch.h"
 #include "tiny_transport.h"
 
@@ -101,7 +101,7 @@ static void test_only_the_shard_is_sent(void) {
 // Chunks of weights begin and end anywhere in a row.
 static void test_any_range_of_a_cut_weight(void) {
     infer_model *model = model_open(HYBRID_MODEL, worker_set_options(peers, 2));
-    const network *net = &model->nodes[1].shard->net;
+    const network *net = &model->request.shards[1].net;
     uint64_t seed = 1;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
         size_t size = (size_t)weight_bytes(w);

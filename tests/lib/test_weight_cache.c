@@ -119,8 +119,8 @@ static void test_workers_remember_apart(void) {
     infer_model *model = model_open(MODEL, (infer_model_options){.n_threads = 1, .workers = list});
     for (int i = 1; i <= 2; i++) {
         const infer_node_info *n = infer_model_describe(model)->nodes[i];
-        const notebook notes = {&(weight_cache){folder.text, .cache_key = model->cluster.cache_key},
-                                NULL, (uint64_t)i};
+        const notebook notes = {
+            {folder.text, .cache_key = model->cluster->config.cache_key}, NULL, (uint64_t)i};
         wire_load recalled;
         notes_read(&notes, NOTE_LAYERS, &recalled, sizeof recalled);
         CHECK((int)recalled.n_layers == n->n_layers &&

@@ -106,12 +106,11 @@ buffer fuzz_seed(fuzz_reader which) {
 static worker_connection fuzz_connection(const infer_worker_options *options) {
     channel_open(&fuzz.channel, &fuzz_transport, 1000);
     cpu_config cpu = {.kernels = scalar_kernels(), .n_threads = 1, .n_threads_batch = 1};
-    return (worker_connection){options,
-                               &fuzz_log,
-                               "the fuzzer",
-                               &fuzz.channel,
-                               {cpu, .log = &fuzz_log},
-                               .offer = {.speed = 1}};
+    return (worker_connection){.options = options,
+                               .log = &fuzz_log,
+                               .name = "the fuzzer",
+                               .channel = &fuzz.channel,
+                               .config = {.cpu = cpu, .log = &fuzz_log}};
 }
 
 static void fuzz_play(const void *script, size_t size, size_t piece) {

@@ -35,7 +35,7 @@ typedef struct relay {
 
     tcp_socket listener, sockets[RELAY_MAX_CALLS][2];
     relay_lane lanes[RELAY_MAX_CALLS][2];
-    int n_calls;
+    atomic_int n_calls;
     atomic_bool is_stopping;
     pthread_t thread;
 } relay;

@@ -101,7 +101,7 @@ uint64_t routing_of(infer_model *model, const infer_session *s, infer_token toke
                      .tokens = tokens,
                      .residual = rows,
                      .routing = &sum};
-    device *d = model->nodes[0].device;
+    device *d = model->device;
     CHECK(d->submit(d, &st, (block_range){0, 3}, NULL), "the first layer");
     free(rows);
     return sum;
@@ -115,7 +115,7 @@ bool split_agrees(const char *path, infer_model_options o, infer_error *error) {
         infer_model *alone = model_open(path, (infer_model_options){.n_threads = 1});
         float *expected = model_logits(alone, s->tokens, 5);
         size_t n = (size_t)model->net.n_vocab;
-        ok = (model->tp_group ? model_nmse(s->logits, expected + 4 * n, n) < 1e-3
+        ok = (model->tp_group ? model_nmse(session_logits(s), expected + 4 * n, n) < 1e-3
                               : model_agrees(alone, s)) ||
              FAIL(error, INFER_OK, "the logits differ");
         free(expected);

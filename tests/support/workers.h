@@ -4,6 +4,7 @@
 
 #include "relay.h"
 
+#include "cluster/coordinator.h"
 #include "engine/engine.h"
 #include "models.h"
 

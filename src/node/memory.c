@@ -1,0 +1,96 @@
+// memory.c: what a node needs of its host's memory and of its GPU's, before any weight is read.
+#include "node/node.h"
+
+enum { MEMORY_HANDLE_BYTES = 1024 }; // for the small structs behind a device, a thread or a session
+
+memory_need memory_of_device(const node_config *config) {
+    const network *net = config->cpu.plan->net;
+    bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS];
+    bool uses_gpu = false, uses_cpu = false;
+    memory_need need = {.evicted = offload_mark(config, on_gpu)};
+    for (int i = 0; i < net->n_blocks; i++) {
+        on_cpu[i] = config->cpu.blocks[i] && !on_gpu[i];
+        uses_gpu |= on_gpu[i];
+        uses_cpu |= on_cpu[i];
+    }
+    cpu_config on_host = config->cpu;
+    on_host.blocks = on_cpu;
+    if (uses_cpu) need.host = cpu_measure(&on_host);
+    int n_threads = max_int(on_host.n_threads, on_host.n_threads_batch);
+    need.host.buffers += (uint64_t)(2 + n_threads) * MEMORY_HANDLE_BYTES;
+    need.host.session += MEMORY_HANDLE_BYTES;
+    if (!uses_gpu) return need;
+
+    const gpu_config on_device = offload_gpu_config(config, on_gpu);
+    uint64_t host_bytes = 0;
+    need.gpu = gpu_measure(&on_device, &host_bytes);
+    uint64_t residual_bytes =
+        (uint64_t)on_host.n_batch * (uint64_t)on_host.plan->carried * sizeof(float);
+    need.host.buffers += host_bytes + sizeof *config + residual_bytes;
+    return need;
+}
+
+static memory_need memory_with_overhead(const node_config *config, memory_overhead overhead) {
+    memory_need need = memory_of_device(config);
+    need.host.buffers += overhead.fixed + overhead.per_row * (uint64_t)config->cpu.n_batch;
+    need.host.session += overhead.per_session + overhead.per_token * (uint64_t)config->cpu.n_ctx;
+    return need;
+}
+
+memory_need memory_of_coordinator(const node_config *config, const node_drafter *drafter,
+                                  memory_overhead overhead) {
+    memory_need need = memory_with_overhead(config, overhead);
+    if (!drafter->plan) return need;
+    const node_config drafting = node_config_for_drafter(config, drafter);
+    const memory_need more = memory_of_device(&drafting);
+    need.host = footprint_add(need.host, more.host);
+    need.gpu = footprint_add(need.gpu, more.gpu);
+    return need;
+}
+
+// A tensor that a worker is sent may have to pass through its memory. No session is open then, so
+// the tensor can use the room of one.
+memory_need memory_of_worker(const node_config *config, bool has_file, memory_overhead overhead) {
+    const network *net = config->cpu.plan->net;
+    memory_need need = memory_with_overhead(config, overhead);
+    need.host.buffers += memory_of_transfer(config->cpu.plan, config->cpu.blocks);
+    if (has_file) return need;
+    uint64_t largest = 0;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
+        if (network_uses(net, config->cpu.blocks, w))
+            largest = max_u64(largest, net->is_shard ? weight_bytes(w) : w->tensor->size);
+    need.host.buffers += largest - min_u64(largest, need.host.session);
+    return need;
+}
+
+size_t memory_of_transfer(const plan *p, const bool *blocks) {
+    const state_transfer page = {.kind = TRANSFER_PAGE, .end = NODE_MAX_PAGE};
+    const state_transfer snapshot = {.kind = TRANSFER_LIVE,
+                                     .end = p->net->window - 1 + attention_window_slack(0)};
+    size_t most = 0;
+    for (int i = 0; i < p->net->n_blocks; i++) {
+        if (!blocks[i]) continue;
+        const block_range one = {i, i + 1};
+        most = max_u64(most, transfer_bytes(&page, p, one));
+        most = max_u64(most, transfer_bytes(&snapshot, p, one));
+    }
+    return most;
+}
+
+static bool memory_fits_gpu(node_config config, int n_evicted, int n_sessions) {
+    config.n_evicted = n_evicted;
+    return memory_total(memory_of_device(&config), n_sessions).gpu <= (double)config.gpu.free_bytes;
+}
+
+int memory_count_evictions(const node_config *config, int n_sessions) {
+    if (config->gpu.free_bytes == 0 || memory_fits_gpu(*config, 0, n_sessions)) return 0;
+    int least = 1, most = config->cpu.plan->net->n_blocks;
+    while (least < most) {
+        int middle = (least + most) / 2;
+        if (memory_fits_gpu(*config, middle, n_sessions))
+            most = middle;
+        else
+            least = middle + 1;
+    }
+    return least;
+}
