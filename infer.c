@@ -2800,6 +2800,11 @@ INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *s
 
 INFER_PRIVATE const char *block_name(const residual_block *b);
 
+// Fills in the network's sizes and its blocks. `blocks` receives the same blocks as `info`, so that
+// placement can write where each runs.
+INFER_PRIVATE bool network_describe(const network *net, infer_model_info *info,
+                                    infer_block_info **blocks, arena *a, infer_error *err);
+
 INFER_INLINE bool block_is_routed(const residual_block *b) {
     return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
 }
@@ -5526,6 +5531,31 @@ const char *block_name(const residual_block *b) {
         [BLOCK_JOIN] = "join",
     };
     return block_is_routed(b) ? "experts" : names[b->kind];
+}
+
+bool network_describe(const network *net, infer_model_info *info, infer_block_info **blocks,
+                      arena *a, infer_error *err) {
+    const size_t n_blocks = (size_t)net->n_blocks;
+    infer_block_info *all = arena_alloc(a, n_blocks, sizeof *all, err);
+    const infer_block_info **list = arena_alloc(a, n_blocks, sizeof(void *), err);
+    if (!all || !list) return false;
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = &net->blocks[i];
+        all[i] = (infer_block_info){.kind = block_name(b), .layer = b->layer, .device = "cpu"};
+        list[i] = &all[i];
+    }
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        all[w->block].weight_bytes += weight_bytes(w);
+        info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
+    }
+    for (int i = 0; i < net->gguf->n_files; i++) info->file_bytes += net->gguf->files[i].size;
+    *blocks = all;
+    info->blocks = list;
+    info->n_blocks = net->n_blocks;
+    info->n_layers = net->n_layers;
+    info->n_hidden = net->n_embd;
+    info->n_ctx_train = net->n_ctx_train;
+    return true;
 }
 
 static const format *network_cache_format(const char *name, infer_error *err) {
@@ -9980,10 +10010,6 @@ typedef struct cpu_options {
 // The memory that cpu_new would take, and that each session would.
 INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
 
-// Measures multiply-adds per second on all threads, in about 10 ms. Returns 0 on failure. The
-// config needs no plan.
-INFER_PRIVATE uint64_t cpu_speed(const cpu_config *config, infer_error *err);
-
 // Fills in a config's kernel tier, thread counts and thread layout.
 INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const logger *log,
                                  infer_error *err);
@@ -14244,10 +14270,7 @@ bool cpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
 }
 
 // ==== src/cpu/tuning.c
-// tuning.c: chooses the kernel tier and the threads for this machine, and measures their speed.
-
-#include <stdatomic.h>
-#include <time.h>
+// tuning.c: chooses the kernel tier and the threads for this machine.
 
 static bool tuning_find_mode(const char *name, numa_mode *mode, infer_error *err) {
     static const char names[][12] = {"distribute", "isolate", "numactl"};
@@ -14279,64 +14302,6 @@ bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, i
         log_line(log, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
                  most, fmin(t.quota, t.n_cpus));
     return true;
-}
-
-enum { SPEED_TEST_ROUNDS = 8, SPEED_TEST_INPUTS = 4096, SPEED_TEST_TOKENS = 32 };
-
-typedef struct speed_test {
-    const kernels *kernels;
-    product product;
-    clockid_t clock;
-    _Atomic uint64_t speed;
-} speed_test;
-
-static double speed_test_seconds(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
-// Each thread multiplies for a millisecond of its own CPU time, so that other programs matter less.
-// If there are more threads than CPUs, they really do share CPUs, and the wall clock is used.
-static void speed_test_run(pool_thread *thread, void *context) {
-    speed_test *t = context;
-    _Alignas(CACHE_LINE) float sums[SPEED_TEST_TOKENS * PANEL_ROWS];
-    product p = t->product;
-    p.out = sums;
-    pool_barrier(thread);
-    double began = speed_test_seconds(t->clock), elapsed = 0, n_done = 0;
-    while (elapsed < 1e-3) {
-        t->kernels->multiply(&p);
-        n_done += SPEED_TEST_INPUTS * SPEED_TEST_TOKENS * PANEL_ROWS;
-        elapsed = speed_test_seconds(t->clock) - began;
-    }
-    t->speed += (uint64_t)(n_done / elapsed);
-}
-
-uint64_t cpu_speed(const cpu_config *config, infer_error *err) {
-    arena a = {.allocator = config->allocator};
-    const format *f = format_find(FORMAT_Q8_0);
-    product p = {.format = f,
-                 .n_in = SPEED_TEST_INPUTS,
-                 .n_tokens = SPEED_TEST_TOKENS,
-                 .out_stride = PANEL_ROWS};
-    p.panel = arena_alloc(&a, PANEL_ROWS, format_bytes(f, SPEED_TEST_INPUTS), err);
-    p.groups =
-        arena_alloc(&a, SPEED_TEST_TOKENS, SPEED_TEST_INPUTS / GROUP * sizeof *p.groups, err);
-    bool crowded = config->n_threads_batch > config->thread_layout.n_cpus;
-    pool *threads =
-        p.panel && p.groups ? pool_new(config->n_threads_batch, crowded, &a, err) : NULL;
-    uint64_t best = 0;
-    for (int round = 0; threads && round < SPEED_TEST_ROUNDS; round++) {
-        speed_test t = {.kernels = config->kernels,
-                        .product = p,
-                        .clock = crowded ? CLOCK_MONOTONIC : CLOCK_THREAD_CPUTIME_ID};
-        pool_run(threads, config->n_threads_batch, speed_test_run, &t);
-        best = max_u64(max_u64(best, t.speed), 1);
-    }
-    pool_stop(threads);
-    arena_free(&a);
-    return best;
 }
 
 // ==== src/cpu/weights.c
@@ -19969,7 +19934,7 @@ static void report_devices(const placement_request *r, const placement *p,
 void placement_describe(const placement_request *r, const placement_solution *s,
                         infer_model_info *info, infer_node_info *nodes, infer_block_info *blocks) {
     const placement *p = &s->chosen;
-    const cpu_config *cpu = &r->config.cpu;
+    const cpu_config *config = &r->config.cpu;
     for (int i = 0; i < r->n_nodes; i++) nodes[i] = report_node(r, p, i);
     report_devices(r, p, blocks);
     info->n_nodes = r->n_nodes;
@@ -19978,11 +19943,11 @@ void placement_describe(const placement_request *r, const placement_solution *s,
     info->n_batch = p->n_batch;
     info->n_sessions = r->n_sessions;
 
-    info->isa = cpu->kernels->name;
-    info->n_threads = cpu->n_threads;
-    info->n_threads_batch = cpu->n_threads_batch;
-    info->is_pinned = cpu->thread_layout.is_pinned;
-    info->n_numa_nodes = cpu->thread_layout.n_nodes;
+    info->isa = config->kernels->name;
+    info->n_threads = config->n_threads;
+    info->n_threads_batch = config->n_threads_batch;
+    info->is_pinned = config->thread_layout.is_pinned;
+    info->n_numa_nodes = config->thread_layout.n_nodes;
 
     info->weight_bytes = nodes[0].weight_bytes;
     info->state_bytes = nodes[0].state_bytes;
@@ -27128,32 +27093,6 @@ static bool load_header(infer_model *m, infer_error *err) {
                 words.n_tokens, info->n_vocab);
 }
 
-static bool load_describe_network(infer_model *m, infer_error *err) {
-    const network *net = &m->net;
-    infer_model_info *info = &m->info;
-    const size_t n_blocks = (size_t)net->n_blocks;
-    infer_block_info *blocks = arena_alloc(&m->arena, n_blocks, sizeof *blocks, err);
-    const infer_block_info **list = arena_alloc(&m->arena, n_blocks, sizeof(void *), err);
-    if (!blocks || !list) return false;
-    for (int i = 0; i < net->n_blocks; i++) {
-        const residual_block *b = &net->blocks[i];
-        blocks[i] = (infer_block_info){.kind = block_name(b), .layer = b->layer, .device = "cpu"};
-        list[i] = &blocks[i];
-    }
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        blocks[w->block].weight_bytes += weight_bytes(w);
-        info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
-    }
-    for (int i = 0; i < m->gguf.n_files; i++) info->file_bytes += m->gguf.files[i].size;
-    m->block_infos = blocks;
-    info->blocks = list;
-    info->n_blocks = net->n_blocks;
-    info->n_layers = net->n_layers;
-    info->n_hidden = net->n_embd;
-    info->n_ctx_train = net->n_ctx_train;
-    return true;
-}
-
 // ---- The plan, and its placement
 
 static uint64_t load_state_bytes(const plan *p, transfer_kind kind, int n_positions) {
@@ -27182,7 +27121,7 @@ static bool load_plan(infer_model *m, bool may_use_draft_network, infer_error *e
     return true;
 }
 
-// An MTP module that nobody asked for makes way if the model would not fit with it.
+// An MTP head that nobody asked for makes way if the model would not fit with it.
 static bool load_place(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     infer_error cause;
@@ -27192,7 +27131,8 @@ static bool load_place(infer_model *m, infer_error *err) {
         return FAIL(err, cause.code, "%s", cause.message);
     speculator_close(&m->speculator);
     if (!load_plan(m, false, err) || !nodes_place(m, err)) return false;
-    log_line(&m->log, INFER_LOG_WARNING, "the MTP head is not used, as it does not fit in memory");
+    log_line(&m->log, INFER_LOG_WARNING,
+             "the MTP head is not used, as it does not fit in memory");
     return true;
 }
 
@@ -27273,7 +27213,7 @@ static bool load_all(infer_model *m, const gguf_source *source, infer_error *err
     }
     if (o->scope == INFER_LOAD_VOCABULARY) return true;
     if (o->mmap && !gguf_map(&m->gguf, err)) return false;
-    if (!load_describe_network(m, err) ||
+    if (!network_describe(&m->net, &m->info, &m->block_infos, &m->arena, err) ||
         !network_set_cache(&m->net, o->key_cache_type, o->value_cache_type, err) ||
         !load_plan(m, true, err) || !nodes_gather(m, err) || !load_place(m, err))
         return false;

@@ -37,10 +37,6 @@ typedef struct cpu_options {
 // The memory that cpu_new would take, and that each session would.
 INFER_PRIVATE footprint cpu_measure(const cpu_config *config);
 
-// Measures multiply-adds per second on all threads, in about 10 ms. Returns 0 on failure. The
-// config needs no plan.
-INFER_PRIVATE uint64_t cpu_speed(const cpu_config *config, infer_error *err);
-
 // Fills in a config's kernel tier, thread counts and thread layout.
 INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const logger *log,
                                  infer_error *err);

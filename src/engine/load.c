@@ -38,32 +38,6 @@ static bool load_header(infer_model *m, infer_error *err) {
                 words.n_tokens, info->n_vocab);
 }
 
-static bool load_describe_network(infer_model *m, infer_error *err) {
-    const network *net = &m->net;
-    infer_model_info *info = &m->info;
-    const size_t n_blocks = (size_t)net->n_blocks;
-    infer_block_info *blocks = arena_alloc(&m->arena, n_blocks, sizeof *blocks, err);
-    const infer_block_info **list = arena_alloc(&m->arena, n_blocks, sizeof(void *), err);
-    if (!blocks || !list) return false;
-    for (int i = 0; i < net->n_blocks; i++) {
-        const residual_block *b = &net->blocks[i];
-        blocks[i] = (infer_block_info){.kind = block_name(b), .layer = b->layer, .device = "cpu"};
-        list[i] = &blocks[i];
-    }
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        blocks[w->block].weight_bytes += weight_bytes(w);
-        info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
-    }
-    for (int i = 0; i < m->gguf.n_files; i++) info->file_bytes += m->gguf.files[i].size;
-    m->block_infos = blocks;
-    info->blocks = list;
-    info->n_blocks = net->n_blocks;
-    info->n_layers = net->n_layers;
-    info->n_hidden = net->n_embd;
-    info->n_ctx_train = net->n_ctx_train;
-    return true;
-}
-
 // ---- The plan, and its placement
 
 static uint64_t load_state_bytes(const plan *p, transfer_kind kind, int n_positions) {
@@ -92,7 +66,7 @@ static bool load_plan(infer_model *m, bool may_use_draft_network, infer_error *e
     return true;
 }
 
-// An MTP module that nobody asked for makes way if the model would not fit with it.
+// An MTP head that nobody asked for makes way if the model would not fit with it.
 static bool load_place(infer_model *m, infer_error *err) {
     const infer_model_options *o = &m->options;
     infer_error cause;
@@ -102,7 +76,8 @@ static bool load_place(infer_model *m, infer_error *err) {
         return FAIL(err, cause.code, "%s", cause.message);
     speculator_close(&m->speculator);
     if (!load_plan(m, false, err) || !nodes_place(m, err)) return false;
-    log_line(&m->log, INFER_LOG_WARNING, "the MTP head is not used, as it does not fit in memory");
+    log_line(&m->log, INFER_LOG_WARNING,
+             "the MTP head is not used, as it does not fit in memory");
     return true;
 }
 
@@ -183,7 +158,7 @@ static bool load_all(infer_model *m, const gguf_source *source, infer_error *err
     }
     if (o->scope == INFER_LOAD_VOCABULARY) return true;
     if (o->mmap && !gguf_map(&m->gguf, err)) return false;
-    if (!load_describe_network(m, err) ||
+    if (!network_describe(&m->net, &m->info, &m->block_infos, &m->arena, err) ||
         !network_set_cache(&m->net, o->key_cache_type, o->value_cache_type, err) ||
         !load_plan(m, true, err) || !nodes_gather(m, err) || !load_place(m, err))
         return false;

@@ -136,6 +136,31 @@ const char *block_name(const residual_block *b) {
     return block_is_routed(b) ? "experts" : names[b->kind];
 }
 
+bool network_describe(const network *net, infer_model_info *info, infer_block_info **blocks,
+                      arena *a, infer_error *err) {
+    const size_t n_blocks = (size_t)net->n_blocks;
+    infer_block_info *all = arena_alloc(a, n_blocks, sizeof *all, err);
+    const infer_block_info **list = arena_alloc(a, n_blocks, sizeof(void *), err);
+    if (!all || !list) return false;
+    for (int i = 0; i < net->n_blocks; i++) {
+        const residual_block *b = &net->blocks[i];
+        all[i] = (infer_block_info){.kind = block_name(b), .layer = b->layer, .device = "cpu"};
+        list[i] = &all[i];
+    }
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        all[w->block].weight_bytes += weight_bytes(w);
+        info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
+    }
+    for (int i = 0; i < net->gguf->n_files; i++) info->file_bytes += net->gguf->files[i].size;
+    *blocks = all;
+    info->blocks = list;
+    info->n_blocks = net->n_blocks;
+    info->n_layers = net->n_layers;
+    info->n_hidden = net->n_embd;
+    info->n_ctx_train = net->n_ctx_train;
+    return true;
+}
+
 static const format *network_cache_format(const char *name, infer_error *err) {
     static const format_id ids[] = {FORMAT_F16, FORMAT_Q8_0, FORMAT_Q4_0};
     for (int i = 0; i < COUNT_OF(ids); i++)

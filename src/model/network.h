@@ -328,6 +328,11 @@ INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *s
 
 INFER_PRIVATE const char *block_name(const residual_block *b);
 
+// Fills in the network's sizes and its blocks. `blocks` receives the same blocks as `info`, so that
+// placement can write where each runs.
+INFER_PRIVATE bool network_describe(const network *net, infer_model_info *info,
+                                    infer_block_info **blocks, arena *a, infer_error *err);
+
 INFER_INLINE bool block_is_routed(const residual_block *b) {
     return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
 }

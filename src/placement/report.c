@@ -57,7 +57,7 @@ static void report_devices(const placement_request *r, const placement *p,
 void placement_describe(const placement_request *r, const placement_solution *s,
                         infer_model_info *info, infer_node_info *nodes, infer_block_info *blocks) {
     const placement *p = &s->chosen;
-    const cpu_config *cpu = &r->config.cpu;
+    const cpu_config *config = &r->config.cpu;
     for (int i = 0; i < r->n_nodes; i++) nodes[i] = report_node(r, p, i);
     report_devices(r, p, blocks);
     info->n_nodes = r->n_nodes;
@@ -66,11 +66,11 @@ void placement_describe(const placement_request *r, const placement_solution *s,
     info->n_batch = p->n_batch;
     info->n_sessions = r->n_sessions;
 
-    info->isa = cpu->kernels->name;
-    info->n_threads = cpu->n_threads;
-    info->n_threads_batch = cpu->n_threads_batch;
-    info->is_pinned = cpu->thread_layout.is_pinned;
-    info->n_numa_nodes = cpu->thread_layout.n_nodes;
+    info->isa = config->kernels->name;
+    info->n_threads = config->n_threads;
+    info->n_threads_batch = config->n_threads_batch;
+    info->is_pinned = config->thread_layout.is_pinned;
+    info->n_numa_nodes = config->thread_layout.n_nodes;
 
     info->weight_bytes = nodes[0].weight_bytes;
     info->state_bytes = nodes[0].state_bytes;
