@@ -207,7 +207,7 @@ typedef struct infer_model_options {
 
     // The prompt cache holds the histories that sessions leave for others, and snapshots of
     // recurrent and windowed state, for any session to resume from. It takes no more memory than
-    // the budget has left.
+    // the budget has left; an n_ctx of 0 leaves it some.
     uint64_t prompt_cache_limit;  // in bytes; 0: none
     const char *prompt_folder;    // for what does not fit, and for later runs; NULL: none
     uint64_t prompt_folder_limit; // in bytes, for the files of all models there; 0: 64 GiB
@@ -223,8 +223,9 @@ typedef struct infer_model_options {
 
     // "layer" gives workers the later layers, and the logits keep their bits. "tensor" gives each
     // of 2 or 4 like machines a part of every matrix, which can decode faster; logits then differ
-    // by rounding. "auto" or NULL takes the one that is predicted to decode faster, or with
-    // `shares` the first.
+    // by rounding. "auto" or NULL takes "tensor" if that is predicted to decode at least 15%
+    // faster, and "layer" otherwise or with `shares`. The workers remember that choice until the
+    // model, the machines or the link change.
     const char *split;
 
     // One transport for each worker, in place of TCP; `workers` then only names the workers. The
@@ -236,8 +237,9 @@ typedef struct infer_model_options {
     double link_round_trip, link_rate; // in seconds, and bytes a second; 0: none
 
     // Without a prompt_folder: what does not fit the prompt cache goes to a file here, which has no
-    // name and ends with the model. It holds at most one more conversation than there are sessions,
-    // within prompt_folder_limit. NULL: what does not fit is dropped.
+    // name and ends with the model. It holds n_sessions + 3 full conversations, or 1 GiB if that is
+    // more, within prompt_folder_limit. Conversations of under 256 tokens are not written to it.
+    // NULL: what does not fit is dropped.
     const char *prompt_overflow_folder;
 } infer_model_options;
 
@@ -269,7 +271,7 @@ typedef struct infer_node_info {
     int first_layer, n_layers;
     int n_threads;
     uint64_t weight_bytes, state_bytes, buffer_bytes, memory_limit; // as in infer_model_info
-    double speed;      // multiply-adds a second, if there are workers; a guess for a GPU
+    double speed;      // multiply-adds a second in prefill, on its CPU or GPU; 0: not measured
     double round_trip; // of the link to it, in seconds
     double link_rate;  // in bytes a second
     const char *gpu;   // the GPU's name, or NULL; the budget above excludes the GPU
@@ -458,16 +460,18 @@ const infer_session_info *infer_session_describe(infer_session *session);
 bool infer_session_remember(infer_session *session, infer_error *error);
 
 // Writes what the model's prompt cache holds to its folder, if it has one, for a later run. It
-// fails if the disk is full, or if the latest conversation is larger than the folder's limit.
+// locks the folder meanwhile. It fails if anything that was used since the last save does not fit
+// the disk or the folder's limit.
 bool infer_model_save_prompts(infer_model *model, infer_error *error);
 
 // Writes the history and its state to a file, which is replaced only once the new one is whole.
 // A model's first save or restore may read all its weights again, to tie the file to them.
 bool infer_session_save(infer_session *session, const char *path, infer_error *error);
 
-// Takes both from such a file. It must be of the same weights and KV types, but may come from other
-// devices or machines. If its header is refused the session is unchanged; if it proves damaged
-// further on, the session is left empty.
+// Reads a file of infer_session_save. It must be of the same weights and KV types, but may come
+// from other devices or machines. If its header is refused the session is unchanged; if it proves
+// damaged further on, the session is left empty. A file of release 0.1.0 has no checksum of all the
+// weights, so only its first 256 positions are checked, by computing them again.
 bool infer_session_restore(infer_session *session, const char *path, infer_error *error);
 
 // Adds tokens to the history and evaluates them. After a failure, here or in infer_step, the
