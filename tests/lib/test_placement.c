@@ -157,21 +157,21 @@ static void test_auto(void) {
     static const struct {
         const char *reason;
         last_choice last;
+        int last_threads;
         double round_trip, last_round_trip;
         uint64_t worker_mib; // 0: ample
-        int last_threads;
     } cases[] = {
-        {"by tensors, as decoding is predicted", CHOSE_NOTHING, 1e-4, 0, 0, 1},
-        {"by tensors, as decoding is predicted", CHOSE_NOTHING, 7e-3, 0, 0, 1},  // a gain of 20%
-        {"by layers, as decoding is predicted", CHOSE_NOTHING, 8.5e-3, 0, 0, 1}, // of 10%
-        {"by tensors, as was chosen before", CHOSE_TENSORS, 12e-3, 7e-3, 0, 1},
-        {"by layers, as was chosen before", CHOSE_LAYERS, 3e-3, 8.5e-3, 0, 1},
-        {"by tensors, as decoding is predicted", CHOSE_LAYERS, 1e-4, 8.5e-3, 0, 1}, // another link
-        {"by tensors, as decoding is predicted", CHOSE_LAYERS, 1e-4, 1e-4, 0, 2},
-        {"by layers, as worker a worker with its part", CHOSE_TENSORS, 1e-4, 1e-4, 3000, 1},
-        {"by layers, as a tensor split would cut the context", CHOSE_NOTHING, 1e-4, 0, 11000, 1},
-        {"by tensors, as was chosen before", CHOSE_TENSORS, 1e-4, 1e-4, 11000, 1},
-        {"by layers, as a tensor split would cut the context", CHOSE_TENSORS, 1e-4, 1e-4, 5000, 1},
+        {"by tensors, as decoding is predicted", CHOSE_NOTHING, 1, 1e-4, 0, 0},
+        {"by tensors, as decoding is predicted", CHOSE_NOTHING, 1, 7e-3, 0, 0},  // a gain of 20%
+        {"by layers, as decoding is predicted", CHOSE_NOTHING, 1, 8.5e-3, 0, 0}, // of 10%
+        {"by tensors, as was chosen before", CHOSE_TENSORS, 1, 12e-3, 7e-3, 0},
+        {"by layers, as was chosen before", CHOSE_LAYERS, 1, 3e-3, 8.5e-3, 0},
+        {"by tensors, as decoding is predicted", CHOSE_LAYERS, 1, 1e-4, 8.5e-3, 0}, // another link
+        {"by tensors, as decoding is predicted", CHOSE_LAYERS, 2, 1e-4, 1e-4, 0},
+        {"by layers, as worker a worker with its part", CHOSE_TENSORS, 1, 1e-4, 1e-4, 3000},
+        {"by layers, as a tensor split would cut the context", CHOSE_NOTHING, 1, 1e-4, 0, 11000},
+        {"by tensors, as was chosen before", CHOSE_TENSORS, 1, 1e-4, 1e-4, 11000},
+        {"by layers, as a tensor split would cut the context", CHOSE_TENSORS, 1, 1e-4, 1e-4, 5000},
     };
     const machine machines[] = {{1, AMPLE}, {1, AMPLE}, {.speed = 0}};
     const placement_request both = request_for(&dense, machines, SPLIT_AUTO);
