@@ -4,7 +4,8 @@
 
 #include "base/number.h"
 
-// Exponents as a float holds them. From the least on, no product is a denormal.
+// The exponents are biased, as in a float's bits. The lower bound keeps products from being
+// denormal.
 enum { ALL_REDUCE_LEAST_EXPONENT = 40, ALL_REDUCE_NOT_FINITE = 255, ALL_REDUCE_BITS = 14 };
 
 static void all_reduce_pack_group(sum_group *g, const float *after, const float *before) {
@@ -49,12 +50,14 @@ static bool candidates_is_worse(logit_candidate a, logit_candidate b) {
     return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
 }
 
-// Puts `c` at or below place `at` of a heap that has the worst on top.
-static void candidates_sink(logit_candidate *heap, int n, int at, logit_candidate c) {
-    for (int child; (child = 2 * at + 1) < n; at = child) {
-        child += child + 1 < n && candidates_is_worse(heap[child + 1], heap[child]);
+// Sifts `c` down from index `at` of a heap whose root is the worst candidate.
+static void candidates_sift_down(logit_candidate *heap, int n, int at, logit_candidate c) {
+    while (2 * at + 1 < n) {
+        int child = 2 * at + 1;
+        if (child + 1 < n && candidates_is_worse(heap[child + 1], heap[child])) child++;
         if (!candidates_is_worse(heap[child], c)) break;
         heap[at] = heap[child];
+        at = child;
     }
     heap[at] = c;
 }
@@ -62,8 +65,9 @@ static void candidates_sink(logit_candidate *heap, int n, int at, logit_candidat
 // A NaN is never a candidate, as in the sampler.
 void candidates_find_best(logit_candidate *best, int k, const float *logits, int n) {
     for (int i = k - 1; i >= 0; i--)
-        candidates_sink(best, k, i, (logit_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
+        candidates_sift_down(best, k, i,
+                             (logit_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
     for (int i = k; i < n; i++)
         if (logits[i] > best->logit)
-            candidates_sink(best, k, 0, (logit_candidate){logits[i], (uint32_t)i});
+            candidates_sift_down(best, k, 0, (logit_candidate){logits[i], (uint32_t)i});
 }

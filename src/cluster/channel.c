@@ -1,5 +1,5 @@
-// channel.c: see channel.h. A side that finds the other silent has always tried to read first, so
-// its own slowness is never blamed on the other.
+// channel.c: see channel.h. A channel always tries to read before it reports a timeout, so a delay
+// in this process is never taken for a silent peer.
 #include "cluster/channel.h"
 
 #include <sched.h>
@@ -8,7 +8,11 @@ static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
 
 void channel_open(channel *c, transport *t, double timeout) {
     double now = thread_seconds();
-    *c = (channel){t, timeout, now, .sending = PTHREAD_MUTEX_INITIALIZER, .sent_at = now};
+    *c = (channel){.transport = t,
+                   .timeout = timeout,
+                   .heard_at = now,
+                   .sending = PTHREAD_MUTEX_INITIALIZER,
+                   .sent_at = now};
 }
 
 void channel_close(channel *c) { pthread_mutex_destroy(&c->sending); }
@@ -18,9 +22,9 @@ bool channel_beat(channel *c, double quiet) {
     double now = thread_seconds();
     ptrdiff_t n_sent = 0;
     if (now - c->sent_at >= quiet) {
-        infer_bytes zeros = {&channel_heartbeat, c->n_owed ? c->n_owed : sizeof(frame)};
+        infer_bytes zeros = {&channel_heartbeat, c->n_unsent ? c->n_unsent : sizeof(frame)};
         n_sent = c->transport->send(c->transport, &zeros, 1, NULL);
-        if (n_sent > 0) c->n_owed = zeros.size - (size_t)n_sent;
+        if (n_sent > 0) c->n_unsent = zeros.size - (size_t)n_sent;
         c->sent_at = now;
     }
     pthread_mutex_unlock(&c->sending);
@@ -32,49 +36,61 @@ bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
            FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
 }
 
-void channel_begin_send(channel *c, pending_send *l, frame_type type, const infer_bytes *pieces,
-                        int n_pieces) {
+void channel_begin_send(channel *c, pending_send *pending, frame_type type,
+                        const infer_bytes *pieces, int n_pieces) {
     pthread_mutex_lock(&c->sending);
-    *l = (pending_send){
-        {0, type}, {{&channel_heartbeat, c->n_owed}, {&l->header, sizeof l->header}}, l->pieces, 2};
+    *pending = (pending_send){
+        .header = {.type = type},
+        .pieces = {{&channel_heartbeat, c->n_unsent}, {&pending->header, sizeof pending->header}},
+        .next = pending->pieces,
+        .n_left = 2,
+    };
     for (int i = 0; i < n_pieces; i++) {
-        l->pieces[l->n_left++] = pieces[i];
-        l->header.size += (uint32_t)pieces[i].size;
+        pending->pieces[pending->n_left++] = pieces[i];
+        pending->header.size += (uint32_t)pieces[i].size;
     }
-    c->n_owed = 0;
+    c->n_unsent = 0;
     c->sent_at = thread_seconds();
 }
 
-bool channel_push(channel *c, pending_send *l, infer_error *err) {
-    ptrdiff_t n_sent = c->transport->send(c->transport, l->next, l->n_left, err);
+bool channel_push(channel *c, pending_send *pending, infer_error *err) {
+    ptrdiff_t n_sent = c->transport->send(c->transport, pending->next, pending->n_left, err);
     if (n_sent <= 0) return n_sent == 0;
     c->sent_at = thread_seconds();
     size_t n = (size_t)n_sent;
-    for (; l->n_left > 0 && n >= l->next->size; l->next++, l->n_left--) n -= l->next->size;
-    if (l->n_left > 0) *l->next = (infer_bytes){(const char *)l->next->data + n, l->next->size - n};
+    while (pending->n_left > 0 && n >= pending->next->size) {
+        n -= pending->next->size;
+        pending->next++;
+        pending->n_left--;
+    }
+    if (pending->n_left > 0)
+        *pending->next =
+            (infer_bytes){(const char *)pending->next->data + n, pending->next->size - n};
     return true;
 }
 
-void channel_end_send(channel *c, const pending_send *l) {
-    if (l->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
+void channel_end_send(channel *c, const pending_send *pending) {
+    if (pending->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
     pthread_mutex_unlock(&c->sending);
 }
 
-static bool channel_write(channel *c, pending_send *l, infer_error *err) {
+static bool channel_write(channel *c, pending_send *pending, infer_error *err) {
     transport *t = c->transport;
     for (;;) {
         double now = thread_seconds();
-        if (!channel_push(c, l, err)) {
+        if (!channel_push(c, pending, err)) {
             if (c->drain) c->drain(c, err); // the other side may have said why it left
             return false;
         }
-        if (l->n_left == 0) return true;
-        // A full stream is no fault while heartbeats come the other way.
-        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - c->sent_at, err))
-            return false;
-        double since = c->drain ? c->heard_at : c->sent_at;
-        t->wait(t, c->drain ? INFER_CAN_RECEIVE | INFER_CAN_SEND : INFER_CAN_SEND,
-                since + c->timeout - thread_seconds());
+        if (pending->n_left == 0) return true;
+        if (c->drain) { // a full send buffer is not a timeout while heartbeats arrive
+            if (!c->drain(c, err)) return false;
+            t->wait(t, INFER_CAN_RECEIVE | INFER_CAN_SEND,
+                    c->heard_at + c->timeout - thread_seconds());
+        } else {
+            if (!channel_check_silence(c, now - c->sent_at, err)) return false;
+            t->wait(t, INFER_CAN_SEND, c->sent_at + c->timeout - thread_seconds());
+        }
     }
 }
 
@@ -109,7 +125,8 @@ bool channel_spin(double *until, double now) {
 
 ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, infer_error *err) {
     transport *t = c->transport;
-    for (double beat = c->timeout / CHANNEL_BEATS;;) {
+    const double beat = c->timeout / CHANNEL_BEATS;
+    for (;;) {
         double now = thread_seconds(); // first, as this process may be suspended at any point
         ptrdiff_t n_received = t->receive(t, to, size, err);
         if (n_received > 0) c->heard_at = thread_seconds();
@@ -163,7 +180,8 @@ arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
 bool channel_skip_beats(channel *c, infer_error *err) {
     frame f;
     arrival a = channel_await(c, &f, 0, err);
-    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && protocol_unexpected(f, err));
+    if (a == ARRIVAL_HERE) return protocol_unexpected(f, err);
+    return a == ARRIVAL_PENDING;
 }
 
 bool channel_expect(channel *c, frame_type type, void *payload, size_t size, infer_error *err) {

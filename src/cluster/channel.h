@@ -1,4 +1,4 @@
-// channel.h: frames over a transport, with heartbeats and a limit on silence.
+// channel.h: frames over a transport, with heartbeats and a timeout.
 // One thread at a time sends and receives. Any thread may call channel_beat meanwhile.
 #ifndef INFER_CHANNEL_H
 #define INFER_CHANNEL_H
@@ -6,10 +6,10 @@
 #include "cluster/protocol.h"
 #include "os/os.h"
 
-enum { CHANNEL_BEATS = 4 }; // in each timeout
+enum { CHANNEL_BEATS = 4 }; // heartbeats in each timeout period
 
-// Waking from sleep can take milliseconds, most of all in a virtual machine, so an answer is polled
-// for. After a step that goes on for as long as the other side's share of a token may take.
+// Waking from sleep can take milliseconds, most of all in a virtual machine, so a channel polls for
+// a reply before it sleeps. After a step it polls for as long as the peer may need for one token.
 #define CHANNEL_SPIN_SECONDS 1e-3
 #define CHANNEL_STEP_SPIN_SECONDS 0.1
 
@@ -19,15 +19,15 @@ struct channel {
     transport *transport;
     double timeout, heard_at, spin_until;
 
-    // If set, it takes the frames that arrive while a send is stuck, lest both sides wait.
+    // If set, drain receives the frames that arrive while a send is blocked, to avoid a deadlock.
     bool (*drain)(channel *c, infer_error *err);
 
-    frame header; // as far as it has come
+    frame header; // the next frame's, of which n_header_bytes have arrived
     size_t n_header_bytes;
 
-    pthread_mutex_t sending; // guards the rest
+    pthread_mutex_t sending; // guards sending on the transport, and the fields below
     double sent_at;
-    size_t n_owed; // bytes of a heartbeat that went out in part
+    size_t n_unsent; // bytes still to send of a partly sent heartbeat
 };
 
 INFER_PRIVATE void channel_open(channel *c, transport *t, double timeout);
@@ -43,25 +43,28 @@ INFER_PRIVATE bool channel_send_pieces(channel *c, frame_type type, const infer_
 INFER_PRIVATE bool channel_send(channel *c, frame_type type, const void *payload, size_t size,
                                 infer_error *err);
 
-// A frame that is sent without waiting. It stays in place from its beginning to its end, and
-// meanwhile nothing else is sent. Ending it early ends the stream.
+// A non-blocking send of one frame: call channel_begin_send, channel_push until n_left is 0, and
+// channel_end_send. Meanwhile the struct must not move, and nothing else is sent on the channel.
+// Ending the send early closes the stream.
 typedef struct pending_send {
     frame header;
     infer_bytes pieces[TRANSPORT_MAX_PIECES], *next;
     int n_left;
 } pending_send;
 
-INFER_PRIVATE void channel_begin_send(channel *c, pending_send *l, frame_type type,
+INFER_PRIVATE void channel_begin_send(channel *c, pending_send *pending, frame_type type,
                                       const infer_bytes *pieces, int n_pieces);
-INFER_PRIVATE bool channel_push(channel *c, pending_send *l, infer_error *err);
-INFER_PRIVATE void channel_end_send(channel *c, const pending_send *l);
+INFER_PRIVATE bool channel_push(channel *c, pending_send *pending, infer_error *err);
+INFER_PRIVATE void channel_end_send(channel *c, const pending_send *pending);
 
+// Fails if `seconds` without traffic reach the channel's timeout.
 INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
 
-// Yields the CPU, unless the time for polling is over. It ends that time if others need the CPU.
+// Yields the CPU and returns true, until the time `*until`. A slow yield shows that other threads
+// need the CPU, and ends the polling early.
 INFER_PRIVATE bool channel_spin(double *until, double now);
 
-// Passes on the failure that ends this connection, if the stream has room for it.
+// Tells the peer why the connection is ending, unless the send would block.
 INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
 
 // Waits up to `seconds`, which may be 0 or INFINITY, for the header of a well-formed frame that is
@@ -69,10 +72,10 @@ INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
 INFER_PRIVATE arrival channel_await(channel *c, frame *f, double seconds, infer_error *err);
 INFER_PRIVATE bool channel_read(channel *c, void *to, size_t size, infer_error *err);
 
-// A `drain` for a side to which nothing else is due.
+// A `drain` for a side that expects only heartbeats.
 INFER_PRIVATE bool channel_skip_beats(channel *c, infer_error *err);
 
-// Some of a payload. Returns the bytes received, 0 at the deadline, or -1.
+// Receives part of a payload. Returns the bytes received, 0 at the deadline, or -1.
 INFER_PRIVATE ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline,
                                         infer_error *err);
 

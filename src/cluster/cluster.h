@@ -30,7 +30,8 @@ INFER_PRIVATE int cluster_n_workers(const cluster *c);
 // Connects to the workers and describes them. The coordinator's description must be filled in.
 INFER_PRIVATE bool cluster_connect(cluster *c, node_description *nodes, infer_error *err);
 
-// Times each node. With `predicts_decode` it also times them all at once, and the links with care.
+// Times each node. With `predicts_decode` it also times all nodes at once, and measures the links
+// again with more samples.
 INFER_PRIVATE bool cluster_calibrate(cluster *c, const node_config *own, bool predicts_decode,
                                      node_description *nodes, infer_error *err);
 
@@ -49,23 +50,24 @@ typedef struct cluster_layout {
     const node_assignment *nodes;
     const node_shard *shards; // NULL for a layer split; they must outlive the cluster
     int n_ctx, n_batch;
-    bool remembers_layers; // for a later start to keep them
+    bool remembers_layers; // workers store their layer ranges, so that a later start can reuse them
 } cluster_layout;
 
-// Between these two, workers that have their weights at hand load them. The second sends the rest.
+// The first call starts all workers loading the weights that they have locally. The second sends
+// the weights that they lack, and waits until they are ready.
 INFER_PRIVATE bool cluster_begin_load(cluster *c, const cluster_layout *layout, infer_error *err);
 INFER_PRIVATE bool cluster_finish_load(cluster *c, const monitor *m, infer_error *err);
 
-// Fails if a worker has, perhaps while nobody was asking.
+// Fails if any worker has failed, even while it was idle.
 INFER_PRIVATE bool cluster_check(cluster *c, infer_error *err);
 
 // A worker as a device, or NULL if it was given no layers.
 INFER_PRIVATE device *cluster_device(const cluster *c, int node);
 
-// Whether a worker that runs layers has a GPU now. It may have come back with or without one.
+// Whether a worker that runs layers has a GPU now. A reconnection can change that.
 INFER_PRIVATE bool cluster_has_gpu(const cluster *c);
 
-// What a worker needs beside its device, for the whole model's plan or a shard's.
+// The memory that a worker needs beside its device, for the whole model's plan or a shard's.
 INFER_PRIVATE memory_overhead cluster_worker_overhead(const plan *p);
 
 // ---- tp_group.c
@@ -73,7 +75,7 @@ INFER_PRIVATE memory_overhead cluster_worker_overhead(const plan *p);
 // All ranks as one device, over the coordinator's own device, which stays the caller's.
 INFER_PRIVATE device *tp_group_new(cluster *c, device *own, int n_batch, infer_error *err);
 
-// What that needs on the coordinator.
+// The memory that the group needs on the coordinator.
 INFER_PRIVATE memory_overhead tp_group_overhead(const node_shard *shards, int n_ranks);
 
 #endif

@@ -92,11 +92,11 @@ memory_overhead cluster_worker_overhead(const plan *p) {
 
 // ---- Connecting
 
-static bool cluster_call(cluster *c, int node, infer_error *err) {
+static bool cluster_connect_worker(cluster *c, int node, infer_error *err) {
     remote *r = remote_new(&c->config, c->addresses[node], c->arena, err);
     if (!r) return false;
     c->workers[node] = r;
-    r->place = (uint32_t)node;
+    r->worker_number = (uint32_t)node;
     if (c->options->transports) {
         r->given = c->options->transports[node - 1];
         if (!r->given)
@@ -132,7 +132,7 @@ bool cluster_connect(cluster *c, node_description *nodes, infer_error *err) {
     config->scratch = arena_reserve(c->arena, PROTOCOL_CHUNK, 1, err);
     if (!config->scratch) return false;
     for (int i = 1; i < c->n_nodes; i++)
-        if (!cluster_call(c, i, err)) return false;
+        if (!cluster_connect_worker(c, i, err)) return false;
 
     if (!manifest_make(&config->manifest, g, c->arena, err)) return false;
     config->cache_key = manifest_cache_key(&config->manifest, g);
@@ -155,7 +155,8 @@ bool cluster_remember_split(cluster *c, int node, split_history history, infer_e
     return remote_request(c->workers[node], FRAME_CHOICE, &history, sizeof history, err);
 }
 
-// The last rank is told first. It calls the earlier ranks, which then find it waiting.
+// The last rank is told first. It connects to the lower ranks, whose listeners hold the connection
+// until those ranks are told in turn.
 bool cluster_rendezvous(cluster *c, infer_error *err) {
     wire_rendezvous rendezvous = {.n_ranks = (uint32_t)c->n_nodes};
     if (!machine_random(&rendezvous.group_id, sizeof rendezvous.group_id, err)) return false;

@@ -9,7 +9,7 @@ struct cluster {
     const infer_model_options *options; // its strings and lists are valid only during the load
     arena *arena;
     remote_config config;
-    node_resources own; // the coordinator's
+    node_resources own; // the coordinator's resources
     const node_shard *shards;
 
     int n_nodes;

@@ -1,39 +1,42 @@
-// listener.c: see listener.h. Before its proof, a caller costs one slot and no memory.
+// listener.c: see listener.h. An unauthenticated client costs one slot, and no allocation.
 #include "cluster/listener.h"
 
 #define LISTENER_HANDSHAKE_SECONDS 10.0
 
-// A coordinator that has just died is found out by its second heartbeat, so a newcomer waits a
-// little.
+// It takes two heartbeats to find that the current coordinator has died, so a new one waits this
+// long before it is refused.
 #define LISTENER_WAITING_SECONDS 0.5
 #define LISTENER_PROBE_SECONDS 0.02
 
-bool listener_init(listener *d, const char *address, transport *given, const char *key,
+bool listener_init(listener *l, const char *address, transport *given, const char *key,
                    const logger *log, infer_error *err) {
-    *d = (listener){.key = key,
+    *l = (listener){.key = key,
                     .log = log,
                     .mutex = PTHREAD_MUTEX_INITIALIZER,
                     .changed = PTHREAD_COND_INITIALIZER};
     if (!address) {
-        d->socket.descriptor = -1;
-        d->clients[0] = (client){
-            CLIENT_GREETING, {.descriptor = -1, .name = "the first machine"}, .deadline = INFINITY};
-        channel_open(&d->clients[0].channel, given, LISTENER_HANDSHAKE_SECONDS);
-        return wakeup_open(&d->wakeup, err);
+        l->socket.descriptor = -1;
+        l->clients[0] = (client){
+            .state = CLIENT_GREETING,
+            .socket = {.descriptor = -1, .name = "the first machine"},
+            .deadline = INFINITY,
+        };
+        channel_open(&l->clients[0].channel, given, LISTENER_HANDSHAKE_SECONDS);
+        return wakeup_open(&l->wakeup, err);
     }
-    bool ok = tcp_bind(&d->socket, address, err) &&
-              (*key || d->socket.is_loopback ||
-               FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
-              tcp_listen(&d->socket, err);
+    bool ok = tcp_bind(&l->socket, address, err);
+    if (ok && !*key && !l->socket.is_loopback)
+        ok = FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key");
+    if (ok) ok = tcp_listen(&l->socket, err);
     if (!ok) error_prefix(err, address);
-    return ok && wakeup_open(&d->wakeup, err);
+    return ok && wakeup_open(&l->wakeup, err);
 }
 
-void listener_free(listener *d) {
-    tcp_close(&d->socket);
-    wakeup_close(&d->wakeup);
-    pthread_mutex_destroy(&d->mutex);
-    pthread_cond_destroy(&d->changed);
+void listener_free(listener *l) {
+    tcp_close(&l->socket);
+    wakeup_close(&l->wakeup);
+    pthread_mutex_destroy(&l->mutex);
+    pthread_cond_destroy(&l->changed);
 }
 
 static void listener_drop(client *c) {
@@ -43,8 +46,8 @@ static void listener_drop(client *c) {
     c->state = CLIENT_ABSENT;
 }
 
-static void listener_refuse(const listener *d, client *c, const infer_error *cause) {
-    log_line(d->log, INFER_LOG_WARNING, "refused %s: %s", c->socket.name, cause->message);
+static void listener_refuse(const listener *l, client *c, const infer_error *cause) {
+    log_line(l->log, INFER_LOG_WARNING, "refused %s: %s", c->socket.name, cause->message);
     if (c->state >= CLIENT_PROVING) channel_send_error(&c->channel, cause);
     listener_drop(c);
 }
@@ -58,12 +61,12 @@ static void listener_evict(client *c) {
     c->state = CLIENT_EVICTED;
 }
 
-// With no slot free, the one that has been proving nothing for longest is given up.
-static bool listener_accept(listener *d) {
+// If no slot is free, the oldest client that is still in its handshake is dropped.
+static bool listener_accept(listener *l) {
     tcp_socket arrived;
-    if (!tcp_accept(&d->socket, &arrived)) return false;
+    if (!tcp_accept(&l->socket, &arrived)) return false;
     client *slot = NULL;
-    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++) {
+    for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++) {
         if (c->state == CLIENT_ABSENT) c->deadline = -INFINITY;
         if (c->state < CLIENT_WAITING && (!slot || c->deadline < slot->deadline)) slot = c;
     }
@@ -72,23 +75,27 @@ static bool listener_accept(listener *d) {
         return true;
     }
     if (slot->state != CLIENT_ABSENT) listener_drop(slot);
-    *slot = (client){CLIENT_GREETING, arrived,
+    *slot = (client){.state = CLIENT_GREETING,
+                     .socket = arrived,
                      .deadline = thread_seconds() + LISTENER_HANDSHAKE_SECONDS};
     channel_open(&slot->channel, &slot->socket.transport, LISTENER_HANDSHAKE_SECONDS);
     return true;
 }
 
-// Takes what has come of a frame of this type, and nothing past it.
+// Reads the available bytes of a frame of this type without blocking, and nothing past the frame.
 static arrival listener_receive(client *c, frame_type type, infer_error *err) {
     transport *t = c->channel.transport;
-    for (const frame *f = &c->inbox.header;;) {
+    const frame *f = &c->incoming.header;
+    for (;;) {
         bool has_header = c->n_received >= sizeof *f;
-        if (has_header &&
-            !(protocol_check(*f, err) && (f->type == type || protocol_unexpected(*f, err))))
+        if (has_header && !protocol_check(*f, err)) return ARRIVAL_FAILED;
+        if (has_header && f->type != type) {
+            protocol_unexpected(*f, err);
             return ARRIVAL_FAILED;
+        }
         size_t n_missing = sizeof *f + (has_header ? f->size : 0) - c->n_received;
         if (n_missing == 0) break;
-        ptrdiff_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
+        ptrdiff_t n = t->receive(t, (char *)&c->incoming + c->n_received, n_missing, err);
         if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
         c->n_received += (size_t)n;
     }
@@ -96,69 +103,73 @@ static arrival listener_receive(client *c, frame_type type, infer_error *err) {
     return ARRIVAL_HERE;
 }
 
-// The answer goes out whatever the caller's version, so that it can name ours.
-static bool listener_greet(const listener *d, client *c, infer_error *err) {
+// The worker sends its HELLO before it checks the client's version, so that the client's error
+// message can name both versions.
+static bool listener_greet(const listener *l, client *c, infer_error *err) {
     handshake *h = &c->handshake;
-    if (!protocol_make_hello(&h->worker, d->key, err) ||
+    if (!protocol_make_hello(&h->worker, l->key, err) ||
         !channel_send(&c->channel, FRAME_HELLO, &h->worker, sizeof h->worker, err) ||
-        !protocol_read_hello(&h->coordinator, c->inbox.payload, c->inbox.header.size, err))
+        !protocol_read_hello(&h->coordinator, c->incoming.payload, c->incoming.header.size, err))
         return false;
     c->state = CLIENT_PROVING;
     return true;
 }
 
-static bool listener_check_proof(const listener *d, client *c, infer_error *err) {
+static bool listener_check_proof(const listener *l, client *c, infer_error *err) {
     uint8_t proof[SHA256_BYTES];
-    if (!protocol_verify(c->inbox.payload, &c->handshake, d->key, false, err)) return false;
-    protocol_prove(proof, &c->handshake, d->key, true);
+    if (!protocol_verify(c->incoming.payload, &c->handshake, l->key, false, err)) return false;
+    protocol_prove(proof, &c->handshake, l->key, true);
     if (!channel_send(&c->channel, FRAME_PROOF, proof, sizeof proof, err)) return false;
     uint64_t timeout = max_u64(c->handshake.coordinator.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
     c->channel.timeout = (double)min_u64(timeout, PROTOCOL_MAX_TIMEOUT_MS) / 1000;
-    c->deadline = thread_seconds() + (c->handshake.coordinator.rank
-                                          ? SHARD_MAX_RANKS * c->channel.timeout
-                                          : fmin(LISTENER_WAITING_SECONDS, c->channel.timeout / 2));
+    bool is_peer = c->handshake.coordinator.rank != 0;
+    double max_wait = is_peer ? SHARD_MAX_RANKS * c->channel.timeout
+                              : fmin(LISTENER_WAITING_SECONDS, c->channel.timeout / 2);
+    c->deadline = thread_seconds() + max_wait;
     c->state = CLIENT_WAITING;
     return true;
 }
 
-static bool listener_shake_hands(const listener *d, client *c, infer_error *err) {
+static bool listener_handshake(const listener *l, client *c, infer_error *err) {
     bool is_new = c->state == CLIENT_GREETING;
     arrival a = listener_receive(c, is_new ? FRAME_HELLO : FRAME_PROOF, err);
     if (a == ARRIVAL_HERE)
-        return is_new ? listener_greet(d, c, err) : listener_check_proof(d, c, err);
-    return a == ARRIVAL_PENDING &&
-           (thread_seconds() < c->deadline ||
-            FAIL(err, INFER_ERROR_NETWORK, "it did not finish the handshake in %g s",
-                 LISTENER_HANDSHAKE_SECONDS));
+        return is_new ? listener_greet(l, c, err) : listener_check_proof(l, c, err);
+    if (a == ARRIVAL_FAILED) return false;
+    return thread_seconds() < c->deadline ||
+           FAIL(err, INFER_ERROR_NETWORK, "it did not finish the handshake in %g s",
+                LISTENER_HANDSHAKE_SECONDS);
 }
 
-// A coordinator that calls again has given up its last connection, which may never have seen an
-// end.
-static bool listener_admit(listener *d, client *c, infer_error *err) {
+// Admits a waiting coordinator, unless another live one has the worker. Returns false once the
+// client has waited too long. A coordinator that reconnects replaces its own old connection, which
+// may be half open.
+static bool listener_admit(listener *l, client *c, infer_error *err) {
     if (c->handshake.coordinator.rank)
         return thread_seconds() < c->deadline ||
                FAIL(err, INFER_ERROR_NETWORK, "it is part of no split that this worker is in");
-    for (client *other = d->clients; other < d->clients + LISTENER_MAX_CLIENTS; other++) {
-        if ((other->state != CLIENT_ADMITTED && other->state != CLIENT_SERVED) ||
-            other->handshake.coordinator.rank)
-            continue;
-        if (other->handshake.coordinator.client != c->handshake.coordinator.client &&
-            channel_beat(&other->channel, LISTENER_PROBE_SECONDS / 2))
+    for (client *other = l->clients; other < l->clients + LISTENER_MAX_CLIENTS; other++) {
+        bool is_active = other->state == CLIENT_ADMITTED || other->state == CLIENT_SERVED;
+        if (!is_active || other->handshake.coordinator.rank) continue;
+        bool is_same = other->handshake.coordinator.client == c->handshake.coordinator.client;
+        if (!is_same && channel_beat(&other->channel, LISTENER_PROBE_SECONDS / 2))
             return thread_seconds() < c->deadline ||
                    FAIL(err, INFER_ERROR_NETWORK, "it is busy with %s", other->socket.name);
         listener_evict(other);
     }
     c->state = CLIENT_ADMITTED;
-    pthread_cond_signal(&d->changed);
+    pthread_cond_signal(&l->changed);
     return true;
 }
 
-double listener_attend(listener *d, client *c) {
+double listener_poll_client(listener *l, client *c) {
     infer_error cause;
     if (c->state == CLIENT_ABSENT || c->state == CLIENT_EVICTED) return INFINITY;
-    if ((c->state < CLIENT_WAITING && !listener_shake_hands(d, c, &cause)) ||
-        (c->state == CLIENT_WAITING && !listener_admit(d, c, &cause))) {
-        listener_refuse(d, c, &cause);
+    bool ok = true;
+    if (c->state < CLIENT_WAITING) ok = listener_handshake(l, c, &cause);
+    if (ok && c->state == CLIENT_WAITING) ok = listener_admit(l, c, &cause);
+    if (!ok) {
+        listener_refuse(l, c, &cause);
         return INFINITY;
     }
     if (c->state < CLIENT_WAITING)
@@ -169,71 +180,71 @@ double listener_attend(listener *d, client *c) {
 }
 
 static void *listener_main(void *argument) {
-    listener *d = argument;
-    struct pollfd watched[2 + LISTENER_MAX_CLIENTS] = {{d->wakeup.ends[0], POLLIN, 0},
-                                                       {d->socket.descriptor, POLLIN, 0}};
-    while (!d->is_closing) {
+    listener *l = argument;
+    struct pollfd watched[2 + LISTENER_MAX_CLIENTS] = {{l->wakeup.ends[0], POLLIN, 0},
+                                                       {l->socket.descriptor, POLLIN, 0}};
+    while (!l->is_closing) {
         nfds_t n_watched = 2;
         double sleep_seconds = INFINITY;
-        pthread_mutex_lock(&d->mutex);
-        bool is_stuck = watched[1].revents && !listener_accept(d); // as when descriptors run out
-        for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++) {
-            sleep_seconds = fmin(sleep_seconds, listener_attend(d, c));
+        pthread_mutex_lock(&l->mutex);
+        bool is_stuck = watched[1].revents && !listener_accept(l); // as when descriptors run out
+        for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++) {
+            sleep_seconds = fmin(sleep_seconds, listener_poll_client(l, c));
             if (c->state == CLIENT_GREETING || c->state == CLIENT_PROVING)
                 watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
         }
-        if (!d->socket.is_open && d->clients->state == CLIENT_ABSENT) listener_close(d);
-        pthread_mutex_unlock(&d->mutex);
+        if (!l->socket.is_open && l->clients->state == CLIENT_ABSENT) listener_close(l);
+        pthread_mutex_unlock(&l->mutex);
         if (is_stuck) poll(watched, 1, thread_milliseconds(LISTENER_PROBE_SECONDS));
         poll(watched, n_watched, thread_milliseconds(sleep_seconds));
     }
-    pthread_mutex_lock(&d->mutex);
-    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+    pthread_mutex_lock(&l->mutex);
+    for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++)
         if (c->state != CLIENT_ABSENT) listener_evict(c);
-    pthread_cond_signal(&d->changed);
-    pthread_mutex_unlock(&d->mutex);
+    pthread_cond_signal(&l->changed);
+    pthread_mutex_unlock(&l->mutex);
     return NULL;
 }
 
-bool listener_start(listener *d, infer_error *err) {
-    return thread_start(&d->thread, listener_main, d, err);
+bool listener_start(listener *l, infer_error *err) {
+    return thread_start(&l->thread, listener_main, l, err);
 }
 
-client *listener_next(listener *d) {
+client *listener_next(listener *l) {
     client *next = NULL;
-    pthread_mutex_lock(&d->mutex);
-    while (!next && !d->is_closing) {
-        for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+    pthread_mutex_lock(&l->mutex);
+    while (!next && !l->is_closing) {
+        for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++)
             if (c->state == CLIENT_ADMITTED) next = c;
-        if (!next) pthread_cond_wait(&d->changed, &d->mutex);
+        if (!next) pthread_cond_wait(&l->changed, &l->mutex);
     }
     if (next) next->state = CLIENT_SERVED;
-    pthread_mutex_unlock(&d->mutex);
-    if (!next) pthread_join(d->thread, NULL);
+    pthread_mutex_unlock(&l->mutex);
+    if (!next) pthread_join(l->thread, NULL);
     return next;
 }
 
-client *listener_claim(listener *d, uint64_t group_id, int rank_index) {
+client *listener_claim(listener *l, uint64_t group_id, int rank_index) {
     client *found = NULL;
-    pthread_mutex_lock(&d->mutex);
-    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+    pthread_mutex_lock(&l->mutex);
+    for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++)
         if (c->state == CLIENT_WAITING && c->handshake.coordinator.client == group_id &&
             c->handshake.coordinator.rank == rank_index)
             found = c;
     if (found) found->state = CLIENT_SERVED;
-    pthread_mutex_unlock(&d->mutex);
+    pthread_mutex_unlock(&l->mutex);
     return found;
 }
 
-void listener_dismiss(listener *d, client *c) {
-    pthread_mutex_lock(&d->mutex);
+void listener_dismiss(listener *l, client *c) {
+    pthread_mutex_lock(&l->mutex);
     listener_drop(c);
-    pthread_mutex_unlock(&d->mutex);
+    pthread_mutex_unlock(&l->mutex);
 }
 
-void listener_close(listener *d) {
-    d->is_closing = true;
-    wakeup_signal(&d->wakeup);
+void listener_close(listener *l) {
+    l->is_closing = true;
+    wakeup_signal(&l->wakeup);
 }
 
 #undef LISTENER_HANDSHAKE_SECONDS

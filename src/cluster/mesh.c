@@ -1,95 +1,103 @@
 // mesh.c: see mesh.h.
 #include "cluster/mesh.h"
 
-enum { MESH_NAP_MICROSECONDS = 500 }; // on one link, while another may be ready
+enum { MESH_POLL_MICROSECONDS = 500 }; // the longest wait on one link of several
 
-// One link's part in a swap.
-typedef struct mesh_leg {
+// The progress of an all-gather on one link.
+typedef struct mesh_transfer {
     channel *channel;
     pending_send pending;
     mesh_message *in;
     size_t n_received;
-    int events; // that it still waits for
-} mesh_leg;
+    int events; // INFER_CAN_SEND and INFER_CAN_RECEIVE, each until that direction is done
+} mesh_transfer;
 
-static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
-    mesh_message *in = leg->in;
+static bool mesh_receive(mesh_transfer *transfer, size_t full_size, infer_error *err) {
+    mesh_message *in = transfer->in;
     if (in->size == 0) {
         frame f;
-        arrival a = channel_await(leg->channel, &f, 0, err);
+        arrival a = channel_await(transfer->channel, &f, 0, err);
         if (a != ARRIVAL_HERE) return a == ARRIVAL_PENDING;
-        if (f.type != FRAME_SUM || (f.size != most && f.size != sizeof *in->sum))
+        if (f.type != FRAME_SUM || (f.size != full_size && f.size != sizeof *in->sum))
             return protocol_unexpected(f, err);
         in->size = f.size;
     }
-    ptrdiff_t n = channel_receive(leg->channel, (char *)in->sum + leg->n_received,
-                                  in->size - leg->n_received, 0, err);
+    ptrdiff_t n = channel_receive(transfer->channel, (char *)in->sum + transfer->n_received,
+                                  in->size - transfer->n_received, 0, err);
     if (n < 0) return false;
-    leg->n_received += (size_t)n;
-    if (leg->n_received == in->size) leg->events &= ~INFER_CAN_RECEIVE;
+    transfer->n_received += (size_t)n;
+    if (transfer->n_received == in->size) transfer->events &= ~INFER_CAN_RECEIVE;
     return true;
 }
 
-// A side that has left may have said why, behind its own part of this swap.
-static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
+// After a failed send, looks for an ERROR frame from the peer, which may follow the peer's message.
+static void mesh_find_cause(mesh_transfer *transfer, size_t full_size, infer_error *err) {
     infer_error cause = {0};
     frame f;
-    if (!(leg->events & INFER_CAN_RECEIVE) || mesh_receive(leg, most, &cause))
-        if (!(leg->events & INFER_CAN_RECEIVE)) channel_await(leg->channel, &f, 0, &cause);
+    bool ok = true;
+    if (transfer->events & INFER_CAN_RECEIVE) ok = mesh_receive(transfer, full_size, &cause);
+    if (ok && !(transfer->events & INFER_CAN_RECEIVE))
+        channel_await(transfer->channel, &f, 0, &cause);
     if (cause.code && err) *err = cause;
 }
 
-static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
-    channel *c = leg->channel;
-    if (!channel_push(c, &leg->pending, err)) {
-        mesh_find_cause(leg, most, err);
+static bool mesh_send(mesh_transfer *transfer, size_t full_size, infer_error *err) {
+    channel *c = transfer->channel;
+    if (!channel_push(c, &transfer->pending, err)) {
+        mesh_find_cause(transfer, full_size, err);
         return false;
     }
-    if (leg->pending.n_left > 0) // a full stream is no fault while the other side is heard from
-        return leg->events & INFER_CAN_RECEIVE ||
+    if (transfer->pending.n_left > 0) // a full send buffer is not a timeout while data arrives
+        return transfer->events & INFER_CAN_RECEIVE ||
                channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
-    channel_end_send(c, &leg->pending);
-    leg->events &= ~INFER_CAN_SEND;
+    channel_end_send(c, &transfer->pending);
+    transfer->events &= ~INFER_CAN_SEND;
     return true;
 }
 
 // Returns the rank whose link failed, or -1 once all are done.
-static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer_error *err) {
+static int mesh_progress(mesh_transfer *transfers, int n_ranks, size_t full_size, bool spins,
+                         infer_error *err) {
     double spin_until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0;
     for (int turn = 0;; turn++) {
-        mesh_leg *waiting[SHARD_MAX_RANKS];
+        mesh_transfer *waiting[SHARD_MAX_RANKS];
         int n_waiting = 0;
         for (int i = 0; i < n_ranks; i++)
-            if (legs[i].events & INFER_CAN_SEND && !mesh_send(&legs[i], most, err)) return i;
+            if (transfers[i].events & INFER_CAN_SEND && !mesh_send(&transfers[i], full_size, err))
+                return i;
         for (int i = 0; i < n_ranks; i++) {
-            if (legs[i].events & INFER_CAN_RECEIVE && !mesh_receive(&legs[i], most, err)) return i;
-            if (legs[i].events) waiting[n_waiting++] = &legs[i];
+            if (transfers[i].events & INFER_CAN_RECEIVE &&
+                !mesh_receive(&transfers[i], full_size, err))
+                return i;
+            if (transfers[i].events) waiting[n_waiting++] = &transfers[i];
         }
         if (n_waiting == 0) return -1;
         if (channel_spin(&spin_until, thread_seconds())) continue;
-        const mesh_leg *leg = waiting[turn % n_waiting];
-        transport *t = leg->channel->transport;
-        t->wait(t, leg->events,
-                n_waiting > 1 ? 1e-6 * MESH_NAP_MICROSECONDS
-                              : leg->channel->timeout / CHANNEL_BEATS);
+        const mesh_transfer *transfer = waiting[turn % n_waiting];
+        transport *t = transfer->channel->transport;
+        t->wait(t, transfer->events,
+                n_waiting > 1 ? 1e-6 * MESH_POLL_MICROSECONDS
+                              : transfer->channel->timeout / CHANNEL_BEATS);
     }
 }
 
-bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
+bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t full_size, bool spins,
                      infer_error *err) {
     const infer_bytes own = {messages[m->own].sum, messages[m->own].size};
-    mesh_leg legs[SHARD_MAX_RANKS] = {{0}};
+    mesh_transfer transfers[SHARD_MAX_RANKS] = {{0}};
     double now = thread_seconds();
     for (int i = 0; i < m->n_ranks; i++) {
         if (i == m->own) continue;
-        legs[i] = (mesh_leg){m->links[i], .in = &messages[i],
-                             .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
+        transfers[i] = (mesh_transfer){.channel = m->links[i],
+                                       .in = &messages[i],
+                                       .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
         messages[i].size = 0;
-        m->links[i]->heard_at = now; // nobody listens between swaps
-        channel_begin_send(m->links[i], &legs[i].pending, FRAME_SUM, &own, 1);
+        m->links[i]->heard_at = now; // links are not read between all-gathers
+        channel_begin_send(m->links[i], &transfers[i].pending, FRAME_SUM, &own, 1);
     }
-    int failed = mesh_move(legs, m->n_ranks, most, spins, err);
+    int failed = mesh_progress(transfers, m->n_ranks, full_size, spins, err);
     for (int i = 0; i < m->n_ranks; i++)
-        if (legs[i].events & INFER_CAN_SEND) channel_end_send(m->links[i], &legs[i].pending);
-    return failed < 0 || mesh_blame(m, failed);
+        if (transfers[i].events & INFER_CAN_SEND)
+            channel_end_send(m->links[i], &transfers[i].pending);
+    return failed < 0 || mesh_fail(m, failed);
 }

@@ -1,6 +1,5 @@
-// mesh.h: the ranks of a tensor split, each with a channel to every other. In a swap all send to
-// all at once, with no request before it, and keep receiving while they send, so none can block
-// another.
+// mesh.h: the ranks of a tensor split, each with a channel to every other. In an all-gather every
+// rank sends to all others at once, and keeps receiving while it sends, so that none can deadlock.
 #ifndef INFER_MESH_H
 #define INFER_MESH_H
 
@@ -8,25 +7,25 @@
 #include "model/shard.h"
 
 typedef struct mesh {
-    int own, n_ranks;
-    channel *links[SHARD_MAX_RANKS]; // to the others
-    int culprit;                     // of the last failure; -1: none of them
+    int own, n_ranks;                // `own` is this machine's rank
+    channel *links[SHARD_MAX_RANKS]; // to the other ranks
+    int failed_rank;                 // the rank whose link caused the last failure; -1: none
 } mesh;
 
-// What a rank says in a swap. A rank that has no part in the block sends only the wire_sum.
+// One rank's message in an all-gather. A rank with no share of the block sends only the wire_sum.
 typedef struct mesh_message {
     wire_sum *sum; // the values follow it
-    size_t size;   // of both
+    size_t size;   // of the wire_sum and the values together
 } mesh_message;
 
-// Sends the rank's own message, and fills in the others, which may have `most` bytes. With `spins`
-// it polls for them, which is quicker but takes a CPU.
-INFER_PRIVATE bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
-                                   bool spins, infer_error *err);
+// Sends this rank's message and receives the others, each of `full_size` bytes or with no values.
+// With `spins` it busy-polls, which lowers the latency but occupies a CPU.
+INFER_PRIVATE bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS],
+                                   size_t full_size, bool spins, infer_error *err);
 
-// For `return mesh_blame(...)`.
-INFER_INLINE bool mesh_blame(mesh *m, int culprit) {
-    m->culprit = culprit;
+// Records the rank that failed, and returns false.
+INFER_INLINE bool mesh_fail(mesh *m, int failed_rank) {
+    m->failed_rank = failed_rank;
     return false;
 }
 

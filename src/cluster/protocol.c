@@ -105,7 +105,7 @@ bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size, in
     return size == sizeof *hello || protocol_unexpected((frame){(uint32_t)size, FRAME_HELLO}, err);
 }
 
-// The side is signed too, so that a proof cannot be sent back as the answer.
+// The sender's role is signed too, which prevents a reflection attack.
 void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
                     bool by_worker) {
     char message[1 + sizeof *h] = {by_worker ? 'W' : 'H'};

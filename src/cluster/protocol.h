@@ -48,33 +48,33 @@ typedef struct frame {
 
 typedef struct wire_hello {
     uint32_t magic, version; // every version begins with these
-    uint16_t has_key, rank;  // a coordinator's is 0
+    uint16_t has_key, rank;  // a coordinator's rank is 0
     uint32_t timeout_ms;
-    uint64_t
-        client; // stays the same when a coordinator calls again; between workers, their meeting
+    // A coordinator's random id, which it keeps when it reconnects. Between workers, the group_id.
+    uint64_t client;
     uint8_t nonce[32];
 } wire_hello;
 
-// Both hellos, which the proofs sign.
+// Both HELLOs, which the proofs sign. Between two workers, `coordinator` is the one that connects.
 typedef struct handshake {
     wire_hello coordinator, worker;
 } handshake;
 
 typedef struct wire_model { // the manifest follows
     uint64_t fingerprint, cache_key;
-    uint64_t place;    // of the worker in the coordinator's list, from 1
-    uint64_t revision; // of the coordinator's files
+    uint64_t worker_number; // of the worker in the coordinator's list, from 1
+    uint64_t revision;      // of the coordinator's files
 } wire_model;
 
 typedef struct wire_load {
     uint64_t memory_limit;
     uint32_t first_layer, n_layers, n_ctx, n_batch;
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
-    float pace;          // the speed, over the coordinator's, that the split was made for
+    float pace;          // the worker's speed relative to the coordinator's, as the split assumed
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
     uint16_t key_format, value_format; // of the KV cache
     network_draft_inputs draft_inputs;
-    uint32_t is_shard; // of the rank that MEET gave it
+    uint32_t is_shard; // load the shard of the rank that RENDEZVOUS assigned
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
@@ -93,8 +93,8 @@ typedef struct wire_check {
     uint64_t index, seed;
 } wire_check;
 
-// Makes a worker a rank of a tensor split. It calls those before it, and the later ones have
-// called.
+// Makes a worker a rank of a tensor split. The worker connects to the workers of lower rank; those
+// of higher rank have already connected to it.
 typedef struct wire_rendezvous {
     uint64_t group_id;
     uint32_t rank, n_ranks;
@@ -103,7 +103,7 @@ typedef struct wire_rendezvous {
 
 typedef struct wire_sum { // the values follow
     uint32_t block, n_rows;
-    uint64_t routing; // as in a step
+    uint64_t routing; // the hash of the chosen experts; see step.routing
 } wire_sum;
 
 typedef struct wire_progress {
@@ -133,7 +133,7 @@ INFER_PRIVATE layer_history protocol_read_layers(const wire_load *load);
 // Fails unless the type exists and can have this size.
 INFER_PRIVATE bool protocol_check(frame f, infer_error *err);
 
-// Fails, naming a frame that is well formed but has no place here.
+// Fails with a message that names a well-formed frame which was not expected.
 INFER_PRIVATE bool protocol_unexpected(frame f, infer_error *err);
 
 INFER_PRIVATE bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err);

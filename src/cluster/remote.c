@@ -1,17 +1,18 @@
 // remote.c: sessions, steps and state transfers on a worker. Steps are sent without waiting for
-// earlier ones, and whichever thread holds the lock takes the answers as they come.
+// earlier ones, and whichever thread holds the lock receives the replies as they arrive.
 #include "cluster/remote.h"
 
 #include <stddef.h>
 
-static bool remote_take_frame(remote *r, frame f, infer_error *err) {
+static bool remote_handle_frame(remote *r, frame f, infer_error *err) {
     channel *c = &r->channel;
     struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
     bool is_due = r->n_answered < r->n_submitted;
     if (f.type == FRAME_STATE && is_due && f.size <= oldest->n_state_bytes) {
+        uint8_t *to = oldest->state;
         oldest->n_state_bytes -= f.size;
         oldest->state += f.size;
-        return channel_read(c, oldest->state - f.size, f.size, err);
+        return channel_read(c, to, f.size, err);
     }
     if (f.type == FRAME_ROWS && is_due && f.size == oldest->size && oldest->n_state_bytes == 0) {
         r->n_answered++;
@@ -29,7 +30,7 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
         return channel_read(c, &r->progress, f.size, err);
     if ((f.type != FRAME_WANT && f.type != FRAME_CHECK) || !r->is_loading || r->wanted >= 0)
         return protocol_unexpected(f, err);
-    wire_check asked = {0}; // a WANT is the low half of its index
+    wire_check asked = {0}; // a WANT's payload fills only the low 32 bits of `index`
     if (!channel_read(c, &asked, f.size, err)) return false;
     int n_known = r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0);
     if (asked.index >= (uint64_t)n_known) return protocol_unexpected(f, err);
@@ -39,19 +40,20 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
     return true;
 }
 
-bool remote_take(remote *r, double seconds) {
+bool remote_receive(remote *r, double seconds) {
     frame f;
     arrival a = channel_await(&r->channel, &f, seconds, &r->fault);
-    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_take_frame(r, f, &r->fault));
+    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_handle_frame(r, f, &r->fault));
 }
 
 bool remote_drain(channel *c, infer_error *err) {
     remote *r = (remote *)((char *)c - offsetof(remote, channel));
-    frame f;
-    arrival a = ARRIVAL_HERE;
-    while (a == ARRIVAL_HERE && (a = channel_await(c, &f, 0, err)) == ARRIVAL_HERE)
-        if (!remote_take_frame(r, f, err)) a = ARRIVAL_FAILED;
-    return a != ARRIVAL_FAILED;
+    for (;;) {
+        frame f;
+        arrival a = channel_await(c, &f, 0, err);
+        if (a != ARRIVAL_HERE) return a == ARRIVAL_PENDING;
+        if (!remote_handle_frame(r, f, err)) return false;
+    }
 }
 
 bool remote_lock(remote *r) {
@@ -82,11 +84,13 @@ bool remote_check(remote *r, infer_error *err) {
 
 void remote_hang_up(remote *r) {
     remote_lock(r);
-    remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
+    error_set(&r->fault, INFER_ERROR_NETWORK, "it is not connected");
+    remote_unlock(r, false, NULL);
 }
 
 channel *remote_lend(remote *r, infer_error *err) {
-    bool ok = r->is_lent = remote_lock(r);
+    bool ok = remote_lock(r);
+    r->is_lent = ok;
     if (ok) r->channel.drain = channel_skip_beats;
     return remote_unlock(r, ok, err) ? &r->channel : NULL;
 }
@@ -108,7 +112,7 @@ static void *remote_heartbeat_main(void *argument) {
 bool remote_ask(remote *r, frame_type type, const void *payload, size_t size) {
     r->is_answer_due = true;
     bool ok = channel_send(&r->channel, type, payload, size, &r->fault);
-    while (ok && r->is_answer_due) ok = remote_take(r, INFINITY);
+    while (ok && r->is_answer_due) ok = remote_receive(r, INFINITY);
     return ok;
 }
 
@@ -131,22 +135,22 @@ static void remote_close_session(device *d, int session) {
 }
 
 bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes, infer_error *err) {
-    const wire_step head = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
-    const infer_bytes pieces[] = {{&head, sizeof head},
-                                  {s->spans, head.n_spans * sizeof *s->spans},
+    const wire_step header = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
+    const infer_bytes pieces[] = {{&header, sizeof header},
+                                  {s->spans, header.n_spans * sizeof *s->spans},
                                   {s->residual, n_residual_bytes}};
     return channel_send_pieces(c, FRAME_STEP, pieces, COUNT_OF(pieces), err);
 }
 
-// The answer replaces the step's rows. It cannot come before they have all been sent.
+// The reply overwrites the step's rows, which is safe since it cannot come before all are sent.
 static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
     remote *r = (remote *)d;
     const plan *p = r->config->plan;
     bool ok = remote_lock(r) &&
               remote_send_step(&r->channel, s, step_residual_bytes(s, p, blocks.first), &r->fault);
     if (ok)
-        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] = (struct remote_step){
+            .rows = s->residual, .size = step_residual_bytes(s, p, blocks.end)};
     return remote_unlock(r, ok, err);
 }
 
@@ -163,17 +167,20 @@ static bool remote_transfer_state(device *d, const state_transfer *x, uint8_t *b
     }
     if (ok)
         r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : transfer_bytes(x, p, blocks)};
+            (struct remote_step){.rows = bytes,
+                                 .state = bytes,
+                                 .n_state_bytes = x->is_inward ? 0 : transfer_bytes(x, p, blocks)};
     return remote_unlock(r, ok, err);
 }
 
 static arrival remote_collect(device *d, bool wait, infer_error *err) {
     remote *r = (remote *)d;
     bool ok = remote_lock(r) && (wait || remote_drain(&r->channel, &r->fault));
-    while (ok && wait && r->n_collected == r->n_answered) ok = remote_take(r, INFINITY);
+    while (ok && wait && r->n_collected == r->n_answered) ok = remote_receive(r, INFINITY);
     bool is_here = r->n_collected < r->n_answered;
-    r->n_collected += is_here;
-    return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
+    if (is_here) r->n_collected++;
+    if (!remote_unlock(r, ok, err)) return ARRIVAL_FAILED;
+    return is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
 }
 
 static void remote_abandon(device *d) {
@@ -181,14 +188,14 @@ static void remote_abandon(device *d) {
     bool ok = remote_lock(r);
     for (uint64_t i = r->n_answered; i < r->n_submitted; i++)
         while (ok && r->steps[i % DEVICE_MAX_STEPS].n_state_bytes > 0)
-            ok = remote_take(r, INFINITY);
+            ok = remote_receive(r, INFINITY);
     remote_unlock(r, ok, NULL);
 }
 
 static bool remote_revive(device *d, const monitor *m, infer_error *err) {
     remote *r = (remote *)d;
     bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
-    while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
+    while (ok && r->n_answered < r->n_submitted) ok = remote_receive(r, INFINITY);
     r->n_collected = r->n_answered;
     if (remote_unlock(r, ok, NULL)) return true;
     return remote_reconnect(r, err) && remote_reload(&r, 1, m, err);
@@ -206,12 +213,17 @@ static void remote_free(device *d) {
 remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
     remote *r = arena_alloc(a, 1, sizeof *r, err);
     if (!r) return NULL;
-    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit,
-                             remote_transfer_state, remote_collect, remote_revive,
-                             .abandon = remote_abandon, .free = remote_free},
-                  .config = config,
-                  .address = address,
-                  .lock = PTHREAD_MUTEX_INITIALIZER};
+    *r = (remote){.config = config, .address = address, .lock = PTHREAD_MUTEX_INITIALIZER};
+    r->device = (device){
+        .open_session = remote_open_session,
+        .close_session = remote_close_session,
+        .submit = remote_submit,
+        .transfer_state = remote_transfer_state,
+        .collect = remote_collect,
+        .revive = remote_revive,
+        .abandon = remote_abandon,
+        .free = remote_free,
+    };
     remote_hang_up(r);
     if (machine_random(&r->client, sizeof r->client, err) && wakeup_open(&r->wakeup, err) &&
         thread_start(&r->heartbeat_thread, remote_heartbeat_main, r, err))

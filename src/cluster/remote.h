@@ -1,6 +1,5 @@
-// remote.h: a worker, as a device of the first machine.
-// Any failure ends the connection, and stands until revive makes a new one. Messages name the
-// worker.
+// remote.h: a worker, as a device of the coordinator. Any failure closes the connection, and later
+// calls fail too until the device's `revive` reconnects. Error messages name the worker.
 #ifndef INFER_REMOTE_H
 #define INFER_REMOTE_H
 
@@ -17,22 +16,22 @@ typedef struct remote_config {
     int n_workers;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     const logger *log;
-    infer_load_hook *progress; // takes the log's user
+    infer_load_hook *progress; // is called with log->user
 } remote_config;
 
 typedef struct remote {
     device device;
     const remote_config *config;
     const char *address;
-    uint32_t place;   // in the list of workers, from 1
-    transport *given; // in place of TCP, or NULL
-    uint64_t client;
+    uint32_t worker_number; // in the list of workers, from 1
+    transport *given;       // the host's transport to use in place of TCP, or NULL
+    uint64_t client;        // see wire_hello
     wire_offer offer;
     wire_load load;
-    const network *shard; // that it loads, or NULL
+    const network *shard; // the shard that the worker loads, or NULL
     double round_trip, link_rate;
 
-    // This thread sends heartbeats and takes answers while the engine is elsewhere.
+    // This thread sends heartbeats and receives replies while the engine is not using the worker.
     pthread_t heartbeat_thread;
     wakeup wakeup;
 
@@ -41,13 +40,15 @@ typedef struct remote {
     channel channel; // open while `fault` is INFER_OK
     infer_error fault;
     bool is_loading, is_answer_due;
-    bool is_lent;
+    bool is_lent; // see remote_lend
     wire_progress progress;
     node_speed speed;
     bool is_timing;
-    int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
-    bool wants_checksum; // of that, in place of its bytes
-    uint64_t checksum;   // so far
+    // The worker's current request: the index of a tensor, or n_tensors plus the index of a weight
+    // of the shard; -1: none.
+    int64_t wanted;
+    bool wants_checksum; // the request is a CHECK, not a WANT
+    uint64_t checksum;   // of the chunks read so far
 
     struct remote_step {
         void *rows;
@@ -60,23 +61,24 @@ typedef struct remote {
 
 // ---- remote.c
 
-// Not yet connected. The memory is the arena's; end it with its device's `free`.
+// Makes a remote in the arena, not yet connected. Release it with its device's `free`.
 INFER_PRIVATE remote *remote_new(const remote_config *config, const char *address, arena *a,
                                  infer_error *err);
 
-// False if it has failed, perhaps while nobody was asking.
+// Fails if the worker has failed, even while it was idle.
 INFER_PRIVATE bool remote_check(remote *r, infer_error *err);
 INFER_PRIVATE void remote_hang_up(remote *r);
 
 // Takes the lock, and says whether the connection is up.
 INFER_PRIVATE bool remote_lock(remote *r);
 
-// Unless `ok`, it first ends the connection and reports `fault`. Returns `ok`.
+// Releases the lock and returns `ok`. If not ok, it first disconnects and reports r->fault in
+// `err`.
 INFER_PRIVATE bool remote_unlock(remote *r, bool ok, infer_error *err);
 
-// For the holder of the lock: these take one frame if it comes in time, take all that are here,
-// and send a frame and wait for DONE.
-INFER_PRIVATE bool remote_take(remote *r, double seconds);
+// These three need the lock. remote_receive handles one frame, if it arrives in time; remote_drain
+// handles all that have arrived; remote_ask sends a frame and waits for DONE.
+INFER_PRIVATE bool remote_receive(remote *r, double seconds);
 INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
 INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
 
@@ -84,8 +86,9 @@ INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, s
 INFER_PRIVATE bool remote_request(remote *r, frame_type type, const void *payload, size_t size,
                                   infer_error *err);
 
-// Gives the channel to one thread, which reads all its frames, until it is returned. Heartbeats go
-// on. NULL if the connection is down. A `fault` ends it, and is reported with the worker's name.
+// remote_lend gives one thread the sole right to read the channel until remote_return, or returns
+// NULL if the connection is down. Heartbeats are still sent. Returning the channel with a `fault`
+// disconnects, and reports the fault with the worker's name.
 INFER_PRIVATE channel *remote_lend(remote *r, infer_error *err);
 INFER_PRIVATE void remote_return(remote *r, const infer_error *fault, infer_error *err);
 
@@ -94,34 +97,35 @@ INFER_PRIVATE bool remote_send_step(channel *c, const step *s, size_t n_residual
 
 // ---- remote_start.c
 
-// The caller's side of the handshake, on a new channel.
-INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t client_id,
-                                      int rank_index, bool is_loopback, infer_error *err);
+// The client's side of the handshake, on a new channel.
+INFER_PRIVATE bool remote_handshake(channel *c, const char *key, uint64_t client_id, int rank_index,
+                                    bool is_loopback, infer_error *err);
 
-// Proves the key and measures the link.
+// Connects, authenticates and measures the link.
 INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
 
-// The same over any transport, for the holder of the lock; and its first step, a fresh channel.
-INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
+// These two need the lock. remote_authenticate authenticates and measures over a connected
+// transport; remote_attach is its first step, which opens the channel and resets the counters.
+INFER_PRIVATE bool remote_authenticate(remote *r, transport *t, bool is_loopback);
 INFER_PRIVATE void remote_attach(remote *r, transport *t);
 
 // Measures the link for up to a second more, so that a busy moment does not pass for a slow link.
 INFER_PRIVATE bool remote_measure_again(remote *r, infer_error *err);
 
-// Describes the model, and gets the offer.
+// Sends the model's manifest, and receives the worker's offer of resources.
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
 
-// Between these two, the worker times itself.
+// The worker times itself between these two calls.
 INFER_PRIVATE bool remote_begin_calibration(remote *r, calibration_request wanted,
                                             infer_error *err);
 INFER_PRIVATE bool remote_finish_calibration(remote *r, node_speed *speed, infer_error *err);
 
-// Between these two, the worker loads r->load as far as it can without being sent weights.
+// The first call starts the load of r->load. The second sends the weights that the worker asks for.
 // Progress goes to the config's hook, and the monitor is asked only whether to cancel.
 INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
 
-// After a failure: connects and gets the offer again, and then loads again.
+// Recovery from a failure: reconnect each worker, which gets a new offer, and then reload them all.
 INFER_PRIVATE bool remote_reconnect(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err);
 

@@ -2,7 +2,7 @@
 #include "cluster/remote.h"
 #include "os/os.h"
 
-enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 16 };
+enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_PRECISE_ROUNDS = 16 };
 
 // The hooks are polled this often while a worker loads.
 #define REMOTE_REPORT_SECONDS 0.1
@@ -16,8 +16,8 @@ static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error 
                                        : "which only loopback allows");
 }
 
-bool remote_shake_hands(channel *c, const char *key, uint64_t client_id, int rank_index,
-                        bool is_loopback, infer_error *err) {
+bool remote_handshake(channel *c, const char *key, uint64_t client_id, int rank_index,
+                      bool is_loopback, infer_error *err) {
     handshake h;
     uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
     frame f;
@@ -39,7 +39,7 @@ bool remote_shake_hands(channel *c, const char *key, uint64_t client_id, int ran
            protocol_verify(proof, &h, key, true, err);
 }
 
-// The quickest of a few, or 0 on failure.
+// Returns the seconds of the quickest of a few pings with this payload size, or 0 on failure.
 static double remote_ping(remote *r, size_t size) {
     double best = INFINITY;
     memset(r->config->scratch, 0, size);
@@ -65,7 +65,7 @@ static bool remote_measure(remote *r, int n_rounds) {
 }
 
 bool remote_measure_again(remote *r, infer_error *err) {
-    return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_CAREFUL_ROUNDS), err);
+    return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_PRECISE_ROUNDS), err);
 }
 
 static void remote_clean_name(char *name, size_t capacity) {
@@ -74,17 +74,18 @@ static void remote_clean_name(char *name, size_t capacity) {
 }
 
 static bool remote_describe(remote *r, infer_error *err) {
-    const manifest *o = &r->config->manifest;
-    wire_model model = {o->fingerprint, r->config->cache_key, r->place, r->config->revision};
-    const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
+    const manifest *m = &r->config->manifest;
+    wire_model model = {m->fingerprint, r->config->cache_key, r->worker_number,
+                        r->config->revision};
+    const infer_bytes pieces[] = {{&model, sizeof model}, {m->bytes, m->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
         return false;
     remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
     remote_clean_name(r->offer.isa, sizeof r->offer.isa);
-    return (r->offer.gpu.own <= r->offer.gpu.free_bytes && r->offer.n_threads > 0 &&
-            r->offer.n_threads <= POOL_MAX_THREADS) ||
-           protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
+    bool is_valid = r->offer.gpu.own <= r->offer.gpu.free_bytes && r->offer.n_threads > 0 &&
+                    r->offer.n_threads <= POOL_MAX_THREADS;
+    return is_valid || protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
 }
 
 void remote_attach(remote *r, transport *t) {
@@ -97,17 +98,20 @@ void remote_attach(remote *r, transport *t) {
     r->device.has_hung_up = false;
 }
 
-bool remote_introduce(remote *r, transport *t, bool is_loopback) {
+bool remote_authenticate(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
-    return remote_shake_hands(&r->channel, r->config->key, r->client, 0, is_loopback, &r->fault) &&
+    return remote_handshake(&r->channel, r->config->key, r->client, 0, is_loopback, &r->fault) &&
            remote_measure(r, 1);
 }
 
 bool remote_connect(remote *r, infer_error *err) {
     remote_lock(r);
-    bool ok = r->given ? r->device.n_starts == 0 && remote_introduce(r, r->given, true)
-                       : tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
-                             remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
+    bool ok;
+    if (r->given) // a host's transport cannot be opened a second time
+        ok = r->device.n_starts == 0 && remote_authenticate(r, r->given, true);
+    else
+        ok = tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
+             remote_authenticate(r, &r->socket.transport, r->socket.is_loopback);
     return remote_unlock(r, ok, err);
 }
 
@@ -130,7 +134,7 @@ static bool remote_is_sound_speed(node_speed s) {
 
 bool remote_finish_calibration(remote *r, node_speed *speed, infer_error *err) {
     bool ok = remote_lock(r);
-    while (ok && r->is_timing) ok = remote_take(r, INFINITY);
+    while (ok && r->is_timing) ok = remote_receive(r, INFINITY);
     *speed = r->speed;
     if (ok && !remote_is_sound_speed(*speed))
         ok = protocol_unexpected((frame){sizeof *speed, FRAME_SPEED}, &r->fault);
@@ -156,9 +160,10 @@ static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
     const uint64_t total = w ? weight_bytes(w) : t->size;
     size_t size = (size_t)min_u64(total - *at, PROTOCOL_CHUNK);
     if (w && !weight_read_bytes(w, r->config->scratch, *at, size, err)) return false;
-    if ((!w && !file_read(t->file, r->config->scratch, t->offset + *at, size, err)) ||
-        (file_has_changed(t->file) &&
-         !FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded"))) {
+    bool ok = w || file_read(t->file, r->config->scratch, t->offset + *at, size, err);
+    if (ok && file_has_changed(t->file))
+        ok = FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded");
+    if (!ok) {
         error_prefix(err, t->file->name);
         return false;
     }
@@ -173,19 +178,21 @@ static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
 }
 
 bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
-    for (uint64_t at = 0, done = 0;;) {
+    uint64_t at = 0, done = 0;
+    for (;;) {
         bool ok = remote_lock(r);
         if (ok && r->is_loading)
             ok = r->wanted >= 0 ? remote_send_chunk(r, &at, &r->fault)
-                                : remote_take(r, REMOTE_REPORT_SECONDS);
+                                : remote_receive(r, REMOTE_REPORT_SECONDS);
         bool is_loading = r->is_loading;
         uint64_t total = max_u64(r->progress.total, 1);
-        done = is_loading ? min_u64(max_u64(done, r->progress.done + (r->wants_checksum ? 0 : at)),
-                                    total - 1)
-                          : total;
+        uint64_t reached = r->progress.done + (r->wants_checksum ? 0 : at);
+        // Progress never goes back, and reaches the total only when the load is over.
+        done = is_loading ? min_u64(max_u64(done, reached), total - 1) : total;
         if (!remote_unlock(r, ok, err)) return false;
         if (r->config->progress) r->config->progress(r->config->log->user, r->address, done, total);
-        if (!monitor_report(&(monitor){m->user, NULL, m->cancel}, done, total, err)) break;
+        if (!monitor_report(&(monitor){.user = m->user, .cancel = m->cancel}, done, total, err))
+            break;
         if (!is_loading) return true;
     }
     remote_hang_up(r);

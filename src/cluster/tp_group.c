@@ -1,5 +1,5 @@
-// tp_group.c: all the ranks of a tensor split, as one device of the first machine. No rank can go
-// on without the others, so any failure ends every connection, and revive makes them all again.
+// tp_group.c: all the ranks of a tensor split, as one device of the coordinator. No rank can go on
+// without the others, so any failure closes every connection, and `revive` opens them all again.
 #include "cluster/coordinator.h"
 #include "cluster/tp_rank.h"
 
@@ -12,39 +12,42 @@ typedef struct tp_group {
 
 // ---- Borrowing the workers' channels
 
-// Returns them. After a `fault` all are hung up, and it is reported with the culprit's name.
-static bool tp_group_release(tp_group *t, const infer_error *fault, infer_error *err) {
-    mesh *links = &t->tp_rank.mesh;
+// Returns the channels. After a `fault` it disconnects all workers, and the error names the one
+// that failed.
+static bool tp_group_release(tp_group *group, const infer_error *fault, infer_error *err) {
+    mesh *links = &group->tp_rank.mesh;
     if (fault && err) *err = *fault;
-    t->device.has_hung_up = false;
+    group->device.has_hung_up = false;
     for (int i = 1; i < links->n_ranks; i++) {
-        remote *r = t->cluster->workers[i];
-        bool is_culprit = fault && i == links->culprit;
-        if (links->links[i]) remote_return(r, is_culprit ? fault : NULL, err);
+        remote *r = group->cluster->workers[i];
+        bool has_failed = fault && i == links->failed_rank;
+        if (links->links[i]) remote_return(r, has_failed ? fault : NULL, err);
         links->links[i] = NULL;
-        if (is_culprit) t->device.has_hung_up = r->device.has_hung_up;
+        if (has_failed) group->device.has_hung_up = r->device.has_hung_up;
         if (fault) remote_hang_up(r);
     }
     return !fault;
 }
 
-static bool tp_group_borrow(tp_group *t, infer_error *err) {
-    mesh *links = &t->tp_rank.mesh;
-    links->culprit = -1;
-    for (int i = 1; i < links->n_ranks; i++)
-        if (!(links->links[i] = remote_lend(t->cluster->workers[i], err)))
-            return mesh_blame(links, i);
+static bool tp_group_borrow(tp_group *group, infer_error *err) {
+    mesh *links = &group->tp_rank.mesh;
+    links->failed_rank = -1;
+    for (int i = 1; i < links->n_ranks; i++) {
+        links->links[i] = remote_lend(group->cluster->workers[i], err);
+        if (!links->links[i]) return mesh_fail(links, i);
+    }
     return true;
 }
 
 // ---- Steps
 
-static bool tp_group_take_logits(tp_rank *r, const step *s, int from, float *all,
-                                 infer_error *err) {
+// Receives rank `from`'s slice of one row of logits into `all`, or discards it if `all` is NULL.
+static bool tp_group_receive_logits(tp_rank *r, const step *s, int from, float *all,
+                                    infer_error *err) {
     const int n_vocab = r->whole->net->n_vocab, n_ranks = r->mesh.n_ranks;
     const int first = shard_first_token(n_vocab, from, n_ranks);
-    const int n = shard_first_token(n_vocab, from + 1, n_ranks) - first,
-              k = tp_rank_candidates(s, n);
+    const int n = shard_first_token(n_vocab, from + 1, n_ranks) - first;
+    const int k = tp_rank_candidates(s, n);
     channel *c = r->mesh.links[from];
     float *logits = all ? all + first : r->logits;
     c->spin_until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS;
@@ -72,28 +75,29 @@ static bool tp_group_step(tp_rank *r, const step *s, infer_error *err) {
     if (!tp_group_embed(r, s, err)) return false;
     for (int i = 1; i < links->n_ranks; i++)
         if (!remote_send_step(links->links[i], &sent, step_residual_bytes(s, r->plan, 1), err))
-            return mesh_blame(links, i);
+            return mesh_fail(links, i);
     if (!tp_rank_run_layers(r, s, err)) return false;
-    for (int first = 0, n; first < s->n_outputs; first += n) {
-        n = min_int(s->n_outputs - first, TP_RANK_LM_HEAD_ROWS);
+    for (int first = 0; first < s->n_outputs; first += TP_RANK_LM_HEAD_ROWS) {
+        const int n = min_int(s->n_outputs - first, TP_RANK_LM_HEAD_ROWS);
         if (!tp_rank_run_lm_head(r, s, first, n, s->logits + first, s->hidden + first, err))
             return false;
         for (int row = first; row < first + n; row++)
             for (int i = 1; i < links->n_ranks; i++)
-                if (!tp_group_take_logits(r, s, i, s->logits[row], err))
-                    return mesh_blame(links, i);
+                if (!tp_group_receive_logits(r, s, i, s->logits[row], err))
+                    return mesh_fail(links, i);
     }
     return true;
 }
 
-// It runs all the blocks, or for a drafter only the embedding.
+// `blocks` is either the whole model or, for a drafter, only the embedding.
 static bool tp_group_submit(device *d, const step *s, block_range blocks, infer_error *err) {
-    tp_group *t = (tp_group *)d;
-    tp_rank *r = &t->tp_rank;
+    tp_group *group = (tp_group *)d;
+    tp_rank *r = &group->tp_rank;
     infer_error fault;
-    if (blocks.end > 1)
-        return tp_group_release(
-            t, tp_group_borrow(t, &fault) && tp_group_step(r, s, &fault) ? NULL : &fault, err);
+    if (blocks.end > 1) {
+        bool ok = tp_group_borrow(group, &fault) && tp_group_step(r, s, &fault);
+        return tp_group_release(group, ok ? NULL : &fault, err);
+    }
     if (!tp_group_embed(r, s, err)) return false;
     for (size_t row = 0; row < (size_t)s->n_rows; row++)
         memcpy(s->residual + row * (size_t)r->whole->carried,
@@ -102,69 +106,75 @@ static bool tp_group_submit(device *d, const step *s, block_range blocks, infer_
     return true;
 }
 
-// ---- State transfers, which are put together head by head, so that they are the same as one
-// machine's
+// ---- State transfers
 
-static bool tp_group_transfer_part(tp_group *t, const state_transfer *x, int index, block_range one,
-                                   uint8_t *whole, infer_error *err) {
-    const node_shard *part = &t->cluster->shards[index];
+// Moves one rank's attention heads of one block to or from `whole`, which is laid out as on a
+// single machine.
+static bool tp_group_transfer_part(tp_group *group, const state_transfer *x, int index,
+                                   block_range one, uint8_t *whole, infer_error *err) {
+    const node_shard *part = &group->cluster->shards[index];
     const size_t size = part->owned[one.first] ? transfer_bytes(x, &part->plan, one) : 0;
     if (size == 0) return true;
     const residual_block *b = &part->net.blocks[one.first];
-    device *own = t->tp_rank.device;
-    channel *c = t->tp_rank.mesh.links[index];
-    if (x->is_inward) shard_move_state(b, t->state, size, whole, true);
-    if (!(index == 0     ? own->transfer_state(own, x, t->state, one, err)
-          : x->is_inward ? channel_send(c, FRAME_STATE, t->state, size, err)
-                         : channel_expect(c, FRAME_STATE, t->state, size, err)))
-        return mesh_blame(&t->tp_rank.mesh, index);
-    if (!x->is_inward) shard_move_state(b, t->state, size, whole, false);
+    device *own = group->tp_rank.device;
+    channel *c = group->tp_rank.mesh.links[index];
+    if (x->is_inward) shard_move_state(b, group->state, size, whole, true);
+    bool ok;
+    if (index == 0)
+        ok = own->transfer_state(own, x, group->state, one, err);
+    else if (x->is_inward)
+        ok = channel_send(c, FRAME_STATE, group->state, size, err);
+    else
+        ok = channel_expect(c, FRAME_STATE, group->state, size, err);
+    if (!ok) return mesh_fail(&group->tp_rank.mesh, index);
+    if (!x->is_inward) shard_move_state(b, group->state, size, whole, false);
     return true;
 }
 
-static bool tp_group_transfer_all(tp_group *t, const state_transfer *x, uint8_t *bytes,
+static bool tp_group_transfer_all(tp_group *group, const state_transfer *x, uint8_t *bytes,
                                   block_range blocks, infer_error *err) {
-    mesh *links = &t->tp_rank.mesh;
+    mesh *links = &group->tp_rank.mesh;
     for (int i = 1; i < links->n_ranks; i++)
         if (!channel_send(links->links[i], FRAME_TRANSFER, x, sizeof *x, err))
-            return mesh_blame(links, i);
-    for (block_range one = {blocks.first, blocks.first + 1}; one.first < blocks.end;
-         one.first = one.end++) {
+            return mesh_fail(links, i);
+    for (int block = blocks.first; block < blocks.end; block++) {
+        const block_range one = {block, block + 1};
         for (int i = 0; i < links->n_ranks; i++)
-            if (!tp_group_transfer_part(t, x, i, one, bytes, err)) return false;
-        bytes += transfer_bytes(x, t->tp_rank.whole, one);
+            if (!tp_group_transfer_part(group, x, i, one, bytes, err)) return false;
+        bytes += transfer_bytes(x, group->tp_rank.whole, one);
     }
     for (int i = 1; i < links->n_ranks; i++)
-        if (!channel_expect(links->links[i], FRAME_ROWS, NULL, 0, err)) return mesh_blame(links, i);
+        if (!channel_expect(links->links[i], FRAME_ROWS, NULL, 0, err)) return mesh_fail(links, i);
     return true;
 }
 
 static bool tp_group_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
                                     block_range blocks, infer_error *err) {
-    tp_group *t = (tp_group *)d;
+    tp_group *group = (tp_group *)d;
     infer_error fault;
-    bool ok = tp_group_borrow(t, &fault) && tp_group_transfer_all(t, x, bytes, blocks, &fault);
-    return tp_group_release(t, ok ? NULL : &fault, err);
+    bool ok =
+        tp_group_borrow(group, &fault) && tp_group_transfer_all(group, x, bytes, blocks, &fault);
+    return tp_group_release(group, ok ? NULL : &fault, err);
 }
 
 // ---- Sessions, and starting again
 
-static device *tp_group_rank_device(const tp_group *t, int index) {
-    return index == 0 ? t->tp_rank.device : cluster_device(t->cluster, index);
+static device *tp_group_rank_device(const tp_group *group, int index) {
+    return index == 0 ? group->tp_rank.device : cluster_device(group->cluster, index);
 }
 
 static void tp_group_close_session(device *d, int session) {
-    const tp_group *t = (tp_group *)d;
-    for (int i = 0; i < t->cluster->n_nodes; i++) {
-        device *part = tp_group_rank_device(t, i);
+    const tp_group *group = (tp_group *)d;
+    for (int i = 0; i < group->cluster->n_nodes; i++) {
+        device *part = tp_group_rank_device(group, i);
         part->close_session(part, session);
     }
 }
 
 static bool tp_group_open_session(device *d, int session, int n_ctx, infer_error *err) {
-    const tp_group *t = (tp_group *)d;
-    for (int i = 0; i < t->cluster->n_nodes; i++) {
-        device *part = tp_group_rank_device(t, i);
+    const tp_group *group = (tp_group *)d;
+    for (int i = 0; i < group->cluster->n_nodes; i++) {
+        device *part = tp_group_rank_device(group, i);
         if (!part->open_session(part, session, n_ctx, err)) return false;
     }
     return true;
@@ -188,13 +198,14 @@ static bool tp_group_restart(cluster *c, const monitor *hooks, infer_error *err)
 }
 
 static bool tp_group_revive(device *d, const monitor *hooks, infer_error *err) {
-    const tp_group *t = (tp_group *)d;
-    device *own = t->tp_rank.device;
+    const tp_group *group = (tp_group *)d;
+    device *own = group->tp_rank.device;
     bool ok = !own->revive || own->revive(own, hooks, err);
-    if (ok && !cluster_check(t->cluster, NULL)) ok = tp_group_restart(t->cluster, hooks, err);
+    if (ok && !cluster_check(group->cluster, NULL))
+        ok = tp_group_restart(group->cluster, hooks, err);
     d->n_starts = 0;
-    for (int i = 0; i < t->cluster->n_nodes; i++)
-        d->n_starts += tp_group_rank_device(t, i)->n_starts;
+    for (int i = 0; i < group->cluster->n_nodes; i++)
+        d->n_starts += tp_group_rank_device(group, i)->n_starts;
     return ok;
 }
 
@@ -214,11 +225,11 @@ memory_overhead tp_group_overhead(const node_shard *shards, int n_ranks) {
 }
 
 device *tp_group_new(cluster *c, device *own, int n_batch, infer_error *err) {
-    tp_group *t = arena_alloc(c->arena, 1, sizeof *t, err);
-    if (!t) return NULL;
-    t->state = arena_reserve(c->arena, tp_group_state_bytes(c->shards, c->n_nodes), 1, err);
-    if (!t->state) return NULL;
-    t->device = (device){
+    tp_group *group = arena_alloc(c->arena, 1, sizeof *group, err);
+    if (!group) return NULL;
+    group->state = arena_reserve(c->arena, tp_group_state_bytes(c->shards, c->n_nodes), 1, err);
+    if (!group->state) return NULL;
+    group->device = (device){
         .open_session = tp_group_open_session,
         .close_session = tp_group_close_session,
         .submit = tp_group_submit,
@@ -226,15 +237,15 @@ device *tp_group_new(cluster *c, device *own, int n_batch, infer_error *err) {
         .revive = tp_group_revive,
         .free = tp_group_free,
     };
-    t->cluster = c;
-    t->tp_rank = (tp_rank){
+    group->cluster = c;
+    group->tp_rank = (tp_rank){
         .plan = &c->shards[0].plan,
         .owned = c->shards[0].owned,
         .device = own,
         .mesh = {.n_ranks = c->n_nodes},
         .whole = c->config.plan,
     };
-    if (tp_rank_start(&t->tp_rank, n_batch, c->arena, err)) return &t->device;
-    tp_rank_stop(&t->tp_rank);
+    if (tp_rank_start(&group->tp_rank, n_batch, c->arena, err)) return &group->device;
+    tp_rank_stop(&group->tp_rank);
     return NULL;
 }

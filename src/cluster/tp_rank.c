@@ -11,20 +11,23 @@ static size_t tp_rank_message_bytes(const plan *p, int n_rows) {
     return sizeof(wire_sum) + tp_rank_floats(p, n_rows) / GROUP * sizeof(sum_group);
 }
 
-// ---- Sums
+// ---- All-reduce
 
-// The values are in the rank's own message, if it has a part in the block.
+// Exchanges messages, and checks that all ranks are at the same block and chose the same experts.
+// If this rank has a share of the block, its values must already be in its own message.
 static bool tp_rank_all_gather(tp_rank *r, const microbatch *batch, int n_rows, size_t size,
                                bool spins, infer_error *err) {
     mesh_message *own = &r->messages[r->mesh.own];
     *own->sum = (wire_sum){(uint32_t)batch->block, (uint32_t)n_rows, batch->routing};
     own->size = r->owned[batch->block] ? size : sizeof *own->sum;
     if (!mesh_all_gather(&r->mesh, r->messages, size, spins, err)) return false;
-    for (int i = 0, first = -1; i < r->mesh.n_ranks; i++) {
+    int first = -1; // the first rank that sent values
+    for (int i = 0; i < r->mesh.n_ranks; i++) {
         const mesh_message *m = &r->messages[i];
-        if (m->sum->block != own->sum->block || m->sum->n_rows != own->sum->n_rows)
-            return protocol_unexpected((frame){(uint32_t)m->size, FRAME_SUM}, err) ||
-                   mesh_blame(&r->mesh, i);
+        if (m->sum->block != own->sum->block || m->sum->n_rows != own->sum->n_rows) {
+            protocol_unexpected((frame){(uint32_t)m->size, FRAME_SUM}, err);
+            return mesh_fail(&r->mesh, i);
+        }
         if (m->size != size) continue;
         if (first < 0) first = i;
         if (m->sum->routing != r->messages[first].sum->routing)
@@ -37,15 +40,14 @@ static bool tp_rank_all_gather(tp_rank *r, const microbatch *batch, int n_rows, 
     return true;
 }
 
-// Returns the end of the rows of the step's outputs.
-static float *tp_rank_select(const tp_rank *r, const step *s, float *to, const float *from) {
+// Moves the output rows of each span together, dropping the other rows.
+static void tp_rank_select(const tp_rank *r, const step *s, float *to, const float *from) {
     for (const step_span *span = s->spans; span < s->spans + s->n_spans; span++) {
         size_t n = tp_rank_floats(r->plan, span->n_outputs);
         from += tp_rank_floats(r->plan, span->n_rows);
         memmove(to, from - n, n * sizeof *to);
         to += n;
     }
-    return to;
 }
 
 static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, int column) {
@@ -55,8 +57,8 @@ static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, int 
                (size_t)r->plan->net->n_embd * sizeof(float));
 }
 
-// Readies the microbatch for the block after its last.
-static void tp_rank_hand_on(const tp_rank *r, const microbatch *batch, int n_rows) {
+// Copies the residual to the device's rows for the next block, and saves any that a drafter needs.
+static void tp_rank_prepare_next_block(const tp_rank *r, const microbatch *batch, int n_rows) {
     memcpy(batch->step.residual, batch->rows, tp_rank_floats(r->plan, n_rows) * sizeof(float));
     if (!batch->features) return;
     const network *net = r->whole->net;
@@ -74,11 +76,11 @@ static int tp_rank_rows_after(const tp_rank *r, const microbatch *batch) {
     return tp_rank_selects(r->plan, batch->block) ? batch->step.n_outputs : batch->step.n_rows;
 }
 
-// A rank adds its own part as it was sent, like the others'.
+// A rank adds its own partial sum in quantized form too, so that all ranks get the same bits.
 static bool tp_rank_all_reduce(tp_rank *r, const microbatch *batch, bool spins, infer_error *err) {
     const int n_rows = tp_rank_rows_after(r, batch);
-    const size_t n_groups = tp_rank_floats(r->plan, n_rows) / GROUP,
-                 size = tp_rank_message_bytes(r->plan, n_rows);
+    const size_t n_groups = tp_rank_floats(r->plan, n_rows) / GROUP;
+    const size_t size = tp_rank_message_bytes(r->plan, n_rows);
     if (tp_rank_selects(r->plan, batch->block))
         tp_rank_select(r, &batch->step, batch->rows, batch->rows);
     if (r->owned[batch->block])
@@ -90,27 +92,32 @@ static bool tp_rank_all_reduce(tp_rank *r, const microbatch *batch, bool spins, 
     for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
         if (m->size == size) parts[n_parts++] = (const sum_group *)(m->sum + 1);
     all_reduce_add(batch->rows, parts, n_parts, n_groups);
-    tp_rank_hand_on(r, batch, n_rows);
+    tp_rank_prepare_next_block(r, batch, n_rows);
     return true;
 }
 
-// Turns each row's two sums of squares into the means over all ranks' heads.
+// The sum of squares of a row's queries (which = 0) or keys (which = 1).
+static float *tp_rank_square(const tp_rank *r, const microbatch *batch, int row, int which) {
+    return batch->step.residual + tp_rank_floats(r->plan, row) + r->plan->squares[which].first;
+}
+
+// For a QK norm over all heads: turns each row's two sums of squares into means over all ranks.
 static bool tp_rank_all_reduce_squares(tp_rank *r, const microbatch *batch, infer_error *err) {
     const attention *a = &r->plan->net->blocks[batch->block].attention;
     const int n = 2 * batch->step.n_rows;
     const size_t size = sizeof(wire_sum) + (size_t)n * sizeof(float);
-    float *own = (float *)(r->messages[r->mesh.own].sum + 1), *rows = batch->step.residual;
-    for (int i = 0; i < n; i++)
-        own[i] = i % 2 && a->repeats_keys
-                     ? 0
-                     : rows[tp_rank_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first];
+    float *own = (float *)(r->messages[r->mesh.own].sum + 1);
+    for (int i = 0; i < n; i++) {
+        bool is_duplicate = i % 2 == 1 && a->repeats_keys; // another rank counts these keys
+        own[i] = is_duplicate ? 0 : *tp_rank_square(r, batch, i / 2, i % 2);
+    }
     if (!tp_rank_all_gather(r, batch, batch->step.n_rows, size, true, err)) return false;
     for (int i = 0; i < n && r->owned[batch->block]; i++) {
         float sum = 0;
         for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
             if (m->size == size) sum += ((const float *)(m->sum + 1))[i];
-        rows[tp_rank_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first] =
-            sum / (float)(i % 2 ? a->k_norm : a->q_norm)->row_cut.n_whole;
+        const int n_whole = (i % 2 ? a->k_norm : a->q_norm)->row_cut.n_whole;
+        *tp_rank_square(r, batch, i / 2, i % 2) = sum / (float)n_whole;
     }
     return true;
 }
@@ -151,16 +158,22 @@ static void tp_rank_post(tp_rank *r, microbatch *batch) {
 
 // ---- Steps
 
-// The first `n` rows of a span, or else the rest.
-static step_span tp_rank_cut_span(step_span span, int n, bool is_rest) {
+// The rows of a span from row `n` on.
+static step_span tp_rank_span_after(step_span span, int n) {
     int n_rest = span.n_rows - n;
-    if (is_rest)
-        return (step_span){span.session,
-                           span.position + n,
-                           n_rest,
-                           min_int(span.n_outputs, n_rest),
-                           max_int(span.checkpoint - n, -1),
-                           .n_tentative = span.n_tentative};
+    return (step_span){
+        .session = span.session,
+        .position = span.position + n,
+        .n_rows = n_rest,
+        .n_outputs = min_int(span.n_outputs, n_rest),
+        .checkpoint = max_int(span.checkpoint - n, -1),
+        .n_tentative = span.n_tentative,
+    };
+}
+
+// The first `n` rows of a span.
+static step_span tp_rank_span_before(step_span span, int n) {
+    int n_rest = span.n_rows - n;
     span.n_rows = n;
     span.n_outputs = max_int(span.n_outputs - n_rest, 0);
     if (span.checkpoint >= n) span.checkpoint = -1;
@@ -182,19 +195,25 @@ static int tp_rank_make_microbatches(tp_rank *r, const step *s, microbatch batch
     int n_left = s->n_rows < 2 * MICROBATCH_MIN_ROWS
                      ? s->n_rows
                      : round_up(s->n_rows / 2, MICROBATCH_MIN_ROWS / 2);
-    for (const step_span *span = s->spans; span < s->spans + s->n_spans; n_left -= span++->n_rows) {
-        bool is_cut = n_left > 0 && n_left < span->n_rows && span->n_tentative == 0;
-        tp_rank_add_span(r, batches, n_left <= 0,
-                         is_cut ? tp_rank_cut_span(*span, n_left, false) : *span);
-        if (is_cut) tp_rank_add_span(r, batches, 1, tp_rank_cut_span(*span, n_left, true));
+    for (const step_span *span = s->spans; span < s->spans + s->n_spans; span++) {
+        if (n_left <= 0) { // the first microbatch is full
+            tp_rank_add_span(r, batches, 1, *span);
+        } else if (n_left < span->n_rows && span->n_tentative == 0) {
+            tp_rank_add_span(r, batches, 0, tp_rank_span_before(*span, n_left));
+            tp_rank_add_span(r, batches, 1, tp_rank_span_after(*span, n_left));
+        } else {
+            tp_rank_add_span(r, batches, 0, *span);
+        }
+        n_left -= span->n_rows;
     }
-    for (int i = 0, first = 0; i < 2; first += batches[i++].step.n_rows) {
+    for (int i = 0; i < 2; i++) {
+        const int first = i == 0 ? 0 : batches[0].step.n_rows;
         batches[i].rows = r->rows + tp_rank_floats(r->plan, first);
         batches[i].step.residual = r->copy + tp_rank_floats(r->plan, first);
         batches[i].step.routing = &batches[i].routing;
         if (r->whole && r->whole->net->draft_inputs.keeps_rows)
             batches[i].features = s->residual + tp_rank_floats(r->whole, first);
-        tp_rank_hand_on(r, &batches[i], batches[i].step.n_rows);
+        tp_rank_prepare_next_block(r, &batches[i], batches[i].step.n_rows);
     }
     return batches[1].step.n_rows > 0 ? 2 : 1;
 }
@@ -206,36 +225,41 @@ static bool tp_rank_submit(const tp_rank *r, microbatch *batch, step_part part, 
                              err);
 }
 
-// The comm thread may have the other microbatch meanwhile, but is done with it when this returns
-// true.
+// Runs one block of a microbatch. The comm thread may be reducing the other microbatch meanwhile,
+// and has finished if this returns true.
 static bool tp_rank_compute(tp_rank *r, microbatch *batch, infer_error *err) {
     bool has_halves = block_norms_all_heads(&r->plan->net->blocks[batch->block]);
     batch->routing = 0;
-    return tp_rank_submit(r, batch, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err) &&
-           tp_rank_await_comm_thread(r, err) &&
-           (!has_halves || (tp_rank_all_reduce_squares(r, batch, err) &&
-                            tp_rank_submit(r, batch, STEP_FROM_MEANS, err)));
+    if (!tp_rank_submit(r, batch, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err)) return false;
+    if (!tp_rank_await_comm_thread(r, err)) return false;
+    if (!has_halves) return true;
+    return tp_rank_all_reduce_squares(r, batch, err) &&
+           tp_rank_submit(r, batch, STEP_FROM_MEANS, err);
+}
+
+// Runs a microbatch's block and its all-reduce, which with `overlaps` is left to the comm thread.
+static bool tp_rank_run_block(tp_rank *r, microbatch *batch, bool overlaps, infer_error *err) {
+    if (tp_rank_rows_after(r, batch) == 0) return tp_rank_await_comm_thread(r, err);
+    if (!tp_rank_compute(r, batch, err)) return false;
+    if (!overlaps) return tp_rank_all_reduce(r, batch, true, err);
+    tp_rank_post(r, batch);
+    return true;
 }
 
 bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err) {
-    const int head = r->plan->net->n_blocks - 1;
+    const int lm_head = r->plan->net->n_blocks - 1;
     microbatch batches[2] = {{.block = 0}, {.block = 0}};
     int n_batches = tp_rank_make_microbatches(r, s, batches);
     bool ok = true;
-    r->mesh.culprit = -1;
-    for (int i = n_batches; ok && i < head * n_batches; i++) {
-        microbatch *batch = &batches[i % n_batches];
-        batch->block = i / n_batches;
-        if (tp_rank_rows_after(r, batch) == 0) {
-            ok = tp_rank_await_comm_thread(r, err);
-            continue;
+    r->mesh.failed_rank = -1;
+    for (int block = 1; ok && block < lm_head; block++) { // block 0 is the embedding
+        for (int i = 0; ok && i < n_batches; i++) {
+            batches[i].block = block;
+            ok = tp_rank_run_block(r, &batches[i], n_batches > 1, err);
         }
-        ok = tp_rank_compute(r, batch, err) &&
-             (n_batches > 1 || tp_rank_all_reduce(r, batch, true, err));
-        if (ok && n_batches > 1) tp_rank_post(r, batch);
     }
     if (!tp_rank_await_comm_thread(r, ok ? err : NULL) || !ok) return false;
-    if (tp_rank_selects(r->plan, head))
+    if (tp_rank_selects(r->plan, lm_head))
         tp_rank_select(r, s, r->rows, r->rows);
     else
         memmove(r->rows + tp_rank_floats(r->plan, batches[0].step.n_outputs), batches[1].rows,
@@ -243,13 +267,21 @@ bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err) {
     return true;
 }
 
-// The head has no state, so any session and position will do.
+// The LM head has no state, so any session and position will do.
 bool tp_rank_run_lm_head(const tp_rank *r, const step *s, int first, int n, float *const *logits,
                          float *const *hidden, infer_error *err) {
     const int end = r->plan->net->n_blocks;
-    const step_span span = {s->spans->session, 0, n, n, .checkpoint = -1};
+    const step_span span = {
+        .session = s->spans->session, .n_rows = n, .n_outputs = n, .checkpoint = -1};
     const step part = {
-        &span, 1, n, n, .logits = logits, hidden, r->rows + tp_rank_floats(r->plan, first)};
+        .spans = &span,
+        .n_spans = 1,
+        .n_rows = n,
+        .n_outputs = n,
+        .logits = logits,
+        .hidden = hidden,
+        .residual = r->rows + tp_rank_floats(r->plan, first),
+    };
     return r->device->submit(r->device, &part, (block_range){end - 1, end}, err);
 }
 
@@ -268,22 +300,29 @@ memory_overhead tp_rank_overhead(const plan *shard_plan) {
     };
 }
 
+static bool tp_rank_allocate(tp_rank *r, int n_batch, arena *a, infer_error *err) {
+    const size_t n_floats = tp_rank_floats(r->plan, n_batch);
+    for (int i = 0; i < r->mesh.n_ranks; i++) {
+        r->messages[i].sum = arena_reserve(a, tp_rank_message_bytes(r->plan, n_batch), 1, err);
+        if (!r->messages[i].sum) return false;
+    }
+    r->rows = arena_reserve(a, n_floats, sizeof(float), err);
+    if (!r->rows) return false;
+    r->copy = arena_reserve(a, n_floats, sizeof(float), err);
+    if (!r->copy) return false;
+    r->logits = arena_reserve(a, tp_rank_logit_floats(r->plan, n_batch), sizeof(float), err);
+    if (!r->logits) return false;
+    r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err);
+    if (!r->spans) return false;
+    r->candidates = arena_reserve(a, CLUSTER_MAX_CANDIDATES, sizeof *r->candidates, err);
+    return r->candidates != NULL;
+}
+
 bool tp_rank_start(tp_rank *r, int n_batch, arena *a, infer_error *err) {
-    size_t n_floats = tp_rank_floats(r->plan, n_batch);
-    for (int i = 0; i < r->mesh.n_ranks; i++)
-        if (!(r->messages[i].sum =
-                  arena_reserve(a, tp_rank_message_bytes(r->plan, n_batch), 1, err)))
-            return false;
-    return r->is_running =
-               (r->rows = arena_reserve(a, n_floats, sizeof(float), err)) &&
-               (r->copy = arena_reserve(a, n_floats, sizeof(float), err)) &&
-               (r->logits =
-                    arena_reserve(a, tp_rank_logit_floats(r->plan, n_batch), sizeof(float), err)) &&
-               (r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err)) &&
-               (r->candidates =
-                    arena_reserve(a, CLUSTER_MAX_CANDIDATES, sizeof *r->candidates, err)) &&
-               wakeup_open(&r->has_job, err) && wakeup_open(&r->has_finished, err) &&
-               thread_start(&r->comm_thread, tp_rank_comm_main, r, err);
+    if (!tp_rank_allocate(r, n_batch, a, err)) return false;
+    if (!wakeup_open(&r->has_job, err) || !wakeup_open(&r->has_finished, err)) return false;
+    r->is_running = thread_start(&r->comm_thread, tp_rank_comm_main, r, err);
+    return r->is_running;
 }
 
 void tp_rank_stop(tp_rank *r) {

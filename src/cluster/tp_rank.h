@@ -1,6 +1,6 @@
-// tp_rank.h: one rank of a tensor split at work. Its device runs a block of the shard, all ranks
-// swap what they added to the residual, and each adds all of it up in rank order. So all go on from
-// the same bits, whatever the device, and a device needs to know nothing of the others.
+// tp_rank.h: one rank of tensor parallelism. The rank's device runs a block of its shard, and an
+// all-reduce follows: the ranks all-gather what they added to the residual, and each sums the parts
+// in rank order. So all ranks continue from the same bits, and no device knows of the others.
 #ifndef INFER_TP_RANK_H
 #define INFER_TP_RANK_H
 
@@ -9,24 +9,24 @@
 
 #include <stdatomic.h>
 
-enum { TP_RANK_LM_HEAD_ROWS = 32 }; // that go through the head at once
+enum { TP_RANK_LM_HEAD_ROWS = 32 }; // rows that go through the LM head at once
 
-// A large step is cut in two, so that one microbatch's sums travel while the other is computed.
+// A large step is cut in two, so that one microbatch's all-reduce overlaps the other's compute.
 typedef struct microbatch {
     step step;       // its residual is the device's copy of `rows`
-    float *rows;     // the true residual
-    float *features; // or NULL; its rows as the whole plan lays them out, for a drafter
-    int block;       // that it ran last
+    float *rows;     // the residual after the last all-reduce
+    float *features; // for a drafter: the rows as the whole model's plan lays them out; or NULL
+    int block;       // the block that ran last
     uint64_t routing;
 } microbatch;
 
-// Fill in the first group, and zero the rest.
+// Set the fields down to `whole` before tp_rank_start, and zero the rest.
 typedef struct tp_rank {
-    const plan *plan; // of the shard
-    const bool *owned;
+    const plan *plan;  // of the shard
+    const bool *owned; // flags the blocks of which this rank has a share
     device *device;
     mesh mesh;
-    const plan *whole; // rank 0's only
+    const plan *whole; // the whole model's plan; NULL except on rank 0
 
     float *rows; // a step's input, and then the rows of its outputs
     float *copy, *logits;
@@ -34,8 +34,8 @@ typedef struct tp_rank {
     logit_candidate *candidates;
     mesh_message messages[SHARD_MAX_RANKS];
 
-    // This thread settles a large step's microbatches. While it has none, it keeps the other
-    // workers aware that this one is alive.
+    // This thread runs the all-reduces of a step with two microbatches. While idle, it sends
+    // heartbeats to the other workers.
     pthread_t comm_thread;
     wakeup has_job, has_finished;
     bool is_running, is_busy;
@@ -54,13 +54,13 @@ INFER_PRIVATE void tp_rank_stop(tp_rank *r);
 // drafter, they go to the step's residual.
 INFER_PRIVATE bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err);
 
-// Then makes this rank's logits of outputs [first, first + n), which are at most
-// TP_RANK_LM_HEAD_ROWS.
+// After tp_rank_run_layers, computes this rank's logits for outputs [first, first + n), where
+// n <= TP_RANK_LM_HEAD_ROWS.
 INFER_PRIVATE bool tp_rank_run_lm_head(const tp_rank *r, const step *s, int first, int n,
                                        float *const *logits, float *const *hidden,
                                        infer_error *err);
 
-// How many candidates stand for a rank's `n_logits`; 0 if the logits themselves travel.
+// How many top-k candidates a rank sends in place of its `n_logits`; 0 if it sends all the logits.
 INFER_INLINE int tp_rank_candidates(const step *s, int n_logits) {
     return 2 * s->n_candidates < n_logits ? s->n_candidates : 0;
 }

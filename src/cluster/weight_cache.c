@@ -36,8 +36,8 @@ bool weight_cache_prepare(const char *folder, infer_error *err) {
 typedef struct weight_cache_entry {
     char name[STORE_NAME_BYTES];
     uint64_t cache_key, size;
-    int index; // -1: it is still being written
-    double used;
+    int index;   // -1: it is still being written
+    double used; // the time of last use, in seconds
 } weight_cache_entry;
 
 // Skips every file that is not named as ours are.
@@ -63,29 +63,32 @@ static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
     return false;
 }
 
-// Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
-// folder is over its limit as it is.
+// Evicts the least recently used entries until `size` more bytes fit. Wanted entries are evicted
+// only if the folder is already over its limit.
 static bool weight_cache_make_room(const weight_cache *c, DIR *folder, uint64_t size) {
     for (;;) {
-        weight_cache_entry e,
-            oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
-        uint64_t used = 0, spare = 0;
-        for (rewinddir(folder); weight_cache_next_entry(folder, &e); used += e.size) {
+        weight_cache_entry e, oldest_spare = {.used = INFINITY}, oldest_wanted = {.used = INFINITY};
+        uint64_t used = 0, spare = 0; // bytes of all entries, and of those that are not wanted
+        rewinddir(folder);
+        while (weight_cache_next_entry(folder, &e)) {
+            used += e.size;
             if (e.index < 0) continue;
             bool is_wanted =
                 e.cache_key == c->cache_key && (e.index >= c->n_wanted || c->wanted[e.index]);
-            if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
+            weight_cache_entry *oldest = is_wanted ? &oldest_wanted : &oldest_spare;
+            if (e.used < oldest->used) *oldest = e;
             if (!is_wanted) spare += e.size;
         }
         double room = fmin((double)c->limit - (double)used, store_free_bytes(c->folder));
         if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
             return size == 0;
         if (room >= (double)size) return true;
-        if (unlinkat(dirfd(folder), oldest[spare == 0].name, 0) != 0) return false;
+        const char *victim = spare > 0 ? oldest_spare.name : oldest_wanted.name;
+        if (unlinkat(dirfd(folder), victim, 0) != 0) return false;
     }
 }
 
-// Closing it gives up the lock, which keeps workers from counting on the same room.
+// Opens and locks the folder until closedir, so that two workers cannot claim the same free space.
 static DIR *weight_cache_lock(const weight_cache *c) {
     DIR *folder = weight_cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
     if (folder) flock(dirfd(folder), LOCK_EX);
@@ -120,7 +123,7 @@ static bool weight_cache_read_trailer(const file *f, uint64_t size, weight_cache
 }
 
 bool weight_cache_open(const weight_cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
-                       weight_cache_receipt *receipt) {
+                       weight_cache_status *status) {
     char path[STORE_PATH_BYTES];
     weight_cache_trailer trailer = {0};
     uint64_t checksum = weight_cache_seed(c, index);
@@ -128,8 +131,10 @@ bool weight_cache_open(const weight_cache *c, int index, uint64_t size, uint8_t 
     bool is_sound = file_open(f, path, NULL) && weight_cache_read_trailer(f, size, &trailer) &&
                     weight_cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
                     checksum == trailer.checksum;
-    *receipt = (weight_cache_receipt){checksum, trailer.version == WEIGHT_CACHE_VERSION &&
-                                                    trailer.revision == c->revision};
+    *status = (weight_cache_status){
+        .checksum = checksum,
+        .is_current = trailer.version == WEIGHT_CACHE_VERSION && trailer.revision == c->revision,
+    };
     f->name = c->folder;
     if (is_sound)
         futimens(f->descriptor, NULL);
@@ -172,10 +177,9 @@ void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size)
 }
 
 bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err) {
-    weight_cache_append(
-        w,
-        &(weight_cache_trailer){w->checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC, w->revision},
-        sizeof(weight_cache_trailer));
+    const weight_cache_trailer trailer = {w->checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC,
+                                          w->revision};
+    weight_cache_append(w, &trailer, sizeof trailer);
     if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
     if (f)
         *f = (file){.name = "the weight cache", .descriptor = w->store.descriptor, .is_open = true};

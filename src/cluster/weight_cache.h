@@ -17,11 +17,11 @@ typedef struct weight_cache {
     uint64_t revision; // of the coordinator's files
 } weight_cache;
 
-// What an entry says of itself.
-typedef struct weight_cache_receipt {
+// What weight_cache_open found out about an entry.
+typedef struct weight_cache_status {
     uint64_t checksum;
-    bool is_current; // it is known to agree with this revision
-} weight_cache_receipt;
+    bool is_current; // the entry is known to match the coordinator's current files
+} weight_cache_status;
 
 typedef struct weight_cache_writer {
     store_writer store;
@@ -34,11 +34,11 @@ INFER_PRIVATE bool weight_cache_prepare(const char *folder, infer_error *err);
 // Brings the folder under its limit, which may have been lowered.
 INFER_PRIVATE void weight_cache_trim(const weight_cache *c);
 
-// Opens an entry if it is there and sound. `scratch` holds WEIGHT_CACHE_PIECE bytes.
+// Opens an entry if it exists and passes its checksum. `scratch` holds WEIGHT_CACHE_PIECE bytes.
 INFER_PRIVATE bool weight_cache_open(const weight_cache *c, int index, uint64_t size,
-                                     uint8_t *scratch, file *f, weight_cache_receipt *receipt);
+                                     uint8_t *scratch, file *f, weight_cache_status *status);
 
-// An entry's checksum starts from this, so one under another's name fails it.
+// The seed of an entry's checksum, which makes a renamed entry fail the check.
 INFER_INLINE uint64_t weight_cache_seed(const weight_cache *c, int index) {
     return c->cache_key + (uint64_t)index;
 }
@@ -47,13 +47,13 @@ INFER_INLINE uint64_t weight_cache_seed(const weight_cache *c, int index) {
 INFER_PRIVATE bool weight_cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset,
                                                 uint64_t size, uint8_t *scratch, infer_error *err);
 
-// Notes that an entry agrees with this revision. If that fails, it is compared again next time.
+// Marks an entry as matching the current revision. If that fails, it is compared again next time.
 INFER_PRIVATE void weight_cache_confirm(const weight_cache *c, int index, uint64_t size,
                                         uint64_t checksum);
 
-// False if there is no room, even without the entries that are not wanted. Other failures are
-// sticky until weight_cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces
-// but the last must be WEIGHT_CACHE_PIECE bytes.
+// Writing an entry. weight_cache_begin returns false if there is no room, even after evicting all
+// unwanted entries. Other failures are reported by weight_cache_finish, which opens the entry as
+// `f`, or discards it if `f` is NULL. All pieces but the last must be WEIGHT_CACHE_PIECE bytes.
 INFER_PRIVATE bool weight_cache_begin(const weight_cache *c, int index, uint64_t size,
                                       weight_cache_writer *w);
 INFER_PRIVATE void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size);

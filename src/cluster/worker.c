@@ -1,4 +1,4 @@
-// worker.c: the public calls on a worker, which serves the callers that its listener lets in.
+// worker.c: the public calls on a worker, which serves the coordinators that its listener admits.
 #include "cluster/worker_connection.h"
 
 enum { WORKER_MAX_TRANSPORTS = 1 + INFER_MAX_WORKERS };
@@ -10,7 +10,7 @@ struct infer_worker {
     logger log;
     pthread_mutex_t logging;
     listener listener;
-    note_memory notes;
+    load_history_memory history;
     transport *transports[WORKER_MAX_TRANSPORTS];
     bool has_listener, has_gpu;
 };
@@ -22,7 +22,7 @@ static void worker_log(void *user, infer_log_level level, const char *line) {
     pthread_mutex_unlock(&w->logging);
 }
 
-// The file is opened again for each coordinator. This is so that a wrong path shows at once.
+// Reports a bad model file at startup. The file is opened again for each coordinator.
 static bool worker_check_model(const infer_worker *w, infer_error *err) {
     arena a = {.allocator = w->arena.allocator};
     gguf g;
@@ -51,8 +51,8 @@ static bool worker_keep_transports(infer_worker *w, infer_error *err) {
                     "transports take the place of an address, and there must be from 1 to %d, of "
                     "which the first is not NULL",
                     WORKER_MAX_TRANSPORTS);
-    o->transports =
-        memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
+    memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
+    o->transports = w->transports;
     return true;
 }
 
@@ -61,25 +61,30 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     if (!o->key) o->key = "";
     if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
     const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
-    for (int i = 0; i < COUNT_OF(kept); i++)
-        if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
+    for (int i = 0; i < COUNT_OF(kept); i++) {
+        if (!*kept[i]) continue;
+        *kept[i] = arena_copy_string(&w->arena, *kept[i], err);
+        if (!*kept[i]) return false;
+    }
     if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
     const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
     if (o->transports && !worker_keep_transports(w, err)) return false;
-    const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
+    const char *address = o->address; // NULL if there are transports
+    if (!address && !o->transports) address = "127.0.0.1";
     w->has_listener = true;
-    return listener_init(&w->listener, address, w->transports[0], o->key, &w->log, err) &&
-           cpu_configure(&w->config.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
-           (!o->model_path || worker_check_model(w, err)) &&
-           (!o->weight_cache || weight_cache_prepare(o->weight_cache, err));
+    if (!listener_init(&w->listener, address, w->transports[0], o->key, &w->log, err)) return false;
+    if (!cpu_configure(&w->config.cpu, wanted, &w->log, err)) return false;
+    if (!worker_find_gpu(w, err)) return false;
+    if (o->model_path && !worker_check_model(w, err)) return false;
+    return !o->weight_cache || weight_cache_prepare(o->weight_cache, err);
 }
 
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
     const infer_worker_options o = options ? *options : (infer_worker_options){0};
     arena a = {.allocator = {o.user, o.allocate, o.release}};
-    infer_worker *w =
-        allocator_check(a.allocator, error) ? arena_alloc(&a, 1, sizeof *w, error) : NULL;
+    if (!allocator_check(a.allocator, error)) return NULL;
+    infer_worker *w = arena_alloc(&a, 1, sizeof *w, error);
     if (!w) return NULL;
     w->arena = a;
     w->options = o;
@@ -103,14 +108,14 @@ const char *infer_worker_address(const infer_worker *worker) {
     return worker ? worker->listener.socket.name : "";
 }
 
-// The caller is dismissed first, so that the next is not turned away while memory is given back.
+// The client is dismissed before the model is freed, so that the next one is not refused meanwhile.
 static void worker_serve(infer_worker *w, client *c) {
     char name[TCP_NAME_BYTES];
     memcpy(name, c->socket.name, sizeof name);
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
-    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    worker_connection v = {
+    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // updates its free memory
+    worker_connection conn = {
         .options = &w->options,
         .log = &w->log,
         .name = name,
@@ -118,23 +123,23 @@ static void worker_serve(infer_worker *w, client *c) {
         .config = w->config,
         .arena = {.allocator = w->arena.allocator},
         .listener = &w->listener,
-        .note_memory = &w->notes,
+        .history_memory = &w->history,
     };
-    if (is_ready) connection_serve(&v, &cause);
-    infer_error told = cause;
+    if (is_ready) connection_serve(&conn, &cause);
+    infer_error reported = cause;
     char context[32 + TCP_NAME_BYTES] = "it says of this machine";
-    int culprit = v.tp_rank.mesh.culprit;
-    if (culprit > 0) {
-        snprintf(context, sizeof context, "worker %s", v.rendezvous.addresses[culprit - 1]);
+    int failed_rank = conn.tp_rank.mesh.failed_rank;
+    if (failed_rank > 0) {
+        snprintf(context, sizeof context, "worker %s", conn.rendezvous.addresses[failed_rank - 1]);
         error_prefix(&cause, context);
         snprintf(context, sizeof context, "it says of worker %s",
-                 v.rendezvous.addresses[culprit - 1]);
+                 conn.rendezvous.addresses[failed_rank - 1]);
     }
-    if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
-    channel_send_error(&c->channel, &told);
-    connection_leave(&v);
+    if (reported.code == INFER_ERROR_NETWORK || failed_rank > 0) error_prefix(&reported, context);
+    channel_send_error(&c->channel, &reported);
+    connection_leave_group(&conn);
     listener_dismiss(&w->listener, c);
-    connection_free(&v);
+    connection_free(&conn);
     log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
              w->listener.is_closing ? "this worker is stopping" : cause.message);
 }
@@ -142,8 +147,11 @@ static void worker_serve(infer_worker *w, client *c) {
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
     if (!argument_is_given(worker, "worker", error) || !listener_start(&worker->listener, error))
         return false;
-    for (client *c; (c = listener_next(&worker->listener));) worker_serve(worker, c);
-    return true;
+    for (;;) {
+        client *c = listener_next(&worker->listener);
+        if (!c) return true;
+        worker_serve(worker, c);
+    }
 }
 
 void infer_worker_stop(infer_worker *worker) {

@@ -4,11 +4,12 @@
 #define INFER_WORKER_CONNECTION_H
 
 #include "cluster/listener.h"
-#include "cluster/notes.h"
+#include "cluster/load_history.h"
 #include "cluster/tp_rank.h"
 #include "cluster/weight_fetch.h"
 
-// Enough to refuse a step that would read state that no step wrote.
+// What the worker tracks of a session, so that it can refuse a step that would read unwritten
+// state.
 typedef struct connection_session {
     session_link link;
     int n_ctx, n_evaluated, n_tentative;
@@ -19,12 +20,12 @@ typedef struct connection_session {
 
 // Another worker of a tensor split.
 typedef struct connection_peer {
-    client *client; // if it called this one; otherwise the rest is used
+    client *client; // if the peer connected to this worker; otherwise the fields below are used
     tcp_socket socket;
     channel channel;
 } connection_peer;
 
-// Fill in the first group, and zero the rest.
+// Set the fields down to `history_memory`, and zero the rest.
 typedef struct worker_connection {
     const infer_worker_options *options;
     const logger *log;
@@ -33,14 +34,14 @@ typedef struct worker_connection {
     node_config config; // with its allocator, tier, threads and GPU
     arena arena;
     listener *listener;
-    note_memory *note_memory; // or NULL
+    load_history_memory *history_memory; // or NULL
 
     uint8_t *scratch;
-    node_resources resources; // that it offered; n_threads is 0 until then
+    node_resources resources; // as offered; n_threads is 0 before the offer
     gguf gguf;
     weight_fetch weight_fetch;
-    notebook notes;       // of this revision of the model
-    notebook split_notes; // of any copy of it
+    load_history history;        // keyed by the model's cache key
+    load_history shared_history; // keyed by its fingerprint, which all copies of the model share
     network net;
     plan plan;
     block_range blocks;
@@ -56,36 +57,36 @@ typedef struct worker_connection {
     uint64_t n_steps;
 
     calibration calibration;    // until the load
-    wire_rendezvous rendezvous; // this group is for a tensor split
+    wire_rendezvous rendezvous; // this and the fields below are for a tensor split
     connection_peer peers[SHARD_MAX_RANKS];
     tp_rank tp_rank;
 } worker_connection;
 
-INFER_INLINE bool connection_has_room(const worker_connection *v, memory_used l) {
-    return l.gpu <= (double)v->config.gpu.free_bytes &&
-           memory_on_host(l, &v->config.gpu) <= (double)v->memory_limit;
+INFER_INLINE bool connection_has_room(const worker_connection *conn, memory_used used) {
+    return used.gpu <= (double)conn->config.gpu.free_bytes &&
+           memory_on_host(used, &conn->config.gpu) <= (double)conn->memory_limit;
 }
 
 // Serves requests until something ends the connection, which `cause` then describes.
-INFER_PRIVATE void connection_serve(worker_connection *v, infer_error *cause);
-INFER_PRIVATE void connection_free(worker_connection *v);
+INFER_PRIVATE void connection_serve(worker_connection *conn, infer_error *cause);
+INFER_PRIVATE void connection_free(worker_connection *conn);
 
 // ---- worker_load.c
 
-// Each takes the payload of its frame and answers it.
-INFER_PRIVATE bool connection_offer(worker_connection *v, frame f, infer_error *err);
-INFER_PRIVATE bool connection_note_choice(worker_connection *v, infer_error *err);
-INFER_PRIVATE bool connection_calibrate(worker_connection *v, frame f, infer_error *err);
-INFER_PRIVATE bool connection_load(worker_connection *v, infer_error *err);
+// Each of these reads the payload of its frame and sends the reply.
+INFER_PRIVATE bool connection_offer(worker_connection *conn, frame f, infer_error *err);
+INFER_PRIVATE bool connection_remember_split(worker_connection *conn, infer_error *err);
+INFER_PRIVATE bool connection_calibrate(worker_connection *conn, frame f, infer_error *err);
+INFER_PRIVATE bool connection_load(worker_connection *conn, infer_error *err);
 
 // ---- worker_rank.c
 
-INFER_PRIVATE bool connection_rendezvous(worker_connection *v, frame f, infer_error *err);
+INFER_PRIVATE bool connection_rendezvous(worker_connection *conn, frame f, infer_error *err);
 
-// Runs a step whose rows are the rank's, and sends its logits.
-INFER_PRIVATE bool connection_run_rank(worker_connection *v, const step *s, infer_error *err);
+// Runs a step whose input is in tp_rank.rows, and sends this rank's logits.
+INFER_PRIVATE bool connection_run_rank(worker_connection *conn, const step *s, infer_error *err);
 
-// Ends the links to the other workers, and all use of the one to the coordinator.
-INFER_PRIVATE void connection_leave(worker_connection *v);
+// Stops the comm thread, which also uses the coordinator's channel, and closes the links to peers.
+INFER_PRIVATE void connection_leave_group(worker_connection *conn);
 
 #endif

@@ -10,7 +10,7 @@
 enum {
     SAMPLER_DEFAULT_WINDOW = 64,
     SAMPLER_MAX_VOCABULARY = 1 << 24,
-    SAMPLER_BLOCK = 64, // logits that share a maximum, by which most are passed over
+    SAMPLER_BLOCK = 64, // logits in a block, whose maximum lets filters skip most blocks
     SAMPLER_LANES = 8,
     // A weight is e^-d for a distance d below the best logit. d is counted in steps of 2^-16, whose
     // high and low digits each index a table of factors. From d = 32 on, the weight is 0.
@@ -20,7 +20,7 @@ enum {
     SAMPLER_COARSE = SAMPLER_FAR / SAMPLER_FINE + 1,
 };
 
-// Candidates go by falling logit, then by rising id. As a cutoff, it is the last that is kept.
+// Candidates are ordered by falling logit, then by rising id. A cutoff is the last candidate kept.
 typedef struct sampler_candidate {
     float logit;
     infer_token token;
@@ -47,7 +47,7 @@ struct infer_sampler {
     uint64_t buckets[SAMPLER_COARSE];
 };
 
-// ---- Making one
+// ---- Creating a sampler
 
 static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, infer_error *err) {
     const struct {
@@ -145,14 +145,15 @@ void infer_sampler_free(infer_sampler *sampler) {
 
 int sampler_vocabulary_size(const infer_sampler *sampler) { return sampler->n_vocab; }
 
-// Each token that is put down can let in one more. One that is lifted could be any.
+// The pick is exact given the top_k logits, plus one for each token that a penalty or a negative
+// bias can push out of them. A positive bias or a grammar can select any token, so it needs all.
 int sampler_candidates(const infer_sampler *sampler, int most) {
     const infer_sampler_options *o = &sampler->options;
-    bool lifts = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
-    for (int i = 0; i < o->n_biases; i++) lifts |= o->biases[i].bias > 0;
+    bool can_raise = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
+    for (int i = 0; i < o->n_biases; i++) can_raise |= o->biases[i].bias > 0;
     int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases + sampler->n_suppressed +
                 (sampler->counts ? o->penalty_window : 0);
-    return lifts || o->mask || n > most ? 0 : (int)n;
+    return can_raise || o->mask || n > most ? 0 : (int)n;
 }
 
 // ---- Adjusting logits
@@ -184,7 +185,7 @@ static void sampler_adjust(infer_sampler *s, const float *logits, const infer_to
     for (int i = 0; i < s->n_suppressed; i++) s->logits[s->suppressed[i]] = -INFINITY;
 }
 
-// ---- Choosing. Every comparison with a logit is false for a NaN, which so is never a candidate.
+// ---- Choosing. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
 
 static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
 
@@ -217,8 +218,9 @@ static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, 
     return sampler_keeps(cutoff, s->blocks[block].maximum, block * SAMPLER_BLOCK);
 }
 
-// The distances of a block's tokens, at `rate` steps to a logit; SAMPLER_FAR past the cutoff.
-// It has no branches, so that the compiler uses vectors.
+// Computes each token's distance below the best logit for one block, at `rate` steps per unit of
+// logit. A token past the cutoff gets SAMPLER_FAR.
+// The loop has no branches, so that the compiler vectorizes it.
 static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block, float rate,
                             uint32_t steps[restrict SAMPLER_BLOCK]) {
     const int first = block * SAMPLER_BLOCK;
@@ -236,15 +238,17 @@ static inline uint64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
     return (uint64_t)(int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
 }
 
-// The bucket in which a running sum reaches *goal, which is left as that bucket's part.
+// Returns the bucket in which the running sum reaches *goal, and subtracts earlier buckets from
+// *goal.
 static uint32_t sampler_reach(const infer_sampler *s, uint64_t *goal) {
     uint32_t bucket = 0;
     for (; s->buckets[bucket] < *goal; bucket++) *goal -= s->buckets[bucket];
     return bucket;
 }
 
-// The k-th best of `count` candidates, listed by id. Each round spreads them over buckets and goes
-// on with one. The highest and the lowest never share a bucket, so in the end only ties remain.
+// Returns the k-th best of `count` candidates, which are in order of id. Each round makes a
+// histogram and keeps the bucket that holds the k-th. The highest and the lowest logit never share
+// a bucket, so in the end only ties remain.
 static sampler_candidate sampler_select(infer_sampler *s, int count, uint64_t k) {
     sampler_candidate *candidates = s->candidates;
     for (;;) {
@@ -333,7 +337,7 @@ static sampler_candidate sampler_filter(infer_sampler *s) {
     return least > cutoff.logit ? (sampler_candidate){least, INT32_MAX} : cutoff;
 }
 
-// Lays the kept tokens out by id, and returns the one at `uniform`, which is in [0, 1).
+// Samples by inverse CDF over the kept tokens in order of id. `uniform` is in [0, 1).
 static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, double uniform) {
     float rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX);
     uint32_t steps[SAMPLER_BLOCK];
@@ -358,7 +362,8 @@ static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, doub
 
 // SplitMix64, in [0, 1).
 static double sampler_random(infer_sampler *s) {
-    uint64_t z = s->random_state += 0x9e3779b97f4a7c15;
+    s->random_state += 0x9e3779b97f4a7c15;
+    uint64_t z = s->random_state;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
     z = (z ^ z >> 27) * 0x94d049bb133111eb;
     return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
@@ -386,7 +391,8 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
             error_set(error, INFER_ERROR_ARGUMENT, "no token is allowed: all are banned or masked");
         return -1;
     }
-    // One draw for every pick, needed or not, so that a pick's number depends only on its place.
+    // Every pick draws one random number, even a greedy one, so the nth pick always gets the nth
+    // number.
     double uniform = sampler_random(sampler);
     if (o->temperature > 0 && sampler->best_logit < INFINITY)
         token = sampler_draw(sampler, sampler_filter(sampler), uniform);

@@ -7,7 +7,7 @@
 enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256 };
 
 // The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
-// inputs, and a GEMM on the GPU by halves.
+// inputs, and a GEMM on the GPU by f16 inputs.
 #define GPU_CHECK_FLOAT_ERROR 2e-5
 #define GPU_CHECK_QUANTIZED_ERROR 1e-3
 
@@ -15,7 +15,7 @@ typedef struct gpu_check {
     plan plan;
     device *devices[2]; // the CPU, then the GPU
     float *inputs, *results[2];
-    bool is_tie[GPU_CHECK_ROWS]; // rows that the two may rightly send to different experts
+    bool is_tie[GPU_CHECK_ROWS]; // rows for which the devices broke a near tie differently
     uint64_t seed;
     const char *name;
     const format *format;
@@ -53,11 +53,8 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=1 attention.head_count=6 attention.key_length=128 "
          "attention.value_length=128 rope.dimension_count=64",
-         " attn_q_norm.weight exp_probs_b.bias ",
-         300,
-         .formats = {{"", FORMAT_Q8_0}},
-         768,
-         {"q8_0", "q8_0"}},
+         " attn_q_norm.weight exp_probs_b.bias ", 300, .formats = {{"", FORMAT_Q8_0}},
+         .norm_size = 768, .cache_types = {"q8_0", "q8_0"}},
         {"glm-dsa",
          GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 leading_dense_block_count=1 expert_shared_count=1 "
@@ -81,38 +78,44 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          "block_count=1 attention.head_count=4 attention.sliding_window=100",
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
-         300,
-         .formats = {{"", FORMAT_F16}},
-         0,
-         {"q8_0", "q4_0"}},
+         300, .formats = {{"", FORMAT_F16}}, .cache_types = {"q8_0", "q4_0"}},
     };
-    if (index < COUNT_OF(shapes)) *shape = shapes[index];
+    if (index < COUNT_OF(shapes)) {
+        *shape = shapes[index];
+        return true;
+    }
     index -= COUNT_OF(shapes);
-    if (index >= 0 && index < COUNT_OF(formats))
-        *shape = (synthetic_shape){
-            "qwen3moe", GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4",
-            "", 300, .formats = {{"", formats[index]}}};
-    return index < COUNT_OF(formats);
+    if (index >= COUNT_OF(formats)) return false;
+    *shape = (synthetic_shape){
+        .architecture = "qwen3moe",
+        .keys = GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4",
+        .optional = "",
+        .n_vocab = 300,
+        .formats = {{"", formats[index]}},
+    };
+    return true;
 }
 
-// A near tie may rightly give a row other experts or positions. That is excused in a few rows of a
-// step that has many, and they are left out of the rest of the block.
+// In a near tie, the devices may rightly choose different experts or indexed positions for a row. A
+// few such rows of a large step are excused, and are not compared in the rest of the block.
 static void gpu_check_find_ties(gpu_check *c, const op *o, int n_rows, size_t stride) {
-    int n_excused = o->kind == OP_INDEX                               ? n_rows / 4
-                    : o->kind == OP_FFN_UP && o->feed_forward->n_used ? n_rows / 12
-                                                                      : 0;
+    int n_excused = 0;
+    if (o->kind == OP_INDEX) n_excused = n_rows / 4;
+    if (o->kind == OP_FFN_UP && o->feed_forward->n_used) n_excused = n_rows / 12;
     for (size_t row = 0; row < (size_t)n_rows && n_excused > 0; row++) {
         double error = 0, energy = 0;
-        for (size_t at = row * stride + (size_t)o->out[0].first, i = 0; i < (size_t)o->out[0].width;
-             i++, at++) {
+        for (size_t i = 0; i < (size_t)o->out[0].width; i++) {
+            size_t at = row * stride + (size_t)o->out[0].first + i;
             error += pow(c->results[1][at] - c->results[0][at], 2);
             energy += pow(c->results[0][at], 2);
         }
-        n_excused -= c->is_tie[row] = error > (o->kind == OP_INDEX ? 0 : 0.01 * energy);
+        c->is_tie[row] = error > (o->kind == OP_INDEX ? 0 : 0.01 * energy);
+        if (c->is_tie[row]) n_excused--;
     }
 }
 
-// What an op adds to the residual is compared, not the sum.
+// Reports an op's error. For an op that adds to the residual, the error is relative to what it
+// adds.
 static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t stride) {
     bool adds = o->adds && o->out[0].buffer == BUFFER_RESIDUAL && !o->factor;
 
@@ -125,20 +128,19 @@ static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t 
             for (size_t i = 0; i < (size_t)n && !c->is_tie[row]; i++) {
                 size_t at = row * stride + (size_t)s->first + i;
                 error += pow(c->results[1][at] - c->results[0][at], 2);
-                energy += pow(c->results[0][at] -
-                                  (adds ? c->inputs[row * (size_t)c->plan.carried + i] : 0),
-                              2);
+                float before = adds ? c->inputs[row * (size_t)c->plan.carried + i] : 0;
+                energy += pow(c->results[0][at] - before, 2);
             }
         }
-        worst = isnan(worst) || error / energy <= worst ? worst : error / energy;
+        double nmse = error / energy;
+        if (isnan(nmse) || nmse > worst) worst = nmse; // a NaN stays
     }
     char name[128];
     snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
+    bool is_quantized = c->format->code_bits || c->plan.net->value_format->code_bits;
     c->report(c->user, name, worst,
-              c->format->code_bits || c->plan.net->value_format->code_bits
-                  ? GPU_CHECK_QUANTIZED_ERROR
-                  : GPU_CHECK_FLOAT_ERROR);
+              is_quantized ? GPU_CHECK_QUANTIZED_ERROR : GPU_CHECK_FLOAT_ERROR);
 }
 
 static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *err) {
@@ -152,7 +154,8 @@ static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *
     return true;
 }
 
-// The head's results go to the caller, so there the logits are followed by the hidden state.
+// The LM head writes to the step's destinations, so it is submitted instead of traced. Each row of
+// the results holds the logits and then the hidden state.
 static bool gpu_check_lm_head(gpu_check *c, step s, infer_error *err) {
     const network *net = c->plan.net;
     size_t stride = (size_t)net->n_vocab + (size_t)net->n_embd;
@@ -160,8 +163,10 @@ static bool gpu_check_lm_head(gpu_check *c, step s, infer_error *err) {
     s.logits = logits;
     s.hidden = hidden;
     for (int i = 0; i < 2; i++) {
-        for (size_t row = 0; row < (size_t)s.n_outputs; row++)
-            hidden[row] = (logits[row] = c->results[i] + row * stride) + net->n_vocab;
+        for (size_t row = 0; row < (size_t)s.n_outputs; row++) {
+            logits[row] = c->results[i] + row * stride;
+            hidden[row] = logits[row] + net->n_vocab;
+        }
         if (!c->devices[i]->submit(c->devices[i], &s,
                                    (block_range){net->n_blocks - 1, net->n_blocks}, err))
             return false;
@@ -173,53 +178,67 @@ static bool gpu_check_lm_head(gpu_check *c, step s, infer_error *err) {
 }
 
 static uint64_t gpu_check_random(gpu_check *c) {
-    return c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
+    c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
+    return c->seed;
+}
+
+// Checks each op of a block. Once the output rows have been selected, they become the inputs.
+static bool gpu_check_block(gpu_check *c, const step *s, int block, infer_error *err) {
+    const plan *p = &c->plan;
+    for (int i = p->first_op[block]; i < p->first_op[block + 1]; i++) {
+        if (!gpu_check_op(c, s, &p->ops[i], err)) return false;
+        if (p->ops[i].kind != OP_KEEP_OUTPUTS) continue;
+        for (size_t row = 0; row < (size_t)s->n_outputs; row++)
+            memcpy(c->inputs + row * (size_t)p->carried,
+                   c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
+                   (size_t)p->net->n_embd * sizeof(float));
+    }
+    return true;
 }
 
 static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *err) {
     const plan *p = &c->plan;
     infer_token tokens[GPU_CHECK_ROWS];
-    step s = {spans,
-              spans[1].n_rows ? 2 : 1,
-              spans[0].n_rows + spans[1].n_rows,
-              spans[0].n_outputs + spans[1].n_outputs,
-              tokens,
-              .residual = c->inputs};
+    step s = {
+        .spans = spans,
+        .n_spans = spans[1].n_rows ? 2 : 1,
+        .n_rows = spans[0].n_rows + spans[1].n_rows,
+        .n_outputs = spans[0].n_outputs + spans[1].n_outputs,
+        .tokens = tokens,
+        .residual = c->inputs,
+    };
     for (int i = 0; i < s.n_rows; i++)
         tokens[i] = (infer_token)(gpu_check_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {
-        for (int i = 0; i < s.n_rows * p->carried; i++) { // a selection may follow the residual
+        // A row is the residual, and then any positions that a sparse attention indexer selected.
+        for (int i = 0; i < s.n_rows * p->carried; i++) {
             float random = (float)(gpu_check_random(c) >> 40) * 0x1p-24F;
             c->inputs[i] = i % p->carried < p->net->n_embd ? 2 * random - 1
                                                            : floorf(GPU_CHECK_CONTEXT * random);
         }
         memset(c->is_tie, 0, sizeof c->is_tie);
-        for (int i = p->first_op[block]; block < p->net->n_blocks - 1 && i < p->first_op[block + 1];
-             i++) {
-            if (!gpu_check_op(c, &s, &p->ops[i], err)) return false;
-            for (size_t row = 0; p->ops[i].kind == OP_KEEP_OUTPUTS && row < (size_t)s.n_outputs;
-                 row++)
-                memcpy(c->inputs + row * (size_t)p->carried,
-                       c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
-                       (size_t)p->net->n_embd * sizeof(float));
-        }
+        bool is_lm_head = block == p->net->n_blocks - 1;
+        if (!is_lm_head && !gpu_check_block(c, &s, block, err)) return false;
     }
     return gpu_check_lm_head(c, s, err);
 }
 
-// Prompts of two sessions, a token, a few that start from the checkpoint, a short prompt that ends
-// in a draft, and a token after some of that.
+// The steps are: prefill of two sessions, one decode, a few rows from the checkpoint, a short
+// prefill that ends in a draft, and a decode after part of that draft is accepted. A span begins
+// with its session, position, n_rows and n_outputs.
 static bool gpu_check_steps(gpu_check *c, bool is_brief, infer_error *err) {
     static const step_span steps[][2] = {
         {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, GPU_CHECK_ROWS - 150, 50, .checkpoint = -1}},
         {{1, 150, 1, 1, .checkpoint = -1}},
-        {{1, 141, 4, 2, 2, .restore = 1}, {2, GPU_CHECK_ROWS - 150, 1, 1, .checkpoint = -1}},
-        {{1, 143, 19, 12, -1, .restore = 1, .n_tentative = 11}},
-        {{1, 160, 1, 1, -1, .n_replayed = 9}},
+        {{1, 141, 4, 2, .checkpoint = 2, .restore = 1},
+         {2, GPU_CHECK_ROWS - 150, 1, 1, .checkpoint = -1}},
+        {{1, 143, 19, 12, .checkpoint = -1, .restore = 1, .n_tentative = 11}},
+        {{1, 160, 1, 1, .checkpoint = -1, .n_replayed = 9}},
     };
-    for (int i = 0; i < 4; i++)
-        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, GPU_CHECK_CONTEXT, err))
-            return false;
+    for (int i = 0; i < 2; i++)
+        for (int session = 1; session <= 2; session++)
+            if (!c->devices[i]->open_session(c->devices[i], session, GPU_CHECK_CONTEXT, err))
+                return false;
     for (int i = 0; i < (is_brief ? 2 : COUNT_OF(steps)); i++)
         if (!gpu_check_step(c, steps[i], err)) return false;
     return true;
@@ -234,16 +253,26 @@ static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *n
     const int *widths = c->plan.widths;
     size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
     node_config config = {
-        {&c->plan, all, scalar_kernels(), .n_ctx = GPU_CHECK_CONTEXT, .n_batch = GPU_CHECK_ROWS},
-        .adapter = *adapter};
+        .cpu = {.plan = &c->plan,
+                .blocks = all,
+                .kernels = scalar_kernels(),
+                .n_ctx = GPU_CHECK_CONTEXT,
+                .n_batch = GPU_CHECK_ROWS},
+        .adapter = *adapter,
+    };
     if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
         return false;
     gpu_config theirs = offload_gpu_config(&config, all);
-    return (c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
-           (c->results[0] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
-           (c->results[1] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
-           (c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err)) &&
-           (c->devices[1] = gpu_new(&theirs, &(monitor){0}, err));
+    c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err);
+    if (!c->inputs) return false;
+    for (int i = 0; i < 2; i++) {
+        c->results[i] = arena_reserve(a, GPU_CHECK_ROWS, row, err);
+        if (!c->results[i]) return false;
+    }
+    c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err);
+    if (!c->devices[0]) return false;
+    c->devices[1] = gpu_new(&theirs, &(monitor){0}, err);
+    return c->devices[1] != NULL;
 }
 
 bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
@@ -256,7 +285,7 @@ bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
                    .report = report,
                    .user = user};
     network *net = synthetic_new(shape, &a, err);
-    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
+    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // these cases test formats
     bool ok =
         net && gpu_check_start(&c, adapter, net, &a, err) && gpu_check_steps(&c, is_brief, err);
     for (int i = 0; i < 2; i++)

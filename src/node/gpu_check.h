@@ -1,4 +1,4 @@
-// gpu_check.h: runs made-up models on a GPU and on the CPU's scalar kernels, and compares each op.
+// gpu_check.h: compares each op of synthetic models on a GPU and on the CPU's scalar kernels.
 #ifndef INFER_GPU_CHECK_H
 #define INFER_GPU_CHECK_H
 
@@ -9,7 +9,7 @@
 // past the last.
 INFER_PRIVATE bool gpu_check_case(int index, synthetic_shape *shape);
 
-// Fails only if it cannot run; differences go to the hook.
+// Fails only if the model cannot be run. Each op's error is reported to the hook.
 INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
                                  infer_check_hook *report, void *user, infer_error *err);
 

@@ -5,7 +5,7 @@
 #include "base/number.h"
 
 enum { SYNTHETIC_KEYS = 48, SYNTHETIC_TENSORS = 4096, SYNTHETIC_NAME = 96 };
-enum { SYNTHETIC_BLOCKS = 61, SYNTHETIC_BLOCK_BYTES = 256 }; // to draw a matrix from
+enum { SYNTHETIC_BLOCKS = 61, SYNTHETIC_BLOCK_BYTES = 256 }; // a matrix repeats these blocks
 
 typedef struct synthetic_model {
     synthetic_shape shape;
@@ -23,14 +23,15 @@ typedef struct synthetic_model {
     uint8_t blocks[SYNTHETIC_BLOCKS][SYNTHETIC_BLOCK_BYTES];
 } synthetic_model;
 
+// With `dims`, makes the named tensor in that shape. Without, only answers whether it exists.
 static const gguf_tensor *synthetic_invent(void *user, const char *name, const uint64_t *dims) {
     synthetic_model *s = user;
     if (!dims) {
         char word[SYNTHETIC_NAME];
         snprintf(word, sizeof word, " %s ",
                  strncmp(name, "blk.", 4) == 0 ? strchr(name + 4, '.') + 1 : name);
-        return strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0 ? &s->any
-                                                                                         : NULL;
+        bool exists = strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0;
+        return exists ? &s->any : NULL;
     }
     int at = s->n_invented, rule = 0;
     for (int i = 0; i < at; i++)
@@ -41,18 +42,25 @@ static const gguf_tensor *synthetic_invent(void *user, const char *name, const u
         dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
     const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
     snprintf(s->names[at], SYNTHETIC_NAME, "%s", name);
-    s->tensors[at] =
-        (gguf_tensor){text_of(s->names[at]), f, {dims[0], dims[1], dims[2], 1},
-                      &s->files[at],         0, format_bytes(f, (int)dims[0]) * dims[1] * dims[2]};
-    s->gguf.n_tensors = ++s->n_invented;
+    s->tensors[at] = (gguf_tensor){
+        .name = text_of(s->names[at]),
+        .format = f,
+        .dims = {dims[0], dims[1], dims[2], 1},
+        .file = &s->files[at],
+        .size = format_bytes(f, (int)dims[0]) * dims[1] * dims[2],
+    };
+    s->n_invented++;
+    s->gguf.n_tensors = s->n_invented;
     return &s->tensors[at];
 }
 
 static uint64_t synthetic_random(uint64_t *seed) {
-    return *seed = hash_checksum(1, seed, sizeof *seed);
+    *seed = hash_checksum(1, seed, sizeof *seed);
+    return *seed;
 }
 
-// Random bytes make a good block of any format, if they are thrown back until its size is right.
+// Makes blocks of any format by rejection sampling: random bytes are drawn until the weights that
+// they decode to have a realistic magnitude.
 static void synthetic_draw_blocks(synthetic_model *s, const format *f) {
     uint64_t seed = f->id;
     for (int i = 0; i < SYNTHETIC_BLOCKS;) {
@@ -62,7 +70,7 @@ static void synthetic_draw_blocks(synthetic_model *s, const format *f) {
         format_to_floats(f, s->blocks[i], values, f->block_weights);
         for (int at = 0; at < f->block_weights; at++)
             mean_square += values[at] * values[at] / (float)f->block_weights;
-        i += mean_square > 0.001F && mean_square < 0.01F;
+        if (mean_square > 0.001F && mean_square < 0.01F) i++;
     }
     s->drawn = f;
 }
@@ -72,11 +80,11 @@ static bool synthetic_fetch(void *user, const gguf_tensor *t, infer_error *err) 
     file *f = &s->files[t - s->tensors];
     if (f->memory) return true;
     uint8_t *bytes = arena_reserve(s->arena, (size_t)t->size, 1, err);
-    *f = (file){t->name.data, t->size, .memory = bytes};
+    *f = (file){.name = t->name.data, .size = t->size, .memory = bytes};
     if (!bytes) return false;
     uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
-    bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
-         is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
+    bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1;
+    bool is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
                    strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
     if (s->drawn != t->format) synthetic_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
@@ -92,8 +100,13 @@ static void synthetic_add_key(synthetic_model *s, const char *prefix, text key, 
                               const void *item, size_t size) {
     int at = s->gguf.n_values++;
     snprintf(s->keys[at], SYNTHETIC_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
+    memcpy(s->items[at], item, size);
     s->values[at] = (gguf_value){
-        text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
+        .name = text_of(s->keys[at]),
+        .type = type,
+        .count = 1,
+        .items = {.data = s->items[at], .size = size},
+    };
 }
 
 network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err) {
@@ -117,13 +130,13 @@ network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err)
     synthetic_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
     synthetic_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
                       GGUF_TYPE_F32, &(float){0.01F}, 4);
-    for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
+    char *at = (char *)shape->keys;
+    for (at += strspn(at, " "); *at; at += strspn(at, " ")) {
         text key = {at, strcspn(at, "=")};
         uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
         synthetic_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
     }
-    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
-                   network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)
-               ? &s->net
-               : NULL;
+    if (!gguf_sort_values(&s->gguf, err) || !network_load(&s->net, &s->gguf, a, err)) return NULL;
+    if (!network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)) return NULL;
+    return &s->net;
 }

@@ -10,7 +10,7 @@
 typedef struct synthetic_shape {
     const char *architecture;
     const char *keys;     // "key=number ...", without the architecture's prefix
-    const char *optional; // which it has of the biases and of other optional tensors: " name ... "
+    const char *optional; // the biases and other optional tensors that exist: " name ... "
     int n_vocab;
     struct {
         const char *part; // of a matrix's name; the last is "", which matches any
@@ -20,7 +20,7 @@ typedef struct synthetic_shape {
     const char *cache_types[2];
 } synthetic_shape;
 
-// It lives in the arena, which must stay in place.
+// The network lives in the arena, which must stay in place.
 INFER_PRIVATE network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err);
 
 #endif

@@ -29,33 +29,37 @@ bool prompt_folder_next(DIR *folder, prompt_name *name) {
     return false;
 }
 
-static bool prompt_folder_read_header(const file *f, prompt_name name, state_record *m,
+static bool prompt_folder_read_header(const file *f, prompt_name name, state_record *record,
                                       infer_error *err) {
-    const record_header *h = &m->header;
-    return record_read_header(&m->header, f, 0, name.model, err) &&
-           (h->kind <= RECORD_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
-           file_read(f, m->tokens, record_header_bytes(h), record_token_bytes(h), err) &&
-           (record_id(m) == name.id ||
-            FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed"));
+    const record_header *h = &record->header;
+    if (!record_read_header(&record->header, f, 0, name.model, err)) return false;
+    if (h->kind > RECORD_SNAPSHOT) return FAIL(err, INFER_ERROR_FORMAT, "it is damaged");
+    if (!file_read(f, record->tokens, record_header_bytes(h), record_token_bytes(h), err))
+        return false;
+    return record_id(record) == name.id ||
+           FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed");
 }
 
 bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     infer_error cause = {0};
-    state_record m = {.tokens = e->tokens};
+    state_record record = {.tokens = e->tokens};
     file f;
     e->record.header.model = name.model;
     e->file_id = name.id;
     prompt_folder_path(c, e, path);
     bool is_open = file_open(&f, path, &cause);
-    bool is_usable =
-        is_open && name.model == c->layout.model && prompt_folder_read_header(&f, name, &m, &cause);
+    bool is_usable = is_open && name.model == c->layout.model &&
+                     prompt_folder_read_header(&f, name, &record, &cause);
     e->used = e->filed = max_u64(f.modified / 1000, 1);
     e->file_bytes = f.size;
-    e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
-    if (is_usable) e->record.header = m.header;
-    e->rounding = m.header.rounding;
-    e->is_marked = true; // it may have been
+    e->origin = ORIGIN_FOREIGN;
+    if (is_usable) {
+        e->origin = record.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
+        e->record.header = record.header;
+    }
+    e->rounding = record.header.rounding;
+    e->is_marked = true; // the file does not say whether it was marked
     if (cause.code && !f.is_missing)
         log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
     file_close(&f);
@@ -92,10 +96,12 @@ bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_erro
     infer_token tokens[RECORD_PAGE_TOKENS];
     file f;
     prompt_folder_path(c, e, path);
-    bool ok = file_open(&f, path, err) &&
-              (f.size == record_file_bytes(&e->record.header) ||
-               FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
-              record_read(&(state_record){e->record.header, tokens, e->record.bytes}, &f, 0, err);
+    const state_record record = {
+        .header = e->record.header, .tokens = tokens, .bytes = e->record.bytes};
+    bool ok = file_open(&f, path, err);
+    if (ok && f.size != record_file_bytes(&e->record.header))
+        ok = FAIL(err, INFER_ERROR_FORMAT, "its size has changed");
+    if (ok) ok = record_read(&record, &f, 0, err);
     file_close(&f);
     if (!ok) error_prefix(err, path);
     return ok;

@@ -1,4 +1,4 @@
-// prompt_overflow.c: where entries go when they leave memory and there is no folder to keep them.
+// prompt_overflow.c: a temporary file for entries evicted from memory when the cache has no folder.
 // The file has no name, so no other user can open it, and it is gone however the process ends.
 #include "state/prompt_disk.h"
 
@@ -6,12 +6,14 @@ bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
     // The entries are linked in the order of their offsets, and this one takes the first gap.
     prompt_entry **link = &c->first_in_overflow;
     uint64_t offset = 0;
-    for (; *link && (*link)->overflow_offset < offset + e->file_bytes;
-         link = &(*link)->next_in_overflow)
+    while (*link && (*link)->overflow_offset < offset + e->file_bytes) {
         offset = (*link)->overflow_offset + (*link)->file_bytes;
-    if (!(c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err)) ||
-        !file_write(&c->overflow, e->record.bytes, offset, record_state_bytes(&e->record.header),
-                    err)) {
+        link = &(*link)->next_in_overflow;
+    }
+    const size_t size = record_state_bytes(&e->record.header);
+    bool is_open =
+        c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err);
+    if (!is_open || !file_write(&c->overflow, e->record.bytes, offset, size, err)) {
         error_prefix(err, c->overflow_folder);
         error_prefix(err, "the prompt cache's temporary file");
         return false;

@@ -36,20 +36,20 @@ bool record_is_sound(const record_layout *l, const record_header *h) {
            h->first >= record_window_start(l, h->end, l->most_spare);
 }
 
-uint64_t record_id(const state_record *m) {
-    uint64_t sum = hash_checksum(0, &m->header, record_header_bytes(&m->header));
-    return hash_checksum(sum, m->tokens, record_token_bytes(&m->header));
+uint64_t record_id(const state_record *record) {
+    uint64_t sum = hash_checksum(0, &record->header, record_header_bytes(&record->header));
+    return hash_checksum(sum, record->tokens, record_token_bytes(&record->header));
 }
 
-static uint64_t record_checksum(const state_record *m) {
-    return hash_checksum(record_id(m), m->bytes, record_state_bytes(&m->header));
+static uint64_t record_checksum(const state_record *record) {
+    return hash_checksum(record_id(record), record->bytes, record_state_bytes(&record->header));
 }
 
-void record_write(const state_record *m, store_writer *w) {
-    store_append(w, &m->header, record_header_bytes(&m->header));
-    store_append(w, m->tokens, record_token_bytes(&m->header));
-    store_append(w, m->bytes, record_state_bytes(&m->header));
-    store_append(w, &(uint64_t){record_checksum(m)}, sizeof(uint64_t));
+void record_write(const state_record *record, store_writer *w) {
+    store_append(w, &record->header, record_header_bytes(&record->header));
+    store_append(w, record->tokens, record_token_bytes(&record->header));
+    store_append(w, record->bytes, record_state_bytes(&record->header));
+    store_append(w, &(uint64_t){record_checksum(record)}, sizeof(uint64_t));
 }
 
 bool record_read_header(record_header *h, const file *f, uint64_t offset, uint64_t model,
@@ -73,14 +73,15 @@ bool record_read_header(record_header *h, const file *f, uint64_t offset, uint64
            FAIL(err, INFER_ERROR_ARGUMENT, "it is of another model, or of other KV cache types");
 }
 
-bool record_read(const state_record *m, const file *f, uint64_t offset, infer_error *err) {
-    const size_t n_token_bytes = record_token_bytes(&m->header),
-                 n_state_bytes = record_state_bytes(&m->header);
-    uint64_t sum = 0, at = offset + record_header_bytes(&m->header);
-    return file_read(f, m->tokens, at, n_token_bytes, err) &&
-           file_read(f, m->bytes, at + n_token_bytes, n_state_bytes, err) &&
-           file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err) &&
-           (sum == record_checksum(m) ||
-            FAIL(err, INFER_ERROR_FORMAT,
-                 "it is damaged: the record at byte %" PRIu64 " fails its checksum", offset));
+bool record_read(const state_record *record, const file *f, uint64_t offset, infer_error *err) {
+    const size_t n_token_bytes = record_token_bytes(&record->header);
+    const size_t n_state_bytes = record_state_bytes(&record->header);
+    uint64_t sum = 0, at = offset + record_header_bytes(&record->header);
+    if (!file_read(f, record->tokens, at, n_token_bytes, err) ||
+        !file_read(f, record->bytes, at + n_token_bytes, n_state_bytes, err) ||
+        !file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err))
+        return false;
+    if (sum == record_checksum(record)) return true;
+    return FAIL(err, INFER_ERROR_FORMAT,
+                "it is damaged: the record at byte %" PRIu64 " fails its checksum", offset);
 }

@@ -14,17 +14,17 @@ enum { RECORD_PAGE_TOKENS = 256 };
 typedef enum record_kind {
     RECORD_PAGE,       // up to 256 positions of the KV caches that keep every position
     RECORD_SNAPSHOT,   // the sliding windows and the recurrent state, at one position
-    RECORD_CHECKPOINT, // the same of a session's checkpoint, in a saved session
+    RECORD_CHECKPOINT, // a snapshot at a saved session's checkpoint
     RECORD_HISTORY,    // a saved session's tokens, and perhaps its logits
 } record_kind;
 
-// What computed some state. One machine's CPU, or a layer split of CPUs, is 0. A tensor split adds
-// the number of its ranks.
+// A header's `rounding` says which devices computed the state, since they round differently. It is
+// 0 for one CPU or a layer split of CPUs. A tensor split adds the number of its ranks.
 enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9 };
 
 typedef struct record_header {
     uint32_t magic, version;
-    uint64_t model, drafter;   // their identities
+    uint64_t model, drafter;   // hashes that identify the model and the drafter
     uint8_t key[SHA256_BYTES]; // in the prompt cache: of the tokens before `start`
     uint32_t kind;
     int32_t start, first, end; // it has tokens [start, end), and the state of [first, end)
@@ -59,15 +59,15 @@ INFER_INLINE uint64_t record_file_bytes(const record_header *h) {
            sizeof(uint64_t);
 }
 
-// All that the records of one model need to know of it.
+// The facts about a model that fix the sizes of its records.
 typedef struct record_layout {
-    uint64_t model, drafter;      // their identities; the latter is 0 unless its state is stored
+    uint64_t model, drafter;      // as in the header; drafter is 0 unless its state is stored
     uint64_t page_position_bytes; // of one position in a page
     uint64_t draft_position_bytes;
     uint64_t window_position_bytes; // of one position in a snapshot
     uint64_t recurrent_bytes;       // in each snapshot
     int window;                     // positions that the longest sliding window sees; 0: none
-    int most_spare;                 // positions before that which a snapshot may also hold
+    int most_spare;                 // the most positions before the window that a snapshot holds
 } record_layout;
 
 INFER_INLINE bool record_has_snapshots(const record_layout *l) {
@@ -85,16 +85,16 @@ INFER_PRIVATE int record_window_start(const record_layout *l, int end, int n_spa
 INFER_PRIVATE bool record_is_sound(const record_layout *l, const record_header *h);
 
 // The checksum of the header and the tokens.
-INFER_PRIVATE uint64_t record_id(const state_record *m);
+INFER_PRIVATE uint64_t record_id(const state_record *record);
 
-INFER_PRIVATE void record_write(const state_record *m, store_writer *w);
+INFER_PRIVATE void record_write(const state_record *record, store_writer *w);
 
-// Fails unless the file holds all of a record of this model there.
+// Reads the header at `offset`. Fails unless the record is of this model and fits in the file.
 INFER_PRIVATE bool record_read_header(record_header *h, const file *f, uint64_t offset,
                                       uint64_t model, infer_error *err);
 
-// Reads the rest of that record, and checks all of it.
-INFER_PRIVATE bool record_read(const state_record *m, const file *f, uint64_t offset,
+// Reads the tokens and state of a record whose header has been read, and verifies the checksum.
+INFER_PRIVATE bool record_read(const state_record *record, const file *f, uint64_t offset,
                                infer_error *err);
 
 #endif

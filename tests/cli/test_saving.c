@@ -9,16 +9,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-typedef struct trial {
+typedef struct save_attempt {
     scheduler *scheduler;
     const char *folder;
     bool mends_folder;
     int n_warnings;
-} trial;
+} save_attempt;
 
 // Stops the scheduler at its first warning, before any other job.
 static void on_log(void *user, infer_log_level level, const char *line) {
-    trial *t = user;
+    save_attempt *t = user;
     t->n_warnings += level == INFER_LOG_WARNING && strstr(line, "not all saved");
     if (t->mends_folder) mkdir(t->folder, 0700);
     scheduler_stop(t->scheduler);
@@ -41,7 +41,7 @@ static void test_failed_save_in_a_pause(void) {
         REQUIRE(model, "%s", error.message);
         scratch_remove(folder.text);
 
-        trial t = {.folder = folder.text, .mends_folder = cases[i].mends_folder};
+        save_attempt t = {.folder = folder.text, .mends_folder = cases[i].mends_folder};
         scheduler_options options = {.saves_prompts = true, .log = on_log, .user = &t};
         t.scheduler = scheduler_new(model, &options, &error);
         infer_token prompt[300], reply[1];

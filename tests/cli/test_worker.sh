@@ -70,12 +70,12 @@ chat_outlives_the_worker() {
     chat="$INFER chat -m $MODEL --temp 0 -n 20 -t 1"
     printf 'Hello!\nGo on.\n' | $chat >"$TMP/expected" && mkfifo "$TMP/typed" && start_worker -p 0 || return
     $chat --rpc "$address" -ts 1,1 <"$TMP/typed" >"$TMP/out" 2>"$TMP/err" &
-    owns $((head = $!))
+    owns $((coordinator = $!))
     exec 3>"$TMP/typed"
     echo 'Hello!' >&3 && eventually has_replies 1 && kill -9 $worker || return
     reap $worker
     echo 'Go on.' >&3 && eventually grep -q "^worker $address: cannot connect" "$TMP/err" &&
-        start_worker -p "${address##*:}" && printf '/retry\n/exit\n' >&3 && reap $head &&
+        start_worker -p "${address##*:}" && printf '/retry\n/exit\n' >&3 && reap $coordinator &&
         cmp "$TMP/out" "$TMP/expected"
 }
 

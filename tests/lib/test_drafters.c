@@ -116,7 +116,7 @@ static void test_histories(void) {
     for (int i = 0; i < COUNT_OF(draft_cases); i++) check_histories(&draft_cases[i]);
 }
 
-// The share of its drafts that are accepted, in greedy text that the head was not trained on.
+// The share of its drafts that are accepted, in greedy text that the drafter was not trained on.
 static double bundled_acceptance(int n_draft, int n_vocab) {
     static const char *const prompts[] = {"Tell me a story.", "What happened next?",
                                           "The king had a daughter"};

@@ -62,7 +62,7 @@ static void test_hmac(void) {
 
 static void test_keys(void) {
     static const struct {
-        const char *worker, *head, *message;
+        const char *worker, *coordinator, *message;
     } cases[] = {
         {"open sesame", "open sesamE", "different keys"},
         {"open sesame", NULL, "it needs a key"},
@@ -72,7 +72,7 @@ static void test_keys(void) {
     for (int i = 0; i < COUNT_OF(cases); i++) {
         test_worker *w = worker_start((infer_worker_options){.key = cases[i].worker});
         infer_model_options o = split_with(w->address);
-        o.worker_key = cases[i].head;
+        o.worker_key = cases[i].coordinator;
         CHECK(!split_agrees(MODEL, o, &error) && error.code == INFER_ERROR_AUTHENTICATION &&
                   strstr(error.message, w->address) && strstr(error.message, cases[i].message),
               "%s", error.message);
@@ -101,7 +101,7 @@ typedef struct impostor {
     uint32_t version;
 } impostor;
 
-// Claims to have the key, and answers the head's proof with that same proof.
+// Claims to have the key, and answers the coordinator's proof with that same proof.
 static void *impersonate(void *argument) {
     impostor *self = argument;
     actor a;
@@ -173,7 +173,7 @@ static void test_strangers_cost_only_their_connection(void) {
           "%s", error.message);
     CHECK(infer_session_append(s, (infer_token[]){1, 2}, 2, NULL) && model_agrees(alone, s) &&
               w->n_finished == 0,
-          "the first head was disturbed");
+          "the first coordinator was disturbed");
     for (int i = 0; i < 2 * LISTENER_MAX_CLIENTS; i++) tcp_close(&silent[i].socket);
     free(silent);
     infer_session_free(s);
@@ -279,7 +279,7 @@ static void test_faults_while_loading(void) {
         CHECK(!split_agrees(MODEL, o, &error) && names(&error, r->listener.name), "%s",
               error.message);
         relay_stop(r);
-        CHECK(split_agrees(MODEL, split_with(w->address), &error), "the next head: %s",
+        CHECK(split_agrees(MODEL, split_with(w->address), &error), "the next coordinator: %s",
               error.message);
     }
     worker_stop(w);
@@ -390,14 +390,15 @@ static void test_each_allocation_fails(void) {
             bool ok = split_agrees(path, o, &error),
                  was_hit = on_worker ? w->fail_at == 0 : b.left < 0;
             CHECK(b.live == 0 && (was_hit ? error.code == INFER_ERROR_MEMORY : ok && nth > 30),
-                  "allocation %d of the %s: %s", nth, on_worker ? "worker" : "head", error.message);
+                  "allocation %d of the %s: %s", nth, on_worker ? "worker" : "coordinator",
+                  error.message);
             if (!was_hit) break;
         }
     }
     worker_stop(w);
 }
 
-// A caller that claims a rank is checked like any other, and does not displace the head.
+// A client that claims a rank is checked like any other, and does not displace the coordinator.
 static void test_workers_prove_the_key_to_each_other(void) {
     worker_set *peers = worker_set_start((infer_worker_options){.key = "open sesame"});
     infer_model_options o = worker_set_options(peers, 4);

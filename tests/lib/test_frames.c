@@ -51,7 +51,7 @@ static void test_impossible_spans(void) {
     }
 }
 
-static void test_impossible_parcels(void) {
+static void test_impossible_transfers(void) {
     static const struct {
         const char *name;
         state_transfer state_transfer;
@@ -136,7 +136,8 @@ static void test_impossible_requests(void) {
         const manifest *o = &fuzz.config.manifest;
         buffer b = {0};
         buffer_add(&b, (uint8_t[]){FUZZ_NEW_WORKER, 0}, 2);
-        fuzz_add(&b, FRAME_MODEL, &(wire_model){.place = 1}, sizeof(wire_model), o->bytes, o->size);
+        fuzz_add(&b, FRAME_MODEL, &(wire_model){.worker_number = 1}, sizeof(wire_model), o->bytes,
+                 o->size);
         fuzz_add(&b, cases[i].frame.type, cases[i].payload, cases[i].frame.size, NULL, 0);
         infer_error error = play(b);
         CHECK(strstr(error.message, cases[i].message), "case %d: %s", i, error.message);
@@ -160,7 +161,7 @@ int main(void) {
     fuzz_start();
     RUN(test_seeds_are_read_to_their_end);
     RUN(test_impossible_spans);
-    RUN(test_impossible_parcels);
+    RUN(test_impossible_transfers);
     RUN(test_impossible_sums);
     RUN(test_impossible_requests);
     RUN(test_damage);

@@ -148,9 +148,9 @@ static void test_sessions_share_a_step(void) {
     }
 }
 
-// The head is linear, so among n_hidden + 1 positions, whatever mix of their hidden states gives
+// The LM head is linear, so among n_hidden + 1 positions, whatever mix of their hidden states gives
 // zero must give zero logits too. Elimination finds that mix.
-static void test_hidden_states_feed_the_head(void) {
+static void test_hidden_states_feed_the_lm_head(void) {
     infer_model *model = open_small(DENSE_MODEL);
     infer_session *s = model_session(model);
     size_t width = (size_t)infer_model_describe(model)->n_hidden, n = width + 1, side = width + 1;
@@ -263,7 +263,7 @@ int main(void) {
     RUN(test_random_edits);
     RUN(test_cancel_keeps_the_work);
     RUN(test_sessions_share_a_step);
-    RUN(test_hidden_states_feed_the_head);
+    RUN(test_hidden_states_feed_the_lm_head);
     RUN(test_bad_calls_change_nothing);
     RUN(test_threads_share_a_model);
     RUN(test_host_rounding_is_kept_out);

@@ -65,9 +65,10 @@ static void test_four_unlike_machines(void) {
 
 static void test_ipv6(void) {
     infer_error error = {0};
-    infer_worker *trial = infer_worker_new(&(infer_worker_options){.address = "[::1]:0"}, &error);
-    infer_worker_free(trial);
-    if (!trial && error.code == INFER_ERROR_NETWORK) {
+    infer_worker *ipv6_worker =
+        infer_worker_new(&(infer_worker_options){.address = "[::1]:0"}, &error);
+    infer_worker_free(ipv6_worker);
+    if (!ipv6_worker && error.code == INFER_ERROR_NETWORK) {
         check_skip("this machine has no IPv6 loopback");
         return;
     }
@@ -144,7 +145,7 @@ static void test_layers_are_divided_to_fit(void) {
         CHECK(info->nodes[1]->n_layers == n, "%d, not %d", info->nodes[1]->n_layers, n);
         CHECK(!strcmp(info->blocks[8]->device, w->address) &&
                   !strcmp(info->blocks[9]->device, "cpu"),
-              "the last layer is the worker's, and the head is not");
+              "the last layer is the worker's, and the LM head is not");
         infer_session *s = model_session(model);
         CHECK(!infer_session_new(model, NULL, &error) && error.code == INFER_ERROR_MEMORY,
               "no more");

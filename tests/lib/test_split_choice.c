@@ -2,7 +2,7 @@
 // test_placement.c has the choice itself.
 #include "tiny_transport.h"
 
-#include "cluster/notes.h"
+#include "cluster/load_history.h"
 #include "edited_model.h"
 #include "scratch.h"
 
@@ -51,14 +51,14 @@ static void make_workers_prefer_tensors(infer_model_options o) {
     infer_model *model = model_open(BUNDLED_MODEL, o);
     const uint64_t fingerprint = model->cluster->config.manifest.fingerprint;
     for (int i = 1; i < model->info.n_nodes; i++) {
-        const notebook notes = {
+        const load_history stored = {
             .cache = {.folder = folder.text, .cache_key = fingerprint, .limit = UINT64_MAX},
-            .place = (uint64_t)i};
+            .worker_number = (uint64_t)i};
         split_history history;
-        notes_read(&notes, NOTE_CHOICE, &history, sizeof history);
+        load_history_read(&stored, LOAD_HISTORY_SPLIT, &history, sizeof history);
         CHECK(history.machines != 0, "worker %d remembers", i);
         history.takes_tensors = true;
-        notes_write(&notes, NOTE_CHOICE, &history, sizeof history);
+        load_history_write(&stored, LOAD_HISTORY_SPLIT, &history, sizeof history);
     }
     infer_model_free(model);
 }
@@ -124,7 +124,7 @@ static void close_the_relay(void *user, infer_log_level level, const char *line)
     if (strstr(line, "round trip")) r->listener.transport.cut(&r->listener.transport);
 }
 
-// This machine reaches the first worker through a relay, which then takes no more callers.
+// This machine reaches the first worker through a relay, which then accepts no more clients.
 static void test_workers_that_cannot_meet(void) {
     relay *r = relay_start(peers->workers[0]->address, 0);
     char list[3 * TCP_NAME_BYTES] = "";

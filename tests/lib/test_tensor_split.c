@@ -263,7 +263,7 @@ static void test_candidates_give_the_same_text(void) {
     infer_model_free(model);
 }
 
-// An MTP head reads the last layer's rows, and DFlash those of several.
+// An MTP drafter reads the last layer's rows, and DFlash those of several.
 static void test_speculation(void) {
     static const struct {
         const char *model, *draft, *type;
@@ -291,7 +291,7 @@ static void test_speculation(void) {
     }
 }
 
-// A head's steps are all that a drafter sees of it.
+// The rows that the model's steps keep, which are all that a drafter sees of the model.
 static float *rows_for_a_drafter(infer_model_options o, size_t *n_floats) {
     enum { N_TOKENS = 70 };
     o.draft_path = FIXTURES "drafts/dflash.gguf";

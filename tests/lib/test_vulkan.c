@@ -107,7 +107,7 @@ static void test_long_context(void) {
     twins_free(t);
 }
 
-// Two steps of three sessions. There are more outputs than go through the head at once.
+// Two steps of three sessions. There are more outputs than go through the LM head at once.
 static void test_sessions_in_a_step(void) {
     enum { N_OUTPUTS = 44 };
     static const int n_tokens[] = {1, 37, 22}, n_outputs[] = {1, 37, 6};

@@ -1,7 +1,7 @@
 // Where a worker's weights come from: its own file, its cache, or the wire.
 #include "workers.h"
 
-#include "cluster/notes.h"
+#include "cluster/load_history.h"
 #include "edited_model.h"
 #include "engine/engine.h"
 #include "scratch.h"
@@ -74,7 +74,7 @@ static uint64_t fingerprint_of(gguf_tensor *t) {
     CHECK(manifest_make(&o,
                         &(gguf){.values = &(gguf_value){.count = 0}, .tensors = t, .n_tensors = 1},
                         &a, NULL),
-          "an outline");
+          "a manifest");
     arena_free(&a);
     return o.fingerprint;
 }
@@ -119,10 +119,10 @@ static void test_workers_remember_apart(void) {
     infer_model *model = model_open(MODEL, (infer_model_options){.n_threads = 1, .workers = list});
     for (int i = 1; i <= 2; i++) {
         const infer_node_info *n = infer_model_describe(model)->nodes[i];
-        const notebook notes = {
+        const load_history stored = {
             {folder.text, .cache_key = model->cluster->config.cache_key}, NULL, (uint64_t)i};
         wire_load recalled;
-        notes_read(&notes, NOTE_LAYERS, &recalled, sizeof recalled);
+        load_history_read(&stored, LOAD_HISTORY_LAYERS, &recalled, sizeof recalled);
         CHECK((int)recalled.n_layers == n->n_layers &&
                   (!n->n_layers || (int)recalled.first_layer == n->first_layer),
               "worker %d", i);
@@ -149,15 +149,15 @@ static void test_damage_is_fetched_again(void) {
 }
 
 static void test_the_cap_holds(void) {
-    disk_path notes = disk_join(folder.text, "notes.weights", "");
+    disk_path stored = disk_join(folder.text, "notes.weights", "");
     disk_path partial = disk_join(folder.text, "0000000000000001-00001.weights.part-abcdef", "");
-    scratch_write(notes.text, "mine", 4);
+    scratch_write(stored.text, "mine", 4);
     scratch_write(partial.text, "left by a kill", 14);
     infer_worker_options wo = {.weight_cache = folder.text, .weight_cache_limit = 600 << 10};
     weights_sent(FIXTURES "models/llama-mixed.gguf", wo, (const double[]){0, 1});
     CHECK(scratch_total_bytes(folder.text, "*-*.weights") > 200 << 10,
           "the first model leaves too little room");
-    CHECK(scratch_holds(notes.text, "mine", 4) && disk_file_size(partial.text) < 0, "other files");
+    CHECK(scratch_holds(stored.text, "mine", 4) && disk_file_size(partial.text) < 0, "other files");
     weights_sent(MODEL, wo, NULL);
     CHECK(scratch_total_bytes(folder.text, "*-*.weights") <= wo.weight_cache_limit, "two models");
     CHECK(weights_sent(MODEL, wo, NULL) == 0, "the newer one is kept whole");

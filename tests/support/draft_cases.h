@@ -10,7 +10,7 @@ typedef struct draft_case {
     const char *draft;         // NULL: the target's own MTP head
     const infer_token *tokens; // the last has not been through the target
     int n_tokens;
-    int n_rows;         // chained greedy drafts of a head, or the rows of a block after its first
+    int n_rows;         // chained greedy MTP drafts, or the rows of a block after its first
     const char *logits; // little-endian f32, n_rows x n_vocab
 } draft_case;
 

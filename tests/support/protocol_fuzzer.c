@@ -29,10 +29,10 @@ static void fuzz_cut(transport *t) { (void)t; }
 static transport fuzz_transport = {fuzz_send, fuzz_receive, fuzz_wait, fuzz_cut};
 static const logger fuzz_log = {0};
 
-void fuzz_add(buffer *b, frame_type type, const void *head, size_t head_size, const void *rest,
+void fuzz_add(buffer *b, frame_type type, const void *prefix, size_t prefix_size, const void *rest,
               size_t rest_size) {
-    buffer_add(b, &(frame){(uint32_t)(head_size + rest_size), type}, sizeof(frame));
-    if (head_size) buffer_add(b, head, head_size);
+    buffer_add(b, &(frame){(uint32_t)(prefix_size + rest_size), type}, sizeof(frame));
+    if (prefix_size) buffer_add(b, prefix, prefix_size);
     if (rest_size) buffer_add(b, rest, rest_size);
 }
 
@@ -56,10 +56,10 @@ static void fuzz_add_load(buffer *b, bool is_shard) {
 
 void fuzz_add_step(buffer *b, step_span span) {
     static const float zeros[1024];
-    uint32_t head[1 + sizeof span / sizeof(uint32_t)] = {1};
-    memcpy(head + 1, &span, sizeof span);
+    uint32_t prefix[1 + sizeof span / sizeof(uint32_t)] = {1};
+    memcpy(prefix + 1, &span, sizeof span);
     size_t n_floats = (size_t)min_int(max_int(span.n_rows, 0), 5) * (size_t)fuzz.net.n_embd;
-    fuzz_add(b, FRAME_STEP, head, sizeof head, zeros, n_floats * sizeof(float));
+    fuzz_add(b, FRAME_STEP, prefix, sizeof prefix, zeros, n_floats * sizeof(float));
 }
 
 buffer fuzz_seed(fuzz_reader which) {
@@ -160,7 +160,7 @@ static void fuzz_listener(infer_error *error) {
     client *c = d.clients;
     *c = (client){CLIENT_GREETING, .deadline = INFINITY};
     channel_open(&c->channel, &fuzz_transport, 1000);
-    while (c->state == CLIENT_GREETING || c->state == CLIENT_PROVING) listener_attend(&d, c);
+    while (c->state == CLIENT_GREETING || c->state == CLIENT_PROVING) listener_poll_client(&d, c);
     if (c->state != CLIENT_ABSENT) abort(); // no script can know the nonce
     error_set(error, INFER_ERROR_AUTHENTICATION, "refused");
 }
@@ -183,7 +183,7 @@ static void fuzz_coordinator(fuzz_reader which, infer_error *error) {
     device *d = &r->device;
     remote_lock(r);
     if (which == FUZZ_GREETING_COORDINATOR) {
-        if (remote_unlock(r, remote_introduce(r, &fuzz_transport, true), error)) abort();
+        if (remote_unlock(r, remote_authenticate(r, &fuzz_transport, true), error)) abort();
         return;
     }
     remote_attach(r, &fuzz_transport);

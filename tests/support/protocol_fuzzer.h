@@ -11,7 +11,7 @@
 #include "models.h"
 
 typedef enum fuzz_reader {
-    FUZZ_LISTENER,             // a caller who has proved nothing
+    FUZZ_LISTENER,             // an unauthenticated client
     FUZZ_NEW_WORKER,           // from MODEL on
     FUZZ_LOADED_WORKER,        // sessions and steps
     FUZZ_GREETING_COORDINATOR, // the worker's side of the handshake
@@ -37,7 +37,7 @@ typedef struct fuzz_state {
 
 extern fuzz_state fuzz;
 
-void fuzz_add(buffer *b, frame_type type, const void *head, size_t head_size, const void *rest,
+void fuzz_add(buffer *b, frame_type type, const void *prefix, size_t prefix_size, const void *rest,
               size_t rest_size);
 void fuzz_add_step(buffer *b, step_span span);
 

@@ -12,7 +12,7 @@
 
 typedef enum relay_fault {
     RELAY_SOUND,
-    RELAY_CUT,       // as if the worker were killed; new callers are cut too
+    RELAY_CUT,       // as if the worker were killed; new connections are cut too
     RELAY_PARTITION, // nothing more passes, and neither side is told, even after it heals
 } relay_fault;
 
