@@ -408,7 +408,7 @@ static void test_workers_prove_the_key_to_each_other(void) {
     for (int knows = 0; knows < 2; knows++) {
         actor a;
         actor_call(&a, peers->workers[0]->address);
-        CHECK(remote_shake_hands(&a.channel, knows ? o.worker_key : "a guess", 1, 2, true, NULL) ==
+        CHECK(remote_handshake(&a.channel, knows ? o.worker_key : "a guess", 1, 2, true, NULL) ==
                   knows,
               "key %d", knows);
         CHECK(infer_session_append(s, (infer_token[]){1}, 1, NULL) &&
