@@ -19,7 +19,9 @@ def main() -> None:
     bottom, width = TOP + ROW * len(rows), LEFT + 4 * UNIT
     print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 24}"')
     print(' font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="#fff"/>')
-    print(f'<text x="{LEFT}" y="20">Times the speed of ik_llama.cpp: median and range</text>')
+    print(
+        f'<text x="{LEFT}" y="20">Times the speed of ik_llama.cpp, with the range of rounds</text>'
+    )
     for i, (model, test, *figures) in enumerate(rows):
         y = TOP + ROW * i
         median, low, high = (round(UNIT * float(figure)) for figure in figures)
