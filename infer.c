@@ -17956,7 +17956,7 @@ INFER_PRIVATE void calibration_close(calibration *c);
 typedef struct synthetic_shape {
     const char *architecture;
     const char *keys;     // "key=number ...", without the architecture's prefix
-    const char *optional; // which it has of the biases and of other optional tensors: " name ... "
+    const char *optional; // the biases and other optional tensors that exist: " name ... "
     int n_vocab;
     struct {
         const char *part; // of a matrix's name; the last is "", which matches any
@@ -17966,7 +17966,7 @@ typedef struct synthetic_shape {
     const char *cache_types[2];
 } synthetic_shape;
 
-// It lives in the arena, which must stay in place.
+// The network lives in the arena, which must stay in place.
 INFER_PRIVATE network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err);
 
 #endif
@@ -18319,7 +18319,7 @@ device *node_device_new(const node_config *config, const monitor *m, infer_error
 // an error is carried through a few ops at most.
 
 // ==== src/node/gpu_check.h
-// gpu_check.h: runs made-up models on a GPU and on the CPU's scalar kernels, and compares each op.
+// gpu_check.h: compares each op of synthetic models on a GPU and on the CPU's scalar kernels.
 #ifndef INFER_GPU_CHECK_H
 #define INFER_GPU_CHECK_H
 
@@ -18328,7 +18328,7 @@ device *node_device_new(const node_config *config, const monitor *m, infer_error
 // past the last.
 INFER_PRIVATE bool gpu_check_case(int index, synthetic_shape *shape);
 
-// Fails only if it cannot run; differences go to the hook.
+// Fails only if the model cannot be run. Each op's error is reported to the hook.
 INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
                                  infer_check_hook *report, void *user, infer_error *err);
 
@@ -18338,7 +18338,7 @@ INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_sha
 enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256 };
 
 // The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
-// inputs, and a GEMM on the GPU by halves.
+// inputs, and a GEMM on the GPU by f16 inputs.
 #define GPU_CHECK_FLOAT_ERROR 2e-5
 #define GPU_CHECK_QUANTIZED_ERROR 1e-3
 
@@ -18346,7 +18346,7 @@ typedef struct gpu_check {
     plan plan;
     device *devices[2]; // the CPU, then the GPU
     float *inputs, *results[2];
-    bool is_tie[GPU_CHECK_ROWS]; // rows that the two may rightly send to different experts
+    bool is_tie[GPU_CHECK_ROWS]; // rows for which the devices broke a near tie differently
     uint64_t seed;
     const char *name;
     const format *format;
@@ -18384,11 +18384,8 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=1 attention.head_count=6 attention.key_length=128 "
          "attention.value_length=128 rope.dimension_count=64",
-         " attn_q_norm.weight exp_probs_b.bias ",
-         300,
-         .formats = {{"", FORMAT_Q8_0}},
-         768,
-         {"q8_0", "q8_0"}},
+         " attn_q_norm.weight exp_probs_b.bias ", 300, .formats = {{"", FORMAT_Q8_0}},
+         .norm_size = 768, .cache_types = {"q8_0", "q8_0"}},
         {"glm-dsa",
          GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 leading_dense_block_count=1 expert_shared_count=1 "
@@ -18412,38 +18409,44 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          "block_count=1 attention.head_count=4 attention.sliding_window=100",
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
-         300,
-         .formats = {{"", FORMAT_F16}},
-         0,
-         {"q8_0", "q4_0"}},
+         300, .formats = {{"", FORMAT_F16}}, .cache_types = {"q8_0", "q4_0"}},
     };
-    if (index < COUNT_OF(shapes)) *shape = shapes[index];
+    if (index < COUNT_OF(shapes)) {
+        *shape = shapes[index];
+        return true;
+    }
     index -= COUNT_OF(shapes);
-    if (index >= 0 && index < COUNT_OF(formats))
-        *shape = (synthetic_shape){
-            "qwen3moe", GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4",
-            "", 300, .formats = {{"", formats[index]}}};
-    return index < COUNT_OF(formats);
+    if (index >= COUNT_OF(formats)) return false;
+    *shape = (synthetic_shape){
+        .architecture = "qwen3moe",
+        .keys = GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4",
+        .optional = "",
+        .n_vocab = 300,
+        .formats = {{"", formats[index]}},
+    };
+    return true;
 }
 
-// A near tie may rightly give a row other experts or positions. That is excused in a few rows of a
-// step that has many, and they are left out of the rest of the block.
+// In a near tie, the devices may rightly choose different experts or indexed positions for a row. A
+// few such rows of a large step are excused, and are not compared in the rest of the block.
 static void gpu_check_find_ties(gpu_check *c, const op *o, int n_rows, size_t stride) {
-    int n_excused = o->kind == OP_INDEX                               ? n_rows / 4
-                    : o->kind == OP_FFN_UP && o->feed_forward->n_used ? n_rows / 12
-                                                                      : 0;
+    int n_excused = 0;
+    if (o->kind == OP_INDEX) n_excused = n_rows / 4;
+    if (o->kind == OP_FFN_UP && o->feed_forward->n_used) n_excused = n_rows / 12;
     for (size_t row = 0; row < (size_t)n_rows && n_excused > 0; row++) {
         double error = 0, energy = 0;
-        for (size_t at = row * stride + (size_t)o->out[0].first, i = 0; i < (size_t)o->out[0].width;
-             i++, at++) {
+        for (size_t i = 0; i < (size_t)o->out[0].width; i++) {
+            size_t at = row * stride + (size_t)o->out[0].first + i;
             error += pow(c->results[1][at] - c->results[0][at], 2);
             energy += pow(c->results[0][at], 2);
         }
-        n_excused -= c->is_tie[row] = error > (o->kind == OP_INDEX ? 0 : 0.01 * energy);
+        c->is_tie[row] = error > (o->kind == OP_INDEX ? 0 : 0.01 * energy);
+        if (c->is_tie[row]) n_excused--;
     }
 }
 
-// What an op adds to the residual is compared, not the sum.
+// Reports an op's error. For an op that adds to the residual, the error is relative to what it
+// adds.
 static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t stride) {
     bool adds = o->adds && o->out[0].buffer == BUFFER_RESIDUAL && !o->factor;
 
@@ -18456,20 +18459,19 @@ static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t 
             for (size_t i = 0; i < (size_t)n && !c->is_tie[row]; i++) {
                 size_t at = row * stride + (size_t)s->first + i;
                 error += pow(c->results[1][at] - c->results[0][at], 2);
-                energy += pow(c->results[0][at] -
-                                  (adds ? c->inputs[row * (size_t)c->plan.carried + i] : 0),
-                              2);
+                float before = adds ? c->inputs[row * (size_t)c->plan.carried + i] : 0;
+                energy += pow(c->results[0][at] - before, 2);
             }
         }
-        worst = isnan(worst) || error / energy <= worst ? worst : error / energy;
+        double nmse = error / energy;
+        if (isnan(nmse) || nmse > worst) worst = nmse; // a NaN stays
     }
     char name[128];
     snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
+    bool is_quantized = c->format->code_bits || c->plan.net->value_format->code_bits;
     c->report(c->user, name, worst,
-              c->format->code_bits || c->plan.net->value_format->code_bits
-                  ? GPU_CHECK_QUANTIZED_ERROR
-                  : GPU_CHECK_FLOAT_ERROR);
+              is_quantized ? GPU_CHECK_QUANTIZED_ERROR : GPU_CHECK_FLOAT_ERROR);
 }
 
 static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *err) {
@@ -18483,7 +18485,8 @@ static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *
     return true;
 }
 
-// The head's results go to the caller, so there the logits are followed by the hidden state.
+// The LM head writes to the step's destinations, so it is submitted instead of traced. Each row of
+// the results holds the logits and then the hidden state.
 static bool gpu_check_lm_head(gpu_check *c, step s, infer_error *err) {
     const network *net = c->plan.net;
     size_t stride = (size_t)net->n_vocab + (size_t)net->n_embd;
@@ -18491,8 +18494,10 @@ static bool gpu_check_lm_head(gpu_check *c, step s, infer_error *err) {
     s.logits = logits;
     s.hidden = hidden;
     for (int i = 0; i < 2; i++) {
-        for (size_t row = 0; row < (size_t)s.n_outputs; row++)
-            hidden[row] = (logits[row] = c->results[i] + row * stride) + net->n_vocab;
+        for (size_t row = 0; row < (size_t)s.n_outputs; row++) {
+            logits[row] = c->results[i] + row * stride;
+            hidden[row] = logits[row] + net->n_vocab;
+        }
         if (!c->devices[i]->submit(c->devices[i], &s,
                                    (block_range){net->n_blocks - 1, net->n_blocks}, err))
             return false;
@@ -18504,53 +18509,67 @@ static bool gpu_check_lm_head(gpu_check *c, step s, infer_error *err) {
 }
 
 static uint64_t gpu_check_random(gpu_check *c) {
-    return c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
+    c->seed = hash_checksum(2, &c->seed, sizeof c->seed);
+    return c->seed;
+}
+
+// Checks each op of a block. Once the output rows have been selected, they become the inputs.
+static bool gpu_check_block(gpu_check *c, const step *s, int block, infer_error *err) {
+    const plan *p = &c->plan;
+    for (int i = p->first_op[block]; i < p->first_op[block + 1]; i++) {
+        if (!gpu_check_op(c, s, &p->ops[i], err)) return false;
+        if (p->ops[i].kind != OP_KEEP_OUTPUTS) continue;
+        for (size_t row = 0; row < (size_t)s->n_outputs; row++)
+            memcpy(c->inputs + row * (size_t)p->carried,
+                   c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
+                   (size_t)p->net->n_embd * sizeof(float));
+    }
+    return true;
 }
 
 static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *err) {
     const plan *p = &c->plan;
     infer_token tokens[GPU_CHECK_ROWS];
-    step s = {spans,
-              spans[1].n_rows ? 2 : 1,
-              spans[0].n_rows + spans[1].n_rows,
-              spans[0].n_outputs + spans[1].n_outputs,
-              tokens,
-              .residual = c->inputs};
+    step s = {
+        .spans = spans,
+        .n_spans = spans[1].n_rows ? 2 : 1,
+        .n_rows = spans[0].n_rows + spans[1].n_rows,
+        .n_outputs = spans[0].n_outputs + spans[1].n_outputs,
+        .tokens = tokens,
+        .residual = c->inputs,
+    };
     for (int i = 0; i < s.n_rows; i++)
         tokens[i] = (infer_token)(gpu_check_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {
-        for (int i = 0; i < s.n_rows * p->carried; i++) { // a selection may follow the residual
+        // A row is the residual, and then any positions that a sparse attention indexer selected.
+        for (int i = 0; i < s.n_rows * p->carried; i++) {
             float random = (float)(gpu_check_random(c) >> 40) * 0x1p-24F;
             c->inputs[i] = i % p->carried < p->net->n_embd ? 2 * random - 1
                                                            : floorf(GPU_CHECK_CONTEXT * random);
         }
         memset(c->is_tie, 0, sizeof c->is_tie);
-        for (int i = p->first_op[block]; block < p->net->n_blocks - 1 && i < p->first_op[block + 1];
-             i++) {
-            if (!gpu_check_op(c, &s, &p->ops[i], err)) return false;
-            for (size_t row = 0; p->ops[i].kind == OP_KEEP_OUTPUTS && row < (size_t)s.n_outputs;
-                 row++)
-                memcpy(c->inputs + row * (size_t)p->carried,
-                       c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
-                       (size_t)p->net->n_embd * sizeof(float));
-        }
+        bool is_lm_head = block == p->net->n_blocks - 1;
+        if (!is_lm_head && !gpu_check_block(c, &s, block, err)) return false;
     }
     return gpu_check_lm_head(c, s, err);
 }
 
-// Prompts of two sessions, a token, a few that start from the checkpoint, a short prompt that ends
-// in a draft, and a token after some of that.
+// The steps are: prefill of two sessions, one decode, a few rows from the checkpoint, a short
+// prefill that ends in a draft, and a decode after part of that draft is accepted. A span begins
+// with its session, position, n_rows and n_outputs.
 static bool gpu_check_steps(gpu_check *c, bool is_brief, infer_error *err) {
     static const step_span steps[][2] = {
         {{1, 0, 150, 150, .checkpoint = 141}, {2, 0, GPU_CHECK_ROWS - 150, 50, .checkpoint = -1}},
         {{1, 150, 1, 1, .checkpoint = -1}},
-        {{1, 141, 4, 2, 2, .restore = 1}, {2, GPU_CHECK_ROWS - 150, 1, 1, .checkpoint = -1}},
-        {{1, 143, 19, 12, -1, .restore = 1, .n_tentative = 11}},
-        {{1, 160, 1, 1, -1, .n_replayed = 9}},
+        {{1, 141, 4, 2, .checkpoint = 2, .restore = 1},
+         {2, GPU_CHECK_ROWS - 150, 1, 1, .checkpoint = -1}},
+        {{1, 143, 19, 12, .checkpoint = -1, .restore = 1, .n_tentative = 11}},
+        {{1, 160, 1, 1, .checkpoint = -1, .n_replayed = 9}},
     };
-    for (int i = 0; i < 4; i++)
-        if (!c->devices[i / 2]->open_session(c->devices[i / 2], 1 + i % 2, GPU_CHECK_CONTEXT, err))
-            return false;
+    for (int i = 0; i < 2; i++)
+        for (int session = 1; session <= 2; session++)
+            if (!c->devices[i]->open_session(c->devices[i], session, GPU_CHECK_CONTEXT, err))
+                return false;
     for (int i = 0; i < (is_brief ? 2 : COUNT_OF(steps)); i++)
         if (!gpu_check_step(c, steps[i], err)) return false;
     return true;
@@ -18565,16 +18584,26 @@ static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *n
     const int *widths = c->plan.widths;
     size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
     node_config config = {
-        {&c->plan, all, scalar_kernels(), .n_ctx = GPU_CHECK_CONTEXT, .n_batch = GPU_CHECK_ROWS},
-        .adapter = *adapter};
+        .cpu = {.plan = &c->plan,
+                .blocks = all,
+                .kernels = scalar_kernels(),
+                .n_ctx = GPU_CHECK_CONTEXT,
+                .n_batch = GPU_CHECK_ROWS},
+        .adapter = *adapter,
+    };
     if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
         return false;
     gpu_config theirs = offload_gpu_config(&config, all);
-    return (c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
-           (c->results[0] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
-           (c->results[1] = arena_reserve(a, GPU_CHECK_ROWS, row, err)) &&
-           (c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err)) &&
-           (c->devices[1] = gpu_new(&theirs, &(monitor){0}, err));
+    c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err);
+    if (!c->inputs) return false;
+    for (int i = 0; i < 2; i++) {
+        c->results[i] = arena_reserve(a, GPU_CHECK_ROWS, row, err);
+        if (!c->results[i]) return false;
+    }
+    c->devices[0] = cpu_new(&config.cpu, &(monitor){0}, err);
+    if (!c->devices[0]) return false;
+    c->devices[1] = gpu_new(&theirs, &(monitor){0}, err);
+    return c->devices[1] != NULL;
 }
 
 bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
@@ -18587,7 +18616,7 @@ bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
                    .report = report,
                    .user = user};
     network *net = synthetic_new(shape, &a, err);
-    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // it is there for its format
+    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // these cases test formats
     bool ok =
         net && gpu_check_start(&c, adapter, net, &a, err) && gpu_check_steps(&c, is_brief, err);
     for (int i = 0; i < 2; i++)
@@ -18945,7 +18974,7 @@ void offload_explain(const node_config *config, const char *node_name) {
 
 
 enum { SYNTHETIC_KEYS = 48, SYNTHETIC_TENSORS = 4096, SYNTHETIC_NAME = 96 };
-enum { SYNTHETIC_BLOCKS = 61, SYNTHETIC_BLOCK_BYTES = 256 }; // to draw a matrix from
+enum { SYNTHETIC_BLOCKS = 61, SYNTHETIC_BLOCK_BYTES = 256 }; // a matrix repeats these blocks
 
 typedef struct synthetic_model {
     synthetic_shape shape;
@@ -18963,14 +18992,15 @@ typedef struct synthetic_model {
     uint8_t blocks[SYNTHETIC_BLOCKS][SYNTHETIC_BLOCK_BYTES];
 } synthetic_model;
 
+// With `dims`, makes the named tensor in that shape. Without, only answers whether it exists.
 static const gguf_tensor *synthetic_invent(void *user, const char *name, const uint64_t *dims) {
     synthetic_model *s = user;
     if (!dims) {
         char word[SYNTHETIC_NAME];
         snprintf(word, sizeof word, " %s ",
                  strncmp(name, "blk.", 4) == 0 ? strchr(name + 4, '.') + 1 : name);
-        return strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0 ? &s->any
-                                                                                         : NULL;
+        bool exists = strstr(s->shape.optional, word) || strcmp(name, "token_embd.weight") == 0;
+        return exists ? &s->any : NULL;
     }
     int at = s->n_invented, rule = 0;
     for (int i = 0; i < at; i++)
@@ -18981,18 +19011,25 @@ static const gguf_tensor *synthetic_invent(void *user, const char *name, const u
         dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
     const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
     snprintf(s->names[at], SYNTHETIC_NAME, "%s", name);
-    s->tensors[at] =
-        (gguf_tensor){text_of(s->names[at]), f, {dims[0], dims[1], dims[2], 1},
-                      &s->files[at],         0, format_bytes(f, (int)dims[0]) * dims[1] * dims[2]};
-    s->gguf.n_tensors = ++s->n_invented;
+    s->tensors[at] = (gguf_tensor){
+        .name = text_of(s->names[at]),
+        .format = f,
+        .dims = {dims[0], dims[1], dims[2], 1},
+        .file = &s->files[at],
+        .size = format_bytes(f, (int)dims[0]) * dims[1] * dims[2],
+    };
+    s->n_invented++;
+    s->gguf.n_tensors = s->n_invented;
     return &s->tensors[at];
 }
 
 static uint64_t synthetic_random(uint64_t *seed) {
-    return *seed = hash_checksum(1, seed, sizeof *seed);
+    *seed = hash_checksum(1, seed, sizeof *seed);
+    return *seed;
 }
 
-// Random bytes make a good block of any format, if they are thrown back until its size is right.
+// Makes blocks of any format by rejection sampling: random bytes are drawn until the weights that
+// they decode to have a realistic magnitude.
 static void synthetic_draw_blocks(synthetic_model *s, const format *f) {
     uint64_t seed = f->id;
     for (int i = 0; i < SYNTHETIC_BLOCKS;) {
@@ -19002,7 +19039,7 @@ static void synthetic_draw_blocks(synthetic_model *s, const format *f) {
         format_to_floats(f, s->blocks[i], values, f->block_weights);
         for (int at = 0; at < f->block_weights; at++)
             mean_square += values[at] * values[at] / (float)f->block_weights;
-        i += mean_square > 0.001F && mean_square < 0.01F;
+        if (mean_square > 0.001F && mean_square < 0.01F) i++;
     }
     s->drawn = f;
 }
@@ -19012,11 +19049,11 @@ static bool synthetic_fetch(void *user, const gguf_tensor *t, infer_error *err) 
     file *f = &s->files[t - s->tensors];
     if (f->memory) return true;
     uint8_t *bytes = arena_reserve(s->arena, (size_t)t->size, 1, err);
-    *f = (file){t->name.data, t->size, .memory = bytes};
+    *f = (file){.name = t->name.data, .size = t->size, .memory = bytes};
     if (!bytes) return false;
     uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
-    bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1,
-         is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
+    bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1;
+    bool is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
                    strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
     if (s->drawn != t->format) synthetic_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
@@ -19032,8 +19069,13 @@ static void synthetic_add_key(synthetic_model *s, const char *prefix, text key, 
                               const void *item, size_t size) {
     int at = s->gguf.n_values++;
     snprintf(s->keys[at], SYNTHETIC_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
+    memcpy(s->items[at], item, size);
     s->values[at] = (gguf_value){
-        text_of(s->keys[at]), type, false, 1, {memcpy(s->items[at], item, size), .size = size}};
+        .name = text_of(s->keys[at]),
+        .type = type,
+        .count = 1,
+        .items = {.data = s->items[at], .size = size},
+    };
 }
 
 network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err) {
@@ -19057,15 +19099,15 @@ network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err)
     synthetic_add_key(s, "general", text_of("architecture"), GGUF_TYPE_STRING, &name, sizeof name);
     synthetic_add_key(s, shape->architecture, text_of("attention.layer_norm_rms_epsilon"),
                       GGUF_TYPE_F32, &(float){0.01F}, 4);
-    for (char *at = (char *)shape->keys; *(at += strspn(at, " "));) {
+    char *at = (char *)shape->keys;
+    for (at += strspn(at, " "); *at; at += strspn(at, " ")) {
         text key = {at, strcspn(at, "=")};
         uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
         synthetic_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
     }
-    return gguf_sort_values(&s->gguf, err) && network_load(&s->net, &s->gguf, a, err) &&
-                   network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)
-               ? &s->net
-               : NULL;
+    if (!gguf_sort_values(&s->gguf, err) || !network_load(&s->net, &s->gguf, a, err)) return NULL;
+    if (!network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)) return NULL;
+    return &s->net;
 }
 
 // ==== src/placement/budget.c
@@ -20217,24 +20259,24 @@ bool placement_solve(const placement_request *r, placement_solution *s, infer_er
 // vectors.
 
 // ==== src/cluster/all_reduce.h
-// all_reduce.h: what the ranks of a tensor split send each other, and how each makes the same of
-// it.
+// all_reduce.h: the arithmetic of tensor parallelism: quantizing and adding the partial sums of an
+// all-reduce, and choosing the top-k logits that a rank sends to the coordinator.
 #ifndef INFER_ALL_REDUCE_H
 #define INFER_ALL_REDUCE_H
 
 
-// Some of what a block adds to the residual. The scale is a power of two, so its products are exact
-// and a sum has the same bits whether or not a compiler fuses them. Halves would overflow.
+// GROUP values of a rank's partial sum, quantized to int16 because f16 would overflow. The scale is
+// a power of two, so products are exact and a sum has the same bits with or without FMA.
 typedef struct sum_group {
     float scale;
     int16_t values[GROUP];
 } sum_group;
 
-// groups = after - before
+// Quantizes what a block added to the residual: groups = after - before.
 INFER_PRIVATE void all_reduce_pack(sum_group *groups, const float *after, const float *before,
                                    size_t n_groups);
 
-// x += each of the parts, in order
+// Adds the partial sums to x in the order given, so that every rank gets the same bits.
 INFER_PRIVATE void all_reduce_add(float *x, const sum_group *const *parts, int n_parts,
                                   size_t n_groups);
 
@@ -20243,13 +20285,14 @@ typedef struct logit_candidate {
     uint32_t token;
 } logit_candidate;
 
-// The `k` best of at least as many logits, in no order. Of equals, the first are the better.
+// Finds the top k of n >= k logits, in no order. In a tie the lower token id wins.
 INFER_PRIVATE void candidates_find_best(logit_candidate *best, int k, const float *logits, int n);
 
 #endif
 
 
-// Exponents as a float holds them. From the least on, no product is a denormal.
+// The exponents are biased, as in a float's bits. The lower bound keeps products from being
+// denormal.
 enum { ALL_REDUCE_LEAST_EXPONENT = 40, ALL_REDUCE_NOT_FINITE = 255, ALL_REDUCE_BITS = 14 };
 
 static void all_reduce_pack_group(sum_group *g, const float *after, const float *before) {
@@ -20294,12 +20337,14 @@ static bool candidates_is_worse(logit_candidate a, logit_candidate b) {
     return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
 }
 
-// Puts `c` at or below place `at` of a heap that has the worst on top.
-static void candidates_sink(logit_candidate *heap, int n, int at, logit_candidate c) {
-    for (int child; (child = 2 * at + 1) < n; at = child) {
-        child += child + 1 < n && candidates_is_worse(heap[child + 1], heap[child]);
+// Sifts `c` down from index `at` of a heap whose root is the worst candidate.
+static void candidates_sift_down(logit_candidate *heap, int n, int at, logit_candidate c) {
+    while (2 * at + 1 < n) {
+        int child = 2 * at + 1;
+        if (child + 1 < n && candidates_is_worse(heap[child + 1], heap[child])) child++;
         if (!candidates_is_worse(heap[child], c)) break;
         heap[at] = heap[child];
+        at = child;
     }
     heap[at] = c;
 }
@@ -20307,18 +20352,19 @@ static void candidates_sink(logit_candidate *heap, int n, int at, logit_candidat
 // A NaN is never a candidate, as in the sampler.
 void candidates_find_best(logit_candidate *best, int k, const float *logits, int n) {
     for (int i = k - 1; i >= 0; i--)
-        candidates_sink(best, k, i, (logit_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
+        candidates_sift_down(best, k, i,
+                             (logit_candidate){fmaxf(logits[i], -INFINITY), (uint32_t)i});
     for (int i = k; i < n; i++)
         if (logits[i] > best->logit)
-            candidates_sink(best, k, 0, (logit_candidate){logits[i], (uint32_t)i});
+            candidates_sift_down(best, k, 0, (logit_candidate){logits[i], (uint32_t)i});
 }
 
 // ==== src/cluster/channel.c
-// channel.c: see channel.h. A side that finds the other silent has always tried to read first, so
-// its own slowness is never blamed on the other.
+// channel.c: see channel.h. A channel always tries to read before it reports a timeout, so a delay
+// in this process is never taken for a silent peer.
 
 // ==== src/cluster/channel.h
-// channel.h: frames over a transport, with heartbeats and a limit on silence.
+// channel.h: frames over a transport, with heartbeats and a timeout.
 // One thread at a time sends and receives. Any thread may call channel_beat meanwhile.
 #ifndef INFER_CHANNEL_H
 #define INFER_CHANNEL_H
@@ -20363,7 +20409,8 @@ INFER_PRIVATE int cluster_n_workers(const cluster *c);
 // Connects to the workers and describes them. The coordinator's description must be filled in.
 INFER_PRIVATE bool cluster_connect(cluster *c, node_description *nodes, infer_error *err);
 
-// Times each node. With `predicts_decode` it also times them all at once, and the links with care.
+// Times each node. With `predicts_decode` it also times all nodes at once, and measures the links
+// again with more samples.
 INFER_PRIVATE bool cluster_calibrate(cluster *c, const node_config *own, bool predicts_decode,
                                      node_description *nodes, infer_error *err);
 
@@ -20382,23 +20429,24 @@ typedef struct cluster_layout {
     const node_assignment *nodes;
     const node_shard *shards; // NULL for a layer split; they must outlive the cluster
     int n_ctx, n_batch;
-    bool remembers_layers; // for a later start to keep them
+    bool remembers_layers; // workers store their layer ranges, so that a later start can reuse them
 } cluster_layout;
 
-// Between these two, workers that have their weights at hand load them. The second sends the rest.
+// The first call starts all workers loading the weights that they have locally. The second sends
+// the weights that they lack, and waits until they are ready.
 INFER_PRIVATE bool cluster_begin_load(cluster *c, const cluster_layout *layout, infer_error *err);
 INFER_PRIVATE bool cluster_finish_load(cluster *c, const monitor *m, infer_error *err);
 
-// Fails if a worker has, perhaps while nobody was asking.
+// Fails if any worker has failed, even while it was idle.
 INFER_PRIVATE bool cluster_check(cluster *c, infer_error *err);
 
 // A worker as a device, or NULL if it was given no layers.
 INFER_PRIVATE device *cluster_device(const cluster *c, int node);
 
-// Whether a worker that runs layers has a GPU now. It may have come back with or without one.
+// Whether a worker that runs layers has a GPU now. A reconnection can change that.
 INFER_PRIVATE bool cluster_has_gpu(const cluster *c);
 
-// What a worker needs beside its device, for the whole model's plan or a shard's.
+// The memory that a worker needs beside its device, for the whole model's plan or a shard's.
 INFER_PRIVATE memory_overhead cluster_worker_overhead(const plan *p);
 
 // ---- tp_group.c
@@ -20406,7 +20454,7 @@ INFER_PRIVATE memory_overhead cluster_worker_overhead(const plan *p);
 // All ranks as one device, over the coordinator's own device, which stays the caller's.
 INFER_PRIVATE device *tp_group_new(cluster *c, device *own, int n_batch, infer_error *err);
 
-// What that needs on the coordinator.
+// The memory that the group needs on the coordinator.
 INFER_PRIVATE memory_overhead tp_group_overhead(const node_shard *shards, int n_ranks);
 
 #endif
@@ -20451,33 +20499,33 @@ typedef struct frame {
 
 typedef struct wire_hello {
     uint32_t magic, version; // every version begins with these
-    uint16_t has_key, rank;  // a coordinator's is 0
+    uint16_t has_key, rank;  // a coordinator's rank is 0
     uint32_t timeout_ms;
-    uint64_t
-        client; // stays the same when a coordinator calls again; between workers, their meeting
+    // A coordinator's random id, which it keeps when it reconnects. Between workers, the group_id.
+    uint64_t client;
     uint8_t nonce[32];
 } wire_hello;
 
-// Both hellos, which the proofs sign.
+// Both HELLOs, which the proofs sign. Between two workers, `coordinator` is the one that connects.
 typedef struct handshake {
     wire_hello coordinator, worker;
 } handshake;
 
 typedef struct wire_model { // the manifest follows
     uint64_t fingerprint, cache_key;
-    uint64_t place;    // of the worker in the coordinator's list, from 1
-    uint64_t revision; // of the coordinator's files
+    uint64_t worker_number; // of the worker in the coordinator's list, from 1
+    uint64_t revision;      // of the coordinator's files
 } wire_model;
 
 typedef struct wire_load {
     uint64_t memory_limit;
     uint32_t first_layer, n_layers, n_ctx, n_batch;
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
-    float pace;          // the speed, over the coordinator's, that the split was made for
+    float pace;          // the worker's speed relative to the coordinator's, as the split assumed
     uint32_t n_evicted;  // blocks that do not fit the worker's GPU
     uint16_t key_format, value_format; // of the KV cache
     network_draft_inputs draft_inputs;
-    uint32_t is_shard; // of the rank that MEET gave it
+    uint32_t is_shard; // load the shard of the rank that RENDEZVOUS assigned
 } wire_load;
 
 enum { OFFER_HAS_FILE = 1, OFFER_MAPS_FILE = 2 };
@@ -20496,8 +20544,8 @@ typedef struct wire_check {
     uint64_t index, seed;
 } wire_check;
 
-// Makes a worker a rank of a tensor split. It calls those before it, and the later ones have
-// called.
+// Makes a worker a rank of a tensor split. The worker connects to the workers of lower rank; those
+// of higher rank have already connected to it.
 typedef struct wire_rendezvous {
     uint64_t group_id;
     uint32_t rank, n_ranks;
@@ -20506,7 +20554,7 @@ typedef struct wire_rendezvous {
 
 typedef struct wire_sum { // the values follow
     uint32_t block, n_rows;
-    uint64_t routing; // as in a step
+    uint64_t routing; // the hash of the chosen experts; see step.routing
 } wire_sum;
 
 typedef struct wire_progress {
@@ -20536,7 +20584,7 @@ INFER_PRIVATE layer_history protocol_read_layers(const wire_load *load);
 // Fails unless the type exists and can have this size.
 INFER_PRIVATE bool protocol_check(frame f, infer_error *err);
 
-// Fails, naming a frame that is well formed but has no place here.
+// Fails with a message that names a well-formed frame which was not expected.
 INFER_PRIVATE bool protocol_unexpected(frame f, infer_error *err);
 
 INFER_PRIVATE bool protocol_make_hello(wire_hello *hello, const char *key, infer_error *err);
@@ -20553,10 +20601,10 @@ INFER_PRIVATE bool protocol_verify(const uint8_t proof[SHA256_BYTES], const hand
 
 #endif
 
-enum { CHANNEL_BEATS = 4 }; // in each timeout
+enum { CHANNEL_BEATS = 4 }; // heartbeats in each timeout period
 
-// Waking from sleep can take milliseconds, most of all in a virtual machine, so an answer is polled
-// for. After a step that goes on for as long as the other side's share of a token may take.
+// Waking from sleep can take milliseconds, most of all in a virtual machine, so a channel polls for
+// a reply before it sleeps. After a step it polls for as long as the peer may need for one token.
 #define CHANNEL_SPIN_SECONDS 1e-3
 #define CHANNEL_STEP_SPIN_SECONDS 0.1
 
@@ -20566,15 +20614,15 @@ struct channel {
     transport *transport;
     double timeout, heard_at, spin_until;
 
-    // If set, it takes the frames that arrive while a send is stuck, lest both sides wait.
+    // If set, drain receives the frames that arrive while a send is blocked, to avoid a deadlock.
     bool (*drain)(channel *c, infer_error *err);
 
-    frame header; // as far as it has come
+    frame header; // the next frame's, of which n_header_bytes have arrived
     size_t n_header_bytes;
 
-    pthread_mutex_t sending; // guards the rest
+    pthread_mutex_t sending; // guards sending on the transport, and the fields below
     double sent_at;
-    size_t n_owed; // bytes of a heartbeat that went out in part
+    size_t n_unsent; // bytes still to send of a partly sent heartbeat
 };
 
 INFER_PRIVATE void channel_open(channel *c, transport *t, double timeout);
@@ -20590,25 +20638,28 @@ INFER_PRIVATE bool channel_send_pieces(channel *c, frame_type type, const infer_
 INFER_PRIVATE bool channel_send(channel *c, frame_type type, const void *payload, size_t size,
                                 infer_error *err);
 
-// A frame that is sent without waiting. It stays in place from its beginning to its end, and
-// meanwhile nothing else is sent. Ending it early ends the stream.
+// A non-blocking send of one frame: call channel_begin_send, channel_push until n_left is 0, and
+// channel_end_send. Meanwhile the struct must not move, and nothing else is sent on the channel.
+// Ending the send early closes the stream.
 typedef struct pending_send {
     frame header;
     infer_bytes pieces[TRANSPORT_MAX_PIECES], *next;
     int n_left;
 } pending_send;
 
-INFER_PRIVATE void channel_begin_send(channel *c, pending_send *l, frame_type type,
+INFER_PRIVATE void channel_begin_send(channel *c, pending_send *pending, frame_type type,
                                       const infer_bytes *pieces, int n_pieces);
-INFER_PRIVATE bool channel_push(channel *c, pending_send *l, infer_error *err);
-INFER_PRIVATE void channel_end_send(channel *c, const pending_send *l);
+INFER_PRIVATE bool channel_push(channel *c, pending_send *pending, infer_error *err);
+INFER_PRIVATE void channel_end_send(channel *c, const pending_send *pending);
 
+// Fails if `seconds` without traffic reach the channel's timeout.
 INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
 
-// Yields the CPU, unless the time for polling is over. It ends that time if others need the CPU.
+// Yields the CPU and returns true, until the time `*until`. A slow yield shows that other threads
+// need the CPU, and ends the polling early.
 INFER_PRIVATE bool channel_spin(double *until, double now);
 
-// Passes on the failure that ends this connection, if the stream has room for it.
+// Tells the peer why the connection is ending, unless the send would block.
 INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
 
 // Waits up to `seconds`, which may be 0 or INFINITY, for the header of a well-formed frame that is
@@ -20616,10 +20667,10 @@ INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
 INFER_PRIVATE arrival channel_await(channel *c, frame *f, double seconds, infer_error *err);
 INFER_PRIVATE bool channel_read(channel *c, void *to, size_t size, infer_error *err);
 
-// A `drain` for a side to which nothing else is due.
+// A `drain` for a side that expects only heartbeats.
 INFER_PRIVATE bool channel_skip_beats(channel *c, infer_error *err);
 
-// Some of a payload. Returns the bytes received, 0 at the deadline, or -1.
+// Receives part of a payload. Returns the bytes received, 0 at the deadline, or -1.
 INFER_PRIVATE ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline,
                                         infer_error *err);
 
@@ -20635,7 +20686,11 @@ static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
 
 void channel_open(channel *c, transport *t, double timeout) {
     double now = thread_seconds();
-    *c = (channel){t, timeout, now, .sending = PTHREAD_MUTEX_INITIALIZER, .sent_at = now};
+    *c = (channel){.transport = t,
+                   .timeout = timeout,
+                   .heard_at = now,
+                   .sending = PTHREAD_MUTEX_INITIALIZER,
+                   .sent_at = now};
 }
 
 void channel_close(channel *c) { pthread_mutex_destroy(&c->sending); }
@@ -20645,9 +20700,9 @@ bool channel_beat(channel *c, double quiet) {
     double now = thread_seconds();
     ptrdiff_t n_sent = 0;
     if (now - c->sent_at >= quiet) {
-        infer_bytes zeros = {&channel_heartbeat, c->n_owed ? c->n_owed : sizeof(frame)};
+        infer_bytes zeros = {&channel_heartbeat, c->n_unsent ? c->n_unsent : sizeof(frame)};
         n_sent = c->transport->send(c->transport, &zeros, 1, NULL);
-        if (n_sent > 0) c->n_owed = zeros.size - (size_t)n_sent;
+        if (n_sent > 0) c->n_unsent = zeros.size - (size_t)n_sent;
         c->sent_at = now;
     }
     pthread_mutex_unlock(&c->sending);
@@ -20659,49 +20714,61 @@ bool channel_check_silence(const channel *c, double seconds, infer_error *err) {
            FAIL(err, INFER_ERROR_NETWORK, "it has been silent for %g s", c->timeout);
 }
 
-void channel_begin_send(channel *c, pending_send *l, frame_type type, const infer_bytes *pieces,
-                        int n_pieces) {
+void channel_begin_send(channel *c, pending_send *pending, frame_type type,
+                        const infer_bytes *pieces, int n_pieces) {
     pthread_mutex_lock(&c->sending);
-    *l = (pending_send){
-        {0, type}, {{&channel_heartbeat, c->n_owed}, {&l->header, sizeof l->header}}, l->pieces, 2};
+    *pending = (pending_send){
+        .header = {.type = type},
+        .pieces = {{&channel_heartbeat, c->n_unsent}, {&pending->header, sizeof pending->header}},
+        .next = pending->pieces,
+        .n_left = 2,
+    };
     for (int i = 0; i < n_pieces; i++) {
-        l->pieces[l->n_left++] = pieces[i];
-        l->header.size += (uint32_t)pieces[i].size;
+        pending->pieces[pending->n_left++] = pieces[i];
+        pending->header.size += (uint32_t)pieces[i].size;
     }
-    c->n_owed = 0;
+    c->n_unsent = 0;
     c->sent_at = thread_seconds();
 }
 
-bool channel_push(channel *c, pending_send *l, infer_error *err) {
-    ptrdiff_t n_sent = c->transport->send(c->transport, l->next, l->n_left, err);
+bool channel_push(channel *c, pending_send *pending, infer_error *err) {
+    ptrdiff_t n_sent = c->transport->send(c->transport, pending->next, pending->n_left, err);
     if (n_sent <= 0) return n_sent == 0;
     c->sent_at = thread_seconds();
     size_t n = (size_t)n_sent;
-    for (; l->n_left > 0 && n >= l->next->size; l->next++, l->n_left--) n -= l->next->size;
-    if (l->n_left > 0) *l->next = (infer_bytes){(const char *)l->next->data + n, l->next->size - n};
+    while (pending->n_left > 0 && n >= pending->next->size) {
+        n -= pending->next->size;
+        pending->next++;
+        pending->n_left--;
+    }
+    if (pending->n_left > 0)
+        *pending->next =
+            (infer_bytes){(const char *)pending->next->data + n, pending->next->size - n};
     return true;
 }
 
-void channel_end_send(channel *c, const pending_send *l) {
-    if (l->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
+void channel_end_send(channel *c, const pending_send *pending) {
+    if (pending->n_left > 0) c->transport->cut(c->transport); // nothing may follow part of a frame
     pthread_mutex_unlock(&c->sending);
 }
 
-static bool channel_write(channel *c, pending_send *l, infer_error *err) {
+static bool channel_write(channel *c, pending_send *pending, infer_error *err) {
     transport *t = c->transport;
     for (;;) {
         double now = thread_seconds();
-        if (!channel_push(c, l, err)) {
+        if (!channel_push(c, pending, err)) {
             if (c->drain) c->drain(c, err); // the other side may have said why it left
             return false;
         }
-        if (l->n_left == 0) return true;
-        // A full stream is no fault while heartbeats come the other way.
-        if (c->drain ? !c->drain(c, err) : !channel_check_silence(c, now - c->sent_at, err))
-            return false;
-        double since = c->drain ? c->heard_at : c->sent_at;
-        t->wait(t, c->drain ? INFER_CAN_RECEIVE | INFER_CAN_SEND : INFER_CAN_SEND,
-                since + c->timeout - thread_seconds());
+        if (pending->n_left == 0) return true;
+        if (c->drain) { // a full send buffer is not a timeout while heartbeats arrive
+            if (!c->drain(c, err)) return false;
+            t->wait(t, INFER_CAN_RECEIVE | INFER_CAN_SEND,
+                    c->heard_at + c->timeout - thread_seconds());
+        } else {
+            if (!channel_check_silence(c, now - c->sent_at, err)) return false;
+            t->wait(t, INFER_CAN_SEND, c->sent_at + c->timeout - thread_seconds());
+        }
     }
 }
 
@@ -20736,7 +20803,8 @@ bool channel_spin(double *until, double now) {
 
 ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, infer_error *err) {
     transport *t = c->transport;
-    for (double beat = c->timeout / CHANNEL_BEATS;;) {
+    const double beat = c->timeout / CHANNEL_BEATS;
+    for (;;) {
         double now = thread_seconds(); // first, as this process may be suspended at any point
         ptrdiff_t n_received = t->receive(t, to, size, err);
         if (n_received > 0) c->heard_at = thread_seconds();
@@ -20790,7 +20858,8 @@ arrival channel_await(channel *c, frame *f, double seconds, infer_error *err) {
 bool channel_skip_beats(channel *c, infer_error *err) {
     frame f;
     arrival a = channel_await(c, &f, 0, err);
-    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && protocol_unexpected(f, err));
+    if (a == ARRIVAL_HERE) return protocol_unexpected(f, err);
+    return a == ARRIVAL_PENDING;
 }
 
 bool channel_expect(channel *c, frame_type type, void *payload, size_t size, infer_error *err) {
@@ -20810,9 +20879,8 @@ bool channel_expect(channel *c, frame_type type, void *payload, size_t size, inf
 
 
 // ==== src/cluster/remote.h
-// remote.h: a worker, as a device of the first machine.
-// Any failure ends the connection, and stands until revive makes a new one. Messages name the
-// worker.
+// remote.h: a worker, as a device of the coordinator. Any failure closes the connection, and later
+// calls fail too until the device's `revive` reconnects. Error messages name the worker.
 #ifndef INFER_REMOTE_H
 #define INFER_REMOTE_H
 
@@ -20827,22 +20895,22 @@ typedef struct remote_config {
     int n_workers;
     uint8_t *scratch; // PROTOCOL_CHUNK bytes
     const logger *log;
-    infer_load_hook *progress; // takes the log's user
+    infer_load_hook *progress; // is called with log->user
 } remote_config;
 
 typedef struct remote {
     device device;
     const remote_config *config;
     const char *address;
-    uint32_t place;   // in the list of workers, from 1
-    transport *given; // in place of TCP, or NULL
-    uint64_t client;
+    uint32_t worker_number; // in the list of workers, from 1
+    transport *given;       // the host's transport to use in place of TCP, or NULL
+    uint64_t client;        // see wire_hello
     wire_offer offer;
     wire_load load;
-    const network *shard; // that it loads, or NULL
+    const network *shard; // the shard that the worker loads, or NULL
     double round_trip, link_rate;
 
-    // This thread sends heartbeats and takes answers while the engine is elsewhere.
+    // This thread sends heartbeats and receives replies while the engine is not using the worker.
     pthread_t heartbeat_thread;
     wakeup wakeup;
 
@@ -20851,13 +20919,15 @@ typedef struct remote {
     channel channel; // open while `fault` is INFER_OK
     infer_error fault;
     bool is_loading, is_answer_due;
-    bool is_lent;
+    bool is_lent; // see remote_lend
     wire_progress progress;
     node_speed speed;
     bool is_timing;
-    int64_t wanted;      // a tensor to send, or after those a weight of the shard; -1: none
-    bool wants_checksum; // of that, in place of its bytes
-    uint64_t checksum;   // so far
+    // The worker's current request: the index of a tensor, or n_tensors plus the index of a weight
+    // of the shard; -1: none.
+    int64_t wanted;
+    bool wants_checksum; // the request is a CHECK, not a WANT
+    uint64_t checksum;   // of the chunks read so far
 
     struct remote_step {
         void *rows;
@@ -20870,23 +20940,24 @@ typedef struct remote {
 
 // ---- remote.c
 
-// Not yet connected. The memory is the arena's; end it with its device's `free`.
+// Makes a remote in the arena, not yet connected. Release it with its device's `free`.
 INFER_PRIVATE remote *remote_new(const remote_config *config, const char *address, arena *a,
                                  infer_error *err);
 
-// False if it has failed, perhaps while nobody was asking.
+// Fails if the worker has failed, even while it was idle.
 INFER_PRIVATE bool remote_check(remote *r, infer_error *err);
 INFER_PRIVATE void remote_hang_up(remote *r);
 
 // Takes the lock, and says whether the connection is up.
 INFER_PRIVATE bool remote_lock(remote *r);
 
-// Unless `ok`, it first ends the connection and reports `fault`. Returns `ok`.
+// Releases the lock and returns `ok`. If not ok, it first disconnects and reports r->fault in
+// `err`.
 INFER_PRIVATE bool remote_unlock(remote *r, bool ok, infer_error *err);
 
-// For the holder of the lock: these take one frame if it comes in time, take all that are here,
-// and send a frame and wait for DONE.
-INFER_PRIVATE bool remote_take(remote *r, double seconds);
+// These three need the lock. remote_receive handles one frame, if it arrives in time; remote_drain
+// handles all that have arrived; remote_ask sends a frame and waits for DONE.
+INFER_PRIVATE bool remote_receive(remote *r, double seconds);
 INFER_PRIVATE bool remote_drain(channel *c, infer_error *err);
 INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, size_t size);
 
@@ -20894,8 +20965,9 @@ INFER_PRIVATE bool remote_ask(remote *r, frame_type type, const void *payload, s
 INFER_PRIVATE bool remote_request(remote *r, frame_type type, const void *payload, size_t size,
                                   infer_error *err);
 
-// Gives the channel to one thread, which reads all its frames, until it is returned. Heartbeats go
-// on. NULL if the connection is down. A `fault` ends it, and is reported with the worker's name.
+// remote_lend gives one thread the sole right to read the channel until remote_return, or returns
+// NULL if the connection is down. Heartbeats are still sent. Returning the channel with a `fault`
+// disconnects, and reports the fault with the worker's name.
 INFER_PRIVATE channel *remote_lend(remote *r, infer_error *err);
 INFER_PRIVATE void remote_return(remote *r, const infer_error *fault, infer_error *err);
 
@@ -20904,34 +20976,35 @@ INFER_PRIVATE bool remote_send_step(channel *c, const step *s, size_t n_residual
 
 // ---- remote_start.c
 
-// The caller's side of the handshake, on a new channel.
-INFER_PRIVATE bool remote_shake_hands(channel *c, const char *key, uint64_t client_id,
-                                      int rank_index, bool is_loopback, infer_error *err);
+// The client's side of the handshake, on a new channel.
+INFER_PRIVATE bool remote_handshake(channel *c, const char *key, uint64_t client_id, int rank_index,
+                                    bool is_loopback, infer_error *err);
 
-// Proves the key and measures the link.
+// Connects, authenticates and measures the link.
 INFER_PRIVATE bool remote_connect(remote *r, infer_error *err);
 
-// The same over any transport, for the holder of the lock; and its first step, a fresh channel.
-INFER_PRIVATE bool remote_introduce(remote *r, transport *t, bool is_loopback);
+// These two need the lock. remote_authenticate authenticates and measures over a connected
+// transport; remote_attach is its first step, which opens the channel and resets the counters.
+INFER_PRIVATE bool remote_authenticate(remote *r, transport *t, bool is_loopback);
 INFER_PRIVATE void remote_attach(remote *r, transport *t);
 
 // Measures the link for up to a second more, so that a busy moment does not pass for a slow link.
 INFER_PRIVATE bool remote_measure_again(remote *r, infer_error *err);
 
-// Describes the model, and gets the offer.
+// Sends the model's manifest, and receives the worker's offer of resources.
 INFER_PRIVATE bool remote_get_offer(remote *r, infer_error *err);
 
-// Between these two, the worker times itself.
+// The worker times itself between these two calls.
 INFER_PRIVATE bool remote_begin_calibration(remote *r, calibration_request wanted,
                                             infer_error *err);
 INFER_PRIVATE bool remote_finish_calibration(remote *r, node_speed *speed, infer_error *err);
 
-// Between these two, the worker loads r->load as far as it can without being sent weights.
+// The first call starts the load of r->load. The second sends the weights that the worker asks for.
 // Progress goes to the config's hook, and the monitor is asked only whether to cancel.
 INFER_PRIVATE bool remote_begin_load(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_finish_load(remote *r, const monitor *m, infer_error *err);
 
-// After a failure: connects and gets the offer again, and then loads again.
+// Recovery from a failure: reconnect each worker, which gets a new offer, and then reload them all.
 INFER_PRIVATE bool remote_reconnect(remote *r, infer_error *err);
 INFER_PRIVATE bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error *err);
 
@@ -20941,7 +21014,7 @@ struct cluster {
     const infer_model_options *options; // its strings and lists are valid only during the load
     arena *arena;
     remote_config config;
-    node_resources own; // the coordinator's
+    node_resources own; // the coordinator's resources
     const node_shard *shards;
 
     int n_nodes;
@@ -20953,41 +21026,40 @@ struct cluster {
 
 
 // ==== src/cluster/tp_rank.h
-// tp_rank.h: one rank of a tensor split at work. Its device runs a block of the shard, all ranks
-// swap what they added to the residual, and each adds all of it up in rank order. So all go on from
-// the same bits, whatever the device, and a device needs to know nothing of the others.
+// tp_rank.h: one rank of tensor parallelism. The rank's device runs a block of its shard, and an
+// all-reduce follows: the ranks all-gather what they added to the residual, and each sums the parts
+// in rank order. So all ranks continue from the same bits, and no device knows of the others.
 #ifndef INFER_TP_RANK_H
 #define INFER_TP_RANK_H
 
 
 // ==== src/cluster/mesh.h
-// mesh.h: the ranks of a tensor split, each with a channel to every other. In a swap all send to
-// all at once, with no request before it, and keep receiving while they send, so none can block
-// another.
+// mesh.h: the ranks of a tensor split, each with a channel to every other. In an all-gather every
+// rank sends to all others at once, and keeps receiving while it sends, so that none can deadlock.
 #ifndef INFER_MESH_H
 #define INFER_MESH_H
 
 
 typedef struct mesh {
-    int own, n_ranks;
-    channel *links[SHARD_MAX_RANKS]; // to the others
-    int culprit;                     // of the last failure; -1: none of them
+    int own, n_ranks;                // `own` is this machine's rank
+    channel *links[SHARD_MAX_RANKS]; // to the other ranks
+    int failed_rank;                 // the rank whose link caused the last failure; -1: none
 } mesh;
 
-// What a rank says in a swap. A rank that has no part in the block sends only the wire_sum.
+// One rank's message in an all-gather. A rank with no share of the block sends only the wire_sum.
 typedef struct mesh_message {
     wire_sum *sum; // the values follow it
-    size_t size;   // of both
+    size_t size;   // of the wire_sum and the values together
 } mesh_message;
 
-// Sends the rank's own message, and fills in the others, which may have `most` bytes. With `spins`
-// it polls for them, which is quicker but takes a CPU.
-INFER_PRIVATE bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most,
-                                   bool spins, infer_error *err);
+// Sends this rank's message and receives the others, each of `full_size` bytes or with no values.
+// With `spins` it busy-polls, which lowers the latency but occupies a CPU.
+INFER_PRIVATE bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS],
+                                   size_t full_size, bool spins, infer_error *err);
 
-// For `return mesh_blame(...)`.
-INFER_INLINE bool mesh_blame(mesh *m, int culprit) {
-    m->culprit = culprit;
+// Records the rank that failed, and returns false.
+INFER_INLINE bool mesh_fail(mesh *m, int failed_rank) {
+    m->failed_rank = failed_rank;
     return false;
 }
 
@@ -20995,24 +21067,24 @@ INFER_INLINE bool mesh_blame(mesh *m, int culprit) {
 
 #include <stdatomic.h>
 
-enum { TP_RANK_LM_HEAD_ROWS = 32 }; // that go through the head at once
+enum { TP_RANK_LM_HEAD_ROWS = 32 }; // rows that go through the LM head at once
 
-// A large step is cut in two, so that one microbatch's sums travel while the other is computed.
+// A large step is cut in two, so that one microbatch's all-reduce overlaps the other's compute.
 typedef struct microbatch {
     step step;       // its residual is the device's copy of `rows`
-    float *rows;     // the true residual
-    float *features; // or NULL; its rows as the whole plan lays them out, for a drafter
-    int block;       // that it ran last
+    float *rows;     // the residual after the last all-reduce
+    float *features; // for a drafter: the rows as the whole model's plan lays them out; or NULL
+    int block;       // the block that ran last
     uint64_t routing;
 } microbatch;
 
-// Fill in the first group, and zero the rest.
+// Set the fields down to `whole` before tp_rank_start, and zero the rest.
 typedef struct tp_rank {
-    const plan *plan; // of the shard
-    const bool *owned;
+    const plan *plan;  // of the shard
+    const bool *owned; // flags the blocks of which this rank has a share
     device *device;
     mesh mesh;
-    const plan *whole; // rank 0's only
+    const plan *whole; // the whole model's plan; NULL except on rank 0
 
     float *rows; // a step's input, and then the rows of its outputs
     float *copy, *logits;
@@ -21020,8 +21092,8 @@ typedef struct tp_rank {
     logit_candidate *candidates;
     mesh_message messages[SHARD_MAX_RANKS];
 
-    // This thread settles a large step's microbatches. While it has none, it keeps the other
-    // workers aware that this one is alive.
+    // This thread runs the all-reduces of a step with two microbatches. While idle, it sends
+    // heartbeats to the other workers.
     pthread_t comm_thread;
     wakeup has_job, has_finished;
     bool is_running, is_busy;
@@ -21040,13 +21112,13 @@ INFER_PRIVATE void tp_rank_stop(tp_rank *r);
 // drafter, they go to the step's residual.
 INFER_PRIVATE bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err);
 
-// Then makes this rank's logits of outputs [first, first + n), which are at most
-// TP_RANK_LM_HEAD_ROWS.
+// After tp_rank_run_layers, computes this rank's logits for outputs [first, first + n), where
+// n <= TP_RANK_LM_HEAD_ROWS.
 INFER_PRIVATE bool tp_rank_run_lm_head(const tp_rank *r, const step *s, int first, int n,
                                        float *const *logits, float *const *hidden,
                                        infer_error *err);
 
-// How many candidates stand for a rank's `n_logits`; 0 if the logits themselves travel.
+// How many top-k candidates a rank sends in place of its `n_logits`; 0 if it sends all the logits.
 INFER_INLINE int tp_rank_candidates(const step *s, int n_logits) {
     return 2 * s->n_candidates < n_logits ? s->n_candidates : 0;
 }
@@ -21142,11 +21214,11 @@ memory_overhead cluster_worker_overhead(const plan *p) {
 
 // ---- Connecting
 
-static bool cluster_call(cluster *c, int node, infer_error *err) {
+static bool cluster_connect_worker(cluster *c, int node, infer_error *err) {
     remote *r = remote_new(&c->config, c->addresses[node], c->arena, err);
     if (!r) return false;
     c->workers[node] = r;
-    r->place = (uint32_t)node;
+    r->worker_number = (uint32_t)node;
     if (c->options->transports) {
         r->given = c->options->transports[node - 1];
         if (!r->given)
@@ -21182,7 +21254,7 @@ bool cluster_connect(cluster *c, node_description *nodes, infer_error *err) {
     config->scratch = arena_reserve(c->arena, PROTOCOL_CHUNK, 1, err);
     if (!config->scratch) return false;
     for (int i = 1; i < c->n_nodes; i++)
-        if (!cluster_call(c, i, err)) return false;
+        if (!cluster_connect_worker(c, i, err)) return false;
 
     if (!manifest_make(&config->manifest, g, c->arena, err)) return false;
     config->cache_key = manifest_cache_key(&config->manifest, g);
@@ -21205,7 +21277,8 @@ bool cluster_remember_split(cluster *c, int node, split_history history, infer_e
     return remote_request(c->workers[node], FRAME_CHOICE, &history, sizeof history, err);
 }
 
-// The last rank is told first. It calls the earlier ranks, which then find it waiting.
+// The last rank is told first. It connects to the lower ranks, whose listeners hold the connection
+// until those ranks are told in turn.
 bool cluster_rendezvous(cluster *c, infer_error *err) {
     wire_rendezvous rendezvous = {.n_ranks = (uint32_t)c->n_nodes};
     if (!machine_random(&rendezvous.group_id, sizeof rendezvous.group_id, err)) return false;
@@ -21316,12 +21389,13 @@ bool cluster_finish_load(cluster *c, const monitor *m, infer_error *err) {
 }
 
 // ==== src/cluster/listener.c
-// listener.c: see listener.h. Before its proof, a caller costs one slot and no memory.
+// listener.c: see listener.h. An unauthenticated client costs one slot, and no allocation.
 
 // ==== src/cluster/listener.h
-// listener.h: a worker's listener. Its thread checks callers' keys, turns them away while the
-// worker is taken, and sends heartbeats however long a step takes. It never waits for any one
-// caller.
+// listener.h: accepts a worker's connections. The listener's thread authenticates clients, refuses
+// other coordinators while the worker is busy, and sends heartbeats however long a step takes. It
+// never blocks on any one client. A client is a coordinator, or a peer: another rank of a tensor
+// split.
 #ifndef INFER_LISTENER_H
 #define INFER_LISTENER_H
 
@@ -21331,13 +21405,13 @@ bool cluster_finish_load(cluster *c, const monitor *m, infer_error *err) {
 enum { LISTENER_MAX_CLIENTS = 32 };
 
 typedef enum client_state {
-    CLIENT_ABSENT,
-    CLIENT_GREETING, // its hello is due
-    CLIENT_PROVING,  // its proof is due
-    CLIENT_WAITING,  // to see whether the one before it is still alive; a peer, to be claimed
-    CLIENT_ADMITTED,
-    CLIENT_SERVED,
-    CLIENT_EVICTED, // its stream is over, but the worker has not noticed yet
+    CLIENT_ABSENT,   // the slot is free
+    CLIENT_GREETING, // its HELLO is expected
+    CLIENT_PROVING,  // its PROOF is expected
+    CLIENT_WAITING,  // authenticated; waits for the worker to be free or, if a peer, to be claimed
+    CLIENT_ADMITTED, // ready for listener_next
+    CLIENT_SERVED,   // the worker's thread is using its channel
+    CLIENT_EVICTED,  // its stream is closed, but the worker's thread has not noticed yet
 } client_state;
 
 typedef struct client {
@@ -21349,7 +21423,7 @@ typedef struct client {
     struct {
         frame header;
         uint8_t payload[PROTOCOL_MAX_HELLO];
-    } inbox;
+    } incoming; // the handshake frame that is arriving
     size_t n_received;
 } client;
 
@@ -21361,68 +21435,72 @@ typedef struct listener {
     atomic_bool is_closing;
     pthread_t thread;
 
-    pthread_mutex_t mutex; // guards the callers
+    pthread_mutex_t mutex; // guards the clients
     pthread_cond_t changed;
     client clients[LISTENER_MAX_CLIENTS];
 } listener;
 
-// With no address, its one caller is at the other end of `given`. Call listener_free after a
+// With no address, the only client is at the other end of `given`. Call listener_free after a
 // failure too.
-INFER_PRIVATE bool listener_init(listener *d, const char *address, transport *given,
+INFER_PRIVATE bool listener_init(listener *l, const char *address, transport *given,
                                  const char *key, const logger *log, infer_error *err);
-INFER_PRIVATE void listener_free(listener *d);
+INFER_PRIVATE void listener_free(listener *l);
 
 // Starts the thread. After that, call listener_next until it returns NULL.
-INFER_PRIVATE bool listener_start(listener *d, infer_error *err);
+INFER_PRIVATE bool listener_start(listener *l, infer_error *err);
 
-// Waits for a caller who has proved the key. Its channel is the worker's until listener_dismiss.
-INFER_PRIVATE client *listener_next(listener *d);
-INFER_PRIVATE void listener_dismiss(listener *d, client *c);
+// Waits for an authenticated coordinator. Its channel is the worker's until listener_dismiss.
+INFER_PRIVATE client *listener_next(listener *l);
+INFER_PRIVATE void listener_dismiss(listener *l, client *c);
 
-// Takes the worker that has called as this rank of a meeting, as listener_next does; or NULL.
-INFER_PRIVATE client *listener_claim(listener *d, uint64_t group_id, int rank_index);
+// Like listener_next, for the peer that has connected as this rank of the group. NULL if none has.
+INFER_PRIVATE client *listener_claim(listener *l, uint64_t group_id, int rank_index);
 
-// The thread's work for one caller. Returns the seconds until more is due.
-INFER_PRIVATE double listener_attend(listener *d, client *c);
+// Advances one client's handshake, admission or heartbeat. Returns the seconds until it is next
+// due.
+INFER_PRIVATE double listener_poll_client(listener *l, client *c);
 
-// Safe in a signal handler.
-INFER_PRIVATE void listener_close(listener *d);
+// Stops the listener. It is safe to call from a signal handler.
+INFER_PRIVATE void listener_close(listener *l);
 
 #endif
 
 #define LISTENER_HANDSHAKE_SECONDS 10.0
 
-// A coordinator that has just died is found out by its second heartbeat, so a newcomer waits a
-// little.
+// It takes two heartbeats to find that the current coordinator has died, so a new one waits this
+// long before it is refused.
 #define LISTENER_WAITING_SECONDS 0.5
 #define LISTENER_PROBE_SECONDS 0.02
 
-bool listener_init(listener *d, const char *address, transport *given, const char *key,
+bool listener_init(listener *l, const char *address, transport *given, const char *key,
                    const logger *log, infer_error *err) {
-    *d = (listener){.key = key,
+    *l = (listener){.key = key,
                     .log = log,
                     .mutex = PTHREAD_MUTEX_INITIALIZER,
                     .changed = PTHREAD_COND_INITIALIZER};
     if (!address) {
-        d->socket.descriptor = -1;
-        d->clients[0] = (client){
-            CLIENT_GREETING, {.descriptor = -1, .name = "the first machine"}, .deadline = INFINITY};
-        channel_open(&d->clients[0].channel, given, LISTENER_HANDSHAKE_SECONDS);
-        return wakeup_open(&d->wakeup, err);
+        l->socket.descriptor = -1;
+        l->clients[0] = (client){
+            .state = CLIENT_GREETING,
+            .socket = {.descriptor = -1, .name = "the first machine"},
+            .deadline = INFINITY,
+        };
+        channel_open(&l->clients[0].channel, given, LISTENER_HANDSHAKE_SECONDS);
+        return wakeup_open(&l->wakeup, err);
     }
-    bool ok = tcp_bind(&d->socket, address, err) &&
-              (*key || d->socket.is_loopback ||
-               FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key")) &&
-              tcp_listen(&d->socket, err);
+    bool ok = tcp_bind(&l->socket, address, err);
+    if (ok && !*key && !l->socket.is_loopback)
+        ok = FAIL(err, INFER_ERROR_AUTHENTICATION, "any address but loopback needs a key");
+    if (ok) ok = tcp_listen(&l->socket, err);
     if (!ok) error_prefix(err, address);
-    return ok && wakeup_open(&d->wakeup, err);
+    return ok && wakeup_open(&l->wakeup, err);
 }
 
-void listener_free(listener *d) {
-    tcp_close(&d->socket);
-    wakeup_close(&d->wakeup);
-    pthread_mutex_destroy(&d->mutex);
-    pthread_cond_destroy(&d->changed);
+void listener_free(listener *l) {
+    tcp_close(&l->socket);
+    wakeup_close(&l->wakeup);
+    pthread_mutex_destroy(&l->mutex);
+    pthread_cond_destroy(&l->changed);
 }
 
 static void listener_drop(client *c) {
@@ -21432,8 +21510,8 @@ static void listener_drop(client *c) {
     c->state = CLIENT_ABSENT;
 }
 
-static void listener_refuse(const listener *d, client *c, const infer_error *cause) {
-    log_line(d->log, INFER_LOG_WARNING, "refused %s: %s", c->socket.name, cause->message);
+static void listener_refuse(const listener *l, client *c, const infer_error *cause) {
+    log_line(l->log, INFER_LOG_WARNING, "refused %s: %s", c->socket.name, cause->message);
     if (c->state >= CLIENT_PROVING) channel_send_error(&c->channel, cause);
     listener_drop(c);
 }
@@ -21447,12 +21525,12 @@ static void listener_evict(client *c) {
     c->state = CLIENT_EVICTED;
 }
 
-// With no slot free, the one that has been proving nothing for longest is given up.
-static bool listener_accept(listener *d) {
+// If no slot is free, the oldest client that is still in its handshake is dropped.
+static bool listener_accept(listener *l) {
     tcp_socket arrived;
-    if (!tcp_accept(&d->socket, &arrived)) return false;
+    if (!tcp_accept(&l->socket, &arrived)) return false;
     client *slot = NULL;
-    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++) {
+    for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++) {
         if (c->state == CLIENT_ABSENT) c->deadline = -INFINITY;
         if (c->state < CLIENT_WAITING && (!slot || c->deadline < slot->deadline)) slot = c;
     }
@@ -21461,23 +21539,27 @@ static bool listener_accept(listener *d) {
         return true;
     }
     if (slot->state != CLIENT_ABSENT) listener_drop(slot);
-    *slot = (client){CLIENT_GREETING, arrived,
+    *slot = (client){.state = CLIENT_GREETING,
+                     .socket = arrived,
                      .deadline = thread_seconds() + LISTENER_HANDSHAKE_SECONDS};
     channel_open(&slot->channel, &slot->socket.transport, LISTENER_HANDSHAKE_SECONDS);
     return true;
 }
 
-// Takes what has come of a frame of this type, and nothing past it.
+// Reads the available bytes of a frame of this type without blocking, and nothing past the frame.
 static arrival listener_receive(client *c, frame_type type, infer_error *err) {
     transport *t = c->channel.transport;
-    for (const frame *f = &c->inbox.header;;) {
+    const frame *f = &c->incoming.header;
+    for (;;) {
         bool has_header = c->n_received >= sizeof *f;
-        if (has_header &&
-            !(protocol_check(*f, err) && (f->type == type || protocol_unexpected(*f, err))))
+        if (has_header && !protocol_check(*f, err)) return ARRIVAL_FAILED;
+        if (has_header && f->type != type) {
+            protocol_unexpected(*f, err);
             return ARRIVAL_FAILED;
+        }
         size_t n_missing = sizeof *f + (has_header ? f->size : 0) - c->n_received;
         if (n_missing == 0) break;
-        ptrdiff_t n = t->receive(t, (char *)&c->inbox + c->n_received, n_missing, err);
+        ptrdiff_t n = t->receive(t, (char *)&c->incoming + c->n_received, n_missing, err);
         if (n <= 0) return n < 0 ? ARRIVAL_FAILED : ARRIVAL_PENDING;
         c->n_received += (size_t)n;
     }
@@ -21485,69 +21567,73 @@ static arrival listener_receive(client *c, frame_type type, infer_error *err) {
     return ARRIVAL_HERE;
 }
 
-// The answer goes out whatever the caller's version, so that it can name ours.
-static bool listener_greet(const listener *d, client *c, infer_error *err) {
+// The worker sends its HELLO before it checks the client's version, so that the client's error
+// message can name both versions.
+static bool listener_greet(const listener *l, client *c, infer_error *err) {
     handshake *h = &c->handshake;
-    if (!protocol_make_hello(&h->worker, d->key, err) ||
+    if (!protocol_make_hello(&h->worker, l->key, err) ||
         !channel_send(&c->channel, FRAME_HELLO, &h->worker, sizeof h->worker, err) ||
-        !protocol_read_hello(&h->coordinator, c->inbox.payload, c->inbox.header.size, err))
+        !protocol_read_hello(&h->coordinator, c->incoming.payload, c->incoming.header.size, err))
         return false;
     c->state = CLIENT_PROVING;
     return true;
 }
 
-static bool listener_check_proof(const listener *d, client *c, infer_error *err) {
+static bool listener_check_proof(const listener *l, client *c, infer_error *err) {
     uint8_t proof[SHA256_BYTES];
-    if (!protocol_verify(c->inbox.payload, &c->handshake, d->key, false, err)) return false;
-    protocol_prove(proof, &c->handshake, d->key, true);
+    if (!protocol_verify(c->incoming.payload, &c->handshake, l->key, false, err)) return false;
+    protocol_prove(proof, &c->handshake, l->key, true);
     if (!channel_send(&c->channel, FRAME_PROOF, proof, sizeof proof, err)) return false;
     uint64_t timeout = max_u64(c->handshake.coordinator.timeout_ms, PROTOCOL_MIN_TIMEOUT_MS);
     c->channel.timeout = (double)min_u64(timeout, PROTOCOL_MAX_TIMEOUT_MS) / 1000;
-    c->deadline = thread_seconds() + (c->handshake.coordinator.rank
-                                          ? SHARD_MAX_RANKS * c->channel.timeout
-                                          : fmin(LISTENER_WAITING_SECONDS, c->channel.timeout / 2));
+    bool is_peer = c->handshake.coordinator.rank != 0;
+    double max_wait = is_peer ? SHARD_MAX_RANKS * c->channel.timeout
+                              : fmin(LISTENER_WAITING_SECONDS, c->channel.timeout / 2);
+    c->deadline = thread_seconds() + max_wait;
     c->state = CLIENT_WAITING;
     return true;
 }
 
-static bool listener_shake_hands(const listener *d, client *c, infer_error *err) {
+static bool listener_handshake(const listener *l, client *c, infer_error *err) {
     bool is_new = c->state == CLIENT_GREETING;
     arrival a = listener_receive(c, is_new ? FRAME_HELLO : FRAME_PROOF, err);
     if (a == ARRIVAL_HERE)
-        return is_new ? listener_greet(d, c, err) : listener_check_proof(d, c, err);
-    return a == ARRIVAL_PENDING &&
-           (thread_seconds() < c->deadline ||
-            FAIL(err, INFER_ERROR_NETWORK, "it did not finish the handshake in %g s",
-                 LISTENER_HANDSHAKE_SECONDS));
+        return is_new ? listener_greet(l, c, err) : listener_check_proof(l, c, err);
+    if (a == ARRIVAL_FAILED) return false;
+    return thread_seconds() < c->deadline ||
+           FAIL(err, INFER_ERROR_NETWORK, "it did not finish the handshake in %g s",
+                LISTENER_HANDSHAKE_SECONDS);
 }
 
-// A coordinator that calls again has given up its last connection, which may never have seen an
-// end.
-static bool listener_admit(listener *d, client *c, infer_error *err) {
+// Admits a waiting coordinator, unless another live one has the worker. Returns false once the
+// client has waited too long. A coordinator that reconnects replaces its own old connection, which
+// may be half open.
+static bool listener_admit(listener *l, client *c, infer_error *err) {
     if (c->handshake.coordinator.rank)
         return thread_seconds() < c->deadline ||
                FAIL(err, INFER_ERROR_NETWORK, "it is part of no split that this worker is in");
-    for (client *other = d->clients; other < d->clients + LISTENER_MAX_CLIENTS; other++) {
-        if ((other->state != CLIENT_ADMITTED && other->state != CLIENT_SERVED) ||
-            other->handshake.coordinator.rank)
-            continue;
-        if (other->handshake.coordinator.client != c->handshake.coordinator.client &&
-            channel_beat(&other->channel, LISTENER_PROBE_SECONDS / 2))
+    for (client *other = l->clients; other < l->clients + LISTENER_MAX_CLIENTS; other++) {
+        bool is_active = other->state == CLIENT_ADMITTED || other->state == CLIENT_SERVED;
+        if (!is_active || other->handshake.coordinator.rank) continue;
+        bool is_same = other->handshake.coordinator.client == c->handshake.coordinator.client;
+        if (!is_same && channel_beat(&other->channel, LISTENER_PROBE_SECONDS / 2))
             return thread_seconds() < c->deadline ||
                    FAIL(err, INFER_ERROR_NETWORK, "it is busy with %s", other->socket.name);
         listener_evict(other);
     }
     c->state = CLIENT_ADMITTED;
-    pthread_cond_signal(&d->changed);
+    pthread_cond_signal(&l->changed);
     return true;
 }
 
-double listener_attend(listener *d, client *c) {
+double listener_poll_client(listener *l, client *c) {
     infer_error cause;
     if (c->state == CLIENT_ABSENT || c->state == CLIENT_EVICTED) return INFINITY;
-    if ((c->state < CLIENT_WAITING && !listener_shake_hands(d, c, &cause)) ||
-        (c->state == CLIENT_WAITING && !listener_admit(d, c, &cause))) {
-        listener_refuse(d, c, &cause);
+    bool ok = true;
+    if (c->state < CLIENT_WAITING) ok = listener_handshake(l, c, &cause);
+    if (ok && c->state == CLIENT_WAITING) ok = listener_admit(l, c, &cause);
+    if (!ok) {
+        listener_refuse(l, c, &cause);
         return INFINITY;
     }
     if (c->state < CLIENT_WAITING)
@@ -21558,181 +21644,86 @@ double listener_attend(listener *d, client *c) {
 }
 
 static void *listener_main(void *argument) {
-    listener *d = argument;
-    struct pollfd watched[2 + LISTENER_MAX_CLIENTS] = {{d->wakeup.ends[0], POLLIN, 0},
-                                                       {d->socket.descriptor, POLLIN, 0}};
-    while (!d->is_closing) {
+    listener *l = argument;
+    struct pollfd watched[2 + LISTENER_MAX_CLIENTS] = {{l->wakeup.ends[0], POLLIN, 0},
+                                                       {l->socket.descriptor, POLLIN, 0}};
+    while (!l->is_closing) {
         nfds_t n_watched = 2;
         double sleep_seconds = INFINITY;
-        pthread_mutex_lock(&d->mutex);
-        bool is_stuck = watched[1].revents && !listener_accept(d); // as when descriptors run out
-        for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++) {
-            sleep_seconds = fmin(sleep_seconds, listener_attend(d, c));
+        pthread_mutex_lock(&l->mutex);
+        bool is_stuck = watched[1].revents && !listener_accept(l); // as when descriptors run out
+        for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++) {
+            sleep_seconds = fmin(sleep_seconds, listener_poll_client(l, c));
             if (c->state == CLIENT_GREETING || c->state == CLIENT_PROVING)
                 watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
         }
-        if (!d->socket.is_open && d->clients->state == CLIENT_ABSENT) listener_close(d);
-        pthread_mutex_unlock(&d->mutex);
+        if (!l->socket.is_open && l->clients->state == CLIENT_ABSENT) listener_close(l);
+        pthread_mutex_unlock(&l->mutex);
         if (is_stuck) poll(watched, 1, thread_milliseconds(LISTENER_PROBE_SECONDS));
         poll(watched, n_watched, thread_milliseconds(sleep_seconds));
     }
-    pthread_mutex_lock(&d->mutex);
-    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+    pthread_mutex_lock(&l->mutex);
+    for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++)
         if (c->state != CLIENT_ABSENT) listener_evict(c);
-    pthread_cond_signal(&d->changed);
-    pthread_mutex_unlock(&d->mutex);
+    pthread_cond_signal(&l->changed);
+    pthread_mutex_unlock(&l->mutex);
     return NULL;
 }
 
-bool listener_start(listener *d, infer_error *err) {
-    return thread_start(&d->thread, listener_main, d, err);
+bool listener_start(listener *l, infer_error *err) {
+    return thread_start(&l->thread, listener_main, l, err);
 }
 
-client *listener_next(listener *d) {
+client *listener_next(listener *l) {
     client *next = NULL;
-    pthread_mutex_lock(&d->mutex);
-    while (!next && !d->is_closing) {
-        for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+    pthread_mutex_lock(&l->mutex);
+    while (!next && !l->is_closing) {
+        for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++)
             if (c->state == CLIENT_ADMITTED) next = c;
-        if (!next) pthread_cond_wait(&d->changed, &d->mutex);
+        if (!next) pthread_cond_wait(&l->changed, &l->mutex);
     }
     if (next) next->state = CLIENT_SERVED;
-    pthread_mutex_unlock(&d->mutex);
-    if (!next) pthread_join(d->thread, NULL);
+    pthread_mutex_unlock(&l->mutex);
+    if (!next) pthread_join(l->thread, NULL);
     return next;
 }
 
-client *listener_claim(listener *d, uint64_t group_id, int rank_index) {
+client *listener_claim(listener *l, uint64_t group_id, int rank_index) {
     client *found = NULL;
-    pthread_mutex_lock(&d->mutex);
-    for (client *c = d->clients; c < d->clients + LISTENER_MAX_CLIENTS; c++)
+    pthread_mutex_lock(&l->mutex);
+    for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++)
         if (c->state == CLIENT_WAITING && c->handshake.coordinator.client == group_id &&
             c->handshake.coordinator.rank == rank_index)
             found = c;
     if (found) found->state = CLIENT_SERVED;
-    pthread_mutex_unlock(&d->mutex);
+    pthread_mutex_unlock(&l->mutex);
     return found;
 }
 
-void listener_dismiss(listener *d, client *c) {
-    pthread_mutex_lock(&d->mutex);
+void listener_dismiss(listener *l, client *c) {
+    pthread_mutex_lock(&l->mutex);
     listener_drop(c);
-    pthread_mutex_unlock(&d->mutex);
+    pthread_mutex_unlock(&l->mutex);
 }
 
-void listener_close(listener *d) {
-    d->is_closing = true;
-    wakeup_signal(&d->wakeup);
+void listener_close(listener *l) {
+    l->is_closing = true;
+    wakeup_signal(&l->wakeup);
 }
 
 #undef LISTENER_HANDSHAKE_SECONDS
 #undef LISTENER_WAITING_SECONDS
 #undef LISTENER_PROBE_SECONDS
 
-// ==== src/cluster/mesh.c
-// mesh.c: see mesh.h.
+// ==== src/cluster/load_history.c
+// load_history.c: see load_history.h.
 
-enum { MESH_NAP_MICROSECONDS = 500 }; // on one link, while another may be ready
-
-// One link's part in a swap.
-typedef struct mesh_leg {
-    channel *channel;
-    pending_send pending;
-    mesh_message *in;
-    size_t n_received;
-    int events; // that it still waits for
-} mesh_leg;
-
-static bool mesh_receive(mesh_leg *leg, size_t most, infer_error *err) {
-    mesh_message *in = leg->in;
-    if (in->size == 0) {
-        frame f;
-        arrival a = channel_await(leg->channel, &f, 0, err);
-        if (a != ARRIVAL_HERE) return a == ARRIVAL_PENDING;
-        if (f.type != FRAME_SUM || (f.size != most && f.size != sizeof *in->sum))
-            return protocol_unexpected(f, err);
-        in->size = f.size;
-    }
-    ptrdiff_t n = channel_receive(leg->channel, (char *)in->sum + leg->n_received,
-                                  in->size - leg->n_received, 0, err);
-    if (n < 0) return false;
-    leg->n_received += (size_t)n;
-    if (leg->n_received == in->size) leg->events &= ~INFER_CAN_RECEIVE;
-    return true;
-}
-
-// A side that has left may have said why, behind its own part of this swap.
-static void mesh_find_cause(mesh_leg *leg, size_t most, infer_error *err) {
-    infer_error cause = {0};
-    frame f;
-    if (!(leg->events & INFER_CAN_RECEIVE) || mesh_receive(leg, most, &cause))
-        if (!(leg->events & INFER_CAN_RECEIVE)) channel_await(leg->channel, &f, 0, &cause);
-    if (cause.code && err) *err = cause;
-}
-
-static bool mesh_send(mesh_leg *leg, size_t most, infer_error *err) {
-    channel *c = leg->channel;
-    if (!channel_push(c, &leg->pending, err)) {
-        mesh_find_cause(leg, most, err);
-        return false;
-    }
-    if (leg->pending.n_left > 0) // a full stream is no fault while the other side is heard from
-        return leg->events & INFER_CAN_RECEIVE ||
-               channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
-    channel_end_send(c, &leg->pending);
-    leg->events &= ~INFER_CAN_SEND;
-    return true;
-}
-
-// Returns the rank whose link failed, or -1 once all are done.
-static int mesh_move(mesh_leg *legs, int n_ranks, size_t most, bool spins, infer_error *err) {
-    double spin_until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0;
-    for (int turn = 0;; turn++) {
-        mesh_leg *waiting[SHARD_MAX_RANKS];
-        int n_waiting = 0;
-        for (int i = 0; i < n_ranks; i++)
-            if (legs[i].events & INFER_CAN_SEND && !mesh_send(&legs[i], most, err)) return i;
-        for (int i = 0; i < n_ranks; i++) {
-            if (legs[i].events & INFER_CAN_RECEIVE && !mesh_receive(&legs[i], most, err)) return i;
-            if (legs[i].events) waiting[n_waiting++] = &legs[i];
-        }
-        if (n_waiting == 0) return -1;
-        if (channel_spin(&spin_until, thread_seconds())) continue;
-        const mesh_leg *leg = waiting[turn % n_waiting];
-        transport *t = leg->channel->transport;
-        t->wait(t, leg->events,
-                n_waiting > 1 ? 1e-6 * MESH_NAP_MICROSECONDS
-                              : leg->channel->timeout / CHANNEL_BEATS);
-    }
-}
-
-bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t most, bool spins,
-                     infer_error *err) {
-    const infer_bytes own = {messages[m->own].sum, messages[m->own].size};
-    mesh_leg legs[SHARD_MAX_RANKS] = {{0}};
-    double now = thread_seconds();
-    for (int i = 0; i < m->n_ranks; i++) {
-        if (i == m->own) continue;
-        legs[i] = (mesh_leg){m->links[i], .in = &messages[i],
-                             .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
-        messages[i].size = 0;
-        m->links[i]->heard_at = now; // nobody listens between swaps
-        channel_begin_send(m->links[i], &legs[i].pending, FRAME_SUM, &own, 1);
-    }
-    int failed = mesh_move(legs, m->n_ranks, most, spins, err);
-    for (int i = 0; i < m->n_ranks; i++)
-        if (legs[i].events & INFER_CAN_SEND) channel_end_send(m->links[i], &legs[i].pending);
-    return failed < 0 || mesh_blame(m, failed);
-}
-
-// ==== src/cluster/notes.c
-// notes.c: see notes.h.
-
-// ==== src/cluster/notes.h
-// notes.h: small facts that a worker remembers about a model from one start to the next. They are
-// entries of its weight cache, and the latest are in its memory too, for a worker with no cache.
-#ifndef INFER_NOTES_H
-#define INFER_NOTES_H
+// ==== src/cluster/load_history.h
+// load_history.h: what a worker remembers about a model from one load to the next. Each item is
+// stored as an entry of the weight cache. The latest are kept in memory too, for a worker with no
+// cache.
+#ifndef INFER_LOAD_HISTORY_H
+#define INFER_LOAD_HISTORY_H
 
 
 // ==== src/cluster/weight_cache.h
@@ -21754,11 +21745,11 @@ typedef struct weight_cache {
     uint64_t revision; // of the coordinator's files
 } weight_cache;
 
-// What an entry says of itself.
-typedef struct weight_cache_receipt {
+// What weight_cache_open found out about an entry.
+typedef struct weight_cache_status {
     uint64_t checksum;
-    bool is_current; // it is known to agree with this revision
-} weight_cache_receipt;
+    bool is_current; // the entry is known to match the coordinator's current files
+} weight_cache_status;
 
 typedef struct weight_cache_writer {
     store_writer store;
@@ -21771,11 +21762,11 @@ INFER_PRIVATE bool weight_cache_prepare(const char *folder, infer_error *err);
 // Brings the folder under its limit, which may have been lowered.
 INFER_PRIVATE void weight_cache_trim(const weight_cache *c);
 
-// Opens an entry if it is there and sound. `scratch` holds WEIGHT_CACHE_PIECE bytes.
+// Opens an entry if it exists and passes its checksum. `scratch` holds WEIGHT_CACHE_PIECE bytes.
 INFER_PRIVATE bool weight_cache_open(const weight_cache *c, int index, uint64_t size,
-                                     uint8_t *scratch, file *f, weight_cache_receipt *receipt);
+                                     uint8_t *scratch, file *f, weight_cache_status *status);
 
-// An entry's checksum starts from this, so one under another's name fails it.
+// The seed of an entry's checksum, which makes a renamed entry fail the check.
 INFER_INLINE uint64_t weight_cache_seed(const weight_cache *c, int index) {
     return c->cache_key + (uint64_t)index;
 }
@@ -21784,13 +21775,13 @@ INFER_INLINE uint64_t weight_cache_seed(const weight_cache *c, int index) {
 INFER_PRIVATE bool weight_cache_add_to_checksum(uint64_t *checksum, const file *f, uint64_t offset,
                                                 uint64_t size, uint8_t *scratch, infer_error *err);
 
-// Notes that an entry agrees with this revision. If that fails, it is compared again next time.
+// Marks an entry as matching the current revision. If that fails, it is compared again next time.
 INFER_PRIVATE void weight_cache_confirm(const weight_cache *c, int index, uint64_t size,
                                         uint64_t checksum);
 
-// False if there is no room, even without the entries that are not wanted. Other failures are
-// sticky until weight_cache_finish, which opens the entry, or drops it if `f` is NULL. All pieces
-// but the last must be WEIGHT_CACHE_PIECE bytes.
+// Writing an entry. weight_cache_begin returns false if there is no room, even after evicting all
+// unwanted entries. Other failures are reported by weight_cache_finish, which opens the entry as
+// `f`, or discards it if `f` is NULL. All pieces but the last must be WEIGHT_CACHE_PIECE bytes.
 INFER_PRIVATE bool weight_cache_begin(const weight_cache *c, int index, uint64_t size,
                                       weight_cache_writer *w);
 INFER_PRIVATE void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size);
@@ -21798,56 +21789,60 @@ INFER_PRIVATE bool weight_cache_finish(weight_cache_writer *w, file *f, infer_er
 
 #endif
 
-typedef enum note_kind {
-    NOTE_LAYERS,   // the last automatic division of the layers, as a wire_load
-    NOTE_CHOICE,   // between a layer split and a tensor split, as a split_history
-    NOTE_OWN_COPY, // the revisions of its own file and the coordinator's, which were found to agree
-} note_kind;
+typedef enum load_history_kind {
+    LOAD_HISTORY_LAYERS,     // wire_load: the last automatic division of the layers
+    LOAD_HISTORY_SPLIT,      // split_history: the choice between a layer split and a tensor split
+    LOAD_HISTORY_FILE_CHECK, // the revisions at which both machines' files last matched
+} load_history_kind;
 
-enum { NOTES_MAX_BYTES = 72, NOTES_IN_MEMORY = 32 };
+enum { LOAD_HISTORY_MAX_BYTES = 72, LOAD_HISTORY_IN_MEMORY = 32 };
 
-// It starts zeroed.
-typedef struct note_memory {
-    struct note {
+// A ring of the latest items. It starts zeroed.
+typedef struct load_history_memory {
+    struct load_history_item {
         uint64_t cache_key;
         int index;
-        uint8_t bytes[NOTES_MAX_BYTES];
-    } notes[NOTES_IN_MEMORY];
+        uint8_t bytes[LOAD_HISTORY_MAX_BYTES];
+    } items[LOAD_HISTORY_IN_MEMORY];
     int next; // the one to overwrite
-} note_memory;
+} load_history_memory;
 
-typedef struct notebook {
-    weight_cache cache;  // of the model; its folder may be NULL
-    note_memory *memory; // or NULL
-    uint64_t place;      // of the worker in the coordinator's list
-} notebook;
+typedef struct load_history {
+    weight_cache cache;          // of the model; its folder may be NULL
+    load_history_memory *memory; // or NULL
+    uint64_t worker_number;      // of the worker in the coordinator's list
+} load_history;
 
-// Gives zeros if there is no such note.
-INFER_PRIVATE void notes_read(const notebook *n, note_kind kind, void *to, size_t size);
-INFER_PRIVATE void notes_write(const notebook *n, note_kind kind, const void *from, size_t size);
+// Reads zeros if nothing of this kind is stored.
+INFER_PRIVATE void load_history_read(const load_history *history, load_history_kind kind, void *to,
+                                     size_t size);
+INFER_PRIVATE void load_history_write(const load_history *history, load_history_kind kind,
+                                      const void *from, size_t size);
 
 #endif
 
-// Past any tensor's number. Workers that share a folder have different places.
-static int notes_index(const notebook *n, note_kind kind) {
-    return 99990 - 10 * (int)kind + (int)(n->place % 10);
+// The item's index in the weight cache, above that of any tensor. It includes the worker's number,
+// since workers may share a folder.
+static int load_history_index(const load_history *history, load_history_kind kind) {
+    return 99990 - 10 * (int)kind + (int)(history->worker_number % 10);
 }
 
-static struct note *notes_find(const notebook *n, int index) {
-    for (int i = 0; n->memory && i < NOTES_IN_MEMORY; i++) {
-        struct note *note = &n->memory->notes[i];
-        if (note->cache_key == n->cache.cache_key && note->index == index) return note;
+static struct load_history_item *load_history_find(const load_history *history, int index) {
+    for (int i = 0; history->memory && i < LOAD_HISTORY_IN_MEMORY; i++) {
+        struct load_history_item *item = &history->memory->items[i];
+        if (item->cache_key == history->cache.cache_key && item->index == index) return item;
     }
     return NULL;
 }
 
-void notes_read(const notebook *n, note_kind kind, void *to, size_t size) {
-    const int index = notes_index(n, kind);
-    const struct note *in_memory = notes_find(n, index);
-    uint8_t bytes[NOTES_MAX_BYTES];
-    weight_cache_receipt receipt;
+void load_history_read(const load_history *history, load_history_kind kind, void *to, size_t size) {
+    const int index = load_history_index(history, kind);
+    const struct load_history_item *in_memory = load_history_find(history, index);
+    uint8_t bytes[LOAD_HISTORY_MAX_BYTES];
+    weight_cache_status status;
     file f = {0};
-    if (n->cache.folder && weight_cache_open(&n->cache, index, size, bytes, &f, &receipt))
+    if (history->cache.folder &&
+        weight_cache_open(&history->cache, index, size, bytes, &f, &status))
         memcpy(to, bytes, size);
     else if (in_memory)
         memcpy(to, in_memory->bytes, size);
@@ -21856,22 +21851,128 @@ void notes_read(const notebook *n, note_kind kind, void *to, size_t size) {
     file_close(&f);
 }
 
-void notes_write(const notebook *n, note_kind kind, const void *from, size_t size) {
-    const int index = notes_index(n, kind);
-    if (n->memory) {
-        struct note *note = notes_find(n, index);
-        if (!note) {
-            note = &n->memory->notes[n->memory->next];
-            n->memory->next = (n->memory->next + 1) % NOTES_IN_MEMORY;
+void load_history_write(const load_history *history, load_history_kind kind, const void *from,
+                        size_t size) {
+    const int index = load_history_index(history, kind);
+    if (history->memory) {
+        struct load_history_item *item = load_history_find(history, index);
+        if (!item) {
+            item = &history->memory->items[history->memory->next];
+            history->memory->next = (history->memory->next + 1) % LOAD_HISTORY_IN_MEMORY;
         }
-        *note = (struct note){.cache_key = n->cache.cache_key, .index = index};
-        memcpy(note->bytes, from, size);
+        *item = (struct load_history_item){.cache_key = history->cache.cache_key, .index = index};
+        memcpy(item->bytes, from, size);
     }
     weight_cache_writer writer;
     file f;
-    if (!n->cache.folder || !weight_cache_begin(&n->cache, index, size, &writer)) return;
+    if (!history->cache.folder || !weight_cache_begin(&history->cache, index, size, &writer))
+        return;
     weight_cache_append(&writer, from, size);
     if (weight_cache_finish(&writer, &f, NULL)) file_close(&f);
+}
+
+// ==== src/cluster/mesh.c
+// mesh.c: see mesh.h.
+
+enum { MESH_POLL_MICROSECONDS = 500 }; // the longest wait on one link of several
+
+// The progress of an all-gather on one link.
+typedef struct mesh_transfer {
+    channel *channel;
+    pending_send pending;
+    mesh_message *in;
+    size_t n_received;
+    int events; // INFER_CAN_SEND and INFER_CAN_RECEIVE, each until that direction is done
+} mesh_transfer;
+
+static bool mesh_receive(mesh_transfer *transfer, size_t full_size, infer_error *err) {
+    mesh_message *in = transfer->in;
+    if (in->size == 0) {
+        frame f;
+        arrival a = channel_await(transfer->channel, &f, 0, err);
+        if (a != ARRIVAL_HERE) return a == ARRIVAL_PENDING;
+        if (f.type != FRAME_SUM || (f.size != full_size && f.size != sizeof *in->sum))
+            return protocol_unexpected(f, err);
+        in->size = f.size;
+    }
+    ptrdiff_t n = channel_receive(transfer->channel, (char *)in->sum + transfer->n_received,
+                                  in->size - transfer->n_received, 0, err);
+    if (n < 0) return false;
+    transfer->n_received += (size_t)n;
+    if (transfer->n_received == in->size) transfer->events &= ~INFER_CAN_RECEIVE;
+    return true;
+}
+
+// After a failed send, looks for an ERROR frame from the peer, which may follow the peer's message.
+static void mesh_find_cause(mesh_transfer *transfer, size_t full_size, infer_error *err) {
+    infer_error cause = {0};
+    frame f;
+    bool ok = true;
+    if (transfer->events & INFER_CAN_RECEIVE) ok = mesh_receive(transfer, full_size, &cause);
+    if (ok && !(transfer->events & INFER_CAN_RECEIVE))
+        channel_await(transfer->channel, &f, 0, &cause);
+    if (cause.code && err) *err = cause;
+}
+
+static bool mesh_send(mesh_transfer *transfer, size_t full_size, infer_error *err) {
+    channel *c = transfer->channel;
+    if (!channel_push(c, &transfer->pending, err)) {
+        mesh_find_cause(transfer, full_size, err);
+        return false;
+    }
+    if (transfer->pending.n_left > 0) // a full send buffer is not a timeout while data arrives
+        return transfer->events & INFER_CAN_RECEIVE ||
+               channel_check_silence(c, thread_seconds() - fmax(c->sent_at, c->heard_at), err);
+    channel_end_send(c, &transfer->pending);
+    transfer->events &= ~INFER_CAN_SEND;
+    return true;
+}
+
+// Returns the rank whose link failed, or -1 once all are done.
+static int mesh_progress(mesh_transfer *transfers, int n_ranks, size_t full_size, bool spins,
+                         infer_error *err) {
+    double spin_until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0;
+    for (int turn = 0;; turn++) {
+        mesh_transfer *waiting[SHARD_MAX_RANKS];
+        int n_waiting = 0;
+        for (int i = 0; i < n_ranks; i++)
+            if (transfers[i].events & INFER_CAN_SEND && !mesh_send(&transfers[i], full_size, err))
+                return i;
+        for (int i = 0; i < n_ranks; i++) {
+            if (transfers[i].events & INFER_CAN_RECEIVE &&
+                !mesh_receive(&transfers[i], full_size, err))
+                return i;
+            if (transfers[i].events) waiting[n_waiting++] = &transfers[i];
+        }
+        if (n_waiting == 0) return -1;
+        if (channel_spin(&spin_until, thread_seconds())) continue;
+        const mesh_transfer *transfer = waiting[turn % n_waiting];
+        transport *t = transfer->channel->transport;
+        t->wait(t, transfer->events,
+                n_waiting > 1 ? 1e-6 * MESH_POLL_MICROSECONDS
+                              : transfer->channel->timeout / CHANNEL_BEATS);
+    }
+}
+
+bool mesh_all_gather(mesh *m, mesh_message messages[SHARD_MAX_RANKS], size_t full_size, bool spins,
+                     infer_error *err) {
+    const infer_bytes own = {messages[m->own].sum, messages[m->own].size};
+    mesh_transfer transfers[SHARD_MAX_RANKS] = {{0}};
+    double now = thread_seconds();
+    for (int i = 0; i < m->n_ranks; i++) {
+        if (i == m->own) continue;
+        transfers[i] = (mesh_transfer){.channel = m->links[i],
+                                       .in = &messages[i],
+                                       .events = INFER_CAN_RECEIVE | INFER_CAN_SEND};
+        messages[i].size = 0;
+        m->links[i]->heard_at = now; // links are not read between all-gathers
+        channel_begin_send(m->links[i], &transfers[i].pending, FRAME_SUM, &own, 1);
+    }
+    int failed = mesh_progress(transfers, m->n_ranks, full_size, spins, err);
+    for (int i = 0; i < m->n_ranks; i++)
+        if (transfers[i].events & INFER_CAN_SEND)
+            channel_end_send(m->links[i], &transfers[i].pending);
+    return failed < 0 || mesh_fail(m, failed);
 }
 
 // ==== src/cluster/protocol.c
@@ -21980,7 +22081,7 @@ bool protocol_read_hello(wire_hello *hello, const void *payload, size_t size, in
     return size == sizeof *hello || protocol_unexpected((frame){(uint32_t)size, FRAME_HELLO}, err);
 }
 
-// The side is signed too, so that a proof cannot be sent back as the answer.
+// The sender's role is signed too, which prevents a reflection attack.
 void protocol_prove(uint8_t proof[SHA256_BYTES], const handshake *h, const char *key,
                     bool by_worker) {
     char message[1 + sizeof *h] = {by_worker ? 'W' : 'H'};
@@ -22000,18 +22101,19 @@ bool protocol_verify(const uint8_t proof[SHA256_BYTES], const handshake *h, cons
 
 // ==== src/cluster/remote.c
 // remote.c: sessions, steps and state transfers on a worker. Steps are sent without waiting for
-// earlier ones, and whichever thread holds the lock takes the answers as they come.
+// earlier ones, and whichever thread holds the lock receives the replies as they arrive.
 
 #include <stddef.h>
 
-static bool remote_take_frame(remote *r, frame f, infer_error *err) {
+static bool remote_handle_frame(remote *r, frame f, infer_error *err) {
     channel *c = &r->channel;
     struct remote_step *oldest = &r->steps[r->n_answered % DEVICE_MAX_STEPS];
     bool is_due = r->n_answered < r->n_submitted;
     if (f.type == FRAME_STATE && is_due && f.size <= oldest->n_state_bytes) {
+        uint8_t *to = oldest->state;
         oldest->n_state_bytes -= f.size;
         oldest->state += f.size;
-        return channel_read(c, oldest->state - f.size, f.size, err);
+        return channel_read(c, to, f.size, err);
     }
     if (f.type == FRAME_ROWS && is_due && f.size == oldest->size && oldest->n_state_bytes == 0) {
         r->n_answered++;
@@ -22029,7 +22131,7 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
         return channel_read(c, &r->progress, f.size, err);
     if ((f.type != FRAME_WANT && f.type != FRAME_CHECK) || !r->is_loading || r->wanted >= 0)
         return protocol_unexpected(f, err);
-    wire_check asked = {0}; // a WANT is the low half of its index
+    wire_check asked = {0}; // a WANT's payload fills only the low 32 bits of `index`
     if (!channel_read(c, &asked, f.size, err)) return false;
     int n_known = r->config->plan->net->gguf->n_tensors + (r->shard ? r->shard->n_weights : 0);
     if (asked.index >= (uint64_t)n_known) return protocol_unexpected(f, err);
@@ -22039,19 +22141,20 @@ static bool remote_take_frame(remote *r, frame f, infer_error *err) {
     return true;
 }
 
-bool remote_take(remote *r, double seconds) {
+bool remote_receive(remote *r, double seconds) {
     frame f;
     arrival a = channel_await(&r->channel, &f, seconds, &r->fault);
-    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_take_frame(r, f, &r->fault));
+    return a == ARRIVAL_PENDING || (a == ARRIVAL_HERE && remote_handle_frame(r, f, &r->fault));
 }
 
 bool remote_drain(channel *c, infer_error *err) {
     remote *r = (remote *)((char *)c - offsetof(remote, channel));
-    frame f;
-    arrival a = ARRIVAL_HERE;
-    while (a == ARRIVAL_HERE && (a = channel_await(c, &f, 0, err)) == ARRIVAL_HERE)
-        if (!remote_take_frame(r, f, err)) a = ARRIVAL_FAILED;
-    return a != ARRIVAL_FAILED;
+    for (;;) {
+        frame f;
+        arrival a = channel_await(c, &f, 0, err);
+        if (a != ARRIVAL_HERE) return a == ARRIVAL_PENDING;
+        if (!remote_handle_frame(r, f, err)) return false;
+    }
 }
 
 bool remote_lock(remote *r) {
@@ -22082,11 +22185,13 @@ bool remote_check(remote *r, infer_error *err) {
 
 void remote_hang_up(remote *r) {
     remote_lock(r);
-    remote_unlock(r, FAIL(&r->fault, INFER_ERROR_NETWORK, "it is not connected"), NULL);
+    error_set(&r->fault, INFER_ERROR_NETWORK, "it is not connected");
+    remote_unlock(r, false, NULL);
 }
 
 channel *remote_lend(remote *r, infer_error *err) {
-    bool ok = r->is_lent = remote_lock(r);
+    bool ok = remote_lock(r);
+    r->is_lent = ok;
     if (ok) r->channel.drain = channel_skip_beats;
     return remote_unlock(r, ok, err) ? &r->channel : NULL;
 }
@@ -22108,7 +22213,7 @@ static void *remote_heartbeat_main(void *argument) {
 bool remote_ask(remote *r, frame_type type, const void *payload, size_t size) {
     r->is_answer_due = true;
     bool ok = channel_send(&r->channel, type, payload, size, &r->fault);
-    while (ok && r->is_answer_due) ok = remote_take(r, INFINITY);
+    while (ok && r->is_answer_due) ok = remote_receive(r, INFINITY);
     return ok;
 }
 
@@ -22131,22 +22236,22 @@ static void remote_close_session(device *d, int session) {
 }
 
 bool remote_send_step(channel *c, const step *s, size_t n_residual_bytes, infer_error *err) {
-    const wire_step head = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
-    const infer_bytes pieces[] = {{&head, sizeof head},
-                                  {s->spans, head.n_spans * sizeof *s->spans},
+    const wire_step header = {(uint16_t)s->n_spans, (uint16_t)s->n_candidates};
+    const infer_bytes pieces[] = {{&header, sizeof header},
+                                  {s->spans, header.n_spans * sizeof *s->spans},
                                   {s->residual, n_residual_bytes}};
     return channel_send_pieces(c, FRAME_STEP, pieces, COUNT_OF(pieces), err);
 }
 
-// The answer replaces the step's rows. It cannot come before they have all been sent.
+// The reply overwrites the step's rows, which is safe since it cannot come before all are sent.
 static bool remote_submit(device *d, const step *s, block_range blocks, infer_error *err) {
     remote *r = (remote *)d;
     const plan *p = r->config->plan;
     bool ok = remote_lock(r) &&
               remote_send_step(&r->channel, s, step_residual_bytes(s, p, blocks.first), &r->fault);
     if (ok)
-        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){s->residual, .size = step_residual_bytes(s, p, blocks.end)};
+        r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] = (struct remote_step){
+            .rows = s->residual, .size = step_residual_bytes(s, p, blocks.end)};
     return remote_unlock(r, ok, err);
 }
 
@@ -22163,17 +22268,20 @@ static bool remote_transfer_state(device *d, const state_transfer *x, uint8_t *b
     }
     if (ok)
         r->steps[r->n_submitted++ % DEVICE_MAX_STEPS] =
-            (struct remote_step){bytes, 0, bytes, x->is_inward ? 0 : transfer_bytes(x, p, blocks)};
+            (struct remote_step){.rows = bytes,
+                                 .state = bytes,
+                                 .n_state_bytes = x->is_inward ? 0 : transfer_bytes(x, p, blocks)};
     return remote_unlock(r, ok, err);
 }
 
 static arrival remote_collect(device *d, bool wait, infer_error *err) {
     remote *r = (remote *)d;
     bool ok = remote_lock(r) && (wait || remote_drain(&r->channel, &r->fault));
-    while (ok && wait && r->n_collected == r->n_answered) ok = remote_take(r, INFINITY);
+    while (ok && wait && r->n_collected == r->n_answered) ok = remote_receive(r, INFINITY);
     bool is_here = r->n_collected < r->n_answered;
-    r->n_collected += is_here;
-    return !remote_unlock(r, ok, err) ? ARRIVAL_FAILED : is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
+    if (is_here) r->n_collected++;
+    if (!remote_unlock(r, ok, err)) return ARRIVAL_FAILED;
+    return is_here ? ARRIVAL_HERE : ARRIVAL_PENDING;
 }
 
 static void remote_abandon(device *d) {
@@ -22181,14 +22289,14 @@ static void remote_abandon(device *d) {
     bool ok = remote_lock(r);
     for (uint64_t i = r->n_answered; i < r->n_submitted; i++)
         while (ok && r->steps[i % DEVICE_MAX_STEPS].n_state_bytes > 0)
-            ok = remote_take(r, INFINITY);
+            ok = remote_receive(r, INFINITY);
     remote_unlock(r, ok, NULL);
 }
 
 static bool remote_revive(device *d, const monitor *m, infer_error *err) {
     remote *r = (remote *)d;
     bool ok = remote_lock(r) && remote_drain(&r->channel, &r->fault);
-    while (ok && r->n_answered < r->n_submitted) ok = remote_take(r, INFINITY);
+    while (ok && r->n_answered < r->n_submitted) ok = remote_receive(r, INFINITY);
     r->n_collected = r->n_answered;
     if (remote_unlock(r, ok, NULL)) return true;
     return remote_reconnect(r, err) && remote_reload(&r, 1, m, err);
@@ -22206,12 +22314,17 @@ static void remote_free(device *d) {
 remote *remote_new(const remote_config *config, const char *address, arena *a, infer_error *err) {
     remote *r = arena_alloc(a, 1, sizeof *r, err);
     if (!r) return NULL;
-    *r = (remote){.device = {remote_open_session, remote_close_session, remote_submit,
-                             remote_transfer_state, remote_collect, remote_revive,
-                             .abandon = remote_abandon, .free = remote_free},
-                  .config = config,
-                  .address = address,
-                  .lock = PTHREAD_MUTEX_INITIALIZER};
+    *r = (remote){.config = config, .address = address, .lock = PTHREAD_MUTEX_INITIALIZER};
+    r->device = (device){
+        .open_session = remote_open_session,
+        .close_session = remote_close_session,
+        .submit = remote_submit,
+        .transfer_state = remote_transfer_state,
+        .collect = remote_collect,
+        .revive = remote_revive,
+        .abandon = remote_abandon,
+        .free = remote_free,
+    };
     remote_hang_up(r);
     if (machine_random(&r->client, sizeof r->client, err) && wakeup_open(&r->wakeup, err) &&
         thread_start(&r->heartbeat_thread, remote_heartbeat_main, r, err))
@@ -22223,7 +22336,7 @@ remote *remote_new(const remote_config *config, const char *address, arena *a, i
 // ==== src/cluster/remote_start.c
 // remote_start.c: takes a worker from an address to a device with its weights loaded.
 
-enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_CAREFUL_ROUNDS = 16 };
+enum { REMOTE_PINGS = 4, REMOTE_PING_BYTES = 128 << 10, REMOTE_PRECISE_ROUNDS = 16 };
 
 // The hooks are polled this often while a worker loads.
 #define REMOTE_REPORT_SECONDS 0.1
@@ -22237,8 +22350,8 @@ static bool remote_check_keys(const handshake *h, bool is_loopback, infer_error 
                                        : "which only loopback allows");
 }
 
-bool remote_shake_hands(channel *c, const char *key, uint64_t client_id, int rank_index,
-                        bool is_loopback, infer_error *err) {
+bool remote_handshake(channel *c, const char *key, uint64_t client_id, int rank_index,
+                      bool is_loopback, infer_error *err) {
     handshake h;
     uint8_t payload[PROTOCOL_MAX_HELLO], proof[SHA256_BYTES];
     frame f;
@@ -22260,7 +22373,7 @@ bool remote_shake_hands(channel *c, const char *key, uint64_t client_id, int ran
            protocol_verify(proof, &h, key, true, err);
 }
 
-// The quickest of a few, or 0 on failure.
+// Returns the seconds of the quickest of a few pings with this payload size, or 0 on failure.
 static double remote_ping(remote *r, size_t size) {
     double best = INFINITY;
     memset(r->config->scratch, 0, size);
@@ -22286,7 +22399,7 @@ static bool remote_measure(remote *r, int n_rounds) {
 }
 
 bool remote_measure_again(remote *r, infer_error *err) {
-    return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_CAREFUL_ROUNDS), err);
+    return remote_unlock(r, remote_lock(r) && remote_measure(r, REMOTE_PRECISE_ROUNDS), err);
 }
 
 static void remote_clean_name(char *name, size_t capacity) {
@@ -22295,17 +22408,18 @@ static void remote_clean_name(char *name, size_t capacity) {
 }
 
 static bool remote_describe(remote *r, infer_error *err) {
-    const manifest *o = &r->config->manifest;
-    wire_model model = {o->fingerprint, r->config->cache_key, r->place, r->config->revision};
-    const infer_bytes pieces[] = {{&model, sizeof model}, {o->bytes, o->size}};
+    const manifest *m = &r->config->manifest;
+    wire_model model = {m->fingerprint, r->config->cache_key, r->worker_number,
+                        r->config->revision};
+    const infer_bytes pieces[] = {{&model, sizeof model}, {m->bytes, m->size}};
     if (!channel_send_pieces(&r->channel, FRAME_MODEL, pieces, COUNT_OF(pieces), err) ||
         !channel_expect(&r->channel, FRAME_OFFER, &r->offer, sizeof r->offer, err))
         return false;
     remote_clean_name(r->offer.gpu.name, sizeof r->offer.gpu.name);
     remote_clean_name(r->offer.isa, sizeof r->offer.isa);
-    return (r->offer.gpu.own <= r->offer.gpu.free_bytes && r->offer.n_threads > 0 &&
-            r->offer.n_threads <= POOL_MAX_THREADS) ||
-           protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
+    bool is_valid = r->offer.gpu.own <= r->offer.gpu.free_bytes && r->offer.n_threads > 0 &&
+                    r->offer.n_threads <= POOL_MAX_THREADS;
+    return is_valid || protocol_unexpected((frame){sizeof r->offer, FRAME_OFFER}, err);
 }
 
 void remote_attach(remote *r, transport *t) {
@@ -22318,17 +22432,20 @@ void remote_attach(remote *r, transport *t) {
     r->device.has_hung_up = false;
 }
 
-bool remote_introduce(remote *r, transport *t, bool is_loopback) {
+bool remote_authenticate(remote *r, transport *t, bool is_loopback) {
     remote_attach(r, t);
-    return remote_shake_hands(&r->channel, r->config->key, r->client, 0, is_loopback, &r->fault) &&
+    return remote_handshake(&r->channel, r->config->key, r->client, 0, is_loopback, &r->fault) &&
            remote_measure(r, 1);
 }
 
 bool remote_connect(remote *r, infer_error *err) {
     remote_lock(r);
-    bool ok = r->given ? r->device.n_starts == 0 && remote_introduce(r, r->given, true)
-                       : tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
-                             remote_introduce(r, &r->socket.transport, r->socket.is_loopback);
+    bool ok;
+    if (r->given) // a host's transport cannot be opened a second time
+        ok = r->device.n_starts == 0 && remote_authenticate(r, r->given, true);
+    else
+        ok = tcp_connect(&r->socket, r->address, r->config->timeout, &r->fault) &&
+             remote_authenticate(r, &r->socket.transport, r->socket.is_loopback);
     return remote_unlock(r, ok, err);
 }
 
@@ -22351,7 +22468,7 @@ static bool remote_is_sound_speed(node_speed s) {
 
 bool remote_finish_calibration(remote *r, node_speed *speed, infer_error *err) {
     bool ok = remote_lock(r);
-    while (ok && r->is_timing) ok = remote_take(r, INFINITY);
+    while (ok && r->is_timing) ok = remote_receive(r, INFINITY);
     *speed = r->speed;
     if (ok && !remote_is_sound_speed(*speed))
         ok = protocol_unexpected((frame){sizeof *speed, FRAME_SPEED}, &r->fault);
@@ -22377,9 +22494,10 @@ static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
     const uint64_t total = w ? weight_bytes(w) : t->size;
     size_t size = (size_t)min_u64(total - *at, PROTOCOL_CHUNK);
     if (w && !weight_read_bytes(w, r->config->scratch, *at, size, err)) return false;
-    if ((!w && !file_read(t->file, r->config->scratch, t->offset + *at, size, err)) ||
-        (file_has_changed(t->file) &&
-         !FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded"))) {
+    bool ok = w || file_read(t->file, r->config->scratch, t->offset + *at, size, err);
+    if (ok && file_has_changed(t->file))
+        ok = FAIL(err, INFER_ERROR_SYSTEM, "it has changed since the model was loaded");
+    if (!ok) {
         error_prefix(err, t->file->name);
         return false;
     }
@@ -22394,19 +22512,21 @@ static bool remote_send_chunk(remote *r, uint64_t *at, infer_error *err) {
 }
 
 bool remote_finish_load(remote *r, const monitor *m, infer_error *err) {
-    for (uint64_t at = 0, done = 0;;) {
+    uint64_t at = 0, done = 0;
+    for (;;) {
         bool ok = remote_lock(r);
         if (ok && r->is_loading)
             ok = r->wanted >= 0 ? remote_send_chunk(r, &at, &r->fault)
-                                : remote_take(r, REMOTE_REPORT_SECONDS);
+                                : remote_receive(r, REMOTE_REPORT_SECONDS);
         bool is_loading = r->is_loading;
         uint64_t total = max_u64(r->progress.total, 1);
-        done = is_loading ? min_u64(max_u64(done, r->progress.done + (r->wants_checksum ? 0 : at)),
-                                    total - 1)
-                          : total;
+        uint64_t reached = r->progress.done + (r->wants_checksum ? 0 : at);
+        // Progress never goes back, and reaches the total only when the load is over.
+        done = is_loading ? min_u64(max_u64(done, reached), total - 1) : total;
         if (!remote_unlock(r, ok, err)) return false;
         if (r->config->progress) r->config->progress(r->config->log->user, r->address, done, total);
-        if (!monitor_report(&(monitor){m->user, NULL, m->cancel}, done, total, err)) break;
+        if (!monitor_report(&(monitor){.user = m->user, .cancel = m->cancel}, done, total, err))
+            break;
         if (!is_loading) return true;
     }
     remote_hang_up(r);
@@ -22439,8 +22559,8 @@ bool remote_reload(remote *const *remotes, int n, const monitor *m, infer_error 
 #undef REMOTE_REPORT_SECONDS
 
 // ==== src/cluster/tp_group.c
-// tp_group.c: all the ranks of a tensor split, as one device of the first machine. No rank can go
-// on without the others, so any failure ends every connection, and revive makes them all again.
+// tp_group.c: all the ranks of a tensor split, as one device of the coordinator. No rank can go on
+// without the others, so any failure closes every connection, and `revive` opens them all again.
 
 typedef struct tp_group {
     device device;
@@ -22451,39 +22571,42 @@ typedef struct tp_group {
 
 // ---- Borrowing the workers' channels
 
-// Returns them. After a `fault` all are hung up, and it is reported with the culprit's name.
-static bool tp_group_release(tp_group *t, const infer_error *fault, infer_error *err) {
-    mesh *links = &t->tp_rank.mesh;
+// Returns the channels. After a `fault` it disconnects all workers, and the error names the one
+// that failed.
+static bool tp_group_release(tp_group *group, const infer_error *fault, infer_error *err) {
+    mesh *links = &group->tp_rank.mesh;
     if (fault && err) *err = *fault;
-    t->device.has_hung_up = false;
+    group->device.has_hung_up = false;
     for (int i = 1; i < links->n_ranks; i++) {
-        remote *r = t->cluster->workers[i];
-        bool is_culprit = fault && i == links->culprit;
-        if (links->links[i]) remote_return(r, is_culprit ? fault : NULL, err);
+        remote *r = group->cluster->workers[i];
+        bool has_failed = fault && i == links->failed_rank;
+        if (links->links[i]) remote_return(r, has_failed ? fault : NULL, err);
         links->links[i] = NULL;
-        if (is_culprit) t->device.has_hung_up = r->device.has_hung_up;
+        if (has_failed) group->device.has_hung_up = r->device.has_hung_up;
         if (fault) remote_hang_up(r);
     }
     return !fault;
 }
 
-static bool tp_group_borrow(tp_group *t, infer_error *err) {
-    mesh *links = &t->tp_rank.mesh;
-    links->culprit = -1;
-    for (int i = 1; i < links->n_ranks; i++)
-        if (!(links->links[i] = remote_lend(t->cluster->workers[i], err)))
-            return mesh_blame(links, i);
+static bool tp_group_borrow(tp_group *group, infer_error *err) {
+    mesh *links = &group->tp_rank.mesh;
+    links->failed_rank = -1;
+    for (int i = 1; i < links->n_ranks; i++) {
+        links->links[i] = remote_lend(group->cluster->workers[i], err);
+        if (!links->links[i]) return mesh_fail(links, i);
+    }
     return true;
 }
 
 // ---- Steps
 
-static bool tp_group_take_logits(tp_rank *r, const step *s, int from, float *all,
-                                 infer_error *err) {
+// Receives rank `from`'s slice of one row of logits into `all`, or discards it if `all` is NULL.
+static bool tp_group_receive_logits(tp_rank *r, const step *s, int from, float *all,
+                                    infer_error *err) {
     const int n_vocab = r->whole->net->n_vocab, n_ranks = r->mesh.n_ranks;
     const int first = shard_first_token(n_vocab, from, n_ranks);
-    const int n = shard_first_token(n_vocab, from + 1, n_ranks) - first,
-              k = tp_rank_candidates(s, n);
+    const int n = shard_first_token(n_vocab, from + 1, n_ranks) - first;
+    const int k = tp_rank_candidates(s, n);
     channel *c = r->mesh.links[from];
     float *logits = all ? all + first : r->logits;
     c->spin_until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS;
@@ -22511,28 +22634,29 @@ static bool tp_group_step(tp_rank *r, const step *s, infer_error *err) {
     if (!tp_group_embed(r, s, err)) return false;
     for (int i = 1; i < links->n_ranks; i++)
         if (!remote_send_step(links->links[i], &sent, step_residual_bytes(s, r->plan, 1), err))
-            return mesh_blame(links, i);
+            return mesh_fail(links, i);
     if (!tp_rank_run_layers(r, s, err)) return false;
-    for (int first = 0, n; first < s->n_outputs; first += n) {
-        n = min_int(s->n_outputs - first, TP_RANK_LM_HEAD_ROWS);
+    for (int first = 0; first < s->n_outputs; first += TP_RANK_LM_HEAD_ROWS) {
+        const int n = min_int(s->n_outputs - first, TP_RANK_LM_HEAD_ROWS);
         if (!tp_rank_run_lm_head(r, s, first, n, s->logits + first, s->hidden + first, err))
             return false;
         for (int row = first; row < first + n; row++)
             for (int i = 1; i < links->n_ranks; i++)
-                if (!tp_group_take_logits(r, s, i, s->logits[row], err))
-                    return mesh_blame(links, i);
+                if (!tp_group_receive_logits(r, s, i, s->logits[row], err))
+                    return mesh_fail(links, i);
     }
     return true;
 }
 
-// It runs all the blocks, or for a drafter only the embedding.
+// `blocks` is either the whole model or, for a drafter, only the embedding.
 static bool tp_group_submit(device *d, const step *s, block_range blocks, infer_error *err) {
-    tp_group *t = (tp_group *)d;
-    tp_rank *r = &t->tp_rank;
+    tp_group *group = (tp_group *)d;
+    tp_rank *r = &group->tp_rank;
     infer_error fault;
-    if (blocks.end > 1)
-        return tp_group_release(
-            t, tp_group_borrow(t, &fault) && tp_group_step(r, s, &fault) ? NULL : &fault, err);
+    if (blocks.end > 1) {
+        bool ok = tp_group_borrow(group, &fault) && tp_group_step(r, s, &fault);
+        return tp_group_release(group, ok ? NULL : &fault, err);
+    }
     if (!tp_group_embed(r, s, err)) return false;
     for (size_t row = 0; row < (size_t)s->n_rows; row++)
         memcpy(s->residual + row * (size_t)r->whole->carried,
@@ -22541,69 +22665,75 @@ static bool tp_group_submit(device *d, const step *s, block_range blocks, infer_
     return true;
 }
 
-// ---- State transfers, which are put together head by head, so that they are the same as one
-// machine's
+// ---- State transfers
 
-static bool tp_group_transfer_part(tp_group *t, const state_transfer *x, int index, block_range one,
-                                   uint8_t *whole, infer_error *err) {
-    const node_shard *part = &t->cluster->shards[index];
+// Moves one rank's attention heads of one block to or from `whole`, which is laid out as on a
+// single machine.
+static bool tp_group_transfer_part(tp_group *group, const state_transfer *x, int index,
+                                   block_range one, uint8_t *whole, infer_error *err) {
+    const node_shard *part = &group->cluster->shards[index];
     const size_t size = part->owned[one.first] ? transfer_bytes(x, &part->plan, one) : 0;
     if (size == 0) return true;
     const residual_block *b = &part->net.blocks[one.first];
-    device *own = t->tp_rank.device;
-    channel *c = t->tp_rank.mesh.links[index];
-    if (x->is_inward) shard_move_state(b, t->state, size, whole, true);
-    if (!(index == 0     ? own->transfer_state(own, x, t->state, one, err)
-          : x->is_inward ? channel_send(c, FRAME_STATE, t->state, size, err)
-                         : channel_expect(c, FRAME_STATE, t->state, size, err)))
-        return mesh_blame(&t->tp_rank.mesh, index);
-    if (!x->is_inward) shard_move_state(b, t->state, size, whole, false);
+    device *own = group->tp_rank.device;
+    channel *c = group->tp_rank.mesh.links[index];
+    if (x->is_inward) shard_move_state(b, group->state, size, whole, true);
+    bool ok;
+    if (index == 0)
+        ok = own->transfer_state(own, x, group->state, one, err);
+    else if (x->is_inward)
+        ok = channel_send(c, FRAME_STATE, group->state, size, err);
+    else
+        ok = channel_expect(c, FRAME_STATE, group->state, size, err);
+    if (!ok) return mesh_fail(&group->tp_rank.mesh, index);
+    if (!x->is_inward) shard_move_state(b, group->state, size, whole, false);
     return true;
 }
 
-static bool tp_group_transfer_all(tp_group *t, const state_transfer *x, uint8_t *bytes,
+static bool tp_group_transfer_all(tp_group *group, const state_transfer *x, uint8_t *bytes,
                                   block_range blocks, infer_error *err) {
-    mesh *links = &t->tp_rank.mesh;
+    mesh *links = &group->tp_rank.mesh;
     for (int i = 1; i < links->n_ranks; i++)
         if (!channel_send(links->links[i], FRAME_TRANSFER, x, sizeof *x, err))
-            return mesh_blame(links, i);
-    for (block_range one = {blocks.first, blocks.first + 1}; one.first < blocks.end;
-         one.first = one.end++) {
+            return mesh_fail(links, i);
+    for (int block = blocks.first; block < blocks.end; block++) {
+        const block_range one = {block, block + 1};
         for (int i = 0; i < links->n_ranks; i++)
-            if (!tp_group_transfer_part(t, x, i, one, bytes, err)) return false;
-        bytes += transfer_bytes(x, t->tp_rank.whole, one);
+            if (!tp_group_transfer_part(group, x, i, one, bytes, err)) return false;
+        bytes += transfer_bytes(x, group->tp_rank.whole, one);
     }
     for (int i = 1; i < links->n_ranks; i++)
-        if (!channel_expect(links->links[i], FRAME_ROWS, NULL, 0, err)) return mesh_blame(links, i);
+        if (!channel_expect(links->links[i], FRAME_ROWS, NULL, 0, err)) return mesh_fail(links, i);
     return true;
 }
 
 static bool tp_group_transfer_state(device *d, const state_transfer *x, uint8_t *bytes,
                                     block_range blocks, infer_error *err) {
-    tp_group *t = (tp_group *)d;
+    tp_group *group = (tp_group *)d;
     infer_error fault;
-    bool ok = tp_group_borrow(t, &fault) && tp_group_transfer_all(t, x, bytes, blocks, &fault);
-    return tp_group_release(t, ok ? NULL : &fault, err);
+    bool ok =
+        tp_group_borrow(group, &fault) && tp_group_transfer_all(group, x, bytes, blocks, &fault);
+    return tp_group_release(group, ok ? NULL : &fault, err);
 }
 
 // ---- Sessions, and starting again
 
-static device *tp_group_rank_device(const tp_group *t, int index) {
-    return index == 0 ? t->tp_rank.device : cluster_device(t->cluster, index);
+static device *tp_group_rank_device(const tp_group *group, int index) {
+    return index == 0 ? group->tp_rank.device : cluster_device(group->cluster, index);
 }
 
 static void tp_group_close_session(device *d, int session) {
-    const tp_group *t = (tp_group *)d;
-    for (int i = 0; i < t->cluster->n_nodes; i++) {
-        device *part = tp_group_rank_device(t, i);
+    const tp_group *group = (tp_group *)d;
+    for (int i = 0; i < group->cluster->n_nodes; i++) {
+        device *part = tp_group_rank_device(group, i);
         part->close_session(part, session);
     }
 }
 
 static bool tp_group_open_session(device *d, int session, int n_ctx, infer_error *err) {
-    const tp_group *t = (tp_group *)d;
-    for (int i = 0; i < t->cluster->n_nodes; i++) {
-        device *part = tp_group_rank_device(t, i);
+    const tp_group *group = (tp_group *)d;
+    for (int i = 0; i < group->cluster->n_nodes; i++) {
+        device *part = tp_group_rank_device(group, i);
         if (!part->open_session(part, session, n_ctx, err)) return false;
     }
     return true;
@@ -22627,13 +22757,14 @@ static bool tp_group_restart(cluster *c, const monitor *hooks, infer_error *err)
 }
 
 static bool tp_group_revive(device *d, const monitor *hooks, infer_error *err) {
-    const tp_group *t = (tp_group *)d;
-    device *own = t->tp_rank.device;
+    const tp_group *group = (tp_group *)d;
+    device *own = group->tp_rank.device;
     bool ok = !own->revive || own->revive(own, hooks, err);
-    if (ok && !cluster_check(t->cluster, NULL)) ok = tp_group_restart(t->cluster, hooks, err);
+    if (ok && !cluster_check(group->cluster, NULL))
+        ok = tp_group_restart(group->cluster, hooks, err);
     d->n_starts = 0;
-    for (int i = 0; i < t->cluster->n_nodes; i++)
-        d->n_starts += tp_group_rank_device(t, i)->n_starts;
+    for (int i = 0; i < group->cluster->n_nodes; i++)
+        d->n_starts += tp_group_rank_device(group, i)->n_starts;
     return ok;
 }
 
@@ -22653,11 +22784,11 @@ memory_overhead tp_group_overhead(const node_shard *shards, int n_ranks) {
 }
 
 device *tp_group_new(cluster *c, device *own, int n_batch, infer_error *err) {
-    tp_group *t = arena_alloc(c->arena, 1, sizeof *t, err);
-    if (!t) return NULL;
-    t->state = arena_reserve(c->arena, tp_group_state_bytes(c->shards, c->n_nodes), 1, err);
-    if (!t->state) return NULL;
-    t->device = (device){
+    tp_group *group = arena_alloc(c->arena, 1, sizeof *group, err);
+    if (!group) return NULL;
+    group->state = arena_reserve(c->arena, tp_group_state_bytes(c->shards, c->n_nodes), 1, err);
+    if (!group->state) return NULL;
+    group->device = (device){
         .open_session = tp_group_open_session,
         .close_session = tp_group_close_session,
         .submit = tp_group_submit,
@@ -22665,16 +22796,16 @@ device *tp_group_new(cluster *c, device *own, int n_batch, infer_error *err) {
         .revive = tp_group_revive,
         .free = tp_group_free,
     };
-    t->cluster = c;
-    t->tp_rank = (tp_rank){
+    group->cluster = c;
+    group->tp_rank = (tp_rank){
         .plan = &c->shards[0].plan,
         .owned = c->shards[0].owned,
         .device = own,
         .mesh = {.n_ranks = c->n_nodes},
         .whole = c->config.plan,
     };
-    if (tp_rank_start(&t->tp_rank, n_batch, c->arena, err)) return &t->device;
-    tp_rank_stop(&t->tp_rank);
+    if (tp_rank_start(&group->tp_rank, n_batch, c->arena, err)) return &group->device;
+    tp_rank_stop(&group->tp_rank);
     return NULL;
 }
 
@@ -22691,20 +22822,23 @@ static size_t tp_rank_message_bytes(const plan *p, int n_rows) {
     return sizeof(wire_sum) + tp_rank_floats(p, n_rows) / GROUP * sizeof(sum_group);
 }
 
-// ---- Sums
+// ---- All-reduce
 
-// The values are in the rank's own message, if it has a part in the block.
+// Exchanges messages, and checks that all ranks are at the same block and chose the same experts.
+// If this rank has a share of the block, its values must already be in its own message.
 static bool tp_rank_all_gather(tp_rank *r, const microbatch *batch, int n_rows, size_t size,
                                bool spins, infer_error *err) {
     mesh_message *own = &r->messages[r->mesh.own];
     *own->sum = (wire_sum){(uint32_t)batch->block, (uint32_t)n_rows, batch->routing};
     own->size = r->owned[batch->block] ? size : sizeof *own->sum;
     if (!mesh_all_gather(&r->mesh, r->messages, size, spins, err)) return false;
-    for (int i = 0, first = -1; i < r->mesh.n_ranks; i++) {
+    int first = -1; // the first rank that sent values
+    for (int i = 0; i < r->mesh.n_ranks; i++) {
         const mesh_message *m = &r->messages[i];
-        if (m->sum->block != own->sum->block || m->sum->n_rows != own->sum->n_rows)
-            return protocol_unexpected((frame){(uint32_t)m->size, FRAME_SUM}, err) ||
-                   mesh_blame(&r->mesh, i);
+        if (m->sum->block != own->sum->block || m->sum->n_rows != own->sum->n_rows) {
+            protocol_unexpected((frame){(uint32_t)m->size, FRAME_SUM}, err);
+            return mesh_fail(&r->mesh, i);
+        }
         if (m->size != size) continue;
         if (first < 0) first = i;
         if (m->sum->routing != r->messages[first].sum->routing)
@@ -22717,15 +22851,14 @@ static bool tp_rank_all_gather(tp_rank *r, const microbatch *batch, int n_rows, 
     return true;
 }
 
-// Returns the end of the rows of the step's outputs.
-static float *tp_rank_select(const tp_rank *r, const step *s, float *to, const float *from) {
+// Moves the output rows of each span together, dropping the other rows.
+static void tp_rank_select(const tp_rank *r, const step *s, float *to, const float *from) {
     for (const step_span *span = s->spans; span < s->spans + s->n_spans; span++) {
         size_t n = tp_rank_floats(r->plan, span->n_outputs);
         from += tp_rank_floats(r->plan, span->n_rows);
         memmove(to, from - n, n * sizeof *to);
         to += n;
     }
-    return to;
 }
 
 static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, int column) {
@@ -22735,8 +22868,8 @@ static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, int 
                (size_t)r->plan->net->n_embd * sizeof(float));
 }
 
-// Readies the microbatch for the block after its last.
-static void tp_rank_hand_on(const tp_rank *r, const microbatch *batch, int n_rows) {
+// Copies the residual to the device's rows for the next block, and saves any that a drafter needs.
+static void tp_rank_prepare_next_block(const tp_rank *r, const microbatch *batch, int n_rows) {
     memcpy(batch->step.residual, batch->rows, tp_rank_floats(r->plan, n_rows) * sizeof(float));
     if (!batch->features) return;
     const network *net = r->whole->net;
@@ -22754,11 +22887,11 @@ static int tp_rank_rows_after(const tp_rank *r, const microbatch *batch) {
     return tp_rank_selects(r->plan, batch->block) ? batch->step.n_outputs : batch->step.n_rows;
 }
 
-// A rank adds its own part as it was sent, like the others'.
+// A rank adds its own partial sum in quantized form too, so that all ranks get the same bits.
 static bool tp_rank_all_reduce(tp_rank *r, const microbatch *batch, bool spins, infer_error *err) {
     const int n_rows = tp_rank_rows_after(r, batch);
-    const size_t n_groups = tp_rank_floats(r->plan, n_rows) / GROUP,
-                 size = tp_rank_message_bytes(r->plan, n_rows);
+    const size_t n_groups = tp_rank_floats(r->plan, n_rows) / GROUP;
+    const size_t size = tp_rank_message_bytes(r->plan, n_rows);
     if (tp_rank_selects(r->plan, batch->block))
         tp_rank_select(r, &batch->step, batch->rows, batch->rows);
     if (r->owned[batch->block])
@@ -22770,27 +22903,32 @@ static bool tp_rank_all_reduce(tp_rank *r, const microbatch *batch, bool spins, 
     for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
         if (m->size == size) parts[n_parts++] = (const sum_group *)(m->sum + 1);
     all_reduce_add(batch->rows, parts, n_parts, n_groups);
-    tp_rank_hand_on(r, batch, n_rows);
+    tp_rank_prepare_next_block(r, batch, n_rows);
     return true;
 }
 
-// Turns each row's two sums of squares into the means over all ranks' heads.
+// The sum of squares of a row's queries (which = 0) or keys (which = 1).
+static float *tp_rank_square(const tp_rank *r, const microbatch *batch, int row, int which) {
+    return batch->step.residual + tp_rank_floats(r->plan, row) + r->plan->squares[which].first;
+}
+
+// For a QK norm over all heads: turns each row's two sums of squares into means over all ranks.
 static bool tp_rank_all_reduce_squares(tp_rank *r, const microbatch *batch, infer_error *err) {
     const attention *a = &r->plan->net->blocks[batch->block].attention;
     const int n = 2 * batch->step.n_rows;
     const size_t size = sizeof(wire_sum) + (size_t)n * sizeof(float);
-    float *own = (float *)(r->messages[r->mesh.own].sum + 1), *rows = batch->step.residual;
-    for (int i = 0; i < n; i++)
-        own[i] = i % 2 && a->repeats_keys
-                     ? 0
-                     : rows[tp_rank_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first];
+    float *own = (float *)(r->messages[r->mesh.own].sum + 1);
+    for (int i = 0; i < n; i++) {
+        bool is_duplicate = i % 2 == 1 && a->repeats_keys; // another rank counts these keys
+        own[i] = is_duplicate ? 0 : *tp_rank_square(r, batch, i / 2, i % 2);
+    }
     if (!tp_rank_all_gather(r, batch, batch->step.n_rows, size, true, err)) return false;
     for (int i = 0; i < n && r->owned[batch->block]; i++) {
         float sum = 0;
         for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
             if (m->size == size) sum += ((const float *)(m->sum + 1))[i];
-        rows[tp_rank_floats(r->plan, i / 2) + (size_t)r->plan->squares[i % 2].first] =
-            sum / (float)(i % 2 ? a->k_norm : a->q_norm)->row_cut.n_whole;
+        const int n_whole = (i % 2 ? a->k_norm : a->q_norm)->row_cut.n_whole;
+        *tp_rank_square(r, batch, i / 2, i % 2) = sum / (float)n_whole;
     }
     return true;
 }
@@ -22831,16 +22969,22 @@ static void tp_rank_post(tp_rank *r, microbatch *batch) {
 
 // ---- Steps
 
-// The first `n` rows of a span, or else the rest.
-static step_span tp_rank_cut_span(step_span span, int n, bool is_rest) {
+// The rows of a span from row `n` on.
+static step_span tp_rank_span_after(step_span span, int n) {
     int n_rest = span.n_rows - n;
-    if (is_rest)
-        return (step_span){span.session,
-                           span.position + n,
-                           n_rest,
-                           min_int(span.n_outputs, n_rest),
-                           max_int(span.checkpoint - n, -1),
-                           .n_tentative = span.n_tentative};
+    return (step_span){
+        .session = span.session,
+        .position = span.position + n,
+        .n_rows = n_rest,
+        .n_outputs = min_int(span.n_outputs, n_rest),
+        .checkpoint = max_int(span.checkpoint - n, -1),
+        .n_tentative = span.n_tentative,
+    };
+}
+
+// The first `n` rows of a span.
+static step_span tp_rank_span_before(step_span span, int n) {
+    int n_rest = span.n_rows - n;
     span.n_rows = n;
     span.n_outputs = max_int(span.n_outputs - n_rest, 0);
     if (span.checkpoint >= n) span.checkpoint = -1;
@@ -22862,19 +23006,25 @@ static int tp_rank_make_microbatches(tp_rank *r, const step *s, microbatch batch
     int n_left = s->n_rows < 2 * MICROBATCH_MIN_ROWS
                      ? s->n_rows
                      : round_up(s->n_rows / 2, MICROBATCH_MIN_ROWS / 2);
-    for (const step_span *span = s->spans; span < s->spans + s->n_spans; n_left -= span++->n_rows) {
-        bool is_cut = n_left > 0 && n_left < span->n_rows && span->n_tentative == 0;
-        tp_rank_add_span(r, batches, n_left <= 0,
-                         is_cut ? tp_rank_cut_span(*span, n_left, false) : *span);
-        if (is_cut) tp_rank_add_span(r, batches, 1, tp_rank_cut_span(*span, n_left, true));
+    for (const step_span *span = s->spans; span < s->spans + s->n_spans; span++) {
+        if (n_left <= 0) { // the first microbatch is full
+            tp_rank_add_span(r, batches, 1, *span);
+        } else if (n_left < span->n_rows && span->n_tentative == 0) {
+            tp_rank_add_span(r, batches, 0, tp_rank_span_before(*span, n_left));
+            tp_rank_add_span(r, batches, 1, tp_rank_span_after(*span, n_left));
+        } else {
+            tp_rank_add_span(r, batches, 0, *span);
+        }
+        n_left -= span->n_rows;
     }
-    for (int i = 0, first = 0; i < 2; first += batches[i++].step.n_rows) {
+    for (int i = 0; i < 2; i++) {
+        const int first = i == 0 ? 0 : batches[0].step.n_rows;
         batches[i].rows = r->rows + tp_rank_floats(r->plan, first);
         batches[i].step.residual = r->copy + tp_rank_floats(r->plan, first);
         batches[i].step.routing = &batches[i].routing;
         if (r->whole && r->whole->net->draft_inputs.keeps_rows)
             batches[i].features = s->residual + tp_rank_floats(r->whole, first);
-        tp_rank_hand_on(r, &batches[i], batches[i].step.n_rows);
+        tp_rank_prepare_next_block(r, &batches[i], batches[i].step.n_rows);
     }
     return batches[1].step.n_rows > 0 ? 2 : 1;
 }
@@ -22886,36 +23036,41 @@ static bool tp_rank_submit(const tp_rank *r, microbatch *batch, step_part part, 
                              err);
 }
 
-// The comm thread may have the other microbatch meanwhile, but is done with it when this returns
-// true.
+// Runs one block of a microbatch. The comm thread may be reducing the other microbatch meanwhile,
+// and has finished if this returns true.
 static bool tp_rank_compute(tp_rank *r, microbatch *batch, infer_error *err) {
     bool has_halves = block_norms_all_heads(&r->plan->net->blocks[batch->block]);
     batch->routing = 0;
-    return tp_rank_submit(r, batch, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err) &&
-           tp_rank_await_comm_thread(r, err) &&
-           (!has_halves || (tp_rank_all_reduce_squares(r, batch, err) &&
-                            tp_rank_submit(r, batch, STEP_FROM_MEANS, err)));
+    if (!tp_rank_submit(r, batch, has_halves ? STEP_TO_SQUARES : STEP_WHOLE, err)) return false;
+    if (!tp_rank_await_comm_thread(r, err)) return false;
+    if (!has_halves) return true;
+    return tp_rank_all_reduce_squares(r, batch, err) &&
+           tp_rank_submit(r, batch, STEP_FROM_MEANS, err);
+}
+
+// Runs a microbatch's block and its all-reduce, which with `overlaps` is left to the comm thread.
+static bool tp_rank_run_block(tp_rank *r, microbatch *batch, bool overlaps, infer_error *err) {
+    if (tp_rank_rows_after(r, batch) == 0) return tp_rank_await_comm_thread(r, err);
+    if (!tp_rank_compute(r, batch, err)) return false;
+    if (!overlaps) return tp_rank_all_reduce(r, batch, true, err);
+    tp_rank_post(r, batch);
+    return true;
 }
 
 bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err) {
-    const int head = r->plan->net->n_blocks - 1;
+    const int lm_head = r->plan->net->n_blocks - 1;
     microbatch batches[2] = {{.block = 0}, {.block = 0}};
     int n_batches = tp_rank_make_microbatches(r, s, batches);
     bool ok = true;
-    r->mesh.culprit = -1;
-    for (int i = n_batches; ok && i < head * n_batches; i++) {
-        microbatch *batch = &batches[i % n_batches];
-        batch->block = i / n_batches;
-        if (tp_rank_rows_after(r, batch) == 0) {
-            ok = tp_rank_await_comm_thread(r, err);
-            continue;
+    r->mesh.failed_rank = -1;
+    for (int block = 1; ok && block < lm_head; block++) { // block 0 is the embedding
+        for (int i = 0; ok && i < n_batches; i++) {
+            batches[i].block = block;
+            ok = tp_rank_run_block(r, &batches[i], n_batches > 1, err);
         }
-        ok = tp_rank_compute(r, batch, err) &&
-             (n_batches > 1 || tp_rank_all_reduce(r, batch, true, err));
-        if (ok && n_batches > 1) tp_rank_post(r, batch);
     }
     if (!tp_rank_await_comm_thread(r, ok ? err : NULL) || !ok) return false;
-    if (tp_rank_selects(r->plan, head))
+    if (tp_rank_selects(r->plan, lm_head))
         tp_rank_select(r, s, r->rows, r->rows);
     else
         memmove(r->rows + tp_rank_floats(r->plan, batches[0].step.n_outputs), batches[1].rows,
@@ -22923,13 +23078,21 @@ bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err) {
     return true;
 }
 
-// The head has no state, so any session and position will do.
+// The LM head has no state, so any session and position will do.
 bool tp_rank_run_lm_head(const tp_rank *r, const step *s, int first, int n, float *const *logits,
                          float *const *hidden, infer_error *err) {
     const int end = r->plan->net->n_blocks;
-    const step_span span = {s->spans->session, 0, n, n, .checkpoint = -1};
+    const step_span span = {
+        .session = s->spans->session, .n_rows = n, .n_outputs = n, .checkpoint = -1};
     const step part = {
-        &span, 1, n, n, .logits = logits, hidden, r->rows + tp_rank_floats(r->plan, first)};
+        .spans = &span,
+        .n_spans = 1,
+        .n_rows = n,
+        .n_outputs = n,
+        .logits = logits,
+        .hidden = hidden,
+        .residual = r->rows + tp_rank_floats(r->plan, first),
+    };
     return r->device->submit(r->device, &part, (block_range){end - 1, end}, err);
 }
 
@@ -22948,22 +23111,29 @@ memory_overhead tp_rank_overhead(const plan *shard_plan) {
     };
 }
 
+static bool tp_rank_allocate(tp_rank *r, int n_batch, arena *a, infer_error *err) {
+    const size_t n_floats = tp_rank_floats(r->plan, n_batch);
+    for (int i = 0; i < r->mesh.n_ranks; i++) {
+        r->messages[i].sum = arena_reserve(a, tp_rank_message_bytes(r->plan, n_batch), 1, err);
+        if (!r->messages[i].sum) return false;
+    }
+    r->rows = arena_reserve(a, n_floats, sizeof(float), err);
+    if (!r->rows) return false;
+    r->copy = arena_reserve(a, n_floats, sizeof(float), err);
+    if (!r->copy) return false;
+    r->logits = arena_reserve(a, tp_rank_logit_floats(r->plan, n_batch), sizeof(float), err);
+    if (!r->logits) return false;
+    r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err);
+    if (!r->spans) return false;
+    r->candidates = arena_reserve(a, CLUSTER_MAX_CANDIDATES, sizeof *r->candidates, err);
+    return r->candidates != NULL;
+}
+
 bool tp_rank_start(tp_rank *r, int n_batch, arena *a, infer_error *err) {
-    size_t n_floats = tp_rank_floats(r->plan, n_batch);
-    for (int i = 0; i < r->mesh.n_ranks; i++)
-        if (!(r->messages[i].sum =
-                  arena_reserve(a, tp_rank_message_bytes(r->plan, n_batch), 1, err)))
-            return false;
-    return r->is_running =
-               (r->rows = arena_reserve(a, n_floats, sizeof(float), err)) &&
-               (r->copy = arena_reserve(a, n_floats, sizeof(float), err)) &&
-               (r->logits =
-                    arena_reserve(a, tp_rank_logit_floats(r->plan, n_batch), sizeof(float), err)) &&
-               (r->spans = arena_reserve(a, (size_t)n_batch + 1, sizeof *r->spans, err)) &&
-               (r->candidates =
-                    arena_reserve(a, CLUSTER_MAX_CANDIDATES, sizeof *r->candidates, err)) &&
-               wakeup_open(&r->has_job, err) && wakeup_open(&r->has_finished, err) &&
-               thread_start(&r->comm_thread, tp_rank_comm_main, r, err);
+    if (!tp_rank_allocate(r, n_batch, a, err)) return false;
+    if (!wakeup_open(&r->has_job, err) || !wakeup_open(&r->has_finished, err)) return false;
+    r->is_running = thread_start(&r->comm_thread, tp_rank_comm_main, r, err);
+    return r->is_running;
 }
 
 void tp_rank_stop(tp_rank *r) {
@@ -23014,8 +23184,8 @@ bool weight_cache_prepare(const char *folder, infer_error *err) {
 typedef struct weight_cache_entry {
     char name[STORE_NAME_BYTES];
     uint64_t cache_key, size;
-    int index; // -1: it is still being written
-    double used;
+    int index;   // -1: it is still being written
+    double used; // the time of last use, in seconds
 } weight_cache_entry;
 
 // Skips every file that is not named as ours are.
@@ -23041,29 +23211,32 @@ static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
     return false;
 }
 
-// Removes the entries used longest ago until `size` more bytes fit. Wanted ones go only if the
-// folder is over its limit as it is.
+// Evicts the least recently used entries until `size` more bytes fit. Wanted entries are evicted
+// only if the folder is already over its limit.
 static bool weight_cache_make_room(const weight_cache *c, DIR *folder, uint64_t size) {
     for (;;) {
-        weight_cache_entry e,
-            oldest[2] = {{.used = INFINITY}, {.used = INFINITY}}; // spare, and wanted
-        uint64_t used = 0, spare = 0;
-        for (rewinddir(folder); weight_cache_next_entry(folder, &e); used += e.size) {
+        weight_cache_entry e, oldest_spare = {.used = INFINITY}, oldest_wanted = {.used = INFINITY};
+        uint64_t used = 0, spare = 0; // bytes of all entries, and of those that are not wanted
+        rewinddir(folder);
+        while (weight_cache_next_entry(folder, &e)) {
+            used += e.size;
             if (e.index < 0) continue;
             bool is_wanted =
                 e.cache_key == c->cache_key && (e.index >= c->n_wanted || c->wanted[e.index]);
-            if (e.used < oldest[is_wanted].used) oldest[is_wanted] = e;
+            weight_cache_entry *oldest = is_wanted ? &oldest_wanted : &oldest_spare;
+            if (e.used < oldest->used) *oldest = e;
             if (!is_wanted) spare += e.size;
         }
         double room = fmin((double)c->limit - (double)used, store_free_bytes(c->folder));
         if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
             return size == 0;
         if (room >= (double)size) return true;
-        if (unlinkat(dirfd(folder), oldest[spare == 0].name, 0) != 0) return false;
+        const char *victim = spare > 0 ? oldest_spare.name : oldest_wanted.name;
+        if (unlinkat(dirfd(folder), victim, 0) != 0) return false;
     }
 }
 
-// Closing it gives up the lock, which keeps workers from counting on the same room.
+// Opens and locks the folder until closedir, so that two workers cannot claim the same free space.
 static DIR *weight_cache_lock(const weight_cache *c) {
     DIR *folder = weight_cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
     if (folder) flock(dirfd(folder), LOCK_EX);
@@ -23098,7 +23271,7 @@ static bool weight_cache_read_trailer(const file *f, uint64_t size, weight_cache
 }
 
 bool weight_cache_open(const weight_cache *c, int index, uint64_t size, uint8_t *scratch, file *f,
-                       weight_cache_receipt *receipt) {
+                       weight_cache_status *status) {
     char path[STORE_PATH_BYTES];
     weight_cache_trailer trailer = {0};
     uint64_t checksum = weight_cache_seed(c, index);
@@ -23106,8 +23279,10 @@ bool weight_cache_open(const weight_cache *c, int index, uint64_t size, uint8_t 
     bool is_sound = file_open(f, path, NULL) && weight_cache_read_trailer(f, size, &trailer) &&
                     weight_cache_add_to_checksum(&checksum, f, 0, size, scratch, NULL) &&
                     checksum == trailer.checksum;
-    *receipt = (weight_cache_receipt){checksum, trailer.version == WEIGHT_CACHE_VERSION &&
-                                                    trailer.revision == c->revision};
+    *status = (weight_cache_status){
+        .checksum = checksum,
+        .is_current = trailer.version == WEIGHT_CACHE_VERSION && trailer.revision == c->revision,
+    };
     f->name = c->folder;
     if (is_sound)
         futimens(f->descriptor, NULL);
@@ -23150,10 +23325,9 @@ void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size)
 }
 
 bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err) {
-    weight_cache_append(
-        w,
-        &(weight_cache_trailer){w->checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC, w->revision},
-        sizeof(weight_cache_trailer));
+    const weight_cache_trailer trailer = {w->checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC,
+                                          w->revision};
+    weight_cache_append(w, &trailer, sizeof trailer);
     if (!store_finish(&w->store, f != NULL, "write to the weight cache", err)) return false;
     if (f)
         *f = (file){.name = "the weight cache", .descriptor = w->store.descriptor, .is_open = true};
@@ -23166,13 +23340,14 @@ bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err) {
 // weight_fetch.c: see weight_fetch.h.
 
 // ==== src/cluster/weight_fetch.h
-// weight_fetch.h: the weights of a worker that has no copy of the model. As the loader comes to
-// each tensor, it is found in the cache, or asked for and cached, or failing that held in memory.
+// weight_fetch.h: the weights of a worker that has no copy of the model. Each tensor that the
+// loader needs is read from the weight cache, or else requested from the coordinator and cached. A
+// tensor that cannot be cached is held in memory until the next is fetched.
 #ifndef INFER_WEIGHT_FETCH_H
 #define INFER_WEIGHT_FETCH_H
 
 
-// Fill in the first group, and zero the rest.
+// Set the fields down to `memory`, and zero the rest.
 typedef struct weight_fetch {
     channel *channel;
     weight_cache cache; // its folder may be NULL
@@ -23181,26 +23356,26 @@ typedef struct weight_fetch {
     arena memory;     // of a tensor that is not in the cache
 
     const gguf_tensor *tensors, *current;
-    int n_tensors, first_index; // of the first, in a WANT
+    int n_tensors, first_index; // first_index is the index of tensors[0] in a WANT frame
     file file;
-    bool can_keep;                   // what is received
+    bool can_keep;                   // received tensors can be written to the cache
     uint64_t n_received, n_not_kept; // bytes
 } weight_fetch;
 
-// Makes it the source of all the tensors of `g`.
-INFER_PRIVATE void weight_fetch_attach(weight_fetch *s, gguf *g);
+// Makes `fetch` the source of all the tensors of `g`.
+INFER_PRIVATE void weight_fetch_attach(weight_fetch *fetch, gguf *g);
 
-// From now on each weight of this shard is a tensor of its own, which holds only what was cut out.
-INFER_PRIVATE bool weight_fetch_attach_shard(weight_fetch *s, network *net, int rank_index,
+// Makes each weight of a shard a tensor of its own, so that only this rank's slice is fetched.
+INFER_PRIVATE bool weight_fetch_attach_shard(weight_fetch *fetch, network *net, int rank_index,
                                              int n_ranks, arena *a, infer_error *err);
 
-// Tells the cache which weights these blocks need. It keeps none before that.
-INFER_PRIVATE bool weight_fetch_expect(weight_fetch *s, const network *net, const bool *blocks,
+// Tells the cache which weights these blocks need. Nothing is cached before this call.
+INFER_PRIVATE bool weight_fetch_expect(weight_fetch *fetch, const network *net, const bool *blocks,
                                        arena *a, infer_error *err);
-INFER_PRIVATE void weight_fetch_release(weight_fetch *s);
+INFER_PRIVATE void weight_fetch_release(weight_fetch *fetch);
 
 // Fails unless a tensor of the worker's own copy has the checksum of the coordinator's.
-INFER_PRIVATE bool weight_fetch_compare_tensor(weight_fetch *s, const gguf *own, int index,
+INFER_PRIVATE bool weight_fetch_compare_tensor(weight_fetch *fetch, const gguf *own, int index,
                                                infer_error *err);
 
 #endif
@@ -23208,142 +23383,146 @@ INFER_PRIVATE bool weight_fetch_compare_tensor(weight_fetch *s, const gguf *own,
 _Static_assert((int)WEIGHT_CACHE_PIECE == (int)PROTOCOL_CHUNK,
                "chunks go to the cache as they come");
 
-void weight_fetch_release(weight_fetch *s) {
-    file_close(&s->file);
-    arena_free(&s->memory);
-    s->current = NULL;
+void weight_fetch_release(weight_fetch *fetch) {
+    file_close(&fetch->file);
+    arena_free(&fetch->memory);
+    fetch->current = NULL;
 }
 
-// Into `memory`, or else through `writer`.
-static bool weight_fetch_receive(weight_fetch *s, const gguf_tensor *t, uint8_t *memory,
+// Requests a tensor, and receives it into `memory` or, if that is NULL, into `writer`.
+static bool weight_fetch_receive(weight_fetch *fetch, const gguf_tensor *t, uint8_t *memory,
                                  weight_cache_writer *writer, infer_error *err) {
-    uint32_t index = (uint32_t)(s->first_index + (t - s->tensors));
-    if (!channel_send(s->channel, FRAME_WANT, &index, sizeof index, err)) return false;
+    uint32_t index = (uint32_t)(fetch->first_index + (t - fetch->tensors));
+    if (!channel_send(fetch->channel, FRAME_WANT, &index, sizeof index, err)) return false;
     for (uint64_t at = 0; at < t->size; at += PROTOCOL_CHUNK) {
         size_t size = (size_t)min_u64(t->size - at, PROTOCOL_CHUNK);
-        if (!channel_expect(s->channel, FRAME_WEIGHTS, memory ? memory + at : s->scratch, size,
-                            err))
+        if (!channel_expect(fetch->channel, FRAME_WEIGHTS, memory ? memory + at : fetch->scratch,
+                            size, err))
             return false;
-        if (!memory) weight_cache_append(writer, s->scratch, size);
+        if (!memory) weight_cache_append(writer, fetch->scratch, size);
     }
-    s->n_received += t->size;
+    fetch->n_received += t->size;
     return true;
 }
 
-// Opens the cache's entry if it has the coordinator's bytes. The cache key that names it can
-// outlast an edit, so an entry that was made from another revision of the coordinator's files is
-// compared first.
-static bool weight_fetch_open_cached(weight_fetch *s, int index, uint64_t size, infer_error *err) {
-    weight_cache_receipt receipt;
-    if (!s->cache.folder ||
-        !weight_cache_open(&s->cache, index, size, s->scratch, &s->file, &receipt) ||
-        receipt.is_current)
+// Opens the cached entry as fetch->file if it has the coordinator's bytes; a miss is not a failure.
+// Editing the model need not change the cache key, so the checksum of an entry from another
+// revision of the coordinator's files is compared with the coordinator's first.
+static bool weight_fetch_open_cached(weight_fetch *fetch, int index, uint64_t size,
+                                     infer_error *err) {
+    weight_cache_status status;
+    if (!fetch->cache.folder ||
+        !weight_cache_open(&fetch->cache, index, size, fetch->scratch, &fetch->file, &status) ||
+        status.is_current)
         return true;
-    const wire_check asked = {(uint64_t)(s->first_index + index),
-                              weight_cache_seed(&s->cache, index)};
+    const wire_check asked = {(uint64_t)(fetch->first_index + index),
+                              weight_cache_seed(&fetch->cache, index)};
     uint64_t theirs = 0;
-    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err) ||
-        !channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err))
+    if (!channel_send(fetch->channel, FRAME_CHECK, &asked, sizeof asked, err) ||
+        !channel_expect(fetch->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err))
         return false;
-    if (theirs == receipt.checksum)
-        weight_cache_confirm(&s->cache, index, size, theirs);
+    if (theirs == status.checksum)
+        weight_cache_confirm(&fetch->cache, index, size, theirs);
     else
-        file_close(&s->file);
+        file_close(&fetch->file);
     return true;
 }
 
-static bool weight_fetch_find(weight_fetch *s, const gguf_tensor *t, infer_error *err) {
-    int index = (int)(t - s->tensors);
-    if (!weight_fetch_open_cached(s, index, t->size, err)) return false;
-    if (s->file.is_open) return true;
+static bool weight_fetch_find(weight_fetch *fetch, const gguf_tensor *t, infer_error *err) {
+    int index = (int)(t - fetch->tensors);
+    if (!weight_fetch_open_cached(fetch, index, t->size, err)) return false;
+    if (fetch->file.is_open) return true;
     weight_cache_writer writer;
-    if (s->can_keep && weight_cache_begin(&s->cache, index, t->size, &writer)) {
+    if (fetch->can_keep && weight_cache_begin(&fetch->cache, index, t->size, &writer)) {
         infer_error cause;
-        bool received = weight_fetch_receive(s, t, NULL, &writer, err);
-        if (weight_cache_finish(&writer, received ? &s->file : NULL, &cause)) return true;
+        bool received = weight_fetch_receive(fetch, t, NULL, &writer, err);
+        if (weight_cache_finish(&writer, received ? &fetch->file : NULL, &cause)) return true;
         if (!received) return false;
-        log_line(s->log, INFER_LOG_WARNING, "%s", cause.message);
-        s->can_keep = false;
+        log_line(fetch->log, INFER_LOG_WARNING, "%s", cause.message);
+        fetch->can_keep = false;
     }
-    uint8_t *memory = arena_reserve(&s->memory, (size_t)t->size, 1, err);
-    s->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
-    s->n_not_kept += t->size;
-    return memory && weight_fetch_receive(s, t, memory, NULL, err);
+    uint8_t *memory = arena_reserve(&fetch->memory, (size_t)t->size, 1, err);
+    fetch->file = (file){.name = "the weights received", .size = t->size, .memory = memory};
+    fetch->n_not_kept += t->size;
+    return memory && weight_fetch_receive(fetch, t, memory, NULL, err);
 }
 
 static bool weight_fetch_tensor(void *user, const gguf_tensor *t, infer_error *err) {
-    weight_fetch *s = user;
-    if (t == s->current) return true;
-    weight_fetch_release(s);
-    if (weight_fetch_find(s, t, err)) s->current = t;
-    return s->current != NULL;
+    weight_fetch *fetch = user;
+    if (t == fetch->current) return true;
+    weight_fetch_release(fetch);
+    if (weight_fetch_find(fetch, t, err)) fetch->current = t;
+    return fetch->current != NULL;
 }
 
-void weight_fetch_attach(weight_fetch *s, gguf *g) {
-    s->tensors = g->tensors;
-    s->n_tensors = g->n_tensors;
+void weight_fetch_attach(weight_fetch *fetch, gguf *g) {
+    fetch->tensors = g->tensors;
+    fetch->n_tensors = g->n_tensors;
     g->fetch = weight_fetch_tensor;
-    g->user = s;
+    g->user = fetch;
     for (gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
-        t->file = &s->file;
+        t->file = &fetch->file;
         t->offset = 0;
     }
 }
 
-bool weight_fetch_attach_shard(weight_fetch *s, network *net, int rank_index, int n_ranks, arena *a,
-                               infer_error *err) {
+bool weight_fetch_attach_shard(weight_fetch *fetch, network *net, int rank_index, int n_ranks,
+                               arena *a, infer_error *err) {
     gguf_tensor *parts = arena_alloc(a, (size_t)net->n_weights, sizeof *parts, err);
     if (!parts) return false;
     for (weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        parts[w->id] =
-            (gguf_tensor){w->tensor->name, w->format, .file = &s->file, .size = weight_bytes(w)};
+        parts[w->id] = (gguf_tensor){.name = w->tensor->name,
+                                     .format = w->format,
+                                     .file = &fetch->file,
+                                     .size = weight_bytes(w)};
         w->tensor = &parts[w->id];
         w->rows = (row_view){0, w->n_out, w->n_out};
         w->row_cut.n_runs = w->column_cut.n_runs = 0;
     }
-    weight_fetch_release(s);
-    s->first_index = s->n_tensors;
-    s->tensors = parts;
-    s->n_tensors = net->n_weights;
+    weight_fetch_release(fetch);
+    fetch->first_index = fetch->n_tensors;
+    fetch->tensors = parts;
+    fetch->n_tensors = net->n_weights;
     const int32_t which[] = {SHARD_VERSION, rank_index, n_ranks};
-    s->cache.cache_key = hash_checksum(s->cache.cache_key, which, sizeof which);
+    fetch->cache.cache_key = hash_checksum(fetch->cache.cache_key, which, sizeof which);
     return true;
 }
 
-bool weight_fetch_expect(weight_fetch *s, const network *net, const bool *blocks, arena *a,
+bool weight_fetch_expect(weight_fetch *fetch, const network *net, const bool *blocks, arena *a,
                          infer_error *err) {
-    s->n_not_kept = 0;
-    s->cache.n_wanted = s->n_tensors;
-    bool *wanted = arena_alloc(a, (size_t)s->cache.n_wanted, sizeof *wanted, err);
+    fetch->n_not_kept = 0;
+    fetch->cache.n_wanted = fetch->n_tensors;
+    bool *wanted = arena_alloc(a, (size_t)fetch->cache.n_wanted, sizeof *wanted, err);
     if (!wanted) return false;
-    for (const weight *w = net->weights; w < net->weights + net->n_weights && s->tensors; w++)
-        wanted[w->tensor - s->tensors] |= network_uses(net, blocks, w);
-    s->cache.wanted = wanted;
-    s->can_keep = s->cache.folder != NULL;
-    if (s->can_keep) weight_cache_trim(&s->cache);
+    for (const weight *w = net->weights; w < net->weights + net->n_weights && fetch->tensors; w++)
+        wanted[w->tensor - fetch->tensors] |= network_uses(net, blocks, w);
+    fetch->cache.wanted = wanted;
+    fetch->can_keep = fetch->cache.folder != NULL;
+    if (fetch->can_keep) weight_cache_trim(&fetch->cache);
     return true;
 }
 
 // Both machines read the tensor at the same time.
-bool weight_fetch_compare_tensor(weight_fetch *s, const gguf *own, int index, infer_error *err) {
+bool weight_fetch_compare_tensor(weight_fetch *fetch, const gguf *own, int index,
+                                 infer_error *err) {
     const gguf_tensor *t = &own->tensors[index];
     const wire_check asked = {(uint64_t)index, 0};
     uint64_t ours = asked.seed, theirs = 0;
-    if (!channel_send(s->channel, FRAME_CHECK, &asked, sizeof asked, err)) return false;
-    if (!weight_cache_add_to_checksum(&ours, t->file, t->offset, t->size, s->scratch, err)) {
+    if (!channel_send(fetch->channel, FRAME_CHECK, &asked, sizeof asked, err)) return false;
+    if (!weight_cache_add_to_checksum(&ours, t->file, t->offset, t->size, fetch->scratch, err)) {
         error_prefix(err, t->file->name);
         return false;
     }
-    return channel_expect(s->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err) &&
-           (ours == theirs ||
-            FAIL(err, INFER_ERROR_FORMAT,
-                 "its model file has other weights than the first machine's, in %.*s; copy the "
-                 "same file there, or start it with none",
-                 TEXT_ARGS(t->name)));
+    if (!channel_expect(fetch->channel, FRAME_CHECKSUM, &theirs, sizeof theirs, err)) return false;
+    if (ours == theirs) return true;
+    return FAIL(err, INFER_ERROR_FORMAT,
+                "its model file has other weights than the first machine's, in %.*s; copy the "
+                "same file there, or start it with none",
+                TEXT_ARGS(t->name));
 }
 
 // ==== src/cluster/worker.c
-// worker.c: the public calls on a worker, which serves the callers that its listener lets in.
+// worker.c: the public calls on a worker, which serves the coordinators that its listener admits.
 
 // ==== src/cluster/worker_connection.h
 // worker_connection.h: all that a worker does for one coordinator, from its first request to the
@@ -23352,7 +23531,8 @@ bool weight_fetch_compare_tensor(weight_fetch *s, const gguf *own, int index, in
 #define INFER_WORKER_CONNECTION_H
 
 
-// Enough to refuse a step that would read state that no step wrote.
+// What the worker tracks of a session, so that it can refuse a step that would read unwritten
+// state.
 typedef struct connection_session {
     session_link link;
     int n_ctx, n_evaluated, n_tentative;
@@ -23363,12 +23543,12 @@ typedef struct connection_session {
 
 // Another worker of a tensor split.
 typedef struct connection_peer {
-    client *client; // if it called this one; otherwise the rest is used
+    client *client; // if the peer connected to this worker; otherwise the fields below are used
     tcp_socket socket;
     channel channel;
 } connection_peer;
 
-// Fill in the first group, and zero the rest.
+// Set the fields down to `history_memory`, and zero the rest.
 typedef struct worker_connection {
     const infer_worker_options *options;
     const logger *log;
@@ -23377,14 +23557,14 @@ typedef struct worker_connection {
     node_config config; // with its allocator, tier, threads and GPU
     arena arena;
     listener *listener;
-    note_memory *note_memory; // or NULL
+    load_history_memory *history_memory; // or NULL
 
     uint8_t *scratch;
-    node_resources resources; // that it offered; n_threads is 0 until then
+    node_resources resources; // as offered; n_threads is 0 before the offer
     gguf gguf;
     weight_fetch weight_fetch;
-    notebook notes;       // of this revision of the model
-    notebook split_notes; // of any copy of it
+    load_history history;        // keyed by the model's cache key
+    load_history shared_history; // keyed by its fingerprint, which all copies of the model share
     network net;
     plan plan;
     block_range blocks;
@@ -23400,37 +23580,37 @@ typedef struct worker_connection {
     uint64_t n_steps;
 
     calibration calibration;    // until the load
-    wire_rendezvous rendezvous; // this group is for a tensor split
+    wire_rendezvous rendezvous; // this and the fields below are for a tensor split
     connection_peer peers[SHARD_MAX_RANKS];
     tp_rank tp_rank;
 } worker_connection;
 
-INFER_INLINE bool connection_has_room(const worker_connection *v, memory_used l) {
-    return l.gpu <= (double)v->config.gpu.free_bytes &&
-           memory_on_host(l, &v->config.gpu) <= (double)v->memory_limit;
+INFER_INLINE bool connection_has_room(const worker_connection *conn, memory_used used) {
+    return used.gpu <= (double)conn->config.gpu.free_bytes &&
+           memory_on_host(used, &conn->config.gpu) <= (double)conn->memory_limit;
 }
 
 // Serves requests until something ends the connection, which `cause` then describes.
-INFER_PRIVATE void connection_serve(worker_connection *v, infer_error *cause);
-INFER_PRIVATE void connection_free(worker_connection *v);
+INFER_PRIVATE void connection_serve(worker_connection *conn, infer_error *cause);
+INFER_PRIVATE void connection_free(worker_connection *conn);
 
 // ---- worker_load.c
 
-// Each takes the payload of its frame and answers it.
-INFER_PRIVATE bool connection_offer(worker_connection *v, frame f, infer_error *err);
-INFER_PRIVATE bool connection_note_choice(worker_connection *v, infer_error *err);
-INFER_PRIVATE bool connection_calibrate(worker_connection *v, frame f, infer_error *err);
-INFER_PRIVATE bool connection_load(worker_connection *v, infer_error *err);
+// Each of these reads the payload of its frame and sends the reply.
+INFER_PRIVATE bool connection_offer(worker_connection *conn, frame f, infer_error *err);
+INFER_PRIVATE bool connection_remember_split(worker_connection *conn, infer_error *err);
+INFER_PRIVATE bool connection_calibrate(worker_connection *conn, frame f, infer_error *err);
+INFER_PRIVATE bool connection_load(worker_connection *conn, infer_error *err);
 
 // ---- worker_rank.c
 
-INFER_PRIVATE bool connection_rendezvous(worker_connection *v, frame f, infer_error *err);
+INFER_PRIVATE bool connection_rendezvous(worker_connection *conn, frame f, infer_error *err);
 
-// Runs a step whose rows are the rank's, and sends its logits.
-INFER_PRIVATE bool connection_run_rank(worker_connection *v, const step *s, infer_error *err);
+// Runs a step whose input is in tp_rank.rows, and sends this rank's logits.
+INFER_PRIVATE bool connection_run_rank(worker_connection *conn, const step *s, infer_error *err);
 
-// Ends the links to the other workers, and all use of the one to the coordinator.
-INFER_PRIVATE void connection_leave(worker_connection *v);
+// Stops the comm thread, which also uses the coordinator's channel, and closes the links to peers.
+INFER_PRIVATE void connection_leave_group(worker_connection *conn);
 
 #endif
 
@@ -23443,7 +23623,7 @@ struct infer_worker {
     logger log;
     pthread_mutex_t logging;
     listener listener;
-    note_memory notes;
+    load_history_memory history;
     transport *transports[WORKER_MAX_TRANSPORTS];
     bool has_listener, has_gpu;
 };
@@ -23455,7 +23635,7 @@ static void worker_log(void *user, infer_log_level level, const char *line) {
     pthread_mutex_unlock(&w->logging);
 }
 
-// The file is opened again for each coordinator. This is so that a wrong path shows at once.
+// Reports a bad model file at startup. The file is opened again for each coordinator.
 static bool worker_check_model(const infer_worker *w, infer_error *err) {
     arena a = {.allocator = w->arena.allocator};
     gguf g;
@@ -23484,8 +23664,8 @@ static bool worker_keep_transports(infer_worker *w, infer_error *err) {
                     "transports take the place of an address, and there must be from 1 to %d, of "
                     "which the first is not NULL",
                     WORKER_MAX_TRANSPORTS);
-    o->transports =
-        memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
+    memcpy(w->transports, o->transports, (size_t)o->n_transports * sizeof(transport *));
+    o->transports = w->transports;
     return true;
 }
 
@@ -23494,25 +23674,30 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     if (!o->key) o->key = "";
     if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
     const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
-    for (int i = 0; i < COUNT_OF(kept); i++)
-        if (*kept[i] && !(*kept[i] = arena_copy_string(&w->arena, *kept[i], err))) return false;
+    for (int i = 0; i < COUNT_OF(kept); i++) {
+        if (!*kept[i]) continue;
+        *kept[i] = arena_copy_string(&w->arena, *kept[i], err);
+        if (!*kept[i]) return false;
+    }
     if (o->mmap && !o->model_path)
         return FAIL(err, INFER_ERROR_ARGUMENT, "a worker can map only a model file of its own");
     const cpu_options wanted = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
     if (o->transports && !worker_keep_transports(w, err)) return false;
-    const char *address = o->transports ? NULL : o->address ? o->address : "127.0.0.1";
+    const char *address = o->address; // NULL if there are transports
+    if (!address && !o->transports) address = "127.0.0.1";
     w->has_listener = true;
-    return listener_init(&w->listener, address, w->transports[0], o->key, &w->log, err) &&
-           cpu_configure(&w->config.cpu, wanted, &w->log, err) && worker_find_gpu(w, err) &&
-           (!o->model_path || worker_check_model(w, err)) &&
-           (!o->weight_cache || weight_cache_prepare(o->weight_cache, err));
+    if (!listener_init(&w->listener, address, w->transports[0], o->key, &w->log, err)) return false;
+    if (!cpu_configure(&w->config.cpu, wanted, &w->log, err)) return false;
+    if (!worker_find_gpu(w, err)) return false;
+    if (o->model_path && !worker_check_model(w, err)) return false;
+    return !o->weight_cache || weight_cache_prepare(o->weight_cache, err);
 }
 
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
     const infer_worker_options o = options ? *options : (infer_worker_options){0};
     arena a = {.allocator = {o.user, o.allocate, o.release}};
-    infer_worker *w =
-        allocator_check(a.allocator, error) ? arena_alloc(&a, 1, sizeof *w, error) : NULL;
+    if (!allocator_check(a.allocator, error)) return NULL;
+    infer_worker *w = arena_alloc(&a, 1, sizeof *w, error);
     if (!w) return NULL;
     w->arena = a;
     w->options = o;
@@ -23536,14 +23721,14 @@ const char *infer_worker_address(const infer_worker *worker) {
     return worker ? worker->listener.socket.name : "";
 }
 
-// The caller is dismissed first, so that the next is not turned away while memory is given back.
+// The client is dismissed before the model is freed, so that the next one is not refused meanwhile.
 static void worker_serve(infer_worker *w, client *c) {
     char name[TCP_NAME_BYTES];
     memcpy(name, c->socket.name, sizeof name);
     infer_error cause;
     log_line(&w->log, INFER_LOG_NOTICE, "serving %s", name);
-    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // for what is free of it now
-    worker_connection v = {
+    bool is_ready = !w->has_gpu || worker_find_gpu(w, &cause); // updates its free memory
+    worker_connection conn = {
         .options = &w->options,
         .log = &w->log,
         .name = name,
@@ -23551,23 +23736,23 @@ static void worker_serve(infer_worker *w, client *c) {
         .config = w->config,
         .arena = {.allocator = w->arena.allocator},
         .listener = &w->listener,
-        .note_memory = &w->notes,
+        .history_memory = &w->history,
     };
-    if (is_ready) connection_serve(&v, &cause);
-    infer_error told = cause;
+    if (is_ready) connection_serve(&conn, &cause);
+    infer_error reported = cause;
     char context[32 + TCP_NAME_BYTES] = "it says of this machine";
-    int culprit = v.tp_rank.mesh.culprit;
-    if (culprit > 0) {
-        snprintf(context, sizeof context, "worker %s", v.rendezvous.addresses[culprit - 1]);
+    int failed_rank = conn.tp_rank.mesh.failed_rank;
+    if (failed_rank > 0) {
+        snprintf(context, sizeof context, "worker %s", conn.rendezvous.addresses[failed_rank - 1]);
         error_prefix(&cause, context);
         snprintf(context, sizeof context, "it says of worker %s",
-                 v.rendezvous.addresses[culprit - 1]);
+                 conn.rendezvous.addresses[failed_rank - 1]);
     }
-    if (told.code == INFER_ERROR_NETWORK || culprit > 0) error_prefix(&told, context);
-    channel_send_error(&c->channel, &told);
-    connection_leave(&v);
+    if (reported.code == INFER_ERROR_NETWORK || failed_rank > 0) error_prefix(&reported, context);
+    channel_send_error(&c->channel, &reported);
+    connection_leave_group(&conn);
     listener_dismiss(&w->listener, c);
-    connection_free(&v);
+    connection_free(&conn);
     log_line(&w->log, INFER_LOG_NOTICE, "finished with %s: %s", name,
              w->listener.is_closing ? "this worker is stopping" : cause.message);
 }
@@ -23575,8 +23760,11 @@ static void worker_serve(infer_worker *w, client *c) {
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
     if (!argument_is_given(worker, "worker", error) || !listener_start(&worker->listener, error))
         return false;
-    for (client *c; (c = listener_next(&worker->listener));) worker_serve(worker, c);
-    return true;
+    for (;;) {
+        client *c = listener_next(&worker->listener);
+        if (!c) return true;
+        worker_serve(worker, c);
+    }
 }
 
 void infer_worker_stop(infer_worker *worker) {
@@ -23586,56 +23774,64 @@ void infer_worker_stop(infer_worker *worker) {
 // ==== src/cluster/worker_connection.c
 // worker_connection.c: a worker's loop over requests, and its sessions, steps and state transfers.
 
-static bool connection_open_session(worker_connection *v, frame f, infer_error *err) {
+static bool connection_open_session(worker_connection *conn, frame f, infer_error *err) {
     wire_open open;
-    if (!channel_read(v->channel, &open, sizeof open, err)) return false;
-    if (open.n_ctx < 1 || open.n_ctx > v->config.cpu.n_ctx ||
-        session_link_find(v->sessions, open.session, NULL))
+    if (!channel_read(conn->channel, &open, sizeof open, err)) return false;
+    if (open.n_ctx < 1 || open.n_ctx > conn->config.cpu.n_ctx ||
+        session_link_find(conn->sessions, open.session, NULL))
         return protocol_unexpected(f, err);
-    node_config config = node_config_for_session(v->config, open.n_ctx);
-    memory_need d = memory_of_device(&config);
-    if (!connection_has_room(v, memory_add_sessions(v->memory_used, d, 1)))
+    node_config config = node_config_for_session(conn->config, open.n_ctx);
+    memory_need device_need = memory_of_device(&config);
+    if (!connection_has_room(conn, memory_add_sessions(conn->memory_used, device_need, 1)))
         return FAIL(err, INFER_ERROR_MEMORY, "its budget has no room for one more session");
     connection_session *s =
-        session_link_add(&v->sessions, open.session, sizeof *s, v->arena.allocator, err);
+        session_link_add(&conn->sessions, open.session, sizeof *s, conn->arena.allocator, err);
     if (!s) return false;
     s->n_ctx = open.n_ctx;
-    s->memory_need = d;
-    v->memory_used = memory_add_sessions(v->memory_used, d, 1);
-    return v->device->open_session(v->device, open.session, s->n_ctx, err) &&
-           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+    s->memory_need = device_need;
+    conn->memory_used = memory_add_sessions(conn->memory_used, device_need, 1);
+    return conn->device->open_session(conn->device, open.session, s->n_ctx, err) &&
+           channel_send(conn->channel, FRAME_DONE, NULL, 0, err);
 }
 
 // A coordinator that has reconnected closes sessions that were never opened here.
-static void connection_close_session(worker_connection *v, int id) {
-    connection_session *s = session_link_take(&v->sessions, id);
+static void connection_close_session(worker_connection *conn, int id) {
+    connection_session *s = session_link_take(&conn->sessions, id);
     if (!s) return;
-    v->device->close_session(v->device, id);
-    v->memory_used = memory_add_sessions(v->memory_used, s->memory_need, -1);
+    conn->device->close_session(conn->device, id);
+    conn->memory_used = memory_add_sessions(conn->memory_used, s->memory_need, -1);
     arena_free(&s->link.arena);
 }
 
-static bool connection_has_state(const worker_connection *v, const connection_session *s,
+static bool connection_has_state(const worker_connection *conn, const connection_session *s,
                                  bool of_checkpoint) {
     return of_checkpoint ? s->has_checkpoint
-                         : s->has_state || !(v->net.is_recurrent || v->net.window);
+                         : s->has_state || !(conn->net.is_recurrent || conn->net.window);
 }
 
-static bool connection_accept_span(worker_connection *v, const step_span *span, step *st) {
-    connection_session *s = session_link_find(v->sessions, span->session, NULL);
-    if (!s || s->last_step == v->n_steps || span->position < 0 || span->position > s->n_evaluated ||
-        span->n_rows < 1 ||
-        span->n_rows > min_int(s->n_ctx - span->position, v->config.cpu.n_batch - st->n_rows) ||
-        span->n_outputs < 0 || span->n_outputs > span->n_rows || span->checkpoint < -1 ||
-        (span->position > 0 && !connection_has_state(v, s, span->restore)) ||
-        span->n_tentative < 0 ||
-        span->n_tentative > min_int(span->n_rows - 1, v->net.draft_inputs.n_tentative) ||
-        span->checkpoint >= span->n_rows - span->n_tentative || span->n_replayed < 0 ||
-        span->n_replayed > (span->restore || span->position == 0 ? 0 : s->n_tentative))
+static bool connection_is_valid_span(const worker_connection *conn, const connection_session *s,
+                                     const step_span *span, int n_free_rows) {
+    if (span->position < 0 || span->position > s->n_evaluated) return false;
+    if (span->position > 0 && !connection_has_state(conn, s, span->restore)) return false;
+    const int max_rows = min_int(s->n_ctx - span->position, n_free_rows);
+    if (span->n_rows < 1 || span->n_rows > max_rows) return false;
+    if (span->n_outputs < 0 || span->n_outputs > span->n_rows) return false;
+    const int max_tentative = min_int(span->n_rows - 1, conn->net.draft_inputs.n_tentative);
+    if (span->n_tentative < 0 || span->n_tentative > max_tentative) return false;
+    if (span->checkpoint < -1 || span->checkpoint >= span->n_rows - span->n_tentative) return false;
+    const int max_replayed = span->restore || span->position == 0 ? 0 : s->n_tentative;
+    return span->n_replayed >= 0 && span->n_replayed <= max_replayed;
+}
+
+// Checks a span and adds it to the step, in which a session may appear only once.
+static bool connection_accept_span(worker_connection *conn, const step_span *span, step *st) {
+    connection_session *s = session_link_find(conn->sessions, span->session, NULL);
+    if (!s || s->last_step == conn->n_steps) return false;
+    if (!connection_is_valid_span(conn, s, span, conn->config.cpu.n_batch - st->n_rows))
         return false;
     s->n_tentative = span->n_tentative;
     s->has_state = true;
-    s->last_step = v->n_steps;
+    s->last_step = conn->n_steps;
     s->n_evaluated = span->position + span->n_rows;
     s->has_checkpoint |= span->checkpoint >= 0;
     st->n_spans++;
@@ -23644,37 +23840,41 @@ static bool connection_accept_span(worker_connection *v, const step_span *span, 
     return true;
 }
 
-static bool connection_step(worker_connection *v, frame f, infer_error *err) {
-    channel *c = v->channel;
-    wire_step head;
-    if (!channel_read(c, &head, sizeof head, err)) return false;
-    const int n_spans = head.n_spans;
-    uint64_t head_bytes = sizeof head + head.n_spans * sizeof(step_span);
-    if (n_spans > v->config.cpu.n_batch || head_bytes > f.size ||
-        head.n_candidates > CLUSTER_MAX_CANDIDATES)
+static bool connection_step(worker_connection *conn, frame f, infer_error *err) {
+    channel *c = conn->channel;
+    wire_step header;
+    if (!channel_read(c, &header, sizeof header, err)) return false;
+    const int n_spans = header.n_spans;
+    uint64_t header_bytes = sizeof header + header.n_spans * sizeof(step_span);
+    if (n_spans > conn->config.cpu.n_batch || header_bytes > f.size ||
+        header.n_candidates > CLUSTER_MAX_CANDIDATES)
         return protocol_unexpected(f, err);
-    if (!channel_read(c, v->spans, head.n_spans * sizeof(step_span), err)) return false;
-    step st = {v->spans, .residual = v->residual, head.n_candidates};
-    v->n_steps++;
+    if (!channel_read(c, conn->spans, header.n_spans * sizeof(step_span), err)) return false;
+    step st = {
+        .spans = conn->spans, .residual = conn->residual, .n_candidates = header.n_candidates};
+    conn->n_steps++;
     for (int i = 0; i < n_spans; i++)
-        if (!connection_accept_span(v, &v->spans[i], &st)) return protocol_unexpected(f, err);
-    size_t size = step_residual_bytes(&st, &v->plan, v->blocks.first);
-    if (head_bytes + size != f.size) return protocol_unexpected(f, err);
-    if (!channel_read(c, v->residual, size, err)) return false;
-    if (v->net.is_shard) return connection_run_rank(v, &st, err);
-    return v->device->submit(v->device, &st, v->blocks, err) &&
-           channel_send(c, FRAME_ROWS, v->residual,
-                        step_residual_bytes(&st, &v->plan, v->blocks.end), err);
+        if (!connection_accept_span(conn, &conn->spans[i], &st)) return protocol_unexpected(f, err);
+    size_t size = step_residual_bytes(&st, &conn->plan, conn->blocks.first);
+    if (header_bytes + size != f.size) return protocol_unexpected(f, err);
+    if (!channel_read(c, conn->residual, size, err)) return false;
+    if (conn->net.is_shard) return connection_run_rank(conn, &st, err);
+    return conn->device->submit(conn->device, &st, conn->blocks, err) &&
+           channel_send(c, FRAME_ROWS, conn->residual,
+                        step_residual_bytes(&st, &conn->plan, conn->blocks.end), err);
 }
 
-static bool connection_accept_transfer(worker_connection *v, const state_transfer *x) {
-    connection_session *s = session_link_find(v->sessions, x->session, NULL);
+static bool connection_accept_transfer(worker_connection *conn, const state_transfer *x) {
+    connection_session *s = session_link_find(conn->sessions, x->session, NULL);
     bool is_page = x->kind == TRANSFER_PAGE, extends = is_page && x->is_inward;
-    if (!s || x->kind < 0 || x->kind >= N_TRANSFER_KINDS || x->first < 0 || x->first > x->end ||
-        x->first > s->n_evaluated || x->end > (extends ? s->n_ctx : s->n_evaluated) ||
-        x->end - x->first >
-            (is_page ? NODE_MAX_PAGE : v->net.window - 1 + attention_window_slack(0)) ||
-        !(is_page || x->is_inward || connection_has_state(v, s, x->kind == TRANSFER_CHECKPOINT)))
+    if (!s || x->kind < 0 || x->kind >= N_TRANSFER_KINDS) return false;
+    if (x->first < 0 || x->first > x->end || x->first > s->n_evaluated) return false;
+    if (x->end > (extends ? s->n_ctx : s->n_evaluated)) return false;
+    const int max_positions =
+        is_page ? NODE_MAX_PAGE : conn->net.window - 1 + attention_window_slack(0);
+    if (x->end - x->first > max_positions) return false;
+    bool reads_snapshot = !is_page && !x->is_inward;
+    if (reads_snapshot && !connection_has_state(conn, s, x->kind == TRANSFER_CHECKPOINT))
         return false;
     if (extends) s->n_evaluated = max_int(s->n_evaluated, x->end);
     s->has_state |= x->is_inward && x->kind == TRANSFER_LIVE;
@@ -23682,131 +23882,138 @@ static bool connection_accept_transfer(worker_connection *v, const state_transfe
     return true;
 }
 
-static bool connection_transfer_state(worker_connection *v, frame f, infer_error *err) {
-    channel *c = v->channel;
+static bool connection_transfer_state(worker_connection *conn, frame f, infer_error *err) {
+    channel *c = conn->channel;
     state_transfer x;
     if (!channel_read(c, &x, sizeof x, err)) return false;
-    bool ok = connection_accept_transfer(v, &x) || protocol_unexpected(f, err);
-    for (block_range one = {v->blocks.first, v->blocks.first + 1}; ok && one.first < v->blocks.end;
-         one.first = one.end++) {
-        size_t size = v->config.cpu.blocks[one.first] ? transfer_bytes(&x, &v->plan, one) : 0;
-        ok = size == 0 || ((!x.is_inward || channel_expect(c, FRAME_STATE, v->state, size, err)) &&
-                           v->device->transfer_state(v->device, &x, v->state, one, err) &&
-                           (x.is_inward || channel_send(c, FRAME_STATE, v->state, size, err)));
+    if (!connection_accept_transfer(conn, &x)) return protocol_unexpected(f, err);
+    for (int block = conn->blocks.first; block < conn->blocks.end; block++) {
+        const block_range one = {block, block + 1};
+        size_t size = conn->config.cpu.blocks[block] ? transfer_bytes(&x, &conn->plan, one) : 0;
+        if (size == 0) continue;
+        if (x.is_inward && !channel_expect(c, FRAME_STATE, conn->state, size, err)) return false;
+        if (!conn->device->transfer_state(conn->device, &x, conn->state, one, err)) return false;
+        if (!x.is_inward && !channel_send(c, FRAME_STATE, conn->state, size, err)) return false;
     }
-    return ok && channel_send(c, FRAME_ROWS, NULL, 0, err);
+    return channel_send(c, FRAME_ROWS, NULL, 0, err);
 }
 
-static bool connection_answer(worker_connection *v, frame f, infer_error *err) {
-    channel *c = v->channel;
-    bool has_offered = v->resources.n_threads > 0;
+static bool connection_answer(worker_connection *conn, frame f, infer_error *err) {
+    channel *c = conn->channel;
+    bool has_offered = conn->resources.n_threads > 0;
     if (f.type == FRAME_PING)
-        return channel_read(c, v->scratch, f.size, err) &&
+        return channel_read(c, conn->scratch, f.size, err) &&
                channel_send(c, FRAME_DONE, NULL, 0, err);
-    if (f.type == FRAME_MODEL && !has_offered) return connection_offer(v, f, err);
-    if (f.type == FRAME_CHOICE && has_offered && !v->device) return connection_note_choice(v, err);
-    if (f.type == FRAME_CALIBRATE && has_offered && !v->device)
-        return connection_calibrate(v, f, err);
-    if (f.type == FRAME_RENDEZVOUS && has_offered && !v->device && !v->rendezvous.rank)
-        return connection_rendezvous(v, f, err);
-    if (f.type == FRAME_LOAD && has_offered && !v->device) return connection_load(v, err);
-    if (f.type == FRAME_OPEN && v->device) return connection_open_session(v, f, err);
-    if (f.type == FRAME_STEP && v->device) return connection_step(v, f, err);
-    if (f.type == FRAME_TRANSFER && v->device) return connection_transfer_state(v, f, err);
+    if (f.type == FRAME_MODEL && !has_offered) return connection_offer(conn, f, err);
+    if (f.type == FRAME_CHOICE && has_offered && !conn->device)
+        return connection_remember_split(conn, err);
+    if (f.type == FRAME_CALIBRATE && has_offered && !conn->device)
+        return connection_calibrate(conn, f, err);
+    if (f.type == FRAME_RENDEZVOUS && has_offered && !conn->device && !conn->rendezvous.rank)
+        return connection_rendezvous(conn, f, err);
+    if (f.type == FRAME_LOAD && has_offered && !conn->device) return connection_load(conn, err);
+    if (f.type == FRAME_OPEN && conn->device) return connection_open_session(conn, f, err);
+    if (f.type == FRAME_STEP && conn->device) return connection_step(conn, f, err);
+    if (f.type == FRAME_TRANSFER && conn->device) return connection_transfer_state(conn, f, err);
     if (f.type != FRAME_CLOSE) return protocol_unexpected(f, err);
     int32_t id = 0;
     if (!channel_read(c, &id, sizeof id, err)) return false;
-    connection_close_session(v, id);
+    connection_close_session(conn, id);
     return true;
 }
 
-void connection_serve(worker_connection *v, infer_error *cause) {
-    if (!v->scratch) v->scratch = arena_reserve(&v->arena, PROTOCOL_CHUNK, 1, cause);
+void connection_serve(worker_connection *conn, infer_error *cause) {
+    if (!conn->scratch) conn->scratch = arena_reserve(&conn->arena, PROTOCOL_CHUNK, 1, cause);
+    if (!conn->scratch) return;
     frame f;
-    for (bool ok = v->scratch != NULL; ok;)
-        ok = channel_await(v->channel, &f, INFINITY, cause) == ARRIVAL_HERE &&
-             connection_answer(v, f, cause);
+    while (channel_await(conn->channel, &f, INFINITY, cause) == ARRIVAL_HERE)
+        if (!connection_answer(conn, f, cause)) return;
 }
 
-void connection_free(worker_connection *v) {
-    connection_leave(v);
-    calibration_close(&v->calibration);
-    while (v->sessions) connection_close_session(v, v->sessions->id);
-    if (v->device) v->device->free(v->device);
-    weight_fetch_release(&v->weight_fetch);
-    gguf_close(&v->gguf);
-    arena_free(&v->arena);
+void connection_free(worker_connection *conn) {
+    connection_leave_group(conn);
+    calibration_close(&conn->calibration);
+    while (conn->sessions) connection_close_session(conn, conn->sessions->id);
+    if (conn->device) conn->device->free(conn->device);
+    weight_fetch_release(&conn->weight_fetch);
+    gguf_close(&conn->gguf);
+    arena_free(&conn->arena);
 }
 
 // ==== src/cluster/worker_load.c
 // worker_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
 
-static bool connection_open_own_copy(worker_connection *v, uint64_t fingerprint, infer_error *err) {
+static bool connection_open_own_copy(worker_connection *conn, uint64_t fingerprint,
+                                     infer_error *err) {
     manifest own;
-    if (!gguf_open(&v->gguf, &(gguf_source){.path = v->options->model_path}, &v->arena, err) ||
-        !manifest_make(&own, &v->gguf, &v->arena, err))
+    if (!gguf_open(&conn->gguf, &(gguf_source){.path = conn->options->model_path}, &conn->arena,
+                   err) ||
+        !manifest_make(&own, &conn->gguf, &conn->arena, err))
         return false;
     if (own.fingerprint != fingerprint)
         return FAIL(err, INFER_ERROR_FORMAT,
                     "its model file has other weights or shapes than the first machine's; copy the "
                     "same file there, or start it with none");
-    return !v->options->mmap || gguf_map(&v->gguf, err);
+    return !conn->options->mmap || gguf_map(&conn->gguf, err);
 }
 
-bool connection_offer(worker_connection *v, frame f, infer_error *err) {
-    const infer_worker_options *o = v->options;
+bool connection_offer(worker_connection *conn, frame f, infer_error *err) {
+    const infer_worker_options *o = conn->options;
     wire_model model;
     size_t size = f.size - sizeof model;
-    uint8_t *header = arena_reserve(&v->arena, size + 1, 1, err);
-    if (!header || !channel_read(v->channel, &model, sizeof model, err) ||
-        !channel_read(v->channel, header, size, err))
+    uint8_t *header = arena_reserve(&conn->arena, size + 1, 1, err);
+    if (!header || !channel_read(conn->channel, &model, sizeof model, err) ||
+        !channel_read(conn->channel, header, size, err))
         return false;
     const weight_cache cache = {.folder = o->weight_cache,
                                 .cache_key = model.cache_key,
                                 .limit = o->weight_cache_limit,
                                 .revision = model.revision};
-    v->notes = (notebook){.cache = cache, .memory = v->note_memory, .place = model.place};
-    v->split_notes = v->notes;
-    v->split_notes.cache.cache_key = model.fingerprint;
-    v->weight_fetch = (weight_fetch){.channel = v->channel,
-                                     .cache = cache,
-                                     .log = v->log,
-                                     .scratch = v->scratch,
-                                     .memory = {.allocator = v->arena.allocator}};
+    conn->history = (load_history){
+        .cache = cache, .memory = conn->history_memory, .worker_number = model.worker_number};
+    conn->shared_history = conn->history;
+    conn->shared_history.cache.cache_key = model.fingerprint;
+    conn->weight_fetch = (weight_fetch){.channel = conn->channel,
+                                        .cache = cache,
+                                        .log = conn->log,
+                                        .scratch = conn->scratch,
+                                        .memory = {.allocator = conn->arena.allocator}};
     if (o->model_path) {
-        if (!connection_open_own_copy(v, model.fingerprint, err)) return false;
+        if (!connection_open_own_copy(conn, model.fingerprint, err)) return false;
     } else {
-        if (!gguf_adopt_header(&v->gguf, header, size, false, &v->arena, err) ||
-            !gguf_sort_tensors(&v->gguf, err))
+        if (!gguf_adopt_header(&conn->gguf, header, size, false, &conn->arena, err) ||
+            !gguf_sort_tensors(&conn->gguf, err))
             return false;
-        weight_fetch_attach(&v->weight_fetch, &v->gguf);
+        weight_fetch_attach(&conn->weight_fetch, &conn->gguf);
     }
-    v->resources = node_find_resources(&v->config, o->memory_limit);
-    v->resources.has_file = o->model_path != NULL;
-    v->resources.maps_file = o->mmap;
-    wire_offer offer = protocol_make_offer(&v->resources);
-    notes_read(&v->notes, NOTE_LAYERS, &offer.last_load, sizeof offer.last_load);
-    notes_read(&v->split_notes, NOTE_CHOICE, &offer.last_split, sizeof offer.last_split);
-    return channel_send(v->channel, FRAME_OFFER, &offer, sizeof offer, err);
+    conn->resources = node_find_resources(&conn->config, o->memory_limit);
+    conn->resources.has_file = o->model_path != NULL;
+    conn->resources.maps_file = o->mmap;
+    wire_offer offer = protocol_make_offer(&conn->resources);
+    load_history_read(&conn->history, LOAD_HISTORY_LAYERS, &offer.last_load,
+                      sizeof offer.last_load);
+    load_history_read(&conn->shared_history, LOAD_HISTORY_SPLIT, &offer.last_split,
+                      sizeof offer.last_split);
+    return channel_send(conn->channel, FRAME_OFFER, &offer, sizeof offer, err);
 }
 
-bool connection_note_choice(worker_connection *v, infer_error *err) {
+bool connection_remember_split(worker_connection *conn, infer_error *err) {
     split_history choice;
-    if (!channel_read(v->channel, &choice, sizeof choice, err)) return false;
-    notes_write(&v->split_notes, NOTE_CHOICE, &choice, sizeof choice);
-    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+    if (!channel_read(conn->channel, &choice, sizeof choice, err)) return false;
+    load_history_write(&conn->shared_history, LOAD_HISTORY_SPLIT, &choice, sizeof choice);
+    return channel_send(conn->channel, FRAME_DONE, NULL, 0, err);
 }
 
-bool connection_calibrate(worker_connection *v, frame f, infer_error *err) {
+bool connection_calibrate(worker_connection *conn, frame f, infer_error *err) {
     calibration_request wanted;
     node_speed times;
-    if (!channel_read(v->channel, &wanted, sizeof wanted, err)) return false;
+    if (!channel_read(conn->channel, &wanted, sizeof wanted, err)) return false;
     bool ok = wanted.n_bytes <=
-              min_u64(CALIBRATION_MAX_BYTES, machine_free_bytes(v->resources.pools) / 4);
+              min_u64(CALIBRATION_MAX_BYTES, machine_free_bytes(conn->resources.pools) / 4);
     for (int i = 0; i < COUNT_OF(wanted.formats); i++) ok = ok && format_find(wanted.formats[i]);
     if (!ok) return protocol_unexpected(f, err);
-    return calibration_run(&v->calibration, &v->config, wanted, &times, err) &&
-           channel_send(v->channel, FRAME_SPEED, &times, sizeof times, err);
+    return calibration_run(&conn->calibration, &conn->config, wanted, &times, err) &&
+           channel_send(conn->channel, FRAME_SPEED, &times, sizeof times, err);
 }
 
 static bool connection_set_draft_inputs(network *net, const network_draft_inputs *t,
@@ -23819,25 +24026,25 @@ static bool connection_set_draft_inputs(network *net, const network_draft_inputs
     return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
 }
 
-static bool connection_cut(worker_connection *v, bool *owned, infer_error *err) {
-    const mesh *links = &v->tp_rank.mesh;
-    return shard_cut(&v->net, links->own, links->n_ranks, owned, &v->arena, err) &&
-           (v->options->model_path ||
-            weight_fetch_attach_shard(&v->weight_fetch, &v->net, links->own, links->n_ranks,
-                                      &v->arena, err));
+static bool connection_cut_shard(worker_connection *conn, bool *owned, infer_error *err) {
+    const mesh *links = &conn->tp_rank.mesh;
+    if (!shard_cut(&conn->net, links->own, links->n_ranks, owned, &conn->arena, err)) return false;
+    if (conn->options->model_path) return true;
+    return weight_fetch_attach_shard(&conn->weight_fetch, &conn->net, links->own, links->n_ranks,
+                                     &conn->arena, err);
 }
 
-static bool connection_plan(worker_connection *v, const wire_load *load, infer_error *err) {
-    const network *net = &v->net;
+static bool connection_plan(worker_connection *conn, const wire_load *load, infer_error *err) {
+    const network *net = &conn->net;
     const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
-    bool *owned = arena_alloc(&v->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
-    if (!owned || !network_load(&v->net, &v->gguf, &v->arena, err) ||
-        !network_set_cache(&v->net, keys ? keys->name : "", values ? values->name : "", err) ||
-        !connection_set_draft_inputs(&v->net, &load->draft_inputs, err) ||
-        (load->is_shard && !connection_cut(v, owned, err)) ||
-        !plan_build(&v->plan, net, &v->arena, err))
+    bool *owned = arena_alloc(&conn->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
+    if (!owned || !network_load(&conn->net, &conn->gguf, &conn->arena, err)) return false;
+    if (!network_set_cache(&conn->net, keys ? keys->name : "", values ? values->name : "", err))
         return false;
-    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)v->plan.carried * sizeof(float);
+    if (!connection_set_draft_inputs(&conn->net, &load->draft_inputs, err)) return false;
+    if (load->is_shard && !connection_cut_shard(conn, owned, err)) return false;
+    if (!plan_build(&conn->plan, net, &conn->arena, err)) return false;
+    uint64_t step_bytes = (uint64_t)load->n_batch * (uint64_t)conn->plan.carried * sizeof(float);
     if (load->n_layers == 0 || (load->is_shard && load->n_layers != (uint32_t)net->n_layers) ||
         (uint64_t)load->first_layer + load->n_layers > (uint64_t)net->n_layers ||
         load->n_ctx == 0 || load->n_ctx > MAX_CONTEXT || load->n_batch == 0 ||
@@ -23848,166 +24055,184 @@ static bool connection_plan(worker_connection *v, const wire_load *load, infer_e
                     load->n_layers, load->first_layer, load->n_ctx, load->n_batch);
     int first = (int)load->first_layer, n_layers = (int)load->n_layers;
     if (!load->is_shard) node_mark_layers(owned, net, first, n_layers, false);
-    v->blocks =
+    conn->blocks =
         (block_range){network_layer_start(net, first), network_layer_start(net, first + n_layers)};
-    v->config.cpu.plan = &v->plan;
-    v->config.cpu.blocks = owned;
-    v->config.cpu.n_ctx = (int)load->n_ctx;
-    v->config.cpu.n_batch = (int)load->n_batch;
-    v->config.cpu.mapped = v->resources.maps_file;
+    conn->config.cpu.plan = &conn->plan;
+    conn->config.cpu.blocks = owned;
+    conn->config.cpu.n_ctx = (int)load->n_ctx;
+    conn->config.cpu.n_batch = (int)load->n_batch;
+    conn->config.cpu.mapped = conn->resources.maps_file;
 
-    v->config.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
+    conn->config.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
 
-    const memory_need need =
-        memory_of_worker(&v->config, v->resources.has_file, cluster_worker_overhead(&v->plan));
+    const memory_need need = memory_of_worker(&conn->config, conn->resources.has_file,
+                                              cluster_worker_overhead(&conn->plan));
     const memory_used needed = memory_total(need, 1);
-    v->memory_used = memory_total(need, 0);
-    v->memory_limit = min_u64(load->memory_limit, machine_free_bytes(v->resources.pools));
-    if (needed.gpu > (double)v->config.gpu.free_bytes)
+    conn->memory_used = memory_total(need, 0);
+    conn->memory_limit = min_u64(load->memory_limit, machine_free_bytes(conn->resources.pools));
+    if (needed.gpu > (double)conn->config.gpu.free_bytes)
         return FAIL(err, INFER_ERROR_MEMORY,
                     "its %d layers need %.1f MiB of its GPU, which has %.1f MiB", n_layers,
-                    needed.gpu / (1 << 20), in_mib(v->config.gpu.free_bytes));
-    return connection_has_room(v, needed) ||
+                    needed.gpu / (1 << 20), in_mib(conn->config.gpu.free_bytes));
+    return connection_has_room(conn, needed) ||
            FAIL(err, INFER_ERROR_MEMORY, "its %d layers need %.1f MiB, and it has %.1f MiB",
-                n_layers, memory_on_host(needed, &v->config.gpu) / (1 << 20),
-                in_mib(v->memory_limit));
+                n_layers, memory_on_host(needed, &conn->config.gpu) / (1 << 20),
+                in_mib(conn->memory_limit));
 }
 
-// Nothing but heartbeats is due from the coordinator, and this is where their absence is noticed.
+// The load's progress hook. It also reads the coordinator's heartbeats, to notice if they stop.
 static void connection_report(void *user, uint64_t done, uint64_t total) {
-    worker_connection *v = user;
+    worker_connection *conn = user;
     frame f;
-    if (v->options->progress) v->options->progress(v->options->user, NULL, done, total);
-    if (channel_await(v->channel, &f, 0, &v->fault) == ARRIVAL_HERE)
-        protocol_unexpected(f, &v->fault);
-    if (!v->fault.code)
-        channel_send(v->channel, FRAME_PROGRESS, &(wire_progress){done, total},
-                     sizeof(wire_progress), &v->fault);
+    if (conn->options->progress) conn->options->progress(conn->options->user, NULL, done, total);
+    if (channel_await(conn->channel, &f, 0, &conn->fault) == ARRIVAL_HERE)
+        protocol_unexpected(f, &conn->fault);
+    if (!conn->fault.code)
+        channel_send(conn->channel, FRAME_PROGRESS, &(wire_progress){done, total},
+                     sizeof(wire_progress), &conn->fault);
 }
 
 static bool connection_has_failed(void *user) {
     return ((worker_connection *)user)->fault.code != INFER_OK;
 }
 
-// Reads all of the worker's own copy, unless neither machine's files have changed since it last
-// did.
-static bool connection_check_own_copy(worker_connection *v, infer_error *err) {
-    const uint64_t revisions[2] = {gguf_revision(&v->gguf), v->notes.cache.revision};
+// Compares every tensor of the worker's own file with the coordinator's, unless neither file has
+// changed since the last comparison.
+static bool connection_check_own_copy(worker_connection *conn, infer_error *err) {
+    const uint64_t revisions[2] = {gguf_revision(&conn->gguf), conn->history.cache.revision};
     uint64_t checked[2];
-    notes_read(&v->notes, NOTE_OWN_COPY, checked, sizeof checked);
+    load_history_read(&conn->history, LOAD_HISTORY_FILE_CHECK, checked, sizeof checked);
     if (memcmp(checked, revisions, sizeof checked) == 0) return true;
-    log_line(v->log, INFER_LOG_NOTICE, "comparing %s with the first machine's copy, this once",
-             v->options->model_path);
-    for (int i = 0; i < v->gguf.n_tensors; i++)
-        if (!weight_fetch_compare_tensor(&v->weight_fetch, &v->gguf, i, err)) return false;
-    notes_write(&v->notes, NOTE_OWN_COPY, revisions, sizeof revisions);
+    log_line(conn->log, INFER_LOG_NOTICE, "comparing %s with the first machine's copy, this once",
+             conn->options->model_path);
+    for (int i = 0; i < conn->gguf.n_tensors; i++)
+        if (!weight_fetch_compare_tensor(&conn->weight_fetch, &conn->gguf, i, err)) return false;
+    load_history_write(&conn->history, LOAD_HISTORY_FILE_CHECK, revisions, sizeof revisions);
     return true;
 }
 
-static bool connection_read_weights(worker_connection *v, const wire_load *load, infer_error *err) {
-    weight_fetch *s = &v->weight_fetch;
-    if (!weight_fetch_expect(s, &v->net, v->config.cpu.blocks, &v->arena, err)) return false;
-    if (v->options->model_path && !connection_check_own_copy(v, err)) return false;
-    if (load->n_machines) notes_write(&v->notes, NOTE_LAYERS, load, sizeof *load);
-    v->device =
-        node_device_new(&v->config, &(monitor){v, connection_report, connection_has_failed}, err);
-    weight_fetch_release(s);
-    if (v->fault.code) *err = v->fault;
-    if (!v->device || v->fault.code) return false;
-    memory_need d = memory_of_device(&v->config);
-    offload_explain(&v->config, "this worker");
+static bool connection_read_weights(worker_connection *conn, const wire_load *load,
+                                    infer_error *err) {
+    weight_fetch *fetch = &conn->weight_fetch;
+    if (!weight_fetch_expect(fetch, &conn->net, conn->config.cpu.blocks, &conn->arena, err))
+        return false;
+    if (conn->options->model_path && !connection_check_own_copy(conn, err)) return false;
+    if (load->n_machines)
+        load_history_write(&conn->history, LOAD_HISTORY_LAYERS, load, sizeof *load);
+    conn->device = node_device_new(&conn->config,
+                                   &(monitor){conn, connection_report, connection_has_failed}, err);
+    weight_fetch_release(fetch);
+    if (conn->fault.code) *err = conn->fault;
+    if (!conn->device || conn->fault.code) return false;
+    memory_need device_need = memory_of_device(&conn->config);
+    offload_explain(&conn->config, "this worker");
     char part[48] = "";
     if (load->is_shard)
-        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ", v->rendezvous.rank + 1,
-                 v->rendezvous.n_ranks);
-    log_line(v->log, INFER_LOG_NOTICE,
+        snprintf(part, sizeof part, "part %" PRIu32 " of %" PRIu32 " of ",
+                 conn->rendezvous.rank + 1, conn->rendezvous.n_ranks);
+    log_line(conn->log, INFER_LOG_NOTICE,
              "running %slayers %" PRIu32 "-%" PRIu32
              " for %s on %s: %.1f MiB of weights, %.1f MiB received",
-             part, load->first_layer, load->first_layer + load->n_layers - 1, v->name,
-             d.gpu.weights ? v->config.gpu.name : "the CPU", in_mib(d.host.weights + d.gpu.weights),
-             in_mib(s->n_received));
-    if (s->cache.folder && s->n_not_kept > 0)
+             part, load->first_layer, load->first_layer + load->n_layers - 1, conn->name,
+             device_need.gpu.weights ? conn->config.gpu.name : "the CPU",
+             in_mib(device_need.host.weights + device_need.gpu.weights), in_mib(fetch->n_received));
+    if (fetch->cache.folder && fetch->n_not_kept > 0)
         log_line(
-            v->log, INFER_LOG_WARNING,
+            conn->log, INFER_LOG_WARNING,
             "%.1f MiB did not fit the weight cache or its disk, and will be sent at each start",
-            in_mib(s->n_not_kept));
+            in_mib(fetch->n_not_kept));
     return true;
 }
 
-static bool connection_start_rank(worker_connection *v, infer_error *err) {
-    tp_rank *r = &v->tp_rank;
-    r->plan = &v->plan;
-    r->owned = v->config.cpu.blocks;
-    r->device = v->device;
-    v->channel->drain =
-        channel_skip_beats; // the coordinator may be long in coming to read its logits
-    if (!tp_rank_start(r, v->config.cpu.n_batch, &v->arena, err)) return false;
-    v->residual = r->rows;
+static bool connection_start_rank(worker_connection *conn, infer_error *err) {
+    tp_rank *r = &conn->tp_rank;
+    r->plan = &conn->plan;
+    r->owned = conn->config.cpu.blocks;
+    r->device = conn->device;
+    // Sending logits may block for long, while the coordinator computes or reads other ranks'
+    // logits.
+    conn->channel->drain = channel_skip_beats;
+    if (!tp_rank_start(r, conn->config.cpu.n_batch, &conn->arena, err)) return false;
+    conn->residual = r->rows;
     return true;
 }
 
-bool connection_load(worker_connection *v, infer_error *err) {
+bool connection_load(worker_connection *conn, infer_error *err) {
     wire_load load;
-    calibration_close(&v->calibration);
-    if (!channel_read(v->channel, &load, sizeof load, err) || !connection_plan(v, &load, err))
+    calibration_close(&conn->calibration);
+    if (!channel_read(conn->channel, &load, sizeof load, err) || !connection_plan(conn, &load, err))
         return false;
-    v->spans = arena_reserve(&v->arena, load.n_batch, sizeof *v->spans, err);
-    v->residual = arena_reserve(&v->arena, load.is_shard ? 0 : load.n_batch,
-                                (size_t)v->plan.carried * sizeof(float), err);
-    v->state = arena_reserve(&v->arena, memory_of_transfer(&v->plan, v->config.cpu.blocks), 1, err);
-    return v->spans && v->residual && v->state && connection_read_weights(v, &load, err) &&
-           (!load.is_shard || connection_start_rank(v, err)) &&
-           channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+    conn->spans = arena_reserve(&conn->arena, load.n_batch, sizeof *conn->spans, err);
+    conn->residual = arena_reserve(&conn->arena, load.is_shard ? 0 : load.n_batch,
+                                   (size_t)conn->plan.carried * sizeof(float), err);
+    conn->state = arena_reserve(&conn->arena,
+                                memory_of_transfer(&conn->plan, conn->config.cpu.blocks), 1, err);
+    if (!conn->spans || !conn->residual || !conn->state) return false;
+    if (!connection_read_weights(conn, &load, err)) return false;
+    if (load.is_shard && !connection_start_rank(conn, err)) return false;
+    return channel_send(conn->channel, FRAME_DONE, NULL, 0, err);
 }
 
 // ==== src/cluster/worker_rank.c
 // worker_rank.c: a worker as one rank of a tensor split: its links to the others, and its steps.
 
-static bool connection_link(worker_connection *v, int index, infer_error *err) {
-    const infer_worker_options *o = v->options;
-    connection_peer *p = &v->peers[index];
-    channel **link = &v->tp_rank.mesh.links[index];
+// Sets up the channel to rank `index`. Over TCP, the higher rank of each pair connects to the
+// lower.
+static bool connection_link(worker_connection *conn, int index, infer_error *err) {
+    const infer_worker_options *o = conn->options;
+    connection_peer *p = &conn->peers[index];
+    channel **link = &conn->tp_rank.mesh.links[index];
     if (o->transports) {
         if (index >= o->n_transports || !o->transports[index])
             return FAIL(err, INFER_ERROR_ARGUMENT, "there is no transport to it");
-        channel_open(*link = &p->channel, o->transports[index], v->channel->timeout);
+        *link = &p->channel;
+        channel_open(*link, o->transports[index], conn->channel->timeout);
         return true;
     }
-    if (index > (int)v->rendezvous.rank) {
-        p->client = v->listener ? listener_claim(v->listener, v->rendezvous.group_id, index) : NULL;
+    if (index > (int)conn->rendezvous.rank) {
+        p->client = conn->listener
+                        ? listener_claim(conn->listener, conn->rendezvous.group_id, index)
+                        : NULL;
         if (p->client) *link = &p->client->channel;
         return p->client || FAIL(err, INFER_ERROR_NETWORK, "it has not called");
     }
-    if (!v->listener) return FAIL(err, INFER_ERROR_NETWORK, "it cannot be called from here");
-    if (!tcp_connect(&p->socket, v->rendezvous.addresses[index - 1], v->channel->timeout, err))
+    if (!conn->listener) return FAIL(err, INFER_ERROR_NETWORK, "it cannot be called from here");
+    if (!tcp_connect(&p->socket, conn->rendezvous.addresses[index - 1], conn->channel->timeout,
+                     err))
         return false;
-    channel_open(*link = &p->channel, &p->socket.transport, v->channel->timeout);
-    return remote_shake_hands(*link, o->key, v->rendezvous.group_id, (int)v->rendezvous.rank,
-                              p->socket.is_loopback, err);
+    *link = &p->channel;
+    channel_open(*link, &p->socket.transport, conn->channel->timeout);
+    return remote_handshake(*link, o->key, conn->rendezvous.group_id, (int)conn->rendezvous.rank,
+                            p->socket.is_loopback, err);
 }
 
-bool connection_rendezvous(worker_connection *v, frame f, infer_error *err) {
-    wire_rendezvous *rendezvous = &v->rendezvous;
-    mesh *links = &v->tp_rank.mesh;
-    if (!channel_read(v->channel, rendezvous, sizeof *rendezvous, err)) return false;
+bool connection_rendezvous(worker_connection *conn, frame f, infer_error *err) {
+    wire_rendezvous *rendezvous = &conn->rendezvous;
+    mesh *links = &conn->tp_rank.mesh;
+    if (!channel_read(conn->channel, rendezvous, sizeof *rendezvous, err)) return false;
     if (rendezvous->rank == 0 || rendezvous->rank >= rendezvous->n_ranks ||
         rendezvous->n_ranks > SHARD_MAX_RANKS)
         return protocol_unexpected(f, err);
-    *links = (mesh){(int)rendezvous->rank, (int)rendezvous->n_ranks, {v->channel}, .culprit = -1};
+    *links = (mesh){
+        .own = (int)rendezvous->rank,
+        .n_ranks = (int)rendezvous->n_ranks,
+        .links = {conn->channel},
+        .failed_rank = -1,
+    };
     for (int i = 1; i < links->n_ranks; i++) {
         rendezvous->addresses[i - 1][TCP_NAME_BYTES - 1] = 0;
-        if (i != links->own && !connection_link(v, i, err)) return mesh_blame(links, i);
+        if (i != links->own && !connection_link(conn, i, err)) return mesh_fail(links, i);
     }
-    return channel_send(v->channel, FRAME_DONE, NULL, 0, err);
+    return channel_send(conn->channel, FRAME_DONE, NULL, 0, err);
 }
 
-void connection_leave(worker_connection *v) {
-    mesh *links = &v->tp_rank.mesh;
-    tp_rank_stop(&v->tp_rank);
+void connection_leave_group(worker_connection *conn) {
+    mesh *links = &conn->tp_rank.mesh;
+    tp_rank_stop(&conn->tp_rank);
     for (int i = 1; i < links->n_ranks; i++) {
-        connection_peer *p = &v->peers[i];
+        connection_peer *p = &conn->peers[i];
         if (p->client) {
-            listener_dismiss(v->listener, p->client);
+            listener_dismiss(conn->listener, p->client);
         } else if (links->links[i]) {
             p->channel.transport->cut(p->channel.transport);
             channel_close(&p->channel);
@@ -24017,28 +24242,29 @@ void connection_leave(worker_connection *v) {
     links->n_ranks = 0;
 }
 
-static bool connection_send_logits(const worker_connection *v, const step *s, const float *logits,
-                                   infer_error *err) {
-    logit_candidate *best = v->tp_rank.candidates;
-    int n = v->net.n_vocab, k = tp_rank_candidates(s, n);
+static bool connection_send_logits(const worker_connection *conn, const step *s,
+                                   const float *logits, infer_error *err) {
+    logit_candidate *best = conn->tp_rank.candidates;
+    int n = conn->net.n_vocab, k = tp_rank_candidates(s, n);
     if (k == 0)
-        return channel_send(v->channel, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
+        return channel_send(conn->channel, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
     candidates_find_best(best, k, logits, n);
-    return channel_send(v->channel, FRAME_LOGITS, best, (size_t)k * sizeof *best, err);
+    return channel_send(conn->channel, FRAME_LOGITS, best, (size_t)k * sizeof *best, err);
 }
 
-bool connection_run_rank(worker_connection *v, const step *s, infer_error *err) {
-    tp_rank *r = &v->tp_rank;
+bool connection_run_rank(worker_connection *conn, const step *s, infer_error *err) {
+    tp_rank *r = &conn->tp_rank;
     float *logits[TP_RANK_LM_HEAD_ROWS], *hidden[TP_RANK_LM_HEAD_ROWS] = {NULL};
     for (int i = 0; i < min_int(s->n_outputs, TP_RANK_LM_HEAD_ROWS); i++)
-        logits[i] = r->logits + (size_t)i * (size_t)v->net.n_vocab;
-    bool ok = tp_rank_run_layers(r, s, err);
-    for (int row = 0; ok && row < s->n_outputs; row++)
-        ok = (row % TP_RANK_LM_HEAD_ROWS ||
-              tp_rank_run_lm_head(r, s, row, min_int(s->n_outputs - row, TP_RANK_LM_HEAD_ROWS),
-                                  logits, hidden, err)) &&
-             connection_send_logits(v, s, logits[row % TP_RANK_LM_HEAD_ROWS], err);
-    return ok;
+        logits[i] = r->logits + (size_t)i * (size_t)conn->net.n_vocab;
+    if (!tp_rank_run_layers(r, s, err)) return false;
+    for (int first = 0; first < s->n_outputs; first += TP_RANK_LM_HEAD_ROWS) {
+        const int n = min_int(s->n_outputs - first, TP_RANK_LM_HEAD_ROWS);
+        if (!tp_rank_run_lm_head(r, s, first, n, logits, hidden, err)) return false;
+        for (int i = 0; i < n; i++)
+            if (!connection_send_logits(conn, s, logits[i], err)) return false;
+    }
+    return true;
 }
 
 // ==== src/state/prompt_cache.c
@@ -24079,17 +24305,17 @@ enum { RECORD_PAGE_TOKENS = 256 };
 typedef enum record_kind {
     RECORD_PAGE,       // up to 256 positions of the KV caches that keep every position
     RECORD_SNAPSHOT,   // the sliding windows and the recurrent state, at one position
-    RECORD_CHECKPOINT, // the same of a session's checkpoint, in a saved session
+    RECORD_CHECKPOINT, // a snapshot at a saved session's checkpoint
     RECORD_HISTORY,    // a saved session's tokens, and perhaps its logits
 } record_kind;
 
-// What computed some state. One machine's CPU, or a layer split of CPUs, is 0. A tensor split adds
-// the number of its ranks.
+// A header's `rounding` says which devices computed the state, since they round differently. It is
+// 0 for one CPU or a layer split of CPUs. A tensor split adds the number of its ranks.
 enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9 };
 
 typedef struct record_header {
     uint32_t magic, version;
-    uint64_t model, drafter;   // their identities
+    uint64_t model, drafter;   // hashes that identify the model and the drafter
     uint8_t key[SHA256_BYTES]; // in the prompt cache: of the tokens before `start`
     uint32_t kind;
     int32_t start, first, end; // it has tokens [start, end), and the state of [first, end)
@@ -24124,15 +24350,15 @@ INFER_INLINE uint64_t record_file_bytes(const record_header *h) {
            sizeof(uint64_t);
 }
 
-// All that the records of one model need to know of it.
+// The facts about a model that fix the sizes of its records.
 typedef struct record_layout {
-    uint64_t model, drafter;      // their identities; the latter is 0 unless its state is stored
+    uint64_t model, drafter;      // as in the header; drafter is 0 unless its state is stored
     uint64_t page_position_bytes; // of one position in a page
     uint64_t draft_position_bytes;
     uint64_t window_position_bytes; // of one position in a snapshot
     uint64_t recurrent_bytes;       // in each snapshot
     int window;                     // positions that the longest sliding window sees; 0: none
-    int most_spare;                 // positions before that which a snapshot may also hold
+    int most_spare;                 // the most positions before the window that a snapshot holds
 } record_layout;
 
 INFER_INLINE bool record_has_snapshots(const record_layout *l) {
@@ -24150,16 +24376,16 @@ INFER_PRIVATE int record_window_start(const record_layout *l, int end, int n_spa
 INFER_PRIVATE bool record_is_sound(const record_layout *l, const record_header *h);
 
 // The checksum of the header and the tokens.
-INFER_PRIVATE uint64_t record_id(const state_record *m);
+INFER_PRIVATE uint64_t record_id(const state_record *record);
 
-INFER_PRIVATE void record_write(const state_record *m, store_writer *w);
+INFER_PRIVATE void record_write(const state_record *record, store_writer *w);
 
-// Fails unless the file holds all of a record of this model there.
+// Reads the header at `offset`. Fails unless the record is of this model and fits in the file.
 INFER_PRIVATE bool record_read_header(record_header *h, const file *f, uint64_t offset,
                                       uint64_t model, infer_error *err);
 
-// Reads the rest of that record, and checks all of it.
-INFER_PRIVATE bool record_read(const state_record *m, const file *f, uint64_t offset,
+// Reads the tokens and state of a record whose header has been read, and verifies the checksum.
+INFER_PRIVATE bool record_read(const state_record *record, const file *f, uint64_t offset,
                                infer_error *err);
 
 #endif
@@ -24873,33 +25099,37 @@ bool prompt_folder_next(DIR *folder, prompt_name *name) {
     return false;
 }
 
-static bool prompt_folder_read_header(const file *f, prompt_name name, state_record *m,
+static bool prompt_folder_read_header(const file *f, prompt_name name, state_record *record,
                                       infer_error *err) {
-    const record_header *h = &m->header;
-    return record_read_header(&m->header, f, 0, name.model, err) &&
-           (h->kind <= RECORD_SNAPSHOT || FAIL(err, INFER_ERROR_FORMAT, "it is damaged")) &&
-           file_read(f, m->tokens, record_header_bytes(h), record_token_bytes(h), err) &&
-           (record_id(m) == name.id ||
-            FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed"));
+    const record_header *h = &record->header;
+    if (!record_read_header(&record->header, f, 0, name.model, err)) return false;
+    if (h->kind > RECORD_SNAPSHOT) return FAIL(err, INFER_ERROR_FORMAT, "it is damaged");
+    if (!file_read(f, record->tokens, record_header_bytes(h), record_token_bytes(h), err))
+        return false;
+    return record_id(record) == name.id ||
+           FAIL(err, INFER_ERROR_FORMAT, "it is damaged, or was renamed");
 }
 
 bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     infer_error cause = {0};
-    state_record m = {.tokens = e->tokens};
+    state_record record = {.tokens = e->tokens};
     file f;
     e->record.header.model = name.model;
     e->file_id = name.id;
     prompt_folder_path(c, e, path);
     bool is_open = file_open(&f, path, &cause);
-    bool is_usable =
-        is_open && name.model == c->layout.model && prompt_folder_read_header(&f, name, &m, &cause);
+    bool is_usable = is_open && name.model == c->layout.model &&
+                     prompt_folder_read_header(&f, name, &record, &cause);
     e->used = e->filed = max_u64(f.modified / 1000, 1);
     e->file_bytes = f.size;
-    e->origin = !is_usable ? ORIGIN_FOREIGN : m.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
-    if (is_usable) e->record.header = m.header;
-    e->rounding = m.header.rounding;
-    e->is_marked = true; // it may have been
+    e->origin = ORIGIN_FOREIGN;
+    if (is_usable) {
+        e->origin = record.header.digest ? ORIGIN_CLAIMED : ORIGIN_UNPROVEN;
+        e->record.header = record.header;
+    }
+    e->rounding = record.header.rounding;
+    e->is_marked = true; // the file does not say whether it was marked
     if (cause.code && !f.is_missing)
         log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
     file_close(&f);
@@ -24936,10 +25166,12 @@ bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_erro
     infer_token tokens[RECORD_PAGE_TOKENS];
     file f;
     prompt_folder_path(c, e, path);
-    bool ok = file_open(&f, path, err) &&
-              (f.size == record_file_bytes(&e->record.header) ||
-               FAIL(err, INFER_ERROR_FORMAT, "its size has changed")) &&
-              record_read(&(state_record){e->record.header, tokens, e->record.bytes}, &f, 0, err);
+    const state_record record = {
+        .header = e->record.header, .tokens = tokens, .bytes = e->record.bytes};
+    bool ok = file_open(&f, path, err);
+    if (ok && f.size != record_file_bytes(&e->record.header))
+        ok = FAIL(err, INFER_ERROR_FORMAT, "its size has changed");
+    if (ok) ok = record_read(&record, &f, 0, err);
     file_close(&f);
     if (!ok) error_prefix(err, path);
     return ok;
@@ -24961,19 +25193,21 @@ void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e) {
 #undef PROMPT_FOLDER_NAME
 
 // ==== src/state/prompt_overflow.c
-// prompt_overflow.c: where entries go when they leave memory and there is no folder to keep them.
+// prompt_overflow.c: a temporary file for entries evicted from memory when the cache has no folder.
 // The file has no name, so no other user can open it, and it is gone however the process ends.
 
 bool prompt_overflow_write(prompt_cache *c, prompt_entry *e, infer_error *err) {
     // The entries are linked in the order of their offsets, and this one takes the first gap.
     prompt_entry **link = &c->first_in_overflow;
     uint64_t offset = 0;
-    for (; *link && (*link)->overflow_offset < offset + e->file_bytes;
-         link = &(*link)->next_in_overflow)
+    while (*link && (*link)->overflow_offset < offset + e->file_bytes) {
         offset = (*link)->overflow_offset + (*link)->file_bytes;
-    if (!(c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err)) ||
-        !file_write(&c->overflow, e->record.bytes, offset, record_state_bytes(&e->record.header),
-                    err)) {
+        link = &(*link)->next_in_overflow;
+    }
+    const size_t size = record_state_bytes(&e->record.header);
+    bool is_open =
+        c->overflow.is_open || file_open_temporary(&c->overflow, c->overflow_folder, err);
+    if (!is_open || !file_write(&c->overflow, e->record.bytes, offset, size, err)) {
         error_prefix(err, c->overflow_folder);
         error_prefix(err, "the prompt cache's temporary file");
         return false;
@@ -25163,20 +25397,20 @@ bool record_is_sound(const record_layout *l, const record_header *h) {
            h->first >= record_window_start(l, h->end, l->most_spare);
 }
 
-uint64_t record_id(const state_record *m) {
-    uint64_t sum = hash_checksum(0, &m->header, record_header_bytes(&m->header));
-    return hash_checksum(sum, m->tokens, record_token_bytes(&m->header));
+uint64_t record_id(const state_record *record) {
+    uint64_t sum = hash_checksum(0, &record->header, record_header_bytes(&record->header));
+    return hash_checksum(sum, record->tokens, record_token_bytes(&record->header));
 }
 
-static uint64_t record_checksum(const state_record *m) {
-    return hash_checksum(record_id(m), m->bytes, record_state_bytes(&m->header));
+static uint64_t record_checksum(const state_record *record) {
+    return hash_checksum(record_id(record), record->bytes, record_state_bytes(&record->header));
 }
 
-void record_write(const state_record *m, store_writer *w) {
-    store_append(w, &m->header, record_header_bytes(&m->header));
-    store_append(w, m->tokens, record_token_bytes(&m->header));
-    store_append(w, m->bytes, record_state_bytes(&m->header));
-    store_append(w, &(uint64_t){record_checksum(m)}, sizeof(uint64_t));
+void record_write(const state_record *record, store_writer *w) {
+    store_append(w, &record->header, record_header_bytes(&record->header));
+    store_append(w, record->tokens, record_token_bytes(&record->header));
+    store_append(w, record->bytes, record_state_bytes(&record->header));
+    store_append(w, &(uint64_t){record_checksum(record)}, sizeof(uint64_t));
 }
 
 bool record_read_header(record_header *h, const file *f, uint64_t offset, uint64_t model,
@@ -25200,16 +25434,17 @@ bool record_read_header(record_header *h, const file *f, uint64_t offset, uint64
            FAIL(err, INFER_ERROR_ARGUMENT, "it is of another model, or of other KV cache types");
 }
 
-bool record_read(const state_record *m, const file *f, uint64_t offset, infer_error *err) {
-    const size_t n_token_bytes = record_token_bytes(&m->header),
-                 n_state_bytes = record_state_bytes(&m->header);
-    uint64_t sum = 0, at = offset + record_header_bytes(&m->header);
-    return file_read(f, m->tokens, at, n_token_bytes, err) &&
-           file_read(f, m->bytes, at + n_token_bytes, n_state_bytes, err) &&
-           file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err) &&
-           (sum == record_checksum(m) ||
-            FAIL(err, INFER_ERROR_FORMAT,
-                 "it is damaged: the record at byte %" PRIu64 " fails its checksum", offset));
+bool record_read(const state_record *record, const file *f, uint64_t offset, infer_error *err) {
+    const size_t n_token_bytes = record_token_bytes(&record->header);
+    const size_t n_state_bytes = record_state_bytes(&record->header);
+    uint64_t sum = 0, at = offset + record_header_bytes(&record->header);
+    if (!file_read(f, record->tokens, at, n_token_bytes, err) ||
+        !file_read(f, record->bytes, at + n_token_bytes, n_state_bytes, err) ||
+        !file_read(f, &sum, at + n_token_bytes + n_state_bytes, sizeof sum, err))
+        return false;
+    if (sum == record_checksum(record)) return true;
+    return FAIL(err, INFER_ERROR_FORMAT,
+                "it is damaged: the record at byte %" PRIu64 " fails its checksum", offset);
 }
 
 // ==== src/state/session_reader.c
@@ -25876,7 +26111,7 @@ bool lookup_propose(const draft_network *d, draft_session *ds, int n_tokens, tok
 enum {
     SAMPLER_DEFAULT_WINDOW = 64,
     SAMPLER_MAX_VOCABULARY = 1 << 24,
-    SAMPLER_BLOCK = 64, // logits that share a maximum, by which most are passed over
+    SAMPLER_BLOCK = 64, // logits in a block, whose maximum lets filters skip most blocks
     SAMPLER_LANES = 8,
     // A weight is e^-d for a distance d below the best logit. d is counted in steps of 2^-16, whose
     // high and low digits each index a table of factors. From d = 32 on, the weight is 0.
@@ -25886,7 +26121,7 @@ enum {
     SAMPLER_COARSE = SAMPLER_FAR / SAMPLER_FINE + 1,
 };
 
-// Candidates go by falling logit, then by rising id. As a cutoff, it is the last that is kept.
+// Candidates are ordered by falling logit, then by rising id. A cutoff is the last candidate kept.
 typedef struct sampler_candidate {
     float logit;
     infer_token token;
@@ -25913,7 +26148,7 @@ struct infer_sampler {
     uint64_t buckets[SAMPLER_COARSE];
 };
 
-// ---- Making one
+// ---- Creating a sampler
 
 static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, infer_error *err) {
     const struct {
@@ -26011,14 +26246,15 @@ void infer_sampler_free(infer_sampler *sampler) {
 
 int sampler_vocabulary_size(const infer_sampler *sampler) { return sampler->n_vocab; }
 
-// Each token that is put down can let in one more. One that is lifted could be any.
+// The pick is exact given the top_k logits, plus one for each token that a penalty or a negative
+// bias can push out of them. A positive bias or a grammar can select any token, so it needs all.
 int sampler_candidates(const infer_sampler *sampler, int most) {
     const infer_sampler_options *o = &sampler->options;
-    bool lifts = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
-    for (int i = 0; i < o->n_biases; i++) lifts |= o->biases[i].bias > 0;
+    bool can_raise = o->repeat_penalty < 1 || o->presence_penalty < 0 || o->frequency_penalty < 0;
+    for (int i = 0; i < o->n_biases; i++) can_raise |= o->biases[i].bias > 0;
     int64_t n = (int64_t)(o->temperature > 0 ? o->top_k : 1) + o->n_biases + sampler->n_suppressed +
                 (sampler->counts ? o->penalty_window : 0);
-    return lifts || o->mask || n > most ? 0 : (int)n;
+    return can_raise || o->mask || n > most ? 0 : (int)n;
 }
 
 // ---- Adjusting logits
@@ -26050,7 +26286,7 @@ static void sampler_adjust(infer_sampler *s, const float *logits, const infer_to
     for (int i = 0; i < s->n_suppressed; i++) s->logits[s->suppressed[i]] = -INFINITY;
 }
 
-// ---- Choosing. Every comparison with a logit is false for a NaN, which so is never a candidate.
+// ---- Choosing. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
 
 static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
 
@@ -26083,8 +26319,9 @@ static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, 
     return sampler_keeps(cutoff, s->blocks[block].maximum, block * SAMPLER_BLOCK);
 }
 
-// The distances of a block's tokens, at `rate` steps to a logit; SAMPLER_FAR past the cutoff.
-// It has no branches, so that the compiler uses vectors.
+// Computes each token's distance below the best logit for one block, at `rate` steps per unit of
+// logit. A token past the cutoff gets SAMPLER_FAR.
+// The loop has no branches, so that the compiler vectorizes it.
 static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block, float rate,
                             uint32_t steps[restrict SAMPLER_BLOCK]) {
     const int first = block * SAMPLER_BLOCK;
@@ -26102,15 +26339,17 @@ static inline uint64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
     return (uint64_t)(int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
 }
 
-// The bucket in which a running sum reaches *goal, which is left as that bucket's part.
+// Returns the bucket in which the running sum reaches *goal, and subtracts earlier buckets from
+// *goal.
 static uint32_t sampler_reach(const infer_sampler *s, uint64_t *goal) {
     uint32_t bucket = 0;
     for (; s->buckets[bucket] < *goal; bucket++) *goal -= s->buckets[bucket];
     return bucket;
 }
 
-// The k-th best of `count` candidates, listed by id. Each round spreads them over buckets and goes
-// on with one. The highest and the lowest never share a bucket, so in the end only ties remain.
+// Returns the k-th best of `count` candidates, which are in order of id. Each round makes a
+// histogram and keeps the bucket that holds the k-th. The highest and the lowest logit never share
+// a bucket, so in the end only ties remain.
 static sampler_candidate sampler_select(infer_sampler *s, int count, uint64_t k) {
     sampler_candidate *candidates = s->candidates;
     for (;;) {
@@ -26199,7 +26438,7 @@ static sampler_candidate sampler_filter(infer_sampler *s) {
     return least > cutoff.logit ? (sampler_candidate){least, INT32_MAX} : cutoff;
 }
 
-// Lays the kept tokens out by id, and returns the one at `uniform`, which is in [0, 1).
+// Samples by inverse CDF over the kept tokens in order of id. `uniform` is in [0, 1).
 static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, double uniform) {
     float rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX);
     uint32_t steps[SAMPLER_BLOCK];
@@ -26224,7 +26463,8 @@ static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, doub
 
 // SplitMix64, in [0, 1).
 static double sampler_random(infer_sampler *s) {
-    uint64_t z = s->random_state += 0x9e3779b97f4a7c15;
+    s->random_state += 0x9e3779b97f4a7c15;
+    uint64_t z = s->random_state;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
     z = (z ^ z >> 27) * 0x94d049bb133111eb;
     return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
@@ -26252,7 +26492,8 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
             error_set(error, INFER_ERROR_ARGUMENT, "no token is allowed: all are banned or masked");
         return -1;
     }
-    // One draw for every pick, needed or not, so that a pick's number depends only on its place.
+    // Every pick draws one random number, even a greedy one, so the nth pick always gets the nth
+    // number.
     double uniform = sampler_random(sampler);
     if (o->temperature > 0 && sampler->best_logit < INFINITY)
         token = sampler_draw(sampler, sampler_filter(sampler), uniform);

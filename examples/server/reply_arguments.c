@@ -280,11 +280,11 @@ static void step_before_key(reply_parser *p) {
     }
 }
 
-// A value on trial that holds the start of a call is half a draft, and what closes it is the end of
-// that other call.
+// A tentative value that holds the start of a call is half a draft, and what closes it is the end
+// of that other call.
 static void end_value(reply_parser *p) {
     end_member(p);
-    if (p->trial.is_open && p->tags.depth.calls) reply_abandon_call(p);
+    if (p->tentative.is_open && p->tags.depth.calls) reply_abandon_call(p);
 }
 
 // The types other than string that a value with this first character could have.
@@ -348,7 +348,7 @@ static void step_after_json_value(reply_parser *p) {
 // ---- Either
 
 void arguments_begin(reply_parser *p) {
-    memset(&p->json, 0, sizeof p->json); // a trial may have ended anywhere
+    memset(&p->json, 0, sizeof p->json); // a tentative call may have ended anywhere
     p->dropped_level = 0;
     p->call_start = reply_offset(p, p->at);
     if (p->dialect->arguments == STYLE_TAGS) {

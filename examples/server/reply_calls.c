@@ -1,5 +1,5 @@
 // reply_calls.c: tells calls from text that only shows one. A call in reasoning, in Markdown's
-// code, in mid-line or without its opener goes on trial: what follows it decides whether it counts.
+// code, in mid-line or without its opener is tentative: what follows it decides whether it counts.
 #include "server/reply_state.h"
 #include "server/schema.h"
 
@@ -41,12 +41,12 @@ static bool is_callable(const reply_parser *p) {
 static void start_call(reply_parser *p, const char *arguments) {
     reply_emit(p, REPLY_CALL_START, p->scan.name, p->scan.name_size);
     p->schema = tool_parameters(tool_find(p->options.tools, p->scan.name, p->scan.name_size));
-    p->trial.inner_opening = 0;
+    p->tentative.inner_opening = 0;
     p->at = arguments;
     arguments_begin(p);
 }
 
-// ---- Trials
+// ---- Tentative calls
 
 // Whether any text after a call in this place makes it a quotation.
 static bool must_be_last(markdown_place where) { return where.in_block || where.in_sentence; }
@@ -66,23 +66,23 @@ static bool lacks_opener(const reply_parser *p, call_opening opening, bool follo
     return !follows_call || (p->is_closed && has_marker_tokens(p->dialect));
 }
 
-static void trial_begin(reply_parser *p, markdown_place where, bool is_loose) {
+static void tentative_begin(reply_parser *p, markdown_place where, bool is_loose) {
     bool is_in_line = where.in_sentence || where.after_sentence;
-    p->trial =
-        (call_trial){.is_open = true,
-                     .where = where,
-                     .is_loose = is_loose,
-                     .needs_close = is_loose && (is_in_line || has_marker_tokens(p->dialect)),
-                     .start = reply_offset(p, p->at),
-                     .place = p->place,
-                     .summary = p->summary,
-                     .n_searched = p->n_searched};
+    p->tentative =
+        (tentative_call){.is_open = true,
+                         .where = where,
+                         .is_loose = is_loose,
+                         .needs_close = is_loose && (is_in_line || has_marker_tokens(p->dialect)),
+                         .start = reply_offset(p, p->at),
+                         .place = p->place,
+                         .summary = p->summary,
+                         .n_searched = p->n_searched};
 }
 
-// No trial begins in what one has found to be text, which keeps parsing linear. The exception is
-// the last opening within an unfinished call, which may be the real call after half a draft.
-static void trial_end(reply_parser *p, bool found_calls) {
-    const call_trial *t = &p->trial;
+// No tentative call begins in what has proved to be text, which keeps parsing linear. The exception
+// is the last opening within an unfinished call, which may be the real call after half a draft.
+static void tentative_end(reply_parser *p, bool found_calls) {
+    const tentative_call *t = &p->tentative;
     size_t end = reply_offset(p, p->at);
     bool has_calls = p->summary.n_calls > t->summary.n_calls || p->place >= IN_JSON;
     if (found_calls && has_calls && !t->needs_close && !t->where.starts_quote) {
@@ -96,29 +96,29 @@ static void trial_end(reply_parser *p, bool found_calls) {
     p->at = reply_text_at(p, t->start);
     p->place = t->place;
     p->summary = t->summary;
-    p->trial.is_open = false;
+    p->tentative.is_open = false;
 }
 
 // A call after a finished sentence is how some families write every call, so a broken one is
 // reported as broken, and not as text.
-void trial_break_off(reply_parser *p) {
-    const call_trial *t = &p->trial;
+void tentative_break_off(reply_parser *p) {
+    const tentative_call *t = &p->tentative;
     bool is_in_call = p->place >= IN_JSON;
     bool is_in_code = t->where.in_span || t->where.may_be_fenced;
     bool is_likely_call = !must_be_last(t->where) && !is_in_code && !t->is_loose;
-    trial_end(p, is_likely_call || (!is_in_call && !p->is_cut));
+    tentative_end(p, is_likely_call || (!is_in_call && !p->is_cut));
 }
 
-void trial_after_call(reply_parser *p) {
-    p->place = p->trial.place;
+void tentative_after_call(reply_parser *p) {
+    p->place = p->tentative.place;
     if (!p->is_closed) return;
-    p->trial.is_loose = p->trial.needs_close = false;
-    if (!may_be_quoted(p->trial.where)) trial_end(p, true);
+    p->tentative.is_loose = p->tentative.needs_close = false;
+    if (!may_be_quoted(p->tentative.where)) tentative_end(p, true);
 }
 
 // Whether a line has ended between the last call and p->at.
 static bool follows_line_end(const reply_parser *p) {
-    const char *start = reply_text_at(p, p->trial.start);
+    const char *start = reply_text_at(p, p->tentative.start);
     for (const char *at = p->at; at > start && is_one_of(at[-1], WHITESPACE); at--)
         if (at[-1] == '\n') return true;
     return false;
@@ -127,7 +127,7 @@ static bool follows_line_end(const reply_parser *p) {
 // Whether the text at p->at closes code that was open at the calls. Inline code must close on this
 // line. If too much text follows, or the reply is cut first, the calls are taken as quoted.
 static bool closes_code(reply_parser *p) {
-    markdown_place where = p->trial.where;
+    markdown_place where = p->tentative.where;
     if (!where.in_span && !where.may_be_fenced) return false;
     size_t size = (size_t)(p->scan.end - p->at);
     if (size > MAX_LOOKAHEAD) size = MAX_LOOKAHEAD;
@@ -142,19 +142,19 @@ static bool closes_code(reply_parser *p) {
            (where.may_be_fenced && markdown_has_spare_fence(p->at, size));
 }
 
-// Ends the trial at text that follows its calls, unless more of that text is needed.
+// Decides the tentative calls at text that follows them, unless more of that text is needed.
 static void judge_by_text(reply_parser *p) {
-    const call_trial *t = &p->trial;
+    const tentative_call *t = &p->tentative;
     bool is_quotation = must_be_last(t->where) || t->is_loose ||
                         (t->where.after_sentence && !follows_line_end(p)) || closes_code(p);
-    if (!p->is_waiting) trial_end(p, !is_quotation);
+    if (!p->is_waiting) tentative_end(p, !is_quotation);
 }
 
 static void step_at_opening(reply_parser *p, call_opening opening, const char *arguments) {
-    call_trial *t = &p->trial;
+    tentative_call *t = &p->tentative;
     bool is_loose = lacks_opener(p, opening, p->summary.n_calls > t->summary.n_calls);
     if (opening == OPENING_PROPER && !may_be_quoted(t->where)) {
-        trial_end(p, true);
+        tentative_end(p, true);
     } else if (!is_callable(p) || t->has_divider || (is_loose && !must_be_last(t->where))) {
         judge_by_text(p);
     } else {
@@ -164,14 +164,14 @@ static void step_at_opening(reply_parser *p, call_opening opening, const char *a
 }
 
 // </think> may follow the last call, but a call before it is a draft of any call after it.
-void trial_step(reply_parser *p) {
+void tentative_step(reply_parser *p) {
     const chat_dialect *d = p->dialect;
     const char *arguments = p->at;
     call_opening opening = calls_see_opening(p, &arguments);
     if (opening)
         step_at_opening(p, opening, arguments);
     else if (reply_see(p, &p->at, d->think_close) || reply_see(p, &p->at, d->markup))
-        p->trial.has_divider = p->trial.place == IN_REASONING;
+        p->tentative.has_divider = p->tentative.place == IN_REASONING;
     else if (is_one_of(*p->at, WHITESPACE))
         p->at++;
     else if (!p->is_waiting)
@@ -202,8 +202,8 @@ static void pass_spelled_opening(reply_parser *p, const char *at) {
         p->text_until = reply_offset(p, at);
 }
 
-// gpt-oss ends a message before it calls, so in code or within a sentence the trial begins at that
-// marker.
+// gpt-oss ends a message before it calls, so in code or within a sentence a tentative call begins
+// at that marker.
 static bool begin_at_end_of_message(reply_parser *p, const char *at) {
     const chat_dialect *d = p->dialect;
     size_t offset = reply_offset(p, at);
@@ -213,8 +213,8 @@ static bool begin_at_end_of_message(reply_parser *p, const char *at) {
     if (!reply_see(p, &after, d->think_close) && !reply_see(p, &after, d->markup)) return false;
     markdown_place where = locate(p, at);
     where.after_sentence = false; // which is where a message usually ends
-    if (may_be_quoted(where)) trial_begin(p, where, false);
-    return p->trial.is_open;
+    if (may_be_quoted(where)) tentative_begin(p, where, false);
+    return p->tentative.is_open;
 }
 
 bool calls_begin(reply_parser *p, const char *at) {
@@ -234,7 +234,7 @@ bool calls_begin(reply_parser *p, const char *at) {
         return true;
     }
     if (offset < p->text_until) return false;
-    trial_begin(p, where, is_loose);
+    tentative_begin(p, where, is_loose);
     start_call(p, arguments);
     return true;
 }

@@ -41,7 +41,7 @@ static void flush(reply_parser *p) {
 }
 
 void reply_emit(reply_parser *p, reply_event event, const char *text, size_t size) {
-    if (p->trial.is_open) return;
+    if (p->tentative.is_open) return;
     if (event != p->event) flush(p);
     p->event = event;
     buffer_add(&p->output, text, size);
@@ -49,15 +49,15 @@ void reply_emit(reply_parser *p, reply_event event, const char *text, size_t siz
 
 void reply_end_call(reply_parser *p) {
     flush(p);
-    if (!has_failed(p) && !p->trial.is_open)
+    if (!has_failed(p) && !p->tentative.is_open)
         p->options.hook(p->options.user, REPLY_CALL_END, "", 0);
     p->summary.n_calls++;
     p->place = AFTER_CALL;
 }
 
 void reply_abandon_call(reply_parser *p) {
-    if (p->trial.is_open) {
-        trial_break_off(p);
+    if (p->tentative.is_open) {
+        tentative_break_off(p);
         return;
     }
     p->summary.has_cut_call = true;
@@ -119,8 +119,8 @@ static void step_after_call(reply_parser *p) {
     const char *close = p->dialect->last_close;
     p->is_closed = close && memmem(p->at, (size_t)(at - p->at), close, strlen(close));
     p->at = at;
-    if (p->trial.is_open) {
-        trial_after_call(p);
+    if (p->tentative.is_open) {
+        tentative_after_call(p);
     } else {
         begin_text(p, IN_CONTENT); // so that a late end of the reasoning is dropped
         p->follows_call = true;
@@ -141,8 +141,8 @@ static void read_input(reply_parser *p, bool is_over) {
             arguments_step(p);
         else if (p->place == AFTER_CALL)
             step_after_call(p);
-        else if (p->trial.is_open)
-            trial_step(p);
+        else if (p->tentative.is_open)
+            tentative_step(p);
         else
             step_text(p);
     }
@@ -154,7 +154,7 @@ static bool read_more(reply_parser *p) {
     read_input(p, false);
     if (has_failed(p)) return false;
     size_t first_kept = p->place >= IN_JSON ? p->call_start : p->n_read;
-    if (p->trial.is_open) first_kept = p->trial.start;
+    if (p->tentative.is_open) first_kept = p->tentative.start;
     size_t n_done = first_kept - p->n_dropped;
     p->n_dropped += n_done;
     p->input.size -= n_done;
@@ -184,7 +184,7 @@ bool reply_parser_feed_marker(reply_parser *parser, const char *text, size_t siz
 }
 
 // If the reply was cut, half a character is not the model's text, and nothing tells what would have
-// followed a call on trial.
+// followed a tentative call.
 bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summary) {
     reply_parser *p = parser;
     p->is_cut = is_cut;
@@ -194,9 +194,9 @@ bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summa
             reply_emit(p, REPLY_ARGUMENTS, "}", 1);
             reply_end_call(p);
         }
-        if (!p->trial.is_open) break;
+        if (!p->tentative.is_open) break;
         p->at = p->scan.end;
-        trial_break_off(p);
+        tentative_break_off(p);
         p->n_read = reply_offset(p, p->at);
     }
     if (p->place >= IN_JSON && !has_failed(p)) reply_abandon_call(p);

@@ -25,7 +25,7 @@ typedef enum json_place { AT_KEY, AT_COLON, AT_VALUE, AT_COMMA } json_place;
 
 // Calls that may be only quoted are read twice: first without events, to see what follows them, and
 // then as calls or as text.
-typedef struct call_trial {
+typedef struct tentative_call {
     bool is_open;
     markdown_place where; // the first call opened; reasoning counts as a block
     bool is_loose;        // the last call lacks its opener, and no last_close has come
@@ -36,7 +36,7 @@ typedef struct call_trial {
     reply_summary summary;
     size_t n_searched;
     size_t inner_opening; // the offset of the last opening within the open call's values, or 0
-} call_trial;
+} tentative_call;
 
 // What a value has opened and not closed, when it holds tags of its own.
 typedef struct tag_depth {
@@ -87,9 +87,9 @@ struct reply_parser {
     buffer output; // the text of the next event
     reply_event event;
 
-    call_trial trial;
-    // Offsets up to which trials have found calls, whole calls that are only quoted, and anything
-    // else that is text.
+    tentative_call tentative;
+    // Offsets up to which tentative calls have proved to be calls, whole calls that are only
+    // quoted, and anything else that is text.
     size_t calls_until, quoted_until, text_until;
 
     const json *schema; // of the open call's arguments
@@ -136,7 +136,7 @@ bool reply_see(reply_parser *p, const char **at, const char *pattern);
 void reply_emit(reply_parser *p, reply_event event, const char *text, size_t size);
 void reply_end_call(reply_parser *p);
 
-// Leaves the open call without an end. The rest of the reply is content. A call on trial is text.
+// Leaves the open call without an end. The rest of the reply is content. A tentative call is text.
 void reply_abandon_call(reply_parser *p);
 
 // ---- reply_calls.c
@@ -147,14 +147,15 @@ typedef enum call_opening { OPENING_NONE, OPENING_PROPER, OPENING_LOOSE } call_o
 call_opening calls_see_opening(reply_parser *p, const char **at);
 
 // These take the place of a marker in text, with only whitespace from p->at to there.
-bool calls_begin(reply_parser *p, const char *at); // starts a call or a trial, if one is there
+bool calls_begin(reply_parser *p,
+                 const char *at); // starts a call, perhaps tentative, if one is there
 bool calls_is_in_code(const reply_parser *p, const char *at);
 
-void trial_after_call(reply_parser *p); // once its closing markers have been read
-void trial_step(reply_parser *p);       // between calls
+void tentative_after_call(reply_parser *p); // once its closing markers have been read
+void tentative_step(reply_parser *p);       // between calls
 
-// Ends a trial at a call that is broken, or at the end of the reply.
-void trial_break_off(reply_parser *p);
+// Decides the tentative calls at one that is broken, or at the end of the reply.
+void tentative_break_off(reply_parser *p);
 
 // ---- reply_arguments.c
 

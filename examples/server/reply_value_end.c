@@ -107,7 +107,7 @@ static void count_tag(tag_depth *depth, tag_kind kind) {
 static void keep_tag(reply_parser *p, tag_kind kind, const char *start, const char *end) {
     count_tag(&p->tags.depth, kind);
     p->tags.counted_until = reply_offset(p, end);
-    if (kind == TAG_CALL_OPEN) p->trial.inner_opening = reply_offset(p, start);
+    if (kind == TAG_CALL_OPEN) p->tentative.inner_opening = reply_offset(p, start);
 }
 
 // ---- Looking ahead
@@ -233,8 +233,9 @@ static tag_reading first_reading_of_close(const reply_parser *p, const tag *t) {
     if (depth.keys || depth.calls) return READ_IN_DOUBT;
     if (t->sequel == SEQUEL_KEY)
         return value_is_expected(p, p->tagged_object, t->key) ? READ_AS_END : READ_IN_DOUBT;
-    bool ends_trial = p->trial.is_open && p->trial.where.in_block; // since text follows the call
-    return ends_trial ? READ_AS_END : READ_IN_DOUBT;
+    bool ends_tentative =
+        p->tentative.is_open && p->tentative.where.in_block; // since text follows the call
+    return ends_tentative ? READ_AS_END : READ_IN_DOUBT;
 }
 
 // A key that the call does not expect is text, unless it stands where the model would put a key.
