@@ -162,7 +162,7 @@ static void test_auto_falls_back_to_layers(void) {
         list_append(list, sizeof list, i ? peers->workers[i]->address : r->listener.name);
     infer_model_options o = tensor_halves(list);
     make_workers_prefer_tensors(o);
-    r->refused_call = r->n_calls + 2;
+    r->refused_call = 2;
     o.split = "auto";
     o.user = said;
     o.log = note_split;
