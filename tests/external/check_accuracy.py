@@ -10,7 +10,16 @@ import tempfile
 from pathlib import Path
 
 import torch
-from check_real_model import EXIT_SKIPPED, MAX_Q8_KL_RATIO, RealModel, Tally, download, output_of
+import transformers
+from check_real_model import (
+    EXIT_SKIPPED,
+    LENGTH,
+    MAX_Q8_KL_RATIO,
+    RealModel,
+    Tally,
+    download,
+    output_of,
+)
 
 CACHE_TYPES = {"f16": 1, "q8_0": 8, "q4_0": 2}
 CASES = [("q8_0", "f16"), ("q4_k_m", "f16"), ("q8_0", "q8_0"), ("q8_0", "q4_0")]
@@ -29,20 +38,28 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("infer", "llama_logits", "llama_quantize"):
         parser.add_argument(name, metavar=name.upper())
+    parser.add_argument("--model", type=Path, help="a checkpoint's folder, in place of SmolLM2")
+    parser.add_argument("--length", type=int, default=LENGTH, help="tokens of each of 3 samples")
+    parser.add_argument(
+        "--quick", action="store_true", help="only BF16 and Q8_0, with an f16 cache"
+    )
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
-    source = download(None)
+    transformers.logging.disable_progress_bar()
+    source = arguments.model or download(None)
     if not source:
         return EXIT_SKIPPED
 
     tally = Tally()
     with tempfile.TemporaryDirectory() as scratch:
-        model = RealModel(arguments.infer, source, Path(scratch))
+        model = RealModel(arguments.infer, source, Path(scratch), arguments.length)
         for kind in ("bf16", "q8_0"):
             model.check_convert(kind)
-        output_of(arguments.llama_quantize, model.file("bf16"), model.file("q4_k_m"), "Q4_K_M")
-        for kind, cache in CASES:
+        tally.run("bf16 with a cache of f16", model.check_bf16)
+        if not arguments.quick:
+            output_of(arguments.llama_quantize, model.file("bf16"), model.file("q4_k_m"), "Q4_K_M")
+        for kind, cache in CASES[:1] if arguments.quick else CASES:
             name = f"{kind} with a cache of {cache}"
             tally.run(
                 name, lambda *case: compare(model, *case), arguments.llama_logits, kind, cache

@@ -23,6 +23,7 @@ import transformers
 from tokenizers import Tokenizer
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTH = 560  # the most tokens of each of the three samples
 MAX_BF16_KL = 0.001
 MAX_Q8_KL_RATIO = 1.2  # to llama.cpp's, on the same file
 LLAMA_CPP_BF16_LENGTH = 24  # tokens of each sample: its BF16 is slow in a build without AVX
@@ -119,10 +120,10 @@ def output_of(*command: str | Path) -> str:
 class RealModel:
     """Each check_ method returns whether it passed, and what it found."""
 
-    def __init__(self, infer: str, source: Path, scratch: Path) -> None:
+    def __init__(self, infer: str, source: Path, scratch: Path, length: int = LENGTH) -> None:
         self.infer, self.source, self.scratch = infer, source, scratch
         self.tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
-        self.samples = [self.tokenizer.encode(text).ids[:560] for text in (PROSE, CODE, CHAT)]
+        self.samples = [self.tokenizer.encode(text).ids[:length] for text in (PROSE, CODE, CHAT)]
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         self.expected = [model(torch.tensor([ids])).logits[0] for ids in self.samples]
 
