@@ -26,6 +26,7 @@ static const architecture architectures[] = {
     {"qwen3_next", "qwen3next", HYBRID_MOE | HAS_GROUPED_HEADS, 1e4},
     {"qwen3_5", "qwen35", HYBRID | HAS_DENSE | HAS_TILED_HEADS, 1e4},
     {"qwen3_5_moe", "qwen35moe", HYBRID_MOE | HAS_TILED_HEADS, 1e4},
+    {"smollm3", "smollm3", LLAMA | HAS_DENSE | HAS_NOPE_LAYERS | HAS_TIED_DEFAULT, 2e6},
 };
 
 // DFlash is not in the table above, because its config.json gives the model_type of Qwen3.
@@ -142,6 +143,16 @@ static bool refuse_setting(const char *what, infer_error *error) {
     return FAILURE(error, INFER_ERROR_UNSUPPORTED, "%s is not supported", what);
 }
 
+// GGUF has no key for the layers without RoPE: readers take every fourth. Despite its name,
+// no_rope_layers has a 1 for each layer that has RoPE. It overrides the interval.
+static bool skips_every_fourth_rope(const model_config *c) {
+    const json *flags = config_get(c, "no_rope_layers"), *flag = json_first(flags);
+    if (!flags) return json_number(config_get(c, "no_rope_layer_interval"), 4) == 4;
+    for (int i = 0; i < c->n_layers; i++, flag = json_next(flag))
+        if (json_natural(flag) != ((i + 1) % 4 != 0)) return false;
+    return true;
+}
+
 static bool check_features(const model_config *c, infer_error *error) {
     const json *quantization = config_get(c, "quantization_config");
     if (quantization)
@@ -161,11 +172,13 @@ static bool check_features(const model_config *c, infer_error *error) {
         return refuse_setting("routing without norm_topk_prob", error);
     if (has(c, HYBRID) && json_natural(config_get(c, "linear_value_head_dim")) != c->state_size)
         return refuse_setting("a linear_value_head_dim unlike linear_key_head_dim", error);
+    if (has(c, HAS_NOPE_LAYERS) && !skips_every_fourth_rope(c))
+        return refuse_setting("a no_rope_layers pattern other than every fourth layer", error);
     return true;
 }
 
 static bool read_layer_types(model_config *c, infer_error *error) {
-    if (!has(c, HYBRID) && !has(c, HAS_DFLASH)) return true;
+    if (!has(c, HYBRID) && !has(c, HAS_DFLASH) && !has(c, HAS_NOPE_LAYERS)) return true;
     const json *types = config_get(c, "layer_types");
     const json *every = config_get(c, "full_attention_interval");
     int64_t interval = every ? json_natural(every) : 4;
@@ -243,6 +256,8 @@ static bool read_rope(model_config *c, infer_error *error) {
 
 static bool read_settings(model_config *c, infer_error *error) {
     if (!read_architecture(c, error)) return false;
+    c->is_tied = json_bool(json_get(c->root, "tie_word_embeddings"), has(c, HAS_TIED_DEFAULT)) ||
+                 json_bool(json_get(c->text, "tie_word_embeddings"), false);
     if (!read_sizes(c, error)) return false;
     if (!check_features(c, error)) return false;
     if (!read_positive(c, "rms_norm_eps", 1e-6, &c->norm_epsilon, error)) return false;
@@ -256,8 +271,6 @@ bool config_read(model_config *c, const char *folder, infer_error *error) {
     *c = (model_config){.root = json_parse_file(path.text, error)};
     if (!c->root) return false;
     c->text = json_get(c->root, "text_config");
-    c->is_tied = json_bool(json_get(c->root, "tie_word_embeddings"), false) ||
-                 json_bool(json_get(c->text, "tie_word_embeddings"), false);
     bool ok = read_settings(c, error);
     if (!ok) failure_prefix(error, path.text);
     return ok;

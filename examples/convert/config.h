@@ -20,6 +20,8 @@ enum {
     HAS_ATTENTION = 1 << 9,     // this layer has attention
     HAS_DELTA_NET = 1 << 10,    // this layer has a gated delta net
     HAS_DFLASH = 1 << 11,       // a DFlash drafter, which uses its target model's vocabulary
+    HAS_NOPE_LAYERS = 1 << 12,  // every fourth layer has no RoPE
+    HAS_TIED_DEFAULT = 1 << 13, // tie_word_embeddings is true unless config.json says otherwise
 };
 
 typedef struct architecture {

@@ -64,6 +64,11 @@ static const architecture architecture_table[] = {
      .biases = true,
      .sinks = true,
      .window_period = 2},
+    {.name = "smollm3",
+     .feed_forward_norm = "ffn_norm.weight",
+     .keys = "rope.freq_base",
+     .adjacent_rope = true,
+     .no_rope_period = 4},
 };
 
 #undef ARCHITECTURE_QWEN_HYBRID

@@ -17,6 +17,7 @@ typedef struct architecture {
 
     activation activation;
     int window_period; // every nth layer has full attention, and the rest a sliding window; 0: none
+    int no_rope_period; // every nth layer of GQA has no RoPE (NoPE); 0: all have it
 
     // The whole model
     bool scaled_embedding; // the embedding is multiplied by sqrt(n_embd)

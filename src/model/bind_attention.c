@@ -89,6 +89,8 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_dim, 
     return r;
 }
 
+static const rope bind_no_rope = {.n_pairs = 0, .magnitude = 1, .score_factor = 1};
+
 // ---- Grouped-query attention (GQA)
 
 // Whether the block has attn_v. With values_from_keys, either all full-attention layers have it or
@@ -173,6 +175,7 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
     a->rope = bind_rope(b, arch, a->head_dim, a->window > 0 && arch->own_window_rope);
+    if (arch->no_rope_period && (b->layer + 1) % arch->no_rope_period == 0) a->rope = &bind_no_rope;
     a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
 }
 

@@ -53,6 +53,7 @@ struct tokenizer {
     infer_token added_bos; // what INFER_TOKENIZE_BOS adds, or -1
     infer_token unknown;   // for bytes that have no token, or -1
     bool add_space_prefix; // text gets a leading space, and again after each special token
+    bool ignore_merges;    // see tokenizer_kind
     infer_token *suppressed;
     int n_suppressed;
 };
@@ -107,7 +108,9 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         bos = 1;
         eos = 2;
     }
-    if (!gguf_get_int(g, VOCABULARY_KEY("unknown_token_id"), 0, last, &unknown, err) ||
+    const char *arch_name = "";
+    if (!gguf_get_string(g, "general.architecture", &arch_name, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("unknown_token_id"), 0, last, &unknown, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("bos_token_id"), 0, last, &bos, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("eos_token_id"), 0, last, &eos, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("eot_token_id"), 0, last, &eot, err) ||
@@ -124,6 +127,9 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
     t->added_bos = add_bos || t->kind->force_bos ? bos : -1;
     t->unknown = unknown;
     t->add_space_prefix = add_space_prefix;
+    // llama.cpp's converter takes SmolLM3's tokenizer for smaug-bpe, which merges every piece. But
+    // its tokenizer.json sets ignore_merges, and its merges cannot make 588 of its tokens.
+    t->ignore_merges = t->kind->ignore_merges || strcmp(arch_name, "smollm3") == 0;
     *info = (tokenizer_info){.n_tokens = v->n_tokens, .bos = bos, .eos = eos};
     return true;
 }
@@ -186,7 +192,7 @@ static void tokenizer_emit_bytes(tokenizer_job *job, const char *bytes, int size
 
 static bool tokenizer_encode_piece(tokenizer_job *job, text piece, infer_error *err) {
     const tokenizer *t = job->tokenizer;
-    infer_token whole = t->kind->ignore_merges ? vocabulary_find(&t->vocabulary, piece) : -1;
+    infer_token whole = t->ignore_merges ? vocabulary_find(&t->vocabulary, piece) : -1;
     if (whole >= 0) {
         tokenizer_emit(job, whole);
         return true;

@@ -103,6 +103,10 @@ static void test_refusals(void) {
         {"llama", CONFIG, "embeddings\": true", "embeddings\": false", "lm_head.weight is missing"},
         {"qwen3moe", CONFIG, "prob\": true", "prob\": false", "norm_topk_prob"},
         {"qwen35", CONFIG, "\"linear_attention\"", "\"mamba\"", "layer type mamba"},
+        {"smollm3", CONFIG, "    0,", "    1,", "no_rope_layers pattern"},
+        {"smollm3", CONFIG, "    1,\n    0\n", "    1\n", "no_rope_layers pattern"},
+        {"smollm3", CONFIG, "4,\n  \"no_rope_layers\"", "2, \"x\"", "no_rope_layers pattern"},
+        {"smollm3", CONFIG, "full_attention", "sliding_attention", "layer type sliding_attention"},
         {"llama", WEIGHTS, NULL, NULL, "model.safetensors: No such file"},
         {"llama", WEIGHTS, NULL, "", "cut short"},
         {"llama", WEIGHTS, NULL, "<html>Not found</html>", "not safetensors"},
@@ -166,6 +170,9 @@ static void test_equivalent_folders(void) {
         {"llama", WEIGHTS, "\"__metadata__\"",
          "\"lm_head.weight\":{\"dtype\":\"BF16\",\"shape\":[301,64],\"data_offsets\":[0,38528]},\"_"
          "_metadata__\""},
+        {"smollm3", CONFIG, "no_rope_layer", "x"},
+        {"smollm3", CONFIG, "interval\": 4", "interval\": 2"}, // the list overrides it
+        {"smollm3", CONFIG, "tie_word_embeddings", "x"},
         {"qwen35", CONFIG, "layer_types", "x"},
         {"qwen35", WEIGHTS, "\"mtp.", "\"model.mtp."},
         {"qwen35", WEIGHTS, "language_model.", ""},

@@ -404,7 +404,7 @@ int main(void) {
     fixtures_run_some("tensor split",
                       check_full() ? NULL
                                    : " llama-awkward llama-fused-qkv llama-mixed qwen3moe-fused "
-                                     "qwen3next-ssm-in qwen35moe "
+                                     "qwen3next-ssm-in qwen35moe smollm3 "
                                      "qwen35-mixed minimax-m2 gpt-oss deepseek2 gemma4-dense ",
                       test_reference);
     RUN(test_memory_is_shared_out);

@@ -519,6 +519,28 @@ static void test_refusals(void) {
     }
 }
 
+// llama.cpp's converter names SmolLM3's tokenizer smaug-bpe, but it splits text as llama-bpe does.
+static void test_smollm3_takes_pieces_whole(void) {
+    static const char *const architectures[] = {"smollm3", "llama"};
+    subject original;
+    load_fixture(&original, "llama-bpe");
+    for (int i = 0; i < COUNT_OF(architectures); i++) {
+        subject s;
+        open_fixture(&s, "llama-bpe");
+        apply(&s, (change){KEY("pre"), SET_STRING, 0, "smaug-bpe"});
+        apply(&s, (change){"general.architecture", SET_STRING, 0, architectures[i]});
+        REQUIRE(load(&s), "%s", s.error.message);
+        int n_unlike = 0;
+        for (infer_token token = 0; token < s.info.n_tokens; token++) {
+            text piece = tokenizer_text(s.tokenizer, token);
+            n_unlike += !same(encode(&s, piece, 0), encode(&original, piece, 0));
+        }
+        CHECK((n_unlike == 0) == (i == 0), "%s: %d tokens differ", architectures[i], n_unlike);
+        arena_free(&s.memory);
+    }
+    arena_free(&original.memory);
+}
+
 static void test_aliases(void) {
     static const char *const cases[][2] = {
         {"gpt-2", "a.x-4.0"},    {"gpt-2", "trillion"},         {"smollm", "starcoder"},
@@ -620,6 +642,7 @@ int main(int argc, char **argv) {
     RUN(test_capacity_and_arguments);
     RUN(test_refusals);
     RUN(test_aliases);
+    RUN(test_smollm3_takes_pieces_whole);
     RUN(test_stops_without_types);
     RUN(test_minimax_stops_after_a_middle);
     RUN(test_end_of_a_message_is_no_stop);

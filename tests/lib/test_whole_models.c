@@ -31,6 +31,7 @@ static const struct {
     {"gemma4-routed", "", ""},
     {"gpt-oss", "", ""},
     {"gpt-oss-fused", "", ""},
+    {"smollm3", "", ""},
 };
 
 static bool is_listed(const char *list, text name) {
