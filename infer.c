@@ -2902,6 +2902,7 @@ typedef struct architecture {
 
     activation activation;
     int window_period; // every nth layer has full attention, and the rest a sliding window; 0: none
+    int no_rope_period; // every nth layer of GQA has no RoPE (NoPE); 0: all have it
 
     // The whole model
     bool scaled_embedding; // the embedding is multiplied by sqrt(n_embd)
@@ -3045,6 +3046,11 @@ static const architecture architecture_table[] = {
      .biases = true,
      .sinks = true,
      .window_period = 2},
+    {.name = "smollm3",
+     .feed_forward_norm = "ffn_norm.weight",
+     .keys = "rope.freq_base",
+     .adjacent_rope = true,
+     .no_rope_period = 4},
 };
 
 #undef ARCHITECTURE_QWEN_HYBRID
@@ -3153,6 +3159,8 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_dim, 
     return r;
 }
 
+static const rope bind_no_rope = {.n_pairs = 0, .magnitude = 1, .score_factor = 1};
+
 // ---- Grouped-query attention (GQA)
 
 // Whether the block has attn_v. With values_from_keys, either all full-attention layers have it or
@@ -3237,6 +3245,7 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
     a->rope = bind_rope(b, arch, a->head_dim, a->window > 0 && arch->own_window_rope);
+    if (arch->no_rope_period && (b->layer + 1) % arch->no_rope_period == 0) a->rope = &bind_no_rope;
     a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
 }
 
@@ -6500,6 +6509,7 @@ struct tokenizer {
     infer_token added_bos; // what INFER_TOKENIZE_BOS adds, or -1
     infer_token unknown;   // for bytes that have no token, or -1
     bool add_space_prefix; // text gets a leading space, and again after each special token
+    bool ignore_merges;    // see tokenizer_kind
     infer_token *suppressed;
     int n_suppressed;
 };
@@ -6554,7 +6564,9 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         bos = 1;
         eos = 2;
     }
-    if (!gguf_get_int(g, VOCABULARY_KEY("unknown_token_id"), 0, last, &unknown, err) ||
+    const char *arch_name = "";
+    if (!gguf_get_string(g, "general.architecture", &arch_name, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("unknown_token_id"), 0, last, &unknown, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("bos_token_id"), 0, last, &bos, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("eos_token_id"), 0, last, &eos, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("eot_token_id"), 0, last, &eot, err) ||
@@ -6571,6 +6583,9 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
     t->added_bos = add_bos || t->kind->force_bos ? bos : -1;
     t->unknown = unknown;
     t->add_space_prefix = add_space_prefix;
+    // llama.cpp's converter takes SmolLM3's tokenizer for smaug-bpe, which merges every piece. But
+    // its tokenizer.json sets ignore_merges, and its merges cannot make 588 of its tokens.
+    t->ignore_merges = t->kind->ignore_merges || strcmp(arch_name, "smollm3") == 0;
     *info = (tokenizer_info){.n_tokens = v->n_tokens, .bos = bos, .eos = eos};
     return true;
 }
@@ -6633,7 +6648,7 @@ static void tokenizer_emit_bytes(tokenizer_job *job, const char *bytes, int size
 
 static bool tokenizer_encode_piece(tokenizer_job *job, text piece, infer_error *err) {
     const tokenizer *t = job->tokenizer;
-    infer_token whole = t->kind->ignore_merges ? vocabulary_find(&t->vocabulary, piece) : -1;
+    infer_token whole = t->ignore_merges ? vocabulary_find(&t->vocabulary, piece) : -1;
     if (whole >= 0) {
         tokenizer_emit(job, whole);
         return true;
