@@ -13,10 +13,10 @@ typedef struct tree_machine {
     int n_caches;           // 0: sysfs shows none
     bool has_smt;           // on big cores. A sibling's number follows all the cores',
     bool is_adjacent;       // or else its own core's
-    const char *small_file; // in which a small core has half the number; NULL: Intel's list
-    const char *quota;      // as in cpu.max
     bool has_odd_ids;       // its packages' ids are large and far apart, as on Arm
     bool is_old_kernel;     // it does not list a package's CPUs
+    const char *small_file; // in which a small core has half the number; NULL: Intel's list
+    const char *quota;      // as in cpu.max
 } tree_machine;
 
 int tree_cpus(const tree_machine *m);
