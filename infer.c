@@ -27387,8 +27387,7 @@ static bool load_place(infer_model *m, infer_error *err) {
         return FAIL(err, cause.code, "%s", cause.message);
     speculator_close(&m->speculator);
     if (!load_plan(m, false, err) || !nodes_place(m, err)) return false;
-    log_line(&m->log, INFER_LOG_WARNING,
-             "the MTP head is not used, as it does not fit in memory");
+    log_line(&m->log, INFER_LOG_WARNING, "the MTP head is not used, as it does not fit in memory");
     return true;
 }
 
