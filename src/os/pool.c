@@ -348,11 +348,6 @@ pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infe
     return NULL;
 }
 
-pool *pool_new(int n_threads, bool oversubscribed, arena *a, infer_error *err) {
-    const thread_layout unpinned = {.n_cpus = oversubscribed ? 0 : n_threads};
-    return pool_new_with_layout(n_threads, &unpinned, a, err);
-}
-
 uint64_t pool_bytes(int n_threads) {
     return (uint64_t)n_threads *
            (sizeof(pool_member) + sizeof(pool_member *) + sizeof(pool_barrier_node));

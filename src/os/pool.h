@@ -19,14 +19,17 @@ typedef struct pool_thread {
 
 typedef void pool_job(pool_thread *thread, void *context);
 
-// Starts threads that are not pinned. `oversubscribed` says that there are more threads than CPUs,
-// so that a waiting thread must not spin.
-INFER_PRIVATE pool *pool_new(int n_threads, bool oversubscribed, arena *a, infer_error *err);
-
 // Starts threads in the layout's first n_threads slots. The caller of pool_run takes slot 0, for
 // that call only.
 INFER_PRIVATE pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a,
                                          infer_error *err);
+
+// Starts threads that are not pinned. `oversubscribed` says that there are more threads than CPUs,
+// so that a waiting thread must not spin.
+INFER_INLINE pool *pool_new(int n_threads, bool oversubscribed, arena *a, infer_error *err) {
+    const thread_layout unpinned = {.n_cpus = oversubscribed ? 0 : n_threads};
+    return pool_new_with_layout(n_threads, &unpinned, a, err);
+}
 
 INFER_PRIVATE uint64_t pool_bytes(int n_threads);
 
