@@ -480,7 +480,8 @@ bool infer_session_append(infer_session *session, const infer_token *tokens, int
                           infer_error *error);
 
 // Samples the next token and adds it to the history, stop tokens included. Returns it, or -1. After
-// a step whose draft was accepted, the next few calls return without running the model.
+// a step whose draft was accepted, the next few calls return without running the model. Drafts
+// follow the last sampler's settings and noise, so they are best if each session has its own.
 infer_token infer_session_generate(infer_session *session, infer_sampler *sampler,
                                    infer_error *error);
 

@@ -1,16 +1,18 @@
 """Measures what speculation gains on a real chat model, for an edit, for new code and for prose.
 
-    python3 tools/bench_drafts.py build/infer MODEL [FLAG...]
+    python3 tools/bench_drafts.py build/infer MODEL [--temps 0,1] [--tasks code,prose] [FLAG...]
 
-The flags, such as -md SMALL.gguf, go to the run that speculates. Runs alternate, and are greedy.
+Other flags, such as -md SMALL.gguf, go to the run that speculates. Runs alternate. Above
+temperature 0 no filter is on, and each round has a seed of its own.
 """
 
+import argparse
 import re
 import statistics
 import subprocess
 import sys
+from typing import NamedTuple
 
-N_ROUNDS = 3
 NOUNS = ["user", "order", "invoice", "ticket", "report"]
 VERBS = ["load", "save", "delete", "archive", "restore"]
 # 25 functions of four lines.
@@ -31,33 +33,65 @@ TASKS = {
 }
 
 
-def run(command: list[str], prompt: str, limit: int) -> tuple[str, float, str]:
-    """Returns the text, its tokens a second and the line of figures."""
-    flags = ["--temp", "0", "-c", "4096", "-n", str(limit), "-p", prompt]
-    result = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
-    found = re.search(r"reply: \d+ tokens, ([\d.]+)/s[^;]*", result.stderr)
-    if not found:
-        sys.exit(result.stderr)
-    return result.stdout, float(found[1]), found[0]
+class Reply(NamedTuple):
+    text: str
+    rate: float  # tokens a second
+    n_accepted: int
+    n_drafted: int
 
 
-def main(infer: str, model: str, *flags: str) -> None:
-    command = [infer, "run", "-m", model]
-    for name, task in TASKS.items():
-        ratios = []
-        for _ in range(N_ROUNDS):
-            plain = run([*command, "--spec-type", "none"], *task)
-            drafted = run([*command, *flags], *task)
-            if plain[0] != drafted[0]:
-                sys.exit(f"{name}: the texts differ")
-            ratios.append(drafted[1] / plain[1])
-        print(
-            f"{name}: {statistics.median(ratios):.2f} times ({min(ratios):.2f} to "
-            f"{max(ratios):.2f}); {len(plain[0].splitlines())} lines; "
-            f"plain {plain[1]}/s; {drafted[2]}",
-            flush=True,
-        )
+def run(command: list[str]) -> Reply:
+    result = subprocess.run(command, capture_output=True, check=False)
+    log = result.stderr.decode(errors="replace")
+    found = re.search(r"reply: \d+ tokens, ([\d.]+)/s(?:, accepted (\d+) of (\d+))?", log)
+    if result.returncode or not found:
+        sys.exit(log)
+    text = result.stdout.decode(errors="surrogateescape")
+    return Reply(text, float(found[1]), int(found[2] or 0), int(found[3] or 0))
+
+
+def measure(name: str, command: list[str], flags: list[str], n_rounds: int) -> None:
+    """Prints a row of the table."""
+    plain, drafted = [], []
+    for seed in range(n_rounds):
+        plain.append(run([*command, "-s", str(seed), "--spec-type", "none"]))
+        drafted.append(run([*command, "-s", str(seed), *flags]))
+        if plain[-1].text != drafted[-1].text:
+            sys.exit(f"{name}: the texts differ")
+    gains = [b.rate / a.rate for a, b in zip(plain, drafted, strict=True)]
+    print(
+        f"| {name} | {statistics.median(r.rate for r in plain):.1f} "
+        f"| {statistics.median(gains):.2f} | {min(gains):.2f} to {max(gains):.2f} "
+        f"| {sum(r.n_accepted for r in drafted):,} of {sum(r.n_drafted for r in drafted):,} |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("infer")
+    parser.add_argument("model")
+    parser.add_argument("--temps", default="0", help="temperatures, separated by commas")
+    parser.add_argument("--tasks", default=",".join(TASKS), help="of: %(default)s")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, help="the most in a reply")
+    args, flags = parser.parse_known_args()
+    tasks = args.tasks.split(",")
+    if not set(tasks) <= set(TASKS):
+        parser.error(f"the tasks are {', '.join(TASKS)}")
+
+    command = [args.infer, "run", "-m", args.model, "-c", "4096"]
+    command += ["--top-k", "0", "--top-p", "1", "--min-p", "0"]
+    print("| Task | Temperature | Tokens a second without | Gain | Range | Drafts accepted |")
+    print("|---|---|---|---|---|---|")
+    for task in tasks:
+        prompt, limit = TASKS[task]
+        for temperature in args.temps.split(","):
+            reply = ["--temp", temperature, "-n", str(args.tokens or limit), "-p", prompt]
+            measure(f"{task} | {temperature}", [*command, *reply], flags, args.rounds)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -2,7 +2,8 @@
 //
 // sampler.c picks a token. A drafter proposes the tokens that may follow a history: lookup.c from
 // n-grams of the history itself, and drafting.c with a draft network (an MTP module, a DFlash model
-// or a small model) that draft_network.c loads. The engine verifies a draft in its next step.
+// or a small model) that draft_network.c loads. A draft network chooses with the settings and the
+// noise of the session's sampler. The engine verifies a draft in its next step.
 // speculation.c learns how often each drafter is right and what a longer step costs, and chooses
 // the drafter and the draft length that give the most tokens a second. All of it takes tokens and
 // state of its own, never a session.
@@ -22,6 +23,20 @@ INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
 
 // How many of the best logits decide its picks, whatever the others are; 0 if that is over `most`.
 INFER_PRIVATE int sampler_candidates(const infer_sampler *sampler, int most);
+
+enum { DRAFT_SAMPLING_BIASES = 512 };
+
+// What a drafter needs to choose as a sampler will. It is a copy, since a step may come after the
+// sampler is freed. It lacks the mask, and any biases that do not fit. Zeros choose greedily.
+typedef struct draft_sampling {
+    infer_sampler_options options; // its hooks are never called
+    infer_logit_bias biases[DRAFT_SAMPLING_BIASES];
+    uint64_t draw_offset; // added to a position, it gives the number of that token's draw
+} draft_sampling;
+
+// Copies the settings of a sampler whose next pick is the token at `position`.
+INFER_PRIVATE void sampler_share(const infer_sampler *sampler, int position,
+                                 draft_sampling *shared);
 
 // ---- What a session keeps
 
@@ -52,6 +67,7 @@ typedef struct draft_session {
     int id, n_ctx;             // of the session, on the devices
     const infer_token *tokens; // its history
     acceptance_stats stats;
+    draft_sampling sampling; // of the sampler that it last generated with
 
     int n_filled;    // positions of the draft network's KV caches
     float *features; // the target's latest hidden states, which wait to be used together
@@ -77,6 +93,7 @@ typedef struct draft_network {
     int target_batch;
     float *target_norm; // the weights of its last RMSNorm
     float *embedded, *rows, *logits, *hidden;
+    infer_sampler *sampler; // chooses for each session in turn
 } draft_network;
 
 INFER_PRIVATE node_drafter draft_network_describe(const draft_network *d); // accepts NULL

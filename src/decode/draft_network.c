@@ -58,6 +58,7 @@ bool draft_network_open(draft_network **d, const infer_model_options *options, d
 void draft_network_close(draft_network **d) {
     if (!*d) return;
     if ((*d)->device) (*d)->device->free((*d)->device);
+    infer_sampler_free((*d)->sampler);
     gguf_close(&(*d)->gguf);
     *d = NULL;
 }
@@ -84,7 +85,8 @@ static size_t draft_network_logit_bytes(const draft_network *d) {
 memory_overhead draft_network_overhead(const draft_network *d, const plan *target) {
     const size_t row_bytes = draft_network_row_bytes(d, target) + CACHE_LINE;
     return (memory_overhead){
-        .fixed = (2 * DRAFTING_ROWS + 4) * row_bytes + draft_network_logit_bytes(d),
+        .fixed = (2 * DRAFTING_ROWS + 4) * row_bytes + draft_network_logit_bytes(d) +
+                 sampler_bytes_for_drafts(target->net->n_vocab),
         .per_session = (uint64_t)DRAFTING_ROWS * (uint64_t)d->net.draft.n_features * sizeof(float),
     };
 }
@@ -105,7 +107,8 @@ static bool draft_network_allocate(draft_network *d, arena *a, infer_error *err)
         *buffers[i].buffer = arena_reserve(a, buffers[i].size, 1, err);
         if (!*buffers[i].buffer) return false;
     }
-    return true;
+    d->sampler = sampler_new_for_drafts(a->allocator, d->target->net->n_vocab, err);
+    return d->sampler != NULL;
 }
 
 bool draft_network_load(draft_network *d, const plan *target_plan, const node_config *target,

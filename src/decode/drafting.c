@@ -177,20 +177,26 @@ bool drafting_absorb(const draft_network *d, draft_session *ds, const step_span 
 
 // ---- Proposing
 
-// Adds the likeliest token of an output row to the draft. False if the target lacks that token.
-static bool drafting_choose(const draft_network *d, int row, token_draft *draft) {
+// Lays out an output row by the target's ids. A token that the drafter lacks is not written, and
+// one that the target lacks is dropped.
+static void drafting_spread_logits(const draft_network *d, int row, float *to) {
     const float *logits = d->logits + (size_t)row * (size_t)d->net.n_vocab;
-    int best = 0;
-    float top = -INFINITY;
-    for (int i = 0; i < d->net.n_vocab; i++) {
-        if (__builtin_expect(logits[i] > top, 0)) {
-            top = logits[i];
-            best = i;
-        }
-    }
-    if (best >= d->net.draft.n_first_tokens) best += d->net.draft.n_skipped;
-    if (best >= d->target->net->n_vocab) return false;
-    draft->tokens[draft->n++] = best;
+    const int n_all = d->target->net->n_vocab, n_skipped = d->net.draft.n_skipped;
+    const int gap = min_int(d->net.draft.n_first_tokens, n_all);
+    const int last = min_int(gap + n_skipped, n_all);
+    const int end = min_int(d->net.n_vocab + n_skipped, n_all);
+    memcpy(to, logits, (size_t)gap * sizeof *to);
+    memcpy(to + last, logits + gap, (size_t)(end - last) * sizeof *to);
+}
+
+// Adds to the draft what the session's sampler would pick from an output row. False if no token is
+// allowed.
+static bool drafting_choose(const draft_network *d, const draft_session *ds, int n_tokens, int row,
+                            token_draft *draft) {
+    drafting_spread_logits(d, row, sampler_draft_logits(d->sampler));
+    const infer_token token = sampler_draft(d->sampler, ds, n_tokens, draft);
+    if (token < 0) return false;
+    draft->tokens[draft->n++] = token;
     return true;
 }
 
@@ -202,7 +208,8 @@ static bool drafting_propose_block(const draft_network *d, draft_session *ds, in
     for (int i = 1; i <= n; i++) block[i] = d->net.draft.mask;
     const draft_run r = {.tokens = block, .position = last, .n_rows = 1 + n, .n_outputs = n};
     if (!drafting_catch_up(d, ds, last, err) || !drafting_run(d, ds, r, err)) return false;
-    for (int i = 0; i < n; i++) drafting_choose(d, i, draft);
+    for (int i = 0; i < n; i++)
+        if (!drafting_choose(d, ds, n_tokens, i, draft)) break;
     return true;
 }
 
@@ -225,7 +232,7 @@ static bool drafting_propose_chain(const draft_network *d, draft_session *ds, in
     ds->n_filled = n_tokens;
 
     int n_chained = 0;
-    for (; drafting_choose(d, 0, draft) && draft->n < n; n_chained++) {
+    for (; drafting_choose(d, ds, n_tokens, 0, draft) && draft->n < n; n_chained++) {
         const draft_run next = {.tokens = draft->tokens + n_chained,
                                 .position = n_tokens + n_chained,
                                 .n_rows = 1,

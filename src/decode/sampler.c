@@ -1,7 +1,9 @@
 // sampler.c: turns logits into a token without sorting them, and without allocating.
-// Each filter keeps the best tokens down to some cutoff, so the filters only move that cutoff,
-// which they find with histograms. Probabilities are integer weights, so their sums are exact.
-#include "decode/decode.h"
+// It draws by the Gumbel-max trick, with noise that depends only on the seed, the number of the
+// draw and the token. So a drafter can choose with the very noise that will decide the token.
+// Each filter keeps the best tokens down to some cutoff. Probabilities are integer weights, so
+// their sums are exact.
+#include "decode/drafters.h"
 
 #include "base/number.h"
 
@@ -26,22 +28,17 @@ typedef struct sampler_candidate {
     infer_token token;
 } sampler_candidate;
 
-typedef struct sampler_block {
-    float maximum;
-    uint64_t weight;
-} sampler_block;
-
 struct infer_sampler {
     arena memory;
     infer_sampler_options options;
     int n_vocab, n_blocks;
     infer_token *suppressed;
     int n_suppressed;
-    uint64_t random_state;
-    float *logits; // after biases, penalties and mask; -INFINITY fills the last block
+    uint64_t n_draws; // one for each pick so far
+    float *logits;    // after biases, penalties and mask; -INFINITY fills the last block
     float best_logit;
-    int *counts; // of each token in the window, and zero between picks; NULL without penalties
-    sampler_block *blocks;
+    int *counts;   // of each token in the window, and zero between picks; NULL without penalties
+    float *maxima; // of each block
     sampler_candidate *candidates;
     float coarse[SAMPLER_COARSE], fine[SAMPLER_FINE];
     uint64_t buckets[SAMPLER_COARSE];
@@ -83,11 +80,23 @@ static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, i
     return true;
 }
 
+static infer_sampler_options sampler_fill_defaults(infer_sampler_options o, int n_vocab) {
+    if (o.top_k == 0) o.top_k = n_vocab;
+    if (o.top_p == 0) o.top_p = 1;
+    if (o.repeat_penalty == 0) o.repeat_penalty = 1;
+    if (o.penalty_window == 0) o.penalty_window = SAMPLER_DEFAULT_WINDOW;
+    if (o.penalty_window < 0) o.penalty_window = INT_MAX;
+    return o;
+}
+
+static bool sampler_penalises(const infer_sampler_options *o) {
+    return o->repeat_penalty != 1 || o->presence_penalty || o->frequency_penalty;
+}
+
 static bool sampler_allocate(infer_sampler *s, const infer_token *suppressed, infer_error *err) {
     infer_sampler_options *o = &s->options;
     arena *a = &s->memory;
     size_t n_vocab = (size_t)s->n_vocab;
-    bool penalises = o->repeat_penalty != 1 || o->presence_penalty || o->frequency_penalty;
     if (o->n_biases) {
         infer_logit_bias *copy = arena_reserve(a, (size_t)o->n_biases, sizeof *copy, err);
         if (!copy) return false;
@@ -98,15 +107,15 @@ static bool sampler_allocate(infer_sampler *s, const infer_token *suppressed, in
         if (!s->suppressed) return false;
         memcpy(s->suppressed, suppressed, (size_t)s->n_suppressed * sizeof *suppressed);
     }
-    if (penalises) {
+    if (sampler_penalises(o)) {
         s->counts = arena_alloc(a, n_vocab, sizeof *s->counts, err);
         if (!s->counts) return false;
     }
     s->logits = arena_reserve(a, (size_t)s->n_blocks, SAMPLER_BLOCK * sizeof *s->logits, err);
     if (!s->logits) return false;
     for (int i = s->n_vocab; i % SAMPLER_BLOCK; i++) s->logits[i] = -INFINITY;
-    s->blocks = arena_reserve(a, (size_t)s->n_blocks, sizeof *s->blocks, err);
-    if (s->blocks) s->candidates = arena_reserve(a, n_vocab, sizeof *s->candidates, err);
+    s->maxima = arena_reserve(a, (size_t)s->n_blocks, sizeof *s->maxima, err);
+    if (s->maxima) s->candidates = arena_reserve(a, n_vocab, sizeof *s->candidates, err);
     return s->candidates != NULL;
 }
 
@@ -115,21 +124,15 @@ infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppr
                            infer_error *err) {
     infer_sampler_options o = options ? *options : (infer_sampler_options){0};
     if (!sampler_check_options(&o, n_vocab, err)) return NULL;
-    if (o.top_k == 0) o.top_k = n_vocab;
-    if (o.top_p == 0) o.top_p = 1;
-    if (o.repeat_penalty == 0) o.repeat_penalty = 1;
-    if (o.penalty_window == 0) o.penalty_window = SAMPLER_DEFAULT_WINDOW;
-    if (o.penalty_window < 0) o.penalty_window = INT_MAX;
 
     arena memory = {.allocator = host};
     infer_sampler *s = arena_alloc(&memory, 1, sizeof *s, err);
     if (!s) return NULL;
     s->memory = memory;
-    s->options = o;
+    s->options = sampler_fill_defaults(o, n_vocab);
     s->n_vocab = n_vocab;
     s->n_blocks = divide_up(n_vocab, SAMPLER_BLOCK);
     s->n_suppressed = n_suppressed;
-    s->random_state = o.seed;
     float best_weight = 0x1p62F / (float)n_vocab, unit = 1.0F / SAMPLER_STEPS_PER_UNIT;
     for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * unit);
     for (int i = 0; i < SAMPLER_FAR / SAMPLER_FINE; i++)
@@ -158,14 +161,26 @@ int sampler_candidates(const infer_sampler *sampler, int most) {
 
 // ---- Adjusting logits
 
+// The tokens before a pick: a history, and then for a drafter its draft so far.
+typedef struct sampler_history {
+    const infer_token *tokens, *draft;
+    int n_tokens, n_draft;
+} sampler_history;
+
+static infer_token sampler_token_at(sampler_history h, int i) {
+    return i < h.n_tokens ? h.tokens[i] : h.draft[i - h.n_tokens];
+}
+
 // An id outside the vocabulary takes up a place in the window, and is otherwise ignored.
-static void sampler_penalise(infer_sampler *s, const infer_token *history, int n_history) {
+static void sampler_penalise(infer_sampler *s, sampler_history history) {
     const infer_sampler_options *o = &s->options;
-    int first = max_int(0, n_history - o->penalty_window);
-    for (int i = first; i < n_history; i++)
-        if (history[i] >= 0 && history[i] < s->n_vocab) s->counts[history[i]]++;
-    for (int i = first; i < n_history; i++) {
-        infer_token token = history[i];
+    const int end = history.n_tokens + history.n_draft, first = max_int(0, end - o->penalty_window);
+    for (int i = first; i < end; i++) {
+        infer_token token = sampler_token_at(history, i);
+        if (token >= 0 && token < s->n_vocab) s->counts[token]++;
+    }
+    for (int i = first; i < end; i++) {
+        infer_token token = sampler_token_at(history, i);
         if (token < 0 || token >= s->n_vocab || !s->counts[token]) continue;
         float logit = s->logits[token];
         logit = logit > 0 ? logit / o->repeat_penalty : fused(logit, o->repeat_penalty, 0);
@@ -175,17 +190,15 @@ static void sampler_penalise(infer_sampler *s, const infer_token *history, int n
     }
 }
 
-static void sampler_adjust(infer_sampler *s, const float *logits, const infer_token *history,
-                           int n_history) {
+static void sampler_adjust(infer_sampler *s, sampler_history history) {
     const infer_sampler_options *o = &s->options;
-    memcpy(s->logits, logits, (size_t)s->n_vocab * sizeof *logits);
     for (int i = 0; i < o->n_biases; i++) s->logits[o->biases[i].token] += o->biases[i].bias;
-    if (s->counts) sampler_penalise(s, history, n_history);
+    if (sampler_penalises(o)) sampler_penalise(s, history);
     if (o->mask) o->mask(o->user, s->logits, s->n_vocab);
     for (int i = 0; i < s->n_suppressed; i++) s->logits[s->suppressed[i]] = -INFINITY;
 }
 
-// ---- Choosing. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
+// ---- Weights. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
 
 static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
 
@@ -200,7 +213,7 @@ static infer_token sampler_find_best(infer_sampler *s) {
         for (int i = 0; i < SAMPLER_BLOCK; i += SAMPLER_LANES, logits += SAMPLER_LANES)
             for (int j = 0; j < SAMPLER_LANES; j++) lanes[j] = sampler_larger(logits[j], lanes[j]);
         for (int j = 0; j < SAMPLER_LANES; j++) maximum = sampler_larger(lanes[j], maximum);
-        s->blocks[block].maximum = maximum;
+        s->maxima[block] = maximum;
         if (maximum > s->best_logit) {
             s->best_logit = maximum;
             token = block * SAMPLER_BLOCK;
@@ -215,7 +228,7 @@ static inline int sampler_keeps(sampler_candidate cutoff, float logit, infer_tok
 }
 
 static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, int block) {
-    return sampler_keeps(cutoff, s->blocks[block].maximum, block * SAMPLER_BLOCK);
+    return sampler_keeps(cutoff, s->maxima[block], block * SAMPLER_BLOCK);
 }
 
 // Computes each token's distance below the best logit for one block, at `rate` steps per unit of
@@ -234,9 +247,16 @@ static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, in
     }
 }
 
-static inline uint64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
-    return (uint64_t)(int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
+static inline int64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
+    return (int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
 }
+
+static inline int64_t sampler_logit_weight(const infer_sampler *s, float logit, float rate) {
+    const float distance = (s->best_logit - logit) * rate;
+    return distance < SAMPLER_FAR ? sampler_weight(s, (uint32_t)(int)distance) : 0;
+}
+
+// ---- Top-k
 
 // Returns the bucket in which the running sum reaches *goal, and subtracts earlier buckets from
 // *goal.
@@ -277,7 +297,7 @@ static sampler_candidate sampler_top_k(infer_sampler *s, sampler_candidate cutof
     for (int block = 0; block < s->n_blocks; block++) {
         infer_token last = (block + 1) * SAMPLER_BLOCK - 1;
         if (sampler_keeps_any(s, cutoff, block))
-            candidates[count++] = (sampler_candidate){s->blocks[block].maximum, last};
+            candidates[count++] = (sampler_candidate){s->maxima[block], last};
     }
     if (count > k) cutoff = sampler_select(s, count, (uint64_t)k);
     count = 0;
@@ -290,83 +310,174 @@ static sampler_candidate sampler_top_k(infer_sampler *s, sampler_candidate cutof
     return count > k ? sampler_select(s, count, (uint64_t)k) : cutoff;
 }
 
-// Finds the distance at which the weights reach p of their total, high digit first. The tokens at
-// that distance weigh the same, so which of them is the last to keep is a matter of counting.
-static sampler_candidate sampler_top_p(infer_sampler *s, sampler_candidate cutoff, double p) {
-    uint32_t steps[SAMPLER_BLOCK];
-    uint64_t total = 0;
-    memset(s->buckets, 0, sizeof s->buckets);
-    for (int block = 0; block < s->n_blocks; block++) {
-        if (!sampler_keeps_any(s, cutoff, block)) continue;
-        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
-        for (int i = 0; i < SAMPLER_BLOCK; i++)
-            s->buckets[steps[i] / SAMPLER_FINE] += sampler_weight(s, steps[i]);
-    }
-    for (int i = 0; i < SAMPLER_COARSE; i++) total += s->buckets[i];
-    uint64_t goal = (uint64_t)ceil(p * (double)total);
-    uint32_t start = sampler_reach(s, &goal) * SAMPLER_FINE;
+// ---- Drawing
+//
+// The Gumbel-max trick is written here as a race. Each token has exponential noise e, arrives at
+// the time e / weight, and the first to arrive is drawn. The Gumbel noise is -log(e).
+//
+// A block's noise is made from its least value up. The least of 64 exponentials is an exponential
+// divided by 64, it belongs to any of the tokens with equal chance, and the others exceed it by
+// exponentials again. So one random number rules out most blocks, however flat the logits are.
 
-    sampler_candidate *candidates = s->candidates;
-    int count = 0, n_equal = 0;
-    memset(s->buckets, 0, sizeof s->buckets);
-    for (int block = 0; block < s->n_blocks; block++) {
-        if (!sampler_keeps_any(s, cutoff, block)) continue;
-        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
-        for (int i = 0, token = block * SAMPLER_BLOCK; i < SAMPLER_BLOCK; i++, token++) {
-            if (steps[i] - start >= SAMPLER_FINE) continue;
-            s->buckets[steps[i] - start]++;
-            candidates[count++] = (sampler_candidate){s->logits[token], token};
-        }
-    }
-    for (uint32_t i = 0; i < SAMPLER_FINE; i++) s->buckets[i] *= sampler_weight(s, start + i);
-    uint32_t last = start + sampler_reach(s, &goal);
+typedef struct sampler_race {
+    uint64_t key; // of the noise
+    float rate;   // steps for each unit of logit, at the temperature
+    sampler_candidate cutoff;
+    infer_token leader;
+    double time; // at which the leader arrives
+} sampler_race;
 
-    for (int i = 0; i < count; i++) {
-        float distance = (s->best_logit - candidates[i].logit) * SAMPLER_STEPS_PER_UNIT;
-        if ((uint32_t)distance == last) candidates[n_equal++] = candidates[i];
-    }
-    return sampler_select(s, n_equal, (goal - 1) / sampler_weight(s, last) + 1);
-}
-
-static sampler_candidate sampler_filter(infer_sampler *s) {
-    const infer_sampler_options *o = &s->options;
-    sampler_candidate cutoff = {-FLT_MAX, INT32_MAX};
-    if (o->top_k < s->n_vocab) cutoff = sampler_top_k(s, cutoff, o->top_k);
-    if (o->top_p < 1) cutoff = sampler_top_p(s, cutoff, o->top_p);
-    float least = o->min_p > 0 ? s->best_logit + logf(o->min_p) : -FLT_MAX;
-    return least > cutoff.logit ? (sampler_candidate){least, INT32_MAX} : cutoff;
-}
-
-// Samples by inverse CDF over the kept tokens in order of id. `uniform` is in [0, 1).
-static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, double uniform) {
-    float rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX);
-    uint32_t steps[SAMPLER_BLOCK];
-    uint64_t total = 0;
-    for (int block = 0; block < s->n_blocks; block++) {
-        uint64_t mass = 0;
-        if (sampler_keeps_any(s, cutoff, block)) {
-            sampler_measure(s, cutoff, block, rate, steps);
-            for (int i = 0; i < SAMPLER_BLOCK; i++) mass += sampler_weight(s, steps[i]);
-        }
-        s->blocks[block].weight = mass;
-        total += mass;
-    }
-    uint64_t point = min_u64((uint64_t)(uniform * (double)total), total - 1);
-    int block = 0, i = 0;
-    for (; point >= s->blocks[block].weight; block++) point -= s->blocks[block].weight;
-    sampler_measure(s, cutoff, block, rate, steps);
-    for (; i < SAMPLER_BLOCK - 1 && point >= sampler_weight(s, steps[i]); i++)
-        point -= sampler_weight(s, steps[i]);
-    return block * SAMPLER_BLOCK + i;
-}
-
-// SplitMix64, in [0, 1).
-static double sampler_random(infer_sampler *s) {
-    s->random_state += 0x9e3779b97f4a7c15;
-    uint64_t z = s->random_state;
+// Returns the number at `index` in the SplitMix64 sequence of `key`.
+static inline uint64_t sampler_random(uint64_t key, uint64_t index) {
+    uint64_t z = key + (index + 1) * 0x9e3779b97f4a7c15;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
     z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
+    return z ^ z >> 31;
+}
+
+// Returns a number in [0, 1), from the high bits.
+static inline double sampler_uniform(uint64_t bits) {
+    return (double)(int64_t)(bits >> 11) * 0x1p-53;
+}
+
+static double sampler_exponential(uint64_t bits) { return -log(1 - sampler_uniform(bits)); }
+
+// Tokens take the first numbers of the key's sequence, and blocks take those after them.
+static inline uint64_t sampler_block_bits(uint64_t key, int block) {
+    return sampler_random(key, (uint64_t)SAMPLER_MAX_VOCABULARY + (uint64_t)block);
+}
+
+static void sampler_race_block(const infer_sampler *s, sampler_race *race, int block) {
+    const uint64_t bits = sampler_block_bits(race->key, block);
+    const double least = sampler_exponential(bits) / SAMPLER_BLOCK;
+    uint32_t steps[SAMPLER_BLOCK];
+    sampler_measure(s, race->cutoff, block, race->rate, steps);
+    for (int i = 0; i < SAMPLER_BLOCK; i++) {
+        const infer_token token = block * SAMPLER_BLOCK + i;
+        const double mass = (double)sampler_weight(s, steps[i]);
+        double noise = least;
+        if (noise >= race->time * mass) continue;
+        if (i != (int)(bits % SAMPLER_BLOCK))
+            noise += sampler_exponential(sampler_random(race->key, (uint64_t)token));
+        if (noise >= race->time * mass) continue;
+        race->time = noise / mass;
+        race->leader = token;
+    }
+}
+
+// Draws one of the tokens that the cutoff keeps. The best token's block runs first, which sets a
+// time that few other blocks can beat.
+static infer_token sampler_draw(const infer_sampler *s, sampler_candidate cutoff, infer_token best,
+                                uint64_t key) {
+    sampler_race race = {.key = key,
+                         .rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX),
+                         .cutoff = cutoff,
+                         .leader = best,
+                         .time = FLT_MAX};
+    sampler_race_block(s, &race, best / SAMPLER_BLOCK);
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (block == best / SAMPLER_BLOCK || !sampler_keeps_any(s, cutoff, block)) continue;
+        // An exponential is never less than the uniform number that it is made from.
+        const double noise = sampler_uniform(sampler_block_bits(key, block)) / SAMPLER_BLOCK;
+        const double mass = (double)sampler_logit_weight(s, s->maxima[block], race.rate);
+        if (noise < race.time * mass) sampler_race_block(s, &race, block);
+    }
+    return race.leader;
+}
+
+// ---- Top-p
+//
+// A token is in the nucleus if the tokens ahead of it have less than top_p of the total weight. The
+// nucleus is never worked out: a token is drawn as if there were none, and is then tested. If it
+// fails, so do all behind it, and the same race is run again among those ahead of it.
+
+// Returns the weight of the tokens that the cutoff keeps.
+static double sampler_sum(const infer_sampler *s, sampler_candidate cutoff) {
+    uint32_t steps[SAMPLER_BLOCK];
+    int64_t sum = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, cutoff, block)) continue;
+        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
+        for (int i = 0; i < SAMPLER_BLOCK; i++) sum += sampler_weight(s, steps[i]);
+    }
+    return (double)sum;
+}
+
+// Returns e^x up to 6.2% too high, for x from -88 to 0, by Schraudolph's approximation: 127 + y in
+// fixed point has nearly the bits of the float 2^y. Adding 256 leaves that number in the mantissa.
+static inline uint32_t sampler_rough_exp_bits(float x) {
+    return float_to_bits(x * EXP_LOG2_E + (256 + 127)) << 8 & INT32_MAX;
+}
+
+// Returns the rough weight of a block's logits from `least` up. The loop is made to be vectorized.
+static float sampler_estimate_block(const float *logits, float best, float least) {
+    float lanes[SAMPLER_LANES / 2] = {0};
+    for (int i = 0; i < SAMPLER_BLOCK; i += COUNT_OF(lanes))
+        for (int j = 0; j < COUNT_OF(lanes); j++)
+            lanes[j] += float_from_bits(sampler_rough_exp_bits(logits[i + j] - best) &
+                                        -(uint32_t)(logits[i + j] >= least));
+    return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+}
+
+// Returns sampler_sum roughly, in units of the best token's weight, and several times as fast.
+// Logits that tie with the cutoff count in the blocks before its own, and not in those after.
+static double sampler_estimate_sum(const infer_sampler *s, sampler_candidate cutoff) {
+    const float best = s->best_logit, farthest = best - 40; // at most 80 once it is rounded
+    if (farthest > cutoff.logit) cutoff = (sampler_candidate){farthest, INT32_MAX};
+    const float above = nextafterf(cutoff.logit, INFINITY);
+    const int own = cutoff.token / SAMPLER_BLOCK;
+    double sum = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        const float least = block < own ? cutoff.logit : above;
+        if (s->maxima[block] >= least)
+            sum += sampler_estimate_block(s->logits + (size_t)block * SAMPLER_BLOCK, best, least);
+    }
+    for (infer_token t = own * SAMPLER_BLOCK; own < s->n_blocks && t <= cutoff.token; t++)
+        if (s->logits[t] == cutoff.logit)
+            sum += float_from_bits(sampler_rough_exp_bits(cutoff.logit - best));
+    return sum;
+}
+
+typedef struct sampler_total {
+    sampler_candidate cutoff; // of the tokens that count
+    double estimate, exact;   // 0: not yet needed
+} sampler_total;
+
+// Whether the token that follows the cutoff `ahead` is in the nucleus. Estimates settle all but
+// close cases, and never disagree with the exact sums.
+static bool sampler_is_in_nucleus(const infer_sampler *s, sampler_candidate ahead,
+                                  sampler_total *total) {
+    if (total->estimate == 0) total->estimate = sampler_estimate_sum(s, total->cutoff);
+    const double p = s->options.top_p, margin = 1.07, rounding = 1e-4 * total->estimate;
+    const double front = sampler_estimate_sum(s, ahead), rest = total->estimate - front;
+    if ((1 - p) * front * margin < p * (rest - rounding)) return true;
+    if ((1 - p) * front > p * (rest + rounding) * margin) return false;
+    if (total->exact == 0) total->exact = sampler_sum(s, total->cutoff);
+    return sampler_sum(s, ahead) < p * total->exact;
+}
+
+// ---- Picking
+
+// Chooses from the adjusted logits with the noise of the given draw. Returns -1 if no token is
+// allowed.
+static infer_token sampler_choose(infer_sampler *s, uint64_t draw) {
+    const infer_sampler_options *o = &s->options;
+    const infer_token best = sampler_find_best(s);
+    if (best < 0 || o->temperature == 0 || s->best_logit == INFINITY) return best;
+
+    sampler_candidate cutoff = {-FLT_MAX, INT32_MAX};
+    if (o->top_k < s->n_vocab) cutoff = sampler_top_k(s, cutoff, o->top_k);
+    sampler_total total = {.cutoff = cutoff};
+    const float least = o->min_p > 0 ? s->best_logit + logf(o->min_p) : -FLT_MAX;
+    if (least > cutoff.logit) cutoff = (sampler_candidate){least, INT32_MAX};
+
+    const uint64_t key = sampler_random(o->seed, draw);
+    for (;;) {
+        const infer_token token = sampler_draw(s, cutoff, best, key);
+        cutoff = (sampler_candidate){s->logits[token], token - 1};
+        if (token == best || o->top_p == 1 || sampler_is_in_nucleus(s, cutoff, &total))
+            return token;
+    }
 }
 
 infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
@@ -381,8 +492,9 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
         return -1;
     }
     const infer_sampler_options *o = &sampler->options;
-    sampler_adjust(sampler, logits, history, n_history);
-    infer_token token = sampler_find_best(sampler);
+    memcpy(sampler->logits, logits, (size_t)sampler->n_vocab * sizeof *logits);
+    sampler_adjust(sampler, (sampler_history){.tokens = history, .n_tokens = n_history});
+    const infer_token token = sampler_choose(sampler, sampler->n_draws);
     if (token < 0) {
         if (isnan(logits[0]))
             error_set(error, INFER_ERROR_FORMAT,
@@ -391,11 +503,49 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
             error_set(error, INFER_ERROR_ARGUMENT, "no token is allowed: all are banned or masked");
         return -1;
     }
-    // Every pick draws one random number, even a greedy one, so the nth pick always gets the nth
-    // number.
-    double uniform = sampler_random(sampler);
-    if (o->temperature > 0 && sampler->best_logit < INFINITY)
-        token = sampler_draw(sampler, sampler_filter(sampler), uniform);
+    sampler->n_draws++; // also for a greedy pick, so the nth pick always gets the nth noise
     if (o->accept) o->accept(o->user, token);
     return token;
+}
+
+// ---- Choosing for a drafter
+
+void sampler_share(const infer_sampler *sampler, int position, draft_sampling *shared) {
+    infer_sampler_options o = sampler->options;
+    const int n_banned = min_int(sampler->n_suppressed, DRAFT_SAMPLING_BIASES);
+    for (int i = 0; i < n_banned; i++)
+        shared->biases[i] = (infer_logit_bias){sampler->suppressed[i], -INFINITY};
+    o.n_biases = min_int(o.n_biases, DRAFT_SAMPLING_BIASES - n_banned);
+    for (int i = 0; i < o.n_biases; i++) shared->biases[n_banned + i] = o.biases[i];
+    o.n_biases += n_banned;
+    o.biases = NULL;
+    o.mask = NULL;
+    shared->options = o;
+    shared->draw_offset = sampler->n_draws - (uint64_t)position;
+}
+
+// Any penalty gives it the memory for all of them.
+infer_sampler *sampler_new_for_drafts(allocator host, int n_vocab, infer_error *err) {
+    const infer_sampler_options penalising = {.presence_penalty = 1};
+    infer_sampler *s = sampler_new(host, n_vocab, NULL, 0, &penalising, err);
+    for (int i = 0; s && i < n_vocab; i++) s->logits[i] = -INFINITY;
+    return s;
+}
+
+uint64_t sampler_bytes_for_drafts(int n_vocab) {
+    const uint64_t n_blocks = (uint64_t)divide_up(n_vocab, SAMPLER_BLOCK);
+    const uint64_t token_bytes = sizeof(float) + sizeof(int) + sizeof(sampler_candidate);
+    const uint64_t headers = (uint64_t)16 * CACHE_LINE; // of its five allocations
+    return sizeof(infer_sampler) + n_blocks * (SAMPLER_BLOCK * token_bytes + sizeof(float)) +
+           headers;
+}
+
+float *sampler_draft_logits(infer_sampler *s) { return s->logits; }
+
+infer_token sampler_draft(infer_sampler *s, const draft_session *ds, int n_tokens,
+                          const token_draft *draft) {
+    s->options = sampler_fill_defaults(ds->sampling.options, s->n_vocab);
+    s->options.biases = ds->sampling.biases;
+    sampler_adjust(s, (sampler_history){ds->tokens, draft->tokens, n_tokens, draft->n});
+    return sampler_choose(s, ds->sampling.draw_offset + (uint64_t)n_tokens + (uint64_t)draft->n);
 }

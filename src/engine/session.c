@@ -244,6 +244,7 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
         error_set(error, INFER_ERROR_ARGUMENT, "the sampler is NULL, or is for another vocabulary");
         return -1;
     }
+    sampler_share(sampler, s->cursor.n_tokens, &s->draft.sampling);
     if (!session_check_room(s, s->cursor.n_tokens, 1, error) ||
         !session_find_logits(s, true, sampler_candidates(sampler, CLUSTER_MAX_CANDIDATES), error))
         return -1;

@@ -116,8 +116,9 @@ static void test_histories(void) {
     for (int i = 0; i < COUNT_OF(draft_cases); i++) check_histories(&draft_cases[i]);
 }
 
-// The share of its drafts that are accepted, in greedy text that the drafter was not trained on.
-static double bundled_acceptance(int n_draft, int n_vocab) {
+// The share of its drafts that are accepted, in text that the drafter was not trained on.
+static double bundled_acceptance(int n_draft, int n_vocab, float temperature,
+                                 drafter_propose *propose) {
     static const char *const prompts[] = {"Tell me a story.", "What happened next?",
                                           "The king had a daughter"};
     infer_model *model = model_open(BUNDLED_MODEL, (infer_model_options){.device = "cpu",
@@ -125,8 +126,10 @@ static double bundled_acceptance(int n_draft, int n_vocab) {
                                                                          .draft_path = BUNDLED_MTP,
                                                                          .n_draft = n_draft,
                                                                          .n_draft_vocab = n_vocab});
+    model->speculator.drafters[DRAFTER_NETWORK].propose = propose;
     infer_session *s = model_session(model);
-    infer_sampler *sampler = infer_sampler_new(model, NULL, NULL);
+    infer_sampler *sampler =
+        infer_sampler_new(model, &(infer_sampler_options){.temperature = temperature}, NULL);
     for (int i = 0; i < COUNT_OF(prompts); i++) {
         infer_token tokens[64];
         infer_session_sync(s, tokens,
@@ -146,10 +149,23 @@ static double bundled_acceptance(int n_draft, int n_vocab) {
 }
 
 static void test_the_bundled_head_is_accepted(void) {
-    double first = bundled_acceptance(1, 0), three = bundled_acceptance(3, 0),
-           partial = bundled_acceptance(1, 400);
+    double first = bundled_acceptance(1, 0, 0, drafting_propose),
+           three = bundled_acceptance(3, 0, 0, drafting_propose),
+           partial = bundled_acceptance(1, 400, 0, drafting_propose);
     CHECK(first > 0.75 && three > 0.6, "%.2f of first drafts, and %.2f of three", first, three);
     CHECK(partial > 0.3 && partial < first, "%.2f from part of the vocabulary", partial);
+}
+
+static bool propose_greedily(const draft_network *d, draft_session *ds, int n_tokens,
+                             token_draft *draft, int n, infer_error *err) {
+    ds->sampling.options.temperature = 0;
+    return drafting_propose(d, ds, n_tokens, draft, n, err);
+}
+
+static void test_shared_noise_is_accepted_more(void) {
+    double shared = bundled_acceptance(1, 0, 1, drafting_propose),
+           greedy = bundled_acceptance(1, 0, 1, propose_greedily);
+    CHECK(shared > greedy + 0.15, "%.2f with the noise, and %.2f without", shared, greedy);
 }
 
 // ---- Suppressed tokens
@@ -211,6 +227,7 @@ int main(void) {
     RUN(test_logits_on_a_gpu);
     RUN(test_histories);
     RUN(test_the_bundled_head_is_accepted);
+    RUN(test_shared_noise_is_accepted_more);
     RUN(test_suppressed_tokens);
     worker_stop(worker);
     return check_summary();

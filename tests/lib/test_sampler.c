@@ -1,5 +1,5 @@
 // test_sampler.c: the sampler against a reference that sorts, in doubles and with libm's exp.
-#include "decode/decode.h"
+#include "decode/drafters.h"
 
 #include "check.h"
 #include "failing_allocator.h"
@@ -59,17 +59,36 @@ static int count_kept(const ranked *order, int count, const options *o, double s
     return count;
 }
 
-// Whether `token` is kept, and `uniform` falls on it when the kept ones are laid out by id.
-static bool falls_on(infer_token token, double uniform, const ranked *order, int kept,
-                     double temperature) {
-    double before = 0, own = -1, total = 0;
-    for (int i = 0; i < kept; i++) {
-        double mass = kept == 1 ? 1 : exp((order[i].logit - order[0].logit) / temperature);
-        total += mass;
-        if (order[i].token < token) before += mass;
-        if (order[i].token == token) own = mass;
+// The number at `index` in a sequence of check_random, which is also the sampler's generator.
+static uint64_t random_at(uint64_t seed, uint64_t index) {
+    seed += index * 0x9e3779b97f4a7c15;
+    return check_random(&seed);
+}
+
+static double exponential_of(uint64_t bits) { return -log1p(-(double)(bits >> 11) * 0x1p-53); }
+
+// Seeded text changes if this does.
+static double gumbel_noise(uint64_t seed, int draw, infer_token token) {
+    const uint64_t key = random_at(seed, (uint64_t)draw);
+    const uint64_t block = random_at(key, (1 << 24) + (uint64_t)token / 64);
+    const bool is_least = (int)(block % 64) == token % 64;
+    return -log(exponential_of(block) / 64 +
+                (is_least ? 0 : exponential_of(random_at(key, (uint64_t)token))));
+}
+
+// Whether `token` has the highest logit with noise, when from `fewest` to `most` tokens are kept.
+static bool is_gumbel_max(infer_token token, const options *o, int draw, const ranked *order,
+                          int fewest, int most) {
+    if (most == 1) return token == order[0].token;
+    double own = -INFINITY, best = -INFINITY;
+    for (int i = 0; i < most; i++) {
+        double score = (order[i].logit - order[0].logit) / o->temperature +
+                       gumbel_noise(o->seed, draw, order[i].token);
+        best = fmax(best, score);
+        if (order[i].token == token) own = score;
+        if (i + 1 >= fewest && own > best - 2e-5) return true;
     }
-    return own >= 0 && uniform > before / total - 2e-5 && uniform < (before + own) / total + 2e-5;
+    return false;
 }
 
 typedef enum shape { PEAKED, BROAD, NEARLY_FLAT, FLAT, TIES, RISING, HOLES, N_SHAPES } shape;
@@ -98,6 +117,9 @@ static void check_against_reference(int n_vocab, shape kind, int n_picks) {
         {.temperature = 1, .top_k = 4000},
         {.temperature = 1.5F, .top_p = 0.9F},
         {.temperature = 9, .top_p = 0.01F},
+        {.temperature = 99, .top_p = 0.5F},
+        {.temperature = 99, .top_p = 0.999F},
+        {.temperature = 99, .top_k = 100, .top_p = 0.6F},
         {.temperature = 4, .min_p = 0.2F},
         {.temperature = 3, .top_p = 0.7F, .min_p = 0.3F},
         {.temperature = 0.8F, .top_k = 20, .top_p = 0.95F, .min_p = 0.05F},
@@ -109,17 +131,14 @@ static void check_against_reference(int n_vocab, shape kind, int n_picks) {
     ranked *order = sort(logits, n_vocab, &count);
     for (int i = 0; i < COUNT_OF(settings); i++) {
         options o = settings[i];
-        uint64_t twin = o.seed = check_random(&seed); // the sampler's generator is check_random
+        o.seed = check_random(&seed);
         infer_sampler *sampler = make(n_vocab, o);
         int fewest = count_kept(order, count, &o, 1 - 2e-5);
         int most = count_kept(order, count, &o, 1 + 2e-5);
         for (int j = 0; j < n_picks; j++) {
             infer_token token = pick(sampler, logits);
-            double uniform = (double)check_random(&twin) * 0x1p-64;
-            bool agrees = false;
-            for (int kept = fewest; kept <= most && !agrees; kept++)
-                agrees = falls_on(token, uniform, order, kept, o.temperature);
-            CHECK(agrees, "%d tokens, shape %d, setting %d: picked %d", n_vocab, kind, i, token);
+            CHECK(is_gumbel_max(token, &o, j, order, fewest, most),
+                  "%d tokens, shape %d, setting %d: picked %d", n_vocab, kind, i, token);
         }
         infer_sampler_free(sampler);
     }
@@ -165,6 +184,142 @@ static void test_distributions(void) {
         }
         infer_sampler_free(sampler);
     }
+}
+
+// Returns by how many standard deviations Pearson's statistic exceeds its mean. A count where
+// nothing is expected makes it infinite.
+static double chi_square_excess(const int *counts, const double *shares, int n, int n_draws) {
+    double sum = 0;
+    int n_free = -1;
+    for (int i = 0; i < n; i++) {
+        const double expected = n_draws * shares[i];
+        if (expected == 0 && counts[i] == 0) continue;
+        sum += (counts[i] - expected) * (counts[i] - expected) / expected;
+        n_free++;
+    }
+    return (sum - n_free) / sqrt(2.0 * n_free);
+}
+
+static void ban_every_third(void *user, float *logits, int n_vocab) {
+    (void)user;
+    for (int i = 0; i < n_vocab; i += 3) logits[i] = -INFINITY;
+}
+
+// Noise is made by blocks of 64, so these tokens span several blocks of unequal weight.
+static void test_distributions_over_blocks(void) {
+    enum { N = 200, DRAWS = 30000 };
+    static const infer_logit_bias biases[] = {{5, 3}, {130, -INFINITY}};
+    static const infer_token history[] = {70, 199, 70};
+    static const options settings[] = {
+        {.temperature = 1},
+        {.temperature = 2, .top_p = 0.6F},
+        {.temperature = 0.7F, .top_k = 90, .top_p = 0.9F, .min_p = 0.1F},
+        {.temperature = 1, .top_p = 0.9F, .mask = ban_every_third},
+        {.temperature = 1, .frequency_penalty = 1, .biases = biases, .n_biases = 2},
+    };
+    float logits[N], adjusted[N];
+    uint64_t seed = 1;
+    for (int i = 0; i < N; i++) logits[i] = check_uniform(&seed) + (i >= 64 && i < 128 ? 1.0F : 0);
+    for (int i = 0; i < COUNT_OF(settings); i++) {
+        const options *o = &settings[i];
+        memcpy(adjusted, logits, sizeof logits);
+        for (int j = 0; j < o->n_biases; j++) adjusted[biases[j].token] += biases[j].bias;
+        for (int j = 0; j < COUNT_OF(history); j++) adjusted[history[j]] -= o->frequency_penalty;
+        if (o->mask) o->mask(NULL, adjusted, N);
+        int count, counts[N] = {0};
+        ranked *order = sort(adjusted, N, &count);
+        const int kept = count_kept(order, count, o, 1);
+        double shares[N] = {0}, total = 0;
+        for (int j = 0; j < kept; j++) total += exp(order[j].logit / o->temperature);
+        for (int j = 0; j < kept; j++)
+            shares[order[j].token] = exp(order[j].logit / o->temperature) / total;
+        infer_sampler *sampler = make(N, *o);
+        for (int j = 0; j < DRAWS; j++)
+            counts[infer_sampler_pick(sampler, logits, history, COUNT_OF(history), NULL)]++;
+        const double excess = chi_square_excess(counts, shares, N, DRAWS);
+        CHECK(fabs(excess) < 4, "setting %d: %.1f standard deviations", i, excess);
+        infer_sampler_free(sampler);
+        free(order);
+    }
+}
+
+// A pick says nothing of the next one, nor of the next seed's.
+static void test_draws_are_independent(void) {
+    enum { N = 128, GROUPS = 8, CELLS = GROUPS * GROUPS, DRAWS = 10000 };
+    static const float flat[N];
+    infer_sampler *sampler = make(N, (options){.temperature = 1});
+    infer_sampler *neighbour = make(N, (options){.temperature = 1, .seed = 1});
+    int counts[3][CELLS] = {{0}};
+    double shares[CELLS];
+    for (int i = 0; i < CELLS; i++) shares[i] = 1.0 / CELLS;
+    for (int i = 0; i < DRAWS; i++) {
+        const int first = pick(sampler, flat) * GROUPS / N, next = pick(sampler, flat) * GROUPS / N;
+        const int other = pick(neighbour, flat) * GROUPS / N;
+        pick(neighbour, flat);
+        counts[0][first * GROUPS + next]++;
+        counts[1][first * GROUPS + other]++;
+        counts[2][next * GROUPS + other]++;
+    }
+    for (int i = 0; i < COUNT_OF(counts); i++)
+        CHECK(fabs(chi_square_excess(counts[i], shares, CELLS, DRAWS)) < 4, "pair %d", i);
+    infer_sampler_free(sampler);
+    infer_sampler_free(neighbour);
+}
+
+// ---- Shared noise
+
+// Under a tensor split, only the best logits arrive.
+static void test_candidates_are_enough(void) {
+    enum { N = 1000 };
+    static const infer_token history[] = {1, 2, 3};
+    const options o = {2, 20, 0.9F, .repeat_penalty = 1.5F, .penalty_window = 3};
+    infer_sampler *whole = make(N, o), *partial = make(N, o);
+    uint64_t seed = 1;
+    for (int round = 0; round < 100; round++) {
+        float logits[N];
+        int count;
+        for (int i = 0; i < N; i++) logits[i] = check_uniform(&seed) + (i < 4 ? 1.0F : 0);
+        const infer_token expected = infer_sampler_pick(whole, logits, history, 3, NULL);
+        ranked *order = sort(logits, N, &count);
+        for (int i = sampler_candidates(partial, N); i < N; i++) logits[order[i].token] = -INFINITY;
+        CHECK(infer_sampler_pick(partial, logits, history, 3, NULL) == expected, "round %d", round);
+        free(order);
+    }
+    infer_sampler_free(whole);
+    infer_sampler_free(partial);
+}
+
+// Given the same logits, a drafter foresees the picks. It passes over the biases that do not fit
+// its copy.
+static void test_a_drafter_foresees_the_picks(void) {
+    enum { N = 100, N_HISTORY = 5, N_BIASES = 2 * DRAFT_SAMPLING_BIASES };
+    static const infer_token suppressed[] = {9};
+    static const infer_logit_bias biases[N_BIASES] = {{3, 4}, {4, -INFINITY}};
+    static const float logits[N] = {[4] = 5, [9] = 5, [70] = 4, [71] = 4};
+    static const options settings[] = {
+        {.temperature = 1, .seed = 1},
+        {.frequency_penalty = 1, .penalty_window = 4},
+        {.temperature = 1.5F, .top_p = 0.7F, .biases = biases, .n_biases = N_BIASES},
+        {0.8F, 10, .min_p = 0.01F, .repeat_penalty = 1.5F, .seed = 2},
+    };
+    infer_sampler *chooser = sampler_new_for_drafts((allocator){0}, N, NULL);
+    for (int i = 0; i < COUNT_OF(settings); i++) {
+        infer_token tokens[N_HISTORY + INFER_MAX_DRAFT] = {70, 71, 70, 3, 70};
+        draft_session ds = {.tokens = tokens};
+        token_draft draft = {0};
+        infer_sampler *sampler = sampler_new((allocator){0}, N, suppressed, 1, &settings[i], NULL);
+        for (int j = 0; j < 3 * i; j++) pick(sampler, logits);
+        sampler_share(sampler, N_HISTORY, &ds.sampling);
+        for (; draft.n < INFER_MAX_DRAFT; draft.n++) {
+            memcpy(sampler_draft_logits(chooser), logits, sizeof logits);
+            draft.tokens[draft.n] = sampler_draft(chooser, &ds, N_HISTORY, &draft);
+        }
+        for (int n = N_HISTORY; n < COUNT_OF(tokens); n++)
+            tokens[n] = infer_sampler_pick(sampler, logits, tokens, n, NULL);
+        CHECK(memcmp(tokens + N_HISTORY, draft.tokens, sizeof draft.tokens) == 0, "setting %d", i);
+        infer_sampler_free(sampler);
+    }
+    infer_sampler_free(chooser);
 }
 
 // ---- Behaviour
@@ -373,9 +528,31 @@ static void test_allocations(void) {
     }
 }
 
+static void *count_bytes(void *total, size_t size) {
+    *(uint64_t *)total += size;
+    return malloc(size);
+}
+
+static void release_bytes(void *total, void *memory) {
+    (void)total;
+    free(memory);
+}
+
+static void test_the_budget_for_drafts(void) {
+    uint64_t total = 0;
+    const allocator counting = {.user = &total, .allocate = count_bytes, .release = release_bytes};
+    infer_sampler_free(sampler_new_for_drafts(counting, 5003, NULL));
+    const uint64_t budget = sampler_bytes_for_drafts(5003);
+    CHECK(total <= budget && budget < total + 2048, "%d bytes of %d", (int)total, (int)budget);
+}
+
 int main(void) {
     RUN(test_against_reference);
     RUN(test_distributions);
+    RUN(test_distributions_over_blocks);
+    RUN(test_draws_are_independent);
+    RUN(test_candidates_are_enough);
+    RUN(test_a_drafter_foresees_the_picks);
     RUN(test_seeds);
     RUN(test_extreme_logits);
     RUN(test_biases_and_penalties);
@@ -383,5 +560,6 @@ int main(void) {
     RUN(test_suppressed_tokens);
     RUN(test_refusals);
     RUN(test_allocations);
+    RUN(test_the_budget_for_drafts);
     return check_summary();
 }

@@ -6,6 +6,7 @@
 #include "engine/engine.h"
 #include "failing_allocator.h"
 #include "scratch.h"
+#include "variants.h"
 
 enum { N_PROMPT = 40, N_REPLY = 150, N_ALL = N_PROMPT + N_REPLY };
 
@@ -176,21 +177,156 @@ static void test_a_gpu_undoes_rejected_rows(void) {
 
 // ---- Acceptance
 
-// A model is its own best drafter, if the drafter's state is put right after each round.
+static infer_model *open_with_twin(const char *path, int n_sessions) {
+    return model_open(path, (infer_model_options){.n_threads = 1,
+                                                  .n_sessions = n_sessions,
+                                                  .device = "cpu",
+                                                  .speculation = "draft",
+                                                  .draft_path = path,
+                                                  .n_draft = 4});
+}
+
+// A model is its own best drafter, if the drafter's state is put right after each round, and if it
+// has the sampler's noise and penalties.
 static void test_a_twin_is_always_right(void) {
     static const char *const paths[] = {HYBRID_MODEL, DENSE_MODEL, WINDOWED_MODEL};
     for (int i = 0; i < COUNT_OF(paths); i++) {
-        const transcript plain = generate_plainly(paths[i], true);
-        infer_model *model = model_open(paths[i], (infer_model_options){.device = "cpu",
-                                                                        .speculation = "draft",
-                                                                        .draft_path = paths[i],
-                                                                        .n_draft = 4});
-        transcript t = generate(model, plain.tokens, N_PROMPT, true);
-        CHECK(same_text(&t, &plain) && t.info.n_accepted >= N_REPLY * 4 / 5 - 4 &&
-                  t.info.n_accepted + 4 >= t.info.n_drafted,
-              "%s: %d of %d", paths[i], (int)t.info.n_accepted, (int)t.info.n_drafted);
+        infer_model *model = open_with_twin(paths[i], 1);
+        for (int is_greedy = 0; is_greedy < 2; is_greedy++) {
+            const transcript plain = generate_plainly(paths[i], is_greedy);
+            transcript t = generate(model, plain.tokens, N_PROMPT, is_greedy);
+            CHECK(same_text(&t, &plain) && t.info.n_accepted >= N_REPLY * 4 / 5 - 4 &&
+                      t.info.n_accepted + 4 >= t.info.n_drafted,
+                  "%s: %d of %d", paths[i], (int)t.info.n_accepted, (int)t.info.n_drafted);
+        }
         infer_model_free(model);
     }
+}
+
+// Writes the dense model with a padded vocabulary, in which its tied embedding comes twice.
+static void write_padded_model(const char *path) {
+    const infer_bytes plain = variant_of("llama", "");
+    arena a = {0};
+    const gguf g = variant_tables(plain, &a);
+    gguf_tensor *table = g.tensors + (gguf_find_tensor(&g, "token_embd.weight") - g.tensors);
+    uint8_t *bytes = arena_alloc(&a, plain.size + 2 * table->size, 1, NULL);
+    memcpy(bytes, plain.data, plain.size);
+    for (size_t i = 0; i < 2; i++)
+        memcpy(bytes + plain.size + i * table->size, bytes + table->offset, table->size);
+    table->offset = plain.size;
+    table->size *= 2;
+    table->dims[1] *= 2;
+    const infer_bytes padded =
+        variant_with_tensors((infer_bytes){bytes, plain.size}, g.tensors, g.n_tensors);
+    scratch_write(path, padded.data, padded.size);
+    free((void *)padded.data);
+    free((void *)plain.data);
+    arena_free(&a);
+}
+
+// Noise goes by the target's ids, so a twin drafts every token that both of them have.
+static void test_unequal_vocabularies(void) {
+    enum { N_PLAIN = 301 };
+    static const struct {
+        bool is_target_padded;
+        int n_draft_vocab;
+        int gap, last; // the drafter lacks the tokens from the one up to the other
+    } cases[] = {
+        {false, 0, 0, 0},
+        {false, 100, 100, N_PLAIN},
+        {false, 200, 200, N_PLAIN},
+        {true, 0, N_PLAIN, 2 * N_PLAIN},
+        {true, 100, 100, N_PLAIN - 100},
+    };
+    const disk_path folder = scratch_make(), padded = disk_join(folder.text, "padded", ".gguf");
+    write_padded_model(padded.text);
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const bool is_padded = cases[i].is_target_padded;
+        infer_model *model =
+            model_open(is_padded ? padded.text : DENSE_MODEL,
+                       (infer_model_options){.n_threads = 1,
+                                             .device = "cpu",
+                                             .speculation = "draft",
+                                             .draft_path = is_padded ? DENSE_MODEL : padded.text,
+                                             .n_draft = 1,
+                                             .n_draft_vocab = cases[i].n_draft_vocab});
+        infer_session *s = model_session(model);
+        int n_common = 0;
+        for (uint64_t seed = 0; seed < 60; seed++) {
+            infer_sampler *sampler = infer_sampler_new(
+                model, &(infer_sampler_options){.temperature = 5, .seed = seed}, NULL);
+            infer_session_prepare(s, draft_prompt, 1, NULL, 0, NULL);
+            const uint64_t n_before = s->info.n_accepted;
+            const infer_token token = infer_session_generate(s, sampler, NULL);
+            const bool is_common =
+                token < N_PLAIN && (token < cases[i].gap || token >= cases[i].last);
+            CHECK(s->info.n_accepted - n_before == is_common, "case %d, token %d", i, token);
+            n_common += is_common;
+            infer_sampler_free(sampler);
+            infer_session_sync(s, NULL, 0, NULL);
+        }
+        CHECK(n_common > 5, "case %d: %d tokens in common", i, n_common);
+        infer_session_free(s);
+        infer_model_free(model);
+    }
+    scratch_remove(folder.text);
+}
+
+// Sessions that step together each draft with their own sampler's noise.
+static void test_each_user_has_its_noise(void) {
+    enum { N_USERS = 3, N_ROUNDS = 10 };
+    static const infer_logit_bias bias = {7, 3};
+    const infer_sampler_options settings[N_USERS] = {
+        {.temperature = 1, .top_p = 0.9F, .seed = 1},
+        {.temperature = 1, .presence_penalty = 2, .seed = 2, .biases = &bias, .n_biases = 1},
+        {.temperature = 0},
+    };
+    infer_model *model = open_with_twin(HYBRID_MODEL, N_USERS);
+    infer_session *sessions[N_USERS];
+    infer_sampler *samplers[N_USERS];
+    for (int i = 0; i < N_USERS; i++) {
+        sessions[i] = model_session(model);
+        samplers[i] = infer_sampler_new(model, &settings[i], NULL);
+        infer_session_sync(sessions[i], draft_prompt, 5 + 10 * i, NULL);
+    }
+    for (int round = 0; round <= N_ROUNDS; round++) {
+        for (int i = 0; i < N_USERS; i++) {
+            while (infer_session_describe(sessions[i])->n_pending == 0)
+                infer_session_generate(sessions[i], samplers[i], NULL);
+            if (round == N_ROUNDS) infer_sampler_free(samplers[i]); // a step may outlive it
+        }
+        REQUIRE(infer_advance(sessions, N_USERS, 0, NULL), "round %d", round);
+    }
+    for (int i = 0; i < N_USERS; i++) {
+        CHECK(sessions[i]->info.n_accepted == (uint64_t)4 * N_ROUNDS, "user %d: %d accepted", i,
+              (int)sessions[i]->info.n_accepted);
+        infer_session_free(sessions[i]);
+    }
+    infer_model_free(model);
+}
+
+// The noise belongs to the sampler, so its text and its drafts go on in a restored session.
+static void test_noise_after_a_restore(void) {
+    const disk_path folder = scratch_make(), saved = disk_join(folder.text, "session", "");
+    const transcript plain = generate_plainly(HYBRID_MODEL, false);
+    infer_model *model = open_with_twin(HYBRID_MODEL, 2);
+    infer_session *first = model_session(model), *second = model_session(model);
+    infer_sampler *sampler = new_sampler(model, false);
+    infer_session_sync(first, plain.tokens, N_PROMPT, NULL);
+    for (int i = 0; i < 23; i++) infer_session_generate(first, sampler, NULL);
+    CHECK(infer_session_save(first, saved.text, NULL) &&
+              infer_session_restore(second, saved.text, NULL),
+          "saving and restoring");
+    for (int i = 23; i < N_REPLY; i++) infer_session_generate(second, sampler, NULL);
+    CHECK(memcmp(second->tokens, plain.tokens, sizeof plain.tokens) == 0 &&
+              second->info.n_accepted > N_REPLY / 2 &&
+              second->info.n_accepted + 4 >= second->info.n_drafted,
+          "%d of %d", (int)second->info.n_accepted, (int)second->info.n_drafted);
+    infer_sampler_free(sampler);
+    infer_session_free(first);
+    infer_session_free(second);
+    infer_model_free(model);
+    scratch_remove(folder.text);
 }
 
 static void test_lookup_copies(void) {
@@ -412,6 +548,9 @@ int main(void) {
     RUN(test_heads_keep_the_text);
     RUN(test_a_gpu_undoes_rejected_rows);
     RUN(test_a_twin_is_always_right);
+    RUN(test_unequal_vocabularies);
+    RUN(test_each_user_has_its_noise);
+    RUN(test_noise_after_a_restore);
     RUN(test_lookup_copies);
     RUN(test_the_length_follows_what_pays);
     RUN(test_edits_between_rounds);
