@@ -231,7 +231,7 @@ static void attention_by_block(const cpu_job *j, int n_blocks) {
     }
 }
 
-// A task is a block of queries over one chunk, and the results are merged after a barrier (flash
+// A task is a block of queries over one chunk, and the results are merged in a second stage (flash
 // decoding). The shared partial results are [KV head][query][chunk % n_chunks].
 static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
     const attention *a = j->op->attention;
@@ -246,7 +246,13 @@ static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
         attention_load_queries(j, b);
         attention_weigh_chunk(j, b, chunk, partials + (size_t)(chunk % n_chunks) * size, stride);
     }
-    pool_barrier(j->thread);
+    j->thread->has_next_stage = true;
+}
+
+static void attention_merge_chunks(const cpu_job *j, int n_chunks) {
+    const attention *a = j->op->attention;
+    const size_t size = (size_t)cpu_partial_floats(a), stride = (size_t)n_chunks * size;
+    const int n_queries = j->n_rows * attention_group(j);
     for_each_task (task, j->thread, n_queries * a->n_kv_heads) {
         key_range chunks = attention_chunks(j, task % n_queries, 1);
         float *partials = j->cpu->partials + (size_t)task * stride;
@@ -270,8 +276,10 @@ void cpu_attend(const cpu_job *j) {
     if (n_blocks == 0) return;
     size_t n_partials = (size_t)j->n_rows * (size_t)a->n_heads * (size_t)n_chunks;
     bool few_tasks = n_blocks * a->n_kv_heads < 8 * j->thread->n_threads;
-    if (few_tasks && n_chunks > 1 &&
-        n_partials * (size_t)cpu_partial_floats(a) <= j->cpu->n_partial_floats)
+    if (j->thread->stage > 0)
+        attention_merge_chunks(j, n_chunks);
+    else if (few_tasks && n_chunks > 1 &&
+             n_partials * (size_t)cpu_partial_floats(a) <= j->cpu->n_partial_floats)
         attention_by_chunk(j, n_blocks, n_chunks);
     else
         attention_by_block(j, n_blocks);

@@ -1,5 +1,5 @@
-// context.h: what the files of the CPU device share. All threads run each op together, and a
-// barrier follows it. Which thread takes which task never changes the order of a sum.
+// context.h: what the files of the CPU device share. All threads run each op together, in one
+// stage or more (see os/pool.h). Which thread takes which task never changes the order of a sum.
 #ifndef INFER_CONTEXT_H
 #define INFER_CONTEXT_H
 
@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 
 enum {
-    FEW_ROWS = 4, // up to this many rows, each thread repeats small work to save a barrier
+    FEW_ROWS = 4, // up to this many rows, each thread repeats small work to save a stage
     TILE_TOKENS =
         128,          // tokens multiplied in one pass over a panel; their sums stay in the L1 cache
     KV_CHUNK = 256,   // positions in a chunk of the KV cache, which attention sums as one unit
@@ -134,8 +134,8 @@ typedef struct cpu {
     // The running step.
     const step *step;
     const op *first_op, *end_op;
-    int n_barriers; // how many the step passed
-    double *times;  // for a profile: when each op began, and when the last ended
+    int n_stages;  // how many the step took
+    double *times; // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
         int span, position;
@@ -179,6 +179,17 @@ INFER_INLINE int job_first_row(const cpu_job *j, int ahead) {
     return pool_share(j->thread, j->thread->index + ahead, j->n_rows);
 }
 
+// The rows that this call prepares for a matmul: all of a few, or in the first stage its share.
+typedef struct row_range {
+    int first, end;
+} row_range;
+
+INFER_INLINE row_range job_rows_to_prepare(const cpu_job *j) {
+    if (j->n_rows <= FEW_ROWS) return (row_range){0, j->n_rows};
+    if (j->thread->stage > 0) return (row_range){0, 0};
+    return (row_range){job_first_row(j, 0), job_first_row(j, 1)};
+}
+
 // RMSNorm with a given mean square. It also writes the padding up to a multiple of SUM_LANES.
 INFER_INLINE void job_norm_by(const cpu_job *j, float *out, const float *x, const weight *w,
                               float mean) {
@@ -215,8 +226,10 @@ INFER_PRIVATE void cpu_embed(const cpu_job *j);
 
 // ---- matmul.c
 
-// Norms, gates and quantizes the op's input for these matrices. Every thread must call it.
-INFER_PRIVATE operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices);
+// Norms, gates and quantizes the op's input for these matrices. For more than FEW_ROWS that takes a
+// stage of its own, in which this returns false. Every call of the op must come here.
+INFER_PRIVATE bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices,
+                               operand *prepared);
 
 // Selects the tokens that cpu_multiply will use, for matrices with `n_in` inputs. With
 // `at_columns`, each choice's input starts at the choice's column.

@@ -46,28 +46,48 @@ static void cpu_run_op(const cpu_job *j) {
     }
 }
 
-static void cpu_run_ops(pool_thread *thread, void *context) {
-    const cpu *c = context;
-    const op *first = c->first_op;
-    uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
-    cpu_job j = {.cpu = c,
-                 .kernels = c->kernels,
-                 .thread = thread,
-                 .ws = &c->workspaces[thread->index],
-                 .op = first,
-                 .n_rows = c->step->n_rows};
-    // RoPE's sines and cosines are computed once for all blocks. A barrier must precede their use.
-    const op *rotating = first;
-    while (rotating < c->end_op && rotating->kind != OP_ROPE_STORE) rotating++;
-    if (rotating < c->end_op) cpu_set_rotations(&j);
-    if (first->kind == OP_ROPE_STORE) pool_barrier(thread);
-    for (; j.op < c->end_op; j.op++) {
-        j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
-        if (j.op > first) pool_barrier(thread);
-        if (c->times && thread->index == 0) c->times[j.op - first] = thread_seconds();
-        cpu_run_op(&j);
-    }
+static cpu_job cpu_job_of(const cpu *c, pool_thread *thread) {
+    const op *o = c->first_op + thread->step;
+    return (cpu_job){.cpu = c,
+                     .kernels = c->kernels,
+                     .thread = thread,
+                     .ws = &c->workspaces[thread->index],
+                     .op = o,
+                     .n_rows = o->outputs_only ? c->step->n_outputs : c->step->n_rows};
+}
+
+// RoPE's sines and cosines are computed once for all blocks.
+static void cpu_run_rotations(pool_thread *thread, void *context) {
+    const uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
+    cpu_job j = cpu_job_of(context, thread);
+    j.n_rows = j.cpu->step->n_rows;
+    cpu_set_rotations(&j);
     cpu_swap_float_mode(host_mode);
+}
+
+// Each op is one step of the pool's job.
+static void cpu_run_stage(pool_thread *thread, void *context) {
+    const cpu *c = context;
+    const uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
+    const cpu_job j = cpu_job_of(c, thread);
+    if (c->times && thread->index == 0 && thread->stage == 0)
+        c->times[thread->step] = thread_seconds();
+    cpu_run_op(&j);
+    cpu_swap_float_mode(host_mode);
+}
+
+static bool cpu_uses_rope(const cpu *c) {
+    for (const op *o = c->first_op; o < c->end_op; o++)
+        if (o->kind == OP_ROPE_STORE) return true;
+    return false;
+}
+
+// Runs a job that does a little for each row: on the caller alone, if the rows are few.
+static void cpu_run_by_rows(const cpu *c, int n_rows, pool_job *job, void *context) {
+    if (n_rows < CPU_BATCH_ROWS)
+        job(&(pool_thread){.n_threads = 1}, context);
+    else
+        pool_run(c->pool, c->config.n_threads_batch, job, context);
 }
 
 // A copy between the residual buffer and step.residual, whose rows have no padding.
@@ -97,10 +117,7 @@ static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool in
                               .packed = s->residual,
                               .n_rows = step_rows_at(s, c->config.plan, boundary),
                               .inward = inward};
-    if (copy.n_rows < CPU_BATCH_ROWS)
-        cpu_copy_rows(&(pool_thread){.n_threads = 1}, &copy);
-    else
-        pool_run(c->pool, c->config.n_threads_batch, cpu_copy_rows, &copy);
+    cpu_run_by_rows(c, copy.n_rows, cpu_copy_rows, &copy);
 }
 
 static void cpu_report_times(const cpu *c) {
@@ -124,7 +141,9 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     if (s->n_outputs == 0)
         while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
     int n_threads = s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
-    c->n_barriers = pool_run(c->pool, n_threads, cpu_run_ops, c);
+    if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
+    const int n_ops = (int)(c->end_op - c->first_op);
+    c->n_stages = pool_run_steps(c->pool, n_threads, n_ops, cpu_run_stage, c);
     if (c->times) cpu_report_times(c);
     return true;
 }

@@ -106,13 +106,13 @@ static void experts_up_panel(const cpu_job *j, const glu *g, int expert, int pan
 void cpu_ffn_up(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
     workspace *ws = j->ws;
-    bool few = j->n_rows <= FEW_ROWS;
-    expert_choice *choices = few ? ws->choices : j->cpu->choices;
-    int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
-    for (int row = first; row < end; row++)
+    expert_choice *choices = j->n_rows <= FEW_ROWS ? ws->choices : j->cpu->choices;
+    const row_range rows = job_rows_to_prepare(j);
+    for (int row = rows.first; row < rows.end; row++)
         experts_choose(j, f, row, choices + (size_t)row * (size_t)experts_per_row(f));
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
-    operand in = cpu_prepare(j, matrices, 4); // its barrier covers the choices too
+    operand in;
+    if (!cpu_prepare(j, matrices, 4, &in)) return;
     experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
 
     // A task is one panel of one tile: first the routed experts' tiles, then the dense branch's.
@@ -175,7 +175,8 @@ static void experts_down_block(const cpu_job *j, const operand *in, int first, i
 void cpu_ffn_down(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
     const weight *const matrices[] = {f->dense.down, f->routed.down};
-    operand in = cpu_prepare(j, matrices, 2);
+    operand in;
+    if (!cpu_prepare(j, matrices, 2, &in)) return;
     panel_run run = job_panels(j, f->routed.down);
     if (run.n == 0) return;
     int wanted = 2 * j->thread->n_node_threads, n_strips = min_int(run.n, wanted);

@@ -52,17 +52,21 @@ static void indexer_choose(const uint32_t *ranks, int n, float *chosen, int n_ch
     while (at < n_chosen) chosen[at++] = 0;
 }
 
+// The rows are taken n_ranked_rows at a time, in two stages: one scores, and the next chooses.
 void cpu_index(const cpu_job *j) {
-    size_t stride = (size_t)j->cpu->config.n_ctx;
-    for (int first = 0; first < j->n_rows; first += j->cpu->n_ranked_rows) {
-        int n_rows = min_int(j->cpu->n_ranked_rows, j->n_rows - first), n_chunks = 0;
+    const size_t stride = (size_t)j->cpu->config.n_ctx;
+    const int first = j->thread->stage / 2 * j->cpu->n_ranked_rows;
+    const int n_rows = min_int(j->cpu->n_ranked_rows, j->n_rows - first);
+    const bool is_scoring = j->thread->stage % 2 == 0;
+    j->thread->has_next_stage = is_scoring || first + n_rows < j->n_rows;
+    if (is_scoring) {
+        int n_chunks = 0;
         for (int i = 0; i < n_rows; i++)
             n_chunks = max_int(n_chunks, j->cpu->rows[first + i].position / KV_CHUNK + 1);
-        if (first > 0) pool_barrier(j->thread);
         for_each_task (task, j->thread, n_rows * n_chunks)
             indexer_score(j, first + task % n_rows, task / n_rows,
                           j->cpu->ranks + (size_t)(task % n_rows) * stride);
-        pool_barrier(j->thread);
+    } else {
         for_each_task (task, j->thread, n_rows)
             indexer_choose(j->cpu->ranks + (size_t)task * stride,
                            j->cpu->rows[first + task].position + 1,

@@ -19,7 +19,8 @@ static void matmul_prepare_row(const cpu_job *j, const operand *to, int row, flo
         j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
 }
 
-operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices) {
+bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices,
+                 operand *prepared) {
     bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
     for (int i = 0; i < n_matrices; i++) {
         if (!matrices[i]) continue;
@@ -30,17 +31,18 @@ operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matri
     }
     operand result = few ? j->ws->prepared : j->cpu->prepared;
     if (!wants_groups) result.groups = NULL;
-    int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
-    for (int row = first; row < end; row++) {
+    const row_range rows = job_rows_to_prepare(j);
+    for (int row = rows.first; row < rows.end; row++) {
         float *kept = result.floats + (size_t)row * result.float_stride;
         matmul_prepare_row(j, &result, row, wants_floats ? kept : j->ws->prepared.floats);
     }
-    if (!few) pool_barrier(j->thread);
     if (!j->op->norm && !j->op->gate) {
         result.floats = job_row(j, j->op->in[0], 0);
         result.float_stride = j->cpu->strides[j->op->in[0].buffer];
     }
-    return result;
+    *prepared = result;
+    j->thread->has_next_stage = !few && j->thread->stage == 0;
+    return !j->thread->has_next_stage;
 }
 
 int cpu_tile_size(int n, int n_tiles) {
@@ -132,11 +134,12 @@ static void matmul_heads(const cpu_job *j, const operand *in) {
 }
 
 // A NUMA node's panels of all the op's matrices form one list of tasks, so q, k and v need only one
-// barrier. If there are fewer panels than threads, the tiles get smaller, and a router's parts
+// stage. If there are fewer panels than threads, the tiles get smaller, and a router's parts
 // become separate tasks.
 void cpu_matmul(const cpu_job *j) {
     const op *o = j->op;
-    operand in = cpu_prepare(j, o->matrices, o->n_matrices);
+    operand in;
+    if (!cpu_prepare(j, o->matrices, o->n_matrices, &in)) return;
     panel_run runs[OP_MAX_SLICES] = {{0}};
     int n_panels = 0, loaded = -1;
     for (int i = 0; i < o->n_matrices; i++) {

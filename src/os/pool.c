@@ -1,79 +1,79 @@
-// pool.c: the thread pool, with a tree barrier and work stealing. A waiting thread spins for about
-// as long as a caller takes between two tokens, and then sleeps, so an idle pool uses no CPU.
+// pool.c: the thread pool, with work stealing. A waiting thread spins for about as long as a caller
+// takes between two tokens, and then sleeps, so an idle pool uses no CPU.
+//
+// Each stage that the pool runs has a ticket. A thread claims a member's call for that ticket with
+// a compare-and-swap: first its own, and then those of the members after it, until it finds one
+// that is taken. Finished calls are counted in a tree, and the last of them opens the next stage.
 #include "os/pool.h"
 
 #include "os/soft_affinity.h"
 #include "os/thread.h"
 
 #include <sched.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 
 enum { POOL_SPINS = 512, POOL_YIELDS = 2048 };
-// The most threads that meet at one node of the barrier, or that one thread wakes.
+// The most calls that one node of the tree counts.
 enum { POOL_FAN_OUT = 8 };
+
+// The tickets of stages are odd, and rise by two. Between jobs the ticket is even.
+enum { POOL_NEXT_STAGE = 2, POOL_NOT_IN_JOB = 0 };
 
 // The most threads that one thread takes tasks from: itself, and those that it steals from.
 enum { POOL_VICTIMS = 16 };
 
-// A counter that threads can wait on.
-typedef struct pool_event {
-    _Alignas(CACHE_LINE) atomic_uint count;
-    atomic_int n_sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t changed;
-} pool_event;
-
-// The barrier is a combining tree. The last thread to arrive at a node goes on to the node's
-// parent, and releases the node's other threads on its way back.
-typedef struct pool_barrier_node {
-    pool_event released;
-    _Alignas(CACHE_LINE) atomic_int n_arrived;
+// A node of a combining tree. The last call to finish at a node goes on to the node's parent.
+typedef struct pool_tree_node {
+    _Alignas(CACHE_LINE) atomic_int n_finished;
     int n_expected;
-    struct pool_barrier_node *parent;
-} pool_barrier_node;
+    struct pool_tree_node *parent;
+} pool_tree_node;
 
-// Counts the tasks that were taken from one thread's share. Even and odd phases have a counter
-// each, so that one can be reset while the other is in use.
+// What other threads take from a member.
 typedef struct pool_cursor {
+    // Counts the tasks that were taken from its share. Even and odd stages have a counter each, so
+    // that one can be reset while the other is in use.
     _Alignas(CACHE_LINE) atomic_int n_taken[2];
-    atomic_bool is_in_job;
+    atomic_uint claimed; // the last ticket for which its call was claimed, or POOL_NOT_IN_JOB
 } pool_cursor;
 
 // One thread of the pool. Ranks order the threads of a job by NUMA node and then by L3 cache.
 typedef struct pool_member {
-    pool_event start;
     pool_cursor cursor;
+    sem_t wake; // not a condition variable, whose mutex a thread without a CPU could be holding
+    atomic_bool is_asleep;
     pool *pool;
-    pool_barrier_node *leaf; // where the thread enters the barrier
+    pool_tree_node *leaf; // where its calls are counted
     int rank;
     int node_first, node_end; // the range of ranks on this thread's NUMA node
     int n_victims;
     int16_t victims[POOL_VICTIMS]; // ranks to take tasks from, starting with this thread's own
     thread_slot slot;
     soft_affinity soft_affinity;
-    pthread_t handle; // for member 0, the thread that last called pool_run
+    pthread_t handle; // for member 0, the thread that last called pool_run_steps
 } pool_member;
 
+// The open stage. Only a thread that holds a claim may read its step and its number.
+typedef struct pool_stage {
+    _Alignas(CACHE_LINE) atomic_uint ticket;
+    atomic_bool has_sleepers;
+    int step, stage;
+} pool_stage;
+
 struct pool {
+    pool_stage open;
     pool_member *members, **ranked;
-    pool_barrier_node *tree;
+    pool_tree_node *tree;
     int n_members, n_tree_nodes, n_active, n_cpus;
     bool is_pinned;
-    pool_job *job; // NULL tells a thread to end
+    atomic_bool is_oversubscribed, is_stopping;
+    int n_steps;
+    pool_job *job;
     void *context;
-    unsigned phase;
 };
 
 // ---- Waiting
-
-static void pool_event_init(pool_event *e) {
-    *e = (pool_event){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-}
-
-static void pool_event_destroy(pool_event *e) {
-    pthread_mutex_destroy(&e->mutex);
-    pthread_cond_destroy(&e->changed);
-}
 
 static void pool_pause(void) {
 #if defined(__x86_64__)
@@ -83,53 +83,39 @@ static void pool_pause(void) {
 #endif
 }
 
-// Waits until the event's count differs from `seen`: spins, then yields, then sleeps.
-static void pool_wait(pool_event *e, unsigned seen, bool oversubscribed) {
+// Sleeps unless the ticket has changed. It may also wake for no reason.
+static void pool_sleep(pool *p, pool_member *self, unsigned ticket) {
+    atomic_store(&self->is_asleep, true);
+    atomic_store(&p->open.has_sleepers, true);
+    if (atomic_load(&p->open.ticket) == ticket) sem_wait(&self->wake);
+    atomic_store(&self->is_asleep, false);
+}
+
+// Waits for the ticket to change: spins, then yields, then sleeps.
+static void pool_wait(pool *p, pool_member *self, unsigned ticket) {
+    const bool oversubscribed = atomic_load(&p->is_oversubscribed);
     for (int i = 0; i < (oversubscribed ? 8 : POOL_SPINS + POOL_YIELDS); i++) {
-        if (atomic_load_explicit(&e->count, memory_order_acquire) != seen) return;
+        if (atomic_load_explicit(&p->open.ticket, memory_order_acquire) != ticket) return;
         if (i < POOL_SPINS && !oversubscribed)
             pool_pause();
         else
             sched_yield();
     }
-    pthread_mutex_lock(&e->mutex);
-    atomic_fetch_add(&e->n_sleepers, 1);
-    while (atomic_load(&e->count) == seen) pthread_cond_wait(&e->changed, &e->mutex);
-    atomic_fetch_sub(&e->n_sleepers, 1);
-    pthread_mutex_unlock(&e->mutex);
+    pool_sleep(p, self, ticket);
 }
 
-// Increments the count and wakes the sleepers. This function and pool_wait each write and then read
-// in one total order, so either this one sees the sleeper or the sleeper sees the new count.
-static void pool_signal(pool_event *e) {
-    atomic_fetch_add(&e->count, 1);
-    if (atomic_load(&e->n_sleepers) == 0) return;
-    pthread_mutex_lock(&e->mutex);
-    pthread_cond_broadcast(&e->changed);
-    pthread_mutex_unlock(&e->mutex);
+static bool pool_is_in_job(pool_member *m) {
+    return atomic_load(&m->cursor.claimed) != POOL_NOT_IN_JOB;
 }
 
-static bool pool_is_oversubscribed(const pool *p) { return p->n_active > p->n_cpus; }
-
-static void pool_arrive(pool_barrier_node *g, bool oversubscribed) {
-    unsigned seen = atomic_load(&g->released.count);
-    if (atomic_fetch_add(&g->n_arrived, 1) + 1 < g->n_expected) {
-        pool_wait(&g->released, seen, oversubscribed);
-        return;
-    }
-    atomic_store_explicit(&g->n_arrived, 0, memory_order_relaxed);
-    if (g->parent) pool_arrive(g->parent, oversubscribed);
-    pool_signal(&g->released);
-}
-
-void pool_barrier(pool_thread *thread) {
-    pool_member *self = &thread->pool->members[thread->index];
-    thread->phase++;
-    thread->n_exhausted = 0;
-    // No thread has used the next phase's counter since the last barrier, or will before this
-    // barrier is released.
-    atomic_store_explicit(&self->cursor.n_taken[thread->phase % 2], 0, memory_order_relaxed);
-    if (self->leaf) pool_arrive(self->leaf, pool_is_oversubscribed(thread->pool));
+// Raises the ticket and wakes the job's sleepers. This function and pool_sleep each write and then
+// read in one total order, so either this one sees the sleeper or the sleeper sees the new ticket.
+static void pool_raise_ticket(pool *p, unsigned amount) {
+    atomic_fetch_add(&p->open.ticket, amount);
+    if (!atomic_load(&p->open.has_sleepers)) return;
+    atomic_store(&p->open.has_sleepers, false);
+    for (pool_member *m = p->members; m < p->members + p->n_members; m++)
+        if (pool_is_in_job(m) && atomic_exchange(&m->is_asleep, false)) sem_post(&m->wake);
 }
 
 // ---- Tasks
@@ -142,7 +128,7 @@ static int pool_take(pool_thread *thread, int n_tasks, int first, int n) {
         int rank = self->victims[thread->n_exhausted];
         int begin = (int)((int64_t)n_tasks * (rank - first) / n);
         int size = (int)((int64_t)n_tasks * (rank - first + 1) / n) - begin;
-        atomic_int *n_taken = &p->ranked[rank]->cursor.n_taken[thread->phase % 2];
+        atomic_int *n_taken = &p->ranked[rank]->cursor.n_taken[thread->parity];
         // A plain load first keeps the cache line of an exhausted share in every core's cache.
         if (size == 0 || atomic_load_explicit(n_taken, memory_order_relaxed) >= size) continue;
         int task = atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
@@ -162,7 +148,7 @@ int pool_next_in_node(pool_thread *thread, int n_tasks) {
 
 // ---- Arranging the threads of a job
 
-typedef enum pool_level { POOL_NODE, POOL_CACHE } pool_level;
+typedef enum pool_level { POOL_NODE, POOL_CACHE, POOL_THREAD } pool_level;
 
 static int pool_key(const pool_member *m, pool_level level) {
     return m->slot.node * MACHINE_MAX_CPUS + (level == POOL_CACHE ? m->slot.cache : 0);
@@ -188,14 +174,13 @@ static void pool_choose_victims(pool_member *m, int first, int end) {
     }
 }
 
-// Builds the part of the barrier that joins `n` links, each a member's `leaf` or a node's `parent`,
-// and returns the link that leads out of its root. Oversubscribed threads all meet at one node,
-// since each level would cost them a round of scheduling.
-static pool_barrier_node **pool_build_subtree(pool *p, pool_barrier_node ***links, int n) {
+// Builds the part of the tree that joins `n` links, each a member's `leaf` or a node's `parent`,
+// and returns the link that leads out of its root.
+static pool_tree_node **pool_build_subtree(pool *p, pool_tree_node ***links, int n) {
     while (n > 1) {
-        int n_parents = pool_is_oversubscribed(p) ? 1 : divide_up(n, POOL_FAN_OUT);
+        int n_parents = divide_up(n, POOL_FAN_OUT);
         for (int i = 0; i < n_parents; i++) {
-            pool_barrier_node *parent = &p->tree[p->n_tree_nodes++];
+            pool_tree_node *parent = &p->tree[p->n_tree_nodes++];
             int first = n * i / n_parents, end = n * (i + 1) / n_parents;
             parent->n_expected = end - first;
             for (int at = first; at < end; at++) *links[at] = parent;
@@ -206,90 +191,139 @@ static pool_barrier_node **pool_build_subtree(pool *p, pool_barrier_node ***link
     return links[0];
 }
 
-// Builds the barrier so that threads meet within their L3 cache, then within their NUMA node, and
-// then all together.
-static void pool_build_barrier(pool *p) {
-    pool_barrier_node **links[POOL_MAX_THREADS];
-    int n_nodes = 0;
-    p->n_tree_nodes = 0;
-    for (int node_first = 0, node_end; node_first < p->n_active; node_first = node_end) {
-        node_end = pool_group_end(p, node_first, POOL_NODE);
-        int n_links = n_nodes;
-        for (int first = node_first, end; first < node_end; first = end, n_links++) {
-            end = pool_group_end(p, first, POOL_CACHE);
-            for (int rank = first; rank < end; rank++) {
-                pool_member *m = p->ranked[rank];
-                m->rank = rank;
-                m->node_first = node_first;
-                m->node_end = node_end;
-                pool_choose_victims(m, first, end);
-                links[n_links + rank - first] = &m->leaf;
-            }
-            pool_build_subtree(p, links + n_links, end - first);
+// Builds the tree over ranks [first, end), which it divides into the groups of `level`. So calls
+// are counted within their L3 cache, then within their NUMA node, and then all together.
+static pool_tree_node **pool_build_tree(pool *p, int first, int end, pool_level level) {
+    pool_tree_node **links[POOL_MAX_THREADS];
+    int n_links = 0;
+    do {
+        if (level == POOL_THREAD) {
+            links[n_links++] = &p->ranked[first++]->leaf;
+        } else {
+            const int group_end = pool_group_end(p, first, level);
+            links[n_links++] = pool_build_tree(p, first, group_end, level + 1);
+            first = group_end;
         }
-        pool_build_subtree(p, links + n_nodes, n_links - n_nodes);
-        n_nodes++;
-    }
-    if (n_nodes == 0) return;
-    pool_barrier_node **above_root = pool_build_subtree(p, links, n_nodes);
-    *above_root = NULL;
+    } while (first < end);
+    return pool_build_subtree(p, links, n_links);
 }
 
-// Ranks the first `n_threads` members, by insertion sort, and rebuilds the barrier for them.
-static void pool_arrange(pool *p, int n_threads) {
-    // Some threads may still be releasing nodes of the last job's barrier.
-    for (int i = 1; i < p->n_active; i++)
-        while (atomic_load(&p->members[i].cursor.is_in_job)) sched_yield();
+// Tells each member its rank, its NUMA node's ranks and its victims.
+static void pool_assign_ranks(pool *p) {
+    int node_first = 0, node_end = 0, cache_first = 0, cache_end = 0;
+    for (int rank = 0; rank < p->n_active; rank++) {
+        if (rank == node_end) {
+            node_first = rank;
+            node_end = pool_group_end(p, rank, POOL_NODE);
+        }
+        if (rank == cache_end) {
+            cache_first = rank;
+            cache_end = pool_group_end(p, rank, POOL_CACHE);
+        }
+        pool_member *m = p->ranked[rank];
+        m->rank = rank;
+        m->node_first = node_first;
+        m->node_end = node_end;
+        pool_choose_victims(m, cache_first, cache_end);
+    }
+}
+
+// Ranks the first `n_threads` members, by insertion sort, and rebuilds the tree for them. It lets
+// those members, and no others, be claimed for `next_ticket`.
+static void pool_arrange(pool *p, int n_threads, unsigned next_ticket) {
+    for (int i = n_threads; i < p->n_active; i++)
+        atomic_store(&p->members[i].cursor.claimed, POOL_NOT_IN_JOB);
     p->n_active = n_threads;
+    atomic_store(&p->is_oversubscribed, n_threads > p->n_cpus);
     for (int i = 0; i < n_threads; i++) {
         pool_member *m = &p->members[i];
         int at = i;
         for (; at > 0 && pool_key(p->ranked[at - 1], POOL_CACHE) > pool_key(m, POOL_CACHE); at--)
             p->ranked[at] = p->ranked[at - 1];
         p->ranked[at] = m;
-        atomic_store(&m->cursor.n_taken[p->phase % 2], 0);
+        atomic_store(&m->cursor.n_taken[0], 0);
+        atomic_store(&m->cursor.n_taken[1], 0);
+        atomic_store(&m->cursor.claimed, next_ticket - POOL_NEXT_STAGE);
     }
-    pool_build_barrier(p);
+    atomic_store(&p->open.has_sleepers, true); // those that were not in the last job
+    pool_assign_ranks(p);
+    p->n_tree_nodes = 0;
+    *pool_build_tree(p, 0, n_threads, POOL_NODE) = NULL; // the root has no parent
 }
 
 // ---- Jobs
 
-// Wakes the members below `index` in a tree of POOL_FAN_OUT, runs the job, and passes the final
-// barrier. Returns the phase that follows the job.
-static unsigned pool_run_member(pool *p, int index) {
-    const pool_member *self = &p->members[index];
-    for (int i = POOL_FAN_OUT * index + 1; i <= POOL_FAN_OUT * (index + 1) && i < p->n_active; i++)
-        pool_signal(&p->members[i].start);
+static bool pool_is_stage(unsigned ticket) { return ticket % 2 == 1; }
+
+// Fails if the ticket is out of date, since all calls of its stage were claimed before that ended.
+static bool pool_claim(pool_member *m, unsigned ticket) {
+    unsigned last = ticket - POOL_NEXT_STAGE;
+    return atomic_load_explicit(&m->cursor.claimed, memory_order_relaxed) == last &&
+           atomic_compare_exchange_strong(&m->cursor.claimed, &last, ticket);
+}
+
+// Counts a finished call, and returns whether it is the last of its stage.
+static bool pool_count_call(pool_tree_node *node) {
+    for (; node; node = node->parent) {
+        const int n_expected = node->n_expected; // once this call is counted, the tree may change
+        if (atomic_fetch_add(&node->n_finished, 1) + 1 < n_expected) return false;
+        atomic_store_explicit(&node->n_finished, 0, memory_order_relaxed);
+    }
+    return true;
+}
+
+// Opens the stage that follows the one that `last` was a call of, or ends the job.
+static void pool_advance(pool *p, const pool_thread *last) {
+    p->open.step = last->has_next_stage ? last->step : last->step + 1;
+    p->open.stage = last->has_next_stage ? last->stage + 1 : 0;
+    pool_raise_ticket(p, p->open.step < p->n_steps ? POOL_NEXT_STAGE : 1);
+}
+
+// Makes a call that this thread has claimed. Returns the member of the next rank.
+static pool_member *pool_call(pool *p, pool_member *m, unsigned ticket) {
     pool_thread thread = {.pool = p,
-                          .index = index,
+                          .index = (int)(m - p->members),
                           .n_threads = p->n_active,
-                          .node = self->slot.node,
-                          .node_rank = self->rank - self->node_first,
-                          .n_node_threads = self->node_end - self->node_first,
-                          .phase = p->phase};
+                          .node = m->slot.node,
+                          .node_rank = m->rank - m->node_first,
+                          .n_node_threads = m->node_end - m->node_first,
+                          .step = p->open.step,
+                          .stage = p->open.stage,
+                          .parity = (int)(ticket / POOL_NEXT_STAGE % 2)};
+    pool_member *next = p->ranked[(m->rank + 1) % p->n_active];
+    atomic_store_explicit(&m->cursor.n_taken[1 - thread.parity], 0, memory_order_relaxed);
     p->job(&thread, p->context);
-    pool_barrier(&thread);
-    return thread.phase;
+    if (pool_count_call(m->leaf)) pool_advance(p, &thread);
+    return next;
+}
+
+// Does what this thread can of a stage, and waits for the next.
+static void pool_take_part(pool *p, pool_member *self, unsigned ticket) {
+    pool_member *m = self;
+    while (pool_is_stage(ticket) && pool_claim(m, ticket)) m = pool_call(p, m, ticket);
+    pool_wait(p, self, ticket);
 }
 
 static void *pool_main(void *argument) {
     pool_member *self = argument;
     pool *p = self->pool;
-    bool oversubscribed = true;
     if (p->is_pinned) machine_pin(&self->soft_affinity.zone);
-    for (unsigned n_jobs = 0;; n_jobs++) {
-        pool_wait(&self->start, n_jobs, oversubscribed);
-        if (!p->job) return NULL;
-        oversubscribed = pool_is_oversubscribed(p);
-        atomic_store(&self->cursor.is_in_job, true);
-        pool_run_member(p, (int)(self - p->members));
-        atomic_store(&self->cursor.is_in_job, false);
-        if (p->is_pinned && soft_affinity_review(&self->soft_affinity))
+    for (unsigned expected = 0;;) {
+        const unsigned ticket = atomic_load(&p->open.ticket);
+        if (atomic_load(&p->is_stopping)) return NULL;
+
+        // The affinity is reviewed between jobs, and when the thread has missed a stage.
+        if (p->is_pinned && ticket != expected && soft_affinity_review(&self->soft_affinity))
             machine_pin(soft_affinity_cpus(&self->soft_affinity));
+        expected = ticket + POOL_NEXT_STAGE;
+        if (pool_is_in_job(self))
+            pool_take_part(p, self, ticket);
+        else
+            pool_sleep(p, self, ticket);
     }
 }
 
-// Pins the thread that called pool_run to the CPUs of slot 0 that its own mask allows, and saves
+// Pins the thread that runs a job to the CPUs of slot 0 that its own mask allows, and saves
 // that mask in `before`. Returns whether the mask was changed.
 static bool pool_place_caller(pool_member *self, affinity *before) {
     // The saved times are another thread's if the caller has changed, so measuring starts again.
@@ -303,16 +337,22 @@ static bool pool_place_caller(pool_member *self, affinity *before) {
     return memcmp(&wanted, before, sizeof wanted) != 0 && machine_pin(&wanted);
 }
 
-int pool_run(pool *p, int n_threads, pool_job *job, void *context) {
+int pool_run_steps(pool *p, int n_threads, int n_steps, pool_job *job, void *context) {
+    if (n_steps == 0) return 0;
     affinity before;
     bool has_moved = p->is_pinned && pool_place_caller(p->members, &before);
-    if (n_threads != p->n_active) pool_arrange(p, n_threads);
+    const unsigned first_ticket = atomic_load(&p->open.ticket) + 1;
+    if (n_threads != p->n_active) pool_arrange(p, n_threads, first_ticket);
     p->job = job;
     p->context = context;
-    unsigned first_phase = p->phase;
-    p->phase = pool_run_member(p, 0);
+    p->n_steps = n_steps;
+    p->open.step = p->open.stage = 0;
+    pool_raise_ticket(p, 1);
+    unsigned ticket = atomic_load(&p->open.ticket);
+    for (; pool_is_stage(ticket); ticket = atomic_load(&p->open.ticket))
+        pool_take_part(p, p->members, ticket);
     if (has_moved) machine_pin(&before);
-    return (int)(p->phase - first_phase);
+    return (int)((ticket + 1 - first_ticket) / POOL_NEXT_STAGE);
 }
 
 static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_error *err) {
@@ -323,8 +363,7 @@ static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_err
         if (s->is_pinned)
             m->soft_affinity = (soft_affinity){.zone = thread_layout_cpus(s, m->slot.zone),
                                                .everywhere = thread_layout_cpus(s, 0)};
-        pool_event_init(&m->start);
-        pool_event_init(&p->tree[i].released);
+        sem_init(&m->wake, 0, 0);
         if (i > 0 && !thread_start(&m->handle, pool_main, m, err)) return false;
         p->n_members++;
     }
@@ -336,7 +375,7 @@ pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infe
     pool *p = arena_alloc(a, 1, sizeof *p, err);
     pool_member *members = arena_alloc(a, n, sizeof *members, err);
     pool_member **ranked = arena_alloc(a, n, sizeof(pool_member *), err);
-    pool_barrier_node *tree = arena_alloc(a, n, sizeof *tree, err);
+    pool_tree_node *tree = arena_alloc(a, n, sizeof *tree, err);
     if (!p || !members || !ranked || !tree) return NULL;
     *p = (pool){.members = members,
                 .ranked = ranked,
@@ -350,16 +389,14 @@ pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infe
 
 uint64_t pool_bytes(int n_threads) {
     return (uint64_t)n_threads *
-           (sizeof(pool_member) + sizeof(pool_member *) + sizeof(pool_barrier_node));
+           (sizeof(pool_member) + sizeof(pool_member *) + sizeof(pool_tree_node));
 }
 
 void pool_stop(pool *p) {
     if (!p) return;
-    p->job = NULL;
-    for (int i = 1; i < p->n_members; i++) pool_signal(&p->members[i].start);
+    atomic_store(&p->is_stopping, true);
+    for (int i = 1; i < p->n_members; i++) sem_post(&p->members[i].wake);
+    pool_raise_ticket(p, POOL_NEXT_STAGE); // for those that spin
     for (int i = 1; i < p->n_members; i++) pthread_join(p->members[i].handle, NULL);
-    for (int i = 0; i < p->n_members; i++) {
-        pool_event_destroy(&p->members[i].start);
-        pool_event_destroy(&p->tree[i].released);
-    }
+    for (int i = 0; i < p->n_members; i++) sem_destroy(&p->members[i].wake);
 }

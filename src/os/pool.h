@@ -1,4 +1,8 @@
-// pool.h: persistent threads that run one job together, in phases that barriers separate.
+// pool.h: persistent threads that run one job together. A job is a list of steps, and a step has
+// one stage or more. Each stage is called once for each thread's index, and ends when those calls
+// have returned. A thread normally makes its own call, but if it is late, as when another program
+// has its CPU, another thread makes that call. So a stage never waits for a thread that has not
+// begun it, and a job must keep its scratch memory by index, and never wait for another call.
 #ifndef INFER_POOL_H
 #define INFER_POOL_H
 
@@ -8,13 +12,16 @@ enum { POOL_MAX_THREADS = THREAD_LAYOUT_MAX_THREADS };
 
 typedef struct pool pool;
 
-// One thread's view of a job.
+// What one call of a job is told.
 typedef struct pool_thread {
     pool *pool;
     int index, n_threads;
     int node, node_rank, n_node_threads; // its NUMA node, and its place among the threads there
-    unsigned phase;                      // counts barriers
-    int n_exhausted; // threads whose share of this phase's tasks this thread has found empty
+    int step, stage;
+    bool has_next_stage; // a job sets this, in all calls or in none, to give the step another stage
+
+    int parity;      // alternates from one stage to the next
+    int n_exhausted; // threads whose share of this stage's tasks this call has found empty
 } pool_thread;
 
 typedef void pool_job(pool_thread *thread, void *context);
@@ -36,13 +43,15 @@ INFER_PRIVATE uint64_t pool_bytes(int n_threads);
 // Ends the threads. The pool's memory is freed with its arena.
 INFER_PRIVATE void pool_stop(pool *p);
 
-// Runs `job` on the first n_threads, of which the caller is number 0, and waits for them all.
-// Returns how many barriers they passed, that last one included.
-INFER_PRIVATE int pool_run(pool *p, int n_threads, pool_job *job, void *context);
+// Runs `job` for each of `n_steps` steps, on the first n_threads, of which the caller is number 0.
+// Returns the number of stages in all.
+INFER_PRIVATE int pool_run_steps(pool *p, int n_threads, int n_steps, pool_job *job, void *context);
 
-INFER_PRIVATE void pool_barrier(pool_thread *thread);
+INFER_INLINE void pool_run(pool *p, int n_threads, pool_job *job, void *context) {
+    pool_run_steps(p, n_threads, 1, job, context);
+}
 
-// Returns this thread's next task of the current phase, or -1. A thread takes its own run of
+// Returns this thread's next task of the current stage, or -1. A thread takes its own run of
 // consecutive tasks, then steals from threads that share its L3 cache, then from its NUMA node.
 INFER_PRIVATE int pool_next(pool_thread *thread, int n_tasks);
 

@@ -3,7 +3,7 @@
 #include "os/thread_layout.h"
 
 // Decode is bound by memory bandwidth, which this many cores of a socket saturate. More threads
-// only slow the barriers.
+// only take longer to meet after each op.
 enum { THREAD_LAYOUT_DECODE_THREADS = 64 };
 
 // With fewer big cores than this, decode needs the small ones too.

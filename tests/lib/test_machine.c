@@ -3,7 +3,10 @@
 
 #include "fake_sysfs.h"
 
+#include <poll.h>
+#include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 
 typedef struct fake_file {
@@ -148,37 +151,44 @@ static void test_sockets(void) {
     }
 }
 
-enum { N_PHASES = 40 };
+enum { N_STEPS = 40 };
 
 typedef struct tasks {
-    atomic_int runs[THREAD_LAYOUT_MAX_NODES][N_PHASES][N_PHASES * 3];
+    atomic_int runs[THREAD_LAYOUT_MAX_NODES][N_STEPS][N_STEPS * 3];
+    atomic_int calls[N_STEPS][64]; // by thread
     atomic_int n_wrong;
 } tasks;
 
-// Phase p has 3p tasks, or if it is odd, that many in each node. After its barrier, every thread
-// must see each of them done once.
+// Step s has 3s tasks, or if it is odd, that many in each node. In its second stage, every call
+// must see each of them done once, and one call of the first stage for each thread.
 static void count_tasks(pool_thread *thread, void *context) {
     tasks *t = context;
-    for (int phase = 0; phase < N_PHASES; phase++) {
-        atomic_int *runs = t->runs[phase % 2 ? thread->node : 0][phase];
-        for (int task;
-             (task = (phase % 2 ? pool_next_in_node : pool_next)(thread, 3 * phase)) >= 0;)
+    const int step = thread->step;
+    atomic_int *runs = t->runs[step % 2 ? thread->node : 0][step];
+    if (thread->stage == 0) {
+        for (int task; (task = (step % 2 ? pool_next_in_node : pool_next)(thread, 3 * step)) >= 0;)
             runs[task]++;
-        pool_barrier(thread);
-        for (int i = 0; i < N_PHASES * 3; i++) t->n_wrong += runs[i] != (i < 3 * phase);
+        t->calls[step][thread->index]++;
+        thread->has_next_stage = true;
+        return;
     }
+    for (int i = 0; i < N_STEPS * 3; i++) t->n_wrong += runs[i] != (i < 3 * step);
+    for (int i = 0; i < COUNT_OF(t->calls[step]); i++)
+        t->n_wrong += t->calls[step][i] != (i < thread->n_threads);
+}
+
+static void check_job(pool *p, int n_threads) {
+    tasks *t = check_alloc(1, sizeof *t);
+    const int n_stages = pool_run_steps(p, n_threads, N_STEPS, count_tasks, t);
+    CHECK(t->n_wrong == 0 && t->runs[0][N_STEPS - 1][0] == 1 && n_stages == 2 * N_STEPS,
+          "on %d threads", n_threads);
+    free(t);
 }
 
 // Jobs of each size up to n_threads, or of every `stride`th.
 static void run_jobs(pool *p, int n_threads, int stride) {
     REQUIRE(p, "a pool");
-    for (int job = 0; job < 2 * n_threads; job += stride) {
-        tasks *t = check_alloc(1, sizeof *t);
-        int n_barriers = pool_run(p, n_threads - job % n_threads, count_tasks, t);
-        CHECK(t->n_wrong == 0 && t->runs[0][N_PHASES - 1][0] == 1 && n_barriers == N_PHASES + 1,
-              "job %d", job);
-        free(t);
-    }
+    for (int job = 0; job < 2 * n_threads; job += stride) check_job(p, n_threads - job % n_threads);
     pool_stop(p);
 }
 
@@ -189,7 +199,7 @@ static void test_pool(void) {
     arena_free(&a);
 }
 
-// Two nodes of three caches, each with more threads than one gate takes.
+// Two nodes of three caches, each with more threads than one node of the tree counts.
 static void test_pool_of_nodes(void) {
     arena a = {0};
     topology t;
@@ -198,6 +208,49 @@ static void test_pool_of_nodes(void) {
     thread_layout_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
     s.is_pinned = false; // those CPUs are not here
     run_jobs(pool_new_with_layout(54, &s, &a, NULL), 54, check_full() ? 1 : 23);
+    arena_free(&a);
+}
+
+static atomic_bool is_held, may_go;
+
+static void hold_thread(int signal_number) {
+    (void)signal_number;
+    is_held = true;
+    while (!may_go) poll(NULL, 0, 1);
+}
+
+typedef struct meeting {
+    atomic_int n_arrived;
+    pthread_t caller, worker;
+} meeting;
+
+// The calls wait for each other, so each is made by another thread.
+static void find_worker(pool_thread *thread, void *context) {
+    meeting *m = context;
+    if (!pthread_equal(pthread_self(), m->caller)) {
+        sigset_t signals;
+        sigemptyset(&signals);
+        pthread_sigmask(SIG_SETMASK, &signals, NULL);
+        m->worker = pthread_self();
+    }
+    for (m->n_arrived++; m->n_arrived < thread->n_threads;) sched_yield();
+}
+
+// A signal handler holds the worker, as another program would by taking its CPU.
+static void test_jobs_do_not_wait_for_an_absent_thread(void) {
+    arena a = {0};
+    pool *p = pool_new(2, false, &a, NULL);
+    REQUIRE(p, "a pool");
+    meeting m = {.caller = pthread_self()};
+    pool_run(p, 2, find_worker, &m);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = hold_thread}, NULL);
+    pthread_kill(m.worker, SIGUSR1);
+    while (!is_held) sched_yield();
+    check_job(p, 2);
+    check_job(p, 1);
+    may_go = true;
+    check_job(p, 2);
+    pool_stop(p);
     arena_free(&a);
 }
 
@@ -237,6 +290,7 @@ int main(void) {
     RUN(test_sockets);
     RUN(test_pool);
     RUN(test_pool_of_nodes);
+    RUN(test_jobs_do_not_wait_for_an_absent_thread);
     RUN(test_stealing_stays_near);
     return check_summary();
 }

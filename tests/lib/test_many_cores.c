@@ -1,4 +1,4 @@
-// The CPU device on made-up machines of many cores and nodes, and the barriers that it passes.
+// The CPU device on made-up machines of many cores and nodes, and the stages that it takes.
 #include "cpu/context.h"
 #include "node/synthetic_model.h"
 
@@ -122,41 +122,41 @@ static void test_same_bits(void) {
     }
 }
 
-// A barrier follows each op. Attention has one more if threads divide its keys.
-static int count_barriers(const plan *p, bool are_keys_split) {
+// Each op is a stage. Attention has one more if threads divide its keys.
+static int count_stages(const plan *p, bool are_keys_split) {
     int n = p->n_ops;
     for (int i = 0; i < p->n_ops; i++) n += are_keys_split && p->ops[i].kind == OP_ATTEND;
     return n;
 }
 
-static void test_barriers_of_qwen36(void) {
+static void test_stages_of_qwen36(void) {
     arena a = {0};
     plan p;
     make_plan(&p, &qwen36_35b, &a);
     CHECK(p.net->n_layers == 40 && p.net->is_recurrent && p.net->is_routed, "the shape");
-    printf("%d barriers a token\n", count_barriers(&p, true));
-    CHECK(count_barriers(&p, true) <= 320, "%d barriers", count_barriers(&p, true));
+    printf("%d stages a token\n", count_stages(&p, true));
+    CHECK(count_stages(&p, true) <= 320, "%d stages", count_stages(&p, true));
     arena_free(&a);
 }
 
-static void test_barriers_are_counted_rightly(void) {
+static void test_stages_are_counted_rightly(void) {
     arena a = {0};
     plan p;
     make_plan(&p, &small_hybrid, &a);
     cpu *c = start(&p, &(tree_machine){8, 0, 2, 2, .n_caches = 2}, 0, false);
     run(c, 0, 1, 0);
-    CHECK(c->n_barriers == count_barriers(&p, false), "%d at the start", c->n_barriers);
+    CHECK(c->n_stages == count_stages(&p, false), "%d at the start", c->n_stages);
     int position = 1;
     for (; position + MOST_ROWS < CONTEXT; position += MOST_ROWS) run(c, position, MOST_ROWS, 0);
     run(c, position, 1, 0);
-    CHECK(c->n_barriers == count_barriers(&p, true), "%d at depth", c->n_barriers);
+    CHECK(c->n_stages == count_stages(&p, true), "%d at depth", c->n_stages);
     c->device.free(&c->device);
     arena_free(&a);
 }
 
 int main(void) {
     RUN(test_same_bits);
-    RUN(test_barriers_of_qwen36);
-    RUN(test_barriers_are_counted_rightly);
+    RUN(test_stages_of_qwen36);
+    RUN(test_stages_are_counted_rightly);
     return check_summary();
 }

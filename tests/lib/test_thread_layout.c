@@ -4,6 +4,9 @@
 
 #include "fake_sysfs.h"
 
+#include <sched.h>
+#include <stdatomic.h>
+
 enum {
     EPYC,
     THREADRIPPER,
@@ -159,8 +162,13 @@ static void test_a_busy_zone_is_left(void) {
     scratch_remove(root.text);
 }
 
+static _Thread_local bool is_caller;
+
+// The calls wait for each other, so each is made by another thread. The caller's mask goes first.
 static void note_affinity(pool_thread *thread, void *context) {
-    ((uint64_t *)context)[thread->index] = machine_affinity().words[0];
+    static atomic_int n_arrived;
+    ((uint64_t *)context)[is_caller ? 0 : 1] = machine_affinity().words[0];
+    for (n_arrived++; n_arrived < thread->n_threads;) sched_yield();
 }
 
 static void test_the_caller_is_put_back(void) {
@@ -177,6 +185,7 @@ static void test_the_caller_is_put_back(void) {
     thread_layout_choose(&s, &t, 0, 0, NUMA_DISTRIBUTE);
     pool *p = pool_new_with_layout(2, &s, &a, NULL);
     REQUIRE(p, "a pool");
+    is_caller = true;
     pool_run(p, 2, note_affinity, masks);
     const affinity after = machine_affinity();
     CHECK(masks[0] == 1 && masks[1] == 2, "masks of %" PRIx64 " and %" PRIx64, masks[0], masks[1]);
