@@ -202,7 +202,9 @@ typedef struct infer_model_options {
     // that calls the library has its own affinity back when the call returns.
     const char *numa;
 
-    // The KV cache's types: "f16", "q8_0" or "q4_0"; NULL: f16. MLA caches only keys.
+    // The KV cache's types: "i16", "f16", "q8_0" or "q4_0". The default, i16, is f16 that a CPU
+    // multiplies as integers; it is for both, and NULL beside another type means f16. MLA caches
+    // only keys.
     const char *key_cache_type, *value_cache_type;
 
     // The prompt cache holds the histories that sessions leave for others, and snapshots of

@@ -37,6 +37,8 @@ INFER_INLINE float half_to_float(uint16_t half) {
     return float_from_bits(sign | ((magnitude << 13) + (exponent_bias << 23)));
 }
 
+INFER_INLINE float bf16_to_float(uint16_t bits) { return float_from_bits((uint32_t)bits << 16); }
+
 #define HALF_MAX 65504.0F
 
 // Adding this to a float below 2^22 rounds it to an integer, which is left in the low bits.

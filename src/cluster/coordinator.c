@@ -237,8 +237,8 @@ static wire_load cluster_describe_load(const cluster *c, const cluster_layout *l
         .n_machines = layout->remembers_layers ? (uint32_t)c->n_nodes : 0,
         .pace = (float)assigned->pace,
         .n_evicted = (uint32_t)assigned->n_evicted,
-        .key_format = (uint16_t)net->key_format->id,
-        .value_format = (uint16_t)net->value_format->id,
+        .key_format = net->has_int16_cache ? WIRE_CACHE_I16 : (uint16_t)net->key_format->id,
+        .value_format = net->has_int16_cache ? WIRE_CACHE_I16 : (uint16_t)net->value_format->id,
         .draft_inputs = net->draft_inputs,
         .is_shard = layout->shards != NULL,
     };

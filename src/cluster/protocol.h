@@ -66,6 +66,8 @@ typedef struct wire_model { // the manifest follows
     uint64_t revision;      // of the coordinator's files
 } wire_model;
 
+enum { WIRE_CACHE_I16 = 25 }; // ggml's id for int16, as a format of the KV cache
+
 typedef struct wire_load {
     uint64_t memory_limit;
     uint32_t first_layer, n_layers, n_ctx, n_batch;
@@ -121,7 +123,7 @@ typedef struct wire_step { // the spans follow, and then the rows
 _Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 264 &&
                    sizeof(wire_rendezvous) == 832 && sizeof(wire_load) == 72,
                "the protocol's layout");
-_Static_assert(sizeof(step_span) == 32 && sizeof(state_transfer) == 20 &&
+_Static_assert(sizeof(step_span) == 36 && sizeof(state_transfer) == 24 &&
                    sizeof(calibration_request) == 12 && sizeof(node_speed) == 16 &&
                    sizeof(split_history) == 24,
                "these structs of other folders are payloads too");

@@ -93,12 +93,17 @@ static bool connection_cut_shard(worker_connection *conn, bool *owned, infer_err
                                      &conn->arena, err);
 }
 
+static const char *connection_cache_type(uint16_t id) {
+    if (id == WIRE_CACHE_I16) return "i16";
+    return format_find(id) ? format_find(id)->name : "";
+}
+
 static bool connection_plan(worker_connection *conn, const wire_load *load, infer_error *err) {
     const network *net = &conn->net;
-    const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
     bool *owned = arena_alloc(&conn->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
     if (!owned || !network_load(&conn->net, &conn->gguf, &conn->arena, err)) return false;
-    if (!network_set_cache(&conn->net, keys ? keys->name : "", values ? values->name : "", err))
+    if (!network_set_cache(&conn->net, connection_cache_type(load->key_format),
+                           connection_cache_type(load->value_format), err))
         return false;
     if (!connection_set_draft_inputs(&conn->net, &load->draft_inputs, err)) return false;
     if (load->is_shard && !connection_cut_shard(conn, owned, err)) return false;

@@ -13,6 +13,7 @@
 #define TIER_TARGET
 #define LANES 4
 #define FLOAT_TOKENS 8
+#define INT16_TOKENS 4
 
 typedef float neon_floats __attribute__((vector_size(16)));
 typedef uint32_t neon_words __attribute__((vector_size(16)));
@@ -39,6 +40,7 @@ SIMD_INLINE vec_words neon_splat_word(const void *from) {
 }
 
 SIMD_INLINE vec_ints neon_max_ints(vec_ints a, vec_ints b) { return vmaxq_s32(a, b); }
+SIMD_INLINE float neon_largest(vec_floats v) { return vmaxvq_f32(v); }
 SIMD_INLINE int neon_largest_int(vec_ints v) { return vmaxvq_s32(v); }
 SIMD_INLINE int neon_sum_bytes(const void *from) { return vaddlvq_s8(vld1q_s8(from)); }
 
@@ -62,6 +64,11 @@ SIMD_INLINE vec_words neon_load_u8(const void *from) {
     return neon_shuffle(neon_splat_word(from), (vec_words){0, 1, 2, 3} | 0xffffff00);
 }
 
+SIMD_INLINE void neon_store_halves(void *to, vec_floats v) {
+    vst1_u8(to, (uint8x8_t)vcvt_f16_f32(v));
+}
+SIMD_INLINE void neon_store_u16(void *to, vec_words v) { vst1_u8(to, (uint8x8_t)vmovn_u32(v)); }
+
 SIMD_INLINE void neon_store_bytes(void *to, const vec_words v[8]) {
     uint8x16_t halves[4];
     unrolled_for (size_t i = 0; i < 4; i++)
@@ -83,11 +90,27 @@ SIMD_INLINE void neon_find_entries(vec_words *indices, size_t n, codebook book) 
     simd_find_entries(indices, n * LANES, book.entries);
 }
 
+// NEON does not add pairs of products, so each of a row's two halves has a lane until the end.
+typedef struct neon_int16_sums {
+    int32x4_t low, high;
+} neon_int16_sums;
+
+SIMD_INLINE neon_int16_sums neon_add_int16_products(neon_int16_sums sum, vec_words a, vec_words b,
+                                                    bool dot) {
+    const int16x8_t c = (int16x8_t)a, d = (int16x8_t)b;
+    (void)dot;
+    return (neon_int16_sums){vmlal_s16(sum.low, vget_low_s16(c), vget_low_s16(d)),
+                             vmlal_high_s16(sum.high, c, d)};
+}
+
+SIMD_INLINE vec_ints neon_int16_total(neon_int16_sums sum) { return vpaddq_s32(sum.low, sum.high); }
+
 #include "cpu/simd_rows.inc"
 #include "cpu/simd_unpack.inc"
 
 #include "cpu/simd_codebook.inc"
 #include "cpu/simd_floats.inc"
+#include "cpu/simd_int16.inc"
 
 // ---- Unpacking a run of groups
 
@@ -392,17 +415,17 @@ static void i8mm_multiply(const product *p) {
 }
 
 const kernels *neon_kernels(void) {
-    static const kernels table = SIMD_KERNELS("neon", neon_multiply);
+    static const kernels table = SIMD_KERNELS("neon", neon_multiply, neon_multiply_int16);
     return &table;
 }
 
 const kernels *dotprod_kernels(void) {
-    static const kernels table = SIMD_KERNELS("dotprod", dotprod_multiply);
+    static const kernels table = SIMD_KERNELS("dotprod", dotprod_multiply, neon_multiply_int16);
     return &table;
 }
 
 const kernels *i8mm_kernels(void) {
-    static const kernels table = SIMD_KERNELS("i8mm", i8mm_multiply);
+    static const kernels table = SIMD_KERNELS("i8mm", i8mm_multiply, neon_multiply_int16);
     return &table;
 }
 
@@ -415,4 +438,5 @@ const kernels *i8mm_kernels(void) {
 #undef TIER_TARGET
 #undef LANES
 #undef FLOAT_TOKENS
+#undef INT16_TOKENS
 #endif

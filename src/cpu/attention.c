@@ -1,5 +1,6 @@
-// attention.c: flash attention. Both q K^T and the weighted sum of V use the ordinary matmul
-// kernel. The queries that share a KV head (GQA) pass over a chunk of the KV cache together.
+// attention.c: flash attention. Both q K^T and the weighted sum of V use a matmul kernel: the int16
+// one, or for other caches the ordinary one. The queries that share a KV head (GQA) pass over a
+// chunk of the KV cache together.
 //
 // Each chunk gives a query a partial result of its own, and those are merged in order. So the bits
 // are the same whether one thread walks the chunks or many threads share them.
@@ -70,12 +71,16 @@ static void attention_find_rows(const cpu_job *j, int row, int start, int n, con
     }
 }
 
-// Makes a block's queries the current tile, for cpu_score_keys. Quantized keys need them as int8.
+// Makes a block's queries the current tile, for cpu_score_keys. Keys of integers need them as
+// integers.
 static void attention_load_queries(const cpu_job *j, query_block b) {
     const attention *a = j->op->attention;
     for (int t = 0; t < b.n; t++) {
         const float *q = attention_head(j, j->op->in[0], b.kv_head, b.first + t);
         j->ws->tile_floats[t] = q;
+        if (kv_is_int16(j))
+            j->ws->query_scales[t] =
+                kv_int16_query(j, j->ws->queries + (size_t)t * cpu_query_stride(a->head_dim), q);
         if (!a->key_format->code_bits) continue;
         for (int g = 0; g < a->head_dim / GROUP; g++)
             j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
@@ -99,27 +104,75 @@ void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const 
     }
 }
 
-// Masks query t's scores to the keys in `seen`, and turns them into exp(score - largest), which it
-// returns. It writes the largest score and the sum to `totals`.
-static const float *attention_weigh(const cpu_job *j, int t, key_range seen, int n_keys,
-                                    float *totals) {
+// The number of a chunk's keys that the last query of a block reaches.
+static int attention_chunk_keys(const cpu_job *j, query_block b, int chunk) {
+    return min_int(attention_keys(j, b.first + b.n - 1).end - chunk * KV_CHUNK, KV_CHUNK);
+}
+
+// Masks the scores of a block's query t to the keys that it sees, and turns them into
+// exp(score - largest), which it returns. It writes the largest score and the sum to `partial`.
+static float *attention_weigh(const cpu_job *j, query_block b, int t, int chunk, int n_keys,
+                              float *partial) {
+    const key_range seen = attention_keys(j, b.first + t);
+    const int first = seen.first - chunk * KV_CHUNK, end = seen.end - chunk * KV_CHUNK;
+    const int n_padded = round_up(n_keys, SUM_LANES);
     float *scores = j->ws->scores + (size_t)t * SCORE_STRIDE;
-    int n_padded = round_up(n_keys, SUM_LANES);
-    if (seen.end <= 0 || seen.first >= n_keys)
-        return memset(scores, 0, (size_t)n_padded * sizeof *scores);
-    for (int at = 0; at < seen.first; at++) scores[at] = -INFINITY;
-    for (int at = seen.end; at < n_padded; at++) scores[at] = -INFINITY;
+    float *totals = partial + kv_values(j->op->attention);
+    if (end <= 0 || first >= n_keys) return memset(scores, 0, (size_t)n_padded * sizeof *scores);
+    for (int at = 0; at < first; at++) scores[at] = -INFINITY;
+    for (int at = end; at < n_padded; at++) scores[at] = -INFINITY;
     totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
     return scores;
 }
 
-// Writes each query's partial result for one chunk. For a query that attends to none of the chunk,
-// the result is garbage.
-static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
+static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, float *partials,
                                   size_t stride) {
     const attention *a = j->op->attention;
+    const workspace *ws = j->ws;
+    const int n_keys = attention_chunk_keys(j, b, chunk);
+    uint8_t *cached =
+        kv_chunk(j, j->cpu->rows[b.first / attention_group(j)].span, chunk, b.kv_head);
+    const int16_t *keys = (const int16_t *)cached, *values = keys + KV_CHUNK * (size_t)a->head_dim;
+
+    int16_product p = {.tokens = ws->queries,
+                       .token_scales = ws->query_scales,
+                       .n_pairs = a->head_dim / 2,
+                       .n_tokens = b.n,
+                       .token_stride = cpu_query_stride(a->head_dim),
+                       .out_stride = SCORE_STRIDE};
+    for (int at = 0; at < n_keys; at += PANEL_ROWS) {
+        p.panel = keys + (size_t)at * (size_t)a->head_dim;
+        p.row_scales = kv_scales(a, cached, KV_KEY) + at;
+        p.out = ws->scores + at;
+        j->kernels->multiply_int16(&p);
+    }
+
+    float units[QUERY_BLOCK];
+    for (int t = 0; t < b.n; t++)
+        attention_weigh(j, b, t, chunk, n_keys, partials + (size_t)t * stride);
+    for (size_t t = 0; t < (size_t)b.n; t++)
+        units[t] =
+            j->kernels->round_weights(ws->weights + t * KV_CHUNK, ws->scores + t * SCORE_STRIDE,
+                                      kv_scales(a, cached, KV_VALUE), round_up(n_keys, SUM_LANES));
+
+    p = (int16_product){.tokens = ws->weights,
+                        .token_scales = units,
+                        .n_pairs = divide_up(n_keys, 2),
+                        .n_tokens = b.n,
+                        .token_stride = KV_CHUNK,
+                        .out_stride = stride};
+    for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
+        p.panel = values + (size_t)at * KV_CHUNK;
+        p.out = partials + at;
+        j->kernels->multiply_int16(&p);
+    }
+}
+
+static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, float *partials,
+                                   size_t stride) {
+    const attention *a = j->op->attention;
     int row = (b.first + b.n - 1) / attention_group(j), start = chunk * KV_CHUNK;
-    int n_keys = min_int(attention_keys(j, b.first + b.n - 1).end - start, KV_CHUNK);
+    const int n_keys = attention_chunk_keys(j, b, chunk);
     const bool is_latent = attention_is_latent(a);
     const bool is_plain = !is_latent && !a->value_format->code_bits; // the values are F16 panels
     const uint8_t *keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
@@ -132,11 +185,8 @@ static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, fl
     cpu_score_keys(j, keys, is_latent ? rows : NULL, n_keys, b.n);
 
     const float *weights[QUERY_BLOCK];
-    for (int t = 0; t < b.n; t++) {
-        key_range seen = attention_keys(j, b.first + t);
-        weights[t] = attention_weigh(j, t, (key_range){seen.first - start, seen.end - start},
-                                     n_keys, partials + (size_t)t * stride + kv_values(a));
-    }
+    for (int t = 0; t < b.n; t++)
+        weights[t] = attention_weigh(j, b, t, chunk, n_keys, partials + (size_t)t * stride);
     product p = {.format = format_find(is_plain ? FORMAT_F16 : FORMAT_F32),
                  .n_in = n_keys,
                  .n_tokens = b.n,
@@ -152,14 +202,29 @@ static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, fl
     }
 }
 
+// Writes each query's partial result for one chunk. For a query that attends to none of the chunk,
+// the result is garbage.
+static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
+                                  size_t stride) {
+    if (kv_is_int16(j))
+        attention_weigh_int16(j, b, chunk, partials, stride);
+    else
+        attention_weigh_floats(j, b, chunk, partials, stride);
+}
+
 // ---- Merging
+
+// e^(score - max), where the score is often the maximum itself.
+static float attention_rescale(float score, float max) {
+    return score - max == 0 ? 1 : exponential(score - max);
+}
 
 // The online softmax: rescales two partial results to their common largest score, and adds them.
 static void attention_merge(const cpu_job *j, float *total, const float *next) {
     int n = kv_values(j->op->attention);
     float max = fmaxf(total[n + PARTIAL_MAX], next[n + PARTIAL_MAX]);
-    float a = exponential(total[n + PARTIAL_MAX] - max);
-    float b = exponential(next[n + PARTIAL_MAX] - max);
+    float a = attention_rescale(total[n + PARTIAL_MAX], max);
+    float b = attention_rescale(next[n + PARTIAL_MAX], max);
     j->kernels->blend(total, a, next, b, n);
     total[n + PARTIAL_SUM] = fused(b, next[n + PARTIAL_SUM], a * total[n + PARTIAL_SUM]);
     total[n + PARTIAL_MAX] = max;

@@ -9,10 +9,12 @@
 #define TIER_DOT 0
 #define LANES 8
 #define FLOAT_TOKENS 6
+#define INT16_TOKENS 4
 
 typedef float avx2_floats __attribute__((vector_size(32)));
 typedef uint32_t avx2_words __attribute__((vector_size(32)));
 typedef int32_t avx2_ints __attribute__((vector_size(32)));
+typedef avx2_ints avx2_int16_sums;
 
 SIMD_INLINE vec_floats avx2_splat(float x) { return _mm256_set1_ps(x); }
 SIMD_INLINE vec_floats avx2_max(vec_floats a, vec_floats b) { return _mm256_max_ps(a, b); }
@@ -32,6 +34,12 @@ SIMD_INLINE vec_ints avx2_max_ints(vec_ints a, vec_ints b) {
     return (vec_ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
+SIMD_INLINE float avx2_largest(vec_floats v) {
+    v = avx2_max(v, _mm256_permute2f128_ps(v, v, 1));
+    v = avx2_max(v, _mm256_permute_ps(v, 0x4e));
+    return avx2_max(v, _mm256_permute_ps(v, 0xb1))[0];
+}
+
 SIMD_INLINE int avx2_largest_int(vec_ints v) {
     v = avx2_max_ints(v, (vec_ints)_mm256_permute2x128_si256((__m256i)v, (__m256i)v, 1));
     v = avx2_max_ints(v, (vec_ints)_mm256_shuffle_epi32((__m256i)v, 0x4e));
@@ -48,6 +56,16 @@ SIMD_INLINE vec_words avx2_load_u16(const void *from) {
 
 SIMD_INLINE vec_words avx2_load_u8(const void *from) {
     return (vec_words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
+SIMD_INLINE void avx2_store_halves(void *to, vec_floats v) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SIMD_INLINE void avx2_store_u16(void *to, vec_words v) {
+    const __m256i low = (__m256i)(v & 0xffff);
+    _mm_storeu_si128(
+        to, _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
 // Packing works within 128-bit halves, so the words come out of order.
@@ -101,17 +119,37 @@ SIMD_INLINE vec_ints avx2_widen_pairs(vec_words pairs, short factor) {
     return (vec_ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
 }
 
+// Assembly keeps AVX-VNNI out of TIER_TARGET, so that both kinds of CPU share all other code.
+#if TIER_DOT
+SIMD_INLINE vec_ints avx2_dot(vec_ints sum, vec_words codes, vec_words values) {
+    __asm__("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(sum) : "x"(codes), "x"(values));
+    return sum;
+}
+#endif
+
+SIMD_INLINE vec_ints avx2_add_int16_products(vec_ints sum, vec_words a, vec_words b, bool dot) {
+    if (!dot)
+        return (vec_ints)((vec_words)sum + (vec_words)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+#if TIER_DOT
+    __asm__("%{vex%} vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+x"(sum) : "x"(a), "x"(b));
+#endif
+    return sum;
+}
+
+SIMD_INLINE vec_ints avx2_int16_total(vec_ints sum) { return sum; }
+
 #include "cpu/simd_rows.inc"
 #include "cpu/simd_unpack.inc"
 
 #include "cpu/simd_codebook.inc"
 #include "cpu/simd_floats.inc"
+#include "cpu/simd_int16.inc"
 #include "cpu/simd_multiply.inc"
 
 SIMD void avx2_multiply(const product *p) { avx2_multiply_any(p, false); }
 
 const kernels *avx2_kernels(void) {
-    static const kernels table = SIMD_KERNELS("avx2", avx2_multiply);
+    static const kernels table = SIMD_KERNELS("avx2", avx2_multiply, avx2_multiply_int16);
     return &table;
 }
 
@@ -120,4 +158,5 @@ const kernels *avx2_kernels(void) {
 #undef TIER_DOT
 #undef LANES
 #undef FLOAT_TOKENS
+#undef INT16_TOKENS
 #endif

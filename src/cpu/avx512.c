@@ -9,10 +9,12 @@
 #define TIER_DOT 1
 #define LANES 16
 #define FLOAT_TOKENS 8
+#define INT16_TOKENS 8
 
 typedef float avx512_floats __attribute__((vector_size(64)));
 typedef uint32_t avx512_words __attribute__((vector_size(64)));
 typedef int32_t avx512_ints __attribute__((vector_size(64)));
+typedef avx512_ints avx512_int16_sums;
 
 SIMD_INLINE vec_floats avx512_splat(float x) { return _mm512_set1_ps(x); }
 SIMD_INLINE vec_floats avx512_max(vec_floats a, vec_floats b) { return _mm512_max_ps(a, b); }
@@ -32,6 +34,7 @@ SIMD_INLINE vec_ints avx512_max_ints(vec_ints a, vec_ints b) {
     return (vec_ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
+SIMD_INLINE float avx512_largest(vec_floats v) { return _mm512_reduce_max_ps(v); }
 SIMD_INLINE int avx512_largest_int(vec_ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
 
 SIMD_INLINE vec_floats avx512_load_halves(const void *from) {
@@ -44,6 +47,14 @@ SIMD_INLINE vec_words avx512_load_u16(const void *from) {
 
 SIMD_INLINE vec_words avx512_load_u8(const void *from) {
     return (vec_words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+SIMD_INLINE void avx512_store_halves(void *to, vec_floats v) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SIMD_INLINE void avx512_store_u16(void *to, vec_words v) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)v));
 }
 
 SIMD_INLINE void avx512_store_bytes(void *to, const vec_words v[2]) {
@@ -129,23 +140,37 @@ SIMD_INLINE vec_ints avx512_dot(vec_ints sum, vec_words codes, vec_words values)
     return sum;
 }
 
+SIMD_INLINE vec_ints avx512_add_int16_products(vec_ints sum, vec_words a, vec_words b, bool dot) {
+    if (!dot)
+        return (vec_ints)((vec_words)sum + (vec_words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+    __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+SIMD_INLINE vec_ints avx512_int16_total(vec_ints sum) { return sum; }
+
 #include "cpu/simd_rows.inc"
 #include "cpu/simd_unpack.inc"
 
 #include "cpu/simd_codebook.inc"
 #include "cpu/simd_floats.inc"
+#include "cpu/simd_int16.inc"
 #include "cpu/simd_multiply.inc"
 
 SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }
 SIMD void avx512_vnni_multiply(const product *p) { avx512_multiply_any(p, true); }
+SIMD void avx512_vnni_multiply_int16(const int16_product *p) {
+    avx512_multiply_int16_panel(*p, true);
+}
 
 const kernels *avx512_kernels(void) {
-    static const kernels table = SIMD_KERNELS("avx512", avx512_multiply);
+    static const kernels table = SIMD_KERNELS("avx512", avx512_multiply, avx512_multiply_int16);
     return &table;
 }
 
 const kernels *avx512_vnni_kernels(void) {
-    static const kernels table = SIMD_KERNELS("avx512-vnni", avx512_vnni_multiply);
+    static const kernels table =
+        SIMD_KERNELS("avx512-vnni", avx512_vnni_multiply, avx512_vnni_multiply_int16);
     return &table;
 }
 
@@ -154,4 +179,5 @@ const kernels *avx512_vnni_kernels(void) {
 #undef TIER_DOT
 #undef LANES
 #undef FLOAT_TOKENS
+#undef INT16_TOKENS
 #endif

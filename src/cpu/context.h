@@ -98,6 +98,12 @@ typedef struct workspace {
     activation_group *query_groups; // a block of queries as int8, for a quantized KV cache
     uint8_t *kv_panel;              // keys or values, where the cache does not hold them as a panel
 
+    // Attention over an int16 KV cache.
+    uint16_t *halves;           // one head, as F16
+    int16_t *integers;          // and as integers
+    int16_t *queries, *weights; // [QUERY_BLOCK][cpu_query_stride], and [QUERY_BLOCK][KV_CHUNK]
+    float query_scales[QUERY_BLOCK];
+
     float *tentative; // a copy of a part of the recurrent state, which tentative rows advance
 } workspace;
 
@@ -150,6 +156,7 @@ typedef struct cpu_job {
     workspace *ws;
     const op *op;
     int n_rows;
+    bool is_version_1; // see step_span
 } cpu_job;
 
 INFER_INLINE weight_part *cpu_parts(const cpu *c, const weight *w) {
@@ -200,6 +207,8 @@ INFER_INLINE void job_norm_by(const cpu_job *j, float *out, const float *x, cons
 INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, const weight *w) {
     job_norm_by(j, out, x, w, j->kernels->sum_squares(x, w->n_out) / (float)w->n_out);
 }
+
+INFER_INLINE size_t cpu_query_stride(int head_dim) { return (size_t)round_up(head_dim, SUM_LANES); }
 
 INFER_INLINE void prefetch_floats(const float *x, int n) {
     for (int i = 0; i < n; i += CACHE_LINE / (int)sizeof *x) __builtin_prefetch(x + i, 0, 2);

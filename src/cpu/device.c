@@ -1,32 +1,9 @@
 // device.c: the CPU as a device: its sessions, and the loop that runs a plan's ops on all threads.
 #include "cpu/context.h"
+#include "cpu/float_mode.h"
 #include "os/os.h"
 
 enum { CPU_BATCH_ROWS = 16 }; // a step of this many rows is bound by arithmetic, not by memory
-
-// A decaying recurrent state passes through denormals, on which x86 is a hundred times slower.
-// Setting the whole mode also keeps the host's rounding and traps out of the results.
-#ifdef __x86_64__
-enum { CPU_FLUSH_TO_ZERO = 0x9fc0 };
-
-static uint64_t cpu_swap_float_mode(uint64_t mode) {
-    uint32_t before = 0, after = (uint32_t)mode;
-    __asm__ volatile("stmxcsr %0\n\tldmxcsr %1" : "=m"(before) : "m"(after) : "memory");
-    return before;
-}
-#elif defined(__aarch64__)
-enum { CPU_FLUSH_TO_ZERO = 1 << 24 };
-
-static uint64_t cpu_swap_float_mode(uint64_t mode) {
-    uint64_t before = 0;
-    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"(mode) : "memory");
-    return before;
-}
-#else
-enum { CPU_FLUSH_TO_ZERO = 0 };
-
-static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
-#endif
 
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
@@ -53,7 +30,8 @@ static cpu_job cpu_job_of(const cpu *c, pool_thread *thread) {
                      .thread = thread,
                      .ws = &c->workspaces[thread->index],
                      .op = o,
-                     .n_rows = o->outputs_only ? c->step->n_outputs : c->step->n_rows};
+                     .n_rows = o->outputs_only ? c->step->n_outputs : c->step->n_rows,
+                     .is_version_1 = c->step->spans[0].is_version_1 != 0};
 }
 
 // RoPE's sines and cosines are computed once for all blocks.

@@ -34,6 +34,19 @@ typedef struct product {
     size_t out_stride;
 } product;
 
+// The products of attention over an int16 KV cache:
+//   out[t][r] = (row r of the panel . token t) * token_scales[t] * row_scales[r]
+// The caller keeps each dot product within 32 bits, so the order of its sum does not matter.
+typedef struct int16_product {
+    const int16_t *panel;  // [n_pairs][PANEL_ROWS][2]
+    const int16_t *tokens; // [n_tokens][token_stride]
+    const float *token_scales;
+    const uint16_t *row_scales; // as BF16; NULL: ones
+    int n_pairs, n_tokens;
+    float *out;
+    size_t token_stride, out_stride;
+} int16_product;
+
 // One token's update of one slice of a head's state.
 typedef struct delta_rule {
     float *state; // [size][STATE_SLICE]
@@ -47,6 +60,7 @@ typedef struct delta_rule {
 typedef struct kernels {
     const char *name;
     void (*multiply)(const product *p);
+    void (*multiply_int16)(const int16_product *p);
     void (*quantize)(activation_group *out, const float *x, int n_groups);
     float (*sum_squares)(const float *x, int n); // any n
 
@@ -68,6 +82,17 @@ typedef struct kernels {
 
     // The gated delta rule: S = decay S;  S += beta (v - S k) k^T;  out = S q
     void (*recur)(const delta_rule *d);
+
+    // out = x * factor, rounded; each must fit. Returns the sum of their squares.
+    float (*round_to_int16)(int16_t *out, const float *x, float factor, int n);
+
+    // Multiplies attention's weights `x` by their values' BF16 scales, in place, and rounds them to
+    // multiples of a unit, which it returns. A weight of 0 stays 0, whatever its scale holds.
+    float (*round_weights)(int16_t *out, float *x, const uint16_t *scales, int n);
+
+    // Convert between floats and F16, as half_from_float and half_to_float do.
+    void (*to_halves)(uint16_t *out, const float *x, int n);
+    void (*from_halves)(float *out, const uint16_t *halves, int n);
 
     // Dequantizes GROUP values (F16, Q8_0 or Q4_0) at byte `offset` of each of `n` rows.
     void (*widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset, int n);
@@ -94,6 +119,13 @@ INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
     for (int half = SUM_LANES / 2; half > 0; half /= 2)
         for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
     return lanes[0];
+}
+
+// Attention's weights each fit an int16, and their sum is so small that a weighted sum of 12-bit
+// values fits 32 bits. The margin is for rounding. A NaN in the sum is passed on.
+INFER_INLINE float kernel_weight_unit(float largest, float sum) {
+    const float by_largest = largest * (1.0F / INT16_MAX), by_sum = sum * (1.0F / (0x100000 - 256));
+    return by_largest > by_sum ? by_largest : by_sum;
 }
 
 // Sets a group's scale from its largest magnitude, and returns what its inputs are multiplied by.

@@ -145,6 +145,12 @@ static void kv_insert_key(const cpu_job *j, uint8_t *panel, size_t row, const fl
     }
 }
 
+// Stores ws->head in an int16 cache.
+static void kv_insert_int16(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side, int n) {
+    j->kernels->to_halves(j->ws->halves, j->ws->head, round_up(n, SUM_LANES));
+    kv_int16_store(j, chunk, at, side);
+}
+
 static void kv_store(const cpu_job *j, int row, int kv_head) {
     const attention *a = j->op->attention;
     struct row_place place = j->cpu->rows[row];
@@ -159,6 +165,8 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
     kv_apply_rope(j, head, row);
     if (attention_is_latent(a))
         kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->head_dim);
+    else if (kv_is_int16(j))
+        kv_insert_int16(j, chunk, at, KV_KEY, a->head_dim);
     else
         kv_insert_key(j, chunk + at / PANEL_ROWS * PANEL_ROWS * kv_key_bytes(a), at % PANEL_ROWS,
                       head);
@@ -169,6 +177,10 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
         float mean = j->kernels->sum_squares(head, a->value_head_dim) / (float)a->value_head_dim;
         j->kernels->scale(head, head, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), NULL,
                           round_up(a->value_head_dim, SUM_LANES));
+    }
+    if (kv_is_int16(j)) {
+        kv_insert_int16(j, chunk, at, KV_VALUE, a->value_head_dim);
+        return;
     }
     kv_rotate(head, a->value_head_dim, attention_rotation(a, true));
     uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);

@@ -3,6 +3,9 @@
 // panels of values, with a row for each dimension and a column for each position. If the values are
 // quantized, each such column is one quantization block.
 //
+// An int16 cache has the same panels, with their columns in pairs. After them come the scales of
+// the keys and then those of the values; see kv_int16.c.
+//
 // MLA keeps only its keys, as plain rows, and packs those that a query needs into panels.
 #ifndef INFER_KV_H
 #define INFER_KV_H
@@ -20,9 +23,25 @@ INFER_INLINE size_t kv_column_bytes(const attention *a) {
     return format_bytes(a->value_format, PANEL_ROWS);
 }
 
-INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
+INFER_INLINE size_t kv_panels_bytes(const attention *a) {
     return KV_CHUNK * (kv_key_bytes(a) +
                        (attention_is_latent(a) ? 0 : format_bytes(a->value_format, kv_values(a))));
+}
+
+INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
+    return kv_panels_bytes(a) + (a->is_int16 ? sizeof(uint16_t) * 2 * KV_CHUNK : 0);
+}
+
+// The two things that a position of the cache holds.
+typedef enum kv_side { KV_KEY, KV_VALUE } kv_side;
+
+// In an int16 cache, the BF16 scale of each position of a chunk.
+INFER_INLINE uint16_t *kv_scales(const attention *a, uint8_t *chunk, kv_side side) {
+    return (uint16_t *)(chunk + kv_panels_bytes(a)) + (size_t)side * KV_CHUNK;
+}
+
+INFER_INLINE bool kv_is_int16(const cpu_job *j) {
+    return j->op->attention->is_int16 && !j->is_version_1;
 }
 
 // The number of chunks after which a sliding window's ring wraps around. A full cache never wraps.
@@ -42,8 +61,25 @@ INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_hea
     return kv_find_chunk(j->cpu, j->cpu->span_sessions[span], j->op->attention, chunk, kv_head);
 }
 
+// Copies bytes into the cache, or out of it. Returns the end of those `outside` it.
+INFER_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_inward) {
+    memcpy(is_inward ? cached : outside, is_inward ? outside : cached, size);
+    return (uint8_t *)outside + size;
+}
+
 // Applies the orthonormal Hadamard transform, which is its own inverse, to each run of `length` of
 // the `n` values. A length of 0 does nothing.
 INFER_PRIVATE void kv_rotate(float *x, int n, int length);
+
+// ---- kv_int16.c
+
+// Stores the F16 key or value in ws->halves at position `at` of a chunk, or fetches it to there.
+// Both overwrite ws->head.
+INFER_PRIVATE void kv_int16_store(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side);
+INFER_PRIVATE void kv_int16_fetch(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side);
+
+// Rounds a query to the integers that such keys are multiplied by, and returns their scale. It
+// writes up to a multiple of SUM_LANES.
+INFER_PRIVATE float kv_int16_query(const cpu_job *j, int16_t *out, const float *query);
 
 #endif

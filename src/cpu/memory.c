@@ -98,6 +98,10 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
         memory_take(t, QUERY_BLOCK, (size_t)(e->head_size / GROUP) * sizeof(activation_group));
     ws.kv_panel =
         memory_take(t, PANEL_ROWS, max_u64(2 * (size_t)e->head_size, KV_CHUNK * sizeof(float)));
+    ws.halves = memory_take(t, cpu_query_stride(e->head_size), sizeof *ws.halves);
+    ws.integers = memory_take(t, cpu_query_stride(e->head_size), sizeof *ws.integers);
+    ws.queries = memory_take(t, QUERY_BLOCK, cpu_query_stride(e->head_size) * sizeof *ws.queries);
+    ws.weights = memory_take(t, QUERY_BLOCK, KV_CHUNK * sizeof *ws.weights);
     ws.tentative = memory_take(t, STATE_SLICE, (size_t)e->delta_size * sizeof(float));
     for (int i = 0; i < 2; i++) {
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));

@@ -56,6 +56,21 @@ static void scalar_multiply(const product *p) {
     }
 }
 
+static void scalar_multiply_int16(const int16_product *p) {
+    for (size_t t = 0; t < (size_t)p->n_tokens; t++) {
+        const int16_t *column = p->panel, *x = p->tokens + t * p->token_stride;
+        uint32_t sums[PANEL_ROWS] = {0}; // unsigned, since rows that are not in use may overflow
+        for (int i = 0; i < p->n_pairs; i++, x += 2)
+            for (int r = 0; r < PANEL_ROWS; r++, column += 2)
+                sums[r] += (uint32_t)(column[0] * x[0]) + (uint32_t)(column[1] * x[1]);
+        for (size_t r = 0; r < PANEL_ROWS; r++) {
+            const float sum = (float)(int32_t)sums[r] * p->token_scales[t];
+            p->out[t * p->out_stride + r] =
+                p->row_scales ? sum * bf16_to_float(p->row_scales[r]) : sum;
+        }
+    }
+}
+
 static void scalar_quantize(activation_group *out, const float *x, int n_groups) {
     for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
         int largest = 0, sums[2] = {0}; // compared as bits, so that a NaN is not lost
@@ -128,6 +143,37 @@ static void scalar_recur(const delta_rule *d) {
     }
 }
 
+static float scalar_round_to_int16(int16_t *out, const float *x, float factor, int n) {
+    float lanes[SUM_LANES] = {0};
+    for (int i = 0; i < n; i++) {
+        const float rounded = fused(x[i], factor, ROUNDER), value = rounded - ROUNDER;
+        out[i] = (int16_t)float_to_bits(rounded);
+        lanes[i % SUM_LANES] = fused(value, value, lanes[i % SUM_LANES]);
+    }
+    return kernel_sum_lanes(lanes);
+}
+
+// The scales are powers of two, so their products are exact.
+static float scalar_round_weights(int16_t *out, float *x, const uint16_t *scales, int n) {
+    float lanes[SUM_LANES] = {0}, largest = 0;
+    for (int i = 0; i < n; i++) {
+        x[i] = x[i] == 0 ? 0 : x[i] * bf16_to_float(scales[i]);
+        largest = x[i] > largest ? x[i] : largest;
+        lanes[i % SUM_LANES] += x[i];
+    }
+    const float unit = kernel_weight_unit(largest, kernel_sum_lanes(lanes));
+    scalar_round_to_int16(out, x, 1 / unit, n);
+    return unit;
+}
+
+static void scalar_to_halves(uint16_t *out, const float *x, int n) {
+    for (int i = 0; i < n; i++) out[i] = half_from_float(x[i]);
+}
+
+static void scalar_from_halves(float *out, const uint16_t *halves, int n) {
+    for (int i = 0; i < n; i++) out[i] = half_to_float(halves[i]);
+}
+
 static void scalar_widen(float *out, const format *f, const uint8_t *const *rows, size_t offset,
                          int n) {
     for (size_t i = 0; i < (size_t)n; i++)
@@ -138,6 +184,7 @@ const kernels *scalar_kernels(void) {
     static const kernels table = {
         .name = "scalar",
         .multiply = scalar_multiply,
+        .multiply_int16 = scalar_multiply_int16,
         .quantize = scalar_quantize,
         .sum_squares = scalar_sum_squares,
         .scale = scalar_scale,
@@ -146,6 +193,10 @@ const kernels *scalar_kernels(void) {
         .softmax = scalar_softmax,
         .convolve = scalar_convolve,
         .recur = scalar_recur,
+        .round_to_int16 = scalar_round_to_int16,
+        .round_weights = scalar_round_weights,
+        .to_halves = scalar_to_halves,
+        .from_halves = scalar_from_halves,
         .widen = scalar_widen,
     };
     return &table;

@@ -5,6 +5,7 @@
 //   TIER_DOT                    whether it has vec_dot
 //   LANES                       32-bit lanes in a vector
 //   FLOAT_TOKENS                tokens whose sums fit the registers, at two vectors each
+//   INT16_TOKENS                likewise, for sums of int16 products
 //   floats, words, ints         vector types, on which C's operators work
 //   the vec_ functions          what C has no operator for
 //
@@ -31,6 +32,9 @@
 #define vec_floats TIER(floats)
 #define vec_words TIER(words)
 #define vec_ints TIER(ints)
+#define vec_int16_sums TIER(int16_sums) // what vec_add_int16_products accumulates in
+
+typedef float simd_four __attribute__((vector_size(16)));
 
 #define vec_splat TIER(splat)
 #define vec_splat_word TIER(splat_word)
@@ -38,10 +42,13 @@
 #define vec_max TIER(max) // a > b ? a : b
 #define vec_min TIER(min) // a < b ? a : b
 #define vec_max_ints TIER(max_ints)
+#define vec_largest TIER(largest)               // of all lanes, of which none is a NaN
 #define vec_largest_int TIER(largest_int)       // of all lanes
 #define vec_load_halves TIER(load_halves)       // as floats
 #define vec_load_u16 TIER(load_u16)             // as words
 #define vec_load_u8 TIER(load_u8)               // as words
+#define vec_store_halves TIER(store_halves)     // rounded to nearest
+#define vec_store_u16 TIER(store_u16)           // the low half of each lane
 #define vec_store_bytes TIER(store_bytes)       // the low byte of each lane of a group
 #define vec_sum_bytes TIER(sum_bytes)           // of 16 signed bytes in memory
 #define vec_lookup TIER(lookup)                 // each byte indexes a table of 16
@@ -53,6 +60,8 @@
 #define vec_add_pairs TIER(add_pairs)           // adds 16-bit lanes
 #define vec_widen_pairs TIER(widen_pairs)       // factor * the sum of a lane's two 16-bit halves
 #define vec_dot TIER(dot)                       // sum + unsigned by signed bytes in fours
+#define vec_add_int16_products TIER(add_int16_products) // of the two halves of each lane
+#define vec_int16_total TIER(int16_total)               // as ints
 
 // Defined in the .inc files.
 #define vec_group TIER(group)
@@ -99,12 +108,14 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *by
         __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
 }
 
-#define SIMD_KERNELS(tier_name, tier_multiply)                                                     \
+#define SIMD_KERNELS(tier_name, tier_multiply, tier_multiply_int16)                                \
     {                                                                                              \
-        .name = (tier_name), .multiply = (tier_multiply), .quantize = TIER(quantize),              \
-        .sum_squares = TIER(sum_squares), .scale = TIER(scale), .blend = TIER(blend),              \
-        .gate = TIER(gate), .softmax = TIER(softmax), .convolve = TIER(convolve),                  \
-        .recur = TIER(recur), .widen = TIER(widen)                                                 \
+        .name = (tier_name), .multiply = (tier_multiply), .multiply_int16 = (tier_multiply_int16), \
+        .quantize = TIER(quantize), .sum_squares = TIER(sum_squares), .scale = TIER(scale),        \
+        .blend = TIER(blend), .gate = TIER(gate), .softmax = TIER(softmax),                        \
+        .convolve = TIER(convolve), .recur = TIER(recur), .round_to_int16 = TIER(round_to_int16),  \
+        .round_weights = TIER(round_weights), .to_halves = TIER(to_halves),                        \
+        .from_halves = TIER(from_halves), .widen = TIER(widen)                                     \
     }
 
 #endif

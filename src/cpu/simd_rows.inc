@@ -9,6 +9,14 @@ SIMD_INLINE vec_floats TIER(load)(const void *from) {
 SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
 SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
 
+// kernel_sum_lanes, of sums that are in vectors.
+SIMD_INLINE float TIER(sum_lanes)(const vec_floats sums[SUM_LANES / LANES]) {
+    simd_four fours[SUM_LANES / 4];
+    memcpy(fours, sums, sizeof fours);
+    const simd_four sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 // Sums of quantized products are kept in `out` between groups.
 SIMD_INLINE void TIER(start_sums)(product p) {
     for (int t = 0; t < p.n_tokens; t++) {
@@ -82,11 +90,9 @@ SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, 
 }
 
 SIMD float TIER(softmax)(float *x, int n, float *max) {
-    float lanes[SUM_LANES], top = -INFINITY;
-    vec_floats tops = vec_splat(top), sums[SUM_LANES / LANES] = {{0}};
+    vec_floats tops = vec_splat(-INFINITY), sums[SUM_LANES / LANES] = {{0}};
     for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
-    vec_store(lanes, tops);
-    for (int i = 0; i < LANES; i++) top = lanes[i] > top ? lanes[i] : top;
+    const float top = vec_largest(tops);
     for (int i = 0; i < n; i += SUM_LANES) {
         unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
             vec_floats v = vec_load(x + i + part) - top;
@@ -95,9 +101,8 @@ SIMD float TIER(softmax)(float *x, int n, float *max) {
             sums[part / LANES] += v;
         }
     }
-    memcpy(lanes, sums, sizeof lanes);
     *max = top;
-    return kernel_sum_lanes(lanes);
+    return TIER(sum_lanes)(sums);
 }
 
 SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n) {

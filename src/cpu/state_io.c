@@ -1,4 +1,5 @@
 // state_io.c: copies a session's state to and from the layout that all devices share.
+#include "cpu/float_mode.h"
 #include "cpu/kv.h"
 
 // One state transfer, which all threads work on.
@@ -10,12 +11,6 @@ typedef struct cpu_state_io {
     op_range ops;
 } cpu_state_io;
 
-// Copies between the device's memory (`ours`) and a transfer's bytes. Returns `theirs + size`.
-INFER_INLINE uint8_t *cpu_state_copy(uint8_t *ours, uint8_t *theirs, size_t size, bool is_inward) {
-    memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
-    return theirs + size;
-}
-
 // Copies position `at` of a chunk. In a panel of keys, a block of any of the three formats is a
 // 16-bit field and then 32-bit words, each interleaved with those of the other positions.
 static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, uint8_t *bytes,
@@ -24,20 +19,31 @@ static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, ui
     const size_t block_bytes = (size_t)a->key_format->block_bytes;
     const size_t row = at % PANEL_ROWS;
     if (attention_is_latent(a)) {
-        cpu_state_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
+        kv_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
         return;
     }
     uint8_t *field = chunk + (at - row) * key_bytes, *end = field + PANEL_ROWS * key_bytes;
     for (; field < end; field += block_bytes * PANEL_ROWS) {
-        bytes = cpu_state_copy(field + 2 * row, bytes, 2, is_inward);
+        bytes = kv_copy(field + 2 * row, bytes, 2, is_inward);
         for (size_t word = 2; word < block_bytes; word += 4)
-            bytes = cpu_state_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
+            bytes = kv_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
     }
     uint8_t *column = chunk + KV_CHUNK * key_bytes + at * kv_column_bytes(a);
     for (int i = 0; i < a->value_head_dim; i += PANEL_ROWS) {
         const int n_values = min_int(a->value_head_dim - i, PANEL_ROWS);
-        bytes = cpu_state_copy(column, bytes, format_bytes(a->value_format, n_values), is_inward);
+        bytes = kv_copy(column, bytes, format_bytes(a->value_format, n_values), is_inward);
         column += KV_CHUNK * kv_column_bytes(a);
+    }
+}
+
+static void cpu_state_convert_int16_row(const cpu_job *j, uint8_t *chunk, size_t at, uint8_t *bytes,
+                                        bool is_inward) {
+    const attention *a = j->op->attention;
+    for (kv_side side = KV_KEY; side <= KV_VALUE; side++) {
+        const size_t length = (size_t)(side == KV_KEY ? a->head_dim : a->value_head_dim);
+        if (!is_inward) kv_int16_fetch(j, chunk, at, side);
+        bytes = kv_copy(j->ws->halves, bytes, length * sizeof(uint16_t), is_inward);
+        if (is_inward) kv_int16_store(j, chunk, at, side);
     }
 }
 
@@ -46,6 +52,11 @@ static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io,
                               uint8_t *bytes) {
     const state_transfer *x = io->transfer;
     const attention *a = o->attention;
+    const cpu_job j = {.cpu = io->cpu,
+                       .kernels = io->cpu->kernels,
+                       .ws = &io->cpu->workspaces[thread->index],
+                       .op = o,
+                       .is_version_1 = x->is_version_1 != 0};
     const size_t row_bytes = attention_row_bytes(a);
     const int n = x->end - x->first;
     const int first = pool_share(thread, thread->index, n);
@@ -54,8 +65,12 @@ static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io,
         for (int i = first; i < end; i++) {
             const int position = x->first + i;
             uint8_t *chunk = kv_find_chunk(io->cpu, io->session, a, position / KV_CHUNK, head);
-            cpu_state_copy_row(a, chunk, (size_t)position % KV_CHUNK, bytes + (size_t)i * row_bytes,
-                               x->is_inward);
+            const size_t at = (size_t)position % KV_CHUNK;
+            uint8_t *row = bytes + (size_t)i * row_bytes;
+            if (kv_is_int16(&j))
+                cpu_state_convert_int16_row(&j, chunk, at, row, x->is_inward);
+            else
+                cpu_state_copy_row(a, chunk, at, row, x->is_inward);
         }
         bytes += (size_t)n * row_bytes;
     }
@@ -69,11 +84,12 @@ static void cpu_state_copy_recurrent(const pool_thread *thread, const cpu_state_
     const size_t end = size * (size_t)(thread->index + 1) / n_threads;
     uint8_t *state = io->session->states[o->state.slot];
     if (io->transfer->kind == TRANSFER_CHECKPOINT) state += size;
-    cpu_state_copy(state + first, bytes + first, end - first, io->transfer->is_inward);
+    kv_copy(state + first, bytes + first, end - first, io->transfer->is_inward);
 }
 
 static void cpu_state_copy_ops(pool_thread *thread, void *context) {
     const cpu_state_io *io = context;
+    const uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
     uint8_t *bytes = io->bytes;
     for (int i = io->ops.first; i < io->ops.end; i++) {
         const op *o = &io->cpu->config.plan->ops[i];
@@ -85,6 +101,7 @@ static void cpu_state_copy_ops(pool_thread *thread, void *context) {
             cpu_state_copy_recurrent(thread, io, o, bytes);
         bytes += size;
     }
+    cpu_swap_float_mode(host_mode);
 }
 
 bool cpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,

@@ -84,7 +84,7 @@ struct infer_session {
     draft_session draft;
 
     int marks[INFER_MAX_MARKS], n_marks; // of the last prompt
-    bool is_proving;                     // proof.c is checking stored state with it
+    bool is_proving, proves_version_1;   // proof.c is checking stored state with it
 
     // Under tensor parallelism, ranks send only as many of their best logits as can be sampled.
     int n_candidates;      // that `logits` can be trusted for; 0: all

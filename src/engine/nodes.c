@@ -216,5 +216,5 @@ uint64_t nodes_rounding(const infer_model *m) {
     uint64_t rounding = chosen->splits_tensors ? (uint64_t)m->request.n_nodes : 0;
     if (chosen->nodes[0].need.gpu.buffers > 0 || cluster_has_gpu(m->cluster))
         rounding |= ROUNDING_GPU;
-    return rounding;
+    return m->net.has_int16_cache ? rounding : rounding | ROUNDING_FLOAT_ATTENTION;
 }

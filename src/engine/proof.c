@@ -29,6 +29,7 @@ bool proof_check_record(infer_session *s, const infer_token *before, const state
                              record_describe(&m->records, (record_kind)h->kind, h->first, h->end)};
     ours.bytes = arena_reserve(&a, record_state_bytes(&ours.header), 1, err);
     s->is_proving = true;
+    s->proves_version_1 = h->version == 1;
     bool ok = ours.bytes && proof_evaluate(s, before, r, err);
     fair_lock_acquire(&m->lock);
     ok =
@@ -37,7 +38,7 @@ bool proof_check_record(infer_session *s, const infer_token *before, const state
     *holds = ok && memcmp(ours.bytes, r->bytes, (size_t)h->size) == 0;
     session_rewind(s, 0);
     cursor_set_prompt(&s->cursor, 0);
-    s->is_proving = false;
+    s->is_proving = s->proves_version_1 = false;
     arena_free(&a);
     return ok;
 }

@@ -49,8 +49,7 @@ bool session_attach(infer_session *s, infer_error *err) {
 
 static state_transfer session_describe_transfer(const infer_session *s, const record_header *h,
                                                 transfer_kind kind, bool is_inward) {
-    return (state_transfer){
-        .session = s->id, .kind = kind, .first = h->first, .end = h->end, .is_inward = is_inward};
+    return (state_transfer){s->id, kind, h->first, h->end, is_inward, s->proves_version_1};
 }
 
 static bool session_launch_transfer(infer_session *s, state_transfer x, uint8_t *bytes,

@@ -85,6 +85,7 @@ static void step_add_span(pending_step *slot, infer_session *s, int n_rows, int 
     step *st = &slot->step;
     step_span span = cursor_advance(&s->cursor, n_rows, n_draft);
     span.session = s->id;
+    span.is_version_1 = s->proves_version_1;
     span.n_outputs =
         step_set_outputs(s, &span, slot->logits + st->n_outputs, slot->hidden + st->n_outputs);
     memcpy(slot->tokens + st->n_rows, s->tokens + span.position,

@@ -161,11 +161,15 @@ bool network_describe(const network *net, infer_model_info *info, infer_block_in
     return true;
 }
 
+static bool network_names_int16(const char *name) { return name && strcasecmp(name, "i16") == 0; }
+
+// An i16 cache is stored and sent as F16.
 static const format *network_cache_format(const char *name, infer_error *err) {
     static const format_id ids[] = {FORMAT_F16, FORMAT_Q8_0, FORMAT_Q4_0};
+    if (!name || network_names_int16(name)) return format_find(FORMAT_F16);
     for (int i = 0; i < COUNT_OF(ids); i++)
-        if (!name || strcasecmp(name, format_find(ids[i])->name) == 0) return format_find(ids[i]);
-    error_set(err, INFER_ERROR_ARGUMENT, "KV cache type '%.40s' is not one of f16, q8_0, q4_0",
+        if (strcasecmp(name, format_find(ids[i])->name) == 0) return format_find(ids[i]);
+    error_set(err, INFER_ERROR_ARGUMENT, "KV cache type '%.40s' is not one of i16, f16, q8_0, q4_0",
               name);
     return NULL;
 }
@@ -176,11 +180,19 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
     if (!net->key_format) return false;
     net->value_format = network_cache_format(value_type, err);
     if (!net->value_format) return false;
+    net->has_int16_cache = (!key_type || network_names_int16(key_type)) &&
+                           (!value_type || network_names_int16(value_type));
+    if (!net->has_int16_cache && (network_names_int16(key_type) || network_names_int16(value_type)))
+        return FAIL(
+            err, INFER_ERROR_ARGUMENT,
+            "KV cache type i16 is for keys and values together, not keys in %s and values in %s",
+            key_type, value_type);
     for (residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         attention *a = &b->attention;
         if (b->kind != BLOCK_ATTENTION) continue;
         a->key_format = net->key_format;
         a->value_format = attention_is_latent(a) ? net->key_format : net->value_format;
+        a->is_int16 = net->has_int16_cache && !attention_is_latent(a) && a->head_dim % 2 == 0;
         if (a->head_dim % a->key_format->block_weights ||
             a->value_head_dim % a->value_format->block_weights)
             return FAIL(err, INFER_ERROR_UNSUPPORTED,

@@ -88,6 +88,7 @@ typedef struct attention {
     int window;                              // the sliding window, in positions; 0: none
     const weight *sinks;                     // for each head, an extra score that has no value
     const format *key_format, *value_format; // in the KV cache
+    bool is_int16;                           // the CPU holds that F16 cache as scaled integers
     int state_slot;                          // which of a session's states is its KV cache
     bool is_ring;                            // the KV cache keeps little more than the window
     bool sees_span;                          // not causal within a span, as in DFlash
@@ -253,6 +254,7 @@ typedef struct network {
     float logit_cap; // the softcap of the logits; 0: none
     rope ropes[2];   // the second is for sliding-window blocks that have their own RoPE
     const format *key_format, *value_format; // of the KV cache; set by network_set_cache
+    bool has_int16_cache;                    // likewise; see attention.is_int16
     int window, n_selected;                  // the largest of any block
     bool shares_selections;                  // some blocks reuse an earlier indexer's choice
     residual_block *blocks;
@@ -278,9 +280,15 @@ INFER_PRIVATE draft_kind network_find_draft(const gguf *g, const network *target
 INFER_PRIVATE bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab,
                                       network *target, arena *a, infer_error *err);
 
-// Chooses the formats of the KV cache by name. NULL means f16, the default.
+// Chooses the formats of the KV cache by name. The default is i16, which is for keys and values
+// together; NULL beside another type means f16.
 INFER_PRIVATE bool network_set_cache(network *net, const char *key_type, const char *value_type,
                                      infer_error *err);
+
+// The name that network_set_cache takes for the keys' format, or for the values'.
+INFER_INLINE const char *network_cache_type(const network *net, bool of_values) {
+    return net->has_int16_cache ? "i16" : (of_values ? net->value_format : net->key_format)->name;
+}
 
 // Whether a session has state besides full KV caches, and so needs snapshots in order to rewind.
 INFER_INLINE bool network_needs_snapshots(const network *net) {

@@ -80,7 +80,8 @@ node_shard *node_cut_shards(const network *whole, int n_ranks, arena *a, infer_e
         node_shard *s = &shards[i];
         if (!network_load(&s->net, whole->gguf, a, err)) return NULL;
         s->net.draft_inputs = whole->draft_inputs;
-        if (!network_set_cache(&s->net, whole->key_format->name, whole->value_format->name, err) ||
+        if (!network_set_cache(&s->net, network_cache_type(whole, false),
+                               network_cache_type(whole, true), err) ||
             !shard_cut(&s->net, i, n_ranks, s->owned, a, err) ||
             !plan_build(&s->plan, &s->net, a, err))
             return NULL;

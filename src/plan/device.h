@@ -26,6 +26,11 @@ typedef struct step_span {
     // draft) go to a replay log and leave the state unchanged. The next span gives the number that
     // were accepted as n_replayed, and those are applied to the state first.
     int n_tentative, n_replayed;
+
+    // State stored in version 1 is checked by computing it again, with the arithmetic that made it:
+    // float attention over F16, unrounded inputs of BF16 matrices, and sums that are not in parts.
+    // Such a span is alone in its step, and its session's state is of no other use.
+    int is_version_1;
 } step_span;
 
 // Under tensor parallelism, a QK norm over all heads (MiniMax) needs an all-reduce in the middle of
@@ -76,7 +81,8 @@ typedef enum transfer_kind {
 typedef struct state_transfer {
     int session, kind;
     int first, end;
-    int is_inward; // into the device
+    int is_inward;    // into the device
+    int is_version_1; // as in step_span
 } state_transfer;
 
 // The size of a transfer: for one op (0 if it has no such state), and for a range of blocks.

@@ -19,8 +19,9 @@ typedef enum record_kind {
 } record_kind;
 
 // A header's `rounding` says which devices computed the state, since they round differently. It is
-// 0 for one CPU or a layer split of CPUs. A tensor split adds the number of its ranks.
-enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9 };
+// 0 for one CPU or a layer split of CPUs. A tensor split adds the number of its ranks. Any KV cache
+// type but i16 adds ROUNDING_FLOAT_ATTENTION.
+enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9, ROUNDING_FLOAT_ATTENTION = 1 << 10 };
 
 typedef struct record_header {
     uint32_t magic, version;
