@@ -863,11 +863,19 @@ void machine_prefer_huge_pages(void *memory, size_t size) {
 }
 
 // ==== src/os/pool.c
-// pool.c: the thread pool, with a tree barrier and work stealing. A waiting thread spins for about
-// as long as a caller takes between two tokens, and then sleeps, so an idle pool uses no CPU.
+// pool.c: the thread pool, with work stealing. A waiting thread spins for about as long as a caller
+// takes between two tokens, and then sleeps, so an idle pool uses no CPU.
+//
+// Each stage that the pool runs has a ticket. A thread claims a member's call for that ticket with
+// a compare-and-swap: first its own, and then those of the members after it, until it finds one
+// that is taken. Finished calls are counted in a tree, and the last of them opens the next stage.
 
 // ==== src/os/pool.h
-// pool.h: persistent threads that run one job together, in phases that barriers separate.
+// pool.h: persistent threads that run one job together. A job is a list of steps, and a step has
+// one stage or more. Each stage is called once for each thread's index, and ends when those calls
+// have returned. A thread normally makes its own call, but if it is late, as when another program
+// has its CPU, another thread makes that call. So a stage never waits for a thread that has not
+// begun it, and a job must keep its scratch memory by index, and never wait for another call.
 #ifndef INFER_POOL_H
 #define INFER_POOL_H
 
@@ -950,13 +958,17 @@ enum { POOL_MAX_THREADS = THREAD_LAYOUT_MAX_THREADS };
 
 typedef struct pool pool;
 
-// One thread's view of a job.
+// What one call of a job is told.
 typedef struct pool_thread {
     pool *pool;
     int index, n_threads;
+    int rank;                            // threads are ranked by NUMA node, and then by L3 cache
     int node, node_rank, n_node_threads; // its NUMA node, and its place among the threads there
-    unsigned phase;                      // counts barriers
-    int n_exhausted; // threads whose share of this phase's tasks this thread has found empty
+    int step, stage;
+    bool has_next_stage; // a job sets this, in all calls or in none, to give the step another stage
+
+    int parity;      // alternates from one stage to the next
+    int n_exhausted; // threads whose share of this stage's tasks this call has found empty
 } pool_thread;
 
 typedef void pool_job(pool_thread *thread, void *context);
@@ -978,18 +990,26 @@ INFER_PRIVATE uint64_t pool_bytes(int n_threads);
 // Ends the threads. The pool's memory is freed with its arena.
 INFER_PRIVATE void pool_stop(pool *p);
 
-// Runs `job` on the first n_threads, of which the caller is number 0, and waits for them all.
-// Returns how many barriers they passed, that last one included.
-INFER_PRIVATE int pool_run(pool *p, int n_threads, pool_job *job, void *context);
+// Runs `job` for each of `n_steps` steps, on the first n_threads, of which the caller is number 0.
+// Returns the number of stages in all.
+INFER_PRIVATE int pool_run_steps(pool *p, int n_threads, int n_steps, pool_job *job, void *context);
 
-INFER_PRIVATE void pool_barrier(pool_thread *thread);
+INFER_INLINE void pool_run(pool *p, int n_threads, pool_job *job, void *context) {
+    pool_run_steps(p, n_threads, 1, job, context);
+}
 
-// Returns this thread's next task of the current phase, or -1. A thread takes its own run of
+// Returns this thread's next task of the current stage, or -1. A thread takes its own run of
 // consecutive tasks, then steals from threads that share its L3 cache, then from its NUMA node.
 INFER_PRIVATE int pool_next(pool_thread *thread, int n_tasks);
 
 // Like pool_next, but each NUMA node has `n_tasks` tasks of its own.
 INFER_PRIVATE int pool_next_in_node(pool_thread *thread, int n_tasks);
+
+// The first of `n_tasks` that pool_next_in_node gives this thread or, with `ahead` of 1, the end of
+// its own run of them.
+INFER_INLINE int pool_node_share(const pool_thread *thread, int ahead, int n_tasks) {
+    return (int)((int64_t)n_tasks * (thread->node_rank + ahead) / thread->n_node_threads);
+}
 
 // Divides `n` items evenly among the threads, and returns the first item of thread `index`.
 INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
@@ -1077,74 +1097,70 @@ INFER_INLINE int thread_milliseconds(double seconds) {
 #endif
 
 #include <sched.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 
 enum { POOL_SPINS = 512, POOL_YIELDS = 2048 };
-// The most threads that meet at one node of the barrier, or that one thread wakes.
+// The most calls that one node of the tree counts.
 enum { POOL_FAN_OUT = 8 };
+
+// The tickets of stages are odd, and rise by two. Between jobs the ticket is even.
+enum { POOL_NEXT_STAGE = 2, POOL_NOT_IN_JOB = 0 };
 
 // The most threads that one thread takes tasks from: itself, and those that it steals from.
 enum { POOL_VICTIMS = 16 };
 
-// A counter that threads can wait on.
-typedef struct pool_event {
-    _Alignas(CACHE_LINE) atomic_uint count;
-    atomic_int n_sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t changed;
-} pool_event;
-
-// The barrier is a combining tree. The last thread to arrive at a node goes on to the node's
-// parent, and releases the node's other threads on its way back.
-typedef struct pool_barrier_node {
-    pool_event released;
-    _Alignas(CACHE_LINE) atomic_int n_arrived;
+// A node of a combining tree. The last call to finish at a node goes on to the node's parent.
+typedef struct pool_tree_node {
+    _Alignas(CACHE_LINE) atomic_int n_finished;
     int n_expected;
-    struct pool_barrier_node *parent;
-} pool_barrier_node;
+    struct pool_tree_node *parent;
+} pool_tree_node;
 
-// Counts the tasks that were taken from one thread's share. Even and odd phases have a counter
-// each, so that one can be reset while the other is in use.
+// What other threads take from a member.
 typedef struct pool_cursor {
+    // Counts the tasks that were taken from its share. Even and odd stages have a counter each, so
+    // that one can be reset while the other is in use.
     _Alignas(CACHE_LINE) atomic_int n_taken[2];
-    atomic_bool is_in_job;
+    atomic_uint claimed; // the last ticket for which its call was claimed, or POOL_NOT_IN_JOB
 } pool_cursor;
 
 // One thread of the pool. Ranks order the threads of a job by NUMA node and then by L3 cache.
 typedef struct pool_member {
-    pool_event start;
     pool_cursor cursor;
+    sem_t wake; // not a condition variable, whose mutex a thread without a CPU could be holding
+    atomic_bool is_asleep;
     pool *pool;
-    pool_barrier_node *leaf; // where the thread enters the barrier
+    pool_tree_node *leaf; // where its calls are counted
     int rank;
     int node_first, node_end; // the range of ranks on this thread's NUMA node
     int n_victims;
     int16_t victims[POOL_VICTIMS]; // ranks to take tasks from, starting with this thread's own
     thread_slot slot;
     soft_affinity soft_affinity;
-    pthread_t handle; // for member 0, the thread that last called pool_run
+    pthread_t handle; // for member 0, the thread that last called pool_run_steps
 } pool_member;
 
+// The open stage. Only a thread that holds a claim may read its step and its number.
+typedef struct pool_stage {
+    _Alignas(CACHE_LINE) atomic_uint ticket;
+    atomic_bool has_sleepers;
+    int step, stage;
+} pool_stage;
+
 struct pool {
+    pool_stage open;
     pool_member *members, **ranked;
-    pool_barrier_node *tree;
+    pool_tree_node *tree;
     int n_members, n_tree_nodes, n_active, n_cpus;
     bool is_pinned;
-    pool_job *job; // NULL tells a thread to end
+    atomic_bool is_oversubscribed, is_stopping;
+    int n_steps;
+    pool_job *job;
     void *context;
-    unsigned phase;
 };
 
 // ---- Waiting
-
-static void pool_event_init(pool_event *e) {
-    *e = (pool_event){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-}
-
-static void pool_event_destroy(pool_event *e) {
-    pthread_mutex_destroy(&e->mutex);
-    pthread_cond_destroy(&e->changed);
-}
 
 static void pool_pause(void) {
 #if defined(__x86_64__)
@@ -1154,53 +1170,39 @@ static void pool_pause(void) {
 #endif
 }
 
-// Waits until the event's count differs from `seen`: spins, then yields, then sleeps.
-static void pool_wait(pool_event *e, unsigned seen, bool oversubscribed) {
+// Sleeps unless the ticket has changed. It may also wake for no reason.
+static void pool_sleep(pool *p, pool_member *self, unsigned ticket) {
+    atomic_store(&self->is_asleep, true);
+    atomic_store(&p->open.has_sleepers, true);
+    if (atomic_load(&p->open.ticket) == ticket) sem_wait(&self->wake);
+    atomic_store(&self->is_asleep, false);
+}
+
+// Waits for the ticket to change: spins, then yields, then sleeps.
+static void pool_wait(pool *p, pool_member *self, unsigned ticket) {
+    const bool oversubscribed = atomic_load(&p->is_oversubscribed);
     for (int i = 0; i < (oversubscribed ? 8 : POOL_SPINS + POOL_YIELDS); i++) {
-        if (atomic_load_explicit(&e->count, memory_order_acquire) != seen) return;
+        if (atomic_load_explicit(&p->open.ticket, memory_order_acquire) != ticket) return;
         if (i < POOL_SPINS && !oversubscribed)
             pool_pause();
         else
             sched_yield();
     }
-    pthread_mutex_lock(&e->mutex);
-    atomic_fetch_add(&e->n_sleepers, 1);
-    while (atomic_load(&e->count) == seen) pthread_cond_wait(&e->changed, &e->mutex);
-    atomic_fetch_sub(&e->n_sleepers, 1);
-    pthread_mutex_unlock(&e->mutex);
+    pool_sleep(p, self, ticket);
 }
 
-// Increments the count and wakes the sleepers. This function and pool_wait each write and then read
-// in one total order, so either this one sees the sleeper or the sleeper sees the new count.
-static void pool_signal(pool_event *e) {
-    atomic_fetch_add(&e->count, 1);
-    if (atomic_load(&e->n_sleepers) == 0) return;
-    pthread_mutex_lock(&e->mutex);
-    pthread_cond_broadcast(&e->changed);
-    pthread_mutex_unlock(&e->mutex);
+static bool pool_is_in_job(pool_member *m) {
+    return atomic_load(&m->cursor.claimed) != POOL_NOT_IN_JOB;
 }
 
-static bool pool_is_oversubscribed(const pool *p) { return p->n_active > p->n_cpus; }
-
-static void pool_arrive(pool_barrier_node *g, bool oversubscribed) {
-    unsigned seen = atomic_load(&g->released.count);
-    if (atomic_fetch_add(&g->n_arrived, 1) + 1 < g->n_expected) {
-        pool_wait(&g->released, seen, oversubscribed);
-        return;
-    }
-    atomic_store_explicit(&g->n_arrived, 0, memory_order_relaxed);
-    if (g->parent) pool_arrive(g->parent, oversubscribed);
-    pool_signal(&g->released);
-}
-
-void pool_barrier(pool_thread *thread) {
-    pool_member *self = &thread->pool->members[thread->index];
-    thread->phase++;
-    thread->n_exhausted = 0;
-    // No thread has used the next phase's counter since the last barrier, or will before this
-    // barrier is released.
-    atomic_store_explicit(&self->cursor.n_taken[thread->phase % 2], 0, memory_order_relaxed);
-    if (self->leaf) pool_arrive(self->leaf, pool_is_oversubscribed(thread->pool));
+// Raises the ticket and wakes the job's sleepers. This function and pool_sleep each write and then
+// read in one total order, so either this one sees the sleeper or the sleeper sees the new ticket.
+static void pool_raise_ticket(pool *p, unsigned amount) {
+    atomic_fetch_add(&p->open.ticket, amount);
+    if (!atomic_load(&p->open.has_sleepers)) return;
+    atomic_store(&p->open.has_sleepers, false);
+    for (pool_member *m = p->members; m < p->members + p->n_members; m++)
+        if (pool_is_in_job(m) && atomic_exchange(&m->is_asleep, false)) sem_post(&m->wake);
 }
 
 // ---- Tasks
@@ -1213,7 +1215,7 @@ static int pool_take(pool_thread *thread, int n_tasks, int first, int n) {
         int rank = self->victims[thread->n_exhausted];
         int begin = (int)((int64_t)n_tasks * (rank - first) / n);
         int size = (int)((int64_t)n_tasks * (rank - first + 1) / n) - begin;
-        atomic_int *n_taken = &p->ranked[rank]->cursor.n_taken[thread->phase % 2];
+        atomic_int *n_taken = &p->ranked[rank]->cursor.n_taken[thread->parity];
         // A plain load first keeps the cache line of an exhausted share in every core's cache.
         if (size == 0 || atomic_load_explicit(n_taken, memory_order_relaxed) >= size) continue;
         int task = atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
@@ -1233,7 +1235,7 @@ int pool_next_in_node(pool_thread *thread, int n_tasks) {
 
 // ---- Arranging the threads of a job
 
-typedef enum pool_level { POOL_NODE, POOL_CACHE } pool_level;
+typedef enum pool_level { POOL_NODE, POOL_CACHE, POOL_THREAD } pool_level;
 
 static int pool_key(const pool_member *m, pool_level level) {
     return m->slot.node * MACHINE_MAX_CPUS + (level == POOL_CACHE ? m->slot.cache : 0);
@@ -1259,14 +1261,13 @@ static void pool_choose_victims(pool_member *m, int first, int end) {
     }
 }
 
-// Builds the part of the barrier that joins `n` links, each a member's `leaf` or a node's `parent`,
-// and returns the link that leads out of its root. Oversubscribed threads all meet at one node,
-// since each level would cost them a round of scheduling.
-static pool_barrier_node **pool_build_subtree(pool *p, pool_barrier_node ***links, int n) {
+// Builds the part of the tree that joins `n` links, each a member's `leaf` or a node's `parent`,
+// and returns the link that leads out of its root.
+static pool_tree_node **pool_build_subtree(pool *p, pool_tree_node ***links, int n) {
     while (n > 1) {
-        int n_parents = pool_is_oversubscribed(p) ? 1 : divide_up(n, POOL_FAN_OUT);
+        int n_parents = divide_up(n, POOL_FAN_OUT);
         for (int i = 0; i < n_parents; i++) {
-            pool_barrier_node *parent = &p->tree[p->n_tree_nodes++];
+            pool_tree_node *parent = &p->tree[p->n_tree_nodes++];
             int first = n * i / n_parents, end = n * (i + 1) / n_parents;
             parent->n_expected = end - first;
             for (int at = first; at < end; at++) *links[at] = parent;
@@ -1277,90 +1278,140 @@ static pool_barrier_node **pool_build_subtree(pool *p, pool_barrier_node ***link
     return links[0];
 }
 
-// Builds the barrier so that threads meet within their L3 cache, then within their NUMA node, and
-// then all together.
-static void pool_build_barrier(pool *p) {
-    pool_barrier_node **links[POOL_MAX_THREADS];
-    int n_nodes = 0;
-    p->n_tree_nodes = 0;
-    for (int node_first = 0, node_end; node_first < p->n_active; node_first = node_end) {
-        node_end = pool_group_end(p, node_first, POOL_NODE);
-        int n_links = n_nodes;
-        for (int first = node_first, end; first < node_end; first = end, n_links++) {
-            end = pool_group_end(p, first, POOL_CACHE);
-            for (int rank = first; rank < end; rank++) {
-                pool_member *m = p->ranked[rank];
-                m->rank = rank;
-                m->node_first = node_first;
-                m->node_end = node_end;
-                pool_choose_victims(m, first, end);
-                links[n_links + rank - first] = &m->leaf;
-            }
-            pool_build_subtree(p, links + n_links, end - first);
+// Builds the tree over ranks [first, end), which it divides into the groups of `level`. So calls
+// are counted within their L3 cache, then within their NUMA node, and then all together.
+static pool_tree_node **pool_build_tree(pool *p, int first, int end, pool_level level) {
+    pool_tree_node **links[POOL_MAX_THREADS];
+    int n_links = 0;
+    do {
+        if (level == POOL_THREAD) {
+            links[n_links++] = &p->ranked[first++]->leaf;
+        } else {
+            const int group_end = pool_group_end(p, first, level);
+            links[n_links++] = pool_build_tree(p, first, group_end, level + 1);
+            first = group_end;
         }
-        pool_build_subtree(p, links + n_nodes, n_links - n_nodes);
-        n_nodes++;
-    }
-    if (n_nodes == 0) return;
-    pool_barrier_node **above_root = pool_build_subtree(p, links, n_nodes);
-    *above_root = NULL;
+    } while (first < end);
+    return pool_build_subtree(p, links, n_links);
 }
 
-// Ranks the first `n_threads` members, by insertion sort, and rebuilds the barrier for them.
-static void pool_arrange(pool *p, int n_threads) {
-    // Some threads may still be releasing nodes of the last job's barrier.
-    for (int i = 1; i < p->n_active; i++)
-        while (atomic_load(&p->members[i].cursor.is_in_job)) sched_yield();
+// Tells each member its rank, its NUMA node's ranks and its victims.
+static void pool_assign_ranks(pool *p) {
+    int node_first = 0, node_end = 0, cache_first = 0, cache_end = 0;
+    for (int rank = 0; rank < p->n_active; rank++) {
+        if (rank == node_end) {
+            node_first = rank;
+            node_end = pool_group_end(p, rank, POOL_NODE);
+        }
+        if (rank == cache_end) {
+            cache_first = rank;
+            cache_end = pool_group_end(p, rank, POOL_CACHE);
+        }
+        pool_member *m = p->ranked[rank];
+        m->rank = rank;
+        m->node_first = node_first;
+        m->node_end = node_end;
+        pool_choose_victims(m, cache_first, cache_end);
+    }
+}
+
+// Ranks the first `n_threads` members, by insertion sort, and rebuilds the tree for them. It lets
+// those members, and no others, be claimed for `next_ticket`.
+static void pool_arrange(pool *p, int n_threads, unsigned next_ticket) {
+    for (int i = n_threads; i < p->n_active; i++)
+        atomic_store(&p->members[i].cursor.claimed, POOL_NOT_IN_JOB);
     p->n_active = n_threads;
+    atomic_store(&p->is_oversubscribed, n_threads > p->n_cpus);
     for (int i = 0; i < n_threads; i++) {
         pool_member *m = &p->members[i];
         int at = i;
         for (; at > 0 && pool_key(p->ranked[at - 1], POOL_CACHE) > pool_key(m, POOL_CACHE); at--)
             p->ranked[at] = p->ranked[at - 1];
         p->ranked[at] = m;
-        atomic_store(&m->cursor.n_taken[p->phase % 2], 0);
+        atomic_store(&m->cursor.n_taken[0], 0);
+        atomic_store(&m->cursor.n_taken[1], 0);
+        atomic_store(&m->cursor.claimed, next_ticket - POOL_NEXT_STAGE);
     }
-    pool_build_barrier(p);
+    atomic_store(&p->open.has_sleepers, true); // those that were not in the last job
+    pool_assign_ranks(p);
+    p->n_tree_nodes = 0;
+    *pool_build_tree(p, 0, n_threads, POOL_NODE) = NULL; // the root has no parent
 }
 
 // ---- Jobs
 
-// Wakes the members below `index` in a tree of POOL_FAN_OUT, runs the job, and passes the final
-// barrier. Returns the phase that follows the job.
-static unsigned pool_run_member(pool *p, int index) {
-    const pool_member *self = &p->members[index];
-    for (int i = POOL_FAN_OUT * index + 1; i <= POOL_FAN_OUT * (index + 1) && i < p->n_active; i++)
-        pool_signal(&p->members[i].start);
+static bool pool_is_stage(unsigned ticket) { return ticket % 2 == 1; }
+
+// Fails if the ticket is out of date, since all calls of its stage were claimed before that ended.
+static bool pool_claim(pool_member *m, unsigned ticket) {
+    unsigned last = ticket - POOL_NEXT_STAGE;
+    return atomic_load_explicit(&m->cursor.claimed, memory_order_relaxed) == last &&
+           atomic_compare_exchange_strong(&m->cursor.claimed, &last, ticket);
+}
+
+// Counts a finished call, and returns whether it is the last of its stage.
+static bool pool_count_call(pool_tree_node *node) {
+    for (; node; node = node->parent) {
+        const int n_expected = node->n_expected; // once this call is counted, the tree may change
+        if (atomic_fetch_add(&node->n_finished, 1) + 1 < n_expected) return false;
+        atomic_store_explicit(&node->n_finished, 0, memory_order_relaxed);
+    }
+    return true;
+}
+
+// Opens the stage that follows the one that `last` was a call of, or ends the job.
+static void pool_advance(pool *p, const pool_thread *last) {
+    p->open.step = last->has_next_stage ? last->step : last->step + 1;
+    p->open.stage = last->has_next_stage ? last->stage + 1 : 0;
+    pool_raise_ticket(p, p->open.step < p->n_steps ? POOL_NEXT_STAGE : 1);
+}
+
+// Makes a call that this thread has claimed. Returns the member of the next rank.
+static pool_member *pool_call(pool *p, pool_member *m, unsigned ticket) {
     pool_thread thread = {.pool = p,
-                          .index = index,
+                          .index = (int)(m - p->members),
                           .n_threads = p->n_active,
-                          .node = self->slot.node,
-                          .node_rank = self->rank - self->node_first,
-                          .n_node_threads = self->node_end - self->node_first,
-                          .phase = p->phase};
+                          .rank = m->rank,
+                          .node = m->slot.node,
+                          .node_rank = m->rank - m->node_first,
+                          .n_node_threads = m->node_end - m->node_first,
+                          .step = p->open.step,
+                          .stage = p->open.stage,
+                          .parity = (int)(ticket / POOL_NEXT_STAGE % 2)};
+    pool_member *next = p->ranked[(m->rank + 1) % p->n_active];
+    atomic_store_explicit(&m->cursor.n_taken[1 - thread.parity], 0, memory_order_relaxed);
     p->job(&thread, p->context);
-    pool_barrier(&thread);
-    return thread.phase;
+    if (pool_count_call(m->leaf)) pool_advance(p, &thread);
+    return next;
+}
+
+// Does what this thread can of a stage, and waits for the next.
+static void pool_take_part(pool *p, pool_member *self, unsigned ticket) {
+    pool_member *m = self;
+    while (pool_is_stage(ticket) && pool_claim(m, ticket)) m = pool_call(p, m, ticket);
+    pool_wait(p, self, ticket);
 }
 
 static void *pool_main(void *argument) {
     pool_member *self = argument;
     pool *p = self->pool;
-    bool oversubscribed = true;
     if (p->is_pinned) machine_pin(&self->soft_affinity.zone);
-    for (unsigned n_jobs = 0;; n_jobs++) {
-        pool_wait(&self->start, n_jobs, oversubscribed);
-        if (!p->job) return NULL;
-        oversubscribed = pool_is_oversubscribed(p);
-        atomic_store(&self->cursor.is_in_job, true);
-        pool_run_member(p, (int)(self - p->members));
-        atomic_store(&self->cursor.is_in_job, false);
-        if (p->is_pinned && soft_affinity_review(&self->soft_affinity))
+    for (unsigned expected = 0;;) {
+        const unsigned ticket = atomic_load(&p->open.ticket);
+        if (atomic_load(&p->is_stopping)) return NULL;
+
+        // The affinity is reviewed between jobs, and when the thread has missed a stage.
+        if (p->is_pinned && ticket != expected && soft_affinity_review(&self->soft_affinity))
             machine_pin(soft_affinity_cpus(&self->soft_affinity));
+        expected = ticket + POOL_NEXT_STAGE;
+        if (pool_is_in_job(self))
+            pool_take_part(p, self, ticket);
+        else
+            pool_sleep(p, self, ticket);
     }
 }
 
-// Pins the thread that called pool_run to the CPUs of slot 0 that its own mask allows, and saves
+// Pins the thread that runs a job to the CPUs of slot 0 that its own mask allows, and saves
 // that mask in `before`. Returns whether the mask was changed.
 static bool pool_place_caller(pool_member *self, affinity *before) {
     // The saved times are another thread's if the caller has changed, so measuring starts again.
@@ -1374,16 +1425,22 @@ static bool pool_place_caller(pool_member *self, affinity *before) {
     return memcmp(&wanted, before, sizeof wanted) != 0 && machine_pin(&wanted);
 }
 
-int pool_run(pool *p, int n_threads, pool_job *job, void *context) {
+int pool_run_steps(pool *p, int n_threads, int n_steps, pool_job *job, void *context) {
+    if (n_steps == 0) return 0;
     affinity before;
     bool has_moved = p->is_pinned && pool_place_caller(p->members, &before);
-    if (n_threads != p->n_active) pool_arrange(p, n_threads);
+    const unsigned first_ticket = atomic_load(&p->open.ticket) + 1;
+    if (n_threads != p->n_active) pool_arrange(p, n_threads, first_ticket);
     p->job = job;
     p->context = context;
-    unsigned first_phase = p->phase;
-    p->phase = pool_run_member(p, 0);
+    p->n_steps = n_steps;
+    p->open.step = p->open.stage = 0;
+    pool_raise_ticket(p, 1);
+    unsigned ticket = atomic_load(&p->open.ticket);
+    for (; pool_is_stage(ticket); ticket = atomic_load(&p->open.ticket))
+        pool_take_part(p, p->members, ticket);
     if (has_moved) machine_pin(&before);
-    return (int)(p->phase - first_phase);
+    return (int)((ticket + 1 - first_ticket) / POOL_NEXT_STAGE);
 }
 
 static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_error *err) {
@@ -1394,8 +1451,7 @@ static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_err
         if (s->is_pinned)
             m->soft_affinity = (soft_affinity){.zone = thread_layout_cpus(s, m->slot.zone),
                                                .everywhere = thread_layout_cpus(s, 0)};
-        pool_event_init(&m->start);
-        pool_event_init(&p->tree[i].released);
+        sem_init(&m->wake, 0, 0);
         if (i > 0 && !thread_start(&m->handle, pool_main, m, err)) return false;
         p->n_members++;
     }
@@ -1407,7 +1463,7 @@ pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infe
     pool *p = arena_alloc(a, 1, sizeof *p, err);
     pool_member *members = arena_alloc(a, n, sizeof *members, err);
     pool_member **ranked = arena_alloc(a, n, sizeof(pool_member *), err);
-    pool_barrier_node *tree = arena_alloc(a, n, sizeof *tree, err);
+    pool_tree_node *tree = arena_alloc(a, n, sizeof *tree, err);
     if (!p || !members || !ranked || !tree) return NULL;
     *p = (pool){.members = members,
                 .ranked = ranked,
@@ -1421,18 +1477,16 @@ pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infe
 
 uint64_t pool_bytes(int n_threads) {
     return (uint64_t)n_threads *
-           (sizeof(pool_member) + sizeof(pool_member *) + sizeof(pool_barrier_node));
+           (sizeof(pool_member) + sizeof(pool_member *) + sizeof(pool_tree_node));
 }
 
 void pool_stop(pool *p) {
     if (!p) return;
-    p->job = NULL;
-    for (int i = 1; i < p->n_members; i++) pool_signal(&p->members[i].start);
+    atomic_store(&p->is_stopping, true);
+    for (int i = 1; i < p->n_members; i++) sem_post(&p->members[i].wake);
+    pool_raise_ticket(p, POOL_NEXT_STAGE); // for those that spin
     for (int i = 1; i < p->n_members; i++) pthread_join(p->members[i].handle, NULL);
-    for (int i = 0; i < p->n_members; i++) {
-        pool_event_destroy(&p->members[i].start);
-        pool_event_destroy(&p->tree[i].released);
-    }
+    for (int i = 0; i < p->n_members; i++) sem_destroy(&p->members[i].wake);
 }
 
 // ==== src/os/soft_affinity.c
@@ -1918,7 +1972,7 @@ void wakeup_close(wakeup *b) {
 // over cores, L3 caches, sockets and NUMA nodes.
 
 // Decode is bound by memory bandwidth, which this many cores of a socket saturate. More threads
-// only slow the barriers.
+// only take longer to meet after each op.
 enum { THREAD_LAYOUT_DECODE_THREADS = 64 };
 
 // With fewer big cores than this, decode needs the small ones too.
@@ -2558,6 +2612,7 @@ typedef struct attention {
     int window;                              // the sliding window, in positions; 0: none
     const weight *sinks;                     // for each head, an extra score that has no value
     const format *key_format, *value_format; // in the KV cache
+    bool is_int16;                           // the CPU holds that F16 cache as scaled integers
     int state_slot;                          // which of a session's states is its KV cache
     bool is_ring;                            // the KV cache keeps little more than the window
     bool sees_span;                          // not causal within a span, as in DFlash
@@ -2723,6 +2778,7 @@ typedef struct network {
     float logit_cap; // the softcap of the logits; 0: none
     rope ropes[2];   // the second is for sliding-window blocks that have their own RoPE
     const format *key_format, *value_format; // of the KV cache; set by network_set_cache
+    bool has_int16_cache;                    // likewise; see attention.is_int16
     int window, n_selected;                  // the largest of any block
     bool shares_selections;                  // some blocks reuse an earlier indexer's choice
     residual_block *blocks;
@@ -2748,9 +2804,15 @@ INFER_PRIVATE draft_kind network_find_draft(const gguf *g, const network *target
 INFER_PRIVATE bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_vocab,
                                       network *target, arena *a, infer_error *err);
 
-// Chooses the formats of the KV cache by name. NULL means f16, the default.
+// Chooses the formats of the KV cache by name. The default is i16, which is for keys and values
+// together; NULL beside another type means f16.
 INFER_PRIVATE bool network_set_cache(network *net, const char *key_type, const char *value_type,
                                      infer_error *err);
+
+// The name that network_set_cache takes for the keys' format, or for the values'.
+INFER_INLINE const char *network_cache_type(const network *net, bool of_values) {
+    return net->has_int16_cache ? "i16" : (of_values ? net->value_format : net->key_format)->name;
+}
 
 // Whether a session has state besides full KV caches, and so needs snapshots in order to rewind.
 INFER_INLINE bool network_needs_snapshots(const network *net) {
@@ -4072,7 +4134,9 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
         network_check_unused(&b, n_declared);
     }
     draft_open_windows(&b);
-    if (!network_finish(&b)) return false;
+    if (!network_finish(&b) ||
+        !network_set_cache(net, target->has_int16_cache ? "i16" : "f16", NULL, err))
+        return false;
     target->draft_inputs = draft_inputs;
     return true;
 }
@@ -4119,6 +4183,8 @@ INFER_INLINE float half_to_float(uint16_t half) {
     uint32_t exponent_bias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
     return float_from_bits(sign | ((magnitude << 13) + (exponent_bias << 23)));
 }
+
+INFER_INLINE float bf16_to_float(uint16_t bits) { return float_from_bits((uint32_t)bits << 16); }
 
 #define HALF_MAX 65504.0F
 
@@ -5565,11 +5631,15 @@ bool network_describe(const network *net, infer_model_info *info, infer_block_in
     return true;
 }
 
+static bool network_names_int16(const char *name) { return name && strcasecmp(name, "i16") == 0; }
+
+// An i16 cache is stored and sent as F16.
 static const format *network_cache_format(const char *name, infer_error *err) {
     static const format_id ids[] = {FORMAT_F16, FORMAT_Q8_0, FORMAT_Q4_0};
+    if (!name || network_names_int16(name)) return format_find(FORMAT_F16);
     for (int i = 0; i < COUNT_OF(ids); i++)
-        if (!name || strcasecmp(name, format_find(ids[i])->name) == 0) return format_find(ids[i]);
-    error_set(err, INFER_ERROR_ARGUMENT, "KV cache type '%.40s' is not one of f16, q8_0, q4_0",
+        if (strcasecmp(name, format_find(ids[i])->name) == 0) return format_find(ids[i]);
+    error_set(err, INFER_ERROR_ARGUMENT, "KV cache type '%.40s' is not one of i16, f16, q8_0, q4_0",
               name);
     return NULL;
 }
@@ -5580,11 +5650,19 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
     if (!net->key_format) return false;
     net->value_format = network_cache_format(value_type, err);
     if (!net->value_format) return false;
+    net->has_int16_cache = (!key_type || network_names_int16(key_type)) &&
+                           (!value_type || network_names_int16(value_type));
+    if (!net->has_int16_cache && (network_names_int16(key_type) || network_names_int16(value_type)))
+        return FAIL(
+            err, INFER_ERROR_ARGUMENT,
+            "KV cache type i16 is for keys and values together, not keys in %s and values in %s",
+            key_type, value_type);
     for (residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         attention *a = &b->attention;
         if (b->kind != BLOCK_ATTENTION) continue;
         a->key_format = net->key_format;
         a->value_format = attention_is_latent(a) ? net->key_format : net->value_format;
+        a->is_int16 = net->has_int16_cache && !attention_is_latent(a) && a->head_dim % 2 == 0;
         if (a->head_dim % a->key_format->block_weights ||
             a->value_head_dim % a->value_format->block_weights)
             return FAIL(err, INFER_ERROR_UNSUPPORTED,
@@ -7663,6 +7741,11 @@ typedef struct step_span {
     // draft) go to a replay log and leave the state unchanged. The next span gives the number that
     // were accepted as n_replayed, and those are applied to the state first.
     int n_tentative, n_replayed;
+
+    // State stored in version 1 is checked by computing it again, with the arithmetic that made it:
+    // float attention over F16, unrounded inputs of BF16 matrices, and sums that are not in parts.
+    // Such a span is alone in its step, and its session's state is of no other use.
+    int is_version_1;
 } step_span;
 
 // Under tensor parallelism, a QK norm over all heads (MiniMax) needs an all-reduce in the middle of
@@ -7713,7 +7796,8 @@ typedef enum transfer_kind {
 typedef struct state_transfer {
     int session, kind;
     int first, end;
-    int is_inward; // into the device
+    int is_inward;    // into the device
+    int is_version_1; // as in step_span
 } state_transfer;
 
 // The size of a transfer: for one op (0 if it has no such state), and for a range of blocks.
@@ -8463,6 +8547,7 @@ const char *op_name(const op *o) {
 //   TIER_DOT                    whether it has vec_dot
 //   LANES                       32-bit lanes in a vector
 //   FLOAT_TOKENS                tokens whose sums fit the registers, at two vectors each
+//   INT16_TOKENS                likewise, for sums of int16 products
 //   floats, words, ints         vector types, on which C's operators work
 //   the vec_ functions          what C has no operator for
 //
@@ -8519,17 +8604,39 @@ typedef struct activation_group {
     int32_t offsets[2]; // -128 sum(values), of all and of the first half; see format.zero
 } activation_group;
 
+// Tells a kernel what to prefetch: after the bytes up to `end`, the thread will read from `next`
+// on. With no `next`, it will read straight on.
+typedef struct read_order {
+    const uint8_t *end, *next;
+} read_order;
+
 // out[t][r] = bias[r] + the dot product of row r of the panel with token t.
 typedef struct product {
     const format *format;
     const uint8_t *panel;
     const float *bias; // or NULL
     int n_in, n_tokens;
-    const activation_group *groups; // [n_in / GROUP][n_tokens], for a quantized format
-    const float *const *floats;     // [n_tokens][n_in], for a float format
+    const activation_group *groups; // [n_in / GROUP][group_stride], for a quantized format
+    size_t group_stride;
+    const float *const *floats; // [n_tokens][n_in], for a float format
+    bool are_floats_bf16;       // they have been rounded to BF16, which may be faster
+    read_order order;
     float *out;
     size_t out_stride;
 } product;
+
+// The products of attention over an int16 KV cache:
+//   out[t][r] = (row r of the panel . token t) * token_scales[t] * row_scales[r]
+// The caller keeps each dot product within 32 bits, so the order of its sum does not matter.
+typedef struct int16_product {
+    const int16_t *panel;  // [n_pairs][PANEL_ROWS][2]
+    const int16_t *tokens; // [n_tokens][token_stride]
+    const float *token_scales;
+    const uint16_t *row_scales; // as BF16; NULL: ones
+    int n_pairs, n_tokens;
+    float *out;
+    size_t token_stride, out_stride;
+} int16_product;
 
 // One token's update of one slice of a head's state.
 typedef struct delta_rule {
@@ -8544,6 +8651,7 @@ typedef struct delta_rule {
 typedef struct kernels {
     const char *name;
     void (*multiply)(const product *p);
+    void (*multiply_int16)(const int16_product *p);
     void (*quantize)(activation_group *out, const float *x, int n_groups);
     float (*sum_squares)(const float *x, int n); // any n
 
@@ -8552,6 +8660,10 @@ typedef struct kernels {
 
     // y = a y + b x
     void (*blend)(float *y, float a, const float *x, float b, int n);
+
+    // rows[t][column + r] += weights[t] * sums[t][r], for the PANEL_ROWS sums of `n` tokens.
+    void (*add_to_rows)(float *const *rows, size_t column, const float *sums, const float *weights,
+                        int n);
 
     // out = x * sigmoid(gates), or x * silu(gates); `out` may be `x`.
     void (*gate)(float *out, const float *x, const float *gates, bool silu, int n);
@@ -8566,6 +8678,20 @@ typedef struct kernels {
     // The gated delta rule: S = decay S;  S += beta (v - S k) k^T;  out = S q
     void (*recur)(const delta_rule *d);
 
+    // out = x * factor, rounded; each must fit. Returns the sum of their squares.
+    float (*round_to_int16)(int16_t *out, const float *x, float factor, int n);
+
+    // Multiplies attention's weights `x` by their values' BF16 scales, in place, and rounds them to
+    // multiples of a unit, which it returns. A weight of 0 stays 0, whatever its scale holds.
+    float (*round_weights)(int16_t *out, float *x, const uint16_t *scales, int n);
+
+    // Rounds to the nearest BF16 number; `out` may be `x`.
+    void (*round_to_bf16)(float *out, const float *x, int n);
+
+    // Convert between floats and F16, as half_from_float and half_to_float do.
+    void (*to_halves)(uint16_t *out, const float *x, int n);
+    void (*from_halves)(float *out, const uint16_t *halves, int n);
+
     // Dequantizes GROUP values (F16, Q8_0 or Q4_0) at byte `offset` of each of `n` rows.
     void (*widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset, int n);
 } kernels;
@@ -8576,8 +8702,10 @@ INFER_PRIVATE const kernels *kernels_find(const char *isa, infer_error *err);
 INFER_PRIVATE const kernels *scalar_kernels(void);
 #ifdef __x86_64__
 INFER_PRIVATE const kernels *avx2_kernels(void);
+INFER_PRIVATE const kernels *avx_vnni_kernels(void); // NULL if the compiler is too old for them
 INFER_PRIVATE const kernels *avx512_kernels(void);
 INFER_PRIVATE const kernels *avx512_vnni_kernels(void);
+INFER_PRIVATE const kernels *avx512_bf16_kernels(void);
 #elif defined(__aarch64__)
 INFER_PRIVATE const kernels *neon_kernels(void);
 INFER_PRIVATE const kernels *dotprod_kernels(void);
@@ -8591,6 +8719,13 @@ INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
     for (int half = SUM_LANES / 2; half > 0; half /= 2)
         for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
     return lanes[0];
+}
+
+// Attention's weights each fit an int16, and their sum is so small that a weighted sum of 12-bit
+// values fits 32 bits. The margin is for rounding. A NaN in the sum is passed on.
+INFER_INLINE float kernel_weight_unit(float largest, float sum) {
+    const float by_largest = largest * (1.0F / INT16_MAX), by_sum = sum * (1.0F / (0x100000 - 256));
+    return by_largest > by_sum ? by_largest : by_sum;
 }
 
 // Sets a group's scale from its largest magnitude, and returns what its inputs are multiplied by.
@@ -8629,6 +8764,9 @@ INFER_INLINE float kernel_part_sum(const activation_group *g, bool fine, int hal
 #define vec_floats TIER(floats)
 #define vec_words TIER(words)
 #define vec_ints TIER(ints)
+#define vec_int16_sums TIER(int16_sums) // what vec_add_int16_products accumulates in
+
+typedef float simd_four __attribute__((vector_size(16)));
 
 #define vec_splat TIER(splat)
 #define vec_splat_word TIER(splat_word)
@@ -8636,10 +8774,13 @@ INFER_INLINE float kernel_part_sum(const activation_group *g, bool fine, int hal
 #define vec_max TIER(max) // a > b ? a : b
 #define vec_min TIER(min) // a < b ? a : b
 #define vec_max_ints TIER(max_ints)
+#define vec_largest TIER(largest)               // of all lanes, of which none is a NaN
 #define vec_largest_int TIER(largest_int)       // of all lanes
 #define vec_load_halves TIER(load_halves)       // as floats
 #define vec_load_u16 TIER(load_u16)             // as words
 #define vec_load_u8 TIER(load_u8)               // as words
+#define vec_store_halves TIER(store_halves)     // rounded to nearest
+#define vec_store_u16 TIER(store_u16)           // the low half of each lane
 #define vec_store_bytes TIER(store_bytes)       // the low byte of each lane of a group
 #define vec_sum_bytes TIER(sum_bytes)           // of 16 signed bytes in memory
 #define vec_lookup TIER(lookup)                 // each byte indexes a table of 16
@@ -8651,6 +8792,8 @@ INFER_INLINE float kernel_part_sum(const activation_group *g, bool fine, int hal
 #define vec_add_pairs TIER(add_pairs)           // adds 16-bit lanes
 #define vec_widen_pairs TIER(widen_pairs)       // factor * the sum of a lane's two 16-bit halves
 #define vec_dot TIER(dot)                       // sum + unsigned by signed bytes in fours
+#define vec_add_int16_products TIER(add_int16_products) // of the two halves of each lane
+#define vec_int16_total TIER(int16_total)               // as ints
 
 // Defined in the .inc files.
 #define vec_group TIER(group)
@@ -8688,21 +8831,33 @@ INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, 
     }
 }
 
-// Prefetches part `turn` of `n_turns` of a block of `size` bytes, PREFETCH_BYTES past this block.
-INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bytes, int size,
+// What to prefetch while reading a block of `size` bytes: the block that the thread will read a
+// little over PREFETCH_BYTES later.
+INFER_INLINE __attribute__((always_inline)) const uint8_t *
+simd_ahead(read_order order, const uint8_t *block, int size) {
+    const uint8_t *ahead =
+        block + (size_t)((PREFETCH_BYTES + size + size / 2) / size) * (size_t)size;
+    return order.next && ahead >= order.end ? order.next + (ahead - order.end) : ahead;
+}
+
+// Prefetches part `turn` of `n_turns` of a block of `size` bytes.
+INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *block, int size,
                                                                int turn, int n_turns) {
     const int n_lines = (size - 1) / (CACHE_LINE * n_turns) + 1;
-    const uint8_t *ahead = bytes + PREFETCH_BYTES + size + (size_t)(size / n_turns) * turn;
+    const uint8_t *ahead = block + (size_t)(size / n_turns) * turn;
     unrolled_for (int line = 0; line < n_lines; line++)
         __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
 }
 
-#define SIMD_KERNELS(tier_name, tier_multiply)                                                     \
+#define SIMD_KERNELS(tier_name, tier_multiply, tier_multiply_int16)                                \
     {                                                                                              \
-        .name = (tier_name), .multiply = (tier_multiply), .quantize = TIER(quantize),              \
-        .sum_squares = TIER(sum_squares), .scale = TIER(scale), .blend = TIER(blend),              \
-        .gate = TIER(gate), .softmax = TIER(softmax), .convolve = TIER(convolve),                  \
-        .recur = TIER(recur), .widen = TIER(widen)                                                 \
+        .name = (tier_name), .multiply = (tier_multiply), .multiply_int16 = (tier_multiply_int16), \
+        .quantize = TIER(quantize), .sum_squares = TIER(sum_squares), .scale = TIER(scale),        \
+        .blend = TIER(blend), .add_to_rows = TIER(add_to_rows),                                    \
+        .round_to_bf16 = TIER(round_to_bf16), .gate = TIER(gate), .softmax = TIER(softmax),        \
+        .convolve = TIER(convolve), .recur = TIER(recur), .round_to_int16 = TIER(round_to_int16),  \
+        .round_weights = TIER(round_weights), .to_halves = TIER(to_halves),                        \
+        .from_halves = TIER(from_halves), .widen = TIER(widen)                                     \
     }
 
 #endif
@@ -8714,6 +8869,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *by
 #define TIER_TARGET
 #define LANES 4
 #define FLOAT_TOKENS 8
+#define INT16_TOKENS 4
 
 typedef float neon_floats __attribute__((vector_size(16)));
 typedef uint32_t neon_words __attribute__((vector_size(16)));
@@ -8740,6 +8896,7 @@ SIMD_INLINE vec_words neon_splat_word(const void *from) {
 }
 
 SIMD_INLINE vec_ints neon_max_ints(vec_ints a, vec_ints b) { return vmaxq_s32(a, b); }
+SIMD_INLINE float neon_largest(vec_floats v) { return vmaxvq_f32(v); }
 SIMD_INLINE int neon_largest_int(vec_ints v) { return vmaxvq_s32(v); }
 SIMD_INLINE int neon_sum_bytes(const void *from) { return vaddlvq_s8(vld1q_s8(from)); }
 
@@ -8763,6 +8920,11 @@ SIMD_INLINE vec_words neon_load_u8(const void *from) {
     return neon_shuffle(neon_splat_word(from), (vec_words){0, 1, 2, 3} | 0xffffff00);
 }
 
+SIMD_INLINE void neon_store_halves(void *to, vec_floats v) {
+    vst1_u8(to, (uint8x8_t)vcvt_f16_f32(v));
+}
+SIMD_INLINE void neon_store_u16(void *to, vec_words v) { vst1_u8(to, (uint8x8_t)vmovn_u32(v)); }
+
 SIMD_INLINE void neon_store_bytes(void *to, const vec_words v[8]) {
     uint8x16_t halves[4];
     unrolled_for (size_t i = 0; i < 4; i++)
@@ -8784,6 +8946,21 @@ SIMD_INLINE void neon_find_entries(vec_words *indices, size_t n, codebook book) 
     simd_find_entries(indices, n * LANES, book.entries);
 }
 
+// NEON does not add pairs of products, so each of a row's two halves has a lane until the end.
+typedef struct neon_int16_sums {
+    int32x4_t low, high;
+} neon_int16_sums;
+
+SIMD_INLINE neon_int16_sums neon_add_int16_products(neon_int16_sums sum, vec_words a, vec_words b,
+                                                    bool dot) {
+    const int16x8_t c = (int16x8_t)a, d = (int16x8_t)b;
+    (void)dot;
+    return (neon_int16_sums){vmlal_s16(sum.low, vget_low_s16(c), vget_low_s16(d)),
+                             vmlal_high_s16(sum.high, c, d)};
+}
+
+SIMD_INLINE vec_ints neon_int16_total(neon_int16_sums sum) { return vpaddq_s32(sum.low, sum.high); }
+
 
 // ==== src/cpu/simd_rows.inc
 // simd_rows.inc: the kernels that work along a row. Included once for each tier; see simd.h.
@@ -8796,6 +8973,14 @@ SIMD_INLINE vec_floats TIER(load)(const void *from) {
 
 SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
 SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+// kernel_sum_lanes, of sums that are in vectors.
+SIMD_INLINE float TIER(sum_lanes)(const vec_floats sums[SUM_LANES / LANES]) {
+    simd_four fours[SUM_LANES / 4];
+    memcpy(fours, sums, sizeof fours);
+    const simd_four sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
 
 // Sums of quantized products are kept in `out` between groups.
 SIMD_INLINE void TIER(start_sums)(product p) {
@@ -8862,6 +9047,28 @@ SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
 }
 
+// The next panel's sums will be added to the columns that follow, so those are prefetched.
+SIMD void TIER(add_to_rows)(float *const *rows, size_t column, const float *sums,
+                            const float *weights, int n) {
+    for (int t = 0; t < n; t++, sums += PANEL_ROWS) {
+        float *to = rows[t] + column;
+        const vec_floats factor = vec_splat(weights[t]);
+        unrolled_for (size_t r = 0; r < PANEL_ROWS; r += LANES) {
+            if (r * sizeof *to % CACHE_LINE == 0) __builtin_prefetch(to + PANEL_ROWS + r, 0, 2);
+            vec_store(to + r, vec_fma(factor, vec_load(sums + r), vec_load(to + r)));
+        }
+    }
+}
+
+SIMD void TIER(round_to_bf16)(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        const vec_words bits = vec_load_words(x + i);
+        const vec_words is_nan = (vec_words)((vec_ints)(bits & INT32_MAX) > 0x7f800000);
+        const vec_words rounded = bits + ((0x7fff + (bits >> 16 & 1)) & ~is_nan);
+        vec_store(out + i, (vec_floats)((rounded | (is_nan & 0x400000)) & 0xffff0000));
+    }
+}
+
 SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, int n) {
     for (int i = 0; i < n; i += LANES) {
         vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
@@ -8870,11 +9077,9 @@ SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, 
 }
 
 SIMD float TIER(softmax)(float *x, int n, float *max) {
-    float lanes[SUM_LANES], top = -INFINITY;
-    vec_floats tops = vec_splat(top), sums[SUM_LANES / LANES] = {{0}};
+    vec_floats tops = vec_splat(-INFINITY), sums[SUM_LANES / LANES] = {{0}};
     for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
-    vec_store(lanes, tops);
-    for (int i = 0; i < LANES; i++) top = lanes[i] > top ? lanes[i] : top;
+    const float top = vec_largest(tops);
     for (int i = 0; i < n; i += SUM_LANES) {
         unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
             vec_floats v = vec_load(x + i + part) - top;
@@ -8883,9 +9088,8 @@ SIMD float TIER(softmax)(float *x, int n, float *max) {
             sums[part / LANES] += v;
         }
     }
-    memcpy(lanes, sums, sizeof lanes);
-    *max = top;
-    return kernel_sum_lanes(lanes);
+    *max = top + 0; // never -0
+    return TIER(sum_lanes)(sums);
 }
 
 SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
@@ -9238,7 +9442,7 @@ SIMD_INLINE void TIER(expand_codes)(vec_words codes[8], format f, const vec_word
 // A turn is one vector of rows of one group. Entries are looked up LEAD turns before they are used,
 // so that scalar and vector work overlap, and no load waits for narrower stores.
 SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LANES], format f,
-                                       const uint8_t *fields) {
+                                       const uint8_t *fields, read_order order) {
     enum { N_VECTORS = PANEL_ROWS / LANES, N_TURNS = RUN_GROUPS * N_VECTORS, LEAD = 3 };
     const codebook book = *format_codebook(f.id);
     const int width = f.id == FORMAT_IQ3_XXS || f.id == FORMAT_IQ3_S ? 4 : 8;
@@ -9253,11 +9457,12 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
         for (size_t v = 0; v < N_VECTORS; v++, turn++)
             signs[turn] = TIER(read_indices)(entries[turn], out[n][v].scales, f, units[v], fields,
                                              v * LANES, n);
+    const uint8_t *ahead = simd_ahead(order, fields, f.block_bytes * PANEL_ROWS);
     for (unsigned turn = 0; turn < N_TURNS + LEAD; turn++) {
         if (turn < N_TURNS) vec_find_entries(entries[turn], n_pairs, book);
         if (turn < LEAD) continue;
         unsigned ready = turn - LEAD;
-        simd_prefetch(fields, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
+        simd_prefetch(ahead, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
         TIER(expand_codes)
         (out[ready / N_VECTORS][ready % N_VECTORS].codes, f, entries[ready], width, book.levels,
          signs[ready]);
@@ -9266,12 +9471,12 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
 
 #define FORMAT_CASE(name, ...)                                                                     \
     case FORMAT_##name:                                                                            \
-        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields);                   \
+        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields, order);            \
         break;
 
 // Sets the codes and the scales; `scales[1]` only for a fine format.
 SIMD_NOINLINE void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
-                                      format_id id, const uint8_t *fields) {
+                                      format_id id, const uint8_t *fields, read_order order) {
     switch (id) {
         CODEBOOK_FORMATS(FORMAT_CASE)
     default: __builtin_unreachable();
@@ -9303,8 +9508,7 @@ SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tok
         }
         const uint8_t *column = p.panel;
         for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
-            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
-                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            simd_prefetch(simd_ahead(p.order, column, (int)size), (int)size, 0, 1);
             unrolled_for (int v = 0; v < n_vectors; v++)
                 w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
             unrolled_for (int t = 0; t < n_tokens; t++) {
@@ -9334,6 +9538,105 @@ SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
     }
 FLOAT_FORMATS(FLOAT_KERNEL)
 #undef FLOAT_KERNEL
+
+// ==== src/cpu/simd_int16.inc
+// simd_int16.inc: the kernels of attention over an int16 KV cache. Included once for each tier; see
+// simd.h. `dot` says that the CPU has an instruction that multiplies and accumulates at once.
+
+SIMD_INLINE vec_floats TIER(load_bf16)(const uint16_t *from) {
+    return (vec_floats)(vec_load_u16(from) << 16);
+}
+
+// Multiplies two vectors of rows, from `row` on, by `n_tokens` tokens. Each step prefetches at
+// `*ahead`, which it advances by `pace` bytes.
+SIMD_INLINE void TIER(multiply_int16_block)(int16_product p, bool dot, size_t row, size_t first,
+                                            size_t n_tokens, const uint8_t **ahead, size_t pace) {
+    vec_int16_sums sums[INT16_TOKENS][2];
+    unrolled_for (size_t t = 0; t < n_tokens; t++) sums[t][0] = sums[t][1] = (vec_int16_sums){0};
+    const int16_t *column = p.panel + 2 * row, *x = p.tokens + first * p.token_stride;
+    for (int i = 0; i < p.n_pairs; i++, column += (size_t)2 * PANEL_ROWS, x += 2, *ahead += pace) {
+        unrolled_for (size_t line = 0; line < (size_t)8 * LANES; line += CACHE_LINE)
+            __builtin_prefetch(*ahead + line, 0, 2);
+        const vec_words w[2] = {vec_load_words(column), vec_load_words(column + (size_t)2 * LANES)};
+        unrolled_for (size_t t = 0; t < n_tokens; t++) {
+            const vec_words pair = vec_splat_word(x + t * p.token_stride);
+            unrolled_for (size_t v = 0; v < 2; v++)
+                sums[t][v] = vec_add_int16_products(sums[t][v], w[v], pair, dot);
+        }
+    }
+    unrolled_for (size_t v = 0; v < 2; v++) {
+        const size_t at = row + v * LANES;
+        const vec_floats scales = p.row_scales ? TIER(load_bf16)(p.row_scales + at) : vec_splat(1);
+        unrolled_for (size_t t = 0; t < n_tokens; t++) {
+            const vec_floats sum = __builtin_convertvector(vec_int16_total(sums[t][v]), vec_floats);
+            vec_store(p.out + (first + t) * p.out_stride + at,
+                      sum * p.token_scales[first + t] * scales);
+        }
+    }
+}
+
+// The passes over this panel share the prefetching of a later one evenly.
+SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
+    const int step_bytes = PANEL_ROWS * 2 * sizeof *p.panel;
+    const int n_passes = divide_up(p.n_tokens, INT16_TOKENS) * (PANEL_ROWS / (2 * LANES));
+    const size_t pace = (size_t)divide_up(step_bytes, n_passes);
+    const uint8_t *ahead =
+        (const uint8_t *)p.panel + max_int(p.n_pairs * step_bytes, PREFETCH_BYTES);
+    for (int first = 0; first < p.n_tokens; first += INT16_TOKENS) {
+        const size_t left = (size_t)min_int(p.n_tokens - first, INT16_TOKENS);
+        for (size_t row = 0; row < PANEL_ROWS; row += (size_t)2 * LANES) {
+            unrolled_for (size_t n = 1; n <= INT16_TOKENS; n++)
+                if (n == left)
+                    TIER(multiply_int16_block)(p, dot, row, (size_t)first, n, &ahead, pace);
+        }
+    }
+}
+
+SIMD void TIER(multiply_int16)(const int16_product *p) { TIER(multiply_int16_panel)(*p, false); }
+
+SIMD float TIER(round_to_int16)(int16_t *out, const float *x, float factor, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            const vec_floats rounded =
+                vec_fma(vec_load(x + i + part), vec_splat(factor), vec_splat(ROUNDER));
+            const vec_floats value = rounded - ROUNDER;
+            vec_store_u16(out + i + part, (vec_words)rounded);
+            sums[part / LANES] = vec_fma(value, value, sums[part / LANES]);
+        }
+    }
+    return TIER(sum_lanes)(sums);
+}
+
+SIMD float TIER(round_weights)(int16_t *out, float *x, const uint16_t *scales, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    vec_ints largest = {0}; // no weight is negative, so their bits are in the order of their values
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            const vec_floats v = vec_load(x + i + part);
+            const vec_ints scaled = (vec_ints)(v * TIER(load_bf16)(scales + i + part)) & (v != 0);
+            vec_store(x + i + part, (vec_floats)scaled);
+            largest = vec_max_ints(largest, scaled);
+            sums[part / LANES] += (vec_floats)scaled;
+        }
+    }
+    const float unit = kernel_weight_unit(float_from_bits((uint32_t)vec_largest_int(largest)),
+                                          TIER(sum_lanes)(sums));
+    const vec_floats factor = vec_splat(1 / unit);
+    for (int i = 0; i < n; i += LANES)
+        vec_store_u16(out + i, (vec_words)vec_fma(vec_load(x + i), factor, vec_splat(ROUNDER)));
+    return unit;
+}
+
+SIMD void TIER(to_halves)(uint16_t *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store_halves(
+            out + i, vec_min(vec_splat(HALF_MAX), vec_max(vec_splat(-HALF_MAX), vec_load(x + i))));
+}
+
+SIMD void TIER(from_halves)(float *out, const uint16_t *halves, int n) {
+    for (int i = 0; i < n; i += LANES) vec_store(out + i, vec_load_halves(halves + i));
+}
 
 // ---- Unpacking a run of groups
 
@@ -9393,11 +9696,13 @@ SIMD_INLINE void arm_keep_pairs(arm_row_pair to[2], const vec_group *w, format f
 
 // Unpacks `n_groups` of a panel into a run. If `unpacked` is not NULL, it already has them.
 SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t *panel,
-                                 vec_group (*unpacked)[ARM_VECTORS], int n_groups, bool paired) {
+                                 read_order order, vec_group (*unpacked)[ARM_VECTORS], int n_groups,
+                                 bool paired) {
     const int per_block = f.block_weights / GROUP, size = f.block_bytes * PANEL_ROWS;
     for (int n = 0; n < n_groups; n++) {
         const uint8_t *fields = panel + (size_t)(n / per_block) * size;
-        if (!unpacked) simd_prefetch(fields, size, n % per_block, per_block);
+        if (!unpacked)
+            simd_prefetch(simd_ahead(order, fields, size), size, n % per_block, per_block);
         for (size_t v = 0; v < ARM_VECTORS; v++) {
             vec_group w =
                 unpacked ? unpacked[n][v] : neon_unpack(f, fields, v * LANES, n % per_block);
@@ -9411,20 +9716,21 @@ SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t 
 
 #define FORMAT_CASE(name, ...)                                                                     \
     case FORMAT_##name:                                                                            \
-        arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, NULL, n_groups, paired);  \
+        arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, order, NULL, n_groups,    \
+                        paired);                                                                   \
         break;
 
-SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, int n_groups,
-                                bool paired) {
+SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, read_order order,
+                                int n_groups, bool paired) {
     vec_group block[RUN_GROUPS][ARM_VECTORS];
     switch (id) {
         DIRECT_FORMATS(FORMAT_CASE)
     default:
-        neon_unpack_block(block, id, panel);
+        neon_unpack_block(block, id, panel, order);
         if (format_find(id)->fine)
-            arm_fill_run_of(run, ARM_UNPACKED(true), panel, block, RUN_GROUPS, paired);
+            arm_fill_run_of(run, ARM_UNPACKED(true), panel, order, block, RUN_GROUPS, paired);
         else
-            arm_fill_run_of(run, ARM_UNPACKED(false), panel, block, RUN_GROUPS, paired);
+            arm_fill_run_of(run, ARM_UNPACKED(false), panel, order, block, RUN_GROUPS, paired);
     }
 }
 
@@ -9451,10 +9757,10 @@ static void arm_multiply(const product *whole, void (*one_token)(const product *
     arm_run run;
     for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
         int n_groups = min_int(RUN_GROUPS, (p.n_in - at) / GROUP);
-        arm_fill_run(&run, p.format->id, p.panel + format_bytes(p.format, at) * PANEL_ROWS,
+        arm_fill_run(&run, p.format->id, p.panel + format_bytes(p.format, at) * PANEL_ROWS, p.order,
                      n_groups, paired);
         for (int t = 0; t < p.n_tokens;) t += tile(&p, &run, n_groups, t);
-        p.groups += (size_t)n_groups * (size_t)p.n_tokens;
+        p.groups += (size_t)n_groups * p.group_stride;
     }
 }
 
@@ -9551,12 +9857,12 @@ SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
     const int size = f.block_bytes * PANEL_ROWS;
     vec_floats sums[ARM_VECTORS];
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) sums[v] = vec_load(p.out + v * LANES);
-    for (const activation_group *x = p.groups; x < p.groups + p.n_in / GROUP;
-         x++, p.panel += size) {
-        const activation_group scales = *x;
-        const ARM(values) values = ARM(load_values)(x);
+    for (int at = 0; at < p.n_in; at += GROUP, p.groups += p.group_stride, p.panel += size) {
+        const activation_group scales = *p.groups;
+        const ARM(values) values = ARM(load_values)(p.groups);
+        const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
         unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
-            if (v % 2 == 0) simd_prefetch(p.panel, size, v / 2, ARM_VECTORS / 2);
+            if (v % 2 == 0) simd_prefetch(ahead, size, v / 2, ARM_VECTORS / 2);
             vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
             sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
             arm_compiler_barrier(&sums[v]);
@@ -9570,20 +9876,22 @@ SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
 SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_first) {
     const int size = (unpack_first ? p.format->block_bytes : f.block_bytes) * PANEL_ROWS;
     vec_group block[RUN_GROUPS][ARM_VECTORS];
-    for (int at = 0; at < p.n_in; at += f.block_weights, p.groups += RUN_GROUPS, p.panel += size) {
-        if (unpack_first) neon_unpack_block(block, p.format->id, p.panel);
+    for (int at = 0; at < p.n_in; at += f.block_weights, p.panel += size) {
+        const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
+        if (unpack_first) neon_unpack_block(block, p.format->id, p.panel, p.order);
         for (size_t v = 0; v < ARM_VECTORS; v++) {
-            if (!unpack_first) simd_prefetch(p.panel, size, (int)v, ARM_VECTORS);
+            if (!unpack_first) simd_prefetch(ahead, size, (int)v, ARM_VECTORS);
             vec_floats sum = vec_load(p.out + v * LANES);
             unrolled_for (int n = 0; n < RUN_GROUPS; n++) {
-                const ARM(values) values = ARM(load_values)(&p.groups[n]);
+                const activation_group *x = p.groups + (size_t)n * p.group_stride;
+                const ARM(values) values = ARM(load_values)(x);
                 vec_group w = neon_unpack(f, p.panel, v * LANES, n);
-                sum =
-                    ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, &p.groups[n], values);
+                sum = ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, x, values);
                 if (n % 2) arm_compiler_barrier(&sum);
             }
             vec_store(p.out + v * LANES, sum);
         }
+        p.groups += RUN_GROUPS * p.group_stride;
     }
 }
 
@@ -9625,7 +9933,7 @@ SIMD_INLINE void ARM(add_tokens)(product p, format f, const arm_run *run, int n_
             unrolled_for (size_t v = 0; v < (size_t)n_vectors; v++)
                 sums[t][v] = vec_load(out + t * p.out_stride + v * LANES);
         }
-        for (int n = 0; n < n_groups; n++, x += p.n_tokens) {
+        for (int n = 0; n < n_groups; n++, x += p.group_stride) {
             ARM(values) values[ARM_TOKENS];
             activation_group scales[ARM_TOKENS];
             unrolled_for (int t = 0; t < n_tokens; t++) {
@@ -9746,12 +10054,12 @@ SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
     const int size = f.block_bytes * PANEL_ROWS;
     vec_floats sums[ARM_VECTORS];
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) sums[v] = vec_load(p.out + v * LANES);
-    for (const activation_group *x = p.groups; x < p.groups + p.n_in / GROUP;
-         x++, p.panel += size) {
-        const activation_group scales = *x;
-        const ARM(values) values = ARM(load_values)(x);
+    for (int at = 0; at < p.n_in; at += GROUP, p.groups += p.group_stride, p.panel += size) {
+        const activation_group scales = *p.groups;
+        const ARM(values) values = ARM(load_values)(p.groups);
+        const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
         unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
-            if (v % 2 == 0) simd_prefetch(p.panel, size, v / 2, ARM_VECTORS / 2);
+            if (v % 2 == 0) simd_prefetch(ahead, size, v / 2, ARM_VECTORS / 2);
             vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
             sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
             arm_compiler_barrier(&sums[v]);
@@ -9765,20 +10073,22 @@ SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
 SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_first) {
     const int size = (unpack_first ? p.format->block_bytes : f.block_bytes) * PANEL_ROWS;
     vec_group block[RUN_GROUPS][ARM_VECTORS];
-    for (int at = 0; at < p.n_in; at += f.block_weights, p.groups += RUN_GROUPS, p.panel += size) {
-        if (unpack_first) neon_unpack_block(block, p.format->id, p.panel);
+    for (int at = 0; at < p.n_in; at += f.block_weights, p.panel += size) {
+        const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
+        if (unpack_first) neon_unpack_block(block, p.format->id, p.panel, p.order);
         for (size_t v = 0; v < ARM_VECTORS; v++) {
-            if (!unpack_first) simd_prefetch(p.panel, size, (int)v, ARM_VECTORS);
+            if (!unpack_first) simd_prefetch(ahead, size, (int)v, ARM_VECTORS);
             vec_floats sum = vec_load(p.out + v * LANES);
             unrolled_for (int n = 0; n < RUN_GROUPS; n++) {
-                const ARM(values) values = ARM(load_values)(&p.groups[n]);
+                const activation_group *x = p.groups + (size_t)n * p.group_stride;
+                const ARM(values) values = ARM(load_values)(x);
                 vec_group w = neon_unpack(f, p.panel, v * LANES, n);
-                sum =
-                    ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, &p.groups[n], values);
+                sum = ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, x, values);
                 if (n % 2) arm_compiler_barrier(&sum);
             }
             vec_store(p.out + v * LANES, sum);
         }
+        p.groups += RUN_GROUPS * p.group_stride;
     }
 }
 
@@ -9820,7 +10130,7 @@ SIMD_INLINE void ARM(add_tokens)(product p, format f, const arm_run *run, int n_
             unrolled_for (size_t v = 0; v < (size_t)n_vectors; v++)
                 sums[t][v] = vec_load(out + t * p.out_stride + v * LANES);
         }
-        for (int n = 0; n < n_groups; n++, x += p.n_tokens) {
+        for (int n = 0; n < n_groups; n++, x += p.group_stride) {
             ARM(values) values[ARM_TOKENS];
             activation_group scales[ARM_TOKENS];
             unrolled_for (int t = 0; t < n_tokens; t++) {
@@ -9914,7 +10224,7 @@ SIMD_INLINE int i8mm_add_run(product p, format f, const arm_run *run, int n_grou
     unrolled_for (size_t i = 0; i < PANEL_ROWS / 2; i++)
         sums[i] = arm_float_halves(vec_load(out + i / 2 * LANES), vec_load(other + i / 2 * LANES),
                                    (int)i % 2);
-    for (int n = 0; n < n_groups; n++, x += p.n_tokens) {
+    for (int n = 0; n < n_groups; n++, x += p.group_stride) {
         const i8mm_tokens tokens = i8mm_load_tokens(x, x + next, f.fine);
         unrolled_for (int i = 0; i < PANEL_ROWS / 2; i++) {
             sums[i] = i8mm_add_group(sums[i], f, &run->pairs[n][i], tokens);
@@ -9936,17 +10246,17 @@ static void i8mm_multiply(const product *p) {
 }
 
 const kernels *neon_kernels(void) {
-    static const kernels table = SIMD_KERNELS("neon", neon_multiply);
+    static const kernels table = SIMD_KERNELS("neon", neon_multiply, neon_multiply_int16);
     return &table;
 }
 
 const kernels *dotprod_kernels(void) {
-    static const kernels table = SIMD_KERNELS("dotprod", dotprod_multiply);
+    static const kernels table = SIMD_KERNELS("dotprod", dotprod_multiply, neon_multiply_int16);
     return &table;
 }
 
 const kernels *i8mm_kernels(void) {
-    static const kernels table = SIMD_KERNELS("i8mm", i8mm_multiply);
+    static const kernels table = SIMD_KERNELS("i8mm", i8mm_multiply, neon_multiply_int16);
     return &table;
 }
 
@@ -9959,11 +10269,13 @@ const kernels *i8mm_kernels(void) {
 #undef TIER_TARGET
 #undef LANES
 #undef FLOAT_TOKENS
+#undef INT16_TOKENS
 #endif
 
 // ==== src/cpu/attention.c
-// attention.c: flash attention. Both q K^T and the weighted sum of V use the ordinary matmul
-// kernel. The queries that share a KV head (GQA) pass over a chunk of the KV cache together.
+// attention.c: flash attention. Both q K^T and the weighted sum of V use a matmul kernel: the int16
+// one, or for other caches the ordinary one. The queries that share a KV head (GQA) pass over a
+// chunk of the KV cache together.
 //
 // Each chunk gives a query a partial result of its own, and those are merged in order. So the bits
 // are the same whether one thread walks the chunks or many threads share them.
@@ -9974,14 +10286,17 @@ const kernels *i8mm_kernels(void) {
 // panels of values, with a row for each dimension and a column for each position. If the values are
 // quantized, each such column is one quantization block.
 //
+// An int16 cache has the same panels, with their columns in pairs. After them come the scales of
+// the keys and then those of the values; see kv_int16.c.
+//
 // MLA keeps only its keys, as plain rows, and packs those that a query needs into panels.
 #ifndef INFER_KV_H
 #define INFER_KV_H
 
 
 // ==== src/cpu/context.h
-// context.h: what the files of the CPU device share. All threads run each op together, and a
-// barrier follows it. Which thread takes which task never changes the order of a sum.
+// context.h: what the files of the CPU device share. All threads run each op together, in one
+// stage or more (see os/pool.h). Which thread takes which task never changes the order of a sum.
 #ifndef INFER_CONTEXT_H
 #define INFER_CONTEXT_H
 
@@ -9990,9 +10305,9 @@ const kernels *i8mm_kernels(void) {
 // cpu.h: the CPU device.
 //
 // How this folder works: cpu_new starts a pool of threads and repacks the weights into panels of 32
-// rows (weights.c, panel.h). For each step, all threads walk the plan's ops together, with a
-// barrier between ops (device.c). The file for an op cuts it into tasks, which threads take as they
-// become free: matmul.c, kv.c and attention.c, experts.c, delta_net.c and so on. The arithmetic is
+// rows (weights.c, panel.h). For each step, all threads walk the plan's ops together, one op
+// after another (device.c). The file for an op cuts it into tasks, which threads take as they
+// become free: matmul.c, kv.c and attention.c, ffn_up.c, delta_net.c and so on. The arithmetic is
 // in a table of kernels (kernels.h), with one tier for each instruction set, chosen at run time.
 // Every sum has a fixed order, so logits have the same bits for any tier, thread count and batch
 // size. memory.c allocates everything up front, so a step allocates nothing.
@@ -10038,13 +10353,13 @@ INFER_PRIVATE infer_peaks cpu_roofline(device *d);
 #include <stdatomic.h>
 
 enum {
-    FEW_ROWS = 4, // up to this many rows, each thread repeats small work to save a barrier
+    FEW_ROWS = 4, // up to this many rows, each thread repeats small work to save a stage
     TILE_TOKENS =
         128,          // tokens multiplied in one pass over a panel; their sums stay in the L1 cache
     KV_CHUNK = 256,   // positions in a chunk of the KV cache, which attention sums as one unit
     QUERY_BLOCK = 64, // queries that share one pass over a chunk
     SCORE_STRIDE = KV_CHUNK + 16, // padded, so that rows of scores use different cache sets
-    ROUTER_PARTS = 8,             // ranges of inputs that a router sums separately; see router.c
+    SHARED_SUMS = 64,             // for each thread; see piece.c
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `task` is the name of a new variable
@@ -10075,11 +10390,20 @@ typedef struct node_store {
     size_t size;
 } node_store;
 
-// The partial sums of one panel of a router, from the threads that share it.
-typedef struct router_sums {
-    _Alignas(CACHE_LINE) atomic_int n_done;
-    _Alignas(CACHE_LINE) float parts[ROUTER_PARTS][FEW_ROWS * PANEL_ROWS];
-} router_sums;
+// What a thread multiplies at a time: a panel of a matrix, over one part of its inputs or all.
+typedef struct piece {
+    const weight *matrix;
+    int expert, panel, part;
+} piece;
+
+enum { ALL_PARTS = -1 };
+
+// The result of one piece, for another thread to add up.
+typedef struct shared_sums {
+    _Alignas(CACHE_LINE) float sums[FEW_ROWS * PANEL_ROWS];
+    _Alignas(CACHE_LINE)
+        atomic_int n_done; // in the first of a set of pieces: how many are finished
+} shared_sums;
 
 // One row's use of one expert.
 typedef struct expert_choice {
@@ -10094,12 +10418,21 @@ typedef struct token_tile {
     int first, n;
 } token_tile;
 
+// The tokens that one expert, or the dense branch, takes together.
+typedef struct expert_tile {
+    token_tile tokens;
+    const glu *branch;
+    int expert;         // within the branch's matrices
+    size_t first_group; // of its activations
+} expert_tile;
+
 // The input of a matmul, with a row for each token: as floats for float matrices, and as int8
 // groups for quantized ones.
 typedef struct operand {
     float *floats;
     activation_group *groups;
     size_t float_stride, group_stride;
+    bool are_floats_bf16;
 } operand;
 
 // One thread's scratch memory.
@@ -10108,16 +10441,18 @@ typedef struct workspace {
 
     // The current tile of tokens; see cpu_load_tile.
     const float *tile_floats[TILE_TOKENS];
-    const activation_group *tile_groups;
+    bool are_tile_floats_bf16;
+    const activation_group *tile_groups; // [group][tile_group_stride]
+    size_t tile_group_stride;
     activation_group *gathered; // the tile's groups, in the order that a kernel reads them
-    float *sums[2];             // [TILE_TOKENS][PANEL_ROWS]
+    float *sums[3];             // [TILE_TOKENS][PANEL_ROWS]; the last is cpu_multiply's own
     uint8_t *staging;           // rows that are being loaded, or a panel packed from mapped rows
 
     // MoE. The sorted choices and their tiles last from OP_FFN_UP to OP_FFN_DOWN.
     expert_choice *choices; // by row, for FEW_ROWS
     expert_choice *sorted;  // by expert
     int *expert_ends;       // into `sorted`
-    token_tile *tiles;      // of the routed experts, and then of the dense branch
+    expert_tile *tiles;     // of the routed experts, and then of the dense branch
     int n_tiles, n_routed_tiles;
 
     // Attention.
@@ -10126,6 +10461,12 @@ typedef struct workspace {
     float *head;                    // one head of a query, a key or a value
     activation_group *query_groups; // a block of queries as int8, for a quantized KV cache
     uint8_t *kv_panel;              // keys or values, where the cache does not hold them as a panel
+
+    // Attention over an int16 KV cache.
+    uint16_t *halves;           // one head, as F16
+    int16_t *integers;          // and as integers
+    int16_t *queries, *weights; // [QUERY_BLOCK][cpu_query_stride], and [QUERY_BLOCK][KV_CHUNK]
+    float query_scales[QUERY_BLOCK];
 
     float *tentative; // a copy of a part of the recurrent state, which tentative rows advance
 } workspace;
@@ -10151,9 +10492,10 @@ typedef struct cpu {
 
     float *buffers[N_BUFFERS];
     size_t strides[N_BUFFERS];
-    operand prepared;       // shared by all threads, for more than FEW_ROWS
-    expert_choice *choices; // likewise
-    router_sums *routers;
+    operand prepared;              // shared by all threads, for more than FEW_ROWS
+    expert_choice *choices;        // likewise
+    activation_group *activations; // from OP_FFN_UP to OP_FFN_DOWN: [tile][group][token]
+    shared_sums *shared_sums;
     float *rotations; // RoPE: a cosine and a sine for each row and each pair
     float *partials;  // attention's results for every chunk, when threads share one query's chunks
     size_t n_partial_floats;
@@ -10163,7 +10505,8 @@ typedef struct cpu {
     // The running step.
     const step *step;
     const op *first_op, *end_op;
-    int n_barriers; // how many the step passed
+    bool is_traced; // its op's output will be read as floats
+    int n_stages;   // how many the step took
     double *times;  // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
@@ -10179,6 +10522,7 @@ typedef struct cpu_job {
     workspace *ws;
     const op *op;
     int n_rows;
+    bool is_version_1; // see step_span
 } cpu_job;
 
 INFER_INLINE weight_part *cpu_parts(const cpu *c, const weight *w) {
@@ -10208,6 +10552,17 @@ INFER_INLINE int job_first_row(const cpu_job *j, int ahead) {
     return pool_share(j->thread, j->thread->index + ahead, j->n_rows);
 }
 
+// The rows that this call prepares for a matmul: all of a few, or in the first stage its share.
+typedef struct row_range {
+    int first, end;
+} row_range;
+
+INFER_INLINE row_range job_rows_to_prepare(const cpu_job *j) {
+    if (j->n_rows <= FEW_ROWS) return (row_range){0, j->n_rows};
+    if (j->thread->stage > 0) return (row_range){0, 0};
+    return (row_range){job_first_row(j, 0), job_first_row(j, 1)};
+}
+
 // RMSNorm with a given mean square. It also writes the padding up to a multiple of SUM_LANES.
 INFER_INLINE void job_norm_by(const cpu_job *j, float *out, const float *x, const weight *w,
                               float mean) {
@@ -10218,6 +10573,8 @@ INFER_INLINE void job_norm_by(const cpu_job *j, float *out, const float *x, cons
 INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, const weight *w) {
     job_norm_by(j, out, x, w, j->kernels->sum_squares(x, w->n_out) / (float)w->n_out);
 }
+
+INFER_INLINE size_t cpu_query_stride(int head_dim) { return (size_t)round_up(head_dim, SUM_LANES); }
 
 INFER_INLINE void prefetch_floats(const float *x, int n) {
     for (int i = 0; i < n; i += CACHE_LINE / (int)sizeof *x) __builtin_prefetch(x + i, 0, 2);
@@ -10240,42 +10597,86 @@ INFER_PRIVATE void cpu_release_weights(const cpu *c);
 
 // One panel of a matrix. For mapped weights, the result is valid until this thread's next call.
 INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel);
+
+// Where a panel is stored, or NULL if its matrix is mapped.
+INFER_PRIVATE const uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel);
 INFER_PRIVATE void cpu_embed(const cpu_job *j);
 
-// ---- matmul.c
+// ---- operand.c
 
-// Norms, gates and quantizes the op's input for these matrices. Every thread must call it.
-INFER_PRIVATE operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices);
+// Whether the float matrices among these have their input rounded to BF16. Some may be NULL.
+INFER_PRIVATE bool cpu_wants_bf16(const op *o, const weight *const *matrices, int n_matrices);
 
-// Selects the tokens that cpu_multiply will use, for matrices with `n_in` inputs. With
-// `at_columns`, each choice's input starts at the choice's column.
-INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
-                                 bool at_columns);
+INFER_INLINE bool job_rounds_to_bf16(const cpu_job *j, const weight *const *matrices, int n) {
+    return !j->is_version_1 && cpu_wants_bf16(j->op, matrices, n);
+}
 
-// sums[token][row] = one panel of a matrix times the tokens of the current tile.
-INFER_PRIVATE void cpu_multiply(const cpu_job *j, const weight *w, int expert, int panel,
-                                int n_tokens, float *sums);
+// Norms, gates and quantizes the op's input for these matrices. For more than FEW_ROWS that takes a
+// stage of its own, in which this returns false. Every call of the op must come here.
+INFER_PRIVATE bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices,
+                               operand *prepared);
 
 // The tile size that cuts `n` tokens evenly into `n_tiles`, or into more if they exceed a tile.
 INFER_PRIVATE int cpu_tile_size(int n, int n_tiles);
-INFER_PRIVATE void cpu_matmul(const cpu_job *j);
 
-// ---- router.c
+// Selects the tokens that cpu_multiply will use, for matrices with `n_in` inputs.
+INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in);
 
-// Whether an OP_MATMUL is a router of float weights, which uses the two functions below.
+// ---- piece.c
+
+// Whether an op is an MoE router of float weights.
 INFER_PRIVATE bool cpu_is_router(const op *o);
 
-// Multiplies one panel of the op's matrix `index` by the current tile, into ws->sums[0].
-INFER_PRIVATE void cpu_route(const cpu_job *j, int index, int panel, int n_tokens);
+// The number of parts in which a matrix's sums are taken.
+INFER_PRIVATE int cpu_n_parts(const cpu_job *j, const weight *w);
 
-// Does one of the ROUTER_PARTS of cpu_route, for FEW_ROWS. The thread that finishes the last part
-// gets true, and has the result.
-INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int part);
+// Where a piece's weights start, or NULL if they are mapped.
+INFER_PRIVATE const uint8_t *cpu_piece_start(const cpu_job *j, piece p);
 
-// ---- experts.c
+// Whether this thread will probably go on to the task after `task`, out of its node's `n_tasks`.
+INFER_PRIVATE bool cpu_takes_next_task(const cpu_job *j, int task, int n_tasks);
+
+// The first weights that this thread will read after this op, or NULL if they are not yet known.
+INFER_PRIVATE const uint8_t *cpu_next_op_start(const cpu_job *j);
+
+// sums[token][row] = a piece times the tokens of the current tile. It prefetches from `next`, where
+// the thread will read afterwards; NULL if that is not known.
+INFER_PRIVATE void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens,
+                                float *sums);
+
+// Whether a node's `n_whole` tasks should be cut into `n_pieces`, so as to keep its threads busy.
+INFER_PRIVATE bool cpu_shares_pieces(const cpu_job *j, int n_whole, int n_pieces);
+
+// Where piece `index` of this thread's node leaves its result.
+INFER_PRIVATE shared_sums *cpu_shared_sums(const cpu_job *j, int index);
+
+// Counts one of the `n` pieces from `first` on as done. The thread that does the last gets true.
+INFER_PRIVATE bool cpu_finish_piece(shared_sums *first, int n);
+
+// Adds up `n_parts` results in order, as cpu_multiply does, and returns the end of them.
+INFER_PRIVATE const shared_sums *cpu_add_parts(const cpu_job *j, const shared_sums *parts,
+                                               int n_parts, int n_tokens, float *sums);
+
+// ---- matmul.c
+
+INFER_PRIVATE void cpu_matmul(const cpu_job *j);
+
+// The first weights that this thread reads in the op, or NULL.
+INFER_PRIVATE const uint8_t *cpu_matmul_start(const cpu_job *j);
+
+// ---- ffn_up.c and ffn_down.c
 
 INFER_PRIVATE void cpu_ffn_up(const cpu_job *j);
 INFER_PRIVATE void cpu_ffn_down(const cpu_job *j);
+INFER_PRIVATE const uint8_t *cpu_ffn_down_start(const cpu_job *j); // like cpu_matmul_start
+
+// ---- routing.c
+
+// Chooses the experts of the rows that this call prepares.
+INFER_PRIVATE void cpu_choose_experts(const cpu_job *j);
+
+// Once all rows have their experts, sorts the choices into the workspace's tiles.
+INFER_PRIVATE void cpu_sort_choices(const cpu_job *j);
 
 // The sum of step_route over the choices of the last OP_FFN_UP.
 INFER_PRIVATE uint64_t cpu_routing(const cpu *c);
@@ -10332,9 +10733,25 @@ INFER_INLINE size_t kv_column_bytes(const attention *a) {
     return format_bytes(a->value_format, PANEL_ROWS);
 }
 
-INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
+INFER_INLINE size_t kv_panels_bytes(const attention *a) {
     return KV_CHUNK * (kv_key_bytes(a) +
                        (attention_is_latent(a) ? 0 : format_bytes(a->value_format, kv_values(a))));
+}
+
+INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
+    return kv_panels_bytes(a) + (a->is_int16 ? sizeof(uint16_t) * 2 * KV_CHUNK : 0);
+}
+
+// The two things that a position of the cache holds.
+typedef enum kv_side { KV_KEY, KV_VALUE } kv_side;
+
+// In an int16 cache, the BF16 scale of each position of a chunk.
+INFER_INLINE uint16_t *kv_scales(const attention *a, uint8_t *chunk, kv_side side) {
+    return (uint16_t *)(chunk + kv_panels_bytes(a)) + (size_t)side * KV_CHUNK;
+}
+
+INFER_INLINE bool kv_is_int16(const cpu_job *j) {
+    return j->op->attention->is_int16 && !j->is_version_1;
 }
 
 // The number of chunks after which a sliding window's ring wraps around. A full cache never wraps.
@@ -10354,9 +10771,26 @@ INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_hea
     return kv_find_chunk(j->cpu, j->cpu->span_sessions[span], j->op->attention, chunk, kv_head);
 }
 
+// Copies bytes into the cache, or out of it. Returns the end of those `outside` it.
+INFER_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_inward) {
+    memcpy(is_inward ? cached : outside, is_inward ? outside : cached, size);
+    return (uint8_t *)outside + size;
+}
+
 // Applies the orthonormal Hadamard transform, which is its own inverse, to each run of `length` of
 // the `n` values. A length of 0 does nothing.
 INFER_PRIVATE void kv_rotate(float *x, int n, int length);
+
+// ---- kv_int16.c
+
+// Stores the F16 key or value in ws->halves at position `at` of a chunk, or fetches it to there.
+// Both overwrite ws->head.
+INFER_PRIVATE void kv_int16_store(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side);
+INFER_PRIVATE void kv_int16_fetch(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side);
+
+// Rounds a query to the integers that such keys are multiplied by, and returns their scale. It
+// writes up to a multiple of SUM_LANES.
+INFER_PRIVATE float kv_int16_query(const cpu_job *j, int16_t *out, const float *query);
 
 #endif
 
@@ -10425,12 +10859,16 @@ static void attention_find_rows(const cpu_job *j, int row, int start, int n, con
     }
 }
 
-// Makes a block's queries the current tile, for cpu_score_keys. Quantized keys need them as int8.
+// Makes a block's queries the current tile, for cpu_score_keys. Keys of integers need them as
+// integers.
 static void attention_load_queries(const cpu_job *j, query_block b) {
     const attention *a = j->op->attention;
     for (int t = 0; t < b.n; t++) {
         const float *q = attention_head(j, j->op->in[0], b.kv_head, b.first + t);
         j->ws->tile_floats[t] = q;
+        if (kv_is_int16(j))
+            j->ws->query_scales[t] =
+                kv_int16_query(j, j->ws->queries + (size_t)t * cpu_query_stride(a->head_dim), q);
         if (!a->key_format->code_bits) continue;
         for (int g = 0; g < a->head_dim / GROUP; g++)
             j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
@@ -10444,6 +10882,7 @@ void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const 
                  .n_in = a->head_dim,
                  .n_tokens = n_queries,
                  .groups = j->ws->query_groups,
+                 .group_stride = (size_t)n_queries,
                  .floats = j->ws->tile_floats,
                  .out_stride = SCORE_STRIDE};
     for (int at = 0; at < n_keys; at += PANEL_ROWS) {
@@ -10454,27 +10893,75 @@ void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const 
     }
 }
 
-// Masks query t's scores to the keys in `seen`, and turns them into exp(score - largest), which it
-// returns. It writes the largest score and the sum to `totals`.
-static const float *attention_weigh(const cpu_job *j, int t, key_range seen, int n_keys,
-                                    float *totals) {
+// The number of a chunk's keys that the last query of a block reaches.
+static int attention_chunk_keys(const cpu_job *j, query_block b, int chunk) {
+    return min_int(attention_keys(j, b.first + b.n - 1).end - chunk * KV_CHUNK, KV_CHUNK);
+}
+
+// Masks the scores of a block's query t to the keys that it sees, and turns them into
+// exp(score - largest), which it returns. It writes the largest score and the sum to `partial`.
+static float *attention_weigh(const cpu_job *j, query_block b, int t, int chunk, int n_keys,
+                              float *partial) {
+    const key_range seen = attention_keys(j, b.first + t);
+    const int first = seen.first - chunk * KV_CHUNK, end = seen.end - chunk * KV_CHUNK;
+    const int n_padded = round_up(n_keys, SUM_LANES);
     float *scores = j->ws->scores + (size_t)t * SCORE_STRIDE;
-    int n_padded = round_up(n_keys, SUM_LANES);
-    if (seen.end <= 0 || seen.first >= n_keys)
-        return memset(scores, 0, (size_t)n_padded * sizeof *scores);
-    for (int at = 0; at < seen.first; at++) scores[at] = -INFINITY;
-    for (int at = seen.end; at < n_padded; at++) scores[at] = -INFINITY;
+    float *totals = partial + kv_values(j->op->attention);
+    if (end <= 0 || first >= n_keys) return memset(scores, 0, (size_t)n_padded * sizeof *scores);
+    for (int at = 0; at < first; at++) scores[at] = -INFINITY;
+    for (int at = end; at < n_padded; at++) scores[at] = -INFINITY;
     totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
     return scores;
 }
 
-// Writes each query's partial result for one chunk. For a query that attends to none of the chunk,
-// the result is garbage.
-static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
+static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, float *partials,
                                   size_t stride) {
     const attention *a = j->op->attention;
+    const workspace *ws = j->ws;
+    const int n_keys = attention_chunk_keys(j, b, chunk);
+    uint8_t *cached =
+        kv_chunk(j, j->cpu->rows[b.first / attention_group(j)].span, chunk, b.kv_head);
+    const int16_t *keys = (const int16_t *)cached, *values = keys + KV_CHUNK * (size_t)a->head_dim;
+
+    int16_product p = {.tokens = ws->queries,
+                       .token_scales = ws->query_scales,
+                       .n_pairs = a->head_dim / 2,
+                       .n_tokens = b.n,
+                       .token_stride = cpu_query_stride(a->head_dim),
+                       .out_stride = SCORE_STRIDE};
+    for (int at = 0; at < n_keys; at += PANEL_ROWS) {
+        p.panel = keys + (size_t)at * (size_t)a->head_dim;
+        p.row_scales = kv_scales(a, cached, KV_KEY) + at;
+        p.out = ws->scores + at;
+        j->kernels->multiply_int16(&p);
+    }
+
+    float units[QUERY_BLOCK];
+    for (int t = 0; t < b.n; t++)
+        attention_weigh(j, b, t, chunk, n_keys, partials + (size_t)t * stride);
+    for (size_t t = 0; t < (size_t)b.n; t++)
+        units[t] =
+            j->kernels->round_weights(ws->weights + t * KV_CHUNK, ws->scores + t * SCORE_STRIDE,
+                                      kv_scales(a, cached, KV_VALUE), round_up(n_keys, SUM_LANES));
+
+    p = (int16_product){.tokens = ws->weights,
+                        .token_scales = units,
+                        .n_pairs = divide_up(n_keys, 2),
+                        .n_tokens = b.n,
+                        .token_stride = KV_CHUNK,
+                        .out_stride = stride};
+    for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
+        p.panel = values + (size_t)at * KV_CHUNK;
+        p.out = partials + at;
+        j->kernels->multiply_int16(&p);
+    }
+}
+
+static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, float *partials,
+                                   size_t stride) {
+    const attention *a = j->op->attention;
     int row = (b.first + b.n - 1) / attention_group(j), start = chunk * KV_CHUNK;
-    int n_keys = min_int(attention_keys(j, b.first + b.n - 1).end - start, KV_CHUNK);
+    const int n_keys = attention_chunk_keys(j, b, chunk);
     const bool is_latent = attention_is_latent(a);
     const bool is_plain = !is_latent && !a->value_format->code_bits; // the values are F16 panels
     const uint8_t *keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
@@ -10487,11 +10974,8 @@ static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, fl
     cpu_score_keys(j, keys, is_latent ? rows : NULL, n_keys, b.n);
 
     const float *weights[QUERY_BLOCK];
-    for (int t = 0; t < b.n; t++) {
-        key_range seen = attention_keys(j, b.first + t);
-        weights[t] = attention_weigh(j, t, (key_range){seen.first - start, seen.end - start},
-                                     n_keys, partials + (size_t)t * stride + kv_values(a));
-    }
+    for (int t = 0; t < b.n; t++)
+        weights[t] = attention_weigh(j, b, t, chunk, n_keys, partials + (size_t)t * stride);
     product p = {.format = format_find(is_plain ? FORMAT_F16 : FORMAT_F32),
                  .n_in = n_keys,
                  .n_tokens = b.n,
@@ -10507,14 +10991,29 @@ static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, fl
     }
 }
 
+// Writes each query's partial result for one chunk. For a query that attends to none of the chunk,
+// the result is garbage.
+static void attention_weigh_chunk(const cpu_job *j, query_block b, int chunk, float *partials,
+                                  size_t stride) {
+    if (kv_is_int16(j))
+        attention_weigh_int16(j, b, chunk, partials, stride);
+    else
+        attention_weigh_floats(j, b, chunk, partials, stride);
+}
+
 // ---- Merging
+
+// e^(score - max), where the score is often the maximum itself.
+static float attention_rescale(float score, float max) {
+    return score - max == 0 ? 1 : exponential(score - max);
+}
 
 // The online softmax: rescales two partial results to their common largest score, and adds them.
 static void attention_merge(const cpu_job *j, float *total, const float *next) {
     int n = kv_values(j->op->attention);
     float max = fmaxf(total[n + PARTIAL_MAX], next[n + PARTIAL_MAX]);
-    float a = exponential(total[n + PARTIAL_MAX] - max);
-    float b = exponential(next[n + PARTIAL_MAX] - max);
+    float a = attention_rescale(total[n + PARTIAL_MAX], max);
+    float b = attention_rescale(next[n + PARTIAL_MAX], max);
     j->kernels->blend(total, a, next, b, n);
     total[n + PARTIAL_SUM] = fused(b, next[n + PARTIAL_SUM], a * total[n + PARTIAL_SUM]);
     total[n + PARTIAL_MAX] = max;
@@ -10586,7 +11085,7 @@ static void attention_by_block(const cpu_job *j, int n_blocks) {
     }
 }
 
-// A task is a block of queries over one chunk, and the results are merged after a barrier (flash
+// A task is a block of queries over one chunk, and the results are merged in a second stage (flash
 // decoding). The shared partial results are [KV head][query][chunk % n_chunks].
 static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
     const attention *a = j->op->attention;
@@ -10601,7 +11100,13 @@ static void attention_by_chunk(const cpu_job *j, int n_blocks, int n_chunks) {
         attention_load_queries(j, b);
         attention_weigh_chunk(j, b, chunk, partials + (size_t)(chunk % n_chunks) * size, stride);
     }
-    pool_barrier(j->thread);
+    j->thread->has_next_stage = true;
+}
+
+static void attention_merge_chunks(const cpu_job *j, int n_chunks) {
+    const attention *a = j->op->attention;
+    const size_t size = (size_t)cpu_partial_floats(a), stride = (size_t)n_chunks * size;
+    const int n_queries = j->n_rows * attention_group(j);
     for_each_task (task, j->thread, n_queries * a->n_kv_heads) {
         key_range chunks = attention_chunks(j, task % n_queries, 1);
         float *partials = j->cpu->partials + (size_t)task * stride;
@@ -10625,28 +11130,37 @@ void cpu_attend(const cpu_job *j) {
     if (n_blocks == 0) return;
     size_t n_partials = (size_t)j->n_rows * (size_t)a->n_heads * (size_t)n_chunks;
     bool few_tasks = n_blocks * a->n_kv_heads < 8 * j->thread->n_threads;
-    if (few_tasks && n_chunks > 1 &&
-        n_partials * (size_t)cpu_partial_floats(a) <= j->cpu->n_partial_floats)
+    if (j->thread->stage > 0)
+        attention_merge_chunks(j, n_chunks);
+    else if (few_tasks && n_chunks > 1 &&
+             n_partials * (size_t)cpu_partial_floats(a) <= j->cpu->n_partial_floats)
         attention_by_chunk(j, n_blocks, n_chunks);
     else
         attention_by_block(j, n_blocks);
 }
 
 // ==== src/cpu/avx2.c
-// avx2.c: the AVX2 tier: Haswell, Zen and later.
+// avx2.c: the AVX2 tier (Haswell, Zen and later), and the same with AVX-VNNI (Alder Lake and
+// later).
 
 #ifdef __x86_64__
 #include <immintrin.h>
 
 #define TIER(name) avx2_##name
 #define TIER_TARGET __attribute__((target("avx2,fma,f16c")))
+#if __GNUC__ >= 11 || __clang_major__ >= 12 // older assemblers lack AVX-VNNI
+#define TIER_DOT 1
+#else
 #define TIER_DOT 0
+#endif
 #define LANES 8
 #define FLOAT_TOKENS 6
+#define INT16_TOKENS 4
 
 typedef float avx2_floats __attribute__((vector_size(32)));
 typedef uint32_t avx2_words __attribute__((vector_size(32)));
 typedef int32_t avx2_ints __attribute__((vector_size(32)));
+typedef avx2_ints avx2_int16_sums;
 
 SIMD_INLINE vec_floats avx2_splat(float x) { return _mm256_set1_ps(x); }
 SIMD_INLINE vec_floats avx2_max(vec_floats a, vec_floats b) { return _mm256_max_ps(a, b); }
@@ -10666,6 +11180,12 @@ SIMD_INLINE vec_ints avx2_max_ints(vec_ints a, vec_ints b) {
     return (vec_ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
+SIMD_INLINE float avx2_largest(vec_floats v) {
+    v = avx2_max(v, _mm256_permute2f128_ps(v, v, 1));
+    v = avx2_max(v, _mm256_permute_ps(v, 0x4e));
+    return avx2_max(v, _mm256_permute_ps(v, 0xb1))[0];
+}
+
 SIMD_INLINE int avx2_largest_int(vec_ints v) {
     v = avx2_max_ints(v, (vec_ints)_mm256_permute2x128_si256((__m256i)v, (__m256i)v, 1));
     v = avx2_max_ints(v, (vec_ints)_mm256_shuffle_epi32((__m256i)v, 0x4e));
@@ -10682,6 +11202,16 @@ SIMD_INLINE vec_words avx2_load_u16(const void *from) {
 
 SIMD_INLINE vec_words avx2_load_u8(const void *from) {
     return (vec_words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
+SIMD_INLINE void avx2_store_halves(void *to, vec_floats v) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SIMD_INLINE void avx2_store_u16(void *to, vec_words v) {
+    const __m256i low = (__m256i)(v & 0xffff);
+    _mm_storeu_si128(
+        to, _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
 // Packing works within 128-bit halves, so the words come out of order.
@@ -10735,6 +11265,25 @@ SIMD_INLINE vec_ints avx2_widen_pairs(vec_words pairs, short factor) {
     return (vec_ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
 }
 
+// Assembly keeps AVX-VNNI out of TIER_TARGET, so that both kinds of CPU share all other code.
+#if TIER_DOT
+SIMD_INLINE vec_ints avx2_dot(vec_ints sum, vec_words codes, vec_words values) {
+    __asm__("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(sum) : "x"(codes), "x"(values));
+    return sum;
+}
+#endif
+
+SIMD_INLINE vec_ints avx2_add_int16_products(vec_ints sum, vec_words a, vec_words b, bool dot) {
+    if (!dot)
+        return (vec_ints)((vec_words)sum + (vec_words)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+#if TIER_DOT
+    __asm__("%{vex%} vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+x"(sum) : "x"(a), "x"(b));
+#endif
+    return sum;
+}
+
+SIMD_INLINE vec_ints avx2_int16_total(vec_ints sum) { return sum; }
+
 
 // ==== src/cpu/simd_rows.inc
 // simd_rows.inc: the kernels that work along a row. Included once for each tier; see simd.h.
@@ -10747,6 +11296,14 @@ SIMD_INLINE vec_floats TIER(load)(const void *from) {
 
 SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
 SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+// kernel_sum_lanes, of sums that are in vectors.
+SIMD_INLINE float TIER(sum_lanes)(const vec_floats sums[SUM_LANES / LANES]) {
+    simd_four fours[SUM_LANES / 4];
+    memcpy(fours, sums, sizeof fours);
+    const simd_four sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
 
 // Sums of quantized products are kept in `out` between groups.
 SIMD_INLINE void TIER(start_sums)(product p) {
@@ -10813,6 +11370,28 @@ SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
 }
 
+// The next panel's sums will be added to the columns that follow, so those are prefetched.
+SIMD void TIER(add_to_rows)(float *const *rows, size_t column, const float *sums,
+                            const float *weights, int n) {
+    for (int t = 0; t < n; t++, sums += PANEL_ROWS) {
+        float *to = rows[t] + column;
+        const vec_floats factor = vec_splat(weights[t]);
+        unrolled_for (size_t r = 0; r < PANEL_ROWS; r += LANES) {
+            if (r * sizeof *to % CACHE_LINE == 0) __builtin_prefetch(to + PANEL_ROWS + r, 0, 2);
+            vec_store(to + r, vec_fma(factor, vec_load(sums + r), vec_load(to + r)));
+        }
+    }
+}
+
+SIMD void TIER(round_to_bf16)(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        const vec_words bits = vec_load_words(x + i);
+        const vec_words is_nan = (vec_words)((vec_ints)(bits & INT32_MAX) > 0x7f800000);
+        const vec_words rounded = bits + ((0x7fff + (bits >> 16 & 1)) & ~is_nan);
+        vec_store(out + i, (vec_floats)((rounded | (is_nan & 0x400000)) & 0xffff0000));
+    }
+}
+
 SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, int n) {
     for (int i = 0; i < n; i += LANES) {
         vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
@@ -10821,11 +11400,9 @@ SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, 
 }
 
 SIMD float TIER(softmax)(float *x, int n, float *max) {
-    float lanes[SUM_LANES], top = -INFINITY;
-    vec_floats tops = vec_splat(top), sums[SUM_LANES / LANES] = {{0}};
+    vec_floats tops = vec_splat(-INFINITY), sums[SUM_LANES / LANES] = {{0}};
     for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
-    vec_store(lanes, tops);
-    for (int i = 0; i < LANES; i++) top = lanes[i] > top ? lanes[i] : top;
+    const float top = vec_largest(tops);
     for (int i = 0; i < n; i += SUM_LANES) {
         unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
             vec_floats v = vec_load(x + i + part) - top;
@@ -10834,9 +11411,8 @@ SIMD float TIER(softmax)(float *x, int n, float *max) {
             sums[part / LANES] += v;
         }
     }
-    memcpy(lanes, sums, sizeof lanes);
-    *max = top;
-    return kernel_sum_lanes(lanes);
+    *max = top + 0; // never -0
+    return TIER(sum_lanes)(sums);
 }
 
 SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
@@ -11189,7 +11765,7 @@ SIMD_INLINE void TIER(expand_codes)(vec_words codes[8], format f, const vec_word
 // A turn is one vector of rows of one group. Entries are looked up LEAD turns before they are used,
 // so that scalar and vector work overlap, and no load waits for narrower stores.
 SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LANES], format f,
-                                       const uint8_t *fields) {
+                                       const uint8_t *fields, read_order order) {
     enum { N_VECTORS = PANEL_ROWS / LANES, N_TURNS = RUN_GROUPS * N_VECTORS, LEAD = 3 };
     const codebook book = *format_codebook(f.id);
     const int width = f.id == FORMAT_IQ3_XXS || f.id == FORMAT_IQ3_S ? 4 : 8;
@@ -11204,11 +11780,12 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
         for (size_t v = 0; v < N_VECTORS; v++, turn++)
             signs[turn] = TIER(read_indices)(entries[turn], out[n][v].scales, f, units[v], fields,
                                              v * LANES, n);
+    const uint8_t *ahead = simd_ahead(order, fields, f.block_bytes * PANEL_ROWS);
     for (unsigned turn = 0; turn < N_TURNS + LEAD; turn++) {
         if (turn < N_TURNS) vec_find_entries(entries[turn], n_pairs, book);
         if (turn < LEAD) continue;
         unsigned ready = turn - LEAD;
-        simd_prefetch(fields, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
+        simd_prefetch(ahead, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
         TIER(expand_codes)
         (out[ready / N_VECTORS][ready % N_VECTORS].codes, f, entries[ready], width, book.levels,
          signs[ready]);
@@ -11217,12 +11794,12 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
 
 #define FORMAT_CASE(name, ...)                                                                     \
     case FORMAT_##name:                                                                            \
-        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields);                   \
+        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields, order);            \
         break;
 
 // Sets the codes and the scales; `scales[1]` only for a fine format.
 SIMD_NOINLINE void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
-                                      format_id id, const uint8_t *fields) {
+                                      format_id id, const uint8_t *fields, read_order order) {
     switch (id) {
         CODEBOOK_FORMATS(FORMAT_CASE)
     default: __builtin_unreachable();
@@ -11254,8 +11831,7 @@ SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tok
         }
         const uint8_t *column = p.panel;
         for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
-            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
-                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            simd_prefetch(simd_ahead(p.order, column, (int)size), (int)size, 0, 1);
             unrolled_for (int v = 0; v < n_vectors; v++)
                 w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
             unrolled_for (int t = 0; t < n_tokens; t++) {
@@ -11286,6 +11862,105 @@ SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
 FLOAT_FORMATS(FLOAT_KERNEL)
 #undef FLOAT_KERNEL
 
+// ==== src/cpu/simd_int16.inc
+// simd_int16.inc: the kernels of attention over an int16 KV cache. Included once for each tier; see
+// simd.h. `dot` says that the CPU has an instruction that multiplies and accumulates at once.
+
+SIMD_INLINE vec_floats TIER(load_bf16)(const uint16_t *from) {
+    return (vec_floats)(vec_load_u16(from) << 16);
+}
+
+// Multiplies two vectors of rows, from `row` on, by `n_tokens` tokens. Each step prefetches at
+// `*ahead`, which it advances by `pace` bytes.
+SIMD_INLINE void TIER(multiply_int16_block)(int16_product p, bool dot, size_t row, size_t first,
+                                            size_t n_tokens, const uint8_t **ahead, size_t pace) {
+    vec_int16_sums sums[INT16_TOKENS][2];
+    unrolled_for (size_t t = 0; t < n_tokens; t++) sums[t][0] = sums[t][1] = (vec_int16_sums){0};
+    const int16_t *column = p.panel + 2 * row, *x = p.tokens + first * p.token_stride;
+    for (int i = 0; i < p.n_pairs; i++, column += (size_t)2 * PANEL_ROWS, x += 2, *ahead += pace) {
+        unrolled_for (size_t line = 0; line < (size_t)8 * LANES; line += CACHE_LINE)
+            __builtin_prefetch(*ahead + line, 0, 2);
+        const vec_words w[2] = {vec_load_words(column), vec_load_words(column + (size_t)2 * LANES)};
+        unrolled_for (size_t t = 0; t < n_tokens; t++) {
+            const vec_words pair = vec_splat_word(x + t * p.token_stride);
+            unrolled_for (size_t v = 0; v < 2; v++)
+                sums[t][v] = vec_add_int16_products(sums[t][v], w[v], pair, dot);
+        }
+    }
+    unrolled_for (size_t v = 0; v < 2; v++) {
+        const size_t at = row + v * LANES;
+        const vec_floats scales = p.row_scales ? TIER(load_bf16)(p.row_scales + at) : vec_splat(1);
+        unrolled_for (size_t t = 0; t < n_tokens; t++) {
+            const vec_floats sum = __builtin_convertvector(vec_int16_total(sums[t][v]), vec_floats);
+            vec_store(p.out + (first + t) * p.out_stride + at,
+                      sum * p.token_scales[first + t] * scales);
+        }
+    }
+}
+
+// The passes over this panel share the prefetching of a later one evenly.
+SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
+    const int step_bytes = PANEL_ROWS * 2 * sizeof *p.panel;
+    const int n_passes = divide_up(p.n_tokens, INT16_TOKENS) * (PANEL_ROWS / (2 * LANES));
+    const size_t pace = (size_t)divide_up(step_bytes, n_passes);
+    const uint8_t *ahead =
+        (const uint8_t *)p.panel + max_int(p.n_pairs * step_bytes, PREFETCH_BYTES);
+    for (int first = 0; first < p.n_tokens; first += INT16_TOKENS) {
+        const size_t left = (size_t)min_int(p.n_tokens - first, INT16_TOKENS);
+        for (size_t row = 0; row < PANEL_ROWS; row += (size_t)2 * LANES) {
+            unrolled_for (size_t n = 1; n <= INT16_TOKENS; n++)
+                if (n == left)
+                    TIER(multiply_int16_block)(p, dot, row, (size_t)first, n, &ahead, pace);
+        }
+    }
+}
+
+SIMD void TIER(multiply_int16)(const int16_product *p) { TIER(multiply_int16_panel)(*p, false); }
+
+SIMD float TIER(round_to_int16)(int16_t *out, const float *x, float factor, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            const vec_floats rounded =
+                vec_fma(vec_load(x + i + part), vec_splat(factor), vec_splat(ROUNDER));
+            const vec_floats value = rounded - ROUNDER;
+            vec_store_u16(out + i + part, (vec_words)rounded);
+            sums[part / LANES] = vec_fma(value, value, sums[part / LANES]);
+        }
+    }
+    return TIER(sum_lanes)(sums);
+}
+
+SIMD float TIER(round_weights)(int16_t *out, float *x, const uint16_t *scales, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    vec_ints largest = {0}; // no weight is negative, so their bits are in the order of their values
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            const vec_floats v = vec_load(x + i + part);
+            const vec_ints scaled = (vec_ints)(v * TIER(load_bf16)(scales + i + part)) & (v != 0);
+            vec_store(x + i + part, (vec_floats)scaled);
+            largest = vec_max_ints(largest, scaled);
+            sums[part / LANES] += (vec_floats)scaled;
+        }
+    }
+    const float unit = kernel_weight_unit(float_from_bits((uint32_t)vec_largest_int(largest)),
+                                          TIER(sum_lanes)(sums));
+    const vec_floats factor = vec_splat(1 / unit);
+    for (int i = 0; i < n; i += LANES)
+        vec_store_u16(out + i, (vec_words)vec_fma(vec_load(x + i), factor, vec_splat(ROUNDER)));
+    return unit;
+}
+
+SIMD void TIER(to_halves)(uint16_t *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store_halves(
+            out + i, vec_min(vec_splat(HALF_MAX), vec_max(vec_splat(-HALF_MAX), vec_load(x + i))));
+}
+
+SIMD void TIER(from_halves)(float *out, const uint16_t *halves, int n) {
+    for (int i = 0; i < n; i += LANES) vec_store(out + i, vec_load_halves(halves + i));
+}
+
 // ==== src/cpu/simd_multiply.inc
 // simd_multiply.inc: a quantized panel times any number of tokens, on x86. Included once for each
 // tier; see simd.h.
@@ -11293,6 +11968,9 @@ FLOAT_FORMATS(FLOAT_KERNEL)
 // Quantized weights stay in registers: a group is unpacked once, then every token passes over it
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
 // is unpacked twice or stored. `dot` says that the CPU has a byte dot-product instruction.
+
+// How many vectors of rows have a group's weights in registers at once. Two need AVX-512's 32.
+SIMD_INLINE int TIER(held_vectors)(bool dot) { return dot && LANES == 16 ? 2 : 1; }
 
 // Prefetches the weights of a later group, a part for each of the 8 steps of this one. In a burst,
 // Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
@@ -11374,7 +12052,7 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
 // `ahead`.
 SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
                                   int n_tokens, const uint8_t *ahead) {
-    const int n_vectors = dot ? 2 : 1, per_pass = dot ? 4 : 2;
+    const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
     for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
@@ -11385,11 +12063,10 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
 
 // Multiplies one group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
-    const int n_vectors = dot ? 2 : 1;
-    // A group's fields lie all over its block, so the distance counts from the block's end.
-    const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
-    const uint8_t *ahead =
-        p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
+    const int n_vectors = TIER(held_vectors)(dot);
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
+    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
+                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
     if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
@@ -11406,10 +12083,10 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
         // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
         // shifts to be constants, and one that has it streams faster from the shorter loop.
         if (!dot && p.n_tokens == 1) {
-            unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
+            unrolled_for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
-            for (int i = 0; i < n_groups; i++, p.groups += p.n_tokens)
+            for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, false, i);
         }
         p.panel += (size_t)f.block_bytes * PANEL_ROWS;
@@ -11419,12 +12096,12 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
 // Once unpacked, the codebook formats differ only in whether they are fine.
 SIMD_INLINE void TIER(multiply_unpacked)(product p, bool fine, bool dot) {
     const format f = {.code_bits = 7, .zero = 64, .fine = fine};
-    const int n_vectors = dot ? 2 : 1;
+    const int n_vectors = TIER(held_vectors)(dot);
     vec_group block[RUN_GROUPS][PANEL_ROWS / LANES];
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
-        TIER(unpack_block)(block, p.format->id, p.panel);
-        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.n_tokens)
+        TIER(unpack_block)(block, p.format->id, p.panel, p.order);
+        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.group_stride)
             if (p.n_tokens == 1) {
                 unrolled_for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
                     TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, 1, NULL);
@@ -11475,11 +12152,166 @@ SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
 #undef FLOAT_CASE
 #undef DIRECT_CASE
 
-SIMD void avx2_multiply(const product *p) { avx2_multiply_any(p, false); }
+
+// ==== src/cpu/avx2_winograd.inc
+// avx2_winograd.inc: a Q8_0 panel times several tokens, on AVX2 without a dot instruction.
+//
+// A pair of byte products overflows vpmaddubsw, so both sides are widened to 16 bits. Winograd's
+// inner product then halves the multiplications:
+//
+//   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1
+//
+// The last two terms are summed once for each row and once for each token. The integer sums are
+// exact, so the bits are those of every other tier.
+
+enum { WINOGRAD_TOKENS = 4, WINOGRAD_STEPS = GROUP / 4 };
+
+// The signed bytes of a vector as 16-bit numbers: those at even places, and those at odd places.
+typedef struct winograd_halves {
+    vec_words even, odd;
+} winograd_halves;
+
+// One group of a vector of rows.
+typedef struct winograd_rows {
+    winograd_halves steps[WINOGRAD_STEPS];
+    vec_ints excess; // the sum of w0 w1
+    vec_floats scales;
+} winograd_rows;
+
+// One group of each of WINOGRAD_TOKENS tokens.
+typedef struct winograd_tokens {
+    winograd_halves values[WINOGRAD_TOKENS];
+    int32_t excess[WINOGRAD_TOKENS]; // the sum of x0 x1
+} winograd_tokens;
+
+SIMD_INLINE winograd_halves winograd_widen(const void *from) {
+    const __m256i bytes = _mm256_loadu_si256(from);
+    return (winograd_halves){(vec_words)_mm256_maddubs_epi16(_mm256_set1_epi16(1), bytes),
+                             (vec_words)_mm256_srai_epi16(bytes, 8)};
+}
+
+SIMD_INLINE __m256i winograd_excess(winograd_halves h) {
+    return _mm256_madd_epi16((__m256i)h.even, (__m256i)h.odd);
+}
+
+SIMD_INLINE void winograd_load_rows(winograd_rows *w, const uint8_t *block, size_t row) {
+    const uint8_t *codes = block + (size_t)2 * PANEL_ROWS + 4 * row;
+    vec_ints excess = {0};
+    unrolled_for (size_t i = 0; i < WINOGRAD_STEPS; i++) {
+        w->steps[i] = winograd_widen(codes + 4 * i * PANEL_ROWS);
+        excess += (vec_ints)winograd_excess(w->steps[i]);
+    }
+    w->excess = excess;
+    w->scales = vec_load_halves(block + 2 * row);
+}
+
+SIMD_INLINE void winograd_load_tokens(winograd_tokens *to, const activation_group *x, int n) {
+    __m256i sums[WINOGRAD_TOKENS] = {{0}};
+    unrolled_for (int t = 0; t < n; t++) {
+        to->values[t] = winograd_widen(x[t].values);
+        sums[t] = winograd_excess(to->values[t]);
+    }
+    const __m256i all =
+        _mm256_hadd_epi32(_mm256_hadd_epi32(sums[0], sums[1]), _mm256_hadd_epi32(sums[2], sums[3]));
+    _mm_storeu_si128((__m128i *)to->excess,
+                     _mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+}
+
+// Adds one step of one token to the sums of two vectors of rows. It is assembly because the loop
+// needs all 16 registers, and compilers spill it.
+SIMD_INLINE void winograd_step(vec_ints sums[2], winograd_halves a, winograd_halves b,
+                               const winograd_halves *x, size_t step) {
+    typedef uint32_t __attribute__((may_alias)) word;
+    vec_words even, odd, left, right;
+    __asm__ volatile(
+        "vpbroadcastd {%[x_even], %[even]|%[even], %[x_even]}\n\t"
+        "vpbroadcastd {%[x_odd], %[odd]|%[odd], %[x_odd]}\n\t"
+        "vpaddw {%[a_even], %[odd], %[left]|%[left], %[odd], %[a_even]}\n\t"
+        "vpaddw {%[a_odd], %[even], %[right]|%[right], %[even], %[a_odd]}\n\t"
+        "vpmaddwd {%[right], %[left], %[left]|%[left], %[left], %[right]}\n\t"
+        "vpaddd {%[left], %[a], %[a]|%[a], %[a], %[left]}\n\t"
+        "vpaddw {%[b_even], %[odd], %[odd]|%[odd], %[odd], %[b_even]}\n\t"
+        "vpaddw {%[b_odd], %[even], %[even]|%[even], %[even], %[b_odd]}\n\t"
+        "vpmaddwd {%[even], %[odd], %[odd]|%[odd], %[odd], %[even]}\n\t"
+        "vpaddd {%[odd], %[b], %[b]|%[b], %[b], %[odd]}"
+        : [a] "+x"(sums[0]), [b] "+x"(sums[1]), [even] "=&x"(even), [odd] "=&x"(odd),
+          [left] "=&x"(left), [right] "=&x"(right)
+        : [a_even] "x"(a.even), [a_odd] "x"(a.odd), [b_even] "x"(b.even), [b_odd] "x"(b.odd),
+          [x_even] "m"(((const word *)&x->even)[step]), [x_odd] "m"(((const word *)&x->odd)[step]));
+}
+
+// Adds a group's products of two vectors of rows with `n` tokens to `out`.
+SIMD_INLINE void winograd_add_products(float *out, size_t out_stride, const winograd_rows w[2],
+                                       const winograd_tokens *tokens, const activation_group *x,
+                                       int n) {
+    vec_ints sums[WINOGRAD_TOKENS][2];
+    unrolled_for (int t = 0; t < n; t++) {
+        unrolled_for (int v = 0; v < 2; v++) sums[t][v] = -w[v].excess;
+    }
+    unrolled_for (size_t i = 0; i < WINOGRAD_STEPS; i++) {
+        unrolled_for (int t = 0; t < n; t++)
+            winograd_step(sums[t], w[0].steps[i], w[1].steps[i], &tokens->values[t], i);
+    }
+    unrolled_for (size_t t = 0; t < (size_t)n; t++) {
+        unrolled_for (size_t v = 0; v < 2; v++) {
+            float *at = out + t * out_stride + v * LANES;
+            const vec_floats sum =
+                __builtin_convertvector(sums[t][v] - tokens->excess[t], vec_floats);
+            vec_store(at, vec_fma(sum, w[v].scales * x[t].scale, vec_load(at)));
+        }
+    }
+}
+
+SIMD_INLINE void winograd_add_tokens(product p, const winograd_rows *w, int first, int n) {
+    winograd_tokens tokens;
+    winograd_load_tokens(&tokens, p.groups + first, n);
+    for (size_t v = 0; v < PANEL_ROWS / LANES; v += 2) {
+        __asm__ volatile(""
+                         :
+                         : "r"(&tokens), "r"(w)
+                         : "memory"); // so that they are read from memory
+        winograd_add_products(p.out + (size_t)first * p.out_stride + v * LANES, p.out_stride, w + v,
+                              &tokens, p.groups + first, n);
+    }
+}
+
+SIMD_NOINLINE void winograd_multiply(const product *whole) {
+    product p = *whole;
+    const int size = (2 + GROUP) * PANEL_ROWS;
+    winograd_rows w[PANEL_ROWS / LANES];
+    avx2_start_sums(p);
+    for (int at = 0; at < p.n_in; at += GROUP, p.panel += size, p.groups += p.group_stride) {
+        const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
+        for (int v = 0; v < PANEL_ROWS / LANES; v++) {
+            simd_prefetch(ahead, size, v, PANEL_ROWS / LANES);
+            winograd_load_rows(&w[v], p.panel, (size_t)v * LANES);
+        }
+        int t = 0;
+        for (; t + WINOGRAD_TOKENS <= p.n_tokens; t += WINOGRAD_TOKENS)
+            winograd_add_tokens(p, w, t, WINOGRAD_TOKENS);
+        for (; t < p.n_tokens; t++) winograd_add_tokens(p, w, t, 1);
+    }
+}
+
+SIMD void avx2_multiply(const product *p) {
+    if (p->format->id == FORMAT_Q8_0 && p->n_tokens >= WINOGRAD_TOKENS)
+        winograd_multiply(p);
+    else
+        avx2_multiply_any(p, false);
+}
+
+SIMD void avx_vnni_multiply(const product *p) { avx2_multiply_any(p, true); }
+SIMD void avx_vnni_multiply_int16(const int16_product *p) { avx2_multiply_int16_panel(*p, true); }
 
 const kernels *avx2_kernels(void) {
-    static const kernels table = SIMD_KERNELS("avx2", avx2_multiply);
+    static const kernels table = SIMD_KERNELS("avx2", avx2_multiply, avx2_multiply_int16);
     return &table;
+}
+
+const kernels *avx_vnni_kernels(void) {
+    static const kernels table =
+        SIMD_KERNELS("avx-vnni", avx_vnni_multiply, avx_vnni_multiply_int16);
+    return TIER_DOT ? &table : NULL;
 }
 
 #undef TIER
@@ -11487,10 +12319,12 @@ const kernels *avx2_kernels(void) {
 #undef TIER_DOT
 #undef LANES
 #undef FLOAT_TOKENS
+#undef INT16_TOKENS
 #endif
 
 // ==== src/cpu/avx512.c
-// avx512.c: the AVX-512 tier, with VNNI (Cascade Lake, Zen 4 and later) and without (Skylake).
+// avx512.c: the AVX-512 tiers: plain (Skylake), with VNNI (Cascade Lake and later), and with BF16
+// too (Zen 4 and later).
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -11500,10 +12334,12 @@ const kernels *avx2_kernels(void) {
 #define TIER_DOT 1
 #define LANES 16
 #define FLOAT_TOKENS 8
+#define INT16_TOKENS 8
 
 typedef float avx512_floats __attribute__((vector_size(64)));
 typedef uint32_t avx512_words __attribute__((vector_size(64)));
 typedef int32_t avx512_ints __attribute__((vector_size(64)));
+typedef avx512_ints avx512_int16_sums;
 
 SIMD_INLINE vec_floats avx512_splat(float x) { return _mm512_set1_ps(x); }
 SIMD_INLINE vec_floats avx512_max(vec_floats a, vec_floats b) { return _mm512_max_ps(a, b); }
@@ -11523,6 +12359,7 @@ SIMD_INLINE vec_ints avx512_max_ints(vec_ints a, vec_ints b) {
     return (vec_ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
+SIMD_INLINE float avx512_largest(vec_floats v) { return _mm512_reduce_max_ps(v); }
 SIMD_INLINE int avx512_largest_int(vec_ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
 
 SIMD_INLINE vec_floats avx512_load_halves(const void *from) {
@@ -11535,6 +12372,14 @@ SIMD_INLINE vec_words avx512_load_u16(const void *from) {
 
 SIMD_INLINE vec_words avx512_load_u8(const void *from) {
     return (vec_words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+SIMD_INLINE void avx512_store_halves(void *to, vec_floats v) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SIMD_INLINE void avx512_store_u16(void *to, vec_words v) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)v));
 }
 
 SIMD_INLINE void avx512_store_bytes(void *to, const vec_words v[2]) {
@@ -11620,6 +12465,15 @@ SIMD_INLINE vec_ints avx512_dot(vec_ints sum, vec_words codes, vec_words values)
     return sum;
 }
 
+SIMD_INLINE vec_ints avx512_add_int16_products(vec_ints sum, vec_words a, vec_words b, bool dot) {
+    if (!dot)
+        return (vec_ints)((vec_words)sum + (vec_words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+    __asm__("vpdpwssd {%2, %1, %0|%0, %1, %2}" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+SIMD_INLINE vec_ints avx512_int16_total(vec_ints sum) { return sum; }
+
 
 // ==== src/cpu/simd_rows.inc
 // simd_rows.inc: the kernels that work along a row. Included once for each tier; see simd.h.
@@ -11632,6 +12486,14 @@ SIMD_INLINE vec_floats TIER(load)(const void *from) {
 
 SIMD_INLINE vec_words TIER(load_words)(const void *from) { return (vec_words)vec_load(from); }
 SIMD_INLINE void TIER(store)(float *to, vec_floats v) { memcpy(to, &v, sizeof v); }
+
+// kernel_sum_lanes, of sums that are in vectors.
+SIMD_INLINE float TIER(sum_lanes)(const vec_floats sums[SUM_LANES / LANES]) {
+    simd_four fours[SUM_LANES / 4];
+    memcpy(fours, sums, sizeof fours);
+    const simd_four sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
 
 // Sums of quantized products are kept in `out` between groups.
 SIMD_INLINE void TIER(start_sums)(product p) {
@@ -11698,6 +12560,28 @@ SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
 }
 
+// The next panel's sums will be added to the columns that follow, so those are prefetched.
+SIMD void TIER(add_to_rows)(float *const *rows, size_t column, const float *sums,
+                            const float *weights, int n) {
+    for (int t = 0; t < n; t++, sums += PANEL_ROWS) {
+        float *to = rows[t] + column;
+        const vec_floats factor = vec_splat(weights[t]);
+        unrolled_for (size_t r = 0; r < PANEL_ROWS; r += LANES) {
+            if (r * sizeof *to % CACHE_LINE == 0) __builtin_prefetch(to + PANEL_ROWS + r, 0, 2);
+            vec_store(to + r, vec_fma(factor, vec_load(sums + r), vec_load(to + r)));
+        }
+    }
+}
+
+SIMD void TIER(round_to_bf16)(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        const vec_words bits = vec_load_words(x + i);
+        const vec_words is_nan = (vec_words)((vec_ints)(bits & INT32_MAX) > 0x7f800000);
+        const vec_words rounded = bits + ((0x7fff + (bits >> 16 & 1)) & ~is_nan);
+        vec_store(out + i, (vec_floats)((rounded | (is_nan & 0x400000)) & 0xffff0000));
+    }
+}
+
 SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, int n) {
     for (int i = 0; i < n; i += LANES) {
         vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
@@ -11706,11 +12590,9 @@ SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, 
 }
 
 SIMD float TIER(softmax)(float *x, int n, float *max) {
-    float lanes[SUM_LANES], top = -INFINITY;
-    vec_floats tops = vec_splat(top), sums[SUM_LANES / LANES] = {{0}};
+    vec_floats tops = vec_splat(-INFINITY), sums[SUM_LANES / LANES] = {{0}};
     for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
-    vec_store(lanes, tops);
-    for (int i = 0; i < LANES; i++) top = lanes[i] > top ? lanes[i] : top;
+    const float top = vec_largest(tops);
     for (int i = 0; i < n; i += SUM_LANES) {
         unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
             vec_floats v = vec_load(x + i + part) - top;
@@ -11719,9 +12601,8 @@ SIMD float TIER(softmax)(float *x, int n, float *max) {
             sums[part / LANES] += v;
         }
     }
-    memcpy(lanes, sums, sizeof lanes);
-    *max = top;
-    return kernel_sum_lanes(lanes);
+    *max = top + 0; // never -0
+    return TIER(sum_lanes)(sums);
 }
 
 SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_TAPS], int n) {
@@ -12074,7 +12955,7 @@ SIMD_INLINE void TIER(expand_codes)(vec_words codes[8], format f, const vec_word
 // A turn is one vector of rows of one group. Entries are looked up LEAD turns before they are used,
 // so that scalar and vector work overlap, and no load waits for narrower stores.
 SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LANES], format f,
-                                       const uint8_t *fields) {
+                                       const uint8_t *fields, read_order order) {
     enum { N_VECTORS = PANEL_ROWS / LANES, N_TURNS = RUN_GROUPS * N_VECTORS, LEAD = 3 };
     const codebook book = *format_codebook(f.id);
     const int width = f.id == FORMAT_IQ3_XXS || f.id == FORMAT_IQ3_S ? 4 : 8;
@@ -12089,11 +12970,12 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
         for (size_t v = 0; v < N_VECTORS; v++, turn++)
             signs[turn] = TIER(read_indices)(entries[turn], out[n][v].scales, f, units[v], fields,
                                              v * LANES, n);
+    const uint8_t *ahead = simd_ahead(order, fields, f.block_bytes * PANEL_ROWS);
     for (unsigned turn = 0; turn < N_TURNS + LEAD; turn++) {
         if (turn < N_TURNS) vec_find_entries(entries[turn], n_pairs, book);
         if (turn < LEAD) continue;
         unsigned ready = turn - LEAD;
-        simd_prefetch(fields, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
+        simd_prefetch(ahead, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
         TIER(expand_codes)
         (out[ready / N_VECTORS][ready % N_VECTORS].codes, f, entries[ready], width, book.levels,
          signs[ready]);
@@ -12102,12 +12984,12 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
 
 #define FORMAT_CASE(name, ...)                                                                     \
     case FORMAT_##name:                                                                            \
-        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields);                   \
+        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields, order);            \
         break;
 
 // Sets the codes and the scales; `scales[1]` only for a fine format.
 SIMD_NOINLINE void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
-                                      format_id id, const uint8_t *fields) {
+                                      format_id id, const uint8_t *fields, read_order order) {
     switch (id) {
         CODEBOOK_FORMATS(FORMAT_CASE)
     default: __builtin_unreachable();
@@ -12139,8 +13021,7 @@ SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tok
         }
         const uint8_t *column = p.panel;
         for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
-            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
-                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            simd_prefetch(simd_ahead(p.order, column, (int)size), (int)size, 0, 1);
             unrolled_for (int v = 0; v < n_vectors; v++)
                 w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
             unrolled_for (int t = 0; t < n_tokens; t++) {
@@ -12171,6 +13052,105 @@ SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
 FLOAT_FORMATS(FLOAT_KERNEL)
 #undef FLOAT_KERNEL
 
+// ==== src/cpu/simd_int16.inc
+// simd_int16.inc: the kernels of attention over an int16 KV cache. Included once for each tier; see
+// simd.h. `dot` says that the CPU has an instruction that multiplies and accumulates at once.
+
+SIMD_INLINE vec_floats TIER(load_bf16)(const uint16_t *from) {
+    return (vec_floats)(vec_load_u16(from) << 16);
+}
+
+// Multiplies two vectors of rows, from `row` on, by `n_tokens` tokens. Each step prefetches at
+// `*ahead`, which it advances by `pace` bytes.
+SIMD_INLINE void TIER(multiply_int16_block)(int16_product p, bool dot, size_t row, size_t first,
+                                            size_t n_tokens, const uint8_t **ahead, size_t pace) {
+    vec_int16_sums sums[INT16_TOKENS][2];
+    unrolled_for (size_t t = 0; t < n_tokens; t++) sums[t][0] = sums[t][1] = (vec_int16_sums){0};
+    const int16_t *column = p.panel + 2 * row, *x = p.tokens + first * p.token_stride;
+    for (int i = 0; i < p.n_pairs; i++, column += (size_t)2 * PANEL_ROWS, x += 2, *ahead += pace) {
+        unrolled_for (size_t line = 0; line < (size_t)8 * LANES; line += CACHE_LINE)
+            __builtin_prefetch(*ahead + line, 0, 2);
+        const vec_words w[2] = {vec_load_words(column), vec_load_words(column + (size_t)2 * LANES)};
+        unrolled_for (size_t t = 0; t < n_tokens; t++) {
+            const vec_words pair = vec_splat_word(x + t * p.token_stride);
+            unrolled_for (size_t v = 0; v < 2; v++)
+                sums[t][v] = vec_add_int16_products(sums[t][v], w[v], pair, dot);
+        }
+    }
+    unrolled_for (size_t v = 0; v < 2; v++) {
+        const size_t at = row + v * LANES;
+        const vec_floats scales = p.row_scales ? TIER(load_bf16)(p.row_scales + at) : vec_splat(1);
+        unrolled_for (size_t t = 0; t < n_tokens; t++) {
+            const vec_floats sum = __builtin_convertvector(vec_int16_total(sums[t][v]), vec_floats);
+            vec_store(p.out + (first + t) * p.out_stride + at,
+                      sum * p.token_scales[first + t] * scales);
+        }
+    }
+}
+
+// The passes over this panel share the prefetching of a later one evenly.
+SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
+    const int step_bytes = PANEL_ROWS * 2 * sizeof *p.panel;
+    const int n_passes = divide_up(p.n_tokens, INT16_TOKENS) * (PANEL_ROWS / (2 * LANES));
+    const size_t pace = (size_t)divide_up(step_bytes, n_passes);
+    const uint8_t *ahead =
+        (const uint8_t *)p.panel + max_int(p.n_pairs * step_bytes, PREFETCH_BYTES);
+    for (int first = 0; first < p.n_tokens; first += INT16_TOKENS) {
+        const size_t left = (size_t)min_int(p.n_tokens - first, INT16_TOKENS);
+        for (size_t row = 0; row < PANEL_ROWS; row += (size_t)2 * LANES) {
+            unrolled_for (size_t n = 1; n <= INT16_TOKENS; n++)
+                if (n == left)
+                    TIER(multiply_int16_block)(p, dot, row, (size_t)first, n, &ahead, pace);
+        }
+    }
+}
+
+SIMD void TIER(multiply_int16)(const int16_product *p) { TIER(multiply_int16_panel)(*p, false); }
+
+SIMD float TIER(round_to_int16)(int16_t *out, const float *x, float factor, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            const vec_floats rounded =
+                vec_fma(vec_load(x + i + part), vec_splat(factor), vec_splat(ROUNDER));
+            const vec_floats value = rounded - ROUNDER;
+            vec_store_u16(out + i + part, (vec_words)rounded);
+            sums[part / LANES] = vec_fma(value, value, sums[part / LANES]);
+        }
+    }
+    return TIER(sum_lanes)(sums);
+}
+
+SIMD float TIER(round_weights)(int16_t *out, float *x, const uint16_t *scales, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    vec_ints largest = {0}; // no weight is negative, so their bits are in the order of their values
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES) {
+            const vec_floats v = vec_load(x + i + part);
+            const vec_ints scaled = (vec_ints)(v * TIER(load_bf16)(scales + i + part)) & (v != 0);
+            vec_store(x + i + part, (vec_floats)scaled);
+            largest = vec_max_ints(largest, scaled);
+            sums[part / LANES] += (vec_floats)scaled;
+        }
+    }
+    const float unit = kernel_weight_unit(float_from_bits((uint32_t)vec_largest_int(largest)),
+                                          TIER(sum_lanes)(sums));
+    const vec_floats factor = vec_splat(1 / unit);
+    for (int i = 0; i < n; i += LANES)
+        vec_store_u16(out + i, (vec_words)vec_fma(vec_load(x + i), factor, vec_splat(ROUNDER)));
+    return unit;
+}
+
+SIMD void TIER(to_halves)(uint16_t *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store_halves(
+            out + i, vec_min(vec_splat(HALF_MAX), vec_max(vec_splat(-HALF_MAX), vec_load(x + i))));
+}
+
+SIMD void TIER(from_halves)(float *out, const uint16_t *halves, int n) {
+    for (int i = 0; i < n; i += LANES) vec_store(out + i, vec_load_halves(halves + i));
+}
+
 // ==== src/cpu/simd_multiply.inc
 // simd_multiply.inc: a quantized panel times any number of tokens, on x86. Included once for each
 // tier; see simd.h.
@@ -12178,6 +13158,9 @@ FLOAT_FORMATS(FLOAT_KERNEL)
 // Quantized weights stay in registers: a group is unpacked once, then every token passes over it
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
 // is unpacked twice or stored. `dot` says that the CPU has a byte dot-product instruction.
+
+// How many vectors of rows have a group's weights in registers at once. Two need AVX-512's 32.
+SIMD_INLINE int TIER(held_vectors)(bool dot) { return dot && LANES == 16 ? 2 : 1; }
 
 // Prefetches the weights of a later group, a part for each of the 8 steps of this one. In a burst,
 // Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
@@ -12259,7 +13242,7 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
 // `ahead`.
 SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
                                   int n_tokens, const uint8_t *ahead) {
-    const int n_vectors = dot ? 2 : 1, per_pass = dot ? 4 : 2;
+    const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
     for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
@@ -12270,11 +13253,10 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
 
 // Multiplies one group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
-    const int n_vectors = dot ? 2 : 1;
-    // A group's fields lie all over its block, so the distance counts from the block's end.
-    const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
-    const uint8_t *ahead =
-        p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
+    const int n_vectors = TIER(held_vectors)(dot);
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
+    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
+                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
     if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
@@ -12291,10 +13273,10 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
         // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
         // shifts to be constants, and one that has it streams faster from the shorter loop.
         if (!dot && p.n_tokens == 1) {
-            unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
+            unrolled_for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
-            for (int i = 0; i < n_groups; i++, p.groups += p.n_tokens)
+            for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, false, i);
         }
         p.panel += (size_t)f.block_bytes * PANEL_ROWS;
@@ -12304,12 +13286,12 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
 // Once unpacked, the codebook formats differ only in whether they are fine.
 SIMD_INLINE void TIER(multiply_unpacked)(product p, bool fine, bool dot) {
     const format f = {.code_bits = 7, .zero = 64, .fine = fine};
-    const int n_vectors = dot ? 2 : 1;
+    const int n_vectors = TIER(held_vectors)(dot);
     vec_group block[RUN_GROUPS][PANEL_ROWS / LANES];
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
-        TIER(unpack_block)(block, p.format->id, p.panel);
-        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.n_tokens)
+        TIER(unpack_block)(block, p.format->id, p.panel, p.order);
+        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.group_stride)
             if (p.n_tokens == 1) {
                 unrolled_for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
                     TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, 1, NULL);
@@ -12360,16 +13342,97 @@ SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
 #undef FLOAT_CASE
 #undef DIRECT_CASE
 
+
+// ==== src/cpu/avx512_bf16.inc
+// avx512_bf16.inc: a BF16 panel times tokens that are rounded to BF16, with vdpbf16ps.
+//
+// That instruction is two FMAs, of the high halves of a lane and then of the low halves. With the
+// earlier column in the high half, its bits are those of the float kernel.
+
+enum { BF16_TOKENS = 12, BF16_RUN = 4 * GROUP }; // a run is the inputs that are paired at a time
+
+SIMD_INLINE vec_floats bf16_dot(vec_floats sum, vec_words a, vec_words b) {
+    __asm__("vdpbf16ps {%2, %1, %0|%0, %1, %2}" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+// Makes each lane a pair of the 64 16-bit numbers at `from`, which `high` and `low` index.
+SIMD_INLINE vec_words bf16_pair(const void *from, vec_words high, vec_words low) {
+    const __m512i first = _mm512_loadu_si512(from),
+                  second = _mm512_loadu_si512((const __m512i *)from + 1);
+    return (vec_words)_mm512_permutex2var_epi16(first, (__m512i)(high << 16 | low), second);
+}
+
+SIMD_INLINE void bf16_multiply_tokens(product p, int first, int n_tokens) {
+    const vec_words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const int size = 2 * PANEL_ROWS * sizeof(uint16_t); // of two columns
+    vec_floats sums[BF16_TOKENS][2];
+    uint32_t pairs[BF16_TOKENS][BF16_RUN / 2] __attribute__((aligned(CACHE_LINE)));
+    unrolled_for (int t = 0; t < n_tokens; t++) {
+        unrolled_for (size_t v = 0; v < 2; v++)
+            sums[t][v] = p.bias ? vec_load(p.bias + v * LANES) : vec_splat(0);
+    }
+    for (int at = 0; at < p.n_in; at += BF16_RUN) {
+        const int n = min_int(BF16_RUN, p.n_in - at);
+        for (int i = 0; i < n; i += GROUP) {
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                const float *x = p.floats[first + t] + at + i;
+                const vec_words paired = bf16_pair(x, 4 * lane + 1, 4 * lane + 3);
+                memcpy(&pairs[t][i / 2], &paired, sizeof paired);
+            }
+        }
+        for (int i = 0; i < n / 2; i++, p.panel += size) {
+            simd_prefetch(simd_ahead(p.order, p.panel, size), size, 0, 1);
+            vec_words w[2];
+            unrolled_for (uint32_t v = 0; v < 2; v++)
+                w[v] = bf16_pair(p.panel, lane + v * LANES, lane + v * LANES + PANEL_ROWS);
+            unrolled_for (int t = 0; t < n_tokens; t++) {
+                const vec_words x = vec_splat_word(&pairs[t][i]);
+                unrolled_for (int v = 0; v < 2; v++) sums[t][v] = bf16_dot(sums[t][v], w[v], x);
+            }
+        }
+    }
+    unrolled_for (int t = 0; t < n_tokens; t++) {
+        unrolled_for (size_t v = 0; v < 2; v++)
+            vec_store(p.out + (size_t)(first + t) * p.out_stride + v * LANES, sums[t][v]);
+    }
+}
+
+SIMD_NOINLINE void bf16_multiply(const product *p) {
+    for (int first = 0; first < p->n_tokens; first += BF16_TOKENS) {
+        const int left = min_int(p->n_tokens - first, BF16_TOKENS);
+        unrolled_for (int n = 1; n <= BF16_TOKENS; n++)
+            if (n == left) bf16_multiply_tokens(*p, first, n);
+    }
+}
+
 SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }
 SIMD void avx512_vnni_multiply(const product *p) { avx512_multiply_any(p, true); }
+SIMD void avx512_vnni_multiply_int16(const int16_product *p) {
+    avx512_multiply_int16_panel(*p, true);
+}
+
+SIMD void avx512_bf16_multiply(const product *p) {
+    if (p->format->id == FORMAT_BF16 && p->are_floats_bf16 && p->n_in % GROUP == 0)
+        bf16_multiply(p);
+    else
+        avx512_vnni_multiply(p);
+}
 
 const kernels *avx512_kernels(void) {
-    static const kernels table = SIMD_KERNELS("avx512", avx512_multiply);
+    static const kernels table = SIMD_KERNELS("avx512", avx512_multiply, avx512_multiply_int16);
     return &table;
 }
 
 const kernels *avx512_vnni_kernels(void) {
-    static const kernels table = SIMD_KERNELS("avx512-vnni", avx512_vnni_multiply);
+    static const kernels table =
+        SIMD_KERNELS("avx512-vnni", avx512_vnni_multiply, avx512_vnni_multiply_int16);
+    return &table;
+}
+
+const kernels *avx512_bf16_kernels(void) {
+    static const kernels table =
+        SIMD_KERNELS("avx512-bf16", avx512_bf16_multiply, avx512_vnni_multiply_int16);
     return &table;
 }
 
@@ -12378,6 +13441,7 @@ const kernels *avx512_vnni_kernels(void) {
 #undef TIER_DOT
 #undef LANES
 #undef FLOAT_TOKENS
+#undef INT16_TOKENS
 #endif
 
 // ==== src/cpu/delta_net.c
@@ -12578,14 +13642,18 @@ void cpu_delta_rule(const cpu_job *j) {
 // ==== src/cpu/device.c
 // device.c: the CPU as a device: its sessions, and the loop that runs a plan's ops on all threads.
 
-enum { CPU_BATCH_ROWS = 16 }; // a step of this many rows is bound by arithmetic, not by memory
+// ==== src/cpu/float_mode.h
+// float_mode.h: the floating-point mode in which the CPU device computes.
+#ifndef INFER_FLOAT_MODE_H
+#define INFER_FLOAT_MODE_H
+
 
 // A decaying recurrent state passes through denormals, on which x86 is a hundred times slower.
 // Setting the whole mode also keeps the host's rounding and traps out of the results.
 #ifdef __x86_64__
 enum { CPU_FLUSH_TO_ZERO = 0x9fc0 };
 
-static uint64_t cpu_swap_float_mode(uint64_t mode) {
+INFER_INLINE uint64_t cpu_swap_float_mode(uint64_t mode) {
     uint32_t before = 0, after = (uint32_t)mode;
     __asm__ volatile("stmxcsr %0\n\tldmxcsr %1" : "=m"(before) : "m"(after) : "memory");
     return before;
@@ -12593,7 +13661,7 @@ static uint64_t cpu_swap_float_mode(uint64_t mode) {
 #elif defined(__aarch64__)
 enum { CPU_FLUSH_TO_ZERO = 1 << 24 };
 
-static uint64_t cpu_swap_float_mode(uint64_t mode) {
+INFER_INLINE uint64_t cpu_swap_float_mode(uint64_t mode) {
     uint64_t before = 0;
     __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"(mode) : "memory");
     return before;
@@ -12601,8 +13669,12 @@ static uint64_t cpu_swap_float_mode(uint64_t mode) {
 #else
 enum { CPU_FLUSH_TO_ZERO = 0 };
 
-static uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
+INFER_INLINE uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 #endif
+
+#endif
+
+enum { CPU_BATCH_ROWS = 16 }; // a step of this many rows is bound by arithmetic, not by memory
 
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
@@ -12622,28 +13694,49 @@ static void cpu_run_op(const cpu_job *j) {
     }
 }
 
-static void cpu_run_ops(pool_thread *thread, void *context) {
-    const cpu *c = context;
-    const op *first = c->first_op;
-    uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
-    cpu_job j = {.cpu = c,
-                 .kernels = c->kernels,
-                 .thread = thread,
-                 .ws = &c->workspaces[thread->index],
-                 .op = first,
-                 .n_rows = c->step->n_rows};
-    // RoPE's sines and cosines are computed once for all blocks. A barrier must precede their use.
-    const op *rotating = first;
-    while (rotating < c->end_op && rotating->kind != OP_ROPE_STORE) rotating++;
-    if (rotating < c->end_op) cpu_set_rotations(&j);
-    if (first->kind == OP_ROPE_STORE) pool_barrier(thread);
-    for (; j.op < c->end_op; j.op++) {
-        j.n_rows = j.op->outputs_only ? c->step->n_outputs : c->step->n_rows;
-        if (j.op > first) pool_barrier(thread);
-        if (c->times && thread->index == 0) c->times[j.op - first] = thread_seconds();
-        cpu_run_op(&j);
-    }
+static cpu_job cpu_job_of(const cpu *c, pool_thread *thread) {
+    const op *o = c->first_op + thread->step;
+    return (cpu_job){.cpu = c,
+                     .kernels = c->kernels,
+                     .thread = thread,
+                     .ws = &c->workspaces[thread->index],
+                     .op = o,
+                     .n_rows = o->outputs_only ? c->step->n_outputs : c->step->n_rows,
+                     .is_version_1 = c->step->spans[0].is_version_1 != 0};
+}
+
+// RoPE's sines and cosines are computed once for all blocks.
+static void cpu_run_rotations(pool_thread *thread, void *context) {
+    const uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
+    cpu_job j = cpu_job_of(context, thread);
+    j.n_rows = j.cpu->step->n_rows;
+    cpu_set_rotations(&j);
     cpu_swap_float_mode(host_mode);
+}
+
+// Each op is one step of the pool's job.
+static void cpu_run_stage(pool_thread *thread, void *context) {
+    const cpu *c = context;
+    const uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
+    const cpu_job j = cpu_job_of(c, thread);
+    if (c->times && thread->index == 0 && thread->stage == 0)
+        c->times[thread->step] = thread_seconds();
+    cpu_run_op(&j);
+    cpu_swap_float_mode(host_mode);
+}
+
+static bool cpu_uses_rope(const cpu *c) {
+    for (const op *o = c->first_op; o < c->end_op; o++)
+        if (o->kind == OP_ROPE_STORE) return true;
+    return false;
+}
+
+// Runs a job that does a little for each row: on the caller alone, if the rows are few.
+static void cpu_run_by_rows(const cpu *c, int n_rows, pool_job *job, void *context) {
+    if (n_rows < CPU_BATCH_ROWS)
+        job(&(pool_thread){.n_threads = 1}, context);
+    else
+        pool_run(c->pool, c->config.n_threads_batch, job, context);
 }
 
 // A copy between the residual buffer and step.residual, whose rows have no padding.
@@ -12673,10 +13766,7 @@ static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool in
                               .packed = s->residual,
                               .n_rows = step_rows_at(s, c->config.plan, boundary),
                               .inward = inward};
-    if (copy.n_rows < CPU_BATCH_ROWS)
-        cpu_copy_rows(&(pool_thread){.n_threads = 1}, &copy);
-    else
-        pool_run(c->pool, c->config.n_threads_batch, cpu_copy_rows, &copy);
+    cpu_run_by_rows(c, copy.n_rows, cpu_copy_rows, &copy);
 }
 
 static void cpu_report_times(const cpu *c) {
@@ -12700,7 +13790,9 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     if (s->n_outputs == 0)
         while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
     int n_threads = s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
-    c->n_barriers = pool_run(c->pool, n_threads, cpu_run_ops, c);
+    if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
+    const int n_ops = (int)(c->end_op - c->first_op);
+    c->n_stages = pool_run_steps(c->pool, n_threads, n_ops, cpu_run_stage, c);
     if (c->times) cpu_report_times(c);
     return true;
 }
@@ -12721,7 +13813,10 @@ static bool cpu_trace(device *d, const step *s, int index, float *rows, infer_er
     const op *o = &p->ops[index];
     int block = (int)(o->block - c->net->blocks), buffer = o->out[0].buffer;
     if (index == p->first_op[block]) cpu_copy_residual(c, s, block, true);
-    if (!cpu_run_range(c, s, index, index + 1, err)) return false;
+    c->is_traced = true;
+    const bool ok = cpu_run_range(c, s, index, index + 1, err);
+    c->is_traced = false;
+    if (!ok) return false;
     size_t width = (size_t)p->widths[buffer];
     for (size_t row = 0; row < (size_t)(o->outputs_only ? s->n_outputs : s->n_rows); row++)
         memcpy(rows + row * width, c->buffers[buffer] + row * c->strides[buffer],
@@ -12786,89 +13881,213 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
     return NULL;
 }
 
-// ==== src/cpu/experts.c
-// experts.c: feed-forward blocks, dense or MoE. Tokens are sorted by expert, so each expert is read
-// once for all the tokens that chose it. The dense branch is one more expert, which every token
-// chooses.
+// ==== src/cpu/ffn_down.c
+// ffn_down.c: OP_FFN_DOWN, the second half of an MoE block. Each expert's down projection
+// is weighted and added to the output, in order of expert.
+//
+// A task usually owns a strip of the output's columns, so the order of the sum is fixed and no
+// second pass is needed. If the strips do not give each thread two tasks, the rows are cut into
+// bands too. Decode on many threads has a task for each piece of each expert instead.
 
-static int experts_per_row(const feed_forward *f) {
-    return f->dense.up ? f->n_used + 1 : f->n_used;
+// How a node's work is cut. Tasks are numbered by strip and then band, or by panel and then piece.
+typedef struct ffn_down_tasks {
+    panel_run panels;
+    int n_strips, n_bands;
+    int n_pieces; // of a panel: each part of each tile's matrix; 0: the tasks are strips
+    int n;
+} ffn_down_tasks;
+
+// The tokens of an expert's tile that are being multiplied, and where their results go.
+typedef struct ffn_down_rows {
+    float *outputs[TILE_TOKENS], weights[TILE_TOKENS];
+    int n;
+} ffn_down_rows;
+
+static piece ffn_down_piece(const expert_tile *tile, int panel, int part) {
+    return (piece){tile->branch->down, tile->expert, panel, part};
 }
 
-// Writes a row's scaled router scores, or their sigmoids, to `scores`. The op's input must stay as
-// it is, since other threads read it too.
-static void experts_find_scores(const cpu_job *j, const feed_forward *f, int row, float *scores) {
-    int n = round_up(f->n_experts, SUM_LANES);
-    j->kernels->scale(scores, job_row(j, j->op->in[2], row), f->score_scale, NULL, n);
-    if (!f->has_sigmoid) return;
-    float ones[SUM_LANES];
-    for (int i = 0; i < SUM_LANES; i++) ones[i] = 1;
-    for (int i = 0; i < n; i += SUM_LANES)
-        j->kernels->gate(scores + i, ones, scores + i, false, SUM_LANES);
+// Makes the tokens of a tile that are in these rows the current tile. A tile's rows ascend.
+static void ffn_down_load(const cpu_job *j, const expert_tile *tile, row_range rows,
+                          ffn_down_rows *to) {
+    workspace *ws = j->ws;
+    const expert_choice *first = tile->tokens.choices, *end = first + tile->tokens.n;
+    while (first < end && first->row < rows.first) first++;
+    while (first < end && end[-1].row >= rows.end) end--;
+    to->n = (int)(end - first);
+    ws->tile_groups = j->cpu->activations + tile->first_group + (first - tile->tokens.choices);
+    ws->tile_group_stride = (size_t)tile->tokens.n;
+    ws->are_tile_floats_bf16 = job_rounds_to_bf16(j, &tile->branch->down, 1);
+    for (int t = 0; t < to->n; t++) {
+        ws->tile_floats[t] = job_row(j, j->op->in[0], first[t].row) + first[t].column;
+        to->outputs[t] = job_row(j, j->op->out[0], first[t].row);
+        to->weights[t] = first[t].weight;
+    }
 }
 
-// Picks a row's top n_used experts, by insertion sort, and weighs them. A softmax that is
-// renormalised over the chosen experts is a softmax of their scores alone.
-static void experts_choose(const cpu_job *j, const feed_forward *f, int row,
-                           expert_choice *chosen) {
-    const float *bias = job_vector(j, f->choice_bias), *scales = job_vector(j, f->expert_scales);
-    float *scores = j->ws->scores, sum = 0;
-    experts_find_scores(j, f, row, scores);
-    for (int expert = 0, n = 0; expert < f->n_experts; expert++) {
-        float score = bias ? scores[expert] + bias[expert] : scores[expert];
-        if (n == f->n_used && !(score > chosen[n - 1].weight)) continue;
-        if (n < f->n_used) n++;
-        int at = n - 1;
-        for (; at > 0 && score > chosen[at - 1].weight; at--) chosen[at] = chosen[at - 1];
-        chosen[at] = (expert_choice){.row = row, .expert = expert, .weight = score};
-    }
-    for (expert_choice *c = chosen; c < chosen + f->n_used; c++) {
-        const float score = scores[c->expert];
-        c->weight = f->has_sigmoid ? score : exponential(score - scores[chosen[0].expert]);
-        sum += c->weight;
-    }
-    for (int i = 0; i < f->n_used; i++) {
-        chosen[i].weight *=
-            f->routed_scale / fmaxf(sum, 0x1p-14F) * (scales ? scales[chosen[i].expert] : 1);
-        chosen[i].column = plan_expert_column(f, i);
-    }
-    if (!f->dense.up) return;
-    float gate = f->dense_gate ? times_sigmoid(1, *job_row(j, j->op->in[3], row)) : 1;
-    chosen[f->n_used] = (expert_choice){.row = row, .expert = f->n_experts, .weight = gate};
+static void ffn_down_add(const cpu_job *j, const ffn_down_rows *rows, int panel) {
+    j->kernels->add_to_rows(rows->outputs, (size_t)panel * PANEL_ROWS, j->ws->sums[0],
+                            rows->weights, rows->n);
 }
 
-// Sorts the choices by expert, with a counting sort, and cuts them into tiles. This is so quick
-// that each thread repeats it rather than wait for one.
-static void experts_sort(workspace *ws, const expert_choice *choices, int n_choices,
-                         int n_experts) {
-    int *ends = ws->expert_ends;
-    memset(ends, 0, ((size_t)n_experts + 2) * sizeof *ends);
-    for (int i = 0; i < n_choices; i++) ends[choices[i].expert + 1]++;
-    for (int e = 0; e < n_experts; e++) ends[e + 1] += ends[e];
-    for (int i = 0; i < n_choices; i++) ws->sorted[ends[choices[i].expert]++] = choices[i];
-    ws->n_tiles = 0;
-    for (int e = 0; e <= n_experts; e++) {
-        if (e == n_experts) ws->n_routed_tiles = ws->n_tiles;
-        const int first = e > 0 ? ends[e - 1] : 0;
-        int n = ends[e] - first, size = n ? cpu_tile_size(n, 1) : 0;
-        for (int at = 0; at < n; at += size)
-            ws->tiles[ws->n_tiles++] =
-                (token_tile){ws->sorted + first + at, at, min_int(size, n - at)};
+// Zeroes a part of the output, unless the op adds to it.
+static void ffn_down_clear(const cpu_job *j, panel_run strip, row_range rows) {
+    if (j->op->adds) return;
+    for (int row = rows.first; row < rows.end; row++)
+        memset(job_row(j, j->op->out[0], row) + (size_t)strip.first * PANEL_ROWS, 0,
+               (size_t)strip.n * PANEL_ROWS * sizeof(float));
+}
+
+// ---- By strip
+
+static panel_run ffn_down_strip(const ffn_down_tasks *tasks, int task) {
+    const int strip = task / tasks->n_bands, n = tasks->panels.n;
+    const int first = n * strip / tasks->n_strips, end = n * (strip + 1) / tasks->n_strips;
+    return (panel_run){tasks->panels.first + first, end - first};
+}
+
+// `last` is where the thread will read after this task.
+static void ffn_down_by_strip(const cpu_job *j, const ffn_down_tasks *tasks, int task,
+                              const uint8_t *last) {
+    const panel_run strip = ffn_down_strip(tasks, task);
+    const int band = task % tasks->n_bands, end = strip.first + strip.n;
+    const row_range band_rows = {j->n_rows * band / tasks->n_bands,
+                                 j->n_rows * (band + 1) / tasks->n_bands};
+    const expert_tile *end_tile = j->ws->tiles + j->ws->n_tiles;
+    ffn_down_rows rows;
+    ffn_down_clear(j, strip, band_rows);
+    for (const expert_tile *tile = j->ws->tiles; tile < end_tile; tile++) {
+        ffn_down_load(j, tile, band_rows, &rows);
+        for (int panel = strip.first; panel < end && rows.n > 0; panel++) {
+            const uint8_t *next = last;
+            if (panel + 1 < end)
+                next = cpu_piece_start(j, ffn_down_piece(tile, panel + 1, 0));
+            else if (tile + 1 < end_tile)
+                next = cpu_piece_start(j, ffn_down_piece(tile + 1, strip.first, 0));
+            cpu_multiply(j, ffn_down_piece(tile, panel, ALL_PARTS), next, rows.n, j->ws->sums[0]);
+            ffn_down_add(j, &rows, panel);
+        }
     }
 }
+
+// ---- By piece
+
+static int ffn_down_n_parts(const cpu_job *j, const expert_tile *tile) {
+    return cpu_n_parts(j, tile->branch->down);
+}
+
+// Returns the task's tile, and sets its piece.
+static const expert_tile *ffn_down_find_piece(const cpu_job *j, const ffn_down_tasks *tasks,
+                                              int task, piece *p) {
+    const expert_tile *tile = j->ws->tiles;
+    int part = task % tasks->n_pieces;
+    for (; part >= ffn_down_n_parts(j, tile); tile++) part -= ffn_down_n_parts(j, tile);
+    *p = ffn_down_piece(tile, tasks->panels.first + task / tasks->n_pieces, part);
+    return tile;
+}
+
+static void ffn_down_by_piece(const cpu_job *j, const ffn_down_tasks *tasks, int task,
+                              const uint8_t *next) {
+    const row_range all = {0, j->n_rows};
+    piece p;
+    ffn_down_rows rows;
+    ffn_down_load(j, ffn_down_find_piece(j, tasks, task, &p), all, &rows);
+    cpu_multiply(j, p, next, rows.n, cpu_shared_sums(j, task)->sums);
+    shared_sums *first = cpu_shared_sums(j, task - task % tasks->n_pieces);
+    if (!cpu_finish_piece(first, tasks->n_pieces)) return;
+
+    const shared_sums *parts = first;
+    ffn_down_clear(j, (panel_run){p.panel, 1}, all);
+    for (const expert_tile *tile = j->ws->tiles; tile < j->ws->tiles + j->ws->n_tiles; tile++) {
+        ffn_down_load(j, tile, all, &rows);
+        parts = cpu_add_parts(j, parts, ffn_down_n_parts(j, tile), rows.n, j->ws->sums[0]);
+        ffn_down_add(j, &rows, p.panel);
+    }
+}
+
+// ---- The op
+
+static ffn_down_tasks ffn_down_cut(const cpu_job *j) {
+    ffn_down_tasks tasks = {.panels = job_panels(j, j->op->feed_forward->routed.down)};
+    const int n_panels = tasks.panels.n, wanted = 2 * j->thread->n_node_threads;
+    if (n_panels == 0 || j->n_rows == 0) return tasks;
+    int n_pieces = 0;
+    for (int i = 0; i < j->ws->n_tiles; i++) n_pieces += ffn_down_n_parts(j, &j->ws->tiles[i]);
+    if (cpu_shares_pieces(j, n_panels, n_panels * n_pieces)) {
+        tasks.n_pieces = n_pieces;
+        tasks.n = n_panels * n_pieces;
+    } else {
+        tasks.n_strips = min_int(n_panels, wanted);
+        tasks.n_bands = min_int(divide_up(wanted, tasks.n_strips), j->n_rows);
+        tasks.n = tasks.n_strips * tasks.n_bands;
+    }
+    return tasks;
+}
+
+static const uint8_t *ffn_down_task_start(const cpu_job *j, const ffn_down_tasks *tasks, int task) {
+    piece p;
+    if (tasks->n_pieces)
+        ffn_down_find_piece(j, tasks, task, &p);
+    else
+        p = ffn_down_piece(j->ws->tiles, ffn_down_strip(tasks, task).first, 0);
+    return cpu_piece_start(j, p);
+}
+
+const uint8_t *cpu_ffn_down_start(const cpu_job *j) {
+    const ffn_down_tasks tasks = ffn_down_cut(j);
+    const int first = pool_node_share(j->thread, 0, tasks.n);
+    return first < pool_node_share(j->thread, 1, tasks.n) ? ffn_down_task_start(j, &tasks, first)
+                                                          : NULL;
+}
+
+void cpu_ffn_down(const cpu_job *j) {
+    const ffn_down_tasks tasks = ffn_down_cut(j);
+    if (tasks.n == 0) return;
+    for_each_node_task (task, j->thread, tasks.n) {
+        const uint8_t *next = cpu_takes_next_task(j, task, tasks.n)
+                                  ? ffn_down_task_start(j, &tasks, task + 1)
+                                  : cpu_next_op_start(j);
+        if (tasks.n_pieces)
+            ffn_down_by_piece(j, &tasks, task, next);
+        else
+            ffn_down_by_strip(j, &tasks, task, next);
+    }
+}
+
+// ==== src/cpu/ffn_up.c
+// ffn_up.c: OP_FFN_UP, the first half of a feed-forward block, dense or MoE. A task is one panel of
+// an expert's gate and up matrices times one tile of its tokens, or one piece of that. A panel's
+// activations are one group, so for MoE they are quantized at once, in the order that OP_FFN_DOWN
+// reads.
+
+// How a node's work is cut. The routed experts and the dense branch each have a list of tasks, by
+// tile, then panel, then piece.
+typedef struct ffn_up_tasks {
+    panel_run routed, dense;
+    int n_routed, n_dense;
+    int n_pieces; // of a panel: the gate's parts, and then the up's; or 1 for all of them together
+} ffn_up_tasks;
+
+typedef struct ffn_up_task {
+    const expert_tile *tile;
+    piece piece;
+    int index;       // in the two lists, one after the other
+    int first_piece; // the index of its panel's first piece
+} ffn_up_task;
 
 // Rewrites a panel's products so that the activation is values * sigmoid(gates), which the gate
 // kernel computes. SwiGLU needs nothing here, since that kernel has it built in.
-static void experts_activate(activation kind, float *restrict gates, float *restrict values) {
+static void ffn_activate(activation kind, float *restrict gates, float *restrict values,
+                         int n_tokens) {
     if (kind == ACTIVATION_GELU) {
-        for (int i = 0; i < PANEL_ROWS; i++) {
+        for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             float g = gates[i];
             values[i] *= g;
             gates[i] = (float)((double)g * g + 22.3638602) * g *
                        0.0713548163F; // 1.5958 (g + 0.044715 g^3)
         }
     } else if (kind == ACTIVATION_CLAMPED) {
-        for (int i = 0; i < PANEL_ROWS; i++) {
+        for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             float g = gates[i] > 7 ? 7 : gates[i], u = values[i] > 7 ? 7 : values[i];
             values[i] = g * ((u < -7 ? -7 : u) + 1);
             gates[i] = 1.702F * g;
@@ -12876,112 +14095,106 @@ static void experts_activate(activation kind, float *restrict gates, float *rest
     }
 }
 
-static void experts_up_panel(const cpu_job *j, const glu *g, int expert, int panel,
-                             token_tile tile) {
+// Turns the products in ws->sums into activations, and stores them as the down matrix wants them.
+static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
+    const activation kind = j->op->feed_forward->activation;
+    const weight *down = tile->branch->down;
+    const int n = tile->tokens.n;
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
-    cpu_multiply(j, g->gate, expert, panel, tile.n, gates);
-    cpu_multiply(j, g->up, expert, panel, tile.n, values);
-    for (int t = 0; t < tile.n; t++, gates += PANEL_ROWS, values += PANEL_ROWS) {
-        float *out = job_row(j, j->op->out[0], tile.choices[t].row) + tile.choices[t].column;
-        prefetch_floats(out + (size_t)(panel + 1) * PANEL_ROWS, PANEL_ROWS);
-        activation kind = j->op->feed_forward->activation;
-        experts_activate(kind, gates, values);
-        j->kernels->gate(out + (size_t)panel * PANEL_ROWS, values, gates, kind == ACTIVATION_SILU,
-                         PANEL_ROWS);
+    ffn_activate(kind, gates, values, n);
+    j->kernels->gate(values, values, gates, kind == ACTIVATION_SILU, n * PANEL_ROWS);
+    const bool is_moe = j->op->feed_forward->n_used > 0; // if not, an OP_MATMUL follows
+    if (is_moe && down->format->code_bits) {
+        j->kernels->quantize(j->cpu->activations + tile->first_group + (size_t)panel * (size_t)n,
+                             values, n);
+        if (!j->cpu->is_traced) return;
     }
+    if (is_moe && job_rounds_to_bf16(j, &down, 1))
+        j->kernels->round_to_bf16(values, values, n * PANEL_ROWS);
+    for (const expert_choice *c = tile->tokens.choices; c < tile->tokens.choices + n; c++) {
+        float *out = job_row(j, j->op->out[0], c->row) + c->column + (size_t)panel * PANEL_ROWS;
+        prefetch_floats(out + PANEL_ROWS, PANEL_ROWS);
+        memcpy(out, values, PANEL_ROWS * sizeof *out);
+        values += PANEL_ROWS;
+    }
+}
+
+static ffn_up_tasks ffn_up_cut(const cpu_job *j) {
+    const feed_forward *f = j->op->feed_forward;
+    const panel_run routed = job_panels(j, f->routed.up), dense = job_panels(j, f->dense.up);
+    const int n_routed = j->ws->n_routed_tiles * routed.n;
+    const int n_dense = (j->ws->n_tiles - j->ws->n_routed_tiles) * dense.n;
+    int n_pieces = 2 * cpu_n_parts(j, f->n_used ? f->routed.up : f->dense.up);
+    if (!cpu_shares_pieces(j, n_routed + n_dense, (n_routed + n_dense) * n_pieces)) n_pieces = 1;
+    return (ffn_up_tasks){routed, dense, n_routed * n_pieces, n_dense * n_pieces, n_pieces};
+}
+
+// In decode the dense branch's tasks are spread evenly among the others, since its weights are
+// often twice as large. In prefill they come last, so that a thread stays with one tile.
+static int ffn_up_order(const cpu_job *j, const ffn_up_tasks *tasks, int turn) {
+    if (j->n_rows > FEW_ROWS) return turn;
+    const int64_t n = tasks->n_routed + tasks->n_dense;
+    const int n_dense_before = (int)((int64_t)turn * tasks->n_dense / n);
+    const bool is_dense = (int64_t)(turn + 1) * tasks->n_dense / n > n_dense_before;
+    return is_dense ? tasks->n_routed + n_dense_before : turn - n_dense_before;
+}
+
+static ffn_up_task ffn_up_find_task(const cpu_job *j, const ffn_up_tasks *tasks, int turn) {
+    const int index = ffn_up_order(j, tasks, turn);
+    const bool is_routed = index < tasks->n_routed;
+    const panel_run run = is_routed ? tasks->routed : tasks->dense;
+    const int panel = (is_routed ? index : index - tasks->n_routed) / tasks->n_pieces;
+    const expert_tile *tile =
+        j->ws->tiles + (is_routed ? 0 : j->ws->n_routed_tiles) + panel / max_int(run.n, 1);
+    piece p = {tile->branch->gate, tile->expert, run.first + panel % max_int(run.n, 1), ALL_PARTS};
+    const int within = index % tasks->n_pieces, n_parts = tasks->n_pieces / 2;
+    if (n_parts > 0) {
+        if (within >= n_parts) p.matrix = tile->branch->up;
+        p.part = within % n_parts;
+    }
+    return (ffn_up_task){tile, p, index, index - within};
+}
+
+// Returns whether the panel's products with the gate and up matrices are complete, in ws->sums.
+static bool ffn_up_multiply(const cpu_job *j, ffn_up_task task, int n_pieces, const uint8_t *next) {
+    const int n = task.tile->tokens.n;
+    float *const *sums = j->ws->sums;
+    if (n_pieces == 1) {
+        piece up = task.piece;
+        up.matrix = task.tile->branch->up;
+        cpu_multiply(j, task.piece, cpu_piece_start(j, up), n, sums[0]);
+        cpu_multiply(j, up, next, n, sums[1]);
+        return true;
+    }
+    shared_sums *pieces = cpu_shared_sums(j, task.first_piece);
+    cpu_multiply(j, task.piece, next, n, cpu_shared_sums(j, task.index)->sums);
+    if (!cpu_finish_piece(pieces, n_pieces)) return false;
+    const shared_sums *ups = cpu_add_parts(j, pieces, n_pieces / 2, n, sums[0]);
+    cpu_add_parts(j, ups, n_pieces / 2, n, sums[1]);
+    return true;
 }
 
 void cpu_ffn_up(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
-    workspace *ws = j->ws;
-    bool few = j->n_rows <= FEW_ROWS;
-    expert_choice *choices = few ? ws->choices : j->cpu->choices;
-    int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
-    for (int row = first; row < end; row++)
-        experts_choose(j, f, row, choices + (size_t)row * (size_t)experts_per_row(f));
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
-    operand in = cpu_prepare(j, matrices, 4); // its barrier covers the choices too
-    experts_sort(ws, choices, j->n_rows * experts_per_row(f), f->n_experts);
+    operand in;
+    cpu_choose_experts(j);
+    if (!cpu_prepare(j, matrices, COUNT_OF(matrices), &in)) return;
+    cpu_sort_choices(j);
 
-    // A task is one panel of one tile: first the routed experts' tiles, then the dense branch's.
-    const panel_run dense_run = job_panels(j, f->dense.up),
-                    routed_run = job_panels(j, f->routed.up);
-    const int n_routed = ws->n_routed_tiles * routed_run.n;
-    const int n_dense = (ws->n_tiles - ws->n_routed_tiles) * dense_run.n;
-    int loaded = -1;
-    for_each_node_task (task, j->thread, n_routed + n_dense) {
-        bool routed = task < n_routed;
-        const panel_run run = routed ? routed_run : dense_run;
-        int within = routed ? task : task - n_routed, n_panels = max_int(run.n, 1);
-        int index = (routed ? 0 : ws->n_routed_tiles) + within / n_panels;
-        token_tile tile = ws->tiles[index];
-        if (index != loaded) cpu_load_tile(j, &in, tile, j->op->in[0].width, false);
-        loaded = index;
-        experts_up_panel(j, routed ? &f->routed : &f->dense, routed ? tile.choices->expert : 0,
-                         run.first + within % n_panels, tile);
+    const ffn_up_tasks tasks = ffn_up_cut(j);
+    const int n_tasks = tasks.n_routed + tasks.n_dense;
+    const expert_tile *loaded = NULL;
+    for_each_node_task (turn, j->thread, n_tasks) {
+        const ffn_up_task task = ffn_up_find_task(j, &tasks, turn);
+        const uint8_t *next = cpu_takes_next_task(j, turn, n_tasks)
+                                  ? cpu_piece_start(j, ffn_up_find_task(j, &tasks, turn + 1).piece)
+                                  : cpu_next_op_start(j);
+        if (task.tile != loaded) cpu_load_tile(j, &in, task.tile->tokens, j->op->in[0].width);
+        loaded = task.tile;
+        if (ffn_up_multiply(j, task, tasks.n_pieces, next))
+            ffn_up_store(j, task.tile, task.piece.panel);
     }
-}
-
-// Adds each expert's weighted down projection, in order of expert, to the output columns of panels
-// [first, end) in rows [from, to).
-static void experts_down_block(const cpu_job *j, const operand *in, int first, int end, int from,
-                               int to) {
-    const feed_forward *f = j->op->feed_forward;
-    const workspace *ws = j->ws;
-    if (!j->op->adds)
-        for (int row = from; row < to; row++)
-            memset(job_row(j, j->op->out[0], row) + (size_t)first * PANEL_ROWS, 0,
-                   (size_t)(end - first) * PANEL_ROWS * sizeof(float));
-    for (int i = 0; i < ws->n_tiles; i++) {
-        token_tile tile = ws->tiles[i]; // its rows ascend
-        while (tile.n > 0 && tile.choices->row < from) {
-            tile.choices++;
-            tile.n--;
-        }
-        while (tile.n > 0 && tile.choices[tile.n - 1].row >= to) tile.n--;
-        if (tile.n == 0) continue;
-        bool routed = i < ws->n_routed_tiles;
-        const weight *down = routed ? f->routed.down : f->dense.down;
-        operand used = *in;
-        if (!down->format->code_bits) used.groups = NULL;
-        cpu_load_tile(j, &used, tile, down->n_in, true);
-        for (int p = first; p < end; p++) {
-            cpu_multiply(j, down, routed ? tile.choices->expert : 0, p, tile.n, ws->sums[0]);
-            for (int t = 0; t < tile.n; t++) {
-                float *out = job_row(j, j->op->out[0], tile.choices[t].row);
-                prefetch_floats(out + (size_t)(p + 1) * PANEL_ROWS, PANEL_ROWS);
-                j->kernels->blend(out + (size_t)p * PANEL_ROWS, 1,
-                                  ws->sums[0] + (size_t)t * PANEL_ROWS, tile.choices[t].weight,
-                                  PANEL_ROWS);
-            }
-        }
-    }
-}
-
-// A task owns some columns of the residual, so the order of the sum is fixed and no second pass is
-// needed. If the columns do not give each thread two tasks, the rows are divided too.
-void cpu_ffn_down(const cpu_job *j) {
-    const feed_forward *f = j->op->feed_forward;
-    const weight *const matrices[] = {f->dense.down, f->routed.down};
-    operand in = cpu_prepare(j, matrices, 2);
-    panel_run run = job_panels(j, f->routed.down);
-    if (run.n == 0) return;
-    int wanted = 2 * j->thread->n_node_threads, n_strips = min_int(run.n, wanted);
-    int n_bands = min_int(divide_up(wanted, n_strips), j->n_rows);
-    for_each_node_task (task, j->thread, n_strips * n_bands) {
-        int strip = task / n_bands, band = task % n_bands;
-        experts_down_block(j, &in, run.first + run.n * strip / n_strips,
-                           run.first + run.n * (strip + 1) / n_strips, j->n_rows * band / n_bands,
-                           j->n_rows * (band + 1) / n_bands);
-    }
-}
-
-uint64_t cpu_routing(const cpu *c) {
-    const workspace *ws = c->workspaces;
-    uint64_t sum = 0;
-    for (const token_tile *t = ws->tiles; t < ws->tiles + ws->n_routed_tiles; t++)
-        for (int i = 0; i < t->n; i++) sum += step_route(t->choices[i].row, t->choices[i].expert);
-    return sum;
 }
 
 // ==== src/cpu/indexer.c
@@ -13038,17 +14251,21 @@ static void indexer_choose(const uint32_t *ranks, int n, float *chosen, int n_ch
     while (at < n_chosen) chosen[at++] = 0;
 }
 
+// The rows are taken n_ranked_rows at a time, in two stages: one scores, and the next chooses.
 void cpu_index(const cpu_job *j) {
-    size_t stride = (size_t)j->cpu->config.n_ctx;
-    for (int first = 0; first < j->n_rows; first += j->cpu->n_ranked_rows) {
-        int n_rows = min_int(j->cpu->n_ranked_rows, j->n_rows - first), n_chunks = 0;
+    const size_t stride = (size_t)j->cpu->config.n_ctx;
+    const int first = j->thread->stage / 2 * j->cpu->n_ranked_rows;
+    const int n_rows = min_int(j->cpu->n_ranked_rows, j->n_rows - first);
+    const bool is_scoring = j->thread->stage % 2 == 0;
+    j->thread->has_next_stage = is_scoring || first + n_rows < j->n_rows;
+    if (is_scoring) {
+        int n_chunks = 0;
         for (int i = 0; i < n_rows; i++)
             n_chunks = max_int(n_chunks, j->cpu->rows[first + i].position / KV_CHUNK + 1);
-        if (first > 0) pool_barrier(j->thread);
         for_each_task (task, j->thread, n_rows * n_chunks)
             indexer_score(j, first + task % n_rows, task / n_rows,
                           j->cpu->ranks + (size_t)(task % n_rows) * stride);
-        pool_barrier(j->thread);
+    } else {
         for_each_task (task, j->thread, n_rows)
             indexer_choose(j->cpu->ranks + (size_t)task * stride,
                            j->cpu->rows[first + task].position + 1,
@@ -13059,10 +14276,18 @@ void cpu_index(const cpu_job *j) {
 // ==== src/cpu/kernels.c
 // kernels.c: chooses the kernel tier.
 
-enum { KERNELS_MAX_TIERS = 4 };
+enum { KERNELS_MAX_TIERS = 5 };
 
 #ifdef __x86_64__
 #include <cpuid.h>
+
+enum { KERNELS_AVX_VNNI = 1 << 4, KERNELS_AVX512_BF16 = 1 << 5 }; // in eax of CPUID leaf 7.1
+
+// vdpbf16ps is used on AMD's cores only, where it was measured to be faster than two FMAs.
+static bool kernels_is_amd(void) {
+    unsigned vendor = 0;
+    return __get_cpuid_max(0, &vendor) > 0 && vendor == signature_AMD_ebx;
+}
 
 // Lists the SIMD tiers that this CPU runs, slowest first. A tier needs its instructions, and an
 // operating system that saves its registers.
@@ -13074,10 +14299,19 @@ static int kernels_list_simd(const kernels **tiers) {
     __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if ((saved & 0x06) != 0x06 || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
         return 0;
-    tiers[0] = avx2_kernels();
-    if ((saved & 0xe0) != 0xe0 || (b & avx512) != avx512) return 1;
-    tiers[1] = c & bit_AVX512VNNI ? avx512_vnni_kernels() : avx512_kernels();
-    return 2;
+    const bool has_avx512 = (saved & 0xe0) == 0xe0 && (b & avx512) == avx512;
+    const bool has_vnni = c & bit_AVX512VNNI;
+    unsigned more = 0;
+    if (a > 0) __get_cpuid_count(7, 1, &more, &b, &c, &d);
+
+    int n = 0;
+    tiers[n++] = avx2_kernels();
+    if (more & KERNELS_AVX_VNNI && avx_vnni_kernels()) tiers[n++] = avx_vnni_kernels();
+    if (!has_avx512) return n;
+    tiers[n++] = has_vnni ? avx512_vnni_kernels() : avx512_kernels();
+    if (has_vnni && more & KERNELS_AVX512_BF16 && kernels_is_amd())
+        tiers[n++] = avx512_bf16_kernels();
+    return n;
 }
 #elif defined(__aarch64__)
 #ifdef __linux__
@@ -13110,12 +14344,12 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
     const kernels *tiers[KERNELS_MAX_TIERS] = {scalar_kernels()};
     int n_tiers = 1 + kernels_list_simd(tiers + 1);
     if (!isa) return tiers[n_tiers - 1];
+    for (int i = 0; i < n_tiers; i++)
+        if (strcmp(isa, tiers[i]->name) == 0) return tiers[i];
+    if (strcmp(isa, "avx512") == 0 && strncmp(tiers[n_tiers - 1]->name, isa, strlen(isa)) == 0)
+        return tiers[n_tiers - 1]; // the best of the AVX-512 tiers
     char known[128] = "";
-    for (int i = 0; i < n_tiers; i++) {
-        text family = {tiers[i]->name, strcspn(tiers[i]->name, "-")}; // avx512-vnni is avx512
-        if (strcmp(isa, tiers[i]->name) == 0 || text_is(family, isa)) return tiers[i];
-        list_append(known, sizeof known, tiers[i]->name);
-    }
+    for (int i = 0; i < n_tiers; i++) list_append(known, sizeof known, tiers[i]->name);
     error_set(err, INFER_ERROR_UNSUPPORTED, "kernel tier '%.40s' is not one that this CPU runs: %s",
               isa, known);
     return NULL;
@@ -13268,6 +14502,12 @@ static void kv_insert_key(const cpu_job *j, uint8_t *panel, size_t row, const fl
     }
 }
 
+// Stores ws->head in an int16 cache.
+static void kv_insert_int16(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side, int n) {
+    j->kernels->to_halves(j->ws->halves, j->ws->head, round_up(n, SUM_LANES));
+    kv_int16_store(j, chunk, at, side);
+}
+
 static void kv_store(const cpu_job *j, int row, int kv_head) {
     const attention *a = j->op->attention;
     struct row_place place = j->cpu->rows[row];
@@ -13282,6 +14522,8 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
     kv_apply_rope(j, head, row);
     if (attention_is_latent(a))
         kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->head_dim);
+    else if (kv_is_int16(j))
+        kv_insert_int16(j, chunk, at, KV_KEY, a->head_dim);
     else
         kv_insert_key(j, chunk + at / PANEL_ROWS * PANEL_ROWS * kv_key_bytes(a), at % PANEL_ROWS,
                       head);
@@ -13292,6 +14534,10 @@ static void kv_store(const cpu_job *j, int row, int kv_head) {
         float mean = j->kernels->sum_squares(head, a->value_head_dim) / (float)a->value_head_dim;
         j->kernels->scale(head, head, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), NULL,
                           round_up(a->value_head_dim, SUM_LANES));
+    }
+    if (kv_is_int16(j)) {
+        kv_insert_int16(j, chunk, at, KV_VALUE, a->value_head_dim);
+        return;
     }
     kv_rotate(head, a->value_head_dim, attention_rotation(a, true));
     uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);
@@ -13318,89 +14564,116 @@ void cpu_rope_store(const cpu_job *j) {
     }
 }
 
+// ==== src/cpu/kv_int16.c
+// kv_int16.c: the int16 form of an F16 KV cache, which x86 multiplies twice as fast as floats.
+//
+// A key or a value is rounded to F16, and then to integers times a power of two. The result is
+// still an F16 number, and a second rounding leaves it alone. So the cache can be stored and sent
+// as F16, and comes back with the same values.
+//
+// No dot product can overflow 32 bits. A query's length times a key's is below 2^31, and a value
+// has 12 bits, for weights that sum to 2^20.
+
+#define KV_QUERY_LENGTH 32000.0F
+#define KV_KEY_LENGTH 65535.0F
+
+enum { KV_HALF_INFINITY = 0x7c00, KV_HALF_FRACTION_BITS = 10 };
+
+static int kv_int16_length(const attention *a, kv_side side) {
+    return side == KV_KEY ? a->head_dim : a->value_head_dim;
+}
+
+// The step between F16 numbers of the size of the largest, or a NaN if one is not finite.
+static float kv_int16_coarsest_step(const uint16_t *halves, int n) {
+    int16_t lanes[SUM_LANES] = {0}, largest = 0;
+    for (int first = 0; first < n; first += SUM_LANES)
+        for (int i = 0; i < SUM_LANES; i++)
+            lanes[i] = (int16_t)max_int(lanes[i], halves[first + i] & INT16_MAX);
+    for (int i = 0; i < SUM_LANES; i++) largest = (int16_t)max_int(largest, lanes[i]);
+    if (largest >= KV_HALF_INFINITY) return NAN;
+    return 0x1p-25F * (float)(1 << max_int(largest >> KV_HALF_FRACTION_BITS, 1));
+}
+
+// Rounds ws->halves to ws->integers, and returns their scale. The largest element of a value gets
+// its own 11 bits. That of a key gets up to 15, and as many as the key's length allows.
+static float kv_int16_round(const cpu_job *j, kv_side side) {
+    const workspace *ws = j->ws;
+    const int length = kv_int16_length(j->op->attention, side), n = round_up(length, SUM_LANES);
+    memset(ws->halves + length, 0, (size_t)(n - length) * sizeof *ws->halves);
+    j->kernels->from_halves(ws->head, ws->halves, n);
+    float scale = kv_int16_coarsest_step(ws->halves, n) / (side == KV_KEY ? 16 : 1);
+    for (;; scale *= 2) {
+        const float squares = j->kernels->round_to_int16(ws->integers, ws->head, 1 / scale, n);
+        if (side == KV_VALUE || !(squares > KV_KEY_LENGTH * KV_KEY_LENGTH)) return scale;
+    }
+}
+
+// Copies ws->integers into the chunk's panels, or out of them.
+INFER_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side,
+                                bool is_inward) {
+    const attention *a = j->op->attention;
+    const size_t length = (size_t)kv_int16_length(a, side), row = at % PANEL_ROWS;
+    int16_t *integers = j->ws->integers;
+    if (side == KV_KEY) {
+        int16_t *pairs = (int16_t *)(chunk + (at - row) * kv_key_bytes(a)) + 2 * row;
+        for (size_t i = 0; i < length; i += 2)
+            kv_copy(pairs + i * PANEL_ROWS, integers + i, 2 * sizeof *pairs, is_inward);
+        return;
+    }
+    int16_t *column =
+        (int16_t *)(chunk + KV_CHUNK * kv_key_bytes(a)) + at / 2 * 2 * PANEL_ROWS + at % 2;
+    for (size_t first = 0; first < length; first += PANEL_ROWS)
+        for (size_t r = 0; r < min_u64(PANEL_ROWS, length - first); r++)
+            kv_copy(column + first * KV_CHUNK + 2 * r, integers + first + r, sizeof *column,
+                    is_inward);
+}
+
+void kv_int16_store(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side) {
+    const float scale = kv_int16_round(j, side);
+    kv_scales(j->op->attention, chunk, side)[at] = (uint16_t)(float_to_bits(scale) >> 16);
+    kv_int16_copy(j, chunk, at, side, true);
+}
+
+void kv_int16_fetch(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side) {
+    const workspace *ws = j->ws;
+    const int n = round_up(kv_int16_length(j->op->attention, side), SUM_LANES);
+    const float scale = bf16_to_float(kv_scales(j->op->attention, chunk, side)[at]);
+    kv_int16_copy(j, chunk, at, side, false);
+    for (int first = 0; first < n; first += SUM_LANES)
+        for (int i = 0; i < SUM_LANES; i++)
+            ws->head[first + i] = scale * (float)ws->integers[first + i];
+    j->kernels->to_halves(ws->halves, ws->head, n);
+}
+
+float kv_int16_query(const cpu_job *j, int16_t *out, const float *query) {
+    const int n = j->op->attention->head_dim;
+    const float length = sqrtf(j->kernels->sum_squares(query, n));
+    const float factor = length > 1e-15F ? KV_QUERY_LENGTH / length : 0;
+    j->kernels->round_to_int16(out, query, factor, round_up(n, SUM_LANES));
+    return length / KV_QUERY_LENGTH;
+}
+
+#undef KV_QUERY_LENGTH
+#undef KV_KEY_LENGTH
+
 // ==== src/cpu/matmul.c
-// matmul.c: OP_MATMUL, for mat-vecs and GEMMs alike. A task is one panel times one tile of tokens.
+// matmul.c: OP_MATMUL, for mat-vecs and GEMMs alike. A task is one panel times one tile of tokens,
+// or one part of that. A NUMA node's panels of all the op's matrices form one list of tasks, so q,
+// k and v need only one stage.
 
-static void matmul_prepare_row(const cpu_job *j, const operand *to, int row, float *floats) {
-    const op *o = j->op;
-    const float *x = job_row(j, o->in[0], row);
-    int width = o->in[0].width;
-    if (o->norm) {
-        for (int at = 0; at < width; at += o->norm->n_out)
-            job_rms_norm(j, floats + at, x + at, o->norm);
-        x = floats;
-    }
-    if (o->gate) {
-        j->kernels->gate(floats, x, job_row(j, o->in[1], row), o->gate == GATE_SILU,
-                         round_up(width, SUM_LANES));
-        x = floats;
-    }
-    if (to->groups)
-        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
-}
+// How a node's work is cut. Tasks are numbered by tile, then panel, then part.
+typedef struct matmul_tasks {
+    panel_run runs[OP_MAX_SLICES];
+    int n_panels, tile_size;
+    int n_parts; // 1: a task has all of a panel's parts
+    int n;
+} matmul_tasks;
 
-operand cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices) {
-    bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
-    for (int i = 0; i < n_matrices; i++) {
-        if (!matrices[i]) continue;
-        if (matrices[i]->format->code_bits)
-            wants_groups = true;
-        else
-            wants_floats = true;
-    }
-    operand result = few ? j->ws->prepared : j->cpu->prepared;
-    if (!wants_groups) result.groups = NULL;
-    int first = few ? 0 : job_first_row(j, 0), end = few ? j->n_rows : job_first_row(j, 1);
-    for (int row = first; row < end; row++) {
-        float *kept = result.floats + (size_t)row * result.float_stride;
-        matmul_prepare_row(j, &result, row, wants_floats ? kept : j->ws->prepared.floats);
-    }
-    if (!few) pool_barrier(j->thread);
-    if (!j->op->norm && !j->op->gate) {
-        result.floats = job_row(j, j->op->in[0], 0);
-        result.float_stride = j->cpu->strides[j->op->in[0].buffer];
-    }
-    return result;
-}
-
-int cpu_tile_size(int n, int n_tiles) {
-    return round_up(divide_up(n, max_int(divide_up(n, TILE_TOKENS), n_tiles)), 4);
-}
-
-void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
-                   bool at_columns) {
-    workspace *ws = j->ws;
-    ws->tile_groups = ws->gathered;
-    for (int t = 0; t < tile.n; t++) {
-        size_t row = (size_t)(tile.choices ? tile.choices[t].row : tile.first + t);
-        size_t column = tile.choices && at_columns ? (size_t)tile.choices[t].column : 0;
-        ws->tile_floats[t] = in->floats + row * in->float_stride + column;
-        if (!in->groups) continue;
-        const activation_group *groups = in->groups + row * in->group_stride + column / GROUP;
-        if (tile.n == 1)
-            ws->tile_groups = groups; // one token's groups are already in the kernel's order
-        else
-            for (int g = 0; g < n_in / GROUP; g++) ws->gathered[g * tile.n + t] = groups[g];
-    }
-}
-
-void cpu_multiply(const cpu_job *j, const weight *w, int expert, int panel, int n_tokens,
-                  float *sums) {
-    const float *bias = job_vector(j, w->bias);
-    j->kernels->multiply(&(product){
-        .format = w->format,
-        .panel = cpu_panel(j, w, expert, panel),
-        .bias = bias ? bias + (size_t)expert * (size_t)round_up(w->n_out, PANEL_ROWS) +
-                           (size_t)panel * PANEL_ROWS
-                     : NULL,
-        .n_in = w->n_in,
-        .n_tokens = n_tokens,
-        .groups = j->ws->tile_groups,
-        .floats = j->ws->tile_floats,
-        .out = sums,
-        .out_stride = PANEL_ROWS,
-    });
-}
+typedef struct matmul_task {
+    piece piece;
+    slice out;
+    token_tile tile;
+} matmul_task;
 
 // The softcap of logits: cap tanh(x / cap) = 2 cap sigmoid(2 x / cap) - cap
 static void matmul_cap(const cpu_job *j, float *sums, float cap) {
@@ -13412,14 +14685,14 @@ static void matmul_cap(const cpu_job *j, float *sums, float cap) {
 }
 
 static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
-    int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
+    const int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
+    const float cap = op_cap(j->cpu->config.plan, j->op);
     for (int t = 0; t < tile.n; t++) {
         float *row = job_row(j, out, tile.first + t);
         if (!row) continue; // only its hidden state is wanted
         float *to = row + column;
         prefetch_floats(to + PANEL_ROWS, PANEL_ROWS);
         float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS;
-        float cap = op_cap(j->cpu->config.plan, j->op);
         if (cap > 0) matmul_cap(j, sums, cap);
         if (j->op->adds)
             j->kernels->blend(to, 1, sums, 1, PANEL_ROWS);
@@ -13442,52 +14715,86 @@ static void matmul_heads(const cpu_job *j, const operand *in) {
         operand own = *in;
         own.floats += (size_t)head * (size_t)w->n_in;
         if (own.groups) own.groups += (size_t)head * (size_t)w->n_in / GROUP;
-        cpu_load_tile(j, &own, tile, w->n_in, false);
+        cpu_load_tile(j, &own, tile, w->n_in);
         slice out = {j->op->out[0].buffer, j->op->out[0].first + head * w->n_out, w->n_out};
         for (int panel = run.first; panel < run.first + run.n; panel++) {
-            cpu_multiply(j, w, head, panel, tile.n, j->ws->sums[0]);
+            const bool is_last = panel + 1 == run.first + run.n;
+            const piece next = {w, min_int(head + is_last, w->n_experts - 1),
+                                is_last ? run.first : panel + 1, 0};
+            cpu_multiply(j, (piece){w, head, panel, ALL_PARTS}, cpu_piece_start(j, next), tile.n,
+                         j->ws->sums[0]);
             matmul_store(j, out, panel, tile);
         }
     }
 }
 
-// A NUMA node's panels of all the op's matrices form one list of tasks, so q, k and v need only one
-// barrier. If there are fewer panels than threads, the tiles get smaller, and a router's parts
-// become separate tasks.
+// If there are fewer panels than threads, the tiles get smaller. Only one thread takes a mapped
+// panel, since each would have to pack it.
+static matmul_tasks matmul_cut(const cpu_job *j) {
+    const op *o = j->op;
+    matmul_tasks tasks = {0};
+    for (int i = 0; i < o->n_matrices; i++) {
+        tasks.runs[i] = job_panels(j, o->matrices[i]);
+        tasks.n_panels += tasks.runs[i].n;
+    }
+    if (tasks.n_panels == 0 || j->n_rows == 0) return tasks;
+    const int n_sharers = j->cpu->config.mapped ? 1 : j->thread->n_node_threads / tasks.n_panels;
+    const int n_parts = cpu_n_parts(j, o->matrices[0]);
+    tasks.tile_size = cpu_tile_size(j->n_rows, n_sharers);
+    tasks.n_parts = cpu_shares_pieces(j, tasks.n_panels, tasks.n_panels * n_parts) ? n_parts : 1;
+    tasks.n = divide_up(j->n_rows, tasks.tile_size) * tasks.n_panels * tasks.n_parts;
+    return tasks;
+}
+
+static matmul_task matmul_find_task(const cpu_job *j, const matmul_tasks *tasks, int index) {
+    const int part = tasks->n_parts > 1 ? index % tasks->n_parts : ALL_PARTS;
+    const int first_row = index / tasks->n_parts / tasks->n_panels * tasks->tile_size;
+    int panel = index / tasks->n_parts % tasks->n_panels, i = 0;
+    for (; panel >= tasks->runs[i].n; i++) panel -= tasks->runs[i].n; // finds the matrix
+    return (matmul_task){{j->op->matrices[i], 0, tasks->runs[i].first + panel, part},
+                         j->op->out[i],
+                         {NULL, first_row, min_int(tasks->tile_size, j->n_rows - first_row)}};
+}
+
+static const uint8_t *matmul_task_start(const cpu_job *j, const matmul_tasks *tasks, int index) {
+    return cpu_piece_start(j, matmul_find_task(j, tasks, index).piece);
+}
+
+const uint8_t *cpu_matmul_start(const cpu_job *j) {
+    const matmul_tasks tasks = matmul_cut(j);
+    const int first = pool_node_share(j->thread, 0, tasks.n);
+    if (j->op->matrices[0]->n_experts > 1 || first == pool_node_share(j->thread, 1, tasks.n))
+        return NULL;
+    return matmul_task_start(j, &tasks, first);
+}
+
 void cpu_matmul(const cpu_job *j) {
     const op *o = j->op;
-    operand in = cpu_prepare(j, o->matrices, o->n_matrices);
-    panel_run runs[OP_MAX_SLICES] = {{0}};
-    int n_panels = 0, loaded = -1;
-    for (int i = 0; i < o->n_matrices; i++) {
-        runs[i] = job_panels(j, o->matrices[i]);
-        n_panels += runs[i].n;
-    }
-    if (n_panels == 0 || j->n_rows == 0) return;
+    operand in;
+    if (!cpu_prepare(j, o->matrices, o->n_matrices, &in)) return;
+    const matmul_tasks tasks = matmul_cut(j);
+    if (tasks.n == 0) return;
     if (o->matrices[0]->n_experts > 1) {
         matmul_heads(j, &in);
         return;
     }
-    // The threads for each panel. Only one takes a mapped panel, since each would have to pack it.
-    int n_sharers = j->cpu->config.mapped ? 1 : j->thread->n_node_threads / n_panels;
-    int size = cpu_tile_size(j->n_rows, n_sharers);
-    bool is_router = cpu_is_router(o);
-    bool by_part = is_router && j->n_rows <= FEW_ROWS && n_sharers > 1;
-    int n_tasks = n_panels * (by_part ? ROUTER_PARTS : divide_up(j->n_rows, size));
-    for_each_node_task (task, j->thread, n_tasks) {
-        int first = by_part ? 0 : task / n_panels * size, panel = task % n_panels, i = 0;
-        token_tile tile = {NULL, first, min_int(size, j->n_rows - first)};
-        if (first != loaded) cpu_load_tile(j, &in, tile, o->in[0].width, false);
-        loaded = first;
-        for (; panel >= runs[i].n; i++) panel -= runs[i].n; // finds the matrix
-        panel += runs[i].first;
-        if (!is_router)
-            cpu_multiply(j, o->matrices[i], 0, panel, tile.n, j->ws->sums[0]);
-        else if (!by_part)
-            cpu_route(j, i, panel, tile.n);
-        else if (!cpu_route_part(j, i, panel, task / n_panels))
-            continue;
-        matmul_store(j, o->out[i], panel, tile);
+    int loaded = -1;
+    for_each_node_task (index, j->thread, tasks.n) {
+        const matmul_task task = matmul_find_task(j, &tasks, index);
+        const uint8_t *next = cpu_takes_next_task(j, index, tasks.n)
+                                  ? matmul_task_start(j, &tasks, index + 1)
+                                  : cpu_next_op_start(j);
+        if (task.tile.first != loaded) cpu_load_tile(j, &in, task.tile, o->in[0].width);
+        loaded = task.tile.first;
+        if (task.piece.part == ALL_PARTS) {
+            cpu_multiply(j, task.piece, next, task.tile.n, j->ws->sums[0]);
+        } else {
+            shared_sums *parts = cpu_shared_sums(j, index - task.piece.part);
+            cpu_multiply(j, task.piece, next, task.tile.n, parts[task.piece.part].sums);
+            if (!cpu_finish_piece(parts, tasks.n_parts)) continue;
+            cpu_add_parts(j, parts, tasks.n_parts, task.tile.n, j->ws->sums[0]);
+        }
+        matmul_store(j, task.out, task.piece.panel, task.tile);
     }
 }
 
@@ -13505,10 +14812,10 @@ typedef struct tally {
 
 // The largest of each size among the blocks that the device owns. Scratch memory is sized by these.
 typedef struct extents {
-    int n_in;        // of a quantized matrix
-    int input_width; // of an op that multiplies
-    int float_width; // of an op that norms or gates its input first
-    int n_experts, n_choices, n_router_panels;
+    int input_width;      // of an op that prepares its input for a matmul
+    int float_width;      // of an op that norms, gates or rounds its input first
+    int activation_width; // of an MoE block, for all of a token's experts
+    int n_experts, n_choices;
     int head_size, partial_floats, delta_size;
     bool has_indexer;
     size_t row_partial_floats, staging_bytes;
@@ -13527,16 +14834,21 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
 // into one cache set.
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
+static bool memory_rounds_input(const op *o) {
+    if (o->kind != OP_FFN_UP) return cpu_wants_bf16(o, o->matrices, o->n_matrices);
+    const feed_forward *f = o->feed_forward;
+    const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    return cpu_wants_bf16(o, matrices, COUNT_OF(matrices));
+}
+
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
-    if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP || o->kind == OP_FFN_DOWN)
+    if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP)
         e->input_width = max_int(e->input_width, o->in[0].width);
-    if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
-    if (cpu_is_router(o)) {
-        slice last = o->out[o->n_matrices - 1];
-        e->n_router_panels =
-            max_int(e->n_router_panels, divide_up(last.first + last.width, PANEL_ROWS));
-    }
+    if (o->norm || o->gate || memory_rounds_input(o))
+        e->float_width = max_int(e->float_width, o->in[0].width);
     if (o->kind == OP_FFN_UP) {
+        if (o->feed_forward->n_used)
+            e->activation_width = max_int(e->activation_width, o->out[0].width);
         e->n_experts = max_int(e->n_experts, o->feed_forward->n_experts + 1);
         e->n_choices = max_int(e->n_choices, o->feed_forward->n_used + 1);
     }
@@ -13561,7 +14873,6 @@ static extents memory_extents(const cpu_config *config) {
     for (const weight *w = p->net->weights; w < p->net->weights + p->net->n_weights; w++) {
         if (!network_uses(p->net, config->blocks, w)) continue;
         e.staging_bytes = max_u64(e.staging_bytes, cpu_staging_bytes(w));
-        if (w->format->code_bits) e.n_in = max_int(e.n_in, w->n_in);
     }
     return e;
 }
@@ -13576,25 +14887,31 @@ static operand memory_operand(tally *t, const extents *e, int n_rows) {
 
 static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     uint64_t n_choices = (uint64_t)n_batch * (uint64_t)e->n_choices;
-    uint64_t tile_groups = (uint64_t)min_int(n_batch, TILE_TOKENS) * (uint64_t)(e->n_in / GROUP);
+    uint64_t tile_groups =
+        (uint64_t)min_int(n_batch, TILE_TOKENS) * (uint64_t)(e->input_width / GROUP);
     workspace ws = {.prepared = memory_operand(t, e, FEW_ROWS)};
     ws.gathered = memory_take(t, tile_groups, sizeof *ws.gathered);
     ws.staging = memory_take(t, e->staging_bytes, 1);
     ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(expert_choice));
     ws.sorted = memory_take(t, n_choices, sizeof(expert_choice));
     ws.expert_ends = memory_take(t, (uint64_t)e->n_experts + 1, sizeof(int));
-    ws.tiles = memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(token_tile));
+    ws.tiles =
+        memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(expert_tile));
     ws.scores = memory_take(t, QUERY_BLOCK, SCORE_STRIDE * sizeof(float));
     ws.head = memory_take(t, memory_stride(e->head_size), sizeof(float));
     ws.query_groups =
         memory_take(t, QUERY_BLOCK, (size_t)(e->head_size / GROUP) * sizeof(activation_group));
     ws.kv_panel =
         memory_take(t, PANEL_ROWS, max_u64(2 * (size_t)e->head_size, KV_CHUNK * sizeof(float)));
+    ws.halves = memory_take(t, cpu_query_stride(e->head_size), sizeof *ws.halves);
+    ws.integers = memory_take(t, cpu_query_stride(e->head_size), sizeof *ws.integers);
+    ws.queries = memory_take(t, QUERY_BLOCK, cpu_query_stride(e->head_size) * sizeof *ws.queries);
+    ws.weights = memory_take(t, QUERY_BLOCK, KV_CHUNK * sizeof *ws.weights);
     ws.tentative = memory_take(t, STATE_SLICE, (size_t)e->delta_size * sizeof(float));
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < COUNT_OF(ws.sums); i++)
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
+    for (int i = 0; i < COUNT_OF(ws.partials); i++)
         ws.partials[i] = memory_take(t, QUERY_BLOCK, (size_t)e->partial_floats * sizeof(float));
-    }
     return ws;
 }
 
@@ -13609,8 +14926,8 @@ static void memory_buffers(tally *t, cpu *c) {
     }
     c->prepared = memory_operand(t, &e, config->n_batch);
     c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(expert_choice));
-    c->routers = memory_take(t, (uint64_t)e.n_router_panels, sizeof *c->routers);
-    for (int i = 0; c->routers && i < e.n_router_panels; i++) atomic_init(&c->routers[i].n_done, 0);
+    c->activations =
+        memory_take(t, n_rows * (uint64_t)(e.activation_width / GROUP), sizeof *c->activations);
     c->rotations =
         memory_take(t, n_rows * ((uint64_t)net->ropes[0].n_pairs + (uint64_t)net->ropes[1].n_pairs),
                     2 * sizeof(float));
@@ -13628,6 +14945,9 @@ static void memory_buffers(tally *t, cpu *c) {
     c->n_ranked_rows = e.has_indexer ? min_int(config->n_batch, max_int(n_threads, FEW_ROWS)) : 0;
     c->ranks =
         memory_take(t, (uint64_t)c->n_ranked_rows * (uint64_t)config->n_ctx, sizeof *c->ranks);
+    c->shared_sums = memory_take(t, (uint64_t)n_threads * SHARED_SUMS, sizeof *c->shared_sums);
+    for (int i = 0; c->shared_sums && i < n_threads * SHARED_SUMS; i++)
+        atomic_init(&c->shared_sums[i].n_done, 0);
     c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
     for (int i = 0; i < n_threads; i++) {
         workspace ws = memory_workspace(t, &e, config->n_batch);
@@ -13680,6 +15000,87 @@ footprint cpu_measure(const cpu_config *config) {
     for (int i = 0; i < net->n_weights; i++)
         f.weights += cpu_weight_bytes(config, &net->weights[i]);
     return f;
+}
+
+// ==== src/cpu/operand.c
+// operand.c: turns an op's input rows into what the matmul kernels read.
+
+// A router is left alone, since a rounding could change its choice.
+bool cpu_wants_bf16(const op *o, const weight *const *matrices, int n_matrices) {
+    bool has_bf16 = false;
+    for (int i = 0; i < n_matrices; i++) {
+        if (!matrices[i] || matrices[i]->format->code_bits) continue;
+        if (matrices[i]->format->id != FORMAT_BF16) return false;
+        has_bf16 = true;
+    }
+    return has_bf16 && !cpu_is_router(o);
+}
+
+static void operand_prepare_row(const cpu_job *j, const operand *to, int row, float *floats) {
+    const op *o = j->op;
+    const float *x = job_row(j, o->in[0], row);
+    int width = o->in[0].width;
+    if (o->norm) {
+        for (int at = 0; at < width; at += o->norm->n_out)
+            job_rms_norm(j, floats + at, x + at, o->norm);
+        x = floats;
+    }
+    if (o->gate) {
+        j->kernels->gate(floats, x, job_row(j, o->in[1], row), o->gate == GATE_SILU,
+                         round_up(width, SUM_LANES));
+        x = floats;
+    }
+    if (to->groups)
+        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
+    if (to->are_floats_bf16) j->kernels->round_to_bf16(floats, x, round_up(width, SUM_LANES));
+}
+
+bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices,
+                 operand *prepared) {
+    bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
+    for (int i = 0; i < n_matrices; i++) {
+        if (!matrices[i]) continue;
+        if (matrices[i]->format->code_bits)
+            wants_groups = true;
+        else
+            wants_floats = true;
+    }
+    operand result = few ? j->ws->prepared : j->cpu->prepared;
+    if (!wants_groups) result.groups = NULL;
+    result.are_floats_bf16 = job_rounds_to_bf16(j, matrices, n_matrices);
+    const row_range rows = job_rows_to_prepare(j);
+    for (int row = rows.first; row < rows.end; row++) {
+        float *kept = result.floats + (size_t)row * result.float_stride;
+        operand_prepare_row(j, &result, row, wants_floats ? kept : j->ws->prepared.floats);
+    }
+    if (!j->op->norm && !j->op->gate && !result.are_floats_bf16) {
+        result.floats = job_row(j, j->op->in[0], 0);
+        result.float_stride = j->cpu->strides[j->op->in[0].buffer];
+    }
+    *prepared = result;
+    j->thread->has_next_stage = !few && j->thread->stage == 0;
+    return !j->thread->has_next_stage;
+}
+
+int cpu_tile_size(int n, int n_tiles) {
+    return round_up(divide_up(n, max_int(divide_up(n, TILE_TOKENS), n_tiles)), 4);
+}
+
+void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in) {
+    workspace *ws = j->ws;
+    ws->are_tile_floats_bf16 = in->are_floats_bf16;
+    ws->tile_groups = ws->gathered;
+    ws->tile_group_stride = (size_t)tile.n;
+    for (int t = 0; t < tile.n; t++) {
+        const size_t row = (size_t)(tile.choices ? tile.choices[t].row : tile.first + t);
+        ws->tile_floats[t] = in->floats + row * in->float_stride;
+        if (!in->groups) continue;
+        const activation_group *groups = in->groups + row * in->group_stride;
+        if (tile.n == 1)
+            ws->tile_groups = groups; // one token's groups are already in the kernel's order
+        else
+            for (int g = 0; g < n_in / GROUP; g++) ws->gathered[g * tile.n + t] = groups[g];
+    }
 }
 
 // ==== src/cpu/panel.c
@@ -13774,6 +15175,143 @@ void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
 
 #undef PANEL_INLINE
 
+// ==== src/cpu/piece.c
+// piece.c: multiplies one panel of a matrix by a tile of tokens, whole or in parts.
+//
+// In decode a matrix may have fewer panels than a large machine has threads. So a long row is
+// summed in parts (split-K), which are added in a fixed order. One thread usually does all of a
+// panel's parts. If that would leave threads idle, each part is a task, and whichever thread
+// finishes the last adds them up. The bits are the same either way.
+
+enum { PIECE_MIN_INPUTS = 1024, PIECE_MAX_PARTS = 8 };
+
+bool cpu_is_router(const op *o) {
+    if (o->kind != OP_MATMUL || !o->feed_forward) return false;
+    for (int i = 0; i < o->n_matrices; i++)
+        if (o->matrices[i]->format->code_bits) return false;
+    return true;
+}
+
+// A router has very few panels, so it always has the most parts.
+int cpu_n_parts(const cpu_job *j, const weight *w) {
+    if (cpu_is_router(j->op)) return PIECE_MAX_PARTS;
+    if (j->is_version_1) return 1;
+    return min_int(max_int(w->n_in / PIECE_MIN_INPUTS, 1), PIECE_MAX_PARTS);
+}
+
+// The first input of a part, or for part `n_parts` the end of the last.
+static int piece_first_input(const cpu_job *j, const weight *w, int part, int n_parts) {
+    if (part == 0 || part == n_parts) return part ? w->n_in : 0;
+    const int unit = cpu_is_router(j->op) ? 1 : max_int(w->format->block_weights, GROUP);
+    return w->n_in / unit * part / n_parts * unit;
+}
+
+// ---- What a thread reads next
+
+const uint8_t *cpu_piece_start(const cpu_job *j, piece p) {
+    const weight *w = p.matrix;
+    const uint8_t *panel = cpu_stored_panel(j->cpu, w, p.expert, p.panel);
+    if (!panel || p.part <= 0) return panel;
+    const int first = piece_first_input(j, w, p.part, cpu_n_parts(j, w));
+    return panel + PANEL_ROWS * format_bytes(w->format, first);
+}
+
+bool cpu_takes_next_task(const cpu_job *j, int task, int n_tasks) {
+    return task >= pool_node_share(j->thread, 0, n_tasks) &&
+           task + 1 < pool_node_share(j->thread, 1, n_tasks);
+}
+
+const uint8_t *cpu_next_op_start(const cpu_job *j) {
+    cpu_job next = *j;
+    for (next.op++; next.op < j->cpu->end_op; next.op++) {
+        next.n_rows = next.op->outputs_only ? j->cpu->step->n_outputs : j->cpu->step->n_rows;
+        if (next.op->kind == OP_MATMUL) return cpu_matmul_start(&next);
+        if (next.op->kind == OP_FFN_DOWN) return cpu_ffn_down_start(&next);
+        if (next.op->kind == OP_FFN_UP) break; // its experts have not been chosen
+    }
+    return NULL;
+}
+
+// ---- Multiplying
+
+// Multiplies inputs [first, end) of a panel's whole product.
+static void piece_multiply_inputs(const cpu_job *j, product p, int first, int end) {
+    const float *inputs[TILE_TOKENS];
+    if (first > 0) p.bias = NULL;
+    if (p.format->code_bits) {
+        p.groups += (size_t)(first / GROUP) * p.group_stride;
+    } else {
+        for (int t = 0; t < p.n_tokens; t++) inputs[t] = p.floats[t] + first;
+        p.floats = inputs;
+    }
+    p.panel += PANEL_ROWS * format_bytes(p.format, first);
+    p.n_in = end - first;
+    j->kernels->multiply(&p);
+}
+
+void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, float *sums) {
+    const workspace *ws = j->ws;
+    const weight *w = p.matrix;
+    const float *bias = job_vector(j, w->bias);
+    const size_t row =
+        ((size_t)p.expert * (size_t)divide_up(w->n_out, PANEL_ROWS) + (size_t)p.panel) * PANEL_ROWS;
+    product whole = {.format = w->format,
+                     .panel = cpu_panel(j, w, p.expert, p.panel),
+                     .bias = bias ? bias + row : NULL,
+                     .n_tokens = n_tokens,
+                     .groups = ws->tile_groups,
+                     .group_stride = ws->tile_group_stride,
+                     .floats = ws->tile_floats,
+                     .are_floats_bf16 = ws->are_tile_floats_bf16,
+                     .out_stride = PANEL_ROWS};
+    const int n_parts = cpu_n_parts(j, w);
+    const int first = max_int(p.part, 0), end = p.part == ALL_PARTS ? n_parts : p.part + 1;
+
+    // With nothing to prefetch, the kernel is pointed at this piece again, not at another thread's.
+    const int last_input = piece_first_input(j, w, end, n_parts);
+    whole.order = (read_order){whole.panel + PANEL_ROWS * format_bytes(w->format, last_input),
+                               next ? next : cpu_piece_start(j, p)};
+    for (int part = first; part < end; part++) {
+        whole.out = part == first ? sums : ws->sums[2];
+        piece_multiply_inputs(j, whole, piece_first_input(j, w, part, n_parts),
+                              piece_first_input(j, w, part + 1, n_parts));
+        if (part > first) j->kernels->blend(sums, 1, whole.out, 1, n_tokens * PANEL_ROWS);
+    }
+}
+
+// ---- Pieces as tasks
+
+// The share of a node's threads that `n` equal tasks keep busy.
+static float piece_balance(const cpu_job *j, int n) {
+    return (float)n / (float)round_up(n, j->thread->n_node_threads);
+}
+
+// A mapped panel is never shared, since each thread would have to pack it.
+bool cpu_shares_pieces(const cpu_job *j, int n_whole, int n_pieces) {
+    if (j->n_rows > FEW_ROWS || j->cpu->config.mapped || n_whole == 0) return false;
+    return n_pieces <= SHARED_SUMS * j->thread->n_node_threads &&
+           piece_balance(j, n_pieces) > 1.05F * piece_balance(j, n_whole);
+}
+
+shared_sums *cpu_shared_sums(const cpu_job *j, int index) {
+    const int node_first = j->thread->rank - j->thread->node_rank;
+    return j->cpu->shared_sums + (size_t)node_first * SHARED_SUMS + index;
+}
+
+bool cpu_finish_piece(shared_sums *first, int n) {
+    if (atomic_fetch_add(&first->n_done, 1) + 1 < n) return false;
+    atomic_store_explicit(&first->n_done, 0, memory_order_relaxed);
+    return true;
+}
+
+const shared_sums *cpu_add_parts(const cpu_job *j, const shared_sums *parts, int n_parts,
+                                 int n_tokens, float *sums) {
+    const int n = n_tokens * PANEL_ROWS;
+    memcpy(sums, parts[0].sums, (size_t)n * sizeof *sums);
+    for (int i = 1; i < n_parts; i++) j->kernels->blend(sums, 1, parts[i].sums, 1, n);
+    return parts + n_parts;
+}
+
 // ==== src/cpu/roofline.c
 // roofline.c: measures the peak memory bandwidth and int8 arithmetic of the device's
 // threads.
@@ -13849,9 +15387,13 @@ ROOFLINE_LOOP(roofline_avx2, 32,
 ROOFLINE_LOOP(roofline_avx512, 64,
               "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
 ROOFLINE_LOOP(roofline_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
+// vpdpbusd of ymm14 and ymm15, in numbers so that any assembler takes it.
+ROOFLINE_LOOP(roofline_avx_vnni, 32,
+              ".byte 0xc4, 0xc2 - (\\r >> 3 << 7), 0x0d, 0x50, 0xc7 + ((\\r & 7) << 3)")
 
 static roofline_loop *roofline_find_loop(const kernels *k) {
-    if (k == avx512_vnni_kernels()) return roofline_vnni;
+    if (k == avx512_vnni_kernels() || k == avx512_bf16_kernels()) return roofline_vnni;
+    if (k == avx_vnni_kernels()) return roofline_avx_vnni;
     if (k == avx512_kernels()) return roofline_avx512;
     return k == avx2_kernels() ? roofline_avx2 : NULL;
 }
@@ -13921,63 +15463,107 @@ infer_peaks cpu_roofline(device *d) {
     return best;
 }
 
-// ==== src/cpu/router.c
-// router.c: the matmul of an MoE router. A router has only a few panels, of long rows of floats,
-// which would leave most threads of a large machine idle. So its inputs are cut into ROUTER_PARTS,
-// whose sums are added in a fixed order. The bits are the same whether one thread does the parts or
-// many.
+// ==== src/cpu/routing.c
+// routing.c: chooses each token's experts (MoE), and sorts the tokens by expert, so that each
+// expert is read once for all the tokens that chose it. The dense branch is one more expert, which
+// every token chooses.
 
-bool cpu_is_router(const op *o) {
-    if (o->kind != OP_MATMUL || !o->feed_forward) return false;
-    for (int i = 0; i < o->n_matrices; i++)
-        if (o->matrices[i]->format->code_bits) return false;
-    return true;
+static int routing_per_row(const feed_forward *f) {
+    return f->dense.up ? f->n_used + 1 : f->n_used;
 }
 
-// Describes a panel's whole product. router_multiply narrows it to one part and sets its output.
-static product router_product(const cpu_job *j, int index, int panel, int n_tokens) {
-    const weight *w = j->op->matrices[index];
-    const float *bias = job_vector(j, w->bias);
-    return (product){.format = w->format,
-                     .panel = cpu_panel(j, w, 0, panel),
-                     .bias = bias ? bias + (size_t)panel * PANEL_ROWS : NULL,
-                     .n_in = w->n_in,
-                     .n_tokens = n_tokens,
-                     .out_stride = PANEL_ROWS};
+// Writes a row's scaled router scores, or their sigmoids, to `scores`. The op's input must stay as
+// it is, since other threads read it too.
+static void routing_find_scores(const cpu_job *j, const feed_forward *f, int row, float *scores) {
+    int n = round_up(f->n_experts, SUM_LANES);
+    j->kernels->scale(scores, job_row(j, j->op->in[2], row), f->score_scale, NULL, n);
+    if (!f->has_sigmoid) return;
+    float ones[SUM_LANES];
+    for (int i = 0; i < SUM_LANES; i++) ones[i] = 1;
+    for (int i = 0; i < n; i += SUM_LANES)
+        j->kernels->gate(scores + i, ones, scores + i, false, SUM_LANES);
 }
 
-static void router_multiply(const cpu_job *j, product p, int part, float *out) {
-    const float *inputs[TILE_TOKENS];
-    int first = p.n_in * part / ROUTER_PARTS;
-    for (int t = 0; t < p.n_tokens; t++) inputs[t] = j->ws->tile_floats[t] + first;
-    p.panel += PANEL_ROWS * format_bytes(p.format, first);
-    p.n_in = p.n_in * (part + 1) / ROUTER_PARTS - first;
-    if (part > 0) p.bias = NULL;
-    p.floats = inputs;
-    p.out = out;
-    j->kernels->multiply(&p);
+// Picks a row's top n_used experts, by insertion sort, and weighs them. A softmax that is
+// renormalised over the chosen experts is a softmax of their scores alone.
+static void routing_choose(const cpu_job *j, const feed_forward *f, int row,
+                           expert_choice *chosen) {
+    const float *bias = job_vector(j, f->choice_bias), *scales = job_vector(j, f->expert_scales);
+    float *scores = j->ws->scores, sum = 0;
+    routing_find_scores(j, f, row, scores);
+    for (int expert = 0, n = 0; expert < f->n_experts; expert++) {
+        float score = bias ? scores[expert] + bias[expert] : scores[expert];
+        if (n == f->n_used && !(score > chosen[n - 1].weight)) continue;
+        if (n < f->n_used) n++;
+        int at = n - 1;
+        for (; at > 0 && score > chosen[at - 1].weight; at--) chosen[at] = chosen[at - 1];
+        chosen[at] = (expert_choice){.row = row, .expert = expert, .weight = score};
+    }
+    for (expert_choice *c = chosen; c < chosen + f->n_used; c++) {
+        const float score = scores[c->expert];
+        c->weight = f->has_sigmoid ? score : exponential(score - scores[chosen[0].expert]);
+        sum += c->weight;
+    }
+    for (int i = 0; i < f->n_used; i++) {
+        chosen[i].weight *=
+            f->routed_scale / fmaxf(sum, 0x1p-14F) * (scales ? scales[chosen[i].expert] : 1);
+        chosen[i].column = plan_expert_column(f, i);
+    }
+    if (!f->dense.up) return;
+    float gate = f->dense_gate ? times_sigmoid(1, *job_row(j, j->op->in[3], row)) : 1;
+    chosen[f->n_used] = (expert_choice){.row = row, .expert = f->n_experts, .weight = gate};
 }
 
-void cpu_route(const cpu_job *j, int index, int panel, int n_tokens) {
-    float *const *sums = j->ws->sums;
-    product p = router_product(j, index, panel, n_tokens);
-    router_multiply(j, p, 0, sums[0]);
-    for (int part = 1; part < ROUTER_PARTS; part++) {
-        router_multiply(j, p, part, sums[1]);
-        j->kernels->blend(sums[0], 1, sums[1], 1, n_tokens * PANEL_ROWS);
+static expert_choice *routing_choices(const cpu_job *j) {
+    return j->n_rows <= FEW_ROWS ? j->ws->choices : j->cpu->choices;
+}
+
+void cpu_choose_experts(const cpu_job *j) {
+    const feed_forward *f = j->op->feed_forward;
+    const row_range rows = job_rows_to_prepare(j);
+    for (int row = rows.first; row < rows.end; row++)
+        routing_choose(j, f, row, routing_choices(j) + (size_t)row * (size_t)routing_per_row(f));
+}
+
+// Cuts each expert's run of the sorted choices into tiles.
+static void routing_cut_tiles(workspace *ws, const feed_forward *f) {
+    size_t n_groups = 0;
+    ws->n_tiles = 0;
+    for (int e = 0, first = 0; e <= f->n_experts; first = ws->expert_ends[e++]) {
+        const bool is_dense = e == f->n_experts;
+        const glu *branch = is_dense ? &f->dense : &f->routed;
+        const int n = ws->expert_ends[e] - first, size = n ? cpu_tile_size(n, 1) : 0;
+        if (is_dense) ws->n_routed_tiles = ws->n_tiles;
+        for (int at = 0; at < n; at += size) {
+            const token_tile tokens = {ws->sorted + first + at, at, min_int(size, n - at)};
+            ws->tiles[ws->n_tiles++] = (expert_tile){tokens, branch, is_dense ? 0 : e, n_groups};
+            n_groups += (size_t)tokens.n * (size_t)(branch->down->n_in / GROUP);
+        }
     }
 }
 
-bool cpu_route_part(const cpu_job *j, int index, int panel, int part) {
-    router_sums *shared = &j->cpu->routers[j->op->out[index].first / PANEL_ROWS + panel];
-    router_multiply(j, router_product(j, index, panel, j->n_rows), part, shared->parts[part]);
-    if (atomic_fetch_add(&shared->n_done, 1) + 1 < ROUTER_PARTS) return false;
-    atomic_store(&shared->n_done, 0);
-    int n = j->n_rows * PANEL_ROWS;
-    float *total = j->ws->sums[0];
-    memcpy(total, shared->parts[0], (size_t)n * sizeof *total);
-    for (int i = 1; i < ROUTER_PARTS; i++) j->kernels->blend(total, 1, shared->parts[i], 1, n);
-    return true;
+// A counting sort is so quick that each thread repeats it rather than wait for one.
+void cpu_sort_choices(const cpu_job *j) {
+    const feed_forward *f = j->op->feed_forward;
+    const expert_choice *choices = routing_choices(j);
+    const int n_choices = j->n_rows * routing_per_row(f);
+    int *ends = j->ws->expert_ends;
+    memset(ends, 0, ((size_t)f->n_experts + 2) * sizeof *ends);
+    for (int i = 0; i < n_choices; i++) ends[choices[i].expert + 1]++;
+    for (int e = 0; e < f->n_experts; e++) ends[e + 1] += ends[e];
+    for (int i = 0; i < n_choices; i++) j->ws->sorted[ends[choices[i].expert]++] = choices[i];
+    routing_cut_tiles(j->ws, f);
+}
+
+uint64_t cpu_routing(const cpu *c) {
+    const workspace *ws = c->workspaces;
+    uint64_t sum = 0;
+    for (int i = 0; i < ws->n_routed_tiles; i++) {
+        const token_tile tile = ws->tiles[i].tokens;
+        for (int t = 0; t < tile.n; t++)
+            sum += step_route(tile.choices[t].row, tile.choices[t].expert);
+    }
+    return sum;
 }
 
 // ==== src/cpu/rows.c
@@ -14060,7 +15646,7 @@ static void scalar_add_run(const product *p, const uint8_t *blocks, int first, i
     for (int at = 0; at < n; at += GROUP) {
         weight_group w =
             format_decode(f, blocks + format_bytes(f, at), at % f->block_weights / GROUP);
-        const activation_group *x = p->groups + (size_t)(first + at) / GROUP * (size_t)p->n_tokens;
+        const activation_group *x = p->groups + (size_t)(first + at) / GROUP * p->group_stride;
         for (int t = 0; t < p->n_tokens; t++) {
             float *sum = sums + (size_t)t * p->out_stride;
             *sum = scalar_add_group(*sum, f, &w, &x[t]);
@@ -14079,6 +15665,21 @@ static void scalar_multiply(const product *p) {
         for (int r = 0; r < PANEL_ROWS; r++) {
             panel_extract(blocks, p->panel, r, p->format, from, to);
             scalar_add_run(p, blocks, first, n, p->out + r);
+        }
+    }
+}
+
+static void scalar_multiply_int16(const int16_product *p) {
+    for (size_t t = 0; t < (size_t)p->n_tokens; t++) {
+        const int16_t *column = p->panel, *x = p->tokens + t * p->token_stride;
+        uint32_t sums[PANEL_ROWS] = {0}; // unsigned, since rows that are not in use may overflow
+        for (int i = 0; i < p->n_pairs; i++, x += 2)
+            for (int r = 0; r < PANEL_ROWS; r++, column += 2)
+                sums[r] += (uint32_t)(column[0] * x[0]) + (uint32_t)(column[1] * x[1]);
+        for (size_t r = 0; r < PANEL_ROWS; r++) {
+            const float sum = (float)(int32_t)sums[r] * p->token_scales[t];
+            p->out[t * p->out_stride + r] =
+                p->row_scales ? sum * bf16_to_float(p->row_scales[r]) : sum;
         }
     }
 }
@@ -14110,6 +15711,12 @@ static void scalar_blend(float *y, float a, const float *x, float b, int n) {
     for (int i = 0; i < n; i++) y[i] = fused(b, x[i], a * y[i]);
 }
 
+static void scalar_add_to_rows(float *const *rows, size_t column, const float *sums,
+                               const float *weights, int n) {
+    for (int t = 0; t < n; t++, sums += PANEL_ROWS)
+        scalar_blend(rows[t] + column, 1, sums, weights[t], PANEL_ROWS);
+}
+
 static void scalar_gate(float *out, const float *x, const float *gates, bool silu, int n) {
     for (int i = 0; i < n; i++) out[i] = times_sigmoid(silu ? x[i] * gates[i] : x[i], gates[i]);
 }
@@ -14121,7 +15728,7 @@ static float scalar_softmax(float *x, int n, float *max) {
         x[i] = x[i] - top < EXP_MIN ? 0 : exponential(x[i] - top);
         lanes[i % SUM_LANES] += x[i];
     }
-    *max = top;
+    *max = top + 0; // never -0
     return kernel_sum_lanes(lanes);
 }
 
@@ -14155,6 +15762,45 @@ static void scalar_recur(const delta_rule *d) {
     }
 }
 
+static float scalar_round_to_int16(int16_t *out, const float *x, float factor, int n) {
+    float lanes[SUM_LANES] = {0};
+    for (int i = 0; i < n; i++) {
+        const float rounded = fused(x[i], factor, ROUNDER), value = rounded - ROUNDER;
+        out[i] = (int16_t)float_to_bits(rounded);
+        lanes[i % SUM_LANES] = fused(value, value, lanes[i % SUM_LANES]);
+    }
+    return kernel_sum_lanes(lanes);
+}
+
+// The scales are powers of two, so their products are exact.
+static float scalar_round_weights(int16_t *out, float *x, const uint16_t *scales, int n) {
+    float lanes[SUM_LANES] = {0}, largest = 0;
+    for (int i = 0; i < n; i++) {
+        x[i] = x[i] == 0 ? 0 : x[i] * bf16_to_float(scales[i]);
+        largest = x[i] > largest ? x[i] : largest;
+        lanes[i % SUM_LANES] += x[i];
+    }
+    const float unit = kernel_weight_unit(largest, kernel_sum_lanes(lanes));
+    scalar_round_to_int16(out, x, 1 / unit, n);
+    return unit;
+}
+
+static void scalar_round_to_bf16(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i++) {
+        const uint32_t bits = float_to_bits(x[i]);
+        const uint32_t rounded = isnan(x[i]) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+        out[i] = float_from_bits(rounded & 0xffff0000);
+    }
+}
+
+static void scalar_to_halves(uint16_t *out, const float *x, int n) {
+    for (int i = 0; i < n; i++) out[i] = half_from_float(x[i]);
+}
+
+static void scalar_from_halves(float *out, const uint16_t *halves, int n) {
+    for (int i = 0; i < n; i++) out[i] = half_to_float(halves[i]);
+}
+
 static void scalar_widen(float *out, const format *f, const uint8_t *const *rows, size_t offset,
                          int n) {
     for (size_t i = 0; i < (size_t)n; i++)
@@ -14165,14 +15811,21 @@ const kernels *scalar_kernels(void) {
     static const kernels table = {
         .name = "scalar",
         .multiply = scalar_multiply,
+        .multiply_int16 = scalar_multiply_int16,
         .quantize = scalar_quantize,
         .sum_squares = scalar_sum_squares,
         .scale = scalar_scale,
         .blend = scalar_blend,
+        .add_to_rows = scalar_add_to_rows,
         .gate = scalar_gate,
         .softmax = scalar_softmax,
         .convolve = scalar_convolve,
         .recur = scalar_recur,
+        .round_to_int16 = scalar_round_to_int16,
+        .round_weights = scalar_round_weights,
+        .round_to_bf16 = scalar_round_to_bf16,
+        .to_halves = scalar_to_halves,
+        .from_halves = scalar_from_halves,
         .widen = scalar_widen,
     };
     return &table;
@@ -14190,12 +15843,6 @@ typedef struct cpu_state_io {
     op_range ops;
 } cpu_state_io;
 
-// Copies between the device's memory (`ours`) and a transfer's bytes. Returns `theirs + size`.
-INFER_INLINE uint8_t *cpu_state_copy(uint8_t *ours, uint8_t *theirs, size_t size, bool is_inward) {
-    memcpy(is_inward ? ours : theirs, is_inward ? theirs : ours, size);
-    return theirs + size;
-}
-
 // Copies position `at` of a chunk. In a panel of keys, a block of any of the three formats is a
 // 16-bit field and then 32-bit words, each interleaved with those of the other positions.
 static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, uint8_t *bytes,
@@ -14204,20 +15851,31 @@ static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, ui
     const size_t block_bytes = (size_t)a->key_format->block_bytes;
     const size_t row = at % PANEL_ROWS;
     if (attention_is_latent(a)) {
-        cpu_state_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
+        kv_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
         return;
     }
     uint8_t *field = chunk + (at - row) * key_bytes, *end = field + PANEL_ROWS * key_bytes;
     for (; field < end; field += block_bytes * PANEL_ROWS) {
-        bytes = cpu_state_copy(field + 2 * row, bytes, 2, is_inward);
+        bytes = kv_copy(field + 2 * row, bytes, 2, is_inward);
         for (size_t word = 2; word < block_bytes; word += 4)
-            bytes = cpu_state_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
+            bytes = kv_copy(field + word * PANEL_ROWS + 4 * row, bytes, 4, is_inward);
     }
     uint8_t *column = chunk + KV_CHUNK * key_bytes + at * kv_column_bytes(a);
     for (int i = 0; i < a->value_head_dim; i += PANEL_ROWS) {
         const int n_values = min_int(a->value_head_dim - i, PANEL_ROWS);
-        bytes = cpu_state_copy(column, bytes, format_bytes(a->value_format, n_values), is_inward);
+        bytes = kv_copy(column, bytes, format_bytes(a->value_format, n_values), is_inward);
         column += KV_CHUNK * kv_column_bytes(a);
+    }
+}
+
+static void cpu_state_convert_int16_row(const cpu_job *j, uint8_t *chunk, size_t at, uint8_t *bytes,
+                                        bool is_inward) {
+    const attention *a = j->op->attention;
+    for (kv_side side = KV_KEY; side <= KV_VALUE; side++) {
+        const size_t length = (size_t)(side == KV_KEY ? a->head_dim : a->value_head_dim);
+        if (!is_inward) kv_int16_fetch(j, chunk, at, side);
+        bytes = kv_copy(j->ws->halves, bytes, length * sizeof(uint16_t), is_inward);
+        if (is_inward) kv_int16_store(j, chunk, at, side);
     }
 }
 
@@ -14226,6 +15884,11 @@ static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io,
                               uint8_t *bytes) {
     const state_transfer *x = io->transfer;
     const attention *a = o->attention;
+    const cpu_job j = {.cpu = io->cpu,
+                       .kernels = io->cpu->kernels,
+                       .ws = &io->cpu->workspaces[thread->index],
+                       .op = o,
+                       .is_version_1 = x->is_version_1 != 0};
     const size_t row_bytes = attention_row_bytes(a);
     const int n = x->end - x->first;
     const int first = pool_share(thread, thread->index, n);
@@ -14234,8 +15897,12 @@ static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io,
         for (int i = first; i < end; i++) {
             const int position = x->first + i;
             uint8_t *chunk = kv_find_chunk(io->cpu, io->session, a, position / KV_CHUNK, head);
-            cpu_state_copy_row(a, chunk, (size_t)position % KV_CHUNK, bytes + (size_t)i * row_bytes,
-                               x->is_inward);
+            const size_t at = (size_t)position % KV_CHUNK;
+            uint8_t *row = bytes + (size_t)i * row_bytes;
+            if (kv_is_int16(&j))
+                cpu_state_convert_int16_row(&j, chunk, at, row, x->is_inward);
+            else
+                cpu_state_copy_row(a, chunk, at, row, x->is_inward);
         }
         bytes += (size_t)n * row_bytes;
     }
@@ -14249,11 +15916,12 @@ static void cpu_state_copy_recurrent(const pool_thread *thread, const cpu_state_
     const size_t end = size * (size_t)(thread->index + 1) / n_threads;
     uint8_t *state = io->session->states[o->state.slot];
     if (io->transfer->kind == TRANSFER_CHECKPOINT) state += size;
-    cpu_state_copy(state + first, bytes + first, end - first, io->transfer->is_inward);
+    kv_copy(state + first, bytes + first, end - first, io->transfer->is_inward);
 }
 
 static void cpu_state_copy_ops(pool_thread *thread, void *context) {
     const cpu_state_io *io = context;
+    const uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
     uint8_t *bytes = io->bytes;
     for (int i = io->ops.first; i < io->ops.end; i++) {
         const op *o = &io->cpu->config.plan->ops[i];
@@ -14265,6 +15933,7 @@ static void cpu_state_copy_ops(pool_thread *thread, void *context) {
             cpu_state_copy_recurrent(thread, io, o, bytes);
         bytes += size;
     }
+    cpu_swap_float_mode(host_mode);
 }
 
 bool cpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,
@@ -14359,6 +16028,10 @@ static uint8_t *weights_find(const cpu *c, const weight *w, int expert, int pane
     while (panel >= part->panels.first + part->panels.n) part++;
     size_t index = (size_t)expert * (size_t)part->panels.n + (size_t)(panel - part->panels.first);
     return part->data ? part->data + index * weights_panel_bytes(w) : NULL;
+}
+
+const uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel) {
+    return weights_find(c, w, expert, panel);
 }
 
 const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel) {
@@ -18351,8 +20024,10 @@ INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_sha
 enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256 };
 
 // The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
-// inputs, and a GEMM on the GPU by f16 inputs.
+// inputs, and a GEMM on the GPU by f16 inputs. The CPU also rounds the inputs of BF16 weights to
+// BF16, which costs 3e-6 each time; a block does it twice, and its softmax or gate amplifies that.
 #define GPU_CHECK_FLOAT_ERROR 2e-5
+#define GPU_CHECK_BF16_ERROR 1e-4
 #define GPU_CHECK_QUANTIZED_ERROR 1e-3
 
 typedef struct gpu_check {
@@ -18483,8 +20158,9 @@ static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t 
     snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
     bool is_quantized = c->format->code_bits || c->plan.net->value_format->code_bits;
-    c->report(c->user, name, worst,
-              is_quantized ? GPU_CHECK_QUANTIZED_ERROR : GPU_CHECK_FLOAT_ERROR);
+    double tolerance = c->format->id == FORMAT_BF16 ? GPU_CHECK_BF16_ERROR : GPU_CHECK_FLOAT_ERROR;
+    if (is_quantized) tolerance = GPU_CHECK_QUANTIZED_ERROR;
+    c->report(c->user, name, worst, tolerance);
 }
 
 static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *err) {
@@ -18664,6 +20340,7 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
 }
 
 #undef GPU_CHECK_FLOAT_ERROR
+#undef GPU_CHECK_BF16_ERROR
 #undef GPU_CHECK_QUANTIZED_ERROR
 #undef GPU_CHECK_SMALL
 #undef GPU_CHECK_EXPERTS
@@ -18848,7 +20525,8 @@ node_shard *node_cut_shards(const network *whole, int n_ranks, arena *a, infer_e
         node_shard *s = &shards[i];
         if (!network_load(&s->net, whole->gguf, a, err)) return NULL;
         s->net.draft_inputs = whole->draft_inputs;
-        if (!network_set_cache(&s->net, whole->key_format->name, whole->value_format->name, err) ||
+        if (!network_set_cache(&s->net, network_cache_type(whole, false),
+                               network_cache_type(whole, true), err) ||
             !shard_cut(&s->net, i, n_ranks, s->owned, a, err) ||
             !plan_build(&s->plan, &s->net, a, err))
             return NULL;
@@ -20530,6 +22208,8 @@ typedef struct wire_model { // the manifest follows
     uint64_t revision;      // of the coordinator's files
 } wire_model;
 
+enum { WIRE_CACHE_I16 = 25 }; // ggml's id for int16, as a format of the KV cache
+
 typedef struct wire_load {
     uint64_t memory_limit;
     uint32_t first_layer, n_layers, n_ctx, n_batch;
@@ -20585,7 +22265,7 @@ typedef struct wire_step { // the spans follow, and then the rows
 _Static_assert(sizeof(wire_hello) == 56 && sizeof(wire_offer) == 264 &&
                    sizeof(wire_rendezvous) == 832 && sizeof(wire_load) == 72,
                "the protocol's layout");
-_Static_assert(sizeof(step_span) == 32 && sizeof(state_transfer) == 20 &&
+_Static_assert(sizeof(step_span) == 36 && sizeof(state_transfer) == 24 &&
                    sizeof(calibration_request) == 12 && sizeof(node_speed) == 16 &&
                    sizeof(split_history) == 24,
                "these structs of other folders are payloads too");
@@ -21372,8 +23052,8 @@ static wire_load cluster_describe_load(const cluster *c, const cluster_layout *l
         .n_machines = layout->remembers_layers ? (uint32_t)c->n_nodes : 0,
         .pace = (float)assigned->pace,
         .n_evicted = (uint32_t)assigned->n_evicted,
-        .key_format = (uint16_t)net->key_format->id,
-        .value_format = (uint16_t)net->value_format->id,
+        .key_format = net->has_int16_cache ? WIRE_CACHE_I16 : (uint16_t)net->key_format->id,
+        .value_format = net->has_int16_cache ? WIRE_CACHE_I16 : (uint16_t)net->value_format->id,
         .draft_inputs = net->draft_inputs,
         .is_shard = layout->shards != NULL,
     };
@@ -24047,12 +25727,17 @@ static bool connection_cut_shard(worker_connection *conn, bool *owned, infer_err
                                      &conn->arena, err);
 }
 
+static const char *connection_cache_type(uint16_t id) {
+    if (id == WIRE_CACHE_I16) return "i16";
+    return format_find(id) ? format_find(id)->name : "";
+}
+
 static bool connection_plan(worker_connection *conn, const wire_load *load, infer_error *err) {
     const network *net = &conn->net;
-    const format *keys = format_find(load->key_format), *values = format_find(load->value_format);
     bool *owned = arena_alloc(&conn->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
     if (!owned || !network_load(&conn->net, &conn->gguf, &conn->arena, err)) return false;
-    if (!network_set_cache(&conn->net, keys ? keys->name : "", values ? values->name : "", err))
+    if (!network_set_cache(&conn->net, connection_cache_type(load->key_format),
+                           connection_cache_type(load->value_format), err))
         return false;
     if (!connection_set_draft_inputs(&conn->net, &load->draft_inputs, err)) return false;
     if (load->is_shard && !connection_cut_shard(conn, owned, err)) return false;
@@ -24323,8 +26008,9 @@ typedef enum record_kind {
 } record_kind;
 
 // A header's `rounding` says which devices computed the state, since they round differently. It is
-// 0 for one CPU or a layer split of CPUs. A tensor split adds the number of its ranks.
-enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9 };
+// 0 for one CPU or a layer split of CPUs. A tensor split adds the number of its ranks. Any KV cache
+// type but i16 adds ROUNDING_FLOAT_ATTENTION.
+enum { ROUNDING_GPU = 1 << 8, ROUNDING_MIXED = 1 << 9, ROUNDING_FLOAT_ATTENTION = 1 << 10 };
 
 typedef struct record_header {
     uint32_t magic, version;
@@ -25514,7 +27200,7 @@ bool session_reader_next(session_reader *in, state_record *r, arena *a, infer_er
 // draft_network.c: a drafter's weights: finding them, their part of the budget, and loading them.
 
 // ==== src/decode/drafters.h
-// drafters.h: the two drafters, as speculation.c uses them.
+// drafters.h: the two drafters, as speculation.c uses them, and the sampler that drafts.
 #ifndef INFER_DRAFTERS_H
 #define INFER_DRAFTERS_H
 
@@ -25524,7 +27210,8 @@ bool session_reader_next(session_reader *in, state_record *r, arena *a, infer_er
 //
 // sampler.c picks a token. A drafter proposes the tokens that may follow a history: lookup.c from
 // n-grams of the history itself, and drafting.c with a draft network (an MTP module, a DFlash model
-// or a small model) that draft_network.c loads. The engine verifies a draft in its next step.
+// or a small model) that draft_network.c loads. A draft network chooses with the settings and the
+// noise of the session's sampler. The engine verifies a draft in its next step.
 // speculation.c learns how often each drafter is right and what a longer step costs, and chooses
 // the drafter and the draft length that give the most tokens a second. All of it takes tokens and
 // state of its own, never a session.
@@ -25543,6 +27230,20 @@ INFER_PRIVATE int sampler_vocabulary_size(const infer_sampler *sampler);
 
 // How many of the best logits decide its picks, whatever the others are; 0 if that is over `most`.
 INFER_PRIVATE int sampler_candidates(const infer_sampler *sampler, int most);
+
+enum { DRAFT_SAMPLING_BIASES = 512 };
+
+// What a drafter needs to choose as a sampler will. It is a copy, since a step may come after the
+// sampler is freed. It lacks the mask, and any biases that do not fit. Zeros choose greedily.
+typedef struct draft_sampling {
+    infer_sampler_options options; // its hooks are never called
+    infer_logit_bias biases[DRAFT_SAMPLING_BIASES];
+    uint64_t draw_offset; // added to a position, it gives the number of that token's draw
+} draft_sampling;
+
+// Copies the settings of a sampler whose next pick is the token at `position`.
+INFER_PRIVATE void sampler_share(const infer_sampler *sampler, int position,
+                                 draft_sampling *shared);
 
 // ---- What a session keeps
 
@@ -25573,6 +27274,7 @@ typedef struct draft_session {
     int id, n_ctx;             // of the session, on the devices
     const infer_token *tokens; // its history
     acceptance_stats stats;
+    draft_sampling sampling; // of the sampler that it last generated with
 
     int n_filled;    // positions of the draft network's KV caches
     float *features; // the target's latest hidden states, which wait to be used together
@@ -25598,6 +27300,7 @@ typedef struct draft_network {
     int target_batch;
     float *target_norm; // the weights of its last RMSNorm
     float *embedded, *rows, *logits, *hidden;
+    infer_sampler *sampler; // chooses for each session in turn
 } draft_network;
 
 INFER_PRIVATE node_drafter draft_network_describe(const draft_network *d); // accepts NULL
@@ -25701,6 +27404,17 @@ enum { LOOKUP_MAX_MATCH = 1 << (SPECULATION_CASES - 1) };
 INFER_PRIVATE drafter_propose lookup_propose;
 INFER_PRIVATE drafter_propose drafting_propose;
 
+// A sampler that takes on each session's settings in turn, and the most memory that it needs.
+INFER_PRIVATE infer_sampler *sampler_new_for_drafts(allocator host, int n_vocab, infer_error *err);
+INFER_PRIVATE uint64_t sampler_bytes_for_drafts(int n_vocab);
+
+// Chooses the token that follows the session's first `n_tokens` and the draft so far, from the
+// logits that the caller has written to sampler_draft_logits. A token whose logit is never written
+// is never chosen. Returns -1 if none is allowed.
+INFER_PRIVATE float *sampler_draft_logits(infer_sampler *s);
+INFER_PRIVATE infer_token sampler_draft(infer_sampler *s, const draft_session *ds, int n_tokens,
+                                        const token_draft *draft);
+
 // Reads the header of the draft network that the options name, or else of the target's MTP module.
 // `*d` stays NULL if there is none. Close it after a failure too.
 INFER_PRIVATE bool draft_network_open(draft_network **d, const infer_model_options *options,
@@ -25767,6 +27481,7 @@ bool draft_network_open(draft_network **d, const infer_model_options *options, d
 void draft_network_close(draft_network **d) {
     if (!*d) return;
     if ((*d)->device) (*d)->device->free((*d)->device);
+    infer_sampler_free((*d)->sampler);
     gguf_close(&(*d)->gguf);
     *d = NULL;
 }
@@ -25793,7 +27508,8 @@ static size_t draft_network_logit_bytes(const draft_network *d) {
 memory_overhead draft_network_overhead(const draft_network *d, const plan *target) {
     const size_t row_bytes = draft_network_row_bytes(d, target) + CACHE_LINE;
     return (memory_overhead){
-        .fixed = (2 * DRAFTING_ROWS + 4) * row_bytes + draft_network_logit_bytes(d),
+        .fixed = (2 * DRAFTING_ROWS + 4) * row_bytes + draft_network_logit_bytes(d) +
+                 sampler_bytes_for_drafts(target->net->n_vocab),
         .per_session = (uint64_t)DRAFTING_ROWS * (uint64_t)d->net.draft.n_features * sizeof(float),
     };
 }
@@ -25814,7 +27530,8 @@ static bool draft_network_allocate(draft_network *d, arena *a, infer_error *err)
         *buffers[i].buffer = arena_reserve(a, buffers[i].size, 1, err);
         if (!*buffers[i].buffer) return false;
     }
-    return true;
+    d->sampler = sampler_new_for_drafts(a->allocator, d->target->net->n_vocab, err);
+    return d->sampler != NULL;
 }
 
 bool draft_network_load(draft_network *d, const plan *target_plan, const node_config *target,
@@ -25948,8 +27665,10 @@ static bool drafting_catch_up(const draft_network *d, draft_session *ds, int end
 
 bool drafting_transfer_page(const draft_network *d, draft_session *ds, const state_transfer *x,
                             uint8_t *bytes, infer_error *err) {
+    state_transfer own = *x;
+    own.is_version_1 = false; // a drafter's state is never checked
     if (!drafting_catch_up(d, ds, x->is_inward ? x->first : x->end, err) ||
-        !d->device->transfer_state(d->device, x, bytes, (block_range){0, d->net.n_blocks}, err))
+        !d->device->transfer_state(d->device, &own, bytes, (block_range){0, d->net.n_blocks}, err))
         return false;
     if (x->is_inward) ds->n_filled = x->end;
     return true;
@@ -26013,20 +27732,26 @@ bool drafting_absorb(const draft_network *d, draft_session *ds, const step_span 
 
 // ---- Proposing
 
-// Adds the likeliest token of an output row to the draft. False if the target lacks that token.
-static bool drafting_choose(const draft_network *d, int row, token_draft *draft) {
+// Lays out an output row by the target's ids. A token that the drafter lacks is not written, and
+// one that the target lacks is dropped.
+static void drafting_spread_logits(const draft_network *d, int row, float *to) {
     const float *logits = d->logits + (size_t)row * (size_t)d->net.n_vocab;
-    int best = 0;
-    float top = -INFINITY;
-    for (int i = 0; i < d->net.n_vocab; i++) {
-        if (__builtin_expect(logits[i] > top, 0)) {
-            top = logits[i];
-            best = i;
-        }
-    }
-    if (best >= d->net.draft.n_first_tokens) best += d->net.draft.n_skipped;
-    if (best >= d->target->net->n_vocab) return false;
-    draft->tokens[draft->n++] = best;
+    const int n_all = d->target->net->n_vocab, n_skipped = d->net.draft.n_skipped;
+    const int gap = min_int(d->net.draft.n_first_tokens, n_all);
+    const int last = min_int(gap + n_skipped, n_all);
+    const int end = min_int(d->net.n_vocab + n_skipped, n_all);
+    memcpy(to, logits, (size_t)gap * sizeof *to);
+    memcpy(to + last, logits + gap, (size_t)(end - last) * sizeof *to);
+}
+
+// Adds to the draft what the session's sampler would pick from an output row. False if no token is
+// allowed.
+static bool drafting_choose(const draft_network *d, const draft_session *ds, int n_tokens, int row,
+                            token_draft *draft) {
+    drafting_spread_logits(d, row, sampler_draft_logits(d->sampler));
+    const infer_token token = sampler_draft(d->sampler, ds, n_tokens, draft);
+    if (token < 0) return false;
+    draft->tokens[draft->n++] = token;
     return true;
 }
 
@@ -26038,7 +27763,8 @@ static bool drafting_propose_block(const draft_network *d, draft_session *ds, in
     for (int i = 1; i <= n; i++) block[i] = d->net.draft.mask;
     const draft_run r = {.tokens = block, .position = last, .n_rows = 1 + n, .n_outputs = n};
     if (!drafting_catch_up(d, ds, last, err) || !drafting_run(d, ds, r, err)) return false;
-    for (int i = 0; i < n; i++) drafting_choose(d, i, draft);
+    for (int i = 0; i < n; i++)
+        if (!drafting_choose(d, ds, n_tokens, i, draft)) break;
     return true;
 }
 
@@ -26061,7 +27787,7 @@ static bool drafting_propose_chain(const draft_network *d, draft_session *ds, in
     ds->n_filled = n_tokens;
 
     int n_chained = 0;
-    for (; drafting_choose(d, 0, draft) && draft->n < n; n_chained++) {
+    for (; drafting_choose(d, ds, n_tokens, 0, draft) && draft->n < n; n_chained++) {
         const draft_run next = {.tokens = draft->tokens + n_chained,
                                 .position = n_tokens + n_chained,
                                 .n_rows = 1,
@@ -26115,8 +27841,10 @@ bool lookup_propose(const draft_network *d, draft_session *ds, int n_tokens, tok
 
 // ==== src/decode/sampler.c
 // sampler.c: turns logits into a token without sorting them, and without allocating.
-// Each filter keeps the best tokens down to some cutoff, so the filters only move that cutoff,
-// which they find with histograms. Probabilities are integer weights, so their sums are exact.
+// It draws by the Gumbel-max trick, with noise that depends only on the seed, the number of the
+// draw and the token. So a drafter can choose with the very noise that will decide the token.
+// Each filter keeps the best tokens down to some cutoff. Probabilities are integer weights, so
+// their sums are exact.
 
 
 #include <float.h>
@@ -26140,22 +27868,17 @@ typedef struct sampler_candidate {
     infer_token token;
 } sampler_candidate;
 
-typedef struct sampler_block {
-    float maximum;
-    uint64_t weight;
-} sampler_block;
-
 struct infer_sampler {
     arena memory;
     infer_sampler_options options;
     int n_vocab, n_blocks;
     infer_token *suppressed;
     int n_suppressed;
-    uint64_t random_state;
-    float *logits; // after biases, penalties and mask; -INFINITY fills the last block
+    uint64_t n_draws; // one for each pick so far
+    float *logits;    // after biases, penalties and mask; -INFINITY fills the last block
     float best_logit;
-    int *counts; // of each token in the window, and zero between picks; NULL without penalties
-    sampler_block *blocks;
+    int *counts;   // of each token in the window, and zero between picks; NULL without penalties
+    float *maxima; // of each block
     sampler_candidate *candidates;
     float coarse[SAMPLER_COARSE], fine[SAMPLER_FINE];
     uint64_t buckets[SAMPLER_COARSE];
@@ -26197,11 +27920,23 @@ static bool sampler_check_options(const infer_sampler_options *o, int n_vocab, i
     return true;
 }
 
+static infer_sampler_options sampler_fill_defaults(infer_sampler_options o, int n_vocab) {
+    if (o.top_k == 0) o.top_k = n_vocab;
+    if (o.top_p == 0) o.top_p = 1;
+    if (o.repeat_penalty == 0) o.repeat_penalty = 1;
+    if (o.penalty_window == 0) o.penalty_window = SAMPLER_DEFAULT_WINDOW;
+    if (o.penalty_window < 0) o.penalty_window = INT_MAX;
+    return o;
+}
+
+static bool sampler_penalises(const infer_sampler_options *o) {
+    return o->repeat_penalty != 1 || o->presence_penalty || o->frequency_penalty;
+}
+
 static bool sampler_allocate(infer_sampler *s, const infer_token *suppressed, infer_error *err) {
     infer_sampler_options *o = &s->options;
     arena *a = &s->memory;
     size_t n_vocab = (size_t)s->n_vocab;
-    bool penalises = o->repeat_penalty != 1 || o->presence_penalty || o->frequency_penalty;
     if (o->n_biases) {
         infer_logit_bias *copy = arena_reserve(a, (size_t)o->n_biases, sizeof *copy, err);
         if (!copy) return false;
@@ -26212,15 +27947,15 @@ static bool sampler_allocate(infer_sampler *s, const infer_token *suppressed, in
         if (!s->suppressed) return false;
         memcpy(s->suppressed, suppressed, (size_t)s->n_suppressed * sizeof *suppressed);
     }
-    if (penalises) {
+    if (sampler_penalises(o)) {
         s->counts = arena_alloc(a, n_vocab, sizeof *s->counts, err);
         if (!s->counts) return false;
     }
     s->logits = arena_reserve(a, (size_t)s->n_blocks, SAMPLER_BLOCK * sizeof *s->logits, err);
     if (!s->logits) return false;
     for (int i = s->n_vocab; i % SAMPLER_BLOCK; i++) s->logits[i] = -INFINITY;
-    s->blocks = arena_reserve(a, (size_t)s->n_blocks, sizeof *s->blocks, err);
-    if (s->blocks) s->candidates = arena_reserve(a, n_vocab, sizeof *s->candidates, err);
+    s->maxima = arena_reserve(a, (size_t)s->n_blocks, sizeof *s->maxima, err);
+    if (s->maxima) s->candidates = arena_reserve(a, n_vocab, sizeof *s->candidates, err);
     return s->candidates != NULL;
 }
 
@@ -26229,21 +27964,15 @@ infer_sampler *sampler_new(allocator host, int n_vocab, const infer_token *suppr
                            infer_error *err) {
     infer_sampler_options o = options ? *options : (infer_sampler_options){0};
     if (!sampler_check_options(&o, n_vocab, err)) return NULL;
-    if (o.top_k == 0) o.top_k = n_vocab;
-    if (o.top_p == 0) o.top_p = 1;
-    if (o.repeat_penalty == 0) o.repeat_penalty = 1;
-    if (o.penalty_window == 0) o.penalty_window = SAMPLER_DEFAULT_WINDOW;
-    if (o.penalty_window < 0) o.penalty_window = INT_MAX;
 
     arena memory = {.allocator = host};
     infer_sampler *s = arena_alloc(&memory, 1, sizeof *s, err);
     if (!s) return NULL;
     s->memory = memory;
-    s->options = o;
+    s->options = sampler_fill_defaults(o, n_vocab);
     s->n_vocab = n_vocab;
     s->n_blocks = divide_up(n_vocab, SAMPLER_BLOCK);
     s->n_suppressed = n_suppressed;
-    s->random_state = o.seed;
     float best_weight = 0x1p62F / (float)n_vocab, unit = 1.0F / SAMPLER_STEPS_PER_UNIT;
     for (int i = 0; i < SAMPLER_FINE; i++) s->fine[i] = exponential((float)-i * unit);
     for (int i = 0; i < SAMPLER_FAR / SAMPLER_FINE; i++)
@@ -26272,14 +28001,26 @@ int sampler_candidates(const infer_sampler *sampler, int most) {
 
 // ---- Adjusting logits
 
+// The tokens before a pick: a history, and then for a drafter its draft so far.
+typedef struct sampler_history {
+    const infer_token *tokens, *draft;
+    int n_tokens, n_draft;
+} sampler_history;
+
+static infer_token sampler_token_at(sampler_history h, int i) {
+    return i < h.n_tokens ? h.tokens[i] : h.draft[i - h.n_tokens];
+}
+
 // An id outside the vocabulary takes up a place in the window, and is otherwise ignored.
-static void sampler_penalise(infer_sampler *s, const infer_token *history, int n_history) {
+static void sampler_penalise(infer_sampler *s, sampler_history history) {
     const infer_sampler_options *o = &s->options;
-    int first = max_int(0, n_history - o->penalty_window);
-    for (int i = first; i < n_history; i++)
-        if (history[i] >= 0 && history[i] < s->n_vocab) s->counts[history[i]]++;
-    for (int i = first; i < n_history; i++) {
-        infer_token token = history[i];
+    const int end = history.n_tokens + history.n_draft, first = max_int(0, end - o->penalty_window);
+    for (int i = first; i < end; i++) {
+        infer_token token = sampler_token_at(history, i);
+        if (token >= 0 && token < s->n_vocab) s->counts[token]++;
+    }
+    for (int i = first; i < end; i++) {
+        infer_token token = sampler_token_at(history, i);
         if (token < 0 || token >= s->n_vocab || !s->counts[token]) continue;
         float logit = s->logits[token];
         logit = logit > 0 ? logit / o->repeat_penalty : fused(logit, o->repeat_penalty, 0);
@@ -26289,17 +28030,15 @@ static void sampler_penalise(infer_sampler *s, const infer_token *history, int n
     }
 }
 
-static void sampler_adjust(infer_sampler *s, const float *logits, const infer_token *history,
-                           int n_history) {
+static void sampler_adjust(infer_sampler *s, sampler_history history) {
     const infer_sampler_options *o = &s->options;
-    memcpy(s->logits, logits, (size_t)s->n_vocab * sizeof *logits);
     for (int i = 0; i < o->n_biases; i++) s->logits[o->biases[i].token] += o->biases[i].bias;
-    if (s->counts) sampler_penalise(s, history, n_history);
+    if (sampler_penalises(o)) sampler_penalise(s, history);
     if (o->mask) o->mask(o->user, s->logits, s->n_vocab);
     for (int i = 0; i < s->n_suppressed; i++) s->logits[s->suppressed[i]] = -INFINITY;
 }
 
-// ---- Choosing. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
+// ---- Weights. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
 
 static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
 
@@ -26314,7 +28053,7 @@ static infer_token sampler_find_best(infer_sampler *s) {
         for (int i = 0; i < SAMPLER_BLOCK; i += SAMPLER_LANES, logits += SAMPLER_LANES)
             for (int j = 0; j < SAMPLER_LANES; j++) lanes[j] = sampler_larger(logits[j], lanes[j]);
         for (int j = 0; j < SAMPLER_LANES; j++) maximum = sampler_larger(lanes[j], maximum);
-        s->blocks[block].maximum = maximum;
+        s->maxima[block] = maximum;
         if (maximum > s->best_logit) {
             s->best_logit = maximum;
             token = block * SAMPLER_BLOCK;
@@ -26329,7 +28068,7 @@ static inline int sampler_keeps(sampler_candidate cutoff, float logit, infer_tok
 }
 
 static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, int block) {
-    return sampler_keeps(cutoff, s->blocks[block].maximum, block * SAMPLER_BLOCK);
+    return sampler_keeps(cutoff, s->maxima[block], block * SAMPLER_BLOCK);
 }
 
 // Computes each token's distance below the best logit for one block, at `rate` steps per unit of
@@ -26348,9 +28087,16 @@ static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, in
     }
 }
 
-static inline uint64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
-    return (uint64_t)(int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
+static inline int64_t sampler_weight(const infer_sampler *s, uint32_t steps) {
+    return (int64_t)(s->coarse[steps / SAMPLER_FINE] * s->fine[steps % SAMPLER_FINE]);
 }
+
+static inline int64_t sampler_logit_weight(const infer_sampler *s, float logit, float rate) {
+    const float distance = (s->best_logit - logit) * rate;
+    return distance < SAMPLER_FAR ? sampler_weight(s, (uint32_t)(int)distance) : 0;
+}
+
+// ---- Top-k
 
 // Returns the bucket in which the running sum reaches *goal, and subtracts earlier buckets from
 // *goal.
@@ -26391,7 +28137,7 @@ static sampler_candidate sampler_top_k(infer_sampler *s, sampler_candidate cutof
     for (int block = 0; block < s->n_blocks; block++) {
         infer_token last = (block + 1) * SAMPLER_BLOCK - 1;
         if (sampler_keeps_any(s, cutoff, block))
-            candidates[count++] = (sampler_candidate){s->blocks[block].maximum, last};
+            candidates[count++] = (sampler_candidate){s->maxima[block], last};
     }
     if (count > k) cutoff = sampler_select(s, count, (uint64_t)k);
     count = 0;
@@ -26404,83 +28150,174 @@ static sampler_candidate sampler_top_k(infer_sampler *s, sampler_candidate cutof
     return count > k ? sampler_select(s, count, (uint64_t)k) : cutoff;
 }
 
-// Finds the distance at which the weights reach p of their total, high digit first. The tokens at
-// that distance weigh the same, so which of them is the last to keep is a matter of counting.
-static sampler_candidate sampler_top_p(infer_sampler *s, sampler_candidate cutoff, double p) {
-    uint32_t steps[SAMPLER_BLOCK];
-    uint64_t total = 0;
-    memset(s->buckets, 0, sizeof s->buckets);
-    for (int block = 0; block < s->n_blocks; block++) {
-        if (!sampler_keeps_any(s, cutoff, block)) continue;
-        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
-        for (int i = 0; i < SAMPLER_BLOCK; i++)
-            s->buckets[steps[i] / SAMPLER_FINE] += sampler_weight(s, steps[i]);
-    }
-    for (int i = 0; i < SAMPLER_COARSE; i++) total += s->buckets[i];
-    uint64_t goal = (uint64_t)ceil(p * (double)total);
-    uint32_t start = sampler_reach(s, &goal) * SAMPLER_FINE;
+// ---- Drawing
+//
+// The Gumbel-max trick is written here as a race. Each token has exponential noise e, arrives at
+// the time e / weight, and the first to arrive is drawn. The Gumbel noise is -log(e).
+//
+// A block's noise is made from its least value up. The least of 64 exponentials is an exponential
+// divided by 64, it belongs to any of the tokens with equal chance, and the others exceed it by
+// exponentials again. So one random number rules out most blocks, however flat the logits are.
 
-    sampler_candidate *candidates = s->candidates;
-    int count = 0, n_equal = 0;
-    memset(s->buckets, 0, sizeof s->buckets);
-    for (int block = 0; block < s->n_blocks; block++) {
-        if (!sampler_keeps_any(s, cutoff, block)) continue;
-        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
-        for (int i = 0, token = block * SAMPLER_BLOCK; i < SAMPLER_BLOCK; i++, token++) {
-            if (steps[i] - start >= SAMPLER_FINE) continue;
-            s->buckets[steps[i] - start]++;
-            candidates[count++] = (sampler_candidate){s->logits[token], token};
-        }
-    }
-    for (uint32_t i = 0; i < SAMPLER_FINE; i++) s->buckets[i] *= sampler_weight(s, start + i);
-    uint32_t last = start + sampler_reach(s, &goal);
+typedef struct sampler_race {
+    uint64_t key; // of the noise
+    float rate;   // steps for each unit of logit, at the temperature
+    sampler_candidate cutoff;
+    infer_token leader;
+    double time; // at which the leader arrives
+} sampler_race;
 
-    for (int i = 0; i < count; i++) {
-        float distance = (s->best_logit - candidates[i].logit) * SAMPLER_STEPS_PER_UNIT;
-        if ((uint32_t)distance == last) candidates[n_equal++] = candidates[i];
-    }
-    return sampler_select(s, n_equal, (goal - 1) / sampler_weight(s, last) + 1);
-}
-
-static sampler_candidate sampler_filter(infer_sampler *s) {
-    const infer_sampler_options *o = &s->options;
-    sampler_candidate cutoff = {-FLT_MAX, INT32_MAX};
-    if (o->top_k < s->n_vocab) cutoff = sampler_top_k(s, cutoff, o->top_k);
-    if (o->top_p < 1) cutoff = sampler_top_p(s, cutoff, o->top_p);
-    float least = o->min_p > 0 ? s->best_logit + logf(o->min_p) : -FLT_MAX;
-    return least > cutoff.logit ? (sampler_candidate){least, INT32_MAX} : cutoff;
-}
-
-// Samples by inverse CDF over the kept tokens in order of id. `uniform` is in [0, 1).
-static infer_token sampler_draw(infer_sampler *s, sampler_candidate cutoff, double uniform) {
-    float rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX);
-    uint32_t steps[SAMPLER_BLOCK];
-    uint64_t total = 0;
-    for (int block = 0; block < s->n_blocks; block++) {
-        uint64_t mass = 0;
-        if (sampler_keeps_any(s, cutoff, block)) {
-            sampler_measure(s, cutoff, block, rate, steps);
-            for (int i = 0; i < SAMPLER_BLOCK; i++) mass += sampler_weight(s, steps[i]);
-        }
-        s->blocks[block].weight = mass;
-        total += mass;
-    }
-    uint64_t point = min_u64((uint64_t)(uniform * (double)total), total - 1);
-    int block = 0, i = 0;
-    for (; point >= s->blocks[block].weight; block++) point -= s->blocks[block].weight;
-    sampler_measure(s, cutoff, block, rate, steps);
-    for (; i < SAMPLER_BLOCK - 1 && point >= sampler_weight(s, steps[i]); i++)
-        point -= sampler_weight(s, steps[i]);
-    return block * SAMPLER_BLOCK + i;
-}
-
-// SplitMix64, in [0, 1).
-static double sampler_random(infer_sampler *s) {
-    s->random_state += 0x9e3779b97f4a7c15;
-    uint64_t z = s->random_state;
+// Returns the number at `index` in the SplitMix64 sequence of `key`.
+static inline uint64_t sampler_random(uint64_t key, uint64_t index) {
+    uint64_t z = key + (index + 1) * 0x9e3779b97f4a7c15;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
     z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
+    return z ^ z >> 31;
+}
+
+// Returns a number in [0, 1), from the high bits.
+static inline double sampler_uniform(uint64_t bits) {
+    return (double)(int64_t)(bits >> 11) * 0x1p-53;
+}
+
+static double sampler_exponential(uint64_t bits) { return -log(1 - sampler_uniform(bits)); }
+
+// Tokens take the first numbers of the key's sequence, and blocks take those after them.
+static inline uint64_t sampler_block_bits(uint64_t key, int block) {
+    return sampler_random(key, (uint64_t)SAMPLER_MAX_VOCABULARY + (uint64_t)block);
+}
+
+static void sampler_race_block(const infer_sampler *s, sampler_race *race, int block) {
+    const uint64_t bits = sampler_block_bits(race->key, block);
+    const double least = sampler_exponential(bits) / SAMPLER_BLOCK;
+    uint32_t steps[SAMPLER_BLOCK];
+    sampler_measure(s, race->cutoff, block, race->rate, steps);
+    for (int i = 0; i < SAMPLER_BLOCK; i++) {
+        const infer_token token = block * SAMPLER_BLOCK + i;
+        const double mass = (double)sampler_weight(s, steps[i]);
+        double noise = least;
+        if (noise >= race->time * mass) continue;
+        if (i != (int)(bits % SAMPLER_BLOCK))
+            noise += sampler_exponential(sampler_random(race->key, (uint64_t)token));
+        if (noise >= race->time * mass) continue;
+        race->time = noise / mass;
+        race->leader = token;
+    }
+}
+
+// Draws one of the tokens that the cutoff keeps. The best token's block runs first, which sets a
+// time that few other blocks can beat.
+static infer_token sampler_draw(const infer_sampler *s, sampler_candidate cutoff, infer_token best,
+                                uint64_t key) {
+    sampler_race race = {.key = key,
+                         .rate = fminf(SAMPLER_STEPS_PER_UNIT / s->options.temperature, FLT_MAX),
+                         .cutoff = cutoff,
+                         .leader = best,
+                         .time = FLT_MAX};
+    sampler_race_block(s, &race, best / SAMPLER_BLOCK);
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (block == best / SAMPLER_BLOCK || !sampler_keeps_any(s, cutoff, block)) continue;
+        // An exponential is never less than the uniform number that it is made from.
+        const double noise = sampler_uniform(sampler_block_bits(key, block)) / SAMPLER_BLOCK;
+        const double mass = (double)sampler_logit_weight(s, s->maxima[block], race.rate);
+        if (noise < race.time * mass) sampler_race_block(s, &race, block);
+    }
+    return race.leader;
+}
+
+// ---- Top-p
+//
+// A token is in the nucleus if the tokens ahead of it have less than top_p of the total weight. The
+// nucleus is never worked out: a token is drawn as if there were none, and is then tested. If it
+// fails, so do all behind it, and the same race is run again among those ahead of it.
+
+// Returns the weight of the tokens that the cutoff keeps.
+static double sampler_sum(const infer_sampler *s, sampler_candidate cutoff) {
+    uint32_t steps[SAMPLER_BLOCK];
+    int64_t sum = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, cutoff, block)) continue;
+        sampler_measure(s, cutoff, block, SAMPLER_STEPS_PER_UNIT, steps);
+        for (int i = 0; i < SAMPLER_BLOCK; i++) sum += sampler_weight(s, steps[i]);
+    }
+    return (double)sum;
+}
+
+// Returns e^x up to 6.2% too high, for x from -88 to 0, by Schraudolph's approximation: 127 + y in
+// fixed point has nearly the bits of the float 2^y. Adding 256 leaves that number in the mantissa.
+static inline uint32_t sampler_rough_exp_bits(float x) {
+    return float_to_bits(x * EXP_LOG2_E + (256 + 127)) << 8 & INT32_MAX;
+}
+
+// Returns the rough weight of a block's logits from `least` up. The loop is made to be vectorized.
+static float sampler_estimate_block(const float *logits, float best, float least) {
+    float lanes[SAMPLER_LANES / 2] = {0};
+    for (int i = 0; i < SAMPLER_BLOCK; i += COUNT_OF(lanes))
+        for (int j = 0; j < COUNT_OF(lanes); j++)
+            lanes[j] += float_from_bits(sampler_rough_exp_bits(logits[i + j] - best) &
+                                        -(uint32_t)(logits[i + j] >= least));
+    return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+}
+
+// Returns sampler_sum roughly, in units of the best token's weight, and several times as fast.
+// Logits that tie with the cutoff count in the blocks before its own, and not in those after.
+static double sampler_estimate_sum(const infer_sampler *s, sampler_candidate cutoff) {
+    const float best = s->best_logit, farthest = best - 40; // at most 80 once it is rounded
+    if (farthest > cutoff.logit) cutoff = (sampler_candidate){farthest, INT32_MAX};
+    const float above = nextafterf(cutoff.logit, INFINITY);
+    const int own = cutoff.token / SAMPLER_BLOCK;
+    double sum = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        const float least = block < own ? cutoff.logit : above;
+        if (s->maxima[block] >= least)
+            sum += sampler_estimate_block(s->logits + (size_t)block * SAMPLER_BLOCK, best, least);
+    }
+    for (infer_token t = own * SAMPLER_BLOCK; own < s->n_blocks && t <= cutoff.token; t++)
+        if (s->logits[t] == cutoff.logit)
+            sum += float_from_bits(sampler_rough_exp_bits(cutoff.logit - best));
+    return sum;
+}
+
+typedef struct sampler_total {
+    sampler_candidate cutoff; // of the tokens that count
+    double estimate, exact;   // 0: not yet needed
+} sampler_total;
+
+// Whether the token that follows the cutoff `ahead` is in the nucleus. Estimates settle all but
+// close cases, and never disagree with the exact sums.
+static bool sampler_is_in_nucleus(const infer_sampler *s, sampler_candidate ahead,
+                                  sampler_total *total) {
+    if (total->estimate == 0) total->estimate = sampler_estimate_sum(s, total->cutoff);
+    const double p = s->options.top_p, margin = 1.07, rounding = 1e-4 * total->estimate;
+    const double front = sampler_estimate_sum(s, ahead), rest = total->estimate - front;
+    if ((1 - p) * front * margin < p * (rest - rounding)) return true;
+    if ((1 - p) * front > p * (rest + rounding) * margin) return false;
+    if (total->exact == 0) total->exact = sampler_sum(s, total->cutoff);
+    return sampler_sum(s, ahead) < p * total->exact;
+}
+
+// ---- Picking
+
+// Chooses from the adjusted logits with the noise of the given draw. Returns -1 if no token is
+// allowed.
+static infer_token sampler_choose(infer_sampler *s, uint64_t draw) {
+    const infer_sampler_options *o = &s->options;
+    const infer_token best = sampler_find_best(s);
+    if (best < 0 || o->temperature == 0 || s->best_logit == INFINITY) return best;
+
+    sampler_candidate cutoff = {-FLT_MAX, INT32_MAX};
+    if (o->top_k < s->n_vocab) cutoff = sampler_top_k(s, cutoff, o->top_k);
+    sampler_total total = {.cutoff = cutoff};
+    const float least = o->min_p > 0 ? s->best_logit + logf(o->min_p) : -FLT_MAX;
+    if (least > cutoff.logit) cutoff = (sampler_candidate){least, INT32_MAX};
+
+    const uint64_t key = sampler_random(o->seed, draw);
+    for (;;) {
+        const infer_token token = sampler_draw(s, cutoff, best, key);
+        cutoff = (sampler_candidate){s->logits[token], token - 1};
+        if (token == best || o->top_p == 1 || sampler_is_in_nucleus(s, cutoff, &total))
+            return token;
+    }
 }
 
 infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
@@ -26495,8 +28332,9 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
         return -1;
     }
     const infer_sampler_options *o = &sampler->options;
-    sampler_adjust(sampler, logits, history, n_history);
-    infer_token token = sampler_find_best(sampler);
+    memcpy(sampler->logits, logits, (size_t)sampler->n_vocab * sizeof *logits);
+    sampler_adjust(sampler, (sampler_history){.tokens = history, .n_tokens = n_history});
+    const infer_token token = sampler_choose(sampler, sampler->n_draws);
     if (token < 0) {
         if (isnan(logits[0]))
             error_set(error, INFER_ERROR_FORMAT,
@@ -26505,13 +28343,51 @@ infer_token infer_sampler_pick(infer_sampler *sampler, const float *logits,
             error_set(error, INFER_ERROR_ARGUMENT, "no token is allowed: all are banned or masked");
         return -1;
     }
-    // Every pick draws one random number, even a greedy one, so the nth pick always gets the nth
-    // number.
-    double uniform = sampler_random(sampler);
-    if (o->temperature > 0 && sampler->best_logit < INFINITY)
-        token = sampler_draw(sampler, sampler_filter(sampler), uniform);
+    sampler->n_draws++; // also for a greedy pick, so the nth pick always gets the nth noise
     if (o->accept) o->accept(o->user, token);
     return token;
+}
+
+// ---- Choosing for a drafter
+
+void sampler_share(const infer_sampler *sampler, int position, draft_sampling *shared) {
+    infer_sampler_options o = sampler->options;
+    const int n_banned = min_int(sampler->n_suppressed, DRAFT_SAMPLING_BIASES);
+    for (int i = 0; i < n_banned; i++)
+        shared->biases[i] = (infer_logit_bias){sampler->suppressed[i], -INFINITY};
+    o.n_biases = min_int(o.n_biases, DRAFT_SAMPLING_BIASES - n_banned);
+    for (int i = 0; i < o.n_biases; i++) shared->biases[n_banned + i] = o.biases[i];
+    o.n_biases += n_banned;
+    o.biases = NULL;
+    o.mask = NULL;
+    shared->options = o;
+    shared->draw_offset = sampler->n_draws - (uint64_t)position;
+}
+
+// Any penalty gives it the memory for all of them.
+infer_sampler *sampler_new_for_drafts(allocator host, int n_vocab, infer_error *err) {
+    const infer_sampler_options penalising = {.presence_penalty = 1};
+    infer_sampler *s = sampler_new(host, n_vocab, NULL, 0, &penalising, err);
+    for (int i = 0; s && i < n_vocab; i++) s->logits[i] = -INFINITY;
+    return s;
+}
+
+uint64_t sampler_bytes_for_drafts(int n_vocab) {
+    const uint64_t n_blocks = (uint64_t)divide_up(n_vocab, SAMPLER_BLOCK);
+    const uint64_t token_bytes = sizeof(float) + sizeof(int) + sizeof(sampler_candidate);
+    const uint64_t headers = (uint64_t)16 * CACHE_LINE; // of its five allocations
+    return sizeof(infer_sampler) + n_blocks * (SAMPLER_BLOCK * token_bytes + sizeof(float)) +
+           headers;
+}
+
+float *sampler_draft_logits(infer_sampler *s) { return s->logits; }
+
+infer_token sampler_draft(infer_sampler *s, const draft_session *ds, int n_tokens,
+                          const token_draft *draft) {
+    s->options = sampler_fill_defaults(ds->sampling.options, s->n_vocab);
+    s->options.biases = ds->sampling.biases;
+    sampler_adjust(s, (sampler_history){ds->tokens, draft->tokens, n_tokens, draft->n});
+    return sampler_choose(s, ds->sampling.draw_offset + (uint64_t)n_tokens + (uint64_t)draft->n);
 }
 
 // ==== src/decode/speculation.c
@@ -27207,7 +29083,7 @@ struct infer_session {
     draft_session draft;
 
     int marks[INFER_MAX_MARKS], n_marks; // of the last prompt
-    bool is_proving;                     // proof.c is checking stored state with it
+    bool is_proving, proves_version_1;   // proof.c is checking stored state with it
 
     // Under tensor parallelism, ranks send only as many of their best logits as can be sampled.
     int n_candidates;      // that `logits` can be trusted for; 0: all
@@ -27824,7 +29700,7 @@ uint64_t nodes_rounding(const infer_model *m) {
     uint64_t rounding = chosen->splits_tensors ? (uint64_t)m->request.n_nodes : 0;
     if (chosen->nodes[0].need.gpu.buffers > 0 || cluster_has_gpu(m->cluster))
         rounding |= ROUNDING_GPU;
-    return rounding;
+    return m->net.has_int16_cache ? rounding : rounding | ROUNDING_FLOAT_ATTENTION;
 }
 
 // ==== src/engine/pipeline.c
@@ -28296,6 +30172,7 @@ bool proof_check_record(infer_session *s, const infer_token *before, const state
                              record_describe(&m->records, (record_kind)h->kind, h->first, h->end)};
     ours.bytes = arena_reserve(&a, record_state_bytes(&ours.header), 1, err);
     s->is_proving = true;
+    s->proves_version_1 = h->version == 1;
     bool ok = ours.bytes && proof_evaluate(s, before, r, err);
     fair_lock_acquire(&m->lock);
     ok =
@@ -28304,7 +30181,7 @@ bool proof_check_record(infer_session *s, const infer_token *before, const state
     *holds = ok && memcmp(ours.bytes, r->bytes, (size_t)h->size) == 0;
     session_rewind(s, 0);
     cursor_set_prompt(&s->cursor, 0);
-    s->is_proving = false;
+    s->is_proving = s->proves_version_1 = false;
     arena_free(&a);
     return ok;
 }
@@ -28632,6 +30509,7 @@ infer_token infer_session_generate(infer_session *session, infer_sampler *sample
         error_set(error, INFER_ERROR_ARGUMENT, "the sampler is NULL, or is for another vocabulary");
         return -1;
     }
+    sampler_share(sampler, s->cursor.n_tokens, &s->draft.sampling);
     if (!session_check_room(s, s->cursor.n_tokens, 1, error) ||
         !session_find_logits(s, true, sampler_candidates(sampler, CLUSTER_MAX_CANDIDATES), error))
         return -1;
@@ -28980,8 +30858,7 @@ bool session_attach(infer_session *s, infer_error *err) {
 
 static state_transfer session_describe_transfer(const infer_session *s, const record_header *h,
                                                 transfer_kind kind, bool is_inward) {
-    return (state_transfer){
-        .session = s->id, .kind = kind, .first = h->first, .end = h->end, .is_inward = is_inward};
+    return (state_transfer){s->id, kind, h->first, h->end, is_inward, s->proves_version_1};
 }
 
 static bool session_launch_transfer(infer_session *s, state_transfer x, uint8_t *bytes,
@@ -29124,6 +31001,7 @@ static void step_add_span(pending_step *slot, infer_session *s, int n_rows, int 
     step *st = &slot->step;
     step_span span = cursor_advance(&s->cursor, n_rows, n_draft);
     span.session = s->id;
+    span.is_version_1 = s->proves_version_1;
     span.n_outputs =
         step_set_outputs(s, &span, slot->logits + st->n_outputs, slot->hidden + st->n_outputs);
     memcpy(slot->tokens + st->n_rows, s->tokens + span.position,

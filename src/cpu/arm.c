@@ -170,11 +170,13 @@ SIMD_INLINE void arm_keep_pairs(arm_row_pair to[2], const vec_group *w, format f
 
 // Unpacks `n_groups` of a panel into a run. If `unpacked` is not NULL, it already has them.
 SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t *panel,
-                                 vec_group (*unpacked)[ARM_VECTORS], int n_groups, bool paired) {
+                                 read_order order, vec_group (*unpacked)[ARM_VECTORS], int n_groups,
+                                 bool paired) {
     const int per_block = f.block_weights / GROUP, size = f.block_bytes * PANEL_ROWS;
     for (int n = 0; n < n_groups; n++) {
         const uint8_t *fields = panel + (size_t)(n / per_block) * size;
-        if (!unpacked) simd_prefetch(fields, size, n % per_block, per_block);
+        if (!unpacked)
+            simd_prefetch(simd_ahead(order, fields, size), size, n % per_block, per_block);
         for (size_t v = 0; v < ARM_VECTORS; v++) {
             vec_group w =
                 unpacked ? unpacked[n][v] : neon_unpack(f, fields, v * LANES, n % per_block);
@@ -188,20 +190,21 @@ SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t 
 
 #define FORMAT_CASE(name, ...)                                                                     \
     case FORMAT_##name:                                                                            \
-        arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, NULL, n_groups, paired);  \
+        arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, order, NULL, n_groups,    \
+                        paired);                                                                   \
         break;
 
-SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, int n_groups,
-                                bool paired) {
+SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, read_order order,
+                                int n_groups, bool paired) {
     vec_group block[RUN_GROUPS][ARM_VECTORS];
     switch (id) {
         DIRECT_FORMATS(FORMAT_CASE)
     default:
-        neon_unpack_block(block, id, panel);
+        neon_unpack_block(block, id, panel, order);
         if (format_find(id)->fine)
-            arm_fill_run_of(run, ARM_UNPACKED(true), panel, block, RUN_GROUPS, paired);
+            arm_fill_run_of(run, ARM_UNPACKED(true), panel, order, block, RUN_GROUPS, paired);
         else
-            arm_fill_run_of(run, ARM_UNPACKED(false), panel, block, RUN_GROUPS, paired);
+            arm_fill_run_of(run, ARM_UNPACKED(false), panel, order, block, RUN_GROUPS, paired);
     }
 }
 
@@ -228,10 +231,10 @@ static void arm_multiply(const product *whole, void (*one_token)(const product *
     arm_run run;
     for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
         int n_groups = min_int(RUN_GROUPS, (p.n_in - at) / GROUP);
-        arm_fill_run(&run, p.format->id, p.panel + format_bytes(p.format, at) * PANEL_ROWS,
+        arm_fill_run(&run, p.format->id, p.panel + format_bytes(p.format, at) * PANEL_ROWS, p.order,
                      n_groups, paired);
         for (int t = 0; t < p.n_tokens;) t += tile(&p, &run, n_groups, t);
-        p.groups += (size_t)n_groups * (size_t)p.n_tokens;
+        p.groups += (size_t)n_groups * p.group_stride;
     }
 }
 
@@ -393,7 +396,7 @@ SIMD_INLINE int i8mm_add_run(product p, format f, const arm_run *run, int n_grou
     unrolled_for (size_t i = 0; i < PANEL_ROWS / 2; i++)
         sums[i] = arm_float_halves(vec_load(out + i / 2 * LANES), vec_load(other + i / 2 * LANES),
                                    (int)i % 2);
-    for (int n = 0; n < n_groups; n++, x += p.n_tokens) {
+    for (int n = 0; n < n_groups; n++, x += p.group_stride) {
         const i8mm_tokens tokens = i8mm_load_tokens(x, x + next, f.fine);
         unrolled_for (int i = 0; i < PANEL_ROWS / 2; i++) {
             sums[i] = i8mm_add_group(sums[i], f, &run->pairs[n][i], tokens);

@@ -32,12 +32,12 @@ SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
     const int size = f.block_bytes * PANEL_ROWS;
     vec_floats sums[ARM_VECTORS];
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) sums[v] = vec_load(p.out + v * LANES);
-    for (const activation_group *x = p.groups; x < p.groups + p.n_in / GROUP;
-         x++, p.panel += size) {
-        const activation_group scales = *x;
-        const ARM(values) values = ARM(load_values)(x);
+    for (int at = 0; at < p.n_in; at += GROUP, p.groups += p.group_stride, p.panel += size) {
+        const activation_group scales = *p.groups;
+        const ARM(values) values = ARM(load_values)(p.groups);
+        const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
         unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
-            if (v % 2 == 0) simd_prefetch(p.panel, size, v / 2, ARM_VECTORS / 2);
+            if (v % 2 == 0) simd_prefetch(ahead, size, v / 2, ARM_VECTORS / 2);
             vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
             sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
             arm_compiler_barrier(&sums[v]);
@@ -51,20 +51,22 @@ SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
 SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_first) {
     const int size = (unpack_first ? p.format->block_bytes : f.block_bytes) * PANEL_ROWS;
     vec_group block[RUN_GROUPS][ARM_VECTORS];
-    for (int at = 0; at < p.n_in; at += f.block_weights, p.groups += RUN_GROUPS, p.panel += size) {
-        if (unpack_first) neon_unpack_block(block, p.format->id, p.panel);
+    for (int at = 0; at < p.n_in; at += f.block_weights, p.panel += size) {
+        const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
+        if (unpack_first) neon_unpack_block(block, p.format->id, p.panel, p.order);
         for (size_t v = 0; v < ARM_VECTORS; v++) {
-            if (!unpack_first) simd_prefetch(p.panel, size, (int)v, ARM_VECTORS);
+            if (!unpack_first) simd_prefetch(ahead, size, (int)v, ARM_VECTORS);
             vec_floats sum = vec_load(p.out + v * LANES);
             unrolled_for (int n = 0; n < RUN_GROUPS; n++) {
-                const ARM(values) values = ARM(load_values)(&p.groups[n]);
+                const activation_group *x = p.groups + (size_t)n * p.group_stride;
+                const ARM(values) values = ARM(load_values)(x);
                 vec_group w = neon_unpack(f, p.panel, v * LANES, n);
-                sum =
-                    ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, &p.groups[n], values);
+                sum = ARM(add_group)(sum, f, unpack_first ? &block[n][v] : &w, x, values);
                 if (n % 2) arm_compiler_barrier(&sum);
             }
             vec_store(p.out + v * LANES, sum);
         }
+        p.groups += RUN_GROUPS * p.group_stride;
     }
 }
 
@@ -106,7 +108,7 @@ SIMD_INLINE void ARM(add_tokens)(product p, format f, const arm_run *run, int n_
             unrolled_for (size_t v = 0; v < (size_t)n_vectors; v++)
                 sums[t][v] = vec_load(out + t * p.out_stride + v * LANES);
         }
-        for (int n = 0; n < n_groups; n++, x += p.n_tokens) {
+        for (int n = 0; n < n_groups; n++, x += p.group_stride) {
             ARM(values) values[ARM_TOKENS];
             activation_group scales[ARM_TOKENS];
             unrolled_for (int t = 0; t < n_tokens; t++) {

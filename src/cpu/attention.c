@@ -94,6 +94,7 @@ void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const 
                  .n_in = a->head_dim,
                  .n_tokens = n_queries,
                  .groups = j->ws->query_groups,
+                 .group_stride = (size_t)n_queries,
                  .floats = j->ws->tile_floats,
                  .out_stride = SCORE_STRIDE};
     for (int at = 0; at < n_keys; at += PANEL_ROWS) {

@@ -1,4 +1,5 @@
-// avx2.c: the AVX2 tier: Haswell, Zen and later.
+// avx2.c: the AVX2 tier (Haswell, Zen and later), and the same with AVX-VNNI (Alder Lake and
+// later).
 #include "cpu/simd.h"
 
 #ifdef __x86_64__
@@ -6,7 +7,11 @@
 
 #define TIER(name) avx2_##name
 #define TIER_TARGET __attribute__((target("avx2,fma,f16c")))
+#if __GNUC__ >= 11 || __clang_major__ >= 12 // older assemblers lack AVX-VNNI
+#define TIER_DOT 1
+#else
 #define TIER_DOT 0
+#endif
 #define LANES 8
 #define FLOAT_TOKENS 6
 #define INT16_TOKENS 4
@@ -146,11 +151,27 @@ SIMD_INLINE vec_ints avx2_int16_total(vec_ints sum) { return sum; }
 #include "cpu/simd_int16.inc"
 #include "cpu/simd_multiply.inc"
 
-SIMD void avx2_multiply(const product *p) { avx2_multiply_any(p, false); }
+#include "cpu/avx2_winograd.inc"
+
+SIMD void avx2_multiply(const product *p) {
+    if (p->format->id == FORMAT_Q8_0 && p->n_tokens >= WINOGRAD_TOKENS)
+        winograd_multiply(p);
+    else
+        avx2_multiply_any(p, false);
+}
+
+SIMD void avx_vnni_multiply(const product *p) { avx2_multiply_any(p, true); }
+SIMD void avx_vnni_multiply_int16(const int16_product *p) { avx2_multiply_int16_panel(*p, true); }
 
 const kernels *avx2_kernels(void) {
     static const kernels table = SIMD_KERNELS("avx2", avx2_multiply, avx2_multiply_int16);
     return &table;
+}
+
+const kernels *avx_vnni_kernels(void) {
+    static const kernels table =
+        SIMD_KERNELS("avx-vnni", avx_vnni_multiply, avx_vnni_multiply_int16);
+    return TIER_DOT ? &table : NULL;
 }
 
 #undef TIER

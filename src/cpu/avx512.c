@@ -1,4 +1,5 @@
-// avx512.c: the AVX-512 tier, with VNNI (Cascade Lake, Zen 4 and later) and without (Skylake).
+// avx512.c: the AVX-512 tiers: plain (Skylake), with VNNI (Cascade Lake and later), and with BF16
+// too (Zen 4 and later).
 #include "cpu/simd.h"
 
 #ifdef __x86_64__
@@ -157,10 +158,19 @@ SIMD_INLINE vec_ints avx512_int16_total(vec_ints sum) { return sum; }
 #include "cpu/simd_int16.inc"
 #include "cpu/simd_multiply.inc"
 
+#include "cpu/avx512_bf16.inc"
+
 SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }
 SIMD void avx512_vnni_multiply(const product *p) { avx512_multiply_any(p, true); }
 SIMD void avx512_vnni_multiply_int16(const int16_product *p) {
     avx512_multiply_int16_panel(*p, true);
+}
+
+SIMD void avx512_bf16_multiply(const product *p) {
+    if (p->format->id == FORMAT_BF16 && p->are_floats_bf16 && p->n_in % GROUP == 0)
+        bf16_multiply(p);
+    else
+        avx512_vnni_multiply(p);
 }
 
 const kernels *avx512_kernels(void) {
@@ -171,6 +181,12 @@ const kernels *avx512_kernels(void) {
 const kernels *avx512_vnni_kernels(void) {
     static const kernels table =
         SIMD_KERNELS("avx512-vnni", avx512_vnni_multiply, avx512_vnni_multiply_int16);
+    return &table;
+}
+
+const kernels *avx512_bf16_kernels(void) {
+    static const kernels table =
+        SIMD_KERNELS("avx512-bf16", avx512_bf16_multiply, avx512_vnni_multiply_int16);
     return &table;
 }
 

@@ -15,7 +15,7 @@ enum {
     KV_CHUNK = 256,   // positions in a chunk of the KV cache, which attention sums as one unit
     QUERY_BLOCK = 64, // queries that share one pass over a chunk
     SCORE_STRIDE = KV_CHUNK + 16, // padded, so that rows of scores use different cache sets
-    ROUTER_PARTS = 8,             // ranges of inputs that a router sums separately; see router.c
+    SHARED_SUMS = 64,             // for each thread; see piece.c
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `task` is the name of a new variable
@@ -46,11 +46,20 @@ typedef struct node_store {
     size_t size;
 } node_store;
 
-// The partial sums of one panel of a router, from the threads that share it.
-typedef struct router_sums {
-    _Alignas(CACHE_LINE) atomic_int n_done;
-    _Alignas(CACHE_LINE) float parts[ROUTER_PARTS][FEW_ROWS * PANEL_ROWS];
-} router_sums;
+// What a thread multiplies at a time: a panel of a matrix, over one part of its inputs or all.
+typedef struct piece {
+    const weight *matrix;
+    int expert, panel, part;
+} piece;
+
+enum { ALL_PARTS = -1 };
+
+// The result of one piece, for another thread to add up.
+typedef struct shared_sums {
+    _Alignas(CACHE_LINE) float sums[FEW_ROWS * PANEL_ROWS];
+    _Alignas(CACHE_LINE)
+        atomic_int n_done; // in the first of a set of pieces: how many are finished
+} shared_sums;
 
 // One row's use of one expert.
 typedef struct expert_choice {
@@ -65,12 +74,21 @@ typedef struct token_tile {
     int first, n;
 } token_tile;
 
+// The tokens that one expert, or the dense branch, takes together.
+typedef struct expert_tile {
+    token_tile tokens;
+    const glu *branch;
+    int expert;         // within the branch's matrices
+    size_t first_group; // of its activations
+} expert_tile;
+
 // The input of a matmul, with a row for each token: as floats for float matrices, and as int8
 // groups for quantized ones.
 typedef struct operand {
     float *floats;
     activation_group *groups;
     size_t float_stride, group_stride;
+    bool are_floats_bf16;
 } operand;
 
 // One thread's scratch memory.
@@ -79,16 +97,18 @@ typedef struct workspace {
 
     // The current tile of tokens; see cpu_load_tile.
     const float *tile_floats[TILE_TOKENS];
-    const activation_group *tile_groups;
+    bool are_tile_floats_bf16;
+    const activation_group *tile_groups; // [group][tile_group_stride]
+    size_t tile_group_stride;
     activation_group *gathered; // the tile's groups, in the order that a kernel reads them
-    float *sums[2];             // [TILE_TOKENS][PANEL_ROWS]
+    float *sums[3];             // [TILE_TOKENS][PANEL_ROWS]; the last is cpu_multiply's own
     uint8_t *staging;           // rows that are being loaded, or a panel packed from mapped rows
 
     // MoE. The sorted choices and their tiles last from OP_FFN_UP to OP_FFN_DOWN.
     expert_choice *choices; // by row, for FEW_ROWS
     expert_choice *sorted;  // by expert
     int *expert_ends;       // into `sorted`
-    token_tile *tiles;      // of the routed experts, and then of the dense branch
+    expert_tile *tiles;     // of the routed experts, and then of the dense branch
     int n_tiles, n_routed_tiles;
 
     // Attention.
@@ -128,9 +148,10 @@ typedef struct cpu {
 
     float *buffers[N_BUFFERS];
     size_t strides[N_BUFFERS];
-    operand prepared;       // shared by all threads, for more than FEW_ROWS
-    expert_choice *choices; // likewise
-    router_sums *routers;
+    operand prepared;              // shared by all threads, for more than FEW_ROWS
+    expert_choice *choices;        // likewise
+    activation_group *activations; // from OP_FFN_UP to OP_FFN_DOWN: [tile][group][token]
+    shared_sums *shared_sums;
     float *rotations; // RoPE: a cosine and a sine for each row and each pair
     float *partials;  // attention's results for every chunk, when threads share one query's chunks
     size_t n_partial_floats;
@@ -140,8 +161,9 @@ typedef struct cpu {
     // The running step.
     const step *step;
     const op *first_op, *end_op;
-    int n_stages;  // how many the step took
-    double *times; // for a profile: when each op began, and when the last ended
+    bool is_traced; // its op's output will be read as floats
+    int n_stages;   // how many the step took
+    double *times;  // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
         int span, position;
@@ -231,44 +253,86 @@ INFER_PRIVATE void cpu_release_weights(const cpu *c);
 
 // One panel of a matrix. For mapped weights, the result is valid until this thread's next call.
 INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel);
+
+// Where a panel is stored, or NULL if its matrix is mapped.
+INFER_PRIVATE const uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel);
 INFER_PRIVATE void cpu_embed(const cpu_job *j);
 
-// ---- matmul.c
+// ---- operand.c
+
+// Whether the float matrices among these have their input rounded to BF16. Some may be NULL.
+INFER_PRIVATE bool cpu_wants_bf16(const op *o, const weight *const *matrices, int n_matrices);
+
+INFER_INLINE bool job_rounds_to_bf16(const cpu_job *j, const weight *const *matrices, int n) {
+    return !j->is_version_1 && cpu_wants_bf16(j->op, matrices, n);
+}
 
 // Norms, gates and quantizes the op's input for these matrices. For more than FEW_ROWS that takes a
 // stage of its own, in which this returns false. Every call of the op must come here.
 INFER_PRIVATE bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices,
                                operand *prepared);
 
-// Selects the tokens that cpu_multiply will use, for matrices with `n_in` inputs. With
-// `at_columns`, each choice's input starts at the choice's column.
-INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
-                                 bool at_columns);
-
-// sums[token][row] = one panel of a matrix times the tokens of the current tile.
-INFER_PRIVATE void cpu_multiply(const cpu_job *j, const weight *w, int expert, int panel,
-                                int n_tokens, float *sums);
-
 // The tile size that cuts `n` tokens evenly into `n_tiles`, or into more if they exceed a tile.
 INFER_PRIVATE int cpu_tile_size(int n, int n_tiles);
-INFER_PRIVATE void cpu_matmul(const cpu_job *j);
 
-// ---- router.c
+// Selects the tokens that cpu_multiply will use, for matrices with `n_in` inputs.
+INFER_PRIVATE void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in);
 
-// Whether an OP_MATMUL is a router of float weights, which uses the two functions below.
+// ---- piece.c
+
+// Whether an op is an MoE router of float weights.
 INFER_PRIVATE bool cpu_is_router(const op *o);
 
-// Multiplies one panel of the op's matrix `index` by the current tile, into ws->sums[0].
-INFER_PRIVATE void cpu_route(const cpu_job *j, int index, int panel, int n_tokens);
+// The number of parts in which a matrix's sums are taken.
+INFER_PRIVATE int cpu_n_parts(const cpu_job *j, const weight *w);
 
-// Does one of the ROUTER_PARTS of cpu_route, for FEW_ROWS. The thread that finishes the last part
-// gets true, and has the result.
-INFER_PRIVATE bool cpu_route_part(const cpu_job *j, int index, int panel, int part);
+// Where a piece's weights start, or NULL if they are mapped.
+INFER_PRIVATE const uint8_t *cpu_piece_start(const cpu_job *j, piece p);
 
-// ---- experts.c
+// Whether this thread will probably go on to the task after `task`, out of its node's `n_tasks`.
+INFER_PRIVATE bool cpu_takes_next_task(const cpu_job *j, int task, int n_tasks);
+
+// The first weights that this thread will read after this op, or NULL if they are not yet known.
+INFER_PRIVATE const uint8_t *cpu_next_op_start(const cpu_job *j);
+
+// sums[token][row] = a piece times the tokens of the current tile. It prefetches from `next`, where
+// the thread will read afterwards; NULL if that is not known.
+INFER_PRIVATE void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens,
+                                float *sums);
+
+// Whether a node's `n_whole` tasks should be cut into `n_pieces`, so as to keep its threads busy.
+INFER_PRIVATE bool cpu_shares_pieces(const cpu_job *j, int n_whole, int n_pieces);
+
+// Where piece `index` of this thread's node leaves its result.
+INFER_PRIVATE shared_sums *cpu_shared_sums(const cpu_job *j, int index);
+
+// Counts one of the `n` pieces from `first` on as done. The thread that does the last gets true.
+INFER_PRIVATE bool cpu_finish_piece(shared_sums *first, int n);
+
+// Adds up `n_parts` results in order, as cpu_multiply does, and returns the end of them.
+INFER_PRIVATE const shared_sums *cpu_add_parts(const cpu_job *j, const shared_sums *parts,
+                                               int n_parts, int n_tokens, float *sums);
+
+// ---- matmul.c
+
+INFER_PRIVATE void cpu_matmul(const cpu_job *j);
+
+// The first weights that this thread reads in the op, or NULL.
+INFER_PRIVATE const uint8_t *cpu_matmul_start(const cpu_job *j);
+
+// ---- ffn_up.c and ffn_down.c
 
 INFER_PRIVATE void cpu_ffn_up(const cpu_job *j);
 INFER_PRIVATE void cpu_ffn_down(const cpu_job *j);
+INFER_PRIVATE const uint8_t *cpu_ffn_down_start(const cpu_job *j); // like cpu_matmul_start
+
+// ---- routing.c
+
+// Chooses the experts of the rows that this call prepares.
+INFER_PRIVATE void cpu_choose_experts(const cpu_job *j);
+
+// Once all rows have their experts, sorts the choices into the workspace's tiles.
+INFER_PRIVATE void cpu_sort_choices(const cpu_job *j);
 
 // The sum of step_route over the choices of the last OP_FFN_UP.
 INFER_PRIVATE uint64_t cpu_routing(const cpu *c);

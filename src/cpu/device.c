@@ -142,7 +142,10 @@ static bool cpu_trace(device *d, const step *s, int index, float *rows, infer_er
     const op *o = &p->ops[index];
     int block = (int)(o->block - c->net->blocks), buffer = o->out[0].buffer;
     if (index == p->first_op[block]) cpu_copy_residual(c, s, block, true);
-    if (!cpu_run_range(c, s, index, index + 1, err)) return false;
+    c->is_traced = true;
+    const bool ok = cpu_run_range(c, s, index, index + 1, err);
+    c->is_traced = false;
+    if (!ok) return false;
     size_t width = (size_t)p->widths[buffer];
     for (size_t row = 0; row < (size_t)(o->outputs_only ? s->n_outputs : s->n_rows); row++)
         memcpy(rows + row * width, c->buffers[buffer] + row * c->strides[buffer],

@@ -1,10 +1,18 @@
 // kernels.c: chooses the kernel tier.
 #include "cpu/kernels.h"
 
-enum { KERNELS_MAX_TIERS = 4 };
+enum { KERNELS_MAX_TIERS = 5 };
 
 #ifdef __x86_64__
 #include <cpuid.h>
+
+enum { KERNELS_AVX_VNNI = 1 << 4, KERNELS_AVX512_BF16 = 1 << 5 }; // in eax of CPUID leaf 7.1
+
+// vdpbf16ps is used on AMD's cores only, where it was measured to be faster than two FMAs.
+static bool kernels_is_amd(void) {
+    unsigned vendor = 0;
+    return __get_cpuid_max(0, &vendor) > 0 && vendor == signature_AMD_ebx;
+}
 
 // Lists the SIMD tiers that this CPU runs, slowest first. A tier needs its instructions, and an
 // operating system that saves its registers.
@@ -16,10 +24,19 @@ static int kernels_list_simd(const kernels **tiers) {
     __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if ((saved & 0x06) != 0x06 || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
         return 0;
-    tiers[0] = avx2_kernels();
-    if ((saved & 0xe0) != 0xe0 || (b & avx512) != avx512) return 1;
-    tiers[1] = c & bit_AVX512VNNI ? avx512_vnni_kernels() : avx512_kernels();
-    return 2;
+    const bool has_avx512 = (saved & 0xe0) == 0xe0 && (b & avx512) == avx512;
+    const bool has_vnni = c & bit_AVX512VNNI;
+    unsigned more = 0;
+    if (a > 0) __get_cpuid_count(7, 1, &more, &b, &c, &d);
+
+    int n = 0;
+    tiers[n++] = avx2_kernels();
+    if (more & KERNELS_AVX_VNNI && avx_vnni_kernels()) tiers[n++] = avx_vnni_kernels();
+    if (!has_avx512) return n;
+    tiers[n++] = has_vnni ? avx512_vnni_kernels() : avx512_kernels();
+    if (has_vnni && more & KERNELS_AVX512_BF16 && kernels_is_amd())
+        tiers[n++] = avx512_bf16_kernels();
+    return n;
 }
 #elif defined(__aarch64__)
 #ifdef __linux__
@@ -52,12 +69,12 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
     const kernels *tiers[KERNELS_MAX_TIERS] = {scalar_kernels()};
     int n_tiers = 1 + kernels_list_simd(tiers + 1);
     if (!isa) return tiers[n_tiers - 1];
+    for (int i = 0; i < n_tiers; i++)
+        if (strcmp(isa, tiers[i]->name) == 0) return tiers[i];
+    if (strcmp(isa, "avx512") == 0 && strncmp(tiers[n_tiers - 1]->name, isa, strlen(isa)) == 0)
+        return tiers[n_tiers - 1]; // the best of the AVX-512 tiers
     char known[128] = "";
-    for (int i = 0; i < n_tiers; i++) {
-        text family = {tiers[i]->name, strcspn(tiers[i]->name, "-")}; // avx512-vnni is avx512
-        if (strcmp(isa, tiers[i]->name) == 0 || text_is(family, isa)) return tiers[i];
-        list_append(known, sizeof known, tiers[i]->name);
-    }
+    for (int i = 0; i < n_tiers; i++) list_append(known, sizeof known, tiers[i]->name);
     error_set(err, INFER_ERROR_UNSUPPORTED, "kernel tier '%.40s' is not one that this CPU runs: %s",
               isa, known);
     return NULL;

@@ -22,14 +22,23 @@ typedef struct activation_group {
     int32_t offsets[2]; // -128 sum(values), of all and of the first half; see format.zero
 } activation_group;
 
+// Tells a kernel what to prefetch: after the bytes up to `end`, the thread will read from `next`
+// on. With no `next`, it will read straight on.
+typedef struct read_order {
+    const uint8_t *end, *next;
+} read_order;
+
 // out[t][r] = bias[r] + the dot product of row r of the panel with token t.
 typedef struct product {
     const format *format;
     const uint8_t *panel;
     const float *bias; // or NULL
     int n_in, n_tokens;
-    const activation_group *groups; // [n_in / GROUP][n_tokens], for a quantized format
-    const float *const *floats;     // [n_tokens][n_in], for a float format
+    const activation_group *groups; // [n_in / GROUP][group_stride], for a quantized format
+    size_t group_stride;
+    const float *const *floats; // [n_tokens][n_in], for a float format
+    bool are_floats_bf16;       // they have been rounded to BF16, which may be faster
+    read_order order;
     float *out;
     size_t out_stride;
 } product;
@@ -70,6 +79,10 @@ typedef struct kernels {
     // y = a y + b x
     void (*blend)(float *y, float a, const float *x, float b, int n);
 
+    // rows[t][column + r] += weights[t] * sums[t][r], for the PANEL_ROWS sums of `n` tokens.
+    void (*add_to_rows)(float *const *rows, size_t column, const float *sums, const float *weights,
+                        int n);
+
     // out = x * sigmoid(gates), or x * silu(gates); `out` may be `x`.
     void (*gate)(float *out, const float *x, const float *gates, bool silu, int n);
 
@@ -90,6 +103,9 @@ typedef struct kernels {
     // multiples of a unit, which it returns. A weight of 0 stays 0, whatever its scale holds.
     float (*round_weights)(int16_t *out, float *x, const uint16_t *scales, int n);
 
+    // Rounds to the nearest BF16 number; `out` may be `x`.
+    void (*round_to_bf16)(float *out, const float *x, int n);
+
     // Convert between floats and F16, as half_from_float and half_to_float do.
     void (*to_halves)(uint16_t *out, const float *x, int n);
     void (*from_halves)(float *out, const uint16_t *halves, int n);
@@ -104,8 +120,10 @@ INFER_PRIVATE const kernels *kernels_find(const char *isa, infer_error *err);
 INFER_PRIVATE const kernels *scalar_kernels(void);
 #ifdef __x86_64__
 INFER_PRIVATE const kernels *avx2_kernels(void);
+INFER_PRIVATE const kernels *avx_vnni_kernels(void); // NULL if the compiler is too old for them
 INFER_PRIVATE const kernels *avx512_kernels(void);
 INFER_PRIVATE const kernels *avx512_vnni_kernels(void);
+INFER_PRIVATE const kernels *avx512_bf16_kernels(void);
 #elif defined(__aarch64__)
 INFER_PRIVATE const kernels *neon_kernels(void);
 INFER_PRIVATE const kernels *dotprod_kernels(void);

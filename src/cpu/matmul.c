@@ -1,88 +1,21 @@
-// matmul.c: OP_MATMUL, for mat-vecs and GEMMs alike. A task is one panel times one tile of tokens.
+// matmul.c: OP_MATMUL, for mat-vecs and GEMMs alike. A task is one panel times one tile of tokens,
+// or one part of that. A NUMA node's panels of all the op's matrices form one list of tasks, so q,
+// k and v need only one stage.
 #include "cpu/context.h"
 
-static void matmul_prepare_row(const cpu_job *j, const operand *to, int row, float *floats) {
-    const op *o = j->op;
-    const float *x = job_row(j, o->in[0], row);
-    int width = o->in[0].width;
-    if (o->norm) {
-        for (int at = 0; at < width; at += o->norm->n_out)
-            job_rms_norm(j, floats + at, x + at, o->norm);
-        x = floats;
-    }
-    if (o->gate) {
-        j->kernels->gate(floats, x, job_row(j, o->in[1], row), o->gate == GATE_SILU,
-                         round_up(width, SUM_LANES));
-        x = floats;
-    }
-    if (to->groups)
-        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
-}
+// How a node's work is cut. Tasks are numbered by tile, then panel, then part.
+typedef struct matmul_tasks {
+    panel_run runs[OP_MAX_SLICES];
+    int n_panels, tile_size;
+    int n_parts; // 1: a task has all of a panel's parts
+    int n;
+} matmul_tasks;
 
-bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices,
-                 operand *prepared) {
-    bool few = j->n_rows <= FEW_ROWS, wants_floats = false, wants_groups = false;
-    for (int i = 0; i < n_matrices; i++) {
-        if (!matrices[i]) continue;
-        if (matrices[i]->format->code_bits)
-            wants_groups = true;
-        else
-            wants_floats = true;
-    }
-    operand result = few ? j->ws->prepared : j->cpu->prepared;
-    if (!wants_groups) result.groups = NULL;
-    const row_range rows = job_rows_to_prepare(j);
-    for (int row = rows.first; row < rows.end; row++) {
-        float *kept = result.floats + (size_t)row * result.float_stride;
-        matmul_prepare_row(j, &result, row, wants_floats ? kept : j->ws->prepared.floats);
-    }
-    if (!j->op->norm && !j->op->gate) {
-        result.floats = job_row(j, j->op->in[0], 0);
-        result.float_stride = j->cpu->strides[j->op->in[0].buffer];
-    }
-    *prepared = result;
-    j->thread->has_next_stage = !few && j->thread->stage == 0;
-    return !j->thread->has_next_stage;
-}
-
-int cpu_tile_size(int n, int n_tiles) {
-    return round_up(divide_up(n, max_int(divide_up(n, TILE_TOKENS), n_tiles)), 4);
-}
-
-void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in,
-                   bool at_columns) {
-    workspace *ws = j->ws;
-    ws->tile_groups = ws->gathered;
-    for (int t = 0; t < tile.n; t++) {
-        size_t row = (size_t)(tile.choices ? tile.choices[t].row : tile.first + t);
-        size_t column = tile.choices && at_columns ? (size_t)tile.choices[t].column : 0;
-        ws->tile_floats[t] = in->floats + row * in->float_stride + column;
-        if (!in->groups) continue;
-        const activation_group *groups = in->groups + row * in->group_stride + column / GROUP;
-        if (tile.n == 1)
-            ws->tile_groups = groups; // one token's groups are already in the kernel's order
-        else
-            for (int g = 0; g < n_in / GROUP; g++) ws->gathered[g * tile.n + t] = groups[g];
-    }
-}
-
-void cpu_multiply(const cpu_job *j, const weight *w, int expert, int panel, int n_tokens,
-                  float *sums) {
-    const float *bias = job_vector(j, w->bias);
-    j->kernels->multiply(&(product){
-        .format = w->format,
-        .panel = cpu_panel(j, w, expert, panel),
-        .bias = bias ? bias + (size_t)expert * (size_t)round_up(w->n_out, PANEL_ROWS) +
-                           (size_t)panel * PANEL_ROWS
-                     : NULL,
-        .n_in = w->n_in,
-        .n_tokens = n_tokens,
-        .groups = j->ws->tile_groups,
-        .floats = j->ws->tile_floats,
-        .out = sums,
-        .out_stride = PANEL_ROWS,
-    });
-}
+typedef struct matmul_task {
+    piece piece;
+    slice out;
+    token_tile tile;
+} matmul_task;
 
 // The softcap of logits: cap tanh(x / cap) = 2 cap sigmoid(2 x / cap) - cap
 static void matmul_cap(const cpu_job *j, float *sums, float cap) {
@@ -94,14 +27,14 @@ static void matmul_cap(const cpu_job *j, float *sums, float cap) {
 }
 
 static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
-    int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
+    const int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
+    const float cap = op_cap(j->cpu->config.plan, j->op);
     for (int t = 0; t < tile.n; t++) {
         float *row = job_row(j, out, tile.first + t);
         if (!row) continue; // only its hidden state is wanted
         float *to = row + column;
         prefetch_floats(to + PANEL_ROWS, PANEL_ROWS);
         float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS;
-        float cap = op_cap(j->cpu->config.plan, j->op);
         if (cap > 0) matmul_cap(j, sums, cap);
         if (j->op->adds)
             j->kernels->blend(to, 1, sums, 1, PANEL_ROWS);
@@ -124,52 +57,85 @@ static void matmul_heads(const cpu_job *j, const operand *in) {
         operand own = *in;
         own.floats += (size_t)head * (size_t)w->n_in;
         if (own.groups) own.groups += (size_t)head * (size_t)w->n_in / GROUP;
-        cpu_load_tile(j, &own, tile, w->n_in, false);
+        cpu_load_tile(j, &own, tile, w->n_in);
         slice out = {j->op->out[0].buffer, j->op->out[0].first + head * w->n_out, w->n_out};
         for (int panel = run.first; panel < run.first + run.n; panel++) {
-            cpu_multiply(j, w, head, panel, tile.n, j->ws->sums[0]);
+            const bool is_last = panel + 1 == run.first + run.n;
+            const piece next = {w, min_int(head + is_last, w->n_experts - 1),
+                                is_last ? run.first : panel + 1, 0};
+            cpu_multiply(j, (piece){w, head, panel, ALL_PARTS}, cpu_piece_start(j, next), tile.n,
+                         j->ws->sums[0]);
             matmul_store(j, out, panel, tile);
         }
     }
 }
 
-// A NUMA node's panels of all the op's matrices form one list of tasks, so q, k and v need only one
-// stage. If there are fewer panels than threads, the tiles get smaller, and a router's parts
-// become separate tasks.
+// If there are fewer panels than threads, the tiles get smaller. Only one thread takes a mapped
+// panel, since each would have to pack it.
+static matmul_tasks matmul_cut(const cpu_job *j) {
+    const op *o = j->op;
+    matmul_tasks tasks = {0};
+    for (int i = 0; i < o->n_matrices; i++) {
+        tasks.runs[i] = job_panels(j, o->matrices[i]);
+        tasks.n_panels += tasks.runs[i].n;
+    }
+    if (tasks.n_panels == 0 || j->n_rows == 0) return tasks;
+    const int n_sharers = j->cpu->config.mapped ? 1 : j->thread->n_node_threads / tasks.n_panels;
+    const int n_parts = cpu_n_parts(j, o->matrices[0]);
+    tasks.tile_size = cpu_tile_size(j->n_rows, n_sharers);
+    tasks.n_parts = cpu_shares_pieces(j, tasks.n_panels, tasks.n_panels * n_parts) ? n_parts : 1;
+    tasks.n = divide_up(j->n_rows, tasks.tile_size) * tasks.n_panels * tasks.n_parts;
+    return tasks;
+}
+
+static matmul_task matmul_find_task(const cpu_job *j, const matmul_tasks *tasks, int index) {
+    const int part = tasks->n_parts > 1 ? index % tasks->n_parts : ALL_PARTS;
+    const int first_row = index / tasks->n_parts / tasks->n_panels * tasks->tile_size;
+    int panel = index / tasks->n_parts % tasks->n_panels, i = 0;
+    for (; panel >= tasks->runs[i].n; i++) panel -= tasks->runs[i].n; // finds the matrix
+    return (matmul_task){{j->op->matrices[i], 0, tasks->runs[i].first + panel, part},
+                         j->op->out[i],
+                         {NULL, first_row, min_int(tasks->tile_size, j->n_rows - first_row)}};
+}
+
+static const uint8_t *matmul_task_start(const cpu_job *j, const matmul_tasks *tasks, int index) {
+    return cpu_piece_start(j, matmul_find_task(j, tasks, index).piece);
+}
+
+const uint8_t *cpu_matmul_start(const cpu_job *j) {
+    const matmul_tasks tasks = matmul_cut(j);
+    const int first = pool_node_share(j->thread, 0, tasks.n);
+    if (j->op->matrices[0]->n_experts > 1 || first == pool_node_share(j->thread, 1, tasks.n))
+        return NULL;
+    return matmul_task_start(j, &tasks, first);
+}
+
 void cpu_matmul(const cpu_job *j) {
     const op *o = j->op;
     operand in;
     if (!cpu_prepare(j, o->matrices, o->n_matrices, &in)) return;
-    panel_run runs[OP_MAX_SLICES] = {{0}};
-    int n_panels = 0, loaded = -1;
-    for (int i = 0; i < o->n_matrices; i++) {
-        runs[i] = job_panels(j, o->matrices[i]);
-        n_panels += runs[i].n;
-    }
-    if (n_panels == 0 || j->n_rows == 0) return;
+    const matmul_tasks tasks = matmul_cut(j);
+    if (tasks.n == 0) return;
     if (o->matrices[0]->n_experts > 1) {
         matmul_heads(j, &in);
         return;
     }
-    // The threads for each panel. Only one takes a mapped panel, since each would have to pack it.
-    int n_sharers = j->cpu->config.mapped ? 1 : j->thread->n_node_threads / n_panels;
-    int size = cpu_tile_size(j->n_rows, n_sharers);
-    bool is_router = cpu_is_router(o);
-    bool by_part = is_router && j->n_rows <= FEW_ROWS && n_sharers > 1;
-    int n_tasks = n_panels * (by_part ? ROUTER_PARTS : divide_up(j->n_rows, size));
-    for_each_node_task (task, j->thread, n_tasks) {
-        int first = by_part ? 0 : task / n_panels * size, panel = task % n_panels, i = 0;
-        token_tile tile = {NULL, first, min_int(size, j->n_rows - first)};
-        if (first != loaded) cpu_load_tile(j, &in, tile, o->in[0].width, false);
-        loaded = first;
-        for (; panel >= runs[i].n; i++) panel -= runs[i].n; // finds the matrix
-        panel += runs[i].first;
-        if (!is_router)
-            cpu_multiply(j, o->matrices[i], 0, panel, tile.n, j->ws->sums[0]);
-        else if (!by_part)
-            cpu_route(j, i, panel, tile.n);
-        else if (!cpu_route_part(j, i, panel, task / n_panels))
-            continue;
-        matmul_store(j, o->out[i], panel, tile);
+    int loaded = -1;
+    for_each_node_task (index, j->thread, tasks.n) {
+        const matmul_task task = matmul_find_task(j, &tasks, index);
+        const uint8_t *next = cpu_takes_next_task(j, index, tasks.n)
+                                  ? matmul_task_start(j, &tasks, index + 1)
+                                  : cpu_next_op_start(j);
+        if (task.tile.first != loaded) cpu_load_tile(j, &in, task.tile, o->in[0].width);
+        loaded = task.tile.first;
+        if (task.piece.part == ALL_PARTS) {
+            cpu_multiply(j, task.piece, next, task.tile.n, j->ws->sums[0]);
+        } else {
+            shared_sums *parts = cpu_shared_sums(j, index - task.piece.part);
+            cpu_multiply(j, task.piece, next, task.tile.n, parts[task.piece.part].sums);
+            if (!cpu_finish_piece(parts, tasks.n_parts)) continue;
+            cpu_add_parts(j, parts, tasks.n_parts, task.tile.n, j->ws->sums[0]);
+        }
+        matmul_store(j, task.out, task.piece.panel, task.tile);
     }
 }

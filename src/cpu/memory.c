@@ -13,10 +13,10 @@ typedef struct tally {
 
 // The largest of each size among the blocks that the device owns. Scratch memory is sized by these.
 typedef struct extents {
-    int n_in;        // of a quantized matrix
-    int input_width; // of an op that multiplies
-    int float_width; // of an op that norms or gates its input first
-    int n_experts, n_choices, n_router_panels;
+    int input_width;      // of an op that prepares its input for a matmul
+    int float_width;      // of an op that norms, gates or rounds its input first
+    int activation_width; // of an MoE block, for all of a token's experts
+    int n_experts, n_choices;
     int head_size, partial_floats, delta_size;
     bool has_indexer;
     size_t row_partial_floats, staging_bytes;
@@ -35,16 +35,21 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
 // into one cache set.
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
+static bool memory_rounds_input(const op *o) {
+    if (o->kind != OP_FFN_UP) return cpu_wants_bf16(o, o->matrices, o->n_matrices);
+    const feed_forward *f = o->feed_forward;
+    const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
+    return cpu_wants_bf16(o, matrices, COUNT_OF(matrices));
+}
+
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
-    if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP || o->kind == OP_FFN_DOWN)
+    if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP)
         e->input_width = max_int(e->input_width, o->in[0].width);
-    if (o->norm || o->gate) e->float_width = max_int(e->float_width, o->in[0].width);
-    if (cpu_is_router(o)) {
-        slice last = o->out[o->n_matrices - 1];
-        e->n_router_panels =
-            max_int(e->n_router_panels, divide_up(last.first + last.width, PANEL_ROWS));
-    }
+    if (o->norm || o->gate || memory_rounds_input(o))
+        e->float_width = max_int(e->float_width, o->in[0].width);
     if (o->kind == OP_FFN_UP) {
+        if (o->feed_forward->n_used)
+            e->activation_width = max_int(e->activation_width, o->out[0].width);
         e->n_experts = max_int(e->n_experts, o->feed_forward->n_experts + 1);
         e->n_choices = max_int(e->n_choices, o->feed_forward->n_used + 1);
     }
@@ -69,7 +74,6 @@ static extents memory_extents(const cpu_config *config) {
     for (const weight *w = p->net->weights; w < p->net->weights + p->net->n_weights; w++) {
         if (!network_uses(p->net, config->blocks, w)) continue;
         e.staging_bytes = max_u64(e.staging_bytes, cpu_staging_bytes(w));
-        if (w->format->code_bits) e.n_in = max_int(e.n_in, w->n_in);
     }
     return e;
 }
@@ -84,14 +88,16 @@ static operand memory_operand(tally *t, const extents *e, int n_rows) {
 
 static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     uint64_t n_choices = (uint64_t)n_batch * (uint64_t)e->n_choices;
-    uint64_t tile_groups = (uint64_t)min_int(n_batch, TILE_TOKENS) * (uint64_t)(e->n_in / GROUP);
+    uint64_t tile_groups =
+        (uint64_t)min_int(n_batch, TILE_TOKENS) * (uint64_t)(e->input_width / GROUP);
     workspace ws = {.prepared = memory_operand(t, e, FEW_ROWS)};
     ws.gathered = memory_take(t, tile_groups, sizeof *ws.gathered);
     ws.staging = memory_take(t, e->staging_bytes, 1);
     ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(expert_choice));
     ws.sorted = memory_take(t, n_choices, sizeof(expert_choice));
     ws.expert_ends = memory_take(t, (uint64_t)e->n_experts + 1, sizeof(int));
-    ws.tiles = memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(token_tile));
+    ws.tiles =
+        memory_take(t, (uint64_t)e->n_experts + n_choices / TILE_TOKENS, sizeof(expert_tile));
     ws.scores = memory_take(t, QUERY_BLOCK, SCORE_STRIDE * sizeof(float));
     ws.head = memory_take(t, memory_stride(e->head_size), sizeof(float));
     ws.query_groups =
@@ -103,10 +109,10 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     ws.queries = memory_take(t, QUERY_BLOCK, cpu_query_stride(e->head_size) * sizeof *ws.queries);
     ws.weights = memory_take(t, QUERY_BLOCK, KV_CHUNK * sizeof *ws.weights);
     ws.tentative = memory_take(t, STATE_SLICE, (size_t)e->delta_size * sizeof(float));
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < COUNT_OF(ws.sums); i++)
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
+    for (int i = 0; i < COUNT_OF(ws.partials); i++)
         ws.partials[i] = memory_take(t, QUERY_BLOCK, (size_t)e->partial_floats * sizeof(float));
-    }
     return ws;
 }
 
@@ -121,8 +127,8 @@ static void memory_buffers(tally *t, cpu *c) {
     }
     c->prepared = memory_operand(t, &e, config->n_batch);
     c->choices = memory_take(t, n_rows * (uint64_t)e.n_choices, sizeof(expert_choice));
-    c->routers = memory_take(t, (uint64_t)e.n_router_panels, sizeof *c->routers);
-    for (int i = 0; c->routers && i < e.n_router_panels; i++) atomic_init(&c->routers[i].n_done, 0);
+    c->activations =
+        memory_take(t, n_rows * (uint64_t)(e.activation_width / GROUP), sizeof *c->activations);
     c->rotations =
         memory_take(t, n_rows * ((uint64_t)net->ropes[0].n_pairs + (uint64_t)net->ropes[1].n_pairs),
                     2 * sizeof(float));
@@ -140,6 +146,9 @@ static void memory_buffers(tally *t, cpu *c) {
     c->n_ranked_rows = e.has_indexer ? min_int(config->n_batch, max_int(n_threads, FEW_ROWS)) : 0;
     c->ranks =
         memory_take(t, (uint64_t)c->n_ranked_rows * (uint64_t)config->n_ctx, sizeof *c->ranks);
+    c->shared_sums = memory_take(t, (uint64_t)n_threads * SHARED_SUMS, sizeof *c->shared_sums);
+    for (int i = 0; c->shared_sums && i < n_threads * SHARED_SUMS; i++)
+        atomic_init(&c->shared_sums[i].n_done, 0);
     c->workspaces = memory_take(t, (uint64_t)n_threads, sizeof(workspace));
     for (int i = 0; i < n_threads; i++) {
         workspace ws = memory_workspace(t, &e, config->n_batch);

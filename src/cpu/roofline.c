@@ -74,9 +74,13 @@ ROOFLINE_LOOP(roofline_avx2, 32,
 ROOFLINE_LOOP(roofline_avx512, 64,
               "vpmaddubsw %%zmm15,%%zmm14,%%zmm13\n\tvpaddw %%zmm13,%%zmm\\r,%%zmm\\r")
 ROOFLINE_LOOP(roofline_vnni, 64, "vpdpbusd %%zmm15,%%zmm14,%%zmm\\r")
+// vpdpbusd of ymm14 and ymm15, in numbers so that any assembler takes it.
+ROOFLINE_LOOP(roofline_avx_vnni, 32,
+              ".byte 0xc4, 0xc2 - (\\r >> 3 << 7), 0x0d, 0x50, 0xc7 + ((\\r & 7) << 3)")
 
 static roofline_loop *roofline_find_loop(const kernels *k) {
-    if (k == avx512_vnni_kernels()) return roofline_vnni;
+    if (k == avx512_vnni_kernels() || k == avx512_bf16_kernels()) return roofline_vnni;
+    if (k == avx_vnni_kernels()) return roofline_avx_vnni;
     if (k == avx512_kernels()) return roofline_avx512;
     return k == avx2_kernels() ? roofline_avx2 : NULL;
 }

@@ -33,7 +33,7 @@ static void scalar_add_run(const product *p, const uint8_t *blocks, int first, i
     for (int at = 0; at < n; at += GROUP) {
         weight_group w =
             format_decode(f, blocks + format_bytes(f, at), at % f->block_weights / GROUP);
-        const activation_group *x = p->groups + (size_t)(first + at) / GROUP * (size_t)p->n_tokens;
+        const activation_group *x = p->groups + (size_t)(first + at) / GROUP * p->group_stride;
         for (int t = 0; t < p->n_tokens; t++) {
             float *sum = sums + (size_t)t * p->out_stride;
             *sum = scalar_add_group(*sum, f, &w, &x[t]);
@@ -98,6 +98,12 @@ static void scalar_blend(float *y, float a, const float *x, float b, int n) {
     for (int i = 0; i < n; i++) y[i] = fused(b, x[i], a * y[i]);
 }
 
+static void scalar_add_to_rows(float *const *rows, size_t column, const float *sums,
+                               const float *weights, int n) {
+    for (int t = 0; t < n; t++, sums += PANEL_ROWS)
+        scalar_blend(rows[t] + column, 1, sums, weights[t], PANEL_ROWS);
+}
+
 static void scalar_gate(float *out, const float *x, const float *gates, bool silu, int n) {
     for (int i = 0; i < n; i++) out[i] = times_sigmoid(silu ? x[i] * gates[i] : x[i], gates[i]);
 }
@@ -109,7 +115,7 @@ static float scalar_softmax(float *x, int n, float *max) {
         x[i] = x[i] - top < EXP_MIN ? 0 : exponential(x[i] - top);
         lanes[i % SUM_LANES] += x[i];
     }
-    *max = top;
+    *max = top + 0; // never -0
     return kernel_sum_lanes(lanes);
 }
 
@@ -166,6 +172,14 @@ static float scalar_round_weights(int16_t *out, float *x, const uint16_t *scales
     return unit;
 }
 
+static void scalar_round_to_bf16(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i++) {
+        const uint32_t bits = float_to_bits(x[i]);
+        const uint32_t rounded = isnan(x[i]) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+        out[i] = float_from_bits(rounded & 0xffff0000);
+    }
+}
+
 static void scalar_to_halves(uint16_t *out, const float *x, int n) {
     for (int i = 0; i < n; i++) out[i] = half_from_float(x[i]);
 }
@@ -189,12 +203,14 @@ const kernels *scalar_kernels(void) {
         .sum_squares = scalar_sum_squares,
         .scale = scalar_scale,
         .blend = scalar_blend,
+        .add_to_rows = scalar_add_to_rows,
         .gate = scalar_gate,
         .softmax = scalar_softmax,
         .convolve = scalar_convolve,
         .recur = scalar_recur,
         .round_to_int16 = scalar_round_to_int16,
         .round_weights = scalar_round_weights,
+        .round_to_bf16 = scalar_round_to_bf16,
         .to_halves = scalar_to_halves,
         .from_halves = scalar_from_halves,
         .widen = scalar_widen,

@@ -99,11 +99,20 @@ INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, 
     }
 }
 
-// Prefetches part `turn` of `n_turns` of a block of `size` bytes, PREFETCH_BYTES past this block.
-INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bytes, int size,
+// What to prefetch while reading a block of `size` bytes: the block that the thread will read a
+// little over PREFETCH_BYTES later.
+INFER_INLINE __attribute__((always_inline)) const uint8_t *
+simd_ahead(read_order order, const uint8_t *block, int size) {
+    const uint8_t *ahead =
+        block + (size_t)((PREFETCH_BYTES + size + size / 2) / size) * (size_t)size;
+    return order.next && ahead >= order.end ? order.next + (ahead - order.end) : ahead;
+}
+
+// Prefetches part `turn` of `n_turns` of a block of `size` bytes.
+INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *block, int size,
                                                                int turn, int n_turns) {
     const int n_lines = (size - 1) / (CACHE_LINE * n_turns) + 1;
-    const uint8_t *ahead = bytes + PREFETCH_BYTES + size + (size_t)(size / n_turns) * turn;
+    const uint8_t *ahead = block + (size_t)(size / n_turns) * turn;
     unrolled_for (int line = 0; line < n_lines; line++)
         __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
 }
@@ -112,7 +121,8 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *by
     {                                                                                              \
         .name = (tier_name), .multiply = (tier_multiply), .multiply_int16 = (tier_multiply_int16), \
         .quantize = TIER(quantize), .sum_squares = TIER(sum_squares), .scale = TIER(scale),        \
-        .blend = TIER(blend), .gate = TIER(gate), .softmax = TIER(softmax),                        \
+        .blend = TIER(blend), .add_to_rows = TIER(add_to_rows),                                    \
+        .round_to_bf16 = TIER(round_to_bf16), .gate = TIER(gate), .softmax = TIER(softmax),        \
         .convolve = TIER(convolve), .recur = TIER(recur), .round_to_int16 = TIER(round_to_int16),  \
         .round_weights = TIER(round_weights), .to_halves = TIER(to_halves),                        \
         .from_halves = TIER(from_halves), .widen = TIER(widen)                                     \

@@ -133,7 +133,7 @@ SIMD_INLINE void TIER(expand_codes)(vec_words codes[8], format f, const vec_word
 // A turn is one vector of rows of one group. Entries are looked up LEAD turns before they are used,
 // so that scalar and vector work overlap, and no load waits for narrower stores.
 SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LANES], format f,
-                                       const uint8_t *fields) {
+                                       const uint8_t *fields, read_order order) {
     enum { N_VECTORS = PANEL_ROWS / LANES, N_TURNS = RUN_GROUPS * N_VECTORS, LEAD = 3 };
     const codebook book = *format_codebook(f.id);
     const int width = f.id == FORMAT_IQ3_XXS || f.id == FORMAT_IQ3_S ? 4 : 8;
@@ -148,11 +148,12 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
         for (size_t v = 0; v < N_VECTORS; v++, turn++)
             signs[turn] = TIER(read_indices)(entries[turn], out[n][v].scales, f, units[v], fields,
                                              v * LANES, n);
+    const uint8_t *ahead = simd_ahead(order, fields, f.block_bytes * PANEL_ROWS);
     for (unsigned turn = 0; turn < N_TURNS + LEAD; turn++) {
         if (turn < N_TURNS) vec_find_entries(entries[turn], n_pairs, book);
         if (turn < LEAD) continue;
         unsigned ready = turn - LEAD;
-        simd_prefetch(fields, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
+        simd_prefetch(ahead, f.block_bytes * PANEL_ROWS, (int)ready, N_TURNS);
         TIER(expand_codes)
         (out[ready / N_VECTORS][ready % N_VECTORS].codes, f, entries[ready], width, book.levels,
          signs[ready]);
@@ -161,12 +162,12 @@ SIMD_INLINE void TIER(unpack_block_of)(vec_group out[RUN_GROUPS][PANEL_ROWS / LA
 
 #define FORMAT_CASE(name, ...)                                                                     \
     case FORMAT_##name:                                                                            \
-        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields);                   \
+        TIER(unpack_block_of)(out, FORMAT_CONSTANTS(name, __VA_ARGS__), fields, order);            \
         break;
 
 // Sets the codes and the scales; `scales[1]` only for a fine format.
 SIMD_NOINLINE void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_ROWS / LANES],
-                                      format_id id, const uint8_t *fields) {
+                                      format_id id, const uint8_t *fields, read_order order) {
     switch (id) {
         CODEBOOK_FORMATS(FORMAT_CASE)
     default: __builtin_unreachable();

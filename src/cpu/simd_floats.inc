@@ -15,8 +15,7 @@ SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tok
         }
         const uint8_t *column = p.panel;
         for (size_t i = 0; i < (size_t)p.n_in; i++, column += size) {
-            unrolled_for (size_t line = 0; line < size; line += CACHE_LINE)
-                __builtin_prefetch(column + PREFETCH_BYTES + line, 0, 2);
+            simd_prefetch(simd_ahead(p.order, column, (int)size), (int)size, 0, 1);
             unrolled_for (int v = 0; v < n_vectors; v++)
                 w[v] = TIER(unpack_floats)(f, column, row + (size_t)v * LANES);
             unrolled_for (int t = 0; t < n_tokens; t++) {

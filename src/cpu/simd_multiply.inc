@@ -5,6 +5,9 @@
 // and adds to its sum in memory. So one token and a full tile run the same arithmetic, and nothing
 // is unpacked twice or stored. `dot` says that the CPU has a byte dot-product instruction.
 
+// How many vectors of rows have a group's weights in registers at once. Two need AVX-512's 32.
+SIMD_INLINE int TIER(held_vectors)(bool dot) { return dot && LANES == 16 ? 2 : 1; }
+
 // Prefetches the weights of a later group, a part for each of the 8 steps of this one. In a burst,
 // Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
 SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
@@ -85,7 +88,7 @@ SIMD_INLINE void TIER(add_group)(float *out, size_t out_stride, format f, bool d
 // `ahead`.
 SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group *w, size_t row,
                                   int n_tokens, const uint8_t *ahead) {
-    const int n_vectors = dot ? 2 : 1, per_pass = dot ? 4 : 2;
+    const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
     for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
@@ -96,11 +99,10 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
 
 // Multiplies one group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
-    const int n_vectors = dot ? 2 : 1;
-    // A group's fields lie all over its block, so the distance counts from the block's end.
-    const int n_lines = f.block_bytes * PANEL_ROWS / CACHE_LINE, n_groups = f.block_weights / GROUP;
-    const uint8_t *ahead =
-        p.panel + PREFETCH_BYTES + (size_t)(n_lines + n_lines * index / n_groups) * CACHE_LINE;
+    const int n_vectors = TIER(held_vectors)(dot);
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
+    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
+                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
     if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
@@ -117,10 +119,10 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
         // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
         // shifts to be constants, and one that has it streams faster from the shorter loop.
         if (!dot && p.n_tokens == 1) {
-            unrolled_for (int i = 0; i < n_groups; i++, p.groups++)
+            unrolled_for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
-            for (int i = 0; i < n_groups; i++, p.groups += p.n_tokens)
+            for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, false, i);
         }
         p.panel += (size_t)f.block_bytes * PANEL_ROWS;
@@ -130,12 +132,12 @@ SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
 // Once unpacked, the codebook formats differ only in whether they are fine.
 SIMD_INLINE void TIER(multiply_unpacked)(product p, bool fine, bool dot) {
     const format f = {.code_bits = 7, .zero = 64, .fine = fine};
-    const int n_vectors = dot ? 2 : 1;
+    const int n_vectors = TIER(held_vectors)(dot);
     vec_group block[RUN_GROUPS][PANEL_ROWS / LANES];
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += RUN_GROUPS * GROUP) {
-        TIER(unpack_block)(block, p.format->id, p.panel);
-        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.n_tokens)
+        TIER(unpack_block)(block, p.format->id, p.panel, p.order);
+        for (int i = 0; i < RUN_GROUPS; i++, p.groups += p.group_stride)
             if (p.n_tokens == 1) {
                 unrolled_for (int v = 0; v < PANEL_ROWS / LANES; v += n_vectors)
                     TIER(add_tokens)(p, f, dot, &block[i][v], (size_t)v * LANES, 1, NULL);

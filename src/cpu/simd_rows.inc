@@ -82,6 +82,28 @@ SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
 }
 
+// The next panel's sums will be added to the columns that follow, so those are prefetched.
+SIMD void TIER(add_to_rows)(float *const *rows, size_t column, const float *sums,
+                            const float *weights, int n) {
+    for (int t = 0; t < n; t++, sums += PANEL_ROWS) {
+        float *to = rows[t] + column;
+        const vec_floats factor = vec_splat(weights[t]);
+        unrolled_for (size_t r = 0; r < PANEL_ROWS; r += LANES) {
+            if (r * sizeof *to % CACHE_LINE == 0) __builtin_prefetch(to + PANEL_ROWS + r, 0, 2);
+            vec_store(to + r, vec_fma(factor, vec_load(sums + r), vec_load(to + r)));
+        }
+    }
+}
+
+SIMD void TIER(round_to_bf16)(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        const vec_words bits = vec_load_words(x + i);
+        const vec_words is_nan = (vec_words)((vec_ints)(bits & INT32_MAX) > 0x7f800000);
+        const vec_words rounded = bits + ((0x7fff + (bits >> 16 & 1)) & ~is_nan);
+        vec_store(out + i, (vec_floats)((rounded | (is_nan & 0x400000)) & 0xffff0000));
+    }
+}
+
 SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, int n) {
     for (int i = 0; i < n; i += LANES) {
         vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
@@ -101,7 +123,7 @@ SIMD float TIER(softmax)(float *x, int n, float *max) {
             sums[part / LANES] += v;
         }
     }
-    *max = top;
+    *max = top + 0; // never -0
     return TIER(sum_lanes)(sums);
 }
 

@@ -42,6 +42,10 @@ static uint8_t *weights_find(const cpu *c, const weight *w, int expert, int pane
     return part->data ? part->data + index * weights_panel_bytes(w) : NULL;
 }
 
+const uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel) {
+    return weights_find(c, w, expert, panel);
+}
+
 const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel) {
     const uint8_t *packed = weights_find(j->cpu, w, expert, panel);
     if (packed) return packed;

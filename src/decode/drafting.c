@@ -112,8 +112,10 @@ static bool drafting_catch_up(const draft_network *d, draft_session *ds, int end
 
 bool drafting_transfer_page(const draft_network *d, draft_session *ds, const state_transfer *x,
                             uint8_t *bytes, infer_error *err) {
+    state_transfer own = *x;
+    own.is_version_1 = false; // a drafter's state is never checked
     if (!drafting_catch_up(d, ds, x->is_inward ? x->first : x->end, err) ||
-        !d->device->transfer_state(d->device, x, bytes, (block_range){0, d->net.n_blocks}, err))
+        !d->device->transfer_state(d->device, &own, bytes, (block_range){0, d->net.n_blocks}, err))
         return false;
     if (x->is_inward) ds->n_filled = x->end;
     return true;

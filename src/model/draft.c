@@ -200,7 +200,9 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
         network_check_unused(&b, n_declared);
     }
     draft_open_windows(&b);
-    if (!network_finish(&b)) return false;
+    if (!network_finish(&b) ||
+        !network_set_cache(net, target->has_int16_cache ? "i16" : "f16", NULL, err))
+        return false;
     target->draft_inputs = draft_inputs;
     return true;
 }

@@ -7,8 +7,10 @@
 enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256 };
 
 // The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
-// inputs, and a GEMM on the GPU by f16 inputs.
+// inputs, and a GEMM on the GPU by f16 inputs. The CPU also rounds the inputs of BF16 weights to
+// BF16, which costs 3e-6 each time; a block does it twice, and its softmax or gate amplifies that.
 #define GPU_CHECK_FLOAT_ERROR 2e-5
+#define GPU_CHECK_BF16_ERROR 1e-4
 #define GPU_CHECK_QUANTIZED_ERROR 1e-3
 
 typedef struct gpu_check {
@@ -139,8 +141,9 @@ static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t 
     snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
     bool is_quantized = c->format->code_bits || c->plan.net->value_format->code_bits;
-    c->report(c->user, name, worst,
-              is_quantized ? GPU_CHECK_QUANTIZED_ERROR : GPU_CHECK_FLOAT_ERROR);
+    double tolerance = c->format->id == FORMAT_BF16 ? GPU_CHECK_BF16_ERROR : GPU_CHECK_FLOAT_ERROR;
+    if (is_quantized) tolerance = GPU_CHECK_QUANTIZED_ERROR;
+    c->report(c->user, name, worst, tolerance);
 }
 
 static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *err) {
@@ -320,6 +323,7 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
 }
 
 #undef GPU_CHECK_FLOAT_ERROR
+#undef GPU_CHECK_BF16_ERROR
 #undef GPU_CHECK_QUANTIZED_ERROR
 #undef GPU_CHECK_SMALL
 #undef GPU_CHECK_EXPERTS

@@ -284,6 +284,7 @@ static pool_member *pool_call(pool *p, pool_member *m, unsigned ticket) {
     pool_thread thread = {.pool = p,
                           .index = (int)(m - p->members),
                           .n_threads = p->n_active,
+                          .rank = m->rank,
                           .node = m->slot.node,
                           .node_rank = m->rank - m->node_first,
                           .n_node_threads = m->node_end - m->node_first,

@@ -16,6 +16,7 @@ typedef struct pool pool;
 typedef struct pool_thread {
     pool *pool;
     int index, n_threads;
+    int rank;                            // threads are ranked by NUMA node, and then by L3 cache
     int node, node_rank, n_node_threads; // its NUMA node, and its place among the threads there
     int step, stage;
     bool has_next_stage; // a job sets this, in all calls or in none, to give the step another stage
@@ -57,6 +58,12 @@ INFER_PRIVATE int pool_next(pool_thread *thread, int n_tasks);
 
 // Like pool_next, but each NUMA node has `n_tasks` tasks of its own.
 INFER_PRIVATE int pool_next_in_node(pool_thread *thread, int n_tasks);
+
+// The first of `n_tasks` that pool_next_in_node gives this thread or, with `ahead` of 1, the end of
+// its own run of them.
+INFER_INLINE int pool_node_share(const pool_thread *thread, int ahead, int n_tasks) {
+    return (int)((int64_t)n_tasks * (thread->node_rank + ahead) / thread->n_node_threads);
+}
 
 // Divides `n` items evenly among the threads, and returns the first item of thread `index`.
 INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {

@@ -147,8 +147,8 @@ static void test_fixture(const struct fixture *f) {
               "%s: progress", f->name);
         compare_files(disk_join("tests/fixtures/models", f->model, ".gguf").text, keys,
                       types[i].id);
+        if (types[i].id == FORMAT_F16) compare_logits(f); // in which activations are not rounded
     }
-    compare_logits(f);
 }
 
 static void test_dflash(void) {

@@ -27,24 +27,24 @@ static void test_impossible_spans(void) {
         const char *name;
         step_span span;
     } cases[] = {
-        {"no such session", {2, 0, 1, 0, -1, false, 0, 0}},
-        {"before the start", {1, -1, 1, 0, -1, false, 0, 0}},
-        {"after a gap", {1, 4, 1, 0, -1, false, 0, 0}},
-        {"no rows", {1, 0, 0, 0, -1, false, 0, 0}},
-        {"over the batch", {1, 0, 5, 0, -1, false, 0, 0}},
-        {"a count that overflows", {1, 3, INT_MAX, 0, -1, false, 0, 0}},
-        {"more outputs than rows", {1, 3, 1, 2, -1, false, 0, 0}},
-        {"negative outputs", {1, 3, 1, -1, -1, false, 0, 0}},
-        {"a checkpoint past its rows", {1, 3, 1, 0, 1, false, 0, 0}},
-        {"no checkpoint to restore", {1, 3, 1, 0, -1, true, 0, 0}},
-        {"no row that is kept", {1, 3, 1, 0, -1, false, 1, 0}},
-        {"rows that were not noted", {1, 3, 1, 0, -1, false, 0, 1}},
+        {"no such session", {2, 0, 1, 0, -1, false, 0, 0, 0}},
+        {"before the start", {1, -1, 1, 0, -1, false, 0, 0, 0}},
+        {"after a gap", {1, 4, 1, 0, -1, false, 0, 0, 0}},
+        {"no rows", {1, 0, 0, 0, -1, false, 0, 0, 0}},
+        {"over the batch", {1, 0, 5, 0, -1, false, 0, 0, 0}},
+        {"a count that overflows", {1, 3, INT_MAX, 0, -1, false, 0, 0, 0}},
+        {"more outputs than rows", {1, 3, 1, 2, -1, false, 0, 0, 0}},
+        {"negative outputs", {1, 3, 1, -1, -1, false, 0, 0, 0}},
+        {"a checkpoint past its rows", {1, 3, 1, 0, 1, false, 0, 0, 0}},
+        {"no checkpoint to restore", {1, 3, 1, 0, -1, true, 0, 0, 0}},
+        {"no row that is kept", {1, 3, 1, 0, -1, false, 1, 0, 0}},
+        {"rows that were not noted", {1, 3, 1, 0, -1, false, 0, 1, 0}},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         buffer b = {0};
         buffer_add(&b, (uint8_t[]){FUZZ_LOADED_WORKER, 0}, 2);
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false, 0, 0});
+        fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false, 0, 0, 0});
         fuzz_add_step(&b, cases[i].span);
         infer_error error = play(b);
         CHECK(strstr(error.message, "STEP frame"), "%s: %s", cases[i].name, error.message);
@@ -56,19 +56,19 @@ static void test_impossible_transfers(void) {
         const char *name;
         state_transfer state_transfer;
     } cases[] = {
-        {"no such session", {2, TRANSFER_PAGE, 0, 1, false}},
-        {"no such kind", {1, N_TRANSFER_KINDS, 0, 1, false}},
-        {"backwards", {1, TRANSFER_PAGE, 2, 1, false}},
-        {"never written", {1, TRANSFER_PAGE, 0, 4, false}},
-        {"after a gap", {1, TRANSFER_PAGE, 4, 5, true}},
-        {"past the context", {1, TRANSFER_PAGE, 0, 9, true}},
-        {"no checkpoint", {1, TRANSFER_CHECKPOINT, 3, 3, false}},
+        {"no such session", {2, TRANSFER_PAGE, 0, 1, false, false}},
+        {"no such kind", {1, N_TRANSFER_KINDS, 0, 1, false, false}},
+        {"backwards", {1, TRANSFER_PAGE, 2, 1, false, false}},
+        {"never written", {1, TRANSFER_PAGE, 0, 4, false, false}},
+        {"after a gap", {1, TRANSFER_PAGE, 4, 5, true, false}},
+        {"past the context", {1, TRANSFER_PAGE, 0, 9, true, false}},
+        {"no checkpoint", {1, TRANSFER_CHECKPOINT, 3, 3, false, false}},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         buffer b = {0};
         buffer_add(&b, (uint8_t[]){FUZZ_LOADED_WORKER, 0}, 2);
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false, 0, 0});
+        fuzz_add_step(&b, (step_span){1, 0, 3, 0, -1, false, 0, 0, 0});
         fuzz_add(&b, FRAME_TRANSFER, &cases[i].state_transfer, sizeof(state_transfer), NULL, 0);
         infer_error error = play(b);
         CHECK(strstr(error.message, "TRANSFER frame"), "%s: %s", cases[i].name, error.message);
@@ -91,7 +91,7 @@ static void test_impossible_sums(void) {
         buffer b = {0};
         buffer_add(&b, (uint8_t[]){FUZZ_RANK, 0}, 2);
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 0, 1, 1, -1, false, 0, 0});
+        fuzz_add_step(&b, (step_span){1, 0, 1, 1, -1, false, 0, 0, 0});
         fuzz_add(&b, FRAME_SUM, &cases[i].sum, sizeof(wire_sum), zeros, cases[i].size);
         infer_error error = play(b);
         CHECK(strstr(error.message, "SUM frame"), "%s: %s", cases[i].name, error.message);

@@ -4,7 +4,7 @@
 
 #include "check.h"
 
-enum { SAMPLE_WEIGHTS = 1024, MAX_TOKENS = 19, ROW = 512 };
+enum { SAMPLE_WEIGHTS = 1024, MAX_TOKENS = 19, GROUP_STRIDE = MAX_TOKENS + 2, ROW = 512 };
 
 #define FORMAT_NUMBER(name, id, ...) id,
 static const uint32_t format_ids[] = {ALL_FORMATS(FORMAT_NUMBER)};
@@ -82,7 +82,7 @@ typedef struct product_case {
     uint8_t rows[PANEL_ROWS][ROW * sizeof(float)], panel[(size_t)PANEL_ROWS * ROW * sizeof(float)];
     float inputs[MAX_TOKENS][ROW], bias[PANEL_ROWS];
     const float *floats[MAX_TOKENS];
-    activation_group groups[ROW / GROUP * MAX_TOKENS];
+    activation_group groups[ROW / GROUP * GROUP_STRIDE];
     product product;
 } product_case;
 
@@ -94,6 +94,8 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
     size_t size = (size_t)f->block_bytes, ends = (size_t)f->head_bytes + (size_t)f->tail_bytes;
     if (f->id == FORMAT_IQ1_M) ends = 2; // the top of its scale, which must stay finite
     int n_in = ROW - (f->block_weights > GROUP ? 0 : f->block_weights * (n_tokens % 16));
+    const bool is_rounded = f->id == FORMAT_BF16 && !extreme;
+    if (is_rounded && n_tokens != MAX_TOKENS) n_in = ROW - GROUP * (n_tokens % 16);
     for (int r = 0; r < PANEL_ROWS; r++) {
         rows[r] = c->rows[r];
         for (size_t at = 0; at < format_bytes(f, n_in); at += size) {
@@ -113,9 +115,10 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
     for (int t = 0; t < n_tokens; t++) {
         fill(c->inputs[t], ROW, 1);
         for (int i = 0; i < ROW && extreme; i++) c->inputs[t][i] = t % 2 ? 1 : -1;
+        if (is_rounded) scalar_kernels()->round_to_bf16(c->inputs[t], c->inputs[t], ROW);
         c->floats[t] = c->inputs[t];
         for (int g = 0; g < ROW / GROUP; g++)
-            scalar_kernels()->quantize(&c->groups[g * n_tokens + t],
+            scalar_kernels()->quantize(&c->groups[g * GROUP_STRIDE + t],
                                        c->inputs[t] + (size_t)g * GROUP, 1);
     }
     c->product = (product){.format = f,
@@ -124,7 +127,10 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
                            .n_in = n_in,
                            .n_tokens = n_tokens,
                            .groups = c->groups,
+                           .group_stride = GROUP_STRIDE,
                            .floats = c->floats,
+                           .are_floats_bf16 = is_rounded,
+                           .order = {c->panel + format_bytes(f, n_in) * PANEL_ROWS, c->rows[0]},
                            .out_stride = PANEL_ROWS};
     free(sample);
     return c;
@@ -141,7 +147,7 @@ static void test_scalar_multiply(void) {
             format_to_floats(f, c->rows[r], weights, c->product.n_in);
             double sum = c->bias[r], magnitude = 1;
             for (int at = 0; at < c->product.n_in; at++) {
-                const activation_group *g = &c->groups[at / GROUP];
+                const activation_group *g = &c->groups[(size_t)at / GROUP * GROUP_STRIDE];
                 double x =
                     f->code_bits ? g->scale * (double)g->values[at % GROUP] : c->inputs[0][at];
                 sum += weights[at] * x;
@@ -185,13 +191,90 @@ static void compare_multiply(void) {
     }
 }
 
+// Any 16-bit numbers, so that sums wrap around, as those of unused rows may.
+static void compare_multiply_int16(void) {
+    static int16_t panel[ROW * PANEL_ROWS], tokens[MAX_TOKENS * ROW];
+    for (int n_tokens = 1; n_tokens <= MAX_TOKENS; n_tokens++) {
+        float token_scales[MAX_TOKENS], out[2][MAX_TOKENS * PANEL_ROWS] = {{0}};
+        uint16_t row_scales[PANEL_ROWS];
+        for (int i = 0; i < COUNT_OF(panel); i++) panel[i] = (int16_t)check_below(&seed, 65536);
+        for (int i = 0; i < COUNT_OF(tokens); i++) tokens[i] = (int16_t)check_below(&seed, 65536);
+        for (int r = 0; r < PANEL_ROWS; r++) row_scales[r] = (uint16_t)((110 + r) << 7);
+        fill(token_scales, MAX_TOKENS, 1);
+        int16_product p = {panel,
+                           tokens,
+                           token_scales,
+                           n_tokens % 2 ? row_scales : NULL,
+                           .n_pairs = 1 + check_below(&seed, ROW / 2),
+                           .n_tokens = n_tokens,
+                           .out = out[0],
+                           .token_stride = ROW,
+                           .out_stride = PANEL_ROWS};
+        scalar_kernels()->multiply_int16(&p);
+        p.out = out[1];
+        tier->multiply_int16(&p);
+        CHECK(same_bits(out[0], out[1], sizeof out[0]), "int16, %d tokens", n_tokens);
+    }
+}
+
+// Even weights and one that dominates are the two ways to reach a limit.
+static void test_scalar_round_weights(void) {
+    for (int peak = 1; peak < 1000000; peak *= 3) {
+        float x[256];
+        int16_t rounded[COUNT_OF(x)];
+        uint16_t scales[COUNT_OF(x)];
+        for (int i = 0; i < COUNT_OF(x); i++) {
+            x[i] = i == 7 ? 0 : 1.0F / (float)(i ? peak : 1);
+            scales[i] = i == 7 ? 0x7fc0 : 0x3e80; // a NaN, and 1/4
+        }
+        const float unit = scalar_kernels()->round_weights(rounded, x, scales, COUNT_OF(x));
+        int sum = 0;
+        for (int i = 0; i < COUNT_OF(x); i++) {
+            const double exact = i == 7 ? 0 : 0.25 / (i ? peak : 1);
+            CHECK(fabs(rounded[i] - exact / unit) < 0.51, "weight %d beside a peak of %d", i, peak);
+            sum += rounded[i];
+        }
+        CHECK(sum <= 1 << 20 && (sum > 0xff000 || rounded[0] == INT16_MAX), "a sum of %d", sum);
+    }
+}
+
+static void test_scalar_round_to_bf16(void) {
+    static const uint32_t cases[][2] = {{0x3f807fff, 0x3f800000}, {0x3f808000, 0x3f800000},
+                                        {0x3f808001, 0x3f810000}, {0xbf818000, 0xbf820000},
+                                        {0x7f800000, 0x7f800000}, {0x7fffffff, 0x7fff0000}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        float x = float_from_bits(cases[i][0]);
+        scalar_kernels()->round_to_bf16(&x, &x, 1);
+        CHECK(float_to_bits(x) == cases[i][1], "%x gives %x", cases[i][0], float_to_bits(x));
+    }
+}
+
 // Everything that the row kernels write.
 typedef struct row_results {
     activation_group groups[ROW / GROUP];
     float squares, scaled[2][ROW], blended[ROW], gated[2][ROW], softmax[ROW], sum, max;
     float convolved[ROW], history[(CONV_TAPS - 1) * ROW];
     float state[ROW * STATE_SLICE], recalled[STATE_SLICE];
+    float added[2][ROW], bf16[ROW], widened[ROW], rounded_squares, weights[ROW], unit;
+    uint16_t halves[ROW];
+    int16_t rounded[ROW], rounded_weights[ROW];
 } row_results;
+
+// It takes the weights of attention from r->softmax.
+static void run_conversions(const kernels *k, row_results *r, const float *x, int n) {
+    uint16_t scales[ROW];
+    for (int i = 0; i < n; i++)
+        scales[i] = r->softmax[i] == 0 ? 0xffff : (uint16_t)((120 + i % 9) << 7);
+    memcpy(r->weights, r->softmax, sizeof r->weights);
+    r->unit = k->round_weights(r->rounded_weights, r->weights, scales, n);
+    r->rounded_squares = k->round_to_int16(r->rounded, x, 150, n);
+    k->scale(r->widened, x, 500, NULL, n); // some are too large for F16
+    k->to_halves(r->halves, r->widened, n);
+    k->from_halves(r->widened, r->halves, n);
+    memcpy(r->bf16, x, sizeof r->bf16);
+    r->bf16[1] = float_from_bits(0xffffffff);
+    k->round_to_bf16(r->bf16, r->bf16, n);
+}
 
 static void run_rows(const kernels *k, row_results *r, float x[4][ROW], int n, int n_odd) {
     const float *const taps[CONV_TAPS] = {x[0], x[1], x[2], x[3]};
@@ -204,6 +287,8 @@ static void run_rows(const kernels *k, row_results *r, float x[4][ROW], int n, i
     k->gate(r->gated[1], x[0], x[1], true, n);
     for (int i = 0; i < n; i++) r->softmax[i] = i < n_odd ? x[2][i] : -INFINITY;
     r->sum = k->softmax(r->softmax, n, &r->max);
+    run_conversions(k, r, x[3], n);
+    k->add_to_rows((float *[]){r->added[1], r->added[0]}, (size_t)n / 2, x[0], x[1], 2);
     k->convolve(r->convolved, r->history, taps, n);
     k->recur(&(delta_rule){r->state, x[0], x[1], x[2], 0.4F, 0.9F, n, r->recalled});
 }
@@ -235,6 +320,15 @@ static void compare_rows(void) {
         SAME(history);
         SAME(state);
         SAME(recalled);
+        SAME(added);
+        SAME(bf16);
+        SAME(widened);
+        SAME(rounded_squares);
+        SAME(weights);
+        SAME(unit);
+        SAME(halves);
+        SAME(rounded);
+        SAME(rounded_weights);
     }
     free(r);
 }
@@ -265,6 +359,7 @@ static void compare_tier(const char *name, const char *needs, const kernels *(*t
     if (kernels_find(needs, NULL)) {
         tier = table();
         compare_multiply();
+        compare_multiply_int16();
         compare_rows();
         compare_widen();
     } else {
@@ -279,10 +374,14 @@ int main(void) {
     RUN(test_exponential_and_fused);
     RUN(test_scalar_quantize);
     RUN(test_scalar_multiply);
+    RUN(test_scalar_round_weights);
+    RUN(test_scalar_round_to_bf16);
 #ifdef __x86_64__
     compare_tier("avx2 kernels", "avx2", avx2_kernels);
+    compare_tier("avx-vnni kernels", "avx-vnni", avx_vnni_kernels);
     compare_tier("avx512 kernels", "avx512", avx512_kernels);
     compare_tier("avx512-vnni kernels", "avx512-vnni", avx512_vnni_kernels);
+    compare_tier("avx512-bf16 kernels", "avx512-bf16", avx512_bf16_kernels);
 #elif defined(__aarch64__)
     compare_tier("neon kernels", "neon", neon_kernels);
     compare_tier("dotprod kernels", "dotprod", dotprod_kernels);

@@ -24,7 +24,7 @@ static uint64_t state_bytes(const char *name, infer_model_options o, int n_ctx) 
 
 // test_loading.c checks that the budget is what is allocated.
 static void test_bytes_of_a_token(void) {
-    enum { F16 = 64, Q8 = 34, Q4 = 18 }; // of 32 values
+    enum { F16 = 64, Q8 = 34, Q4 = 18, SCALES = 4 }; // of 32 values, and of a head in i16
     static const struct {
         const char *model, *keys, *values;
         int bytes;
@@ -35,9 +35,10 @@ static void test_bytes_of_a_token(void) {
         {"minimax-m2", "Q8_0", "q4_0", 2 * 2 * (Q8 + Q4)},
         {"minimax-m2", "q4_0", NULL, 2 * 2 * (Q4 + F16)},
         // Only the one global layer grows, with its one head of 64, or of 32.
-        {"gemma4-dense", NULL, NULL, 2 * (F16 + F16)},
+        {"gemma4-dense", NULL, NULL, 2 * (F16 + F16) + SCALES},
         {"gemma4-dense", "q4_0", "q4_0", 2 * (Q4 + Q4)},
-        {"gpt-oss", NULL, NULL, F16 + F16},
+        {"gpt-oss", "i16", NULL, F16 + F16 + SCALES},
+        {"gpt-oss", "f16", NULL, F16 + F16},
         // Two layers with a rank of 32 and 32 rotated values, whatever the heads and the layout.
         {"deepseek2", NULL, NULL, 2 * 2 * F16},
         {"deepseek2-legacy", NULL, NULL, 2 * 2 * F16},
@@ -147,7 +148,7 @@ static void test_quantized_error(void) {
             variant_of(cases[i].model, has_four ? ".expert_used_count=4" : ".expert_used_count=5");
         if (cases[i].outlier) variant_set(bytes, cases[i].outlier, 31, 16);
         float *expected =
-            model_expect(variant_logits(bytes, caches(NULL, NULL), TOKENS, &error), &error);
+            model_expect(variant_logits(bytes, caches("f16", "f16"), TOKENS, &error), &error);
         float *actual = model_expect(
             variant_logits(bytes, caches(cases[i].keys, cases[i].values), TOKENS, &error), &error);
         double nmse = model_nmse(actual, expected, variant_logit_count(TOKENS));
@@ -227,7 +228,9 @@ static void test_refused_formats(void) {
         {"llama", "q8_0", NULL, INFER_ERROR_UNSUPPORTED, "multiple of 32, not keys of 16"},
         {"gemma4-routed", NULL, "q4_0", INFER_ERROR_UNSUPPORTED, "values of 16; use f16"},
         {"deepseek2-lite", "q4_0", NULL, INFER_ERROR_UNSUPPORTED, "not keys of 40"},
-        {"gpt-oss", "q5_0", NULL, INFER_ERROR_ARGUMENT, "'q5_0' is not one of f16, q8_0, q4_0"},
+        {"gpt-oss", "q5_0", NULL, INFER_ERROR_ARGUMENT,
+         "'q5_0' is not one of i16, f16, q8_0, q4_0"},
+        {"gpt-oss", "q8_0", "i16", INFER_ERROR_ARGUMENT, "i16 is for keys and values together"},
         {"gpt-oss", NULL, "", INFER_ERROR_ARGUMENT, "'' is not one of"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {

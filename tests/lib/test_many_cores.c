@@ -30,6 +30,17 @@ static const synthetic_shape small_dense = {
     "attention.head_count=3 attention.head_count_kv=1",
     " attn_q.bias ffn_down.bias ", 77, .formats = {{"", FORMAT_F32}}};
 
+// Their rows are long enough to be summed in parts.
+#define WIDE                                                                                       \
+    "block_count=1 context_length=4096 embedding_length=2048 attention.head_count=2 "              \
+    "attention.head_count_kv=1 attention.key_length=64 attention.value_length=64 "
+static const synthetic_shape wide_experts = {
+    "qwen3moe", WIDE "expert_count=3 expert_used_count=2 expert_feed_forward_length=2080",
+    " output.weight ", 77,
+    .formats = {{"gate_exps", FORMAT_Q4_K}, {"up_exps", FORMAT_BF16}, {"", FORMAT_Q8_0}}};
+static const synthetic_shape wide_dense = {"llama", WIDE "feed_forward_length=70", " attn_q.bias ",
+                                           77, .formats = {{"", FORMAT_BF16}}};
+
 enum { MOST_ROWS = 150, MOST_VOCAB = 300, CONTEXT = 2048 };
 
 static void make_plan(plan *p, const synthetic_shape *shape, arena *a) {
@@ -59,14 +70,14 @@ static cpu *start(const plan *p, const tree_machine *m, int n_threads, bool mapp
 
 // Returns the logits of the last rows, up to 20, until the next call. The residual crosses one cut.
 static const float *run(cpu *c, int position, int n_rows, int cut) {
-    static float logits[MOST_ROWS][MOST_VOCAB], residual[MOST_ROWS * 256];
+    static float logits[MOST_ROWS][MOST_VOCAB], residual[MOST_ROWS * 2048];
     infer_token tokens[MOST_ROWS];
     float *rows[MOST_ROWS], *none[MOST_ROWS] = {0};
     for (int i = 0; i < n_rows; i++) {
         tokens[i] = (position + i) * 37 % c->net->n_vocab;
         rows[i] = logits[i];
     }
-    const step_span span = {1, position, n_rows, min_int(n_rows, 20), -1, 0, 0, 0};
+    const step_span span = {1, position, n_rows, min_int(n_rows, 20), -1, 0, 0, 0, 0};
     const step s = {&span, 1, n_rows, span.n_outputs, tokens, rows, none, .residual = residual};
     memset(logits, 0, sizeof logits);
     if (cut && !c->device.submit(&c->device, &s, (block_range){0, cut}, NULL)) abort();
@@ -110,10 +121,12 @@ static void check_same_bits(const plan *p, const tree_machine *m, int n_threads,
 }
 
 static void test_same_bits(void) {
-    for (int i = 0; i < 2; i++) {
+    const synthetic_shape *const shapes[] = {&small_hybrid, &small_dense, &wide_experts,
+                                             &wide_dense};
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
         arena a = {0};
         plan p;
-        make_plan(&p, i ? &small_dense : &small_hybrid, &a);
+        make_plan(&p, shapes[i], &a);
         check_same_bits(&p, &(tree_machine){128, 0, 1, .n_nodes = 4}, 0, false);
         check_same_bits(&p, &(tree_machine){12, 0, 2, 2, .n_caches = 4}, 3, false);
         check_same_bits(&p, &(tree_machine){6, 0, 3, 3, .n_caches = 3}, 0, true);

@@ -111,7 +111,7 @@ static void test_one_round_trip_a_token(void) {
     uint64_t before[] = {r->n_bytes[0], r->n_bytes[1], r->n_reads[0], r->n_reads[1]};
     uint64_t row = sizeof(float) * (uint64_t)infer_model_describe(model)->n_hidden;
     for (infer_token t = 0; t < 10; t++) CHECK(infer_session_append(s, &t, 1, NULL), "token %d", t);
-    CHECK(r->n_bytes[0] - before[0] == 10 * (44 + row) && r->n_reads[0] - before[2] == 10, "out");
+    CHECK(r->n_bytes[0] - before[0] == 10 * (48 + row) && r->n_reads[0] - before[2] == 10, "out");
     CHECK(r->n_bytes[1] - before[1] == 10 * (8 + row) && r->n_reads[1] - before[3] == 10, "back");
     infer_session_free(s);
     infer_model_free(model);

@@ -27,9 +27,11 @@ static infer_model *open_with(const char *path, infer_model_options o) {
     return model_open(path, o);
 }
 
+// State of version 1 was computed with other rounding, so what follows from it is only close.
 static bool agrees_with_a_cold_start(const char *path, infer_session *s) {
     infer_model *cold = open_with(path, (infer_model_options){0});
-    bool agrees = agrees_with_cold_run(cold, s, true);
+    const bool is_exact = strncmp(path, VERSION_1, strlen(VERSION_1)) != 0;
+    bool agrees = agrees_with_cold_run(cold, s, is_exact);
     infer_model_free(cold);
     return agrees;
 }
@@ -139,9 +141,9 @@ static const struct {
     const char *model, *session, *tensor; // the last is one that the saved state depends on
     int n_saved, n_pending;
 } version_1[] = {
-    {DENSE_MODEL, VERSION_1 "llama.session", "token_embd.weight", 20, 1},
-    {HYBRID_MODEL, VERSION_1 "qwen35.session", "blk.0.attn_qkv.weight", 13, 1},
-    {WINDOWED_MODEL, VERSION_1 "gpt-oss.session", "token_embd.weight", 20, 1},
+    {VERSION_1 "models/llama.gguf", VERSION_1 "llama.session", "token_embd.weight", 20, 1},
+    {VERSION_1 "models/qwen35.gguf", VERSION_1 "qwen35.session", "blk.0.attn_qkv.weight", 13, 1},
+    {VERSION_1 "models/gpt-oss.gguf", VERSION_1 "gpt-oss.session", "token_embd.weight", 20, 1},
 };
 
 static void test_version_1_opens(void) {

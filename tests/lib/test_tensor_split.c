@@ -337,7 +337,7 @@ static void test_what_travels(void) {
                         (2 * (24 + width / 32 * 68) + 32 * (uint64_t)cases[i].n_third_swaps);
         uint64_t out = r->n_bytes[0], back = r->n_bytes[1];
         CHECK(infer_session_generate(s, sampler, NULL) >= 0 &&
-                  r->n_bytes[0] - out == 44 + 4 * width + sums && r->n_bytes[1] - back == sums + 16,
+                  r->n_bytes[0] - out == 48 + 4 * width + sums && r->n_bytes[1] - back == sums + 16,
               "%" PRIu64 " out and %" PRIu64 " back", r->n_bytes[0] - out, r->n_bytes[1] - back);
         back = r->n_bytes[1];
         CHECK(infer_session_logits(s, NULL) &&

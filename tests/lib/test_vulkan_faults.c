@@ -145,7 +145,7 @@ static bool run_wide_model(int n_batch, float *logits, infer_error *error) {
     infer_token tokens[WIDE_ROWS];
     float *outputs[WIDE_ROWS], *none[WIDE_ROWS] = {0};
     for (int i = 0; i < WIDE_ROWS; i++) outputs[tokens[i] = i] = logits + (size_t)i * WIDE_VOCAB;
-    const step_span span = {1, 0, WIDE_ROWS, WIDE_ROWS, -1, 0, 0, 0};
+    const step_span span = {1, 0, WIDE_ROWS, WIDE_ROWS, -1, 0, 0, 0, 0};
     const step s = {&span, 1, WIDE_ROWS, WIDE_ROWS, tokens, outputs, .hidden = none};
     arena a = {0};
     plan p;

@@ -245,7 +245,7 @@ static void test_an_edit_replaces_only_its_entry(void) {
 
 // The fixture was written for a copy of the model with this time.
 static void test_version_1_opens(void) {
-    const disk_path model = copy_changed(DENSE_MODEL, 0, 0, false);
+    const disk_path model = copy_changed(FIXTURES "version-1/models/llama.gguf", 0, 0, false);
     utimensat(AT_FDCWD, model.text, (struct timespec[]){{1000000000, 0}, {1000000000, 0}}, 0);
     scratch_copy_files(FIXTURES "version-1/weights", folder.text);
     const uint64_t uncached = weights_sent(model.text, (infer_worker_options){0}, NULL);

@@ -76,21 +76,21 @@ buffer fuzz_seed(fuzz_reader which) {
         fuzz_add(&b, FRAME_WEIGHTS, zeros, (size_t)fuzz.net.n_embd * sizeof(float), NULL, 0);
     } else if (which == FUZZ_LOADED_WORKER) {
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 0, 3, 1, 2, false, 0, 0});
+        fuzz_add_step(&b, (step_span){1, 0, 3, 1, 2, false, 0, 0, 0});
         fuzz_add(&b, FRAME_HEARTBEAT, NULL, 0, NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 2, 1, 1, -1, true, 0, 0});
-        fuzz_add(&b, FRAME_TRANSFER, &(state_transfer){1, TRANSFER_PAGE, 0, 3, false},
+        fuzz_add_step(&b, (step_span){1, 2, 1, 1, -1, true, 0, 0, 0});
+        fuzz_add(&b, FRAME_TRANSFER, &(state_transfer){1, TRANSFER_PAGE, 0, 3, false, false},
                  sizeof(state_transfer), NULL, 0);
-        fuzz_add(&b, FRAME_TRANSFER, &(state_transfer){1, TRANSFER_CHECKPOINT, 2, 2, false},
+        fuzz_add(&b, FRAME_TRANSFER, &(state_transfer){1, TRANSFER_CHECKPOINT, 2, 2, false, false},
                  sizeof(state_transfer), NULL, 0);
         fuzz_add(&b, FRAME_CLOSE, &(int32_t){1}, sizeof(int32_t), NULL, 0);
     } else if (which == FUZZ_RANK) {
         fuzz_add(&b, FRAME_OPEN, &(wire_open){1, 8}, sizeof(wire_open), NULL, 0);
-        fuzz_add_step(&b, (step_span){1, 0, 1, 1, -1, false, 0, 0});
+        fuzz_add_step(&b, (step_span){1, 0, 1, 1, -1, false, 0, 0, 0});
         for (uint32_t i = 1; i < (uint32_t)fuzz.net.n_blocks - 1; i++)
             fuzz_add(&b, FRAME_SUM, &(wire_sum){i, 1, 0}, sizeof(wire_sum), zeros,
                      (size_t)fuzz.net.n_embd / GROUP * sizeof(sum_group));
-        fuzz_add(&b, FRAME_TRANSFER, &(state_transfer){1, TRANSFER_LIVE, 1, 1, false},
+        fuzz_add(&b, FRAME_TRANSFER, &(state_transfer){1, TRANSFER_LIVE, 1, 1, false, false},
                  sizeof(state_transfer), NULL, 0);
     } else if (which == FUZZ_LOADING_COORDINATOR) {
         fuzz_add(&b, FRAME_WANT, &(uint32_t){3}, sizeof(uint32_t), NULL, 0);
@@ -189,7 +189,7 @@ static void fuzz_coordinator(fuzz_reader which, infer_error *error) {
     remote_attach(r, &fuzz_transport);
     remote_unlock(r, true, NULL);
     float *rows = check_alloc((size_t)fuzz.net.n_embd, sizeof *rows);
-    step s = {&(step_span){1, 0, 1, 1, -1, false, 0, 0}, 1, 1, 1, .residual = rows};
+    step s = {&(step_span){1, 0, 1, 1, -1, false, 0, 0, 0}, 1, 1, 1, .residual = rows};
     if (which == FUZZ_LOADING_COORDINATOR
             ? remote_begin_load(r, error) && remote_finish_load(r, &(monitor){0}, error)
             : d->submit(d, &s, (block_range){1, 3}, error) &&
