@@ -1,25 +1,38 @@
 // bench_acceptance.c: how often a draft network's first token is the one that is sampled, with the
-// sampler's noise and without. Both drafts are made at every position of the same ChatML replies.
+// sampler's noise and without. Both are tried with many draws at each position of ChatML replies.
 #include "decode/drafters.h"
 #include "engine/engine.h"
 #include "models.h"
 
-enum { N_REPLY = 256, MAX_PROMPT = 128 };
+enum { N_REPLY = 256, MAX_PROMPT = 128, N_DRAWS = 32 };
 
-static infer_token shared_draft, greedy_draft;
+typedef struct tally {
+    infer_sampler *judge;   // has the settings of the reply's sampler, and other noise
+    infer_sampler *chooser; // holds the draft network's latest logits
+    int n_draws, n_shared, n_greedy;
+} tally;
 
-// Notes both drafts and proposes neither, so that no position is skipped.
-static bool propose_both(const draft_network *d, draft_session *ds, int n_tokens,
-                         token_draft *draft, int n, infer_error *err) {
-    token_draft shared = {0}, greedy = {0};
-    (void)draft, (void)n;
-    if (!drafting_propose(d, ds, n_tokens, &shared, 1, err)) return false;
-    const float temperature = ds->sampling.options.temperature;
-    ds->sampling.options.temperature = 0;
-    greedy_draft = sampler_draft(d->sampler, ds, n_tokens, &greedy); // from the same logits
-    ds->sampling.options.temperature = temperature;
-    shared_draft = shared.tokens[0];
-    return true;
+// Runs the draft network but proposes nothing, so that no position is skipped.
+static bool propose_nothing(const draft_network *d, draft_session *ds, int n_tokens,
+                            token_draft *draft, int n, infer_error *err) {
+    (void)draft;
+    return drafting_propose(d, ds, n_tokens, &(token_draft){0}, n, err);
+}
+
+// A mask hook, which sees the model's logits before each pick.
+static void compare_drafts(void *user, float *logits, int n_vocab) {
+    tally *t = user;
+    const token_draft none = {0};
+    draft_session ds = {0};
+    const infer_token greedy = sampler_draft(t->chooser, &ds, 0, &none);
+    (void)n_vocab;
+    for (int i = 0; i < N_DRAWS; i++) {
+        sampler_share(t->judge, 0, &ds.sampling);
+        const infer_token token = infer_sampler_pick(t->judge, logits, NULL, 0, NULL);
+        t->n_shared += token == sampler_draft(t->chooser, &ds, 0, &none);
+        t->n_greedy += token == greedy;
+        t->n_draws++;
+    }
 }
 
 static void measure(infer_model *model, const char *request, infer_sampler_options options) {
@@ -30,22 +43,28 @@ static void measure(infer_model *model, const char *request, infer_sampler_optio
              request);
     const int n_prompt = infer_tokenize(model, prompt, strlen(prompt), INFER_TOKENIZE_SPECIAL,
                                         tokens, MAX_PROMPT, &error);
+    tally t = {.judge = model_expect(infer_sampler_new(model, &options, &error), &error),
+               .chooser = model->speculator.network->sampler};
+    options.seed++;
+    options.user = &t;
+    options.mask = compare_drafts;
+    infer_sampler *sampler = model_expect(infer_sampler_new(model, &options, &error), &error);
     infer_session *s = model_session(model);
-    infer_sampler *sampler = infer_sampler_new(model, &options, &error);
-    bool ok = n_prompt > 0 && sampler && infer_session_sync(s, tokens, n_prompt, &error) >= 0 &&
-              infer_session_generate(s, sampler, &error) >= 0; // the first token has no draft
-    int n = 0, n_shared = 0, n_greedy = 0;
-    for (bool has_ended = false; ok && !has_ended && n < N_REPLY; n++) {
+
+    // The prompt's last token stays pending, so that the reply's first token has a draft too.
+    bool ok = n_prompt > 0 && infer_session_sync(s, tokens, n_prompt - 1, &error) >= 0 &&
+              infer_session_prepare(s, tokens, n_prompt, NULL, 0, &error) >= 0;
+    for (int n = 0; ok && n < N_REPLY; n++) {
         const infer_token token = infer_session_generate(s, sampler, &error);
         ok = token >= 0;
-        n_shared += token == shared_draft;
-        n_greedy += token == greedy_draft;
-        has_ended = infer_token_flags(model, token) & INFER_TOKEN_STOP;
+        if (infer_token_flags(model, token) & INFER_TOKEN_STOP) break;
     }
     model_expect(ok ? s : NULL, &error);
-    printf("temperature %.1f: of %3d tokens, %3d with the noise and %3d without: %s\n",
-           options.temperature, n, n_shared, n_greedy, request);
+    printf("temperature %.1f, %3d tokens: %.3f with the noise, %.3f without: %s\n",
+           options.temperature, t.n_draws / N_DRAWS, (double)t.n_shared / t.n_draws,
+           (double)t.n_greedy / t.n_draws, request);
     fflush(stdout);
+    infer_sampler_free(t.judge);
     infer_sampler_free(sampler);
     infer_session_free(s);
 }
@@ -68,7 +87,7 @@ int main(int argc, char **argv) {
                                        .draft_path = argv[2],
                                        .n_draft = 1});
     model->speculator.drafters[DRAFTER_LOOKUP] = (drafter){0};
-    model->speculator.drafters[DRAFTER_NETWORK].propose = propose_both;
+    model->speculator.drafters[DRAFTER_NETWORK].propose = propose_nothing;
     for (int i = 0; i < COUNT_OF(settings); i++)
         for (int j = 0; j < COUNT_OF(requests); j++) measure(model, requests[j], settings[i]);
     infer_model_free(model);

@@ -15,7 +15,7 @@ static void fill_row(float *logits, shape kind, uint64_t *seed) {
     for (int i = 0; i < N_VOCAB; i++) {
         const float log_rank = logf((float)(i + 1));
         const int other = check_below(seed, i + 1);
-        logits[i] = logits[other];
+        logits[i] = logits[other]; // Fisher and Yates's shuffle
         logits[other] = kind == PEAKED  ? -2 * log_rank
                         : kind == BROAD ? -log_rank
                                         : (float)i / N_VOCAB;
