@@ -89,6 +89,8 @@ $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --w
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
 $(BUILD)/tests/test_hub $(BUILD)/tests/test_download: private LINK += -Xlinker --wrap=nanosleep
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
+$(BUILD)/tests/bench_shares: private LINK += $(patsubst %,-Xlinker --wrap=%,kernels_find \
+    pool_new_with_layout pool_run_steps pool_next pool_next_in_node)
 
 MPI_SOURCES = examples/mpi.c tests/external/mpi_logits.c
 MPI_INCLUDES = $(patsubst -I%,-isystem %,$(shell mpicc --showme:compile 2>/dev/null))

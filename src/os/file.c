@@ -115,6 +115,18 @@ bool file_write(const file *f, const void *from, uint64_t offset, size_t size, i
     return true;
 }
 
+// Linux cuts each request down to the disk's read-ahead window, which may be as small as this.
+void file_read_ahead(const file *f, uint64_t offset, uint64_t size) {
+#ifdef POSIX_FADV_WILLNEED
+    enum { WINDOW = 128 << 10 };
+    for (uint64_t at = 0; f->is_open && at < size; at += WINDOW)
+        posix_fadvise(f->descriptor, (off_t)(offset + at), (off_t)min_u64(WINDOW, size - at),
+                      POSIX_FADV_WILLNEED);
+#else
+    (void)f, (void)offset, (void)size;
+#endif
+}
+
 void file_forget(const file *f, uint64_t offset, uint64_t size) {
 #ifdef POSIX_FADV_DONTNEED
     if (f->is_open) posix_fadvise(f->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);

@@ -38,6 +38,9 @@ INFER_PRIVATE bool file_open_temporary(file *f, const char *folder, infer_error 
 INFER_PRIVATE bool file_write(const file *f, const void *from, uint64_t offset, size_t size,
                               infer_error *err);
 
+// Has the system start to read a range of the file into the page cache.
+INFER_PRIVATE void file_read_ahead(const file *f, uint64_t offset, uint64_t size);
+
 // Lets the system drop a range of the file from the page cache.
 INFER_PRIVATE void file_forget(const file *f, uint64_t offset, uint64_t size);
 INFER_PRIVATE void file_close(file *f);
