@@ -242,7 +242,7 @@ INFER_INLINE void prefetch_floats(const float *x, int n) {
 INFER_PRIVATE bool cpu_allocate_buffers(cpu *c, infer_error *err);
 INFER_PRIVATE bool cpu_allocate_states(const cpu *c, cpu_session *s, int n_ctx, infer_error *err);
 
-// ---- weights.c
+// ---- load_weights.c
 
 INFER_PRIVATE uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w);
 INFER_PRIVATE size_t cpu_staging_bytes(const weight *w);
@@ -251,11 +251,15 @@ INFER_PRIVATE bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err);
 // Clears the NUMA policy of the weights' memory, before the host gets that memory back.
 INFER_PRIVATE void cpu_release_weights(const cpu *c);
 
+// ---- weights.c
+
+INFER_INLINE size_t cpu_panel_bytes(const weight *w) { return PANEL_ROWS * weight_row_bytes(w); }
+
 // One panel of a matrix. For mapped weights, the result is valid until this thread's next call.
 INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel);
 
 // Where a panel is stored, or NULL if its matrix is mapped.
-INFER_PRIVATE const uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel);
+INFER_PRIVATE uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel);
 INFER_PRIVATE void cpu_embed(const cpu_job *j);
 
 // ---- operand.c

@@ -1,7 +1,7 @@
 // cpu.h: the CPU device.
 //
 // How this folder works: cpu_new starts a pool of threads and repacks the weights into panels of 32
-// rows (weights.c, panel.h). For each step, all threads walk the plan's ops together, one op
+// rows (load_weights.c, panel.h). For each step, all threads walk the plan's ops together, one op
 // after another (device.c). The file for an op cuts it into tasks, which threads take as they
 // become free: matmul.c, kv.c and attention.c, ffn_up.c, delta_net.c and so on. The arithmetic is
 // in a table of kernels (kernels.h), with one tier for each instruction set, chosen at run time.

@@ -21,8 +21,9 @@ from check_real_model import (
     output_of,
 )
 
-CACHE_TYPES = {"f16": 1, "q8_0": 8, "q4_0": 2}
-CASES = [("q8_0", "f16"), ("q4_k_m", "f16"), ("q8_0", "q8_0"), ("q8_0", "q4_0")]
+# GGUF's ids. llama.cpp has no i16 cache, so that is compared with its f16.
+CACHE_TYPES = {"i16": 1, "f16": 1, "q8_0": 8, "q4_0": 2}
+CASES = [("q8_0", "i16"), ("q4_k_m", "i16"), ("q8_0", "f16"), ("q8_0", "q8_0"), ("q8_0", "q4_0")]
 
 
 def compare(model: RealModel, llama_logits: str, kind: str, cache: str) -> tuple[bool, str]:
@@ -41,8 +42,9 @@ def main() -> int:
     parser.add_argument("--model", type=Path, help="a checkpoint's folder, in place of SmolLM2")
     parser.add_argument("--length", type=int, default=LENGTH, help="tokens of each of 3 samples")
     parser.add_argument(
-        "--quick", action="store_true", help="only BF16 and Q8_0, with an f16 cache"
+        "--quick", action="store_true", help="only BF16 and Q8_0, with the default cache"
     )
+    parser.add_argument("--depth", type=int, default=0, help="compare after this many tokens")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
@@ -53,10 +55,10 @@ def main() -> int:
 
     tally = Tally()
     with tempfile.TemporaryDirectory() as scratch:
-        model = RealModel(arguments.infer, source, Path(scratch), arguments.length)
+        model = RealModel(arguments.infer, source, Path(scratch), arguments.length, arguments.depth)
         for kind in ("bf16", "q8_0"):
             model.check_convert(kind)
-        tally.run("bf16 with a cache of f16", model.check_bf16)
+        tally.run("bf16 against its limit", model.check_bf16)
         if not arguments.quick:
             output_of(arguments.llama_quantize, model.file("bf16"), model.file("q4_k_m"), "Q4_K_M")
         for kind, cache in CASES[:1] if arguments.quick else CASES:

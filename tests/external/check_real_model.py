@@ -77,6 +77,12 @@ Thanks! List three reasons why a loaf might come out flat.<|im_end|>
 """
 
 
+def long_text() -> str:
+    """Our manual, which is longer than SmolLM2's context."""
+    pages = sorted((Path(__file__).parent.parent.parent / "docs").glob("*.md"))
+    return "".join(page.read_text() for page in pages)
+
+
 def random_unicode(seed: int) -> str:
     """Draws evenly from the Unicode categories, with ASCII between to start and end the runs."""
     categories: dict[str, list[str]] = {}
@@ -120,12 +126,20 @@ def output_of(*command: str | Path) -> str:
 class RealModel:
     """Each check_ method returns whether it passed, and what it found."""
 
-    def __init__(self, infer: str, source: Path, scratch: Path, length: int = LENGTH) -> None:
+    def __init__(
+        self, infer: str, source: Path, scratch: Path, length: int = LENGTH, depth: int = 0
+    ) -> None:
+        """With a depth there is one sample, whose first `depth` positions are not compared."""
         self.infer, self.source, self.scratch = infer, source, scratch
         self.tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
-        self.samples = [self.tokenizer.encode(text).ids[:length] for text in (PROSE, CODE, CHAT)]
+        self.depth = depth
+        texts = [long_text()] if depth else [PROSE, CODE, CHAT]
+        self.samples = [self.tokenizer.encode(text).ids[: depth + length] for text in texts]
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        self.expected = [model(torch.tensor([ids])).logits[0] for ids in self.samples]
+        self.expected = [
+            model(torch.tensor([ids]), logits_to_keep=len(ids) - depth).logits[0]
+            for ids in self.samples
+        ]
 
     def file(self, kind: str) -> Path:
         return self.scratch / f"{kind}.gguf"
@@ -138,7 +152,9 @@ class RealModel:
             tokens.write_text(" ".join(map(str, ids[:length])))
             out.unlink(missing_ok=True)
             write_logits(tokens, out)
-            actual = torch.tensor(np.fromfile(out, "<f4").reshape(expected[:length].shape))
+            skipped_bytes = 4 * self.depth * expected.shape[1]
+            written = np.fromfile(out, "<f4", offset=skipped_bytes)
+            actual = torch.tensor(written.reshape(expected[:length].shape))
             for ours, theirs in zip(actual, expected[:length], strict=True):
                 p, q = theirs.double().log_softmax(0), ours.double().log_softmax(0)
                 divergences.append(float((p.exp() * (p - q)).sum()))
@@ -170,7 +186,7 @@ class RealModel:
         return True, f"{len(expected)} equal ids"
 
     def check_bf16(self) -> tuple[bool, str]:
-        kl, positions = self.infer_kl("bf16"), sum(map(len, self.samples))
+        kl, positions = self.infer_kl("bf16"), sum(map(len, self.expected))
         return kl < MAX_BF16_KL, f"mean KL {kl:.2e} over {positions} positions; limit {MAX_BF16_KL}"
 
     def check_bf16_in_llama_cpp(self, llama_logits: str) -> tuple[bool, str]:
