@@ -83,7 +83,7 @@ static void attention_load_queries(const cpu_job *j, query_block b) {
                 kv_int16_query(j, j->ws->queries + (size_t)t * cpu_query_stride(a->head_dim), q);
         if (!a->key_format->code_bits) continue;
         for (int g = 0; g < a->head_dim / GROUP; g++)
-            j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
+            j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1, 0);
     }
 }
 

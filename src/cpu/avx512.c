@@ -1,5 +1,5 @@
-// avx512.c: the AVX-512 tiers: plain (Skylake), with VNNI (Cascade Lake and later), and with BF16
-// too (Zen 4 and later).
+// avx512.c: the AVX-512 tiers: plain (Skylake), with VNNI (Cascade Lake and later), and for
+// Zen 4 and later, which adds BF16 and Winograd's inner product.
 #include "cpu/simd.h"
 
 #ifdef __x86_64__
@@ -159,6 +159,7 @@ SIMD_INLINE vec_ints avx512_int16_total(vec_ints sum) { return sum; }
 #include "cpu/simd_multiply.inc"
 
 #include "cpu/avx512_bf16.inc"
+#include "cpu/avx512_winograd.inc"
 
 SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }
 SIMD void avx512_vnni_multiply(const product *p) { avx512_multiply_any(p, true); }
@@ -167,8 +168,11 @@ SIMD void avx512_vnni_multiply_int16(const int16_product *p) {
 }
 
 SIMD void avx512_bf16_multiply(const product *p) {
-    if (p->format->id == FORMAT_BF16 && p->are_floats_bf16 && p->n_in % GROUP == 0)
+    const int headroom = kernel_headroom(p->format);
+    if (p->format->id == FORMAT_BF16 && p->rounding.is_bf16 && p->n_in % GROUP == 0)
         bf16_multiply(p);
+    else if (headroom > 0 && p->rounding.headroom >= headroom && p->n_tokens >= PAIRED_MIN_TOKENS)
+        paired_multiply(p);
     else
         avx512_vnni_multiply(p);
 }

@@ -88,7 +88,7 @@ typedef struct operand {
     float *floats;
     activation_group *groups;
     size_t float_stride, group_stride;
-    bool are_floats_bf16;
+    input_rounding rounding;
 } operand;
 
 // One thread's scratch memory.
@@ -97,7 +97,7 @@ typedef struct workspace {
 
     // The current tile of tokens; see cpu_load_tile.
     const float *tile_floats[TILE_TOKENS];
-    bool are_tile_floats_bf16;
+    input_rounding tile_rounding;
     const activation_group *tile_groups; // [group][tile_group_stride]
     size_t tile_group_stride;
     activation_group *gathered; // the tile's groups, in the order that a kernel reads them
@@ -264,11 +264,11 @@ INFER_PRIVATE void cpu_embed(const cpu_job *j);
 
 // ---- operand.c
 
-// Whether the float matrices among these have their input rounded to BF16. Some may be NULL.
-INFER_PRIVATE bool cpu_wants_bf16(const op *o, const weight *const *matrices, int n_matrices);
+// How an op rounds the input that these matrices share. Some of them may be NULL.
+INFER_PRIVATE input_rounding cpu_input_rounding(const op *o, const weight *const *matrices, int n);
 
-INFER_INLINE bool job_rounds_to_bf16(const cpu_job *j, const weight *const *matrices, int n) {
-    return !j->is_version_1 && cpu_wants_bf16(j->op, matrices, n);
+INFER_INLINE input_rounding job_rounding(const cpu_job *j, const weight *const *matrices, int n) {
+    return j->is_version_1 ? (input_rounding){0} : cpu_input_rounding(j->op, matrices, n);
 }
 
 // Norms, gates and quantizes the op's input for these matrices. For more than FEW_ROWS that takes a

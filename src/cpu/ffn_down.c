@@ -34,7 +34,7 @@ static void ffn_down_load(const cpu_job *j, const expert_tile *tile, row_range r
     to->n = (int)(end - first);
     ws->tile_groups = j->cpu->activations + tile->first_group + (first - tile->tokens.choices);
     ws->tile_group_stride = (size_t)tile->tokens.n;
-    ws->are_tile_floats_bf16 = job_rounds_to_bf16(j, &tile->branch->down, 1);
+    ws->tile_rounding = job_rounding(j, &tile->branch->down, 1);
     for (int t = 0; t < to->n; t++) {
         ws->tile_floats[t] = job_row(j, j->op->in[0], first[t].row) + first[t].column;
         to->outputs[t] = job_row(j, j->op->out[0], first[t].row);

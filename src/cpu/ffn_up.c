@@ -43,6 +43,7 @@ static void ffn_activate(activation kind, float *restrict gates, float *restrict
 static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const activation kind = j->op->feed_forward->activation;
     const weight *down = tile->branch->down;
+    const input_rounding rounding = job_rounding(j, &down, 1);
     const int n = tile->tokens.n;
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
     ffn_activate(kind, gates, values, n);
@@ -50,11 +51,10 @@ static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const bool is_moe = j->op->feed_forward->n_used > 0; // if not, an OP_MATMUL follows
     if (is_moe && down->format->code_bits) {
         j->kernels->quantize(j->cpu->activations + tile->first_group + (size_t)panel * (size_t)n,
-                             values, n);
+                             values, n, rounding.headroom);
         if (!j->cpu->is_traced) return;
     }
-    if (is_moe && job_rounds_to_bf16(j, &down, 1))
-        j->kernels->round_to_bf16(values, values, n * PANEL_ROWS);
+    if (is_moe && rounding.is_bf16) j->kernels->round_to_bf16(values, values, n * PANEL_ROWS);
     for (const expert_choice *c = tile->tokens.choices; c < tile->tokens.choices + n; c++) {
         float *out = job_row(j, j->op->out[0], c->row) + c->column + (size_t)panel * PANEL_ROWS;
         prefetch_floats(out + PANEL_ROWS, PANEL_ROWS);

@@ -20,7 +20,22 @@ typedef struct activation_group {
     float scale;
     float sum;          // scale * sum(values), which a format's min multiplies
     int32_t offsets[2]; // -128 sum(values), of all and of the first half; see format.zero
+    int32_t excess;     // if it has headroom: its term of the sum in avx512_winograd.inc
 } activation_group;
+
+// Winograd's inner product pairs this many of a group's first values with those half a group later.
+enum { WINOGRAD_PAIRS = 12 };
+
+// How the tokens of a product were rounded, on every tier, so that some can multiply them faster.
+typedef struct input_rounding {
+    int headroom; // int8 values are within 128 - headroom, so a code can be added to one; or 0
+    bool is_bf16; // the floats are BF16 numbers
+} input_rounding;
+
+// The headroom that a format wants in its input: half the range of its codes, or none.
+INFER_INLINE int kernel_headroom(const format *f) {
+    return f->id == FORMAT_Q4_K || f->id == FORMAT_Q5_K ? 1 << (f->code_bits - 1) : 0;
+}
 
 // Tells a kernel what to prefetch: after the bytes up to `end`, the thread will read from `next`
 // on. With no `next`, it will read straight on.
@@ -37,7 +52,7 @@ typedef struct product {
     const activation_group *groups; // [n_in / GROUP][group_stride], for a quantized format
     size_t group_stride;
     const float *const *floats; // [n_tokens][n_in], for a float format
-    bool are_floats_bf16;       // they have been rounded to BF16, which may be faster
+    input_rounding rounding;
     read_order order;
     float *out;
     size_t out_stride;
@@ -70,7 +85,7 @@ typedef struct kernels {
     const char *name;
     void (*multiply)(const product *p);
     void (*multiply_int16)(const int16_product *p);
-    void (*quantize)(activation_group *out, const float *x, int n_groups);
+    void (*quantize)(activation_group *out, const float *x, int n_groups, int headroom);
     float (*sum_squares)(const float *x, int n); // any n
 
     // out = x * factor * weights; `weights` may be NULL, and `out` may be `x`.
@@ -147,12 +162,29 @@ INFER_INLINE float kernel_weight_unit(float largest, float sum) {
 }
 
 // Sets a group's scale from its largest magnitude, and returns what its inputs are multiplied by.
-INFER_INLINE float kernel_set_scale(activation_group *g, float largest) {
-    g->scale = largest / 127;
-    return largest > 1e-30F ? 127 / largest : 0;
+INFER_INLINE float kernel_set_scale(activation_group *g, float largest, int headroom) {
+    const float limit = (float)(128 - max_int(headroom, 1));
+    g->scale = largest / limit;
+    return largest > 1e-30F ? limit / largest : 0;
 }
 
-INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half) {
+// The sum of headroom (x0 + x1) - x0 (x1 + 128) over the pairs, in a factored form. The loop covers
+// half a group, so that compilers vectorize it.
+INFER_INLINE int32_t kernel_excess(const activation_group *g, int headroom) {
+    static const int8_t is_paired[GROUP / 2] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
+    int32_t sum = 0;
+    if (headroom == 0) return 0;
+    for (int i = 0; i < GROUP / 2; i++) {
+        const int16_t first = (int16_t)((headroom - g->values[i]) & is_paired[i]);
+        const int16_t second = (int16_t)(g->values[i + GROUP / 2] + 128 - headroom);
+        sum += first * second;
+    }
+    return sum - WINOGRAD_PAIRS * headroom * (128 - headroom);
+}
+
+INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half,
+                                  int headroom) {
+    g->excess = kernel_excess(g, headroom);
     g->sum = g->scale * (float)(first_half + second_half);
     g->offsets[0] = -128 * (first_half + second_half);
     g->offsets[1] = -128 * first_half;

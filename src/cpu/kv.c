@@ -121,7 +121,7 @@ static void kv_encode(const cpu_job *j, uint8_t *to, const format *f, const floa
         if (f->id == FORMAT_F16) {
             memcpy(to, &(uint16_t){half_from_float(x[i])}, 2);
         } else if (f->id == FORMAT_Q8_0) {
-            j->kernels->quantize(&g, x + i, 1);
+            j->kernels->quantize(&g, x + i, 1, 0);
             memcpy(to, &(uint16_t){half_from_float(g.scale)}, 2);
             memcpy(to + 2, g.values, GROUP);
         } else {

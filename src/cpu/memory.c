@@ -36,10 +36,10 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
 static bool memory_rounds_input(const op *o) {
-    if (o->kind != OP_FFN_UP) return cpu_wants_bf16(o, o->matrices, o->n_matrices);
+    if (o->kind != OP_FFN_UP) return cpu_input_rounding(o, o->matrices, o->n_matrices).is_bf16;
     const feed_forward *f = o->feed_forward;
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
-    return cpu_wants_bf16(o, matrices, COUNT_OF(matrices));
+    return cpu_input_rounding(o, matrices, COUNT_OF(matrices)).is_bf16;
 }
 
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {

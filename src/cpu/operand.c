@@ -1,15 +1,18 @@
 // operand.c: turns an op's input rows into what the matmul kernels read.
 #include "cpu/context.h"
 
-// A router is left alone, since a rounding could change its choice.
-bool cpu_wants_bf16(const op *o, const weight *const *matrices, int n_matrices) {
-    bool has_bf16 = false;
-    for (int i = 0; i < n_matrices; i++) {
-        if (!matrices[i] || matrices[i]->format->code_bits) continue;
-        if (matrices[i]->format->id != FORMAT_BF16) return false;
-        has_bf16 = true;
+// Floats are rounded if all the float matrices are BF16. A router's are not, since that could
+// change its choice.
+input_rounding cpu_input_rounding(const op *o, const weight *const *matrices, int n) {
+    int headroom = 0, n_floats = 0, n_bf16 = 0;
+    for (int i = 0; i < n; i++) {
+        if (!matrices[i]) continue;
+        const format *f = matrices[i]->format;
+        headroom = max_int(headroom, kernel_headroom(f));
+        n_floats += f->code_bits == 0;
+        n_bf16 += f->id == FORMAT_BF16;
     }
-    return has_bf16 && !cpu_is_router(o);
+    return (input_rounding){headroom, n_bf16 > 0 && n_bf16 == n_floats && !cpu_is_router(o)};
 }
 
 static void operand_prepare_row(const cpu_job *j, const operand *to, int row, float *floats) {
@@ -27,8 +30,9 @@ static void operand_prepare_row(const cpu_job *j, const operand *to, int row, fl
         x = floats;
     }
     if (to->groups)
-        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
-    if (to->are_floats_bf16) j->kernels->round_to_bf16(floats, x, round_up(width, SUM_LANES));
+        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP,
+                             to->rounding.headroom);
+    if (to->rounding.is_bf16) j->kernels->round_to_bf16(floats, x, round_up(width, SUM_LANES));
 }
 
 bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices,
@@ -43,13 +47,13 @@ bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices
     }
     operand result = few ? j->ws->prepared : j->cpu->prepared;
     if (!wants_groups) result.groups = NULL;
-    result.are_floats_bf16 = job_rounds_to_bf16(j, matrices, n_matrices);
+    result.rounding = job_rounding(j, matrices, n_matrices);
     const row_range rows = job_rows_to_prepare(j);
     for (int row = rows.first; row < rows.end; row++) {
         float *kept = result.floats + (size_t)row * result.float_stride;
         operand_prepare_row(j, &result, row, wants_floats ? kept : j->ws->prepared.floats);
     }
-    if (!j->op->norm && !j->op->gate && !result.are_floats_bf16) {
+    if (!j->op->norm && !j->op->gate && !result.rounding.is_bf16) {
         result.floats = job_row(j, j->op->in[0], 0);
         result.float_stride = j->cpu->strides[j->op->in[0].buffer];
     }
@@ -64,7 +68,7 @@ int cpu_tile_size(int n, int n_tiles) {
 
 void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in) {
     workspace *ws = j->ws;
-    ws->are_tile_floats_bf16 = in->are_floats_bf16;
+    ws->tile_rounding = in->rounding;
     ws->tile_groups = ws->gathered;
     ws->tile_group_stride = (size_t)tile.n;
     for (int t = 0; t < tile.n; t++) {

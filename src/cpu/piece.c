@@ -85,7 +85,7 @@ void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, 
                      .groups = ws->tile_groups,
                      .group_stride = ws->tile_group_stride,
                      .floats = ws->tile_floats,
-                     .are_floats_bf16 = ws->are_tile_floats_bf16,
+                     .rounding = ws->tile_rounding,
                      .out_stride = PANEL_ROWS};
     const int n_parts = cpu_n_parts(j, w);
     const int first = max_int(p.part, 0), end = p.part == ALL_PARTS ? n_parts : p.part + 1;

@@ -71,16 +71,16 @@ static void scalar_multiply_int16(const int16_product *p) {
     }
 }
 
-static void scalar_quantize(activation_group *out, const float *x, int n_groups) {
+static void scalar_quantize(activation_group *out, const float *x, int n_groups, int headroom) {
     for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
         int largest = 0, sums[2] = {0}; // compared as bits, so that a NaN is not lost
         for (int i = 0; i < GROUP; i++) largest = max_int(largest, (int)float_to_bits(fabsf(x[i])));
-        float factor = kernel_set_scale(g, float_from_bits((uint32_t)largest));
+        float factor = kernel_set_scale(g, float_from_bits((uint32_t)largest), headroom);
         for (int i = 0; i < GROUP; i++) {
             g->values[i] = (int8_t)float_to_bits(fused(x[i], factor, ROUNDER));
             sums[i / 16] += g->values[i];
         }
-        kernel_set_sums(g, sums[0], sums[1]);
+        kernel_set_sums(g, sums[0], sums[1], headroom);
     }
 }
 

@@ -8,6 +8,15 @@
 // How many vectors of rows have a group's weights in registers at once. Two need AVX-512's 32.
 SIMD_INLINE int TIER(held_vectors)(bool dot) { return dot && LANES == 16 ? 2 : 1; }
 
+// What to prefetch during group `index` of the block at p.panel.
+SIMD_INLINE const uint8_t *TIER(group_ahead)(product p, format f, int index) {
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
+    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
+                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
+    if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
+    return ahead;
+}
+
 // Prefetches the weights of a later group, a part for each of the 8 steps of this one. In a burst,
 // Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
 SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
@@ -100,10 +109,7 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
 // Multiplies one group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
     const int n_vectors = TIER(held_vectors)(dot);
-    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
-    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
-                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
-    if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
+    const uint8_t *ahead = TIER(group_ahead)(p, f, index);
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)

@@ -40,18 +40,19 @@ SIMD_INLINE vec_floats TIER(times_sigmoid)(vec_floats x, vec_floats gate) {
     return x / (1 + TIER(exponential)(-gate));
 }
 
-SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups) {
+SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups, int headroom) {
     for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
         vec_ints largest = {0};
         unrolled_for (size_t i = 0; i < GROUP; i += LANES)
             largest = vec_max_ints(largest, (vec_ints)vec_load(x + i) & INT32_MAX);
-        float factor = kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)));
+        float factor =
+            kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)), headroom);
         vec_words rounded[GROUP / LANES];
         unrolled_for (size_t i = 0; i < GROUP; i += LANES)
             rounded[i / LANES] =
                 (vec_words)vec_fma(vec_load(x + i), vec_splat(factor), vec_splat(ROUNDER));
         vec_store_bytes(g->values, rounded);
-        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16));
+        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16), headroom);
     }
 }
 

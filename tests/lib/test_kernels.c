@@ -94,6 +94,7 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
     size_t size = (size_t)f->block_bytes, ends = (size_t)f->head_bytes + (size_t)f->tail_bytes;
     if (f->id == FORMAT_IQ1_M) ends = 2; // the top of its scale, which must stay finite
     int n_in = ROW - (f->block_weights > GROUP ? 0 : f->block_weights * (n_tokens % 16));
+    const int headroom = n_tokens % 3 ? max_int(kernel_headroom(f), n_tokens % 2 * 16) : 0;
     const bool is_rounded = f->id == FORMAT_BF16 && !extreme;
     if (is_rounded && n_tokens != MAX_TOKENS) n_in = ROW - GROUP * (n_tokens % 16);
     for (int r = 0; r < PANEL_ROWS; r++) {
@@ -119,7 +120,7 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
         c->floats[t] = c->inputs[t];
         for (int g = 0; g < ROW / GROUP; g++)
             scalar_kernels()->quantize(&c->groups[g * GROUP_STRIDE + t],
-                                       c->inputs[t] + (size_t)g * GROUP, 1);
+                                       c->inputs[t] + (size_t)g * GROUP, 1, headroom);
     }
     c->product = (product){.format = f,
                            .panel = c->panel,
@@ -129,7 +130,7 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
                            .groups = c->groups,
                            .group_stride = GROUP_STRIDE,
                            .floats = c->floats,
-                           .are_floats_bf16 = is_rounded,
+                           .rounding = {headroom, is_rounded},
                            .order = {c->panel + format_bytes(f, n_in) * PANEL_ROWS, c->rows[0]},
                            .out_stride = PANEL_ROWS};
     free(sample);
@@ -164,7 +165,7 @@ static void test_scalar_quantize(void) {
     activation_group groups[ROW / GROUP];
     fill(x, ROW, 100);
     memset(x, 0, GROUP * sizeof *x);
-    scalar_kernels()->quantize(groups, x, ROW / GROUP);
+    scalar_kernels()->quantize(groups, x, ROW / GROUP, 0);
     for (int i = 0; i < ROW; i++) {
         const activation_group *g = &groups[i / GROUP];
         CHECK(fabsf(g->scale * (float)g->values[i % GROUP] - x[i]) <= 0.5001F * g->scale &&
@@ -177,7 +178,7 @@ static void compare_multiply(void) {
     for (int i = 0; i < COUNT_OF(format_ids) * MAX_TOKENS; i++) {
         const format *f = format_find(format_ids[i / MAX_TOKENS]);
         int n_tokens = 1 + i % MAX_TOKENS;
-        for (int extreme = 0; extreme < 1 + (n_tokens % 4 == 1); extreme++) {
+        for (int extreme = 0; extreme < 1 + (n_tokens % 4 == 1 || n_tokens == 10); extreme++) {
             product_case *c = make_product(f, n_tokens, extreme);
             float out[2][MAX_TOKENS * PANEL_ROWS] = {{0}};
             c->product.out = out[0];
@@ -278,7 +279,7 @@ static void run_conversions(const kernels *k, row_results *r, const float *x, in
 
 static void run_rows(const kernels *k, row_results *r, float x[4][ROW], int n, int n_odd) {
     const float *const taps[CONV_TAPS] = {x[0], x[1], x[2], x[3]};
-    k->quantize(r->groups, x[0], n / GROUP);
+    k->quantize(r->groups, x[0], n / GROUP, n_odd % 3 * 8);
     r->squares = k->sum_squares(x[0], n_odd);
     k->scale(r->scaled[0], x[0], 0.3F, NULL, n);
     k->scale(r->scaled[1], x[0], 0.3F, x[1], n);
