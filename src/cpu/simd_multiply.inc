@@ -100,8 +100,14 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
     const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
+    if (dot && ahead && n_tokens >= per_pass) { // apart, so that the loop below has no branches
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, ahead);
+        x += per_pass;
+        out += (size_t)per_pass * p.out_stride;
+        ahead = NULL;
+    }
+    for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, dot ? NULL : ahead);
     for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
