@@ -411,6 +411,9 @@ INFER_PRIVATE bool file_open_temporary(file *f, const char *folder, infer_error 
 INFER_PRIVATE bool file_write(const file *f, const void *from, uint64_t offset, size_t size,
                               infer_error *err);
 
+// Has the system start to read a range of the file into the page cache.
+INFER_PRIVATE void file_read_ahead(const file *f, uint64_t offset, uint64_t size);
+
 // Lets the system drop a range of the file from the page cache.
 INFER_PRIVATE void file_forget(const file *f, uint64_t offset, uint64_t size);
 INFER_PRIVATE void file_close(file *f);
@@ -528,6 +531,18 @@ bool file_write(const file *f, const void *from, uint64_t offset, size_t size, i
         if (put > 0) done += (size_t)put;
     }
     return true;
+}
+
+// Linux cuts each request down to the disk's read-ahead window, which may be as small as this.
+void file_read_ahead(const file *f, uint64_t offset, uint64_t size) {
+#ifdef POSIX_FADV_WILLNEED
+    enum { WINDOW = 128 << 10 };
+    for (uint64_t at = 0; f->is_open && at < size; at += WINDOW)
+        posix_fadvise(f->descriptor, (off_t)(offset + at), (off_t)min_u64(WINDOW, size - at),
+                      POSIX_FADV_WILLNEED);
+#else
+    (void)f, (void)offset, (void)size;
+#endif
 }
 
 void file_forget(const file *f, uint64_t offset, uint64_t size) {
@@ -8602,7 +8617,22 @@ typedef struct activation_group {
     float scale;
     float sum;          // scale * sum(values), which a format's min multiplies
     int32_t offsets[2]; // -128 sum(values), of all and of the first half; see format.zero
+    int32_t excess;     // if it has headroom: its term of the sum in avx512_winograd.inc
 } activation_group;
+
+// Winograd's inner product pairs this many of a group's first values with those half a group later.
+enum { WINOGRAD_PAIRS = 12 };
+
+// How the tokens of a product were rounded, on every tier, so that some can multiply them faster.
+typedef struct input_rounding {
+    int headroom; // int8 values are within 128 - headroom, so a code can be added to one; or 0
+    bool is_bf16; // the floats are BF16 numbers
+} input_rounding;
+
+// The headroom that a format wants in its input: half the range of its codes, or none.
+INFER_INLINE int kernel_headroom(const format *f) {
+    return f->id == FORMAT_Q4_K || f->id == FORMAT_Q5_K ? 1 << (f->code_bits - 1) : 0;
+}
 
 // Tells a kernel what to prefetch: after the bytes up to `end`, the thread will read from `next`
 // on. With no `next`, it will read straight on.
@@ -8619,7 +8649,7 @@ typedef struct product {
     const activation_group *groups; // [n_in / GROUP][group_stride], for a quantized format
     size_t group_stride;
     const float *const *floats; // [n_tokens][n_in], for a float format
-    bool are_floats_bf16;       // they have been rounded to BF16, which may be faster
+    input_rounding rounding;
     read_order order;
     float *out;
     size_t out_stride;
@@ -8645,6 +8675,12 @@ typedef struct delta_rule {
     float beta, decay;
     int size;
     float *out;
+
+    // One sweep over the state can also take S k for the next token, which then needs no sweep of
+    // its own for that.
+    const float *next_k; // or NULL
+    float *recalled;     // [STATE_SLICE]: left as S next_k
+    bool has_recalled;   // `recalled` already holds S k
 } delta_rule;
 
 // A tier's kernels. Lengths are multiples of SUM_LANES unless a comment says otherwise.
@@ -8652,7 +8688,7 @@ typedef struct kernels {
     const char *name;
     void (*multiply)(const product *p);
     void (*multiply_int16)(const int16_product *p);
-    void (*quantize)(activation_group *out, const float *x, int n_groups);
+    void (*quantize)(activation_group *out, const float *x, int n_groups, int headroom);
     float (*sum_squares)(const float *x, int n); // any n
 
     // out = x * factor * weights; `weights` may be NULL, and `out` may be `x`.
@@ -8729,12 +8765,29 @@ INFER_INLINE float kernel_weight_unit(float largest, float sum) {
 }
 
 // Sets a group's scale from its largest magnitude, and returns what its inputs are multiplied by.
-INFER_INLINE float kernel_set_scale(activation_group *g, float largest) {
-    g->scale = largest / 127;
-    return largest > 1e-30F ? 127 / largest : 0;
+INFER_INLINE float kernel_set_scale(activation_group *g, float largest, int headroom) {
+    const float limit = (float)(128 - max_int(headroom, 1));
+    g->scale = largest / limit;
+    return largest > 1e-30F ? limit / largest : 0;
 }
 
-INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half) {
+// The sum of headroom (x0 + x1) - x0 (x1 + 128) over the pairs, in a factored form. The loop covers
+// half a group, so that compilers vectorize it.
+INFER_INLINE int32_t kernel_excess(const activation_group *g, int headroom) {
+    static const int8_t is_paired[GROUP / 2] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
+    int32_t sum = 0;
+    if (headroom == 0) return 0;
+    for (int i = 0; i < GROUP / 2; i++) {
+        const int16_t first = (int16_t)((headroom - g->values[i]) & is_paired[i]);
+        const int16_t second = (int16_t)(g->values[i + GROUP / 2] + 128 - headroom);
+        sum += first * second;
+    }
+    return sum - WINOGRAD_PAIRS * headroom * (128 - headroom);
+}
+
+INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half,
+                                  int headroom) {
+    g->excess = kernel_excess(g, headroom);
     g->sum = g->scale * (float)(first_half + second_half);
     g->offsets[0] = -128 * (first_half + second_half);
     g->offsets[1] = -128 * first_half;
@@ -9005,18 +9058,19 @@ SIMD_INLINE vec_floats TIER(times_sigmoid)(vec_floats x, vec_floats gate) {
     return x / (1 + TIER(exponential)(-gate));
 }
 
-SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups) {
+SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups, int headroom) {
     for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
         vec_ints largest = {0};
         unrolled_for (size_t i = 0; i < GROUP; i += LANES)
             largest = vec_max_ints(largest, (vec_ints)vec_load(x + i) & INT32_MAX);
-        float factor = kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)));
+        float factor =
+            kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)), headroom);
         vec_words rounded[GROUP / LANES];
         unrolled_for (size_t i = 0; i < GROUP; i += LANES)
             rounded[i / LANES] =
                 (vec_words)vec_fma(vec_load(x + i), vec_splat(factor), vec_splat(ROUNDER));
         vec_store_bytes(g->values, rounded);
-        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16));
+        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16), headroom);
     }
 }
 
@@ -9103,41 +9157,6 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
             older += n;
         }
         vec_store(x + i, TIER(times_sigmoid)(sum, sum));
-    }
-}
-
-// Takes two vectors of the slice at a time. With four partial sums each, eight FMAs are in flight.
-SIMD void TIER(recur)(const delta_rule *d) {
-    const float *q = d->q, *k = d->k;
-    const size_t size = (size_t)d->size;
-    const vec_floats decay = vec_splat(d->decay);
-    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
-        float *state = d->state + j;
-        vec_floats seen[2][STATE_PARTS] = {{{0}}}, out[2][STATE_PARTS] = {{{0}}}, delta[2];
-        for (size_t first = 0; first < size; first += STATE_PARTS) {
-            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
-                size_t part = n / 2, v = n % 2, i = first + part;
-                vec_floats s = vec_load(state + i * STATE_SLICE + v * LANES);
-                seen[v][part] = vec_fma(s, vec_splat(k[i]), seen[v][part]);
-            }
-        }
-        unrolled_for (size_t v = 0; v < 2; v++) {
-            vec_floats total = (seen[v][0] + seen[v][1]) + (seen[v][2] + seen[v][3]);
-            delta[v] = d->beta * vec_fma(-decay, total, vec_load(d->v + j + v * LANES));
-        }
-        for (size_t first = 0; first < size; first += STATE_PARTS) {
-            unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
-                vec_floats key = vec_splat(k[first + part]), query = vec_splat(q[first + part]);
-                unrolled_for (size_t v = 0; v < 2; v++) {
-                    float *at = state + (first + part) * STATE_SLICE + v * LANES;
-                    vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
-                    vec_store(at, s);
-                    out[v][part] = vec_fma(s, query, out[v][part]);
-                }
-            }
-        }
-        unrolled_for (size_t v = 0; v < 2; v++)
-            vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
     }
 }
 
@@ -9489,6 +9508,72 @@ SIMD_NOINLINE void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_R
 #undef HALF
 #undef FLOATS
 #undef BYTES
+
+// ==== src/cpu/simd_delta_rule.inc
+// simd_delta_rule.inc: one token's update of a slice of a delta net's state. Included once for each
+// tier; see simd.h. A sweep takes one or two vectors of the slice, with STATE_PARTS sums for each.
+
+SIMD_INLINE vec_floats TIER(add_parts)(const vec_floats sums[STATE_PARTS]) {
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// recalled = S k
+SIMD_INLINE void TIER(recall)(const delta_rule *d, float *recalled) {
+    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
+        vec_floats sums[2][STATE_PARTS] = {{{0}}};
+        for (size_t first = 0; first < (size_t)d->size; first += STATE_PARTS) {
+            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
+                const size_t part = n / 2, v = n % 2, i = first + part;
+                const vec_floats s = vec_load(d->state + i * STATE_SLICE + j + v * LANES);
+                sums[v][part] = vec_fma(s, vec_splat(d->k[i]), sums[v][part]);
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++)
+            vec_store(recalled + j + v * LANES, TIER(add_parts)(sums[v]));
+    }
+}
+
+// Updates `n_vectors` of the slice from value `j` on.
+SIMD_INLINE void TIER(update_state)(delta_rule d, const float *recalled, size_t j, size_t n_vectors,
+                                    bool has_next) {
+    const vec_floats decay = vec_splat(d.decay);
+    vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
+    unrolled_for (size_t v = 0; v < n_vectors; v++)
+        delta[v] = d.beta * vec_fma(-decay, vec_load(recalled + j + v * LANES),
+                                    vec_load(d.v + j + v * LANES));
+    for (size_t first = 0; first < (size_t)d.size; first += STATE_PARTS) {
+        unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
+            const size_t i = first + part;
+            const vec_floats key = vec_splat(d.k[i]), query = vec_splat(d.q[i]);
+            const vec_floats next_key = has_next ? vec_splat(d.next_k[i]) : key;
+            unrolled_for (size_t v = 0; v < n_vectors; v++) {
+                float *at = d.state + i * STATE_SLICE + j + v * LANES;
+                const vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                vec_store(at, s);
+                out[v][part] = vec_fma(s, query, out[v][part]);
+                if (has_next) next[v][part] = vec_fma(s, next_key, next[v][part]);
+            }
+        }
+    }
+    unrolled_for (size_t v = 0; v < n_vectors; v++) {
+        vec_store(d.out + j + v * LANES, TIER(add_parts)(out[v]));
+        if (has_next) vec_store(d.recalled + j + v * LANES, TIER(add_parts)(next[v]));
+    }
+}
+
+SIMD void TIER(recur)(const delta_rule *d) {
+    const size_t n_with_next =
+        LANES == 8 ? 1 : 2; // AVX2 has too few registers for both sets of sums
+    float own[STATE_SLICE];
+    const float *recalled = d->has_recalled ? d->recalled : own;
+    if (!d->has_recalled) TIER(recall)(d, own);
+    if (d->next_k)
+        for (size_t j = 0; j < STATE_SLICE; j += n_with_next * LANES)
+            TIER(update_state)(*d, recalled, j, n_with_next, true);
+    else
+        for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES)
+            TIER(update_state)(*d, recalled, j, 2, false);
+}
 
 // ==== src/cpu/simd_floats.inc
 // simd_floats.inc: a panel of floats times any number of tokens. Included once for each tier; see
@@ -10305,7 +10390,7 @@ const kernels *i8mm_kernels(void) {
 // cpu.h: the CPU device.
 //
 // How this folder works: cpu_new starts a pool of threads and repacks the weights into panels of 32
-// rows (weights.c, panel.h). For each step, all threads walk the plan's ops together, one op
+// rows (load_weights.c, panel.h). For each step, all threads walk the plan's ops together, one op
 // after another (device.c). The file for an op cuts it into tasks, which threads take as they
 // become free: matmul.c, kv.c and attention.c, ffn_up.c, delta_net.c and so on. The arithmetic is
 // in a table of kernels (kernels.h), with one tier for each instruction set, chosen at run time.
@@ -10353,9 +10438,8 @@ INFER_PRIVATE infer_peaks cpu_roofline(device *d);
 #include <stdatomic.h>
 
 enum {
-    FEW_ROWS = 4, // up to this many rows, each thread repeats small work to save a stage
-    TILE_TOKENS =
-        128,          // tokens multiplied in one pass over a panel; their sums stay in the L1 cache
+    FEW_ROWS = 4,     // up to this many rows, each thread repeats small work to save a stage
+    TILE_TOKENS = 96, // multiplied in one pass over a panel; their sums stay in the L1 cache
     KV_CHUNK = 256,   // positions in a chunk of the KV cache, which attention sums as one unit
     QUERY_BLOCK = 64, // queries that share one pass over a chunk
     SCORE_STRIDE = KV_CHUNK + 16, // padded, so that rows of scores use different cache sets
@@ -10432,7 +10516,7 @@ typedef struct operand {
     float *floats;
     activation_group *groups;
     size_t float_stride, group_stride;
-    bool are_floats_bf16;
+    input_rounding rounding;
 } operand;
 
 // One thread's scratch memory.
@@ -10441,7 +10525,7 @@ typedef struct workspace {
 
     // The current tile of tokens; see cpu_load_tile.
     const float *tile_floats[TILE_TOKENS];
-    bool are_tile_floats_bf16;
+    input_rounding tile_rounding;
     const activation_group *tile_groups; // [group][tile_group_stride]
     size_t tile_group_stride;
     activation_group *gathered; // the tile's groups, in the order that a kernel reads them
@@ -10586,7 +10670,7 @@ INFER_INLINE void prefetch_floats(const float *x, int n) {
 INFER_PRIVATE bool cpu_allocate_buffers(cpu *c, infer_error *err);
 INFER_PRIVATE bool cpu_allocate_states(const cpu *c, cpu_session *s, int n_ctx, infer_error *err);
 
-// ---- weights.c
+// ---- load_weights.c
 
 INFER_PRIVATE uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w);
 INFER_PRIVATE size_t cpu_staging_bytes(const weight *w);
@@ -10595,20 +10679,24 @@ INFER_PRIVATE bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err);
 // Clears the NUMA policy of the weights' memory, before the host gets that memory back.
 INFER_PRIVATE void cpu_release_weights(const cpu *c);
 
+// ---- weights.c
+
+INFER_INLINE size_t cpu_panel_bytes(const weight *w) { return PANEL_ROWS * weight_row_bytes(w); }
+
 // One panel of a matrix. For mapped weights, the result is valid until this thread's next call.
 INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel);
 
 // Where a panel is stored, or NULL if its matrix is mapped.
-INFER_PRIVATE const uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel);
+INFER_PRIVATE uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel);
 INFER_PRIVATE void cpu_embed(const cpu_job *j);
 
 // ---- operand.c
 
-// Whether the float matrices among these have their input rounded to BF16. Some may be NULL.
-INFER_PRIVATE bool cpu_wants_bf16(const op *o, const weight *const *matrices, int n_matrices);
+// How an op rounds the input that these matrices share. Some of them may be NULL.
+INFER_PRIVATE input_rounding cpu_input_rounding(const op *o, const weight *const *matrices, int n);
 
-INFER_INLINE bool job_rounds_to_bf16(const cpu_job *j, const weight *const *matrices, int n) {
-    return !j->is_version_1 && cpu_wants_bf16(j->op, matrices, n);
+INFER_INLINE input_rounding job_rounding(const cpu_job *j, const weight *const *matrices, int n) {
+    return j->is_version_1 ? (input_rounding){0} : cpu_input_rounding(j->op, matrices, n);
 }
 
 // Norms, gates and quantizes the op's input for these matrices. For more than FEW_ROWS that takes a
@@ -10871,7 +10959,7 @@ static void attention_load_queries(const cpu_job *j, query_block b) {
                 kv_int16_query(j, j->ws->queries + (size_t)t * cpu_query_stride(a->head_dim), q);
         if (!a->key_format->code_bits) continue;
         for (int g = 0; g < a->head_dim / GROUP; g++)
-            j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1);
+            j->kernels->quantize(&j->ws->query_groups[g * b.n + t], q + (size_t)g * GROUP, 1, 0);
     }
 }
 
@@ -11328,18 +11416,19 @@ SIMD_INLINE vec_floats TIER(times_sigmoid)(vec_floats x, vec_floats gate) {
     return x / (1 + TIER(exponential)(-gate));
 }
 
-SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups) {
+SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups, int headroom) {
     for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
         vec_ints largest = {0};
         unrolled_for (size_t i = 0; i < GROUP; i += LANES)
             largest = vec_max_ints(largest, (vec_ints)vec_load(x + i) & INT32_MAX);
-        float factor = kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)));
+        float factor =
+            kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)), headroom);
         vec_words rounded[GROUP / LANES];
         unrolled_for (size_t i = 0; i < GROUP; i += LANES)
             rounded[i / LANES] =
                 (vec_words)vec_fma(vec_load(x + i), vec_splat(factor), vec_splat(ROUNDER));
         vec_store_bytes(g->values, rounded);
-        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16));
+        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16), headroom);
     }
 }
 
@@ -11426,41 +11515,6 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
             older += n;
         }
         vec_store(x + i, TIER(times_sigmoid)(sum, sum));
-    }
-}
-
-// Takes two vectors of the slice at a time. With four partial sums each, eight FMAs are in flight.
-SIMD void TIER(recur)(const delta_rule *d) {
-    const float *q = d->q, *k = d->k;
-    const size_t size = (size_t)d->size;
-    const vec_floats decay = vec_splat(d->decay);
-    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
-        float *state = d->state + j;
-        vec_floats seen[2][STATE_PARTS] = {{{0}}}, out[2][STATE_PARTS] = {{{0}}}, delta[2];
-        for (size_t first = 0; first < size; first += STATE_PARTS) {
-            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
-                size_t part = n / 2, v = n % 2, i = first + part;
-                vec_floats s = vec_load(state + i * STATE_SLICE + v * LANES);
-                seen[v][part] = vec_fma(s, vec_splat(k[i]), seen[v][part]);
-            }
-        }
-        unrolled_for (size_t v = 0; v < 2; v++) {
-            vec_floats total = (seen[v][0] + seen[v][1]) + (seen[v][2] + seen[v][3]);
-            delta[v] = d->beta * vec_fma(-decay, total, vec_load(d->v + j + v * LANES));
-        }
-        for (size_t first = 0; first < size; first += STATE_PARTS) {
-            unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
-                vec_floats key = vec_splat(k[first + part]), query = vec_splat(q[first + part]);
-                unrolled_for (size_t v = 0; v < 2; v++) {
-                    float *at = state + (first + part) * STATE_SLICE + v * LANES;
-                    vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
-                    vec_store(at, s);
-                    out[v][part] = vec_fma(s, query, out[v][part]);
-                }
-            }
-        }
-        unrolled_for (size_t v = 0; v < 2; v++)
-            vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
     }
 }
 
@@ -11813,6 +11867,72 @@ SIMD_NOINLINE void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_R
 #undef FLOATS
 #undef BYTES
 
+// ==== src/cpu/simd_delta_rule.inc
+// simd_delta_rule.inc: one token's update of a slice of a delta net's state. Included once for each
+// tier; see simd.h. A sweep takes one or two vectors of the slice, with STATE_PARTS sums for each.
+
+SIMD_INLINE vec_floats TIER(add_parts)(const vec_floats sums[STATE_PARTS]) {
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// recalled = S k
+SIMD_INLINE void TIER(recall)(const delta_rule *d, float *recalled) {
+    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
+        vec_floats sums[2][STATE_PARTS] = {{{0}}};
+        for (size_t first = 0; first < (size_t)d->size; first += STATE_PARTS) {
+            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
+                const size_t part = n / 2, v = n % 2, i = first + part;
+                const vec_floats s = vec_load(d->state + i * STATE_SLICE + j + v * LANES);
+                sums[v][part] = vec_fma(s, vec_splat(d->k[i]), sums[v][part]);
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++)
+            vec_store(recalled + j + v * LANES, TIER(add_parts)(sums[v]));
+    }
+}
+
+// Updates `n_vectors` of the slice from value `j` on.
+SIMD_INLINE void TIER(update_state)(delta_rule d, const float *recalled, size_t j, size_t n_vectors,
+                                    bool has_next) {
+    const vec_floats decay = vec_splat(d.decay);
+    vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
+    unrolled_for (size_t v = 0; v < n_vectors; v++)
+        delta[v] = d.beta * vec_fma(-decay, vec_load(recalled + j + v * LANES),
+                                    vec_load(d.v + j + v * LANES));
+    for (size_t first = 0; first < (size_t)d.size; first += STATE_PARTS) {
+        unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
+            const size_t i = first + part;
+            const vec_floats key = vec_splat(d.k[i]), query = vec_splat(d.q[i]);
+            const vec_floats next_key = has_next ? vec_splat(d.next_k[i]) : key;
+            unrolled_for (size_t v = 0; v < n_vectors; v++) {
+                float *at = d.state + i * STATE_SLICE + j + v * LANES;
+                const vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                vec_store(at, s);
+                out[v][part] = vec_fma(s, query, out[v][part]);
+                if (has_next) next[v][part] = vec_fma(s, next_key, next[v][part]);
+            }
+        }
+    }
+    unrolled_for (size_t v = 0; v < n_vectors; v++) {
+        vec_store(d.out + j + v * LANES, TIER(add_parts)(out[v]));
+        if (has_next) vec_store(d.recalled + j + v * LANES, TIER(add_parts)(next[v]));
+    }
+}
+
+SIMD void TIER(recur)(const delta_rule *d) {
+    const size_t n_with_next =
+        LANES == 8 ? 1 : 2; // AVX2 has too few registers for both sets of sums
+    float own[STATE_SLICE];
+    const float *recalled = d->has_recalled ? d->recalled : own;
+    if (!d->has_recalled) TIER(recall)(d, own);
+    if (d->next_k)
+        for (size_t j = 0; j < STATE_SLICE; j += n_with_next * LANES)
+            TIER(update_state)(*d, recalled, j, n_with_next, true);
+    else
+        for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES)
+            TIER(update_state)(*d, recalled, j, 2, false);
+}
+
 // ==== src/cpu/simd_floats.inc
 // simd_floats.inc: a panel of floats times any number of tokens. Included once for each tier; see
 // simd.h.
@@ -11972,6 +12092,15 @@ SIMD void TIER(from_halves)(float *out, const uint16_t *halves, int n) {
 // How many vectors of rows have a group's weights in registers at once. Two need AVX-512's 32.
 SIMD_INLINE int TIER(held_vectors)(bool dot) { return dot && LANES == 16 ? 2 : 1; }
 
+// What to prefetch during group `index` of the block at p.panel.
+SIMD_INLINE const uint8_t *TIER(group_ahead)(product p, format f, int index) {
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
+    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
+                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
+    if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
+    return ahead;
+}
+
 // Prefetches the weights of a later group, a part for each of the 8 steps of this one. In a burst,
 // Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
 SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
@@ -12055,8 +12184,14 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
     const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
+    if (dot && ahead && n_tokens >= per_pass) { // apart, so that the loop below has no branches
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, ahead);
+        x += per_pass;
+        out += (size_t)per_pass * p.out_stride;
+        ahead = NULL;
+    }
+    for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, dot ? NULL : ahead);
     for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
@@ -12064,10 +12199,7 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
 // Multiplies one group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
     const int n_vectors = TIER(held_vectors)(dot);
-    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
-    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
-                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
-    if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
+    const uint8_t *ahead = TIER(group_ahead)(p, f, index);
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
@@ -12262,19 +12394,36 @@ SIMD_INLINE void winograd_add_products(float *out, size_t out_stride, const wino
     }
 }
 
-SIMD_INLINE void winograd_add_tokens(product p, const winograd_rows *w, int first, int n) {
-    winograd_tokens tokens;
-    winograd_load_tokens(&tokens, p.groups + first, n);
+SIMD_INLINE void winograd_add_tokens(product p, const winograd_rows *w,
+                                     const winograd_tokens *tokens, int first, int n) {
     for (size_t v = 0; v < PANEL_ROWS / LANES; v += 2) {
         __asm__ volatile(""
-                         :
-                         : "r"(&tokens), "r"(w)
-                         : "memory"); // so that they are read from memory
+                         : "+r"(tokens)
+                         : "r"(w)
+                         : "memory"); // so that both are read from memory
         winograd_add_products(p.out + (size_t)first * p.out_stride + v * LANES, p.out_stride, w + v,
-                              &tokens, p.groups + first, n);
+                              tokens, p.groups + first, n);
     }
 }
 
+// Tokens are widened one pass early, so that no load waits for their stores.
+SIMD_INLINE void winograd_add_group(product p, const winograd_rows *w) {
+    winograd_tokens tokens[2];
+    int t = 0;
+    winograd_load_tokens(&tokens[0], p.groups, WINOGRAD_TOKENS);
+    for (int turn = 0; t + WINOGRAD_TOKENS <= p.n_tokens; t += WINOGRAD_TOKENS, turn ^= 1) {
+        if (t + 2 * WINOGRAD_TOKENS <= p.n_tokens)
+            winograd_load_tokens(&tokens[turn ^ 1], p.groups + t + WINOGRAD_TOKENS,
+                                 WINOGRAD_TOKENS);
+        winograd_add_tokens(p, w, &tokens[turn], t, WINOGRAD_TOKENS);
+    }
+    for (; t < p.n_tokens; t++) {
+        winograd_load_tokens(&tokens[0], p.groups + t, 1);
+        winograd_add_tokens(p, w, &tokens[0], t, 1);
+    }
+}
+
+// There must be at least WINOGRAD_TOKENS tokens.
 SIMD_NOINLINE void winograd_multiply(const product *whole) {
     product p = *whole;
     const int size = (2 + GROUP) * PANEL_ROWS;
@@ -12286,10 +12435,7 @@ SIMD_NOINLINE void winograd_multiply(const product *whole) {
             simd_prefetch(ahead, size, v, PANEL_ROWS / LANES);
             winograd_load_rows(&w[v], p.panel, (size_t)v * LANES);
         }
-        int t = 0;
-        for (; t + WINOGRAD_TOKENS <= p.n_tokens; t += WINOGRAD_TOKENS)
-            winograd_add_tokens(p, w, t, WINOGRAD_TOKENS);
-        for (; t < p.n_tokens; t++) winograd_add_tokens(p, w, t, 1);
+        winograd_add_group(p, w);
     }
 }
 
@@ -12323,8 +12469,8 @@ const kernels *avx_vnni_kernels(void) {
 #endif
 
 // ==== src/cpu/avx512.c
-// avx512.c: the AVX-512 tiers: plain (Skylake), with VNNI (Cascade Lake and later), and with BF16
-// too (Zen 4 and later).
+// avx512.c: the AVX-512 tiers: plain (Skylake), with VNNI (Cascade Lake and later), and for
+// Zen 4 and later, which adds BF16 and Winograd's inner product.
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -12518,18 +12664,19 @@ SIMD_INLINE vec_floats TIER(times_sigmoid)(vec_floats x, vec_floats gate) {
     return x / (1 + TIER(exponential)(-gate));
 }
 
-SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups) {
+SIMD void TIER(quantize)(activation_group *out, const float *x, int n_groups, int headroom) {
     for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
         vec_ints largest = {0};
         unrolled_for (size_t i = 0; i < GROUP; i += LANES)
             largest = vec_max_ints(largest, (vec_ints)vec_load(x + i) & INT32_MAX);
-        float factor = kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)));
+        float factor =
+            kernel_set_scale(g, float_from_bits((uint32_t)vec_largest_int(largest)), headroom);
         vec_words rounded[GROUP / LANES];
         unrolled_for (size_t i = 0; i < GROUP; i += LANES)
             rounded[i / LANES] =
                 (vec_words)vec_fma(vec_load(x + i), vec_splat(factor), vec_splat(ROUNDER));
         vec_store_bytes(g->values, rounded);
-        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16));
+        kernel_set_sums(g, vec_sum_bytes(g->values), vec_sum_bytes(g->values + 16), headroom);
     }
 }
 
@@ -12616,41 +12763,6 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
             older += n;
         }
         vec_store(x + i, TIER(times_sigmoid)(sum, sum));
-    }
-}
-
-// Takes two vectors of the slice at a time. With four partial sums each, eight FMAs are in flight.
-SIMD void TIER(recur)(const delta_rule *d) {
-    const float *q = d->q, *k = d->k;
-    const size_t size = (size_t)d->size;
-    const vec_floats decay = vec_splat(d->decay);
-    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
-        float *state = d->state + j;
-        vec_floats seen[2][STATE_PARTS] = {{{0}}}, out[2][STATE_PARTS] = {{{0}}}, delta[2];
-        for (size_t first = 0; first < size; first += STATE_PARTS) {
-            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
-                size_t part = n / 2, v = n % 2, i = first + part;
-                vec_floats s = vec_load(state + i * STATE_SLICE + v * LANES);
-                seen[v][part] = vec_fma(s, vec_splat(k[i]), seen[v][part]);
-            }
-        }
-        unrolled_for (size_t v = 0; v < 2; v++) {
-            vec_floats total = (seen[v][0] + seen[v][1]) + (seen[v][2] + seen[v][3]);
-            delta[v] = d->beta * vec_fma(-decay, total, vec_load(d->v + j + v * LANES));
-        }
-        for (size_t first = 0; first < size; first += STATE_PARTS) {
-            unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
-                vec_floats key = vec_splat(k[first + part]), query = vec_splat(q[first + part]);
-                unrolled_for (size_t v = 0; v < 2; v++) {
-                    float *at = state + (first + part) * STATE_SLICE + v * LANES;
-                    vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
-                    vec_store(at, s);
-                    out[v][part] = vec_fma(s, query, out[v][part]);
-                }
-            }
-        }
-        unrolled_for (size_t v = 0; v < 2; v++)
-            vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
     }
 }
 
@@ -13003,6 +13115,72 @@ SIMD_NOINLINE void TIER(unpack_block)(vec_group out[restrict RUN_GROUPS][PANEL_R
 #undef FLOATS
 #undef BYTES
 
+// ==== src/cpu/simd_delta_rule.inc
+// simd_delta_rule.inc: one token's update of a slice of a delta net's state. Included once for each
+// tier; see simd.h. A sweep takes one or two vectors of the slice, with STATE_PARTS sums for each.
+
+SIMD_INLINE vec_floats TIER(add_parts)(const vec_floats sums[STATE_PARTS]) {
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// recalled = S k
+SIMD_INLINE void TIER(recall)(const delta_rule *d, float *recalled) {
+    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
+        vec_floats sums[2][STATE_PARTS] = {{{0}}};
+        for (size_t first = 0; first < (size_t)d->size; first += STATE_PARTS) {
+            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
+                const size_t part = n / 2, v = n % 2, i = first + part;
+                const vec_floats s = vec_load(d->state + i * STATE_SLICE + j + v * LANES);
+                sums[v][part] = vec_fma(s, vec_splat(d->k[i]), sums[v][part]);
+            }
+        }
+        unrolled_for (size_t v = 0; v < 2; v++)
+            vec_store(recalled + j + v * LANES, TIER(add_parts)(sums[v]));
+    }
+}
+
+// Updates `n_vectors` of the slice from value `j` on.
+SIMD_INLINE void TIER(update_state)(delta_rule d, const float *recalled, size_t j, size_t n_vectors,
+                                    bool has_next) {
+    const vec_floats decay = vec_splat(d.decay);
+    vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
+    unrolled_for (size_t v = 0; v < n_vectors; v++)
+        delta[v] = d.beta * vec_fma(-decay, vec_load(recalled + j + v * LANES),
+                                    vec_load(d.v + j + v * LANES));
+    for (size_t first = 0; first < (size_t)d.size; first += STATE_PARTS) {
+        unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
+            const size_t i = first + part;
+            const vec_floats key = vec_splat(d.k[i]), query = vec_splat(d.q[i]);
+            const vec_floats next_key = has_next ? vec_splat(d.next_k[i]) : key;
+            unrolled_for (size_t v = 0; v < n_vectors; v++) {
+                float *at = d.state + i * STATE_SLICE + j + v * LANES;
+                const vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                vec_store(at, s);
+                out[v][part] = vec_fma(s, query, out[v][part]);
+                if (has_next) next[v][part] = vec_fma(s, next_key, next[v][part]);
+            }
+        }
+    }
+    unrolled_for (size_t v = 0; v < n_vectors; v++) {
+        vec_store(d.out + j + v * LANES, TIER(add_parts)(out[v]));
+        if (has_next) vec_store(d.recalled + j + v * LANES, TIER(add_parts)(next[v]));
+    }
+}
+
+SIMD void TIER(recur)(const delta_rule *d) {
+    const size_t n_with_next =
+        LANES == 8 ? 1 : 2; // AVX2 has too few registers for both sets of sums
+    float own[STATE_SLICE];
+    const float *recalled = d->has_recalled ? d->recalled : own;
+    if (!d->has_recalled) TIER(recall)(d, own);
+    if (d->next_k)
+        for (size_t j = 0; j < STATE_SLICE; j += n_with_next * LANES)
+            TIER(update_state)(*d, recalled, j, n_with_next, true);
+    else
+        for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES)
+            TIER(update_state)(*d, recalled, j, 2, false);
+}
+
 // ==== src/cpu/simd_floats.inc
 // simd_floats.inc: a panel of floats times any number of tokens. Included once for each tier; see
 // simd.h.
@@ -13162,6 +13340,15 @@ SIMD void TIER(from_halves)(float *out, const uint16_t *halves, int n) {
 // How many vectors of rows have a group's weights in registers at once. Two need AVX-512's 32.
 SIMD_INLINE int TIER(held_vectors)(bool dot) { return dot && LANES == 16 ? 2 : 1; }
 
+// What to prefetch during group `index` of the block at p.panel.
+SIMD_INLINE const uint8_t *TIER(group_ahead)(product p, format f, int index) {
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
+    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
+                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
+    if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
+    return ahead;
+}
+
 // Prefetches the weights of a later group, a part for each of the 8 steps of this one. In a burst,
 // Zen drops most prefetches, so the empty asm keeps the compiler from bunching them.
 SIMD_INLINE void TIER(prefetch)(const uint8_t *ahead, format f, int turn) {
@@ -13245,8 +13432,14 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
     const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
+    if (dot && ahead && n_tokens >= per_pass) { // apart, so that the loop below has no branches
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, ahead);
+        x += per_pass;
+        out += (size_t)per_pass * p.out_stride;
+        ahead = NULL;
+    }
+    for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, dot ? NULL : ahead);
     for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
@@ -13254,10 +13447,7 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
 // Multiplies one group of the panel's columns. `single` says that there is one token.
 SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single, int index) {
     const int n_vectors = TIER(held_vectors)(dot);
-    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
-    const uint8_t *ahead = simd_ahead(p.order, p.panel, size) +
-                           (size_t)(size / CACHE_LINE * index / n_groups) * CACHE_LINE;
-    if (!ahead) __builtin_unreachable(); // so that later tests of `ahead` cost nothing
+    const uint8_t *ahead = TIER(group_ahead)(p, f, index);
     for (size_t row = 0; row < PANEL_ROWS; row += (size_t)n_vectors * LANES) {
         vec_group w[2];
         unrolled_for (int v = 0; v < n_vectors; v++)
@@ -13406,6 +13596,103 @@ SIMD_NOINLINE void bf16_multiply(const product *p) {
     }
 }
 
+// ==== src/cpu/avx512_winograd.inc
+// avx512_winograd.inc: a Q4_K or Q5_K panel times many tokens, on Zen 4 and later.
+//
+// Those cores have two pipes that multiply and two more that only add. Winograd's inner product
+// trades half of the multiplications for additions. With h the headroom of the activations,
+//
+//   w0 x0 + w1 x1 = (w0 + 128 - h + x1) (w1 - h + x0)        an unsigned by a signed byte
+//                   - (w0 + 128 - h) (w1 - h)                summed once for each row
+//                   + h (x0 + x1) - x0 (x1 + 128)            activation_group.excess
+//
+// Three quarters of the columns are paired, which balances the pipes. The integer sums are exact,
+// so the bits are those of every other tier.
+
+enum { PAIRED_STEPS = WINOGRAD_PAIRS / 4, PAIRED_HALF = GROUP / 8 }; // in words of four codes
+enum { PAIRED_MIN_TOKENS = 10, PAIRED_PASS = 2 };
+
+SIMD_INLINE vec_words paired_add(vec_words a, vec_words b) {
+    return (vec_words)_mm512_add_epi8((__m512i)a, (__m512i)b);
+}
+
+// Shifts the codes that are paired, and returns the rows' term.
+SIMD_INLINE vec_ints paired_shift_codes(vec_group *w, int headroom) {
+    vec_ints sum = {0};
+    unrolled_for (int i = 0; i < PAIRED_STEPS; i++) {
+        vec_words *first = &w->codes[i], *second = &w->codes[i + PAIRED_HALF];
+        *first = paired_add(*first, (vec_words)_mm512_set1_epi8((char)(128 - headroom)));
+        *second = paired_add(*second, (vec_words)_mm512_set1_epi8((char)-headroom));
+        sum = vec_dot(sum, *first, *second);
+    }
+    return sum;
+}
+
+SIMD_INLINE void paired_add_tokens(float *out, size_t out_stride, format f, const vec_group w[2],
+                                   const vec_ints row_terms[2], const activation_group *x,
+                                   int n_tokens, const uint8_t *ahead) {
+    vec_ints sums[PAIRED_PASS][2];
+    unrolled_for (int t = 0; t < n_tokens; t++) {
+        unrolled_for (int v = 0; v < 2; v++) sums[t][v] = x[t].excess - row_terms[v];
+    }
+    unrolled_for (int i = 0; i < PAIRED_HALF; i++) {
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            const vec_words x0 = vec_splat_word(x[t].values + (size_t)4 * i);
+            const vec_words x1 = vec_splat_word(x[t].values + (size_t)4 * (i + PAIRED_HALF));
+            if (ahead) avx512_prefetch(ahead, f, PAIRED_PASS * i + t);
+            unrolled_for (int v = 0; v < 2; v++) {
+                const vec_words w0 = w[v].codes[i], w1 = w[v].codes[i + PAIRED_HALF];
+                sums[t][v] = i < PAIRED_STEPS
+                                 ? vec_dot(sums[t][v], paired_add(w0, x1), paired_add(w1, x0))
+                                 : vec_dot(vec_dot(sums[t][v], w0, x0), w1, x1);
+            }
+        }
+    }
+    unrolled_for (size_t t = 0; t < (size_t)n_tokens; t++) {
+        unrolled_for (size_t v = 0; v < 2; v++) {
+            float *at = out + t * out_stride + v * LANES;
+            const vec_floats sum = vec_fma(__builtin_convertvector(sums[t][v], vec_floats),
+                                           w[v].scales[0] * x[t].scale, vec_load(at));
+            vec_store(at, vec_fma(w[v].mins[0], vec_splat(x[t].sum), sum));
+        }
+    }
+}
+
+SIMD_INLINE void paired_multiply_group(product p, format f, int index) {
+    vec_group w[2];
+    vec_ints row_terms[2];
+    unrolled_for (size_t v = 0; v < 2; v++) {
+        w[v] = avx512_unpack(f, p.panel, v * LANES, index);
+        row_terms[v] = paired_shift_codes(&w[v], p.rounding.headroom);
+    }
+    const activation_group *x = p.groups, *end = x + p.n_tokens;
+    const size_t pass_stride = PAIRED_PASS * p.out_stride;
+    paired_add_tokens(p.out, p.out_stride, f, w, row_terms, x, PAIRED_PASS,
+                      avx512_group_ahead(p, f, index));
+    for (x += PAIRED_PASS, p.out += pass_stride; end - x >= PAIRED_PASS;
+         x += PAIRED_PASS, p.out += pass_stride)
+        paired_add_tokens(p.out, p.out_stride, f, w, row_terms, x, PAIRED_PASS, NULL);
+    if (x < end) paired_add_tokens(p.out, p.out_stride, f, w, row_terms, x, 1, NULL);
+}
+
+SIMD_INLINE void paired_multiply_format(product p, format f) {
+    avx512_start_sums(p);
+    for (int at = 0; at < p.n_in; at += f.block_weights) {
+        for (int i = 0; i < f.block_weights / GROUP; i++, p.groups += p.group_stride)
+            paired_multiply_group(p, f, i);
+        p.panel += (size_t)f.block_bytes * PANEL_ROWS;
+    }
+}
+
+#define PAIRED_CASE(name, ...)                                                                     \
+    if ((FORMAT_##name == FORMAT_Q4_K || FORMAT_##name == FORMAT_Q5_K) &&                          \
+        p->format->id == FORMAT_##name)                                                            \
+        paired_multiply_format(*p, FORMAT_CONSTANTS(name, __VA_ARGS__));
+
+SIMD_NOINLINE void paired_multiply(const product *p) { DIRECT_FORMATS(PAIRED_CASE) }
+
+#undef PAIRED_CASE
+
 SIMD void avx512_multiply(const product *p) { avx512_multiply_any(p, false); }
 SIMD void avx512_vnni_multiply(const product *p) { avx512_multiply_any(p, true); }
 SIMD void avx512_vnni_multiply_int16(const int16_product *p) {
@@ -13413,8 +13700,11 @@ SIMD void avx512_vnni_multiply_int16(const int16_product *p) {
 }
 
 SIMD void avx512_bf16_multiply(const product *p) {
-    if (p->format->id == FORMAT_BF16 && p->are_floats_bf16 && p->n_in % GROUP == 0)
+    const int headroom = kernel_headroom(p->format);
+    if (p->format->id == FORMAT_BF16 && p->rounding.is_bf16 && p->n_in % GROUP == 0)
         bf16_multiply(p);
+    else if (headroom > 0 && p->rounding.headroom >= headroom && p->n_tokens >= PAIRED_MIN_TOKENS)
+        paired_multiply(p);
     else
         avx512_vnni_multiply(p);
 }
@@ -13593,6 +13883,7 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
     int key_head = d->tiled ? head % d->n_key_heads : head / (d->n_value_heads / d->n_key_heads);
     size_t keys = (size_t)key_head * (size_t)n, values = (size_t)index * STATE_SLICE;
     float *state = (float *)job_state(j, span_index, d->state_slot) + values * (size_t)n;
+    float recalled[STATE_SLICE];
     if (from == 0)
         for (int at = 0; at < span->n_replayed; at++)
             replay_log_apply(j, state, replay_log_entry(j, d, span_index, index, at), n);
@@ -13615,6 +13906,9 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             .decay = job_row(j, in[4], row)[head],
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
+            .next_k = at + 1 < to ? job_row(j, in[1], row + 1) + keys : NULL,
+            .recalled = recalled,
+            .has_recalled = at > from,
         };
         if (logged >= 0) replay_log_write(replay_log_entry(j, d, span_index, index, logged), &rule);
         j->kernels->recur(&rule);
@@ -13917,7 +14211,7 @@ static void ffn_down_load(const cpu_job *j, const expert_tile *tile, row_range r
     to->n = (int)(end - first);
     ws->tile_groups = j->cpu->activations + tile->first_group + (first - tile->tokens.choices);
     ws->tile_group_stride = (size_t)tile->tokens.n;
-    ws->are_tile_floats_bf16 = job_rounds_to_bf16(j, &tile->branch->down, 1);
+    ws->tile_rounding = job_rounding(j, &tile->branch->down, 1);
     for (int t = 0; t < to->n; t++) {
         ws->tile_floats[t] = job_row(j, j->op->in[0], first[t].row) + first[t].column;
         to->outputs[t] = job_row(j, j->op->out[0], first[t].row);
@@ -14099,6 +14393,7 @@ static void ffn_activate(activation kind, float *restrict gates, float *restrict
 static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const activation kind = j->op->feed_forward->activation;
     const weight *down = tile->branch->down;
+    const input_rounding rounding = job_rounding(j, &down, 1);
     const int n = tile->tokens.n;
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
     ffn_activate(kind, gates, values, n);
@@ -14106,11 +14401,10 @@ static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const bool is_moe = j->op->feed_forward->n_used > 0; // if not, an OP_MATMUL follows
     if (is_moe && down->format->code_bits) {
         j->kernels->quantize(j->cpu->activations + tile->first_group + (size_t)panel * (size_t)n,
-                             values, n);
+                             values, n, rounding.headroom);
         if (!j->cpu->is_traced) return;
     }
-    if (is_moe && job_rounds_to_bf16(j, &down, 1))
-        j->kernels->round_to_bf16(values, values, n * PANEL_ROWS);
+    if (is_moe && rounding.is_bf16) j->kernels->round_to_bf16(values, values, n * PANEL_ROWS);
     for (const expert_choice *c = tile->tokens.choices; c < tile->tokens.choices + n; c++) {
         float *out = job_row(j, j->op->out[0], c->row) + c->column + (size_t)panel * PANEL_ROWS;
         prefetch_floats(out + PANEL_ROWS, PANEL_ROWS);
@@ -14478,7 +14772,7 @@ static void kv_encode(const cpu_job *j, uint8_t *to, const format *f, const floa
         if (f->id == FORMAT_F16) {
             memcpy(to, &(uint16_t){half_from_float(x[i])}, 2);
         } else if (f->id == FORMAT_Q8_0) {
-            j->kernels->quantize(&g, x + i, 1);
+            j->kernels->quantize(&g, x + i, 1, 0);
             memcpy(to, &(uint16_t){half_from_float(g.scale)}, 2);
             memcpy(to + 2, g.values, GROUP);
         } else {
@@ -14655,6 +14949,196 @@ float kv_int16_query(const cpu_job *j, int16_t *out, const float *query) {
 
 #undef KV_QUERY_LENGTH
 #undef KV_KEY_LENGTH
+
+// ==== src/cpu/load_weights.c
+// load_weights.c: reads weights into the layout that the kernels want. Each thread reads a panel's
+// rows into its staging area and packs them into their final place, so there is never a second
+// copy.
+//
+// Each NUMA node holds a run of the panels of every matrix and every expert, in one store that only
+// its own threads fill and multiply.
+
+enum { WEIGHTS_ROUND_BYTES = 64 << 20 }; // read between two reports of progress
+
+static int weights_panels(const weight *w) { return divide_up(w->n_out, PANEL_ROWS); }
+
+// The bytes that a NUMA node needs for a weight, if it holds `n_panels` of each expert.
+static uint64_t weights_part_bytes(const cpu_config *config, const weight *w, int node_index,
+                                   int n_panels) {
+    if (!network_uses(config->plan->net, config->blocks, w)) return 0;
+    const uint64_t n_experts = (uint64_t)w->n_experts;
+    if (w->role == WEIGHT_VECTOR) {
+        if (node_index > 0) return 0;
+        return n_experts * (uint64_t)round_up(w->n_out, PANEL_ROWS) * sizeof(float);
+    }
+    if (config->mapped && weight_can_map(w)) return 0;
+    return n_experts * (uint64_t)n_panels * cpu_panel_bytes(w);
+}
+
+uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w) {
+    return weights_part_bytes(config, w, 0, weights_panels(w));
+}
+
+size_t cpu_staging_bytes(const weight *w) {
+    return w->role == WEIGHT_VECTOR ? (size_t)w->tensor->size : cpu_panel_bytes(w);
+}
+
+// ---- Reading
+
+// A large matrix is read in `n` rounds, each after a progress report. This is round `index`.
+typedef struct weights_round {
+    const cpu *cpu;
+    const weight *weight;
+    int index, n;
+    const weight *following; // the next matrix to be loaded, or NULL
+    atomic_bool failed;
+    infer_error *err; // written by the first thread to fail
+} weights_round;
+
+static int weights_threads(const cpu *c) {
+    return max_int(c->config.n_threads, c->config.n_threads_batch);
+}
+
+static int weights_rounds(const cpu *c, const weight *w) {
+    const int per_round =
+        max_int((int)(WEIGHTS_ROUND_BYTES / cpu_panel_bytes(w)), weights_threads(c));
+    return divide_up(w->n_experts * weights_panels(w), per_round);
+}
+
+// A worker's next matrix may not have arrived yet, so it has none.
+static const weight *weights_following(const cpu *c, const weight *w) {
+    if (c->net->gguf->fetch) return NULL;
+    for (w++; w < c->net->weights + c->net->n_weights; w++)
+        if (w->role != WEIGHT_VECTOR && cpu_weight_bytes(&c->config, w) > 0) return w;
+    return NULL;
+}
+
+// Asks for this thread's share of the next round, so that the disk works while the threads pack. A
+// shard that keeps only some rows does not, since it would ask for the others too.
+static void weights_read_ahead(const pool_thread *thread, const weights_round *round) {
+    const bool is_last = round->index + 1 == round->n;
+    const weight *w = is_last ? round->following : round->weight;
+    if (!w || w->row_cut.n_runs > 0) return;
+    const uint64_t n_shares = (uint64_t)weights_rounds(round->cpu, w) * (uint64_t)thread->n_threads;
+    const uint64_t share =
+        (uint64_t)(is_last ? 0 : round->index + 1) * (uint64_t)thread->n_threads +
+        (uint64_t)thread->rank;
+    const uint64_t first = w->tensor->size * share / n_shares,
+                   end = w->tensor->size * (share + 1) / n_shares;
+    file_read_ahead(w->tensor->file, w->tensor->offset + first, end - first);
+}
+
+static bool weights_load_panel(const weights_round *round, int expert, int panel, uint8_t *staging,
+                               infer_error *err) {
+    const weight *w = round->weight;
+    int first = panel * PANEL_ROWS, n_rows = min_int(PANEL_ROWS, w->n_out - first);
+    size_t row_bytes = weight_row_bytes(w);
+    uint8_t *place = cpu_stored_panel(round->cpu, w, expert, panel);
+    uint8_t *to = w->role == WEIGHT_TABLE ? place : staging;
+    if (!weight_read_rows(w, expert, first, n_rows, to, row_bytes, err)) return false;
+    const uint8_t *rows[PANEL_ROWS];
+    for (int r = 0; r < PANEL_ROWS; r++) rows[r] = to + (size_t)min_int(r, n_rows - 1) * row_bytes;
+    if (to == staging) panel_pack(place, rows, w->format, row_bytes);
+    return true;
+}
+
+static void weights_load_round(pool_thread *thread, void *context) {
+    weights_round *round = context;
+    uint8_t *staging = round->cpu->workspaces[thread->index].staging;
+    panel_run run = cpu_parts(round->cpu, round->weight)[thread->node].panels;
+    int64_t n_panels = (int64_t)run.n * round->weight->n_experts;
+    int first = (int)(n_panels * round->index / round->n);
+    int end = (int)(n_panels * (round->index + 1) / round->n);
+    infer_error err;
+    weights_read_ahead(thread, round);
+    for_each_node_task (task, thread, end - first) {
+        int expert = (first + task) / run.n, panel = run.first + (first + task) % run.n;
+        if (weights_load_panel(round, expert, panel, staging, &err)) continue;
+        if (!atomic_exchange(&round->failed, true) && round->err) *round->err = err;
+        return;
+    }
+}
+
+// `done` is how many of the `total` bytes come before this weight.
+static bool weights_load_matrix(const cpu *c, const weight *w, const monitor *m, uint64_t done,
+                                uint64_t total, infer_error *err) {
+    const int n_rounds = weights_rounds(c, w);
+    const uint64_t round_bytes = cpu_weight_bytes(&c->config, w) / (uint64_t)n_rounds;
+    for (int i = 0; i < n_rounds; i++, done += round_bytes) {
+        weights_round round = {.cpu = c,
+                               .weight = w,
+                               .index = i,
+                               .n = n_rounds,
+                               .following = weights_following(c, w),
+                               .err = err};
+        if (!monitor_report(m, done, total, err)) return false;
+        pool_run(c->pool, weights_threads(c), weights_load_round, &round);
+        if (round.failed) return false;
+    }
+    return true;
+}
+
+// Divides `memory` among the NUMA nodes and the weights. A node's share of each matrix is its share
+// of the decode threads.
+static void weights_place(cpu *c, uint8_t *memory) {
+    const cpu_config *config = &c->config;
+    for (int k = 0, before = 0, after = 0; k < c->n_nodes; k++, before = after) {
+        for (int i = 0; i < config->n_threads; i++)
+            if (config->thread_layout.slots[i].node == k) after++;
+        uint8_t *start = memory;
+        for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
+            int first = (int)((int64_t)weights_panels(w) * before / config->n_threads);
+            int n = (int)((int64_t)weights_panels(w) * after / config->n_threads) - first;
+            uint64_t size = weights_part_bytes(config, w, k, n);
+            cpu_parts(c, w)[k] = (weight_part){size ? memory : NULL, {first, n}};
+            memory += size;
+        }
+        c->stores[k] = (node_store){start, (size_t)(memory - start)};
+        if (c->n_nodes > 1)
+            machine_prefer_node(start, c->stores[k].size, config->thread_layout.node_ids[k]);
+    }
+}
+
+void cpu_release_weights(const cpu *c) {
+    if (c->n_nodes == 1) return;
+    for (int k = 0; k < c->n_nodes; k++)
+        machine_prefer_node(c->stores[k].data, c->stores[k].size, -1);
+}
+
+// Whether to drop the file from the page cache as it is read. A NUMA node that is full of those
+// pages would place its weights on another node.
+static bool weights_crowd_nodes(const cpu *c, uint64_t total) {
+    if (c->n_nodes == 1) return false;
+    memory_pool pools[N_POOLS];
+    machine_find_pools(pools, 0, "");
+    return total > pools[POOL_OF_HOST].free_bytes / 2;
+}
+
+static bool weights_load_vector(const cpu *c, const weight *w, infer_error *err) {
+    float *values = (float *)cpu_parts(c, w)->data;
+    memset(values, 0, (size_t)cpu_weight_bytes(&c->config, w)); // for the padding
+    return weight_read_vector(w, values, c->workspaces[0].staging, err);
+}
+
+bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
+    uint64_t total = cpu_measure(&c->config).weights, done = 0;
+    uint8_t *memory = arena_reserve(&c->arena, (size_t)total, 1, err);
+    if (!memory) return false;
+    machine_prefer_huge_pages(memory, (size_t)total);
+    weights_place(c, memory);
+    bool drops_pages = weights_crowd_nodes(c, total);
+    for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
+        uint64_t size = cpu_weight_bytes(&c->config, w);
+        if (size == 0) continue;
+        if (!gguf_fetch(c->net->gguf, w->tensor, err)) return false;
+        bool ok = w->role == WEIGHT_VECTOR ? weights_load_vector(c, w, err)
+                                           : weights_load_matrix(c, w, m, done, total, err);
+        if (!ok) return false;
+        if (drops_pages) file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
+        done += size;
+    }
+    return monitor_report(m, total, total, err);
+}
 
 // ==== src/cpu/matmul.c
 // matmul.c: OP_MATMUL, for mat-vecs and GEMMs alike. A task is one panel times one tile of tokens,
@@ -14835,10 +15319,10 @@ static void *memory_take(tally *t, uint64_t count, uint64_t size) {
 static size_t memory_stride(int width) { return (size_t)round_up(width, GROUP) + 16; }
 
 static bool memory_rounds_input(const op *o) {
-    if (o->kind != OP_FFN_UP) return cpu_wants_bf16(o, o->matrices, o->n_matrices);
+    if (o->kind != OP_FFN_UP) return cpu_input_rounding(o, o->matrices, o->n_matrices).is_bf16;
     const feed_forward *f = o->feed_forward;
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
-    return cpu_wants_bf16(o, matrices, COUNT_OF(matrices));
+    return cpu_input_rounding(o, matrices, COUNT_OF(matrices)).is_bf16;
 }
 
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
@@ -15005,15 +15489,18 @@ footprint cpu_measure(const cpu_config *config) {
 // ==== src/cpu/operand.c
 // operand.c: turns an op's input rows into what the matmul kernels read.
 
-// A router is left alone, since a rounding could change its choice.
-bool cpu_wants_bf16(const op *o, const weight *const *matrices, int n_matrices) {
-    bool has_bf16 = false;
-    for (int i = 0; i < n_matrices; i++) {
-        if (!matrices[i] || matrices[i]->format->code_bits) continue;
-        if (matrices[i]->format->id != FORMAT_BF16) return false;
-        has_bf16 = true;
+// Floats are rounded if all the float matrices are BF16. A router's are not, since that could
+// change its choice.
+input_rounding cpu_input_rounding(const op *o, const weight *const *matrices, int n) {
+    int headroom = 0, n_floats = 0, n_bf16 = 0;
+    for (int i = 0; i < n; i++) {
+        if (!matrices[i]) continue;
+        const format *f = matrices[i]->format;
+        headroom = max_int(headroom, kernel_headroom(f));
+        n_floats += f->code_bits == 0;
+        n_bf16 += f->id == FORMAT_BF16;
     }
-    return has_bf16 && !cpu_is_router(o);
+    return (input_rounding){headroom, n_bf16 > 0 && n_bf16 == n_floats && !cpu_is_router(o)};
 }
 
 static void operand_prepare_row(const cpu_job *j, const operand *to, int row, float *floats) {
@@ -15031,8 +15518,9 @@ static void operand_prepare_row(const cpu_job *j, const operand *to, int row, fl
         x = floats;
     }
     if (to->groups)
-        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP);
-    if (to->are_floats_bf16) j->kernels->round_to_bf16(floats, x, round_up(width, SUM_LANES));
+        j->kernels->quantize(to->groups + (size_t)row * to->group_stride, x, width / GROUP,
+                             to->rounding.headroom);
+    if (to->rounding.is_bf16) j->kernels->round_to_bf16(floats, x, round_up(width, SUM_LANES));
 }
 
 bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices,
@@ -15047,13 +15535,13 @@ bool cpu_prepare(const cpu_job *j, const weight *const *matrices, int n_matrices
     }
     operand result = few ? j->ws->prepared : j->cpu->prepared;
     if (!wants_groups) result.groups = NULL;
-    result.are_floats_bf16 = job_rounds_to_bf16(j, matrices, n_matrices);
+    result.rounding = job_rounding(j, matrices, n_matrices);
     const row_range rows = job_rows_to_prepare(j);
     for (int row = rows.first; row < rows.end; row++) {
         float *kept = result.floats + (size_t)row * result.float_stride;
         operand_prepare_row(j, &result, row, wants_floats ? kept : j->ws->prepared.floats);
     }
-    if (!j->op->norm && !j->op->gate && !result.are_floats_bf16) {
+    if (!j->op->norm && !j->op->gate && !result.rounding.is_bf16) {
         result.floats = job_row(j, j->op->in[0], 0);
         result.float_stride = j->cpu->strides[j->op->in[0].buffer];
     }
@@ -15068,7 +15556,7 @@ int cpu_tile_size(int n, int n_tiles) {
 
 void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in) {
     workspace *ws = j->ws;
-    ws->are_tile_floats_bf16 = in->are_floats_bf16;
+    ws->tile_rounding = in->rounding;
     ws->tile_groups = ws->gathered;
     ws->tile_group_stride = (size_t)tile.n;
     for (int t = 0; t < tile.n; t++) {
@@ -15262,7 +15750,7 @@ void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, 
                      .groups = ws->tile_groups,
                      .group_stride = ws->tile_group_stride,
                      .floats = ws->tile_floats,
-                     .are_floats_bf16 = ws->are_tile_floats_bf16,
+                     .rounding = ws->tile_rounding,
                      .out_stride = PANEL_ROWS};
     const int n_parts = cpu_n_parts(j, w);
     const int first = max_int(p.part, 0), end = p.part == ALL_PARTS ? n_parts : p.part + 1;
@@ -15684,16 +16172,16 @@ static void scalar_multiply_int16(const int16_product *p) {
     }
 }
 
-static void scalar_quantize(activation_group *out, const float *x, int n_groups) {
+static void scalar_quantize(activation_group *out, const float *x, int n_groups, int headroom) {
     for (activation_group *g = out; g < out + n_groups; g++, x += GROUP) {
         int largest = 0, sums[2] = {0}; // compared as bits, so that a NaN is not lost
         for (int i = 0; i < GROUP; i++) largest = max_int(largest, (int)float_to_bits(fabsf(x[i])));
-        float factor = kernel_set_scale(g, float_from_bits((uint32_t)largest));
+        float factor = kernel_set_scale(g, float_from_bits((uint32_t)largest), headroom);
         for (int i = 0; i < GROUP; i++) {
             g->values[i] = (int8_t)float_to_bits(fused(x[i], factor, ROUNDER));
             sums[i / 16] += g->values[i];
         }
-        kernel_set_sums(g, sums[0], sums[1]);
+        kernel_set_sums(g, sums[0], sums[1], headroom);
     }
 }
 
@@ -15744,21 +16232,24 @@ static void scalar_convolve(float *x, float *history, const float *const taps[CO
     }
 }
 
+static float scalar_recall(const float *column, const float *k, int size) {
+    float sums[STATE_PARTS] = {0};
+    for (size_t i = 0; i < (size_t)size; i++)
+        sums[i % STATE_PARTS] = fused(column[i * STATE_SLICE], k[i], sums[i % STATE_PARTS]);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 // S = decay S;  S += beta (v - S k) k^T;  out = S q
 static void scalar_recur(const delta_rule *d) {
     for (int j = 0; j < STATE_SLICE; j++) {
-        float *column = d->state + j, recalled[STATE_PARTS] = {0}, out[STATE_PARTS] = {0};
+        float *column = d->state + j;
+        const float recalled =
+            d->has_recalled ? d->recalled[j] : scalar_recall(column, d->k, d->size);
+        const float delta = d->beta * fused(-d->decay, recalled, d->v[j]);
         for (size_t i = 0; i < (size_t)d->size; i++)
-            recalled[i % STATE_PARTS] =
-                fused(column[i * STATE_SLICE], d->k[i], recalled[i % STATE_PARTS]);
-        float total = (recalled[0] + recalled[1]) + (recalled[2] + recalled[3]);
-        float delta = d->beta * fused(-d->decay, total, d->v[j]);
-        for (size_t i = 0; i < (size_t)d->size; i++) {
-            float s = fused(d->k[i], delta, d->decay * column[i * STATE_SLICE]);
-            column[i * STATE_SLICE] = s;
-            out[i % STATE_PARTS] = fused(s, d->q[i], out[i % STATE_PARTS]);
-        }
-        d->out[j] = (out[0] + out[1]) + (out[2] + out[3]);
+            column[i * STATE_SLICE] = fused(d->k[i], delta, d->decay * column[i * STATE_SLICE]);
+        d->out[j] = scalar_recall(column, d->q, d->size);
+        if (d->next_k) d->recalled[j] = scalar_recall(column, d->next_k, d->size);
     }
 }
 
@@ -15987,55 +16478,18 @@ bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, i
 }
 
 // ==== src/cpu/weights.c
-// weights.c: reads weights into the layout that the kernels want, and hands them out.
-// Each thread reads a panel's rows into its staging area and packs them into their final place, so
-// there is never a second copy. Mapped matrices are packed in the same way each time they are used.
-//
-// Each NUMA node holds a run of the panels of every matrix and every expert, in one store that only
-// its own threads fill and multiply.
+// weights.c: hands out the weights' panels and the embedding's rows. load_weights.c has stored most
+// of them. A mapped matrix is packed into a thread's staging area each time that it is used.
 
-enum { WEIGHTS_ROUND_BYTES = 64 << 20 }; // read between two reports of progress
-
-static int weights_panels(const weight *w) { return divide_up(w->n_out, PANEL_ROWS); }
-static size_t weights_panel_bytes(const weight *w) { return PANEL_ROWS * weight_row_bytes(w); }
-
-// The bytes that a NUMA node needs for a weight, if it holds `n_panels` of each expert.
-static uint64_t weights_part_bytes(const cpu_config *config, const weight *w, int node_index,
-                                   int n_panels) {
-    if (!network_uses(config->plan->net, config->blocks, w)) return 0;
-    const uint64_t n_experts = (uint64_t)w->n_experts;
-    if (w->role == WEIGHT_VECTOR) {
-        if (node_index > 0) return 0;
-        return n_experts * (uint64_t)round_up(w->n_out, PANEL_ROWS) * sizeof(float);
-    }
-    if (config->mapped && weight_can_map(w)) return 0;
-    return n_experts * (uint64_t)n_panels * weights_panel_bytes(w);
-}
-
-uint64_t cpu_weight_bytes(const cpu_config *config, const weight *w) {
-    return weights_part_bytes(config, w, 0, weights_panels(w));
-}
-
-size_t cpu_staging_bytes(const weight *w) {
-    return w->role == WEIGHT_VECTOR ? (size_t)w->tensor->size : weights_panel_bytes(w);
-}
-
-// ---- Using
-
-// Where a panel is stored, or NULL if the weight is mapped.
-static uint8_t *weights_find(const cpu *c, const weight *w, int expert, int panel) {
+uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel) {
     const weight_part *part = cpu_parts(c, w);
     while (panel >= part->panels.first + part->panels.n) part++;
     size_t index = (size_t)expert * (size_t)part->panels.n + (size_t)(panel - part->panels.first);
-    return part->data ? part->data + index * weights_panel_bytes(w) : NULL;
-}
-
-const uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel) {
-    return weights_find(c, w, expert, panel);
+    return part->data ? part->data + index * cpu_panel_bytes(w) : NULL;
 }
 
 const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int panel) {
-    const uint8_t *packed = weights_find(j->cpu, w, expert, panel);
+    const uint8_t *packed = cpu_stored_panel(j->cpu, w, expert, panel);
     if (packed) return packed;
     const uint8_t *rows[PANEL_ROWS];
     for (int r = 0; r < PANEL_ROWS; r++) {
@@ -16047,7 +16501,7 @@ const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int pane
 }
 
 static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
-    const uint8_t *data = weights_find(j->cpu, w, 0, row / PANEL_ROWS);
+    const uint8_t *data = cpu_stored_panel(j->cpu, w, 0, row / PANEL_ROWS);
     if (!data) return w->tensor->file->memory + weight_row_offset(w, 0, row);
     if (w->role == WEIGHT_TABLE) return data + (size_t)(row % PANEL_ROWS) * weight_row_bytes(w);
     panel_extract(j->ws->staging, data, row % PANEL_ROWS, w->format, 0, weight_row_bytes(w));
@@ -16064,126 +16518,6 @@ void cpu_embed(const cpu_job *j) {
         memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
         j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL, n_carried);
     }
-}
-
-// ---- Loading
-
-// A large matrix is read in `n` rounds, each after a progress report. This is round
-// `index`.
-typedef struct weights_round {
-    const cpu *cpu;
-    const weight *weight;
-    int index, n;
-    atomic_bool failed;
-    infer_error *err; // written by the first thread to fail
-} weights_round;
-
-static bool weights_load_panel(const weights_round *round, int expert, int panel, uint8_t *staging,
-                               infer_error *err) {
-    const weight *w = round->weight;
-    int first = panel * PANEL_ROWS, n_rows = min_int(PANEL_ROWS, w->n_out - first);
-    size_t row_bytes = weight_row_bytes(w);
-    uint8_t *place = weights_find(round->cpu, w, expert, panel);
-    uint8_t *to = w->role == WEIGHT_TABLE ? place : staging;
-    if (!weight_read_rows(w, expert, first, n_rows, to, row_bytes, err)) return false;
-    const uint8_t *rows[PANEL_ROWS];
-    for (int r = 0; r < PANEL_ROWS; r++) rows[r] = to + (size_t)min_int(r, n_rows - 1) * row_bytes;
-    if (to == staging) panel_pack(place, rows, w->format, row_bytes);
-    return true;
-}
-
-static void weights_load_round(pool_thread *thread, void *context) {
-    weights_round *round = context;
-    uint8_t *staging = round->cpu->workspaces[thread->index].staging;
-    panel_run run = cpu_parts(round->cpu, round->weight)[thread->node].panels;
-    int64_t n_panels = (int64_t)run.n * round->weight->n_experts;
-    int first = (int)(n_panels * round->index / round->n);
-    int end = (int)(n_panels * (round->index + 1) / round->n);
-    infer_error err;
-    for_each_node_task (task, thread, end - first) {
-        int expert = (first + task) / run.n, panel = run.first + (first + task) % run.n;
-        if (weights_load_panel(round, expert, panel, staging, &err)) continue;
-        if (!atomic_exchange(&round->failed, true) && round->err) *round->err = err;
-        return;
-    }
-}
-
-// `done` is how many of the `total` bytes come before this weight.
-static bool weights_load_matrix(const cpu *c, const weight *w, const monitor *m, uint64_t done,
-                                uint64_t total, infer_error *err) {
-    int n_threads = max_int(c->config.n_threads, c->config.n_threads_batch);
-    int per_round = max_int((int)(WEIGHTS_ROUND_BYTES / weights_panel_bytes(w)), n_threads);
-    int n_rounds = divide_up(w->n_experts * weights_panels(w), per_round);
-    const uint64_t round_bytes = cpu_weight_bytes(&c->config, w) / (uint64_t)n_rounds;
-    for (int i = 0; i < n_rounds; i++, done += round_bytes) {
-        weights_round round = {.cpu = c, .weight = w, .index = i, .n = n_rounds, .err = err};
-        if (!monitor_report(m, done, total, err)) return false;
-        pool_run(c->pool, n_threads, weights_load_round, &round);
-        if (round.failed) return false;
-    }
-    return true;
-}
-
-// Divides `memory` among the NUMA nodes and the weights. A node's share of each matrix is its share
-// of the decode threads.
-static void weights_place(cpu *c, uint8_t *memory) {
-    const cpu_config *config = &c->config;
-    for (int k = 0, before = 0, after = 0; k < c->n_nodes; k++, before = after) {
-        for (int i = 0; i < config->n_threads; i++)
-            if (config->thread_layout.slots[i].node == k) after++;
-        uint8_t *start = memory;
-        for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
-            int first = (int)((int64_t)weights_panels(w) * before / config->n_threads);
-            int n = (int)((int64_t)weights_panels(w) * after / config->n_threads) - first;
-            uint64_t size = weights_part_bytes(config, w, k, n);
-            cpu_parts(c, w)[k] = (weight_part){size ? memory : NULL, {first, n}};
-            memory += size;
-        }
-        c->stores[k] = (node_store){start, (size_t)(memory - start)};
-        if (c->n_nodes > 1)
-            machine_prefer_node(start, c->stores[k].size, config->thread_layout.node_ids[k]);
-    }
-}
-
-void cpu_release_weights(const cpu *c) {
-    if (c->n_nodes == 1) return;
-    for (int k = 0; k < c->n_nodes; k++)
-        machine_prefer_node(c->stores[k].data, c->stores[k].size, -1);
-}
-
-// Whether to drop the file from the page cache as it is read. A NUMA node that is full of those
-// pages would place its weights on another node.
-static bool weights_crowd_nodes(const cpu *c, uint64_t total) {
-    if (c->n_nodes == 1) return false;
-    memory_pool pools[N_POOLS];
-    machine_find_pools(pools, 0, "");
-    return total > pools[POOL_OF_HOST].free_bytes / 2;
-}
-
-static bool weights_load_vector(const cpu *c, const weight *w, infer_error *err) {
-    float *values = (float *)cpu_parts(c, w)->data;
-    memset(values, 0, (size_t)cpu_weight_bytes(&c->config, w)); // for the padding
-    return weight_read_vector(w, values, c->workspaces[0].staging, err);
-}
-
-bool cpu_load_weights(cpu *c, const monitor *m, infer_error *err) {
-    uint64_t total = cpu_measure(&c->config).weights, done = 0;
-    uint8_t *memory = arena_reserve(&c->arena, (size_t)total, 1, err);
-    if (!memory) return false;
-    machine_prefer_huge_pages(memory, (size_t)total);
-    weights_place(c, memory);
-    bool drops_pages = weights_crowd_nodes(c, total);
-    for (const weight *w = c->net->weights; w < c->net->weights + c->net->n_weights; w++) {
-        uint64_t size = cpu_weight_bytes(&c->config, w);
-        if (size == 0) continue;
-        if (!gguf_fetch(c->net->gguf, w->tensor, err)) return false;
-        bool ok = w->role == WEIGHT_VECTOR ? weights_load_vector(c, w, err)
-                                           : weights_load_matrix(c, w, m, done, total, err);
-        if (!ok) return false;
-        if (drops_pages) file_forget(w->tensor->file, w->tensor->offset, w->tensor->size);
-        done += size;
-    }
-    return monitor_report(m, total, total, err);
 }
 
 // ==== src/vulkan/adapters.c

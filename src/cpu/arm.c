@@ -109,6 +109,7 @@ SIMD_INLINE vec_ints neon_int16_total(neon_int16_sums sum) { return vpaddq_s32(s
 #include "cpu/simd_unpack.inc"
 
 #include "cpu/simd_codebook.inc"
+#include "cpu/simd_delta_rule.inc"
 #include "cpu/simd_floats.inc"
 #include "cpu/simd_int16.inc"
 

@@ -106,19 +106,36 @@ SIMD_INLINE void winograd_add_products(float *out, size_t out_stride, const wino
     }
 }
 
-SIMD_INLINE void winograd_add_tokens(product p, const winograd_rows *w, int first, int n) {
-    winograd_tokens tokens;
-    winograd_load_tokens(&tokens, p.groups + first, n);
+SIMD_INLINE void winograd_add_tokens(product p, const winograd_rows *w,
+                                     const winograd_tokens *tokens, int first, int n) {
     for (size_t v = 0; v < PANEL_ROWS / LANES; v += 2) {
         __asm__ volatile(""
-                         :
-                         : "r"(&tokens), "r"(w)
-                         : "memory"); // so that they are read from memory
+                         : "+r"(tokens)
+                         : "r"(w)
+                         : "memory"); // so that both are read from memory
         winograd_add_products(p.out + (size_t)first * p.out_stride + v * LANES, p.out_stride, w + v,
-                              &tokens, p.groups + first, n);
+                              tokens, p.groups + first, n);
     }
 }
 
+// Tokens are widened one pass early, so that no load waits for their stores.
+SIMD_INLINE void winograd_add_group(product p, const winograd_rows *w) {
+    winograd_tokens tokens[2];
+    int t = 0;
+    winograd_load_tokens(&tokens[0], p.groups, WINOGRAD_TOKENS);
+    for (int turn = 0; t + WINOGRAD_TOKENS <= p.n_tokens; t += WINOGRAD_TOKENS, turn ^= 1) {
+        if (t + 2 * WINOGRAD_TOKENS <= p.n_tokens)
+            winograd_load_tokens(&tokens[turn ^ 1], p.groups + t + WINOGRAD_TOKENS,
+                                 WINOGRAD_TOKENS);
+        winograd_add_tokens(p, w, &tokens[turn], t, WINOGRAD_TOKENS);
+    }
+    for (; t < p.n_tokens; t++) {
+        winograd_load_tokens(&tokens[0], p.groups + t, 1);
+        winograd_add_tokens(p, w, &tokens[0], t, 1);
+    }
+}
+
+// There must be at least WINOGRAD_TOKENS tokens.
 SIMD_NOINLINE void winograd_multiply(const product *whole) {
     product p = *whole;
     const int size = (2 + GROUP) * PANEL_ROWS;
@@ -130,9 +147,6 @@ SIMD_NOINLINE void winograd_multiply(const product *whole) {
             simd_prefetch(ahead, size, v, PANEL_ROWS / LANES);
             winograd_load_rows(&w[v], p.panel, (size_t)v * LANES);
         }
-        int t = 0;
-        for (; t + WINOGRAD_TOKENS <= p.n_tokens; t += WINOGRAD_TOKENS)
-            winograd_add_tokens(p, w, t, WINOGRAD_TOKENS);
-        for (; t < p.n_tokens; t++) winograd_add_tokens(p, w, t, 1);
+        winograd_add_group(p, w);
     }
 }

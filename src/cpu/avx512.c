@@ -154,6 +154,7 @@ SIMD_INLINE vec_ints avx512_int16_total(vec_ints sum) { return sum; }
 #include "cpu/simd_unpack.inc"
 
 #include "cpu/simd_codebook.inc"
+#include "cpu/simd_delta_rule.inc"
 #include "cpu/simd_floats.inc"
 #include "cpu/simd_int16.inc"
 #include "cpu/simd_multiply.inc"

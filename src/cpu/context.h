@@ -9,9 +9,8 @@
 #include <stdatomic.h>
 
 enum {
-    FEW_ROWS = 4, // up to this many rows, each thread repeats small work to save a stage
-    TILE_TOKENS =
-        128,          // tokens multiplied in one pass over a panel; their sums stay in the L1 cache
+    FEW_ROWS = 4,     // up to this many rows, each thread repeats small work to save a stage
+    TILE_TOKENS = 96, // multiplied in one pass over a panel; their sums stay in the L1 cache
     KV_CHUNK = 256,   // positions in a chunk of the KV cache, which attention sums as one unit
     QUERY_BLOCK = 64, // queries that share one pass over a chunk
     SCORE_STRIDE = KV_CHUNK + 16, // padded, so that rows of scores use different cache sets

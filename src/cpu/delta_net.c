@@ -147,6 +147,7 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
     int key_head = d->tiled ? head % d->n_key_heads : head / (d->n_value_heads / d->n_key_heads);
     size_t keys = (size_t)key_head * (size_t)n, values = (size_t)index * STATE_SLICE;
     float *state = (float *)job_state(j, span_index, d->state_slot) + values * (size_t)n;
+    float recalled[STATE_SLICE];
     if (from == 0)
         for (int at = 0; at < span->n_replayed; at++)
             replay_log_apply(j, state, replay_log_entry(j, d, span_index, index, at), n);
@@ -169,6 +170,9 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             .decay = job_row(j, in[4], row)[head],
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
+            .next_k = at + 1 < to ? job_row(j, in[1], row + 1) + keys : NULL,
+            .recalled = recalled,
+            .has_recalled = at > from,
         };
         if (logged >= 0) replay_log_write(replay_log_entry(j, d, span_index, index, logged), &rule);
         j->kernels->recur(&rule);

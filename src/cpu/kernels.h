@@ -78,6 +78,12 @@ typedef struct delta_rule {
     float beta, decay;
     int size;
     float *out;
+
+    // One sweep over the state can also take S k for the next token, which then needs no sweep of
+    // its own for that.
+    const float *next_k; // or NULL
+    float *recalled;     // [STATE_SLICE]: left as S next_k
+    bool has_recalled;   // `recalled` already holds S k
 } delta_rule;
 
 // A tier's kernels. Lengths are multiples of SUM_LANES unless a comment says otherwise.

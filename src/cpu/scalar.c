@@ -131,21 +131,24 @@ static void scalar_convolve(float *x, float *history, const float *const taps[CO
     }
 }
 
+static float scalar_recall(const float *column, const float *k, int size) {
+    float sums[STATE_PARTS] = {0};
+    for (size_t i = 0; i < (size_t)size; i++)
+        sums[i % STATE_PARTS] = fused(column[i * STATE_SLICE], k[i], sums[i % STATE_PARTS]);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 // S = decay S;  S += beta (v - S k) k^T;  out = S q
 static void scalar_recur(const delta_rule *d) {
     for (int j = 0; j < STATE_SLICE; j++) {
-        float *column = d->state + j, recalled[STATE_PARTS] = {0}, out[STATE_PARTS] = {0};
+        float *column = d->state + j;
+        const float recalled =
+            d->has_recalled ? d->recalled[j] : scalar_recall(column, d->k, d->size);
+        const float delta = d->beta * fused(-d->decay, recalled, d->v[j]);
         for (size_t i = 0; i < (size_t)d->size; i++)
-            recalled[i % STATE_PARTS] =
-                fused(column[i * STATE_SLICE], d->k[i], recalled[i % STATE_PARTS]);
-        float total = (recalled[0] + recalled[1]) + (recalled[2] + recalled[3]);
-        float delta = d->beta * fused(-d->decay, total, d->v[j]);
-        for (size_t i = 0; i < (size_t)d->size; i++) {
-            float s = fused(d->k[i], delta, d->decay * column[i * STATE_SLICE]);
-            column[i * STATE_SLICE] = s;
-            out[i % STATE_PARTS] = fused(s, d->q[i], out[i % STATE_PARTS]);
-        }
-        d->out[j] = (out[0] + out[1]) + (out[2] + out[3]);
+            column[i * STATE_SLICE] = fused(d->k[i], delta, d->decay * column[i * STATE_SLICE]);
+        d->out[j] = scalar_recall(column, d->q, d->size);
+        if (d->next_k) d->recalled[j] = scalar_recall(column, d->next_k, d->size);
     }
 }
 

@@ -142,41 +142,6 @@ SIMD void TIER(convolve)(float *x, float *history, const float *const taps[CONV_
     }
 }
 
-// Takes two vectors of the slice at a time. With four partial sums each, eight FMAs are in flight.
-SIMD void TIER(recur)(const delta_rule *d) {
-    const float *q = d->q, *k = d->k;
-    const size_t size = (size_t)d->size;
-    const vec_floats decay = vec_splat(d->decay);
-    for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
-        float *state = d->state + j;
-        vec_floats seen[2][STATE_PARTS] = {{{0}}}, out[2][STATE_PARTS] = {{{0}}}, delta[2];
-        for (size_t first = 0; first < size; first += STATE_PARTS) {
-            unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
-                size_t part = n / 2, v = n % 2, i = first + part;
-                vec_floats s = vec_load(state + i * STATE_SLICE + v * LANES);
-                seen[v][part] = vec_fma(s, vec_splat(k[i]), seen[v][part]);
-            }
-        }
-        unrolled_for (size_t v = 0; v < 2; v++) {
-            vec_floats total = (seen[v][0] + seen[v][1]) + (seen[v][2] + seen[v][3]);
-            delta[v] = d->beta * vec_fma(-decay, total, vec_load(d->v + j + v * LANES));
-        }
-        for (size_t first = 0; first < size; first += STATE_PARTS) {
-            unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
-                vec_floats key = vec_splat(k[first + part]), query = vec_splat(q[first + part]);
-                unrolled_for (size_t v = 0; v < 2; v++) {
-                    float *at = state + (first + part) * STATE_SLICE + v * LANES;
-                    vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
-                    vec_store(at, s);
-                    out[v][part] = vec_fma(s, query, out[v][part]);
-                }
-            }
-        }
-        unrolled_for (size_t v = 0; v < 2; v++)
-            vec_store(d->out + j + v * LANES, (out[v][0] + out[v][1]) + (out[v][2] + out[v][3]));
-    }
-}
-
 SIMD void TIER(widen)(float *out, const format *f, const uint8_t *const *rows, size_t offset,
                       int n) {
     const format_id id = f->id;

@@ -255,7 +255,7 @@ typedef struct row_results {
     activation_group groups[ROW / GROUP];
     float squares, scaled[2][ROW], blended[ROW], gated[2][ROW], softmax[ROW], sum, max;
     float convolved[ROW], history[(CONV_TAPS - 1) * ROW];
-    float state[ROW * STATE_SLICE], recalled[STATE_SLICE];
+    float state[ROW * STATE_SLICE], recalled[STATE_SLICE], outputs[2][STATE_SLICE];
     float added[2][ROW], bf16[ROW], widened[ROW], rounded_squares, weights[ROW], unit;
     uint16_t halves[ROW];
     int16_t rounded[ROW], rounded_weights[ROW];
@@ -291,7 +291,10 @@ static void run_rows(const kernels *k, row_results *r, float x[4][ROW], int n, i
     run_conversions(k, r, x[3], n);
     k->add_to_rows((float *[]){r->added[1], r->added[0]}, (size_t)n / 2, x[0], x[1], 2);
     k->convolve(r->convolved, r->history, taps, n);
-    k->recur(&(delta_rule){r->state, x[0], x[1], x[2], 0.4F, 0.9F, n, r->recalled});
+    k->recur(&(delta_rule){r->state, x[0], x[1], x[2], 0.4F, 0.9F, n, r->outputs[0], x[3],
+                           r->recalled, false});
+    k->recur(&(delta_rule){r->state, x[1], x[3], x[0], 0.4F, 0.9F, n, r->outputs[1], NULL,
+                           r->recalled, true});
 }
 
 static void compare_rows(void) {
@@ -321,6 +324,7 @@ static void compare_rows(void) {
         SAME(history);
         SAME(state);
         SAME(recalled);
+        SAME(outputs);
         SAME(added);
         SAME(bf16);
         SAME(widened);
