@@ -19,7 +19,7 @@ SIMD_INLINE vec_words bf16_pair(const void *from, vec_words high, vec_words low)
 
 SIMD_INLINE void bf16_multiply_tokens(product p, int first, int n_tokens) {
     const vec_words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const int size = 2 * PANEL_ROWS * sizeof(uint16_t); // of two columns
+    const int size = 2 * PANEL_ROWS * (int)sizeof(uint16_t); // of two columns
     vec_floats sums[BF16_TOKENS][2];
     uint32_t pairs[BF16_TOKENS][BF16_RUN / 2] __attribute__((aligned(CACHE_LINE)));
     unrolled_for (int t = 0; t < n_tokens; t++) {

@@ -76,8 +76,8 @@ static ffn_up_tasks ffn_up_cut(const cpu_job *j) {
 // In decode the dense branch's tasks are spread evenly among the others, since its weights are
 // often twice as large. In prefill they come last, so that a thread stays with one tile.
 static int ffn_up_order(const cpu_job *j, const ffn_up_tasks *tasks, int turn) {
-    if (j->n_rows > FEW_ROWS) return turn;
     const int64_t n = tasks->n_routed + tasks->n_dense;
+    if (j->n_rows > FEW_ROWS || n == 0) return turn;
     const int n_dense_before = (int)((int64_t)turn * tasks->n_dense / n);
     const bool is_dense = (int64_t)(turn + 1) * tasks->n_dense / n > n_dense_before;
     return is_dense ? tasks->n_routed + n_dense_before : turn - n_dense_before;
@@ -123,7 +123,7 @@ void cpu_ffn_up(const cpu_job *j) {
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     operand in;
     cpu_choose_experts(j);
-    if (!cpu_prepare(j, matrices, COUNT_OF(matrices), &in)) return;
+    if (!cpu_prepare(j, matrices, 4, &in)) return;
     cpu_sort_choices(j);
 
     const ffn_up_tasks tasks = ffn_up_cut(j);

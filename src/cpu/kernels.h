@@ -34,7 +34,8 @@ typedef struct input_rounding {
 
 // The headroom that a format wants in its input: half the range of its codes, or none.
 INFER_INLINE int kernel_headroom(const format *f) {
-    return f->id == FORMAT_Q4_K || f->id == FORMAT_Q5_K ? 1 << (f->code_bits - 1) : 0;
+    if (f->id == FORMAT_Q4_K) return 8;
+    return f->id == FORMAT_Q5_K ? 16 : 0;
 }
 
 // Tells a kernel what to prefetch: after the bytes up to `end`, the thread will read from `next`

@@ -35,7 +35,7 @@ static float kv_int16_round(const cpu_job *j, kv_side side) {
     const int length = kv_int16_length(j->op->attention, side), n = round_up(length, SUM_LANES);
     memset(ws->halves + length, 0, (size_t)(n - length) * sizeof *ws->halves);
     j->kernels->from_halves(ws->head, ws->halves, n);
-    float scale = kv_int16_coarsest_step(ws->halves, n) / (side == KV_KEY ? 16 : 1);
+    float scale = kv_int16_coarsest_step(ws->halves, n) / (side == KV_KEY ? 16.0F : 1.0F);
     for (;; scale *= 2) {
         const float squares = j->kernels->round_to_int16(ws->integers, ws->head, 1 / scale, n);
         if (side == KV_VALUE || !(squares > KV_KEY_LENGTH * KV_KEY_LENGTH)) return scale;

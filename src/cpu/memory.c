@@ -39,7 +39,7 @@ static bool memory_rounds_input(const op *o) {
     if (o->kind != OP_FFN_UP) return cpu_input_rounding(o, o->matrices, o->n_matrices).is_bf16;
     const feed_forward *f = o->feed_forward;
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
-    return cpu_input_rounding(o, matrices, COUNT_OF(matrices)).is_bf16;
+    return cpu_input_rounding(o, matrices, 4).is_bf16;
 }
 
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {

@@ -35,7 +35,7 @@ SIMD_INLINE void TIER(multiply_int16_block)(int16_product p, bool dot, size_t ro
 
 // The passes over this panel share the prefetching of a later one evenly.
 SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
-    const int step_bytes = PANEL_ROWS * 2 * sizeof *p.panel;
+    const int step_bytes = PANEL_ROWS * 2 * (int)sizeof *p.panel;
     const int n_passes = divide_up(p.n_tokens, INT16_TOKENS) * (PANEL_ROWS / (2 * LANES));
     const size_t pace = (size_t)divide_up(step_bytes, n_passes);
     const uint8_t *ahead =

@@ -49,6 +49,12 @@ static const char *node_device_kind(const node_resources *resources) {
     return description ? description : resources->gpu.name;
 }
 
+// Tiers with vectors of one width count as alike, whatever further instructions they have.
+static const char *node_tier_family(const node_resources *resources) {
+    if (strncmp(resources->isa, "avx512", strlen("avx512")) == 0) return "avx512";
+    return strcmp(resources->isa, "avx-vnni") == 0 ? "avx2" : resources->isa;
+}
+
 bool node_check_alike(const node_resources *coordinator, const node_resources *worker,
                       const char *address, infer_error *err) {
     if (strcmp(node_device_kind(worker), node_device_kind(coordinator)) != 0)
@@ -56,7 +62,7 @@ bool node_check_alike(const node_resources *coordinator, const node_resources *w
                     "a tensor split needs one kind of device, but worker %s has one %s and this "
                     "machine another %s",
                     address, node_device_kind(worker), node_device_kind(coordinator));
-    if (strcmp(worker->isa, coordinator->isa) != 0)
+    if (strcmp(node_tier_family(worker), node_tier_family(coordinator)) != 0)
         return FAIL(
             err, INFER_ERROR_UNSUPPORTED,
             "a tensor split needs one kernel tier, but worker %s has %s and this machine %s",
