@@ -84,7 +84,7 @@ $(call program_of,$(TEST_PROGRAMS)): $(BUILD)/libsupport.a $(BUILD)/libcli.a $(B
 
 # These tests put code of their own between the product and a function that it calls. The Vulkan
 # shim is named as an object, because nothing that is linked before libsupport.a refers to it.
-SHIMMED_TESTS = test_vulkan test_vulkan_faults test_drafters test_reuse test_speculation test_stored_state
+SHIMMED_TESTS = test_vulkan test_vulkan_faults test_vulkan_trial test_drafters test_reuse test_speculation test_stored_state
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
 $(BUILD)/tests/test_hub $(BUILD)/tests/test_download: private LINK += -Xlinker --wrap=nanosleep
@@ -159,7 +159,7 @@ test: $(CHOSEN_PROGRAMS) $(if $(CHOSEN_SCRIPTS),all)
 
 # What the external checks need built. $(call for_check,NAME,TARGETS) is empty unless NAME is chosen.
 for_check = $(if $(filter %/check_$1.sh,$(CHOSEN)),$2)
-GPU_PROGRAMS = shader_table test_drafters test_reuse test_speculation test_stored_state
+GPU_PROGRAMS = shader_table test_drafters test_reuse test_speculation test_stored_state test_vulkan_trial
 PUBLISHED_PROGRAMS = test_prompts test_reply_parser test_grammar test_tokenizer
 test: $(call for_check,vulkan,$(if $(VULKAN),$(GPU_PROGRAMS:%=$(BUILD)/tests/%)))
 test: $(call for_check,published,$(PUBLISHED_PROGRAMS:%=$(BUILD)/tests/%))
@@ -171,9 +171,9 @@ check-external:
 	@$(MAKE) test SUITES='$(EXTERNAL_SUITES)'
 
 # The vendoring test compiles with flags of its own, so here it would only repeat itself. test_vulkan
-# spends its time in the driver; test_vulkan_faults covers our side of it.
+# and test_vulkan_trial spend their time in the driver; test_vulkan_faults covers our side of it.
 sanitize:
-	@$(MAKE) test BUILD=$(BUILD)/sanitize SKIP='vendoring vulkan $(SKIP)' \
+	@$(MAKE) test BUILD=$(BUILD)/sanitize SKIP='vendoring vulkan vulkan_trial $(SKIP)' \
 	    CFLAGS='-O1 -g1 -DINFER_DEBUG -fsanitize=address,undefined -fno-sanitize-recover=all'
 
 # Two checks share this build, and may run at the same time.

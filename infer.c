@@ -5668,10 +5668,10 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
     net->has_int16_cache = (!key_type || network_names_int16(key_type)) &&
                            (!value_type || network_names_int16(value_type));
     if (!net->has_int16_cache && (network_names_int16(key_type) || network_names_int16(value_type)))
-        return FAIL(
-            err, INFER_ERROR_ARGUMENT,
-            "KV cache type i16 is for keys and values together, not keys in %s and values in %s",
-            key_type, value_type);
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "KV cache type i16 is for keys and values together, not keys in %s and values "
+                    "in %s; leave it out",
+                    key_type, value_type);
     for (residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         attention *a = &b->attention;
         if (b->kind != BLOCK_ATTENTION) continue;
@@ -8631,7 +8631,8 @@ typedef struct input_rounding {
 
 // The headroom that a format wants in its input: half the range of its codes, or none.
 INFER_INLINE int kernel_headroom(const format *f) {
-    return f->id == FORMAT_Q4_K || f->id == FORMAT_Q5_K ? 1 << (f->code_bits - 1) : 0;
+    if (f->id == FORMAT_Q4_K) return 8;
+    return f->id == FORMAT_Q5_K ? 16 : 0;
 }
 
 // Tells a kernel what to prefetch: after the bytes up to `end`, the thread will read from `next`
@@ -9662,7 +9663,7 @@ SIMD_INLINE void TIER(multiply_int16_block)(int16_product p, bool dot, size_t ro
 
 // The passes over this panel share the prefetching of a later one evenly.
 SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
-    const int step_bytes = PANEL_ROWS * 2 * sizeof *p.panel;
+    const int step_bytes = PANEL_ROWS * 2 * (int)sizeof *p.panel;
     const int n_passes = divide_up(p.n_tokens, INT16_TOKENS) * (PANEL_ROWS / (2 * LANES));
     const size_t pace = (size_t)divide_up(step_bytes, n_passes);
     const uint8_t *ahead =
@@ -12020,7 +12021,7 @@ SIMD_INLINE void TIER(multiply_int16_block)(int16_product p, bool dot, size_t ro
 
 // The passes over this panel share the prefetching of a later one evenly.
 SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
-    const int step_bytes = PANEL_ROWS * 2 * sizeof *p.panel;
+    const int step_bytes = PANEL_ROWS * 2 * (int)sizeof *p.panel;
     const int n_passes = divide_up(p.n_tokens, INT16_TOKENS) * (PANEL_ROWS / (2 * LANES));
     const size_t pace = (size_t)divide_up(step_bytes, n_passes);
     const uint8_t *ahead =
@@ -13268,7 +13269,7 @@ SIMD_INLINE void TIER(multiply_int16_block)(int16_product p, bool dot, size_t ro
 
 // The passes over this panel share the prefetching of a later one evenly.
 SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
-    const int step_bytes = PANEL_ROWS * 2 * sizeof *p.panel;
+    const int step_bytes = PANEL_ROWS * 2 * (int)sizeof *p.panel;
     const int n_passes = divide_up(p.n_tokens, INT16_TOKENS) * (PANEL_ROWS / (2 * LANES));
     const size_t pace = (size_t)divide_up(step_bytes, n_passes);
     const uint8_t *ahead =
@@ -13555,7 +13556,7 @@ SIMD_INLINE vec_words bf16_pair(const void *from, vec_words high, vec_words low)
 
 SIMD_INLINE void bf16_multiply_tokens(product p, int first, int n_tokens) {
     const vec_words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const int size = 2 * PANEL_ROWS * sizeof(uint16_t); // of two columns
+    const int size = 2 * PANEL_ROWS * (int)sizeof(uint16_t); // of two columns
     vec_floats sums[BF16_TOKENS][2];
     uint32_t pairs[BF16_TOKENS][BF16_RUN / 2] __attribute__((aligned(CACHE_LINE)));
     unrolled_for (int t = 0; t < n_tokens; t++) {
@@ -14426,8 +14427,8 @@ static ffn_up_tasks ffn_up_cut(const cpu_job *j) {
 // In decode the dense branch's tasks are spread evenly among the others, since its weights are
 // often twice as large. In prefill they come last, so that a thread stays with one tile.
 static int ffn_up_order(const cpu_job *j, const ffn_up_tasks *tasks, int turn) {
-    if (j->n_rows > FEW_ROWS) return turn;
     const int64_t n = tasks->n_routed + tasks->n_dense;
+    if (j->n_rows > FEW_ROWS || n == 0) return turn;
     const int n_dense_before = (int)((int64_t)turn * tasks->n_dense / n);
     const bool is_dense = (int64_t)(turn + 1) * tasks->n_dense / n > n_dense_before;
     return is_dense ? tasks->n_routed + n_dense_before : turn - n_dense_before;
@@ -14473,7 +14474,7 @@ void cpu_ffn_up(const cpu_job *j) {
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
     operand in;
     cpu_choose_experts(j);
-    if (!cpu_prepare(j, matrices, COUNT_OF(matrices), &in)) return;
+    if (!cpu_prepare(j, matrices, 4, &in)) return;
     cpu_sort_choices(j);
 
     const ffn_up_tasks tasks = ffn_up_cut(j);
@@ -14895,7 +14896,7 @@ static float kv_int16_round(const cpu_job *j, kv_side side) {
     const int length = kv_int16_length(j->op->attention, side), n = round_up(length, SUM_LANES);
     memset(ws->halves + length, 0, (size_t)(n - length) * sizeof *ws->halves);
     j->kernels->from_halves(ws->head, ws->halves, n);
-    float scale = kv_int16_coarsest_step(ws->halves, n) / (side == KV_KEY ? 16 : 1);
+    float scale = kv_int16_coarsest_step(ws->halves, n) / (side == KV_KEY ? 16.0F : 1.0F);
     for (;; scale *= 2) {
         const float squares = j->kernels->round_to_int16(ws->integers, ws->head, 1 / scale, n);
         if (side == KV_VALUE || !(squares > KV_KEY_LENGTH * KV_KEY_LENGTH)) return scale;
@@ -15322,7 +15323,7 @@ static bool memory_rounds_input(const op *o) {
     if (o->kind != OP_FFN_UP) return cpu_input_rounding(o, o->matrices, o->n_matrices).is_bf16;
     const feed_forward *f = o->feed_forward;
     const weight *const matrices[] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
-    return cpu_input_rounding(o, matrices, COUNT_OF(matrices)).is_bf16;
+    return cpu_input_rounding(o, matrices, 4).is_bf16;
 }
 
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
@@ -16472,8 +16473,9 @@ bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, i
     config->n_threads = config->thread_layout.n_threads;
     config->n_threads_batch = config->thread_layout.n_threads_batch;
     if (most > config->thread_layout.n_cpus)
-        log_line(log, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
-                 most, fmin(t.quota, t.n_cpus));
+        log_line(log, INFER_LOG_WARNING,
+                 "%d threads will be slow, since the CPUs that are allowed come to %g", most,
+                 fmin(t.quota, t.n_cpus));
     return true;
 }
 
@@ -16569,6 +16571,7 @@ typedef struct gpu_adapter {
     bool has_small_warp_tiles;
     bool needs_staging;  // the host cannot write to its memory
     uint64_t id;         // the same in all processes of one host
+    uint64_t driver_id;  // differs for another GPU, another driver or another version of it
     uint64_t free_bytes; // the memory that this process may take
     uint64_t own;        // the part of free_bytes that is not shared with the host
 } gpu_adapter;
@@ -16596,6 +16599,10 @@ INFER_PRIVATE footprint gpu_measure(const gpu_config *config, uint64_t *host_byt
 // `wanted` is infer_model_options.device. Finding no GPU is a failure only if `wanted` names one.
 INFER_PRIVATE bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log,
                             infer_error *err);
+
+// Keeps the driver loaded while `work` runs. NVIDIA's is reported to fail after it has been loaded
+// and unloaded about ten times.
+INFER_PRIVATE void gpu_with_driver(void (*work)(void *context), void *context);
 
 // Makes the device and loads its weights. After VK_ERROR_DEVICE_LOST, only closing sessions and
 // freeing the device still work.
@@ -17274,6 +17281,8 @@ static bool adapter_parse(adapter_request *request, const char *wanted, infer_er
 
 enum { ADAPTER_MAX = 32, ADAPTER_MAX_EXTENSIONS = 512, ADAPTER_MAX_SHAPES = 128 };
 
+enum { ADAPTER_INTEL = 0x8086 }; // its PCI vendor id
+
 enum { HAS_MATRIX = 1, HAS_FLEXIBLE = 2, HAS_BUDGET = 4, HAS_DRM = 8 };
 
 static unsigned adapter_extensions(const driver *v, VkPhysicalDevice handle) {
@@ -17404,7 +17413,14 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
         g->subgroup_size = 32;
     g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
     g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
+    g->adapter.driver_id = hash_checksum(
+        hash_checksum(all.properties.driverVersion, first.driverUUID, sizeof first.driverUUID),
+        first.deviceUUID, sizeof first.deviceUUID);
     adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
+
+    // On Intel the lanes of a subgroup share one thread's registers, so wide ones spill.
+    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size && !g->adapter.has_matrix)
+        g->subgroup_size = third.minSubgroupSize;
     adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
     adapter_measure(v, g, extensions & HAS_BUDGET,
                     drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);
@@ -17464,7 +17480,16 @@ static void adapter_choose(gpu_adapter *best, adapter_request request, const log
     driver_close(&v);
 }
 
+void gpu_with_driver(void (*work)(void *context), void *context) {
+    driver v = {0};
+    driver_open(&v, NULL); // if this fails, so will the work, and it will say why
+    work(context);
+    driver_close(&v);
+}
+
 #else
+
+void gpu_with_driver(void (*work)(void *context), void *context) { work(context); }
 
 static void adapter_choose(gpu_adapter *best, adapter_request request, const logger *log,
                            infer_error *why) {
@@ -19704,8 +19729,9 @@ bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
 // A node_config says which blocks a node runs, and on what. offload.c divides those blocks between
 // its CPU and its GPU, memory.c adds up what they need, and device.c joins the two into one device.
 // calibration.c times that device on a synthetic model, and gpu_check.c compares a GPU's results
-// with the CPU's. A node_description is all that placement knows of a machine, and a
-// node_assignment is what placement gives it. Both are plain data.
+// with the CPU's. gpu_trial.c uses both to decide whether a GPU that nobody named is used. A
+// node_description is all that placement knows of a machine, and a node_assignment is what
+// placement gives it. Both are plain data.
 #ifndef INFER_NODE_H
 #define INFER_NODE_H
 
@@ -19961,6 +19987,17 @@ INFER_PRIVATE calibration_request calibration_choose(const network *net,
 INFER_PRIVATE bool calibration_run(calibration *c, const node_config *config,
                                    calibration_request wanted, node_speed *speed, infer_error *err);
 INFER_PRIVATE void calibration_close(calibration *c);
+
+// ---- gpu_trial.c
+
+// Tries the config's GPU on a model's ops and formats, and reads no weights. If it is wrong, cannot
+// run or is slower than the CPU, the config loses its matrix units or the whole GPU, and the log
+// says why. The verdict is remembered in `folder`, unless that is NULL.
+INFER_PRIVATE void gpu_trial(node_config *config, const gguf *g, const char *const cache_types[2],
+                             const char *folder);
+
+// How many times as long a typical turn of a conversation takes at one speed as at another.
+INFER_PRIVATE double gpu_trial_slowdown(node_speed gpu, node_speed on_cpu);
 
 #endif
 
@@ -20348,6 +20385,9 @@ device *node_device_new(const node_config *config, const monitor *m, infer_error
 // past the last.
 INFER_PRIVATE bool gpu_check_case(int index, synthetic_shape *shape);
 
+// One layer of attention and a feed-forward, dense or MoE, with all matrices in one format.
+INFER_PRIVATE synthetic_shape gpu_check_format_case(format_id id, bool is_routed);
+
 // Fails only if the model cannot be run. Each op's error is reported to the hook.
 INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
                                  infer_check_hook *report, void *user, infer_error *err);
@@ -20380,6 +20420,17 @@ typedef struct gpu_check {
     "context_length=256 attention.head_count_kv=2 embedding_length=256 feed_forward_length=512 "
 #define GPU_CHECK_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
 #define GPU_CHECK_FORMAT(name, ...) FORMAT_##name,
+
+synthetic_shape gpu_check_format_case(format_id id, bool is_routed) {
+    return (synthetic_shape){
+        .architecture = is_routed ? "qwen3moe" : "qwen3",
+        .keys = is_routed ? GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4"
+                          : GPU_CHECK_SMALL "block_count=1 attention.head_count=4",
+        .optional = "",
+        .n_vocab = 300,
+        .formats = {{"", id}},
+    };
+}
 
 bool gpu_check_case(int index, synthetic_shape *shape) {
     static const format_id formats[] = {ALL_FORMATS(GPU_CHECK_FORMAT)};
@@ -20439,13 +20490,7 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
     }
     index -= COUNT_OF(shapes);
     if (index >= COUNT_OF(formats)) return false;
-    *shape = (synthetic_shape){
-        .architecture = "qwen3moe",
-        .keys = GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4",
-        .optional = "",
-        .n_vocab = 300,
-        .formats = {{"", formats[index]}},
-    };
+    *shape = gpu_check_format_case(formats[index], true);
     return true;
 }
 
@@ -20491,7 +20536,8 @@ static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t 
     char name[128];
     snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
-    bool is_quantized = c->format->code_bits || c->plan.net->value_format->code_bits;
+    bool is_quantized = c->format->code_bits || c->plan.net->key_format->code_bits ||
+                        c->plan.net->value_format->code_bits;
     double tolerance = c->format->id == FORMAT_BF16 ? GPU_CHECK_BF16_ERROR : GPU_CHECK_FLOAT_ERROR;
     if (is_quantized) tolerance = GPU_CHECK_QUANTIZED_ERROR;
     c->report(c->user, name, worst, tolerance);
@@ -20639,7 +20685,8 @@ bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
                    .report = report,
                    .user = user};
     network *net = synthetic_new(shape, &a, err);
-    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // these cases test formats
+    const bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0 ||
+                          strcmp(shape->architecture, "qwen3") == 0; // these cases test formats
     bool ok =
         net && gpu_check_start(&c, adapter, net, &a, err) && gpu_check_steps(&c, is_brief, err);
     for (int i = 0; i < 2; i++)
@@ -20660,17 +20707,32 @@ bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *err
     return true;
 }
 
+// A run of all the cases.
+typedef struct gpu_check_all {
+    gpu_adapter adapter;
+    infer_check_hook *report;
+    void *user;
+    infer_error *err;
+    bool ok;
+} gpu_check_all;
+
+static void gpu_check_each_case(void *context) {
+    gpu_check_all *all = context;
+    synthetic_shape shape;
+    for (int i = 0; all->ok && gpu_check_case(i, &shape); i++)
+        all->ok = gpu_check_run(&all->adapter, &shape, all->report, all->user, all->err);
+}
+
 bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
     gpu_adapter adapter;
-    synthetic_shape shape;
     if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
     if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
     if (adapter.free_bytes == 0)
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "a check compares a GPU with the CPU, so the device cannot be cpu");
-    for (int i = 0; gpu_check_case(i, &shape); i++)
-        if (!gpu_check_run(&adapter, &shape, report, user, error)) return false;
-    return true;
+    gpu_check_all all = {adapter, report, user, error, true};
+    gpu_with_driver(gpu_check_each_case, &all);
+    return all.ok;
 }
 
 #undef GPU_CHECK_FLOAT_ERROR
@@ -20679,6 +20741,225 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
 #undef GPU_CHECK_SMALL
 #undef GPU_CHECK_EXPERTS
 #undef GPU_CHECK_FORMAT
+
+// ==== src/node/gpu_trial.c
+// gpu_trial.c: decides whether to use a GPU that the user did not name. Drivers miscompile, and a
+// desktop's display GPU is slower than its CPU, so the GPU is first compared with the CPU on small
+// synthetic models, for its results and then for its speed.
+
+#include <unistd.h>
+
+// An agent's turn reads about this many tokens for each that it writes.
+enum { TRIAL_PROMPT_TOKENS = 10 };
+
+// The timings are of small models, which favour the CPU, so the GPU must lose clearly.
+#define TRIAL_MAX_SLOWDOWN 1.25
+
+typedef enum trial_outcome { TRIAL_PASSED, TRIAL_NO_MATRIX, TRIAL_CPU } trial_outcome;
+
+// This is also the content of a verdict's file.
+typedef struct trial_verdict {
+    uint32_t outcome;
+    char reason[252]; // completes "it ..."
+} trial_verdict;
+
+typedef struct trial {
+    node_config config;
+    const char *architecture; // of the check's case that has the model's kinds of block
+    const char *const *cache_types;
+    bool is_routed;
+    uint64_t formats; // a bit for each format id among the model's matrices
+    calibration_request timed;
+    trial_verdict verdict;
+    bool is_lasting; // false after a lack of memory, which may pass
+} trial;
+
+// ---- The model
+
+static const char *trial_architecture(const architecture *arch) {
+    if (arch->latent) return "glm-dsa";
+    return arch->delta_nets ? "qwen35moe" : arch->name;
+}
+
+// The devices are timed in the format that has the most bytes.
+static void trial_read_tensors(trial *t, const gguf *g) {
+    uint64_t bytes[FORMAT_ID_LIMIT] = {0}, total = 0;
+    uint16_t most = FORMAT_Q8_0;
+    for (const gguf_tensor *w = g->tensors; w < g->tensors + g->n_tensors; w++) {
+        if (w->dims[1] == 1) continue;
+        const format_id id = w->format->id;
+        t->formats |= UINT64_C(1) << id;
+        t->is_routed |= w->dims[2] > 1;
+        total += w->size;
+        bytes[id] += w->size;
+        if (bytes[id] > bytes[most]) most = (uint16_t)id;
+    }
+    const node_resources has = node_find_resources(&t->config, 0);
+    const uint64_t room = min_u64(machine_free_bytes(has.pools), has.gpu.free_bytes) / 4;
+    t->timed = (calibration_request){
+        (uint32_t)min_u64(min_u64(total, room), CALIBRATION_MAX_BYTES), {most, most, most}, false};
+}
+
+// ---- Results
+
+static void trial_note_error(void *user, const char *name, double error, double tolerance) {
+    char *reason = user;
+    if (error <= tolerance || *reason) return;
+    snprintf(reason, sizeof((trial_verdict){0}).reason, "computes wrong results (%s)", name);
+}
+
+static void trial_note_failure(trial *t, const infer_error *err, char *reason) {
+    snprintf(reason, sizeof t->verdict.reason, "cannot run (%.200s)", err->message);
+    if (err->code == INFER_ERROR_MEMORY) t->is_lasting = false;
+}
+
+static void trial_check_case(trial *t, const synthetic_shape *shape, char *reason) {
+    infer_error err;
+    if (*reason || gpu_check_run(&t->config.adapter, shape, trial_note_error, reason, &err)) return;
+    trial_note_failure(t, &err, reason);
+}
+
+static void trial_check_results(trial *t, char *reason) {
+    synthetic_shape shape;
+    for (uint32_t id = 0; id < FORMAT_ID_LIMIT; id++) {
+        if (!(t->formats >> id & 1)) continue;
+        shape = gpu_check_format_case((format_id)id, t->is_routed);
+        trial_check_case(t, &shape, reason);
+    }
+
+    // The cache's types get float weights, since the devices' rounding of others would flip codes.
+    if (t->cache_types[0] || t->cache_types[1]) {
+        shape = gpu_check_format_case(FORMAT_F16, false);
+        memcpy(shape.cache_types, t->cache_types, sizeof shape.cache_types);
+        trial_check_case(t, &shape, reason);
+    }
+    for (int i = 0; gpu_check_case(i, &shape); i++) {
+        if (strcmp(shape.architecture, "qwen3moe") == 0) break; // the rest are the formats
+        if (strcmp(shape.architecture, t->architecture) == 0) trial_check_case(t, &shape, reason);
+    }
+}
+
+// ---- Speed
+
+// The time for each weight, which is taken to be a byte.
+static double trial_turn_seconds(node_speed speed) {
+    return 1.0 / speed.read_rate + TRIAL_PROMPT_TOKENS / (double)speed.multiply_adds;
+}
+
+double gpu_trial_slowdown(node_speed gpu, node_speed on_cpu) {
+    return trial_turn_seconds(gpu) / trial_turn_seconds(on_cpu);
+}
+
+static bool trial_time(const trial *t, bool uses_gpu, node_speed *speed, infer_error *err) {
+    node_config config = t->config;
+    calibration c = {0};
+    if (!uses_gpu) config.gpu.free_bytes = 0;
+    const bool ok = calibration_run(&c, &config, t->timed, speed, err);
+    calibration_close(&c);
+    return ok;
+}
+
+static void trial_check_speed(trial *t, char *reason) {
+    node_speed gpu, on_cpu;
+    infer_error err;
+    if (!trial_time(t, true, &gpu, &err) || !trial_time(t, false, &on_cpu, &err)) {
+        trial_note_failure(t, &err, reason);
+        return;
+    }
+    const double slowdown = gpu_trial_slowdown(gpu, on_cpu);
+    if (slowdown > TRIAL_MAX_SLOWDOWN)
+        snprintf(reason, sizeof t->verdict.reason,
+                 "is slower: it takes %.1f times as long as the CPU", slowdown);
+}
+
+// ---- The verdict
+
+static void trial_run(void *context) {
+    trial *t = context;
+    trial_verdict *v = &t->verdict;
+    for (v->outcome = TRIAL_PASSED; v->outcome < TRIAL_CPU; v->outcome++) {
+        if (v->outcome == TRIAL_NO_MATRIX) {
+            if (!t->config.adapter.has_matrix) continue;
+            t->config.adapter.has_matrix = false;
+        }
+        char reason[sizeof v->reason] = "";
+        trial_check_results(t, reason);
+        if (!*reason) trial_check_speed(t, reason);
+        if (!*reason) return;
+        memcpy(v->reason, reason, sizeof reason);
+    }
+}
+
+// The file's name stands for all that the verdict depends on.
+static void trial_find_path(char path[STORE_PATH_BYTES], const trial *t, const char *folder) {
+    char subject[256];
+    const cpu_config *on_cpu = &t->config.cpu;
+    snprintf(subject, sizeof subject, "%s %s %d %" PRIx64 " %s %s %d %s %d %d", INFER_VERSION,
+             t->architecture, t->is_routed, t->formats, t->cache_types[0] ? t->cache_types[0] : "",
+             t->cache_types[1] ? t->cache_types[1] : "", ilogb(t->timed.n_bytes + 1.0),
+             on_cpu->kernels->name, on_cpu->n_threads, on_cpu->n_threads_batch);
+    snprintf(path, STORE_PATH_BYTES, "%s/%016" PRIx64 ".verdict", folder,
+             hash_checksum(t->config.adapter.driver_id, subject, strlen(subject)));
+}
+
+static bool trial_recall(trial_verdict *verdict, const char *path) {
+    file f;
+    trial_verdict v;
+    const bool ok = file_open(&f, path, NULL) && f.size == sizeof v &&
+                    file_read(&f, &v, 0, sizeof v, NULL) && v.outcome <= TRIAL_CPU &&
+                    v.reason[sizeof v.reason - 1] == 0;
+    file_close(&f);
+    if (ok) *verdict = v;
+    return ok;
+}
+
+// A verdict that cannot be written is only reached again at the next load.
+static void trial_remember(const trial_verdict *verdict, const char *folder, const char *path) {
+    store_writer w;
+    if (!store_prepare(folder, "keep verdicts", NULL)) return;
+    store_begin(&w, path);
+    store_append(&w, verdict, sizeof *verdict);
+    if (store_finish(&w, true, "keep a verdict", NULL)) close(w.descriptor);
+}
+
+static void trial_apply(node_config *config, const trial_verdict *v) {
+    if (v->outcome == TRIAL_PASSED) return;
+    if (v->outcome == TRIAL_NO_MATRIX) {
+        log_line(config->log, INFER_LOG_WARNING,
+                 "%s runs without its matrix units, since with them it %s", config->gpu.name,
+                 v->reason);
+        config->adapter.has_matrix = false;
+        return;
+    }
+    log_line(config->log, INFER_LOG_WARNING,
+             "%s is not used, since it %s; to use it anyway, name it as the device",
+             config->gpu.name, v->reason);
+    config->adapter = (gpu_adapter){0};
+    config->gpu = (node_gpu){0};
+}
+
+void gpu_trial(node_config *config, const gguf *g, const char *const cache_types[2],
+               const char *folder) {
+    if (config->gpu.free_bytes == 0) return;
+    const architecture *arch = architecture_find(g, NULL);
+    if (!arch) return; // the load will fail, and say why
+    trial t = {.config = *config,
+               .architecture = trial_architecture(arch),
+               .cache_types = cache_types,
+               .is_lasting = true};
+    trial_read_tensors(&t, g);
+    t.config.log = &(logger){0};
+    char path[STORE_PATH_BYTES];
+    if (folder) trial_find_path(path, &t, folder);
+    if (!folder || !trial_recall(&t.verdict, path)) {
+        log_line(config->log, INFER_LOG_NOTICE, "comparing %s with the CPU", config->gpu.name);
+        gpu_with_driver(trial_run, &t);
+        if (folder && t.is_lasting) trial_remember(&t.verdict, folder, path);
+    }
+    trial_apply(config, &t.verdict);
+}
+
+#undef TRIAL_MAX_SLOWDOWN
 
 // ==== src/node/memory.c
 // memory.c: what a node needs of its host's memory and of its GPU's, before any weight is read.
@@ -20828,6 +21109,12 @@ static const char *node_device_kind(const node_resources *resources) {
     return description ? description : resources->gpu.name;
 }
 
+// Tiers with vectors of one width count as alike, whatever further instructions they have.
+static const char *node_tier_family(const node_resources *resources) {
+    if (strncmp(resources->isa, "avx512", strlen("avx512")) == 0) return "avx512";
+    return strcmp(resources->isa, "avx-vnni") == 0 ? "avx2" : resources->isa;
+}
+
 bool node_check_alike(const node_resources *coordinator, const node_resources *worker,
                       const char *address, infer_error *err) {
     if (strcmp(node_device_kind(worker), node_device_kind(coordinator)) != 0)
@@ -20835,7 +21122,7 @@ bool node_check_alike(const node_resources *coordinator, const node_resources *w
                     "a tensor split needs one kind of device, but worker %s has one %s and this "
                     "machine another %s",
                     address, node_device_kind(worker), node_device_kind(coordinator));
-    if (strcmp(worker->isa, coordinator->isa) != 0)
+    if (strcmp(node_tier_family(worker), node_tier_family(coordinator)) != 0)
         return FAIL(
             err, INFER_ERROR_UNSUPPORTED,
             "a tensor split needs one kernel tier, but worker %s has %s and this machine %s",
@@ -25700,7 +25987,8 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
     if (!o->key) o->key = "";
     if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
-    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
+    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device,
+                           &o->gpu_verdict_folder};
     for (int i = 0; i < COUNT_OF(kept); i++) {
         if (!*kept[i]) continue;
         *kept[i] = arena_copy_string(&w->arena, *kept[i], err);
@@ -26013,6 +26301,8 @@ bool connection_offer(worker_connection *conn, frame f, infer_error *err) {
             return false;
         weight_fetch_attach(&conn->weight_fetch, &conn->gguf);
     }
+    const char *const cache_types[2] = {0}; // they come only with LOAD
+    if (!o->device) gpu_trial(&conn->config, &conn->gguf, cache_types, o->gpu_verdict_folder);
     conn->resources = node_find_resources(&conn->config, o->memory_limit);
     conn->resources.has_file = o->model_path != NULL;
     conn->resources.maps_file = o->mmap;
@@ -29836,6 +30126,8 @@ static bool nodes_configure_own(infer_model *m, infer_error *err) {
     const gpu_options for_gpu = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
     if (!cpu_configure(&config->cpu, for_cpu, &m->log, err) || !node_find_gpu(config, for_gpu, err))
         return false;
+    const char *const cache_types[] = {o->key_cache_type, o->value_cache_type};
+    if (!o->device) gpu_trial(config, &m->gguf, cache_types, o->gpu_verdict_folder);
     node_resources *own = &m->request.nodes[0].resources;
     *own = node_find_resources(config, o->memory_limit);
     own->has_file = true;

@@ -188,9 +188,9 @@ typedef struct infer_model_options {
     const double *shares;   // shares of the layers: this machine's, then each worker's
     int n_shares;           // 0: divide the layers to fit, and to balance the work
 
-    // "cpu", "vulkan" or "vulkanN"; NULL: the best GPU that is not software, or else the CPU. If
-    // n_gpu_layers and n_cpu_moe are both 0, the GPU gets all that fits. Logits differ from the
-    // CPU's by rounding.
+    // "cpu", "vulkan" or "vulkanN"; NULL: the best GPU, if it beats the CPU (see
+    // gpu_verdict_folder). If n_gpu_layers and n_cpu_moe are both 0, the GPU gets all that fits.
+    // Logits differ from the CPU's by rounding.
     const char *device;
     int n_gpu_layers;          // the last layers; the LM head counts as one; -1: all
     int n_cpu_moe;             // the first layers, whose MoE experts stay on the CPU
@@ -243,6 +243,10 @@ typedef struct infer_model_options {
     // more, within prompt_folder_limit. Conversations of under 256 tokens are not written to it.
     // NULL: what does not fit is dropped.
     const char *prompt_overflow_folder;
+
+    // With no `device`, a GPU is first compared with the CPU, and is not used if it is wrong or
+    // slower. The verdict is remembered in this folder. NULL: each load compares them again.
+    const char *gpu_verdict_folder;
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
@@ -540,6 +544,8 @@ typedef struct infer_worker_options {
     // default.
     infer_transport *const *transports;
     int n_transports;
+
+    const char *gpu_verdict_folder; // as in infer_model_options
 } infer_worker_options;
 
 // Starts listening. Connections wait until infer_worker_run.

@@ -4,6 +4,7 @@
 #include "cli/key.h"
 #include "cli/prediction.h"
 #include "cli/profile.h"
+#include "common/disk.h"
 #include "hub/hub.h"
 
 #include <errno.h>
@@ -135,6 +136,7 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
     }
     bool ubatch_decides =
         options->n_ubatch && (!options->n_batch || options->n_ubatch < options->n_batch);
+    disk_path verdicts;
     infer_model_options model_options = {
         .n_ctx = options->n_ctx ? options->n_ctx : n_needed,
         .n_batch = ubatch_decides ? options->n_ubatch : options->n_batch,
@@ -160,6 +162,7 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
         .n_gpu_layers = options->n_gpu_layers,
         .n_cpu_moe = options->n_cpu_moe,
         .gpu_memory_limit = (uint64_t)options->gpu_memory_limit,
+        .gpu_verdict_folder = disk_cache_path(&verdicts, "gpu") ? verdicts.text : NULL,
         .speculation = options->speculation,
         .draft_path = options->draft_model,
         .n_draft = options->n_draft,

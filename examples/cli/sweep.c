@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 // The flags that can be swept, by their first names, from the one that changes fastest.
-static const char *const swept[] = {"-t ",   "-tb ",    "-C ",   "--isa ", "-ctv ",
-                                    "-ctk ", "-ub ",    "-b ",   "-ts ",   "-dev ",
-                                    "-sm ",  "-ncmoe ", "-ngl ", "-hf ",   "-m "};
+static const char *const swept[] = {"-t ",   "-tb ",    "-C ",   "--isa", "-ctv ",
+                                    "-ctk ", "-ub ",    "-b ",   "-ts ",  "-dev ",
+                                    "-sm ",  "-ncmoe ", "-ngl ", "-hf ",  "-m "};
 
 bool sweep_takes(const flag *f) {
     for (size_t i = 0; i < LENGTH_OF(swept); i++)

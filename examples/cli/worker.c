@@ -44,7 +44,7 @@ static infer_worker *open_worker(const cli_options *options, buffer *key, infer_
     bool is_ipv6 =
         strchr(options->host, ':') != strrchr(options->host, ':') && options->host[0] != '[';
     snprintf(address, sizeof address, is_ipv6 ? "[%s]:%d" : "%s:%d", options->host, options->port);
-    disk_path cache;
+    disk_path cache, verdicts;
     infer_worker_options wanted = {
         .address = address,
         .key = key->data,
@@ -57,6 +57,7 @@ static infer_worker *open_worker(const cli_options *options, buffer *key, infer_
         .isa = options->isa,
         .numa = options->numa,
         .mmap = options->mmap,
+        .gpu_verdict_folder = disk_cache_path(&verdicts, "gpu") ? verdicts.text : NULL,
         .memory_limit = (uint64_t)options->memory_limit,
         .user = (void *)options,
         .log = show_log,

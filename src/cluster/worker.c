@@ -60,7 +60,8 @@ static bool worker_open(infer_worker *w, infer_error *err) {
     infer_worker_options *o = &w->options;
     if (!o->key) o->key = "";
     if (!o->weight_cache_limit) o->weight_cache_limit = UINT64_C(256) << 30;
-    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device};
+    const char **kept[] = {&o->key, &o->model_path, &o->weight_cache, &o->device,
+                           &o->gpu_verdict_folder};
     for (int i = 0; i < COUNT_OF(kept); i++) {
         if (!*kept[i]) continue;
         *kept[i] = arena_copy_string(&w->arena, *kept[i], err);

@@ -45,6 +45,8 @@ bool connection_offer(worker_connection *conn, frame f, infer_error *err) {
             return false;
         weight_fetch_attach(&conn->weight_fetch, &conn->gguf);
     }
+    const char *const cache_types[2] = {0}; // they come only with LOAD
+    if (!o->device) gpu_trial(&conn->config, &conn->gguf, cache_types, o->gpu_verdict_folder);
     conn->resources = node_find_resources(&conn->config, o->memory_limit);
     conn->resources.has_file = o->model_path != NULL;
     conn->resources.maps_file = o->mmap;

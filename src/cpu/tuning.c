@@ -29,7 +29,8 @@ bool cpu_configure(cpu_config *config, cpu_options options, const logger *log, i
     config->n_threads = config->thread_layout.n_threads;
     config->n_threads_batch = config->thread_layout.n_threads_batch;
     if (most > config->thread_layout.n_cpus)
-        log_line(log, INFER_LOG_WARNING, "%d threads will be slow on the %g CPUs that are allowed",
-                 most, fmin(t.quota, t.n_cpus));
+        log_line(log, INFER_LOG_WARNING,
+                 "%d threads will be slow, since the CPUs that are allowed come to %g", most,
+                 fmin(t.quota, t.n_cpus));
     return true;
 }

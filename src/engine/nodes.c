@@ -18,6 +18,8 @@ static bool nodes_configure_own(infer_model *m, infer_error *err) {
     const gpu_options for_gpu = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
     if (!cpu_configure(&config->cpu, for_cpu, &m->log, err) || !node_find_gpu(config, for_gpu, err))
         return false;
+    const char *const cache_types[] = {o->key_cache_type, o->value_cache_type};
+    if (!o->device) gpu_trial(config, &m->gguf, cache_types, o->gpu_verdict_folder);
     node_resources *own = &m->request.nodes[0].resources;
     *own = node_find_resources(config, o->memory_limit);
     own->has_file = true;

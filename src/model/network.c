@@ -183,10 +183,10 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
     net->has_int16_cache = (!key_type || network_names_int16(key_type)) &&
                            (!value_type || network_names_int16(value_type));
     if (!net->has_int16_cache && (network_names_int16(key_type) || network_names_int16(value_type)))
-        return FAIL(
-            err, INFER_ERROR_ARGUMENT,
-            "KV cache type i16 is for keys and values together, not keys in %s and values in %s",
-            key_type, value_type);
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "KV cache type i16 is for keys and values together, not keys in %s and values "
+                    "in %s; leave it out",
+                    key_type, value_type);
     for (residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         attention *a = &b->attention;
         if (b->kind != BLOCK_ATTENTION) continue;

@@ -30,6 +30,17 @@ typedef struct gpu_check {
 #define GPU_CHECK_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
 #define GPU_CHECK_FORMAT(name, ...) FORMAT_##name,
 
+synthetic_shape gpu_check_format_case(format_id id, bool is_routed) {
+    return (synthetic_shape){
+        .architecture = is_routed ? "qwen3moe" : "qwen3",
+        .keys = is_routed ? GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4"
+                          : GPU_CHECK_SMALL "block_count=1 attention.head_count=4",
+        .optional = "",
+        .n_vocab = 300,
+        .formats = {{"", id}},
+    };
+}
+
 bool gpu_check_case(int index, synthetic_shape *shape) {
     static const format_id formats[] = {ALL_FORMATS(GPU_CHECK_FORMAT)};
     static const synthetic_shape shapes[] = {
@@ -88,13 +99,7 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
     }
     index -= COUNT_OF(shapes);
     if (index >= COUNT_OF(formats)) return false;
-    *shape = (synthetic_shape){
-        .architecture = "qwen3moe",
-        .keys = GPU_CHECK_SMALL GPU_CHECK_EXPERTS "block_count=1 attention.head_count=4",
-        .optional = "",
-        .n_vocab = 300,
-        .formats = {{"", formats[index]}},
-    };
+    *shape = gpu_check_format_case(formats[index], true);
     return true;
 }
 
@@ -140,7 +145,8 @@ static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t 
     char name[128];
     snprintf(name, sizeof name, "%s %s: %s: %s, %d row%s", c->name, c->format->name,
              block_name(o->block), op_name(o), n_rows, n_rows == 1 ? "" : "s");
-    bool is_quantized = c->format->code_bits || c->plan.net->value_format->code_bits;
+    bool is_quantized = c->format->code_bits || c->plan.net->key_format->code_bits ||
+                        c->plan.net->value_format->code_bits;
     double tolerance = c->format->id == FORMAT_BF16 ? GPU_CHECK_BF16_ERROR : GPU_CHECK_FLOAT_ERROR;
     if (is_quantized) tolerance = GPU_CHECK_QUANTIZED_ERROR;
     c->report(c->user, name, worst, tolerance);
@@ -288,7 +294,8 @@ bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
                    .report = report,
                    .user = user};
     network *net = synthetic_new(shape, &a, err);
-    bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0; // these cases test formats
+    const bool is_brief = strcmp(shape->architecture, "qwen3moe") == 0 ||
+                          strcmp(shape->architecture, "qwen3") == 0; // these cases test formats
     bool ok =
         net && gpu_check_start(&c, adapter, net, &a, err) && gpu_check_steps(&c, is_brief, err);
     for (int i = 0; i < 2; i++)
@@ -309,17 +316,32 @@ bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *err
     return true;
 }
 
+// A run of all the cases.
+typedef struct gpu_check_all {
+    gpu_adapter adapter;
+    infer_check_hook *report;
+    void *user;
+    infer_error *err;
+    bool ok;
+} gpu_check_all;
+
+static void gpu_check_each_case(void *context) {
+    gpu_check_all *all = context;
+    synthetic_shape shape;
+    for (int i = 0; all->ok && gpu_check_case(i, &shape); i++)
+        all->ok = gpu_check_run(&all->adapter, &shape, all->report, all->user, all->err);
+}
+
 bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
     gpu_adapter adapter;
-    synthetic_shape shape;
     if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
     if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
     if (adapter.free_bytes == 0)
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "a check compares a GPU with the CPU, so the device cannot be cpu");
-    for (int i = 0; gpu_check_case(i, &shape); i++)
-        if (!gpu_check_run(&adapter, &shape, report, user, error)) return false;
-    return true;
+    gpu_check_all all = {adapter, report, user, error, true};
+    gpu_with_driver(gpu_check_each_case, &all);
+    return all.ok;
 }
 
 #undef GPU_CHECK_FLOAT_ERROR

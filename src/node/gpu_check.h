@@ -9,6 +9,9 @@
 // past the last.
 INFER_PRIVATE bool gpu_check_case(int index, synthetic_shape *shape);
 
+// One layer of attention and a feed-forward, dense or MoE, with all matrices in one format.
+INFER_PRIVATE synthetic_shape gpu_check_format_case(format_id id, bool is_routed);
+
 // Fails only if the model cannot be run. Each op's error is reported to the hook.
 INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_shape *shape,
                                  infer_check_hook *report, void *user, infer_error *err);

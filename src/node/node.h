@@ -3,8 +3,9 @@
 // A node_config says which blocks a node runs, and on what. offload.c divides those blocks between
 // its CPU and its GPU, memory.c adds up what they need, and device.c joins the two into one device.
 // calibration.c times that device on a synthetic model, and gpu_check.c compares a GPU's results
-// with the CPU's. A node_description is all that placement knows of a machine, and a
-// node_assignment is what placement gives it. Both are plain data.
+// with the CPU's. gpu_trial.c uses both to decide whether a GPU that nobody named is used. A
+// node_description is all that placement knows of a machine, and a node_assignment is what
+// placement gives it. Both are plain data.
 #ifndef INFER_NODE_H
 #define INFER_NODE_H
 
@@ -263,5 +264,16 @@ INFER_PRIVATE calibration_request calibration_choose(const network *net,
 INFER_PRIVATE bool calibration_run(calibration *c, const node_config *config,
                                    calibration_request wanted, node_speed *speed, infer_error *err);
 INFER_PRIVATE void calibration_close(calibration *c);
+
+// ---- gpu_trial.c
+
+// Tries the config's GPU on a model's ops and formats, and reads no weights. If it is wrong, cannot
+// run or is slower than the CPU, the config loses its matrix units or the whole GPU, and the log
+// says why. The verdict is remembered in `folder`, unless that is NULL.
+INFER_PRIVATE void gpu_trial(node_config *config, const gguf *g, const char *const cache_types[2],
+                             const char *folder);
+
+// How many times as long a typical turn of a conversation takes at one speed as at another.
+INFER_PRIVATE double gpu_trial_slowdown(node_speed gpu, node_speed on_cpu);
 
 #endif

@@ -43,6 +43,8 @@ static bool adapter_parse(adapter_request *request, const char *wanted, infer_er
 
 enum { ADAPTER_MAX = 32, ADAPTER_MAX_EXTENSIONS = 512, ADAPTER_MAX_SHAPES = 128 };
 
+enum { ADAPTER_INTEL = 0x8086 }; // its PCI vendor id
+
 enum { HAS_MATRIX = 1, HAS_FLEXIBLE = 2, HAS_BUDGET = 4, HAS_DRM = 8 };
 
 static unsigned adapter_extensions(const driver *v, VkPhysicalDevice handle) {
@@ -173,7 +175,14 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
         g->subgroup_size = 32;
     g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
     g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
+    g->adapter.driver_id = hash_checksum(
+        hash_checksum(all.properties.driverVersion, first.driverUUID, sizeof first.driverUUID),
+        first.deviceUUID, sizeof first.deviceUUID);
     adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
+
+    // On Intel the lanes of a subgroup share one thread's registers, so wide ones spill.
+    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size && !g->adapter.has_matrix)
+        g->subgroup_size = third.minSubgroupSize;
     adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
     adapter_measure(v, g, extensions & HAS_BUDGET,
                     drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);
@@ -233,7 +242,16 @@ static void adapter_choose(gpu_adapter *best, adapter_request request, const log
     driver_close(&v);
 }
 
+void gpu_with_driver(void (*work)(void *context), void *context) {
+    driver v = {0};
+    driver_open(&v, NULL); // if this fails, so will the work, and it will say why
+    work(context);
+    driver_close(&v);
+}
+
 #else
+
+void gpu_with_driver(void (*work)(void *context), void *context) { work(context); }
 
 static void adapter_choose(gpu_adapter *best, adapter_request request, const logger *log,
                            infer_error *why) {

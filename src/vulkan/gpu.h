@@ -23,6 +23,7 @@ typedef struct gpu_adapter {
     bool has_small_warp_tiles;
     bool needs_staging;  // the host cannot write to its memory
     uint64_t id;         // the same in all processes of one host
+    uint64_t driver_id;  // differs for another GPU, another driver or another version of it
     uint64_t free_bytes; // the memory that this process may take
     uint64_t own;        // the part of free_bytes that is not shared with the host
 } gpu_adapter;
@@ -50,6 +51,10 @@ INFER_PRIVATE footprint gpu_measure(const gpu_config *config, uint64_t *host_byt
 // `wanted` is infer_model_options.device. Finding no GPU is a failure only if `wanted` names one.
 INFER_PRIVATE bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log,
                             infer_error *err);
+
+// Keeps the driver loaded while `work` runs. NVIDIA's is reported to fail after it has been loaded
+// and unloaded about ten times.
+INFER_PRIVATE void gpu_with_driver(void (*work)(void *context), void *context);
 
 // Makes the device and loads its weights. After VK_ERROR_DEVICE_LOST, only closing sessions and
 // freeing the device still work.

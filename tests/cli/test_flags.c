@@ -190,6 +190,7 @@ static void test_lines(void) {
         {FOR_BENCH, "-m m -p 0 -n 0,0", "no test"},
         {FOR_BENCH, "-m m -d 0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0 -d 0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0",
          "at most 32"},
+        {FOR_BENCH, "-m m --isa scalar,avx2", NULL},
         {FOR_BENCH, "-m m -t 1,x", "-t takes a whole number"},
         {FOR_BENCH, "-m m -ctk f16 -ctk q5_1", "takes i16|f16|q8_0|q4_0"},
         {FOR_RUN, "-m m -t 1,2", "whole number"},

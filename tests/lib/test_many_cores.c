@@ -123,7 +123,7 @@ static void check_same_bits(const plan *p, const tree_machine *m, int n_threads,
 static void test_same_bits(void) {
     const synthetic_shape *const shapes[] = {&small_hybrid, &small_dense, &wide_experts,
                                              &wide_dense};
-    for (int i = 0; i < COUNT_OF(shapes); i++) {
+    for (int i = 0; i < 4; i++) {
         arena a = {0};
         plan p;
         make_plan(&p, shapes[i], &a);

@@ -4,6 +4,11 @@
 
 vulkan_shim shim;
 
+// Of the last device that was made.
+static bool has_matrix;
+static int n_pipelines;
+static VkPipeline dropped, bound;
+
 static bool shim_fails(void) { return ++shim.n_calls >= shim.fail_from && shim.fail_from > 0; }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and lists
@@ -71,6 +76,9 @@ static VkResult shim_create_device(VkPhysicalDevice gpu, const VkDeviceCreateInf
                                    const VkAllocationCallbacks *host, VkDevice *made) {
     shim.memory.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2;
     shim.real.GetPhysicalDeviceMemoryProperties2(gpu, &shim.memory);
+    has_matrix = info->enabledExtensionCount > 0;
+    n_pipelines = 0;
+    dropped = VK_NULL_HANDLE;
     return shim_CreateDevice(gpu, info, host, made);
 }
 
@@ -114,17 +122,21 @@ static VkResult shim_CreateComputePipelines(VkDevice d, VkPipelineCache kept, ui
     if (shim_fails()) return VK_ERROR_OUT_OF_HOST_MEMORY;
     shim.n_live++;
     *made = (VkPipeline)&shim;
-    return shim.is_dry ? VK_SUCCESS
-                       : shim.real.CreateComputePipelines(d, kept, n, info, host, made);
+    if (shim.is_dry) return VK_SUCCESS;
+    const VkResult result = shim.real.CreateComputePipelines(d, kept, n, info, host, made);
+    if (++n_pipelines == shim.dropped_shader && (has_matrix || !shim.drops_only_with_matrix))
+        dropped = *made;
+    return result;
 }
 
 static void shim_CmdBindPipeline(VkCommandBuffer c, VkPipelineBindPoint point, VkPipeline p) {
+    bound = p;
     if (!shim.is_dry) shim.real.CmdBindPipeline(c, point, p);
 }
 
 static void shim_CmdDispatchBase(VkCommandBuffer c, uint32_t x, uint32_t y, uint32_t z, uint32_t nx,
                                  uint32_t ny, uint32_t nz) {
-    if (!shim.is_dry) shim.real.CmdDispatchBase(c, x, y, z, nx, ny, nz);
+    if (!shim.is_dry && bound != dropped) shim.real.CmdDispatchBase(c, x, y, z, nx, ny, nz);
 }
 
 static void shim_GetBufferMemoryRequirements(VkDevice d, VkBuffer b, VkMemoryRequirements *needs) {
@@ -134,6 +146,7 @@ static void shim_GetBufferMemoryRequirements(VkDevice d, VkBuffer b, VkMemoryReq
 
 static void shim_GetPhysicalDeviceProperties2(VkPhysicalDevice d, VkPhysicalDeviceProperties2 *p) {
     shim.real.GetPhysicalDeviceProperties2(d, p);
+    if (shim.poses_as_hardware) p->properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
     for (VkBaseOutStructure *s = p->pNext; s && shim.largest_allocation; s = s->pNext)
         if (s->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES)
             ((VkPhysicalDeviceVulkan11Properties *)s)->maxMemoryAllocationSize =

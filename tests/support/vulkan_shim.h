@@ -12,6 +12,9 @@ typedef struct vulkan_shim {
     driver real;
     bool has_no_loader;
     bool is_dry;                 // shaders are neither compiled nor run
+    bool poses_as_hardware;      // a software device says that it is an integrated GPU
+    int dropped_shader;          // dispatches of the device's nth pipeline do nothing; 0: none
+    bool drops_only_with_matrix; // and that only on a device with matrix units
     bool loses_device;           // at the next wait
     bool is_silent;              // about that: the work is dropped, and the wait succeeds
     int fail_from;               // from this call on, counted from 1, memory has run out; 0: never
