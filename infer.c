@@ -12353,24 +12353,24 @@ SIMD_INLINE void winograd_load_tokens(winograd_tokens *to, const activation_grou
 // Adds one step of one token to the sums of two vectors of rows. It is assembly because the loop
 // needs all 16 registers, and compilers spill it.
 SIMD_INLINE void winograd_step(vec_ints sums[2], winograd_halves a, winograd_halves b,
-                               const winograd_halves *x, size_t step) {
+                               const winograd_halves *x, size_t index) {
     typedef uint32_t __attribute__((may_alias)) word;
     vec_words even, odd, left, right;
-    __asm__ volatile(
-        "vpbroadcastd {%[x_even], %[even]|%[even], %[x_even]}\n\t"
-        "vpbroadcastd {%[x_odd], %[odd]|%[odd], %[x_odd]}\n\t"
-        "vpaddw {%[a_even], %[odd], %[left]|%[left], %[odd], %[a_even]}\n\t"
-        "vpaddw {%[a_odd], %[even], %[right]|%[right], %[even], %[a_odd]}\n\t"
-        "vpmaddwd {%[right], %[left], %[left]|%[left], %[left], %[right]}\n\t"
-        "vpaddd {%[left], %[a], %[a]|%[a], %[a], %[left]}\n\t"
-        "vpaddw {%[b_even], %[odd], %[odd]|%[odd], %[odd], %[b_even]}\n\t"
-        "vpaddw {%[b_odd], %[even], %[even]|%[even], %[even], %[b_odd]}\n\t"
-        "vpmaddwd {%[even], %[odd], %[odd]|%[odd], %[odd], %[even]}\n\t"
-        "vpaddd {%[odd], %[b], %[b]|%[b], %[b], %[odd]}"
-        : [a] "+x"(sums[0]), [b] "+x"(sums[1]), [even] "=&x"(even), [odd] "=&x"(odd),
-          [left] "=&x"(left), [right] "=&x"(right)
-        : [a_even] "x"(a.even), [a_odd] "x"(a.odd), [b_even] "x"(b.even), [b_odd] "x"(b.odd),
-          [x_even] "m"(((const word *)&x->even)[step]), [x_odd] "m"(((const word *)&x->odd)[step]));
+    __asm__ volatile("vpbroadcastd {%[x_even], %[even]|%[even], %[x_even]}\n\t"
+                     "vpbroadcastd {%[x_odd], %[odd]|%[odd], %[x_odd]}\n\t"
+                     "vpaddw {%[a_even], %[odd], %[left]|%[left], %[odd], %[a_even]}\n\t"
+                     "vpaddw {%[a_odd], %[even], %[right]|%[right], %[even], %[a_odd]}\n\t"
+                     "vpmaddwd {%[right], %[left], %[left]|%[left], %[left], %[right]}\n\t"
+                     "vpaddd {%[left], %[a], %[a]|%[a], %[a], %[left]}\n\t"
+                     "vpaddw {%[b_even], %[odd], %[odd]|%[odd], %[odd], %[b_even]}\n\t"
+                     "vpaddw {%[b_odd], %[even], %[even]|%[even], %[even], %[b_odd]}\n\t"
+                     "vpmaddwd {%[even], %[odd], %[odd]|%[odd], %[odd], %[even]}\n\t"
+                     "vpaddd {%[odd], %[b], %[b]|%[b], %[b], %[odd]}"
+                     : [a] "+x"(sums[0]), [b] "+x"(sums[1]), [even] "=&x"(even), [odd] "=&x"(odd),
+                       [left] "=&x"(left), [right] "=&x"(right)
+                     : [a_even] "x"(a.even), [a_odd] "x"(a.odd), [b_even] "x"(b.even),
+                       [b_odd] "x"(b.odd), [x_even] "m"(((const word *)&x->even)[index]),
+                       [x_odd] "m"(((const word *)&x->odd)[step]));
 }
 
 // Adds a group's products of two vectors of rows with `n` tokens to `out`.
@@ -19449,12 +19449,12 @@ bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
          s.ok && o < p->ops + p->first_op[blocks.end]; o++) {
         const size_t size = transfer_op_bytes(x, o);
         if (size == 0) continue;
-        gpu_state_piece piece = {.op = o};
-        piece.bytes = bytes;
+        gpu_state_piece p = {.op = o};
+        p.bytes = bytes;
         if (op_holds_kv_cache(o))
-            gpu_state_add_cache(&s, piece);
+            gpu_state_add_cache(&s, p);
         else
-            gpu_state_add_state(&s, piece);
+            gpu_state_add_state(&s, p);
         bytes += size;
     }
     gpu_state_flush(&s);
@@ -19864,8 +19864,8 @@ INFER_INLINE memory_used memory_total(memory_need need, int n_sessions) {
 }
 
 // What a GPU with unified memory uses beyond its own part comes out of the host's memory.
-INFER_INLINE double memory_on_host(memory_used used, const node_gpu *gpu) {
-    return used.host + fmax(fmin(used.gpu, (double)gpu->free_bytes) - (double)gpu->own, 0);
+INFER_INLINE double memory_on_host(memory_used used, const node_gpu *has) {
+    return used.host + fmax(fmin(used.gpu, (double)has->free_bytes) - (double)has->own, 0);
 }
 
 typedef struct node_assignment {
@@ -19997,7 +19997,7 @@ INFER_PRIVATE void gpu_trial(node_config *config, const gguf *g, const char *con
                              const char *folder);
 
 // How many times as long a typical turn of a conversation takes at one speed as at another.
-INFER_PRIVATE double gpu_trial_slowdown(node_speed gpu, node_speed on_cpu);
+INFER_PRIVATE double gpu_trial_slowdown(node_speed on_gpu, node_speed on_cpu);
 
 #endif
 
@@ -20846,8 +20846,8 @@ static double trial_turn_seconds(node_speed speed) {
     return 1.0 / speed.read_rate + TRIAL_PROMPT_TOKENS / (double)speed.multiply_adds;
 }
 
-double gpu_trial_slowdown(node_speed gpu, node_speed on_cpu) {
-    return trial_turn_seconds(gpu) / trial_turn_seconds(on_cpu);
+double gpu_trial_slowdown(node_speed on_gpu, node_speed on_cpu) {
+    return trial_turn_seconds(on_gpu) / trial_turn_seconds(on_cpu);
 }
 
 static bool trial_time(const trial *t, bool uses_gpu, node_speed *speed, infer_error *err) {
@@ -20860,13 +20860,13 @@ static bool trial_time(const trial *t, bool uses_gpu, node_speed *speed, infer_e
 }
 
 static void trial_check_speed(trial *t, char *reason) {
-    node_speed gpu, on_cpu;
+    node_speed on_gpu, on_cpu;
     infer_error err;
-    if (!trial_time(t, true, &gpu, &err) || !trial_time(t, false, &on_cpu, &err)) {
+    if (!trial_time(t, true, &on_gpu, &err) || !trial_time(t, false, &on_cpu, &err)) {
         trial_note_failure(t, &err, reason);
         return;
     }
-    const double slowdown = gpu_trial_slowdown(gpu, on_cpu);
+    const double slowdown = gpu_trial_slowdown(on_gpu, on_cpu);
     if (slowdown > TRIAL_MAX_SLOWDOWN)
         snprintf(reason, sizeof t->verdict.reason,
                  "is slower: it takes %.1f times as long as the CPU", slowdown);
@@ -21630,16 +21630,16 @@ static memory_need budget_measure(const placement_request *r, const placement *p
 // memory, a GPU with unified memory must leave some for the file's pages.
 static node_gpu budget_share_gpu(const placement_request *r, int node) {
     const node_resources *resources = &r->nodes[node].resources;
-    node_gpu gpu = resources->gpu;
+    node_gpu share = resources->gpu;
     uint64_t n_sharing = 1;
     for (int other = 0; other < r->n_nodes; other++)
-        if (other != node && gpu.id && r->nodes[other].resources.gpu.id == gpu.id) n_sharing++;
+        if (other != node && share.id && r->nodes[other].resources.gpu.id == share.id) n_sharing++;
     if (resources->maps_file)
-        gpu.free_bytes =
-            min_u64(gpu.free_bytes, gpu.own + machine_free_bytes(resources->pools) / 4 * 3);
-    gpu.free_bytes /= n_sharing;
-    gpu.own /= n_sharing;
-    return gpu;
+        share.free_bytes =
+            min_u64(share.free_bytes, share.own + machine_free_bytes(resources->pools) / 4 * 3);
+    share.free_bytes /= n_sharing;
+    share.own /= n_sharing;
+    return share;
 }
 
 // The coordinator's drafter gets its part of the GPU first.
@@ -24098,7 +24098,7 @@ INFER_PRIVATE void weight_cache_confirm(const weight_cache *c, int index, uint64
 // `f`, or discards it if `f` is NULL. All pieces but the last must be WEIGHT_CACHE_PIECE bytes.
 INFER_PRIVATE bool weight_cache_begin(const weight_cache *c, int index, uint64_t size,
                                       weight_cache_writer *w);
-INFER_PRIVATE void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size);
+INFER_PRIVATE void weight_cache_append(weight_cache_writer *w, const void *bytes, size_t size);
 INFER_PRIVATE bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err);
 
 #endif
@@ -25633,9 +25633,9 @@ bool weight_cache_begin(const weight_cache *c, int index, uint64_t size, weight_
     return has_room;
 }
 
-void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size) {
-    w->checksum = hash_checksum(w->checksum, piece, size);
-    store_append(&w->store, piece, size);
+void weight_cache_append(weight_cache_writer *w, const void *bytes, size_t size) {
+    w->checksum = hash_checksum(w->checksum, bytes, size);
+    store_append(&w->store, bytes, size);
 }
 
 bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err) {

@@ -171,9 +171,9 @@ bool weight_cache_begin(const weight_cache *c, int index, uint64_t size, weight_
     return has_room;
 }
 
-void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size) {
-    w->checksum = hash_checksum(w->checksum, piece, size);
-    store_append(&w->store, piece, size);
+void weight_cache_append(weight_cache_writer *w, const void *bytes, size_t size) {
+    w->checksum = hash_checksum(w->checksum, bytes, size);
+    store_append(&w->store, bytes, size);
 }
 
 bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err) {

@@ -56,7 +56,7 @@ INFER_PRIVATE void weight_cache_confirm(const weight_cache *c, int index, uint64
 // `f`, or discards it if `f` is NULL. All pieces but the last must be WEIGHT_CACHE_PIECE bytes.
 INFER_PRIVATE bool weight_cache_begin(const weight_cache *c, int index, uint64_t size,
                                       weight_cache_writer *w);
-INFER_PRIVATE void weight_cache_append(weight_cache_writer *w, const void *piece, size_t size);
+INFER_PRIVATE void weight_cache_append(weight_cache_writer *w, const void *bytes, size_t size);
 INFER_PRIVATE bool weight_cache_finish(weight_cache_writer *w, file *f, infer_error *err);
 
 #endif

@@ -64,24 +64,24 @@ SIMD_INLINE void winograd_load_tokens(winograd_tokens *to, const activation_grou
 // Adds one step of one token to the sums of two vectors of rows. It is assembly because the loop
 // needs all 16 registers, and compilers spill it.
 SIMD_INLINE void winograd_step(vec_ints sums[2], winograd_halves a, winograd_halves b,
-                               const winograd_halves *x, size_t step) {
+                               const winograd_halves *x, size_t index) {
     typedef uint32_t __attribute__((may_alias)) word;
     vec_words even, odd, left, right;
-    __asm__ volatile(
-        "vpbroadcastd {%[x_even], %[even]|%[even], %[x_even]}\n\t"
-        "vpbroadcastd {%[x_odd], %[odd]|%[odd], %[x_odd]}\n\t"
-        "vpaddw {%[a_even], %[odd], %[left]|%[left], %[odd], %[a_even]}\n\t"
-        "vpaddw {%[a_odd], %[even], %[right]|%[right], %[even], %[a_odd]}\n\t"
-        "vpmaddwd {%[right], %[left], %[left]|%[left], %[left], %[right]}\n\t"
-        "vpaddd {%[left], %[a], %[a]|%[a], %[a], %[left]}\n\t"
-        "vpaddw {%[b_even], %[odd], %[odd]|%[odd], %[odd], %[b_even]}\n\t"
-        "vpaddw {%[b_odd], %[even], %[even]|%[even], %[even], %[b_odd]}\n\t"
-        "vpmaddwd {%[even], %[odd], %[odd]|%[odd], %[odd], %[even]}\n\t"
-        "vpaddd {%[odd], %[b], %[b]|%[b], %[b], %[odd]}"
-        : [a] "+x"(sums[0]), [b] "+x"(sums[1]), [even] "=&x"(even), [odd] "=&x"(odd),
-          [left] "=&x"(left), [right] "=&x"(right)
-        : [a_even] "x"(a.even), [a_odd] "x"(a.odd), [b_even] "x"(b.even), [b_odd] "x"(b.odd),
-          [x_even] "m"(((const word *)&x->even)[step]), [x_odd] "m"(((const word *)&x->odd)[step]));
+    __asm__ volatile("vpbroadcastd {%[x_even], %[even]|%[even], %[x_even]}\n\t"
+                     "vpbroadcastd {%[x_odd], %[odd]|%[odd], %[x_odd]}\n\t"
+                     "vpaddw {%[a_even], %[odd], %[left]|%[left], %[odd], %[a_even]}\n\t"
+                     "vpaddw {%[a_odd], %[even], %[right]|%[right], %[even], %[a_odd]}\n\t"
+                     "vpmaddwd {%[right], %[left], %[left]|%[left], %[left], %[right]}\n\t"
+                     "vpaddd {%[left], %[a], %[a]|%[a], %[a], %[left]}\n\t"
+                     "vpaddw {%[b_even], %[odd], %[odd]|%[odd], %[odd], %[b_even]}\n\t"
+                     "vpaddw {%[b_odd], %[even], %[even]|%[even], %[even], %[b_odd]}\n\t"
+                     "vpmaddwd {%[even], %[odd], %[odd]|%[odd], %[odd], %[even]}\n\t"
+                     "vpaddd {%[odd], %[b], %[b]|%[b], %[b], %[odd]}"
+                     : [a] "+x"(sums[0]), [b] "+x"(sums[1]), [even] "=&x"(even), [odd] "=&x"(odd),
+                       [left] "=&x"(left), [right] "=&x"(right)
+                     : [a_even] "x"(a.even), [a_odd] "x"(a.odd), [b_even] "x"(b.even),
+                       [b_odd] "x"(b.odd), [x_even] "m"(((const word *)&x->even)[index]),
+                       [x_odd] "m"(((const word *)&x->odd)[step]));
 }
 
 // Adds a group's products of two vectors of rows with `n` tokens to `out`.

@@ -104,8 +104,8 @@ static double trial_turn_seconds(node_speed speed) {
     return 1.0 / speed.read_rate + TRIAL_PROMPT_TOKENS / (double)speed.multiply_adds;
 }
 
-double gpu_trial_slowdown(node_speed gpu, node_speed on_cpu) {
-    return trial_turn_seconds(gpu) / trial_turn_seconds(on_cpu);
+double gpu_trial_slowdown(node_speed on_gpu, node_speed on_cpu) {
+    return trial_turn_seconds(on_gpu) / trial_turn_seconds(on_cpu);
 }
 
 static bool trial_time(const trial *t, bool uses_gpu, node_speed *speed, infer_error *err) {
@@ -118,13 +118,13 @@ static bool trial_time(const trial *t, bool uses_gpu, node_speed *speed, infer_e
 }
 
 static void trial_check_speed(trial *t, char *reason) {
-    node_speed gpu, on_cpu;
+    node_speed on_gpu, on_cpu;
     infer_error err;
-    if (!trial_time(t, true, &gpu, &err) || !trial_time(t, false, &on_cpu, &err)) {
+    if (!trial_time(t, true, &on_gpu, &err) || !trial_time(t, false, &on_cpu, &err)) {
         trial_note_failure(t, &err, reason);
         return;
     }
-    const double slowdown = gpu_trial_slowdown(gpu, on_cpu);
+    const double slowdown = gpu_trial_slowdown(on_gpu, on_cpu);
     if (slowdown > TRIAL_MAX_SLOWDOWN)
         snprintf(reason, sizeof t->verdict.reason,
                  "is slower: it takes %.1f times as long as the CPU", slowdown);

@@ -141,8 +141,8 @@ INFER_INLINE memory_used memory_total(memory_need need, int n_sessions) {
 }
 
 // What a GPU with unified memory uses beyond its own part comes out of the host's memory.
-INFER_INLINE double memory_on_host(memory_used used, const node_gpu *gpu) {
-    return used.host + fmax(fmin(used.gpu, (double)gpu->free_bytes) - (double)gpu->own, 0);
+INFER_INLINE double memory_on_host(memory_used used, const node_gpu *has) {
+    return used.host + fmax(fmin(used.gpu, (double)has->free_bytes) - (double)has->own, 0);
 }
 
 typedef struct node_assignment {
@@ -274,6 +274,6 @@ INFER_PRIVATE void gpu_trial(node_config *config, const gguf *g, const char *con
                              const char *folder);
 
 // How many times as long a typical turn of a conversation takes at one speed as at another.
-INFER_PRIVATE double gpu_trial_slowdown(node_speed gpu, node_speed on_cpu);
+INFER_PRIVATE double gpu_trial_slowdown(node_speed on_gpu, node_speed on_cpu);
 
 #endif

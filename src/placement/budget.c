@@ -46,16 +46,16 @@ static memory_need budget_measure(const placement_request *r, const placement *p
 // memory, a GPU with unified memory must leave some for the file's pages.
 static node_gpu budget_share_gpu(const placement_request *r, int node) {
     const node_resources *resources = &r->nodes[node].resources;
-    node_gpu gpu = resources->gpu;
+    node_gpu share = resources->gpu;
     uint64_t n_sharing = 1;
     for (int other = 0; other < r->n_nodes; other++)
-        if (other != node && gpu.id && r->nodes[other].resources.gpu.id == gpu.id) n_sharing++;
+        if (other != node && share.id && r->nodes[other].resources.gpu.id == share.id) n_sharing++;
     if (resources->maps_file)
-        gpu.free_bytes =
-            min_u64(gpu.free_bytes, gpu.own + machine_free_bytes(resources->pools) / 4 * 3);
-    gpu.free_bytes /= n_sharing;
-    gpu.own /= n_sharing;
-    return gpu;
+        share.free_bytes =
+            min_u64(share.free_bytes, share.own + machine_free_bytes(resources->pools) / 4 * 3);
+    share.free_bytes /= n_sharing;
+    share.own /= n_sharing;
+    return share;
 }
 
 // The coordinator's drafter gets its part of the GPU first.

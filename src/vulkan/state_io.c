@@ -206,12 +206,12 @@ bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
          s.ok && o < p->ops + p->first_op[blocks.end]; o++) {
         const size_t size = transfer_op_bytes(x, o);
         if (size == 0) continue;
-        gpu_state_piece piece = {.op = o};
-        piece.bytes = bytes;
+        gpu_state_piece p = {.op = o};
+        p.bytes = bytes;
         if (op_holds_kv_cache(o))
-            gpu_state_add_cache(&s, piece);
+            gpu_state_add_cache(&s, p);
         else
-            gpu_state_add_state(&s, piece);
+            gpu_state_add_state(&s, p);
         bytes += size;
     }
     gpu_state_flush(&s);

@@ -98,7 +98,7 @@ outlives_its_coordinator() {
 # The first worker's answers are as large as its steps, so both directions fill up.
 takes_three() {
     undo_partition && lend && start_worker --host 0.0.0.0 -p 50053 &&
-        start_coordinator --rpc $ADDRESS,192.0.2.2:50053 -ts 0,3,1 && tells_all
+        start_coordinator --rpc 192.0.2.2:50053 -ts 0,3,1 && tells_all
 }
 
 # As with Ctrl-Z: the worker gives the coordinator up, and the coordinator reconnects without an error.
