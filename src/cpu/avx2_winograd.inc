@@ -81,7 +81,7 @@ SIMD_INLINE void winograd_step(vec_ints sums[2], winograd_halves a, winograd_hal
                        [left] "=&x"(left), [right] "=&x"(right)
                      : [a_even] "x"(a.even), [a_odd] "x"(a.odd), [b_even] "x"(b.even),
                        [b_odd] "x"(b.odd), [x_even] "m"(((const word *)&x->even)[index]),
-                       [x_odd] "m"(((const word *)&x->odd)[step]));
+                       [x_odd] "m"(((const word *)&x->odd)[index]));
 }
 
 // Adds a group's products of two vectors of rows with `n` tokens to `out`.

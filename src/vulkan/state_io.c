@@ -206,12 +206,12 @@ bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
          s.ok && o < p->ops + p->first_op[blocks.end]; o++) {
         const size_t size = transfer_op_bytes(x, o);
         if (size == 0) continue;
-        gpu_state_piece p = {.op = o};
-        p.bytes = bytes;
+        gpu_state_piece whole = {.op = o};
+        whole.bytes = bytes;
         if (op_holds_kv_cache(o))
-            gpu_state_add_cache(&s, p);
+            gpu_state_add_cache(&s, whole);
         else
-            gpu_state_add_state(&s, p);
+            gpu_state_add_state(&s, whole);
         bytes += size;
     }
     gpu_state_flush(&s);
