@@ -135,7 +135,8 @@ static void replay_log_apply(const cpu_job *j, float *state, const float *entry,
                                     .beta = entry[REPLAY_BETA],
                                     .decay = entry[REPLAY_DECAY],
                                     .size = size,
-                                    .out = j->ws->sums[0]});
+                                    .out = j->ws->sums[0],
+                                    .recalled = j->ws->sums[1]});
 }
 
 // Advances slice `index` of the state, numbered across all heads, over rows [from, to) of a span.

@@ -83,7 +83,7 @@ typedef struct delta_rule {
     // One sweep over the state can also take S k for the next token, which then needs no sweep of
     // its own for that.
     const float *next_k; // or NULL
-    float *recalled;     // [STATE_SLICE]: left as S next_k
+    float *recalled;     // [STATE_SLICE]: left as S next_k, or without that as garbage
     bool has_recalled;   // `recalled` already holds S k
 } delta_rule;
 

@@ -6,7 +6,7 @@ SIMD_INLINE vec_floats TIER(add_parts)(const vec_floats sums[STATE_PARTS]) {
 }
 
 // recalled = S k
-SIMD_INLINE void TIER(recall)(const delta_rule *d, float *recalled) {
+SIMD_INLINE void TIER(recall)(const delta_rule *d) {
     for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
         vec_floats sums[2][STATE_PARTS] = {{{0}}};
         for (size_t first = 0; first < (size_t)d->size; first += STATE_PARTS) {
@@ -17,17 +17,16 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d, float *recalled) {
             }
         }
         unrolled_for (size_t v = 0; v < 2; v++)
-            vec_store(recalled + j + v * LANES, TIER(add_parts)(sums[v]));
+            vec_store(d->recalled + j + v * LANES, TIER(add_parts)(sums[v]));
     }
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, const float *recalled, size_t j, size_t n_vectors,
-                                    bool has_next) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)
-        delta[v] = d.beta * vec_fma(-decay, vec_load(recalled + j + v * LANES),
+        delta[v] = d.beta * vec_fma(-decay, vec_load(d.recalled + j + v * LANES),
                                     vec_load(d.v + j + v * LANES));
     for (size_t first = 0; first < (size_t)d.size; first += STATE_PARTS) {
         unrolled_for (size_t part = 0; part < STATE_PARTS; part++) {
@@ -52,13 +51,11 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, const float *recalled, size_t 
 SIMD void TIER(recur)(const delta_rule *d) {
     const size_t n_with_next =
         LANES == 8 ? 1 : 2; // AVX2 has too few registers for both sets of sums
-    float own[STATE_SLICE];
-    const float *recalled = d->has_recalled ? d->recalled : own;
-    if (!d->has_recalled) TIER(recall)(d, own);
+    if (!d->has_recalled) TIER(recall)(d);
     if (d->next_k)
         for (size_t j = 0; j < STATE_SLICE; j += n_with_next * LANES)
-            TIER(update_state)(*d, recalled, j, n_with_next, true);
+            TIER(update_state)(*d, j, n_with_next, true);
     else
         for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES)
-            TIER(update_state)(*d, recalled, j, 2, false);
+            TIER(update_state)(*d, j, 2, false);
 }
