@@ -17381,6 +17381,14 @@ static void adapter_check_features(const driver *v, driver_gpu *g, unsigned exte
     g->adapter.has_matrix = g->needs_flexible || adapter_has_shape(v, g->handle);
 }
 
+// RADV makes a device's UUID from its slot alone, so the name counts too.
+static uint64_t adapter_identify_driver(const VkPhysicalDeviceProperties *basic,
+                                        const VkPhysicalDeviceVulkan11Properties *first) {
+    uint64_t id = hash_checksum(basic->driverVersion, basic->deviceName, strlen(basic->deviceName));
+    id = hash_checksum(id, first->deviceUUID, sizeof first->deviceUUID);
+    return hash_checksum(id, first->driverUUID, sizeof first->driverUUID);
+}
+
 static void adapter_describe(const driver *v, driver_gpu *g) {
     unsigned extensions = adapter_extensions(v, g->handle);
     VkPhysicalDeviceDrmPropertiesEXT drm = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRM_PROPERTIES_EXT,
@@ -17405,9 +17413,7 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
         g->subgroup_size = 32;
     g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
     g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
-    g->adapter.driver_id = hash_checksum(
-        hash_checksum(all.properties.driverVersion, first.driverUUID, sizeof first.driverUUID),
-        first.deviceUUID, sizeof first.deviceUUID);
+    g->adapter.driver_id = adapter_identify_driver(&all.properties, &first);
     adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
 
     // On Intel the lanes of a subgroup share one thread's registers, so wide ones spill.
