@@ -73,14 +73,6 @@ typedef float simd_four __attribute__((vector_size(16)));
 // for more requests than the L1.
 enum { PREFETCH_BYTES = 6144 };
 
-// Small blocks are read straight through, which the hardware prefetches too. Zen 4 then streams
-// them up to a fifth faster if the kernel asks less far ahead.
-#ifdef __x86_64__
-enum { SMALL_BLOCK_BYTES = 2048, SMALL_PREFETCH_BYTES = 1536 };
-#else
-enum { SMALL_BLOCK_BYTES = 2048, SMALL_PREFETCH_BYTES = PREFETCH_BYTES };
-#endif
-
 // Kernels that share an inner product unpack this many groups ahead of it: a block of any format.
 enum { RUN_GROUPS = 8 };
 
@@ -108,11 +100,11 @@ INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, 
 }
 
 // What to prefetch while reading a block of `size` bytes: the block that the thread will read a
-// little over the prefetch distance later.
+// little over PREFETCH_BYTES later.
 INFER_INLINE __attribute__((always_inline)) const uint8_t *
 simd_ahead(read_order order, const uint8_t *block, int size) {
-    const int distance = size < SMALL_BLOCK_BYTES ? SMALL_PREFETCH_BYTES : PREFETCH_BYTES;
-    const uint8_t *ahead = block + (size_t)((distance + size + size / 2) / size) * (size_t)size;
+    const uint8_t *ahead =
+        block + (size_t)((PREFETCH_BYTES + size + size / 2) / size) * (size_t)size;
     return order.next && ahead >= order.end ? order.next + (ahead - order.end) : ahead;
 }
 
