@@ -89,9 +89,15 @@ static matmul_tasks matmul_cut(const cpu_job *j) {
 }
 
 static matmul_task matmul_find_task(const cpu_job *j, const matmul_tasks *tasks, int index) {
-    const int part = tasks->n_parts > 1 ? index % tasks->n_parts : ALL_PARTS;
-    const int first_row = index / tasks->n_parts / tasks->n_panels * tasks->tile_size;
-    int panel = index / tasks->n_parts % tasks->n_panels, i = 0;
+    int part = ALL_PARTS, panel = index, first_row = 0, i = 0;
+    if (tasks->n_parts > 1) {
+        part = index % tasks->n_parts;
+        panel = index / tasks->n_parts;
+    }
+    if (panel >= tasks->n_panels) {
+        first_row = panel / tasks->n_panels * tasks->tile_size;
+        panel %= tasks->n_panels;
+    }
     for (; panel >= tasks->runs[i].n; i++) panel -= tasks->runs[i].n; // finds the matrix
     return (matmul_task){{j->op->matrices[i], 0, tasks->runs[i].first + panel, part},
                          j->op->out[i],

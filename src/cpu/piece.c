@@ -15,18 +15,32 @@ bool cpu_is_router(const op *o) {
     return true;
 }
 
-// A router has very few panels, so it always has the most parts.
+// A router has very few panels, so it always has the most parts. The LM head has thousands, and
+// needs none.
 int cpu_n_parts(const cpu_job *j, const weight *w) {
     if (cpu_is_router(j->op)) return PIECE_MAX_PARTS;
-    if (j->is_version_1) return 1;
+    if (j->is_version_1 || j->op->out[0].buffer == BUFFER_LOGITS) return 1;
     return min_int(max_int(w->n_in / PIECE_MIN_INPUTS, 1), PIECE_MAX_PARTS);
 }
 
-// The first input of a part, or for part `n_parts` the end of the last.
-static int piece_first_input(const cpu_job *j, const weight *w, int part, int n_parts) {
-    if (part == 0 || part == n_parts) return part ? w->n_in : 0;
-    const int unit = cpu_is_router(j->op) ? 1 : max_int(w->format->block_weights, GROUP);
-    return w->n_in / unit * part / n_parts * unit;
+// Parts are made of whole units, each of some inputs and of their bytes in a panel. Decode cuts
+// parts for every panel, so that must take few divisions.
+typedef struct piece_cut {
+    int n_parts, n_units, unit_inputs;
+    size_t unit_bytes;
+} piece_cut;
+
+static piece_cut piece_cut_of(const cpu_job *j, const weight *w) {
+    const format *f = w->format;
+    const int n_blocks = f->code_bits || cpu_is_router(j->op) ? 1 : GROUP;
+    const int n_inputs = n_blocks * f->block_weights;
+    return (piece_cut){cpu_n_parts(j, w), w->n_in / n_inputs, n_inputs,
+                       (size_t)n_blocks * (size_t)f->block_bytes * PANEL_ROWS};
+}
+
+static int piece_first_unit(const piece_cut *cut, int part) {
+    if (part == 0 || part == cut->n_parts) return part ? cut->n_units : 0;
+    return cut->n_units * part / cut->n_parts;
 }
 
 // ---- What a thread reads next
@@ -35,13 +49,15 @@ const uint8_t *cpu_piece_start(const cpu_job *j, piece p) {
     const weight *w = p.matrix;
     const uint8_t *panel = cpu_stored_panel(j->cpu, w, p.expert, p.panel);
     if (!panel || p.part <= 0) return panel;
-    const int first = piece_first_input(j, w, p.part, cpu_n_parts(j, w));
-    return panel + PANEL_ROWS * format_bytes(w->format, first);
+    const piece_cut cut = piece_cut_of(j, w);
+    return panel + (size_t)piece_first_unit(&cut, p.part) * cut.unit_bytes;
 }
 
+// This compares with the bounds that pool_node_share gives, without dividing.
 bool cpu_takes_next_task(const cpu_job *j, int task, int n_tasks) {
-    return task >= pool_node_share(j->thread, 0, n_tasks) &&
-           task + 1 < pool_node_share(j->thread, 1, n_tasks);
+    const int64_t n_threads = j->thread->n_node_threads, rank = j->thread->node_rank;
+    return (task + 1) * n_threads > n_tasks * rank &&
+           (task + 2) * n_threads <= n_tasks * (rank + 1);
 }
 
 const uint8_t *cpu_next_op_start(const cpu_job *j) {
@@ -57,48 +73,44 @@ const uint8_t *cpu_next_op_start(const cpu_job *j) {
 
 // ---- Multiplying
 
-// Multiplies inputs [first, end) of a panel's whole product.
-static void piece_multiply_inputs(const cpu_job *j, product p, int first, int end) {
-    const float *inputs[TILE_TOKENS];
-    if (first > 0) p.bias = NULL;
-    if (p.format->code_bits) {
-        p.groups += (size_t)(first / GROUP) * p.group_stride;
-    } else {
-        for (int t = 0; t < p.n_tokens; t++) inputs[t] = p.floats[t] + first;
-        p.floats = inputs;
-    }
-    p.panel += PANEL_ROWS * format_bytes(p.format, first);
-    p.n_in = end - first;
-    j->kernels->multiply(&p);
-}
-
 void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, float *sums) {
     const workspace *ws = j->ws;
     const weight *w = p.matrix;
-    const float *bias = job_vector(j, w->bias);
-    const size_t row =
-        ((size_t)p.expert * (size_t)divide_up(w->n_out, PANEL_ROWS) + (size_t)p.panel) * PANEL_ROWS;
-    product whole = {.format = w->format,
-                     .panel = cpu_panel(j, w, p.expert, p.panel),
-                     .bias = bias ? bias + row : NULL,
-                     .n_tokens = n_tokens,
-                     .groups = ws->tile_groups,
-                     .group_stride = ws->tile_group_stride,
-                     .floats = ws->tile_floats,
-                     .rounding = ws->tile_rounding,
-                     .out_stride = PANEL_ROWS};
-    const int n_parts = cpu_n_parts(j, w);
-    const int first = max_int(p.part, 0), end = p.part == ALL_PARTS ? n_parts : p.part + 1;
+    const piece_cut cut = piece_cut_of(j, w);
+    const int first = max_int(p.part, 0), end = p.part == ALL_PARTS ? cut.n_parts : p.part + 1;
+    const uint8_t *panel = cpu_panel(j, w, p.expert, p.panel);
+    const float *bias = job_vector(j, w->bias), *inputs[TILE_TOKENS];
+    if (bias)
+        bias += ((size_t)p.expert * (size_t)divide_up(w->n_out, PANEL_ROWS) + (size_t)p.panel) *
+                PANEL_ROWS;
 
     // With nothing to prefetch, the kernel is pointed at this piece again, not at another thread's.
-    const int last_input = piece_first_input(j, w, end, n_parts);
-    whole.order = (read_order){whole.panel + PANEL_ROWS * format_bytes(w->format, last_input),
-                               next ? next : cpu_piece_start(j, p)};
-    for (int part = first; part < end; part++) {
-        whole.out = part == first ? sums : ws->sums[2];
-        piece_multiply_inputs(j, whole, piece_first_input(j, w, part, n_parts),
-                              piece_first_input(j, w, part + 1, n_parts));
-        if (part > first) j->kernels->blend(sums, 1, whole.out, 1, n_tokens * PANEL_ROWS);
+    const read_order order = {panel + (size_t)piece_first_unit(&cut, end) * cut.unit_bytes,
+                              next ? next : cpu_piece_start(j, p)};
+    for (int part = first, unit = piece_first_unit(&cut, first); part < end; part++) {
+        const int end_unit = piece_first_unit(&cut, part + 1), input = unit * cut.unit_inputs;
+        const int end_input = part + 1 == cut.n_parts ? w->n_in : end_unit * cut.unit_inputs;
+        float *out = part == first ? sums : ws->sums[2];
+        if (!w->format->code_bits)
+            for (int t = 0; t < n_tokens; t++) inputs[t] = ws->tile_floats[t] + input;
+        j->kernels->multiply(&(product){
+            .format = w->format,
+            .panel = panel + (size_t)unit * cut.unit_bytes,
+            .bias = part == 0 ? bias : NULL,
+            .n_in = end_input - input,
+            .n_tokens = n_tokens,
+            .groups = w->format->code_bits
+                          ? ws->tile_groups + (size_t)(input / GROUP) * ws->tile_group_stride
+                          : NULL,
+            .group_stride = ws->tile_group_stride,
+            .floats = inputs,
+            .rounding = ws->tile_rounding,
+            .order = order,
+            .out = out,
+            .out_stride = PANEL_ROWS,
+        });
+        if (part > first) j->kernels->blend(sums, 1, out, 1, n_tokens * PANEL_ROWS);
+        unit = end_unit;
     }
 }
 
