@@ -8885,11 +8885,12 @@ INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, 
     }
 }
 
-// What to prefetch while reading a block of `size` bytes: the block that the thread will read at
-// least PREFETCH_BYTES after this one's end.
+// What to prefetch while reading a block of `size` bytes: the block that the thread will read a
+// little over PREFETCH_BYTES later.
 INFER_INLINE __attribute__((always_inline)) const uint8_t *
 simd_ahead(read_order order, const uint8_t *block, int size) {
-    const uint8_t *ahead = block + (size_t)((PREFETCH_BYTES + 2 * size - 1) / size) * (size_t)size;
+    const uint8_t *ahead =
+        block + (size_t)((PREFETCH_BYTES + size + size / 2) / size) * (size_t)size;
     return order.next && ahead >= order.end ? order.next + (ahead - order.end) : ahead;
 }
 
