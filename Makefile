@@ -29,7 +29,7 @@ LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS
 
 LAYERS = base os model tokenizer plan cpu vulkan node placement cluster state decode engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
-CLI = $(wildcard examples/*/*.c)
+CLI = $(wildcard examples/*/*.c examples/*/*/*.c)
 SUPPORT = $(wildcard tests/support/*.c)
 FUZZERS = $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 
@@ -199,7 +199,7 @@ TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -Itests/support -D_GNU_SO
 lint: lint-c lint-python
 # llama_logits.c needs llama.cpp's headers, so it is only checked for its format.
 lint-c: $(filter-out %/llama_logits.c,$(C_FILES:%=tidy/%))
-	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h tests/*/*.h)
+	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h examples/*/*/*.h tests/*/*.h)
 	$(if $(shell command -v aarch64-linux-gnu-gcc),$(TIDY) src/cpu/arm.c -- $(TIDY_FLAGS) --target=aarch64-linux-gnu,@echo "skipped the Arm kernels: there is no cross compiler")
 lint-python:
 	ruff check tools tests
@@ -214,4 +214,4 @@ clean:
 	rm -rf $(BUILD)
 
 .PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table clean
--include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d)
+-include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/examples/*/*/*.d)

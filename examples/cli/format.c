@@ -1,7 +1,7 @@
 // format.c: picks the chat template, and writes one turn at a time with it.
 #include "cli/format.h"
 
-#include "chat/jinja.h"
+#include "chat/jinja/jinja.h"
 #include "cli/console.h"
 #include "common/text.h"
 

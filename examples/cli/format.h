@@ -2,7 +2,7 @@
 #ifndef FORMAT_H
 #define FORMAT_H
 
-#include "chat/gaps.h"
+#include "chat/prompt/gaps.h"
 #include "cli/flags.h"
 
 typedef struct chat_format {

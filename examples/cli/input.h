@@ -2,7 +2,7 @@
 #ifndef INPUT_H
 #define INPUT_H
 
-#include "chat/tokens.h"
+#include "chat/prompt/tokens.h"
 #include "common/text.h"
 
 // Reads and decodes a file into an empty buffer.

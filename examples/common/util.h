@@ -22,6 +22,7 @@ void failure_prefix(infer_error *error, const char *context);
 #define FAILURE(error, code, ...) (failure_set(error, code, __VA_ARGS__), false)
 #define FAILURE_ERRNO(error, ...) (failure_set_errno(error, __VA_ARGS__), false)
 #define FAILURE_MEMORY(error) FAILURE(error, INFER_ERROR_MEMORY, "out of memory")
+#define BAD_REQUEST(error, ...) FAILURE(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
 
 // ---- Strings
 

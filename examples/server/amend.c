@@ -1,10 +1,10 @@
 // amend.c: puts each thing that a template would drop in a place where the template shows it.
 #include "server/amend.h"
 
-#include "server/content.h"
+#include "chat/prompt/content.h"
+#include "chat/prompt/tool_schema.h"
 #include "server/history.h"
 #include "server/refusal.h"
-#include "server/tool_schema.h"
 
 #include <string.h>
 

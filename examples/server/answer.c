@@ -1,8 +1,8 @@
 // answer.c: waits for tokens, parses the reply, ends it at its limits and keeps the stream alive.
 #include "server/answer.h"
 
+#include "chat/reply/limits.h"
 #include "common/text.h"
-#include "server/reply_limits.h"
 
 #include <inttypes.h>
 #include <stdio.h>

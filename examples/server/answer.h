@@ -2,9 +2,9 @@
 #ifndef ANSWER_H
 #define ANSWER_H
 
+#include "chat/reply/parser.h"
 #include "server/connection.h"
 #include "server/prompt.h"
-#include "server/reply_parser.h"
 #include "server/scheduler.h"
 
 typedef enum answer_end { END_OF_TURN, END_AT_STOP_STRING, END_AT_LIMIT, END_IN_CALLS } answer_end;

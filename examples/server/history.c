@@ -1,8 +1,8 @@
 // history.c: merges system messages, and puts reasoning, calls and results as templates expect.
 #include "server/history.h"
 
+#include "common/schema.h"
 #include "server/refusal.h"
-#include "server/schema.h"
 
 #include <stdlib.h>
 #include <string.h>

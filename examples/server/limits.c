@@ -1,7 +1,7 @@
 // limits.c: see limits.h. Every limit is in proportion to the one on a body's size.
 #include "server/limits.h"
 
-#include "server/grammar.h"
+#include "chat/grammar/grammar.h"
 #include "server/history.h"
 #include "server/http_reader.h"
 #include "server/prompt.h"

@@ -12,9 +12,6 @@ typedef struct refusal {
 #define REFUSE(r, http_status, ...)                                                                \
     ((r)->status = (http_status), FAILURE(&(r)->cause, INFER_ERROR_ARGUMENT, __VA_ARGS__))
 
-// For code that knows nothing of HTTP. It is answered with 400.
-#define BAD_REQUEST(error, ...) FAILURE(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
-
 // Clients retry after a 5xx, so only what may pass gets one.
 __attribute__((unused)) static inline int refusal_status(const refusal *r) {
     if (r->status) return r->status;

@@ -1,8 +1,8 @@
 // request.c: reads and checks the fields of OpenAI's requests, and those that llama.cpp adds.
 #include "server/request.h"
 
+#include "common/schema.h"
 #include "server/refusal.h"
-#include "server/schema.h"
 
 #include <limits.h>
 #include <math.h>

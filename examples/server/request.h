@@ -2,7 +2,7 @@
 #ifndef REQUEST_H
 #define REQUEST_H
 
-#include "server/grammar.h"
+#include "chat/grammar/grammar.h"
 #include "server/service.h"
 
 enum { MAX_STOPS = 64, MAX_STOP_SIZE = 1024 };

@@ -2,7 +2,7 @@
 #ifndef SCHEDULER_H
 #define SCHEDULER_H
 
-#include "chat/tokens.h"
+#include "chat/prompt/tokens.h"
 
 typedef struct scheduler scheduler;
 

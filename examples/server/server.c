@@ -1,7 +1,7 @@
 // server.c: listens, gives each connection a thread, and shuts all of it down in order.
 #include "server/server.h"
 
-#include "server/grammar.h"
+#include "chat/grammar/grammar.h"
 #include "server/routes.h"
 #include "server/scheduler.h"
 

@@ -2,9 +2,9 @@
 #ifndef SERVICE_H
 #define SERVICE_H
 
-#include "chat/gaps.h"
+#include "chat/prompt/gaps.h"
+#include "chat/reply/dialect.h"
 #include "server/dates.h"
-#include "server/dialect.h"
 
 typedef struct service {
     infer_model *model;

@@ -1,7 +1,7 @@
 // bench_grammar.c: what enforcing costs for each token. Its argument is a model or a vocabulary.
+#include "chat/grammar/grammar.h"
 #include "models.h"
 #include "replies.h"
-#include "server/grammar.h"
 
 #include <time.h>
 

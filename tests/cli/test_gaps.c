@@ -1,6 +1,6 @@
 // test_gaps.c: the server's prompts under templates that drop things. Each template is the same
 // small one with a fault, after those of published templates.
-#include "chat/jinja.h"
+#include "chat/jinja/jinja.h"
 #include "check.h"
 #include "server/answer.h"
 

@@ -1,7 +1,7 @@
 // test_grammar.c: what the masks allow, on the bundled model's vocabulary.
+#include "chat/grammar/grammar.h"
 #include "models.h"
 #include "replies.h"
-#include "server/grammar.h"
 
 enum { N_VOCAB = 2048, MAX_STEPS = 20000 };
 

@@ -1,6 +1,6 @@
 // test_jinja.c: the Jinja interpreter. The outputs in fixtures/jinja.json are jinja2's, which
 // check_templates.sh confirms.
-#include "chat/jinja.h"
+#include "chat/jinja/jinja.h"
 #include "check.h"
 
 #include <pthread.h>

@@ -1,10 +1,10 @@
 // test_quoted_calls.c: only a call is a call, and only a tag is a tag. Each reply is read with a
 // vocabulary that has tokens for markers and with one that has none, unless its flags say
 // otherwise. In a literal, a \b breaks up a marker, so that ordinary tokens spell it.
+#include "chat/grammar/grammar.h"
+#include "chat/reply/limits.h"
 #include "marker_model.h"
 #include "replies.h"
-#include "server/grammar.h"
-#include "server/reply_limits.h"
 
 #define CALL(name, arguments) "[call]" name "[arguments]" arguments "[end]"
 #define LS CALL("ls", "{}")

@@ -1,5 +1,5 @@
 // test_template.c: from chat requests, and from the turns of run and chat, to tokens.
-#include "chat/jinja.h"
+#include "chat/jinja/jinja.h"
 #include "check.h"
 #include "cli/format.h"
 

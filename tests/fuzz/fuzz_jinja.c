@@ -1,5 +1,5 @@
 // The Jinja parser and renderer under libFuzzer, from the templates of fixtures/jinja.json.
-#include "chat/jinja.h"
+#include "chat/jinja/jinja.h"
 #include "fuzz_corpus.h"
 
 static json *fixture;

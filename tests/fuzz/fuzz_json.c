@@ -1,5 +1,5 @@
 // The JSON parser under libFuzzer. What it accepts must be written and read back unchanged.
-#include "chat/jinja_value.h"
+#include "chat/jinja/value.h"
 #include "fuzz_corpus.h"
 
 int LLVMFuzzerInitialize(const int *argc, char ***argv) {

@@ -1,9 +1,9 @@
 // Schemas under libFuzzer, as a response_format and as a tool's parameters. One that is not refused
 // must never leave the sampler without a token.
+#include "chat/grammar/grammar.h"
 #include "fuzz_corpus.h"
 #include "models.h"
 #include "replies.h"
-#include "server/grammar.h"
 
 enum { N_STEPS = 40, N_VOCAB = 2048 };
 

@@ -26,7 +26,7 @@ includes_only() {
     shift
     allowed=$(echo "$*" | tr ' ' '|')
     grep -n '^ *# *include "' "$folder"/*.[chi]* >"$TMP/includes" &&
-        ! grep -Ev "include \"($allowed)(/[a-z0-9_]+\.(h|inc))?\"" "$TMP/includes"
+        ! grep -Ev "include \"($allowed)(/[a-z0-9_/]+\.(h|inc))?\"" "$TMP/includes"
 }
 
 layer() { check "$1" includes_only "$@" "${1##*/}" infer.h; }
@@ -41,7 +41,11 @@ EOF
 
 layer examples
 layer examples/common
-layer examples/chat common
+part() { check "$1" includes_only "$@" "${1#examples/}" common infer.h; }
+part examples/chat/jinja
+part examples/chat/reply
+part examples/chat/grammar chat/reply
+part examples/chat/prompt chat/jinja chat/reply chat/grammar
 layer examples/convert common
 layer examples/hub common convert
 layer examples/server common chat

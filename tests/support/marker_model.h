@@ -2,7 +2,7 @@
 #ifndef MARKER_MODEL_H
 #define MARKER_MODEL_H
 
-#include "chat/tokens.h"
+#include "chat/prompt/tokens.h"
 #include "common/util.h"
 #include "models.h"
 

@@ -3,11 +3,11 @@
 #ifndef REPLIES_H
 #define REPLIES_H
 
-#include "chat/jinja.h"
-#include "chat/template.h"
+#include "chat/jinja/jinja.h"
+#include "chat/prompt/template.h"
+#include "chat/reply/markers.h"
+#include "chat/reply/parser.h"
 #include "check.h"
-#include "server/markers.h"
-#include "server/reply_parser.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #ifndef SERVED_H
 #define SERVED_H
 
-#include "chat/jinja.h"
+#include "chat/jinja/jinja.h"
 #include "common/text.h"
 #include "server/answer.h"
 

@@ -1,0 +1,83 @@
+// markers.h: the patterns in which a dialect is written. The parser matches them, and the grammar
+// generates from them. Any other character stands for itself.
+//
+//     ~      any whitespace          (a;b)  a or b, in order of preference
+//     $      any newlines            [a;b]  a; b is a mistake that only the parser accepts
+//     *      a name                  ^      what follows must be there, but is left unread
+//     #      digits                  !      the end of the reply
+#ifndef MARKERS_H
+#define MARKERS_H
+
+#include "chat/reply/dialect.h"
+
+#define MARKER_OPERATORS "~$*#()[];^!"
+
+// A byte that UTF-8 never has. It replaces the < of a marker's token, both in the text of a reply
+// and in the patterns of a dialect_with_tokens.
+#define MARKER_TOKEN "\xff"
+
+enum { MARKER_MAX_TOKENS = 32 }; // more than any dialect has markers
+enum { MARKER_MAX_RUN = 128 };   // bytes that each of ~ $ * # takes, which keeps matching linear
+
+typedef enum value_style {
+    STYLE_JSON,
+    STYLE_BARE, // JSON with bare keys, and unescaped strings between quote markers
+    STYLE_TAGS, // an object whose members are each between a key_open and a value_close
+    STYLE_RAW,  // such a member: a string as it is, or else JSON
+} value_style;
+
+// Whitespace may come between patterns. NULL matches nothing.
+struct chat_dialect {
+    const char *name;
+    const char *sign; // text that its templates have, and those of later rows lack
+    const char *think_open, *think_close;
+    const char *content_open, *markup;    // before the content; dropped from it
+    const char *calls_open, *calls_close; // around all the calls
+    const char *call_open, *call_close;
+    // A call that has lost its first marker is loose: it may be quoted text, unless it is closed by
+    // `last_close`. It begins with `loose_open`, or else with a call_open and no calls_open.
+    const char *loose_open, *last_close;
+    bool thinks_anywhere; // and not only before the content
+    value_style arguments;
+    const char *quote;                  // of STYLE_BARE
+    const char *key_open, *value_close; // of STYLE_TAGS
+    const char *before_key;             // what a model writes between a value and the next key
+    // Plain text, by which the grammar knows that free text is over.
+    const char *think_end, *value_end, *call_signs[4], *markup_signs[2];
+
+    // These are set by dialect_with_tokens.
+    const chat_dialect *spelled; // the row of the table, whose patterns match ordinary text
+    infer_token tokens[MARKER_MAX_TOKENS];
+    int n_tokens;
+};
+
+typedef enum marker_verdict { MARKER_ABSENT, MARKER_PRESENT, MARKER_UNDECIDED } marker_verdict;
+
+typedef struct marker_scan {
+    const char *end;          // of the text
+    bool is_final;            // no more text will come
+    const char *after, *name; // set by a match: where it ends, and what * took
+    size_t name_size;
+} marker_scan;
+
+// Any verdict but UNDECIDED holds whatever text comes next.
+marker_verdict marker_match(marker_scan *scan, const char *pattern, const char *at);
+
+// The ; ) or ] that ends the choice in which `pattern` is.
+const char *marker_choice_end(const char *pattern);
+
+static inline bool is_one_of(int c, const char *set) {
+    while (*set && *set != c) set++;
+    return *set;
+}
+
+#define WHITESPACE " \n\r\t"
+#define DIGITS "0123456789"
+
+// Whether a * can stand for the text.
+bool marker_is_name(const char *text, size_t size);
+
+// Letters, digits and _ - . make a word, which can be a name or a bare key in any dialect.
+bool marker_is_word(const char *text, size_t size);
+
+#endif

@@ -1,0 +1,57 @@
+// parser.h: splits a reply into reasoning, content and tool calls while it is generated.
+// However the bytes are divided among calls, the events join to the same texts.
+#ifndef REPLY_PARSER_H
+#define REPLY_PARSER_H
+
+#include "chat/reply/dialect.h"
+#include "common/json.h"
+
+typedef struct reply_parser reply_parser;
+
+// A call is a START, one or more ARGUMENTS and an END, with nothing else among them. Reasoning,
+// content and calls may otherwise come in any order. A call that is cut off or breaks its syntax
+// gets no END, and is the last; what follows the break is content.
+typedef enum reply_event {
+    REPLY_REASONING,
+    REPLY_CONTENT,
+    REPLY_CALL_START, // the text is the tool's whole name
+    REPLY_ARGUMENTS,  // by the END, these join to one valid JSON object
+    REPLY_CALL_END,   // has no text
+} reply_event;
+
+// `text` is valid UTF-8, is followed by a NUL and lasts until the hook returns. Only that of an END
+// is empty.
+typedef void reply_hook(void *user, reply_event event, const char *text, size_t size);
+
+typedef struct reply_options {
+    const chat_dialect *dialect; // from dialect_with_tokens
+    // A list in OpenAI's form, [{"function": {"name", "parameters"}}], that outlives the parser.
+    // With none, nothing is a call: pass NULL if tool_choice is "none".
+    const json *tools;
+    bool in_reasoning; // from dialect_starts_in_reasoning
+    reply_hook *hook;
+    void *user;
+    bool json_content;   // the content is one JSON value, so nothing within it is a marker
+    const json *prefill; // a string that the content goes on from, or NULL
+} reply_options;
+
+typedef struct reply_summary {
+    int n_calls;       // that have ended
+    bool has_cut_call; // the last call had a START and gets no END, so the reason is "length"
+} reply_summary;
+
+// Returns NULL if memory ran out.
+reply_parser *reply_parser_new(const reply_options *options);
+void reply_parser_free(reply_parser *parser); // accepts NULL
+
+// The first takes a token for which dialect_has_token, and the second the text of any other,
+// control tokens included, but not of the stop token. No text is an error: these and the next
+// return false only if memory ran out.
+bool reply_parser_feed_marker(reply_parser *parser, const char *text, size_t size);
+bool reply_parser_feed(reply_parser *parser, const char *bytes, size_t size);
+
+// Emits what was held back. `is_cut` says that a limit ended the reply, and not the model. Call it
+// once.
+bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summary);
+
+#endif
