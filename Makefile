@@ -149,6 +149,14 @@ spirv:
 shader-table: $(BUILD)/tests/shader_table
 	@CHECK_FULL=1 sh tools/shader_table.sh $< '$(SHADERS)'
 
+# The emulated GPU of tests/rdna. Its loops over lanes need these flags to be vectorised.
+RDNA_SOURCES = $(filter-out %/run_shader.c %/intel_shim.c,$(wildcard tests/rdna/*.c))
+$(RDNA_SOURCES:%.c=$(BUILD)/%.o): COMPILE += -O3 -march=x86-64-v3 -fno-math-errno -fno-trapping-math \
+    -fPIC -fvisibility=hidden
+$(BUILD)/tests/librdna.so: $(RDNA_SOURCES:%.c=$(BUILD)/%.o)
+	$(LINK) -shared -Xlinker -soname=libvulkan.so.1
+rdna: $(BUILD)/tests/librdna.so
+
 run: $(BUILD)/infer
 	@sh tools/run.sh $< "$(MODEL)"
 
@@ -213,5 +221,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table clean
+.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table rdna clean
 -include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/examples/*/*/*.d)
