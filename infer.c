@@ -7609,17 +7609,19 @@ bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena
 //
 // plan_build turns each block of a network into a few coarse, fused ops, once, at load. So a
 // block's maths is written in one place, plan.c, and a device only implements the op kinds below. A
-// step has one row for each of its tokens, in each of three buffers of floats, and an op reads and
+// step has one row for each of its tokens, in each of a few buffers of floats, and an op reads and
 // writes slices: ranges of columns of those rows. An op that keeps a KV cache or a recurrent state
 // declares it. device.h is the interface of whatever runs ops, and cost.c says what each op costs.
 #ifndef INFER_PLAN_H
 #define INFER_PLAN_H
 
 
+// A GPU may round BUFFER_PROJECTED and BUFFER_MIXED to 16 bits, but not the others.
 typedef enum buffer_id {
     BUFFER_RESIDUAL,  // the residual stream, and whatever else passes from block to block
     BUFFER_PROJECTED, // projections of a block's input: q, k, v, or the feed-forward's activations
-    BUFFER_MIXED,     // the result of attention or of the delta rule, or a router's scores
+    BUFFER_MIXED,     // the result of attention or of the delta rule
+    BUFFER_PRECISE,   // a router's scores, selected positions, or a block's result before its norm
     N_BUFFERS,
     BUFFER_LOGITS = N_BUFFERS, // the caller's memory
 } buffer_id;
@@ -8123,7 +8125,7 @@ static op *plan_norm(planner *p, slice out, slice in, const weight *norm) {
 // Where a block's result y goes. Usually its last product adds y straight to the residual. A block
 // that norms y (Gemma) needs a slice for it, which plan_finish then adds to the residual.
 static slice plan_result(planner *p) {
-    return p->block->out_norm ? plan_slice(p, BUFFER_MIXED, p->residual.width) : p->residual;
+    return p->block->out_norm ? plan_slice(p, BUFFER_PRECISE, p->residual.width) : p->residual;
 }
 
 static bool plan_is_residual(slice result) { return result.buffer == BUFFER_RESIDUAL; }
@@ -8251,7 +8253,7 @@ static void plan_latent_attention(planner *p, const attention *a) {
 
     slice selection = p->selection;
     if (a->indexer) {
-        if (!selection.width) selection = plan_slice(p, BUFFER_PROJECTED, a->n_selected);
+        if (!selection.width) selection = plan_slice(p, BUFFER_PRECISE, a->n_selected);
         plan_indexer(p, indexer, index_q, index_k, index_gate, selection);
     }
 
@@ -8335,8 +8337,8 @@ static void plan_experts(planner *p, const feed_forward *f, slice result) {
     const slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
     op *router = plan_matmul(p, p->residual, router_norm);
     router->feed_forward = f;
-    const slice scores = plan_product(p, router, f->router, BUFFER_MIXED);
-    const slice shared_gate = plan_product(p, router, f->dense_gate, BUFFER_MIXED);
+    const slice scores = plan_product(p, router, f->router, BUFFER_PRECISE);
+    const slice shared_gate = plan_product(p, router, f->dense_gate, BUFFER_PRECISE);
     plan_add(p, (op){.kind = OP_FFN_UP,
                      .in = {p->residual, {0}, scores, shared_gate},
                      .out = {hidden},
@@ -8359,7 +8361,7 @@ static void plan_dense_beside_experts(planner *p, const feed_forward *f, slice r
     *routed = *f;
     routed->dense = (glu){0};
 
-    const slice routed_result = plan_slice(p, BUFFER_MIXED, result.width);
+    const slice routed_result = plan_slice(p, BUFFER_PRECISE, result.width);
     plan_dense(p, dense, result);
     plan_experts(p, routed, routed_result);
     plan_norm(p, result, result, f->dense_out_norm);
@@ -16572,6 +16574,27 @@ void cpu_embed(const cpu_job *j) {
 #define INFER_GPU_H
 
 
+// The choices that depend on a GPU's speeds, which `infer bench --tune` can time.
+typedef struct gpu_tuning {
+    int32_t run;                  // the most groups that a thread of a mat-vec fetches at once
+    int32_t matvec_workgroups;    // a mat-vec's workgroups take more rows while this many remain
+    int32_t matvec_subgroup;      // the subgroup size of mat-vecs; 0: that of the other shaders
+    int32_t gemm_tokens;          // the most tokens in a GEMM's tile
+    int32_t expert_tokens;        // and in that of an expert
+    int32_t queries;              // the most queries in a workgroup of attention
+    int32_t attention_workgroups; // attention splits its keys until there are this many
+} gpu_tuning;
+
+// These suit Strix Halo's 40 compute units, by counts and not by measurement.
+INFER_INLINE gpu_tuning gpu_usual_tuning(void) {
+    return (gpu_tuning){.run = 8,
+                        .matvec_workgroups = 160,
+                        .gemm_tokens = 128,
+                        .expert_tokens = 64,
+                        .queries = 64,
+                        .attention_workgroups = 256};
+}
+
 // A physical GPU. A `free_bytes` of 0 means that none was found.
 typedef struct gpu_adapter {
     char name[16], description[128]; // "vulkan0", and what its driver calls it
@@ -16579,11 +16602,13 @@ typedef struct gpu_adapter {
     bool is_software, has_matrix;
     // Use 16 small warp tiles in place of 4, since lavapipe takes minutes to compile large ones.
     bool has_small_warp_tiles;
-    bool needs_staging;  // the host cannot write to its memory
-    uint64_t id;         // the same in all processes of one host
-    uint64_t driver_id;  // differs for another GPU, another driver or another version of it
-    uint64_t free_bytes; // the memory that this process may take
-    uint64_t own;        // the part of free_bytes that is not shared with the host
+    bool needs_staging;    // the host cannot write to its memory
+    uint64_t id;           // the same in all processes of one host
+    uint64_t driver_id;    // differs for another GPU, another driver or another version of it
+    uint64_t free_bytes;   // the memory that this process may take
+    uint64_t own;          // the part of free_bytes that is not shared with the host
+    uint32_t shared_bytes; // of a workgroup
+    gpu_tuning tuning;
 } gpu_adapter;
 
 typedef struct gpu_config {
@@ -16627,6 +16652,11 @@ INFER_PRIVATE device *gpu_new(const gpu_config *config, const monitor *m, infer_
 // Shaders have no descriptors: each uint64_t here is a device address, and 0 is absent. Strides and
 // columns count floats unless a comment says otherwise. A quad is 16 bytes (a uvec4), a half is an
 // f16, and a group is 32 consecutive weights or activations.
+//
+// In prefill, most rows that pass between ops are compact: each value takes 16 bits, and strides
+// and columns count those. Four values share a float's exponent e, so they have a float's range,
+// which outliers need. Each is a signed integer of 14 bits times 2^(e - 127 - 12). A word has two
+// of the integers, at bits 18 and 4, and four bits of e, of which the first word has the low ones.
 #ifndef INFER_INTERFACE_H
 #define INFER_INTERFACE_H
 
@@ -16656,10 +16686,14 @@ GPU_CONSTANT(GPU_WHOLE_ROW, 1);
 GPU_CONSTANT(GPU_ID_GATE, 9);   // an op_gate
 GPU_CONSTANT(GPU_ID_WARPS, 10); // warps that share a workgroup's tile; see tiles.glsl
 GPU_CONSTANT(GPU_ID_ACTIVATION, 11);
-GPU_CONSTANT(GPU_ID_CAP, 12);   // the logit softcap, as a float; 0: none
-GPU_CONSTANT(GPU_ID_HEADS, 13); // ids 13 to 19: the shape of attention; see kv.glsl
-GPU_CONSTANT(GPU_ID_SOFTWARE, 20);
-GPU_CONSTANT(GPU_N_IDS, 21);
+GPU_CONSTANT(GPU_ID_CAP, 12);     // the logit softcap, as a float; 0: none
+GPU_CONSTANT(GPU_ID_HEADS, 13);   // ids 13 to 19: the shape of attention; see kv.glsl
+GPU_CONSTANT(GPU_ID_RUN, 20);     // the most groups that a thread of a mat-vec fetches at once
+GPU_CONSTANT(GPU_ID_COMPACT, 21); // which rows are compact
+GPU_CONSTANT(GPU_COMPACT_INPUT, 1);
+GPU_CONSTANT(GPU_COMPACT_OUTPUT, 2);
+GPU_CONSTANT(GPU_ID_ROUTER, 22); // ids 22 to 26: the shape of a MoE router; see route.glsl
+GPU_CONSTANT(GPU_N_IDS, 27);
 
 // Flags of an attention block, for id 19.
 GPU_CONSTANT(GPU_LATENT, 1);   // MLA
@@ -16672,14 +16706,13 @@ GPU_CONSTANT(GPU_IS_RING, 64);    // the cache is a sliding window's ring buffer
 GPU_CONSTANT(GPU_SEES_SPAN, 128); // attention within a span is not causal
 
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
-GPU_CONSTANT(GPU_STORE, 0);        // y = W x
-GPU_CONSTANT(GPU_ADD, 1);          // y += W x
-GPU_CONSTANT(GPU_FFN_UP, 2);       // y = activation(Wgate x) * (Wup x)
-GPU_CONSTANT(GPU_FFN_DOWN_ADD, 3); // y += the weighted sum of the experts' Wdown x
-GPU_CONSTANT(GPU_FFN_DOWN, 4);     // y = the weighted sum of the experts' Wdown x
-GPU_CONSTANT(GPU_TO_HALVES, 5);
-GPU_CONSTANT(GPU_SQUARES, 6);
-GPU_CONSTANT(GPU_BY_MEAN, 7);
+GPU_CONSTANT(GPU_STORE, 0);    // y = the result
+GPU_CONSTANT(GPU_ADD, 1);      // y += the result
+GPU_CONSTANT(GPU_FFN_UP, 2);   // y = activation(Wgate x) * (Wup x)
+GPU_CONSTANT(GPU_PARTIALS, 3); // attention leaves partial results for merge.comp
+GPU_CONSTANT(GPU_TO_HALVES, 4);
+GPU_CONSTANT(GPU_SQUARES, 5);
+GPU_CONSTANT(GPU_BY_MEAN, 6);
 
 // ---- Weights
 
@@ -16689,7 +16722,8 @@ GPU_CONSTANT(GPU_BY_MEAN, 7);
 GPU_CONSTANT(GPU_PANEL_ROWS, 16);
 
 // A slab is a run of up to GPU_SLAB_ROWS rows of one matrix or expert. It lies within one
-// allocation, so a large tensor can span several.
+// allocation, so a large tensor can span several. The slab of an expert that is not on the GPU has
+// no groups, so its products are zero; its panels are still an address that can be read.
 GPU_CONSTANT(GPU_SLAB_ROWS, 16384);
 
 GPU_STRUCT(gpu_slab) {
@@ -16725,8 +16759,7 @@ GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 // in a quantized one, the codes are followed by an f16 scale for each 32. The tiles of a sliding
 // window form a ring buffer.
 GPU_CONSTANT(GPU_KV_TILE, 64);
-GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // the most workgroups that share a query's keys (split-K)
-GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // rows per workgroup
+GPU_CONSTANT(GPU_MAX_SPLITS, 128); // the most workgroups that share a query's keys (split-K)
 // A replay log entry after its key: 32 values, beta, the decay and padding.
 GPU_CONSTANT(GPU_LOG_ENTRY_FLOATS, 36);
 
@@ -16756,11 +16789,29 @@ GPU_STRUCT(gpu_keep_outputs) {
     uint32_t stride, n_outputs;
 };
 
+GPU_STRUCT(gpu_route) {
+    uint64_t scores, dense_scores, choices, bias, expert_scales;
+    uint32_t stride;
+    uint32_t n_rows;
+};
+
 GPU_STRUCT(gpu_matvec) {
     gpu_input from;
-    uint64_t slabs, choices, y;
-    uint32_t stride, n_used, expert_slabs;
+    uint64_t slabs, y;
+    uint32_t stride, n_rows, expert_slabs;
     uint32_t parts[6], ends[6]; // each matrix's first slab, and the column after its last
+};
+
+// For experts.comp and combine.comp.
+GPU_STRUCT(gpu_experts) {
+    gpu_input from;
+    gpu_route route;
+    uint64_t slabs, y;
+    uint32_t stride;
+    uint32_t n_dense; // the columns of the dense branch's activations
+    // The first slab of each dense matrix and of each routed one: the gate and the up, or the down.
+    // In combine.comp, routed[1] says whether any down has a bias.
+    uint32_t dense[2], routed[2];
 };
 
 GPU_STRUCT(gpu_prepare) {
@@ -16773,12 +16824,6 @@ GPU_STRUCT(gpu_gemm) {
     uint64_t x, scales, slabs[2], tiles, sorted, y;
     uint32_t x_stride, x_slot, y_stride, y_slot; // from row to row, and from choice to choice
     uint32_t n_rows, n_out, n_used, expert_slabs;
-};
-
-GPU_STRUCT(gpu_route) {
-    uint64_t scores, dense_scores, choices, bias, expert_scales;
-    uint32_t stride, n_used, has_sigmoid;
-    float score_scale, scale;
 };
 
 GPU_STRUCT(gpu_sort) {
@@ -16795,7 +16840,8 @@ GPU_STRUCT(gpu_gather) {
 // of the keys' LayerNorm.
 GPU_STRUCT(gpu_rope_store) {
     gpu_heads heads;
-    uint64_t rows, q, k, v, q_norm, k_norm, y, queries;
+    uint64_t rows, q, k, v, q_norm, k_norm, queries;
+    uint64_t y;          // a copy of the queries, for comparing devices; may be absent
     uint64_t rope_freqs; // each pair's angle per position, in units of 2^-64 of a turn
     uint32_t stride, q_stride;
     float magnitude, scale, epsilon;
@@ -16804,7 +16850,7 @@ GPU_STRUCT(gpu_rope_store) {
 GPU_STRUCT(gpu_attend) {
     gpu_heads heads;
     uint64_t queries, selections, partials, sinks, y;
-    uint32_t stride, first_run; // the stride is of `selections` in attend, and of `y` in merge
+    uint32_t selection_stride, y_stride, first_run;
 };
 
 GPU_STRUCT(gpu_index) {
@@ -16831,7 +16877,7 @@ typedef enum gpu_buffer {
     GPU_HIDDEN,
     GPU_HALVES,  // f16: the input of a GEMM, or the queries
     GPU_SCALES,  // the scale of each row of a GEMM's input
-    GPU_SCRATCH, // convolved rows, attention's partial results, or the experts' outputs
+    GPU_SCRATCH, // attention's partial results, or the experts' outputs
     GPU_CHOICES, // MoE: each row's experts and their weights
     GPU_SORTED,  // MoE: the choices, sorted by expert
     GPU_TILES,   // MoE: the sorted choices, cut into GEMM tiles
@@ -16847,14 +16893,17 @@ enum {
     GPU_FEW_ROWS = 8,              // up to this many rows use mat-vec, and more use GEMM
     GPU_LM_HEAD_ROWS = 32,         // outputs that go through the LM head in one pass
     GPU_MIN_TILE = 32,             // the fewest tokens in a GEMM tile
-    GPU_MAX_QUERIES = 64,          // the most queries in a workgroup of attend.comp
+    GPU_MIN_QUERIES = 16,          // the fewest queries in a workgroup of attend.comp
+    GPU_MAX_QUERIES = 64,          // and the most
     GPU_CODEBOOK_BYTES = 16 << 10, // the space for each IQ codebook; they are indexed by format id
     GPU_STAGING_BYTES = 32 << 20,
+    GPU_LEAST_SHARED_BYTES = 32768, // that a GPU must give a workgroup
 };
 
 typedef struct gpu_layout {
     uint64_t sizes[GPU_N_BUFFERS];
     uint32_t strides[GPU_HIDDEN + 1];
+    bool has_compact_rows; // four compact values must be of one head, which odd sizes rule out
     uint64_t host_input_bytes, readback_bytes; // each buffer ends with a serial number
 
     // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
@@ -16876,6 +16925,19 @@ INFER_PRIVATE void gpu_lay_out(gpu_layout *l, const gpu_config *config);
 
 INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
 INFER_INLINE int gpu_padded_dim(int n) { return round_up(n, GPU_KV_TILE); }
+
+// Whether a buffer's rows are compact (see interface.h) in an op of `n_rows`.
+INFER_INLINE bool gpu_is_compact(const gpu_layout *l, int buffer, int n_rows) {
+    return l->has_compact_rows && n_rows > GPU_FEW_ROWS &&
+           (buffer == BUFFER_PROJECTED || buffer == BUFFER_MIXED);
+}
+
+// The shared memory of a workgroup of attend.comp, which has the layout.
+INFER_INLINE uint32_t gpu_attend_shared_bytes(const attention *a, int n_queries) {
+    const int of_queries = n_queries * (gpu_padded_dim(a->head_dim) / 8 + 1);
+    const int of_strips = 4 * (max_int(n_queries, 32) * 5 + 2), of_weights = n_queries * 9;
+    return (uint32_t)(16 * (of_queries + of_strips + of_weights) + 12 * n_queries + 16);
+}
 
 // Returns the KV cache bytes of one position of one KV head.
 INFER_INLINE uint64_t gpu_kv_bytes(const attention *a) {
@@ -16934,8 +16996,8 @@ INFER_INLINE uint64_t gpu_rows_bytes(const weight *w, int first, int end) {
 // The shaders of vk_kernels/. Each of GPU_TILE_SHADERS also has a version for cooperative matrices.
 // clang-format off
 #define GPU_PLAIN_SHADERS(X) \
-    X(convolve) X(delta_rule) X(embed) X(gather) X(keep_outputs) X(matvec) X(merge) X(prepare) \
-    X(rope_store) X(route) X(score) X(sort) X(top_k)
+    X(combine) X(conv_history) X(delta_rule) X(embed) X(experts) X(gather) X(keep_outputs) \
+    X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k)
 // clang-format on
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm)
 
@@ -16945,6 +17007,10 @@ typedef enum gpu_shader {
 } gpu_shader;
 #undef GPU_SHADER_ID
 
+INFER_INLINE bool gpu_is_matvec(gpu_shader shader) {
+    return shader == SHADER_matvec || shader == SHADER_experts || shader == SHADER_combine;
+}
+
 // A pipeline: a shader and its specialization constants, in the order of their ids.
 typedef struct gpu_variant {
     gpu_shader shader;
@@ -16953,7 +17019,9 @@ typedef struct gpu_variant {
     uint32_t activation;
     uint32_t cap; // the bits of a float
     uint32_t n_heads, n_kv_heads, head_dim, value_head_dim, window, n_selected, head_flags;
-    uint32_t is_software; // set by pipelines.c
+    uint32_t run, compact;
+    uint32_t n_experts, n_used, has_sigmoid;
+    uint32_t score_scale, routed_scale; // the bits of floats
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the size of push constants that Vulkan guarantees
@@ -16964,6 +17032,7 @@ typedef struct gpu_dispatch {
         gpu_embed embed;
         gpu_keep_outputs keep_outputs;
         gpu_matvec matvec;
+        gpu_experts experts;
         gpu_prepare prepare;
         gpu_gemm gemm;
         gpu_route route;
@@ -17015,7 +17084,7 @@ enum { GPU_MAX_ACCESSES = 16 };
 typedef struct gpu_scheduler {
     const plan *plan;
     const gpu_places *places;
-    bool has_matrix;
+    const gpu_adapter *adapter;
     gpu_pass pass;
     void (*emit)(void *user, const gpu_dispatch *d);
     void *user;
@@ -17039,6 +17108,30 @@ INFER_PRIVATE void schedule_matmul(gpu_scheduler *s);
 INFER_PRIVATE void schedule_ffn_up(gpu_scheduler *s);
 INFER_PRIVATE void schedule_ffn_down(gpu_scheduler *s);
 INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN, and OP_SQUARES
+
+// The op's input, with its norm and gate, which also go into the pipeline's constants.
+INFER_PRIVATE gpu_input schedule_input(gpu_scheduler *s, gpu_variant *v);
+
+// Estimates the load of multiplying `n_tokens` by a weight, which may be NULL.
+INFER_PRIVATE double schedule_product_load(const gpu_scheduler *s, const weight *w, int n_tokens);
+
+// The arguments with which a shader chooses the experts of the op, an OP_FFN_UP.
+INFER_PRIVATE gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v);
+
+// ---- schedule_matvec.c, for up to GPU_FEW_ROWS rows
+
+INFER_PRIVATE void matvec_matmul(gpu_scheduler *s);
+INFER_PRIVATE void matvec_ffn_up(gpu_scheduler *s, bool routes);
+INFER_PRIVATE void matvec_combine(gpu_scheduler *s); // all of OP_FFN_DOWN, for a single row
+
+// Leaves the down projection of each row's choices side by side in the scratch buffer.
+INFER_PRIVATE void matvec_ffn_down(gpu_scheduler *s);
+
+// ---- schedule_gemm.c, the same for more rows
+
+INFER_PRIVATE void gemm_matmul(gpu_scheduler *s);
+INFER_PRIVATE void gemm_ffn_up(gpu_scheduler *s);
+INFER_PRIVATE void gemm_ffn_down(gpu_scheduler *s);
 
 // ---- schedule_attention.c
 
@@ -17082,6 +17175,19 @@ INFER_INLINE uint64_t schedule_writes(gpu_scheduler *s, slice x) {
 // row.
 INFER_INLINE int schedule_runs(const gpu_scheduler *s, int per_row, int size) {
     return (s->n_rows * per_row - s->pass.n_spans) / size + s->pass.n_spans;
+}
+
+INFER_INLINE bool schedule_is_few(const gpu_scheduler *s) { return s->n_rows <= GPU_FEW_ROWS; }
+
+// The value of GPU_ID_COMPACT for a shader that reads `in` and writes `out`. Either may be absent.
+INFER_INLINE uint32_t schedule_compact(const gpu_scheduler *s, slice in, slice out) {
+    return (gpu_is_compact(&s->places->layout, in.buffer, s->n_rows) ? GPU_COMPACT_INPUT : 0) |
+           (gpu_is_compact(&s->places->layout, out.buffer, s->n_rows) ? GPU_COMPACT_OUTPUT : 0);
+}
+
+// The columns of each routed expert in OP_FFN_UP's output.
+INFER_INLINE int gpu_expert_width(const feed_forward *f) {
+    return f->n_used ? gpu_padded(f->routed.up->n_out) : 0;
 }
 
 INFER_INLINE uint32_t schedule_stride(const gpu_scheduler *s, slice x) {
@@ -17424,19 +17530,25 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
         VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
     if ((first.subgroupSupportedOperations & used) != used || third.minSubgroupSize < 4)
         g->lack = "arithmetic and shuffles in subgroups of 4";
-    if (limits->maxComputeWorkGroupInvocations < 256 || limits->maxComputeSharedMemorySize < 32768)
+    if (limits->maxComputeWorkGroupInvocations < 256 ||
+        limits->maxComputeSharedMemorySize < GPU_LEAST_SHARED_BYTES)
         g->lack = "workgroups of 256 threads and 32 KiB";
     if (third.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT &&
         third.minSubgroupSize <= 32 && third.maxSubgroupSize >= 32)
         g->subgroup_size = 32;
+    g->adapter.shared_bytes = limits->maxComputeSharedMemorySize;
+    g->adapter.tuning = gpu_usual_tuning();
     g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
     g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
     g->adapter.driver_id = adapter_identify_driver(&all.properties, &first);
     adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
 
     // On Intel the lanes of a subgroup share one thread's registers, so wide ones spill.
-    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size && !g->adapter.has_matrix)
-        g->subgroup_size = third.minSubgroupSize;
+    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size) {
+        g->adapter.tuning.run = 2;
+        g->adapter.tuning.matvec_subgroup = (int32_t)third.minSubgroupSize;
+        if (!g->adapter.has_matrix) g->subgroup_size = third.minSubgroupSize;
+    }
     adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
     adapter_measure(v, g, extensions & HAS_BUDGET,
                     drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);
@@ -17796,6 +17908,19 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
     }
 }
 
+// Copies rows from a buffer of the GPU's as floats.
+static void gpu_read_rows(float *to, const uint8_t *from, size_t n_values, bool is_compact) {
+    if (!is_compact) {
+        memcpy(to, from, n_values * sizeof *to);
+        return;
+    }
+    for (size_t i = 0; i < n_values; i++) {
+        const uint32_t *words = (const uint32_t *)from + i / 4 * 2;
+        const float unit = float_from_bits((words[0] & 15) << 23 | (words[1] & 15) << 27) / 4096;
+        to[i] = unit * (float)((int32_t)(words[i / 2 % 2] << i % 2 * 14) >> 18);
+    }
+}
+
 static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_error *err) {
     gpu *g = (gpu *)d;
     const plan *p = g->config.plan;
@@ -17807,12 +17932,14 @@ static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_er
     pass.end_op = index + 1;
     if (index == p->first_op[block]) pass.takes_residual = gpu_put_residual(g, s, block);
     region copy = {0};
-    uint64_t size =
-        (uint64_t)(o->outputs_only ? s->n_outputs : s->n_rows) * gpu_row_bytes(g, buffer);
-    const region *from = &g->buffers[o->kind == OP_CONVOLVE ? GPU_SCRATCH : buffer];
-    bool ok = gpu_run_pass(g, pass, err) && region_new(&g->driver, &copy, size, REGION_HOST, err) &&
-              region_copy(&g->driver, &copy, 0, from, size, err);
-    if (ok) memcpy(rows, copy.mapped, (size_t)size);
+    const region *from = &g->buffers[buffer];
+    const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
+    const bool ok = gpu_run_pass(g, pass, err) &&
+                    region_new(&g->driver, &copy, from->size, REGION_HOST, err) &&
+                    region_copy(&g->driver, &copy, 0, from, from->size, err);
+    if (ok)
+        gpu_read_rows(rows, copy.mapped, (size_t)n_rows * g->places.layout.strides[buffer],
+                      gpu_is_compact(&g->places.layout, buffer, n_rows));
     region_free(&g->driver, &copy);
     return ok;
 }
@@ -18110,7 +18237,8 @@ bool gpu_can_run(const plan *p, int index) {
     switch (b->kind) {
     case BLOCK_ATTENTION:
         return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
-               b->attention.window <= LAYOUT_MAX_WINDOW;
+               b->attention.window <= LAYOUT_MAX_WINDOW &&
+               gpu_attend_shared_bytes(&b->attention, GPU_MIN_QUERIES) <= GPU_LEAST_SHARED_BYTES;
     case BLOCK_DELTA_NET: return b->delta_net.head_size <= LAYOUT_MAX_DELTA_HEAD;
     case BLOCK_FEED_FORWARD: return b->feed_forward.n_experts <= LAYOUT_MAX_EXPERTS;
     default: return p->net->n_vocab <= LAYOUT_MAX_VOCAB;
@@ -18119,6 +18247,12 @@ bool gpu_can_run(const plan *p, int index) {
 
 static void layout_need(gpu_layout *l, gpu_buffer buffer, uint64_t count, uint64_t size) {
     l->sizes[buffer] = max_u64(l->sizes[buffer], count * size);
+}
+
+// Reserves rows that are compact when they are many.
+static void layout_need_compact(gpu_layout *l, gpu_buffer buffer, uint64_t n_rows, uint64_t width) {
+    layout_need(l, buffer, min_u64(n_rows, GPU_FEW_ROWS), width * sizeof(float));
+    layout_need(l, buffer, n_rows, width * sizeof(uint16_t));
 }
 
 // Reserves enough partial results for a whole batch in prefill, and for enough key splits to keep
@@ -18138,7 +18272,8 @@ static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
     layout_need(l, GPU_CHOICES, n_choices, sizeof(gpu_choice));
     layout_need(l, GPU_SORTED, n_choices, sizeof(uint32_t));
     layout_need(l, GPU_TILES, n_choices / GPU_MIN_TILE + (uint64_t)f->n_experts, sizeof(gpu_tile));
-    layout_need(l, GPU_SCRATCH, n_choices, (uint64_t)gpu_padded(o->out[0].width) * sizeof(float));
+    layout_need_compact(l, GPU_SCRATCH, n_rows,
+                        (uint64_t)(f->n_used + 1) * (uint64_t)gpu_padded(o->out[0].width));
 }
 
 static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
@@ -18146,7 +18281,11 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     for (int i = 0; i < OP_MAX_SLICES; i++) {
         slice s = o->out[i];
         uint64_t n = s.buffer == BUFFER_LOGITS ? min_u64(n_rows, GPU_LM_HEAD_ROWS) : n_rows;
-        if (s.width) layout_need(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer] * sizeof(float));
+        if (s.width == 0) continue;
+        if (gpu_is_compact(l, s.buffer, config->n_batch))
+            layout_need_compact(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer]);
+        else
+            layout_need(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer] * sizeof(float));
     }
     if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP || o->kind == OP_FFN_DOWN)
         layout_need(l, GPU_HALVES, n_rows, 2 * (uint64_t)gpu_padded(o->in[0].width));
@@ -18155,8 +18294,6 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
         layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
                     (uint64_t)config->n_ctx * sizeof(uint32_t));
     if (o->kind == OP_FFN_DOWN) layout_experts(l, n_rows, o);
-    if (o->kind == OP_CONVOLVE)
-        layout_need(l, GPU_SCRATCH, n_rows, l->strides[o->in[0].buffer] * sizeof(float));
     if (o->kind == OP_HIDDEN)
         layout_need(l, GPU_HIDDEN, GPU_LM_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
 }
@@ -18212,7 +18349,10 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
 void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     const plan *p = config->plan;
     uint64_t n_rows = (uint64_t)config->n_batch;
-    *l = (gpu_layout){.n_batch = config->n_batch};
+    *l = (gpu_layout){.n_batch = config->n_batch, .has_compact_rows = true};
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+        if (o->attention && (o->attention->head_dim % 4 || o->attention->value_head_dim % 4))
+            l->has_compact_rows = false;
     for (int i = 0; i < N_BUFFERS; i++) l->strides[i] = (uint32_t)p->widths[i];
     l->strides[GPU_LOGITS] = (uint32_t)gpu_padded(p->net->n_vocab);
     l->strides[GPU_HIDDEN] = l->strides[BUFFER_RESIDUAL];
@@ -18286,12 +18426,12 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     for (uint32_t id = 0; id < GPU_N_IDS; id++)
         entries[id] = (VkSpecializationMapEntry){id, 4 * (1 + id), sizeof(uint32_t)};
     gpu_variant values = p->variant;
-    values.is_software = v->gpu.adapter.is_software;
     values.n_warps = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_warp_tiles ? 16 : 4;
     const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
+    const uint32_t of_matvec = (uint32_t)v->gpu.adapter.tuning.matvec_subgroup;
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL,
-        v->gpu.subgroup_size};
+        of_matvec && gpu_is_matvec(values.shader) ? of_matvec : v->gpu.subgroup_size};
     VkComputePipelineCreateInfo info = {
         VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, .flags = VK_PIPELINE_CREATE_DISPATCH_BASE,
         .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, NULL, 0,
@@ -18442,7 +18582,7 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     driver_barrier(v, r.commands, true);
     gpu_scheduler scheduler = {.plan = g->config.plan,
                                .places = &g->places,
-                               .has_matrix = v->gpu.adapter.has_matrix,
+                               .adapter = &v->gpu.adapter,
                                .pass = pass,
                                .emit = record_dispatch,
                                .user = &r};
@@ -18606,7 +18746,10 @@ uint64_t schedule_access(gpu_scheduler *s, gpu_access access) {
     uint64_t offset = (uint64_t)access.first;
     if (access.buffer == (gpu_buffer)BUFFER_RESIDUAL)
         offset += (uint64_t)s->first_row * s->places->layout.strides[BUFFER_RESIDUAL];
-    return s->places->buffers[access.buffer] + offset * sizeof(float);
+    const bool is_compact = gpu_is_compact(&s->places->layout, access.buffer, s->n_rows) ||
+                            (access.buffer == GPU_SCRATCH && !schedule_is_few(s));
+    return s->places->buffers[access.buffer] +
+           offset * (is_compact ? sizeof(uint16_t) : sizeof(float));
 }
 
 static bool schedule_conflict(gpu_access a, gpu_access b) {
@@ -18630,7 +18773,7 @@ static bool schedule_resolve(gpu_scheduler *s) {
 // amdgpu resets a GPU whose submit takes 2 s. A load of 1 takes under a second on the slowest GPU
 // that we expect: 0.1 TFLOP/s, or 0.8 with matrix units, and 20 GB/s.
 double schedule_load(const gpu_scheduler *s, double multiply_adds, double bytes) {
-    return multiply_adds / (s->has_matrix ? 4e11 : 5e10) + bytes / 16e9;
+    return multiply_adds / (s->adapter->has_matrix ? 4e11 : 5e10) + bytes / 16e9;
 }
 
 // Emits a dispatch. One whose load is over 1 is cut along its longest axis, and the pieces are cut
@@ -18666,8 +18809,6 @@ void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d) {
 // schedule_attention.c: the dispatches that fill the KV cache, attend to it and index it.
 
 #ifdef INFER_VULKAN
-
-enum { SCHEDULE_BUSY_WORKGROUPS = 256 }; // several for each of Strix Halo's 40 compute units
 
 static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader) {
     const attention *a = s->op->attention;
@@ -18708,6 +18849,8 @@ void schedule_rope_store(gpu_scheduler *s) {
     if (a->norms_values) d.variant.head_flags |= GPU_NORMS_VALUES;
     if (a->q_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_QUERIES;
     if (a->k_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_KEYS;
+    d.variant.compact = schedule_compact(s, in[1], in[1]);
+    const bool is_traced = s->pass.end_op == s->pass.first_op + 1;
     uint64_t n_before = a->rope == s->plan->net->ropes ? 0 : s->plan->net->ropes[0].n_pairs;
     d.arguments.rope_store = (gpu_rope_store){
         .heads = schedule_heads(s, 1, true),
@@ -18717,7 +18860,7 @@ void schedule_rope_store(gpu_scheduler *s) {
         .v = schedule_reads(s, in[attention_is_latent(a) ? 3 : 2]),
         .q_norm = schedule_vector(s, a->k_norm_bias ? a->k_norm_bias : a->q_norm),
         .k_norm = schedule_vector(s, a->k_norm),
-        .y = schedule_writes(s, s->op->out[0]),
+        .y = is_traced ? schedule_writes(s, s->op->out[0]) : 0,
         .queries = schedule_writes_all(s, GPU_HALVES),
         .rope_freqs = schedule_reads_all(s, GPU_ROPE_FREQS) + n_before * sizeof(uint64_t),
         .stride = schedule_stride(s, in[1]),
@@ -18736,52 +18879,81 @@ static double schedule_attention_load(const gpu_scheduler *s, int n_queries) {
     return schedule_load(s, n_halves * n_queries, 2 * n_halves);
 }
 
-// Schedules flash attention for runs [first, first + n) of n_queries each, and the merge of its
-// partial results. The fewer the runs, the more their keys are split among workgroups.
+// A workgroup takes as many value dimensions as fit its registers. Fewer fit when it both
+// dequantizes the cache and multiplies without matrix units.
+static int schedule_value_dimensions(const gpu_scheduler *s, int n_queries) {
+    const attention *a = s->op->attention;
+    const bool is_tight = !s->adapter->has_matrix && n_queries > 32 &&
+                          (a->key_format->code_bits || a->value_format->code_bits);
+    if (a->value_head_dim <= 64) return 64;
+    return a->value_head_dim <= 128 || is_tight ? 128 : 256;
+}
+
+// Gives the op's output to the dispatch that finishes attention.
+static void schedule_attention_output(gpu_scheduler *s, gpu_dispatch *d) {
+    const slice out = s->op->out[0];
+    d->variant.compact = schedule_compact(s, (slice){0}, out);
+    d->arguments.attend.sinks = schedule_vector(s, s->op->attention->sinks);
+    d->arguments.attend.y = schedule_writes(s, out);
+    d->arguments.attend.y_stride = schedule_stride(s, out);
+}
+
+// Schedules flash attention for runs [first, first + n) of n_queries each. The fewer the runs, the
+// more their keys are split among workgroups, whose partial results are then merged.
 static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int n,
                                  int n_partials) {
     const attention *a = s->op->attention;
-    slice selections = s->op->in[1], out = s->op->out[0];
-    // A workgroup takes as many value dimensions as fit its registers. Fewer fit when it both
-    // dequantizes the cache and multiplies without matrix units.
-    bool is_tight = !s->has_matrix && n_queries > 16 &&
-                    (a->key_format->code_bits || a->value_format->code_bits);
-    int n_values = min_int(gpu_padded_dim(a->value_head_dim), is_tight ? 128 : 256);
-    int n_across = a->n_kv_heads * divide_up(a->value_head_dim, n_values);
-    double load = n * schedule_attention_load(s, n_queries);
-    int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
+    const slice selections = s->op->in[1];
+    const int n_values = schedule_value_dimensions(s, n_queries);
+    const int n_across = a->n_kv_heads * divide_up(a->value_head_dim, n_values);
+    const double load = n * schedule_attention_load(s, n_queries);
+    int n_splits =
+        (int)fmax(divide_up(s->adapter->tuning.attention_workgroups, n * n_across), ceil(load));
     n_splits = min_int(min_int(n_splits, gpu_max_splits(a, s->pass.depth)), n_partials / n);
 
+    // Only the merge undoes the rotation of quantized values, and pads the heads. A few rows always
+    // have it, which saves them a pipeline.
+    const bool merges = n_splits > 1 || schedule_is_few(s) || a->value_format->code_bits ||
+                        a->value_head_dim % GROUP != 0;
     gpu_dispatch d = {.variant = schedule_head_shape(s, SHADER_attend),
                       .count = {n_across, n, n_splits},
                       .load = load};
+    d.variant.mode = merges ? GPU_PARTIALS : GPU_STORE;
     d.variant.tokens = n_queries;
     d.variant.outputs = n_values;
     d.arguments.attend = (gpu_attend){.heads = schedule_heads(s, n_splits, false),
                                       .queries = schedule_reads_all(s, GPU_HALVES),
                                       .selections = schedule_reads(s, selections),
-                                      .partials = schedule_writes_all(s, GPU_SCRATCH),
-                                      .stride = schedule_stride(s, selections),
+                                      .partials = merges ? schedule_writes_all(s, GPU_SCRATCH) : 0,
+                                      .selection_stride = schedule_stride(s, selections),
                                       .first_run = first};
+    if (merges) {
+        schedule_dispatch(s, d);
+        d = (gpu_dispatch){.variant = schedule_head_shape(s, SHADER_merge),
+                           .count = {n_queries, n, a->n_kv_heads}};
+        d.variant.tokens = n_queries;
+        d.arguments.attend = (gpu_attend){.heads = schedule_heads(s, n_splits, false),
+                                          .partials = schedule_reads_all(s, GPU_SCRATCH),
+                                          .first_run = first};
+    }
+    schedule_attention_output(s, &d);
     schedule_dispatch(s, d);
+}
 
-    d = (gpu_dispatch){.variant = schedule_head_shape(s, SHADER_merge),
-                       .count = {n_queries, n, a->n_kv_heads}};
-    d.variant.tokens = n_queries;
-    d.arguments.attend = (gpu_attend){.heads = schedule_heads(s, n_splits, false),
-                                      .partials = schedule_reads_all(s, GPU_SCRATCH),
-                                      .sinks = schedule_vector(s, a->sinks),
-                                      .y = schedule_writes(s, out),
-                                      .stride = schedule_stride(s, out),
-                                      .first_run = first};
-    schedule_dispatch(s, d);
+// A workgroup takes as many queries as fit its shared memory, unless each span has only a few.
+static int schedule_run_queries(const gpu_scheduler *s) {
+    const attention *a = s->op->attention;
+    const int n_separate = a->n_selected ? s->n_rows : s->pass.n_spans;
+    if (s->n_rows * (a->n_heads / a->n_kv_heads) <= GPU_MIN_QUERIES * n_separate)
+        return GPU_MIN_QUERIES;
+    int n = s->adapter->tuning.queries;
+    while (n > GPU_MIN_QUERIES && gpu_attend_shared_bytes(a, n) > s->adapter->shared_bytes) n /= 2;
+    return n;
 }
 
 void schedule_attend(gpu_scheduler *s) {
     const attention *a = s->op->attention;
-    int group = a->n_heads / a->n_kv_heads,
-        n_separate = a->n_selected ? s->n_rows : s->pass.n_spans;
-    int n_queries = s->n_rows * group <= 16 * n_separate ? 16 : GPU_MAX_QUERIES;
+    const int group = a->n_heads / a->n_kv_heads, n_queries = schedule_run_queries(s);
     int n_runs = a->n_selected ? s->n_rows * divide_up(group, n_queries)
                                : schedule_runs(s, group, n_queries);
     uint64_t n_partials = s->places->layout.sizes[GPU_SCRATCH] / gpu_partial_bytes(a, n_queries);
@@ -18804,7 +18976,8 @@ static gpu_index schedule_index_arguments(gpu_scheduler *s, int first_row, int n
 // a time as the scratch buffer has room for.
 void schedule_index(gpu_scheduler *s) {
     const attention *a = s->op->attention;
-    int depth = s->pass.depth, n_splits = min_int(divide_up(depth, 128), SCHEDULE_BUSY_WORKGROUPS);
+    int depth = s->pass.depth,
+        n_splits = min_int(divide_up(depth, 128), s->adapter->tuning.attention_workgroups);
     int most =
         (int)min_u64(s->places->layout.sizes[GPU_SCRATCH] / sizeof(uint32_t) / (uint64_t)depth,
                      (uint64_t)s->n_rows);
@@ -18816,6 +18989,7 @@ void schedule_index(gpu_scheduler *s) {
                           .count = {n_splits, n, 1},
                           .load = schedule_load(s, 8 * n_halves * a->n_heads,
                                                 2 * n_halves)}; // with no matrix units
+        d.variant.compact = schedule_compact(s, s->op->in[1], (slice){0});
         d.arguments.index.queries = schedule_reads_all(s, GPU_HALVES);
         d.arguments.index.gates = schedule_reads(s, s->op->in[1]);
         d.arguments.index.ranks = schedule_writes_all(s, GPU_SCRATCH);
@@ -18830,6 +19004,320 @@ void schedule_index(gpu_scheduler *s) {
         d.arguments.index.y = schedule_writes(s, s->op->out[0]);
         schedule_dispatch(s, d);
     }
+}
+
+#endif
+
+// ==== src/vulkan/schedule_gemm.c
+// schedule_gemm.c: the GEMM dispatches of the matmul and FFN ops, for more than GPU_FEW_ROWS rows.
+// One dispatch converts the input to f16, and then each matrix has its own.
+
+#ifdef INFER_VULKAN
+
+static void gemm_prepare(gpu_scheduler *s) {
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
+    d.variant.mode = GPU_TO_HALVES;
+    d.variant.compact = schedule_compact(s, s->op->in[0], (slice){0});
+    d.arguments.prepare = (gpu_prepare){.from = schedule_input(s, &d.variant),
+                                        .y = schedule_writes_all(s, GPU_HALVES),
+                                        .scales = schedule_writes_all(s, GPU_SCALES),
+                                        .stride = gpu_padded(s->op->in[0].width)};
+    schedule_dispatch(s, d);
+}
+
+static int gemm_expert_tile(const gpu_scheduler *s, const feed_forward *f) {
+    const bool is_busy = s->n_rows * f->n_used > 16 * f->n_experts;
+    return is_busy ? s->adapter->tuning.expert_tokens : GPU_MIN_TILE;
+}
+
+// Each expert may end with a tile that is not full.
+static int gemm_most_tiles(const gpu_scheduler *s, const feed_forward *f) {
+    int n_choices = s->n_rows * f->n_used;
+    return n_choices / gemm_expert_tile(s, f) + min_int(f->n_experts, n_choices);
+}
+
+// Starts a GEMM by `w`. With `up` it is a GPU_FFN_UP whose gate is `w`. The caller sets where the
+// results go.
+static gpu_dispatch gemm_begin(gpu_scheduler *s, const weight *w, const weight *up) {
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_gemm), .count = {0, 0, 1}};
+    gpu_variant *v = &d.variant;
+    gpu_variant_add(v, w);
+    gpu_variant_add(v, up);
+    // The largest tile needs matrix units, and leaves too few registers to fetch F32 weights or two
+    // formats. A narrow matrix needs small tiles to have enough workgroups.
+    bool is_narrow = w->n_out <= 256, may_be_large = s->adapter->has_matrix &&
+                                                     v->formats[0] != FORMAT_F32 &&
+                                                     v->formats[1] == GPU_NO_FORMAT;
+    v->mode = up ? GPU_FFN_UP : GPU_STORE;
+    v->cap = float_to_bits(op_cap(s->plan, s->op));
+    if (up) v->activation = s->op->feed_forward->activation;
+    v->outputs = is_narrow ? 64 : 128;
+    v->tokens = may_be_large && s->n_rows > 192 ? s->adapter->tuning.gemm_tokens : 64;
+    if (is_narrow || s->n_rows <= 32) v->tokens = 32;
+    d.count[0] = divide_up(w->n_out, (int)v->outputs / (up ? 2 : 1));
+    d.count[1] = divide_up(s->n_rows, (int)v->tokens);
+    d.load = schedule_product_load(s, w, s->n_rows) + schedule_product_load(s, up, s->n_rows);
+    d.arguments.gemm = (gpu_gemm){.x = schedule_reads_all(s, GPU_HALVES),
+                                  .scales = schedule_reads_all(s, GPU_SCALES),
+                                  .slabs = {schedule_slabs(s, w), up ? schedule_slabs(s, up) : 0},
+                                  .x_stride = gpu_padded(s->op->in[0].width),
+                                  .n_rows = s->n_rows,
+                                  .n_out = gpu_padded(w->n_out),
+                                  .expert_slabs = gpu_expert_slabs(w)};
+    return d;
+}
+
+// Makes a GEMM a grouped one, which takes its tokens from the choices sorted by expert.
+static void gemm_by_expert(gpu_scheduler *s, gpu_dispatch *d, const feed_forward *f) {
+    d->variant.tokens = gemm_expert_tile(s, f);
+    d->count[1] = gemm_most_tiles(s, f);
+    d->load *= (double)d->count[1] * d->variant.tokens / s->n_rows;
+    d->arguments.gemm.tiles = schedule_reads_all(s, GPU_TILES);
+    d->arguments.gemm.sorted = schedule_reads_all(s, GPU_SORTED);
+}
+
+static void gemm_finish(gpu_scheduler *s, gpu_dispatch d, slice out) {
+    if (s->op->adds) d.variant.mode = GPU_ADD;
+    d.variant.compact = schedule_compact(s, (slice){0}, out);
+    d.arguments.gemm.y = schedule_writes(s, out);
+    d.arguments.gemm.y_stride = schedule_stride(s, out);
+    schedule_dispatch(s, d);
+}
+
+static void gemm_sort(gpu_scheduler *s, const feed_forward *f) {
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_sort), .count = {1, 1, 1}};
+    d.variant.size = f->n_experts;
+    d.variant.tokens = gemm_expert_tile(s, f);
+    d.arguments.sort = (gpu_sort){.choices = schedule_reads_all(s, GPU_CHOICES),
+                                  .sorted = schedule_writes_all(s, GPU_SORTED),
+                                  .tiles = schedule_writes_all(s, GPU_TILES),
+                                  .n_rows = s->n_rows,
+                                  .n_used = f->n_used,
+                                  .n_tiles = gemm_most_tiles(s, f)};
+    schedule_dispatch(s, d);
+}
+
+void gemm_matmul(gpu_scheduler *s) {
+    const op *o = s->op;
+    gemm_prepare(s);
+    for (int i = 0; i < o->n_matrices; i++) {
+        const weight *w = o->matrices[i];
+        gpu_dispatch d = gemm_begin(s, w, NULL);
+        d.count[2] = w->n_experts;
+        d.load *= w->n_experts;
+        d.arguments.gemm.x_slot = w->n_in;
+        d.arguments.gemm.y_slot = w->n_out;
+        gemm_finish(s, d, o->out[i]);
+    }
+}
+
+void gemm_ffn_up(gpu_scheduler *s) {
+    const feed_forward *f = s->op->feed_forward;
+    slice out = s->op->out[0];
+    int n_dense = plan_expert_column(f, 0);
+    if (f->n_used) gemm_sort(s, f);
+
+    // The op before is the router, which has usually prepared the same input.
+    if (!f->n_used || s->op[-1].norm != s->op->norm) gemm_prepare(s);
+    if (n_dense > 0)
+        gemm_finish(s, gemm_begin(s, f->dense.gate, f->dense.up),
+                    (slice){out.buffer, out.first, n_dense});
+    if (!f->n_used) return;
+    gpu_dispatch d = gemm_begin(s, f->routed.gate, f->routed.up);
+    gemm_by_expert(s, &d, f);
+    d.arguments.gemm.y_slot = gpu_expert_width(f);
+    gemm_finish(s, d, (slice){out.buffer, out.first + n_dense, out.width - n_dense});
+}
+
+// Schedules the routed or the dense down projection into the scratch buffer, where each row has the
+// outputs of its choices side by side.
+static void gemm_down(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
+    int width = gpu_padded(s->op->out[0].width), dense_at = f->n_used * width;
+    gpu_dispatch d = gemm_begin(s, (is_routed ? f->routed : f->dense).down, NULL);
+    gpu_gemm *a = &d.arguments.gemm;
+    if (is_routed) {
+        gemm_by_expert(s, &d, f);
+        a->x += 2 * (uint64_t)plan_expert_column(f, 0);
+        a->x_slot = gpu_expert_width(f);
+        a->y_slot = width;
+    }
+    a->y = schedule_access(s, is_routed ? (gpu_access){GPU_SCRATCH, 0, dense_at, true}
+                                        : (gpu_access){GPU_SCRATCH, dense_at, INT_MAX, true});
+    a->y_stride = dense_at + width;
+    d.variant.compact = GPU_COMPACT_OUTPUT;
+    schedule_dispatch(s, d);
+}
+
+void gemm_ffn_down(gpu_scheduler *s) {
+    const feed_forward *f = s->op->feed_forward;
+    gemm_prepare(s);
+    if (f->dense.down) gemm_down(s, f, false);
+    gemm_down(s, f, true);
+}
+
+#endif
+
+// ==== src/vulkan/schedule_matvec.c
+// schedule_matvec.c: the mat-vec dispatches of the matmul and FFN ops, for up to GPU_FEW_ROWS rows.
+// One dispatch has all of an op's matrices.
+
+#ifdef INFER_VULKAN
+
+enum { MATVEC_THREADS = 256, MATVEC_MOST_ROWS = 128 }; // of a workgroup
+
+// Starts a dispatch that multiplies by `n` matrices, of which some may be NULL.
+static gpu_dispatch matvec_begin(const gpu_scheduler *s, gpu_shader shader,
+                                 const weight *const *matrices, int n) {
+    gpu_dispatch d = {.variant = gpu_variant_of(shader), .count = {0, 1, 1}};
+    gpu_variant *v = &d.variant;
+    for (v->tokens = 1; (int)v->tokens < s->n_rows;) v->tokens *= 2;
+
+    // With more tokens, their products outweigh the unpacking that a long run saves.
+    v->run = v->tokens <= 2 ? (uint32_t)s->adapter->tuning.run : 1;
+    for (int i = 0; i < n; i++) {
+        if (!matrices[i]) continue;
+        gpu_variant_add(v, matrices[i]);
+        while (divide_up(matrices[i]->n_in, GROUP) % v->run) v->run /= 2;
+    }
+    return d;
+}
+
+// The groups that a thread fetches at once; run_groups in matvec.glsl agrees.
+static int gpu_run_groups(const format *f, uint32_t run) {
+    if (!f->code_bits || format_codebook(f->id)) return 1;
+    if (f->block_weights > GROUP) return run == 8 ? 8 : 1;
+    return min_int((int)run, 4);
+}
+
+// Chooses how many rows of weights a workgroup takes, from `least` on. More rows share the staging
+// of the input, and leave fewer threads for each. `n_rows` is the total, and `n_in` their length.
+static uint32_t matvec_rows(const gpu_scheduler *s, const gpu_variant *v, const weight *w, int n_in,
+                            int n_rows, int least) {
+    const int n_runs = divide_up(n_in, GROUP) / gpu_run_groups(w->format, v->run);
+    int rows = least;
+    for (; rows < MATVEC_MOST_ROWS; rows *= 2) {
+        const bool has_idle_threads = MATVEC_THREADS / rows > n_runs;
+        if (!has_idle_threads && n_rows / (2 * rows) < s->adapter->tuning.matvec_workgroups) break;
+    }
+    return (uint32_t)rows;
+}
+
+static uint32_t matvec_first_slab(const gpu_scheduler *s, const weight *w) {
+    return w ? s->places->first_slab[w->id] : 0;
+}
+
+void matvec_matmul(gpu_scheduler *s) {
+    const op *o = s->op;
+    const weight *first = o->matrices[0];
+    slice out = o->out[0], last = o->out[o->n_matrices - 1];
+    out.width = last.first + last.width - out.first;
+    gpu_dispatch d = matvec_begin(s, SHADER_matvec, o->matrices, o->n_matrices);
+    gpu_variant *v = &d.variant;
+    v->mode = o->adds ? GPU_ADD : GPU_STORE;
+    v->cap = float_to_bits(op_cap(s->plan, o));
+    v->size = o->n_matrices;
+    v->outputs = matvec_rows(s, v, first, first->n_in, out.width, GPU_PANEL_ROWS);
+    d.count[2] = first->n_experts;
+    d.arguments.matvec = (gpu_matvec){.from = schedule_input(s, v),
+                                      .slabs = s->places->slabs,
+                                      .y = schedule_writes(s, out),
+                                      .stride = schedule_stride(s, out),
+                                      .n_rows = s->n_rows,
+                                      .expert_slabs = gpu_expert_slabs(first)};
+    for (int i = 0; i < o->n_matrices; i++) {
+        const weight *w = o->matrices[i];
+        d.arguments.matvec.parts[i] = matvec_first_slab(s, w);
+        d.arguments.matvec.ends[i] = o->out[i].first + gpu_padded(w->n_out) - out.first;
+        d.count[0] += divide_up(gpu_padded(w->n_out), (int)v->outputs);
+        d.load += schedule_product_load(s, w, s->n_rows * w->n_experts);
+    }
+    schedule_dispatch(s, d);
+}
+
+// Starts a dispatch of experts.comp or combine.comp, by `n` matrices of each branch. The caller
+// sets the workgroups, and where the results go.
+static gpu_dispatch matvec_begin_experts(gpu_scheduler *s, gpu_shader shader,
+                                         const weight *const *routed, const weight *const *dense,
+                                         int n) {
+    const feed_forward *f = s->op->feed_forward;
+    const weight *const matrices[] = {routed[0], routed[n - 1], dense[0], dense[n - 1]};
+    gpu_dispatch d = matvec_begin(s, shader, matrices, 4);
+    gpu_experts *a = &d.arguments.experts;
+    d.variant.size = gpu_expert_width(f);
+    d.variant.n_used = f->n_used;
+    *a = (gpu_experts){.from = schedule_input(s, &d.variant),
+                       .route.n_rows = s->n_rows,
+                       .slabs = s->places->slabs,
+                       .n_dense = plan_expert_column(f, 0)};
+    for (int i = 0; i < n; i++) {
+        a->routed[i] = matvec_first_slab(s, routed[i]);
+        a->dense[i] = matvec_first_slab(s, dense[i]);
+        d.load += schedule_product_load(s, routed[i], s->n_rows * f->n_used) +
+                  schedule_product_load(s, dense[i], s->n_rows);
+    }
+    return d;
+}
+
+// Sets the workgroups of experts.comp: those of the dense branch, and those of every choice.
+static void matvec_count_branches(const gpu_scheduler *s, gpu_dispatch *d, int n_dense,
+                                  int n_routed) {
+    const int outputs = (int)d->variant.outputs;
+    d->count[0] = divide_up(n_dense, outputs) +
+                  s->n_rows * s->op->feed_forward->n_used * divide_up(n_routed, outputs);
+}
+
+void matvec_ffn_up(gpu_scheduler *s, bool routes) {
+    const feed_forward *f = s->op->feed_forward;
+    const slice out = s->op->out[0];
+    const weight *const routed[] = {f->routed.gate, f->routed.up};
+    const weight *const dense[] = {f->dense.gate, f->dense.up};
+    const weight *most = f->n_used ? f->routed.up : f->dense.up;
+    gpu_dispatch d = matvec_begin_experts(s, SHADER_experts, routed, dense, 2);
+    gpu_experts *a = &d.arguments.experts;
+    gpu_variant *v = &d.variant;
+    v->mode = GPU_FFN_UP;
+    v->activation = f->activation;
+    v->outputs = matvec_rows(s, v, most, most->n_in, 2 * out.width, 2 * GPU_PANEL_ROWS) / 2;
+    matvec_count_branches(s, &d, plan_expert_column(f, 0), gpu_expert_width(f));
+    if (routes)
+        a->route = schedule_router(s, v);
+    else if (f->n_used)
+        a->route.choices = schedule_reads_all(s, GPU_CHOICES);
+    a->y = schedule_writes(s, out);
+    a->stride = schedule_stride(s, out);
+    schedule_dispatch(s, d);
+}
+
+void matvec_ffn_down(gpu_scheduler *s) {
+    const feed_forward *f = s->op->feed_forward;
+    const weight *down = f->routed.down;
+    const int width = gpu_padded(down->n_out);
+    gpu_dispatch d = matvec_begin_experts(s, SHADER_experts, &f->routed.down, &f->dense.down, 1);
+    gpu_experts *a = &d.arguments.experts;
+    d.variant.outputs =
+        matvec_rows(s, &d.variant, down, down->n_in, f->n_used * width, GPU_PANEL_ROWS);
+    matvec_count_branches(s, &d, f->dense.down ? width : 0, width);
+    a->route.choices = schedule_reads_all(s, GPU_CHOICES);
+    a->y = schedule_writes_all(s, GPU_SCRATCH);
+    a->stride = width;
+    schedule_dispatch(s, d);
+}
+
+void matvec_combine(gpu_scheduler *s) {
+    const feed_forward *f = s->op->feed_forward;
+    const weight *down = f->routed.down;
+    const int width = gpu_padded(down->n_out);
+    gpu_dispatch d = matvec_begin_experts(s, SHADER_combine, &f->routed.down, &f->dense.down, 1);
+    gpu_experts *a = &d.arguments.experts;
+    d.variant.mode = s->op->adds ? GPU_ADD : GPU_STORE;
+    d.variant.outputs =
+        matvec_rows(s, &d.variant, down, f->n_used * gpu_expert_width(f), width, GPU_PANEL_ROWS);
+    d.count[0] = divide_up(width, (int)d.variant.outputs);
+    a->routed[1] = down->bias || (f->dense.down && f->dense.down->bias);
+    a->route.choices = schedule_reads_all(s, GPU_CHOICES);
+    a->y = schedule_writes(s, s->op->out[0]);
+    a->stride = width;
+    schedule_dispatch(s, d);
 }
 
 #endif
@@ -18870,7 +19358,7 @@ static void schedule_keep_outputs(gpu_scheduler *s) {
     schedule_dispatch(s, d);
 }
 
-// ---- The delta net. Its convolved rows are in the scratch buffer, laid out as the op's input.
+// ---- The delta net. Its shaders do OP_CONVOLVE within OP_DELTA_RULE, whose input is the same.
 
 static gpu_delta schedule_delta(gpu_scheduler *s) {
     const delta_net *d = &s->op->block->delta_net;
@@ -18894,20 +19382,10 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
                    .beta = in[3].first - in[0].first,
                    .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
+    for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, in[i]);
+    a.x = schedule_reads(s, in[0]);
     schedule_writes_all(s, GPU_STATE);
     return a;
-}
-
-static void schedule_convolve(gpu_scheduler *s) {
-    const delta_net *net = &s->op->block->delta_net;
-    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_convolve),
-                      .arguments.delta = schedule_delta(s),
-                      .count = {delta_net_heads(net), schedule_runs(s, 1, GPU_CONVOLVE_ROWS), 1}};
-    d.variant.size = d.variant.outputs = net->head_size;
-    for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, s->op->in[i]);
-    d.arguments.delta.x = schedule_reads(s, s->op->in[0]);
-    d.arguments.delta.y = schedule_writes_all(s, GPU_SCRATCH);
-    schedule_dispatch(s, d);
 }
 
 static void schedule_delta_rule(gpu_scheduler *s) {
@@ -18920,8 +19398,17 @@ static void schedule_delta_rule(gpu_scheduler *s) {
                       .load = schedule_load(s, 16 * n_floats * s->n_rows, // with no matrix units
                                             8 * n_floats * s->pass.n_spans)};
     d.variant.size = net->head_size;
-    d.arguments.delta.x = schedule_reads_all(s, GPU_SCRATCH);
+    d.variant.tokens = s->n_rows == 1 ? 1 : GPU_FEW_ROWS;
+    d.variant.compact = schedule_compact(s, s->op->in[0], out);
     d.arguments.delta.y = schedule_writes(s, out);
+    schedule_dispatch(s, d);
+
+    d = (gpu_dispatch){
+        .variant = gpu_variant_of(SHADER_conv_history),
+        .arguments.delta = schedule_delta(s),
+        .count = {divide_up(delta_net_heads(net) * net->head_size, 256), s->pass.n_spans, 1}};
+    d.variant.size = net->head_size;
+    d.variant.compact = schedule_compact(s, s->op->in[0], (slice){0});
     schedule_dispatch(s, d);
 }
 
@@ -18938,7 +19425,7 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_MATMUL: schedule_matmul(s); break;
         case OP_ROPE_STORE: schedule_rope_store(s); break;
         case OP_ATTEND: schedule_attend(s); break;
-        case OP_CONVOLVE: schedule_convolve(s); break;
+        case OP_CONVOLVE: break;
         case OP_DELTA_RULE: schedule_delta_rule(s); break;
         case OP_FFN_UP: schedule_ffn_up(s); break;
         case OP_FFN_DOWN: schedule_ffn_down(s); break;
@@ -18954,14 +19441,12 @@ void gpu_schedule(gpu_scheduler *s) {
 #endif
 
 // ==== src/vulkan/schedule_products.c
-// schedule_products.c: the dispatches of the matmul and FFN ops. Up to GPU_FEW_ROWS rows, an op is
-// one mat-vec. For more, one dispatch converts the input to f16, and each matrix gets a GEMM.
+// schedule_products.c: the matmul, FFN and norm ops. Their products are mat-vecs for up to
+// GPU_FEW_ROWS rows (schedule_matvec.c), and GEMMs for more (schedule_gemm.c).
 
 #ifdef INFER_VULKAN
 
-static bool products_are_few(const gpu_scheduler *s) { return s->n_rows <= GPU_FEW_ROWS; }
-
-static gpu_input products_input(gpu_scheduler *s, gpu_variant *v) {
+gpu_input schedule_input(gpu_scheduler *s, gpu_variant *v) {
     const op *o = s->op;
     slice x = o->in[0], gates = o->gate || o->kind == OP_NORM ? o->in[1] : (slice){0};
     v->gate = o->gate;
@@ -18975,265 +19460,86 @@ static gpu_input products_input(gpu_scheduler *s, gpu_variant *v) {
                        .epsilon = s->plan->net->norm_epsilon};
 }
 
-// Returns the load of multiplying `n_tokens` by a weight. In a MoE, each token reads at most one
-// expert's matrix.
-static double products_load(const gpu_scheduler *s, const weight *w, int n_tokens) {
+// In a MoE, each token reads at most one expert's matrix.
+double schedule_product_load(const gpu_scheduler *s, const weight *w, int n_tokens) {
     if (!w) return 0;
     double bytes = (double)weight_bytes(w) * fmin((double)n_tokens / w->n_experts, 1);
     return schedule_load(s, (double)w->n_in * w->n_out * n_tokens, bytes);
 }
 
-// ---- Mat-vec, for a few rows
-
-// One workgroup handles all the tokens, except in a MoE, where each token has its own experts.
-static gpu_dispatch products_begin_matvec(gpu_scheduler *s, uint32_t mode, slice out, int n_used) {
-    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_matvec),
-                      .count = {0, n_used ? s->n_rows : 1, 1}};
-    // A workgroup takes two panels of a tall matrix. Otherwise it takes one, to have enough
-    // workgroups.
-    bool is_tall = (mode == GPU_STORE || mode == GPU_ADD) && out.width > 4096;
-    d.variant.mode = mode;
-    d.variant.cap = float_to_bits(op_cap(s->plan, s->op));
-    if (mode == GPU_FFN_UP) d.variant.activation = s->op->feed_forward->activation;
-    d.variant.tokens = n_used ? 1 : s->n_rows;
-    d.variant.outputs = (is_tall ? 2 : 1) * GPU_PANEL_ROWS;
-    d.count[0] = gpu_padded(out.width) / d.variant.outputs;
-    d.arguments.matvec = (gpu_matvec){.from = products_input(s, &d.variant),
-                                      .slabs = s->places->slabs,
-                                      .choices = n_used ? schedule_reads_all(s, GPU_CHOICES) : 0,
-                                      .y = schedule_writes(s, out),
-                                      .stride = schedule_stride(s, out),
-                                      .n_used = n_used};
-    return d;
+void schedule_matmul(gpu_scheduler *s) {
+    if (schedule_is_few(s))
+        matvec_matmul(s);
+    else
+        gemm_matmul(s);
 }
 
-static void products_add_part(gpu_scheduler *s, gpu_dispatch *d, int part, const weight *w,
-                              int n_used) {
-    if (!w) return;
-    gpu_variant_add(&d->variant, w);
-    d->arguments.matvec.parts[part] = s->places->first_slab[w->id];
-    d->arguments.matvec.expert_slabs = gpu_expert_slabs(w); // the routed parts come last
-    d->load += products_load(s, w, s->n_rows * n_used);
-}
+// ---- Feed-forward
 
-static void products_matmul_few(gpu_scheduler *s) {
-    const op *o = s->op;
-    slice out = o->out[0], last = o->out[o->n_matrices - 1];
-    out.width = last.first + last.width - out.first;
-    gpu_dispatch d = products_begin_matvec(s, o->adds ? GPU_ADD : GPU_STORE, out, 0);
-    d.count[2] = o->matrices[0]->n_experts;
-    d.count[0] = gpu_padded(out.width) / d.count[2] / d.variant.outputs;
-    for (int i = 0; i < o->n_matrices; i++) {
-        products_add_part(s, &d, i, o->matrices[i], (int)d.count[2]);
-        d.arguments.matvec.ends[i] =
-            o->out[i].first + gpu_padded(o->matrices[i]->n_out) - out.first;
-    }
-    schedule_dispatch(s, d);
-}
-
-static int products_expert_width(const feed_forward *f) {
-    return f->n_used ? gpu_padded(f->routed.up->n_out) : 0;
-}
-
-// `matrices` are the dense ones, then as many routed ones.
-static void products_experts_few(gpu_scheduler *s, uint32_t mode, const weight *const *matrices,
-                                 int n) {
+gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v) {
     const feed_forward *f = s->op->feed_forward;
-    gpu_dispatch d = products_begin_matvec(s, mode, s->op->out[0], f->n_used);
-    d.variant.size = products_expert_width(f);
-    d.arguments.matvec.ends[0] = plan_expert_column(f, 0);
-    for (int i = 0; i < n; i++) products_add_part(s, &d, i, matrices[i], i < n / 2 ? 1 : f->n_used);
+    v->n_experts = f->n_experts;
+    v->n_used = f->n_used;
+    v->has_sigmoid = f->has_sigmoid;
+    v->score_scale = float_to_bits(f->score_scale);
+    v->routed_scale = float_to_bits(f->routed_scale);
+    return (gpu_route){.scores = schedule_reads(s, s->op->in[2]),
+                       .dense_scores = schedule_reads(s, s->op->in[3]),
+                       .choices = schedule_writes_all(s, GPU_CHOICES),
+                       .bias = schedule_vector(s, f->choice_bias),
+                       .expert_scales = schedule_vector(s, f->expert_scales),
+                       .stride = schedule_stride(s, s->op->in[2]),
+                       .n_rows = s->n_rows};
+}
+
+static void products_route(gpu_scheduler *s) {
+    const feed_forward *f = s->op->feed_forward;
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_route), .count = {1, s->n_rows, 1}};
+    d.load = schedule_load(s, 32.0 * s->n_rows * f->n_experts * f->n_used, 0);
+    d.arguments.route = schedule_router(s, &d.variant);
     schedule_dispatch(s, d);
 }
 
-// ---- GEMM, for many rows
-
-static void products_prepare(gpu_scheduler *s) {
-    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
-    d.variant.mode = GPU_TO_HALVES;
-    d.arguments.prepare = (gpu_prepare){.from = products_input(s, &d.variant),
-                                        .y = schedule_writes_all(s, GPU_HALVES),
-                                        .scales = schedule_writes_all(s, GPU_SCALES),
-                                        .stride = gpu_padded(s->op->in[0].width)};
-    schedule_dispatch(s, d);
+void schedule_ffn_up(gpu_scheduler *s) {
+    const bool needs_routing = s->op->feed_forward->n_used > 0;
+    if (needs_routing && s->n_rows > 1) products_route(s);
+    if (schedule_is_few(s))
+        matvec_ffn_up(s, needs_routing && s->n_rows == 1);
+    else
+        gemm_ffn_up(s);
 }
 
-static int products_expert_tile(const gpu_scheduler *s, const feed_forward *f) {
-    return s->n_rows * f->n_used > 16 * f->n_experts ? 2 * GPU_MIN_TILE : GPU_MIN_TILE;
-}
-
-// Each expert may end with a tile that is not full.
-static int products_most_tiles(const gpu_scheduler *s, const feed_forward *f) {
-    int n_choices = s->n_rows * f->n_used;
-    return n_choices / products_expert_tile(s, f) + min_int(f->n_experts, n_choices);
-}
-
-// Starts a GEMM by `w`. With `up` it is a GPU_FFN_UP whose gate is `w`. The caller sets where the
-// results go.
-static gpu_dispatch products_begin_gemm(gpu_scheduler *s, const weight *w, const weight *up) {
-    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_gemm), .count = {0, 0, 1}};
-    gpu_variant *v = &d.variant;
-    gpu_variant_add(v, w);
-    gpu_variant_add(v, up);
-    // The largest tile needs matrix units, and leaves too few registers to fetch F32 weights or two
-    // formats. A narrow matrix needs small tiles to have enough workgroups.
-    bool is_narrow = w->n_out <= 256, may_be_large = s->has_matrix && v->formats[0] != FORMAT_F32 &&
-                                                     v->formats[1] == GPU_NO_FORMAT;
-    v->mode = up ? GPU_FFN_UP : GPU_STORE;
-    v->cap = float_to_bits(op_cap(s->plan, s->op));
-    if (up) v->activation = s->op->feed_forward->activation;
-    v->outputs = is_narrow ? 64 : 128;
-    v->tokens = may_be_large && s->n_rows > 192 ? 128 : 64;
-    if (is_narrow || s->n_rows <= 32) v->tokens = 32;
-    d.count[0] = divide_up(w->n_out, (int)v->outputs / (up ? 2 : 1));
-    d.count[1] = divide_up(s->n_rows, (int)v->tokens);
-    d.load = products_load(s, w, s->n_rows) + products_load(s, up, s->n_rows);
-    d.arguments.gemm = (gpu_gemm){.x = schedule_reads_all(s, GPU_HALVES),
-                                  .scales = schedule_reads_all(s, GPU_SCALES),
-                                  .slabs = {schedule_slabs(s, w), up ? schedule_slabs(s, up) : 0},
-                                  .x_stride = gpu_padded(s->op->in[0].width),
-                                  .n_rows = s->n_rows,
-                                  .n_out = gpu_padded(w->n_out),
-                                  .expert_slabs = gpu_expert_slabs(w)};
-    return d;
-}
-
-// Makes a GEMM a grouped one, which takes its tokens from the choices sorted by expert.
-static void products_by_expert(gpu_scheduler *s, gpu_dispatch *d, const feed_forward *f) {
-    d->variant.tokens = products_expert_tile(s, f);
-    d->count[1] = products_most_tiles(s, f);
-    d->load *= (double)d->count[1] * d->variant.tokens / s->n_rows;
-    d->arguments.gemm.tiles = schedule_reads_all(s, GPU_TILES);
-    d->arguments.gemm.sorted = schedule_reads_all(s, GPU_SORTED);
-}
-
-static void products_finish_gemm(gpu_scheduler *s, gpu_dispatch d, slice out) {
-    if (s->op->adds) d.variant.mode = GPU_ADD;
-    d.arguments.gemm.y = schedule_writes(s, out);
-    d.arguments.gemm.y_stride = schedule_stride(s, out);
-    schedule_dispatch(s, d);
-}
-
-static void products_sort(gpu_scheduler *s, const feed_forward *f) {
-    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_sort), .count = {1, 1, 1}};
-    d.variant.size = f->n_experts;
-    d.variant.tokens = products_expert_tile(s, f);
-    d.arguments.sort = (gpu_sort){.choices = schedule_reads_all(s, GPU_CHOICES),
-                                  .sorted = schedule_writes_all(s, GPU_SORTED),
-                                  .tiles = schedule_writes_all(s, GPU_TILES),
-                                  .n_rows = s->n_rows,
-                                  .n_used = f->n_used,
-                                  .n_tiles = products_most_tiles(s, f)};
-    schedule_dispatch(s, d);
-}
-
-static void products_ffn_up_many(gpu_scheduler *s, const feed_forward *f) {
-    slice out = s->op->out[0];
-    int n_dense = plan_expert_column(f, 0);
-    if (f->n_used) products_sort(s, f);
-    products_prepare(s);
-    if (n_dense > 0)
-        products_finish_gemm(s, products_begin_gemm(s, f->dense.gate, f->dense.up),
-                             (slice){out.buffer, out.first, n_dense});
-    if (!f->n_used) return;
-    gpu_dispatch d = products_begin_gemm(s, f->routed.gate, f->routed.up);
-    products_by_expert(s, &d, f);
-    d.arguments.gemm.y_slot = products_expert_width(f);
-    products_finish_gemm(s, d, (slice){out.buffer, out.first + n_dense, out.width - n_dense});
-}
-
-// Schedules the routed or the dense down projection into the scratch buffer, where each row has the
-// outputs of its choices side by side.
-static void products_down_many(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
-    int width = gpu_padded(s->op->out[0].width), dense_at = f->n_used * width;
-    gpu_dispatch d = products_begin_gemm(s, (is_routed ? f->routed : f->dense).down, NULL);
-    gpu_gemm *a = &d.arguments.gemm;
-    if (is_routed) {
-        products_by_expert(s, &d, f);
-        a->x += 2 * (uint64_t)plan_expert_column(f, 0);
-        a->x_slot = products_expert_width(f);
-        a->y_slot = width;
-    }
-    a->y = schedule_access(s, is_routed ? (gpu_access){GPU_SCRATCH, 0, dense_at, true}
-                                        : (gpu_access){GPU_SCRATCH, dense_at, INT_MAX, true});
-    a->y_stride = dense_at + width;
-    schedule_dispatch(s, d);
-}
-
-static void products_ffn_down_many(gpu_scheduler *s, const feed_forward *f) {
-    slice out = s->op->out[0];
-    bool has_dense = f->dense.down != NULL;
-    products_prepare(s);
-    if (has_dense) products_down_many(s, f, false);
-    products_down_many(s, f, true);
+// Sums the down projections that are in the scratch buffer.
+static void products_gather(gpu_scheduler *s) {
+    const feed_forward *f = s->op->feed_forward;
+    const slice out = s->op->out[0];
     gpu_dispatch d = {.variant = gpu_variant_of(SHADER_gather),
                       .count = {divide_up(out.width, 256), s->n_rows, 1}};
     d.variant.mode = s->op->adds ? GPU_ADD : GPU_STORE;
+    d.variant.compact = schedule_is_few(s) ? 0 : GPU_COMPACT_INPUT;
     d.arguments.gather = (gpu_gather){.x = schedule_reads_all(s, GPU_SCRATCH),
                                       .choices = schedule_reads_all(s, GPU_CHOICES),
                                       .y = schedule_writes(s, out),
                                       .stride = schedule_stride(s, out),
                                       .width = gpu_padded(out.width),
                                       .n_used = f->n_used,
-                                      .n_added = has_dense ? f->n_used + 1 : f->n_used};
+                                      .n_added = f->dense.down ? f->n_used + 1 : f->n_used};
     schedule_dispatch(s, d);
-}
-
-// ---- The ops
-
-void schedule_matmul(gpu_scheduler *s) {
-    const op *o = s->op;
-    if (products_are_few(s)) {
-        products_matmul_few(s);
-        return;
-    }
-    products_prepare(s);
-    for (int i = 0; i < o->n_matrices; i++) {
-        const weight *w = o->matrices[i];
-        gpu_dispatch d = products_begin_gemm(s, w, NULL);
-        d.count[2] = w->n_experts;
-        d.load *= w->n_experts;
-        d.arguments.gemm.x_slot = w->n_in;
-        d.arguments.gemm.y_slot = w->n_out;
-        products_finish_gemm(s, d, o->out[i]);
-    }
-}
-
-static void products_route(gpu_scheduler *s, const feed_forward *f) {
-    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_route), .count = {1, s->n_rows, 1}};
-    d.variant.size = f->n_experts;
-    d.load = schedule_load(s, (double)s->n_rows * f->n_experts * f->n_experts, 0);
-    d.arguments.route = (gpu_route){.scores = schedule_reads(s, s->op->in[2]),
-                                    .dense_scores = schedule_reads(s, s->op->in[3]),
-                                    .choices = schedule_writes_all(s, GPU_CHOICES),
-                                    .bias = schedule_vector(s, f->choice_bias),
-                                    .expert_scales = schedule_vector(s, f->expert_scales),
-                                    .stride = schedule_stride(s, s->op->in[2]),
-                                    .n_used = f->n_used,
-                                    .has_sigmoid = f->has_sigmoid,
-                                    .score_scale = f->score_scale,
-                                    .scale = f->routed_scale};
-    schedule_dispatch(s, d);
-}
-
-void schedule_ffn_up(gpu_scheduler *s) {
-    const feed_forward *f = s->op->feed_forward;
-    const weight *const matrices[4] = {f->dense.gate, f->dense.up, f->routed.gate, f->routed.up};
-    if (f->n_used) products_route(s, f);
-    if (products_are_few(s))
-        products_experts_few(s, GPU_FFN_UP, matrices, 4);
-    else
-        products_ffn_up_many(s, f);
 }
 
 void schedule_ffn_down(gpu_scheduler *s) {
-    const feed_forward *f = s->op->feed_forward;
-    const weight *const matrices[2] = {f->dense.down, f->routed.down};
-    if (products_are_few(s))
-        products_experts_few(s, s->op->adds ? GPU_FFN_DOWN_ADD : GPU_FFN_DOWN, matrices, 2);
+    if (s->n_rows == 1) {
+        matvec_combine(s);
+        return;
+    }
+    if (schedule_is_few(s))
+        matvec_ffn_down(s);
     else
-        products_ffn_down_many(s, f);
+        gemm_ffn_down(s);
+    products_gather(s);
 }
+
+// ---- Norms
 
 static uint32_t products_norm_mode(const op *o) {
     if (o->kind == OP_SQUARES) return GPU_SQUARES;
@@ -19247,8 +19553,9 @@ void schedule_norm(gpu_scheduler *s) {
     gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
     d.variant.mode = products_norm_mode(o);
     d.variant.size = o->factor ? 1 : 0;
+    d.variant.compact = schedule_compact(s, o->in[0], o->out[0]);
     d.arguments.prepare = (gpu_prepare){
-        .from = products_input(s, &d.variant),
+        .from = schedule_input(s, &d.variant),
         .y = is_hidden ? schedule_writes_all(s, GPU_HIDDEN) : schedule_writes(s, o->out[0]),
         .factor = schedule_vector(s, o->factor),
         .stride = schedule_stride(s, is_hidden ? o->in[0] : o->out[0])};
@@ -19348,7 +19655,7 @@ static void gpu_state_convert_tile(const gpu_state_piece *p, uint8_t *keys, bool
 
 // Converts a recurrent matrix or a convolution history. On the GPU, each 32 values of the matrix
 // are stored in runs of 16 keys (delta_rule.comp), and each channel's history is one quad
-// (convolve.comp).
+// (delta_net.glsl).
 static void gpu_state_convert_state(const gpu_state_piece *p, float *staged, bool is_inward) {
     const size_t n = (size_t)p->op->block->delta_net.head_size;
     for (size_t i = 0; i < (p->is_history ? CONV_TAPS - 1 : n) * n; i++) {
@@ -20564,6 +20871,7 @@ static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *
     for (int i = 0; i < 2; i++)
         if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
             return false;
+    if (o->kind == OP_CONVOLVE) return true; // a GPU convolves within OP_DELTA_RULE
     size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
     gpu_check_find_ties(c, o, n_rows, stride);
     gpu_check_judge(c, o, n_rows, stride);
@@ -20666,8 +20974,8 @@ static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *n
     bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
     if (!all || !plan_build(&c->plan, net, a, err)) return false;
     memset(all, true, (size_t)net->n_blocks);
-    const int *widths = c->plan.widths;
-    size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
+    size_t row = sizeof(float) * (size_t)net->n_vocab;
+    for (int i = 0; i < N_BUFFERS; i++) row += sizeof(float) * (size_t)c->plan.widths[i];
     node_config config = {
         .cpu = {.plan = &c->plan,
                 .blocks = all,

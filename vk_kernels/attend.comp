@@ -1,175 +1,262 @@
 // attend.comp: flash attention, for prefill and for decode. A workgroup has TOKENS queries that
 // share a KV head (GQA), one split of their keys, and OUTPUTS dimensions of the values. It reads
-// each of those keys once for all the queries, and leaves partial results for merge.comp.
+// each of those keys once for all the queries. In GPU_PARTIALS it leaves its results for merge.comp.
+//
+// The queries stay in shared memory. For each tile of 64 keys, each of four warps scores 16 of the
+// keys, and then sums a quarter of the values' dimensions. A warp stages what it needs in a strip
+// of its own, and fetches a step ahead, so the warps meet only before and after the softmax.
 #version 460
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
 ARGUMENTS(gpu_attend);
 
-const uint WARPS_ACROSS = TOKENS > 16 && N_WARPS == 4 ? 2 : 4;
-const uint WARPS_DOWN = MIN(N_WARPS / WARPS_ACROSS, TOKENS / 16);
-const uint DOWN = TOKENS / WARPS_DOWN / 16, ACROSS = 4 / WARPS_ACROSS;
-// Accumulator blocks 0 to SCORES - 1 hold the weighted values, and block SCORES the scores.
-const uint SCORES = OUTPUTS / GPU_KV_TILE, N_BLOCKS = SCORES + 1;
-
-// `tile` holds the left operand (queries or softmax weights), and from RIGHT on a square of the KV
-// cache. store_block overwrites both with a block's sums.
-const uint STRIDE = 9, RIGHT = TOKENS * STRIDE, FACTORS = RIGHT + GPU_KV_TILE * STRIDE;
-const uint SUM_STRIDE = 17;
-const uint PARTS = 128 / TOKENS, PART = GPU_KV_TILE / PARTS; // threads per query; keys per thread
-
-shared uvec4 tile[FACTORS + TOKENS * 4];
-shared float exchange[128];
-
 #include "kv.glsl"
+
+// A warp's dimensions of the values, and the steps in which it goes through a tile's.
+const uint WARP_DIMS = OUTPUTS / 4, OCTETS = WARP_DIMS / 8;
+const uint STEPS = OUTPUTS / 64, STEP_KEYS = GPU_KV_TILE / STEPS;
+
+// Columns of fragments below SCORES hold the weighted values, and column SCORES the scores.
+const uint WARPS_ACROSS = 4, WARPS_DOWN = MIN(N_WARPS / 4, TOKENS / 16);
+const uint DOWN = TOKENS / WARPS_DOWN / 16, SCORES = WARP_DIMS / 16, ACROSS = SCORES + 1;
+
+// `tile` holds the queries, the strips, the softmax weights and the factors that rescale the sums,
+// as gpu_attend_shared_bytes adds up. The strides avoid bank conflicts.
+const uint QUERY_STRIDE = 8 * KEY_SQUARES + 1, KEY_STRIDE = 9, SCORE_STRIDE = 5, WEIGHT_STRIDE = 9;
+const uint VALUE_STRIDE = STEP_KEYS / 8 + (STEP_KEYS > 16 ? 1 : 0), SUM_STRIDE = OUTPUTS / 4 + 1;
+const uint STRIPS = TOKENS * QUERY_STRIDE, STRIP = MAX(TOKENS, 32) * SCORE_STRIDE + 2;
+const uint WEIGHTS = STRIPS + 4 * STRIP, FACTORS = WEIGHTS + TOKENS * WEIGHT_STRIDE;
+
+shared uvec4 tile[MAX(FACTORS + TOKENS / 4, 16 * SUM_STRIDE)];
+shared vec2 totals[TOKENS];
+shared uint rescaled_until; // the end of the last tile in which some query's `top` moved
+
 #include "tiles.glsl"
 
-#define query (thread % TOKENS)
-#define part (thread / TOKENS)
+#define lane (thread % 32)
+#define staged_strip (STRIPS + thread / 32 * STRIP)
+#define warp_strip (STRIPS + warp % 4 * STRIP)
+
+// In the softmax, PARTS neighbouring threads share a query.
+const uint PARTS = TOKENS > 32 ? 2 : 4, PART_QUADS = GPU_KV_TILE / PARTS / 4;
+#define query (thread / PARTS)
+#define part (thread % PARTS)
+
+// A query's `top` follows its largest score only when that passes it by this much. The softmax
+// weights still fit halves, and most tiles then rescale nothing.
+const float SLACK = 4;
 
 Run run;
-uint kv_head;
-// The running maximum score of this thread's query, and the sum of the softmax weights of this
-// thread's part of the keys.
-float top = LOWEST, total = 0;
+uint kv_head, first_dimension;
+uint64_t kv_tile;
+float top = LOWEST, total = 0; // the sum is of this thread's part of the softmax weights
 
-// A thread fetches one octet (8 dimensions) of four neighbouring keys.
-uint64_t kv[N_SELECTED > 0 ? 4 : 1];
-uvec4 positions;
+// Orders a warp's use of its strip. A warp of several subgroups needs the workgroup's barrier.
+void warp_barrier() {
+    if (gl_SubgroupSize >= 32) subgroupBarrier();
+    else barrier();
+}
+
+// ---- Fetching and staging. A thread has one octet (8 dimensions) of four neighbouring positions.
+
+uvec4 fetched[4];
+
+void find_tile(uint key) {
+    if (N_SELECTED == 0) kv_tile = find_kv_tile(run.span, kv_head, min(key, run.end_key - 1) / GPU_KV_TILE);
+}
 
 // Positions before the window or after the last key may never have been written, and a weight of 0
 // times a NaN is a NaN, so the nearest visible key is read in their place. A sparse selection may
 // have come from another machine, so its positions are clamped too.
-void find_positions(uint first_key) {
-    positions = clamp(first_key + thread / 8 * 4 + uvec4(0, 1, 2, 3), find_keys(run, 0).x, run.end_key - 1);
-    if (N_SELECTED == 0) kv[0] = find_kv_tile(run.span, kv_head, min(first_key, run.end_key - 1) / GPU_KV_TILE);
-    [[unroll]] for (uint i = 0; i < 4 && N_SELECTED > 0; i++) {
-        uint within = run.first / ROW_QUERIES;
-        Floats selection = Floats(row_address(args.selections, run.span.first_row + within, args.stride));
-        positions[i] = min(uint(selection.at[positions[i]]), run.span.position + within);
-        kv[i % kv.length()] = find_kv_tile(run.span, kv_head, positions[i] / GPU_KV_TILE);
+void fetch_positions(uint format, uint first_key, uint square, uint octet) {
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uint position = clamp(first_key + i, find_keys(run, 0).x, run.end_key - 1);
+        if (N_SELECTED > 0) {
+            uint within = run.first / ROW_QUERIES;
+            uint64_t selection = row_address(args.selections, run.span.first_row + within, args.selection_stride);
+            position = min(uint(Floats(selection).at[position]), run.span.position + within);
+            kv_tile = find_kv_tile(run.span, kv_head, position / GPU_KV_TILE);
+        }
+        fetched[i] = fetch_octet(format, kv_tile + square, position, octet);
     }
 }
 
-uvec4 fetch_octet(uint format, uint square, uint i) {
-    return load_octet(format, kv[i % kv.length()] + square, positions[i], thread % 8);
+void fetch_keys(uint key, uint square) {
+    fetch_positions(KEY_FORMAT, key + thread / 8 * 4, key_square(square), thread % 8);
 }
 
-void stage_keys(uint square) {
+void fetch_values(uint key, uint step) {
+    uint octet = (first_dimension + thread / 32 * WARP_DIMS) / 8 + lane % OCTETS;
+    fetch_positions(VALUE_FORMAT, key + step * STEP_KEYS + lane / OCTETS * 4,
+                    value_square(min(octet / 8, VALUE_SQUARES - 1)), octet % 8);
+}
+
+void stage_queries() {
+    for (uint i = thread; i < TOKENS * 8 * KEY_SQUARES; i += THREADS) {
+        uint index = i / (8 * KEY_SQUARES), octet = i % (8 * KEY_SQUARES);
+        uvec2 place = find_query(run, kv_head, index);
+        tile[index * QUERY_STRIDE + octet] =
+            Quads(args.queries).at[(place.x * N_HEADS + place.y) * 8 * KEY_SQUARES + octet];
+    }
+}
+
+void stage_keys() {
     [[unroll]] for (uint i = 0; i < 4; i++)
-        tile[RIGHT + (thread / 8 * 4 + i) * STRIDE + thread % 8] = fetch_octet(KEY_FORMAT, key_square(square), i);
+        tile[staged_strip + (lane / 8 * 4 + i) * KEY_STRIDE + lane % 8] = decode_octet(KEY_FORMAT, fetched[i]);
+    warp_barrier();
 }
 
-// Values are summed over positions, so they are transposed as they are staged. Their dimensions are
-// permuted too, to avoid bank conflicts, and merge.comp undoes the permutation.
-void stage_values(uint square) {
-    uvec4 octets[4];
-    [[unroll]] for (uint i = 0; i < 4; i++) octets[i] = fetch_octet(VALUE_FORMAT, value_square(square), i);
+// The row of a warp's staged values that has one of its dimensions. This order avoids bank conflicts.
+uint value_row(uint dimension) { return dimension % 8 * OCTETS + dimension / 8; }
+
+// Values are summed over positions, so they are transposed as they are staged.
+void stage_values() {
+    [[unroll]] for (uint i = 0; i < 4; i++) fetched[i] = decode_octet(VALUE_FORMAT, fetched[i]);
     [[unroll]] for (uint n = 0; n < 16; n++) {
-        uint dimension = n / 2, first = octets[n % 2 * 2][n / 4], second = octets[n % 2 * 2 + 1][n / 4];
+        uint dimension = n / 2, first = fetched[n % 2 * 2][n / 4], second = fetched[n % 2 * 2 + 1][n / 4];
         uint pair = dimension % 2 == 0 ? (first & 0xffff) | second << 16 : first >> 16 | (second & 0xffff0000);
-        tile[RIGHT + (dimension * 8 + thread % 8) * STRIDE + thread / 16][thread / 8 % 2 * 2 + n % 2] = pair;
+        uint at = staged_strip + value_row(lane % OCTETS * 8 + dimension) * VALUE_STRIDE + lane / OCTETS / 2;
+        tile[at][lane / OCTETS % 2 * 2 + n % 2] = pair;
     }
+    warp_barrier();
 }
 
-void multiply_square(uint block) {
-    barrier();
+// ---- One tile of keys
+
+void multiply_keys(uint square) {
     if (warp_has_work())
-        multiply(block, warp_row * STRIDE, RIGHT + warp_column * STRIDE, STRIDE, 8, TOKENS);
-    barrier();
+        multiply(SCORES, 1, Operand(warp_row * QUERY_STRIDE + 8 * square, QUERY_STRIDE),
+                 Operand(warp_strip, KEY_STRIDE), 8, TOKENS);
+    warp_barrier();
 }
 
-void store_block(uint block) {
+void multiply_values(uint step) {
+    if (warp_has_work())
+        multiply(0, SCORES, Operand(WEIGHTS + warp_row * WEIGHT_STRIDE + step * STEP_KEYS / 8, WEIGHT_STRIDE),
+                 Operand(warp_strip, VALUE_STRIDE), STEP_KEYS / 8, TOKENS);
+    warp_barrier();
+}
+
+// Leaves the scores in the strips, and the first values in `fetched`.
+void score(uint key) {
+    clear_column(SCORES);
+    [[dont_unroll]] for (uint square = 0; square + 1 < KEY_SQUARES; square++) {
+        stage_keys();
+        fetch_keys(key, min(square + 1, KEY_SQUARES - 1));
+        multiply_keys(square);
+    }
+    stage_keys();
+    fetch_values(key, 0);
+    multiply_keys(KEY_SQUARES - 1);
     [[unroll]] for (uint i = 0; i < DOWN; i++)
         if (warp_has_work())
-            store_strip(block, i, (warp_row + 16 * i) * SUM_STRIDE + warp_column / 4, SUM_STRIDE);
-    barrier();
+            store_fragment(i, SCORES, warp_strip + (warp_row + 16 * i) * SCORE_STRIDE, SCORE_STRIDE);
 }
 
-void score() {
-    uvec2 place = find_query(run, kv_head, thread / PARTS);
-    uint start = (place.x * N_HEADS + place.y) * KEY_SQUARES * 8;
-    clear(SCORES);
-    [[dont_unroll]] for (uint square = 0; square < KEY_SQUARES; square++) {
-        [[unroll]] for (uint n = 0; n < 8; n += PARTS) {
-            uint i = n + thread % PARTS;
-            tile[thread / PARTS * STRIDE + i] = Quads(args.queries).at[start + 8 * square + i];
-        }
-        stage_keys(square);
-        multiply_square(SCORES);
+// Turns the scores into softmax weights, and stores the factor for each query's earlier sums.
+void online_softmax(uint key) {
+    const uvec2 seen = find_keys(run, query);
+    vec4 scores[PART_QUADS], tops = vec4(LOWEST);
+    [[unroll]] for (uint i = 0; i < PART_QUADS; i++) {
+        uint quad = part * PART_QUADS + i;
+        bvec4 is_seen = lessThan(key + 4 * quad + uvec4(0, 1, 2, 3) - seen.x, uvec4(seen.y - seen.x));
+        uvec4 bits = tile[STRIPS + (part * (PART_QUADS / 4) + i / 4) * STRIP + query * SCORE_STRIDE + i % 4];
+        scores[i] = mix(vec4(LOWEST), uintBitsToFloat(bits), is_seen);
+        tops = max(tops, scores[i]);
     }
-    store_block(SCORES);
-}
-
-// Turns the scores into softmax weights, and stores at FACTORS the factor that rescales each
-// query's earlier sums.
-void online_softmax(uint first_key) {
-    uvec2 seen = find_keys(run, query);
-    vec4 scores[PART / 4], largest = vec4(top);
-    [[unroll]] for (uint i = 0; i < PART / 4; i++) {
-        uint quad = part * PART / 4 + i;
-        bvec4 is_seen = lessThan(first_key + 4 * quad + uvec4(0, 1, 2, 3) - seen.x, uvec4(seen.y - seen.x));
-        scores[i] = mix(vec4(LOWEST), uintBitsToFloat(tile[query * SUM_STRIDE + quad]), is_seen);
-        largest = max(largest, scores[i]);
+    float largest = max(max(tops.x, tops.y), max(tops.z, tops.w)), shrink = 1;
+    [[unroll]] for (uint apart = 1; apart < PARTS; apart *= 2)
+        largest = max(largest, subgroupShuffleXor(largest, apart));
+    if (largest > top + SLACK) {
+        shrink = exp(top - largest);
+        top = largest;
+        atomicMax(rescaled_until, key + GPU_KV_TILE);
     }
-    exchange[thread] = max(max(largest.x, largest.y), max(largest.z, largest.w));
-    barrier();
-    float before = top;
-    [[unroll]] for (uint i = 0; i < PARTS; i++) top = max(top, exchange[i * TOKENS + query]);
-    float shrink = exp(before - top), shift = top == LOWEST ? 0 : top;
+    const float shift = top == LOWEST ? 0 : top;
     total *= shrink;
-    [[unroll]] for (uint i = 0; i < PART / 8; i++) {
+    [[unroll]] for (uint i = 0; i < PART_QUADS / 2; i++) {
         vec4 front = exp(scores[2 * i] - shift), back = exp(scores[2 * i + 1] - shift);
         total += dot(front + back, vec4(1));
-        tile[query * STRIDE + part * PART / 8 + i] = pack_halves(front, back);
+        tile[WEIGHTS + query * WEIGHT_STRIDE + part * (PART_QUADS / 2) + i] = pack_halves(front, back);
     }
-    for (uint i = part; i < 4; i += PARTS) tile[FACTORS + 4 * query + i] = floatBitsToUint(vec4(shrink));
-    barrier();
+    if (part == 0) tile[FACTORS + query / 4][query % 4] = floatBitsToUint(shrink);
 }
 
-void add_values(uint block, uint first_square) {
-    if (block >= SCORES) return;
-    block %= SCORES; // Mesa crashes on an index out of range, even in dead code
-    [[unroll]] for (uint i = 0; i < DOWN; i++)
-        if (warp_has_work()) scale_fragments(block, i, FACTORS + (warp_row + 16 * i) * 4);
-    stage_values(min(first_square + block, VALUE_SQUARES - 1));
-    multiply_square(block);
+// Leaves the next tile's first keys in `fetched`.
+void add_values(uint key) {
+    if (rescaled_until > key && warp_has_work()) {
+        [[unroll]] for (uint i = 0; i < DOWN; i++) scale_fragments(i, SCORES, FACTORS + warp_row / 4 + 4 * i);
+    }
+    [[dont_unroll]] for (uint step = 0; step + 1 < STEPS; step++) {
+        stage_values();
+        fetch_values(key, step + 1);
+        multiply_values(step);
+    }
+    stage_values();
+    find_tile(key + GPU_KV_TILE);
+    fetch_keys(key + GPU_KV_TILE, 0);
+    multiply_values(STEPS - 1);
 }
 
-void write_partials(uint first_square, uint split) {
-    uint64_t to = find_partial(args.partials, gl_WorkGroupID.y, kv_head, query, split);
-    exchange[thread] = total;
-    barrier();
-    for (uint i = 1; i < PARTS && part == 0; i++) total += exchange[i * TOKENS + query];
-    if (thread < run.n && first_square == 0) Vectors(to).at[0] = vec4(top, total, 0, 0);
-    [[unroll]] for (uint b = 0; b < SCORES; b++) {
-        store_block(b);
-        for (uint i = thread; i < 16 * run.n && first_square + b < VALUE_SQUARES; i += THREADS) {
-            to = find_partial(args.partials, gl_WorkGroupID.y, kv_head, i / 16, split);
-            Quads(to).at[1 + 16 * (first_square + b) + i % 16] = tile[i / 16 * SUM_STRIDE + i % 16];
+// ---- The results
+
+// Writes out the sums of 16 queries from `first` on, which are at the start of `tile`.
+void write_queries(uint first) {
+    [[dont_unroll]] for (uint n = thread; n < 16 * OUTPUTS / 4; n += THREADS) {
+        const uint index = first + n / (OUTPUTS / 4), own = n % (OUTPUTS / 4) * 4, dimension = first_dimension + own;
+        if (index >= run.n || dimension >= V_HEAD_DIM) continue;
+        vec4 sum;
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            uint column = own / WARP_DIMS * WARP_DIMS + value_row(own % WARP_DIMS + i);
+            sum[i] = uintBitsToFloat(tile[(index - first) * SUM_STRIDE + column / 4][column % 4]);
         }
-        barrier();
+        const vec2 softmax = totals[index];
+        if (MODE == GPU_PARTIALS) {
+            Vectors to = Vectors(find_partial(args.partials, gl_WorkGroupID.y, kv_head, index, gl_WorkGroupID.z));
+            if (dimension == 0) to.at[0] = vec4(softmax, 0, 0);
+            to.at[1 + dimension / 4] = sum;
+            continue;
+        }
+        const uvec2 place = find_query(run, kv_head, index);
+        float sink = (HEAD_FLAGS & GPU_HAS_SINKS) != 0 ? exp(min(Floats(args.sinks).at[place.y] - softmax.x, 80)) : 0;
+        store_vector(output_row(args.y, place.x, args.y_stride), (place.y * V_HEAD_DIM + dimension) / 4,
+                     sum / (softmax.y + sink));
+    }
+}
+
+void write_results() {
+    [[unroll]] for (uint apart = 1; apart < PARTS; apart *= 2) total += subgroupShuffleXor(total, apart);
+    if (query < TOKENS && part == 0) totals[query] = vec2(top, total);
+    [[unroll]] for (uint i = 0; i < DOWN; i++) {
+        for (uint down = 0; down < WARPS_DOWN; down++) {
+            barrier();
+            if (warp / 4 == down) store_strip(i, SCORES, warp % 4 * WARP_DIMS / 4, SUM_STRIDE);
+            barrier();
+            write_queries(16 * (down * DOWN + i));
+        }
     }
 }
 
 void main() {
     if (!find_queries(args.first_run + gl_WorkGroupID.y, run)) return;
     kv_head = gl_WorkGroupID.x % N_KV_HEADS;
-    const uint first_square = gl_WorkGroupID.x / N_KV_HEADS * SCORES, split = gl_WorkGroupID.z;
-    const uint first = run.first_key + split * run.split_keys, end = min(first + run.split_keys, run.end_key);
+    first_dimension = gl_WorkGroupID.x / N_KV_HEADS * OUTPUTS;
+    const uint first = run.first_key + gl_WorkGroupID.z * run.split_keys;
+    const uint end = min(first + run.split_keys, run.end_key);
     if (first >= end) return;
-    [[unroll]] for (uint b = 0; b < SCORES; b++) clear(b);
+    find_tile(first);
+    fetch_keys(first, 0);
+    stage_queries();
+    if (thread == 0) rescaled_until = 0;
+    [[unroll]] for (uint j = 0; j < SCORES; j++) clear_column(j);
+    barrier();
     for (uint key = first; key < end; key += GPU_KV_TILE) {
-        find_positions(key);
-        score();
-        online_softmax(key);
-        // These calls are unrolled by hand, since Mesa does not unroll a loop this long, and then
-        // copies the accumulators between registers.
-        add_values(0, first_square);
-        add_values(1, first_square);
-        add_values(2, first_square);
-        add_values(3, first_square);
+        score(key);
+        barrier();
+        if (query < TOKENS) online_softmax(key);
+        barrier();
+        add_values(key);
     }
-    write_partials(first_square, split);
+    write_results();
 }

@@ -5,6 +5,7 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_int32 : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_KHR_shader_subgroup_shuffle : require
 #ifdef MATRIX
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
@@ -40,8 +41,14 @@ layout(constant_id = GPU_ID_SIZE) const uint SIZE = 64;
 layout(constant_id = GPU_ID_WARPS) const uint N_WARPS = 4;
 layout(constant_id = GPU_ID_ACTIVATION) const uint ACTIVATION = 0;
 layout(constant_id = GPU_ID_CAP) const float CAP = 0;
+layout(constant_id = GPU_ID_COMPACT) const uint COMPACT = 0;
 
-#define MIN(a, b) ((a) < (b) ? (a) : (b)) // min() does not make a constant
+const bool COMPACT_INPUT = (COMPACT & GPU_COMPACT_INPUT) != 0;
+const bool COMPACT_OUTPUT = (COMPACT & GPU_COMPACT_OUTPUT) != 0;
+
+// min() and max() do not make constants.
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 #define thread gl_LocalInvocationIndex
 #define THREADS gl_WorkGroupSize.x
@@ -87,20 +94,60 @@ uint largest_bits(uint so_far, vec4 x) {
     return max(max(so_far, max(bits.x, bits.y)), max(bits.z, bits.w));
 }
 
-uvec4 pack_halves(vec4 a, vec4 b) {
-    return uvec4(packHalf2x16(a.xy), packHalf2x16(a.zw), packHalf2x16(b.xy), packHalf2x16(b.zw));
+// Rounds x times a factor to integers, which are in the low 22 bits of the result. Adding 1.5 * 2^23
+// to a float does that.
+uvec4 rounded_bits(vec4 x, float factor) { return floatBitsToUint(fma(x, vec4(factor), vec4(12582912))); }
+
+// Rounds to the 11 bits of a half, to nearest (Veltkamp's splitting). packHalf2x16 may round as it
+// likes, and on AMD it truncates, which would bias every value toward zero.
+vec4 round_to_halves(vec4 x) {
+    precise vec4 spread = 8193 * x;
+    precise vec4 rounded = spread - (spread - x);
+    return rounded;
 }
+
+uvec2 pack_halves(vec4 x) {
+    x = round_to_halves(x);
+    return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+}
+
+uvec4 pack_halves(vec4 a, vec4 b) { return uvec4(pack_halves(a), pack_halves(b)); }
 
 vec4 unpack_halves(uvec2 bits) { return vec4(unpackHalf2x16(bits.x), unpackHalf2x16(bits.y)); }
 
-// Cuts each span's items, `per_row` for each row, into runs of `size`, and finds run number `index`.
-bool find_run(uint64_t spans, uint n_spans, uint per_row, uint size, uint index, out gpu_span span,
-              out uint first) {
-    for (uint i = 0; i < n_spans; i++) {
-        span = Spans(spans).at[i];
-        first = index * size;
-        if (first < span.n_rows * per_row) return true;
-        index -= divide_up(span.n_rows * per_row, size);
-    }
-    return false;
+// ---- Rows of an op's input and output, which may be compact (see interface.h)
+
+// The exponent is that of the largest value once it is rounded. That of a NaN stays one.
+uvec2 to_compact(vec4 x) {
+    const uint exponent = clamp(largest_bits(0, x) + 0x400 >> 23, 13, 255);
+    const uvec4 integers = rounded_bits(x, uintBitsToFloat(2 * 127 + 12 - exponent << 23));
+    return integers.xz << 18 | (integers.yw & 0x3fff) << 4 | uvec2(exponent & 15, exponent >> 4);
+}
+
+float compact_unit(uvec2 bits) { return uintBitsToFloat((bits.x & 15) << 23 | (bits.y & 15) << 27) / 4096; }
+
+vec4 from_compact(uvec2 bits) { return compact_unit(bits) * vec4(ivec4(bits.xxyy << uvec4(0, 14, 0, 14)) >> 18); }
+
+uint64_t input_row(uint64_t rows, uint row, uint stride) {
+    return row_address(rows, row, COMPACT_INPUT ? stride / 2 : stride);
+}
+
+uint64_t output_row(uint64_t rows, uint row, uint stride) {
+    return row_address(rows, row, COMPACT_OUTPUT ? stride / 2 : stride);
+}
+
+// The index of a vector counts vectors of four values.
+vec4 load_vector(uint64_t row, uint i) {
+    return COMPACT_INPUT ? from_compact(Pairs(row).at[i]) : Vectors(row).at[i];
+}
+
+float load_value(uint64_t row, uint i) {
+    if (!COMPACT_INPUT) return Floats(row).at[i];
+    const uvec2 bits = Pairs(row).at[i / 4];
+    return compact_unit(bits) * (int((i % 4 < 2 ? bits.x : bits.y) << i % 2 * 14) >> 18);
+}
+
+void store_vector(uint64_t row, uint i, vec4 x) {
+    if (COMPACT_OUTPUT) Pairs(row).at[i] = to_compact(x);
+    else Vectors(row).at[i] = x;
 }

@@ -1,22 +1,30 @@
-// delta_rule.comp: the gated delta rule for 32 values of one head of SIZE, token by token, with the
-// state in registers. Four neighbouring threads share a value, and have a quarter of the keys each.
-// Before a span's own rows, the accepted draft rows of the previous span are replayed from this
-// workgroup's part of the replay log.
+// delta_rule.comp: the delta net's convolution and gated delta rule, for 32 values of one head of
+// SIZE. It goes token by token with the state in registers, and fetches TOKENS of them at once. Four
+// neighbouring threads share a value, and have a quarter of the keys each. Before a span's own rows,
+// the accepted draft rows of the previous span are replayed from this workgroup's part of the log.
 #version 460
 #include "common.glsl"
-#extension GL_KHR_shader_subgroup_shuffle : require
 
 layout(local_size_x = 128) in;
 ARGUMENTS(gpu_delta);
 
-const uint OWN = SIZE / 16, HEAD = SIZE / 4; // vec4s of state per thread, and vec4s per head
-const uint BATCH = 8;                        // tokens that are fetched at once
+#include "delta_net.glsl"
 
-shared vec4 queries[BATCH][HEAD], keys[BATCH][HEAD];
-shared float values[BATCH][32];
-shared vec2 rates[BATCH];
+const uint OWN = SIZE / 16, HEAD = SIZE / 4; // vec4s of state per thread, and vec4s per head
+
+// A token's convolved channels are its query, its key and its 32 values, here counted in vec4s.
+const uint QUERY = 0, KEY = HEAD, VALUES = 2 * HEAD;
+const uint N_CHANNELS = 2 * SIZE + 32, OWN_CHANNELS = (N_CHANNELS + 127) / 128;
+
+shared vec4 tokens[TOKENS][N_CHANNELS / 4];
+shared vec2 rates[TOKENS];   // beta and the decay
+shared vec2 lengths[TOKENS]; // the inverses of the query's and the key's
+shared vec4 results[TOKENS][8];
 
 vec4 state[OWN];
+vec3 histories[OWN_CHANNELS];
+
+#define own_head (gl_WorkGroupID.x * 32 / SIZE)
 
 float sum_of_four(float x) {
     x += subgroupShuffleXor(x, 1);
@@ -27,54 +35,89 @@ void store_state(uint64_t to) {
     [[unroll]] for (uint i = 0; i < OWN; i++) Vectors(to).at[i * THREADS + thread] = state[i];
 }
 
-gpu_span span;
+// ---- The span's own rows
+
+// Returns the column of the op's input for one of the workgroup's channels.
+uint find_channel(uint index) {
+    const uint n = args.n_key_heads, key_head = args.tiled != 0 ? own_head % n : own_head / (args.n_value_heads / n);
+    if (index >= 2 * SIZE) return 2 * n * SIZE + gl_WorkGroupID.x * 32 + index - 2 * SIZE;
+    return (index / SIZE * n + key_head) * SIZE + index % SIZE;
+}
+
+vec2 find_rates(uint at) {
+    float alpha = raw_input(at, args.alpha + own_head) + Floats(args.alpha_bias).at[own_head], e = exp(min(alpha, 20));
+    float softplus = alpha > 20 ? alpha : e < 1e-2 ? e * (1 - e * (0.5 - e / 3)) : log(1 + e);
+    return vec2(sigmoid(raw_input(at, args.beta + own_head)), exp(Floats(args.decay_rate).at[own_head] * softplus));
+}
+
+// Fills `tokens` and `rates` from row `first` on. Rows past the span's end repeat its last.
+void convolve(uint first) {
+    [[unroll]] for (uint i = 0; i < OWN_CHANNELS; i++) {
+        const uint index = i * THREADS + thread, channel = find_channel(index);
+        if (index >= N_CHANNELS) continue;
+        vec4 taps;
+        float inputs[TOKENS];
+        [[unroll]] for (uint tap = 0; tap < 4; tap++) taps[tap] = Floats(args.taps[tap]).at[channel];
+        [[unroll]] for (uint t = 0; t < TOKENS; t++) inputs[t] = raw_input(min(first + t, span.n_rows - 1), channel);
+        if (first == 0) histories[i] = find_history(channel);
+        [[unroll]] for (uint t = 0; t < TOKENS; t++) {
+            tokens[t][index / 4][index % 4] = silu(dot(taps, vec4(histories[i], inputs[t])));
+            histories[i] = vec3(histories[i].yz, inputs[t]);
+        }
+    }
+    const uint t = THREADS - 1 - thread; // the last threads have the fewest channels
+    if (t < TOKENS) rates[t] = find_rates(min(first + t, span.n_rows - 1));
+}
+
+// ---- The replay log. An entry is a convolved key, 32 values and the rates.
 
 uint64_t find_log_entry(uint index) {
-    const uint n_inputs = (2 * args.n_key_heads + args.n_value_heads) * SIZE;
-    return span.state + 4ul * (args.replay_log + args.log_capacity * n_inputs +
+    return span.state + 4ul * (args.replay_log + args.log_capacity * n_channels +
                                (gl_WorkGroupID.x * args.log_capacity + index) * (SIZE + GPU_LOG_ENTRY_FLOATS));
 }
 
-uint64_t find_token(uint at) {
-    return at < span.n_replayed ? find_log_entry(at) : row_address(args.x, span.first_row + at - span.n_replayed, args.x_stride);
+void write_log_entry(uint index, uint t) {
+    Vectors entry = Vectors(find_log_entry(index));
+    if (thread < HEAD + 8) entry.at[thread] = tokens[t][KEY + thread];
+    if (thread == HEAD + 8) entry.at[thread] = vec4(rates[t], 0, 0);
 }
 
-void fetch_tokens(uint first, uint n) {
-    const uint head = gl_WorkGroupID.x * 32 / SIZE, n_key_heads = args.n_key_heads;
-    uint key_head = args.tiled != 0 ? head % n_key_heads : head / (args.n_value_heads / n_key_heads);
-    for (uint i = thread; i < n * HEAD; i += THREADS) {
-        Vectors x = Vectors(find_token(first + i / HEAD));
-        uvec2 at = first + i / HEAD < span.n_replayed ? uvec2(0) : uvec2(key_head, n_key_heads + key_head) * HEAD;
-        queries[i / HEAD][i % HEAD] = x.at[at.x + i % HEAD];
-        keys[i / HEAD][i % HEAD] = x.at[at.y + i % HEAD];
-    }
-    for (uint i = thread; i < n * 32; i += THREADS) {
-        Floats x = Floats(find_token(first + i / 32));
-        uvec3 at = first + i / 32 < span.n_replayed
-                       ? SIZE + uvec3(0, 32, 33)
-                       : uvec3(2 * n_key_heads * SIZE + gl_WorkGroupID.x * 32, args.beta + head, args.alpha + head);
-        values[i / 32][i % 32] = x.at[at.x + i % 32];
-        if (i % 32 == 0) rates[i / 32] = vec2(x.at[at.y], x.at[at.z]);
+// A replayed token's result is not used, so its key stands in for its query.
+void read_log_entries(uint first, uint n) {
+    for (uint t = 0; t < n && thread <= HEAD + 8; t++) {
+        const vec4 x = Vectors(find_log_entry(first + t)).at[thread];
+        if (thread < HEAD) tokens[t][QUERY + thread] = x;
+        if (thread < HEAD + 8) tokens[t][KEY + thread] = x;
+        else rates[t] = x.xy;
     }
 }
 
-void write_log_entry(uint64_t entry, uint t) {
-    if (thread < HEAD) Vectors(entry).at[thread] = keys[t][thread];
-    if (thread < 34) Floats(entry).at[SIZE + thread] = thread < 32 ? values[t][thread % 32] : rates[t][thread % 2];
+// ---- The recurrence
+
+void find_lengths(uint n) {
+    const uint t = thread / 8, side = thread / 4 % 2;
+    if (t >= n) return;
+    vec4 squares = vec4(0);
+    [[unroll]] for (uint i = 0; i < OWN; i++) {
+        const vec4 x = tokens[t][side * HEAD + 4 * i + thread % 4];
+        squares += x * x;
+    }
+    const float inverse = inversesqrt(sum_of_four(dot(squares, vec4(1))) + 1e-6);
+    if (thread % 4 == 0) lengths[t][side] = inverse;
 }
 
-// S = decay S;  S += beta (v - S k) k^T;  returns S q
+// S = decay S;  S += beta (v - S k) k^T;  returns S q / sqrt(SIZE), for q and k of length 1.
 float advance(uint t) {
-    const float beta = rates[t].x, decay = rates[t].y;
+    const float beta = rates[t].x, decay = rates[t].y, value = tokens[t][VALUES + thread / 16][thread / 4 % 4];
     vec4 sum = vec4(0);
-    [[unroll]] for (uint i = 0; i < OWN; i++) sum += state[i] * keys[t][4 * i + thread % 4];
-    float delta = beta * (values[t][thread / 4] - decay * sum_of_four(dot(sum, vec4(1))));
+    [[unroll]] for (uint i = 0; i < OWN; i++) sum += state[i] * tokens[t][KEY + 4 * i + thread % 4];
+    const float delta = lengths[t].y * beta * (value - decay * lengths[t].y * sum_of_four(dot(sum, vec4(1))));
     sum = vec4(0);
     [[unroll]] for (uint i = 0; i < OWN; i++) {
-        state[i] = decay * state[i] + delta * keys[t][4 * i + thread % 4];
-        sum += state[i] * queries[t][4 * i + thread % 4];
+        state[i] = decay * state[i] + delta * tokens[t][KEY + 4 * i + thread % 4];
+        sum += state[i] * tokens[t][QUERY + 4 * i + thread % 4];
     }
-    return sum_of_four(dot(sum, vec4(1)));
+    return lengths[t].x * inversesqrt(float(SIZE)) * sum_of_four(dot(sum, vec4(1)));
 }
 
 void main() {
@@ -84,19 +127,28 @@ void main() {
     Vectors from = Vectors(span.restore != 0 ? checkpoint : kept);
     [[unroll]] for (uint i = 0; i < OWN; i++)
         state[i] = span.position == 0 ? vec4(0) : from.at[i * THREADS + thread];
-    const uint n_tokens = span.n_replayed + span.n_rows, n_kept = n_tokens - span.n_tentative;
-    for (uint at = 0; at < n_tokens; at++) {
-        if (at % BATCH == 0) {
-            barrier();
-            fetch_tokens(at, min(BATCH, n_tokens - at));
-            barrier();
+
+    // Replayed tokens have negative numbers, and are not fetched together with the span's own.
+    const int n_kept = int(span.n_rows - span.n_tentative);
+    for (int first = -int(span.n_replayed); first < int(span.n_rows);) {
+        const int n = min(int(TOKENS), (first < 0 ? 0 : int(span.n_rows)) - first);
+        if (first < 0) read_log_entries(span.n_replayed + first, n);
+        else convolve(first);
+        barrier();
+        find_lengths(n);
+        barrier();
+        for (int t = 0; t < (TOKENS == 1 ? 1 : n); t++) {
+            const int at = first + t;
+            if (at >= 0 && at == span.checkpoint) store_state(checkpoint);
+            if (at >= n_kept) write_log_entry(at - n_kept, t);
+            const float result = advance(t);
+            if (thread % 4 == 0) results[t][thread / 16][thread / 4 % 4] = result;
+            if (at + 1 == n_kept) store_state(kept);
         }
-        const bool is_new = at >= span.n_replayed;
-        if (is_new && at - span.n_replayed == span.checkpoint) store_state(checkpoint);
-        if (at >= n_kept) write_log_entry(find_log_entry(at - n_kept), at % BATCH);
-        float result = advance(at % BATCH);
-        Floats y = Floats(row_address(args.y, span.first_row + at - span.n_replayed, args.y_stride));
-        if (is_new && thread % 4 == 0) y.at[gl_WorkGroupID.x * 32 + thread / 4] = result;
-        if (at + 1 == n_kept) store_state(kept);
+        barrier();
+        if (first >= 0 && thread < 8 * n)
+            store_vector(output_row(args.y, span.first_row + first + thread / 8, args.y_stride),
+                         gl_WorkGroupID.x * 8 + thread % 8, results[thread / 8][thread % 8]);
+        first += n;
     }
 }

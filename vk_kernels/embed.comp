@@ -18,6 +18,11 @@ void main() {
     }
     uint token = Rows(args.rows).at[row].token;
     Row table = find_row(Slabs(args.slabs).at[token / GPU_SLAB_ROWS], token);
-    vec4 values[8] = to_floats(FORMAT0, fetch(FORMAT0, table, group), group);
-    [[unroll]] for (uint i = 0; i < 8; i++) y.at[8 * group + i] = args.scale * values[i];
+    Raw raw = fetch(FORMAT0, table, group);
+    Group g = decode(FORMAT0, raw, group);
+    [[unroll]] for (uint i = 0; i < 8; i++) {
+        vec4 values = is_float(FORMAT0) ? float_weights(FORMAT0, raw, i)
+                                        : code_weights(g.codes[i / 4][i % 4], g.scales[i / 4], g.mins[i / 4]);
+        y.at[8 * group + i] = args.scale * values;
+    }
 }

@@ -113,9 +113,13 @@ void fetch_pair(inout Raw raw, uint to, Row block, uint from) {
     raw.quads[to + 1] = fetch_quad(block, from + 1);
 }
 
+Row find_block(uint format, Row row, uint group) {
+    return move_on(row, (has_eight_groups(format) ? group / 8 : group) * block_bytes(format) * GPU_PANEL_ROWS);
+}
+
 Raw fetch(uint format, Row row, uint group) {
     const uint bytes = block_bytes(format), n = group % 8;
-    Row block = move_on(row, (has_eight_groups(format) ? group / 8 : group) * bytes * GPU_PANEL_ROWS);
+    Row block = find_block(format, row, group);
     Raw raw;
     raw.codebook = row.codebook;
     [[unroll]] for (uint i = 0; i < 4; i++)
@@ -264,15 +268,8 @@ vec4 float_weights(uint format, Raw raw, uint i) {
     return uintBitsToFloat(uvec4(bits << 16, bits & 0xffff0000).xzyw);
 }
 
-vec4[8] to_floats(uint format, Raw raw, uint group) {
-    Group g = decode(format, raw, group);
-    vec4 weights[8];
-    [[unroll]] for (uint i = 0; i < 8; i++) {
-        // The codes are made unsigned, since an unsigned byte converts to float in one instruction.
-        vec4 raised = vec4(bit_fields(g.codes[i / 4][i % 4] ^ BYTES(128), 8));
-        float scale = g.scales[i / 4];
-        weights[i] = is_float(format) ? float_weights(format, raw, i)
-                                      : raised * scale + (g.mins[i / 4] - 128 * scale);
-    }
-    return weights;
+// The weights of four codes. Those are made unsigned, since an unsigned byte converts to float in
+// one instruction.
+vec4 code_weights(uint codes, float scale, float offset) {
+    return vec4(bit_fields(codes ^ BYTES(128), 8)) * scale + (offset - 128 * scale);
 }

@@ -11,7 +11,6 @@ void main() {
     Vectors y = Vectors(row_address(args.y, row, args.stride));
     vec4 sum = MODE == GPU_ADD ? y.at[i] : vec4(0);
     for (uint at = first; at < first + args.n_added; at++)
-        sum += Choices(args.choices).at[at].weight *
-               Vectors(row_address(args.x, at, args.width)).at[i];
+        sum += Choices(args.choices).at[at].weight * load_vector(input_row(args.x, at, args.width), i);
     y.at[i] = sum;
 }

@@ -5,6 +5,9 @@
 // With args.tiles (MoE), a workgroup's tokens all chose the same expert. Otherwise workgroup z may
 // be an attention head with a matrix of its own (MLA). In GPU_FFN_UP the rows alternate between
 // panels of the gate and of the up matrix, so a workgroup has half as many outputs.
+//
+// Both operands have each four values along K in the order 0, 2, 1, 3, in which masks alone take
+// the codes out of a word.
 #version 460
 #include "common.glsl"
 
@@ -13,7 +16,7 @@ ARGUMENTS(gpu_gemm);
 
 const uint WARPS_DOWN = TOKENS > 64 || N_WARPS > 4 ? 2 : 1;
 const uint WARPS_ACROSS = MIN(N_WARPS / WARPS_DOWN, OUTPUTS / 16);
-const uint N_BLOCKS = 1, DOWN = TOKENS / WARPS_DOWN / 16, ACROSS = OUTPUTS / WARPS_ACROSS / 16;
+const uint DOWN = TOKENS / WARPS_DOWN / 16, ACROSS = OUTPUTS / WARPS_ACROSS / 16;
 
 // Odd strides avoid bank conflicts in shared memory.
 const uint STRIDE = 5, WEIGHTS = TOKENS * STRIDE, STRIP_STRIDE = OUTPUTS / 4 + 1;
@@ -21,10 +24,12 @@ const uint OPERAND_QUADS = WEIGHTS + OUTPUTS * STRIDE, STRIP_QUADS = WARPS_DOWN 
 const uint LOADS = TOKENS / 32; // quads of input for a thread
 const uint N_MATRICES = MODE == GPU_FFN_UP ? 2 : 1, WIDTH = OUTPUTS / N_MATRICES;
 
-shared uvec4 tile[OPERAND_QUADS > STRIP_QUADS ? OPERAND_QUADS : STRIP_QUADS];
+shared uvec4 tile[MAX(OPERAND_QUADS, STRIP_QUADS)];
 
 #include "formats.glsl"
 #include "tiles.glsl"
+
+#define warp_column (warp % WARPS_ACROSS * ACROSS * 16)
 
 gpu_tile work;
 gpu_slab slabs[2];
@@ -38,11 +43,41 @@ uvec2 find_token(uint token) {
     return uvec2(index >> 8, index & 255);
 }
 
+#ifdef MATRIX
+// Dequantizes four codes in pairs of halves. A byte under the exponent of 1,024 is the half
+// 1,024 + byte, so no conversion is needed.
+uvec2 dequantize(uint format, uint codes, float scale, float offset) {
+    const uint bytes = has_min(format) ? codes : codes ^ BYTES(128);
+    const float16_t zero = float16_t(has_min(format) ? 1024 : 1024 + 128);
+    uvec2 pairs;
+    [[unroll]] for (uint i = 0; i < 2; i++) {
+        precise f16vec2 pair = unpackFloat2x16((bytes >> 8 * i & 0x00ff00ff) | 0x64006400) - zero;
+        pairs[i] = packFloat2x16(has_min(format) ? fma(pair, f16vec2(scale), f16vec2(offset))
+                                                 : pair * float16_t(scale));
+    }
+    return pairs;
+}
+#else
+uvec2 dequantize(uint format, uint codes, float scale, float offset) {
+    return pack_halves(code_weights(codes, scale, offset).xzyw);
+}
+#endif
+
 void stage_weights(uint format, Raw raw, uint group) {
-    vec4 weights[8] = to_floats(format, raw, group);
+    Group g = decode(format, raw, group);
+    uvec2 halves[8];
+    [[unroll]] for (uint i = 0; i < 8; i++) {
+        if (format == F16) {
+            uvec2 bits = i % 2 == 0 ? raw.quads[i / 2].xy : raw.quads[i / 2].zw;
+            halves[i] = uvec2((bits.x & 0xffff) | bits.y << 16, bits.x >> 16 | (bits.y & 0xffff0000));
+        } else if (is_float(format)) {
+            halves[i] = pack_halves(float_weights(format, raw, i).xzyw);
+        } else {
+            halves[i] = dequantize(format, g.codes[i / 4][i % 4], g.scales[i / 4], g.mins[i / 4]);
+        }
+    }
     [[unroll]] for (uint i = 0; i < 4; i++)
-        tile[WEIGHTS + thread * STRIDE + i] =
-            format == F16 ? raw.quads[i] : pack_halves(weights[2 * i], weights[2 * i + 1]);
+        tile[WEIGHTS + thread * STRIDE + i] = uvec4(halves[2 * i], halves[2 * i + 1]);
 }
 
 void accumulate() {
@@ -70,8 +105,8 @@ void accumulate() {
         if (has_row) raw = is_other ? fetch(FORMAT1, row, next) : fetch(FORMAT0, row, next);
         [[unroll]] for (uint i = 0; i < LOADS; i++) inputs[i] = Quads(args.x).at[starts[i] + 4 * next];
         if (group > 0 && warp_has_work())
-            multiply(0, warp_row * STRIDE, WEIGHTS + warp_column * STRIDE, STRIDE, 4,
-                     WARPS_DOWN == 1 ? work.n : TOKENS);
+            multiply(0, ACROSS, Operand(warp_row * STRIDE, STRIDE),
+                     Operand(WEIGHTS + warp_column * STRIDE, STRIDE), 4, WARPS_DOWN == 1 ? work.n : TOKENS);
     }
 }
 
@@ -91,9 +126,9 @@ void write_strips(uint i) {
         uint at = line * STRIP_STRIDE + quad / 4 * 4 * N_MATRICES + quad % 4;
         vec4 value = finish(at, scale, slabs[0], column);
         if (MODE == GPU_FFN_UP) value = activate(value, finish(at + 4, scale, slabs[1], column));
-        Vectors y = Vectors(row_address(args.y, token.x, args.y_stride));
+        const uint64_t y = output_row(args.y, token.x, args.y_stride);
         at = (token.y * args.y_slot + column) / 4;
-        y.at[at] = MODE == GPU_ADD ? y.at[at] + value : apply_cap(value);
+        store_vector(y, at, MODE == GPU_ADD ? Vectors(y).at[at] + value : apply_cap(value));
     }
 }
 
@@ -106,12 +141,12 @@ void main() {
     uint slab = work.expert * args.expert_slabs + first_output / GPU_SLAB_ROWS;
     [[unroll]] for (uint i = 0; i < N_MATRICES; i++) slabs[i] = Slabs(args.slabs[i]).at[slab];
     load_tables();
-    clear(0);
-    accumulate();
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) clear_column(j);
+    if (slabs[0].n_groups > 0) accumulate();
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
         barrier();
         uint at = warp / WARPS_ACROSS * 16 * STRIP_STRIDE + warp_column / 4;
-        if (warp_has_work()) store_strip(0, i, at, STRIP_STRIDE);
+        if (warp_has_work()) store_strip(i, ACROSS, at, STRIP_STRIDE);
         barrier();
         write_strips(i);
     }

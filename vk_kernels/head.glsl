@@ -17,3 +17,14 @@ void rotate_hadamard(bool of_values) {
         barrier();
     }
 }
+
+vec4 head_vector(uint i) { return vec4(head[i], head[i + 1], head[i + 2], head[i + 3]); }
+
+// Writes the first `size` values of `head`, times a factor, as head number `index` of a row. Rows
+// are compact only if their heads are whole vectors.
+void store_head(uint64_t row, uint index, uint size, float factor) {
+    for (uint i = thread; i < (COMPACT_OUTPUT ? size / 4 : size); i += THREADS) {
+        if (COMPACT_OUTPUT) store_vector(row, index * size / 4 + i, factor * head_vector(4 * i));
+        else Floats(row).at[index * size + i] = factor * head[i];
+    }
+}

@@ -7,16 +7,23 @@ layout(constant_id = GPU_ID_GATE) const uint GATE = 0;
 const uint GATE_SIGMOID = 1, GATE_SILU = 2;
 
 // `i` counts vectors of four. Rows are padded to a group with zeros.
-vec4 raw_input(uint row, uint i) {
-    return Vectors(row_address(args.from.x, row, args.from.stride)).at[i];
+vec4 raw_input(uint row, uint i) { return load_vector(input_row(args.from.x, row, args.from.stride), i); }
+
+// Four values of the input, with what they are multiplied by.
+struct Input {
+    vec4 x, norm, gate;
+};
+
+Input fetch_input(uint row, uint i) {
+    Input v = Input(raw_input(row, i), vec4(1), vec4(0));
+    if (NORM != 0) v.norm = Vectors(args.from.norm).at[NORM == GPU_WHOLE_ROW ? i : i % (NORM / 4)];
+    if (GATE != 0) v.gate = load_vector(input_row(args.from.gates, row, args.from.gate_stride), i);
+    return v;
 }
 
-vec4 weighted_input(uint row, uint i) {
-    vec4 x = raw_input(row, i);
-    if (NORM != 0) x *= Vectors(args.from.norm).at[NORM == GPU_WHOLE_ROW ? i : i % (NORM / 4)];
-    if (GATE == 0) return x;
-    vec4 gate = Vectors(row_address(args.from.gates, row, args.from.gate_stride)).at[i];
-    return (GATE == GATE_SILU ? x * gate : x) * sigmoid(gate);
+vec4 weigh(Input v) {
+    vec4 x = v.x * v.norm;
+    return GATE == 0 ? x : (GATE == GATE_SILU ? x * v.gate : x) * sigmoid(v.gate);
 }
 
 float norm_factor(float squares, uint n) { return inversesqrt(squares / n + args.from.epsilon); }
@@ -30,14 +37,4 @@ float head_factor(uint row, uint group) {
         squares += dot(x, x);
     }
     return norm_factor(squares, NORM);
-}
-
-// For an RMSNorm of the whole row: returns this thread's part of the sum of squares.
-float partial_squares(uint row) {
-    float squares = 0;
-    for (uint i = thread; 4 * i < args.from.width; i += THREADS) {
-        vec4 x = raw_input(row, i);
-        squares += dot(x, x);
-    }
-    return squares;
 }

@@ -36,19 +36,26 @@ uint value_square(uint i) {
     return IS_LATENT ? key_square(i) : key_square(KEY_SQUARES) + i * square_bytes(VALUE_FORMAT);
 }
 
-// Dimensions 8 octet to 8 octet + 7 of one position of a square, as halves.
-uvec4 load_octet(uint format, uint64_t square, uint position, uint octet) {
+// Dimensions 8 octet to 8 octet + 7 of one position of a square: halves, or codes in x and y with
+// their scale in z.
+uvec4 fetch_octet(uint format, uint64_t square, uint position, uint octet) {
     uint at = position % GPU_KV_TILE * 8 + octet;
     if (format == F16) return Quads(square).at[at];
-    float scale = unpackHalf2x16(uint(Shorts(square).at[256 * octet_bytes(format) + at / 4])).x;
-    if (format == Q8_0) {
-        uvec2 codes = Pairs(square).at[at];
-        const uvec4 shifts = uvec4(0, 8, 16, 24);
-        return pack_halves(scale * (vec4(codes.xxxx >> shifts & 255) - 128),
-                           scale * (vec4(codes.yyyy >> shifts & 255) - 128));
+    uint scale = uint(Shorts(square).at[256 * octet_bytes(format) + at / 4]);
+    return uvec4(format == Q8_0 ? Pairs(square).at[at] : uvec2(Words(square).at[at], 0), scale, 0);
+}
+
+// Returns a fetched octet as halves. How those are rounded matters little beside the quantization.
+uvec4 decode_octet(uint format, uvec4 raw) {
+    if (format == F16) return raw;
+    const uint bits = octet_bytes(format);
+    const float scale = unpackHalf2x16(raw.z).x;
+    uvec4 halves;
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uvec2 codes = uvec2(raw[2 * i * bits / 32]) >> uvec2(2 * i, 2 * i + 1) * bits % 32 & (1u << bits) - 1;
+        halves[i] = packHalf2x16(scale * (vec2(codes) - float(1 << bits - 1)));
     }
-    uvec4 codes = uvec4(Words(square).at[at]) >> uvec4(0, 4, 8, 12);
-    return pack_halves(scale * (vec4(codes & 15) - 8), scale * (vec4(codes >> 16 & 15) - 8));
+    return halves;
 }
 
 // ---- Queries
@@ -71,9 +78,17 @@ uvec2 find_keys(Run run, uint query) {
     return uvec2(WINDOW > 0 ? own - min(own, WINDOW) : 0, N_SELECTED > 0 ? min(end, N_SELECTED) : end);
 }
 
+// Finds run number `index`, if the spans have that many.
 bool find_queries(uint index, out Run run) {
-    if (!find_run(args.heads.spans, args.heads.n_spans, ROW_QUERIES, TOKENS, index, run.span, run.first))
-        return false;
+    uint i = 0;
+    for (; i < args.heads.n_spans; i++) {
+        run.span = Spans(args.heads.spans).at[i];
+        uint n_runs = divide_up(run.span.n_rows * ROW_QUERIES, TOKENS);
+        if (index < n_runs) break;
+        index -= n_runs;
+    }
+    if (i == args.heads.n_spans) return false;
+    run.first = index * TOKENS;
     run.n = min(TOKENS, N_SELECTED > 0 ? HEAD_GROUP - run.first % ROW_QUERIES
                                        : run.span.n_rows * HEAD_GROUP - run.first);
     run.first_key = find_keys(run, 0).x / GPU_KV_TILE * GPU_KV_TILE;

@@ -26,21 +26,22 @@ void main() {
     for (uint split = 0; split < n_splits; split++) top = max(top, totals[split].x);
 
     for (uint i = thread; i < V_HEAD_DIM; i += THREADS) {
-        uint at = 4 + i / 64 * 64 + i % 8 * 8 + i / 8 % 8;
         vec2 sum = vec2(0, exp(sink - top));
         for (uint first = 0; first < n_splits; first += 8) { // eight loads in flight
             [[unroll]] for (uint n = 0; n < 8; n++) {
                 uint split = min(first + n, n_splits - 1);
                 float weight = first + n < n_splits ? exp(totals[split].x - top) : 0;
-                sum += weight * vec2(partials.at[split * PARTIAL + at], totals[split].y);
+                sum += weight * vec2(partials.at[split * PARTIAL + 4 + i], totals[split].y);
             }
         }
         head[i] = sum.x / sum.y;
     }
     barrier();
     rotate_hadamard(true);
-    Floats y = Floats(row_address(args.y, place.x, args.stride));
-    for (uint i = thread; i < V_HEAD_DIM; i += THREADS) y.at[place.y * V_HEAD_DIM + i] = head[i];
-    const uint width = N_HEADS * V_HEAD_DIM;
-    if (place.y == 0 && width + thread < round_up(width, GROUP)) y.at[width + thread] = 0;
+    const uint64_t y = output_row(args.y, place.x, args.y_stride);
+    store_head(y, place.y, V_HEAD_DIM, 1);
+    const uint width = N_HEADS * V_HEAD_DIM, padding = width + (COMPACT_OUTPUT ? 4 : 1) * thread;
+    if (place.y != 0 || padding >= round_up(width, GROUP)) return;
+    if (COMPACT_OUTPUT) store_vector(y, padding / 4, vec4(0));
+    else Floats(y).at[padding] = 0;
 }

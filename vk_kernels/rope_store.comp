@@ -1,6 +1,6 @@
 // rope_store.comp: applies the QK norm and RoPE to one head of one row. Keys and values go to the
-// KV cache. Queries go to the op's output and, as f16, to where attend.comp reads them. SIZE is the
-// number of pairs that RoPE rotates.
+// KV cache. Queries go, as f16, to where attend.comp reads them. SIZE is the number of
+// pairs that RoPE rotates.
 #version 460
 #include "common.glsl"
 
@@ -15,7 +15,7 @@ ARGUMENTS(gpu_rope_store);
 bool has(uint flag) { return (HEAD_FLAGS & flag) != 0; }
 
 float read_head(uint64_t from, uint stride, uint index, uint size, uint i) {
-    return Floats(row_address(from, gl_WorkGroupID.y, stride)).at[index * size + i];
+    return load_value(input_row(from, gl_WorkGroupID.y, stride), index * size + i);
 }
 
 void divide_by_rms(uint size, float epsilon) {
@@ -55,8 +55,6 @@ void apply_rope(uint position) {
     }
 }
 
-vec4 head_vector(uint i) { return vec4(head[i], head[i + 1], head[i + 2], head[i + 3]); }
-
 uvec4 head_halves(uint i, float scale) {
     vec4 front = scale * head_vector(i), back = scale * head_vector(i + 4);
     return pack_halves(mix(front, sign(front) * 65504, greaterThan(abs(front), vec4(65504))),
@@ -84,7 +82,7 @@ void store_octet(uint format, uint64_t square, uint position, uint i) {
     else Words(square).at[at] = uint(codes);
     float scale = format == Q8_0 ? abs(extreme) / 127 : along / max(energy, 1);
     if (i % 4 == 0)
-        Shorts(square).at[256 * octet_bytes(format) + at / 4] = uint16_t(packHalf2x16(vec2(scale, 0)));
+        Shorts(square).at[256 * octet_bytes(format) + at / 4] = uint16_t(pack_halves(vec4(scale, 0, 0, 0)).x);
 }
 
 void main() {
@@ -109,8 +107,7 @@ void main() {
     rotate_hadamard(is_value);
 
     if (is_query) {
-        Floats y = Floats(row_address(args.y, row, args.stride));
-        for (uint i = thread; i < HEAD_DIM; i += THREADS) y.at[index * HEAD_DIM + i] = args.scale * head[i];
+        if (args.y != 0) store_head(output_row(args.y, row, args.stride), index, HEAD_DIM, args.scale);
         for (uint i = thread; i < 8 * KEY_SQUARES; i += THREADS)
             Quads(args.queries).at[(row * N_HEADS + index) * 8 * KEY_SQUARES + i] = head_halves(8 * i, args.scale);
         return;

@@ -12,12 +12,12 @@ void main() {
     const uint row = args.first_row + gl_WorkGroupID.y;
     const gpu_row place = Rows(args.rows).at[row];
     const gpu_span span = Spans(args.heads.spans).at[place.span];
-    Floats gates = Floats(row_address(args.gates, row, args.stride));
+    const uint64_t gates = input_row(args.gates, row, args.stride);
     for (uint at = gl_GlobalInvocationID.x; at <= place.position; at += args.heads.n_splits * THREADS) {
         uint64_t kv = find_kv_tile(span, 0, at / GPU_KV_TILE);
         uvec4 key[8 * KEY_SQUARES];
         [[unroll]] for (uint i = 0; i < key.length(); i++)
-            key[i] = load_octet(F16, kv + key_square(i / 8), at, i % 8);
+            key[i] = fetch_octet(F16, kv + key_square(i / 8), at, i % 8);
         float score = 0;
         [[dont_unroll]] for (uint h = 0; h < N_HEADS; h++) {
             uint first = (row * N_HEADS + min(h, N_HEADS - 1)) * key.length();
@@ -27,7 +27,7 @@ void main() {
                 sum += unpack_halves(q.xy) * unpack_halves(key[i].xy);
                 sum += unpack_halves(q.zw) * unpack_halves(key[i].zw);
             }
-            score += gates.at[min(h, N_HEADS - 1)] * max(dot(sum, vec4(1)), 0);
+            score += load_value(gates, min(h, N_HEADS - 1)) * max(dot(sum, vec4(1)), 0);
         }
         Words(row_address(args.ranks, gl_WorkGroupID.y, args.depth)).at[at] = rank_of(score);
     }

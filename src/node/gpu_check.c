@@ -157,6 +157,7 @@ static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *
     for (int i = 0; i < 2; i++)
         if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
             return false;
+    if (o->kind == OP_CONVOLVE) return true; // a GPU convolves within OP_DELTA_RULE
     size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
     gpu_check_find_ties(c, o, n_rows, stride);
     gpu_check_judge(c, o, n_rows, stride);
@@ -259,8 +260,8 @@ static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *n
     bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
     if (!all || !plan_build(&c->plan, net, a, err)) return false;
     memset(all, true, (size_t)net->n_blocks);
-    const int *widths = c->plan.widths;
-    size_t row = sizeof(float) * (size_t)(net->n_vocab + widths[0] + widths[1] + widths[2]);
+    size_t row = sizeof(float) * (size_t)net->n_vocab;
+    for (int i = 0; i < N_BUFFERS; i++) row += sizeof(float) * (size_t)c->plan.widths[i];
     node_config config = {
         .cpu = {.plan = &c->plan,
                 .blocks = all,

@@ -73,7 +73,7 @@ static op *plan_norm(planner *p, slice out, slice in, const weight *norm) {
 // Where a block's result y goes. Usually its last product adds y straight to the residual. A block
 // that norms y (Gemma) needs a slice for it, which plan_finish then adds to the residual.
 static slice plan_result(planner *p) {
-    return p->block->out_norm ? plan_slice(p, BUFFER_MIXED, p->residual.width) : p->residual;
+    return p->block->out_norm ? plan_slice(p, BUFFER_PRECISE, p->residual.width) : p->residual;
 }
 
 static bool plan_is_residual(slice result) { return result.buffer == BUFFER_RESIDUAL; }
@@ -201,7 +201,7 @@ static void plan_latent_attention(planner *p, const attention *a) {
 
     slice selection = p->selection;
     if (a->indexer) {
-        if (!selection.width) selection = plan_slice(p, BUFFER_PROJECTED, a->n_selected);
+        if (!selection.width) selection = plan_slice(p, BUFFER_PRECISE, a->n_selected);
         plan_indexer(p, indexer, index_q, index_k, index_gate, selection);
     }
 
@@ -285,8 +285,8 @@ static void plan_experts(planner *p, const feed_forward *f, slice result) {
     const slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
     op *router = plan_matmul(p, p->residual, router_norm);
     router->feed_forward = f;
-    const slice scores = plan_product(p, router, f->router, BUFFER_MIXED);
-    const slice shared_gate = plan_product(p, router, f->dense_gate, BUFFER_MIXED);
+    const slice scores = plan_product(p, router, f->router, BUFFER_PRECISE);
+    const slice shared_gate = plan_product(p, router, f->dense_gate, BUFFER_PRECISE);
     plan_add(p, (op){.kind = OP_FFN_UP,
                      .in = {p->residual, {0}, scores, shared_gate},
                      .out = {hidden},
@@ -309,7 +309,7 @@ static void plan_dense_beside_experts(planner *p, const feed_forward *f, slice r
     *routed = *f;
     routed->dense = (glu){0};
 
-    const slice routed_result = plan_slice(p, BUFFER_MIXED, result.width);
+    const slice routed_result = plan_slice(p, BUFFER_PRECISE, result.width);
     plan_dense(p, dense, result);
     plan_experts(p, routed, routed_result);
     plan_norm(p, result, result, f->dense_out_norm);

@@ -2,7 +2,7 @@
 //
 // plan_build turns each block of a network into a few coarse, fused ops, once, at load. So a
 // block's maths is written in one place, plan.c, and a device only implements the op kinds below. A
-// step has one row for each of its tokens, in each of three buffers of floats, and an op reads and
+// step has one row for each of its tokens, in each of a few buffers of floats, and an op reads and
 // writes slices: ranges of columns of those rows. An op that keeps a KV cache or a recurrent state
 // declares it. device.h is the interface of whatever runs ops, and cost.c says what each op costs.
 #ifndef INFER_PLAN_H
@@ -10,10 +10,12 @@
 
 #include "model/network.h"
 
+// A GPU may round BUFFER_PROJECTED and BUFFER_MIXED to 16 bits, but not the others.
 typedef enum buffer_id {
     BUFFER_RESIDUAL,  // the residual stream, and whatever else passes from block to block
     BUFFER_PROJECTED, // projections of a block's input: q, k, v, or the feed-forward's activations
-    BUFFER_MIXED,     // the result of attention or of the delta rule, or a router's scores
+    BUFFER_MIXED,     // the result of attention or of the delta rule
+    BUFFER_PRECISE,   // a router's scores, selected positions, or a block's result before its norm
     N_BUFFERS,
     BUFFER_LOGITS = N_BUFFERS, // the caller's memory
 } buffer_id;

@@ -176,19 +176,25 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
         VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
     if ((first.subgroupSupportedOperations & used) != used || third.minSubgroupSize < 4)
         g->lack = "arithmetic and shuffles in subgroups of 4";
-    if (limits->maxComputeWorkGroupInvocations < 256 || limits->maxComputeSharedMemorySize < 32768)
+    if (limits->maxComputeWorkGroupInvocations < 256 ||
+        limits->maxComputeSharedMemorySize < GPU_LEAST_SHARED_BYTES)
         g->lack = "workgroups of 256 threads and 32 KiB";
     if (third.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT &&
         third.minSubgroupSize <= 32 && third.maxSubgroupSize >= 32)
         g->subgroup_size = 32;
+    g->adapter.shared_bytes = limits->maxComputeSharedMemorySize;
+    g->adapter.tuning = gpu_usual_tuning();
     g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
     g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
     g->adapter.driver_id = adapter_identify_driver(&all.properties, &first);
     adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
 
     // On Intel the lanes of a subgroup share one thread's registers, so wide ones spill.
-    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size && !g->adapter.has_matrix)
-        g->subgroup_size = third.minSubgroupSize;
+    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size) {
+        g->adapter.tuning.run = 2;
+        g->adapter.tuning.matvec_subgroup = (int32_t)third.minSubgroupSize;
+        if (!g->adapter.has_matrix) g->subgroup_size = third.minSubgroupSize;
+    }
     adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
     adapter_measure(v, g, extensions & HAS_BUDGET,
                     drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);

@@ -1,4 +1,5 @@
 // device.c: the device interface on a GPU: sessions, and copying a step's inputs and outputs.
+#include "base/number.h"
 #include "vulkan/context.h"
 
 #ifdef INFER_VULKAN
@@ -169,6 +170,19 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
     }
 }
 
+// Copies rows from a buffer of the GPU's as floats.
+static void gpu_read_rows(float *to, const uint8_t *from, size_t n_values, bool is_compact) {
+    if (!is_compact) {
+        memcpy(to, from, n_values * sizeof *to);
+        return;
+    }
+    for (size_t i = 0; i < n_values; i++) {
+        const uint32_t *words = (const uint32_t *)from + i / 4 * 2;
+        const float unit = float_from_bits((words[0] & 15) << 23 | (words[1] & 15) << 27) / 4096;
+        to[i] = unit * (float)((int32_t)(words[i / 2 % 2] << i % 2 * 14) >> 18);
+    }
+}
+
 static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_error *err) {
     gpu *g = (gpu *)d;
     const plan *p = g->config.plan;
@@ -180,12 +194,14 @@ static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_er
     pass.end_op = index + 1;
     if (index == p->first_op[block]) pass.takes_residual = gpu_put_residual(g, s, block);
     region copy = {0};
-    uint64_t size =
-        (uint64_t)(o->outputs_only ? s->n_outputs : s->n_rows) * gpu_row_bytes(g, buffer);
-    const region *from = &g->buffers[o->kind == OP_CONVOLVE ? GPU_SCRATCH : buffer];
-    bool ok = gpu_run_pass(g, pass, err) && region_new(&g->driver, &copy, size, REGION_HOST, err) &&
-              region_copy(&g->driver, &copy, 0, from, size, err);
-    if (ok) memcpy(rows, copy.mapped, (size_t)size);
+    const region *from = &g->buffers[buffer];
+    const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
+    const bool ok = gpu_run_pass(g, pass, err) &&
+                    region_new(&g->driver, &copy, from->size, REGION_HOST, err) &&
+                    region_copy(&g->driver, &copy, 0, from, from->size, err);
+    if (ok)
+        gpu_read_rows(rows, copy.mapped, (size_t)n_rows * g->places.layout.strides[buffer],
+                      gpu_is_compact(&g->places.layout, buffer, n_rows));
     region_free(&g->driver, &copy);
     return ok;
 }

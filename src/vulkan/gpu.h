@@ -14,6 +14,27 @@
 
 #include "plan/device.h"
 
+// The choices that depend on a GPU's speeds, which `infer bench --tune` can time.
+typedef struct gpu_tuning {
+    int32_t run;                  // the most groups that a thread of a mat-vec fetches at once
+    int32_t matvec_workgroups;    // a mat-vec's workgroups take more rows while this many remain
+    int32_t matvec_subgroup;      // the subgroup size of mat-vecs; 0: that of the other shaders
+    int32_t gemm_tokens;          // the most tokens in a GEMM's tile
+    int32_t expert_tokens;        // and in that of an expert
+    int32_t queries;              // the most queries in a workgroup of attention
+    int32_t attention_workgroups; // attention splits its keys until there are this many
+} gpu_tuning;
+
+// These suit Strix Halo's 40 compute units, by counts and not by measurement.
+INFER_INLINE gpu_tuning gpu_usual_tuning(void) {
+    return (gpu_tuning){.run = 8,
+                        .matvec_workgroups = 160,
+                        .gemm_tokens = 128,
+                        .expert_tokens = 64,
+                        .queries = 64,
+                        .attention_workgroups = 256};
+}
+
 // A physical GPU. A `free_bytes` of 0 means that none was found.
 typedef struct gpu_adapter {
     char name[16], description[128]; // "vulkan0", and what its driver calls it
@@ -21,11 +42,13 @@ typedef struct gpu_adapter {
     bool is_software, has_matrix;
     // Use 16 small warp tiles in place of 4, since lavapipe takes minutes to compile large ones.
     bool has_small_warp_tiles;
-    bool needs_staging;  // the host cannot write to its memory
-    uint64_t id;         // the same in all processes of one host
-    uint64_t driver_id;  // differs for another GPU, another driver or another version of it
-    uint64_t free_bytes; // the memory that this process may take
-    uint64_t own;        // the part of free_bytes that is not shared with the host
+    bool needs_staging;    // the host cannot write to its memory
+    uint64_t id;           // the same in all processes of one host
+    uint64_t driver_id;    // differs for another GPU, another driver or another version of it
+    uint64_t free_bytes;   // the memory that this process may take
+    uint64_t own;          // the part of free_bytes that is not shared with the host
+    uint32_t shared_bytes; // of a workgroup
+    gpu_tuning tuning;
 } gpu_adapter;
 
 typedef struct gpu_config {

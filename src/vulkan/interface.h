@@ -4,6 +4,11 @@
 // Shaders have no descriptors: each uint64_t here is a device address, and 0 is absent. Strides and
 // columns count floats unless a comment says otherwise. A quad is 16 bytes (a uvec4), a half is an
 // f16, and a group is 32 consecutive weights or activations.
+//
+// In prefill, most rows that pass between ops are compact: each value takes 16 bits, and strides
+// and columns count those. Four values share a float's exponent e, so they have a float's range,
+// which outliers need. Each is a signed integer of 14 bits times 2^(e - 127 - 12). A word has two
+// of the integers, at bits 18 and 4, and four bits of e, of which the first word has the low ones.
 #ifndef INFER_INTERFACE_H
 #define INFER_INTERFACE_H
 
@@ -34,10 +39,14 @@ GPU_CONSTANT(GPU_WHOLE_ROW, 1);
 GPU_CONSTANT(GPU_ID_GATE, 9);   // an op_gate
 GPU_CONSTANT(GPU_ID_WARPS, 10); // warps that share a workgroup's tile; see tiles.glsl
 GPU_CONSTANT(GPU_ID_ACTIVATION, 11);
-GPU_CONSTANT(GPU_ID_CAP, 12);   // the logit softcap, as a float; 0: none
-GPU_CONSTANT(GPU_ID_HEADS, 13); // ids 13 to 19: the shape of attention; see kv.glsl
-GPU_CONSTANT(GPU_ID_SOFTWARE, 20);
-GPU_CONSTANT(GPU_N_IDS, 21);
+GPU_CONSTANT(GPU_ID_CAP, 12);     // the logit softcap, as a float; 0: none
+GPU_CONSTANT(GPU_ID_HEADS, 13);   // ids 13 to 19: the shape of attention; see kv.glsl
+GPU_CONSTANT(GPU_ID_RUN, 20);     // the most groups that a thread of a mat-vec fetches at once
+GPU_CONSTANT(GPU_ID_COMPACT, 21); // which rows are compact
+GPU_CONSTANT(GPU_COMPACT_INPUT, 1);
+GPU_CONSTANT(GPU_COMPACT_OUTPUT, 2);
+GPU_CONSTANT(GPU_ID_ROUTER, 22); // ids 22 to 26: the shape of a MoE router; see route.glsl
+GPU_CONSTANT(GPU_N_IDS, 27);
 
 // Flags of an attention block, for id 19.
 GPU_CONSTANT(GPU_LATENT, 1);   // MLA
@@ -50,14 +59,13 @@ GPU_CONSTANT(GPU_IS_RING, 64);    // the cache is a sliding window's ring buffer
 GPU_CONSTANT(GPU_SEES_SPAN, 128); // attention within a span is not causal
 
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
-GPU_CONSTANT(GPU_STORE, 0);        // y = W x
-GPU_CONSTANT(GPU_ADD, 1);          // y += W x
-GPU_CONSTANT(GPU_FFN_UP, 2);       // y = activation(Wgate x) * (Wup x)
-GPU_CONSTANT(GPU_FFN_DOWN_ADD, 3); // y += the weighted sum of the experts' Wdown x
-GPU_CONSTANT(GPU_FFN_DOWN, 4);     // y = the weighted sum of the experts' Wdown x
-GPU_CONSTANT(GPU_TO_HALVES, 5);
-GPU_CONSTANT(GPU_SQUARES, 6);
-GPU_CONSTANT(GPU_BY_MEAN, 7);
+GPU_CONSTANT(GPU_STORE, 0);    // y = the result
+GPU_CONSTANT(GPU_ADD, 1);      // y += the result
+GPU_CONSTANT(GPU_FFN_UP, 2);   // y = activation(Wgate x) * (Wup x)
+GPU_CONSTANT(GPU_PARTIALS, 3); // attention leaves partial results for merge.comp
+GPU_CONSTANT(GPU_TO_HALVES, 4);
+GPU_CONSTANT(GPU_SQUARES, 5);
+GPU_CONSTANT(GPU_BY_MEAN, 6);
 
 // ---- Weights
 
@@ -67,7 +75,8 @@ GPU_CONSTANT(GPU_BY_MEAN, 7);
 GPU_CONSTANT(GPU_PANEL_ROWS, 16);
 
 // A slab is a run of up to GPU_SLAB_ROWS rows of one matrix or expert. It lies within one
-// allocation, so a large tensor can span several.
+// allocation, so a large tensor can span several. The slab of an expert that is not on the GPU has
+// no groups, so its products are zero; its panels are still an address that can be read.
 GPU_CONSTANT(GPU_SLAB_ROWS, 16384);
 
 GPU_STRUCT(gpu_slab) {
@@ -103,8 +112,7 @@ GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 // in a quantized one, the codes are followed by an f16 scale for each 32. The tiles of a sliding
 // window form a ring buffer.
 GPU_CONSTANT(GPU_KV_TILE, 64);
-GPU_CONSTANT(GPU_MAX_SPLITS, 128);  // the most workgroups that share a query's keys (split-K)
-GPU_CONSTANT(GPU_CONVOLVE_ROWS, 4); // rows per workgroup
+GPU_CONSTANT(GPU_MAX_SPLITS, 128); // the most workgroups that share a query's keys (split-K)
 // A replay log entry after its key: 32 values, beta, the decay and padding.
 GPU_CONSTANT(GPU_LOG_ENTRY_FLOATS, 36);
 
@@ -134,11 +142,29 @@ GPU_STRUCT(gpu_keep_outputs) {
     uint32_t stride, n_outputs;
 };
 
+GPU_STRUCT(gpu_route) {
+    uint64_t scores, dense_scores, choices, bias, expert_scales;
+    uint32_t stride;
+    uint32_t n_rows;
+};
+
 GPU_STRUCT(gpu_matvec) {
     gpu_input from;
-    uint64_t slabs, choices, y;
-    uint32_t stride, n_used, expert_slabs;
+    uint64_t slabs, y;
+    uint32_t stride, n_rows, expert_slabs;
     uint32_t parts[6], ends[6]; // each matrix's first slab, and the column after its last
+};
+
+// For experts.comp and combine.comp.
+GPU_STRUCT(gpu_experts) {
+    gpu_input from;
+    gpu_route route;
+    uint64_t slabs, y;
+    uint32_t stride;
+    uint32_t n_dense; // the columns of the dense branch's activations
+    // The first slab of each dense matrix and of each routed one: the gate and the up, or the down.
+    // In combine.comp, routed[1] says whether any down has a bias.
+    uint32_t dense[2], routed[2];
 };
 
 GPU_STRUCT(gpu_prepare) {
@@ -151,12 +177,6 @@ GPU_STRUCT(gpu_gemm) {
     uint64_t x, scales, slabs[2], tiles, sorted, y;
     uint32_t x_stride, x_slot, y_stride, y_slot; // from row to row, and from choice to choice
     uint32_t n_rows, n_out, n_used, expert_slabs;
-};
-
-GPU_STRUCT(gpu_route) {
-    uint64_t scores, dense_scores, choices, bias, expert_scales;
-    uint32_t stride, n_used, has_sigmoid;
-    float score_scale, scale;
 };
 
 GPU_STRUCT(gpu_sort) {
@@ -173,7 +193,8 @@ GPU_STRUCT(gpu_gather) {
 // of the keys' LayerNorm.
 GPU_STRUCT(gpu_rope_store) {
     gpu_heads heads;
-    uint64_t rows, q, k, v, q_norm, k_norm, y, queries;
+    uint64_t rows, q, k, v, q_norm, k_norm, queries;
+    uint64_t y;          // a copy of the queries, for comparing devices; may be absent
     uint64_t rope_freqs; // each pair's angle per position, in units of 2^-64 of a turn
     uint32_t stride, q_stride;
     float magnitude, scale, epsilon;
@@ -182,7 +203,7 @@ GPU_STRUCT(gpu_rope_store) {
 GPU_STRUCT(gpu_attend) {
     gpu_heads heads;
     uint64_t queries, selections, partials, sinks, y;
-    uint32_t stride, first_run; // the stride is of `selections` in attend, and of `y` in merge
+    uint32_t selection_stride, y_stride, first_run;
 };
 
 GPU_STRUCT(gpu_index) {

@@ -26,7 +26,8 @@ bool gpu_can_run(const plan *p, int index) {
     switch (b->kind) {
     case BLOCK_ATTENTION:
         return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
-               b->attention.window <= LAYOUT_MAX_WINDOW;
+               b->attention.window <= LAYOUT_MAX_WINDOW &&
+               gpu_attend_shared_bytes(&b->attention, GPU_MIN_QUERIES) <= GPU_LEAST_SHARED_BYTES;
     case BLOCK_DELTA_NET: return b->delta_net.head_size <= LAYOUT_MAX_DELTA_HEAD;
     case BLOCK_FEED_FORWARD: return b->feed_forward.n_experts <= LAYOUT_MAX_EXPERTS;
     default: return p->net->n_vocab <= LAYOUT_MAX_VOCAB;
@@ -35,6 +36,12 @@ bool gpu_can_run(const plan *p, int index) {
 
 static void layout_need(gpu_layout *l, gpu_buffer buffer, uint64_t count, uint64_t size) {
     l->sizes[buffer] = max_u64(l->sizes[buffer], count * size);
+}
+
+// Reserves rows that are compact when they are many.
+static void layout_need_compact(gpu_layout *l, gpu_buffer buffer, uint64_t n_rows, uint64_t width) {
+    layout_need(l, buffer, min_u64(n_rows, GPU_FEW_ROWS), width * sizeof(float));
+    layout_need(l, buffer, n_rows, width * sizeof(uint16_t));
 }
 
 // Reserves enough partial results for a whole batch in prefill, and for enough key splits to keep
@@ -54,7 +61,8 @@ static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
     layout_need(l, GPU_CHOICES, n_choices, sizeof(gpu_choice));
     layout_need(l, GPU_SORTED, n_choices, sizeof(uint32_t));
     layout_need(l, GPU_TILES, n_choices / GPU_MIN_TILE + (uint64_t)f->n_experts, sizeof(gpu_tile));
-    layout_need(l, GPU_SCRATCH, n_choices, (uint64_t)gpu_padded(o->out[0].width) * sizeof(float));
+    layout_need_compact(l, GPU_SCRATCH, n_rows,
+                        (uint64_t)(f->n_used + 1) * (uint64_t)gpu_padded(o->out[0].width));
 }
 
 static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
@@ -62,7 +70,11 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     for (int i = 0; i < OP_MAX_SLICES; i++) {
         slice s = o->out[i];
         uint64_t n = s.buffer == BUFFER_LOGITS ? min_u64(n_rows, GPU_LM_HEAD_ROWS) : n_rows;
-        if (s.width) layout_need(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer] * sizeof(float));
+        if (s.width == 0) continue;
+        if (gpu_is_compact(l, s.buffer, config->n_batch))
+            layout_need_compact(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer]);
+        else
+            layout_need(l, (gpu_buffer)s.buffer, n, l->strides[s.buffer] * sizeof(float));
     }
     if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP || o->kind == OP_FFN_DOWN)
         layout_need(l, GPU_HALVES, n_rows, 2 * (uint64_t)gpu_padded(o->in[0].width));
@@ -71,8 +83,6 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
         layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
                     (uint64_t)config->n_ctx * sizeof(uint32_t));
     if (o->kind == OP_FFN_DOWN) layout_experts(l, n_rows, o);
-    if (o->kind == OP_CONVOLVE)
-        layout_need(l, GPU_SCRATCH, n_rows, l->strides[o->in[0].buffer] * sizeof(float));
     if (o->kind == OP_HIDDEN)
         layout_need(l, GPU_HIDDEN, GPU_LM_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
 }
@@ -128,7 +138,10 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
 void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     const plan *p = config->plan;
     uint64_t n_rows = (uint64_t)config->n_batch;
-    *l = (gpu_layout){.n_batch = config->n_batch};
+    *l = (gpu_layout){.n_batch = config->n_batch, .has_compact_rows = true};
+    for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+        if (o->attention && (o->attention->head_dim % 4 || o->attention->value_head_dim % 4))
+            l->has_compact_rows = false;
     for (int i = 0; i < N_BUFFERS; i++) l->strides[i] = (uint32_t)p->widths[i];
     l->strides[GPU_LOGITS] = (uint32_t)gpu_padded(p->net->n_vocab);
     l->strides[GPU_HIDDEN] = l->strides[BUFFER_RESIDUAL];

@@ -12,7 +12,7 @@ typedef enum gpu_buffer {
     GPU_HIDDEN,
     GPU_HALVES,  // f16: the input of a GEMM, or the queries
     GPU_SCALES,  // the scale of each row of a GEMM's input
-    GPU_SCRATCH, // convolved rows, attention's partial results, or the experts' outputs
+    GPU_SCRATCH, // attention's partial results, or the experts' outputs
     GPU_CHOICES, // MoE: each row's experts and their weights
     GPU_SORTED,  // MoE: the choices, sorted by expert
     GPU_TILES,   // MoE: the sorted choices, cut into GEMM tiles
@@ -28,14 +28,17 @@ enum {
     GPU_FEW_ROWS = 8,              // up to this many rows use mat-vec, and more use GEMM
     GPU_LM_HEAD_ROWS = 32,         // outputs that go through the LM head in one pass
     GPU_MIN_TILE = 32,             // the fewest tokens in a GEMM tile
-    GPU_MAX_QUERIES = 64,          // the most queries in a workgroup of attend.comp
+    GPU_MIN_QUERIES = 16,          // the fewest queries in a workgroup of attend.comp
+    GPU_MAX_QUERIES = 64,          // and the most
     GPU_CODEBOOK_BYTES = 16 << 10, // the space for each IQ codebook; they are indexed by format id
     GPU_STAGING_BYTES = 32 << 20,
+    GPU_LEAST_SHARED_BYTES = 32768, // that a GPU must give a workgroup
 };
 
 typedef struct gpu_layout {
     uint64_t sizes[GPU_N_BUFFERS];
     uint32_t strides[GPU_HIDDEN + 1];
+    bool has_compact_rows; // four compact values must be of one head, which odd sizes rule out
     uint64_t host_input_bytes, readback_bytes; // each buffer ends with a serial number
 
     // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
@@ -57,6 +60,19 @@ INFER_PRIVATE void gpu_lay_out(gpu_layout *l, const gpu_config *config);
 
 INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
 INFER_INLINE int gpu_padded_dim(int n) { return round_up(n, GPU_KV_TILE); }
+
+// Whether a buffer's rows are compact (see interface.h) in an op of `n_rows`.
+INFER_INLINE bool gpu_is_compact(const gpu_layout *l, int buffer, int n_rows) {
+    return l->has_compact_rows && n_rows > GPU_FEW_ROWS &&
+           (buffer == BUFFER_PROJECTED || buffer == BUFFER_MIXED);
+}
+
+// The shared memory of a workgroup of attend.comp, which has the layout.
+INFER_INLINE uint32_t gpu_attend_shared_bytes(const attention *a, int n_queries) {
+    const int of_queries = n_queries * (gpu_padded_dim(a->head_dim) / 8 + 1);
+    const int of_strips = 4 * (max_int(n_queries, 32) * 5 + 2), of_weights = n_queries * 9;
+    return (uint32_t)(16 * (of_queries + of_strips + of_weights) + 12 * n_queries + 16);
+}
 
 // Returns the KV cache bytes of one position of one KV head.
 INFER_INLINE uint64_t gpu_kv_bytes(const attention *a) {

@@ -32,12 +32,12 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     for (uint32_t id = 0; id < GPU_N_IDS; id++)
         entries[id] = (VkSpecializationMapEntry){id, 4 * (1 + id), sizeof(uint32_t)};
     gpu_variant values = p->variant;
-    values.is_software = v->gpu.adapter.is_software;
     values.n_warps = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_warp_tiles ? 16 : 4;
     const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
+    const uint32_t of_matvec = (uint32_t)v->gpu.adapter.tuning.matvec_subgroup;
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL,
-        v->gpu.subgroup_size};
+        of_matvec && gpu_is_matvec(values.shader) ? of_matvec : v->gpu.subgroup_size};
     VkComputePipelineCreateInfo info = {
         VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, .flags = VK_PIPELINE_CREATE_DISPATCH_BASE,
         .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, NULL, 0,

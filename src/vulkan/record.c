@@ -112,7 +112,7 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     driver_barrier(v, r.commands, true);
     gpu_scheduler scheduler = {.plan = g->config.plan,
                                .places = &g->places,
-                               .has_matrix = v->gpu.adapter.has_matrix,
+                               .adapter = &v->gpu.adapter,
                                .pass = pass,
                                .emit = record_dispatch,
                                .user = &r};

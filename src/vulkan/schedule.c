@@ -9,7 +9,10 @@ uint64_t schedule_access(gpu_scheduler *s, gpu_access access) {
     uint64_t offset = (uint64_t)access.first;
     if (access.buffer == (gpu_buffer)BUFFER_RESIDUAL)
         offset += (uint64_t)s->first_row * s->places->layout.strides[BUFFER_RESIDUAL];
-    return s->places->buffers[access.buffer] + offset * sizeof(float);
+    const bool is_compact = gpu_is_compact(&s->places->layout, access.buffer, s->n_rows) ||
+                            (access.buffer == GPU_SCRATCH && !schedule_is_few(s));
+    return s->places->buffers[access.buffer] +
+           offset * (is_compact ? sizeof(uint16_t) : sizeof(float));
 }
 
 static bool schedule_conflict(gpu_access a, gpu_access b) {
@@ -33,7 +36,7 @@ static bool schedule_resolve(gpu_scheduler *s) {
 // amdgpu resets a GPU whose submit takes 2 s. A load of 1 takes under a second on the slowest GPU
 // that we expect: 0.1 TFLOP/s, or 0.8 with matrix units, and 20 GB/s.
 double schedule_load(const gpu_scheduler *s, double multiply_adds, double bytes) {
-    return multiply_adds / (s->has_matrix ? 4e11 : 5e10) + bytes / 16e9;
+    return multiply_adds / (s->adapter->has_matrix ? 4e11 : 5e10) + bytes / 16e9;
 }
 
 // Emits a dispatch. One whose load is over 1 is cut along its longest axis, and the pieces are cut

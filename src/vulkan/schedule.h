@@ -10,8 +10,8 @@
 // The shaders of vk_kernels/. Each of GPU_TILE_SHADERS also has a version for cooperative matrices.
 // clang-format off
 #define GPU_PLAIN_SHADERS(X) \
-    X(convolve) X(delta_rule) X(embed) X(gather) X(keep_outputs) X(matvec) X(merge) X(prepare) \
-    X(rope_store) X(route) X(score) X(sort) X(top_k)
+    X(combine) X(conv_history) X(delta_rule) X(embed) X(experts) X(gather) X(keep_outputs) \
+    X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k)
 // clang-format on
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm)
 
@@ -21,6 +21,10 @@ typedef enum gpu_shader {
 } gpu_shader;
 #undef GPU_SHADER_ID
 
+INFER_INLINE bool gpu_is_matvec(gpu_shader shader) {
+    return shader == SHADER_matvec || shader == SHADER_experts || shader == SHADER_combine;
+}
+
 // A pipeline: a shader and its specialization constants, in the order of their ids.
 typedef struct gpu_variant {
     gpu_shader shader;
@@ -29,7 +33,9 @@ typedef struct gpu_variant {
     uint32_t activation;
     uint32_t cap; // the bits of a float
     uint32_t n_heads, n_kv_heads, head_dim, value_head_dim, window, n_selected, head_flags;
-    uint32_t is_software; // set by pipelines.c
+    uint32_t run, compact;
+    uint32_t n_experts, n_used, has_sigmoid;
+    uint32_t score_scale, routed_scale; // the bits of floats
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the size of push constants that Vulkan guarantees
@@ -40,6 +46,7 @@ typedef struct gpu_dispatch {
         gpu_embed embed;
         gpu_keep_outputs keep_outputs;
         gpu_matvec matvec;
+        gpu_experts experts;
         gpu_prepare prepare;
         gpu_gemm gemm;
         gpu_route route;
@@ -91,7 +98,7 @@ enum { GPU_MAX_ACCESSES = 16 };
 typedef struct gpu_scheduler {
     const plan *plan;
     const gpu_places *places;
-    bool has_matrix;
+    const gpu_adapter *adapter;
     gpu_pass pass;
     void (*emit)(void *user, const gpu_dispatch *d);
     void *user;
@@ -115,6 +122,30 @@ INFER_PRIVATE void schedule_matmul(gpu_scheduler *s);
 INFER_PRIVATE void schedule_ffn_up(gpu_scheduler *s);
 INFER_PRIVATE void schedule_ffn_down(gpu_scheduler *s);
 INFER_PRIVATE void schedule_norm(gpu_scheduler *s); // and OP_HIDDEN, and OP_SQUARES
+
+// The op's input, with its norm and gate, which also go into the pipeline's constants.
+INFER_PRIVATE gpu_input schedule_input(gpu_scheduler *s, gpu_variant *v);
+
+// Estimates the load of multiplying `n_tokens` by a weight, which may be NULL.
+INFER_PRIVATE double schedule_product_load(const gpu_scheduler *s, const weight *w, int n_tokens);
+
+// The arguments with which a shader chooses the experts of the op, an OP_FFN_UP.
+INFER_PRIVATE gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v);
+
+// ---- schedule_matvec.c, for up to GPU_FEW_ROWS rows
+
+INFER_PRIVATE void matvec_matmul(gpu_scheduler *s);
+INFER_PRIVATE void matvec_ffn_up(gpu_scheduler *s, bool routes);
+INFER_PRIVATE void matvec_combine(gpu_scheduler *s); // all of OP_FFN_DOWN, for a single row
+
+// Leaves the down projection of each row's choices side by side in the scratch buffer.
+INFER_PRIVATE void matvec_ffn_down(gpu_scheduler *s);
+
+// ---- schedule_gemm.c, the same for more rows
+
+INFER_PRIVATE void gemm_matmul(gpu_scheduler *s);
+INFER_PRIVATE void gemm_ffn_up(gpu_scheduler *s);
+INFER_PRIVATE void gemm_ffn_down(gpu_scheduler *s);
 
 // ---- schedule_attention.c
 
@@ -158,6 +189,19 @@ INFER_INLINE uint64_t schedule_writes(gpu_scheduler *s, slice x) {
 // row.
 INFER_INLINE int schedule_runs(const gpu_scheduler *s, int per_row, int size) {
     return (s->n_rows * per_row - s->pass.n_spans) / size + s->pass.n_spans;
+}
+
+INFER_INLINE bool schedule_is_few(const gpu_scheduler *s) { return s->n_rows <= GPU_FEW_ROWS; }
+
+// The value of GPU_ID_COMPACT for a shader that reads `in` and writes `out`. Either may be absent.
+INFER_INLINE uint32_t schedule_compact(const gpu_scheduler *s, slice in, slice out) {
+    return (gpu_is_compact(&s->places->layout, in.buffer, s->n_rows) ? GPU_COMPACT_INPUT : 0) |
+           (gpu_is_compact(&s->places->layout, out.buffer, s->n_rows) ? GPU_COMPACT_OUTPUT : 0);
+}
+
+// The columns of each routed expert in OP_FFN_UP's output.
+INFER_INLINE int gpu_expert_width(const feed_forward *f) {
+    return f->n_used ? gpu_padded(f->routed.up->n_out) : 0;
 }
 
 INFER_INLINE uint32_t schedule_stride(const gpu_scheduler *s, slice x) {

@@ -3,8 +3,6 @@
 
 #ifdef INFER_VULKAN
 
-enum { SCHEDULE_BUSY_WORKGROUPS = 256 }; // several for each of Strix Halo's 40 compute units
-
 static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader) {
     const attention *a = s->op->attention;
     gpu_variant v = gpu_variant_of(shader);
@@ -44,6 +42,8 @@ void schedule_rope_store(gpu_scheduler *s) {
     if (a->norms_values) d.variant.head_flags |= GPU_NORMS_VALUES;
     if (a->q_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_QUERIES;
     if (a->k_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_KEYS;
+    d.variant.compact = schedule_compact(s, in[1], in[1]);
+    const bool is_traced = s->pass.end_op == s->pass.first_op + 1;
     uint64_t n_before = a->rope == s->plan->net->ropes ? 0 : s->plan->net->ropes[0].n_pairs;
     d.arguments.rope_store = (gpu_rope_store){
         .heads = schedule_heads(s, 1, true),
@@ -53,7 +53,7 @@ void schedule_rope_store(gpu_scheduler *s) {
         .v = schedule_reads(s, in[attention_is_latent(a) ? 3 : 2]),
         .q_norm = schedule_vector(s, a->k_norm_bias ? a->k_norm_bias : a->q_norm),
         .k_norm = schedule_vector(s, a->k_norm),
-        .y = schedule_writes(s, s->op->out[0]),
+        .y = is_traced ? schedule_writes(s, s->op->out[0]) : 0,
         .queries = schedule_writes_all(s, GPU_HALVES),
         .rope_freqs = schedule_reads_all(s, GPU_ROPE_FREQS) + n_before * sizeof(uint64_t),
         .stride = schedule_stride(s, in[1]),
@@ -72,52 +72,81 @@ static double schedule_attention_load(const gpu_scheduler *s, int n_queries) {
     return schedule_load(s, n_halves * n_queries, 2 * n_halves);
 }
 
-// Schedules flash attention for runs [first, first + n) of n_queries each, and the merge of its
-// partial results. The fewer the runs, the more their keys are split among workgroups.
+// A workgroup takes as many value dimensions as fit its registers. Fewer fit when it both
+// dequantizes the cache and multiplies without matrix units.
+static int schedule_value_dimensions(const gpu_scheduler *s, int n_queries) {
+    const attention *a = s->op->attention;
+    const bool is_tight = !s->adapter->has_matrix && n_queries > 32 &&
+                          (a->key_format->code_bits || a->value_format->code_bits);
+    if (a->value_head_dim <= 64) return 64;
+    return a->value_head_dim <= 128 || is_tight ? 128 : 256;
+}
+
+// Gives the op's output to the dispatch that finishes attention.
+static void schedule_attention_output(gpu_scheduler *s, gpu_dispatch *d) {
+    const slice out = s->op->out[0];
+    d->variant.compact = schedule_compact(s, (slice){0}, out);
+    d->arguments.attend.sinks = schedule_vector(s, s->op->attention->sinks);
+    d->arguments.attend.y = schedule_writes(s, out);
+    d->arguments.attend.y_stride = schedule_stride(s, out);
+}
+
+// Schedules flash attention for runs [first, first + n) of n_queries each. The fewer the runs, the
+// more their keys are split among workgroups, whose partial results are then merged.
 static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int n,
                                  int n_partials) {
     const attention *a = s->op->attention;
-    slice selections = s->op->in[1], out = s->op->out[0];
-    // A workgroup takes as many value dimensions as fit its registers. Fewer fit when it both
-    // dequantizes the cache and multiplies without matrix units.
-    bool is_tight = !s->has_matrix && n_queries > 16 &&
-                    (a->key_format->code_bits || a->value_format->code_bits);
-    int n_values = min_int(gpu_padded_dim(a->value_head_dim), is_tight ? 128 : 256);
-    int n_across = a->n_kv_heads * divide_up(a->value_head_dim, n_values);
-    double load = n * schedule_attention_load(s, n_queries);
-    int n_splits = (int)fmax(divide_up(SCHEDULE_BUSY_WORKGROUPS, n * n_across), ceil(load));
+    const slice selections = s->op->in[1];
+    const int n_values = schedule_value_dimensions(s, n_queries);
+    const int n_across = a->n_kv_heads * divide_up(a->value_head_dim, n_values);
+    const double load = n * schedule_attention_load(s, n_queries);
+    int n_splits =
+        (int)fmax(divide_up(s->adapter->tuning.attention_workgroups, n * n_across), ceil(load));
     n_splits = min_int(min_int(n_splits, gpu_max_splits(a, s->pass.depth)), n_partials / n);
 
+    // Only the merge undoes the rotation of quantized values, and pads the heads. A few rows always
+    // have it, which saves them a pipeline.
+    const bool merges = n_splits > 1 || schedule_is_few(s) || a->value_format->code_bits ||
+                        a->value_head_dim % GROUP != 0;
     gpu_dispatch d = {.variant = schedule_head_shape(s, SHADER_attend),
                       .count = {n_across, n, n_splits},
                       .load = load};
+    d.variant.mode = merges ? GPU_PARTIALS : GPU_STORE;
     d.variant.tokens = n_queries;
     d.variant.outputs = n_values;
     d.arguments.attend = (gpu_attend){.heads = schedule_heads(s, n_splits, false),
                                       .queries = schedule_reads_all(s, GPU_HALVES),
                                       .selections = schedule_reads(s, selections),
-                                      .partials = schedule_writes_all(s, GPU_SCRATCH),
-                                      .stride = schedule_stride(s, selections),
+                                      .partials = merges ? schedule_writes_all(s, GPU_SCRATCH) : 0,
+                                      .selection_stride = schedule_stride(s, selections),
                                       .first_run = first};
+    if (merges) {
+        schedule_dispatch(s, d);
+        d = (gpu_dispatch){.variant = schedule_head_shape(s, SHADER_merge),
+                           .count = {n_queries, n, a->n_kv_heads}};
+        d.variant.tokens = n_queries;
+        d.arguments.attend = (gpu_attend){.heads = schedule_heads(s, n_splits, false),
+                                          .partials = schedule_reads_all(s, GPU_SCRATCH),
+                                          .first_run = first};
+    }
+    schedule_attention_output(s, &d);
     schedule_dispatch(s, d);
+}
 
-    d = (gpu_dispatch){.variant = schedule_head_shape(s, SHADER_merge),
-                       .count = {n_queries, n, a->n_kv_heads}};
-    d.variant.tokens = n_queries;
-    d.arguments.attend = (gpu_attend){.heads = schedule_heads(s, n_splits, false),
-                                      .partials = schedule_reads_all(s, GPU_SCRATCH),
-                                      .sinks = schedule_vector(s, a->sinks),
-                                      .y = schedule_writes(s, out),
-                                      .stride = schedule_stride(s, out),
-                                      .first_run = first};
-    schedule_dispatch(s, d);
+// A workgroup takes as many queries as fit its shared memory, unless each span has only a few.
+static int schedule_run_queries(const gpu_scheduler *s) {
+    const attention *a = s->op->attention;
+    const int n_separate = a->n_selected ? s->n_rows : s->pass.n_spans;
+    if (s->n_rows * (a->n_heads / a->n_kv_heads) <= GPU_MIN_QUERIES * n_separate)
+        return GPU_MIN_QUERIES;
+    int n = s->adapter->tuning.queries;
+    while (n > GPU_MIN_QUERIES && gpu_attend_shared_bytes(a, n) > s->adapter->shared_bytes) n /= 2;
+    return n;
 }
 
 void schedule_attend(gpu_scheduler *s) {
     const attention *a = s->op->attention;
-    int group = a->n_heads / a->n_kv_heads,
-        n_separate = a->n_selected ? s->n_rows : s->pass.n_spans;
-    int n_queries = s->n_rows * group <= 16 * n_separate ? 16 : GPU_MAX_QUERIES;
+    const int group = a->n_heads / a->n_kv_heads, n_queries = schedule_run_queries(s);
     int n_runs = a->n_selected ? s->n_rows * divide_up(group, n_queries)
                                : schedule_runs(s, group, n_queries);
     uint64_t n_partials = s->places->layout.sizes[GPU_SCRATCH] / gpu_partial_bytes(a, n_queries);
@@ -140,7 +169,8 @@ static gpu_index schedule_index_arguments(gpu_scheduler *s, int first_row, int n
 // a time as the scratch buffer has room for.
 void schedule_index(gpu_scheduler *s) {
     const attention *a = s->op->attention;
-    int depth = s->pass.depth, n_splits = min_int(divide_up(depth, 128), SCHEDULE_BUSY_WORKGROUPS);
+    int depth = s->pass.depth,
+        n_splits = min_int(divide_up(depth, 128), s->adapter->tuning.attention_workgroups);
     int most =
         (int)min_u64(s->places->layout.sizes[GPU_SCRATCH] / sizeof(uint32_t) / (uint64_t)depth,
                      (uint64_t)s->n_rows);
@@ -152,6 +182,7 @@ void schedule_index(gpu_scheduler *s) {
                           .count = {n_splits, n, 1},
                           .load = schedule_load(s, 8 * n_halves * a->n_heads,
                                                 2 * n_halves)}; // with no matrix units
+        d.variant.compact = schedule_compact(s, s->op->in[1], (slice){0});
         d.arguments.index.queries = schedule_reads_all(s, GPU_HALVES);
         d.arguments.index.gates = schedule_reads(s, s->op->in[1]);
         d.arguments.index.ranks = schedule_writes_all(s, GPU_SCRATCH);

@@ -34,7 +34,7 @@ static void schedule_keep_outputs(gpu_scheduler *s) {
     schedule_dispatch(s, d);
 }
 
-// ---- The delta net. Its convolved rows are in the scratch buffer, laid out as the op's input.
+// ---- The delta net. Its shaders do OP_CONVOLVE within OP_DELTA_RULE, whose input is the same.
 
 static gpu_delta schedule_delta(gpu_scheduler *s) {
     const delta_net *d = &s->op->block->delta_net;
@@ -58,20 +58,10 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
                    .beta = in[3].first - in[0].first,
                    .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
+    for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, in[i]);
+    a.x = schedule_reads(s, in[0]);
     schedule_writes_all(s, GPU_STATE);
     return a;
-}
-
-static void schedule_convolve(gpu_scheduler *s) {
-    const delta_net *net = &s->op->block->delta_net;
-    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_convolve),
-                      .arguments.delta = schedule_delta(s),
-                      .count = {delta_net_heads(net), schedule_runs(s, 1, GPU_CONVOLVE_ROWS), 1}};
-    d.variant.size = d.variant.outputs = net->head_size;
-    for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, s->op->in[i]);
-    d.arguments.delta.x = schedule_reads(s, s->op->in[0]);
-    d.arguments.delta.y = schedule_writes_all(s, GPU_SCRATCH);
-    schedule_dispatch(s, d);
 }
 
 static void schedule_delta_rule(gpu_scheduler *s) {
@@ -84,8 +74,17 @@ static void schedule_delta_rule(gpu_scheduler *s) {
                       .load = schedule_load(s, 16 * n_floats * s->n_rows, // with no matrix units
                                             8 * n_floats * s->pass.n_spans)};
     d.variant.size = net->head_size;
-    d.arguments.delta.x = schedule_reads_all(s, GPU_SCRATCH);
+    d.variant.tokens = s->n_rows == 1 ? 1 : GPU_FEW_ROWS;
+    d.variant.compact = schedule_compact(s, s->op->in[0], out);
     d.arguments.delta.y = schedule_writes(s, out);
+    schedule_dispatch(s, d);
+
+    d = (gpu_dispatch){
+        .variant = gpu_variant_of(SHADER_conv_history),
+        .arguments.delta = schedule_delta(s),
+        .count = {divide_up(delta_net_heads(net) * net->head_size, 256), s->pass.n_spans, 1}};
+    d.variant.size = net->head_size;
+    d.variant.compact = schedule_compact(s, s->op->in[0], (slice){0});
     schedule_dispatch(s, d);
 }
 
@@ -102,7 +101,7 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_MATMUL: schedule_matmul(s); break;
         case OP_ROPE_STORE: schedule_rope_store(s); break;
         case OP_ATTEND: schedule_attend(s); break;
-        case OP_CONVOLVE: schedule_convolve(s); break;
+        case OP_CONVOLVE: break;
         case OP_DELTA_RULE: schedule_delta_rule(s); break;
         case OP_FFN_UP: schedule_ffn_up(s); break;
         case OP_FFN_DOWN: schedule_ffn_down(s); break;

@@ -89,7 +89,7 @@ static void gpu_state_convert_tile(const gpu_state_piece *p, uint8_t *keys, bool
 
 // Converts a recurrent matrix or a convolution history. On the GPU, each 32 values of the matrix
 // are stored in runs of 16 keys (delta_rule.comp), and each channel's history is one quad
-// (convolve.comp).
+// (delta_net.glsl).
 static void gpu_state_convert_state(const gpu_state_piece *p, float *staged, bool is_inward) {
     const size_t n = (size_t)p->op->block->delta_net.head_size;
     for (size_t i = 0; i < (p->is_history ? CONV_TAPS - 1 : n) * n; i++) {

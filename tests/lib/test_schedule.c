@@ -35,12 +35,13 @@ static void for_each_pass(void (*test)(const paper_gpu *g, bool has_matrix, gpu_
 // ---- Decoding
 
 typedef struct tally {
-    int n_dispatches, n_submits;
+    int n_dispatches, n_barriers, n_submits;
 } tally;
 
 static void count(void *user, const gpu_dispatch *d) {
     tally *t = user;
     t->n_dispatches++;
+    t->n_barriers += d->needs_barrier;
     t->n_submits += d->starts_submit;
 }
 
@@ -53,6 +54,7 @@ static void test_decode_step(void) {
         paper_gpu_run(g, i % 2, pass, count, &t);
         CHECK(t.n_dispatches >= g->plan.n_ops - 1 && t.n_dispatches <= 400 && t.n_submits == 1,
               "depth %d: %d dispatches in %d submits", pass.depth, t.n_dispatches, t.n_submits);
+        CHECK(t.n_barriers <= 261, "depth %d: %d barriers", pass.depth, t.n_barriers);
     }
     paper_gpu_free(g);
 }
@@ -147,7 +149,10 @@ static void walk_attention(void *user, const gpu_dispatch *d) {
     if (d->variant.shader == SHADER_attend) {
         w->n_parts = (uint64_t)divide_up((int)d->variant.value_head_dim, (int)d->variant.outputs);
         w->n_partials += (uint64_t)d->count[0] * d->count[1] * d->count[2];
-        return;
+        CHECK(gpu_attend_shared_bytes(d->op->attention, (int)d->variant.tokens) <=
+                  w->gpu->adapter.shared_bytes,
+              "%u queries do not fit", d->variant.tokens);
+        if (d->variant.mode == GPU_PARTIALS) return;
     }
     uint64_t n = (uint64_t)d->count[1] * a->heads.n_splits;
     CHECK(w->n_partials == n * d->variant.n_kv_heads * w->n_parts &&
@@ -192,8 +197,13 @@ static usage find_usage(const gpu_dispatch *d) {
     case SHADER_embed: return (usage){0, at(a->embed.y)};
     case SHADER_keep_outputs: return (usage){0, at(a->keep_outputs.x)};
     case SHADER_matvec:
-        return (usage){at(a->matvec.from.x) | at(a->matvec.from.gates) | at(a->matvec.choices),
-                       at(a->matvec.y)};
+        return (usage){at(a->matvec.from.x) | at(a->matvec.from.gates), at(a->matvec.y)};
+    case SHADER_experts:
+    case SHADER_combine: {
+        const gpu_route *r = &a->experts.route;
+        return (usage){at(a->experts.from.x) | at(r->scores) | at(r->choices),
+                       at(a->experts.y) | (r->scores ? at(r->choices) : 0)};
+    }
     case SHADER_prepare:
         return (usage){at(a->prepare.from.x) | at(a->prepare.from.gates),
                        at(a->prepare.y) | at(a->prepare.scales)};
@@ -209,12 +219,12 @@ static usage find_usage(const gpu_dispatch *d) {
                        at(a->rope_store.y) | at(a->rope_store.queries) | state};
     case SHADER_attend:
         return (usage){at(a->attend.queries) | at(a->attend.selections) | state,
-                       at(a->attend.partials)};
+                       at(a->attend.partials) | at(a->attend.y)};
     case SHADER_merge: return (usage){at(a->attend.partials), at(a->attend.y)};
     case SHADER_score:
         return (usage){at(a->index.queries) | at(a->index.gates) | state, at(a->index.ranks)};
     case SHADER_top_k: return (usage){at(a->index.ranks), at(a->index.y)};
-    case SHADER_convolve:
+    case SHADER_conv_history:
     case SHADER_delta_rule: return (usage){at(a->delta.x), at(a->delta.y) | state};
     case GPU_N_SHADERS: break;
     }

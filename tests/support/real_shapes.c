@@ -110,6 +110,7 @@ paper_gpu *paper_gpu_new(const synthetic_shape *shape, int n_ctx, int n_batch) {
         abort();
     }
     memset(all, true, sizeof all);
+    g->adapter = (gpu_adapter){.shared_bytes = 65536, .tuning = gpu_usual_tuning()};
     gpu_lay_out(&g->places.layout,
                 &(gpu_config){&g->plan, all, .n_ctx = n_ctx, .n_batch = n_batch});
     for (int i = 0; i < GPU_N_BUFFERS; i++)
@@ -130,7 +131,9 @@ void paper_gpu_run(const paper_gpu *g, bool has_matrix, gpu_pass pass,
                    void (*emit)(void *user, const gpu_dispatch *d), void *user) {
     pass.end_op = g->plan.n_ops;
     pass.n_lm_head_rows = min_int(pass.n_outputs, GPU_LM_HEAD_ROWS);
-    gpu_schedule(&(gpu_scheduler){&g->plan, &g->places, has_matrix, pass, emit, .user = user});
+    gpu_adapter adapter = g->adapter;
+    adapter.has_matrix = has_matrix;
+    gpu_schedule(&(gpu_scheduler){&g->plan, &g->places, &adapter, pass, emit, .user = user});
 }
 
 #endif

@@ -31,6 +31,7 @@ typedef struct paper_gpu {
     arena arena;
     plan plan;
     gpu_places places;
+    gpu_adapter adapter; // as AMD's, until the caller changes it
 } paper_gpu;
 
 paper_gpu *paper_gpu_new(const synthetic_shape *shape, int n_ctx, int n_batch);

@@ -1,0 +1,69 @@
+// route.glsl: the MoE router's top-k for one row. One subgroup does it all, so it needs no barrier
+// and can run inside another shader. The including shader has a gpu_route named `router`.
+
+layout(constant_id = GPU_ID_ROUTER) const uint N_EXPERTS = 1;
+layout(constant_id = GPU_ID_ROUTER + 1) const uint N_USED = 1;
+layout(constant_id = GPU_ID_ROUTER + 2) const uint HAS_SIGMOID = 0;
+layout(constant_id = GPU_ID_ROUTER + 3) const float SCORE_SCALE = 1;
+layout(constant_id = GPU_ID_ROUTER + 4) const float ROUTED_SCALE = 1;
+
+// Each lane has every gl_SubgroupSize-th expert. One that has been chosen has a rank of 0.
+shared uint ranks[MAX(N_EXPERTS, 1)];
+shared uint chosen[MAX(N_USED, 1)]; // the best first
+
+gpu_choice find_choice(uint row, uint slot) { return Choices(router.choices).at[row * (N_USED + 1) + slot]; }
+
+float find_score(uint row, uint expert) {
+    float score = SCORE_SCALE * Floats(row_address(router.scores, row, router.stride)).at[expert];
+    return HAS_SIGMOID != 0 ? sigmoid(score) : score;
+}
+
+// Returns the lane's ith expert. The last lanes may have one fewer than the first.
+uint own_expert(uint i) { return i * gl_SubgroupSize + gl_SubgroupInvocationID; }
+bool is_expert(uint e) { return N_EXPERTS % gl_SubgroupSize == 0 || e < N_EXPERTS; }
+
+// Fills the first `n` entries of `chosen`. Of experts that tie, the first wins.
+void choose_experts(uint row, uint n) {
+    const uint n_own = divide_up(N_EXPERTS, gl_SubgroupSize);
+    for (uint i = 0; i < n_own; i++) {
+        uint e = own_expert(i);
+        if (is_expert(e)) ranks[e] = max(rank_of(find_score(row, e) + (router.bias != 0 ? Floats(router.bias).at[e] : 0)), 1);
+    }
+    for (uint slot = 0; slot < n; slot++) {
+        uint best = 0, expert = 0;
+        for (uint i = 0; i < n_own; i++) {
+            uint e = own_expert(i), rank = is_expert(e) ? ranks[e] : 0;
+            expert = rank > best ? e : expert;
+            best = max(best, rank);
+        }
+        const uint winner = subgroupMin(best == subgroupMax(best) ? expert : N_EXPERTS);
+        if (winner % gl_SubgroupSize == gl_SubgroupInvocationID) {
+            ranks[winner] = 0;
+            chosen[slot] = winner;
+        }
+    }
+    subgroupBarrier();
+}
+
+float unscaled_weight(uint row, uint slot) {
+    float score = find_score(row, chosen[slot]);
+    return HAS_SIGMOID != 0 ? score : exp(score - find_score(row, chosen[0]));
+}
+
+// Writes out all of a row's chosen experts with their weights, and the dense branch's weight.
+void write_choices(uint row) {
+    Choices to = Choices(router.choices + 8ul * row * (N_USED + 1));
+    float sum = 0;
+    for (uint slot = gl_SubgroupInvocationID; slot < N_USED; slot += gl_SubgroupSize)
+        sum += unscaled_weight(row, slot);
+    sum = max(subgroupAdd(sum), exp2(-14));
+    for (uint slot = gl_SubgroupInvocationID; slot < N_USED; slot += gl_SubgroupSize) {
+        float weight = ROUTED_SCALE * unscaled_weight(row, slot) / sum;
+        if (router.expert_scales != 0) weight *= Floats(router.expert_scales).at[chosen[slot]];
+        to.at[slot] = gpu_choice(chosen[slot], weight);
+    }
+    if (gl_SubgroupInvocationID > 0) return;
+    float weight = 1;
+    if (router.dense_scores != 0) weight = sigmoid(Floats(row_address(router.dense_scores, row, router.stride)).at[0]);
+    to.at[N_USED] = gpu_choice(0, weight);
+}
