@@ -84,10 +84,11 @@ $(call program_of,$(TEST_PROGRAMS)): $(BUILD)/libsupport.a $(BUILD)/libcli.a $(B
 
 # These tests put code of their own between the product and a function that it calls. The Vulkan
 # shim is named as an object, because nothing that is linked before libsupport.a refers to it.
-SHIMMED_TESTS = test_vulkan test_vulkan_faults test_vulkan_trial test_drafters test_reuse test_speculation test_stored_state
+SHIMMED_TESTS = bench_stored_experts test_vulkan test_vulkan_experts test_vulkan_faults test_vulkan_trial test_drafters test_reuse test_speculation test_stored_state
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
 $(BUILD)/tests/test_hub $(BUILD)/tests/test_download: private LINK += -Xlinker --wrap=nanosleep
+$(BUILD)/tests/bench_stored_experts: private LINK += $(if $(VULKAN),-Xlinker --wrap=gpu_finish_pass)
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
 $(BUILD)/tests/bench_shares: private LINK += $(patsubst %,-Xlinker --wrap=%,kernels_find \
     pool_new_with_layout pool_run_steps pool_next pool_next_in_node)
@@ -167,7 +168,7 @@ test: $(CHOSEN_PROGRAMS) $(if $(CHOSEN_SCRIPTS),all)
 
 # What the external checks need built. $(call for_check,NAME,TARGETS) is empty unless NAME is chosen.
 for_check = $(if $(filter %/check_$1.sh,$(CHOSEN)),$2)
-GPU_PROGRAMS = shader_table test_drafters test_reuse test_speculation test_stored_state test_vulkan_trial
+GPU_PROGRAMS = shader_table test_vulkan_experts test_drafters test_reuse test_speculation test_stored_state test_vulkan_trial
 PUBLISHED_PROGRAMS = test_prompts test_reply_parser test_grammar test_tokenizer
 test: $(call for_check,vulkan,$(if $(VULKAN),$(GPU_PROGRAMS:%=$(BUILD)/tests/%)))
 test: $(call for_check,published,$(PUBLISHED_PROGRAMS:%=$(BUILD)/tests/%))

@@ -8600,6 +8600,10 @@ enum { PANEL_ROWS = 32 };
 INFER_PRIVATE void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS],
                               const format *f, size_t row_bytes);
 
+// The reverse.
+INFER_PRIVATE void panel_unpack(uint8_t *const rows[PANEL_ROWS], const uint8_t *panel,
+                                const format *f, size_t row_bytes);
+
 // Copies bytes [from, to) of one row out of a panel. The range must be whole blocks.
 INFER_PRIVATE void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
                                  size_t from, size_t to);
@@ -10400,6 +10404,45 @@ const kernels *i8mm_kernels(void) {
 #define INFER_CPU_H
 
 
+// ==== src/plan/expert_store.h
+// expert_store.h: how a GPU uses MoE experts that do not fit its memory. The CPU holds all the
+// routed experts of such a block. The GPU has it compute some of them, and copies others out.
+#ifndef INFER_EXPERT_STORE_H
+#define INFER_EXPERT_STORE_H
+
+
+enum { EXPERT_STORE_ROWS = 32 }; // that are read at once
+
+typedef struct expert_pick {
+    uint32_t expert;
+    float weight;
+} expert_pick;
+
+// Rows that have been routed.
+typedef struct expert_batch {
+    const op *up; // the block's OP_FFN_UP, which its OP_FFN_DOWN follows
+    int n_rows;
+    const expert_pick *picks; // [n_rows][n_used + 1]; the last of each row is not an expert
+    const int *slots;         // for each expert: negative if the store is to compute it
+    int n_picks;              // of those experts, at least 1
+    const float *x;           // the residual
+    float *y;                 // receives the weighted sum of those experts' outputs
+    size_t stride;            // of x and y
+} expert_batch;
+
+typedef struct expert_store {
+    void *user;
+    pool *pool; // idle while the GPU's device runs, so that device may use it
+    void (*compute)(void *user, const expert_batch *batch);
+
+    // Writes rows of a matrix as its file has them, `stride` apart. `first` is a multiple of
+    // EXPERT_STORE_ROWS, and rows past the end repeat the last. Any thread may call it.
+    void (*read_rows)(void *user, const weight *w, int expert, int first, uint8_t *rows,
+                      size_t stride);
+} expert_store;
+
+#endif
+
 typedef struct cpu_config {
     const plan *plan;
     const bool *blocks; // flags the blocks that the device owns; it must outlive the device
@@ -10429,6 +10472,9 @@ INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const 
 
 // Starts the threads and reads the weights.
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
+
+// Lets a GPU use the routed experts of the device's blocks.
+INFER_PRIVATE expert_store cpu_expert_store(device *d);
 
 // Measures the peak memory bandwidth and arithmetic of a CPU device, between steps.
 INFER_PRIVATE infer_peaks cpu_roofline(device *d);
@@ -10589,9 +10635,10 @@ typedef struct cpu {
     // The running step.
     const step *step;
     const op *first_op, *end_op;
-    bool is_traced; // its op's output will be read as floats
-    int n_stages;   // how many the step took
-    double *times;  // for a profile: when each op began, and when the last ended
+    const expert_batch *routed; // or NULL; the experts that a GPU has chosen for the step
+    bool is_traced;             // its op's output will be read as floats
+    int n_stages;               // how many the step took
+    double *times;              // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
         int span, position;
@@ -10688,6 +10735,10 @@ INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int ex
 
 // Where a panel is stored, or NULL if its matrix is mapped.
 INFER_PRIVATE uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel);
+
+// The read_rows of an expert_store.
+INFER_PRIVATE void cpu_read_rows(void *user, const weight *w, int expert, int first, uint8_t *rows,
+                                 size_t stride);
 INFER_PRIVATE void cpu_embed(const cpu_job *j);
 
 // ---- operand.c
@@ -14028,10 +14079,11 @@ static void cpu_run_by_rows(const cpu *c, int n_rows, pool_job *job, void *conte
         pool_run(c->pool, c->config.n_threads_batch, job, context);
 }
 
-// A copy between the residual buffer and step.residual, whose rows have no padding.
+// A copy between the residual buffer and the caller's rows.
 typedef struct cpu_residual_copy {
     const cpu *cpu;
-    float *packed;
+    float *rows;
+    size_t width, stride;
     int n_rows;
     bool inward;
 } cpu_residual_copy;
@@ -14039,11 +14091,11 @@ typedef struct cpu_residual_copy {
 static void cpu_copy_rows(pool_thread *thread, void *context) {
     const cpu_residual_copy *copy = context;
     const cpu *c = copy->cpu;
-    size_t width = (size_t)c->config.plan->carried, size = width * sizeof(float);
+    const size_t size = copy->width * sizeof(float);
     int end = pool_share(thread, thread->index + 1, copy->n_rows);
     for (int row = pool_share(thread, thread->index, copy->n_rows); row < end; row++) {
         float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];
-        float *theirs = copy->packed + (size_t)row * width;
+        float *theirs = copy->rows + (size_t)row * copy->stride;
         memcpy(copy->inward ? ours : theirs, copy->inward ? theirs : ours, size);
     }
 }
@@ -14052,7 +14104,9 @@ static void cpu_copy_rows(pool_thread *thread, void *context) {
 static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
     if (boundary == 0 || boundary == c->net->n_blocks) return;
     cpu_residual_copy copy = {.cpu = c,
-                              .packed = s->residual,
+                              .rows = s->residual,
+                              .width = (size_t)c->config.plan->carried,
+                              .stride = (size_t)c->config.plan->carried,
                               .n_rows = step_rows_at(s, c->config.plan, boundary),
                               .inward = inward};
     cpu_run_by_rows(c, copy.n_rows, cpu_copy_rows, &copy);
@@ -14064,6 +14118,12 @@ static void cpu_report_times(const cpu *c) {
     for (int i = 0; i < n_ops; i++)
         profiler_report(&c->config.profiler, "cpu", c->first_op + i, c->step,
                         c->times[i + 1] - c->times[i]);
+}
+
+static void cpu_run_ops(cpu *c) {
+    const int n_rows = c->step->n_rows, n_ops = (int)(c->end_op - c->first_op);
+    const int n_threads = n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
+    c->n_stages = pool_run_steps(c->pool, n_threads, n_ops, cpu_run_stage, c);
 }
 
 static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
@@ -14078,10 +14138,8 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     c->end_op = c->config.plan->ops + end;
     if (s->n_outputs == 0)
         while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
-    int n_threads = s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
     if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
-    const int n_ops = (int)(c->end_op - c->first_op);
-    c->n_stages = pool_run_steps(c->pool, n_threads, n_ops, cpu_run_stage, c);
+    cpu_run_ops(c);
     if (c->times) cpu_report_times(c);
     return true;
 }
@@ -14111,6 +14169,42 @@ static bool cpu_trace(device *d, const step *s, int index, float *rows, infer_er
         memcpy(rows + row * width, c->buffers[buffer] + row * c->strides[buffer],
                width * sizeof *rows);
     return true;
+}
+
+// Runs a block's two FFN ops without its dense branch, and with the sum in place of the residual.
+static void cpu_compute_experts(void *user, const expert_batch *b) {
+    cpu *c = user;
+    feed_forward routed = *b->up->feed_forward;
+    routed.dense = (glu){0};
+    op ops[2] = {b->up[0], b->up[1]};
+    for (int i = 0; i < 2; i++) {
+        ops[i].feed_forward = &routed;
+        ops[i].outputs_only = false;
+    }
+    ops[1].out[0] = ops[0].in[0];
+    ops[1].adds = false;
+    const step s = {.spans = &(step_span){.n_rows = b->n_rows}, .n_spans = 1, .n_rows = b->n_rows};
+    const size_t width = (size_t)c->net->n_embd;
+    cpu_residual_copy in = {c, (float *)b->x, width, b->stride, b->n_rows, true};
+    cpu_residual_copy out = {c, b->y, width, b->stride, b->n_rows, false};
+
+    c->step = &s;
+    c->first_op = ops;
+    c->end_op = ops + 2;
+    c->routed = b;
+    cpu_run_by_rows(c, b->n_rows, cpu_copy_rows, &in);
+    cpu_run_ops(c);
+    routed.n_used = divide_up(b->n_picks, b->n_rows); // for the profile's costs
+    if (c->times) cpu_report_times(c);
+    cpu_run_by_rows(c, b->n_rows, cpu_copy_rows, &out);
+    c->step = NULL;
+    c->first_op = c->end_op = NULL;
+    c->routed = NULL;
+}
+
+expert_store cpu_expert_store(device *d) {
+    cpu *c = (cpu *)d;
+    return (expert_store){c, c->pool, cpu_compute_experts, cpu_read_rows};
 }
 
 static void cpu_close_session(device *d, int id) {
@@ -15590,13 +15684,31 @@ PANEL_INLINE panel_words panel_zip(panel_words a, panel_words b, int field, int 
                                        c[j + 2], d[j + 2], c[j + 3], d[j + 3]};
 }
 
-// Transposes a square of 16 bytes a side; log2(n) rounds of zips do that to n rows.
-PANEL_INLINE void panel_transpose(uint8_t *panel, const uint8_t *const *rows, size_t at,
-                                  int field) {
+// A copy between a panel and its rows, in either direction.
+typedef struct panel_copy {
+    uint8_t *panel;
+    uint8_t *const *rows;
+    bool packs; // from the rows to the panel
+} panel_copy;
+
+PANEL_INLINE void panel_copy_field(panel_copy c, size_t row, size_t at, size_t size) {
+    uint8_t *packed = c.panel + at * PANEL_ROWS + row * size, *plain = c.rows[row] + at;
+    memcpy(c.packs ? packed : plain, c.packs ? plain : packed, size);
+}
+
+// Line `i` of a square of 16 bytes a side, which starts at byte `at` of row `first`.
+PANEL_INLINE uint8_t *panel_line(panel_copy c, bool is_packed, size_t first, size_t at, int field,
+                                 int i) {
+    if (!is_packed) return c.rows[first + (size_t)i] + at;
+    return c.panel + (at + (size_t)i * field) * PANEL_ROWS + first * (size_t)field;
+}
+
+// Transposes such a square; log2(n) rounds of zips do that to n rows.
+PANEL_INLINE void panel_transpose(panel_copy c, size_t first, size_t at, int field) {
     const int n = 16 / field;
     panel_words v[8], zipped[8];
 #pragma GCC unroll 8
-    for (int i = 0; i < n; i++) memcpy(&v[i], rows[i] + at, 16);
+    for (int i = 0; i < n; i++) memcpy(&v[i], panel_line(c, !c.packs, first, at, field, i), 16);
 #pragma GCC unroll 3
     for (int round = 1; round < n; round *= 2) {
 #pragma GCC unroll 8
@@ -15605,17 +15717,15 @@ PANEL_INLINE void panel_transpose(uint8_t *panel, const uint8_t *const *rows, si
         for (int i = 0; i < n; i++) v[i] = zipped[i];
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < n; i++) memcpy(panel + (at + (size_t)i * field) * PANEL_ROWS, &v[i], 16);
+    for (int i = 0; i < n; i++) memcpy(panel_line(c, c.packs, first, at, field, i), &v[i], 16);
 }
 
-// Interleaves bytes [from, to) of the rows, in fields of 2 or 4 bytes.
-PANEL_INLINE void panel_interleave(uint8_t *panel, const uint8_t *const *rows, size_t from,
-                                   size_t to, int field) {
+// Copies bytes [from, to) of the rows, which the panel interleaves in fields of 2 or 4 bytes.
+PANEL_INLINE void panel_copy_fields(panel_copy c, size_t from, size_t to, int field) {
     if (to - from < 16) {
         for (size_t at = from; at < to; at += (size_t)field)
 #pragma GCC unroll 8
-            for (size_t r = 0; r < PANEL_ROWS; r++)
-                memcpy(panel + at * PANEL_ROWS + r * (size_t)field, rows[r] + at, (size_t)field);
+            for (size_t r = 0; r < PANEL_ROWS; r++) panel_copy_field(c, r, at, (size_t)field);
         return;
     }
     // Takes one cache line of each row at a time, as rows that share a cache set would evict each
@@ -15623,23 +15733,32 @@ PANEL_INLINE void panel_interleave(uint8_t *panel, const uint8_t *const *rows, s
     for (size_t line = from; line < to; line += CACHE_LINE)
         for (size_t r = 0; r < PANEL_ROWS; r += (size_t)(16 / field))
             for (size_t at = line; at < min_u64(line + CACHE_LINE, to); at += 16)
-                panel_transpose(panel + r * (size_t)field, rows + r, min_u64(at, to - 16), field);
+                panel_transpose(c, r, min_u64(at, to - 16), field);
 }
 
-void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
-                size_t row_bytes) {
+PANEL_INLINE void panel_copy_rows(panel_copy c, const format *f, size_t row_bytes) {
     // A row of floats has one kind of field, so it counts as one block.
     size_t size = f->code_bits ? (size_t)f->block_bytes : row_bytes;
     size_t head = f->head_bytes == f->block_bytes ? size : (size_t)f->head_bytes;
     for (size_t at = 0; at < row_bytes; at += size) {
         size_t tail = at + size - (size_t)f->tail_bytes;
         if (head == 1)
-            for (size_t r = 0; r < PANEL_ROWS; r++) panel[at * PANEL_ROWS + r] = rows[r][at];
+            for (size_t r = 0; r < PANEL_ROWS; r++) panel_copy_field(c, r, at, 1);
         else
-            panel_interleave(panel, rows, at, at + head, 2);
-        panel_interleave(panel, rows, at + head, tail, 4);
-        panel_interleave(panel, rows, tail, at + size, 2);
+            panel_copy_fields(c, at, at + head, 2);
+        panel_copy_fields(c, at + head, tail, 4);
+        panel_copy_fields(c, tail, at + size, 2);
     }
+}
+
+void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
+                size_t row_bytes) {
+    panel_copy_rows((panel_copy){panel, (uint8_t *const *)rows, true}, f, row_bytes);
+}
+
+void panel_unpack(uint8_t *const rows[PANEL_ROWS], const uint8_t *panel, const format *f,
+                  size_t row_bytes) {
+    panel_copy_rows((panel_copy){(uint8_t *)panel, rows, false}, f, row_bytes);
 }
 
 void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f, size_t from,
@@ -16015,6 +16134,19 @@ static void routing_choose(const cpu_job *j, const feed_forward *f, int row,
     chosen[f->n_used] = (expert_choice){.row = row, .expert = f->n_experts, .weight = gate};
 }
 
+// Takes a row's choices from a GPU. Those that it computes itself get an expert of -1.
+static void routing_adopt(const expert_batch *b, const feed_forward *f, int row,
+                          expert_choice *chosen) {
+    const expert_pick *picks = b->picks + (size_t)row * (size_t)(f->n_used + 1);
+    for (int i = 0; i < f->n_used; i++) {
+        const int expert = (int)picks[i].expert;
+        chosen[i] = (expert_choice){.row = row,
+                                    .expert = b->slots[expert] < 0 ? expert : -1,
+                                    .column = plan_expert_column(f, i),
+                                    .weight = picks[i].weight};
+    }
+}
+
 static expert_choice *routing_choices(const cpu_job *j) {
     return j->n_rows <= FEW_ROWS ? j->ws->choices : j->cpu->choices;
 }
@@ -16022,8 +16154,13 @@ static expert_choice *routing_choices(const cpu_job *j) {
 void cpu_choose_experts(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
     const row_range rows = job_rows_to_prepare(j);
-    for (int row = rows.first; row < rows.end; row++)
-        routing_choose(j, f, row, routing_choices(j) + (size_t)row * (size_t)routing_per_row(f));
+    for (int row = rows.first; row < rows.end; row++) {
+        expert_choice *chosen = routing_choices(j) + (size_t)row * (size_t)routing_per_row(f);
+        if (j->cpu->routed)
+            routing_adopt(j->cpu->routed, f, row, chosen);
+        else
+            routing_choose(j, f, row, chosen);
+    }
 }
 
 // Cuts each expert's run of the sorted choices into tiles.
@@ -16050,9 +16187,11 @@ void cpu_sort_choices(const cpu_job *j) {
     const int n_choices = j->n_rows * routing_per_row(f);
     int *ends = j->ws->expert_ends;
     memset(ends, 0, ((size_t)f->n_experts + 2) * sizeof *ends);
-    for (int i = 0; i < n_choices; i++) ends[choices[i].expert + 1]++;
+    for (int i = 0; i < n_choices; i++)
+        if (choices[i].expert >= 0) ends[choices[i].expert + 1]++;
     for (int e = 0; e < f->n_experts; e++) ends[e + 1] += ends[e];
-    for (int i = 0; i < n_choices; i++) j->ws->sorted[ends[choices[i].expert]++] = choices[i];
+    for (int i = 0; i < n_choices; i++)
+        if (choices[i].expert >= 0) j->ws->sorted[ends[choices[i].expert]++] = choices[i];
     routing_cut_tiles(j->ws, f);
 }
 
@@ -16514,6 +16653,23 @@ const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int pane
     return j->ws->staging;
 }
 
+_Static_assert((int)EXPERT_STORE_ROWS == (int)PANEL_ROWS, "a GPU reads one panel at a time");
+
+void cpu_read_rows(void *user, const weight *w, int expert, int first, uint8_t *rows,
+                   size_t stride) {
+    const uint8_t *packed = cpu_stored_panel(user, w, expert, first / PANEL_ROWS);
+    uint8_t *to[PANEL_ROWS];
+    for (int r = 0; r < PANEL_ROWS; r++) to[r] = rows + (size_t)r * stride;
+    if (packed) {
+        panel_unpack(to, packed, w->format, weight_row_bytes(w));
+        return;
+    }
+    for (int r = 0; r < PANEL_ROWS; r++) {
+        const uint64_t offset = weight_row_offset(w, expert, min_int(first + r, w->n_out - 1));
+        memcpy(to[r], w->tensor->file->memory + offset, weight_row_bytes(w));
+    }
+}
+
 static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
     const uint8_t *data = cpu_stored_panel(j->cpu, w, 0, row / PANEL_ROWS);
     if (!data) return w->tensor->file->memory + weight_row_offset(w, 0, row);
@@ -16567,7 +16723,7 @@ void cpu_embed(const cpu_job *j) {
 // the shaders in vk_kernels/, with the barriers between them, and record.c records those in command
 // buffers, which decode submits again for each token. The results come back in a readback buffer.
 // interface.h is shared with the shaders, driver.h wraps the Vulkan API, and state_io.c saves and
-// restores a session's state.
+// restores a session's state. expert_*.c run the MoE blocks whose experts the CPU holds.
 //
 // Without INFER_VULKAN no GPU is found, but gpu_measure still works, to plan for a worker's GPU.
 #ifndef INFER_GPU_H
@@ -16598,16 +16754,18 @@ INFER_INLINE gpu_tuning gpu_usual_tuning(void) {
 // A physical GPU. A `free_bytes` of 0 means that none was found.
 typedef struct gpu_adapter {
     char name[16], description[128]; // "vulkan0", and what its driver calls it
+    char driver[128];                // its name and version
     int index;
     bool is_software, has_matrix;
     // Use 16 small warp tiles in place of 4, since lavapipe takes minutes to compile large ones.
     bool has_small_warp_tiles;
-    bool needs_staging;    // the host cannot write to its memory
-    uint64_t id;           // the same in all processes of one host
-    uint64_t driver_id;    // differs for another GPU, another driver or another version of it
-    uint64_t free_bytes;   // the memory that this process may take
-    uint64_t own;          // the part of free_bytes that is not shared with the host
-    uint32_t shared_bytes; // of a workgroup
+    bool needs_staging;      // the host cannot write to its memory
+    uint64_t id;             // the same in all processes of one host
+    uint64_t driver_id;      // differs for another GPU, driver, version of it, or shaders
+    uint64_t free_bytes;     // the memory that this process may take
+    uint64_t own;            // the part of free_bytes that is not shared with the host
+    uint32_t shared_bytes;   // of a workgroup
+    uint32_t subgroup_sizes; // those that a pipeline can ask for, added up
     gpu_tuning tuning;
 } gpu_adapter;
 
@@ -16622,6 +16780,15 @@ typedef struct gpu_config {
     // When measuring a shorter session: the n_ctx that the device was loaded with, which sets the
     // size of its KV pages.
     int n_ctx_loaded;
+
+    // For each block, whether its routed experts are in `store`; NULL: none are. The GPU keeps
+    // copies of n_expert_slots of each such block's. The store is needed from the first step on.
+    const bool *has_stored_experts;
+    int n_expert_slots;
+    const expert_store *store;
+
+    bool compiles_at_load; // all pipelines, so that no step waits for one
+    const logger *log;
 } gpu_config;
 
 // Whether the shaders can run a block of this shape and these formats.
@@ -16632,16 +16799,41 @@ INFER_PRIVATE bool gpu_can_run(const plan *p, int index);
 INFER_PRIVATE footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes);
 
 // `wanted` is infer_model_options.device. Finding no GPU is a failure only if `wanted` names one.
-INFER_PRIVATE bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log,
-                            infer_error *err);
+// The size of the model, or 0, can decide among several GPUs.
+INFER_PRIVATE bool gpu_find_for(gpu_adapter *adapter, const char *wanted, uint64_t model_bytes,
+                                const logger *log, infer_error *err);
 
-// Keeps the driver loaded while `work` runs. NVIDIA's is reported to fail after it has been loaded
-// and unloaded about ten times.
+INFER_INLINE bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log,
+                           infer_error *err) {
+    return gpu_find_for(adapter, wanted, 0, log, err);
+}
+
+// A discrete card comes before an integrated GPU, unless the model fits only the latter and that
+// has matrix units. Then matrix units decide, and then memory. Software comes last.
+INFER_INLINE bool gpu_is_better(const gpu_adapter *a, const gpu_adapter *b, uint64_t model_bytes) {
+    if (b->free_bytes == 0 || a->is_software != b->is_software)
+        return b->free_bytes == 0 || b->is_software;
+    if (a->needs_staging == b->needs_staging)
+        return a->has_matrix != b->has_matrix ? a->has_matrix : a->own > b->own;
+    const gpu_adapter *discrete = a->needs_staging ? a : b, *integrated = a->needs_staging ? b : a;
+    const bool prefers_integrated = integrated->has_matrix && model_bytes > discrete->free_bytes &&
+                                    model_bytes <= integrated->free_bytes;
+    return a == (prefers_integrated ? integrated : discrete);
+}
+
+// Keeps an instance open while `work` runs. NVIDIA's driver is reported to fail after about ten
+// restarts, each of which follows the end of its last instance.
 INFER_PRIVATE void gpu_with_driver(void (*work)(void *context), void *context);
 
 // Makes the device and loads its weights. After VK_ERROR_DEVICE_LOST, only closing sessions and
 // freeing the device still work.
 INFER_PRIVATE device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err);
+
+// Changes the tuning of a device, between steps.
+INFER_PRIVATE void gpu_retune(device *d, gpu_tuning tuning);
+
+// Measures how fast a device reads its weights, and multiplies halves that are at hand.
+INFER_PRIVATE bool gpu_roofline(device *d, infer_peaks *peaks, infer_error *err);
 
 #endif
 
@@ -16859,6 +17051,11 @@ GPU_STRUCT(gpu_index) {
     uint32_t stride, y_stride, first_row, depth;
 };
 
+GPU_STRUCT(gpu_peak) {
+    uint64_t x, y;
+    uint32_t n; // quads to read, or products of tiles, for each workgroup
+};
+
 GPU_STRUCT(gpu_delta) {
     uint64_t spans, x, y, taps[4], decay_rate, alpha_bias;
     uint32_t state;      // where this block's recurrent state starts in the session's
@@ -16881,6 +17078,7 @@ typedef enum gpu_buffer {
     GPU_CHOICES, // MoE: each row's experts and their weights
     GPU_SORTED,  // MoE: the choices, sorted by expert
     GPU_TILES,   // MoE: the sorted choices, cut into GEMM tiles
+    GPU_STREAM,  // MoE: two chunks of experts on their way through, each after its slabs
     GPU_ROWS,
     GPU_SPANS,
     GPU_ROPE_FREQS,
@@ -16905,6 +17103,8 @@ typedef struct gpu_layout {
     uint32_t strides[GPU_HIDDEN + 1];
     bool has_compact_rows; // four compact values must be of one head, which odd sizes rule out
     uint64_t host_input_bytes, readback_bytes; // each buffer ends with a serial number
+    uint64_t chunk_bytes;                      // half of GPU_STREAM
+    uint64_t stored_rows_bytes;                // of the most that one read of an expert_store gives
 
     // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
     int page_tokens;
@@ -16989,6 +17189,43 @@ INFER_INLINE uint64_t gpu_rows_bytes(const weight *w, int first, int end) {
     return w->role == WEIGHT_VECTOR ? n * sizeof(float) : n / GPU_PANEL_ROWS * gpu_panel_bytes(w);
 }
 
+// ---- Experts that are in an expert_store
+
+INFER_INLINE bool gpu_has_stored_experts(const gpu_config *config, const residual_block *b) {
+    return config->has_stored_experts && config->has_stored_experts[b - config->plan->net->blocks];
+}
+
+INFER_INLINE bool gpu_is_stored(const gpu_config *config, const weight *w) {
+    const residual_block *b = &config->plan->net->blocks[w->block];
+    const glu *routed = &b->feed_forward.routed;
+    return gpu_has_stored_experts(config, b) &&
+           (w == routed->gate || w == routed->up || w == routed->down);
+}
+
+// The size of one expert's matrix, and of the slabs of all experts.
+INFER_INLINE uint64_t gpu_matrix_bytes(const weight *w) { return gpu_rows_bytes(w, 0, w->n_out); }
+INFER_INLINE uint64_t gpu_slabs_bytes(const weight *w) {
+    return (uint64_t)w->n_experts * (uint64_t)gpu_expert_slabs(w) * sizeof(gpu_slab);
+}
+
+// A slot holds one expert's gate, up and down, in that order.
+INFER_INLINE uint64_t gpu_slot_bytes(const glu *routed) {
+    return gpu_matrix_bytes(routed->gate) + gpu_matrix_bytes(routed->up) +
+           gpu_matrix_bytes(routed->down);
+}
+
+// A block's slots share one allocation, which every driver must allow.
+INFER_INLINE int gpu_expert_slots(const gpu_config *config, const feed_forward *f) {
+    const uint64_t most = (uint64_t)INT32_MAX / gpu_slot_bytes(&f->routed);
+    return (int)min_u64((uint64_t)min_int(config->n_expert_slots, f->n_experts), most);
+}
+
+// The room for slabs at the start of a chunk.
+INFER_INLINE uint64_t gpu_chunk_slabs_bytes(const glu *routed) {
+    const uint64_t bytes = 2 * gpu_slabs_bytes(routed->up) + gpu_slabs_bytes(routed->down);
+    return (bytes + 255) / 256 * 256;
+}
+
 #endif
 
 #ifdef INFER_VULKAN
@@ -16999,7 +17236,7 @@ INFER_INLINE uint64_t gpu_rows_bytes(const weight *w, int first, int end) {
     X(combine) X(conv_history) X(delta_rule) X(embed) X(experts) X(gather) X(keep_outputs) \
     X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k)
 // clang-format on
-#define GPU_TILE_SHADERS(X) X(attend) X(gemm)
+#define GPU_TILE_SHADERS(X) X(attend) X(gemm) X(peak)
 
 #define GPU_SHADER_ID(name) SHADER_##name,
 typedef enum gpu_shader {
@@ -17022,6 +17259,7 @@ typedef struct gpu_variant {
     uint32_t run, compact;
     uint32_t n_experts, n_used, has_sigmoid;
     uint32_t score_scale, routed_scale; // the bits of floats
+    uint32_t subgroup_size;             // not a constant, but a requirement; 0: the GPU's usual one
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the size of push constants that Vulkan guarantees
@@ -17042,6 +17280,7 @@ typedef struct gpu_dispatch {
         gpu_attend attend;
         gpu_index index;
         gpu_delta delta;
+        gpu_peak peak;
         uint8_t bytes[GPU_PUSH_BYTES];
     } arguments;
     uint32_t first[3], count[3]; // of workgroups
@@ -17062,14 +17301,23 @@ typedef struct gpu_pass {
     int depth;                          // an upper bound on the context length
     int takes_residual, gives_residual; // residual rows that come from the host, and that go back
     int gives_choices;                  // MoE choices of the last block that go back to the host
+
+    // The rest is for blocks with stored experts.
+    int adds_experts; // first adds the CPU's rows to the output of the OP_FFN_DOWN before first_op
+    // While experts are streamed, a pass multiplies some of an op's n_tiles, by the slabs in one
+    // half of GPU_STREAM, and copies the next chunk into the other.
+    int first_tile, end_tile, n_tiles, half;
+    int n_copied; // bytes
 } gpu_pass;
 
 // Where things are in a GPU's memory.
 typedef struct gpu_places {
     gpu_layout layout;
     uint64_t buffers[GPU_N_BUFFERS], slabs;
-    uint32_t *first_slab; // each weight's index in the table of slabs
-    uint64_t *vectors;    // the address of each weight that is a vector
+    uint32_t *first_slab;           // each weight's index in the table of slabs
+    uint64_t *vectors;              // the address of each weight that is a vector
+    uint64_t host_rows;             // where the host puts rows of the residual's width
+    const bool *has_stored_experts; // as in gpu_config
 } gpu_places;
 
 typedef struct gpu_access {
@@ -17117,6 +17365,9 @@ INFER_PRIVATE double schedule_product_load(const gpu_scheduler *s, const weight 
 
 // The arguments with which a shader chooses the experts of the op, an OP_FFN_UP.
 INFER_PRIVATE gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v);
+
+// Adds the CPU's share of the experts to the output of the op, an OP_FFN_DOWN.
+INFER_PRIVATE void schedule_add_experts(gpu_scheduler *s);
 
 // ---- schedule_matvec.c, for up to GPU_FEW_ROWS rows
 
@@ -17185,6 +17436,11 @@ INFER_INLINE uint32_t schedule_compact(const gpu_scheduler *s, slice in, slice o
            (gpu_is_compact(&s->places->layout, out.buffer, s->n_rows) ? GPU_COMPACT_OUTPUT : 0);
 }
 
+// The tokens in a GEMM tile of an expert.
+INFER_INLINE int gpu_expert_tile(const gpu_adapter *adapter, const feed_forward *f, int n_rows) {
+    return n_rows * f->n_used > 16 * f->n_experts ? adapter->tuning.expert_tokens : GPU_MIN_TILE;
+}
+
 // The columns of each routed expert in OP_FFN_UP's output.
 INFER_INLINE int gpu_expert_width(const feed_forward *f) {
     return f->n_used ? gpu_padded(f->routed.up->n_out) : 0;
@@ -17228,6 +17484,7 @@ INFER_INLINE void gpu_variant_add(gpu_variant *v, const weight *w) {
     X(DestroyInstance) X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
     X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
     X(GetPhysicalDeviceMemoryProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
+    X(GetDeviceProcAddr) X(FlushMappedMemoryRanges) X(InvalidateMappedMemoryRanges) \
     X(CreateDevice) X(DestroyDevice) X(GetDeviceQueue) X(DeviceWaitIdle) X(QueueSubmit) \
     X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences) \
     X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(GetBufferDeviceAddress) \
@@ -17309,7 +17566,11 @@ INFER_PRIVATE bool driver_check(driver *v, VkResult result, const char *action, 
 
 INFER_PRIVATE bool driver_new_commands(driver *v, VkCommandBuffer *commands, infer_error *err);
 INFER_PRIVATE bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err);
-INFER_PRIVATE bool driver_submit(driver *v, VkCommandBuffer commands, bool wait, infer_error *err);
+
+// The last of some submits must be followed by driver_wait, unless it fails.
+INFER_PRIVATE bool driver_submit(driver *v, VkCommandBuffer commands, bool is_last,
+                                 infer_error *err);
+INFER_PRIVATE bool driver_wait(driver *v, infer_error *err);
 
 // Records a memory barrier between dispatches or, with `all`, between copies and host access too.
 INFER_PRIVATE void driver_barrier(const driver *v, VkCommandBuffer commands, bool all);
@@ -17321,8 +17582,18 @@ INFER_PRIVATE bool driver_inspect(const driver *v, int index, driver_gpu *found)
 
 // ---- pipelines.c
 
-// Returns the pipeline for a variant, compiling it on first use. The list of pipelines is allocated
-// in the arena.
+// A checksum of all the shaders.
+INFER_PRIVATE uint64_t driver_identify_shaders(void);
+
+// Returns a variant's entry in the list of pipelines, which is allocated in the arena. A new entry
+// is not yet compiled.
+INFER_PRIVATE driver_pipeline *driver_list_pipeline(driver *v, const gpu_variant *variant, arena *a,
+                                                    infer_error *err);
+
+// Several threads may each compile an entry at once.
+INFER_PRIVATE VkResult driver_compile(const driver *v, driver_pipeline *p);
+
+// Returns the pipeline for a variant, compiling it if need be.
 INFER_PRIVATE VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a,
                                               infer_error *err);
 
@@ -17331,7 +17602,8 @@ INFER_PRIVATE VkPipeline driver_find_pipeline(driver *v, const gpu_variant *vari
 typedef enum region_use {
     REGION_DEVICE, // only the GPU touches it
     REGION_FILLED, // the host writes it once, directly unless the GPU needs staging
-    REGION_HOST,   // the host's cached memory, which the GPU copies to and from
+    REGION_INPUT,  // the host's memory, which the host only writes
+    REGION_HOST,   // the host's cached memory, which needs region_flush and region_invalidate
 } region_use;
 
 // An allocation with one buffer over it. A zeroed one is empty.
@@ -17340,11 +17612,18 @@ typedef struct region {
     VkBuffer buffer;
     uint64_t size, address;
     uint8_t *mapped; // or NULL
+    bool is_coherent;
 } region;
 
 INFER_PRIVATE bool region_new(driver *v, region *r, uint64_t size, region_use use,
                               infer_error *err);
 INFER_PRIVATE void region_free(driver *v, region *r);
+
+// Lets the GPU see what the host wrote to some bytes of a mapped region, or the reverse.
+INFER_PRIVATE bool region_flush(driver *v, const region *r, uint64_t offset, uint64_t size,
+                                infer_error *err);
+INFER_PRIVATE bool region_invalidate(driver *v, const region *r, uint64_t offset, uint64_t size,
+                                     infer_error *err);
 
 // Copies the first `size` bytes of `from` to `offset` in `to`, and waits for the copy.
 INFER_PRIVATE bool region_copy(driver *v, const region *to, uint64_t offset, const region *from,
@@ -17363,6 +17642,7 @@ typedef struct adapter_request {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
     int index;     // -1: the best
     bool no_matrix, staging, gpu_tiles;
+    uint64_t model_bytes;
 } adapter_request;
 
 static bool adapter_take_word(const char **at, const char *word) {
@@ -17508,7 +17788,8 @@ static void adapter_check_features(const driver *v, driver_gpu *g, unsigned exte
 // RADV makes a device's UUID from its slot alone, so the name counts too.
 static uint64_t adapter_identify_driver(const VkPhysicalDeviceProperties *basic,
                                         const VkPhysicalDeviceVulkan11Properties *first) {
-    uint64_t id = hash_checksum(basic->driverVersion, basic->deviceName, strlen(basic->deviceName));
+    uint64_t id = hash_checksum(driver_identify_shaders() + basic->driverVersion, basic->deviceName,
+                                strlen(basic->deviceName));
     id = hash_checksum(id, first->deviceUUID, sizeof first->deviceUUID);
     return hash_checksum(id, first->driverUUID, sizeof first->driverUUID);
 }
@@ -17520,8 +17801,10 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
     VkPhysicalDeviceVulkan13Properties third = {
         VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES,
         .pNext = extensions & HAS_DRM ? &drm : NULL};
+    VkPhysicalDeviceVulkan12Properties second = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES, .pNext = &third};
     VkPhysicalDeviceVulkan11Properties first = {
-        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &third};
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &second};
     VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
                                        .pNext = &first};
     v->GetPhysicalDeviceProperties2(g->handle, &all);
@@ -17534,8 +17817,12 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
         limits->maxComputeSharedMemorySize < GPU_LEAST_SHARED_BYTES)
         g->lack = "workgroups of 256 threads and 32 KiB";
     if (third.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT &&
-        third.minSubgroupSize <= 32 && third.maxSubgroupSize >= 32)
+        third.minSubgroupSize <= 32 && third.maxSubgroupSize >= 32) {
         g->subgroup_size = 32;
+        g->adapter.subgroup_sizes = 2 * third.maxSubgroupSize - third.minSubgroupSize;
+    }
+    snprintf(g->adapter.driver, sizeof g->adapter.driver, "%.30s %.90s", second.driverName,
+             second.driverInfo);
     g->adapter.shared_bytes = limits->maxComputeSharedMemorySize;
     g->adapter.tuning = gpu_usual_tuning();
     g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
@@ -17577,14 +17864,6 @@ bool driver_inspect(const driver *v, int index, driver_gpu *found) {
     return true;
 }
 
-// Hardware beats software, then matrix units beat none, and then more dedicated memory wins, which
-// puts a discrete card before a CPU's small GPU.
-static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
-    if (b->free_bytes == 0 || a->is_software != b->is_software)
-        return b->free_bytes == 0 || b->is_software;
-    return a->has_matrix != b->has_matrix ? a->has_matrix : a->own > b->own;
-}
-
 // Puts the best GPU that matches the request in `best`. `why` receives the message to show if there
 // is none.
 static void adapter_choose(gpu_adapter *best, adapter_request request, const logger *log,
@@ -17601,7 +17880,7 @@ static void adapter_choose(gpu_adapter *best, adapter_request request, const log
         if (g.adapter.is_software && !request.is_named) continue;
         if (g.lack && !request.is_named)
             log_line(log, INFER_LOG_WARNING, "%s, so it is not used", item);
-        if (!g.lack && adapter_is_better(&g.adapter, best)) *best = g.adapter;
+        if (!g.lack && gpu_is_better(&g.adapter, best, request.model_bytes)) *best = g.adapter;
     }
     if (is_open)
         error_set(why, INFER_ERROR_UNSUPPORTED, "Vulkan has %s", *known ? known : "no device");
@@ -17627,12 +17906,14 @@ static void adapter_choose(gpu_adapter *best, adapter_request request, const log
 
 #endif
 
-bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer_error *err) {
+bool gpu_find_for(gpu_adapter *adapter, const char *wanted, uint64_t model_bytes, const logger *log,
+                  infer_error *err) {
     adapter_request request;
     infer_error why;
     *adapter = (gpu_adapter){0};
     if (wanted && strcasecmp(wanted, "cpu") == 0) return true;
     if (!adapter_parse(&request, wanted, err)) return false;
+    request.model_bytes = model_bytes;
     adapter_choose(adapter, request, log, &why);
     if (request.no_matrix) adapter->has_matrix = false;
     if (request.gpu_tiles) adapter->has_small_warp_tiles = false;
@@ -17655,6 +17936,8 @@ bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer
 
 
 #ifdef INFER_VULKAN
+#include <pthread.h>
+#include <stdatomic.h>
 
 typedef struct gpu_session {
     session_link link;
@@ -17674,6 +17957,25 @@ typedef struct gpu_recording {
     int n_submits;       // 0: nothing is recorded
 } gpu_recording;
 
+// The GPU's copies of the most used experts of a block whose experts are stored.
+typedef struct expert_cache {
+    const feed_forward *feed_forward;
+    region memory;
+    int n_slots, n_filled;
+    int *slots;    // each expert's, or -1
+    float *usage;  // how many recent rows chose each expert
+    double credit; // how many experts it may replace
+} expert_cache;
+
+// All the blocks whose experts are stored.
+typedef struct stored_experts {
+    expert_cache *caches; // by block
+    int *counts;          // how many of the step's rows chose each expert of the current block
+    int *listed;          // the experts in a chunk
+    uint8_t *rows;        // for each thread, what it reads from the store at once
+    uint64_t n_choices, n_found, n_bytes_sent; // since the load, for the log
+} stored_experts;
+
 typedef struct gpu {
     device device;
     gpu_config config;
@@ -17685,10 +17987,12 @@ typedef struct gpu {
     region host_input; // from the host: a step's rows, spans and residual
     region readback;   // to the host: the residual and MoE choices, or logits and hidden states
     region staging;
+    region host_stream; // the host's side of GPU_STREAM
+    stored_experts stored;
     session_link *sessions;
 
     gpu_recording *recordings; // entry 0 is for prefill passes, which seldom repeat
-    int n_recordings, n_recorded;
+    int n_recordings, n_recorded, last_recording;
     uint64_t n_passes;
     VkQueryPool timestamps; // for profiling: the start of a pass, and the end of each op
 } gpu;
@@ -17696,6 +18000,9 @@ typedef struct gpu {
 // ---- device.c
 
 INFER_PRIVATE bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err);
+
+// Gives the profiler the time of each op of a pass that has just finished.
+INFER_PRIVATE void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass);
 
 // ---- state_io.c
 
@@ -17706,16 +18013,74 @@ INFER_PRIVATE bool gpu_transfer_state(device *d, const state_transfer *x, uint8_
 
 INFER_PRIVATE bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err);
 
+// Interleaves 16 rows, which are in the layout of a GGUF file, into a panel.
+INFER_PRIVATE void gpu_pack_panel(uint8_t *to, const uint8_t *rows, const format *f,
+                                  size_t row_bytes);
+
+// Writes the slabs of one expert's matrix, which is at `address`; 0: it is not on the GPU.
+INFER_PRIVATE void gpu_describe_matrix(const gpu *g, const weight *w, int expert, uint64_t address,
+                                       gpu_slab *slabs);
+
+// ---- precompile.c
+
+enum { GPU_MAX_COMPILERS = 8 };
+
+// Threads that compile a device's pipelines. Start it zeroed.
+typedef struct gpu_compiler {
+    const driver *driver;
+    _Atomic(driver_pipeline *) next;
+    pthread_t threads[GPU_MAX_COMPILERS];
+    int n_threads;
+} gpu_compiler;
+
+// Starts compiling every pipeline that a step could need. Call gpu_finish_compiling after a failure
+// too; unless `ok`, it only stops the threads.
+INFER_PRIVATE bool gpu_start_compiling(gpu *g, gpu_compiler *c, infer_error *err);
+INFER_PRIVATE bool gpu_finish_compiling(gpu *g, gpu_compiler *c, bool ok, const monitor *m,
+                                        infer_error *err);
+
+// ---- expert_cache.c
+
+INFER_PRIVATE bool expert_caches_new(gpu *g, infer_error *err);
+INFER_PRIVATE void expert_caches_free(gpu *g);
+
+// Notes the step's counts, and copies in the experts that have earned a slot.
+INFER_PRIVATE bool expert_cache_update(gpu *g, expert_cache *c, int n_rows, infer_error *err);
+
+// Reads `n` of the matrices of each of the first n_listed experts from the store, and writes them
+// one after another as the GPU wants them.
+INFER_PRIVATE void expert_cache_pack(gpu *g, const weight *const *matrices, int n, int n_listed,
+                                     uint8_t *to);
+
+// Where one of an expert's matrices is in its slot, or 0 if it has none.
+INFER_PRIVATE uint64_t expert_cache_find(const expert_cache *c, const weight *w, int expert);
+
+// ---- expert_step.c
+
+// Runs `up` and the OP_FFN_DOWN after it, once `pass` has brought back the block's residual and
+// choices. It sets the pass's adds_experts for the ops that follow.
+INFER_PRIVATE bool gpu_run_stored_experts(gpu *g, const step *s, const op *up, gpu_pass *pass,
+                                          infer_error *err);
+
 // ---- record.c
 
-// A GPU reset signals the fence too, so a fence does not prove that commands ran. gpu_record_serial
-// therefore ends the commands with a copy of a serial number to the readback buffer.
-// gpu_run_submits submits them, waits, and checks that the number came back.
-INFER_PRIVATE void gpu_record_serial(const gpu *g, VkCommandBuffer commands);
-INFER_PRIVATE bool gpu_run_submits(gpu *g, const gpu_submit *submit, int n, infer_error *err);
+// Ends the driver's `transfer` commands, runs them and waits.
+INFER_PRIVATE bool gpu_run_transfer(gpu *g, infer_error *err);
 
-// Runs a pass on the contents of host_input, and waits until its results are in readback.
-INFER_PRIVATE bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err);
+// A pass runs on the contents of host_input, and leaves its results in readback. One that has been
+// started must be finished before the next.
+INFER_PRIVATE bool gpu_start_pass(gpu *g, const gpu_pass *pass, infer_error *err);
+INFER_PRIVATE bool gpu_finish_pass(gpu *g, const gpu_pass *pass, infer_error *err);
+
+INFER_INLINE bool gpu_run_pass(gpu *g, const gpu_pass *pass, infer_error *err) {
+    return gpu_start_pass(g, pass, err) && gpu_finish_pass(g, pass, err);
+}
+
+INFER_INLINE void gpu_schedule_pass(const gpu *g, gpu_pass pass,
+                                    void (*emit)(void *user, const gpu_dispatch *d), void *user) {
+    gpu_schedule(&(gpu_scheduler){g->config.plan, &g->places, &g->driver.gpu.adapter, pass, emit,
+                                  .user = user});
+}
 
 INFER_INLINE uint64_t gpu_row_bytes(const gpu *g, int buffer) {
     return g->places.layout.strides[buffer] * sizeof(float);
@@ -17862,10 +18227,11 @@ static void gpu_read_outputs(const gpu *g, const step *s, const gpu_pass *pass) 
     }
 }
 
-static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) {
+void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) {
     const driver *v = &g->driver;
     for (int i = pass->first_op; i < pass->end_op && g->timestamps; i++) {
         const op *o = &g->config.plan->ops[i];
+        if (o->kind == OP_CONVOLVE) continue; // its time is OP_DELTA_RULE's
         uint64_t times[2];
         step part = *s;
         if (o->block->kind == BLOCK_LM_HEAD) part.n_outputs = pass->n_lm_head_rows;
@@ -17876,6 +18242,27 @@ static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) 
             profiler_report(&g->config.profiler, v->gpu.adapter.name, o, &part,
                             (double)(times[1] - times[0]) * v->gpu.tick);
     }
+}
+
+// Runs the pass's ops up to the end of its last block with stored experts, and leaves the rest in
+// the pass. The host needs each such block's input and choices, so a pass ends at its router.
+static bool gpu_run_stored_blocks(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
+    const op *ops = g->config.plan->ops;
+    for (const op *o = ops + pass->first_op; o < ops + pass->end_op; o++) {
+        if (o->kind != OP_FFN_UP || !o->feed_forward->n_used) continue;
+        const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
+        if (!gpu_has_stored_experts(&g->config, o->block) || n_rows == 0) continue;
+        gpu_pass part = *pass;
+        part.end_op = (int)(o - ops);
+        part.gives_residual = n_rows;
+        part.gives_choices = n_rows * (o->feed_forward->n_used + 1);
+        if (!gpu_run_pass(g, &part, err)) return false;
+        gpu_report_times(g, s, &part);
+        pass->takes_residual = 0;
+        pass->first_op = part.end_op + 2;
+        if (!gpu_run_stored_experts(g, s, o, pass, err)) return false;
+    }
+    return true;
 }
 
 // Logits are large, so at most GPU_LM_HEAD_ROWS outputs go through the LM head in one pass. Further
@@ -17894,17 +18281,18 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
     const op *last = &p->ops[ops.end - 1];
     if (s->routing && last->kind == OP_FFN_DOWN)
         pass.gives_choices = pass.gives_residual * (last->feed_forward->n_used + 1);
+    if (!gpu_run_stored_blocks(g, s, &pass, err)) return false;
     for (;;) {
         if (has_lm_head)
             pass.n_lm_head_rows = min_int(s->n_outputs - pass.first_output, GPU_LM_HEAD_ROWS);
-        if (!gpu_run_pass(g, pass, err)) return false;
+        if (!gpu_run_pass(g, &pass, err)) return false;
         gpu_read_outputs(g, s, &pass);
         gpu_report_times(g, s, &pass);
         pass.first_output += GPU_LM_HEAD_ROWS;
         if (!has_lm_head || pass.first_output >= s->n_outputs) return true;
         pass.first_op = p->first_op[blocks.end - 1];
         if (p->net->draft_inputs.keeps_rows) pass.first_op++; // OP_KEEP_OUTPUTS has run already
-        pass.takes_residual = 0;
+        pass.takes_residual = pass.adds_experts = 0;
     }
 }
 
@@ -17934,7 +18322,7 @@ static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_er
     region copy = {0};
     const region *from = &g->buffers[buffer];
     const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
-    const bool ok = gpu_run_pass(g, pass, err) &&
+    const bool ok = gpu_run_pass(g, &pass, err) &&
                     region_new(&g->driver, &copy, from->size, REGION_HOST, err) &&
                     region_copy(&g->driver, &copy, 0, from, from->size, err);
     if (ok)
@@ -17960,22 +18348,22 @@ static void gpu_free(device *d) {
     region_free(v, &g->host_input);
     region_free(v, &g->readback);
     region_free(v, &g->staging);
+    region_free(v, &g->host_stream);
+    expert_caches_free(g);
     if (g->timestamps) v->DestroyQueryPool(v->handle, g->timestamps, NULL);
     driver_close(v);
     arena_free(&g->arena);
 }
 
 // Each range of consecutive blocks needs a recording for each row count of a mat-vec. Under tensor
-// parallelism every block runs alone, in up to two parts.
+// parallelism every block runs alone, in up to two parts. Stored experts add two passes.
 static int gpu_count_recordings(const gpu_config *config) {
     const network *net = config->plan->net;
     int n_ranges = 0;
     for (int i = 1; i < net->n_blocks; i++) {
         if (!config->blocks[i]) continue;
-        if (net->is_shard)
-            n_ranges += 2;
-        else if (!config->blocks[i - 1])
-            n_ranges++;
+        if (net->is_shard || gpu_has_stored_experts(config, &net->blocks[i])) n_ranges += 2;
+        if (!net->is_shard && !config->blocks[i - 1]) n_ranges++;
     }
     return GPU_SPARE_RECORDINGS + GPU_FEW_ROWS * n_ranges;
 }
@@ -17999,11 +18387,35 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
         return false;
     g->n_recordings = gpu_count_recordings(&g->config);
     g->recordings = arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err);
-    if (!g->recordings) return false;
-    if (!region_new(v, &g->host_input, l->host_input_bytes, REGION_HOST, err)) return false;
+    const size_t n_weights = (size_t)p->net->n_weights;
+    g->places.first_slab = arena_alloc(&g->arena, n_weights, sizeof(uint32_t), err);
+    g->places.vectors = arena_alloc(&g->arena, n_weights, sizeof(uint64_t), err);
+    if (!g->recordings || !g->places.first_slab || !g->places.vectors) return false;
+    if (!region_new(v, &g->host_input, l->host_input_bytes, REGION_INPUT, err)) return false;
+    g->places.host_rows = g->host_input.address + gpu_host_input_residual(g);
+    if (!region_new(v, &g->host_stream, l->sizes[GPU_STREAM], REGION_INPUT, err)) return false;
     if (!region_new(v, &g->readback, l->readback_bytes, REGION_HOST, err)) return false;
+
+    // A serial number from an earlier device may still be in the new memory.
+    const uint64_t serial_at = l->readback_bytes - sizeof g->n_passes;
+    memset(g->readback.mapped + serial_at, 0, sizeof g->n_passes);
+    if (!region_flush(v, &g->readback, serial_at, sizeof g->n_passes, err)) return false;
     uint64_t staging_bytes = min_u64(GPU_STAGING_BYTES, v->gpu.largest_allocation);
     return region_new(v, &g->staging, staging_bytes, REGION_HOST, err);
+}
+
+// The pipelines are compiled while the weights are read.
+static bool gpu_load(gpu *g, const monitor *m, infer_error *err) {
+    gpu_compiler compiler = {0};
+    const bool ok = (!g->config.compiles_at_load || gpu_start_compiling(g, &compiler, err)) &&
+                    gpu_load_weights(g, m, err) && expert_caches_new(g, err);
+    return gpu_finish_compiling(g, &compiler, ok, m, err);
+}
+
+void gpu_retune(device *d, gpu_tuning tuning) {
+    gpu *g = (gpu *)d;
+    g->driver.gpu.adapter.tuning = tuning;
+    for (int i = 0; i < g->n_recordings; i++) g->recordings[i].n_submits = 0;
 }
 
 device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
@@ -18022,14 +18434,17 @@ device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     g->config = *config;
     g->arena = a;
     gpu_lay_out(&g->places.layout, config);
+    g->places.has_stored_experts = config->has_stored_experts;
     if (driver_open(&g->driver, err) && driver_start(&g->driver, config->adapter, err) &&
-        gpu_allocate(g, err) && gpu_load_weights(g, m, err))
+        gpu_allocate(g, err) && gpu_load(g, m, err))
         return &g->device;
     gpu_free(&g->device);
     return NULL;
 }
 
 #else
+
+void gpu_retune(device *d, gpu_tuning tuning) { (void)d, (void)tuning; }
 
 device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     (void)config, (void)m;
@@ -18060,7 +18475,7 @@ bool driver_check(driver *v, VkResult result, const char *action, infer_error *e
 }
 
 bool driver_open(driver *v, infer_error *err) {
-    v->library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
+    v->library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     void *entry = v->library ? dlsym(v->library, "vkGetInstanceProcAddr") : NULL;
     if (!entry)
         return FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader, libvulkan.so.1, is missing");
@@ -18081,6 +18496,18 @@ bool driver_open(driver *v, infer_error *err) {
     DRIVER_FUNCTIONS(DRIVER_LOAD)
 #undef DRIVER_LOAD
     return is_whole || FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader is older than 1.3");
+}
+
+// The loader unloads a driver with the last instance, and NVIDIA's is reported to fail once it has
+// been loaded about ten times. So the library of a driver that has been used is kept for good.
+static void driver_keep_library(const driver *v) {
+    const PFN_vkVoidFunction function = v->GetDeviceProcAddr(v->handle, "vkQueueSubmit");
+    void *address = NULL;
+    Dl_info found;
+    memcpy(&address, &function, sizeof address);
+    if (!dladdr(address, &found)) return;
+    void *library = dlopen(found.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+    if (library) dlclose(library);
 }
 
 static bool driver_create_device(driver *v, infer_error *err) {
@@ -18127,6 +18554,7 @@ static bool driver_create_device(driver *v, infer_error *err) {
     if (!driver_check(v, v->CreateDevice(g->handle, &info, NULL, &handle), "open the GPU", err))
         return false;
     v->handle = handle;
+    driver_keep_library(v);
     v->GetDeviceQueue(handle, g->queue_family, 0, &v->queue);
     return true;
 }
@@ -18180,17 +18608,25 @@ bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err) {
            driver_check(v, v->BeginCommandBuffer(commands, &info), "record", err);
 }
 
-// The kernel ends a job that hangs, so the wait needs no limit of its own.
-bool driver_submit(driver *v, VkCommandBuffer commands, bool wait, infer_error *err) {
+// Earlier submits may still be using what the caller of a failed one is about to free.
+static bool driver_check_queue(driver *v, VkResult result, infer_error *err) {
+    if (result && v->DeviceWaitIdle(v->handle) != VK_SUCCESS) v->is_lost = true;
+    return driver_check(v, result, "run a step", err);
+}
+
+bool driver_submit(driver *v, VkCommandBuffer commands, bool is_last, infer_error *err) {
     const VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
                                .pCommandBuffers = &commands};
     VkResult result = v->is_lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS;
-    if (!result && wait) result = v->ResetFences(v->handle, 1, &v->fence);
-    if (!result) result = v->QueueSubmit(v->queue, 1, &info, wait ? v->fence : VK_NULL_HANDLE);
-    if (!result && wait) result = v->WaitForFences(v->handle, 1, &v->fence, VK_TRUE, UINT64_MAX);
-    // Earlier submits may still be using what the caller is about to free.
-    if (result && v->DeviceWaitIdle(v->handle) != VK_SUCCESS) v->is_lost = true;
-    return driver_check(v, result, "run a step", err);
+    if (!result && is_last) result = v->ResetFences(v->handle, 1, &v->fence);
+    if (!result) result = v->QueueSubmit(v->queue, 1, &info, is_last ? v->fence : VK_NULL_HANDLE);
+    return driver_check_queue(v, result, err);
+}
+
+// The kernel ends a job that hangs, so the wait needs no limit of its own.
+bool driver_wait(driver *v, infer_error *err) {
+    return driver_check_queue(v, v->WaitForFences(v->handle, 1, &v->fence, VK_TRUE, UINT64_MAX),
+                              err);
 }
 
 void driver_barrier(const driver *v, VkCommandBuffer commands, bool all) {
@@ -18209,6 +18645,404 @@ void driver_barrier(const driver *v, VkCommandBuffer commands, bool all) {
 
 #endif
 
+// ==== src/vulkan/expert_cache.c
+// expert_cache.c: keeps copies of a block's most used experts on the GPU, when all of them are in
+// the CPU's memory. The slots start empty, and follow what recent rows have chosen.
+
+#ifdef INFER_VULKAN
+
+enum {
+    CACHE_HALF_LIFE = 512,    // the rows after which a choice counts for half
+    CACHE_ROWS_PER_SWAP = 16, // which bounds the share of the time that goes to replacing experts
+    CACHE_MARGIN_CHOICES = 4, // see cache_is_worth_swap
+};
+
+bool expert_caches_new(gpu *g, infer_error *err) {
+    const network *net = g->config.plan->net;
+    stored_experts *all = &g->stored;
+    size_t most = 0;
+    if (g->host_stream.size == 0) return true;
+    all->caches = arena_alloc(&g->arena, (size_t)net->n_blocks, sizeof *all->caches, err);
+    if (!all->caches) return false;
+    for (int i = 0; i < net->n_blocks; i++) {
+        if (!gpu_has_stored_experts(&g->config, &net->blocks[i])) continue;
+        const feed_forward *f = &net->blocks[i].feed_forward;
+        expert_cache *c = &all->caches[i];
+        *c = (expert_cache){.feed_forward = f, .n_slots = gpu_expert_slots(&g->config, f)};
+        c->slots = arena_alloc(&g->arena, (size_t)f->n_experts, sizeof *c->slots, err);
+        c->usage = arena_alloc(&g->arena, (size_t)f->n_experts, sizeof *c->usage, err);
+        const uint64_t size = (uint64_t)c->n_slots * gpu_slot_bytes(&f->routed);
+        if (!c->slots || !c->usage || !region_new(&g->driver, &c->memory, size, REGION_DEVICE, err))
+            return false;
+        for (int e = 0; e < f->n_experts; e++) c->slots[e] = -1;
+        most = max_u64(most, (size_t)f->n_experts);
+    }
+    all->counts = arena_alloc(&g->arena, most, sizeof *all->counts, err);
+    all->listed = arena_alloc(&g->arena, most, sizeof *all->listed, err);
+    all->rows = arena_reserve(&g->arena, (size_t)g->config.n_threads,
+                              (size_t)g->places.layout.stored_rows_bytes, err);
+    return all->counts && all->listed && all->rows;
+}
+
+void expert_caches_free(gpu *g) {
+    const stored_experts *all = &g->stored;
+    if (!all->caches) return;
+    for (int i = 0; i < g->config.plan->net->n_blocks; i++)
+        region_free(&g->driver, &all->caches[i].memory);
+    if (all->n_choices > 0)
+        log_line(g->config.log, INFER_LOG_INFO,
+                 "%s had %.1f%% of the experts that were chosen, and was sent %.1f MiB of experts",
+                 g->driver.gpu.adapter.name, 100.0 * (double)all->n_found / (double)all->n_choices,
+                 in_mib(all->n_bytes_sent));
+}
+
+uint64_t expert_cache_find(const expert_cache *c, const weight *w, int expert) {
+    const glu *routed = &c->feed_forward->routed;
+    if (c->slots[expert] < 0) return 0;
+    uint64_t address = c->memory.address + (uint64_t)c->slots[expert] * gpu_slot_bytes(routed);
+    if (w != routed->gate) address += gpu_matrix_bytes(routed->gate);
+    if (w == routed->down) address += gpu_matrix_bytes(routed->up);
+    return address;
+}
+
+// ---- From the CPU's layout to the GPU's
+
+typedef struct cache_packing {
+    const gpu *gpu;
+    const weight *const *matrices;
+    int n_listed, n_tasks; // the tasks are those of one expert
+    uint64_t expert_bytes;
+    uint8_t *to;
+} cache_packing;
+
+static int cache_matrix_tasks(const weight *w) { return divide_up(w->n_out, EXPERT_STORE_ROWS); }
+
+// Rows and columns beyond the matrix are zeros on the GPU.
+static void cache_pack_rows(const expert_store *store, const weight *w, int expert, int first,
+                            uint8_t *rows, uint8_t *to) {
+    const size_t panel_bytes = gpu_panel_bytes(w), stride = panel_bytes / GPU_PANEL_ROWS;
+    const size_t n_rows = (size_t)min_int(w->n_out - first, EXPERT_STORE_ROWS);
+    if (stride != weight_row_bytes(w)) memset(rows, 0, EXPERT_STORE_ROWS * stride);
+    store->read_rows(store->user, w, expert, first, rows, stride);
+    memset(rows + n_rows * stride, 0, (EXPERT_STORE_ROWS - n_rows) * stride);
+    for (size_t at = 0; at < EXPERT_STORE_ROWS * stride; at += panel_bytes)
+        gpu_pack_panel(to + at, rows + at, w->format, stride);
+}
+
+static void cache_pack_share(pool_thread *thread, void *context) {
+    const cache_packing *p = context;
+    const gpu *g = p->gpu;
+    uint8_t *rows = g->stored.rows + (size_t)thread->index * g->places.layout.stored_rows_bytes;
+    for (;;) {
+        const int task = pool_next(thread, p->n_listed * p->n_tasks);
+        if (task < 0) return;
+        const int index = task / p->n_tasks;
+        uint8_t *to = p->to + (size_t)index * p->expert_bytes;
+        const weight *const *w = p->matrices;
+        int within = task % p->n_tasks;
+        for (; within >= cache_matrix_tasks(*w); w++) {
+            within -= cache_matrix_tasks(*w);
+            to += gpu_matrix_bytes(*w);
+        }
+        const int first = within * EXPERT_STORE_ROWS;
+        cache_pack_rows(g->config.store, *w, g->stored.listed[index], first, rows,
+                        to + gpu_rows_bytes(*w, 0, first));
+    }
+}
+
+void expert_cache_pack(gpu *g, const weight *const *matrices, int n, int n_listed, uint8_t *to) {
+    cache_packing p = {.gpu = g, .matrices = matrices, .n_listed = n_listed};
+    p.to = to;
+    for (int i = 0; i < n; i++) {
+        p.n_tasks += cache_matrix_tasks(matrices[i]);
+        p.expert_bytes += gpu_matrix_bytes(matrices[i]);
+    }
+    pool_run(g->config.store->pool, g->config.n_threads, cache_pack_share, &p);
+    g->stored.n_bytes_sent += (uint64_t)n_listed * p.expert_bytes;
+}
+
+// ---- Choosing and replacing experts
+
+// Returns the most used expert that has no slot, or the least used that has one; -1: there is none.
+static int cache_find_extreme(const expert_cache *c, bool has_slot) {
+    int found = -1;
+    for (int e = 0; e < c->feed_forward->n_experts; e++) {
+        if ((c->slots[e] >= 0) != has_slot) continue;
+        if (found < 0 || (has_slot ? c->usage[e] < c->usage[found] : c->usage[e] > c->usage[found]))
+            found = e;
+    }
+    return found;
+}
+
+// The lead must be more than chance gives, or an even routing would keep replacing experts.
+static bool cache_is_worth_swap(const expert_cache *c, int newcomer, int holder) {
+    return holder >= 0 && c->usage[newcomer] > 1.5F * c->usage[holder] + CACHE_MARGIN_CHOICES;
+}
+
+// Gives slots to up to `most` experts, lists them, and returns how many.
+static int cache_assign_slots(expert_cache *c, int most, int *listed) {
+    int n = 0;
+    while (n < most) {
+        const int newcomer = cache_find_extreme(c, false);
+        if (newcomer < 0 || c->usage[newcomer] == 0) break;
+        if (c->n_filled < c->n_slots) {
+            c->slots[newcomer] = c->n_filled++;
+        } else {
+            const int holder = cache_find_extreme(c, true);
+            if (c->credit < 1 || !cache_is_worth_swap(c, newcomer, holder)) break;
+            c->credit--;
+            c->slots[newcomer] = c->slots[holder];
+            c->slots[holder] = -1;
+        }
+        listed[n++] = newcomer;
+    }
+    return n;
+}
+
+// Copies the listed experts into their slots, and all the block's slabs into the table of slabs.
+static bool cache_send(gpu *g, const expert_cache *c, int n_listed, infer_error *err) {
+    driver *v = &g->driver;
+    const glu *routed = &c->feed_forward->routed;
+    const weight *const matrices[] = {routed->gate, routed->up, routed->down};
+    const uint64_t start = gpu_chunk_slabs_bytes(routed), size = gpu_slot_bytes(routed);
+    expert_cache_pack(g, matrices, 3, n_listed, g->host_stream.mapped + start);
+    if (!driver_begin(v, v->transfer, err)) return false;
+    driver_barrier(v, v->transfer, true);
+    for (int i = 0; i < n_listed; i++) {
+        const VkBufferCopy copy = {start + (uint64_t)i * size,
+                                   (uint64_t)c->slots[g->stored.listed[i]] * size, size};
+        v->CmdCopyBuffer(v->transfer, g->host_stream.buffer, c->memory.buffer, 1, &copy);
+    }
+    gpu_slab *const first = (gpu_slab *)g->host_stream.mapped;
+    gpu_slab *slabs = first;
+    for (int i = 0; i < 3; i++) {
+        const weight *w = matrices[i];
+        const VkBufferCopy copy = {(uint64_t)(slabs - first) * sizeof *slabs,
+                                   g->places.first_slab[w->id] * sizeof *slabs, gpu_slabs_bytes(w)};
+        for (int e = 0; e < w->n_experts; e++, slabs += gpu_expert_slabs(w))
+            gpu_describe_matrix(g, w, e, expert_cache_find(c, w, e), slabs);
+        v->CmdCopyBuffer(v->transfer, g->host_stream.buffer, g->slabs.buffer, 1, &copy);
+    }
+    return gpu_run_transfer(g, err);
+}
+
+bool expert_cache_update(gpu *g, expert_cache *c, int n_rows, infer_error *err) {
+    const feed_forward *f = c->feed_forward;
+    const float decay = exp2f(-(float)n_rows / CACHE_HALF_LIFE);
+    for (int e = 0; e < f->n_experts; e++)
+        c->usage[e] = decay * c->usage[e] + (float)g->stored.counts[e];
+    c->credit = fmin(c->credit + (double)n_rows / CACHE_ROWS_PER_SWAP, c->n_slots);
+    const uint64_t room = g->places.layout.chunk_bytes - gpu_chunk_slabs_bytes(&f->routed);
+    const int most = (int)min_u64(room / gpu_slot_bytes(&f->routed), (uint64_t)f->n_experts);
+    for (;;) {
+        const int n_listed = cache_assign_slots(c, most, g->stored.listed);
+        if (n_listed == 0) return true;
+        if (cache_send(g, c, n_listed, err)) continue;
+
+        // The slots and the GPU's slabs may now disagree, so only a fresh start is safe.
+        g->driver.is_lost = true;
+        return false;
+    }
+}
+
+#endif
+
+// ==== src/vulkan/expert_step.c
+// expert_step.c: one step through a MoE block whose experts are in the CPU's memory. The GPU has
+// routed the rows. It computes the dense branch and the experts that it has copies of, while the
+// CPU computes the others. If so many rows chose those others that copying them is quicker, they
+// are streamed through the GPU instead.
+
+#ifdef INFER_VULKAN
+
+// A dozen cores do about this many multiply-adds in the time that a byte takes over PCIe 4.
+enum { STREAM_LEAST_MULTIPLY_ADDS = 32 };
+
+_Static_assert(sizeof(expert_pick) == sizeof(gpu_choice), "the CPU reads the GPU's choices");
+
+typedef struct expert_step {
+    gpu *gpu;
+    const step *step;
+    const op *up;
+    expert_cache *cache;
+    int n_rows;
+    gpu_pass pass; // of the step, with no ops, inputs or outputs
+} expert_step;
+
+// ---- Streaming
+//
+// A chunk is a run of experts of one op, of which those without a slot fill one half of GPU_STREAM.
+// While the GPU multiplies by one chunk, it copies in the next, and the CPU packs the one after.
+
+typedef struct stream_chunk {
+    const op *op; // NULL after the last chunk
+    int end_expert, first_tile, end_tile;
+    int half, n_bytes;
+} stream_chunk;
+
+static int stream_expert_tiles(const expert_step *x, int expert) {
+    const gpu *g = x->gpu;
+    const int tile = gpu_expert_tile(&g->driver.gpu.adapter, x->up->feed_forward, x->n_rows);
+    return divide_up(g->stored.counts[expert], tile);
+}
+
+// Writes the slabs of `n` matrices for a chunk whose listed experts start at `address`.
+static void stream_write_slabs(const expert_step *x, const weight *const *matrices, int n,
+                               int n_listed, uint64_t address, gpu_slab *slabs) {
+    const gpu *g = x->gpu;
+    const uint64_t expert_bytes =
+        gpu_matrix_bytes(matrices[0]) + (n > 1 ? gpu_matrix_bytes(matrices[1]) : 0);
+    for (int i = 0; i < n; address += gpu_matrix_bytes(matrices[i++])) {
+        const weight *w = matrices[i];
+        for (int e = 0, index = 0; e < w->n_experts; e++, slabs += gpu_expert_slabs(w)) {
+            uint64_t at = expert_cache_find(x->cache, w, e);
+            if (index < n_listed && g->stored.listed[index] == e)
+                at = address + (uint64_t)index++ * expert_bytes;
+            gpu_describe_matrix(g, w, e, at, slabs);
+        }
+    }
+}
+
+// Packs the chunk after `last` into the other half of the host's buffer. An expert that no row
+// chose is left out, so each chunk has a tile at least.
+static stream_chunk stream_pack_next(const expert_step *x, stream_chunk last) {
+    gpu *g = x->gpu;
+    const feed_forward *f = x->up->feed_forward;
+    stream_chunk c = {last.op, last.end_expert, last.end_tile, last.end_tile, 1 - last.half, 0};
+    if (last.end_expert == f->n_experts) c = (stream_chunk){.op = last.op + 1, .half = c.half};
+    if (c.op > x->up + 1) return (stream_chunk){0};
+
+    const weight *const all[] = {f->routed.gate, f->routed.up, f->routed.down};
+    const weight *const *matrices = c.op == x->up ? all : all + 2;
+    const int n = c.op == x->up ? 2 : 1;
+    const uint64_t size =
+        gpu_matrix_bytes(matrices[0]) + (n > 1 ? gpu_matrix_bytes(matrices[1]) : 0);
+    const uint64_t start = gpu_chunk_slabs_bytes(&f->routed), room = g->places.layout.chunk_bytes;
+    uint64_t end = start;
+    int n_listed = 0;
+    for (; c.end_expert < f->n_experts; c.end_expert++) {
+        if (g->stored.counts[c.end_expert] > 0 && x->cache->slots[c.end_expert] < 0) {
+            if (end + size > room) break;
+            g->stored.listed[n_listed++] = c.end_expert;
+            end += size;
+        }
+        c.end_tile += stream_expert_tiles(x, c.end_expert);
+    }
+    c.n_bytes = (int)end;
+    const uint64_t offset = (uint64_t)c.half * room;
+    expert_cache_pack(g, matrices, n, n_listed, g->host_stream.mapped + offset + start);
+    stream_write_slabs(x, matrices, n, n_listed, g->places.buffers[GPU_STREAM] + offset + start,
+                       (gpu_slab *)(g->host_stream.mapped + offset));
+    return c;
+}
+
+static bool stream_experts(const expert_step *x, infer_error *err) {
+    gpu *g = x->gpu;
+    gpu_pass pass = x->pass;
+    for (int e = 0; e < x->up->feed_forward->n_experts; e++)
+        pass.n_tiles += stream_expert_tiles(x, e);
+    double began = thread_seconds();
+    stream_chunk multiplied = {.half = 1};
+    stream_chunk copied = stream_pack_next(x, (stream_chunk){.op = x->up, .half = 1});
+    while (multiplied.op || copied.op) {
+        if (multiplied.op) pass.first_op = (int)(multiplied.op - g->config.plan->ops);
+        pass.end_op = pass.first_op + (multiplied.op ? 1 : 0);
+        pass.first_tile = multiplied.first_tile;
+        pass.end_tile = multiplied.end_tile;
+        pass.half = multiplied.half;
+        pass.n_copied = copied.n_bytes;
+        if (!gpu_start_pass(g, &pass, err)) return false;
+        const stream_chunk packed = copied.op ? stream_pack_next(x, copied) : copied;
+        if (!gpu_finish_pass(g, &pass, err)) return false;
+        if (g->config.profiler.hook && multiplied.op && multiplied.op != copied.op) {
+            profiler_report(&g->config.profiler, g->driver.gpu.adapter.name, multiplied.op, x->step,
+                            thread_seconds() - began);
+            began = thread_seconds();
+        }
+        multiplied = copied;
+        copied = packed;
+    }
+    return true;
+}
+
+// ---- The CPU and the GPU side by side
+
+static const expert_pick *expert_step_picks(const gpu *g) {
+    return (const expert_pick *)(g->readback.mapped + gpu_readback_choices(g));
+}
+
+// Leaves the CPU's sum in host_input, for the next pass to add.
+static bool expert_step_share(const expert_step *x, int n_missing, infer_error *err) {
+    gpu *g = x->gpu;
+    gpu_pass pass = x->pass;
+    pass.end_op = pass.first_op + 2;
+    const expert_batch batch = {.up = x->up,
+                                .n_rows = x->n_rows,
+                                .picks = expert_step_picks(g),
+                                .slots = x->cache->slots,
+                                .n_picks = n_missing,
+                                .x = (const float *)g->readback.mapped,
+                                .y = (float *)(g->host_input.mapped + gpu_host_input_residual(g)),
+                                .stride = g->places.layout.strides[BUFFER_RESIDUAL]};
+    if (!gpu_start_pass(g, &pass, err)) return false;
+    memset(batch.y, 0, (size_t)x->n_rows * batch.stride * sizeof *batch.y);
+    if (n_missing > 0) g->config.store->compute(g->config.store->user, &batch);
+    if (!gpu_finish_pass(g, &pass, err)) return false;
+    gpu_report_times(g, x->step, &pass);
+    return true;
+}
+
+// Counts the rows that chose each expert. The host indexes memory by the choices, so it checks
+// them.
+static bool expert_step_count(const expert_step *x, infer_error *err) {
+    gpu *g = x->gpu;
+    const feed_forward *f = x->up->feed_forward;
+    const expert_pick *picks = expert_step_picks(g);
+    memset(g->stored.counts, 0, (size_t)f->n_experts * sizeof *g->stored.counts);
+    for (int row = 0; row < x->n_rows; row++, picks += f->n_used + 1) {
+        for (int i = 0; i < f->n_used; i++) {
+            if (picks[i].expert >= (uint32_t)f->n_experts)
+                return FAIL(err, INFER_ERROR_DEVICE, "%s chose an expert that does not exist",
+                            g->driver.gpu.adapter.name);
+            g->stored.counts[picks[i].expert]++;
+        }
+    }
+    return true;
+}
+
+bool gpu_run_stored_experts(gpu *g, const step *s, const op *up, gpu_pass *pass, infer_error *err) {
+    const feed_forward *f = up->feed_forward;
+    const int first_op = (int)(up - g->config.plan->ops);
+    const expert_step x = {
+        .gpu = g,
+        .step = s,
+        .up = up,
+        .cache = &g->stored.caches[up->block - g->config.plan->net->blocks],
+        .n_rows = up->outputs_only ? s->n_outputs : s->n_rows,
+        .pass = {first_op, first_op, s->n_rows, s->n_spans, .n_outputs = s->n_outputs}};
+    if (!expert_step_count(&x, err)) return false;
+    for (int e = 0; e < f->n_experts; e++) {
+        g->stored.n_choices += (uint64_t)g->stored.counts[e];
+        if (x.cache->slots[e] >= 0) g->stored.n_found += (uint64_t)g->stored.counts[e];
+    }
+    if (!expert_cache_update(g, x.cache, x.n_rows, err)) return false;
+
+    int n_missing = 0, n_missing_experts = 0;
+    for (int e = 0; e < f->n_experts; e++) {
+        if (x.cache->slots[e] >= 0 || g->stored.counts[e] == 0) continue;
+        n_missing += g->stored.counts[e];
+        n_missing_experts++;
+    }
+    const double multiply_adds = 3.0 * n_missing * f->routed.up->n_in * f->routed.up->n_out;
+    const double bytes = (double)n_missing_experts * (double)gpu_slot_bytes(&f->routed);
+    const bool streams =
+        x.n_rows > GPU_FEW_ROWS && multiply_adds > STREAM_LEAST_MULTIPLY_ADDS * bytes;
+    pass->adds_experts = !streams;
+    return streams ? stream_experts(&x, err) : expert_step_share(&x, n_missing, err);
+}
+
+#endif
+
 // ==== src/vulkan/layout.c
 // layout.c: sizes each buffer for the largest op that uses it, and lays out a session's state.
 
@@ -18223,6 +19057,9 @@ enum {
 };
 
 enum { LAYOUT_PAGE_BYTES = 256 << 20, LAYOUT_PAGE_TOKENS = 4096 }; // at most
+// Experts are streamed in chunks of about a sixteenth of a block's, so that nearly all of the
+// copying overlaps with the computing.
+enum { LAYOUT_BLOCK_CHUNKS = 16, LAYOUT_MAX_CHUNK_BYTES = 128 << 20 };
 enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // an estimate for pipelines and command buffers
 
 // Returns the KV cache bytes of one position, in all KV heads.
@@ -18276,6 +19113,19 @@ static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
                         (uint64_t)(f->n_used + 1) * (uint64_t)gpu_padded(o->out[0].width));
 }
 
+static void layout_stream(gpu_layout *l, const feed_forward *f) {
+    const uint64_t one = gpu_slot_bytes(&f->routed);
+    const uint64_t usual =
+        min_u64(one * (uint64_t)(f->n_experts / LAYOUT_BLOCK_CHUNKS), LAYOUT_MAX_CHUNK_BYTES);
+    const uint64_t chunk = gpu_chunk_slabs_bytes(&f->routed) + max_u64(usual, one);
+    l->chunk_bytes = max_u64(l->chunk_bytes, (chunk + 255) / 256 * 256);
+    layout_need(l, GPU_STREAM, 2, l->chunk_bytes);
+    const weight *const matrices[] = {f->routed.gate, f->routed.up, f->routed.down};
+    for (int i = 0; i < 3; i++)
+        l->stored_rows_bytes =
+            max_u64(l->stored_rows_bytes, gpu_rows_bytes(matrices[i], 0, EXPERT_STORE_ROWS));
+}
+
 static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     uint64_t n_rows = (uint64_t)config->n_batch;
     for (int i = 0; i < OP_MAX_SLICES; i++) {
@@ -18294,6 +19144,8 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
         layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
                     (uint64_t)config->n_ctx * sizeof(uint32_t));
     if (o->kind == OP_FFN_DOWN) layout_experts(l, n_rows, o);
+    if (o->kind == OP_FFN_DOWN && gpu_has_stored_experts(config, o->block))
+        layout_stream(l, o->feed_forward);
     if (o->kind == OP_HIDDEN)
         layout_need(l, GPU_HIDDEN, GPU_LM_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
 }
@@ -18383,12 +19235,15 @@ footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes) {
     footprint f = {.buffers = LAYOUT_DRIVER_BYTES,
                    .session = gpu_state_bytes(&l) + n_pages * l.page_bytes};
     for (int i = 0; i < GPU_N_BUFFERS; i++) f.buffers += l.sizes[i];
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
-        if (network_uses(net, config->blocks, w))
-            f.weights +=
-                (uint64_t)w->n_experts *
-                (gpu_rows_bytes(w, 0, w->n_out) + (uint64_t)gpu_expert_slabs(w) * sizeof(gpu_slab));
-    *host_bytes = l.host_input_bytes + l.readback_bytes + GPU_STAGING_BYTES;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        if (!network_uses(net, config->blocks, w)) continue;
+        const int n_experts = gpu_is_stored(config, w)
+                                  ? gpu_expert_slots(config, &net->blocks[w->block].feed_forward)
+                                  : w->n_experts;
+        f.weights += (uint64_t)n_experts * gpu_matrix_bytes(w) + gpu_slabs_bytes(w);
+    }
+    *host_bytes = l.host_input_bytes + l.readback_bytes + GPU_STAGING_BYTES + l.sizes[GPU_STREAM] +
+                  (uint64_t)config->n_threads * l.stored_rows_bytes;
     return f;
 }
 
@@ -18419,7 +19274,15 @@ static const pipeline_code pipeline_codes[GPU_N_SHADERS][2] = {
 #undef PIPELINE_PLAIN
 #undef PIPELINE_TILED
 
-_Static_assert(sizeof(gpu_variant) == (1 + GPU_N_IDS) * sizeof(uint32_t), "a field for each id");
+_Static_assert(sizeof(gpu_variant) == (2 + GPU_N_IDS) * sizeof(uint32_t), "a field for each id");
+
+uint64_t driver_identify_shaders(void) {
+    uint64_t id = 0;
+    for (int i = 0; i < 2 * GPU_N_SHADERS; i++)
+        id = hash_checksum(id, pipeline_codes[i / 2][i % 2].words,
+                           pipeline_codes[i / 2][i % 2].size);
+    return id;
+}
 
 static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderModule module) {
     VkSpecializationMapEntry entries[GPU_N_IDS];
@@ -18428,10 +19291,9 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     gpu_variant values = p->variant;
     values.n_warps = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_warp_tiles ? 16 : 4;
     const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
-    const uint32_t of_matvec = (uint32_t)v->gpu.adapter.tuning.matvec_subgroup;
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL,
-        of_matvec && gpu_is_matvec(values.shader) ? of_matvec : v->gpu.subgroup_size};
+        values.subgroup_size ? values.subgroup_size : v->gpu.subgroup_size};
     VkComputePipelineCreateInfo info = {
         VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, .flags = VK_PIPELINE_CREATE_DISPATCH_BASE,
         .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, NULL, 0,
@@ -18447,23 +19309,128 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     return v->CreateComputePipelines(v->handle, VK_NULL_HANDLE, 1, &info, NULL, &p->handle);
 }
 
-VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a, infer_error *err) {
-    for (const driver_pipeline *p = v->pipelines; p; p = p->next)
-        if (memcmp(&p->variant, variant, sizeof *variant) == 0) return p->handle;
-    pipeline_code code = pipeline_codes[variant->shader][v->gpu.adapter.has_matrix];
+VkResult driver_compile(const driver *v, driver_pipeline *p) {
+    const pipeline_code code = pipeline_codes[p->variant.shader][v->gpu.adapter.has_matrix];
     const VkShaderModuleCreateInfo info = {VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, NULL, 0,
                                            code.size, code.words};
-    driver_pipeline *p = arena_alloc(a, 1, sizeof *p, err);
     VkShaderModule module = VK_NULL_HANDLE;
-    if (!p || !driver_check(v, v->CreateShaderModule(v->handle, &info, NULL, &module),
-                            "load a shader", err))
-        return VK_NULL_HANDLE;
-    *p = (driver_pipeline){.next = v->pipelines, .variant = *variant};
-    VkResult result = pipeline_compile(v, p, module);
+    VkResult result = v->CreateShaderModule(v->handle, &info, NULL, &module);
+    if (result != VK_SUCCESS) return result;
+    result = pipeline_compile(v, p, module);
     v->DestroyShaderModule(v->handle, module, NULL);
-    if (!driver_check(v, result, "compile a shader", err)) return VK_NULL_HANDLE;
-    v->pipelines = p;
+    return result;
+}
+
+driver_pipeline *driver_list_pipeline(driver *v, const gpu_variant *variant, arena *a,
+                                      infer_error *err) {
+    for (driver_pipeline *p = v->pipelines; p; p = p->next)
+        if (memcmp(&p->variant, variant, sizeof *variant) == 0) return p;
+    driver_pipeline *added = arena_alloc(a, 1, sizeof *added, err);
+    if (!added) return NULL;
+    *added = (driver_pipeline){.next = v->pipelines, .variant = *variant};
+    v->pipelines = added;
+    return added;
+}
+
+VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a, infer_error *err) {
+    driver_pipeline *p = driver_list_pipeline(v, variant, a, err);
+    if (!p) return VK_NULL_HANDLE;
+    if (!p->handle && !driver_check(v, driver_compile(v, p), "compile a shader", err))
+        return VK_NULL_HANDLE;
     return p->handle;
+}
+
+#endif
+
+// ==== src/vulkan/precompile.c
+// precompile.c: compiles a model's pipelines while its weights load. One can take seconds, which
+// would otherwise stall a reply when its first draft or a second user arrives.
+
+#ifdef INFER_VULKAN
+
+typedef struct precompile_list {
+    gpu *gpu;
+    bool ok;
+    infer_error *err;
+} precompile_list;
+
+static void precompile_note(void *user, const gpu_dispatch *d) {
+    precompile_list *list = user;
+    gpu *g = list->gpu;
+    if (list->ok) list->ok = driver_list_pipeline(&g->driver, &d->variant, &g->arena, list->err);
+}
+
+// Lists the pipelines of every block, for a step of the pass's sizes.
+static void precompile_list_blocks(precompile_list *list, gpu_pass pass) {
+    const gpu_config *config = &list->gpu->config;
+    const plan *p = config->plan;
+    for (int i = 0; i < p->net->n_blocks; i++) {
+        if (!config->blocks[i]) continue;
+        pass.first_op = p->first_op[i];
+        pass.end_op = p->first_op[i + 1];
+        gpu_schedule_pass(list->gpu, pass, precompile_note, list);
+    }
+    for (int i = 0; i < p->n_ops; i++) {
+        if (p->ops[i].kind != OP_FFN_DOWN || !gpu_has_stored_experts(config, p->ops[i].block))
+            continue;
+        pass.first_op = pass.end_op = i + 1;
+        pass.adds_experts = true;
+        gpu_schedule_pass(list->gpu, pass, precompile_note, list);
+    }
+}
+
+// The choice of a pipeline changes at most once between two powers of two of the rows, and it is
+// settled by the extremes of the spans, the outputs and the depth.
+static bool precompile_list_all(gpu *g, infer_error *err) {
+    precompile_list list = {g, true, err};
+    const int n_batch = g->config.n_batch, n_ctx = g->config.n_ctx;
+    for (int most = 1; most < 2 * n_batch; most *= 2) {
+        const int n = min_int(most, n_batch), shallow = min_int(n, n_ctx);
+        const gpu_pass passes[] = {
+            {.n_rows = n, .n_spans = 1, .n_outputs = 1, .depth = shallow},
+            {.n_rows = n, .n_spans = 1, .n_outputs = n, .depth = n_ctx},
+            {.n_rows = n, .n_spans = n, .n_outputs = n, .depth = 1},
+            {.n_rows = n, .n_spans = n, .n_outputs = 0, .depth = n_ctx},
+        };
+        for (int i = 0; i < COUNT_OF(passes); i++) {
+            gpu_pass pass = passes[i];
+            pass.n_lm_head_rows = min_int(pass.n_outputs, GPU_LM_HEAD_ROWS);
+            precompile_list_blocks(&list, pass);
+        }
+    }
+    return list.ok;
+}
+
+// Compiles the next pipeline, if there is one. A failure is met again by gpu_finish_compiling.
+static bool precompile_next(gpu_compiler *c) {
+    driver_pipeline *p = atomic_load(&c->next);
+    while (p && !atomic_compare_exchange_weak(&c->next, &p, p->next)) continue;
+    if (p) driver_compile(c->driver, p);
+    return p != NULL;
+}
+
+static void *precompile_thread(void *compiler) {
+    while (precompile_next(compiler)) continue;
+    return NULL;
+}
+
+bool gpu_start_compiling(gpu *g, gpu_compiler *c, infer_error *err) {
+    if (!precompile_list_all(g, err)) return false;
+    c->driver = &g->driver;
+    atomic_store(&c->next, g->driver.pipelines);
+    for (; c->n_threads < min_int(g->config.n_threads - 1, GPU_MAX_COMPILERS); c->n_threads++)
+        if (!thread_start(&c->threads[c->n_threads], precompile_thread, c, err)) return false;
+    return true;
+}
+
+bool gpu_finish_compiling(gpu *g, gpu_compiler *c, bool ok, const monitor *m, infer_error *err) {
+    const monitor cancel_only = {.user = m->user, .cancel = m->cancel};
+    while (ok && precompile_next(c)) ok = monitor_report(&cancel_only, 0, 1, err);
+    atomic_store(&c->next, NULL);
+    for (int i = 0; i < c->n_threads; i++) pthread_join(c->threads[i], NULL);
+    for (const driver_pipeline *p = g->driver.pipelines; ok && p; p = p->next)
+        ok = driver_find_pipeline(&g->driver, &p->variant, &g->arena, err) != VK_NULL_HANDLE;
+    return ok;
 }
 
 #endif
@@ -18533,35 +19500,69 @@ static void record_dispatch(void *user, const gpu_dispatch *d) {
                        d->count[2]);
 }
 
-// Copies `n` items from `offset` in host_input to the start of a buffer if `inward`, and otherwise
-// from the start of the buffer to `offset` in readback.
-static void record_copy(const recorder *r, bool inward, int buffer, uint64_t offset, int n,
-                        uint64_t size) {
-    const gpu *g = r->gpu;
-    VkBuffer own = g->buffers[buffer].buffer;
-    const VkBufferCopy copy = {inward ? offset : 0, inward ? 0 : offset, (uint64_t)n * size};
-    if (n > 0)
-        g->driver.CmdCopyBuffer(r->commands, inward ? g->host_input.buffer : own,
-                                inward ? own : g->readback.buffer, 1, &copy);
+static void record_copy(const recorder *r, const region *from, const region *to,
+                        VkBufferCopy copy) {
+    if (copy.size > 0)
+        r->gpu->driver.CmdCopyBuffer(r->commands, from->buffer, to->buffer, 1, &copy);
 }
 
-void gpu_record_serial(const gpu *g, VkCommandBuffer commands) {
+// Copies `n` items from `offset` in host_input to the start of a buffer.
+static void record_input(const recorder *r, int buffer, uint64_t offset, int n, uint64_t size) {
+    record_copy(r, &r->gpu->host_input, &r->gpu->buffers[buffer],
+                (VkBufferCopy){offset, 0, (uint64_t)n * size});
+}
+
+// A GPU reset signals the fence too, so a fence does not prove that commands ran. They therefore
+// end with a copy of a serial number to the readback buffer, which record_wait checks.
+static void record_serial(const gpu *g, VkCommandBuffer commands) {
     const VkBufferCopy serial = {g->host_input.size - sizeof g->n_passes,
                                  g->readback.size - sizeof g->n_passes, sizeof g->n_passes};
     g->driver.CmdCopyBuffer(commands, g->host_input.buffer, g->readback.buffer, 1, &serial);
     driver_barrier(&g->driver, commands, true);
 }
 
-bool gpu_run_submits(gpu *g, const gpu_submit *submit, int n, infer_error *err) {
-    const size_t size = sizeof g->n_passes;
-    uint8_t *returned = g->readback.mapped + g->readback.size - size;
-    memset(returned, 0, size);
+static bool record_submit(gpu *g, const gpu_submit *submit, int n, infer_error *err) {
     g->n_passes++;
-    memcpy(g->host_input.mapped + g->host_input.size - size, &g->n_passes, size);
+    memcpy(g->host_input.mapped + g->host_input.size - sizeof g->n_passes, &g->n_passes,
+           sizeof g->n_passes);
     for (int i = 1; i <= n; i++, submit = submit->next)
         if (!driver_submit(&g->driver, submit->commands, i == n, err)) return false;
-    return memcmp(returned, &g->n_passes, size) == 0 ||
-           driver_check(&g->driver, VK_ERROR_DEVICE_LOST, "", err);
+    return true;
+}
+
+static bool record_wait(gpu *g, infer_error *err) {
+    driver *v = &g->driver;
+    const uint64_t at = g->readback.size - sizeof g->n_passes;
+    if (!driver_wait(v, err) || !region_invalidate(v, &g->readback, at, sizeof g->n_passes, err))
+        return false;
+    return memcmp(g->readback.mapped + at, &g->n_passes, sizeof g->n_passes) == 0 ||
+           driver_check(v, VK_ERROR_DEVICE_LOST, "", err);
+}
+
+bool gpu_run_transfer(gpu *g, infer_error *err) {
+    driver *v = &g->driver;
+    driver_barrier(v, v->transfer, true);
+    record_serial(g, v->transfer);
+    return driver_check(v, v->EndCommandBuffer(v->transfer), "record", err) &&
+           record_submit(g, &(gpu_submit){.commands = v->transfer}, 1, err) && record_wait(g, err);
+}
+
+// What a pass copies from the start of a buffer to readback.
+typedef struct record_output {
+    int buffer;
+    uint64_t offset, size;
+} record_output;
+
+enum { RECORD_N_OUTPUTS = 4 };
+
+static void record_list_outputs(const gpu *g, const gpu_pass *pass, record_output *outputs) {
+    const uint64_t row_bytes = gpu_row_bytes(g, BUFFER_RESIDUAL),
+                   n = (uint64_t)pass->n_lm_head_rows;
+    outputs[0] = (record_output){BUFFER_RESIDUAL, 0, (uint64_t)pass->gives_residual * row_bytes};
+    outputs[1] = (record_output){GPU_CHOICES, gpu_readback_choices(g),
+                                 (uint64_t)pass->gives_choices * sizeof(gpu_choice)};
+    outputs[2] = (record_output){GPU_LOGITS, 0, n * gpu_row_bytes(g, GPU_LOGITS)};
+    outputs[3] = (record_output){GPU_HIDDEN, gpu_readback_hidden(g), n * row_bytes};
 }
 
 static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error *err) {
@@ -18575,27 +19576,25 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     if (g->timestamps)
         v->CmdResetQueryPool(r.commands, g->timestamps, (uint32_t)pass.first_op,
                              (uint32_t)(pass.end_op - pass.first_op + 1));
-    record_copy(&r, true, GPU_ROWS, 0, pass.n_rows, sizeof(gpu_row));
-    record_copy(&r, true, GPU_SPANS, gpu_host_input_spans(g), pass.n_spans, sizeof(gpu_span));
-    record_copy(&r, true, BUFFER_RESIDUAL, gpu_host_input_residual(g), pass.takes_residual,
-                row_bytes);
+    record_input(&r, GPU_ROWS, 0, pass.n_rows, sizeof(gpu_row));
+    record_input(&r, GPU_SPANS, gpu_host_input_spans(g), pass.n_spans, sizeof(gpu_span));
+    record_input(&r, BUFFER_RESIDUAL, gpu_host_input_residual(g), pass.takes_residual, row_bytes);
     driver_barrier(v, r.commands, true);
-    gpu_scheduler scheduler = {.plan = g->config.plan,
-                               .places = &g->places,
-                               .adapter = &v->gpu.adapter,
-                               .pass = pass,
-                               .emit = record_dispatch,
-                               .user = &r};
-    gpu_schedule(&scheduler);
+
+    // No barrier follows this copy, so it runs beside the dispatches.
+    const uint64_t next_chunk = (uint64_t)(1 - pass.half) * g->places.layout.chunk_bytes;
+    record_copy(&r, &g->host_stream, &g->buffers[GPU_STREAM],
+                (VkBufferCopy){next_chunk, next_chunk, (uint64_t)pass.n_copied});
+    gpu_schedule_pass(g, pass, record_dispatch, &r);
     if (!r.ok) return false;
     record_stamps(&r, pass.end_op);
     driver_barrier(v, r.commands, true);
-    record_copy(&r, false, BUFFER_RESIDUAL, 0, pass.gives_residual, row_bytes);
-    record_copy(&r, false, GPU_CHOICES, gpu_readback_choices(g), pass.gives_choices,
-                sizeof(gpu_choice));
-    record_copy(&r, false, GPU_LOGITS, 0, pass.n_lm_head_rows, gpu_row_bytes(g, GPU_LOGITS));
-    record_copy(&r, false, GPU_HIDDEN, gpu_readback_hidden(g), pass.n_lm_head_rows, row_bytes);
-    gpu_record_serial(g, r.commands);
+    record_output outputs[RECORD_N_OUTPUTS];
+    record_list_outputs(g, &pass, outputs);
+    for (const record_output *o = outputs; o < outputs + RECORD_N_OUTPUTS; o++)
+        record_copy(&r, &g->buffers[o->buffer], &g->readback,
+                    (VkBufferCopy){0, o->offset, o->size});
+    record_serial(g, r.commands);
     record_end(&r);
     into->pass = pass;
     into->n_submits = r.ok ? r.n_submits : 0;
@@ -18603,12 +19602,16 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
 }
 
 // Finds the recording of a pass, or makes one. A prefill pass replaces recording 0, and decode
-// passes replace the others round-robin.
+// passes replace the others round-robin. Passes recur in order, so the search starts at the last.
 static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err) {
+    for (int i = 0; i < g->n_recordings; i++) {
+        const int index = (g->last_recording + i) % g->n_recordings;
+        const gpu_recording *r = &g->recordings[index];
+        if (r->n_submits == 0 || memcmp(&r->pass, &pass, sizeof pass) != 0) continue;
+        g->last_recording = index;
+        return r;
+    }
     gpu_recording *r = g->recordings;
-    for (; r < g->recordings + g->n_recordings; r++)
-        if (r->n_submits > 0 && memcmp(&r->pass, &pass, sizeof pass) == 0) return r;
-    r = g->recordings;
     if (pass.n_rows <= GPU_FEW_ROWS) {
         g->n_recorded = (g->n_recorded + 1) % (g->n_recordings - 1);
         r = &g->recordings[1 + g->n_recorded];
@@ -18616,9 +19619,18 @@ static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err)
     return record_pass(g, r, pass, err) ? r : NULL;
 }
 
-bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err) {
-    const gpu_recording *r = record_find(g, pass, err);
-    return r && gpu_run_submits(g, r->submits, r->n_submits, err);
+bool gpu_start_pass(gpu *g, const gpu_pass *pass, infer_error *err) {
+    const gpu_recording *r = record_find(g, *pass, err);
+    return r && record_submit(g, r->submits, r->n_submits, err);
+}
+
+bool gpu_finish_pass(gpu *g, const gpu_pass *pass, infer_error *err) {
+    record_output outputs[RECORD_N_OUTPUTS];
+    record_list_outputs(g, pass, outputs);
+    bool ok = record_wait(g, err);
+    for (const record_output *o = outputs; ok && o < outputs + RECORD_N_OUTPUTS; o++)
+        ok = region_invalidate(&g->driver, &g->readback, o->offset, o->size, err);
+    return ok;
 }
 
 #endif
@@ -18630,24 +19642,35 @@ bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err) {
 
 enum {
     REGION_LOCAL = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
-    REGION_VISIBLE = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+    REGION_VISIBLE = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT,
+    REGION_COHERENT = VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
     REGION_CACHED = VK_MEMORY_PROPERTY_HOST_CACHED_BIT,
 };
 
+enum { REGION_BEST_SCORE = 3 };
+enum { REGION_ATOM = 256 }; // the largest nonCoherentAtomSize that Vulkan allows
+
+static bool region_is_of_host(region_use use) { return use == REGION_INPUT || use == REGION_HOST; }
+
 static bool region_is_mapped(const driver *v, region_use use) {
-    return use == REGION_HOST || (use == REGION_FILLED && !v->gpu.adapter.needs_staging);
+    return region_is_of_host(use) || (use == REGION_FILLED && !v->gpu.adapter.needs_staging);
 }
 
-// Scores a memory type from 0 (unusable) to 2. On unified memory the device-local heap is tried
-// first even past its nominal size, as only it reaches all of a carve-out, and other heaps are the
-// fallback. A discrete GPU has no fallback, since host memory would be silently slow.
+// Scores a memory type; 0 is unusable. On unified memory the device-local heap is tried first even
+// past its nominal size, as only it reaches all of a carve-out, and other heaps are the fallback. A
+// discrete GPU has no fallback, since host memory would be silently slow. The host reads uncached
+// memory very slowly, so where no type is both (Meteor Lake), cached comes before coherent.
 static int region_score(const driver *v, uint32_t index, region_use use) {
-    VkMemoryPropertyFlags flags = v->gpu.memory.memoryTypes[index].propertyFlags;
-    if (flags & ~(VkMemoryPropertyFlags)(REGION_LOCAL | REGION_VISIBLE | REGION_CACHED) ||
-        (region_is_mapped(v, use) && (flags & REGION_VISIBLE) != REGION_VISIBLE) ||
-        (use != REGION_HOST && v->gpu.adapter.needs_staging && !(flags & REGION_LOCAL)))
-        return 0;
-    return flags & (use == REGION_HOST ? REGION_CACHED : REGION_LOCAL) ? 2 : 1;
+    const VkMemoryPropertyFlags flags = v->gpu.memory.memoryTypes[index].propertyFlags;
+    const VkMemoryPropertyFlags known =
+        REGION_LOCAL | REGION_VISIBLE | REGION_COHERENT | REGION_CACHED;
+    if (flags & ~known) return 0;
+    if (use == REGION_HOST)
+        return (flags & REGION_CACHED ? 2 : 0) + (flags & REGION_COHERENT ? 1 : 0);
+    if (region_is_mapped(v, use) && !(flags & REGION_COHERENT)) return 0;
+    if (use == REGION_INPUT) return flags & REGION_CACHED ? 2 : 1;
+    if (flags & REGION_LOCAL) return 2;
+    return v->gpu.adapter.needs_staging ? 0 : 1;
 }
 
 // Tries the memory types in order of their scores.
@@ -18657,7 +19680,7 @@ static VkResult region_allocate(driver *v, region *r, region_use use) {
     const VkMemoryAllocateFlagsInfo flags = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO, NULL,
                                              VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT, 0};
     VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
-    for (int score = 2; score > 0; score--) {
+    for (int score = REGION_BEST_SCORE; score > 0; score--) {
         for (uint32_t i = 0; i < v->gpu.memory.memoryTypeCount; i++) {
             if (!(needs.memoryTypeBits >> i & 1) || region_score(v, i, use) != score) continue;
             const VkMemoryAllocateInfo info = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags,
@@ -18667,6 +19690,7 @@ static VkResult region_allocate(driver *v, region *r, region_use use) {
             if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY) continue;
             if (result != VK_SUCCESS) return result;
             r->memory = memory;
+            r->is_coherent = v->gpu.memory.memoryTypes[i].propertyFlags & REGION_COHERENT;
             return v->BindBufferMemory(v->handle, r->buffer, memory, 0);
         }
     }
@@ -18709,14 +19733,35 @@ void region_free(driver *v, region *r) {
     *r = (region){0};
 }
 
+// Flushing and invalidating take the same arguments.
+static bool region_synchronize(driver *v, PFN_vkFlushMappedMemoryRanges function, const region *r,
+                               uint64_t offset, uint64_t size, infer_error *err) {
+    if (!r->mapped || r->is_coherent || size == 0) return true;
+    const uint64_t first = offset / REGION_ATOM * REGION_ATOM;
+    const uint64_t end = (offset + size + REGION_ATOM - 1) / REGION_ATOM * REGION_ATOM;
+    const VkMappedMemoryRange range = {VK_STRUCTURE_TYPE_MAPPED_MEMORY_RANGE, NULL, r->memory,
+                                       first, end > r->size ? VK_WHOLE_SIZE : end - first};
+    return driver_check(v, function(v->handle, 1, &range), "share memory with the host", err);
+}
+
+bool region_flush(driver *v, const region *r, uint64_t offset, uint64_t size, infer_error *err) {
+    return region_synchronize(v, v->FlushMappedMemoryRanges, r, offset, size, err);
+}
+
+bool region_invalidate(driver *v, const region *r, uint64_t offset, uint64_t size,
+                       infer_error *err) {
+    return region_synchronize(v, v->InvalidateMappedMemoryRanges, r, offset, size, err);
+}
+
 bool region_copy(driver *v, const region *to, uint64_t offset, const region *from, uint64_t size,
                  infer_error *err) {
-    if (!driver_begin(v, v->transfer, err)) return false;
+    if (!region_flush(v, from, 0, size, err) || !driver_begin(v, v->transfer, err)) return false;
     driver_barrier(v, v->transfer, true);
     v->CmdCopyBuffer(v->transfer, from->buffer, to->buffer, 1, &(VkBufferCopy){0, offset, size});
     driver_barrier(v, v->transfer, true);
     return driver_check(v, v->EndCommandBuffer(v->transfer), "record", err) &&
-           driver_submit(v, v->transfer, true, err);
+           driver_submit(v, v->transfer, true, err) && driver_wait(v, err) &&
+           region_invalidate(v, to, offset, size, err);
 }
 
 bool region_write(driver *v, const region *to, uint64_t offset, const void *data, uint64_t size,
@@ -18731,6 +19776,75 @@ bool region_write(driver *v, const region *to, uint64_t offset, const void *data
         if (!region_copy(v, to, offset + done, staging, n, err)) return false;
     }
     return true;
+}
+
+#endif
+
+// ==== src/vulkan/roofline.c
+// roofline.c: measures the most that a GPU can read and multiply in a second, with peak.comp.
+
+#ifdef INFER_VULKAN
+
+enum {
+    PEAK_READ_QUADS = 2048, // by a workgroup
+    PEAK_MULTIPLY_WORKGROUPS = 640,
+    PEAK_TILE_MULTIPLY_ADDS = 128 * 128 * 32,
+    PEAK_MOST_REPEATS = 1 << 14,
+};
+
+// Runs a dispatch `n` times, and returns the seconds that took, or 0 on failure.
+static double peak_time(gpu *g, const gpu_dispatch *d, int n, infer_error *err) {
+    driver *v = &g->driver;
+    VkPipeline compiled = driver_find_pipeline(v, &d->variant, &g->arena, err);
+    if (!compiled || !driver_begin(v, v->transfer, err)) return 0;
+    v->CmdBindPipeline(v->transfer, VK_PIPELINE_BIND_POINT_COMPUTE, compiled);
+    v->CmdPushConstants(v->transfer, v->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof d->arguments,
+                        &d->arguments);
+    for (int i = 0; i < n; i++) {
+        driver_barrier(v, v->transfer, false); // so that no run finds its data in the cache
+        v->CmdDispatchBase(v->transfer, 0, 0, 0, d->count[0], 1, 1);
+    }
+    const double began = thread_seconds();
+    return gpu_run_transfer(g, err) ? fmax(thread_seconds() - began, 1e-9) : 0;
+}
+
+// Returns the best rate of a dispatch's `work`, or 0 on failure. It doubles the number of runs
+// until they take a tenth of a second, which is well within a driver's limit.
+static double peak_rate(gpu *g, const gpu_dispatch *d, double work, infer_error *err) {
+    double best = 0, seconds = 0;
+    if (peak_time(g, d, 1, err) == 0) return 0; // a driver may finish compiling in the first run
+    for (int n = 1; seconds < 0.1 && n <= PEAK_MOST_REPEATS; n *= 2) {
+        seconds = peak_time(g, d, n, err);
+        if (seconds == 0) return 0;
+        best = fmax(best, work * n / seconds);
+    }
+    return best;
+}
+
+bool gpu_roofline(device *d, infer_peaks *peaks, infer_error *err) {
+    gpu *g = (gpu *)d;
+    const uint64_t workgroup_bytes = 16 * (uint64_t)PEAK_READ_QUADS;
+    gpu_dispatch reading = {.variant = gpu_variant_of(SHADER_peak)}, multiplying = reading;
+    reading.count[0] = (uint32_t)(g->weights[0].size / workgroup_bytes);
+    reading.arguments.peak = (gpu_peak){.x = g->weights[0].address, .n = PEAK_READ_QUADS};
+    peaks->bytes = peak_rate(g, &reading, (double)(reading.count[0] * workgroup_bytes), err);
+    if (peaks->bytes == 0) return false;
+
+    // A software device would take seconds over the usual number of products.
+    const uint32_t n_products = g->driver.gpu.adapter.is_software ? 2 : 64;
+    multiplying.variant.size = 1;
+    multiplying.count[0] = PEAK_MULTIPLY_WORKGROUPS;
+    multiplying.arguments.peak.n = n_products;
+    const double work = (double)PEAK_MULTIPLY_WORKGROUPS * n_products * PEAK_TILE_MULTIPLY_ADDS;
+    peaks->multiply_adds = peak_rate(g, &multiplying, work, err);
+    return peaks->multiply_adds > 0;
+}
+
+#else
+
+bool gpu_roofline(device *d, infer_peaks *peaks, infer_error *err) {
+    (void)d, (void)peaks;
+    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no Vulkan");
 }
 
 #endif
@@ -19025,15 +20139,10 @@ static void gemm_prepare(gpu_scheduler *s) {
     schedule_dispatch(s, d);
 }
 
-static int gemm_expert_tile(const gpu_scheduler *s, const feed_forward *f) {
-    const bool is_busy = s->n_rows * f->n_used > 16 * f->n_experts;
-    return is_busy ? s->adapter->tuning.expert_tokens : GPU_MIN_TILE;
-}
-
 // Each expert may end with a tile that is not full.
 static int gemm_most_tiles(const gpu_scheduler *s, const feed_forward *f) {
     int n_choices = s->n_rows * f->n_used;
-    return n_choices / gemm_expert_tile(s, f) + min_int(f->n_experts, n_choices);
+    return n_choices / gpu_expert_tile(s->adapter, f, s->n_rows) + min_int(f->n_experts, n_choices);
 }
 
 // Starts a GEMM by `w`. With `up` it is a GPU_FFN_UP whose gate is `w`. The caller sets where the
@@ -19069,11 +20178,17 @@ static gpu_dispatch gemm_begin(gpu_scheduler *s, const weight *w, const weight *
 
 // Makes a GEMM a grouped one, which takes its tokens from the choices sorted by expert.
 static void gemm_by_expert(gpu_scheduler *s, gpu_dispatch *d, const feed_forward *f) {
-    d->variant.tokens = gemm_expert_tile(s, f);
-    d->count[1] = gemm_most_tiles(s, f);
+    const gpu_pass *pass = &s->pass;
+    gpu_gemm *a = &d->arguments.gemm;
+    d->variant.tokens = gpu_expert_tile(s->adapter, f, s->n_rows);
+    d->count[1] = pass->n_tiles ? pass->end_tile - pass->first_tile : gemm_most_tiles(s, f);
     d->load *= (double)d->count[1] * d->variant.tokens / s->n_rows;
-    d->arguments.gemm.tiles = schedule_reads_all(s, GPU_TILES);
-    d->arguments.gemm.sorted = schedule_reads_all(s, GPU_SORTED);
+    a->tiles = schedule_reads_all(s, GPU_TILES) + (uint64_t)pass->first_tile * sizeof(gpu_tile);
+    a->sorted = schedule_reads_all(s, GPU_SORTED);
+    if (!pass->n_tiles) return;
+    a->slabs[0] =
+        schedule_reads_all(s, GPU_STREAM) + (uint64_t)pass->half * s->places->layout.chunk_bytes;
+    if (a->slabs[1]) a->slabs[1] = a->slabs[0] + gpu_slabs_bytes(f->routed.gate);
 }
 
 static void gemm_finish(gpu_scheduler *s, gpu_dispatch d, slice out) {
@@ -19087,7 +20202,7 @@ static void gemm_finish(gpu_scheduler *s, gpu_dispatch d, slice out) {
 static void gemm_sort(gpu_scheduler *s, const feed_forward *f) {
     gpu_dispatch d = {.variant = gpu_variant_of(SHADER_sort), .count = {1, 1, 1}};
     d.variant.size = f->n_experts;
-    d.variant.tokens = gemm_expert_tile(s, f);
+    d.variant.tokens = gpu_expert_tile(s->adapter, f, s->n_rows);
     d.arguments.sort = (gpu_sort){.choices = schedule_reads_all(s, GPU_CHOICES),
                                   .sorted = schedule_writes_all(s, GPU_SORTED),
                                   .tiles = schedule_writes_all(s, GPU_TILES),
@@ -19115,11 +20230,12 @@ void gemm_ffn_up(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
     slice out = s->op->out[0];
     int n_dense = plan_expert_column(f, 0);
-    if (f->n_used) gemm_sort(s, f);
+    const bool starts_op = s->pass.first_tile == 0;
+    if (starts_op && f->n_used) gemm_sort(s, f);
 
     // The op before is the router, which has usually prepared the same input.
-    if (!f->n_used || s->op[-1].norm != s->op->norm) gemm_prepare(s);
-    if (n_dense > 0)
+    if (starts_op && (!f->n_used || s->op[-1].norm != s->op->norm)) gemm_prepare(s);
+    if (starts_op && n_dense > 0)
         gemm_finish(s, gemm_begin(s, f->dense.gate, f->dense.up),
                     (slice){out.buffer, out.first, n_dense});
     if (!f->n_used) return;
@@ -19150,8 +20266,10 @@ static void gemm_down(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
 
 void gemm_ffn_down(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
-    gemm_prepare(s);
-    if (f->dense.down) gemm_down(s, f, false);
+    if (s->pass.first_tile == 0) {
+        gemm_prepare(s);
+        if (f->dense.down) gemm_down(s, f, false);
+    }
     gemm_down(s, f, true);
 }
 
@@ -19170,6 +20288,7 @@ static gpu_dispatch matvec_begin(const gpu_scheduler *s, gpu_shader shader,
                                  const weight *const *matrices, int n) {
     gpu_dispatch d = {.variant = gpu_variant_of(shader), .count = {0, 1, 1}};
     gpu_variant *v = &d.variant;
+    v->subgroup_size = (uint32_t)s->adapter->tuning.matvec_subgroup;
     for (v->tokens = 1; (int)v->tokens < s->n_rows;) v->tokens *= 2;
 
     // With more tokens, their products outweigh the unpacking that a long run saves.
@@ -19414,6 +20533,11 @@ static void schedule_delta_rule(gpu_scheduler *s) {
 
 void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
+    if (pass->adds_experts) {
+        s->op = s->plan->ops + pass->first_op - 1;
+        s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;
+        schedule_add_experts(s);
+    }
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
         bool is_lm_head = s->op->block->kind == BLOCK_LM_HEAD && s->op->outputs_only;
         s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;
@@ -19467,14 +20591,7 @@ double schedule_product_load(const gpu_scheduler *s, const weight *w, int n_toke
     return schedule_load(s, (double)w->n_in * w->n_out * n_tokens, bytes);
 }
 
-void schedule_matmul(gpu_scheduler *s) {
-    if (schedule_is_few(s))
-        matvec_matmul(s);
-    else
-        gemm_matmul(s);
-}
-
-// ---- Feed-forward
+// ---- Matmul and feed-forward
 
 gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v) {
     const feed_forward *f = s->op->feed_forward;
@@ -19500,8 +20617,25 @@ static void products_route(gpu_scheduler *s) {
     schedule_dispatch(s, d);
 }
 
+static bool products_has_stored_experts(const gpu_scheduler *s) {
+    const bool *flags = s->places->has_stored_experts;
+    return flags && flags[s->op->block - s->plan->net->blocks];
+}
+
+// The host needs the choices among stored experts before OP_FFN_UP, so the router's op makes them.
+void schedule_matmul(gpu_scheduler *s) {
+    if (schedule_is_few(s))
+        matvec_matmul(s);
+    else
+        gemm_matmul(s);
+    if (!s->op->feed_forward || !products_has_stored_experts(s)) return;
+    s->op++;
+    products_route(s);
+    s->op--;
+}
+
 void schedule_ffn_up(gpu_scheduler *s) {
-    const bool needs_routing = s->op->feed_forward->n_used > 0;
+    const bool needs_routing = s->op->feed_forward->n_used > 0 && !products_has_stored_experts(s);
     if (needs_routing && s->n_rows > 1) products_route(s);
     if (schedule_is_few(s))
         matvec_ffn_up(s, needs_routing && s->n_rows == 1);
@@ -19536,7 +20670,20 @@ void schedule_ffn_down(gpu_scheduler *s) {
         matvec_ffn_down(s);
     else
         gemm_ffn_down(s);
-    products_gather(s);
+    if (s->pass.end_tile == s->pass.n_tiles) products_gather(s);
+}
+
+void schedule_add_experts(gpu_scheduler *s) {
+    const slice out = s->op->out[0];
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
+    d.variant.mode = GPU_ADD;
+    d.arguments.prepare =
+        (gpu_prepare){.from = {.x = s->places->host_rows,
+                               .stride = s->places->layout.strides[BUFFER_RESIDUAL],
+                               .width = out.width},
+                      .y = schedule_writes(s, out),
+                      .stride = schedule_stride(s, out)};
+    schedule_dispatch(s, d);
 }
 
 // ---- Norms
@@ -19672,6 +20819,7 @@ static void gpu_state_convert_state(const gpu_state_piece *p, float *staged, boo
 static bool gpu_state_move(gpu_state_io *s, bool is_inward) {
     gpu *g = s->gpu;
     driver *v = &g->driver;
+    if (is_inward && !region_flush(v, &g->staging, 0, s->n_staged, s->err)) return false;
     if (!driver_begin(v, v->transfer, s->err)) return false;
     driver_barrier(v, v->transfer, true);
     uint64_t at = 0;
@@ -19684,10 +20832,8 @@ static bool gpu_state_move(gpu_state_io *s, bool is_inward) {
                              &(VkBufferCopy){p->offset, at, p->size});
         at += p->size;
     }
-    driver_barrier(v, v->transfer, true);
-    gpu_record_serial(g, v->transfer);
-    return driver_check(v, v->EndCommandBuffer(v->transfer), "record", s->err) &&
-           gpu_run_submits(g, &(gpu_submit){.commands = v->transfer}, 1, s->err);
+    return gpu_run_transfer(g, s->err) &&
+           (is_inward || region_invalidate(v, &g->staging, 0, s->n_staged, s->err));
 }
 
 static void gpu_state_flush(gpu_state_io *s) {
@@ -19799,7 +20945,8 @@ enum { UPLOAD_MAX_THREADS = 8, UPLOAD_REGION_BYTES = 1 << 30 };
 typedef struct upload_piece {
     const weight *weight;
     int expert, first_row, end_row;
-    uint64_t size, offset; // the offset is within the piece's region
+    uint64_t size;            // 0 for a stored expert
+    uint64_t offset, address; // the offset is within the piece's region
 } upload_piece;
 
 typedef struct uploader {
@@ -19824,9 +20971,9 @@ typedef struct uploader {
     infer_error *err; // written by the first thread to fail
 } uploader;
 
-// Interleaves 16 rows into a panel. In the file a block is its leading fields, its quads, and then
-// any trailing fields; in the panel all the fields follow the quads.
-static void upload_pack(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
+// In the file a block is its leading fields, its quads, and then any trailing fields. In the panel
+// all the fields follow the quads.
+void gpu_pack_panel(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
     size_t size = format_bytes(f, max_int(f->block_weights, GROUP)), body = size / 16 * 16;
     size_t quads = f->tail_bytes || format_codebook(f->id) ? (size_t)f->head_bytes : size - body;
     for (const uint8_t *block = rows; block < rows + row_bytes; block += size) {
@@ -19859,7 +21006,7 @@ static void upload_round(pool_thread *thread, void *context) {
             if (!atomic_exchange(&u->failed, true) && u->err) *u->err = err;
             return;
         }
-        upload_pack(u->destination + (size_t)task * size, rows, w->format, stride);
+        gpu_pack_panel(u->destination + (size_t)task * size, rows, w->format, stride);
     }
 }
 
@@ -19900,13 +21047,26 @@ static bool upload_vector(uploader *u, const region *to, const upload_piece *p) 
     return ok;
 }
 
-static gpu_slab upload_describe(const gpu *g, const weight *w, uint64_t address) {
-    uint64_t codebook_offset = (uint64_t)w->format->id * GPU_CODEBOOK_BYTES;
-    return (gpu_slab){.panels = address,
-                      .codebook = g->places.buffers[GPU_CODEBOOKS] + codebook_offset,
-                      .format = w->format->id,
-                      .n_groups = divide_up(w->n_in, GROUP),
-                      .panel_bytes = (uint32_t)gpu_panel_bytes(w)};
+// Describes the slab from row `first` of an expert's matrix. An address of 0 makes it absent.
+static gpu_slab upload_describe(const gpu *g, const weight *w, int expert, int first,
+                                uint64_t address) {
+    const uint64_t codebook_offset = (uint64_t)w->format->id * GPU_CODEBOOK_BYTES;
+    gpu_slab slab = {.panels = address ? address : g->places.buffers[GPU_STREAM],
+                     .codebook = g->places.buffers[GPU_CODEBOOKS] + codebook_offset,
+                     .format = w->format->id};
+    if (!address) return slab;
+    const uint64_t row = (uint64_t)expert * (uint64_t)gpu_padded(w->n_out) + (uint64_t)first;
+    if (w->bias) slab.bias = g->places.vectors[w->bias->id] + row * sizeof(float);
+    slab.n_groups = divide_up(w->n_in, GROUP);
+    slab.panel_bytes = (uint32_t)gpu_panel_bytes(w);
+    return slab;
+}
+
+void gpu_describe_matrix(const gpu *g, const weight *w, int expert, uint64_t address,
+                         gpu_slab *slabs) {
+    for (int first = 0; first < w->n_out; first += GPU_SLAB_ROWS)
+        *slabs++ = upload_describe(g, w, expert, first,
+                                   address ? address + gpu_rows_bytes(w, 0, first) : 0);
 }
 
 // Makes a region for as many pieces from `first` as fit one, and fills it. Returns the next piece.
@@ -19924,7 +21084,8 @@ static upload_piece *upload_region(uploader *u, upload_piece *first) {
     for (upload_piece *p = first, *next = p; p < end; p = next) {
         const weight *w = p->weight;
         for (; next < end && next->weight == w; next++)
-            u->slabs[next - u->pieces] = upload_describe(g, w, r->address + next->offset);
+            next->address = next->size ? r->address + next->offset : 0;
+        if (p->size == 0) continue;
         if (!gguf_fetch(g->config.plan->net->gguf, w->tensor, u->err)) return NULL;
         bool ok = w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next);
         if (!ok) return NULL;
@@ -19957,6 +21118,7 @@ static void upload_list_pieces(uploader *u) {
                               .first_row = first,
                               .end_row = end,
                               .size = gpu_rows_bytes(w, first, end) * (uint64_t)n_together};
+            if (gpu_is_stored(config, w)) p.size = 0;
             if (u->pieces) u->pieces[u->n_pieces] = p;
             u->total += p.size;
         }
@@ -19981,10 +21143,7 @@ static bool upload_all(uploader *u) {
     }
     for (size_t i = 0; i < n; i++) {
         const upload_piece *p = &u->pieces[i];
-        uint64_t row =
-            (uint64_t)p->expert * (uint64_t)gpu_padded(p->weight->n_out) + (uint64_t)p->first_row;
-        if (p->weight->bias)
-            u->slabs[i].bias = g->places.vectors[p->weight->bias->id] + row * sizeof(float);
+        u->slabs[i] = upload_describe(g, p->weight, p->expert, p->first_row, p->address);
     }
     return region_new(&g->driver, &g->slabs, n * sizeof *u->slabs, REGION_FILLED, u->err) &&
            region_write(&g->driver, &g->slabs, 0, u->slabs, g->slabs.size, &g->staging, u->err) &&
@@ -20023,15 +21182,11 @@ static bool upload_codebooks(uploader *u) {
 }
 
 bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
-    size_t n = (size_t)g->config.plan->net->n_weights;
     uploader u = {.gpu = g,
                   .monitor = m,
                   .arena = {.allocator = g->config.allocator},
                   .err = err,
                   .n_threads = min_int(g->config.n_threads, UPLOAD_MAX_THREADS)};
-    g->places.first_slab = arena_alloc(&g->arena, n, sizeof(uint32_t), err);
-    g->places.vectors = arena_alloc(&g->arena, n, sizeof(uint64_t), err);
-    if (!g->places.first_slab || !g->places.vectors) return false;
     bool ok = upload_rope_freqs(&u) && upload_codebooks(&u) && upload_all(&u);
     g->places.slabs = g->slabs.address;
     pool_stop(u.pool);
@@ -20116,11 +21271,18 @@ typedef struct node_description {
 
 // ---- What a node runs
 
+// How a node's blocks are made to fit its GPU.
+typedef struct gpu_fit {
+    int n_evicted; // steps, each of which moves a block or its experts to the CPU; see offload.c
+    int n_expert_slots; // the GPU's copies, in each block whose experts have been moved
+} gpu_fit;
+
 typedef struct node_config {
     cpu_config cpu; // its `blocks` are all of the node's, the GPU's too
     gpu_adapter adapter;
     node_gpu gpu;
-    int n_evicted;   // blocks that move from the GPU to the CPU, since they do not fit
+    gpu_fit fit;
+    bool is_brief;   // the device runs only a few steps, so a GPU compiles only what those need
     bool can_reload; // the weights can be read again, should the GPU be lost
     const logger *log;
     int n_ctx_loaded; // see node_config_for_session
@@ -20195,7 +21357,7 @@ typedef struct node_assignment {
     int first_layer, n_layers; // under tensor parallelism, all of them
     double pace;               // its speed in prefill over the coordinator's, as placement took it
     node_gpu gpu;              // its share of its GPU
-    int n_evicted;             // as in node_config
+    gpu_fit fit;
     memory_need need;
     uint64_t memory_limit; // of the host
 } node_assignment;
@@ -20207,6 +21369,8 @@ typedef struct gpu_options {
     const char *device;
     int n_gpu_layers, n_cpu_moe;
     uint64_t memory_limit;
+    const char *verdict_folder;
+    uint64_t model_bytes; // 0: not known
 } gpu_options;
 
 // Sets the config's adapter and gpu.
@@ -20233,17 +21397,27 @@ INFER_PRIVATE node_config node_config_for_drafter(const node_config *target,
 
 // ---- offload.c
 
-// Flags the blocks that go to the GPU, of NETWORK_MAX_BLOCKS. Returns the bytes of the weights that
-// were evicted from it.
-INFER_PRIVATE uint64_t offload_mark(const node_config *config, bool *on_gpu);
+// Where a node's blocks are. One whose routed experts are stored on the CPU is on both devices.
+typedef struct offload_marks {
+    bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS];
+    bool has_stored_experts[NETWORK_MAX_BLOCKS];
+    int n_with_stored_experts;
+    uint64_t evicted; // bytes of weights that do not fit the GPU
+} offload_marks;
+
+INFER_PRIVATE void offload_mark(const node_config *config, offload_marks *marks);
+
+// The evictions that take the experts of every block, and those that take the LM head too.
+INFER_PRIVATE int offload_count_all_experts(const node_config *config);
+INFER_PRIVATE int offload_count_all_but_layers(const node_config *config);
 
 // Logs which blocks a node with a GPU runs on its CPU.
 INFER_PRIVATE void offload_explain(const node_config *config, const char *node_name);
 
-INFER_INLINE gpu_config offload_gpu_config(const node_config *config, const bool *on_gpu) {
+INFER_INLINE gpu_config offload_gpu_config(const node_config *config, const offload_marks *marks) {
     return (gpu_config){
         .plan = config->cpu.plan,
-        .blocks = on_gpu,
+        .blocks = marks->on_gpu,
         .adapter = &config->adapter,
         .allocator = config->cpu.allocator,
         .n_ctx = config->cpu.n_ctx,
@@ -20251,6 +21425,11 @@ INFER_INLINE gpu_config offload_gpu_config(const node_config *config, const bool
         .n_threads = config->cpu.n_threads_batch,
         .profiler = config->cpu.profiler,
         .n_ctx_loaded = config->n_ctx_loaded,
+        .has_stored_experts = marks->has_stored_experts,
+        .n_expert_slots = config->fit.n_expert_slots,
+        // Lavapipe does most of its compiling at a pipeline's first dispatch anyway.
+        .compiles_at_load = !config->is_brief && !config->adapter.is_software,
+        .log = config->log,
     };
 }
 
@@ -20273,6 +21452,9 @@ INFER_PRIVATE size_t memory_of_transfer(const plan *p, const bool *blocks);
 
 // The fewest evictions that make the rest fit the GPU, as far as the options allow any.
 INFER_PRIVATE int memory_count_evictions(const node_config *config, int n_sessions);
+
+// The most expert slots that fit the GPU after the config's evictions.
+INFER_PRIVATE int memory_count_expert_slots(const node_config *config, int n_sessions);
 
 // ---- device.c
 
@@ -20319,8 +21501,20 @@ INFER_PRIVATE void calibration_close(calibration *c);
 INFER_PRIVATE void gpu_trial(node_config *config, const gguf *g, const char *const cache_types[2],
                              const char *folder);
 
+// A file that keeps a few bytes about a GPU, named for all that they depend on: the GPU, its
+// driver, infer's version and `subject`. A missing, damaged or unwritable one costs only a repeat.
+INFER_PRIVATE bool gpu_recall(const gpu_adapter *adapter, const char *folder, const char *subject,
+                              void *bytes, size_t size);
+INFER_PRIVATE bool gpu_remember(const gpu_adapter *adapter, const char *folder, const char *subject,
+                                const void *bytes, size_t size, infer_error *err);
+
 // How many times as long a typical turn of a conversation takes at one speed as at another.
 INFER_PRIVATE double gpu_trial_slowdown(node_speed on_gpu, node_speed on_cpu);
+
+// ---- gpu_tuner.c
+
+// Gives an adapter the tuning that is remembered in `folder`, if that is not NULL and has one.
+INFER_PRIVATE void gpu_recall_tuning(gpu_adapter *adapter, const char *folder);
 
 #endif
 
@@ -20435,7 +21629,9 @@ static bool calibration_open(calibration *c, node_config config, calibration_req
     config.cpu.mapped = false;
     config.cpu.profiler = (profiler){0};
     config.cpu.threads = NULL;
-    config.n_evicted = config.gpu.n_layers = config.gpu.n_cpu_moe = 0;
+    config.is_brief = true;
+    config.fit = (gpu_fit){0};
+    config.gpu.n_layers = config.gpu.n_cpu_moe = 0;
     c->device = node_device_new(&config, &(monitor){0}, err);
     return c->device &&
            c->device->open_session(c->device, CALIBRATION_SESSION, CALIBRATION_ROWS, err);
@@ -20534,7 +21730,8 @@ typedef struct node_device {
     node_config config;
     arena arena;
     device *parts[N_NODE_PARTS]; // NULL: the CPU has no blocks, or the GPU was lost
-    bool blocks[N_NODE_PARTS][NETWORK_MAX_BLOCKS];
+    offload_marks marks;
+    expert_store store;
     float *residual;
 } node_device;
 
@@ -20555,12 +21752,12 @@ static bool node_open_session(device *d, int session, int n_ctx, infer_error *er
 }
 
 static device *node_part_of(const node_device *n, int block) {
-    return n->parts[n->blocks[NODE_GPU][block] ? NODE_GPU : NODE_CPU];
+    return n->parts[n->marks.on_gpu[block] ? NODE_GPU : NODE_CPU];
 }
 
 // The blocks from `first` on, and before `end`, that the same part runs.
 static block_range node_run_from(const node_device *n, int first, int end) {
-    const bool *on_gpu = n->blocks[NODE_GPU];
+    const bool *on_gpu = n->marks.on_gpu;
     block_range run = {first, first + 1};
     while (run.end < end && on_gpu[run.end] == on_gpu[first]) run.end++;
     return run;
@@ -20596,7 +21793,8 @@ static bool node_transfer_state(device *d, const state_transfer *x, uint8_t *byt
 }
 
 static bool node_start_gpu(node_device *n, const monitor *m, infer_error *err) {
-    const gpu_config config = offload_gpu_config(&n->config, n->blocks[NODE_GPU]);
+    gpu_config config = offload_gpu_config(&n->config, &n->marks);
+    config.store = &n->store;
     n->parts[NODE_GPU] = gpu_new(&config, m, err);
     return n->parts[NODE_GPU] != NULL;
 }
@@ -20651,12 +21849,9 @@ static bool node_load_cancel(void *user) {
 static bool node_start(node_device *n, const monitor *m, infer_error *err) {
     cpu_config config = n->config.cpu;
     bool uses_cpu = false;
-    offload_mark(&n->config, n->blocks[NODE_GPU]);
-    for (int i = 0; i < config.plan->net->n_blocks; i++) {
-        n->blocks[NODE_CPU][i] = config.blocks[i] && !n->blocks[NODE_GPU][i];
-        uses_cpu |= n->blocks[NODE_CPU][i];
-    }
-    config.blocks = n->blocks[NODE_CPU];
+    offload_mark(&n->config, &n->marks);
+    for (int i = 0; i < config.plan->net->n_blocks; i++) uses_cpu |= n->marks.on_cpu[i];
+    config.blocks = n->marks.on_cpu;
     n->residual = arena_reserve(&n->arena, (size_t)config.n_batch,
                                 (size_t)config.plan->carried * sizeof(float), err);
     if (!n->residual) return false;
@@ -20669,6 +21864,7 @@ static bool node_start(node_device *n, const monitor *m, infer_error *err) {
     if (uses_cpu) {
         n->parts[NODE_CPU] = cpu_new(&config, &hooks, err);
         if (!n->parts[NODE_CPU]) return false;
+        n->store = cpu_expert_store(n->parts[NODE_CPU]);
     }
     return monitor_report(m, load.total, load.total, err);
 }
@@ -20718,7 +21914,7 @@ INFER_PRIVATE bool gpu_check_run(const gpu_adapter *adapter, const synthetic_sha
 #endif
 
 
-enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256 };
+enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256, GPU_CHECK_MOST_SCALAR = 256 };
 
 // The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
 // inputs, and a GEMM on the GPU by f16 inputs. The CPU also rounds the inputs of BF16 weights to
@@ -20971,21 +22167,24 @@ static bool gpu_check_steps(gpu_check *c, bool is_brief, infer_error *err) {
 static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *net, arena *a,
                             infer_error *err) {
     net->draft_inputs.n_tentative = INFER_MAX_DRAFT;
-    bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
+    offload_marks *all = arena_alloc(a, 1, sizeof *all, err);
     if (!all || !plan_build(&c->plan, net, a, err)) return false;
-    memset(all, true, (size_t)net->n_blocks);
+    memset(all->on_gpu, true, (size_t)net->n_blocks);
     size_t row = sizeof(float) * (size_t)net->n_vocab;
     for (int i = 0; i < N_BUFFERS; i++) row += sizeof(float) * (size_t)c->plan.widths[i];
     node_config config = {
         .cpu = {.plan = &c->plan,
-                .blocks = all,
-                .kernels = scalar_kernels(),
+                .blocks = all->on_gpu,
                 .n_ctx = GPU_CHECK_CONTEXT,
                 .n_batch = GPU_CHECK_ROWS},
         .adapter = *adapter,
+        .is_brief = true,
     };
-    if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
-        return false;
+
+    // All tiers give the same bits, and the scalar one would take minutes over a model of real
+    // width.
+    const cpu_options reference = {.isa = net->n_embd > GPU_CHECK_MOST_SCALAR ? NULL : "scalar"};
+    if (!cpu_configure(&config.cpu, reference, &(logger){0}, err)) return false;
     gpu_config theirs = offload_gpu_config(&config, all);
     c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err);
     if (!c->inputs) return false;
@@ -21026,6 +22225,7 @@ bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *err
     *info = (infer_gpu_info){.available_bytes = a.free_bytes,
                              .is_unified = a.own < a.free_bytes,
                              .has_matrix = a.has_matrix};
+    memcpy(info->driver, a.driver, sizeof a.driver);
     memcpy(info->name, a.name, sizeof a.name);
     memcpy(info->description, a.description, sizeof a.description);
     return true;
@@ -21214,36 +22414,54 @@ static void trial_run(void *context) {
     }
 }
 
-// The file's name stands for all that the verdict depends on.
-static void trial_find_path(char path[STORE_PATH_BYTES], const trial *t, const char *folder) {
-    char subject[256];
-    const cpu_config *on_cpu = &t->config.cpu;
-    snprintf(subject, sizeof subject, "%s %s %d %" PRIx64 " %s %s %d %s %d %d", INFER_VERSION,
-             t->architecture, t->is_routed, t->formats, t->cache_types[0] ? t->cache_types[0] : "",
-             t->cache_types[1] ? t->cache_types[1] : "", ilogb(t->timed.n_bytes + 1.0),
-             on_cpu->kernels->name, on_cpu->n_threads, on_cpu->n_threads_batch);
+static void trial_find_path(char path[STORE_PATH_BYTES], const gpu_adapter *adapter,
+                            const char *folder, const char *subject) {
+    const uint64_t id = hash_checksum(adapter->driver_id, INFER_VERSION, strlen(INFER_VERSION));
     snprintf(path, STORE_PATH_BYTES, "%s/%016" PRIx64 ".verdict", folder,
-             hash_checksum(t->config.adapter.driver_id, subject, strlen(subject)));
+             hash_checksum(id, subject, strlen(subject)));
 }
 
-static bool trial_recall(trial_verdict *verdict, const char *path) {
+bool gpu_recall(const gpu_adapter *adapter, const char *folder, const char *subject, void *bytes,
+                size_t size) {
+    char path[STORE_PATH_BYTES];
+    trial_find_path(path, adapter, folder, subject);
     file f;
-    trial_verdict v;
-    const bool ok = file_open(&f, path, NULL) && f.size == sizeof v &&
-                    file_read(&f, &v, 0, sizeof v, NULL) && v.outcome <= TRIAL_CPU &&
-                    v.reason[sizeof v.reason - 1] == 0;
+    const bool ok =
+        file_open(&f, path, NULL) && f.size == size && file_read(&f, bytes, 0, size, NULL);
     file_close(&f);
-    if (ok) *verdict = v;
     return ok;
 }
 
-// A verdict that cannot be written is only reached again at the next load.
-static void trial_remember(const trial_verdict *verdict, const char *folder, const char *path) {
+bool gpu_remember(const gpu_adapter *adapter, const char *folder, const char *subject,
+                  const void *bytes, size_t size, infer_error *err) {
+    char path[STORE_PATH_BYTES];
+    trial_find_path(path, adapter, folder, subject);
     store_writer w;
-    if (!store_prepare(folder, "keep verdicts", NULL)) return;
+    if (!store_prepare(folder, "keep what is known of a GPU", err)) return false;
     store_begin(&w, path);
-    store_append(&w, verdict, sizeof *verdict);
-    if (store_finish(&w, true, "keep a verdict", NULL)) close(w.descriptor);
+    store_append(&w, bytes, size);
+    if (!store_finish(&w, true, "keep what is known of a GPU", err)) return false;
+    close(w.descriptor);
+    return true;
+}
+
+// The tuning counts too, since a driver may get only some pipelines wrong.
+static void trial_name_subject(char subject[256], const trial *t) {
+    const cpu_config *on_cpu = &t->config.cpu;
+    const gpu_tuning *tuning = &t->config.adapter.tuning;
+    snprintf(subject, 256, "%s %d %" PRIx64 " %s %s %d %s %d %d %" PRIx64, t->architecture,
+             t->is_routed, t->formats, t->cache_types[0] ? t->cache_types[0] : "",
+             t->cache_types[1] ? t->cache_types[1] : "", ilogb(t->timed.n_bytes + 1.0),
+             on_cpu->kernels->name, on_cpu->n_threads, on_cpu->n_threads_batch,
+             hash_checksum(0, tuning, sizeof *tuning));
+}
+
+static bool trial_recall(trial *t, const char *folder, const char *subject) {
+    trial_verdict v;
+    if (!gpu_recall(&t->config.adapter, folder, subject, &v, sizeof v)) return false;
+    if (v.outcome > TRIAL_CPU || v.reason[sizeof v.reason - 1] != 0) return false;
+    t->verdict = v;
+    return true;
 }
 
 static void trial_apply(node_config *config, const trial_verdict *v) {
@@ -21273,17 +22491,284 @@ void gpu_trial(node_config *config, const gguf *g, const char *const cache_types
                .is_lasting = true};
     trial_read_tensors(&t, g);
     t.config.log = &(logger){0};
-    char path[STORE_PATH_BYTES];
-    if (folder) trial_find_path(path, &t, folder);
-    if (!folder || !trial_recall(&t.verdict, path)) {
+    char subject[256];
+    trial_name_subject(subject, &t);
+    if (!folder || !trial_recall(&t, folder, subject)) {
         log_line(config->log, INFER_LOG_NOTICE, "comparing %s with the CPU", config->gpu.name);
         gpu_with_driver(trial_run, &t);
-        if (folder && t.is_lasting) trial_remember(&t.verdict, folder, path);
+        if (folder && t.is_lasting)
+            gpu_remember(&config->adapter, folder, subject, &t.verdict, sizeof t.verdict, NULL);
     }
     trial_apply(config, &t.verdict);
 }
 
 #undef TRIAL_MAX_SLOWDOWN
+
+// ==== src/node/gpu_tuner.c
+// gpu_tuner.c: times a GPU on two synthetic layers with the widths of Qwen3.6-35B-A3B, to choose
+// its tuning and to report its speed. The choices are tried one at a time, each with the best so
+// far.
+
+#include <stddef.h>
+
+enum { TUNER_SESSION = 1, TUNER_MOST_VALUES = 4 };
+
+#define TUNER_SECONDS 0.25    // for each timing
+#define TUNER_LEAST_GAIN 1.02 // smaller ones may be noise
+
+// With 64 experts, 512 rows give each as many as 2,048 do in the real model.
+#define TUNER_SHAPE(n_experts)                                                                     \
+    ((synthetic_shape){                                                                            \
+        "qwen35moe",                                                                               \
+        "context_length=16384 block_count=2 full_attention_interval=2 embedding_length=2048 "      \
+        "attention.head_count=16 attention.head_count_kv=2 attention.key_length=256 "              \
+        "attention.value_length=256 rope.dimension_count=64 ssm.time_step_rank=32 "                \
+        "ssm.group_count=16 ssm.state_size=128 expert_feed_forward_length=512 "                    \
+        "expert_shared_feed_forward_length=512 expert_used_count=8 expert_count=" n_experts,       \
+        " ffn_down_shexp.weight ffn_gate_inp_shexp.weight output.weight ", 32768,                  \
+        .formats = {{"gate_inp", FORMAT_F32},                                                      \
+                    {"down_exps", FORMAT_Q5_K},                                                    \
+                    {"_exps", FORMAT_Q4_K},                                                        \
+                    {"attn_output", FORMAT_Q8_0},                                                  \
+                    {"output", FORMAT_Q6_K},                                                       \
+                    {"", FORMAT_Q8_0}}})
+
+// One field of gpu_tuning, and the values that it may have.
+typedef struct tuner_choice {
+    char name[40];
+    size_t offset;
+    int32_t values[TUNER_MOST_VALUES]; // zeros pad the list
+    bool is_of_prefill;
+} tuner_choice;
+
+static const tuner_choice tuner_choices[] = {
+    {"groups in a mat-vec's run", offsetof(gpu_tuning, run), {8, 4, 2, 1}, false},
+    {"workgroups of a mat-vec",
+     offsetof(gpu_tuning, matvec_workgroups),
+     {80, 160, 320, 640},
+     false},
+    {"subgroup size of a mat-vec", offsetof(gpu_tuning, matvec_subgroup), {8, 16, 32, 64}, false},
+    {"workgroups of attention", offsetof(gpu_tuning, attention_workgroups), {64, 128, 256}, false},
+    {"tokens in a GEMM's tile", offsetof(gpu_tuning, gemm_tokens), {64, 128}, true},
+    {"tokens in an expert's tile", offsetof(gpu_tuning, expert_tokens), {32, 64}, true},
+    {"queries in attention's tile", offsetof(gpu_tuning, queries), {32, 64}, true},
+};
+
+static int32_t *tuner_field(gpu_tuning *tuning, const tuner_choice *choice) {
+    return (int32_t *)((uint8_t *)tuning + choice->offset);
+}
+
+static bool tuner_allows(const gpu_adapter *adapter, const tuner_choice *choice, int32_t value) {
+    const bool is_subgroup = choice->offset == offsetof(gpu_tuning, matvec_subgroup);
+    if (value == 0) return false;
+    return !is_subgroup || (adapter->subgroup_sizes & (uint32_t)value) != 0;
+}
+
+static const char *tuner_subject(const gpu_adapter *adapter) {
+    return adapter->has_matrix ? "tuning" : "tuning without matrix units";
+}
+
+// A value that is not one of the choices can only come from a damaged file, and is left as it was.
+void gpu_recall_tuning(gpu_adapter *adapter, const char *folder) {
+    gpu_tuning kept;
+    if (adapter->free_bytes == 0 || !folder) return;
+    if (!gpu_recall(adapter, folder, tuner_subject(adapter), &kept, sizeof kept)) return;
+    for (const tuner_choice *c = tuner_choices; c < tuner_choices + COUNT_OF(tuner_choices); c++)
+        for (const int32_t *value = c->values; value < c->values + TUNER_MOST_VALUES; value++)
+            if (*value == *tuner_field(&kept, c) && tuner_allows(adapter, c, *value))
+                *tuner_field(&adapter->tuning, c) = *value;
+}
+
+// ---- The timed model
+
+typedef struct tuner {
+    const infer_gpu_timing *options;
+    logger log;
+    gpu_adapter adapter;
+    synthetic_shape timed, checked;
+    int n_prefill_rows, depth;
+    arena arena;
+    plan plan;
+    bool blocks[NETWORK_MAX_BLOCKS];
+    device *device;
+    infer_token *tokens;
+    float *logits;
+    bool is_profiled;
+    infer_peaks *peaks;
+    infer_error *err;
+    bool ok;
+} tuner;
+
+// A software device would take an hour over the real widths, so it gets the check's small model.
+static void tuner_choose_sizes(tuner *t) {
+    t->timed = TUNER_SHAPE("64");
+    t->checked = TUNER_SHAPE("16");
+    t->checked.n_vocab = 2048;
+    t->n_prefill_rows = 512;
+    t->depth = 8192;
+    if (!t->adapter.is_software) return;
+    gpu_check_case(0, &t->timed);
+    t->checked = t->timed;
+    t->n_prefill_rows = 64;
+    t->depth = 256;
+}
+
+// Runs `n_rows` from a position on, and returns the seconds that took, or 0 on failure.
+static double tuner_step(const tuner *t, int position, int n_rows) {
+    const step_span span = {TUNER_SESSION, position, n_rows, .n_outputs = 1, .checkpoint = -1};
+    float *const no_hidden = NULL;
+    const step s = {&span, 1, n_rows, 1, t->tokens, &t->logits, .hidden = &no_hidden};
+    const double began = thread_seconds();
+    if (!t->device->submit(t->device, &s, (block_range){0, t->plan.net->n_blocks}, t->err))
+        return 0;
+    return fmax(thread_seconds() - began, 1e-9);
+}
+
+// The profile hook hears only of the steps that are meant for it.
+static void tuner_report_op(void *user, const infer_op_info *info) {
+    const tuner *t = user;
+    if (t->is_profiled) t->options->profile(t->options->user, info);
+}
+
+// Gives the session a KV cache of zeros up to the depth, which is quicker than computing one.
+static bool tuner_fill_state(tuner *t) {
+    const block_range all = {0, t->plan.net->n_blocks};
+    const state_transfer x = {TUNER_SESSION, TRANSFER_PAGE, .end = t->depth, .is_inward = true};
+    uint8_t *zeros = arena_alloc(&t->arena, transfer_bytes(&x, &t->plan, all), 1, t->err);
+    return zeros && t->device->transfer_state(t->device, &x, zeros, all, t->err) &&
+           tuner_step(t, 0, 1) > 0;
+}
+
+static bool tuner_open(tuner *t) {
+    const network *net = synthetic_new(&t->timed, &t->arena, t->err);
+    if (!net || !plan_build(&t->plan, net, &t->arena, t->err)) return false;
+    t->tokens = arena_alloc(&t->arena, (size_t)t->n_prefill_rows, sizeof *t->tokens, t->err);
+    t->logits = arena_alloc(&t->arena, (size_t)net->n_vocab, sizeof *t->logits, t->err);
+    if (!t->tokens || !t->logits) return false;
+    for (int i = 0; i < t->n_prefill_rows; i++) t->tokens[i] = i % net->n_vocab;
+    memset(t->blocks, true, (size_t)net->n_blocks);
+    const gpu_config config = {.plan = &t->plan,
+                               .blocks = t->blocks,
+                               .adapter = &t->adapter,
+                               .n_ctx = t->depth + t->n_prefill_rows,
+                               .n_batch = t->n_prefill_rows,
+                               .n_threads = 1,
+                               .profiler = {t, t->options->profile ? tuner_report_op : NULL}};
+    t->device = gpu_new(&config, &(monitor){0}, t->err);
+    return t->device && t->device->open_session(t->device, TUNER_SESSION, config.n_ctx, t->err) &&
+           tuner_fill_state(t);
+}
+
+// Returns the best time of a step, or 0 on failure. The first compiles and records, so it does not
+// count.
+static double tuner_time(const tuner *t, bool is_prefill) {
+    const int n_rows = is_prefill ? t->n_prefill_rows : 1;
+    if (tuner_step(t, t->depth, n_rows) == 0) return 0;
+    double best = INFINITY, spent = 0;
+    while (best > 0 && spent < TUNER_SECONDS) {
+        const double seconds = tuner_step(t, t->depth, n_rows);
+        best = fmin(best, seconds);
+        spent += seconds;
+    }
+    return best;
+}
+
+// ---- Tuning
+
+static void tuner_note_error(void *user, const char *name, double error, double tolerance) {
+    (void)name;
+    if (!(error <= tolerance)) *(bool *)user = false;
+}
+
+// Compares a tuning with the CPU. If it is right, sets `seconds` to its time, and otherwise to 0.
+static bool tuner_try(tuner *t, gpu_tuning tuning, bool is_prefill, double *seconds) {
+    gpu_adapter tuned = t->adapter;
+    tuned.tuning = tuning;
+    bool is_right = true;
+    *seconds = 0;
+    if (!gpu_check_run(&tuned, &t->checked, tuner_note_error, &is_right, t->err)) return false;
+    if (!is_right) return true;
+    gpu_retune(t->device, tuning);
+    *seconds = tuner_time(t, is_prefill);
+    return *seconds > 0;
+}
+
+static bool tuner_choose(tuner *t, const tuner_choice *c) {
+    gpu_tuning tuning = t->adapter.tuning;
+    const int32_t before = *tuner_field(&tuning, c);
+    gpu_retune(t->device, tuning);
+    double best = tuner_time(t, c->is_of_prefill);
+    if (best == 0) return false;
+    for (const int32_t *value = c->values; value < c->values + TUNER_MOST_VALUES; value++) {
+        if (!tuner_allows(&t->adapter, c, *value)) continue;
+        *tuner_field(&tuning, c) = *value;
+        double seconds = best;
+        if (*value != before && !tuner_try(t, tuning, c->is_of_prefill, &seconds)) return false;
+        if (seconds == 0)
+            log_line(&t->log, INFER_LOG_WARNING, "%s: %d gives wrong results", c->name, *value);
+        else if (*value != before)
+            log_line(&t->log, INFER_LOG_NOTICE, "%s: %d takes %.3f ms, against %.3f", c->name,
+                     *value, 1e3 * seconds, 1e3 * best);
+        if (seconds == 0 || seconds * TUNER_LEAST_GAIN >= best) continue;
+        best = seconds;
+        t->adapter.tuning = tuning;
+    }
+    if (*tuner_field(&t->adapter.tuning, c) != before)
+        log_line(&t->log, INFER_LOG_NOTICE, "%s: chose %d", c->name,
+                 *tuner_field(&t->adapter.tuning, c));
+    return true;
+}
+
+static bool tuner_tune(tuner *t) {
+    double seconds = 0;
+    if (!tuner_try(t, t->adapter.tuning, false, &seconds)) return false;
+    if (seconds == 0)
+        return FAIL(t->err, INFER_ERROR_DEVICE, "%s gives wrong results, so it cannot be tuned",
+                    t->adapter.name);
+    for (int i = 0; i < COUNT_OF(tuner_choices); i++)
+        if (!tuner_choose(t, &tuner_choices[i])) return false;
+    gpu_retune(t->device, t->adapter.tuning);
+    return gpu_remember(&t->adapter, t->options->verdict_folder, tuner_subject(&t->adapter),
+                        &t->adapter.tuning, sizeof t->adapter.tuning, t->err);
+}
+
+// ---- The call
+
+// Profiles one step, after others have warmed the GPU up.
+static bool tuner_profile(tuner *t) {
+    const bool is_prefill = t->options->profiles_prefill;
+    if (tuner_time(t, is_prefill) == 0) return false;
+    t->is_profiled = true;
+    return tuner_step(t, t->depth, is_prefill ? t->n_prefill_rows : 1) > 0;
+}
+
+static void tuner_run(void *context) {
+    tuner *t = context;
+    t->ok = tuner_open(t) && (!t->options->tunes || tuner_tune(t)) &&
+            (!t->options->profile || tuner_profile(t)) &&
+            (!t->peaks || gpu_roofline(t->device, t->peaks, t->err));
+    if (t->device) t->device->free(t->device);
+    arena_free(&t->arena);
+}
+
+bool infer_gpu_time(const infer_gpu_timing *options, infer_peaks *peaks, infer_error *error) {
+    const infer_gpu_timing o = options ? *options : (infer_gpu_timing){0};
+    tuner t = {.options = &o, .log = {o.user, o.log}, .peaks = peaks, .err = error};
+    if (o.tunes && !o.verdict_folder)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "a tuning needs a verdict_folder to be kept in");
+    if (!gpu_find(&t.adapter, o.device ? o.device : "vulkan", &t.log, error)) return false;
+    if (t.adapter.free_bytes == 0)
+        return FAIL(error, INFER_ERROR_ARGUMENT,
+                    "only a GPU is timed, so the device cannot be cpu");
+    if (!o.tunes) gpu_recall_tuning(&t.adapter, o.verdict_folder);
+    tuner_choose_sizes(&t);
+    gpu_with_driver(tuner_run, &t);
+    return t.ok;
+}
+
+#undef TUNER_SECONDS
+#undef TUNER_LEAST_GAIN
+#undef TUNER_SHAPE
 
 // ==== src/node/memory.c
 // memory.c: what a node needs of its host's memory and of its GPU's, before any weight is read.
@@ -21292,28 +22777,28 @@ enum { MEMORY_HANDLE_BYTES = 1024 }; // for the small structs behind a device, a
 
 memory_need memory_of_device(const node_config *config) {
     const network *net = config->cpu.plan->net;
-    bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS];
+    offload_marks marks;
+    offload_mark(config, &marks);
+    memory_need need = {.evicted = marks.evicted};
     bool uses_gpu = false, uses_cpu = false;
-    memory_need need = {.evicted = offload_mark(config, on_gpu)};
     for (int i = 0; i < net->n_blocks; i++) {
-        on_cpu[i] = config->cpu.blocks[i] && !on_gpu[i];
-        uses_gpu |= on_gpu[i];
-        uses_cpu |= on_cpu[i];
+        uses_gpu |= marks.on_gpu[i];
+        uses_cpu |= marks.on_cpu[i];
     }
     cpu_config on_host = config->cpu;
-    on_host.blocks = on_cpu;
+    on_host.blocks = marks.on_cpu;
     if (uses_cpu) need.host = cpu_measure(&on_host);
     int n_threads = max_int(on_host.n_threads, on_host.n_threads_batch);
     need.host.buffers += (uint64_t)(2 + n_threads) * MEMORY_HANDLE_BYTES;
     need.host.session += MEMORY_HANDLE_BYTES;
     if (!uses_gpu) return need;
 
-    const gpu_config on_device = offload_gpu_config(config, on_gpu);
+    const gpu_config on_device = offload_gpu_config(config, &marks);
     uint64_t host_bytes = 0;
     need.gpu = gpu_measure(&on_device, &host_bytes);
     uint64_t residual_bytes =
         (uint64_t)on_host.n_batch * (uint64_t)on_host.plan->carried * sizeof(float);
-    need.host.buffers += host_bytes + sizeof *config + residual_bytes;
+    need.host.buffers += host_bytes + sizeof *config + sizeof marks + residual_bytes;
     return need;
 }
 
@@ -21364,20 +22849,40 @@ size_t memory_of_transfer(const plan *p, const bool *blocks) {
     return most;
 }
 
-static bool memory_fits_gpu(node_config config, int n_evicted, int n_sessions) {
-    config.n_evicted = n_evicted;
+static bool memory_fits_gpu(node_config config, gpu_fit fit, int n_sessions) {
+    config.fit = fit;
     return memory_total(memory_of_device(&config), n_sessions).gpu <= (double)config.gpu.free_bytes;
 }
 
 int memory_count_evictions(const node_config *config, int n_sessions) {
-    if (config->gpu.free_bytes == 0 || memory_fits_gpu(*config, 0, n_sessions)) return 0;
-    int least = 1, most = config->cpu.plan->net->n_blocks;
+    if (config->gpu.free_bytes == 0 || memory_fits_gpu(*config, (gpu_fit){0}, n_sessions)) return 0;
+    int least = 1, most = 2 * config->cpu.plan->net->n_blocks;
     while (least < most) {
         int middle = (least + most) / 2;
-        if (memory_fits_gpu(*config, middle, n_sessions))
+        if (memory_fits_gpu(*config, (gpu_fit){.n_evicted = middle}, n_sessions))
             most = middle;
         else
             least = middle + 1;
+    }
+    return least;
+}
+
+// Options that say what the GPU runs leave the rest of its memory free.
+int memory_count_expert_slots(const node_config *config, int n_sessions) {
+    const network *net = config->cpu.plan->net;
+    if (config->fit.n_evicted == 0 || config->gpu.n_layers || config->gpu.n_cpu_moe) return 0;
+    offload_marks marks;
+    offload_mark(config, &marks);
+    int least = 0, most = 0;
+    for (int i = 0; i < net->n_blocks; i++)
+        if (marks.has_stored_experts[i])
+            most = max_int(most, net->blocks[i].feed_forward.n_experts);
+    while (least < most) {
+        const int middle = most - (most - least) / 2;
+        if (memory_fits_gpu(*config, (gpu_fit){config->fit.n_evicted, middle}, n_sessions))
+            least = middle;
+        else
+            most = middle - 1;
     }
     return least;
 }
@@ -21397,7 +22902,9 @@ bool node_find_gpu(node_config *config, gpu_options options, infer_error *err) {
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "n_gpu_layers is %d and n_cpu_moe is %d; they must be at least -1 and 0",
                     options.n_gpu_layers, options.n_cpu_moe);
-    if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
+    if (!gpu_find_for(&config->adapter, options.device, options.model_bytes, config->log, err))
+        return false;
+    gpu_recall_tuning(&config->adapter, options.verdict_folder);
     uint64_t free_bytes = adapter->free_bytes;
     if (options.memory_limit) free_bytes = min_u64(free_bytes, options.memory_limit);
     config->gpu = (node_gpu){
@@ -21480,7 +22987,7 @@ node_shard *node_cut_shards(const network *whole, int n_ranks, arena *a, infer_e
 }
 
 // A drafter goes where its target's LM head is. Its blocks share KV caches, so a GPU gets all of
-// them or none, except for MoE blocks if the options leave any of the target's to the CPU.
+// them or none, except for experts if the options leave any of the target's to the CPU.
 node_config node_config_for_drafter(const node_config *target, const node_drafter *drafter) {
     node_config config = *target;
     config.cpu.plan = drafter->plan;
@@ -21489,13 +22996,13 @@ node_config node_config_for_drafter(const node_config *target, const node_drafte
     config.cpu.n_ctx = min_int(config.cpu.n_ctx, drafter->max_ctx);
     config.cpu.profiler = (profiler){0};
     config.n_ctx_loaded = min_int(config.n_ctx_loaded, drafter->max_ctx);
-    config.n_evicted = 0;
+    config.fit = (gpu_fit){0};
     config.gpu.n_layers = 0;
     if (config.gpu.n_cpu_moe > 0) config.gpu.n_cpu_moe = INT_MAX;
 
-    bool on_gpu[NETWORK_MAX_BLOCKS];
-    offload_mark(target, on_gpu);
-    bool uses_gpu = on_gpu[target->cpu.plan->net->n_blocks - 1];
+    offload_marks marks;
+    offload_mark(target, &marks);
+    bool uses_gpu = marks.on_gpu[target->cpu.plan->net->n_blocks - 1];
     for (int i = 0; uses_gpu && i < drafter->plan->net->n_blocks; i++)
         uses_gpu = gpu_can_run(drafter->plan, i);
     if (!uses_gpu) config.gpu.free_bytes = 0;
@@ -21503,7 +23010,8 @@ node_config node_config_for_drafter(const node_config *target, const node_drafte
 }
 
 // ==== src/node/offload.c
-// offload.c: which of a node's blocks its GPU runs.
+// offload.c: which of a node's blocks its GPU runs, and which of those have their experts stored on
+// its CPU.
 
 // Whether a block counts toward `-ngl`, `--n-cpu-moe` and the evictions. Under tensor parallelism a
 // rank also counts the blocks that it has no part of, so that all ranks put a block on the same
@@ -21525,8 +23033,14 @@ static void offload_mark_layers(const node_config *config, bool *on_gpu) {
     }
 }
 
-// `--n-cpu-moe` keeps the MoE blocks of the node's first layers on the CPU.
-static void offload_unmark_moe(const node_config *config, bool *on_gpu) {
+// Moves a block's routed experts to the CPU. Under tensor parallelism the whole block goes.
+static void offload_store_experts(const node_config *config, offload_marks *m, int index) {
+    if (config->cpu.plan->net->is_shard) m->on_gpu[index] = false;
+    m->has_stored_experts[index] = m->on_gpu[index];
+}
+
+// `--n-cpu-moe` keeps the experts of the node's first layers on the CPU.
+static void offload_mark_cpu_moe(const node_config *config, offload_marks *m) {
     const network *net = config->cpu.plan->net;
     int n_layers = 0, last_layer = -1;
     for (int i = 0; i < net->n_blocks; i++) {
@@ -21534,55 +23048,128 @@ static void offload_unmark_moe(const node_config *config, bool *on_gpu) {
         if (b->layer < 0 || !offload_counts(config, config->cpu.blocks, i)) continue;
         if (b->layer != last_layer) n_layers++;
         last_layer = b->layer;
-        if (n_layers <= config->gpu.n_cpu_moe && block_is_routed(b)) on_gpu[i] = false;
+        if (n_layers <= config->gpu.n_cpu_moe && block_is_routed(b))
+            offload_store_experts(config, m, i);
     }
 }
 
-// The order of eviction, from 0: the embedding, of which little is read; MoE blocks, of whose
-// experts a token reads a few; and then the rest.
-static int offload_eviction_round(const residual_block *b) {
-    if (b->kind == BLOCK_EMBEDDING) return 0;
-    return block_is_routed(b) ? 1 : 2;
+// The order of eviction. Little of the embedding is read, and a token reads only a few experts. The
+// LM head costs as much as any other weights in decode, but nothing in prefill. It is large, so it
+// goes early only where copies of experts can use the room that it leaves.
+typedef enum eviction_round {
+    EVICT_EMBEDDING,
+    EVICT_EXPERTS,
+    EVICT_LM_HEAD,
+    EVICT_THE_REST,
+} eviction_round;
+
+static bool offload_is_in_round(const network *net, const residual_block *b, eviction_round round) {
+    switch (round) {
+    case EVICT_EMBEDDING: return b->kind == BLOCK_EMBEDDING;
+    case EVICT_EXPERTS: return block_is_routed(b);
+    case EVICT_LM_HEAD: return b->kind == BLOCK_LM_HEAD && net->is_routed && !net->is_shard;
+    case EVICT_THE_REST: break;
+    }
+    return b->kind != BLOCK_EMBEDDING && !(net->is_shard && block_is_routed(b));
 }
 
-// If the options say what the GPU runs, only the embedding may be evicted.
-static void offload_evict(const node_config *config, bool *on_gpu, bool *is_evicted) {
+// Makes up to `most` evictions, in rounds up to `last`, and returns how many. If the options say
+// what the GPU runs, only the embedding may be evicted.
+static int offload_evict(const node_config *config, offload_marks *m, int most,
+                         eviction_round last) {
     const network *net = config->cpu.plan->net;
-    const int n_rounds = config->gpu.n_layers || config->gpu.n_cpu_moe ? 1 : 3;
-    int n_left = config->n_evicted;
-    for (int round = 0; round < n_rounds; round++) {
-        for (int i = 0; i < net->n_blocks && n_left > 0; i++) {
-            if (offload_eviction_round(&net->blocks[i]) != round) continue;
-            if (!offload_counts(config, on_gpu, i)) continue;
-            is_evicted[i] = on_gpu[i];
-            on_gpu[i] = false;
-            n_left--;
+    if (config->gpu.n_layers || config->gpu.n_cpu_moe) last = EVICT_EMBEDDING;
+    int n = 0;
+    for (eviction_round round = EVICT_EMBEDDING; round <= last; round++) {
+        for (int i = 0; i < net->n_blocks && n < most; i++) {
+            if (!offload_is_in_round(net, &net->blocks[i], round)) continue;
+            if (!offload_counts(config, m->on_gpu, i)) continue;
+            if (round == EVICT_EXPERTS)
+                offload_store_experts(config, m, i);
+            else
+                m->on_gpu[i] = m->has_stored_experts[i] = false;
+            n++;
         }
     }
+    return n;
 }
 
-uint64_t offload_mark(const node_config *config, bool *on_gpu) {
-    const network *net = config->cpu.plan->net;
-    memset(on_gpu, 0, NETWORK_MAX_BLOCKS);
-    if (config->gpu.free_bytes == 0) return 0;
-    offload_mark_layers(config, on_gpu);
-    offload_unmark_moe(config, on_gpu);
-    if (config->n_evicted == 0) return 0;
+// Marks what the options give the GPU.
+static void offload_mark_wanted(const node_config *config, offload_marks *m) {
+    memset(m, 0, sizeof *m);
+    if (config->gpu.free_bytes == 0) return;
+    offload_mark_layers(config, m->on_gpu);
+    offload_mark_cpu_moe(config, m);
+}
 
-    bool is_evicted[NETWORK_MAX_BLOCKS] = {false};
-    offload_evict(config, on_gpu, is_evicted);
-    uint64_t bytes = 0; // the embedding costs no speed on the CPU, so it is not counted
+static int offload_count_rounds(const node_config *config, eviction_round last) {
+    offload_marks m;
+    offload_mark_wanted(config, &m);
+    return offload_evict(config, &m, INT_MAX, last);
+}
+
+int offload_count_all_experts(const node_config *config) {
+    return offload_count_rounds(config, EVICT_EXPERTS);
+}
+
+int offload_count_all_but_layers(const node_config *config) {
+    return offload_count_rounds(config, EVICT_LM_HEAD);
+}
+
+// The bytes of a weight that the marks put on the GPU.
+static uint64_t offload_gpu_bytes(const node_config *config, const offload_marks *m,
+                                  const weight *w) {
+    if (!m->on_gpu[w->block]) return 0;
+    if (!m->has_stored_experts[w->block] || w->role != WEIGHT_MATRIX) return weight_bytes(w);
+    return weight_bytes(w) / (uint64_t)w->n_experts *
+           (uint64_t)(w->n_experts > 1 ? min_int(config->fit.n_expert_slots, w->n_experts) : 1);
+}
+
+void offload_mark(const node_config *config, offload_marks *marks) {
+    const network *net = config->cpu.plan->net;
+    offload_mark_wanted(config, marks);
+    const offload_marks wanted = *marks;
+    offload_evict(config, marks, config->fit.n_evicted, EVICT_THE_REST);
+    for (int i = 0; i < net->n_blocks; i++) {
+        marks->on_cpu[i] =
+            config->cpu.blocks[i] && (!marks->on_gpu[i] || marks->has_stored_experts[i]);
+        if (marks->has_stored_experts[i]) marks->n_with_stored_experts++;
+    }
+    if (config->fit.n_evicted == 0) return;
+
+    // The embedding costs no speed on the CPU, so it is not counted.
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
-        if (w->block > 0 && is_evicted[w->block]) bytes += weight_bytes(w);
-    return bytes;
+        if (w->block > 0)
+            marks->evicted +=
+                offload_gpu_bytes(config, &wanted, w) - offload_gpu_bytes(config, marks, w);
+}
+
+static void offload_explain_experts(const node_config *config, const offload_marks *m,
+                                    const char *node_name) {
+    const network *net = config->cpu.plan->net;
+    if (m->n_with_stored_experts == 0) return;
+    int first = 0;
+    while (!m->has_stored_experts[first]) first++;
+    const int n_experts = net->blocks[first].feed_forward.n_experts;
+    char copies[96] = "";
+    if (config->fit.n_expert_slots > 0)
+        snprintf(copies, sizeof copies, " and the %d most used of each layer's %d experts",
+                 min_int(config->fit.n_expert_slots, n_experts), n_experts);
+    log_line(config->log, m->evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
+             "%s keeps the experts of %d layer%s on its CPU%s. The GPU has the routers, any shared "
+             "experts%s, and long prompts stream the others to it",
+             node_name, m->n_with_stored_experts, m->n_with_stored_experts == 1 ? "" : "s",
+             m->evicted ? ", as they do not fit its GPU" : "", copies);
 }
 
 void offload_explain(const node_config *config, const char *node_name) {
     const network *net = config->cpu.plan->net;
     if (config->gpu.free_bytes == 0) return;
-    bool on_gpu[NETWORK_MAX_BLOCKS], is_listed[NETWORK_MAX_BLOCKS];
-    uint64_t evicted = offload_mark(config, on_gpu);
-    for (int i = 0; i < net->n_blocks; i++) is_listed[i] = on_gpu[i] || !config->cpu.blocks[i];
+    offload_marks m;
+    offload_mark(config, &m);
+    offload_explain_experts(config, &m, node_name);
+    bool is_listed[NETWORK_MAX_BLOCKS];
+    for (int i = 0; i < net->n_blocks; i++) is_listed[i] = m.on_gpu[i] || !config->cpu.blocks[i];
 
     // Each kind of block is listed once, with its count.
     char list[256] = "";
@@ -21600,9 +23187,9 @@ void offload_explain(const node_config *config, const char *node_name) {
         list_append(list, sizeof list, item);
     }
     if (*list)
-        log_line(config->log, evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
+        log_line(config->log, m.evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
                  "%s runs these blocks on its CPU%s: %s", node_name,
-                 evicted ? ", as they do not fit its GPU" : "", list);
+                 m.evicted ? ", as they do not fit its GPU" : "", list);
 }
 
 // ==== src/node/synthetic_model.c
@@ -21913,6 +23500,9 @@ INFER_INLINE block_range placement_layer_blocks(const network *net, const node_a
 // Each expert sees only a few of a batch's tokens, so an MoE model needs a larger batch.
 enum { BUDGET_DENSE_BATCH = 512, BUDGET_MOE_BATCH = 2048 };
 
+// Experts that are streamed to a GPU cross the bus once for each batch.
+enum { BUDGET_STREAMING_BATCH = 4096 };
+
 // ---- What each node needs
 
 node_config placement_config(const placement_request *r, const placement *p, int node,
@@ -21932,7 +23522,7 @@ node_config placement_config(const placement_request *r, const placement *p, int
     config.cpu.n_batch = p->n_batch;
     config.cpu.mapped = r->nodes[node].resources.maps_file;
     config.gpu = assigned->gpu;
-    config.n_evicted = assigned->n_evicted;
+    config.fit = assigned->fit;
     if (node > 0)
         config.cpu.n_threads = config.cpu.n_threads_batch = r->nodes[node].resources.n_threads;
     return config;
@@ -21966,30 +23556,45 @@ static node_gpu budget_share_gpu(const placement_request *r, int node) {
     return share;
 }
 
-// The coordinator's drafter gets its part of the GPU first.
-static int budget_count_evictions(const placement_request *r, const placement *p, int node) {
-    bool owned[NETWORK_MAX_BLOCKS];
+// A node's config with nothing evicted. The coordinator's drafter gets its part of the GPU first.
+static node_config budget_config_to_fit(const placement_request *r, const placement *p, int node,
+                                        bool *owned) {
     node_config config = placement_config(r, p, node, owned);
-    config.n_evicted = 0;
+    config.fit = (gpu_fit){0};
     if (node == 0 && r->drafter.plan && config.gpu.free_bytes > 0) {
         const node_config drafting = node_config_for_drafter(&config, &r->drafter);
         double taken = memory_total(memory_of_device(&drafting), r->n_sessions).gpu;
         config.gpu.free_bytes = (uint64_t)fmax((double)config.gpu.free_bytes - taken, 1);
     }
-    return memory_count_evictions(&config, r->n_sessions);
+    return config;
+}
+
+// The most used experts of all layers serve more rows than all the experts of a few. But every
+// layer then costs a round trip, so they are spread only if most of the layers do not fit anyway.
+static gpu_fit budget_fit_gpu(const placement_request *r, const placement *p, int node,
+                              bool spreads) {
+    bool owned[NETWORK_MAX_BLOCKS];
+    node_config config = budget_config_to_fit(r, p, node, owned);
+    config.fit.n_evicted = memory_count_evictions(&config, r->n_sessions);
+    if (config.fit.n_evicted == 0) return config.fit;
+    const int all_experts = offload_count_all_experts(&config);
+    if (spreads && 2 * config.fit.n_evicted > all_experts + 1)
+        config.fit.n_evicted = max_int(config.fit.n_evicted, all_experts);
+    config.fit.n_expert_slots = memory_count_expert_slots(&config, r->n_sessions);
+    return config.fit;
 }
 
 // Under tensor parallelism all ranks must route to experts on one kind of device, so they all evict
 // as much as the rank with the smallest GPU.
-static void budget_fit_gpus(const placement_request *r, placement *p) {
+static void budget_fit_gpus(const placement_request *r, placement *p, bool spreads) {
     int most = 0;
     for (int i = 0; i < r->n_nodes; i++) {
         p->nodes[i].gpu = budget_share_gpu(r, i);
-        p->nodes[i].n_evicted = budget_count_evictions(r, p, i);
-        most = max_int(most, p->nodes[i].n_evicted);
+        p->nodes[i].fit = budget_fit_gpu(r, p, i, spreads);
+        most = max_int(most, p->nodes[i].fit.n_evicted);
     }
     if (!p->splits_tensors || !r->plan->net->is_routed) return;
-    for (int i = 0; i < r->n_nodes; i++) p->nodes[i].n_evicted = most;
+    for (int i = 0; i < r->n_nodes; i++) p->nodes[i].fit.n_evicted = most;
 }
 
 // ---- Whether that fits
@@ -22022,17 +23627,17 @@ static double budget_slack(const placement_request *r, const placement *p, int n
     return (free_bytes - taken) / n_sharing;
 }
 
-static int budget_batch(const placement_request *r, int n_ctx) {
-    int usual = r->plan->net->is_routed ? BUDGET_MOE_BATCH : BUDGET_DENSE_BATCH;
+static int budget_batch(const placement_request *r, int usual, int n_ctx) {
     int n_batch = r->n_batch ? min_int(r->n_batch, DEVICE_MAX_BATCH) : usual;
     return (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)r->n_sessions);
 }
 
-placement budget_evaluate(const placement_request *r, placement candidate, int n_ctx) {
+static placement budget_try(const placement_request *r, placement candidate, int n_ctx,
+                            int usual_batch, bool spreads) {
     placement *p = &candidate;
     p->n_ctx = n_ctx;
-    p->n_batch = budget_batch(r, n_ctx);
-    budget_fit_gpus(r, p);
+    p->n_batch = budget_batch(r, usual_batch, n_ctx);
+    budget_fit_gpus(r, p, spreads);
     uint64_t session_bytes = 0;
     for (int i = 0; i < r->n_nodes; i++) {
         p->nodes[i].need = budget_measure(r, p, i, n_ctx);
@@ -22052,6 +23657,39 @@ placement budget_evaluate(const placement_request *r, placement candidate, int n
         for (int k = 0; k < N_POOLS; k++) p->overrun += fmax(-budget_slack(r, p, i, k), 0);
     }
     return candidate;
+}
+
+// Whether some GPU has experts on its CPU, while none has lost a layer.
+static bool budget_streams_experts(const placement_request *r, const placement *p) {
+    bool streams = false;
+    for (int i = 0; i < r->n_nodes; i++) {
+        if (p->nodes[i].gpu.free_bytes == 0) continue;
+        bool owned[NETWORK_MAX_BLOCKS];
+        offload_marks marks;
+        const node_config config = placement_config(r, p, i, owned);
+        if (config.fit.n_evicted > offload_count_all_but_layers(&config)) return false;
+        offload_mark(&config, &marks);
+        streams |= marks.n_with_stored_experts > 0;
+    }
+    return streams;
+}
+
+// A GPU that streams experts gets a larger batch, and spreads its copies over all layers, as far as
+// its memory and the host's allow.
+placement budget_evaluate(const placement_request *r, placement candidate, int n_ctx) {
+    static const struct {
+        int batch;
+        bool spreads;
+    } ways[] = {
+        {BUDGET_STREAMING_BATCH, true}, {BUDGET_STREAMING_BATCH, false}, {BUDGET_MOE_BATCH, true}};
+    const int usual_batch = r->plan->net->is_routed ? BUDGET_MOE_BATCH : BUDGET_DENSE_BATCH;
+    const placement plain = budget_try(r, candidate, n_ctx, usual_batch, false);
+    if (!r->plan->net->is_routed || !budget_streams_experts(r, &plain)) return plain;
+    for (int i = 0; i < COUNT_OF(ways); i++) {
+        const placement p = budget_try(r, candidate, n_ctx, ways[i].batch, ways[i].spreads);
+        if (p.overrun == 0 && budget_streams_experts(r, &p)) return p;
+    }
+    return plain;
 }
 
 double budget_evicted_bytes(const placement_request *r, const placement *p) {
@@ -22595,15 +24233,16 @@ static void report_devices(const placement_request *r, const placement *p,
                            infer_block_info *blocks) {
     const int n_blocks = r->plan->net->n_blocks;
     for (int node = 0; node < r->n_nodes; node++) {
-        bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+        bool owned[NETWORK_MAX_BLOCKS];
+        offload_marks marks;
         const node_config config = placement_config(r, p, node, owned);
-        offload_mark(&config, on_gpu);
+        offload_mark(&config, &marks);
         for (int i = 0; i < n_blocks; i++) {
             if (p->splits_tensors && i > 0)
                 blocks[i].device = "split";
             else if (owned[i] && node > 0)
                 blocks[i].device = r->nodes[node].address;
-            else if (on_gpu[i])
+            else if (marks.on_gpu[i] && !marks.has_stored_experts[i])
                 blocks[i].device = r->config.adapter.name;
         }
     }
@@ -22755,12 +24394,13 @@ static bool split_check_routers(const placement_request *r, const placement *p, 
     const network *net = r->plan->net;
     bool is_on_a_cpu[NETWORK_MAX_BLOCKS] = {false}, is_on_a_gpu[NETWORK_MAX_BLOCKS] = {false};
     for (int node = 0; node < r->n_nodes; node++) {
-        bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+        bool owned[NETWORK_MAX_BLOCKS];
+        offload_marks marks;
         const node_config config = placement_config(r, p, node, owned);
-        offload_mark(&config, on_gpu);
+        offload_mark(&config, &marks);
         for (int i = 0; i < net->n_blocks; i++) {
-            is_on_a_gpu[i] |= on_gpu[i];
-            is_on_a_cpu[i] |= owned[i] && !on_gpu[i];
+            is_on_a_gpu[i] |= marks.on_gpu[i];
+            is_on_a_cpu[i] |= marks.on_cpu[i];
         }
     }
     for (int i = 0; i < net->n_blocks; i++)
@@ -23160,8 +24800,8 @@ typedef struct wire_load {
     uint32_t first_layer, n_layers, n_ctx, n_batch;
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
     float pace;          // the worker's speed relative to the coordinator's, as the split assumed
-    uint32_t n_evicted;  // blocks that do not fit the worker's GPU
-    uint16_t key_format, value_format; // of the KV cache
+    uint16_t n_evicted, n_expert_slots; // as in gpu_fit
+    uint16_t key_format, value_format;  // of the KV cache
     network_draft_inputs draft_inputs;
     uint32_t is_shard; // load the shard of the rank that RENDEZVOUS assigned
 } wire_load;
@@ -23996,7 +25636,8 @@ static wire_load cluster_describe_load(const cluster *c, const cluster_layout *l
         .n_batch = (uint32_t)layout->n_batch,
         .n_machines = layout->remembers_layers ? (uint32_t)c->n_nodes : 0,
         .pace = (float)assigned->pace,
-        .n_evicted = (uint32_t)assigned->n_evicted,
+        .n_evicted = (uint16_t)assigned->fit.n_evicted,
+        .n_expert_slots = (uint16_t)assigned->fit.n_expert_slots,
         .key_format = net->has_int16_cache ? WIRE_CACHE_I16 : (uint16_t)net->key_format->id,
         .value_format = net->has_int16_cache ? WIRE_CACHE_I16 : (uint16_t)net->value_format->id,
         .draft_inputs = net->draft_inputs,
@@ -26288,7 +27929,8 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
 
 static bool worker_find_gpu(infer_worker *w, infer_error *err) {
     const infer_worker_options *o = &w->options;
-    const gpu_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    const gpu_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit,
+                                .verdict_folder = o->gpu_verdict_folder};
     bool ok = node_find_gpu(&w->config, wanted, err);
     w->has_gpu |= w->config.gpu.free_bytes > 0;
     return ok;
@@ -26396,14 +28038,20 @@ static void worker_serve(infer_worker *w, client *c) {
              w->listener.is_closing ? "this worker is stopping" : cause.message);
 }
 
+static void worker_serve_all(void *worker) {
+    infer_worker *w = worker;
+    for (client *c = listener_next(&w->listener); c; c = listener_next(&w->listener))
+        worker_serve(w, c);
+}
+
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
     if (!argument_is_given(worker, "worker", error) || !listener_start(&worker->listener, error))
         return false;
-    for (;;) {
-        client *c = listener_next(&worker->listener);
-        if (!c) return true;
-        worker_serve(worker, c);
-    }
+    if (worker->has_gpu)
+        gpu_with_driver(worker_serve_all, worker);
+    else
+        worker_serve_all(worker);
+    return true;
 }
 
 void infer_worker_stop(infer_worker *worker) {
@@ -26708,8 +28356,7 @@ static bool connection_plan(worker_connection *conn, const wire_load *load, infe
     conn->config.cpu.n_ctx = (int)load->n_ctx;
     conn->config.cpu.n_batch = (int)load->n_batch;
     conn->config.cpu.mapped = conn->resources.maps_file;
-
-    conn->config.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
+    conn->config.fit = (gpu_fit){load->n_evicted, load->n_expert_slots};
 
     const memory_need need = memory_of_worker(&conn->config, conn->resources.has_file,
                                               cluster_worker_overhead(&conn->plan));
@@ -30447,7 +32094,9 @@ static bool nodes_configure_own(infer_model *m, infer_error *err) {
         .log = &m->log,
     };
     const cpu_options for_cpu = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
-    const gpu_options for_gpu = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    gpu_options for_gpu = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit,
+                           .verdict_folder = o->gpu_verdict_folder};
+    for (int i = 0; i < m->gguf.n_files; i++) for_gpu.model_bytes += m->gguf.files[i].size;
     if (!cpu_configure(&config->cpu, for_cpu, &m->log, err) || !node_find_gpu(config, for_gpu, err))
         return false;
     const char *const cache_types[] = {o->key_cache_type, o->value_cache_type};

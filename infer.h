@@ -107,8 +107,9 @@ typedef struct infer_gpu_info {
     char name[16];         // such as "vulkan0"; empty: there is none
     char description[128]; // the name that its driver reports
     uint64_t available_bytes;
-    bool is_unified; // it shares memory with the CPU
-    bool has_matrix; // prefill uses its matrix units (cooperative matrices)
+    bool is_unified;  // it shares memory with the CPU
+    bool has_matrix;  // prefill uses its matrix units (cooperative matrices)
+    char driver[128]; // its name and version
 } infer_gpu_info;
 
 // Describes the GPU that `name` would get as infer_model_options.device.
@@ -245,7 +246,8 @@ typedef struct infer_model_options {
     const char *prompt_overflow_folder;
 
     // With no `device`, a GPU is first compared with the CPU, and is not used if it is wrong or
-    // slower. The verdict is remembered in this folder. NULL: each load compares them again.
+    // slower. The verdict is remembered in this folder, as is the tuning of infer_gpu_time.
+    // NULL: each load compares them again.
     const char *gpu_verdict_folder;
 } infer_model_options;
 
@@ -344,6 +346,25 @@ typedef struct infer_peaks {
 
 // Measures the peaks, in about half a second. It fails if a GPU or a worker runs any of the model.
 bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error);
+
+typedef struct infer_gpu_timing {
+    const char *device;         // as in infer_model_options; NULL: "vulkan"
+    const char *verdict_folder; // gpu_verdict_folder, which keeps a GPU's tuning too
+
+    // Times a few tile sizes, subgroup sizes and splits, checks each against the CPU, and keeps the
+    // best for later loads. The log gets a line for each.
+    bool tunes;
+
+    // If there is a profile hook, it gets the ops of one decoded token, or of a batch of prefill.
+    bool profiles_prefill;
+    void *user;
+    infer_log_hook *log;
+    infer_profile_hook *profile;
+} infer_gpu_timing;
+
+// Times a GPU on a synthetic model. `peaks`, if not NULL, gets its limits; its multiply-adds are of
+// 16-bit floats.
+bool infer_gpu_time(const infer_gpu_timing *options, infer_peaks *peaks, infer_error *error);
 
 // A metadata string such as "tokenizer.chat_template", or NULL. It lives as long as the model.
 const char *infer_model_string(const infer_model *model, const char *key);

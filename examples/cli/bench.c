@@ -1,6 +1,7 @@
 // bench.c: the bench command. Its tests and first columns match llama-bench's, for comparison.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/gpu.h"
 #include "cli/profile.h"
 #include "cli/scheduling.h"
 
@@ -278,6 +279,8 @@ static bool run_combination(const cli_options *first, int index, int *n_rows, in
 }
 
 bool command_bench(const cli_options *options, infer_error *error) {
+    if (options->tune && !tune_gpu(options, error)) return false;
+    if (!options->model) return true;
     int n_rows = 0;
     bool ok = run_tests(options, &n_rows, error);
     for (int i = 1; ok && i < options->n_combinations; i++)

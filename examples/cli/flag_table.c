@@ -123,6 +123,8 @@ const flag flag_table[] = {
     {"-o --output", "md|json|csv", FOR_BENCH, FLAG_CHOICE, "the table's format (md)", AT(format)},
     {"--no-warmup", NULL, FOR_BENCH, FLAG_ON, "skip the untimed first run", AT(no_warmup)},
     {"--profile", NULL, FOR_BENCH, FLAG_ON, "show each op's time and GB/s, on stderr", AT(profile)},
+    {"--tune", NULL, FOR_BENCH, FLAG_ON, "first find and keep the GPU's fastest tile sizes",
+     AT(tune)},
 
     {HEADING("Sampling (a model's general.sampling keys replace these defaults)")},
     {"--temp --temperature", "X", REPLIES, FLAG_REAL, "0 always takes the likeliest token (0.8)",
@@ -207,6 +209,7 @@ const flag flag_table[] = {
     {"--gpu-memory", "SIZE", COMPUTE, FLAG_SIZE, "the GPU's budget (what is free)",
      RANGE(gpu_memory_limit, 1, 0x1p60)},
     {"--check", NULL, FOR_INFO, FLAG_ON, "compare each op on the GPU with the CPU's", AT(check)},
+    {"--report", NULL, FOR_INFO, FLAG_ON, "check and time the GPU, for a bug report", AT(report)},
 
     {HEADING("Several machines")},
     {"--rpc", "HOST:PORT,...", ENGINE, FLAG_JOINED, "workers to run a part of the model",

@@ -301,8 +301,8 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         bool broken;
         const char *message;
     } rules[] = {
-        {~(FOR_INFO | FOR_CONVERT | FOR_WORKER | FOR_TEMPLATE), !o->model && !o->hf_repo,
-         "name a model with -m FILE or -hf OWNER/REPO"},
+        {~(FOR_INFO | FOR_CONVERT | FOR_WORKER | FOR_TEMPLATE),
+         !o->model && !o->hf_repo && !o->tune, "name a model with -m FILE or -hf OWNER/REPO"},
         {~0U, o->model && o->hf_repo, "give -m or -hf, not both"},
         {~0U, o->prompt && o->file, "give -p or -f, not both"},
         {~0U, o->raw && (o->system_prompt || has_template || o->chat_template_kwargs),

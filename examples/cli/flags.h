@@ -47,7 +47,7 @@ typedef struct cli_options {
 
     const char *device;
     int n_gpu_layers, n_cpu_moe; // after parsing, these three are as the library takes them
-    bool cpu_moe, check;
+    bool cpu_moe, check, report, tune;
     double gpu_memory_limit;
 
     const char *workers, *split, *link, *key_file, *host, *cache;

@@ -1,10 +1,12 @@
 // info.c: the info command: the machine, a model and its budget. It reads no weights.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/gpu.h"
 #include "cli/prediction.h"
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/utsname.h>
 
 static const char *plural(int count) { return count == 1 ? "" : "s"; }
 
@@ -26,6 +28,7 @@ static void print_machine(const infer_gpu_info *gpu) {
         printf("  GPU           %s, %s\n                %s of %s memory, %s matrix units\n",
                gpu->name, gpu->description, size_text(gpu->available_bytes).text,
                gpu->is_unified ? "unified" : "its own", gpu->has_matrix ? "with" : "without");
+    if (*gpu->name) printf("  driver        %s\n", gpu->driver);
 }
 
 static void print_model(const infer_model_info *info) {
@@ -100,29 +103,13 @@ static void print_budget(const infer_model_info *info, const infer_node_info *n)
                size_text(n->gpu_memory_limit).text);
 }
 
-typedef struct check_count {
-    int n_passed, n_failed;
-} check_count;
-
-static void print_comparison(void *user, const char *name, double error, double tolerance) {
-    check_count *count = user;
-    bool is_right = error <= tolerance;
-    if (is_right)
-        count->n_passed++;
-    else
-        count->n_failed++;
-    printf("  %-56s %8.1e  %s\n", name, error, is_right ? "ok" : "WRONG");
-    fflush(stdout);
-}
-
-static bool check_gpu(const char *device, infer_error *error) {
-    check_count count = {0};
-    printf("\nthe GPU against the CPU%45s\n", "error");
-    if (!infer_gpu_check(device, print_comparison, &count, error)) return false;
-    printf("%d passed, %d failed\n", count.n_passed, count.n_failed);
-    return count.n_failed == 0 ||
-           FAILURE(error, INFER_ERROR_DEVICE,
-                   "the GPU gives wrong results; try --device vulkan:no-matrix, or another driver");
+// A report is one block of Markdown. It leaves out the host's name.
+static void print_report_start(void) {
+    struct utsname system;
+    printf("```\ninfer %s", INFER_VERSION);
+    if (uname(&system) == 0)
+        printf(", on %s %s, %s", system.sysname, system.release, system.machine);
+    puts("\n");
 }
 
 bool command_info(const cli_options *options, infer_error *error) {
@@ -132,6 +119,7 @@ bool command_info(const cli_options *options, infer_error *error) {
     infer_model *model = options->model ? load_model(options, INFER_LOAD_PLAN, 0, error) : NULL;
     if (options->model && !model) return false;
     warn_without_simd(options);
+    if (options->report) print_report_start();
     print_machine(&gpu);
     if (model) {
         const infer_model_info *info = infer_model_describe(model);
@@ -141,5 +129,8 @@ bool command_info(const cli_options *options, infer_error *error) {
         if (info->n_nodes > 1) prediction_print(info);
     }
     infer_model_free(model);
-    return !options->check || check_gpu(device, error);
+    if (!options->report) return !options->check || check_gpu(options, error);
+    const bool ok = !*gpu.name || report_gpu(options, error);
+    puts("```");
+    return ok;
 }

@@ -3,6 +3,8 @@
 
 #include "cli/console.h"
 
+#include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 static struct {
@@ -55,4 +57,18 @@ void profile_print(const char *title, double seconds, int n_calls) {
     }
     note("%-34s %10.3f %6.1f%%\n", "hand-offs, workers and the rest", 1e3 * rest / n_calls,
          100 * rest / seconds);
+}
+
+void profile_print_limits(const char *title, const infer_peaks *peaks) {
+    printf("\n%-24s %10s %9s %9s   limit\n", title, "ms", "GB/s", "GFLOP/s");
+    if (profile.n_sums == 0) puts("this GPU cannot time its ops");
+    for (const infer_op_info *s = profile.sums; s < profile.sums + profile.n_sums; s++) {
+        if (s->seconds <= 0) continue;
+        const double bytes = s->bytes / s->seconds, multiply_adds = s->multiply_adds / s->seconds;
+        const double of_memory = bytes / peaks->bytes;
+        const double of_arithmetic = multiply_adds / peaks->multiply_adds;
+        printf("%-13s %-10s %10.3f %9.1f %9.1f   %3.0f%% of %s\n", s->block, s->name,
+               1e3 * s->seconds, 1e-9 * bytes, 2e-9 * multiply_adds,
+               100 * fmax(of_memory, of_arithmetic), of_memory > of_arithmetic ? "memory" : "f16");
+    }
 }

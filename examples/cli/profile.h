@@ -17,4 +17,7 @@ infer_op_info profile_total(void);
 // Prints a table on stderr. The reports cover `n_calls` that took `seconds`.
 void profile_print(const char *title, double seconds, int n_calls);
 
+// Prints a table on stdout, with each op's share of the limit that it comes nearer to.
+void profile_print_limits(const char *title, const infer_peaks *peaks);
+
 #endif

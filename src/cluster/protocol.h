@@ -73,8 +73,8 @@ typedef struct wire_load {
     uint32_t first_layer, n_layers, n_ctx, n_batch;
     uint32_t n_machines; // in a split that the worker should remember; 0: it should not
     float pace;          // the worker's speed relative to the coordinator's, as the split assumed
-    uint32_t n_evicted;  // blocks that do not fit the worker's GPU
-    uint16_t key_format, value_format; // of the KV cache
+    uint16_t n_evicted, n_expert_slots; // as in gpu_fit
+    uint16_t key_format, value_format;  // of the KV cache
     network_draft_inputs draft_inputs;
     uint32_t is_shard; // load the shard of the rank that RENDEZVOUS assigned
 } wire_load;

@@ -37,7 +37,8 @@ static bool worker_check_model(const infer_worker *w, infer_error *err) {
 
 static bool worker_find_gpu(infer_worker *w, infer_error *err) {
     const infer_worker_options *o = &w->options;
-    const gpu_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit};
+    const gpu_options wanted = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit,
+                                .verdict_folder = o->gpu_verdict_folder};
     bool ok = node_find_gpu(&w->config, wanted, err);
     w->has_gpu |= w->config.gpu.free_bytes > 0;
     return ok;
@@ -145,14 +146,20 @@ static void worker_serve(infer_worker *w, client *c) {
              w->listener.is_closing ? "this worker is stopping" : cause.message);
 }
 
+static void worker_serve_all(void *worker) {
+    infer_worker *w = worker;
+    for (client *c = listener_next(&w->listener); c; c = listener_next(&w->listener))
+        worker_serve(w, c);
+}
+
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
     if (!argument_is_given(worker, "worker", error) || !listener_start(&worker->listener, error))
         return false;
-    for (;;) {
-        client *c = listener_next(&worker->listener);
-        if (!c) return true;
-        worker_serve(worker, c);
-    }
+    if (worker->has_gpu)
+        gpu_with_driver(worker_serve_all, worker);
+    else
+        worker_serve_all(worker);
+    return true;
 }
 
 void infer_worker_stop(infer_worker *worker) {

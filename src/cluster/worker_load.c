@@ -128,8 +128,7 @@ static bool connection_plan(worker_connection *conn, const wire_load *load, infe
     conn->config.cpu.n_ctx = (int)load->n_ctx;
     conn->config.cpu.n_batch = (int)load->n_batch;
     conn->config.cpu.mapped = conn->resources.maps_file;
-
-    conn->config.n_evicted = (int)min_u64(load->n_evicted, NETWORK_MAX_BLOCKS);
+    conn->config.fit = (gpu_fit){load->n_evicted, load->n_expert_slots};
 
     const memory_need need = memory_of_worker(&conn->config, conn->resources.has_file,
                                               cluster_worker_overhead(&conn->plan));

@@ -160,9 +160,10 @@ typedef struct cpu {
     // The running step.
     const step *step;
     const op *first_op, *end_op;
-    bool is_traced; // its op's output will be read as floats
-    int n_stages;   // how many the step took
-    double *times;  // for a profile: when each op began, and when the last ended
+    const expert_batch *routed; // or NULL; the experts that a GPU has chosen for the step
+    bool is_traced;             // its op's output will be read as floats
+    int n_stages;               // how many the step took
+    double *times;              // for a profile: when each op began, and when the last ended
     cpu_session **span_sessions;
     struct row_place {
         int span, position;
@@ -259,6 +260,10 @@ INFER_PRIVATE const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int ex
 
 // Where a panel is stored, or NULL if its matrix is mapped.
 INFER_PRIVATE uint8_t *cpu_stored_panel(const cpu *c, const weight *w, int expert, int panel);
+
+// The read_rows of an expert_store.
+INFER_PRIVATE void cpu_read_rows(void *user, const weight *w, int expert, int first, uint8_t *rows,
+                                 size_t stride);
 INFER_PRIVATE void cpu_embed(const cpu_job *j);
 
 // ---- operand.c

@@ -13,6 +13,7 @@
 #include "cpu/kernels.h"
 #include "os/os.h"
 #include "plan/device.h"
+#include "plan/expert_store.h"
 
 typedef struct cpu_config {
     const plan *plan;
@@ -43,6 +44,9 @@ INFER_PRIVATE bool cpu_configure(cpu_config *config, cpu_options options, const 
 
 // Starts the threads and reads the weights.
 INFER_PRIVATE device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err);
+
+// Lets a GPU use the routed experts of the device's blocks.
+INFER_PRIVATE expert_store cpu_expert_store(device *d);
 
 // Measures the peak memory bandwidth and arithmetic of a CPU device, between steps.
 INFER_PRIVATE infer_peaks cpu_roofline(device *d);

@@ -68,10 +68,11 @@ static void cpu_run_by_rows(const cpu *c, int n_rows, pool_job *job, void *conte
         pool_run(c->pool, c->config.n_threads_batch, job, context);
 }
 
-// A copy between the residual buffer and step.residual, whose rows have no padding.
+// A copy between the residual buffer and the caller's rows.
 typedef struct cpu_residual_copy {
     const cpu *cpu;
-    float *packed;
+    float *rows;
+    size_t width, stride;
     int n_rows;
     bool inward;
 } cpu_residual_copy;
@@ -79,11 +80,11 @@ typedef struct cpu_residual_copy {
 static void cpu_copy_rows(pool_thread *thread, void *context) {
     const cpu_residual_copy *copy = context;
     const cpu *c = copy->cpu;
-    size_t width = (size_t)c->config.plan->carried, size = width * sizeof(float);
+    const size_t size = copy->width * sizeof(float);
     int end = pool_share(thread, thread->index + 1, copy->n_rows);
     for (int row = pool_share(thread, thread->index, copy->n_rows); row < end; row++) {
         float *ours = c->buffers[BUFFER_RESIDUAL] + (size_t)row * c->strides[BUFFER_RESIDUAL];
-        float *theirs = copy->packed + (size_t)row * width;
+        float *theirs = copy->rows + (size_t)row * copy->stride;
         memcpy(copy->inward ? ours : theirs, copy->inward ? theirs : ours, size);
     }
 }
@@ -92,7 +93,9 @@ static void cpu_copy_rows(pool_thread *thread, void *context) {
 static void cpu_copy_residual(const cpu *c, const step *s, int boundary, bool inward) {
     if (boundary == 0 || boundary == c->net->n_blocks) return;
     cpu_residual_copy copy = {.cpu = c,
-                              .packed = s->residual,
+                              .rows = s->residual,
+                              .width = (size_t)c->config.plan->carried,
+                              .stride = (size_t)c->config.plan->carried,
                               .n_rows = step_rows_at(s, c->config.plan, boundary),
                               .inward = inward};
     cpu_run_by_rows(c, copy.n_rows, cpu_copy_rows, &copy);
@@ -104,6 +107,12 @@ static void cpu_report_times(const cpu *c) {
     for (int i = 0; i < n_ops; i++)
         profiler_report(&c->config.profiler, "cpu", c->first_op + i, c->step,
                         c->times[i + 1] - c->times[i]);
+}
+
+static void cpu_run_ops(cpu *c) {
+    const int n_rows = c->step->n_rows, n_ops = (int)(c->end_op - c->first_op);
+    const int n_threads = n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
+    c->n_stages = pool_run_steps(c->pool, n_threads, n_ops, cpu_run_stage, c);
 }
 
 static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
@@ -118,10 +127,8 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     c->end_op = c->config.plan->ops + end;
     if (s->n_outputs == 0)
         while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
-    int n_threads = s->n_rows < CPU_BATCH_ROWS ? c->config.n_threads : c->config.n_threads_batch;
     if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
-    const int n_ops = (int)(c->end_op - c->first_op);
-    c->n_stages = pool_run_steps(c->pool, n_threads, n_ops, cpu_run_stage, c);
+    cpu_run_ops(c);
     if (c->times) cpu_report_times(c);
     return true;
 }
@@ -151,6 +158,42 @@ static bool cpu_trace(device *d, const step *s, int index, float *rows, infer_er
         memcpy(rows + row * width, c->buffers[buffer] + row * c->strides[buffer],
                width * sizeof *rows);
     return true;
+}
+
+// Runs a block's two FFN ops without its dense branch, and with the sum in place of the residual.
+static void cpu_compute_experts(void *user, const expert_batch *b) {
+    cpu *c = user;
+    feed_forward routed = *b->up->feed_forward;
+    routed.dense = (glu){0};
+    op ops[2] = {b->up[0], b->up[1]};
+    for (int i = 0; i < 2; i++) {
+        ops[i].feed_forward = &routed;
+        ops[i].outputs_only = false;
+    }
+    ops[1].out[0] = ops[0].in[0];
+    ops[1].adds = false;
+    const step s = {.spans = &(step_span){.n_rows = b->n_rows}, .n_spans = 1, .n_rows = b->n_rows};
+    const size_t width = (size_t)c->net->n_embd;
+    cpu_residual_copy in = {c, (float *)b->x, width, b->stride, b->n_rows, true};
+    cpu_residual_copy out = {c, b->y, width, b->stride, b->n_rows, false};
+
+    c->step = &s;
+    c->first_op = ops;
+    c->end_op = ops + 2;
+    c->routed = b;
+    cpu_run_by_rows(c, b->n_rows, cpu_copy_rows, &in);
+    cpu_run_ops(c);
+    routed.n_used = divide_up(b->n_picks, b->n_rows); // for the profile's costs
+    if (c->times) cpu_report_times(c);
+    cpu_run_by_rows(c, b->n_rows, cpu_copy_rows, &out);
+    c->step = NULL;
+    c->first_op = c->end_op = NULL;
+    c->routed = NULL;
+}
+
+expert_store cpu_expert_store(device *d) {
+    cpu *c = (cpu *)d;
+    return (expert_store){c, c->pool, cpu_compute_experts, cpu_read_rows};
 }
 
 static void cpu_close_session(device *d, int id) {

@@ -16,13 +16,31 @@ PANEL_INLINE panel_words panel_zip(panel_words a, panel_words b, int field, int 
                                        c[j + 2], d[j + 2], c[j + 3], d[j + 3]};
 }
 
-// Transposes a square of 16 bytes a side; log2(n) rounds of zips do that to n rows.
-PANEL_INLINE void panel_transpose(uint8_t *panel, const uint8_t *const *rows, size_t at,
-                                  int field) {
+// A copy between a panel and its rows, in either direction.
+typedef struct panel_copy {
+    uint8_t *panel;
+    uint8_t *const *rows;
+    bool packs; // from the rows to the panel
+} panel_copy;
+
+PANEL_INLINE void panel_copy_field(panel_copy c, size_t row, size_t at, size_t size) {
+    uint8_t *packed = c.panel + at * PANEL_ROWS + row * size, *plain = c.rows[row] + at;
+    memcpy(c.packs ? packed : plain, c.packs ? plain : packed, size);
+}
+
+// Line `i` of a square of 16 bytes a side, which starts at byte `at` of row `first`.
+PANEL_INLINE uint8_t *panel_line(panel_copy c, bool is_packed, size_t first, size_t at, int field,
+                                 int i) {
+    if (!is_packed) return c.rows[first + (size_t)i] + at;
+    return c.panel + (at + (size_t)i * field) * PANEL_ROWS + first * (size_t)field;
+}
+
+// Transposes such a square; log2(n) rounds of zips do that to n rows.
+PANEL_INLINE void panel_transpose(panel_copy c, size_t first, size_t at, int field) {
     const int n = 16 / field;
     panel_words v[8], zipped[8];
 #pragma GCC unroll 8
-    for (int i = 0; i < n; i++) memcpy(&v[i], rows[i] + at, 16);
+    for (int i = 0; i < n; i++) memcpy(&v[i], panel_line(c, !c.packs, first, at, field, i), 16);
 #pragma GCC unroll 3
     for (int round = 1; round < n; round *= 2) {
 #pragma GCC unroll 8
@@ -31,17 +49,15 @@ PANEL_INLINE void panel_transpose(uint8_t *panel, const uint8_t *const *rows, si
         for (int i = 0; i < n; i++) v[i] = zipped[i];
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < n; i++) memcpy(panel + (at + (size_t)i * field) * PANEL_ROWS, &v[i], 16);
+    for (int i = 0; i < n; i++) memcpy(panel_line(c, c.packs, first, at, field, i), &v[i], 16);
 }
 
-// Interleaves bytes [from, to) of the rows, in fields of 2 or 4 bytes.
-PANEL_INLINE void panel_interleave(uint8_t *panel, const uint8_t *const *rows, size_t from,
-                                   size_t to, int field) {
+// Copies bytes [from, to) of the rows, which the panel interleaves in fields of 2 or 4 bytes.
+PANEL_INLINE void panel_copy_fields(panel_copy c, size_t from, size_t to, int field) {
     if (to - from < 16) {
         for (size_t at = from; at < to; at += (size_t)field)
 #pragma GCC unroll 8
-            for (size_t r = 0; r < PANEL_ROWS; r++)
-                memcpy(panel + at * PANEL_ROWS + r * (size_t)field, rows[r] + at, (size_t)field);
+            for (size_t r = 0; r < PANEL_ROWS; r++) panel_copy_field(c, r, at, (size_t)field);
         return;
     }
     // Takes one cache line of each row at a time, as rows that share a cache set would evict each
@@ -49,23 +65,32 @@ PANEL_INLINE void panel_interleave(uint8_t *panel, const uint8_t *const *rows, s
     for (size_t line = from; line < to; line += CACHE_LINE)
         for (size_t r = 0; r < PANEL_ROWS; r += (size_t)(16 / field))
             for (size_t at = line; at < min_u64(line + CACHE_LINE, to); at += 16)
-                panel_transpose(panel + r * (size_t)field, rows + r, min_u64(at, to - 16), field);
+                panel_transpose(c, r, min_u64(at, to - 16), field);
 }
 
-void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
-                size_t row_bytes) {
+PANEL_INLINE void panel_copy_rows(panel_copy c, const format *f, size_t row_bytes) {
     // A row of floats has one kind of field, so it counts as one block.
     size_t size = f->code_bits ? (size_t)f->block_bytes : row_bytes;
     size_t head = f->head_bytes == f->block_bytes ? size : (size_t)f->head_bytes;
     for (size_t at = 0; at < row_bytes; at += size) {
         size_t tail = at + size - (size_t)f->tail_bytes;
         if (head == 1)
-            for (size_t r = 0; r < PANEL_ROWS; r++) panel[at * PANEL_ROWS + r] = rows[r][at];
+            for (size_t r = 0; r < PANEL_ROWS; r++) panel_copy_field(c, r, at, 1);
         else
-            panel_interleave(panel, rows, at, at + head, 2);
-        panel_interleave(panel, rows, at + head, tail, 4);
-        panel_interleave(panel, rows, tail, at + size, 2);
+            panel_copy_fields(c, at, at + head, 2);
+        panel_copy_fields(c, at + head, tail, 4);
+        panel_copy_fields(c, tail, at + size, 2);
     }
+}
+
+void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
+                size_t row_bytes) {
+    panel_copy_rows((panel_copy){panel, (uint8_t *const *)rows, true}, f, row_bytes);
+}
+
+void panel_unpack(uint8_t *const rows[PANEL_ROWS], const uint8_t *panel, const format *f,
+                  size_t row_bytes) {
+    panel_copy_rows((panel_copy){(uint8_t *)panel, rows, false}, f, row_bytes);
 }
 
 void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f, size_t from,

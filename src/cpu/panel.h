@@ -15,6 +15,10 @@ enum { PANEL_ROWS = 32 };
 INFER_PRIVATE void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS],
                               const format *f, size_t row_bytes);
 
+// The reverse.
+INFER_PRIVATE void panel_unpack(uint8_t *const rows[PANEL_ROWS], const uint8_t *panel,
+                                const format *f, size_t row_bytes);
+
 // Copies bytes [from, to) of one row out of a panel. The range must be whole blocks.
 INFER_PRIVATE void panel_extract(uint8_t *out, const uint8_t *panel, int row, const format *f,
                                  size_t from, size_t to);

@@ -49,6 +49,19 @@ static void routing_choose(const cpu_job *j, const feed_forward *f, int row,
     chosen[f->n_used] = (expert_choice){.row = row, .expert = f->n_experts, .weight = gate};
 }
 
+// Takes a row's choices from a GPU. Those that it computes itself get an expert of -1.
+static void routing_adopt(const expert_batch *b, const feed_forward *f, int row,
+                          expert_choice *chosen) {
+    const expert_pick *picks = b->picks + (size_t)row * (size_t)(f->n_used + 1);
+    for (int i = 0; i < f->n_used; i++) {
+        const int expert = (int)picks[i].expert;
+        chosen[i] = (expert_choice){.row = row,
+                                    .expert = b->slots[expert] < 0 ? expert : -1,
+                                    .column = plan_expert_column(f, i),
+                                    .weight = picks[i].weight};
+    }
+}
+
 static expert_choice *routing_choices(const cpu_job *j) {
     return j->n_rows <= FEW_ROWS ? j->ws->choices : j->cpu->choices;
 }
@@ -56,8 +69,13 @@ static expert_choice *routing_choices(const cpu_job *j) {
 void cpu_choose_experts(const cpu_job *j) {
     const feed_forward *f = j->op->feed_forward;
     const row_range rows = job_rows_to_prepare(j);
-    for (int row = rows.first; row < rows.end; row++)
-        routing_choose(j, f, row, routing_choices(j) + (size_t)row * (size_t)routing_per_row(f));
+    for (int row = rows.first; row < rows.end; row++) {
+        expert_choice *chosen = routing_choices(j) + (size_t)row * (size_t)routing_per_row(f);
+        if (j->cpu->routed)
+            routing_adopt(j->cpu->routed, f, row, chosen);
+        else
+            routing_choose(j, f, row, chosen);
+    }
 }
 
 // Cuts each expert's run of the sorted choices into tiles.
@@ -84,9 +102,11 @@ void cpu_sort_choices(const cpu_job *j) {
     const int n_choices = j->n_rows * routing_per_row(f);
     int *ends = j->ws->expert_ends;
     memset(ends, 0, ((size_t)f->n_experts + 2) * sizeof *ends);
-    for (int i = 0; i < n_choices; i++) ends[choices[i].expert + 1]++;
+    for (int i = 0; i < n_choices; i++)
+        if (choices[i].expert >= 0) ends[choices[i].expert + 1]++;
     for (int e = 0; e < f->n_experts; e++) ends[e + 1] += ends[e];
-    for (int i = 0; i < n_choices; i++) j->ws->sorted[ends[choices[i].expert]++] = choices[i];
+    for (int i = 0; i < n_choices; i++)
+        if (choices[i].expert >= 0) j->ws->sorted[ends[choices[i].expert]++] = choices[i];
     routing_cut_tiles(j->ws, f);
 }
 

@@ -21,6 +21,23 @@ const uint8_t *cpu_panel(const cpu_job *j, const weight *w, int expert, int pane
     return j->ws->staging;
 }
 
+_Static_assert((int)EXPERT_STORE_ROWS == (int)PANEL_ROWS, "a GPU reads one panel at a time");
+
+void cpu_read_rows(void *user, const weight *w, int expert, int first, uint8_t *rows,
+                   size_t stride) {
+    const uint8_t *packed = cpu_stored_panel(user, w, expert, first / PANEL_ROWS);
+    uint8_t *to[PANEL_ROWS];
+    for (int r = 0; r < PANEL_ROWS; r++) to[r] = rows + (size_t)r * stride;
+    if (packed) {
+        panel_unpack(to, packed, w->format, weight_row_bytes(w));
+        return;
+    }
+    for (int r = 0; r < PANEL_ROWS; r++) {
+        const uint64_t offset = weight_row_offset(w, expert, min_int(first + r, w->n_out - 1));
+        memcpy(to[r], w->tensor->file->memory + offset, weight_row_bytes(w));
+    }
+}
+
 static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
     const uint8_t *data = cpu_stored_panel(j->cpu, w, 0, row / PANEL_ROWS);
     if (!data) return w->tensor->file->memory + weight_row_offset(w, 0, row);

@@ -88,7 +88,9 @@ static bool calibration_open(calibration *c, node_config config, calibration_req
     config.cpu.mapped = false;
     config.cpu.profiler = (profiler){0};
     config.cpu.threads = NULL;
-    config.n_evicted = config.gpu.n_layers = config.gpu.n_cpu_moe = 0;
+    config.is_brief = true;
+    config.fit = (gpu_fit){0};
+    config.gpu.n_layers = config.gpu.n_cpu_moe = 0;
     c->device = node_device_new(&config, &(monitor){0}, err);
     return c->device &&
            c->device->open_session(c->device, CALIBRATION_SESSION, CALIBRATION_ROWS, err);

@@ -8,7 +8,8 @@ typedef struct node_device {
     node_config config;
     arena arena;
     device *parts[N_NODE_PARTS]; // NULL: the CPU has no blocks, or the GPU was lost
-    bool blocks[N_NODE_PARTS][NETWORK_MAX_BLOCKS];
+    offload_marks marks;
+    expert_store store;
     float *residual;
 } node_device;
 
@@ -29,12 +30,12 @@ static bool node_open_session(device *d, int session, int n_ctx, infer_error *er
 }
 
 static device *node_part_of(const node_device *n, int block) {
-    return n->parts[n->blocks[NODE_GPU][block] ? NODE_GPU : NODE_CPU];
+    return n->parts[n->marks.on_gpu[block] ? NODE_GPU : NODE_CPU];
 }
 
 // The blocks from `first` on, and before `end`, that the same part runs.
 static block_range node_run_from(const node_device *n, int first, int end) {
-    const bool *on_gpu = n->blocks[NODE_GPU];
+    const bool *on_gpu = n->marks.on_gpu;
     block_range run = {first, first + 1};
     while (run.end < end && on_gpu[run.end] == on_gpu[first]) run.end++;
     return run;
@@ -70,7 +71,8 @@ static bool node_transfer_state(device *d, const state_transfer *x, uint8_t *byt
 }
 
 static bool node_start_gpu(node_device *n, const monitor *m, infer_error *err) {
-    const gpu_config config = offload_gpu_config(&n->config, n->blocks[NODE_GPU]);
+    gpu_config config = offload_gpu_config(&n->config, &n->marks);
+    config.store = &n->store;
     n->parts[NODE_GPU] = gpu_new(&config, m, err);
     return n->parts[NODE_GPU] != NULL;
 }
@@ -125,12 +127,9 @@ static bool node_load_cancel(void *user) {
 static bool node_start(node_device *n, const monitor *m, infer_error *err) {
     cpu_config config = n->config.cpu;
     bool uses_cpu = false;
-    offload_mark(&n->config, n->blocks[NODE_GPU]);
-    for (int i = 0; i < config.plan->net->n_blocks; i++) {
-        n->blocks[NODE_CPU][i] = config.blocks[i] && !n->blocks[NODE_GPU][i];
-        uses_cpu |= n->blocks[NODE_CPU][i];
-    }
-    config.blocks = n->blocks[NODE_CPU];
+    offload_mark(&n->config, &n->marks);
+    for (int i = 0; i < config.plan->net->n_blocks; i++) uses_cpu |= n->marks.on_cpu[i];
+    config.blocks = n->marks.on_cpu;
     n->residual = arena_reserve(&n->arena, (size_t)config.n_batch,
                                 (size_t)config.plan->carried * sizeof(float), err);
     if (!n->residual) return false;
@@ -143,6 +142,7 @@ static bool node_start(node_device *n, const monitor *m, infer_error *err) {
     if (uses_cpu) {
         n->parts[NODE_CPU] = cpu_new(&config, &hooks, err);
         if (!n->parts[NODE_CPU]) return false;
+        n->store = cpu_expert_store(n->parts[NODE_CPU]);
     }
     return monitor_report(m, load.total, load.total, err);
 }

@@ -4,7 +4,7 @@
 
 #include "base/hash.h"
 
-enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256 };
+enum { GPU_CHECK_ROWS = 208, GPU_CHECK_CONTEXT = 256, GPU_CHECK_MOST_SCALAR = 256 };
 
 // The normalised mean square error that is allowed. The CPU multiplies quantized weights by int8
 // inputs, and a GEMM on the GPU by f16 inputs. The CPU also rounds the inputs of BF16 weights to
@@ -257,21 +257,24 @@ static bool gpu_check_steps(gpu_check *c, bool is_brief, infer_error *err) {
 static bool gpu_check_start(gpu_check *c, const gpu_adapter *adapter, network *net, arena *a,
                             infer_error *err) {
     net->draft_inputs.n_tentative = INFER_MAX_DRAFT;
-    bool *all = arena_alloc(a, (size_t)net->n_blocks, sizeof *all, err);
+    offload_marks *all = arena_alloc(a, 1, sizeof *all, err);
     if (!all || !plan_build(&c->plan, net, a, err)) return false;
-    memset(all, true, (size_t)net->n_blocks);
+    memset(all->on_gpu, true, (size_t)net->n_blocks);
     size_t row = sizeof(float) * (size_t)net->n_vocab;
     for (int i = 0; i < N_BUFFERS; i++) row += sizeof(float) * (size_t)c->plan.widths[i];
     node_config config = {
         .cpu = {.plan = &c->plan,
-                .blocks = all,
-                .kernels = scalar_kernels(),
+                .blocks = all->on_gpu,
                 .n_ctx = GPU_CHECK_CONTEXT,
                 .n_batch = GPU_CHECK_ROWS},
         .adapter = *adapter,
+        .is_brief = true,
     };
-    if (!cpu_configure(&config.cpu, (cpu_options){.isa = "scalar"}, &(logger){0}, err))
-        return false;
+
+    // All tiers give the same bits, and the scalar one would take minutes over a model of real
+    // width.
+    const cpu_options reference = {.isa = net->n_embd > GPU_CHECK_MOST_SCALAR ? NULL : "scalar"};
+    if (!cpu_configure(&config.cpu, reference, &(logger){0}, err)) return false;
     gpu_config theirs = offload_gpu_config(&config, all);
     c->inputs = arena_reserve(a, GPU_CHECK_ROWS, row, err);
     if (!c->inputs) return false;
@@ -312,6 +315,7 @@ bool infer_gpu_describe(const char *name, infer_gpu_info *info, infer_error *err
     *info = (infer_gpu_info){.available_bytes = a.free_bytes,
                              .is_unified = a.own < a.free_bytes,
                              .has_matrix = a.has_matrix};
+    memcpy(info->driver, a.driver, sizeof a.driver);
     memcpy(info->name, a.name, sizeof a.name);
     memcpy(info->description, a.description, sizeof a.description);
     return true;

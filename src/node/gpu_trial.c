@@ -148,36 +148,54 @@ static void trial_run(void *context) {
     }
 }
 
-// The file's name stands for all that the verdict depends on.
-static void trial_find_path(char path[STORE_PATH_BYTES], const trial *t, const char *folder) {
-    char subject[256];
-    const cpu_config *on_cpu = &t->config.cpu;
-    snprintf(subject, sizeof subject, "%s %s %d %" PRIx64 " %s %s %d %s %d %d", INFER_VERSION,
-             t->architecture, t->is_routed, t->formats, t->cache_types[0] ? t->cache_types[0] : "",
-             t->cache_types[1] ? t->cache_types[1] : "", ilogb(t->timed.n_bytes + 1.0),
-             on_cpu->kernels->name, on_cpu->n_threads, on_cpu->n_threads_batch);
+static void trial_find_path(char path[STORE_PATH_BYTES], const gpu_adapter *adapter,
+                            const char *folder, const char *subject) {
+    const uint64_t id = hash_checksum(adapter->driver_id, INFER_VERSION, strlen(INFER_VERSION));
     snprintf(path, STORE_PATH_BYTES, "%s/%016" PRIx64 ".verdict", folder,
-             hash_checksum(t->config.adapter.driver_id, subject, strlen(subject)));
+             hash_checksum(id, subject, strlen(subject)));
 }
 
-static bool trial_recall(trial_verdict *verdict, const char *path) {
+bool gpu_recall(const gpu_adapter *adapter, const char *folder, const char *subject, void *bytes,
+                size_t size) {
+    char path[STORE_PATH_BYTES];
+    trial_find_path(path, adapter, folder, subject);
     file f;
-    trial_verdict v;
-    const bool ok = file_open(&f, path, NULL) && f.size == sizeof v &&
-                    file_read(&f, &v, 0, sizeof v, NULL) && v.outcome <= TRIAL_CPU &&
-                    v.reason[sizeof v.reason - 1] == 0;
+    const bool ok =
+        file_open(&f, path, NULL) && f.size == size && file_read(&f, bytes, 0, size, NULL);
     file_close(&f);
-    if (ok) *verdict = v;
     return ok;
 }
 
-// A verdict that cannot be written is only reached again at the next load.
-static void trial_remember(const trial_verdict *verdict, const char *folder, const char *path) {
+bool gpu_remember(const gpu_adapter *adapter, const char *folder, const char *subject,
+                  const void *bytes, size_t size, infer_error *err) {
+    char path[STORE_PATH_BYTES];
+    trial_find_path(path, adapter, folder, subject);
     store_writer w;
-    if (!store_prepare(folder, "keep verdicts", NULL)) return;
+    if (!store_prepare(folder, "keep what is known of a GPU", err)) return false;
     store_begin(&w, path);
-    store_append(&w, verdict, sizeof *verdict);
-    if (store_finish(&w, true, "keep a verdict", NULL)) close(w.descriptor);
+    store_append(&w, bytes, size);
+    if (!store_finish(&w, true, "keep what is known of a GPU", err)) return false;
+    close(w.descriptor);
+    return true;
+}
+
+// The tuning counts too, since a driver may get only some pipelines wrong.
+static void trial_name_subject(char subject[256], const trial *t) {
+    const cpu_config *on_cpu = &t->config.cpu;
+    const gpu_tuning *tuning = &t->config.adapter.tuning;
+    snprintf(subject, 256, "%s %d %" PRIx64 " %s %s %d %s %d %d %" PRIx64, t->architecture,
+             t->is_routed, t->formats, t->cache_types[0] ? t->cache_types[0] : "",
+             t->cache_types[1] ? t->cache_types[1] : "", ilogb(t->timed.n_bytes + 1.0),
+             on_cpu->kernels->name, on_cpu->n_threads, on_cpu->n_threads_batch,
+             hash_checksum(0, tuning, sizeof *tuning));
+}
+
+static bool trial_recall(trial *t, const char *folder, const char *subject) {
+    trial_verdict v;
+    if (!gpu_recall(&t->config.adapter, folder, subject, &v, sizeof v)) return false;
+    if (v.outcome > TRIAL_CPU || v.reason[sizeof v.reason - 1] != 0) return false;
+    t->verdict = v;
+    return true;
 }
 
 static void trial_apply(node_config *config, const trial_verdict *v) {
@@ -207,12 +225,13 @@ void gpu_trial(node_config *config, const gguf *g, const char *const cache_types
                .is_lasting = true};
     trial_read_tensors(&t, g);
     t.config.log = &(logger){0};
-    char path[STORE_PATH_BYTES];
-    if (folder) trial_find_path(path, &t, folder);
-    if (!folder || !trial_recall(&t.verdict, path)) {
+    char subject[256];
+    trial_name_subject(subject, &t);
+    if (!folder || !trial_recall(&t, folder, subject)) {
         log_line(config->log, INFER_LOG_NOTICE, "comparing %s with the CPU", config->gpu.name);
         gpu_with_driver(trial_run, &t);
-        if (folder && t.is_lasting) trial_remember(&t.verdict, folder, path);
+        if (folder && t.is_lasting)
+            gpu_remember(&config->adapter, folder, subject, &t.verdict, sizeof t.verdict, NULL);
     }
     trial_apply(config, &t.verdict);
 }

@@ -5,28 +5,28 @@ enum { MEMORY_HANDLE_BYTES = 1024 }; // for the small structs behind a device, a
 
 memory_need memory_of_device(const node_config *config) {
     const network *net = config->cpu.plan->net;
-    bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS];
+    offload_marks marks;
+    offload_mark(config, &marks);
+    memory_need need = {.evicted = marks.evicted};
     bool uses_gpu = false, uses_cpu = false;
-    memory_need need = {.evicted = offload_mark(config, on_gpu)};
     for (int i = 0; i < net->n_blocks; i++) {
-        on_cpu[i] = config->cpu.blocks[i] && !on_gpu[i];
-        uses_gpu |= on_gpu[i];
-        uses_cpu |= on_cpu[i];
+        uses_gpu |= marks.on_gpu[i];
+        uses_cpu |= marks.on_cpu[i];
     }
     cpu_config on_host = config->cpu;
-    on_host.blocks = on_cpu;
+    on_host.blocks = marks.on_cpu;
     if (uses_cpu) need.host = cpu_measure(&on_host);
     int n_threads = max_int(on_host.n_threads, on_host.n_threads_batch);
     need.host.buffers += (uint64_t)(2 + n_threads) * MEMORY_HANDLE_BYTES;
     need.host.session += MEMORY_HANDLE_BYTES;
     if (!uses_gpu) return need;
 
-    const gpu_config on_device = offload_gpu_config(config, on_gpu);
+    const gpu_config on_device = offload_gpu_config(config, &marks);
     uint64_t host_bytes = 0;
     need.gpu = gpu_measure(&on_device, &host_bytes);
     uint64_t residual_bytes =
         (uint64_t)on_host.n_batch * (uint64_t)on_host.plan->carried * sizeof(float);
-    need.host.buffers += host_bytes + sizeof *config + residual_bytes;
+    need.host.buffers += host_bytes + sizeof *config + sizeof marks + residual_bytes;
     return need;
 }
 
@@ -77,20 +77,40 @@ size_t memory_of_transfer(const plan *p, const bool *blocks) {
     return most;
 }
 
-static bool memory_fits_gpu(node_config config, int n_evicted, int n_sessions) {
-    config.n_evicted = n_evicted;
+static bool memory_fits_gpu(node_config config, gpu_fit fit, int n_sessions) {
+    config.fit = fit;
     return memory_total(memory_of_device(&config), n_sessions).gpu <= (double)config.gpu.free_bytes;
 }
 
 int memory_count_evictions(const node_config *config, int n_sessions) {
-    if (config->gpu.free_bytes == 0 || memory_fits_gpu(*config, 0, n_sessions)) return 0;
-    int least = 1, most = config->cpu.plan->net->n_blocks;
+    if (config->gpu.free_bytes == 0 || memory_fits_gpu(*config, (gpu_fit){0}, n_sessions)) return 0;
+    int least = 1, most = 2 * config->cpu.plan->net->n_blocks;
     while (least < most) {
         int middle = (least + most) / 2;
-        if (memory_fits_gpu(*config, middle, n_sessions))
+        if (memory_fits_gpu(*config, (gpu_fit){.n_evicted = middle}, n_sessions))
             most = middle;
         else
             least = middle + 1;
+    }
+    return least;
+}
+
+// Options that say what the GPU runs leave the rest of its memory free.
+int memory_count_expert_slots(const node_config *config, int n_sessions) {
+    const network *net = config->cpu.plan->net;
+    if (config->fit.n_evicted == 0 || config->gpu.n_layers || config->gpu.n_cpu_moe) return 0;
+    offload_marks marks;
+    offload_mark(config, &marks);
+    int least = 0, most = 0;
+    for (int i = 0; i < net->n_blocks; i++)
+        if (marks.has_stored_experts[i])
+            most = max_int(most, net->blocks[i].feed_forward.n_experts);
+    while (least < most) {
+        const int middle = most - (most - least) / 2;
+        if (memory_fits_gpu(*config, (gpu_fit){config->fit.n_evicted, middle}, n_sessions))
+            least = middle;
+        else
+            most = middle - 1;
     }
     return least;
 }

@@ -13,7 +13,9 @@ bool node_find_gpu(node_config *config, gpu_options options, infer_error *err) {
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "n_gpu_layers is %d and n_cpu_moe is %d; they must be at least -1 and 0",
                     options.n_gpu_layers, options.n_cpu_moe);
-    if (!gpu_find(&config->adapter, options.device, config->log, err)) return false;
+    if (!gpu_find_for(&config->adapter, options.device, options.model_bytes, config->log, err))
+        return false;
+    gpu_recall_tuning(&config->adapter, options.verdict_folder);
     uint64_t free_bytes = adapter->free_bytes;
     if (options.memory_limit) free_bytes = min_u64(free_bytes, options.memory_limit);
     config->gpu = (node_gpu){
@@ -96,7 +98,7 @@ node_shard *node_cut_shards(const network *whole, int n_ranks, arena *a, infer_e
 }
 
 // A drafter goes where its target's LM head is. Its blocks share KV caches, so a GPU gets all of
-// them or none, except for MoE blocks if the options leave any of the target's to the CPU.
+// them or none, except for experts if the options leave any of the target's to the CPU.
 node_config node_config_for_drafter(const node_config *target, const node_drafter *drafter) {
     node_config config = *target;
     config.cpu.plan = drafter->plan;
@@ -105,13 +107,13 @@ node_config node_config_for_drafter(const node_config *target, const node_drafte
     config.cpu.n_ctx = min_int(config.cpu.n_ctx, drafter->max_ctx);
     config.cpu.profiler = (profiler){0};
     config.n_ctx_loaded = min_int(config.n_ctx_loaded, drafter->max_ctx);
-    config.n_evicted = 0;
+    config.fit = (gpu_fit){0};
     config.gpu.n_layers = 0;
     if (config.gpu.n_cpu_moe > 0) config.gpu.n_cpu_moe = INT_MAX;
 
-    bool on_gpu[NETWORK_MAX_BLOCKS];
-    offload_mark(target, on_gpu);
-    bool uses_gpu = on_gpu[target->cpu.plan->net->n_blocks - 1];
+    offload_marks marks;
+    offload_mark(target, &marks);
+    bool uses_gpu = marks.on_gpu[target->cpu.plan->net->n_blocks - 1];
     for (int i = 0; uses_gpu && i < drafter->plan->net->n_blocks; i++)
         uses_gpu = gpu_can_run(drafter->plan, i);
     if (!uses_gpu) config.gpu.free_bytes = 0;

@@ -70,11 +70,18 @@ typedef struct node_description {
 
 // ---- What a node runs
 
+// How a node's blocks are made to fit its GPU.
+typedef struct gpu_fit {
+    int n_evicted; // steps, each of which moves a block or its experts to the CPU; see offload.c
+    int n_expert_slots; // the GPU's copies, in each block whose experts have been moved
+} gpu_fit;
+
 typedef struct node_config {
     cpu_config cpu; // its `blocks` are all of the node's, the GPU's too
     gpu_adapter adapter;
     node_gpu gpu;
-    int n_evicted;   // blocks that move from the GPU to the CPU, since they do not fit
+    gpu_fit fit;
+    bool is_brief;   // the device runs only a few steps, so a GPU compiles only what those need
     bool can_reload; // the weights can be read again, should the GPU be lost
     const logger *log;
     int n_ctx_loaded; // see node_config_for_session
@@ -149,7 +156,7 @@ typedef struct node_assignment {
     int first_layer, n_layers; // under tensor parallelism, all of them
     double pace;               // its speed in prefill over the coordinator's, as placement took it
     node_gpu gpu;              // its share of its GPU
-    int n_evicted;             // as in node_config
+    gpu_fit fit;
     memory_need need;
     uint64_t memory_limit; // of the host
 } node_assignment;
@@ -161,6 +168,8 @@ typedef struct gpu_options {
     const char *device;
     int n_gpu_layers, n_cpu_moe;
     uint64_t memory_limit;
+    const char *verdict_folder;
+    uint64_t model_bytes; // 0: not known
 } gpu_options;
 
 // Sets the config's adapter and gpu.
@@ -187,17 +196,27 @@ INFER_PRIVATE node_config node_config_for_drafter(const node_config *target,
 
 // ---- offload.c
 
-// Flags the blocks that go to the GPU, of NETWORK_MAX_BLOCKS. Returns the bytes of the weights that
-// were evicted from it.
-INFER_PRIVATE uint64_t offload_mark(const node_config *config, bool *on_gpu);
+// Where a node's blocks are. One whose routed experts are stored on the CPU is on both devices.
+typedef struct offload_marks {
+    bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS];
+    bool has_stored_experts[NETWORK_MAX_BLOCKS];
+    int n_with_stored_experts;
+    uint64_t evicted; // bytes of weights that do not fit the GPU
+} offload_marks;
+
+INFER_PRIVATE void offload_mark(const node_config *config, offload_marks *marks);
+
+// The evictions that take the experts of every block, and those that take the LM head too.
+INFER_PRIVATE int offload_count_all_experts(const node_config *config);
+INFER_PRIVATE int offload_count_all_but_layers(const node_config *config);
 
 // Logs which blocks a node with a GPU runs on its CPU.
 INFER_PRIVATE void offload_explain(const node_config *config, const char *node_name);
 
-INFER_INLINE gpu_config offload_gpu_config(const node_config *config, const bool *on_gpu) {
+INFER_INLINE gpu_config offload_gpu_config(const node_config *config, const offload_marks *marks) {
     return (gpu_config){
         .plan = config->cpu.plan,
-        .blocks = on_gpu,
+        .blocks = marks->on_gpu,
         .adapter = &config->adapter,
         .allocator = config->cpu.allocator,
         .n_ctx = config->cpu.n_ctx,
@@ -205,6 +224,11 @@ INFER_INLINE gpu_config offload_gpu_config(const node_config *config, const bool
         .n_threads = config->cpu.n_threads_batch,
         .profiler = config->cpu.profiler,
         .n_ctx_loaded = config->n_ctx_loaded,
+        .has_stored_experts = marks->has_stored_experts,
+        .n_expert_slots = config->fit.n_expert_slots,
+        // Lavapipe does most of its compiling at a pipeline's first dispatch anyway.
+        .compiles_at_load = !config->is_brief && !config->adapter.is_software,
+        .log = config->log,
     };
 }
 
@@ -227,6 +251,9 @@ INFER_PRIVATE size_t memory_of_transfer(const plan *p, const bool *blocks);
 
 // The fewest evictions that make the rest fit the GPU, as far as the options allow any.
 INFER_PRIVATE int memory_count_evictions(const node_config *config, int n_sessions);
+
+// The most expert slots that fit the GPU after the config's evictions.
+INFER_PRIVATE int memory_count_expert_slots(const node_config *config, int n_sessions);
 
 // ---- device.c
 
@@ -273,7 +300,19 @@ INFER_PRIVATE void calibration_close(calibration *c);
 INFER_PRIVATE void gpu_trial(node_config *config, const gguf *g, const char *const cache_types[2],
                              const char *folder);
 
+// A file that keeps a few bytes about a GPU, named for all that they depend on: the GPU, its
+// driver, infer's version and `subject`. A missing, damaged or unwritable one costs only a repeat.
+INFER_PRIVATE bool gpu_recall(const gpu_adapter *adapter, const char *folder, const char *subject,
+                              void *bytes, size_t size);
+INFER_PRIVATE bool gpu_remember(const gpu_adapter *adapter, const char *folder, const char *subject,
+                                const void *bytes, size_t size, infer_error *err);
+
 // How many times as long a typical turn of a conversation takes at one speed as at another.
 INFER_PRIVATE double gpu_trial_slowdown(node_speed on_gpu, node_speed on_cpu);
+
+// ---- gpu_tuner.c
+
+// Gives an adapter the tuning that is remembered in `folder`, if that is not NULL and has one.
+INFER_PRIVATE void gpu_recall_tuning(gpu_adapter *adapter, const char *folder);
 
 #endif

@@ -5,6 +5,9 @@
 // Each expert sees only a few of a batch's tokens, so an MoE model needs a larger batch.
 enum { BUDGET_DENSE_BATCH = 512, BUDGET_MOE_BATCH = 2048 };
 
+// Experts that are streamed to a GPU cross the bus once for each batch.
+enum { BUDGET_STREAMING_BATCH = 4096 };
+
 // ---- What each node needs
 
 node_config placement_config(const placement_request *r, const placement *p, int node,
@@ -24,7 +27,7 @@ node_config placement_config(const placement_request *r, const placement *p, int
     config.cpu.n_batch = p->n_batch;
     config.cpu.mapped = r->nodes[node].resources.maps_file;
     config.gpu = assigned->gpu;
-    config.n_evicted = assigned->n_evicted;
+    config.fit = assigned->fit;
     if (node > 0)
         config.cpu.n_threads = config.cpu.n_threads_batch = r->nodes[node].resources.n_threads;
     return config;
@@ -58,30 +61,45 @@ static node_gpu budget_share_gpu(const placement_request *r, int node) {
     return share;
 }
 
-// The coordinator's drafter gets its part of the GPU first.
-static int budget_count_evictions(const placement_request *r, const placement *p, int node) {
-    bool owned[NETWORK_MAX_BLOCKS];
+// A node's config with nothing evicted. The coordinator's drafter gets its part of the GPU first.
+static node_config budget_config_to_fit(const placement_request *r, const placement *p, int node,
+                                        bool *owned) {
     node_config config = placement_config(r, p, node, owned);
-    config.n_evicted = 0;
+    config.fit = (gpu_fit){0};
     if (node == 0 && r->drafter.plan && config.gpu.free_bytes > 0) {
         const node_config drafting = node_config_for_drafter(&config, &r->drafter);
         double taken = memory_total(memory_of_device(&drafting), r->n_sessions).gpu;
         config.gpu.free_bytes = (uint64_t)fmax((double)config.gpu.free_bytes - taken, 1);
     }
-    return memory_count_evictions(&config, r->n_sessions);
+    return config;
+}
+
+// The most used experts of all layers serve more rows than all the experts of a few. But every
+// layer then costs a round trip, so they are spread only if most of the layers do not fit anyway.
+static gpu_fit budget_fit_gpu(const placement_request *r, const placement *p, int node,
+                              bool spreads) {
+    bool owned[NETWORK_MAX_BLOCKS];
+    node_config config = budget_config_to_fit(r, p, node, owned);
+    config.fit.n_evicted = memory_count_evictions(&config, r->n_sessions);
+    if (config.fit.n_evicted == 0) return config.fit;
+    const int all_experts = offload_count_all_experts(&config);
+    if (spreads && 2 * config.fit.n_evicted > all_experts + 1)
+        config.fit.n_evicted = max_int(config.fit.n_evicted, all_experts);
+    config.fit.n_expert_slots = memory_count_expert_slots(&config, r->n_sessions);
+    return config.fit;
 }
 
 // Under tensor parallelism all ranks must route to experts on one kind of device, so they all evict
 // as much as the rank with the smallest GPU.
-static void budget_fit_gpus(const placement_request *r, placement *p) {
+static void budget_fit_gpus(const placement_request *r, placement *p, bool spreads) {
     int most = 0;
     for (int i = 0; i < r->n_nodes; i++) {
         p->nodes[i].gpu = budget_share_gpu(r, i);
-        p->nodes[i].n_evicted = budget_count_evictions(r, p, i);
-        most = max_int(most, p->nodes[i].n_evicted);
+        p->nodes[i].fit = budget_fit_gpu(r, p, i, spreads);
+        most = max_int(most, p->nodes[i].fit.n_evicted);
     }
     if (!p->splits_tensors || !r->plan->net->is_routed) return;
-    for (int i = 0; i < r->n_nodes; i++) p->nodes[i].n_evicted = most;
+    for (int i = 0; i < r->n_nodes; i++) p->nodes[i].fit.n_evicted = most;
 }
 
 // ---- Whether that fits
@@ -114,17 +132,17 @@ static double budget_slack(const placement_request *r, const placement *p, int n
     return (free_bytes - taken) / n_sharing;
 }
 
-static int budget_batch(const placement_request *r, int n_ctx) {
-    int usual = r->plan->net->is_routed ? BUDGET_MOE_BATCH : BUDGET_DENSE_BATCH;
+static int budget_batch(const placement_request *r, int usual, int n_ctx) {
     int n_batch = r->n_batch ? min_int(r->n_batch, DEVICE_MAX_BATCH) : usual;
     return (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)r->n_sessions);
 }
 
-placement budget_evaluate(const placement_request *r, placement candidate, int n_ctx) {
+static placement budget_try(const placement_request *r, placement candidate, int n_ctx,
+                            int usual_batch, bool spreads) {
     placement *p = &candidate;
     p->n_ctx = n_ctx;
-    p->n_batch = budget_batch(r, n_ctx);
-    budget_fit_gpus(r, p);
+    p->n_batch = budget_batch(r, usual_batch, n_ctx);
+    budget_fit_gpus(r, p, spreads);
     uint64_t session_bytes = 0;
     for (int i = 0; i < r->n_nodes; i++) {
         p->nodes[i].need = budget_measure(r, p, i, n_ctx);
@@ -144,6 +162,39 @@ placement budget_evaluate(const placement_request *r, placement candidate, int n
         for (int k = 0; k < N_POOLS; k++) p->overrun += fmax(-budget_slack(r, p, i, k), 0);
     }
     return candidate;
+}
+
+// Whether some GPU has experts on its CPU, while none has lost a layer.
+static bool budget_streams_experts(const placement_request *r, const placement *p) {
+    bool streams = false;
+    for (int i = 0; i < r->n_nodes; i++) {
+        if (p->nodes[i].gpu.free_bytes == 0) continue;
+        bool owned[NETWORK_MAX_BLOCKS];
+        offload_marks marks;
+        const node_config config = placement_config(r, p, i, owned);
+        if (config.fit.n_evicted > offload_count_all_but_layers(&config)) return false;
+        offload_mark(&config, &marks);
+        streams |= marks.n_with_stored_experts > 0;
+    }
+    return streams;
+}
+
+// A GPU that streams experts gets a larger batch, and spreads its copies over all layers, as far as
+// its memory and the host's allow.
+placement budget_evaluate(const placement_request *r, placement candidate, int n_ctx) {
+    static const struct {
+        int batch;
+        bool spreads;
+    } ways[] = {
+        {BUDGET_STREAMING_BATCH, true}, {BUDGET_STREAMING_BATCH, false}, {BUDGET_MOE_BATCH, true}};
+    const int usual_batch = r->plan->net->is_routed ? BUDGET_MOE_BATCH : BUDGET_DENSE_BATCH;
+    const placement plain = budget_try(r, candidate, n_ctx, usual_batch, false);
+    if (!r->plan->net->is_routed || !budget_streams_experts(r, &plain)) return plain;
+    for (int i = 0; i < COUNT_OF(ways); i++) {
+        const placement p = budget_try(r, candidate, n_ctx, ways[i].batch, ways[i].spreads);
+        if (p.overrun == 0 && budget_streams_experts(r, &p)) return p;
+    }
+    return plain;
 }
 
 double budget_evicted_bytes(const placement_request *r, const placement *p) {

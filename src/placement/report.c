@@ -40,15 +40,16 @@ static void report_devices(const placement_request *r, const placement *p,
                            infer_block_info *blocks) {
     const int n_blocks = r->plan->net->n_blocks;
     for (int node = 0; node < r->n_nodes; node++) {
-        bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+        bool owned[NETWORK_MAX_BLOCKS];
+        offload_marks marks;
         const node_config config = placement_config(r, p, node, owned);
-        offload_mark(&config, on_gpu);
+        offload_mark(&config, &marks);
         for (int i = 0; i < n_blocks; i++) {
             if (p->splits_tensors && i > 0)
                 blocks[i].device = "split";
             else if (owned[i] && node > 0)
                 blocks[i].device = r->nodes[node].address;
-            else if (on_gpu[i])
+            else if (marks.on_gpu[i] && !marks.has_stored_experts[i])
                 blocks[i].device = r->config.adapter.name;
         }
     }

@@ -32,12 +32,13 @@ static bool split_check_routers(const placement_request *r, const placement *p, 
     const network *net = r->plan->net;
     bool is_on_a_cpu[NETWORK_MAX_BLOCKS] = {false}, is_on_a_gpu[NETWORK_MAX_BLOCKS] = {false};
     for (int node = 0; node < r->n_nodes; node++) {
-        bool owned[NETWORK_MAX_BLOCKS], on_gpu[NETWORK_MAX_BLOCKS];
+        bool owned[NETWORK_MAX_BLOCKS];
+        offload_marks marks;
         const node_config config = placement_config(r, p, node, owned);
-        offload_mark(&config, on_gpu);
+        offload_mark(&config, &marks);
         for (int i = 0; i < net->n_blocks; i++) {
-            is_on_a_gpu[i] |= on_gpu[i];
-            is_on_a_cpu[i] |= owned[i] && !on_gpu[i];
+            is_on_a_gpu[i] |= marks.on_gpu[i];
+            is_on_a_cpu[i] |= marks.on_cpu[i];
         }
     }
     for (int i = 0; i < net->n_blocks; i++)

@@ -9,6 +9,7 @@ typedef struct adapter_request {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
     int index;     // -1: the best
     bool no_matrix, staging, gpu_tiles;
+    uint64_t model_bytes;
 } adapter_request;
 
 static bool adapter_take_word(const char **at, const char *word) {
@@ -154,7 +155,8 @@ static void adapter_check_features(const driver *v, driver_gpu *g, unsigned exte
 // RADV makes a device's UUID from its slot alone, so the name counts too.
 static uint64_t adapter_identify_driver(const VkPhysicalDeviceProperties *basic,
                                         const VkPhysicalDeviceVulkan11Properties *first) {
-    uint64_t id = hash_checksum(basic->driverVersion, basic->deviceName, strlen(basic->deviceName));
+    uint64_t id = hash_checksum(driver_identify_shaders() + basic->driverVersion, basic->deviceName,
+                                strlen(basic->deviceName));
     id = hash_checksum(id, first->deviceUUID, sizeof first->deviceUUID);
     return hash_checksum(id, first->driverUUID, sizeof first->driverUUID);
 }
@@ -166,8 +168,10 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
     VkPhysicalDeviceVulkan13Properties third = {
         VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES,
         .pNext = extensions & HAS_DRM ? &drm : NULL};
+    VkPhysicalDeviceVulkan12Properties second = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES, .pNext = &third};
     VkPhysicalDeviceVulkan11Properties first = {
-        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &third};
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &second};
     VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
                                        .pNext = &first};
     v->GetPhysicalDeviceProperties2(g->handle, &all);
@@ -180,8 +184,12 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
         limits->maxComputeSharedMemorySize < GPU_LEAST_SHARED_BYTES)
         g->lack = "workgroups of 256 threads and 32 KiB";
     if (third.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT &&
-        third.minSubgroupSize <= 32 && third.maxSubgroupSize >= 32)
+        third.minSubgroupSize <= 32 && third.maxSubgroupSize >= 32) {
         g->subgroup_size = 32;
+        g->adapter.subgroup_sizes = 2 * third.maxSubgroupSize - third.minSubgroupSize;
+    }
+    snprintf(g->adapter.driver, sizeof g->adapter.driver, "%.30s %.90s", second.driverName,
+             second.driverInfo);
     g->adapter.shared_bytes = limits->maxComputeSharedMemorySize;
     g->adapter.tuning = gpu_usual_tuning();
     g->largest_allocation = min_u64(first.maxMemoryAllocationSize, third.maxBufferSize);
@@ -223,14 +231,6 @@ bool driver_inspect(const driver *v, int index, driver_gpu *found) {
     return true;
 }
 
-// Hardware beats software, then matrix units beat none, and then more dedicated memory wins, which
-// puts a discrete card before a CPU's small GPU.
-static bool adapter_is_better(const gpu_adapter *a, const gpu_adapter *b) {
-    if (b->free_bytes == 0 || a->is_software != b->is_software)
-        return b->free_bytes == 0 || b->is_software;
-    return a->has_matrix != b->has_matrix ? a->has_matrix : a->own > b->own;
-}
-
 // Puts the best GPU that matches the request in `best`. `why` receives the message to show if there
 // is none.
 static void adapter_choose(gpu_adapter *best, adapter_request request, const logger *log,
@@ -247,7 +247,7 @@ static void adapter_choose(gpu_adapter *best, adapter_request request, const log
         if (g.adapter.is_software && !request.is_named) continue;
         if (g.lack && !request.is_named)
             log_line(log, INFER_LOG_WARNING, "%s, so it is not used", item);
-        if (!g.lack && adapter_is_better(&g.adapter, best)) *best = g.adapter;
+        if (!g.lack && gpu_is_better(&g.adapter, best, request.model_bytes)) *best = g.adapter;
     }
     if (is_open)
         error_set(why, INFER_ERROR_UNSUPPORTED, "Vulkan has %s", *known ? known : "no device");
@@ -273,12 +273,14 @@ static void adapter_choose(gpu_adapter *best, adapter_request request, const log
 
 #endif
 
-bool gpu_find(gpu_adapter *adapter, const char *wanted, const logger *log, infer_error *err) {
+bool gpu_find_for(gpu_adapter *adapter, const char *wanted, uint64_t model_bytes, const logger *log,
+                  infer_error *err) {
     adapter_request request;
     infer_error why;
     *adapter = (gpu_adapter){0};
     if (wanted && strcasecmp(wanted, "cpu") == 0) return true;
     if (!adapter_parse(&request, wanted, err)) return false;
+    request.model_bytes = model_bytes;
     adapter_choose(adapter, request, log, &why);
     if (request.no_matrix) adapter->has_matrix = false;
     if (request.gpu_tiles) adapter->has_small_warp_tiles = false;

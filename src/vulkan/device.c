@@ -124,10 +124,11 @@ static void gpu_read_outputs(const gpu *g, const step *s, const gpu_pass *pass) 
     }
 }
 
-static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) {
+void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) {
     const driver *v = &g->driver;
     for (int i = pass->first_op; i < pass->end_op && g->timestamps; i++) {
         const op *o = &g->config.plan->ops[i];
+        if (o->kind == OP_CONVOLVE) continue; // its time is OP_DELTA_RULE's
         uint64_t times[2];
         step part = *s;
         if (o->block->kind == BLOCK_LM_HEAD) part.n_outputs = pass->n_lm_head_rows;
@@ -138,6 +139,27 @@ static void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass) 
             profiler_report(&g->config.profiler, v->gpu.adapter.name, o, &part,
                             (double)(times[1] - times[0]) * v->gpu.tick);
     }
+}
+
+// Runs the pass's ops up to the end of its last block with stored experts, and leaves the rest in
+// the pass. The host needs each such block's input and choices, so a pass ends at its router.
+static bool gpu_run_stored_blocks(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
+    const op *ops = g->config.plan->ops;
+    for (const op *o = ops + pass->first_op; o < ops + pass->end_op; o++) {
+        if (o->kind != OP_FFN_UP || !o->feed_forward->n_used) continue;
+        const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
+        if (!gpu_has_stored_experts(&g->config, o->block) || n_rows == 0) continue;
+        gpu_pass part = *pass;
+        part.end_op = (int)(o - ops);
+        part.gives_residual = n_rows;
+        part.gives_choices = n_rows * (o->feed_forward->n_used + 1);
+        if (!gpu_run_pass(g, &part, err)) return false;
+        gpu_report_times(g, s, &part);
+        pass->takes_residual = 0;
+        pass->first_op = part.end_op + 2;
+        if (!gpu_run_stored_experts(g, s, o, pass, err)) return false;
+    }
+    return true;
 }
 
 // Logits are large, so at most GPU_LM_HEAD_ROWS outputs go through the LM head in one pass. Further
@@ -156,17 +178,18 @@ static bool gpu_run(device *d, const step *s, block_range blocks, infer_error *e
     const op *last = &p->ops[ops.end - 1];
     if (s->routing && last->kind == OP_FFN_DOWN)
         pass.gives_choices = pass.gives_residual * (last->feed_forward->n_used + 1);
+    if (!gpu_run_stored_blocks(g, s, &pass, err)) return false;
     for (;;) {
         if (has_lm_head)
             pass.n_lm_head_rows = min_int(s->n_outputs - pass.first_output, GPU_LM_HEAD_ROWS);
-        if (!gpu_run_pass(g, pass, err)) return false;
+        if (!gpu_run_pass(g, &pass, err)) return false;
         gpu_read_outputs(g, s, &pass);
         gpu_report_times(g, s, &pass);
         pass.first_output += GPU_LM_HEAD_ROWS;
         if (!has_lm_head || pass.first_output >= s->n_outputs) return true;
         pass.first_op = p->first_op[blocks.end - 1];
         if (p->net->draft_inputs.keeps_rows) pass.first_op++; // OP_KEEP_OUTPUTS has run already
-        pass.takes_residual = 0;
+        pass.takes_residual = pass.adds_experts = 0;
     }
 }
 
@@ -196,7 +219,7 @@ static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_er
     region copy = {0};
     const region *from = &g->buffers[buffer];
     const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
-    const bool ok = gpu_run_pass(g, pass, err) &&
+    const bool ok = gpu_run_pass(g, &pass, err) &&
                     region_new(&g->driver, &copy, from->size, REGION_HOST, err) &&
                     region_copy(&g->driver, &copy, 0, from, from->size, err);
     if (ok)
@@ -222,22 +245,22 @@ static void gpu_free(device *d) {
     region_free(v, &g->host_input);
     region_free(v, &g->readback);
     region_free(v, &g->staging);
+    region_free(v, &g->host_stream);
+    expert_caches_free(g);
     if (g->timestamps) v->DestroyQueryPool(v->handle, g->timestamps, NULL);
     driver_close(v);
     arena_free(&g->arena);
 }
 
 // Each range of consecutive blocks needs a recording for each row count of a mat-vec. Under tensor
-// parallelism every block runs alone, in up to two parts.
+// parallelism every block runs alone, in up to two parts. Stored experts add two passes.
 static int gpu_count_recordings(const gpu_config *config) {
     const network *net = config->plan->net;
     int n_ranges = 0;
     for (int i = 1; i < net->n_blocks; i++) {
         if (!config->blocks[i]) continue;
-        if (net->is_shard)
-            n_ranges += 2;
-        else if (!config->blocks[i - 1])
-            n_ranges++;
+        if (net->is_shard || gpu_has_stored_experts(config, &net->blocks[i])) n_ranges += 2;
+        if (!net->is_shard && !config->blocks[i - 1]) n_ranges++;
     }
     return GPU_SPARE_RECORDINGS + GPU_FEW_ROWS * n_ranges;
 }
@@ -261,11 +284,35 @@ static bool gpu_allocate(gpu *g, infer_error *err) {
         return false;
     g->n_recordings = gpu_count_recordings(&g->config);
     g->recordings = arena_alloc(&g->arena, (size_t)g->n_recordings, sizeof *g->recordings, err);
-    if (!g->recordings) return false;
-    if (!region_new(v, &g->host_input, l->host_input_bytes, REGION_HOST, err)) return false;
+    const size_t n_weights = (size_t)p->net->n_weights;
+    g->places.first_slab = arena_alloc(&g->arena, n_weights, sizeof(uint32_t), err);
+    g->places.vectors = arena_alloc(&g->arena, n_weights, sizeof(uint64_t), err);
+    if (!g->recordings || !g->places.first_slab || !g->places.vectors) return false;
+    if (!region_new(v, &g->host_input, l->host_input_bytes, REGION_INPUT, err)) return false;
+    g->places.host_rows = g->host_input.address + gpu_host_input_residual(g);
+    if (!region_new(v, &g->host_stream, l->sizes[GPU_STREAM], REGION_INPUT, err)) return false;
     if (!region_new(v, &g->readback, l->readback_bytes, REGION_HOST, err)) return false;
+
+    // A serial number from an earlier device may still be in the new memory.
+    const uint64_t serial_at = l->readback_bytes - sizeof g->n_passes;
+    memset(g->readback.mapped + serial_at, 0, sizeof g->n_passes);
+    if (!region_flush(v, &g->readback, serial_at, sizeof g->n_passes, err)) return false;
     uint64_t staging_bytes = min_u64(GPU_STAGING_BYTES, v->gpu.largest_allocation);
     return region_new(v, &g->staging, staging_bytes, REGION_HOST, err);
+}
+
+// The pipelines are compiled while the weights are read.
+static bool gpu_load(gpu *g, const monitor *m, infer_error *err) {
+    gpu_compiler compiler = {0};
+    const bool ok = (!g->config.compiles_at_load || gpu_start_compiling(g, &compiler, err)) &&
+                    gpu_load_weights(g, m, err) && expert_caches_new(g, err);
+    return gpu_finish_compiling(g, &compiler, ok, m, err);
+}
+
+void gpu_retune(device *d, gpu_tuning tuning) {
+    gpu *g = (gpu *)d;
+    g->driver.gpu.adapter.tuning = tuning;
+    for (int i = 0; i < g->n_recordings; i++) g->recordings[i].n_submits = 0;
 }
 
 device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
@@ -284,14 +331,17 @@ device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     g->config = *config;
     g->arena = a;
     gpu_lay_out(&g->places.layout, config);
+    g->places.has_stored_experts = config->has_stored_experts;
     if (driver_open(&g->driver, err) && driver_start(&g->driver, config->adapter, err) &&
-        gpu_allocate(g, err) && gpu_load_weights(g, m, err))
+        gpu_allocate(g, err) && gpu_load(g, m, err))
         return &g->device;
     gpu_free(&g->device);
     return NULL;
 }
 
 #else
+
+void gpu_retune(device *d, gpu_tuning tuning) { (void)d, (void)tuning; }
 
 device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
     (void)config, (void)m;

@@ -19,7 +19,7 @@ bool driver_check(driver *v, VkResult result, const char *action, infer_error *e
 }
 
 bool driver_open(driver *v, infer_error *err) {
-    v->library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
+    v->library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     void *entry = v->library ? dlsym(v->library, "vkGetInstanceProcAddr") : NULL;
     if (!entry)
         return FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader, libvulkan.so.1, is missing");
@@ -40,6 +40,18 @@ bool driver_open(driver *v, infer_error *err) {
     DRIVER_FUNCTIONS(DRIVER_LOAD)
 #undef DRIVER_LOAD
     return is_whole || FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader is older than 1.3");
+}
+
+// The loader unloads a driver with the last instance, and NVIDIA's is reported to fail once it has
+// been loaded about ten times. So the library of a driver that has been used is kept for good.
+static void driver_keep_library(const driver *v) {
+    const PFN_vkVoidFunction function = v->GetDeviceProcAddr(v->handle, "vkQueueSubmit");
+    void *address = NULL;
+    Dl_info found;
+    memcpy(&address, &function, sizeof address);
+    if (!dladdr(address, &found)) return;
+    void *library = dlopen(found.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+    if (library) dlclose(library);
 }
 
 static bool driver_create_device(driver *v, infer_error *err) {
@@ -86,6 +98,7 @@ static bool driver_create_device(driver *v, infer_error *err) {
     if (!driver_check(v, v->CreateDevice(g->handle, &info, NULL, &handle), "open the GPU", err))
         return false;
     v->handle = handle;
+    driver_keep_library(v);
     v->GetDeviceQueue(handle, g->queue_family, 0, &v->queue);
     return true;
 }
@@ -139,17 +152,25 @@ bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err) {
            driver_check(v, v->BeginCommandBuffer(commands, &info), "record", err);
 }
 
-// The kernel ends a job that hangs, so the wait needs no limit of its own.
-bool driver_submit(driver *v, VkCommandBuffer commands, bool wait, infer_error *err) {
+// Earlier submits may still be using what the caller of a failed one is about to free.
+static bool driver_check_queue(driver *v, VkResult result, infer_error *err) {
+    if (result && v->DeviceWaitIdle(v->handle) != VK_SUCCESS) v->is_lost = true;
+    return driver_check(v, result, "run a step", err);
+}
+
+bool driver_submit(driver *v, VkCommandBuffer commands, bool is_last, infer_error *err) {
     const VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
                                .pCommandBuffers = &commands};
     VkResult result = v->is_lost ? VK_ERROR_DEVICE_LOST : VK_SUCCESS;
-    if (!result && wait) result = v->ResetFences(v->handle, 1, &v->fence);
-    if (!result) result = v->QueueSubmit(v->queue, 1, &info, wait ? v->fence : VK_NULL_HANDLE);
-    if (!result && wait) result = v->WaitForFences(v->handle, 1, &v->fence, VK_TRUE, UINT64_MAX);
-    // Earlier submits may still be using what the caller is about to free.
-    if (result && v->DeviceWaitIdle(v->handle) != VK_SUCCESS) v->is_lost = true;
-    return driver_check(v, result, "run a step", err);
+    if (!result && is_last) result = v->ResetFences(v->handle, 1, &v->fence);
+    if (!result) result = v->QueueSubmit(v->queue, 1, &info, is_last ? v->fence : VK_NULL_HANDLE);
+    return driver_check_queue(v, result, err);
+}
+
+// The kernel ends a job that hangs, so the wait needs no limit of its own.
+bool driver_wait(driver *v, infer_error *err) {
+    return driver_check_queue(v, v->WaitForFences(v->handle, 1, &v->fence, VK_TRUE, UINT64_MAX),
+                              err);
 }
 
 void driver_barrier(const driver *v, VkCommandBuffer commands, bool all) {

@@ -14,6 +14,7 @@
     X(DestroyInstance) X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
     X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
     X(GetPhysicalDeviceMemoryProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
+    X(GetDeviceProcAddr) X(FlushMappedMemoryRanges) X(InvalidateMappedMemoryRanges) \
     X(CreateDevice) X(DestroyDevice) X(GetDeviceQueue) X(DeviceWaitIdle) X(QueueSubmit) \
     X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences) \
     X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(GetBufferDeviceAddress) \
@@ -95,7 +96,11 @@ INFER_PRIVATE bool driver_check(driver *v, VkResult result, const char *action, 
 
 INFER_PRIVATE bool driver_new_commands(driver *v, VkCommandBuffer *commands, infer_error *err);
 INFER_PRIVATE bool driver_begin(driver *v, VkCommandBuffer commands, infer_error *err);
-INFER_PRIVATE bool driver_submit(driver *v, VkCommandBuffer commands, bool wait, infer_error *err);
+
+// The last of some submits must be followed by driver_wait, unless it fails.
+INFER_PRIVATE bool driver_submit(driver *v, VkCommandBuffer commands, bool is_last,
+                                 infer_error *err);
+INFER_PRIVATE bool driver_wait(driver *v, infer_error *err);
 
 // Records a memory barrier between dispatches or, with `all`, between copies and host access too.
 INFER_PRIVATE void driver_barrier(const driver *v, VkCommandBuffer commands, bool all);
@@ -107,8 +112,18 @@ INFER_PRIVATE bool driver_inspect(const driver *v, int index, driver_gpu *found)
 
 // ---- pipelines.c
 
-// Returns the pipeline for a variant, compiling it on first use. The list of pipelines is allocated
-// in the arena.
+// A checksum of all the shaders.
+INFER_PRIVATE uint64_t driver_identify_shaders(void);
+
+// Returns a variant's entry in the list of pipelines, which is allocated in the arena. A new entry
+// is not yet compiled.
+INFER_PRIVATE driver_pipeline *driver_list_pipeline(driver *v, const gpu_variant *variant, arena *a,
+                                                    infer_error *err);
+
+// Several threads may each compile an entry at once.
+INFER_PRIVATE VkResult driver_compile(const driver *v, driver_pipeline *p);
+
+// Returns the pipeline for a variant, compiling it if need be.
 INFER_PRIVATE VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a,
                                               infer_error *err);
 
@@ -117,7 +132,8 @@ INFER_PRIVATE VkPipeline driver_find_pipeline(driver *v, const gpu_variant *vari
 typedef enum region_use {
     REGION_DEVICE, // only the GPU touches it
     REGION_FILLED, // the host writes it once, directly unless the GPU needs staging
-    REGION_HOST,   // the host's cached memory, which the GPU copies to and from
+    REGION_INPUT,  // the host's memory, which the host only writes
+    REGION_HOST,   // the host's cached memory, which needs region_flush and region_invalidate
 } region_use;
 
 // An allocation with one buffer over it. A zeroed one is empty.
@@ -126,11 +142,18 @@ typedef struct region {
     VkBuffer buffer;
     uint64_t size, address;
     uint8_t *mapped; // or NULL
+    bool is_coherent;
 } region;
 
 INFER_PRIVATE bool region_new(driver *v, region *r, uint64_t size, region_use use,
                               infer_error *err);
 INFER_PRIVATE void region_free(driver *v, region *r);
+
+// Lets the GPU see what the host wrote to some bytes of a mapped region, or the reverse.
+INFER_PRIVATE bool region_flush(driver *v, const region *r, uint64_t offset, uint64_t size,
+                                infer_error *err);
+INFER_PRIVATE bool region_invalidate(driver *v, const region *r, uint64_t offset, uint64_t size,
+                                     infer_error *err);
 
 // Copies the first `size` bytes of `from` to `offset` in `to`, and waits for the copy.
 INFER_PRIVATE bool region_copy(driver *v, const region *to, uint64_t offset, const region *from,

@@ -212,6 +212,11 @@ GPU_STRUCT(gpu_index) {
     uint32_t stride, y_stride, first_row, depth;
 };
 
+GPU_STRUCT(gpu_peak) {
+    uint64_t x, y;
+    uint32_t n; // quads to read, or products of tiles, for each workgroup
+};
+
 GPU_STRUCT(gpu_delta) {
     uint64_t spans, x, y, taps[4], decay_rate, alpha_bias;
     uint32_t state;      // where this block's recurrent state starts in the session's

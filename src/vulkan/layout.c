@@ -12,6 +12,9 @@ enum {
 };
 
 enum { LAYOUT_PAGE_BYTES = 256 << 20, LAYOUT_PAGE_TOKENS = 4096 }; // at most
+// Experts are streamed in chunks of about a sixteenth of a block's, so that nearly all of the
+// copying overlaps with the computing.
+enum { LAYOUT_BLOCK_CHUNKS = 16, LAYOUT_MAX_CHUNK_BYTES = 128 << 20 };
 enum { LAYOUT_DRIVER_BYTES = 32 << 20 }; // an estimate for pipelines and command buffers
 
 // Returns the KV cache bytes of one position, in all KV heads.
@@ -65,6 +68,19 @@ static void layout_experts(gpu_layout *l, uint64_t n_rows, const op *o) {
                         (uint64_t)(f->n_used + 1) * (uint64_t)gpu_padded(o->out[0].width));
 }
 
+static void layout_stream(gpu_layout *l, const feed_forward *f) {
+    const uint64_t one = gpu_slot_bytes(&f->routed);
+    const uint64_t usual =
+        min_u64(one * (uint64_t)(f->n_experts / LAYOUT_BLOCK_CHUNKS), LAYOUT_MAX_CHUNK_BYTES);
+    const uint64_t chunk = gpu_chunk_slabs_bytes(&f->routed) + max_u64(usual, one);
+    l->chunk_bytes = max_u64(l->chunk_bytes, (chunk + 255) / 256 * 256);
+    layout_need(l, GPU_STREAM, 2, l->chunk_bytes);
+    const weight *const matrices[] = {f->routed.gate, f->routed.up, f->routed.down};
+    for (int i = 0; i < 3; i++)
+        l->stored_rows_bytes =
+            max_u64(l->stored_rows_bytes, gpu_rows_bytes(matrices[i], 0, EXPERT_STORE_ROWS));
+}
+
 static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     uint64_t n_rows = (uint64_t)config->n_batch;
     for (int i = 0; i < OP_MAX_SLICES; i++) {
@@ -83,6 +99,8 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
         layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
                     (uint64_t)config->n_ctx * sizeof(uint32_t));
     if (o->kind == OP_FFN_DOWN) layout_experts(l, n_rows, o);
+    if (o->kind == OP_FFN_DOWN && gpu_has_stored_experts(config, o->block))
+        layout_stream(l, o->feed_forward);
     if (o->kind == OP_HIDDEN)
         layout_need(l, GPU_HIDDEN, GPU_LM_HEAD_ROWS, l->strides[GPU_HIDDEN] * sizeof(float));
 }
@@ -172,11 +190,14 @@ footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes) {
     footprint f = {.buffers = LAYOUT_DRIVER_BYTES,
                    .session = gpu_state_bytes(&l) + n_pages * l.page_bytes};
     for (int i = 0; i < GPU_N_BUFFERS; i++) f.buffers += l.sizes[i];
-    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
-        if (network_uses(net, config->blocks, w))
-            f.weights +=
-                (uint64_t)w->n_experts *
-                (gpu_rows_bytes(w, 0, w->n_out) + (uint64_t)gpu_expert_slabs(w) * sizeof(gpu_slab));
-    *host_bytes = l.host_input_bytes + l.readback_bytes + GPU_STAGING_BYTES;
+    for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
+        if (!network_uses(net, config->blocks, w)) continue;
+        const int n_experts = gpu_is_stored(config, w)
+                                  ? gpu_expert_slots(config, &net->blocks[w->block].feed_forward)
+                                  : w->n_experts;
+        f.weights += (uint64_t)n_experts * gpu_matrix_bytes(w) + gpu_slabs_bytes(w);
+    }
+    *host_bytes = l.host_input_bytes + l.readback_bytes + GPU_STAGING_BYTES + l.sizes[GPU_STREAM] +
+                  (uint64_t)config->n_threads * l.stored_rows_bytes;
     return f;
 }

@@ -16,6 +16,7 @@ typedef enum gpu_buffer {
     GPU_CHOICES, // MoE: each row's experts and their weights
     GPU_SORTED,  // MoE: the choices, sorted by expert
     GPU_TILES,   // MoE: the sorted choices, cut into GEMM tiles
+    GPU_STREAM,  // MoE: two chunks of experts on their way through, each after its slabs
     GPU_ROWS,
     GPU_SPANS,
     GPU_ROPE_FREQS,
@@ -40,6 +41,8 @@ typedef struct gpu_layout {
     uint32_t strides[GPU_HIDDEN + 1];
     bool has_compact_rows; // four compact values must be of one head, which odd sizes rule out
     uint64_t host_input_bytes, readback_bytes; // each buffer ends with a serial number
+    uint64_t chunk_bytes;                      // half of GPU_STREAM
+    uint64_t stored_rows_bytes;                // of the most that one read of an expert_store gives
 
     // The KV cache is allocated as it fills, in pages that hold all blocks for some positions.
     int page_tokens;
@@ -122,6 +125,43 @@ INFER_INLINE size_t gpu_panel_bytes(const weight *w) {
 INFER_INLINE uint64_t gpu_rows_bytes(const weight *w, int first, int end) {
     uint64_t n = (uint64_t)gpu_padded(end - first);
     return w->role == WEIGHT_VECTOR ? n * sizeof(float) : n / GPU_PANEL_ROWS * gpu_panel_bytes(w);
+}
+
+// ---- Experts that are in an expert_store
+
+INFER_INLINE bool gpu_has_stored_experts(const gpu_config *config, const residual_block *b) {
+    return config->has_stored_experts && config->has_stored_experts[b - config->plan->net->blocks];
+}
+
+INFER_INLINE bool gpu_is_stored(const gpu_config *config, const weight *w) {
+    const residual_block *b = &config->plan->net->blocks[w->block];
+    const glu *routed = &b->feed_forward.routed;
+    return gpu_has_stored_experts(config, b) &&
+           (w == routed->gate || w == routed->up || w == routed->down);
+}
+
+// The size of one expert's matrix, and of the slabs of all experts.
+INFER_INLINE uint64_t gpu_matrix_bytes(const weight *w) { return gpu_rows_bytes(w, 0, w->n_out); }
+INFER_INLINE uint64_t gpu_slabs_bytes(const weight *w) {
+    return (uint64_t)w->n_experts * (uint64_t)gpu_expert_slabs(w) * sizeof(gpu_slab);
+}
+
+// A slot holds one expert's gate, up and down, in that order.
+INFER_INLINE uint64_t gpu_slot_bytes(const glu *routed) {
+    return gpu_matrix_bytes(routed->gate) + gpu_matrix_bytes(routed->up) +
+           gpu_matrix_bytes(routed->down);
+}
+
+// A block's slots share one allocation, which every driver must allow.
+INFER_INLINE int gpu_expert_slots(const gpu_config *config, const feed_forward *f) {
+    const uint64_t most = (uint64_t)INT32_MAX / gpu_slot_bytes(&f->routed);
+    return (int)min_u64((uint64_t)min_int(config->n_expert_slots, f->n_experts), most);
+}
+
+// The room for slabs at the start of a chunk.
+INFER_INLINE uint64_t gpu_chunk_slabs_bytes(const glu *routed) {
+    const uint64_t bytes = 2 * gpu_slabs_bytes(routed->up) + gpu_slabs_bytes(routed->down);
+    return (bytes + 255) / 256 * 256;
 }
 
 #endif

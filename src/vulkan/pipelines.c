@@ -1,4 +1,5 @@
 // pipelines.c: compiles a shader with its specialization constants.
+#include "base/hash.h"
 #include "vulkan/driver.h"
 
 #ifdef INFER_VULKAN
@@ -25,7 +26,15 @@ static const pipeline_code pipeline_codes[GPU_N_SHADERS][2] = {
 #undef PIPELINE_PLAIN
 #undef PIPELINE_TILED
 
-_Static_assert(sizeof(gpu_variant) == (1 + GPU_N_IDS) * sizeof(uint32_t), "a field for each id");
+_Static_assert(sizeof(gpu_variant) == (2 + GPU_N_IDS) * sizeof(uint32_t), "a field for each id");
+
+uint64_t driver_identify_shaders(void) {
+    uint64_t id = 0;
+    for (int i = 0; i < 2 * GPU_N_SHADERS; i++)
+        id = hash_checksum(id, pipeline_codes[i / 2][i % 2].words,
+                           pipeline_codes[i / 2][i % 2].size);
+    return id;
+}
 
 static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderModule module) {
     VkSpecializationMapEntry entries[GPU_N_IDS];
@@ -34,10 +43,9 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     gpu_variant values = p->variant;
     values.n_warps = v->gpu.adapter.has_matrix && v->gpu.adapter.has_small_warp_tiles ? 16 : 4;
     const VkSpecializationInfo constants = {GPU_N_IDS, entries, sizeof values, &values};
-    const uint32_t of_matvec = (uint32_t)v->gpu.adapter.tuning.matvec_subgroup;
     const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL,
-        of_matvec && gpu_is_matvec(values.shader) ? of_matvec : v->gpu.subgroup_size};
+        values.subgroup_size ? values.subgroup_size : v->gpu.subgroup_size};
     VkComputePipelineCreateInfo info = {
         VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, .flags = VK_PIPELINE_CREATE_DISPATCH_BASE,
         .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, NULL, 0,
@@ -53,22 +61,34 @@ static VkResult pipeline_compile(const driver *v, driver_pipeline *p, VkShaderMo
     return v->CreateComputePipelines(v->handle, VK_NULL_HANDLE, 1, &info, NULL, &p->handle);
 }
 
-VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a, infer_error *err) {
-    for (const driver_pipeline *p = v->pipelines; p; p = p->next)
-        if (memcmp(&p->variant, variant, sizeof *variant) == 0) return p->handle;
-    pipeline_code code = pipeline_codes[variant->shader][v->gpu.adapter.has_matrix];
+VkResult driver_compile(const driver *v, driver_pipeline *p) {
+    const pipeline_code code = pipeline_codes[p->variant.shader][v->gpu.adapter.has_matrix];
     const VkShaderModuleCreateInfo info = {VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, NULL, 0,
                                            code.size, code.words};
-    driver_pipeline *p = arena_alloc(a, 1, sizeof *p, err);
     VkShaderModule module = VK_NULL_HANDLE;
-    if (!p || !driver_check(v, v->CreateShaderModule(v->handle, &info, NULL, &module),
-                            "load a shader", err))
-        return VK_NULL_HANDLE;
-    *p = (driver_pipeline){.next = v->pipelines, .variant = *variant};
-    VkResult result = pipeline_compile(v, p, module);
+    VkResult result = v->CreateShaderModule(v->handle, &info, NULL, &module);
+    if (result != VK_SUCCESS) return result;
+    result = pipeline_compile(v, p, module);
     v->DestroyShaderModule(v->handle, module, NULL);
-    if (!driver_check(v, result, "compile a shader", err)) return VK_NULL_HANDLE;
-    v->pipelines = p;
+    return result;
+}
+
+driver_pipeline *driver_list_pipeline(driver *v, const gpu_variant *variant, arena *a,
+                                      infer_error *err) {
+    for (driver_pipeline *p = v->pipelines; p; p = p->next)
+        if (memcmp(&p->variant, variant, sizeof *variant) == 0) return p;
+    driver_pipeline *added = arena_alloc(a, 1, sizeof *added, err);
+    if (!added) return NULL;
+    *added = (driver_pipeline){.next = v->pipelines, .variant = *variant};
+    v->pipelines = added;
+    return added;
+}
+
+VkPipeline driver_find_pipeline(driver *v, const gpu_variant *variant, arena *a, infer_error *err) {
+    driver_pipeline *p = driver_list_pipeline(v, variant, a, err);
+    if (!p) return VK_NULL_HANDLE;
+    if (!p->handle && !driver_check(v, driver_compile(v, p), "compile a shader", err))
+        return VK_NULL_HANDLE;
     return p->handle;
 }
 

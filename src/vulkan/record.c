@@ -63,35 +63,69 @@ static void record_dispatch(void *user, const gpu_dispatch *d) {
                        d->count[2]);
 }
 
-// Copies `n` items from `offset` in host_input to the start of a buffer if `inward`, and otherwise
-// from the start of the buffer to `offset` in readback.
-static void record_copy(const recorder *r, bool inward, int buffer, uint64_t offset, int n,
-                        uint64_t size) {
-    const gpu *g = r->gpu;
-    VkBuffer own = g->buffers[buffer].buffer;
-    const VkBufferCopy copy = {inward ? offset : 0, inward ? 0 : offset, (uint64_t)n * size};
-    if (n > 0)
-        g->driver.CmdCopyBuffer(r->commands, inward ? g->host_input.buffer : own,
-                                inward ? own : g->readback.buffer, 1, &copy);
+static void record_copy(const recorder *r, const region *from, const region *to,
+                        VkBufferCopy copy) {
+    if (copy.size > 0)
+        r->gpu->driver.CmdCopyBuffer(r->commands, from->buffer, to->buffer, 1, &copy);
 }
 
-void gpu_record_serial(const gpu *g, VkCommandBuffer commands) {
+// Copies `n` items from `offset` in host_input to the start of a buffer.
+static void record_input(const recorder *r, int buffer, uint64_t offset, int n, uint64_t size) {
+    record_copy(r, &r->gpu->host_input, &r->gpu->buffers[buffer],
+                (VkBufferCopy){offset, 0, (uint64_t)n * size});
+}
+
+// A GPU reset signals the fence too, so a fence does not prove that commands ran. They therefore
+// end with a copy of a serial number to the readback buffer, which record_wait checks.
+static void record_serial(const gpu *g, VkCommandBuffer commands) {
     const VkBufferCopy serial = {g->host_input.size - sizeof g->n_passes,
                                  g->readback.size - sizeof g->n_passes, sizeof g->n_passes};
     g->driver.CmdCopyBuffer(commands, g->host_input.buffer, g->readback.buffer, 1, &serial);
     driver_barrier(&g->driver, commands, true);
 }
 
-bool gpu_run_submits(gpu *g, const gpu_submit *submit, int n, infer_error *err) {
-    const size_t size = sizeof g->n_passes;
-    uint8_t *returned = g->readback.mapped + g->readback.size - size;
-    memset(returned, 0, size);
+static bool record_submit(gpu *g, const gpu_submit *submit, int n, infer_error *err) {
     g->n_passes++;
-    memcpy(g->host_input.mapped + g->host_input.size - size, &g->n_passes, size);
+    memcpy(g->host_input.mapped + g->host_input.size - sizeof g->n_passes, &g->n_passes,
+           sizeof g->n_passes);
     for (int i = 1; i <= n; i++, submit = submit->next)
         if (!driver_submit(&g->driver, submit->commands, i == n, err)) return false;
-    return memcmp(returned, &g->n_passes, size) == 0 ||
-           driver_check(&g->driver, VK_ERROR_DEVICE_LOST, "", err);
+    return true;
+}
+
+static bool record_wait(gpu *g, infer_error *err) {
+    driver *v = &g->driver;
+    const uint64_t at = g->readback.size - sizeof g->n_passes;
+    if (!driver_wait(v, err) || !region_invalidate(v, &g->readback, at, sizeof g->n_passes, err))
+        return false;
+    return memcmp(g->readback.mapped + at, &g->n_passes, sizeof g->n_passes) == 0 ||
+           driver_check(v, VK_ERROR_DEVICE_LOST, "", err);
+}
+
+bool gpu_run_transfer(gpu *g, infer_error *err) {
+    driver *v = &g->driver;
+    driver_barrier(v, v->transfer, true);
+    record_serial(g, v->transfer);
+    return driver_check(v, v->EndCommandBuffer(v->transfer), "record", err) &&
+           record_submit(g, &(gpu_submit){.commands = v->transfer}, 1, err) && record_wait(g, err);
+}
+
+// What a pass copies from the start of a buffer to readback.
+typedef struct record_output {
+    int buffer;
+    uint64_t offset, size;
+} record_output;
+
+enum { RECORD_N_OUTPUTS = 4 };
+
+static void record_list_outputs(const gpu *g, const gpu_pass *pass, record_output *outputs) {
+    const uint64_t row_bytes = gpu_row_bytes(g, BUFFER_RESIDUAL),
+                   n = (uint64_t)pass->n_lm_head_rows;
+    outputs[0] = (record_output){BUFFER_RESIDUAL, 0, (uint64_t)pass->gives_residual * row_bytes};
+    outputs[1] = (record_output){GPU_CHOICES, gpu_readback_choices(g),
+                                 (uint64_t)pass->gives_choices * sizeof(gpu_choice)};
+    outputs[2] = (record_output){GPU_LOGITS, 0, n * gpu_row_bytes(g, GPU_LOGITS)};
+    outputs[3] = (record_output){GPU_HIDDEN, gpu_readback_hidden(g), n * row_bytes};
 }
 
 static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error *err) {
@@ -105,27 +139,25 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
     if (g->timestamps)
         v->CmdResetQueryPool(r.commands, g->timestamps, (uint32_t)pass.first_op,
                              (uint32_t)(pass.end_op - pass.first_op + 1));
-    record_copy(&r, true, GPU_ROWS, 0, pass.n_rows, sizeof(gpu_row));
-    record_copy(&r, true, GPU_SPANS, gpu_host_input_spans(g), pass.n_spans, sizeof(gpu_span));
-    record_copy(&r, true, BUFFER_RESIDUAL, gpu_host_input_residual(g), pass.takes_residual,
-                row_bytes);
+    record_input(&r, GPU_ROWS, 0, pass.n_rows, sizeof(gpu_row));
+    record_input(&r, GPU_SPANS, gpu_host_input_spans(g), pass.n_spans, sizeof(gpu_span));
+    record_input(&r, BUFFER_RESIDUAL, gpu_host_input_residual(g), pass.takes_residual, row_bytes);
     driver_barrier(v, r.commands, true);
-    gpu_scheduler scheduler = {.plan = g->config.plan,
-                               .places = &g->places,
-                               .adapter = &v->gpu.adapter,
-                               .pass = pass,
-                               .emit = record_dispatch,
-                               .user = &r};
-    gpu_schedule(&scheduler);
+
+    // No barrier follows this copy, so it runs beside the dispatches.
+    const uint64_t next_chunk = (uint64_t)(1 - pass.half) * g->places.layout.chunk_bytes;
+    record_copy(&r, &g->host_stream, &g->buffers[GPU_STREAM],
+                (VkBufferCopy){next_chunk, next_chunk, (uint64_t)pass.n_copied});
+    gpu_schedule_pass(g, pass, record_dispatch, &r);
     if (!r.ok) return false;
     record_stamps(&r, pass.end_op);
     driver_barrier(v, r.commands, true);
-    record_copy(&r, false, BUFFER_RESIDUAL, 0, pass.gives_residual, row_bytes);
-    record_copy(&r, false, GPU_CHOICES, gpu_readback_choices(g), pass.gives_choices,
-                sizeof(gpu_choice));
-    record_copy(&r, false, GPU_LOGITS, 0, pass.n_lm_head_rows, gpu_row_bytes(g, GPU_LOGITS));
-    record_copy(&r, false, GPU_HIDDEN, gpu_readback_hidden(g), pass.n_lm_head_rows, row_bytes);
-    gpu_record_serial(g, r.commands);
+    record_output outputs[RECORD_N_OUTPUTS];
+    record_list_outputs(g, &pass, outputs);
+    for (const record_output *o = outputs; o < outputs + RECORD_N_OUTPUTS; o++)
+        record_copy(&r, &g->buffers[o->buffer], &g->readback,
+                    (VkBufferCopy){0, o->offset, o->size});
+    record_serial(g, r.commands);
     record_end(&r);
     into->pass = pass;
     into->n_submits = r.ok ? r.n_submits : 0;
@@ -133,12 +165,16 @@ static bool record_pass(gpu *g, gpu_recording *into, gpu_pass pass, infer_error 
 }
 
 // Finds the recording of a pass, or makes one. A prefill pass replaces recording 0, and decode
-// passes replace the others round-robin.
+// passes replace the others round-robin. Passes recur in order, so the search starts at the last.
 static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err) {
+    for (int i = 0; i < g->n_recordings; i++) {
+        const int index = (g->last_recording + i) % g->n_recordings;
+        const gpu_recording *r = &g->recordings[index];
+        if (r->n_submits == 0 || memcmp(&r->pass, &pass, sizeof pass) != 0) continue;
+        g->last_recording = index;
+        return r;
+    }
     gpu_recording *r = g->recordings;
-    for (; r < g->recordings + g->n_recordings; r++)
-        if (r->n_submits > 0 && memcmp(&r->pass, &pass, sizeof pass) == 0) return r;
-    r = g->recordings;
     if (pass.n_rows <= GPU_FEW_ROWS) {
         g->n_recorded = (g->n_recorded + 1) % (g->n_recordings - 1);
         r = &g->recordings[1 + g->n_recorded];
@@ -146,9 +182,18 @@ static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err)
     return record_pass(g, r, pass, err) ? r : NULL;
 }
 
-bool gpu_run_pass(gpu *g, gpu_pass pass, infer_error *err) {
-    const gpu_recording *r = record_find(g, pass, err);
-    return r && gpu_run_submits(g, r->submits, r->n_submits, err);
+bool gpu_start_pass(gpu *g, const gpu_pass *pass, infer_error *err) {
+    const gpu_recording *r = record_find(g, *pass, err);
+    return r && record_submit(g, r->submits, r->n_submits, err);
+}
+
+bool gpu_finish_pass(gpu *g, const gpu_pass *pass, infer_error *err) {
+    record_output outputs[RECORD_N_OUTPUTS];
+    record_list_outputs(g, pass, outputs);
+    bool ok = record_wait(g, err);
+    for (const record_output *o = outputs; ok && o < outputs + RECORD_N_OUTPUTS; o++)
+        ok = region_invalidate(&g->driver, &g->readback, o->offset, o->size, err);
+    return ok;
 }
 
 #endif

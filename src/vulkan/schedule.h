@@ -13,7 +13,7 @@
     X(combine) X(conv_history) X(delta_rule) X(embed) X(experts) X(gather) X(keep_outputs) \
     X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k)
 // clang-format on
-#define GPU_TILE_SHADERS(X) X(attend) X(gemm)
+#define GPU_TILE_SHADERS(X) X(attend) X(gemm) X(peak)
 
 #define GPU_SHADER_ID(name) SHADER_##name,
 typedef enum gpu_shader {
@@ -36,6 +36,7 @@ typedef struct gpu_variant {
     uint32_t run, compact;
     uint32_t n_experts, n_used, has_sigmoid;
     uint32_t score_scale, routed_scale; // the bits of floats
+    uint32_t subgroup_size;             // not a constant, but a requirement; 0: the GPU's usual one
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the size of push constants that Vulkan guarantees
@@ -56,6 +57,7 @@ typedef struct gpu_dispatch {
         gpu_attend attend;
         gpu_index index;
         gpu_delta delta;
+        gpu_peak peak;
         uint8_t bytes[GPU_PUSH_BYTES];
     } arguments;
     uint32_t first[3], count[3]; // of workgroups
@@ -76,14 +78,23 @@ typedef struct gpu_pass {
     int depth;                          // an upper bound on the context length
     int takes_residual, gives_residual; // residual rows that come from the host, and that go back
     int gives_choices;                  // MoE choices of the last block that go back to the host
+
+    // The rest is for blocks with stored experts.
+    int adds_experts; // first adds the CPU's rows to the output of the OP_FFN_DOWN before first_op
+    // While experts are streamed, a pass multiplies some of an op's n_tiles, by the slabs in one
+    // half of GPU_STREAM, and copies the next chunk into the other.
+    int first_tile, end_tile, n_tiles, half;
+    int n_copied; // bytes
 } gpu_pass;
 
 // Where things are in a GPU's memory.
 typedef struct gpu_places {
     gpu_layout layout;
     uint64_t buffers[GPU_N_BUFFERS], slabs;
-    uint32_t *first_slab; // each weight's index in the table of slabs
-    uint64_t *vectors;    // the address of each weight that is a vector
+    uint32_t *first_slab;           // each weight's index in the table of slabs
+    uint64_t *vectors;              // the address of each weight that is a vector
+    uint64_t host_rows;             // where the host puts rows of the residual's width
+    const bool *has_stored_experts; // as in gpu_config
 } gpu_places;
 
 typedef struct gpu_access {
@@ -131,6 +142,9 @@ INFER_PRIVATE double schedule_product_load(const gpu_scheduler *s, const weight 
 
 // The arguments with which a shader chooses the experts of the op, an OP_FFN_UP.
 INFER_PRIVATE gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v);
+
+// Adds the CPU's share of the experts to the output of the op, an OP_FFN_DOWN.
+INFER_PRIVATE void schedule_add_experts(gpu_scheduler *s);
 
 // ---- schedule_matvec.c, for up to GPU_FEW_ROWS rows
 
@@ -197,6 +211,11 @@ INFER_INLINE bool schedule_is_few(const gpu_scheduler *s) { return s->n_rows <= 
 INFER_INLINE uint32_t schedule_compact(const gpu_scheduler *s, slice in, slice out) {
     return (gpu_is_compact(&s->places->layout, in.buffer, s->n_rows) ? GPU_COMPACT_INPUT : 0) |
            (gpu_is_compact(&s->places->layout, out.buffer, s->n_rows) ? GPU_COMPACT_OUTPUT : 0);
+}
+
+// The tokens in a GEMM tile of an expert.
+INFER_INLINE int gpu_expert_tile(const gpu_adapter *adapter, const feed_forward *f, int n_rows) {
+    return n_rows * f->n_used > 16 * f->n_experts ? adapter->tuning.expert_tokens : GPU_MIN_TILE;
 }
 
 // The columns of each routed expert in OP_FFN_UP's output.

@@ -16,15 +16,10 @@ static void gemm_prepare(gpu_scheduler *s) {
     schedule_dispatch(s, d);
 }
 
-static int gemm_expert_tile(const gpu_scheduler *s, const feed_forward *f) {
-    const bool is_busy = s->n_rows * f->n_used > 16 * f->n_experts;
-    return is_busy ? s->adapter->tuning.expert_tokens : GPU_MIN_TILE;
-}
-
 // Each expert may end with a tile that is not full.
 static int gemm_most_tiles(const gpu_scheduler *s, const feed_forward *f) {
     int n_choices = s->n_rows * f->n_used;
-    return n_choices / gemm_expert_tile(s, f) + min_int(f->n_experts, n_choices);
+    return n_choices / gpu_expert_tile(s->adapter, f, s->n_rows) + min_int(f->n_experts, n_choices);
 }
 
 // Starts a GEMM by `w`. With `up` it is a GPU_FFN_UP whose gate is `w`. The caller sets where the
@@ -60,11 +55,17 @@ static gpu_dispatch gemm_begin(gpu_scheduler *s, const weight *w, const weight *
 
 // Makes a GEMM a grouped one, which takes its tokens from the choices sorted by expert.
 static void gemm_by_expert(gpu_scheduler *s, gpu_dispatch *d, const feed_forward *f) {
-    d->variant.tokens = gemm_expert_tile(s, f);
-    d->count[1] = gemm_most_tiles(s, f);
+    const gpu_pass *pass = &s->pass;
+    gpu_gemm *a = &d->arguments.gemm;
+    d->variant.tokens = gpu_expert_tile(s->adapter, f, s->n_rows);
+    d->count[1] = pass->n_tiles ? pass->end_tile - pass->first_tile : gemm_most_tiles(s, f);
     d->load *= (double)d->count[1] * d->variant.tokens / s->n_rows;
-    d->arguments.gemm.tiles = schedule_reads_all(s, GPU_TILES);
-    d->arguments.gemm.sorted = schedule_reads_all(s, GPU_SORTED);
+    a->tiles = schedule_reads_all(s, GPU_TILES) + (uint64_t)pass->first_tile * sizeof(gpu_tile);
+    a->sorted = schedule_reads_all(s, GPU_SORTED);
+    if (!pass->n_tiles) return;
+    a->slabs[0] =
+        schedule_reads_all(s, GPU_STREAM) + (uint64_t)pass->half * s->places->layout.chunk_bytes;
+    if (a->slabs[1]) a->slabs[1] = a->slabs[0] + gpu_slabs_bytes(f->routed.gate);
 }
 
 static void gemm_finish(gpu_scheduler *s, gpu_dispatch d, slice out) {
@@ -78,7 +79,7 @@ static void gemm_finish(gpu_scheduler *s, gpu_dispatch d, slice out) {
 static void gemm_sort(gpu_scheduler *s, const feed_forward *f) {
     gpu_dispatch d = {.variant = gpu_variant_of(SHADER_sort), .count = {1, 1, 1}};
     d.variant.size = f->n_experts;
-    d.variant.tokens = gemm_expert_tile(s, f);
+    d.variant.tokens = gpu_expert_tile(s->adapter, f, s->n_rows);
     d.arguments.sort = (gpu_sort){.choices = schedule_reads_all(s, GPU_CHOICES),
                                   .sorted = schedule_writes_all(s, GPU_SORTED),
                                   .tiles = schedule_writes_all(s, GPU_TILES),
@@ -106,11 +107,12 @@ void gemm_ffn_up(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
     slice out = s->op->out[0];
     int n_dense = plan_expert_column(f, 0);
-    if (f->n_used) gemm_sort(s, f);
+    const bool starts_op = s->pass.first_tile == 0;
+    if (starts_op && f->n_used) gemm_sort(s, f);
 
     // The op before is the router, which has usually prepared the same input.
-    if (!f->n_used || s->op[-1].norm != s->op->norm) gemm_prepare(s);
-    if (n_dense > 0)
+    if (starts_op && (!f->n_used || s->op[-1].norm != s->op->norm)) gemm_prepare(s);
+    if (starts_op && n_dense > 0)
         gemm_finish(s, gemm_begin(s, f->dense.gate, f->dense.up),
                     (slice){out.buffer, out.first, n_dense});
     if (!f->n_used) return;
@@ -141,8 +143,10 @@ static void gemm_down(gpu_scheduler *s, const feed_forward *f, bool is_routed) {
 
 void gemm_ffn_down(gpu_scheduler *s) {
     const feed_forward *f = s->op->feed_forward;
-    gemm_prepare(s);
-    if (f->dense.down) gemm_down(s, f, false);
+    if (s->pass.first_tile == 0) {
+        gemm_prepare(s);
+        if (f->dense.down) gemm_down(s, f, false);
+    }
     gemm_down(s, f, true);
 }
 

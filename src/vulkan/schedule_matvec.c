@@ -12,6 +12,7 @@ static gpu_dispatch matvec_begin(const gpu_scheduler *s, gpu_shader shader,
                                  const weight *const *matrices, int n) {
     gpu_dispatch d = {.variant = gpu_variant_of(shader), .count = {0, 1, 1}};
     gpu_variant *v = &d.variant;
+    v->subgroup_size = (uint32_t)s->adapter->tuning.matvec_subgroup;
     for (v->tokens = 1; (int)v->tokens < s->n_rows;) v->tokens *= 2;
 
     // With more tokens, their products outweigh the unpacking that a long run saves.

@@ -90,6 +90,11 @@ static void schedule_delta_rule(gpu_scheduler *s) {
 
 void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
+    if (pass->adds_experts) {
+        s->op = s->plan->ops + pass->first_op - 1;
+        s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;
+        schedule_add_experts(s);
+    }
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
         bool is_lm_head = s->op->block->kind == BLOCK_LM_HEAD && s->op->outputs_only;
         s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;

@@ -26,14 +26,7 @@ double schedule_product_load(const gpu_scheduler *s, const weight *w, int n_toke
     return schedule_load(s, (double)w->n_in * w->n_out * n_tokens, bytes);
 }
 
-void schedule_matmul(gpu_scheduler *s) {
-    if (schedule_is_few(s))
-        matvec_matmul(s);
-    else
-        gemm_matmul(s);
-}
-
-// ---- Feed-forward
+// ---- Matmul and feed-forward
 
 gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v) {
     const feed_forward *f = s->op->feed_forward;
@@ -59,8 +52,25 @@ static void products_route(gpu_scheduler *s) {
     schedule_dispatch(s, d);
 }
 
+static bool products_has_stored_experts(const gpu_scheduler *s) {
+    const bool *flags = s->places->has_stored_experts;
+    return flags && flags[s->op->block - s->plan->net->blocks];
+}
+
+// The host needs the choices among stored experts before OP_FFN_UP, so the router's op makes them.
+void schedule_matmul(gpu_scheduler *s) {
+    if (schedule_is_few(s))
+        matvec_matmul(s);
+    else
+        gemm_matmul(s);
+    if (!s->op->feed_forward || !products_has_stored_experts(s)) return;
+    s->op++;
+    products_route(s);
+    s->op--;
+}
+
 void schedule_ffn_up(gpu_scheduler *s) {
-    const bool needs_routing = s->op->feed_forward->n_used > 0;
+    const bool needs_routing = s->op->feed_forward->n_used > 0 && !products_has_stored_experts(s);
     if (needs_routing && s->n_rows > 1) products_route(s);
     if (schedule_is_few(s))
         matvec_ffn_up(s, needs_routing && s->n_rows == 1);
@@ -95,7 +105,20 @@ void schedule_ffn_down(gpu_scheduler *s) {
         matvec_ffn_down(s);
     else
         gemm_ffn_down(s);
-    products_gather(s);
+    if (s->pass.end_tile == s->pass.n_tiles) products_gather(s);
+}
+
+void schedule_add_experts(gpu_scheduler *s) {
+    const slice out = s->op->out[0];
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
+    d.variant.mode = GPU_ADD;
+    d.arguments.prepare =
+        (gpu_prepare){.from = {.x = s->places->host_rows,
+                               .stride = s->places->layout.strides[BUFFER_RESIDUAL],
+                               .width = out.width},
+                      .y = schedule_writes(s, out),
+                      .stride = schedule_stride(s, out)};
+    schedule_dispatch(s, d);
 }
 
 // ---- Norms

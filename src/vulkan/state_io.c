@@ -106,6 +106,7 @@ static void gpu_state_convert_state(const gpu_state_piece *p, float *staged, boo
 static bool gpu_state_move(gpu_state_io *s, bool is_inward) {
     gpu *g = s->gpu;
     driver *v = &g->driver;
+    if (is_inward && !region_flush(v, &g->staging, 0, s->n_staged, s->err)) return false;
     if (!driver_begin(v, v->transfer, s->err)) return false;
     driver_barrier(v, v->transfer, true);
     uint64_t at = 0;
@@ -118,10 +119,8 @@ static bool gpu_state_move(gpu_state_io *s, bool is_inward) {
                              &(VkBufferCopy){p->offset, at, p->size});
         at += p->size;
     }
-    driver_barrier(v, v->transfer, true);
-    gpu_record_serial(g, v->transfer);
-    return driver_check(v, v->EndCommandBuffer(v->transfer), "record", s->err) &&
-           gpu_run_submits(g, &(gpu_submit){.commands = v->transfer}, 1, s->err);
+    return gpu_run_transfer(g, s->err) &&
+           (is_inward || region_invalidate(v, &g->staging, 0, s->n_staged, s->err));
 }
 
 static void gpu_state_flush(gpu_state_io *s) {

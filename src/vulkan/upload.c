@@ -12,7 +12,8 @@ enum { UPLOAD_MAX_THREADS = 8, UPLOAD_REGION_BYTES = 1 << 30 };
 typedef struct upload_piece {
     const weight *weight;
     int expert, first_row, end_row;
-    uint64_t size, offset; // the offset is within the piece's region
+    uint64_t size;            // 0 for a stored expert
+    uint64_t offset, address; // the offset is within the piece's region
 } upload_piece;
 
 typedef struct uploader {
@@ -37,9 +38,9 @@ typedef struct uploader {
     infer_error *err; // written by the first thread to fail
 } uploader;
 
-// Interleaves 16 rows into a panel. In the file a block is its leading fields, its quads, and then
-// any trailing fields; in the panel all the fields follow the quads.
-static void upload_pack(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
+// In the file a block is its leading fields, its quads, and then any trailing fields. In the panel
+// all the fields follow the quads.
+void gpu_pack_panel(uint8_t *to, const uint8_t *rows, const format *f, size_t row_bytes) {
     size_t size = format_bytes(f, max_int(f->block_weights, GROUP)), body = size / 16 * 16;
     size_t quads = f->tail_bytes || format_codebook(f->id) ? (size_t)f->head_bytes : size - body;
     for (const uint8_t *block = rows; block < rows + row_bytes; block += size) {
@@ -72,7 +73,7 @@ static void upload_round(pool_thread *thread, void *context) {
             if (!atomic_exchange(&u->failed, true) && u->err) *u->err = err;
             return;
         }
-        upload_pack(u->destination + (size_t)task * size, rows, w->format, stride);
+        gpu_pack_panel(u->destination + (size_t)task * size, rows, w->format, stride);
     }
 }
 
@@ -113,13 +114,26 @@ static bool upload_vector(uploader *u, const region *to, const upload_piece *p) 
     return ok;
 }
 
-static gpu_slab upload_describe(const gpu *g, const weight *w, uint64_t address) {
-    uint64_t codebook_offset = (uint64_t)w->format->id * GPU_CODEBOOK_BYTES;
-    return (gpu_slab){.panels = address,
-                      .codebook = g->places.buffers[GPU_CODEBOOKS] + codebook_offset,
-                      .format = w->format->id,
-                      .n_groups = divide_up(w->n_in, GROUP),
-                      .panel_bytes = (uint32_t)gpu_panel_bytes(w)};
+// Describes the slab from row `first` of an expert's matrix. An address of 0 makes it absent.
+static gpu_slab upload_describe(const gpu *g, const weight *w, int expert, int first,
+                                uint64_t address) {
+    const uint64_t codebook_offset = (uint64_t)w->format->id * GPU_CODEBOOK_BYTES;
+    gpu_slab slab = {.panels = address ? address : g->places.buffers[GPU_STREAM],
+                     .codebook = g->places.buffers[GPU_CODEBOOKS] + codebook_offset,
+                     .format = w->format->id};
+    if (!address) return slab;
+    const uint64_t row = (uint64_t)expert * (uint64_t)gpu_padded(w->n_out) + (uint64_t)first;
+    if (w->bias) slab.bias = g->places.vectors[w->bias->id] + row * sizeof(float);
+    slab.n_groups = divide_up(w->n_in, GROUP);
+    slab.panel_bytes = (uint32_t)gpu_panel_bytes(w);
+    return slab;
+}
+
+void gpu_describe_matrix(const gpu *g, const weight *w, int expert, uint64_t address,
+                         gpu_slab *slabs) {
+    for (int first = 0; first < w->n_out; first += GPU_SLAB_ROWS)
+        *slabs++ = upload_describe(g, w, expert, first,
+                                   address ? address + gpu_rows_bytes(w, 0, first) : 0);
 }
 
 // Makes a region for as many pieces from `first` as fit one, and fills it. Returns the next piece.
@@ -137,7 +151,8 @@ static upload_piece *upload_region(uploader *u, upload_piece *first) {
     for (upload_piece *p = first, *next = p; p < end; p = next) {
         const weight *w = p->weight;
         for (; next < end && next->weight == w; next++)
-            u->slabs[next - u->pieces] = upload_describe(g, w, r->address + next->offset);
+            next->address = next->size ? r->address + next->offset : 0;
+        if (p->size == 0) continue;
         if (!gguf_fetch(g->config.plan->net->gguf, w->tensor, u->err)) return NULL;
         bool ok = w->role == WEIGHT_VECTOR ? upload_vector(u, r, p) : upload_matrix(u, r, p, next);
         if (!ok) return NULL;
@@ -170,6 +185,7 @@ static void upload_list_pieces(uploader *u) {
                               .first_row = first,
                               .end_row = end,
                               .size = gpu_rows_bytes(w, first, end) * (uint64_t)n_together};
+            if (gpu_is_stored(config, w)) p.size = 0;
             if (u->pieces) u->pieces[u->n_pieces] = p;
             u->total += p.size;
         }
@@ -194,10 +210,7 @@ static bool upload_all(uploader *u) {
     }
     for (size_t i = 0; i < n; i++) {
         const upload_piece *p = &u->pieces[i];
-        uint64_t row =
-            (uint64_t)p->expert * (uint64_t)gpu_padded(p->weight->n_out) + (uint64_t)p->first_row;
-        if (p->weight->bias)
-            u->slabs[i].bias = g->places.vectors[p->weight->bias->id] + row * sizeof(float);
+        u->slabs[i] = upload_describe(g, p->weight, p->expert, p->first_row, p->address);
     }
     return region_new(&g->driver, &g->slabs, n * sizeof *u->slabs, REGION_FILLED, u->err) &&
            region_write(&g->driver, &g->slabs, 0, u->slabs, g->slabs.size, &g->staging, u->err) &&
@@ -236,15 +249,11 @@ static bool upload_codebooks(uploader *u) {
 }
 
 bool gpu_load_weights(gpu *g, const monitor *m, infer_error *err) {
-    size_t n = (size_t)g->config.plan->net->n_weights;
     uploader u = {.gpu = g,
                   .monitor = m,
                   .arena = {.allocator = g->config.allocator},
                   .err = err,
                   .n_threads = min_int(g->config.n_threads, UPLOAD_MAX_THREADS)};
-    g->places.first_slab = arena_alloc(&g->arena, n, sizeof(uint32_t), err);
-    g->places.vectors = arena_alloc(&g->arena, n, sizeof(uint64_t), err);
-    if (!g->places.first_slab || !g->places.vectors) return false;
     bool ok = upload_rope_freqs(&u) && upload_codebooks(&u) && upload_all(&u);
     g->places.slabs = g->slabs.address;
     pool_stop(u.pool);

@@ -17,7 +17,7 @@ informs() {
     places && shows 'GPU  *vulkan' && shows 'experts  *2 .* vulkan' && shows '^  on vulkan' &&
         places -ngl 2 && shows 'experts  *1  0 .* cpu' && shows 'experts  *1  1 .* vulkan' &&
         places --n-cpu-moe 1 && shows 'delta net .* vulkan' && shows 'experts  *1  0 .* cpu' &&
-        places --cpu-moe && shows 'experts  *2 .* cpu' && shows 'on its CPU: experts x 2' &&
+        places --cpu-moe && shows 'experts  *2 .* cpu' && shows 'keeps the experts of 2 layers on its CPU' &&
         places --gpu-memory 1M && shows 'warning.*do not fit its GPU' && shows 'head .* cpu' &&
         ! places --gpu-memory 1M -ngl all && shows 'fewer layers' &&
         places -ngl 0 && shows 'GPU  *none' && shows 'head .* cpu'
@@ -32,5 +32,20 @@ check 'bench --profile' profiles
 
 checks() { infer info --check && shows 'Q4_K.* ok$' && shows '^[1-9][0-9]* passed, 0 failed'; }
 [ -z "$CHECK_FULL" ] || check 'info --check' checks
+
+reports() {
+    infer info --report --device vulkan && shows '^  driver  *[a-z]' && shows ' passed, 0 failed' &&
+        shows '^limits: ' && shows '^experts  *expand .*% of' && [ "$(grep -c '^```$' "$TMP/out")" = 2 ]
+}
+[ -z "$CHECK_FULL" ] || check 'info --report' reports
+
+tunes() {
+    export INFER_CACHE="$TMP/cache"
+    infer bench --tune && shows 'run: 4 takes' && ! grep wrong "$TMP/out" && ls "$TMP"/cache/gpu/*
+}
+[ -z "$CHECK_FULL" ] || check 'bench --tune' tunes
+
+refuses_to_tune() { ! infer bench --tune --device cpu && shows 'cannot be cpu'; }
+check 'bench --tune needs a GPU' refuses_to_tune
 
 summary

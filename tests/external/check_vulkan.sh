@@ -122,7 +122,7 @@ with_a_gpu() {
     [ $status -eq 0 ] && ! grep 'no Vulkan device\|^Validation' "$TMP/suite.log"
 }
 
-for suite in test_drafters test_reuse test_speculation test_stored_state test_vulkan_trial; do
+for suite in test_drafters test_reuse test_speculation test_stored_state test_vulkan_experts test_vulkan_trial; do
     check "$suite with a GPU" with_a_gpu $suite
 done
 

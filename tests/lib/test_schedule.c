@@ -226,6 +226,7 @@ static usage find_usage(const gpu_dispatch *d) {
     case SHADER_top_k: return (usage){at(a->index.ranks), at(a->index.y)};
     case SHADER_conv_history:
     case SHADER_delta_rule: return (usage){at(a->delta.x), at(a->delta.y) | state};
+    case SHADER_peak:
     case GPU_N_SHADERS: break;
     }
     abort();

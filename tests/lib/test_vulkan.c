@@ -169,8 +169,8 @@ static void test_flags(void) {
         {{.n_gpu_layers = 3, .mmap = true}, "vvvvvv", ""},
         {{.n_gpu_layers = 2}, "cccvvv", "on its CPU: embedding, delta net, experts"},
         {{.n_gpu_layers = 1}, "cccccv", "embedding, delta net, experts x 2, attention"},
-        {{.n_cpu_moe = 1}, "vvcvvv", "on its CPU: experts"},
-        {{.n_cpu_moe = 99, .n_gpu_layers = 2}, "cccvcv", "embedding, delta net, experts x 2"},
+        {{.n_cpu_moe = 1}, "vvcvvv", "keeps the experts of 1 layer on its CPU"},
+        {{.n_cpu_moe = 99, .n_gpu_layers = 2}, "cccvcv", "its CPU: embedding, delta net, experts"},
         {{.device = "cpu", .n_gpu_layers = 2}, "cccccc", ""},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
@@ -191,22 +191,34 @@ static uint64_t gpu_bytes(const infer_model *model) {
     return n->gpu_weight_bytes + n->gpu_state_bytes + n->gpu_buffer_bytes;
 }
 
-// Each limit is a byte less than the last placement took.
+// Each limit is a byte less than the last placement took. Between the stages, the GPU keeps copies
+// of ever fewer experts.
 static void test_automatic_fit(void) {
-    static const char *const steps[] = {"vvvvvv", "cvvvvv", "cvcvvv", "cvcvcv",
-                                        "cccvcv", "cccccv", "cccccc"};
+    static const char *const stages[] = {"vvvvvv", "cvvvvv", "cvcvvv", "cvcvcv",
+                                         "cvcvcc", "cccvcc", "cccccc"};
     uint64_t limit = 0;
-    for (int i = 0; i < COUNT_OF(steps); i++) {
+    for (int i = 0; i < COUNT_OF(stages); i++) {
         gpu_log log;
-        infer_model *model = open_logged((infer_model_options){.gpu_memory_limit = limit}, &log);
-        CHECK(!strcmp(places(model), steps[i]), "%s, not %s", places(model), steps[i]);
-        CHECK(i == 0 || gpu_bytes(model) <= limit, "%s is over the limit", places(model));
+        infer_model_options o = {.n_ctx = 64, .gpu_memory_limit = limit, .scope = INFER_LOAD_PLAN};
+        infer_model *model = open_logged(o, &log);
+        while (i > 0 && !strcmp(places(model), stages[i - 1])) {
+            REQUIRE(gpu_bytes(model) <= o.gpu_memory_limit, "%s is over the limit", places(model));
+            o.gpu_memory_limit = gpu_bytes(model) - 1;
+            infer_model_free(model);
+            model = open_logged(o, &log);
+        }
+        infer_model_free(model);
+        o.scope = INFER_LOAD_ALL;
+        model = open_logged(o, &log);
+        CHECK(!strcmp(places(model), stages[i]), "%s, not %s", places(model), stages[i]);
+        CHECK(i == 0 || gpu_bytes(model) <= o.gpu_memory_limit, "%s is over the limit",
+              places(model));
         CHECK(i != 1 || strstr(log.notices, "CPU: embedding"), "%s", log.notices);
-        CHECK(i < 2 ? !*log.warnings
-                    : strstr(log.warnings, "do not fit its GPU: embedding") != NULL,
-              "%s: %s", steps[i], log.warnings);
+        CHECK(i < 2 ? !*log.warnings : strstr(log.warnings, "do not fit its GPU") != NULL, "%s: %s",
+              stages[i], log.warnings);
+        CHECK(i != 2 || strstr(log.warnings, "most used of each layer's"), "%s", log.warnings);
         double error = gpu_model_error(model, SPLIT_MODEL);
-        CHECK(error < GPU_TOLERANCE, "%s: NMSE %.3g", steps[i], error);
+        CHECK(error < GPU_TOLERANCE, "%s: NMSE %.3g", stages[i], error);
         limit = gpu_bytes(model) - 1;
         infer_model_free(model);
     }
@@ -271,7 +283,7 @@ static void test_worker_with_gpu(void) {
         CHECK(!strcmp(places(model), n_cpu_moe ? "vvv11v" : "ccc11c"), "%s", places(model));
         CHECK(theirs->gpu && theirs->gpu_weight_bytes > 0 && !theirs->weight_bytes == !n_cpu_moe,
               "the worker's weights");
-        CHECK(!strstr(log.notices, "on its CPU: experts") == !n_cpu_moe, "%s", log.notices);
+        CHECK(!strstr(log.notices, "keeps the experts") == !n_cpu_moe, "%s", log.notices);
         double error = gpu_model_error(model, SPLIT_MODEL);
         CHECK(error > 0 && error < GPU_TOLERANCE, "NMSE %.3g", error);
         infer_model_free(model);

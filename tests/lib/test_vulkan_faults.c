@@ -43,6 +43,80 @@ static void test_decode_is_replayed(void) {
     shim.is_dry = false;
 }
 
+// Steps of every size and depth, with drafts' worth of outputs and with several sessions.
+static void test_nothing_is_compiled_after_loading(void) {
+    static const char *const paths[] = {SPLIT_MODEL, FIXTURES "models/glm-dsa.gguf",
+                                        FIXTURES "models/gemma4-routed.gguf"};
+    enum { N_SESSIONS = 12, N_BATCH = 300, MOST_OUTPUTS = 40 };
+    shim.is_dry = shim.poses_as_hardware = true;
+    for (int i = 0; i < COUNT_OF(paths); i++) {
+        const infer_model_options o = {
+            .device = "vulkan", .n_ctx = 4096, .n_batch = N_BATCH, .n_sessions = N_SESSIONS};
+        infer_model *model = model_open(paths[i], o);
+        float *logits = check_alloc((size_t)N_SESSIONS * MOST_OUTPUTS, model_row_bytes(model));
+        infer_session *sessions[N_SESSIONS];
+        for (int k = 0; k < N_SESSIONS; k++) sessions[k] = model_session(model);
+        shim.n_compiled = 0;
+        uint64_t seed = 1;
+        for (int turn = 0; turn < 200; turn++) {
+            infer_span spans[N_SESSIONS];
+            const int n_spans = turn % 2 ? 1 : 1 + check_below(&seed, N_SESSIONS);
+            const int most = max_int((N_BATCH >> check_below(&seed, 8)) / n_spans, 1);
+            for (int k = 0; k < n_spans; k++) {
+                infer_session *s = sessions[(turn + k) % N_SESSIONS];
+                const int n = 1 + check_below(&seed, most);
+                spans[k] = (infer_span){s,      gpu_tokens(),
+                                        n,      check_below(&seed, min_int(n, MOST_OUTPUTS) + 1),
+                                        logits, NULL};
+            }
+            infer_error error;
+            CHECK(infer_step(spans, n_spans, &error), "%s", error.message);
+        }
+        CHECK(shim.n_compiled == 0, "%s: %d pipelines", paths[i], shim.n_compiled);
+        for (int k = 0; k < N_SESSIONS; k++) infer_session_free(sessions[k]);
+        free(logits);
+        infer_model_free(model);
+    }
+    shim.is_dry = shim.poses_as_hardware = false;
+}
+
+static void test_a_worker_keeps_its_driver(void) {
+    shim.is_dry = true;
+    test_worker *w = worker_start((infer_worker_options){.device = "vulkan"});
+    infer_model_options o = halves(w->address);
+    o.device = "cpu";
+    infer_model_free(model_open(SPLIT_MODEL, o));
+    shim.n_instances = 0;
+    for (int i = 0; i < 3; i++) infer_model_free(model_open(SPLIT_MODEL, o));
+    CHECK(shim.n_instances == 0, "the driver was started %d times", shim.n_instances);
+    worker_stop(w);
+    shim.is_dry = false;
+}
+
+// Logits, uploads through staging, and state that is saved and restored all pass through it.
+static void test_cached_memory_that_is_not_coherent(void) {
+    shim.lacks_coherent_cache = true;
+    infer_model *model =
+        model_open(DENSE_MODEL, (infer_model_options){.device = "vulkan:staging",
+                                                      .n_sessions = 3,
+                                                      .prompt_cache_limit = 16 << 20});
+    CHECK(shim.n_cached == 2, "%d allocations are cached", shim.n_cached);
+    CHECK(gpu_model_error(model, DENSE_MODEL) < GPU_TOLERANCE, "the logits");
+    infer_session *first = model_session(model), *resumed = model_session(model);
+    CHECK(infer_session_sync(first, gpu_tokens(), 100, NULL) == 0 &&
+              infer_session_remember(first, NULL) &&
+              infer_session_sync(resumed, gpu_tokens(), 101, NULL) == 100 &&
+              infer_session_sync(first, gpu_tokens(), 101, NULL) == 100,
+          "both go on from the prompt");
+    CHECK(!memcmp(infer_session_logits(resumed, NULL), infer_session_logits(first, NULL),
+                  model_row_bytes(model)),
+          "the restored state");
+    infer_session_free(first);
+    infer_session_free(resumed);
+    infer_model_free(model);
+    shim.lacks_coherent_cache = false;
+}
+
 // ---- Memory that was never written
 
 // The prompt cache restores only the window, which begins and ends within tiles of the KV cache.
@@ -272,6 +346,9 @@ int main(void) {
     real_driver_open(&kept, NULL);
     if (gpu_is_here("faults of the Vulkan device")) {
         RUN(test_decode_is_replayed);
+        RUN(test_nothing_is_compiled_after_loading);
+        RUN(test_a_worker_keeps_its_driver);
+        RUN(test_cached_memory_that_is_not_coherent);
         RUN(test_resumed_windows);
         RUN(test_each_call_fails);
         RUN(test_each_host_allocation_fails);

@@ -26,6 +26,35 @@ static void test_slowdown(void) {
     }
 }
 
+static void test_ranking(void) {
+    const uint64_t gib = UINT64_C(1) << 30;
+    const gpu_adapter none = {0}, software = {.is_software = true, .free_bytes = 64 * gib};
+    const gpu_adapter display = {.free_bytes = 32 * gib, .own = gib / 2};
+    const gpu_adapter halo = {.has_matrix = true, .free_bytes = 120 * gib, .own = 64 * gib};
+    const gpu_adapter old_card = {.needs_staging = true, .free_bytes = 16 * gib, .own = 16 * gib};
+    const gpu_adapter new_card = {
+        .needs_staging = true, .has_matrix = true, .free_bytes = 12 * gib, .own = 12 * gib};
+    const struct {
+        const char *name;
+        const gpu_adapter *better, *worse;
+        uint64_t model_gib;
+    } cases[] = {
+        {"hardware", &display, &software, 1},
+        {"a card without matrix units, if the model fits it", &old_card, &halo, 10},
+        {"a model that fits only the integrated GPU", &halo, &new_card, 60},
+        {"a model that fits neither", &new_card, &halo, 240},
+        {"a display GPU, even if the model fits only that", &old_card, &display, 20},
+        {"matrix units, between two cards", &new_card, &old_card, 1},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const uint64_t bytes = cases[i].model_gib * gib;
+        CHECK(gpu_is_better(cases[i].better, cases[i].worse, bytes) &&
+                  !gpu_is_better(cases[i].worse, cases[i].better, bytes) &&
+                  gpu_is_better(cases[i].worse, &none, bytes),
+              "%s", cases[i].name);
+    }
+}
+
 #ifdef INFER_VULKAN
 #include "vulkan_shim.h"
 
@@ -106,6 +135,31 @@ static void test_a_worker_tries_its_gpu(void) {
     shim.is_dry = false;
 }
 
+// Only values that the tuner tries are taken from a file.
+static void test_a_tuning_is_recalled(void) {
+    node_config config = {.log = &(logger){0}};
+    const gpu_options options = {.device = "vulkan:no-matrix", .verdict_folder = folder.text};
+    REQUIRE(node_find_gpu(&config, options, NULL), "the device");
+    gpu_tuning kept = config.adapter.tuning, expected = kept;
+    kept.run = expected.run = 2;
+    kept.queries = 48;
+    kept.matvec_subgroup = 128;
+    CHECK(gpu_remember(&config.adapter, folder.text, "tuning without matrix units", &kept,
+                       sizeof kept, NULL) &&
+              node_find_gpu(&config, options, NULL) &&
+              !memcmp(&config.adapter.tuning, &expected, sizeof expected),
+          "a run of %d, and %d queries", config.adapter.tuning.run, config.adapter.tuning.queries);
+}
+
+static void test_a_wrong_gpu_is_not_tuned(void) {
+    const infer_gpu_timing timing = {.verdict_folder = folder.text, .tunes = true};
+    infer_error error = {0};
+    shim.is_dry = true;
+    CHECK(!infer_gpu_time(&timing, NULL, &error) && strstr(error.message, "wrong results"), "%s",
+          error.message);
+    shim.is_dry = false;
+}
+
 // Only a named software device has matrix units, so the trial is called directly.
 static void test_wrong_matrix_units_are_left_out_first(void) {
     arena a = {0};
@@ -137,6 +191,7 @@ static void test_wrong_matrix_units_are_left_out_first(void) {
 
 int main(void) {
     RUN(test_slowdown);
+    RUN(test_ranking);
     if (!gpu_is_here("the trial of a GPU")) return check_summary();
 #ifdef INFER_VULKAN
     folder = scratch_make();
@@ -147,6 +202,9 @@ int main(void) {
     RUN(test_a_named_gpu_is_not_tried);
     RUN(test_a_verdict_is_remembered);
     RUN(test_a_worker_tries_its_gpu);
+    shim.poses_as_hardware = false;
+    RUN(test_a_tuning_is_recalled);
+    RUN(test_a_wrong_gpu_is_not_tuned);
     scratch_remove(folder.text);
 #endif
     return check_summary();

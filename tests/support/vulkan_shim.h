@@ -19,8 +19,13 @@ typedef struct vulkan_shim {
     bool is_silent;              // about that: the work is dropped, and the wait succeeds
     int fail_from;               // from this call on, counted from 1, memory has run out; 0: never
     uint64_t largest_allocation; // 0: the device's own
-    int n_calls;                 // that can fail
-    int n_live;                  // objects
+    bool lacks_coherent_cache;   // memory is cached or coherent, and acts so; see vulkan_shim.c
+    _Atomic int n_calls;         // that can fail
+    _Atomic int n_live;          // objects
+    _Atomic int n_compiled;      // pipelines
+    int n_cached;                // allocations that were cached and not coherent
+    int n_instances;             // that were made while no other was open
+    uint64_t n_copied;           // bytes, in the copies that were recorded
     int n_recorded, n_submits, n_waits;
     uint64_t largest_allocated;
     VkPhysicalDeviceMemoryProperties2 memory; // of the last device that was made
