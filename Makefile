@@ -153,7 +153,7 @@ shader-table: $(BUILD)/tests/shader_table
 # The emulated GPU of tests/rdna. Its loops over lanes need these flags to be vectorised.
 RDNA_SOURCES = $(filter-out %/run_shader.c %/intel_shim.c,$(wildcard tests/rdna/*.c))
 $(RDNA_SOURCES:%.c=$(BUILD)/%.o): COMPILE += -O3 -march=x86-64-v3 -fno-math-errno -fno-trapping-math \
-    -fPIC -fvisibility=hidden
+    -ffp-contract=fast -fPIC -fvisibility=hidden
 $(BUILD)/tests/librdna.so: $(RDNA_SOURCES:%.c=$(BUILD)/%.o)
 	$(LINK) -shared -Xlinker -soname=libvulkan.so.1
 rdna: $(BUILD)/tests/librdna.so

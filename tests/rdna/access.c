@@ -246,24 +246,31 @@ static void scalar_buffer_load(wave *w, const instruction *in) {
 static void locate_shared(wave *w, const operand *vector, uint32_t offset, uint32_t size,
                           access_kind kind, uint8_t **places) {
     const uint32_t *addresses = vgpr(w, vector->index);
-    const uint64_t active = read_mask(w, EXEC);
-    uint32_t limit, checked[MOST_LANES];
+    uint64_t distinct = read_mask(w, EXEC);
+    uint32_t limit;
     uint8_t *memory = memory_shared(&limit);
+    // The lanes of a matrix operand repeat the first row, which is then enough to check.
+    if (distinct == UINT32_MAX &&
+        !memcmp(addresses, addresses + ROW_LANES, sizeof(uint32_t[ROW_LANES])))
+        distinct = low_bits(ROW_LANES);
+    span spans[MOST_LANES];
     int n = 0;
-    FOR_EACH_LANE(lane, active) {
-        const uint32_t at = addresses[lane] + offset;
-        if ((uint64_t)at + size > limit) {
-            report("access outside shared memory: %u bytes at %u, of %u", size, at, limit);
-            places[lane] = nowhere;
-            continue;
-        }
-        places[lane] = memory + at;
-        // Lanes often repeat their neighbour or, for a matrix, the lane a row before.
-        if (n > 0 && (checked[n - 1] == at || (n >= ROW_LANES && checked[lane % ROW_LANES] == at)))
-            continue;
-        checked[n++] = at;
+    size_t end = 0;
+    FOR_EACH_LANE(lane, distinct) {
+        const size_t at = (uint32_t)(addresses[lane] + offset);
+        if (n == 0 || (at != spans[n - 1].end && at + size != spans[n - 1].end))
+            spans[n++].first = at;
+        spans[n - 1].end = at + size;
+        if (end < at + size) end = at + size;
     }
-    races_check_shared(checked, n, size, kind);
+    if (end > limit) {
+        report("access outside shared memory: it ends at %zu, of %u bytes", end, limit);
+        for (int lane = 0; lane < w->n_lanes; lane++) places[lane] = nowhere;
+        return;
+    }
+    for (int lane = 0; lane < w->n_lanes; lane++)
+        places[lane] = memory + (addresses[lane] + offset) % MOST_SHARED_BYTES;
+    races_check_shared(spans, n, kind);
 }
 
 static void shared_load(wave *w, const instruction *in) {

@@ -7,8 +7,13 @@
 
 enum { SIDE = 16 };
 
-typedef struct matrix {
-    _Alignas(32) float at[SIDE][SIDE];
+// The compilers do not vectorise the product by themselves.
+typedef float half_row __attribute__((vector_size(SIDE / 2 * sizeof(float))));
+
+typedef union matrix {
+    float at[SIDE][SIDE];
+    float flat[SIDE * SIDE];
+    half_row halves[SIDE][2];
 } matrix;
 
 typedef struct matrix_row {
@@ -16,25 +21,28 @@ typedef struct matrix_row {
     bool sums_halves; // C and D are f16, in the half of each word that op_sel names
 } matrix_row;
 
-// Returns the halves with the index that is summed over first.
+// Rows k and k + 1 of the result have the low and high halves of register k / 2.
 static void load_factor(wave *w, const operand *o, matrix *restrict m) {
-    uint32_t differences = 0;
+    uint32_t words[SIDE / 2][SIDE];
+    bool differs = false;
     for (size_t k = 0; k < SIDE / 2; k++) {
-        const uint32_t *words = vgpr(w, o->index + (int)k);
-        for (int n = 0; n < SIDE; n++) {
-            m->at[2 * k][n] = from_half(words[n]);
-            m->at[2 * k + 1][n] = from_half(words[n] >> 16);
-        }
-        for (int first = SIDE; first < w->n_lanes; first += SIDE)
-            for (int n = 0; n < SIDE; n++) differences |= words[n] ^ words[first + n];
+        const uint32_t *lanes = vgpr(w, o->index + (int)k);
+        memcpy(words[k], lanes, sizeof words[k]);
+        differs |= memcmp(lanes, lanes + SIDE, (size_t)(w->n_lanes - SIDE) * sizeof *lanes) != 0;
     }
-    if (differences) report("the lanes of a matrix operand do not repeat each other");
+    if (differs) report("the lanes of a matrix operand do not repeat each other");
+    for (size_t k = 0; k < SIDE / 2; k++) {
+        for (int n = 0; n < SIDE; n++) {
+            m->at[2 * k][n] = from_half(words[k][n]);
+            m->at[2 * k + 1][n] = from_half(words[k][n] >> 16);
+        }
+    }
 }
 
 static void load_sums(wave *w, const instruction *in, int shift, matrix *restrict m) {
     const operand *o = &in->operands[3];
     const uint32_t *words = vgpr(w, o->index);
-    float *sums = &m->at[0][0];
+    float *sums = m->flat;
     if (o->kind != VGPR)
         for (int n = 0; n < SIDE * SIDE; n++) sums[n] = float_of((uint32_t)o->value);
     else if (((const matrix_row *)in->row)->sums_halves)
@@ -45,7 +53,7 @@ static void load_sums(wave *w, const instruction *in, int shift, matrix *restric
 
 static void store_sums(wave *w, const instruction *in, int shift, const matrix *restrict m) {
     uint32_t *words = vgpr(w, in->operands[0].index);
-    const float *sums = &m->at[0][0];
+    const float *sums = m->flat;
     if (!((const matrix_row *)in->row)->sums_halves) {
         memcpy(words, m, sizeof *m);
         return;
@@ -57,11 +65,16 @@ static void store_sums(wave *w, const instruction *in, int shift, const matrix *
 // Four rows at a time keep the CPU's multipliers busy.
 static void multiply(matrix *restrict sums, const matrix *a, const matrix *b) {
     enum { N_ROWS = 4 };
-    for (int first = 0; first < SIDE; first += N_ROWS)
+    for (int first = 0; first < SIDE; first += N_ROWS) {
+        half_row rows[N_ROWS][2];
+        for (int i = 0; i < 2 * N_ROWS; i++)
+            rows[i / 2][i % 2] = sums->halves[first + i / 2][i % 2];
         for (int k = 0; k < SIDE; k++)
-            for (int row = first; row < first + N_ROWS; row++)
-                for (int n = 0; n < SIDE; n++)
-                    sums->at[row][n] = fmaf(a->at[k][row], b->at[k][n], sums->at[row][n]);
+            for (int i = 0; i < 2 * N_ROWS; i++)
+                rows[i / 2][i % 2] += a->at[k][first + i / 2] * b->halves[k][i % 2];
+        for (int i = 0; i < 2 * N_ROWS; i++)
+            sums->halves[first + i / 2][i % 2] = rows[i / 2][i % 2];
+    }
 }
 
 static void run(wave *w, const instruction *in) {

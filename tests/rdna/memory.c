@@ -14,7 +14,7 @@ enum {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static region *regions, *cached[N_CACHED];
 static bool trusts_writes;
-static uint8_t shared[65536];
+static uint8_t shared[MOST_SHARED_BYTES];
 static uint32_t shared_size;
 
 void memory_lock(void) { pthread_mutex_lock(&lock); }
@@ -133,7 +133,8 @@ uint8_t *memory_global(uint64_t address, uint64_t size, access_kind kind) {
     if (!r->number) return r->host + offset;
     if (!r->shadow.stamps[0] && (kind != ACCESS_READ || r->size <= MOST_ALWAYS_SHADOWED))
         shadow_open(&r->shadow, r->size);
-    if (r->shadow.stamps[0]) races_check_global(&r->shadow, offset, size, kind, r->number);
+    if (r->shadow.stamps[0])
+        races_check_global(&r->shadow, (span){offset, offset + size}, kind, r->number);
     counts_touch(r, offset, size, kind);
     return r->host + offset;
 }

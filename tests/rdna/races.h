@@ -10,12 +10,19 @@
 
 #include "number.h"
 
-enum { CELL_BYTES = 2 };
+enum { CELL_BYTES = 2, MOST_SHARED_BYTES = 1 << 16 };
 
 typedef enum access_kind { ACCESS_READ, ACCESS_WRITE, ACCESS_ATOMIC, N_ACCESSES } access_kind;
 
+typedef int32_t stamp;
+
+// A range of bytes in a buffer or in shared memory.
+typedef struct span {
+    size_t first, end;
+} span;
+
 typedef struct shadow {
-    uint32_t *stamps[N_ACCESSES];
+    stamp *stamps[N_ACCESSES];
     bool has_atomics;
 } shadow;
 
@@ -32,10 +39,8 @@ void races_begin_turn(void);
 // Orders the dispatch's earlier workgroups before this one, as a counter in global memory does.
 void races_acquire(void);
 
-// These check an access, report what is wrong with it, and record it.
-void races_check_global(shadow *s, uint64_t offset, uint64_t size, access_kind kind, int buffer);
-
-// This one is for `n` accesses of one size.
-void races_check_shared(const uint32_t *offsets, int n, uint32_t size, access_kind kind);
+// These check accesses, report what is wrong with them, and record them.
+void races_check_global(shadow *s, span range, access_kind kind, int buffer);
+void races_check_shared(const span *spans, int n, access_kind kind);
 
 #endif
