@@ -13,7 +13,8 @@
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
 # make spirv      regenerate the shaders' SPIR-V from vk_kernels/; GLSLC names the compiler
-# make shader-table   what AMD's driver makes of each shader; SHADERS='matvec Q4_K' gives details
+# make shader-table   what Mesa's drivers make of each shader; SHADERS='matvec Q4_K' gives details
+# make check-rdna the shaders on an emulated AMD GPU, which `make rdna` builds: see tests/rdna/README.md
 # Vulkan is built in if its headers are installed, unless VULKAN=0.
 BUILD ?= build
 CFLAGS ?= -O2 -g
@@ -147,16 +148,25 @@ print-infer.c:
 spirv:
 	sh tools/make_spirv.sh >$@.tmp && mv $@.tmp vk_kernels/infer_spirv.inc
 
+$(BUILD)/tests/rdna/intel_shim.o: COMPILE += -fPIC
+$(BUILD)/tests/intel_shim.so: $(BUILD)/tests/rdna/intel_shim.o
+	$(LINK) -shared
+$(BUILD)/tests/shader_table: | $(BUILD)/tests/intel_shim.so
 shader-table: $(BUILD)/tests/shader_table
 	@CHECK_FULL=1 sh tools/shader_table.sh $< '$(SHADERS)'
 
 # The emulated GPU of tests/rdna. Its loops over lanes need these flags to be vectorised.
+CAN_EMULATE = $(and $(VULKAN),$(filter x86_64-%,$(shell $(CC) -dumpmachine)))
 RDNA_SOURCES = $(filter-out %/run_shader.c %/intel_shim.c,$(wildcard tests/rdna/*.c))
 $(RDNA_SOURCES:%.c=$(BUILD)/%.o): COMPILE += -O3 -march=x86-64-v3 -fno-math-errno -fno-trapping-math \
     -ffp-contract=fast -fPIC -fvisibility=hidden
 $(BUILD)/tests/librdna.so: $(RDNA_SOURCES:%.c=$(BUILD)/%.o)
 	$(LINK) -shared -Xlinker -soname=libvulkan.so.1
+$(BUILD)/tests/run_shader: $(BUILD)/tests/rdna/run_shader.o $(BUILD)/libinfer.a
+	$(LINK)
 rdna: $(BUILD)/tests/librdna.so
+check-rdna:
+	@CHECK_FULL=1 $(MAKE) test ONLY=check_rdna
 
 run: $(BUILD)/infer
 	@sh tools/run.sh $< "$(MODEL)"
@@ -171,6 +181,7 @@ for_check = $(if $(filter %/check_$1.sh,$(CHOSEN)),$2)
 GPU_PROGRAMS = shader_table test_vulkan_experts test_drafters test_reuse test_speculation test_stored_state test_vulkan_trial
 PUBLISHED_PROGRAMS = test_prompts test_reply_parser test_grammar test_tokenizer
 test: $(call for_check,vulkan,$(if $(VULKAN),$(GPU_PROGRAMS:%=$(BUILD)/tests/%)))
+test: $(call for_check,rdna,$(if $(CAN_EMULATE),rdna $(BUILD)/tests/run_shader))
 test: $(call for_check,published,$(PUBLISHED_PROGRAMS:%=$(BUILD)/tests/%))
 test: $(call for_check,server,tsan) $(call for_check,threads,tsan)
 
@@ -222,5 +233,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table rdna clean
+.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table rdna check-rdna clean
 -include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/examples/*/*/*.d)

@@ -156,8 +156,10 @@ static void locate(const uint64_t *addresses, uint64_t lanes, uint32_t size, acc
             if (end > length) length = end;
         }
         uint8_t *host = memory_global(start, length, kind);
-        FOR_EACH_LANE(lane, lanes & ~rest)
-        places[lane] = host ? host + (addresses[lane] - start) : nowhere;
+        FOR_EACH_LANE(lane, lanes & ~rest) {
+            const uint64_t offset = addresses[lane] - start;
+            places[lane] = host ? host + offset : nowhere;
+        }
         lanes = rest;
     }
 }
@@ -177,6 +179,8 @@ static void locate_global(wave *w, const instruction *in, const operand *vector,
 static void global_load(wave *w, const instruction *in) {
     const format *f = in->row;
     uint8_t *places[MOST_LANES];
+    const bool is_coherent = in->words[0] >> 14 & 1; // glc
+    if (is_coherent) races_acquire();
     locate_global(w, in, &in->operands[1], f->size, ACCESS_READ, places);
     load(w, in->operands[0].index, places, f);
 }
@@ -194,7 +198,7 @@ static void global_atomic(wave *w, const instruction *in) {
     uint8_t *places[MOST_LANES];
     locate_global(w, in, &o[returns], 4, ACCESS_ATOMIC, places);
     update(w, in->row, places, returns ? o : NULL, data->index, data->index + data->n_words - 1);
-    w->has_atomic_result |= returns && read_mask(w, EXEC);
+    if (returns && read_mask(w, EXEC)) races_take_ticket();
 }
 
 // A descriptor has a 48-bit address and then a size. RADV makes them for a shader's constant

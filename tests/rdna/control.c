@@ -69,8 +69,8 @@ static void end_program(wave *w, const instruction *in) {
 
 // This is how RADV compiles an acquire at device scope.
 static void invalidate_cache(wave *w, const instruction *in) {
-    (void)in;
-    if (w->has_atomic_result) races_acquire();
+    (void)w, (void)in;
+    races_acquire();
 }
 
 // Every instruction completes at once, so there is never anything to wait for.

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { N_BUCKETS = 1 << 18, LINE_SIZE = 400, VOP3_OP_SEL = 15 << 11 };
+enum { N_BUCKETS = 1 << 18, LINE_SIZE = 400 };
 
 typedef struct known {
     struct known *next;
@@ -61,15 +61,28 @@ static void bind(instruction *in, char *line) {
         fatal("unknown instruction %s: %s", in->name, in->text);
 }
 
+// LLVM does not know that every 16-bit instruction can use the high halves of registers. This
+// clears the bits that select them, which vector.c reads for itself.
+static void select_low_halves(uint32_t words[3]) {
+    enum { VOP3 = 0x35, VOP1 = 0x3f, VOPC = 0x3e, DPP8 = 233, DPP8_FI = 234, DPP16 = 250 };
+    const uint32_t encoding = words[0] >> 25, source = words[0] & 511;
+    if (words[0] >> 26 == VOP3) words[0] &= ~(15U << 11);
+    if (encoding > VOP1) return;
+    if (encoding != VOPC) words[0] &= ~(128U << 17);
+    if (encoding != VOP1) words[0] &= ~(128U << 9);
+    if (source >= 256) words[0] &= ~128U;
+    if (source == DPP8 || source == DPP8_FI || source == DPP16) words[1] &= ~128U;
+}
+
 static void decode_words(instruction *in, int n_lanes) {
     char line[LINE_SIZE];
     const uint32_t *words = in->words;
     in->size = disassemble(words, n_lanes, line);
-    // LLVM does not know that every 16-bit instruction can select halves. vector.c reads those bits
-    // for itself.
-    if (!in->size && words[0] >> 26 == 0x35)
-        in->size =
-            disassemble((uint32_t[]){words[0] & ~VOP3_OP_SEL, words[1], words[2]}, n_lanes, line);
+    if (!in->size) {
+        uint32_t plain[3] = {words[0], words[1], words[2]};
+        select_low_halves(plain);
+        in->size = disassemble(plain, n_lanes, line);
+    }
     if (!in->size) fatal("unknown instruction %08x %08x", words[0], words[1]);
     char *start = line + strspn(line, " \t"), *joint = strstr(start, " :: ");
     in->text = memcpy(allocate(strlen(start) + 1), start, strlen(start));

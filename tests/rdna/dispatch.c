@@ -17,7 +17,6 @@ static void start_wave(wave *w, const dispatch *d, const uint32_t id[3], const u
     w->state = WAVE_RUNNING;
     w->pc = memory_canonical(d->code);
     w->instruction = NULL;
-    w->has_atomic_result = false;
     memcpy(w->workgroup, id, sizeof w->workgroup);
     control_set_mode(w, d->mode);
 

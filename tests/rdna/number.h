@@ -35,12 +35,12 @@ INLINE int32_t max_i(int32_t a, int32_t b) { return a > b ? a : b; }
 
 // A NaN loses to a number, and -0 is below +0.
 INLINE float min_f(float x, float y) {
-    float least = (x < y) | (isnan(y) != 0) ? x : y;
+    float least = ((x < y) | (isnan(y) != 0)) ? x : y;
     return x == y ? float_of(bits_of(x) | bits_of(y)) : least;
 }
 
 INLINE float max_f(float x, float y) {
-    float most = (x > y) | (isnan(y) != 0) ? x : y;
+    float most = ((x > y) | (isnan(y) != 0)) ? x : y;
     return x == y ? float_of(bits_of(x) & bits_of(y)) : most;
 }
 

@@ -15,6 +15,7 @@ typedef struct moment {
 } moment;
 
 static moment starts = {1, 1, 1, 1, 1, 1};
+static bool has_ticket; // of the workgroup
 
 // The latest dispatches, to name the other side of a race.
 static struct {
@@ -53,6 +54,7 @@ void races_begin_dispatch(const char *name) {
 void races_begin_workgroup(void) {
     starts.workgroup = starts.others_end = starts.turn + 1;
     shared.has_atomics = false;
+    has_ticket = false;
 }
 
 void races_begin_phase(void) { starts.phase = starts.turn + 1; }
@@ -61,7 +63,11 @@ void races_begin_turn(void) {
     if (++starts.turn == INT32_MAX) fatal("the race detector's clock has run out");
 }
 
-void races_acquire(void) { starts.others_end = starts.dispatch; }
+void races_take_ticket(void) { has_ticket = true; }
+
+void races_acquire(void) {
+    if (has_ticket) starts.others_end = starts.dispatch;
+}
 
 // ---- The checks
 

@@ -36,7 +36,9 @@ void races_begin_workgroup(void);
 void races_begin_phase(void); // at the workgroup's start, and after each of its barriers
 void races_begin_turn(void);
 
-// Orders the dispatch's earlier workgroups before this one, as a counter in global memory does.
+// A counter in global memory can put workgroups in order. One that has an atomic's result, and then
+// bypasses or invalidates its cache, is taken to follow the dispatch's earlier workgroups.
+void races_take_ticket(void);
 void races_acquire(void);
 
 // These check accesses, report what is wrong with them, and record them.

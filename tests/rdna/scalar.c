@@ -77,6 +77,7 @@
     X(s_bitset1_b64, old | UINT64_C(1) << a % 64, scc) \
     X(s_brev_b32, reverse_bits(a), scc) \
     X(s_brev_b64, (uint64_t)reverse_bits(a) << 32 | reverse_bits((uint32_t)(p >> 32)), scc) \
+    X(s_bitreplicate_b64_b32, double_bits(a), scc) \
     X(s_bcnt0_i32_b32, __builtin_popcount(~a), r != 0) \
     X(s_bcnt0_i32_b64, __builtin_popcountll(~p), r != 0) \
     X(s_bcnt1_i32_b32, __builtin_popcount(a), r != 0) \
@@ -170,6 +171,12 @@ INLINE float subtract(float x, float y) { return x - y; }
 INLINE float multiply(float x, float y) { return x * y; }
 INLINE bool overflows(uint64_t r) { return (int64_t)r != (int32_t)r; }
 INLINE uint32_t half(const wave *w, float x) { return to_half(x, w->truncates_halves); }
+
+INLINE uint64_t double_bits(uint32_t a) {
+    uint64_t doubled = 0;
+    for (int i = 0; i < 32; i++) doubled |= (uint64_t)(a >> i & 1) * 3 << 2 * i;
+    return doubled;
+}
 
 #define SOURCES(first)                                                                             \
     __attribute__((unused)) const uint64_t p = read_scalar(w, &in->operands[first]),               \

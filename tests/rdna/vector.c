@@ -225,6 +225,16 @@ static void arrange_operands(instruction *in, const vector_row *row) {
     if (next != end) fatal("unknown instruction, with an operand too many: %s", in->text);
 }
 
+// In VOP1, VOP2 and VOPC, the top bit of a register's number may select a half, and LLVM may not
+// have seen it.
+static void read_registers(instruction *in) {
+    const uint32_t result = in->words[0] >> 17, second = in->words[0] >> 9;
+    const uint32_t third = strstr(in->name, "fmamk") ? second : result;
+    const uint32_t numbers[] = {result, in->words[in->dpp.is_used], second, third};
+    for (int i = 0; i <= N_SOURCES; i++)
+        if (in->operands[i].kind == VGPR) in->operands[i].index = numbers[i] % N_VGPRS;
+}
+
 // Finds which half of its register each 16-bit operand is in.
 static void select_halves(instruction *in, int n_given) {
     operand *o = in->operands;
@@ -237,9 +247,9 @@ static void select_halves(instruction *in, int n_given) {
         } else if (is_vop3(in)) {
             const bool is_result = i == 0 || (i >= n_given && o[0].type != TYPE_MASK);
             o[i].is_high = op_sel(in) >> (is_result ? 3 : i - 1) & 1;
-        } else if (o[i].kind == VGPR && o[i].index >= 128) {
-            o[i].index -= 128; // the short encodings use the top bit of the register's number
-            o[i].is_high = true;
+        } else if (o[i].kind == VGPR) {
+            o[i].is_high = o[i].index >= 128;
+            o[i].index %= 128;
         }
     }
 }
@@ -299,6 +309,7 @@ bool vector_bind(instruction *in) {
     in->unit = UNIT_VECTOR;
     in->clamps &= row->types[0] == TYPE_FLOAT || row->types[0] == TYPE_HALF;
     arrange_operands(in, row);
+    if (in->words[0] >> 31 == 0) read_registers(in);
     if (!is_packed || is_vop3p(in)) select_halves(in, n_given);
     convert_constants(in);
     if (is_packed) split_packed(in);

@@ -23,9 +23,9 @@
     X(v_fma_mix_f32, "ffff", fmaf(x, y, z)) \
     X(v_fma_mixlo_f16, "hfff", fmaf(x, y, z)) \
     X(v_fma_mixhi_f16, "hfff", fmaf(x, y, z)) \
-    X(v_mul_dx9_zero_f32, "fff", (x == 0) | (y == 0) ? 0.0F : x * y) \
-    X(v_fma_dx9_zero_f32, "ffff", (x == 0) | (y == 0) ? z : fmaf(x, y, z)) \
-    X(v_fmac_dx9_zero_f32, "ffff", (x == 0) | (y == 0) ? z : fmaf(x, y, z)) \
+    X(v_mul_dx9_zero_f32, "fff", ((x == 0) | (y == 0)) ? 0.0F : x * y) \
+    X(v_fma_dx9_zero_f32, "ffff", ((x == 0) | (y == 0)) ? z : fmaf(x, y, z)) \
+    X(v_fmac_dx9_zero_f32, "ffff", ((x == 0) | (y == 0)) ? z : fmaf(x, y, z)) \
     X(v_dot2_f32_f16, "fppf", dot_halves(a, b, z)) \
     X(v_dot2acc_f32_f16, "fppf", dot_halves(a, b, z)) \
     X(v_dot2_f16_f16, "hpph", dot_halves(a, b, z)) \

@@ -18,9 +18,8 @@ typedef struct wave {
     _Alignas(64) uint32_t vgprs[N_VGPRS * MOST_LANES]; // register by register, n_lanes apart
     uint32_t sgprs[N_SGPRS];
     bool scc;
-    bool truncates_halves;  // the rounding mode of f16 results
-    bool keeps_denormals;   // of f32
-    bool has_atomic_result; // a global atomic has returned a value to it
+    bool truncates_halves; // the rounding mode of f16 results
+    bool keeps_denormals;  // of f32
     int n_lanes, index;
     uint32_t workgroup[3];
     wave_state state;
