@@ -1,13 +1,14 @@
-// shader_table [WORDS]: compiles the pipelines that real models use, and judges the code that AMD's
-// driver makes of them. tools/shader_table.sh provides the driver. A line of the table is the worst
-// of the pipelines that differ only in their sizes; with WORDS, each pipeline whose name holds them
-// has a line, and no other is compiled.
+// shader_table [WORDS]: compiles the pipelines that real models use, and judges the code that one
+// of Mesa's drivers makes of them. tools/shader_table.sh provides the driver. A line of the table
+// is the worst of the pipelines that differ only in their sizes; with WORDS, each pipeline whose
+// name holds them has a line, and no other is compiled.
 #include "real_shapes.h"
 #include "vulkan/driver.h"
 
 #ifdef INFER_VULKAN
 
-enum { VGPRS, LDS, SPILLS, SCRATCH, LOADS, DOTS, MATRICES, N_FIGURES }; // worst when high, then low
+// These are worst when high and, from LOADS on, when low.
+enum { REGISTERS, SHARED, INSTRUCTIONS, SPILLS, SCRATCH, LOADS, DOTS, MATRICES, N_FIGURES };
 enum { MOST_PIPELINES = 4096, NAME_SIZE = 128, N_ROW_COUNTS = 11 };
 
 typedef struct entry {
@@ -17,7 +18,20 @@ typedef struct entry {
     uint64_t figures[N_FIGURES];
 } entry;
 
+typedef struct statistic {
+    const char *name;
+    int figure;
+} statistic;
+
+typedef struct compiler {
+    const char *mark; // in its device's name
+    statistic statistics[7];
+    bool is_radv;
+    const char *(*find_fault)(const entry *e); // NULL: it only has to compile
+} compiler;
+
 typedef struct table {
+    const compiler *compiler;
     const char *words;
     bool has_matrix; // of the schedule that is being read
     entry entries[MOST_PIPELINES];
@@ -95,24 +109,21 @@ static uint64_t count_words(const char *code, const char *word) {
 
 #define FIND(v, name) ((PFN_##name)(v)->find((v)->instance, #name))
 
-static bool read_statistics(const driver *v, const VkPipelineExecutableInfoKHR *info, entry *e) {
-    static const char *names[] = {"VGPRs", "LDS size", "Spilled VGPRs", "Scratch size",
-                                  "Spilled SGPRs"};
+static bool read_statistics(const driver *v, const VkPipelineExecutableInfoKHR *info,
+                            const compiler *c, entry *e) {
     VkPipelineExecutableStatisticKHR all[64];
     uint32_t n = COUNT_OF(all);
-    int n_found = 0;
     for (uint32_t i = 0; i < n; i++)
         all[i] = (VkPipelineExecutableStatisticKHR){
             .sType = VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR};
     if (FIND(v, vkGetPipelineExecutableStatisticsKHR)(v->handle, info, &n, all)) return false;
-    for (uint32_t i = 0; i < n; i++) {
-        for (int figure = 0; figure < COUNT_OF(names); figure++) {
-            if (strcmp(all[i].name, names[figure]) != 0) continue;
-            e->figures[figure > SCRATCH ? SPILLS : figure] += all[i].value.u64;
-            n_found++;
-        }
+    for (const statistic *wanted = c->statistics; wanted->name; wanted++) {
+        uint32_t i = 0;
+        while (i < n && strcmp(all[i].name, wanted->name) != 0) i++;
+        if (i == n) return false;
+        e->figures[wanted->figure] += all[i].value.u64;
     }
-    return n_found == COUNT_OF(names);
+    return true;
 }
 
 // The last form of the code is its assembly. Its instructions go by their older names where the
@@ -137,20 +148,22 @@ static bool read_code(const driver *v, const VkPipelineExecutableInfoKHR *info, 
     return ok;
 }
 
-static bool compile(table *t, bool has_matrix, gpu_adapter *adapter, infer_error *err) {
+static bool compile(table *t, bool has_matrix, infer_error *err) {
+    gpu_adapter adapter;
     driver v = {.keeps_statistics = true};
     arena a = {0};
-    bool ok = gpu_find(adapter, has_matrix ? "vulkan" : "vulkan:no-matrix", &(logger){0}, err) &&
-              driver_open(&v, err) && driver_start(&v, adapter, err);
+    bool ok = gpu_find(&adapter, has_matrix ? "vulkan" : "vulkan:no-matrix", &(logger){0}, err) &&
+              driver_open(&v, err) && driver_start(&v, &adapter, err);
     for (entry *e = t->entries; ok && e < t->entries + t->n_entries; e++) {
         if (e->has_matrix != has_matrix) continue;
         const VkPipelineExecutableInfoKHR info = {
             VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INFO_KHR, NULL,
             driver_find_pipeline(&v, &e->variant, &a, err), 0};
         ok = info.pipeline &&
-             ((read_statistics(&v, &info, e) && read_code(&v, &info, e)) ||
-              FAIL(err, INFER_ERROR_UNSUPPORTED, "%s does not describe its code as RADV does",
-                   adapter->description));
+             ((read_statistics(&v, &info, t->compiler, e) &&
+               (!t->compiler->is_radv || read_code(&v, &info, e))) ||
+              FAIL(err, INFER_ERROR_UNSUPPORTED, "%s does not describe its code as expected",
+                   adapter.description));
     }
     driver_close(&v);
     arena_free(&a);
@@ -159,7 +172,7 @@ static bool compile(table *t, bool has_matrix, gpu_adapter *adapter, infer_error
 
 // ---- The verdict
 
-static const char *find_fault(const entry *e) {
+static const char *find_radv_fault(const entry *e) {
     bool is_quantized = false;
     for (int i = 0; i < GPU_MAX_FORMATS && e->variant.formats[i] != GPU_NO_FORMAT; i++)
         is_quantized |= format_find(e->variant.formats[i])->code_bits > 0;
@@ -171,10 +184,68 @@ static const char *find_fault(const entry *e) {
     return e->has_matrix && !e->figures[MATRICES] ? "has no v_wmma" : NULL;
 }
 
+// The large tiles of GEMM and attention do not fit Intel's registers.
+static const char *find_anv_fault(const entry *e) {
+    return e->variant.shader == SHADER_matvec && e->figures[SPILLS] ? "spills" : NULL;
+}
+
+static const compiler compilers[] = {
+    {"RADV",
+     {{"VGPRs", REGISTERS},
+      {"LDS size", SHARED},
+      {"Instructions", INSTRUCTIONS},
+      {"Spilled VGPRs", SPILLS},
+      {"Spilled SGPRs", SPILLS},
+      {"Scratch size", SCRATCH}},
+     true,
+     find_radv_fault},
+    {"Intel",
+     {{"Max live registers", REGISTERS},
+      {"Workgroup Memory Size", SHARED},
+      {"Instructions", INSTRUCTIONS},
+      {"Spills", SPILLS},
+      {"Scratch Memory Size", SCRATCH}},
+     false,
+     find_anv_fault},
+    {"NVK",
+     {{"Number of GPRs", REGISTERS},
+      {"Instruction count", INSTRUCTIONS},
+      {"Spills to memory", SPILLS},
+      {"SLM size", SCRATCH}},
+     false,
+     NULL},
+};
+
+static bool find_compiler(table *t, const gpu_adapter *adapter, infer_error *err) {
+    for (int i = 0; i < COUNT_OF(compilers); i++)
+        if (strstr(adapter->description, compilers[i].mark)) t->compiler = &compilers[i];
+    if (!t->compiler)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED, "%s has no known driver", adapter->description);
+    return adapter->has_matrix || !t->compiler->is_radv ||
+           FAIL(err, INFER_ERROR_UNSUPPORTED, "%s has no matrix units", adapter->description);
+}
+
+static void drop_matrix_entries(table *t) {
+    int n_kept = 0;
+    for (int i = 0; i < t->n_entries; i++)
+        if (!t->entries[i].has_matrix) t->entries[n_kept++] = t->entries[i];
+    t->n_entries = n_kept;
+}
+
+static bool gives_figure(const compiler *c, int figure) {
+    for (const statistic *s = c->statistics; s->name; s++)
+        if (s->figure == figure) return true;
+    return figure >= LOADS && c->is_radv;
+}
+
 static void print_table(const table *t) {
+    static const char *headings[N_FIGURES] = {"regs",    "shared",  "instrs", "spills",
+                                              "scratch", "load128", "v_dot4", "v_wmma"};
     int width = t->words ? 80 : 28;
-    printf("%-*s   count   VGPRs     LDS  spills scratch load128  v_dot4  v_wmma\n", width,
-           "shader");
+    printf("%-*s   count", width, "shader");
+    for (int i = 0; i < N_FIGURES; i++)
+        if (gives_figure(t->compiler, i)) printf(" %7s", headings[i]);
+    putchar('\n');
     for (const entry *e = t->entries, *end = e + t->n_entries; e < end;) {
         entry worst = *e;
         size_t size = t->words ? strlen(e->name) : strcspn(e->name, ",");
@@ -183,7 +254,8 @@ static void print_table(const table *t) {
             for (int i = 0; i < N_FIGURES; i++)
                 worst.figures[i] = (i < LOADS ? max_u64 : min_u64)(worst.figures[i], e->figures[i]);
         printf("%-*.*s %7d", width, (int)size, worst.name, n);
-        for (int i = 0; i < N_FIGURES; i++) printf(" %7d", (int)worst.figures[i]);
+        for (int i = 0; i < N_FIGURES; i++)
+            if (gives_figure(t->compiler, i)) printf(" %7d", (int)worst.figures[i]);
         putchar('\n');
     }
 }
@@ -199,7 +271,9 @@ int main(int argc, char **argv) {
     t.words = argc > 1 && *argv[1] ? argv[1] : NULL;
     collect_all(&t);
     qsort(t.entries, (size_t)t.n_entries, sizeof *t.entries, by_name);
-    if (!compile(&t, false, &adapter, &err) || !compile(&t, true, &adapter, &err)) {
+    bool ok = gpu_find(&adapter, "vulkan", &(logger){0}, &err) && find_compiler(&t, &adapter, &err);
+    if (ok && !adapter.has_matrix) drop_matrix_entries(&t);
+    if (!ok || !compile(&t, false, &err) || !compile(&t, true, &err)) {
         printf("FAILED: %s\n", err.message);
         return 1;
     }
@@ -207,7 +281,7 @@ int main(int argc, char **argv) {
     print_table(&t);
     int n_faults = 0;
     for (const entry *e = t.entries; e < t.entries + t.n_entries; e++) {
-        const char *fault = find_fault(e);
+        const char *fault = t.compiler->find_fault ? t.compiler->find_fault(e) : NULL;
         if (fault) printf("FAILED: %s: %s\n", e->name, fault);
         n_faults += fault != NULL;
     }
