@@ -100,8 +100,11 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
     const int n_values = schedule_value_dimensions(s, n_queries);
     const int n_across = a->n_kv_heads * divide_up(a->value_head_dim, n_values);
     const double load = n * schedule_attention_load(s, n_queries);
-    int n_splits =
-        (int)fmax(divide_up(s->adapter->tuning.attention_workgroups, n * n_across), ceil(load));
+
+    // Fewer of the large workgroups fit a GPU at once, so fewer keep it busy.
+    const int wanted =
+        s->adapter->tuning.attention_workgroups / (n_queries > GPU_MIN_QUERIES ? 2 : 1);
+    int n_splits = (int)fmax(divide_up(wanted, n * n_across), ceil(load));
     n_splits = min_int(min_int(n_splits, gpu_max_splits(a, s->pass.depth)), n_partials / n);
 
     // Only the merge undoes the rotation of quantized values, and pads the heads. A few rows always

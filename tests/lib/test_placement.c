@@ -264,13 +264,13 @@ static void test_ranks_count_layers_alike(void) {
             .gpu = {.free_bytes = 1,
                     .n_layers = cases[i / 4].n_gpu_layers,
                     .n_cpu_moe = cases[i / 4].n_cpu_moe},
-            .n_evicted = cases[i / 4].n_evicted,
+            .fit.n_evicted = cases[i / 4].n_evicted,
         };
-        bool on_gpu[NETWORK_MAX_BLOCKS];
-        offload_mark(&config, on_gpu);
+        offload_marks marks;
+        offload_mark(&config, &marks);
         for (int b = 0; b < moe.net->n_blocks; b++) {
             if (!block_is_routed(&moe.net->blocks[b])) continue;
-            CHECK(on_gpu[b] == (shard->owned[b] && b > first_moe), "case %d, block %d", i, b);
+            CHECK(marks.on_gpu[b] == (shard->owned[b] && b > first_moe), "case %d, block %d", i, b);
             if (!shard->owned[b]) n_without_a_part++;
         }
     }
