@@ -3,7 +3,7 @@
 #ifndef INFER_EXPERT_STORE_H
 #define INFER_EXPERT_STORE_H
 
-#include "os/pool.h"
+#include "os/os.h"
 #include "plan/plan.h"
 
 enum { EXPERT_STORE_ROWS = 32 }; // that are read at once
