@@ -53,7 +53,8 @@ static bool run(driver *v, VkPipeline pipeline, const region *buffer, bool has_b
         if (has_barrier || pass == 1) driver_barrier(v, commands, true);
     }
     return driver_check(v, v->EndCommandBuffer(commands), "record", err) &&
-           driver_submit(v, commands, true, err);
+           driver_submit(v, commands, true, err) && driver_wait(v, err) &&
+           region_invalidate(v, buffer, 0, buffer->size, err);
 }
 
 int main(int argc, char **argv) {
