@@ -114,6 +114,18 @@ op_check() {
     return $status
 }
 
+# The architectures come first, and then one qwen3moe for each format, whose pipelines take RADV a
+# minute to compile. The program is stopped there, so its messages stand for its exit status.
+op_check_of_architectures() {
+    mkfifo "$TMP/pipe" || return
+    "$INFER" info --check >"$TMP/pipe" 2>"$TMP/messages" &
+    sed '/^  qwen3moe /q' <"$TMP/pipe" >"$TMP/ops"
+    kill $! 2>/dev/null
+    wait $!
+    ! grep -A 2 '^rdna: ' "$TMP/messages" && ! grep 'WRONG$' "$TMP/ops" &&
+        grep -q '^  gpt-oss .* ok$' "$TMP/ops" && grep -q '^  qwen3moe ' "$TMP/ops"
+}
+
 # The counts show that shaders ran, and in waves of the right size.
 emulated_goldens() {
     RDNA_COUNTS=$TMP/counts.tsv goldens "$@" >"$TMP/errors" 2>"$TMP/messages"
@@ -134,8 +146,11 @@ way() {
     check "goldens with subgroups of $size $*" with "$size" emulated_goldens "$cases" "$@"
 }
 
-check "the op check with subgroups of 32" with 32 op_check
-[ -z "$CHECK_FULL" ] || check "the op check with subgroups of 64" with 64 op_check
+if [ -n "$CHECK_FULL" ]; then
+    for size in 32 64; do check "the op check with subgroups of $size" with $size op_check; done
+else
+    check "the op check of each architecture" with 32 op_check_of_architectures
+fi
 way qwen35moe 32 --device vulkan
 way qwen35-mixed 32 --device vulkan -b 1
 way qwen35moe 64 --device vulkan
