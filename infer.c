@@ -16897,6 +16897,10 @@ GPU_CONSTANT(GPU_HAS_SINKS, 32);
 GPU_CONSTANT(GPU_IS_RING, 64);    // the cache is a sliding window's ring buffer
 GPU_CONSTANT(GPU_SEES_SPAN, 128); // attention within a span is not causal
 
+// Flags of a router, for id 24.
+GPU_CONSTANT(GPU_HAS_SIGMOID, 1);
+GPU_CONSTANT(GPU_HAS_CHOICE_BIAS, 2);
+
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
 GPU_CONSTANT(GPU_STORE, 0);    // y = the result
 GPU_CONSTANT(GPU_ADD, 1);      // y += the result
@@ -17257,7 +17261,7 @@ typedef struct gpu_variant {
     uint32_t cap; // the bits of a float
     uint32_t n_heads, n_kv_heads, head_dim, value_head_dim, window, n_selected, head_flags;
     uint32_t run, compact;
-    uint32_t n_experts, n_used, has_sigmoid;
+    uint32_t n_experts, n_used, router_flags;
     uint32_t score_scale, routed_scale; // the bits of floats
     uint32_t subgroup_size;             // not a constant, but a requirement; 0: the GPU's usual one
 } gpu_variant;
@@ -17794,6 +17798,18 @@ static uint64_t adapter_identify_driver(const VkPhysicalDeviceProperties *basic,
     return hash_checksum(id, first->driverUUID, sizeof first->driverUUID);
 }
 
+// On Intel the lanes of a subgroup share one thread's registers, so wide subgroups, long runs and
+// large tiles spill.
+static void adapter_suit_intel(driver_gpu *g, uint32_t narrowest) {
+    gpu_tuning *tuning = &g->adapter.tuning;
+    tuning->run = 2;
+    tuning->matvec_subgroup = (int32_t)narrowest;
+    if (g->adapter.has_matrix) return;
+    g->subgroup_size = narrowest;
+    tuning->gemm_tokens = tuning->expert_tokens = GPU_MIN_TILE;
+    tuning->queries = GPU_MIN_QUERIES;
+}
+
 static void adapter_describe(const driver *v, driver_gpu *g) {
     unsigned extensions = adapter_extensions(v, g->handle);
     VkPhysicalDeviceDrmPropertiesEXT drm = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRM_PROPERTIES_EXT,
@@ -17829,13 +17845,8 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
     g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
     g->adapter.driver_id = adapter_identify_driver(&all.properties, &first);
     adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
-
-    // On Intel the lanes of a subgroup share one thread's registers, so wide ones spill.
-    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size) {
-        g->adapter.tuning.run = 2;
-        g->adapter.tuning.matvec_subgroup = (int32_t)third.minSubgroupSize;
-        if (!g->adapter.has_matrix) g->subgroup_size = third.minSubgroupSize;
-    }
+    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size)
+        adapter_suit_intel(g, third.minSubgroupSize);
     adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
     adapter_measure(v, g, extensions & HAS_BUDGET,
                     drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);
@@ -20164,7 +20175,7 @@ static gpu_dispatch gemm_begin(gpu_scheduler *s, const weight *w, const weight *
     v->cap = float_to_bits(op_cap(s->plan, s->op));
     if (up) v->activation = s->op->feed_forward->activation;
     v->outputs = is_narrow ? 64 : 128;
-    v->tokens = may_be_large && s->n_rows > 192 ? s->adapter->tuning.gemm_tokens : 64;
+    v->tokens = min_int(may_be_large && s->n_rows > 192 ? 128 : 64, s->adapter->tuning.gemm_tokens);
     if (is_narrow || s->n_rows <= 32) v->tokens = 32;
     d.count[0] = divide_up(w->n_out, (int)v->outputs / (up ? 2 : 1));
     d.count[1] = divide_up(s->n_rows, (int)v->tokens);
@@ -20600,7 +20611,8 @@ gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v) {
     const feed_forward *f = s->op->feed_forward;
     v->n_experts = f->n_experts;
     v->n_used = f->n_used;
-    v->has_sigmoid = f->has_sigmoid;
+    if (f->has_sigmoid) v->router_flags |= GPU_HAS_SIGMOID;
+    if (f->choice_bias) v->router_flags |= GPU_HAS_CHOICE_BIAS;
     v->score_scale = float_to_bits(f->score_scale);
     v->routed_scale = float_to_bits(f->routed_scale);
     return (gpu_route){.scores = schedule_reads(s, s->op->in[2]),
@@ -22552,9 +22564,9 @@ static const tuner_choice tuner_choices[] = {
      false},
     {"subgroup size of a mat-vec", offsetof(gpu_tuning, matvec_subgroup), {8, 16, 32, 64}, false},
     {"workgroups of attention", offsetof(gpu_tuning, attention_workgroups), {64, 128, 256}, false},
-    {"tokens in a GEMM's tile", offsetof(gpu_tuning, gemm_tokens), {64, 128}, true},
+    {"tokens in a GEMM's tile", offsetof(gpu_tuning, gemm_tokens), {32, 64, 128}, true},
     {"tokens in an expert's tile", offsetof(gpu_tuning, expert_tokens), {32, 64}, true},
-    {"queries in attention's tile", offsetof(gpu_tuning, queries), {32, 64}, true},
+    {"queries in attention's tile", offsetof(gpu_tuning, queries), {16, 32, 64}, true},
 };
 
 static int32_t *tuner_field(gpu_tuning *tuning, const tuner_choice *choice) {

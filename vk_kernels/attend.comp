@@ -92,12 +92,20 @@ void fetch_values(uint key, uint step) {
                     value_square(min(octet / 8, VALUE_SQUARES - 1)), octet % 8);
 }
 
+// Four loads are in flight at once.
 void stage_queries() {
-    for (uint i = thread; i < TOKENS * 8 * KEY_SQUARES; i += THREADS) {
-        uint index = i / (8 * KEY_SQUARES), octet = i % (8 * KEY_SQUARES);
-        uvec2 place = find_query(run, kv_head, index);
-        tile[index * QUERY_STRIDE + octet] =
-            Quads(args.queries).at[(place.x * N_HEADS + place.y) * 8 * KEY_SQUARES + octet];
+    const uint n_octets = 8 * KEY_SQUARES, n = TOKENS * n_octets;
+    [[dont_unroll]] for (uint first = 0; first < n; first += 4 * THREADS) {
+        uvec4 octets[4];
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            const uint at = first + i * THREADS + thread;
+            const uvec2 place = find_query(run, kv_head, at / n_octets);
+            octets[i] = Quads(args.queries).at[(place.x * N_HEADS + place.y) * n_octets + at % n_octets];
+        }
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            const uint at = first + i * THREADS + thread;
+            if (at < n) tile[at / n_octets * QUERY_STRIDE + at % n_octets] = octets[i];
+        }
     }
 }
 

@@ -28,11 +28,17 @@ POINTER(Words, uint, 4);
 POINTER(Pairs, uvec2, 8);
 POINTER(Quads, uvec4, 16);
 POINTER(Longs, uint64_t, 8);
-POINTER(Slabs, gpu_slab, 8);
-POINTER(Rows, gpu_row, 16);
-POINTER(Spans, gpu_span, 16);
 POINTER(Choices, gpu_choice, 8);
 POINTER(Tiles, gpu_tile, 4);
+
+// No shader writes these, so a driver can load them once for a whole subgroup.
+#define TABLE(name, type, alignment)                                                               \
+    layout(buffer_reference, buffer_reference_align = alignment) restrict readonly buffer name { type at[]; }
+
+TABLE(Slabs, gpu_slab, 8);
+TABLE(Rows, gpu_row, 16);
+TABLE(Spans, gpu_span, 16);
+TABLE(Pages, uint64_t, 8);
 
 layout(constant_id = GPU_ID_MODE) const uint MODE = GPU_STORE;
 layout(constant_id = GPU_ID_TOKENS) const uint TOKENS = 64;
@@ -68,7 +74,6 @@ uint64_t row_address(uint64_t floats, uint row, uint stride) {
 
 vec4 sigmoid(vec4 x) { return 1 / (1 + exp(min(-x, 80))); }
 float sigmoid(float x) { return 1 / (1 + exp(min(-x, 80))); }
-float silu(float x) { return x * sigmoid(x); }
 
 // The cases are those of `activation` in src/model/network.h.
 vec4 activate(vec4 gate, vec4 up) {

@@ -5,8 +5,9 @@ gpu_span span;
 
 #define n_channels ((2 * args.n_key_heads + args.n_value_heads) * SIZE)
 
-float raw_input(uint at, uint channel) {
-    return load_value(input_row(args.x, span.first_row + at, args.x_stride), channel);
+// Below, `vector` counts vectors of four channels.
+vec4 raw_input(uint at, uint vector) {
+    return load_vector(input_row(args.x, span.first_row + at, args.x_stride), vector);
 }
 
 // The histories follow the state matrices. Each channel has a vector with its last three inputs.
@@ -14,12 +15,18 @@ Vectors find_histories(bool of_checkpoint) {
     return Vectors(span.state + 4ul * (args.state + args.n_value_heads * SIZE * SIZE + (of_checkpoint ? args.checkpoint : 0)));
 }
 
-Floats find_logged_inputs() { return Floats(span.state + 4ul * args.replay_log); }
+Vectors find_logged_inputs(uint index) { return Vectors(span.state + 4ul * (args.replay_log + index * n_channels)); }
 
-// Returns the three inputs before the span. They include the draft rows that were accepted.
-vec3 find_history(uint channel) {
-    vec3 history = span.position > 0 ? find_histories(span.restore != 0).at[channel].xyz : vec3(0);
-    for (uint i = 0; i < span.n_replayed; i++)
-        history = vec3(history.yz, find_logged_inputs().at[i * n_channels + channel]);
+// The last three inputs of four channels, the oldest first.
+#define History mat3x4
+
+History append(History history, vec4 x) { return History(history[1], history[2], x); }
+
+// Returns the history before the span. It includes the draft rows that were accepted.
+History find_history(uint vector) {
+    mat4 stored;
+    [[unroll]] for (uint i = 0; i < 4; i++) stored[i] = find_histories(span.restore != 0).at[4 * vector + i];
+    History history = span.position > 0 ? History(transpose(stored)) : History(0);
+    for (uint i = 0; i < span.n_replayed; i++) history = append(history, find_logged_inputs(i).at[vector]);
     return history;
 }

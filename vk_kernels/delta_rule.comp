@@ -14,15 +14,15 @@ const uint OWN = SIZE / 16, HEAD = SIZE / 4; // vec4s of state per thread, and v
 
 // A token's convolved channels are its query, its key and its 32 values, here counted in vec4s.
 const uint QUERY = 0, KEY = HEAD, VALUES = 2 * HEAD;
-const uint N_CHANNELS = 2 * SIZE + 32, OWN_CHANNELS = (N_CHANNELS + 127) / 128;
+const uint N_VECTORS = 2 * HEAD + 8, OWN_VECTORS = (N_VECTORS + 127) / 128;
 
-shared vec4 tokens[TOKENS][N_CHANNELS / 4];
+shared vec4 tokens[TOKENS][N_VECTORS];
 shared vec2 rates[TOKENS];   // beta and the decay
 shared vec2 lengths[TOKENS]; // the inverses of the query's and the key's
 shared vec4 results[TOKENS][8];
 
 vec4 state[OWN];
-vec3 histories[OWN_CHANNELS];
+History histories[OWN_VECTORS];
 
 #define own_head (gl_WorkGroupID.x * 32 / SIZE)
 
@@ -32,38 +32,42 @@ float sum_of_four(float x) {
 }
 
 void store_state(uint64_t to) {
-    [[unroll]] for (uint i = 0; i < OWN; i++) Vectors(to).at[i * THREADS + thread] = state[i];
+    [[unroll]] for (uint i = 0; i < OWN; i++) Vectors(to + 16 * thread).at[i * THREADS] = state[i];
 }
 
 // ---- The span's own rows
 
-// Returns the column of the op's input for one of the workgroup's channels.
-uint find_channel(uint index) {
+// Returns the vector of the op's input for one of the workgroup's.
+uint find_vector(uint index) {
     const uint n = args.n_key_heads, key_head = args.tiled != 0 ? own_head % n : own_head / (args.n_value_heads / n);
-    if (index >= 2 * SIZE) return 2 * n * SIZE + gl_WorkGroupID.x * 32 + index - 2 * SIZE;
-    return (index / SIZE * n + key_head) * SIZE + index % SIZE;
+    if (index >= VALUES) return 2 * n * HEAD + gl_WorkGroupID.x * 8 + index - VALUES;
+    return (index / HEAD * n + key_head) * HEAD + index % HEAD;
 }
 
 vec2 find_rates(uint at) {
-    float alpha = raw_input(at, args.alpha + own_head) + Floats(args.alpha_bias).at[own_head], e = exp(min(alpha, 20));
-    float softplus = alpha > 20 ? alpha : e < 1e-2 ? e * (1 - e * (0.5 - e / 3)) : log(1 + e);
-    return vec2(sigmoid(raw_input(at, args.beta + own_head)), exp(Floats(args.decay_rate).at[own_head] * softplus));
+    const uint64_t row = input_row(args.x, span.first_row + at, args.x_stride);
+    const float beta = load_value(row, args.beta + own_head), decay_rate = Floats(args.decay_rate).at[own_head];
+    const float alpha = load_value(row, args.alpha + own_head) + Floats(args.alpha_bias).at[own_head];
+    const float e = exp(min(alpha, 20));
+    const float softplus = alpha > 20 ? alpha : e < 1e-2 ? e * (1 - e * (0.5 - e / 3)) : log(1 + e);
+    return vec2(sigmoid(beta), exp(decay_rate * softplus));
 }
 
 // Fills `tokens` and `rates` from row `first` on. Rows past the span's end repeat its last.
 void convolve(uint first) {
-    [[unroll]] for (uint i = 0; i < OWN_CHANNELS; i++) {
-        const uint index = i * THREADS + thread, channel = find_channel(index);
-        if (index >= N_CHANNELS) continue;
-        vec4 taps;
-        float inputs[TOKENS];
-        [[unroll]] for (uint tap = 0; tap < 4; tap++) taps[tap] = Floats(args.taps[tap]).at[channel];
-        [[unroll]] for (uint t = 0; t < TOKENS; t++) inputs[t] = raw_input(min(first + t, span.n_rows - 1), channel);
-        if (first == 0) histories[i] = find_history(channel);
+    [[unroll]] for (uint i = 0; i < OWN_VECTORS; i++) {
+        const uint index = i * THREADS + thread, vector = find_vector(index);
+        if (index >= N_VECTORS) continue;
+        vec4 taps[4], inputs[TOKENS];
+        [[unroll]] for (uint tap = 0; tap < 4; tap++) taps[tap] = Vectors(args.taps[tap]).at[vector];
+        [[unroll]] for (uint t = 0; t < TOKENS; t++) inputs[t] = raw_input(min(first + t, span.n_rows - 1), vector);
+        History history = first == 0 ? find_history(vector) : histories[i];
         [[unroll]] for (uint t = 0; t < TOKENS; t++) {
-            tokens[t][index / 4][index % 4] = silu(dot(taps, vec4(histories[i], inputs[t])));
-            histories[i] = vec3(histories[i].yz, inputs[t]);
+            const vec4 sum = taps[0] * history[0] + taps[1] * history[1] + taps[2] * history[2] + taps[3] * inputs[t];
+            tokens[t][index] = sum * sigmoid(sum);
+            history = append(history, inputs[t]);
         }
+        histories[i] = history;
     }
     const uint t = THREADS - 1 - thread; // the last threads have the fewest channels
     if (t < TOKENS) rates[t] = find_rates(min(first + t, span.n_rows - 1));
@@ -124,9 +128,11 @@ void main() {
     span = Spans(args.spans).at[gl_WorkGroupID.y];
     const uint64_t kept = span.state + 4ul * (args.state + gl_WorkGroupID.x * 32 * SIZE);
     const uint64_t checkpoint = kept + 4ul * args.checkpoint;
-    Vectors from = Vectors(span.restore != 0 ? checkpoint : kept);
-    [[unroll]] for (uint i = 0; i < OWN; i++)
-        state[i] = span.position == 0 ? vec4(0) : from.at[i * THREADS + thread];
+    Vectors from = Vectors((span.restore != 0 ? checkpoint : kept) + 16 * thread);
+    [[unroll]] for (uint i = 0; i < OWN; i++) state[i] = vec4(0);
+    if (span.position > 0) {
+        [[unroll]] for (uint i = 0; i < OWN; i++) state[i] = from.at[i * THREADS];
+    }
 
     // Replayed tokens have negative numbers, and are not fetched together with the span's own.
     const int n_kept = int(span.n_rows - span.n_tentative);

@@ -87,15 +87,19 @@ Row find_row(gpu_slab slab, uint row) {
 
 Row move_on(Row row, uint bytes) { return Row(row.panel + bytes, row.codebook, row.lane); }
 
-uvec4 fetch_quad(Row block, uint i) { return Quads(block.panel).at[i * GPU_PANEL_ROWS + block.lane]; }
+// The row's quads from the ith on, GPU_PANEL_ROWS apart. A constant index into them costs no
+// arithmetic on the address.
+Quads find_quads(Row block, uint i) { return Quads(block.panel + 16 * block.lane + 16 * GPU_PANEL_ROWS * i); }
+
+uvec4 fetch_quad(Row block, uint i) { return find_quads(block, i).at[0]; }
 
 uint fetch_word(Row block, uint i) {
-    return Words(block.panel).at[(i / 4 * GPU_PANEL_ROWS + block.lane) * 4 + i % 4];
+    return Words(block.panel + 16 * block.lane + (i / 4 * 16 * GPU_PANEL_ROWS + i % 4 * 4)).at[0];
 }
 
 uint fetch_field(Row block, uint bytes, uint i) {
     uint first = (bytes / 16 * 8 + i) * GPU_PANEL_ROWS;
-    if (bytes % 2 == 0) return uint(Shorts(block.panel).at[first + block.lane]);
+    if (bytes % 2 == 0) return uint(Shorts(block.panel + 2 * block.lane + 2 * first).at[0]);
     return uint(Shorts(block.panel).at[first + block.lane / 2]) >> block.lane % 2 * 8 & 255;
 }
 
@@ -109,8 +113,9 @@ uvec4 subtract_bytes(uvec4 bytes, uint zero) { return (bytes + BYTES(128 - zero)
 // ---- Fetching
 
 void fetch_pair(inout Raw raw, uint to, Row block, uint from) {
-    raw.quads[to] = fetch_quad(block, from);
-    raw.quads[to + 1] = fetch_quad(block, from + 1);
+    Quads pair = find_quads(block, from);
+    raw.quads[to] = pair.at[0];
+    raw.quads[to + 1] = pair.at[GPU_PANEL_ROWS];
 }
 
 Row find_block(uint format, Row row, uint group) {

@@ -80,33 +80,45 @@ void stage_weights(uint format, Raw raw, uint group) {
         tile[WEIGHTS + thread * STRIDE + i] = uvec4(halves[2 * i], halves[2 * i + 1]);
 }
 
+// What a thread stages: one row of weights, and a quad of each of LOADS tokens.
+Row row;
+uint64_t token_quads[LOADS];
+Raw raw;
+uvec4 inputs[LOADS];
+
+#define is_up (N_MATRICES == 2 && thread / 16 % 2 == 1)
+#define has_row (OUTPUTS == THREADS || thread < OUTPUTS)
+#define has_other_format (FORMAT1 != GPU_NO_FORMAT && is_up)
+
+void fetch_group(uint group) {
+    if (has_row) raw = has_other_format ? fetch(FORMAT1, row, group) : fetch(FORMAT0, row, group);
+    [[unroll]] for (uint i = 0; i < LOADS; i++) inputs[i] = Quads(token_quads[i] + 64 * group).at[0];
+}
+
+void stage_group(uint group) {
+    barrier();
+    if (has_row && has_other_format) stage_weights(FORMAT1, raw, group);
+    else if (has_row) stage_weights(FORMAT0, raw, group);
+    [[unroll]] for (uint i = 0; i < LOADS; i++) tile[(32 * i + thread / 4) * STRIDE + thread % 4] = inputs[i];
+    barrier();
+}
+
+// The first fetch is outside the loop. If some turn did not stage, the compiler could not tell that
+// the last loads had arrived, and would wait for the new ones before the multiplication.
 void accumulate() {
-    const bool is_up = N_MATRICES == 2 && thread / 16 % 2 == 1, has_row = thread < OUTPUTS;
-    const bool is_other = FORMAT1 != GPU_NO_FORMAT && is_up;
     uint own = first_output + thread / (16 * N_MATRICES) * 16 + thread % 16;
-    Row row = find_row(is_up ? slabs[1] : slabs[0], min(own, args.n_out - 1));
-    uint starts[LOADS];
+    row = find_row(is_up ? slabs[1] : slabs[0], min(own, args.n_out - 1));
     [[unroll]] for (uint i = 0; i < LOADS; i++) {
         uvec2 token = find_token(32 * i + thread / 4);
-        starts[i] = token.x * (args.x_stride / 8) + token.y * (args.x_slot / 8) + thread % 4;
+        token_quads[i] = args.x + 16ul * (token.x * (args.x_stride / 8) + token.y * (args.x_slot / 8) + thread % 4);
     }
-    Raw raw;
-    uvec4 inputs[LOADS];
-    for (uint group = 0; group <= slabs[0].n_groups; group++) {
-        if (group > 0) {
-            barrier();
-            if (has_row && is_other) stage_weights(FORMAT1, raw, group - 1);
-            else if (has_row) stage_weights(FORMAT0, raw, group - 1);
-            [[unroll]] for (uint i = 0; i < LOADS; i++)
-                tile[(32 * i + thread / 4) * STRIDE + thread % 4] = inputs[i];
-            barrier();
-        }
-        uint next = min(group, slabs[0].n_groups - 1);
-        if (has_row) raw = is_other ? fetch(FORMAT1, row, next) : fetch(FORMAT0, row, next);
-        [[unroll]] for (uint i = 0; i < LOADS; i++) inputs[i] = Quads(args.x).at[starts[i] + 4 * next];
-        if (group > 0 && warp_has_work())
-            multiply(0, ACROSS, Operand(warp_row * STRIDE, STRIDE),
-                     Operand(WEIGHTS + warp_column * STRIDE, STRIDE), 4, WARPS_DOWN == 1 ? work.n : TOKENS);
+    fetch_group(0);
+    for (uint group = 0; group < slabs[0].n_groups; group++) {
+        stage_group(group);
+        fetch_group(min(group + 1, slabs[0].n_groups - 1));
+        if (warp_has_work())
+            multiply(0, ACROSS, Operand(warp_row * STRIDE, STRIDE), Operand(WEIGHTS + warp_column * STRIDE, STRIDE), 4,
+                     WARPS_DOWN == 1 ? work.n : TOKENS);
     }
 }
 

@@ -14,10 +14,12 @@ struct Input {
     vec4 x, norm, gate;
 };
 
-Input fetch_input(uint row, uint i) {
-    Input v = Input(raw_input(row, i), vec4(1), vec4(0));
-    if (NORM != 0) v.norm = Vectors(args.from.norm).at[NORM == GPU_WHOLE_ROW ? i : i % (NORM / 4)];
-    if (GATE != 0) v.gate = load_vector(input_row(args.from.gates, row, args.from.gate_stride), i);
+// Fetches vector first + i. Vectors with one `first` and constants for `i` share their arithmetic.
+Input fetch_input(uint row, uint first, uint i) {
+    const uint offset = first * (COMPACT_INPUT ? 8 : 16);
+    Input v = Input(load_vector(input_row(args.from.x, row, args.from.stride) + offset, i), vec4(1), vec4(0));
+    if (NORM != 0) v.norm = Vectors(args.from.norm + 16 * (NORM == GPU_WHOLE_ROW ? first : first % (NORM / 4))).at[i];
+    if (GATE != 0) v.gate = load_vector(input_row(args.from.gates, row, args.from.gate_stride) + offset, i);
     return v;
 }
 

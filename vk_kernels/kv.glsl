@@ -26,7 +26,7 @@ uint64_t find_kv_tile(gpu_span span, uint kv_head, uint index) {
     uint per_page = args.heads.page_tiles, within = kv_head * per_page + index % per_page;
     uint size = KEY_SQUARES * square_bytes(KEY_FORMAT) +
                 (IS_LATENT ? 0 : VALUE_SQUARES * square_bytes(VALUE_FORMAT));
-    uint64_t page = (HEAD_FLAGS & GPU_IS_RING) != 0 ? span.state : Longs(span.state).at[index / per_page];
+    uint64_t page = (HEAD_FLAGS & GPU_IS_RING) != 0 ? span.state : Pages(span.state).at[index / per_page];
     return page + 16ul * args.heads.offset + uint64_t(within) * size;
 }
 

@@ -51,7 +51,7 @@ bool has_token(Pass p, uint token) { return TOKENS == 1 || (p.tokens >> token & 
 
 uint chunk_groups(bool floats) { return floats ? CHUNK / 4 : CHUNK; }
 
-Input inputs[4];
+#define Item Input[4]
 
 // Returns an item's token and its group within the chunk.
 uvec2 find_item(bool floats, uint item) {
@@ -63,11 +63,14 @@ bool is_item(Pass p, bool floats, uint first, uint item) {
     return item < 2 * TOKENS * chunk_groups(floats) && has_token(p, at.x) && first + at.y < p.n_groups;
 }
 
-void fetch_item(Pass p, bool floats, uint first, uint item) {
-    if (!is_item(p, floats, first, item)) return;
-    const uvec2 at = find_item(floats, item);
+// In place of an item that does not exist, it fetches one that does. A branch around the loads would
+// make the compiler wait for them at its end.
+Item fetch_item(Pass p, bool floats, uint first, uint item) {
+    const uvec2 at = is_item(p, floats, first, item) ? find_item(floats, item) : uvec2(TOKENS == 1 ? 0 : findLSB(p.tokens), 0);
     const uint group = first_input_group(p, at.x) + first + at.y;
-    [[unroll]] for (uint i = 0; i < 4; i++) inputs[i] = fetch_input(at.x, 8 * group + item % 2 * 4 + i);
+    Item inputs;
+    [[unroll]] for (uint i = 0; i < 4; i++) inputs[i] = fetch_input(at.x, 8 * group + item % 2 * 4, i);
+    return inputs;
 }
 
 // For an RMSNorm of each head: returns 1 / rms of the head, given the squares of one of its groups.
@@ -78,7 +81,7 @@ float find_head_factor(uint token, uint group, float squares) {
     return norm_factor(squares, NORM);
 }
 
-void stage_item(bool floats, uint first, uint item) {
+void stage_item(bool floats, uint first, uint item, Item inputs) {
     vec4 x[4], square_sums = vec4(0);
     uint largest = 0;
     [[unroll]] for (uint i = 0; i < 4; i++) {
@@ -107,14 +110,13 @@ void stage_item(bool floats, uint first, uint item) {
     if (item % 2 == 0) staged_totals[item / 2] = vec4(scale_and_sum, squares, 0);
 }
 
-// Stages the chunk from group `first` on. The thread's first item has been fetched.
-void stage_chunk(Pass p, bool floats, uint first) {
-    const uint n_rounds = divide_up(2 * TOKENS * chunk_groups(floats), THREADS);
+// Stages the chunk from group `first` on, given the thread's first item.
+void stage_chunk(Pass p, bool floats, uint first, Item inputs) {
     barrier();
-    [[dont_unroll]] for (uint turn = 0; turn < n_rounds; turn++) {
-        const uint item = turn * THREADS + thread;
-        if (is_item(p, floats, first, item)) stage_item(floats, first, item);
-        if (n_rounds > 1) fetch_item(p, floats, first, item + THREADS);
+    if (is_item(p, floats, first, thread)) stage_item(floats, first, thread, inputs);
+    [[dont_unroll]] for (uint start = THREADS; start < 2 * TOKENS * chunk_groups(floats); start += THREADS) {
+        const uint item = start + thread;
+        if (is_item(p, floats, first, item)) stage_item(floats, first, item, fetch_item(p, floats, first, item));
     }
     barrier();
 }
@@ -150,27 +152,49 @@ uint run_groups(uint format) {
     return has_eight_groups(format) ? (RUN == 8 ? 8 : 1) : MIN(RUN, 4);
 }
 
+// The weights of one thread's run.
+struct Run {
+    Source from;
+    Raw raws[8];
+};
+
+// `first` is the group at which the first slice's run starts.
+Run fetch_run(uint format, Pass p, uint first) {
+    const uint n = run_groups(format), group = first + own_slice * n;
+    Run run;
+    run.from = find_source(p, min(group, p.n_groups - n));
+    run.from.is_wanted = run.from.is_wanted && group < p.n_groups;
+    const Row start = n > 1 ? find_block(format, run.from.row, run.from.group) : run.from.row;
+    [[unroll]] for (uint i = 0; i < n; i++) run.raws[i] = fetch(format, start, n > 1 ? i : run.from.group);
+    return run;
+}
+
+// `first` is the run's first group within the chunk.
+void multiply_run(uint format, Pass p, Run run, uint first) {
+    const uint n = run_groups(format);
+    [[unroll]] for (uint i = 0; i < n; i++) {
+        const Group g = decode(format, run.raws[i], n > 1 ? i : run.from.group);
+        [[unroll]] for (uint t = 0; t < TOKENS; t++) {
+            if (!has_token(p, t)) continue;
+            const uint at = t * chunk_groups(is_float(format)) + first + i;
+            sums[t].x += run.from.weight * multiply_group(format, run.raws[i], g, at);
+            if (NORM == GPU_WHOLE_ROW) sums[t].y += staged_totals[at].z;
+        }
+    }
+}
+
 void sweep(uint format, Pass p) {
     const bool floats = is_float(format);
-    const uint run = run_groups(format), chunk = chunk_groups(floats);
-    for (uint first = 0; first < p.n_groups; first += K_SLICES * run) {
-        const bool starts_chunk = first % chunk == 0;
-        const uint group = first + own_slice * run;
-        const Source from = find_source(p, min(group, p.n_groups - run));
-        if (starts_chunk) fetch_item(p, floats, first, thread);
-        const Row start = run > 1 ? find_block(format, from.row, from.group) : from.row;
-        Raw raws[RUN];
-        [[unroll]] for (uint i = 0; i < run; i++) raws[i] = fetch(format, start, run > 1 ? i : from.group);
-        if (starts_chunk) stage_chunk(p, floats, first);
-        if (group >= p.n_groups || !from.is_wanted) continue;
-        [[unroll]] for (uint i = 0; i < run; i++) {
-            const Group g = decode(format, raws[i], run > 1 ? i : from.group);
-            [[unroll]] for (uint t = 0; t < TOKENS; t++) {
-                if (!has_token(p, t)) continue;
-                const uint at = t * chunk + group % chunk + i;
-                sums[t].x += from.weight * multiply_group(format, raws[i], g, at);
-                if (NORM == GPU_WHOLE_ROW) sums[t].y += staged_totals[at].z;
-            }
+    const uint n = run_groups(format), chunk = chunk_groups(floats);
+    for (uint first = 0; first < p.n_groups; first += chunk) {
+        const Item inputs = fetch_item(p, floats, first, thread);
+        Run run = fetch_run(format, p, first);
+        stage_chunk(p, floats, first, inputs);
+        [[dont_unroll]] for (uint at = 0;;) {
+            if (run.from.is_wanted) multiply_run(format, p, run, at + own_slice * n);
+            at += K_SLICES * n;
+            if (at >= min(chunk, p.n_groups - first)) break;
+            run = fetch_run(format, p, first + at);
         }
     }
 }

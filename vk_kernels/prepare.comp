@@ -16,7 +16,7 @@ ARGUMENTS(gpu_prepare);
 shared float head_factors[NORM > GPU_WHOLE_ROW ? 1024 : 1];
 
 vec4 value(uint row, uint i) {
-    return weigh(fetch_input(row, i)) * (NORM > GPU_WHOLE_ROW ? head_factors[4 * i / NORM] : 1);
+    return weigh(fetch_input(row, i, 0)) * (NORM > GPU_WHOLE_ROW ? head_factors[4 * i / NORM] : 1);
 }
 
 // For an RMSNorm of the whole row: returns this thread's part of the sum of squares.

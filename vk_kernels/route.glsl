@@ -3,9 +3,12 @@
 
 layout(constant_id = GPU_ID_ROUTER) const uint N_EXPERTS = 1;
 layout(constant_id = GPU_ID_ROUTER + 1) const uint N_USED = 1;
-layout(constant_id = GPU_ID_ROUTER + 2) const uint HAS_SIGMOID = 0;
+layout(constant_id = GPU_ID_ROUTER + 2) const uint ROUTER_FLAGS = 0;
 layout(constant_id = GPU_ID_ROUTER + 3) const float SCORE_SCALE = 1;
 layout(constant_id = GPU_ID_ROUTER + 4) const float ROUTED_SCALE = 1;
+
+const bool HAS_SIGMOID = (ROUTER_FLAGS & GPU_HAS_SIGMOID) != 0;
+const bool HAS_CHOICE_BIAS = (ROUTER_FLAGS & GPU_HAS_CHOICE_BIAS) != 0;
 
 // Each lane has every gl_SubgroupSize-th expert. One that has been chosen has a rank of 0.
 shared uint ranks[MAX(N_EXPERTS, 1)];
@@ -15,7 +18,7 @@ gpu_choice find_choice(uint row, uint slot) { return Choices(router.choices).at[
 
 float find_score(uint row, uint expert) {
     float score = SCORE_SCALE * Floats(row_address(router.scores, row, router.stride)).at[expert];
-    return HAS_SIGMOID != 0 ? sigmoid(score) : score;
+    return HAS_SIGMOID ? sigmoid(score) : score;
 }
 
 // Returns the lane's ith expert. The last lanes may have one fewer than the first.
@@ -25,11 +28,16 @@ bool is_expert(uint e) { return N_EXPERTS % gl_SubgroupSize == 0 || e < N_EXPERT
 // Fills the first `n` entries of `chosen`. Of experts that tie, the first wins.
 void choose_experts(uint row, uint n) {
     const uint n_own = divide_up(N_EXPERTS, gl_SubgroupSize);
-    for (uint i = 0; i < n_own; i++) {
-        uint e = own_expert(i);
-        if (is_expert(e)) ranks[e] = max(rank_of(find_score(row, e) + (router.bias != 0 ? Floats(router.bias).at[e] : 0)), 1);
+    for (uint first = 0; first < n_own; first += 8) { // eight loads in flight
+        float scores[8];
+        [[unroll]] for (uint i = 0; i < 8; i++) {
+            const uint e = min(own_expert(first + i), N_EXPERTS - 1);
+            scores[i] = find_score(row, e) + (HAS_CHOICE_BIAS ? Floats(router.bias).at[e] : 0);
+        }
+        [[unroll]] for (uint i = 0; i < 8; i++)
+            if (own_expert(first + i) < N_EXPERTS) ranks[own_expert(first + i)] = max(rank_of(scores[i]), 1);
     }
-    for (uint slot = 0; slot < n; slot++) {
+    [[dont_unroll]] for (uint slot = 0; slot < n; slot++) {
         uint best = 0, expert = 0;
         for (uint i = 0; i < n_own; i++) {
             uint e = own_expert(i), rank = is_expert(e) ? ranks[e] : 0;
@@ -47,7 +55,7 @@ void choose_experts(uint row, uint n) {
 
 float unscaled_weight(uint row, uint slot) {
     float score = find_score(row, chosen[slot]);
-    return HAS_SIGMOID != 0 ? score : exp(score - find_score(row, chosen[0]));
+    return HAS_SIGMOID ? score : exp(score - find_score(row, chosen[0]));
 }
 
 // Writes out all of a row's chosen experts with their weights, and the dense branch's weight.

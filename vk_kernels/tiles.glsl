@@ -13,6 +13,7 @@ struct Operand {
 
 #ifdef MATRIX
 #define warp gl_SubgroupID
+#define warp_size gl_SubgroupSize
 #define Halves(use) coopmat<float16_t, gl_ScopeSubgroup, 16, 16, use>
 #define Fragment coopmat<float, gl_ScopeSubgroup, 16, 16, gl_MatrixUseAccumulator>
 
@@ -51,6 +52,7 @@ void multiply(uint first, uint n, Operand left, Operand right, uint depth, uint 
 #else
 // A thread has four neighbouring columns, in two rows of each fragment.
 #define warp (thread / 32)
+#define warp_size 32
 
 vec4 sums[DOWN][ACROSS][2];
 
@@ -91,7 +93,7 @@ void multiply(uint first, uint n, Operand left, Operand right, uint depth, uint 
 
 #define warp_row (warp / WARPS_ACROSS * DOWN * 16)
 
-bool warp_has_work() { return warp < WARPS_DOWN * WARPS_ACROSS; }
+bool warp_has_work() { return WARPS_DOWN * WARPS_ACROSS * warp_size == 128 || warp < WARPS_DOWN * WARPS_ACROSS; }
 
 void clear_column(uint j) {
     [[unroll]] for (uint i = 0; i < DOWN; i++) clear_fragment(i, j);

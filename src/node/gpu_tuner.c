@@ -43,9 +43,9 @@ static const tuner_choice tuner_choices[] = {
      false},
     {"subgroup size of a mat-vec", offsetof(gpu_tuning, matvec_subgroup), {8, 16, 32, 64}, false},
     {"workgroups of attention", offsetof(gpu_tuning, attention_workgroups), {64, 128, 256}, false},
-    {"tokens in a GEMM's tile", offsetof(gpu_tuning, gemm_tokens), {64, 128}, true},
+    {"tokens in a GEMM's tile", offsetof(gpu_tuning, gemm_tokens), {32, 64, 128}, true},
     {"tokens in an expert's tile", offsetof(gpu_tuning, expert_tokens), {32, 64}, true},
-    {"queries in attention's tile", offsetof(gpu_tuning, queries), {32, 64}, true},
+    {"queries in attention's tile", offsetof(gpu_tuning, queries), {16, 32, 64}, true},
 };
 
 static int32_t *tuner_field(gpu_tuning *tuning, const tuner_choice *choice) {

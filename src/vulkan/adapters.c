@@ -161,6 +161,18 @@ static uint64_t adapter_identify_driver(const VkPhysicalDeviceProperties *basic,
     return hash_checksum(id, first->driverUUID, sizeof first->driverUUID);
 }
 
+// On Intel the lanes of a subgroup share one thread's registers, so wide subgroups, long runs and
+// large tiles spill.
+static void adapter_suit_intel(driver_gpu *g, uint32_t narrowest) {
+    gpu_tuning *tuning = &g->adapter.tuning;
+    tuning->run = 2;
+    tuning->matvec_subgroup = (int32_t)narrowest;
+    if (g->adapter.has_matrix) return;
+    g->subgroup_size = narrowest;
+    tuning->gemm_tokens = tuning->expert_tokens = GPU_MIN_TILE;
+    tuning->queries = GPU_MIN_QUERIES;
+}
+
 static void adapter_describe(const driver *v, driver_gpu *g) {
     unsigned extensions = adapter_extensions(v, g->handle);
     VkPhysicalDeviceDrmPropertiesEXT drm = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRM_PROPERTIES_EXT,
@@ -196,13 +208,8 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
     g->adapter.id = hash_checksum(machine_host_id(""), first.deviceUUID, sizeof first.deviceUUID);
     g->adapter.driver_id = adapter_identify_driver(&all.properties, &first);
     adapter_check_features(v, g, extensions, g->subgroup_size ? 32 : third.maxSubgroupSize);
-
-    // On Intel the lanes of a subgroup share one thread's registers, so wide ones spill.
-    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size) {
-        g->adapter.tuning.run = 2;
-        g->adapter.tuning.matvec_subgroup = (int32_t)third.minSubgroupSize;
-        if (!g->adapter.has_matrix) g->subgroup_size = third.minSubgroupSize;
-    }
+    if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size)
+        adapter_suit_intel(g, third.minSubgroupSize);
     adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
     adapter_measure(v, g, extensions & HAS_BUDGET,
                     drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);

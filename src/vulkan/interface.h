@@ -58,6 +58,10 @@ GPU_CONSTANT(GPU_HAS_SINKS, 32);
 GPU_CONSTANT(GPU_IS_RING, 64);    // the cache is a sliding window's ring buffer
 GPU_CONSTANT(GPU_SEES_SPAN, 128); // attention within a span is not causal
 
+// Flags of a router, for id 24.
+GPU_CONSTANT(GPU_HAS_SIGMOID, 1);
+GPU_CONSTANT(GPU_HAS_CHOICE_BIAS, 2);
+
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
 GPU_CONSTANT(GPU_STORE, 0);    // y = the result
 GPU_CONSTANT(GPU_ADD, 1);      // y += the result

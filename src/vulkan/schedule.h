@@ -34,7 +34,7 @@ typedef struct gpu_variant {
     uint32_t cap; // the bits of a float
     uint32_t n_heads, n_kv_heads, head_dim, value_head_dim, window, n_selected, head_flags;
     uint32_t run, compact;
-    uint32_t n_experts, n_used, has_sigmoid;
+    uint32_t n_experts, n_used, router_flags;
     uint32_t score_scale, routed_scale; // the bits of floats
     uint32_t subgroup_size;             // not a constant, but a requirement; 0: the GPU's usual one
 } gpu_variant;

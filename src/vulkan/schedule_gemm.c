@@ -38,7 +38,7 @@ static gpu_dispatch gemm_begin(gpu_scheduler *s, const weight *w, const weight *
     v->cap = float_to_bits(op_cap(s->plan, s->op));
     if (up) v->activation = s->op->feed_forward->activation;
     v->outputs = is_narrow ? 64 : 128;
-    v->tokens = may_be_large && s->n_rows > 192 ? s->adapter->tuning.gemm_tokens : 64;
+    v->tokens = min_int(may_be_large && s->n_rows > 192 ? 128 : 64, s->adapter->tuning.gemm_tokens);
     if (is_narrow || s->n_rows <= 32) v->tokens = 32;
     d.count[0] = divide_up(w->n_out, (int)v->outputs / (up ? 2 : 1));
     d.count[1] = divide_up(s->n_rows, (int)v->tokens);

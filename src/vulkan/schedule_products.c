@@ -32,7 +32,8 @@ gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v) {
     const feed_forward *f = s->op->feed_forward;
     v->n_experts = f->n_experts;
     v->n_used = f->n_used;
-    v->has_sigmoid = f->has_sigmoid;
+    if (f->has_sigmoid) v->router_flags |= GPU_HAS_SIGMOID;
+    if (f->choice_bias) v->router_flags |= GPU_HAS_CHOICE_BIAS;
     v->score_scale = float_to_bits(f->score_scale);
     v->routed_scale = float_to_bits(f->routed_scale);
     return (gpu_route){.scores = schedule_reads(s, s->op->in[2]),
