@@ -7696,12 +7696,12 @@ typedef struct op {
     op_gate gate; // multiplies in[0] by this function of in[1]
     const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
-    bool adds; // the result is added to out[0] instead of replacing it
+    bool adds;         // the result is added to out[0] instead of replacing it
+    bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
     op_state state;
-    bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
 } op;
 
 typedef struct plan {
@@ -19624,8 +19624,8 @@ static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err)
     }
     gpu_recording *r = g->recordings;
     if (pass.n_rows <= GPU_FEW_ROWS) {
-        g->n_recorded = (g->n_recorded + 1) % (g->n_recordings - 1);
-        r = &g->recordings[1 + g->n_recorded];
+        g->n_recorded = g->n_recorded + 1 < g->n_recordings ? g->n_recorded + 1 : 1;
+        r = &g->recordings[g->n_recorded];
     }
     return record_pass(g, r, pass, err) ? r : NULL;
 }

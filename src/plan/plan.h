@@ -90,12 +90,12 @@ typedef struct op {
     op_gate gate; // multiplies in[0] by this function of in[1]
     const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
-    bool adds; // the result is added to out[0] instead of replacing it
+    bool adds;         // the result is added to out[0] instead of replacing it
+    bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
     op_state state;
-    bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
 } op;
 
 typedef struct plan {

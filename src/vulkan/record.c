@@ -176,8 +176,8 @@ static const gpu_recording *record_find(gpu *g, gpu_pass pass, infer_error *err)
     }
     gpu_recording *r = g->recordings;
     if (pass.n_rows <= GPU_FEW_ROWS) {
-        g->n_recorded = (g->n_recorded + 1) % (g->n_recordings - 1);
-        r = &g->recordings[1 + g->n_recorded];
+        g->n_recorded = g->n_recorded + 1 < g->n_recordings ? g->n_recorded + 1 : 1;
+        r = &g->recordings[g->n_recorded];
     }
     return record_pass(g, r, pass, err) ? r : NULL;
 }

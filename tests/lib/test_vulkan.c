@@ -13,6 +13,10 @@ static infer_model *on_gpu, *on_cpu;
 
 enum { LONG_CONTEXT = 4200 }; // a KV page holds 4,096 positions
 
+#define ROUTED_FIXTURES                                                                            \
+    " deepseek2 gemma4-routed glm-dsa gpt-oss llama-experts minimax-m2 qwen35moe qwen3moe "        \
+    "qwen3moe-mixed qwen3moe-mxfp4 qwen3next "
+
 // ---- Results
 
 static void judge_op(void *user, const char *name, double error, double tolerance) {
@@ -224,6 +228,36 @@ static void test_automatic_fit(void) {
     }
 }
 
+static bool has_experts_on_gpu(const infer_model *model) {
+    const infer_model_info *info = infer_model_describe(model);
+    for (int i = 0; i < info->n_blocks; i++)
+        if (!strcmp(info->blocks[i]->kind, "experts") && *info->blocks[i]->device == 'v')
+            return true;
+    return false;
+}
+
+// The limit is lowered until the CPU stores the experts of every layer.
+static void test_reference_on_a_small_gpu(const fixture *f) {
+    gpu_log log;
+    infer_model_options o = {.device = "vulkan",
+                             .n_ctx = f->n_tokens,
+                             .scope = INFER_LOAD_PLAN,
+                             .log = gpu_log_line,
+                             .user = &log};
+    for (bool has_experts = true; has_experts;) {
+        log = (gpu_log){0};
+        infer_model *model = model_open(f->path, o);
+        has_experts = has_experts_on_gpu(model);
+        if (has_experts) o.gpu_memory_limit = gpu_bytes(model) - 1;
+        infer_model_free(model);
+    }
+    CHECK(strstr(log.warnings, "keeps the experts"), "%s", log.warnings);
+    o.scope = INFER_LOAD_ALL;
+    infer_model *model = model_open(f->path, o);
+    check_reference(f, model);
+    infer_model_free(model);
+}
+
 static void test_refusals(void) {
     static const struct {
         infer_model_options options;
@@ -356,6 +390,8 @@ int main(void) {
     fixtures_run_some("logits", check_full() ? NULL : " llama-awkward qwen35moe ", test_reference);
     RUN(test_flags);
     RUN(test_automatic_fit);
+    fixtures_run_some("logits on a small GPU", check_full() ? ROUTED_FIXTURES : " gpt-oss ",
+                      test_reference_on_a_small_gpu);
     RUN(test_refusals);
     RUN(test_session_budget);
     RUN(test_worker_with_gpu);

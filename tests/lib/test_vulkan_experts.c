@@ -142,7 +142,7 @@ static const synthetic_shape many_experts = {
 // in a slot. Each chunk also brings its slabs.
 static void test_each_expert_crosses_once(void) {
     static const int n_slots[] = {32, 8};
-    const double expert_bytes = 3 * 512 * 64 / 32 * 18;
+    const double expert_bytes = 3.0 * 512 * (double)format_bytes(format_find(FORMAT_Q4_0), 64);
     double copied[2][2];
     for (int i = 0; i < 2; i++) {
         node_model *m = open_model(&many_experts, n_slots[i]);
