@@ -12,6 +12,7 @@
 # make fuzz       each tests/fuzz/fuzz_NAME.c under libFuzzer for FUZZ_SECONDS; FUZZ_TARGETS=NAME picks
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make infer.c    regenerate the single-file library from src/
+# make infer_chat.c   regenerate examples/chat/infer_chat.c from the files around it
 # make spirv      regenerate the shaders' SPIR-V from vk_kernels/; GLSLC names the compiler
 # make shader-table   what Mesa's drivers make of each shader; SHADERS='matvec Q4_K' gives details
 # make check-rdna the shaders on an emulated AMD GPU, which `make rdna` builds: see tests/rdna/README.md
@@ -30,7 +31,11 @@ LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS
 
 LAYERS = base os model tokenizer plan cpu vulkan node placement cluster state decode engine
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
-CLI = $(wildcard examples/*/*.c examples/*/*/*.c)
+CLI = $(filter-out %/infer_chat.c,$(wildcard examples/*/*.c examples/*/*/*.c))
+# Jinja's types have short names, such as `value` and `list`, so what uses them comes last.
+TEMPLATES = examples/chat/prompt/template.c $(sort $(wildcard examples/chat/jinja/*.c))
+CHAT = $(patsubst %,examples/common/%.c,util text json schema) $(filter-out $(TEMPLATES) %/infer_chat.c, \
+    $(foreach part,chat/reply chat/grammar chat/prompt chat,$(sort $(wildcard examples/$(part)/*.c)))) $(TEMPLATES)
 SUPPORT = $(wildcard tests/support/*.c)
 FUZZERS = $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 
@@ -49,12 +54,13 @@ TEST_PROGRAMS = $(wildcard tests/*/test_*.c tests/fuzz/*.c tests/bench/*.c)
 
 SMALL_EXAMPLES = $(BUILD)/hello $(BUILD)/two_nodes $(BUILD)/appliance
 
-all: $(BUILD)/infer $(SMALL_EXAMPLES)
+all: $(BUILD)/infer $(BUILD)/chat $(SMALL_EXAMPLES)
 
 # Examples see infer.h and each other, never src/.
 $(BUILD)/src/%.o: INCLUDES = -I. -Isrc
 $(BUILD)/examples/%.o: INCLUDES = -I. -Iexamples -D_GNU_SOURCE
 $(BUILD)/tests/%.o: INCLUDES = -I. -Isrc -Iexamples -Itests/support -D_GNU_SOURCE
+$(BUILD)/examples/chat.o: INCLUDES = -I. -Iexamples/chat
 $(BUILD)/examples/appliance.o: models/bundled.gguf
 
 # Instrumenting the SIMD kernels for libFuzzer takes clang minutes, so the fuzzers run the scalar ones.
@@ -77,6 +83,8 @@ $(BUILD)/%.a:
 
 $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
+$(BUILD)/chat: $(BUILD)/examples/chat.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
+	$(LINK)
 $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
 	$(LINK)
 $(foreach source,$(TEST_PROGRAMS),$(eval $(call program_of,$(source)): $(BUILD)/$(source:.c=.o)))
@@ -90,6 +98,7 @@ $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --w
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
 $(BUILD)/tests/test_hub $(BUILD)/tests/test_download: private LINK += -Xlinker --wrap=nanosleep
 $(BUILD)/tests/bench_stored_experts: private LINK += $(if $(VULKAN),-Xlinker --wrap=gpu_finish_pass)
+$(BUILD)/tests/test_chat: private LINK += $(patsubst %,-Xlinker --wrap=%,malloc calloc realloc)
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
 $(BUILD)/tests/bench_shares: private LINK += $(patsubst %,-Xlinker --wrap=%,kernels_find \
     pool_new_with_layout pool_run_steps pool_next pool_next_in_node)
@@ -104,10 +113,12 @@ $(BUILD)/tests/mpi_logits: $(BUILD)/tests/external/mpi_logits.o $(BUILD)/libsupp
 	$(LINK) $(shell mpicc --showme:link)
 
 # Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
+# Nothing unwinds the stack, so the tables for that are left out.
+SMALL = -ffunction-sections -fdata-sections -fno-asynchronous-unwind-tables -fno-unwind-tables
 STATIC = $(BUILD)/static-$(notdir $(firstword $(CC)))-$(shell $(CC) -dumpmachine)
 static:
 	@$(MAKE) $(STATIC)/infer $(STATIC_TESTS:%=$(STATIC)/tests/%) BUILD=$(STATIC) VULKAN=0 \
-	    CFLAGS='$(filter-out -g,$(CFLAGS)) -ffunction-sections -fdata-sections' \
+	    CFLAGS='$(filter-out -g,$(CFLAGS)) $(SMALL)' \
 	    LDFLAGS='$(LDFLAGS) -static -s -Wl,--gc-sections'
 	cp $(STATIC)/infer $(BUILD)/infer-static
 
@@ -141,9 +152,13 @@ ifneq ($(filter infer.c,$(MAKECMDGOALS)),)
 .PHONY: infer.c
 endif
 infer.c:
-	sh tools/amalgamate.sh $(LIBRARY) >$@.tmp && mv $@.tmp $@
+	sh tools/amalgamate.sh infer.c $(LIBRARY) >$@.tmp && mv $@.tmp $@
 print-infer.c:
-	@sh tools/amalgamate.sh $(LIBRARY)
+	@sh tools/amalgamate.sh infer.c $(LIBRARY)
+infer_chat.c:
+	sh tools/amalgamate.sh $@ $(CHAT) >$@.tmp && mv $@.tmp examples/chat/$@
+print-infer_chat.c:
+	@sh tools/amalgamate.sh infer_chat.c $(CHAT)
 
 spirv:
 	sh tools/make_spirv.sh >$@.tmp && mv $@.tmp vk_kernels/infer_spirv.inc
@@ -215,7 +230,7 @@ fuzzers:
 C_FILES = $(LIBRARY) $(CLI) $(wildcard examples/*.c tests/*/*.c)
 TIDY_NODES ?= 225000 # how far the analyser follows the paths of a function; this is its default
 TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-fno-caret-diagnostics -Xclang -analyzer-config -Xclang max-nodes=$(TIDY_NODES))
-TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -Itests/support -D_GNU_SOURCE
+TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -Iexamples/chat -Itests/support -D_GNU_SOURCE
 lint: lint-c lint-python
 # llama_logits.c needs llama.cpp's headers, so it is only checked for its format.
 lint-c: $(filter-out %/llama_logits.c,$(C_FILES:%=tidy/%))
@@ -233,5 +248,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c spirv shader-table rdna check-rdna clean
+.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c infer_chat.c print-infer_chat.c spirv shader-table rdna check-rdna clean
 -include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/examples/*/*/*.d)

@@ -22,6 +22,7 @@ enum {
 const cli_options flag_defaults = {
     .n_gpu_layers = -2,
     .n_predict = -1,
+    .reasoning_budget = -1,
     .n_draft = -1,
     .temperature = NAN,
     .top_k = NAN,
@@ -63,6 +64,10 @@ const flag flag_table[] = {
      AT(chat_template_kwargs)},
     {"-rea --reasoning", "auto|on|off", TEMPLATES, FLAG_CHOICE,
      "think before answering (auto: as the template has it)", AT(reasoning)},
+    {"--reasoning-budget", "N", REPLIES, FLAG_INT,
+     "most tokens of reasoning in a reply (-1: no limit)", RANGE(reasoning_budget, -1, INT_MAX)},
+    {"--reasoning-budget-message", "TEXT", REPLIES, FLAG_TEXT, "ends reasoning that has spent them",
+     AT(reasoning_budget_message)},
     {"--ids", NULL, FOR_TEMPLATE, FLAG_ON, "print the prompt's token ids", AT(ids)},
     {"--raw -no-cnv --no-conversation", NULL, FOR_RUN, FLAG_ON,
      "no template; control tokens in the text count", AT(raw)},

@@ -62,7 +62,8 @@ typedef struct cli_options {
 
     const char *prompt, *file, *system_prompt;
     const char *chat_template, *chat_template_file, *chat_template_kwargs, *reasoning;
-    int n_predict;
+    const char *reasoning_budget_message;
+    int n_predict, reasoning_budget;
     bool raw, ignore_eos;
 
     // temperature to repeat_last_n are NAN if not given, since the model's file may have defaults.

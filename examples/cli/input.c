@@ -2,6 +2,7 @@
 #include "cli/input.h"
 
 #include "cli/console.h"
+#include "common/disk.h"
 
 #include <stdlib.h>
 #include <string.h>

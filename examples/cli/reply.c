@@ -1,6 +1,7 @@
 // reply.c: loads the model for run and chat, and streams a reply.
 #include "cli/reply.h"
 
+#include "chat/prompt/sampling.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/sampling.h"
@@ -36,6 +37,7 @@ static bool open_sampler(replier *r, infer_error *error) {
     }
     s.biases = (const infer_logit_bias *)biases.data;
     s.n_biases = (int)(biases.size / sizeof *s.biases);
+    if (r->format.budget.is_set) budget_attach(&r->budget, &s);
     r->sampler = infer_sampler_new(r->model, &s, error);
     buffer_free(&biases);
     return r->sampler != NULL;
@@ -129,8 +131,13 @@ static bool stream_reply(replier *r, reply *outcome, infer_error *error) {
     const char *opening = r->format.opens_thought ? "<think>\n" : "";
     buffer pending = {0}; // a character that the reply's end cuts short is dropped
     double start = seconds_now();
-    bool ok = stream_text(&pending, opening, strlen(opening), error) &&
+    chat_request request = {.budget = r->format.budget};
+    bool ok = budget_open(&r->budget, &request, r->format.in_reasoning, &r->format.chat, r->model,
+                          error) &&
+              stream_text(&pending, opening, strlen(opening), error) &&
               (stream_tokens(r, &pending, outcome, error) || ended_early(outcome, error));
+    ok = ok && (!r->budget.is_out_of_memory || FAILURE_MEMORY(error));
+    budget_close(&r->budget);
     progress_end();
     outcome->reply_seconds = seconds_now() - start;
     buffer_free(&pending);

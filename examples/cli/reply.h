@@ -2,14 +2,16 @@
 #ifndef REPLY_H
 #define REPLY_H
 
+#include "chat/budget.h"
 #include "cli/format.h"
 
 typedef struct replier {
     const cli_options *options;
-    chat_format format; // zeroed with --raw
+    cli_format format; // zeroed with --raw
     infer_model *model;
     infer_session *session;
     infer_sampler *sampler;
+    budget_guard budget; // of the reply that is being written
     int n_ctx;
 } replier;
 

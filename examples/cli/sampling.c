@@ -1,11 +1,10 @@
 // sampling.c: takes each sampling option from its flag, the model's file or the default.
 #include "cli/sampling.h"
 
+#include "chat/prompt/sampling.h"
 #include "cli/console.h"
 
-#include <limits.h>
 #include <math.h>
-#include <stdio.h>
 
 bool sampling_check(const cli_options *options, const infer_model *model, infer_error *error) {
     int n_vocab = infer_model_describe(model)->n_vocab;
@@ -18,31 +17,23 @@ bool sampling_check(const cli_options *options, const infer_model *model, infer_
     return true;
 }
 
-// The flag if it was given, or else the file's value if it is in range, or else the default.
-static double setting(const infer_model *model, double given, const char *name, double fallback,
-                      double min, double max) {
-    if (!isnan(given)) return given;
-    char key[64];
-    snprintf(key, sizeof key, "general.sampling.%s", name);
-    double value = infer_model_number(model, key, fallback);
-    if (value >= min && value <= max) return value;
-    note("warning: the model's %s is %g, which is out of range; using %g", key, value, fallback);
-    return fallback;
-}
+static double flag_or(double given, double fallback) { return isnan(given) ? fallback : given; }
 
 infer_sampler_options sampling_options(const cli_options *options, const infer_model *model) {
     const cli_options *o = options;
+    infer_error ignored = {0};
+    infer_sampler_options own = sampling_of_model(model, &ignored);
+    if (ignored.code) note("warning: %s", ignored.message);
     return (infer_sampler_options){
-        .temperature = (float)setting(model, o->temperature, "temp", 0.8, 0, 1000),
-        .top_k = (int)setting(model, o->top_k, "top_k", 40, -1, INT_MAX),
-        .top_p = (float)setting(model, o->top_p, "top_p", 0.95, 0, 1),
-        .min_p = (float)setting(model, o->min_p, "min_p", 0.05, 0, 1),
-        .penalty_window = (int)setting(model, o->repeat_last_n, "penalty_last_n", 64, -1, INT_MAX),
+        .temperature = (float)flag_or(o->temperature, own.temperature),
+        .top_k = (int)flag_or(o->top_k, own.top_k),
+        .top_p = (float)flag_or(o->top_p, own.top_p),
+        .min_p = (float)flag_or(o->min_p, own.min_p),
+        .penalty_window = (int)flag_or(o->repeat_last_n, own.penalty_window),
         .seed = o->has_seed ? o->seed : random_bits() >> 33, // short enough to type again
         .biases = (const infer_logit_bias *)o->biases.data,
         .n_biases = (int)(o->biases.size / sizeof(infer_logit_bias)),
-        .repeat_penalty =
-            (float)setting(model, o->repeat_penalty, "penalty_repeat", 1, 0.001, 1000),
+        .repeat_penalty = (float)flag_or(o->repeat_penalty, own.repeat_penalty),
         .presence_penalty = (float)o->presence_penalty,
         .frequency_penalty = (float)o->frequency_penalty,
     };

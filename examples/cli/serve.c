@@ -8,6 +8,7 @@
 #include "common/disk.h"
 #include "server/http_reader.h"
 #include "server/server.h"
+#include "server/setup.h"
 
 #include <malloc.h>
 #include <string.h>
@@ -20,7 +21,7 @@ static void stop(void) {
 }
 
 // Checks the flags against the vocabulary, so that mistakes show before the weights load.
-static bool check_setup(chat_format *format, const cli_options *options, infer_error *error) {
+static bool check_setup(cli_format *format, const cli_options *options, infer_error *error) {
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
     bool ok = vocabulary && format_open(format, options, vocabulary, error) &&
               format_check(format, vocabulary, error) && sampling_check(options, vocabulary, error);
@@ -45,26 +46,31 @@ static void announce(const server *s, const service *offered, const server_limit
     if (limits->body_bytes < HTTP_MAX_BODY)
         note("to fit the memory, a request may have %s", size_text(limits->body_bytes).text);
     note("%d request%s at once, each with a context of %d; replies are parsed as %s",
-         info->n_sessions, info->n_sessions == 1 ? "" : "s", info->n_ctx, server_dialect(s));
+         info->n_sessions, info->n_sessions == 1 ? "" : "s", info->n_ctx,
+         dialect_name(offered->format->dialect));
     if (server_is_exposed(s))
         note("warning: anyone who can reach %s may use the model; see --api-key",
              server_address(s));
+    note("for the commands that start " SETUP_AGENTS " on it: curl http://%s/setup",
+         server_address(s));
     note("listening on http://%s", server_address(s));
 }
 
-static bool serve(server *s, infer_model *model, const chat_format *format,
+static bool serve(server *s, infer_model *model, const cli_format *format,
                   const cli_options *options, const server_limits *limits, infer_error *error) {
     service offered = {
         .model = model,
         .name = model_name(options),
-        .parsed = format->parsed,
-        .source = format->source.data,
-        .kwargs = format->kwargs,
-        .thinking = format->thinking,
-        .sampling = sampling_options(options, model),
-        .has_seed = options->has_seed,
-        .ignores_stop_tokens = options->ignore_eos,
-        .max_tokens = options->n_predict,
+        .format = &format->chat,
+        .defaults =
+            {
+                .sampling = sampling_options(options, model),
+                .has_seed = options->has_seed,
+                .ignores_stop_tokens = options->ignore_eos,
+                .max_tokens = options->n_predict,
+                .thinking = format->thinking,
+                .budget = format->budget,
+            },
         .max_queue = options->max_queue,
         .saves_prompts = options->cache_dir != NULL,
         .cache_folder = options->cache_dir,
@@ -81,7 +87,7 @@ bool command_serve(const cli_options *options, infer_error *error) {
     mallopt(M_MMAP_THRESHOLD, 128 << 10);
 #endif
     buffer keys = {0};
-    chat_format format = {0};
+    cli_format format = {0};
     bool ok = api_keys_read(&keys, options, error) && check_setup(&format, options, error);
     server_options wanted = {
         .host = options->host,

@@ -16,9 +16,9 @@ static json *read_request(const char *path, infer_error *error) {
     return request;
 }
 
-static bool print_prompt(const chat_format *f, const infer_model *model, const json *body,
+static bool print_prompt(const cli_format *f, const infer_model *model, const json *body,
                          bool as_ids, infer_error *error) {
-    chat_request request = {
+    template_input request = {
         .messages = json_get(body, "messages"),
         .tools = json_get(body, "tools"),
         .default_kwargs = f->kwargs,
@@ -28,7 +28,7 @@ static bool print_prompt(const chat_format *f, const infer_model *model, const j
     };
     chat_prompt prompt = {0};
     token_list tokens = {0};
-    bool ok = chat_render(&prompt, f->parsed, model, &request, error) &&
+    bool ok = chat_render(&prompt, f->chat.parsed, model, &request, error) &&
               (!as_ids || chat_tokenize(&tokens, &prompt, 0, model, error));
     if (ok && !as_ids) fwrite(prompt.text.data, 1, prompt.text.size, stdout);
     for (int i = 0; i < tokens.count; i++)
@@ -42,7 +42,7 @@ bool command_template(const cli_options *options, infer_error *error) {
     infer_model *model =
         options->model ? load_model(options, INFER_LOAD_VOCABULARY, 0, error) : NULL;
     if (options->model && !model) return false;
-    chat_format f;
+    cli_format f;
     json *body = format_open(&f, options, model, error) ? read_request(options->file, error) : NULL;
     bool ok = body && print_prompt(&f, model, body, options->ids, error);
     json_free(body);

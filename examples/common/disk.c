@@ -1,7 +1,7 @@
 // disk.c: paths, folders and files that appear whole or not at all.
 #include "common/disk.h"
 
-#include "common/util.h"
+#include "common/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -138,4 +138,55 @@ bool disk_write_text(const char *path, const char *text, infer_error *error) {
               disk_atomic_commit(&file, error);
     disk_atomic_close(&file);
     return ok;
+}
+
+// ---- Reading and writing whole files
+
+bool buffer_read(buffer *b, int fd, const char *name, size_t limit, infer_error *error) {
+    for (size_t total = 0;;) {
+        char chunk[1 << 14];
+        ssize_t size = read(fd, chunk, sizeof chunk);
+        if (size < 0 && errno == EINTR) continue;
+        if (size < 0) return FAILURE_ERRNO(error, "cannot read %s", name);
+        total += (size_t)size;
+        if (total > limit)
+            return FAILURE(error, INFER_ERROR_FORMAT, "%s is over %zu bytes long", name, limit);
+        buffer_add(b, chunk, (size_t)size);
+        if (b->failed) return FAILURE_MEMORY(error);
+        if (size == 0) return true;
+    }
+}
+
+bool buffer_read_file(buffer *b, const char *path, size_t limit, infer_error *error) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return FAILURE_ERRNO(error, "cannot open %s", path);
+    bool ok = buffer_read(b, fd, path, limit, error);
+    close(fd);
+    return ok;
+}
+
+bool write_fully(int fd, const void *data, size_t size) {
+    for (const char *next = data; size;) {
+        ssize_t written = write(fd, next, size);
+        if (written < 0 && errno == EINTR) continue;
+        if (written < 0) return false;
+        next += written;
+        size -= (size_t)written;
+    }
+    return true;
+}
+
+bool text_read_file(buffer *text, const char *path, size_t limit, infer_error *error) {
+    return buffer_read_file(text, path, limit, error) && text_decode(text, path, TEXT_PROSE, error);
+}
+
+json *json_parse_file(const char *path, infer_error *error) {
+    buffer text = {0};
+    json *root = NULL;
+    if (text_read_file(&text, path, JSON_MAX_BYTES, error)) {
+        root = json_parse(text.data, text.size, error);
+        if (!root) failure_prefix(error, path);
+    }
+    buffer_free(&text);
+    return root;
 }

@@ -2,7 +2,7 @@
 #ifndef DISK_H
 #define DISK_H
 
-#include "infer.h"
+#include "common/json.h"
 
 typedef struct disk_path {
     char text[4096];
@@ -44,5 +44,17 @@ void disk_atomic_close(disk_atomic *file);
 
 // Writes a small file atomically.
 bool disk_write_text(const char *path, const char *text, infer_error *error);
+
+// Appends all that is left of a file or pipe, and fails if that is more than `limit` bytes.
+// `name` is for messages.
+bool buffer_read(buffer *b, int fd, const char *name, size_t limit, infer_error *error);
+bool buffer_read_file(buffer *b, const char *path, size_t limit, infer_error *error);
+
+// Reads a file of at most `limit` bytes into an empty buffer, and decodes it as TEXT_PROSE.
+bool text_read_file(buffer *text, const char *path, size_t limit, infer_error *error);
+json *json_parse_file(const char *path, infer_error *error);
+
+// Like write(2), but repeats until every byte is written. Sets errno on failure.
+bool write_fully(int fd, const void *data, size_t size);
 
 #endif

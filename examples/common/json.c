@@ -6,59 +6,61 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct document {
+typedef struct json_document {
+    const heap_hooks *heap;
     char *strings;
     json values[];
-} document;
+} json_document;
 
-typedef struct parser {
+typedef struct json_parser {
+    const heap_hooks *heap;
     const char *at, *end;
     // The next free byte of the string block. Strings are never longer than the text that they came
     // from, so the block cannot overflow.
     char *out;
-    document *document;
+    json_document *document;
     uint32_t n_values, capacity;
     const char *fault; // why parsing failed; NULL after a failure means out of memory
-} parser;
+} json_parser;
 
-static bool refuse(parser *p, const char *fault) {
+static bool refuse(json_parser *p, const char *fault) {
     p->fault = fault;
     return false;
 }
 
-static int peek(const parser *p) { return p->at < p->end ? (unsigned char)*p->at : -1; }
+static int peek(const json_parser *p) { return p->at < p->end ? (unsigned char)*p->at : -1; }
 
-static bool take(parser *p, char c) {
+static bool take(json_parser *p, char c) {
     if (peek(p) != c) return false;
     p->at++;
     return true;
 }
 
-static bool take_word(parser *p, const char *word) {
+static bool take_word(json_parser *p, const char *word) {
     size_t size = strlen(word);
     if ((size_t)(p->end - p->at) < size || memcmp(p->at, word, size) != 0) return false;
     p->at += size;
     return true;
 }
 
-static bool take_digits(parser *p) {
+static bool take_digits(json_parser *p) {
     const char *start = p->at;
     while (peek(p) >= '0' && peek(p) <= '9') p->at++;
     return p->at > start;
 }
 
-static void skip_space(parser *p) {
+static void skip_blanks(json_parser *p) {
     while (take(p, ' ') || take(p, '\n') || take(p, '\r') || take(p, '\t')) continue;
 }
 
-static void copy_since(parser *p, const char *start) {
+static void copy_since(json_parser *p, const char *start) {
     memcpy(p->out, start, (size_t)(p->at - start));
     p->out += p->at - start;
 }
 
 // ---- Strings and numbers
 
-static bool take_code_unit(parser *p, uint32_t *unit) {
+static bool take_code_unit(json_parser *p, uint32_t *unit) {
     *unit = 0;
     for (int i = 0; i < 4; i++, p->at++) {
         int c = peek(p), letter = c | 0x20;
@@ -69,7 +71,7 @@ static bool take_code_unit(parser *p, uint32_t *unit) {
     return true;
 }
 
-static bool parse_escape(parser *p) {
+static bool parse_escape(json_parser *p) {
     static const char names[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     for (int i = 0; names[i]; i++) {
         if (!take(p, names[i])) continue;
@@ -89,7 +91,7 @@ static bool parse_escape(parser *p) {
     return true;
 }
 
-static bool parse_multibyte(parser *p) {
+static bool parse_multibyte(json_parser *p) {
     const char *start = p->at;
     while (peek(p) >= 0x80) p->at++;
     size_t size = (size_t)(p->at - start), n_valid = utf8_valid_size(start, size);
@@ -99,7 +101,7 @@ static bool parse_multibyte(parser *p) {
 }
 
 // Parses a string whose opening quote has been taken.
-static bool parse_string(parser *p, const char **text, uint32_t *size) {
+static bool parse_string(json_parser *p, const char **text, uint32_t *size) {
     *text = p->out;
     while (!take(p, '"')) {
         if (peek(p) < 0) return refuse(p, "expected a closing quote");
@@ -117,7 +119,7 @@ static bool parse_string(parser *p, const char **text, uint32_t *size) {
     return true;
 }
 
-static bool parse_number(parser *p, json *value) {
+static bool parse_number(json_parser *p, json *value) {
     const char *start = p->at;
     take(p, '-');
     if (!take(p, '0') && !take_digits(p)) return refuse(p, "expected a value");
@@ -135,37 +137,39 @@ static bool parse_number(parser *p, json *value) {
 
 // ---- Values. The array moves as it grows, so containers hold on to indexes.
 
-static bool parse_value(parser *p, bool is_member, int depth);
+static bool parse_value(json_parser *p, bool is_member, int depth);
 
-static bool parse_items(parser *p, uint32_t parent, bool is_object, int depth) {
+static bool parse_members(json_parser *p, uint32_t parent, bool is_object, int depth) {
     if (depth == JSON_MAX_DEPTH) return refuse(p, "nested too deeply");
     char closer = is_object ? '}' : ']';
-    skip_space(p);
+    skip_blanks(p);
     if (take(p, closer)) return true;
     for (;;) {
         uint32_t item = p->n_values;
         if (!parse_value(p, is_object, depth + 1)) return false;
         p->document->values[parent].size++;
-        skip_space(p);
+        skip_blanks(p);
         if (take(p, closer)) return true;
         if (!take(p, ',')) return refuse(p, is_object ? "expected , or }" : "expected , or ]");
         p->document->values[item].skip = p->n_values - item;
     }
 }
 
-static bool parse_key(parser *p, json *value) {
-    skip_space(p);
+static bool parse_key(json_parser *p, json *value) {
+    skip_blanks(p);
     if (!take(p, '"')) return refuse(p, "expected a key in double quotes");
     if (!parse_string(p, &value->key, &value->key_size)) return false;
-    skip_space(p);
+    skip_blanks(p);
     return take(p, ':') || refuse(p, "expected :");
 }
 
-static json *add_value(parser *p) {
+static json *add_value(json_parser *p) {
     if (p->n_values == p->capacity) {
         p->capacity = p->capacity ? 2 * p->capacity : 16;
         if ((uint64_t)p->capacity * sizeof(json) > SIZE_MAX / 2) return NULL;
-        document *grown = realloc(p->document, sizeof *grown + p->capacity * sizeof(json));
+        size_t used = p->document ? sizeof(json_document) + p->n_values * sizeof(json) : 0;
+        json_document *grown =
+            heap_resize(p->heap, p->document, used, sizeof *grown + p->capacity * sizeof(json));
         if (!grown) return NULL;
         p->document = grown;
     }
@@ -175,7 +179,7 @@ static json *add_value(parser *p) {
 }
 
 // Takes a value's opening character or its keyword. Anything else is left for parse_number.
-static json_type take_value_start(parser *p) {
+static json_type take_value_start(json_parser *p) {
     if (take(p, '"')) return JSON_STRING;
     if (take(p, '[')) return JSON_ARRAY;
     if (take(p, '{')) return JSON_OBJECT;
@@ -185,22 +189,22 @@ static json_type take_value_start(parser *p) {
     return JSON_NUMBER;
 }
 
-static bool parse_value(parser *p, bool is_member, int depth) {
+static bool parse_value(json_parser *p, bool is_member, int depth) {
     json *value = add_value(p);
     if (!value || (is_member && !parse_key(p, value))) return false;
-    skip_space(p);
+    skip_blanks(p);
     value->type = take_value_start(p);
     switch (value->type) {
     case JSON_STRING: return parse_string(p, &value->text, &value->size);
     case JSON_NUMBER: return parse_number(p, value);
     case JSON_ARRAY:
-    case JSON_OBJECT: return parse_items(p, p->n_values - 1, value->type == JSON_OBJECT, depth);
+    case JSON_OBJECT: return parse_members(p, p->n_values - 1, value->type == JSON_OBJECT, depth);
     default: return true;
     }
 }
 
 // Columns count characters, as editors do.
-static void report_fault(const parser *p, const char *start, infer_error *error) {
+static void report_fault(const json_parser *p, const char *start, infer_error *error) {
     size_t line = 1, column = 1;
     for (const char *c = start; c < p->at; c++) {
         if (*c == '\n') {
@@ -214,16 +218,17 @@ static void report_fault(const parser *p, const char *start, infer_error *error)
                 p->at == p->end ? ", but the text ends" : "");
 }
 
-json *json_parse(const char *text, size_t size, infer_error *error) {
+json *json_parse_in(const heap_hooks *heap, const char *text, size_t size, infer_error *error) {
     if (size > JSON_MAX_BYTES) {
         failure_set(error, INFER_ERROR_FORMAT, "the JSON is over %d bytes long", JSON_MAX_BYTES);
         return NULL;
     }
     const char *start = text + bom_size(text, size);
-    char *strings = malloc(size + 1);
-    parser p = {.at = start, .end = text + size, .out = strings};
+    char *strings = heap_allocate(heap, size + 1);
+    json_parser p = {.heap = heap, .at = start, .end = text + size, .out = strings};
     if (strings && parse_value(&p, false, 0)) {
-        skip_space(&p);
+        skip_blanks(&p);
+        p.document->heap = heap;
         p.document->strings = strings;
         if (p.at == p.end) return p.document->values;
         p.fault = "more text after the value";
@@ -232,27 +237,30 @@ json *json_parse(const char *text, size_t size, infer_error *error) {
         report_fault(&p, start, error);
     else
         failure_set(error, INFER_ERROR_MEMORY, "out of memory");
-    free(p.document);
-    free(strings);
+    heap_free(heap, p.document);
+    heap_free(heap, strings);
     return NULL;
 }
 
-json *json_parse_file(const char *path, infer_error *error) {
-    buffer text = {0};
+json *json_parse(const char *text, size_t size, infer_error *error) {
+    return json_parse_in(NULL, text, size, error);
+}
+
+json *json_parse_buffer(buffer *text, infer_error *error) {
     json *root = NULL;
-    if (text_read_file(&text, path, JSON_MAX_BYTES, error)) {
-        root = json_parse(text.data, text.size, error);
-        if (!root) failure_prefix(error, path);
-    }
-    buffer_free(&text);
+    if (text->failed)
+        failure_set(error, INFER_ERROR_MEMORY, "out of memory");
+    else
+        root = json_parse_in(text->heap, text->data, text->size, error);
+    buffer_free(text);
     return root;
 }
 
 void json_free(json *root) {
     if (!root) return;
-    document *owner = (document *)((char *)root - offsetof(document, values));
-    free(owner->strings);
-    free(owner);
+    json_document *owner = (json_document *)((char *)root - offsetof(json_document, values));
+    heap_free(owner->heap, owner->strings);
+    heap_free(owner->heap, owner);
 }
 
 // ---- Reading
@@ -273,6 +281,11 @@ const json *json_get(const json *object, const char *key) {
     for (const json *member = json_first(object); member; member = json_next(member))
         if (member->key_size == size && memcmp(member->key, key, size) == 0) found = member;
     return found;
+}
+
+const json *json_field(const json *object, const char *key) {
+    const json *found = json_get(object, key);
+    return json_is(found, JSON_NULL) ? NULL : found;
 }
 
 bool json_equals(const json *value, const char *string) {
@@ -312,6 +325,15 @@ void json_write_string(buffer *out, const char *text, size_t size) {
         if (at < size) buffer_format(out, text[at] < ' ' ? "\\u%04x" : "\\%c", text[at]);
     }
     buffer_add_string(out, "\"");
+}
+
+void json_write_after(buffer *out, const char *before, const json *value) {
+    buffer_add_string(out, before);
+    json_write(out, value);
+}
+
+void json_write_comma(buffer *out) {
+    if (out->size && !strchr("{[", out->data[out->size - 1])) buffer_add_string(out, ",");
 }
 
 void json_write_items(buffer *out, const json *container) {

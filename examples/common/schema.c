@@ -17,6 +17,10 @@ const json *tool_parameters(const json *tool) {
     return json_get(json_get(tool, "function"), "parameters");
 }
 
+bool tool_is_strict(const json *tool) {
+    return json_bool(json_get(json_get(tool, "function"), "strict"), false);
+}
+
 const json *tool_find(const json *tools, const char *name, size_t size) {
     for (const json *tool = json_first(tools); tool; tool = json_next(tool)) {
         const json *own = tool_name(tool);
@@ -161,16 +165,20 @@ bool schema_requires(const json *root, const char *key) {
 // ---- Checking
 
 #define COUNTING "minItems maxItems minLength maxLength"
-#define LIMITING SHAPING " " COUNTING " required additionalProperties"
+#define BOUNDING "minimum maximum exclusiveMinimum exclusiveMaximum"
+#define LIMITING SHAPING " " COUNTING " " BOUNDING " pattern required additionalProperties"
 #define UNENFORCED                                                                                 \
-    "pattern minimum maximum exclusiveMinimum exclusiveMaximum multipleOf not if contains "        \
-    "uniqueItems minProperties maxProperties patternProperties propertyNames dependencies "        \
-    "dependentRequired dependentSchemas unevaluatedItems unevaluatedProperties additionalItems "   \
-    "$dynamicRef $recursiveRef"
+    "multipleOf not if contains uniqueItems minProperties maxProperties patternProperties "        \
+    "propertyNames dependencies dependentRequired dependentSchemas unevaluatedItems "              \
+    "unevaluatedProperties additionalItems $dynamicRef $recursiveRef"
 
 static bool is_well_formed(const json *keyword) {
     const char *key = keyword->key;
     if (is_listed(key, COUNTING)) return json_natural(keyword) >= 0;
+    if (is_listed(key, "minimum maximum")) return keyword->type == JSON_NUMBER;
+    // Draft 4 made a bound exclusive with a boolean.
+    if (is_listed(key, BOUNDING)) return keyword->type > JSON_NULL && keyword->type <= JSON_NUMBER;
+    if (is_listed(key, "pattern")) return keyword->type == JSON_STRING;
     if (is_listed(key, "properties")) return keyword->type == JSON_OBJECT;
     if (is_listed(key, "anyOf oneOf allOf enum prefixItems")) return keyword->type == JSON_ARRAY;
     bool is_type = is_listed(key, "type");
@@ -263,39 +271,39 @@ typedef struct part_list {
     int count;
 } part_list;
 
-static void add_part(part_list *list, const json *part) {
+static void list_part(part_list *list, const json *part) {
     if (!part || list->count > MAX_PARTS) return;
     for (int i = 0; i < list->count; i++)
         if (list->parts[i] == part) return;
     list->parts[list->count++] = part;
 }
 
-static void add_parts(part_list *list, const json *root, const json *schema) {
+static void list_parts(part_list *list, const json *root, const json *schema) {
     static const char *const lists[] = {"properties", "prefixItems", "anyOf", "oneOf", "allOf"};
     for (size_t i = 0; i < LENGTH_OF(lists); i++)
         for (const json *part = json_first(json_get(schema, lists[i])); part;
              part = json_next(part))
-            add_part(list, part);
-    add_part(list, json_get(schema, "items"));
-    add_part(list, json_get(schema, "additionalProperties"));
-    add_part(list, follow_reference(root, json_get(schema, "$ref")));
+            list_part(list, part);
+    list_part(list, json_get(schema, "items"));
+    list_part(list, json_get(schema, "additionalProperties"));
+    list_part(list, follow_reference(root, json_get(schema, "$ref")));
 }
 
-bool schema_check(const json *root, bool is_strict, infer_error *error) {
+bool schema_check(const json *root, bool is_strict, const heap_hooks *heap, infer_error *error) {
     if (is_strict && json_is(root, JSON_FALSE))
         return BAD_REQUEST(error, "no value fits the schema");
-    part_list *list = malloc(sizeof *list);
+    part_list *list = heap_allocate(heap, sizeof *list);
     if (!list) return FAILURE_MEMORY(error);
     list->count = 0;
-    add_part(list, root);
+    list_part(list, root);
     bool ok = true;
     for (int i = 0; ok && i < list->count; i++) {
         const json *part = list->parts[i];
         ok = check_sizes(part, error) && (!is_strict || check_strictly(root, part, error));
-        if (ok) add_parts(list, root, part);
+        if (ok) list_parts(list, root, part);
         if (list->count > MAX_PARTS)
             ok = BAD_REQUEST(error, "the schema has over %d parts", MAX_PARTS);
     }
-    free(list);
+    heap_free(heap, list);
     return ok;
 }

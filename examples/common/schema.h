@@ -18,29 +18,31 @@ enum {
 
 enum { N_TYPES = 7, SCHEMA_MAX_KEYS = 1024 };
 
-unsigned schema_type_of(const json *value);
+CHAT_PRIVATE unsigned schema_type_of(const json *value);
 
 // The types that a schema allows, if enum, const and branches are not heeded.
-unsigned schema_own_types(const json *schema);
+CHAT_PRIVATE unsigned schema_own_types(const json *schema);
 
 // The types that an object's member may have; all of them if the schema does not say.
-unsigned schema_member_types(const json *root, const char *key);
+CHAT_PRIVATE unsigned schema_member_types(const json *root, const char *key);
 
 // Whether an object's schema names the key or allows others, as one without properties does.
-bool schema_has_member(const json *root, const char *key);
-bool schema_requires(const json *root, const char *key);
+CHAT_PRIVATE bool schema_has_member(const json *root, const char *key);
+CHAT_PRIVATE bool schema_requires(const json *root, const char *key);
 
 // The schemas that this one stands for, by $ref, anyOf, oneOf or allOf. One with properties, items
 // or values of its own has none.
-const json *schema_first_branch(const json *root, const json *schema);
-const json *schema_next_branch(const json *schema, const json *branch);
+CHAT_PRIVATE const json *schema_first_branch(const json *root, const json *schema);
+CHAT_PRIVATE const json *schema_next_branch(const json *schema, const json *branch);
 
 // Fails if the schema is too large, or with `is_strict` if the grammar cannot enforce all of it.
-bool schema_check(const json *root, bool is_strict, infer_error *error);
+CHAT_PRIVATE bool schema_check(const json *root, bool is_strict, const heap_hooks *heap,
+                               infer_error *error);
 
 // Of an item of a list of tools; NULL if it is not a function.
-const json *tool_name(const json *tool);
-const json *tool_parameters(const json *tool);
-const json *tool_find(const json *tools, const char *name, size_t size);
+CHAT_PRIVATE const json *tool_name(const json *tool);
+CHAT_PRIVATE const json *tool_parameters(const json *tool);
+CHAT_PRIVATE bool tool_is_strict(const json *tool);
+CHAT_PRIVATE const json *tool_find(const json *tools, const char *name, size_t size);
 
 #endif

@@ -81,7 +81,7 @@ static void add_utf8(buffer *text, uint32_t code) {
 static bool convert_utf16(buffer *text, const char *name, infer_error *error) {
     const unsigned char *bytes = (const unsigned char *)text->data;
     size_t high = bytes[0] == 0xff ? 1 : 0; // where each unit has its high byte
-    buffer converted = {0};
+    buffer converted = {.heap = text->heap};
     buffer_add(&converted, "", 0);
     uint32_t lead = 0; // the first half of a surrogate pair
     bool valid = text->size % 2 == 0;
@@ -128,8 +128,4 @@ bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *er
     text->data[size] = '\0';
 
     return mode == TEXT_EXACT || text_check(text, name, error);
-}
-
-bool text_read_file(buffer *text, const char *path, size_t limit, infer_error *error) {
-    return buffer_read_file(text, path, limit, error) && text_decode(text, path, TEXT_PROSE, error);
 }

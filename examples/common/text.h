@@ -11,24 +11,21 @@ typedef enum text_mode {
 
 // Converts a file's bytes to UTF-8 in place: drops a byte order mark, and converts UTF-16 that has
 // one. `name` is for messages.
-bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *error);
+CHAT_PRIVATE bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *error);
 
 // Fails, naming the line, if decoded text has a NUL or is not UTF-8.
-bool text_check(const buffer *text, const char *name, infer_error *error);
-
-// Reads a file of at most `limit` bytes into an empty buffer, as TEXT_PROSE.
-bool text_read_file(buffer *text, const char *path, size_t limit, infer_error *error);
+CHAT_PRIVATE bool text_check(const buffer *text, const char *name, infer_error *error);
 
 // Writes a character of up to four bytes, and returns its size.
-size_t utf8_encode(uint32_t code, char *bytes);
+CHAT_PRIVATE size_t utf8_encode(uint32_t code, char *bytes);
 
 // The size of `text` without a character that is cut short at its end.
-size_t utf8_whole_size(const char *text, size_t size);
+CHAT_PRIVATE size_t utf8_whole_size(const char *text, size_t size);
 
 // The size of the longest prefix of `text` that is valid UTF-8.
-size_t utf8_valid_size(const char *text, size_t size);
+CHAT_PRIVATE size_t utf8_valid_size(const char *text, size_t size);
 
 // Appends any bytes as valid UTF-8, with U+FFFD for each broken character.
-void utf8_add_valid(buffer *out, const char *text, size_t size);
+CHAT_PRIVATE void utf8_add_valid(buffer *out, const char *text, size_t size);
 
 #endif

@@ -1,15 +1,13 @@
-// util.c: errors, strings, a growing buffer and whole files.
+// util.c: errors, strings, memory and a growing buffer.
 #include "common/util.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <time.h>
-#include <unistd.h>
 
 void failure_set(infer_error *error, infer_status code, const char *pattern, ...) {
     if (!error) return;
@@ -47,6 +45,33 @@ bool string_ends(const char *string, const char *suffix) {
     return size >= suffix_size && strcmp(string + size - suffix_size, suffix) == 0;
 }
 
+void *heap_allocate(const heap_hooks *heap, size_t size) {
+    return heap ? heap->allocate(heap->user, size) : malloc(size);
+}
+
+void *heap_zeroed(const heap_hooks *heap, size_t count, size_t size) {
+    if (!heap) return calloc(count, size);
+    size_t bytes;
+    void *memory = __builtin_mul_overflow(count, size, &bytes) ? NULL : heap_allocate(heap, bytes);
+    return memory ? memset(memory, 0, bytes) : NULL;
+}
+
+void *heap_resize(const heap_hooks *heap, void *memory, size_t n_kept, size_t size) {
+    if (!heap) return realloc(memory, size);
+    void *moved = heap_allocate(heap, size);
+    if (!moved || !memory) return moved;
+    memcpy(moved, memory, n_kept);
+    heap_free(heap, memory);
+    return moved;
+}
+
+void heap_free(const heap_hooks *heap, void *memory) {
+    if (!heap)
+        free(memory);
+    else if (memory)
+        heap->release(heap->user, memory);
+}
+
 // Makes room for `size` more bytes and a NUL.
 static bool buffer_reserve(buffer *b, size_t size) {
     if (size > SIZE_MAX / 4 - b->size) b->failed = true;
@@ -54,7 +79,7 @@ static bool buffer_reserve(buffer *b, size_t size) {
     size_t needed = b->size + size + 1;
     if (b->data && needed <= b->capacity) return true;
     size_t capacity = needed > 2 * b->capacity ? needed : 2 * b->capacity;
-    char *data = realloc(b->data, capacity);
+    char *data = heap_resize(b->heap, b->data, b->size, capacity);
     b->failed = !data;
     if (b->failed) return false;
     b->data = data;
@@ -99,46 +124,12 @@ char *string_format(const char *pattern, ...) {
 }
 
 void buffer_free(buffer *b) {
-    free(b->data);
-    *b = (buffer){0};
-}
-
-bool buffer_read(buffer *b, int fd, const char *name, size_t limit, infer_error *error) {
-    for (size_t total = 0;;) {
-        char chunk[1 << 14];
-        ssize_t size = read(fd, chunk, sizeof chunk);
-        if (size < 0 && errno == EINTR) continue;
-        if (size < 0) return FAILURE_ERRNO(error, "cannot read %s", name);
-        total += (size_t)size;
-        if (total > limit)
-            return FAILURE(error, INFER_ERROR_FORMAT, "%s is over %zu bytes long", name, limit);
-        buffer_add(b, chunk, (size_t)size);
-        if (b->failed) return FAILURE_MEMORY(error);
-        if (size == 0) return true;
-    }
-}
-
-bool buffer_read_file(buffer *b, const char *path, size_t limit, infer_error *error) {
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return FAILURE_ERRNO(error, "cannot open %s", path);
-    bool ok = buffer_read(b, fd, path, limit, error);
-    close(fd);
-    return ok;
+    heap_free(b->heap, b->data);
+    *b = (buffer){.heap = b->heap};
 }
 
 size_t bom_size(const char *text, size_t size) {
     return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-}
-
-bool write_fully(int fd, const void *data, size_t size) {
-    for (const char *next = data; size;) {
-        ssize_t written = write(fd, next, size);
-        if (written < 0 && errno == EINTR) continue;
-        if (written < 0) return false;
-        next += written;
-        size -= (size_t)written;
-    }
-    return true;
 }
 
 double seconds_now(void) {

@@ -3,6 +3,8 @@
 // by curl, whose older versions would pass the token on.
 #include "hub/http.h"
 
+#include "common/disk.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>

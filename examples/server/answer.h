@@ -2,18 +2,16 @@
 #ifndef ANSWER_H
 #define ANSWER_H
 
-#include "chat/reply/parser.h"
+#include "chat/turn.h"
 #include "server/connection.h"
-#include "server/prompt.h"
+#include "server/request.h"
 #include "server/scheduler.h"
-
-typedef enum answer_end { END_OF_TURN, END_AT_STOP_STRING, END_AT_LIMIT, END_IN_CALLS } answer_end;
 
 // Reasoning, content or a call. Parts are in the order that the model wrote them.
 typedef struct answer_part {
     reply_event kind; // REPLY_CALL_START for a call
     buffer name;
-    buffer text; // of a call, its arguments; empty in a stream
+    buffer text; // of a call, its arguments
     bool is_whole;
 } answer_part;
 
@@ -21,44 +19,54 @@ typedef struct answer {
     const struct api *api;
     const service *service;
     const request *request;
-    const prompt *prompt;
+    const token_prompt *prompt;
     char id[17]; // random, in hexadecimal
     long long created;
 
     buffer out;             // the body, or events that are yet to be sent
-    buffer parts;           // of answer_part
+    buffer parts;           // of answer_part; in a stream, only if the API gives them again
     int n_calls;            // that have started
-    int n_blocks;           // for the API's own use,
+    int n_blocks, n_events; // for the API's own use,
     reply_event open_block; // as is this
 
     job_report report; // whose n_generated goes no further than a stop string
-    answer_end end;
+    int n_reasoning;   // of those tokens
+    turn_end end;
     const json *stop_string;
 } answer;
 
 // How an API reads requests and writes answers, which go to answer.out.
 typedef struct api {
-    bool (*read)(request *r, json *body, const service *s, infer_error *error);
-    bool (*make_prompt)(prompt *p, const request *r, const service *s, infer_error *error);
+    bool (*read)(request *r, const service *s, infer_error *error);
+    bool (*make_prompt)(token_prompt *p, const request *r, const service *s, infer_error *error);
     bool is_raw; // its replies are not parsed
     void (*write_whole)(answer *a);
-    void (*write_refusal)(buffer *out, const refusal *refused, bool as_event);
+    void (*write_refusal)(buffer *out, const refusal *refused);
 
+    bool streams_parts_again;        // whole, after their pieces
+    bool streams_overflow;           // its clients notice a full context only as an event
     void (*stream_begin)(answer *a); // may be NULL
     void (*stream_event)(answer *a, reply_event event, const char *text, size_t size);
     void (*stream_idle)(answer *a); // an event that clients count as a sign of life
+    void (*stream_progress)(answer *a);
     void (*stream_end)(answer *a);
+    void (*stream_failure)(answer *a, const refusal *refused);
 } api;
 
-extern const api openai_chat, openai_completion, anthropic_messages;
+extern const api openai_chat, openai_completion, openai_responses, anthropic_messages;
 
-// Takes an answer with its first four fields set. A failure is left for the caller to send, unless
-// the client has gone. `keep_alive` is the longest silence in a stream, in seconds.
+// What they point to must outlive the answer, and may be filled in later.
+answer answer_begin(const api *through, const service *s, const request *r, const token_prompt *p);
+
+// A failure is left for the caller to send, unless the client has gone. `keep_alive` is the longest
+// silence in a stream, in seconds.
 bool answer_give(answer *a, connection *c, double keep_alive, infer_error *error);
 
 // For the APIs.
 const answer_part *answer_part_at(const answer *a, size_t index); // NULL after the last
 void answer_write_timings(answer *a);                             // llama.cpp's, as a member
+void answer_write_progress(answer *a);                            // likewise
 void answer_write_text(buffer *out, const char *text);            // any bytes, as a JSON string
+void openai_write_refusal(buffer *out, const refusal *refused);
 
 #endif

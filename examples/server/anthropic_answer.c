@@ -21,11 +21,11 @@ static const char *error_type(int status) {
     }
 }
 
-static void write_refusal(buffer *out, const refusal *refused, bool as_event) {
-    buffer_format(out, "%s{\"type\":\"error\",\"error\":{\"type\":\"%s\",\"message\":",
-                  as_event ? "event: error\ndata: " : "", error_type(refusal_status(refused)));
+static void write_refusal(buffer *out, const refusal *refused) {
+    buffer_format(out, "{\"type\":\"error\",\"error\":{\"type\":\"%s\",\"message\":",
+                  error_type(refusal_status(refused)));
     answer_write_text(out, refused->cause.message);
-    buffer_add_string(out, as_event ? "}}\n\n" : "}}");
+    buffer_add_string(out, "}}");
 }
 
 // Writes as far as the opening of the list of blocks.
@@ -143,6 +143,18 @@ static void stream_idle(answer *a) {
     stream_event(a, a->open_block == REPLY_CALL_END ? next : a->open_block, "", 0);
 }
 
+static void stream_progress(answer *a) {
+    open_event(&a->out, "ping");
+    answer_write_progress(a);
+    close_event(&a->out);
+}
+
+static void stream_failure(answer *a, const refusal *refused) {
+    buffer_add_string(&a->out, "event: error\ndata: ");
+    write_refusal(&a->out, refused);
+    buffer_add_string(&a->out, "\n\n");
+}
+
 static void stream_end(answer *a) {
     close_block(a);
     open_event(&a->out, "message_delta");
@@ -158,11 +170,13 @@ static void stream_end(answer *a) {
 
 const api anthropic_messages = {
     .read = request_read_anthropic,
-    .make_prompt = prompt_from_messages,
+    .make_prompt = request_prompt_from_messages,
     .write_whole = write_whole,
     .write_refusal = write_refusal,
     .stream_begin = stream_begin,
     .stream_event = stream_event,
     .stream_idle = stream_idle,
+    .stream_progress = stream_progress,
     .stream_end = stream_end,
+    .stream_failure = stream_failure,
 };

@@ -6,8 +6,9 @@
 
 enum {
     LEAST_SHARE = 16 << 10,
-    COPIES_OF_TEXT = 6,  // the body, its translation to OpenAI's form and their parsed forms
-    COPIES_OF_VALUE = 4, // two parsed forms, in arrays that grow by doubling
+    COPIES_OF_TEXT = 6, // the body and its parsed form, and the messages and tools made of it
+    COPIES_OF_VALUE =
+        4, // the parsed form, and the messages or tools, in arrays that grow by doubling
 };
 
 static bool refuse_busy(refusal *refused) {

@@ -3,7 +3,9 @@
 
 #include <errno.h>
 #include <math.h>
+#include <netdb.h>
 #include <poll.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -144,16 +146,22 @@ static void send_and_free(connection *c, buffer *out) {
     buffer_free(out);
 }
 
-void connection_respond(connection *c, int status, const buffer *body) {
+static void respond_as(connection *c, int status, const buffer *body, const char *type) {
     buffer out = {.failed = body && body->failed};
     add_head(&out, c, status);
-    if (body)
-        buffer_format(&out, "Content-Type: application/json\r\nContent-Length: %zu\r\n",
-                      body->size);
+    if (body) buffer_format(&out, "Content-Type: %s\r\nContent-Length: %zu\r\n", type, body->size);
     buffer_add_string(&out, "\r\n");
     if (body && !(c->head.method && strcmp(c->head.method, "HEAD") == 0))
         buffer_add(&out, body->data, body->size);
     send_and_free(c, &out);
+}
+
+void connection_respond(connection *c, int status, const buffer *body) {
+    respond_as(c, status, body, "application/json");
+}
+
+void connection_respond_text(connection *c, const buffer *body) {
+    respond_as(c, 200, body, "text/plain; charset=utf-8");
 }
 
 void connection_begin_events(connection *c) {
@@ -179,3 +187,17 @@ void connection_send_events(connection *c, buffer *events) {
 }
 
 void connection_end_events(connection *c) { send_chunk(c, &(buffer){0}); }
+
+// ---- Addresses
+
+socket_address socket_own_address(int socket) {
+    struct sockaddr_storage bound = {0};
+    socklen_t size = sizeof bound;
+    char host[80] = "", port[8] = "";
+    getsockname(socket, (struct sockaddr *)&bound, &size);
+    getnameinfo((struct sockaddr *)&bound, size, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    socket_address own = {.is_loopback = string_starts(host, "127.") || strcmp(host, "::1") == 0};
+    snprintf(own.text, sizeof own.text, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
+    return own;
+}

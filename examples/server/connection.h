@@ -29,6 +29,7 @@ bool connection_read_body(connection *c, buffer *body, refusal *refused);
 
 // A whole response. The body is JSON, or NULL.
 void connection_respond(connection *c, int status, const buffer *body);
+void connection_respond_text(connection *c, const buffer *body); // plain text, with the status 200
 
 // A response of server-sent events. Sending empties the buffer.
 void connection_begin_events(connection *c);
@@ -38,5 +39,13 @@ void connection_end_events(connection *c);
 // Waits until `fd` can be read, the client has left, which sets is_lost, or the time has passed. It
 // may return sooner.
 void connection_watch(connection *c, int fd, double seconds);
+
+// This end of a socket, in numbers. For a connection, it is the address that the client reached.
+typedef struct socket_address {
+    char text[96]; // "HOST:PORT", or "[HOST]:PORT"
+    bool is_loopback;
+} socket_address;
+
+socket_address socket_own_address(int socket);
 
 #endif

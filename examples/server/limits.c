@@ -2,9 +2,10 @@
 #include "server/limits.h"
 
 #include "chat/grammar/grammar.h"
-#include "server/history.h"
+#include "chat/prompt/history.h"
+#include "common/disk.h"
 #include "server/http_reader.h"
-#include "server/prompt.h"
+#include "server/service.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -58,7 +59,7 @@ static uint64_t resident_bytes(void) {
 static bool measure_fixed(uint64_t *bytes, const infer_model *model, int n_ctx,
                           infer_error *error) {
     const infer_model_info *info = infer_model_describe(model);
-    grammar_vocabulary *vocabulary = grammar_vocabulary_new(model, error);
+    grammar_vocabulary *vocabulary = grammar_vocabulary_new(model, NULL, error);
     if (!vocabulary) return false;
     uint64_t job = GRAMMAR_BYTES + 72 * (uint64_t)n_ctx + 16 * (uint64_t)info->n_vocab;
     *bytes = resident_bytes() + PROGRAM_BYTES + grammar_vocabulary_bytes(vocabulary) +

@@ -1,16 +1,14 @@
 // openai_answer.c: answers in the words of OpenAI's chat and text completions.
 #include "server/answer.h"
 
-static void write_refusal(buffer *out, const refusal *refused, bool as_event) {
+void openai_write_refusal(buffer *out, const refusal *refused) {
     int status = refusal_status(refused);
-    buffer_format(out, "%s{\"error\":{\"message\":", as_event ? "data: " : "");
+    const char *code = status == 401 ? "\"invalid_api_key\"" : "null";
+    if (refused->cause.code == INFER_ERROR_CONTEXT_FULL) code = "\"context_length_exceeded\"";
+    buffer_add_string(out, "{\"error\":{\"message\":");
     answer_write_text(out, refused->cause.message);
-    buffer_format(out, ",\"type\":\"%s\",\"param\":null,\"code\":%s}}%s",
-                  status < 500 ? "invalid_request_error" : "server_error",
-                  refused->cause.code == INFER_ERROR_CONTEXT_FULL ? "\"context_length_exceeded\""
-                  : status == 401                                 ? "\"invalid_api_key\""
-                                                                  : "null",
-                  as_event ? "\n\n" : "");
+    buffer_format(out, ",\"type\":\"%s\",\"param\":null,\"code\":%s}}",
+                  status < 500 ? "invalid_request_error" : "server_error", code);
 }
 
 // Writes as far as the opening of the list of choices.
@@ -122,6 +120,19 @@ static void stream_idle(answer *a) {
     close_delta(a);
 }
 
+static void stream_progress(answer *a) {
+    open_empty_delta(a);
+    buffer_add_string(&a->out, ",\"finish_reason\":null}]");
+    answer_write_progress(a);
+    buffer_add_string(&a->out, "}\n\n");
+}
+
+static void stream_failure(answer *a, const refusal *refused) {
+    buffer_add_string(&a->out, "data: ");
+    openai_write_refusal(&a->out, refused);
+    buffer_add_string(&a->out, "\n\n");
+}
+
 static void stream_text(answer *a, reply_event event, const char *text, size_t size) {
     (void)event;
     open_delta(a);
@@ -164,21 +175,25 @@ static void stream_end(answer *a) {
 
 const api openai_chat = {
     .read = request_read_chat,
-    .make_prompt = prompt_from_messages,
+    .make_prompt = request_prompt_from_messages,
     .write_whole = write_whole,
-    .write_refusal = write_refusal,
+    .write_refusal = openai_write_refusal,
     .stream_event = stream_delta,
     .stream_idle = stream_idle,
+    .stream_progress = stream_progress,
     .stream_end = stream_end,
+    .stream_failure = stream_failure,
 };
 
 const api openai_completion = {
     .read = request_read_completion,
-    .make_prompt = prompt_from_text,
+    .make_prompt = request_prompt_from_text,
     .is_raw = true,
     .write_whole = write_whole,
-    .write_refusal = write_refusal,
+    .write_refusal = openai_write_refusal,
     .stream_event = stream_text,
     .stream_idle = stream_idle,
+    .stream_progress = stream_progress,
     .stream_end = stream_end,
+    .stream_failure = stream_failure,
 };

@@ -2,7 +2,7 @@
 #include "server/routes.h"
 
 #include "server/answer.h"
-#include "server/history.h"
+#include "server/setup.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -14,10 +14,12 @@ typedef struct exchange {
     connection *connection;
     const service *service;
     const api *api;
+    const char *item; // what follows the route's path and a slash, or ""
     atomic_bool *is_working;
     size_t share; // of the allowance
     request request;
-    prompt prompt;
+    token_prompt prompt;
+    answer answer;
     refusal refused;
 } exchange;
 
@@ -87,30 +89,33 @@ static bool make_prompt(exchange *x) {
     const service *s = x->service;
     service limited = *s;
     limited.template_steps = SHORT_STEPS;
-    limited.template_bytes =
-        (s->template_bytes ? s->template_bytes : PROMPT_MAX_MEMORY) / PROMPT_SHORT_SHARE;
-    limited.history_bytes = history_max_bytes(s) / PROMPT_SHORT_SHARE;
+    limited.template_bytes /= PROMPT_SHORT_SHARE;
+    limited.history_bytes /= PROMPT_SHORT_SHARE;
     if (x->share <= limited.template_bytes / 8 &&
         make_prompt_in_turn(x, &limited, &x->router->rendering_short))
         return true;
     prompt_free(&x->prompt);
-    x->prompt = (prompt){0};
+    x->prompt = (token_prompt){0};
     return make_prompt_in_turn(x, s, &x->router->rendering);
 }
 
-static bool read_request(exchange *x) {
+static bool read_request(exchange *x, bool is_only_counted) {
     infer_error *error = &x->refused.cause;
     json *body = body_read(x->connection, &x->router->allowance, &x->share, &x->refused);
     *x->is_working = body != NULL;
-    return body && x->api->read(&x->request, body, x->service, error) && make_prompt(x);
+    if (!body || !request_begin(&x->request, body, x->service, error)) return false;
+    x->request.is_only_counted = is_only_counted;
+    return x->api->read(&x->request, x->service, error) && make_prompt(x);
 }
 
 static void log_miss(const exchange *x, const job_report *r) {
     const message_place *place = prompt_locate(&x->prompt, r->n_matched);
+    const message_list *messages = &x->request.messages;
     char where[48] = "";
     if (place && place->origin >= 0)
-        snprintf(where, sizeof where, ", in or after messages[%d]", place->origin);
-    else if (x->request.messages)
+        snprintf(where, sizeof where, ", in or after %s[%d]", messages_field(messages),
+                 place->origin);
+    else if (messages_count(messages))
         snprintf(where, sizeof where, ", in the system text or the tools");
     say(x, INFER_LOG_NOTICE,
         "the prompt differs from the nearest known one at token %d of %d%s; resuming from %d",
@@ -128,8 +133,8 @@ static void log_answer(const exchange *x, const job_report *r) {
 // A request waits with its tokens, and with a grammar if it has tools or a format. One that is too
 // long for the context is about to be refused.
 static bool reserve_for_waiting(exchange *x) {
-    enum { UNUSED_GRAMMAR_BYTES = 512 << 10 };
-    const grammar_options *rules = &x->request.rules;
+    enum { UNUSED_GRAMMAR_BYTES = 640 << 10 };
+    const grammar_options *rules = &x->request.chat.rules;
     int n_tokens = x->prompt.tokens.count;
     size_t bytes = (size_t)n_tokens * sizeof(infer_token);
     if (rules->tools || rules->json_content) bytes += UNUSED_GRAMMAR_BYTES;
@@ -138,12 +143,17 @@ static bool reserve_for_waiting(exchange *x) {
 }
 
 static bool serve_answer(exchange *x) {
-    if (!read_request(x) || !reserve_for_waiting(x)) return false;
-    answer a = {.api = x->api, .service = x->service, .request = &x->request, .prompt = &x->prompt};
-    bool ok = answer_give(&a, x->connection, x->router->options.keep_alive, &x->refused.cause);
-    if (a.report.n_matched < a.report.n_known && a.report.n_matched < x->prompt.tokens.count)
-        log_miss(x, &a.report);
-    if (ok) log_answer(x, &a.report);
+    answer *a = &x->answer;
+    *a = answer_begin(x->api, x->service, &x->request, &x->prompt);
+    if (!read_request(x, false) || !reserve_for_waiting(x)) return false;
+    if (x->request.chat.rules.tools && !x->service->format->dialect->call_open)
+        say(x, INFER_LOG_WARNING,
+            "the chat template has a form of tool call that infer does not know, so calls will "
+            "come back as text");
+    bool ok = answer_give(a, x->connection, x->router->options.keep_alive, &x->refused.cause);
+    if (a->report.n_matched < a->report.n_known && a->report.n_matched < x->prompt.tokens.count)
+        log_miss(x, &a->report);
+    if (ok) log_answer(x, &a->report);
     return ok;
 }
 
@@ -154,24 +164,49 @@ static bool respond(exchange *x, buffer *body) {
 }
 
 static bool serve_count(exchange *x) {
-    x->request.is_only_counted = true;
-    if (!read_request(x)) return false;
+    if (!read_request(x, true)) return false;
     buffer body = {0};
     buffer_format(&body, "{\"input_tokens\":%d}", x->prompt.tokens.count);
     return respond(x, &body);
 }
 
-// Clients look for the context under each of these names.
+// It has the fields of both OpenAI and Anthropic. Clients look for the context under each of its
+// names.
+static void write_model(buffer *out, const service *s) {
+    int n_ctx = infer_model_describe(s->model)->n_ctx;
+    buffer_add_string(out, "{\"id\":");
+    answer_write_text(out, s->name);
+    buffer_add_string(out, ",\"display_name\":");
+    answer_write_text(out, s->name);
+    buffer_format(
+        out,
+        ",\"object\":\"model\",\"type\":\"model\",\"owned_by\":\"infer\",\"lifecycle\":\"active\","
+        "\"created\":0,\"created_at\":\"1970-01-01T00:00:00Z\",\"context_length\":%d,"
+        "\"max_model_len\":%d,\"max_input_tokens\":%d,\"meta\":{\"n_ctx\":%d}}",
+        n_ctx, n_ctx, n_ctx, n_ctx);
+}
+
+// Any name is the model's here, as it is in a request.
 static bool serve_models(exchange *x) {
-    int n_ctx = infer_model_describe(x->service->model)->n_ctx;
     buffer body = {0};
-    buffer_add_string(&body, "{\"object\":\"list\",\"has_more\":false,\"data\":[{\"id\":");
-    answer_write_text(&body, x->service->name);
-    buffer_format(&body,
-                  ",\"object\":\"model\",\"type\":\"model\",\"created\":0,\"owned_by\":\"infer\","
-                  "\"context_length\":%d,\"max_model_len\":%d,\"meta\":{\"n_ctx\":%d}}]}",
-                  n_ctx, n_ctx, n_ctx);
+    if (!*x->item) buffer_add_string(&body, "{\"object\":\"list\",\"has_more\":false,\"data\":[");
+    write_model(&body, x->service);
+    if (!*x->item) buffer_add_string(&body, "]}");
     return respond(x, &body);
+}
+
+// The address is the one that this client reached, so it works wherever the server listens.
+static bool serve_setup(exchange *x) {
+    socket_address reached = socket_own_address(x->connection->socket);
+    setup_facts facts = {reached.text, infer_model_describe(x->service->model)->n_ctx,
+                         x->router->options.keys != NULL};
+    buffer body = {0};
+    if (!setup_write(&body, x->item, &facts))
+        return REFUSE(&x->refused, 404, "there are commands for " SETUP_AGENTS ", not %.100s",
+                      x->item);
+    connection_respond_text(x->connection, &body);
+    buffer_free(&body);
+    return true;
 }
 
 // The cause names a worker's address, so only a client that may make requests is told it.
@@ -197,28 +232,40 @@ static const struct route {
     const char *method, *path; // which may follow /v1
     bool (*serve)(exchange *x);
     const api *api;
+    bool has_items; // a slash and a name may follow the path
 } routes[] = {
-    {"GET", "/health", serve_health, &openai_chat},
-    {"GET", "/", serve_health, &openai_chat},
-    {"GET", "/models", serve_models, &openai_chat},
-    {"POST", "/chat/completions", serve_answer, &openai_chat},
-    {"POST", "/completions", serve_answer, &openai_completion},
-    {"POST", "/messages", serve_answer, &anthropic_messages},
-    {"POST", "/messages/count_tokens", serve_count, &anthropic_messages},
+    {"GET", "/health", serve_health, &openai_chat, false},
+    {"GET", "/", serve_health, &openai_chat, false},
+    {"GET", "/models", serve_models, &openai_chat, true},
+    {"GET", "/setup", serve_setup, &openai_chat, true},
+    {"POST", "/chat/completions", serve_answer, &openai_chat, false},
+    {"POST", "/completions", serve_answer, &openai_completion, false},
+    {"POST", "/responses", serve_answer, &openai_responses, false},
+    {"POST", "/messages", serve_answer, &anthropic_messages, false},
+    {"POST", "/messages/count_tokens", serve_count, &anthropic_messages, false},
 };
+
+static const struct route *find_route(exchange *x, const char *path) {
+    if (string_starts(path, "/v1/")) path += strlen("/v1");
+    for (const struct route *r = routes; r < routes + LENGTH_OF(routes); r++) {
+        if (!string_starts(path, r->path)) continue;
+        const char *rest = path + strlen(r->path);
+        if (*rest && !(r->has_items && *rest == '/')) continue;
+        x->api = r->api;
+        x->item = rest + (*rest == '/');
+        return r;
+    }
+    return NULL;
+}
 
 static bool dispatch(exchange *x) {
     const http_head *h = &x->connection->head;
-    const char *path = h->path + (string_starts(h->path, "/v1/") ? strlen("/v1") : 0);
-    const struct route *found = NULL;
-    for (size_t i = 0; i < LENGTH_OF(routes); i++)
-        if (strcmp(path, routes[i].path) == 0) found = &routes[i];
-    if (found) x->api = found->api;
+    const struct route *found = find_route(x, h->path);
     if (!check_origin(x)) return false;
     if (!found)
         return REFUSE(&x->refused, 404,
                       "there is no %.100s; try /v1/chat/completions, /v1/completions, "
-                      "/v1/messages, /v1/models or /health",
+                      "/v1/responses, /v1/messages, /v1/models, /setup or /health",
                       h->path);
     if (strcmp(h->method, "OPTIONS") == 0) {
         connection_respond(x->connection, 204, NULL);
@@ -232,16 +279,19 @@ static bool dispatch(exchange *x) {
 
 static void refuse(exchange *x) {
     connection *c = x->connection;
-    int status = refusal_status(&x->refused);
-    buffer body = {0};
-    x->api->write_refusal(&body, &x->refused, c->is_streaming);
+    bool overflows = x->refused.cause.code == INFER_ERROR_CONTEXT_FULL;
+    if (overflows && x->api->streams_overflow && x->request.is_streamed && !c->is_streaming)
+        connection_begin_events(c);
     if (c->is_streaming) {
-        connection_send_events(c, &body);
+        x->api->stream_failure(&x->answer, &x->refused);
+        connection_send_events(c, &x->answer.out);
         connection_end_events(c);
     } else {
-        connection_respond(c, status, &body);
+        buffer body = {0};
+        x->api->write_refusal(&body, &x->refused);
+        connection_respond(c, refusal_status(&x->refused), &body);
+        buffer_free(&body);
     }
-    buffer_free(&body);
     infer_error line; // for its care with control characters
     failure_set(&line, INFER_OK, "%.100s: %s", c->head.path ? c->head.path : "a request",
                 x->refused.cause.message);

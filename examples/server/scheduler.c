@@ -20,10 +20,12 @@ enum {
 };
 
 typedef struct slot {
+    scheduler *scheduler;
     infer_session *session;
     job *job;               // NULL: it is free. Changed only under the lock.
     infer_sampler *sampler; // NULL until the session has the job's prompt
     job_report report;
+    int n_read_before;              // of the prompt, when the step began
     uint64_t n_drafted, n_accepted; // before this job
     double last_used;
 } slot;
@@ -165,6 +167,8 @@ static bool begin(scheduler *s, slot *at, infer_error *error) {
                                         j->n_marks, error);
     if (r->n_reused < 0) return false;
     const infer_session_info *info = infer_session_describe(at->session);
+    r->is_prepared = true;
+    r->n_read = r->n_reused;
     r->n_matched = info->n_matched;
     r->n_known = info->n_known;
     at->n_drafted = info->n_drafted;
@@ -173,10 +177,30 @@ static bool begin(scheduler *s, slot *at, infer_error *error) {
     return at->sampler != NULL;
 }
 
+// The progress hook. It is called on the scheduler's thread, in the middle of a step.
+static void report_progress(void *user, uint64_t done, uint64_t total) {
+    slot *at = user;
+    if (!at->job || at->report.n_generated) return;
+    // A session that has lost its state has more to do than was pending, and starts further back.
+    int n_prompt = at->job->prompt.count, n_pending = n_prompt - at->n_read_before;
+    int n_read =
+        (total > (uint64_t)n_pending ? n_prompt - (int)total : at->n_read_before) + (int)done;
+    if (n_read <= at->report.n_read) return;
+    at->report.n_read = n_read;
+    publish(at->scheduler, at);
+}
+
 // Takes the tokens that need no further step.
 static void sample(scheduler *s, slot *at) {
     job_report *r = &at->report;
     while (at->job && infer_session_describe(at->session)->n_pending == 0) {
+        r->n_read = at->job->prompt.count;
+        if (at->job->n_max == 0) {
+            r->first_token = r->last_token = seconds_now();
+            r->state = JOB_AT_LIMIT;
+            publish(s, at);
+            return;
+        }
         infer_token token = infer_session_generate(at->session, at->sampler, &r->error);
         const infer_session_info *info = infer_session_describe(at->session);
         r->n_drafted = (int)(info->n_drafted - at->n_drafted);
@@ -246,7 +270,7 @@ static void admit(scheduler *s) {
 
 // The cancel hook: between batches, a long prompt gives way to whatever has changed.
 static bool has_news(void *user) {
-    scheduler *s = user;
+    scheduler *s = ((slot *)user)->scheduler;
     pthread_mutex_lock(&s->lock);
     bool found = s->is_stopping || can_admit(s);
     for (const slot *at = s->slots; at < s->slots + s->n_slots; at++)
@@ -275,6 +299,7 @@ static bool step(scheduler *s, infer_error *error) {
         }
         sample(s, at);
         if (!at->job) continue;
+        at->n_read_before = at->job->prompt.count - infer_session_describe(at->session)->n_pending;
         s->stepping[n_stepping++] = at->session;
         is_replying |= at->report.n_generated > 0;
     }
@@ -381,9 +406,11 @@ scheduler *scheduler_new(infer_model *model, const scheduler_options *options, i
                          .changed = PTHREAD_COND_INITIALIZER};
     bool ok = (s && s->slots && s->stepping) || FAILURE_MEMORY(error);
     for (; ok && s->n_slots < n_slots; s->n_slots++) {
-        infer_session_options hooks = {.user = s, .cancel = has_news};
-        s->slots[s->n_slots].session = infer_session_new(model, &hooks, error);
-        ok = s->slots[s->n_slots].session != NULL;
+        slot *at = &s->slots[s->n_slots];
+        infer_session_options hooks = {.user = at, .progress = report_progress, .cancel = has_news};
+        at->scheduler = s;
+        at->session = infer_session_new(model, &hooks, error);
+        ok = at->session != NULL;
     }
     if (!ok) scheduler_free(s);
     return ok ? s : NULL;

@@ -18,6 +18,8 @@ typedef struct job_report {
     job_state state;
     int n_generated;
     int n_reused, n_matched, n_known; // of the prompt; the last two as in infer_session_info
+    bool is_prepared;                 // those three are known
+    int n_read;                       // of the prompt so far, with those that were reused
     int n_drafted, n_accepted;
     double started, first_token, last_token; // on the clock of seconds_now
     infer_error error;
@@ -28,7 +30,7 @@ typedef struct job {
     token_list prompt;
     int marks[INFER_MAX_MARKS], n_marks;
     infer_sampler_options sampling;
-    int n_max;           // tokens to generate, at least 1
+    int n_max;           // tokens to generate; with 0, the prompt is only read
     infer_token *tokens; // room for them; those that a report counts may be read
     int news;            // an eventfd, which is written to when the report changes
 

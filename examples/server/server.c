@@ -8,7 +8,6 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <stdio.h>
@@ -40,8 +39,8 @@ struct server {
     int wake; // an eventfd for the accepting thread
     atomic_bool is_stopping;
     pthread_t acceptor;
-    bool is_accepting, is_exposed;
-    char address[NI_MAXHOST + 16];
+    bool is_accepting;
+    socket_address address;
     atomic_int n_clients; // the entries that may be used, which only grow in number
     client clients[LIMITS_MAX_CLIENTS];
 };
@@ -137,17 +136,6 @@ static void close_clients(server *s) {
 
 // ---- Listening
 
-static void describe_listener(server *s) {
-    struct sockaddr_storage bound = {0};
-    socklen_t size = sizeof bound;
-    char host[NI_MAXHOST] = "", port[8] = "";
-    getsockname(s->listener, (struct sockaddr *)&bound, &size);
-    getnameinfo((struct sockaddr *)&bound, size, host, sizeof host, port, sizeof port,
-                NI_NUMERICHOST | NI_NUMERICSERV);
-    snprintf(s->address, sizeof s->address, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
-    s->is_exposed = !string_starts(host, "127.") && strcmp(host, "::1") != 0;
-}
-
 // It takes numbers only, since a static binary may have no resolver.
 static bool listen_on(server *s, const char *host, int port, infer_error *error) {
     struct sockaddr_in four = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
@@ -167,7 +155,7 @@ static bool listen_on(server *s, const char *host, int port, infer_error *error)
                  : bind(s->listener, (struct sockaddr *)&six, sizeof six)) != 0 ||
         listen(s->listener, LIMITS_MAX_CLIENTS) != 0)
         return FAILURE_ERRNO(error, "cannot listen on %s, port %d", host, port);
-    describe_listener(s);
+    s->address = socket_own_address(s->listener);
     return true;
 }
 
@@ -192,9 +180,11 @@ server *server_new(const server_options *options, infer_error *error) {
     return NULL;
 }
 
-const char *server_address(const server *s) { return s->address; }
+const char *server_address(const server *s) { return s->address.text; }
 
-bool server_is_exposed(const server *s) { return s->is_exposed && !s->router.options.keys; }
+bool server_is_exposed(const server *s) {
+    return !s->address.is_loopback && !s->router.options.keys;
+}
 
 // ---- Serving
 
@@ -203,8 +193,11 @@ bool server_load(server *s, const service *offered, const server_limits *limits,
     s->service = *offered;
     s->service.template_bytes = limits->template_bytes;
     s->service.history_bytes = limits->history_bytes;
-    if (!service_prepare(&s->service, error)) return false;
-    s->service.vocabulary = s->vocabulary = grammar_vocabulary_new(offered->model, error);
+    if (strstr(offered->format->source, "strftime_now")) {
+        s->service.dates = dates_open(offered->cache_folder, error);
+        if (!s->service.dates) return false;
+    }
+    s->service.vocabulary = s->vocabulary = grammar_vocabulary_new(offered->model, NULL, error);
     if (!s->vocabulary) return false;
     int n_clients = count_affordable(limits->n_clients);
     if (n_clients > s->n_clients) s->n_clients = n_clients;
@@ -220,8 +213,6 @@ bool server_load(server *s, const service *offered, const server_limits *limits,
     if (s->service.scheduler) s->router.service = &s->service;
     return s->service.scheduler != NULL;
 }
-
-const char *server_dialect(const server *s) { return dialect_name(s->service.dialect); }
 
 bool server_run(server *s, infer_error *error) {
     if (s->is_stopping) scheduler_stop(s->service.scheduler); // the accepting thread may be gone
@@ -244,7 +235,7 @@ void server_free(server *s) {
     if (s->wake >= 0) close(s->wake);
     scheduler_free(s->service.scheduler);
     grammar_vocabulary_free(s->vocabulary);
-    service_release(&s->service);
+    dates_close(s->service.dates);
     pthread_mutex_destroy(&s->router.rendering);
     pthread_mutex_destroy(&s->router.rendering_short);
     free(s);

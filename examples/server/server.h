@@ -26,7 +26,6 @@ server *server_new(const server_options *options, infer_error *error);
 void server_free(server *s); // closes every connection; accepts NULL
 
 const char *server_address(const server *s); // "HOST:PORT" in numbers
-const char *server_dialect(const server *s); // that replies are parsed in, once it is loaded
 bool server_is_exposed(const server *s);     // other machines can use it without a key
 
 // Gets ready to answer for a model, which must outlive the server.

@@ -51,7 +51,8 @@ int main(int argc, char **argv) {
     infer_error error;
     infer_model *model = model_open(argv[1], (infer_model_options){.scope = INFER_LOAD_VOCABULARY});
     double start = milliseconds();
-    grammar_vocabulary *vocabulary = model_expect(grammar_vocabulary_new(model, &error), &error);
+    grammar_vocabulary *vocabulary =
+        model_expect(grammar_vocabulary_new(model, NULL, &error), &error);
     printf("%d tokens sorted in %.0f ms, into %zu bytes\n", infer_model_describe(model)->n_vocab,
            milliseconds() - start, grammar_vocabulary_bytes(vocabulary));
 

@@ -1,8 +1,7 @@
 // test_gaps.c: the server's prompts under templates that drop things. Each template is the same
 // small one with a fault, after those of published templates.
-#include "chat/jinja/jinja.h"
 #include "check.h"
-#include "server/answer.h"
+#include "served.h"
 
 #include <string.h>
 
@@ -79,26 +78,21 @@ static void use_real_quotes(char *text) {
     for (; *text; text++) *text = (char)(*text == '\'' ? '"' : *text == '`' ? '\'' : *text);
 }
 
-static bool make_prompt(prompt *p, const char *source, const api *through, const char *fields,
+static bool make_prompt(token_prompt *p, const char *source, const api *through, const char *fields,
                         infer_error *error) {
-    jinja_template *parsed = jinja_parse(source, strlen(source), error);
-    service s = {model, .parsed = parsed, .source = source};
-    request r = {0};
+    served s = {.service = {model, .format = &s.format}};
     char *text = string_format("{%s}", fields);
     use_real_quotes(text);
-    json *body =
-        parsed && service_prepare(&s, error) ? json_parse(text, strlen(text), error) : NULL;
-    bool ok = body && through->read(&r, body, &s, error) && through->make_prompt(p, &r, &s, error);
+    bool ok = chat_format_open(&s.format, source, NULL, model, NULL, error) &&
+              served_prompt(p, &s, through, text, strlen(text), error);
     free(text);
-    request_free(&r);
-    service_release(&s);
-    jinja_free(parsed);
+    chat_format_close(&s.format);
     return ok;
 }
 
 static void check_rows(const row *rows, size_t count, const api *through) {
     for (const row *r = rows; r < rows + count; r++) {
-        prompt p = {0};
+        token_prompt p = {0};
         infer_error error = {0};
         buffer text = {0};
         char *expected = string_format("%s", r->expected);
@@ -177,6 +171,20 @@ static void test_system_text_and_tools(void) {
          MESSAGES(SAY("system", "S") "," USER), "[user]S\n\nU;[assistant]"},
         {"system, refused", WITH_TURNS(RAISE_IF("m.role == 'system'") TURN(TEXT CALLS)),
          MESSAGES(SAY("system", "S")), "[user]S;[assistant]"},
+        {"no user", RAISE_IF("messages[0].role == 'assistant'") WHOLE,
+         MESSAGES(SAY("assistant", "T") "," USER), "[user]Continue.;[assistant]T;" END},
+        {"two users in a row",
+         WITH_TURNS(RAISE_IF("not loop.first and m.role == messages[loop.index0 - 1].role")
+                        TURN(TEXT CALLS)),
+         MESSAGES(SAY("user", "T") "," USER), "[user]T\n\nU;[assistant]"},
+        {"no tools", "{% for t in tools %}{{ t | tojson }}{% endfor %}" EACH(TURN(TEXT CALLS)) OPEN,
+         MESSAGES(USER), END},
+        {"tools, after some words",
+         "{# <tool_call> #}" UNLESS("messages[0].content == 'S'", TOOLS) EACH(TURN(TEXT CALLS))
+             OPEN,
+         "'tools':[{'type':'function','function':{'name':'f'}}]," MESSAGES(
+             SAY("system", "S") "," USER),
+         "[system]S\n\n" LISTING ";" END},
         {"tools", EACH(TURN(TEXT)) OPEN, TOOL(""), "[system]" LISTING ";" END},
         {"tools and system", EACH(UNLESS("m.role == 'system'", TURN(TEXT))) OPEN, TOOL(""),
          "[user]" LISTING "\n\nU;[assistant]"},
@@ -233,6 +241,54 @@ static void test_failed_results(void) {
     check_rows(rows, LENGTH_OF(rows), &anthropic_messages);
 }
 
+static void test_parts_that_are_not_text(void) {
+#define PARTS(role, list) "{'role':'" role "','content':[" list "]}"
+#define IN_RESULT(list) PARTS("user", "{'type':'tool_result','content':[" list "]}")
+#define IMAGE "{'type':'image'}"
+#define NOTE(type) "[A part of type " type " was left out here: this model reads only text.]"
+#define DOCUMENT(source) "{'type':'document','title':'T','source':{" source "}}"
+#define REFERENCE "{'type':'tool_reference','tool_name':'f'}"
+    static const row rows[] = {
+        {"in a result", WHOLE, MESSAGES(IN_RESULT(IMAGE)), "[tool]" NOTE("image") ";[assistant]"},
+        {"in an earlier turn", WHOLE,
+         MESSAGES(PARTS("user", IMAGE) "," PARTS("assistant", "{'type':'<think>'}") "," USER),
+         "[user]" NOTE("image") ";[assistant]" NOTE("unknown") ";" END},
+        {"in the newest message", WHOLE, MESSAGES(PARTS("user", IMAGE)),
+         "messages[0].content has a part of type image, and this model reads only text"},
+        {"text", WHOLE, MESSAGES(PARTS("user", DOCUMENT("'type':'text','data':'D'"))),
+         "[user]T\n\nD;[assistant]"},
+        {"text in base64", WHOLE,
+         MESSAGES(PARTS("user", DOCUMENT("'media_type':'text/plain','data':'YWI='"))),
+         "[user]T\n\nab;[assistant]"},
+        {"a PDF", WHOLE,
+         MESSAGES(IN_RESULT(DOCUMENT("'media_type':'application/pdf','data':'YWI='"))),
+         "[tool]" NOTE("document") ";[assistant]"},
+        {"a deferred tool", WHOLE,
+         "'tools':[{'name':'f','input_schema':{},'defer_loading':true},{'name':'g','input_schema':{"
+         "}}]," MESSAGES(IN_RESULT(REFERENCE "," REFERENCE)),
+         "{'name': 'g', 'parameters': {}}[tool]The tool f can be called now. Its definition: "
+         "{'name':'f','parameters':{}}\n\n"
+         "The tool f can be called now.;[assistant]"},
+    };
+    check_rows(rows, LENGTH_OF(rows), &anthropic_messages);
+}
+
+static void test_efforts(void) {
+#define PICKY                                                                                      \
+    RAISE_IF("(reasoning_effort or 'low') not in ['low', 'medium', 'xhigh', 'deep']")              \
+    "{{ reasoning_effort or '' }}" WHOLE
+#define EFFORT(level) "'output_config':{'effort':'" level "'}," MESSAGES(USER)
+    static const row rows[] = {
+        {"one that it takes", PICKY, EFFORT("medium"), "medium" END},
+        {"between two", PICKY, EFFORT("high"), "xhigh" END},
+        {"above all", PICKY, EFFORT("max"), "xhigh" END},
+        {"below all", PICKY, EFFORT("minimal"), "low" END},
+        {"its own word", PICKY, EFFORT("deep"), "deep" END},
+        {"an unknown word", PICKY, EFFORT("utmost"), END},
+    };
+    check_rows(rows, LENGTH_OF(rows), &anthropic_messages);
+}
+
 static void test_replies_that_quote_tags(void) {
 #define SPLITS WITH_TURNS(TURN("{{ m.content.split('</think>')[-1] }}" CALLS))
     static const row rows[] = {
@@ -261,14 +317,14 @@ static void test_amended_text_makes_no_tags(void) {
     REQUIRE(infer_tokenize(model, "<think>", strlen("<think>"), 0, &tag, 1, NULL) == 1,
             "one token");
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
-        prompt p = {0};
+        token_prompt p = {0};
         int n_tags = 0;
         CHECK(make_prompt(&p, source, &openai_chat, cases[i].fields, NULL), "case %zu", i);
         for (int k = 0; k < p.tokens.count; k++) n_tags += p.tokens.ids[k] == tag;
         CHECK(n_tags == cases[i].n_tags, "case %zu: %d tags", i, n_tags);
         prompt_free(&p);
     }
-    prompt p = {0};
+    token_prompt p = {0};
     CHECK(!make_prompt(&p, source, &openai_chat,
                        MESSAGES("{'role':'user','content':[{'type':'markup','text':'<think>'}]}"),
                        NULL),
@@ -286,6 +342,8 @@ int main(void) {
     RUN(test_system_text_and_tools);
     RUN(test_schemas);
     RUN(test_failed_results);
+    RUN(test_parts_that_are_not_text);
+    RUN(test_efforts);
     RUN(test_replies_that_quote_tags);
     RUN(test_amended_text_makes_no_tags);
     infer_model_free(model);

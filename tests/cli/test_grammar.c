@@ -3,6 +3,8 @@
 #include "models.h"
 #include "replies.h"
 
+#include <regex.h>
+
 enum { N_VOCAB = 2048, MAX_STEPS = 20000 };
 
 static infer_model *model;
@@ -28,6 +30,10 @@ static const char *const schemas[] = {
     OBJECT("`list`: {`type`: `array`, `minItems`: 2, `maxItems`: 4, `prefixItems`: [{`const`: "
            "{`k`: [`v`, 1]}}], `items`: {`type`: [`boolean`, `number`]}}",
            ", `required`: [`list`]"),
+    OBJECT("`n`: {`type`: `integer`, `minimum`: -15, `exclusiveMaximum`: 120}, `x`: {`type`: "
+           "`number`, `exclusiveMinimum`: 0.25, `maximum`: 0.5}, `id`: {`type`: `string`, "
+           "`pattern`: `^[a-c]+(-[0-9]{2})*$`, `maxLength`: 7}",
+           ", `required`: [`n`, `x`, `id`]"),
     "{`anyOf`: [" OBJECT("`kind`: {`const`: `a`}, `x`: {`type`: `integer`}",
                          ", `required`: [`kind`, `x`]") "," //
     OBJECT("`kind`: {`const`: `b`}, `y`: {`type`: `string`}", ", `required`: [`kind`]") "]}",
@@ -61,6 +67,22 @@ static bool is_within(double n, const json *schema, const char *least, const cha
            n <= json_number(json_get(schema, most), INFINITY);
 }
 
+static bool is_in_bounds(double n, const json *schema) {
+    const json *above = json_get(schema, "exclusiveMinimum");
+    const json *below = json_get(schema, "exclusiveMaximum");
+    return n >= json_number(json_get(schema, "minimum"), -INFINITY) &&
+           n <= json_number(json_get(schema, "maximum"), INFINITY) &&
+           (!above || n > json_number(above, 0)) && (!below || n < json_number(below, 0));
+}
+
+static bool matches(const char *text, const char *pattern) {
+    regex_t compiled;
+    if (regcomp(&compiled, pattern, REG_EXTENDED | REG_NOSUB)) abort();
+    bool is_found = regexec(&compiled, text, 0, NULL, 0) == 0;
+    regfree(&compiled);
+    return is_found;
+}
+
 static bool fits(const json *root, const json *schema, const json *datum, bool counts_characters) {
     const char *reference = json_string(json_get(schema, "$ref"), NULL);
     if (reference)
@@ -78,6 +100,9 @@ static bool fits(const json *root, const json *schema, const json *datum, bool c
         while (option && !fits(root, option, datum, counts_characters)) option = json_next(option);
         return option;
     }
+    if (datum->type == JSON_NUMBER) return is_in_bounds(json_number(datum, 0), schema);
+    const char *pattern = json_string(json_get(schema, "pattern"), NULL);
+    if (pattern && datum->type == JSON_STRING && !matches(datum->text, pattern)) return false;
     if (datum->type == JSON_STRING && counts_characters) {
         int n = 0;
         for (size_t i = 0; i < datum->size; i++) n += (datum->text[i] & 0xc0) != 0x80;
@@ -319,11 +344,47 @@ static void test_content(void) {
         {"{`items`: {`type`: `null`}, `minItems`: 1, `maxItems`: 2}", "[null, null]", true},
         {"{`items`: {`type`: `null`}, `minItems`: 1, `maxItems`: 2}", "[]", false},
         {"{`items`: {`type`: `null`}, `minItems`: 1, `maxItems`: 2}", "[null,null,null]", false},
+        {"{`pattern`: `^é.\\`$`}", "`é😀\\``", true},
+        {"{`pattern`: `^[^é]+$`}", "`aé`", false},
+        {"{`pattern`: `b`, `maxLength`: 2}", "`ab`", true},
+        {"{`pattern`: `b`, `maxLength`: 2}", "`aab`", false},
+        {"{`pattern`: `b`}", "7", true},
+        {"{`minimum`: 0, `exclusiveMinimum`: true}", "0", false},
+        {"{`minimum`: 0}", "-0.5", false},
+        {"{`type`: `integer`, `minimum`: 0.5, `maximum`: 1.5e0}", "1", true},
+        {"{`maximum`: 9007199254740991}", "9007199254740991", true},
+        {"{`maximum`: 9007199254740991}", "9007199254740992", false},
+        {"{`minimum`: -1.7976931348623157e308}", "-12.5", true},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
         json *schema = cases[i].schema ? json_of(cases[i].schema) : NULL;
         grammar_options o = {family_dialect(PLAIN), .json_content = true, schema, true};
         CHECK(allows(&o, cases[i].text) == cases[i].is_allowed, "%s", cases[i].text);
+        json_free(schema);
+    }
+}
+
+// Quarters are exact as doubles, so the validator's comparisons are too.
+static void test_random_bounds(void) {
+    uint64_t seed = 1;
+    for (int i = 0; i < (check_full() ? 2000 : 24); i++) {
+        int scale = i % 3 ? 20 : 2000, low = check_below(&seed, 2 * scale) - scale;
+        int high = low + 8 + check_below(&seed, scale);
+        char literal[128], text[32];
+        snprintf(literal, sizeof literal, "{`type`: `%s`, `%s`: %g, `%s`: %g}",
+                 i % 2 ? "integer" : "number",
+                 check_below(&seed, 2) ? "minimum" : "exclusiveMinimum", low / 4.0,
+                 check_below(&seed, 2) ? "maximum" : "exclusiveMaximum", high / 4.0);
+        json *schema = json_of(literal);
+        grammar_options o = {family_dialect(PLAIN), .json_content = true, schema, true};
+        for (int k = 0; k < 18; k++) {
+            int quarters = (k % 2 ? low : high) + k / 2 - 4;
+            snprintf(text, sizeof text, "%g", quarters / 4.0);
+            json *datum = json_of(text);
+            CHECK(allows(&o, text) == fits(schema, schema, datum, true), "%s in %s", text, literal);
+            json_free(datum);
+        }
+        check_walk(&o, &seed);
         json_free(schema);
     }
 }
@@ -381,6 +442,41 @@ static void test_tool_choice(void) {
         free(calls);
         free(prose);
     }
+}
+
+// The samples call `edit` and `ls`, between free text.
+static void test_strict_tools(void) {
+    static const struct {
+        const char *limit;
+        bool is_strict, is_allowed;
+    } cases[] = {{"`maxItems`: 1", true, true},
+                 {"`minItems`: 2", true, false},
+                 {"`minItems`: 2", false, true}};
+    for (int i = 0; i < PLAIN * (int)LENGTH_OF(cases); i++) {
+        int family = i % PLAIN, k = i / PLAIN;
+        char *literal = string_format(
+            "[{`function`: {`name`: `edit`, `strict`: %s, `parameters`: " OBJECT(
+                "`s`: {`type`: `string`}, `b`: {`type`: `boolean`}, `a`: {`type`: `array`, %s}",
+                "") "}}, {`function`: {`name`: `ls`, `strict`: true}}]",
+            cases[k].is_strict ? "true" : "false", cases[k].limit);
+        json *declared = json_of(literal);
+        grammar_options o = {family_dialect(family), .tools = declared};
+        CHECK(allows(&o, sample_replies[family]) == cases[k].is_allowed, "case %d, in %s", k,
+              dialect_name(o.dialect));
+        json_free(declared);
+        free(literal);
+    }
+}
+
+static void test_allowed_tools(void) {
+    json *allowed = json_of("[" TOOL("ls", "null") "]");
+    grammar_options o = {family_dialect(GLM), false, tools, .allowed_tools = allowed};
+    CHECK(allows(&o, "Here.") && allows(&o, "Here.<tool_call>ls</tool_call>"), "what is allowed");
+    const char *edit = "<tool_call>edit<arg_key>s</arg_key><arg_value>a</arg_value></tool_call>";
+    CHECK(!allows(&o, edit), "another tool");
+    o.choice = TOOL_CHOICE_REQUIRED;
+    CHECK(allows(&o, "<tool_call>ls</tool_call>") && !allows(&o, edit), "required");
+    json_free(allowed);
 }
 
 static void test_arguments_in_any_order(void) {
@@ -477,8 +573,11 @@ static void check_refused(grammar_options options, const char *expected) {
 
 static void test_refused_schemas(void) {
     static const char *const cases[][2] = {
-        {OBJECT("`a`: {`pattern`: `x`}", ""), "response_format: the keyword \"pattern\""},
-        {"{`items`: {`type`: `integer`, `minimum`: 1}}", "\"minimum\""},
+        {OBJECT("`a`: {`multipleOf`: 2}", ""), "response_format: the keyword \"multipleOf\""},
+        {"{`pattern`: `(?i)a`}", "\"pattern\" cannot be enforced, since it has flags"},
+        {"{`type`: `string`, `pattern`: `^aa$`, `maxLength`: 1}", "no value fits"},
+        {"{`type`: `integer`, `minimum`: 1.25, `maximum`: 1.75}", "no value fits"},
+        {"{`minimum`: `1`}", "\"minimum\""},
         {"{`$ref`: `#/$defs/a`, `$defs`: {`a`: {`not`: {}}}}", "\"not\""},
         {"{`$ref`: `other.json`}", "other.json"},
         {"{`allOf`: [{}, {}]}", "\"allOf\""},
@@ -569,9 +668,12 @@ static void test_sampling(void) {
 static void run_own_tests(void) {
     RUN(test_random_walks);
     RUN(test_content);
+    RUN(test_random_bounds);
     RUN(test_room_in_a_string);
     RUN(test_reasoning_is_free);
     RUN(test_tool_choice);
+    RUN(test_strict_tools);
+    RUN(test_allowed_tools);
     RUN(test_arguments_in_any_order);
     RUN(test_long_replies);
     RUN(test_large_schemas);
@@ -587,7 +689,7 @@ int main(int argc, char **argv) {
     infer_error error;
     model = model_open("models/bundled.gguf", (infer_model_options){.n_threads = 1});
     if (infer_model_describe(model)->n_vocab != N_VOCAB) abort();
-    vocabulary = model_expect(grammar_vocabulary_new(model, &error), &error);
+    vocabulary = model_expect(grammar_vocabulary_new(model, NULL, &error), &error);
     for (infer_token token = 0; token < N_VOCAB; token++) {
         size_t size;
         const char *text = infer_token_text(model, token, &size);

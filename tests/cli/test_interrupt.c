@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/reply.h"
+#include "common/disk.h"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -1,7 +1,8 @@
 // test_jinja.c: the Jinja interpreter. The outputs in fixtures/jinja.json are jinja2's, which
 // check_templates.sh confirms.
-#include "chat/jinja/jinja.h"
+#include "chat/jinja/render.h"
 #include "check.h"
+#include "common/disk.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -16,7 +17,7 @@ typedef struct outcome {
 
 static outcome render(const char *source, size_t size, const jinja_limits *limits) {
     outcome o = {0};
-    jinja_template *parsed = jinja_parse(source, size, &o.error);
+    jinja_template *parsed = jinja_parse(source, size, NULL, &o.error);
     if (!parsed) return o;
     jinja j = jinja_begin(limits, &o.error);
     value variables = value_from_json(&j, json_get(fixture, "variables"));

@@ -29,7 +29,7 @@ static const char *text_through(const api *through, const char *quoted) {
     char *text = texts[turn ^= 1];
     snprintf(body, sizeof body, "%s", quoted);
     for (char *c = body; (c = strchr(c, '\''));) *c = '"';
-    prompt p = {0};
+    token_prompt p = {0};
     infer_error error;
     bool ok = served_prompt(&p, &current, through, body, strlen(body), &error);
     CHECK(ok, "%s: %s", template_path, error.message);
@@ -44,8 +44,8 @@ static const char *text_through(const api *through, const char *quoted) {
 static const char *text_of(const char *quoted) { return text_through(&openai_chat, quoted); }
 
 static bool keeps_reasoning(void) {
-    return strstr(current.source.data, "reasoning_content") ||
-           strstr(current.source.data, ".thinking");
+    return strstr(current.format.source, "reasoning_content") ||
+           strstr(current.format.source, ".thinking");
 }
 
 static void check_late_system_messages(void) {
@@ -115,8 +115,8 @@ static void check_unusual_tools(void) {
 }
 
 // A request that is too long for text_of: `middle` stands `count` times between the others.
-static bool repeat(prompt *p, const char *start, const char *middle, int count, const char *end,
-                   infer_error *error) {
+static bool repeat(token_prompt *p, const char *start, const char *middle, int count,
+                   const char *end, infer_error *error) {
     buffer body = {0};
     buffer_add_string(&body, start);
     while (count--) buffer_add_string(&body, middle);
@@ -127,7 +127,7 @@ static bool repeat(prompt *p, const char *start, const char *middle, int count, 
     return ok;
 }
 
-static bool is_found(const prompt *p, int origin) {
+static bool is_found(const token_prompt *p, int origin) {
     const message_place *places = (const message_place *)p->places.data;
     for (size_t i = 0; i < p->places.size / sizeof *places; i++)
         if (places[i].origin == origin) return true;
@@ -139,7 +139,7 @@ static void check_last_user_is_found(void) {
 #define SILENT_TURN                                                                                \
     "{'role':'assistant','tool_calls':[{'id':'x','function':{'name':'read'}}]}," RESULT("x",       \
                                                                                         "a\\nb")
-    prompt p = {0};
+    token_prompt p = {0};
     infer_error error = {0};
     repeat(&p, "{'messages':[" SAY("user", "Start") ",", SILENT_TURN ",", 100, TASK, &error);
     CHECK(is_found(&p, 201), "%s: %s", template_path, error.message);
@@ -147,14 +147,14 @@ static void check_last_user_is_found(void) {
 }
 
 static void check_arguments_are_not_messages(void) {
-    prompt p = {0};
+    token_prompt p = {0};
     repeat(&p, "{'messages':[" LOOP ",", SAY("user", "More") ",", 1,
            CALL("y", "") "," RESULT("y", "a.c") "]}", NULL);
     CHECK(is_found(&p, 4), "%s", template_path);
     prompt_free(&p);
 }
 
-static void check_both_apis_agree(void) {
+static void check_all_apis_agree(void) {
     const char *translated = text_through(
         &anthropic_messages,
         "{'system':'Rules','tools':[{'type':'web_search_20250305','name':'search'},{'name':'read',"
@@ -166,6 +166,46 @@ static void check_both_apis_agree(void) {
         "'content':[{'type':'text','text':'Done'}]}]}]}");
     CHECK(!strcmp(translated, text_of(CHAT(LOOP))), "%s: %s", template_path, translated);
     CHECK(!keeps_reasoning() || strstr(translated, "Ponder."), "%s: %s", template_path, translated);
+    translated = text_through(
+        &openai_responses,
+        "{'instructions':'Rules','tools':[{'type':'web_search'},{'type':'function','name':'read',"
+        "'description':'Reads.','parameters':{'type':'object','properties':{'path':{'type':"
+        "'string'}}}}],'input':[{'role':'user','content':[{'type':'input_text','text':'Task'}]},"
+        "{'type':'reasoning','content':[{'type':'reasoning_text','text':'Ponder.'}]},{'role':"
+        "'assistant','content':'Looking.'},{'type':'function_call','call_id':'x','name':'read',"
+        "'arguments':'" PATH "'},{'type':'function_call_output','call_id':'x','output':'Done'}]}");
+    CHECK(!strcmp(translated, text_of(CHAT(LOOP))), "%s: %s", template_path, translated);
+}
+
+// A client sends its history again with every turn, so one that is refused ends the session.
+static void check_no_history_is_refused(void) {
+    static const char *const histories[] = {
+        RESULT("x", "Kept"),
+        SAY("system", "Kept"),
+        SAY("system", "Rules") "," CALL("x", PATH) "," RESULT("x", "Kept"),
+        SAY("assistant", "Kept") "," SAY("user", "Go"),
+        SAY("user", "Kept") "," SAY("user", "Go"),
+        SAY("user", "Task") "," SAY("assistant", "<|channel|>final<|message|>Kept") "," SAY("user",
+                                                                                            "Go"),
+        SAY("user", "Task") "," CALL("x", PATH) "," SAY("user", "Kept"),
+    };
+    for (size_t i = 0; i < LENGTH_OF(histories); i++) {
+        char body[1024];
+        snprintf(body, sizeof body, CHAT("%s"), histories[i]);
+        const char *text = text_of(body);
+        CHECK(strstr(text, "Kept") && strstr(text, "Reads."), "%s, case %zu: %s", template_path, i,
+              text);
+    }
+}
+
+static void check_every_effort_is_taken(void) {
+    static const char *const efforts[] = {"none", "minimal", "low", "medium",
+                                          "high", "xhigh",   "max"};
+    for (size_t i = 0; i < LENGTH_OF(efforts); i++) {
+        char body[128];
+        snprintf(body, sizeof body, "{'reasoning_effort':'%s','messages':[" TASK, efforts[i]);
+        CHECK(strstr(text_of(body), "Task"), "%s: %s", template_path, efforts[i]);
+    }
 }
 
 static void check_nothing_of_a_message_is_lost(void) {
@@ -192,7 +232,7 @@ static void check_nothing_of_a_message_is_lost(void) {
 }
 
 static void check_kimi_ids(void) {
-    if (strcmp(dialect_name(current.service.dialect), "kimi") != 0) return;
+    if (strcmp(dialect_name(current.format.dialect), "kimi") != 0) return;
     const char *text = text_of(CHAT(LOOP "," CALL("x", PATH) "," RESULT("other", "Again")));
     const char *second = strstr(text, "Done");
     bool restarts = string_ends(template_path, "moonshotai-Kimi-K2.jinja"); // by its own rule
@@ -226,7 +266,9 @@ static void check_template(const char *path) {
         check_unusual_tools();
         check_last_user_is_found();
         check_arguments_are_not_messages();
-        check_both_apis_agree();
+        check_all_apis_agree();
+        check_no_history_is_refused();
+        check_every_effort_is_taken();
         check_nothing_of_a_message_is_lost();
         check_kimi_ids();
         check_order_of_results();
@@ -267,7 +309,7 @@ static void test_thinking_switches(void) {
 }
 
 static int count_control_tokens(const char *body) {
-    prompt p = {0};
+    token_prompt p = {0};
     int count = 0;
     served_prompt(&p, &current, &anthropic_messages, body, strlen(body), NULL);
     for (int i = 0; i < p.tokens.count; i++)
@@ -294,7 +336,7 @@ static void test_results_are_bounded(void) {
                   "{'messages':[{'role':'assistant','tool_calls':[{'id':'x','function':{'name':"
                   "'%0*d'}}]},",
                   1 << 17, 0);
-    prompt p = {0};
+    token_prompt p = {0};
     infer_error error = {0};
     CHECK(!repeat(&p, start.data, RESULT("x", "") ",", 1000, TASK, &error) &&
               strstr(error.message, "32 MiB"),

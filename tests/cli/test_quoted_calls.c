@@ -222,13 +222,11 @@ static void test_calls_in_prose(void) {
 }
 
 static void test_prefill_opens_a_fence(void) {
-    json *prefill = json_of("`~~~\\n`");
     const char *text = XML_LS "\n~~~";
-    reply_options options = {family_dialect(QWEN_XML), tools, .prefill = prefill};
+    reply_options options = {family_dialect(QWEN_XML), tools, .prefill = "~~~\n"};
     transcript t = transcribe((reply_text){options, text, strlen(text), false}, 0, 1, 0);
     CHECK(strcmp(t.text.data, "[text]" XML_LS "\n~~~") == 0, "%s", t.text.data);
     transcript_free(&t);
-    json_free(prefill);
 }
 
 static void test_calls_in_reasoning(void) {
@@ -557,7 +555,7 @@ static bool allows(const grammar_vocabulary *vocabulary, const grammar_options *
 }
 
 static void test_grammar_agrees(void) {
-    grammar_vocabulary *v = grammar_vocabulary_new(model, NULL);
+    grammar_vocabulary *v = grammar_vocabulary_new(model, NULL, NULL);
     for (int family = 0; family < PLAIN; family++) {
         const char *call = ls_calls[family], *name = dialect_name(with_tokens[family]);
         char *spelled = string_format("<\b%s", call + 1), *raw = string_format("\xff%s", call + 1);
@@ -609,7 +607,7 @@ int main(void) {
     tools = json_of(TOOLS);
     chat_dialect *dialects[N_FAMILIES];
     for (int family = 0; family < N_FAMILIES; family++) {
-        dialects[family] = dialect_with_tokens(family_dialect(family), model, &error);
+        dialects[family] = dialect_with_tokens(family_dialect(family), model, NULL, &error);
         with_tokens[family] = model_expect(dialects[family], &error);
     }
     RUN(test_only_tokens_are_markers);

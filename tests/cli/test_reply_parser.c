@@ -97,10 +97,27 @@ static void test_reasoning_and_content(void) {
     check_cases(cases, LENGTH_OF(cases));
 }
 
+// Its calls have no marker, so only a tool's name tells one from an answer in JSON.
+static void test_llama3(void) {
+    static const reply_case cases[] = {
+        {"a call", LLAMA3, 0, "{`name`: `edit`, `parameters`: {`s`: `a`}}", EDIT("{`s`:`a`}")},
+        {"with its tag and type", LLAMA3, 0,
+         "<|python_tag|>{`type`: `function`, `name`: `ls`, `parameters`: {}}", CALL("ls", "{}")},
+        {"two calls", LLAMA3, 0,
+         "{`name`: `ls`, `parameters`: {}}; {`name`: `ls`, `arguments`: {}}",
+         CALL("ls", "{}") CALL("ls", "{}")},
+        {"an answer", LLAMA3, 0, "{`name`: `Al`, `parameters`: {}}",
+         "[text]{`name`: `Al`, `parameters`: {}}"},
+        {"other JSON", LLAMA3, 0, "{`name`: `ls`, `age`: 3}", "[text]{`name`: `ls`, `age`: 3}"},
+    };
+    check_cases(cases, LENGTH_OF(cases));
+}
+
 static void test_straying_calls(void) {
     static const reply_case cases[] = {
         {"no <tool_call>", QWEN_XML, 0, "<function=ls>\n</function>\n</tool_call>",
          CALL("ls", "{}")},
+        {"JSON for XML", QWEN_XML, 0, JSON_CALL("{`s`: `a`}"), EDIT("{`s`:`a`}")},
         {"no </parameter>", QWEN_XML, 0, XML_CALL("<parameter=s>\na\n"), EDIT("{`s`:`a`}")},
         {"no </function>", QWEN_XML, 0, "<function=edit>\n" XML("s", "a"), EDIT("{`s`:`a`}")},
         {"an unknown tool", GLM, 0, "<tool_call>rm</tool_call>", CALL("rm", "{}")},
@@ -355,7 +372,7 @@ static void test_prompt_endings(void) {
                   cases[i].skips_reasoning,
               "%s", prompt);
     }
-    CHECK(strcmp(dialect_name(dialect_detect(chatml_template)), "plain") == 0, "ChatML");
+    CHECK(strcmp(dialect_name(dialect_detect(CHATML_TEMPLATE)), "plain") == 0, "ChatML");
 }
 
 static void check_published(const published_reply *row, const char *source, const buffer *prompt,
@@ -376,6 +393,7 @@ static void check_published(const published_reply *row, const char *source, cons
 static void run_own_tests(void) {
     RUN(test_families);
     RUN(test_reasoning_and_content);
+    RUN(test_llama3);
     RUN(test_straying_calls);
     RUN(test_order_of_arguments);
     RUN(test_types_follow_the_schema);

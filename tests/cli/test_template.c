@@ -18,11 +18,11 @@ static bool render(chat_prompt *prompt, const infer_model *model, const char *so
                    const char *fields, infer_error *error) {
     char *text = string_format("{%s}", fields);
     json *body = json_parse(text, strlen(text), error);
-    jinja_template *parsed = body ? jinja_parse(source, strlen(source), error) : NULL;
-    chat_request request = {json_get(body, "messages"), json_get(body, "tools"),
-                            .default_kwargs = json_get(body, "defaults"),
-                            .thinking = json_get(body, "off") ? THINKING_OFF : THINKING_AUTO,
-                            .kwargs = json_get(body, "kwargs")};
+    jinja_template *parsed = body ? jinja_parse(source, strlen(source), NULL, error) : NULL;
+    template_input request = {json_get(body, "messages"), json_get(body, "tools"),
+                              .default_kwargs = json_get(body, "defaults"),
+                              .thinking = json_get(body, "off") ? THINKING_OFF : THINKING_AUTO,
+                              .kwargs = json_get(body, "kwargs")};
     bool ok = parsed && chat_render(prompt, parsed, model, &request, error);
     jinja_free(parsed);
     json_free(body);
@@ -34,7 +34,7 @@ static void test_requests(void) {
     static const char content[] = "{{ [messages[0].content] }}",
                       arguments[] = "{{ [messages[0].tool_calls[0].function.arguments] }}";
     static const char *const cases[][3] = {
-        {chatml_template, USER("\"Hi\""), TURN("Hi")},
+        {CHATML_TEMPLATE, USER("\"Hi\""), TURN("Hi")},
         {content, USER("null"), "['']"},
         {content, CALL("{}"), "['']"},
         {content, USER("[{\"type\":\"text\",\"text\":\"a\"}, {\"type\":\"text\",\"text\":\"b\"}]"),
@@ -79,7 +79,7 @@ static bool spells(const token_list *tokens, const infer_model *model, const cha
 // Merges cross from the template's text into a message's, and there is one BOS.
 static void test_ids_are_those_of_the_whole_text(void) {
     static const char *const sources[] = {
-        chatml_template,
+        CHATML_TEMPLATE,
         "{{ bos_token }}a{{ messages[0].content }}e{{ eos_token }}a",
         "{{ messages[0].content }}{{ eos_token }}",
         "<|{{ messages[0].role.replace('user', 'im_end') }}|>",
@@ -103,8 +103,8 @@ static void test_a_request_stays_text(void) {
         const char *source, *fields;
         int n_control;
     } cases[] = {
-        {chatml_template, USER(FORGED), 3},
-        {chatml_template, "\"messages\": [{\"role\": " FORGED "}]", 3},
+        {CHATML_TEMPLATE, USER(FORGED), 3},
+        {CHATML_TEMPLATE, "\"messages\": [{\"role\": " FORGED "}]", 3},
         {"{{ tools | tojson }}<|im_end|>", USER("1") ", \"tools\": [{" FORGED ": " FORGED "}]", 1},
         {"{{ messages[0].tool_calls }}", CALL(FORGED), 0},
         {"{{ a }}{{ bos_token }}", USER("1") ", \"kwargs\": {\"a\": " FORGED "}", 1},
@@ -240,8 +240,9 @@ static void test_turns(void) {
          "user:\"S\"\n\na\\;assistant:yes;user:b\t;assistant:"},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
-        cli_options options = {.chat_template = cases[i][0], .system_prompt = "\"S\""};
-        chat_format f;
+        cli_options options = {
+            .chat_template = cases[i][0], .system_prompt = "\"S\"", .reasoning_budget = -1};
+        cli_format f;
         token_list history = {0};
         infer_error error = {0};
         CHECK(format_open(&f, &options, chatml, &error) &&

@@ -1,4 +1,5 @@
-# infer.c under other compilers, libraries and standards, beside llama.cpp, and as the manual shows it.
+# infer.c and infer_chat.c under other compilers, libraries and standards, beside llama.cpp, and as
+# the manual shows them.
 . tests/support/check.sh
 STRICT='-Wall -Wextra -Wshadow -Werror'
 MODEL=models/bundled.gguf
@@ -20,7 +21,9 @@ is_quiet() {
     cc=$(compiler "$1" "$2" "$3") title="$*"
     shift 3
     if echo '#include <stdio.h>' | $cc -fsyntax-only -x c - 2>/dev/null; then
-        check "$title" $cc $STRICT "$@" infer.c -o "$TMP/quiet.o"
+        for source in infer.c examples/chat/infer_chat.c; do
+            check "$title ${source##*/}" $cc $STRICT -I. "$@" $source -o "$TMP/quiet.o"
+        done
     else
         skip "$title" "that compiler or library is missing"
     fi
@@ -72,9 +75,11 @@ done
 
 # ---- Programs
 
-# The blocks of C in the page, in order, are one program.
+# blocks_of LANGUAGE PAGE. Those of one page, in order, are one program.
+blocks_of() { awk -v fence="\`\`\`$1" '/^```/ { inside = $0 == fence; next } inside' "$2"; }
+
 snippets_run() {
-    awk '/^```/ { inside = $0 == "```c"; next } inside' docs/embedding.md >"$TMP/snippets.c" &&
+    blocks_of c docs/embedding.md >"$TMP/snippets.c" &&
         ${CC:-cc} -std=c11 $STRICT -I. "$TMP/snippets.c" "$TMP/infer.o" -pthread -lm -o "$TMP/snippets" &&
         "$TMP/snippets" $MODEL >"$TMP/out" && cat "$TMP/out" && [ "$(grep -c '^reply: ....' "$TMP/out")" -eq 2 ] &&
         ! "$TMP/snippets" README.md 2>"$TMP/err" && grep 'not a GGUF' "$TMP/err"
@@ -82,9 +87,26 @@ snippets_run() {
 
 # cxx_runs COMPILER STANDARD
 cxx_runs() {
-    awk '/^```/ { inside = $0 == "```cpp"; next } inside' docs/embedding.md >"$TMP/snippet.cpp" &&
+    blocks_of cpp docs/embedding.md >"$TMP/snippet.cpp" &&
         $1 -std="$2" -Wpedantic $STRICT -I. "$TMP/snippet.cpp" "$TMP/infer.o" -pthread -lm -o "$TMP/cxx" &&
         "$TMP/cxx" $MODEL | grep -x '[1-9][0-9]* layers'
+}
+
+# The manual's two programs ask the same, through a shared library.
+chat_snippets_run() {
+    model=$(realpath $MODEL)
+    blocks_of c docs/chat.md >"$TMP/story.c" && blocks_of python docs/chat.md >"$TMP/story.py" &&
+        cp infer.h examples/chat/infer_chat.[ch] "$TMP" && cd "$TMP" &&
+        ${CC:-cc} $STRICT -shared -fPIC infer_chat.c infer.o -pthread -lm -o libinfer.so &&
+        ${CC:-cc} $STRICT story.c ./libinfer.so -o story && ./story "$model" >story.txt &&
+        [ "$(wc -w <story.txt)" -gt 5 ] && python3 story.py "$model" | cmp - story.txt
+}
+
+# chat_builds COMPILER. This is the command that the manual gives.
+chat_builds() {
+    mkdir "$TMP/$1" && cp infer.[ch] examples/chat/infer_chat.[ch] examples/chat.c "$TMP/$1" &&
+        (cd "$TMP/$1" && $1 -O2 chat.c infer_chat.c infer.c -pthread -lm 2>err && ! grep . err) &&
+        echo "Once upon a time" | "$TMP/$1/a.out" $MODEL | grep '[a-z]'
 }
 
 # Both read the model with a gguf_ family of their own, and must agree on a text's tokens.
@@ -114,8 +136,16 @@ C
         "$TMP/both" $MODEL
 }
 
-check "infer.o" ${CC:-cc} -c infer.c -o "$TMP/infer.o"
+check "infer.o" ${CC:-cc} -fPIC -c infer.c -o "$TMP/infer.o"
 check "the manual's C" snippets_run
+if command -v python3 >/dev/null; then
+    check "the manual's chat, from C and from Python" chat_snippets_run
+else
+    skip "the manual's chat" "Python is missing"
+fi
+for cc in ${CHECK_FULL:+gcc clang}; do
+    check "chat.c in an empty folder, with $cc" chat_builds $cc
+done
 for pair in g++:c++11 clang++:c++20; do
     if command -v "${pair%:*}" >/dev/null; then
         check "the manual's C++ with ${pair%:*}" cxx_runs "${pair%:*}" "${pair#*:}"

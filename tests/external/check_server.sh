@@ -34,10 +34,11 @@ if command -v python3 >/dev/null; then
 else
     skip "the server" "python3 is missing"
 fi
-if python3 -c 'import anthropic, openai' 2>/dev/null; then
+if python3 -c 'import anthropic, gguf, openai' 2>/dev/null; then
     each clients
+    each agents
 else
-    skip "the official clients" "openai or anthropic is missing"
+    skip "the official clients" "openai, anthropic or gguf is missing"
 fi
 if unshare -rn true 2>/dev/null; then
     check "the warning when exposed" warns_when_exposed

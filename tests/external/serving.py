@@ -19,6 +19,7 @@ MODEL = "models/bundled.gguf"
 TEMPLATE = "tests/fixtures/tools.jinja"
 STORIES = Path("tests/fixtures/heldout.txt").read_text()
 CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+RESPONSES = "/v1/responses"
 
 # The bundled model knows no tools, so calls are forced and their arguments have few choices.
 SCHEMA = {

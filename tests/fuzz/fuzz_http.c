@@ -1,6 +1,7 @@
 // The server's HTTP reader under libFuzzer, and each API's way from a body to a prompt.
 #include "fuzz_corpus.h"
 #include "http_source.h"
+#include "replies.h"
 #include "served.h"
 
 static served bundled;
@@ -27,17 +28,38 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv) {
         "{\"role\":\"assistant\",\"content\":\"p\"}],\"tools\":[{\"name\":\"f\",\"input_schema\":{}"
         "}],"
         "\"tool_choice\":{\"type\":\"auto\"},\"thinking\":{\"type\":\"disabled\"}}",
+        "{`instructions`:`i`,`input`:[{`role`:`user`,`content`:[{`type`:`input_image`},"
+        "{`type`:`input_file`,`file_data`:`data:text/plain;base64,YWI=`}]},"
+        "{`type`:`reasoning`,`content`:[{`type`:`reasoning_text`,`text`:`r`}],`summary`:[]},"
+        "{`type`:`function_call`,`call_id`:`1`,`namespace`:`n`,`name`:`f`,`arguments`:`{}`},"
+        "{`type`:`custom_tool_call`,`call_id`:`2`,`name`:`c`,`input`:`x`},"
+        "{`type`:`function_call_output`,`call_id`:`1`,`output`:[{`type`:`input_text`,`text`:`o`}]},"
+        "{`type`:`additional_tools`,`tools`:[{`type`:`function`,`name`:`g`,`strict`:true}]},"
+        "{`role`:`user`,`content`:`u`}],`tools`:[{`type`:`custom`,`name`:`c`,`format`:"
+        "{`type`:`grammar`,`definition`:`d`}},{`type`:`namespace`,`name`:`n`,`tools`:"
+        "[{`type`:`function`,`name`:`f`}]}],`reasoning`:{`effort`:`high`},`text`:{`format`:"
+        "{`type`:`json_object`}},`tool_choice`:{`type`:`allowed_tools`,`mode`:`auto`,`tools`:"
+        "[{`type`:`custom`,`name`:`c`}]}}",
+        "{`messages`:[{`role`:`user`,`content`:[{`type`:`tool_result`,`content`:[{`type`:`image`},"
+        "{`type`:`tool_reference`,`tool_name`:`f`}]},{`type`:`document`,`title`:`t`,`source`:"
+        "{`type`:`content`,`content`:[{`type`:`text`,`text`:`d`}]}},{`type`:`search_result`}]}],"
+        "`tools`:[{`name`:`f`,`defer_loading`:true}],`output_config`:{`effort`:`max`},"
+        "`thinking`:{`type`:`enabled`,`budget_tokens`:9}}",
     };
-    for (size_t i = 0; i < LENGTH_OF(seeds); i++)
-        corpus_add(*argc, *argv, i, seeds[i], strlen(seeds[i]));
+    for (size_t i = 0; i < LENGTH_OF(seeds); i++) {
+        char *seed = with_quotes(seeds[i]);
+        corpus_add(*argc, *argv, i, seed, strlen(seed));
+        free(seed);
+    }
     if (!served_open(&bundled, TOOLS_TEMPLATE, NULL)) abort();
     return 0;
 }
 
 static void make_prompts(const char *body, size_t size) {
-    const api *apis[] = {&openai_chat, &openai_completion, &anthropic_messages, NULL};
+    const api *apis[] = {&openai_chat, &openai_completion, &openai_responses, &anthropic_messages,
+                         NULL};
     for (size_t i = 0; apis[i]; i++) {
-        prompt p = {0};
+        token_prompt p = {0};
         infer_error error = {0};
         bool ok = served_prompt(&p, &bundled, apis[i], body, size, &error);
         if (ok ? p.tokens.count < 1 : refusal_status(&(refusal){.cause = error}) != 400) abort();

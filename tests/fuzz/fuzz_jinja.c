@@ -1,5 +1,6 @@
 // The Jinja parser and renderer under libFuzzer, from the templates of fixtures/jinja.json.
-#include "chat/jinja/jinja.h"
+#include "chat/jinja/render.h"
+#include "common/disk.h"
 #include "fuzz_corpus.h"
 
 static json *fixture;
@@ -19,7 +20,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size % 8 == 1) limits.steps = 300 + size;
     if (size % 8 == 2) limits.memory = 6000 + 16 * size;
     infer_error error = {0};
-    jinja_template *parsed = jinja_parse((const char *)data, size, &error);
+    jinja_template *parsed = jinja_parse((const char *)data, size, NULL, &error);
     if (!parsed == !error.code) abort();
     if (!parsed) return 0;
     jinja j = jinja_begin(&limits, &error);

@@ -13,7 +13,7 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv) {
     infer_model *model = marker_model(&file);
     for (int family = 0; family < N_FAMILIES; family++) {
         dialects[0][family] = family_dialect(family);
-        dialects[1][family] = dialect_with_tokens(family_dialect(family), model, NULL);
+        dialects[1][family] = dialect_with_tokens(family_dialect(family), model, NULL, NULL);
         char *reply = with_quotes(sample_replies[family]);
         buffer seed = {0};
         buffer_add(&seed, (uint8_t[]){(uint8_t)family, 0}, 2);

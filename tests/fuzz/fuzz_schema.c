@@ -7,6 +7,7 @@
 
 enum { N_STEPS = 40, N_VOCAB = 2048 };
 
+static infer_model *model;
 static grammar_vocabulary *vocabulary;
 
 int LLVMFuzzerInitialize(const int *argc, char ***argv) {
@@ -15,6 +16,10 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv) {
         "`required`: [`a`, `c`], `$defs`: {`a`: {`anyOf`: [{`const`: null}, {`$ref`: `#`}]}}}",
         "{`type`: [`array`, `object`], `prefixItems`: [true], `items`: {`maxLength`: 2},"
         "`minItems`: 2, `additionalProperties`: {`allOf`: [{`type`: `number`, `nullable`: true}]}}",
+        "{`properties`: {`a`: {`type`: `string`, `minLength`: 2, `maxLength`: 9, `pattern`: "
+        "`^(?!ab)(?=.*\\\\d)(?<n>[^a-f\\\\s]|\\\\u00e9{2,3}?|(?:x\\\\.)+)*$`}}, `required`: [`a`]}",
+        "{`properties`: {`a`: {`type`: `integer`, `minimum`: -15, `exclusiveMaximum`: 1e3}, `b`: "
+        "{`type`: `number`, `exclusiveMinimum`: 0.25, `maximum`: 7.5e-1}}, `required`: [`a`, `b`]}",
     };
     for (size_t i = 0; i < LENGTH_OF(seeds); i++) {
         char *seed = with_quotes(seeds[i]);
@@ -23,8 +28,8 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv) {
     }
     infer_error error;
     infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};
-    infer_model *model = model_open("models/bundled.gguf", options);
-    vocabulary = model_expect(grammar_vocabulary_new(model, &error), &error);
+    model = model_open("models/bundled.gguf", options);
+    vocabulary = model_expect(grammar_vocabulary_new(model, NULL, &error), &error);
     return 0;
 }
 
@@ -34,10 +39,13 @@ static void walk(const grammar_options *options, uint64_t seed) {
     if (grammar_new(&grammar, vocabulary, options, &error) == !!error.code) abort();
     infer_sampler_options hooks = {0};
     grammar_attach(grammar, &hooks);
+    // A strict tool constrains nothing until its call opens.
+    const char *sign = options->choice == TOOL_CHOICE_AUTO ? options->dialect->call_signs[0] : NULL;
     for (int step = 0; grammar && step < N_STEPS; step++) {
         float logits[N_VOCAB] = {0};
         hooks.mask(hooks.user, logits, N_VOCAB);
         int first = check_below(&seed, N_VOCAB), n = 0;
+        if (sign && *sign) infer_tokenize(model, sign++, 1, 0, &first, 1, NULL);
         while (logits[(first + n) % N_VOCAB] != 0)
             if (++n == N_VOCAB) abort();
         hooks.accept(hooks.user, (first + n) % N_VOCAB);
@@ -46,16 +54,18 @@ static void walk(const grammar_options *options, uint64_t seed) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    char *text = string_format("[{\"function\": {\"name\": \"f\", \"parameters\": %.*s}}]",
-                               (int)size, size ? (const char *)data : "");
+    char *text =
+        string_format("[{\"function\": {\"name\": \"f\", \"strict\": %s, \"parameters\": %.*s}}]",
+                      size % 3 ? "true" : "false", (int)size, size ? (const char *)data : "");
     json *tools = json_parse(text, strlen(text), NULL);
     const json *schema = json_get(json_get(json_first(tools), "function"), "parameters");
     if (schema) {
-        const chat_dialect *dialect = family_dialect((int)(size % PLAIN));
+        const chat_dialect *dialect = family_dialect((int)(size % N_FAMILIES));
         walk(&(grammar_options){family_dialect(PLAIN), .json_content = true, schema, true}, size);
         walk(&(grammar_options){dialect, false, tools, TOOL_CHOICE_REQUIRED,
                                 .skips_reasoning = true},
              size);
+        walk(&(grammar_options){dialect, false, tools, .skips_reasoning = true}, size);
     }
     json_free(tools);
     free(text);

@@ -39,13 +39,14 @@ done <<EOF
 $LAYERS
 EOF
 
-layer examples
+check examples includes_only examples infer.h infer_chat.h
 layer examples/common
 part() { check "$1" includes_only "$@" "${1#examples/}" common infer.h; }
 part examples/chat/jinja
 part examples/chat/reply
 part examples/chat/grammar chat/reply
 part examples/chat/prompt chat/jinja chat/reply chat/grammar
+layer examples/chat common infer_chat.h
 layer examples/convert common
 layer examples/hub common convert
 layer examples/server common chat

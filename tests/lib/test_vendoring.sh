@@ -1,8 +1,8 @@
-# infer.h and infer.c as users take them: current, free of warnings, and exporting only the API.
+# infer.c and infer_chat.c as users take them: current, free of warnings, and exporting only the API.
 . tests/support/check.sh
 CC=${CC:-cc}
 
-is_current() { make -s print-infer.c | cmp - infer.c; }
+is_current() { make -s "print-${1##*/}" | cmp - "$1"; }
 
 builds_alone() {
     cp infer.h infer.c examples/hello.c "$TMP" && cd "$TMP" &&
@@ -16,9 +16,18 @@ writes_the_same() {
         "$BUILD/hello" models/bundled.gguf "Once upon a time" | cmp - "$TMP/vendored.txt"
 }
 
+# The bundled model has no template, and tells a tale whatever it is asked.
+chat_builds_alone() {
+    cp examples/chat/infer_chat.[ch] examples/chat.c "$TMP" && (cd "$TMP" &&
+        $CC -std=c11 -O2 -Wall -Wextra -Wshadow -Werror -c infer_chat.c &&
+        $CC -std=c11 -O2 -Wall -Wextra -Wshadow -Werror chat.c infer_chat.o infer.o -pthread -lm -o chat) &&
+        echo "Once upon a time" | "$TMP/chat" models/bundled.gguf >"$TMP/chat.txt" &&
+        test "$(wc -w <"$TMP/chat.txt")" -gt 0
+}
+
 # exports_the_api OBJECT
 exports_the_api() {
-    grep -v '^ *//\|^typedef' infer.h | grep -o 'infer_[a-z_]*(' | tr -d '(' | sort >"$TMP/declared"
+    grep -v '^ *//\|^typedef' "$TMP/$(basename "$1" .o).h" | grep -o 'infer_[a-z_]*(' | tr -d '(' | sort >"$TMP/declared"
     nm -g --defined-only "$1" | awk '{ print $3 }' | sort | diff - "$TMP/declared"
 }
 
@@ -38,12 +47,14 @@ builds_with_vulkan() {
         grep -q vkGetInstanceProcAddr "$TMP/gpu/hello" && ! ldd "$TMP/gpu/hello" | grep vulkan
 }
 
-header_is_cxx() { c++ -x c++ -Wall -Wextra -Wpedantic -Werror -fsyntax-only infer.h; }
+header_is_cxx() { c++ -x c++ -Wall -Wextra -Wpedantic -Werror -fsyntax-only -I. examples/chat/infer_chat.h; }
 
-check "infer.c matches src/" is_current
+check "infer.c matches src/" is_current infer.c
+check "infer_chat.c matches its sources" is_current examples/chat/infer_chat.c
 check "the two files build alone" builds_alone
 check "they write what the split build writes" writes_the_same
-objects=infer.o
+check "infer_chat.c builds beside them, and chats" chat_builds_alone
+objects='infer.o infer_chat.o'
 if $CC -fsyntax-only -include vulkan/vulkan_core.h -x c /dev/null 2>/dev/null; then
     check "with infer_spirv.inc they build for Vulkan, and link nothing of it" builds_with_vulkan
     objects="$objects gpu/infer.o"
@@ -59,7 +70,7 @@ else
     skip "the exports" "nm or size is missing"
 fi
 if command -v c++ >/dev/null; then
-    check "infer.h compiles as C++" header_is_cxx
+    check "infer.h and infer_chat.h compile as C++" header_is_cxx
 else
     skip "infer.h as C++" "there is no C++ compiler"
 fi

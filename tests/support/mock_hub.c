@@ -1,4 +1,5 @@
 #include "mock_hub.h"
+#include "common/disk.h"
 
 #include <arpa/inet.h>
 #include <poll.h>

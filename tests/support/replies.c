@@ -17,9 +17,15 @@ json *json_of(const char *literal) {
 }
 
 const chat_dialect *family_dialect(int family) {
-    static const char *const signs[N_FAMILIES] = {
-        "<tool_call>",         "<function=",   "<minimax:tool_call>", "<arg_key>",
-        "<|tool_call_begin|>", "<|tool_call>", "<|channel|>",         NULL};
+    static const char *const signs[N_FAMILIES] = {"<tool_call>",
+                                                  "<function=",
+                                                  "<minimax:tool_call>",
+                                                  "<arg_key>",
+                                                  "<|tool_call_begin|>",
+                                                  "<|tool_call>",
+                                                  "<|channel|>",
+                                                  NULL,
+                                                  "<|start_header_id|>ipython"};
     return dialect_detect(signs[family]);
 }
 
@@ -144,6 +150,8 @@ const char *const sample_replies[N_FAMILIES] = {
     "{`s`: `é\\n`, `a`: [`x`], `b`: true}<|end|><|start|>assistant<|channel|>commentary "
     "to=functions.ls <|constrain|>json<|message|>{}",
     "<think>\nHm.\n</think>\n\nHere.",
+    "Here.\n<|python_tag|>{`name`: `edit`, `parameters`: {`s`: `é\\n`, `a`: [`x`], `b`: true}}; "
+    "{`type`: `function`, `name`: `ls`, `parameters`: {}}",
 };
 
 // ---- Replies as the published templates write them
@@ -156,9 +164,9 @@ static void published_render(chat_prompt *prompt, const char *source, const json
                     "`function`: {`name`: `edit`, `arguments`: " PUBLISHED_ARGUMENTS "}}]}]"
                   : "[{`role`: `user`, `content`: `Hi`}]");
     infer_error error;
-    jinja_template *parsed = jinja_parse(source, strlen(source), &error);
-    chat_request request = {messages, tools, .thinking = THINKING_ON,
-                            .no_generation_prompt = has_reply};
+    jinja_template *parsed = jinja_parse(source, strlen(source), NULL, &error);
+    template_input request = {messages, tools, .thinking = THINKING_ON,
+                              .no_generation_prompt = has_reply};
     if (!parsed || !chat_render(prompt, parsed, NULL, &request, &error))
         printf("%s\n", error.message), exit(1);
     jinja_free(parsed);

@@ -1,4 +1,4 @@
-// replies.h: parses a reply into a transcript, and checks the promises of reply_parser.h on the
+// replies.h: parses a reply into a transcript, and checks the promises of parser.h on the
 // way.
 #ifndef REPLIES_H
 #define REPLIES_H
@@ -25,7 +25,8 @@ json *json_of(const char *literal);
                  "`r`: {`$ref`: `#/$defs/id`}}, `$defs`: {`id`: {`type`: `string`}}}")
 #define TOOLS "[" EDIT_TOOL "," TOOL("ls", "{`type`: `object`, `properties`: {}}") "]"
 
-enum { QWEN3, QWEN_XML, MINIMAX, GLM, KIMI, GEMMA, GPT_OSS, PLAIN, N_FAMILIES };
+// The families before PLAIN have a marker for calls.
+enum { QWEN3, QWEN_XML, MINIMAX, GLM, KIMI, GEMMA, GPT_OSS, PLAIN, LLAMA3, N_FAMILIES };
 
 const chat_dialect *family_dialect(int family);
 

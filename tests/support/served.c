@@ -1,28 +1,31 @@
 #include "served.h"
 
+#include "chat/jinja/jinja.h"
+#include "common/disk.h"
+
 bool served_open(served *s, const char *template_path, infer_error *error) {
     *s = (served){0};
-    if (!text_read_file(&s->source, template_path, JINJA_MAX_SOURCE, error)) return false;
-    s->parsed = jinja_parse(s->source.data, s->source.size, error);
     infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};
-    s->service = (service){.model = infer_model_load("models/bundled.gguf", &options, error),
-                           .parsed = s->parsed,
-                           .source = s->source.data};
-    return s->parsed && s->service.model && service_prepare(&s->service, error);
+    infer_model *model = infer_model_load("models/bundled.gguf", &options, error);
+    s->service = (service){.model = model, .name = "bundled", .format = &s->format};
+    buffer source = {0};
+    bool ok = model && text_read_file(&source, template_path, JINJA_MAX_SOURCE, error) &&
+              chat_format_open(&s->format, source.data, NULL, model, NULL, error);
+    buffer_free(&source);
+    return ok;
 }
 
 void served_close(served *s) {
-    service_release(&s->service);
+    chat_format_close(&s->format);
     infer_model_free(s->service.model);
-    jinja_free(s->parsed);
-    buffer_free(&s->source);
 }
 
-bool served_prompt(prompt *p, const served *s, const api *through, const char *body, size_t size,
-                   infer_error *error) {
+bool served_prompt(token_prompt *p, const served *s, const api *through, const char *body,
+                   size_t size, infer_error *error) {
     request r = {0};
     json *parsed = json_parse(body, size, error);
-    bool ok = parsed && through->read(&r, parsed, &s->service, error) &&
+    bool ok = parsed && request_begin(&r, parsed, &s->service, error) &&
+              through->read(&r, &s->service, error) &&
               through->make_prompt(p, &r, &s->service, error);
     request_free(&r);
     return ok;

@@ -2,8 +2,6 @@
 #ifndef SERVED_H
 #define SERVED_H
 
-#include "chat/jinja/jinja.h"
-#include "common/text.h"
 #include "server/answer.h"
 
 #include <string.h>
@@ -12,13 +10,12 @@
 
 typedef struct served {
     service service;
-    buffer source;
-    jinja_template *parsed;
+    chat_format format;
 } served;
 
 bool served_open(served *s, const char *template_path, infer_error *error);
 void served_close(served *s);
-bool served_prompt(prompt *p, const served *s, const api *through, const char *body, size_t size,
-                   infer_error *error);
+bool served_prompt(token_prompt *p, const served *s, const api *through, const char *body,
+                   size_t size, infer_error *error);
 
 #endif

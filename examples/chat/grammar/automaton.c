@@ -19,9 +19,11 @@ typedef struct known_move {
 } known_move;
 
 struct automaton {
+    const heap_hooks *heap;
     goal_expander *expand;
     void *user;
     uint32_t n_goals, n_offers, round;
+    bool is_cut; // a GOAL_CUT was offered in this round
     goal_id buckets[N_BUCKETS];
     known_move moves[N_MOVES];
     goal_id ways[MAX_WAYS], offers[MAX_GOALS];
@@ -31,18 +33,21 @@ struct automaton {
 
 _Static_assert(sizeof(goal) == sizeof(void *) + 24, "goals are compared as bytes");
 
-automaton *automaton_new(goal_expander *expand, void *user) {
-    automaton *a = malloc(sizeof *a);
+automaton *automaton_new(goal_expander *expand, void *user, const heap_hooks *heap) {
+    automaton *a = heap_allocate(heap, sizeof *a);
     if (!a) return NULL;
     memset(a, 0, offsetof(automaton, ways)); // most replies never touch most of the rest
     a->slots[0] = (goal_slot){0};
+    a->heap = heap;
     a->expand = expand;
     a->user = user;
     a->n_goals = 1;
     return a;
 }
 
-void automaton_free(automaton *a) { free(a); }
+void automaton_free(automaton *a) {
+    if (a) heap_free(a->heap, a);
+}
 
 // ---- Goals
 
@@ -132,6 +137,7 @@ static state_id gather(automaton *a) {
     for (uint32_t i = 0; i < a->n_offers && n_ways < MAX_WAYS; i++) {
         const goal *g = automaton_get(a, a->offers[i]);
         if (g->kind <= GOAL_END) a->ways[n_ways++] = a->offers[i];
+        if (g->kind == GOAL_CUT) a->is_cut = true;
         if (g->kind == GOAL_NESTED) a->nested[n_nested++] = split_nested(a, *g);
         if (g->kind >= GOAL_RULE) a->expand(a->user, g);
         if (g->kind == GOAL_EITHER) automaton_offer(a, g->other);
@@ -151,6 +157,7 @@ static state_id gather(automaton *a) {
 static void begin_round(automaton *a) {
     a->round++;
     a->n_offers = 0;
+    a->is_cut = false;
 }
 
 state_id automaton_start(automaton *a, goal_id first) {
@@ -202,19 +209,28 @@ static goal_id after_symbol(automaton *a, goal_id id, int symbol) {
     if (symbol == SYMBOL_CONTROL) return g->kind == GOAL_BYTE || g->kind == GOAL_FREE ? id : 0;
     switch (g->kind) {
     case GOAL_BYTE: return symbol == g->index ? g->next : 0;
+    case GOAL_RANGE: return symbol >= g->index && symbol <= g->count ? g->next : 0;
     case GOAL_RUN: return after_run(a, *g, symbol);
     case GOAL_FREE: return symbol == SYMBOL_CHARACTER ? 0 : after_free(a, *g, symbol);
     default: return 0;
     }
 }
 
+static state_id state_after_symbol(automaton *a, state_id from, int symbol, bool has_watchers) {
+    begin_round(a);
+    for (state_id link = from; link; link = a->slots[link].goal.next) {
+        goal_id way = a->slots[link].goal.other;
+        if (has_watchers || !a->slots[way].goal.is_watcher)
+            automaton_offer(a, after_symbol(a, way, symbol));
+    }
+    return gather(a);
+}
+
 state_id automaton_move(automaton *a, state_id from, int symbol) {
     uint32_t key = from * N_SYMBOLS + (uint32_t)symbol;
     known_move *move = &a->moves[key % N_MOVES];
     if (move->key == key) return move->to;
-    begin_round(a);
-    for (state_id link = from; link; link = a->slots[link].goal.next)
-        automaton_offer(a, after_symbol(a, a->slots[link].goal.other, symbol));
-    *move = (known_move){key, gather(a)};
+    *move = (known_move){key, state_after_symbol(a, from, symbol, true)};
+    if (a->is_cut) move->to = state_after_symbol(a, from, symbol, false);
     return move->to;
 }

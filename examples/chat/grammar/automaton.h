@@ -20,10 +20,12 @@ enum {
 
 enum {
     GOAL_BYTE,   // `index`, which may also be SYMBOL_CHARACTER
+    GOAL_RANGE,  // a byte from `index` to `count`, and no control token
     GOAL_RUN,    // from `index` to `count` bytes of a class such as "a-z_", and no control token
     GOAL_FREE,   // any text without one of a list of signs; `count` bytes of sign `index` are seen
     GOAL_END,    // a stop token
     GOAL_EITHER, // `other` or `next`
+    GOAL_CUT,    // the move that reaches it is made again, without the goals that are watchers
     GOAL_LINK,   // of a list
     GOAL_NESTED, // a rule that can occur within itself
     GOAL_RULE,   // this and later kinds are the other rules, which the expander defines
@@ -33,7 +35,9 @@ typedef struct goal {
     const void *subject;
     goal_id next, other;
     int32_t index, count;
-    uint16_t kind, style, types, room;
+    uint16_t kind;
+    uint8_t style, types;
+    uint16_t room, is_watcher;
 } goal;
 
 typedef struct automaton automaton;
@@ -41,19 +45,20 @@ typedef struct automaton automaton;
 // Calls automaton_offer with each goal that a rule can begin with. Every one must be able to end.
 typedef void goal_expander(void *user, const goal *rule);
 
-automaton *automaton_new(goal_expander *expand, void *user); // NULL if memory ran out
-void automaton_free(automaton *a);
+// Returns NULL if memory ran out.
+CHAT_PRIVATE automaton *automaton_new(goal_expander *expand, void *user, const heap_hooks *heap);
+CHAT_PRIVATE void automaton_free(automaton *a);
 
-goal_id automaton_goal(automaton *a, goal g);
-const goal *automaton_get(const automaton *a, goal_id id);
-void automaton_offer(automaton *a, goal_id id);
+CHAT_PRIVATE goal_id automaton_goal(automaton *a, goal g);
+CHAT_PRIVATE const goal *automaton_get(const automaton *a, goal_id id);
+CHAT_PRIVATE void automaton_offer(automaton *a, goal_id id);
 
-state_id automaton_start(automaton *a, goal_id first);
+CHAT_PRIVATE state_id automaton_start(automaton *a, goal_id first);
 
 // If there is no room for more goals, a move that needs them gives 0 until the next tidying.
-state_id automaton_move(automaton *a, state_id from, int symbol);
+CHAT_PRIVATE state_id automaton_move(automaton *a, state_id from, int symbol);
 
 // If room is short, forgets all but one state and returns true. Every id has then changed.
-bool automaton_tidy(automaton *a, state_id *kept);
+CHAT_PRIVATE bool automaton_tidy(automaton *a, state_id *kept);
 
 #endif

@@ -24,6 +24,7 @@ typedef struct sorted_token {
 
 struct grammar_vocabulary {
     const infer_model *model;
+    const heap_hooks *heap;
     int n_vocab, n_stops;
     infer_token *stops;
     sorted_token *tokens; // by group; stops, and tokens without text, are left out
@@ -36,6 +37,7 @@ struct grammar_vocabulary {
 
 struct reply_grammar {
     const grammar_vocabulary *vocabulary;
+    const heap_hooks *heap;
     reply_rules rules;
     state_id state;
     state_id *path; // the state after each byte of the token being tried
@@ -105,10 +107,10 @@ static char ordinary_byte(char c) { return (char)(c == MARKER_TOKEN[0] ? '\xfe' 
 
 // Afterwards, a token's text is its tail.
 static bool fill_vocabulary(grammar_vocabulary *v) {
-    v->tokens = calloc((size_t)v->n_vocab, sizeof *v->tokens);
-    v->stops = calloc((size_t)v->n_vocab, sizeof *v->stops);
+    v->tokens = heap_zeroed(v->heap, (size_t)v->n_vocab, sizeof *v->tokens);
+    v->stops = heap_zeroed(v->heap, (size_t)v->n_vocab, sizeof *v->stops);
     v->n_words = ((size_t)v->n_vocab + 63) / 64;
-    v->group_masks = calloc(N_GROUPS * v->n_words, sizeof *v->group_masks);
+    v->group_masks = heap_zeroed(v->heap, N_GROUPS * v->n_words, sizeof *v->group_masks);
     if (!v->tokens || !v->stops || !v->group_masks) return false;
     for (infer_token token = 0; token < v->n_vocab; token++) {
         int group = group_of(v->model, token);
@@ -116,7 +118,7 @@ static bool fill_vocabulary(grammar_vocabulary *v) {
         if (infer_token_flags(v->model, token) & INFER_TOKEN_STOP) v->stops[v->n_stops++] = token;
     }
     for (int group = 0; group < N_GROUPS; group++) sort_group(v, group);
-    char *tail = v->tails = malloc(v->n_tail_bytes + 1);
+    char *tail = v->tails = heap_allocate(v->heap, v->n_tail_bytes + 1);
     for (sorted_token *t = v->tokens; tail && t < v->tokens + v->n_tokens; t++) {
         const char *text = t->text;
         t->text = tail;
@@ -125,9 +127,10 @@ static bool fill_vocabulary(grammar_vocabulary *v) {
     return tail;
 }
 
-grammar_vocabulary *grammar_vocabulary_new(const infer_model *model, infer_error *error) {
-    grammar_vocabulary *v = malloc(sizeof *v);
-    if (v) *v = (grammar_vocabulary){model, .n_vocab = infer_model_describe(model)->n_vocab};
+grammar_vocabulary *grammar_vocabulary_new(const infer_model *model, const heap_hooks *heap,
+                                           infer_error *error) {
+    grammar_vocabulary *v = heap_allocate(heap, sizeof *v);
+    if (v) *v = (grammar_vocabulary){model, heap, .n_vocab = infer_model_describe(model)->n_vocab};
     if (v && fill_vocabulary(v)) return v;
     grammar_vocabulary_free(v);
     (void)FAILURE_MEMORY(error);
@@ -136,11 +139,11 @@ grammar_vocabulary *grammar_vocabulary_new(const infer_model *model, infer_error
 
 void grammar_vocabulary_free(grammar_vocabulary *vocabulary) {
     if (!vocabulary) return;
-    free(vocabulary->stops);
-    free(vocabulary->group_masks);
-    free(vocabulary->tokens);
-    free(vocabulary->tails);
-    free(vocabulary);
+    heap_free(vocabulary->heap, vocabulary->stops);
+    heap_free(vocabulary->heap, vocabulary->group_masks);
+    heap_free(vocabulary->heap, vocabulary->tokens);
+    heap_free(vocabulary->heap, vocabulary->tails);
+    heap_free(vocabulary->heap, vocabulary);
 }
 
 size_t grammar_vocabulary_bytes(const grammar_vocabulary *vocabulary) {
@@ -244,22 +247,32 @@ static void accept_token(void *user, infer_token token) {
 
 // ---- Grammars
 
+static bool is_forced(const grammar_options *options) {
+    return options->json_content || options->choice == TOOL_CHOICE_REQUIRED;
+}
+
+bool grammar_is_needed(const grammar_options *options) {
+    if (is_forced(options)) return true;
+    if (!json_first(options->tools) || !options->dialect->call_open) return false;
+    for (const json *tool = json_first(options->tools); tool; tool = json_next(tool))
+        if (tool_is_strict(tool)) return true;
+    return options->choice == TOOL_CHOICE_NONE || options->allowed_tools;
+}
+
 bool grammar_new(reply_grammar **grammar, const grammar_vocabulary *vocabulary,
                  const grammar_options *options, infer_error *error) {
-    bool is_forced = options->json_content || options->choice == TOOL_CHOICE_REQUIRED;
-    bool bans_calls = options->choice == TOOL_CHOICE_NONE && json_first(options->tools) &&
-                      options->dialect->call_open;
     *grammar = NULL;
-    if (!is_forced && !bans_calls) return true;
-    if (is_forced && !vocabulary->n_stops)
+    if (!grammar_is_needed(options)) return true;
+    if (is_forced(options) && !vocabulary->n_stops)
         return FAILURE(error, INFER_ERROR_ARGUMENT, "%s: the model has no token to stop with",
                        options->json_content ? "response_format" : "tool_choice");
 
-    reply_grammar *g = calloc(1, sizeof *g);
+    reply_grammar *g = heap_zeroed(options->heap, 1, sizeof *g);
     if (!g) return FAILURE_MEMORY(error);
+    g->heap = options->heap;
     g->vocabulary = vocabulary;
-    g->masks = calloc(N_KEPT_MASKS * vocabulary->n_words, sizeof *g->masks);
-    g->path = calloc((size_t)vocabulary->longest + 1, sizeof *g->path);
+    g->masks = heap_zeroed(options->heap, N_KEPT_MASKS * vocabulary->n_words, sizeof *g->masks);
+    g->path = heap_zeroed(options->heap, (size_t)vocabulary->longest + 1, sizeof *g->path);
     if (g->masks && g->path ? rules_begin(&g->rules, options, &g->state, error)
                             : FAILURE_MEMORY(error))
         *grammar = g;
@@ -271,9 +284,9 @@ bool grammar_new(reply_grammar **grammar, const grammar_vocabulary *vocabulary,
 void grammar_free(reply_grammar *grammar) {
     if (!grammar) return;
     rules_free(&grammar->rules);
-    free(grammar->masks);
-    free(grammar->path);
-    free(grammar);
+    heap_free(grammar->heap, grammar->masks);
+    heap_free(grammar->heap, grammar->path);
+    heap_free(grammar->heap, grammar);
 }
 
 void grammar_attach(reply_grammar *grammar, infer_sampler_options *options) {

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { MAX_BLANKS = 40, MAX_DIGITS = 20, MAX_EXPONENT_DIGITS = 2, MAX_BARE_KEY = 64 };
+enum { MAX_BLANKS = 40, MAX_BARE_KEY = 64 };
 
 #define HEX "0-9a-fA-F"
 #define TAIL "\x80-\xbf"
@@ -11,7 +11,7 @@ enum { MAX_BLANKS = 40, MAX_DIGITS = 20, MAX_EXPONENT_DIGITS = 2, MAX_BARE_KEY =
 
 // A character of a JSON string is one of these sequences of classes.
 enum { FIRST_WIDE_CHARACTER = 5 };
-static const char *const characters[][13] = {
+static const char *const character_forms[][13] = {
     {" !#-[]-\x7f" MARKER_TOKEN},
     {"\\", "\"\\/bfnrt"},
     {"\\", "u", "0-9a-cefA-CEF", HEX, HEX, HEX},
@@ -26,69 +26,63 @@ static const char *const characters[][13] = {
     {"\xf4", "\x80-\x8f", TAIL, TAIL},
 };
 
-static void offer(reply_rules *r, goal_id id) { automaton_offer(r->automaton, id); }
-static goal_id make(reply_rules *r, goal g) { return automaton_goal(r->automaton, g); }
-
-static goal_id blanks(reply_rules *r, goal_id next) {
+static goal_id value_blanks(reply_rules *r, goal_id next) {
     return rule_run(r, WHITESPACE, 0, MAX_BLANKS, next);
 }
 
 goal_id rule_value(reply_rules *r, const shape *s, value_style style, unsigned types, int room,
                    goal_id next) {
-    return make(
-        r, (goal){s, next, .kind = RULE_VALUE, (uint16_t)style, (uint16_t)types, (uint16_t)room});
+    return rule_goal(r, (goal){s, next, .kind = RULE_VALUE, .style = (uint8_t)style,
+                               .types = (uint8_t)types, .room = (uint16_t)room});
 }
 
-// ---- Numbers and strings
+// ---- Strings
 
-static goal_id number(reply_rules *r, bool may_have_fraction, goal_id next) {
-    if (may_have_fraction) {
-        goal_id power = rule_run(r, DIGITS, 1, MAX_EXPONENT_DIGITS, next);
-        next = rule_either(r, next, rule_run(r, "eE", 1, 1, rule_run(r, "+-", 0, 1, power)));
-        next = rule_either(r, next, rule_text(r, ".", rule_run(r, DIGITS, 1, MAX_DIGITS, next)));
-    }
-    goal_id digits = rule_run(r, "1-9", 1, 1, rule_run(r, DIGITS, 0, MAX_DIGITS - 1, next));
-    return rule_run(r, "-", 0, 1, rule_either(r, rule_text(r, "0", next), digits));
-}
-
-static goal_id classes(reply_rules *r, const char *const *sequence, goal_id next) {
-    return *sequence ? make(r, (goal){sequence, next, .kind = RULE_CLASSES}) : next;
+static goal_id class_sequence(reply_rules *r, const char *const *sequence, goal_id next) {
+    return *sequence ? rule_goal(r, (goal){sequence, next, .kind = RULE_CLASSES}) : next;
 }
 
 static void offer_characters(reply_rules *r, size_t first, goal_id next) {
-    for (size_t i = first; i < LENGTH_OF(characters); i++)
-        offer(r, classes(r, characters[i], next));
+    for (size_t i = first; i < LENGTH_OF(character_forms); i++)
+        rule_offer(r, class_sequence(r, character_forms[i], next));
 }
 
 static goal_id json_characters(reply_rules *r, const shape *s, goal_id next) {
-    return make(r, (goal){s, next, .kind = RULE_STRING});
+    return rule_goal(r, (goal){s, next, .kind = RULE_STRING});
 }
 
 // Counting stops when it no longer matters, so that a long string is one state.
 static void expand_string(reply_rules *r, goal g) {
     const shape *s = g.subject;
-    if (g.count >= s->min_length) offer(r, g.next);
+    if (g.count >= s->min_length) rule_offer(r, g.next);
     if (g.count == s->max_length) return;
     if (g.count < s->min_length || s->max_length != SHAPE_NO_LIMIT) g.count++;
-    goal_id next = make(r, g);
+    goal_id next = rule_goal(r, g);
     offer_characters(r, 0, next);
-    offer(r, make(r, (goal){.next = next, .index = SYMBOL_CHARACTER, .kind = GOAL_BYTE}));
+    rule_offer(r, rule_goal(r, (goal){.next = next, .index = SYMBOL_CHARACTER, .kind = GOAL_BYTE}));
 }
 
 // A string in tags may hold a closing tag only to close a key of its own, as the parser reads it.
 static void expand_raw_string(reply_rules *r, const goal *g) {
-    goal_id closing = rule_text(r, r->dialect->value_end, make(r, *g));
+    goal_id closing = rule_text(r, r->dialect->value_end, rule_goal(r, *g));
     goal_id inner = rule_pattern(r, r->dialect->key_open, rule_run(r, WORD, 1, MAX_BARE_KEY, 0),
                                  rule_free(r, r->string_signs, closing));
-    offer(r, rule_free(r, r->string_signs, rule_either(r, g->next, inner)));
+    rule_offer(r, rule_free(r, r->string_signs, rule_either(r, g->next, inner)));
 }
 
-static goal_id string(reply_rules *r, const goal *g) {
-    if (g->style == STYLE_JSON)
-        return rule_text(r, "\"", json_characters(r, g->subject, rule_text(r, "\"", g->next)));
-    if (g->style == STYLE_RAW) return make(r, (goal){.next = g->next, .kind = RULE_RAW_STRING});
-    goal_id closing = rule_text(r, r->dialect->quote, g->next);
-    return rule_text(r, r->dialect->quote, rule_free(r, r->string_signs, closing));
+static goal_id string_characters(reply_rules *r, const goal *g, goal_id next) {
+    const shape *s = g->subject;
+    if (s->text)
+        return rule_goal(r, (goal){s->text, next, .kind = RULE_MATCHED_STRING, .style = g->style});
+    if (g->style == STYLE_JSON) return json_characters(r, s, next);
+    if (g->style == STYLE_RAW) return rule_goal(r, (goal){.next = next, .kind = RULE_RAW_STRING});
+    return rule_free(r, r->string_signs, next);
+}
+
+static goal_id string_value(reply_rules *r, const goal *g) {
+    if (g->style == STYLE_RAW) return string_characters(r, g, g->next);
+    const char *quote = g->style == STYLE_JSON ? "\"" : r->dialect->quote;
+    return rule_text(r, quote, string_characters(r, g, rule_text(r, quote, g->next)));
 }
 
 // ---- Arrays
@@ -96,12 +90,12 @@ static goal_id string(reply_rules *r, const goal *g) {
 static void expand_array(reply_rules *r, goal g) {
     const shape *s = g.subject, *item = shape_of_item(s, g.count);
     bool is_first = !g.count;
-    if (g.count >= s->min_items) offer(r, blanks(r, rule_text(r, "]", g.next)));
+    if (g.count >= s->min_items) rule_offer(r, value_blanks(r, rule_text(r, "]", g.next)));
     if (g.count == s->max_items || !shape_types(item, g.room)) return;
     bool is_counted = g.count < s->min_items || g.count < s->first_items.count;
     if (is_first || is_counted || s->max_items != SHAPE_NO_LIMIT) g.count++;
-    goal_id value = rule_value(r, item, g.style, TYPE_ANY, g.room, make(r, g));
-    offer(r, rule_text(r, is_first ? "" : ",", blanks(r, value)));
+    goal_id value = rule_value(r, item, g.style, TYPE_ANY, g.room, rule_goal(r, g));
+    rule_offer(r, rule_text(r, is_first ? "" : ",", value_blanks(r, value)));
 }
 
 // ---- Objects
@@ -123,18 +117,29 @@ static void expand_other_key(reply_rules *r, const goal *g) {
     bool is_json = g->style == STYLE_JSON, may_be_wide = is_json;
     goal_id rest = is_json ? json_characters(r, r->anything, g->next)
                            : rule_run(r, WORD, 0, MAX_BARE_KEY - g->count, g->next);
-    if ((is_json || g->count) && member_going_on(g, '\0') < 0) offer(r, g->next);
+    if ((is_json || g->count) && member_going_on(g, '\0') < 0) rule_offer(r, g->next);
     for (int byte = ' '; byte < 0x7f; byte++) {
         if (is_json ? is_one_of(byte, "\"\\") : !marker_is_word(&(char){(char)byte}, 1)) continue;
         goal longer = *g;
         longer.index = member_going_on(g, byte);
         longer.count++;
-        goal_id next = longer.index < 0 ? rest : make(r, longer);
-        offer(r, make(r, (goal){.next = next, .index = byte, .kind = GOAL_BYTE}));
+        goal_id next = longer.index < 0 ? rest : rule_goal(r, longer);
+        rule_offer(r, rule_goal(r, (goal){.next = next, .index = byte, .kind = GOAL_BYTE}));
     }
     for (int byte = 0x80; byte < 0x100 && may_be_wide; byte++)
         may_be_wide = member_going_on(g, byte) < 0;
     if (may_be_wide) offer_characters(r, FIRST_WIDE_CHARACTER, rest);
+}
+
+// As in the parser, the key of a named member may end a value that is not closed. But a string that
+// follows a DFA is closed in full, since the parser would take its last newline for the framing.
+static goal_id tagged_value_end(reply_rules *r, goal object, const shape *value) {
+    const char *close = r->dialect->value_close;
+    goal_id next = rule_goal(r, object);
+    if (value->has_text_rules) return rule_pattern_as(r, READING_FIRST_CHOICE, close, 0, next);
+    object.kind = RULE_NAMED_MEMBER;
+    return rule_either(r, rule_pattern(r, close, 0, next),
+                       rule_pattern(r, r->dialect->before_key, 0, rule_goal(r, object)));
 }
 
 // `member` is NULL for a key that the schema does not name.
@@ -142,24 +147,22 @@ static void offer_member(reply_rules *r, goal object, const shape_part *member) 
     const shape *s = object.subject, *value = member ? member->shape : s->other_members;
     object.kind = RULE_OBJECT;
     object.count = 1;
-    if (member) object.other = make(r, (goal){member, object.other, .kind = GOAL_LINK});
+    if (member) object.other = rule_goal(r, (goal){member, object.other, .kind = GOAL_LINK});
     goal key = {s, .kind = RULE_OTHER_KEY, .style = object.style};
-    goal_id next = make(r, object);
+    goal_id next = rule_goal(r, object);
     if (object.style == STYLE_TAGS) {
-        // As in the parser, the key of a named member may end a value that is not closed.
-        object.kind = RULE_NAMED_MEMBER;
-        next = rule_either(r, rule_pattern(r, r->dialect->value_close, 0, next),
-                           rule_pattern(r, r->dialect->before_key, 0, make(r, object)));
+        next = tagged_value_end(r, object, value);
         next = rule_value(r, value, STYLE_RAW, TYPE_ANY, object.room, next);
-        goal_id name = member ? rule_text(r, member->key, 0) : make(r, key);
-        offer(r, rule_pattern(r, r->dialect->key_open, name, next));
+        goal_id name = member ? rule_text(r, member->key, 0) : rule_goal(r, key);
+        rule_offer(r, rule_pattern(r, r->dialect->key_open, name, next));
         return;
     }
     next = rule_value(r, value, object.style, TYPE_ANY, object.room, next);
     next = rule_text(r, ":", rule_run(r, " ", 0, 1, next));
     const char *quote = object.style == STYLE_JSON ? "\"" : "";
     if (!member) key.next = rule_text(r, quote, next);
-    offer(r, member ? rule_text(r, member->spelling, next) : rule_text(r, quote, make(r, key)));
+    rule_offer(r, member ? rule_text(r, member->spelling, next)
+                         : rule_text(r, quote, rule_goal(r, key)));
 }
 
 static void expand_object(reply_rules *r, goal g) {
@@ -180,20 +183,23 @@ static void expand_object(reply_rules *r, goal g) {
         if (g.kind != RULE_OBJECT) offer_member(r, g, member);
     }
     if (g.kind != RULE_OBJECT) return;
-    if (may_close) offer(r, blanks(r, rule_text(r, is_tagged ? "" : "}", g.next)));
+    if (may_close) rule_offer(r, value_blanks(r, rule_text(r, is_tagged ? "" : "}", g.next)));
     g.kind = RULE_MEMBER;
-    if (may_go_on) offer(r, rule_text(r, g.count && !is_tagged ? "," : "", blanks(r, make(r, g))));
+    if (may_go_on)
+        rule_offer(
+            r, rule_text(r, g.count && !is_tagged ? "," : "", value_blanks(r, rule_goal(r, g))));
 }
 
 // ---- Any value
 
-static goal_id container(reply_rules *r, const goal *value, uint16_t kind, const char *opening) {
+static goal_id container_value(reply_rules *r, const goal *value, uint16_t kind,
+                               const char *opening) {
     goal g = {value->subject, value->next, .kind = kind, .room = (uint16_t)(value->room - 1)};
     g.style = value->style == STYLE_RAW ? STYLE_JSON : value->style;
-    return rule_text(r, g.style == STYLE_TAGS ? "" : opening, make(r, g));
+    return rule_text(r, g.style == STYLE_TAGS ? "" : opening, rule_goal(r, g));
 }
 
-static goal_id constant(reply_rules *r, const goal *g, const shape_part *part) {
+static goal_id constant_value(reply_rules *r, const goal *g, const shape_part *part) {
     if (g->style == STYLE_TAGS) // no tool has constant parameters, and tags could not spell them
         return rule_value(r, r->anything, STYLE_TAGS, TYPE_OBJECT, g->room, g->next);
     bool is_raw = g->style == STYLE_RAW && part->constant->type == JSON_STRING;
@@ -204,30 +210,32 @@ static void expand_value(reply_rules *r, const goal *g) {
     const shape *s = g->subject;
     unsigned types = g->types & shape_types(s, g->room);
     for (int i = 0; types && i < s->branches.count; i++)
-        offer(r, rule_value(r, s->branches.parts[i].shape, g->style, types, g->room, g->next));
+        rule_offer(r, rule_value(r, s->branches.parts[i].shape, g->style, types, g->room, g->next));
     for (int i = 0; i < s->constants.count; i++)
         if (types & schema_type_of(s->constants.parts[i].constant))
-            offer(r, constant(r, g, &s->constants.parts[i]));
+            rule_offer(r, constant_value(r, g, &s->constants.parts[i]));
     if (s->branches.count || s->constants.count) return;
     const char *truths = g->style == STYLE_RAW ? "(true;false;True;False)" : "(true;false)";
-    if (types & TYPE_NULL) offer(r, rule_text(r, "null", g->next));
-    if (types & TYPE_BOOLEAN) offer(r, rule_pattern(r, truths, 0, g->next));
-    if (types & TYPE_INTEGER) offer(r, number(r, types & TYPE_FRACTION, g->next));
-    if (types & TYPE_STRING) offer(r, string(r, g));
-    if (types & TYPE_ARRAY) offer(r, container(r, g, RULE_ARRAY, "["));
-    if (types & TYPE_OBJECT) offer(r, container(r, g, RULE_OBJECT, "{"));
+    if (types & TYPE_NULL) rule_offer(r, rule_text(r, "null", g->next));
+    if (types & TYPE_BOOLEAN) rule_offer(r, rule_pattern(r, truths, 0, g->next));
+    if (types & (TYPE_INTEGER | TYPE_FRACTION)) offer_number(r, s, types & TYPE_FRACTION, g->next);
+    if (types & TYPE_STRING) rule_offer(r, string_value(r, g));
+    if (types & TYPE_ARRAY) rule_offer(r, container_value(r, g, RULE_ARRAY, "["));
+    if (types & TYPE_OBJECT) rule_offer(r, container_value(r, g, RULE_OBJECT, "{"));
 }
 
 void expand_value_rule(reply_rules *r, const goal *rule) {
     const char *const *sequence = rule->subject;
     switch (rule->kind) {
     case RULE_VALUE: expand_value(r, rule); break;
+    case RULE_DIGIT: expand_digit(r, *rule); break;
+    case RULE_MATCHED_STRING: expand_matched_string(r, *rule); break;
     case RULE_STRING: expand_string(r, *rule); break;
     case RULE_RAW_STRING: expand_raw_string(r, rule); break;
     case RULE_ARRAY: expand_array(r, *rule); break;
     case RULE_OTHER_KEY: expand_other_key(r, rule); break;
     case RULE_CLASSES:
-        offer(r, rule_run(r, *sequence, 1, 1, classes(r, sequence + 1, rule->next)));
+        rule_offer(r, rule_run(r, *sequence, 1, 1, class_sequence(r, sequence + 1, rule->next)));
         break;
     default: expand_object(r, *rule);
     }

@@ -49,7 +49,7 @@ static value with_default(const call *c) {
 
 static value to_string(const call *c) { return value_string(value_text(c->j, c->self)); }
 
-static bool read_real(jinja *j, value v, double *real) {
+static bool to_double(jinja *j, value v, double *real) {
     if (v.type == VALUE_UNDEFINED) jinja_refuse(j, "take a number from", v);
     if (value_is_number(v)) *real = value_as_real(v);
     if (v.type != VALUE_STRING) return value_is_number(v);
@@ -63,14 +63,14 @@ static bool read_real(jinja *j, value v, double *real) {
 
 static value to_real(const call *c) {
     double real = 0;
-    if (read_real(c->j, c->self, &real)) return value_real(real);
+    if (to_double(c->j, c->self, &real)) return value_real(real);
     return is_omitted(c->at[0]) ? value_real(0) : c->at[0];
 }
 
 static value to_integer(const call *c) {
     double real = 0;
     if (c->self.type == VALUE_INTEGER) return c->self;
-    if (!read_real(c->j, c->self, &real) || !isfinite(real))
+    if (!to_double(c->j, c->self, &real) || !isfinite(real))
         return is_omitted(c->at[0]) ? value_integer(0) : c->at[0];
     if (fabs(real) < 0x1p53) return value_integer((int64_t)real);
     return jinja_fail(c->j, INFER_ERROR_UNSUPPORTED, "int is not supported beyond 53 bits");
@@ -216,14 +216,14 @@ static const builtin general_builtins[] = {
 // ---- Calling
 
 const builtin *builtin_find(str name, unsigned roles) {
-    static const builtin *const tables[] = {list_builtins, string_builtins, general_builtins, NULL};
+    const builtin *const tables[] = {list_builtins(), string_builtins(), general_builtins, NULL};
     for (size_t i = 0; name.size && tables[i]; i++)
         for (const builtin *b = tables[i]; b->name; b++)
             if (b->roles & roles && *b->name == *name.data && str_is(name, b->name)) return b;
     return NULL;
 }
 
-value builtin_call(jinja *j, const builtin *b, value self, const arguments *given) {
+value builtin_call(jinja *j, const builtin *b, value self, const call_arguments *given) {
     call c = {.j = j, .self = self, .rest = *given, .variant = b->variant};
     size_t n_bound = 0;
     const char *names = b->parameters;

@@ -26,10 +26,10 @@ typedef enum operation {
     OP_OR,
 } operation;
 
-value value_operate(jinja *j, operation op, value a, value b);
-value value_attribute(jinja *j, value v, str name); // v.name
-value value_item(jinja *j, value v, value key);     // v[key]
-value value_slice(jinja *j, value v, value start, value end, value stride);
+CHAT_PRIVATE value value_operate(jinja *j, operation op, value a, value b);
+CHAT_PRIVATE value value_attribute(jinja *j, value v, str name); // v.name
+CHAT_PRIVATE value value_item(jinja *j, value v, value key);     // v[key]
+CHAT_PRIVATE value value_slice(jinja *j, value v, value start, value end, value stride);
 
 // ---- Calls
 
@@ -44,15 +44,15 @@ typedef enum builtin_role {
     AS_METHOD = OF_STRING | OF_LIST | OF_DICT | OF_LOOP,
 } builtin_role;
 
-typedef struct arguments {
+typedef struct call_arguments {
     list positional, named; // the second is a dict
-} arguments;
+} call_arguments;
 
 typedef struct call {
     jinja *j;
-    value self;     // what is filtered or tested, or has the method
-    value at[4];    // in the order of the parameters; zeroed if not given
-    arguments rest; // all of them, for a builtin that has no list of parameters
+    value self;          // what is filtered or tested, or has the method
+    value at[4];         // in the order of the parameters; zeroed if not given
+    call_arguments rest; // all of them, for a builtin that has no list of parameters
     int variant;
 } call;
 
@@ -65,13 +65,15 @@ typedef struct builtin {
 } builtin;
 
 // Each table ends with a row that has no name.
-extern const builtin string_builtins[], list_builtins[];
+CHAT_PRIVATE const builtin *string_builtins(void);
+CHAT_PRIVATE const builtin *list_builtins(void);
 
-const builtin *builtin_find(str name, unsigned roles); // NULL if there is none
-value builtin_call(jinja *j, const builtin *b, value self, const arguments *given);
+CHAT_PRIVATE const builtin *builtin_find(str name, unsigned roles); // NULL if there is none
+CHAT_PRIVATE value builtin_call(jinja *j, const builtin *b, value self,
+                                const call_arguments *given);
 
-bool is_omitted(value argument);
-bool is_given(value argument); // and is neither none nor undefined
+CHAT_PRIVATE bool is_omitted(value argument);
+CHAT_PRIVATE bool is_given(value argument); // and is neither none nor undefined
 
 // ---- What the three files of builtins share
 
@@ -83,7 +85,7 @@ typedef enum letter_case {
     CASE_WORDS, // jinja2's: a word follows white space, a hyphen or an opening bracket
 } letter_case;
 
-value str_change_case(jinja *j, str s, letter_case wanted);
-value str_percent(jinja *j, str pattern, value operand); // pattern % operand
+CHAT_PRIVATE value str_change_case(jinja *j, str s, letter_case wanted);
+CHAT_PRIVATE value str_percent(jinja *j, str pattern, value operand); // pattern % operand
 
 #endif

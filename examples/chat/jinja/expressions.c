@@ -53,13 +53,13 @@ node *parse_name(parser *p) {
 
 // ---- Operands
 
-static node *constant(parser *p, value v) {
+static node *literal_node(parser *p, value v) {
     node *n = parser_node(p, NODE_LITERAL, NULL, NULL);
     n->literal = v;
     return n;
 }
 
-static node *container(parser *p, value_type type, node *items) {
+static node *container_node(parser *p, value_type type, node *items) {
     node *n = parser_node(p, NODE_CONTAINER, items, NULL);
     n->literal.type = type;
     return n;
@@ -102,13 +102,13 @@ node *parse_tuple(parser *p, node *(*item)(parser *p)) {
         if (parser_at(p, ")") || parser_at(p, "%}") || parser_at(p, "}}")) break;
         last->next = item(p);
     }
-    return container(p, VALUE_TUPLE, first);
+    return container_node(p, VALUE_TUPLE, first);
 }
 
 // Strings that follow each other are one.
 static node *parse_literal(parser *p) {
     lexer *l = &p->lexer;
-    node *n = constant(p, l->literal);
+    node *n = literal_node(p, l->literal);
     for (lexer_next(l); n->literal.type == VALUE_STRING && l->kind == TOKEN_LITERAL &&
                         l->literal.type == VALUE_STRING;
          lexer_next(l))
@@ -118,20 +118,22 @@ static node *parse_literal(parser *p) {
 }
 
 static node *parse_primary(parser *p) {
-    if (parser_take(p, "true") || parser_take(p, "True")) return constant(p, value_boolean(true));
+    if (parser_take(p, "true") || parser_take(p, "True"))
+        return literal_node(p, value_boolean(true));
     if (parser_take(p, "false") || parser_take(p, "False"))
-        return constant(p, value_boolean(false));
-    if (parser_take(p, "none") || parser_take(p, "None")) return constant(p, VALUE_OF_NONE);
+        return literal_node(p, value_boolean(false));
+    if (parser_take(p, "none") || parser_take(p, "None")) return literal_node(p, VALUE_OF_NONE);
     if (p->lexer.kind == TOKEN_NAME) return parse_name(p);
     if (p->lexer.kind == TOKEN_LITERAL) return parse_literal(p);
-    if (parser_take(p, "[")) return container(p, VALUE_LIST, parse_items(p, "]", parse_expression));
-    if (parser_take(p, "{")) return container(p, VALUE_DICT, parse_items(p, "}", parse_entry));
+    if (parser_take(p, "["))
+        return container_node(p, VALUE_LIST, parse_items(p, "]", parse_expression));
+    if (parser_take(p, "{")) return container_node(p, VALUE_DICT, parse_items(p, "}", parse_entry));
     if (!parser_take(p, "(")) {
         parser_fault(p, "an expression");
         return &p->spare;
     }
     node *n =
-        parser_at(p, ")") ? container(p, VALUE_TUPLE, NULL) : parse_tuple(p, parse_expression);
+        parser_at(p, ")") ? container_node(p, VALUE_TUPLE, NULL) : parse_tuple(p, parse_expression);
     parser_expect(p, ")");
     return n;
 }
@@ -139,17 +141,17 @@ static node *parse_primary(parser *p) {
 // ---- What follows an operand
 
 static node *parse_bound(parser *p) {
-    return parser_at(p, ":") || parser_at(p, "]") ? constant(p, VALUE_OF_NONE)
+    return parser_at(p, ":") || parser_at(p, "]") ? literal_node(p, VALUE_OF_NONE)
                                                   : parse_expression(p);
 }
 
 static node *parse_subscript(parser *p, node *subject) {
     node *n = parser_node(p, NODE_ITEM, subject, NULL);
-    n->b = parser_at(p, ":") ? constant(p, VALUE_OF_NONE) : parse_expression(p);
+    n->b = parser_at(p, ":") ? literal_node(p, VALUE_OF_NONE) : parse_expression(p);
     if (parser_take(p, ":")) {
         n->kind = NODE_SLICE;
         n->c = parse_bound(p);
-        n->d = parser_take(p, ":") ? parse_bound(p) : constant(p, VALUE_OF_NONE);
+        n->d = parser_take(p, ":") ? parse_bound(p) : literal_node(p, VALUE_OF_NONE);
     }
     parser_expect(p, "]");
     return n;
@@ -228,7 +230,7 @@ static node *parse_signed(parser *p) {
     bool is_minus = parser_take(p, "-");
     if (!is_minus && !parser_take(p, "+")) return parse_postfix(p, parse_primary(p));
     if (!jinja_enter(p->j)) return &p->spare;
-    node *n = combine(p, OP_SUBTRACT, constant(p, value_integer(0)), parse_signed(p));
+    node *n = combine(p, OP_SUBTRACT, literal_node(p, value_integer(0)), parse_signed(p));
     if (!is_minus) n->op = OP_ADD;
     jinja_leave(p->j);
     return n;
@@ -281,8 +283,8 @@ node *parse_expression(parser *p) {
     node *n = parse_condition(p);
     while (parser_take(p, "if") && jinja_enter(p->j)) {
         n = parser_node(p, NODE_CHOICE, parse_condition(p), n);
-        n->c =
-            parser_take(p, "else") ? parse_expression(p) : constant(p, value_undefined(str_of("")));
+        n->c = parser_take(p, "else") ? parse_expression(p)
+                                      : literal_node(p, value_undefined(str_of("")));
         jinja_leave(p->j);
     }
     return n;

@@ -13,19 +13,19 @@ static const char *here(const lexer *l) { return l->source.data + l->at; }
 static bool is_sign(char c) { return c == '-' || c == '+'; }
 static bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-static void advance(lexer *l, size_t size) {
+static void pass_bytes(lexer *l, size_t size) {
     for (; size; size--) l->line += l->source.data[l->at++] == '\n';
 }
 
 static void emit(lexer *l, token_kind kind, size_t size) {
     l->kind = kind;
     l->spelling = str_slice(l->source, l->at, l->at + size);
-    advance(l, size);
+    pass_bytes(l, size);
 }
 
 static void skip_space(lexer *l) {
     str rest = str_slice(l->source, l->at, l->source.size);
-    advance(l, rest.size - str_strip(l->j, rest, NULL, STRIP_LEFT).size);
+    pass_bytes(l, rest.size - str_strip(l->j, rest, NULL, STRIP_LEFT).size);
 }
 
 // ---- Between tags
@@ -33,7 +33,7 @@ static void skip_space(lexer *l) {
 // What follows a tag that ended with `sign` before its closer.
 static void trim_after(lexer *l, char sign, bool is_block) {
     if (sign == '-') skip_space(l);
-    if (!is_sign(sign) && is_block && *here(l) == '\n') advance(l, 1);
+    if (!is_sign(sign) && is_block && *here(l) == '\n') pass_bytes(l, 1);
 }
 
 // Emits the text up to `tag`, less the white space that the tag takes with it.
@@ -62,25 +62,25 @@ static size_t bare_tag_size(const char *tag, const char *word) {
 }
 
 static void read_raw(lexer *l) {
-    advance(l, bare_tag_size(here(l), "raw"));
+    pass_bytes(l, bare_tag_size(here(l), "raw"));
     trim_after(l, here(l)[-3], false);
     const char *end = here(l);
     while (*end && !(*end == '{' && bare_tag_size(end, "endraw"))) end++;
     if (!*end) FAULT(l, "the raw block is not closed");
     emit_text(l, end);
-    advance(l, bare_tag_size(end, "endraw"));
+    pass_bytes(l, bare_tag_size(end, "endraw"));
     trim_after(l, here(l)[-3], true);
 }
 
 static void skip_comment(lexer *l) {
-    advance(l, 2 + is_sign(here(l)[2]));
+    pass_bytes(l, 2 + is_sign(here(l)[2]));
     const char *start = here(l), *end = start;
     while (*end && (end[0] != '#' || end[1] != '}')) end++;
     if (!*end) {
         FAULT(l, "the comment is not closed");
         return;
     }
-    advance(l, (size_t)(end + 2 - start));
+    pass_bytes(l, (size_t)(end + 2 - start));
     trim_after(l, (char)(end > start ? end[-1] : 0), true);
 }
 
@@ -98,7 +98,7 @@ static void read_outside(lexer *l) {
     } else if (*tag) {
         l->closer = tag[1] == '{' ? "}}" : "%}";
         emit(l, TOKEN_SYMBOL, 2);
-        advance(l, is_sign(*here(l)));
+        pass_bytes(l, is_sign(*here(l)));
     }
 }
 
@@ -188,7 +188,7 @@ static void read_inside(lexer *l) {
     size_t name = 0;
     while (isalnum((unsigned char)at[name]) || at[name] == '_') name++;
     if (!l->n_brackets && string_starts(at + has_sign, l->closer)) {
-        advance(l, has_sign);
+        pass_bytes(l, has_sign);
         emit(l, TOKEN_SYMBOL, 2);
         trim_after(l, *at, is_block);
         l->closer = NULL;

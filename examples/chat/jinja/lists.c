@@ -81,10 +81,11 @@ static value cycle(const call *c) {
 // ---- Mapping and selecting
 
 // The filter or test that argument `at` names. Those after it become its own.
-static const builtin *named_builtin(const call *c, size_t at, builtin_role role, arguments *rest) {
+static const builtin *named_builtin(const call *c, size_t at, builtin_role role,
+                                    call_arguments *rest) {
     const list *given = &c->rest.positional;
     if (at >= given->count) return NULL;
-    *rest = (arguments){list_slice(given, at + 1, given->count), c->rest.named};
+    *rest = (call_arguments){list_slice(given, at + 1, given->count), c->rest.named};
     str name = value_as_str(c->j, list_at(given, at));
     const builtin *b = builtin_find(name, role);
     if (!b)
@@ -95,7 +96,7 @@ static const builtin *named_builtin(const call *c, size_t at, builtin_role role,
 
 static value map(const call *c) {
     jinja *j = c->j;
-    arguments rest;
+    call_arguments rest;
     const builtin *filter = named_builtin(c, 0, AS_FILTER, &rest);
     const value *path = dict_find(j, &c->rest.named, value_string(str_of("attribute")));
     const value *fallback = dict_find(j, &c->rest.named, value_string(str_of("default")));
@@ -115,7 +116,7 @@ enum { REJECTS = 1, BY_ATTRIBUTE = 2 };
 static value choose(const call *c) {
     bool has_path = c->variant & BY_ATTRIBUTE, rejects = c->variant & REJECTS;
     if (has_path && !c->rest.positional.count) return JINJA_WRONG(c->j, "no attribute is named");
-    arguments rest;
+    call_arguments rest;
     const builtin *test = named_builtin(c, has_path, AS_TEST, &rest);
     value path = has_path ? list_at(&c->rest.positional, 0) : VALUE_OF_NONE;
     list items = value_truth(c->self) ? items_of(c, c->self) : (list){0}, chosen = {0};
@@ -255,7 +256,7 @@ static value update(const call *c) {
     return VALUE_OF_NONE;
 }
 
-const builtin list_builtins[] = {
+static const builtin list_builtin_table[] = {
     {"length", length, "", AS_FILTER, 0},
     {"count", length, "", AS_FILTER, 0},
     {"list", to_list, "", AS_FILTER, 0},
@@ -290,3 +291,5 @@ const builtin list_builtins[] = {
     {"update", update, NULL, OF_DICT, 0},
     {0},
 };
+
+const builtin *list_builtins(void) { return list_builtin_table; }

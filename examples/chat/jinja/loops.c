@@ -17,7 +17,7 @@ static bool is_name(const node *n, str name) {
     return own.size == name.size && memcmp(own.data, name.data, name.size) == 0;
 }
 
-static void examine(reading *r, const node *n) {
+static void examine_nodes(reading *r, const node *n) {
     for (; n && !r->may_act; n = n->next) {
         r->may_act =
             n->kind == NODE_CALL || n->kind == NODE_CAPTURE || ++r->n_nodes > MAX_TEST_NODES;
@@ -27,10 +27,10 @@ static void examine(reading *r, const node *n) {
             r->has_loop = true;
         else if (n->kind == NODE_NAME)
             r->has_others = true;
-        examine(r, n->a);
-        examine(r, n->b);
-        examine(r, n->c);
-        examine(r, n->d);
+        examine_nodes(r, n->a);
+        examine_nodes(r, n->b);
+        examine_nodes(r, n->c);
+        examine_nodes(r, n->d);
     }
 }
 
@@ -40,7 +40,7 @@ static reading examine_test(const node *loop) {
     if (loop->a->kind != NODE_NAME || !body || body->kind != NODE_IF || body->next)
         return (reading){.may_act = true};
     reading r = {.item = loop->a->literal.text};
-    examine(&r, body->a);
+    examine_nodes(&r, body->a);
     return r;
 }
 

@@ -8,10 +8,10 @@
 
 // The body is one `if` that does not depend on the pass, as in `{% if not search.found %}`. After a
 // pass that takes an empty branch, all the others would too.
-bool loop_is_guarded(const node *loop);
+CHAT_PRIVATE bool loop_is_guarded(const node *loop);
 
 // The body is `{% if TEST %}{% set search.found = CONSTANT %}{% endif %}`, and the test depends on
 // the item alone. Only the first item that passes matters.
-bool loop_is_search(const node *loop);
+CHAT_PRIVATE bool loop_is_search(const node *loop);
 
 #endif

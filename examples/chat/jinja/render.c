@@ -1,4 +1,6 @@
 // render.c: walks a template's tree.
+#include "chat/jinja/render.h"
+
 #include "chat/jinja/loops.h"
 
 // The template, each pass of a loop, each call of a macro and each captured block have one.
@@ -38,7 +40,7 @@ static value capture(jinja *j, scope *s, const node *body) {
     return builder_value(&out);
 }
 
-static value call_macro(jinja *j, value callee, const arguments *given) {
+static value call_macro(jinja *j, value callee, const call_arguments *given) {
     scope *s = open_scope(j, callee.scope);
     size_t index = 0, n_bound = 0;
     int line = j->line;
@@ -60,7 +62,7 @@ static value call_macro(jinja *j, value callee, const arguments *given) {
 }
 
 static value evaluate_call(jinja *j, scope *s, const node *n, value subject) {
-    arguments given = {0};
+    call_arguments given = {0};
     for (const node *argument = n->b; argument && !j->failed; argument = argument->next) {
         if (argument->kind == NODE_KEYWORD)
             dict_set(j, &given.named, argument->literal, evaluate(j, s, argument->a));

@@ -31,7 +31,7 @@ jinja jinja_begin(const jinja_limits *limits, infer_error *error) {
 void jinja_end(jinja *j) {
     for (chunk *next; j->chunks; j->chunks = next) {
         next = j->chunks->next;
-        free(j->chunks);
+        heap_free(j->heap, j->chunks);
     }
     for (size_t i = 0; i < j->documents.size / sizeof(void *); i++)
         json_free(((void **)j->documents.data)[i]);
@@ -76,7 +76,7 @@ void *jinja_allocate(jinja *j, size_t count, size_t size) {
         bool is_alone = bytes > CHUNK_BYTES / 8; // it goes behind the chunk that is being filled
         size_t capacity = is_alone ? bytes : CHUNK_BYTES;
         chunk **link = c && is_alone ? &c->next : &j->chunks;
-        c = calloc(1, sizeof *c + capacity);
+        c = heap_zeroed(j->heap, 1, sizeof *c + capacity);
         if (!c) {
             jinja_fail(j, INFER_ERROR_MEMORY, "out of memory");
             return NULL;

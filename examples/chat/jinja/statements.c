@@ -2,8 +2,6 @@
 #include "chat/jinja/syntax.h"
 #include "common/text.h"
 
-#include <stdlib.h>
-
 static node *parse_body(parser *p);
 
 // From the "%}" of an opening tag through the name of its closing one.
@@ -156,6 +154,7 @@ static bool parse_source(jinja_template *parsed, buffer *source, infer_error *er
     if (string_ends(source->data, "\n")) source->data[--source->size] = '\0';
     jinja *j = &parsed->memory;
     *j = jinja_begin(&limits, error);
+    j->heap = source->heap;
     parsed->source = str_own(j, source->data);
     parser p = {.j = j, .lexer = {.j = j, .source = parsed->source, .line = 1}};
     lexer_next(&p.lexer);
@@ -164,15 +163,17 @@ static bool parse_source(jinja_template *parsed, buffer *source, infer_error *er
     return !j->failed;
 }
 
-jinja_template *jinja_parse(const char *source, size_t size, infer_error *error) {
+jinja_template *jinja_parse(const char *source, size_t size, const heap_hooks *heap,
+                            infer_error *error) {
     if (size > JINJA_MAX_SOURCE) {
         failure_set(error, INFER_ERROR_FORMAT, "the template is over %d bytes long",
                     JINJA_MAX_SOURCE);
         return NULL;
     }
-    buffer text = {0};
+    buffer text = {.heap = heap};
     buffer_add(&text, source, size);
-    jinja_template *parsed = calloc(1, sizeof *parsed);
+    jinja_template *parsed = heap_zeroed(heap, 1, sizeof *parsed);
+    if (parsed) parsed->memory.heap = heap;
     bool ok = parsed ? parse_source(parsed, &text, error) : FAILURE_MEMORY(error);
     buffer_free(&text);
     if (!ok) jinja_free(parsed);
@@ -182,6 +183,7 @@ jinja_template *jinja_parse(const char *source, size_t size, infer_error *error)
 const char *jinja_source(const jinja_template *parsed) { return parsed->source.data; }
 
 void jinja_free(jinja_template *parsed) {
-    if (parsed) jinja_end(&parsed->memory);
-    free(parsed);
+    if (!parsed) return;
+    jinja_end(&parsed->memory);
+    heap_free(parsed->memory.heap, parsed);
 }

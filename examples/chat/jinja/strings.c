@@ -260,7 +260,7 @@ static value format_braces(const call *c) {
     return builder_value(&b);
 }
 
-const builtin string_builtins[] = {
+static const builtin string_builtin_table[] = {
     {"lower", change_case, "", AS_FILTER | OF_STRING, CASE_LOWER},
     {"upper", change_case, "", AS_FILTER | OF_STRING, CASE_UPPER},
     {"capitalize", change_case, "", AS_FILTER | OF_STRING, CASE_CAPITAL},
@@ -286,3 +286,5 @@ const builtin string_builtins[] = {
     {"format", format_braces, NULL, OF_STRING, 0},
     {0},
 };
+
+const builtin *string_builtins(void) { return string_builtin_table; }

@@ -29,7 +29,7 @@ typedef struct lexer {
 } lexer;
 
 // Moves to the next token, and sets j->line to where it starts.
-void lexer_next(lexer *l);
+CHAT_PRIVATE void lexer_next(lexer *l);
 
 // ---- The tree. Statements, items and arguments are chained by `next`.
 
@@ -81,16 +81,17 @@ typedef struct parser {
     node spare; // stands in for one that there was no memory for
 } parser;
 
-node *parser_node(parser *p, node_kind kind, node *a, node *b);
-bool parser_at(const parser *p, const char *spelling); // a name or a symbol
-bool parser_take(parser *p, const char *spelling);
-void parser_expect(parser *p, const char *spelling);
-void parser_fault(parser *p, const char *expected);
-node *parse_name(parser *p);
+CHAT_PRIVATE node *parser_node(parser *p, node_kind kind, node *a, node *b);
+CHAT_PRIVATE bool parser_at(const parser *p, const char *spelling); // a name or a symbol
+CHAT_PRIVATE bool parser_take(parser *p, const char *spelling);
+CHAT_PRIVATE void parser_expect(parser *p, const char *spelling);
+CHAT_PRIVATE void parser_fault(parser *p, const char *expected);
+CHAT_PRIVATE node *parse_name(parser *p);
 
-node *parse_expression(parser *p);
-node *parse_condition(parser *p);                       // one without `if` and `else`
-node *parse_tuple(parser *p, node *(*item)(parser *p)); // one item, or several with commas
-node *parse_filter(parser *p, node *subject);           // from after the bar
+CHAT_PRIVATE node *parse_expression(parser *p);
+CHAT_PRIVATE node *parse_condition(parser *p); // one without `if` and `else`
+CHAT_PRIVATE node *parse_tuple(parser *p,
+                               node *(*item)(parser *p));  // one item, or several with commas
+CHAT_PRIVATE node *parse_filter(parser *p, node *subject); // from after the bar
 
 #endif

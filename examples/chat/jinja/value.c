@@ -139,7 +139,8 @@ value value_parse_json(jinja *j, str text) {
     if (!jinja_spend(j, text.size) || !jinja_budget(j, text.size + 16, 1 + sizeof(json)))
         return failure;
     infer_error fault = {0};
-    void *root = json_parse(text.data, text.size, &fault);
+    void *root = json_parse_in(j->heap, text.data, text.size, &fault);
+    j->documents.heap = j->heap;
     if (root) buffer_add(&j->documents, &root, sizeof root);
     if (!j->documents.failed && fault.code != INFER_ERROR_MEMORY)
         return root ? value_from_json(j, root) : failure;

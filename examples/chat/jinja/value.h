@@ -86,6 +86,7 @@ typedef struct searched_items {
 } searched_items;
 
 typedef struct jinja {
+    const heap_hooks *heap; // set it, if at all, before anything is made
     const struct tm *now;   // for strftime_now; NULL: the clock's
     byte_origin tag_origin; // the least that text must have for a search to find a tag in it
 
@@ -103,96 +104,99 @@ typedef struct jinja {
 // ---- The state
 
 // NULL limits are those in docs/templates.md.
-jinja jinja_begin(const jinja_limits *limits, infer_error *error);
-void jinja_end(jinja *j);
+CHAT_PRIVATE jinja jinja_begin(const jinja_limits *limits, infer_error *error);
+CHAT_PRIVATE void jinja_end(jinja *j);
 
 // Keeps the first failure, and puts the line before it. Returns an undefined value.
-value jinja_fail(jinja *j, infer_status code, const char *pattern, ...) UTIL_PRINTF(3);
+CHAT_PRIVATE value jinja_fail(jinja *j, infer_status code, const char *pattern, ...) UTIL_PRINTF(3);
 #define JINJA_WRONG(j, ...) jinja_fail(j, INFER_ERROR_ARGUMENT, __VA_ARGS__)
 
 // The failure of a rendering that is too large.
 #define JINJA_OVER(j, ...) ((j)->is_over_limit |= !(j)->failed, JINJA_WRONG(j, __VA_ARGS__))
 
 // The failure of an operation that cannot take `v`: "cannot `action` a list".
-value jinja_refuse(jinja *j, const char *action, value v);
+CHAT_PRIVATE value jinja_refuse(jinja *j, const char *action, value v);
 
-bool jinja_budget(jinja *j, size_t count, size_t size);    // counts memory from elsewhere
-void *jinja_allocate(jinja *j, size_t count, size_t size); // zeroed, or NULL
-bool jinja_spend(jinja *j, size_t steps);
-bool jinja_enter(jinja *j); // one step, and a level of depth for jinja_leave to give back
-void jinja_leave(jinja *j);
+CHAT_PRIVATE bool jinja_budget(jinja *j, size_t count, size_t size); // counts memory from elsewhere
+CHAT_PRIVATE void *jinja_allocate(jinja *j, size_t count, size_t size); // zeroed, or NULL
+CHAT_PRIVATE bool jinja_spend(jinja *j, size_t steps);
+CHAT_PRIVATE bool
+jinja_enter(jinja *j); // one step, and a level of depth for jinja_leave to give back
+CHAT_PRIVATE void jinja_leave(jinja *j);
 
 // ---- Strings. Places are in bytes.
 
 #define STR_ARGS(s) (s).size < 60 ? (int)(s).size : 60, (s).data // for "%.*s" in messages
 
-str str_of(const char *text);                      // not a copy, and not the template's own
-str str_own(jinja *j, const char *text);           // a copy, with a NUL after it
-str str_from(jinja *j, str s, byte_origin origin); // a copy, with a NUL after it
-str str_slice(str s, size_t start, size_t end);
-str str_join(jinja *j, str left, str right);
-bool str_is(str s, const char *text);
+CHAT_PRIVATE str str_of(const char *text);            // not a copy, and not the template's own
+CHAT_PRIVATE str str_own(jinja *j, const char *text); // a copy, with a NUL after it
+CHAT_PRIVATE str str_from(jinja *j, str s, byte_origin origin); // a copy, with a NUL after it
+CHAT_PRIVATE str str_slice(str s, size_t start, size_t end);
+CHAT_PRIVATE str str_join(jinja *j, str left, str right);
+CHAT_PRIVATE bool str_is(str s, const char *text);
 
 // Whether `part` is a tag, such as <think>, which `s` spells at `at` but only as text. A template
 // that looks for its tags must not take a user's words for them.
-bool str_only_quotes(const jinja *j, str s, size_t at, str part);
+CHAT_PRIVATE bool str_only_quotes(const jinja *j, str s, size_t at, str part);
 
 // The place of the first `part` from `start` on that is not only quoted, or SIZE_MAX.
-size_t str_find(jinja *j, str s, str part, size_t start);
+CHAT_PRIVATE size_t str_find(jinja *j, str s, str part, size_t start);
 
 // The character at *at, which moves past it. Any bytes decode to something.
-uint32_t str_next(str s, size_t *at);
+CHAT_PRIVATE uint32_t str_next(str s, size_t *at);
 
 // Drops `characters`, or white space if that is NULL, from the ends named.
 enum { STRIP_LEFT = 1, STRIP_RIGHT = 2, STRIP_BOTH = 3 };
-str str_strip(jinja *j, str s, const str *characters, int ends);
-bool is_white_space(uint32_t code);
+CHAT_PRIVATE str str_strip(jinja *j, str s, const str *characters, int ends);
+CHAT_PRIVATE bool is_white_space(uint32_t code);
 
-void builder_add(jinja *j, builder *b, str s);
-void builder_add_code(jinja *j, builder *b, uint32_t code, byte_origin origin);
-value builder_value(const builder *b);
+CHAT_PRIVATE void builder_add(jinja *j, builder *b, str s);
+CHAT_PRIVATE void builder_add_code(jinja *j, builder *b, uint32_t code, byte_origin origin);
+CHAT_PRIVATE value builder_value(const builder *b);
 
 // ---- Lists and dicts
 
-value list_at(const list *l, size_t index);
-void list_add(jinja *j, list *l, value item);
-void list_add_all(jinja *j, list *l, const list *items);
-list list_slice(const list *l, size_t start, size_t end);
+CHAT_PRIVATE value list_at(const list *l, size_t index);
+CHAT_PRIVATE void list_add(jinja *j, list *l, value item);
+CHAT_PRIVATE void list_add_all(jinja *j, list *l, const list *items);
+CHAT_PRIVATE list list_slice(const list *l, size_t start, size_t end);
 
-value *dict_find(jinja *j, const list *dict, value key); // NULL if it is not there
-value dict_get(jinja *j, value dict, const char *key);   // undefined if not, or if it is no dict
-void dict_set(jinja *j, list *dict, value key, value item);
+CHAT_PRIVATE value *dict_find(jinja *j, const list *dict, value key); // NULL if it is not there
+CHAT_PRIVATE value dict_get(jinja *j, value dict,
+                            const char *key); // undefined if not, or if it is no dict
+CHAT_PRIVATE void dict_set(jinja *j, list *dict, value key, value item);
 
 // Returns a copy in the order of the keys, which may repeat. Equal ones keep their order.
-list dict_sorted(jinja *j, const list *dict, bool reverse);
+CHAT_PRIVATE list dict_sorted(jinja *j, const list *dict, bool reverse);
 
 // ---- Values
 
 #define VALUE_OF_NONE ((value){.type = VALUE_NONE})
 
-value value_undefined(str name);
-value value_boolean(bool truth);
-value value_integer(int64_t integer);
-value value_real(double real);
-value value_string(str s);
-value value_container(jinja *j, value_type type, list items);
-value value_from_json(jinja *j, const json *source); // its strings point into the source
-value value_parse_json(jinja *j, str text);          // undefined if it is not JSON
+CHAT_PRIVATE value value_undefined(str name);
+CHAT_PRIVATE value value_boolean(bool truth);
+CHAT_PRIVATE value value_integer(int64_t integer);
+CHAT_PRIVATE value value_real(double real);
+CHAT_PRIVATE value value_string(str s);
+CHAT_PRIVATE value value_container(jinja *j, value_type type, list items);
+CHAT_PRIVATE value value_from_json(jinja *j,
+                                   const json *source);  // its strings point into the source
+CHAT_PRIVATE value value_parse_json(jinja *j, str text); // undefined if it is not JSON
 
-bool value_is_number(value v);
-bool value_is_list(value v); // or tuple
-bool value_truth(value v);
-double value_as_real(value v);
-const char *value_type_name(value v); // "a list"
+CHAT_PRIVATE bool value_is_number(value v);
+CHAT_PRIVATE bool value_is_list(value v); // or tuple
+CHAT_PRIVATE bool value_truth(value v);
+CHAT_PRIVATE double value_as_real(value v);
+CHAT_PRIVATE const char *value_type_name(value v); // "a list"
 
 // These fail on a value of the wrong type.
-str value_as_str(jinja *j, value v);
-int64_t value_as_integer(jinja *j, value v);
-size_t value_length(jinja *j, value v);
-list value_items(jinja *j, value v); // what a loop takes: items, keys or characters
+CHAT_PRIVATE str value_as_str(jinja *j, value v);
+CHAT_PRIVATE int64_t value_as_integer(jinja *j, value v);
+CHAT_PRIVATE size_t value_length(jinja *j, value v);
+CHAT_PRIVATE list value_items(jinja *j, value v); // what a loop takes: items, keys or characters
 
-bool value_equal(jinja *j, value a, value b);
-bool value_less(jinja *j, value a, value b);
+CHAT_PRIVATE bool value_equal(jinja *j, value a, value b);
+CHAT_PRIVATE bool value_less(jinja *j, value a, value b);
 
 // ---- Printing, in print.c
 
@@ -202,7 +206,7 @@ typedef struct json_style {
     bool ascii, sorted;
 } json_style;
 
-str value_text(jinja *j, value v); // Python's str()
-value value_to_json(jinja *j, value v, const json_style *style);
+CHAT_PRIVATE str value_text(jinja *j, value v); // Python's str()
+CHAT_PRIVATE value value_to_json(jinja *j, value v, const json_style *style);
 
 #endif

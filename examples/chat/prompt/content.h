@@ -3,25 +3,28 @@
 #ifndef CONTENT_H
 #define CONTENT_H
 
-#include "chat/reply/dialect.h"
+#include "chat/reply/markers.h"
 #include "common/json.h"
 
-// Start one as (content){0}.
-typedef struct content {
-    buffer parts; // as JSON, of the types that chat_request describes
+// Start one zeroed but for the heap of its buffers.
+typedef struct content_builder {
+    buffer parts; // as JSON, of the types that template_input describes
     buffer text;  // of all of them
     bool has_markup;
-} content;
+} content_builder;
 
 // Each of these first adds a line end or an empty line, if there is content already.
-void content_add_text(content *c, const json *string);
-void content_add_named_text(content *c, const json *name, const json *string); // "NAME: TEXT"
-void content_add_call(content *c, const json *call, const chat_dialect *dialect);
-void content_add_result(content *c, const json *string);
-void content_add_tools(content *c, const json *tools, const chat_dialect *dialect);
+CHAT_PRIVATE void content_add_text(content_builder *c, const json *string);
+CHAT_PRIVATE void content_add_named_text(content_builder *c, const json *name,
+                                         const json *string); // "NAME: TEXT"
+CHAT_PRIVATE void content_add_call(content_builder *c, const json *call,
+                                   const chat_dialect *dialect);
+CHAT_PRIVATE void content_add_result(content_builder *c, const json *string);
+CHAT_PRIVATE void content_add_tools(content_builder *c, const json *tools,
+                                    const chat_dialect *dialect);
 
 // Appends it as a JSON string, or as a list of parts if it has markup, and leaves it empty.
-void content_write(content *c, buffer *out);
-void content_free(content *c);
+CHAT_PRIVATE void content_write(content_builder *c, buffer *out);
+CHAT_PRIVATE void content_free(content_builder *c);
 
 #endif

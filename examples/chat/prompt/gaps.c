@@ -2,14 +2,12 @@
 #include "chat/prompt/gaps.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 // ---- The trial conversations
 
 #define MESSAGE(role, text) "{\"role\":\"" role "\",\"content\":\"" text "\"}"
 #define SYSTEM MESSAGE("system", "ZqSystem")
-#define USER MESSAGE("user", "ZqUser")
 #define NAMED_USER "{\"role\":\"user\",\"name\":\"ZqName\",\"content\":\"ZqUser\"}"
 #define REPLY MESSAGE("assistant", "ZqReply")
 #define ENDING MESSAGE("assistant", "ZqEnding") "," MESSAGE("user", "ZqNext")
@@ -20,13 +18,11 @@
     "{\"role\":\"tool\",\"tool_call_id\":\"call0000" #n "\",\"name\":\"ZqCalled\","                \
     "\"content\":\"ZqResult" #n "\"}"
 #define CALLS(calls) "{\"role\":\"assistant\",\"content\":\"\",\"tool_calls\":[" calls "]}"
-#define ONE_CALL USER "," CALLS(CALL(1)) "," RESULT(1)
-#define TWO_CALLS USER "," CALLS(CALL(1) "," CALL(2)) "," RESULT(1) "," RESULT(2)
+#define ONE_CALL TRIAL_USER "," CALLS(CALL(1)) "," RESULT(1)
+#define TWO_CALLS TRIAL_USER "," CALLS(CALL(1) "," CALL(2)) "," RESULT(1) "," RESULT(2)
 #define TEXT_AND_CALL                                                                              \
-    USER ",{\"role\":\"assistant\",\"content\":\"ZqReply\",\"reasoning_content\":\"Hmm\","         \
-         "\"thinking\":\"Hmm\",\"tool_calls\":[" CALL(1) "]}," RESULT(1)
-
-#define PARAMETER "\"properties\":{\"ZqParameter\":{\"type\":\"string\"}}"
+    TRIAL_USER ",{\"role\":\"assistant\",\"content\":\"ZqReply\",\"reasoning_content\":\"Hmm\","   \
+               "\"thinking\":\"Hmm\",\"tool_calls\":[" CALL(1) "]}," RESULT(1)
 
 // It is long, because gpt-oss's template shows only those items that are short.
 #define MEMBERS                                                                                    \
@@ -56,50 +52,12 @@ schema_keyword gaps_keyword(const char *name) {
 
 // ---- Rendering
 
-enum { TRIAL_STEPS = 1000000, TRIAL_MEMORY = 16 << 20 };
-
-typedef struct trials {
-    const jinja_template *parsed;
-    const json *kwargs;
-    bool no_generation_prompt;
-    chat_prompt prompt, earlier; // the last rendering, and the one before
-} trials;
-
-// `parameters` are members of the one tool's schema; NULL: there is no tool. Returns the prompt,
-// which lasts until the next rendering but one, and is empty if the template fails.
-static const char *render(trials *t, const char *messages, const char *parameters) {
-    static const struct tm some_day = {.tm_year = 125, .tm_mday = 1};
-    buffer text = {0};
-    buffer_format(&text, "{\"messages\":[%s]", messages);
-    if (parameters)
-        buffer_format(&text,
-                      ",\"tools\":[{\"type\":\"function\",\"function\":{\"name\":\"ZqTool\","
-                      "\"description\":\"ZqPurpose\",\"parameters\":{\"type\":\"object\",%s}}}]",
-                      parameters);
-    buffer_add_string(&text, "}");
-    json *body = text.failed ? NULL : json_parse(text.data, text.size, NULL);
-    chat_request asked = {.messages = json_get(body, "messages"),
-                          .tools = json_get(body, "tools"),
-                          .default_kwargs = t->kwargs,
-                          .no_generation_prompt = t->no_generation_prompt,
-                          .now = &some_day,
-                          .memory_limit = TRIAL_MEMORY,
-                          .step_limit = TRIAL_STEPS};
-    chat_prompt_free(&t->earlier);
-    t->earlier = t->prompt;
-    t->prompt = (chat_prompt){0};
-    bool ok = chat_render(&t->prompt, t->parsed, NULL, &asked, NULL);
-    json_free(body);
-    buffer_free(&text);
-    return ok ? t->prompt.text.data : "";
-}
-
 static bool shows(trials *t, const char *messages, const char *marker) {
-    return strstr(render(t, messages, PARAMETER), marker) != NULL;
+    return strstr(trial_render(t, messages, TRIAL_PARAMETER), marker) != NULL;
 }
 
 static bool shows_in_order(trials *t, const char *messages, const char *first, const char *second) {
-    const char *found = strstr(render(t, messages, PARAMETER), first);
+    const char *found = strstr(trial_render(t, messages, TRIAL_PARAMETER), first);
     return found && strstr(found, second);
 }
 
@@ -120,26 +78,27 @@ static void take_opening(char *opening, const char *text, const char *marker) {
 // ---- Turns
 
 static void try_openings(template_gaps *g, trials *t) {
-    t->no_generation_prompt = true;
-    const char *closed = render(t, USER, PARAMETER);
-    t->no_generation_prompt = false;
-    const char *open = render(t, USER, PARAMETER);
+    t->input.no_generation_prompt = true;
+    const char *closed = trial_render(t, TRIAL_USER, TRIAL_PARAMETER);
+    t->input.no_generation_prompt = false;
+    const char *open = trial_render(t, TRIAL_USER, TRIAL_PARAMETER);
     if (!*closed || !string_starts(open, closed)) return;
     size_t size = strlen(closed);
     char opening[GAPS_MAX_OPENING];
     snprintf(opening, sizeof opening, "%s", open + size);
     if (*opening) {
         g->needs_results =
-            !g->drops_calls && !string_ends(render(t, USER "," CALLS(CALL(1)), PARAMETER), opening);
+            !g->drops_calls &&
+            !string_ends(trial_render(t, TRIAL_USER "," CALLS(CALL(1)), TRIAL_PARAMETER), opening);
         return;
     }
-    const char *answered = render(t, USER "," REPLY, PARAMETER);
+    const char *answered = trial_render(t, TRIAL_USER "," REPLY, TRIAL_PARAMETER);
     if (string_starts(answered, open)) take_opening(g->reply_opening, answered + size, "ZqReply");
 }
 
 // Gemma 4's template ends the first reply's turn, and writes the second outside any.
 static bool drops_second_turn(trials *t) {
-    const char *first = strstr(render(t, USER "," REPLY "," ENDING, NULL), "ZqReply");
+    const char *first = strstr(trial_render(t, TRIAL_USER "," REPLY "," ENDING, NULL), "ZqReply");
     const char *second = first ? strstr(first, "ZqEnding") : NULL;
     if (!second) return true;
     first += strlen("ZqReply");
@@ -163,26 +122,26 @@ size_t gaps_find_call(const template_gaps *g, const chat_prompt *rendered, size_
 
 static int count_calls(const template_gaps *g, trials *t, const char *messages) {
     int count = 0;
-    render(t, messages, PARAMETER);
-    for (size_t at = 0; (at = gaps_find_call(g, &t->prompt, at)) != SIZE_MAX; at++) count++;
+    trial_render(t, messages, TRIAL_PARAMETER);
+    for (size_t at = 0; (at = gaps_find_call(g, &t->latest, at)) != SIZE_MAX; at++) count++;
     return count;
 }
 
-// A reply of text and a reply of a call part where the text belongs. In gpt-oss's format, text has
-// a header of its own, which the caller knows.
-static bool find_call_opening(template_gaps *g, trials *t, bool is_harmony) {
-    const char *text = render(t, USER "," ENDING, PARAMETER);
-    const char *call = render(t, ONE_CALL "," ENDING, PARAMETER);
+// A reply of text and a reply of a call part where the text belongs. A preamble has a header of its
+// own, which the dialect knows.
+static bool find_call_opening(template_gaps *g, trials *t, bool has_preamble) {
+    const char *text = trial_render(t, TRIAL_USER "," ENDING, TRIAL_PARAMETER);
+    const char *call = trial_render(t, ONE_CALL "," ENDING, TRIAL_PARAMETER);
     size_t size = common_size(text, call);
     text += size + strspn(text + size, " \n");
-    if (!is_harmony && !string_starts(text, "ZqEnding")) return false;
+    if (!has_preamble && !string_starts(text, "ZqEnding")) return false;
     take_opening(g->call_opening, call + size, "ZqCalled");
     g->opens_each_call = !g->drops_later_calls && count_calls(g, t, TWO_CALLS) == 2;
     return count_calls(g, t, ONE_CALL) == 1 && count_calls(g, t, ONE_CALL "," ENDING) == 1;
 }
 
 // Some templates treat the turn in progress otherwise than a finished one, so both are tried.
-static void try_calls(template_gaps *g, trials *t, bool is_harmony) {
+static void try_calls(template_gaps *g, trials *t, bool has_preamble) {
     g->drops_calls = !shows(t, ONE_CALL, "ZqValue1") || !shows(t, ONE_CALL "," ENDING, "ZqValue1");
     g->drops_results =
         !shows(t, ONE_CALL, "ZqResult1") || !shows(t, ONE_CALL "," ENDING, "ZqResult1");
@@ -191,8 +150,9 @@ static void try_calls(template_gaps *g, trials *t, bool is_harmony) {
     g->drops_calls |= g->drops_later_calls && g->drops_results; // as text, they can stay together
     g->misplaces_text = !shows_in_order(t, TEXT_AND_CALL, "ZqReply", "ZqValue1") ||
                         !shows_in_order(t, TEXT_AND_CALL "," ENDING, "ZqReply", "ZqValue1");
-    if (!g->drops_calls && g->misplaces_text) g->drops_calls = !find_call_opening(g, t, is_harmony);
-    g->drops_stray_results = !shows(t, USER "," REPLY "," RESULT(1), "ZqResult1");
+    if (!g->drops_calls && g->misplaces_text)
+        g->drops_calls = !find_call_opening(g, t, has_preamble);
+    g->drops_stray_results = !shows(t, TRIAL_USER "," REPLY "," RESULT(1), "ZqResult1");
     if (!g->drops_calls) return;
     g->drops_later_calls = g->misplaces_text = false;
     g->drops_results = g->drops_stray_results;
@@ -208,15 +168,16 @@ static const char *render_at(trials *t, schema_place place, const buffer *schema
         [PLACE_ITEM] = {"{\"type\":\"array\",\"items\":", "}"},
     };
     char parameters[512];
+    t->is_out_of_memory |= schema->failed;
     snprintf(parameters, sizeof parameters, "\"properties\":{\"p\":%s{%s}%s}", around[place][0],
              schema->failed ? "" : schema->data, around[place][1]);
-    return render(t, USER, parameters);
+    return trial_render(t, TRIAL_USER, parameters);
 }
 
 static bool shows_keyword(trials *t, schema_place place, schema_kind kind, schema_keyword k) {
     static const char *const types[N_KINDS] = {"string", "array", "object", "integer"};
     if (k == KEYWORD_TYPE) return true;
-    buffer schema = {0};
+    buffer schema = {.heap = t->input.heap};
     buffer_format(&schema, "\"type\":\"%s\"%s", types[kind], keywords[k].context);
     const char *without = render_at(t, place, &schema);
     buffer_format(&schema, ",%s", keywords[k].sample);
@@ -230,20 +191,20 @@ static bool shows_parameter_named(trials *t, const char *name) {
     char parameters[256];
     snprintf(parameters, sizeof parameters,
              "\"properties\":{\"%s\":{\"type\":\"string\"},\"a\":{\"type\":\"string\"}}", name);
-    const char *with = render(t, USER, parameters);
-    return *with &&
-           strcmp(with, render(t, USER, "\"properties\":{\"a\":{\"type\":\"string\"}}")) != 0;
+    const char *with = trial_render(t, TRIAL_USER, parameters);
+    return *with && strcmp(with, trial_render(t, TRIAL_USER,
+                                              "\"properties\":{\"a\":{\"type\":\"string\"}}")) != 0;
 }
 
 static void try_tools(template_gaps *g, trials *t) {
     static const char whole[] = "\"$defs\":{\"ZqDefined\":{}},\"properties\":{\"p\":{\"anyOf\":[{"
                                 "\"pattern\":\"ZqBranch\"}]}}";
-    g->drops_tools =
-        !shows(t, USER, "ZqTool") || !shows(t, USER, "ZqPurpose") || !shows(t, USER, "ZqParameter");
+    g->drops_tools = !shows(t, TRIAL_USER, "ZqTool") || !shows(t, TRIAL_USER, "ZqPurpose") ||
+                     !shows(t, TRIAL_USER, "ZqParameter");
     if (g->drops_tools) return;
     for (schema_keyword k = 0; k < N_KEYWORDS; k++)
         if (!shows_parameter_named(t, keywords[k].name)) g->dropped_names |= 1U << k;
-    const char *text = render(t, USER, whole);
+    const char *text = trial_render(t, TRIAL_USER, whole);
     g->drops_schema = g->dropped_names || !strstr(text, "ZqDefined") || !strstr(text, "ZqBranch");
     if (!g->drops_schema) return;
     for (schema_place place = 0; place < N_PLACES; place++)
@@ -254,23 +215,32 @@ static void try_tools(template_gaps *g, trials *t) {
 
 // Some templates put the system text into the last message, if that is the user's.
 static bool drops_system(const template_gaps *g, trials *t) {
-    if (!strstr(render(t, SYSTEM "," USER, NULL), "ZqSystem")) return true;
-    if (!g->drops_tools && !shows(t, SYSTEM "," USER, "ZqSystem")) return true;
+    if (!strstr(trial_render(t, SYSTEM "," TRIAL_USER, NULL), "ZqSystem")) return true;
+    if (!g->drops_tools && !shows(t, SYSTEM "," TRIAL_USER, "ZqSystem")) return true;
     return !g->drops_calls && !g->drops_results && !shows(t, SYSTEM "," ONE_CALL, "ZqSystem");
 }
 
-template_gaps gaps_find(const jinja_template *parsed, const json *kwargs, bool is_harmony) {
+static void try_users(template_gaps *g, trials *t) {
+    const char *first =
+        strstr(trial_render(t, TRIAL_USER "," MESSAGE("user", "ZqNext"), NULL), "ZqUser");
+    g->drops_second_user = !first || !strstr(first, "ZqNext");
+    g->drops_names = !strstr(trial_render(t, NAMED_USER, NULL), "ZqName");
+    g->needs_user_first =
+        !shows(t, REPLY, "ZqReply") || (!g->drops_calls && !shows(t, CALLS(CALL(1)), "ZqValue1"));
+}
+
+template_gaps gaps_find(trials *t, bool has_preamble) {
     template_gaps g = {0};
-    trials t = {.parsed = parsed, .kwargs = kwargs};
-    if (strstr(render(&t, USER, NULL), "ZqUser")) { // or else the trials can tell nothing
-        try_tools(&g, &t);
-        try_calls(&g, &t, is_harmony);
-        try_openings(&g, &t);
-        g.drops_second_turn = drops_second_turn(&t);
-        g.drops_names = !strstr(render(&t, NAMED_USER, NULL), "ZqName");
-        g.drops_system = drops_system(&g, &t);
+    if (!strstr(trial_render(t, TRIAL_USER, NULL), "ZqUser")) {
+        t->input.wants_tool_list = true;
+        g.needs_tool_list = strstr(trial_render(t, TRIAL_USER, NULL), "ZqUser") != NULL;
+        if (!g.needs_tool_list) return g; // the trials can tell nothing
     }
-    chat_prompt_free(&t.prompt);
-    chat_prompt_free(&t.earlier);
+    try_tools(&g, t);
+    try_calls(&g, t, has_preamble);
+    try_openings(&g, t);
+    try_users(&g, t);
+    g.drops_second_turn = drops_second_turn(t);
+    g.drops_system = drops_system(&g, t);
     return g;
 }

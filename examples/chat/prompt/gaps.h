@@ -2,7 +2,7 @@
 #ifndef GAPS_H
 #define GAPS_H
 
-#include "chat/prompt/template.h"
+#include "chat/prompt/trial.h"
 
 enum { GAPS_MAX_OPENING = 128 };
 
@@ -30,6 +30,9 @@ typedef struct template_gaps {
     bool drops_later_calls;   // of a message that has several
     bool drops_stray_results; // which do not follow a call
     bool needs_results;       // after a call that has none, it opens no turn for the model
+    bool drops_second_user;   // of two messages of the user's in a row
+    bool needs_user_first;    // or it raises, or takes the first message for the user's
+    bool needs_tool_list;     // it fails if `tools` is none
     bool drops_second_turn;   // of two replies in a row, only the first gets a turn
 
     // Text beside a call is dropped, or put after it. It belongs before `call_opening`.
@@ -44,13 +47,13 @@ typedef struct template_gaps {
     unsigned dropped_names;            // and that a parameter cannot be named after
 } template_gaps;
 
-// `kwargs` may be NULL. `is_harmony`: the format is gpt-oss's.
-template_gaps gaps_find(const jinja_template *parsed, const json *kwargs, bool is_harmony);
+// `has_preamble`: in this dialect, text beside a call has a header of its own.
+CHAT_PRIVATE template_gaps gaps_find(trials *t, bool has_preamble);
 
 // The keyword of that name, or N_KEYWORDS.
-schema_keyword gaps_keyword(const char *name);
+CHAT_PRIVATE schema_keyword gaps_keyword(const char *name);
 
 // The place of the next call that opens with `call_opening`, from byte `at` on; or SIZE_MAX.
-size_t gaps_find_call(const template_gaps *g, const chat_prompt *rendered, size_t at);
+CHAT_PRIVATE size_t gaps_find_call(const template_gaps *g, const chat_prompt *rendered, size_t at);
 
 #endif

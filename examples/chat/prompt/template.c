@@ -1,17 +1,11 @@
 // template.c: turns a request into the variables that chat templates expect, and renders it.
 #include "chat/prompt/template.h"
 
-#include "chat/jinja/jinja.h"
+#include "chat/jinja/render.h"
 
 #include <string.h>
 
-const char chatml_template[] =
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
-
-static void set(jinja *j, list *dict, const char *key, value v) {
+static void set_key(jinja *j, list *dict, const char *key, value v) {
     dict_set(j, dict, value_string(str_of(key)), v);
 }
 
@@ -26,10 +20,10 @@ static void trust_role(jinja *j, value message) {
     static const char *const roles[] = {"system", "developer", "user", "assistant", "tool"};
     for (size_t i = 0; i < LENGTH_OF(roles); i++)
         if (is_word(dict_get(j, message, "role"), roles[i]))
-            set(j, message.list, "role", value_string(str_own(j, roles[i])));
+            set_key(j, message.list, "role", value_string(str_own(j, roles[i])));
 }
 
-// The server has already parsed the markers out of its replies, so a tag that remains was only
+// The markers have already been parsed out of a rewritten reply, so a tag that remains was only
 // quoted. The exception is the pair around reasoning that a client has put back into the content.
 static str reply_text(jinja *j, str text, bool is_rewritten) {
     static const char open[] = "<think>", close[] = "</think>";
@@ -54,7 +48,8 @@ static void mark_reply(jinja *j, value message, bool is_rewritten) {
     for (size_t i = 0; i < LENGTH_OF(keys); i++) {
         value given = dict_get(j, message, keys[i]);
         if (given.type == VALUE_STRING)
-            set(j, message.list, keys[i], value_string(reply_text(j, given.text, is_rewritten)));
+            set_key(j, message.list, keys[i],
+                    value_string(reply_text(j, given.text, is_rewritten)));
     }
 }
 
@@ -76,7 +71,7 @@ static void flatten_content(jinja *j, value message, bool is_reply, bool is_rewr
         else
             return;
     }
-    set(j, message.list, "content", builder_value(&whole));
+    set_key(j, message.list, "content", builder_value(&whole));
 }
 
 // Clients send a call's arguments as JSON in a string, and templates loop over an object.
@@ -87,11 +82,11 @@ static void parse_arguments(jinja *j, value message) {
         value given = dict_get(j, function, "arguments");
         if (given.type != VALUE_STRING) continue;
         value parsed = value_parse_json(j, given.text.size ? given.text : str_of("{}"));
-        if (parsed.type == VALUE_DICT) set(j, function.list, "arguments", parsed);
+        if (parsed.type == VALUE_DICT) set_key(j, function.list, "arguments", parsed);
     }
 }
 
-static value read_messages(jinja *j, const json *source, bool is_rewritten) {
+static value convert_messages(jinja *j, const json *source, bool is_rewritten) {
     if (!json_is(source, JSON_ARRAY)) return JINJA_WRONG(j, "messages must be a list");
     value messages = value_from_json(j, source);
     for (size_t i = 0; i < messages.list->count && !j->failed; i++) {
@@ -117,40 +112,43 @@ static void set_kwargs(jinja *j, list *variables, const json *kwargs) {
         dict_set(j, variables, given.list->items[i], given.list->items[i + 1]);
 }
 
-static list read_request(jinja *j, const infer_model *model, const chat_request *request) {
+static list read_variables(jinja *j, const infer_model *model, const template_input *input) {
     list variables = {0};
     const infer_model_info *info = model ? infer_model_describe(model) : NULL;
     const char *bos = info ? infer_token_text(model, info->bos, NULL) : "";
     const char *eos = info ? infer_token_text(model, info->eos, NULL) : "";
-    set(j, &variables, "bos_token", value_string(str_own(j, bos)));
-    set(j, &variables, "eos_token", value_string(str_own(j, eos)));
-    set(j, &variables, "documents", VALUE_OF_NONE);
+    set_key(j, &variables, "bos_token", value_string(str_own(j, bos)));
+    set_key(j, &variables, "eos_token", value_string(str_own(j, eos)));
+    set_key(j, &variables, "documents", VALUE_OF_NONE);
 
-    set_kwargs(j, &variables, request->default_kwargs);
-    if (request->thinking != THINKING_AUTO) {
-        value is_on = value_boolean(request->thinking == THINKING_ON);
-        set(j, &variables, "enable_thinking", is_on);
-        set(j, &variables, "thinking", is_on); // Kimi's and DeepSeek's name for it
+    set_kwargs(j, &variables, input->default_kwargs);
+    if (input->thinking != THINKING_AUTO) {
+        value is_on = value_boolean(input->thinking == THINKING_ON);
+        set_key(j, &variables, "enable_thinking", is_on);
+        set_key(j, &variables, "thinking", is_on); // Kimi's and DeepSeek's name for it
     }
-    set_kwargs(j, &variables, request->kwargs);
+    set_kwargs(j, &variables, input->kwargs);
 
-    value tools = value_from_json(j, request->tools);
+    value tools = value_from_json(j, input->tools);
     if (tools.type != VALUE_NONE && tools.type != VALUE_LIST)
         JINJA_WRONG(j, "tools must be a list");
-    set(j, &variables, "tools", value_truth(tools) ? tools : VALUE_OF_NONE);
-    set(j, &variables, "messages", read_messages(j, request->messages, request->is_rewritten));
-    set(j, &variables, "add_generation_prompt", value_boolean(!request->no_generation_prompt));
+    if (!value_truth(tools))
+        tools = input->wants_tool_list ? value_container(j, VALUE_LIST, (list){0}) : VALUE_OF_NONE;
+    set_key(j, &variables, "tools", tools);
+    set_key(j, &variables, "messages", convert_messages(j, input->messages, input->is_rewritten));
+    set_key(j, &variables, "add_generation_prompt", value_boolean(!input->no_generation_prompt));
     return variables;
 }
 
 bool chat_render(chat_prompt *prompt, const jinja_template *parsed, const infer_model *model,
-                 const chat_request *request, infer_error *error) {
+                 const template_input *input, infer_error *error) {
     jinja j = jinja_begin(NULL, error);
-    if (request->memory_limit) j.limits.memory = request->memory_limit;
-    if (request->step_limit) j.limits.steps = request->step_limit;
-    j.now = request->now;
+    if (input->memory_limit) j.limits.memory = input->memory_limit;
+    if (input->step_limit) j.limits.steps = input->step_limit;
+    j.heap = prompt->text.heap = prompt->origins.heap = prompt->source.heap = input->heap;
+    j.now = input->now;
     j.tag_origin = ORIGIN_REPLY;
-    list variables = read_request(&j, model, request);
+    list variables = read_variables(&j, model, input);
     if (!j.failed) {
         str output = jinja_render(&j, parsed, variables);
         if (j.failed) failure_prefix(error, "the chat template");

@@ -1,18 +1,16 @@
 // tokens.c: a growing list of tokens.
 #include "chat/prompt/tokens.h"
 
-#include "common/util.h"
-
 #include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 
-static bool reserve(token_list *list, size_t count, infer_error *error) {
+static bool tokens_reserve(token_list *list, size_t count, infer_error *error) {
     size_t needed = (size_t)list->count + count;
     if (list->ids && needed <= (size_t)list->capacity) return true;
     if (needed > INT_MAX / 2) return FAILURE(error, INFER_ERROR_MEMORY, "too many tokens");
     size_t capacity = needed + needed / 2 + 16;
-    infer_token *ids = realloc(list->ids, capacity * sizeof *ids);
+    infer_token *ids = heap_resize(list->heap, list->ids, (size_t)list->count * sizeof *ids,
+                                   capacity * sizeof *ids);
     if (!ids) return FAILURE_MEMORY(error);
     list->ids = ids;
     list->capacity = (int)capacity;
@@ -20,7 +18,7 @@ static bool reserve(token_list *list, size_t count, infer_error *error) {
 }
 
 bool tokens_add(token_list *list, const infer_token *ids, int count, infer_error *error) {
-    if (!reserve(list, (size_t)count, error)) return false;
+    if (!tokens_reserve(list, (size_t)count, error)) return false;
     if (count) memcpy(list->ids + list->count, ids, (size_t)count * sizeof *ids);
     list->count += count;
     return true;
@@ -30,7 +28,7 @@ bool tokens_add_text(token_list *list, const infer_model *model, const char *tex
                      unsigned flags, infer_error *error) {
     // The first guess holds most texts; the second round has the exact count.
     for (size_t needed = size / 3;;) {
-        if (!reserve(list, needed, error)) return false;
+        if (!tokens_reserve(list, needed, error)) return false;
         int room = list->capacity - list->count;
         int count = infer_tokenize(model, text, size, flags, list->ids + list->count, room, error);
         if (count < 0) return false;
@@ -43,18 +41,11 @@ bool tokens_add_text(token_list *list, const infer_model *model, const char *tex
 }
 
 void tokens_free(token_list *list) {
-    free(list->ids);
-    *list = (token_list){0};
+    heap_free(list->heap, list->ids);
+    *list = (token_list){.heap = list->heap};
 }
 
 infer_token tokens_expected_bos(const infer_model *model) {
     infer_token bos;
     return infer_tokenize(model, "", 0, INFER_TOKENIZE_BOS, &bos, 1, NULL) == 1 ? bos : -1;
-}
-
-void sampling_take_zeros(infer_sampler_options *options) {
-    if (options->top_k < 0) options->top_k = 0;
-    if (options->top_p == 0) options->top_k = 1;
-    if (!options->penalty_window)
-        options->repeat_penalty = options->presence_penalty = options->frequency_penalty = 0;
 }

@@ -9,15 +9,10 @@
 // Beyond these, a $ref stays as it is.
 enum { MAX_NESTED_EXPANSIONS = 16, MAX_EXPANSIONS = 512, MAX_EXPANDED_BYTES = 256 << 10 };
 
-static bool is_key(const json *member, const char *key) { return strcmp(member->key, key) == 0; }
-
-// Writes a comma, unless this is the first item of an object or a list.
-static void put_comma(buffer *out) {
-    if (out->size && !strchr("{[", out->data[out->size - 1])) buffer_add_string(out, ",");
-}
+static bool has_key(const json *member, const char *key) { return strcmp(member->key, key) == 0; }
 
 static void put_key(buffer *out, const json *member) {
-    put_comma(out);
+    json_write_comma(out);
     json_write_string(out, member->key, member->key_size);
     buffer_add_string(out, ":");
 }
@@ -41,12 +36,12 @@ static bool is_null_schema(const json *schema) {
 }
 
 static bool is_branching(const json *member) {
-    return is_key(member, "$ref") || is_key(member, "anyOf") || is_key(member, "oneOf") ||
-           is_key(member, "allOf");
+    return has_key(member, "$ref") || has_key(member, "anyOf") || has_key(member, "oneOf") ||
+           has_key(member, "allOf");
 }
 
 static bool is_definitions(const json *member) {
-    return is_key(member, "$defs") || is_key(member, "definitions");
+    return has_key(member, "$defs") || has_key(member, "definitions");
 }
 
 // The one schema that this stands for, perhaps besides null, or NULL.
@@ -69,7 +64,7 @@ static const json *sole_branch(const expander *e, const json *schema, bool *is_n
     return json_is(sole, JSON_OBJECT) && sole != e->root ? sole : NULL;
 }
 
-static void expand(expander *e, const json *schema);
+static void expand_schema(expander *e, const json *schema);
 
 // An object or a list of schemas.
 static void expand_each(expander *e, const json *schemas) {
@@ -78,8 +73,8 @@ static void expand_each(expander *e, const json *schemas) {
         if (schema->key)
             put_key(&e->out, schema);
         else
-            put_comma(&e->out);
-        expand(e, schema);
+            json_write_comma(&e->out);
+        expand_schema(e, schema);
     }
     buffer_add_string(&e->out, schemas->type == JSON_OBJECT ? "}" : "]");
 }
@@ -95,7 +90,7 @@ static void expand_members(expander *e, const json *schema) {
         e->n_open--;
     }
     if (branch && is_nullable) {
-        put_comma(&e->out);
+        json_write_comma(&e->out);
         buffer_add_string(&e->out, "\"nullable\":true");
     }
     for (const json *member = json_first(schema); member; member = json_next(member)) {
@@ -105,16 +100,16 @@ static void expand_members(expander *e, const json *schema) {
         }
         if (schema == e->root && is_definitions(member)) continue;
         put_key(&e->out, member);
-        if (member->type >= JSON_ARRAY && (is_key(member, "properties") || is_branching(member)))
+        if (member->type >= JSON_ARRAY && (has_key(member, "properties") || is_branching(member)))
             expand_each(e, member);
-        else if (is_key(member, "items") || is_key(member, "additionalProperties"))
-            expand(e, member);
+        else if (has_key(member, "items") || has_key(member, "additionalProperties"))
+            expand_schema(e, member);
         else
             json_write(&e->out, member);
     }
 }
 
-static void expand(expander *e, const json *schema) {
+static void expand_schema(expander *e, const json *schema) {
     if (schema->type != JSON_OBJECT) {
         json_write(&e->out, schema);
         return;
@@ -144,8 +139,8 @@ static schema_kind kind_of(const json *schema) {
 
 // These tell a model nothing about what to write.
 static bool is_formality(const json *member) {
-    return is_key(member, "$schema") ||
-           (is_key(member, "additionalProperties") && member->type == JSON_FALSE);
+    return has_key(member, "$schema") ||
+           (has_key(member, "additionalProperties") && member->type == JSON_FALSE);
 }
 
 // Opens a member in both halves. Returns where it starts in the hidden one.
@@ -214,7 +209,7 @@ static void divide_members(divider *d, const json *schema, unsigned shown, schem
 // ---- The tool
 
 static void put_function(buffer *out, const json *function, const divider *d) {
-    buffer description = {0};
+    buffer description = {.heap = out->heap};
     buffer_add_string(&description, json_string(json_get(function, "description"), ""));
     if (d->hidden.size > strlen("{}"))
         buffer_format(&description, "%sMore of its parameters' JSON Schema: %s",
@@ -230,12 +225,10 @@ static void put_function(buffer *out, const json *function, const divider *d) {
 }
 
 static bool divide_parameters(divider *d, const json *parameters, infer_error *error) {
-    expander e = {.root = parameters};
-    expand(&e, parameters);
-    json *expanded = e.out.failed ? NULL : json_parse(e.out.data, e.out.size, error);
-    bool ok = expanded || (e.out.failed && FAILURE_MEMORY(error));
-    buffer_free(&e.out);
-    if (!ok) return false;
+    expander e = {.out.heap = d->shown.heap, .root = parameters};
+    expand_schema(&e, parameters);
+    json *expanded = json_parse_buffer(&e.out, error);
+    if (!expanded) return false;
     buffer_add_string(&d->shown, "{");
     buffer_add_string(&d->hidden, "{");
     divide_members(d, expanded,
@@ -249,7 +242,7 @@ static bool divide_parameters(divider *d, const json *parameters, infer_error *e
 
 bool tool_schema_write(buffer *out, const json *tool, const template_gaps *gaps,
                        infer_error *error) {
-    divider d = {.gaps = gaps};
+    divider d = {.gaps = gaps, .shown.heap = out->heap, .hidden.heap = out->heap};
     const json *parameters = tool_parameters(tool);
     bool ok = !json_is(parameters, JSON_OBJECT) || divide_parameters(&d, parameters, error);
     if (ok) put_function(out, json_get(tool, "function"), &d);

@@ -7,7 +7,7 @@
 
 // Appends the tool as JSON. Its parameters keep what the template shows, with each $ref replaced by
 // its target. The rest of them follows its description.
-bool tool_schema_write(buffer *out, const json *tool, const template_gaps *gaps,
-                       infer_error *error);
+CHAT_PRIVATE bool tool_schema_write(buffer *out, const json *tool, const template_gaps *gaps,
+                                    infer_error *error);
 
 #endif

@@ -54,7 +54,9 @@ static void write_typed(reply_parser *p, const char *text, size_t size, unsigned
             start = python[i][1]; // of the same length
 
     infer_error error = {0};
-    json *value = types && !bom_size(start, length) ? json_parse(start, length, &error) : NULL;
+    json *value = types && !bom_size(start, length)
+                      ? json_parse_in(p->options.heap, start, length, &error)
+                      : NULL;
     if (error.code == INFER_ERROR_MEMORY) p->value.failed = true;
     if (value && (schema_type_of(value) & types)) {
         write_bytes(p, start, length);
@@ -88,7 +90,8 @@ static void begin_item(reply_parser *p) {
 }
 
 static void read_colon(reply_parser *p) {
-    json *key = p->key.failed ? NULL : json_parse(p->key.data, p->key.size, NULL);
+    json *key =
+        p->key.failed ? NULL : json_parse_in(p->options.heap, p->key.data, p->key.size, NULL);
     if (!key) { // what was written is a valid string, so only memory can have failed
         p->key.failed = true;
         return;
@@ -224,7 +227,7 @@ static void close_container(reply_parser *p) {
     p->json.place = AT_COMMA;
     if (--p->json.depth) return;
     p->tags = (value_tags){.start = reply_offset(p, p->at)};
-    if (p->dialect->arguments == STYLE_TAGS)
+    if (p->has_tags)
         p->place = AFTER_JSON_VALUE;
     else
         reply_end_call(p);
@@ -351,7 +354,8 @@ void arguments_begin(reply_parser *p) {
     memset(&p->json, 0, sizeof p->json); // a tentative call may have ended anywhere
     p->dropped_level = 0;
     p->call_start = reply_offset(p, p->at);
-    if (p->dialect->arguments == STYLE_TAGS) {
+    p->has_tags = p->dialect->arguments == STYLE_TAGS && *p->at != '{';
+    if (p->has_tags) {
         write_json(p, "{");
         p->n_members = 0;
         p->tagged_object = ++p->n_objects;

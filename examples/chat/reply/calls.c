@@ -34,8 +34,9 @@ static bool is_plausible_name(const char *name, size_t size) {
 // Whether the name that was just seen can be called. A tool that was not declared is still called,
 // so that the client can tell the model. In reasoning, that is more likely to be an example.
 static bool is_callable(const reply_parser *p) {
-    return tool_find(p->options.tools, p->scan.name, p->scan.name_size) ||
-           (p->place != IN_REASONING && is_plausible_name(p->scan.name, p->scan.name_size));
+    if (tool_find(p->options.tools, p->scan.name, p->scan.name_size)) return true;
+    return p->place != IN_REASONING && !p->dialect->needs_known_tool &&
+           is_plausible_name(p->scan.name, p->scan.name_size);
 }
 
 static void start_call(reply_parser *p, const char *arguments) {

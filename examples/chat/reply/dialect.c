@@ -3,9 +3,31 @@
 
 #include <string.h>
 
-#define THINK_TAGS .think_open = "<think>$", .think_close = "</think>$", .think_end = "</think>"
+#define THINK_TAGS                                                                                 \
+    .think_open = "<think>$", .think_close = "</think>$", .think_end = "</think>",                 \
+    .think_closing = "\n</think>\n\n", .think_token = "<think>"
 #define HARMONY_CHANNEL "<|channel|>[commentary;analysis]"
 #define XML_BODY "^~(<parameter=;</function>)"
+#define JSON_NAME "{~\"name\"~:~\"*\"~"
+
+static const call_notation qwen3_notation = {"<tool_call>\n{\"name\": \"",
+                                             "\", \"arguments\": ", .close = "}\n</tool_call>"};
+static const call_notation qwen_xml_notation = {
+    "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", "<parameter=", ">\n",
+    "\n</parameter>\n"};
+static const call_notation glm_notation = {
+    "<tool_call>", "\n", "</tool_call>", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"};
+static const call_notation minimax_notation = {"<minimax:tool_call>\n<invoke name=\"",
+                                               "\">\n",
+                                               "</invoke>\n</minimax:tool_call>",
+                                               "<parameter name=\"",
+                                               "\">",
+                                               "</parameter>\n"};
+static const call_notation kimi_notation = {
+    "<|tool_calls_section_begin|><|tool_call_begin|>functions.", ":0<|tool_call_argument_begin|>",
+    .close = "<|tool_call_end|><|tool_calls_section_end|>"};
+static const call_notation llama3_notation = {"{\"name\": \"",
+                                              "\", \"parameters\": ", .close = "}"};
 
 static const chat_dialect dialects[] = {
     {
@@ -25,6 +47,11 @@ static const chat_dialect dialects[] = {
         .call_signs = {"<|start|>assistant to", "<|channel|>commentary to",
                        "<|channel|>analysis to", "to=functions."},
         .markup_signs = {"<|start|>", "<|channel|>"},
+        .think_closing = "<|end|><|start|>assistant",
+        .answer_opening = "<|channel|>final<|message|>",
+        .reasoning_key = "thinking",
+        .preamble = {"<|channel|>commentary<|message|>", "<|end|><|start|>assistant"},
+        .efforts = "low medium high",
     },
     {
         .name = "gemma4",
@@ -38,6 +65,8 @@ static const chat_dialect dialects[] = {
         .arguments = STYLE_BARE,
         .quote = "<|\"|>",
         .call_signs = {"<|tool_call>"},
+        .think_closing = "\n<channel|>",
+        .think_token = "<|channel>",
     },
     {
         .name = "kimi",
@@ -49,6 +78,9 @@ static const chat_dialect dialects[] = {
                      "~<|tool_call_argument_begin|>~^{",
         .call_close = "<|tool_call_end|>",
         .call_signs = {"<|tool_calls_section_begin|>", "<|tool_call_begin|>"},
+        .numbers_calls = true, // it is trained on such ids, and soon goes astray on any others
+        .own_numbers_sign = "':' + loop.index0",
+        .notation = &kimi_notation,
     },
     {
         .name = "minimax",
@@ -65,6 +97,7 @@ static const chat_dialect dialects[] = {
         .before_key = "\n",
         .value_end = "</parameter>",
         .call_signs = {"<minimax:tool_call>", "<invoke name="},
+        .notation = &minimax_notation,
     },
     {
         .name = "glm",
@@ -78,12 +111,14 @@ static const chat_dialect dialects[] = {
         .before_key = "(\n;)",
         .value_end = "</arg_value>",
         .call_signs = {"<tool_call>"},
+        .notation = &glm_notation,
     },
     {
         .name = "qwen-xml",
         .sign = "<function=",
         THINK_TAGS,
-        .call_open = "<tool_call>~[<function=;<parameter=]*>" XML_BODY,
+        .call_open = "<tool_call>~[<function=*>" XML_BODY ";<parameter=*>" XML_BODY ";" JSON_NAME
+                     ",~\"(arguments;parameters)\"~:~^{]",
         .loose_open = "(<function=;<parameter=)*>" XML_BODY,
         .last_close = "</tool_call>",
         .call_close = "[</function>(~</tool_call>;);</tool_call>]",
@@ -93,14 +128,28 @@ static const chat_dialect dialects[] = {
         .before_key = "\n",
         .value_end = "</parameter>",
         .call_signs = {"<tool_call>", "<function="},
+        .json_close = "}",
+        .notation = &qwen_xml_notation,
     },
     {
         .name = "qwen3",
         .sign = "<tool_call>",
         THINK_TAGS,
-        .call_open = "<tool_call>~{~\"name\"~:~\"*\"~[,~\"[arguments;parameters]\"~:~^{;^}]",
+        .call_open = "<tool_call>~" JSON_NAME "[,~\"[arguments;parameters]\"~:~^{;^}]",
         .call_close = "[}~;][</tool_call>;}~</tool_call>;]",
         .call_signs = {"<tool_call>"},
+        .notation = &qwen3_notation,
+    },
+    {
+        .name = "llama3",
+        .sign = "<|start_header_id|>ipython",
+        THINK_TAGS,
+        .call_open = "(<|python_tag|>~;){~[;\"type\"~:~\"function\"~,~]\"name\"~:~\"*\"~,~"
+                     "\"[parameters;arguments]\"~:~^{",
+        .call_close = "[}(~@;);]",
+        .call_signs = {"<|python_tag|>", "{\"name\":"},
+        .needs_known_tool = true,
+        .notation = &llama3_notation,
     },
     {.name = "plain", .sign = "", THINK_TAGS},
 };
@@ -110,6 +159,8 @@ const chat_dialect *dialect_detect(const char *template_source) {
     while (!strstr(template_source ? template_source : "", dialect->sign)) dialect++;
     return dialect;
 }
+
+const chat_dialect *dialect_for_any_model(void) { return dialect_detect("<tool_call>"); }
 
 const char *dialect_name(const chat_dialect *dialect) { return dialect->name; }
 

@@ -2,7 +2,6 @@
 // not ordinary tokens that spell the marker.
 #include "chat/reply/markers.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_PATTERNS = 32 };
@@ -50,12 +49,12 @@ static bool mark_tokens(chat_dialect *d, char *pattern, const infer_model *model
 }
 
 chat_dialect *dialect_with_tokens(const chat_dialect *dialect, const infer_model *model,
-                                  infer_error *error) {
+                                  const heap_hooks *heap, infer_error *error) {
     const char **fields[MAX_PATTERNS];
     chat_dialect copy = *dialect;
     size_t n_fields = list_patterns(&copy, fields), size = 0;
     for (size_t i = 0; i < n_fields; i++) size += *fields[i] ? strlen(*fields[i]) + 1 : 0;
-    chat_dialect *d = malloc(sizeof *d + size);
+    chat_dialect *d = heap_allocate(heap, sizeof *d + size);
     if (!d) return (void)FAILURE_MEMORY(error), NULL;
 
     char *room = (char *)(d + 1);
@@ -64,7 +63,7 @@ chat_dialect *dialect_with_tokens(const chat_dialect *dialect, const infer_model
         size = strlen(*fields[i]) + 1;
         *fields[i] = memcpy(room, *fields[i], size);
         if (!mark_tokens(&copy, room, model, error)) {
-            free(d);
+            heap_free(heap, d);
             return NULL;
         }
         room += size;

@@ -1,8 +1,6 @@
 // key_set.c: a hash table with linear probing, which is at most half full.
 #include "chat/reply/key_set.h"
 
-#include <stdlib.h>
-
 // FNV-1a, from a start that depends on the object.
 static uint64_t hash_of(size_t object, const char *key, size_t size) {
     uint64_t hash = (object + 1) * 0x9e3779b97f4a7c15;
@@ -17,13 +15,13 @@ static uint64_t *slot_of(const key_set *set, uint64_t hash) {
     return &set->hashes[i];
 }
 
-static bool grow(key_set *set) {
-    key_set larger = {.count = set->count, .capacity = 2 * set->capacity + 64};
-    larger.hashes = calloc(larger.capacity, sizeof *larger.hashes);
+static bool grow_set(key_set *set) {
+    key_set larger = {.count = set->count, .capacity = 2 * set->capacity + 64, .heap = set->heap};
+    larger.hashes = heap_zeroed(set->heap, larger.capacity, sizeof *larger.hashes);
     if (!larger.hashes) return false;
     for (size_t i = 0; i < set->capacity; i++)
         if (set->hashes[i]) *slot_of(&larger, set->hashes[i]) = set->hashes[i];
-    free(set->hashes);
+    heap_free(set->heap, set->hashes);
     *set = larger;
     return true;
 }
@@ -33,7 +31,7 @@ bool key_set_has(const key_set *set, size_t object, const char *key, size_t size
 }
 
 void key_set_add(key_set *set, size_t object, const char *key, size_t size) {
-    if (set->failed || (set->count >= set->capacity / 2 && !grow(set))) {
+    if (set->failed || (set->count >= set->capacity / 2 && !grow_set(set))) {
         set->failed = true;
         return;
     }
@@ -43,6 +41,6 @@ void key_set_add(key_set *set, size_t object, const char *key, size_t size) {
 }
 
 void key_set_free(key_set *set) {
-    free(set->hashes);
-    *set = (key_set){0};
+    heap_free(set->heap, set->hashes);
+    *set = (key_set){.heap = set->heap};
 }

@@ -5,7 +5,7 @@
 
 #include "chat/reply/parser.h"
 
-// The caller sets the first group of fields and zeroes the rest.
+// The caller sets the first group of fields and the heap of `held`, and zeroes the rest.
 typedef struct reply_limits {
     const json *const *stops; // strings that are not empty
     int n_stops;
@@ -19,10 +19,10 @@ typedef struct reply_limits {
 } reply_limits;
 
 // A reply_hook, whose `user` is the limits.
-void reply_limits_hear(void *user, reply_event event, const char *text, size_t size);
+CHAT_PRIVATE void reply_limits_hear(void *user, reply_event event, const char *text, size_t size);
 
 // Passes on what was held back. Returns false if memory ran out at any time.
-bool reply_limits_finish(reply_limits *limits);
-void reply_limits_free(reply_limits *limits);
+CHAT_PRIVATE bool reply_limits_finish(reply_limits *limits);
+CHAT_PRIVATE void reply_limits_free(reply_limits *limits);
 
 #endif

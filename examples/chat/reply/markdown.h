@@ -3,9 +3,7 @@
 #ifndef MARKDOWN_H
 #define MARKDOWN_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "common/util.h"
 
 // A run of backticks or tildes, and what came before it on its line.
 typedef struct markdown_run {
@@ -39,11 +37,11 @@ typedef struct markdown_place {
     bool after_sentence; // after words on its line that end in a full stop, ! or ?
 } markdown_place;
 
-void markdown_add(markdown *m, const char *text, size_t size);
-markdown_place markdown_locate(markdown m);
+CHAT_PRIVATE void markdown_add(markdown *m, const char *text, size_t size);
+CHAT_PRIVATE markdown_place markdown_locate(markdown m);
 
 // Whether the text has a fence or a backtick without a partner, which would close earlier code.
-bool markdown_has_spare_fence(const char *text, size_t size);
-bool markdown_has_spare_backtick(const char *text, size_t size);
+CHAT_PRIVATE bool markdown_has_spare_fence(const char *text, size_t size);
+CHAT_PRIVATE bool markdown_has_spare_backtick(const char *text, size_t size);
 
 #endif

@@ -9,6 +9,8 @@ const char *marker_choice_end(const char *pattern) {
     }
 }
 
+char marker_byte(char written) { return (char)(written == '@' ? ';' : written); }
+
 static bool is_name_byte(char c) { return c && !is_one_of(c, "<>\"\n" MARKER_TOKEN); }
 
 bool marker_is_name(const char *text, size_t size) {
@@ -84,7 +86,7 @@ marker_verdict marker_match(marker_scan *scan, const char *pattern, const char *
         }
         default:
             if (at == scan->end) return ran_out(scan);
-            if (*at++ != *pattern) return MARKER_ABSENT;
+            if (*at++ != marker_byte(*pattern)) return MARKER_ABSENT;
         }
     }
     scan->after = at;

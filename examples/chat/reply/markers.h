@@ -5,12 +5,13 @@
 //     $      any newlines            [a;b]  a; b is a mistake that only the parser accepts
 //     *      a name                  ^      what follows must be there, but is left unread
 //     #      digits                  !      the end of the reply
+//     @      a semicolon
 #ifndef MARKERS_H
 #define MARKERS_H
 
 #include "chat/reply/dialect.h"
 
-#define MARKER_OPERATORS "~$*#()[];^!"
+#define MARKER_OPERATORS "~$*#@()[];^!"
 
 // A byte that UTF-8 never has. It replaces the < of a marker's token, both in the text of a reply
 // and in the patterns of a dialect_with_tokens.
@@ -26,6 +27,14 @@ typedef enum value_style {
     STYLE_RAW,  // such a member: a string as it is, or else JSON
 } value_style;
 
+// How a past call is written where the template does not write it. A call is: open, its name,
+// after_name, its arguments, close. The arguments are JSON, or else each is: before_key, its key,
+// before_value, its value, after_value.
+typedef struct call_notation {
+    const char *open, *after_name, *close;
+    const char *before_key, *before_value, *after_value;
+} call_notation;
+
 // Whitespace may come between patterns. NULL matches nothing.
 struct chat_dialect {
     const char *name;
@@ -37,13 +46,27 @@ struct chat_dialect {
     // A call that has lost its first marker is loose: it may be quoted text, unless it is closed by
     // `last_close`. It begins with `loose_open`, or else with a call_open and no calls_open.
     const char *loose_open, *last_close;
-    bool thinks_anywhere; // and not only before the content
+    bool thinks_anywhere;  // and not only before the content
+    bool needs_known_tool; // a call has no marker, so one of an unknown tool is just text
+    bool numbers_calls;    // its templates need the id of a past call to be functions.NAME:N
     value_style arguments;
     const char *quote;                  // of STYLE_BARE
     const char *key_open, *value_close; // of STYLE_TAGS
+    const char *json_close;             // of STYLE_TAGS: after the arguments of a call that is JSON
     const char *before_key;             // what a model writes between a value and the next key
     // Plain text, by which the grammar knows that free text is over.
     const char *think_end, *value_end, *call_signs[4], *markup_signs[2];
+
+    // The rest is plain text too. The first ends reasoning on the model's behalf. To keep the model
+    // from reasoning again, the second is banned, or the third is written.
+    const char *think_closing, *think_token, *answer_opening;
+
+    // What the family's templates need of past messages.
+    const char *reasoning_key;     // NULL: "reasoning_content"
+    const char *preamble[2];       // before and after text that stands beside a call
+    const call_notation *notation; // NULL: a call can be written only by the template
+    const char *efforts;           // the levels that the family is trained on; NULL: any
+    const char *own_numbers_sign;  // text of the templates that number each message's calls from 0
 
     // These are set by dialect_with_tokens.
     const chat_dialect *spelled; // the row of the table, whose patterns match ordinary text
@@ -61,12 +84,15 @@ typedef struct marker_scan {
 } marker_scan;
 
 // Any verdict but UNDECIDED holds whatever text comes next.
-marker_verdict marker_match(marker_scan *scan, const char *pattern, const char *at);
+CHAT_PRIVATE marker_verdict marker_match(marker_scan *scan, const char *pattern, const char *at);
+
+// The byte that a plain character of a pattern stands for.
+CHAT_PRIVATE char marker_byte(char written);
 
 // The ; ) or ] that ends the choice in which `pattern` is.
-const char *marker_choice_end(const char *pattern);
+CHAT_PRIVATE const char *marker_choice_end(const char *pattern);
 
-static inline bool is_one_of(int c, const char *set) {
+__attribute__((unused)) static inline bool is_one_of(int c, const char *set) {
     while (*set && *set != c) set++;
     return *set;
 }
@@ -75,9 +101,9 @@ static inline bool is_one_of(int c, const char *set) {
 #define DIGITS "0123456789"
 
 // Whether a * can stand for the text.
-bool marker_is_name(const char *text, size_t size);
+CHAT_PRIVATE bool marker_is_name(const char *text, size_t size);
 
 // Letters, digits and _ - . make a word, which can be a name or a bare key in any dialect.
-bool marker_is_word(const char *text, size_t size);
+CHAT_PRIVATE bool marker_is_word(const char *text, size_t size);
 
 #endif

@@ -2,17 +2,17 @@
 #include "chat/reply/state.h"
 #include "common/text.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 reply_parser *reply_parser_new(const reply_options *options) {
-    reply_parser *p = calloc(1, sizeof *p);
+    reply_parser *p = heap_zeroed(options->heap, 1, sizeof *p);
     if (!p) return NULL;
     p->options = *options;
     p->dialect = options->dialect;
+    p->partial = p->input = p->output = p->value = p->key = (buffer){.heap = options->heap};
+    p->keys.heap = options->heap;
     p->place = options->in_reasoning ? IN_REASONING : IN_CONTENT;
-    if (options->prefill)
-        markdown_add(&p->markdown, options->prefill->text, options->prefill->size);
+    if (options->prefill) markdown_add(&p->markdown, options->prefill, strlen(options->prefill));
     return p;
 }
 
@@ -24,7 +24,7 @@ void reply_parser_free(reply_parser *parser) {
     buffer_free(&parser->value);
     buffer_free(&parser->key);
     key_set_free(&parser->keys);
-    free(parser);
+    heap_free(parser->options.heap, parser);
 }
 
 static bool has_failed(const reply_parser *p) {
@@ -113,7 +113,9 @@ static void step_text(reply_parser *p) {
 
 static void step_after_call(reply_parser *p) {
     const char *at = p->at;
-    const char *closers[] = {"~", p->dialect->call_close, "~", p->dialect->calls_close, "~"};
+    const char *json_close = p->has_tags ? NULL : p->dialect->json_close;
+    const char *closers[] = {
+        "~", json_close, "~", p->dialect->call_close, "~", p->dialect->calls_close, "~"};
     for (size_t i = 0; i < LENGTH_OF(closers); i++) reply_see(p, &at, closers[i]);
     if (p->is_waiting) return;
     const char *close = p->dialect->last_close;
@@ -181,6 +183,24 @@ bool reply_parser_feed_marker(reply_parser *parser, const char *text, size_t siz
     buffer_add_string(&parser->input, MARKER_TOKEN);
     buffer_add(&parser->input, text + 1, size - 1);
     return read_more(parser);
+}
+
+bool reply_parser_feed_token(reply_parser *parser, const infer_model *model, infer_token token) {
+    if (infer_token_flags(model, token) & INFER_TOKEN_STOP) return true;
+    size_t size;
+    const char *text = infer_token_text(model, token, &size);
+    return dialect_has_token(parser->dialect, token) ? reply_parser_feed_marker(parser, text, size)
+                                                     : reply_parser_feed(parser, text, size);
+}
+
+bool reply_parser_is_reasoning(const reply_parser *parser) { return parser->place == IN_REASONING; }
+
+bool reply_parser_is_amid_reasoning(const reply_parser *parser) {
+    const reply_parser *p = parser;
+    if (p->place != IN_REASONING || p->tentative.is_open || p->partial.size) return false;
+    for (size_t i = p->n_read - p->n_dropped; i < p->input.size; i++)
+        if (!is_one_of(p->input.data[i], WHITESPACE)) return false;
+    return true;
 }
 
 // If the reply was cut, half a character is not the model's text, and nothing tells what would have

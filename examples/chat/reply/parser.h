@@ -32,7 +32,8 @@ typedef struct reply_options {
     reply_hook *hook;
     void *user;
     bool json_content;   // the content is one JSON value, so nothing within it is a marker
-    const json *prefill; // a string that the content goes on from, or NULL
+    const char *prefill; // text that the content goes on from, or NULL
+    const heap_hooks *heap;
 } reply_options;
 
 typedef struct reply_summary {
@@ -41,17 +42,26 @@ typedef struct reply_summary {
 } reply_summary;
 
 // Returns NULL if memory ran out.
-reply_parser *reply_parser_new(const reply_options *options);
-void reply_parser_free(reply_parser *parser); // accepts NULL
+CHAT_PRIVATE reply_parser *reply_parser_new(const reply_options *options);
+CHAT_PRIVATE void reply_parser_free(reply_parser *parser); // accepts NULL
 
 // The first takes a token for which dialect_has_token, and the second the text of any other,
 // control tokens included, but not of the stop token. No text is an error: these and the next
 // return false only if memory ran out.
-bool reply_parser_feed_marker(reply_parser *parser, const char *text, size_t size);
-bool reply_parser_feed(reply_parser *parser, const char *bytes, size_t size);
+CHAT_PRIVATE bool reply_parser_feed_marker(reply_parser *parser, const char *text, size_t size);
+CHAT_PRIVATE bool reply_parser_feed(reply_parser *parser, const char *bytes, size_t size);
+
+// Feeds a token in whichever of those ways it needs. A stop token is passed over.
+CHAT_PRIVATE bool reply_parser_feed_token(reply_parser *parser, const infer_model *model,
+                                          infer_token token);
+
+// Whether the text so far ends in reasoning. With the second, it is also not in the middle of a
+// character, a marker or a call, so a marker that came next would be read as one.
+CHAT_PRIVATE bool reply_parser_is_reasoning(const reply_parser *parser);
+CHAT_PRIVATE bool reply_parser_is_amid_reasoning(const reply_parser *parser);
 
 // Emits what was held back. `is_cut` says that a limit ended the reply, and not the model. Call it
 // once.
-bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summary);
+CHAT_PRIVATE bool reply_parser_finish(reply_parser *parser, bool is_cut, reply_summary *summary);
 
 #endif

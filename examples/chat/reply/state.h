@@ -94,6 +94,7 @@ struct reply_parser {
 
     const json *schema; // of the open call's arguments
     size_t call_start;  // the offset of those arguments, which stay in the input until they end
+    bool has_tags;      // they are in STYLE_TAGS
     size_t n_members;   // so far, in STYLE_TAGS
     char member_key[MARKER_MAX_RUN + 1]; // of the last of them
     unsigned types;                      // that the value may have
@@ -117,50 +118,53 @@ struct reply_parser {
     } json;
 };
 
-static inline size_t reply_offset(const reply_parser *p, const char *at) {
+__attribute__((unused)) static inline size_t reply_offset(const reply_parser *p, const char *at) {
     return p->n_dropped + (size_t)(at - p->input.data);
 }
 
-static inline const char *reply_text_at(const reply_parser *p, size_t offset) {
+__attribute__((unused)) static inline const char *reply_text_at(const reply_parser *p,
+                                                                size_t offset) {
     return p->input.data + (offset - p->n_dropped);
 }
 
 // A byte of the input as the client gets it.
-static inline char reply_plain(char c) { return (char)(c == MARKER_TOKEN[0] ? '<' : c); }
+__attribute__((unused)) static inline char reply_plain(char c) {
+    return (char)(c == MARKER_TOKEN[0] ? '<' : c);
+}
 
 // ---- parser.c
 
 // If the pattern is at *at, moves *at past it.
-bool reply_see(reply_parser *p, const char **at, const char *pattern);
+CHAT_PRIVATE bool reply_see(reply_parser *p, const char **at, const char *pattern);
 
-void reply_emit(reply_parser *p, reply_event event, const char *text, size_t size);
-void reply_end_call(reply_parser *p);
+CHAT_PRIVATE void reply_emit(reply_parser *p, reply_event event, const char *text, size_t size);
+CHAT_PRIVATE void reply_end_call(reply_parser *p);
 
 // Leaves the open call without an end. The rest of the reply is content. A tentative call is text.
-void reply_abandon_call(reply_parser *p);
+CHAT_PRIVATE void reply_abandon_call(reply_parser *p);
 
 // ---- calls.c
 
 typedef enum call_opening { OPENING_NONE, OPENING_PROPER, OPENING_LOOSE } call_opening;
 
 // If a call opens at *at, moves *at to its arguments. The scan then has its name.
-call_opening calls_see_opening(reply_parser *p, const char **at);
+CHAT_PRIVATE call_opening calls_see_opening(reply_parser *p, const char **at);
 
 // These take the place of a marker in text, with only whitespace from p->at to there.
-bool calls_begin(reply_parser *p,
-                 const char *at); // starts a call, perhaps tentative, if one is there
-bool calls_is_in_code(const reply_parser *p, const char *at);
+CHAT_PRIVATE bool calls_begin(reply_parser *p,
+                              const char *at); // starts a call, perhaps tentative, if one is there
+CHAT_PRIVATE bool calls_is_in_code(const reply_parser *p, const char *at);
 
-void tentative_after_call(reply_parser *p); // once its closing markers have been read
-void tentative_step(reply_parser *p);       // between calls
+CHAT_PRIVATE void tentative_after_call(reply_parser *p); // once its closing markers have been read
+CHAT_PRIVATE void tentative_step(reply_parser *p);       // between calls
 
 // Decides the tentative calls at one that is broken, or at the end of the reply.
-void tentative_break_off(reply_parser *p);
+CHAT_PRIVATE void tentative_break_off(reply_parser *p);
 
 // ---- arguments.c
 
-void arguments_begin(reply_parser *p);
-void arguments_step(reply_parser *p);
+CHAT_PRIVATE void arguments_begin(reply_parser *p);
+CHAT_PRIVATE void arguments_step(reply_parser *p);
 
 // ---- value_end.c
 
@@ -171,12 +175,12 @@ typedef enum value_verdict {
 } value_verdict;
 
 // Whether a value in tags ends at p->at. If so, it moves past the closing tag.
-value_verdict value_end_read(reply_parser *p);
+CHAT_PRIVATE value_verdict value_end_read(reply_parser *p);
 
 // Whether the tool declares the key, and the object of that number has not had it.
-bool value_is_expected(const reply_parser *p, size_t object, const char *key);
+CHAT_PRIVATE bool value_is_expected(const reply_parser *p, size_t object, const char *key);
 
 // Keeps count of the calls that a string holds, for the byte at p->at.
-void value_count_calls(reply_parser *p);
+CHAT_PRIVATE void value_count_calls(reply_parser *p);
 
 #endif

@@ -30,18 +30,18 @@ typedef enum tag_sequel {
     SEQUEL_CALL_END,   // beyond doubt: it has a token, or no text follows
 } tag_sequel;
 
-typedef struct tag {
+typedef struct value_tag {
     tag_kind kind;
     tag_sequel sequel; // of a closing tag
     const char *start; // after any newline that goes with it
     const char *end;
     bool follows_layout;          // a key has the dialect's before_key in front of it
     char key[MARKER_MAX_RUN + 1]; // that it opens, or that follows it
-} tag;
+} value_tag;
 
 // ---- Reading a tag
 
-static bool see_key(reply_parser *p, const char **at, tag *t) {
+static bool see_key(reply_parser *p, const char **at, value_tag *t) {
     if (!reply_see(p, at, p->dialect->key_open)) return false;
     memcpy(t->key, p->scan.name, p->scan.name_size);
     t->key[p->scan.name_size] = '\0';
@@ -58,7 +58,7 @@ static bool see_no_text(reply_parser *p, const char **at) {
            reply_see(p, &next, p->dialect->think_close);
 }
 
-static tag_sequel read_sequel(reply_parser *p, tag *t) {
+static tag_sequel read_sequel(reply_parser *p, value_tag *t) {
     const char *at = t->end;
     reply_see(p, &at, "~");
     if (see_key(p, &at, t)) return SEQUEL_KEY;
@@ -71,7 +71,7 @@ static tag_sequel read_sequel(reply_parser *p, tag *t) {
 }
 
 // The result means nothing if the parser is then waiting.
-static void read_tag(reply_parser *p, const char *at, tag *t) {
+static void read_tag(reply_parser *p, const char *at, value_tag *t) {
     const chat_dialect *d = p->dialect;
     t->kind = TAG_NONE;
     t->sequel = SEQUEL_TEXT;
@@ -113,19 +113,19 @@ static void keep_tag(reply_parser *p, tag_kind kind, const char *start, const ch
 // ---- Looking ahead
 
 // Whether the tag ends the call that the value is in, and not one that opened since.
-static bool ends_own_call(const tag *t, tag_depth depth) {
+static bool ends_own_call(const value_tag *t, tag_depth depth) {
     return t->kind == TAG_VALUE_CLOSE && t->sequel == SEQUEL_CALL_END && !depth.calls;
 }
 
 // Whether the tag closes a value although none has opened since the one in doubt, or is a second
 // end of the call.
-static bool is_spare_close(const tag *later, const tag *doubted, tag_depth depth) {
+static bool is_spare_close(const value_tag *later, const value_tag *doubted, tag_depth depth) {
     if (doubted->sequel >= SEQUEL_CALL_CLOSE && ends_own_call(later, depth)) return true;
     return !depth.keys && later->kind == TAG_VALUE_CLOSE && later->sequel != SEQUEL_TEXT;
 }
 
 // Whether the key in doubt comes again, outside any value that has opened since.
-static bool is_same_key(const tag *later, const tag *doubted, tag_depth depth) {
+static bool is_same_key(const value_tag *later, const value_tag *doubted, tag_depth depth) {
     return !depth.keys && later->kind == TAG_KEY_OPEN && doubted->kind == TAG_KEY_OPEN &&
            strcmp(later->key, doubted->key) == 0;
 }
@@ -135,12 +135,12 @@ bool value_is_expected(const reply_parser *p, size_t object, const char *key) {
 }
 
 // Whether the tag opens a required key that the call has not had.
-static bool opens_missing_key(const reply_parser *p, const tag *t) {
+static bool opens_missing_key(const reply_parser *p, const value_tag *t) {
     return t->kind == TAG_KEY_OPEN && schema_requires(p->schema, t->key) &&
            value_is_expected(p, p->tagged_object, t->key);
 }
 
-static void pass_tag(const reply_parser *p, tag_search *s, const tag *t) {
+static void pass_tag(const reply_parser *p, tag_search *s, const value_tag *t) {
     bool opens_json =
         t->kind == TAG_KEY_OPEN && !(schema_member_types(p->schema, t->key) & TYPE_STRING);
     s->place = opens_json ? AMONG_JSON : AMONG_TAGS;
@@ -159,10 +159,10 @@ static void pass_byte(tag_search *s, char c) {
 
 // Looks for proof that the tag in doubt is text, from where the search last had to wait. A closing
 // tag to spare is proof, but the call cannot do without a required key unless that comes again.
-static bool search_on(reply_parser *p, const tag *doubted) {
+static bool search_on(reply_parser *p, const value_tag *doubted) {
     tag_search *s = &p->tags.search;
     for (const char *at; (at = reply_text_at(p, s->at)) < p->scan.end;) {
-        tag t = {.kind = TAG_NONE};
+        value_tag t = {.kind = TAG_NONE};
         if (s->place <= AMONG_JSON) read_tag(p, at, &t);
         if (p->is_waiting) return false;
         bool is_spare = is_spare_close(&t, doubted, s->depth);
@@ -181,7 +181,7 @@ static bool search_on(reply_parser *p, const tag *doubted) {
     return false;
 }
 
-static bool find_proof(reply_parser *p, const tag *doubted) {
+static bool find_proof(reply_parser *p, const value_tag *doubted) {
     tag_search *s = &p->tags.search;
     size_t from = reply_offset(p, doubted->end);
     if (s->from != from) {
@@ -212,7 +212,7 @@ static size_t count_bytes(const char *start, const char *end, char byte) {
 }
 
 // KEY_AMONG_WORDS may yet become KEY_IN_QUOTES, if the byte after the tag has not come.
-static key_setting setting_of(const reply_parser *p, const tag *t) {
+static key_setting setting_of(const reply_parser *p, const value_tag *t) {
     const char *value = reply_text_at(p, p->tags.start), *line = t->start;
     while (line > value && line[-1] != '\n' && t->start - line < MAX_LOOKBEHIND) line--;
     if (line + strspn(line, " \t") == t->start) return KEY_ON_OWN_LINE;
@@ -226,7 +226,7 @@ static key_setting setting_of(const reply_parser *p, const tag *t) {
     return is_quote_open || is_one_of(t->start[-1], " \t") ? KEY_AMONG_WORDS : KEY_AFTER_TEXT;
 }
 
-static tag_reading first_reading_of_close(const reply_parser *p, const tag *t) {
+static tag_reading first_reading_of_close(const reply_parser *p, const value_tag *t) {
     tag_depth depth = p->tags.depth;
     if (t->sequel == SEQUEL_TEXT) return READ_AS_TEXT;
     if (ends_own_call(t, depth)) return READ_AS_END;
@@ -239,7 +239,7 @@ static tag_reading first_reading_of_close(const reply_parser *p, const tag *t) {
 }
 
 // A key that the call does not expect is text, unless it stands where the model would put a key.
-static tag_reading first_reading_of_key(const reply_parser *p, const tag *t) {
+static tag_reading first_reading_of_key(const reply_parser *p, const value_tag *t) {
     if (p->tags.depth.calls) return READ_AS_TEXT;
     if (value_is_expected(p, p->tagged_object, t->key)) return READ_IN_DOUBT;
     key_setting setting = setting_of(p, t);
@@ -250,7 +250,7 @@ static tag_reading first_reading_of_key(const reply_parser *p, const tag *t) {
 
 // The reading of a tag before any search. Any tag but a value's own closing tag can end the value
 // only if the model left that out.
-static tag_reading first_reading(const reply_parser *p, const tag *t) {
+static tag_reading first_reading(const reply_parser *p, const value_tag *t) {
     if (reply_offset(p, p->at) < p->tags.lasts_until) return READ_AS_TEXT;
     if (t->kind == TAG_VALUE_CLOSE) return first_reading_of_close(p, t);
     if (t->kind == TAG_KEY_OPEN) return first_reading_of_key(p, t);
@@ -259,7 +259,7 @@ static tag_reading first_reading(const reply_parser *p, const tag *t) {
 
 // A key with no closing tag to spare: either the value lacks its closing tag, or it holds an
 // opening tag without a partner.
-static tag_reading reading_of_lone_key(const reply_parser *p, const tag *t) {
+static tag_reading reading_of_lone_key(const reply_parser *p, const value_tag *t) {
     key_setting setting = setting_of(p, t);
     if (setting == KEY_IN_QUOTES) return READ_AS_TEXT;
     if (!value_is_expected(p, p->tagged_object, t->key)) return READ_AMBIGUOUS;
@@ -267,7 +267,7 @@ static tag_reading reading_of_lone_key(const reply_parser *p, const tag *t) {
 }
 
 // Whether the member after a closing tag is, byte for byte, one that the call has had.
-static bool repeats_member(reply_parser *p, const tag *t) {
+static bool repeats_member(reply_parser *p, const value_tag *t) {
     const char *close = p->dialect->value_end, *call = reply_text_at(p, p->call_start);
     const char *searched = reply_text_at(p, p->tags.search.at);
     const char *start = t->end + strspn(t->end, WHITESPACE), *end = start;
@@ -281,7 +281,7 @@ static bool repeats_member(reply_parser *p, const tag *t) {
 // A closing tag before a key that the call has had. A member that is merely said twice is dropped.
 // Otherwise the two tags are text: of this value, or, if the key is this value's own, perhaps of
 // the value before it.
-static tag_reading reading_of_repeat(reply_parser *p, const tag *t) {
+static tag_reading reading_of_repeat(reply_parser *p, const value_tag *t) {
     if (repeats_member(p, t)) return READ_AS_END;
     bool may_be_earlier = p->n_members > 1 && strcmp(t->key, p->member_key) == 0;
     if (may_be_earlier || p->dropped_level || !(p->types & TYPE_STRING)) return READ_AMBIGUOUS;
@@ -290,7 +290,7 @@ static tag_reading reading_of_repeat(reply_parser *p, const tag *t) {
 }
 
 // The result means nothing if the parser is then waiting.
-static tag_reading settle_doubt(reply_parser *p, const tag *t) {
+static tag_reading settle_doubt(reply_parser *p, const value_tag *t) {
     size_t budget = SEARCH_BYTES_AT_FIRST + SEARCH_BYTES_PER_BYTE * reply_offset(p, t->end);
     if (p->n_searched > budget) return READ_AMBIGUOUS;
     if (find_proof(p, t)) return READ_AS_TEXT;
@@ -303,7 +303,7 @@ static tag_reading settle_doubt(reply_parser *p, const tag *t) {
 
 value_verdict value_end_read(reply_parser *p) {
     if (reply_offset(p, p->at) < p->tags.counted_until) return VALUE_GOES_ON;
-    tag t;
+    value_tag t;
     read_tag(p, p->at, &t);
     if (p->is_waiting) return VALUE_UNDECIDED;
     if (!t.kind) return VALUE_GOES_ON;

@@ -3,7 +3,8 @@
 #ifndef HISTORY_H
 #define HISTORY_H
 
-#include "server/request.h"
+#include "chat/prompt/format.h"
+#include "chat/prompt/request.h"
 
 enum { HISTORY_MAX_BYTES = 32 << 20 }; // of the messages, as JSON
 
@@ -11,9 +12,9 @@ enum { HISTORY_MAX_BYTES = 32 << 20 }; // of the messages, as JSON
 // an int for each of those messages: the index of the client's message that it starts with.
 // A user's message has an "own_size": the bytes of its content before any system messages that were
 // joined to its end.
-json *history_rewrite(const request *r, const service *s, buffer *origins, infer_error *error);
+CHAT_PRIVATE json *history_rewrite(const chat_request *r, const chat_format *f, size_t max_bytes,
+                                   buffer *origins, infer_error *error);
 
-size_t history_max_bytes(const service *s);
-bool history_check_size(size_t size, const service *s, infer_error *error);
+CHAT_PRIVATE bool history_check_size(size_t size, size_t max_bytes, infer_error *error);
 
 #endif

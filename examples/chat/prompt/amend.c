@@ -1,10 +1,9 @@
 // amend.c: puts each thing that a template would drop in a place where the template shows it.
-#include "server/amend.h"
+#include "chat/prompt/amend.h"
 
 #include "chat/prompt/content.h"
+#include "chat/prompt/history.h"
 #include "chat/prompt/tool_schema.h"
-#include "server/history.h"
-#include "server/refusal.h"
 
 #include <string.h>
 
@@ -13,10 +12,10 @@ typedef struct amender {
     const chat_dialect *dialect;
     buffer out, origins;
     buffer call_texts; // as JSON: for each call opening in the prompt, the text that goes before it
-    content held;      // that waits for the next message of its role
-    const json *at;    // the message in hand; NULL after the last
-    const int *origin; // its index in the request, or else the last one's
-    size_t max_bytes;  // of `out`
+    content_builder held; // that waits for the next message of its role
+    const json *at;       // the message in hand; NULL after the last
+    const int *origin;    // its index in the request, or else the last one's
+    size_t max_bytes;     // of `out`
 } amender;
 
 static bool has_role(const json *message, const char *role) {
@@ -25,7 +24,7 @@ static bool has_role(const json *message, const char *role) {
 
 static const json *content_of(const json *message) { return json_get(message, "content"); }
 
-static void advance(amender *a) {
+static void pass_message(amender *a) {
     a->at = json_next(a->at);
     if (a->at) a->origin++;
 }
@@ -40,7 +39,7 @@ static void begin_message(amender *a) {
 static void copy_message(amender *a) {
     begin_message(a);
     json_write(&a->out, a->at);
-    advance(a);
+    pass_message(a);
 }
 
 // Writes a message with the content that is held, up to its closing brace. It gets the name and the
@@ -64,6 +63,13 @@ static void put_message(amender *a, const char *role, const json *source) {
 
 // ---- The system text, the user's, and results
 
+// Compaction can leave a history that does not begin with the user.
+static void add_opening_words(amender *a) {
+    static const char words[] = "Continue.";
+    content_add_text(&a->held,
+                     &(json){.text = words, .size = sizeof words - 1, .type = JSON_STRING});
+}
+
 static void put_system(amender *a, const json *tools) {
     bool is_given = has_role(a->at, "system");
     if (is_given) content_add_text(&a->held, content_of(a->at));
@@ -71,9 +77,11 @@ static void put_system(amender *a, const json *tools) {
     const json *next = is_given ? json_next(a->at) : a->at;
     if (!a->gaps->drops_system && (is_given || a->held.text.size))
         put_message(a, "system", is_given ? a->at : NULL);
-    else if (a->held.text.size && !has_role(next, "user"))
-        put_message(a, "user", NULL);
-    if (is_given) advance(a);
+    if (!has_role(next, "user")) {
+        if (!a->held.text.size && a->gaps->needs_user_first) add_opening_words(a);
+        if (a->held.text.size) put_message(a, "user", NULL);
+    }
+    if (is_given) pass_message(a);
 }
 
 static void put_user(amender *a) {
@@ -82,8 +90,9 @@ static void put_user(amender *a) {
         content_add_named_text(&a->held, name, content_of(a->at));
     else
         content_add_text(&a->held, content_of(a->at));
-    put_message(a, "user", a->at);
-    advance(a);
+    if (!a->gaps->drops_second_user || !has_role(json_next(a->at), "user"))
+        put_message(a, "user", a->at);
+    pass_message(a);
 }
 
 // Many templates refuse two messages of the user's in a row, so results join the one that follows.
@@ -91,7 +100,7 @@ static void put_result_as_text(amender *a) {
     content_add_result(&a->held, content_of(a->at));
     const json *next = json_next(a->at);
     if (!has_role(next, "tool") && !has_role(next, "user")) put_message(a, "user", NULL);
-    advance(a);
+    pass_message(a);
 }
 
 static void put_result(amender *a, bool is_stray) {
@@ -142,7 +151,7 @@ static void put_calls_apart(amender *a, const json *first) {
     const json *source = a->at;
     for (const json *call = first; call; call = json_next(call)) {
         put_calls(a, call == first ? source : NULL, call, json_next(call));
-        if (call == first) advance(a);
+        if (call == first) pass_message(a);
         if (answers(a->at, call)) put_result(a, false);
         while (answers(a->at, call) && !answers(a->at, json_next(call))) put_result(a, false);
     }
@@ -157,7 +166,7 @@ static void put_reply(amender *a) {
             return;
         }
         put_calls(a, source, first, NULL);
-        advance(a);
+        pass_message(a);
         if (a->gaps->needs_results && !has_role(a->at, "tool"))
             for (const json *call = first; call; call = json_next(call)) put_empty_result(a, call);
         return;
@@ -166,7 +175,7 @@ static void put_reply(amender *a) {
         content_add_call(&a->held, call, a->dialect);
     if (!a->gaps->drops_second_turn || !has_role(json_next(source), "assistant"))
         put_message(a, "assistant", source);
-    advance(a);
+    pass_message(a);
 }
 
 // ---- The whole
@@ -188,7 +197,9 @@ static void put_messages(amender *a, const json *tools) {
 }
 
 static bool put_tools(amender *a, const json *tools, infer_error *error) {
-    if (a->gaps->drops_tools) return true;
+    if (a->gaps->drops_tools)
+        return !tools->size || a->dialect->notation ||
+               BAD_REQUEST(error, "tools: the chat template does not show them to the model");
     if (!a->gaps->drops_schema) json_write_items(&a->out, tools);
     for (const json *tool = json_first(tools);
          tool && a->gaps->drops_schema && a->out.size <= a->max_bytes; tool = json_next(tool)) {
@@ -198,12 +209,18 @@ static bool put_tools(amender *a, const json *tools, infer_error *error) {
     return true;
 }
 
-json *amend_history(json *history, buffer *origins, const service *s, infer_error *error) {
-    amender a = {.gaps = &s->gaps,
-                 .dialect = s->dialect,
+json *amend_history(json *history, buffer *origins, const chat_format *f, size_t max_bytes,
+                    infer_error *error) {
+    buffer empty = {.heap = f->heap};
+    amender a = {.gaps = &f->gaps,
+                 .dialect = f->dialect,
+                 .out = empty,
+                 .origins = empty,
+                 .call_texts = empty,
+                 .held = {.parts = empty, .text = empty},
                  .at = json_first(json_get(history, "messages")),
                  .origin = (const int *)origins->data,
-                 .max_bytes = history_max_bytes(s)};
+                 .max_bytes = max_bytes};
     const json *tools = json_get(history, "tools");
     buffer_add_string(&a.out, "{\"messages\":[");
     put_messages(&a, tools);
@@ -215,9 +232,9 @@ json *amend_history(json *history, buffer *origins, const service *s, infer_erro
     json_write(&a.out, json_get(history, "kwargs"));
     buffer_add_string(&a.out, "}");
     json_free(history);
-    ok = ok && history_check_size(a.out.size, s, error) &&
-         (!(a.out.failed || a.origins.failed || a.call_texts.failed) || FAILURE_MEMORY(error));
-    json *amended = ok ? json_parse(a.out.data, a.out.size, error) : NULL;
+    a.out.failed |= a.origins.failed || a.call_texts.failed || a.held.text.failed;
+    ok = ok && history_check_size(a.out.size, max_bytes, error);
+    json *amended = ok ? json_parse_buffer(&a.out, error) : NULL;
     buffer_free(origins);
     *origins = a.origins;
     buffer_free(&a.out);
@@ -237,20 +254,20 @@ static void add_stretch(chat_prompt *to, const chat_prompt *from, size_t start, 
     buffer_add(&to->origins, from->origins.data + start, end - start);
 }
 
-// Puts each text before its call, where the model wrote it. In gpt-oss's format it is a preamble.
-static bool insert_call_texts(chat_prompt *rendered, const json *texts, const service *s,
+// Puts each text before its call, where the model wrote it. The dialect may make it a preamble.
+static bool insert_call_texts(chat_prompt *rendered, const json *texts, const chat_format *f,
                               infer_error *error) {
-    bool is_harmony = service_is_harmony(s);
-    chat_prompt whole = {0};
+    const char *const *preamble = f->dialect->preamble;
+    chat_prompt whole = {.text.heap = f->heap, .origins.heap = f->heap, .source.heap = f->heap};
     size_t done = 0, at = 0;
     for (const json *text = json_first(texts); text && at != SIZE_MAX; text = json_next(text)) {
-        at = gaps_find_call(&s->gaps, rendered, text == json_first(texts) ? 0 : at + 1);
+        at = gaps_find_call(&f->gaps, rendered, text == json_first(texts) ? 0 : at + 1);
         if (at == SIZE_MAX || !text->size) continue;
         add_stretch(&whole, rendered, done, at);
         done = at;
-        if (is_harmony) add_own(&whole, "<|channel|>commentary<|message|>");
+        if (preamble[0]) add_own(&whole, preamble[0]);
         chat_prompt_add(&whole, text->text, text->size, ORIGIN_REQUEST);
-        if (is_harmony) add_own(&whole, "<|end|><|start|>assistant");
+        if (preamble[1]) add_own(&whole, preamble[1]);
     }
     add_stretch(&whole, rendered, done, rendered->text.size);
     buffer_add(&whole.source, rendered->source.data, rendered->source.size);
@@ -259,10 +276,10 @@ static bool insert_call_texts(chat_prompt *rendered, const json *texts, const se
     return at != SIZE_MAX || BAD_REQUEST(error, "the chat template leaves out a past tool call");
 }
 
-bool amend_prompt(chat_prompt *rendered, const json *amended, const service *s,
+bool amend_prompt(chat_prompt *rendered, const json *amended, const chat_format *f,
                   infer_error *error) {
     const json *texts = json_get(amended, "call_texts");
-    if (texts->size && !insert_call_texts(rendered, texts, s, error)) return false;
-    add_own(rendered, s->gaps.reply_opening);
+    if (texts->size && !insert_call_texts(rendered, texts, f, error)) return false;
+    add_own(rendered, f->gaps.reply_opening);
     return chat_prompt_check(rendered, error);
 }

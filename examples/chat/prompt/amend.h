@@ -2,13 +2,15 @@
 #ifndef AMEND_H
 #define AMEND_H
 
-#include "server/service.h"
+#include "chat/prompt/format.h"
 
 // Takes what history_rewrite made, and frees it. Returns another such object, or NULL, and brings
 // `origins` up to date.
-json *amend_history(json *history, buffer *origins, const service *s, infer_error *error);
+CHAT_PRIVATE json *amend_history(json *history, buffer *origins, const chat_format *f,
+                                 size_t max_bytes, infer_error *error);
 
 // Adds what no message could make the template write. `amended` is from amend_history.
-bool amend_prompt(chat_prompt *rendered, const json *amended, const service *s, infer_error *error);
+CHAT_PRIVATE bool amend_prompt(chat_prompt *rendered, const json *amended, const chat_format *f,
+                               infer_error *error);
 
 #endif
