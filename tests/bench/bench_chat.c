@@ -1,5 +1,6 @@
 // bench_chat [TEMPLATE.jinja...]: the CPU time to add a conversation's messages and to make its
-// prompt, at two lengths. The context is tiny, so the prompt is refused once it has been made.
+// prompt, at two lengths. The chat's context is tiny, so the prompt is refused once it has been
+// made.
 #include "chat/infer_chat.h"
 #include "common/json.h"
 #include "models.h"
@@ -26,7 +27,7 @@ static double milliseconds_for(infer_model *model, const char *settings, int n_m
     if (ok && infer_chat_add(chat, "user", "Thanks.", &error)) infer_chat_next(chat, &error);
     double milliseconds = 1e3 * (double)(clock() - start) / CLOCKS_PER_SEC;
     infer_chat_free(chat);
-    if (!string_starts(error.message, "prompt is too long")) model_expect(NULL, &error);
+    if (!strstr(error.message, "tokens > 63 maximum")) model_expect(NULL, &error);
     return milliseconds;
 }
 
@@ -49,7 +50,9 @@ static void measure(infer_model *model, const char *path) {
 }
 
 int main(int argc, char **argv) {
-    infer_model *model = model_open("models/bundled.gguf", (infer_model_options){.n_threads = 1});
+    // Messages that outnumber the model's context would be refused without being rendered.
+    infer_model_options options = {.n_threads = 1, .n_ctx = 32768};
+    infer_model *model = model_open("models/bundled.gguf", options);
     printf("   2,000   20,000  ratio  (messages; the least ms of %d runs)\n", N_RUNS);
     if (argc < 2) measure(model, FIXTURES "tools.jinja");
     for (int i = 1; i < argc; i++) measure(model, argv[i]);

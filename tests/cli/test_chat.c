@@ -384,7 +384,8 @@ static void test_only_the_hooks_allocate(void) {
     infer_model_free(own);
 }
 
-// A prompt that is too long is refused only after all of it has been made.
+// The model's context has room for a token of each message, so the whole prompt is made before the
+// chat's context is found too small.
 static size_t bytes_for_prompt(int n_messages) {
     size_t bytes = 0;
     infer_chat_options options = metered(&bytes, 64);
@@ -393,7 +394,7 @@ static size_t bytes_for_prompt(int n_messages) {
         infer_chat_add(chat, i % 2 ? "user" : "assistant", "And then?", NULL);
     infer_error error = {0};
     infer_chat_next(chat, &error);
-    CHECK(error.code == INFER_ERROR_CONTEXT_FULL, "%s", error.message);
+    CHECK(strstr(error.message, "tokens > 63 maximum"), "%s", error.message);
     infer_chat_free(chat);
     return bytes;
 }
@@ -405,8 +406,9 @@ static void test_long_conversations(void) {
 }
 
 int main(void) {
-    model = model_open("models/bundled.gguf",
-                       (infer_model_options){.n_threads = 1, .prompt_cache_limit = 1 << 24});
+    model = model_open(
+        "models/bundled.gguf",
+        (infer_model_options){.n_threads = 1, .n_ctx = 32768, .prompt_cache_limit = 1 << 24});
     size_t size;
     char *source = check_read_file(TOOLS_TEMPLATE, &size);
     buffer settings = {0};
