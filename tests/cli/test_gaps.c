@@ -177,6 +177,11 @@ static void test_system_text_and_tools(void) {
          WITH_TURNS(RAISE_IF("not loop.first and m.role == messages[loop.index0 - 1].role")
                         TURN(TEXT CALLS)),
          MESSAGES(SAY("user", "T") "," USER), "[user]T\n\nU;[assistant]"},
+        {"only a result, where roles alternate",
+         WITH_TURNS(RAISE_IF("m.role != ('user' if loop.index is odd else 'assistant')")
+                        TURN(TEXT CALLS)),
+         MESSAGES(SAY("system", "S") "," RESULT("1")),
+         "[user]S\n<tool_response>\nR1\n</tool_response>;[assistant]"},
         {"no tools", "{% for t in tools %}{{ t | tojson }}{% endfor %}" EACH(TURN(TEXT CALLS)) OPEN,
          MESSAGES(USER), END},
         {"tools, after some words",

@@ -79,7 +79,9 @@ static void put_system(amender *a, const json *tools) {
         put_message(a, "system", is_given ? a->at : NULL);
     if (!has_role(next, "user")) {
         if (!a->held.text.size && a->gaps->needs_user_first) add_opening_words(a);
-        if (a->held.text.size) put_message(a, "user", NULL);
+        // A result that follows becomes the user's text too, and may have to share this message.
+        bool waits = has_role(next, "tool") && a->gaps->drops_second_user;
+        if (a->held.text.size && !waits) put_message(a, "user", NULL);
     }
     if (is_given) pass_message(a);
 }
