@@ -9,7 +9,7 @@
 
 // These are worst when high and, from LOADS on, when low.
 enum { REGISTERS, SHARED, INSTRUCTIONS, SPILLS, SCRATCH, LOADS, DOTS, MATRICES, N_FIGURES };
-enum { MOST_PIPELINES = 4096, NAME_SIZE = 128, N_ROW_COUNTS = 11 };
+enum { MOST_PIPELINES = 4096, NAME_SIZE = 128, N_ROW_COUNTS = 7 };
 
 typedef struct entry {
     char name[NAME_SIZE]; // its kind, a comma and its sizes
@@ -32,6 +32,7 @@ typedef struct compiler {
 
 typedef struct table {
     const compiler *compiler;
+    gpu_adapter adapter; // whose tuning and shared memory decide the pipelines
     const char *words;
     bool has_matrix; // of the schedule that is being read
     entry entries[MOST_PIPELINES];
@@ -47,7 +48,8 @@ static bool multiplies_tiles(const gpu_variant *v) {
 static void name_entry(entry *e) {
 #define SHADER_NAME(name) #name,
     static const char *shaders[] = {GPU_PLAIN_SHADERS(SHADER_NAME) GPU_TILE_SHADERS(SHADER_NAME)};
-    static const char *modes[] = {"store", "add", "expand", "combine", "alone", "halves"};
+    static const char *modes[] = {"store",  "add",     "expand", "partials",
+                                  "halves", "squares", "by mean"};
     const gpu_variant *v = &e->variant;
     int n = sprintf(e->name, "%s%s", shaders[v->shader],
                     multiplies_tiles(v) && !e->has_matrix ? " (no matrix)" : "");
@@ -71,8 +73,9 @@ static void collect(void *user, const gpu_dispatch *d) {
 }
 
 static void collect_shape(table *t, const synthetic_shape *shape, int n_counts) {
-    static const int row_counts[N_ROW_COUNTS] = {8, 2048, 1, 24, 48, 2, 3, 4, 5, 6, 7};
+    static const int row_counts[N_ROW_COUNTS] = {8, 2048, 1, 24, 48, 2, 4};
     paper_gpu *g = paper_gpu_new(shape, 32768, 2048);
+    g->adapter = t->adapter;
     for (int i = 0; i < 2 * n_counts; i++) {
         gpu_pass pass = {.n_rows = row_counts[i / 2], .n_spans = 1, .depth = 32768};
         pass.n_outputs = pass.n_rows > GPU_LM_HEAD_ROWS ? 1 : pass.n_rows;
@@ -176,7 +179,7 @@ static const char *find_radv_fault(const entry *e) {
     bool is_quantized = false;
     for (int i = 0; i < GPU_MAX_FORMATS && e->variant.formats[i] != GPU_NO_FORMAT; i++)
         is_quantized |= format_find(e->variant.formats[i])->code_bits > 0;
-    bool is_matvec = e->variant.shader == SHADER_matvec;
+    bool is_matvec = gpu_is_matvec(e->variant.shader);
     if (e->figures[SPILLS]) return "spills";
     if (e->figures[SCRATCH]) return "uses scratch";
     if (is_matvec && !e->figures[LOADS]) return "has no 128-bit load";
@@ -186,7 +189,7 @@ static const char *find_radv_fault(const entry *e) {
 
 // The large tiles of GEMM and attention do not fit Intel's registers.
 static const char *find_anv_fault(const entry *e) {
-    return e->variant.shader == SHADER_matvec && e->figures[SPILLS] ? "spills" : NULL;
+    return gpu_is_matvec(e->variant.shader) && e->figures[SPILLS] ? "spills" : NULL;
 }
 
 static const compiler compilers[] = {
@@ -266,18 +269,18 @@ static int by_name(const void *a, const void *b) {
 
 int main(int argc, char **argv) {
     static table t;
-    gpu_adapter adapter;
     infer_error err;
     t.words = argc > 1 && *argv[1] ? argv[1] : NULL;
-    collect_all(&t);
+    bool ok =
+        gpu_find(&t.adapter, "vulkan", &(logger){0}, &err) && find_compiler(&t, &t.adapter, &err);
+    if (ok) collect_all(&t);
     qsort(t.entries, (size_t)t.n_entries, sizeof *t.entries, by_name);
-    bool ok = gpu_find(&adapter, "vulkan", &(logger){0}, &err) && find_compiler(&t, &adapter, &err);
-    if (ok && !adapter.has_matrix) drop_matrix_entries(&t);
+    if (!t.adapter.has_matrix) drop_matrix_entries(&t);
     if (!ok || !compile(&t, false, &err) || !compile(&t, true, &err)) {
         printf("FAILED: %s\n", err.message);
         return 1;
     }
-    printf("%s: %d pipelines\n", adapter.description, t.n_entries);
+    printf("%s: %d pipelines\n", t.adapter.description, t.n_entries);
     print_table(&t);
     int n_faults = 0;
     for (const entry *e = t.entries; e < t.entries + t.n_entries; e++) {
