@@ -16794,6 +16794,9 @@ typedef struct gpu_config {
 // Whether the shaders can run a block of this shape and these formats.
 INFER_PRIVATE bool gpu_can_run(const plan *p, int index);
 
+// The most of a block's stored experts that a GPU can keep copies of.
+INFER_PRIVATE int gpu_most_expert_slots(const feed_forward *f);
+
 // Returns the GPU memory that a device would need. `host_bytes` receives the host memory that it
 // would need besides.
 INFER_PRIVATE footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes);
@@ -17218,10 +17221,8 @@ INFER_INLINE uint64_t gpu_slot_bytes(const glu *routed) {
            gpu_matrix_bytes(routed->down);
 }
 
-// A block's slots share one allocation, which every driver must allow.
 INFER_INLINE int gpu_expert_slots(const gpu_config *config, const feed_forward *f) {
-    const uint64_t most = (uint64_t)INT32_MAX / gpu_slot_bytes(&f->routed);
-    return (int)min_u64((uint64_t)min_int(config->n_expert_slots, f->n_experts), most);
+    return min_int(config->n_expert_slots, gpu_most_expert_slots(f));
 }
 
 // The room for slabs at the start of a chunk.
@@ -19091,6 +19092,11 @@ bool gpu_can_run(const plan *p, int index) {
     case BLOCK_FEED_FORWARD: return b->feed_forward.n_experts <= LAYOUT_MAX_EXPERTS;
     default: return p->net->n_vocab <= LAYOUT_MAX_VOCAB;
     }
+}
+
+// A block's slots share one allocation, which every driver must allow.
+int gpu_most_expert_slots(const feed_forward *f) {
+    return (int)min_u64((uint64_t)f->n_experts, INT32_MAX / gpu_slot_bytes(&f->routed));
 }
 
 static void layout_need(gpu_layout *l, gpu_buffer buffer, uint64_t count, uint64_t size) {
@@ -21328,7 +21334,7 @@ typedef struct node_drafter {
 
 typedef struct memory_need {
     footprint host, gpu;
-    uint64_t evicted; // bytes of weights that do not fit the GPU
+    uint64_t evicted; // as in offload_marks
 } memory_need;
 
 // Bytes that the code around a device needs on the host.
@@ -21417,14 +21423,23 @@ typedef struct offload_marks {
     bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS];
     bool has_stored_experts[NETWORK_MAX_BLOCKS];
     int n_with_stored_experts;
-    uint64_t evicted; // bytes of weights that do not fit the GPU
+    uint64_t evicted; // bytes of weights that a token reads on the CPU, as they do not fit the GPU
 } offload_marks;
 
 INFER_PRIVATE void offload_mark(const node_config *config, offload_marks *marks);
 
-// The evictions that take the experts of every block, and those that take the LM head too.
-INFER_PRIVATE int offload_count_all_experts(const node_config *config);
-INFER_PRIVATE int offload_count_all_but_layers(const node_config *config);
+// The order of eviction. Little of the embedding is read, and a token reads only a few experts. The
+// LM head costs as much as any other weights in decode, but nothing in prefill. It is large, so it
+// goes early only where copies of experts can use the room that it leaves.
+typedef enum eviction_round {
+    EVICT_EMBEDDING,
+    EVICT_EXPERTS,
+    EVICT_LM_HEAD,
+    EVICT_THE_REST,
+} eviction_round;
+
+// The number of evictions in all the rounds up to `last`.
+INFER_PRIVATE int offload_count_evictions(const node_config *config, eviction_round last);
 
 // Logs which blocks a node with a GPU runs on its CPU.
 INFER_PRIVATE void offload_explain(const node_config *config, const char *node_name);
@@ -21529,7 +21544,8 @@ INFER_PRIVATE double gpu_trial_slowdown(node_speed on_gpu, node_speed on_cpu);
 // ---- gpu_tuner.c
 
 // Gives an adapter the tuning that is remembered in `folder`, if that is not NULL and has one.
-INFER_PRIVATE void gpu_recall_tuning(gpu_adapter *adapter, const char *folder);
+// Returns whether it did.
+INFER_PRIVATE bool gpu_recall_tuning(gpu_adapter *adapter, const char *folder);
 
 #endif
 
@@ -22584,14 +22600,15 @@ static const char *tuner_subject(const gpu_adapter *adapter) {
 }
 
 // A value that is not one of the choices can only come from a damaged file, and is left as it was.
-void gpu_recall_tuning(gpu_adapter *adapter, const char *folder) {
+bool gpu_recall_tuning(gpu_adapter *adapter, const char *folder) {
     gpu_tuning kept;
-    if (adapter->free_bytes == 0 || !folder) return;
-    if (!gpu_recall(adapter, folder, tuner_subject(adapter), &kept, sizeof kept)) return;
+    if (adapter->free_bytes == 0 || !folder) return false;
+    if (!gpu_recall(adapter, folder, tuner_subject(adapter), &kept, sizeof kept)) return false;
     for (const tuner_choice *c = tuner_choices; c < tuner_choices + COUNT_OF(tuner_choices); c++)
         for (const int32_t *value = c->values; value < c->values + TUNER_MOST_VALUES; value++)
             if (*value == *tuner_field(&kept, c) && tuner_allows(adapter, c, *value))
                 *tuner_field(&adapter->tuning, c) = *value;
+    return true;
 }
 
 // ---- The timed model
@@ -22735,6 +22752,8 @@ static bool tuner_choose(tuner *t, const tuner_choice *c) {
 }
 
 static bool tuner_tune(tuner *t) {
+    log_line(&t->log, INFER_LOG_NOTICE, "tuning %s (%s), which takes a few minutes",
+             t->adapter.name, t->adapter.description);
     double seconds = 0;
     if (!tuner_try(t, t->adapter.tuning, false, &seconds)) return false;
     if (seconds == 0)
@@ -22771,10 +22790,13 @@ bool infer_gpu_time(const infer_gpu_timing *options, infer_peaks *peaks, infer_e
     tuner t = {.options = &o, .log = {o.user, o.log}, .peaks = peaks, .err = error};
     if (o.tunes && !o.verdict_folder)
         return FAIL(error, INFER_ERROR_ARGUMENT, "a tuning needs a verdict_folder to be kept in");
-    if (!gpu_find(&t.adapter, o.device ? o.device : "vulkan", &t.log, error)) return false;
+    if (!gpu_find(&t.adapter, o.device, &t.log, error)) return false;
     if (t.adapter.free_bytes == 0)
-        return FAIL(error, INFER_ERROR_ARGUMENT,
-                    "only a GPU is timed, so the device cannot be cpu");
+        return FAIL(error, INFER_ERROR_ARGUMENT, "%s",
+                    o.device
+                        ? "only a GPU is timed, so the device cannot be cpu"
+                        : "there is no GPU to time; a software one must be named as the device");
+    if (o.tunes && !store_prepare(o.verdict_folder, "keep a tuning", error)) return false;
     if (!o.tunes) gpu_recall_tuning(&t.adapter, o.verdict_folder);
     tuner_choose_sizes(&t);
     gpu_with_driver(tuner_run, &t);
@@ -22871,7 +22893,7 @@ static bool memory_fits_gpu(node_config config, gpu_fit fit, int n_sessions) {
 
 int memory_count_evictions(const node_config *config, int n_sessions) {
     if (config->gpu.free_bytes == 0 || memory_fits_gpu(*config, (gpu_fit){0}, n_sessions)) return 0;
-    int least = 1, most = 2 * config->cpu.plan->net->n_blocks;
+    int most = offload_count_evictions(config, EVICT_THE_REST), least = min_int(most, 1);
     while (least < most) {
         int middle = (least + most) / 2;
         if (memory_fits_gpu(*config, (gpu_fit){.n_evicted = middle}, n_sessions))
@@ -22891,7 +22913,7 @@ int memory_count_expert_slots(const node_config *config, int n_sessions) {
     int least = 0, most = 0;
     for (int i = 0; i < net->n_blocks; i++)
         if (marks.has_stored_experts[i])
-            most = max_int(most, net->blocks[i].feed_forward.n_experts);
+            most = max_int(most, gpu_most_expert_slots(&net->blocks[i].feed_forward));
     while (least < most) {
         const int middle = most - (most - least) / 2;
         if (memory_fits_gpu(*config, (gpu_fit){config->fit.n_evicted, middle}, n_sessions))
@@ -22919,7 +22941,9 @@ bool node_find_gpu(node_config *config, gpu_options options, infer_error *err) {
                     options.n_gpu_layers, options.n_cpu_moe);
     if (!gpu_find_for(&config->adapter, options.device, options.model_bytes, config->log, err))
         return false;
-    gpu_recall_tuning(&config->adapter, options.verdict_folder);
+    if (gpu_recall_tuning(&config->adapter, options.verdict_folder))
+        log_line(config->log, INFER_LOG_INFO, "%s uses its tuning in %s", adapter->name,
+                 options.verdict_folder);
     uint64_t free_bytes = adapter->free_bytes;
     if (options.memory_limit) free_bytes = min_u64(free_bytes, options.memory_limit);
     config->gpu = (node_gpu){
@@ -23068,16 +23092,6 @@ static void offload_mark_cpu_moe(const node_config *config, offload_marks *m) {
     }
 }
 
-// The order of eviction. Little of the embedding is read, and a token reads only a few experts. The
-// LM head costs as much as any other weights in decode, but nothing in prefill. It is large, so it
-// goes early only where copies of experts can use the room that it leaves.
-typedef enum eviction_round {
-    EVICT_EMBEDDING,
-    EVICT_EXPERTS,
-    EVICT_LM_HEAD,
-    EVICT_THE_REST,
-} eviction_round;
-
 static bool offload_is_in_round(const network *net, const residual_block *b, eviction_round round) {
     switch (round) {
     case EVICT_EMBEDDING: return b->kind == BLOCK_EMBEDDING;
@@ -23117,27 +23131,23 @@ static void offload_mark_wanted(const node_config *config, offload_marks *m) {
     offload_mark_cpu_moe(config, m);
 }
 
-static int offload_count_rounds(const node_config *config, eviction_round last) {
+int offload_count_evictions(const node_config *config, eviction_round last) {
     offload_marks m;
     offload_mark_wanted(config, &m);
     return offload_evict(config, &m, INT_MAX, last);
 }
 
-int offload_count_all_experts(const node_config *config) {
-    return offload_count_rounds(config, EVICT_EXPERTS);
-}
-
-int offload_count_all_but_layers(const node_config *config) {
-    return offload_count_rounds(config, EVICT_LM_HEAD);
-}
-
-// The bytes of a weight that the marks put on the GPU.
-static uint64_t offload_gpu_bytes(const node_config *config, const offload_marks *m,
-                                  const weight *w) {
+// The bytes of a weight that a token reads on the GPU, if experts are chosen evenly.
+static double offload_gpu_bytes(const network *net, const offload_marks *m, int n_slots,
+                                const weight *w) {
     if (!m->on_gpu[w->block]) return 0;
-    if (!m->has_stored_experts[w->block] || w->role != WEIGHT_MATRIX) return weight_bytes(w);
-    return weight_bytes(w) / (uint64_t)w->n_experts *
-           (uint64_t)(w->n_experts > 1 ? min_int(config->fit.n_expert_slots, w->n_experts) : 1);
+    const residual_block *b = &net->blocks[w->block];
+    const double bytes = (double)weight_bytes(w);
+    if (!block_is_routed(b) || w->role != WEIGHT_MATRIX || w->n_experts == 1) return bytes;
+    const feed_forward *f = &b->feed_forward;
+    const int n_held =
+        m->has_stored_experts[w->block] ? min_int(n_slots, gpu_most_expert_slots(f)) : f->n_experts;
+    return bytes * n_held / f->n_experts * f->n_used / f->n_experts;
 }
 
 void offload_mark(const node_config *config, offload_marks *marks) {
@@ -23152,11 +23162,15 @@ void offload_mark(const node_config *config, offload_marks *marks) {
     }
     if (config->fit.n_evicted == 0) return;
 
-    // The embedding costs no speed on the CPU, so it is not counted.
+    // Copies of experts do not make up for a layer, which prefill needs too. The embedding costs no
+    // speed on the CPU, so it is not counted.
+    const bool has_all_layers =
+        config->fit.n_evicted <= offload_count_evictions(config, EVICT_LM_HEAD);
+    const int n_slots = has_all_layers ? config->fit.n_expert_slots : 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (w->block > 0)
-            marks->evicted +=
-                offload_gpu_bytes(config, &wanted, w) - offload_gpu_bytes(config, marks, w);
+            marks->evicted += (uint64_t)ceil(offload_gpu_bytes(net, &wanted, 0, w) -
+                                             offload_gpu_bytes(net, marks, n_slots, w));
 }
 
 static void offload_explain_experts(const node_config *config, const offload_marks *m,
@@ -23165,16 +23179,22 @@ static void offload_explain_experts(const node_config *config, const offload_mar
     if (m->n_with_stored_experts == 0) return;
     int first = 0;
     while (!m->has_stored_experts[first]) first++;
-    const int n_experts = net->blocks[first].feed_forward.n_experts;
-    char copies[96] = "";
-    if (config->fit.n_expert_slots > 0)
-        snprintf(copies, sizeof copies, " and the %d most used of each layer's %d experts",
-                 min_int(config->fit.n_expert_slots, n_experts), n_experts);
-    log_line(config->log, m->evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
-             "%s keeps the experts of %d layer%s on its CPU%s. The GPU has the routers, any shared "
-             "experts%s, and long prompts stream the others to it",
+    const feed_forward *f = &net->blocks[first].feed_forward;
+    const int n_slots = min_int(config->fit.n_expert_slots, gpu_most_expert_slots(f));
+    char rest[128] = "Long prompts stream the experts to it";
+    if (n_slots == f->n_experts)
+        snprintf(rest, sizeof rest, "It also has room for a copy of each");
+    else if (n_slots > 0)
+        snprintf(rest, sizeof rest,
+                 "It also keeps the %d most used of each layer's %d experts, and long prompts "
+                 "stream the others to it",
+                 n_slots, f->n_experts);
+    const bool is_forced = m->evicted > 0 && n_slots < f->n_experts;
+    log_line(config->log, is_forced ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
+             "%s keeps the experts of %d layer%s on its CPU%s. The GPU runs the routers and any "
+             "shared experts. %s",
              node_name, m->n_with_stored_experts, m->n_with_stored_experts == 1 ? "" : "s",
-             m->evicted ? ", as they do not fit its GPU" : "", copies);
+             is_forced ? ", as they do not fit its GPU" : "", rest);
 }
 
 void offload_explain(const node_config *config, const char *node_name) {
@@ -23185,6 +23205,9 @@ void offload_explain(const node_config *config, const char *node_name) {
     offload_explain_experts(config, &m, node_name);
     bool is_listed[NETWORK_MAX_BLOCKS];
     for (int i = 0; i < net->n_blocks; i++) is_listed[i] = m.on_gpu[i] || !config->cpu.blocks[i];
+
+    bool is_forced = false; // the embedding is as fast on the CPU
+    for (int i = 1; i < net->n_blocks; i++) is_forced |= !is_listed[i] && m.evicted > 0;
 
     // Each kind of block is listed once, with its count.
     char list[256] = "";
@@ -23202,9 +23225,9 @@ void offload_explain(const node_config *config, const char *node_name) {
         list_append(list, sizeof list, item);
     }
     if (*list)
-        log_line(config->log, m.evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
+        log_line(config->log, is_forced ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
                  "%s runs these blocks on its CPU%s: %s", node_name,
-                 m.evicted ? ", as they do not fit its GPU" : "", list);
+                 is_forced ? ", as they do not fit its GPU" : "", list);
 }
 
 // ==== src/node/synthetic_model.c
@@ -23476,13 +23499,16 @@ INFER_PRIVATE void placement_remove_session(const placement_request *r, const pl
 
 #endif
 
+// Up to this length, a context may push weights off the GPUs, or shrink the batch.
+enum { USEFUL_CONTEXT = 32768 };
+
 // ---- budget.c
 
 // Completes a candidate whose split, layers and paces are set: its batch, each node's evictions and
 // memory need, and its overrun.
 INFER_PRIVATE placement budget_evaluate(const placement_request *r, placement candidate, int n_ctx);
 
-// Bytes of weights that do not fit the GPUs.
+// The bytes that a token reads of weights that do not fit the GPUs.
 INFER_PRIVATE double budget_evicted_bytes(const placement_request *r, const placement *p);
 
 // Gives each node its limit and the prompt cache what is left, or refuses with the figures.
@@ -23592,7 +23618,7 @@ static gpu_fit budget_fit_gpu(const placement_request *r, const placement *p, in
     node_config config = budget_config_to_fit(r, p, node, owned);
     config.fit.n_evicted = memory_count_evictions(&config, r->n_sessions);
     if (config.fit.n_evicted == 0) return config.fit;
-    const int all_experts = offload_count_all_experts(&config);
+    const int all_experts = offload_count_evictions(&config, EVICT_EXPERTS);
     if (spreads && 2 * config.fit.n_evicted > all_experts + 1)
         config.fit.n_evicted = max_int(config.fit.n_evicted, all_experts);
     config.fit.n_expert_slots = memory_count_expert_slots(&config, r->n_sessions);
@@ -23682,7 +23708,7 @@ static bool budget_streams_experts(const placement_request *r, const placement *
         bool owned[NETWORK_MAX_BLOCKS];
         offload_marks marks;
         const node_config config = placement_config(r, p, i, owned);
-        if (config.fit.n_evicted > offload_count_all_but_layers(&config)) return false;
+        if (config.fit.n_evicted > offload_count_evictions(&config, EVICT_LM_HEAD)) return false;
         offload_mark(&config, &marks);
         streams |= marks.n_with_stored_experts > 0;
     }
@@ -23704,7 +23730,11 @@ placement budget_evaluate(const placement_request *r, placement candidate, int n
         const placement p = budget_try(r, candidate, n_ctx, ways[i].batch, ways[i].spreads);
         if (p.overrun == 0 && budget_streams_experts(r, &p)) return p;
     }
-    return plain;
+
+    // Where the options allow no eviction, a smaller batch leaves room for a useful context.
+    if (plain.overrun == 0 || n_ctx > USEFUL_CONTEXT) return plain;
+    const placement smaller = budget_try(r, candidate, n_ctx, BUDGET_DENSE_BATCH, false);
+    return smaller.overrun == 0 ? smaller : plain;
 }
 
 double budget_evicted_bytes(const placement_request *r, const placement *p) {
@@ -23822,9 +23852,6 @@ void placement_remove_session(const placement_request *r, const placement *p, in
 // Decode takes the sum of the nodes' times wherever the cuts are. Prefill goes at the pace of the
 // slowest node, so it is prefill that is balanced.
 
-// Up to this length, a context that is chosen here may push weights off the GPUs.
-enum { LAYERS_USEFUL_CONTEXT = 32768 };
-
 // How many layers each node runs.
 typedef struct layer_counts {
     int of[MAX_NODES];
@@ -23834,7 +23861,8 @@ typedef struct layer_search {
     const placement_request *request;
     bool splits_tensors;
     double paces[MAX_NODES];
-    double most_evicted; // bytes of weights that a candidate may leave off the GPUs
+    double most_evicted; // the largest budget_evicted_bytes that a candidate may have
+    int least_batch;     // of a candidate whose context is longer than USEFUL_CONTEXT
 } layer_search;
 
 // ---- Candidates
@@ -23974,6 +24002,7 @@ static placement layers_try(const layer_search *s, const layer_counts *fixed, in
 
 static bool layers_fit(const layer_search *s, const layer_counts *fixed, int n_ctx) {
     const placement p = layers_try(s, fixed, n_ctx);
+    if (n_ctx > USEFUL_CONTEXT && p.n_batch < s->least_batch) return false;
     return p.overrun == 0 && budget_evicted_bytes(s->request, &p) <= s->most_evicted;
 }
 
@@ -24041,11 +24070,15 @@ bool layers_solve(const placement_request *r, bool splits_tensors, placement *p,
     layer_counts counts =
         r->shares ? layers_by_shares(r, r->shares) : (layer_counts){{net->n_layers}};
 
-    // A context that is chosen here evicts no more than a useful one would.
-    const int useful_ctx = min_int(most_ctx, LAYERS_USEFUL_CONTEXT);
+    // A context that is chosen here evicts no more than a useful one would, and has as large a
+    // batch.
+    const int useful_ctx = min_int(most_ctx, USEFUL_CONTEXT);
     if (!r->n_ctx) {
         const placement useful = layers_try(&s, is_free ? NULL : &counts, useful_ctx);
-        if (useful.overrun == 0) s.most_evicted = budget_evicted_bytes(r, &useful);
+        if (useful.overrun == 0) {
+            s.most_evicted = budget_evicted_bytes(r, &useful);
+            s.least_batch = useful.n_batch;
+        }
     }
     bool is_uneven = false;
     if (is_free) {
@@ -24053,6 +24086,7 @@ bool layers_solve(const placement_request *r, bool splits_tensors, placement *p,
         is_uneven = layers_fit(&s, &counts, 1) && !layers_are_near_best(&s, counts, 1);
         const placement useful = layers_evaluate(&s, counts, useful_ctx);
         s.most_evicted = fmax(s.most_evicted, budget_evicted_bytes(r, &useful));
+        s.least_batch = min_int(s.least_batch, useful.n_batch);
     }
 
     // A worker that comes back after a failure must fit again, perhaps in a little less memory.

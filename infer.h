@@ -348,7 +348,7 @@ typedef struct infer_peaks {
 bool infer_model_peaks(infer_model *model, infer_peaks *peaks, infer_error *error);
 
 typedef struct infer_gpu_timing {
-    const char *device;         // as in infer_model_options; NULL: "vulkan"
+    const char *device;         // as in infer_model_options
     const char *verdict_folder; // gpu_verdict_folder, which keeps a GPU's tuning too
 
     // Times a few tile sizes, subgroup sizes and splits, checks each against the CPU, and keeps the

@@ -79,6 +79,16 @@ bool report_gpu(const cli_options *options, infer_error *error) {
     return false;
 }
 
+void report_absent_gpu(void) {
+    infer_gpu_info gpu;
+    infer_error cause;
+    if (infer_gpu_describe("vulkan", &gpu, &cause))
+        printf("\n--device vulkan would use %s, %s, with %s\n", gpu.name, gpu.description,
+               gpu.driver);
+    else
+        printf("\n%s\n", cause.message);
+}
+
 bool tune_gpu(const cli_options *options, infer_error *error) {
     disk_path folder;
     if (!disk_cache_path(&folder, "gpu"))

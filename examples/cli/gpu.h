@@ -11,6 +11,9 @@ bool check_gpu(const cli_options *options, infer_error *error);
 // so in the report.
 bool report_gpu(const cli_options *options, infer_error *error);
 
+// Says what Vulkan has, where no GPU is used.
+void report_absent_gpu(void);
+
 // `bench --tune`.
 bool tune_gpu(const cli_options *options, infer_error *error);
 

@@ -104,8 +104,9 @@ static void print_budget(const infer_model_info *info, const infer_node_info *n)
 }
 
 // A report is one block of Markdown. It leaves out the host's name.
-static void print_report_start(void) {
+static void print_report_start(bool has_gpu) {
     struct utsname system;
+    if (has_gpu) note("checking and timing the GPU takes about two minutes\n");
     printf("```\ninfer %s", INFER_VERSION);
     if (uname(&system) == 0)
         printf(", on %s %s, %s", system.sysname, system.release, system.machine);
@@ -119,7 +120,7 @@ bool command_info(const cli_options *options, infer_error *error) {
     infer_model *model = options->model ? load_model(options, INFER_LOAD_PLAN, 0, error) : NULL;
     if (options->model && !model) return false;
     warn_without_simd(options);
-    if (options->report) print_report_start();
+    if (options->report) print_report_start(*gpu.name != 0);
     print_machine(&gpu);
     if (model) {
         const infer_model_info *info = infer_model_describe(model);
@@ -130,6 +131,7 @@ bool command_info(const cli_options *options, infer_error *error) {
     }
     infer_model_free(model);
     if (!options->report) return !options->check || check_gpu(options, error);
+    if (!*gpu.name) report_absent_gpu();
     const bool ok = !*gpu.name || report_gpu(options, error);
     puts("```");
     return ok;

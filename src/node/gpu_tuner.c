@@ -63,14 +63,15 @@ static const char *tuner_subject(const gpu_adapter *adapter) {
 }
 
 // A value that is not one of the choices can only come from a damaged file, and is left as it was.
-void gpu_recall_tuning(gpu_adapter *adapter, const char *folder) {
+bool gpu_recall_tuning(gpu_adapter *adapter, const char *folder) {
     gpu_tuning kept;
-    if (adapter->free_bytes == 0 || !folder) return;
-    if (!gpu_recall(adapter, folder, tuner_subject(adapter), &kept, sizeof kept)) return;
+    if (adapter->free_bytes == 0 || !folder) return false;
+    if (!gpu_recall(adapter, folder, tuner_subject(adapter), &kept, sizeof kept)) return false;
     for (const tuner_choice *c = tuner_choices; c < tuner_choices + COUNT_OF(tuner_choices); c++)
         for (const int32_t *value = c->values; value < c->values + TUNER_MOST_VALUES; value++)
             if (*value == *tuner_field(&kept, c) && tuner_allows(adapter, c, *value))
                 *tuner_field(&adapter->tuning, c) = *value;
+    return true;
 }
 
 // ---- The timed model
@@ -214,6 +215,8 @@ static bool tuner_choose(tuner *t, const tuner_choice *c) {
 }
 
 static bool tuner_tune(tuner *t) {
+    log_line(&t->log, INFER_LOG_NOTICE, "tuning %s (%s), which takes a few minutes",
+             t->adapter.name, t->adapter.description);
     double seconds = 0;
     if (!tuner_try(t, t->adapter.tuning, false, &seconds)) return false;
     if (seconds == 0)
@@ -250,10 +253,13 @@ bool infer_gpu_time(const infer_gpu_timing *options, infer_peaks *peaks, infer_e
     tuner t = {.options = &o, .log = {o.user, o.log}, .peaks = peaks, .err = error};
     if (o.tunes && !o.verdict_folder)
         return FAIL(error, INFER_ERROR_ARGUMENT, "a tuning needs a verdict_folder to be kept in");
-    if (!gpu_find(&t.adapter, o.device ? o.device : "vulkan", &t.log, error)) return false;
+    if (!gpu_find(&t.adapter, o.device, &t.log, error)) return false;
     if (t.adapter.free_bytes == 0)
-        return FAIL(error, INFER_ERROR_ARGUMENT,
-                    "only a GPU is timed, so the device cannot be cpu");
+        return FAIL(error, INFER_ERROR_ARGUMENT, "%s",
+                    o.device
+                        ? "only a GPU is timed, so the device cannot be cpu"
+                        : "there is no GPU to time; a software one must be named as the device");
+    if (o.tunes && !store_prepare(o.verdict_folder, "keep a tuning", error)) return false;
     if (!o.tunes) gpu_recall_tuning(&t.adapter, o.verdict_folder);
     tuner_choose_sizes(&t);
     gpu_with_driver(tuner_run, &t);

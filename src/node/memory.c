@@ -84,7 +84,7 @@ static bool memory_fits_gpu(node_config config, gpu_fit fit, int n_sessions) {
 
 int memory_count_evictions(const node_config *config, int n_sessions) {
     if (config->gpu.free_bytes == 0 || memory_fits_gpu(*config, (gpu_fit){0}, n_sessions)) return 0;
-    int least = 1, most = 2 * config->cpu.plan->net->n_blocks;
+    int most = offload_count_evictions(config, EVICT_THE_REST), least = min_int(most, 1);
     while (least < most) {
         int middle = (least + most) / 2;
         if (memory_fits_gpu(*config, (gpu_fit){.n_evicted = middle}, n_sessions))
@@ -104,7 +104,7 @@ int memory_count_expert_slots(const node_config *config, int n_sessions) {
     int least = 0, most = 0;
     for (int i = 0; i < net->n_blocks; i++)
         if (marks.has_stored_experts[i])
-            most = max_int(most, net->blocks[i].feed_forward.n_experts);
+            most = max_int(most, gpu_most_expert_slots(&net->blocks[i].feed_forward));
     while (least < most) {
         const int middle = most - (most - least) / 2;
         if (memory_fits_gpu(*config, (gpu_fit){config->fit.n_evicted, middle}, n_sessions))

@@ -112,7 +112,7 @@ typedef struct node_drafter {
 
 typedef struct memory_need {
     footprint host, gpu;
-    uint64_t evicted; // bytes of weights that do not fit the GPU
+    uint64_t evicted; // as in offload_marks
 } memory_need;
 
 // Bytes that the code around a device needs on the host.
@@ -201,14 +201,23 @@ typedef struct offload_marks {
     bool on_gpu[NETWORK_MAX_BLOCKS], on_cpu[NETWORK_MAX_BLOCKS];
     bool has_stored_experts[NETWORK_MAX_BLOCKS];
     int n_with_stored_experts;
-    uint64_t evicted; // bytes of weights that do not fit the GPU
+    uint64_t evicted; // bytes of weights that a token reads on the CPU, as they do not fit the GPU
 } offload_marks;
 
 INFER_PRIVATE void offload_mark(const node_config *config, offload_marks *marks);
 
-// The evictions that take the experts of every block, and those that take the LM head too.
-INFER_PRIVATE int offload_count_all_experts(const node_config *config);
-INFER_PRIVATE int offload_count_all_but_layers(const node_config *config);
+// The order of eviction. Little of the embedding is read, and a token reads only a few experts. The
+// LM head costs as much as any other weights in decode, but nothing in prefill. It is large, so it
+// goes early only where copies of experts can use the room that it leaves.
+typedef enum eviction_round {
+    EVICT_EMBEDDING,
+    EVICT_EXPERTS,
+    EVICT_LM_HEAD,
+    EVICT_THE_REST,
+} eviction_round;
+
+// The number of evictions in all the rounds up to `last`.
+INFER_PRIVATE int offload_count_evictions(const node_config *config, eviction_round last);
 
 // Logs which blocks a node with a GPU runs on its CPU.
 INFER_PRIVATE void offload_explain(const node_config *config, const char *node_name);
@@ -313,6 +322,7 @@ INFER_PRIVATE double gpu_trial_slowdown(node_speed on_gpu, node_speed on_cpu);
 // ---- gpu_tuner.c
 
 // Gives an adapter the tuning that is remembered in `folder`, if that is not NULL and has one.
-INFER_PRIVATE void gpu_recall_tuning(gpu_adapter *adapter, const char *folder);
+// Returns whether it did.
+INFER_PRIVATE bool gpu_recall_tuning(gpu_adapter *adapter, const char *folder);
 
 #endif

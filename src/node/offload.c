@@ -42,16 +42,6 @@ static void offload_mark_cpu_moe(const node_config *config, offload_marks *m) {
     }
 }
 
-// The order of eviction. Little of the embedding is read, and a token reads only a few experts. The
-// LM head costs as much as any other weights in decode, but nothing in prefill. It is large, so it
-// goes early only where copies of experts can use the room that it leaves.
-typedef enum eviction_round {
-    EVICT_EMBEDDING,
-    EVICT_EXPERTS,
-    EVICT_LM_HEAD,
-    EVICT_THE_REST,
-} eviction_round;
-
 static bool offload_is_in_round(const network *net, const residual_block *b, eviction_round round) {
     switch (round) {
     case EVICT_EMBEDDING: return b->kind == BLOCK_EMBEDDING;
@@ -91,27 +81,23 @@ static void offload_mark_wanted(const node_config *config, offload_marks *m) {
     offload_mark_cpu_moe(config, m);
 }
 
-static int offload_count_rounds(const node_config *config, eviction_round last) {
+int offload_count_evictions(const node_config *config, eviction_round last) {
     offload_marks m;
     offload_mark_wanted(config, &m);
     return offload_evict(config, &m, INT_MAX, last);
 }
 
-int offload_count_all_experts(const node_config *config) {
-    return offload_count_rounds(config, EVICT_EXPERTS);
-}
-
-int offload_count_all_but_layers(const node_config *config) {
-    return offload_count_rounds(config, EVICT_LM_HEAD);
-}
-
-// The bytes of a weight that the marks put on the GPU.
-static uint64_t offload_gpu_bytes(const node_config *config, const offload_marks *m,
-                                  const weight *w) {
+// The bytes of a weight that a token reads on the GPU, if experts are chosen evenly.
+static double offload_gpu_bytes(const network *net, const offload_marks *m, int n_slots,
+                                const weight *w) {
     if (!m->on_gpu[w->block]) return 0;
-    if (!m->has_stored_experts[w->block] || w->role != WEIGHT_MATRIX) return weight_bytes(w);
-    return weight_bytes(w) / (uint64_t)w->n_experts *
-           (uint64_t)(w->n_experts > 1 ? min_int(config->fit.n_expert_slots, w->n_experts) : 1);
+    const residual_block *b = &net->blocks[w->block];
+    const double bytes = (double)weight_bytes(w);
+    if (!block_is_routed(b) || w->role != WEIGHT_MATRIX || w->n_experts == 1) return bytes;
+    const feed_forward *f = &b->feed_forward;
+    const int n_held =
+        m->has_stored_experts[w->block] ? min_int(n_slots, gpu_most_expert_slots(f)) : f->n_experts;
+    return bytes * n_held / f->n_experts * f->n_used / f->n_experts;
 }
 
 void offload_mark(const node_config *config, offload_marks *marks) {
@@ -126,11 +112,15 @@ void offload_mark(const node_config *config, offload_marks *marks) {
     }
     if (config->fit.n_evicted == 0) return;
 
-    // The embedding costs no speed on the CPU, so it is not counted.
+    // Copies of experts do not make up for a layer, which prefill needs too. The embedding costs no
+    // speed on the CPU, so it is not counted.
+    const bool has_all_layers =
+        config->fit.n_evicted <= offload_count_evictions(config, EVICT_LM_HEAD);
+    const int n_slots = has_all_layers ? config->fit.n_expert_slots : 0;
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++)
         if (w->block > 0)
-            marks->evicted +=
-                offload_gpu_bytes(config, &wanted, w) - offload_gpu_bytes(config, marks, w);
+            marks->evicted += (uint64_t)ceil(offload_gpu_bytes(net, &wanted, 0, w) -
+                                             offload_gpu_bytes(net, marks, n_slots, w));
 }
 
 static void offload_explain_experts(const node_config *config, const offload_marks *m,
@@ -139,16 +129,22 @@ static void offload_explain_experts(const node_config *config, const offload_mar
     if (m->n_with_stored_experts == 0) return;
     int first = 0;
     while (!m->has_stored_experts[first]) first++;
-    const int n_experts = net->blocks[first].feed_forward.n_experts;
-    char copies[96] = "";
-    if (config->fit.n_expert_slots > 0)
-        snprintf(copies, sizeof copies, " and the %d most used of each layer's %d experts",
-                 min_int(config->fit.n_expert_slots, n_experts), n_experts);
-    log_line(config->log, m->evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
-             "%s keeps the experts of %d layer%s on its CPU%s. The GPU has the routers, any shared "
-             "experts%s, and long prompts stream the others to it",
+    const feed_forward *f = &net->blocks[first].feed_forward;
+    const int n_slots = min_int(config->fit.n_expert_slots, gpu_most_expert_slots(f));
+    char rest[128] = "Long prompts stream the experts to it";
+    if (n_slots == f->n_experts)
+        snprintf(rest, sizeof rest, "It also has room for a copy of each");
+    else if (n_slots > 0)
+        snprintf(rest, sizeof rest,
+                 "It also keeps the %d most used of each layer's %d experts, and long prompts "
+                 "stream the others to it",
+                 n_slots, f->n_experts);
+    const bool is_forced = m->evicted > 0 && n_slots < f->n_experts;
+    log_line(config->log, is_forced ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
+             "%s keeps the experts of %d layer%s on its CPU%s. The GPU runs the routers and any "
+             "shared experts. %s",
              node_name, m->n_with_stored_experts, m->n_with_stored_experts == 1 ? "" : "s",
-             m->evicted ? ", as they do not fit its GPU" : "", copies);
+             is_forced ? ", as they do not fit its GPU" : "", rest);
 }
 
 void offload_explain(const node_config *config, const char *node_name) {
@@ -159,6 +155,9 @@ void offload_explain(const node_config *config, const char *node_name) {
     offload_explain_experts(config, &m, node_name);
     bool is_listed[NETWORK_MAX_BLOCKS];
     for (int i = 0; i < net->n_blocks; i++) is_listed[i] = m.on_gpu[i] || !config->cpu.blocks[i];
+
+    bool is_forced = false; // the embedding is as fast on the CPU
+    for (int i = 1; i < net->n_blocks; i++) is_forced |= !is_listed[i] && m.evicted > 0;
 
     // Each kind of block is listed once, with its count.
     char list[256] = "";
@@ -176,7 +175,7 @@ void offload_explain(const node_config *config, const char *node_name) {
         list_append(list, sizeof list, item);
     }
     if (*list)
-        log_line(config->log, m.evicted ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
+        log_line(config->log, is_forced ? INFER_LOG_WARNING : INFER_LOG_NOTICE,
                  "%s runs these blocks on its CPU%s: %s", node_name,
-                 m.evicted ? ", as they do not fit its GPU" : "", list);
+                 is_forced ? ", as they do not fit its GPU" : "", list);
 }

@@ -82,7 +82,7 @@ static gpu_fit budget_fit_gpu(const placement_request *r, const placement *p, in
     node_config config = budget_config_to_fit(r, p, node, owned);
     config.fit.n_evicted = memory_count_evictions(&config, r->n_sessions);
     if (config.fit.n_evicted == 0) return config.fit;
-    const int all_experts = offload_count_all_experts(&config);
+    const int all_experts = offload_count_evictions(&config, EVICT_EXPERTS);
     if (spreads && 2 * config.fit.n_evicted > all_experts + 1)
         config.fit.n_evicted = max_int(config.fit.n_evicted, all_experts);
     config.fit.n_expert_slots = memory_count_expert_slots(&config, r->n_sessions);
@@ -172,7 +172,7 @@ static bool budget_streams_experts(const placement_request *r, const placement *
         bool owned[NETWORK_MAX_BLOCKS];
         offload_marks marks;
         const node_config config = placement_config(r, p, i, owned);
-        if (config.fit.n_evicted > offload_count_all_but_layers(&config)) return false;
+        if (config.fit.n_evicted > offload_count_evictions(&config, EVICT_LM_HEAD)) return false;
         offload_mark(&config, &marks);
         streams |= marks.n_with_stored_experts > 0;
     }
@@ -194,7 +194,11 @@ placement budget_evaluate(const placement_request *r, placement candidate, int n
         const placement p = budget_try(r, candidate, n_ctx, ways[i].batch, ways[i].spreads);
         if (p.overrun == 0 && budget_streams_experts(r, &p)) return p;
     }
-    return plain;
+
+    // Where the options allow no eviction, a smaller batch leaves room for a useful context.
+    if (plain.overrun == 0 || n_ctx > USEFUL_CONTEXT) return plain;
+    const placement smaller = budget_try(r, candidate, n_ctx, BUDGET_DENSE_BATCH, false);
+    return smaller.overrun == 0 ? smaller : plain;
 }
 
 double budget_evicted_bytes(const placement_request *r, const placement *p) {

@@ -3,9 +3,6 @@
 // slowest node, so it is prefill that is balanced.
 #include "placement/solver.h"
 
-// Up to this length, a context that is chosen here may push weights off the GPUs.
-enum { LAYERS_USEFUL_CONTEXT = 32768 };
-
 // How many layers each node runs.
 typedef struct layer_counts {
     int of[MAX_NODES];
@@ -15,7 +12,8 @@ typedef struct layer_search {
     const placement_request *request;
     bool splits_tensors;
     double paces[MAX_NODES];
-    double most_evicted; // bytes of weights that a candidate may leave off the GPUs
+    double most_evicted; // the largest budget_evicted_bytes that a candidate may have
+    int least_batch;     // of a candidate whose context is longer than USEFUL_CONTEXT
 } layer_search;
 
 // ---- Candidates
@@ -155,6 +153,7 @@ static placement layers_try(const layer_search *s, const layer_counts *fixed, in
 
 static bool layers_fit(const layer_search *s, const layer_counts *fixed, int n_ctx) {
     const placement p = layers_try(s, fixed, n_ctx);
+    if (n_ctx > USEFUL_CONTEXT && p.n_batch < s->least_batch) return false;
     return p.overrun == 0 && budget_evicted_bytes(s->request, &p) <= s->most_evicted;
 }
 
@@ -222,11 +221,15 @@ bool layers_solve(const placement_request *r, bool splits_tensors, placement *p,
     layer_counts counts =
         r->shares ? layers_by_shares(r, r->shares) : (layer_counts){{net->n_layers}};
 
-    // A context that is chosen here evicts no more than a useful one would.
-    const int useful_ctx = min_int(most_ctx, LAYERS_USEFUL_CONTEXT);
+    // A context that is chosen here evicts no more than a useful one would, and has as large a
+    // batch.
+    const int useful_ctx = min_int(most_ctx, USEFUL_CONTEXT);
     if (!r->n_ctx) {
         const placement useful = layers_try(&s, is_free ? NULL : &counts, useful_ctx);
-        if (useful.overrun == 0) s.most_evicted = budget_evicted_bytes(r, &useful);
+        if (useful.overrun == 0) {
+            s.most_evicted = budget_evicted_bytes(r, &useful);
+            s.least_batch = useful.n_batch;
+        }
     }
     bool is_uneven = false;
     if (is_free) {
@@ -234,6 +237,7 @@ bool layers_solve(const placement_request *r, bool splits_tensors, placement *p,
         is_uneven = layers_fit(&s, &counts, 1) && !layers_are_near_best(&s, counts, 1);
         const placement useful = layers_evaluate(&s, counts, useful_ctx);
         s.most_evicted = fmax(s.most_evicted, budget_evicted_bytes(r, &useful));
+        s.least_batch = min_int(s.least_batch, useful.n_batch);
     }
 
     // A worker that comes back after a failure must fit again, perhaps in a little less memory.

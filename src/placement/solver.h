@@ -4,13 +4,16 @@
 
 #include "placement/placement.h"
 
+// Up to this length, a context may push weights off the GPUs, or shrink the batch.
+enum { USEFUL_CONTEXT = 32768 };
+
 // ---- budget.c
 
 // Completes a candidate whose split, layers and paces are set: its batch, each node's evictions and
 // memory need, and its overrun.
 INFER_PRIVATE placement budget_evaluate(const placement_request *r, placement candidate, int n_ctx);
 
-// Bytes of weights that do not fit the GPUs.
+// The bytes that a token reads of weights that do not fit the GPUs.
 INFER_PRIVATE double budget_evicted_bytes(const placement_request *r, const placement *p);
 
 // Gives each node its limit and the prompt cache what is left, or refuses with the figures.

@@ -79,6 +79,9 @@ typedef struct gpu_config {
 // Whether the shaders can run a block of this shape and these formats.
 INFER_PRIVATE bool gpu_can_run(const plan *p, int index);
 
+// The most of a block's stored experts that a GPU can keep copies of.
+INFER_PRIVATE int gpu_most_expert_slots(const feed_forward *f);
+
 // Returns the GPU memory that a device would need. `host_bytes` receives the host memory that it
 // would need besides.
 INFER_PRIVATE footprint gpu_measure(const gpu_config *config, uint64_t *host_bytes);

@@ -37,6 +37,11 @@ bool gpu_can_run(const plan *p, int index) {
     }
 }
 
+// A block's slots share one allocation, which every driver must allow.
+int gpu_most_expert_slots(const feed_forward *f) {
+    return (int)min_u64((uint64_t)f->n_experts, INT32_MAX / gpu_slot_bytes(&f->routed));
+}
+
 static void layout_need(gpu_layout *l, gpu_buffer buffer, uint64_t count, uint64_t size) {
     l->sizes[buffer] = max_u64(l->sizes[buffer], count * size);
 }

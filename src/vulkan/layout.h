@@ -152,10 +152,8 @@ INFER_INLINE uint64_t gpu_slot_bytes(const glu *routed) {
            gpu_matrix_bytes(routed->down);
 }
 
-// A block's slots share one allocation, which every driver must allow.
 INFER_INLINE int gpu_expert_slots(const gpu_config *config, const feed_forward *f) {
-    const uint64_t most = (uint64_t)INT32_MAX / gpu_slot_bytes(&f->routed);
-    return (int)min_u64((uint64_t)min_int(config->n_expert_slots, f->n_experts), most);
+    return min_int(config->n_expert_slots, gpu_most_expert_slots(f));
 }
 
 // The room for slabs at the start of a chunk.

@@ -41,11 +41,14 @@ reports() {
 
 tunes() {
     export INFER_CACHE="$TMP/cache"
-    infer bench --tune && shows 'run: 4 takes' && ! grep wrong "$TMP/out" && ls "$TMP"/cache/gpu/*
+    infer bench --tune --device vulkan && shows 'run: 4 takes' && ! grep wrong "$TMP/out" && ls "$TMP"/cache/gpu/*
 }
 [ -z "$CHECK_FULL" ] || check 'bench --tune' tunes
 
-refuses_to_tune() { ! infer bench --tune --device cpu && shows 'cannot be cpu'; }
-check 'bench --tune needs a GPU' refuses_to_tune
+refuses_to_tune() {
+    ! infer bench --tune --device cpu && shows 'cannot be cpu' &&
+        ! INFER_CACHE=README.md/cache infer bench --tune --device vulkan && shows 'keep a tuning'
+}
+check 'bench --tune needs a GPU and a folder' refuses_to_tune
 
 summary

@@ -22,7 +22,18 @@ static const synthetic_shape moe_shape = {
     " output.weight ", 256, .formats = {{"_exps", FORMAT_Q4_K}, {"", FORMAT_Q8_0}}};
 
 static arena memory;
-static plan dense, moe;
+// Qwen3.6-35B-A3B, with 8 of its layers: 0.7 GiB of dense weights, and 3.6 GiB of experts.
+static const synthetic_shape hybrid_shape = {
+    "qwen35moe",
+    "context_length=262144 block_count=8 full_attention_interval=4 embedding_length=2048 "
+    "attention.head_count=16 attention.head_count_kv=2 attention.key_length=256 "
+    "attention.value_length=256 rope.dimension_count=64 ssm.time_step_rank=32 ssm.group_count=16 "
+    "ssm.state_size=128 expert_feed_forward_length=512 expert_shared_feed_forward_length=512 "
+    "expert_used_count=8 expert_count=256",
+    " ffn_down_shexp.weight output.weight ", 248320,
+    .formats = {{"_exps", FORMAT_Q4_K}, {"output", FORMAT_Q6_K}, {"", FORMAT_Q8_0}}};
+
+static plan dense, moe, hybrid;
 
 typedef struct machine {
     double speed; // relative; 0 ends a list
@@ -277,6 +288,48 @@ static void test_ranks_count_layers_alike(void) {
     CHECK(n_without_a_part > 0, "some ranks have no part in some blocks");
 }
 
+// The context and the batch are left to placement. No layer leaves the GPU for a longer context.
+static void test_small_gpus(void) {
+    static const struct {
+        const char *name;
+        machine machine;
+        int n_cpu_moe;
+        int least_ctx, n_batch, n_stored;
+        bool has_copies, has_lm_head;
+    } cases[] = {
+        {"all fits", {1, AMPLE, .gpu_mib = 8000}, 0, 262144, 2048, 0, false, true},
+        {"most fits", {1, AMPLE, .gpu_mib = 4000}, 0, 32768, 4096, 2, true, true},
+        {"little fits", {1, AMPLE, .gpu_mib = 2000}, 0, 32768, 4096, 8, true, true},
+        {"and the host is small too", {1, 4500, .gpu_mib = 2400}, 0, 32768, 4096, 6, true, true},
+        {"a fifth", {1, AMPLE, .gpu_mib = 987}, 0, 32768, 4096, 8, true, false},
+        {"no room for the large batch", {1, AMPLE, .gpu_mib = 800}, 0, 32768, 2048, 8, true, false},
+        {"a flag", {1, AMPLE, .gpu_mib = 4000}, 8, 262144, 4096, 8, false, true},
+        {"a flag, and little room", {1, AMPLE, .gpu_mib = 950}, 8, 8192, 512, 8, false, true},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const machine machines[] = {cases[i].machine, {.speed = 0}};
+        placement_request r = request_for(&hybrid, machines, SPLIT_LAYERS);
+        r.n_ctx = r.n_batch = 0;
+        r.nodes[0].resources.gpu.n_cpu_moe = cases[i].n_cpu_moe;
+        placement_solution s;
+        infer_error error = {0};
+        REQUIRE(placement_solve(&r, &s, &error), "%s: %s", cases[i].name, error.message);
+        bool owned[NETWORK_MAX_BLOCKS];
+        offload_marks marks;
+        const node_config config = placement_config(&r, &s.chosen, 0, owned);
+        offload_mark(&config, &marks);
+        const int lm_head = hybrid.net->n_blocks - 1;
+        CHECK(s.chosen.n_ctx >= cases[i].least_ctx && s.chosen.n_batch == cases[i].n_batch &&
+                  marks.n_with_stored_experts == cases[i].n_stored &&
+                  (config.fit.n_expert_slots > 0) == cases[i].has_copies &&
+                  marks.on_gpu[lm_head] == cases[i].has_lm_head,
+              "%s: a context of %d, a batch of %d, and %d copies in %d layers", cases[i].name,
+              s.chosen.n_ctx, s.chosen.n_batch, config.fit.n_expert_slots,
+              marks.n_with_stored_experts);
+        for (int b = 1; b < lm_head; b++) CHECK(marks.on_gpu[b], "%s: block %d", cases[i].name, b);
+    }
+}
+
 static void make_plan(plan *p, const synthetic_shape *shape) {
     infer_error error;
     const network *net = synthetic_new(shape, &memory, &error);
@@ -288,6 +341,8 @@ static void make_plan(plan *p, const synthetic_shape *shape) {
 int main(void) {
     make_plan(&dense, &dense_shape);
     make_plan(&moe, &moe_shape);
+    make_plan(&hybrid, &hybrid_shape);
+    RUN(test_small_gpus);
     RUN(test_layers);
     RUN(test_the_default_context_leaves_room);
     RUN(test_auto);

@@ -41,7 +41,8 @@ static node_model *open_model(const synthetic_shape *shape, int n_slots) {
     if (plan_build(&m->plan, net, &m->arena, &error) &&
         cpu_configure(&config.cpu, (cpu_options){0}, &m->log, &error) &&
         node_find_gpu(&config, options, &error)) {
-        config.fit = (gpu_fit){offload_count_all_experts(&config), max_int(n_slots, 0)};
+        config.fit =
+            (gpu_fit){offload_count_evictions(&config, EVICT_EXPERTS), max_int(n_slots, 0)};
         m->device = node_device_new(&config, &(monitor){0}, &error);
     }
     model_expect(m->device, &error);

@@ -152,7 +152,8 @@ static void test_a_tuning_is_recalled(void) {
 }
 
 static void test_a_wrong_gpu_is_not_tuned(void) {
-    const infer_gpu_timing timing = {.verdict_folder = folder.text, .tunes = true};
+    const infer_gpu_timing timing = {
+        .device = "vulkan", .verdict_folder = folder.text, .tunes = true};
     infer_error error = {0};
     shim.is_dry = true;
     CHECK(!infer_gpu_time(&timing, NULL, &error) && strstr(error.message, "wrong results"), "%s",
