@@ -17,6 +17,7 @@ static bool stream_reply(infer_chat *chat, infer_error *error) {
         fflush(stdout);
     }
     putchar('\n');
+    fflush(stdout);
     if (event == INFER_CHAT_END && infer_chat_was_cut(chat)) fputs("[cut short]\n", stderr);
     return event == INFER_CHAT_END;
 }
@@ -26,7 +27,7 @@ static bool run_call(infer_chat *chat, int index, infer_error *error) {
     char result[64] = "There is no such tool.";
     time_t now = time(NULL);
     if (strcmp(name, "get_time") == 0)
-        strftime(result, sizeof result, "%A, %Y-%m-%d, %H:%M", localtime(&now));
+        strftime(result, sizeof result, "{\"local_time\": \"%A %Y-%m-%d %H:%M\"}", localtime(&now));
     fprintf(stderr, "[%s %s: %s]\n", name, infer_chat_call_arguments(chat, index), result);
     return infer_chat_add_result(chat, index, result, error);
 }
