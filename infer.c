@@ -16832,6 +16832,9 @@ INFER_PRIVATE void gpu_with_driver(void (*work)(void *context), void *context);
 // freeing the device still work.
 INFER_PRIVATE device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err);
 
+// Compiles the pipelines that a step will need, on all threads. The step itself would use only one.
+INFER_PRIVATE bool gpu_compile_step(device *d, const step *s, infer_error *err);
+
 // Changes the tuning of a device, between steps.
 INFER_PRIVATE void gpu_retune(device *d, gpu_tuning tuning);
 
@@ -18013,6 +18016,9 @@ typedef struct gpu {
 
 INFER_PRIVATE bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err);
 
+// The depth of a step's passes.
+INFER_PRIVATE int gpu_step_depth(const gpu *g, const step *s);
+
 // Gives the profiler the time of each op of a pass that has just finished.
 INFER_PRIVATE void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass);
 
@@ -18163,6 +18169,14 @@ bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
     return true;
 }
 
+int gpu_step_depth(const gpu *g, const step *s) {
+    int deepest = 0, rounded = GPU_MIN_DEPTH;
+    for (int i = 0; i < s->n_spans; i++)
+        deepest = max_int(deepest, s->spans[i].position + s->spans[i].n_rows);
+    while (rounded < deepest) rounded *= 2;
+    return s->n_rows <= GPU_FEW_ROWS ? min_int(rounded, g->config.n_ctx) : deepest;
+}
+
 // Grows the KV caches for a step, writes its rows and spans to host_input, and fills in its sizes
 // in `pass`.
 static bool gpu_write_inputs(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
@@ -18188,11 +18202,8 @@ static bool gpu_write_inputs(gpu *g, const step *s, gpu_pass *pass, infer_error 
                                   .position = span->position + at};
             if (at >= span->n_rows - span->n_outputs) rows[output++].source = row;
         }
-        pass->depth = max_int(pass->depth, span->position + span->n_rows);
     }
-    int depth = GPU_MIN_DEPTH;
-    while (depth < pass->depth) depth *= 2;
-    if (s->n_rows <= GPU_FEW_ROWS) pass->depth = min_int(depth, g->config.n_ctx);
+    pass->depth = gpu_step_depth(g, s);
     return true;
 }
 
@@ -19422,7 +19433,7 @@ static bool precompile_list_all(gpu *g, infer_error *err) {
 static bool precompile_next(gpu_compiler *c) {
     driver_pipeline *p = atomic_load(&c->next);
     while (p && !atomic_compare_exchange_weak(&c->next, &p, p->next)) continue;
-    if (p) driver_compile(c->driver, p);
+    if (p && !p->handle) driver_compile(c->driver, p);
     return p != NULL;
 }
 
@@ -19431,13 +19442,16 @@ static void *precompile_thread(void *compiler) {
     return NULL;
 }
 
-bool gpu_start_compiling(gpu *g, gpu_compiler *c, infer_error *err) {
-    if (!precompile_list_all(g, err)) return false;
+static bool precompile_start_threads(gpu *g, gpu_compiler *c, infer_error *err) {
     c->driver = &g->driver;
     atomic_store(&c->next, g->driver.pipelines);
     for (; c->n_threads < min_int(g->config.n_threads - 1, GPU_MAX_COMPILERS); c->n_threads++)
         if (!thread_start(&c->threads[c->n_threads], precompile_thread, c, err)) return false;
     return true;
+}
+
+bool gpu_start_compiling(gpu *g, gpu_compiler *c, infer_error *err) {
+    return precompile_list_all(g, err) && precompile_start_threads(g, c, err);
 }
 
 bool gpu_finish_compiling(gpu *g, gpu_compiler *c, bool ok, const monitor *m, infer_error *err) {
@@ -19448,6 +19462,27 @@ bool gpu_finish_compiling(gpu *g, gpu_compiler *c, bool ok, const monitor *m, in
     for (const driver_pipeline *p = g->driver.pipelines; ok && p; p = p->next)
         ok = driver_find_pipeline(&g->driver, &p->variant, &g->arena, err) != VK_NULL_HANDLE;
     return ok;
+}
+
+bool gpu_compile_step(device *d, const step *s, infer_error *err) {
+    gpu *g = (gpu *)d;
+    gpu_pass pass = {.n_rows = s->n_rows,
+                     .n_spans = s->n_spans,
+                     .n_outputs = s->n_outputs,
+                     .n_lm_head_rows = min_int(s->n_outputs, GPU_LM_HEAD_ROWS),
+                     .depth = gpu_step_depth(g, s)};
+    precompile_list list = {g, true, err};
+    gpu_compiler compiler = {0};
+    precompile_list_blocks(&list, pass);
+    const bool ok = list.ok && precompile_start_threads(g, &compiler, err);
+    return gpu_finish_compiling(g, &compiler, ok, &(monitor){0}, err);
+}
+
+#else
+
+bool gpu_compile_step(device *d, const step *s, infer_error *err) {
+    (void)d, (void)s;
+    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no Vulkan");
 }
 
 #endif
@@ -22158,6 +22193,7 @@ static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *er
         .tokens = tokens,
         .residual = c->inputs,
     };
+    if (!gpu_compile_step(c->devices[1], &s, err)) return false;
     for (int i = 0; i < s.n_rows; i++)
         tokens[i] = (infer_token)(gpu_check_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {

@@ -217,6 +217,7 @@ static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *er
         .tokens = tokens,
         .residual = c->inputs,
     };
+    if (!gpu_compile_step(c->devices[1], &s, err)) return false;
     for (int i = 0; i < s.n_rows; i++)
         tokens[i] = (infer_token)(gpu_check_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {

@@ -70,6 +70,9 @@ typedef struct gpu {
 
 INFER_PRIVATE bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err);
 
+// The depth of a step's passes.
+INFER_PRIVATE int gpu_step_depth(const gpu *g, const step *s);
+
 // Gives the profiler the time of each op of a pass that has just finished.
 INFER_PRIVATE void gpu_report_times(const gpu *g, const step *s, const gpu_pass *pass);
 

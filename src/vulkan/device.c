@@ -48,6 +48,14 @@ bool gpu_grow_cache(gpu *g, gpu_session *s, int n_tokens, infer_error *err) {
     return true;
 }
 
+int gpu_step_depth(const gpu *g, const step *s) {
+    int deepest = 0, rounded = GPU_MIN_DEPTH;
+    for (int i = 0; i < s->n_spans; i++)
+        deepest = max_int(deepest, s->spans[i].position + s->spans[i].n_rows);
+    while (rounded < deepest) rounded *= 2;
+    return s->n_rows <= GPU_FEW_ROWS ? min_int(rounded, g->config.n_ctx) : deepest;
+}
+
 // Grows the KV caches for a step, writes its rows and spans to host_input, and fills in its sizes
 // in `pass`.
 static bool gpu_write_inputs(gpu *g, const step *s, gpu_pass *pass, infer_error *err) {
@@ -73,11 +81,8 @@ static bool gpu_write_inputs(gpu *g, const step *s, gpu_pass *pass, infer_error 
                                   .position = span->position + at};
             if (at >= span->n_rows - span->n_outputs) rows[output++].source = row;
         }
-        pass->depth = max_int(pass->depth, span->position + span->n_rows);
     }
-    int depth = GPU_MIN_DEPTH;
-    while (depth < pass->depth) depth *= 2;
-    if (s->n_rows <= GPU_FEW_ROWS) pass->depth = min_int(depth, g->config.n_ctx);
+    pass->depth = gpu_step_depth(g, s);
     return true;
 }
 

@@ -117,6 +117,9 @@ INFER_PRIVATE void gpu_with_driver(void (*work)(void *context), void *context);
 // freeing the device still work.
 INFER_PRIVATE device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err);
 
+// Compiles the pipelines that a step will need, on all threads. The step itself would use only one.
+INFER_PRIVATE bool gpu_compile_step(device *d, const step *s, infer_error *err);
+
 // Changes the tuning of a device, between steps.
 INFER_PRIVATE void gpu_retune(device *d, gpu_tuning tuning);
 

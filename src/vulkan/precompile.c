@@ -62,7 +62,7 @@ static bool precompile_list_all(gpu *g, infer_error *err) {
 static bool precompile_next(gpu_compiler *c) {
     driver_pipeline *p = atomic_load(&c->next);
     while (p && !atomic_compare_exchange_weak(&c->next, &p, p->next)) continue;
-    if (p) driver_compile(c->driver, p);
+    if (p && !p->handle) driver_compile(c->driver, p);
     return p != NULL;
 }
 
@@ -71,13 +71,16 @@ static void *precompile_thread(void *compiler) {
     return NULL;
 }
 
-bool gpu_start_compiling(gpu *g, gpu_compiler *c, infer_error *err) {
-    if (!precompile_list_all(g, err)) return false;
+static bool precompile_start_threads(gpu *g, gpu_compiler *c, infer_error *err) {
     c->driver = &g->driver;
     atomic_store(&c->next, g->driver.pipelines);
     for (; c->n_threads < min_int(g->config.n_threads - 1, GPU_MAX_COMPILERS); c->n_threads++)
         if (!thread_start(&c->threads[c->n_threads], precompile_thread, c, err)) return false;
     return true;
+}
+
+bool gpu_start_compiling(gpu *g, gpu_compiler *c, infer_error *err) {
+    return precompile_list_all(g, err) && precompile_start_threads(g, c, err);
 }
 
 bool gpu_finish_compiling(gpu *g, gpu_compiler *c, bool ok, const monitor *m, infer_error *err) {
@@ -88,6 +91,27 @@ bool gpu_finish_compiling(gpu *g, gpu_compiler *c, bool ok, const monitor *m, in
     for (const driver_pipeline *p = g->driver.pipelines; ok && p; p = p->next)
         ok = driver_find_pipeline(&g->driver, &p->variant, &g->arena, err) != VK_NULL_HANDLE;
     return ok;
+}
+
+bool gpu_compile_step(device *d, const step *s, infer_error *err) {
+    gpu *g = (gpu *)d;
+    gpu_pass pass = {.n_rows = s->n_rows,
+                     .n_spans = s->n_spans,
+                     .n_outputs = s->n_outputs,
+                     .n_lm_head_rows = min_int(s->n_outputs, GPU_LM_HEAD_ROWS),
+                     .depth = gpu_step_depth(g, s)};
+    precompile_list list = {g, true, err};
+    gpu_compiler compiler = {0};
+    precompile_list_blocks(&list, pass);
+    const bool ok = list.ok && precompile_start_threads(g, &compiler, err);
+    return gpu_finish_compiling(g, &compiler, ok, &(monitor){0}, err);
+}
+
+#else
+
+bool gpu_compile_step(device *d, const step *s, infer_error *err) {
+    (void)d, (void)s;
+    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no Vulkan");
 }
 
 #endif

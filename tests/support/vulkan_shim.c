@@ -9,7 +9,8 @@ vulkan_shim shim;
 // Of the last device that was made.
 static bool has_matrix;
 static _Atomic int n_pipelines;
-static VkPipeline dropped, bound;
+static _Atomic(VkPipeline) dropped;
+static VkPipeline bound;
 
 static _Atomic int n_open_instances;
 
