@@ -17137,9 +17137,9 @@ INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
 INFER_INLINE int gpu_padded_dim(int n) { return round_up(n, GPU_KV_TILE); }
 
 // Whether a buffer's rows are compact (see interface.h) in an op of `n_rows`.
-INFER_INLINE bool gpu_is_compact(const gpu_layout *l, int buffer, int n_rows) {
+INFER_INLINE bool gpu_is_compact(const gpu_layout *l, int id, int n_rows) {
     return l->has_compact_rows && n_rows > GPU_FEW_ROWS &&
-           (buffer == BUFFER_PROJECTED || buffer == BUFFER_MIXED);
+           (id == BUFFER_PROJECTED || id == BUFFER_MIXED);
 }
 
 // The shared memory of a workgroup of attend.comp, which has the layout.
@@ -17410,12 +17410,12 @@ INFER_PRIVATE double schedule_load(const gpu_scheduler *s, double multiply_adds,
 // Emits a dispatch, in pieces if it is too long for one submit.
 INFER_PRIVATE void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d);
 
-INFER_INLINE uint64_t schedule_reads_all(gpu_scheduler *s, gpu_buffer buffer) {
-    return schedule_access(s, (gpu_access){buffer, 0, INT_MAX, false});
+INFER_INLINE uint64_t schedule_reads_all(gpu_scheduler *s, gpu_buffer id) {
+    return schedule_access(s, (gpu_access){id, 0, INT_MAX, false});
 }
 
-INFER_INLINE uint64_t schedule_writes_all(gpu_scheduler *s, gpu_buffer buffer) {
-    return schedule_access(s, (gpu_access){buffer, 0, INT_MAX, true});
+INFER_INLINE uint64_t schedule_writes_all(gpu_scheduler *s, gpu_buffer id) {
+    return schedule_access(s, (gpu_access){id, 0, INT_MAX, true});
 }
 
 INFER_INLINE uint64_t schedule_slice(gpu_scheduler *s, slice x, bool writes) {

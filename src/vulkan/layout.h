@@ -65,9 +65,9 @@ INFER_INLINE int gpu_padded(int n) { return round_up(n, GROUP); }
 INFER_INLINE int gpu_padded_dim(int n) { return round_up(n, GPU_KV_TILE); }
 
 // Whether a buffer's rows are compact (see interface.h) in an op of `n_rows`.
-INFER_INLINE bool gpu_is_compact(const gpu_layout *l, int buffer, int n_rows) {
+INFER_INLINE bool gpu_is_compact(const gpu_layout *l, int id, int n_rows) {
     return l->has_compact_rows && n_rows > GPU_FEW_ROWS &&
-           (buffer == BUFFER_PROJECTED || buffer == BUFFER_MIXED);
+           (id == BUFFER_PROJECTED || id == BUFFER_MIXED);
 }
 
 // The shared memory of a workgroup of attend.comp, which has the layout.

@@ -179,12 +179,12 @@ INFER_PRIVATE double schedule_load(const gpu_scheduler *s, double multiply_adds,
 // Emits a dispatch, in pieces if it is too long for one submit.
 INFER_PRIVATE void schedule_dispatch(gpu_scheduler *s, gpu_dispatch d);
 
-INFER_INLINE uint64_t schedule_reads_all(gpu_scheduler *s, gpu_buffer buffer) {
-    return schedule_access(s, (gpu_access){buffer, 0, INT_MAX, false});
+INFER_INLINE uint64_t schedule_reads_all(gpu_scheduler *s, gpu_buffer id) {
+    return schedule_access(s, (gpu_access){id, 0, INT_MAX, false});
 }
 
-INFER_INLINE uint64_t schedule_writes_all(gpu_scheduler *s, gpu_buffer buffer) {
-    return schedule_access(s, (gpu_access){buffer, 0, INT_MAX, true});
+INFER_INLINE uint64_t schedule_writes_all(gpu_scheduler *s, gpu_buffer id) {
+    return schedule_access(s, (gpu_access){id, 0, INT_MAX, true});
 }
 
 INFER_INLINE uint64_t schedule_slice(gpu_scheduler *s, slice x, bool writes) {
