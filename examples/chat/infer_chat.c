@@ -1400,6 +1400,7 @@ struct chat_dialect {
     const chat_dialect *spelled; // the row of the table, whose patterns match ordinary text
     infer_token tokens[MARKER_MAX_TOKENS];
     int n_tokens;
+    infer_token turn_opener; // the control token that begins any message; -1: there is none
 };
 
 typedef enum marker_verdict { MARKER_ABSENT, MARKER_PRESENT, MARKER_UNDECIDED } marker_verdict;
@@ -1491,6 +1492,10 @@ CHAT_PRIVATE bool reply_parser_feed(reply_parser *parser, const char *bytes, siz
 // Feeds a token in whichever of those ways it needs. A stop token is passed over.
 CHAT_PRIVATE bool reply_parser_feed_token(reply_parser *parser, const infer_model *model,
                                           infer_token token);
+
+// Whether a token would begin the next message, as a model that forgot to end its turn writes. In
+// reasoning, a call or code, the token is only being quoted.
+CHAT_PRIVATE bool reply_parser_sees_next_turn(const reply_parser *parser, infer_token token);
 
 // Whether the text so far ends in reasoning. With the second, it is also not in the middle of a
 // character, a marker or a call, so a marker that came next would be read as one.
@@ -2536,10 +2541,22 @@ static bool mark_tokens(chat_dialect *d, char *pattern, const infer_model *model
     return true;
 }
 
+// gpt-oss is left out, since its replies consist of several messages.
+static bool find_turn_opener(const infer_model *model, infer_token *token, infer_error *error) {
+    static const char openers[][20] = {"<|im_start|>", "<|start_header_id|>", "<start_of_turn>",
+                                       "<|turn>"};
+    for (size_t i = 0; i < LENGTH_OF(openers); i++) {
+        if (!find_special(model, openers[i], strlen(openers[i]), token, error)) return false;
+        if (*token >= 0) return true;
+    }
+    return true;
+}
+
 chat_dialect *dialect_with_tokens(const chat_dialect *dialect, const infer_model *model,
                                   const heap_hooks *heap, infer_error *error) {
     const char **fields[MAX_PATTERNS];
     chat_dialect copy = *dialect;
+    if (!find_turn_opener(model, &copy.turn_opener, error)) return NULL;
     size_t n_fields = list_patterns(&copy, fields), size = 0;
     for (size_t i = 0; i < n_fields; i++) size += *fields[i] ? strlen(*fields[i]) + 1 : 0;
     chat_dialect *d = heap_allocate(heap, sizeof *d + size);
@@ -3090,6 +3107,14 @@ bool reply_parser_feed_token(reply_parser *parser, const infer_model *model, inf
     const char *text = infer_token_text(model, token, &size);
     return dialect_has_token(parser->dialect, token) ? reply_parser_feed_marker(parser, text, size)
                                                      : reply_parser_feed(parser, text, size);
+}
+
+bool reply_parser_sees_next_turn(const reply_parser *parser, infer_token token) {
+    const reply_parser *p = parser;
+    if (token != p->dialect->turn_opener || p->place > AFTER_CALL || p->place == IN_REASONING)
+        return false;
+    markdown_place where = markdown_locate(p->markdown);
+    return !where.in_block && !where.in_span;
 }
 
 bool reply_parser_is_reasoning(const reply_parser *parser) { return parser->place == IN_REASONING; }
@@ -9544,6 +9569,7 @@ typedef struct chat_turn {
     budget_guard budget;
     reply_parser *parser; // NULL for a raw reply
     buffer partial;       // of a raw reply: the start of a character
+    bool has_next_turn;   // the model began another message, which ends this one
     bool is_out_of_memory;
 } chat_turn;
 
@@ -10298,7 +10324,9 @@ static void release_raw(chat_turn *t, size_t size) {
 
 void turn_take(chat_turn *t, infer_token token) {
     t->n_taken++;
-    if (t->parser) {
+    if (t->parser && reply_parser_sees_next_turn(t->parser, token)) {
+        t->has_next_turn = true;
+    } else if (t->parser) {
         t->n_reasoning += reply_parser_is_reasoning(t->parser);
         t->is_out_of_memory |= !reply_parser_feed_token(t->parser, t->model, token);
     } else if (!(infer_token_flags(t->model, token) & (INFER_TOKEN_STOP | INFER_TOKEN_CONTROL))) {
@@ -10310,10 +10338,13 @@ void turn_take(chat_turn *t, infer_token token) {
     }
 }
 
-bool turn_is_over(const chat_turn *t) { return t->limits.is_reached || t->is_out_of_memory; }
+bool turn_is_over(const chat_turn *t) {
+    return t->limits.is_reached || t->has_next_turn || t->is_out_of_memory;
+}
 
 bool turn_finish(chat_turn *t, bool is_cut, turn_end *end, infer_error *error) {
     reply_summary summary = {0};
+    is_cut &= !t->has_next_turn;
     release_raw(t, t->partial.size);
     t->is_out_of_memory |= t->parser && !reply_parser_finish(t->parser, is_cut, &summary);
     t->is_out_of_memory |= !reply_limits_finish(&t->limits) || t->budget.is_out_of_memory;

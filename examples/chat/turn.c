@@ -89,7 +89,9 @@ static void release_raw(chat_turn *t, size_t size) {
 
 void turn_take(chat_turn *t, infer_token token) {
     t->n_taken++;
-    if (t->parser) {
+    if (t->parser && reply_parser_sees_next_turn(t->parser, token)) {
+        t->has_next_turn = true;
+    } else if (t->parser) {
         t->n_reasoning += reply_parser_is_reasoning(t->parser);
         t->is_out_of_memory |= !reply_parser_feed_token(t->parser, t->model, token);
     } else if (!(infer_token_flags(t->model, token) & (INFER_TOKEN_STOP | INFER_TOKEN_CONTROL))) {
@@ -101,10 +103,13 @@ void turn_take(chat_turn *t, infer_token token) {
     }
 }
 
-bool turn_is_over(const chat_turn *t) { return t->limits.is_reached || t->is_out_of_memory; }
+bool turn_is_over(const chat_turn *t) {
+    return t->limits.is_reached || t->has_next_turn || t->is_out_of_memory;
+}
 
 bool turn_finish(chat_turn *t, bool is_cut, turn_end *end, infer_error *error) {
     reply_summary summary = {0};
+    is_cut &= !t->has_next_turn;
     release_raw(t, t->partial.size);
     t->is_out_of_memory |= t->parser && !reply_parser_finish(t->parser, is_cut, &summary);
     t->is_out_of_memory |= !reply_limits_finish(&t->limits) || t->budget.is_out_of_memory;

@@ -34,6 +34,7 @@ typedef struct chat_turn {
     budget_guard budget;
     reply_parser *parser; // NULL for a raw reply
     buffer partial;       // of a raw reply: the start of a character
+    bool has_next_turn;   // the model began another message, which ends this one
     bool is_out_of_memory;
 } chat_turn;
 

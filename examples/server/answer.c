@@ -99,7 +99,7 @@ static bool run_job(follower *f, connection *c, double keep_alive, infer_error *
     follow(f, c, keep_alive);
     scheduler_withdraw(a->service->scheduler, &f->job);
     if (c->is_lost) return FAILURE(error, INFER_ERROR_CANCELLED, "the client left");
-    if (a->report.state == JOB_FAILED && !f->turn.limits.is_reached) {
+    if (a->report.state == JOB_FAILED && !turn_is_over(&f->turn)) {
         *error = a->report.error;
         return false;
     }

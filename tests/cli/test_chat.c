@@ -185,6 +185,18 @@ static void test_text_stays_text(void) {
 
 // ---- Interruptions
 
+static void test_the_next_turn_ends_a_reply(void) {
+    infer_token opener = -1;
+    char settings[64];
+    infer_tokenize(model, "<|im_start|>", strlen("<|im_start|>"), INFER_TOKENIZE_SPECIAL, &opener,
+                   1, NULL);
+    snprintf(settings, sizeof settings, "{`logit_bias`: {`%d`: 100}}", opener);
+    infer_chat *chat = open_chat(NULL, settings);
+    heard h = hear(chat);
+    CHECK(!*h.texts[INFER_CHAT_TEXT] && !infer_chat_was_cut(chat), "%s", h.texts[INFER_CHAT_TEXT]);
+    infer_chat_free(chat);
+}
+
 static void test_stopping(void) {
     infer_chat *chat = open_chat(NULL, "{}");
     CHECK(infer_chat_next(chat, NULL) == INFER_CHAT_TEXT, "%s", infer_chat_error(chat));
@@ -421,6 +433,7 @@ int main(void) {
     RUN(test_a_tool);
     RUN(test_a_schema);
     RUN(test_text_stays_text);
+    RUN(test_the_next_turn_ends_a_reply);
     RUN(test_stopping);
     RUN(test_resuming);
     RUN(test_a_full_context);

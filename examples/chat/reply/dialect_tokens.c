@@ -48,10 +48,22 @@ static bool mark_tokens(chat_dialect *d, char *pattern, const infer_model *model
     return true;
 }
 
+// gpt-oss is left out, since its replies consist of several messages.
+static bool find_turn_opener(const infer_model *model, infer_token *token, infer_error *error) {
+    static const char openers[][20] = {"<|im_start|>", "<|start_header_id|>", "<start_of_turn>",
+                                       "<|turn>"};
+    for (size_t i = 0; i < LENGTH_OF(openers); i++) {
+        if (!find_special(model, openers[i], strlen(openers[i]), token, error)) return false;
+        if (*token >= 0) return true;
+    }
+    return true;
+}
+
 chat_dialect *dialect_with_tokens(const chat_dialect *dialect, const infer_model *model,
                                   const heap_hooks *heap, infer_error *error) {
     const char **fields[MAX_PATTERNS];
     chat_dialect copy = *dialect;
+    if (!find_turn_opener(model, &copy.turn_opener, error)) return NULL;
     size_t n_fields = list_patterns(&copy, fields), size = 0;
     for (size_t i = 0; i < n_fields; i++) size += *fields[i] ? strlen(*fields[i]) + 1 : 0;
     chat_dialect *d = heap_allocate(heap, sizeof *d + size);

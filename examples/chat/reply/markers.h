@@ -72,6 +72,7 @@ struct chat_dialect {
     const chat_dialect *spelled; // the row of the table, whose patterns match ordinary text
     infer_token tokens[MARKER_MAX_TOKENS];
     int n_tokens;
+    infer_token turn_opener; // the control token that begins any message; -1: there is none
 };
 
 typedef enum marker_verdict { MARKER_ABSENT, MARKER_PRESENT, MARKER_UNDECIDED } marker_verdict;

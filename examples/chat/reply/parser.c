@@ -193,6 +193,14 @@ bool reply_parser_feed_token(reply_parser *parser, const infer_model *model, inf
                                                      : reply_parser_feed(parser, text, size);
 }
 
+bool reply_parser_sees_next_turn(const reply_parser *parser, infer_token token) {
+    const reply_parser *p = parser;
+    if (token != p->dialect->turn_opener || p->place > AFTER_CALL || p->place == IN_REASONING)
+        return false;
+    markdown_place where = markdown_locate(p->markdown);
+    return !where.in_block && !where.in_span;
+}
+
 bool reply_parser_is_reasoning(const reply_parser *parser) { return parser->place == IN_REASONING; }
 
 bool reply_parser_is_amid_reasoning(const reply_parser *parser) {

@@ -55,6 +55,10 @@ CHAT_PRIVATE bool reply_parser_feed(reply_parser *parser, const char *bytes, siz
 CHAT_PRIVATE bool reply_parser_feed_token(reply_parser *parser, const infer_model *model,
                                           infer_token token);
 
+// Whether a token would begin the next message, as a model that forgot to end its turn writes. In
+// reasoning, a call or code, the token is only being quoted.
+CHAT_PRIVATE bool reply_parser_sees_next_turn(const reply_parser *parser, infer_token token);
+
 // Whether the text so far ends in reasoning. With the second, it is also not in the middle of a
 // character, a marker or a call, so a marker that came next would be read as one.
 CHAT_PRIVATE bool reply_parser_is_reasoning(const reply_parser *parser);
