@@ -72,13 +72,29 @@ const char *infer_chat_call_arguments(const infer_chat *chat, int index) {
     return made ? messages_text(&chat->messages, made->arguments) : "";
 }
 
+static bool has_result(const infer_chat *chat, const message_call *made) {
+    const message_list *list = &chat->messages;
+    for (size_t i = messages_count(list); i-- > 0 && messages_at(list, i)->role == ROLE_TOOL;)
+        if (made->id.size && messages_at(list, i)->call_id.size &&
+            !strcmp(messages_text(list, messages_at(list, i)->call_id),
+                    messages_text(list, made->id)))
+            return true;
+    return false;
+}
+
+static bool check_unanswered(infer_chat *chat, int index) {
+    const message_call *made = last_call(chat, index);
+    if (!made)
+        return BAD_REQUEST(&chat->error, "there is no call %d; the last reply has %d", index,
+                           infer_chat_n_calls(chat));
+    return !has_result(chat, made) ||
+           BAD_REQUEST(&chat->error, "call %d has a result already", index);
+}
+
 bool infer_chat_add_result(infer_chat *chat, int index, const char *text, infer_error *error) {
     if (!chat_can_change(chat, error)) return false;
-    const message_call *answered = last_call(chat, index);
-    bool ok = answered ? open_with_text(chat, ROLE_TOOL, text)
-                       : BAD_REQUEST(&chat->error, "there is no call %d; the last reply has %d",
-                                     index, infer_chat_n_calls(chat));
-    if (ok) chat->messages.open.call_id = answered->id;
+    bool ok = check_unanswered(chat, index) && open_with_text(chat, ROLE_TOOL, text);
+    if (ok) chat->messages.open.call_id = last_call(chat, index)->id;
     return keep_added(chat, messages_count(&chat->messages), ok, error);
 }
 
@@ -102,5 +118,5 @@ const char *infer_chat_json(infer_chat *chat, infer_error *error) {
 void infer_chat_truncate(infer_chat *chat, int n_messages) {
     if (!chat) return;
     reply_drop(chat);
-    messages_truncate(&chat->messages, n_messages > 0 ? (size_t)n_messages : 0);
+    if (n_messages >= 0) messages_truncate(&chat->messages, (size_t)n_messages);
 }

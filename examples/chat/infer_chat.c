@@ -5534,6 +5534,9 @@ static bool add_tools(reply_rules *r, const grammar_options *o, infer_error *err
         if (!add_tool(r, tool, error)) return failure_prefix(error, "tools"), false;
     }
     if (r->n_tools || !is_required) return true;
+    if (o->allowed_tools && !only)
+        return BAD_REQUEST(error,
+                           "tool_choice: a call is required, but no tool is among those allowed");
     return only ? BAD_REQUEST(error, "tool_choice: there is no tool named \"%.200s\"", only)
                 : BAD_REQUEST(error, "tool_choice: a call is required, but there are no tools");
 }
@@ -5714,29 +5717,54 @@ static void read_bounds(shape_compiler *c, shape *s) {
         c->has_failed = true;
 }
 
+#define FORMAT_DATE                                                                                \
+    "(?!0000)(\\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|"              \
+    "(0[13578]|1[02])-31)|(\\d\\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-"   \
+    "02-29)"
+#define FORMAT_HOURS "([01]\\d|2[0-3]):[0-5]\\d"
+#define FORMAT_TIME FORMAT_HOURS ":[0-5]\\d(\\.\\d{1,6})?(Z|[+-]" FORMAT_HOURS ")"
+
+// The pattern of a `format` that validators check, or NULL. Dates and times are RFC 3339's.
+static const char *format_pattern(const json *format) {
+    if (json_equals(format, "date")) return "^" FORMAT_DATE "$";
+    if (json_equals(format, "time")) return "^" FORMAT_TIME "$";
+    if (json_equals(format, "date-time")) return "^" FORMAT_DATE "T" FORMAT_TIME "$";
+    if (json_equals(format, "uuid")) return "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
+    return NULL;
+}
+
+#undef FORMAT_DATE
+#undef FORMAT_HOURS
+#undef FORMAT_TIME
+
 // A string with no escapes is not counted without a DFA, so a strict schema gets one for its
 // lengths.
 static void read_text_rules(shape_compiler *c, shape *s) {
     const json *pattern = json_get(s->schema, "pattern");
-    bool has_pattern = json_is(pattern, JSON_STRING);
+    const char *source = json_string(pattern, format_pattern(json_get(s->schema, "format")));
+    bool has_pattern = source != NULL;
     bool has_lengths = s->min_length > 0 || s->max_length != SHAPE_NO_LIMIT;
     if (!(s->types & TYPE_STRING) ||
         !(has_pattern || (has_lengths && c->is_strict && c->string_end)))
         return;
-    const char *source = has_pattern ? pattern->text : "";
+    if (!has_pattern) source = "";
+    size_t size = json_is(pattern, JSON_STRING) ? pattern->size : strlen(source);
     bool is_spelled = c->string_end && *c->string_end != MARKER_TOKEN[0];
     infer_error fault = {0};
     nfa matcher;
-    if (regex_compile(&matcher, source, has_pattern ? pattern->size : 0,
-                      is_spelled ? c->string_end : NULL, c->store->heap, &fault))
+    if (regex_compile(&matcher, source, size, is_spelled ? c->string_end : NULL, c->store->heap,
+                      &fault))
         s->text = dfa_new(&matcher, s->min_length, s->max_length, &c->store->costs, c->store->heap,
                           &fault);
     nfa_free(&matcher);
     s->has_text_rules = s->text != NULL;
-    if (fault.code == INFER_ERROR_ARGUMENT && c->is_strict)
+
+    // A format is only an annotation, so a request with too many for the limits is still served.
+    bool is_required = c->is_strict && (pattern || has_lengths);
+    if (fault.code == INFER_ERROR_ARGUMENT && is_required)
         failure_set(&c->fault, fault.code, "\"%s\" cannot be enforced, since %.100s: %.200s",
                     has_pattern ? "pattern" : "minLength", fault.message, source);
-    c->has_failed |= fault.code == INFER_ERROR_MEMORY || (fault.code && c->is_strict);
+    c->has_failed |= fault.code == INFER_ERROR_MEMORY || (fault.code && is_required);
 }
 
 static void read_shape(shape_compiler *c, shape *s) {
@@ -5848,6 +5876,9 @@ const shape *shape_compile(shape_store *store, const json *root, const chat_dial
     for (int round = 0; round < MAX_ROUNDS && lower_depths(c.first);) round++;
     return c.first;
 }
+#undef FORMAT_DATE
+#undef FORMAT_HOURS
+#undef FORMAT_TIME
 
 // ==== examples/chat/grammar/strict_rules.c
 // strict_rules.c: leaves a reply free until it opens a call of a strict tool, and then holds the
@@ -6595,7 +6626,8 @@ CHAT_PRIVATE bool messages_finish(message_list *list, infer_error *error);
 CHAT_PRIVATE void messages_truncate(message_list *list, size_t count);
 
 // Fails if the newest message of the user's has a part that the model cannot read, unless it has
-// been answered. Only there can the user do something about it.
+// been answered. Only there can the user do something about it. Beside tools' results it passes,
+// since clients send a tool's image in such a message.
 CHAT_PRIVATE bool messages_check_newest(const message_list *list, infer_error *error);
 
 // Fails with "FIELD[N]" and then the complaint, for the open message.
@@ -8071,16 +8103,17 @@ const char *messages_field(const message_list *list) {
 }
 
 bool messages_check_newest(const message_list *list, infer_error *error) {
+    const chat_message *newest = NULL;
     for (size_t i = messages_count(list); i-- > 0;) {
         const chat_message *m = messages_at(list, i);
         if (m->role == ROLE_ASSISTANT) break;
-        if (m->role != ROLE_USER) continue;
-        return !m->unreadable.size ||
-               BAD_REQUEST(error,
-                           "%s[%d].content has a part of type %s, and this model reads only text",
-                           messages_field(list), m->origin, messages_text(list, m->unreadable));
+        if (m->role == ROLE_TOOL) return true;
+        if (m->role == ROLE_USER && !newest) newest = m;
     }
-    return true;
+    return !newest || !newest->unreadable.size ||
+           BAD_REQUEST(
+               error, "%s[%d].content has a part of type %s, and this model reads only text",
+               messages_field(list), newest->origin, messages_text(list, newest->unreadable));
 }
 
 bool messages_refuse(const message_list *list, const char *complaint, infer_error *error) {
@@ -8780,7 +8813,10 @@ static bool read_budget(reasoning_budget *budget, const json *body, infer_error 
 bool request_read_thinking(chat_request *r, const json *body, infer_error *error) {
     const json *type = json_get(json_get(body, "thinking"), "type");
     const char *effort = json_string(json_get(json_get(body, "reasoning"), "effort"), NULL);
-    effort = json_string(json_get(body, "reasoning_effort"), effort);
+    const json *given = json_field(body, "reasoning_effort");
+    if (given && given->type != JSON_STRING)
+        return BAD_REQUEST(error, "reasoning_effort must be a string");
+    effort = json_string(given, effort);
     bool is_switched = type || effort || json_field(body, "enable_thinking");
     bool is_on = type ? !json_equals(type, "disabled") : effort && strcmp(effort, "none") != 0;
     if (!request_read_bool(body, "enable_thinking", &is_on, error) ||
@@ -9823,13 +9859,29 @@ const char *infer_chat_call_arguments(const infer_chat *chat, int index) {
     return made ? messages_text(&chat->messages, made->arguments) : "";
 }
 
+static bool has_result(const infer_chat *chat, const message_call *made) {
+    const message_list *list = &chat->messages;
+    for (size_t i = messages_count(list); i-- > 0 && messages_at(list, i)->role == ROLE_TOOL;)
+        if (made->id.size && messages_at(list, i)->call_id.size &&
+            !strcmp(messages_text(list, messages_at(list, i)->call_id),
+                    messages_text(list, made->id)))
+            return true;
+    return false;
+}
+
+static bool check_unanswered(infer_chat *chat, int index) {
+    const message_call *made = last_call(chat, index);
+    if (!made)
+        return BAD_REQUEST(&chat->error, "there is no call %d; the last reply has %d", index,
+                           infer_chat_n_calls(chat));
+    return !has_result(chat, made) ||
+           BAD_REQUEST(&chat->error, "call %d has a result already", index);
+}
+
 bool infer_chat_add_result(infer_chat *chat, int index, const char *text, infer_error *error) {
     if (!chat_can_change(chat, error)) return false;
-    const message_call *answered = last_call(chat, index);
-    bool ok = answered ? open_with_text(chat, ROLE_TOOL, text)
-                       : BAD_REQUEST(&chat->error, "there is no call %d; the last reply has %d",
-                                     index, infer_chat_n_calls(chat));
-    if (ok) chat->messages.open.call_id = answered->id;
+    bool ok = check_unanswered(chat, index) && open_with_text(chat, ROLE_TOOL, text);
+    if (ok) chat->messages.open.call_id = last_call(chat, index)->id;
     return keep_added(chat, messages_count(&chat->messages), ok, error);
 }
 
@@ -9853,7 +9905,7 @@ const char *infer_chat_json(infer_chat *chat, infer_error *error) {
 void infer_chat_truncate(infer_chat *chat, int n_messages) {
     if (!chat) return;
     reply_drop(chat);
-    messages_truncate(&chat->messages, n_messages > 0 ? (size_t)n_messages : 0);
+    if (n_messages >= 0) messages_truncate(&chat->messages, (size_t)n_messages);
 }
 
 // ==== examples/chat/replying.c
@@ -10092,6 +10144,7 @@ static const char *const setting_names[] = {
     "logit_bias",
     "seed",
     "max_tokens",
+    "max_completion_tokens",
     "stop",
     "tools",
     "tool_choice",
@@ -10123,6 +10176,9 @@ bool settings_open_format(infer_chat *chat, const json *settings, chat_format *f
     const json *given = json_field(settings, "chat_template");
     const char *source = given ? json_string(given, NULL) : chat_format_of_model(chat->model);
     if (given && !source) return BAD_REQUEST(&chat->error, "chat_template must be a string");
+    if (json_equals(given, "chatml")) source = NULL;
+    if (given && source && !strchr(source, '{'))
+        return BAD_REQUEST(&chat->error, "chat_template must be Jinja, or \"chatml\"");
     locale_t callers = uselocale(chat->c_locale);
     bool ok = chat_format_open(f, source ? source : CHATML_TEMPLATE, NULL, chat->model, chat->heap,
                                &chat->error);
@@ -10170,12 +10226,31 @@ static bool replace_format(infer_chat *chat, const json *settings) {
     return true;
 }
 
+// Refuses now a schema that every later reply would refuse.
+static bool check_enforceable(infer_chat *chat, const json *schema, bool is_of_arguments) {
+    if (!schema) return true;
+    shape_store store = {.heap = chat->heap};
+    locale_t callers = uselocale(chat->c_locale);
+    const shape *compiled = schema_check(schema, true, chat->heap, &chat->error)
+                                ? shape_compile(&store, schema, NULL, true, &chat->error)
+                                : NULL;
+    uselocale(callers);
+    unsigned types = shape_types(compiled, SHAPE_MAX_DEPTH);
+    bool ok = compiled && ((is_of_arguments ? types & TYPE_OBJECT : types) ||
+                           BAD_REQUEST(&chat->error, "no %s fits the schema",
+                                       is_of_arguments ? "object" : "value"));
+    shape_store_free(&store);
+    return ok;
+}
+
 // Takes the changes, which are NULL after a failure to make them.
 static bool apply_changes(infer_chat *chat, json *changes) {
     json *merged =
         changes && check_setting_names(chat, changes) ? merge_settings(chat, changes) : NULL;
     chat_request trial = {0};
     bool ok = merged && settings_read(chat, merged, &trial) &&
+              (!json_get(changes, "response_format") ||
+               check_enforceable(chat, trial.rules.schema, false)) &&
               (!json_get(changes, "chat_template") || replace_format(chat, merged));
     chat_request_free(&trial);
     json_free(changes);
@@ -10228,7 +10303,9 @@ bool infer_chat_add_tool(infer_chat *chat, const char *name, const char *descrip
     json *schema = check_tool(chat, name, description)
                        ? chat_parse(chat, parameters, JSON_OBJECT, "parameters")
                        : NULL;
-    bool ok = schema && schema_check(schema, is_strict, chat->heap, &chat->error) &&
+    bool ok = schema &&
+              (is_strict ? check_enforceable(chat, schema, true)
+                         : schema_check(schema, false, chat->heap, &chat->error)) &&
               apply_changes(chat, with_tool(chat, name, description, schema, is_strict));
     json_free(schema);
     return chat_report(chat, ok, error);

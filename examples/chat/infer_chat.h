@@ -62,7 +62,7 @@ const char *infer_chat_error(const infer_chat *chat);
 //     enable_thinking, reasoning_effort
 //     reasoning_budget                 tokens, after which the reasoning is closed
 //     reasoning_budget_message         the text that it is closed with
-//     chat_template                    Jinja; the default is the model's, or else ChatML
+//     chat_template                    Jinja or "chatml"; the default is the model's, or ChatML
 //     chat_template_kwargs             an object of variables for it
 bool infer_chat_configure(infer_chat *chat, const char *settings, infer_error *error);
 
@@ -82,7 +82,7 @@ infer_session *infer_chat_session(infer_chat *chat, infer_error *error);
 // `role` is "system", "user" or "assistant".
 bool infer_chat_add(infer_chat *chat, const char *role, const char *text, infer_error *error);
 
-// Answers one of the calls of the last reply, which count from 0.
+// Answers one of the calls of the last reply, which count from 0. Each takes one answer.
 bool infer_chat_add_result(infer_chat *chat, int index, const char *text, infer_error *error);
 
 // Adds a JSON list of messages in the form of OpenAI's chat completions.
@@ -94,7 +94,8 @@ const char *infer_chat_json(infer_chat *chat, infer_error *error);
 int infer_chat_n_messages(const infer_chat *chat);
 
 // Keeps the first `n_messages`, and drops any reply that is being made. The session keeps what it
-// has evaluated, so an edited conversation is read only from where it differs.
+// has evaluated, so an edited conversation is read only from where it differs. A negative count
+// keeps them all.
 void infer_chat_truncate(infer_chat *chat, int n_messages);
 
 // ---- Replies ------------------------------------------------------------------------------------
@@ -108,7 +109,8 @@ typedef enum infer_chat_event {
     INFER_CHAT_ARGUMENTS, // a piece of that call's JSON
 } infer_chat_event;
 
-// Begins a reply to the messages, or goes on with it, and returns its next event. So a reply is
+// Begins a reply to the messages, or goes on with it, and returns its next event. A reply is a new
+// message, even after one of the assistant's. So a reply is
 //
 //     while ((event = infer_chat_next(chat, &error)) > 0) show(event, infer_chat_text(chat, NULL));
 //

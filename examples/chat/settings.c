@@ -1,6 +1,7 @@
 // settings.c: a chat's settings and tools. They are kept as one JSON object, which is read as the
 // server reads a request. A change is tried on a copy, so one that fails changes nothing.
 #include "chat/chat.h"
+#include "chat/grammar/shape.h"
 #include "chat/prompt/sampling.h"
 #include "common/schema.h"
 
@@ -18,6 +19,7 @@ static const char *const setting_names[] = {
     "logit_bias",
     "seed",
     "max_tokens",
+    "max_completion_tokens",
     "stop",
     "tools",
     "tool_choice",
@@ -49,6 +51,9 @@ bool settings_open_format(infer_chat *chat, const json *settings, chat_format *f
     const json *given = json_field(settings, "chat_template");
     const char *source = given ? json_string(given, NULL) : chat_format_of_model(chat->model);
     if (given && !source) return BAD_REQUEST(&chat->error, "chat_template must be a string");
+    if (json_equals(given, "chatml")) source = NULL;
+    if (given && source && !strchr(source, '{'))
+        return BAD_REQUEST(&chat->error, "chat_template must be Jinja, or \"chatml\"");
     locale_t callers = uselocale(chat->c_locale);
     bool ok = chat_format_open(f, source ? source : CHATML_TEMPLATE, NULL, chat->model, chat->heap,
                                &chat->error);
@@ -96,12 +101,31 @@ static bool replace_format(infer_chat *chat, const json *settings) {
     return true;
 }
 
+// Refuses now a schema that every later reply would refuse.
+static bool check_enforceable(infer_chat *chat, const json *schema, bool is_of_arguments) {
+    if (!schema) return true;
+    shape_store store = {.heap = chat->heap};
+    locale_t callers = uselocale(chat->c_locale);
+    const shape *compiled = schema_check(schema, true, chat->heap, &chat->error)
+                                ? shape_compile(&store, schema, NULL, true, &chat->error)
+                                : NULL;
+    uselocale(callers);
+    unsigned types = shape_types(compiled, SHAPE_MAX_DEPTH);
+    bool ok = compiled && ((is_of_arguments ? types & TYPE_OBJECT : types) ||
+                           BAD_REQUEST(&chat->error, "no %s fits the schema",
+                                       is_of_arguments ? "object" : "value"));
+    shape_store_free(&store);
+    return ok;
+}
+
 // Takes the changes, which are NULL after a failure to make them.
 static bool apply_changes(infer_chat *chat, json *changes) {
     json *merged =
         changes && check_setting_names(chat, changes) ? merge_settings(chat, changes) : NULL;
     chat_request trial = {0};
     bool ok = merged && settings_read(chat, merged, &trial) &&
+              (!json_get(changes, "response_format") ||
+               check_enforceable(chat, trial.rules.schema, false)) &&
               (!json_get(changes, "chat_template") || replace_format(chat, merged));
     chat_request_free(&trial);
     json_free(changes);
@@ -154,7 +178,9 @@ bool infer_chat_add_tool(infer_chat *chat, const char *name, const char *descrip
     json *schema = check_tool(chat, name, description)
                        ? chat_parse(chat, parameters, JSON_OBJECT, "parameters")
                        : NULL;
-    bool ok = schema && schema_check(schema, is_strict, chat->heap, &chat->error) &&
+    bool ok = schema &&
+              (is_strict ? check_enforceable(chat, schema, true)
+                         : schema_check(schema, false, chat->heap, &chat->error)) &&
               apply_changes(chat, with_tool(chat, name, description, schema, is_strict));
     json_free(schema);
     return chat_report(chat, ok, error);

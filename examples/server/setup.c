@@ -23,7 +23,7 @@ static void write_codex(buffer *out, const setup_facts *f) {
                   "codex -m local -c model_provider=infer \\\n"
                   "    -c 'model_providers.infer={name=\"infer\", base_url=\"http://%s/v1\", "
                   "wire_api=\"responses\"%s}' \\\n"
-                  "    -c model_context_window=%d -c model_auto_compact_token_limit=%d\n",
+                  "    -c model_context_window=%d -c model_auto_compact_token_limit=%d \"$@\"\n",
                   f->address, f->needs_key ? ", env_key=\"INFER_API_KEY\"" : "", f->n_ctx,
                   f->n_ctx - reply_tokens(f));
 }
@@ -37,7 +37,7 @@ static void write_claude(buffer *out, const setup_facts *f) {
         "    ANTHROPIC_DEFAULT_SONNET_MODEL=local ANTHROPIC_DEFAULT_HAIKU_MODEL=local \\\n"
         "    CLAUDE_CODE_MAX_CONTEXT_TOKENS=%d CLAUDE_CODE_MAX_OUTPUT_TOKENS=%d \\\n"
         "    CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 ENABLE_TOOL_SEARCH=true \\\n"
-        "    API_TIMEOUT_MS=%d claude\n",
+        "    API_TIMEOUT_MS=%d claude \"$@\"\n",
         f->address, shell_key(f), f->n_ctx, reply_tokens(f), PATIENCE_MS);
 }
 
@@ -48,7 +48,7 @@ static void write_opencode(buffer *out, const setup_facts *f) {
         "    \"npm\": \"@ai-sdk/openai-compatible\",\n"
         "    \"options\": {\"baseURL\": \"http://%s/v1\", \"apiKey\": \"%s\"},\n"
         "    \"models\": {\"local\": {\"limit\": {\"context\": %d, \"output\": %d}}}}}}' "
-        "opencode\n",
+        "opencode \"$@\"\n",
         f->address, f->needs_key ? "{env:INFER_API_KEY}" : "none", f->n_ctx, reply_tokens(f));
 }
 
@@ -60,7 +60,7 @@ static void write_aider(buffer *out, const setup_facts *f) {
         "    echo '{\"openai/local\": {\"litellm_provider\": \"openai\", \"mode\": \"chat\",\n"
         "    \"max_input_tokens\": %d, \"max_output_tokens\": %d}}' >\"$metadata\" &&\n"
         "    OPENAI_API_BASE='http://%s/v1' OPENAI_API_KEY=%s \\\n"
-        "    aider --model openai/local --model-metadata-file \"$metadata\"\n",
+        "    aider --model openai/local --model-metadata-file \"$metadata\" \"$@\"\n",
         f->n_ctx - reply_tokens(f), reply_tokens(f), f->address, shell_key(f));
 }
 

@@ -264,8 +264,26 @@ static void test_bad_arguments(void) {
     check_refused(chat, configure(chat, "{`max_tokens`: 1, `heat`: 1}"), "\"heat\"");
     check_refused(chat, configure(chat, "{`max_tokens`: 1, `top_p`: `a`}"), "top_p");
     check_refused(chat, configure(chat, "{`chat_template`: `{% if`}"), "chat_template");
+    check_refused(chat, configure(chat, "{`chat_template`: `llama3`}"), "must be Jinja");
+    check_refused(chat, configure(chat, "{`reasoning_effort`: 5}"), "reasoning_effort");
+    check_refused(
+        chat,
+        configure(chat,
+                  "{`response_format`: {`type`: `json_object`, `schema`: {`multipleOf`: 2}}}"),
+        "multipleOf");
+    check_refused(chat, infer_chat_add_tool(chat, "f", NULL, "{\"type\": \"string\"}", true, NULL),
+                  "no object fits");
+    infer_chat_truncate(chat, -1);
     heard after = hear(chat);
     CHECK(!memcmp(&before, &after, sizeof after), "the settings are as they were");
+    char *call = with_quotes(
+        "[{`role`: `assistant`, `tool_calls`: [{`id`: `a`, `function`: {`name`: `f`}}]}]");
+    CHECK(infer_chat_add_json(chat, call, NULL) && infer_chat_add_result(chat, 0, "a", NULL), "%s",
+          infer_chat_error(chat));
+    CHECK(!infer_chat_add_result(chat, 0, "b", NULL) &&
+              strstr(infer_chat_error(chat), "has a result already"),
+          "a second result");
+    free(call);
     infer_chat_free(chat);
 
     infer_error error = {0};

@@ -258,6 +258,10 @@ static void test_parts_that_are_not_text(void) {
         {"in an earlier turn", WHOLE,
          MESSAGES(PARTS("user", IMAGE) "," PARTS("assistant", "{'type':'<think>'}") "," USER),
          "[user]" NOTE("image") ";[assistant]" NOTE("unknown") ";" END},
+        {"in a message after a result", WHOLE,
+         MESSAGES(IN_RESULT("{'type':'text','text':'R'}") "," PARTS(
+             "user", "{'type':'text','text':'U'}," IMAGE)),
+         "[tool]R;[user]U\n\n" NOTE("image") ";[assistant]"},
         {"in the newest message", WHOLE, MESSAGES(PARTS("user", IMAGE)),
          "messages[0].content has a part of type image, and this model reads only text"},
         {"text", WHOLE, MESSAGES(PARTS("user", DOCUMENT("'type':'text','data':'D'"))),

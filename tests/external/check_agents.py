@@ -32,7 +32,7 @@ def run_agent(name, program, arguments, replies, work):
         tempfile.TemporaryDirectory() as home,
     ):
         with server.open(f"/setup/{name}", headers={"x-api-key": "k"}) as response:
-            command = response.read().decode().rstrip() + ' "$@"'
+            command = response.read().decode()
         path = f"{Path(program).parent}:/usr/bin:/bin"
         result = subprocess.run(
             ["sh", "-c", command, "sh", *arguments],

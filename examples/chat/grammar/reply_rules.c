@@ -179,6 +179,9 @@ static bool add_tools(reply_rules *r, const grammar_options *o, infer_error *err
         if (!add_tool(r, tool, error)) return failure_prefix(error, "tools"), false;
     }
     if (r->n_tools || !is_required) return true;
+    if (o->allowed_tools && !only)
+        return BAD_REQUEST(error,
+                           "tool_choice: a call is required, but no tool is among those allowed");
     return only ? BAD_REQUEST(error, "tool_choice: there is no tool named \"%.200s\"", only)
                 : BAD_REQUEST(error, "tool_choice: a call is required, but there are no tools");
 }

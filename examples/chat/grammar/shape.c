@@ -141,29 +141,54 @@ static void read_bounds(shape_compiler *c, shape *s) {
         c->has_failed = true;
 }
 
+#define FORMAT_DATE                                                                                \
+    "(?!0000)(\\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|"              \
+    "(0[13578]|1[02])-31)|(\\d\\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-"   \
+    "02-29)"
+#define FORMAT_HOURS "([01]\\d|2[0-3]):[0-5]\\d"
+#define FORMAT_TIME FORMAT_HOURS ":[0-5]\\d(\\.\\d{1,6})?(Z|[+-]" FORMAT_HOURS ")"
+
+// The pattern of a `format` that validators check, or NULL. Dates and times are RFC 3339's.
+static const char *format_pattern(const json *format) {
+    if (json_equals(format, "date")) return "^" FORMAT_DATE "$";
+    if (json_equals(format, "time")) return "^" FORMAT_TIME "$";
+    if (json_equals(format, "date-time")) return "^" FORMAT_DATE "T" FORMAT_TIME "$";
+    if (json_equals(format, "uuid")) return "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
+    return NULL;
+}
+
+#undef FORMAT_DATE
+#undef FORMAT_HOURS
+#undef FORMAT_TIME
+
 // A string with no escapes is not counted without a DFA, so a strict schema gets one for its
 // lengths.
 static void read_text_rules(shape_compiler *c, shape *s) {
     const json *pattern = json_get(s->schema, "pattern");
-    bool has_pattern = json_is(pattern, JSON_STRING);
+    const char *source = json_string(pattern, format_pattern(json_get(s->schema, "format")));
+    bool has_pattern = source != NULL;
     bool has_lengths = s->min_length > 0 || s->max_length != SHAPE_NO_LIMIT;
     if (!(s->types & TYPE_STRING) ||
         !(has_pattern || (has_lengths && c->is_strict && c->string_end)))
         return;
-    const char *source = has_pattern ? pattern->text : "";
+    if (!has_pattern) source = "";
+    size_t size = json_is(pattern, JSON_STRING) ? pattern->size : strlen(source);
     bool is_spelled = c->string_end && *c->string_end != MARKER_TOKEN[0];
     infer_error fault = {0};
     nfa matcher;
-    if (regex_compile(&matcher, source, has_pattern ? pattern->size : 0,
-                      is_spelled ? c->string_end : NULL, c->store->heap, &fault))
+    if (regex_compile(&matcher, source, size, is_spelled ? c->string_end : NULL, c->store->heap,
+                      &fault))
         s->text = dfa_new(&matcher, s->min_length, s->max_length, &c->store->costs, c->store->heap,
                           &fault);
     nfa_free(&matcher);
     s->has_text_rules = s->text != NULL;
-    if (fault.code == INFER_ERROR_ARGUMENT && c->is_strict)
+
+    // A format is only an annotation, so a request with too many for the limits is still served.
+    bool is_required = c->is_strict && (pattern || has_lengths);
+    if (fault.code == INFER_ERROR_ARGUMENT && is_required)
         failure_set(&c->fault, fault.code, "\"%s\" cannot be enforced, since %.100s: %.200s",
                     has_pattern ? "pattern" : "minLength", fault.message, source);
-    c->has_failed |= fault.code == INFER_ERROR_MEMORY || (fault.code && c->is_strict);
+    c->has_failed |= fault.code == INFER_ERROR_MEMORY || (fault.code && is_required);
 }
 
 static void read_shape(shape_compiler *c, shape *s) {

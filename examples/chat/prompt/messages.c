@@ -169,16 +169,17 @@ const char *messages_field(const message_list *list) {
 }
 
 bool messages_check_newest(const message_list *list, infer_error *error) {
+    const chat_message *newest = NULL;
     for (size_t i = messages_count(list); i-- > 0;) {
         const chat_message *m = messages_at(list, i);
         if (m->role == ROLE_ASSISTANT) break;
-        if (m->role != ROLE_USER) continue;
-        return !m->unreadable.size ||
-               BAD_REQUEST(error,
-                           "%s[%d].content has a part of type %s, and this model reads only text",
-                           messages_field(list), m->origin, messages_text(list, m->unreadable));
+        if (m->role == ROLE_TOOL) return true;
+        if (m->role == ROLE_USER && !newest) newest = m;
     }
-    return true;
+    return !newest || !newest->unreadable.size ||
+           BAD_REQUEST(
+               error, "%s[%d].content has a part of type %s, and this model reads only text",
+               messages_field(list), newest->origin, messages_text(list, newest->unreadable));
 }
 
 bool messages_refuse(const message_list *list, const char *complaint, infer_error *error) {

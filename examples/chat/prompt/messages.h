@@ -69,7 +69,8 @@ CHAT_PRIVATE bool messages_finish(message_list *list, infer_error *error);
 CHAT_PRIVATE void messages_truncate(message_list *list, size_t count);
 
 // Fails if the newest message of the user's has a part that the model cannot read, unless it has
-// been answered. Only there can the user do something about it.
+// been answered. Only there can the user do something about it. Beside tools' results it passes,
+// since clients send a tool's image in such a message.
 CHAT_PRIVATE bool messages_check_newest(const message_list *list, infer_error *error);
 
 // Fails with "FIELD[N]" and then the complaint, for the open message.

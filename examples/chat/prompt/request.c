@@ -224,7 +224,10 @@ static bool read_budget(reasoning_budget *budget, const json *body, infer_error 
 bool request_read_thinking(chat_request *r, const json *body, infer_error *error) {
     const json *type = json_get(json_get(body, "thinking"), "type");
     const char *effort = json_string(json_get(json_get(body, "reasoning"), "effort"), NULL);
-    effort = json_string(json_get(body, "reasoning_effort"), effort);
+    const json *given = json_field(body, "reasoning_effort");
+    if (given && given->type != JSON_STRING)
+        return BAD_REQUEST(error, "reasoning_effort must be a string");
+    effort = json_string(given, effort);
     bool is_switched = type || effort || json_field(body, "enable_thinking");
     bool is_on = type ? !json_equals(type, "disabled") : effort && strcmp(effort, "none") != 0;
     if (!request_read_bool(body, "enable_thinking", &is_on, error) ||
