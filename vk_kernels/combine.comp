@@ -28,7 +28,7 @@ Source find_source(Pass p, uint group) {
     const gpu_choice choice = find_choice(0, slot);
     const gpu_slab slab = find_slab(slot, choice.expert);
     return Source(find_row(slab, min(first_row + own_row, n_out - 1)), p.index == DENSE ? group : group % EXPERT_GROUPS,
-                  choice.weight, slab.n_groups > 0);
+                  choice.weight * slab.scale, slab.n_groups > 0);
 }
 
 uint first_input_group(Pass p, uint token) { return p.index == DENSE ? 0 : args.n_dense / GROUP; }

@@ -80,12 +80,12 @@ void write_result(uint token, uint index) {
     const uint row = first_row + index, slot = slots[token];
     if (slot == ABSENT || row >= n_out) return;
     const uint at = IS_UP ? index / 16 * 32 + index % 16 : index;
-    const float first = find_product(token, at) + find_bias(slabs[0], row);
+    const float first = slabs[0].scale * find_product(token, at) + find_bias(slabs[0], row);
     if (!IS_UP) {
         store_result(token * (N_USED + 1) + slot, row, first);
         return;
     }
-    const float up = find_product(token, at + 16) + find_bias(slabs[1], row);
+    const float up = slabs[1].scale * find_product(token, at + 16) + find_bias(slabs[1], row);
     store_result(token, activation_column(slot) + row, activate(vec4(first), vec4(up)).x);
 }
 

@@ -4,7 +4,8 @@
 
 const uint F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
            Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19,
-           IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, MXFP4 = 39;
+           IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, MXFP4 = 39,
+           NVFP4 = 40, Q2_0 = 42;
 
 layout(constant_id = GPU_ID_FORMAT) const uint FORMAT0 = GPU_NO_FORMAT;
 layout(constant_id = GPU_ID_FORMAT + 1) const uint FORMAT1 = GPU_NO_FORMAT;
@@ -17,7 +18,7 @@ bool is_used(uint format) {
 
 bool is_float(uint format) { return format == F32 || format == F16 || format == BF16; }
 
-bool has_min(uint format) { return format != Q8_0 && format != Q3_K && format <= Q5_K; }
+bool has_min(uint format) { return (format != Q8_0 && format != Q3_K && format <= Q5_K) || format == Q2_0; }
 
 bool has_codebook(uint format) {
     return format >= IQ2_XXS && format <= IQ1_M && format != IQ4_NL && format != IQ4_XS;
@@ -25,21 +26,25 @@ bool has_codebook(uint format) {
 
 bool has_two_scales(uint format) {
     return format == Q2_K || format == Q3_K || format == Q6_K || format == IQ2_XS ||
-           format == IQ2_S || format == IQ1_M;
+           format == IQ2_S || format == IQ1_M || format == NVFP4;
 }
 
 bool has_eight_groups(uint format) { return format >= Q2_K && format <= IQ1_M && format != IQ4_NL; }
+
+uint block_groups(uint format) { return has_eight_groups(format) ? 8 : format == NVFP4 || format == Q2_0 ? 2 : 1; }
 
 uint block_bytes(uint format) {
     switch (format) {
     case F32: return 128;
     case MXFP4: return 17;
+    case Q2_0:
     case Q4_0:
     case IQ4_NL: return 18;
     case Q4_1: return 20;
     case Q5_0: return 22;
     case Q5_1: return 24;
     case Q8_0: return 34;
+    case NVFP4: return 36;
     case Q2_K: return 84;
     case Q3_K:
     case IQ3_S: return 110;
@@ -119,11 +124,11 @@ void fetch_pair(inout Raw raw, uint to, Row block, uint from) {
 }
 
 Row find_block(uint format, Row row, uint group) {
-    return move_on(row, (has_eight_groups(format) ? group / 8 : group) * block_bytes(format) * GPU_PANEL_ROWS);
+    return move_on(row, group / block_groups(format) * block_bytes(format) * GPU_PANEL_ROWS);
 }
 
 Raw fetch(uint format, Row row, uint group) {
-    const uint bytes = block_bytes(format), n = group % 8;
+    const uint bytes = block_bytes(format), n = group % block_groups(format);
     Row block = find_block(format, row, group);
     Raw raw;
     raw.codebook = row.codebook;
@@ -154,6 +159,7 @@ Raw fetch(uint format, Row row, uint group) {
         fetch_pair(raw, 3, block, 8 + n / 4 * 2);
         raw.fields.y = fetch_word(block, 48 + n / 2);
         break;
+    case NVFP4: raw.fields.x = fetch_field(block, bytes, n); // and its quad as IQ4_XS
     case IQ4_XS: raw.quads[0] = fetch_quad(block, n); break;
     default:
         [[unroll]] for (uint i = 0; i < 8; i++)
@@ -164,7 +170,7 @@ Raw fetch(uint format, Row row, uint group) {
 
 // ---- Decoding
 
-// The levels of a byte's two nibbles, at bits 0 and 16: those of IQ4, then those of MXFP4.
+// The levels of a byte's two nibbles, at bits 0 and 16: those of IQ4, then those of FP4.
 shared uint level_pairs[512];
 
 uint nibble_level(uint table, uint nibble) {
@@ -175,8 +181,9 @@ uint nibble_level(uint table, uint nibble) {
 
 // Fills level_pairs. Every thread must call this before it decodes.
 void load_tables() {
-    if (!is_used(IQ4_NL) && !is_used(IQ4_XS) && !is_used(MXFP4)) return;
-    for (uint i = thread; i < (is_used(MXFP4) ? 512 : 256); i += THREADS)
+    const bool has_fp4 = is_used(MXFP4) || is_used(NVFP4);
+    if (!is_used(IQ4_NL) && !is_used(IQ4_XS) && !has_fp4) return;
+    for (uint i = thread; i < (has_fp4 ? 512 : 256); i += THREADS)
         level_pairs[i] = nibble_level(i / 256, i % 16) | nibble_level(i / 256, i / 16 % 16) << 16;
     barrier();
 }
@@ -239,8 +246,29 @@ void decode_q6k(inout Group g, Raw raw, uint n) {
     }
 }
 
+// simd_unpack.inc explains this function's scales, and the transposition in decode_q2.
+void decode_nvfp4(inout Group g, Raw raw) {
+    look_up_nibbles(g, raw.quads[0], 1);
+    g.codes = uvec4[](uvec4(g.codes[0].xy, g.codes[1].xy), uvec4(g.codes[0].zw, g.codes[1].zw));
+    const uvec2 bits = raw.fields.xx >> uvec2(0, 8) & 127;
+    const vec2 x = uintBitsToFloat((bits << 20) + (127 - 8 << 23));
+    g.scales = mix(min(x, 2 * x - 1.0 / 128), vec2(0), equal(bits, uvec2(127)));
+}
+
+uvec2 swap_bits(uvec2 words, uint mask, uint apart) {
+    const uvec2 changed = (words ^ words >> apart) & mask;
+    return words ^ changed ^ changed << apart;
+}
+
+void decode_q2(inout Group g, Raw raw, uint n) {
+    const uvec2 words = n == 0 ? raw.quads[0].xy : raw.quads[0].zw;
+    const uvec2 pairs = swap_bits(swap_bits(words, 0x00cc00cc, 6), 0x0000f0f0, 12);
+    [[unroll]] for (uint h = 0; h < 2; h++) g.codes[h] = uvec4(pairs[h]) >> uvec4(0, 2, 4, 6) & BYTES(3);
+    g.mins = -g.scales;
+}
+
 Group decode(uint format, Raw raw, uint group) {
-    const uint n = group % 8;
+    const uint n = group % block_groups(format);
     Group g = Group(uvec4[](raw.quads[0], raw.quads[1]), vec2(half_value(raw.fields[0])), vec2(0));
     if (has_codebook(format)) decode_codebook(g, format, raw, n);
     switch (format) {
@@ -253,6 +281,8 @@ Group decode(uint format, Raw raw, uint group) {
     case Q4_K:
     case Q5_K: decode_q4k_q5k(g, format, raw, n); break;
     case Q6_K: decode_q6k(g, raw, n); break;
+    case Q2_0: decode_q2(g, raw, n); break;
+    case NVFP4: decode_nvfp4(g, raw); break;
     case MXFP4:
         g.scales = vec2(uintBitsToFloat(raw.fields.x << 23) / 2);
         look_up_nibbles(g, raw.quads[0], 1);

@@ -123,7 +123,7 @@ void accumulate() {
 }
 
 vec4 finish(uint at, float scale, gpu_slab slab, uint column) {
-    vec4 sum = scale * uintBitsToFloat(tile[at]);
+    vec4 sum = scale * slab.scale * uintBitsToFloat(tile[at]);
     return slab.bias == 0 ? sum : sum + Vectors(slab.bias).at[column % GPU_SLAB_ROWS / 4];
 }
 

@@ -42,7 +42,7 @@ void main() {
     for (uint i = thread; i < (TOKENS == 1 ? 1 : args.n_rows) * OUTPUTS; i += THREADS) {
         const uint token = i / OUTPUTS, row = first_row + i % OUTPUTS;
         if (row >= n_out) continue;
-        const float product = find_product(token, i % OUTPUTS) + find_bias(slab, row);
+        const float product = slab.scale * find_product(token, i % OUTPUTS) + find_bias(slab, row);
         store_result(token, start + row, apply_cap(vec4(product)).x);
     }
 }

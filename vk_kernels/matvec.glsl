@@ -145,8 +145,8 @@ float multiply_group(uint format, Raw raw, Group g, uint at) {
     return has_min(format) ? sum * x.x + g.mins.y * x.y : sum * x.x;
 }
 
-// The groups in a run; gpu_run_groups on the host agrees. When a run is a whole block, the compiler
-// loads each part of the block once, and knows where each group's bits are.
+// The groups in a run; gpu_run_groups on the host agrees. When a run is whole blocks, the compiler
+// loads each part of a block once, and knows where each group's bits are.
 uint run_groups(uint format) {
     if (is_float(format) || has_codebook(format)) return 1;
     return has_eight_groups(format) ? (RUN == 8 ? 8 : 1) : MIN(RUN, 4);

@@ -26,21 +26,23 @@ SIMD_INLINE vec_floats ARM(add_group)(vec_floats sum, format f, const vec_group 
 
 // ---- One token
 
-// For formats whose block is one group: the panel's sums stay in registers, and its rows share the
-// values.
+// For formats whose block is one or two groups: the panel's sums stay in registers, and its rows
+// share the values.
 SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
-    const int size = f.block_bytes * PANEL_ROWS;
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
     vec_floats sums[ARM_VECTORS];
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) sums[v] = vec_load(p.out + v * LANES);
-    for (int at = 0; at < p.n_in; at += GROUP, p.groups += p.group_stride, p.panel += size) {
-        const activation_group scales = *p.groups;
-        const ARM(values) values = ARM(load_values)(p.groups);
+    for (int at = 0; at < p.n_in; at += f.block_weights, p.panel += size) {
         const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
-        unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
-            if (v % 2 == 0) simd_prefetch(ahead, size, v / 2, ARM_VECTORS / 2);
-            vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
-            sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
-            arm_compiler_barrier(&sums[v]);
+        for (int n = 0; n < n_groups; n++, p.groups += p.group_stride, ahead += size / n_groups) {
+            const activation_group scales = *p.groups;
+            const ARM(values) values = ARM(load_values)(p.groups);
+            unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
+                if (v % 2 == 0) simd_prefetch(ahead, size / n_groups, v / 2, ARM_VECTORS / 2);
+                vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, n);
+                sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
+                arm_compiler_barrier(&sums[v]);
+            }
         }
     }
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) vec_store(p.out + v * LANES, sums[v]);
@@ -73,7 +75,7 @@ SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_fir
 #define DIRECT_KERNEL(name, ...)                                                                   \
     SIMD_NOINLINE void ARM(one_##name)(const product *p) {                                         \
         const format f = FORMAT_CONSTANTS(name, __VA_ARGS__);                                      \
-        if (f.block_weights == GROUP)                                                              \
+        if (f.block_weights < RUN_GROUPS * GROUP)                                                  \
             ARM(multiply_small_blocks)(*p, f);                                                     \
         else                                                                                       \
             ARM(multiply_large_blocks)(*p, f, false);                                              \

@@ -73,6 +73,14 @@ const uint8_t *cpu_next_op_start(const cpu_job *j) {
 
 // ---- Multiplying
 
+// sums = scale * sums + bias, for each token. `bias` may be NULL.
+static void piece_scale(const cpu_job *j, float *sums, int n_tokens, float scale,
+                        const float *bias) {
+    j->kernels->scale(sums, sums, scale, NULL, n_tokens * PANEL_ROWS);
+    for (int t = 0; t < n_tokens && bias; t++)
+        j->kernels->blend(sums + (size_t)t * PANEL_ROWS, 1, bias, 1, PANEL_ROWS);
+}
+
 void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, float *sums) {
     const workspace *ws = j->ws;
     const weight *w = p.matrix;
@@ -96,7 +104,7 @@ void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, 
         j->kernels->multiply(&(product){
             .format = w->format,
             .panel = panel + (size_t)unit * cut.unit_bytes,
-            .bias = part == 0 ? bias : NULL,
+            .bias = part == 0 && !w->scales ? bias : NULL,
             .n_in = end_input - input,
             .n_tokens = n_tokens,
             .groups = w->format->code_bits
@@ -109,6 +117,7 @@ void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, 
             .out = out,
             .out_stride = PANEL_ROWS,
         });
+        if (w->scales) piece_scale(j, out, n_tokens, w->scales[p.expert], part == 0 ? bias : NULL);
         if (part > first) j->kernels->blend(sums, 1, out, 1, n_tokens * PANEL_ROWS);
         unit = end_unit;
     }

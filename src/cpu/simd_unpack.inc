@@ -83,6 +83,37 @@ SIMD_INLINE void TIER(unpack_mxfp4)(vec_group *g, const uint8_t *fields, size_t 
                                             (vec_ints)((exponent - 1) << 23));
 }
 
+// A scale's bits are moved into a float, x. If it is subnormal, x has a leading 1 too many, and
+// 2 x - 2^-7 is the right value. That is less than x in no other case.
+SIMD_INLINE void TIER(unpack_nvfp4)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words bytes = WORD(4 + 16 * n + i / 4 * 8 + i % 2 * 4);
+        g->codes[i] = vec_lookup(levels, vec_nibbles(bytes, i / 2 % 2));
+    }
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words bits = vec_load_u16(HALF_AT(2 * n)) << (20 - 8 * half) & 127 << 20;
+        vec_floats x = (vec_floats)(bits + ((127 - 8) << 23));
+        x = vec_min(x, vec_fma(x, vec_splat(2), vec_splat(-0x1p-7F)));
+        g->scales[half] = (vec_floats)((vec_ints)x & (bits != 127 << 20));
+    }
+}
+
+// Exchanges the bits of `mask` with those `distance` above them.
+SIMD_INLINE vec_words TIER(swap_bits)(vec_words words, uint32_t mask, int distance) {
+    vec_words changed = (words ^ words >> distance) & mask;
+    return words ^ changed ^ changed << distance;
+}
+
+// A word is a 4 x 4 matrix of bit pairs. Once it is transposed, consecutive codes are a byte apart.
+SIMD_INLINE void TIER(unpack_q2)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words pairs = TIER(swap_bits)(WORD(2 + 8 * n + 4 * half), 0x00cc00cc, 6);
+        pairs = TIER(swap_bits)(pairs, 0x0000f0f0, 12);
+        unrolled_for (int i = 0; i < 4; i++) g->codes[4 * half + i] = pairs >> 2 * i & BYTES(3);
+    }
+}
+
 SIMD_INLINE void TIER(unpack_q2k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
     unrolled_for (int i = 0; i < 8; i++)
         g->codes[i] = WORD(16 + n / 4 * 32 + 4 * i) >> n % 4 * 2 & BYTES(3);
@@ -123,6 +154,8 @@ SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, 
     case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
     case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
     case FORMAT_MXFP4: TIER(unpack_mxfp4)(&g, fields, row); break;
+    case FORMAT_NVFP4: TIER(unpack_nvfp4)(&g, fields, row, index); break;
+    case FORMAT_Q2_0: TIER(unpack_q2)(&g, fields, row, index); break;
     default: break;
     }
     return g;

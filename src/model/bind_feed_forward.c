@@ -93,6 +93,8 @@ feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     }
     bind_router(b, &f, arch);
     f.routed = bind_glu(b, arch, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
+    if (f.expert_scales && f.routed.down) // the routing weights already have these factors
+        b->net->weights[f.routed.down->id].scales = NULL;
     if (arch->shared_expert) bind_shared_expert(b, &f, arch);
     if (arch->dense_beside_experts) {
         f.routed_norm = bind_vector(b, "pre_ffw_norm_2.weight", n_embd);

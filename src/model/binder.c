@@ -172,21 +172,53 @@ const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int
     return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows, 1);
 }
 
-// Whether the layer's matrix has a bias. Fails unless the previous layer that has this matrix
-// agrees.
-static bool bind_has_bias(binder *b, const char *name) {
+// Finds a tensor that may go with the layer's matrix, such as its bias. Fails unless the previous
+// layer that has this matrix agrees; with `like`, only a matrix in the format of `like` counts.
+static const gguf_tensor *bind_find_companion(binder *b, const char *name, const char *suffix,
+                                              const gguf_tensor *like) {
     char ours[BINDER_NAME], theirs[BINDER_NAME];
-    bool has_bias = bind_lookup(b, name, ".bias", NULL, ours) != NULL;
+    const gguf_tensor *found = bind_lookup(b, name, suffix, NULL, ours);
     binder earlier = *b;
     for (earlier.layer--; earlier.layer >= 0; earlier.layer--) {
-        if (!bind_find(&earlier, name)) continue;
-        bool had_bias = bind_lookup(&earlier, name, ".bias", NULL, theirs) != NULL;
-        bind_require(b, has_bias == had_bias, INFER_ERROR_FORMAT,
-                     "tensor %s is missing, though the file has %s", has_bias ? theirs : ours,
-                     has_bias ? ours : theirs);
+        const gguf_tensor *matrix = bind_find(&earlier, name);
+        if (!matrix || (like && matrix->format != like->format)) continue;
+        bind_require(b, !found == !bind_lookup(&earlier, name, suffix, NULL, theirs),
+                     INFER_ERROR_FORMAT, "tensor %s is missing, though the file has %s",
+                     found ? theirs : ours, found ? ours : theirs);
         break;
     }
-    return has_bias;
+    return found;
+}
+
+// Reads a short tensor now, into an array with room for `size` values. Returns NULL on failure.
+static float *bind_read(binder *b, const gguf_tensor *t, int size) {
+    if (!t) return NULL;
+    uint8_t *bytes = bind_alloc(b, (size_t)t->size, 1);
+    float *values = bind_alloc(b, (size_t)size, sizeof *values);
+    if (!bytes || !values) return NULL;
+    if (!gguf_fetch(b->gguf, t, b->err) ||
+        !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err)) {
+        b->failed = true;
+        return NULL;
+    }
+    format_to_floats(t->format, bytes, values, (int)t->dims[0]);
+    return values;
+}
+
+// Reads the factors of a matrix's products, as NVFP4 files have: one in all, or one for each
+// expert. Layers that were left in another format have none. An input_scale is for rounding
+// activations to 4 bits, which no device here does. The embedding and the router take neither.
+static const float *bind_scales(binder *b, const char *name, int n_experts) {
+    if (strcmp(name, "token_embd") == 0 || strcmp(name, "ffn_gate_inp") == 0) return NULL;
+    char full_name[BINDER_NAME];
+    const gguf_tensor *t = bind_lookup(b, name, ".input_scale", NULL, full_name);
+    if (t) b->tensor_used[t - b->gguf->tensors] = true;
+    t = bind_find_companion(b, name, ".scale", bind_find(b, name));
+    if (!t) return NULL;
+    const int n = t->dims[0] == 1 ? 1 : n_experts;
+    float *scales = bind_read(b, bind_tensor(b, name, ".scale", n, 1, 1), n_experts);
+    for (int i = n; scales && i < n_experts; i++) scales[i] = scales[0];
+    return scales;
 }
 
 // A synthetic model is exempt: it has the biases that its shape lists.
@@ -210,7 +242,8 @@ const weight *bind_rows(binder *b, const char *name, int n_in, int n_rows, int n
                      .n_in = n_in,
                      .n_out = n_out,
                      .n_experts = n_experts};
-    if (bind_has_bias(b, name))
+    matrix.scales = bind_scales(b, name, n_experts);
+    if (bind_find_companion(b, name, ".bias", NULL))
         matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
                                     n_out, n_experts);
     return bind_weight(b, matrix);
@@ -225,16 +258,5 @@ const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out) {
 }
 
 const float *bind_values(binder *b, const char *name, int size) {
-    const gguf_tensor *t = bind_tensor(b, name, ".weight", size, 1, 1);
-    if (!t) return NULL;
-    uint8_t *bytes = bind_alloc(b, (size_t)t->size, 1);
-    float *values = bind_alloc(b, (size_t)size, sizeof *values);
-    if (!bytes || !values) return NULL;
-    if (!gguf_fetch(b->gguf, t, b->err) ||
-        !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err)) {
-        b->failed = true;
-        return NULL;
-    }
-    format_to_floats(t->format, bytes, values, size);
-    return values;
+    return bind_read(b, bind_tensor(b, name, ".weight", size, 1, 1), size);
 }

@@ -48,7 +48,7 @@ INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
 INFER_PRIVATE const weight *bind_experts(binder *b, const char *name, int n_in, int n_out,
                                          int n_experts);
 
-// Binds a matrix, and its bias if the file has one. All layers must agree on having that bias.
+// Binds a matrix, and its bias and scales if the file has them. All layers must agree on that.
 INFER_PRIVATE const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out);
 
 // Binds a view of `n_out` rows of each expert, in a tensor that has `n_rows` rows for each.

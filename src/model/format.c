@@ -15,9 +15,7 @@ const format *format_find(uint32_t id) {
 }
 
 void format_refuse(uint32_t id, infer_error *err) {
-    static const char names[][8] = {
-        [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0", [42] = "Q2_0",
-    };
+    static const char names[][8] = {[34] = "TQ1_0", [35] = "TQ2_0", [41] = "Q1_0"};
     enum { IK_FIRST = 133, IK_LAST = 399 }; // the ids of the types that ik_llama.cpp adds
     const char *name = id >= IK_FIRST && id <= IK_LAST ? "only for ik_llama.cpp" : "unknown";
     if (id < (uint32_t)COUNT_OF(names) && *names[id]) name = names[id];
@@ -116,6 +114,26 @@ static void format_decode_mxfp4(weight_group *g, const uint8_t *block) {
     format_nibbles(g->codes, block + 1);
     for (int i = 0; i < GROUP; i++) g->codes[i] = levels[g->codes[i]];
     g->scales[0] = float_from_bits(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+}
+
+// An unsigned 8-bit float: 4 bits of exponent, biased by 7, and 3 of mantissa. Its NaN reads as 0.
+static float format_e4m3(uint8_t byte) {
+    const int exponent = byte >> 3 & 15, mantissa = byte & 7;
+    if (exponent == 15 && mantissa == 7) return 0;
+    return (float)(exponent ? (8 + mantissa) << (exponent - 1) : mantissa) * 0x1p-9F;
+}
+
+// | 4 E4M3 scales | 4 x 8 bytes, whose low nibbles are 8 weights and high nibbles the next 8 |
+static void format_decode_nvfp4(weight_group *g, const uint8_t *block, int n) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    for (int i = 0; i < GROUP; i++)
+        g->codes[i] = levels[block[4 + 16 * n + i / 16 * 8 + i % 8] >> i / 8 % 2 * 4 & 15];
+    for (int half = 0; half < 2; half++) g->scales[half] = format_e4m3(block[2 * n + half]) / 2;
+}
+
+// | d | 64 bit pairs, in order |
+static void format_decode_q2(weight_group *g, const uint8_t *block, int n) {
+    for (int i = 0; i < GROUP; i++) g->codes[i] = block[2 + 8 * n + i / 4] >> i % 4 * 2 & 3;
 }
 
 // Unpacks the 2-bit codes of group `n` from 64 bytes. Four groups share each 32 bytes.
@@ -236,6 +254,8 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
     case FORMAT_IQ4_NL: format_iq4_codes(g.codes, block + 2); break;
     case FORMAT_IQ4_XS: format_decode_iq4xs(&g, block, index); break;
     case FORMAT_MXFP4: format_decode_mxfp4(&g, block); break;
+    case FORMAT_NVFP4: format_decode_nvfp4(&g, block, index); break;
+    case FORMAT_Q2_0: format_decode_q2(&g, block, index); break;
     case FORMAT_IQ1_S:
     case FORMAT_IQ1_M:
     case FORMAT_IQ2_XXS:

@@ -35,7 +35,9 @@ enum { GROUP = 32 };
     X(Q6_K,    14,  256,   210,   0,   2,   6,   32, false, true)  \
     X(IQ4_NL,  20,   32,    18,   2,   0,   8,  128, false, false) \
     X(IQ4_XS,  23,  256,   136,   4,   0,   8,  128, false, false) \
-    X(MXFP4,   39,   32,    17,   1,   0,   5,   16, false, false)
+    X(MXFP4,   39,   32,    17,   1,   0,   5,   16, false, false) \
+    X(NVFP4,   40,   64,    36,   4,   0,   5,   16, false, true)  \
+    X(Q2_0,    42,   64,    18,   2,   0,   2,    1, false, false)
 #define CODEBOOK_FORMATS(X) \
     X(IQ1_S,   19,  256,    50,   2,   0,   7,   64, false, false) \
     X(IQ1_M,   29,  256,    56,   0,   0,   7,   64, false, true)  \
@@ -88,7 +90,7 @@ INFER_INLINE uint8_t codebook_code(const codebook *book, int index, int at) {
 // The 16 levels of IQ4_NL and IQ4_XS, plus 128. They are constants of ggml's format.
 #define IQ4_LEVELS 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
 
-// Twice the 16 values of a 4-bit float, plus 16.
+// Twice the 16 values of a 4-bit float (E2M1), plus 16. NVFP4 has them too.
 #define MXFP4_LEVELS 16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4
 
 // The format with this ggml type id, or NULL if infer does not run it.

@@ -229,6 +229,13 @@ static bool gguf_sort(void *table, int count, size_t size, infer_error *err) {
     return true;
 }
 
+// Early Bonsai files give Q2_0's id to blocks of 128 weights. Those take less room, so the next
+// tensor starts before this one would end.
+static bool gguf_has_larger_blocks(const gguf_tensor *t, const gguf_tensor *next) {
+    return t->format->id == FORMAT_Q2_0 && next->offset > t->offset &&
+           next->offset - t->offset < t->size;
+}
+
 static bool gguf_place_tensors(gguf *g, const file *f, size_t header_size, infer_error *err) {
     int alignment = 32;
     if (!gguf_get_int(g, "general.alignment", 1, 1 << 24, &alignment, err)) return false;
@@ -239,6 +246,11 @@ static bool gguf_place_tensors(gguf *g, const file *f, size_t header_size, infer
         if (t->offset % (uint64_t)alignment || t->offset > INT64_MAX / 2 || t->size > INT64_MAX / 2)
             return FAIL(err, INFER_ERROR_FORMAT, "tensor %.*s cannot be at offset %" PRIu64,
                         TEXT_ARGS(t->name), t->offset);
+        if (t + 1 < g->tensors + g->n_tensors && gguf_has_larger_blocks(t, t + 1))
+            return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                        "tensor %.*s is too short for Q2_0's blocks of 64 weights; early Bonsai "
+                        "files, with blocks of 128, are not supported",
+                        TEXT_ARGS(t->name));
         t->file = f;
         t->offset += start;
         end = max_u64(end, t->offset + t->size);

@@ -61,6 +61,7 @@ typedef struct weight {
     int n_in, n_out, n_experts;     // n_experts matrices of n_out rows of n_in values
     int block;                      // the index of the block that it belongs to
     const struct weight *bias;      // of a matrix; here and below, a NULL weight is absent
+    const float *scales;            // NULL, or each expert's factor: y = scale * W x + bias
     weight_cut row_cut, column_cut; // applied after the view; n_out and n_in count what is kept
 } weight;
 

@@ -85,7 +85,8 @@ GPU_CONSTANT(GPU_SLAB_ROWS, 16384);
 
 GPU_STRUCT(gpu_slab) {
     uint64_t panels, bias, codebook;
-    uint32_t format, n_groups, panel_bytes, spare;
+    uint32_t format, n_groups, panel_bytes;
+    float scale; // of the products, before the bias
 };
 
 // ---- A step

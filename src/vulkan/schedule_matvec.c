@@ -28,7 +28,7 @@ static gpu_dispatch matvec_begin(const gpu_scheduler *s, gpu_shader shader,
 // The groups that a thread fetches at once; run_groups in matvec.glsl agrees.
 static int gpu_run_groups(const format *f, uint32_t run) {
     if (!f->code_bits || format_codebook(f->id)) return 1;
-    if (f->block_weights > GROUP) return run == 8 ? 8 : 1;
+    if (f->block_weights == 8 * GROUP) return run == 8 ? 8 : 1;
     return min_int((int)run, 4);
 }
 

@@ -124,6 +124,7 @@ static gpu_slab upload_describe(const gpu *g, const weight *w, int expert, int f
     if (!address) return slab;
     const uint64_t row = (uint64_t)expert * (uint64_t)gpu_padded(w->n_out) + (uint64_t)first;
     if (w->bias) slab.bias = g->places.vectors[w->bias->id] + row * sizeof(float);
+    slab.scale = w->scales ? w->scales[expert] : 1;
     slab.n_groups = divide_up(w->n_in, GROUP);
     slab.panel_bytes = (uint32_t)gpu_panel_bytes(w);
     return slab;

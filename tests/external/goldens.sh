@@ -1,7 +1,7 @@
 # goldens.sh: compares the fixture models' logits with those of transformers, through $INFER.
 # Source it after check.sh. A pattern is a regular expression for whole names in manifest.tsv.
 all_fixtures='.*'
-quantized_fixtures='.*-(mixed|low-bit|mxfp4)' # together they hold every quantized format
+quantized_fixtures='.*-(mixed|low-bit|mxfp4|nvfp4)' # together they hold every quantized format
 tensor_split_fixtures='(llama|qwen|minimax|gpt-oss).*'
 
 # goldens PATTERN FLAG...

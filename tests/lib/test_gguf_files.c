@@ -127,6 +127,17 @@ static void test_bad_tensor_entries(void) {
     }
 }
 
+// A tensor of blocks of 128 has 34 bytes where ours has 36, so the next one starts early.
+static void test_early_bonsai(void) {
+    static const char name[] = "token_embd.weight"; // 301 rows of 64 weights, in Q2_0
+    enum { ROWS = 12 };
+    infer_bytes model = variant_of("llama-nvfp4", "");
+    uint8_t *entry = memmem(model.data, model.size, name, strlen(name));
+    variant_put(entry + strlen(name) + ROWS, 301 * 36 / 34, 8);
+    write_and_free(model);
+    expect_refusal(path.text, "token_embd.weight is too short for Q2_0's blocks of 64");
+}
+
 static void test_two_tensors_with_one_name(void) {
     infer_bytes model = variant_of("llama", "");
     char *name = memmem(model.data, model.size, "blk.1.attn_q.weight", 19);
@@ -192,6 +203,7 @@ int main(void) {
     RUN(test_bad_header_fields);
     RUN(test_bad_keys);
     RUN(test_bad_tensor_entries);
+    RUN(test_early_bonsai);
     RUN(test_two_tensors_with_one_name);
     RUN(test_version_2);
     RUN(test_harmless_keys);

@@ -93,7 +93,7 @@ static product_case *make_product(const format *f, int n_tokens, bool extreme) {
     const uint8_t *rows[PANEL_ROWS];
     size_t size = (size_t)f->block_bytes, ends = (size_t)f->head_bytes + (size_t)f->tail_bytes;
     if (f->id == FORMAT_IQ1_M) ends = 2; // the top of its scale, which must stay finite
-    int n_in = ROW - (f->block_weights > GROUP ? 0 : f->block_weights * (n_tokens % 16));
+    int n_in = ROW - (f->block_weights > 2 * GROUP ? 0 : f->block_weights * (n_tokens % 16) % ROW);
     const int headroom = n_tokens % 3 ? max_int(kernel_headroom(f), n_tokens % 2 * 16) : 0;
     const bool is_rounded = f->id == FORMAT_BF16 && !extreme;
     if (is_rounded && n_tokens != MAX_TOKENS) n_in = ROW - GROUP * (n_tokens % 16);

@@ -402,10 +402,11 @@ static void test_the_checksum_follows_the_choices(void) {
 int main(void) {
     peers = worker_set_start((infer_worker_options){0});
     fixtures_run_some("tensor split",
-                      check_full() ? NULL
-                                   : " llama-awkward llama-fused-qkv llama-mixed qwen3moe-fused "
-                                     "qwen3next-ssm-in qwen35moe smollm3 "
-                                     "qwen35-mixed minimax-m2 gpt-oss deepseek2 gemma4-dense ",
+                      check_full()
+                          ? NULL
+                          : " llama-awkward llama-fused-qkv llama-mixed qwen3moe-fused "
+                            "qwen3next-ssm-in qwen35moe smollm3 llama-nvfp4 qwen35moe-nvfp4 "
+                            "qwen35-mixed minimax-m2 gpt-oss deepseek2 gemma4-dense ",
                       test_reference);
     RUN(test_memory_is_shared_out);
     RUN(test_only_the_shard_is_sent);

@@ -15,7 +15,7 @@ enum { LONG_CONTEXT = 4200 }; // a KV page holds 4,096 positions
 
 #define ROUTED_FIXTURES                                                                            \
     " deepseek2 gemma4-routed glm-dsa gpt-oss llama-experts minimax-m2 qwen35moe qwen3moe "        \
-    "qwen3moe-mixed qwen3moe-mxfp4 qwen3next "
+    "qwen3moe-mixed qwen3moe-mxfp4 qwen35moe-nvfp4 qwen3next "
 
 // ---- Results
 

@@ -117,6 +117,11 @@ static void test_results(void) {
                       {"down_exps", FORMAT_Q6_K},
                       {"", FORMAT_F16}}},
          1e-3},
+        {{"qwen3moe", // blocks of 64, and scales, of which the gate and the up matrix share theirs
+          SMALL EXPERTS "embedding_length=128 expert_feed_forward_length=320",
+          " ffn_gate_up_exps.weight ffn_gate_up_exps.scale ffn_down_exps.scale ", N_VOCAB,
+          .formats = {{"up_exps", FORMAT_NVFP4}, {"down_exps", FORMAT_Q2_0}, {"", FORMAT_F16}}},
+         1e-3},
         {{"gemma4", // a norm of the experts' sum
           SMALL EXPERTS "embedding_length=64 expert_feed_forward_length=32 feed_forward_length=64 "
                         "attention.sliding_window=24 attention.sliding_window_pattern=2 "

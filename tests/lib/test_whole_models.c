@@ -107,6 +107,8 @@ static void test_refusals_name_the_tensor(void) {
         {"llama", "", "attn_k.bias", "tensor blk.0.attn_k.bias is missing"},
         {"llama", "", "blk.0.attn_output.bias", "blk.0.attn_output.bias is missing, though"},
         {"llama", "", "blk.1.attn_output.bias", "blk.1.attn_output.bias is missing, though"},
+        {"llama-nvfp4", "", "blk.1.attn_k.scale", "blk.1.attn_k.scale is missing, though"},
+        {"llama-nvfp4", "", "blk.0.ffn_down.scale", "blk.0.ffn_down.scale is missing, though"},
         {"deepseek2", ".expert_gating_func=", "exp_probs_b.bias", "exp_probs_b.bias is missing"},
         // Its first two layers have no window, and the shapes that they had with one.
         {"gemma4-dense",
