@@ -17,10 +17,11 @@ VERSION = "16.0.0"
 OUTPUT = Path(__file__).resolve().parent.parent / "src/tokenizer/unicode_table.h"
 
 # Bit numbers of the classes in src/tokenizer/unicode.h.
-SYMBOL, UPPER, LOWER, CASELESS, MARK, NUMBER, BLANK, LINE_END, OTHER_SPACE, SLASH = range(10)
-AS_HAN = {SYMBOL: 10, CASELESS: 11, MARK: 12, NUMBER: 13}
+OTHER, UPPER, LOWER, CASELESS, MARK, NUMBER, BLANK, LINE_END, OTHER_SPACE, SLASH = range(10)
+SIGN = 14
+AS_HAN = {SIGN: 10, CASELESS: 11, MARK: 12, NUMBER: 13}
 BY_CATEGORY = {"Lu": UPPER, "Lt": UPPER, "Ll": LOWER}
-BY_GROUP = {"L": CASELESS, "M": MARK, "N": NUMBER, "Z": OTHER_SPACE}
+BY_GROUP = {"L": CASELESS, "M": MARK, "N": NUMBER, "P": SIGN, "S": SIGN, "Z": OTHER_SPACE}
 BY_CHARACTER = {" ": BLANK, "\r": LINE_END, "\n": LINE_END, "/": SLASH} | dict.fromkeys(
     "\t\v\f\x85", OTHER_SPACE
 )
@@ -33,7 +34,7 @@ def han_characters() -> set[str]:
 
 def classify(character: str, han: set[str]) -> int:
     category = unicodedata2.category(character)
-    bit = BY_CHARACTER.get(character, BY_CATEGORY.get(category, BY_GROUP.get(category[0], SYMBOL)))
+    bit = BY_CHARACTER.get(character, BY_CATEGORY.get(category, BY_GROUP.get(category[0], OTHER)))
     return AS_HAN[bit] if character in han else bit
 
 

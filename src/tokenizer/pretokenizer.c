@@ -99,6 +99,23 @@ static size_t pretokenizer_spaces(const pretokenizer_rule *rule, text rest) {
     return last && c.class_bit & rule->tail ? last : at;
 }
 
+// lead body+, all in ASCII
+static size_t pretokenizer_ascii_word(const pretokenizer_rule *rule, text rest) {
+    unicode_char c = unicode_at(rest, 0);
+    if (c.size != 1 || !(c.class_bit & rule->lead)) return 0;
+    size_t at = 1;
+    while ((c = unicode_at(rest, at)).size == 1 && c.class_bit & rule->body) at++;
+    return at > 1 ? at : 0;
+}
+
+// (body(?!tail))+: what a regex leaves between its matches, which is a piece too.
+static size_t pretokenizer_gap(const pretokenizer_rule *rule, text rest) {
+    size_t at = 0;
+    for (unicode_char c; (c = unicode_at(rest, at)).class_bit & rule->body; at += c.size)
+        if (unicode_at(rest, at + c.size).class_bit & rule->tail) break;
+    return at;
+}
+
 enum {
     PRETOKENIZER_MAX_RULES = 6,
     PRETOKENIZER_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK, // [^\s\p{L}\p{N}]
@@ -166,8 +183,35 @@ static const pretokenizer_rule pretokenizer_rules[][PRETOKENIZER_MAX_RULES] = {
         {pretokenizer_lines, .tail = UNICODE_LINE_END},
         {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
+    [PRETOKENIZER_DEEPSEEK] = {
+        {pretokenizer_ascii_word, .lead = UNICODE_SIGN, .body = UNICODE_LETTER},
+        {pretokenizer_run, .lead = PRETOKENIZER_LEAD & ~UNICODE_SIGN, .body = UNICODE_LETTER | UNICODE_MARK},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_SIGN, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
+        {pretokenizer_gap, .body = UNICODE_OTHER | UNICODE_NUMBER, .tail = UNICODE_LETTER | UNICODE_MARK},
+    },
 };
 // clang-format on
+
+static bool pretokenizer_is_han_or_kana(unicode_char c) {
+    return (c.code >= 0x4e00 && c.code <= 0x9fa5) || (c.code >= 0x3040 && c.code <= 0x30ff);
+}
+
+// Only DeepSeek has several sections. Before its last regex, it splits off \p{N}{1,3}, and then
+// runs of Han and kana.
+size_t pretokenizer_section(pretokenizer kind, text rest) {
+    if (kind != PRETOKENIZER_DEEPSEEK) return rest.size;
+    unicode_char c = unicode_at(rest, 0);
+    if (c.class_bit & UNICODE_NUMBER) return pretokenizer_skip(rest, 0, UNICODE_NUMBER, 3);
+    bool is_han_or_kana = pretokenizer_is_han_or_kana(c);
+    size_t at = 0;
+    while (c.class_bit & ~UNICODE_NUMBER && pretokenizer_is_han_or_kana(c) == is_han_or_kana) {
+        at += c.size;
+        c = unicode_at(rest, at);
+    }
+    return at;
+}
 
 size_t pretokenizer_next(pretokenizer kind, text rest) {
     const pretokenizer_rule *rules = pretokenizer_rules[kind];

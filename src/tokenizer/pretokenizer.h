@@ -13,9 +13,12 @@ typedef enum pretokenizer {
     PRETOKENIZER_QWEN35,
     PRETOKENIZER_GPT4O,
     PRETOKENIZER_KIMI,
+    PRETOKENIZER_DEEPSEEK,
 } pretokenizer;
 
-// The size of the piece that `rest` begins with, which is 0 only if `rest` is empty.
+// Text is cut into sections, and each section into pieces as if it were the whole text. These give
+// the size of the one that `rest` begins with, which is 0 only if `rest` is empty.
+INFER_PRIVATE size_t pretokenizer_section(pretokenizer kind, text rest);
 INFER_PRIVATE size_t pretokenizer_next(pretokenizer kind, text rest);
 
 #endif

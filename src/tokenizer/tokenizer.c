@@ -40,6 +40,13 @@ static const tokenizer_kind tokenizer_kinds[] = {
      .ignore_merges = true},
     {"gpt2", "kimi-k2", "", PRETOKENIZER_KIMI,
      .style = {.byte_level = true, .stops = {"[EOS]", "[EOT]"}}, .ignore_merges = true},
+    {"gpt2", "joyai-llm", "deepseek-v3 hunyuan-dense", PRETOKENIZER_DEEPSEEK,
+     .style = {.byte_level = true, .stops = {"<｜end▁of▁sentence｜>"}}},
+    {"gpt2", "inkling2", "", PRETOKENIZER_GPT4O,
+     .style = {.byte_level = true,
+               .stops = {"<|content_model_end_sampling|>"},
+               .not_stop = "<|end_message|>"},
+     .ignore_merges = true},
     {"llama", NULL, "", PRETOKENIZER_NONE, .style.scored = true, .add_bos = true},
     {"gemma4", NULL, "", PRETOKENIZER_NONE,
      .style = {.stops = {"<eos>", "<turn|>", "<|tool_response>"}, .not_stop = "</s>"},
@@ -211,10 +218,15 @@ static bool tokenizer_encode_piece(tokenizer_job *job, text piece, infer_error *
 static text tokenizer_after(text t, size_t size) { return (text){t.data + size, t.size - size}; }
 
 static bool tokenizer_encode_plain(tokenizer_job *job, text rest, infer_error *err) {
+    pretokenizer split = job->tokenizer->kind->split;
     while (rest.size) {
-        text piece = {rest.data, pretokenizer_next(job->tokenizer->kind->split, rest)};
-        if (!tokenizer_encode_piece(job, piece, err)) return false;
-        rest = tokenizer_after(rest, piece.size);
+        text section = {rest.data, pretokenizer_section(split, rest)};
+        rest = tokenizer_after(rest, section.size);
+        while (section.size) {
+            text piece = {section.data, pretokenizer_next(split, section)};
+            if (!tokenizer_encode_piece(job, piece, err)) return false;
+            section = tokenizer_after(section, piece.size);
+        }
     }
     return true;
 }

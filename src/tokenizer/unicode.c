@@ -13,10 +13,10 @@ static unsigned unicode_class_of(uint32_t code) {
 
 unicode_char unicode_at(text t, size_t at) {
     static const uint32_t least_code[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
-    const unicode_char invalid = {UNICODE_OTHER, 1};
-    if (at >= t.size) return (unicode_char){0, 0};
+    const unicode_char invalid = {UNICODE_OTHER, 1, 0};
+    if (at >= t.size) return (unicode_char){0};
     const uint8_t *bytes = (const uint8_t *)t.data + at;
-    if (bytes[0] < 0x80) return (unicode_char){1U << unicode_ascii[bytes[0]], 1};
+    if (bytes[0] < 0x80) return (unicode_char){1U << unicode_ascii[bytes[0]], 1, bytes[0]};
 
     unsigned size = 2;
     if (bytes[0] >= 0xe0) size = 3;
@@ -29,5 +29,5 @@ unicode_char unicode_at(text t, size_t at) {
     }
     bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
     if (code < least_code[size] || code > 0x10ffff || is_surrogate) return invalid;
-    return (unicode_char){unicode_class_of(code), size};
+    return (unicode_char){unicode_class_of(code), size, code};
 }

@@ -6,7 +6,7 @@
 
 // A character has one class, and a set of classes is a mask. unicode_table.h holds the bit numbers.
 enum {
-    UNICODE_OTHER = 1 << 0, // any character of no other class, and invalid bytes
+    UNICODE_OTHER = 1 << 0, // control, format, private and unassigned; invalid bytes
     UNICODE_UPPER = 1 << 1, // upper case and title case
     UNICODE_LOWER = 1 << 2,
     UNICODE_CASELESS = 1 << 3,
@@ -20,8 +20,10 @@ enum {
     UNICODE_HAN_LETTER = 1 << 11,
     UNICODE_HAN_MARK = 1 << 12,
     UNICODE_HAN_NUMBER = 1 << 13,
+    UNICODE_OTHER_SIGN = 1 << 14,
 
-    UNICODE_SYMBOL = UNICODE_OTHER | UNICODE_SLASH | UNICODE_HAN_SYMBOL,
+    UNICODE_SIGN = UNICODE_OTHER_SIGN | UNICODE_SLASH | UNICODE_HAN_SYMBOL, // \p{P} and \p{S}
+    UNICODE_SYMBOL = UNICODE_SIGN | UNICODE_OTHER,
     UNICODE_LETTER = UNICODE_UPPER | UNICODE_LOWER | UNICODE_CASELESS | UNICODE_HAN_LETTER,
     UNICODE_MARK = UNICODE_OTHER_MARK | UNICODE_HAN_MARK,
     UNICODE_NUMBER = UNICODE_OTHER_NUMBER | UNICODE_HAN_NUMBER,
@@ -30,8 +32,9 @@ enum {
 };
 
 typedef struct unicode_char {
-    unsigned class_bit;
-    unsigned size; // in bytes
+    uint16_t class_bit;
+    uint16_t size; // in bytes
+    uint32_t code;
 } unicode_char;
 
 // Decodes the character at byte `at`. The result is zeroed at the end of the text, and is one byte

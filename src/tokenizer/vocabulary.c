@@ -157,12 +157,13 @@ static bool vocabulary_is_stop(const vocabulary *v, text name, vocabulary_type t
 
 // Converters mark tokens such as "<|channel>" and "<tool_call|>" as user-defined, so that they are
 // printed. They are treated as control tokens here, since otherwise a user's text could produce
-// them.
+// them. So are DeepSeek's, such as "<｜User｜>", whose bars are full-width.
 static bool vocabulary_is_control(text name, vocabulary_type type) {
     if (type != VOCABULARY_USER_DEFINED || name.size < 4)
         return type == VOCABULARY_CONTROL || type == VOCABULARY_UNKNOWN;
     const char *last = name.data + name.size - 1;
-    return name.data[0] == '<' && *last == '>' && (name.data[1] == '|' || last[-1] == '|');
+    if (name.data[0] != '<' || *last != '>') return false;
+    return name.data[1] == '|' || last[-1] == '|' || memcmp(name.data + 1, "｜", 3) == 0;
 }
 
 // ---- Spelling

@@ -26,6 +26,8 @@ static const struct {
     {"minimax-m2", PRETOKENIZER_GPT4O, true, false},
     {"gpt-4o", PRETOKENIZER_GPT4O, true, false},
     {"kimi-k2", PRETOKENIZER_KIMI, true, false},
+    {"joyai-llm", PRETOKENIZER_DEEPSEEK, true, false},
+    {"inkling2", PRETOKENIZER_GPT4O, true, false},
     {"gemma4", PRETOKENIZER_NONE, true, true},
     {"sentencepiece", PRETOKENIZER_NONE, true, true}, // but for its leading space
     {"sentencepiece-bare", PRETOKENIZER_NONE, false, false},
@@ -145,7 +147,9 @@ static void test_ids(void) {
 
 static list split(pretokenizer kind, text rest) {
     list sizes = {0};
-    for (size_t size; (size = pretokenizer_next(kind, rest)) > 0;) {
+    for (size_t size, left = 0; rest.size; left -= size) {
+        if (!left) left = pretokenizer_section(kind, rest);
+        size = pretokenizer_next(kind, (text){rest.data, left});
         sizes.items[sizes.count++] = (int)size;
         rest = (text){rest.data + size, rest.size - size};
     }
@@ -206,6 +210,8 @@ static void test_utf8(void) {
         {"the end", "", 0, 0},
         {"first past ASCII", "\xc2\x80", UNICODE_OTHER, 2},
         {"letter new in Unicode 16", "\xf0\x90\xb5\x8a", UNICODE_CASELESS, 4},
+        {"punctuation", "\xc2\xa1", UNICODE_OTHER_SIGN, 2},
+        {"a symbol", "\xe2\x82\xac", UNICODE_OTHER_SIGN, 3},
         {"last mark", "\xf3\xa0\x87\xaf", UNICODE_OTHER_MARK, 4},
         {"last code point", "\xf4\x8f\xbf\xbf", UNICODE_OTHER, 4},
         {"past the last", "\xf4\x90\x80\x80", UNICODE_OTHER, 1},
@@ -261,8 +267,8 @@ static void *encode_long_run(void *argument) {
 
 // Quadratic work on 1 MB would not finish. The runs of a vocabulary share it, each on a thread.
 static void test_long_runs_on_small_stacks(void) {
-    static const char *const units[] = {"a",    "1",   " ",        "\n", "中",
-                                        "\xff", " \n", "<|im_end", "A",  "A\xcc\x81"};
+    static const char *const units[] = {"a",   "1",        " ", "\n",        "中", "\xff",
+                                        " \n", "<|im_end", "A", "A\xcc\x81", "a ", "\x7f"};
     pthread_attr_t small_stack;
     pthread_attr_init(&small_stack);
     REQUIRE(pthread_attr_setstacksize(&small_stack, (size_t)256 << 10) == 0, "stack size");
@@ -377,6 +383,10 @@ static void test_texts_and_flags(void) {
         {"gpt-4o", "<|end|>", CONTROL},
         {"kimi-k2", "[EOS]", CONTROL | STOP},
         {"kimi-k2", "[EOT]", CONTROL | STOP},
+        {"joyai-llm", "<｜end▁of▁sentence｜>", CONTROL | STOP},
+        {"joyai-llm", "<｜User｜>", CONTROL}, // typed as user-defined
+        {"inkling2", "<|content_model_end_sampling|>", CONTROL | STOP},
+        {"inkling2", "<|end_message|>", CONTROL},
         {"gemma4", "<eos>", CONTROL | STOP}, // typed as normal
         {"gemma4", "<turn|>", CONTROL | STOP},
         {"gemma4", "<|tool_response>", CONTROL | STOP},
@@ -544,7 +554,7 @@ static void test_smollm3_takes_pieces_whole(void) {
 static void test_aliases(void) {
     static const char *const cases[][2] = {
         {"gpt-2", "a.x-4.0"},    {"gpt-2", "trillion"},         {"smollm", "starcoder"},
-        {"llama-bpe", "llama3"}, {"qwen2", "deepseek-r1-qwen"},
+        {"llama-bpe", "llama3"}, {"qwen2", "deepseek-r1-qwen"}, {"joyai-llm", "deepseek-v3"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         subject s;
