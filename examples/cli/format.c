@@ -111,6 +111,15 @@ bool format_check(const cli_format *f, const infer_model *model, infer_error *er
     return ok;
 }
 
+// The size of the control token that ends the history, if `text` begins with it. Inkling closes its
+// last message before it stops, and the template would close it again.
+static size_t repeated_size(const token_list *history, const infer_model *model, const char *text) {
+    infer_token last = history->count ? history->ids[history->count - 1] : -1;
+    const char *spelling = infer_token_text(model, last, NULL);
+    bool is_control = infer_token_flags(model, last) == INFER_TOKEN_CONTROL;
+    return is_control && string_starts(text, spelling) ? strlen(spelling) : 0;
+}
+
 bool format_add_turn(cli_format *f, token_list *history, const infer_model *model,
                      const char *message, infer_error *error) {
     chat_prompt prompt = {0};
@@ -123,6 +132,7 @@ bool format_add_turn(cli_format *f, token_list *history, const infer_model *mode
         place || FAILURE(error, INFER_ERROR_ARGUMENT, "the chat template drops earlier replies");
     if (ok) {
         size_t start = (size_t)(place - text) + strlen(last_reply);
+        start += repeated_size(history, model, text + start);
         ok = chat_tokenize(history, &prompt, start, model, error);
     }
     if (ok && !history->count)

@@ -93,8 +93,9 @@ static bool stream_text(buffer *pending, const char *text, size_t size, infer_er
 
 // Control tokens are hidden, except those that separate reasoning from the answer.
 static bool is_shown(const replier *r, infer_token token) {
-    static const char *const dividers[] = {"<think>",     "</think>",    "<|channel>", "<channel|>",
-                                           "<|channel|>", "<|message|>", "<|end|>",    "<|start|>"};
+    static const char *const dividers[] = {
+        "<think>",     "</think>", "<|channel>", "<channel|>",           "<|channel|>",
+        "<|message|>", "<|end|>",  "<|start|>",  "<|content_thinking|>", "<|content_text|>"};
     if (!(infer_token_flags(r->model, token) & INFER_TOKEN_CONTROL)) return true;
     for (size_t i = 0; i < LENGTH_OF(dividers); i++)
         if (strcmp(infer_token_text(r->model, token, NULL), dividers[i]) == 0) return true;

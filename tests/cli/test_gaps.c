@@ -298,6 +298,26 @@ static void test_efforts(void) {
     check_rows(rows, LENGTH_OF(rows), &anthropic_messages);
 }
 
+static void test_what_a_dialect_asks_for(void) {
+#define OF(sign) "{# " sign " #}{{ reasoning_effort or '' }}"
+#define GLM OF("<arg_key>") WHOLE
+#define INKLING OF("<|content_invoke_tool_json|>") TOOLS EACH(TURN("{{ m.name or '' }}" TEXT CALLS))
+#define ASKS(fields) fields "," MESSAGES(USER)
+    static const row rows[] = {
+        {"a level between two", GLM, ASKS("'reasoning_effort':'medium'"), "high" END},
+        {"no thinking", GLM, ASKS("'reasoning_effort':'none'"), "low" END},
+        {"no thinking", INKLING, ASKS("'thinking':{'type':'disabled'}"), "none[user]U;"},
+        {"by a variable", INKLING, ASKS("'chat_template_kwargs':{'enable_thinking':false}"),
+         "none[user]U;"},
+        {"no generation prompt", INKLING, MESSAGES(USER), "[user]U;"},
+        {"a header as one", INKLING "<|message_model|>", MESSAGES(USER), "[user]U;"},
+        {"a reply's name", INKLING,
+         MESSAGES(USER ",{'role':'assistant','name':'N','content':'A'}," USER),
+         "[user]U;[assistant]A;[user]U;"},
+    };
+    check_rows(rows, LENGTH_OF(rows), &openai_chat);
+}
+
 static void test_replies_that_quote_tags(void) {
 #define SPLITS WITH_TURNS(TURN("{{ m.content.split('</think>')[-1] }}" CALLS))
     static const row rows[] = {
@@ -353,6 +373,7 @@ int main(void) {
     RUN(test_failed_results);
     RUN(test_parts_that_are_not_text);
     RUN(test_efforts);
+    RUN(test_what_a_dialect_asks_for);
     RUN(test_replies_that_quote_tags);
     RUN(test_amended_text_makes_no_tags);
     infer_model_free(model);

@@ -44,6 +44,7 @@ static const char *text_through(const api *through, const char *quoted) {
 static const char *text_of(const char *quoted) { return text_through(&openai_chat, quoted); }
 
 static bool keeps_reasoning(void) {
+    if (strstr(current.format.source, "thinking and")) return false; // DeepSeek's, unless it is on
     return strstr(current.format.source, "reasoning_content") ||
            strstr(current.format.source, ".thinking");
 }
@@ -276,7 +277,11 @@ static void check_template(const char *path) {
     served_close(&current);
 }
 
-static void test_our_template(void) { check_template(TOOLS_TEMPLATE); }
+static void test_our_templates(void) {
+    check_template(TOOLS_TEMPLATE);
+    check_template("tests/fixtures/deepseek.jinja");
+    check_template("tests/fixtures/inkling.jinja");
+}
 
 static void test_published_templates(const char *folder) {
     glob_t published = scratch_list(folder, "*.jinja");
@@ -353,7 +358,7 @@ int main(int argc, char **argv) {
         check_finish("published templates");
         return check_summary();
     }
-    RUN(test_our_template);
+    RUN(test_our_templates);
     RUN(test_thinking_switches);
     RUN(test_text_stays_text);
     RUN(test_results_are_bounded);

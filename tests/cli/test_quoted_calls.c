@@ -26,10 +26,12 @@ static const char *const ls_calls[PLAIN] = {
     XML_LS,
     "<minimax:tool_call>\n<invoke name=\"ls\">\n</invoke>\n</minimax:tool_call>",
     "<tool_call>ls</tool_call>",
+    DSML_CALLS(DSML_INVOKE("ls", "")),
     ("<|tool_calls_section_begin|><|tool_call_begin|>functions.ls:0<|tool_call_argument_begin|>{}"
      "<|tool_call_end|><|tool_calls_section_end|>"),
     "<|tool_call>call:ls{}<tool_call|>",
     "<|channel|>commentary to=functions.ls<|message|>{}",
+    INKLING_CALL("ls", "{}"),
 };
 
 // ---- Checking a reply
@@ -103,8 +105,9 @@ typedef struct shared_case {
     const char *reply, *expected;
 } shared_case;
 
+// Inkling is left out, since it cannot quote a call.
 static void check_in_every_family(const shared_case *cases, size_t n) {
-    for (int family = 0; family < PLAIN; family++) {
+    for (int family = 0; family < INKLING; family++) {
         for (const shared_case *c = cases; c < cases + n; c++) {
             char *reply = filled(c->reply, family), *expected = filled(c->expected, family);
             check_case(&(reply_case){c->name, family, c->flags, reply, expected});
@@ -120,7 +123,7 @@ static void test_only_tokens_are_markers(void) {
     for (int family = 0; family < PLAIN; family++) {
         buffer spelled = {0};
         for (const char *c = ls_calls[family]; *c; c++)
-            buffer_format(&spelled, "%c%s", *c, *c == '<' ? "\b" : "");
+            buffer_format(&spelled, "%c%s", *c, is_one_of(*c, "<D") ? "\b" : "");
         check_case(&(reply_case){"spelled", family, TOKENS_ONLY, spelled.data, NULL});
         check_case(&(reply_case){"tokens", family, 0, ls_calls[family], LS});
         buffer_free(&spelled);
@@ -138,8 +141,39 @@ static void test_only_tokens_are_markers(void) {
          "<tool_call>edit<arg_key>s</arg_key><arg_value>a<\b/arg_value><\barg_key>n<\b/arg_key>"
          "<\barg_value>1</arg_value></tool_call>",
          CALL("edit", "{\"s\":\"a</arg_value><arg_key>n</arg_key><arg_value>1\"}")},
+        {"a closing tag", DEEPSEEK, TOKENS_ONLY,
+         DSML_CALLS(DSML_INVOKE(
+             "edit", DSML_MEMBER("s", "true", "a</｜D\bSML｜parameter></｜D\bSML｜invoke>"))),
+         CALL("edit", "{\"s\":\"a</｜DSML｜parameter></｜DSML｜invoke>\"}")},
+        {"a token that is in no tag", DEEPSEEK, 0, "It is ｜DSML｜.", NULL},
         {"in a response_format", QWEN_XML, JSON_CONTENT,
          "\"<tool_call><function=ls></function></tool_call>\"", NULL},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) check_case(&cases[i]);
+}
+
+static void test_replies_in_parts(void) {
+#define SAY(text) INKLING_PART("text", text)
+#define THINK(text) INKLING_PART("thinking", text)
+#define OPEN(header, name)                                                                         \
+    "<|message_model|>" header "<|content_invoke_tool_json|>{\"name\":\"" name "\""
+    static const reply_case cases[] = {
+        {"a stray backtick", INKLING, 0, SAY("Press `"), "[text]Press `"},
+        {"an open fence", INKLING, 0, SAY("```\nx") INKLING_CALL("ls", "{}") SAY("So"),
+         "[text]```\nx" LS "[text]So"},
+        {"a second thought", INKLING, 0, THINK("A") SAY("B") THINK("C") SAY("D"),
+         "[think]A[text]B[think]C[text]D"},
+        {"a thought that is not closed", INKLING, 0,
+         "<|message_model|><|content_thinking|>A" SAY("B"), "[think]A[text]B"},
+        {"no header", INKLING, 0, "<|content_thinking|>A<|end_message|><|content_text|>B",
+         "[think]A[text]B"},
+        {"a name before text", INKLING, 0, "<|message_model|>ls<|content_text|>A", "[text]A"},
+        {"cut after a header", INKLING, CUT, THINK("A") "<|message_model|>", "[think]A"},
+        {"no name in the header", INKLING, 0, OPEN("", "ls") ",\"args\":{}}", LS},
+        {"no arguments", INKLING, 0, OPEN("ls", "ls") "}<|end_message|>", LS},
+        {"two names", INKLING, 0, OPEN("edit", "ls") ",\"args\":{}}", NULL},
+        {"a response_format", INKLING, JSON_CONTENT, THINK("A") SAY("[\"<|end_message|>\"]"),
+         "[think]A[text][\"<|end_message|>\"]"},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) check_case(&cases[i]);
 }
@@ -283,6 +317,10 @@ static void test_calls_without_an_opener(void) {
         {"last", MINIMAX, NO_TOKENS, "<invoke name=\"ls\"></invoke>", LS},
         {"last", MINIMAX, TOKENS_ONLY, "<invoke name=\"ls\"></invoke>", NULL},
         {"closed", MINIMAX, 0, "<invoke name=\"ls\"></invoke></minimax:tool_call>", LS},
+        {"last", DEEPSEEK, 0, "So.\n" DSML_INVOKE("ls", ""), "[text]So." LS},
+        {"closed", DEEPSEEK, 0, DSML_INVOKE("ls", "") "</｜DSML｜tool_calls>Done.",
+         LS "[text]Done."},
+        {"before text", DEEPSEEK, 0, DSML_INVOKE("ls", "") "is what it says.", NULL},
         {"before text", MINIMAX, 0, "<invoke name=\"ls\"></invoke> is what it says.", NULL},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) check_case(&cases[i]);
@@ -298,6 +336,9 @@ static char *tagged(const char *pattern, int family) {
         {"<parameter name=\"", "\">", "</parameter>\n",
          "<minimax:tool_call>\n<invoke name=\"edit\">\n", "</invoke>\n</minimax:tool_call>"},
         {"<arg_key>", "</arg_key><arg_value>", "</arg_value>", "<tool_call>edit", "</tool_call>"},
+        {"<｜DSML｜parameter name=\"", "\" string=\"true\">", "</｜DSML｜parameter>\n",
+         "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"edit\">\n",
+         "</｜DSML｜invoke>\n</｜DSML｜tool_calls>"},
     };
     const char *const *own = tags[family - QWEN_XML];
     buffer text = {0};
@@ -321,7 +362,7 @@ static void test_tags_in_values(void) {
         "use {y to",          "x = '{n'",          "grep 'a {y' f", "a}b",
         "{y{za}b}c",          "{ya}{zb}",
     };
-    for (int family = QWEN_XML; family <= GLM; family++) {
+    for (int family = QWEN_XML; family <= DEEPSEEK; family++) {
         for (size_t i = 0; i < 2 * LENGTH_OF(values); i++) {
             bool is_first = i % 2;
             char *pattern = string_format(is_first ? "({s%s}{n7})" : "({n7}{s%s})", values[i / 2]);
@@ -375,7 +416,7 @@ static void test_values_end(void) {
         {"({sa})\nDone.", CALL("edit", "{\"s\":\"a\"}") "[text]Done.", CUT},
         {"({sa})", CALL("edit", "{\"s\":\"a\"}"), CUT},
     };
-    for (int family = QWEN_XML; family <= GLM; family++) {
+    for (int family = QWEN_XML; family <= DEEPSEEK; family++) {
         for (size_t i = 0; i < LENGTH_OF(cases); i++) {
             char *reply = tagged(cases[i].pattern, family);
             check_reply(cases[i].pattern, family, cases[i].flags, reply, cases[i].expected);
@@ -395,7 +436,7 @@ static void test_the_best_reading_is_taken(void) {
         {"({suse {n to})", NULL},   {"({ra}{sb}{sc})", NULL},
         {"({sa}{n1}{sb})", NULL},
     };
-    for (int family = QWEN_XML; family <= GLM; family++) {
+    for (int family = QWEN_XML; family <= DEEPSEEK; family++) {
         for (size_t i = 0; i < LENGTH_OF(cases); i++) {
             const chat_dialect *d = with_tokens[family];
             char *literal = tagged(cases[i][0], family);
@@ -470,7 +511,7 @@ static void test_chunks_make_no_difference(void) {
                                          "@", "%", ". ", "'", "```"};
     uint64_t seed = 3;
     for (int i = 0; i < (check_full() ? 200000 : 6000); i++) {
-        int family = QWEN_XML + i % 3;
+        int family = QWEN_XML + i / 2 % 4;
         buffer pattern = {0};
         for (int n = 1 + check_below(&seed, 16); n > 0; n--)
             buffer_add_string(&pattern, pieces[check_below(&seed, LENGTH_OF(pieces))]);
@@ -558,7 +599,9 @@ static void test_grammar_agrees(void) {
     grammar_vocabulary *v = grammar_vocabulary_new(model, NULL, NULL);
     for (int family = 0; family < PLAIN; family++) {
         const char *call = ls_calls[family], *name = dialect_name(with_tokens[family]);
-        char *spelled = string_format("<\b%s", call + 1), *raw = string_format("\xff%s", call + 1);
+        int n = family == DEEPSEEK; // bytes before the first token
+        char *spelled = string_format("%.*s\b%s", n + 1, call, call + n + 1);
+        char *raw = string_format("%.*s\xff%s", n, call, call + n + 1);
         grammar_options o = {with_tokens[family], false, tools, .choice = TOOL_CHOICE_REQUIRED};
         CHECK(allows(v, &o, call), "a call in %s", name);
         CHECK(!allows(v, &o, spelled) && !allows(v, &o, raw), "no token in %s", name);
@@ -589,6 +632,20 @@ static void test_grammar_agrees(void) {
          "<|tool_call>call:edit{s:<|\"|><\b|\"|><|\"|>,e:<|\"|>1<|\"|>}<tool_call|>", true},
         {QWEN_XML, TOOL_CHOICE_REQUIRED, XML_CALL("edit", "<parameter=r>\na\n" XML("s", "b")),
          true},
+#define DSML_EDIT(key, is_string, written)                                                         \
+    DSML_CALLS(                                                                                    \
+        DSML_INVOKE("edit", DSML_MEMBER("s", "true", "a") DSML_MEMBER(key, is_string, written)))
+        {DEEPSEEK, TOOL_CHOICE_REQUIRED, DSML_EDIT("n", "false", "1"), true},
+        {DEEPSEEK, TOOL_CHOICE_REQUIRED, DSML_EDIT("n", "true", "1"), false},
+        {DEEPSEEK, TOOL_CHOICE_REQUIRED, DSML_EDIT("u", "false", "null"), true},
+        {DEEPSEEK, TOOL_CHOICE_REQUIRED, DSML_EDIT("u", "false", "a"), false},
+        {INKLING, TOOL_CHOICE_NONE, "A<|end_message|>" SAY("B"), true},
+        {INKLING, TOOL_CHOICE_NONE, "A<|end_message|><|message_model|>ls", false},
+        {INKLING, TOOL_CHOICE_AUTO, "A<|end_message|>" SAY("{}"), true},
+        {INKLING, TOOL_CHOICE_AUTO, "A<|end_message|>" SAY("{}") SAY("{}"), false},
+        {INKLING, TOOL_CHOICE_REQUIRED,
+         "A<|end_message|>" INKLING_CALL("ls", "{}") INKLING_CALL("ls", "{}"), true},
+        {INKLING, TOOL_CHOICE_REQUIRED, OPEN("edit", "ls") ",\"args\":{}}<|end_message|>", false},
         {GEMMA, TOOL_CHOICE_REQUIRED, "<|tool_call>call:edit{s:<|\"|>a<\b|\"|>}<tool_call|>",
          false},
     };
@@ -611,6 +668,7 @@ int main(void) {
         with_tokens[family] = model_expect(dialects[family], &error);
     }
     RUN(test_only_tokens_are_markers);
+    RUN(test_replies_in_parts);
     RUN(test_calls_in_code);
     RUN(test_calls_in_prose);
     RUN(test_prefill_opens_a_fence);

@@ -196,6 +196,10 @@ static char *call_with(int family, const char *key, const char *written) {
         return string_format(
             "<tool_call>edit<arg_key>%s</arg_key><arg_value>%s</arg_value></tool_call>", key,
             written);
+    case DEEPSEEK:
+        return string_format(DSML_CALLS(DSML_INVOKE("edit", DSML_MEMBER("%s", "true", "%s"))), key,
+                             written);
+    case INKLING: return string_format(INKLING_CALL("edit", "{`%s`:%s}"), key, written);
     case GEMMA:
         return string_format("<|tool_call>call:edit{%s:<|`|>%s<|`|>}<tool_call|>", key, written);
     case KIMI:
@@ -241,6 +245,36 @@ static void test_types_follow_the_schema(void) {
             free(expected);
         }
     }
+}
+
+static void test_types_that_a_tag_states(void) {
+#define WORDS "Forty letters and blanks make this line. "
+    static const char *const cases[][4] = {
+        {"u", "true", "null", "`null`"},
+        {"u", "false", "null", "null"},
+        {"v", "true", "[1]", "`[1]`"},
+        {"v", "false", "[1]", "[1]"},
+        {"unknown", "true", "5", "`5`"},
+        {"unknown", "false", "5", "5"},
+        {"unknown", "false", "five", "`five`"},
+        {"n", "true", "12", "12"},
+        {"s", "false", "{`a`: 1}", "`{\\`a\\`: 1}`"},
+        {"s", "false", "null", "null"},
+        {"s", "false", "`" WORDS WORDS WORDS WORDS "`", "`" WORDS WORDS WORDS WORDS "`"},
+    };
+    for (size_t i = 0; i < LENGTH_OF(cases); i++) {
+        const char *const *c = cases[i];
+        char *reply = string_format(DSML_CALLS(DSML_INVOKE("edit", DSML_MEMBER("%s", "%s", "%s"))),
+                                    c[0], c[1], c[2]);
+        char *expected = string_format(EDIT("{`%s`:%s}"), c[0], c[3]);
+        check_reply(c[2], DEEPSEEK, 0, reply, expected);
+        free(reply);
+        free(expected);
+    }
+    check_reply(
+        "none stated", DEEPSEEK, 0,
+        DSML_CALLS(DSML_INVOKE("edit", "<｜DSML｜parameter name=`n`>1</｜DSML｜parameter>")),
+        EDIT("{`n`:1}"));
 }
 
 static void check_string_arrives(int family, const buffer *string, uint64_t seed) {
@@ -361,6 +395,9 @@ static void test_prompt_endings(void) {
         {GLM, false, true, "</think>", "<|assistant|></think>"},
         {GEMMA, false, true, "<channel|>", "model\n<|channel>thought\n<channel|>"},
         {GEMMA, true, false, "<channel|>", "model\n<|channel>thought\n"},
+        {DEEPSEEK, true, false, "</think>", "<｜Assistant｜><think>"},
+        {DEEPSEEK, false, true, "</think>", "<｜Assistant｜></think>"},
+        {INKLING, false, false, "<|end_message|>", "Hi<|end_message|>"},
         {PLAIN, false, true, NULL, ""},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
@@ -377,8 +414,8 @@ static void test_prompt_endings(void) {
 
 static void check_published(const published_reply *row, const char *source, const buffer *prompt,
                             const char *reply) {
-    static const char *const names[] = {"qwen3", "qwen-xml", "minimax", "glm",
-                                        "kimi",  "gemma4",   "gpt-oss"};
+    static const char *const names[] = {"qwen3", "qwen-xml", "minimax", "glm",    "deepseek",
+                                        "kimi",  "gemma4",   "gpt-oss", "inkling"};
     const chat_dialect *d = dialect_detect(source);
     CHECK(strcmp(dialect_name(d), names[row->family]) == 0, "%s", row->name);
     CHECK(dialect_starts_in_reasoning(d, prompt->data, prompt->size) == row->in_reasoning, "%s",
@@ -397,6 +434,7 @@ static void run_own_tests(void) {
     RUN(test_straying_calls);
     RUN(test_order_of_arguments);
     RUN(test_types_follow_the_schema);
+    RUN(test_types_that_a_tag_states);
     RUN(test_strings_arrive_byte_for_byte);
     RUN(test_arguments_stream);
     RUN(test_chunks_make_no_difference);

@@ -37,6 +37,7 @@ fi
 if python3 -c 'import anthropic, gguf, openai' 2>/dev/null; then
     each clients
     each agents
+    each dialects
 else
     skip "the official clients" "openai, anthropic or gguf is missing"
 fi

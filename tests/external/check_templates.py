@@ -9,6 +9,7 @@ The environment is a plain one: the sandbox refuses Kimi's templates, which chan
 import copy
 import functools
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -112,7 +113,9 @@ def parse(source: str) -> Any:
     env.filters["tojson"] = tojson
     env.globals["raise_exception"] = raise_exception
     env.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return env.from_string(source)
+    # Hugging Face's generation block only marks the text within it.
+    source = re.sub(r"({%-? *)generation\b", r"\1if true", source)
+    return env.from_string(re.sub(r"({%-? *)endgeneration\b", r"\1endif", source))
 
 
 def render(source: str, variables: Json) -> str:

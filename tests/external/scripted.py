@@ -33,24 +33,34 @@ def say(text, thought="That is all."):
 
 
 def spelled(text):
-    """Byte-level BPE spells the bytes up to the space as code points from U+0100 on."""
-    return "".join(chr(byte + 256 if byte <= 32 else byte) for byte in text.encode("ascii"))
+    """Byte-level BPE spells the bytes that are not visible as code points from U+0100 on."""
+    hidden = [*range(33), *range(127, 161), 173]
+    return "".join(chr(256 + hidden.index(b) if b in hidden else b) for b in text.encode())
 
 
-def make_vocabulary(replies):
-    """The bundled model's tokens and the new ones, with their types and what follows each."""
+def make_vocabulary(replies, markers):
+    """The bundled model's tokens and the new ones, with their types and what follows each.
+
+    Each of the markers is a user-defined token. A reply may have one only as its end.
+    """
     fields = gguf.GGUFReader(MODEL).fields
     tokens, types, merges, stop = (
         fields[f"tokenizer.ggml.{key}"].contents()
         for key in ("tokens", "token_type", "merges", "eos_token_id")
     )
     follower = {}
+    tokens += markers
+    types += [gguf.TokenType.USER_DEFINED] * len(markers)
     for number, reply in enumerate(replies):
-        pieces = [reply[at : at + PIECE_SIZE] for at in range(0, len(reply), PIECE_SIZE)]
+        ending = next((marker for marker in markers if reply.endswith(marker)), "")
+        text = reply.removesuffix(ending)
+        pieces = [text[at : at + PIECE_SIZE] for at in range(0, len(text), PIECE_SIZE)]
         first = len(tokens)
         tokens += [f"<cue{number}>", *map(spelled, pieces)]
         types += [gguf.TokenType.USER_DEFINED] + [gguf.TokenType.NORMAL] * len(pieces)
         follower |= {token: token + 1 for token in range(first, len(tokens) - 1)}
+        if ending:
+            follower[len(tokens) - 1] = tokens.index(ending)
     return tokens, types, merges, stop, follower
 
 
@@ -83,8 +93,8 @@ def make_tensors(n_vocab, stop, follower):
     return tensors, width
 
 
-def write_model(path, replies, template):
-    tokens, types, merges, stop, follower = make_vocabulary(replies)
+def write_model(path, replies, template, markers=()):
+    tokens, types, merges, stop, follower = make_vocabulary(replies, markers)
     tensors, width = make_tensors(len(tokens), stop, follower)
     writer = gguf.GGUFWriter(path, "qwen35")
     sizes = {"block_count": 2, "context_length": 1 << 17, "embedding_length": width}
@@ -115,10 +125,10 @@ def write_model(path, replies, template):
 
 
 @contextlib.contextmanager
-def scripted_server(replies, *flags, template=TEMPLATE):
+def scripted_server(replies, *flags, template=TEMPLATE, markers=()):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "scripted.gguf")
-        write_model(path, replies, template)
+        write_model(path, replies, template, markers)
         with Server("-c", 100000, "--device", "cpu", *flags, model=path, template=None) as server:
             yield server
 

@@ -21,9 +21,11 @@ const chat_dialect *family_dialect(int family) {
                                                   "<function=",
                                                   "<minimax:tool_call>",
                                                   "<arg_key>",
+                                                  MARKER_DSML,
                                                   "<|tool_call_begin|>",
                                                   "<|tool_call>",
                                                   "<|channel|>",
+                                                  "<|content_invoke_tool_json|>",
                                                   NULL,
                                                   "<|start_header_id|>ipython"};
     return dialect_detect(signs[family]);
@@ -80,14 +82,21 @@ void transcript_free(transcript *t) {
     buffer_free(&t->arguments);
 }
 
+// The first character of the token that a MARKER_TOKEN byte at `at` begins.
+static const char *first_character(const char *at, size_t size) {
+    return size >= 3 && memcmp(at, "\xff\xbd\x9c", 3) == 0 ? "｜" : "<";
+}
+
 bool transcript_feed(reply_parser *parser, const chat_dialect *dialect, const char *bytes,
                      size_t size) {
     for (const char *marker; dialect->n_tokens && (marker = memchr(bytes, 0xff, size));) {
         size_t n = (size_t)(marker - bytes);
-        if (!reply_parser_feed(parser, bytes, n) || !reply_parser_feed_marker(parser, "<", 1))
+        const char *first = first_character(marker, size - n);
+        if (!reply_parser_feed(parser, bytes, n) ||
+            !reply_parser_feed_marker(parser, first, strlen(first)))
             return false;
-        bytes += n + 1;
-        size -= n + 1;
+        bytes += n + strlen(first);
+        size -= n + strlen(first);
     }
     return reply_parser_feed(parser, bytes, size);
 }
@@ -100,6 +109,10 @@ transcript transcribe(reply_text reply, size_t first, int most, uint64_t seed) {
     reply_parser *parser = reply_parser_new(&reply.options);
     for (size_t at = 0, n = first; at < reply.size; n = 1 + (size_t)check_below(&seed, most)) {
         if (n > reply.size - at) n = reply.size - at;
+        for (size_t i = n > 2 ? n - 2 : 0; i < n; i++) { // a token's first character comes whole
+            size_t end = i + strlen(first_character(reply.bytes + at + i, reply.size - at - i));
+            if (end > n) n = end;
+        }
         bool ok = transcript_feed(parser, reply.options.dialect, reply.bytes + at, n);
         transcript_expect(&t, ok, "no text fails");
         at += n;
@@ -139,6 +152,9 @@ const char *const sample_replies[N_FAMILIES] = {
     "\n<think>Hm.</think>\nHere.\n<tool_call>edit\n<arg_key>s</arg_key>\n<arg_value>é\n"
     "</arg_value>\n<arg_key>a</arg_key><arg_value>[`x`]</arg_value><arg_key>b</arg_key>"
     "<arg_value>true</arg_value>\n</tool_call>\n<tool_call>ls</tool_call>",
+    "<think>Hm.</think>Here.\n\n" DSML_CALLS(
+        DSML_INVOKE("edit", DSML_MEMBER("s", "true", "é\n") DSML_MEMBER("a", "false", "[`x`]")
+                                DSML_MEMBER("b", "false", "true")) DSML_INVOKE("ls", "\n")),
     "<think>Hm.</think>Here.<|tool_calls_section_begin|><|tool_call_begin|>functions.edit:0"
     "<|tool_call_argument_begin|>{`s`: `é\\n`, `a`: [`x`], `b`: true}<|tool_call_end|>"
     "<|tool_call_begin|>functions.ls:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
@@ -149,6 +165,8 @@ const char *const sample_replies[N_FAMILIES] = {
     "Here.<|end|><|start|>assistant to=functions.edit<|channel|>commentary json<|message|>"
     "{`s`: `é\\n`, `a`: [`x`], `b`: true}<|end|><|start|>assistant<|channel|>commentary "
     "to=functions.ls <|constrain|>json<|message|>{}",
+    INKLING_PART("thinking", "Hm.") INKLING_PART("text", "Here.")
+        INKLING_CALL("edit", "{`s`:`é\\n`,`a`:[`x`],`b`:true}") INKLING_CALL("ls", "{}"),
     "<think>\nHm.\n</think>\n\nHere.",
     "Here.\n<|python_tag|>{`name`: `edit`, `parameters`: {`s`: `é\\n`, `a`: [`x`], `b`: true}}; "
     "{`type`: `function`, `name`: `ls`, `parameters`: {}}",

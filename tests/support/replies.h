@@ -25,8 +25,31 @@ json *json_of(const char *literal);
                  "`r`: {`$ref`: `#/$defs/id`}}, `$defs`: {`id`: {`type`: `string`}}}")
 #define TOOLS "[" EDIT_TOOL "," TOOL("ls", "{`type`: `object`, `properties`: {}}") "]"
 
-// The families before PLAIN have a marker for calls.
-enum { QWEN3, QWEN_XML, MINIMAX, GLM, KIMI, GEMMA, GPT_OSS, PLAIN, LLAMA3, N_FAMILIES };
+#define DSML_CALLS(calls) "<｜DSML｜tool_calls>\n" calls "</｜DSML｜tool_calls>"
+#define DSML_INVOKE(name, members)                                                                 \
+    "<｜DSML｜invoke name=\"" name "\">\n" members "</｜DSML｜invoke>\n"
+#define DSML_KEY_TAG(key, is_string) "<｜DSML｜parameter name=\"" key "\" string=\"" is_string "\">"
+#define DSML_MEMBER(key, is_string, text) DSML_KEY_TAG(key, is_string) text "</｜DSML｜parameter>\n"
+#define INKLING_PART(kind, text) "<|message_model|><|content_" kind "|>" text "<|end_message|>"
+#define INKLING_CALL(name, arguments)                                                              \
+    "<|message_model|>" name "<|content_invoke_tool_json|>{\"name\":\"" name                       \
+    "\",\"args\":" arguments "}<|end_message|>"
+
+// The families before PLAIN have a marker for calls. From QWEN_XML to DEEPSEEK, values are in tags.
+enum {
+    QWEN3,
+    QWEN_XML,
+    MINIMAX,
+    GLM,
+    DEEPSEEK,
+    KIMI,
+    GEMMA,
+    GPT_OSS,
+    INKLING,
+    PLAIN,
+    LLAMA3,
+    N_FAMILIES
+};
 
 const chat_dialect *family_dialect(int family);
 
@@ -48,7 +71,7 @@ typedef struct reply_text {
     bool is_cut;
 } reply_text;
 
-// If the dialect has tokens, a MARKER_TOKEN byte in a reply stands for the < of one.
+// If the dialect has tokens, a MARKER_TOKEN byte in a reply stands for the first byte of one.
 bool transcript_feed(reply_parser *parser, const chat_dialect *dialect, const char *bytes,
                      size_t size);
 

@@ -51,7 +51,8 @@ goal_id begin_pattern(reply_rules *r, const goal *g) {
     case '~': return rule_run(r, WHITESPACE, 0, max_blanks, rest);
     case '$': return rule_run(r, "\n", 0, max_blanks, rest);
     case '#': return rule_run(r, DIGITS, 1, is_lenient ? MARKER_MAX_RUN : MAX_CALL_DIGITS, rest);
-    case '*': {
+    case '*':
+    case '&': {
         goal name = *automaton_get(r->automaton, g->other);
         name.next = rest;
         return rule_goal(r, name);

@@ -368,8 +368,9 @@ static void read_pattern(regex_parser *p, const char *forbidden) {
     emit_search(p, whole, has_lookaheads, NFA_REQUIRED);
     if (!forbidden) return;
     int text = regex_add(p, (regex_term){.kind = TERM_EMPTY});
-    for (const char *c = forbidden; *c; c++)
-        text = add_sequence(p, text, add_single(p, (uint8_t)*c));
+    p->end = forbidden + strlen(forbidden);
+    for (p->at = forbidden; p->at < p->end;)
+        text = add_sequence(p, text, add_single(p, regex_take_code(p)));
     emit_search(p, text, false, NFA_FORBIDDEN);
 }
 

@@ -39,7 +39,7 @@ typedef struct nfa {
     int starts[NFA_MAX_STARTS], n_starts, n_required;
 } nfa;
 
-// Matches the texts in which the UTF-8 `pattern` is found, and the ASCII text `forbidden` is not.
+// Matches the texts in which the UTF-8 `pattern` is found, and the UTF-8 text `forbidden` is not.
 // That may be NULL. Syntax outside the subset is INFER_ERROR_ARGUMENT, and is named. Call nfa_free
 // afterwards either way.
 CHAT_PRIVATE bool regex_compile(nfa *out, const char *pattern, size_t size, const char *forbidden,

@@ -117,10 +117,16 @@ static goal_id whole_reply(reply_rules *r, const grammar_options *o, const shape
             r, rule_pattern(r, d->calls_open, 0, rule_marker_blanks(r, any_call(r))));
     if (o->choice != TOOL_CHOICE_REQUIRED && !content) {
         answer = rule_free(r, r->text_signs, rule_either(r, rule_end(r), calls));
-        if (!calls) return answer; // tool_choice is "none"
+        // A header names its tool before any marker of a call, so it cannot be left free.
+        if (d->header && !o->skips_reasoning)
+            answer = rule_pattern(r, d->content_open, 0, answer);
+        else if (!calls)
+            return answer; // tool_choice is "none"
     } else if (o->choice != TOOL_CHOICE_REQUIRED) {
         unsigned types = o->schema ? TYPE_ANY : TYPE_OBJECT;
-        answer = rule_value(r, content, STYLE_JSON, types, SHAPE_MAX_DEPTH, rule_end(r));
+        goal_id end =
+            rule_either(r, rule_end(r), rule_pattern(r, d->content_close, 0, rule_end(r)));
+        answer = rule_value(r, content, STYLE_JSON, types, SHAPE_MAX_DEPTH, end);
         answer = rule_pattern(r, d->content_open, 0, rule_marker_blanks(r, answer));
     }
     answer = rule_either(r, answer, calls);

@@ -173,7 +173,7 @@ static void read_text_rules(shape_compiler *c, shape *s) {
         return;
     if (!has_pattern) source = "";
     size_t size = json_is(pattern, JSON_STRING) ? pattern->size : strlen(source);
-    bool is_spelled = c->string_end && *c->string_end != MARKER_TOKEN[0];
+    bool is_spelled = c->string_end && !strchr(c->string_end, MARKER_TOKEN[0]);
     infer_error fault = {0};
     nfa matcher;
     if (regex_compile(&matcher, source, size, is_spelled ? c->string_end : NULL, c->store->heap,

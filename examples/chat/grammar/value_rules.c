@@ -142,6 +142,14 @@ static goal_id tagged_value_end(reply_rules *r, goal object, const shape *value)
                        rule_pattern(r, r->dialect->before_key, 0, rule_goal(r, object)));
 }
 
+// A key in tags, and a value of these types.
+static void offer_tagged(reply_rules *r, const char *key_open, goal_id name, const shape *value,
+                         unsigned types, int room, goal_id next) {
+    if (!(shape_types(value, room) & types)) return;
+    next = rule_value(r, value, STYLE_RAW, types, room, next);
+    rule_offer(r, rule_pattern(r, key_open, name, next));
+}
+
 // `member` is NULL for a key that the schema does not name.
 static void offer_member(reply_rules *r, goal object, const shape_part *member) {
     const shape *s = object.subject, *value = member ? member->shape : s->other_members;
@@ -152,9 +160,12 @@ static void offer_member(reply_rules *r, goal object, const shape_part *member) 
     goal_id next = rule_goal(r, object);
     if (object.style == STYLE_TAGS) {
         next = tagged_value_end(r, object, value);
-        next = rule_value(r, value, STYLE_RAW, TYPE_ANY, object.room, next);
         goal_id name = member ? rule_text(r, member->key, 0) : rule_goal(r, key);
-        rule_offer(r, rule_pattern(r, r->dialect->key_open, name, next));
+        const chat_dialect *d = r->dialect;
+        const char *for_others = d->json_key_open ? d->json_key_open : d->key_open;
+        unsigned apart = d->string_key_open ? TYPE_STRING : 0;
+        offer_tagged(r, d->string_key_open, name, value, apart, object.room, next);
+        offer_tagged(r, for_others, name, value, TYPE_ANY & ~apart, object.room, next);
         return;
     }
     next = rule_value(r, value, object.style, TYPE_ANY, object.room, next);

@@ -278,10 +278,20 @@ static bool insert_call_texts(chat_prompt *rendered, const json *texts, const ch
     return at != SIZE_MAX || BAD_REQUEST(error, "the chat template leaves out a past tool call");
 }
 
+// A model that writes its own headers has to write the first one too, since that says what follows.
+static void open_reply_turn(chat_prompt *rendered, const chat_format *f) {
+    const char *header = f->dialect->header;
+    if (!header) add_own(rendered, f->gaps.reply_opening);
+    if (!header || !rendered->text.size || !string_ends(rendered->text.data, header)) return;
+    rendered->origins.size = rendered->text.size -= strlen(header);
+    rendered->text.data[rendered->text.size] = rendered->origins.data[rendered->text.size] = '\0';
+}
+
 bool amend_prompt(chat_prompt *rendered, const json *amended, const chat_format *f,
                   infer_error *error) {
     const json *texts = json_get(amended, "call_texts");
     if (texts->size && !insert_call_texts(rendered, texts, f, error)) return false;
-    add_own(rendered, f->gaps.reply_opening);
+    if (!chat_prompt_check(rendered, error)) return false;
+    open_reply_turn(rendered, f);
     return chat_prompt_check(rendered, error);
 }

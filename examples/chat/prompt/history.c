@@ -181,7 +181,9 @@ static void put_joined(rewriter *w, const chat_message *head) {
     if (head->n_calls) put_past_calls(w, head);
     if (head->role == ROLE_TOOL) match_result(w, head);
     if (head->role == ROLE_USER) buffer_format(&w->out, ",\"own_size\":%zu", own_size);
-    if (name.size && head->role != ROLE_TOOL) put_span(w, "name", name);
+    // In a reply's header, a name would be taken for a tool's.
+    bool has_name = head->role == ROLE_ASSISTANT ? !w->dialect->header : head->role != ROLE_TOOL;
+    if (name.size && has_name) put_span(w, "name", name);
     put_text(w, "content", w->text.data, w->text.size);
     buffer_add_string(&w->out, "}");
 }
@@ -210,12 +212,22 @@ static void put_shown_tools(buffer *out, const chat_request *r) {
     for (uint32_t i = 0; tool && i < r->tools->size - r->n_deferred; i++, tool = json_next(tool)) {
         if (!tool_name(tool)) continue;
         json_write_comma(out);
-        json_write(out, tool);
+        // DeepSeek's template passes over a tool that has no type.
+        buffer_add_string(out, json_get(tool, "type") ? "{" : "{\"type\":\"function\",");
+        json_write_items(out, tool);
+        buffer_add_string(out, "}");
     }
+}
+
+static bool is_thinking_off(const chat_request *r, const chat_format *f) {
+    bool is_on = json_bool(json_get(f->kwargs, "enable_thinking"), true);
+    if (r->thinking != THINKING_AUTO) is_on = r->thinking == THINKING_ON;
+    return !json_bool(json_get(r->kwargs, "enable_thinking"), is_on);
 }
 
 static void put_kwargs(buffer *out, const chat_request *r, const chat_format *f) {
     const char *effort = effort_choose(f->efforts, f->source, r->effort);
+    if (f->dialect->least_effort && is_thinking_off(r, f)) effort = f->dialect->least_effort;
     if (effort) {
         buffer_add_string(out, "\"reasoning_effort\":");
         json_write_string(out, effort, strlen(effort));

@@ -22,7 +22,7 @@ static void write_json(reply_parser *p, const char *text) { write_bytes(p, text,
 static void write_escaped(reply_parser *p, const char *text, size_t size) {
     static const char specials[] = "\"\\\n\r\t", names[] = "\"\\nrt";
     for (const char *c = text; c < text + size; c++) {
-        char written[8] = {reply_plain(*c)};
+        char written[8] = {reply_plain(c)};
         if (is_one_of(*c, specials))
             snprintf(written, sizeof written, "\\%c", names[strchr(specials, *c) - specials]);
         else if ((unsigned char)*c < ' ')
@@ -257,6 +257,18 @@ static void step_json(reply_parser *p) {
 
 // ---- Tags, whose values have neither types nor escapes
 
+// The types of the member that opens at p->at. A tag that says whether it is a string picks among
+// those of the schema. If it says JSON, then null and a quoted string are JSON in any case.
+static unsigned read_member_types(reply_parser *p, const char *key) {
+    unsigned types = schema_member_types(p->schema, key);
+    const char *at = p->at;
+    if (reply_see(p, &at, p->dialect->string_key_open))
+        return types & TYPE_STRING ? TYPE_STRING : types;
+    bool is_json = reply_see(p, &at, p->dialect->json_key_open) &&
+                   (types != TYPE_STRING || reply_see(p, &at, "(\";null)"));
+    return is_json ? TYPE_ANY & ~(unsigned)TYPE_STRING : types;
+}
+
 static void step_before_key(reply_parser *p) {
     const char *at = p->at;
     if (is_one_of(*at, WHITESPACE)) {
@@ -265,12 +277,13 @@ static void step_before_key(reply_parser *p) {
         char *key = p->member_key;
         memcpy(key, p->scan.name, p->scan.name_size);
         key[p->scan.name_size] = '\0';
+        p->types = read_member_types(p, key);
+        if (p->is_waiting) return;
         take_key(p, p->tagged_object, key, strlen(key));
         if (p->n_members) write_json(p, ",");
         write_typed(p, key, strlen(key), 0);
         write_json(p, ":");
         p->n_members++;
-        p->types = schema_member_types(p->schema, key);
         p->value.size = 0;
         p->tags = (value_tags){.start = reply_offset(p, at)};
         p->place = IN_UNTYPED_VALUE;
@@ -317,10 +330,11 @@ static void step_untyped_value(reply_parser *p) {
     bool is_container = begun & (TYPE_ARRAY | TYPE_OBJECT);
     bool is_open =
         begun || (others && is_one_of(first, WHITESPACE)) || (!may_be_string && first == '"');
+    size_t max_size = is_container || first == '"' ? MAX_UNTYPED_BYTES : MARKER_MAX_RUN;
     if (is_container && !may_be_string) {
         begin_json(p);
-    } else if (is_open && p->value.size < (is_container ? MAX_UNTYPED_BYTES : MARKER_MAX_RUN)) {
-        buffer_add(&p->value, &(char){reply_plain(*p->at++)}, 1);
+    } else if (is_open && p->value.size < max_size) {
+        buffer_add(&p->value, &(char){reply_plain(p->at++)}, 1);
     } else {
         write_json(p, "\"");
         write_escaped(p, p->value.data, p->value.size);

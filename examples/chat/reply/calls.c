@@ -56,7 +56,7 @@ static bool may_be_quoted(markdown_place where) {
     return must_be_last(where) || where.after_sentence || where.in_span || where.may_be_fenced;
 }
 
-// Whether the vocabulary has tokens for the markers that a loose call lacks.
+// Whether a loose call lacks tokens. DeepSeek's does not, since each of its tags holds one.
 static bool has_marker_tokens(const chat_dialect *d) {
     return d->last_close && d->last_close[0] == MARKER_TOKEN[0];
 }
@@ -182,6 +182,7 @@ void tentative_step(reply_parser *p) {
 // ---- In text
 
 static markdown_place locate(const reply_parser *p, const char *at) {
+    if (p->dialect->header) return (markdown_place){0};
     markdown m = p->markdown;
     markdown_add(&m, p->at, (size_t)(at - p->at));
     markdown_place where = markdown_locate(m);

@@ -9,6 +9,12 @@
 #define HARMONY_CHANNEL "<|channel|>[commentary;analysis]"
 #define XML_BODY "^~(<parameter=;</function>)"
 #define JSON_NAME "{~\"name\"~:~\"*\"~"
+#define DSML_OPEN "<" MARKER_DSML
+#define DSML_CLOSE "</" MARKER_DSML
+#define DSML_KEY DSML_OPEN "parameter name=\"*\""
+#define INKLING_HEADER "<|message_model|>"
+#define INKLING_END "<|end_message|>"
+#define INKLING_CALL "<|content_invoke_tool_json|>~{~\"name\"~:~\""
 
 static const call_notation qwen3_notation = {"<tool_call>\n{\"name\": \"",
                                              "\", \"arguments\": ", .close = "}\n</tool_call>"};
@@ -54,6 +60,27 @@ static const chat_dialect dialects[] = {
         .efforts = "low medium high",
     },
     {
+        .name = "inkling",
+        .sign = "<|content_invoke_tool_json|>",
+        .header = INKLING_HEADER,
+        .think_open = "[" INKLING_HEADER "[;*];]<|content_thinking|>",
+        .think_close = INKLING_END,
+        .think_end = INKLING_END,
+        .thinks_anywhere = true,
+        .content_open = INKLING_HEADER "<|content_text|>",
+        .content_close = INKLING_END,
+        .markup = "((" INKLING_HEADER "(;*);)<|content_text|>;" INKLING_HEADER "!)",
+        .call_open = INKLING_HEADER "[*" INKLING_CALL "&;" INKLING_CALL "*]\"~"
+                                    "[,~\"[args;arguments]\"~:~^{;^}]",
+        .call_close = "[}~;][" INKLING_END ";]",
+        .call_signs = {INKLING_HEADER, "<|content_invoke_tool_json|>"},
+        .markup_signs = {INKLING_HEADER, "<|content_text|>"},
+        .think_closing = INKLING_END,
+        .think_token = "<|content_thinking|>",
+        .answer_opening = INKLING_HEADER "<|content_text|>",
+        .least_effort = "none",
+    },
+    {
         .name = "gemma4",
         .sign = "<|tool_call>",
         .think_open = "[;<|channel>]<|channel>thought$",
@@ -81,6 +108,30 @@ static const chat_dialect dialects[] = {
         .numbers_calls = true, // it is trained on such ids, and soon goes astray on any others
         .own_numbers_sign = "':' + loop.index0",
         .notation = &kimi_notation,
+    },
+    {
+        .name = "deepseek",
+        .sign = MARKER_DSML,
+        .think_open = "<think>$",
+        .think_close = "</think>$",
+        .think_end = "</think>",
+        .calls_open = DSML_OPEN "tool_calls>",
+        .calls_close = DSML_CLOSE "tool_calls>",
+        .call_open =
+            DSML_OPEN "invoke name=\"*\">^~(" DSML_OPEN "parameter ;" DSML_CLOSE "invoke>)",
+        .last_close = DSML_CLOSE "tool_calls>",
+        .call_close = "[" DSML_CLOSE "invoke>;^" DSML_CLOSE "tool_calls>]",
+        .arguments = STYLE_TAGS,
+        .key_open = DSML_KEY "[ string=\"(true;false)\";]>",
+        .string_key_open = DSML_KEY " string=\"true\">",
+        .json_key_open = DSML_KEY " string=\"false\">",
+        .value_close = DSML_CLOSE "parameter>",
+        .before_key = "\n",
+        .value_end = DSML_CLOSE "parameter>",
+        .call_signs = {DSML_OPEN},
+        .think_closing = "</think>",
+        .think_token = "<think>",
+        .efforts = "low high max",
     },
     {
         .name = "minimax",
@@ -112,6 +163,8 @@ static const chat_dialect dialects[] = {
         .value_end = "</arg_value>",
         .call_signs = {"<tool_call>"},
         .notation = &glm_notation,
+        .efforts = "low high max", // GLM-5.3's template takes any other word for the last
+        .least_effort = "low",
     },
     {
         .name = "qwen-xml",
@@ -180,7 +233,7 @@ bool dialect_starts_in_reasoning(const chat_dialect *dialect, const char *prompt
 
 bool dialect_skips_reasoning(const chat_dialect *dialect, const char *template_source,
                              const char *prompt, size_t size) {
-    if (dialect_starts_in_reasoning(dialect, prompt, size)) return false;
+    if (dialect->header || dialect_starts_in_reasoning(dialect, prompt, size)) return false;
     return !template_source || !strstr(template_source, dialect->think_end) ||
            ends_in(prompt, size, dialect->think_end);
 }

@@ -13,7 +13,7 @@ CHAT_PRIVATE const chat_dialect *dialect_detect(const char *template_source);
 // The dialect that a model is asked to call tools in, if its template has none. It is Qwen3's.
 CHAT_PRIVATE const chat_dialect *dialect_for_any_model(void);
 
-// "qwen3", "qwen-xml", "minimax", "glm", "kimi", "gemma4", "gpt-oss", "llama3" or "plain".
+// Such as "qwen3" or "plain". docs/replies.md lists them.
 CHAT_PRIVATE const char *dialect_name(const chat_dialect *dialect);
 
 // A copy, for the caller to free to `heap`, in which a marker that the vocabulary has a control or

@@ -8,10 +8,11 @@ enum { MAX_PATTERNS = 32 };
 
 // Lists the fields that hold patterns or signs, and returns their number.
 static size_t list_patterns(chat_dialect *d, const char **fields[MAX_PATTERNS]) {
-    const char **single[] = {&d->think_open, &d->think_close, &d->content_open, &d->markup,
-                             &d->calls_open, &d->calls_close, &d->call_open,    &d->loose_open,
-                             &d->last_close, &d->call_close,  &d->key_open,     &d->value_close,
-                             &d->quote,      &d->think_end,   &d->value_end};
+    const char **single[] = {
+        &d->think_open,    &d->think_close,     &d->content_open, &d->markup,     &d->calls_open,
+        &d->calls_close,   &d->call_open,       &d->loose_open,   &d->last_close, &d->call_close,
+        &d->key_open,      &d->value_close,     &d->quote,        &d->think_end,  &d->value_end,
+        &d->content_close, &d->string_key_open, &d->json_key_open};
     size_t n = 0;
     for (size_t i = 0; i < LENGTH_OF(single); i++) fields[n++] = single[i];
     for (size_t i = 0; i < LENGTH_OF(d->call_signs); i++) fields[n++] = &d->call_signs[i];
@@ -34,24 +35,32 @@ static bool find_special(const infer_model *model, const char *text, size_t size
     return true;
 }
 
+static bool mark_token(chat_dialect *d, char *marker, size_t size, const infer_model *model,
+                       infer_error *error) {
+    infer_token token;
+    if (!find_special(model, marker, size, &token, error)) return false;
+    if (token < 0) return true;
+    *marker = MARKER_TOKEN[0];
+    if (!dialect_has_token(d, token)) d->tokens[d->n_tokens++] = token;
+    return true;
+}
+
 // A marker goes from a < to its >, or as far as the pattern is plain text.
 static bool mark_tokens(chat_dialect *d, char *pattern, const infer_model *model,
                         infer_error *error) {
     for (char *marker = pattern; (marker = strchr(marker, '<')); marker++) {
         size_t size = strcspn(marker, ">" MARKER_OPERATORS);
-        infer_token token;
-        if (!find_special(model, marker, size + (marker[size] == '>'), &token, error)) return false;
-        if (token < 0) continue;
-        *marker = MARKER_TOKEN[0];
-        if (!dialect_has_token(d, token)) d->tokens[d->n_tokens++] = token;
+        if (!mark_token(d, marker, size + (marker[size] == '>'), model, error)) return false;
     }
+    for (char *marker = pattern; (marker = strstr(marker, MARKER_DSML)); marker++)
+        if (!mark_token(d, marker, strlen(MARKER_DSML), model, error)) return false;
     return true;
 }
 
 // gpt-oss is left out, since its replies consist of several messages.
 static bool find_turn_opener(const infer_model *model, infer_token *token, infer_error *error) {
     static const char openers[][20] = {"<|im_start|>", "<|start_header_id|>", "<start_of_turn>",
-                                       "<|turn>"};
+                                       "<|turn>",      "<｜User｜>",          "<|message_user|>"};
     for (size_t i = 0; i < LENGTH_OF(openers); i++) {
         if (!find_special(model, openers[i], strlen(openers[i]), token, error)) return false;
         if (*token >= 0) return true;

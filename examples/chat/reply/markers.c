@@ -45,13 +45,23 @@ static marker_verdict match_name(marker_scan *scan, const char *rest, const char
     for (const char *at = name; at < name + MARKER_MAX_RUN;) {
         if (at == scan->end) return ran_out(scan);
         if (!is_name_byte(*at)) break;
-        marker_verdict verdict = marker_match(scan, rest, ++at);
+        marker_scan named = *scan;
+        named.name = name;
+        named.name_size = (size_t)(++at - name);
+        marker_verdict verdict = marker_match(&named, rest, at);
         if (verdict == MARKER_ABSENT) continue;
-        scan->name = name;
-        scan->name_size = (size_t)(at - name);
+        *scan = named;
         return verdict;
     }
     return MARKER_ABSENT;
+}
+
+static marker_verdict match_same_name(marker_scan *scan, const char *rest, const char *at) {
+    for (size_t i = 0; i < scan->name_size; i++) {
+        if (at == scan->end) return ran_out(scan);
+        if (*at++ != scan->name[i]) return MARKER_ABSENT;
+    }
+    return marker_match(scan, rest, at);
 }
 
 marker_verdict marker_match(marker_scan *scan, const char *pattern, const char *at) {
@@ -65,6 +75,7 @@ marker_verdict marker_match(marker_scan *scan, const char *pattern, const char *
         case ')':
         case ']': break;
         case '*': return match_name(scan, pattern + 1, at);
+        case '&': return match_same_name(scan, pattern + 1, at);
         case '^': {
             marker_verdict verdict = marker_match(scan, pattern + 1, at);
             scan->after = at;

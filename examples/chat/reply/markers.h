@@ -5,17 +5,20 @@
 //     $      any newlines            [a;b]  a; b is a mistake that only the parser accepts
 //     *      a name                  ^      what follows must be there, but is left unread
 //     #      digits                  !      the end of the reply
-//     @      a semicolon
+//     @      a semicolon             &      the name again
 #ifndef MARKERS_H
 #define MARKERS_H
 
 #include "chat/reply/dialect.h"
 
-#define MARKER_OPERATORS "~$*#@()[];^!"
+#define MARKER_OPERATORS "~$*&#@()[];^!"
 
-// A byte that UTF-8 never has. It replaces the < of a marker's token, both in the text of a reply
-// and in the patterns of a dialect_with_tokens.
+// A byte that UTF-8 never has. It replaces the first byte of a marker's token, both in the text of
+// a reply and in the patterns of a dialect_with_tokens.
 #define MARKER_TOKEN "\xff"
+
+// DeepSeek's tags have no tokens, but hold this one. Every other marker's token begins with <.
+#define MARKER_DSML "｜DSML｜"
 
 enum { MARKER_MAX_TOKENS = 32 }; // more than any dialect has markers
 enum { MARKER_MAX_RUN = 128 };   // bytes that each of ~ $ * # takes, which keeps matching linear
@@ -41,19 +44,25 @@ struct chat_dialect {
     const char *sign; // text that its templates have, and those of later rows lack
     const char *think_open, *think_close;
     const char *content_open, *markup;    // before the content; dropped from it
+    const char *content_close;            // may end the reply after it
     const char *calls_open, *calls_close; // around all the calls
     const char *call_open, *call_close;
     // A call that has lost its first marker is loose: it may be quoted text, unless it is closed by
     // `last_close`. It begins with `loose_open`, or else with a call_open and no calls_open.
     const char *loose_open, *last_close;
+    // Plain text with which the model begins each part of its reply, even the first. Such parts are
+    // never quoted, so Markdown and sentences decide nothing.
+    const char *header;
     bool thinks_anywhere;  // and not only before the content
     bool needs_known_tool; // a call has no marker, so one of an unknown tool is just text
     bool numbers_calls;    // its templates need the id of a past call to be functions.NAME:N
     value_style arguments;
     const char *quote;                  // of STYLE_BARE
     const char *key_open, *value_close; // of STYLE_TAGS
-    const char *json_close;             // of STYLE_TAGS: after the arguments of a call that is JSON
-    const char *before_key;             // what a model writes between a value and the next key
+    // The two forms of a key_open that says whether its value is a string.
+    const char *string_key_open, *json_key_open;
+    const char *json_close; // of STYLE_TAGS: after the arguments of a call that is JSON
+    const char *before_key; // what a model writes between a value and the next key
     // Plain text, by which the grammar knows that free text is over.
     const char *think_end, *value_end, *call_signs[4], *markup_signs[2];
 
@@ -66,7 +75,8 @@ struct chat_dialect {
     const char *preamble[2];       // before and after text that stands beside a call
     const call_notation *notation; // NULL: a call can be written only by the template
     const char *efforts;           // the levels that the family is trained on; NULL: any
-    const char *own_numbers_sign;  // text of the templates that number each message's calls from 0
+    const char *least_effort; // stands in for turning thinking off, which its templates cannot do
+    const char *own_numbers_sign; // text of the templates that number each message's calls from 0
 
     // These are set by dialect_with_tokens.
     const chat_dialect *spelled; // the row of the table, whose patterns match ordinary text

@@ -96,6 +96,14 @@ static bool read_divider(reply_parser *p, const char *at) {
     return true;
 }
 
+// Within JSON content, the only marker is one that ends the reply.
+static bool read_content_close(reply_parser *p) {
+    const char *at = p->at;
+    if (!reply_see(p, &at, p->dialect->content_close) || !reply_see(p, &at, "!")) return false;
+    p->at = at;
+    return true;
+}
+
 // Whitespace before a marker goes with it.
 static void step_text(reply_parser *p) {
     bool is_thinking = p->place == IN_REASONING;
@@ -103,8 +111,10 @@ static void step_text(reply_parser *p) {
         const char *at = p->at;
         reply_see(p, &at, "~");
         if (calls_begin(p, at) || read_divider(p, at) || p->is_waiting) return;
+    } else if (read_content_close(p) || p->is_waiting) {
+        return;
     }
-    char c = reply_plain(*p->at++);
+    char c = reply_plain(p->at++);
     reply_emit(p, is_thinking ? REPLY_REASONING : REPLY_CONTENT, &c, 1);
     markdown_add(&p->markdown, &c, 1);
     p->has_text = true;

@@ -128,8 +128,9 @@ __attribute__((unused)) static inline const char *reply_text_at(const reply_pars
 }
 
 // A byte of the input as the client gets it.
-__attribute__((unused)) static inline char reply_plain(char c) {
-    return (char)(c == MARKER_TOKEN[0] ? '<' : c);
+__attribute__((unused)) static inline char reply_plain(const char *at) {
+    if (*at != MARKER_TOKEN[0]) return *at;
+    return (char)(at[1] == MARKER_DSML[1] ? MARKER_DSML[0] : '<');
 }
 
 // ---- parser.c
